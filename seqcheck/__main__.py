@@ -1,0 +1,3 @@
+from seqcheck.cli import main
+
+main()

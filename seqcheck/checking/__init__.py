@@ -1,0 +1,1 @@
+"""Checks and replays: from a user's request to a report."""

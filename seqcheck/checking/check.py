@@ -1,0 +1,165 @@
+"""Checks targets: replays what is known, then searches for what is not."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from seqcheck import known as known_findings
+from seqcheck.case import Case, Layout, Value
+from seqcheck.checking import outcomes
+from seqcheck.checking.session import Progress, Session, Subject
+from seqcheck.environments.pins import parse_pins
+from seqcheck.errors import CannotCheck
+from seqcheck.known import Known
+from seqcheck.properties.rule import rules_for
+from seqcheck.result import Report, Result
+from seqcheck.search.findings import Finding, Search
+from seqcheck.search.trials import REFUSAL, Runner
+from seqcheck.storage import PathLike
+from seqcheck.targets.driver import Job
+
+
+@dataclass(frozen=True, kw_only=True)
+class Request:
+    """How to check a target."""
+
+    kind: str | None = None
+    settings: dict[str, Value] = field(default_factory=dict)
+    layouts: Sequence[Layout] = ()
+    pins: tuple[str, ...] = ()
+    launcher: str | None = None
+    known: Sequence[Known] = ()
+    seed: int = 0
+    max_examples: int | None = None
+
+
+def check(
+    target: Any,
+    *,
+    kind: str | None = None,
+    settings: Mapping[str, Value] | None = None,
+    layouts: Iterable[Layout | str] = (),
+    pins: Iterable[str] = (),
+    launcher: str | None = None,
+    known: PathLike | None = None,
+    seed: int = 0,
+    max_examples: int | None = None,
+    deadline: float | None = None,
+) -> Report:
+    """Check a collator, a `Target`, a built-in target's name or a `file.py:name` address.
+
+    The options are those of `seqcheck check`; `settings` is `--set`, and `pins` is `--with`.
+    Bad input raises `CannotCheck`. Findings raise nothing until `raise_for_failures` is called.
+    """
+    if max_examples is not None and max_examples < 1:
+        raise CannotCheck(f"max_examples must be at least 1, not {max_examples}.")
+    layouts = [layouts] if isinstance(layouts, Layout | str) else layouts
+    request = Request(
+        kind=kind,
+        settings=dict(settings or {}),
+        layouts=[Layout.parse(item) if isinstance(item, str) else item for item in layouts],
+        pins=parse_pins([pins] if isinstance(pins, str) else pins),
+        launcher=launcher,
+        known=known_findings.load(known) if known else (),
+        seed=seed,
+        max_examples=max_examples,
+    )
+    with Session(deadline=deadline) as session:
+        return Report(seed=seed, results=tuple(check_in(session, Subject(target), request)))
+
+
+def check_in(session: Session, subject: Subject, request: Request) -> list[Result]:
+    results: list[Result] = []
+    for layout in request.layouts or session.layouts(subject, request.kind, request.pins):
+        job = Job(target=subject.name, kind=request.kind, layout=layout, settings=request.settings)
+        with (
+            outcomes.unless_set_up_fails(results, [outcomes.blank(job, request.pins)]),
+            session.runner(subject, job, request.pins, request.launcher) as runner,
+        ):
+            results += _search(runner, job, request, session.progress)
+    return results
+
+
+def _search(runner: Runner, job: Job, request: Request, progress: Progress) -> list[Result]:
+    # Imported late: a replay needs no Hypothesis, and neither does `import seqcheck`.
+    from seqcheck.search import generate
+
+    spec, base = runner.spec, outcomes.blank(job, request.pins, runner)
+    fixed, declared = spec.fix(job.settings)
+    if job.kind in spec.kinds:
+        spec = replace(spec, kinds=(job.kind,))  # type: ignore[arg-type]
+    template = Case(examples=(), declared=declared, layout=job.layout, avoid=spec.avoid)
+    cases = generate.drawn(
+        spec, template, fixed, request.max_examples or spec.max_examples, request.seed
+    )
+    label = job.target + (f" on {job.layout}" if job.layout.world_size > 1 else "")
+    done = 0
+    rules = rules_for(spec)
+    search = Search(runner, rules, fixed, lambda: progress(f"{label}: shrinking", done, len(cases)))
+    results = _replay_known(search, job, request.known, base)
+    for done, case in enumerate(cases):
+        progress(label, done, len(cases))
+        search.examine(case)
+        if search.hung:
+            break
+    else:
+        sound = [case for case in cases[1:] if not search.trials.of(case).crash]
+        progress(f"{label}: long rows", len(cases), len(cases))
+        for ladder in generate.extremes(spec, [cases[0], *sound[: 1 if spec.slow else 3]], fixed):
+            for case in ladder:
+                trial = search.examine(spec.normalise(case))
+                if trial.dense or trial.crash:
+                    break
+
+    findings = search.distinct()
+    for rule in [rule.id for rule in rules] + [REFUSAL]:
+        counted = replace(base, rule=rule, cases=search.applied[rule])
+        found = [_result(counted, finding) for finding in findings if finding.rule == rule]
+        if not found and rule != REFUSAL:
+            inconclusive = replace(counted, status="inconclusive", message="It applied to no case.")
+            found = [counted if counted.cases else inconclusive]
+        results += found
+    return results
+
+
+def _result(base: Result, finding: Finding) -> Result:
+    result = outcomes.of_violation(
+        base, finding.rule, finding.violation, finding.witness, finding.trigger
+    )
+    return replace(result, known=finding.reason is not None, reason=finding.reason)
+
+
+def _replay_known(search: Search, job: Job, known: Iterable[Known], base: Result) -> list[Result]:
+    """Teach the search the known findings that still show. Returns a result for each stale one."""
+    stale = []
+    for entry in known:
+        witness = entry.witness
+        if (
+            not entry.is_about(job.target)
+            or witness.layout != job.layout
+            or search.spec.lacks(witness)
+        ):
+            continue
+        trial = search.trials.of(witness)
+        shown = [v for v in trial.violations(entry.rule) if entry.cause in ("", v.cause)]
+        if shown:
+            search.findings.append(
+                Finding(entry.rule, witness, shown[0], entry.trigger, entry.reason)
+            )
+            search.applied[entry.rule] += 1
+        elif not trial.crash and not trial.violations(entry.rule):
+            message = "This known finding no longer shows. Remove it with `seqcheck accept`."
+            stale.append(
+                replace(
+                    base,
+                    rule=entry.rule,
+                    known=True,
+                    stale=True,
+                    cases=1,
+                    reason=entry.reason,
+                    trigger=entry.trigger,
+                    witness=witness,
+                    message=message,
+                )
+            )
+    return stale

@@ -1,0 +1,64 @@
+"""Turns findings and their absence into results."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+
+from seqcheck.case import Case, Value
+from seqcheck.errors import SetupFailed, Unsupported
+from seqcheck.properties.rule import Violation
+from seqcheck.result import Result
+from seqcheck.search.trials import REFUSAL, Runner
+from seqcheck.targets.driver import Job
+
+NO_CRASH = "no-crash"
+
+
+def blank(job: Job, pins: tuple[str, ...], runner: Runner | None = None) -> Result:
+    """What all the results of one job have in common."""
+    result = Result(
+        target=job.target,
+        rule=NO_CRASH,
+        status="passed",
+        layout=job.layout,
+        pins=pins,
+        kind=job.kind,
+        settings=job.settings,
+    )
+    if runner is None:
+        return result
+    spec = runner.spec
+    return replace(
+        result,
+        launcher=runner.launcher,
+        backend=runner.backend,
+        versions=spec.versions,
+        stand_ins=spec.stand_ins,
+    )
+
+
+def of_violation(
+    base: Result, rule: str, violation: Violation, witness: Case, trigger: dict[str, Value]
+) -> Result:
+    refused = rule == REFUSAL
+    return replace(
+        base,
+        rule=NO_CRASH if refused else rule,
+        status="skipped" if refused else "warned" if violation.warning else "failed",
+        trigger=trigger,
+        witness=witness,
+        message=f"Refused. {violation.message}" if refused else violation.message,
+        cause=violation.cause,
+        table=violation.table,
+    )
+
+
+@contextmanager
+def unless_set_up_fails(results: list[Result], instead: list[Result]) -> Iterator[None]:
+    """If the job cannot run, for a reason other than bad input, add `instead` with that reason."""
+    try:
+        yield
+    except SetupFailed as error:
+        results += [replace(result, status="error", message=str(error)) for result in instead]
+    except Unsupported as error:
+        results += [replace(result, status="skipped", message=str(error)) for result in instead]

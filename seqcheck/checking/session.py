@@ -1,0 +1,140 @@
+"""Opens a runner for a job: here, in a worker, or on ranks. Launches are shared where they can be."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Self
+
+from seqcheck.case import Layout
+from seqcheck.environments.pins import imported_by
+from seqcheck.errors import CannotCheck, unknown
+from seqcheck.ranks.local import Local, contained
+from seqcheck.search.trials import Runner
+from seqcheck.targets import catalogue
+from seqcheck.targets.driver import Job
+from seqcheck.targets.user.loading import (
+    address_of,
+    as_target,
+    default_layouts,
+    import_target,
+    is_file,
+    user_driver,
+)
+
+if TYPE_CHECKING:
+    from seqcheck.ranks.launch import Launch
+
+LAUNCHERS = ("fork", "torchrun")
+DEADLINE = 120.0
+"""Seconds that one case may take, unless the user says otherwise."""
+
+Progress = Callable[[str, int, int], None]
+"""Takes what is being done, how many cases are finished, and of how many (0 if unknown)."""
+
+
+class Subject:
+    """A target as the user gave it: a built-in's name, an address, or a Python object."""
+
+    def __init__(self, given: Any) -> None:
+        self.code = None if isinstance(given, str) else given
+        self.name, self.importable = (given, True) if isinstance(given, str) else address_of(given)
+        self.built_in = catalogue.built_in(self.name)
+
+    def libraries(self, layout: Layout) -> tuple[str, ...]:
+        if self.built_in:
+            return self.built_in.needs(layout)
+        place = self.name.rpartition(":")[0]
+        return imported_by(Path(place)) if is_file(place) else ()
+
+
+class Session:
+    """Holds at most one launch open, which the next job takes over if it needs the same."""
+
+    def __init__(self, *, deadline: float | None = None, progress: Progress | None = None) -> None:
+        self.deadline = deadline or DEADLINE
+        self.progress: Progress = progress or (lambda *_: None)
+        self._launch: tuple[object, Launch] | None = None
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        if self._launch:
+            self._launch[1].close()
+            self._launch = None
+
+    def layouts(self, subject: Subject, kind: str | None, pins: tuple[str, ...]) -> list[Layout]:
+        """The layouts that a target runs on when none is asked for."""
+        if subject.built_in:
+            return list(subject.built_in.layouts)
+        if pins and subject.code is None:
+            layouts: list[Layout] = self._launched(subject, Layout(), pins, None).ask(
+                ("layouts", subject.name, kind)
+            )[0]
+            return layouts
+        return default_layouts(as_target(self._code(subject), kind))
+
+    @contextmanager
+    def runner(
+        self, subject: Subject, job: Job, pins: tuple[str, ...], launcher: str | None
+    ) -> Iterator[Runner]:
+        if launcher not in (None, *LAUNCHERS):
+            raise unknown("launcher", str(launcher), LAUNCHERS)
+        if subject.built_in:
+            catalogue.check_layout(subject.built_in, job.layout)
+            if not pins:
+                catalogue.require_libraries(subject.built_in, job.layout)
+        # Trainer libraries set global state, so they never run in the user's own process.
+        if not (pins or launcher or (subject.built_in and subject.built_in.libraries)):
+            with contained(self.deadline):
+                driver = (
+                    catalogue.load(job)
+                    if subject.built_in
+                    else user_driver(self._code(subject), job)
+                )
+            if not driver.spec.needs_ranks:
+                yield Local(driver, self.deadline)
+                return
+        from seqcheck.ranks.world import World
+
+        try:
+            launch = self._launched(subject, job.layout, pins, launcher)
+            self.progress(f"loading {job.target}", 0, 0)
+            world = World(launch, job, launcher=launcher, deadline=self.deadline)
+            yield world
+            world.stop()
+        except BaseException:
+            self.close()
+            raise
+
+    def _code(self, subject: Subject) -> Any:
+        if subject.code is None:
+            with contained(10 * DEADLINE):
+                subject.code = import_target(subject.name)
+        return subject.code
+
+    def _launched(
+        self, subject: Subject, layout: Layout, pins: tuple[str, ...], launcher: str | None
+    ) -> "Launch":
+        from seqcheck.environments.building import environment
+        from seqcheck.ranks.launch import Launch
+
+        if not subject.importable:
+            raise CannotCheck(
+                f"{subject.name} must run in other processes, which cannot import it. "
+                "Define it at the top level of a file, and pass it as 'file.py:name'."
+            )
+        place = environment(
+            pins, subject.libraries(layout), lambda doing: self.progress(doing, 0, 0)
+        )
+        ranks = layout.world_size if launcher == "torchrun" else None
+        # A host keeps what it has imported and patched, so only like jobs may share one.
+        key = (place, ranks, subject.libraries(layout) if subject.built_in else subject.name)
+        if self._launch is None or self._launch[0] != key:
+            self.close()
+            self.progress("starting torchrun" if ranks else "starting a worker", 0, 0)
+            self._launch = (key, Launch(place, ranks))
+        return self._launch[1]

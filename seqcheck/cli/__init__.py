@@ -1,0 +1,63 @@
+"""The `seqcheck` command."""
+
+import os
+import signal
+import sys
+import traceback
+from typing import Any
+
+import click
+
+from seqcheck.cli import checks, information, matrix
+from seqcheck.errors import CannotCheck
+from seqcheck.version import __version__
+
+
+class _Commands(click.Group):
+    def invoke(self, ctx: click.Context) -> Any:
+        try:
+            return super().invoke(ctx)
+        except CannotCheck as error:
+            click.echo(f"{click.style('Cannot check.', fg='red', bold=True)} {error}", err=True)
+            ctx.exit(2)
+        except KeyboardInterrupt:
+            click.echo("Interrupted.", err=True)
+            ctx.exit(130)
+        except (click.ClickException, click.Abort, click.exceptions.Exit, BrokenPipeError):
+            raise
+        except Exception:
+            # Python would exit with 1, which a script would take for a finding.
+            traceback.print_exc()
+            click.echo(
+                "Cannot check. That is a fault in seqcheck itself; please report it.", err=True
+            )
+            ctx.exit(2)
+
+
+@click.group(
+    cls=_Commands,
+    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
+)
+@click.version_option(__version__, prog_name="seqcheck")
+def seqcheck() -> None:
+    """Find the token that went wrong between an LLM's dataset and its loss.
+
+    Exit codes: 0 nothing failed; 1 something failed that is not known; 2 could not check.
+    """
+
+
+for _command in (
+    checks.check,
+    checks.replay,
+    checks.accept,
+    matrix.matrix,
+    information.list_,
+    information.explain,
+):
+    seqcheck.add_command(_command)
+
+
+def main() -> None:
+    # As an exception, so that ranks are ended and scratch folders removed on the way out.
+    signal.signal(signal.SIGTERM, lambda *_: os.kill(os.getpid(), signal.SIGINT))
+    seqcheck.main(sys.argv[1:], prog_name="seqcheck")

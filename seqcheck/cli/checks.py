@@ -1,0 +1,190 @@
+"""`seqcheck check`, `replay` and `accept`."""
+
+import shlex
+from collections.abc import Sequence
+from pathlib import Path
+
+import click
+
+from seqcheck import known
+from seqcheck.case import Layout
+from seqcheck.checking.check import Request, check_in
+from seqcheck.checking.replay import replay_in
+from seqcheck.checking.session import Session, Subject
+from seqcheck.cli.common import deadline_option, finish, json_option, launcher_option, pins_option
+from seqcheck.environments.pins import name_of, parse_pins
+from seqcheck.errors import CannotCheck
+from seqcheck.options import parse_setting
+from seqcheck.render import terminal
+from seqcheck.result import Report, Result
+from seqcheck.targets import catalogue
+from seqcheck.targets.target import KINDS
+
+
+@click.command()
+@click.argument("targets", nargs=-1, metavar="[TARGET]...")
+@click.option("--kind", type=click.Choice(KINDS), help="What your code is. Default: sft.")
+@click.option(
+    "--set",
+    "settings",
+    multiple=True,
+    metavar="KEY=VALUE",
+    help="Fix an option, or declare a policy.",
+)
+@click.option("--layout", "layouts", multiple=True, metavar="tp=2,cp=2", help="Run on these ranks.")
+@pins_option
+@launcher_option
+@click.option(
+    "--known", "known_path", type=Path, metavar="FILE", help="Findings that you have accepted."
+)
+@click.option("--seed", type=int, default=0, metavar="N", help="Seed of the search. Default: 0.")
+@click.option(
+    "--max-examples", type=click.IntRange(1), metavar="N", help="Cases to generate for each layout."
+)
+@deadline_option
+@json_option
+def check(
+    targets: Sequence[str],
+    kind: str | None,
+    settings: Sequence[str],
+    layouts: Sequence[str],
+    pins: Sequence[str],
+    launcher: str | None,
+    known_path: Path | None,
+    seed: int,
+    max_examples: int | None,
+    deadline: float | None,
+    json_path: Path | None,
+) -> None:
+    """Search for faults in each TARGET.
+
+    A TARGET is your own file.py:name or module:name, or one from `seqcheck list`. With none, it
+    checks every built-in target whose libraries are installed.
+    """
+    request = Request(
+        kind=kind,
+        settings=dict(map(parse_setting, settings)),
+        layouts=[Layout.parse(layout) for layout in layouts],
+        pins=parse_pins(pins),
+        launcher=launcher,
+        known=known.load(known_path) if known_path else (),
+        seed=seed,
+        max_examples=max_examples,
+    )
+    subjects = [Subject(name) for name in dict.fromkeys(targets or _installed(request))]
+    results: list[Result] = []
+    try:
+        with (
+            terminal.progress() as progress,
+            Session(deadline=deadline, progress=progress) as session,
+        ):
+            for subject in subjects:
+                results += check_in(session, subject, request)
+    except (CannotCheck, KeyboardInterrupt) as error:
+        if not results:
+            raise
+        # What the earlier targets showed is kept.
+        results.append(
+            Result(
+                target=subject.name,
+                rule="no-crash",
+                status="error",
+                message=str(error) or "Interrupted.",
+            )
+        )
+    terminal.show_findings(results)
+    terminal.show_tallies(results)
+    if findings := [result for result in results if result.is_finding and not result.known]:
+        click.echo(_replay_hint(findings[-1], json_path))
+    finish(Report(seed=seed, results=tuple(results)), json_path)
+
+
+def _installed(request: Request) -> list[str]:
+    """The built-in targets that can run here, in these layouts. Pins choose those that use them."""
+    pinned, names = {name_of(pin) for pin in request.pins}, []
+    for target in catalogue.built_ins().values():
+        layouts = request.layouts or target.layouts
+        fits = all(
+            size == 1 or axis in target.axes
+            for layout in layouts
+            for axis, size in vars(layout).items()
+        )
+        needs = {name for layout in layouts for name in target.needs(layout)}
+        if fits and (
+            needs & pinned
+            if pinned
+            else not any(catalogue.missing_libraries(target, layout) for layout in layouts)
+        ):
+            names.append(target.name)
+    if not names:
+        raise CannotCheck("No built-in target uses those pins or layouts. Name a TARGET.")
+    return names
+
+
+def _replay_hint(finding: Result, json_path: Path | None) -> str:
+    if json_path is None:
+        return "To replay these findings or accept them, write a report with --json FILE."
+    words = ["seqcheck", "replay", str(json_path)]
+    words += ["--target", finding.target] * (":" in finding.target)
+    return "Replay: " + shlex.join(
+        words + [word for pin in finding.pins for word in ("--with", pin)]
+    )
+
+
+@click.command()
+@click.argument("report", type=Path)
+@click.option(
+    "--target", metavar="FILE.py:NAME", help="Your own code, which a report alone never imports."
+)
+@pins_option
+@launcher_option
+@deadline_option
+@json_option
+def replay(
+    report: Path,
+    target: str | None,
+    pins: Sequence[str],
+    launcher: str | None,
+    deadline: float | None,
+    json_path: Path | None,
+) -> None:
+    """Run the witness of each finding in REPORT again, here or on other releases."""
+    old = Report.load(report)
+    with terminal.progress() as progress, Session(deadline=deadline, progress=progress) as session:
+        results = replay_in(
+            session, old.results, target=target, pins=parse_pins(pins), launcher=launcher
+        )
+    if not results:
+        raise CannotCheck(
+            f"{report} has no failed or warned result, so there is nothing to replay."
+        )
+    terminal.show_findings(results, everything=True)
+    terminal.show_tallies(results)
+    finish(Report(seed=old.seed, results=tuple(results)), json_path)
+
+
+@click.command()
+@click.argument("report", type=Path)
+@click.option(
+    "--known",
+    "known_path",
+    type=Path,
+    required=True,
+    metavar="FILE",
+    help="The file to create or add to.",
+)
+@click.option("--reason", default="", help="Why these findings are acceptable.")
+@click.option(
+    "--rule", "rules", multiple=True, metavar="RULE", help="Accept only this rule's findings."
+)
+def accept(report: Path, known_path: Path, reason: str, rules: Sequence[str]) -> None:
+    """Record REPORT's findings as known, and forget those that it shows to be stale."""
+    everything = Report.load(report).results
+    for rule in rules:
+        if not any(result.rule == rule and result.is_finding for result in everything):
+            raise CannotCheck(f"{report} has no finding of {rule}.")
+    results = [result for result in everything if not rules or result.rule in rules]
+    if not reason.strip() and any(result.is_finding and not result.known for result in results):
+        raise CannotCheck("Say why these findings are acceptable: --reason TEXT.")
+    added, removed = known.accept(known_path, results, reason)
+    click.echo(f"{known_path}: {added} added, {removed} stale removed.")

@@ -1,0 +1,73 @@
+"""Reads `PKG==VERSION`, and says which packages are never replaced."""
+
+import ast
+from collections.abc import Iterable
+from contextlib import suppress
+from importlib import metadata
+from pathlib import Path
+
+from packaging.requirements import InvalidRequirement, Requirement
+from packaging.utils import canonicalize_name
+
+from seqcheck.errors import CannotCheck
+
+SHARED = (
+    "torch", "torchvision", "torchaudio", "triton", "seqcheck",
+    "numpy", "typing-extensions", "jinja2", "markupsafe", "sympy", "networkx", "packaging", "psutil",
+)  # fmt: skip
+"""torch, and what torch and seqcheck's workers import. These always come from the user's environment."""
+
+FAMILY = {
+    "trl": "trl", "transformers": "transformers", "accelerate": "accelerate", "datasets": "datasets",
+    "deepspeed": "deepspeed", "peft": "peft", "megatron": "megatron-core",
+}  # fmt: skip
+"""Libraries that must be of one age to work together, by the name that they are imported as."""
+
+
+def parse_pins(texts: Iterable[str]) -> tuple[str, ...]:
+    """Pins in one spelling and order, so that equal requests share an environment."""
+    pins: dict[str, str] = {}
+    for text in texts:
+        try:
+            requirement = Requirement(text)
+            (specifier,) = requirement.specifier
+            exact = specifier.operator == "==" and "*" not in specifier.version
+        except (InvalidRequirement, ValueError):
+            exact = False
+        if not exact or requirement.marker or requirement.extras:
+            raise CannotCheck(f"Bad pin {text!r}. Write it as PKG==VERSION, such as trl==1.0.0.")
+        name = canonicalize_name(requirement.name)
+        if name in SHARED:
+            raise CannotCheck(
+                f"{name} cannot be pinned: pinned libraries run over the {name} that is installed. "
+                "Install seqcheck in an environment that has the release you want."
+            )
+        if pins.setdefault(name, specifier.version) != specifier.version:
+            raise CannotCheck(
+                f"{name} is pinned to both {pins[name]} and {specifier.version}. Keep one."
+            )
+    return tuple(f"{name}=={version}" for name, version in sorted(pins.items()))
+
+
+def name_of(pin: str) -> str:
+    return pin.partition("==")[0]
+
+
+def imported_by(file: Path) -> tuple[str, ...]:
+    """The family's libraries that a user's file imports, read without running it."""
+    names: set[str] = set()
+    with suppress(OSError, SyntaxError, ValueError):
+        for node in ast.walk(ast.parse(file.read_bytes())):
+            if isinstance(node, ast.Import):
+                names |= {alias.name.partition(".")[0] for alias in node.names}
+            elif isinstance(node, ast.ImportFrom) and node.module and not node.level:
+                names.add(node.module.partition(".")[0])
+    return tuple(sorted(FAMILY[name] for name in names & FAMILY.keys()))
+
+
+def requirements(distribution: metadata.Distribution) -> list[Requirement]:
+    parsed = []
+    for text in distribution.requires or ():
+        with suppress(InvalidRequirement):
+            parsed.append(Requirement(text))
+    return parsed

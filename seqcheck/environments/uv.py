@@ -1,0 +1,83 @@
+"""Calls uv, with the user's own index settings, and turns its failures into plain messages."""
+
+import os
+import re
+import subprocess
+import sys
+import tomllib
+from datetime import datetime
+from pathlib import Path
+
+from seqcheck.errors import CannotCheck
+
+DEADLINE = 1800
+_NO_NETWORK = re.compile(
+    r"failed to (fetch|connect|download)|error sending request|dns error|network|offline|timed out",
+    re.I,
+)
+
+
+def run(*arguments: str, wanted: str, folder: Path) -> str:
+    from uv import find_uv_bin
+
+    variables = {"DS_BUILD_OPS": "0"} | dict(os.environ)
+    if "PIP_INDEX_URL" in variables and "UV_INDEX_URL" not in variables:
+        variables.setdefault("UV_DEFAULT_INDEX", variables["PIP_INDEX_URL"])
+    command = [
+        find_uv_bin(),
+        "pip",
+        *arguments,
+        "--python",
+        sys.executable,
+        "--color",
+        "never",
+        "--quiet",
+    ]
+    try:
+        # In a folder of its own, so that the constraints of the user's project do not apply.
+        done = subprocess.run(
+            command,
+            env=variables,
+            cwd=folder,
+            capture_output=True,
+            text=True,
+            timeout=DEADLINE,
+            stdin=subprocess.DEVNULL,
+        )
+    except subprocess.TimeoutExpired:
+        raise CannotCheck(
+            f"Installing {wanted} took over {DEADLINE} s. Check the network."
+        ) from None
+    if not done.returncode:
+        return done.stdout
+    said = " ".join(re.sub(r"[×╰├│─▶]", " ", done.stderr).split())  # noqa: RUF001
+    if _NO_NETWORK.search(said):
+        raise CannotCheck(
+            f"Cannot install {wanted}: the package index is out of reach. Connect to it once; "
+            f"the environment is then cached. uv said: {said[:300]}"
+        )
+    if "no version of" in said or "not found in the" in said:
+        raise CannotCheck(
+            f"There is no release {wanted} on the package index. Check the name and the version."
+        )
+    raise CannotCheck(
+        f"Cannot install {wanted}. Choose releases that go together. uv said: {said[:900]}"
+    )
+
+
+def released(pin: str, folder: Path, python: list[str]) -> datetime | None:
+    """When a release's last file was uploaded, if the index says."""
+    (folder / "pin.in").write_text(pin)
+    lock = run(
+        "compile",
+        "pin.in",
+        "--no-deps",
+        "--format",
+        "pylock.toml",
+        *python,
+        wanted=pin,
+        folder=folder,
+    )
+    (package,) = tomllib.loads(lock)["packages"]
+    files = [*package.get("wheels", ()), package.get("sdist", {})]
+    return max((file["upload-time"] for file in files if "upload-time" in file), default=None)

@@ -1,0 +1,24 @@
+"""The ways in which nothing can be checked."""
+
+from collections.abc import Iterable
+from difflib import get_close_matches
+
+
+class CannotCheck(Exception):
+    """Nothing could be checked. The message names the cause and the remedy."""
+
+
+class SetupFailed(CannotCheck):
+    """The input was good, but an import, a launch or seqcheck's own set-up failed."""
+
+
+class Unsupported(CannotCheck):
+    """The target cannot be run at these versions or in this layout, and says so clearly."""
+
+
+def unknown(what: str, name: str, known: Iterable[str]) -> CannotCheck:
+    """The error for a name that is not among the known ones, with the nearest as a suggestion."""
+    names = sorted(known)
+    near = get_close_matches(name, names, n=1)
+    guess = f" Did you mean {near[0]!r}?" if near else ""
+    return CannotCheck(f"Unknown {what} {name!r}.{guess} Choose from: {', '.join(names)}.")

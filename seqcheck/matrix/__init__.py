@@ -1,0 +1,1 @@
+"""Matrices: named cells of target, options, layout and versions, with what each should show."""

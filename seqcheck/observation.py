@@ -1,0 +1,168 @@
+"""What a target was seen to do with a case. Ranks send these to the controller, which judges."""
+
+import linecache
+import traceback
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, Literal
+
+import numpy as np
+from numpy.typing import NDArray
+
+from seqcheck.policy import Policy
+
+Array = NDArray[Any]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Encoding:
+    """How a case's examples become token sequences for one target."""
+
+    eos_token_id: int | None = None
+    """The id that ends every example, if any does."""
+    adds_eos: bool = False
+    """The rows lack the end token, and the target or its chat template must add it."""
+    bos: bool = False
+    chat: bool = False
+    image: bool = False
+    supervise: Literal["all", "completions", "last_completion"] = "completions"
+    pad_ids: tuple[int, ...] = (0,)
+
+
+@dataclass(frozen=True)
+class Snapshot:
+    """A copy of a batch, made before anything else could change it."""
+
+    arrays: dict[str, Array]
+    storage: dict[str, tuple[int, int]] = field(default_factory=dict)
+    """For each key, the address and the element count of the allocation behind it."""
+    unreadable: dict[str, str] = field(default_factory=dict)
+    """Keys whose values are not rectangular numbers, with what they are instead."""
+
+    @classmethod
+    def of(cls, batch: Mapping[str, Any]) -> "Snapshot":
+        snapshot = cls({})
+        for key, value in batch.items():
+            if value is not None:
+                snapshot._add(str(key), value)
+        return snapshot
+
+    def _add(self, key: str, value: Any) -> None:
+        if hasattr(value, "untyped_storage"):
+            behind = value.untyped_storage()
+            self.storage[key] = (behind.data_ptr(), behind.nbytes() // value.element_size())
+            value = value.detach().cpu()
+            value = (value.float() if "bfloat16" in str(value.dtype) else value).numpy()
+        elif isinstance(value, np.ndarray):
+            root = value
+            while isinstance(root.base, np.ndarray):
+                root = root.base
+            self.storage[key] = (id(root), root.nbytes // max(value.itemsize, 1))
+        elif isinstance(value, list | tuple):
+            value = [row.tolist() if hasattr(row, "tolist") else row for row in value]
+        try:
+            array = np.array(value)
+        except (ValueError, TypeError):
+            lengths = [len(row) if hasattr(row, "__len__") else 1 for row in value]
+            self.unreadable[key] = f"rows of unequal lengths {lengths[:8]}"
+            return
+        if array.dtype.kind in "biuf":
+            self.arrays[key] = array
+        else:
+            self.unreadable[key] = f"a {type(value).__name__} that does not hold numbers"
+
+    def same_as(self, other: "Snapshot") -> bool:
+        return self.arrays.keys() == other.arrays.keys() and all(
+            np.array_equal(array, other.arrays[key], equal_nan=True)
+            for key, array in self.arrays.items()
+        )
+
+
+@dataclass(frozen=True, kw_only=True)
+class Crash:
+    """An exception, a death or a hang in the code under test."""
+
+    message: str
+    cause: str
+    frames: tuple[str, ...] = ()
+    refusal: bool = False
+    """The library said clearly that it does not support this."""
+    rule: str = "no-crash"
+
+    @classmethod
+    def of(cls, error: BaseException, *, building: bool = False) -> "Crash":
+        """`building` is true while the target is constructed, when it may refuse its options."""
+        ours = str(Path(__file__).parent)
+        stack = traceback.extract_tb(error.__traceback__)
+        frames = [frame for frame in stack if not frame.filename.startswith(ours)] or stack
+        last = frames[-1]
+        on_purpose = linecache.getline(last.filename, last.lineno or 0).lstrip().startswith("raise")
+        kind = type(error).__name__
+        return cls(
+            message=f"{kind}: {str(error).strip()[:600]}",
+            cause=f"{kind} in {last.name}",
+            frames=tuple(f"{short_path(f.filename)}:{f.lineno} in {f.name}" for f in frames[-3:]),
+            refusal=on_purpose
+            and isinstance(
+                error, (ValueError, NotImplementedError) if building else NotImplementedError
+            ),
+        )
+
+
+def short_path(filename: str) -> str:
+    """A file's path from its top package down, which reads the same on every machine."""
+    path = Path(filename)
+    packages = [parent for parent in path.parents if (parent / "__init__.py").exists()]
+    return str(path.relative_to(packages[-1].parent)) if packages else path.name
+
+
+@dataclass(frozen=True, kw_only=True)
+class Step:
+    """One optimizer step, measured against each of its documents run alone."""
+
+    documents: tuple[str, ...]
+    logit_errors: tuple[Array, ...]
+    """For each document, the largest logit difference at each token."""
+    loss: float | None = None
+    expected_loss: float | None = None
+    gradient_error: float | None = None
+    """The norm of the difference, as a share of the expected gradient's norm."""
+    weights: dict[str, float] = field(default_factory=dict)
+    """The factor on each example's due share that best explains the gradient."""
+    unexplained: float = 0.0
+    """The gradient error that those factors leave."""
+
+
+Cut = Literal["contiguous", "zigzag", "per_document", "any"]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Sharding:
+    """How a rank came by its `model_input`, where that is a part of a collated batch."""
+
+    cut: Cut = "any"
+    """The cut over CP that attention and RoPE expect. Ulysses then cuts contiguously."""
+    own_batches: bool = False
+    """Each SP rank loads batches of its own, and the group works through them in turn."""
+    group: int | None = None
+    """Ranks with one number cut one batch between them. It is the DP index unless given."""
+    roles: tuple[frozenset[str], ...] = ()
+    """For each model input, which of `first`, `last` and `mtp` its pipeline stage is."""
+
+
+@dataclass(kw_only=True)
+class Observation:
+    """One rank's record of one case."""
+
+    policy: Policy = field(default_factory=Policy)
+    encoding: Encoding = field(default_factory=Encoding)
+    collated: list[Snapshot] = field(default_factory=list)
+    model_input: list[Snapshot] = field(default_factory=list)
+    """The real arguments of each forward call. On a sharded layout, this rank's shards."""
+    sharding: Sharding | None = None
+    steps: list[Step] = field(default_factory=list)
+    collectives: int = 0
+    crash: Crash | None = None
+    side_effect: str | None = None
+    """What the call changed that it should have left alone."""

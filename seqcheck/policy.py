@@ -1,0 +1,67 @@
+"""What a target promises, and what it is allowed to do that could otherwise be a bug."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+CHOICES: dict[str, tuple[object, ...]] = {
+    "truncation_mode": ("keep_start", "keep_end", "any"),
+    "overflow": ("cut", "split", "drop"),
+    "dp_tail": ("exact", "repeat", "drop"),
+    "loss": ("token_mean", "batch_mean"),
+    "cross_documents": (False, True),
+    "drops_unsupervised": (False, True),
+    "keeps_eos": (False, True),
+    "labels_shifted": (False, True),
+    "packs": (False, True, None),
+    "pads_only": (False, True),
+}
+
+
+@dataclass(frozen=True, kw_only=True)
+class Policy:
+    """Declared behaviour. Every field can be given as `--set NAME=VALUE`."""
+
+    max_length: int | None = None
+    """No example, and no padded or packed row, is longer than this."""
+    truncation_mode: Literal["keep_start", "keep_end", "any"] = "keep_start"
+    """Which part of an overlong example stays. `any` promises only that it fits."""
+    overflow: Literal["cut", "split", "drop"] = "cut"
+    """An overlong example is cut, split into documents of `max_length`, or dropped."""
+    keeps_eos: bool = False
+    """An example cut with `keep_start` gives its last place to its end token."""
+    pads_only: bool = False
+    """`max_length` is a width to pad to, and nothing is truncated."""
+    pad_to_multiple_of: int | None = None
+    """The width is a multiple of this, and may pass `max_length` to get there."""
+    packs: bool | None = None
+    """The rows of a batch are bins that were packed together. None: if they look so."""
+    cross_documents: bool = False
+    """Examples are joined into one stream and cut anywhere, as in wrapped packing."""
+    drops_unsupervised: bool = False
+    """An example with no target left may be dropped."""
+    labels_shifted: bool = False
+    """`labels` beside `input_ids` already holds the next token."""
+    first_position: int = 0
+    """The position of a document's first token."""
+    dp_tail: Literal["exact", "repeat", "drop"] = "exact"
+    """Examples may be repeated or dropped to give every rank as many batches."""
+    loss: Literal["token_mean", "batch_mean"] = "token_mean"
+    """A step's loss is the mean over its targets, or the mean of its micro-batches' means."""
+
+    def __post_init__(self) -> None:
+        for name, choices in CHOICES.items():
+            if getattr(self, name) not in choices:
+                allowed = ", ".join(str(choice).lower() for choice in choices)
+                raise ValueError(f"{name} must be one of {allowed}, not {getattr(self, name)!r}")
+        for name, least in (("max_length", 1), ("pad_to_multiple_of", 1), ("first_position", 0)):
+            value = getattr(self, name)
+            if (value is not None or not least) and (type(value) is not int or value < least):
+                raise ValueError(f"{name} must be a whole number from {least} up, not {value!r}")
+
+    @property
+    def limit(self) -> int | None:
+        """The length at which examples overflow."""
+        return None if self.pads_only else self.max_length
+
+    def round_up(self, length: int) -> int:
+        return length + -length % (self.pad_to_multiple_of or 1)

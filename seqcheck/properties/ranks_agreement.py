@@ -1,0 +1,158 @@
+"""Rules on what ranks must have in common, and on how they talk to each other."""
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from seqcheck.observation import Array, Snapshot
+from seqcheck.properties.rule import Violation, rule
+from seqcheck.result import Line
+from seqcheck.trace.fields import (
+    CU_SEQLENS_KEYS,
+    MAX_SEQLEN_KEYS,
+    PADDED_CU_SEQLENS_KEYS,
+    PER_TOKEN_KEYS,
+    TOKEN_KEYS,
+)
+from seqcheck.trace.run import Run
+from seqcheck.trace.shards import cutting_groups, roles
+from seqcheck.trace.table import window
+
+BOUNDARY_KEYS = (*CU_SEQLENS_KEYS, *PADDED_CU_SEQLENS_KEYS, *MAX_SEQLEN_KEYS)
+
+
+def _has_replicas(run: Run) -> bool:
+    return run.sharding is not None and run.case.layout.world_size > run.case.layout.dp
+
+
+@rule("replicas-agree", "ranks", applies=_has_replicas, concerns=lambda spec: not spec.takes_turns)
+def replicas_agree(run: Run) -> Iterator[Violation]:
+    """TP ranks hold equal batches; CP and SP peers cut the same one; all PP stages hold equal boundaries.
+
+    Each of these ranks computes a part of one forward pass. Given different data, they still
+    produce a loss.
+    """
+    layout, seen = run.case.layout, run.observations
+    for rank in range(layout.world_size):
+        here = layout.coordinates(rank)
+        if here.tp:
+            first = layout.group(rank, "tp")[0]
+            yield from _equal(
+                run, "TP", (first, seen[first].model_input), (rank, seen[rank].model_input)
+            )
+        elif here.pp:
+            first = layout.group(rank, "pp")[0]
+            ours = seen[rank].model_input
+            yield from _equal(
+                run, "PP", (first, seen[first].model_input), (rank, ours), BOUNDARY_KEYS
+            )
+    if run.sharding and not run.sharding.own_batches:
+        for first, *peers in cutting_groups(layout, seen):
+            for rank in peers:
+                if seen[rank].collated:
+                    yield from _equal(
+                        run, "CP or SP", (first, seen[first].collated), (rank, seen[rank].collated)
+                    )
+
+
+def _equal(
+    run: Run,
+    axis: str,
+    one: tuple[int, list[Snapshot]],
+    other: tuple[int, list[Snapshot]],
+    keys: tuple[str, ...] | None = None,
+) -> Iterator[Violation]:
+    (first, theirs), (rank, ours) = one, other
+    peers = f"Rank {rank} and its {axis} peer, rank {first},"
+    if len(ours) != len(theirs):
+        yield Violation(f"{axis} count", f"{peers} hold {len(ours)} and {len(theirs)} batches.")
+        return
+    for mine, due in zip(ours, theirs, strict=True):
+        for key in keys or sorted({*mine.arrays, *due.arrays}):
+            a, b = mine.arrays.get(key), due.arrays.get(key)
+            if a is None or b is None:
+                # A key that no model reads, such as a row's id, need not be passed on.
+                if (a is None) != (b is None) and key in (*BOUNDARY_KEYS, *PER_TOKEN_KEYS):
+                    lacks, has = (rank, first) if a is None else (first, rank)
+                    yield Violation(
+                        f"{axis} missing",
+                        f"Rank {lacks} has no {key}, and its {axis} peer, rank {has}, has.",
+                    )
+            elif (a.shape, a.dtype) != (b.shape, b.dtype):
+                forms = f"{a.dtype}{list(a.shape)} and {b.dtype}{list(b.shape)}"
+                yield Violation(f"{axis} shape", f"{peers} hold {key} as {forms}.")
+            elif not np.array_equal(a, b, equal_nan=True):
+                yield Violation(
+                    f"{axis} value",
+                    f"{peers} hold different {key}.",
+                    _side_by_side(run, key, {first: b, rank: a}),
+                )
+
+
+def _side_by_side(run: Run, key: str, arrays: dict[int, Array]) -> tuple[Line, ...]:
+    a, b = (np.atleast_1d(array) for array in arrays.values())
+    *row, column = np.argwhere(a != b)[0]
+    shown = window(a.shape[-1], column)
+    tokens = key in (*TOKEN_KEYS, "labels", "shift_labels")
+    lines = [Line(label="column", cells=tuple(map(str, shown)))]
+    for rank, array in zip(arrays, (a, b), strict=True):
+        values = array[tuple(row)][shown.start : shown.stop].tolist()
+        cells = tuple(run.source.name_of(int(v)) if tokens else f"{v:g}" for v in values)
+        lines.append(
+            Line(label=f"rank {rank}", cells=cells, marks=(shown.index(column),) * (array is b))
+        )
+    return tuple(lines)
+
+
+@rule(
+    "stage-fields",
+    "ranks",
+    applies=lambda run: run.sharding is not None and run.case.layout.pp > 1,
+    concerns=lambda spec: not spec.takes_turns,
+)
+def stage_fields(run: Run) -> Iterator[Violation]:
+    """Each PP stage holds the fields it needs.
+
+    The first stage embeds tokens, the last one scores labels, and a stage with MTP layers does both.
+    Every stage runs attention, so every stage needs a packed batch's boundaries.
+    """
+    layout = run.case.layout
+    for rank, seen in enumerate(run.observations):
+        loader = layout.group(rank, "pp", "tp")[0]
+        loaded = {key for snapshot in run.observations[loader].collated for key in snapshot.arrays}
+        for role, snapshot in zip(roles(layout, rank, seen), seen.model_input, strict=True):
+            needs = [CU_SEQLENS_KEYS, MAX_SEQLEN_KEYS]
+            if role & {"first", "mtp"}:
+                needs += [TOKEN_KEYS, ("position_ids",)]
+            if role & {"last", "mtp"}:
+                needs += [("labels", "shift_labels"), ("loss_mask",)]
+            for keys in needs:
+                if loaded.intersection(keys) and not snapshot.arrays.keys() & keys:
+                    stage = " and ".join(sorted(role)) or "middle"
+                    held = ", ".join(snapshot.arrays) or "nothing"
+                    key = next(key for key in keys if key in loaded)
+                    yield Violation(
+                        f"no {key}", f"Rank {rank}, a {stage} stage, has no {key}. It holds {held}."
+                    )
+
+
+def _talked(run: Run) -> bool:
+    if run.crash:
+        return run.crash.rule == "collectives-match"
+    return any(seen.collectives for seen in run.observations)
+
+
+@rule(
+    "collectives-match",
+    "ranks",
+    applies=_talked,
+    on_crash=True,
+    concerns=lambda spec: not spec.takes_turns,
+)
+def collectives_match(run: Run) -> Iterator[Violation]:
+    """A group's members issue the same collectives, with the same shapes, dtypes and source.
+
+    A mismatch hangs the job, aborts it, or silently reads one tensor's bytes as another's.
+    """
+    if crash := run.crash:
+        yield Violation(crash.cause, "\n".join([crash.message, *crash.frames]))

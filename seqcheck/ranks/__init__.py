@@ -1,0 +1,1 @@
+"""Runs a target in other processes: one worker, forked ranks, or ranks under torchrun."""

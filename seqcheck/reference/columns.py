@@ -1,0 +1,134 @@
+"""Reads ragged columns from lists, arrays or Arrow, and copies only the spans that are kept."""
+
+import struct
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+Array = NDArray[Any]
+Rows = Any
+"""A sequence of dicts, a dict of columns, or an Arrow table or record batch."""
+
+# Below this mean span length, one gather beats a slice for each span.
+SHORT_SPAN = 96
+
+
+def column_names(rows: Rows) -> list[str]:
+    if is_arrow(rows):
+        return list(rows.schema.names)
+    if isinstance(rows, Mapping):
+        return list(rows)
+    return list(rows[0]) if len(rows) else []
+
+
+def is_arrow(rows: Rows) -> bool:
+    return hasattr(rows, "schema") and hasattr(rows, "column")
+
+
+def cells(rows: Rows, name: str) -> Any:
+    """One column, as an Arrow array or as a sequence with an entry for each row."""
+    try:
+        if is_arrow(rows):
+            column = rows.column(name)
+            if hasattr(column, "chunks"):
+                return column.chunk(0) if column.num_chunks == 1 else column.combine_chunks()
+            return column
+        return rows[name] if isinstance(rows, Mapping) else [row[name] for row in rows]
+    except KeyError:
+        raise ValueError(f"every row needs {name!r}; the first has {column_names(rows)}") from None
+
+
+def offsets_of(lengths: Array) -> Array:
+    offsets = np.zeros(len(lengths) + 1, np.int64)
+    np.cumsum(lengths, out=offsets[1:])
+    return offsets
+
+
+def spans(starts: Array, counts: Array) -> Array:
+    """Every index of every span, in order.
+
+    >>> spans(np.array([5, 0]), np.array([2, 3])).tolist()
+    [5, 6, 0, 1, 2]
+    """
+    offsets = offsets_of(counts)
+    indices: Array = np.repeat(starts - offsets[:-1], counts)
+    indices += np.arange(offsets[-1])
+    return indices
+
+
+class Column:
+    """A column whose every entry is a run of integers."""
+
+    def __init__(self, rows: Rows, name: str) -> None:
+        self.name = name
+        column = cells(rows, name)
+        self._rows: Sequence[Any] | None = None
+        if hasattr(column, "flatten") and hasattr(column, "null_count"):
+            values = column.flatten()
+            if column.null_count or values.null_count:
+                raise ValueError(f"{name!r} has null entries; fill or drop them")
+            self._values = values.to_numpy(zero_copy_only=False)
+            self._check_integers(self._values)
+            if hasattr(column, "offsets"):
+                self.lengths: Array = np.diff(column.offsets.to_numpy().astype(np.int64))
+            else:
+                self.lengths = np.full(len(column), column.type.list_size)
+        else:
+            self._rows = column
+            try:
+                self.lengths = np.fromiter(map(len, column), np.int64, len(column))
+            except TypeError:
+                raise ValueError(f"{name!r} must hold a list of integers in every row") from None
+
+    def _check_integers(self, values: Array) -> None:
+        if values.size and (values.dtype.kind not in "iub" or values.ndim != 1):
+            raise ValueError(f"{self.name!r} must hold a list of integers in every row")
+
+    def copy(
+        self, out: Array, at: Array, starts: Array, counts: Array, rows: Array | None = None
+    ) -> None:
+        """Write `counts[i]` entries of row `rows[i]`, from `starts[i]` on, to flat `out[at[i]:]`."""
+        if self._rows is not None:
+            chosen = self._rows if rows is None else [self._rows[row] for row in rows.tolist()]
+            for row, to, start, count in zip(
+                chosen, at.tolist(), starts.tolist(), counts.tolist(), strict=True
+            ):
+                self._copy_row(
+                    row if count == len(row) else row[start : start + count], out[to : to + count]
+                )
+            return
+        firsts = offsets_of(self.lengths)[:-1]
+        starts = starts + (firsts if rows is None else firsts[rows])
+        if counts.sum() < SHORT_SPAN * len(counts):
+            out[spans(at, counts)] = self._values[spans(starts, counts)]
+            return
+        for to, start, count in zip(at.tolist(), starts.tolist(), counts.tolist(), strict=True):
+            out[to : to + count] = self._values[start : start + count]
+
+    def _copy_row(self, row: Any, out: Array) -> None:
+        if not isinstance(row, list | tuple):
+            row = np.asarray(row)
+            self._check_integers(row)
+            out[:] = row
+            return
+        try:
+            # struct reads Python integers several times faster than NumPy or torch does.
+            out[:] = np.frombuffer(struct.Struct(f"{len(row)}q").pack(*row), np.int64)
+        except struct.error:
+            raise ValueError(f"{self.name!r} must hold a list of integers in every row") from None
+
+    def flat(self) -> Array:
+        """All the entries, end to end."""
+        offsets = offsets_of(self.lengths)
+        out = np.empty(offsets[-1], np.int64)
+        self.copy(out, offsets[:-1], np.zeros_like(self.lengths), self.lengths)
+        return out
+
+    def must_match(self, other: "Column") -> "Column":
+        for row in np.flatnonzero(self.lengths != other.lengths)[:1]:
+            raise ValueError(
+                f"row {row} has {self.lengths[row]} {self.name} for {other.lengths[row]} {other.name}"
+            )
+        return self

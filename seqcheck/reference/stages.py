@@ -1,0 +1,44 @@
+"""The fields that each pipeline stage holds."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from seqcheck.case import Layout
+from seqcheck.reference.arguments import Batch
+from seqcheck.reference.packed import METADATA
+
+INPUTS = ("input_ids", "tokens", "position_ids")
+TARGETS = ("labels", "shift_labels", "loss_mask", "completion_mask")
+
+
+def stage_fields(
+    batch: Mapping[str, Any],
+    layout: Layout,
+    rank: int,
+    *,
+    virtual_stage: int = 0,
+    virtual_stages: int = 1,
+    mtp: bool = False,
+) -> Batch:
+    """What a rank's stage needs of a batch (clause 12). `mtp` says that it holds MTP layers.
+
+    >>> batch = {"tokens": 1, "labels": 2, "cu_seqlens": 3}
+    >>> [list(stage_fields(batch, Layout(pp=3), rank)) for rank in range(3)]
+    [['tokens', 'cu_seqlens'], ['cu_seqlens'], ['labels', 'cu_seqlens']]
+    """
+    if not 0 <= virtual_stage < virtual_stages:
+        raise ValueError(
+            f"virtual_stage must be from 0 to {virtual_stages - 1}, not {virtual_stage}"
+        )
+    stage = virtual_stage * layout.pp + layout.coordinates(rank).pp
+    inputs = mtp or stage == 0
+    targets = mtp or stage == virtual_stages * layout.pp - 1
+
+    def needs(key: str) -> bool:
+        if key in INPUTS:
+            return inputs
+        if key in TARGETS:
+            return targets
+        return key in METADATA or inputs or targets
+
+    return {key: value for key, value in batch.items() if value is not None and needs(key)}

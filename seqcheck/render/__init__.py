@@ -1,0 +1,1 @@
+"""Explains results to people."""

@@ -1,0 +1,1 @@
+"""Generates cases, judges them, and shrinks what fails into distinct findings."""

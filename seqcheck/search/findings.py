@@ -1,0 +1,155 @@
+"""The search for every distinct finding. One that is found does not hide the next."""
+
+from collections import Counter
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
+
+from seqcheck.case import Case, Value
+from seqcheck.properties.rule import Rule, Violation
+from seqcheck.search.shrink import complexity, shrink
+from seqcheck.search.trials import REFUSAL, Runner, Trial, Trials
+
+SHRINK_RUNS = 250
+"""Runs that one finding may spend on shrinking. Against a hang, each waits out a deadline."""
+SHRINK_RUNS_AFTER_HANG = 3
+MOST_PER_CAUSE = 6
+
+
+@dataclass(frozen=True)
+class Finding:
+    rule: str
+    witness: Case
+    violation: Violation
+    trigger: dict[str, Value]
+    reason: str | None = None
+    """Why the user accepts it, if it is a known finding."""
+
+
+class Search:
+    def __init__(
+        self,
+        runner: Runner,
+        rules: list[Rule],
+        fixed: Mapping[str, Value],
+        on_run: Callable[[], None] = lambda: None,
+    ) -> None:
+        self.spec, self.fixed, self.on_run = runner.spec, fixed, on_run
+        self.trials = Trials(runner, rules, frozenset(fixed))
+        self.findings: list[Finding] = []
+        self.applied: Counter[str] = Counter()
+        self.hung = False
+        self._examined: set[str] = set()
+        self._sizes = {
+            option.name for option in self.spec.options if option.size and not option.neutral
+        }
+
+    def examine(self, case: Case) -> Trial:
+        """Judge a case. Where a finding explains what it shows, try again without that trigger."""
+        trial = self.trials.of(case)
+        if case.key in self._examined:
+            return trial
+        self._examined.add(case.key)
+        self.applied.update(trial.verdicts.keys())
+        for rule, violation in _violations(trial):
+            finding = self._explaining(case, rule, violation) or self._isolate(
+                case, rule, violation
+            )
+            names = [
+                name for name in finding.trigger if name not in self.fixed and name in case.options
+            ]
+            # A warning hides nothing but itself, unless it stopped the run.
+            if (
+                names
+                and (trial.crash or not violation.warning)
+                and self._worth_more(rule, violation, trial)
+            ):
+                name = names[len(self._examined) % len(names)]
+                self.examine(self.spec.normalise(case.without(name)))
+        return trial
+
+    def _worth_more(self, rule: str, violation: Violation, trial: Trial) -> bool:
+        return not self.hung and (
+            bool(trial.crash) or len(self._alike(rule, violation)) < MOST_PER_CAUSE
+        )
+
+    def _alike(self, rule: str, violation: Violation) -> list[Finding]:
+        return [
+            finding
+            for finding in self.findings
+            if (finding.rule, finding.violation.cause) == (rule, violation.cause)
+            and finding.violation.warning <= violation.warning
+        ]
+
+    def covers(self, trigger: Mapping[str, Value], options: Mapping[str, Value]) -> bool:
+        return all(
+            name in options
+            and (
+                options[name] == value
+                or (name in self._sizes and None not in (value, options[name]))
+            )
+            for name, value in trigger.items()
+        )
+
+    def _explaining(self, case: Case, rule: str, violation: Violation) -> Finding | None:
+        alike = self._alike(rule, violation)
+        explaining = [finding for finding in alike if self.covers(finding.trigger, case.options)]
+        new = [finding for finding in alike if finding.reason is None]
+        return next(iter(explaining), new[0] if len(new) >= MOST_PER_CAUSE else None)
+
+    def _isolate(self, case: Case, rule: str, violation: Violation) -> Finding:
+        hang = violation.cause in ("hung", "flood") or violation.cause.startswith("TimeoutError")
+        self.hung |= hang
+        budget = self.trials.runs + (SHRINK_RUNS_AFTER_HANG if hang else SHRINK_RUNS)
+
+        def shown(case: Case) -> Violation | None:
+            if self.trials.runs >= budget and case.key not in self.trials.done:
+                return None
+            self.on_run()
+            found = self.trials.of(case).violations(rule)
+            return next(
+                (v for v in found if v.cause == violation.cause and v.warning <= violation.warning),
+                None,
+            )
+
+        # One fault often breaks several rules, and an earlier witness then saves most of the work.
+        earlier = [f.witness for f in self.findings if self.covers(f.witness.options, case.options)]
+        start = min((c for c in [case, *earlier] if shown(c)), key=complexity, default=case)
+        witness = shrink(start, lambda case: shown(case) is not None, self.spec, self.fixed)
+        needed = witness
+        for name in self.fixed:
+            varied = any(o.name == name and len(o.choices) > 1 for o in self.spec.options)
+            if varied and shown(simpler := self.spec.normalise(needed.without(name))):
+                needed = simpler
+        varied_names = {option.name for option in self.spec.options if len(option.choices) > 1}
+        trigger = {name: value for name, value in needed.options.items() if name in varied_names}
+        violation = shown(witness) or violation
+        finding = self._explaining(witness, rule, violation) or Finding(
+            rule, witness, violation, trigger
+        )
+        if finding not in self.findings:
+            self.findings.append(finding)
+        return finding
+
+    def distinct(self) -> list[Finding]:
+        """The findings, less those that one with the same or a smaller trigger accounts for."""
+        kept: list[Finding] = []
+        for finding in sorted(
+            self.findings, key=lambda f: (f.reason is None, f.violation.warning, len(f.trigger))
+        ):
+            if finding.reason is not None or not any(
+                self._subsumes(other, finding) for other in kept
+            ):
+                kept.append(finding)
+        return kept
+
+    def _subsumes(self, one: Finding, other: Finding) -> bool:
+        if one.rule != other.rule or not self.covers(one.trigger, other.trigger):
+            return False
+        same = len(one.trigger) == len(other.trigger) and one.reason is None
+        return same or one.violation.cause == other.violation.cause
+
+
+def _violations(trial: Trial) -> Iterator[tuple[str, Violation]]:
+    for rule in (*trial.verdicts, REFUSAL):
+        for violation in trial.violations(rule):
+            yield rule, violation

@@ -1,0 +1,123 @@
+"""The cases of one search: those that Hypothesis draws, and a few of extreme size."""
+
+import tempfile
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
+from dataclasses import replace
+
+import hypothesis
+from hypothesis import HealthCheck, Phase, configuration
+
+from seqcheck.case import Case, Example, Value
+from seqcheck.options import Spec
+from seqcheck.strategies import for_target
+
+LONG_ROWS = (2_100, 66_000)
+"""Past where 8-bit integers, bf16 and fp16 stop counting exactly; then past int16 and uint16."""
+MANY_ROWS = 1_100
+"""More than `Dataset.map` takes at a time."""
+SPARE_DRAWS = 4
+
+
+class _Enough(BaseException):
+    """Stops Hypothesis, which would take an ordinary exception for a failure to shrink."""
+
+
+def drawn(
+    spec: Spec, template: Case, fixed: Mapping[str, Value], count: int, seed: int
+) -> list[Case]:
+    """`count` cases. Where each is slow to run, more are drawn and the most varied are kept."""
+    wanted = count * SPARE_DRAWS if spec.slow else count
+    cases: dict[str, Case] = {}
+
+    @hypothesis.seed(seed)
+    @hypothesis.settings(
+        hypothesis.settings.get_profile("default"),
+        max_examples=3 * wanted,
+        phases=[Phase.generate],
+        database=None,
+        deadline=None,
+        derandomize=False,
+        suppress_health_check=list(HealthCheck),
+    )
+    @hypothesis.given(for_target(spec, template, fixed))
+    def collect(case: Case) -> None:
+        cases.setdefault(case.key, case)
+        if len(cases) == wanted:
+            raise _Enough
+
+    # Hypothesis caches what it reads from source files, by default in the user's folder.
+    home = configuration.storage_directory(intent_to_write=False)
+    with tempfile.TemporaryDirectory() as scratch:
+        configuration.set_hypothesis_home_dir(scratch)
+        try:
+            with suppress(_Enough):
+                collect()
+        finally:
+            configuration.set_hypothesis_home_dir(getattr(home, "path", home))
+    pool = list(cases.values())
+    return _most_varied(pool, spec, count) if spec.slow else pool[:count]
+
+
+def _most_varied(pool: list[Case], spec: Spec, count: int) -> list[Case]:
+    """Greedily, the case whose pairs of traits have been tried least. The simplest comes first."""
+    traits = [_pairs(case, spec) for case in pool]
+    tried: dict[object, int] = {}
+    left, chosen = list(range(1, len(pool))), [0]
+    while left and len(chosen) < count:
+        for pair in traits[chosen[-1]]:
+            tried[pair] = tried.get(pair, 0) + 1
+        window = left[:60]
+        best = max(window, key=lambda i: sum(0.5 ** tried.get(pair, 0) for pair in traits[i]))
+        left = left[60:] + [index for index in window if index != best]
+        chosen.append(best)
+    return [pool[index] for index in chosen]
+
+
+def _pairs(case: Case, spec: Spec) -> list[object]:
+    values = spec.values(case)
+    limit = values.get("max_length")
+    limit = limit if isinstance(limit, int) else 1 << 30
+    lengths = [row.length for row in case.examples]
+    traits: list[object] = [
+        (o.name, o.name in case.options if o.size else values[o.name])
+        for o in spec.options
+        if len(o.choices) > 1
+    ]
+    traits += [
+        ("rows", min(len(lengths), 3)),
+        ("over, under", max(lengths) > limit, min(lengths) < limit),
+        ("prompt fills", any(row.prompt >= limit for row in case.examples)),
+    ]
+    # An empty row turns every finding into a warning, so such a case covers little.
+    if case.has_empty_rows:
+        return [("empty", trait) for trait in traits]
+    return [(a, b) for index, a in enumerate(traits) for b in traits[:index]]
+
+
+def extremes(spec: Spec, models: list[Case], fixed: Mapping[str, Value]) -> Iterator[list[Case]]:
+    """Ladders of ever larger cases, with the options of the given cases."""
+    neutral = [
+        option.name for option in spec.options if option.neutral and option.name not in fixed
+    ]
+    adjustable = "max_length" not in fixed and any(o.name == "max_length" for o in spec.options)
+    for model in models:
+        model = model.without(*neutral)
+        other = int(model.kind == "preference")
+        short = Example(prompt=1, completion=2, rejected=other)
+        limit = fixed.get("max_length", model.declared.get("max_length"))
+        lengths = sorted(
+            {
+                *LONG_ROWS,
+                *(limit + d for d in (-1, 0, 1, 3) if isinstance(limit, int) and limit > 64),
+            }
+        )
+        ladder = []
+        for length in (n for n in lengths if n <= spec.longest):
+            case = replace(model, examples=(replace(short, completion=length - 1), short))
+            ladder.append(case.with_options({"max_length": length + 16}) if adjustable else case)
+        yield ladder
+        if spec.longest >= 3 * MANY_ROWS:
+            yield [replace(model, examples=(replace(short, copies=MANY_ROWS),))]
+    if spec.takes_datasets:
+        yield [replace(models[0], examples=())]

@@ -1,0 +1,127 @@
+"""Shrinks a failing case: first to the fewest options, then to the fewest and shortest rows.
+
+Hypothesis's shrinker works on the choices that built a case, so it cannot start from a stored
+witness or a long row, and it spends several times as many runs, each of which may train a model.
+"""
+
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import replace
+
+from seqcheck.case import Case, Example, Value
+from seqcheck.options import Spec
+
+_LENGTHS = ("copies", "second_completion", "second_prompt", "prompt", "completion", "rejected")
+
+
+def complexity(case: Case) -> tuple[int, ...]:
+    sizes = sum(value for value in case.options.values() if type(value) is int)
+    parts = sum(
+        bool(row.prompt) + bool(row.second_prompt) + bool(row.second_completion)
+        for row in case.examples
+    )
+    return len(case.options), sum(row.copies for row in case.examples), case.size, sizes, parts
+
+
+def shrink(
+    case: Case, fails: Callable[[Case], bool], spec: Spec, fixed: Mapping[str, Value]
+) -> Case:
+    """Apply each simplification for as long as it keeps the case failing, until none does."""
+    free = [option.name for option in spec.options if option.name not in fixed]
+    passes: list[Callable[[Case], Iterator[Case]]] = [
+        lambda case: _fewer_options(case, free),
+        _fewer_rows,
+        lambda case: _smaller_options(case, spec, free),
+        _shorter_rows,
+        lambda case: _everything_shorter(case, free),
+    ]
+    before = None
+    while case != before:
+        before = case
+        for simplify in passes:
+            while simpler := next(
+                (
+                    c
+                    for c in map(spec.normalise, simplify(case))
+                    if complexity(c) < complexity(case) and fails(c)
+                ),
+                None,
+            ):
+                case = simpler
+    return case
+
+
+def _fewer_options(case: Case, free: list[str]) -> Iterator[Case]:
+    names = [name for name in case.options if name in free]
+    yield case.without(*names)
+    if len(names) > 3:
+        yield case.without(*names[len(names) // 2 :])
+        yield case.without(*names[: len(names) // 2])
+    yield from (case.without(name) for name in reversed(names))
+
+
+def _fewer_rows(case: Case) -> Iterator[Case]:
+    rows = case.examples
+    half = len(rows) // 2
+    for kept in (
+        rows[:1],
+        rows[-1:],
+        rows[:half],
+        rows[half:],
+        *(rows[:i] + rows[i + 1 :] for i in range(len(rows))),
+    ):
+        if kept:
+            yield replace(case, examples=kept)
+
+
+def _smaller_options(case: Case, spec: Spec, free: list[str]) -> Iterator[Case]:
+    for option in spec.options:
+        value = case.options.get(option.name)
+        if option.size and option.name in free and type(value) is int:
+            for smaller in sorted(c for c in option.choices if type(c) is int and c < value)[:3]:
+                yield case.with_options({option.name: smaller})
+
+
+def _below(number: int) -> list[int]:
+    """Smaller numbers to try, boldest first. Repeated, they bisect to the least that fails."""
+    steps = [number - (number >> shift) for shift in range(1, number.bit_length())]
+    powers = [(1 << bits) + extra for bits in (7, 8, 11, 15, 16) for extra in (0, 1, 2)]
+    return [
+        n
+        for n in dict.fromkeys([0, 1, 2, *powers, *steps[:6], number - 1 if number < 128 else 0])
+        if 0 <= n < number
+    ]
+
+
+def _shorter_rows(case: Case) -> Iterator[Case]:
+    for index, row in enumerate(case.examples):
+        simpler = [Example(completion=row.length, copies=row.copies)] if case.kind == "sft" else []
+        if row.second_prompt or row.second_completion:
+            simpler.append(
+                Example(prompt=row.prompt, completion=row.length - row.prompt, copies=row.copies)
+            )
+        for name in _LENGTHS:
+            simpler += [
+                replace(row, **{name: n})
+                for n in _below(getattr(row, name))
+                if n or name != "copies"
+            ]
+        for example in simpler:
+            if example.is_empty(case.kind) <= row.is_empty(case.kind):
+                yield replace(
+                    case, examples=(*case.examples[:index], example, *case.examples[index + 1 :])
+                )
+
+
+def _everything_shorter(case: Case, free: list[str]) -> Iterator[Case]:
+    """Some faults need rows to stay level with the limit, or with each other."""
+    limit = case.options.get("max_length")
+    for name in ("completion", "prompt"):
+        rows = tuple(
+            replace(row, **{name: n - 1}) if (n := getattr(row, name)) > 1 else row
+            for row in case.examples
+        )
+        if case.size > 1000:
+            return
+        if "max_length" in free and isinstance(limit, int) and limit > 2:
+            yield replace(case, examples=rows).with_options({"max_length": limit - 1})
+        yield replace(case, examples=rows)

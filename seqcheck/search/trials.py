@@ -1,0 +1,103 @@
+"""Runs cases on a target and judges them, each only once."""
+
+from dataclasses import dataclass, field, replace
+from typing import Protocol
+
+from seqcheck.case import Case
+from seqcheck.observation import Observation
+from seqcheck.options import Spec
+from seqcheck.properties.judge import Verdicts, distinct, judge
+from seqcheck.properties.rule import Rule, Violation
+from seqcheck.trace.run import Run
+
+REFUSAL = "refusal"
+"""Stands in for a rule's id where the target refused the case."""
+
+
+class Runner(Protocol):
+    @property
+    def spec(self) -> Spec: ...
+    @property
+    def launcher(self) -> str | None: ...
+    @property
+    def backend(self) -> str | None: ...
+    def run(self, case: Case) -> list[Observation]: ...
+    def stop(self) -> object: ...
+
+
+@dataclass
+class Trial:
+    case: Case
+    verdicts: Verdicts
+    dense: bool = False
+    """Some tensor grew with the square of the length."""
+    crash: str | None = None
+    refusal: list[Violation] = field(default_factory=list)
+
+    def violations(self, rule: str) -> list[Violation]:
+        return self.refusal if rule == REFUSAL else self.verdicts.get(rule, [])
+
+
+class Trials:
+    def __init__(self, runner: Runner, rules: list[Rule], fixed: frozenset[str]) -> None:
+        self.runner, self.rules = runner, rules
+        self.neutral = {
+            r.neutral.name: r for r in rules if r.neutral and r.neutral.name not in fixed
+        }
+        self.done: dict[str, Trial] = {}
+        self.runs = 0
+        self._recent: dict[str, Run] = {}
+
+    def of(self, case: Case) -> Trial:
+        """The case is judged without its neutral options, and then with each of them in turn."""
+        key = case.key
+        if key not in self.done:
+            self.done[key] = self._judge(case)
+        return self.done[key]
+
+    def _judge(self, case: Case) -> Trial:
+        varied = [name for name in case.options if name in self.neutral]
+        plain = case.without(*varied)
+        if len(varied) > 1:
+            parts = [self.of(plain.with_options({name: case.options[name]})) for name in varied]
+            return replace(
+                parts[0], case=case, verdicts={k: v for p in parts for k, v in p.verdicts.items()}
+            )
+        if varied:
+            base, rule = self.of(plain), self.neutral[varied[0]]
+            if base.crash:
+                return replace(base, case=case)
+            run = self._run(plain)
+            found = _softened(distinct(rule, rule.check(run, self._run(case))), run)
+            return replace(base, case=case, verdicts=base.verdicts | {rule.id: found})
+        run = self._run(case)
+        verdicts = {id: _softened(found, run) for id, found in judge(run, self.rules).items()}
+        trial = Trial(case, verdicts)
+        if crash := run.crash:
+            trial.crash = crash.message
+            trial.refusal = [Violation(crash.cause, crash.message, warning=True)] * crash.refusal
+        else:
+            trial.dense = any(
+                a.ndim > 2
+                for seen in run.observations
+                for s in seen.collated
+                for a in s.arrays.values()
+            )
+        return trial
+
+    def _run(self, case: Case) -> Run:
+        """Traces are large, so only the latest few are kept."""
+        key = case.key
+        if key not in self._recent:
+            self.runs += 1
+            if len(self._recent) > 8:
+                del self._recent[next(iter(self._recent))]
+            self._recent[key] = Run(case, self.runner.run(case))
+        return self._recent[key]
+
+
+def _softened(violations: list[Violation], run: Run) -> list[Violation]:
+    """Whatever goes wrong on empty input is a warning. If it needs none, another case shows that."""
+    if violations and run.is_empty:
+        return [replace(violation, warning=True) for violation in violations]
+    return violations

@@ -1,0 +1,1 @@
+"""Targets: the code under test, and the drivers that run it and watch."""

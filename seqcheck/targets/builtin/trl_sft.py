@@ -1,0 +1,124 @@
+"""TRL's SFTTrainer, from raw rows to its gradient."""
+
+from dataclasses import replace
+from typing import Any
+
+from seqcheck import options
+from seqcheck.case import Case
+from seqcheck.observation import Encoding, Observation
+from seqcheck.options import Option, flag
+from seqcheck.policy import Policy
+from seqcheck.targets.driver import BuiltIn, Job, at_least
+from seqcheck.targets.hf import TRL_LIBRARIES
+from seqcheck.targets.hf.trl_options import (
+    DEFAULT_MAX_LENGTH,
+    if_in,
+    packing_policy,
+    packing_strategies,
+    pad_multiple,
+)
+from seqcheck.trace.rows import Row, text_rows, token_rows
+from seqcheck.trace.source import Source
+from seqcheck.trace.vocabulary import EOS
+
+TEXT = ("text", "prompt_completion")
+CHAT = ("messages", "conversational_prompt_completion")
+SPLIT = ("prompt_completion", "conversational_prompt_completion")
+
+
+class Sft:
+    def __init__(self, job: Job) -> None:
+        from trl import SFTConfig, SFTTrainer  # noqa: F401
+
+        from seqcheck.targets.hf.training import field_names, trainer_spec
+
+        self.names = names = field_names(SFTConfig)
+        self.strategies = packing_strategies()
+        formats = [*TEXT, *CHAT, "input_ids"]
+        formats += ["completion_mask"] * ("completion_only_loss" in names)
+        formats += ["labels"] * at_least("trl", "0.19.0")
+        self.spec = trainer_spec(
+            job.layout,
+            Option("format", tuple(formats)),
+            options.max_length(DEFAULT_MAX_LENGTH, optional=False),
+            flag("packing"),
+            Option("packing_strategy", tuple(self.strategies), needs={"packing": (True,)}),
+            if_in(names, replace(options.TRUNCATION_MODE, needs={"packing": (False,)})),
+            if_in(names, flag("padding_free")),
+            pad_multiple(names, job.layout),
+            if_in(names, flag("assistant_only_loss", format=("messages",))),
+            if_in(names, Option("completion_only_loss", (None, False), needs={"format": SPLIT})),
+            flag("add_bos_token", format=(*TEXT, *CHAT)),
+            flag("ends_with_eos", format=TEXT),
+            options.EXTRA_KEY,
+            streams=at_least("trl", "0.16.0"),
+            adds_eos=True,
+        )
+
+    def observe(self, case: Case, rank: int = 0) -> Observation:
+        from trl import SFTConfig, SFTTrainer
+
+        from seqcheck.targets.hf import alone
+        from seqcheck.targets.hf.training import Parts, configured, train
+
+        values: dict[str, Any] = self.spec.values(case)
+        form, strategy = values["format"], values["packing_strategy"] if values["packing"] else None
+        policy = Policy(
+            max_length=values["max_length"],
+            truncation_mode=values.get("truncation_mode", "keep_start"),
+            pad_to_multiple_of=values.get("pad_to_multiple_of"),
+            drops_unsupervised=at_least("trl", "1.9.0"),
+            **packing_policy(strategy),
+        )
+        encoding = Encoding(
+            eos_token_id=EOS,
+            adds_eos=form in (*TEXT, *CHAT),
+            bos=values["add_bos_token"],
+            chat=form in CHAT,
+            supervise=self._supervised(values),
+        )
+
+        def rows(source: Source) -> list[Row]:
+            if encoding.adds_eos:
+                made = text_rows(source, split=form in SPLIT, terminated=values["ends_with_eos"])
+            else:
+                made = token_rows(source, None if form == "input_ids" else form)
+            return (
+                [row | {"example_id": i} for i, row in enumerate(made)]
+                if values["extra_key"]
+                else made
+            )
+
+        def build(parts: Parts) -> Any:
+            own = {name: value for name, value in values.items() if name in self.names}
+            own["packing_strategy"] = self.strategies[values["packing_strategy"]]
+            if form == "completion_mask":
+                own["completion_only_loss"] = True
+            if "max_length" not in self.names:  # renamed in 0.16.0
+                own["max_seq_length"] = values["max_length"]
+            config = configured(SFTConfig, parts, **own)
+            return SFTTrainer(
+                model=parts.model,
+                args=config,
+                train_dataset=parts.dataset,
+                processing_class=parts.tokenizer,
+            )
+
+        seen = Observation(policy=replace(policy, **case.declared), encoding=encoding)  # type: ignore[arg-type]
+        return train(seen, case, values, rows, build, objective=alone.cross_entropy)
+
+    def _supervised(self, values: dict[str, Any]) -> Any:
+        if values["format"] in ("labels", "completion_mask") or values.get("assistant_only_loss"):
+            return "completions"
+        masks_prompts = values.get("completion_only_loss", False) is None
+        return "last_completion" if values["format"] in SPLIT and masks_prompts else "all"
+
+
+TARGET = BuiltIn(
+    name="trl.sft",
+    summary="SFTTrainer: tokenising, packing, collation and loss",
+    load=Sft,
+    libraries=TRL_LIBRARIES,
+    sp_libraries=("deepspeed",),
+    axes=("dp", "sp"),
+)

@@ -1,0 +1,78 @@
+"""What the search needs of a target, and what a target is told."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from importlib import metadata
+from typing import Protocol
+
+from packaging.version import Version
+
+from seqcheck.case import Case, Layout, Value
+from seqcheck.errors import CannotCheck
+from seqcheck.observation import Crash, Observation
+from seqcheck.options import Spec
+
+
+@dataclass(frozen=True, kw_only=True)
+class Job:
+    """Which target to load, and for what."""
+
+    target: str
+    kind: str | None = None
+    layout: Layout = Layout()
+    settings: dict[str, Value] = field(default_factory=dict)
+
+
+class Driver(Protocol):
+    """A loaded target. On a layout of several ranks, every rank calls `observe` with each case."""
+
+    spec: Spec
+
+    def observe(self, case: Case, rank: int = 0) -> Observation: ...
+
+
+@dataclass(frozen=True, kw_only=True)
+class BuiltIn:
+    name: str
+    summary: str
+    load: Callable[[Job], Driver]
+    libraries: tuple[str, ...] = ()
+    """The distributions that it imports."""
+    sp_libraries: tuple[str, ...] = ()
+    """Those that it imports as well under Ulysses."""
+    extra: str = "hf"
+    """The extra of seqcheck that installs them."""
+    layouts: tuple[Layout, ...] = (Layout(),)
+    axes: tuple[str, ...] = ()
+    """The axes of a layout that may be larger than 1."""
+
+    def needs(self, layout: Layout) -> tuple[str, ...]:
+        return self.libraries + (self.sp_libraries if layout.sp > 1 else ())
+
+
+def versions(*distributions: str) -> dict[str, str]:
+    """The versions that this process would import, of those that are installed."""
+    found = {}
+    for name in distributions:
+        try:
+            found[name] = metadata.version(name)
+        except metadata.PackageNotFoundError:
+            continue
+    return found
+
+
+def at_least(distribution: str, release: str) -> bool:
+    """A development build counts as the release that it leads to."""
+    return Version(Version(metadata.version(distribution)).base_version) >= Version(release)
+
+
+@contextmanager
+def watching(observation: Observation, *, building: bool = False) -> Iterator[None]:
+    """Record whatever the code under test raises as its crash."""
+    try:
+        yield
+    except CannotCheck:
+        raise
+    except (Exception, SystemExit) as error:
+        observation.crash = Crash.of(error, building=building)

@@ -1,0 +1,3 @@
+"""What the Hugging Face targets share. Most of these modules import transformers and torch."""
+
+TRL_LIBRARIES = ("trl", "transformers", "accelerate", "datasets")

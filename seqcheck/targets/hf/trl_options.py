@@ -1,0 +1,38 @@
+"""The options that TRL's configs share, each offered only where the release has it."""
+
+from typing import Any
+
+from seqcheck import options
+from seqcheck.case import Layout
+from seqcheck.options import Option
+from seqcheck.targets.driver import at_least
+
+DEFAULT_MAX_LENGTH = 1024
+
+
+def if_in(names: set[str], option: Option) -> Option | None:
+    return option if option.name in names else None
+
+
+def pad_multiple(names: set[str], layout: Layout) -> Option | None:
+    """Ulysses is documented to need a multiple of its size."""
+    return if_in(
+        names, options.pad_to_multiple_of(layout.sp if layout.sp > 1 else None, step=layout.sp)
+    )
+
+
+def packing_strategies() -> dict[str, str | None]:
+    """Today's name of each strategy in this release, with the name that the release gave it."""
+    names: dict[str, str | None] = {}
+    if at_least("trl", "0.19.0"):
+        names["bfd"] = "bfd" if at_least("trl", "0.20.0") else "ffd"
+    if at_least("trl", "0.29.0"):
+        names["bfd_split"] = "bfd_split" if at_least("trl", "1.0.0") else "bfd-requeue"
+    return names | {"wrapped": "wrapped" if names else None}
+
+
+def packing_policy(strategy: str | None) -> dict[str, Any]:
+    return {
+        "cross_documents": strategy == "wrapped",
+        "overflow": "split" if strategy == "bfd_split" else "cut",
+    }

@@ -1,0 +1,1 @@
+"""Drivers for code that users bring."""

@@ -1,0 +1,236 @@
+"""Drives a user's collate function, class or factory, with no adapter."""
+
+import inspect
+import sys
+from collections import Counter
+from collections.abc import Mapping
+from contextlib import suppress
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from seqcheck.case import Case, Example, Kind, Value
+from seqcheck.errors import CannotCheck
+from seqcheck.observation import Encoding, Observation, Snapshot
+from seqcheck.options import CONTAINER, Option, Spec, flag
+from seqcheck.targets.calls import CALL_OPTIONS, Collate, observe_call, pad_id
+from seqcheck.targets.driver import Job, versions
+from seqcheck.targets.target import Target
+from seqcheck.targets.user import keys
+from seqcheck.targets.user.parameters import FILLED, ROOMY, Parameters, arguments, policy_of
+from seqcheck.trace.fields import Fields, Misaligned, read
+from seqcheck.trace.rows import token_rows
+from seqcheck.trace.source import Source
+from seqcheck.trace.vocabulary import EOS, FIRST_TRACED
+
+KEY_OPTIONS = {f"{role}_key": role for role in ("input_ids", "labels", "shift_labels", "loss_mask")}
+WATCHED_LIBRARIES = ("torch", "numpy", "transformers", "trl", "accelerate", "datasets", "deepspeed")
+
+
+def imported_versions() -> dict[str, str]:
+    return versions(*(name for name in WATCHED_LIBRARIES if name in sys.modules))
+
+
+class CollatorDriver:
+    def __init__(self, target: Target, job: Job) -> None:
+        self.target = target
+        self.kind: Kind = "preference" if target.kind == "preference" else "sft"
+        self.is_factory = _is_factory(target, job)
+        self.parameters = Parameters(target.function, given=0 if self.is_factory else 1)
+        self.parameters.require({*FILLED, *target.options, *job.settings})
+        self.spec = Spec(options=self._options(), kinds=(self.kind,))
+        self.names: dict[str, str] = {}
+        self.seen_pads: tuple[int, ...] = ()
+        self.pads_with_eos = self.adds_eos = self.keeps_eos = False
+        fixed, declared = self.spec.fix(job.settings)
+        self._probe(Case(examples=(), kind=self.kind, options=fixed, declared=declared))
+        given = (*self.seen_pads, fixed.get("pad_token_id"), fixed.get("eos_token_id"))
+        self.spec = replace(
+            self.spec,
+            avoid=tuple(sorted({t for t in given if isinstance(t, int) and t >= FIRST_TRACED})),
+            adds_eos=self.adds_eos,
+            versions=imported_versions(),
+        )
+
+    def _options(self) -> tuple[Option, ...]:
+        found = [o for o in self.parameters.known_options() if o.name not in self.target.options]
+        names = {option.name for option in found}
+        found += self.parameters.own_options(self.target, names)
+        if "pad_token_id" in names and "eos_token_id" not in self.parameters:
+            found.append(flag("ends_with_eos"))
+        found += [Option(name, (None,), open=True) for name in KEY_OPTIONS]
+        if "eos_token_id" not in {option.name for option in found}:
+            found.append(Option("eos_token_id", (None,), size=True))
+        return (*found, *CALL_OPTIONS)
+
+    def observe(self, case: Case, rank: int = 0) -> Observation:
+        values = self.spec.values(case)
+        eos = values["eos_token_id"] if isinstance(values["eos_token_id"], int) else EOS
+        pad = pad_id(values, eos)
+        ends = self.adds_eos or values.get("ends_with_eos", values["eos_token_id"] is not None)
+        pads = (pad, *self.seen_pads, *[eos] * self.pads_with_eos)
+        encoding = Encoding(
+            eos_token_id=eos if ends else None, adds_eos=self.adds_eos, pad_ids=pads
+        )
+        policy = policy_of(self.target, values, case.declared)
+        if self.keeps_eos and policy.truncation_mode == "keep_start":
+            policy = replace(policy, keeps_eos=True)
+        given = replace(encoding, eos_token_id=None) if self.adds_eos else encoding
+        return observe_call(
+            Observation(policy=policy, encoding=encoding),
+            case,
+            partial(self._build, values | {"pad_token_id": pad, "eos_token_id": eos}),
+            lambda case: token_rows(Source(case, given, policy)),
+            self._snapshot,
+        )
+
+    def _build(self, values: Mapping[str, Value]) -> Collate:
+        filled = self.parameters.pick(arguments(values))
+        if "tokenizer" in self.parameters:
+            filled["tokenizer"] = _tokenizer(values)
+        if not self.is_factory:
+            return partial(self.target.function, **filled)
+        collate: Collate = self.target.function(**filled)
+        if not callable(collate):
+            raise CannotCheck(
+                f"{self.parameters.name} takes no rows, so it was called as a factory, but it returned "
+                f"a {type(collate).__name__}. It must return a function that takes a list of rows."
+            )
+        return collate
+
+    def _snapshot(self, output: Any) -> Snapshot:
+        if not isinstance(output, Mapping):
+            return Snapshot(
+                {}, unreadable={"the output": f"a {type(output).__name__}, not a mapping"}
+            )
+        return Snapshot.of({self.names.get(key, key): value for key, value in output.items()})
+
+    def _probe(self, template: Case) -> None:
+        """Learn its key names, its pad id and whether it adds an end token, from a few plain calls."""
+        roomy = {"max_length": ROOMY} if "max_length" in self.parameters else {}
+        template = template.without(CONTAINER.name).with_options(roomy)
+        rejected = int(self.kind == "preference")
+        short, long = (
+            Example(prompt=1, completion=2, rejected=rejected),
+            Example(prompt=2, completion=12, rejected=3 * rejected),
+        )
+        for examples in ((short, long), (long, long), (short,)):
+            case = replace(template, examples=examples)
+            seen = self.observe(case)
+            if seen.collated:
+                break
+        else:
+            self._rule_out_other_kinds(seen)
+            return
+        source = Source(case, seen.encoding, seen.policy)
+        self.names = keys.learn(seen.collated[0], source)
+        declared = {
+            str(case.options[option]): role
+            for option, role in KEY_OPTIONS.items()
+            if option in case.options
+        }
+        self.names = {
+            key: name for key, name in self.names.items() if name not in declared.values()
+        } | declared
+        grids = self._grids(case, must_read=True)
+        surplus = Counter(token for grid in grids for token in grid.tokens.ravel().tolist())
+        surplus.subtract(source.tokens.tolist())
+        eos = self.spec.values(case)["eos_token_id"]
+        for token, count in surplus.most_common(2):
+            if count > len(source.sequences):
+                self.pads_with_eos |= token == eos
+                self.seen_pads += (token,) * (token != eos)
+        if isinstance(eos, int):
+            self.adds_eos = True
+            self.adds_eos = self._ends_in(eos, replace(case, examples=(long,)))
+            if "max_length" in self.parameters:
+                cut = replace(case, examples=(long,)).with_options(
+                    {"max_length": 4, "truncation_mode": "keep_start"}
+                )
+                self.keeps_eos = self.adds_eos and self._ends_in(eos, cut)
+
+    def _grids(self, case: Case, *, must_read: bool = False) -> list[Fields]:
+        seen = self.observe(case)
+        grids: list[Fields] = []
+        for snapshot in seen.collated:
+            with suppress(Misaligned):
+                grids = read(snapshot, seen.policy)
+            if must_read:
+                _require_readable(snapshot, grids, self.kind)
+        return grids
+
+    def _ends_in(self, eos: int, case: Case) -> bool:
+        """Whether the last ordinary token is followed by an end token that is not mere padding."""
+        for grid in self._grids(case)[:1]:
+            tokens = grid.tokens[0]
+            after = (
+                np.flatnonzero(
+                    (tokens >= FIRST_TRACED) & (tokens != eos) & ~np.isin(tokens, self.seen_pads)
+                )[-1:]
+                + 1
+            )
+            for column in after:
+                scored = grid.predicts is not None and grid.predicts[0, column - 1] == eos
+                shown = (
+                    grid.mask is not None
+                    and tokens[column : column + 1].tolist() == [eos]
+                    and grid.mask[0, column]
+                )
+                return bool(shown or (scored and (grid.mask is None or grid.shifted)))
+        return False
+
+    def _rule_out_other_kinds(self, seen: Observation) -> None:
+        """A collator that asks for the other kind's columns has not crashed: it was misnamed."""
+        other, columns = (
+            ("preference", ("prompt_ids", "chosen_ids", "rejected_ids"))
+            if self.kind == "sft"
+            else ("sft", ("input_ids", "labels"))
+        )
+        if seen.crash and seen.crash.message in {f"KeyError: {column!r}" for column in columns}:
+            raise CannotCheck(
+                f"{self.parameters.name} failed with {seen.crash.message} on {self.kind} rows. "
+                f"It seems to take {other} rows: pass --kind {other}."
+            )
+
+
+def _is_factory(target: Target, job: Job) -> bool:
+    """A collate function's first parameter takes the rows, so it is required and has no known name."""
+    if inspect.isclass(target.function):
+        return True
+    parameters = Parameters(target.function)
+    if not parameters.positional:
+        return not parameters.variadic
+    first = parameters.positional[0]
+    return first not in parameters.required() or first in {*FILLED, *target.options, *job.settings}
+
+
+def _require_readable(snapshot: Snapshot, grids: list[Fields], kind: Kind) -> None:
+    if "the output" in snapshot.unreadable:
+        raise CannotCheck(
+            f"The output is {snapshot.unreadable['the output']}. "
+            "Return a dict, with input_ids and labels for example."
+        )
+    present = [*snapshot.arrays, *snapshot.unreadable]
+    seen = ", ".join(present) or "none"
+    if not any(key.endswith(("input_ids", "tokens")) for key in present):
+        raise CannotCheck(
+            f"No key of the output holds the tokens. Keys seen: {seen}. "
+            "Declare the one that does: --set input_ids_key=NAME."
+        )
+    if kind == "sft" and grids and grids[0].predicts is None and not grids[0].problems:
+        raise CannotCheck(
+            f"No key of the output says which tokens are targets. Keys seen: {seen}. Declare the one that "
+            "does: --set labels_key=NAME, --set shift_labels_key=NAME or --set loss_mask_key=NAME."
+        )
+
+
+def _tokenizer(values: Mapping[str, Any]) -> Any:
+    if not versions("transformers"):
+        raise CannotCheck(
+            "The target takes a tokenizer, which needs transformers. Install seqcheck's [hf] extra."
+        )
+    from seqcheck.targets.hf.tiny import tokenizer
+
+    return tokenizer(pad_token_id=values["pad_token_id"], eos_token_id=values["eos_token_id"])

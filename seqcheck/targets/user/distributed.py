@@ -1,0 +1,121 @@
+"""Drives a user's sharder, and a user's distributed `get_batch`."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from seqcheck.case import Case
+from seqcheck.errors import CannotCheck
+from seqcheck.observation import Observation, Sharding, Snapshot
+from seqcheck.options import Option, Spec, flag
+from seqcheck.reference.arguments import Batch, returned
+from seqcheck.targets.driver import Job, watching
+from seqcheck.targets.target import Target
+from seqcheck.targets.user.collator import imported_versions
+from seqcheck.targets.user.parameters import Parameters, arguments
+from seqcheck.targets.whole_batches import (
+    cut_multiple,
+    dealt_rows,
+    megatron_style,
+    repeating,
+    whole_batch,
+)
+from seqcheck.trace.fields import TOKEN_KEYS
+
+GROUPS = ("batch", "tokens", "ranks", "contract")
+
+
+def _snapshot(output: Any, name: str) -> Snapshot:
+    if output is not None and not isinstance(output, Mapping):
+        raise CannotCheck(
+            f"{name} returned a {type(output).__name__}. It must return a dict of tensors."
+        )
+    return Snapshot.of(output or {})
+
+
+class SharderDriver:
+    """`fn(batch, rank, world_size) -> batch`. It needs no process group, so ranks can take turns."""
+
+    def __init__(self, target: Target, job: Job) -> None:
+        self.target = target
+        if job.layout.world_size != job.layout.cp * job.layout.sp:
+            raise CannotCheck(f"A sharder cuts along cp or sp, so it cannot run on {job.layout}.")
+        self.parameters = Parameters(target.function, given=3)
+        if len(self.parameters.positional) < 3 and not self.parameters.variadic:
+            raise CannotCheck(
+                f"A sharder takes (batch, rank, world_size), and {self.parameters.name} does not."
+            )
+        self.parameters.require({"pad_token_id", *target.options, *job.settings})
+        own = self.parameters.own_options(target, ["pad_token_id"])
+        self.spec = Spec(
+            options=(flag("packed"), *own),
+            groups=GROUPS,
+            max_examples=100,
+            takes_turns=True,
+            empty_rows=False,
+            versions=imported_versions(),
+        )
+
+    def observe(self, case: Case, rank: int = 0) -> Observation:
+        values, size = self.spec.values(case), case.layout.world_size
+        batch = whole_batch(dealt_rows(case, 0, 1), 2 * size, packed=bool(values["packed"]))
+        batch = returned({key: batch[key] for key in ("input_ids", "labels", "position_ids")}, "pt")
+        seen = Observation(collated=[Snapshot.of(batch)], sharding=Sharding(cut=self.target.cut))
+        filled = self.parameters.pick(arguments(values) | {"pad_token_id": 0})
+        with watching(seen):
+            shard = _snapshot(
+                self.target.function(batch, rank, size, **filled), self.parameters.name
+            )
+            if not {*shard.arrays, *shard.unreadable} & {*TOKEN_KEYS}:
+                raise CannotCheck(
+                    f"No key of the shard holds the tokens. Keys seen: {', '.join(shard.arrays) or 'none'}. "
+                    "Return them as input_ids."
+                )
+            seen.model_input.append(shard)
+        return seen
+
+
+class GetBatchDriver:
+    """`fn(loader, layout) -> batch`, on real ranks. Only the first TP rank has a loader."""
+
+    def __init__(self, target: Target, job: Job) -> None:
+        self.target, self.ready = target, False
+        self.parameters = Parameters(target.function, given=2)
+        filled = ("seq_length", "micro_batch_size", "packed")
+        self.parameters.require({*filled, *target.options, *job.settings})
+        own: list[Option] = self.parameters.own_options(target, filled)
+        if "packed" in self.parameters and "packed" not in target.options:
+            own.append(flag("packed"))
+        self.spec = Spec(
+            options=tuple(own),
+            groups=GROUPS,
+            max_examples=40,
+            longest=0,
+            needs_ranks=True,
+            empty_rows=False,
+            versions=imported_versions(),
+        )
+
+    def observe(self, case: Case, rank: int = 0) -> Observation:
+        layout, values = case.layout, self.spec.values(case)
+        here, packed = layout.coordinates(rank), bool(values.get("packed"))
+        rows = dealt_rows(case, here.dp, layout.dp)
+        batch = megatron_style(
+            whole_batch(rows, cut_multiple(layout), packed=packed, pad_documents=True)
+        )
+        cut = "zigzag" if self.target.cut == "per_document" and not packed else self.target.cut
+        seen = Observation(
+            policy=repeating(self.target.policy, layout.dp), sharding=Sharding(cut=cut)
+        )
+        rows_in_batch, width = batch["tokens"].shape
+        filled = arguments(values) | {"seq_length": width, "micro_batch_size": rows_in_batch}
+        loader = None
+        if here.tp == 0:
+            seen.collated.append(Snapshot.of(batch))
+            loader = iter([returned(batch, "pt")])
+        with watching(seen):
+            if self.target.setup and not self.ready:
+                self.target.setup(layout)
+                self.ready = True
+            output: Batch = self.target.function(loader, layout, **self.parameters.pick(filled))
+            seen.model_input.append(_snapshot(output, self.parameters.name))
+        return seen

@@ -1,0 +1,97 @@
+"""Works out what a user's own key names mean, from their spelling and from what they hold."""
+
+import re
+from collections import defaultdict
+from collections.abc import Mapping
+
+import numpy as np
+
+from seqcheck.observation import Array, Snapshot
+from seqcheck.trace.fields import KNOWN_KEYS, TOKEN_KEYS
+from seqcheck.trace.source import Source
+from seqcheck.trace.vocabulary import IGNORE
+
+SIDES = ("prompt", "chosen", "rejected")
+SPELLINGS = (
+    (r"cu_?seq.*padded", "cu_seqlens_padded"),
+    (r"cu_?(seq|len)|^(doc\w*_)?(offsets|boundaries)$", "cu_seqlens"),
+    (r"^max_?seq_?len", "max_seqlen"),
+    (r"^pos(itions?)?(_ids?)?$", "position_ids"),
+    (r"^(seg(ment)?|doc(ument)?|seq(uence)?)_?(ids?|idx|index)$", "seq_idx"),
+    (r"^att\w*mask", "attention_mask"),
+    (r"(loss|label|target|response|completion|assistant|answer)s?_?(mask|weight)", "loss_mask"),
+)
+
+
+def split_side(key: str) -> tuple[str, str]:
+    """`input_ids_chosen` and `chosen_input_ids` both give ('chosen_', 'input_ids')."""
+    words = key.split("_")
+    for side in SIDES:
+        if side in (words[0], words[-1]):
+            words.remove(side)
+            return f"{side}_", "_".join(words)
+    return "", key
+
+
+def learn(snapshot: Snapshot, source: Source) -> dict[str, str]:
+    """The conventional name of each key that has another, given a batch of traced tokens."""
+    groups: dict[str, dict[str, str]] = defaultdict(dict)
+    for key in [*snapshot.arrays, *snapshot.unreadable]:
+        side, rest = split_side(key) if source.case.kind == "preference" else ("", key)
+        groups[side][rest] = key
+    names = {}
+    for side, keys in groups.items():
+        arrays = {rest: snapshot.arrays.get(key, np.empty(0)) for rest, key in keys.items()}
+        names |= {keys[rest]: side + role for role, rest in _roles(arrays, source).items()}
+    return {key: name for key, name in names.items() if key != name}
+
+
+def _roles(arrays: Mapping[str, Array], source: Source) -> dict[str, str]:
+    roles = {key: key for key in arrays if key in KNOWN_KEYS}
+    others = [key for key in arrays if key not in roles]
+    holders = [key for key in others if _holds_tokens(arrays[key], source)]
+    if not roles.keys() & TOKEN_KEYS:
+        inputs = [key for key in holders if not (arrays[key] == IGNORE).any()]
+        if not inputs:
+            return roles
+        # Inputs start a token earlier than shifted targets do.
+        roles["input_ids"] = min(inputs, key=lambda key: _first_origin(arrays[key], source))
+    tokens = arrays[roles.get("input_ids") or roles["tokens"]]
+    unnamed = []
+    for key in others:
+        array = arrays[key]
+        if key in holders and key not in roles.values() and array.shape == tokens.shape:
+            if not roles.keys() & {"labels", "shift_labels"}:
+                traced = source.origin(array) >= 0
+                shifted = (array != tokens)[traced].all()
+                roles["shift_labels" if shifted else "labels"] = key
+        elif role := next((r for spelling, r in SPELLINGS if re.search(spelling, key)), None):
+            if role.startswith(("cu_", "max_")) or array.size >= tokens.size:
+                roles.setdefault(role, key)
+        elif array.shape == tokens.shape and np.isin(array, (0, 1)).all() and "type" not in key:
+            unnamed.append(key)
+    for key in unnamed:
+        roles.setdefault(_mask_role(arrays[key], tokens, source), key)
+    roles.pop("", None)
+    return roles
+
+
+def _holds_tokens(array: Array, source: Source) -> bool:
+    """Most of what it holds, fill aside, is traced ids. Positions and offsets start below those."""
+    if array.dtype.kind not in "iu" or array.ndim not in (1, 2):
+        return False
+    values = np.unique(array)
+    return bool((source.origin(values) >= 0).sum() > max(len(values) / 2, 1) and 3 not in values)
+
+
+def _first_origin(array: Array, source: Source) -> int:
+    origins = source.origin(array)
+    return int(origins[origins >= 0].min())
+
+
+def _mask_role(mask: Array, tokens: Array, source: Source) -> str:
+    origins = source.origin(tokens)
+    on_tokens, supervised = mask[origins >= 0], source.supervised[origins[origins >= 0]]
+    if on_tokens.all():
+        return "attention_mask"
+    return "loss_mask" if on_tokens[supervised].mean() > 0.5 > on_tokens[~supervised].mean() else ""

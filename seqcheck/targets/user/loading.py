@@ -1,0 +1,117 @@
+"""Turns `file.py:name` or `module:name` into a driver, and a Python object into such an address."""
+
+import importlib
+import importlib.util
+import os
+import sys
+from collections.abc import Mapping
+from dataclasses import replace
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+from seqcheck.case import Layout
+from seqcheck.errors import CannotCheck, unknown
+from seqcheck.observation import Crash
+from seqcheck.targets.driver import Driver, Job
+from seqcheck.targets.target import Target
+from seqcheck.targets.user.collator import CollatorDriver
+from seqcheck.targets.user.distributed import GetBatchDriver, SharderDriver
+
+
+def is_file(place: str) -> bool:
+    return place.endswith(".py") or os.sep in place
+
+
+def import_target(address: str) -> Any:
+    place, _, name = address.rpartition(":")
+    if is_file(place) and not Path(place).is_file():
+        raise CannotCheck(f"There is no file {place}. Give its path from {Path.cwd()}.")
+    try:
+        found: Any = (
+            _import_file(Path(place).resolve()) if is_file(place) else _import_module(place)
+        )
+    except (Exception, SystemExit) as error:
+        crash = Crash.of(error)
+        where = [frame for frame in crash.frames if "importlib" not in frame][-1:]
+        remedy = "Install what is missing" if isinstance(error, ImportError) else "Fix that"
+        raise CannotCheck(
+            f"{place} does not import. {crash.message}{''.join(f' ({w})' for w in where)}. "
+            f"{remedy}, and run again."
+        ) from None
+    for part in name.split("."):
+        if not hasattr(found, part):
+            names = [n for n, v in vars(found).items() if callable(v) or isinstance(v, Target)]
+            raise unknown(f"name in {place}:", part, [n for n in names if not n.startswith("_")])
+        found = getattr(found, part)
+    return found
+
+
+def _import_module(name: str) -> ModuleType:
+    if os.getcwd() not in sys.path:
+        sys.path.append(os.getcwd())
+    return importlib.import_module(name)
+
+
+def _import_file(path: Path) -> ModuleType:
+    """As Python would run it, with its folder on the path; inside a package, as part of that."""
+    root = path.parent
+    while (root / "__init__.py").exists():
+        root = root.parent
+    if str(root) not in sys.path:
+        sys.path.append(str(root))
+    parts = path.relative_to(root).with_suffix("").parts
+    # The file's own name may be that of another module, such as collections or datasets.
+    name = ".".join(parts) if len(parts) > 1 else f"_seqcheck_target_{path.stem}"
+    spec = importlib.util.spec_from_file_location(name, path)
+    if spec is None or spec.loader is None:
+        raise ImportError("it is not a .py file")
+    module = sys.modules[name] = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(module)
+    return module
+
+
+def address_of(code: Any) -> tuple[str, bool]:
+    """A name for the object, and whether another process could import it by that name."""
+    inner = code.function if isinstance(code, Target) else code
+    inner = getattr(inner, "func", inner)
+    named = inner if hasattr(inner, "__qualname__") else type(inner)
+    module = sys.modules.get(named.__module__)
+    file = getattr(module, "__file__", None)
+    local = file is not None and "site-packages" not in file
+    place = Path(os.path.relpath(file)).as_posix() if file and local else named.__module__
+    names = [name for name, value in vars(module).items() if value is code] if module else []
+    return f"{place}:{names[0] if names else named.__qualname__}", bool(names and file)
+
+
+def as_target(code: Any, kind: str | None) -> Target:
+    if isinstance(code, Target):
+        return replace(code, kind=kind) if kind else code  # type: ignore[arg-type]
+    if not callable(code):
+        what = "a mapping" if isinstance(code, Mapping) else f"a {type(code).__name__}"
+        raise CannotCheck(f"The target is {what}. Name a collate function, a class or a factory.")
+    return Target(code, kind=kind or "sft")  # type: ignore[arg-type]
+
+
+def default_layouts(target: Target) -> list[Layout]:
+    if target.layouts:
+        return [Layout.parse(item) if isinstance(item, str) else item for item in target.layouts]
+    if target.kind == "sharder":
+        return [Layout(cp=size) for size in (1, 2, 3, 4)]
+    if target.kind == "get_batch":
+        return [Layout(), Layout(tp=2), Layout(cp=2), Layout(pp=3), Layout(tp=2, pp=2, cp=2)]
+    return [Layout()]
+
+
+def user_driver(code: Any, job: Job) -> Driver:
+    target = as_target(code, job.kind)
+    if target.kind == "sharder":
+        return SharderDriver(target, job)
+    if target.kind == "get_batch":
+        return GetBatchDriver(target, job)
+    if job.layout.world_size > 1:
+        raise CannotCheck(
+            f"A collator runs on one rank, not on {job.layout}. "
+            "Leave out --layout, or say what the code is: --kind sharder."
+        )
+    return CollatorDriver(target, job)

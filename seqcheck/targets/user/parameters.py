@@ -1,0 +1,125 @@
+"""Reads a callable's signature: which of its parameters seqcheck fills, and with what values."""
+
+import inspect
+from collections.abc import Callable, Collection, Mapping
+from dataclasses import fields, replace
+from inspect import Parameter
+from typing import Any
+
+from seqcheck import options
+from seqcheck.case import Value
+from seqcheck.errors import CannotCheck
+from seqcheck.options import Option
+from seqcheck.policy import Policy
+from seqcheck.targets.target import Target
+from seqcheck.trace.vocabulary import EOS, OTHER_EOS
+
+FILLED = (
+    "pad_token_id",
+    "eos_token_id",
+    "tokenizer",
+    "max_length",
+    "truncation_mode",
+    "pad_to_multiple_of",
+)
+ROOMY = 64
+"""A required `max_length` defaults to this, which cuts no ordinary generated row."""
+
+
+class Parameters:
+    """The named parameters of a callable, after its first `given` ones, which take the data."""
+
+    def __init__(self, function: Callable[..., Any], given: int = 0) -> None:
+        self.name = getattr(function, "__name__", type(function).__name__)
+        try:
+            everything = list(inspect.signature(function).parameters.values())
+        except (TypeError, ValueError):
+            everything = [Parameter("args", Parameter.VAR_POSITIONAL)]
+        self.variadic = any(p.kind is p.VAR_POSITIONAL for p in everything)
+        positional = [
+            p for p in everything if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)
+        ]
+        self.positional = [p.name for p in positional]
+        named = [p for p in everything if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)]
+        self.named = {p.name: p for p in named if p not in positional[:given]}
+
+    def __contains__(self, name: object) -> bool:
+        return name in self.named
+
+    def required(self) -> list[str]:
+        return [name for name, p in self.named.items() if p.default is p.empty]
+
+    def require(self, fillable: Collection[str]) -> None:
+        for name in self.required():
+            if name not in fillable:
+                raise CannotCheck(
+                    f"{self.name} needs a value for {name!r}, which seqcheck does not fill by name. "
+                    f"Give one with --set {name}=VALUE, or wrap it in a factory."
+                )
+
+    def pick(self, values: Mapping[str, Any]) -> dict[str, Any]:
+        return {name: value for name, value in values.items() if name in self.named}
+
+    def known_options(self) -> list[Option]:
+        """The options that parameters of these names ask for. None is passed only where allowed."""
+        found = []
+        if "pad_token_id" in self or "tokenizer" in self:
+            found.append(options.PAD_TOKEN_ID)
+        if "eos_token_id" in self or "tokenizer" in self:
+            found.append(Option("eos_token_id", (EOS, OTHER_EOS), size=True))
+        if "max_length" in self:
+            found.append(
+                options.max_length(
+                    self._default("max_length", ROOMY), optional=self._optional("max_length")
+                )
+            )
+        if "truncation_mode" in self:
+            found.append(options.TRUNCATION_MODE)
+        if "pad_to_multiple_of" in self:
+            found.append(options.pad_to_multiple_of(self._default("pad_to_multiple_of", 1)))
+        return found
+
+    def _optional(self, name: str) -> bool:
+        parameter = self.named[name]
+        return parameter.default is None or any(
+            w in str(parameter.annotation) for w in ("None", "Optional")
+        )
+
+    def _default(self, name: str, fallback: int) -> int | None:
+        default = self.named[name].default
+        if type(default) is int and default > 0:
+            return default
+        return None if self._optional(name) else fallback
+
+    def own_options(self, target: Target, taken: Collection[str]) -> list[Option]:
+        """The options of a `Target`, then every other parameter, which `--set` may fix."""
+        found = [Option(name, tuple(values), open=True) for name, values in target.options.items()]
+        for option in found:
+            if option.name not in self or not option.choices:
+                raise CannotCheck(
+                    f"The option {option.name!r} needs values, and a parameter of {self.name}."
+                )
+        names = {*taken, *target.options, "tokenizer"}
+        return found + [
+            Option(name, (UNSET,), open=True) for name in self.named if name not in names
+        ]
+
+
+UNSET = "<unset>"
+"""Stands for a parameter's own default, which need not be plain data."""
+
+
+def arguments(values: Mapping[str, Value]) -> dict[str, Any]:
+    return {name: value for name, value in values.items() if value != UNSET}
+
+
+def policy_of(target: Target, values: Mapping[str, Value], declared: Mapping[str, Value]) -> Policy:
+    """A parameter named as a policy declares that policy, if it has a value that one can have."""
+    policy = target.policy
+    for name, value in {**arguments(values), **declared}.items():
+        if name in {field.name for field in fields(Policy)}:
+            try:
+                policy = replace(policy, **{name: value})
+            except ValueError:
+                continue
+    return policy

@@ -1,0 +1,1 @@
+"""Follows every value in a target's output back to the example and offset that it came from."""

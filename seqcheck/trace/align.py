@@ -1,0 +1,199 @@
+"""Finds the origin of every cell of every batch in one pass over a dataset.
+
+An ordinary token's id names its origin. Two things are shared, and are settled by context: a
+pair's prompt belongs to the side whose completion follows it, and a special token belongs to the
+sequence whose ordinary tokens it touches. The few special tokens that touch none are then dealt
+to the sequences that still lack them.
+"""
+
+from collections.abc import Iterator
+from functools import cached_property
+
+import numpy as np
+
+from seqcheck.observation import Array
+from seqcheck.trace.boundaries import declared_starts
+from seqcheck.trace.fields import Fields
+from seqcheck.trace.source import Source
+
+
+class Alignment:
+    """One grid's origins while they are being worked out. Arrays are flat."""
+
+    def __init__(self, fields: Fields, source: Source) -> None:
+        self.fields, self.source = fields, source
+        self.tokens = fields.tokens.ravel()
+        self.width = max(fields.tokens.shape[1], 1)
+        self.origin = source.origin(self.tokens)
+        loose = np.flatnonzero(self.origin < 0)
+        self.pad_like = np.zeros(self.tokens.size, bool)
+        for pad in source.encoding.pad_ids:
+            self.pad_like[loose] |= self.tokens[loose] == pad
+        if fields.mask is not None:
+            loose = loose[~(self.pad_like[loose] & (fields.mask.ravel()[loose] == 0))]
+        ids = set(source.tokens[source.special].tolist())
+        self.loose = loose[np.isin(self.tokens[loose], list(ids))] if ids else loose[:0]
+        """The cells that hold a special token and have no origin yet."""
+
+    @cached_property
+    def declared(self) -> dict[str, Array]:
+        return declared_starts(self.fields, self.source.policy.first_position)
+
+    @cached_property
+    def breaks(self) -> Array:
+        """The cells that begin a row, or, where examples are joined, a declared document."""
+        breaks = np.zeros(self.tokens.size, bool)
+        breaks[:: self.width] = True
+        if self.source.policy.cross_documents and self.declared:
+            breaks |= next(iter(self.declared.values()))
+        return breaks
+
+    def surely_real(self, cells: Array) -> Array:
+        """A cell that holds a pad id counts only if the attention mask vouches for it."""
+        if self.fields.mask is None:
+            return ~self.pad_like[cells]
+        return np.asarray(self.fields.mask.ravel()[cells] != 0)
+
+    def settle_prompts(self, taken: set[int]) -> None:
+        """Move each prompt that belongs to a rejected sequence off its chosen twin."""
+        source = self.source
+        cells = np.flatnonzero(self.origin >= 0)
+        origins = self.origin[cells]
+        shared = source.shared[origins]
+        sequences = source.sequence_of[origins]
+        same_row = np.diff(cells // self.width) == 0
+        joined = (
+            shared[:-1] & shared[1:] & same_row & (np.diff(origins) > 0) & (np.diff(sequences) == 0)
+        )
+        firsts = np.flatnonzero(shared & np.r_[True, ~joined])
+        lasts = np.flatnonzero(shared & np.r_[~joined, True])
+        for first, last in zip(firsts, lasts, strict=True):
+            chosen, after = int(sequences[first]), last + 1
+            followed = after < len(cells) and same_row[last] and not shared[after]
+            if self.fields.side:
+                rejected = self.fields.side == "rejected"
+            elif followed and sequences[after] in (chosen, chosen + 1):
+                rejected = sequences[after] != chosen
+            else:
+                rejected = chosen in taken
+                taken ^= {chosen}
+            if rejected:
+                twin = source.sequences[chosen + 1].start - source.sequences[chosen].start
+                self.origin[cells[first:after]] += twin
+
+    def spread(self, *, beyond: bool) -> None:
+        """Give special tokens the origins next to their neighbours', inside the kept part or not."""
+        for step in (1, -1):
+            while self.loose.size and self._spread_once(step, beyond):
+                pass
+
+    def _spread_once(self, step: int, beyond: bool) -> bool:
+        source, cells = self.source, self.loose
+        later = cells if step == 1 else cells + 1
+        cells = cells[(later < self.tokens.size) & ~self.breaks.take(later, mode="clip")]
+        neighbour = self.origin[cells - step]
+        guess = neighbour + step
+        ok = (neighbour >= 0) & (guess >= 0) & (guess < len(source.tokens))
+        cells, neighbour, guess = cells[ok], neighbour[ok], guess[ok]
+        ok = source.tokens[guess] == self.tokens[cells]
+        ok &= source.sequence_of[guess] == source.sequence_of[neighbour]
+        if beyond:
+            ok &= self.surely_real(cells)
+        else:
+            ok &= source.kept[guess] & ~source.opens[np.maximum(guess, neighbour)]
+            if self.fields.shifted:
+                ok &= ~source.closes[guess] | self.surely_real(cells)
+        self.place(cells[ok], guess[ok])
+        return bool(ok.any())
+
+    def place(self, cells: Array, origins: Array) -> None:
+        self.origin[cells] = origins
+        self.loose = self.loose[self.origin[self.loose] < 0]
+
+    def best_place(self, tokens: Array) -> tuple[int, int] | None:
+        """The score and first cell of the likeliest loose run of exactly these tokens."""
+        cells = self.loose[self.loose + len(tokens) <= self.tokens.size]
+        for offset, token in enumerate(tokens):
+            at = cells + offset
+            fits = (self.tokens[at] == token) & np.isin(at, self.loose)
+            cells = cells[fits & ~self.breaks[at] if offset else fits]
+        if not cells.size:
+            return None
+        begins = self.breaks[cells] | (self.origin[cells - 1] >= 0)
+        scores = 4 * self.surely_real(cells) + 2 * begins
+        for starts in self.declared.values():
+            scores += starts[cells] * 2
+        after = cells + len(tokens)
+        scores += (after % self.width != 0) & (self.origin.take(after, mode="clip") >= 0)
+        return int(scores.max()), int(cells[scores.argmax()])
+
+
+def align(grids: list[Fields], source: Source) -> list[Alignment]:
+    alignments = [Alignment(fields, source) for fields in grids]
+    if source.case.kind == "preference":
+        taken = _sides_with_completions(alignments, source)
+        for alignment in alignments:
+            alignment.settle_prompts(taken)
+    if not any(alignment.loose.size for alignment in alignments):
+        return alignments
+    for alignment in alignments:
+        alignment.spread(beyond=False)
+    orphans = sorted(
+        _orphans(source, count(alignments, source)),
+        key=lambda run: (source.sequence_at(run[0]).droppable, -len(run)),
+    )
+    for run in orphans:
+        _adopt(run, alignments, source, surely=source.sequence_at(run[0]).droppable)
+    for alignment in alignments:
+        alignment.spread(beyond=True)
+    for run in orphans:
+        while _adopt(run, alignments, source, surely=True):
+            pass
+    return alignments
+
+
+def count(alignments: list[Alignment], source: Source) -> Array:
+    """How often each source token was seen."""
+    seen = np.zeros(len(source.tokens) + 1, np.int64)
+    for alignment in alignments:
+        seen += np.bincount(alignment.origin + 1, minlength=len(seen))
+    return seen[1:]
+
+
+def _sides_with_completions(alignments: list[Alignment], source: Source) -> set[int]:
+    """The chosen sequences that are accounted for, so that a bare prompt is the rejected one."""
+    seen = np.flatnonzero((count(alignments, source) > 0) & ~source.shared)
+    present = set(source.sequence_of[seen].tolist())
+    return {index for index in present if index % 2 == 0 and index + 1 not in present}
+
+
+def _orphans(source: Source, seen: Array) -> Iterator[Array]:
+    """The runs of unseen special tokens that could stand with no ordinary token beside them."""
+    missing = source.kept & source.special & (seen == 0)
+    if source.policy.cross_documents:
+        yield from np.flatnonzero(missing)[:, None]
+        return
+    for first in np.flatnonzero(missing & source.opens):
+        last = first
+        while not source.closes[last] and missing[last + 1]:
+            last += 1
+        if source.closes[last]:
+            yield np.arange(first, last + 1)
+
+
+def _adopt(run: Array, alignments: list[Alignment], source: Source, *, surely: bool) -> bool:
+    side = source.sequence_at(run[0]).side
+    places = []
+    for alignment in alignments:
+        if alignment.loose.size and alignment.fields.side in ("", side):
+            # A shifted row may lack its last token.
+            lengths = (len(run), len(run) - 1) if alignment.fields.shifted else (len(run),)
+            for length in filter(None, lengths):
+                found = alignment.best_place(source.tokens[run[:length]])
+                if found and (not surely or alignment.surely_real(np.array(found[1]))):
+                    places.append((length, *found, alignment))
+    if not places:
+        return False
+    length, _, cell, alignment = max(places, key=lambda place: place[:2])
+    alignment.place(cell + np.arange(length), run[:length])
+    return True

@@ -1,0 +1,55 @@
+"""The ways in which a batch can say where its documents start."""
+
+import numpy as np
+
+from seqcheck.observation import Array
+from seqcheck.trace.fields import CU_SEQLENS_KEYS, PADDED_CU_SEQLENS_KEYS, Fields
+
+
+def declared_starts(fields: Fields, first_position: int) -> dict[str, Array]:
+    """For each field that marks boundaries, the flat cells at which it starts a segment."""
+    starts = {}
+    for key, offsets in physical_offsets(fields).items():
+        marks = np.zeros(fields.tokens.size, bool)
+        marks[offsets[(offsets >= 0) & (offsets < marks.size)]] = True
+        starts[key] = marks
+    if fields.seq_idx is not None:
+        starts["seq_idx"] = _changes(fields.seq_idx)
+    if fields.mask is not None and fields.mask.max(initial=0) > 1:
+        starts["attention_mask"] = _changes(fields.mask)
+    if fields.positions is not None:
+        resets = fields.positions == first_position
+        resets[:, 1:] |= fields.positions[:, 1:] <= fields.positions[:, :-1]
+        starts["position_ids"] = resets.ravel()
+    return starts
+
+
+def physical_offsets(fields: Fields) -> dict[str, Array]:
+    """Each cu_seqlens that counts cells, as offsets into the flattened grid."""
+    padded = [key for key in PADDED_CU_SEQLENS_KEYS if key in fields.metadata]
+    keys = padded or [key for key in CU_SEQLENS_KEYS if key in fields.metadata]
+    return {key: _flatten(fields.metadata[key], fields) for key in keys}
+
+
+def _flatten(offsets: Array, fields: Fields) -> Array:
+    rows, width = fields.tokens.shape
+    if offsets.ndim == 2 and len(offsets) == rows:
+        # One list a row, filled out with its last entry or with -1.
+        return (np.maximum.accumulate(offsets, axis=1) + width * np.arange(rows)[:, None]).ravel()
+    offsets = offsets.ravel()
+    if fields.mask is not None and offsets.size:
+        # Offsets that add up to the unmasked tokens count those alone, as unpadding does.
+        cells = np.flatnonzero(fields.mask)
+        if (
+            0 < len(cells) == offsets[-1] < rows * width
+            and offsets.min() >= 0
+            and offsets.max() <= len(cells)
+        ):
+            return np.append(cells, cells[-1] + 1)[offsets]
+    return offsets
+
+
+def _changes(numbers: Array) -> Array:
+    changes = np.ones(numbers.shape, bool)
+    changes[:, 1:] = numbers[:, 1:] != numbers[:, :-1]
+    return changes.ravel()

@@ -1,0 +1,63 @@
+"""A case's examples in the forms that targets take them."""
+
+from typing import Any
+
+import numpy as np
+
+from seqcheck.observation import Array
+from seqcheck.trace.source import Source, Turn
+from seqcheck.trace.vocabulary import EOS, IGNORE, is_desirable, word
+
+Row = dict[str, Any]
+
+
+def token_rows(source: Source, targets: str | None = "labels") -> list[Row]:
+    """Pre-tokenised rows. `targets` is the key that says which SFT tokens are trained on."""
+    rows: list[Row] = []
+    for index, sides in enumerate(source.given):
+        _, tokens, supervised, prompt = sides[0]
+        if source.case.kind == "sft":
+            row: Row = {"input_ids": tokens.tolist()}
+            if targets == "labels":
+                row[targets] = np.where(supervised, tokens, IGNORE).tolist()
+            elif targets:
+                row[targets] = supervised.astype(int).tolist()
+        else:
+            row = {"prompt_ids": tokens[:prompt].tolist()}
+            row |= {f"{s.name or 'completion'}_ids": s.tokens[prompt:].tolist() for s in sides}
+            if source.case.kind == "unpaired":
+                row["label"] = is_desirable(index)
+        rows.append(row)
+    return rows
+
+
+def text_rows(source: Source, *, split: bool, terminated: bool = False) -> list[Row]:
+    """Rows of text, or of messages for a chat encoding. `split` keeps the prompt apart."""
+    end = f" {word(EOS)}" * terminated
+
+    def render(turns: tuple[Turn, ...]) -> tuple[Any, Any]:
+        """All but the last completion, and that completion."""
+        parts = [_text(part) for turn in turns for part in turn]
+        if not source.encoding.chat:
+            return "".join(parts[:-1]), parts[-1] + end
+        roles = ("user", "assistant") * len(turns)
+        messages = [{"role": r, "content": part} for r, part in zip(roles, parts, strict=True)]
+        return messages[:-1], messages[-1:]
+
+    rows = []
+    for index, example in enumerate(source.rows):
+        prompt, completion = render(example.turns)
+        row: Row = {"prompt": prompt, "completion": completion}
+        if source.case.kind == "preference":
+            rejected = render((Turn(example.turns[0].prompt, example.rejected),))[1]
+            row = {"prompt": prompt, "chosen": completion, "rejected": rejected}
+        elif source.case.kind == "unpaired":
+            row["label"] = is_desirable(index)
+        elif not split:
+            row = {"messages" if source.encoding.chat else "text": prompt + completion}
+        rows.append(row)
+    return rows
+
+
+def _text(tokens: Array) -> str:
+    return "".join(f" {word(token)}" for token in tokens.tolist())

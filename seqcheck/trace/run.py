@@ -1,0 +1,60 @@
+"""One case as it went through a target, on all ranks, ready to be judged."""
+
+from collections.abc import Sequence
+from functools import cached_property
+
+from seqcheck.case import Case
+from seqcheck.observation import Crash, Observation
+from seqcheck.trace import shards
+from seqcheck.trace.batch import Batch
+from seqcheck.trace.source import Source
+from seqcheck.trace.stage import Stage
+
+
+class Run:
+    def __init__(self, case: Case, observations: Sequence[Observation]) -> None:
+        self.case, self.observations = case, observations
+        self.policy, self.encoding = observations[0].policy, observations[0].encoding
+        self.sharding = observations[0].sharding
+
+    @property
+    def crash(self) -> Crash | None:
+        return next((seen.crash for seen in self.observations if seen.crash), None)
+
+    @property
+    def is_empty(self) -> bool:
+        """Whether the input has an empty row, or nothing that the policy would keep."""
+        if self.case.has_empty_rows:
+            return True
+        return bool(self.crash) and all(s.droppable or not s.kept for s in self.source.sequences)
+
+    @cached_property
+    def source(self) -> Source:
+        return Source(self.case, self.encoding, self.policy)
+
+    @cached_property
+    def stages(self) -> list[Stage]:
+        """The stages at which whole batches were seen, earliest first."""
+        ranks = shards.loading_ranks(self.case.layout, self.observations)
+        mine = [
+            seen if rank in ranks else Observation() for rank, seen in enumerate(self.observations)
+        ]
+        stages = [Stage("collated", [seen.collated for seen in mine], self.source)]
+        if not self.sharding and any(seen.model_input for seen in mine):
+            stages.append(Stage("model_input", [seen.model_input for seen in mine], self.source))
+        return stages
+
+    @property
+    def final(self) -> Stage:
+        """What is trained on. An earlier stage may still hold tokens that are cut later."""
+        return self.stages[-1]
+
+    @property
+    def batches(self) -> list[Batch]:
+        return [batch for stage in self.stages for batch in stage.batches]
+
+    @cached_property
+    def divisions(self) -> list[shards.Division]:
+        if not self.sharding or self.final.unreadable:
+            return []
+        return list(shards.divisions(self.case.layout, self.observations, self.final.batches))

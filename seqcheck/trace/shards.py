@@ -1,0 +1,157 @@
+"""Matches the shards that ranks hold with the batch that they were cut from."""
+
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from seqcheck.case import Layout
+from seqcheck.observation import Array, Observation, Snapshot
+from seqcheck.policy import Policy
+from seqcheck.trace.batch import Batch
+from seqcheck.trace.fields import LOSS_MASK_KEYS, TOKEN_KEYS, Fields, Misaligned, read
+from seqcheck.trace.vocabulary import IGNORE
+
+TARGET_KEYS = ("labels", "shift_labels", *LOSS_MASK_KEYS)
+
+
+@dataclass(frozen=True)
+class Shard:
+    rank: int
+    fields: Fields
+    dense_mask: Array | None
+    """[rows, this shard's queries, all keys], where the batch has such a mask."""
+
+    @property
+    def predicts(self) -> Array:
+        predicts = self.fields.predicts
+        return np.full(self.fields.tokens.shape, IGNORE) if predicts is None else predicts
+
+    @property
+    def positions(self) -> Array:
+        """A model that is given no positions counts from 0."""
+        if self.fields.positions is not None:
+            return self.fields.positions
+        return np.broadcast_to(np.arange(self.fields.tokens.shape[1]), self.fields.tokens.shape)
+
+
+@dataclass(frozen=True)
+class Division:
+    """One batch and its shards, in the order of their ranks."""
+
+    whole: Batch | None
+    shards: tuple[Shard, ...]
+    problem: str | None = None
+
+
+def roles(layout: Layout, rank: int, observation: Observation) -> Sequence[frozenset[str]]:
+    """The pipeline roles of each of a rank's model inputs."""
+    if observation.sharding and observation.sharding.roles:
+        return observation.sharding.roles
+    stage = layout.coordinates(rank).pp
+    role = frozenset(["first"] * (stage == 0) + ["last"] * (stage == layout.pp - 1))
+    return [role] * len(observation.model_input)
+
+
+def cutting_groups(layout: Layout, observations: Sequence[Observation]) -> list[list[int]]:
+    """The ranks that cut one batch between them, on the first stage and the first TP rank."""
+    groups = defaultdict(list)
+    for rank, observation in enumerate(observations):
+        here, sharding = layout.coordinates(rank), observation.sharding
+        if here.tp == here.pp == 0:
+            given = sharding.group if sharding else None
+            groups[here.dp if given is None else given].append(rank)
+    return list(groups.values())
+
+
+def loading_ranks(layout: Layout, observations: Sequence[Observation]) -> list[int]:
+    """The ranks whose collated batches together make one pass over the data."""
+    sharding = observations[0].sharding
+    loaders = layout.sp if sharding and sharding.own_batches else 1
+    return [rank for group in cutting_groups(layout, observations) for rank in group[:loaders]]
+
+
+def divisions(
+    layout: Layout, observations: Sequence[Observation], wholes: Sequence[Batch]
+) -> Iterator[Division]:
+    policy = observations[0].policy
+    for group in cutting_groups(layout, observations):
+        waiting = sorted((w for w in wholes if w.place.rank in group), key=lambda w: w.place.index)
+        by_rank = [_pipelines(layout, rank, observations) for rank in group]
+        if len({len(steps) for steps in by_rank}) > 1:
+            counts = ", ".join(
+                f"rank {r} has {len(s)}" for r, s in zip(group, by_rank, strict=True)
+            )
+            yield Division(None, (), f"The ranks hold different numbers of shards: {counts}.")
+            continue
+        for step in zip(*by_rank, strict=True):
+            whole = None
+            for copies in zip(*step, strict=False):
+                try:
+                    shards = tuple(_shard(rank, snapshot, policy) for rank, snapshot in copies)
+                except Misaligned as problem:
+                    yield Division(None, (), f"A shard cannot be read. {problem}")
+                    waiting = []
+                    continue
+                if whole is None and waiting:
+                    whole = max(waiting, key=lambda batch: _likeness(batch, shards))
+                    waiting.remove(whole)
+                yield Division(whole, shards)
+        yield from (Division(whole, ()) for whole in waiting)
+
+
+def _pipelines(
+    layout: Layout, rank: int, observations: Sequence[Observation]
+) -> list[list[tuple[int, Snapshot]]]:
+    """For each step, the first stage's inputs joined with the last's targets, then MTP copies."""
+    by_role = defaultdict(list)
+    for member in layout.group(rank, "pp"):
+        inputs = observations[member].model_input
+        for role, snapshot in zip(roles(layout, member, observations[member]), inputs, strict=True):
+            for name in role:
+                by_role[name].append((member, snapshot))
+    steps = []
+    for index, ((_, first), (_, last)) in enumerate(
+        zip(by_role["first"], by_role["last"], strict=False)
+    ):
+        targets = {key: array for key, array in last.arrays.items() if key in TARGET_KEYS}
+        joined = Snapshot(first.arrays | targets, unreadable=first.unreadable)
+        steps.append([(rank, joined), *by_role["mtp"][index : index + 1]])
+    return steps
+
+
+def _shard(rank: int, snapshot: Snapshot, policy: Policy) -> Shard:
+    arrays = dict(snapshot.arrays)
+    dense = arrays.pop("attention_mask") if np.ndim(arrays.get("attention_mask", 0)) > 2 else None
+    if not arrays.keys() & TOKEN_KEYS:
+        raise Misaligned(f"Rank {rank} holds no tokens, only {', '.join(arrays) or 'nothing'}.")
+    (fields,) = read(Snapshot(arrays, unreadable=snapshot.unreadable), policy)
+    if fields.problems:
+        raise Misaligned(f"On rank {rank}, {fields.problems[0]}")
+    return Shard(rank, fields, dense if dense is None or dense.ndim == 3 else dense[:, 0])
+
+
+def _likeness(whole: Batch, shards: Sequence[Shard]) -> int:
+    """Less for each ordinary token that only one of the two has."""
+    held = np.concatenate([whole.source.origin(shard.fields.tokens.ravel()) for shard in shards])
+    own = whole.source.origin(whole.tokens)
+    size = len(whole.source.tokens) + 1
+    difference = np.bincount(held + 1, minlength=size) - np.bincount(own + 1, minlength=size)
+    return -int(np.abs(difference[1:]).sum())
+
+
+def surplus(these: Sequence[Array], those: Sequence[Array]) -> Array:
+    """Which of these tuples, given column by column, are left when those are taken away."""
+    keys = np.zeros(len(these[0]) + len(those[0]), np.int64)
+    for column in map(np.concatenate, zip(these, those, strict=True)):
+        values, codes = np.unique(column, return_inverse=True)
+        keys = keys * len(values) + codes
+    mine, theirs = keys[: len(these[0])], np.sort(keys[len(these[0]) :])
+    order = np.argsort(mine, kind="stable")
+    ordered = mine[order]
+    occurrence = np.arange(len(mine)) - np.searchsorted(ordered, ordered)
+    available = np.searchsorted(theirs, ordered, "right") - np.searchsorted(theirs, ordered)
+    left = np.empty(len(mine), bool)
+    left[order] = occurrence >= available
+    return left

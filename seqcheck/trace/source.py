@@ -1,0 +1,235 @@
+"""The token sequences that a case stands for, and the part of each that should be trained on."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from seqcheck.case import Case, Example
+from seqcheck.observation import Array, Encoding
+from seqcheck.options import REUSED
+from seqcheck.policy import Policy
+from seqcheck.trace.vocabulary import (
+    ASSISTANT,
+    BOS,
+    FIRST_TRACED,
+    IGNORE,
+    IMAGE,
+    USER,
+    example_name,
+)
+
+
+class Turn(NamedTuple):
+    prompt: Array
+    completion: Array
+
+
+class Side(NamedTuple):
+    """A whole sequence before any cut: an example, or one side of a pair."""
+
+    name: str
+    tokens: Array
+    supervised: Array
+    prompt: int
+
+
+@dataclass(frozen=True)
+class Row:
+    """An example's ordinary tokens."""
+
+    turns: tuple[Turn, ...]
+    rejected: Array
+
+
+@dataclass(frozen=True)
+class Sequence:
+    """An example, or one side of a pair, as a span of the source's flat arrays."""
+
+    example: int
+    side: str
+    """`chosen`, `rejected`, or empty outside pairs."""
+    start: int
+    stop: int
+    prompt_stop: int
+    kept: range
+    overlong: bool
+    droppable: bool
+
+    @property
+    def name(self) -> str:
+        letter = example_name(self.example)
+        return f"the {self.side} side of example {letter}" if self.side else f"example {letter}"
+
+
+def assign_ids(case: Case, reserved: tuple[int, ...] = ()) -> list[Row]:
+    """Give every ordinary token of the case an id of its own."""
+    avoid = [token for token in {*case.avoid, *reserved} if token >= FIRST_TRACED]
+    # A repeated call gets other ids, so that a cached answer cannot pass for a fresh one.
+    first = FIRST_TRACED + bool(case.options.get(REUSED.name))
+    ids = np.arange(first, first + case.size + len(avoid))
+    if avoid:
+        ids = ids[~np.isin(ids, avoid)]
+    used = 0
+
+    def take(count: int) -> Array:
+        nonlocal used
+        used += count
+        return ids[used - count : used]
+
+    def row(example: Example) -> Row:
+        turns = [Turn(take(example.prompt), take(example.completion))]
+        if example.second_prompt or example.second_completion:
+            turns.append(Turn(take(example.second_prompt), take(example.second_completion)))
+        return Row(tuple(turns), take(example.rejected))
+
+    return [row(example) for example in case.examples for _ in range(example.copies)]
+
+
+class Source:
+    """Every sequence of a case, end to end. An index into these arrays is a token's origin."""
+
+    def __init__(self, case: Case, encoding: Encoding, policy: Policy) -> None:
+        self.case, self.encoding, self.policy = case, encoding, policy
+        eos = () if encoding.eos_token_id is None else (encoding.eos_token_id,)
+        self.rows = assign_ids(case, (*encoding.pad_ids, *eos))
+        self.sequences: list[Sequence] = []
+        self.given: list[list[Side]] = []
+        pieces = [(np.empty(0, np.int64), np.empty(0, bool))]
+        for index, row in enumerate(self.rows):
+            self.given.append(self._sides(row))
+            sides = [self._keep_eos(side) for side in self.given[-1]]
+            pieces += [(side.tokens, side.supervised) for side in sides]
+            self._add(index, sides)
+        self.tokens = np.concatenate([tokens for tokens, _ in pieces])
+        self.supervised = np.concatenate([supervised for _, supervised in pieces])
+        self._index(eos)
+
+    def _sides(self, row: Row) -> list[Side]:
+        if self.case.kind != "preference":
+            return [Side("", *self._encode(row.turns))]
+        rejected = (Turn(row.turns[0].prompt, row.rejected),)
+        return [Side("chosen", *self._encode(row.turns)), Side("rejected", *self._encode(rejected))]
+
+    def _encode(self, turns: tuple[Turn, ...]) -> tuple[Array, Array, int]:
+        """A sequence's tokens, which of them are targets, and the length of its first prompt."""
+        encoding, eos = self.encoding, self.encoding.eos_token_id
+        # In a pre-tokenised row the end token takes the last place, so one-token rows stay so.
+        in_place = self.case.kind == "sft" and not encoding.adds_eos
+        parts: list[tuple[Array | list[int], bool]] = [
+            ([BOS] * encoding.bos + [IMAGE] * encoding.image, False)
+        ]
+        for number, turn in enumerate(turns, start=1):
+            last = number == len(turns)
+            live = last or encoding.supervise != "last_completion"
+            parts += [([USER] * encoding.chat, False), (turn.prompt, False)]
+            parts += [([ASSISTANT] * encoding.chat, False), (turn.completion, live)]
+            if eos is not None and not in_place and (last or encoding.chat):
+                parts.append(([eos], live))
+        lengths = [len(part) for part, _ in parts]
+        tokens = np.concatenate([part for part, _ in parts if len(part)] or [np.empty(0, np.int64)])
+        supervised = np.repeat([live or encoding.supervise == "all" for _, live in parts], lengths)
+        if eos is not None and in_place:
+            tokens[-1:] = eos
+        return tokens, supervised, sum(lengths[:4])
+
+    def _keep_eos(self, side: Side) -> Side:
+        """Where a cut keeps the end token, the sequence is what is left after that cut."""
+        limit = self.policy.limit
+        if not (self.policy.keeps_eos and limit and len(side.tokens) > limit):
+            return side
+        keep = np.r_[: limit - 1, -1]
+        return Side(
+            side.name, side.tokens[keep], side.supervised[keep], min(side.prompt, limit - 1)
+        )
+
+    def _add(self, example: int, sides: list[Side]) -> None:
+        policy = self.policy
+        limit = policy.limit or max(len(tokens) for _, tokens, _, _ in sides)
+        any_overlong = any(len(tokens) > limit for _, tokens, _, _ in sides)
+        windows = []
+        for _, tokens, _, _ in sides:
+            whole = range(len(tokens))
+            if policy.cross_documents or policy.overflow == "split" or not any_overlong:
+                windows.append(whole)
+            elif policy.overflow == "drop":
+                windows.append(whole[:0])
+            else:
+                windows.append(
+                    whole[-limit:] if policy.truncation_mode == "keep_end" else whole[:limit]
+                )
+        droppable = policy.drops_unsupervised and not all(
+            supervised[window.start + 1 : window.stop].any()
+            for (_, _, supervised, _), window in zip(sides, windows, strict=True)
+        )
+        for (side, tokens, _, prompt), window in zip(sides, windows, strict=True):
+            start = self.sequences[-1].stop if self.sequences else 0
+            kept = range(start + window.start, start + window.stop)
+            overlong = any_overlong if policy.overflow == "drop" else len(tokens) > limit
+            self.sequences.append(
+                Sequence(
+                    example,
+                    side,
+                    start,
+                    start + len(tokens),
+                    start + prompt,
+                    kept,
+                    overlong,
+                    droppable,
+                )
+            )
+
+    def _index(self, eos: tuple[int, ...]) -> None:
+        size = len(self.tokens)
+        lengths = [sequence.stop - sequence.start for sequence in self.sequences]
+        self.sequence_of = np.repeat(np.arange(len(lengths), dtype=np.int32), lengths)
+        self.special = self.tokens < FIRST_TRACED
+        if eos:
+            self.special |= self.tokens == eos[0]
+        self.kept, self.opens, self.closes, self.shared = np.zeros((4, size), bool)
+        self.next_target = np.full(size, IGNORE)
+        np.copyto(self.next_target[:-1], self.tokens[1:], where=self.supervised[1:])
+        chunk = self.policy.limit if self.policy.overflow == "split" else None
+        for sequence in self.sequences:
+            kept = sequence.kept
+            self.next_target[sequence.start : sequence.stop][-1:] = IGNORE
+            self.shared[sequence.start : sequence.prompt_stop] = bool(sequence.side)
+            if kept:
+                step = chunk or len(kept)
+                self.kept[kept.start : kept.stop] = True
+                self.opens[kept.start : kept.stop : step] = True
+                self.closes[kept.start + step - 1 : kept.stop : step] = True
+                self.closes[kept.stop - 1] = True
+        # Written back to front, so a prompt's ids lead to its chosen side. The last entry,
+        # which every larger id is clipped to, leads nowhere.
+        traced = np.flatnonzero(~self.special)[::-1]
+        self._origin = np.full(int(self.tokens[traced].max(initial=0)) + 2, -1)
+        self._origin[self.tokens[traced]] = traced
+
+    def origin(self, tokens: Array) -> Array:
+        """The origin of each id, or -1 for one that is special or unknown."""
+        return self._origin.take(tokens, mode="clip")
+
+    def sequence_at(self, origin: int) -> Sequence:
+        return self.sequences[self.sequence_of[origin]]
+
+    def name_at(self, origin: int) -> str:
+        """`b3` is example b's token at offset 3. `b3+` is chosen, and `b3-` rejected."""
+        if self.special[origin]:
+            return self.name_of(int(self.tokens[origin]))
+        sequence = self.sequence_at(origin)
+        sign = {"chosen": "+", "rejected": "-", "": ""}[sequence.side] * (not self.shared[origin])
+        return f"{example_name(sequence.example)}{origin - sequence.start}{sign}"
+
+    def name_of(self, token: int) -> str:
+        origin = int(self.origin(np.array(token)))
+        if origin >= 0:
+            return self.name_at(origin)
+        names = {IGNORE: "-"} | dict.fromkeys(self.encoding.pad_ids, "pad")
+        if self.encoding.bos:
+            names[BOS] = "bos"
+        if self.encoding.image:
+            names[IMAGE] = "image"
+        if self.encoding.chat:
+            names |= {USER: "user", ASSISTANT: "asst"}
+        return "eos" if token == self.encoding.eos_token_id else names.get(token, f"#{token}")

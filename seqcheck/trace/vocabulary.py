@@ -1,0 +1,32 @@
+"""Token ids. Special tokens are shared by all examples; every other id is used once."""
+
+IGNORE = -100
+
+PAD, EOS, BOS, UNK, USER, ASSISTANT, IMAGE, OTHER_PAD, OTHER_EOS = range(9)
+FIRST_TRACED = 16
+
+SPECIAL_WORDS = {
+    PAD: "<pad>",
+    EOS: "<eos>",
+    BOS: "<bos>",
+    UNK: "<unk>",
+    USER: "<user>",
+    ASSISTANT: "<assistant>",
+    IMAGE: "<image>",
+}
+
+
+def word(token: int) -> str:
+    """The text that the word-level tokenizer turns into this id."""
+    return SPECIAL_WORDS.get(token) or f"t{token}"
+
+
+def example_name(index: int) -> str:
+    """a, b, ... z, aa, ab, ..."""
+    more, letter = divmod(index, 26)
+    return (example_name(more - 1) if more else "") + chr(ord("a") + letter)
+
+
+def is_desirable(example: int) -> bool:
+    """The label of an unpaired preference example. Reversing or rotating a batch shows."""
+    return example % 3 == 0
