@@ -17,6 +17,8 @@ from seqcheck.environments.hiding import too_new
 from seqcheck.environments.pins import SHARED, name_of
 from seqcheck.errors import CannotCheck
 
+_PACKAGES = "site-packages"
+"""dill pickles a module from a folder of any other name by value, and then `datasets` crashes."""
 _RECIPE = 1
 """Part of every cache key. Raise it when the same request should give other packages."""
 
@@ -71,7 +73,7 @@ def environment(
                 f"Cannot build an environment in {final.parent}: {error.strerror}. "
                 "Set SEQCHECK_CACHE to a folder with room that you can write to."
             ) from None
-    return Environment(pins, final)
+    return Environment(pins, final / _PACKAGES)
 
 
 def _build(pins: tuple[str, ...], unpinned: list[str], final: Path) -> None:
@@ -91,11 +93,11 @@ def _build(pins: tuple[str, ...], unpinned: list[str], final: Path) -> None:
         day = max(filter(None, dates)) + timedelta(hours=1)
         (work / "excludes.txt").write_text("\n".join(SHARED))
         uv.run(
-            *("install", "--target", "packages", "--excludes", "excludes.txt"),
+            *("install", "--target", f"built/{_PACKAGES}", "--excludes", "excludes.txt"),
             *("--exclude-newer", day.isoformat(), *pins, *unpinned),
             wanted=" with ".join(pins),
             folder=work,
         )
-        (work / "packages").rename(final)
+        (work / "built").rename(final)
     finally:
         shutil.rmtree(work, ignore_errors=True)

@@ -92,6 +92,12 @@ def _below(number: int) -> list[int]:
     ]
 
 
+def _empty_parts(row: Example, case: Case) -> int:
+    if case.kind == "sft":
+        return not row.length
+    return (row.prompt, row.completion, row.rejected or case.kind == "unpaired").count(0)
+
+
 def _shorter_rows(case: Case) -> Iterator[Case]:
     for index, row in enumerate(case.examples):
         simpler = [Example(completion=row.length, copies=row.copies)] if case.kind == "sft" else []
@@ -106,7 +112,7 @@ def _shorter_rows(case: Case) -> Iterator[Case]:
                 if n or name != "copies"
             ]
         for example in simpler:
-            if example.is_empty(case.kind) <= row.is_empty(case.kind):
+            if _empty_parts(example, case) <= _empty_parts(row, case):
                 yield replace(
                     case, examples=(*case.examples[:index], example, *case.examples[index + 1 :])
                 )

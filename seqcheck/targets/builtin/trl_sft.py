@@ -63,6 +63,8 @@ class Sft:
 
         values: dict[str, Any] = self.spec.values(case)
         form, strategy = values["format"], values["packing_strategy"] if values["packing"] else None
+        if values.get("padding_free") and not strategy and "max_length" not in case.options:
+            values["max_length"] = None  # Some releases take padding-free batches only so.
         policy = Policy(
             max_length=values["max_length"],
             truncation_mode=values.get("truncation_mode", "keep_start"),

@@ -162,6 +162,10 @@ def _with_gradient(step: Step, shares: list[tuple[str, Any]], model: Any, window
     by_example: dict[str, Array] = {}
     for name, share in shares:
         by_example[name] = by_example.get(name, 0) + gradient(share)
+    # An example with no gradient of its own says nothing about its weight.
+    by_example = {n: g for n, g in by_example.items() if np.linalg.norm(g) > _NOTICEABLE * scale}
+    if not by_example:
+        return replace(step, unexplained=error)
     basis = np.stack(list(by_example.values()), axis=1)
     factors = 1 + np.linalg.lstsq(basis, found - expected, rcond=1e-6)[0]
     unexplained = float(np.linalg.norm(basis @ factors - found)) / scale

@@ -163,7 +163,6 @@ def _arguments(values: Mapping[str, Any], scratch: str, layout: Layout) -> dict[
         "lr_scheduler_type": "constant",
         "max_grad_norm": 0.0,
         "logging_steps": 1,
-        "logging_nan_inf_filter": False,
         "save_strategy": "no",
         "report_to": [],
         "disable_tqdm": True,
