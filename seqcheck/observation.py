@@ -113,6 +113,8 @@ class Crash:
 def short_path(filename: str) -> str:
     """A file's path from its top package down, which reads the same on every machine."""
     path = Path(filename)
+    if "site-packages/" in filename:
+        return filename.rpartition("site-packages/")[2]
     packages = [parent for parent in path.parents if (parent / "__init__.py").exists()]
     return str(path.relative_to(packages[-1].parent)) if packages else path.name
 

@@ -11,7 +11,7 @@ from seqcheck.policy import Policy
 
 @dataclass(frozen=True)
 class Option:
-    """One dimension of the search. The first choice is the default."""
+    """One dimension of the search. The first choice is the default; one listed twice is likelier."""
 
     name: str
     choices: tuple[Value, ...]
@@ -23,6 +23,8 @@ class Option:
     """The values that other options must have for this one to mean anything."""
     neutral: bool = False
     """It must change no meaning, so it is judged by comparison with a run without it."""
+    unusual: bool = False
+    """Only custom code would set it, so what it breaks is an unchecked precondition: a warning."""
 
     @property
     def default(self) -> Value:
@@ -67,12 +69,14 @@ class Spec:
     options: tuple[Option, ...]
     kinds: tuple[Kind, ...] = ("sft",)
     groups: tuple[str, ...] = ("batch", "tokens", "contract")
-    """The groups of rules that concern it."""
+    """The groups of rules, and the single rules, that concern it."""
     adds_eos: bool = False
     """It is given text, or rows that it must end itself."""
     max_examples: int = 250
     longest: int = 70_000
     """The longest row worth giving it."""
+    fills: tuple[str, ...] = ()
+    """Options whose product, for each rank that loads, is the tokens that a case must hold."""
     takes_datasets: bool = False
     """It is given a whole dataset, which unlike a batch may be empty."""
     slow: bool = False

@@ -7,6 +7,7 @@ failure shrinks to a few short rows.
 from collections.abc import Mapping
 from dataclasses import replace
 from functools import cache
+from math import prod
 
 from hypothesis import strategies as st
 
@@ -99,10 +100,29 @@ def _shapes(kind: Kind, length: int, lengths: tuple[int, ...]) -> list[Example]:
 
 
 def _value(option: Option) -> st.SearchStrategy[Value]:
-    """The default about half the time, so that options meet each other both on and off."""
+    """Every choice alike, except that all the sizes together count as about two."""
     others = option.choices[1:]
-    defaults = max(len(others) // 2, 1) if option.name == "max_length" else len(others) or 1
+    defaults = max(len(others) // 2, 1) if option.size and not option.neutral else 1
+    if option.neutral:
+        defaults = 2 * len(others)  # Each of these costs a run of its own.
+    elif option.unusual:
+        defaults = 4 * len(others)  # These turn every finding into a warning.
     return st.sampled_from((option.default,) * defaults + others)
+
+
+def _stretched(examples: list[Example], tokens: int) -> list[Example]:
+    """Examples of like shapes and unlike lengths, with more than this many tokens in all."""
+    if sum(example.length for example in examples) > tokens:
+        return examples
+    examples = (examples * 9)[: max(len(examples), 9)]
+    factor = tokens // sum(example.length for example in examples) + 1
+    return [
+        Example(
+            prompt=example.prompt * factor,
+            completion=(example.length - example.prompt) * factor + index,
+        )
+        for index, example in enumerate(examples)
+    ]
 
 
 def for_target(spec: Spec, template: Case, fixed: Mapping[str, Value]) -> st.SearchStrategy[Case]:
@@ -122,6 +142,11 @@ def for_target(spec: Spec, template: Case, fixed: Mapping[str, Value]) -> st.Sea
             near = (max(limit - 1, 1), limit, limit + 1, limit + 3, 2 * limit + 1)
         example = _examples(kind, (2, 1, 3, 2, 3, 4, 5, 6, 7, 8, 11, *near))
         examples = [draw(example) for _ in range(draw(counts))]
+        if spec.fills:
+            sizes = (options[name] for name in spec.fills)
+            examples = _stretched(
+                examples, template.layout.dp * prod(n for n in sizes if isinstance(n, int))
+            )
         if spec.empty_rows and draw(rarely):
             row = draw(st.integers(0, len(examples) - 1))
             part = draw(st.sampled_from(("prompt", "completion")))

@@ -25,6 +25,8 @@ class Request:
 
     kind: str | None = None
     settings: dict[str, Value] = field(default_factory=dict)
+    points: Sequence[dict[str, Value]] = ({},)
+    """More settings. Each set of them is searched in turn, on the same standing ranks."""
     layouts: Sequence[Layout] = ()
     pins: tuple[str, ...] = ()
     launcher: str | None = None
@@ -76,7 +78,9 @@ def check_in(session: Session, subject: Subject, request: Request) -> list[Resul
             outcomes.unless_set_up_fails(results, [outcomes.blank(job, request.pins)]),
             session.runner(subject, job, request.pins, request.launcher) as runner,
         ):
-            results += _search(runner, job, request, session.progress)
+            for point in request.points:
+                fixed = replace(job, settings=job.settings | point)
+                results += _search(runner, fixed, request, session.progress)
     return results
 
 

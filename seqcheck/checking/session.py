@@ -85,7 +85,7 @@ class Session:
             raise unknown("launcher", str(launcher), LAUNCHERS)
         if subject.built_in:
             catalogue.check_layout(subject.built_in, job.layout)
-            if not pins:
+            if not pins and not job.settings.keys() & subject.built_in.code_settings:
                 catalogue.require_libraries(subject.built_in, job.layout)
         # Trainer libraries set global state, so they never run in the user's own process.
         if not (pins or launcher or (subject.built_in and subject.built_in.libraries)):

@@ -1,6 +1,5 @@
 """The `seqcheck` command."""
 
-import os
 import signal
 import sys
 import traceback
@@ -59,5 +58,5 @@ for _command in (
 
 def main() -> None:
     # As an exception, so that ranks are ended and scratch folders removed on the way out.
-    signal.signal(signal.SIGTERM, lambda *_: os.kill(os.getpid(), signal.SIGINT))
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
     seqcheck.main(sys.argv[1:], prog_name="seqcheck")

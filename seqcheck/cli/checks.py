@@ -136,6 +136,7 @@ def _replay_hint(finding: Result, json_path: Path | None) -> str:
 @click.option(
     "--target", metavar="FILE.py:NAME", help="Your own code, which a report alone never imports."
 )
+@click.option("--set", "code", multiple=True, metavar="checkout=PATH", help="Likewise, a checkout.")
 @pins_option
 @launcher_option
 @deadline_option
@@ -143,6 +144,7 @@ def _replay_hint(finding: Result, json_path: Path | None) -> str:
 def replay(
     report: Path,
     target: str | None,
+    code: Sequence[str],
     pins: Sequence[str],
     launcher: str | None,
     deadline: float | None,
@@ -152,7 +154,12 @@ def replay(
     old = Report.load(report)
     with terminal.progress() as progress, Session(deadline=deadline, progress=progress) as session:
         results = replay_in(
-            session, old.results, target=target, pins=parse_pins(pins), launcher=launcher
+            session,
+            old.results,
+            target=target,
+            code=dict(map(parse_setting, code)),
+            pins=parse_pins(pins),
+            launcher=launcher,
         )
     if not results:
         raise CannotCheck(

@@ -66,7 +66,11 @@ def _plan(cell: Cell) -> tuple[str, ...]:
     expects = [f"finds {expected.rule}" for expected in cell.finds] + [
         f"passes {rule}" for rule in cell.passes
     ]
-    layout = " ".join(filter(None, (cell.layout, cell.launcher)))
+    layouts = (
+        f"{len(cell.layouts)} layouts" if len(cell.layouts) > 1 else "".join(map(str, cell.layouts))
+    )
+    points = f"x {len(cell.points)} settings" * (len(cell.points) > 1)
+    layout = " ".join(filter(None, (layouts, points, cell.launcher)))
     return (
         cell.name,
         cell.target or "",

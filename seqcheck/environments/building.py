@@ -14,7 +14,7 @@ from pathlib import Path
 
 from seqcheck.environments import uv
 from seqcheck.environments.hiding import too_new
-from seqcheck.environments.pins import SHARED, name_of
+from seqcheck.environments.pins import ANY_PYTHON, SHARED, name_of
 from seqcheck.errors import CannotCheck
 
 _PACKAGES = "site-packages"
@@ -83,7 +83,9 @@ def _build(pins: tuple[str, ...], unpinned: list[str], final: Path) -> None:
     work = final.with_name(f"{final.name}.partial-{os.getpid()}")
     work.mkdir()
     try:
-        dates = [uv.released(pin, work, []) for pin in pins]
+        alone = [pin for pin in (*pins, *unpinned) if name_of(pin) in ANY_PYTHON]
+        together = [pin for pin in (*pins, *unpinned) if pin not in alone]
+        dates = [uv.released(pin, work, ANY_PYTHON.get(name_of(pin))) for pin in pins]
         if None in dates:
             raise CannotCheck(
                 "The package index gives no upload times, so companions cannot be resolved as of "
@@ -92,12 +94,16 @@ def _build(pins: tuple[str, ...], unpinned: list[str], final: Path) -> None:
         # An index may round a time down, and a release's files arrive over some minutes.
         day = max(filter(None, dates)) + timedelta(hours=1)
         (work / "excludes.txt").write_text("\n".join(SHARED))
-        uv.run(
-            *("install", "--target", f"built/{_PACKAGES}", "--excludes", "excludes.txt"),
-            *("--exclude-newer", day.isoformat(), *pins, *unpinned),
-            wanted=" with ".join(pins),
-            folder=work,
-        )
+        where = ("install", "--target", f"built/{_PACKAGES}")
+        as_of = ("--exclude-newer", day.isoformat())
+        if together:
+            wanted = " with ".join(pins)
+            uv.run(
+                *where, "--excludes", "excludes.txt", *as_of, *together, wanted=wanted, folder=work
+            )
+        for pin in alone:
+            (work / "pylock.toml").write_text(uv.lock(pin, work, ANY_PYTHON[name_of(pin)], *as_of))
+            uv.run(*where, "-r", "pylock.toml", wanted=pin, folder=work)
         (work / "built").rename(final)
     finally:
         shutil.rmtree(work, ignore_errors=True)

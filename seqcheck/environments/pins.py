@@ -23,6 +23,10 @@ FAMILY = {
 }  # fmt: skip
 """Libraries that must be of one age to work together, by the name that they are imported as."""
 
+ANY_PYTHON = {"megatron-core": "3.12"}
+"""Packages installed without their dependencies, whatever Python they declare. From 0.17.1
+megatron-core declares 3.12, yet ships 3.11 wheels that run; it needs only what is shared."""
+
 
 def parse_pins(texts: Iterable[str]) -> tuple[str, ...]:
     """Pins in one spelling and order, so that equal requests share an environment."""

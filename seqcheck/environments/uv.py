@@ -65,19 +65,27 @@ def run(*arguments: str, wanted: str, folder: Path) -> str:
     )
 
 
-def released(pin: str, folder: Path, python: list[str]) -> datetime | None:
-    """When a release's last file was uploaded, if the index says."""
-    (folder / "pin.in").write_text(pin)
-    lock = run(
+def lock(requirement: str, folder: Path, python: str | None, *more: str) -> str:
+    """A lock file for one package alone. With `python`, it is resolved as if for that version,
+    and then no longer says so, which lets this Python install whichever wheel fits it."""
+    (folder / "pin.in").write_text(requirement)
+    waiver = ("--universal", "--python-version", python) if python else ()
+    text = run(
         "compile",
         "pin.in",
         "--no-deps",
         "--format",
         "pylock.toml",
-        *python,
-        wanted=pin,
+        *waiver,
+        *more,
+        wanted=requirement,
         folder=folder,
     )
-    (package,) = tomllib.loads(lock)["packages"]
+    return re.sub(r"(?m)^requires-python.*$", "", text)
+
+
+def released(pin: str, folder: Path, python: str | None) -> datetime | None:
+    """When a release's last file was uploaded, if the index says."""
+    (package,) = tomllib.loads(lock(pin, folder, python))["packages"]
     files = [*package.get("wheels", ()), package.get("sdist", {})]
     return max((file["upload-time"] for file in files if "upload-time" in file), default=None)

@@ -1,7 +1,9 @@
 """Reads a matrix file."""
 
 import os
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from itertools import product
 from pathlib import Path
 from typing import ClassVar, Literal
 
@@ -9,6 +11,7 @@ from seqcheck import storage
 from seqcheck.case import Layout, Value
 from seqcheck.environments.pins import parse_pins
 from seqcheck.errors import CannotCheck, unknown
+from seqcheck.options import spell
 from seqcheck.properties.rule import RULES
 from seqcheck.result import Result
 from seqcheck.targets import catalogue
@@ -24,13 +27,16 @@ class Expected:
     __pydantic_config__: ClassVar = storage.STRICT
 
     rule: str
-    when: list[str] | None = None
-    """The names of the options in its trigger, all of them. Left out, any trigger will do."""
+    when: dict[str, Value] | None = None
+    """Its whole trigger, with `*` for any value. Left out, any trigger will do."""
     says: str = ""
     """Text that its message contains."""
 
     def matches(self, result: Result) -> bool:
-        trigger = self.when is None or set(self.when) == set(result.trigger)
+        when = result.trigger if self.when is None else self.when
+        trigger = when.keys() == result.trigger.keys() and all(
+            value in ("*", result.trigger[name]) for name, value in when.items()
+        )
         return (
             result.is_finding
             and result.rule == self.rule
@@ -49,7 +55,10 @@ class Cell:
     """An earlier cell. The witnesses of its expected findings are run in place of a search."""
     kind: Literal["sft", "preference", "sharder", "get_batch"] | None = None
     settings: dict[str, Value] = field(default_factory=dict)
-    layout: str | None = None
+    each: tuple[dict[str, list[Value]], ...] = ()
+    """Tables of options and their values. Every combination within each table is checked."""
+    layout: str | dict[str, list[int]] | None = None
+    """One layout, or the sizes of each axis, of which every combination is checked."""
     pins: tuple[str, ...] = ()
     launcher: Literal["fork", "torchrun"] | None = None
     seed: int = 0
@@ -59,6 +68,23 @@ class Cell:
     passes: tuple[str, ...] = ()
     """Rules that must have applied, and held."""
     other_findings: Literal["fail", "allow"] = "fail"
+
+    @property
+    def layouts(self) -> list[Layout]:
+        if isinstance(self.layout, dict):
+            return [Layout.parse(spell(sizes)) for sizes in _combinations(self.layout)]
+        return [Layout.parse(self.layout)] if self.layout else []
+
+    @property
+    def points(self) -> list[dict[str, Value]]:
+        return [point for table in self.each for point in _combinations(table)] or [{}]
+
+
+def _combinations(table: Mapping[str, Sequence[Value]]) -> list[dict[str, Value]]:
+    for name, values in table.items():
+        if not values:
+            raise CannotCheck(f"{name} has no values.")
+    return [dict(zip(table, values, strict=True)) for values in product(*table.values())]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -98,7 +124,7 @@ def _checked(cell: Cell, earlier: dict[str, Cell], folder: Path) -> Cell:
         if cell.replays not in earlier:
             raise unknown("earlier cell", cell.replays, earlier)
         source = earlier[cell.replays]
-        if not source.finds or cell.layout or cell.settings or cell.kind:
+        if not source.finds or cell.layout or cell.settings or cell.each or cell.kind:
             raise CannotCheck(
                 "It takes its layout, kind and settings from a cell that has `finds`."
             )
@@ -109,9 +135,10 @@ def _checked(cell: Cell, earlier: dict[str, Cell], folder: Path) -> Cell:
             launcher=cell.launcher or source.launcher,
         )
     assert cell.target is not None
-    layout = Layout.parse(cell.layout) if cell.layout else Layout()
+    layouts, _ = cell.layouts, cell.points
     if built_in := catalogue.built_in(cell.target):
-        catalogue.check_layout(built_in, layout)
+        for layout in layouts:
+            catalogue.check_layout(built_in, layout)
     elif is_file(cell.target.rpartition(":")[0]):
         return replace(cell, target=os.path.relpath(folder / cell.target))
     return cell

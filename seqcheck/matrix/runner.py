@@ -78,11 +78,13 @@ def _results(session: Session, cell: Cell, done: dict[str, Outcome]) -> list[Res
             pins=cell.pins,
             launcher=cell.launcher,
             also=cell.passes,
+            code=source.cell.settings,
         )
     request = Request(
         kind=cell.kind,
         settings=cell.settings,
-        layouts=[Layout.parse(cell.layout)] if cell.layout else [],
+        points=cell.points,
+        layouts=cell.layouts,
         pins=cell.pins,
         launcher=cell.launcher,
         known=known.load(cell.known) if cell.known else (),
@@ -126,7 +128,7 @@ def _held_to(cell: Cell, results: list[Result]) -> list[Result]:
 
 
 def _note(cell: Cell, rule: str, status: Status, message: str) -> Result:
-    layout = Layout.parse(cell.layout) if cell.layout else Layout()
+    layout = next(iter(cell.layouts), Layout())
     return Result(
         target=cell.target or "",
         rule=rule,

@@ -1,6 +1,6 @@
 """Rules on what ranks must have in common, and on how they talk to each other."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 
@@ -11,11 +11,11 @@ from seqcheck.trace.fields import (
     CU_SEQLENS_KEYS,
     MAX_SEQLEN_KEYS,
     PADDED_CU_SEQLENS_KEYS,
-    PER_TOKEN_KEYS,
+    KNOWN_KEYS,
     TOKEN_KEYS,
 )
 from seqcheck.trace.run import Run
-from seqcheck.trace.shards import cutting_groups, roles
+from seqcheck.trace.shards import TARGET_KEYS, cutting_groups, roles
 from seqcheck.trace.table import window
 
 BOUNDARY_KEYS = (*CU_SEQLENS_KEYS, *PADDED_CU_SEQLENS_KEYS, *MAX_SEQLEN_KEYS)
@@ -33,60 +33,54 @@ def replicas_agree(run: Run) -> Iterator[Violation]:
     produce a loss.
     """
     layout, seen = run.case.layout, run.observations
-    for rank in range(layout.world_size):
+    for rank, mine in enumerate(seen):
         here = layout.coordinates(rank)
-        if here.tp:
-            first = layout.group(rank, "tp")[0]
+        if here.tp or here.pp:
+            axis = "tp" if here.tp else "pp"
+            first = layout.group(rank, axis)[0]
+            keys = [
+                _needs(role) if here.tp else BOUNDARY_KEYS for role in roles(layout, rank, mine)
+            ]
             yield from _equal(
-                run, "TP", (first, seen[first].model_input), (rank, seen[rank].model_input)
-            )
-        elif here.pp:
-            first = layout.group(rank, "pp")[0]
-            ours = seen[rank].model_input
-            yield from _equal(
-                run, "PP", (first, seen[first].model_input), (rank, ours), BOUNDARY_KEYS
+                run, axis.upper(), {first: seen[first].model_input, rank: mine.model_input}, keys
             )
     if run.sharding and not run.sharding.own_batches:
         for first, *peers in cutting_groups(layout, seen):
             for rank in peers:
-                if seen[rank].collated:
-                    yield from _equal(
-                        run, "CP or SP", (first, seen[first].collated), (rank, seen[rank].collated)
-                    )
+                if loaded := seen[rank].collated:
+                    batches = {first: seen[first].collated, rank: loaded}
+                    yield from _equal(run, "CP or SP", batches, [KNOWN_KEYS] * len(loaded))
+
+
+def _needs(role: frozenset[str]) -> tuple[str, ...]:
+    """The keys that a stage reads. One rank may keep more, which harms nothing."""
+    inputs = (*TOKEN_KEYS, "position_ids") if role & {"first", "mtp"} else ()
+    targets = TARGET_KEYS if role & {"last", "mtp"} else ()
+    return (*inputs, *targets, *BOUNDARY_KEYS, "attention_mask", "seq_idx", "local_cp_size")
 
 
 def _equal(
-    run: Run,
-    axis: str,
-    one: tuple[int, list[Snapshot]],
-    other: tuple[int, list[Snapshot]],
-    keys: tuple[str, ...] | None = None,
+    run: Run, axis: str, batches: dict[int, list[Snapshot]], keys: Sequence[Sequence[str]]
 ) -> Iterator[Violation]:
-    (first, theirs), (rank, ours) = one, other
+    (first, theirs), (rank, ours) = batches.items()
     peers = f"Rank {rank} and its {axis} peer, rank {first},"
     if len(ours) != len(theirs):
         yield Violation(f"{axis} count", f"{peers} hold {len(ours)} and {len(theirs)} batches.")
         return
-    for mine, due in zip(ours, theirs, strict=True):
-        for key in keys or sorted({*mine.arrays, *due.arrays}):
+    for mine, due, compared in zip(ours, theirs, keys, strict=True):
+        for key in compared:
             a, b = mine.arrays.get(key), due.arrays.get(key)
             if a is None or b is None:
-                # A key that no model reads, such as a row's id, need not be passed on.
-                if (a is None) != (b is None) and key in (*BOUNDARY_KEYS, *PER_TOKEN_KEYS):
+                if a is not b:
                     lacks, has = (rank, first) if a is None else (first, rank)
-                    yield Violation(
-                        f"{axis} missing",
-                        f"Rank {lacks} has no {key}, and its {axis} peer, rank {has}, has.",
-                    )
+                    message = f"Rank {lacks} has no {key}, and its {axis} peer, rank {has}, has."
+                    yield Violation(f"{axis} missing", message)
             elif (a.shape, a.dtype) != (b.shape, b.dtype):
                 forms = f"{a.dtype}{list(a.shape)} and {b.dtype}{list(b.shape)}"
                 yield Violation(f"{axis} shape", f"{peers} hold {key} as {forms}.")
-            elif not np.array_equal(a, b, equal_nan=True):
-                yield Violation(
-                    f"{axis} value",
-                    f"{peers} hold different {key}.",
-                    _side_by_side(run, key, {first: b, rank: a}),
-                )
+            elif not np.array_equal(a, b, equal_nan=a.dtype.kind == "f"):
+                table = _side_by_side(run, key, {first: b, rank: a})
+                yield Violation(f"{axis} value", f"{peers} hold different {key}.", table)
 
 
 def _side_by_side(run: Run, key: str, arrays: dict[int, Array]) -> tuple[Line, ...]:

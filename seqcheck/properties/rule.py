@@ -107,7 +107,7 @@ def rules_for(spec: Spec) -> list[Rule]:
     return [
         rule
         for rule in all_rules()
-        if rule.group in spec.groups
+        if (rule.group in spec.groups or rule.id in spec.groups)
         and rule.concerns(spec)
         and (rule.neutral is None or rule.neutral.name in names)
     ]

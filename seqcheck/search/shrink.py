@@ -105,6 +105,7 @@ def _shorter_rows(case: Case) -> Iterator[Case]:
             simpler.append(
                 Example(prompt=row.prompt, completion=row.length - row.prompt, copies=row.copies)
             )
+            simpler.append(Example(prompt=row.length - 1, completion=1, copies=row.copies))
         for name in _LENGTHS:
             simpler += [
                 replace(row, **{name: n})

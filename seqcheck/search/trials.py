@@ -68,10 +68,10 @@ class Trials:
             if base.crash:
                 return replace(base, case=case)
             run = self._run(plain)
-            found = _softened(distinct(rule, rule.check(run, self._run(case))), run)
+            found = self._softened(distinct(rule, rule.check(run, self._run(case))), run)
             return replace(base, case=case, verdicts=base.verdicts | {rule.id: found})
         run = self._run(case)
-        verdicts = {id: _softened(found, run) for id, found in judge(run, self.rules).items()}
+        verdicts = {id: self._softened(found, run) for id, found in judge(run, self.rules).items()}
         trial = Trial(case, verdicts)
         if crash := run.crash:
             trial.crash = crash.message
@@ -95,9 +95,9 @@ class Trials:
             self._recent[key] = Run(case, self.runner.run(case))
         return self._recent[key]
 
-
-def _softened(violations: list[Violation], run: Run) -> list[Violation]:
-    """Whatever goes wrong on empty input is a warning. If it needs none, another case shows that."""
-    if violations and run.is_empty:
-        return [replace(violation, warning=True) for violation in violations]
-    return violations
+    def _softened(self, violations: list[Violation], run: Run) -> list[Violation]:
+        """What needs empty or unusual input is a warning. If it needs none, another case shows it."""
+        unusual = any(o.unusual and o.name in run.case.options for o in self.runner.spec.options)
+        if violations and (unusual or run.is_empty):
+            return [replace(violation, warning=True) for violation in violations]
+        return violations

@@ -46,6 +46,8 @@ class BuiltIn:
     layouts: tuple[Layout, ...] = (Layout(),)
     axes: tuple[str, ...] = ()
     """The axes of a layout that may be larger than 1."""
+    code_settings: tuple[str, ...] = ()
+    """Settings that name code to import in place of the libraries. No stored file may give them."""
 
     def needs(self, layout: Layout) -> tuple[str, ...]:
         return self.libraries + (self.sp_libraries if layout.sp > 1 else ())

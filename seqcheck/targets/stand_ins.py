@@ -1,11 +1,28 @@
 """Everything that is replaced so that GPU libraries run on CPU ranks.
 
-A stand-in replaces device plumbing and never the code under test. Each function installs its own
-and returns their descriptions, which every result then carries.
+A stand-in replaces device plumbing and never the code under test. Each has a description,
+which every result that relied on it carries.
 """
 
+import builtins
+import linecache
+import sys
+import typing
 from functools import cache
+from importlib.machinery import PathFinder
+from importlib.util import find_spec, module_from_spec
+from types import SimpleNamespace
 from typing import Any
+from unittest.mock import MagicMock
+
+from seqcheck.errors import CannotCheck
+
+
+FLASH_ATTENTION = "for flat batches the model claims to have flash attention, and is not run"
+
+
+def claim_flash_attention(model: Any) -> None:
+    model.config._attn_implementation = "flash_attention_2"
 
 
 @cache
@@ -39,3 +56,87 @@ class _Patched:
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._module, name)
+
+
+@cache
+def for_megatron() -> tuple[str, ...]:
+    """Call this before Megatron is imported."""
+    import torch
+
+    if not hasattr(typing, "override"):  # used from 0.17.1, and new in Python 3.12
+        typing.override = lambda method: method  # type: ignore[attr-defined]
+    torch.cuda.current_device = lambda: "cpu"
+    torch.cuda.synchronize = lambda *_, **__: None
+    torch.Tensor.cuda = lambda tensor, *_, **__: tensor
+    barrier = torch.distributed.barrier
+    torch.distributed.barrier = lambda *args, device_ids=None, **kwargs: barrier(*args, **kwargs)
+    described = ["the current CUDA device is the CPU, and `.cuda()` moves nothing"]
+    if find_spec("triton") is None:
+        _fake_for_megatron("triton")
+        described.append("Megatron imports a fake Triton, whose kernels never run")
+    return tuple(described)
+
+
+def _fake_for_megatron(package: str) -> None:
+    """torch breaks on a fake in sys.modules, so only Megatron's own import statements get one."""
+    real_import, fake = builtins.__import__, MagicMock(__version__="3.0.0")
+
+    def importing(name: str, globals: Any = None, *args: Any, **kwargs: Any) -> Any:
+        importer = (globals or {}).get("__name__", "")
+        if name.partition(".")[0] == package and importer.startswith("megatron."):
+            caller = sys._getframe(1)
+            # An indented import stands in a `try`, and Megatron copes with its failure.
+            if not linecache.getline(caller.f_code.co_filename, caller.f_lineno).startswith(" "):
+                return fake
+        return real_import(name, globals, *args, **kwargs)
+
+    builtins.__import__ = importing
+
+
+@cache
+def for_thd_cut() -> tuple[str, ...]:
+    from megatron.core import utils
+
+    if getattr(utils, "tex", None) is not None:
+        return ()
+    utils.tex = SimpleNamespace(thd_get_partitioned_indices=thd_indices)
+    utils.is_te_min_version = lambda *_, **__: True
+    return ("TransformerEngine's THD index is seqcheck's own, so that kernel itself is not tested",)
+
+
+def thd_indices(cu_seqlens: Any, total: int, size: int, rank: int) -> Any:
+    """The per-document zigzag as the kernel computes it, which does not check the boundaries."""
+    import torch
+
+    if (
+        cu_seqlens is None
+        or cu_seqlens.dim() != 1
+        or cu_seqlens.dtype != torch.int32
+        or total % (2 * size)
+    ):
+        raise RuntimeError(
+            "the THD index needs 1-D int32 boundaries, and a total that 2 * cp divides"
+        )
+    local, slots = cu_seqlens.long() // size, torch.arange(total // size)
+    document = (torch.searchsorted(local, slots, right=True) - 1).clamp(max=len(local) - 2)
+    half, offset = local.diff()[document] // 2, slots - local[document]
+    chunk = torch.where(offset < half, rank, 2 * (size - 1) - rank)
+    return (offset + local[document] * size + half * chunk).int()
+
+
+def for_dataset_helpers() -> tuple[str, ...]:
+    """A checkout holds these helpers as C++ source. Use those of an installed or pinned wheel."""
+    name = "megatron.core.datasets.helpers_cpp"
+    if find_spec(name) is not None:
+        return ()
+    for folder in sys.path:
+        spec = PathFinder.find_spec(name, [f"{folder}/megatron/core/datasets"])
+        if spec is not None:
+            sys.modules[name] = module_from_spec(spec)
+            return (
+                "the datasets' compiled helpers are a wheel's, since the checkout's are not built",
+            )
+    raise CannotCheck(
+        "The checkout's dataset helpers are not built. Run `make` in megatron/core/datasets, or "
+        "borrow a wheel's: --with megatron-core==VERSION."
+    )

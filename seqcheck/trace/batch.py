@@ -38,7 +38,8 @@ class Batch:
         if self.fields.mask is not None:
             others = others[self.fields.mask.ravel()[others] != 0]
         else:
-            others = others[self.predicts[others - 1] == self.tokens[others]]
+            special = np.isin(others, alignment.loose)
+            others = others[special | (self.predicts[others - 1] == self.tokens[others])]
         self.strays = others
         self.real[others] = True
         self.cells = np.flatnonzero(self.real)

@@ -18,7 +18,8 @@ SPECIAL_WORDS = {
 
 def word(token: int) -> str:
     """The text that the word-level tokenizer turns into this id."""
-    return SPECIAL_WORDS.get(token) or f"t{token}"
+    # Closed at both ends: as a pad token, a word is matched even inside a longer one.
+    return SPECIAL_WORDS.get(token) or f"t{token};"
 
 
 def example_name(index: int) -> str:

@@ -15,7 +15,7 @@ from seqcheck.trace.rows import Row, text_rows
 from seqcheck.trace.source import Source
 from seqcheck.trace.vocabulary import EOS, IMAGE, word
 
-BETA = 0.5
+BETA = 0.1
 
 
 class Dpo:
@@ -89,6 +89,8 @@ class Dpo:
         seen = Observation(policy=replace(policy, **case.declared), encoding=encoding)  # type: ignore[arg-type]
         objective = alone.dpo(tiny.model(attention="eager"), BETA)
         train(seen, case, values, rows, build, objective=objective, head=head, collate_only=vision)
+        if values.get("padding_free"):
+            seen.steps = []  # It is documented to need flash attention, which the CPU lacks.
         if not (seen.model_input or vision or at_least("trl", "1.0.0")):
             # These releases cut in the forward pass, which a case too large for the model lacks.
             seen.policy = replace(seen.policy, truncation_mode="any")

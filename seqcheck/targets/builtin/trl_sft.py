@@ -8,6 +8,7 @@ from seqcheck.case import Case
 from seqcheck.observation import Encoding, Observation
 from seqcheck.options import Option, flag
 from seqcheck.policy import Policy
+from seqcheck.targets import stand_ins
 from seqcheck.targets.driver import BuiltIn, Job, at_least
 from seqcheck.targets.hf import TRL_LIBRARIES
 from seqcheck.targets.hf.trl_options import (
@@ -34,6 +35,9 @@ class Sft:
 
         self.names = names = field_names(SFTConfig)
         self.strategies = packing_strategies()
+        # Before 0.23.1 flat batches are documented to need flash attention, and get no
+        # position_ids without it.
+        self.runs_flat = at_least("trl", "0.23.1")
         formats = [*TEXT, *CHAT, "input_ids"]
         formats += ["completion_mask"] * ("completion_only_loss" in names)
         formats += ["labels"] * at_least("trl", "0.19.0")
@@ -47,12 +51,17 @@ class Sft:
             if_in(names, flag("padding_free")),
             pad_multiple(names, job.layout),
             if_in(names, flag("assistant_only_loss", format=("messages",))),
-            if_in(names, Option("completion_only_loss", (None, False), needs={"format": SPLIT})),
+            if_in(
+                names,
+                Option("completion_only_loss", (None, None, None, False), needs={"format": SPLIT}),
+            ),
             flag("add_bos_token", format=(*TEXT, *CHAT)),
             flag("ends_with_eos", format=TEXT),
             options.EXTRA_KEY,
             streams=at_least("trl", "0.16.0"),
+            max_examples=120,
             adds_eos=True,
+            stand_ins=() if self.runs_flat else (stand_ins.FLASH_ATTENTION,),
         )
 
     def observe(self, case: Case, rank: int = 0) -> Observation:
@@ -80,6 +89,9 @@ class Sft:
             supervise=self._supervised(values),
         )
 
+        flat = values.get("padding_free") or strategy not in (None, "wrapped")
+        needs_flash = bool(flat) and not self.runs_flat
+
         def rows(source: Source) -> list[Row]:
             if encoding.adds_eos:
                 made = text_rows(source, split=form in SPLIT, terminated=values["ends_with_eos"])
@@ -98,6 +110,8 @@ class Sft:
                 own["completion_only_loss"] = True
             if "max_length" not in self.names:  # renamed in 0.16.0
                 own["max_seq_length"] = values["max_length"]
+            if needs_flash:
+                stand_ins.claim_flash_attention(parts.model)
             config = configured(SFTConfig, parts, **own)
             return SFTTrainer(
                 model=parts.model,
@@ -107,7 +121,9 @@ class Sft:
             )
 
         seen = Observation(policy=replace(policy, **case.declared), encoding=encoding)  # type: ignore[arg-type]
-        return train(seen, case, values, rows, build, objective=alone.cross_entropy)
+        return train(
+            seen, case, values, rows, build, objective=alone.cross_entropy, collate_only=needs_flash
+        )
 
     def _supervised(self, values: dict[str, Any]) -> Any:
         if values["format"] in ("labels", "completion_mask") or values.get("assistant_only_loss"):

@@ -17,6 +17,7 @@ from seqcheck.trace.stage import Stage
 LEARNING_RATE = 1 / 16
 """Of plain SGD, so that a step's gradient can be read off the weights under any engine."""
 _NOTICEABLE = 1e-4
+_LEAK = 1e-2
 
 
 @dataclass
@@ -105,7 +106,11 @@ def measure(
                 off = _head(model)(document.hidden - torch.from_numpy(document.seen))
             errors.append(off.abs().amax(dim=-1).numpy())
         step = Step(documents=tuple(d.name for d in documents), logit_errors=tuple(errors))
-        shares = objective(batches, source) if objective else None
+        # A leak or a foreign token changes the gradient too, and other rules name those.
+        sound = all((off < _LEAK).all() for off in errors) and not any(
+            b.strays.size for b in stage.batches
+        )
+        shares = objective(batches, source) if objective and sound else None
         # Micro-batches that no step followed have a gradient of nothing.
         yield _with_gradient(step, shares, model, window) if shares else step
 

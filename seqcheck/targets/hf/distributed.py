@@ -1,7 +1,9 @@
 """What a trainer needs to run on several ranks: DDP, or ZeRO-3 with Ulysses."""
 
 import os
+from contextlib import suppress
 from dataclasses import replace
+from importlib import import_module
 from typing import Any
 
 import numpy as np
@@ -27,6 +29,9 @@ def spec_for(spec: Spec, layout: Layout) -> Spec:
             raise Unsupported(
                 f"Ulysses needs {library} {release}, and this is {versions(library)[library]}."
             )
+    with suppress(ImportError):
+        # DeepSpeed imports this, and with it torch's compiler, as each engine starts: seconds a case.
+        import_module("deepspeed.runtime.zero.muon.muon_optimizer")
     # Accelerate, DeepSpeed and the attention registry each keep the first trainer's groups.
     return replace(
         spec,

@@ -13,7 +13,9 @@ CHAT_TEMPLATE = (
     "{% if bos_token %}{{ bos_token }}{% endif %}"
     "{% for message in messages %}"
     "{% if message['role'] == 'user' %} <user>{{ message['content'] }}"
-    "{% else %} <assistant>{% generation %}{{ message['content'] }} {{ eos_token }}{% endgeneration %}"
+    "{% else %} <assistant> {% generation %}"
+    # A span that began with a space would begin in no token, and be left out of the mask.
+    "{{ (message['content'] ~ ' ' ~ eos_token) | trim }}{% endgeneration %}"
     "{% endif %}{% endfor %}"
     "{% if add_generation_prompt %} <assistant>{% endif %}"
 )

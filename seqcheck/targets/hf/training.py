@@ -19,7 +19,7 @@ from seqcheck.targets.hf import alone, distributed, tiny
 from seqcheck.targets.hf.watch import Watcher
 from seqcheck.trace.rows import Row
 from seqcheck.trace.source import Source
-from seqcheck.trace.vocabulary import EOS, FIRST_TRACED
+from seqcheck.trace.vocabulary import EOS, FIRST_TRACED, word
 
 Values = dict[str, Any]
 
@@ -34,7 +34,13 @@ class Parts:
     arguments: dict[str, Any]
 
 
-def trainer_spec(layout: Layout, *own: Option | None, streams: bool = True, **details: Any) -> Spec:
+def trainer_spec(
+    layout: Layout,
+    *own: Option | None,
+    streams: bool = True,
+    max_examples: int = 60,
+    **details: Any,
+) -> Spec:
     """The options of the training loop, after the target's own."""
     _prove_set_up()
     alone_on_one_rank = layout.world_size == 1
@@ -45,15 +51,17 @@ def trainer_spec(layout: Layout, *own: Option | None, streams: bool = True, **de
             size=True,
         ),
         Option("gradient_accumulation_steps", (1, 2, 3), size=True),
-        Option("num_train_epochs", (1, 1, 2), size=True),
-        Option("attn_implementation", ("sdpa", "eager") if layout.sp == 1 else ("sdpa",)),
-        Option("streaming", (False, False, True) if streams and alone_on_one_rank else (False,)),
+        Option("num_train_epochs", (1, 1, 1, 2), size=True),
+        Option("attn_implementation", ("sdpa", "sdpa", "eager") if layout.sp == 1 else ("sdpa",)),
+        Option(
+            "streaming", (False, False, False, True) if streams and alone_on_one_rank else (False,)
+        ),
         PAD_TOKEN_ID,
     )
     spec = Spec(
         options=(*filter(None, own), *loop),
         groups=("batch", "tokens", "model", "contract"),
-        max_examples=80,
+        max_examples=max_examples,
         slow=True,
         versions=versions("trl", "transformers", "accelerate", "datasets", "torch"),
         **details,
@@ -66,7 +74,9 @@ def _prove_set_up() -> None:
     datasets.disable_progress_bars()
     torch.set_num_threads(1)
     words = tiny.tokenizer()
-    mapped = datasets.Dataset.from_list([{"text": "t16 t17"}]).map(lambda row: words(row["text"]))
+    mapped = datasets.Dataset.from_list([{"text": f"{word(FIRST_TRACED)} {word(EOS)}"}]).map(
+        lambda row: words(row["text"])
+    )
     ids = torch.tensor(mapped[:]["input_ids"])
     if not tiny.model()(input_ids=ids, labels=ids).loss.isfinite():
         raise SetupFailed("The tiny model gives no finite loss with this transformers and torch.")

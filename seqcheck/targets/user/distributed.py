@@ -21,7 +21,8 @@ from seqcheck.targets.whole_batches import (
 )
 from seqcheck.trace.fields import TOKEN_KEYS
 
-GROUPS = ("batch", "tokens", "ranks", "contract")
+GROUPS = ("positions-correct", "ranks", "contract")
+"""The whole batch is seqcheck's own, so only what is done to it afterwards is judged."""
 
 
 def _snapshot(output: Any, name: str) -> Snapshot:

@@ -1,0 +1,120 @@
+"""Megatron's GPTDataset and SFTDataset, over small real data files."""
+
+import copy
+import tempfile
+from dataclasses import fields, replace
+from pathlib import Path
+from typing import Any
+
+from seqcheck.case import Case
+from seqcheck.observation import Encoding, Observation, Snapshot
+from seqcheck.options import REUSED, Option, Spec, flag
+from seqcheck.policy import Policy
+from seqcheck.targets.driver import BuiltIn, Job, versions, watching
+from seqcheck.targets.megatron.loading import import_megatron
+from seqcheck.trace.rows import Row, token_rows
+from seqcheck.trace.source import Source
+from seqcheck.trace.vocabulary import EOS
+
+GPT, SFT = ("gpt",), ("sft",)
+FIRST_READS = 24
+"""For `pure`, each of so many samples is tried as the one that is read first."""
+
+
+class Datasets:
+    def __init__(self, job: Job) -> None:
+        found, described = import_megatron(job, "0.14.0")
+        from seqcheck.targets.megatron import data
+
+        has_sft = data.sft_module() is not None
+        masks_documents = "inter_document_masking" in {
+            field.name for field in fields(data.GPTDatasetConfig)
+        }
+        self.spec = Spec(
+            options=(
+                Option("dataset", GPT + SFT * has_sft),
+                Option("seq_length", (8, 4, 12, 16), size=True),
+                flag("create_attention_mask", dataset=GPT),
+                flag("reset_at_eod", dataset=GPT),
+                flag("eod_mask_loss", dataset=GPT),
+                Option(
+                    "inter_document_masking",
+                    (False, True)[: 1 + masks_documents],
+                    needs={"dataset": GPT, "reset_at_eod": (False,)},
+                ),
+                Option("context_parallel_size", (1, 2), needs={"dataset": SFT}),
+                REUSED,
+                Option("checkout", (None,), open=True),
+            ),
+            max_examples=120,
+            longest=0,
+            empty_rows=False,
+            versions=found | versions("datasets"),
+            stand_ins=described,
+        )
+
+    def observe(self, case: Case, rank: int = 0) -> Observation:
+        values: dict[str, Any] = self.spec.values(case)
+        streamed = values["dataset"] == "gpt"
+        policy = Policy(max_length=values["seq_length"], cross_documents=streamed, packs=False)
+        encoding = Encoding(eos_token_id=EOS, supervise="all" if streamed else "completions")
+        seen = Observation(policy=replace(policy, **case.declared), encoding=encoding)  # type: ignore[arg-type]
+        rows = token_rows(Source(case, encoding, policy))
+        with tempfile.TemporaryDirectory() as folder, watching(seen):
+            unread = _dataset(rows, Path(folder), values)
+            samples = range(len(unread))
+            seen.collated = [_sample(copy.copy(unread), index) for index in samples]
+            for first in samples[:FIRST_READS] if values["reused"] else ():
+                dataset = copy.copy(unread)
+                dataset[first]
+                again = [_sample(dataset, index) for index in samples]
+                if not all(map(Snapshot.same_as, again, seen.collated)):
+                    seen.collated = again
+                    break
+        return seen
+
+
+def _sample(dataset: Any, index: int) -> Snapshot:
+    from seqcheck.targets.megatron import data
+
+    return Snapshot.of(data.collated(dataset, range(index, index + 1)))
+
+
+def _dataset(rows: list[Row], folder: Path, values: dict[str, Any]) -> Any:
+    from seqcheck.targets.megatron import data
+
+    length = values["seq_length"]
+    if values["dataset"] == "gpt":
+        resets = dict.fromkeys(
+            ("reset_position_ids", "reset_attention_mask"), values["reset_at_eod"]
+        )
+        passed = {
+            name: values[name]
+            for name in ("create_attention_mask", "eod_mask_loss", "inter_document_masking")
+        }
+        return data.gpt(rows, folder, length, None, **resets, **passed)
+    import datasets
+
+    datasets.config.HF_DATASETS_CACHE = folder
+    # It is given packs that were made ahead to fit, and cuts only a conversation that cannot.
+    size = values["context_parallel_size"]
+    packs: list[list[Row]] = []
+    room = 0
+    for row in rows:
+        padded = len(row["input_ids"]) + -len(row["input_ids"]) % (2 * size if size > 1 else 1)
+        if padded > room:
+            packs.append([])
+            room = length
+        packs[-1].append(row)
+        room -= padded
+    return data.sft(packs, folder, length, context_parallel_size=size)
+
+
+TARGET = BuiltIn(
+    name="megatron.dataset",
+    summary="GPTDataset and SFTDataset, over real data files",
+    load=Datasets,
+    libraries=("megatron-core", "datasets"),
+    extra="megatron",
+    code_settings=("checkout",),
+)

@@ -1,0 +1,37 @@
+"""Imports Megatron on a CPU, from a wheel or from a checkout."""
+
+import sys
+from importlib import import_module
+from pathlib import Path
+
+from packaging.version import Version
+
+from seqcheck.errors import CannotCheck, Unsupported
+from seqcheck.targets import stand_ins
+from seqcheck.targets.driver import Job, versions
+
+
+def checkout_of(job: Job) -> Path | None:
+    if "checkout" not in job.settings:
+        return None
+    folder = Path(str(job.settings["checkout"])).expanduser().resolve()
+    if not (folder / "megatron" / "core").is_dir():
+        raise CannotCheck(f"{folder} is no Megatron-LM checkout: it has no megatron/core.")
+    return folder
+
+
+def import_megatron(job: Job, oldest: str) -> tuple[dict[str, str], tuple[str, ...]]:
+    """Returns the versions, and the stand-ins that are now in force."""
+    checkout = checkout_of(job)
+    if checkout and str(checkout) not in sys.path:
+        sys.path.insert(0, str(checkout))
+    described = stand_ins.for_megatron()
+    version = import_module("megatron.core.package_info").__version__
+    if Version(Version(version).base_version) < Version(oldest):
+        raise Unsupported(
+            f"{job.target} needs megatron-core {oldest} or later, and this is {version}. "
+            "Pin one: --with megatron-core==VERSION."
+        )
+    if checkout:
+        described += stand_ins.for_dataset_helpers()
+    return {"megatron-core": version} | versions("torch"), described
