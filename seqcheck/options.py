@@ -11,7 +11,7 @@ from seqcheck.policy import Policy
 
 @dataclass(frozen=True)
 class Option:
-    """One dimension of the search. The first choice is the default; one listed twice is likelier."""
+    """A dimension of the search. The first choice is the default. A repeated one is likelier."""
 
     name: str
     choices: tuple[Value, ...]
@@ -138,7 +138,7 @@ class Spec:
             else:
                 raise unknown("option", name, {*options, *policies})
         try:
-            Policy(**declared)  # type: ignore[arg-type]
+            Policy().declaring(declared)
         except ValueError as error:
             raise CannotCheck(f"Cannot declare that policy: {error}.") from None
         return fixed, declared

@@ -1,7 +1,8 @@
 """What a target promises, and what it is allowed to do that could otherwise be a bug."""
 
-from dataclasses import dataclass
-from typing import Literal
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from typing import Any, Literal
 
 CHOICES: dict[str, tuple[object, ...]] = {
     "truncation_mode": ("keep_start", "keep_end", "any"),
@@ -57,6 +58,9 @@ class Policy:
             value = getattr(self, name)
             if (value is not None or not least) and (type(value) is not int or value < least):
                 raise ValueError(f"{name} must be a whole number from {least} up, not {value!r}")
+
+    def declaring(self, declared: Mapping[str, Any]) -> "Policy":
+        return replace(self, **declared)
 
     @property
     def limit(self) -> int | None:

@@ -91,7 +91,7 @@ def _search(runner: Runner, job: Job, request: Request, progress: Progress) -> l
     spec, base = runner.spec, outcomes.blank(job, request.pins, runner)
     fixed, declared = spec.fix(job.settings)
     if job.kind in spec.kinds:
-        spec = replace(spec, kinds=(job.kind,))  # type: ignore[arg-type]
+        spec = replace(spec, kinds=(job.kind,))
     template = Case(examples=(), declared=declared, layout=job.layout, avoid=spec.avoid)
     cases = generate.drawn(
         spec, template, fixed, request.max_examples or spec.max_examples, request.seed

@@ -8,7 +8,7 @@ from seqcheck.checking import outcomes
 from seqcheck.checking.session import Session, Subject
 from seqcheck.errors import CannotCheck
 from seqcheck.properties.rule import RULES, rules_for
-from seqcheck.result import Result
+from seqcheck.result import Result, Status
 from seqcheck.search.trials import Runner, Trial, Trials
 from seqcheck.targets import catalogue
 from seqcheck.targets.driver import Job
@@ -80,7 +80,8 @@ def _job(result: Result, target: str, code: Mapping[str, Value]) -> Job:
     rows = sum(example.copies for example in witness.examples)
     if max(witness.size, rows) > LARGEST_WITNESS or witness.layout.world_size > MOST_RANKS:
         raise CannotCheck(
-            f"The witness of {result.rule} has {witness.size} tokens on {witness.layout.world_size} "
+            f"The witness of {result.rule} has {witness.size} tokens on "
+            f"{witness.layout.world_size} "
             f"ranks. A replay takes at most {LARGEST_WITNESS} tokens and {MOST_RANKS} ranks."
         )
     settings = dict(result.settings)
@@ -90,7 +91,8 @@ def _job(result: Result, target: str, code: Mapping[str, Value]) -> Job:
         elif name in settings:
             raise CannotCheck(
                 f"The report was made with {name}={settings[name]}, and a report alone never makes "
-                f"seqcheck import a file. If you trust that code, name it: --set {name}={settings[name]}"
+                "seqcheck import a file. If you trust that code, name it: --set "
+                f"{name}={settings[name]}"
             )
     return Job(target=target, kind=result.kind, layout=witness.layout, settings=settings)
 
@@ -118,10 +120,10 @@ def _again(runner: Runner, trials: Trials, base: Result, old: Result) -> Result:
         return replace(base, status="skipped", message=f"Refused. {trial.crash}")
     if trial.crash:
         crash = trial.violations(outcomes.NO_CRASH)
-        status = "warned" if crash and crash[0].warning else "failed"
+        status: Status = "warned" if crash and crash[0].warning else "failed"
         return replace(
             base, status=status, cases=1, message=f"The witness now crashes. {trial.crash}"
-        )  # type: ignore[arg-type]
+        )
     if base.rule not in trial.verdicts and base.rule != "collectives-match":
         return replace(
             base, status="inconclusive", message="The rule no longer applies to this witness."

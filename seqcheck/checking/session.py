@@ -1,4 +1,4 @@
-"""Opens a runner for a job: here, in a worker, or on ranks. Launches are shared where they can be."""
+"""Opens a runner for a job: in this process, in a worker, or on ranks."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager

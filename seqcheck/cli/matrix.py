@@ -1,5 +1,6 @@
 """`seqcheck matrix`."""
 
+from dataclasses import replace
 from pathlib import Path
 
 import click
@@ -26,6 +27,7 @@ _HEADER = ("CELL", "TARGET", "PINS", "LAYOUT", "EXPECTS")
     metavar="DIR",
     help="Where report.json is kept up to date. Default: seqcheck-results.",
 )
+@click.option("--seed", type=int, metavar="N", help="Use this seed in every cell.")
 @deadline_option
 @json_option
 def matrix(
@@ -33,11 +35,14 @@ def matrix(
     only_list: bool,
     only: str | None,
     out: Path,
+    seed: int | None,
     deadline: float | None,
     json_path: Path | None,
 ) -> None:
     """Run the cells of a matrix FILE, and hold each to what the file expects of it."""
     cells = runner.select(definition.load(file), only)
+    if seed is not None:
+        cells = [replace(cell, seed=seed) for cell in cells]
     if only_list:
         terminal.show_table([_HEADER, *map(_plan, cells)])
         return
@@ -46,7 +51,10 @@ def matrix(
     with terminal.progress() as progress, Session(deadline=deadline, progress=progress) as session:
         for outcome in runner.run(session, cells):
             outcomes.append(outcome)
-            report = Report(results=tuple(result for done in outcomes for result in done.results))
+            report = Report(
+                seed=cells[0].seed,
+                results=tuple(result for done in outcomes for result in done.results),
+            )
             report.save(out / "report.json")
             click.echo(
                 f"[{len(outcomes)}/{len(cells)}] {outcome.cell.name}: {_verdict(outcome)}", err=True

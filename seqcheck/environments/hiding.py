@@ -1,10 +1,12 @@
 """Keeps today's optional packages away from the old releases that would pick them up."""
 
 import sys
-from collections.abc import Iterable
+from collections.abc import Collection
 from contextlib import suppress
 from importlib import metadata
+from importlib.machinery import PathFinder
 from pathlib import Path
+from typing import Any
 
 from packaging.utils import canonicalize_name
 
@@ -40,7 +42,12 @@ def too_new(overlay: Path) -> list[str]:
     return sorted(hidden)
 
 
-def hide(modules: Iterable[str]) -> None:
-    """None in sys.modules makes an import fail, and `find_spec` find nothing."""
-    for name in modules:
-        sys.modules[name] = None  # type: ignore[assignment]
+def hide(modules: Collection[str]) -> None:
+    """Make these top-level modules look as if they were not installed."""
+
+    class Finder(PathFinder):
+        @classmethod
+        def find_spec(cls, fullname: str, path: Any = None, target: Any = None) -> Any:
+            return None if fullname in modules else super().find_spec(fullname, path, target)
+
+    sys.meta_path[:] = [Finder if finder is PathFinder else finder for finder in sys.meta_path]

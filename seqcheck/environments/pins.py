@@ -13,13 +13,14 @@ from seqcheck.errors import CannotCheck
 
 SHARED = (
     "torch", "torchvision", "torchaudio", "triton", "seqcheck",
-    "numpy", "typing-extensions", "jinja2", "markupsafe", "sympy", "networkx", "packaging", "psutil",
+    "numpy", "typing-extensions", "jinja2", "markupsafe", "sympy", "networkx",
+    "packaging", "psutil",
 )  # fmt: skip
-"""torch, and what torch and seqcheck's workers import. These always come from the user's environment."""
+"""torch, and what torch and seqcheck's workers import. These are always the user's own."""
 
 FAMILY = {
-    "trl": "trl", "transformers": "transformers", "accelerate": "accelerate", "datasets": "datasets",
-    "deepspeed": "deepspeed", "peft": "peft", "megatron": "megatron-core",
+    "trl": "trl", "transformers": "transformers", "accelerate": "accelerate",
+    "datasets": "datasets", "deepspeed": "deepspeed", "peft": "peft", "megatron": "megatron-core",
 }  # fmt: skip
 """Libraries that must be of one age to work together, by the name that they are imported as."""
 

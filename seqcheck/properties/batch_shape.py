@@ -95,7 +95,10 @@ def length_bounded(batch: Batch) -> Iterator[Violation]:
             return
     for document in np.flatnonzero(batch.lengths > policy.round_up(policy.limit))[:1]:
         cell = batch.cells[batch.bounds[document] + policy.limit]
-        message = f"The {stage} batch has {batch.lengths[document]} tokens of {batch.document_name(document)}, but {promise}."
+        message = (
+            f"The {stage} batch has {batch.lengths[document]} tokens of "
+            f"{batch.document_name(document)}, but {promise}."
+        )
         yield Violation("too long", message, at_cell(batch, cell, "mask"))
     yield from _storage_bounded(batch, bound + batch.fields.shifted, promise)
 

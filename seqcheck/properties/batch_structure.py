@@ -76,7 +76,8 @@ def boundaries_consistent(batch: Batch) -> Iterator[Violation]:
     if not batch.declared_starts and batch.fields.dense_mask is None:
         for cell in cells[1:][due & same_row][:1]:
             message = (
-                f"{batch.name(cell)} starts a document in the middle of a row, and no field says so. "
+                f"{batch.name(cell)} starts a document in the middle of a row, and no field "
+                "says so. "
                 "If documents are meant to run together, declare it: --set cross_documents=true."
             )
             yield Violation("unmarked", message, at_cell(batch, cell, "position"))
@@ -107,7 +108,10 @@ def _offsets_sound(batch: Batch) -> Iterator[Violation]:
         if len(offsets) < 2 or metadata[key].flat[0] != 0 or (np.diff(offsets) < 0).any():
             yield Violation("offsets", f"{shown}, but offsets start at 0 and never fall.")
         elif not batch.cells[-1] < offsets[-1] <= size:
-            message = f"{shown}, but the real tokens end at {batch.cells[-1] + 1} and the batch at {size}."
+            message = (
+                f"{shown}, but the real tokens end at {batch.cells[-1] + 1} and the batch "
+                f"at {size}."
+            )
             yield Violation("last offset", message)
         else:
             longest.add(int(np.diff(offsets).max()))

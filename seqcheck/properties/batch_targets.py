@@ -96,7 +96,10 @@ def shift_exactly_once(batch: Batch) -> Iterator[Violation]:
     cells = np.concatenate([np.flatnonzero(inside)[:1], _past_the_end(batch)[0][:1]])
     for cell in cells[:1]:
         predicts = int(batch.predicts[cell])
-        message = f"{batch.name(cell)} is scored against {batch.source.name_of(predicts)}, not the token after it."
+        message = (
+            f"{batch.name(cell)} is scored against {batch.source.name_of(predicts)}, not the "
+            "token after it."
+        )
         if not batch.fields.shifted and batch.tokens[cell + 2 : cell + 3].tolist() == [predicts]:
             message += " If `labels` is shifted on purpose, declare it: --set labels_shifted=true."
         yield Violation("wrong target", message, at_cell(batch, cell, "predicts"))
@@ -107,7 +110,8 @@ def shift_exactly_once(batch: Batch) -> Iterator[Violation]:
         early = batch.in_order[firsts] & (labels == batch.tokens.take(firsts + 1, mode="clip"))
         for cell in firsts[early & (labels != batch.tokens[firsts])][:1]:
             message = (
-                f"The label of {batch.name(cell)} is {batch.name(cell + 1)} already, and the loss will shift it "
+                f"The label of {batch.name(cell)} is {batch.name(cell + 1)} already, and the "
+                "loss will shift it "
                 "again. If `labels` is shifted on purpose, declare it: --set labels_shifted=true."
             )
             yield Violation("wrong target", message, at_cell(batch, cell, "predicts"))

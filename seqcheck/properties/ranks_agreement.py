@@ -9,9 +9,9 @@ from seqcheck.properties.rule import Violation, rule
 from seqcheck.result import Line
 from seqcheck.trace.fields import (
     CU_SEQLENS_KEYS,
+    KNOWN_KEYS,
     MAX_SEQLEN_KEYS,
     PADDED_CU_SEQLENS_KEYS,
-    KNOWN_KEYS,
     TOKEN_KEYS,
 )
 from seqcheck.trace.run import Run
@@ -27,7 +27,7 @@ def _has_replicas(run: Run) -> bool:
 
 @rule("replicas-agree", "ranks", applies=_has_replicas, concerns=lambda spec: not spec.takes_turns)
 def replicas_agree(run: Run) -> Iterator[Violation]:
-    """TP ranks hold equal batches; CP and SP peers cut the same one; all PP stages hold equal boundaries.
+    """TP ranks hold equal batches, CP and SP peers cut one batch, and PP stages share boundaries.
 
     Each of these ranks computes a part of one forward pass. Given different data, they still
     produce a loss.
@@ -107,7 +107,7 @@ def _side_by_side(run: Run, key: str, arrays: dict[int, Array]) -> tuple[Line, .
 def stage_fields(run: Run) -> Iterator[Violation]:
     """Each PP stage holds the fields it needs.
 
-    The first stage embeds tokens, the last one scores labels, and a stage with MTP layers does both.
+    The first stage embeds tokens, the last one scores labels, and an MTP stage does both.
     Every stage runs attention, so every stage needs a packed batch's boundaries.
     """
     layout = run.case.layout
@@ -115,7 +115,7 @@ def stage_fields(run: Run) -> Iterator[Violation]:
         loader = layout.group(rank, "pp", "tp")[0]
         loaded = {key for snapshot in run.observations[loader].collated for key in snapshot.arrays}
         for role, snapshot in zip(roles(layout, rank, seen), seen.model_input, strict=True):
-            needs = [CU_SEQLENS_KEYS, MAX_SEQLEN_KEYS]
+            needs: list[tuple[str, ...]] = [CU_SEQLENS_KEYS, MAX_SEQLEN_KEYS]
             if role & {"first", "mtp"}:
                 needs += [TOKEN_KEYS, ("position_ids",)]
             if role & {"last", "mtp"}:

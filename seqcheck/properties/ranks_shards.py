@@ -80,13 +80,19 @@ def _same_targets(division: Division, whole: Batch, held: Array) -> Iterator[Vio
         (held[held_live], predicts[held_live]),
     )
     for cell in live[surplus(before, after)][:1]:
-        message = f"{whole.name(cell)} should predict {name_of(whole.predicts[cell])}, and does so in no shard."
+        message = (
+            f"{whole.name(cell)} should predict {name_of(whole.predicts[cell])}, and does so in "
+            "no shard."
+        )
         if not any(shard.fields.shifted for shard in division.shards):
             message += " Shift the labels before the cut, and return them as shift_labels."
         yield Violation("target lost", message, across_ranks(division, cell, "predicts"))
         return
     for index in held_live[surplus(after, before)][:1]:
-        message = f"In a shard {name_of(held[index])} predicts {name_of(predicts[index])}, and in the batch it does not."
+        message = (
+            f"In a shard {name_of(held[index])} predicts {name_of(predicts[index])}, and in the "
+            "batch it does not."
+        )
         cell = int(np.argmax(whole.tokens == held[index]))
         yield Violation("target added", message, across_ranks(division, cell, "predicts"))
 
@@ -129,13 +135,19 @@ def _in_place(
         and rows == 1
         and set(told.tolist()) != set(loaded.tolist())
     ):
-        message = f"Rank {shard.rank} has boundaries {told.tolist()}, and its batch has {np.unique(loaded).tolist()}."
+        message = (
+            f"Rank {shard.rank} has boundaries {told.tolist()}, and its batch has "
+            f"{np.unique(loaded).tolist()}."
+        )
         yield Violation("boundaries", message)
         return
     offsets = told if cut == "per_document" and told is not None else np.array([0, width])
     parts = cp if cut == "contiguous" or cp == 1 else 2 * cp
     if (offsets % parts).any() or (cp > 1 and offsets[-1] != width) or width % (cp * sp):
-        message = f"A {cut} cut over {cp * sp} ranks needs multiples of {max(parts, cp * sp)} up to {width}, not {offsets.tolist()}."
+        message = (
+            f"A {cut} cut over {cp * sp} ranks needs multiples of {max(parts, cp * sp)} up to "
+            f"{width}, not {offsets.tolist()}."
+        )
         yield Violation("indivisible", message)
         return
     columns = np.arange(width)
@@ -147,14 +159,20 @@ def _in_place(
     columns = columns.reshape(sp, -1)[index % sp]
     cells = np.arange(rows)[:, None] * width + columns
     if shard.fields.tokens.shape != cells.shape:
-        message = f"Rank {shard.rank} holds {shard.fields.tokens.shape[1]} columns, and a {cut} cut gives it {len(columns)}."
+        message = (
+            f"Rank {shard.rank} holds {shard.fields.tokens.shape[1]} columns, and a {cut} cut "
+            f"gives it {len(columns)}."
+        )
         yield Violation("misplaced", message, across_ranks(division, 0))
         return
     for cell, token in zip(
         *(a[whole.tokens[cells] != shard.fields.tokens][:1] for a in (cells, shard.fields.tokens)),
         strict=True,
     ):
-        message = f"A {cut} cut gives rank {shard.rank} {whole.name(cell)} where it holds {whole.source.name_of(token)}."
+        message = (
+            f"A {cut} cut gives rank {shard.rank} {whole.name(cell)} where it holds "
+            f"{whole.source.name_of(token)}."
+        )
         yield Violation("misplaced", message, across_ranks(division, cell))
     dense = whole.fields.dense_mask
     if dense is not None and shard.dense_mask is not None and rows == whole.rows:
@@ -162,5 +180,6 @@ def _in_place(
         if not np.array_equal(due, shard.dense_mask):
             yield Violation(
                 "dense mask",
-                f"Rank {shard.rank}'s dense mask is not the rows of its own tokens, with all key columns.",
+                f"Rank {shard.rank}'s dense mask is not the rows of its own tokens, with all key "
+                "columns.",
             )

@@ -62,7 +62,7 @@ def rule(
     neutral: Option | None = None,
     on_crash: bool = False,
 ) -> Callable[[Check], Check]:
-    """Register a rule. `concerns` says whether a target has it, `applies` whether a run tests it."""
+    """Register a rule. `concerns` says if a target has it, and `applies` if a run tests it."""
 
     def register(check: Check) -> Check:
         RULES[id] = Rule(

@@ -27,9 +27,9 @@ def _missing(run: Run) -> Array:
     for sequence in source.sequences:
         span = slice(sequence.start, sequence.stop)
         gone = not stage.seen[span].any()
-        if gone and (sequence.droppable or whole_rows_may_go):
-            missing[span] = False
-        elif run.policy.truncation_mode == "any" and sequence.overlong and not gone:
+        if (gone and (sequence.droppable or whole_rows_may_go)) or (
+            run.policy.truncation_mode == "any" and sequence.overlong and not gone
+        ):
             missing[span] = False
         elif run.encoding.adds_eos and not sequence.overlong:
             missing[sequence.stop - 1] = False  # one-terminator's business
@@ -71,7 +71,10 @@ def tokens_conserved(run: Run) -> Iterator[Violation]:
                     f"Token {batch.name(cell)} is in the batch, and was not in the data there."
                 )
                 if run.encoding.eos_token_id is None and not batch.continues[cell]:
-                    message += f" If it is an end token, declare it: --set eos_token_id={batch.tokens[cell]}."
+                    message += (
+                        " If it is an end token, declare it: --set "
+                        f"eos_token_id={batch.tokens[cell]}."
+                    )
                 yield Violation("foreign", message, at_cell(batch, cell))
                 break
         backward = batch.continues & ~batch.in_order & (batch.origin >= 0)
@@ -124,7 +127,8 @@ def _kept_together(run: Run) -> Iterator[Violation]:
         torn &= ~source.opens[origins] & ~source.shared[origins - 1]
         for cell in cells[torn][:1]:
             message = (
-                f"{batch.name(cell)} is parted from the token before it. If that is meant, declare it: "
+                f"{batch.name(cell)} is parted from the token before it. If that is meant, "
+                "declare it: "
                 "--set overflow=split, or --set cross_documents=true for wrapped packing."
             )
             yield Violation("parted", message, at_cell(batch, cell))
@@ -136,7 +140,7 @@ def _some_are_cut(run: Run) -> bool:
 
 @rule("truncation-per-example", "tokens", applies=_some_are_cut)
 def truncation_per_example(run: Run) -> Iterator[Violation]:
-    """An example keeps the declared part, whatever its neighbours; prompt and completion are cut as one.
+    """An example keeps the declared part, whatever its neighbours, and is cut as one piece.
 
     Slicing a padded batch cuts each row by the longest one's length. Cutting the prompt and the
     completion each to the limit keeps twice the limit, or joins tokens that were never adjacent.
@@ -156,7 +160,10 @@ def truncation_per_example(run: Run) -> Iterator[Violation]:
             continue
         origin = sequence.start + int(wrong.argmax())
         fate = "loses" if missing[origin] else "keeps"
-        message = f"With max_length={policy.limit} and {promise}, {sequence.name} {fate} {source.name_at(origin)}."
+        message = (
+            f"With max_length={policy.limit} and {promise}, {sequence.name} {fate} "
+            f"{source.name_at(origin)}."
+        )
         if not sequence.overlong:
             message += " It fits the limit, and a longer neighbour does not."
         elif hint := _other_policy(run, sequence):

@@ -137,7 +137,7 @@ class Gate:
             described = (
                 describe(len(members), *given) if describe is _all_to_all else describe(*given)
             )
-            settings = given[-1] if given else None
+            settings: Any = given[-1] if given else None
             if operation in ("send", "recv"):
                 described |= {"root": members[given[1]], "tag": given[2] if len(given) > 2 else 0}
             elif hasattr(settings, "rootRank"):

@@ -23,7 +23,7 @@ def die_with_parent(parent: int | None = None, how: signal.Signals = signal.SIGK
 
 
 def end_tree(pid: int) -> None:
-    """Kill a process of ours and all its descendants, which may be in process groups of their own."""
+    """Kill a process of ours and its descendants, which may have process groups of their own."""
     with suppress(psutil.NoSuchProcess):
         root = psutil.Process(pid)
         for process in [*root.children(recursive=True), root]:

@@ -117,14 +117,20 @@ class Referee:
         return Crash(
             rule=RULE,
             cause="unmet",
-            message=f"{_ranks(meeting.calls).capitalize()} issued a {operation} that {_ranks(absent)} never will.",
+            message=(
+                f"{_ranks(meeting.calls).capitalize()} issued a {operation} that "
+                f"{_ranks(absent)} never will."
+            ),
             frames=(*_lines(meeting.calls | elsewhere), *ended[:4]),
         )
 
 
 def _fault(meeting: _Meeting, rank: int, call: Call) -> str | None:
     if call.gaps:
-        return f"not contiguous: Rank {rank} passed a tensor that is not contiguous to {call.operation}."
+        return (
+            f"not contiguous: Rank {rank} passed a tensor that is not contiguous to "
+            f"{call.operation}."
+        )
     for other, theirs in meeting.calls.items():
         pair = _ranks((other, rank)).capitalize()
         point_to_point = {call.operation, theirs.operation} == {"send", "recv"}
@@ -173,7 +179,10 @@ def _lines(calls: dict[int, Call]) -> tuple[str, ...]:
             "strides": call.strides,
         }
         parts += [f"{name}={value}" for name, value in named.items() if value is not None]
-        text = f"{call.operation}({', '.join(parts)}) in group {list(call.members)} at {short_path(call.line[0])}:{call.line[1]}"
+        text = (
+            f"{call.operation}({', '.join(parts)}) in group {list(call.members)} at "
+            f"{short_path(call.line[0])}:{call.line[1]}"
+        )
         alike.setdefault(text, []).append(rank)
     return tuple(f"{_ranks(ranks)}: {text}" for text, ranks in alike.items())[:8]
 

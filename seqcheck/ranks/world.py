@@ -139,7 +139,10 @@ class World:
         stacks = {rank: self._stack(rank) for rank in ranks}
         # A rank inside a collective is waiting for the one that is not.
         rank = min(ranks, key=lambda r: any("torch/distributed" in frame for frame in stacks[r]))
-        message = f"Rank {rank} was still running after {self.deadline:g} s. If it is merely slow, raise --deadline."
+        message = (
+            f"Rank {rank} was still running after {self.deadline:g} s. If it is merely slow, "
+            "raise --deadline."
+        )
         return Crash(cause="hung", message=message, frames=stacks[rank])
 
     def _flood(self) -> Crash | None:

@@ -199,7 +199,7 @@ def _packed_documents(
 
 
 def _round_up(lengths: Array, multiple: int | None) -> Array:
-    return lengths + -lengths % (multiple or 1)
+    return np.asarray(lengths + -lengths % (multiple or 1))
 
 
 def _width(lengths: Array, multiple: int | None) -> int:

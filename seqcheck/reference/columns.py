@@ -89,7 +89,7 @@ class Column:
     def copy(
         self, out: Array, at: Array, starts: Array, counts: Array, rows: Array | None = None
     ) -> None:
-        """Write `counts[i]` entries of row `rows[i]`, from `starts[i]` on, to flat `out[at[i]:]`."""
+        """Write `counts[i]` entries of row `rows[i]`, from `starts[i]` on, to `out[at[i]:]`."""
         if self._rows is not None:
             chosen = self._rows if rows is None else [self._rows[row] for row in rows.tolist()]
             for row, to, start, count in zip(
@@ -129,6 +129,7 @@ class Column:
     def must_match(self, other: "Column") -> "Column":
         for row in np.flatnonzero(self.lengths != other.lengths)[:1]:
             raise ValueError(
-                f"row {row} has {self.lengths[row]} {self.name} for {other.lengths[row]} {other.name}"
+                f"row {row} has {self.lengths[row]} {self.name} for {other.lengths[row]} "
+                f"{other.name}"
             )
         return self

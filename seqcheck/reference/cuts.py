@@ -32,9 +32,8 @@ def shard_columns(
     [0, 3, 4, 7]
     """
     index, size = _cp_place(layout, rank, local_cp_size)
-    return spans(*_chunks(width, index, size, layout.sp, cut, cu_seqlens)).reshape(layout.sp, -1)[
-        layout.coordinates(rank).sp
-    ]
+    columns = spans(*_chunks(width, index, size, layout.sp, cut, cu_seqlens))
+    return np.split(columns, layout.sp)[layout.coordinates(rank).sp]
 
 
 def shard(batch: Mapping[str, Any], layout: Layout, rank: int, *, cut: Cut = "zigzag") -> Batch:
@@ -123,7 +122,7 @@ def _positions(batch: Batch, shape: tuple[int, int]) -> Array:
     if offsets is not None and offsets[-1] == shape[0] * shape[1]:
         return spans(np.zeros_like(offsets[1:]), np.diff(offsets)).reshape(shape)
     if np.shape(batch.get("attention_mask", 0)) == shape:
-        return np.maximum(np.cumsum(batch["attention_mask"] != 0, axis=1) - 1, 0)
+        return np.asarray(np.cumsum(batch["attention_mask"] != 0, axis=1) - 1).clip(min=0)
     return np.tile(np.arange(shape[1]), (shape[0], 1))
 
 
@@ -153,7 +152,8 @@ def _cp_place(layout: Layout, rank: int, local_cp_size: int | None) -> tuple[int
         return here.cp, layout.cp
     if local_cp_size < 1 or layout.dp * layout.cp % local_cp_size:
         raise ValueError(
-            f"local_cp_size={local_cp_size} does not divide the {layout.dp * layout.cp} DP x CP ranks"
+            f"local_cp_size={local_cp_size} does not divide the {layout.dp * layout.cp} DP x "
+            "CP ranks"
         )
     return (here.dp * layout.cp + here.cp) % local_cp_size, local_cp_size
 

@@ -22,7 +22,7 @@ def shift_labels(batch: Mapping[str, Any]) -> Batch:
     if not megatron and "shift_labels" not in shifted:
         for key in ("completion_mask", "loss_mask"):
             if key in shifted:
-                labels = shifted.get("labels", shifted.get("input_ids"))
+                labels = shifted["labels" if "labels" in shifted else "input_ids"]
                 shifted["labels"] = np.where(shifted.pop(key), labels, IGNORE)
         if "labels" in shifted:
             labels = shifted.pop("labels")

@@ -2,6 +2,7 @@
 
 from bisect import bisect_left, insort
 from collections import deque
+from itertools import pairwise
 from typing import Any, Literal
 
 import numpy as np
@@ -53,7 +54,7 @@ def pack(
         owners = np.arange(len(ids.lengths))
         starts, counts, per_bin = np.zeros_like(owners), ids.lengths, None
         edges = offsets_of(counts)[np.append(owners[::step], len(owners))].tolist()
-        firsts = [np.arange(a, b, max_length) for a, b in zip(edges, edges[1:], strict=False)]
+        firsts = [np.arange(a, b, max_length) for a, b in pairwise(edges)]
         bins = np.concatenate([*firsts, edges[-1:]])
     else:
         owners, starts, counts = _pieces(ids.lengths, max_length, overflow)

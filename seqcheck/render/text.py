@@ -60,7 +60,7 @@ def explain(result: Result, also: Sequence[Result] = ()) -> str:
 
 
 def grouped(results: Iterable[Result]) -> list[list[Result]]:
-    """Results that differ only in trigger or layout, together. Failures come last, where the eye is."""
+    """Results that differ only in trigger or layout, together. Failures come last."""
     groups: dict[object, list[Result]] = {}
     for result in results:
         key = (
@@ -105,7 +105,10 @@ def describe(case: Case) -> str:
 
 def _example(example: Example, case: Case) -> str:
     if case.kind == "preference":
-        return f"{example.prompt} prompt, {example.completion} chosen and {example.rejected} rejected tokens"
+        return (
+            f"{example.prompt} prompt, {example.completion} chosen and {example.rejected} "
+            "rejected tokens"
+        )
     if example.length == example.completion and case.kind == "sft":
         return f"{example.length} token{'s' * (example.length != 1)}"
     second = f", then {example.second_prompt} + {example.second_completion}" * bool(

@@ -2,11 +2,13 @@
 
 import tempfile
 from collections.abc import Iterator, Mapping
-from contextlib import suppress
+from contextlib import contextmanager
 from dataclasses import replace
+from typing import Any
 
 import hypothesis
 from hypothesis import HealthCheck, Phase, configuration
+from hypothesis import strategies as st
 
 from seqcheck.case import Case, Example, Value
 from seqcheck.options import Spec
@@ -19,44 +21,48 @@ MANY_ROWS = 1_100
 SPARE_DRAWS = 4
 
 
-class _Enough(BaseException):
-    """Stops Hypothesis, which would take an ordinary exception for a failure to shrink."""
-
-
 def drawn(
     spec: Spec, template: Case, fixed: Mapping[str, Value], count: int, seed: int
 ) -> list[Case]:
     """`count` cases. Where each is slow to run, more are drawn and the most varied are kept."""
     wanted = count * SPARE_DRAWS if spec.slow else count
     cases: dict[str, Case] = {}
-
-    @hypothesis.seed(seed)
-    @hypothesis.settings(
+    # After its first ten examples Hypothesis mostly varies earlier ones, which leaves pairs of
+    # options untried. So each example is a handful of cases, and each run stops at ten.
+    size = min(wanted // 9 + 1, 30)
+    handfuls = st.lists(for_target(spec, template, fixed), min_size=size, max_size=size)
+    settings = hypothesis.settings(
         hypothesis.settings.get_profile("default"),
-        max_examples=3 * wanted,
+        max_examples=10,
         phases=[Phase.generate],
         database=None,
         deadline=None,
         derandomize=False,
         suppress_health_check=list(HealthCheck),
     )
-    @hypothesis.given(for_target(spec, template, fixed))
-    def collect(case: Case) -> None:
-        cases.setdefault(case.key, case)
-        if len(cases) == wanted:
-            raise _Enough
 
-    # Hypothesis caches what it reads from source files, by default in the user's folder.
-    home = configuration.storage_directory(intent_to_write=False)
+    def collect(handful: list[Case]) -> None:
+        cases.update((case.key, case) for case in handful)
+
+    with _scratch_home():
+        for run in range(wanted // size + 1):
+            hypothesis.seed(f"{seed} {run}")(settings(hypothesis.given(handfuls)(collect)))()
+            if len(cases) >= wanted:
+                break
+    pool = list(cases.values())
+    return _most_varied(pool, spec, count) if spec.slow else pool[:count]
+
+
+@contextmanager
+def _scratch_home() -> Iterator[None]:
+    """Hypothesis caches what it reads from source files, by default in the user's folder."""
+    home: Any = configuration.storage_directory(intent_to_write=False)
     with tempfile.TemporaryDirectory() as scratch:
         configuration.set_hypothesis_home_dir(scratch)
         try:
-            with suppress(_Enough):
-                collect()
+            yield
         finally:
             configuration.set_hypothesis_home_dir(getattr(home, "path", home))
-    pool = list(cases.values())
-    return _most_varied(pool, spec, count) if spec.slow else pool[:count]
 
 
 def _most_varied(pool: list[Case], spec: Spec, count: int) -> list[Case]:

@@ -96,7 +96,7 @@ class Trials:
         return self._recent[key]
 
     def _softened(self, violations: list[Violation], run: Run) -> list[Violation]:
-        """What needs empty or unusual input is a warning. If it needs none, another case shows it."""
+        """What needs empty or unusual input only warns. What does not, other cases show."""
         unusual = any(o.unusual and o.name in run.case.options for o in self.runner.spec.options)
         if violations and (unusual or run.is_empty):
             return [replace(violation, warning=True) for violation in violations]

@@ -17,7 +17,6 @@ from unittest.mock import MagicMock
 
 from seqcheck.errors import CannotCheck
 
-
 FLASH_ATTENTION = "for flat batches the model claims to have flash attention, and is not run"
 
 
@@ -44,7 +43,8 @@ def for_deepspeed() -> tuple[str, ...]:
     ulysses_sp.dist = _Patched(ulysses_sp.dist, all_gather=all_gather)
     return (
         "DeepSpeed's shared-memory collectives are off, so gloo moves all data",
-        "the Ulysses adapter's all_gather is a broadcast from each rank, since gloo takes no uneven lengths",
+        "the Ulysses adapter's all_gather is a broadcast from each rank, since gloo takes no "
+        "uneven lengths",
     )
 
 

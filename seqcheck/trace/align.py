@@ -82,7 +82,7 @@ class Alignment:
                 self.origin[cells[first:after]] += twin
 
     def spread(self, *, beyond: bool) -> None:
-        """Give special tokens the origins next to their neighbours', inside the kept part or not."""
+        """Give special tokens origins next to their neighbours', in the kept part or beyond."""
         for step in (1, -1):
             while self.loose.size and self._spread_once(step, beyond):
                 pass

@@ -165,7 +165,7 @@ class Batch:
         for row, mask in enumerate(dense):
             yield row, mask == allowed
 
-    def name(self, cell: int) -> str:
+    def name(self, cell: int | np.integer) -> str:
         if self.origin[cell] >= 0:
             return self.source.name_at(int(self.origin[cell]))
         return self.source.name_of(int(self.tokens[cell])) if self.real[cell] else "pad"

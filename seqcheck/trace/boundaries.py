@@ -35,7 +35,7 @@ def _flatten(offsets: Array, fields: Fields) -> Array:
     rows, width = fields.tokens.shape
     if offsets.ndim == 2 and len(offsets) == rows:
         # One list a row, filled out with its last entry or with -1.
-        return (np.maximum.accumulate(offsets, axis=1) + width * np.arange(rows)[:, None]).ravel()
+        return np.ravel(np.maximum.accumulate(offsets, axis=1) + width * np.arange(rows)[:, None])
     offsets = offsets.ravel()
     if fields.mask is not None and offsets.size:
         # Offsets that add up to the unmasked tokens count those alone, as unpadding does.

@@ -211,7 +211,7 @@ class Source:
         return self._origin.take(tokens, mode="clip")
 
     def sequence_at(self, origin: int) -> Sequence:
-        return self.sequences[self.sequence_of[origin]]
+        return self.sequences[int(self.sequence_of[origin])]
 
     def name_at(self, origin: int) -> str:
         """`b3` is example b's token at offset 3. `b3+` is chosen, and `b3-` rejected."""

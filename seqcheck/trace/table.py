@@ -1,5 +1,7 @@
 """Token tables: the few columns around a fault, as plain data."""
 
+import numpy as np
+
 from seqcheck.observation import Array
 from seqcheck.result import Line
 from seqcheck.trace.batch import Batch
@@ -14,8 +16,10 @@ def window(width: int, column: int) -> range:
     return range(first, min(width, first + COLUMNS))
 
 
-def at_cell(batch: Batch, cell: int, wrong: str = "token", **extra: Array) -> tuple[Line, ...]:
-    """The row around a cell. `wrong` chooses the lines: targets are left out where they distract."""
+def at_cell(
+    batch: Batch, cell: int | np.integer, wrong: str = "token", **extra: Array
+) -> tuple[Line, ...]:
+    """The row around a cell. `wrong` names the field at fault, which decides the lines shown."""
     row, column = divmod(int(cell), batch.width)
     columns = window(batch.width, column)
     cells = [row * batch.width + c for c in columns]

@@ -140,7 +140,7 @@ class Batches:
                 batch = _customised(batch, values)
             for chunk in chunks:
                 seen.model_input.append(
-                    Snapshot.of(self.get_batch(batch and iter([dict(batch)]), args, chunk))
+                    Snapshot.of(self.get_batch(iter([dict(batch)]) if batch else None, args, chunk))
                 )
         return seen
 
@@ -159,9 +159,10 @@ class Batches:
             parallel_state.initialize_model_parallel,
         )
         if not self.ready:
-            hybrid = accepted(
-                start, hybrid_context_parallel=self.hybrid, dynamic_context_parallel=self.hybrid
-            )
+            # Hybrid CP is called dynamic from 0.20.0.
+            hybrid = accepted(start, dynamic_context_parallel=self.hybrid) or {
+                "hybrid_context_parallel": self.hybrid
+            }
             start(
                 layout.tp,
                 layout.pp,

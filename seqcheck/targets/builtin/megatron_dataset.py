@@ -2,7 +2,6 @@
 
 import copy
 import tempfile
-from dataclasses import fields, replace
 from pathlib import Path
 from typing import Any
 
@@ -27,9 +26,7 @@ class Datasets:
         from seqcheck.targets.megatron import data
 
         has_sft = data.sft_module() is not None
-        masks_documents = "inter_document_masking" in {
-            field.name for field in fields(data.GPTDatasetConfig)
-        }
+        masks_documents = "inter_document_masking" in data.GPT_SETTINGS
         self.spec = Spec(
             options=(
                 Option("dataset", GPT + SFT * has_sft),
@@ -58,7 +55,7 @@ class Datasets:
         streamed = values["dataset"] == "gpt"
         policy = Policy(max_length=values["seq_length"], cross_documents=streamed, packs=False)
         encoding = Encoding(eos_token_id=EOS, supervise="all" if streamed else "completions")
-        seen = Observation(policy=replace(policy, **case.declared), encoding=encoding)  # type: ignore[arg-type]
+        seen = Observation(policy=policy.declaring(case.declared), encoding=encoding)
         rows = token_rows(Source(case, encoding, policy))
         with tempfile.TemporaryDirectory() as folder, watching(seen):
             unread = _dataset(rows, Path(folder), values)

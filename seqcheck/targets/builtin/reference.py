@@ -70,8 +70,7 @@ class Collation:
             packs=packing == "best_fit",
             cross_documents=packing == "wrapped",
             drops_unsupervised=True,
-            **case.declared,  # type: ignore[arg-type]
-        )
+        ).declaring(case.declared)
         encoding = Encoding(
             eos_token_id=EOS if values["ends_with_eos"] else None,
             supervise="all" if sft and not values["targets"] else "completions",

@@ -83,7 +83,7 @@ class Collators:
             )
             return collate
 
-        seen = Observation(policy=replace(policy, **case.declared), encoding=encoding)  # type: ignore[arg-type]
+        seen = Observation(policy=policy.declaring(case.declared), encoding=encoding)
         return observe_call(
             seen,
             case,

@@ -1,6 +1,5 @@
 """transformers' Trainer, with its own collators: attention between documents, and the loss."""
 
-from dataclasses import replace
 from typing import Any
 
 from seqcheck.case import Case
@@ -73,8 +72,8 @@ class Trainer:
             )
 
         seen = Observation(
-            policy=replace(policy, **case.declared), encoding=Encoding(eos_token_id=EOS)
-        )  # type: ignore[arg-type]
+            policy=policy.declaring(case.declared), encoding=Encoding(eos_token_id=EOS)
+        )
         return train(seen, case, values, rows, build, objective=alone.cross_entropy)
 
 

@@ -86,7 +86,7 @@ class Dpo:
                 else parts.tokenizer,
             )
 
-        seen = Observation(policy=replace(policy, **case.declared), encoding=encoding)  # type: ignore[arg-type]
+        seen = Observation(policy=policy.declaring(case.declared), encoding=encoding)
         objective = alone.dpo(tiny.model(attention="eager"), BETA)
         train(seen, case, values, rows, build, objective=objective, head=head, collate_only=vision)
         if values.get("padding_free"):

@@ -51,7 +51,7 @@ class Kto:
         values: dict[str, Any] = self.spec.values(case)
         policy = Policy(
             max_length=values["max_length"],
-            # Earlier releases share the limit between the prompt, the completion and special tokens.
+            # Earlier releases share the limit between prompt, completion and special tokens.
             truncation_mode="keep_start" if self.rewritten else "any",
             pad_to_multiple_of=values.get("pad_to_multiple_of"),
             drops_unsupervised=at_least("trl", "1.9.0"),
@@ -75,7 +75,7 @@ class Kto:
                 processing_class=parts.tokenizer,
             )
 
-        seen = Observation(policy=replace(policy, **case.declared), encoding=encoding)  # type: ignore[arg-type]
+        seen = Observation(policy=policy.declaring(case.declared), encoding=encoding)
         return train(seen, case, values, lambda source: text_rows(source, split=True), build)
 
 

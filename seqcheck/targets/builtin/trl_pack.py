@@ -1,6 +1,5 @@
 """TRL's `pack_dataset`, on its own."""
 
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -46,7 +45,7 @@ class Pack:
         policy = Policy(
             max_length=values["max_length"], packs=together, **packing_policy(values["strategy"])
         )
-        seen = Observation(policy=replace(policy, **case.declared))  # type: ignore[arg-type]
+        seen = Observation(policy=policy.declaring(case.declared))
         rows = token_rows(Source(case, Encoding(), policy))
         # A slice shares its parent's Arrow buffers, at an offset.
         skipped = [{"input_ids": [PAD], "labels": [PAD]}] * values["sliced"]

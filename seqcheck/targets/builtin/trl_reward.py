@@ -1,6 +1,5 @@
 """TRL's RewardTrainer."""
 
-from dataclasses import replace
 from typing import Any
 
 from seqcheck import options
@@ -75,8 +74,8 @@ class Reward:
         def snapshot(batch: Any) -> Snapshot:
             return Snapshot.of({"".join(split_side(key)): value for key, value in batch.items()})
 
-        seen = Observation(policy=replace(policy, **case.declared), encoding=encoding)  # type: ignore[arg-type]
-        # Before 0.24.0 each side has a forward pass of its own, so pairs are whole only as collated.
+        seen = Observation(policy=policy.declaring(case.declared), encoding=encoding)
+        # Before 0.24.0 each side has its own forward pass, so pairs are whole only as collated.
         return train(
             seen,
             case,

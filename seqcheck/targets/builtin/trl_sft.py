@@ -120,7 +120,7 @@ class Sft:
                 processing_class=parts.tokenizer,
             )
 
-        seen = Observation(policy=replace(policy, **case.declared), encoding=encoding)  # type: ignore[arg-type]
+        seen = Observation(policy=policy.declaring(case.declared), encoding=encoding)
         return train(
             seen, case, values, rows, build, objective=alone.cross_entropy, collate_only=needs_flash
         )

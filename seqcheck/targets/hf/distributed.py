@@ -30,7 +30,7 @@ def spec_for(spec: Spec, layout: Layout) -> Spec:
                 f"Ulysses needs {library} {release}, and this is {versions(library)[library]}."
             )
     with suppress(ImportError):
-        # DeepSpeed imports this, and with it torch's compiler, as each engine starts: seconds a case.
+        # Each new engine would import this, and torch's compiler with it: seconds a case.
         import_module("deepspeed.runtime.zero.muon.muon_optimizer")
     # Accelerate, DeepSpeed and the attention registry each keep the first trainer's groups.
     return replace(
@@ -66,7 +66,8 @@ def confirm(trainer: Any, layout: Layout) -> None:
     engine = str(accelerator.distributed_type)
     if accelerator.num_processes != layout.world_size or ("DEEPSPEED" in engine) != (layout.sp > 1):
         raise SetupFailed(
-            f"The trainer came up as {engine} on {accelerator.num_processes} ranks, not on {layout}."
+            f"The trainer came up as {engine} on {accelerator.num_processes} ranks, not on "
+            f"{layout}."
         )
 
 
@@ -96,4 +97,4 @@ def _joined(shards: tuple[Forward, ...]) -> Forward:
         else array
         for key, array in first.items()
     }
-    return Forward(Snapshot(arrays), np.concatenate([shard.hidden for shard in shards], axis=1))  # type: ignore[misc]
+    return Forward(Snapshot(arrays), np.concatenate([shard.hidden for shard in shards], axis=1))

@@ -17,6 +17,7 @@ from seqcheck.trace.rows import Row
 from seqcheck.trace.vocabulary import EOS, IGNORE, PAD
 
 Conversation = list[dict[str, str]]
+GPT_SETTINGS = {field.name for field in fields(GPTDatasetConfig)}
 
 
 class _Tokenizer:

@@ -95,7 +95,8 @@ class CollatorDriver:
         collate: Collate = self.target.function(**filled)
         if not callable(collate):
             raise CannotCheck(
-                f"{self.parameters.name} takes no rows, so it was called as a factory, but it returned "
+                f"{self.parameters.name} takes no rows, so it was called as a factory, but it "
+                "returned "
                 f"a {type(collate).__name__}. It must return a function that takes a list of rows."
             )
         return collate
@@ -105,10 +106,12 @@ class CollatorDriver:
             return Snapshot(
                 {}, unreadable={"the output": f"a {type(output).__name__}, not a mapping"}
             )
-        return Snapshot.of({self.names.get(key, key): value for key, value in output.items()})
+        return Snapshot.of(
+            {self.names.get(str(key), str(key)): value for key, value in output.items()}
+        )
 
     def _probe(self, template: Case) -> None:
-        """Learn its key names, its pad id and whether it adds an end token, from a few plain calls."""
+        """Learn its key names, its pad id and whether it adds an end token, by calling it."""
         roomy = {"max_length": ROOMY} if "max_length" in self.parameters else {}
         template = template.without(CONTAINER.name).with_options(roomy)
         rejected = int(self.kind == "preference")
@@ -196,7 +199,7 @@ class CollatorDriver:
 
 
 def _is_factory(target: Target, job: Job) -> bool:
-    """A collate function's first parameter takes the rows, so it is required and has no known name."""
+    """A collate function's first parameter takes the rows: it is required, and of no known name."""
     if inspect.isclass(target.function):
         return True
     parameters = Parameters(target.function)
@@ -221,7 +224,8 @@ def _require_readable(snapshot: Snapshot, grids: list[Fields], kind: Kind) -> No
         )
     if kind == "sft" and grids and grids[0].predicts is None and not grids[0].problems:
         raise CannotCheck(
-            f"No key of the output says which tokens are targets. Keys seen: {seen}. Declare the one that "
+            f"No key of the output says which tokens are targets. Keys seen: {seen}. Declare the "
+            "one that "
             "does: --set labels_key=NAME, --set shift_labels_key=NAME or --set loss_mask_key=NAME."
         )
 

@@ -34,7 +34,7 @@ def _snapshot(output: Any, name: str) -> Snapshot:
 
 
 class SharderDriver:
-    """`fn(batch, rank, world_size) -> batch`. It needs no process group, so ranks can take turns."""
+    """`fn(batch, rank, world_size) -> batch`. It needs no process group, so ranks take turns."""
 
     def __init__(self, target: Target, job: Job) -> None:
         self.target = target
@@ -68,7 +68,8 @@ class SharderDriver:
             )
             if not {*shard.arrays, *shard.unreadable} & {*TOKEN_KEYS}:
                 raise CannotCheck(
-                    f"No key of the shard holds the tokens. Keys seen: {', '.join(shard.arrays) or 'none'}. "
+                    "No key of the shard holds the tokens. Keys seen: "
+                    f"{', '.join(shard.arrays) or 'none'}. "
                     "Return them as input_ids."
                 )
             seen.model_input.append(shard)

@@ -39,7 +39,7 @@ def learn(snapshot: Snapshot, source: Source) -> dict[str, str]:
     for key in [*snapshot.arrays, *snapshot.unreadable]:
         side, rest = split_side(key) if source.case.kind == "preference" else ("", key)
         groups[side][rest] = key
-    names = {}
+    names: dict[str, str] = {}
     for side, keys in groups.items():
         arrays = {rest: snapshot.arrays.get(key, np.empty(0)) for rest, key in keys.items()}
         names |= {keys[rest]: side + role for role, rest in _roles(arrays, source).items()}

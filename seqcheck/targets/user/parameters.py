@@ -2,7 +2,7 @@
 
 import inspect
 from collections.abc import Callable, Collection, Mapping
-from dataclasses import fields, replace
+from dataclasses import fields
 from inspect import Parameter
 from typing import Any
 
@@ -53,7 +53,8 @@ class Parameters:
         for name in self.required():
             if name not in fillable:
                 raise CannotCheck(
-                    f"{self.name} needs a value for {name!r}, which seqcheck does not fill by name. "
+                    f"{self.name} needs a value for {name!r}, which seqcheck does not fill "
+                    "by name. "
                     f"Give one with --set {name}=VALUE, or wrap it in a factory."
                 )
 
@@ -119,7 +120,7 @@ def policy_of(target: Target, values: Mapping[str, Value], declared: Mapping[str
     for name, value in {**arguments(values), **declared}.items():
         if name in {field.name for field in fields(Policy)}:
             try:
-                policy = replace(policy, **{name: value})
+                policy = policy.declaring({name: value})
             except ValueError:
                 continue
     return policy

@@ -1,0 +1,40 @@
+PYTHON ?= python3
+BIN := .venv/bin
+SEEDS ?= 0
+
+.PHONY: setup test test-slow lint matrix faults grid bench
+
+setup: .venv/.installed
+
+# torch goes in first and alone, so that no other package chooses its build.
+.venv/.installed: pyproject.toml constraints.txt
+	test -x $(BIN)/python || $(PYTHON) -m venv .venv
+	$(BIN)/pip install --quiet --constraint constraints.txt torch
+	DS_BUILD_OPS=0 $(BIN)/pip install --quiet --constraint constraints.txt --editable ".[hf,deepspeed,dev]"
+	touch $@
+
+test: setup
+	$(BIN)/pytest
+
+test-slow: setup
+	$(BIN)/pytest -m slow
+
+lint: setup
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+matrix: setup
+	$(BIN)/seqcheck matrix matrix/main.toml
+
+faults: setup
+	for seed in $(SEEDS); do for name in single-process megatron-faults; do \
+		$(BIN)/seqcheck matrix matrix/$$name.toml --seed $$seed --out seqcheck-results/$$name-$$seed || exit; \
+	done; done
+
+grid: setup
+	$(BIN)/seqcheck matrix matrix/megatron-grid.toml --out seqcheck-results/megatron-grid
+
+bench: setup
+	$(BIN)/pytest benchmarks --benchmark-only --benchmark-columns=min,median,rounds

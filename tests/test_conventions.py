@@ -1,0 +1,164 @@
+"""Every convention passes with no configuration, and its wrong twin is caught."""
+
+from functools import partial
+
+import pytest
+from collators import TWINS, column, counts, cut, flat, joined, lengths, padded, pairs
+from verdicts import assert_clean, finding, rules
+
+import seqcheck
+
+LOST_TO_TRUNCATION = ("has-supervision", "pairs-aligned")
+
+
+@pytest.mark.parametrize("name", TWINS)
+def test_a_correct_collator_raises_no_alarm(name):
+    factory, rule, kind = TWINS[name]
+    report = seqcheck.check(factory, kind=kind, max_examples=80)
+    truncates = "length-bounded" in rules(report, "passed")
+    assert_clean(report, may_warn=LOST_TO_TRUNCATION * truncates)
+    assert rule in rules(report, "passed")
+
+
+@pytest.mark.parametrize("name", TWINS)
+def test_its_wrong_twin_is_caught(name):
+    factory, rule, kind = TWINS[name]
+    report = seqcheck.check(factory, kind=kind, settings={"wrong": True}, max_examples=80)
+    assert rule in rules(report, "failed")
+
+
+def drops(rows):
+    return padded(
+        [row for row in rows if len(row["labels"]) <= 4] or [{"input_ids": [], "labels": []}]
+    )
+
+
+def splits(rows):
+    return padded(
+        [
+            cut([row], slice(at, at + 4))[0]
+            for row in rows
+            for at in range(0, len(row["labels"]) or 1, 4)
+        ]
+    )
+
+
+def wraps(rows):
+    stream = {key: [t for row in rows for t in row[key]] for key in ("input_ids", "labels")}
+    return splits([stream])
+
+
+def pre_shifts(rows):
+    batch = padded(rows)
+    return batch | {"labels": [[*row[1:], -100][: len(row)] for row in batch["labels"]]}
+
+
+def starts_at_two(rows):
+    return flat(rows) | {"position_ids": [counts(lengths(rows), 2)]}
+
+
+def appends_two(rows):
+    return padded([{key: [*row[key], 2] for key in ("input_ids", "labels")} for row in rows])
+
+
+@pytest.mark.parametrize(
+    ("collate", "known", "declared"),
+    [
+        (lambda rows: padded(cut(rows, slice(512))), {}, {"max_length": 512}),
+        (
+            lambda rows: padded(cut(rows, slice(-4, None))),
+            {"max_length": 4},
+            {"truncation_mode": "keep_end"},
+        ),
+        (drops, {"max_length": 4}, {"overflow": "drop"}),
+        (splits, {"max_length": 4}, {"overflow": "split"}),
+        (wraps, {"max_length": 4}, {"cross_documents": True}),
+        (pre_shifts, {}, {"labels_shifted": True}),
+        (starts_at_two, {}, {"first_position": 2}),
+        (appends_two, {}, {"eos_token_id": 2}),
+    ],
+    ids=lambda value: ",".join(value) if isinstance(value, dict) else "",
+)
+def test_a_policy_fails_with_a_hint_until_it_is_declared(collate, known, declared):
+    check = partial(seqcheck.check, collate, max_examples=60)
+    ((name, value),) = declared.items()
+    messages = " ".join(result.message for result in check(settings=known).failures)
+    assert f"--set {name}={str(value).lower()}" in messages
+    assert_clean(check(settings=known | declared), may_warn=["has-supervision"])
+
+
+def test_what_only_warns():
+    def adds_arrays(rows):
+        return padded(
+            [row | {"input_ids": row["input_ids"][:1] + row["input_ids"][1:]} for row in rows]
+        )
+
+    def next_fit(max_length):
+        def collate(rows):
+            bins = [[]]
+            for row in cut(rows, slice(max_length)):
+                if sum(lengths([*bins[-1], row])) > max_length:
+                    bins.append([])
+                bins[-1].append(row)
+            made = [flat(rows) | {"position_ids": [counts(lengths(rows))]} for rows in bins]
+            batch = padded([{key: value[0] for key, value in row.items()} for row in made])
+            width = len(batch["labels"][0])
+            return batch | {
+                "position_ids": [(row["position_ids"][0] + [0] * width)[:width] for row in made]
+            }
+
+        return collate
+
+    def needs_a_token(rows):
+        return padded(rows) | {"last": [row["input_ids"][-1] for row in rows]}
+
+    for collate, rule in (
+        (adds_arrays, "container-irrelevant"),
+        (next_fit, "packing-efficient"),
+        (next_fit, "has-supervision"),
+        (needs_a_token, "no-crash"),
+    ):
+        report = seqcheck.check(collate, max_examples=150)
+        assert (report.exit_code, finding(report, rule).status) == (0, "warned")
+
+
+def test_a_real_tokenizer_is_filled_in():
+    import transformers
+
+    report = seqcheck.check(
+        lambda tokenizer: transformers.DataCollatorForSeq2Seq(tokenizer), max_examples=40
+    )
+    assert_clean(report)
+    assert "pad-id-irrelevant" in rules(report, "passed")
+
+
+def test_pairs_with_no_targets_leave_supervision_inconclusive():
+    def collate(rows):
+        ids = joined(rows, "chosen_ids")[0] + joined(rows, "rejected_ids")[0]
+        return {key: value for key, value in pairs(ids, ids).items() if key != "completion_mask"}
+
+    report = seqcheck.check(collate, kind="preference", max_examples=30)
+    assert_clean(report)
+    assert "supervision-exact" in rules(report, "inconclusive")
+
+
+@pytest.mark.parametrize(
+    ("collate", "says"),
+    [
+        (lambda rows: (column(rows, "input_ids"), 1), "a tuple, not a mapping"),
+        (
+            lambda rows: {"n": len(rows), "text": "a"},
+            "Keys seen: n, text.*--set input_ids_key=NAME",
+        ),
+        (
+            lambda rows: {"input_ids": padded(rows)["input_ids"]},
+            "Keys seen: input_ids.*--set labels_key=NAME",
+        ),
+        (lambda: 3, "returned a int|returned an? int"),
+        (lambda rows: rows[0]["chosen_ids"], "pass --kind preference"),
+        (lambda rows, vocabulary: rows, "--set vocabulary=VALUE"),
+    ],
+)
+def test_what_cannot_be_read_says_what_to_do(collate, says):
+    with pytest.raises(seqcheck.CannotCheck, match=says):
+        seqcheck.check(collate)

@@ -1,0 +1,52 @@
+import doctest
+import importlib
+import json
+import pkgutil
+import re
+
+import numpy as np
+import pytest
+from verdicts import ROOT
+
+from seqcheck import Layout, reference
+
+VECTORS = json.loads((ROOT / "reference/vectors.json").read_text())
+
+
+def assert_gives(found, expected):
+    if isinstance(expected, dict):
+        for key, value in expected.items():
+            assert_gives(found[key], value)
+    elif isinstance(found, list):
+        for item, value in zip(found, expected, strict=True):
+            assert_gives(item, value)
+    else:
+        assert (found.tolist() if isinstance(found, np.ndarray) else found) == expected
+
+
+@pytest.mark.parametrize("vector", VECTORS, ids=lambda v: f"{v['clause']}-{v['function']}")
+def test_vector(vector):
+    function, options = getattr(reference, vector["function"]), vector.get("options", {})
+    arguments = [
+        Layout(**a["layout"]) if isinstance(a, dict) and "layout" in a else a
+        for a in vector["arguments"]
+    ]
+    if "refuses" in vector:
+        with pytest.raises(ValueError, match=re.escape(vector["refuses"])):
+            function(*arguments, **options)
+    elif "keys" in vector:
+        assert list(function(*arguments, **options)) == vector["keys"]
+    else:
+        assert_gives(function(*arguments, **options), vector["gives"])
+
+
+def test_every_clause_has_a_vector():
+    clauses = re.findall(r"(?m)^(\d+)\. ", (ROOT / "reference/specification.md").read_text())
+    assert {vector["clause"] for vector in VECTORS} == set(map(int, clauses))
+
+
+def test_docstring_examples():
+    names = [f"seqcheck.reference.{m.name}" for m in pkgutil.iter_modules(reference.__path__)]
+    results = [doctest.testmod(importlib.import_module(n)) for n in [*names, "seqcheck.case"]]
+    assert sum(result.attempted for result in results) > 20
+    assert sum(result.failed for result in results) == 0
