@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 SEEDS ?= 0
 
-.PHONY: setup test test-slow lint matrix faults grid bench
+.PHONY: setup test lint matrix faults grid bench
 
 setup: .venv/.installed
 
@@ -15,9 +15,6 @@ setup: .venv/.installed
 
 test: setup
 	$(BIN)/pytest
-
-test-slow: setup
-	$(BIN)/pytest -m slow
 
 lint: setup
 	$(BIN)/ruff check .

@@ -1,6 +1,7 @@
 """Starts the hosts, directly or under torchrun, and talks to them."""
 
 import os
+import re
 import shutil
 import signal
 import socket
@@ -21,19 +22,11 @@ from seqcheck.ranks.lifetime import die_with_parent, end_tree
 START_DEADLINE = 600.0
 """Seconds for a launch and its imports. Many ranks importing on few cores need minutes."""
 
-_INHERITED_JOB = (
-    "RANK",
-    "LOCAL_",
-    "WORLD_SIZE",
-    "MASTER_",
-    "TORCHELASTIC_",
-    "ACCELERATE_",
-    "PARALLELISM_CONFIG_",
-    "FSDP_",
-    "SLURM_",
-    "OMPI_",
-    "PMI_",
+_INHERITED_JOB = re.compile(
+    r"(LOCAL_)?(RANK|WORLD_SIZE)$|MASTER_(ADDR|PORT)$"
+    r"|(TORCHELASTIC|ACCELERATE|PARALLELISM_CONFIG|FSDP|SLURM|OMPI|PMI)_"
 )
+"""Variables of a job that seqcheck may itself be running in, which its ranks must not join."""
 _QUIET_AND_LOCAL = {
     "OMP_NUM_THREADS": "1",
     "MKL_NUM_THREADS": "1",
@@ -77,7 +70,7 @@ class Launch:
                 *("--rdzv-backend=c10d", "--rdzv-conf=store_type=file", "--local-addr=127.0.0.1"),
                 *(f"--rdzv-endpoint={self.folder / 'rendezvous'}", "--max-restarts=0", *command),
             ]
-        variables = {k: v for k, v in os.environ.items() if not k.startswith(_INHERITED_JOB)}
+        variables = {k: v for k, v in os.environ.items() if not _INHERITED_JOB.match(k)}
         variables |= (
             _QUIET_AND_LOCAL
             | environment.variables()

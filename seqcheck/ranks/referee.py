@@ -118,7 +118,7 @@ class Referee:
             rule=RULE,
             cause="unmet",
             message=(
-                f"{_ranks(meeting.calls).capitalize()} issued a {operation} that "
+                f"{_ranks(meeting.calls).capitalize()} issued a collective, {operation}, that "
                 f"{_ranks(absent)} never will."
             ),
             frames=(*_lines(meeting.calls | elsewhere), *ended[:4]),
@@ -180,7 +180,8 @@ def _lines(calls: dict[int, Call]) -> tuple[str, ...]:
         }
         parts += [f"{name}={value}" for name, value in named.items() if value is not None]
         text = (
-            f"{call.operation}({', '.join(parts)}) in group {list(call.members)} at "
+            f"{call.operation}({', '.join(parts)}) in group {call.group} of "
+            f"{list(call.members)} at "
             f"{short_path(call.line[0])}:{call.line[1]}"
         )
         alike.setdefault(text, []).append(rank)

@@ -1,0 +1,98 @@
+"""`--with`, on small real packages from the index."""
+
+import json
+import os
+import signal
+import socket
+import subprocess
+import sys
+import time
+from importlib import metadata
+from pathlib import Path
+
+import pytest
+from verdicts import ROOT
+
+from seqcheck.environments.building import environment
+
+COLLATOR = """
+import requests, urllib3
+
+def collate(rows):
+    raise KeyError(f"{requests.__version__} with {urllib3.__version__}")
+"""
+
+
+@pytest.fixture(autouse=True)
+def cache(tmp_path, monkeypatch):
+    monkeypatch.setenv("SEQCHECK_CACHE", str(tmp_path / "cache"))
+    return tmp_path / "cache/environments"
+
+
+def building(*pins):
+    code = f"from seqcheck.environments.building import *; environment({pins}, (), print)"
+    return subprocess.Popen(
+        [sys.executable, "-c", code], stdout=subprocess.DEVNULL, start_new_session=True
+    )
+
+
+def folders(cache):
+    return [path.name for path in cache.iterdir() if path.is_dir()]
+
+
+def test_companions_are_as_old_as_the_pin_and_nothing_else_changes(cli):
+    before = {d.name: d.version for d in metadata.distributions()}
+    Path("mine.py").write_text(COLLATOR)
+    done = cli(
+        "check",
+        "mine.py:collate",
+        "--with",
+        "requests==2.31.0",
+        "--max-examples",
+        2,
+        "--json",
+        "r.json",
+    )
+    assert "2.31.0 with 2.0.2" in done.output
+    assert json.loads(Path("r.json").read_text())["results"][-1]["pins"] == ["requests==2.31.0"]
+    assert {d.name: d.version for d in metadata.distributions()} == before
+
+
+def test_with_several_pins_the_latest_sets_the_date():
+    overlay = environment(("idna==3.7", "requests==2.31.0"), (), print).overlay
+    assert (overlay / "urllib3-2.2.1.dist-info").is_dir()
+
+
+def test_two_builds_at_once_give_one_environment(cache):
+    assert [
+        process.wait(120) for process in [building("six==1.16.0"), building("six==1.16.0")]
+    ] == [0, 0]
+    (only,) = folders(cache)
+    assert (cache / only / "site-packages/six.py").is_file()
+
+
+def test_an_interrupted_build_is_never_used(cache):
+    process, deadline = building("six==1.16.0"), time.monotonic() + 60
+    while not list(cache.glob("*.partial-*")) and time.monotonic() < deadline:
+        time.sleep(0.002)
+    os.killpg(process.pid, signal.SIGKILL)
+    process.wait()
+    assert ["partial" in name for name in folders(cache)] == [True]
+    assert (environment(("six==1.16.0",), (), print).overlay / "six.py").is_file()
+    assert ["partial" in name for name in folders(cache)] == [False]
+
+
+def test_an_unknown_version_is_named(cli):
+    done = cli("check", "trl.sft", "--with", "trl==0.0.999")
+    assert (done.exit_code, "There is no release trl==0.0.999" in done.output) == (2, True)
+
+
+def test_without_a_network_only_cached_environments_work(cli, monkeypatch):
+    built = environment(("six==1.16.0",), (), print)
+    with socket.socket() as closed:
+        closed.bind(("127.0.0.1", 0))
+        monkeypatch.setenv("UV_DEFAULT_INDEX", f"http://127.0.0.1:{closed.getsockname()[1]}/simple")
+        monkeypatch.setenv("UV_HTTP_RETRIES", "0")
+        done = cli("check", f"{ROOT}/examples/collators.py:Padded", "--with", "six==1.15.0")
+        assert environment(("six==1.16.0",), (), print) == built
+    assert (done.exit_code, "the package index is out of reach" in done.output) == (2, True)

@@ -1,0 +1,77 @@
+import json
+from pathlib import Path
+
+import pytest
+from verdicts import ROOT
+
+from seqcheck.matrix import definition
+
+BAD = f'target = "{ROOT}/examples/collators.py:padding_free"\nmax_examples = 20\n'
+GOOD = BAD.replace("padding_free", "Padded")
+FINDS = 'finds = [{ rule = "no-cross-document-target", when = {} }]\n'
+
+
+def write(*cells):
+    Path("m.toml").write_text(
+        "".join(f'[[cell]]\nname = "c{i}"\n{cell}\n' for i, cell in enumerate(cells))
+    )
+    return "m.toml"
+
+
+@pytest.mark.parametrize(
+    ("cells", "code", "says"),
+    [
+        ([BAD + FINDS, GOOD + 'passes = ["length-bounded"]'], 0, "as expected"),
+        ([BAD], 1, "b0 is trained to follow a0"),
+        ([BAD + 'other_findings = "allow"'], 0, "1 known"),
+        ([GOOD + FINDS], 1, "expects this finding, and it did not show"),
+        ([GOOD + 'passes = ["pairs-aligned"]'], 1, "expects this rule to pass"),
+        ([BAD + FINDS, 'replays = "c0"'], 1, "c1: UNEXPECTED"),
+        ([GOOD + "each = [{ max_length = [2, 3] }]"], 0, "x 2 settings"),
+        ([GOOD + "settings = { nonsense = 1 }", GOOD], 2, "c1: as expected"),
+    ],
+)
+def test_cells_are_held_to_their_expectations(cli, cells, code, says):
+    done = cli("matrix", write(*cells))
+    assert (done.exit_code, says in done.output) == (code, True)
+    results = json.loads(Path("seqcheck-results/report.json").read_text())["results"]
+    assert {result["cell"] for result in results} == {f"c{i}" for i in range(len(cells))}
+
+
+def test_listing_starts_nothing_and_brings_what_a_cell_replays(cli):
+    done = cli("matrix", ROOT / "matrix/main.toml", "--list", "--only", "dpo-*-fixed")
+    assert [line.split()[0] for line in done.output.splitlines()] == [
+        "CELL",
+        "dpo-allocation",
+        "dpo-allocation-fixed",
+    ]
+    assert list(Path().iterdir()) == []
+
+
+@pytest.mark.parametrize(
+    ("cell", "says"),
+    [
+        ('target = "reference"\nlayot = "tp=2"', "cell.0.layot: unknown key"),
+        ('target = "referense"', "In cell 'c0' of m.toml: Unknown target"),
+        ('target = "reference"\npasses = ["pur"]', "Did you mean 'pure'?"),
+        ('replays = "later"', "Unknown earlier cell"),
+        ('target = "reference"\nlayout = { tp = [] }', "tp has no values"),
+        ("target = reference", "not valid TOML"),
+        ("", "either a target"),
+    ],
+)
+def test_a_bad_file_is_refused_before_anything_runs(cli, cell, says):
+    done = cli("matrix", write(cell))
+    assert (done.exit_code, says in done.output) == (2, True)
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_a_file_saved_on_windows_reads_the_same(tmp_path, encoding):
+    original = ROOT / "matrix/main.toml"
+    (tmp_path / "m.toml").write_text(original.read_text(), encoding, newline="\r\n")
+    assert definition.load(tmp_path / "m.toml") == definition.load(original)
+
+
+def test_the_shipped_files_load_and_the_grid_is_whole():
+    files = {p.stem: definition.load(p) for p in (*ROOT.glob("matrix/*.toml"), definition.DEFAULT)}
+    assert sum(len(cell.layouts) * len(cell.points) for cell in files["megatron-grid"]) == 279

@@ -1,0 +1,82 @@
+"""Seeded properties of the trace."""
+
+import numpy as np
+from hypothesis import assume, given
+from hypothesis import strategies as st
+
+from seqcheck import Policy, strategies
+from seqcheck.observation import Encoding, Observation, Snapshot
+from seqcheck.properties.judge import judge
+from seqcheck.properties.rule import all_rules
+from seqcheck.reference import collate_sft
+from seqcheck.trace.rows import token_rows
+from seqcheck.trace.run import Run
+from seqcheck.trace.shards import surplus
+from seqcheck.trace.source import Source
+
+encodings = st.sampled_from(
+    [{}, {"eos_token_id": 1}, {"eos_token_id": 1, "adds_eos": True, "bos": True, "chat": True}]
+)
+
+
+@st.composite
+def collations(draw):
+    case, pad = draw(strategies.cases()), draw(st.sampled_from([0, 1, 19]))
+    encoding = Encoding(pad_ids=(pad,), **draw(encodings))
+    cut = {
+        "max_length": draw(st.none() | st.integers(1, 9)),
+        "truncation_mode": draw(st.sampled_from(["keep_start", "keep_end"])),
+    }
+    rows = draw(st.permutations(token_rows(Source(case, encoding, Policy(**cut)))))
+    layout = {
+        "padding_free": draw(st.booleans()),
+        "padding_side": draw(st.sampled_from(["left", "right"])),
+    }
+    return (
+        case,
+        Observation(policy=Policy(**cut), encoding=encoding),
+        collate_sft(rows, pad_token_id=pad, **cut, **layout),
+    )
+
+
+def broken(case, seen, batch):
+    seen.collated = [Snapshot.of(batch)]
+    verdicts = judge(Run(case, [seen]), all_rules())
+    return {rule for rule, found in verdicts.items() if any(not v.warning for v in found)}
+
+
+@given(collations())
+def test_every_kept_token_is_traced_once_in_any_order_and_layout(collation):
+    case, seen, batch = collation
+    assert broken(case, seen, batch) == set()
+    run = Run(case, [seen])
+    (traced,) = run.final.batches
+    assert run.final.seen.tolist() == run.source.kept.tolist()
+    assert (run.source.tokens[traced.origin[traced.cells]] == traced.tokens[traced.cells]).all()
+
+
+@given(collations(), st.sampled_from(["input_ids", "labels", "position_ids"]), st.data())
+def test_changing_any_one_value_that_matters_breaks_a_rule(collation, key, data):
+    case, seen, batch = collation
+    matters = batch["input_ids"] >= 16
+    matters &= batch["input_ids"] != 19
+    matters[:, 0] &= key != "labels"  # A model drops each row's first label.
+    assume(matters.any())
+    cell = data.draw(st.sampled_from(np.flatnonzero(matters).tolist()))
+    old = batch[key].flat[cell]
+    new = data.draw(
+        st.sampled_from(
+            [-100, 16, 17, 500, batch["input_ids"].flat[cell]] if key == "labels" else [16, 17, 500]
+        )
+    )
+    assume(new != old)
+    batch[key].flat[cell] = new
+    assert broken(case, seen, batch)
+
+
+@given(*[st.lists(st.tuples(st.integers(0, 2), st.integers(-1, 1)), max_size=8)] * 2)
+def test_surplus_is_multiset_difference(these, those):
+    left = surplus(*(np.array(pairs, int).reshape(-1, 2).T for pairs in (these, those)))
+    for pair in set(these):
+        kept = sum(mark for mark, other in zip(left, these, strict=True) if other == pair)
+        assert kept == max(these.count(pair) - those.count(pair), 0)
