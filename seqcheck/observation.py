@@ -98,6 +98,8 @@ class Crash:
         frames = [frame for frame in stack if not frame.filename.startswith(ours)] or stack
         last = frames[-1]
         on_purpose = linecache.getline(last.filename, last.lineno or 0).lstrip().startswith("raise")
+        # What the libraries underneath refuse, the target has passed to them wrongly.
+        on_purpose &= not short_path(last.filename).startswith(("torch/", "numpy/", "datasets/"))
         kind = type(error).__name__
         return cls(
             message=f"{kind}: {str(error).strip()[:600]}",
