@@ -32,7 +32,7 @@ def shrink(
         _fewer_rows,
         lambda case: _smaller_options(case, spec, free),
         _shorter_rows,
-        lambda case: _everything_shorter(case, free),
+        lambda case: _everything_shorter(case, spec, free),
     ]
     before = None
     while case != before:
@@ -119,16 +119,19 @@ def _shorter_rows(case: Case) -> Iterator[Case]:
                 )
 
 
-def _everything_shorter(case: Case, free: list[str]) -> Iterator[Case]:
+def _everything_shorter(case: Case, spec: Spec, free: list[str]) -> Iterator[Case]:
     """Some faults need rows to stay level with the limit, or with each other."""
-    limit = case.options.get("max_length")
+    if case.size > 1000:
+        return
+    limit = case.options.get("max_length") if "max_length" in free else None
+    limits = [
+        c for o in spec.options if o.name == "max_length" for c in o.choices if type(c) is int
+    ]
     for name in ("completion", "prompt"):
         rows = tuple(
             replace(row, **{name: n - 1}) if (n := getattr(row, name)) > 1 else row
             for row in case.examples
         )
-        if case.size > 1000:
-            return
-        if "max_length" in free and isinstance(limit, int) and limit > 2:
+        if isinstance(limit, int) and limit > min(limits):
             yield replace(case, examples=rows).with_options({"max_length": limit - 1})
         yield replace(case, examples=rows)

@@ -131,8 +131,9 @@ def for_dataset_helpers() -> tuple[str, ...]:
         return ()
     for folder in sys.path:
         spec = PathFinder.find_spec(name, [f"{folder}/megatron/core/datasets"])
-        if spec is not None:
+        if spec is not None and spec.loader is not None:
             sys.modules[name] = module_from_spec(spec)
+            spec.loader.exec_module(sys.modules[name])
             return (
                 "the datasets' compiled helpers are a wheel's, since the checkout's are not built",
             )

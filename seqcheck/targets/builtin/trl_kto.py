@@ -25,10 +25,14 @@ class Kto:
         self.config, self.trainer = module.KTOConfig, module.KTOTrainer
         self.names = field_names(self.config)
         self.rewritten = at_least("trl", "1.8.0")
+        limits = options.max_length(DEFAULT_MAX_LENGTH, optional=False)
+        if not self.rewritten:
+            # These keep a place for a start and an end token, and half the limit for the prompt.
+            limits = replace(limits, choices=(DEFAULT_MAX_LENGTH, 6, 8, 12))
         self.spec = trainer_spec(
             job.layout,
             Option("format", ("text", "conversational")),
-            options.max_length(DEFAULT_MAX_LENGTH, optional=False),
+            limits,
             pad_multiple(self.names, job.layout),
             options.flag("add_bos_token") if self.rewritten else None,
             streams=False,
@@ -59,7 +63,7 @@ class Kto:
         encoding = Encoding(
             eos_token_id=EOS,
             adds_eos=True,
-            bos=values.get("add_bos_token", False),
+            bos=values.get("add_bos_token", True),
             chat=values["format"] == "conversational",
         )
 

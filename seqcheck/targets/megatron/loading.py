@@ -34,4 +34,5 @@ def import_megatron(job: Job, oldest: str) -> tuple[dict[str, str], tuple[str, .
         )
     if checkout:
         described += stand_ins.for_dataset_helpers()
+    import_module("megatron.core.datasets.helpers")
     return {"megatron-core": version} | versions("torch"), described
