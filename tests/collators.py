@@ -106,6 +106,35 @@ def no_mask(wrong=False):
     }
 
 
+@breaks("padding-unsupervised")
+def no_mask_and_padded_with_eos(eos_token_id, wrong=False):
+    def collate(rows):
+        ids = pad(column(rows, "input_ids"), eos_token_id)
+        return {
+            "input_ids": ids,
+            "labels": pad(column(rows, "labels"), eos_token_id if wrong else X),
+        }
+
+    return collate
+
+
+@breaks("fields-aligned")
+def one_row_is_still_a_batch(wrong=False):
+    return lambda rows: {k: v.squeeze(0) if wrong else v for k, v in tensors(padded(rows)).items()}
+
+
+@breaks("pure")
+def no_cache_by_shape(wrong=False):
+    masks = {}
+
+    def collate(rows):
+        batch = tensors(padded(rows))
+        mask = batch["attention_mask"]
+        return batch | {"attention_mask": masks.setdefault(mask.shape, mask) if wrong else mask}
+
+    return collate
+
+
 @breaks("tokens-conserved")
 def sorted_rows(wrong=False):
     def collate(rows):
@@ -472,3 +501,19 @@ def a_separate_prompt_padded_left(wrong=False):
         return batch
 
     return collate
+
+
+@breaks("pairs-aligned", "preference")
+def nested_and_shifted_sides(wrong=False):
+    def side(rows, key):
+        ids, live = joined(rows, key)
+        shifted = {
+            "labels": pad([r[1:] for r in ids], 0),
+            "loss_mask": pad([r[1:] for r in live], 0),
+        }
+        return {"tokens": pad([row[:-1] for row in ids], 0)} | shifted
+
+    return lambda rows: {
+        "chosen": side(rows, "chosen_ids"),
+        "rejected": side(rows[::-1] if wrong else rows, "rejected_ids"),
+    }

@@ -154,7 +154,7 @@ def test_pairs_with_no_targets_leave_supervision_inconclusive():
             lambda rows: {"input_ids": padded(rows)["input_ids"]},
             "Keys seen: input_ids.*--set labels_key=NAME",
         ),
-        (lambda: 3, "returned a int|returned an? int"),
+        (lambda: 3, "returned 3"),
         (lambda rows: rows[0]["chosen_ids"], "pass --kind preference"),
         (lambda rows, vocabulary: rows, "--set vocabulary=VALUE"),
     ],

@@ -189,6 +189,15 @@ def test_a_sharder_that_cuts_first_is_shown_rank_by_rank(cli):
     )
 
 
+def test_a_sharder_that_rolls_its_labels_adds_a_target():
+    def sharder(batch, rank, world_size):
+        batch["shift_labels"] = batch.pop("labels").roll(-1, dims=1)
+        return {key: value.chunk(world_size, dim=1)[rank] for key, value in batch.items()}
+
+    report = seqcheck.check(sharder, kind="sharder", layouts=["sp=2"], max_examples=20)
+    assert finding(report, "shards-reassemble").trigger == {"first_label_live": True}
+
+
 def test_a_sharder_that_drops_positions_counts_from_zero():
     def sharder(batch, rank, world_size):
         shard = seqcheck.reference.shard(batch, Layout(sp=world_size), rank)

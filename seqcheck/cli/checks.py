@@ -13,8 +13,9 @@ from seqcheck.checking.replay import replay_in
 from seqcheck.checking.session import Session, Subject
 from seqcheck.cli.common import deadline_option, finish, json_option, launcher_option, pins_option
 from seqcheck.environments.pins import name_of, parse_pins
-from seqcheck.errors import CannotCheck
+from seqcheck.errors import CannotCheck, unknown
 from seqcheck.options import parse_setting
+from seqcheck.properties.rule import RULES
 from seqcheck.render import terminal
 from seqcheck.result import Report, Result
 from seqcheck.targets import catalogue
@@ -188,6 +189,8 @@ def accept(report: Path, known_path: Path, reason: str, rules: Sequence[str]) ->
     """Record REPORT's findings as known, and forget those that it shows to be stale."""
     everything = Report.load(report).results
     for rule in rules:
+        if rule not in RULES:
+            raise unknown("rule", rule, RULES)
         if not any(result.rule == rule and result.is_finding for result in everything):
             raise CannotCheck(f"{report} has no finding of {rule}.")
     results = [result for result in everything if not rules or result.rule in rules]

@@ -58,6 +58,13 @@ def _positions_travel(division: Division) -> Iterator[Violation]:
         yield Violation("shard position", message, across_ranks(division, cell, "position"))
 
 
+def run_together_hint(batch: Batch) -> str:
+    """SFT documents that no field parts may have been joined on purpose."""
+    if batch.declared_starts or batch.source.case.kind != "sft":
+        return ""
+    return " If documents are meant to run together, declare it: --set cross_documents=true."
+
+
 def _has_boundaries(batch: Batch) -> bool:
     marked = batch.declared_starts.keys() - {"position_ids"} or batch.fields.metadata
     return bool(len(batch.cells) and (marked or batch.shares_rows))
@@ -75,11 +82,8 @@ def boundaries_consistent(batch: Batch) -> Iterator[Violation]:
     due = batch.starts[cells[1:]]
     if not batch.declared_starts and batch.fields.dense_mask is None:
         for cell in cells[1:][due & same_row][:1]:
-            message = (
-                f"{batch.name(cell)} starts a document in the middle of a row, and no field "
-                "says so. "
-                "If documents are meant to run together, declare it: --set cross_documents=true."
-            )
+            message = f"{batch.name(cell)} starts a document in mid-row, and no field says so."
+            message += run_together_hint(batch)
             yield Violation("unmarked", message, at_cell(batch, cell, "position"))
     for key, starts in batch.declared_starts.items():
         segment = np.cumsum(starts)

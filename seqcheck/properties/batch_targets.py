@@ -5,6 +5,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from seqcheck.observation import Array
+from seqcheck.properties.batch_structure import run_together_hint
 from seqcheck.properties.rule import Violation, batch_rule, rule
 from seqcheck.trace.batch import Batch
 from seqcheck.trace.run import Run
@@ -71,10 +72,7 @@ def no_cross_document_target(batch: Batch) -> Iterator[Violation]:
         message = (
             f"{target} is trained to follow {batch.name(cell)}, the last token of another document."
         )
-        if not batch.declared_starts:
-            message += (
-                " If documents are meant to run together, declare it: --set cross_documents=true."
-            )
+        message += run_together_hint(batch)
         yield Violation("crosses", message, at_cell(batch, cell, "predicts"))
 
 

@@ -90,6 +90,8 @@ def tokens_conserved(run: Run) -> Iterator[Violation]:
 
 def _loss_message(run: Run, sequence: Sequence, origin: int) -> str:
     seen = run.final.seen
+    if run.source.tokens[origin] in run.encoding.pad_ids:
+        return f"{run.source.name_at(origin)} is lost, or was masked out for having the pad id."
     if not seen[sequence.start : sequence.stop].any():
         return (
             f"All of {sequence.name} is lost. If that is meant, declare it: --set overflow=drop "
@@ -165,7 +167,11 @@ def truncation_per_example(run: Run) -> Iterator[Violation]:
             f"{source.name_at(origin)}."
         )
         if not sequence.overlong:
-            message += " It fits the limit, and a longer neighbour does not."
+            message += " It fits the limit, so it should be whole."
+        elif stage.seen[span].all() and max(b.lengths.max(initial=0) for b in stage.batches) > len(
+            kept
+        ):
+            message += " If max_length is only a width to pad to, declare it: --set pads_only=true."
         elif hint := _other_policy(run, sequence):
             message += f" If that is meant, declare it: --set {hint}."
         yield Violation(fate, message, of_sequence(source, sequence, stage.seen, origin))
@@ -178,8 +184,7 @@ def _other_policy(run: Run, sequence: Sequence) -> str | None:
     if not seen.any():
         return "overflow=drop"
     if seen.all():
-        longest = max(batch.lengths.max(initial=0) for batch in run.final.batches)
-        return "overflow=split" if longest <= limit else "pads_only=true"
+        return "overflow=split"
     if seen.sum() == limit and (seen[:limit].all() or seen[-limit:].all()):
         return f"truncation_mode={'keep_start' if seen[0] else 'keep_end'}"
     return None

@@ -20,6 +20,7 @@ class _Slot(NamedTuple):
     examples: frozenset[int]
     side: str
     tokens: Array
+    """With what the last one predicts, which may be a token that appears only as a label."""
 
     def __str__(self) -> str:
         names = "+".join(map(example_name, sorted(self.examples))) or "?"
@@ -42,7 +43,8 @@ def _slots(batch: Batch) -> list[_Slot]:
         examples = {source.sequences[i].example for i in np.unique(source.sequence_of[origins])}
         telling = origins[~source.shared[origins]]
         side = source.sequence_at(telling[0]).side if telling.size else ""
-        slots.append(_Slot(frozenset(examples), side, batch.tokens[cells]))
+        content = np.append(batch.tokens[cells], batch.predicts[cells[-1:]])
+        slots.append(_Slot(frozenset(examples), side, content))
     return slots
 
 

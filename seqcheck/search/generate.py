@@ -29,7 +29,7 @@ def drawn(
     cases: dict[str, Case] = {}
     # After its first ten examples Hypothesis mostly varies earlier ones, which leaves pairs of
     # options untried. So each example is a handful of cases, and each run stops at ten.
-    size = min(wanted // 9 + 1, 30)
+    size = min(wanted // 8 + 1, 40)
     handfuls = st.lists(for_target(spec, template, fixed), min_size=size, max_size=size)
     settings = hypothesis.settings(
         hypothesis.settings.get_profile("default"),
@@ -107,7 +107,7 @@ def extremes(spec: Spec, models: list[Case], fixed: Mapping[str, Value]) -> Iter
         option.name for option in spec.options if option.neutral and option.name not in fixed
     ]
     adjustable = "max_length" not in fixed and any(o.name == "max_length" for o in spec.options)
-    for model in models:
+    for index, model in enumerate(models):
         model = model.without(*neutral)
         other = int(model.kind == "preference")
         short = Example(prompt=1, completion=2, rejected=other)
@@ -123,7 +123,7 @@ def extremes(spec: Spec, models: list[Case], fixed: Mapping[str, Value]) -> Iter
             case = replace(model, examples=(replace(short, completion=length - 1), short))
             ladder.append(case.with_options({"max_length": length + 16}) if adjustable else case)
         yield ladder
-        if spec.longest >= 3 * MANY_ROWS:
+        if spec.longest >= 3 * MANY_ROWS and index < 2:
             yield [replace(model, examples=(replace(short, copies=MANY_ROWS),))]
     if spec.takes_datasets:
         yield [replace(models[0], examples=())]

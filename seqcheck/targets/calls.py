@@ -46,20 +46,27 @@ def observe_call(
     longer = Example(
         prompt=2, completion=longest + 1, rejected=1 if case.kind == "preference" else 0
     )
-    larger = replace(alike, examples=(longer, *case.examples))
+    level = Example(prompt=1, completion=max(longest - 1, 1), rejected=longer.rejected)
+    # A larger batch, then batches that a cache keyed by shape would take for this one.
+    shapes = (
+        (longer, *case.examples),
+        (level,) * len(case.examples),
+        case.examples[::-1],
+        case.examples,
+    )
 
-    def disturb() -> None:
+    def disturb(*shapes: tuple[Example, ...]) -> None:
         # A crash on these other rows is another case's finding.
-        for other in (larger, alike):
+        for examples in shapes:
             with watching(Observation()):
-                collate(_dressed(rows_of(other), case))
+                collate(_dressed(rows_of(replace(alike, examples=examples)), case))
 
-    disturb()
+    disturb(*shapes)
     with watching(observation):
         output = collate(rows)
         observation.collated.append(snapshot(output))
         observation.side_effect = _changed(rows, _dressed(rows_of(case), case))
-        disturb()
+        disturb(shapes[-1])
         if not snapshot(output).same_as(observation.collated[0]):
             observation.side_effect = (
                 "A later call overwrote the batch that an earlier one returned."

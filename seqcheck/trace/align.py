@@ -119,10 +119,12 @@ class Alignment:
             cells = cells[fits & ~self.breaks[at] if offset else fits]
         if not cells.size:
             return None
-        begins = self.breaks[cells] | (self.origin[cells - 1] >= 0)
-        scores = 4 * self.surely_real(cells) + 2 * begins
+        # A row's start is likelier than the place after a document, unless a field marks that.
+        scores = (
+            8 * self.surely_real(cells) + 3 * self.breaks[cells] + (self.origin[cells - 1] >= 0)
+        )
         for starts in self.declared.values():
-            scores += starts[cells] * 2
+            scores += starts[cells] * 3
         after = cells + len(tokens)
         scores += (after % self.width != 0) & (self.origin.take(after, mode="clip") >= 0)
         return int(scores.max()), int(cells[scores.argmax()])

@@ -167,7 +167,6 @@ class _Reader:
         if array is None:
             return None
         grid = np.atleast_2d(array)
-        self.shapes[self.prefix + key] = grid.shape
         if broadcast and grid.shape == (1, self.shape[1]):
             grid = np.broadcast_to(grid, self.shape)
         if grid.shape != self.shape:
@@ -176,6 +175,7 @@ class _Reader:
                 f"but {self.prefix}{self.token_key} has {list(self.shape)}."
             )
             return None
+        self.shapes[self.prefix + key] = grid.shape
         return grid if mask else self._integers(key, grid)
 
     def _read_targets(self, fields: Fields, policy: Policy) -> None:

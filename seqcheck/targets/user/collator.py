@@ -42,6 +42,7 @@ class CollatorDriver:
         self.parameters.require({*FILLED, *target.options, *job.settings})
         self.spec = Spec(options=self._options(), kinds=(self.kind,))
         self.names: dict[str, str] = {}
+        self.gridded: set[str] = set()
         self.seen_pads: tuple[int, ...] = ()
         self.pads_with_eos = self.adds_eos = self.keeps_eos = False
         fixed, declared = self.spec.fix(job.settings)
@@ -97,7 +98,7 @@ class CollatorDriver:
             raise CannotCheck(
                 f"{self.parameters.name} takes no rows, so it was called as a factory, but it "
                 "returned "
-                f"a {type(collate).__name__}. It must return a function that takes a list of rows."
+                f"{collate!r:.60}. It must return a function that takes a list of rows."
             )
         return collate
 
@@ -106,9 +107,17 @@ class CollatorDriver:
             return Snapshot(
                 {}, unreadable={"the output": f"a {type(output).__name__}, not a mapping"}
             )
-        return Snapshot.of(
-            {self.names.get(str(key), str(key)): value for key, value in output.items()}
-        )
+        named = {}
+        for key, value in output.items():
+            # A side of a pair may come as a batch of its own.
+            inner = value.items() if isinstance(value, Mapping) else [("", value)]
+            named |= {f"{key}_{name}".removesuffix("_"): item for name, item in inner}
+        snapshot = Snapshot.of({self.names.get(key, key): value for key, value in named.items()})
+        for key in self.gridded & snapshot.arrays.keys():
+            if snapshot.arrays[key].ndim < 2 and snapshot.arrays[key].size:
+                del snapshot.arrays[key]
+                snapshot.unreadable[key] = "without the batch axis that it has for other rows"
+        return snapshot
 
     def _probe(self, template: Case) -> None:
         """Learn its key names, its pad id and whether it adds an end token, by calling it."""
@@ -138,6 +147,7 @@ class CollatorDriver:
             key: name for key, name in self.names.items() if name not in declared.values()
         } | declared
         grids = self._grids(case, must_read=True)
+        self.gridded = {key for grid in grids if len(grid.tokens) > 1 for key in grid.shapes}
         surplus = Counter(token for grid in grids for token in grid.tokens.ravel().tolist())
         surplus.subtract(source.tokens.tolist())
         eos = self.spec.values(case)["eos_token_id"]

@@ -48,7 +48,7 @@ class SharderDriver:
         self.parameters.require({"pad_token_id", *target.options, *job.settings})
         own = self.parameters.own_options(target, ["pad_token_id"])
         self.spec = Spec(
-            options=(flag("packed"), *own),
+            options=(flag("packed"), flag("first_label_live"), *own),
             groups=GROUPS,
             max_examples=100,
             takes_turns=True,
@@ -59,6 +59,8 @@ class SharderDriver:
     def observe(self, case: Case, rank: int = 0) -> Observation:
         values, size = self.spec.values(case), case.layout.world_size
         batch = whole_batch(dealt_rows(case, 0, 1), 2 * size, packed=bool(values["packed"]))
+        if values["first_label_live"]:
+            batch["labels"][:, 0] = batch["input_ids"][:, 0]
         batch = returned({key: batch[key] for key in ("input_ids", "labels", "position_ids")}, "pt")
         seen = Observation(collated=[Snapshot.of(batch)], sharding=Sharding(cut=self.target.cut))
         filled = self.parameters.pick(arguments(values) | {"pad_token_id": 0})

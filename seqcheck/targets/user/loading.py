@@ -4,7 +4,6 @@ import importlib
 import importlib.util
 import os
 import sys
-from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
 from types import ModuleType
@@ -88,8 +87,9 @@ def as_target(code: Any, kind: str | None) -> Target:
     if isinstance(code, Target):
         return replace(code, kind=kind) if kind else code  # type: ignore[arg-type]
     if not callable(code):
-        what = "a mapping" if isinstance(code, Mapping) else f"a {type(code).__name__}"
-        raise CannotCheck(f"The target is {what}. Name a collate function, a class or a factory.")
+        raise CannotCheck(
+            f"The target is {code!r:.60}. Name a collate function, a class or a factory."
+        )
     return Target(code, kind=kind or "sft")  # type: ignore[arg-type]
 
 

@@ -1,0 +1,113 @@
+"""Each current finding in TRL and transformers, shown with those libraries alone.
+
+These assert what the libraries do today, not what they should. One that fails has been fixed
+upstream: remove it, with its entries in known-findings.json and docs/findings.md.
+"""
+
+import datasets
+import pyarrow
+import pytest
+import tokenizers
+import torch
+import transformers
+import trl
+from PIL import Image
+from trl.trainer.dpo_trainer import DataCollatorForVisionPreference
+
+WORDS = ["<pad>", "<eos>", "<image>", "a", "b", "c", "d"]
+
+
+def tokenizer(**options):
+    words = tokenizers.Tokenizer(
+        tokenizers.models.WordLevel({w: i for i, w in enumerate(WORDS)}, "a")
+    )
+    words.pre_tokenizer = tokenizers.pre_tokenizers.WhitespaceSplit()
+    return transformers.PreTrainedTokenizerFast(
+        tokenizer_object=words, pad_token="<pad>", eos_token="<eos>", **options
+    )
+
+
+def model():
+    torch.manual_seed(0)
+    sizes = {"hidden_size": 16, "intermediate_size": 16, "num_attention_heads": 2}
+    config = transformers.LlamaConfig(
+        vocab_size=8, num_hidden_layers=1, initializer_range=0.3, **sizes
+    )
+    return transformers.LlamaForCausalLM(config)
+
+
+@pytest.fixture
+def sft(tmp_path):
+    def build(rows, **options):
+        plain = {"use_cpu": True, "bf16": False, "report_to": [], "save_strategy": "no"}
+        config = trl.SFTConfig(tmp_path, **plain, **options)
+        return trl.SFTTrainer(
+            model(), config, None, datasets.Dataset.from_list(rows), processing_class=tokenizer()
+        )
+
+    return build
+
+
+@pytest.mark.parametrize("undoing", [{"attention_mask": torch.ones(1, 4)}, {"use_cache": True}])
+def test_a_mask_or_the_cache_undoes_packed_positions(undoing):
+    batch = transformers.DataCollatorWithFlattening()(
+        [{"input_ids": [3, 4]}, {"input_ids": [5, 6]}]
+    )
+    llama, batch = model(), batch | {"use_cache": False}
+    alone = llama(torch.tensor([[5, 6]])).logits
+    assert torch.allclose(llama(**batch).logits[:, 2:], alone, atol=1e-5)
+    assert not torch.allclose(llama(**batch | undoing).logits[:, 2:], alone, atol=0.1)
+
+
+@pytest.mark.parametrize("collator", ["Seq2Seq", "LanguageModeling"])
+def test_left_padding_predicts_the_first_token(collator):
+    rows = [{"input_ids": [3, 4], "labels": [3, 4]}, {"input_ids": [3, 5, 6], "labels": [3, 5, 6]}]
+    options = {}
+    if collator == "LanguageModeling":
+        rows, options = [{"input_ids": row["input_ids"]} for row in rows], {"mlm": False}
+    collate = getattr(transformers, f"DataCollatorFor{collator}")(
+        tokenizer(padding_side="left"), **options
+    )
+    batch = collate(rows)
+    assert (batch["attention_mask"][0, 0], batch["labels"][0, 1]) == (0, 3)
+
+
+def test_vision_dpo_pads_before_it_cuts_and_keeps_a_pair_with_no_target():
+    images = transformers.CLIPImageProcessorPil(size={"shortest_edge": 8}, crop_size=8)
+    processor = transformers.LlavaProcessor(
+        images, tokenizer(), patch_size=8, image_token="<image>"
+    )
+    row = {
+        "prompt": "<image> a",
+        "chosen": " b" * 98,
+        "rejected": " c",
+        "images": [Image.new("RGB", (8, 8))],
+    }
+    batch = DataCollatorForVisionPreference(processor, max_length=2)([row])
+    ids = batch["input_ids"]
+    assert (ids.numel(), ids.untyped_storage().nbytes() // ids.element_size()) == (4, 200)
+    assert torch.equal(ids[0], ids[1]) and not batch["completion_mask"].any()
+
+
+def test_packing_keeps_an_example_whose_prompt_fills_the_limit(sft):
+    trainer = sft([{"prompt": "a b", "completion": " c"}], max_length=2, packing=True)
+    assert trainer.train_dataset[0]["labels"] == [-100, -100]
+    rows = datasets.Dataset.from_list([{"input_ids": [3, 4, 5], "labels": [-100, -100, 5]}])
+    assert trl.pack_dataset(rows, 2)[0]["labels"] == [-100, -100]
+
+
+def test_the_filter_counts_a_first_label_as_a_target(sft):
+    trainer = sft([{"input_ids": [3, 4, 5], "labels": [3, -100, 5]}], max_length=2)
+    assert trainer.train_dataset[0]["labels"] == [3, -100]
+
+
+def test_empty_rows_crash(sft):
+    empty = {"input_ids": [], "labels": []}
+    with pytest.raises(RuntimeError, match="Long, Int"):
+        sft([empty, {"input_ids": [3], "labels": [3]}], padding_free=True, max_length=None).train()
+    with pytest.raises(pyarrow.ArrowNotImplementedError):
+        trl.pack_dataset(datasets.Dataset.from_list([empty]), 2)
+    with pytest.raises(ValueError, match="every example is empty"):
+        transformers.DataCollatorWithFlattening()([empty])
+    with pytest.raises(RuntimeError):
+        model()(**transformers.DataCollatorForSeq2Seq(tokenizer())([empty]))
