@@ -1,14 +1,14 @@
 """Seeded properties of the trace."""
 
 import numpy as np
-from hypothesis import assume, given
+from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
 from seqcheck import Policy, strategies
 from seqcheck.observation import Encoding, Observation, Snapshot
 from seqcheck.properties.judge import judge
 from seqcheck.properties.rule import all_rules
-from seqcheck.reference import collate_sft
+from seqcheck.reference import collate_sft, pack
 from seqcheck.trace.rows import token_rows
 from seqcheck.trace.run import Run
 from seqcheck.trace.shards import surplus
@@ -39,8 +39,8 @@ def collations(draw):
     )
 
 
-def broken(case, seen, batch):
-    seen.collated = [Snapshot.of(batch)]
+def broken(case, seen, *batches):
+    seen.collated = list(map(Snapshot.of, batches))
     verdicts = judge(Run(case, [seen]), all_rules())
     return {rule for rule, found in verdicts.items() if any(not v.warning for v in found)}
 
@@ -53,6 +53,40 @@ def test_every_kept_token_is_traced_once_in_any_order_and_layout(collation):
     (traced,) = run.final.batches
     assert run.final.seen.tolist() == run.source.kept.tolist()
     assert (run.source.tokens[traced.origin[traced.cells]] == traced.tokens[traced.cells]).all()
+
+
+@settings(max_examples=400)
+@given(strategies.cases(max_tokens=4), encodings, st.data())
+def test_special_tokens_that_packing_strands_raise_no_alarm(case, encoding, data):
+    def choose(*choices):
+        return data.draw(st.sampled_from(choices))
+
+    pad, limit, wrapped = choose(1, 0), choose(2, 3, 4, 7), choose(False, True)
+    overflow = choose("split", "cut")
+    policy = Policy(
+        max_length=limit,
+        overflow=overflow,
+        cross_documents=wrapped,
+        drops_unsupervised=pad != 1 and choose(False, True),
+        pad_to_multiple_of=choose(None, 4),
+    )
+    seen = Observation(policy=policy, encoding=Encoding(pad_ids=(pad,), **encoding))
+    rows = token_rows(Source(case, seen.encoding, policy))
+    bins = pack(
+        data.draw(st.permutations(rows)),
+        max_length=limit,
+        overflow=overflow,
+        strategy="wrapped" if wrapped else "best_fit",
+    )
+    bins, size = data.draw(st.permutations(bins)), choose(2, 1, 99)
+    layout = {"padding_free": choose(True, False), "pad_to_multiple_of": policy.pad_to_multiple_of}
+    # With no mask and no boundaries, a run of end tokens that are also padding is ambiguous.
+    assume(not (pad == 1 and wrapped and layout["padding_free"]))
+    batches = [
+        collate_sft(bins[at : at + size], pad_token_id=pad, **layout)
+        for at in range(0, len(bins), size)
+    ]
+    assert broken(case, seen, *batches) == set()
 
 
 @given(collations(), st.sampled_from(["input_ids", "labels", "position_ids"]), st.data())

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from seqcheck.options import CONTAINER, EXTRA_KEY, PAD_TOKEN_ID, REUSED
 from seqcheck.properties.judge import judge
 from seqcheck.properties.rule import Violation, all_rules, rule
+from seqcheck.trace.fields import TOKEN_KEYS
 from seqcheck.trace.run import Run
 
 
@@ -21,6 +22,27 @@ def _meaning(run: Run) -> Counter[tuple[bytes, bytes, int]]:
     return documents
 
 
+def _alike(base: Run, variant: Run) -> bool:
+    """Whether the batches are equal but for the pad id. Then no second trace is needed, in which
+    a lone end token that is also the pad id could not be told from padding."""
+    old, new = base.encoding.pad_ids[0], variant.encoding.pad_ids[0]
+    before, after = (
+        [s.arrays for seen in run.observations for s in (*seen.collated, *seen.model_input)]
+        for run in (base, variant)
+    )
+    if len(before) != len(after):
+        return False
+    for arrays, others in zip(before, after, strict=True):
+        for key, array in arrays.items():
+            other = others.get(key)
+            if other is None or (other.shape, other.dtype.kind) != (array.shape, array.dtype.kind):
+                return False
+            repadded = key.endswith(TOKEN_KEYS) and (array == old) & (other == new)
+            if not ((array == other) | repadded).all():
+                return False
+    return True
+
+
 def _differences(base: Run, variant: Run, change: str) -> Iterator[Violation]:
     """What breaks in the variant alone; failing that, any difference in meaning."""
     if crash := variant.crash:
@@ -30,6 +52,9 @@ def _differences(base: Run, variant: Run, change: str) -> Iterator[Violation]:
             )
         return
     rules = [rule for rule in all_rules() if rule.neutral is None and not rule.warning]
+    alike = _alike(base, variant)
+    if alike:
+        rules = [rule for rule in rules if rule.group == "model"]
     found = {id: [v for v in vs if not v.warning] for id, vs in judge(variant, rules).items()}
     suspects = [rule for rule in rules if found.get(rule.id)]
     before = judge(base, suspects)
@@ -40,7 +65,7 @@ def _differences(base: Run, variant: Run, change: str) -> Iterator[Violation]:
                 message = f"{change}, {suspect.id} breaks. {violation.message}"
                 yield Violation("meaning", message, violation.table)
                 return
-    if _meaning(base) != _meaning(variant):
+    if not alike and _meaning(base) != _meaning(variant):
         yield Violation("meaning", f"{change}, other tokens are kept or trained on.")
 
 

@@ -15,6 +15,10 @@ from seqcheck.observation import Array
 from seqcheck.trace.boundaries import declared_starts
 from seqcheck.trace.fields import Fields
 from seqcheck.trace.source import Source
+from seqcheck.trace.vocabulary import IGNORE
+
+_SURE = 16
+"""A score for a place, above what all mere hints add up to."""
 
 
 class Alignment:
@@ -121,12 +125,16 @@ class Alignment:
             return None
         # A row's start is likelier than the place after a document, unless a field marks that.
         scores = (
-            8 * self.surely_real(cells) + 3 * self.breaks[cells] + (self.origin[cells - 1] >= 0)
+            _SURE * self.surely_real(cells) + 3 * self.breaks[cells] + (self.origin[cells - 1] >= 0)
         )
+        if self.fields.predicts is not None:
+            # What predicts, or is predicted, is no padding unless the batch is wrong.
+            live = self.fields.predicts.ravel() != IGNORE
+            scores += _SURE * (live[cells] | (live[cells - 1] & ~self.breaks[cells]))
         for starts in self.declared.values():
             scores += starts[cells] * 3
         after = cells + len(tokens)
-        scores += (after % self.width != 0) & (self.origin.take(after, mode="clip") >= 0)
+        scores += 2 * ((after % self.width != 0) & ~self.pad_like.take(after, mode="clip"))
         return int(scores.max()), int(cells[scores.argmax()])
 
 
@@ -140,12 +148,15 @@ def align(grids: list[Fields], source: Source) -> list[Alignment]:
         return alignments
     for alignment in alignments:
         alignment.spread(beyond=False)
-    orphans = sorted(
-        _orphans(source, count(alignments, source)),
-        key=lambda run: (source.sequence_at(run[0]).droppable, -len(run)),
-    )
+    seen = count(alignments, source)
+
+    def may_be_gone(run: Array) -> bool:
+        sequence = source.sequence_at(run[0])
+        return sequence.droppable and not seen[sequence.start : sequence.stop].any()
+
+    orphans = sorted(_orphans(source, seen), key=lambda run: (may_be_gone(run), -len(run)))
     for run in orphans:
-        _adopt(run, alignments, source, surely=source.sequence_at(run[0]).droppable)
+        _adopt(run, alignments, source, surely=may_be_gone(run))
     for alignment in alignments:
         alignment.spread(beyond=True)
     for run in orphans:
@@ -192,7 +203,7 @@ def _adopt(run: Array, alignments: list[Alignment], source: Source, *, surely: b
             lengths = (len(run), len(run) - 1) if alignment.fields.shifted else (len(run),)
             for length in filter(None, lengths):
                 found = alignment.best_place(source.tokens[run[:length]])
-                if found and (not surely or alignment.surely_real(np.array(found[1]))):
+                if found and (not surely or found[0] >= _SURE):
                     places.append((length, *found, alignment))
     if not places:
         return False
