@@ -211,7 +211,7 @@ def one_terminator(run: Run) -> Iterator[Violation]:
             yield Violation("no end token", f"There is no end token after {sequence.name}.", table)
     for batch in stage.batches:
         ends = batch.tokens == run.encoding.eos_token_id
-        for cell in batch.strays[ends[batch.strays]][:1]:
+        for cell in batch.strays[ends[batch.strays] & ends[batch.strays - 1]][:1]:
             yield Violation(
                 "two end tokens", "An example has an end token too many.", at_cell(batch, cell)
             )

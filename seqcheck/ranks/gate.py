@@ -7,7 +7,7 @@ Collectives that C++ issues by itself (DDP's reducer, DTensor) pass unseen.
 
 import sys
 from collections.abc import Callable
-from functools import wraps
+from functools import cache, wraps
 from typing import Any
 
 import torch.distributed as dist
@@ -156,8 +156,13 @@ class Gate:
         return gated
 
 
+@cache
+def _is_plumbing(filename: str) -> bool:
+    return any(part in filename for part in _INSIDE)
+
+
 def _caller() -> tuple[str, int]:
     frame = sys._getframe(2)
-    while frame.f_back and any(part in frame.f_code.co_filename for part in _INSIDE):
+    while frame.f_back and _is_plumbing(frame.f_code.co_filename):
         frame = frame.f_back
     return frame.f_code.co_filename, frame.f_lineno

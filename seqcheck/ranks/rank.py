@@ -2,6 +2,7 @@
 
 import faulthandler
 import os
+import pickle
 import random
 import signal
 import socket
@@ -40,8 +41,10 @@ def serve(driver: Driver, folder: Path, rank: int, world_size: int, distributed:
     lock = threading.Lock()
 
     def tell(message: Any) -> None:
+        # `send` would build a new pickler, with all of torch's reducers, for each announcement.
+        data = pickle.dumps(message, pickle.HIGHEST_PROTOCOL)
         with lock:
-            connection.send(message)
+            connection.send_bytes(data)
 
     gate = None
     if distributed:

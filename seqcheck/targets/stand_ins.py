@@ -18,6 +18,7 @@ from unittest.mock import MagicMock
 from seqcheck.errors import CannotCheck
 
 FLASH_ATTENTION = "for flat batches the model claims to have flash attention, and is not run"
+NO_TRITON = "trl 1.15 trains only with Triton, so its batches are collated and no model is run"
 
 
 def claim_flash_attention(model: Any) -> None:

@@ -61,7 +61,7 @@ class Sft:
             streams=at_least("trl", "0.16.0"),
             max_examples=120,
             adds_eos=True,
-            stand_ins=() if self.runs_flat else (stand_ins.FLASH_ATTENTION,),
+            described=() if self.runs_flat else (stand_ins.FLASH_ATTENTION,),
         )
 
     def observe(self, case: Case, rank: int = 0) -> Observation:

@@ -38,7 +38,7 @@ def spec_for(spec: Spec, layout: Layout) -> Spec:
         groups=(*spec.groups, "ranks"),
         fresh_ranks=True,
         versions=spec.versions | versions("deepspeed"),
-        stand_ins=stand_ins.for_deepspeed(),
+        stand_ins=spec.stand_ins + stand_ins.for_deepspeed(),
     )
 
 

@@ -1,5 +1,6 @@
 """Runs one case through a real trainer, for an epoch or two, and records all three stages."""
 
+import sys
 import tempfile
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, fields, replace
@@ -13,8 +14,9 @@ from seqcheck.case import Case, Layout
 from seqcheck.errors import SetupFailed
 from seqcheck.observation import Observation, Sharding, Snapshot
 from seqcheck.options import PAD_TOKEN_ID, Option, Spec
+from seqcheck.targets import stand_ins
 from seqcheck.targets.calls import pad_id
-from seqcheck.targets.driver import versions, watching
+from seqcheck.targets.driver import at_least, versions, watching
 from seqcheck.targets.hf import alone, distributed, tiny
 from seqcheck.targets.hf.watch import Watcher
 from seqcheck.trace.rows import Row
@@ -39,6 +41,7 @@ def trainer_spec(
     *own: Option | None,
     streams: bool = True,
     max_examples: int = 60,
+    described: tuple[str, ...] = (),
     **details: Any,
 ) -> Spec:
     """The options of the training loop, after the target's own."""
@@ -63,10 +66,15 @@ def trainer_spec(
         groups=("batch", "tokens", "model", "contract"),
         max_examples=max_examples,
         slow=True,
+        stand_ins=(*described, *[stand_ins.NO_TRITON] * _needs_triton()),
         versions=versions("trl", "transformers", "accelerate", "datasets", "torch"),
         **details,
     )
     return spec if alone_on_one_rank else distributed.spec_for(spec, layout)
+
+
+def _needs_triton() -> bool:
+    return "trl" in sys.modules and at_least("trl", "1.15.0") and not at_least("trl", "1.16.0")
 
 
 def _prove_set_up() -> None:
@@ -129,7 +137,7 @@ def train(
         distributed.confirm(trainer, layout)
         watcher = Watcher(trainer, parts.model, values["num_train_epochs"], snapshot)
         with watching(seen):
-            if collate_only or max(size, pad) >= tiny.VOCABULARY:
+            if collate_only or _needs_triton() or max(size, pad) >= tiny.VOCABULARY:
                 for _ in trainer.get_train_dataloader():
                     pass
             else:
