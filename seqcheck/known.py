@@ -1,12 +1,12 @@
 """Known findings: witnesses that a user has accepted, each with the reason."""
 
 from collections.abc import Iterable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path, PurePath
 from typing import ClassVar
 
 from seqcheck import storage
-from seqcheck.case import Case, Value
+from seqcheck.case import Case, Layout, Value
 from seqcheck.errors import CannotCheck
 from seqcheck.result import Result
 
@@ -19,6 +19,7 @@ class Known:
     rule: str
     reason: str
     cause: str = ""
+    layout: Layout = Layout()
     trigger: dict[str, Value] = field(default_factory=dict)
     witness: Case
 
@@ -50,10 +51,9 @@ def accept(path: storage.PathLike, results: Iterable[Result], reason: str) -> tu
     results = list(results)
 
     def same(known: Known, result: Result) -> bool:
-        return known.is_about(result.target) and (known.rule, known.witness) == (
-            result.rule,
-            result.witness,
-        )
+        found = result.witness and (result.rule, replace(result.witness, layout=result.layout))
+        stored = (known.rule, replace(known.witness, layout=known.layout))
+        return known.is_about(result.target) and stored == found
 
     kept = [known for known in before if not any(r.stale and same(known, r) for r in results)]
     added = [
@@ -62,6 +62,7 @@ def accept(path: storage.PathLike, results: Iterable[Result], reason: str) -> tu
             rule=r.rule,
             reason=reason,
             cause=r.cause,
+            layout=r.layout,
             trigger=r.trigger,
             witness=r.witness,
         )

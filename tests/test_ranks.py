@@ -100,6 +100,25 @@ def test_the_rank_at_fault_is_named_and_the_world_goes_on(planted, mistake, dead
     assert_clean(planted(None))
 
 
+def test_a_failure_is_shrunk_to_the_fewest_ranks(planted):
+    found = finding(planted("own_positions", "dp=2,cp=3"), "positions-correct")
+    assert (found.layout, found.witness.layout) == (Layout(dp=2, cp=3), Layout(cp=2))
+
+
+def test_a_known_finding_is_matched_on_the_layout_that_was_asked_for(cli):
+    check = (
+        "check",
+        f"{ROOT}/examples/sharders.py:cut_before_shifting",
+        "--kind=sharder",
+        "--layout=cp=4",
+        "--max-examples=10",
+    )
+    assert ", on cp=2." in cli(*check, "--json=report.json").output
+    cli("accept", "report.json", "--known=known.json", "--reason=why")
+    done = cli(*check, "--known=known.json")
+    assert (done.exit_code, "1 known" in done.output, "stale" in done.output) == (0, True, False)
+
+
 def test_a_witness_replays_under_torchrun(planted):
     old = [
         finding(planted("dtype"), "collectives-match"),

@@ -1,12 +1,14 @@
 """Checks targets: replays what is known, then searches for what is not."""
 
 from collections.abc import Iterable, Mapping, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 from seqcheck import known as known_findings
 from seqcheck.case import Case, Layout, Value
 from seqcheck.checking import outcomes
+from seqcheck.checking.fewer_ranks import on_fewer_ranks
 from seqcheck.checking.session import Progress, Session, Subject
 from seqcheck.environments.pins import parse_pins
 from seqcheck.errors import CannotCheck
@@ -71,17 +73,25 @@ def check(
 
 
 def check_in(session: Session, subject: Subject, request: Request) -> list[Result]:
+    def job_on(layout: Layout) -> Job:
+        return Job(target=subject.name, kind=request.kind, layout=layout, settings=request.settings)
+
+    def open_world(layout: Layout) -> AbstractContextManager[Runner]:
+        return session.runner(subject, job_on(layout), request.pins, request.launcher)
+
     results: list[Result] = []
     for layout in request.layouts or session.layouts(subject, request.kind, request.pins):
-        job = Job(target=subject.name, kind=request.kind, layout=layout, settings=request.settings)
+        job = job_on(layout)
         with (
             outcomes.unless_set_up_fails(results, [outcomes.blank(job, request.pins)]),
-            session.runner(subject, job, request.pins, request.launcher) as runner,
+            open_world(layout) as runner,
         ):
             for point in request.points:
                 fixed = replace(job, settings=job.settings | point)
                 results += _search(runner, fixed, request, session.progress)
-    return results
+    if request.launcher == "torchrun":
+        return results  # Each other layout would be a launch of its own.
+    return [on_fewer_ranks(result, open_world) for result in results]
 
 
 def _search(runner: Runner, job: Job, request: Request, progress: Progress) -> list[Result]:
@@ -137,10 +147,11 @@ def _replay_known(search: Search, job: Job, known: Iterable[Known], base: Result
     """Teach the search the known findings that still show. Returns a result for each stale one."""
     stale = []
     for entry in known:
-        witness = entry.witness
+        # Its rows were shrunk on the layout that it was found on, and fail there too.
+        witness = replace(entry.witness, layout=entry.layout)
         if (
             not entry.is_about(job.target)
-            or witness.layout != job.layout
+            or entry.layout != job.layout
             or search.spec.lacks(witness)
         ):
             continue

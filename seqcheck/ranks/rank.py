@@ -58,6 +58,7 @@ def serve(driver: Driver, folder: Path, rank: int, world_size: int, distributed:
     tell("ready")
     while True:
         case = connection.recv()
+        os.ftruncate(log, 0)
         try:
             observation = driver.observe(case, rank)
         except CannotCheck as error:

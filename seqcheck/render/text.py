@@ -48,7 +48,8 @@ def explain(result: Result, also: Sequence[Result] = ()) -> str:
     if result.table:
         lines += ["", *table(result.table)]
     if result.witness and result.is_finding:
-        lines.append(f"Smallest input: {describe(result.witness)}.")
+        fewer = f", on {result.witness.layout}" * (result.witness.layout != result.layout)
+        lines.append(f"Smallest input: {describe(result.witness)}{fewer}.")
     for other in also:
         place = f" on {other.layout}" if other.layout != result.layout else ""
         lines.append(
