@@ -107,7 +107,7 @@ class CollatorDriver:
             return Snapshot(
                 {}, unreadable={"the output": f"a {type(output).__name__}, not a mapping"}
             )
-        named = {}
+        named: dict[str, Any] = {}
         for key, value in output.items():
             # A side of a pair may come as a batch of its own.
             inner = value.items() if isinstance(value, Mapping) else [("", value)]
