@@ -8,6 +8,10 @@ class CannotCheck(Exception):
     """Nothing could be checked. The message names the cause and the remedy."""
 
 
+class BadSetting(CannotCheck):
+    """The target has no such option, or no such value of it, in this layout."""
+
+
 class SetupFailed(CannotCheck):
     """The input was good, but an import, a launch or seqcheck's own set-up failed."""
 

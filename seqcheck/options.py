@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, fields, replace
 
 from seqcheck.case import Case, Kind, Value
-from seqcheck.errors import CannotCheck, unknown
+from seqcheck.errors import BadSetting, CannotCheck, unknown
 from seqcheck.policy import Policy
 
 
@@ -132,11 +132,11 @@ class Spec:
                     if not (option.size and c != 0 and type(c) is int)
                 ]
                 allowed += ["a whole number from 1 up"] * option.size
-                raise CannotCheck(f"Cannot set {spell({name: value})}. Use {' or '.join(allowed)}.")
+                raise BadSetting(f"Cannot set {spell({name: value})}. Use {' or '.join(allowed)}.")
             elif name in policies:
                 declared[name] = value
             else:
-                raise unknown("option", name, {*options, *policies})
+                raise BadSetting(*unknown("option", name, {*options, *policies}).args)
         try:
             Policy().declaring(declared)
         except ValueError as error:

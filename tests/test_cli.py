@@ -125,6 +125,14 @@ def test_bad_input_gets_one_message_and_exit_code_2(cli, words, says):
     assert says in done.output
 
 
+def test_a_setting_chooses_among_the_default_layouts(cli):
+    done = cli(
+        "check", "reference", "--set", "padding_free=true", "--max-examples", 5, "--json", "r.json"
+    )
+    assert done.exit_code == 0
+    assert {r["layout"]["sp"] for r in results("r.json") if r["status"] == "passed"} == {1}
+
+
 def test_a_missing_library_names_the_extra(cli, monkeypatch):
     monkeypatch.setattr("seqcheck.targets.catalogue.versions", lambda *_: {})
     done = cli("check", "trl.sft")

@@ -1,7 +1,7 @@
 """The search finds, tells apart and shrinks."""
 
 import pytest
-from collators import cut, padded
+from collators import cut, inverted_dense_mask, padded
 from hypothesis import find, settings
 from verdicts import finding, rules
 
@@ -58,6 +58,18 @@ def test_a_crash_in_every_case_fails_and_passes_nothing():
 def test_a_witness_shrinks_to_the_threshold(limit):
     report = seqcheck.check(lambda rows: padded(cut(rows, slice(limit))), max_examples=20)
     assert finding(report, "tokens-conserved").witness.examples == (Example(completion=limit + 1),)
+
+
+def test_a_dense_mask_gets_rows_past_its_limit_and_none_that_would_exhaust_memory():
+    sizes = []
+
+    def collate(rows):
+        sizes.append(sum(len(row["labels"]) for row in rows))
+        return inverted_dense_mask()(cut(rows, slice(100)))
+
+    report = seqcheck.check(collate, settings={"max_length": 100}, max_examples=10)
+    assert "truncation-per-example" in rules(report, "passed")
+    assert 2048 < max(sizes) < 3000
 
 
 def test_a_fault_that_needs_many_rows_is_found():

@@ -11,7 +11,7 @@ from seqcheck.checking import outcomes
 from seqcheck.checking.fewer_ranks import on_fewer_ranks
 from seqcheck.checking.session import Progress, Session, Subject
 from seqcheck.environments.pins import parse_pins
-from seqcheck.errors import CannotCheck
+from seqcheck.errors import BadSetting, CannotCheck
 from seqcheck.known import Known
 from seqcheck.properties.rule import rules_for
 from seqcheck.result import Report, Result
@@ -80,15 +80,27 @@ def check_in(session: Session, subject: Subject, request: Request) -> list[Resul
         return session.runner(subject, job_on(layout), request.pins, request.launcher)
 
     results: list[Result] = []
+    refusals: list[BadSetting] = []
     for layout in request.layouts or session.layouts(subject, request.kind, request.pins):
         job = job_on(layout)
-        with (
-            outcomes.unless_set_up_fails(results, [outcomes.blank(job, request.pins)]),
-            open_world(layout) as runner,
-        ):
-            for point in request.points:
-                fixed = replace(job, settings=job.settings | point)
-                results += _search(runner, fixed, request, session.progress)
+        try:
+            with (
+                outcomes.unless_set_up_fails(results, [outcomes.blank(job, request.pins)]),
+                open_world(layout) as runner,
+            ):
+                for point in request.points:
+                    fixed = replace(job, settings=job.settings | point)
+                    results += _search(runner, fixed, request, session.progress)
+        except BadSetting as error:
+            # Options differ by layout. Settings choose among the layouts that nobody asked for.
+            if request.layouts:
+                raise
+            refusals.append(error)
+            results.append(
+                replace(outcomes.blank(job, request.pins), status="skipped", message=str(error))
+            )
+    if refusals and len(refusals) == len(results):
+        raise refusals[0]
     if request.launcher == "torchrun":
         return results  # Each other layout would be a launch of its own.
     return [on_fewer_ranks(result, open_world) for result in results]
@@ -121,8 +133,10 @@ def _search(runner: Runner, job: Job, request: Request, progress: Progress) -> l
         progress(f"{label}: long rows", len(cases), len(cases))
         for ladder in generate.extremes(spec, [cases[0], *sound[: 1 if spec.slow else 3]], fixed):
             for case in ladder:
-                trial = search.examine(spec.normalise(case))
-                if trial.dense or trial.crash:
+                dense = any(trial.dense for trial in search.trials.done.values())
+                if dense and case.size > generate.MOST_WHEN_DENSE:
+                    break
+                if search.examine(spec.normalise(case)).crash:
                     break
 
     findings = search.distinct()

@@ -1,5 +1,6 @@
 """The `seqcheck` command."""
 
+import gc
 import signal
 import sys
 import traceback
@@ -59,4 +60,6 @@ for _command in (
 def main() -> None:
     # As an exception, so that ranks are ended and scratch folders removed on the way out.
     signal.signal(signal.SIGTERM, signal.default_int_handler)
+    # The default would walk all of torch's objects again and again, as it loads and afterwards.
+    gc.set_threshold(50_000)
     seqcheck.main(sys.argv[1:], prog_name="seqcheck")

@@ -18,6 +18,8 @@ LONG_ROWS = (2_100, 66_000)
 """Past where 8-bit integers, bf16 and fp16 stop counting exactly; then past int16 and uint16."""
 MANY_ROWS = 1_100
 """More than `Dataset.map` takes at a time."""
+MOST_WHEN_DENSE = 3_000
+"""Tokens in a case for a target that builds a dense mask, which grows with their square."""
 SPARE_DRAWS = 4
 
 
@@ -124,6 +126,8 @@ def extremes(spec: Spec, models: list[Case], fixed: Mapping[str, Value]) -> Iter
             ladder.append(case.with_options({"max_length": length + 16}) if adjustable else case)
         yield ladder
         if spec.longest >= 3 * MANY_ROWS and index < 2:
-            yield [replace(model, examples=(replace(short, copies=MANY_ROWS),))]
+            many = replace(model, examples=(replace(short, copies=MANY_ROWS),))
+            # A collator that pads to its limit would give each of these rows the whole of it.
+            yield [many.with_options({"max_length": 8}) if adjustable else many]
     if spec.takes_datasets:
         yield [replace(models[0], examples=())]
