@@ -36,6 +36,14 @@ def test_a_crash_does_not_hide_what_lies_behind_it():
     )
 
 
+def test_an_option_that_only_lengthens_rows_is_no_part_of_a_trigger():
+    def factory(longer=False):
+        return lambda rows: 1 / (len(rows[0]["labels"]) + 2 * longer < 3) and padded(rows)
+
+    target = seqcheck.Target(factory, options={"longer": (False, *[True] * 30)})
+    assert finding(seqcheck.check(target, max_examples=4), "no-crash").trigger == {}
+
+
 def test_a_refusal_is_skipped_with_its_message():
     def factory(truncation_mode, max_length):
         if truncation_mode == "keep_end":

@@ -32,6 +32,7 @@ def shrink(
         _fewer_rows,
         lambda case: _smaller_options(case, spec, free),
         _shorter_rows,
+        lambda case: _tokens_for_options(case, free),
         lambda case: _everything_shorter(case, spec, free),
     ]
     before = None
@@ -57,6 +58,17 @@ def _fewer_options(case: Case, free: list[str]) -> Iterator[Case]:
         yield case.without(*names[len(names) // 2 :])
         yield case.without(*names[: len(names) // 2])
     yield from (case.without(name) for name in reversed(names))
+
+
+def _tokens_for_options(case: Case, free: list[str]) -> Iterator[Case]:
+    """An option may matter only because it makes short rows longer, as a start token does."""
+    rows = tuple(
+        replace(row, prompt=row.prompt + 2, completion=row.completion + 2) for row in case.examples
+    )
+    if not case.has_empty_rows:
+        yield from (
+            replace(case, examples=rows).without(name) for name in case.options if name in free
+        )
 
 
 def _fewer_rows(case: Case) -> Iterator[Case]:
