@@ -57,6 +57,18 @@ def test_a_replay_fails_until_the_code_is_fixed(cli):
     ]
 
 
+def test_a_known_warning_does_not_excuse_a_failure_of_the_same_cause(cli):
+    source = (
+        "import seqcheck\ndef collate(rows):\n    rows[0]['labels'][%d]\n    return "
+        "seqcheck.reference.collate_sft(rows)"
+    )
+    Path("mine.py").write_text(source % 0)
+    assert "WARNED no-crash" in cli("check", "mine.py:collate", "--json", "report.json").output
+    cli("accept", "report.json", "--known", "known.json", "--reason", "we have no empty rows")
+    Path("mine.py").write_text(source % 1)
+    assert cli("check", "mine.py:collate", *QUICK, "--known", "known.json").exit_code == 1
+
+
 def test_a_report_cannot_name_a_checkout_to_import(cli):
     result = {"target": "megatron.batch", "rule": "no-crash", "status": "failed"}
     result |= {"settings": {"checkout": "/somewhere"}, "witness": {"examples": []}}

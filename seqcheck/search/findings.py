@@ -145,6 +145,8 @@ class Search:
     def _subsumes(self, one: Finding, other: Finding) -> bool:
         if one.rule != other.rule or not self.covers(one.trigger, other.trigger):
             return False
+        if one.violation.warning and not other.violation.warning:
+            return False
         same = len(one.trigger) == len(other.trigger) and one.reason is None
         return same or one.violation.cause == other.violation.cause
 
