@@ -53,7 +53,12 @@ class Sft:
             if_in(names, flag("assistant_only_loss", format=("messages",))),
             if_in(
                 names,
-                Option("completion_only_loss", (None, None, None, False), needs={"format": SPLIT}),
+                Option(
+                    "completion_only_loss",
+                    (None, None, None, False),
+                    open=True,
+                    needs={"format": SPLIT},
+                ),
             ),
             flag("add_bos_token", format=(*TEXT, *CHAT)),
             flag("ends_with_eos", format=TEXT),
@@ -128,7 +133,7 @@ class Sft:
     def _supervised(self, values: dict[str, Any]) -> Any:
         if values["format"] in ("labels", "completion_mask") or values.get("assistant_only_loss"):
             return "completions"
-        masks_prompts = values.get("completion_only_loss", False) is None
+        masks_prompts = values.get("completion_only_loss", False) is not False
         return "last_completion" if values["format"] in SPLIT and masks_prompts else "all"
 
 

@@ -73,6 +73,8 @@ def confirm(trainer: Any, layout: Layout) -> None:
 
 def gather(windows: list[Window], layout: Layout) -> list[Window]:
     """On rank 0, each step with the whole micro-batches of all ranks. Elsewhere, nothing."""
+    if layout.world_size == 1:
+        return windows
     everyone: list[Any] = [None] * layout.world_size
     dist.all_gather_object(everyone, [window.forwards for window in windows])
     if dist.get_rank():

@@ -46,19 +46,17 @@ def trainer_spec(
 ) -> Spec:
     """The options of the training loop, after the target's own."""
     _prove_set_up()
-    alone_on_one_rank = layout.world_size == 1
+    one_rank = layout.world_size == 1
     loop = (
         Option(
             "per_device_train_batch_size",
-            (2, 1, 3, 8) if alone_on_one_rank else (1, 2, 3),
+            (2, 1, 3, 8) if one_rank else (1, 2, 3),
             size=True,
         ),
         Option("gradient_accumulation_steps", (1, 2, 3), size=True),
         Option("num_train_epochs", (1, 1, 1, 2), size=True),
         Option("attn_implementation", ("sdpa", "sdpa", "eager") if layout.sp == 1 else ("sdpa",)),
-        Option(
-            "streaming", (False, False, False, True) if streams and alone_on_one_rank else (False,)
-        ),
+        Option("streaming", (False, False, False, True) if streams and one_rank else (False,)),
         PAD_TOKEN_ID,
     )
     spec = Spec(
@@ -70,7 +68,7 @@ def trainer_spec(
         versions=versions("trl", "transformers", "accelerate", "datasets", "torch"),
         **details,
     )
-    return spec if alone_on_one_rank else distributed.spec_for(spec, layout)
+    return spec if one_rank else distributed.spec_for(spec, layout)
 
 
 def _needs_triton() -> bool:
@@ -148,11 +146,7 @@ def train(
     if layout.sp > 1 and watcher.windows:
         seen.sharding = Sharding(cut="contiguous", own_batches=True)
     if not seen.crash and watcher.windows:
-        windows = (
-            distributed.gather(watcher.windows, layout)
-            if layout.world_size > 1
-            else watcher.windows
-        )
+        windows = distributed.gather(watcher.windows, layout)
         seen.steps = list(
             alone.measure(windows, source, tiny.model(head, "eager", heads), objective)
         )
@@ -164,9 +158,8 @@ def _is_empty(dataset: Any) -> bool:
     try:
         return next(iter(dataset), None) is None
     except Exception:
-        return (
-            False  # A stream is prepared lazily. Training will meet the same fault, and report it.
-        )
+        # A stream is prepared lazily. Training will meet the same fault, and report it.
+        return False
 
 
 def _arguments(values: Mapping[str, Any], scratch: str, layout: Layout) -> dict[str, Any]:
