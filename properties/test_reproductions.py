@@ -107,6 +107,8 @@ def test_empty_rows_crash(sft):
         sft([empty, {"input_ids": [3], "labels": [3]}], padding_free=True, max_length=None).train()
     with pytest.raises(pyarrow.ArrowNotImplementedError):
         trl.pack_dataset(datasets.Dataset.from_list([empty]), 2)
+    with pytest.raises(ValueError, match="seq_lengths"):
+        trl.pack_dataset(datasets.Dataset.from_list([empty]).select([]), 2)
     with pytest.raises(ValueError, match="every example is empty"):
         transformers.DataCollatorWithFlattening()([empty])
     with pytest.raises(RuntimeError):

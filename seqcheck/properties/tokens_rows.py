@@ -122,7 +122,7 @@ def _is_packed(batch: Batch) -> bool:
     "tokens",
     when=_is_packed,
     warning=True,
-    concerns=lambda spec: spec.kinds == ("sft",),
+    concerns=lambda spec: "sft" in spec.kinds,
 )
 def packing_efficient(batch: Batch) -> Iterator[Violation]:
     """No two bins packed together could be merged.
