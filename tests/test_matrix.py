@@ -22,6 +22,12 @@ def write(*cells):
     ("cells", "code", "says"),
     [
         ([BAD + FINDS, GOOD + 'passes = ["length-bounded"]'], 0, "as expected"),
+        (
+            [GOOD + 'finds = [{ rule = "has-supervision", unless = ["max_length"] }]'],
+            1,
+            "did not show",
+        ),
+        ([GOOD + 'finds = [{ rule = "has-supervision", unless = ["packing"] }]'], 0, "1 known"),
         ([BAD], 1, "b0 is trained to follow a0"),
         ([BAD + 'other_findings = "allow"'], 0, "1 known"),
         ([GOOD + FINDS], 1, "expects this finding, and it did not show"),

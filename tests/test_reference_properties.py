@@ -115,6 +115,15 @@ def test_rows_that_are_not_integers_are_refused(bad):
         reference.collate_sft([{"input_ids": bad}])
 
 
+def test_arrow_columns_of_fixed_size_are_read_and_nulls_are_refused():
+    fixed = pa.table({"input_ids": pa.array([[5, 6], [7, 8]], pa.list_(pa.int32(), 2))})
+    holed = pa.table({"input_ids": [[None], [7, 8]]})
+    for table in (fixed, holed):
+        assert reference.collate_sft(table.slice(1))["input_ids"].tolist() == [[7, 8]]
+    with pytest.raises(ValueError, match="null entries"):
+        reference.collate_sft(holed)
+
+
 def test_the_reference_passes_every_rule():
     report = seqcheck.check("reference")
     assert_clean(report)

@@ -29,6 +29,8 @@ class Expected:
     rule: str
     when: dict[str, Value] | None = None
     """Its whole trigger, with `*` for any value. Left out, any trigger will do."""
+    unless: tuple[str, ...] = ()
+    """Options that its trigger does not name."""
     says: str = ""
     """Text that its message contains."""
 
@@ -37,6 +39,7 @@ class Expected:
         trigger = when.keys() == result.trigger.keys() and all(
             value in ("*", result.trigger[name]) for name, value in when.items()
         )
+        trigger &= result.trigger.keys().isdisjoint(self.unless)
         return (
             result.is_finding
             and result.rule == self.rule

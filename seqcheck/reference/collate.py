@@ -6,14 +6,13 @@ import numpy as np
 
 from seqcheck.reference.arguments import IGNORE, Batch, one_of, positive, returned
 from seqcheck.reference.columns import (
-    SHORT_SPAN,
     Array,
     Column,
     Rows,
     cells,
     column_names,
+    copy_spans,
     offsets_of,
-    spans,
 )
 
 TruncationMode = Literal["keep_start", "keep_end"]
@@ -220,38 +219,27 @@ class _Grid:
     def __init__(self, shape: tuple[int, int], at: Array, counts: Array) -> None:
         self.shape, self.at, self.counts = shape, at, counts
         self.size = shape[0] * shape[1]
-        self._gap_starts = np.append(0, at + counts)
-        self._gap_counts = np.append(at, self.size) - self._gap_starts
-        self._short = self.size < SHORT_SPAN * len(at)
-
-    def _pad(self, out: Array, value: int) -> Array:
-        if self._short:
-            out[spans(self._gap_starts, self._gap_counts)] = value
-        else:
-            for start, count in zip(
-                self._gap_starts.tolist(), self._gap_counts.tolist(), strict=True
-            ):
-                if count:
-                    out[start : start + count] = value
-        return out
 
     def blank(self, pad: int) -> Array:
-        return self._pad(np.empty(self.size, np.int64), pad)
+        """Padding everywhere, unless the spans will leave none."""
+        if self.counts.sum() == self.size:
+            return np.empty(self.size, np.int64)
+        return np.full(self.size, pad, np.int64) if pad else np.zeros(self.size, np.int64)
 
     def refill(self, values: Array, pad: int) -> Array:
-        return self._pad(values.copy(), pad)
+        out = self.blank(pad)
+        copy_spans(out, self.at, values, self.at, self.counts)
+        return out
 
     def mask(self) -> Array:
-        return self._pad(np.ones(self.size, np.int64), 0).reshape(self.shape)
+        return self._each_span(np.ones(self.counts.max(initial=0), np.int64))
 
     def positions(self) -> Array:
+        return self._each_span(np.arange(self.counts.max(initial=0)))
+
+    def _each_span(self, pattern: Array) -> Array:
         out = self.blank(0)
-        if self._short:
-            out[spans(self.at, self.counts)] = spans(np.zeros_like(self.at), self.counts)
-        else:
-            ramp = np.arange(self.counts.max(initial=0))
-            for at, count in zip(self.at.tolist(), self.counts.tolist(), strict=True):
-                out[at : at + count] = ramp[:count]
+        copy_spans(out, self.at, pattern, np.zeros_like(self.at), self.counts)
         return out.reshape(self.shape)
 
 

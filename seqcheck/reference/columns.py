@@ -58,6 +58,25 @@ def spans(starts: Array, counts: Array) -> Array:
     return indices
 
 
+def copy_spans(out: Array, at: Array, values: Array, starts: Array, counts: Array) -> None:
+    """For each i, copy `counts[i]` values from `starts[i]` on to `out[at[i]:]`."""
+    if counts.sum() < SHORT_SPAN * len(counts):
+        out[spans(at, counts)] = values[spans(starts, counts)]
+        return
+    # A memoryview's slice costs a third of an array's, but it cannot convert between types.
+    into: Any
+    source: Any
+    into, source = (out.data, values.data) if out.dtype == values.dtype else (out, values)
+    for to, start, count in zip(at.tolist(), starts.tolist(), counts.tolist(), strict=True):
+        into[to : to + count] = source[start : start + count]
+
+
+def _arrow_lengths(column: Any) -> Array:
+    if hasattr(column, "offsets"):
+        return np.diff(column.offsets.to_numpy())
+    return np.full(len(column), column.type.list_size)
+
+
 class Column:
     """A column whose every entry is a run of integers."""
 
@@ -66,15 +85,17 @@ class Column:
         column = cells(rows, name)
         self._rows: Sequence[Any] | None = None
         if hasattr(column, "flatten") and hasattr(column, "null_count"):
-            values = column.flatten()
-            if column.null_count or values.null_count:
+            if column.null_count or (column.values.null_count and column.flatten().null_count):
                 raise ValueError(f"{name!r} has null entries; fill or drop them")
+            if hasattr(column, "offsets") and not column.values.null_count:
+                # A slice's offsets point into its parent's values, which saves flattening.
+                values, offsets = column.values, column.offsets.to_numpy().astype(np.int64)
+            else:
+                values, offsets = column.flatten(), offsets_of(_arrow_lengths(column))
             self._values = values.to_numpy(zero_copy_only=False)
             self._check_integers(self._values)
-            if hasattr(column, "offsets"):
-                self.lengths: Array = np.diff(column.offsets.to_numpy().astype(np.int64))
-            else:
-                self.lengths = np.full(len(column), column.type.list_size)
+            self._firsts = offsets[:-1]
+            self.lengths: Array = offsets[1:] - self._firsts
         else:
             self._rows = column
             try:
@@ -99,13 +120,8 @@ class Column:
                     row if count == len(row) else row[start : start + count], out[to : to + count]
                 )
             return
-        firsts = offsets_of(self.lengths)[:-1]
-        starts = starts + (firsts if rows is None else firsts[rows])
-        if counts.sum() < SHORT_SPAN * len(counts):
-            out[spans(at, counts)] = self._values[spans(starts, counts)]
-            return
-        for to, start, count in zip(at.tolist(), starts.tolist(), counts.tolist(), strict=True):
-            out[to : to + count] = self._values[start : start + count]
+        starts = starts + (self._firsts if rows is None else self._firsts[rows])
+        copy_spans(out, at, self._values, starts, counts)
 
     def _copy_row(self, row: Any, out: Array) -> None:
         if not isinstance(row, list | tuple):
