@@ -73,7 +73,7 @@ def copy_spans(out: Array, at: Array, values: Array, starts: Array, counts: Arra
 
 def _arrow_lengths(column: Any) -> Array:
     if hasattr(column, "offsets"):
-        return np.diff(column.offsets.to_numpy())
+        return np.asarray(np.diff(column.offsets.to_numpy()))
     return np.full(len(column), column.type.list_size)
 
 
