@@ -5,6 +5,7 @@ from typing import Literal
 
 from seqcheck import storage
 from seqcheck.case import Case, Layout, Value
+from seqcheck.data_summary import DataSummary
 from seqcheck.errors import CannotCheck
 from seqcheck.version import __version__
 
@@ -52,6 +53,8 @@ class Result:
     """A known finding whose witness now passes."""
     cell: str | None = None
     """The matrix cell that gave this result."""
+    rows: tuple[int, ...] = ()
+    """In a preflight, the records of the dataset that are affected, counted from 1."""
 
     @property
     def is_finding(self) -> bool:
@@ -66,6 +69,8 @@ class Report:
     seqcheck: str = __version__
     seed: int = 0
     results: tuple[Result, ...]
+    data: DataSummary | None = None
+    """In a preflight, what happens to the dataset."""
 
     @property
     def failures(self) -> tuple[Result, ...]:

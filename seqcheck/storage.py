@@ -26,6 +26,21 @@ def read_toml(path: PathLike, what: str) -> dict[str, Any]:
     return _read(Path(path), what, tomllib.loads, "TOML")
 
 
+def read_yaml(path: PathLike, what: str) -> dict[str, Any]:
+    """Plain data only: a tag that would build a Python object is refused."""
+    import yaml
+
+    def parse(text: str) -> Any:
+        try:
+            return yaml.safe_load(text)
+        except yaml.YAMLError as error:
+            raise ValueError(
+                " ".join(str(error).replace('in "<unicode string>", ', "").split())
+            ) from None
+
+    return _read(Path(path), what, parse, "YAML")
+
+
 def _read(path: Path, what: str, parse: Callable[[str], Any], language: str) -> dict[str, Any]:
     try:
         raw = path.read_bytes()

@@ -8,7 +8,7 @@ from typing import Any
 
 import click
 
-from seqcheck.cli import checks, information, matrix
+from seqcheck.cli import checks, information, matrix, preflight, reports
 from seqcheck.errors import CannotCheck
 from seqcheck.version import __version__
 
@@ -51,6 +51,8 @@ for _command in (
     checks.replay,
     checks.accept,
     matrix.matrix,
+    *reports.COMMANDS,
+    *preflight.COMMANDS,
     information.list_,
     information.explain,
 ):

@@ -1,0 +1,5 @@
+"""`seqcheck preflight`."""
+
+import click
+
+COMMANDS: tuple[click.Command, ...] = ()
