@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, fields, replace
 
 from seqcheck.case import Case, Kind, Value
+from seqcheck.downstream import Call
 from seqcheck.errors import BadSetting, CannotCheck, unknown
 from seqcheck.policy import Policy
 
@@ -89,6 +90,8 @@ class Spec:
     """It needs torch.distributed, even on one rank."""
     fresh_ranks: bool = False
     """A case leaves global state behind, so each needs newly forked ranks."""
+    calls: tuple[Call, ...] = ()
+    """The calls that downstream code makes into its library."""
     avoid: tuple[int, ...] = ()
     versions: dict[str, str] = field(default_factory=dict)
     stand_ins: tuple[str, ...] = ()

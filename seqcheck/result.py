@@ -109,6 +109,11 @@ class Report:
                 f"{path} is not a seqcheck report: it lacks 'schema' or 'results'. "
                 "Write one with `seqcheck check --json FILE`."
             )
+        if type(data["schema"]) is not int or data["schema"] < 1:
+            raise CannotCheck(
+                f"{path} is not a seqcheck report: its schema is {data['schema']!r:.40}, "
+                f"and not a whole number such as {storage.SCHEMA}."
+            )
         for result in data["results"]:
             if isinstance(result, dict) and result.get("witness") == {}:
                 result["witness"] = None

@@ -109,9 +109,12 @@ def check_writable(path: PathLike) -> None:
 
 
 def write_json(path: PathLike, value: Any) -> None:
+    write_text(path, json.dumps(plain(value), indent=2) + "\n")
+
+
+def write_text(path: PathLike, text: str) -> None:
     """Write the whole file or leave the old one as it was."""
     path = Path(path)
-    text = json.dumps(plain(value), indent=2) + "\n"
     try:
         if path.exists() and not path.is_file():
             path.write_text(text, encoding="utf-8")  # a pipe or a device cannot be replaced

@@ -8,6 +8,7 @@ from typing import Any
 from seqcheck import known as known_findings
 from seqcheck.case import Case, Layout, Value
 from seqcheck.checking import outcomes
+from seqcheck.checking.calls import judge_calls
 from seqcheck.checking.fewer_ranks import on_fewer_ranks
 from seqcheck.checking.session import Progress, Session, Subject
 from seqcheck.environments.pins import parse_pins
@@ -80,6 +81,7 @@ def check_in(session: Session, subject: Subject, request: Request) -> list[Resul
         return session.runner(subject, job_on(layout), request.pins, request.launcher)
 
     results: list[Result] = []
+    calls: list[Result] = []
     refusals: list[BadSetting] = []
     for layout in request.layouts or session.layouts(subject, request.kind, request.pins):
         job = job_on(layout)
@@ -88,6 +90,9 @@ def check_in(session: Session, subject: Subject, request: Request) -> list[Resul
                 outcomes.unless_set_up_fails(results, [outcomes.blank(job, request.pins)]),
                 open_world(layout) as runner,
             ):
+                # Signatures are the same in every layout.
+                base = outcomes.blank(job, request.pins, runner)
+                calls = calls or judge_calls(base, runner.spec.calls, request.known)
                 for point in request.points:
                     fixed = replace(job, settings=job.settings | point)
                     results += _search(runner, fixed, request, session.progress)
@@ -102,8 +107,8 @@ def check_in(session: Session, subject: Subject, request: Request) -> list[Resul
     if refusals and len(refusals) == len(results):
         raise refusals[0]
     if request.launcher == "torchrun":
-        return results  # Each other layout would be a launch of its own.
-    return [on_fewer_ranks(result, open_world) for result in results]
+        return results + calls  # Each other layout would be a launch of its own.
+    return [on_fewer_ranks(result, open_world) for result in results] + calls
 
 
 def _search(runner: Runner, job: Job, request: Request, progress: Progress) -> list[Result]:

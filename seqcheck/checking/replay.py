@@ -1,10 +1,13 @@
 """Runs the witnesses of a report's findings again."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
+from typing import Any
 
+from seqcheck import downstream
 from seqcheck.case import Value
 from seqcheck.checking import outcomes
+from seqcheck.checking.calls import judge_calls
 from seqcheck.checking.session import Session, Subject
 from seqcheck.errors import CannotCheck
 from seqcheck.properties.rule import RULES, rules_for
@@ -15,11 +18,19 @@ from seqcheck.targets.driver import Job
 
 LARGEST_WITNESS = 1 << 24
 MOST_RANKS = 256
+NOT_OFFERED = "not offered"
+"""The cause of a skip where the target lacks one of the witness's options, or refuses them."""
 
 
-def replay_in(
+def replay_in(session: Session, results: Iterable[Result], **options: Any) -> list[Result]:
+    """Replay the findings among the results. The options are those of `replay_each`."""
+    findings = [result for result in results if result.is_finding and result.witness]
+    return replay_each(session, findings, **options)
+
+
+def replay_each(
     session: Session,
-    results: Iterable[Result],
+    results: Sequence[Result],
     *,
     target: str | None = None,
     code: Mapping[str, Value] | None = None,
@@ -27,51 +38,74 @@ def replay_in(
     launcher: str | None = None,
     also: Iterable[str] = (),
 ) -> list[Result]:
-    """One result for each finding. `also` names more rules to report on each witness.
+    """One result for each witness, in order. `also` names more rules to report on each.
 
     A report is data. It chooses no package to install, and no code to import beyond the built-in
     targets: the user names that, as `target` or, for a checkout, in `code`.
     """
-    findings = [result for result in results if result.is_finding and result.witness]
-    groups: dict[str, tuple[Job, str | None, list[Result]]] = {}
-    for result in findings:
-        job = _job(result, _target_for(result, findings, target), code or {})
-        chosen = launcher or (result.launcher if result.launcher == "torchrun" else None)
-        groups.setdefault(repr((job, chosen)), (job, chosen, []))[2].append(result)
-    replayed: list[Result] = []
+    answers: dict[int, list[Result]] = {}
+    groups: dict[str, tuple[Job, str | None, list[int]]] = {}
+    jobs = jobs_for(results, target, code or {})
+    for index, (old, job) in enumerate(zip(results, jobs, strict=True)):
+        if job is None:
+            message = f"It was not named, so it was not run. Name it: --target {old.target}"
+            unnamed = Result(target=old.target, rule=old.rule, status="skipped", message=message)
+            answers[index] = [_about(old, unnamed)]
+            continue
+        chosen = launcher or (old.launcher if old.launcher == "torchrun" else None)
+        groups.setdefault(repr((job, chosen)), (job, chosen, []))[2].append(index)
     for job, chosen, group in groups.values():
-        blank = outcomes.blank(job, pins)
-        unrun = [replace(blank, rule=r.rule, trigger=r.trigger, witness=r.witness) for r in group]
+        unrun: list[Result] = []
         with (
-            outcomes.unless_set_up_fails(replayed, unrun),
+            outcomes.unless_set_up_fails(unrun, [outcomes.blank(job, pins)]),
             session.runner(Subject(job.target), job, pins, chosen) as runner,
         ):
             trials = Trials(runner, rules_for(runner.spec), frozenset(job.settings))
-            for done, old in enumerate(group):
+            for done, index in enumerate(group):
                 session.progress(f"replaying on {job.target}", done, len(group))
-                base = replace(
-                    outcomes.blank(job, pins, runner), trigger=old.trigger, witness=old.witness
-                )
-                for rule in dict.fromkeys((old.rule, *also)):
-                    replayed.append(_again(runner, trials, replace(base, rule=rule), old))
-    return replayed
+                old = results[index]
+                base = _about(old, outcomes.blank(job, pins, runner))
+                answers[index] = [
+                    _again(runner, trials, replace(base, rule=rule), old)
+                    for rule in dict.fromkeys((old.rule, *also))
+                ]
+        for index in group:
+            answers.setdefault(index, [_about(results[index], result) for result in unrun])
+    return [result for index in sorted(answers) for result in answers[index]]
 
 
-def _target_for(result: Result, findings: list[Result], named: str | None) -> str:
-    """The named target takes the place of the report's own, or of its only target."""
-    names = {finding.target for finding in findings}
-    own = {name for name in names if ":" in name}
-    if named and (len(names) == 1 or (result.target in own and len(own) == 1)):
-        return named
-    if named and result.target in own:
-        # Several of the user's targets: each is looked up by its name in the file that was named.
-        return f"{named.rpartition(':')[0]}:{result.target.rpartition(':')[2]}"
-    if result.target in own:
+def jobs_for(
+    results: Sequence[Result], target: str | None, code: Mapping[str, Value]
+) -> list[Job | None]:
+    """What each result's replay loads, or None for code of the user's that was not named."""
+    names = {result.target for result in results}
+    runs = {name: _target_for(name, names, target) for name in names}
+    if target and names and target not in runs.values():
         raise CannotCheck(
-            f"The report is about {result.target}, and a report alone never makes seqcheck import "
-            f"a file. If you trust that code, name it: --target {result.target}"
+            f"--target {target} is none of the report's targets: {', '.join(sorted(names))}."
         )
-    return result.target
+    return [_job(r, name, code) if (name := runs[r.target]) else None for r in results]
+
+
+def _about(old: Result, blank: Result) -> Result:
+    return replace(blank, rule=old.rule, trigger=old.trigger, witness=old.witness)
+
+
+def _target_for(name: str, names: set[str], named: str | None) -> str | None:
+    """The named target takes the place of the report's own, or of its only target."""
+    own = {name for name in names if ":" in name}
+    if named and (len(names) == 1 or own == {name}):
+        return named
+    if name not in own:
+        return name
+    if not named:
+        raise CannotCheck(
+            f"The report is about {name}, and a report alone never makes seqcheck import "
+            f"a file. If you trust that code, name it: --target {name}"
+        )
+    # Looking up the others in the named file would let a report call whatever that file imports.
+    moved = named not in own and named.rpartition(":")[2] == name.rpartition(":")[2]
+    return named if named == name or moved else None
 
 
 def _job(result: Result, target: str, code: Mapping[str, Value]) -> Job:
@@ -103,8 +137,14 @@ def _again(runner: Runner, trials: Trials, base: Result, old: Result) -> Result:
         return replace(
             base, status="error", message=f"This seqcheck has no rule {base.rule}. Upgrade it."
         )
+    if base.rule == downstream.RULE:
+        calls = [r for r in judge_calls(base, runner.spec.calls) if r.trigger == old.trigger]
+        if calls:
+            known = old.known and calls[0].is_finding
+            return replace(calls[0], known=known, reason=old.reason if known else None)
     if lacking := runner.spec.lacks(old.witness):
-        return replace(base, status="skipped", message=f"This target has no {lacking}.")
+        message = f"This target has no {lacking}."
+        return replace(base, status="skipped", cause=NOT_OFFERED, message=message)
     trial = trials.of(old.witness)
     violations = sorted(
         trial.violations(base.rule), key=lambda v: (v.warning, v.cause != old.cause)
@@ -117,7 +157,7 @@ def _again(runner: Runner, trials: Trials, base: Result, old: Result) -> Result:
             result, known=old.known and violations[0].cause == old.cause, reason=old.reason
         )
     if trial.refusal:
-        return replace(base, status="skipped", message=f"Refused. {trial.crash}")
+        return replace(base, status="skipped", cause=NOT_OFFERED, message=f"Refused. {trial.crash}")
     if trial.crash:
         crash = trial.violations(outcomes.NO_CRASH)
         status: Status = "warned" if crash and crash[0].warning else "failed"

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 
+from seqcheck.downstream import RULE, Call
 from seqcheck.properties.rule import Violation, rule
 from seqcheck.trace.run import Run
 
@@ -20,3 +21,18 @@ def no_crash(run: Run) -> Iterator[Violation]:
     """
     if crash := run.crash:
         yield Violation(crash.cause, "\n".join([crash.message, *crash.frames]))
+
+
+# It judges the loaded library's signatures, and so takes no part in the search.
+@rule(RULE, "contract", applies=lambda run: False, concerns=lambda spec: False)
+def call_compatible(call: Call, *, needed: bool) -> Iterator[Violation]:
+    """Calls that downstream code makes still bind.
+
+    A new required argument, or a renamed one, is a TypeError in every trainer built on the library.
+    No release suits every downstream release, so it only warns, unless the call is that of the
+    release you name: --set downstream=megatron-bridge==0.6.2. For any other code, `seqcheck calls`
+    reads the source.
+    """
+    if call.problem:
+        message = f"The call {call} of {call.name} does not bind.\n{call.problem}"
+        yield Violation("does not bind", message, warning=not needed)

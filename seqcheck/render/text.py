@@ -3,6 +3,7 @@
 import re
 from collections.abc import Iterable, Sequence
 
+from seqcheck import downstream
 from seqcheck.case import Case, Example
 from seqcheck.options import spell
 from seqcheck.result import Line, Result
@@ -47,7 +48,7 @@ def explain(result: Result, also: Sequence[Result] = ()) -> str:
     lines += [f"  {line}" for line in details]
     if result.table:
         lines += ["", *table(result.table)]
-    if result.witness and result.is_finding:
+    if result.witness and result.is_finding and result.rule != downstream.RULE:
         fewer = f", on {result.witness.layout}" * (result.witness.layout != result.layout)
         lines.append(f"Smallest input: {describe(result.witness)}{fewer}.")
     for other in also:

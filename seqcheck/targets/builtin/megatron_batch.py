@@ -7,11 +7,12 @@ from types import SimpleNamespace
 from typing import Any
 
 from seqcheck.case import Case, Layout
+from seqcheck.downstream import SETTING
 from seqcheck.errors import CannotCheck
 from seqcheck.observation import Cut, Encoding, Observation, Sharding, Snapshot
 from seqcheck.options import EXTRA_KEY, Option, Spec, flag
 from seqcheck.policy import Policy
-from seqcheck.targets import stand_ins
+from seqcheck.targets import downstream_calls, stand_ins
 from seqcheck.targets.driver import BuiltIn, Job, watching
 from seqcheck.targets.megatron.loading import checkout_of, import_megatron
 from seqcheck.trace.rows import Row, token_rows
@@ -59,6 +60,7 @@ class Batches:
             fills=("seq_length", "micro_batch_size"),
             empty_rows=False,
             needs_ranks=True,
+            calls=downstream_calls.bound(downstream_calls.INTO_MEGATRON),
             versions=versions,
             stand_ins=described
             + (() if checkout else (entry.GLUE,))
@@ -100,6 +102,7 @@ class Batches:
             ),
             Option("checkout", (None,), open=True),
             Option("script", (None,), open=True),
+            Option(SETTING, (None,), open=True),
         )
 
     def observe(self, case: Case, rank: int = 0) -> Observation:

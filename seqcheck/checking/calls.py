@@ -1,0 +1,57 @@
+"""Results for the calls that downstream code makes into a target's library. They need no search."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
+
+from packaging.version import InvalidVersion, Version
+
+from seqcheck.case import Case, Value
+from seqcheck.checking import outcomes
+from seqcheck.downstream import CALL, RULE, SETTING, Call
+from seqcheck.environments.pins import parse_pins
+from seqcheck.errors import CannotCheck
+from seqcheck.known import Known
+from seqcheck.properties.contract import call_compatible
+from seqcheck.result import Result
+
+
+def judge_calls(base: Result, calls: Sequence[Call], known: Iterable[Known] = ()) -> list[Result]:
+    """One result for each form of call."""
+    needed = _made_by(base.settings[SETTING], calls) if calls and SETTING in base.settings else []
+    reasons = {
+        entry.trigger.get(CALL): entry.reason
+        for entry in known
+        if entry.rule == RULE and entry.is_about(base.target)
+    }
+    results = []
+    for call in calls:
+        trigger: dict[str, Value] = {CALL: call.name}
+        witness = Case(examples=(), options=trigger, layout=base.layout)
+        result = replace(
+            base, rule=RULE, cases=1, trigger=trigger, witness=witness, message=f"{call} binds."
+        )
+        for violation in call_compatible(call, needed=call in needed):
+            result = outcomes.of_violation(result, RULE, violation, witness, trigger)
+        if call.name in reasons:
+            stale = not result.is_finding
+            result = replace(result, known=True, stale=stale, reason=reasons[call.name])
+        results.append(result)
+    return results
+
+
+def _made_by(release: Value, calls: Sequence[Call]) -> list[Call]:
+    try:
+        package, _, version = parse_pins([str(release)])[0].partition("==")
+        made = [call for call in calls if call.is_made_by(package, Version(version))]
+    except (CannotCheck, InvalidVersion):
+        raise CannotCheck(
+            f"Cannot set {SETTING}={release}. Name a release: "
+            f"--set {SETTING}={calls[-1].package}=={calls[-1].last}."
+        ) from None
+    if not made:
+        raise CannotCheck(
+            f"No call of {release} is recorded, only those of "
+            f"{'; '.join(call.name for call in calls)}. "
+            f"Read its source instead: seqcheck calls {release} --against PKG==VERSION."
+        )
+    return made
