@@ -10,6 +10,8 @@ if TYPE_CHECKING:
     from seqcheck.case import Case, Example, Layout
     from seqcheck.checking.check import check
     from seqcheck.errors import CannotCheck
+    from seqcheck.guarding.batch import check_batch
+    from seqcheck.guarding.guard import Guard, guard
     from seqcheck.policy import Policy
     from seqcheck.result import Report, Result
     from seqcheck.targets.target import Target
@@ -19,6 +21,7 @@ __all__ = [
     "CannotCheck",
     "Case",
     "Example",
+    "Guard",
     "Layout",
     "Policy",
     "Report",
@@ -26,6 +29,8 @@ __all__ = [
     "Target",
     "__version__",
     "check",
+    "check_batch",
+    "guard",
     "parametrize",
     "reference",
     "strategies",
@@ -36,12 +41,15 @@ _HOMES = {
     "CannotCheck": "errors",
     "Case": "case",
     "Example": "case",
+    "Guard": "guarding.guard",
     "Layout": "case",
     "Policy": "policy",
     "Report": "result",
     "Result": "result",
     "Target": "targets.target",
     "check": "checking.check",
+    "check_batch": "guarding.batch",
+    "guard": "guarding.guard",
     "parametrize": "testing",
 }
 

@@ -1,0 +1,108 @@
+"""`check_batch`: the batch rules on one real batch."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from seqcheck.errors import CannotCheck
+from seqcheck.guarding.grid import Grid, Setting, grids
+from seqcheck.guarding.rules import CHECKS
+from seqcheck.policy import Policy
+from seqcheck.properties.judge import Verdicts
+from seqcheck.properties.rule import Violation
+from seqcheck.result import Report, Result
+from seqcheck.trace.fields import TOKEN_KEYS, Misaligned
+
+
+def check_batch(
+    batch: Mapping[str, Any],
+    *,
+    model: Any = None,
+    policy: Policy | None = None,
+    sharded: bool | None = None,
+    pad_token_id: int | None = None,
+) -> Report:
+    """Judge the arguments of one forward call. Findings raise nothing until `raise_for_failures`.
+
+    `model` tells which attention backend reads them and whether its cache is on; without it, sdpa
+    is assumed. `sharded` says whether the batch is one rank's CP or SP shard. By default it may
+    be one if its labels are already shifted. `pad_token_id` helps where there is no mask.
+    """
+    if not isinstance(batch, Mapping):
+        raise CannotCheck(
+            f"check_batch takes a mapping with input_ids, not a {type(batch).__name__}."
+        )
+    if not any(str(key).endswith(TOKEN_KEYS) for key in batch):
+        keys = ", ".join(map(str, batch)) or "nothing"
+        raise CannotCheck(f"The batch has no input_ids or tokens, only {keys}.")
+    setting = Setting(
+        policy=policy or Policy(),
+        sharded=sharded,
+        pad_token_id=pad_token_id,
+        attention=_attention(batch, model),
+        cache=_caches(batch, model),
+    )
+    try:
+        verdicts = judge(grids(batch, setting))
+    except Misaligned as problem:
+        message = f"The batch is not a grid of tokens. {problem}"
+        verdicts = {"fields-aligned": [Violation("unreadable", message)]}
+    results = []
+    for rule, found in verdicts.items():
+        results += [result_of(rule, violation) for violation in found] or [
+            Result(target="batch", rule=rule, status="passed", cases=1)
+        ]
+    return Report(results=tuple(results))
+
+
+def judge(batch: list[Grid]) -> Verdicts:
+    verdicts: dict[str, dict[str, Violation]] = {}
+    for grid in batch:
+        for rule, (applies, check) in CHECKS.items():
+            if grid.tokens.size and applies(grid):
+                found = verdicts.setdefault(rule, {})
+                for violation in check(grid):
+                    found.setdefault(violation.cause, violation)
+    return {rule: list(found.values()) for rule, found in verdicts.items()}
+
+
+def result_of(rule: str, violation: Violation) -> Result:
+    return Result(
+        target="batch",
+        rule=rule,
+        status="warned" if violation.warning else "failed",
+        cases=1,
+        message=violation.message,
+        cause=violation.cause,
+    )
+
+
+def text_config(model: Any) -> Any:
+    """The config of a transformers model, from under DDP's or DeepSpeed's wrapper too."""
+    while not hasattr(getattr(model, "config", None), "get_text_config"):
+        if not hasattr(model, "module"):
+            return None
+        model = model.module
+    return model.config.get_text_config()
+
+
+def _attention(batch: Mapping[str, Any], model: Any) -> str | None:
+    # A dense mask parts the documents by itself.
+    mask = batch.get("attention_mask")
+    if mask is not None and not isinstance(mask, list) and getattr(mask, "ndim", 4) > 2:
+        return None
+    if model is None:
+        return "sdpa" if "input_ids" in batch else None
+    return getattr(text_config(model), "_attn_implementation", None)
+
+
+def _caches(batch: Mapping[str, Any], model: Any) -> bool:
+    if any(batch.get(key) is not None for key in ("past_key_values", "cache")):
+        return True
+    wanted = batch.get("use_cache")
+    if wanted is None:
+        wanted = getattr(text_config(model), "use_cache", False)
+    # transformers turns the cache off while it recomputes activations.
+    return bool(wanted) and not (
+        model is not None
+        and any(m.training and getattr(m, "gradient_checkpointing", False) for m in model.modules())
+    )

@@ -1,0 +1,61 @@
+"""What a built trainer says about the batches that it will make. Nothing is run to learn it."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from seqcheck.case import Layout
+from seqcheck.policy import Policy
+from seqcheck.properties.rule import Violation
+
+
+def layout_of(trainer: Any) -> Layout:
+    accelerator = trainer.accelerator
+    config = getattr(accelerator, "parallelism_config", None)
+    tp, cp, sp = (getattr(config, f"{axis}_size", None) or 1 for axis in ("tp", "cp", "sp"))
+    return Layout(dp=max(accelerator.num_processes // (tp * cp * sp), 1), tp=tp, cp=cp, sp=sp)
+
+
+def tokenizer_of(trainer: Any) -> Any:
+    processor = getattr(trainer, "processing_class", None)
+    return getattr(processor, "tokenizer", processor)
+
+
+def collator_library(trainer: Any) -> str:
+    return type(trainer.data_collator).__module__.partition(".")[0]
+
+
+def policy_of(trainer: Any) -> Policy:
+    """A config's limits are promises only where TRL's own preparation and collator keep them."""
+    args = trainer.args
+    strategy = getattr(args, "packing", False) and getattr(args, "packing_strategy", "wrapped")
+    stock = collator_library(trainer) == "trl"
+    skips = (getattr(args, "dataset_kwargs", None) or {}).get("skip_prepare_dataset")
+    multiple = getattr(trainer.data_collator, "pad_to_multiple_of", None) if stock else None
+    return Policy(
+        max_length=getattr(args, "max_length", None) if stock and not skips else None,
+        truncation_mode="keep_start"
+        if strategy
+        else getattr(args, "truncation_mode", "keep_start"),
+        overflow="split" if strategy == "bfd_split" else "cut",
+        pad_to_multiple_of=multiple,
+        cross_documents=strategy == "wrapped",
+    )
+
+
+def sharded_twice(loader: Any) -> Iterator[Violation]:
+    """Accelerate's `prepare` deals out the batches of a sampler that has dealt them already."""
+    shares = []
+    layer = getattr(loader, "dl", loader)  # Ulysses wraps the loader
+    while layer is not None:
+        ranks = getattr(layer, "num_processes", None) or getattr(layer, "num_replicas", None)
+        if isinstance(ranks, int) and ranks > 1 and not hasattr(layer, "collate_fn"):
+            shares.append(ranks)
+        inner = getattr(layer, "batch_sampler", None)
+        layer = getattr(layer, "sampler", None) if inner is None else inner
+    if len(shares) > 1:
+        yield Violation(
+            "sharded twice",
+            f"The loader's sampler keeps 1/{shares[1]} of the data for this rank, and Accelerate "
+            f"then keeps 1/{shares[0]} of that. The rest is trained on by no rank. Use a sampler "
+            "that is not distributed, or do not prepare the loader.",
+        )
