@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 SEEDS ?= 0
 
-.PHONY: setup test lint matrix faults grid bench
+.PHONY: setup test long lint matrix faults grid bench
 
 setup: .venv/.installed
 
@@ -15,6 +15,9 @@ setup: .venv/.installed
 
 test: setup
 	$(BIN)/pytest
+
+long: setup
+	$(BIN)/pytest -m long
 
 lint: setup
 	$(BIN)/ruff check .

@@ -5,7 +5,7 @@ import traceback
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -121,6 +121,20 @@ def short_path(filename: str) -> str:
     return str(path.relative_to(packages[-1].parent)) if packages else path.name
 
 
+class Tolerance(NamedTuple):
+    """How far rounding alone may move a logit, and the loss or gradient as a share of itself."""
+
+    logits: float
+    gradient: float
+
+
+FULL_PRECISION = Tolerance(1e-3, 1e-3)
+"""Noise is near 1e-6 for logits and 1e-5 for gradients read off an SGD step. One target
+miscounted among 200 moves the gradient by 5e-3."""
+HALF_PRECISION = Tolerance(0.6, 0.15)
+"""In bf16 the tiny model's noise reaches a third of these. A leak moves logits by 2 or more."""
+
+
 @dataclass(frozen=True, kw_only=True)
 class Step:
     """One optimizer step, measured against each of its documents run alone."""
@@ -136,6 +150,7 @@ class Step:
     """The factor on each example's due share that best explains the gradient."""
     unexplained: float = 0.0
     """The gradient error that those factors leave."""
+    tolerance: Tolerance = FULL_PRECISION
 
 
 Cut = Literal["contiguous", "zigzag", "per_document", "any"]
@@ -155,6 +170,31 @@ class Sharding:
     """For each model input, which of `first`, `last` and `mtp` its pipeline stage is."""
 
 
+@dataclass(frozen=True, kw_only=True)
+class Pass:
+    """What one rank's loader yielded in one epoch, as the examples' indices."""
+
+    batches: tuple[tuple[int, ...], ...]
+    promised: int | None = None
+    """The loader's `len()`, if it has one."""
+    epoch: int = 0
+    seed: int = 0
+    rerun: bool = False
+    """The loader was built again, as a second run of the job would build it."""
+    skipped: int | None = None
+    """The run was resumed in this epoch, after so many batches."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Loading:
+    """One rank's passes over a loader. Every rank makes the same passes, in the same order."""
+
+    passes: list[Pass]
+    step_size: int
+    """The examples that all ranks together take at a time. A tail is fewer than this."""
+    shuffles: bool = False
+
+
 @dataclass(kw_only=True)
 class Observation:
     """One rank's record of one case."""
@@ -165,6 +205,7 @@ class Observation:
     model_input: list[Snapshot] = field(default_factory=list)
     """The real arguments of each forward call. On a sharded layout, this rank's shards."""
     sharding: Sharding | None = None
+    loading: Loading | None = None
     steps: list[Step] = field(default_factory=list)
     collectives: int = 0
     crash: Crash | None = None

@@ -26,6 +26,8 @@ class Option:
     """It must change no meaning, so it is judged by comparison with a run without it."""
     unusual: bool = False
     """Only custom code would set it, so what it breaks is an unchecked precondition: a warning."""
+    at_load: bool = False
+    """It is read when the target is loaded, so one search cannot vary it."""
 
     @property
     def default(self) -> Value:
@@ -88,6 +90,12 @@ class Spec:
     """Its ranks never talk to each other, so one process can play them in turn."""
     needs_ranks: bool = False
     """It needs torch.distributed, even on one rank."""
+    needs_worker: bool = False
+    """It sets global state, so it is kept out of the user's own process where it can be."""
+    uses_device: bool = False
+    """On one rank too, it runs on the GPU if it is given one."""
+    samples: int = 0
+    """It only deals examples out, so a case is up to this many, and their lengths do not matter."""
     fresh_ranks: bool = False
     """A case leaves global state behind, so each needs newly forked ranks."""
     calls: tuple[Call, ...] = ()

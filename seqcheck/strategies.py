@@ -130,6 +130,7 @@ def for_target(spec: Spec, template: Case, fixed: Mapping[str, Value]) -> st.Sea
     values = {option.name: _value(option) for option in spec.options if option.name not in fixed}
     kinds = st.sampled_from(spec.kinds)
     counts = st.sampled_from((2, 1, 2, 3, 3, 4, 5, 6, 7, 8))
+    samples = st.sampled_from((8, *range(1, min(spec.samples, 8)), *range(1, spec.samples + 1)))
     rarely = st.sampled_from((False,) * 11 + (True,))
 
     @st.composite
@@ -142,6 +143,8 @@ def for_target(spec: Spec, template: Case, fixed: Mapping[str, Value]) -> st.Sea
             near = (max(limit - 1, 1), limit, limit + 1, limit + 3, 2 * limit + 1)
         example = _examples(kind, (2, 1, 3, 2, 3, 4, 5, 6, 7, 8, 11, *near))
         examples = [draw(example) for _ in range(draw(counts))]
+        if spec.samples:
+            examples = [Example(completion=1, copies=draw(samples))]
         if spec.fills:
             sizes = (options[name] for name in spec.fills)
             examples = _stretched(

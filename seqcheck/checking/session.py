@@ -1,17 +1,17 @@
 """Opens a runner for a job: in this process, in a worker, or on ranks."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
-from seqcheck.case import Layout
+from seqcheck.case import Layout, Value
 from seqcheck.environments.pins import imported_by
 from seqcheck.errors import CannotCheck, unknown
 from seqcheck.ranks.local import Local, contained
 from seqcheck.search.trials import Runner
 from seqcheck.targets import catalogue
-from seqcheck.targets.driver import Job
+from seqcheck.targets.driver import Job, uses_deepspeed
 from seqcheck.targets.user.loading import (
     address_of,
     as_target,
@@ -40,11 +40,15 @@ class Subject:
         self.name, self.importable = (given, True) if isinstance(given, str) else address_of(given)
         self.built_in = catalogue.built_in(self.name)
 
-    def libraries(self, layout: Layout) -> tuple[str, ...]:
+    def libraries(
+        self, layout: Layout, settings: Mapping[str, Value] | None = None
+    ) -> tuple[str, ...]:
         if self.built_in:
-            return self.built_in.needs(layout)
+            return self.built_in.needs(layout, settings)
         place = self.name.rpartition(":")[0]
-        return imported_by(Path(place)) if is_file(place) else ()
+        imported = imported_by(Path(place)) if is_file(place) else ()
+        trains = "accelerate" in imported and uses_deepspeed(layout, settings or {})
+        return (*imported, *["deepspeed"] * (trains and "deepspeed" not in imported))
 
 
 class Session:
@@ -86,7 +90,7 @@ class Session:
         if subject.built_in:
             catalogue.check_layout(subject.built_in, job.layout)
             if not pins and not job.settings.keys() & subject.built_in.code_settings:
-                catalogue.require_libraries(subject.built_in, job.layout)
+                catalogue.require_libraries(subject.built_in, job.layout, job.settings)
         # Trainer libraries set global state, so they never run in the user's own process.
         if not (pins or launcher or (subject.built_in and subject.built_in.libraries)):
             with contained(self.deadline):
@@ -95,13 +99,13 @@ class Session:
                     if subject.built_in
                     else user_driver(self._code(subject), job)
                 )
-            if not driver.spec.needs_ranks:
+            if not (driver.spec.needs_ranks or (driver.spec.needs_worker and subject.importable)):
                 yield Local(driver, self.deadline)
                 return
         from seqcheck.ranks.world import World
 
         try:
-            launch = self._launched(subject, job.layout, pins, launcher)
+            launch = self._launched(subject, job.layout, pins, launcher, job.settings)
             self.progress(f"loading {job.target}", 0, 0)
             world = World(launch, job, launcher=launcher, deadline=self.deadline)
             yield world
@@ -117,7 +121,12 @@ class Session:
         return subject.code
 
     def _launched(
-        self, subject: Subject, layout: Layout, pins: tuple[str, ...], launcher: str | None
+        self,
+        subject: Subject,
+        layout: Layout,
+        pins: tuple[str, ...],
+        launcher: str | None,
+        settings: Mapping[str, Value] | None = None,
     ) -> "Launch":
         from seqcheck.environments.building import environment
         from seqcheck.ranks.launch import Launch
@@ -128,7 +137,7 @@ class Session:
                 "Define it at the top level of a file, and pass it as 'file.py:name'."
             )
         place = environment(
-            pins, subject.libraries(layout), lambda doing: self.progress(doing, 0, 0)
+            pins, subject.libraries(layout, settings), lambda doing: self.progress(doing, 0, 0)
         )
         ranks = layout.world_size if launcher == "torchrun" else None
         # A host keeps what it has imported and patched, so only like jobs may share one.

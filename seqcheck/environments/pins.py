@@ -62,7 +62,10 @@ def imported_by(file: Path) -> tuple[str, ...]:
     """The family's libraries that a user's file imports, read without running it."""
     names: set[str] = set()
     with suppress(OSError, SyntaxError, ValueError):
-        for node in ast.walk(ast.parse(file.read_bytes())):
+        text = file.read_bytes()
+        if b"Trainer" in text:  # seqcheck drives one with these.
+            names |= {"transformers", "accelerate", "datasets"}
+        for node in ast.walk(ast.parse(text)):
             if isinstance(node, ast.Import):
                 names |= {alias.name.partition(".")[0] for alias in node.names}
             elif isinstance(node, ast.ImportFrom) and node.module and not node.level:

@@ -56,7 +56,7 @@ class Cell:
     target: str | None = None
     replays: str | None = None
     """An earlier cell. The witnesses of its expected findings are run in place of a search."""
-    kind: Literal["sft", "preference", "sharder", "get_batch"] | None = None
+    kind: Literal["sft", "preference", "sharder", "get_batch", "trainer"] | None = None
     settings: dict[str, Value] = field(default_factory=dict)
     each: tuple[dict[str, list[Value]], ...] = ()
     """Tables of options and their values. Every combination within each table is checked."""

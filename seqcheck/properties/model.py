@@ -11,10 +11,6 @@ from seqcheck.result import Line
 from seqcheck.trace.run import Run
 from seqcheck.trace.table import window
 
-# In fp32, noise is near 1e-6 for logits and 1e-5 for gradients read off an SGD step. One target
-# miscounted among 200 moves the gradient by 5e-3.
-TOLERANCE = 1e-3
-
 
 def _steps(run: Run) -> list[Step]:
     return [step for observation in run.observations for step in observation.steps]
@@ -33,10 +29,10 @@ def documents_isolated(run: Run) -> Iterator[Violation]:
         leaking = [
             (name, errors)
             for name, errors in zip(step.documents, step.logit_errors, strict=True)
-            if not (errors <= TOLERANCE).all()
+            if not (errors <= step.tolerance.logits).all()
         ]
         for name, errors in leaking[:1]:
-            offset = int(np.argmin(errors <= TOLERANCE))
+            offset = int(np.argmin(errors <= step.tolerance.logits))
             shown = window(len(errors), offset)
             table = (
                 Line(label="offset", cells=tuple(map(str, shown))),
@@ -65,20 +61,21 @@ def gradient_matches(run: Run) -> Iterator[Violation]:
     for number, step in enumerate(_steps(run), start=1):
         if step.gradient_error is None or step.expected_loss is None:
             continue
+        tolerance = step.tolerance.gradient
         loss = (
             ""
             if step.loss is None
             else f" The loss is {step.loss:.4f}, and should be {step.expected_loss:.4f}."
         )
-        if step.gradient_error <= TOLERANCE:
+        if step.gradient_error <= tolerance:
             if step.loss is not None and not isclose(
-                step.loss, step.expected_loss, rel_tol=TOLERANCE, abs_tol=2e-4
+                step.loss, step.expected_loss, rel_tol=tolerance, abs_tol=2e-4
             ):
                 yield Violation("logged loss", f"In step {number} the gradient is right.{loss}")
             continue
         message = f"In step {number} the gradient is off by {step.gradient_error:.1%}.{loss}"
-        wrong = {name: w for name, w in step.weights.items() if abs(w - 1) > TOLERANCE}
-        if step.unexplained <= TOLERANCE and wrong:
+        wrong = {name: w for name, w in step.weights.items() if abs(w - 1) > tolerance}
+        if step.unexplained <= tolerance and wrong:
             names = list(step.weights)[:8]
             table = (
                 Line(
@@ -91,7 +88,7 @@ def gradient_matches(run: Run) -> Iterator[Violation]:
                     marks=tuple(i for i, n in enumerate(names) if n in wrong),
                 ),
             )
-            uniform = np.ptp(list(step.weights.values())) <= 10 * TOLERANCE
+            uniform = np.ptp(list(step.weights.values())) <= 10 * tolerance
             which = ", ".join(list(wrong)[:8])
             yield Violation(
                 "rescaled" if uniform else "misweighted", f"{message} Misweighted: {which}.", table

@@ -2,9 +2,10 @@
 
 import importlib
 import pkgutil
+from collections.abc import Mapping
 from functools import cache
 
-from seqcheck.case import Layout
+from seqcheck.case import Layout, Value
 from seqcheck.errors import CannotCheck, unknown
 from seqcheck.targets import builtin
 from seqcheck.targets.driver import BuiltIn, Driver, Job, versions
@@ -32,12 +33,14 @@ def built_in(name: str) -> BuiltIn | None:
     return built_ins()[name]
 
 
-def missing_libraries(target: BuiltIn, layout: Layout) -> list[str]:
-    return [name for name in target.needs(layout) if not versions(name)]
+def missing_libraries(
+    target: BuiltIn, layout: Layout, settings: Mapping[str, Value] | None = None
+) -> list[str]:
+    return [name for name in target.needs(layout, settings) if not versions(name)]
 
 
-def require_libraries(target: BuiltIn, layout: Layout) -> None:
-    if missing := missing_libraries(target, layout):
+def require_libraries(target: BuiltIn, layout: Layout, settings: Mapping[str, Value]) -> None:
+    if missing := missing_libraries(target, layout, settings):
         extra = "deepspeed" if missing == ["deepspeed"] else target.extra
         raise CannotCheck(
             f"{target.name} needs {', '.join(missing)}, which is not installed. Install seqcheck "

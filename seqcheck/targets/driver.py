@@ -1,6 +1,7 @@
 """What the search needs of a target, and what a target is told."""
 
-from collections.abc import Callable, Iterator
+import errno
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from importlib import metadata
@@ -9,7 +10,7 @@ from typing import Protocol
 from packaging.version import Version
 
 from seqcheck.case import Case, Layout, Value
-from seqcheck.errors import CannotCheck
+from seqcheck.errors import CannotCheck, SetupFailed
 from seqcheck.observation import Crash, Observation
 from seqcheck.options import Spec
 
@@ -39,8 +40,8 @@ class BuiltIn:
     load: Callable[[Job], Driver]
     libraries: tuple[str, ...] = ()
     """The distributions that it imports."""
-    sp_libraries: tuple[str, ...] = ()
-    """Those that it imports as well under Ulysses."""
+    runs_deepspeed: bool = False
+    """It imports DeepSpeed as well, under Ulysses or a ZeRO engine."""
     extra: str = "hf"
     """The extra of seqcheck that installs them."""
     layouts: tuple[Layout, ...] = (Layout(),)
@@ -49,8 +50,13 @@ class BuiltIn:
     code_settings: tuple[str, ...] = ()
     """Settings that name code to import in place of the libraries. No stored file may give them."""
 
-    def needs(self, layout: Layout) -> tuple[str, ...]:
-        return self.libraries + (self.sp_libraries if layout.sp > 1 else ())
+    def needs(self, layout: Layout, settings: Mapping[str, Value] | None = None) -> tuple[str, ...]:
+        extra = self.runs_deepspeed and uses_deepspeed(layout, settings or {})
+        return self.libraries + ("deepspeed",) * extra
+
+
+def uses_deepspeed(layout: Layout, settings: Mapping[str, Value]) -> bool:
+    return layout.sp > 1 or str(settings.get("engine")).startswith("zero")
 
 
 def versions(*distributions: str) -> dict[str, str]:
@@ -77,4 +83,6 @@ def watching(observation: Observation, *, building: bool = False) -> Iterator[No
     except CannotCheck:
         raise
     except (Exception, SystemExit) as error:
+        if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT):
+            raise SetupFailed(f"The disk is full, so nothing can be judged: {error}.") from None
         observation.crash = Crash.of(error, building=building)

@@ -1,11 +1,12 @@
 """Everything that is replaced so that GPU libraries run on CPU ranks.
 
 A stand-in replaces device plumbing and never the code under test. Each has a description,
-which every result that relied on it carries.
+which every result that relied on it carries. On a GPU none is put in force.
 """
 
 import builtins
 import linecache
+import os
 import sys
 import typing
 from functools import cache
@@ -15,10 +16,61 @@ from types import SimpleNamespace
 from typing import Any
 from unittest.mock import MagicMock
 
-from seqcheck.errors import CannotCheck
+from seqcheck.errors import CannotCheck, Unsupported
+from seqcheck.targets import device
 
 FLASH_ATTENTION = "for flat batches the model claims to have flash attention, and is not run"
 NO_TRITON = "trl 1.15 trains only with Triton, so its batches are collated and no model is run"
+MESH = "Accelerate is told that the CPU ranks are GPUs on gloo, as it gives CPUs no device mesh"
+SDPA_FOR_FLASH = "sdpa takes the place of the flash attention that the Accelerate config names"
+BF16 = "transformers is told that the CPU ranks are GPUs that have bf16"
+
+
+def claim_bf16() -> None:
+    from transformers import training_args
+
+    training_args.is_torch_bf16_gpu_available = lambda: True
+
+
+def claim_gpus() -> None:
+    """See MESH. It lasts as long as the process, so only a rank calls it."""
+    from accelerate import DistributedType, PartialState
+
+    PartialState._prepare_backend = lambda *_, **__: ("gloo", DistributedType.MULTI_GPU)
+    os.environ.update(ACCELERATE_TORCH_DEVICE="cpu", ACCELERATE_BYPASS_DEVICE_MAP="true")
+
+
+@cache
+def for_ring_attention() -> tuple[str, ...]:
+    """torch's CP knows the GPU attention kernels. Give the CPU's to the same ring."""
+    if not device.on_cpu():
+        return ()
+    import torch
+    from torch.distributed.tensor import DTensor, Shard
+
+    try:
+        from torch.distributed.tensor.experimental._context_parallel import _attention as ring
+
+        handlers = ring.custom_ops
+    except (ImportError, AttributeError):
+        raise Unsupported(f"CP cannot be run on CPU with torch {torch.__version__}.") from None
+    kernel = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu.default
+    backward = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward.default
+
+    def handle(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, ...]:
+        mesh, names = args[0].device_mesh, [argument.name for argument in op._schema.arguments]
+        given = dict(zip(names, args, strict=False)) | kwargs
+        local = {k: v._local_tensor if isinstance(v, DTensor) else v for k, v in given.items()}
+        if op is kernel:
+            results = ring._templated_ring_attention(mesh.get_group(), 2, op, **local)
+        else:
+            results = ring._templated_ring_attention_backward(
+                mesh.get_group(), 2, op, grad_out_name="grad_out", **local
+            )
+        return tuple(DTensor.from_local(r, mesh, [Shard(2)], run_check=False) for r in results)
+
+    handlers.update({kernel: handle, backward: handle})
+    return ("torch's ring attention calls the CPU's attention kernel, in place of a GPU's",)
 
 
 def claim_flash_attention(model: Any) -> None:
@@ -27,12 +79,22 @@ def claim_flash_attention(model: Any) -> None:
 
 @cache
 def for_deepspeed() -> tuple[str, ...]:
+    if not device.on_cpu():
+        return ()
     import deepspeed
-    import torch.distributed as dist
-    from deepspeed.runtime.sequence_parallel import ulysses_sp
 
     # Building it takes minutes, and an interrupted build leaves a lock that hangs later runs.
     deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
+    return ("DeepSpeed's shared-memory collectives are off, so gloo moves all data",)
+
+
+@cache
+def for_ulysses() -> tuple[str, ...]:
+    if not device.on_cpu():
+        return ()
+    import torch
+    import torch.distributed as dist
+    from deepspeed.runtime.sequence_parallel import ulysses_sp
 
     def all_gather(outputs: list[Any], tensor: Any, group: Any = None, **_: Any) -> None:
         for index, output in enumerate(outputs):
@@ -41,11 +103,18 @@ def for_deepspeed() -> tuple[str, ...]:
                 output.copy_(tensor.reshape(output.shape))
             dist.broadcast(output, source, group=group)
 
+    def copied(adapter: Any) -> dict[str, Any]:
+        batch = next_batch(adapter)
+        return {k: v.contiguous() if torch.is_tensor(v) else v for k, v in batch.items()}
+
     ulysses_sp.dist = _Patched(ulysses_sp.dist, all_gather=all_gather)
+    next_batch = ulysses_sp.UlyssesSPDataLoaderAdapter.__next__
+    ulysses_sp.UlyssesSPDataLoaderAdapter.__next__ = copied
     return (
-        "DeepSpeed's shared-memory collectives are off, so gloo moves all data",
+        *for_deepspeed(),
         "the Ulysses adapter's all_gather is a broadcast from each rank, since gloo takes no "
         "uneven lengths",
+        "its shards are made contiguous, as the copy from a GPU makes them",
     )
 
 
@@ -66,6 +135,8 @@ def for_megatron() -> tuple[str, ...]:
 
     if not hasattr(typing, "override"):  # used from 0.17.1, and new in Python 3.12
         typing.override = lambda method: method  # type: ignore[attr-defined]
+    if not device.on_cpu():
+        return ()
     torch.cuda.current_device = lambda: "cpu"
     torch.cuda.synchronize = lambda *_, **__: None
     torch.Tensor.cuda = lambda tensor, *_, **__: tensor
@@ -100,6 +171,8 @@ def for_thd_cut() -> tuple[str, ...]:
 
     if getattr(utils, "tex", None) is not None:
         return ()
+    if not device.on_cpu():
+        raise Unsupported("On a GPU, Megatron's CP cut needs TransformerEngine. Install it.")
     utils.tex = SimpleNamespace(thd_get_partitioned_indices=thd_indices)
     utils.is_te_min_version = lambda *_, **__: True
     return ("TransformerEngine's THD index is seqcheck's own, so that kernel itself is not tested",)

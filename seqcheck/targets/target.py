@@ -9,16 +9,16 @@ from seqcheck.errors import unknown
 from seqcheck.observation import Cut
 from seqcheck.policy import Policy
 
-KINDS = ("sft", "preference", "sharder", "get_batch")
+KINDS = ("sft", "preference", "sharder", "get_batch", "trainer")
 
 
 @dataclass(frozen=True)
 class Target:
-    """Wraps a collator, a sharder or a distributed `get_batch`. Plain callables need no wrapper."""
+    """Wraps a collator, a sharder, a `get_batch` or a trainer. Plain callables need no wrapper."""
 
     function: Callable[..., Any]
     _: KW_ONLY
-    kind: Literal["sft", "preference", "sharder", "get_batch"] = "sft"
+    kind: Literal["sft", "preference", "sharder", "get_batch", "trainer"] = "sft"
     options: Mapping[str, Sequence[Value]] = field(default_factory=dict)
     """More parameters to vary, each with its values. The first is the default."""
     policy: Policy = field(default_factory=Policy)

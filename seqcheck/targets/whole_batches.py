@@ -39,6 +39,13 @@ def whole_batch(
     return batch
 
 
+def model_inputs(rows: list[Row], multiple: int, *, packed: bool, shifted: bool = False) -> Batch:
+    """Only the per-token fields that a transformers model takes."""
+    batch = whole_batch(rows, multiple, packed=packed)
+    batch = {key: batch[key] for key in ("input_ids", "labels", "position_ids")}
+    return reference.shift_labels(batch) if shifted else batch
+
+
 def megatron_style(batch: Batch) -> Batch:
     """`tokens`, shifted `labels` and a `loss_mask`, with boundaries as [1, n] and [1] arrays."""
     batch = reference.shift_labels(batch)

@@ -7,6 +7,7 @@ from seqcheck.case import Case
 from seqcheck.observation import Crash, Observation
 from seqcheck.trace import shards
 from seqcheck.trace.batch import Batch
+from seqcheck.trace.epochs import Epoch, epochs
 from seqcheck.trace.source import Source
 from seqcheck.trace.stage import Stage
 
@@ -15,7 +16,7 @@ class Run:
     def __init__(self, case: Case, observations: Sequence[Observation]) -> None:
         self.case, self.observations = case, observations
         self.policy, self.encoding = observations[0].policy, observations[0].encoding
-        self.sharding = observations[0].sharding
+        self.sharding, self.loading = observations[0].sharding, observations[0].loading
 
     @property
     def crash(self) -> Crash | None:
@@ -52,6 +53,10 @@ class Run:
     @property
     def batches(self) -> list[Batch]:
         return [batch for stage in self.stages for batch in stage.batches]
+
+    @cached_property
+    def epochs(self) -> list[Epoch]:
+        return epochs(self.case.layout, self.observations) if self.loading else []
 
     @cached_property
     def divisions(self) -> list[shards.Division]:

@@ -7,6 +7,7 @@ from seqcheck.observation import Encoding, Observation
 from seqcheck.options import Option, flag
 from seqcheck.policy import Policy
 from seqcheck.targets.driver import BuiltIn, Job, at_least
+from seqcheck.targets.hf.engines import cut_multiple, pad_multiple_for
 from seqcheck.trace.rows import Row, token_rows
 from seqcheck.trace.source import Source
 from seqcheck.trace.vocabulary import EOS, IGNORE
@@ -15,21 +16,25 @@ FLAT = ("flattening",)
 
 
 class Trainer:
-    def __init__(self, job: Job) -> None:
-        from transformers import Trainer  # noqa: F401
+    def __init__(self, job: Job, trainer: Any = None) -> None:
+        import transformers
 
         from seqcheck.targets.hf.training import trainer_spec
 
+        self.trainer = trainer or transformers.Trainer
+        multiple = Option(
+            "pad_to_multiple_of", (None, 4), size=True, needs={"collator": ("seq2seq",)}
+        )
         self.spec = trainer_spec(
-            job.layout,
+            job,
             Option("collator", ("seq2seq", "flattening")),
-            flag("all_ones_mask", collator=FLAT),
+            flag("all_ones_mask", collator=FLAT) if cut_multiple(job.layout) == 1 else None,
             flag("use_cache"),
             flag("first_label_live"),
             Option("model_takes_loss_kwargs", (True, False))
             if at_least("transformers", "4.46.0")
             else None,
-            Option("pad_to_multiple_of", (None, 4), size=True, needs={"collator": ("seq2seq",)}),
+            multiple if cut_multiple(job.layout) == 1 else pad_multiple_for(job.layout),
         )
 
     def observe(self, case: Case, rank: int = 0) -> Observation:
@@ -59,22 +64,44 @@ class Trainer:
                 collator = transformers.DataCollatorForSeq2Seq(
                     parts.tokenizer, pad_to_multiple_of=values["pad_to_multiple_of"]
                 )
+            if cut_multiple(case.layout) > 1:
+                collator = _ready_to_cut(collator, values["pad_to_multiple_of"], parts.tokenizer)
             if not counts_tokens:
                 _refuse_loss_kwargs(parts.model)
             parts.model.config.use_cache = values["use_cache"]
-            return transformers.Trainer(
+            return self.trainer(
                 model=parts.model,
                 args=configured(
                     transformers.TrainingArguments, parts, use_cache=values["use_cache"]
                 ),
                 train_dataset=parts.dataset,
-                data_collator=_with_mask(collator) if values["all_ones_mask"] else collator,
+                data_collator=_with_mask(collator) if values.get("all_ones_mask") else collator,
             )
 
         seen = Observation(
             policy=policy.declaring(case.declared), encoding=Encoding(eos_token_id=EOS)
         )
         return train(seen, case, values, rows, build, objective=alone.cross_entropy)
+
+
+def _ready_to_cut(collator: Any, multiple: int, tokenizer: Any) -> Any:
+    """A cut is documented to need positions and a width that it divides. Each of these collators
+    gives only one of the two."""
+    import torch
+
+    def collate(rows: list[Row]) -> Any:
+        batch = dict(collator(rows))
+        count, width = batch["input_ids"].shape
+        batch.setdefault("position_ids", torch.arange(width).repeat(count, 1))
+        more = torch.arange(1, 1 + -width % multiple).repeat(count, 1)
+        filler = {
+            "input_ids": torch.full_like(more, tokenizer.pad_token_id),
+            "labels": torch.full_like(more, IGNORE),
+            "position_ids": batch["position_ids"][:, -1:] + more,
+        }
+        return batch | {key: torch.cat([batch[key], tail], 1) for key, tail in filler.items()}
+
+    return collate
 
 
 def _with_mask(collator: Any) -> Any:
@@ -109,5 +136,6 @@ TARGET = BuiltIn(
     summary="Trainer: isolation of packed documents, and loss across accumulation",
     load=Trainer,
     libraries=("transformers", "accelerate", "datasets"),
-    axes=("dp",),
+    runs_deepspeed=True,
+    axes=("dp", "tp", "cp", "sp"),
 )

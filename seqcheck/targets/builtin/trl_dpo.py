@@ -19,16 +19,17 @@ BETA = 0.1
 
 
 class Dpo:
-    def __init__(self, job: Job) -> None:
-        from trl import DPOConfig, DPOTrainer  # noqa: F401
+    def __init__(self, job: Job, trainer: Any = None) -> None:
+        from trl import DPOConfig, DPOTrainer
 
         from seqcheck.targets.hf.training import field_names, trainer_spec
 
+        self.trainer = trainer or DPOTrainer
         self.names = names = field_names(DPOConfig)
         rewritten = at_least("trl", "0.29.0")
         vision = ("vision",) * (rewritten and bool(versions("pillow")))
         self.spec = trainer_spec(
-            job.layout,
+            job,
             Option("format", ("text", "conversational", *vision)),
             options.max_length(DEFAULT_MAX_LENGTH),
             replace(options.TRUNCATION_MODE, needs={"format": ("text", "conversational")}),
@@ -41,14 +42,14 @@ class Dpo:
         )
 
     def observe(self, case: Case, rank: int = 0) -> Observation:
-        from trl import DPOConfig, DPOTrainer
+        from trl import DPOConfig
 
         from seqcheck.targets.hf import alone, tiny
-        from seqcheck.targets.hf.training import Parts, configured, train
+        from seqcheck.targets.hf.training import Parts, configured, new_model, train
 
         values: dict[str, Any] = self.spec.values(case)
         vision = values["format"] == "vision"
-        head = "LlavaForConditionalGeneration" if vision else "LlamaForCausalLM"
+        head = "LlavaForConditionalGeneration" if vision else tiny.CAUSAL
         policy = Policy(
             max_length=values["max_length"],
             truncation_mode=values["truncation_mode"],
@@ -76,9 +77,9 @@ class Dpo:
 
         def build(parts: Parts) -> Any:
             own = {name: value for name, value in values.items() if name in self.names}
-            return DPOTrainer(
+            return self.trainer(
                 model=parts.model,
-                ref_model=tiny.model(head, values["attn_implementation"]),
+                ref_model=new_model(case, values, head),
                 args=configured(DPOConfig, parts, beta=BETA, max_prompt_length=None, **own),
                 train_dataset=parts.dataset,
                 processing_class=tiny.image_processor(parts.tokenizer)
@@ -87,10 +88,10 @@ class Dpo:
             )
 
         seen = Observation(policy=policy.declaring(case.declared), encoding=encoding)
-        objective = alone.dpo(tiny.model(attention="eager"), BETA)
+        objective = alone.dpo(new_model(case, values, attention="eager"), BETA)
         train(seen, case, values, rows, build, objective=objective, head=head, collate_only=vision)
-        if values.get("padding_free"):
-            seen.steps = []  # It is documented to need flash attention, which the CPU lacks.
+        if values.get("padding_free") and "flash" not in values["attn_implementation"]:
+            seen.steps = []  # It is documented to need flash attention.
         if not (seen.model_input or vision or at_least("trl", "1.0.0")):
             # These releases cut in the forward pass, which a case too large for the model lacks.
             seen.policy = replace(seen.policy, truncation_mode="any")
@@ -102,5 +103,6 @@ TARGET = BuiltIn(
     summary="DPOTrainer: pairs of text or with images, truncation and loss",
     load=Dpo,
     libraries=TRL_LIBRARIES,
+    runs_deepspeed=True,
     axes=("dp",),
 )

@@ -30,7 +30,7 @@ class Kto:
             # These keep a place for a start and an end token, and half the limit for the prompt.
             limits = replace(limits, choices=(DEFAULT_MAX_LENGTH, 6, 8, 12))
         self.spec = trainer_spec(
-            job.layout,
+            job,
             Option("format", ("text", "conversational")),
             limits,
             pad_multiple(self.names, job.layout),

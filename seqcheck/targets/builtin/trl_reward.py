@@ -25,7 +25,7 @@ class Reward:
         self.names = field_names(RewardConfig)
         self.rewritten = at_least("trl", "0.24.0")
         self.spec = trainer_spec(
-            job.layout,
+            job,
             Option("format", ("text", "conversational")),
             options.max_length(DEFAULT_MAX_LENGTH, optional=self.rewritten),
             pad_multiple(self.names, job.layout),

@@ -28,11 +28,12 @@ SPLIT = ("prompt_completion", "conversational_prompt_completion")
 
 
 class Sft:
-    def __init__(self, job: Job) -> None:
-        from trl import SFTConfig, SFTTrainer  # noqa: F401
+    def __init__(self, job: Job, trainer: Any = None) -> None:
+        from trl import SFTConfig, SFTTrainer
 
         from seqcheck.targets.hf.training import field_names, trainer_spec
 
+        self.trainer = trainer or SFTTrainer
         self.names = names = field_names(SFTConfig)
         self.strategies = packing_strategies()
         # Before 0.23.1 flat batches are documented to need flash attention, and get no
@@ -42,7 +43,7 @@ class Sft:
         formats += ["completion_mask"] * ("completion_only_loss" in names)
         formats += ["labels"] * at_least("trl", "0.19.0")
         self.spec = trainer_spec(
-            job.layout,
+            job,
             Option("format", tuple(formats)),
             options.max_length(DEFAULT_MAX_LENGTH, optional=False),
             flag("packing"),
@@ -70,7 +71,7 @@ class Sft:
         )
 
     def observe(self, case: Case, rank: int = 0) -> Observation:
-        from trl import SFTConfig, SFTTrainer
+        from trl import SFTConfig
 
         from seqcheck.targets.hf import alone
         from seqcheck.targets.hf.training import Parts, configured, train
@@ -118,7 +119,7 @@ class Sft:
             if needs_flash:
                 stand_ins.claim_flash_attention(parts.model)
             config = configured(SFTConfig, parts, **own)
-            return SFTTrainer(
+            return self.trainer(
                 model=parts.model,
                 args=config,
                 train_dataset=parts.dataset,
@@ -142,6 +143,6 @@ TARGET = BuiltIn(
     summary="SFTTrainer: tokenising, packing, collation and loss",
     load=Sft,
     libraries=TRL_LIBRARIES,
-    sp_libraries=("deepspeed",),
-    axes=("dp", "sp"),
+    runs_deepspeed=True,
+    axes=("dp", "tp", "cp", "sp"),
 )

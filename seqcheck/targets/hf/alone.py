@@ -8,8 +8,8 @@ import numpy as np
 import torch
 from torch.nn import functional
 
-from seqcheck.observation import Array, Step
-from seqcheck.targets.hf.watch import Forward, Weights, Window
+from seqcheck.observation import Array, Step, Tolerance
+from seqcheck.targets.hf.watch import Forward, Weights, Window, backbone
 from seqcheck.trace.batch import Batch
 from seqcheck.trace.source import Source
 from seqcheck.trace.stage import Stage
@@ -17,7 +17,6 @@ from seqcheck.trace.stage import Stage
 LEARNING_RATE = 1 / 16
 """Of plain SGD, so that a step's gradient can be read off the weights under any engine."""
 _NOTICEABLE = 1e-4
-_LEAK = 1e-2
 
 
 @dataclass
@@ -85,7 +84,11 @@ def dpo(frozen: Any, beta: float) -> Objective:
 
 
 def measure(
-    windows: Sequence[Window], source: Source, model: Any, objective: Objective | None
+    windows: Sequence[Window],
+    source: Source,
+    model: Any,
+    objective: Objective | None,
+    tolerance: Tolerance,
 ) -> Iterator[Step]:
     """`model` is a pristine copy of the trainer's. Its weights are overwritten."""
     forwards = [forward for window in windows for forward in window.forwards]
@@ -97,7 +100,7 @@ def measure(
         batches = [_documents(*next(traced)) for _ in window.forwards]
         if not batches or not all(weight.isfinite().all() for weight in window.before.values()):
             continue
-        model.load_state_dict(window.before)
+        model.load_state_dict(window.before, strict=False)  # tied weights are listed once
         documents = [document for batch in batches for document in batch]
         errors = []
         for document in documents:
@@ -105,9 +108,13 @@ def measure(
             with torch.no_grad():
                 off = _head(model)(document.hidden - torch.from_numpy(document.seen))
             errors.append(off.abs().amax(dim=-1).numpy())
-        step = Step(documents=tuple(d.name for d in documents), logit_errors=tuple(errors))
+        step = Step(
+            documents=tuple(d.name for d in documents),
+            logit_errors=tuple(errors),
+            tolerance=tolerance,
+        )
         # A leak or a foreign token changes the gradient too, and other rules name those.
-        sound = all((off < _LEAK).all() for off in errors) and not any(
+        sound = all((off <= tolerance.logits).all() for off in errors) and not any(
             b.strays.size for b in stage.batches
         )
         shares = objective(batches, source) if objective and sound else None
@@ -132,16 +139,18 @@ def _documents(batch: Batch, forward: Forward) -> list[Document]:
 
 
 def _head(model: Any) -> Any:
-    return model.lm_head if hasattr(model, "lm_head") else model.score
+    return model.score if hasattr(model, "score") else model.get_output_embeddings()
 
 
 def _run(model: Any, document: Document) -> tuple[Any, Any]:
-    hidden = model.model(input_ids=document.tokens[None], use_cache=False)[0][0]
-    if not hasattr(model, "lm_head"):
-        return hidden, None
-    return hidden, functional.cross_entropy(
-        model.lm_head(hidden), document.targets, reduction="sum"
-    )
+    given = {"input_ids": document.tokens[None], "use_cache": False}
+    if hasattr(model, "score"):
+        return backbone(model)(**given)[0][0], None
+    # The whole model runs, since some architectures scale or cap what the head returns.
+    hidden: list[Any] = []
+    with backbone(model).register_forward_hook(lambda *call: hidden.append(call[-1][0][0])):
+        logits = model(**given).logits[0]
+    return hidden[0], functional.cross_entropy(logits, document.targets, reduction="sum")
 
 
 def _with_gradient(step: Step, shares: list[tuple[str, Any]], model: Any, window: Window) -> Step:

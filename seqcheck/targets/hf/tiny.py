@@ -1,11 +1,15 @@
 """A real tokenizer and real models, small enough to build in memory."""
 
 import copy
+import math
 from functools import cache
 from typing import Any
 
+from seqcheck.case import Layout
+from seqcheck.targets.hf import architectures
 from seqcheck.trace.vocabulary import BOS, EOS, IMAGE, PAD, SPECIAL_WORDS, UNK, word
 
+CAUSAL = "LlamaForCausalLM"
 VOCABULARY = 768
 """The model's vocabulary. A case with more tokens than this is judged without a model."""
 
@@ -81,20 +85,29 @@ def config(attention: str = "sdpa", heads: int = 4, **overrides: Any) -> Any:
     )
 
 
-def model(head: str = "LlamaForCausalLM", attention: str = "sdpa", heads: int = 4) -> Any:
+def model(
+    head: str = CAUSAL, attention: str = "sdpa", heads: int = 4, model_type: str = "llama"
+) -> Any:
     """A new copy, with the same weights every time and on every rank."""
-    return copy.deepcopy(_prototype(head, attention, heads))
+    return copy.deepcopy(_prototype(head, attention, heads, model_type))
+
+
+def heads_for(layout: Layout) -> int:
+    """Ulysses and TP deal the attention heads out."""
+    return math.lcm(4, layout.sp * layout.tp)
 
 
 @cache
-def _prototype(head: str, attention: str, heads: int) -> Any:
+def _prototype(head: str, attention: str, heads: int, model_type: str) -> Any:
     import torch
     import transformers
 
     with torch.random.fork_rng(devices=[]):
-        torch.manual_seed(0)
+        torch.default_generator.manual_seed(0)
         if head == "LlavaForConditionalGeneration":
             return getattr(transformers, head)(_vision_config())
+        if head == CAUSAL and model_type != "llama":
+            return architectures.shrunk(model_type, config(attention, heads))
         labels = {"num_labels": 1, "pad_token_id": PAD} if "Classification" in head else {}
         return getattr(transformers, head)(config(attention, heads, **labels))
 

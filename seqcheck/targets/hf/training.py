@@ -1,29 +1,35 @@
 """Runs one case through a real trainer, for an epoch or two, and records all three stages."""
 
+import os
 import sys
 import tempfile
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, fields, replace
 from typing import Any
+from unittest.mock import patch
 
 import datasets
 import torch
 import transformers
 
-from seqcheck.case import Case, Layout
-from seqcheck.errors import SetupFailed
-from seqcheck.observation import Observation, Sharding, Snapshot
-from seqcheck.options import PAD_TOKEN_ID, Option, Spec
-from seqcheck.targets import stand_ins
+from seqcheck.case import Case
+from seqcheck.errors import SetupFailed, Unsupported
+from seqcheck.observation import FULL_PRECISION, HALF_PRECISION, Observation, Snapshot
+from seqcheck.options import PAD_TOKEN_ID, Option, Spec, flag
+from seqcheck.targets import device, stand_ins
 from seqcheck.targets.calls import pad_id
-from seqcheck.targets.driver import at_least, versions, watching
-from seqcheck.targets.hf import alone, distributed, tiny
+from seqcheck.targets.driver import Job, at_least, versions, watching
+from seqcheck.targets.hf import alone, tiny
+from seqcheck.targets.hf.engines import Engine, name_attention, require
+from seqcheck.targets.hf.gathering import gather
 from seqcheck.targets.hf.watch import Watcher
 from seqcheck.trace.rows import Row
 from seqcheck.trace.source import Source
 from seqcheck.trace.vocabulary import EOS, FIRST_TRACED, word
 
 Values = dict[str, Any]
+FLASH = "flash_attention_2"
+_PRECISION = "ACCELERATE_MIXED_PRECISION"
 
 
 @dataclass(frozen=True)
@@ -37,7 +43,7 @@ class Parts:
 
 
 def trainer_spec(
-    layout: Layout,
+    job: Job,
     *own: Option | None,
     streams: bool = True,
     max_examples: int = 60,
@@ -46,33 +52,49 @@ def trainer_spec(
 ) -> Spec:
     """The options of the training loop, after the target's own."""
     _prove_set_up()
-    one_rank = layout.world_size == 1
+    engine = Engine.of(job)
+    tiny.model(model_type=str(job.settings.get("model_type", "llama")))
+    one_rank, on_cpu = not engine.is_distributed, device.on_cpu()
+    attentions = ["sdpa", "sdpa"] + ["eager"] * (job.layout.cp * job.layout.sp == 1)
+    if not on_cpu and job.layout.cp == 1 and transformers.utils.is_flash_attn_2_available():
+        attentions += [FLASH, FLASH]
     loop = (
-        Option(
-            "per_device_train_batch_size",
-            (2, 1, 3, 8) if one_rank else (1, 2, 3),
-            size=True,
-        ),
+        Option("per_device_train_batch_size", (2, 1, 3, 8) if one_rank else (1, 2, 3), size=True),
         Option("gradient_accumulation_steps", (1, 2, 3), size=True),
         Option("num_train_epochs", (1, 1, 1, 2), size=True),
-        Option("attn_implementation", ("sdpa", "sdpa", "eager") if layout.sp == 1 else ("sdpa",)),
+        Option("attn_implementation", tuple(attentions) if attentions[2:] else ("sdpa",)),
         Option("streaming", (False, False, False, True) if streams and one_rank else (False,)),
         PAD_TOKEN_ID,
+        flag("with_parallelism_config") if one_rank and at_least("accelerate", "1.10.0") else None,
+        Option("bf16", (False,) if on_cpu else (False, True), open=True),
+        Option("model_type", ("llama",), open=True, at_load=True),
     )
     spec = Spec(
-        options=(*filter(None, own), *loop),
+        options=tuple(filter(None, (*own, *loop))),
         groups=("batch", "tokens", "model", "contract"),
         max_examples=max_examples,
         slow=True,
+        needs_worker=True,
         stand_ins=(*described, *[stand_ins.NO_TRITON] * _needs_triton()),
         versions=versions("trl", "transformers", "accelerate", "datasets", "torch"),
         **details,
     )
-    return spec if one_rank else distributed.spec_for(spec, layout)
+    if job.layout.sp > 1:
+        require("Ulysses", "transformers", "5.0.0")
+    if job.layout.cp > 1 or job.layout.tp > 1:
+        require("CP or TP in a trainer", "transformers", "4.56.0")
+    if job.layout.cp > 1 and job.layout.tp > 1:
+        raise Unsupported("transformers gives a model that it splits over TP no CP axis.")
+    if not one_rank:
+        spec = replace(spec, max_examples=30, longest=0, empty_rows=False)
+    if not one_rank and on_cpu and _is_half(job.settings):
+        spec = replace(spec, stand_ins=(*spec.stand_ins, stand_ins.BF16))
+    return engine.added_to(spec)
 
 
 def _needs_triton() -> bool:
-    return "trl" in sys.modules and at_least("trl", "1.15.0") and not at_least("trl", "1.16.0")
+    in_use = "trl" in sys.modules and device.on_cpu()
+    return in_use and at_least("trl", "1.15.0") and not at_least("trl", "1.16.0")
 
 
 def _prove_set_up() -> None:
@@ -98,6 +120,16 @@ def configured(config: Any, parts: Parts, **own: Any) -> Any:
     return config(**{k: v for k, v in (parts.arguments | own).items() if k in names})
 
 
+def new_model(case: Case, values: Values, head: str = tiny.CAUSAL, attention: str = "") -> Any:
+    """The case's tiny model, whole and on the CPU."""
+    attention = attention or values["attn_implementation"]
+    built = "sdpa" if attention == FLASH else attention  # Flash refuses to be built on the CPU.
+    model = tiny.model(head, built, tiny.heads_for(case.layout), values["model_type"])
+    if attention == FLASH:
+        stand_ins.claim_flash_attention(model)
+    return model
+
+
 def train(
     seen: Observation,
     case: Case,
@@ -106,25 +138,36 @@ def train(
     build: Callable[[Parts], Any],
     *,
     objective: alone.Objective | None = None,
-    head: str = "LlamaForCausalLM",
+    head: str = tiny.CAUSAL,
     collate_only: bool = False,
     snapshot: Callable[[Any], Snapshot] = Snapshot.of,
 ) -> Observation:
     layout, pad = case.layout, pad_id(values, EOS)
+    # Beside TP, transformers shards the model over the DP ranks itself.
+    engine = Engine("ddp" if layout.tp > 1 else values["engine"], layout)
     seen.encoding = replace(seen.encoding, pad_ids=(pad,))
-    if layout.world_size > 1:
+    if engine.is_distributed:
         seen.policy = replace(seen.policy, dp_tail="repeat")
-        distributed.prepare(layout)
+        engine.prepare()
+        if device.on_cpu() and _is_half(values):
+            stand_ins.claim_bf16()
+        name_attention(layout, values["attn_implementation"])
     source = Source(case, seen.encoding, seen.policy)
     size = FIRST_TRACED + case.size + 1
+    fits = max(size, pad) < tiny.VOCABULARY
     dataset = datasets.Dataset.from_list(rows(source))
-    heads = 4 if 4 % layout.sp == 0 else layout.sp
-    with tempfile.TemporaryDirectory() as scratch:
+    with tempfile.TemporaryDirectory() as scratch, patch.dict(os.environ, _launched(values)):
+        model = new_model(case, values, head)
+        if layout.tp > 1:
+            model = _split_over_tp(model, engine, scratch)
         parts = Parts(
-            tiny.model(head, values["attn_implementation"], heads),
-            tiny.tokenizer(pad_token_id=pad, bos=seen.encoding.bos, size=size),
+            model,
+            # Rows that come as ids need no word for each.
+            tiny.tokenizer(
+                pad_token_id=pad, bos=seen.encoding.bos, size=size * seen.encoding.adds_eos
+            ),
             dataset.to_iterable_dataset() if values["streaming"] else dataset,
-            _arguments(values, scratch, layout),
+            _arguments(values, scratch, engine),
         )
         with watching(seen, building=True):
             trainer = build(parts)
@@ -132,25 +175,56 @@ def train(
             return seen
         for printer in (transformers.PrinterCallback, transformers.ProgressCallback):
             trainer.remove_callback(printer)
-        distributed.confirm(trainer, layout)
+        engine.confirm(trainer.accelerator)
+        half = trainer.accelerator.mixed_precision != "no"
         watcher = Watcher(trainer, parts.model, values["num_train_epochs"], snapshot)
         with watching(seen):
-            if collate_only or _needs_triton() or max(size, pad) >= tiny.VOCABULARY:
+            if collate_only or _needs_triton() or not (fits or layout.sp > 1):
                 for _ in trainer.get_train_dataloader():
                     pass
             else:
-                watcher.hook()
+                watcher.hook() if fits else watcher.bypass_model(trainer)
                 trainer.train()
     seen.collated = watcher.collated
     seen.model_input = [forward.arguments for forward in watcher.forwards]
-    if layout.sp > 1 and watcher.windows:
-        seen.sharding = Sharding(cut="contiguous", own_batches=True)
-    if not seen.crash and watcher.windows:
-        windows = distributed.gather(watcher.windows, layout)
-        seen.steps = list(
-            alone.measure(windows, source, tiny.model(head, "eager", heads), objective)
-        )
+    if watcher.windows:
+        seen.sharding = engine.sharding
+    if not seen.crash and watcher.windows and fits:
+        windows, pristine = gather(watcher.windows, layout), new_model(case, values, head, "eager")
+        tolerance = HALF_PRECISION if half else FULL_PRECISION
+        seen.steps = list(alone.measure(windows, source, pristine, objective, tolerance))
     return seen
+
+
+def _launched(values: Values) -> dict[str, str]:
+    """The options that users give through `accelerate launch`. TrainingArguments would refuse
+    a parallelism config beside an old Accelerate."""
+    variables = {}
+    if values.get("with_parallelism_config"):
+        variables["ACCELERATE_USE_PARALLELISM_CONFIG"] = "true"
+    if _is_half(values) or values["attn_implementation"] == FLASH:
+        variables[_PRECISION] = "bf16"
+    return variables
+
+
+def _is_half(values: Mapping[str, Any]) -> bool:
+    """fp16 is run as bf16. Its loss scaler skips the first steps, and a case has no others."""
+    return bool(values.get("bf16")) or os.environ.get(_PRECISION, "no") != "no"
+
+
+def _split_over_tp(model: Any, engine: Engine, scratch: str) -> Any:
+    """transformers splits a model only as it loads one."""
+    layout = engine.layout
+    model.config.save_pretrained(scratch)
+    torch.save(model.state_dict(), f"{scratch}/pytorch_model.bin")
+    config = getattr(getattr(transformers, "distributed", None), "DistributedConfig", None)
+    split: dict[str, Any] = {"tp_plan": "auto", "tp_size": layout.tp}
+    if config and "fsdp_size" in field_names(config):
+        split = {"distributed_config": config(tp_size=layout.tp, fsdp_size=layout.dp)}
+    elif layout.world_size > layout.tp:
+        raise Unsupported("seqcheck runs TP beside DP only where DistributedConfig has fsdp_size.")
+    attention = model.config._attn_implementation
+    return type(model).from_pretrained(scratch, attn_implementation=attention, **split)
 
 
 def _is_empty(dataset: Any) -> bool:
@@ -162,7 +236,7 @@ def _is_empty(dataset: Any) -> bool:
         return False
 
 
-def _arguments(values: Mapping[str, Any], scratch: str, layout: Layout) -> dict[str, Any]:
+def _arguments(values: Mapping[str, Any], scratch: str, engine: Engine) -> dict[str, Any]:
     loop = ("per_device_train_batch_size", "gradient_accumulation_steps", "num_train_epochs")
     return {
         **{name: values[name] for name in loop},
@@ -179,7 +253,11 @@ def _arguments(values: Mapping[str, Any], scratch: str, layout: Layout) -> dict[
         "disable_tqdm": True,
         "gradient_checkpointing": False,
         "dataloader_pin_memory": False,
-        "bf16": False,
+        "bf16": os.environ.get(_PRECISION) == "bf16",
         # With use_cpu, each of several ranks would silently train alone.
-        **({"use_cpu": True} if layout.world_size == 1 else distributed.ARGUMENTS),
+        **(
+            {"ddp_backend": device.backend(), "average_tokens_across_devices": True}
+            if engine.is_distributed
+            else {"use_cpu": device.on_cpu()}
+        ),
     }

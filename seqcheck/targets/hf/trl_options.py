@@ -2,10 +2,10 @@
 
 from typing import Any
 
-from seqcheck import options
 from seqcheck.case import Layout
 from seqcheck.options import Option
 from seqcheck.targets.driver import at_least
+from seqcheck.targets.hf.engines import pad_multiple_for
 
 DEFAULT_MAX_LENGTH = 1024
 
@@ -15,10 +15,7 @@ def if_in(names: set[str], option: Option) -> Option | None:
 
 
 def pad_multiple(names: set[str], layout: Layout) -> Option | None:
-    """Ulysses is documented to need a multiple of its size."""
-    return if_in(
-        names, options.pad_to_multiple_of(layout.sp if layout.sp > 1 else None, step=layout.sp)
-    )
+    return if_in(names, pad_multiple_for(layout))
 
 
 def packing_strategies() -> dict[str, str | None]:

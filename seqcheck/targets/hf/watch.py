@@ -1,6 +1,6 @@
 """Watches a real trainer: what its collator returns, what its model is given, and each step."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -18,6 +18,10 @@ class Forward:
     arguments: Snapshot
     hidden: Array | None = None
     """The last hidden states. Some trainers never compute logits in one piece."""
+
+    @classmethod
+    def of(cls, given: Mapping[str, Any]) -> "Forward":
+        return cls(Snapshot.of({key: value for key, value in given.items() if key in KNOWN_KEYS}))
 
 
 @dataclass
@@ -62,8 +66,17 @@ class Watcher(TrainerCallback):  # type: ignore[misc]
 
     def hook(self) -> None:
         self.model.register_forward_pre_hook(self._called, with_kwargs=True)
-        self.model.model.register_forward_pre_hook(self._entered, with_kwargs=True)
-        self.model.model.norm.register_forward_hook(self._normed)
+        backbone(self.model).register_forward_pre_hook(self._entered, with_kwargs=True)
+        backbone(self.model).register_forward_hook(self._left)
+
+    def bypass_model(self, trainer: Any) -> None:
+        """Record what each training step is given, for a case that is too large for the model."""
+
+        def training_step(_: Any, inputs: dict[str, Any], *__: Any, **___: Any) -> Any:
+            self._record(inputs)
+            return torch.zeros((), device=trainer.args.device)
+
+        trainer.training_step = training_step
 
     @property
     def forwards(self) -> list[Forward]:
@@ -77,19 +90,21 @@ class Watcher(TrainerCallback):  # type: ignore[misc]
         # for a reference policy or a metric, train nothing.
         outer, self._outer = self._outer, None
         if torch.is_grad_enabled():
-            given = outer or dict(zip(("input_ids", "attention_mask"), args, strict=False)) | kwargs
-            arguments = Snapshot.of(
-                {key: value for key, value in given.items() if key in KNOWN_KEYS}
+            self._record(
+                outer or dict(zip(("input_ids", "attention_mask"), args, strict=False)) | kwargs
             )
-            self.windows[-1].forwards.append(Forward(arguments))
 
-    def _normed(self, _: Any, __: Any, output: Any) -> None:
+    def _record(self, given: dict[str, Any]) -> None:
+        self.windows[-1].forwards.append(Forward.of(given))
+
+    def _left(self, _: Any, __: Any, output: Any) -> None:
         if torch.is_grad_enabled():
-            self.windows[-1].forwards[-1].hidden = _whole(output).float().numpy().copy()
+            self.windows[-1].forwards[-1].hidden = _whole(output[0]).float().numpy().copy()
 
     def _weights(self) -> Weights:
         return {
-            name: _whole(parameter).clone() for name, parameter in self.model.named_parameters()
+            name: _whole(parameter).float().clone()
+            for name, parameter in self.model.named_parameters()
         }
 
     def on_epoch_begin(self, *_: Any, **__: Any) -> None:
@@ -107,6 +122,11 @@ class Watcher(TrainerCallback):  # type: ignore[misc]
     def on_epoch_end(self, _: Any, __: Any, control: Any, **___: Any) -> None:
         self.epochs_left -= 1
         control.should_training_stop |= not self.epochs_left
+
+
+def backbone(model: Any) -> Any:
+    """The module whose output the head reads."""
+    return getattr(model.base_model, "decoder", model.base_model)
 
 
 def _whole(tensor: Any) -> Any:

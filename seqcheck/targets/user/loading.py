@@ -91,7 +91,8 @@ def as_target(code: Any, kind: str | None) -> Target:
         raise CannotCheck(
             f"The target is {code!r:.60}. Name a collate function, a class or a factory."
         )
-    return Target(code, kind=kind or "sft")  # type: ignore[arg-type]
+    is_trainer = isinstance(code, type) and hasattr(code, "get_train_dataloader")
+    return Target(code, kind=kind or ("trainer" if is_trainer else "sft"))  # type: ignore[arg-type]
 
 
 def default_layouts(target: Target) -> list[Layout]:
@@ -110,9 +111,32 @@ def user_driver(code: Any, job: Job) -> Driver:
         return SharderDriver(target, job)
     if target.kind == "get_batch":
         return GetBatchDriver(target, job)
+    if target.kind == "trainer":
+        return _trainer_driver(target.function, job)
     if job.layout.world_size > 1:
         raise CannotCheck(
             f"A collator runs on one rank, not on {job.layout}. "
             "Leave out --layout, or say what the code is: --kind sharder."
         )
     return CollatorDriver(target, job)
+
+
+def _trainer_driver(trainer: Any, job: Job) -> Driver:
+    """A trainer is driven as the built-in target of the class that it derives from is."""
+    from seqcheck.targets.builtin import transformers_trainer, trl_dpo, trl_sft
+
+    if job.layout.pp > 1:
+        raise CannotCheck("A trainer has no pp axis: it has dp, tp, cp and sp. Change --layout.")
+    bases = {
+        base.__name__ for base in getattr(trainer, "__mro__", ()) if base.__module__[:4] == "trl."
+    }
+    if "SFTTrainer" in bases:
+        return trl_sft.Sft(job, trainer)
+    if "DPOTrainer" in bases:
+        return trl_dpo.Dpo(job, trainer)
+    if bases:
+        raise CannotCheck(
+            f"{job.target} derives from {', '.join(sorted(bases))}. Of TRL's trainers, seqcheck "
+            "drives the subclasses of SFTTrainer and DPOTrainer."
+        )
+    return transformers_trainer.Trainer(job, trainer)

@@ -1,0 +1,163 @@
+"""DeepSpeed's Ulysses with no trainer: its loader adapter, and its attention in a real model."""
+
+import inspect
+import tempfile
+from typing import Any
+
+from seqcheck.case import Case, Layout
+from seqcheck.errors import Unsupported
+from seqcheck.observation import FULL_PRECISION, Encoding, Observation, Sharding, Snapshot
+from seqcheck.options import Option, Spec, flag
+from seqcheck.policy import Policy
+from seqcheck.reference.arguments import returned
+from seqcheck.targets import device, stand_ins
+from seqcheck.targets.driver import BuiltIn, Job, versions, watching
+from seqcheck.targets.hf.engines import require
+from seqcheck.targets.whole_batches import model_inputs
+from seqcheck.trace.rows import Row, token_rows
+from seqcheck.trace.source import Source
+from seqcheck.trace.vocabulary import FIRST_TRACED, IGNORE
+
+
+class Ulysses:
+    def __init__(self, job: Job) -> None:
+        require("Ulysses", "deepspeed", "0.17.4")
+        if job.layout.sp == 1:
+            raise Unsupported("Ulysses needs an sp of 2 or more.")
+        from seqcheck.targets.hf import alone, gathering, tiny  # noqa: F401
+
+        tiny.model(heads=tiny.heads_for(job.layout))
+        self.spec = Spec(
+            options=(
+                Option("micro_batch_size", (1, 2, 3), size=True),
+                flag("packed"),
+                Option("position_ids", (True, True, False), needs={"packed": (False,)}),
+                Option("seq_length_is_variable", (True, False), needs={"packed": (False,)}),
+                Option("epochs", (1, 1, 2), size=True),
+            ),
+            groups=("positions-correct", "tokens-conserved", "ranks", "model", "no-crash"),
+            max_examples=24,
+            slow=True,
+            empty_rows=False,
+            needs_ranks=True,
+            fresh_ranks=True,
+            versions=versions("deepspeed", "transformers", "torch"),
+            stand_ins=stand_ins.for_ulysses(),
+        )
+
+    def observe(self, case: Case, rank: int = 0) -> Observation:
+        from seqcheck.targets.hf import alone, tiny
+        from seqcheck.targets.hf.gathering import gather
+
+        values: dict[str, Any] = self.spec.values(case)
+        layout = case.layout
+        seen = Observation(
+            policy=Policy(dp_tail="repeat").declaring(case.declared),
+            sharding=Sharding(cut="contiguous", own_batches=True),
+        )
+        source = Source(case, Encoding(), seen.policy)
+        batches = _own_batches(token_rows(source), layout, rank, values)
+        seen.collated = [Snapshot.of(batch) for batch in batches]
+        model = tiny.model(heads=tiny.heads_for(layout)).to(device.current())
+        # Refusing batches that have no positions is right. Cutting them in silence is not.
+        with watching(seen, building=not values["position_ids"]):
+            adapter = _adapter(model, batches, layout, values)
+            for _ in range(values["epochs"]):
+                shards = list(adapter)
+            seen.model_input = [Snapshot.of(shard) for shard in shards]
+        if seen.crash or FIRST_TRACED + case.size >= tiny.VOCABULARY:
+            return seen
+        with watching(seen):
+            windows = gather([_step(model, shards)], layout)
+        if not seen.crash:
+            pristine = tiny.model(attention="eager", heads=tiny.heads_for(layout))
+            steps = alone.measure(windows, source, pristine, alone.cross_entropy, FULL_PRECISION)
+            seen.steps = list(steps)
+        return seen
+
+
+def _own_batches(rows: list[Row], layout: Layout, rank: int, values: dict[str, Any]) -> list[Any]:
+    """As `DistributedSampler` deals: the first rows again, until all ranks have as many."""
+    size, ranks = values["micro_batch_size"], layout.world_size
+    multiple = layout.sp
+    if not values["seq_length_is_variable"]:
+        multiple *= max(len(row["input_ids"]) for row in rows)
+    count = len(rows) + -len(rows) % (size * ranks)
+    mine = [rows[index % len(rows)] for index in range(rank, count, ranks)]
+    batches = []
+    for first in range(0, len(mine), size):
+        batch = model_inputs(mine[first : first + size], multiple, packed=values["packed"])
+        if not values["position_ids"]:
+            del batch["position_ids"]
+        batches.append(returned(batch, "pt"))
+    return batches
+
+
+def _adapter(model: Any, batches: list[Any], layout: Layout, values: dict[str, Any]) -> Any:
+    import deepspeed
+    import torch
+    from deepspeed.runtime.sequence_parallel import ulysses_sp
+
+    deepspeed.init_distributed(device.backend())
+    register = ulysses_sp.UlyssesSPAttentionHF.register_with_transformers
+    rows, width = batches[0]["input_ids"].shape
+    length = (
+        "seq_length" if "seq_length" in inspect.signature(register).parameters else "max_length"
+    )
+    with tempfile.TemporaryDirectory() as scratch:
+        model.config.save_pretrained(scratch)
+        groups = register(
+            model_name_or_path=scratch,
+            core_attn_implementation="sdpa",
+            sequence_parallel_size=layout.sp,
+            micro_batch_size=rows,
+            seq_length_is_variable=values["seq_length_is_variable"],
+            **{length: width},
+        )
+    return ulysses_sp.UlyssesSPDataLoaderAdapter(
+        torch.utils.data.DataLoader(batches, batch_size=None),
+        sp_rank=groups.get_sequence_parallel_rank(),
+        sp_group=groups.get_sequence_parallel_group(),
+        sp_world_size=layout.sp,
+        device=model.device,
+    )
+
+
+def _step(model: Any, shards: list[Any]) -> Any:
+    """One step of plain SGD on all the shards, with the gradient summed over every rank."""
+    import torch
+    import torch.distributed as dist
+
+    from seqcheck.targets.hf.alone import LEARNING_RATE
+    from seqcheck.targets.hf.watch import Forward, Window
+
+    weights = dict(model.named_parameters())
+    window = Window({name: weight.detach().cpu().clone() for name, weight in weights.items()})
+    targets = torch.zeros((), device=model.device)
+    for shard in shards:
+        window.forwards.append(Forward.of(shard))
+        inputs = {key: value.to(model.device) for key, value in shard.items()}
+        labels = inputs.pop("shift_labels").flatten()
+        hidden = model.base_model(**inputs, use_cache=False)[0]
+        window.forwards[-1].hidden = hidden.detach().cpu().numpy()
+        logits = model.lm_head(hidden).flatten(0, 1)
+        torch.nn.functional.cross_entropy(logits, labels, reduction="sum").backward()
+        targets += (labels != IGNORE).sum()
+    for total in (targets, *(weight.grad for weight in weights.values())):
+        dist.all_reduce(total)
+    window.after = {
+        name: (weight - LEARNING_RATE * weight.grad / targets.clamp(min=1)).detach().cpu()
+        for name, weight in weights.items()
+    }
+    return window
+
+
+TARGET = BuiltIn(
+    name="deepspeed.ulysses",
+    summary="Ulysses alone: the loader adapter, and attention over the shards",
+    load=Ulysses,
+    libraries=("deepspeed", "transformers"),
+    extra="hf,deepspeed",
+    layouts=(Layout(sp=2), Layout(dp=2, sp=2)),
+    axes=("dp", "sp"),
+)

@@ -1,0 +1,18 @@
+"""The device that this worker was launched for."""
+
+import os
+
+VARIABLE = "SEQCHECK_DEVICE"
+
+
+def current() -> str:
+    """`cpu` or `cuda`. On `cuda`, each rank has already made its own GPU the current one."""
+    return os.environ.get(VARIABLE, "cpu")
+
+
+def on_cpu() -> bool:
+    return current() == "cpu"
+
+
+def backend() -> str:
+    return "gloo" if on_cpu() else "nccl"

@@ -1,0 +1,184 @@
+"""Sets ranks up as `accelerate launch` would: DDP, ZeRO, FSDP2, Ulysses, CP or TP."""
+
+import os
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from importlib import import_module
+from typing import Any
+
+from seqcheck.case import Layout
+from seqcheck.errors import BadSetting, SetupFailed, Unsupported
+from seqcheck.observation import Sharding
+from seqcheck.options import Option, Spec, pad_to_multiple_of
+from seqcheck.targets import device, stand_ins
+from seqcheck.targets.driver import Job, at_least, versions
+
+NAMES = ("ddp", "fsdp2", "zero0", "zero1", "zero2", "zero3")
+_ATTENTION = "PARALLELISM_CONFIG_SP_ATTN_IMPLEMENTATION"
+_NOT_FOR_A_TINY_MODEL = (
+    "ACCELERATE_GRADIENT_", "ACCELERATE_DYNAMO_", "ACCELERATE_CONFIG_DS_FIELDS",
+    "ACCELERATE_DEEPSPEED_OFFLOAD_", "ACCELERATE_DEEPSPEED_CONFIG_FILE",
+    "ACCELERATE_DEEPSPEED_ZERO3_INIT", "FSDP_TRANSFORMER_CLS_TO_WRAP", "FSDP_OFFLOAD_PARAMS",
+    "FSDP_CPU_RAM_EFFICIENT_LOADING", "FSDP_ACTIVATION_CHECKPOINTING", "PARALLELISM_CONFIG_SP_SEQ_",
+)  # fmt: skip
+"""What an Accelerate config may set, but that the search varies, that would change the gradient
+that is compared, or that is about the user's own model."""
+
+
+def require(what: str, library: str, release: str) -> None:
+    if not at_least(library, release):
+        found = versions(library)[library]
+        raise Unsupported(f"{what} needs {library} {release}, and this is {found}.")
+
+
+@dataclass(frozen=True)
+class Engine:
+    name: str
+    layout: Layout
+    configured: bool = False
+    """It has a `ParallelismConfig` even where the layout needs none."""
+
+    @classmethod
+    def of(cls, job: Job) -> "Engine":
+        """The engine that was asked for, or the one that the layout is documented with."""
+        layout, name = job.layout, str(job.settings.get("engine") or _usual(job.layout))
+        if name == "fsdp1":
+            raise Unsupported("seqcheck runs FSDP2, and has no set-up for FSDP1.")
+        if name not in NAMES:
+            raise BadSetting(f"Cannot set engine={name}. Use {' or '.join(NAMES)}.")
+        if layout.cp > 1 and layout.sp > 1:
+            raise Unsupported("Accelerate takes CP or Ulysses, and not both.")
+        if layout.sp * layout.cp > 1 and name[:4] != _usual(layout)[:4]:
+            raise Unsupported("Ulysses needs a ZeRO engine, and CP needs FSDP2.")
+        if layout.tp > 1 and (layout.sp > 1 or name.startswith("zero")):
+            raise Unsupported("Accelerate's TP does not go with DeepSpeed.")
+        return cls(name, layout)
+
+    @property
+    def is_deepspeed(self) -> bool:
+        return self.name.startswith("zero")
+
+    @property
+    def has_mesh(self) -> bool:
+        asked = self.configured and not self.is_deepspeed
+        return asked or self.name == "fsdp2" or self.layout.tp > 1
+
+    @property
+    def is_distributed(self) -> bool:
+        return self.layout.world_size > 1 or self.name != "ddp" or self.configured
+
+    @property
+    def sharding(self) -> Sharding | None:
+        if self.layout.world_size == self.layout.dp:
+            return None
+        cut: Any = "zigzag" if self.layout.cp > 1 else "contiguous"
+        return Sharding(cut=cut, own_batches=self.layout.sp > 1)
+
+    def added_to(self, spec: Spec) -> Spec:
+        """The spec, with what this engine needs. It imports that, so a warm host has it."""
+        layout, described = self.layout, spec.stand_ins
+        option = Option("engine", (_usual(layout),), open=True, at_load=True)
+        spec = replace(spec, options=(*spec.options, option), uses_device=True)
+        if not self.is_distributed:
+            return spec
+        if layout.sp > 1:
+            require("Ulysses", "accelerate", "1.12.0")
+            described += stand_ins.for_ulysses()
+            described += (stand_ins.SDPA_FOR_FLASH,) * _lacks_flash()
+        elif self.is_deepspeed:
+            described += stand_ins.for_deepspeed()
+        if self.is_deepspeed:
+            with suppress(ImportError):
+                # Each new engine would import this, and torch's compiler with it: seconds a case.
+                import_module("deepspeed.runtime.zero.muon.muon_optimizer")
+        if self.has_mesh:
+            require("A device mesh", "accelerate", "1.10.0")
+            for module in ("torch.distributed.fsdp", "torch.distributed.tensor", "torch._dynamo"):
+                import_module(module)
+            described += (stand_ins.MESH,) * device.on_cpu()
+        if layout.cp > 1:
+            described += stand_ins.for_ring_attention()
+        return replace(
+            spec,
+            groups=(*spec.groups, *["ranks"] * bool(self.sharding)),
+            needs_ranks=True,
+            # Accelerate, DeepSpeed and the attention registry each keep the first case's groups.
+            fresh_ranks=self.is_deepspeed or self.has_mesh,
+            versions=spec.versions | (versions("deepspeed") if self.is_deepspeed else {}),
+            stand_ins=described,
+        )
+
+    def prepare(self) -> None:
+        """Call this on each rank. What a real `accelerate launch` has set is left as it is."""
+        for name in [name for name in os.environ if name.startswith(_NOT_FOR_A_TINY_MODEL)]:
+            del os.environ[name]
+        if _lacks_flash():
+            del os.environ[_ATTENTION]
+        for name, value in self._variables().items():
+            os.environ.setdefault(name, str(value))
+        if self.has_mesh and device.on_cpu():
+            stand_ins.claim_gpus()
+
+    def _variables(self) -> dict[str, object]:
+        layout = self.layout
+        variables: dict[str, object] = {}
+        if self.is_deepspeed:
+            variables["ACCELERATE_USE_DEEPSPEED"] = "true"
+            variables["ACCELERATE_DEEPSPEED_ZERO_STAGE"] = self.name[-1]
+        elif self.name == "fsdp2":
+            variables["ACCELERATE_USE_FSDP"] = "true"
+            variables |= {"FSDP_VERSION": 2, "FSDP_AUTO_WRAP_POLICY": "TRANSFORMER_BASED_WRAP"}
+        elif not self.has_mesh and device.on_cpu():
+            variables["ACCELERATE_USE_CPU"] = "true"
+        if self.sharding or self.configured:
+            # Beside TP, a Trainer's DP ranks are those that transformers shards the model over.
+            data = "DP_REPLICATE" if self.name == "ddp" and self.configured else "DP_SHARD"
+            sizes = {data: layout.dp, "TP": layout.tp, "CP": layout.cp, "SP": layout.sp}
+            variables |= {f"PARALLELISM_CONFIG_{axis}_SIZE": n for axis, n in sizes.items()}
+            variables["ACCELERATE_USE_PARALLELISM_CONFIG"] = "true"
+        if layout.sp > 1:
+            variables["PARALLELISM_CONFIG_SP_BACKEND"] = "deepspeed"
+            variables["PARALLELISM_CONFIG_SP_SEQ_LENGTH_IS_VARIABLE"] = "true"
+            variables[_ATTENTION] = "sdpa"
+        return variables
+
+    def confirm(self, accelerator: Any) -> None:
+        """Ranks that each work alone would pass every rule, so make sure that they do not."""
+        kind, config = (
+            accelerator.distributed_type.name,
+            getattr(accelerator, "parallelism_config", None),
+        )
+        sizes = [getattr(config, f"{axis}_size", 1) for axis in ("tp", "cp", "sp")]
+        if (
+            accelerator.num_processes != self.layout.world_size
+            or (kind == "DEEPSPEED", kind == "FSDP") != (self.is_deepspeed, self.name == "fsdp2")
+            or sizes != [self.layout.tp, self.layout.cp, self.layout.sp]
+        ):
+            raise SetupFailed(
+                f"Accelerate came up as {kind} on {accelerator.num_processes} ranks, and not as "
+                f"{self.name} on {self.layout}."
+            )
+
+
+def cut_multiple(layout: Layout) -> int:
+    """What the width is documented to be a multiple of."""
+    return 2 * layout.cp if layout.cp > 1 else layout.sp
+
+
+def pad_multiple_for(layout: Layout) -> Option:
+    step = cut_multiple(layout)
+    return pad_to_multiple_of(step if step > 1 else None, step=step)
+
+
+def name_attention(layout: Layout, attention: str) -> None:
+    """Ulysses wraps one attention function, which must be the one that the model calls."""
+    if layout.sp > 1:
+        os.environ[_ATTENTION] = attention
+
+
+def _usual(layout: Layout) -> str:
+    return "zero3" if layout.sp > 1 else "fsdp2" if layout.cp > 1 else "ddp"
+
+
+def _lacks_flash() -> bool:
+    return device.on_cpu() and os.environ.get(_ATTENTION, "sdpa") != "sdpa"

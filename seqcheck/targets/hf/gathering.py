@@ -1,0 +1,56 @@
+"""Brings the forward passes of all ranks together, as whole micro-batches."""
+
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import torch.distributed as dist
+
+from seqcheck import reference
+from seqcheck.case import Layout
+from seqcheck.observation import Array, Snapshot
+from seqcheck.targets.hf.watch import Forward, Window
+
+
+def gather(windows: list[Window], layout: Layout) -> list[Window]:
+    """On rank 0, each step with the whole micro-batches of all ranks. Elsewhere, nothing."""
+    if layout.world_size == 1:
+        return windows
+    everyone: list[Any] = [None] * layout.world_size
+    dist.all_gather_object(everyone, [window.forwards for window in windows])
+    if dist.get_rank():
+        return []
+    groups = [layout.group(first, "cp", "sp") for first in layout.group(0, "dp")]
+    gathered = []
+    for window, by_rank in zip(windows, zip(*everyone, strict=False), strict=False):
+        forwards = [
+            _joined(shards, layout)
+            for group in groups
+            for shards in zip(*(by_rank[rank] for rank in group), strict=False)
+        ]
+        gathered.append(replace(window, forwards=forwards))
+    return gathered
+
+
+def _joined(shards: tuple[Forward, ...], layout: Layout) -> Forward:
+    if len(shards) == 1:
+        return shards[0]
+    first = shards[0].arguments.arrays
+    width = sum(shard.arguments.arrays["input_ids"].shape[1] for shard in shards)
+    order = np.arange(width)
+    # torch's CP cuts contiguously where the zigzag does not divide the width.
+    if layout.cp > 1 and not width % (2 * layout.cp):
+        cut = Layout(cp=layout.cp)
+        held = [reference.shard_columns(width, cut, rank) for rank in range(layout.cp)]
+        order = np.argsort(np.concatenate(held))
+
+    def whole(parts: list[Any]) -> Array:
+        return np.concatenate(parts, axis=1)[:, order]
+
+    arrays = {
+        key: whole([shard.arguments.arrays[key] for shard in shards])
+        if array.shape == first["input_ids"].shape
+        else array
+        for key, array in first.items()
+    }
+    return Forward(Snapshot(arrays), whole([shard.hidden for shard in shards]))
