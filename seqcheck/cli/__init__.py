@@ -8,7 +8,7 @@ from typing import Any
 
 import click
 
-from seqcheck.cli import checks, information, matrix, preflight, reports
+from seqcheck.cli import checks, information, matrix, preflight, reports, upgrades
 from seqcheck.errors import CannotCheck
 from seqcheck.version import __version__
 
@@ -51,7 +51,10 @@ for _command in (
     checks.replay,
     checks.accept,
     matrix.matrix,
-    *reports.COMMANDS,
+    reports.report,
+    upgrades.diff,
+    upgrades.compare,
+    upgrades.bisect,
     *preflight.COMMANDS,
     information.list_,
     information.explain,

@@ -12,10 +12,12 @@ from seqcheck.checking.check import Request, check_in
 from seqcheck.checking.replay import replay_in
 from seqcheck.checking.session import Session, Subject
 from seqcheck.cli.common import deadline_option, finish, json_option, launcher_option, pins_option
+from seqcheck.cli.reports import code_option, only_option, target_option
 from seqcheck.environments.pins import name_of, parse_pins
 from seqcheck.errors import CannotCheck, unknown
 from seqcheck.options import parse_setting
 from seqcheck.properties.rule import RULES
+from seqcheck.regressions.selection import replayable
 from seqcheck.render import terminal
 from seqcheck.result import Report, Result
 from seqcheck.targets import catalogue
@@ -62,17 +64,8 @@ def check(
     A TARGET is your own file.py:name or module:name, or one from `seqcheck list`. With none, it
     checks every built-in target whose libraries are installed.
     """
-    request = Request(
-        kind=kind,
-        settings=dict(map(parse_setting, settings)),
-        layouts=[Layout.parse(layout) for layout in layouts],
-        pins=parse_pins(pins),
-        launcher=launcher,
-        known=known.load(known_path) if known_path else (),
-        seed=seed,
-        max_examples=max_examples,
-    )
-    subjects = [Subject(name) for name in dict.fromkeys(targets or _installed(request))]
+    request = request_of(kind, settings, layouts, pins, launcher, known_path, seed, max_examples)
+    subjects = [Subject(name) for name in dict.fromkeys(targets or installed(request))]
     results: list[Result] = []
     try:
         with (
@@ -100,7 +93,29 @@ def check(
     finish(Report(seed=seed, results=tuple(results)), json_path)
 
 
-def _installed(request: Request) -> list[str]:
+def request_of(
+    kind: str | None,
+    settings: Sequence[str],
+    layouts: Sequence[str],
+    pins: Sequence[str],
+    launcher: str | None,
+    known_path: Path | None,
+    seed: int,
+    max_examples: int | None,
+) -> Request:
+    return Request(
+        kind=kind,
+        settings=dict(map(parse_setting, settings)),
+        layouts=[Layout.parse(layout) for layout in layouts],
+        pins=parse_pins(pins),
+        launcher=launcher,
+        known=known.load(known_path) if known_path else (),
+        seed=seed,
+        max_examples=max_examples,
+    )
+
+
+def installed(request: Request) -> list[str]:
     """The built-in targets that can run here, in these layouts. Pins choose those that use them."""
     pinned, names = {name_of(pin) for pin in request.pins}, []
     for target in catalogue.built_ins().values():
@@ -134,16 +149,16 @@ def _replay_hint(finding: Result, json_path: Path | None) -> str:
 
 @click.command()
 @click.argument("report", type=Path)
-@click.option(
-    "--target", metavar="FILE.py:NAME", help="Your own code, which a report alone never imports."
-)
-@click.option("--set", "code", multiple=True, metavar="checkout=PATH", help="Likewise, a checkout.")
+@only_option
+@target_option
+@code_option
 @pins_option
 @launcher_option
 @deadline_option
 @json_option
 def replay(
     report: Path,
+    only: Sequence[str],
     target: str | None,
     code: Sequence[str],
     pins: Sequence[str],
@@ -153,18 +168,15 @@ def replay(
 ) -> None:
     """Run the witness of each finding in REPORT again, here or on other releases."""
     old = Report.load(report)
+    findings = replayable(old, report, only)
     with terminal.progress() as progress, Session(deadline=deadline, progress=progress) as session:
         results = replay_in(
             session,
-            old.results,
+            findings.values(),
             target=target,
             code=dict(map(parse_setting, code)),
             pins=parse_pins(pins),
             launcher=launcher,
-        )
-    if not results:
-        raise CannotCheck(
-            f"{report} has no failed or warned result, so there is nothing to replay."
         )
     terminal.show_findings(results, everything=True)
     terminal.show_tallies(results)

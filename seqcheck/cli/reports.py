@@ -1,5 +1,76 @@
-"""The commands that compare and present reports."""
+"""`seqcheck report`, and what the commands that read reports share."""
+
+from collections.abc import Callable, Iterable, Sequence
+from pathlib import Path
+from typing import Any
 
 import click
 
-COMMANDS: tuple[click.Command, ...] = ()
+from seqcheck import storage
+from seqcheck.errors import CannotCheck
+from seqcheck.regressions.selection import overview_of
+from seqcheck.render import junit, markdown, terminal
+from seqcheck.result import Report
+
+only_option = click.option(
+    "--only", multiple=True, metavar="N|RULE", help="Only the Nth finding, or those of this rule."
+)
+target_option = click.option(
+    "--target", metavar="FILE.py:NAME", help="Your own code, which a report alone never imports."
+)
+code_option = click.option(
+    "--set", "code", multiple=True, metavar="checkout=PATH", help="A checkout, likewise."
+)
+
+
+def output_option(name: str, what: str) -> Callable[[Any], Any]:
+    return click.option(
+        f"--{name}", f"{name}_path", type=Path, metavar="FILE", help=f"Write {what} here."
+    )
+
+
+def check_outputs(outputs: Iterable[Path | None], inputs: Iterable[Path]) -> None:
+    """No output may replace a report that is read, or another output."""
+    taken = {path.resolve() for path in inputs}
+    for path in filter(None, outputs):
+        storage.check_writable(path)
+        if path.resolve() in taken and (path.is_file() or not path.exists()):
+            raise CannotCheck(
+                f"{path} is named twice, and would be overwritten. Name another file."
+            )
+        taken.add(path.resolve())
+
+
+@click.command()
+@click.argument("reports", type=Path, nargs=-1, required=True, metavar="REPORT.json...")
+@output_option("html", "one self-contained page")
+@output_option("markdown", "a summary for a pull request or a job")
+@output_option("junit", "JUnit XML")
+def report(
+    reports: Sequence[Path],
+    html_path: Path | None,
+    markdown_path: Path | None,
+    junit_path: Path | None,
+) -> None:
+    """Merge reports, and write them for people and for CI. With no FILE, print their findings.
+
+    The exit code is that of the merged report.
+    """
+    from seqcheck.render import html  # No other command waits for jinja2.
+
+    outputs = (
+        (html_path, html.page),
+        (markdown_path, markdown.summary),
+        (junit_path, junit.document),
+    )
+    check_outputs((path for path, _ in outputs), reports)
+    shown = overview_of({str(path): Report.load(path) for path in reports})
+    if not any(path for path, _ in outputs):
+        terminal.show_findings(shown.results)
+        terminal.show_tallies(shown.results)
+    for path, render in outputs:
+        if path:
+            storage.write_text(path, render(shown))
+            click.echo(f"Wrote {path}", err=True)
+    click.echo(f"{shown.verdict}. {terminal.tally(shown.results)}".strip(), err=True)
+    click.get_current_context().exit(shown.merged.exit_code)

@@ -1,13 +1,13 @@
 """The terminal: a progress line while a check runs, then its findings and its tally."""
 
 import sys
-from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 
 import click
 
-from seqcheck.render.text import explain, grouped, status_word, subject
+from seqcheck.render.overview import counts, visible
+from seqcheck.render.text import explain, grouped, subject
 from seqcheck.result import Result
 
 _COLOURS = {
@@ -61,29 +61,28 @@ def show_findings(results: Sequence[Result], *, everything: bool = False) -> Non
     for first, *others in grouped(noteworthy):
         word, rest = explain(first, others).split(" ", 1)
         if first.known and not first.stale:
-            rest = rest.splitlines()[0] + (f"\n{first.reason}" if first.reason else "")
+            rest = rest.splitlines()[0] + (f"\n{visible(first.reason)}" if first.reason else "")
         click.echo(f"{click.style(word, fg=_COLOURS.get(word), bold=True)} {rest}\n")
 
 
 def tally(results: Sequence[Result]) -> str:
-    counts = Counter(status_word(result) for result in results)
-    order = ("FAILED", "ERROR", "WARNED", "KNOWN", "STALE", "PASSED", "SKIPPED", "INCONCLUSIVE")
     return ", ".join(
-        click.style(f"{counts[w]} {w.lower()}", fg=_COLOURS.get(w)) for w in order if counts[w]
+        click.style(f"{number} {word}", fg=_COLOURS.get(word.upper()))
+        for word, number in counts(results).items()
     )
 
 
 def show_tallies(results: Sequence[Result]) -> None:
     by_subject: dict[str, list[Result]] = {}
     for result in results:
-        by_subject.setdefault(subject(result), []).append(result)
+        by_subject.setdefault(visible(subject(result)), []).append(result)
     for name, group in by_subject.items():
         cases = max(result.cases for result in group)
         click.echo(f"{name}: {tally(group)}" + (f", in {cases} cases" if cases > 1 else ""))
         if unapplied := [result.rule for result in group if result.status == "inconclusive"]:
-            click.echo(f"  never applied: {', '.join(unapplied)}")
+            click.echo(f"  never applied: {visible(', '.join(unapplied))}")
         for stand_in in group[0].stand_ins:
-            click.echo(f"  stand-in: {stand_in}")
+            click.echo(f"  stand-in: {visible(stand_in)}")
 
 
 def show_table(rows: Sequence[Sequence[str]]) -> None:

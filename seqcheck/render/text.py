@@ -1,7 +1,7 @@
 """Results as plain text: the one formatter behind the terminal, pytest and exceptions."""
 
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 
 from seqcheck import downstream
 from seqcheck.case import Case, Example
@@ -18,17 +18,17 @@ _MAIN_LIBRARIES = {
 }
 
 
+def releases(result: Result) -> list[str]:
+    """The versions that identify a run: its target's own library, and whatever was pinned."""
+    pinned = dict(pin.partition("==")[::2] for pin in result.pins)
+    known = pinned | result.versions
+    shown = dict.fromkeys([_MAIN_LIBRARIES.get(result.target.partition(".")[0]), *pinned])
+    return [f"{name} {known[name]}" for name in shown if name in known]
+
+
 def subject(result: Result) -> str:
     """The target, with the versions that identify it and where it ran."""
-    shown = [
-        _MAIN_LIBRARIES.get(result.target.partition(".")[0]),
-        *(pin.partition("==")[0] for pin in result.pins),
-    ]
-    details = [
-        f"{name} {result.versions[name]}"
-        for name in dict.fromkeys(shown)
-        if name in result.versions
-    ]
+    details = releases(result)
     if result.layout.world_size > 1:
         details.append(str(result.layout))
     if result.launcher:
@@ -40,7 +40,16 @@ def status_word(result: Result) -> str:
     return "STALE" if result.stale else "KNOWN" if result.known else result.status.upper()
 
 
-def explain(result: Result, also: Sequence[Result] = ()) -> str:
+def _without_controls(text: str) -> str:
+    return _CONTROL.sub("", text)
+
+
+def explain(
+    result: Result,
+    also: Sequence[Result] = (),
+    *,
+    clean: Callable[[str], str] = _without_controls,
+) -> str:
     """`also` are findings of the same cause with other triggers."""
     when = f"   when {spell(result.trigger)}" if result.trigger else ""
     first, *details = result.message.splitlines() or [""]
@@ -51,6 +60,8 @@ def explain(result: Result, also: Sequence[Result] = ()) -> str:
     if result.witness and result.is_finding and result.rule != downstream.RULE:
         fewer = f", on {result.witness.layout}" * (result.witness.layout != result.layout)
         lines.append(f"Smallest input: {describe(result.witness)}{fewer}.")
+    if result.rows:
+        lines.append(f"Records: {records(result.rows)}.")
     for other in also:
         place = f" on {other.layout}" if other.layout != result.layout else ""
         lines.append(
@@ -58,7 +69,12 @@ def explain(result: Result, also: Sequence[Result] = ()) -> str:
         )
     if result.reason:
         lines.append(f"Accepted because: {result.reason}")
-    return _CONTROL.sub("", "\n".join(lines))
+    return clean("\n".join(lines))
+
+
+def records(rows: Sequence[int], most: int = 20) -> str:
+    more = f", and {len(rows) - most:,} more" * (len(rows) > most)
+    return ", ".join(map(str, rows[:most])) + more
 
 
 def grouped(results: Iterable[Result]) -> list[list[Result]]:

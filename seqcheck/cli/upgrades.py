@@ -1,0 +1,199 @@
+"""`seqcheck diff`, `compare` and `bisect`: what an upgrade changes, and in which release."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, NoReturn
+
+import click
+from packaging.utils import InvalidName, canonicalize_name
+from packaging.version import InvalidVersion, Version
+
+from seqcheck import storage
+from seqcheck.case import Layout
+from seqcheck.checking.check import check_in
+from seqcheck.checking.session import Session, Subject
+from seqcheck.cli import checks
+from seqcheck.cli.common import deadline_option, pins_option
+from seqcheck.cli.reports import (
+    check_outputs,
+    code_option,
+    only_option,
+    output_option,
+    target_option,
+)
+from seqcheck.environments import releases
+from seqcheck.environments.building import environment
+from seqcheck.environments.pins import name_of, parse_pins
+from seqcheck.errors import CannotCheck
+from seqcheck.options import parse_setting
+from seqcheck.regressions import bisecting, crossing, diffing
+from seqcheck.regressions.selection import replayable
+from seqcheck.render import changes, terminal
+from seqcheck.render.overview import visible
+from seqcheck.result import Report
+
+_COLOURS = {"broke": "red", "coverage lost": "red", "fixed": "green"}
+_AS_FOR_CHECK = (
+    "targets", "kind", "settings", "layouts", "launcher", "known_path", "seed", "max_examples",
+    "deadline",
+)  # fmt: skip
+markdown_option = output_option("markdown", "a summary for a pull request or a job")
+
+
+@click.command()
+@click.argument("old", type=Path, metavar="OLD.json")
+@click.argument("new", type=Path, metavar="NEW.json")
+@click.option(
+    "--replay",
+    is_flag=True,
+    help="First run each side's witnesses on the other's releases, for built-in targets.",
+)
+@markdown_option
+def diff(old: Path, new: Path, replay: bool, markdown_path: Path | None) -> None:
+    """Say what broke, what was fixed and what is no longer checked.
+
+    Exits 1 if something broke or coverage was lost. A finding counts as fixed only when its own
+    witness passes.
+    """
+    check_outputs([markdown_path], [old, new])
+    before, after = Report.load(old), Report.load(new)
+    if replay:
+        with terminal.progress() as progress, Session(progress=progress) as session:
+            before, after = (
+                crossing.with_witnesses_of(session, ours, theirs, crossing.recorded_pins)
+                for ours, theirs in ((before, after), (after, before))
+            )
+    _finish(before, after, markdown_path, replayed=replay)
+
+
+def _finish(old: Report, new: Report, markdown_path: Path | None, *, replayed: bool) -> NoReturn:
+    found = diffing.diff(old, new)
+    if markdown_path:
+        storage.write_text(markdown_path, changes.as_markdown(found))
+    for kind, paragraph in changes.as_text(found):
+        click.secho(paragraph + "\n" * (not kind), fg=_COLOURS.get(kind or ""), bold=bool(kind))
+    click.secho(f"{found.verdict}.", bold=True)
+    if not replayed and (found.of("unconfirmed") or found.of("broke")):
+        click.echo("To run each side's witnesses on the other, add --replay, or use `compare`.")
+    click.get_current_context().exit(found.exit_code)
+
+
+@click.command(params=[p for p in checks.check.params if p.name in _AS_FOR_CHECK])
+@click.option(
+    "--old", multiple=True, metavar="PKG==VERSION", help="A release you use. Default: as installed."
+)
+@click.option(
+    "--new", multiple=True, metavar="PKG[==VERSION]", help="One to move to. Default: the newest."
+)
+@click.option(
+    "--out",
+    type=Path,
+    default=Path("seqcheck-results"),
+    metavar="DIR",
+    help="Where old.json and new.json are written. Default: seqcheck-results.",
+)
+@markdown_option
+def compare(
+    targets: Sequence[str],
+    old: Sequence[str],
+    new: Sequence[str],
+    out: Path,
+    markdown_path: Path | None,
+    deadline: float | None,
+    **options: Any,
+) -> None:
+    """Check each TARGET on two sets of releases, replay each side's witnesses on the other, and
+    say what the upgrade changes, as `diff` does."""
+    paths = (out / "old.json", out / "new.json")
+    check_outputs([*paths, markdown_path], [])
+    requests = [checks.request_of(pins=[*map(_pinned, pins)], **options) for pins in (old, new)]
+    if requests[0].pins == requests[1].pins:
+        raise CannotCheck(
+            "Both sides are the same. Name what changes: --new trl, or --new trl==1.0.0."
+        )
+    either = replace(requests[0], pins=(*requests[0].pins, *requests[1].pins))
+    subjects = [Subject(name) for name in dict.fromkeys(targets or checks.installed(either))]
+    reports = []
+    with terminal.progress() as progress, Session(deadline=deadline, progress=progress) as session:
+        for request in requests:  # A pin that does not exist is refused before any search.
+            libraries = subjects[0].libraries((*request.layouts, Layout())[0])
+            environment(request.pins, libraries, lambda doing: progress(doing, 0, 0))
+        for request, path in zip(requests, paths, strict=True):
+            results = [r for subject in subjects for r in check_in(session, subject, request)]
+            reports.append(Report(seed=request.seed, results=tuple(results)))
+            reports[-1].save(path)
+        searched, code = tuple(reports), requests[0].settings
+        for side in (1, 0):  # The new side's worker is still up.
+            reports[side] = crossing.with_witnesses_of(
+                session, searched[side], searched[1 - side], lambda result: result.pins, code
+            )
+            reports[side].save(paths[side])
+    click.echo(f"Reports: {paths[0]} and {paths[1]}")
+    _finish(reports[0], reports[1], markdown_path, replayed=True)
+
+
+def _pinned(text: str) -> str:
+    try:
+        name = canonicalize_name(text, validate=True)
+    except InvalidName:
+        return text
+    return f"{name}=={releases.latest(name)}"
+
+
+@click.command()
+@click.argument("report", type=Path, metavar="REPORT.json")
+@click.option(
+    "--package", required=True, metavar="PKG", help="The package whose releases are tried."
+)
+@click.option("--good", required=True, metavar="VERSION", help="A release without the finding.")
+@click.option("--bad", required=True, metavar="VERSION", help="One with it, earlier or later.")
+@only_option
+@target_option
+@code_option
+@pins_option
+@deadline_option
+def bisect(
+    report: Path,
+    package: str,
+    good: str,
+    bad: str,
+    only: Sequence[str],
+    target: str | None,
+    code: Sequence[str],
+    pins: Sequence[str],
+    deadline: float | None,
+) -> None:
+    """Name the release of a package in which each finding of REPORT appears, or disappears.
+
+    Exits 0 if it names one, and 2 if no finding differs between the two releases.
+    """
+    findings = replayable(Report.load(report), report, only)
+    ends = _version("--good", good), _version("--bad", bad)
+    package, held = name_of(parse_pins([f"{package}=={bad}"])[0]), parse_pins(pins)
+    if ends[0] == ends[1]:
+        raise CannotCheck(f"--good and --bad are both {good}. Give two different releases.")
+    if package in map(name_of, held):
+        raise CannotCheck(f"{package} is what is bisected, so --with cannot pin it.")
+    with terminal.progress() as progress, Session(deadline=deadline, progress=progress) as session:
+        trails = bisecting.Bisection(
+            session=session,
+            package=package,
+            held=held,
+            target=target,
+            code=dict(map(parse_setting, code)),
+            say=lambda line: click.echo(line, err=True),
+        ).run(findings, *ends)
+    for trail in sorted(trails, key=lambda trail: trail.boundary is not None):
+        click.secho(visible(f"\n{trail.number}. {changes.heading(trail.finding)}"), bold=True)
+        for line in bisecting.explain(trail, package, *ends):
+            click.echo(visible(f"   {line}"))
+    if not any(trail.boundary for trail in trails):
+        raise CannotCheck(f"No finding is seen to differ between {package} {good} and {bad}.")
+
+
+def _version(option: str, text: str) -> Version:
+    try:
+        return Version(text)
+    except InvalidVersion:
+        raise CannotCheck(f"{option} takes a version such as 1.0.0, not {text!r}.") from None

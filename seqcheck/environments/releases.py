@@ -1,0 +1,45 @@
+"""Asks the package index which releases there are. Yanked ones and pre-releases are left out."""
+
+import sys
+import tempfile
+import tomllib
+from pathlib import Path
+
+from packaging.version import Version
+
+from seqcheck.environments import uv
+from seqcheck.environments.pins import ANY_PYTHON
+from seqcheck.errors import CannotCheck
+
+OUR_PYTHON = "{}.{}".format(*sys.version_info)
+LATER_PYTHON = f"3.{sys.version_info.minor + 3}"
+"""A release that needs a later Python than ours is still a release."""
+
+
+def between(package: str, oldest: Version, newest: Version) -> list[Version]:
+    """The two given releases and all between them, in order."""
+    found = {oldest, newest}
+    for python in (OUR_PYTHON, LATER_PYTHON):
+        release = oldest
+        while following := _chosen(f"{package}>{release},<{newest}", python, "lowest"):
+            found.add(release := following)
+    return sorted(found)
+
+
+def latest(package: str) -> Version:
+    if release := _chosen(package, ANY_PYTHON.get(package, OUR_PYTHON), "highest"):
+        return release
+    raise CannotCheck(f"The package index has no release of {package} for Python {OUR_PYTHON}.")
+
+
+def _chosen(requirement: str, python: str, resolution: str) -> Version | None:
+    """uv lists no releases, but it alone knows the user's indexes and credentials."""
+    with tempfile.TemporaryDirectory() as folder:
+        try:
+            choice = ("--resolution", resolution, "--prerelease", "disallow")
+            lock = uv.lock(requirement, Path(folder), python, *choice)
+        except CannotCheck as error:
+            if "No solution found" in str(error) or "There is no release" in str(error):
+                return None
+            raise
+    return Version(tomllib.loads(lock)["packages"][0]["version"])

@@ -1,0 +1,141 @@
+"""Sorts the results of two reports into what broke, what was fixed and what is not known.
+
+A search can miss a finding, so absence proves nothing. What does is one witness, run on both sides.
+"""
+
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+
+from packaging.version import InvalidVersion, Version
+
+from seqcheck.checking.replay import NOT_OFFERED
+from seqcheck.regressions.alike import accounts_for, same_code, same_witness, scope_for
+from seqcheck.render.changes import Change, Changes
+from seqcheck.result import Report, Result
+
+_RAN = ("passed", "failed", "warned")
+_MISSED = "Both sides ran the same code, and one search missed it."
+
+
+def diff(old: Report, new: Report) -> Changes:
+    scope = scope_for(old.results, new.results)
+    sides: dict[object, tuple[list[Result], list[Result]]] = defaultdict(lambda: ([], []))
+    for side, report in enumerate((old, new)):
+        for result in report.results:
+            sides[scope(result)][side].append(result)
+    # A job that could not run has one result, which speaks for all its rules.
+    stopped = {(scope(r)[:2], r.layout): r for r in new.results if r.status in ("error", "skipped")}
+    changes: list[Change] = []
+    for before, after in sides.values():
+        changes += _of_new_findings(before, after)
+        changes += _of_old_findings(before, after)
+        changes += _new_refusals(before, after)
+        for passed in {r.layout: r for r in before if r.status == "passed"}.values():
+            there = [r for r in after if r.layout == passed.layout or same_witness(r, passed)]
+            if not any(r.status in _RAN and not _only_replayed(r, passed) for r in there):
+                why = next(iter(there), stopped.get((scope(passed)[:2], passed.layout)))
+                changes.append(Change("coverage lost", passed, _now(why)))
+    errors = {r.message: r for r in new.results if r.status == "error"}
+    changes += [Change("to note", error) for error in errors.values()]
+    checked = not errors and any(result.status in _RAN for result in new.results)
+    return Changes(tuple(changes), _versions(old, new), checked)
+
+
+def _only_replayed(result: Result, passed: Result) -> bool:
+    """One witness that passes does not make up for a search."""
+    return result.status == "passed" and bool(result.witness) and not passed.witness
+
+
+def _of_new_findings(before: Sequence[Result], after: Sequence[Result]) -> Iterator[Change]:
+    for result in (r for r in after if r.is_finding):
+        twins = [r for r in before if same_witness(r, result)]
+        cleared = [r for r in twins if r.status == "passed" or r.cause == NOT_OFFERED]
+        alike = twins if cleared else twins + [r for r in before if accounts_for(r, result)]
+        earlier = [r for r in alike if r.is_finding]
+        added = set(result.rows).difference(*(r.rows for r in earlier))
+        if any(r.status in ("failed", result.status) for r in earlier) and not added:
+            yield Change("still failing", result, "It is a warning." * (result.status == "warned"))
+            continue
+        if cleared:
+            passed = cleared[0].status == "passed"
+            note = "Its witness passes on the old side." if passed else _now(cleared[0], "It was")
+        elif earlier:
+            note = "It affects more records." if added else "It was only a warning."
+        elif any(same_code(r, result) for r in before):
+            yield Change("still failing", result, _MISSED)
+            continue
+        elif twins:
+            note = _now(twins[0], "On the old side its witness is")
+        else:
+            note = "Its witness was not run on the old side." * bool(result.witness)
+        yield Change(
+            "broke" if result.status == "failed" and not result.known else "to note", result, note
+        )
+
+
+def _of_old_findings(before: Sequence[Result], after: Sequence[Result]) -> Iterator[Change]:
+    for result in (r for r in before if r.is_finding):
+        twins = [r for r in after if same_witness(r, result)]
+        there = [r for r in after if r.layout == result.layout]
+        if any(r.status == "passed" for r in twins):
+            yield Change("fixed", result, "Its witness passes.")
+        elif refused := [r for r in twins if r.cause == NOT_OFFERED]:
+            yield Change("fixed", result, _now(refused[0]))
+        elif any(r.is_finding and (r in twins or accounts_for(r, result)) for r in after):
+            continue  # It is listed as the new side has it.
+        elif any(same_code(r, result) for r in after):
+            yield Change("still failing", result, _MISSED)
+        elif not any(r.status in _RAN for r in twins or there):
+            yield Change("unconfirmed", result, _now(next(iter(twins or there), None)))
+        elif result.witness is None:
+            yield Change("fixed", result)  # It came from no search, so nothing was left to chance.
+        else:
+            yield Change("unconfirmed", result, "The new search may have missed it.")
+
+
+def is_refusal(result: Result) -> bool:
+    """A search's result for options that the target refused."""
+    return result.status == "skipped" and bool(result.witness) and result.cause != NOT_OFFERED
+
+
+def _new_refusals(before: Sequence[Result], after: Sequence[Result]) -> Iterator[Change]:
+    """The rules still pass, but on fewer options."""
+    for result in filter(is_refusal, after):
+        twins = [r for r in before if same_witness(r, result)]
+        there = [r for r in before if r.layout == result.layout]
+        known = any(is_refusal(r) and accounts_for(r, result) for r in there)
+        ran = any(r.status == "passed" and not same_code(r, result) for r in twins or there)
+        if ran and (twins or not known):
+            yield Change("coverage lost", result, _now(result))
+
+
+def _now(result: Result | None, start: str = "It is now") -> str:
+    if result is None:
+        return "It is missing from the new report."
+    status = "an error" if result.status == "error" else result.status
+    return f"{start} {status}. {' '.join(result.message.split())[:200]}".strip()
+
+
+def _versions(old: Report, new: Report) -> dict[str, tuple[str, str]]:
+    before, after = _releases(old), _releases(new)
+    return {
+        name: (before.get(name, "none"), after.get(name, "none"))
+        for name in sorted(before.keys() | after.keys())
+        if before.get(name) != after.get(name)
+    }
+
+
+def _releases(report: Report) -> dict[str, str]:
+    found: dict[str, set[str]] = defaultdict(set)
+    for result in report.results:
+        pinned = dict(pin.partition("==")[::2] for pin in result.pins)
+        for name, version in (pinned | result.versions).items():
+            found[name].add(version)
+    return {name: ", ".join(sorted(versions, key=_age)) for name, versions in found.items()}
+
+
+def _age(version: str) -> Version:
+    try:
+        return Version(version)
+    except InvalidVersion:
+        return Version("0")
