@@ -8,7 +8,7 @@ from typing import Any
 
 import click
 
-from seqcheck.cli import checks, information, matrix, preflight, reports, upgrades
+from seqcheck.cli import calls, checks, information, matrix, preflight, reports, upgrades
 from seqcheck.errors import CannotCheck
 from seqcheck.version import __version__
 
@@ -55,6 +55,7 @@ for _command in (
     upgrades.diff,
     upgrades.compare,
     upgrades.bisect,
+    calls.calls,
     *preflight.COMMANDS,
     information.list_,
     information.explain,

@@ -6,7 +6,6 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 import click
-from packaging.utils import InvalidName, canonicalize_name
 from packaging.version import InvalidVersion, Version
 
 from seqcheck import storage
@@ -107,7 +106,9 @@ def compare(
     say what the upgrade changes, as `diff` does."""
     paths = (out / "old.json", out / "new.json")
     check_outputs([*paths, markdown_path], [])
-    requests = [checks.request_of(pins=[*map(_pinned, pins)], **options) for pins in (old, new)]
+    requests = [
+        checks.request_of(pins=[*map(releases.pinned, pins)], **options) for pins in (old, new)
+    ]
     if requests[0].pins == requests[1].pins:
         raise CannotCheck(
             "Both sides are the same. Name what changes: --new trl, or --new trl==1.0.0."
@@ -117,7 +118,7 @@ def compare(
     reports = []
     with terminal.progress() as progress, Session(deadline=deadline, progress=progress) as session:
         for request in requests:  # A pin that does not exist is refused before any search.
-            libraries = subjects[0].libraries((*request.layouts, Layout())[0])
+            libraries = subjects[0].libraries((*request.layouts, Layout())[0], request.settings)
             environment(request.pins, libraries, lambda doing: progress(doing, 0, 0))
         for request, path in zip(requests, paths, strict=True):
             results = [r for subject in subjects for r in check_in(session, subject, request)]
@@ -131,14 +132,6 @@ def compare(
             reports[side].save(paths[side])
     click.echo(f"Reports: {paths[0]} and {paths[1]}")
     _finish(reports[0], reports[1], markdown_path, replayed=True)
-
-
-def _pinned(text: str) -> str:
-    try:
-        name = canonicalize_name(text, validate=True)
-    except InvalidName:
-        return text
-    return f"{name}=={releases.latest(name)}"
 
 
 @click.command()

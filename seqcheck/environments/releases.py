@@ -5,6 +5,7 @@ import tempfile
 import tomllib
 from pathlib import Path
 
+from packaging.utils import InvalidName, canonicalize_name
 from packaging.version import Version
 
 from seqcheck.environments import uv
@@ -43,3 +44,26 @@ def _chosen(requirement: str, python: str, resolution: str) -> Version | None:
                 return None
             raise
     return Version(tomllib.loads(lock)["packages"][0]["version"])
+
+
+def unpack(pin: str, folder: Path) -> Path:
+    """One release's own files, to be read and not run, whatever Python it needs."""
+    install = ("install", "--target", "files", "--no-deps", pin)
+    pythons = [f"3.{sys.version_info.minor + later}" for later in range(4)]
+    for python in pythons:
+        try:
+            uv.run(*install, "--python-version", python, wanted=pin, folder=folder)
+            break
+        except CannotCheck as error:
+            if "Python" not in str(error) or python == pythons[-1]:
+                raise
+    return folder / "files"
+
+
+def pinned(text: str) -> str:
+    """A pin as it is, and a bare name as a pin of its newest release."""
+    try:
+        name = canonicalize_name(text, validate=True)
+    except InvalidName:
+        return text
+    return f"{name}=={latest(name)}"

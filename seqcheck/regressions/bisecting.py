@@ -125,7 +125,7 @@ class Bisection:
 
     def _installed(self, finding: Result, version: Version) -> dict[str, str]:
         assert finding.witness is not None
-        libraries = Subject(finding.target).libraries(finding.witness.layout)
+        libraries = Subject(finding.target).libraries(finding.witness.layout, finding.settings)
         overlay = environment(self._pins(version), libraries, self.say).overlay
         found = metadata.distributions(path=[str(overlay)])
         return {canonicalize_name(package.name): package.version for package in found}

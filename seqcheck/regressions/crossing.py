@@ -59,7 +59,7 @@ def recorded_pins(result: Result) -> Pins | None:
     built_in = catalogue.built_ins().get(result.target)
     if built_in is None or code_settings(result):
         return None
-    libraries = built_in.needs(result.layout)
+    libraries = built_in.needs(result.layout, result.settings)
     if result.pins:
         pins = parse_pins(result.pins)
         return pins if all(name_of(pin) in libraries for pin in pins) else None

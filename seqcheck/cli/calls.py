@@ -1,0 +1,89 @@
+"""`seqcheck calls`."""
+
+import tempfile
+from collections.abc import Sequence
+from contextlib import ExitStack
+from dataclasses import replace
+from pathlib import Path
+
+import click
+
+from seqcheck.cli.common import finish, json_option
+from seqcheck.downstream import RULE
+from seqcheck.environments import releases
+from seqcheck.environments.pins import parse_pins
+from seqcheck.errors import CannotCheck
+from seqcheck.render import terminal
+from seqcheck.render.overview import visible
+from seqcheck.result import Report, Result
+
+
+@click.command()
+@click.argument("downstream", metavar="FOLDER|PKG==VERSION")
+@click.option(
+    "--against",
+    "upstreams",
+    multiple=True,
+    required=True,
+    metavar="PKG[==VERSION]|FOLDER",
+    help="An upstream release or checkout. Each one is judged alone.",
+)
+@json_option
+def calls(downstream: str, upstreams: Sequence[str], json_path: Path | None) -> None:
+    """List the imports of an upstream, and the calls into it, that do not bind.
+
+    It reads the source of both, and runs neither.
+    """
+    # Imported late: no other command waits for griffe.
+    from seqcheck.compatibility import binding
+    from seqcheck.compatibility.upstream import Upstream
+
+    results: list[Result] = []
+    if "==" not in downstream and not Path(downstream).exists():
+        # A mistyped folder must not fetch a stranger's package of that name.
+        raise CannotCheck(f"There is no folder {downstream}. Name a release as PKG==VERSION.")
+    with ExitStack() as scratch:
+        place, pins = _source(downstream, scratch)
+        read = binding.Downstream.read(place, place if pins else Path())
+        base = Result(
+            target=pins[0].partition("==")[0] if pins else downstream,
+            rule=RULE,
+            status="passed",
+            versions=_versions(pins),
+        )
+        for name, (root, pins) in [(name, _source(name, scratch)) for name in upstreams]:
+            root = root / "src" if (root / "src").is_dir() and not pins else root
+            upstream = Upstream(root, binding.packages_in(root, read.imports))
+            against = replace(base, pins=pins, versions=base.versions | _versions(pins))
+            found = binding.check(read, upstream, against if pins else replace(against, cell=name))
+            _show(f"{downstream} against {pins[0] if pins else name}", found)
+            results += found
+    finish(Report(results=tuple(results)), json_path)
+
+
+def _source(name: str, scratch: ExitStack) -> tuple[Path, tuple[str, ...]]:
+    """Where the code lies, and its pin if it is a release."""
+    if Path(name).exists():
+        if Path(name).is_file() and not name.endswith(".py"):
+            raise CannotCheck(f"{name} is no Python file. Unpack it, and name the folder.")
+        return Path(name), ()
+    if "/" in name or name.endswith(".py"):
+        raise CannotCheck(f"There is no file or folder {name}.")
+    pins = parse_pins([releases.pinned(name)])
+    click.echo(f"fetching {pins[0]} ...", err=True)
+    folder = scratch.enter_context(tempfile.TemporaryDirectory())
+    return releases.unpack(pins[0], Path(folder)), pins
+
+
+def _versions(pins: tuple[str, ...]) -> dict[str, str]:
+    return dict(pin.partition("==")[::2] for pin in pins)
+
+
+def _show(title: str, results: Sequence[Result]) -> None:
+    for result in sorted(results, key=lambda result: result.status == "failed"):
+        if result.message:
+            colour = "yellow" if result.status == "warned" else "red"
+            word = click.style(result.status.upper(), fg=colour, bold=True)
+            click.echo(f"{word} {visible(result.message)}")
+    judged = max(result.cases for result in results)
+    click.echo(f"{title}: {terminal.tally(results)}, in {judged} imports and uses\n")

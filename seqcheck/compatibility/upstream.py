@@ -1,0 +1,185 @@
+"""An upstream's names and signatures, as griffe reads them from its source.
+
+Where the source leaves an answer open, there is none: a false alarm costs more than a miss.
+"""
+
+import ast
+import inspect
+import logging
+import warnings
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import griffe
+
+from seqcheck.compatibility.uses import Arguments, Use, bound_names
+
+_KEEP_SIGNATURES = {
+    "abc.abstractmethod", "classmethod", "contextlib.contextmanager", "dataclasses.dataclass",
+    "functools.cache", "functools.lru_cache", "staticmethod", "torch.inference_mode",
+    "torch.no_grad", "typing.final", "typing.override",
+}  # fmt: skip
+_PLAIN_BASES = {"abc.ABC", "object", "typing.Generic"}
+_MAKE_NAMES = ("sys.modules[__name__]", "globals()")
+_UNRESOLVED = (griffe.AliasResolutionError, griffe.CyclicAliasError)
+
+
+@dataclass(frozen=True)
+class Verdict:
+    """With no problem, the use binds. `sure` is false where a decorator could repair the call."""
+
+    problem: str | None = None
+    missing: str | None = None
+    """The first part of the dotted name that does not exist."""
+    sure: bool = True
+
+
+class Upstream:
+    def __init__(self, root: Path, packages: list[str]) -> None:
+        self.root = root
+        self._loader = griffe.GriffeLoader(search_paths=[root], allow_inspection=False)
+        # griffe logs each compiled module that it may not import.
+        logging.getLogger("griffe").setLevel(logging.CRITICAL)
+        with warnings.catch_warnings(action="ignore"):
+            self.packages = {
+                name: self._loader.load(name, try_relative_path=False) for name in packages
+            }
+
+    def judge(self, use: Use) -> Verdict | None:
+        """None if the use is not of this upstream, or its source does not tell."""
+        top, *parts = use.path.split(".")
+        found, walked = self.packages.get(top), top
+        for part in parts:
+            if found is None or not (found.is_module or found.is_class):
+                return None
+            member = (found.all_members if found.is_class else found.members).get(part)
+            walked += f".{part}"
+            if member is None:
+                if self._is_open(found, part):
+                    return None
+                return Verdict(
+                    "It does not exist." if walked == use.path else f"There is no {walked}.", walked
+                )
+            found = self._followed(member)
+        if use.arguments is None:
+            return Verdict() if top in self.packages else None
+        return None if found is None else self._call(found, use, use.arguments)
+
+    def _followed(self, member: Any) -> Any:
+        """What a name stands for, through imports and plain `a = b` assignments."""
+        try:
+            for _ in range(8):
+                member = member.final_target if member.is_alias else member
+                value = member.value if member.is_attribute and member.parent.is_module else None
+                if not isinstance(value, griffe.ExprName | griffe.ExprAttribute):
+                    return member
+                member = self._loader.modules_collection.get_member(value.canonical_path)
+        except (*_UNRESOLVED, KeyError):
+            pass
+        return None
+
+    def _is_open(self, parent: Any, name: str) -> bool:
+        """Whether it may have this name though griffe saw none."""
+        if name.startswith("__"):
+            return True
+        if parent.is_class:
+            return not all(map(self._is_plain, [parent, *parent.mro()]))
+        if isinstance(parent.filepath, list):
+            # Other packages add to a namespace, as megatron-energon does to megatron.
+            return parent.parent is None or any(_lies_in(f, name) for f in parent.filepath)
+        if parent.is_init_module and _lies_in(parent.filepath.parent, name):
+            return True
+        if any(word in parent.source for word in (*_MAKE_NAMES, f"global {name}")):
+            return True
+        starred = any(key.endswith("/*") for key in parent.members)
+        # griffe sees no name that is bound by unpacking, as in `__getattr__, __dir__ = ...`.
+        return starred or bool({name, "__getattr__"} & {*parent.members, *_bound(parent.source)})
+
+    def _is_plain(self, kind: Any) -> bool:
+        """A class whose bases are all read, and which nothing rewrites."""
+        bases = [getattr(base, "left", base) for base in kind.bases]  # Generic[T] is Generic.
+        foreign = [b for b in bases if getattr(b, "canonical_path", b) not in _PLAIN_BASES]
+        return len(foreign) == len(kind.resolved_bases) and not list(_rewriters(kind))
+
+    def _call(self, found: Any, use: Use, arguments: Arguments) -> Verdict | None:
+        implicit = "classmethod" in found.labels
+        rewriters = list(_rewriters(found)) if found.is_class else []
+        if found.is_class:
+            implicit, name = True, use.method or "__init__"
+            for kind in (found, *found.mro()):
+                if name in kind.members:
+                    break
+                if not self._is_plain(kind):
+                    return None
+            else:
+                return None
+            # A dataclass takes its bases' fields too, and those of a foreign base are not read.
+            made = kind.members[name].lineno == 0
+            if made and not all(map(self._is_plain, [kind, *kind.mro()])):
+                return None
+            found = self._followed(kind.members[name])
+        if found is None or not found.is_function:
+            return None
+        implicit &= "staticmethod" not in found.labels
+        problem = _unbound(found, arguments, implicit)
+        if problem is None:
+            return Verdict()
+        rewriters += _rewriters(found)
+        doubt = f" Its decorator {rewriters[0]} may allow for that." if rewriters else ""
+        return Verdict(f"TypeError: {problem}.{doubt}", sure=not rewriters)
+
+
+def _bound(source: str) -> Iterator[str]:
+    with warnings.catch_warnings(action="ignore"):
+        return bound_names(ast.parse(source).body)
+
+
+def _lies_in(folder: Path, name: str) -> bool:
+    """A compiled module, a folder with no __init__.py, or a file that this Python cannot parse."""
+    return (folder / name).is_dir() or any(folder.glob(f"{name}.*"))
+
+
+def _rewriters(decorated: Any) -> Iterator[str]:
+    """Its decorators that may change what it takes."""
+    for decorator in decorated.decorators:
+        if decorator.callable_path not in _KEEP_SIGNATURES and not _only_marks(
+            decorator, decorated
+        ):
+            yield decorator.callable_path
+
+
+def _only_marks(decorator: Any, decorated: Any) -> bool:
+    """Whether it is a decorator of the upstream's own that returns what it is given."""
+    try:
+        function = decorated.modules_collection.get_member(decorator.callable_path)
+        source = function.source
+        given = next(iter(function.parameters)).name
+    except (*_UNRESOLVED, KeyError, AttributeError, StopIteration):
+        return False
+    lines = [line.split() for line in source.splitlines()]
+    returned = {tuple(words[1:]) for words in lines if words[:1] == ["return"]}
+    return returned == {(given,)} and [given, "="] not in (words[:2] for words in lines)
+
+
+def _unbound(function: Any, arguments: Arguments, implicit: bool) -> str | None:
+    """Python's own complaint about the call, if it has one."""
+    parameters = []
+    for parameter in function.parameters:
+        kind = getattr(inspect.Parameter, parameter.kind.name.upper())
+        optional = parameter.default is not None and not parameter.kind.name.startswith("var_")
+        default = None if optional else inspect.Parameter.empty
+        parameters.append(inspect.Parameter(parameter.name, kind, default=default))
+    try:
+        signature = inspect.Signature(parameters)
+    except ValueError:
+        return None  # griffe has put a dataclass's fields in an order that Python would not.
+    given = [None] * (arguments.positional + implicit)
+    try:
+        # An unknown keyword is named first, since it is usually the old name of what is missing.
+        for bind in (signature.bind_partial, signature.bind)[: 2 - arguments.more]:
+            bind(*given, **dict.fromkeys(arguments.keywords))
+    except TypeError as error:
+        return str(error)
+    return None

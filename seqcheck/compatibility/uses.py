@@ -1,0 +1,190 @@
+"""Finds what one file imports from other packages, and how it calls those names."""
+
+import ast
+from collections import ChainMap
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+_CATCH_IMPORTS = {"ImportError", "ModuleNotFoundError"}
+_CATCH_ALL = {"Exception", "BaseException"}
+_PROBES = {"hasattr", "signature", "find_spec"}
+
+Function = ast.FunctionDef | ast.AsyncFunctionDef | ast.Lambda
+
+
+@dataclass(frozen=True)
+class Arguments:
+    positional: int
+    keywords: tuple[str, ...]
+    more: bool
+    """The call also unpacks `*args` or `**kwargs`, which may supply what seems to be missing."""
+
+
+@dataclass(frozen=True)
+class Use:
+    path: str
+    """The dotted name, from the top package down."""
+    line: int
+    imported: bool = False
+    arguments: Arguments | None = None
+    method: str | None = None
+    """For `super().method(...)`: the method, where `path` is the base class."""
+    guard: str | None = None
+    """Why the code may be prepared for this to fail."""
+
+
+def uses_in(tree: ast.Module) -> list[Use]:
+    finder = _Finder()
+    finder.scope(tree.body)
+    return finder.uses
+
+
+def bound_names(nodes: Iterable[ast.AST]) -> Iterator[str]:
+    """The names that these statements bind other than by importing."""
+    for node in nodes:
+        if isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef | ast.ClassDef):
+            yield node.name
+        elif isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store):
+            yield node.id
+        elif isinstance(node, ast.arg):
+            yield node.arg
+        elif isinstance(node, ast.Try):
+            # What a handler assigns is a fallback. The import beside it is still the name's use.
+            yield from bound_names((*node.body, *node.orelse, *node.finalbody))
+        elif not isinstance(node, ast.Lambda):
+            yield from bound_names(ast.iter_child_nodes(node))
+
+
+class _Finder(ast.NodeVisitor):
+    def __init__(self) -> None:
+        self.uses: list[Use] = []
+        self.names: ChainMap[str, str | None] = ChainMap()
+        """Each imported name's path. None hides a name that is bound otherwise."""
+        self.guards: dict[str, str] = {}
+        """For `import` and for `use`, what guards those here."""
+        self.base: ast.expr | None = None
+        self.later: list[tuple[Function, ast.expr | None]] = []
+
+    def scope(self, body: list[ast.stmt] | list[ast.expr], *parameters: ast.AST) -> None:
+        """Functions are read last, since they run after all their module's imports."""
+        outer, self.later = self.later, []
+        self.names = self.names.new_child(dict.fromkeys(bound_names((*body, *parameters))))
+        rebound = set(self.names.maps[0])
+        for node in body:
+            self.visit(node)
+        self.names.update(dict.fromkeys(rebound))
+        base = self.base
+        for function, its_base in self.later:
+            inner, self.base = function.body, its_base
+            self.scope(inner if isinstance(inner, list) else [inner], function.args)
+        self.names, self.later, self.base = self.names.parents, outer, base
+
+    def visit_Import(self, node: ast.Import) -> None:
+        for alias in node.names:
+            top = alias.name.partition(".")[0]
+            self._import(
+                alias.name, alias, alias.asname or top, alias.name if alias.asname else top
+            )
+
+    def visit_ImportFrom(self, node: ast.ImportFrom) -> None:
+        for alias in node.names:
+            if node.level:
+                self.names[alias.asname or alias.name] = None
+            else:
+                path = f"{node.module}.{alias.name}".removesuffix(".*")
+                self._import(path, alias, alias.asname or alias.name, path)
+
+    def _import(self, path: str, alias: ast.alias, name: str, meaning: str) -> None:
+        self.uses.append(Use(path, alias.lineno, imported=True, guard=self.guards.get("import")))
+        self.names[name] = meaning
+
+    def visit_FunctionDef(self, node: Function) -> None:
+        for outside in (node.args, *getattr(node, "decorator_list", ())):
+            self.visit(outside)
+        self.later.append((node, self.base))
+
+    visit_AsyncFunctionDef = visit_Lambda = visit_FunctionDef
+
+    def visit_arg(self, node: ast.arg) -> None:
+        """Annotations are often never evaluated, and the import of their names is judged."""
+
+    def visit_ClassDef(self, node: ast.ClassDef) -> None:
+        # With several bases, what `super()` reaches depends on classes that are not read.
+        outer, self.base = self.base, node.bases[0] if len(node.bases) == 1 else None
+        self.generic_visit(node)
+        self.base = outer
+
+    def visit_Try(self, node: ast.Try) -> None:
+        caught = {
+            name.id
+            for handler in node.handlers
+            if not isinstance(handler.body[-1], ast.Raise)
+            for name in ast.walk(handler.type or ast.Name("BaseException"))
+            if isinstance(name, ast.Name)
+        }
+        kinds = {"import": _CATCH_IMPORTS, "use": {"AttributeError", "TypeError"}}
+        guarded = [kind for kind, errors in kinds.items() if caught & (errors | _CATCH_ALL)]
+        with self._guarded(guarded, "in a try block"):
+            self._visit_all(node.body)
+        with self._guarded(guarded, "a fallback"):
+            self._visit_all(node.handlers)
+        self._visit_all([*node.orelse, *node.finalbody])
+
+    def visit_If(self, node: ast.If | ast.IfExp) -> None:
+        self.visit(node.test)
+        words = [
+            word.id if isinstance(word, ast.Name) else word.attr
+            for word in ast.walk(node.test)
+            if isinstance(word, ast.Name | ast.Attribute)
+        ]
+        gate = any(word in _PROBES or "version" in word.lower() for word in words)
+        for branch in (node.body, node.orelse):
+            typing = "TYPE_CHECKING" in words and branch is node.body
+            why = "only for type checkers" if typing else "behind a test of the release"
+            with self._guarded(["import", "use"] * (gate or typing), why):
+                self._visit_all(branch if isinstance(branch, list) else [branch])
+
+    visit_IfExp = visit_If
+
+    def visit_Call(self, node: ast.Call) -> None:
+        starred = sum(isinstance(argument, ast.Starred) for argument in node.args)
+        keywords = tuple(keyword.arg for keyword in node.keywords if keyword.arg)
+        more = bool(starred) or len(keywords) < len(node.keywords)
+        arguments = Arguments(len(node.args) - starred, keywords, more)
+        match node.func:
+            case ast.Attribute(ast.Call(ast.Name("super"), []), method) if self.base:
+                self._use(self.base, node.lineno, arguments, method)
+            case function if not self._use(function, node.lineno, arguments):
+                self.visit(function)
+        self._visit_all([*node.args, *node.keywords])
+
+    def visit_Attribute(self, node: ast.Attribute) -> None:
+        if not (isinstance(node.ctx, ast.Load) and self._use(node, node.lineno)):
+            self.visit(node.value)
+
+    def _use(
+        self,
+        node: ast.expr,
+        line: int,
+        arguments: Arguments | None = None,
+        method: str | None = None,
+    ) -> bool:
+        attributes: list[str] = []
+        while isinstance(node, ast.Attribute):
+            attributes, node = [node.attr, *attributes], node.value
+        if not (isinstance(node, ast.Name) and (known := self.names.get(node.id))):
+            return False
+        path = ".".join([known, *attributes])
+        self.uses.append(Use(path, line, False, arguments, method, self.guards.get("use")))
+        return True
+
+    def _visit_all(self, nodes: Iterable[ast.AST]) -> None:
+        for node in nodes:
+            self.visit(node)
+
+    @contextmanager
+    def _guarded(self, kinds: Iterable[str], why: str) -> Iterator[None]:
+        outer, self.guards = self.guards, self.guards | dict.fromkeys(kinds, why)
+        yield
+        self.guards = outer
