@@ -26,7 +26,7 @@ lint: setup
 	$(BIN)/lint-imports
 
 matrix: setup
-	$(BIN)/seqcheck matrix matrix/main.toml
+	$(BIN)/seqcheck matrix
 
 faults: setup
 	for seed in $(SEEDS); do for name in single-process megatron-faults; do \

@@ -45,7 +45,7 @@ def test_cells_are_held_to_their_expectations(cli, cells, code, says):
 
 
 def test_listing_starts_nothing_and_brings_what_a_cell_replays(cli):
-    done = cli("matrix", ROOT / "matrix/main.toml", "--list", "--only", "dpo-*-fixed")
+    done = cli("matrix", ROOT / "matrix/single-process.toml", "--list", "--only", "dpo-*-fixed")
     assert [line.split()[0] for line in done.output.splitlines()] == [
         "CELL",
         "dpo-allocation",
@@ -73,7 +73,7 @@ def test_a_bad_file_is_refused_before_anything_runs(cli, cell, says):
 
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
 def test_a_file_saved_on_windows_reads_the_same(tmp_path, encoding):
-    original = ROOT / "matrix/main.toml"
+    original = ROOT / "matrix/single-process.toml"
     (tmp_path / "m.toml").write_text(original.read_text(), encoding, newline="\r\n")
     assert definition.load(tmp_path / "m.toml") == definition.load(original)
 

@@ -15,6 +15,7 @@ from seqcheck.environments.pins import parse_pins
 from seqcheck.errors import BadSetting, CannotCheck
 from seqcheck.known import Known
 from seqcheck.properties.rule import rules_for
+from seqcheck.ranks.site import Site
 from seqcheck.result import Report, Result
 from seqcheck.search.findings import Finding, Search
 from seqcheck.search.trials import REFUSAL, Runner
@@ -46,6 +47,7 @@ def check(
     layouts: Iterable[Layout | str] = (),
     pins: Iterable[str] = (),
     launcher: str | None = None,
+    device: str = "cpu",
     known: PathLike | None = None,
     seed: int = 0,
     max_examples: int | None = None,
@@ -69,7 +71,7 @@ def check(
         seed=seed,
         max_examples=max_examples,
     )
-    with Session(deadline=deadline) as session:
+    with Session(deadline=deadline, site=Site.here(device)) as session:
         return Report(seed=seed, results=tuple(check_in(session, Subject(target), request)))
 
 
@@ -84,7 +86,7 @@ def check_in(session: Session, subject: Subject, request: Request) -> list[Resul
     calls: list[Result] = []
     refusals: list[BadSetting] = []
     for layout in request.layouts or session.layouts(subject, request.kind, request.pins):
-        job = job_on(layout)
+        job, reloaded = job_on(layout), []
         try:
             with (
                 outcomes.unless_set_up_fails(results, [outcomes.blank(job, request.pins)]),
@@ -93,9 +95,16 @@ def check_in(session: Session, subject: Subject, request: Request) -> list[Resul
                 # Signatures are the same in every layout.
                 base = outcomes.blank(job, request.pins, runner)
                 calls = calls or judge_calls(base, runner.spec.calls, request.known)
-                for point in request.points:
+                at_load = {option.name for option in runner.spec.options if option.at_load}
+                for point in (p for p in request.points if at_load.isdisjoint(p)):
                     fixed = replace(job, settings=job.settings | point)
                     results += _search(runner, fixed, request, session.progress)
+                reloaded = [p for p in request.points if not at_load.isdisjoint(p)]
+            for point in reloaded:
+                alone = replace(
+                    request, settings=job.settings | point, points=({},), layouts=[layout]
+                )
+                results += check_in(session, subject, alone)
         except BadSetting as error:
             # Options differ by layout. Settings choose among the layouts that nobody asked for.
             if request.layouts:
@@ -106,7 +115,7 @@ def check_in(session: Session, subject: Subject, request: Request) -> list[Resul
             )
     if refusals and len(refusals) == len(results):
         raise refusals[0]
-    if request.launcher == "torchrun":
+    if request.launcher not in (None, "fork"):
         return results + calls  # Each other layout would be a launch of its own.
     return [on_fewer_ranks(result, open_world) for result in results] + calls
 

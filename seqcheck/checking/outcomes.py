@@ -32,6 +32,7 @@ def blank(job: Job, pins: tuple[str, ...], runner: Runner | None = None) -> Resu
         result,
         launcher=runner.launcher,
         backend=runner.backend,
+        device=runner.device,
         versions=spec.versions,
         stand_ins=spec.stand_ins,
     )

@@ -7,8 +7,9 @@ from typing import TYPE_CHECKING, Any, Self
 
 from seqcheck.case import Layout, Value
 from seqcheck.environments.pins import imported_by
-from seqcheck.errors import CannotCheck, unknown
+from seqcheck.errors import BadSetting, CannotCheck, Unsupported, unknown
 from seqcheck.ranks.local import Local, contained
+from seqcheck.ranks.site import Site
 from seqcheck.search.trials import Runner
 from seqcheck.targets import catalogue
 from seqcheck.targets.driver import Job, uses_deepspeed
@@ -23,6 +24,7 @@ from seqcheck.targets.user.loading import (
 
 if TYPE_CHECKING:
     from seqcheck.ranks.launch import Launch
+    from seqcheck.ranks.nodes import Nodes
 
 LAUNCHERS = ("fork", "torchrun")
 DEADLINE = 120.0
@@ -50,34 +52,63 @@ class Subject:
         trains = "accelerate" in imported and uses_deepspeed(layout, settings or {})
         return (*imported, *["deepspeed"] * (trains and "deepspeed" not in imported))
 
+    def code_for(self, job: Job) -> object:
+        """Equal for jobs that import the same code."""
+        if self.built_in is None:
+            return self.name
+        return self.built_in.libraries[:1], [
+            job.settings.get(n) for n in self.built_in.code_settings
+        ]
+
 
 class Session:
     """Holds at most one launch open, which the next job takes over if it needs the same."""
 
-    def __init__(self, *, deadline: float | None = None, progress: Progress | None = None) -> None:
+    def __init__(
+        self,
+        *,
+        deadline: float | None = None,
+        progress: Progress | None = None,
+        site: Site | None = None,
+    ) -> None:
+        self.site = site or Site()
+        self.site.require_device()
+        self.logs: Path | None = None
+        """The folder in which each rank's log is kept."""
+        self.accelerate_config: str | None = None
+        """The file that the launcher `accelerate` starts ranks with."""
+        self._nodes: Nodes | None = None
         self.deadline = deadline or DEADLINE
         self.progress: Progress = progress or (lambda *_: None)
         self._launch: tuple[object, Launch] | None = None
 
     def __enter__(self) -> Self:
+        if self.site.cluster:
+            from seqcheck.ranks.nodes import Nodes
+
+            self.progress("waiting for the other nodes", 0, 0)
+            self._nodes = Nodes(self.site.cluster)
         return self
 
     def __exit__(self, *_: object) -> None:
         self.close()
+        if self._nodes:
+            self._nodes.close()
 
     def close(self) -> None:
         if self._launch:
-            self._launch[1].close()
-            self._launch = None
+            (_, launch), self._launch = self._launch, None
+            launch.close()
 
     def layouts(self, subject: Subject, kind: str | None, pins: tuple[str, ...]) -> list[Layout]:
         """The layouts that a target runs on when none is asked for."""
         if subject.built_in:
             return list(subject.built_in.layouts)
         if pins and subject.code is None:
-            layouts: list[Layout] = self._launched(subject, Layout(), pins, None).ask(
-                ("layouts", subject.name, kind)
-            )[0]
+            launch = self._launched(subject, Job(target=subject.name), pins, None)
+            layouts: list[Layout] = launch.ask(("layouts", subject.name, kind))[0]
+            if not self.site.forks_warm:
+                self.close()  # That host has imported the target.
             return layouts
         return default_layouts(as_target(self._code(subject), kind))
 
@@ -85,7 +116,7 @@ class Session:
     def runner(
         self, subject: Subject, job: Job, pins: tuple[str, ...], launcher: str | None
     ) -> Iterator[Runner]:
-        if launcher not in (None, *LAUNCHERS):
+        if launcher not in (None, *LAUNCHERS) and not self.accelerate_config:
             raise unknown("launcher", str(launcher), LAUNCHERS)
         if subject.built_in:
             catalogue.check_layout(subject.built_in, job.layout)
@@ -104,12 +135,20 @@ class Session:
                 return
         from seqcheck.ranks.world import World
 
+        if shortage := self.site.shortage(job.layout.world_size, launcher):
+            raise Unsupported(shortage)
+        world = None
         try:
-            launch = self._launched(subject, job.layout, pins, launcher, job.settings)
+            launch = self._launched(subject, job, pins, launcher)
             self.progress(f"loading {job.target}", 0, 0)
-            world = World(launch, job, launcher=launcher, deadline=self.deadline)
+            world = World(launch, job, launcher=launcher, deadline=self.deadline, logs=self.logs)
             yield world
             world.stop()
+        except (BadSetting, Unsupported):
+            # A refusal leaves the launch fit for the next job.
+            if world:
+                world.stop()
+            raise
         except BaseException:
             self.close()
             raise
@@ -121,29 +160,30 @@ class Session:
         return subject.code
 
     def _launched(
-        self,
-        subject: Subject,
-        layout: Layout,
-        pins: tuple[str, ...],
-        launcher: str | None,
-        settings: Mapping[str, Value] | None = None,
+        self, subject: Subject, job: Job, pins: tuple[str, ...], launcher: str | None
     ) -> "Launch":
         from seqcheck.environments.building import environment
         from seqcheck.ranks.launch import Launch
+        from seqcheck.ranks.starter import Start
 
         if not subject.importable:
             raise CannotCheck(
                 f"{subject.name} must run in other processes, which cannot import it. "
                 "Define it at the top level of a file, and pass it as 'file.py:name'."
             )
-        place = environment(
-            pins, subject.libraries(layout, settings), lambda doing: self.progress(doing, 0, 0)
+        libraries = subject.libraries(job.layout, job.settings)
+        place = environment(pins, libraries, lambda doing: self.progress(doing, 0, 0))
+        nodes = self.site.nodes_for(job.layout.world_size, launcher)
+        start = Start(
+            ranks=None if launcher in (None, "fork") else job.layout.world_size // nodes,
+            accelerate_config=self.accelerate_config if launcher == "accelerate" else None,
+            device=self.site.device,
+            nodes=nodes,
         )
-        ranks = layout.world_size if launcher == "torchrun" else None
-        # A host keeps what it has imported and patched, so only like jobs may share one.
-        key = (place, ranks, subject.libraries(layout) if subject.built_in else subject.name)
-        if self._launch is None or self._launch[0] != key:
+        if self._launch is None or self._launch[0] != (place, start):
             self.close()
-            self.progress("starting torchrun" if ranks else "starting a worker", 0, 0)
-            self._launch = (key, Launch(place, ranks))
+            self.progress(f"starting {launcher if start.ranks else 'a worker'}", 0, 0)
+            launch = Launch(start, place, self.site, self._nodes if nodes > 1 else None)
+            self._launch = ((place, start), launch)
+        self._launch[1].turn_to(subject.code_for(job))
         return self._launch[1]

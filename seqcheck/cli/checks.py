@@ -11,12 +11,20 @@ from seqcheck.case import Layout
 from seqcheck.checking.check import Request, check_in
 from seqcheck.checking.replay import replay_in
 from seqcheck.checking.session import Session, Subject
-from seqcheck.cli.common import deadline_option, finish, json_option, launcher_option, pins_option
+from seqcheck.cli.common import (
+    deadline_option,
+    device_option,
+    finish,
+    json_option,
+    launcher_option,
+    pins_option,
+)
 from seqcheck.cli.reports import code_option, only_option, target_option
 from seqcheck.environments.pins import name_of, parse_pins
 from seqcheck.errors import CannotCheck, unknown
 from seqcheck.options import parse_setting
 from seqcheck.properties.rule import RULES
+from seqcheck.ranks.site import Site
 from seqcheck.regressions.selection import replayable
 from seqcheck.render import terminal
 from seqcheck.result import Report, Result
@@ -37,6 +45,7 @@ from seqcheck.targets.target import KINDS
 @click.option("--layout", "layouts", multiple=True, metavar="tp=2,cp=2", help="Run on these ranks.")
 @pins_option
 @launcher_option
+@device_option
 @click.option(
     "--known", "known_path", type=Path, metavar="FILE", help="Findings that you have accepted."
 )
@@ -53,6 +62,7 @@ def check(
     layouts: Sequence[str],
     pins: Sequence[str],
     launcher: str | None,
+    device: str,
     known_path: Path | None,
     seed: int,
     max_examples: int | None,
@@ -70,7 +80,7 @@ def check(
     try:
         with (
             terminal.progress() as progress,
-            Session(deadline=deadline, progress=progress) as session,
+            Session(deadline=deadline, progress=progress, site=Site.here(device)) as session,
         ):
             for subject in subjects:
                 results += check_in(session, subject, request)
@@ -154,6 +164,7 @@ def _replay_hint(finding: Result, json_path: Path | None) -> str:
 @code_option
 @pins_option
 @launcher_option
+@device_option
 @deadline_option
 @json_option
 def replay(
@@ -163,13 +174,17 @@ def replay(
     code: Sequence[str],
     pins: Sequence[str],
     launcher: str | None,
+    device: str,
     deadline: float | None,
     json_path: Path | None,
 ) -> None:
     """Run the witness of each finding in REPORT again, here or on other releases."""
     old = Report.load(report)
     findings = replayable(old, report, only)
-    with terminal.progress() as progress, Session(deadline=deadline, progress=progress) as session:
+    with (
+        terminal.progress() as progress,
+        Session(deadline=deadline, progress=progress, site=Site.here(device)) as session,
+    ):
         results = replay_in(
             session,
             findings.values(),

@@ -6,6 +6,7 @@ from typing import Any, NoReturn
 import click
 
 from seqcheck import storage
+from seqcheck.ranks.site import DEVICES
 from seqcheck.result import Report
 
 
@@ -32,6 +33,12 @@ pins_option = click.option(
 )
 launcher_option = click.option(
     "--launcher", type=click.Choice(["fork", "torchrun"]), help="How to start ranks. Default: fork."
+)
+device_option = click.option(
+    "--device",
+    type=click.Choice(DEVICES),
+    default="cpu",
+    help="Run ranks on gloo and the CPU, or on NCCL and GPUs. Default: cpu.",
 )
 deadline_option = click.option(
     "--deadline",

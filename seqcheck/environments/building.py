@@ -29,6 +29,7 @@ class Environment:
 
     pins: tuple[str, ...] = ()
     overlay: Path | None = None
+    companions: tuple[str, ...] = ()
 
     def variables(self) -> dict[str, str]:
         """What a process needs in its environment to run in this one."""
@@ -73,7 +74,19 @@ def environment(
                 f"Cannot build an environment in {final.parent}: {error.strerror}. "
                 "Set SEQCHECK_CACHE to a folder with room that you can write to."
             ) from None
-    return Environment(pins, final / _PACKAGES)
+    return Environment(pins, final / _PACKAGES, tuple(unpinned))
+
+
+def as_of_latest(pins: tuple[str, ...], work: Path) -> tuple[str, str]:
+    """uv's arguments for the index as it was when the latest of the pins came out."""
+    dates = [uv.released(pin, work, ANY_PYTHON.get(name_of(pin))) for pin in pins]
+    if None in dates:
+        raise CannotCheck(
+            "The package index gives no upload times, so companions cannot be resolved as of "
+            f"{pins[0]}. Use an index that serves the JSON simple API."
+        )
+    # An index may round a time down, and a release's files arrive over some minutes.
+    return "--exclude-newer", (max(filter(None, dates)) + timedelta(hours=1)).isoformat()
 
 
 def _build(pins: tuple[str, ...], unpinned: list[str], final: Path) -> None:
@@ -85,17 +98,9 @@ def _build(pins: tuple[str, ...], unpinned: list[str], final: Path) -> None:
     try:
         alone = [pin for pin in (*pins, *unpinned) if name_of(pin) in ANY_PYTHON]
         together = [pin for pin in (*pins, *unpinned) if pin not in alone]
-        dates = [uv.released(pin, work, ANY_PYTHON.get(name_of(pin))) for pin in pins]
-        if None in dates:
-            raise CannotCheck(
-                "The package index gives no upload times, so companions cannot be resolved as of "
-                f"{pins[0]}. Use an index that serves the JSON simple API."
-            )
-        # An index may round a time down, and a release's files arrive over some minutes.
-        day = max(filter(None, dates)) + timedelta(hours=1)
         (work / "excludes.txt").write_text("\n".join(SHARED))
         where = ("install", "--target", f"built/{_PACKAGES}")
-        as_of = ("--exclude-newer", day.isoformat())
+        as_of = as_of_latest(pins, work)
         if together:
             wanted = " with ".join(pins)
             uv.run(

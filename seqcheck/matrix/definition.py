@@ -5,9 +5,11 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import product
 from pathlib import Path
-from typing import ClassVar, Literal
+from typing import ClassVar, Literal, TypeVar
 
-from seqcheck import storage
+from packaging.requirements import InvalidRequirement, Requirement
+
+from seqcheck import accelerate_config, storage
 from seqcheck.case import Layout, Value
 from seqcheck.environments.pins import parse_pins
 from seqcheck.errors import CannotCheck, unknown
@@ -16,6 +18,8 @@ from seqcheck.properties.rule import RULES
 from seqcheck.result import Result
 from seqcheck.targets import catalogue
 from seqcheck.targets.user.loading import is_file
+
+T = TypeVar("T", bound=Value)
 
 DEFAULT = Path(__file__).with_name("default.toml")
 
@@ -33,6 +37,8 @@ class Expected:
     """Options that its trigger does not name."""
     says: str = ""
     """Text that its message contains."""
+    on: str | None = None
+    """The releases that have it, such as `accelerate<1.10`. On others it is not expected."""
 
     def matches(self, result: Result) -> bool:
         when = result.trigger if self.when is None else self.when
@@ -62,28 +68,36 @@ class Cell:
     """Tables of options and their values. Every combination within each table is checked."""
     layout: str | dict[str, list[int]] | None = None
     """One layout, or the sizes of each axis, of which every combination is checked."""
+    accelerate: str | None = None
+    """A config for `accelerate launch`, which also gives the layout and the engine."""
     pins: tuple[str, ...] = ()
-    launcher: Literal["fork", "torchrun"] | None = None
+    versions: dict[str, str | list[str]] = field(default_factory=dict)
+    """Packages and their releases. Each combination is a cell of its own."""
+    exclude: tuple[dict[str, Value], ...] = ()
+    """Combinations of axes, options and releases to skip. Each may give a `reason`."""
+    launcher: Literal["fork", "torchrun", "accelerate"] | None = None
     seed: int = 0
     max_examples: int | None = None
     known: str | None = None
     finds: tuple[Expected, ...] = ()
     passes: tuple[str, ...] = ()
     """Rules that must have applied, and held."""
+    refuses: str | None = None
+    """Text of a refusal that the target must make."""
     other_findings: Literal["fail", "allow"] = "fail"
 
     @property
     def layouts(self) -> list[Layout]:
         if isinstance(self.layout, dict):
-            return [Layout.parse(spell(sizes)) for sizes in _combinations(self.layout)]
+            return [Layout.parse(spell(sizes)) for sizes in combinations(self.layout)]
         return [Layout.parse(self.layout)] if self.layout else []
 
     @property
     def points(self) -> list[dict[str, Value]]:
-        return [point for table in self.each for point in _combinations(table)] or [{}]
+        return [point for table in self.each for point in combinations(table)] or [{}]
 
 
-def _combinations(table: Mapping[str, Sequence[Value]]) -> list[dict[str, Value]]:
+def combinations(table: Mapping[str, Sequence[T]]) -> list[dict[str, T]]:
     for name, values in table.items():
         if not values:
             raise CannotCheck(f"{name} has no values.")
@@ -95,24 +109,36 @@ class _File:
     __pydantic_config__: ClassVar = storage.STRICT
 
     schema: int = storage.SCHEMA
-    cell: tuple[Cell, ...]
+    include: tuple[str, ...] = ()
+    cell: tuple[Cell, ...] = ()
 
 
 def load(path: Path) -> list[Cell]:
     """The cells, checked as far as they can be without running anything."""
-    cells = storage.validate(_File, storage.read_toml(path, "matrix"), f"The matrix {path}").cell
     checked: dict[str, Cell] = {}
-    for cell in cells:
-        try:
-            checked[cell.name] = _checked(cell, checked, path.parent)
-        except CannotCheck as error:
-            raise CannotCheck(f"In cell {cell.name!r} of {path}: {error}") from None
+    _read(path, checked, set())
     if not checked:
         raise CannotCheck(f"The matrix {path} has no [[cell]].")
     return list(checked.values())
 
 
+def _read(path: Path, checked: dict[str, Cell], seen: set[Path]) -> None:
+    if path.resolve() in seen:
+        return
+    seen.add(path.resolve())
+    file = storage.validate(_File, storage.read_toml(path, "matrix"), f"The matrix {path}")
+    for name in file.include:
+        _read(path.parent / name, checked, seen)
+    for cell in file.cell:
+        try:
+            checked[cell.name] = _checked(cell, checked, path.parent)
+        except CannotCheck as error:
+            raise CannotCheck(f"In cell {cell.name!r} of {path}: {error}") from None
+
+
 def _checked(cell: Cell, earlier: dict[str, Cell], folder: Path) -> Cell:
+    if not cell.name.strip():
+        raise CannotCheck("Give it a name.")
     if cell.name in earlier:
         raise CannotCheck("Another cell has that name.")
     if (cell.target is None) == (cell.replays is None):
@@ -122,12 +148,24 @@ def _checked(cell: Cell, earlier: dict[str, Cell], folder: Path) -> Cell:
     for rule in (*cell.passes, *(expected.rule for expected in cell.finds)):
         if rule not in RULES:
             raise unknown("rule", rule, RULES)
+    for expected in cell.finds:
+        try:
+            Requirement(expected.on or "any")
+        except InvalidRequirement:
+            raise CannotCheck(f"Bad on={expected.on!r}. Write it as accelerate<1.10.") from None
+    _check_exclusions(cell)
     cell = replace(cell, pins=parse_pins(cell.pins), known=cell.known and str(folder / cell.known))
     if cell.replays is not None:
         if cell.replays not in earlier:
             raise unknown("earlier cell", cell.replays, earlier)
         source = earlier[cell.replays]
-        if not source.finds or cell.layout or cell.settings or cell.each or cell.kind:
+        if source.versions:
+            raise CannotCheck(
+                "A cell with `versions` is several cells, and it can replay only one."
+            )
+        if not source.finds or any(
+            (cell.layout, cell.settings, cell.each, cell.kind, cell.accelerate)
+        ):
             raise CannotCheck(
                 "It takes its layout, kind and settings from a cell that has `finds`."
             )
@@ -136,7 +174,10 @@ def _checked(cell: Cell, earlier: dict[str, Cell], folder: Path) -> Cell:
             target=source.target,
             layout=source.layout,
             launcher=cell.launcher or source.launcher,
+            accelerate=source.accelerate,
         )
+    if cell.accelerate or cell.launcher == "accelerate":
+        cell = _through_accelerate(cell, folder)
     assert cell.target is not None
     layouts, _ = cell.layouts, cell.points
     if built_in := catalogue.built_in(cell.target):
@@ -145,3 +186,36 @@ def _checked(cell: Cell, earlier: dict[str, Cell], folder: Path) -> Cell:
     elif is_file(cell.target.rpartition(":")[0]):
         return replace(cell, target=os.path.relpath(folder / cell.target))
     return cell
+
+
+def _check_exclusions(cell: Cell) -> None:
+    options = {name for point in cell.points for name in point}
+    names = {"reason", *vars(Layout()), *options, *cell.versions}
+    for exclusion in cell.exclude:
+        for name in exclusion.keys() - names:
+            raise unknown("axis to exclude by", name, names)
+        if not exclusion.keys() - {"reason"}:
+            raise CannotCheck("An exclusion names no axis.")
+
+
+def _through_accelerate(cell: Cell, folder: Path) -> Cell:
+    if not cell.accelerate or cell.layout:
+        raise CannotCheck(
+            "Name an Accelerate config in `accelerate`, which takes the place of `layout`."
+        )
+    config = accelerate_config.read(folder / cell.accelerate)
+    launcher = cell.launcher or "accelerate"
+    on_cpu = config.entries.get("use_cpu") or config.entries["distributed_type"] == "MULTI_CPU"
+    alone = on_cpu or str(config.entries["distributed_type"] or "NO").upper() == "NO"
+    if launcher == "accelerate" and alone and config.layout.world_size > 1:
+        raise CannotCheck(
+            f"With {config.path}, `accelerate launch` starts one process, and not "
+            f'{config.layout.world_size}. To take only its layout, add launcher = "torchrun".'
+        )
+    return replace(
+        cell,
+        accelerate=str(config.path.absolute()),
+        layout=str(config.layout),
+        launcher=launcher,
+        settings=({} if config.engine == "ddp" else {"engine": config.engine}) | cell.settings,
+    )

@@ -1,25 +1,28 @@
-"""Runs a matrix's cells, and holds each to what is expected of it."""
+"""Deals a matrix's cells to workers: side by side where they fit, and together where they can
+share a launch."""
 
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Generator, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
-from fnmatch import fnmatchcase
+from multiprocessing.connection import wait
 
-from seqcheck import known
-from seqcheck.case import Layout
-from seqcheck.checking.check import Request, check_in
-from seqcheck.checking.replay import replay_in
-from seqcheck.checking.session import Session, Subject
+from seqcheck.checking.session import Progress
 from seqcheck.errors import CannotCheck
-from seqcheck.matrix.definition import Cell
-from seqcheck.result import Result, Status
+from seqcheck.matrix.cell import Source, note
+from seqcheck.matrix.plan import Planned
+from seqcheck.matrix.store import Store
+from seqcheck.matrix.worker import Worker
+from seqcheck.ranks.site import Site
+from seqcheck.result import Result
 
 
 @dataclass(frozen=True)
 class Outcome:
-    cell: Cell
+    planned: Planned
     results: list[Result]
-    seconds: float
+    seconds: float | None
+    """None where it was not run now."""
 
     @property
     def surprises(self) -> list[Result]:
@@ -27,113 +30,136 @@ class Outcome:
             r for r in self.results if r.status == "error" or (r.status == "failed" and not r.known)
         ]
 
-
-def select(cells: Sequence[Cell], pattern: str | None) -> list[Cell]:
-    """The cells whose names match, with the cells that those replay."""
-    chosen = {
-        c.name
-        for c in cells
-        if pattern is None or pattern in c.name or fnmatchcase(c.name, pattern)
-    }
-    if not chosen:
-        raise CannotCheck(
-            f"No cell matches {pattern!r}. The cells are: {', '.join(c.name for c in cells)}."
-        )
-    for cell in reversed(cells):
-        if cell.name in chosen and cell.replays:
-            chosen.add(cell.replays)
-    return [cell for cell in cells if cell.name in chosen]
+    @property
+    def is_skipped(self) -> bool:
+        return not self.planned.cell.refuses and all(r.status == "skipped" for r in self.results)
 
 
-def run(session: Session, cells: Sequence[Cell]) -> Iterator[Outcome]:
-    done: dict[str, Outcome] = {}
-    for cell in cells:
-        began = time.monotonic()
+@dataclass(kw_only=True)
+class Runner:
+    site: Site
+    store: Store
+    progress: Progress
+    jobs: int = 1
+    """The most cells that run at once."""
+    deadline: float | None = None
+    resume: bool = False
+
+    def __post_init__(self) -> None:
+        self._done: dict[str, Outcome] = {}
+        self._idle: list[Worker] = []
+        self._busy: dict[Worker, tuple[Planned, float]] = {}
+
+    def run(self, cells: Sequence[Planned]) -> Generator[Outcome, None, None]:
+        """Each outcome as it comes. By then it is on disk."""
+        waiting = []
         try:
-            results = _held_to(cell, _results(session, cell, done))
-        except CannotCheck as error:
-            results = [_note(cell, "no-crash", "error", str(error))]
-        done[cell.name] = Outcome(
-            cell, [replace(r, cell=cell.name) for r in results], time.monotonic() - began
-        )
-        yield done[cell.name]
+            for planned in cells:
+                kept = self.store.kept(planned) if self.resume else None
+                if kept is not None:
+                    self._done[planned.name] = Outcome(planned, kept, None)
+                    yield self._done[planned.name]
+                elif planned.runs:
+                    waiting.append(planned)
+                else:
+                    errors = [note(planned.cell, "error", planned.error)] if planned.error else []
+                    yield self._finish(planned, errors, None)
+            if self.site.cluster and not waiting:
+                self._dismiss_nodes()
+            while waiting or self._busy:
+                while len(self._busy) < self.jobs and (choice := self._next(waiting)):
+                    waiting.remove(choice[0])
+                    self._give(*choice)
+                yield from self._hear()
+        finally:
+            for worker in (*self._busy, *self._idle):
+                worker.close(busy=worker in self._busy)
 
+    def _next(self, waiting: list[Planned]) -> tuple[Planned, Worker] | None:
+        ready = [p for p in waiting if p.cell.replays in (None, *self._done)]
+        for worker in self._idle:
+            for planned in ready:
+                if planned.launch == worker.launch and self._gpus(planned) <= len(worker.site.gpus):
+                    return planned, worker
+        taken = {gpu for worker in self._busy for gpu in worker.site.gpus}
+        free = tuple(gpu for gpu in self.site.gpus if gpu not in taken)
+        # A launch that is open already is best left to the worker that has it.
+        ready.sort(key=lambda p: any(p.launch == worker.launch for worker in self._busy))
+        for planned in ready:
+            if self._gpus(planned) <= len(free):
+                return planned, self._worker_on(free[: self._gpus(planned)])
+        return None
 
-def _results(session: Session, cell: Cell, done: dict[str, Outcome]) -> list[Result]:
-    if cell.replays:
-        source = done[cell.replays]
-        witnesses = [
-            replace(r, known=False, reason=None)
-            for r in source.results
-            if r.witness and any(e.matches(r) for e in source.cell.finds)
-        ]
-        if not witnesses:
-            raise CannotCheck(
-                f"There is nothing to replay: {cell.replays} did not find what it should."
-            )
-        return replay_in(
-            session,
-            witnesses,
-            target=cell.target,
-            pins=cell.pins,
-            launcher=cell.launcher,
-            also=cell.passes,
-            code=source.cell.settings,
-        )
-    request = Request(
-        kind=cell.kind,
-        settings=cell.settings,
-        points=cell.points,
-        layouts=cell.layouts,
-        pins=cell.pins,
-        launcher=cell.launcher,
-        known=known.load(cell.known) if cell.known else (),
-        seed=cell.seed,
-        max_examples=cell.max_examples,
-    )
-    return check_in(session, Subject(cell.target), request)
+    def _gpus(self, planned: Planned) -> int:
+        """A target whose layouts are its own to say gets the whole node, as does a cluster's."""
+        sizes = [layout.world_size for layout in planned.layouts] * (not self.site.cluster)
+        return min(max(sizes, default=len(self.site.gpus)), len(self.site.gpus))
 
+    def _worker_on(self, gpus: tuple[str, ...]) -> Worker:
+        for worker in list(self._idle):
+            if worker.site.gpus == gpus:
+                return worker
+            if set(worker.site.gpus) & set(gpus):
+                self._idle.remove(worker)
+                worker.close()
+        self._idle.append(Worker(replace(self.site, gpus=gpus), self.deadline))
+        return self._idle[-1]
 
-def _held_to(cell: Cell, results: list[Result]) -> list[Result]:
-    """Expected findings become known ones. An expectation that is not met becomes a failure."""
-    if any(result.status == "error" for result in results):
-        return results
-    held = []
-    for result in results:
-        if any(expected.matches(result) for expected in cell.finds):
-            result = replace(result, known=True, reason="The matrix expects it.")
-        elif (
-            result.is_finding and cell.other_findings == "allow" and result.rule not in cell.passes
-        ):
-            result = replace(result, known=True, reason="The matrix allows other findings here.")
-        held.append(result)
-    for expected in cell.finds:
-        if not any(map(expected.matches, results)):
-            held.append(
-                _note(
-                    cell,
-                    expected.rule,
-                    "failed",
-                    "The matrix expects this finding, and it did not show.",
+    def _dismiss_nodes(self) -> None:
+        """The other nodes wait for a controller, even one that has nothing left to run."""
+        self._worker_on(self.site.gpus).connection.send(None)
+        with suppress(EOFError):
+            while True:
+                self._idle[0].connection.recv()
+
+    def _give(self, planned: Planned, worker: Worker) -> None:
+        self._idle.remove(worker)
+        self._busy[worker], worker.launch = (planned, time.monotonic()), planned.launch
+        with suppress(ConnectionError):  # a dead worker is found when it is listened to
+            worker.connection.send((planned, self._source(planned), self.store.fresh_logs(planned)))
+
+    def _source(self, planned: Planned) -> Source | None:
+        if planned.cell.replays is None:
+            return None
+        earlier = self._done[planned.cell.replays]
+        cell = earlier.planned.cell
+        found = [r for r in earlier.results if r.witness and any(e.matches(r) for e in cell.finds)]
+        return found, cell.settings
+
+    def _hear(self) -> Iterator[Outcome]:
+        ready = wait([worker.connection for worker in self._busy])
+        for worker in [worker for worker in self._busy if worker.connection in ready]:
+            planned, began = self._busy[worker]
+            try:
+                message = worker.connection.recv()
+            except (EOFError, ConnectionError):
+                said = f"The process that ran this cell ended with exit code {worker.close()}."
+                message = (
+                    CannotCheck(said) if self.site.cluster else [note(planned.cell, "error", said)]
                 )
-            )
-    for rule in cell.passes:
-        if not any(r.rule == rule and r.status in ("passed", "failed") for r in results):
-            held.append(
-                _note(cell, rule, "failed", "The matrix expects this rule to pass, and it did not.")
-            )
-    if not any(result.status in ("passed", "failed", "warned") for result in held):
-        held.append(_note(cell, "no-crash", "error", "Nothing was checked in this cell."))
-    return held
+            if isinstance(message, CannotCheck):
+                raise message
+            if isinstance(message, tuple):
+                self.progress(*message)
+                continue
+            del self._busy[worker]
+            self._idle += [worker] * (not worker.connection.closed)
+            yield self._finish(planned, message, time.monotonic() - began)
 
-
-def _note(cell: Cell, rule: str, status: Status, message: str) -> Result:
-    layout = next(iter(cell.layouts), Layout())
-    return Result(
-        target=cell.target or "",
-        rule=rule,
-        status=status,
-        layout=layout,
-        pins=cell.pins,
-        message=message,
-    )
+    def _finish(self, planned: Planned, results: list[Result], seconds: float | None) -> Outcome:
+        cell = planned.cell
+        skips = [
+            replace(
+                note(cell, "skipped", s.reason), layout=s.layout, settings=cell.settings | s.point
+            )
+            for s in planned.skips
+        ]
+        results = [
+            replace(
+                r, cell=cell.name, device=r.device if r.cases or r.versions else self.site.device
+            )
+            for r in (*results, *skips)
+        ]
+        self.store.keep(planned, results)
+        self._done[cell.name] = Outcome(planned, results, seconds)
+        return self._done[cell.name]

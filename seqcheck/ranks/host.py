@@ -1,39 +1,68 @@
 """The process that imports a target once, and then forks ranks from that warm state on demand.
 
-The fork launcher starts one host for all ranks. torchrun starts one for each rank. Either way a
-crash costs a fork, and not a launch.
+A plain start has one host for all ranks, and torchrun has one for each rank. Either way a crash
+costs a fork, and not a launch. The process that was launched imports no target itself: it forks a
+new host for each library, so that one launch serves them all.
 """
 
 import gc
 import os
+import signal
 import sys
+import time
 import traceback
+from collections.abc import Callable
 from contextlib import suppress
-from multiprocessing.connection import Client, Connection
+from functools import partial
+from multiprocessing import Pipe
 from pathlib import Path
 from typing import Any
 
 from seqcheck.environments.hiding import hide
 from seqcheck.errors import CannotCheck, SetupFailed
 from seqcheck.observation import Crash
-from seqcheck.ranks import rank as rank_process
+from seqcheck.ranks import channel
 from seqcheck.ranks.lifetime import die_with_parent, end_tree
+from seqcheck.ranks.rank import LOG_KEPT, Seat, live
+from seqcheck.ranks.starter import last_lines
+from seqcheck.targets.driver import Driver, Job
 
 
 class Host:
-    def __init__(self, folder: Path, connection: Connection) -> None:
-        self.folder, self.connection = folder, connection
-        self.driver: Any = None
+    def __init__(self, folder: Path) -> None:
+        self.folder, self.connection = folder, channel.connect()
+        self.driver: Callable[[], Driver] | None = None
         self.children: dict[int, int] = {}
+        self.seats: dict[int, Seat] = {}
 
-    def load(self, job: Any, distributed: bool) -> Any:
+    def serve(self) -> None:
+        self.connection.send(int(os.environ.get("RANK", 0)))
+        with suppress(EOFError, ConnectionError):
+            while True:
+                command, *arguments = self.connection.recv()
+                self.connection.send(getattr(self, command)(*arguments))
+        self.reap()
+
+    def renew(self) -> None:
+        self.reap()
+        self.children[0] = self._forked(lambda: Host(self.folder).serve())
+
+    def load(self, job: Job, distributed: bool, warm: bool) -> Any:
+        """The target's spec, or what kept it from loading. Unless `warm`, this process imports
+        nothing, and each rank loads the target for itself."""
         from seqcheck.targets.catalogue import load
 
+        if not warm:
+            self.driver, (ours, theirs) = partial(load, job), Pipe()
+            pid = self._forked(lambda: theirs.send(self.load(job, distributed, True)))
+            theirs.close()
+            try:
+                return ours.recv()
+            finally:
+                os.waitpid(pid, 0)
         try:
-            self.driver = load(job)
-            if distributed or self.driver.spec.needs_ranks:
-                import torch.distributed  # noqa: F401
-
+            driver = load(job)
+            if distributed or driver.spec.needs_ranks:
                 from seqcheck.ranks import gate  # noqa: F401
         except CannotCheck as error:
             return error
@@ -43,9 +72,10 @@ class Host:
             return SetupFailed(
                 f"{job.target} could not be set up. {crash.message} ({crash.frames[-1]})"
             )
+        self.driver = lambda: driver
         # A collection in a child would write to every object's header, and so copy every page.
         gc.freeze()
-        return self.driver.spec
+        return driver.spec
 
     def layouts(self, address: str, kind: str | None) -> Any:
         from seqcheck.targets.user.loading import as_target, default_layouts, import_target
@@ -55,26 +85,23 @@ class Host:
         except CannotCheck as error:
             return error
 
-    def fork(self, ranks: list[int], world_size: int, distributed: bool) -> dict[int, int]:
-        parent = os.getpid()
-        sys.stdout.flush()
-        sys.stderr.flush()
-        for rank in ranks:
-            pid = os.fork()
-            if not pid:
-                try:
-                    die_with_parent(parent)
-                    self.connection.close()
-                    rank_process.serve(self.driver, self.folder, rank, world_size, distributed)
-                except BaseException:
-                    traceback.print_exc()
-                finally:
-                    os._exit(1)
-            self.children[rank] = pid
+    def fork(self, ranks: list[int], size: int, distributed: bool, logs: Path | None) -> Any:
+        assert self.driver is not None
+        self.seats = {
+            r: Seat(r, size, distributed, self.folder, logs or self.folder) for r in ranks
+        }
+        for rank, seat in self.seats.items():
+            try:
+                seat.log.parent.mkdir(parents=True, exist_ok=True)
+                seat.log.touch()
+                seat.stack.write_bytes(b"")
+            except OSError as error:
+                return SetupFailed(f"Cannot write {error.filename}: {error.strerror}.")
+            self.children[rank] = self._forked(partial(live, self.driver, seat))
         return self.children
 
     def reap(self) -> dict[int, int]:
-        """End the ranks, and return their exit codes."""
+        """End the children, and return their exit codes."""
         for pid in self.children.values():
             end_tree(pid)
         codes = {
@@ -83,19 +110,52 @@ class Host:
         self.children = {}
         return codes
 
+    def stacks(self, running: list[int]) -> dict[int, str]:
+        """Where the running ranks are now, and where any other was when it faulted."""
+        for rank in self.children.keys() & running:
+            os.kill(self.children[rank], signal.SIGUSR1)
+        time.sleep(0.3 * bool(running))
+        return {rank: seat.stack.read_text(errors="replace") for rank, seat in self.seats.items()}
+
+    def output(self) -> dict[int, list[str]]:
+        return {rank: last_lines(seat.log, 3) for rank, seat in self.seats.items()}
+
+    def flooding(self, limit: int) -> dict[int, list[str]]:
+        """The ranks that have printed over the limit, with their last line. They are ended."""
+        floods = {}
+        for rank, seat in self.seats.items():
+            if seat.log.exists() and seat.log.stat().st_size > LOG_KEPT + limit:
+                end_tree(self.children[rank])
+                floods[rank] = last_lines(seat.log, 1)
+                os.truncate(seat.log, LOG_KEPT)
+        return floods
+
+    def _forked(self, life: Callable[[], None]) -> int:
+        parent = os.getpid()
+        for stream in (sys.stdout, sys.stderr):
+            with suppress(OSError):
+                stream.flush()
+        if pid := os.fork():
+            return pid
+        try:
+            die_with_parent(parent)
+            self.connection.close()
+            life()
+            os._exit(0)
+        except BaseException:
+            traceback.print_exc()
+        finally:
+            os._exit(1)
+
 
 def main() -> None:
     die_with_parent()
-    folder = Path(sys.argv[1])
     hide(os.environ.get("SEQCHECK_HIDDEN", "").split())
-    connection = Client(str(folder / "socket"))
-    connection.send(int(os.environ.get("RANK", 0)))
-    host = Host(folder, connection)
-    with suppress(EOFError, ConnectionError):
-        while True:
-            command, *arguments = connection.recv()
-            connection.send(getattr(host, command)(*arguments))
-    host.reap()
+    # The default would walk all of torch's objects again and again as it loads.
+    gc.set_threshold(50_000)
+    if "RANK" in os.environ:
+        import torch.distributed  # noqa: F401
+    Host(Path(sys.argv[1])).serve()
     os._exit(0)
 
 

@@ -1,108 +1,64 @@
-"""Starts the hosts, directly or under torchrun, and talks to them."""
+"""A set of running hosts, on one node or several, and how the controller talks to them."""
 
-import os
-import re
-import shutil
-import signal
 import socket
-import subprocess
-import sys
-import tempfile
 import time
-from contextlib import suppress
-from functools import partial
 from multiprocessing.connection import Connection
-from pathlib import Path
 from typing import Any
 
 from seqcheck.environments.building import Environment
 from seqcheck.errors import CannotCheck, SetupFailed
-from seqcheck.ranks.lifetime import die_with_parent, end_tree
+from seqcheck.ranks import channel
+from seqcheck.ranks.nodes import Nodes
+from seqcheck.ranks.site import Site
+from seqcheck.ranks.starter import Start, Starter
 
 START_DEADLINE = 600.0
 """Seconds for a launch and its imports. Many ranks importing on few cores need minutes."""
 
-_INHERITED_JOB = re.compile(
-    r"(LOCAL_)?(RANK|WORLD_SIZE)$|MASTER_(ADDR|PORT)$"
-    r"|(TORCHELASTIC|ACCELERATE|PARALLELISM_CONFIG|FSDP|SLURM|OMPI|PMI)_"
-)
-"""Variables of a job that seqcheck may itself be running in, which its ranks must not join."""
-_QUIET_AND_LOCAL = {
-    "OMP_NUM_THREADS": "1",
-    "MKL_NUM_THREADS": "1",
-    "OPENBLAS_NUM_THREADS": "1",
-    "TOKENIZERS_PARALLELISM": "false",
-    "CUDA_VISIBLE_DEVICES": "",
-    "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo",
-    "HF_HUB_DISABLE_TELEMETRY": "1",
-    # With this, and a file for its rendezvous, torchrun itself listens on no port.
-    "TORCH_DISABLE_SHARE_RDZV_TCP_STORE": "1",
-}
-
 
 class Launch:
-    """One set of running hosts. `torchrun_ranks` is None for the single host of a plain start."""
-
-    def __init__(self, environment: Environment, torchrun_ranks: int | None) -> None:
-        if not hasattr(os, "fork"):
-            raise CannotCheck("This check forks worker processes, which needs Linux, macOS or WSL.")
-        self.torchrun_ranks = torchrun_ranks
-        # A socket's path is limited to about 100 bytes.
-        self.folder = Path(
-            tempfile.mkdtemp(
-                prefix="seqcheck-", dir=None if len(tempfile.gettempdir()) < 70 else "/tmp"
-            )
-        )
-        self.hosts: list[Connection] = []
-        self._listener = socket.socket(socket.AF_UNIX)
-        self._listener.bind(str(self.folder / "socket"))
-        self._listener.listen(1024)
-        self._listener.settimeout(0.2)
-        command = ["-m", "seqcheck.ranks.host", str(self.folder)]
-        if torchrun_ranks:
-            command = [
-                *(
-                    "-m",
-                    "torch.distributed.run",
-                    "--nnodes=1",
-                    f"--nproc-per-node={torchrun_ranks}",
-                ),
-                *("--rdzv-backend=c10d", "--rdzv-conf=store_type=file", "--local-addr=127.0.0.1"),
-                *(f"--rdzv-endpoint={self.folder / 'rendezvous'}", "--max-restarts=0", *command),
-            ]
-        variables = {k: v for k, v in os.environ.items() if not _INHERITED_JOB.match(k)}
-        variables |= (
-            _QUIET_AND_LOCAL
-            | environment.variables()
-            | {"TMPDIR": str(self.folder), "PYTHONSAFEPATH": "1"}
-        )
-        with (self.folder / "host.log").open("wb") as log:
-            self._process = subprocess.Popen(
-                [sys.executable, *command],
-                env=variables,
-                stdin=subprocess.DEVNULL,
-                stdout=log,
-                stderr=subprocess.STDOUT,
-                start_new_session=True,
-                preexec_fn=partial(die_with_parent, os.getpid(), signal.SIGKILL),
-            )
+    def __init__(self, start: Start, place: Environment, site: Site, nodes: Nodes | None) -> None:
+        """`nodes` is given if the launch spans them."""
+        self.start, self.site, self._nodes = start, site, nodes
+        self._starter = Starter()
+        self._listener = nodes.listener if nodes else socket.socket(socket.AF_UNIX)
+        self._launched: list[Connection] = []
+        self._hosts: list[Connection] = []
+        self._library: object = None
         try:
-            deadline = time.monotonic() + START_DEADLINE
-            connections = [self.accept(deadline) for _ in range(torchrun_ranks or 1)]
-            self.hosts = sorted(connections, key=lambda host: self.receive(host, deadline))
+            if not nodes:
+                self._listener.bind(str(self._starter.folder / "socket"))
+                self._listener.listen(1024)
+                self._listener.settimeout(0.2)
+            meeting = nodes.begin(start, place) if nodes else None
+            self._starter.begin(start, place, ",".join(site.gpus), meeting)
+            self._launched = self._greeted()
+        except OSError as error:
+            self.close()
+            raise SetupFailed(f"Cannot start ranks in {self._starter.folder}: {error}.") from None
         except BaseException:
             self.close()
             raise
 
+    def turn_to(self, library: object) -> None:
+        """A host keeps what it has imported and patched, so each library gets new ones."""
+        if not self._hosts or library != self._library:
+            for host in self._hosts:
+                host.close()
+            self._hosts = self._launched
+            self.ask(("renew",))
+            self._hosts, self._library = self._greeted(), library
+
+    def _greeted(self) -> list[Connection]:
+        deadline = time.monotonic() + START_DEADLINE
+        count = (self.start.ranks or 1) * self.start.nodes
+        connections = [self.accept(deadline) for _ in range(count)]
+        return sorted(connections, key=lambda host: self.receive(host, deadline))
+
     def accept(self, deadline: float) -> Connection:
-        while True:
-            try:
-                accepted, _ = self._listener.accept()
-            except TimeoutError:
-                self._check(deadline)
-            else:
-                accepted.setblocking(True)
-                return Connection(accepted.detach())
+        while (connection := channel.accept(self._listener)) is None:
+            self._check(deadline)
+        return connection
 
     def receive(self, connection: Connection, deadline: float) -> Any:
         try:
@@ -110,50 +66,46 @@ class Launch:
                 self._check(deadline)
             return connection.recv()
         except (EOFError, ConnectionError):
-            raise self.failure("ended before it was ready") from None
+            raise self._failure("ended before it was ready") from None
 
     def ask(self, *commands: tuple[Any, ...]) -> list[Any]:
         """Send each host its command, or all of them the same one, and return their answers."""
         try:
-            for host, command in zip(self.hosts, commands * len(self.hosts), strict=False):
+            for host, command in zip(self._hosts, commands * len(self._hosts), strict=False):
                 host.send(command)
         except ConnectionError:
-            raise self.failure("ended") from None
+            raise self._failure("ended") from None
         deadline = time.monotonic() + START_DEADLINE
-        answers = [self.receive(host, deadline) for host in self.hosts]
+        answers = [self.receive(host, deadline) for host in self._hosts]
         for answer in answers:
             if isinstance(answer, CannotCheck):
                 raise answer
         return answers
 
-    def _check(self, deadline: float) -> None:
-        if self._process.poll() is not None:
-            raise self.failure(f"ended with exit code {self._process.returncode}")
-        if time.monotonic() > deadline:
-            raise self.failure(f"was not ready after {START_DEADLINE:.0f} s")
+    def by_rank(self, *commands: tuple[Any, ...]) -> dict[int, Any]:
+        """The same, where each host answers for its own ranks."""
+        return {rank: value for answer in self.ask(*commands) for rank, value in answer.items()}
 
-    def failure(self, what: str) -> SetupFailed:
-        who = "torchrun" if self.torchrun_ranks else "The worker process"
-        logs = sorted(self.folder.glob("*.log"), key=lambda path: path.stat().st_mtime)
-        output = [line for path in logs for line in last_lines(path)][-6:]
+    def _check(self, deadline: float) -> None:
+        if (code := self._starter.exit_code()) is not None:
+            raise self._failure(f"ended with exit code {code}")
+        if self._nodes and (trouble := self._nodes.trouble()):
+            raise SetupFailed(trouble)
+        if time.monotonic() > deadline:
+            raise self._failure(f"was not ready after {START_DEADLINE:.0f} s")
+
+    def _failure(self, what: str) -> SetupFailed:
+        launcher = "accelerate launch" if self.start.accelerate_config else "torchrun"
+        who, output = launcher if self.start.ranks else "The worker process", self._starter.output()
         return SetupFailed(
             "\n".join([f"{who} {what}." + " Its last output:" * bool(output), *output])
         )
 
     def close(self) -> None:
-        if self._process.poll() is None:
-            end_tree(self._process.pid)
-        self._process.wait()
-        for connection in self.hosts:
+        self._starter.close()
+        for connection in (*self._hosts, *self._launched):
             connection.close()
-        self._listener.close()
-        shutil.rmtree(self.folder, ignore_errors=True)
-
-
-def last_lines(path: Path, count: int = 6) -> list[str]:
-    with suppress(OSError), path.open("rb") as file:
-        file.seek(max(0, path.stat().st_size - 4000))
-        return [
-            line[:200] for line in file.read().decode(errors="replace").splitlines() if line.strip()
-        ][-count:]
-    return []
+        if self._nodes:
+            self._nodes.end()
+        else:
+            self._listener.close()

@@ -16,6 +16,7 @@ from seqcheck.targets.driver import Driver
 
 class Local:
     launcher = backend = None
+    device = "cpu"
 
     def __init__(self, driver: Driver, deadline: float) -> None:
         self.driver, self.spec, self.deadline = driver, driver.spec, deadline

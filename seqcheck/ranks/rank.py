@@ -8,36 +8,53 @@ import signal
 import socket
 import sys
 import threading
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass
 from datetime import timedelta
-from multiprocessing.connection import Client, Connection
+from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from seqcheck.errors import CannotCheck
+from seqcheck.case import Case
+from seqcheck.errors import CannotCheck, SetupFailed
+from seqcheck.ranks import channel
+from seqcheck.targets import device
 from seqcheck.targets.driver import Driver
 
-LOOPBACK = "127.0.0.1"
+LOG_KEPT = 4 << 20
+"""A log that has grown past this many bytes starts again at the next case."""
 
 
-def log_path(folder: Path, rank: int) -> Path:
-    return folder / f"rank-{rank}.log"
+@dataclass(frozen=True)
+class Seat:
+    rank: int
+    world_size: int
+    distributed: bool
+    scratch: Path
+    logs: Path
+
+    @property
+    def log(self) -> Path:
+        return self.logs / f"rank-{self.rank}.log"
+
+    @property
+    def stack(self) -> Path:
+        return self.scratch / f"rank-{self.rank}.stack"
 
 
-def stack_path(folder: Path, rank: int) -> Path:
-    return folder / f"rank-{rank}.stack"
-
-
-def serve(driver: Driver, folder: Path, rank: int, world_size: int, distributed: bool) -> None:
-    log = os.open(log_path(folder, rank), os.O_WRONLY | os.O_CREAT | os.O_APPEND)
+def live(load: Callable[[], Driver], seat: Seat) -> None:
+    log = os.open(seat.log, os.O_WRONLY | os.O_APPEND)
     os.dup2(log, 1)
     os.dup2(log, 2)
-    stacks = os.open(stack_path(folder, rank), os.O_WRONLY | os.O_CREAT | os.O_TRUNC)
+    stacks = os.open(seat.stack, os.O_WRONLY)
     faulthandler.enable(stacks, all_threads=False)
     faulthandler.register(signal.SIGUSR1, stacks, all_threads=False)
+    connection, rank = channel.connect(), seat.rank
+    driver = load()
     _seed(rank)
-    connection = Client(str(folder / "socket"))
     lock = threading.Lock()
 
     def tell(message: Any) -> None:
@@ -47,26 +64,36 @@ def serve(driver: Driver, folder: Path, rank: int, world_size: int, distributed:
             connection.send_bytes(data)
 
     gate = None
-    if distributed:
+    if seat.distributed:
         from seqcheck.ranks.gate import Gate
 
-        _join(connection, rank, world_size)
+        _join(connection, rank, seat.world_size)
         gate = Gate(tell)
     else:
-        tell((rank, 0))
+        tell((rank, None))
         connection.recv()
     tell("ready")
     while True:
         case = connection.recv()
-        os.ftruncate(log, 0)
         try:
+            _announce(log, seat, case)
             observation = driver.observe(case, rank)
         except CannotCheck as error:
             tell(error)
             continue
         observation.collectives = gate.reset() if gate else 0
-        sys.stdout.flush()
+        with suppress(OSError):
+            sys.stdout.flush()
         tell(observation)
+
+
+def _announce(log: int, seat: Seat, case: Case) -> None:
+    try:
+        if os.fstat(log).st_size > LOG_KEPT:
+            os.ftruncate(log, 0)
+        os.write(log, f"== {case.key}\n".encode())
+    except OSError as error:
+        raise SetupFailed(f"Cannot write {seat.log}: {error.strerror}.") from None
 
 
 def _seed(rank: int) -> None:
@@ -79,23 +106,23 @@ def _seed(rank: int) -> None:
 
 
 def _join(connection: Connection, rank: int, world_size: int) -> None:
+    import torch
     import torch.distributed as dist
 
     # Left to itself, the store would listen on every interface.
-    listener = socket.create_server((LOOPBACK, 0), backlog=1024) if rank == 0 else None
-    connection.send((rank, listener.getsockname()[1] if listener else 0))
-    port = connection.recv()
-    sizes = {
-        "RANK": rank,
-        "LOCAL_RANK": rank,
-        "WORLD_SIZE": world_size,
-        "LOCAL_WORLD_SIZE": world_size,
-    }
-    os.environ.update(
-        {name: str(n) for name, n in sizes.items()}, MASTER_ADDR=LOOPBACK, MASTER_PORT=str(port)
-    )
+    own = (channel.own_address(connection), 0)
+    listener = socket.create_server(own, backlog=1024) if rank == 0 else None
+    connection.send((rank, listener.getsockname()[:2] if listener else None))
+    address, port = connection.recv()
+    os.environ.update(RANK=str(rank), WORLD_SIZE=str(world_size))
+    os.environ.update(MASTER_ADDR=address, MASTER_PORT=str(port))
+    # torchrun has set these, and on several nodes they differ from the above.
+    local_rank = int(os.environ.setdefault("LOCAL_RANK", str(rank)))
+    os.environ.setdefault("LOCAL_WORLD_SIZE", str(world_size))
+    if not device.on_cpu():
+        torch.cuda.set_device(local_rank)
     store = dist.TCPStore(
-        LOOPBACK,
+        address,
         port,
         world_size,
         is_master=rank == 0,
@@ -103,4 +130,4 @@ def _join(connection: Connection, rank: int, world_size: int) -> None:
         wait_for_workers=False,
         master_listen_fd=listener.detach() if listener else None,
     )
-    dist.init_process_group("gloo", store=store, rank=rank, world_size=world_size)
+    dist.init_process_group(device.backend(), store=store, rank=rank, world_size=world_size)

@@ -1,6 +1,5 @@
 """The controller's side of a standing world: send a case to every rank, and hear them out."""
 
-import os
 import re
 import selectors
 import signal
@@ -8,14 +7,15 @@ import time
 from contextlib import suppress
 from dataclasses import replace
 from multiprocessing.connection import Connection
+from pathlib import Path
 
 from seqcheck.case import Case
 from seqcheck.errors import CannotCheck
 from seqcheck.observation import Crash, Observation, short_path
 from seqcheck.options import Spec
-from seqcheck.ranks.launch import START_DEADLINE, Launch, last_lines
-from seqcheck.ranks.rank import log_path, stack_path
+from seqcheck.ranks.launch import START_DEADLINE, Launch
 from seqcheck.ranks.referee import Referee
+from seqcheck.targets.device import BACKENDS
 from seqcheck.targets.driver import Job
 
 LOG_LIMIT = 64 << 20
@@ -27,38 +27,41 @@ GRACE = 2.0
 class World:
     """Ranks that stand ready between cases, and are forked anew after a fault."""
 
-    def __init__(self, launch: Launch, job: Job, *, launcher: str | None, deadline: float) -> None:
+    def __init__(
+        self, launch: Launch, job: Job, *, launcher: str | None, deadline: float, logs: Path | None
+    ) -> None:
+        self.logs = logs
         self.launch, self.size, self.deadline = launch, job.layout.world_size, deadline
         wanted = bool(launcher) or self.size > 1
-        self.spec: Spec = launch.ask(("load", job, wanted))[0]
+        self.spec: Spec = launch.ask(("load", job, wanted, launch.site.forks_warm))[0]
         self.distributed = wanted or self.spec.needs_ranks
         self.launcher = (launcher or "fork") if self.distributed else None
-        self.backend = "gloo" if self.distributed else None
+        self.device = launch.site.device if self.distributed or self.spec.uses_device else "cpu"
+        self.backend = BACKENDS[self.device] if self.distributed else None
         self.pids: dict[int, int] = {}
         self._ranks: list[Connection] = []
         self._selector = selectors.DefaultSelector()
 
     def start(self) -> None:
         launch, everyone = self.launch, list(range(self.size))
-        shares = [[rank] for rank in everyone] if launch.torchrun_ranks else [everyone]
-        for pids in launch.ask(*(("fork", share, self.size, self.distributed) for share in shares)):
-            self.pids |= pids
+        shares = [[rank] for rank in everyone] if launch.start.ranks else [everyone]
+        self.pids = launch.by_rank(
+            *(("fork", share, self.size, self.distributed, self.logs) for share in shares)
+        )
         deadline = time.monotonic() + START_DEADLINE
         connections = [launch.accept(deadline) for _ in everyone]
-        hellos = sorted((launch.receive(c, deadline), index) for index, c in enumerate(connections))
-        self._ranks = [connections[index] for _, index in hellos]
-        (_, port), _ = hellos[0]
+        hellos = {launch.receive(c, deadline): c for c in connections}
+        (_, store), *_ = order = sorted(hellos)
+        self._ranks = [hellos[hello] for hello in order]
         for rank, connection in enumerate(self._ranks):
-            connection.send(port)
+            connection.send(store)
             self._selector.register(connection, selectors.EVENT_READ, rank)
         for connection in self._ranks:
             launch.receive(connection, deadline)
 
     def stop(self) -> dict[int, int]:
         """End the ranks, and return their exit codes."""
-        codes: dict[int, int] = {}
-        for answer in self.launch.ask(("reap",)) if self.pids else ():
-            codes |= answer
+        codes = self.launch.by_rank(("reap",)) if self.pids else {}
         for connection in self._ranks:
             self._selector.unregister(connection)
             connection.close()
@@ -128,15 +131,11 @@ class World:
             if code < 0
             else f"exited with code {code}"
         )
-        output = self._stack(rank) or last_lines(log_path(self.launch.folder, rank), 3)
+        output = self._stacks([])[rank] or self.launch.by_rank(("output",))[rank]
         return Crash(cause="died", message=f"Rank {rank} {how}.", frames=tuple(output))
 
     def _hang(self, ranks: list[int]) -> Crash:
-        for rank in ranks:
-            with suppress(ProcessLookupError):
-                os.kill(self.pids[rank], signal.SIGUSR1)
-        time.sleep(0.3)
-        stacks = {rank: self._stack(rank) for rank in ranks}
+        stacks = self._stacks(ranks)
         # A rank inside a collective is waiting for the one that is not.
         rank = min(ranks, key=lambda r: any("torch/distributed" in frame for frame in stacks[r]))
         message = (
@@ -146,19 +145,18 @@ class World:
         return Crash(cause="hung", message=message, frames=stacks[rank])
 
     def _flood(self) -> Crash | None:
-        for rank in range(self.size):
-            path = log_path(self.launch.folder, rank)
-            if path.stat().st_size > LOG_LIMIT:
-                last = last_lines(path, 1)
-                self.stop()
-                path.unlink()
-                message = f"Rank {rank} printed more than {LOG_LIMIT >> 20} MB. Its last line:"
-                return Crash(cause="flood", message=message, frames=tuple(last))
+        for rank, last in self.launch.by_rank(("flooding", LOG_LIMIT)).items():
+            self.stop()
+            message = f"Rank {rank} printed more than {LOG_LIMIT >> 20} MB. Its last line:"
+            return Crash(cause="flood", message=message, frames=tuple(last))
         return None
 
-    def _stack(self, rank: int) -> tuple[str, ...]:
-        text = stack_path(self.launch.folder, rank).read_text(errors="replace")
-        frames = re.findall(r'File "(.+)", line (\d+) in (.+)', text)
-        return tuple(
-            f"{short_path(file)}:{line} in {name}" for file, line, name in reversed(frames[:3])
-        )
+    def _stacks(self, running: list[int]) -> dict[int, tuple[str, ...]]:
+        return {r: _frames(text) for r, text in self.launch.by_rank(("stacks", running)).items()}
+
+
+def _frames(dump: str) -> tuple[str, ...]:
+    frames = re.findall(r'File "(.+)", line (\d+) in (.+)', dump)
+    return tuple(
+        f"{short_path(file)}:{line} in {name}" for file, line, name in reversed(frames[:3])
+    )

@@ -3,6 +3,7 @@
 import os
 
 VARIABLE = "SEQCHECK_DEVICE"
+BACKENDS = {"cpu": "gloo", "cuda": "nccl"}
 
 
 def current() -> str:
@@ -15,4 +16,4 @@ def on_cpu() -> bool:
 
 
 def backend() -> str:
-    return "gloo" if on_cpu() else "nccl"
+    return BACKENDS[current()]

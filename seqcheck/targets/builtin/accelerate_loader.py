@@ -38,7 +38,7 @@ class Loader:
                 Option(
                     "even_batches", (True, False), needs=listed | {"dispatch_batches": (False,)}
                 ),
-                flag("drop_last", **loaded),
+                flag("drop_last", sampler=(None, "random", "set_epoch"), **loaded),
                 Option("calls_set_epoch", (True, False), needs=loaded),
                 Option("skipped_batches", (1, 2, 3), size=True, needs=loaded),
                 Option(

@@ -11,6 +11,7 @@ from seqcheck.observation import Encoding, Observation, Sharding, Snapshot
 from seqcheck.options import Option, Spec, flag
 from seqcheck.policy import Policy
 from seqcheck.reference.arguments import Batch
+from seqcheck.targets import device
 from seqcheck.targets.calls import CALL_OPTIONS, observe_call, pad_id
 from seqcheck.targets.driver import BuiltIn, Driver, Job, versions, watching
 from seqcheck.targets.whole_batches import (
@@ -177,7 +178,9 @@ class Distribution:
                     mtp="mtp" in role,
                 )
                 if layout.tp > 1:
-                    batch = reference.broadcast_batch(batch, self._group(layout, rank))
+                    batch = reference.broadcast_batch(
+                        batch, self._group(layout, rank), device=device.current()
+                    )
                 seen.model_input.append(
                     Snapshot.of(reference.shard(batch or {}, layout, rank, cut=values["cut"]))
                 )

@@ -8,6 +8,8 @@ import numpy as np
 from accelerate.state import AcceleratorState, GradientState
 from torch.utils import data
 
+from seqcheck.targets import device
+
 _CONFIGURED = ("split_batches", "dispatch_batches", "even_batches", "use_seedable_sampler")
 
 
@@ -16,7 +18,10 @@ def accelerator(values: Mapping[str, Any]) -> Any:
     AcceleratorState._reset_state(reset_partial_state=True)
     GradientState._reset_state()
     config = {name: values[name] for name in _CONFIGURED if name in values}
-    return accelerate.Accelerator(dataloader_config=accelerate.DataLoaderConfiguration(**config))
+    return accelerate.Accelerator(
+        dataloader_config=accelerate.DataLoaderConfiguration(**config),
+        kwargs_handlers=[accelerate.InitProcessGroupKwargs(backend=device.backend())],
+    )
 
 
 def seed_ranks(seed: int, values: Mapping[str, Any]) -> None:

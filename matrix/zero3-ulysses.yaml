@@ -1,0 +1,1 @@
+../seqcheck/matrix/zero3-ulysses.yaml

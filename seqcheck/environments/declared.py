@@ -1,0 +1,145 @@
+"""What releases, and the user's own package, declare that they work with.
+
+Answers from the index are kept in the cache, so a plan that was made once is made again offline.
+"""
+
+import hashlib
+import json
+import sys
+import tempfile
+from collections.abc import Callable, Iterable
+from contextlib import suppress
+from dataclasses import dataclass
+from importlib import metadata
+from pathlib import Path
+
+from packaging.requirements import InvalidRequirement, Requirement
+from packaging.specifiers import SpecifierSet
+from packaging.utils import canonicalize_name
+from packaging.version import Version
+
+from seqcheck import storage
+from seqcheck.environments import releases, uv
+from seqcheck.environments.building import as_of_latest, cache_folder
+from seqcheck.environments.pins import SHARED, name_of
+from seqcheck.errors import CannotCheck
+
+
+@dataclass(frozen=True)
+class Declaration:
+    """One package's requirements. Those of its extras count where it has no plain one."""
+
+    owner: str
+    texts: tuple[str, ...]
+
+    def ranges(self, package: str) -> list[SpecifierSet]:
+        """A release is in range if it is in any of these."""
+        about = []
+        for text in self.texts:
+            with suppress(InvalidRequirement):
+                requirement = Requirement(text)
+                if canonicalize_name(requirement.name) == package:
+                    about.append(requirement)
+        plain = [r for r in about if "extra" not in str(r.marker)]
+        plain = [r for r in plain if not r.marker or r.marker.evaluate()]
+        return [requirement.specifier for requirement in plain or about]
+
+    def objection(self, pin: str) -> str | None:
+        package, _, version = pin.partition("==")
+        ranges = self.ranges(package)
+        if not ranges or any(Version(version).base_version in allowed for allowed in ranges):
+            return None
+        return f"{self.owner} declares {package}{ranges[0]}."
+
+    def floor(self, package: str) -> Version | None:
+        bounds = [
+            [Version(s.version.rstrip(".*")) for s in allowed if s.operator in (">=", "~=", "==")]
+            for allowed in self.ranges(package)
+        ]
+        return min((max(lower) for lower in bounds if lower), default=None)
+
+
+def of_release(pin: str) -> Declaration:
+    def ask(work: Path) -> list[str]:
+        uv.run("install", "--no-deps", "--target", "alone", pin, wanted=pin, folder=work)
+        found = metadata.distributions(path=[str(work / "alone")])
+        return [text for distribution in found for text in distribution.requires or ()]
+
+    with suppress(metadata.PackageNotFoundError):
+        if f"{name_of(pin)}=={metadata.version(name_of(pin))}" == pin:
+            return Declaration(pin.replace("==", " "), tuple(metadata.requires(name_of(pin)) or ()))
+    return Declaration(pin.replace("==", " "), tuple(_remembered(["requires", pin], ask)))
+
+
+def of_own_code(place: str) -> Declaration | None:
+    """Of the project whose pyproject.toml is nearest above a file, or that installed a module."""
+    if not Path(place).is_file():
+        for name in metadata.packages_distributions().get(place.partition(".")[0], ()):
+            return Declaration(name, tuple(metadata.requires(name) or ()))
+        return None
+    for folder in Path(place).resolve().parents:
+        if (folder / "pyproject.toml").is_file():
+            project = storage.read_toml(folder / "pyproject.toml", "project file").get(
+                "project", {}
+            )
+            extras = [
+                f"{text.partition(';')[0]}; extra == '{extra}'"
+                for extra, texts in project.get("optional-dependencies", {}).items()
+                for text in texts
+            ]
+            texts = (*project.get("dependencies", ()), *extras)
+            return Declaration(project.get("name", folder.name), texts)
+    return None
+
+
+def newest(package: str) -> str:
+    """As the index says now, or failing that as it last said."""
+    question = ["newest", package]
+    try:
+        return _remembered(question, lambda _: [str(releases.latest(package))], again=True)[0]
+    except CannotCheck:
+        if not _answer_file(question).is_file():
+            raise
+        return _remembered(question, lambda _: [])[0]
+
+
+def companions(pins: tuple[str, ...], libraries: Iterable[str]) -> dict[str, str]:
+    """The releases of these libraries that a check with these pins would run on."""
+    wanted = sorted({*libraries} - {name_of(pin) for pin in pins})
+
+    def ask(work: Path) -> list[str]:
+        (work / "wanted.in").write_text("\n".join([*pins, *wanted]))
+        (work / "excludes.txt").write_text("\n".join(SHARED))
+        plain = ("--no-header", "--no-annotate", "--excludes", "excludes.txt")
+        as_of = as_of_latest(pins, work)
+        return uv.run("compile", "wanted.in", *plain, *as_of, wanted=pins[0], folder=work).split()
+
+    if not pins:
+        return {name: _installed(name) or newest(name) for name in wanted}
+    resolved = _remembered(["companions", *pins, *wanted], ask) if wanted else []
+    return {name_of(pin): pin.partition("==")[2] for pin in resolved if name_of(pin) in wanted}
+
+
+def _installed(package: str) -> str | None:
+    with suppress(metadata.PackageNotFoundError):
+        return metadata.version(package)
+    return None
+
+
+def _answer_file(question: list[str]) -> Path:
+    asked = json.dumps([*question, sys.implementation.cache_tag]).encode()
+    return cache_folder() / "index" / f"{hashlib.sha256(asked).hexdigest()[:16]}.json"
+
+
+def _remembered(
+    question: list[str], ask: Callable[[Path], list[str]], *, again: bool = False
+) -> list[str]:
+    file = _answer_file(question)
+    if not again:
+        with suppress(CannotCheck, KeyError):
+            return list(storage.read_json(file, "cached answer")["answer"])
+    with tempfile.TemporaryDirectory() as work:
+        answer = ask(Path(work))
+    with suppress(CannotCheck):  # A cache that was built ahead may be read-only.
+        storage.write_json(file, {"question": question, "answer": answer})
+    return answer

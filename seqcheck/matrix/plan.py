@@ -1,0 +1,185 @@
+"""From a matrix's cells to what will run here, and why the rest will not. It starts nothing."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from fnmatch import fnmatchcase
+
+from packaging.requirements import Requirement
+from packaging.specifiers import InvalidSpecifier, SpecifierSet
+
+from seqcheck.case import Layout, Value
+from seqcheck.checking.session import Subject
+from seqcheck.environments.pins import name_of
+from seqcheck.errors import CannotCheck
+from seqcheck.matrix import gates
+from seqcheck.matrix.definition import Cell, Expected
+from seqcheck.ranks.site import Site
+from seqcheck.targets import catalogue
+from seqcheck.targets.driver import versions
+
+Point = dict[str, Value]
+
+
+@dataclass(frozen=True)
+class Skip:
+    layout: Layout
+    point: Point
+    reason: str
+
+
+@dataclass(frozen=True)
+class Planned:
+    cell: Cell
+    """With one release of each package, and the findings that are expected on those."""
+    runs: Sequence[tuple[Layout | None, Sequence[Point]]] = ()
+    """Each layout with its settings. None stands for the target's default layouts."""
+    skips: Sequence[Skip] = ()
+    error: str | None = None
+    """Why its releases could not be worked out."""
+
+    @property
+    def name(self) -> str:
+        return self.cell.name
+
+    @property
+    def layouts(self) -> list[Layout]:
+        """Those that run, as far as they are known before the target is imported."""
+        built_in = catalogue.built_in(self.cell.target or "")
+        default = built_in.layouts if built_in else ()
+        return [each for layout, _ in self.runs for each in ([layout] if layout else default)]
+
+    @property
+    def launch(self) -> object:
+        """Equal for cells that can share a launch."""
+        cell = self.cell
+        spawned = cell.launcher not in (None, "fork")
+        sizes = tuple(sorted({layout.world_size for layout in self.layouts})) if spawned else None
+        return cell.pins, sizes, cell.launcher == "accelerate" and cell.accelerate
+
+    def libraries(self) -> list[tuple[str, ...]]:
+        """Each set of libraries that it needs an environment for."""
+        subject, settings = Subject(self.cell.target), self.cell.settings
+        points = [{}, *(point for _, points in self.runs for point in points)]
+        layouts = self.layouts or [Layout()]
+        return sorted({subject.libraries(lay, settings | p) for lay in layouts for p in points})
+
+
+def plan(cells: Sequence[Cell], site: Site, pattern: str | None = None) -> list[Planned]:
+    """The cells whose names contain or match the pattern, with the cells that those replay."""
+
+    def matches(name: str) -> bool:
+        return pattern is None or pattern in name or fnmatchcase(name, pattern)
+
+    by_release = any(character in "[=0123456789" for character in pattern or "")
+    chosen: list[Planned] = []
+    for cell in reversed(cells):
+        replayed = any(planned.cell.replays == cell.name for planned in chosen)
+        if replayed or matches(cell.name) or (cell.versions and by_release):
+            found = _expanded(cell, site)
+            chosen[:0] = [p for p in found if replayed or matches(cell.name) or matches(p.name)]
+    if not chosen:
+        names = ", ".join(cell.name for cell in cells)
+        raise CannotCheck(f"No cell matches {pattern!r}. The cells are: {names}.")
+    by_name: dict[str, Planned] = {}
+    for planned in chosen:
+        source = by_name.get(planned.cell.replays or "")
+        if source and not (source.runs or source.error):
+            planned = _skipped(planned.cell, f"It replays {source.name}, which is skipped.")
+        by_name[planned.name] = planned
+    return list(by_name.values())
+
+
+def _expanded(cell: Cell, site: Site) -> Iterator[Planned]:
+    libraries = {name for each in Planned(cell, _all_runs(cell)).libraries() for name in each}
+    try:
+        for chosen, pins in gates.releases(cell, sorted(libraries)):
+            label = ",".join(f"{package}={version}" for package, version in chosen.items())
+            finds = tuple(expected for expected in cell.finds if _is_due(expected, pins))
+            one = replace(
+                cell,
+                name=f"{cell.name}[{label}]" if label else cell.name,
+                pins=pins,
+                finds=finds,
+                passes=tuple(r for r in cell.passes if r not in {e.rule for e in finds if e.on}),
+            )
+            reason = _missing(one) or gates.objection(cell, pins)
+            yield _skipped(one, reason) if reason else _fitted(one, chosen, site)
+    except CannotCheck as error:
+        yield Planned(cell, error=str(error))
+
+
+def _all_runs(cell: Cell) -> list[tuple[Layout | None, Sequence[Point]]]:
+    layouts: Sequence[Layout | None] = cell.layouts or [None]
+    return [(layout, cell.points) for layout in layouts]
+
+
+def _is_due(expected: Expected, pins: tuple[str, ...]) -> bool:
+    if expected.on is None:
+        return True
+    on = Requirement(expected.on)
+    known = versions(on.name) | {name_of(pin): pin.partition("==")[2] for pin in pins}
+    return on.name in known and on.specifier.contains(known[on.name], prereleases=True)
+
+
+def _missing(cell: Cell) -> str | None:
+    target = catalogue.built_in(cell.target or "")
+    if target is None or cell.pins or cell.settings.keys() & target.code_settings:
+        return None
+    layout = next(iter(cell.layouts or target.layouts))
+    missing = catalogue.missing_libraries(target, layout, cell.settings)
+    return f"It needs {', '.join(missing)}, which is not installed." if missing else None
+
+
+def _skipped(cell: Cell, reason: str) -> Planned:
+    return Planned(cell, skips=[Skip(next(iter(cell.layouts), Layout()), {}, reason)])
+
+
+def _fitted(cell: Cell, chosen: dict[str, str], site: Site) -> Planned:
+    runs, skips = [], []
+    for layout, points in _all_runs(cell):
+        kept, shown = [], layout or Layout()
+        for point in points:
+            reason = _exclusion(cell, vars(shown) | point, chosen)
+            if reason := reason or site.shortage(shown.world_size, cell.launcher):
+                skips.append(Skip(shown, point, reason))
+            else:
+                kept.append(point)
+        runs += [(layout, kept)] * bool(kept)
+    return Planned(cell, runs, skips)
+
+
+def _exclusion(cell: Cell, values: Mapping[str, Value], chosen: dict[str, str]) -> str | None:
+    def holds(name: str, wanted: Value) -> bool:
+        if name in chosen:
+            with suppress(InvalidSpecifier):
+                text = str(wanted)
+                return chosen[name] in SpecifierSet(f"=={text}" if text[:1].isdigit() else text)
+            raise CannotCheck(f"Cannot exclude {name}={wanted!r}. Give a release, or a range.")
+        return name == "reason" or (name in values and values[name] == wanted)
+
+    for exclusion in cell.exclude:
+        if all(holds(name, wanted) for name, wanted in exclusion.items()):
+            return str(exclusion.get("reason", "The matrix excludes it."))
+    return None
+
+
+def shard(cells: Sequence[Planned], text: str) -> list[Planned]:
+    """Part I of N. A cell stays with those that replay it, and near those that share its launch."""
+    index, _, count = text.partition("/")
+    if not (index.isdecimal() and count.isdecimal() and 1 <= int(index) <= int(count)):
+        raise CannotCheck(f"Bad shard {text!r}. Write it as I/N, from 1/N to N/N.")
+    roots: dict[str, str] = {}
+    for planned in cells:
+        roots[planned.name] = roots.get(planned.cell.replays or "", planned.name)
+    # Only what the file says may decide, since each job plans on a machine of its own.
+    firsts = [planned.cell for planned in cells if roots[planned.name] == planned.name]
+    kinds = [(cell.pins, cell.launcher) for cell in firsts]
+    order = sorted(range(len(firsts)), key=lambda i: kinds.index(kinds[i]))
+    first, last = (
+        (n * len(order) + int(count) - 1) // int(count) for n in (int(index) - 1, int(index))
+    )
+    mine = {firsts[i].name for i in order[first:last]}
+    if not mine:
+        raise CannotCheck(f"Shard {text} is empty: the matrix splits into at most {len(order)}.")
+    return [planned for planned in cells if roots[planned.name] in mine]

@@ -1,0 +1,74 @@
+"""A process that runs cells one after another, so that several can run side by side, and so that
+a target which kills its process costs only its own cell."""
+
+import gc
+import os
+import signal
+import socket
+import subprocess
+import sys
+from contextlib import suppress
+from functools import partial
+from multiprocessing.connection import Connection
+
+from seqcheck.checking.session import Session
+from seqcheck.environments.building import Environment
+from seqcheck.errors import CannotCheck
+from seqcheck.matrix import cell
+from seqcheck.ranks.lifetime import die_with_parent, end_tree
+from seqcheck.ranks.site import Site
+
+_SECONDS_TO_END = 10
+
+
+class Worker:
+    """The runner's handle on one. It answers a cell with progress tuples, and then its results."""
+
+    def __init__(self, site: Site, deadline: float | None) -> None:
+        self.site = site
+        self.launch: object = None
+        """That of the last cell it was given, which it still holds open."""
+        ours, theirs = socket.socketpair()
+        with theirs:
+            self._process = subprocess.Popen(
+                [sys.executable, "-P", "-m", __name__, str(theirs.fileno())],
+                env=os.environ | Environment().variables(),
+                stdin=subprocess.DEVNULL,
+                pass_fds=[theirs.fileno()],
+                start_new_session=True,
+                preexec_fn=partial(die_with_parent, os.getpid(), signal.SIGTERM),
+            )
+        self.connection = Connection(ours.detach())
+        self.connection.send((site, deadline))
+
+    def close(self, *, busy: bool = False) -> int:
+        self.connection.close()
+        if busy:
+            self._process.terminate()
+        with suppress(subprocess.TimeoutExpired):
+            return self._process.wait(_SECONDS_TO_END)
+        end_tree(self._process.pid)
+        return self._process.wait()
+
+
+def main() -> None:
+    # As an exception, so that ranks are ended and scratch folders removed on the way out.
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    gc.set_threshold(50_000)
+    connection = Connection(int(sys.argv[1]))
+    with suppress(EOFError, ConnectionError, KeyboardInterrupt):
+        site, deadline = connection.recv()
+        try:
+            with Session(
+                deadline=deadline, progress=lambda *at: connection.send(at), site=site
+            ) as session:
+                while order := connection.recv():
+                    planned, source, session.logs = order
+                    connection.send(cell.run(session, planned, source))
+        except CannotCheck as error:
+            connection.send(error)
+    os._exit(0)
+
+
+if __name__ == "__main__":
+    main()
