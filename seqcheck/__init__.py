@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from seqcheck.guarding.batch import check_batch
     from seqcheck.guarding.guard import Guard, guard
     from seqcheck.policy import Policy
+    from seqcheck.preflighting.run import preflight
     from seqcheck.result import Report, Result
     from seqcheck.targets.target import Target
     from seqcheck.testing import parametrize
@@ -32,6 +33,7 @@ __all__ = [
     "check_batch",
     "guard",
     "parametrize",
+    "preflight",
     "reference",
     "strategies",
 ]
@@ -51,6 +53,7 @@ _HOMES = {
     "check_batch": "guarding.batch",
     "guard": "guarding.guard",
     "parametrize": "testing",
+    "preflight": "preflighting.run",
 }
 
 

@@ -35,7 +35,7 @@ class Option:
 
     def accepts(self, value: Value) -> bool:
         if self.size and type(value) is int:
-            return value > 0
+            return value > 0 or value in self.choices
         return self.open or value in self.choices
 
 

@@ -15,6 +15,7 @@ T = TypeVar("T")
 PathLike = str | os.PathLike[str]
 
 SCHEMA = 1
+LONGEST_YAML = 200_000
 STRICT = {"extra": "forbid"}
 
 
@@ -31,12 +32,22 @@ def read_yaml(path: PathLike, what: str) -> dict[str, Any]:
     import yaml
 
     def parse(text: str) -> Any:
+        if len(text) > LONGEST_YAML:
+            raise CannotCheck(f"The {what} {path} is longer than {LONGEST_YAML:,} characters.")
         try:
-            return yaml.safe_load(text)
+            data = yaml.safe_load(text)
         except yaml.YAMLError as error:
             raise ValueError(
                 " ".join(str(error).replace('in "<unicode string>", ', "").split())
             ) from None
+        # Aliases can make a short file stand for billions of values, or for an endless one.
+        values = [data]
+        for value in values:
+            if isinstance(value, dict | list):
+                values += value.values() if isinstance(value, dict) else value
+            if len(values) > LONGEST_YAML:
+                raise CannotCheck(f"The aliases in {path} expand to over {LONGEST_YAML:,} values.")
+        return data
 
     return _read(Path(path), what, parse, "YAML")
 
@@ -58,7 +69,7 @@ def _read(path: Path, what: str, parse: Callable[[str], Any], language: str) -> 
             f"The {what} {path} is not valid {language}, or was cut short: {error}."
         ) from None
     if not isinstance(data, dict):
-        raise CannotCheck(f"{path} is not a seqcheck {what}: it holds no {language} object.")
+        raise CannotCheck(f"The {what} {path} holds no {language} object of keys and values.")
     schema = data.get("schema", SCHEMA)
     if isinstance(schema, int) and schema > SCHEMA:
         raise CannotCheck(

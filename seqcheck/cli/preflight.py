@@ -1,5 +1,79 @@
 """`seqcheck preflight`."""
 
+from collections.abc import Sequence
+from pathlib import Path
+
 import click
 
-COMMANDS: tuple[click.Command, ...] = ()
+from seqcheck.cli.common import deadline_option, finish, json_option
+from seqcheck.preflighting import run
+from seqcheck.render import data as data_render
+from seqcheck.render import terminal
+
+
+@click.command()
+@click.option(
+    "--config", type=Path, required=True, metavar="SFT.yaml", help="TRL's config, for SFT or DPO."
+)
+@click.option("--accelerate", type=Path, metavar="FILE", help="Accelerate's config: the layout.")
+@click.option("--data", metavar="PATH", help="A file, folder or hub name. Default: the config's.")
+@click.option("--tokenizer", metavar="NAME", help="A folder or hub name. Default: the model's.")
+@click.option(
+    "--row",
+    "rows",
+    type=click.IntRange(1),
+    multiple=True,
+    metavar="N",
+    help="Show this record, counted from 1.",
+)
+@click.option(
+    "--batch",
+    "batches",
+    type=click.IntRange(1),
+    multiple=True,
+    metavar="N",
+    help="Show this batch of the first epoch, counted from 1.",
+)
+@click.option("--rank", type=int, default=0, metavar="N", help="Whose batch to show. Default: 0.")
+@click.option("--data-only", is_flag=True, help="Check the data, and do not train the tiny model.")
+@click.option("--trust-remote-code", is_flag=True, help="Let the tokenizer run code of its own.")
+@deadline_option
+@json_option
+def preflight(
+    config: Path,
+    accelerate: Path | None,
+    data: str | None,
+    tokenizer: str | None,
+    rows: Sequence[int],
+    batches: Sequence[int],
+    rank: int,
+    data_only: bool,
+    trust_remote_code: bool,
+    deadline: float | None,
+    json_path: Path | None,
+) -> None:
+    """Check your own job before it runs: its config, its layout and its whole dataset.
+
+    It uses your tokenizer and a tiny model of your architecture, and downloads no weights.
+    """
+    report = run.preflight(
+        config,
+        accelerate=accelerate,
+        data=data,
+        tokenizer=tokenizer,
+        rows=rows,
+        batches=batches,
+        rank=rank,
+        data_only=data_only,
+        trust_remote_code=trust_remote_code,
+        deadline=deadline,
+    )
+    assert report.data is not None
+    click.echo(data_render.overview(report.data))
+    terminal.show_findings(report.results)
+    click.echo(data_render.advice(report.data))
+    terminal.show_tallies(report.results)
+    finish(report, json_path)
+
+
+COMMANDS = (preflight,)

@@ -1,6 +1,6 @@
 """`check_batch`: the batch rules on one real batch."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
 from seqcheck.errors import CannotCheck
@@ -54,11 +54,11 @@ def check_batch(
     return Report(results=tuple(results))
 
 
-def judge(batch: list[Grid]) -> Verdicts:
+def judge(batch: list[Grid], without: Collection[str] = ()) -> Verdicts:
     verdicts: dict[str, dict[str, Violation]] = {}
     for grid in batch:
         for rule, (applies, check) in CHECKS.items():
-            if grid.tokens.size and applies(grid):
+            if rule not in without and grid.tokens.size and applies(grid):
                 found = verdicts.setdefault(rule, {})
                 for violation in check(grid):
                     found.setdefault(violation.cause, violation)

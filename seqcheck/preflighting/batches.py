@@ -1,0 +1,109 @@
+"""One epoch of a trainer's real batches: its sampler, its rows and its collator, on the CPU."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+
+from seqcheck.errors import CannotCheck
+from seqcheck.guarding import trainer as trainers
+from seqcheck.guarding.grid import Grid, Setting, grids
+from seqcheck.observation import Array
+from seqcheck.preflighting.documents import Documents
+from seqcheck.preflighting.preparation import Prepared
+from seqcheck.trace.fields import Misaligned
+
+
+@dataclass
+class Collated:
+    indices: list[int]
+    """Its rows in the trainer's dataset."""
+    grid: Grid
+    sizes: Array | None
+    """The tokens in each of those rows, where they hold tokens."""
+
+    @cached_property
+    def lengths(self) -> Array:
+        """The real tokens of each sequence: a row of the grid, or an example in a flat one."""
+        grid, sizes, mask = self.grid, self.sizes, self.grid.fields.mask
+        if sizes is not None and grid.rows < len(sizes):
+            return sizes
+        if mask is not None:
+            return np.asarray(np.count_nonzero(mask, axis=1))
+        if sizes is None or grid.rows != len(sizes):
+            return np.full(grid.rows, grid.width)
+        return np.minimum(sizes, grid.width)
+
+    @cached_property
+    def real(self) -> Array:
+        grid = self.grid
+        if grid.fields.mask is not None:
+            return grid.real
+        filled = self.lengths if grid.rows == len(self.lengths) else self.lengths.sum(keepdims=True)
+        return np.ravel(np.arange(grid.width) < filled[:, None])
+
+    @cached_property
+    def targets(self) -> Array:
+        """Whether each cell's own token is trained on."""
+        targets = np.append(False, self.grid.live[:-1])
+        targets[self.grid.row_starts] = False
+        return targets
+
+    def documents(self, records: Array) -> Documents:
+        return Documents(
+            self.grid.tokens[self.real],
+            self.targets[self.real],
+            self.lengths,
+            np.resize(records, len(self.lengths)),
+        )
+
+
+class Epoch:
+    def __init__(self, prepared: Prepared, setting: Setting) -> None:
+        self.trainer, self.setting = prepared.trainer, setting
+        self.loader = self.trainer.get_train_dataloader()
+        # The accelerator would save this loader's state with the user's checkpoints.
+        known = self.trainer.accelerator._dataloaders
+        known[:] = [loader for loader in known if loader is not self.loader]
+        self.dataset = self.loader.dataset
+        # Under Accelerate's share for this rank lies the sampler of all ranks' batches.
+        sampler = self.loader.batch_sampler
+        self.sampler = getattr(sampler, "batch_sampler", sampler)
+        self.undealt = 0
+        """Rows that the sampler leaves out of this epoch."""
+        self.keeps_order = trainers.collator_library(self.trainer) in ("trl", "transformers")
+
+    def __len__(self) -> int:
+        return len(self.sampler)
+
+    def __iter__(self) -> Iterator[list[int]]:
+        """Each batch's rows. Those left out come last, since another epoch may have them."""
+        dealt, size = np.zeros(len(self.dataset), bool), 1
+        for indices in self.sampler:
+            dealt[indices], size = True, max(size, len(indices))
+            yield list(indices)
+        rest = np.flatnonzero(~dealt)
+        self.undealt = len(rest)
+        for first in range(0, len(rest), size):
+            yield rest[first : first + size].tolist()
+
+    def collate(self, indices: list[int]) -> Collated:
+        if hasattr(self.dataset, "__getitems__"):
+            rows = self.dataset.__getitems__(indices)
+        else:
+            rows = [self.dataset[index] for index in indices]
+        sizes = None
+        if hasattr(rows[0], "keys") and "input_ids" in rows[0]:
+            sizes = np.array([len(row["input_ids"]) for row in rows])
+        batch = self.loader.collate_fn(rows)
+        try:
+            (grid, *others) = grids(batch, self.setting)
+        except (Misaligned, AttributeError) as problem:
+            raise CannotCheck(f"The trainer's batches cannot be read. {problem}") from None
+        if others or not (grid.has_targets or grid.fields.problems):
+            raise CannotCheck(
+                f"The trainer's batches have {', '.join(batch)}. A preflight needs input_ids, "
+                "with labels or a completion_mask."
+            )
+        return Collated(indices, grid, sizes)

@@ -1,0 +1,97 @@
+"""Token sequences end to end, each with its record: the one form in which data is counted."""
+
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from seqcheck.observation import Array
+from seqcheck.policy import Policy
+from seqcheck.preflighting.preparation import RECORD
+from seqcheck.reference.columns import spans
+from seqcheck.trace.vocabulary import IGNORE
+
+COLUMNS = (
+    RECORD, "input_ids", "labels", "attention_mask", "completion_mask", "assistant_masks",
+    "seq_lengths", "prompt_ids", "chosen_ids", "rejected_ids",
+)  # fmt: skip
+
+
+@dataclass(frozen=True)
+class Documents:
+    """For pairs, all the chosen sides come first, and then the rejected ones."""
+
+    tokens: Array
+    targets: Array
+    """Whether each token is trained on. A document's first never is."""
+    lengths: Array
+    records: Array
+
+    def __post_init__(self) -> None:
+        self.targets[self.starts[self.lengths > 0]] = False
+
+    @property
+    def stops(self) -> Array:
+        return np.cumsum(self.lengths)
+
+    @property
+    def starts(self) -> Array:
+        return np.asarray(self.stops - self.lengths)
+
+    def having(self, flags: Array) -> Array:
+        """Whether each document has any of the flagged tokens."""
+        counts = np.concatenate([[0], np.cumsum(flags)])
+        return np.asarray(counts[self.stops] > counts[self.starts])
+
+    def packed(self, policy: Policy) -> "Documents":
+        """What packing is documented to leave. The census holds the real batches to its totals."""
+        limit = policy.limit
+        if not limit or policy.cross_documents:
+            return self
+        if policy.overflow == "split":
+            offsets = np.arange(len(self.tokens)) - np.repeat(self.starts, self.lengths)
+            return replace(self, targets=self.targets & (offsets % limit > 0))
+        lengths = np.minimum(self.lengths, limit)
+        kept = spans(self.starts, lengths)
+        return Documents(self.tokens[kept], self.targets[kept], lengths, self.records)
+
+
+def column(table: Any, name: str) -> tuple[Array, Array]:
+    """An Arrow column of lists, as its values and their lengths."""
+    lists = table.column(name).combine_chunks()
+    lengths = lists.value_lengths().to_numpy(zero_copy_only=False).astype(np.int64)
+    return lists.flatten().to_numpy(zero_copy_only=False).astype(np.int64, copy=False), lengths
+
+
+def of_table(table: Any, *, completion_only: bool) -> Documents:
+    records, names = table.column(RECORD).to_numpy(), table.column_names
+    if "input_ids" not in names:
+        return _of_pairs(table, records)
+    tokens, lengths = column(table, "input_ids")
+    targets = np.ones(len(tokens), bool)
+    if "labels" in names:
+        targets = column(table, "labels")[0] != IGNORE
+    else:  # Before trl 1.7 the collator applies the masks.
+        for name in ("assistant_masks", *["completion_mask"] * completion_only):
+            if name in names:
+                targets &= column(table, name)[0] != 0
+    if "seq_lengths" in names:
+        lengths, counts = column(table, "seq_lengths")
+        records = np.repeat(records, counts)
+    return Documents(tokens, targets, lengths, records)
+
+
+def _of_pairs(table: Any, records: Array) -> Documents:
+    values, sizes = zip(
+        *(column(table, f"{part}_ids") for part in ("prompt", "chosen", "rejected")), strict=True
+    )
+    lengths = np.concatenate(sizes)
+    starts, count = np.cumsum(lengths) - lengths, len(records)
+    pieces = np.column_stack([np.tile(np.arange(count), 2), np.arange(count, 3 * count)])
+    places = spans(starts[pieces.ravel()], lengths[pieces.ravel()])
+    return Documents(
+        np.concatenate(values)[places],
+        places >= len(values[0]),
+        lengths[pieces].sum(axis=1),
+        np.tile(records, 2),
+    )

@@ -1,0 +1,172 @@
+"""Does the job work? The search of `seqcheck check`, with every option fixed as the job has it."""
+
+import math
+import os
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+import psutil
+
+from seqcheck.case import Layout, Value
+from seqcheck.checking import outcomes
+from seqcheck.checking.check import Request, check_in
+from seqcheck.checking.session import Session, Subject
+from seqcheck.errors import CannotCheck, Unsupported
+from seqcheck.guarding import trainer as trainers
+from seqcheck.options import Spec, spell
+from seqcheck.preflighting.findings import needed_multiple
+from seqcheck.preflighting.plan import Plan
+from seqcheck.result import Result
+from seqcheck.targets.driver import Job
+
+MAX_LENGTH = 12
+"""Generated rows are a few tokens long, so a limit must be too if it is to cut and pack them."""
+CASES_ON_ONE_RANK, CASES_ON_RANKS = 20, 8
+MEMORY_FOR_A_RANK = 600 << 20
+_AS_CONFIGURED = ("packing", "packing_strategy", "truncation_mode", "assistant_only_loss")
+
+
+def most_ranks() -> int:
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else 2
+    return max(min(2 * cores, 16, psutil.virtual_memory().available // MEMORY_FOR_A_RANK), 4)
+
+
+def scaled(layout: Layout, most: int) -> Layout:
+    """The largest axis is halved until the layout fits. No axis that is in use goes below 2."""
+    while layout.world_size > most:
+        axis, size = max(vars(layout).items(), key=lambda item: item[1])
+        if size <= 2:
+            break
+        layout = replace(layout, **{axis: max(size // 2, 2)})
+    return layout
+
+
+def settings_of(plan: Plan, trainer: Any, batches: int) -> dict[str, Value]:
+    """`trainer` has the job's config, and makes `batches` batches of its whole dataset."""
+    args, tokenizer = trainer.args, trainers.tokenizer_of(trainer)
+    accumulation, epochs = args.gradient_accumulation_steps, args.num_train_epochs
+    if args.max_steps > 0:
+        epochs = args.max_steps * accumulation * plan.layout.dp / max(batches, 1)
+    # Whether the real widths can be cut is the data pass's to say, and must hide nothing here.
+    multiple = needed_multiple(scaled(plan.layout, most_ranks()))
+    multiple = math.lcm(multiple, getattr(trainer.data_collator, "pad_to_multiple_of", None) or 1)
+    pad = getattr(tokenizer, "pad_token_id", None)
+    settings: dict[str, Value] = {
+        "per_device_train_batch_size": min(args.per_device_train_batch_size, 2),
+        "gradient_accumulation_steps": min(accumulation, 2),
+        "num_train_epochs": 2 if epochs > 1 else 1,
+        "attn_implementation": plan.attention,
+        "streaming": plan.streaming,
+        "pad_to_multiple_of": multiple if multiple > 1 else None,
+        "pad_token_id": "eos" if pad is not None and pad == tokenizer.eos_token_id else 0,
+    }
+    if plan.target == "transformers.trainer":
+        flat = "Flattening" in type(trainer.data_collator).__name__
+        return settings | {
+            "collator": "flattening" if flat else "seq2seq",
+            "use_cache": bool(getattr(args, "use_cache", False)),
+            "model_takes_loss_kwargs": bool(getattr(trainer, "model_accepts_loss_kwargs", True)),
+        }
+    settings |= {name: getattr(args, name) for name in _AS_CONFIGURED if hasattr(args, name)}
+    if args.max_length:
+        settings["max_length"] = min(args.max_length, MAX_LENGTH)
+    start = tokenizer("a")["input_ids"][:1] == [tokenizer.bos_token_id]
+    settings |= {"format": _format(plan, trainer), "add_bos_token": start}
+    if plan.target == "trl.sft":
+        settings["padding_free"] = bool(trainer.padding_free)
+        settings["completion_only_loss"] = args.completion_only_loss
+    return settings
+
+
+def _format(plan: Plan, trainer: Any) -> str:
+    if plan.data is None or not plan.data.form.types:
+        return "labels" if plan.target == "trl.sft" else "text"
+    form = plan.data.form
+    if plan.target == "trl.dpo":
+        return "conversational" if form.chat else "text"
+    if form.tokenised:
+        if "completion_mask" in form.types and trainer.args.completion_only_loss:
+            return "completion_mask"
+        return "labels" if form.types.keys() & {"labels", "assistant_masks"} else "input_ids"
+    if "prompt" in form.types:
+        return "conversational_prompt_completion" if form.chat else "prompt_completion"
+    return "messages" if form.chat else "text"
+
+
+class JobCheck:
+    def __init__(self, session: Session, plan: Plan) -> None:
+        self.session, self.plan, self.subject = session, plan, Subject(plan.target)
+        self.layout = scaled(plan.layout, most_ranks())
+        self.at_load: dict[str, Value] = {
+            "engine": "fsdp2" if plan.engine == "fsdp1" else plan.engine,
+            "model_type": getattr(plan.model_config, "model_type", "llama"),
+        }
+        self._spec: Spec | None = None
+        self._done: dict[str, list[Result]] = {}
+        if plan.engine == "fsdp1":
+            self._unchecked("FSDP1: FSDP2 ran in its place")
+        if self.layout != plan.layout:
+            self._unchecked(f"the full layout, {plan.layout}: it was scaled down to {self.layout}")
+
+    def run(self, wanted: Mapping[str, Value]) -> list[Result]:
+        if (key := repr(wanted)) not in self._done:
+            try:
+                self._done[key] = self._search(wanted)
+            except CannotCheck as error:
+                blank = outcomes.blank(Job(target=self.plan.target, layout=self.layout), ())
+                message = f"The job could not be run on CPU ranks. {error}"
+                self._done[key] = [replace(blank, status="error", message=message)]
+        return self._done[key]
+
+    def _unchecked(self, line: str) -> None:
+        if line not in self.plan.unchecked:
+            self.plan.unchecked.append(line)
+
+    def _loaded(self) -> Spec:
+        job = Job(target=self.plan.target, layout=self.layout, settings=self.at_load)
+        try:
+            with self.session.runner(self.subject, job, (), None) as runner:
+                return runner.spec
+        except Unsupported as error:
+            if (model_type := self.at_load["model_type"]) == "llama":
+                raise
+            self.at_load["model_type"] = "llama"
+            spec = self._loaded()
+            self._unchecked(f"the {model_type} architecture: a tiny Llama ran. {error}")
+            return spec
+
+    def _search(self, wanted: Mapping[str, Value]) -> list[Result]:
+        self._spec = self._spec or self._loaded()
+        settings = {}
+        for option in self._spec.options:
+            value = {**wanted, **self.at_load}.get(option.name, option.default)
+            if value != option.default and not option.accepts(value):
+                instead = spell({option.name: option.default})
+                self._unchecked(f"{spell({option.name: value})}: the job ran with {instead}")
+                value = option.default
+            settings[option.name] = value
+        cases = CASES_ON_ONE_RANK if self.layout.world_size == 1 else CASES_ON_RANKS
+        request = Request(settings=settings, layouts=[self.layout], max_examples=cases)
+        results = check_in(self.session, self.subject, request)
+        swapped = settings["attn_implementation"] != wanted["attn_implementation"]
+        return _for_this_job(results, other_attention=swapped)
+
+
+def _for_this_job(results: list[Result], *, other_attention: bool) -> list[Result]:
+    """What only warns is about generated rows. Of the user's own rows the data pass speaks."""
+    trained = any(r.cases for r in results if r.rule == "fields-aligned")
+    kept = []
+    for result in results:
+        if result.status == "warned" or result.rule == "has-supervision":
+            continue
+        if result.status == "skipped" and result.witness:
+            if trained:
+                continue
+            # A search passes over what a library refuses. This job would stop there.
+            result = replace(result, status="failed")
+        if result.status == "failed" and result.rule == "documents-isolated" and other_attention:
+            message = f"{result.message}\nThat is under sdpa. Your attention backend may not leak."
+            result = replace(result, status="warned", message=message)
+        kept.append(result)
+    return kept

@@ -1,0 +1,67 @@
+"""Lets a real trainer prepare a dataset, and keeps hold of what became of each record."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+from unittest.mock import patch
+
+import datasets
+import numpy as np
+
+from seqcheck.case import Value
+
+RECORD = "seqcheck_record"
+"""A column that carries each record's index through the trainer's maps and filters."""
+
+Build = Callable[[Any, Mapping[str, Value]], Any]
+"""Takes a dataset and changes to the config, and returns a trainer that has prepared it."""
+
+
+@dataclass(frozen=True)
+class Prepared:
+    trainer: Any
+    records: int
+    uncut: Any
+    """The records as tokens, before the trainer cut, dropped or packed any. None if not known."""
+    numbers: Any
+    """The record behind each row of the trainer's dataset. None if rows hold several."""
+
+
+def prepare(build: Build, dataset: Any, changes: Mapping[str, Value]) -> Prepared:
+    """The preparation runs once, and its intermediate datasets are noted as it goes."""
+    stages, real_map = [_numbered(dataset)], datasets.Dataset.map
+
+    def noted(self: Any, *args: Any, **options: Any) -> Any:
+        stages.append(real_map(self, *args, **options))
+        return stages[-1]
+
+    with patch.object(datasets.Dataset, "map", noted):
+        trainer = build(stages[0], changes)
+    tokenised = [s for s in stages if RECORD in s.column_names and _has_tokens(s)]
+    # Newer releases turn masks into labels in a step of its own, before they cut.
+    labelled = [stage for stage in tokenised if "labels" in stage.column_names]
+    final = trainer.train_dataset
+    numbers = None
+    if RECORD in final.column_names:
+        numbers = final.select_columns(RECORD).with_format("numpy")[:][RECORD]
+    return Prepared(trainer, len(dataset), next(iter(labelled + tokenised), None), numbers)
+
+
+def as_prepared(trainer: Any) -> Prepared:
+    """For a trainer whose records are gone. The rows of its own dataset stand in for them."""
+    dataset = trainer.train_dataset
+    readable = (
+        isinstance(dataset, datasets.Dataset)
+        and dataset.format["type"] != "custom"
+        and _has_tokens(dataset)
+    )
+    uncut = _numbered(dataset.with_format(None)) if readable else None
+    return Prepared(trainer, len(dataset), uncut, np.arange(len(dataset), dtype=np.int32))
+
+
+def _numbered(dataset: Any) -> Any:
+    return dataset.add_column(RECORD, np.arange(len(dataset), dtype=np.int32))
+
+
+def _has_tokens(dataset: Any) -> bool:
+    return "input_ids" in dataset.column_names or "prompt_ids" in dataset.column_names

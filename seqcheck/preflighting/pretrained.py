@@ -1,0 +1,68 @@
+"""The small files of a user's model: its tokenizer, template and config. Never its weights."""
+
+from pathlib import Path
+from typing import Any
+
+import transformers
+
+from seqcheck.errors import CannotCheck
+from seqcheck.preflighting.config import TrlConfig
+
+
+def tokenizer(config: TrlConfig, given: Any, trust_remote_code: bool) -> Any:
+    """Only the caller can allow remote code. A config that says so may be someone else's."""
+    if given is not None and not isinstance(given, str | Path):
+        return given
+    name = given or _model_name(config)
+    if not name:
+        raise CannotCheck(f"{config.path} has no model_name_or_path. Give --tokenizer NAME.")
+    revision = None if given else config.entries.get("model_revision")
+    try:
+        return transformers.AutoTokenizer.from_pretrained(
+            name, revision=revision, trust_remote_code=trust_remote_code
+        )
+    except Exception as error:
+        remedy = "Name a folder or a hub model with --tokenizer."
+        if "trust_remote_code" in str(error):
+            remedy = "It comes with code of its own. If you trust that, pass --trust-remote-code."
+        raise CannotCheck(f"Cannot load the tokenizer {name}. {remedy} {_brief(error)}") from None
+
+
+def model_config(config: TrlConfig, unchecked: list[str]) -> Any:
+    name, why = _model_name(config), "the config names none"
+    try:
+        if name:
+            return transformers.AutoConfig.from_pretrained(
+                name, revision=config.entries.get("model_revision"), trust_remote_code=False
+            ).get_text_config()
+    except Exception:
+        why = f"the config of {name} is not at hand, or needs code of its own"
+    unchecked.append(f"your model's architecture, since {why}: a tiny Llama ran")
+    return None
+
+
+def template(config: TrlConfig, words: Any, chat: bool) -> dict[str, str]:
+    """The `chat_template_path` to give TRL, once it is known to load without running code."""
+    given = config.entries.get("chat_template_path")
+    if not given:
+        if chat and not getattr(words, "chat_template", None):
+            raise CannotCheck(
+                "The data is conversational, and the tokenizer has no chat template. Set "
+                "chat_template_path in the config, or name another --tokenizer."
+            )
+        return {}
+    path = config.find(given)
+    if path.suffix not in (".jinja", ".j2"):
+        tokenizer(config, str(path), trust_remote_code=False)
+    elif not path.is_file():
+        raise CannotCheck(f"There is no file {given}, which is the config's chat_template_path.")
+    return {"chat_template_path": str(path)}
+
+
+def _model_name(config: TrlConfig) -> str | None:
+    name = config.entries.get("model_name_or_path")
+    return str(config.find(name)) if name else None
+
+
+def _brief(error: Exception) -> str:
+    return f"{type(error).__name__}: {' '.join(str(error).split())[:200]}"

@@ -1,0 +1,171 @@
+"""`preflight`: from a job's files, or its trainer, to a report."""
+
+import os
+import tempfile
+from collections.abc import Iterable, Sequence
+from contextlib import ExitStack
+from dataclasses import replace
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from seqcheck.checking.session import Progress, Session
+from seqcheck.data_summary import DataSummary, View
+from seqcheck.errors import CannotCheck
+from seqcheck.result import Report, Result
+from seqcheck.storage import PathLike
+from seqcheck.targets.driver import at_least, versions
+from seqcheck.targets.hf import TRL_LIBRARIES
+
+if TYPE_CHECKING:
+    from seqcheck.preflighting.census import Census
+    from seqcheck.preflighting.plan import Plan
+
+
+def preflight(
+    job: Any,
+    *,
+    accelerate: PathLike | None = None,
+    data: Any = None,
+    tokenizer: Any = None,
+    rows: Iterable[int] = (),
+    batches: Iterable[int] = (),
+    rank: int = 0,
+    data_only: bool = False,
+    trust_remote_code: bool = False,
+    deadline: float | None = None,
+) -> Report:
+    """Check a job before it runs. `job` is the path of a TRL config, or a trainer that is built.
+
+    The options are those of `seqcheck preflight`; `data` may be a `Dataset`, and `tokenizer` one
+    that is loaded. Bad input raises `CannotCheck`. Findings raise nothing until
+    `raise_for_failures` is called.
+    """
+    from seqcheck.render import terminal
+
+    from_files = isinstance(job, str | os.PathLike)
+    _require_libraries(from_files)
+    if tokenizer is not None and not from_files:
+        raise CannotCheck("A trainer that is built has its tokenizer. Leave tokenizer out.")
+    with ExitStack() as stack:
+        progress = stack.enter_context(terminal.progress())
+        progress("importing the trainer", 0, 0)
+        # Imported late: these load torch, and `--help` should not wait for that.
+        from seqcheck.preflighting import containment
+        from seqcheck.preflighting import plan as plans
+
+        scratch = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="seqcheck-")))
+        stack.enter_context(containment.quietly(progress))
+        given = {"accelerate": accelerate, "data": data, "scratch": scratch, "progress": progress}
+        if from_files:
+            stack.enter_context(containment.alone())
+            plan = plans.of_files(
+                job, tokenizer=tokenizer, trust_remote_code=trust_remote_code, **given
+            )
+        else:
+            plan = plans.of_trainer(job, **given)
+        session = stack.enter_context(Session(deadline=deadline, progress=progress))
+        return _report(plan, None if data_only else session, progress, [*rows], [*batches], rank)
+
+
+def _require_libraries(needs_trl: bool) -> None:
+    found = versions(*TRL_LIBRARIES)
+    for name in TRL_LIBRARIES:
+        if name not in found and (needs_trl or name != "trl"):
+            raise CannotCheck(
+                f"preflight needs {name}, which is not installed. Install seqcheck with its [hf] "
+                "extra."
+            )
+    # Earlier releases cut some batches only inside the training step, which the data pass skips.
+    if needs_trl and not at_least("trl", "1.0.0"):
+        raise CannotCheck(f"preflight needs trl 1.0 or later, and this is {found['trl']}.")
+
+
+def _report(
+    plan: "Plan",
+    session: Session | None,
+    progress: Progress,
+    rows: Sequence[int],
+    batches: Sequence[int],
+    rank: int,
+) -> Report:
+    from seqcheck.preflighting import data_pass, views
+    from seqcheck.preflighting.job import JobCheck, settings_of
+    from seqcheck.preflighting.suggestions import Adviser
+
+    records = len(plan.data.dataset if plan.data else plan.trainer.train_dataset)
+    if not 0 <= rank < plan.layout.world_size:
+        raise CannotCheck(f"There is no rank {rank}. {plan.layout} has {plan.layout.world_size}.")
+    for row in rows:
+        if not 1 <= row <= records:
+            raise CannotCheck(f"There is no record {row}. They count from 1 to {records:,}.")
+    wanted = {number: views.batch_index(plan.layout, number, rank) for number in batches}
+    outcome = data_pass.run(plan, progress, show=set(wanted.values()))
+    census, job = outcome.census, JobCheck(session, plan) if session else None
+    results = outcome.results + [
+        Result(target=plan.target, rule="no-crash", status="failed", cause=text, message=text)
+        for text in plan.conflicts
+    ]
+    summary = DataSummary(records=records, source=plan.data.name if plan.data else "train_dataset")
+    if census:
+        summary = _counted(summary, census, plan)
+        summary = replace(summary, views=tuple(_views(plan, census, results, rows, wanted, rank)))
+    if job and census:
+        answered = {result.rule for result in results if result.is_finding}
+        searched = job.run(settings_of(plan, census.prepared.trainer, census.batches))
+        results += [r for r in searched if r.rule not in answered or r.status != "passed"]
+    else:
+        plan.unchecked.append("whether the job trains: no model was run")
+    # No change to the TRL config alone is known to settle a conflict between two files.
+    adviser = Adviser(plan, outcome, job, progress)
+    suggestions = () if plan.conflicts else tuple(adviser.suggestions(results))
+    unchecked = (*plan.unchecked, "GPU kernels, GPU memory and NCCL: everything ran on CPU")
+    return Report(
+        results=tuple(results), data=replace(summary, suggestions=suggestions, unchecked=unchecked)
+    )
+
+
+def _counted(summary: DataSummary, census: "Census", plan: "Plan") -> DataSummary:
+    if census.batches and census.epoch.undealt:
+        plan.unchecked.append(
+            f"which {census.epoch.undealt:,} rows the sampler leaves out of each epoch: all count "
+            "as trained on"
+        )
+    return replace(
+        summary,
+        max_length=census.policy.limit,
+        # A collator of the user's own may add tokens.
+        tokens=max(census.tokens, census.kept),
+        trained=census.trained,
+        context=census.kept - census.trained,
+        cut=max(census.tokens - census.kept, 0),
+        padding=census.padding,
+        batches=census.batches,
+        largest_batch=census.largest,
+        lengths=census.histogram(),
+    )
+
+
+def _views(
+    plan: "Plan",
+    census: "Census",
+    results: list[Result],
+    rows: Sequence[int],
+    batches: dict[int, int],
+    rank: int,
+) -> Iterable[View]:
+    from seqcheck.preflighting import views
+
+    for row in rows:
+        yield from views.of_record(census, row - 1, views.WHOLE)
+    for number, index in batches.items():
+        if index in census.shown:
+            yield from views.of_batch(census, census.shown[index], plan.layout, number, rank)
+        else:
+            plan.unchecked.append(
+                f"batch {number} on rank {rank}: an epoch has only {census.batches:,} batches "
+                "for all ranks, counted from 1"
+            )
+    if not rows and not batches:
+        notes = {result.rows[0]: f" ({result.rule})" for result in results[::-1] if result.rows}
+        for row, note in sorted(({1: ""} | notes).items()):
+            yield from views.of_record(census, row - 1, views.BRIEF, note)

@@ -1,0 +1,116 @@
+"""Changes of config that mend a finding. Each is offered only once it has been run and passed."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from seqcheck.case import Value
+from seqcheck.checking.session import Progress
+from seqcheck.data_summary import Suggestion
+from seqcheck.preflighting import data_pass
+from seqcheck.preflighting.data_pass import Outcome
+from seqcheck.preflighting.findings import needed_multiple
+from seqcheck.preflighting.job import JobCheck, settings_of
+from seqcheck.preflighting.plan import Plan
+from seqcheck.result import Result
+
+SAMPLE = 200
+ROUNDS = 3
+"""A crash hides what lies behind it, so mending one may bring the next finding to light."""
+_PLAINEST: dict[str, Value] = {
+    "packing": False,
+    "padding_free": False,
+    "assistant_only_loss": False,
+    "truncation_mode": "keep_start",
+    "num_train_epochs": 1,
+    "gradient_accumulation_steps": 1,
+}
+_FROM_A_CUT = ("has-supervision", "truncation-per-example", "one-terminator", "pairs-aligned")
+
+
+@dataclass(frozen=True)
+class Adviser:
+    plan: Plan
+    first: Outcome
+    job: JobCheck | None
+    progress: Progress
+
+    def suggestions(self, results: list[Result]) -> Iterator[Suggestion]:
+        if self.plan.data is None:
+            return
+        failed = [result for result in results if result.status == "failed"]
+        mended = self._for_failures(failed) if failed else None
+        if mended:
+            yield mended
+        yield from self._for_warnings(mended.changes if mended else {})
+
+    def _for_failures(self, failed: list[Result]) -> Suggestion | None:
+        assert self.plan.data is not None
+        total = len(self.plan.data.dataset)
+        named = {row - 1 for result in failed for row in result.rows[:SAMPLE]}
+        records = sorted(named.union(range(min(total, SAMPLE))))
+        starts = [self._remedies(failed)]
+        if self.first.census is None:
+            if data_pass.run(self.plan, self.progress, records=records).census:
+                return None  # These records would pass with any change, or with none.
+            # A refusal names no trigger, so each plainer setting is tried by itself.
+            starts = [{name: value} for name, value in _PLAINEST.items()]
+        for changes in filter(None, starts):
+            for _ in range(ROUNDS):
+                again = data_pass.run(self.plan, self.progress, changes=changes, records=records)
+                if again.census is None:
+                    break
+                results = list(again.results)
+                if self.job:
+                    batches = again.census.batches * total // len(records)
+                    trainer = again.census.prepared.trainer
+                    results += self.job.run(settings_of(self.plan, trainer, batches))
+                left = [result for result in results if result.status in ("failed", "error")]
+                if not left:
+                    checked = "the job, and " * bool(self.job) + f"{len(records):,} records"
+                    mends = tuple(dict.fromkeys(result.rule for result in failed))
+                    return Suggestion(changes=changes, mends=mends, checked=checked)
+                if (more := self._remedies(left) | changes) == changes:
+                    break
+                changes = more
+        return None
+
+    def _remedies(self, failed: list[Result]) -> dict[str, Value]:
+        changes: dict[str, Value] = {}
+        for result in failed:
+            if result.rule == "length-divisible":
+                own = self.first.census and self.first.census.policy.pad_to_multiple_of
+                changes["pad_to_multiple_of"] = math.lcm(
+                    needed_multiple(self.plan.layout), own or 1
+                )
+            elif names := [name for name in _PLAINEST if name in result.trigger]:
+                changes[names[0]] = _PLAINEST[names[0]]
+        return changes
+
+    def _for_warnings(self, settled: dict[str, Value]) -> Iterator[Suggestion]:
+        """These leave the scaled-down job as it was, so only data is run with them."""
+        census = self.first.census
+        if census is None:
+            return
+        warned = {(r.rule, r.cause): r for r in self.first.results if r.status == "warned"}
+        trials: list[tuple[dict[str, Value], list[int], str, tuple[str, ...]]] = []
+        if ignored := warned.get(("supervision-exact", "mask ignored")):
+            records = [row - 1 for row in ignored.rows[:SAMPLE]]
+            trials.append(({"completion_only_loss": True}, records, "affected", (ignored.rule,)))
+        lengths, owners = census.longest
+        overlong = sorted(set(owners[lengths > (census.policy.limit or math.inf)].tolist()))
+        if overlong:
+            enough = int(lengths[0] + -lengths[0] % 64)
+            if enough <= getattr(self.plan.model_config, "max_position_embeddings", enough):
+                trials.append(({"max_length": enough}, overlong, "longest", _FROM_A_CUT))
+        for changes, records, which, rules in trials:
+            again = data_pass.run(
+                self.plan, self.progress, changes=settled | changes, records=records
+            )
+            still = {result.rule for result in again.results if result.is_finding}
+            rows = {record + 1 for record in records}
+            had = [rule for (rule, _), r in warned.items() if rows.intersection(r.rows)]
+            mends = tuple(rule for rule in rules if rule in had and rule not in still)
+            if mends and not any(result.status == "failed" for result in again.results):
+                checked = f"the {len(records):,} {which} records"
+                yield Suggestion(changes=changes, mends=mends, checked=checked)

@@ -1,0 +1,97 @@
+"""Records and batches as decoded text, in spans by what is trained on."""
+
+from collections.abc import Iterator
+from typing import Any, get_args
+
+import numpy as np
+
+from seqcheck.case import Layout
+from seqcheck.data_summary import Role, Span, View
+from seqcheck.observation import Array
+from seqcheck.preflighting.batches import Collated
+from seqcheck.preflighting.census import Census
+from seqcheck.preflighting.findings import needed_multiple
+from seqcheck.reference.cuts import shard_columns
+
+ROLES: tuple[Role, ...] = get_args(Role)
+TRAINED, CONTEXT, CUT, PADDING = range(4)
+BRIEF, WHOLE = 24, 20_000
+"""Tokens that are shown at each end of a span: unasked, and when asked for."""
+
+
+def of_record(census: Census, record: int, shown: int, note: str = "") -> Iterator[View]:
+    """`record` counts from 0."""
+    numbers, whole, kept = census.prepared.numbers, None, None
+    if census.prepared.uncut is not None:
+        whole = census.documents_of(census.uncut[record : record + 1])
+    if not census.by_batch:
+        kept = whole and whole.packed(census.policy)
+    elif not any(rule == "no-crash" for rule, _ in census.faults):
+        for row in np.flatnonzero(numbers == record)[:1].tolist():
+            kept = census.epoch.collate([row]).documents(np.array([record]))
+    if (whole := whole or kept) is None:
+        return
+    for index, (start, stop) in enumerate(zip(whole.starts, whole.stops, strict=True)):
+        tokens, roles = whole.tokens[start:stop], np.full(stop - start, CUT)
+        if kept is not None:
+            part = slice(kept.starts[index], kept.stops[index])
+            lost = max(len(tokens) - int(kept.lengths[index]), 0)
+            pieces = [(kept.tokens[part], np.where(kept.targets[part], TRAINED, CONTEXT))]
+            if census.policy.truncation_mode == "keep_end":
+                pieces.insert(0, (tokens[:lost], roles[:lost]))
+            else:
+                pieces.append((tokens[len(tokens) - lost :], roles[:lost]))
+            tokens, roles = (np.concatenate(arrays) for arrays in zip(*pieces, strict=True))
+        side = f", {('chosen', 'rejected')[index]}" if census.pairs else ""
+        title = f"Record {record + 1}{side}{note}"
+        yield View(title=title, spans=_spans(census.tokenizer, tokens, roles, shown))
+
+
+def batch_index(layout: Layout, number: int, rank: int) -> int:
+    """Which of all ranks' batches is behind a rank's forward call of that number, from 1.
+
+    Accelerate deals batches out in turn. Each Ulysses rank loads one, and its group then works
+    through them together.
+    """
+    turn, within = divmod(number - 1, layout.sp)
+    return (turn * layout.dp + layout.coordinates(rank).dp) * layout.sp + within
+
+
+def of_batch(
+    census: Census, batch: Collated, layout: Layout, number: int, rank: int
+) -> Iterator[View]:
+    grid, title = batch.grid, f"Batch {number} on rank {rank}"
+    columns = np.arange(grid.width)
+    if grid.width % needed_multiple(layout):
+        title += " before the cut, which its width does not allow"
+    elif needed_multiple(layout) > 1:
+        columns = shard_columns(grid.width, layout, rank)
+    roles = np.where(batch.real, np.where(batch.targets, TRAINED, CONTEXT), PADDING)
+    records = census.records_of(batch.indices)
+    for row in range(grid.rows):
+        cells, whose = row * grid.width + columns, ""
+        if census.epoch.keeps_order and 0 < len(records) <= grid.rows:
+            whose = f" (record {records[row % len(records)] + 1})"
+        breaks = np.isin(cells, grid.starts) & batch.real[cells]
+        breaks[1:] |= np.diff(cells) != 1
+        spans = _spans(census.tokenizer, grid.tokens[cells], roles[cells], WHOLE, breaks)
+        yield View(title=f"{title}, row {row}{whose}", spans=spans)
+
+
+def _spans(
+    tokenizer: Any, tokens: Array, roles: Array, shown: int, breaks: Array | None = None
+) -> tuple[Span, ...]:
+    def decode(ids: Array) -> str:
+        if tokenizer is None or (ids.size and not 0 <= ids.min() <= ids.max() < len(tokenizer)):
+            return " ".join(map(str, ids.tolist()))
+        return str(tokenizer.decode(ids.tolist(), clean_up_tokenization_spaces=False))
+
+    changes = np.diff(roles, prepend=-1) != 0
+    starts = np.flatnonzero(changes if breaks is None else changes | breaks)
+    spans = []
+    for start, ids in zip(starts, np.split(tokens, starts[1:]), strict=False):
+        ends = 2 if roles[start] == PADDING else shown
+        parts = [ids] if len(ids) <= 2 * ends else [ids[:ends], ids[-ends:]]
+        text = " … ".join(map(decode, parts))
+        spans.append(Span(role=ROLES[roles[start]], tokens=len(ids), text=text))
+    return tuple(spans)
