@@ -15,7 +15,7 @@ from seqcheck import Layout, accelerate_config
 from seqcheck.preflighting import config, files
 from seqcheck.targets.hf import tiny
 
-RECORDS = [split(2, 2), split(9, 1), {"prompt": ' "你好", \u2028שלום\n', "completion": words(1)}]
+RECORDS = [split(2, 2), split(9, 1), {"prompt": ' "你好", \u2028नमस्ते\n', "completion": words(1)}]
 CLEAN = jsonl(RECORDS)
 
 
