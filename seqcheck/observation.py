@@ -209,5 +209,7 @@ class Observation:
     steps: list[Step] = field(default_factory=list)
     collectives: int = 0
     crash: Crash | None = None
+    recipe: dict[str, Any] = field(default_factory=dict)
+    """What a trainer was built from, for a script that builds it again."""
     side_effect: str | None = None
     """What the call changed that it should have left alone."""

@@ -8,7 +8,7 @@ from typing import Any
 
 import click
 
-from seqcheck.cli import calls, checks, information, matrix, preflight, reports, upgrades
+from seqcheck.cli import calls, checks, information, matrix, preflight, reports, scripts, upgrades
 from seqcheck.errors import CannotCheck
 from seqcheck.version import __version__
 
@@ -56,6 +56,7 @@ for _command in (
     upgrades.compare,
     upgrades.bisect,
     calls.calls,
+    scripts.script,
     *preflight.COMMANDS,
     information.list_,
     information.explain,

@@ -20,6 +20,8 @@ from seqcheck.trace.source import Source
 from seqcheck.trace.vocabulary import EOS
 
 PRETRAINING, SFT, HYBRID = ("pretraining",), ("sft",), ("hybrid",)
+LOADING_ONLY = "loading only"
+"""No option of the search. A case with it records what each loader gives, and goes no further."""
 
 
 class Batches:
@@ -141,6 +143,8 @@ class Batches:
                 batch = _loaded(rows, values, sharers, replica, replicas)
                 seen.collated += [Snapshot.of(batch)] * (here.pp == 0)
                 batch = _customised(batch, values)
+            if LOADING_ONLY in case.options:
+                return Observation(collated=[Snapshot.of(batch)] if batch else [])
             for chunk in chunks:
                 seen.model_input.append(
                     Snapshot.of(self.get_batch(iter([dict(batch)]) if batch else None, args, chunk))

@@ -93,8 +93,13 @@ def _dataset(rows: list[Row], folder: Path, values: dict[str, Any]) -> Any:
     import datasets
 
     datasets.config.HF_DATASETS_CACHE = folder
-    # It is given packs that were made ahead to fit, and cuts only a conversation that cannot.
     size = values["context_parallel_size"]
+    return data.sft(packs_of(rows, values), folder, length, context_parallel_size=size)
+
+
+def packs_of(rows: list[Row], values: dict[str, Any]) -> list[list[Row]]:
+    """SFTDataset is given packs that were made to fit, and cuts only a conversation that cannot."""
+    size, length = values["context_parallel_size"], values["seq_length"]
     packs: list[list[Row]] = []
     room = 0
     for row in rows:
@@ -104,7 +109,7 @@ def _dataset(rows: list[Row], folder: Path, values: dict[str, Any]) -> Any:
             room = length
         packs[-1].append(row)
         room -= padded
-    return data.sft(packs, folder, length, context_parallel_size=size)
+    return packs
 
 
 TARGET = BuiltIn(

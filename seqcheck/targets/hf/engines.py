@@ -114,12 +114,12 @@ class Engine:
             del os.environ[name]
         if _lacks_flash():
             del os.environ[_ATTENTION]
-        for name, value in self._variables().items():
+        for name, value in self.variables().items():
             os.environ.setdefault(name, str(value))
         if self.has_mesh and device.on_cpu():
             stand_ins.claim_gpus()
 
-    def _variables(self) -> dict[str, object]:
+    def variables(self) -> dict[str, object]:
         layout = self.layout
         variables: dict[str, object] = {}
         if self.is_deepspeed:

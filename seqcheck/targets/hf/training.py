@@ -4,7 +4,7 @@ import os
 import sys
 import tempfile
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass, field, fields, replace
 from typing import Any
 from unittest.mock import patch
 
@@ -28,6 +28,8 @@ from seqcheck.trace.source import Source
 from seqcheck.trace.vocabulary import EOS, FIRST_TRACED, word
 
 Values = dict[str, Any]
+LARGEST_RECIPE = 5_000
+"""Tokens. The rows of a larger case are not worth sending back."""
 FLASH = "flash_attention_2"
 _PRECISION = "ACCELERATE_MIXED_PRECISION"
 
@@ -40,6 +42,7 @@ class Parts:
     tokenizer: Any
     dataset: Any
     arguments: dict[str, Any]
+    recipe: dict[str, Any] = field(default_factory=dict)
 
 
 def trainer_spec(
@@ -116,8 +119,15 @@ def field_names(config: Any) -> set[str]:
 
 def configured(config: Any, parts: Parts, **own: Any) -> Any:
     """The config, with those of the arguments that this release of it has."""
-    names = field_names(config)
-    return config(**{k: v for k, v in (parts.arguments | own).items() if k in names})
+    defaults = {field.name: field.default for field in fields(config)}
+    given = {k: v for k, v in (parts.arguments | own).items() if k in defaults}
+    experimental = ".experimental." in config.__module__
+    parts.recipe.update(
+        module=".".join(config.__module__.split(".")[: 3 if experimental else 1]),
+        config=config.__name__,
+        arguments={name: value for name, value in given.items() if value != defaults[name]},
+    )
+    return config(**given)
 
 
 def new_model(case: Case, values: Values, head: str = tiny.CAUSAL, attention: str = "") -> Any:
@@ -155,7 +165,8 @@ def train(
     source = Source(case, seen.encoding, seen.policy)
     size = FIRST_TRACED + case.size + 1
     fits = max(size, pad) < tiny.VOCABULARY
-    dataset = datasets.Dataset.from_list(rows(source))
+    records = rows(source)
+    dataset = datasets.Dataset.from_list(records)
     with tempfile.TemporaryDirectory() as scratch, patch.dict(os.environ, _launched(values)):
         model = new_model(case, values, head)
         if layout.tp > 1:
@@ -171,6 +182,8 @@ def train(
         )
         with watching(seen, building=True):
             trainer = build(parts)
+        if parts.recipe and case.size < LARGEST_RECIPE:
+            seen.recipe = parts.recipe | {"rows": records, "launched": _launched(values)}
         if seen.crash or _is_empty(trainer.train_dataset):
             return seen
         for printer in (transformers.PrinterCallback, transformers.ProgressCallback):

@@ -1,0 +1,1 @@
+"""Scripts that show a finding in a built-in target without seqcheck."""
