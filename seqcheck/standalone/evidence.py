@@ -176,12 +176,16 @@ class Evidence:
             whole = [token for batch in self.traced for token in batch.tokens[batch.cells].tolist()]
             due = Counter(whole)
         else:
-            kept = source.kept & ~(source.closes & run.final.shifted)
+            kept = source.kept.copy()
             for sequence in source.sequences:
                 span = slice(sequence.start, sequence.stop)
                 kept[span] &= not sequence.droppable or run.final.seen[span].any()
             due = Counter(source.tokens[kept].tolist())
-        tokens = sorted({*held, *due} - {*run.encoding.pad_ids})
+        # Beside labels that come shifted, a last token need not be among the inputs.
+        optional = source.tokens[source.closes & run.final.shifted].tolist()
+        tokens = sorted(
+            {*held, *due} - {*run.encoding.pad_ids, *(t for t in optional if not held[t])}
+        )
         if self.rule != "one-terminator" and self.violation.cause != "foreign":
             # Special tokens have other rules, so a release may fix this fault and not those.
             ordinary = [token for token in tokens if source.origin(np.array(token)) >= 0]

@@ -48,23 +48,12 @@ def make(session: Session, finding: Result, pins: tuple[str, ...]) -> Script:
     (job,) = jobs_for([finding], None, {})
     assert job is not None
     with session.runner(subject, job, pins, None) as runner:
-        # Raised inside, it would cost the worker that the next finding can use.
-        made = _written(runner, finding, frozenset(job.settings))
-    if isinstance(made, Unsupported):
-        raise made
+        if finding.rule == downstream.RULE:
+            made = _of_call(runner, finding)
+        else:
+            made = _of_witness(runner, finding, frozenset(job.settings))
     libraries = subject.libraries(job.layout, job.settings)
     return Script(*made, environment(pins, libraries, lambda _: None))
-
-
-def _written(
-    runner: Runner, finding: Result, fixed: frozenset[str]
-) -> tuple[str, str] | Unsupported:
-    try:
-        if finding.rule == downstream.RULE:
-            return _of_call(runner, finding)
-        return _of_witness(runner, finding, fixed)
-    except Unsupported as error:
-        return error
 
 
 def _of_call(runner: Runner, finding: Result) -> tuple[str, str]:

@@ -66,8 +66,19 @@ def script(template: str, summary: str, versions: dict[str, str], **facts: Any) 
     text = "\n\n".join(textwrap.fill(visible(paragraph), WIDTH) for paragraph in paragraphs)
     docstring = '"""' + text.replace("\\", "\\\\").replace('"', "'") + '\n"""'
     code = "\n\n".join(filter(None, [docstring, *imports, body.strip()]))
-    code = re.sub(r"\n{3,}(?=    )|\n{3,}(?=[^dc])", "\n\n", re.sub(r"(?m) +$", "", code))
-    return re.sub(r"\n{4,}", "\n\n\n", code) + "\n"
+    return _spaced(code)
+
+
+def _spaced(code: str) -> str:
+    """Two blank lines around each top-level definition, and never more than one elsewhere."""
+    lines = re.sub(r"\n{3,}", "\n\n", re.sub(r"(?m) +$", "", code)).split("\n")
+    edges = {
+        edge
+        for node in ast.parse("\n".join(lines)).body
+        if isinstance(node, ast.FunctionDef | ast.ClassDef)
+        for edge in (node.lineno - 2, node.end_lineno)
+    }
+    return "".join(line + "\n" * (1 + (at in edges and not line)) for at, line in enumerate(lines))
 
 
 class Code(str):
