@@ -67,8 +67,6 @@ def test_an_installed_seqcheck_checks_a_users_file(tmp_path, source):
         env=variables,
     )
     assert (done.returncode, "FAILED no-cross-document-target" in done.stdout) == (1, True)
-    assert (
-        "reference"
-        in run("venv/bin/seqcheck", "matrix", "--list", cwd=tmp_path, env=variables).stdout
-    )
+    listed = run("venv/bin/seqcheck", "matrix", "--list", "--only=sp", cwd=tmp_path, env=variables)
+    assert "sp=2 accelerate" in listed.stdout
     assert not (tmp_path / ".hypothesis").exists()

@@ -28,6 +28,7 @@ def write(*cells):
             "did not show",
         ),
         ([GOOD + 'finds = [{ rule = "has-supervision", unless = ["packing"] }]'], 0, "1 known"),
+        ([GOOD + 'refuses = "anything"'], 1, "expects a refusal"),
         ([BAD], 1, "b0 is trained to follow a0"),
         ([BAD + 'other_findings = "allow"'], 0, "1 known"),
         ([GOOD + FINDS], 1, "expects this finding, and it did not show"),
@@ -64,6 +65,9 @@ def test_listing_starts_nothing_and_brings_what_a_cell_replays(cli):
         ('target = "reference"\nlayout = { tp = [] }', "tp has no values"),
         ("target = reference", "not valid TOML"),
         ("", "either a target"),
+        ('target = "reference"\nexclude = [{ tq = 2 }]', "Unknown axis to exclude by 'tq'"),
+        ('target = "reference"\nfinds = [{ rule = "pure", on = "<1" }]', "Bad on="),
+        ('target = "trl.sft"\naccelerate = "none.yaml"', "Cannot read the Accelerate config"),
     ],
 )
 def test_a_bad_file_is_refused_before_anything_runs(cli, cell, says):

@@ -4,10 +4,9 @@ import os
 import signal
 import subprocess
 import sys
-import time
 
-import psutil
 import pytest
+from processes import alive, listening, wait_for
 from verdicts import ROOT, assert_clean, finding, rules
 
 import seqcheck
@@ -15,6 +14,7 @@ from seqcheck import Layout, Report
 from seqcheck.checking.check import Request, check_in
 from seqcheck.checking.replay import replay_in
 from seqcheck.checking.session import Session, Subject
+from seqcheck.ranks.site import Site
 
 PLANTED = f"{ROOT}/tests/rank_targets.py:target"
 
@@ -126,47 +126,17 @@ def test_a_witness_replays_under_torchrun(planted):
     ]
     with Session() as session:
         new = replay_in(session, old, target=PLANTED, launcher="torchrun")
-        listening = [
-            c.laddr.ip
-            for p in psutil.Process().children(recursive=True)
-            for c in p.net_connections()
-            if c.status == "LISTEN"
-        ]
+        addresses = listening(os.getpid())
     assert [(r.launcher, r.backend, r.message) for r in new] == [
         ("torchrun", "gloo", r.message) for r in old
     ]
-    assert set(listening) <= {"127.0.0.1"}
+    assert addresses == {"127.0.0.1"}
 
 
-def alive(pid):
-    try:
-        return psutil.Process(pid).status() != psutil.STATUS_ZOMBIE
-    except psutil.NoSuchProcess:
-        return False
-
-
-def wait_for(condition, seconds=60):
-    deadline = time.monotonic() + seconds
-    while not condition():
-        assert time.monotonic() < deadline
-        time.sleep(0.1)
-
-
-@pytest.mark.parametrize(
-    ("launcher", "how", "code"), [("fork", signal.SIGTERM, 130), ("torchrun", signal.SIGKILL, -9)]
-)
-def test_no_rank_outlives_the_controller(tmp_path, launcher, how, code):
+@pytest.mark.parametrize(("how", "code"), [(signal.SIGTERM, 130), (signal.SIGKILL, -9)])
+def test_no_rank_outlives_the_controller(tmp_path, how, code):
     pids = tmp_path / "pids"
-    words = [
-        "check",
-        PLANTED,
-        "--layout",
-        "tp=2",
-        "--set",
-        "mistake=sleeps",
-        "--launcher",
-        launcher,
-    ]
+    words = ["check", PLANTED, "--layout", "tp=2", "--set", "mistake=sleeps"]
     variables = os.environ | {"RANK_PIDS": str(pids), "TMPDIR": str(tmp_path)}
     with subprocess.Popen([sys.executable, "-m", "seqcheck", *words], env=variables) as controller:
         try:
@@ -175,6 +145,19 @@ def test_no_rank_outlives_the_controller(tmp_path, launcher, how, code):
             controller.send_signal(how)
         assert controller.wait(60) == code
     wait_for(lambda: not any(alive(int(pid)) for pid in pids.read_text().split()), 30)
+
+
+def test_ranks_that_load_the_target_themselves_judge_alike():
+    """That is how they start on GPUs."""
+
+    class Cold(Site):
+        forks_warm = False
+
+    request = Request(layouts=[Layout(tp=2)], max_examples=2)
+    with Session(site=Cold()) as session:
+        report = Report(results=tuple(check_in(session, Subject("reference"), request)))
+    assert_clean(report)
+    assert "replicas-agree" in rules(report, "passed")
 
 
 def test_the_get_batch_example_passes():

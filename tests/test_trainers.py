@@ -2,13 +2,13 @@
 
 import pytest
 import transformers
-from verdicts import assert_clean, finding, rules
+from verdicts import ROOT, assert_clean, finding, rules
 
 import seqcheck
 from seqcheck import Case, Example, Layout
 from seqcheck.checking.session import Session, Subject
 from seqcheck.properties.judge import judge
-from seqcheck.properties.rule import all_rules
+from seqcheck.properties.rule import all_rules, rules_for
 from seqcheck.targets.catalogue import load
 from seqcheck.targets.driver import Job
 from seqcheck.trace.run import Run
@@ -53,15 +53,84 @@ def test_a_leak_names_the_document_that_sees_another():
     assert "the logits of example" in found["documents-isolated"].message
 
 
+@pytest.fixture(scope="module")
+def session():
+    with Session() as shared:
+        yield shared
+
+
+def on_ranks(session, target, layout, launcher="fork", examples=UNEVEN * 2, **settings):
+    job = Job(target=target, layout=Layout.parse(layout), settings=settings)
+    with session.runner(Subject(target), job, (), launcher) as ranks:
+        case = ranks.spec.normalise(Case(examples=examples, layout=job.layout, options=settings))
+        verdicts = judge(Run(case, ranks.run(case)), rules_for(ranks.spec))
+    return {rule: found[0] for rule, found in verdicts.items() if found}, set(verdicts)
+
+
 @pytest.mark.parametrize(
-    ("layout", "launcher"), [(Layout(sp=2), "torchrun"), (Layout(dp=2), "fork")], ids=str
+    ("layout", "settings"),
+    [
+        ("dp=2", {}),
+        ("dp=2", {"engine": "fsdp2", "packing": True, "max_length": 8}),
+        ("dp=2", {"engine": "zero2"}),
+        ("tp=2", {"padding_free": True}),
+        ("cp=2", {}),
+        ("cp=2", {"bf16": True}),
+        ("sp=2", {"per_device_train_batch_size": 2}),
+        ("sp=2", {"model_type": "qwen3"}),
+    ],
+    ids=str,
 )
-def test_sft_on_two_ranks_matches_one_process(layout, launcher):
-    job, case = Job(target="trl.sft", layout=layout), Case(examples=UNEVEN * 2, layout=layout)
-    with Session() as session, session.runner(Subject(job.target), job, (), launcher) as ranks:
-        found, applied = broken(case, ranks.run(case))
+def test_sft_under_torchrun_matches_one_process(session, layout, settings):
+    found, applied = on_ranks(session, "trl.sft", layout, "torchrun", **settings)
     assert found == {} and "gradient-matches" in applied
-    assert ("shards-reassemble" in applied) == bool(ranks.spec.stand_ins) == (layout.sp > 1)
+    assert ("shards-reassemble" in applied) == (layout != "dp=2")
+
+
+@pytest.mark.parametrize(
+    ("target", "layout", "rule"),
+    [
+        ("accelerate.loader", "dp=2", "resume-is-suffix"),
+        ("accelerate.parallel", "cp=2", "layout-matches-metadata"),
+        ("accelerate.parallel", "sp=2", "dp-partition"),
+        ("deepspeed.ulysses", "sp=2", "gradient-matches"),
+    ],
+)
+def test_the_loaders_pass_with_their_defaults(session, target, layout, rule):
+    found, applied = on_ranks(session, target, layout)
+    assert found == {} and rule in applied
+
+
+def test_a_leak_is_told_from_rounding_in_bf16():
+    assert on_the_trainer(collator="flattening", bf16=True)[0] == {}
+    found, _ = on_the_trainer(collator="flattening", all_ones_mask=True, bf16=True)
+    assert found.keys() == {"documents-isolated"}
+
+
+def test_a_users_own_trainer_is_judged_down_to_its_gradient():
+    class Halving(transformers.Trainer):
+        def compute_loss(self, *args, **kwargs):
+            return super().compute_loss(*args, **kwargs) / 2
+
+    report = seqcheck.check(Halving, settings={"collator": "seq2seq"}, max_examples=1)
+    assert finding(report, "gradient-matches").table[1].cells == ("0.500",)
+
+
+@pytest.mark.long
+def test_a_million_tokens_go_through_the_collator_and_the_adapter_at_sp_8(session):
+    session.deadline = 900
+    examples = (Example(completion=1 << 20), *[Example(completion=8)] * 7)
+    found, applied = on_ranks(
+        session, "trl.sft", "sp=8", examples=examples, format="input_ids", max_length=1 << 20
+    )
+    assert found == {}
+    assert applied >= {"shards-reassemble", "layout-matches-metadata", "tokens-conserved"}
+
+
+@pytest.mark.long
+def test_an_unguarded_read_fails_on_exactly_the_releases_that_lack_it(cli):
+    done = cli("matrix", ROOT / "examples/trainer/gates.toml")
+    assert done.exit_code == 0, done.output
 
 
 def test_megatron_reassembles_and_a_custom_loader_is_warned_of():
