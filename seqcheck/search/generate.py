@@ -126,7 +126,7 @@ def extremes(spec: Spec, models: list[Case], fixed: Mapping[str, Value]) -> Iter
             case = replace(model, examples=(replace(short, completion=length - 1), short))
             ladder.append(case.with_options({"max_length": length + 16}) if adjustable else case)
         yield ladder
-        if spec.longest >= 3 * MANY_ROWS and index < 2:
+        if spec.longest >= 3 * MANY_ROWS and index < 2 and not spec.fresh_ranks:
             many = replace(model, examples=(replace(short, copies=MANY_ROWS),))
             # A collator that pads to its limit would give each of these rows the whole of it.
             yield [many.with_options({"max_length": 8}) if adjustable else many]
