@@ -13,7 +13,8 @@ import time
 import traceback
 from collections.abc import Callable
 from contextlib import suppress
-from functools import partial
+from functools import cache, partial
+from importlib import metadata
 from multiprocessing import Pipe
 from pathlib import Path
 from typing import Any
@@ -153,6 +154,8 @@ def main() -> None:
     hide(os.environ.get("SEQCHECK_HIDDEN", "").split())
     # The default would walk all of torch's objects again and again as it loads.
     gc.set_threshold(50_000)
+    # Trainers ask for the same few versions some 30 times a case, and each answer parses a README.
+    metadata.version = cache(metadata.version)
     if "RANK" in os.environ:
         import torch.distributed  # noqa: F401
     Host(Path(sys.argv[1])).serve()

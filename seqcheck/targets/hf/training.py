@@ -88,6 +88,9 @@ def trainer_spec(
         require("CP or TP in a trainer", "transformers", "4.56.0")
     if job.layout.cp > 1 and job.layout.tp > 1:
         raise Unsupported("transformers gives a model that it splits over TP no CP axis.")
+    if job.layout.tp > 1:
+        with tempfile.TemporaryDirectory() as scratch:
+            _reloaded(tiny.model(), scratch)  # The first load compiles a thousand patterns.
     if not one_rank:
         spec = replace(spec, max_examples=30, longest=0, empty_rows=False)
     if not one_rank and on_cpu and _is_half(job.settings):
@@ -228,16 +231,21 @@ def _is_half(values: Mapping[str, Any]) -> bool:
 def _split_over_tp(model: Any, engine: Engine, scratch: str) -> Any:
     """transformers splits a model only as it loads one."""
     layout = engine.layout
-    model.config.save_pretrained(scratch)
-    torch.save(model.state_dict(), f"{scratch}/pytorch_model.bin")
     config = getattr(getattr(transformers, "distributed", None), "DistributedConfig", None)
     split: dict[str, Any] = {"tp_plan": "auto", "tp_size": layout.tp}
     if config and "fsdp_size" in field_names(config):
         split = {"distributed_config": config(tp_size=layout.tp, fsdp_size=layout.dp)}
     elif layout.world_size > layout.tp:
         raise Unsupported("seqcheck runs TP beside DP only where DistributedConfig has fsdp_size.")
+    return _reloaded(model, scratch, **split)
+
+
+def _reloaded(model: Any, scratch: str, **how: Any) -> Any:
+    # `save_pretrained` would write the weights on the first rank alone.
+    model.config.save_pretrained(scratch)
+    torch.save(model.state_dict(), f"{scratch}/pytorch_model.bin")
     attention = model.config._attn_implementation
-    return type(model).from_pretrained(scratch, attn_implementation=attention, **split)
+    return type(model).from_pretrained(scratch, attn_implementation=attention, **how)
 
 
 def _is_empty(dataset: Any) -> bool:
