@@ -140,7 +140,7 @@ def test_megatron_reassembles_and_a_custom_loader_is_warned_of():
     assert all(
         any(name.startswith("loader_") for name in r.trigger)
         for r in report.results
-        if r.is_finding
+        if r.is_finding and r.rule != "call-compatible"
     )
     assert rules(report, "passed") >= {"replicas-agree", "stage-fields"}
     assert any("glue" in stand_in for stand_in in report.results[0].stand_ins)

@@ -56,7 +56,10 @@ def trainer_spec(
     """The options of the training loop, after the target's own."""
     _prove_set_up()
     engine = Engine.of(job)
-    tiny.model(model_type=str(job.settings.get("model_type", "llama")))
+    # Built now: once ZeRO-3 is configured, transformers would shard every new model.
+    for attention in ("sdpa", "eager"):
+        model_type = str(job.settings.get("model_type", "llama"))
+        tiny.model(tiny.CAUSAL, attention, tiny.heads_for(job.layout), model_type)
     one_rank, on_cpu = not engine.is_distributed, device.on_cpu()
     attentions = ["sdpa", "sdpa"] + ["eager"] * (job.layout.cp * job.layout.sp == 1)
     if not on_cpu and job.layout.cp == 1 and transformers.utils.is_flash_attn_2_available():
