@@ -7,6 +7,8 @@ from seqcheck.case import Layout
 from seqcheck.policy import Policy
 from seqcheck.properties.rule import Violation
 
+_STOCK_COLLATORS = ("trl.trainer.sft_trainer", "trl.trainer.dpo_trainer")
+
 
 def layout_of(trainer: Any) -> Layout:
     accelerator = trainer.accelerator
@@ -28,7 +30,7 @@ def policy_of(trainer: Any) -> Policy:
     """A config's limits are promises only where TRL's own preparation and collator keep them."""
     args = trainer.args
     strategy = getattr(args, "packing", False) and getattr(args, "packing_strategy", "wrapped")
-    stock = collator_library(trainer) == "trl"
+    stock = type(trainer.data_collator).__module__.endswith(_STOCK_COLLATORS)
     skips = (getattr(args, "dataset_kwargs", None) or {}).get("skip_prepare_dataset")
     multiple = getattr(trainer.data_collator, "pad_to_multiple_of", None) if stock else None
     return Policy(

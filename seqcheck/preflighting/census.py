@@ -18,12 +18,12 @@ from seqcheck.observation import Array, Crash
 from seqcheck.preflighting import documents
 from seqcheck.preflighting.batches import Collated, Epoch
 from seqcheck.preflighting.documents import Documents
-from seqcheck.preflighting.marks import Marks
+from seqcheck.preflighting.marks import Marks, end_tokens
 from seqcheck.preflighting.preparation import Prepared
 from seqcheck.properties.rule import Violation
 
 CHUNK = 256
-LONGEST_KEPT = 100
+LONGEST_KEPT = 32
 # The marks answer these for each record, where a batch could only answer for itself.
 _BY_RECORD = ("has-supervision", "one-terminator")
 
@@ -40,13 +40,17 @@ class Fault:
 
 class Census:
     def __init__(
-        self, prepared: Prepared, setting: Setting, *, vocabulary: int | None, progress: Progress
+        self, prepared: Prepared, setting: Setting, model_config: Any, progress: Progress
     ) -> None:
         self.prepared, self.setting, self.policy = prepared, setting, setting.policy
-        self.vocabulary, self.progress = vocabulary, progress
+        self.progress = progress
+        # A template that is cloned from another model may add embeddings.
+        resized = getattr(prepared.trainer.args, "chat_template_path", None)
+        self.vocabulary = None if resized else getattr(model_config, "vocab_size", None)
         self.tokenizer = trainers.tokenizer_of(prepared.trainer)
         self.pairs = "prompt_ids" in getattr(prepared.uncut, "column_names", ())
-        self.marks = Marks(prepared.records, self.tokenizer, self.policy, pairs=self.pairs)
+        ends = end_tokens(self.tokenizer, model_config)
+        self.marks = Marks(prepared.records, self.tokenizer, ends, self.policy, pairs=self.pairs)
         # Where rows were packed, no batch tells which record a token came from.
         own_rows = prepared.numbers is not None
         self.by_batch = own_rows and "seq_lengths" not in getattr(

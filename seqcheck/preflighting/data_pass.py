@@ -54,10 +54,7 @@ def run(
         pad_token_id=getattr(tokenizer, "pad_token_id", None),
         attention=plan.attention,
     )
-    # A template that is cloned from another model may add embeddings.
-    resized = getattr(trainer.args, "chat_template_path", None)
-    vocabulary = None if resized else getattr(plan.model_config, "vocab_size", None)
-    census = Census(prepared, setting, vocabulary=vocabulary, progress=progress).take(show)
+    census = Census(prepared, setting, plan.model_config, progress).take(show)
     return Outcome(findings.results(census, base), census)
 
 

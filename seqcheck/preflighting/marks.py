@@ -1,5 +1,6 @@
 """What is noted about each record as the data goes by, in two bytes a record."""
 
+from contextlib import suppress
 from enum import IntFlag, auto
 from typing import Any
 
@@ -29,12 +30,16 @@ class Mark(IntFlag):
 
 
 class Marks:
-    def __init__(self, records: int, tokenizer: Any, policy: Policy, *, pairs: bool) -> None:
+    def __init__(
+        self, records: int, tokenizer: Any, ends: list[int], policy: Policy, *, pairs: bool
+    ) -> None:
         self.flags = np.zeros(records, np.uint16)
         self.policy, self.pairs = policy, pairs
-        self.ends = _end_tokens(tokenizer)
-        self.pad = getattr(tokenizer, "pad_token_id", None)
-        self.start = getattr(tokenizer, "bos_token_id", None)
+        self.ends = ends
+        self.pad, self.start = (
+            -1 if token is None else token
+            for token in (getattr(tokenizer, f"{name}_token_id", None) for name in ("pad", "bos"))
+        )
 
     def put(self, mark: Mark, records: Array) -> None:
         if records.size:
@@ -84,9 +89,12 @@ class Marks:
         tail = places[np.maximum(after[trained, None] - 1 - np.arange(TAIL), first[trained, None])]
         ends, last = np.isin(tokens[tail], self.ends), tail[:, 0]
         twice = tokens[last] == tokens[last - 1]
-        padded = (tokens[last] == self.pad) & (last == stops - 1) & ~ends[:, 0]
-        # Where the pad id is an end token, two are an end token too many, and three are padding.
-        padded |= twice & (tokens[last] == self.pad) & (tokens[np.maximum(last - 2, 0)] == self.pad)
+        # Some tokenizers pad with the id that ends a document, so one pad proves nothing. Where
+        # it is an end token here too, two are an end token too many, and three are padding.
+        trailing = np.isin(tokens[last - 1], [self.pad, *self.ends]) & (last == stops - 1)
+        if self.pad in self.ends:
+            trailing &= twice & (tokens[np.maximum(last - 2, starts)] == self.pad)
+        padded = trailing & (tokens[last] == self.pad)
         doubled = tokens[starts] == tokens[starts + 1]
         left = doubled & (tokens[starts] == self.pad) & targets[starts + 1]
         self.put(Mark.PADDING_TRAINED, records[padded | left])
@@ -106,16 +114,16 @@ def _with_equal_sides(documents: Documents) -> Array:
     return documents.records[equal]
 
 
-def _end_tokens(tokenizer: Any) -> list[int]:
-    """The tokenizer's end token, and the special tokens that its template puts after an answer."""
+def end_tokens(tokenizer: Any, model_config: Any) -> list[int]:
+    """The tokenizer's, those that the model stops at, and those that follow a template's answer."""
     if tokenizer is None:
         return []
-    ends = [tokenizer.eos_token_id] * (tokenizer.eos_token_id is not None)
+    stops = getattr(model_config, "eos_token_id", None)
+    others = list(stops) if isinstance(stops, list | tuple) else [stops]
     turns = [{"role": "user", "content": "question"}, {"role": "assistant", "content": "reply"}]
-    try:
+    with suppress(Exception):  # There may be no template, or one that wants other messages.
         text = tokenizer.apply_chat_template(turns, tokenize=False)
-    except Exception:
-        return ends  # There is no template, or one that wants other messages.
-    after = tokenizer(text.rpartition("reply")[2], add_special_tokens=False)["input_ids"]
+        others += tokenizer(text.rpartition("reply")[2], add_special_tokens=False)["input_ids"]
     added = tokenizer.added_tokens_decoder
-    return ends + [t for t in after if t in added and added[t].content.strip() and t not in ends]
+    special = {token for token in others if token in added and added[token].content.strip()}
+    return sorted((special | {tokenizer.eos_token_id}) - {None})

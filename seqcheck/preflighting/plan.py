@@ -78,6 +78,8 @@ def of_files(
     loader = Loader(config.kind, entries.get("dataset_text_field", "text"), scratch, progress)
     split = entries.get("dataset_train_split") or "train"
     loaded = loader.configured(config) if data is None else loader.given(data, split)
+    if {"image", "images"} & set(loaded.dataset.column_names):
+        raise CannotCheck(f"{loaded.name} has images, and a preflight from files takes only text.")
     progress("loading the tokenizer", 0, 0)
     words = pretrained.tokenizer(config, tokenizer, trust_remote_code)
     model_config = pretrained.model_config(config, unchecked)

@@ -4,6 +4,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 from unittest.mock import patch
+from uuid import uuid4
 
 import datasets
 import numpy as np
@@ -32,6 +33,8 @@ def prepare(build: Build, dataset: Any, changes: Mapping[str, Value]) -> Prepare
     stages, real_map = [_numbered(dataset)], datasets.Dataset.map
 
     def noted(self: Any, *args: Any, **options: Any) -> Any:
+        # Nothing is cached, and hashing a tokenizer for the cache's sake takes seconds.
+        options["new_fingerprint"] = options.get("new_fingerprint") or uuid4().hex
         stages.append(real_map(self, *args, **options))
         return stages[-1]
 
@@ -60,7 +63,8 @@ def as_prepared(trainer: Any) -> Prepared:
 
 
 def _numbered(dataset: Any) -> Any:
-    return dataset.add_column(RECORD, np.arange(len(dataset), dtype=np.int32))
+    numbers = np.arange(len(dataset), dtype=np.int32)
+    return dataset.add_column(RECORD, numbers, new_fingerprint=uuid4().hex)
 
 
 def _has_tokens(dataset: Any) -> bool:
