@@ -1,8 +1,9 @@
 PYTHON ?= python3
 BIN := .venv/bin
 SEEDS ?= 0
+REGRESSIONS := seqcheck-results/regressions
 
-.PHONY: setup test long lint matrix faults grid bench
+.PHONY: setup test long lint matrix regressions faults grid bench
 
 setup: .venv/.installed
 
@@ -27,6 +28,11 @@ lint: setup
 
 matrix: setup
 	$(BIN)/seqcheck matrix
+
+# The page is written whatever the verdict, and the matrix's exit code is kept.
+regressions: setup
+	$(BIN)/seqcheck matrix matrix/regressions.toml --out $(REGRESSIONS) $(ARGS); code=$$?; \
+	$(BIN)/seqcheck report $(REGRESSIONS)/report.json --html $(REGRESSIONS)/report.html && exit $$code
 
 faults: setup
 	for seed in $(SEEDS); do for name in single-process megatron-faults; do \

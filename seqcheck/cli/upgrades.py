@@ -26,6 +26,7 @@ from seqcheck.environments.building import environment
 from seqcheck.environments.pins import name_of, parse_pins
 from seqcheck.errors import CannotCheck
 from seqcheck.options import parse_setting
+from seqcheck.ranks.site import Site
 from seqcheck.regressions import bisecting, crossing, diffing
 from seqcheck.regressions.selection import replayable
 from seqcheck.render import changes, terminal
@@ -35,7 +36,7 @@ from seqcheck.result import Report
 _COLOURS = {"broke": "red", "coverage lost": "red", "fixed": "green"}
 _AS_FOR_CHECK = (
     "targets", "kind", "settings", "layouts", "launcher", "known_path", "seed", "max_examples",
-    "deadline",
+    "device", "deadline",
 )  # fmt: skip
 markdown_option = output_option("markdown", "a summary for a pull request or a job")
 
@@ -99,6 +100,7 @@ def compare(
     new: Sequence[str],
     out: Path,
     markdown_path: Path | None,
+    device: str,
     deadline: float | None,
     **options: Any,
 ) -> None:
@@ -116,7 +118,10 @@ def compare(
     either = replace(requests[0], pins=(*requests[0].pins, *requests[1].pins))
     subjects = [Subject(name) for name in dict.fromkeys(targets or checks.installed(either))]
     reports = []
-    with terminal.progress() as progress, Session(deadline=deadline, progress=progress) as session:
+    with (
+        terminal.progress() as progress,
+        Session(deadline=deadline, progress=progress, site=Site.here(device)) as session,
+    ):
         for request in requests:  # A pin that does not exist is refused before any search.
             libraries = subjects[0].libraries((*request.layouts, Layout())[0], request.settings)
             environment(request.pins, libraries, lambda doing: progress(doing, 0, 0))

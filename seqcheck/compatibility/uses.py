@@ -70,10 +70,8 @@ class _Finder(ast.NodeVisitor):
         """Functions are read last, since they run after all their module's imports."""
         outer, self.later = self.later, []
         self.names = self.names.new_child(dict.fromkeys(bound_names((*body, *parameters))))
-        rebound = set(self.names.maps[0])
         for node in body:
             self.visit(node)
-        self.names.update(dict.fromkeys(rebound))
         base = self.base
         for function, its_base in self.later:
             inner, self.base = function.body, its_base
@@ -97,7 +95,8 @@ class _Finder(ast.NodeVisitor):
 
     def _import(self, path: str, alias: ast.alias, name: str, meaning: str) -> None:
         self.uses.append(Use(path, alias.lineno, imported=True, guard=self.guards.get("import")))
-        self.names[name] = meaning
+        if self.names.maps[0].get(name, meaning) is not None:
+            self.names[name] = meaning
 
     def visit_FunctionDef(self, node: Function) -> None:
         for outside in (node.args, *getattr(node, "decorator_list", ())):

@@ -57,7 +57,7 @@ def with_witnesses_of(
 def recorded_pins(result: Result) -> Pins | None:
     """The environment of a stored result, if it takes only a built-in target's own libraries."""
     built_in = catalogue.built_ins().get(result.target)
-    if built_in is None or code_settings(result):
+    if built_in is None or code_settings(result) or result.device != "cpu":
         return None
     libraries = built_in.needs(result.layout, result.settings)
     if result.pins:

@@ -96,7 +96,9 @@ class Evidence:
             return cause.startswith("CP or SP")
         if self.check in _ON_MODEL_INPUT or RULES[self.rule].group == "ranks":
             return False
-        early = [replace(seen, model_input=[], steps=[]) for seen in run.observations]
+        early = [
+            replace(seen, model_input=[], steps=[], sharding=None) for seen in run.observations
+        ]
         found = judge(Run(run.case, early), [RULES[self.rule]]).get(self.rule, [])
         return any(violation.cause == cause for violation in found)
 
