@@ -92,7 +92,7 @@ def _layout(entries: dict[str, Any]) -> Layout:
 
 
 def _engine(entries: dict[str, Any], deepspeed: dict[str, Any] | None) -> str:
-    if "distributed_type" not in entries:
+    if entries.get("distributed_type") is None:
         raise CannotCheck("There is no distributed_type. `accelerate config` writes such a file.")
     # YAML reads a bare NO as false.
     kind = str(entries["distributed_type"] or "NO").upper()

@@ -126,4 +126,4 @@ def end_tokens(tokenizer: Any, model_config: Any) -> list[int]:
         others += tokenizer(text.rpartition("reply")[2], add_special_tokens=False)["input_ids"]
     added = tokenizer.added_tokens_decoder
     special = {token for token in others if token in added and added[token].content.strip()}
-    return sorted((special | {tokenizer.eos_token_id}) - {None})
+    return sorted(token for token in {*special, tokenizer.eos_token_id} if token is not None)
