@@ -96,6 +96,29 @@ def test_the_cache_undoes_packing_in_a_trainer_and_is_warned_of_once(tmp_path, r
     assert [(r.rule, r.cases) for r in watching.report.failures] == [("documents-isolated", 4)]
 
 
+GUARDED = """
+import seqcheck, trl
+
+class Guarded(trl.SFTTrainer):
+    def train(self):
+        watching = seqcheck.guard(self, every=1, on_failure="raise")
+        super().train()
+        assert watching.report.exit_code == 0 and len(watching.report.results) >= 3
+"""
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("layout", ["sp=2", "cp=2"])
+def test_on_real_shards_it_raises_no_alarm_and_changes_no_gradient(tmp_path, layout):
+    (tmp_path / "mine.py").write_text(GUARDED)
+    settings = {"packing": False, "padding_free": False, "format": "prompt_completion"}
+    settings |= {"num_train_epochs": 1, "gradient_accumulation_steps": 1, "max_length": 12}
+    target = f"{tmp_path}/mine.py:Guarded"
+    report = seqcheck.check(target, layouts=[layout], settings=settings, max_examples=4)
+    report.raise_for_failures()
+    assert rules(report, "passed") >= {"gradient-matches", "shards-reassemble"}
+
+
 CROSSING = {
     "labels": torch.tensor([[20, 21, 22, 23]]),
     "position_ids": torch.tensor([[0, 1, 0, 1]]),

@@ -151,6 +151,13 @@ def test_a_config_that_the_trainer_refuses_fails_with_a_change_that_passes(tmp_p
     assert [s.changes for s in report.data.suggestions] == [{"assistant_only_loss": False}]
 
 
+@pytest.mark.parametrize(("remove", "says"), [(True, "its loader"), (False, "collator crashes")])
+def test_text_that_is_never_tokenised_fails_as_a_crash_alone(tmp_path, remove, says):
+    config = {"dataset_kwargs": {"skip_prepare_dataset": True}, "remove_unused_columns": remove}
+    (failure,) = [r for r in data_pass(tmp_path, MIXED, **config).results if r.is_finding]
+    assert failure.rule == "no-crash" and says in failure.message
+
+
 def test_nothing_is_suggested_that_the_model_cannot_take(tmp_path):
     tiny.config(max_position_embeddings=10).save_pretrained(tmp_path / "model")
     records = [SOUND, {"input_ids": [20] * 30}, {"input_ids": [tiny.VOCABULARY, EOS]}]

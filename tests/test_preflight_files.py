@@ -161,6 +161,7 @@ LAUGHS = "a0: &a0 [x, x]\n" + "".join(f"a{n + 1}: &a{n + 1} [*a{n}, *a{n}]\n" fo
     [
         ("max_lenght: 8", "Did you mean 'max_length'"),
         ("max_length: 0", "from 1 up"),
+        ("per_device_train_batch_size:", "a whole number"),
         ("packing: perhaps", "true or false"),
         ("packing_strategy: wraped", "Did you mean 'wrapped'"),
         ("packing: true\nbeta: 0.1", "only DPO takes"),

@@ -66,6 +66,8 @@ class Census:
         self.largest: LargestBatch | None = None
         self.applied: Counter[str] = Counter()
         self.faults: dict[tuple[str, str], Fault] = {}
+        self.crashed = False
+        """Some batches were never made, so nothing is known of their records."""
         self.shown: dict[int, Collated] = {}
 
     @cached_property
@@ -112,7 +114,11 @@ class Census:
         self.longest = both[:, np.argsort(-both[0], kind="stable")[:LONGEST_KEPT]]
 
     def _read_batches(self, show: Collection[int]) -> None:
-        epoch, waiting = self.epoch, []
+        try:
+            epoch, waiting = self.epoch, []
+        except Exception as error:
+            self._crashed("The trainer cannot make its loader.", error, [], 0)
+            return
         total = len(epoch)
         for index, indices in enumerate(epoch):
             if index % 16 == 0:
@@ -139,10 +145,13 @@ class Census:
         except CannotCheck:
             raise
         except Exception as error:
-            crash = Crash.of(error)
-            message = "\n".join([f"The collator crashes. {crash.message}", *crash.frames])
-            self._note("no-crash", Violation(crash.cause, message), indices, index)
+            self._crashed("The collator crashes.", error, indices, index)
             return None
+
+    def _crashed(self, what: str, error: Exception, rows: list[int], index: int) -> None:
+        crash, self.crashed = Crash.of(error), True
+        message = "\n".join([f"{what} {crash.message}", *crash.frames])
+        self._note("no-crash", Violation(crash.cause, message), rows, index)
 
     def _mark(self, waiting: list[Documents]) -> None:
         """Batches are marked many at a time, since NumPy's cost is by the call."""

@@ -95,7 +95,9 @@ def _typed(key: str, value: Any, hint: Any) -> Any:
     if value is False and str in kinds and bool not in kinds:
         value = "no"
     scalars: list[type] = [kind for kind in (bool, int, float, str) if kind in kinds]
-    if scalars and kinds <= {*scalars, type(None)} and value is not None:
+    # A flag or a name that is left empty means no. A number that is must allow for that.
+    empty = value is None and bool(kinds & {type(None), bool, str})
+    if scalars and kinds <= {*scalars, type(None)} and not empty:
         value = _first_that_fits(key, value, scalars)
     if key in _FROM_ONE_UP and value not in (None, "auto"):
         if type(value) is not int or value < 1:

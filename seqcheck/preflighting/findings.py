@@ -15,7 +15,7 @@ from seqcheck.result import Result, Status
 
 def results(census: Census, base: Result) -> list[Result]:
     """One result for each finding, and one for each rule that applied and had none."""
-    found = [*_of_records(census, base), *_of_batches(census, base)]
+    found = [*(() if census.crashed else _of_records(census, base)), *_of_batches(census, base)]
     broken = {result.rule for result in found if result.is_finding}
     passed = {result.rule: result for result in found if result.rule not in broken}
     return [result for result in found if result.is_finding] + list(passed.values())
@@ -111,6 +111,8 @@ def _of_batches(census: Census, base: Result) -> Iterator[Result]:
         records = np.array(sorted(fault.records), np.int64)
         text = f"their batches are wrong.\n{result.message}"
         yield about(result, records, total, text) if fault.records else result
+    if census.crashed:
+        return
     if not census.marks.has(Mark.TRAINED).any():
         yield failed(
             "no-crash", "no data", "No record has a target, so there is nothing to train on."
@@ -121,7 +123,7 @@ def _of_batches(census: Census, base: Result) -> Iterator[Result]:
         yield failed("dp-partition", violation.cause, violation.message)
     if census.prepared.numbers is None:
         yield replace(base, rule="tokens-conserved", cases=batches)
-        if (census.due != census.found).any() and ("no-crash" not in dict(census.faults.keys())):
+        if (census.due != census.found).any():
             yield failed(
                 "tokens-conserved",
                 "lost",

@@ -106,7 +106,7 @@ def _report(
         for text in plan.conflicts
     ]
     summary = DataSummary(records=records, source=plan.data.name if plan.data else "train_dataset")
-    if census:
+    if census and not census.crashed:
         summary = _counted(summary, census, plan)
         summary = replace(summary, views=tuple(_views(plan, census, results, rows, wanted, rank)))
     if job and census:

@@ -26,7 +26,7 @@ def of_record(census: Census, record: int, shown: int, note: str = "") -> Iterat
         whole = census.documents_of(census.uncut[record : record + 1])
     if not census.by_batch:
         kept = whole and whole.packed(census.policy)
-    elif not any(rule == "no-crash" for rule, _ in census.faults):
+    else:
         for row in np.flatnonzero(numbers == record)[:1].tolist():
             kept = census.epoch.collate([row]).documents(np.array([record]))
     if (whole := whole or kept) is None:
