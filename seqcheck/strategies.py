@@ -130,7 +130,8 @@ def for_target(spec: Spec, template: Case, fixed: Mapping[str, Value]) -> st.Sea
     values = {option.name: _value(option) for option in spec.options if option.name not in fixed}
     kinds = st.sampled_from(spec.kinds)
     counts = st.sampled_from((2, 1, 2, 3, 3, 4, 5, 6, 7, 8))
-    samples = st.sampled_from((8, *range(1, min(spec.samples, 8)), *range(1, spec.samples + 1)))
+    # Mostly enough for several steps and for two shuffles to differ, and now and then very few.
+    samples = st.sampled_from((*range(9, spec.samples + 1),) * 2 + (1, 1, 2, 3, 4, 5, 7, 8))
     rarely = st.sampled_from((False,) * 11 + (True,))
 
     @st.composite

@@ -92,7 +92,7 @@ def _pairs(case: Case, spec: Spec) -> list[object]:
         for o in spec.options
         if len(o.choices) > 1
     ]
-    traits += [("samples", min(case.size, 8))] * bool(spec.samples)
+    traits += [("samples", case.size > 8)] * bool(spec.samples)
     traits += [
         ("rows", min(len(lengths), 3)),
         ("over, under", max(lengths) > limit, min(lengths) < limit),

@@ -54,6 +54,10 @@ class Parallel:
         layout, source = case.layout, Source(case, Encoding(), Policy())
         policy = Policy(dp_tail="drop" if values["drop_last"] else "repeat")
         seen = Observation(policy=policy.declaring(case.declared), sharding=self.engine.sharding)
+        passes: list[Pass] = []
+        seen.loading = Loading(
+            passes=passes, step_size=values["batch_size"] * layout.dp * layout.sp
+        )
         self.engine.prepare()
         with watching(seen, building=True):
             accelerator = loaders.accelerator(values)
@@ -67,12 +71,8 @@ class Parallel:
                 seen.collated.clear()
                 seen.model_input = list(_shards(accelerator, loader, layout, seen))
             promised = loaders.length_of(loader)
-            drawn = Pass(
-                batches=tuple(_examples(batch, source) for batch in seen.collated),
-                promised=promised and promised // layout.sp,
-            )
-            step_size = values["batch_size"] * layout.dp * layout.sp
-            seen.loading = Loading(passes=[drawn], step_size=step_size)
+            batches = tuple(_examples(batch, source) for batch in seen.collated)
+            passes.append(Pass(batches=batches, promised=promised and promised // layout.sp))
         return seen
 
     def _prepared(
