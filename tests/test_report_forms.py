@@ -165,6 +165,10 @@ def test_the_page_leads_from_the_verdict_to_a_command_that_works(cli, browser):
     assert browser.find_element("tag name", "body").text.startswith("3 failures")
     assert texts(browser, "#grid thead th")[2:] == ["one rank", "cp=2"]
     assert {"megatron-core 0.18.0", "megatron-core 0.17.1"} <= {*texts(browser, "#grid td")}
+    assert texts(browser, "#witnesses td")[-2:] == [
+        "megatron-core 0.18.0",
+        "megatron-core 0.17.1 passed",
+    ]
     assert texts(browser, ".tokens .rank th") == ["rank 0", "rank 1"]
     first, second = browser.find_elements("css selector", ".tokens .token")[:2]
     assert (first.text, second.text) == ("a0", "b0")

@@ -71,6 +71,11 @@ def summary(shown: Overview) -> str:
     parts = [f"## seqcheck: {shown.verdict}"]
     if shown.results:
         parts += [f"{spell_counts(shown.results)}.", _grid(shown)]
+    if gone := [(found, result) for found, result in shown.replayed if found]:
+        rows = [
+            (code(r.rule), code(subject(found)), code(subject(r)), r.status) for found, r in gone
+        ]
+        parts.append(table(("Witness of", "Found in", "Gone in", "There it is"), rows))
     for first, *others in shown.findings:
         word = status_word(first)
         body = [explained(first, others)]

@@ -109,6 +109,18 @@ class Overview:
         groups = [group for results in noteworthy.values() for group in grouped(results)]
         return sorted(groups, key=lambda group: WORST_FIRST.index(status_word(group[0])))
 
-    @property
-    def passing_witnesses(self) -> list[Result]:
-        return [r for r in self.results if r.status == "passed" and r.witness and not r.stale]
+    @cached_property
+    def replayed(self) -> list[tuple[Result | None, Result]]:
+        """Each witness that passes or is refused, after the finding that it came from if that is
+        here. Other rules that were judged on such a finding's witness are left out."""
+        found: dict[tuple[str, str], list[Result]] = defaultdict(list)
+        for result in self.results:
+            if result.is_finding and result.witness:
+                found[result.target, result.witness.key].append(result)
+        pairs: list[tuple[Result | None, Result]] = []
+        for result in self.results:
+            if result.witness and result.status in ("passed", "skipped"):
+                sources = found.get((result.target, result.witness.key), [])
+                pairs += [(r, result) for r in sources if r.rule == result.rule][:1]
+                pairs += [(None, result)] * (not sources and result.status == "passed")
+        return pairs
