@@ -109,7 +109,7 @@ class Report:
                 f"{path} is not a seqcheck report: it lacks 'schema' or 'results'. "
                 "Write one with `seqcheck check --json FILE`."
             )
-        if type(data["schema"]) is not int or data["schema"] < 1:
+        if data["schema"] not in range(1, storage.SCHEMA + 1):
             raise CannotCheck(
                 f"{path} is not a seqcheck report: its schema is {data['schema']!r:.40}, "
                 f"and not a whole number such as {storage.SCHEMA}."

@@ -3,6 +3,7 @@
 import os
 import subprocess
 import sys
+from importlib.util import find_spec
 from pathlib import Path
 
 import pytest
@@ -113,6 +114,14 @@ def test_it_fails_exactly_the_uses_that_python_does(cli):
     assert "down/use_22.py:3: call to up.core.Child.step. TypeError: missing" in done.output
 
 
+def test_a_lazy_package_is_held_to_the_names_that_it_declares(cli):
+    write({"mine.py": "from trl import pack_dataset, truncate_dataset\npack_dataset(1, length=2)"})
+    done = cli("calls", "mine.py", "--against", Path(find_spec("trl").origin).parent)
+    assert "FAILED mine.py:1: import of trl.truncate_dataset." in done.output
+    assert "FAILED mine.py:2: call to trl.pack_dataset. TypeError" in done.output
+    assert "2 failed" in done.output
+
+
 def test_neither_side_is_run_and_an_unread_file_is_no_pass(cli):
     marks = "open('ran', 'w')\n"
     write({"checkout/up.py": f"{marks}def f(): ...", "down/a.py": f"{marks}import up\nup.f()"})
@@ -128,11 +137,12 @@ def test_neither_side_is_run_and_an_unread_file_is_no_pass(cli):
     [
         (["dwon", "--against", "checkout"], "There is no folder dwon"),
         (["down", "--against", "./chekout"], "There is no file or folder ./chekout"),
+        (["down", "--against", "broken"], "The upstream cannot be read"),
         (["down", "--against", "checkout"], "down imports nothing from it"),
     ],
 )
 def test_it_says_when_there_is_nothing_to_judge(cli, words, says):
-    write({"checkout/up.py": "", "down/a.py": "import os"})
+    write({"checkout/up.py": "", "down/a.py": "import other", "broken/other.py": "def ("})
     done = cli("calls", *words)
     assert (done.exit_code, says in done.output) == (2, True)
 

@@ -36,7 +36,6 @@ def calls(downstream: str, upstreams: Sequence[str], json_path: Path | None) -> 
     """
     # Imported late: no other command waits for griffe.
     from seqcheck.compatibility import binding
-    from seqcheck.compatibility.upstream import Upstream
 
     results: list[Result] = []
     if "==" not in downstream and not Path(downstream).exists():
@@ -52,8 +51,7 @@ def calls(downstream: str, upstreams: Sequence[str], json_path: Path | None) -> 
             versions=_versions(pins),
         )
         for name, (root, pins) in [(name, _source(name, scratch)) for name in upstreams]:
-            root = root / "src" if (root / "src").is_dir() and not pins else root
-            upstream = Upstream(root, binding.packages_in(root, read.imports))
+            upstream = binding.upstream_in(root, read.imports)
             against = replace(base, pins=pins, versions=base.versions | _versions(pins))
             found = binding.check(read, upstream, against if pins else replace(against, cell=name))
             _show(f"{downstream} against {pins[0] if pins else name}", found)

@@ -29,6 +29,16 @@ def output_option(name: str, what: str) -> Callable[[Any], Any]:
     )
 
 
+def out_option(what: str) -> Callable[[Any], Any]:
+    return click.option(
+        "--out",
+        type=Path,
+        default=Path("seqcheck-results"),
+        metavar="DIR",
+        help=f"Where {what} are written. Default: seqcheck-results.",
+    )
+
+
 def check_outputs(outputs: Iterable[Path | None], inputs: Iterable[Path]) -> None:
     """No output may replace a report that is read, or another output."""
     taken = {path.resolve() for path in inputs}

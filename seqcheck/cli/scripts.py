@@ -8,7 +8,7 @@ import click
 from seqcheck import storage
 from seqcheck.checking.session import Session
 from seqcheck.cli.common import deadline_option, pins_option
-from seqcheck.cli.reports import only_option
+from seqcheck.cli.reports import only_option, out_option
 from seqcheck.environments.pins import parse_pins
 from seqcheck.errors import SetupFailed, Unsupported
 from seqcheck.regressions.selection import replayable
@@ -22,13 +22,7 @@ from seqcheck.result import Report
 @click.argument("report", type=Path, metavar="REPORT.json")
 @only_option
 @pins_option
-@click.option(
-    "--out",
-    type=Path,
-    default=Path("seqcheck-results"),
-    metavar="DIR",
-    help="Where the scripts are written. Default: seqcheck-results.",
-)
+@out_option("the scripts")
 @deadline_option
 def script(
     report: Path, only: Sequence[str], pins: Sequence[str], out: Path, deadline: float | None

@@ -18,6 +18,7 @@ from seqcheck.cli.reports import (
     check_outputs,
     code_option,
     only_option,
+    out_option,
     output_option,
     target_option,
 )
@@ -86,13 +87,7 @@ def _finish(old: Report, new: Report, markdown_path: Path | None, *, replayed: b
 @click.option(
     "--new", multiple=True, metavar="PKG[==VERSION]", help="One to move to. Default: the newest."
 )
-@click.option(
-    "--out",
-    type=Path,
-    default=Path("seqcheck-results"),
-    metavar="DIR",
-    help="Where old.json and new.json are written. Default: seqcheck-results.",
-)
+@out_option("old.json and new.json")
 @markdown_option
 def compare(
     targets: Sequence[str],

@@ -50,13 +50,14 @@ def _sources(place: Path) -> Iterator[Path]:
         yield from (Path(folder, name) for name in sorted(files) if name.endswith(".py"))
 
 
-def packages_in(root: Path, wanted: set[str]) -> list[str]:
-    """Those of the wanted top-level names that lie in the folder."""
-    return sorted(
-        name
-        for name in wanted
-        if (root / f"{name}.py").is_file() or next((root / name).rglob("*.py"), None)
-    )
+def upstream_in(root: Path, wanted: set[str]) -> Upstream:
+    """Those of the wanted packages that a checkout, an install or a package's own folder holds."""
+    if root.is_file() or (root / "__init__.py").is_file():
+        root, wanted = root.resolve().parent, wanted & {root.resolve().stem}
+    elif (root / "src").is_dir() and not any((root / name).is_dir() for name in wanted):
+        root /= "src"
+    held = [n for n in wanted if (root / f"{n}.py").is_file() or any((root / n).rglob("*.py"))]
+    return Upstream(root, sorted(held))
 
 
 def check(downstream: Downstream, upstream: Upstream, base: Result) -> list[Result]:

@@ -6,6 +6,7 @@ Where the source leaves an answer open, there is none: a false alarm costs more 
 import ast
 import inspect
 import logging
+import re
 import warnings
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -15,6 +16,7 @@ from typing import Any
 import griffe
 
 from seqcheck.compatibility.uses import Arguments, Use, bound_names
+from seqcheck.errors import CannotCheck
 
 _KEEP_SIGNATURES = {
     "abc.abstractmethod", "classmethod", "contextlib.contextmanager", "dataclasses.dataclass",
@@ -28,7 +30,7 @@ _UNRESOLVED = (griffe.AliasResolutionError, griffe.CyclicAliasError)
 
 @dataclass(frozen=True)
 class Verdict:
-    """With no problem, the use binds. `sure` is false where a decorator could repair the call."""
+    """With no problem, the use binds. `sure` is false where run time could repair it."""
 
     problem: str | None = None
     missing: str | None = None
@@ -38,14 +40,16 @@ class Verdict:
 
 class Upstream:
     def __init__(self, root: Path, packages: list[str]) -> None:
-        self.root = root
         self._loader = griffe.GriffeLoader(search_paths=[root], allow_inspection=False)
         # griffe logs each compiled module that it may not import.
         logging.getLogger("griffe").setLevel(logging.CRITICAL)
-        with warnings.catch_warnings(action="ignore"):
-            self.packages = {
-                name: self._loader.load(name, try_relative_path=False) for name in packages
-            }
+        try:
+            with warnings.catch_warnings(action="ignore"):
+                self.packages = {n: self._loader.load(n, try_relative_path=False) for n in packages}
+        except (griffe.LoadingError, ImportError) as error:
+            raise CannotCheck(
+                f"The upstream cannot be read, perhaps as it needs a later Python. {error}"
+            ) from None
 
     def judge(self, use: Use) -> Verdict | None:
         """None if the use is not of this upstream, or its source does not tell."""
@@ -57,11 +61,14 @@ class Upstream:
             member = (found.all_members if found.is_class else found.members).get(part)
             walked += f".{part}"
             if member is None:
-                if self._is_open(found, part):
+                problem = "It does not exist." if walked == use.path else f"There is no {walked}."
+                if not self._is_open(found, part):
+                    return Verdict(problem, walked)
+                if not _is_undeclared(found, part):
                     return None
-                return Verdict(
-                    "It does not exist." if walked == use.path else f"There is no {walked}.", walked
-                )
+                if "import *" not in found.source:
+                    return Verdict(problem, walked)
+                return Verdict(f"{problem} It may be made at run time.", walked, sure=False)
             found = self._followed(member)
         if use.arguments is None:
             return Verdict() if top in self.packages else None
@@ -129,6 +136,15 @@ class Upstream:
         rewriters += _rewriters(found)
         doubt = f" Its decorator {rewriters[0]} may allow for that." if rewriters else ""
         return Verdict(f"TypeError: {problem}.{doubt}", sure=not rewriters)
+
+
+def _is_undeclared(parent: Any, name: str) -> bool:
+    """Whether a lazy package, such as trl or transformers, lists its names and not this one."""
+    if not parent.is_init_module or name.startswith("__"):
+        return False
+    lazy = all(word in parent.source for word in (_MAKE_NAMES[0], "TYPE_CHECKING"))
+    named = re.search(rf"\b{name}\b", parent.source) or _lies_in(parent.filepath.parent, name)
+    return lazy and not named
 
 
 def _bound(source: str) -> Iterator[str]:
