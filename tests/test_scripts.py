@@ -127,7 +127,7 @@ FIXED = [
     ("transformers.trainer", "gradient-matches", "transformers==4.45.2", "4.46.1",
      "dp=1", ROWS, {"gradient_accumulation_steps": 2}),
     ("accelerate.loader", "resume-is-suffix", "accelerate==1.14.0", "1.15.0",
-     "dp=2", SAMPLES, {"sampler": "set_epoch"}),
+     "dp=2", SAMPLES, {"sampler": "random", "use_seedable_sampler": True}),
     ("accelerate.parallel", "no-crash", "accelerate==1.12.0", "1.13.0", "cp=2", ROWS, {}),
     ("megatron.batch", "replicas-agree", "megatron-core==0.17.1", None,
      "tp=2,pp=2", ROWS, {"mode": "sft"}),
