@@ -162,3 +162,13 @@ def test_pairs_with_no_targets_leave_supervision_inconclusive():
 def test_what_cannot_be_read_says_what_to_do(collate, says):
     with pytest.raises(seqcheck.CannotCheck, match=says):
         seqcheck.check(collate)
+
+
+def test_an_end_token_left_uncut_is_not_taken_for_another_example():
+    def forgets_to_cut(rows, eos_token_id, max_length):
+        batch = padded(rows)
+        return {key: batch[key] for key in ("input_ids", "labels")}
+
+    report = seqcheck.check(forgets_to_cut, settings={"max_length": 2}, max_examples=60)
+    assert rules(report, "failed") == {"length-bounded", "truncation-per-example"}
+    assert "packing-efficient" not in rules(report, "warned")

@@ -130,12 +130,25 @@ class Alignment:
         if self.fields.predicts is not None:
             # What predicts, or is predicted, is no padding unless the batch is wrong.
             live = self.fields.predicts.ravel() != IGNORE
-            scores += _SURE * (live[cells] | (live[cells - 1] & ~self.breaks[cells]))
+            predicted = live[cells - 1] & ~self.breaks[cells]
+            scores += _SURE * (live[cells] | predicted)
+            scores[predicted & self._left_uncut(cells)] = 0
         for starts in self.declared.values():
             scores += starts[cells] * 3
         after = cells + len(tokens)
         scores += 2 * ((after % self.width != 0) & ~self.pad_like.take(after, mode="clip"))
         return int(scores.max()), int(cells[scores.argmax()])
+
+    def _left_uncut(self, cells: Array) -> Array:
+        """Whether each cell holds what its neighbour's example goes on with, past the limit."""
+        source, before = self.source, self.origin[cells - 1]
+        after = np.minimum(before + 1, len(source.tokens) - 1)
+        uncut: Array = (before >= 0) & ~source.kept[after]
+        uncut &= source.sequence_of[after] == source.sequence_of[before]
+        uncut &= source.tokens[after] == self.tokens[cells]
+        for starts in self.declared.values():
+            uncut &= ~starts[cells]
+        return uncut
 
 
 def align(grids: list[Fields], source: Source) -> list[Alignment]:
