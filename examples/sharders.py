@@ -1,6 +1,11 @@
-"""Two sharders, for `--kind sharder`. The second loses a target at every cut."""
+"""Sharders, for `--kind sharder`. The second loses a target at every cut."""
 
+import torch.distributed as dist
 from torch.nn.functional import pad
+
+import seqcheck
+
+groups = {}
 
 
 def zigzag(batch, rank, world_size):
@@ -14,3 +19,14 @@ def cut_before_shifting(batch, rank, world_size):
         key: value.unflatten(1, (2 * world_size, -1))[:, mine].flatten(1)
         for key, value in batch.items()
     }
+
+
+def make_group(layout):
+    groups["cp"] = dist.new_group(layout.group(0, "cp"))
+
+
+def asks_its_group(batch, rank, world_size):
+    return zigzag(batch, groups["cp"].rank(), groups["cp"].size())
+
+
+from_a_group = seqcheck.Target(asks_its_group, kind="sharder", setup=make_group, layouts=["cp=2"])

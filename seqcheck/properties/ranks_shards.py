@@ -85,7 +85,10 @@ def _same_targets(division: Division, whole: Batch, held: Array) -> Iterator[Vio
             "no shard."
         )
         if not any(shard.fields.shifted for shard in division.shards):
-            message += " Shift the labels before the cut, and return them as shift_labels."
+            message += (
+                " Shift the labels before the cut, and return them as shift_labels. If a sharder's "
+                "`labels` is shifted already, declare it: --set labels_shifted=true."
+            )
         yield Violation("target lost", message, across_ranks(division, cell, "predicts"))
         return
     for index in held_live[surplus(after, before)][:1]:

@@ -5,7 +5,7 @@ from dataclasses import KW_ONLY, dataclass, field
 from typing import Any, Literal
 
 from seqcheck.case import Layout, Value
-from seqcheck.errors import unknown
+from seqcheck.errors import CannotCheck, unknown
 from seqcheck.observation import Cut
 from seqcheck.policy import Policy
 
@@ -20,17 +20,27 @@ class Target:
     _: KW_ONLY
     kind: Literal["sft", "preference", "sharder", "get_batch", "trainer"] = "sft"
     options: Mapping[str, Sequence[Value]] = field(default_factory=dict)
-    """More parameters to vary, each with its values. The first is the default."""
+    """More parameters to vary, or options of seqcheck's own, each with its values. The first is
+    the default."""
+    prepare: Callable[[dict[str, Any]], Mapping[str, Any]] | None = None
+    """For a collator: turns each generated row into the row that its dataset would hold."""
     policy: Policy = field(default_factory=Policy)
     layouts: Sequence[Layout | str] = ()
     """The layouts to run when none is asked for."""
     cut: Cut = "any"
     """The cut over CP that the attention after a sharder or a `get_batch` expects."""
     setup: Callable[[Layout], object] | None = None
-    """For `get_batch`: called once on every rank, after torch.distributed is initialised."""
+    """For a sharder or a `get_batch`: called once on every rank, after torch.distributed is
+    initialised. A sharder that has one runs on real ranks."""
 
     def __post_init__(self) -> None:
         if self.kind not in KINDS:
             raise unknown("kind", self.kind, KINDS)
         if self.cut not in (cuts := ("any", "contiguous", "zigzag", "per_document")):
             raise unknown("cut", self.cut, cuts)
+        if self.prepare and self.kind not in ("sft", "preference"):
+            raise CannotCheck(f"prepare= changes a collator's rows, and this is a {self.kind}.")
+        if self.setup and self.kind not in ("sharder", "get_batch"):
+            raise CannotCheck(
+                'setup= makes process groups. It needs kind="sharder" or "get_batch".'
+            )

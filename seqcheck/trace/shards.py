@@ -124,6 +124,8 @@ def _pipelines(
 def _shard(rank: int, snapshot: Snapshot, policy: Policy) -> Shard:
     arrays = dict(snapshot.arrays)
     dense = arrays.pop("attention_mask") if np.ndim(arrays.get("attention_mask", 0)) > 2 else None
+    # State-space layers gather the sequence, so their seq_idx may cover all of it, or the shard.
+    arrays.pop("seq_idx", None)
     if not arrays.keys() & TOKEN_KEYS:
         raise Misaligned(f"Rank {rank} holds no tokens, only {', '.join(arrays) or 'nothing'}.")
     (fields,) = read(Snapshot(arrays, unreadable=snapshot.unreadable), policy)

@@ -1,7 +1,7 @@
 """Drives a user's collate function, class or factory, with no adapter."""
 
 import inspect
-import sys
+import re
 from collections import Counter
 from collections.abc import Mapping
 from contextlib import suppress
@@ -19,18 +19,18 @@ from seqcheck.targets.calls import CALL_OPTIONS, Collate, observe_call, pad_id
 from seqcheck.targets.driver import Job, versions
 from seqcheck.targets.target import Target
 from seqcheck.targets.user import keys
+from seqcheck.targets.user.libraries import imported_versions
 from seqcheck.targets.user.parameters import FILLED, ROOMY, Parameters, arguments, policy_of
 from seqcheck.trace.fields import Fields, Misaligned, read
-from seqcheck.trace.rows import token_rows
+from seqcheck.trace.rows import Row, token_rows
 from seqcheck.trace.source import Source
 from seqcheck.trace.vocabulary import EOS, FIRST_TRACED
 
 KEY_OPTIONS = {f"{role}_key": role for role in ("input_ids", "labels", "shift_labels", "loss_mask")}
-WATCHED_LIBRARIES = ("torch", "numpy", "transformers", "trl", "accelerate", "datasets", "deepspeed")
-
-
-def imported_versions() -> dict[str, str]:
-    return versions(*(name for name in WATCHED_LIBRARIES if name in sys.modules))
+DERIVED_COLUMN = re.compile(
+    r"KeyError: '((?:prompt|chosen|rejected)_(?:input_ids|labels|attention_mask)"
+    r"|attention_mask|position_ids|length)'"
+)
 
 
 class CollatorDriver:
@@ -52,19 +52,21 @@ class CollatorDriver:
             self.spec,
             avoid=tuple(sorted({t for t in given if isinstance(t, int) and t >= FIRST_TRACED})),
             adds_eos=self.adds_eos,
-            versions=imported_versions(),
+            versions=imported_versions(target.function),
         )
 
     def _options(self) -> tuple[Option, ...]:
-        found = [o for o in self.parameters.known_options() if o.name not in self.target.options]
-        names = {option.name for option in found}
-        found += self.parameters.own_options(self.target, names)
-        if "pad_token_id" in names and "eos_token_id" not in self.parameters:
-            found.append(flag("ends_with_eos"))
-        found += [Option(name, (None,), open=True) for name in KEY_OPTIONS]
-        if "eos_token_id" not in {option.name for option in found}:
-            found.append(Option("eos_token_id", (None,), size=True))
-        return (*found, *CALL_OPTIONS)
+        ours = self.parameters.known_options()
+        names = {option.name for option in ours}
+        if (
+            "pad_token_id" in names - {*self.target.options}
+            and "eos_token_id" not in self.parameters
+        ):
+            ours.append(flag("ends_with_eos"))
+        ours += [Option(name, (None,), open=True) for name in KEY_OPTIONS]
+        if "eos_token_id" not in names:
+            ours.append(Option("eos_token_id", (None,), size=True))
+        return self.parameters.options(self.target, (*ours, *CALL_OPTIONS))
 
     def observe(self, case: Case, rank: int = 0) -> Observation:
         values = self.spec.values(case)
@@ -83,9 +85,19 @@ class CollatorDriver:
             Observation(policy=policy, encoding=encoding),
             case,
             partial(self._build, values | {"pad_token_id": pad, "eos_token_id": eos}),
-            lambda case: token_rows(Source(case, given, policy)),
+            lambda case: self._prepared(token_rows(Source(case, given, policy))),
             self._snapshot,
         )
+
+    def _prepared(self, rows: list[Row]) -> list[Row]:
+        prepare = self.target.prepare
+        try:
+            return [dict(prepare(row)) for row in rows] if prepare else rows
+        except Exception as error:
+            raise CannotCheck(
+                f"prepare= must take a row, an empty one too, and return a dict. It failed with "
+                f"{type(error).__name__}: {error}."
+            ) from None
 
     def _build(self, values: Mapping[str, Value]) -> Collate:
         filled = self.parameters.pick(arguments(values))
@@ -134,7 +146,7 @@ class CollatorDriver:
             if seen.collated:
                 break
         else:
-            self._rule_out_other_kinds(seen)
+            self._rule_out_other_rows(seen)
             return
         source = Source(case, seen.encoding, seen.policy)
         self.names = keys.learn(seen.collated[0], source)
@@ -194,8 +206,8 @@ class CollatorDriver:
                 return bool(shown or (scored and (grid.mask is None or grid.shifted)))
         return False
 
-    def _rule_out_other_kinds(self, seen: Observation) -> None:
-        """A collator that asks for the other kind's columns has not crashed: it was misnamed."""
+    def _rule_out_other_rows(self, seen: Observation) -> None:
+        """A collator that asks for the usual columns of other rows has not crashed."""
         other, columns = (
             ("preference", ("prompt_ids", "chosen_ids", "rejected_ids"))
             if self.kind == "sft"
@@ -205,6 +217,11 @@ class CollatorDriver:
             raise CannotCheck(
                 f"{self.parameters.name} failed with {seen.crash.message} on {self.kind} rows. "
                 f"It seems to take {other} rows: pass --kind {other}."
+            )
+        if seen.crash and (asked := DERIVED_COLUMN.fullmatch(seen.crash.message)):
+            raise CannotCheck(
+                f"{self.parameters.name} reads the column {asked[1]!r}, which seqcheck's rows "
+                "lack. Add it to each row: seqcheck.Target(..., prepare=FUNCTION)."
             )
 
 

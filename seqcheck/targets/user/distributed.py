@@ -10,7 +10,7 @@ from seqcheck.options import Option, Spec, flag
 from seqcheck.reference.arguments import Batch, returned
 from seqcheck.targets.driver import Job, watching
 from seqcheck.targets.target import Target
-from seqcheck.targets.user.collator import imported_versions
+from seqcheck.targets.user.libraries import imported_versions
 from seqcheck.targets.user.parameters import Parameters, arguments
 from seqcheck.targets.whole_batches import (
     cut_multiple,
@@ -25,19 +25,24 @@ GROUPS = ("positions-correct", "ranks", "contract")
 """The whole batch is seqcheck's own, so only what is done to it afterwards is judged."""
 
 
-def _snapshot(output: Any, name: str) -> Snapshot:
+def _snapshot(output: Any, name: str, *, labels_shifted: bool = False) -> Snapshot:
+    if isinstance(output, tuple) and output and isinstance(output[0], Mapping):
+        output = output[0]  # The rest is bookkeeping, such as how much padding was added.
     if output is not None and not isinstance(output, Mapping):
         raise CannotCheck(
             f"{name} returned a {type(output).__name__}. It must return a dict of tensors."
         )
-    return Snapshot.of(output or {})
+    named = dict(output or {})
+    if labels_shifted and "labels" in named:
+        named.setdefault("shift_labels", named.pop("labels"))
+    return Snapshot.of(named)
 
 
 class SharderDriver:
-    """`fn(batch, rank, world_size) -> batch`. It needs no process group, so ranks take turns."""
+    """`fn(batch, rank, world_size) -> batch`. Ranks take turns, unless it needs process groups."""
 
     def __init__(self, target: Target, job: Job) -> None:
-        self.target = target
+        self.target, self.ready = target, False
         if job.layout.world_size != job.layout.cp * job.layout.sp:
             raise CannotCheck(f"A sharder cuts along cp or sp, so it cannot run on {job.layout}.")
         self.parameters = Parameters(target.function, given=3)
@@ -45,28 +50,35 @@ class SharderDriver:
             raise CannotCheck(
                 f"A sharder takes (batch, rank, world_size), and {self.parameters.name} does not."
             )
-        self.parameters.require({"pad_token_id", *target.options, *job.settings})
-        own = self.parameters.own_options(target, ["pad_token_id"])
+        self.parameters.require({"pad_token_id", "packed", *target.options, *job.settings})
+        ours = (flag("packed"), flag("first_label_live"), Option("any_width", (False,), open=True))
         self.spec = Spec(
-            options=(flag("packed"), flag("first_label_live"), *own),
+            options=self.parameters.options(target, ours, ["pad_token_id"]),
             groups=GROUPS,
             max_examples=100,
-            takes_turns=True,
+            takes_turns=not target.setup,
+            needs_ranks=bool(target.setup),
             empty_rows=False,
-            versions=imported_versions(),
+            versions=imported_versions(target.function),
         )
 
     def observe(self, case: Case, rank: int = 0) -> Observation:
         values, size = self.spec.values(case), case.layout.world_size
-        batch = whole_batch(dealt_rows(case, 0, 1), 2 * size, packed=bool(values["packed"]))
+        multiple = 1 if values["any_width"] else 2 * size
+        batch = whole_batch(dealt_rows(case, 0, 1), multiple, packed=bool(values["packed"]))
         if values["first_label_live"]:
             batch["labels"][:, 0] = batch["input_ids"][:, 0]
         batch = returned({key: batch[key] for key in ("input_ids", "labels", "position_ids")}, "pt")
         seen = Observation(collated=[Snapshot.of(batch)], sharding=Sharding(cut=self.target.cut))
         filled = self.parameters.pick(arguments(values) | {"pad_token_id": 0})
         with watching(seen):
+            if self.target.setup and not self.ready:
+                self.target.setup(case.layout)
+                self.ready = True
             shard = _snapshot(
-                self.target.function(batch, rank, size, **filled), self.parameters.name
+                self.target.function(batch, rank, size, **filled),
+                self.parameters.name,
+                labels_shifted=self.target.policy.declaring(case.declared).labels_shifted,
             )
             if not {*shard.arrays, *shard.unreadable} & {*TOKEN_KEYS}:
                 raise CannotCheck(
@@ -86,17 +98,15 @@ class GetBatchDriver:
         self.parameters = Parameters(target.function, given=2)
         filled = ("seq_length", "micro_batch_size", "packed")
         self.parameters.require({*filled, *target.options, *job.settings})
-        own: list[Option] = self.parameters.own_options(target, filled)
-        if "packed" in self.parameters and "packed" not in target.options:
-            own.append(flag("packed"))
+        ours = [flag("packed")] * ("packed" in self.parameters or "packed" in target.options)
         self.spec = Spec(
-            options=tuple(own),
+            options=self.parameters.options(target, ours, filled),
             groups=GROUPS,
             max_examples=40,
             longest=0,
             needs_ranks=True,
             empty_rows=False,
-            versions=imported_versions(),
+            versions=imported_versions(target.function),
         )
 
     def observe(self, case: Case, rank: int = 0) -> Observation:
@@ -107,9 +117,8 @@ class GetBatchDriver:
             whole_batch(rows, cut_multiple(layout), packed=packed, pad_documents=True)
         )
         cut = "zigzag" if self.target.cut == "per_document" and not packed else self.target.cut
-        seen = Observation(
-            policy=repeating(self.target.policy, layout.dp), sharding=Sharding(cut=cut)
-        )
+        policy = repeating(self.target.policy.declaring(case.declared), layout.dp)
+        seen = Observation(policy=policy, sharding=Sharding(cut=cut))
         rows_in_batch, width = batch["tokens"].shape
         filled = arguments(values) | {"seq_length": width, "micro_batch_size": rows_in_batch}
         loader = None

@@ -1,8 +1,8 @@
 """Reads a callable's signature: which of its parameters seqcheck fills, and with what values."""
 
 import inspect
-from collections.abc import Callable, Collection, Mapping
-from dataclasses import fields
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import fields, replace
 from inspect import Parameter
 from typing import Any
 
@@ -92,18 +92,28 @@ class Parameters:
             return default
         return None if self._optional(name) else fallback
 
-    def own_options(self, target: Target, taken: Collection[str]) -> list[Option]:
-        """The options of a `Target`, then every other parameter, which `--set` may fix."""
-        found = [Option(name, tuple(values), open=True) for name, values in target.options.items()]
-        for option in found:
-            if option.name not in self or not option.choices:
+    def options(
+        self, target: Target, ours: Sequence[Option], filled: Collection[str] = ()
+    ) -> tuple[Option, ...]:
+        """seqcheck's options, those of a `Target`, and every other parameter, for `--set` to fix.
+
+        A `Target` may give other values to an option of seqcheck's.
+        """
+        found = {option.name: option for option in ours}
+        for name, values in target.options.items():
+            if not values or (name not in self and name not in found):
                 raise CannotCheck(
-                    f"The option {option.name!r} needs values, and a parameter of {self.name}."
+                    f"The option {name!r} needs values, and must be a parameter of {self.name} "
+                    f"or one of {', '.join(found)}."
                 )
-        names = {*taken, *target.options, "tokenizer"}
-        return found + [
-            Option(name, (UNSET,), open=True) for name in self.named if name not in names
-        ]
+            if name in self:
+                found[name] = Option(name, tuple(values), open=True)
+            elif strange := [value for value in values if not found[name].accepts(value)]:
+                raise CannotCheck(f"The option {name!r} cannot be {strange[0]!r}.")
+            else:
+                found[name] = replace(found[name], choices=tuple(values))
+        others = [name for name in self.named if name not in {*found, *filled, "tokenizer"}]
+        return (*found.values(), *(Option(name, (UNSET,), open=True) for name in others))
 
 
 UNSET = "<unset>"

@@ -1,0 +1,93 @@
+"""What a `Target` can say about code that does not take seqcheck's inputs as they come."""
+
+import pytest
+from collators import padded
+from torch.nn.functional import pad
+from verdicts import ROOT, assert_clean, finding, rules
+
+import seqcheck
+from seqcheck import CannotCheck, Layout, Target
+
+
+def needs_length(rows):
+    assert all(row["length"] == len(row["input_ids"]) for row in rows)
+    return padded(rows)
+
+
+def with_length(row):
+    return row | {"length": len(row["input_ids"])}
+
+
+def test_a_usual_column_that_rows_lack_is_no_crash_and_can_be_prepared():
+    with pytest.raises(CannotCheck, match=r"reads the column 'length'.*prepare="):
+        seqcheck.check(needs_length)
+    assert_clean(seqcheck.check(Target(needs_length, prepare=with_length), max_examples=15))
+
+
+def test_a_collator_that_changes_its_prepared_rows_is_impure():
+    def pops(rows):
+        return padded([row for row in rows if row.pop("length") >= 0])
+
+    report = seqcheck.check(Target(pops, prepare=with_length), max_examples=25)
+    assert "'length' of row 0" in finding(report, "pure").message
+
+
+@pytest.mark.parametrize(
+    ("fields", "message"),
+    [
+        ({"prepare": lambda row: row["text"]}, "prepare= must take a row.*KeyError: 'text'"),
+        ({"prepare": dict, "kind": "sharder"}, "prepare= changes a collator's rows"),
+        ({"setup": print}, 'needs kind="sharder"'),
+        ({"options": {"sides": [1]}}, "'sides' needs values, and must be a parameter"),
+        ({"options": {"container": ["set"]}}, "'container' cannot be 'set'"),
+    ],
+)
+def test_a_field_that_cannot_apply_is_refused(fields, message):
+    with pytest.raises(CannotCheck, match=message):
+        seqcheck.check(Target(padded, **fields))
+
+
+def rolls(batch, rank, world_size, label_padding=-100):
+    """It pads for itself, shifts `labels` in place, and also returns how much it padded."""
+    spare = -batch["labels"].shape[1] % world_size
+    fills = {"input_ids": 0, "position_ids": -1, "labels": label_padding}
+    batch = {key: pad(value, (0, spare), value=fills[key]) for key, value in batch.items()}
+    batch["labels"] = batch["labels"].roll(-1, dims=1)
+    return {key: value.chunk(world_size, dim=1)[rank] for key, value in batch.items()}, spare
+
+
+def check_rolls(**settings):
+    options = {"first_label_live": [False], "any_width": [False, True]}
+    target = Target(rolls, kind="sharder", options=options, layouts=["sp=3"])
+    return seqcheck.check(target, settings=settings, max_examples=15)
+
+
+def test_a_sharders_labels_are_read_as_shifted_only_if_that_is_declared():
+    assert "labels_shifted=true" in finding(check_rolls(), "shards-reassemble").message
+    assert_clean(check_rolls(labels_shifted=True))
+
+
+def test_a_sharders_own_padding_is_reached_with_any_width():
+    report = check_rolls(labels_shifted=True, label_padding=0)
+    assert finding(report, "shards-reassemble").trigger == {"any_width": True}
+
+
+def test_a_shard_may_keep_the_whole_seq_idx():
+    def sharder(batch, rank, world_size):
+        batch["seq_idx"] = (batch["position_ids"] == 0).cumsum(1)
+        return seqcheck.reference.shard(batch, Layout(sp=world_size), rank)
+
+    target = Target(sharder, kind="sharder", layouts=["sp=2"])
+    assert_clean(seqcheck.check(target, max_examples=5))
+
+
+def test_a_sharder_with_a_setup_runs_on_real_ranks():
+    report = seqcheck.check(f"{ROOT}/examples/sharders.py:from_a_group", max_examples=5)
+    assert_clean(report)
+    assert "shards-reassemble" in rules(report, "passed")
+    assert {result.backend for result in report.results} == {"gloo"}
+
+
+def test_results_record_the_libraries_that_the_targets_file_uses():
+    report = seqcheck.check(Target(needs_length, prepare=with_length), max_examples=1)
+    assert report.results[0].versions["pytest"] == pytest.__version__
