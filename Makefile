@@ -3,7 +3,7 @@ BIN := .venv/bin
 SEEDS ?= 0
 REGRESSIONS := seqcheck-results/regressions
 
-.PHONY: setup test long lint matrix regressions faults grid bench
+.PHONY: setup test long lint matrix regressions faults grid bench downstream mutants
 
 setup: .venv/.installed
 
@@ -44,3 +44,16 @@ grid: setup
 
 bench: setup
 	$(BIN)/pytest benchmarks --benchmark-only --benchmark-columns=min,median,rounds
+
+.downstream/.installed: examples/downstream/requirements.txt
+	rm -rf .downstream
+	$(BIN)/pip install --quiet --no-deps --target .downstream --requirement $<
+	touch $@
+
+downstream: export PYTHONPATH := $(CURDIR):$(CURDIR)/.downstream
+downstream: setup .downstream/.installed
+	$(BIN)/seqcheck matrix examples/downstream/matrix.toml --out seqcheck-results/downstream
+	$(BIN)/pytest examples/downstream/test_reproductions.py
+
+mutants: setup
+	$(BIN)/python benchmarks/mutants/run.py

@@ -119,7 +119,8 @@ def stage_fields(run: Run) -> Iterator[Violation]:
             if role & {"first", "mtp"}:
                 needs += [TOKEN_KEYS, ("position_ids",)]
             if role & {"last", "mtp"}:
-                needs += [("labels", "shift_labels"), ("loss_mask",)]
+                # A mask may have been folded into shift_labels, as shards-reassemble then checks.
+                needs += [("labels", "shift_labels"), ("loss_mask", *{"shift_labels"} - loaded)]
             for keys in needs:
                 if loaded.intersection(keys) and not snapshot.arrays.keys() & keys:
                     stage = " and ".join(sorted(role)) or "middle"

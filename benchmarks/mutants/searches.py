@@ -1,0 +1,113 @@
+"""The cases of `seqcheck check reference`, drawn once, and the rules' verdict on a mutant."""
+
+from collections import Counter
+from contextlib import contextmanager
+from dataclasses import replace
+
+from forking import on_ranks
+from mutating import covering, reaches
+from probes import exactly
+
+from seqcheck.checking.check import Request, check_in
+from seqcheck.checking.session import Session, Subject
+from seqcheck.properties.rule import rules_for
+from seqcheck.ranks.local import Local
+from seqcheck.search.trials import Trials
+from seqcheck.targets.builtin import reference as target
+from seqcheck.targets.driver import Job
+
+NEED_TP = ("broadcast.py", "tp_sequence_parallel.py")
+"""Mutants of these files run on real ranks. For the others, one TP rank stands for its group."""
+MOST_ON_RANKS = 20
+MOST_TOKENS = 5_000
+MOST_JUDGED = 50
+"""On each layout, of the cases that a mutant changes. Each limit can only lower the score."""
+
+
+def _runner(layout):
+    return Local(target.load(Job(target="reference", layout=layout)), deadline=60)
+
+
+def _digest(observations):
+    """All that a rule can see. A mutant that leaves this alone needs no second judging."""
+    return [
+        [repr((seen.crash, seen.side_effect, seen.steps))]
+        + [
+            (exactly(s.arrays), s.unreadable, [size for _, size in s.storage.values()])
+            for s in (*seen.collated, *seen.model_input)
+        ]
+        for seen in observations
+    ]
+
+
+class Recording(Session):
+    """Runs the real search on the unmutated reference, and keeps each case that it tries."""
+
+    def __init__(self, seed):
+        super().__init__()
+        self.cases = []
+        self.with_tp = {replace(layout, tp=1): layout for layout in target.TARGET.layouts}
+        request = Request(layouts=list(self.with_tp), seed=seed)
+        results = check_in(self, Subject("reference"), request)
+        if failed := [r.message for r in results if r.status in ("failed", "error")]:
+            raise SystemExit(f"The unmutated reference fails: {failed}")
+        self.usual = {(result.rule, result.cause) for result in results if result.is_finding}
+
+    @contextmanager
+    def runner(self, subject, job, pins, launcher):
+        runner = _runner(job.layout)
+        run = runner.run
+
+        def recorded(case):
+            seen, lines = covering(run, case)
+            if case.size <= MOST_TOKENS:
+                self.cases.append((case, lines, _digest(seen)))
+            return seen
+
+        runner.run = recorded
+        yield runner
+
+    def verdict(self, mutant):
+        """The first failure as (`failed`, rule), or else a warning that is not a usual one."""
+        warned = None
+        for trial in self._on_ranks() if mutant.file in NEED_TP else self._in_turn(mutant):
+            for rule, violations in trial.verdicts.items():
+                for violation in violations:
+                    if not violation.warning:
+                        return "failed", rule
+                    if (rule, violation.cause) not in self.usual:
+                        warned = "warned", rule
+        return warned
+
+    def _in_turn(self, mutant):
+        runners = {layout: _runner(layout) for layout in self.with_tp}
+        judged = Counter()
+        for case, lines, digest in self.cases:
+            runner, wanted = runners[case.layout], judged[case.layout] < MOST_JUDGED
+            if wanted and reaches(lines, mutant) and _digest(runner.run(case)) != digest:
+                judged[case.layout] += 1
+                yield Trials(runner, rules_for(runner.spec), frozenset()).of(case)
+
+    def _on_ranks(self):
+        for plain, layout in self.with_tp.items():
+            if layout.tp > 1:
+                cases = [replace(c, layout=layout) for c, _, _ in self.cases if c.layout == plain]
+                yield from _judged_on_ranks(layout, cases[:2])
+                yield from _judged_on_ranks(layout, cases[2:MOST_ON_RANKS])
+
+
+def _judged_on_ranks(layout, cases):
+    runner = _runner(layout)
+
+    def observe(rank):
+        seen = []
+        for case in cases:
+            seen.append(runner.driver.observe(case, rank))
+            if seen[-1].crash:
+                raise RuntimeError("This rank has left the others behind.")
+        return seen
+
+    by_case = zip(*on_ranks(layout.world_size, observe), strict=True)
+    runs = {case.key: seen for case, seen in zip(cases, by_case, strict=True)}
+    runner.run = lambda case: runs[case.key]
+    return map(Trials(runner, rules_for(runner.spec), frozenset()).of, cases)
