@@ -22,7 +22,7 @@ from seqcheck.targets.whole_batches import (
 )
 from seqcheck.trace.rows import Row
 
-KEYS = ("labels", "megatron", "tokens", "loss_mask", "labels_and_mask", "transformers")
+KEYS = ("labels", "megatron", "loss_mask", "labels_and_mask", "transformers")
 
 
 class Distribution:
@@ -35,7 +35,8 @@ class Distribution:
             options=(
                 flag("packed"),
                 Option("cut", cuts),
-                Option("keys", KEYS),
+                # On a last stage, Megatron's labels are known for shifted only by their mask.
+                Option("keys", (*KEYS, "tokens") if layout.pp == 1 else KEYS),
                 Option("mask", (None, "dense", "left_padded"), needs=padded),
                 Option("positions", ("given", "absent", "one_row")),
                 Option("local_cp_size", (None, *sizes) if layout.cp > 1 else (None,)),
