@@ -4,6 +4,7 @@ These assert what the libraries do today, not what they should. One that fails h
 upstream: remove it, with its entries in known-findings.json and docs/findings.md.
 """
 
+import accelerate
 import datasets
 import pyarrow
 import pytest
@@ -59,6 +60,34 @@ def test_a_mask_or_the_cache_undoes_packed_positions(undoing):
     assert not torch.allclose(llama(**batch | undoing).logits[:, 2:], alone, atol=0.1)
 
 
+def test_accelerates_cp_hooks_undo_packed_positions():
+    batch = transformers.DataCollatorWithFlattening()(
+        [{"input_ids": [3, 4]}, {"input_ids": [5, 6]}]
+    )
+    llama, padded = model(), {"input_ids": torch.tensor([[5, 6, 0, 0]])}
+    alone = llama(torch.tensor([[5, 6]])).logits
+    accelerate.big_modeling._attach_context_parallel_hooks(llama)
+    assert not torch.allclose(llama(**batch, use_cache=False).logits[:, 2:], alone, atol=0.1)
+    assert torch.allclose(llama(**padded).logits[:, :2], alone, atol=1e-5)
+
+
+@pytest.mark.parametrize(("loss_type", "share"), [(None, 2 / 3), ("ForCausalLM", 1)])
+def test_gpt2s_loss_is_divided_by_a_count_that_includes_first_labels(tmp_path, loss_type, share):
+    quiet = dict.fromkeys(("resid_pdrop", "embd_pdrop", "attn_pdrop"), 0.0)
+    gpt2 = transformers.GPT2LMHeadModel(
+        transformers.GPT2Config(vocab_size=8, n_embd=8, n_layer=1, n_head=1, **quiet)
+    )
+    gpt2.loss_type = loss_type or gpt2.loss_type
+    ids = torch.tensor([[3, 4, 5]])
+    due = gpt2(ids, labels=ids).loss.item()
+    arguments = transformers.TrainingArguments(
+        tmp_path, use_cpu=True, max_steps=1, save_strategy="no"
+    )
+    rows = [{"input_ids": ids[0], "labels": ids[0]}]
+    trained = transformers.Trainer(gpt2, arguments, train_dataset=rows).train()
+    assert trained.training_loss == pytest.approx(due * share)
+
+
 @pytest.mark.parametrize("collator", ["Seq2Seq", "LanguageModeling"])
 def test_left_padding_predicts_the_first_token(collator):
     rows = [{"input_ids": [3, 4], "labels": [3, 4]}, {"input_ids": [3, 5, 6], "labels": [3, 5, 6]}]
@@ -70,6 +99,8 @@ def test_left_padding_predicts_the_first_token(collator):
     )
     batch = collate(rows)
     assert (batch["attention_mask"][0, 0], batch["labels"][0, 1]) == (0, 3)
+    collate.tokenizer.padding_side = "right"
+    assert collate(rows)["labels"][0].tolist() == [3, 4, -100]
 
 
 def test_vision_dpo_pads_before_it_cuts_and_keeps_a_pair_with_no_target():
@@ -87,6 +118,8 @@ def test_vision_dpo_pads_before_it_cuts_and_keeps_a_pair_with_no_target():
     ids = batch["input_ids"]
     assert (ids.numel(), ids.untyped_storage().nbytes() // ids.element_size()) == (4, 200)
     assert torch.equal(ids[0], ids[1]) and not batch["completion_mask"].any()
+    whole = DataCollatorForVisionPreference(processor, max_length=None)([row])
+    assert whole["completion_mask"].any(dim=1).all()
 
 
 def test_packing_keeps_an_example_whose_prompt_fills_the_limit(sft):
@@ -94,11 +127,15 @@ def test_packing_keeps_an_example_whose_prompt_fills_the_limit(sft):
     assert trainer.train_dataset[0]["labels"] == [-100, -100]
     rows = datasets.Dataset.from_list([{"input_ids": [3, 4, 5], "labels": [-100, -100, 5]}])
     assert trl.pack_dataset(rows, 2)[0]["labels"] == [-100, -100]
+    both = [{"prompt": prompt, "completion": " c"} for prompt in ("a b", "a")]
+    assert sft(both, max_length=2).train_dataset["labels"] == [[-100, 5]]
 
 
 def test_the_filter_counts_a_first_label_as_a_target(sft):
     trainer = sft([{"input_ids": [3, 4, 5], "labels": [3, -100, 5]}], max_length=2)
     assert trainer.train_dataset[0]["labels"] == [3, -100]
+    masked = [{"input_ids": [3, 4, 5], "labels": [-100, second, 5]} for second in (-100, 4)]
+    assert sft(masked, max_length=2).train_dataset["labels"] == [[-100, 4]]
 
 
 def test_empty_rows_crash(sft):

@@ -131,6 +131,6 @@ TARGET = BuiltIn(
     load=Parallel,
     libraries=("accelerate", "transformers"),
     runs_deepspeed=True,
-    layouts=tuple(map(Layout.parse, ("tp=2", "cp=2", "dp=2,tp=2,cp=2", "dp=2,sp=2"))),
+    layouts=tuple(map(Layout.parse, ("tp=2", "cp=2", "sp=2", "dp=2,tp=2"))),
     axes=("dp", "tp", "cp", "sp"),
 )

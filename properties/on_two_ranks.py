@@ -1,0 +1,204 @@
+"""Run by torchrun for test_reproductions_on_ranks.py. It uses the libraries alone.
+
+Each function shows a finding and then its workaround, and returns what this rank saw of both.
+"""
+
+import json
+import os
+import sys
+from itertools import islice
+
+import accelerate
+import datasets
+import deepspeed
+import torch
+import torch.distributed as dist
+import transformers
+from accelerate.data_loader import prepare_data_loader
+from deepspeed.runtime.sequence_parallel.ulysses_sp import UlyssesSPDataLoaderAdapter
+from torch.distributed.device_mesh import init_device_mesh
+from torch.utils.data import BatchSampler, DataLoader, DistributedSampler, IterableDataset
+from trl.trainer.sft_trainer import DataCollatorForLanguageModeling
+
+FOLDER, RANK = sys.argv[1], int(os.environ["RANK"])
+
+
+def prepared(loader, **config):
+    config = accelerate.DataLoaderConfiguration(**config)
+    return accelerate.Accelerator(cpu=True, dataloader_config=config).prepare(loader)
+
+
+def items(loader):
+    return [
+        int(item) for batch in loader for item in (batch["i"] if isinstance(batch, dict) else batch)
+    ]
+
+
+def seedable_sampler():
+    def drawn(**config):
+        accelerate.utils.set_seed(0, device_specific=True)
+        loader = DataLoader(range(8), shuffle=True)
+        return items(prepared(loader, use_seedable_sampler=True, **config))
+
+    accelerate.Accelerator(cpu=True)
+    return drawn(), drawn(data_seed=0)
+
+
+def peers_shuffle():
+    def drawn(**options):
+        torch.manual_seed(RANK)
+        loader = DataLoader(range(8), shuffle=True, **options)
+        return items(prepare_data_loader(loader, torch_device_mesh=mesh, rng_types=["generator"]))
+
+    mesh = init_device_mesh("cpu", (2,), mesh_dim_names=("tp",))
+    return drawn(), drawn(generator=torch.Generator().manual_seed(0))
+
+
+def batch_sampler():
+    class Batches(BatchSampler):
+        def set_epoch(self, epoch):
+            self.order.set_epoch(epoch)
+
+        def __init__(self):
+            self.order, self.batch_size, self.drop_last = (
+                DistributedSampler(range(8), 1, 0),
+                1,
+                False,
+            )
+
+        def __len__(self):
+            return 8
+
+        def __iter__(self):
+            return ([index] for index in self.order)
+
+    batches = Batches()
+    loader = prepared(DataLoader(range(8), batch_sampler=batches))
+    first = items(loader)
+    loader.set_epoch(1)
+    unchanged = items(loader) == first
+    batches.set_epoch(1)
+    return unchanged, items(loader) == first
+
+
+def dispatched_resume():
+    def rest(dispatch):
+        loader = prepared(DataLoader(range(4)), dispatch_batches=dispatch)
+        return items(accelerate.skip_first_batches(loader, 1))
+
+    return rest(True), rest(False)
+
+
+def sharded_stream():
+    def steps(dispatch):
+        stream = datasets.Dataset.from_dict({"i": range(3)}).to_iterable_dataset(2)
+        return len(list(prepared(DataLoader(stream), dispatch_batches=dispatch)))
+
+    return steps(False), steps(True)
+
+
+def lengths():
+    class Stream(IterableDataset):
+        def __iter__(self):
+            return iter(range(2))
+
+        def __len__(self):
+            return 2
+
+    def excess(rows, size, **config):
+        loader = prepared(DataLoader(rows, size), dispatch_batches=False, **config)
+        return len(loader) - sum(1 for _ in loader)
+
+    uneven = {"even_batches": False}
+    return (
+        [
+            excess(range(1), 2, split_batches=True, **uneven),
+            excess(Stream(), 2, split_batches=True),
+        ],
+        [excess(range(1), 1, **uneven), excess(Stream(), 1)],
+    )
+
+
+def adapter(**options):
+    collate = DataCollatorForLanguageModeling(0, return_position_ids=True, **options)
+    loader = DataLoader([{"input_ids": [5, 6]}] * 2, collate_fn=collate)
+    return UlyssesSPDataLoaderAdapter(loader, RANK, dist.group.WORLD, 2, "cpu")
+
+
+def second_epoch():
+    """Trainer asks for len() batches in each epoch. A plain loop asks until there are no more."""
+    counted, drained = adapter(), adapter()
+    return (
+        [len(list(islice(counted, len(counted)))) for _ in range(2)],
+        [len(list(drained)) for _ in range(2)],
+    )
+
+
+def flat_batches():
+    def outcome(flat):
+        try:
+            return list(next(adapter(padding_free=flat))["input_ids"].shape)
+        except IndexError:
+            return "IndexError"
+
+    return outcome(True), outcome(False)
+
+
+def llama():
+    torch.manual_seed(0)
+    sizes = {"hidden_size": 16, "intermediate_size": 16, "num_attention_heads": 2}
+    config = transformers.LlamaConfig(
+        vocab_size=16, num_hidden_layers=1, initializer_range=0.3, use_cache=False, **sizes
+    )
+    return transformers.LlamaForCausalLM(config)
+
+
+def under_ulysses():
+    """With a learning rate of 0, each logged loss can be held to the untouched model's."""
+    ids = list(range(1, 9))
+    rows = [
+        {"input_ids": ids, "labels": [-100] * n + ids[n:], "position_ids": list(range(8))}
+        for n in (2, 6)
+    ]
+    packed = rows[0] | {"position_ids": [0, 1, 2, 3] * 2, "labels": [-100] * 5 + ids[5:]}
+    alone = [
+        llama()(**{key: torch.tensor([value]) for key, value in row.items()}).loss.item()
+        for row in (*rows, packed)
+    ]
+    os.environ.update(
+        ACCELERATE_USE_DEEPSPEED="true",
+        ACCELERATE_DEEPSPEED_ZERO_STAGE="2",
+        ACCELERATE_USE_PARALLELISM_CONFIG="true",
+        PARALLELISM_CONFIG_SP_SIZE="2",
+        PARALLELISM_CONFIG_SP_SEQ_LENGTH_IS_VARIABLE="true",
+        PARALLELISM_CONFIG_SP_ATTN_IMPLEMENTATION="sdpa",
+    )
+    arguments = transformers.TrainingArguments(
+        FOLDER,
+        per_device_train_batch_size=1,
+        gradient_accumulation_steps=2,
+        train_sampling_strategy="sequential",
+        num_train_epochs=1,
+        optim="sgd",
+        learning_rate=0.0,
+        logging_steps=1,
+        save_strategy="no",
+        ddp_backend="gloo",
+    )
+    dataset = datasets.Dataset.from_list([*rows, packed, packed])
+    trainer = transformers.Trainer(llama(), arguments, train_dataset=dataset)
+    trainer.train()
+    return [entry["loss"] for entry in trainer.state.log_history[:2]], alone
+
+
+if __name__ == "__main__":
+    deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
+    dist.init_process_group("gloo", f"file://{FOLDER}/store", rank=RANK, world_size=2)
+    deepspeed.init_distributed("gloo")
+    shown = (
+        seedable_sampler, peers_shuffle, batch_sampler, dispatched_resume, sharded_stream, lengths,
+        second_epoch, flat_batches, under_ulysses,
+    )  # fmt: skip
+    with open(f"{FOLDER}/{RANK}.json", "w") as file:
+        json.dump({show.__name__: show() for show in shown}, file)
+    dist.barrier()
