@@ -6,6 +6,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 
+from seqcheck import downstream
 from seqcheck.case import Layout
 from seqcheck.render.text import grouped, releases, status_word
 from seqcheck.result import Report, Result
@@ -113,14 +114,21 @@ class Overview:
     def replayed(self) -> list[tuple[Result | None, Result]]:
         """Each witness that passes or is refused, after the finding that it came from if that is
         here. Other rules that were judged on such a finding's witness are left out."""
-        found: dict[tuple[str, str], list[Result]] = defaultdict(list)
-        for result in self.results:
-            if result.is_finding and result.witness:
-                found[result.target, result.witness.key].append(result)
+        found: dict[tuple[str, str], dict[int, Result]] = defaultdict(dict)
+        for at, result in enumerate(self.results):
+            # Every release has some recorded call that warns, and that is no news.
+            expected = result.rule == downstream.RULE and result.status == "warned"
+            if result.is_finding and result.witness and not expected:
+                found[result.target, result.witness.key][at] = result
         pairs: list[tuple[Result | None, Result]] = []
-        for result in self.results:
+        for at, result in enumerate(self.results):
             if result.witness and result.status in ("passed", "skipped"):
-                sources = found.get((result.target, result.witness.key), [])
-                pairs += [(r, result) for r in sources if r.rule == result.rule][:1]
-                pairs += [(None, result)] * (not sources and result.status == "passed")
+                sources = found[result.target, result.witness.key]
+                # Several releases may share a witness, and a replay follows its own source.
+                nearest = sorted(sources, key=lambda source: (source > at, abs(source - at)))
+                pairs += [(sources[n], result) for n in nearest if sources[n].rule == result.rule][
+                    :1
+                ]
+                if not sources and result.status == "passed" and result.rule != downstream.RULE:
+                    pairs.append((None, result))
         return pairs
