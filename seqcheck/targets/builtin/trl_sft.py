@@ -41,7 +41,8 @@ class Sft:
         self.runs_flat = at_least("trl", "0.23.1")
         formats = [*TEXT, *CHAT, "input_ids"]
         formats += ["completion_mask"] * ("completion_only_loss" in names)
-        formats += ["labels"] * at_least("trl", "0.19.0")
+        # No option turns these on, so a release that ignores them gives the user no sign.
+        formats += ["labels"]
         self.spec = trainer_spec(
             job,
             Option("format", tuple(formats)),
