@@ -7,13 +7,14 @@ from typing import Any
 
 from seqcheck.case import Case
 from seqcheck.observation import Encoding, Observation, Snapshot
-from seqcheck.options import REUSED, Option, Spec, flag
+from seqcheck.options import PAD_TOKEN_ID, REUSED, Option, Spec, flag
 from seqcheck.policy import Policy
+from seqcheck.targets.calls import pad_id
 from seqcheck.targets.driver import BuiltIn, Job, versions, watching
 from seqcheck.targets.megatron.loading import import_megatron
 from seqcheck.trace.rows import Row, token_rows
 from seqcheck.trace.source import Source
-from seqcheck.trace.vocabulary import EOS
+from seqcheck.trace.vocabulary import EOS, PAD
 
 GPT, SFT = ("gpt",), ("sft",)
 FIRST_READS = 24
@@ -40,6 +41,7 @@ class Datasets:
                     needs={"dataset": GPT, "reset_at_eod": (False,)},
                 ),
                 Option("context_parallel_size", (1, 2), needs={"dataset": SFT}),
+                PAD_TOKEN_ID,
                 REUSED,
                 Option("checkout", (None,), open=True),
             ),
@@ -53,8 +55,19 @@ class Datasets:
     def observe(self, case: Case, rank: int = 0) -> Observation:
         values: dict[str, Any] = self.spec.values(case)
         streamed = values["dataset"] == "gpt"
-        policy = Policy(max_length=values["seq_length"], cross_documents=streamed, packs=False)
-        encoding = Encoding(eos_token_id=EOS, supervise="all" if streamed else "completions")
+        policy = Policy(
+            max_length=values["seq_length"],
+            cross_documents=streamed,
+            packs=False,
+            # A stream of one token predicts nothing, and makes no sample.
+            drops_unsupervised=streamed and case.size == 1,
+        )
+        encoding = Encoding(
+            eos_token_id=EOS,
+            supervise="all" if streamed else "completions",
+            # GPTDataset hands its padding on as 0, whatever the tokenizer's pad id.
+            pad_ids=(pad_id(values, EOS), *[PAD] * streamed),
+        )
         seen = Observation(policy=policy.declaring(case.declared), encoding=encoding)
         rows = token_rows(Source(case, encoding, policy))
         with tempfile.TemporaryDirectory() as folder, watching(seen):
@@ -80,7 +93,7 @@ def _sample(dataset: Any, index: int) -> Snapshot:
 def _dataset(rows: list[Row], folder: Path, values: dict[str, Any]) -> Any:
     from seqcheck.targets.megatron import data
 
-    length = values["seq_length"]
+    length, pad = values["seq_length"], pad_id(values, EOS)
     if values["dataset"] == "gpt":
         resets = dict.fromkeys(
             ("reset_position_ids", "reset_attention_mask"), values["reset_at_eod"]
@@ -89,12 +102,15 @@ def _dataset(rows: list[Row], folder: Path, values: dict[str, Any]) -> Any:
             name: values[name]
             for name in ("create_attention_mask", "eod_mask_loss", "inter_document_masking")
         }
-        return data.gpt(rows, folder, length, None, **resets, **passed)
+        # Most pretraining tokenizers have no pad token, so that stands for the default.
+        return data.gpt(
+            rows, folder, length, None, pad=None if pad == PAD else pad, **resets, **passed
+        )
     import datasets
 
     datasets.config.HF_DATASETS_CACHE = folder
     size = values["context_parallel_size"]
-    return data.sft(packs_of(rows, values), folder, length, context_parallel_size=size)
+    return data.sft(packs_of(rows, values), folder, length, pad=pad, context_parallel_size=size)
 
 
 def packs_of(rows: list[Row], values: dict[str, Any]) -> list[list[Row]]:

@@ -26,10 +26,10 @@ class _Tokenizer:
     eod = eos = EOS
     vocab_size = 1 << 30
 
-    def __init__(self, *, pads: bool) -> None:
+    def __init__(self, pad: int | None) -> None:
         self.unique_identifiers = {"class": "seqcheck"}
-        if pads:
-            self.pad = PAD
+        if pad is not None:
+            self.pad = pad
 
     def tokenize_conversation(self, conversation: Conversation, **_: Any) -> tuple[Any, Any]:
         parts = [np.array(message["content"].split(), np.int64) for message in conversation]
@@ -41,7 +41,7 @@ class _Tokenizer:
         return tokens, np.where(live, tokens, IGNORE)
 
 
-def _config(kind: Any, length: int, *, pads: bool, **settings: Any) -> Any:
+def _config(kind: Any, length: int, pad: int | None, **settings: Any) -> Any:
     plain = dict.fromkeys(
         ("reset_position_ids", "reset_attention_mask", "eod_mask_loss", "create_attention_mask"),
         False,
@@ -49,10 +49,18 @@ def _config(kind: Any, length: int, *, pads: bool, **settings: Any) -> Any:
     names = {field.name for field in fields(kind)}
     given = {name: value for name, value in (plain | settings).items() if name in names}
     # With no blend named, no index is cached, so ranks share nothing on disk.
-    return kind(random_seed=1, sequence_length=length, tokenizer=_Tokenizer(pads=pads), **given)
+    return kind(random_seed=1, sequence_length=length, tokenizer=_Tokenizer(pad), **given)
 
 
-def gpt(rows: list[Row], folder: Path, length: int, samples: int | None, **settings: Any) -> Any:
+def gpt(
+    rows: list[Row],
+    folder: Path,
+    length: int,
+    samples: int | None,
+    *,
+    pad: int | None = None,
+    **settings: Any,
+) -> Any:
     """A training split of so many samples; or, with None, one pass with a padded last sample."""
     builder = IndexedDatasetBuilder(str(folder / "data.bin"), dtype=np.int32)
     for row in rows:
@@ -63,7 +71,7 @@ def gpt(rows: list[Row], folder: Path, length: int, samples: int | None, **setti
     config = _config(
         GPTDatasetConfig,
         length,
-        pads=False,
+        pad,
         drop_last_partial_validation_sequence=False,
         **settings,
     )
@@ -82,12 +90,12 @@ def sft_module() -> Any:
         return None
 
 
-def sft(packs: list[list[Row]], folder: Path | None, length: int, **settings: Any) -> Any:
+def sft(
+    packs: list[list[Row]], folder: Path | None, length: int, *, pad: int = PAD, **settings: Any
+) -> Any:
     """One sample for each pack, read from a JSONL file in the folder if there is one."""
     module = sft_module()
-    config = _config(
-        getattr(module, "SFTDatasetConfig", GPTDatasetConfig), length, pads=True, **settings
-    )
+    config = _config(getattr(module, "SFTDatasetConfig", GPTDatasetConfig), length, pad, **settings)
     lines: Any = [[message for row in pack for message in _conversation(row)] for pack in packs]
     path = None
     if folder:
