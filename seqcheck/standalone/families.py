@@ -56,7 +56,7 @@ def common(seen: Seen) -> Facts:
 
 
 def _rows(seen: Seen) -> Facts:
-    return {"rows": token_rows(seen.run.source)}
+    return {"rows": token_rows(seen.run.source), "count": len(seen.run.source.rows)}
 
 
 def _collators(seen: Seen) -> Facts:
@@ -90,7 +90,7 @@ def _loader(seen: Seen) -> Facts:
 
 def _parallel(seen: Seen) -> Facts:
     engine = Engine(seen.values["engine"], seen.case.layout, configured=True)
-    return _rows(seen) | {"count": len(seen.run.source.rows), "engine": engine}
+    return _rows(seen) | {"engine": engine}
 
 
 def _megatron_batch(seen: Seen) -> Facts:

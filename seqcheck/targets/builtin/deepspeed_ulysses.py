@@ -2,11 +2,20 @@
 
 import inspect
 import tempfile
+from collections.abc import Callable
 from typing import Any
 
 from seqcheck.case import Case, Layout
 from seqcheck.errors import Unsupported
-from seqcheck.observation import FULL_PRECISION, Encoding, Observation, Sharding, Snapshot
+from seqcheck.observation import (
+    FULL_PRECISION,
+    Encoding,
+    Loading,
+    Observation,
+    Pass,
+    Sharding,
+    Snapshot,
+)
 from seqcheck.options import Option, Spec, flag
 from seqcheck.policy import Policy
 from seqcheck.reference.arguments import returned
@@ -35,7 +44,14 @@ class Ulysses:
                 Option("seq_length_is_variable", (True, False), needs={"packed": (False,)}),
                 Option("epochs", (1, 1, 2), size=True),
             ),
-            groups=("positions-correct", "tokens-conserved", "ranks", "model", "no-crash"),
+            groups=(
+                "positions-correct",
+                "tokens-conserved",
+                "epoch-complete",
+                "ranks",
+                "model",
+                "no-crash",
+            ),
             max_examples=24,
             slow=True,
             empty_rows=False,
@@ -56,16 +72,30 @@ class Ulysses:
             sharding=Sharding(cut="contiguous", own_batches=True),
         )
         source = Source(case, Encoding(), seen.policy)
-        batches = _own_batches(token_rows(source), layout, rank, values)
+        rows, size = token_rows(source), values["micro_batch_size"]
+        dealt = _dealt(len(rows), size, layout.world_size, rank)
+        batches = _own_batches(rows, dealt, layout, values)
+        read: list[tuple[int, ...]] = []
+
+        def load(index: int) -> Any:
+            read.append(dealt[index])
+            return batches[index]
+
+        seen.loading = Loading(passes=[], step_size=size * layout.world_size)
         seen.collated = [Snapshot.of(batch) for batch in batches]
         model = tiny.model(heads=tiny.heads_for(layout)).to(device.current())
         # Refusing batches that have no positions is right. Cutting them in silence is not.
         with watching(seen, building=not values["position_ids"]):
-            adapter = _adapter(model, batches, layout, values)
-            for _ in range(values["epochs"]):
-                shards = list(adapter)
+            adapter = _adapter(model, batches, load, layout, values)
+            shards: list[Any] = []
+            for epoch in range(values["epochs"]):
+                read.clear()
+                cut = list(adapter)
+                seen.loading.passes.append(Pass(batches=tuple(read) if cut else (), epoch=epoch))
+                # An empty epoch has no shards to judge, so those of the one before it stand.
+                shards = cut or shards
             seen.model_input = [Snapshot.of(shard) for shard in shards]
-        if seen.crash or FIRST_TRACED + case.size >= tiny.VOCABULARY:
+        if seen.crash or not shards or FIRST_TRACED + case.size >= tiny.VOCABULARY:
             return seen
         with watching(seen):
             windows = gather([_step(model, shards)], layout)
@@ -76,24 +106,34 @@ class Ulysses:
         return seen
 
 
-def _own_batches(rows: list[Row], layout: Layout, rank: int, values: dict[str, Any]) -> list[Any]:
+def _dealt(rows: int, size: int, ranks: int, rank: int) -> list[tuple[int, ...]]:
     """As `DistributedSampler` deals: the first rows again, until all ranks have as many."""
-    size, ranks = values["micro_batch_size"], layout.world_size
+    mine = [index % rows for index in range(rank, rows + -rows % (size * ranks), ranks)]
+    return [tuple(mine[first : first + size]) for first in range(0, len(mine), size)]
+
+
+def _own_batches(
+    rows: list[Row], dealt: list[tuple[int, ...]], layout: Layout, values: dict[str, Any]
+) -> list[Any]:
     multiple = layout.sp
     if not values["seq_length_is_variable"]:
         multiple *= max(len(row["input_ids"]) for row in rows)
-    count = len(rows) + -len(rows) % (size * ranks)
-    mine = [rows[index % len(rows)] for index in range(rank, count, ranks)]
     batches = []
-    for first in range(0, len(mine), size):
-        batch = model_inputs(mine[first : first + size], multiple, packed=values["packed"])
+    for indices in dealt:
+        batch = model_inputs([rows[index] for index in indices], multiple, packed=values["packed"])
         if not values["position_ids"]:
             del batch["position_ids"]
         batches.append(returned(batch, "pt"))
     return batches
 
 
-def _adapter(model: Any, batches: list[Any], layout: Layout, values: dict[str, Any]) -> Any:
+def _adapter(
+    model: Any,
+    batches: list[Any],
+    load: Callable[[int], Any],
+    layout: Layout,
+    values: dict[str, Any],
+) -> Any:
     import deepspeed
     import torch
     from deepspeed.runtime.sequence_parallel import ulysses_sp
@@ -115,7 +155,7 @@ def _adapter(model: Any, batches: list[Any], layout: Layout, values: dict[str, A
             **{length: width},
         )
     return ulysses_sp.UlyssesSPDataLoaderAdapter(
-        torch.utils.data.DataLoader(batches, batch_size=None),
+        torch.utils.data.DataLoader(range(len(batches)), batch_size=None, collate_fn=load),
         sp_rank=groups.get_sequence_parallel_rank(),
         sp_group=groups.get_sequence_parallel_group(),
         sp_world_size=layout.sp,
