@@ -6,7 +6,10 @@ from hypothesis import find, settings
 from verdicts import finding, rules
 
 import seqcheck
-from seqcheck import Example, strategies
+from seqcheck import Case, Example, strategies
+from seqcheck.options import Option, Spec, flag
+from seqcheck.properties.loader import ENOUGH_TO_SHUFFLE
+from seqcheck.search import generate
 
 
 def triggers(report, rule):
@@ -116,3 +119,14 @@ def test_parametrize_gives_a_test_for_each_rule(pytester):
     done.stdout.fnmatch_lines(
         ["*b0 is trained to follow a0*", "FAILED *collate-no-cross-document-target*"]
     )
+
+
+def test_a_loader_is_tried_with_each_option_alone_on_enough_examples_to_shuffle():
+    noise = [flag(f"other_{number}") for number in range(8)]
+    own = Option("sampler", (None, "random", "grouped")), flag("seedable", sampler=("random",))
+    spec = Spec(options=(*own, *noise), samples=20, slow=True, empty_rows=False)
+    cases = generate.drawn(spec, Case(examples=()), {"other_0": True}, 12, seed=0)
+    tried = [case.without("other_0").options for case in cases if case.size >= ENOUGH_TO_SHUFFLE]
+    alone = [{"sampler": "random"}, {"sampler": "grouped"}, {"sampler": "random", "seedable": True}]
+    assert [options for options in alone if options not in tried] == []
+    assert len(cases) == 12 and all(case.options["other_0"] for case in cases)

@@ -11,7 +11,7 @@ from hypothesis import HealthCheck, Phase, configuration
 from hypothesis import strategies as st
 
 from seqcheck.case import Case, Example, Value
-from seqcheck.options import Spec
+from seqcheck.options import Spec, unique
 from seqcheck.strategies import for_target
 
 LONG_ROWS = (2_100, 66_000)
@@ -52,7 +52,25 @@ def drawn(
             if len(cases) >= wanted:
                 break
     pool = list(cases.values())
+    if spec.samples:
+        alone = list(_each_option_alone(spec, template, fixed))[: count // 4]
+        return _most_varied(pool, spec, count - len(alone)) + alone
     return _most_varied(pool, spec, count) if spec.slow else pool[:count]
+
+
+def _each_option_alone(spec: Spec, template: Case, fixed: Mapping[str, Value]) -> Iterator[Case]:
+    """Loaders as most people set them up, with enough examples for an order to show.
+
+    Drawn cases cross so many options that they seldom leave a plain path in use.
+    """
+    examples = (Example(completion=1, copies=spec.samples - 1),)
+    for option in spec.options:
+        needed = {name: allowed[0] for name, allowed in option.needs.items()}
+        for value in unique(*option.choices)[1:] if option.name not in fixed else ():
+            options = {**needed, option.name: value, **fixed}
+            case = spec.normalise(replace(template, examples=examples, options=options))
+            if option.name in case.options:
+                yield case
 
 
 @contextmanager
