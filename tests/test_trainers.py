@@ -152,3 +152,18 @@ def test_the_dpo_allocation_is_found_on_the_release_that_has_it():
     found = finding(report, "length-bounded")
     assert (found.versions["trl"], found.trigger) == ("0.29.1", {"max_length": 2})
     assert found.witness.examples == (Example(prompt=1, completion=1, rejected=1),)
+
+
+def test_a_resumed_trainer_is_dealt_what_was_left():
+    found, applied = on_the_trainer(resume_from_checkpoint=True, per_device_train_batch_size=1)
+    assert found == {} and "resume-is-suffix" in applied
+
+
+def test_a_trainer_that_resumes_a_batch_late_is_caught(monkeypatch):
+    skip = transformers.trainer.skip_first_batches
+    monkeypatch.setattr(
+        transformers.trainer, "skip_first_batches", lambda loader, done: skip(loader, done + 1)
+    )
+    found, _ = on_the_trainer(resume_from_checkpoint=True, per_device_train_batch_size=1)
+    assert found.keys() == {"resume-is-suffix"}
+    assert "batch 1 of epoch 0" in found["resume-is-suffix"].message

@@ -46,7 +46,7 @@ class Subject:
         self, layout: Layout, settings: Mapping[str, Value] | None = None
     ) -> tuple[str, ...]:
         if self.built_in:
-            return self.built_in.needs(layout, settings)
+            return self.built_in.needs(layout, settings) + self.built_in.optional
         place = self.name.rpartition(":")[0]
         imported = imported_by(Path(place)) if is_file(place) else ()
         trains = "accelerate" in imported and uses_deepspeed(layout, settings or {})

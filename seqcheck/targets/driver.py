@@ -40,6 +40,8 @@ class BuiltIn:
     load: Callable[[Job], Driver]
     libraries: tuple[str, ...] = ()
     """The distributions that it imports."""
+    optional: tuple[str, ...] = ()
+    """Those that give it more options if they are installed. Beside a pin, they always are."""
     runs_deepspeed: bool = False
     """It imports DeepSpeed as well, under Ulysses or a ZeRO engine."""
     extra: str = "hf"

@@ -1,5 +1,6 @@
 """Accelerate's prepared loaders and `split_between_processes`, on DP ranks."""
 
+import copy
 from typing import Any
 
 from seqcheck.case import Case, Layout
@@ -24,6 +25,7 @@ class Loader:
         require("This target", "accelerate", "1.0.0")
         datasets.disable_progress_bars()
         loaded, listed = {"source": LOADERS}, {"source": ("list",)}
+        stateful = (False, False, True) if versions("torchdata") else (False,)
         self.spec = Spec(
             options=(
                 Option("source", ("list", "list", "list", *LOADERS, *SPLIT)),
@@ -41,6 +43,7 @@ class Loader:
                 flag("drop_last", sampler=(None, "random", "set_epoch"), **loaded),
                 Option("calls_set_epoch", (True, False), needs=loaded),
                 Option("skipped_batches", (1, 2, 3), size=True, needs=loaded),
+                Option("use_stateful_dataloader", stateful, needs=loaded),
                 Option(
                     "container",
                     ("list", "tuple", "dict", "tensor", "dataset"),
@@ -57,7 +60,7 @@ class Loader:
             slow=True,
             empty_rows=False,
             needs_ranks=True,
-            versions=versions("accelerate", "datasets", "torch"),
+            versions=versions("accelerate", "datasets", "torch", "torchdata"),
         )
 
     def observe(self, case: Case, rank: int = 0) -> Observation:
@@ -137,11 +140,27 @@ def _passes(accelerator: Any, size: int, values: dict[str, Any]) -> list[Pass]:
     skipped = values["skipped_batches"]
     steps = size // (values["batch_size"] * accelerator.num_processes)
     for epoch in range(1 + stateless) if skipped < steps else ():
-        loader = _prepared(accelerator, size, 0, values)
-        loader.set_epoch(epoch)
-        resumed = accelerator.skip_first_batches(loader, skipped)
+        resumed = _resumed(accelerator, size, epoch, values)
         passes.append(drawn(resumed, epoch=epoch, skipped=skipped))
     return passes
+
+
+def _resumed(accelerator: Any, size: int, epoch: int, values: dict[str, Any]) -> Any:
+    """A new loader that goes on in mid-epoch: by skipping, or from an earlier one's state."""
+
+    def started() -> Any:
+        loader = _prepared(accelerator, size, 0, values)
+        loader.set_epoch(epoch)
+        return loader
+
+    skipped = values["skipped_batches"]
+    if not values["use_stateful_dataloader"]:
+        return accelerator.skip_first_batches(started(), skipped)
+    earlier = started()
+    states = [copy.deepcopy(earlier.state_dict()) for _ in earlier]
+    loader = started()
+    loader.load_state_dict(states[min(skipped, len(states)) - 1])
+    return loader
 
 
 def _split(accelerator: Any, size: int, values: dict[str, Any]) -> list[Pass]:
@@ -166,6 +185,8 @@ TARGET = BuiltIn(
     summary="Prepared loaders: sharding, dispatch, streams, seeds, epochs and resuming",
     load=Loader,
     libraries=("accelerate", "datasets"),
-    layouts=(Layout(dp=2), Layout(dp=3)),
+    optional=("torchdata",),
+    # On one rank a loader is not sharded, and its sampler is reached by another path.
+    layouts=(Layout(), Layout(dp=2), Layout(dp=3)),
     axes=("dp",),
 )

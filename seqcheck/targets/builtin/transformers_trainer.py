@@ -1,5 +1,6 @@
 """transformers' Trainer, with its own collators: attention between documents, and the loss."""
 
+from dataclasses import replace
 from typing import Any
 
 from seqcheck.case import Case
@@ -7,12 +8,14 @@ from seqcheck.observation import Encoding, Observation
 from seqcheck.options import Option, flag
 from seqcheck.policy import Policy
 from seqcheck.targets.driver import BuiltIn, Job, at_least
-from seqcheck.targets.hf.engines import cut_multiple, pad_multiple_for
+from seqcheck.targets.hf.engines import Engine, cut_multiple, pad_multiple_for
 from seqcheck.trace.rows import Row, token_rows
 from seqcheck.trace.source import Source
 from seqcheck.trace.vocabulary import EOS, IGNORE
 
 FLAT = ("flattening",)
+RESUMES = Option("resume_from_checkpoint", (False, False, True), needs={"streaming": (False,)})
+"""A Trainer cannot tell which pass over a stream a checkpoint lies in."""
 
 
 class Trainer:
@@ -36,11 +39,17 @@ class Trainer:
             else None,
             multiple if cut_multiple(job.layout) == 1 else pad_multiple_for(job.layout),
         )
+        if not Engine.of(job).is_distributed:
+            self.spec = replace(
+                self.spec,
+                options=(*self.spec.options, RESUMES),
+                groups=(*self.spec.groups, "resume-is-suffix"),
+            )
 
     def observe(self, case: Case, rank: int = 0) -> Observation:
         import transformers
 
-        from seqcheck.targets.hf import alone
+        from seqcheck.targets.hf import alone, resuming
         from seqcheck.targets.hf.training import Parts, configured, train
 
         values: dict[str, Any] = self.spec.values(case)
@@ -81,7 +90,10 @@ class Trainer:
         seen = Observation(
             policy=policy.declaring(case.declared), encoding=Encoding(eos_token_id=EOS)
         )
-        return train(seen, case, values, rows, build, objective=alone.cross_entropy)
+        train(seen, case, values, rows, build, objective=alone.cross_entropy)
+        if values.get(RESUMES.name) and seen.steps and not case.has_empty_rows:
+            resuming.observe(seen, case, values, build)
+        return seen
 
 
 def _ready_to_cut(collator: Any, multiple: int, tokenizer: Any) -> Any:

@@ -10,7 +10,13 @@ from torch.utils import data
 
 from seqcheck.targets import device
 
-_CONFIGURED = ("split_batches", "dispatch_batches", "even_batches", "use_seedable_sampler")
+_CONFIGURED = (
+    "split_batches",
+    "dispatch_batches",
+    "even_batches",
+    "use_seedable_sampler",
+    "use_stateful_dataloader",
+)
 
 
 def accelerator(values: Mapping[str, Any]) -> Any:

@@ -184,7 +184,7 @@ def train(
                 pad_token_id=pad, bos=seen.encoding.bos, size=size * seen.encoding.adds_eos
             ),
             dataset.to_iterable_dataset() if values["streaming"] else dataset,
-            _arguments(values, scratch, engine),
+            loop_arguments(values, scratch, engine),
         )
         with watching(seen, building=True):
             trainer = build(parts)
@@ -192,8 +192,7 @@ def train(
             seen.recipe = parts.recipe | {"rows": records, "launched": _launched(values)}
         if seen.crash or _is_empty(trainer.train_dataset):
             return seen
-        for printer in (transformers.PrinterCallback, transformers.ProgressCallback):
-            trainer.remove_callback(printer)
+        silence(trainer)
         engine.confirm(trainer.accelerator)
         half = trainer.accelerator.mixed_precision != "no"
         watcher = Watcher(trainer, parts.model, values["num_train_epochs"], snapshot)
@@ -213,6 +212,11 @@ def train(
         tolerance = HALF_PRECISION if half else FULL_PRECISION
         seen.steps = list(alone.measure(windows, source, pristine, objective, tolerance))
     return seen
+
+
+def silence(trainer: Any) -> None:
+    for printer in (transformers.PrinterCallback, transformers.ProgressCallback):
+        trainer.remove_callback(printer)
 
 
 def _launched(values: Values) -> dict[str, str]:
@@ -260,7 +264,7 @@ def _is_empty(dataset: Any) -> bool:
         return False
 
 
-def _arguments(values: Mapping[str, Any], scratch: str, engine: Engine) -> dict[str, Any]:
+def loop_arguments(values: Mapping[str, Any], scratch: str, engine: Engine) -> dict[str, Any]:
     loop = ("per_device_train_batch_size", "gradient_accumulation_steps", "num_train_epochs")
     return {
         **{name: values[name] for name in loop},
