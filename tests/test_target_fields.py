@@ -1,5 +1,7 @@
 """What a `Target` can say about code that does not take seqcheck's inputs as they come."""
 
+from functools import partial
+
 import pytest
 from collators import padded
 from torch.nn.functional import pad
@@ -72,13 +74,16 @@ def test_a_sharders_own_padding_is_reached_with_any_width():
     assert finding(report, "shards-reassemble").trigger == {"any_width": True}
 
 
-def test_a_shard_may_keep_the_whole_seq_idx():
-    def sharder(batch, rank, world_size):
+def test_a_shard_may_keep_a_mask_and_a_seq_idx_of_the_whole_sequence():
+    def sharder(batch, rank, world_size, spare=0):
         batch["seq_idx"] = (batch["position_ids"] == 0).cumsum(1)
-        return seqcheck.reference.shard(batch, Layout(sp=world_size), rank)
+        mask = pad(batch["input_ids"] >= 0, (0, spare))
+        shard = seqcheck.reference.shard(batch, Layout(sp=world_size), rank)
+        return shard | {"attention_mask": mask}
 
-    target = Target(sharder, kind="sharder", layouts=["sp=2"])
-    assert_clean(seqcheck.check(target, max_examples=5))
+    check = partial(seqcheck.check, sharder, kind="sharder", layouts=["sp=2"], max_examples=5)
+    assert_clean(check())
+    assert "attention_mask" in finding(check(settings={"spare": 1}), "shards-reassemble").message
 
 
 def test_a_sharder_with_a_setup_runs_on_real_ranks():

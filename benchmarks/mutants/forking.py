@@ -14,7 +14,7 @@ import psutil
 import torch.distributed as dist
 
 DEADLINE = 300
-COLLECTIVE_DEADLINE = 20
+COLLECTIVE_DEADLINE = 8
 CPU_SECONDS = 20
 SPARE_BYTES = 1 << 30
 

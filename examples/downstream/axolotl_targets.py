@@ -73,7 +73,8 @@ class PaddedDPOTrainer(DPOTrainer):
     """TRL's trainer with the collator that axolotl gives it when `pad_to_multiple_of` is set."""
 
     def __init__(self, *args, **kwargs):
+        tokenizer = getattr(kwargs["processing_class"], "tokenizer", kwargs["processing_class"])
         kwargs["data_collator"] = collators.AxolotlDPODataCollatorWithPadding(
-            pad_token_id=kwargs["processing_class"].pad_token_id, pad_to_multiple_of=8
+            pad_token_id=tokenizer.pad_token_id, pad_to_multiple_of=8
         )
         super().__init__(*args, **kwargs)

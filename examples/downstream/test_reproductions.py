@@ -93,7 +93,7 @@ def test_axolotls_dpo_collator_does_not_fit_trls_trainer(tokenizer, tmp_path):
             llama(), llama(), config, collator, train_dataset=pairs, processing_class=tokenizer
         ).train()
 
-    with pytest.raises(KeyError, match="input_ids"):
+    with pytest.raises(ValueError, match="input_ids"):
         train(collators.AxolotlDPODataCollatorWithPadding(pad_token_id=0, pad_to_multiple_of=8))
     assert train(None).global_step == 1
 

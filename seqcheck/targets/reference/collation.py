@@ -34,7 +34,7 @@ class Collation:
             options.max_length(),
             Option("packing", (None, *PACKINGS)),
             Option("overflow", ("cut", "split", "drop"), needs={"packing": ("best_fit",)}),
-            Option("window", (None, 2, 3), size=True, needs={"packing": PACKINGS}),
+            Option("window", (None, 1, 2, 3), size=True, needs={"packing": PACKINGS}),
             options.TRUNCATION_MODE,
             options.pad_to_multiple_of(),
             Option("padding_side", ("right", "left")),

@@ -42,6 +42,7 @@ class Distribution:
                 Option("local_cp_size", (None, *sizes) if layout.cp > 1 else (None,)),
                 Option("virtual_stages", (1, 2) if layout.pp > 1 else (1,)),
                 Option("mtp_stage", (None, *range(1, layout.pp))),
+                flag("lists"),
                 flag("unshard"),
                 Option("activations_axis", (None, 0, 1) if layout.tp > 1 else (None,)),
                 weighing.LOSS,
@@ -95,7 +96,8 @@ class Distribution:
         if self.tp_group is None and layout.world_size > layout.tp:
             groups = [layout.group(first, "tp") for first in range(0, layout.world_size, layout.tp)]
             self.tp_group, _ = dist.new_subgroups_by_enumeration(groups)
-        fields = reference.broadcast_batch(batch, self.tp_group, device=device.current())
+        place = {} if str(device.current()) == "cpu" else {"device": device.current()}
+        fields = reference.broadcast_batch(batch, self.tp_group, **place)
         return {k: v if isinstance(v, int) else v.cpu() for k, v in fields.items()}
 
 
@@ -149,6 +151,8 @@ def _with_keys(batch: Batch, keys: str) -> Batch:
 def _cut(batch: Batch, layout: Layout, rank: int, values: dict[str, Any]) -> Batch:
     """A function that has an inverse is judged by what is left after both."""
     cut = {} if values["cut"] == "zigzag" else {"cut": values["cut"]}
+    if values["lists"]:
+        batch = {key: np.asarray(value).tolist() for key, value in batch.items()}
     if values["unshard"]:
         sharers = values["local_cp_size"] or layout.cp
         shards = {

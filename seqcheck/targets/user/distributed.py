@@ -38,6 +38,16 @@ def _snapshot(output: Any, name: str, *, labels_shifted: bool = False) -> Snapsh
     return Snapshot.of(named)
 
 
+def _without_whole_mask(shard: Snapshot, size: int) -> Snapshot:
+    """Ulysses gathers the sequence for attention, so its mask may cover every shard's columns."""
+    mask, tokens = shard.arrays.get("attention_mask"), shard.arrays.get("input_ids")
+    if size > 1 and mask is not None and tokens is not None and tokens.ndim == 2:
+        whole = (len(tokens), tokens.shape[1] * size)
+        if mask.shape == whole:
+            del shard.arrays["attention_mask"]
+    return shard
+
+
 class SharderDriver:
     """`fn(batch, rank, world_size) -> batch`. Ranks take turns, unless it needs process groups."""
 
@@ -86,7 +96,7 @@ class SharderDriver:
                     f"{', '.join(shard.arrays) or 'none'}. "
                     "Return them as input_ids."
                 )
-            seen.model_input.append(shard)
+            seen.model_input.append(_without_whole_mask(shard, size))
         return seen
 
 
