@@ -45,15 +45,16 @@ grid: setup
 bench: setup
 	$(BIN)/pytest benchmarks --benchmark-only --benchmark-columns=min,median,rounds
 
+# These shadow some of .venv's packages, whose pytest plugins then cannot load.
 .downstream/.installed: examples/downstream/requirements.txt
 	rm -rf .downstream
-	$(BIN)/pip install --quiet --no-deps --target .downstream --requirement $<
+	$(BIN)/pip install --quiet --no-deps --no-compile --target .downstream --requirement $<
 	touch $@
 
 downstream: export PYTHONPATH := $(CURDIR):$(CURDIR)/.downstream
 downstream: setup .downstream/.installed
 	$(BIN)/seqcheck matrix examples/downstream/matrix.toml --out seqcheck-results/downstream
-	$(BIN)/pytest examples/downstream/test_reproductions.py
+	PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 $(BIN)/pytest examples/downstream/test_reproductions.py
 
 mutants: setup
 	$(BIN)/python benchmarks/mutants/run.py
