@@ -110,20 +110,21 @@ def test_data_pass(beside, tmp_path, form, config):
 
 def test_data_pass_at_scale(benchmark, record, tmp_path):
     """Short rows of tokens are the trainer's cheapest, so seqcheck's share is largest there."""
-    figures = {}
+    figures, config = {}, {"max_length": 64, "per_device_train_batch_size": 50}
 
     def measure():
         for count in (100_000, 1_000_000):
-            job = write_job(tmp_path, records("tokens", count, 16), max_length=64)
-            for who in ("theirs", "ours"):
+            job = write_job(tmp_path, records("tokens", count, 16), **config)
+            for who in ("ours", "theirs"):
                 words = [sys.executable, SCRIPT, who, job]
                 printed = subprocess.check_output(words, text=True, timeout=3600)
                 figures[who, count] = json.loads(printed.splitlines()[-1])
+                print(who, count, figures[who, count], flush=True)
 
     benchmark.pedantic(measure, rounds=1)
     for count in (100_000, 1_000_000):
         theirs, ours = figures["theirs", count], figures["ours", count]
-        assert ours[0] == theirs[0] == count // 8
+        assert ours[0] == theirs[0] == count // 50
         record(f"trainer, {count:,}", theirs[1], ours[1], 1 / 1.5)
         record(f"trainer, {count:,}", theirs[2], ours[2], None, unit="MB")
     record("10 x 100,000 rows", 10 * figures["ours", 100_000][1], ours[1], 1 / 1.2)
