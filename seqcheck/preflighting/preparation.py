@@ -46,7 +46,10 @@ def prepare(build: Build, dataset: Any, changes: Mapping[str, Value]) -> Prepare
     final = trainer.train_dataset
     numbers = None
     if RECORD in final.column_names:
-        numbers = final.select_columns(RECORD).with_format("numpy")[:][RECORD]
+        # After a filter each row is fetched as a table of its own: 600 MB for a million at once.
+        tables = final.select_columns(RECORD).with_format("arrow").iter(1000)
+        pieces = [table.column(RECORD).to_numpy() for table in tables]
+        numbers = np.concatenate([np.empty(0, np.int32), *pieces])
     return Prepared(trainer, len(dataset), next(iter(labelled + tokenised), None), numbers)
 
 
