@@ -1,9 +1,8 @@
 PYTHON ?= python3
 BIN := .venv/bin
-SEEDS ?= 0
 REGRESSIONS := seqcheck-results/regressions
 
-.PHONY: setup test long lint matrix regressions faults grid bench downstream mutants
+.PHONY: setup test long lint matrix regressions grid bench downstream mutants
 
 setup: .venv/.installed
 
@@ -15,7 +14,7 @@ setup: .venv/.installed
 	touch $@
 
 test: setup
-	$(BIN)/pytest
+	$(BIN)/pytest --numprocesses 2 --dist loadfile
 
 long: setup
 	$(BIN)/pytest -m long
@@ -33,11 +32,6 @@ matrix: setup
 regressions: setup
 	$(BIN)/seqcheck matrix matrix/regressions.toml --out $(REGRESSIONS) $(ARGS); code=$$?; \
 	$(BIN)/seqcheck report $(REGRESSIONS)/report.json --html $(REGRESSIONS)/report.html && exit $$code
-
-faults: setup
-	for seed in $(SEEDS); do for name in single-process megatron-faults; do \
-		$(BIN)/seqcheck matrix matrix/$$name.toml --seed $$seed --out seqcheck-results/$$name-$$seed || exit; \
-	done; done
 
 grid: setup
 	$(BIN)/seqcheck matrix matrix/megatron-grid.toml --out seqcheck-results/megatron-grid
