@@ -8,10 +8,12 @@ from forking import on_ranks
 from mutating import covering, reaches
 from probes import exactly
 
+from seqcheck.case import Case
 from seqcheck.checking.check import Request, check_in
 from seqcheck.checking.session import Session, Subject
 from seqcheck.properties.rule import rules_for
 from seqcheck.ranks.local import Local
+from seqcheck.search import generate
 from seqcheck.search.trials import Trials
 from seqcheck.targets.builtin import reference as target
 from seqcheck.targets.driver import Job
@@ -26,6 +28,11 @@ MOST_JUDGED = 50
 
 def _runner(layout):
     return Local(target.load(Job(target="reference", layout=layout)), deadline=60)
+
+
+def _drawn(layout, seed):
+    spec, template = _runner(layout).spec, Case(examples=(), layout=layout)
+    return generate.drawn(spec, template, {}, spec.max_examples, seed)[:MOST_ON_RANKS]
 
 
 def _digest(observations):
@@ -46,8 +53,10 @@ class Recording(Session):
     def __init__(self, seed):
         super().__init__()
         self.cases = []
-        self.with_tp = {replace(layout, tp=1): layout for layout in target.TARGET.layouts}
-        request = Request(layouts=list(self.with_tp), seed=seed)
+        layouts = target.TARGET.layouts
+        self.in_turn = list(dict.fromkeys(replace(layout, tp=1) for layout in layouts))
+        self.with_tp = {layout: _drawn(layout, seed) for layout in layouts if layout.tp > 1}
+        request = Request(layouts=self.in_turn, seed=seed)
         results = check_in(self, Subject("reference"), request)
         if failed := [r.message for r in results if r.status in ("failed", "error")]:
             raise SystemExit(f"The unmutated reference fails: {failed}")
@@ -80,7 +89,7 @@ class Recording(Session):
         return warned
 
     def _in_turn(self, mutant):
-        runners = {layout: _runner(layout) for layout in self.with_tp}
+        runners = {layout: _runner(layout) for layout in self.in_turn}
         judged = Counter()
         for case, lines, digest in self.cases:
             runner, wanted = runners[case.layout], judged[case.layout] < MOST_JUDGED
@@ -89,11 +98,8 @@ class Recording(Session):
                 yield Trials(runner, rules_for(runner.spec), frozenset()).of(case)
 
     def _on_ranks(self):
-        for plain, layout in self.with_tp.items():
-            if layout.tp > 1:
-                cases = [replace(c, layout=layout) for c, _, _ in self.cases if c.layout == plain]
-                yield from _judged_on_ranks(layout, cases[:2])
-                yield from _judged_on_ranks(layout, cases[2:MOST_ON_RANKS])
+        for layout, cases in self.with_tp.items():
+            yield from _judged_on_ranks(layout, cases)
 
 
 def _judged_on_ranks(layout, cases):

@@ -17,6 +17,7 @@ TARGET = BuiltIn(
     layouts=(
         Layout(),
         Layout(sp=2),
+        Layout(tp=2),
         Layout(pp=2, cp=3),
         Layout(tp=2, pp=3),
         Layout(dp=2, cp=2, sp=2),

@@ -14,7 +14,6 @@ from seqcheck.targets import device
 from seqcheck.targets.driver import versions, watching
 from seqcheck.targets.reference import weighing
 from seqcheck.targets.whole_batches import (
-    cut_multiple,
     dealt_rows,
     megatron_style,
     repeating,
@@ -28,7 +27,9 @@ KEYS = ("labels", "megatron", "loss_mask", "labels_and_mask", "transformers")
 class Distribution:
     def __init__(self, layout: Layout) -> None:
         self.tp_group: Any = None
-        cuts = ("zigzag", "per_document", "contiguous") if layout.cp > 1 else ("contiguous",)
+        cuts = (
+            ("zigzag", "per_document", "contiguous") if layout.cp > 1 else ("contiguous", "zigzag")
+        )
         sizes = [n for n in range(1, layout.dp * layout.cp + 1) if layout.dp * layout.cp % n == 0]
         padded: dict[str, Any] = {"packed": (False,), "cut": ("zigzag", "contiguous")}
         self.spec = Spec(
@@ -38,7 +39,7 @@ class Distribution:
                 # On a last stage, Megatron's labels are known for shifted only by their mask.
                 Option("keys", (*KEYS, "tokens") if layout.pp == 1 else KEYS),
                 Option("mask", (None, "dense", "left_padded"), needs=padded),
-                Option("positions", ("given", "absent", "one_row")),
+                Option("positions", ("given", "absent", "one_row", "from_two")),
                 Option("local_cp_size", (None, *sizes) if layout.cp > 1 else (None,)),
                 Option("virtual_stages", (1, 2) if layout.pp > 1 else (1,)),
                 Option("mtp_stage", (None, *range(1, layout.pp))),
@@ -66,13 +67,17 @@ class Distribution:
             frozenset(name for name, at in ends.items() if at == stage) for stage in stages
         )
         seen = Observation(
-            policy=repeating(Policy(), replicas),
+            policy=repeating(
+                Policy(first_position=2 * (values["positions"] == "from_two")), replicas
+            ),
             sharding=Sharding(cut=values["cut"], group=replica, roles=roles),
         )
         with watching(seen):
             whole = None
             if here.tp == 0:
-                multiple = cut_multiple(Layout(cp=sharers, sp=layout.sp))
+                # The least that the cut needs, so that one which asks for more is refused.
+                halves = sharers > 1 and values["cut"] != "contiguous"
+                multiple = (1 + halves) * sharers * layout.sp
                 multiple *= 1 if values["activations_axis"] is None else layout.tp
                 whole = _load(dealt_rows(case, replica, replicas), multiple, values)
                 seen.collated.append(Snapshot.of(whole))
@@ -97,8 +102,11 @@ class Distribution:
             groups = [layout.group(first, "tp") for first in range(0, layout.world_size, layout.tp)]
             self.tp_group, _ = dist.new_subgroups_by_enumeration(groups)
         place = {} if str(device.current()) == "cpu" else {"device": device.current()}
-        fields = reference.broadcast_batch(batch, self.tp_group, **place)
-        return {k: v if isinstance(v, int) else v.cpu() for k, v in fields.items()}
+        # Megatron's batches hold None for what a stage lacks.
+        fields = reference.broadcast_batch(
+            None if batch is None else batch | {"other": None}, self.tp_group, **place
+        )
+        return {k: v if isinstance(v, int) else v.cpu() for k, v in fields.items() if v is not None}
 
 
 def _replica(layout: Layout, rank: int, sharers: int) -> int:
@@ -118,6 +126,8 @@ def _load(rows: list[Row], multiple: int, values: dict[str, Any]) -> Batch:
     batch = batch if left else _with_keys(batch, values["keys"])
     if values["positions"] == "absent":
         del batch["position_ids"]
+    elif values["positions"] == "from_two":
+        batch["position_ids"] += 2
     elif values["positions"] == "one_row" and not (packed or left):
         batch["position_ids"] = np.arange(width)[None]
     if values["mask"] == "dense" and width <= 4096:
