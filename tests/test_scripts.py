@@ -135,7 +135,7 @@ FIXED = [
     ("deepspeed.ulysses", "epoch-complete", "deepspeed==0.17.4", "0.17.5",
      "sp=2", ROWS, {"epochs": 2}),
     ("megatron.dataset", "pad-id-irrelevant", "megatron-core==0.15.3", "0.16.0",
-     "dp=1", ROWS, {"pad_token_id": "eos"}),
+     "dp=1", (Example(completion=2),), {"pad_token_id": "eos"}),
     ("accelerate.parallel", "no-crash", "accelerate==1.12.0", "1.13.0", "cp=2", ROWS, {}),
     ("megatron.batch", "replicas-agree", "megatron-core==0.17.1", None,
      "tp=2,pp=2", ROWS, {"mode": "sft"}),
