@@ -18,7 +18,7 @@ from seqcheck.policy import Policy
 from seqcheck.trace.rows import token_rows
 from seqcheck.trace.source import Source
 
-__all__ = ["cases", "layouts", "preference_rows", "sft_rows"]
+__all__ = ["layouts", "preference_rows", "sft_rows"]
 
 _Rows = list[dict[str, list[int]]]
 

@@ -46,8 +46,7 @@ class Batch:
 
     @cached_property
     def predicts(self) -> Array:
-        predicts = self.fields.predicts
-        return np.full(self.tokens.size, IGNORE) if predicts is None else predicts.ravel()
+        return self.fields.targets.ravel()
 
     @cached_property
     def live(self) -> Array:

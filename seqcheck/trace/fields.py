@@ -61,6 +61,11 @@ class Fields:
     shapes: dict[str, tuple[int, ...]] = field(default_factory=dict)
     problems: list[str] = field(default_factory=list)
 
+    @property
+    def targets(self) -> Array:
+        """`predicts`, or IGNORE throughout where the batch names no targets."""
+        return np.full(self.tokens.shape, IGNORE) if self.predicts is None else self.predicts
+
 
 def read(snapshot: Snapshot, policy: Policy) -> list[Fields]:
     """The grids in a batch: one, or one for each side where pairs come under separate keys."""

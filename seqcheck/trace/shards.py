@@ -11,7 +11,6 @@ from seqcheck.observation import Array, Observation, Snapshot
 from seqcheck.policy import Policy
 from seqcheck.trace.batch import Batch
 from seqcheck.trace.fields import LOSS_MASK_KEYS, TOKEN_KEYS, Fields, Misaligned, read
-from seqcheck.trace.vocabulary import IGNORE
 
 TARGET_KEYS = ("labels", "shift_labels", *LOSS_MASK_KEYS)
 
@@ -25,8 +24,7 @@ class Shard:
 
     @property
     def predicts(self) -> Array:
-        predicts = self.fields.predicts
-        return np.full(self.fields.tokens.shape, IGNORE) if predicts is None else predicts
+        return self.fields.targets
 
     @property
     def positions(self) -> Array:
