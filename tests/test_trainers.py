@@ -101,6 +101,13 @@ def test_the_loaders_pass_with_their_defaults(session, target, layout, rule):
     assert found == {} and rule in applied
 
 
+def test_padding_a_flat_batch_for_a_cut_raises_no_alarm_when_the_pad_is_eos(session):
+    lone = (Example(completion=1), Example(completion=2))
+    settings = {"collator": "flattening", "pad_token_id": "eos"}
+    found, applied = on_ranks(session, "transformers.trainer", "cp=2", examples=lone, **settings)
+    assert found == {} and "documents-isolated" in applied
+
+
 def test_a_leak_is_told_from_rounding_in_bf16():
     assert on_the_trainer(collator="flattening", bf16=True)[0] == {}
     found, _ = on_the_trainer(collator="flattening", all_ones_mask=True, bf16=True)

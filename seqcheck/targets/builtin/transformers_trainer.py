@@ -11,7 +11,7 @@ from seqcheck.targets.driver import BuiltIn, Job, at_least
 from seqcheck.targets.hf.engines import Engine, cut_multiple, pad_multiple_for
 from seqcheck.trace.rows import Row, token_rows
 from seqcheck.trace.source import Source
-from seqcheck.trace.vocabulary import EOS, IGNORE
+from seqcheck.trace.vocabulary import EOS, IGNORE, PAD
 
 FLAT = ("flattening",)
 RESUMES = Option("resume_from_checkpoint", (False, False, True), needs={"streaming": (False,)})
@@ -35,7 +35,8 @@ class Trainer:
             flag("use_cache"),
             flag("first_label_live"),
             Option("model_takes_loss_kwargs", (True, False))
-            if at_least("transformers", "4.46.0")
+            # A cut hands the model `shift_labels`, so it needs one that takes loss arguments.
+            if at_least("transformers", "4.46.0") and cut_multiple(job.layout) == 1
             else None,
             multiple if cut_multiple(job.layout) == 1 else pad_multiple_for(job.layout),
         )
@@ -74,7 +75,7 @@ class Trainer:
                     parts.tokenizer, pad_to_multiple_of=values["pad_to_multiple_of"]
                 )
             if cut_multiple(case.layout) > 1:
-                collator = _ready_to_cut(collator, values["pad_to_multiple_of"], parts.tokenizer)
+                collator = _ready_to_cut(collator, values["pad_to_multiple_of"])
             if not counts_tokens:
                 _refuse_loss_kwargs(parts.model)
             parts.model.config.use_cache = values["use_cache"]
@@ -96,7 +97,7 @@ class Trainer:
         return seen
 
 
-def _ready_to_cut(collator: Any, multiple: int, tokenizer: Any) -> Any:
+def _ready_to_cut(collator: Any, multiple: int) -> Any:
     """A cut is documented to need positions and a width that it divides. Each of these collators
     gives only one of the two."""
     import torch
@@ -107,7 +108,7 @@ def _ready_to_cut(collator: Any, multiple: int, tokenizer: Any) -> Any:
         batch.setdefault("position_ids", torch.arange(width).repeat(count, 1))
         more = torch.arange(1, 1 + -width % multiple).repeat(count, 1)
         filler = {
-            "input_ids": torch.full_like(more, tokenizer.pad_token_id),
+            "input_ids": torch.full_like(more, PAD),
             "labels": torch.full_like(more, IGNORE),
             "position_ids": batch["position_ids"][:, -1:] + more,
         }
