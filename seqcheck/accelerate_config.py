@@ -40,6 +40,10 @@ def read(path: storage.PathLike) -> AccelerateConfig:
         _refuse_misspelt(entries, _KEYS)
         deepspeed = _deepspeed(entries, path)
         engine, layout = _engine(entries, deepspeed), _layout(entries)
+        if str(entries["distributed_type"] or "NO").upper() == "NO" and layout.world_size > 1:
+            raise CannotCheck(
+                f"distributed_type NO starts one process, and num_processes is {layout.world_size}."
+            )
         return AccelerateConfig(
             path=path, layout=layout, engine=engine, entries=entries, deepspeed=deepspeed
         )
@@ -83,7 +87,9 @@ def _layout(entries: dict[str, Any]) -> Layout:
     if entries.get("num_processes") == -1:  # left for the command line to give
         entries = {}
     ranks = _number(entries, "num_processes", replicate * shard * tp * cp * sp)
-    if ranks % (tp * cp * sp) or replicate * shard not in (1, ranks // (tp * cp * sp)):
+    # Accelerate works the DP size out by itself only under Ulysses, or with no other axis.
+    implied = replicate * shard == 1 and (sp > 1 or tp * cp == 1)
+    if ranks % (tp * cp * sp) or not (implied or replicate * shard * tp * cp * sp == ranks):
         raise CannotCheck(
             f"num_processes is {ranks}, and the sizes of parallelism_config multiply to "
             f"{replicate * shard * tp * cp * sp}."

@@ -6,6 +6,7 @@ import os
 import tomllib
 from collections.abc import Callable
 from dataclasses import fields, is_dataclass
+from difflib import get_close_matches
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -17,6 +18,7 @@ PathLike = str | os.PathLike[str]
 SCHEMA = 1
 LONGEST_YAML = 200_000
 STRICT = {"extra": "forbid"}
+_MEMBERS = ("str", "int", "float", "bool")
 
 
 def read_json(path: PathLike, what: str) -> dict[str, Any]:
@@ -84,16 +86,30 @@ def validate(kind: type[T], data: Any, where: str) -> T:
     # Imported here, so that a check that reads no file does not wait for pydantic.
     from pydantic import TypeAdapter, ValidationError
 
+    adapter = TypeAdapter(kind)
     try:
-        return TypeAdapter(kind).validate_python(data)
+        return adapter.validate_python(data)
     except ValidationError as error:
-        problems = []
-        for problem in error.errors()[:3]:
-            place = ".".join(str(part) for part in problem["loc"])
-            extra = problem["type"] in ("unexpected_keyword_argument", "extra_forbidden")
-            text = "unknown key" if extra else problem["msg"].removeprefix("Value error, ")
-            problems.append(f"{place}: {text}" if place else text)
-        raise CannotCheck(f"{where} is not valid. {'; '.join(problems)}.") from None
+        # A value that fits no member of a union is one problem, whatever each member says.
+        problems = {}
+        for problem in error.errors():
+            parts = [str(part) for part in problem["loc"]]
+            place = ".".join(p for p in parts if p not in _MEMBERS and "[" not in p)
+            problems[place] = _worded(problem, adapter)
+        said = [f"{place}: {text}" if place else text for place, text in problems.items()]
+        raise CannotCheck(f"{where} is not valid. {'; '.join(said[:3])}.") from None
+
+
+def _worded(problem: Any, adapter: Any) -> str:
+    if problem["type"] in ("unexpected_keyword_argument", "extra_forbidden"):
+        schema = adapter.json_schema()
+        tables = (schema, *schema.get("$defs", {}).values())
+        keys = [key for table in tables for key in table.get("properties", ())]
+        near = get_close_matches(str(problem["loc"][-1]), keys, n=1)
+        return "unknown key" + "".join(f" (did you mean {key!r}?)" for key in near)
+    if problem["type"] == "tuple_type":
+        return "must be a list" + " of tables" * isinstance(problem["input"], dict)
+    return str(problem["msg"]).removeprefix("Value error, ")
 
 
 def plain(value: Any) -> Any:

@@ -157,3 +157,13 @@ def test_a_leak_is_reported_exactly_when_the_model_leaks(attention, cache, mask,
 def test_what_is_no_batch_is_refused(batch, says):
     with pytest.raises(seqcheck.CannotCheck, match=says):
         seqcheck.check_batch(batch)
+
+
+def test_the_ignore_index_is_no_token_and_a_mask_does_not_excuse_a_run_of_trained_pads():
+    def failures(ids):
+        batch = {"input_ids": [ids], "labels": [ids], "attention_mask": [[1] * len(ids)]}
+        return {r.rule for r in seqcheck.check_batch(batch, pad_token_id=0).failures}
+
+    assert failures([5, 6, 0, 7, 0]) == set()
+    assert failures([5, 6, 0, 0, 0]) == {"padding-unsupervised"}
+    assert failures([5, 6, -100]) == {"fields-aligned"}

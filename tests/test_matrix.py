@@ -45,8 +45,24 @@ def test_cells_are_held_to_their_expectations(cli, cells, code, says):
     assert {result["cell"] for result in results} == {f"c{i}" for i in range(len(cells))}
 
 
+def test_a_finding_is_known_only_under_the_settings_that_it_was_accepted_in(cli):
+    Path("mine.py").write_text(
+        "def collate(rows, kept=None):\n"
+        "    from seqcheck.reference import collate_sft\n"
+        "    return collate_sft(rows[:kept])"
+    )
+    cell = 'target = "mine.py:collate"\nmax_examples = 10\n'
+    assert (
+        "In cell c0, with kept=1." in cli("matrix", write(cell + "each = [{ kept = [1] }]")).output
+    )
+    cli("accept", "seqcheck-results/report.json", "--known=known.json", "--reason=meant")
+    check = ("check", "mine.py:collate", "--known=known.json", "--max-examples=20")
+    assert [cli(*check, f"--set=kept={kept}").exit_code for kept in (1, 2)] == [0, 1]
+    assert "KNOWN" not in cli(*check).output
+
+
 def test_listing_starts_nothing_and_brings_what_a_cell_replays(cli):
-    done = cli("matrix", ROOT / "matrix/single-process.toml", "--list", "--only", "dpo-*-fixed")
+    done = cli("matrix", ROOT / "matrix/single-process.toml", "--list", "--only", "dpo-a*-fixed")
     assert [line.split()[0] for line in done.output.splitlines()] == [
         "CELL",
         "dpo-allocation",
@@ -65,6 +81,10 @@ def test_listing_starts_nothing_and_brings_what_a_cell_replays(cli):
         ('target = "reference"\nlayout = { tp = [] }', "tp has no values"),
         ("target = reference", "not valid TOML"),
         ("", "either a target"),
+        ('target = "reference"\nmax_example = 2', "did you mean 'max_examples'?"),
+        ('target = "reference"\npins = "six==1.16.0"', "cell.0.pins: must be a list."),
+        ('target = "reference"\nlayout = { dp = 2 }\nexclude = [{ dp = "2" }]', "matches none"),
+        ('target = "nowhere.py:collate"', "There is no file nowhere.py"),
         ('target = "reference"\nexclude = [{ tq = 2 }]', "Unknown axis to exclude by 'tq'"),
         ('target = "reference"\nfinds = [{ rule = "pure", on = "<1" }]', "Bad on="),
         ('target = "trl.sft"\naccelerate = "none.yaml"', "Cannot read the Accelerate config"),

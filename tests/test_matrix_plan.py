@@ -120,3 +120,19 @@ def test_what_was_built_ahead_runs_with_no_network(cli, monkeypatch):
     monkeypatch.setenv("UV_NO_CACHE", "1")
     done = cli("matrix", "m.toml")
     assert (done.exit_code, "six==" in done.output) == (0, True), done.output
+
+
+@pytest.mark.parametrize(
+    ("entries", "says"),
+    [
+        ("distributed_type: 'NO'", "starts one process"),
+        (
+            "distributed_type: FSDP\nparallelism_config: {parallelism_config_cp_size: 2}",
+            "multiply to 2",
+        ),
+    ],
+)
+def test_an_accelerate_config_that_would_not_start_its_ranks_is_refused(cli, entries, says):
+    Path("a.yaml").write_text(f"num_processes: 8\n{entries}")
+    with pytest.raises(CannotCheck, match=says):
+        planned('target = "trl.sft"\naccelerate = "a.yaml"')

@@ -181,6 +181,7 @@ def _replay_known(search: Search, job: Job, known: Iterable[Known], base: Result
             not entry.is_about(job.target)
             or entry.layout != job.layout
             or search.spec.lacks(witness)
+            or _under_other_settings(search, entry, witness)
         ):
             continue
         trial = search.trials.of(witness)
@@ -206,3 +207,14 @@ def _replay_known(search: Search, job: Job, known: Iterable[Known], base: Result
                 )
             )
     return stale
+
+
+def _under_other_settings(search: Search, entry: Known, witness: Case) -> bool:
+    """A finding is accepted for its trigger, and for the settings that no search varies."""
+    values = search.spec.values(witness)
+    return any(
+        values[option.name] != search.fixed.get(option.name, option.default)
+        for option in search.spec.options
+        if len(option.choices) == 1
+        or (option.name in search.fixed and option.name in entry.trigger and not option.size)
+    )

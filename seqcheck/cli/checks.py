@@ -223,5 +223,9 @@ def accept(report: Path, known_path: Path, reason: str, rules: Sequence[str]) ->
     results = [result for result in everything if not rules or result.rule in rules]
     if not reason.strip() and any(result.is_finding and not result.known for result in results):
         raise CannotCheck("Say why these findings are acceptable: --reason TEXT.")
+    if any(result.rows for result in results):
+        raise CannotCheck(
+            f"{report} is about a dataset's records, which no known finding can hold."
+        )
     added, removed = known.accept(known_path, results, reason)
     click.echo(f"{known_path}: {added} added, {removed} stale removed.")

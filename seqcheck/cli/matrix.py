@@ -27,7 +27,12 @@ _COUNT = click.IntRange(1)
 @click.argument("file", type=Path, default=definition.DEFAULT)
 @click.option("--list", "only_list", is_flag=True, help="Show the plan, and start nothing.")
 @click.option("--build", is_flag=True, help="Install the pinned releases, and start nothing.")
-@click.option("--only", metavar="PATTERN", help="Run the cells whose names contain or match this.")
+@click.option(
+    "--only",
+    multiple=True,
+    metavar="PATTERN",
+    help="Run the cells whose names contain or match this.",
+)
 @click.option("--shard", "part", metavar="I/N", help="Run part I of N, as one of N CI jobs.")
 @click.option("--resume", is_flag=True, help="Keep the cells that an earlier run finished.")
 @click.option(
@@ -49,7 +54,7 @@ def matrix(
     file: Path,
     only_list: bool,
     build: bool,
-    only: str | None,
+    only: Sequence[str],
     part: str | None,
     resume: bool,
     out: Path,
@@ -76,7 +81,7 @@ def matrix(
         defined = [replace(cell, seed=seed) for cell in defined]
     # Environments are built where there is a network, which may be where there is no GPU.
     site = Site() if build else Site.here(device, cluster)
-    cells = plan(defined, site, only)
+    cells = plan(defined, site, *only)
     cells = shard(cells, part) if part else cells
     if only_list or build:
         _list(cells)

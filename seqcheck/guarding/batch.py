@@ -32,8 +32,10 @@ def check_batch(
             f"check_batch takes a mapping with input_ids, not a {type(batch).__name__}."
         )
     if not any(str(key).endswith(TOKEN_KEYS) for key in batch):
-        keys = ", ".join(map(str, batch)) or "nothing"
-        raise CannotCheck(f"The batch has no input_ids or tokens, only {keys}.")
+        keys = f", only {', '.join(map(str, batch))}" * bool(batch)
+        raise CannotCheck(f"The batch has no input_ids or tokens{keys}.")
+    if not isinstance(policy, Policy | None):
+        raise CannotCheck(f"policy must be a seqcheck.Policy, not a {type(policy).__name__}.")
     setting = Setting(
         policy=policy or Policy(),
         sharded=sharded,

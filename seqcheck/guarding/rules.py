@@ -38,6 +38,10 @@ def fields_aligned(grid: Grid) -> Iterator[Violation]:
     for cell in _first(grid.live & (grid.predicts < 0)):
         message = f"The target of {grid.place(cell)} is negative, and only {IGNORE} is ignored."
         yield Violation("ignore index", message)
+    # Other negative ids are how some models mark the place of an image.
+    for cell in _first(grid.tokens == IGNORE):
+        message = f"The token at {grid.place(cell)} is {IGNORE}, which belongs in labels alone."
+        yield Violation("ignore index as a token", message)
 
 
 @_check("length-bounded", lambda grid: grid.policy.limit is not None and not grid.sharded)
@@ -138,10 +142,11 @@ def padding_unsupervised(grid: Grid) -> Iterator[Violation]:
         for cell in _first(grid.live & ~grid.real):
             message = f"The padding at {grid.place(cell)} is trained to predict a token."
             yield Violation("padding predicts", message)
-    elif (pad := grid.setting.pad_token_id) is not None and grid.width > 2:
-        # Once may be an end token that doubles as the pad id.
-        ends = grid.predicts.reshape(grid.rows, -1)[:, -3:]
-        for row in _first((ends == pad).sum(axis=1) >= 2):
+    if (pad := grid.setting.pad_token_id) is not None and grid.width > 2:
+        # Once may be an end token that doubles as the pad id. A mask's word is taken up to twice.
+        last, least = (3, 2) if grid.fields.mask is None else (4, 3)
+        ends = grid.predicts.reshape(grid.rows, -1)[:, -last:]
+        for row in _first((ends == pad).sum(axis=1) >= least):
             message = f"Row {row} ends in several pad tokens that are targets."
             yield Violation("padding is a target", message)
 

@@ -85,7 +85,12 @@ def _held_to(cell: Cell, results: list[Result]) -> list[Result]:
             held.append(note(cell, "failed", message, expected.rule))
     for rule in cell.passes:
         if not any(r.rule == rule and r.status in ("passed", "failed") for r in results):
-            message = "The matrix expects this rule to pass, and it did not."
+            how = (
+                "only warned"
+                if any(r.rule == rule and r.is_finding for r in results)
+                else "never applied"
+            )
+            message = f"The matrix expects this rule to pass, and it {how}."
             held.append(note(cell, "failed", message, rule))
     refusals = [r.message for r in results if r.status == "skipped"]
     if cell.refuses is not None and not any(cell.refuses in message for message in refusals):

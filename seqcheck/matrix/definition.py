@@ -9,7 +9,7 @@ from typing import ClassVar, Literal, TypeVar
 
 from packaging.requirements import InvalidRequirement, Requirement
 
-from seqcheck import accelerate_config, storage
+from seqcheck import accelerate_config, known, storage
 from seqcheck.case import Layout, Value
 from seqcheck.environments.pins import parse_pins
 from seqcheck.errors import CannotCheck, unknown
@@ -66,7 +66,7 @@ class Cell:
     settings: dict[str, Value] = field(default_factory=dict)
     each: tuple[dict[str, list[Value]], ...] = ()
     """Tables of options and their values. Every combination within each table is checked."""
-    layout: str | dict[str, list[int]] | None = None
+    layout: str | dict[str, int | list[int]] | None = None
     """One layout, or the sizes of each axis, of which every combination is checked."""
     accelerate: str | None = None
     """A config for `accelerate launch`, which also gives the layout and the engine."""
@@ -89,7 +89,8 @@ class Cell:
     @property
     def layouts(self) -> list[Layout]:
         if isinstance(self.layout, dict):
-            return [Layout.parse(spell(sizes)) for sizes in combinations(self.layout)]
+            axes = {axis: [n] if isinstance(n, int) else n for axis, n in self.layout.items()}
+            return [Layout.parse(spell(sizes)) for sizes in combinations(axes)]
         return [Layout.parse(self.layout)] if self.layout else []
 
     @property
@@ -155,6 +156,8 @@ def _checked(cell: Cell, earlier: dict[str, Cell], folder: Path) -> Cell:
             raise CannotCheck(f"Bad on={expected.on!r}. Write it as accelerate<1.10.") from None
     _check_exclusions(cell)
     cell = replace(cell, pins=parse_pins(cell.pins), known=cell.known and str(folder / cell.known))
+    if cell.known:
+        known.load(cell.known)
     if cell.replays is not None:
         if cell.replays not in earlier:
             raise unknown("earlier cell", cell.replays, earlier)
@@ -163,12 +166,13 @@ def _checked(cell: Cell, earlier: dict[str, Cell], folder: Path) -> Cell:
             raise CannotCheck(
                 "A cell with `versions` is several cells, and it can replay only one."
             )
-        if not source.finds or any(
-            (cell.layout, cell.settings, cell.each, cell.kind, cell.accelerate)
-        ):
+        if not source.finds:
             raise CannotCheck(
-                "It takes its layout, kind and settings from a cell that has `finds`."
+                f"It replays {source.name}, which expects no finding. Give that `finds`."
             )
+        for key in ("layout", "settings", "each", "kind", "accelerate"):
+            if getattr(cell, key):
+                raise CannotCheck(f"Remove `{key}`: a replay takes it from {source.name}.")
         return replace(
             cell,
             target=source.target,
@@ -183,7 +187,9 @@ def _checked(cell: Cell, earlier: dict[str, Cell], folder: Path) -> Cell:
     if built_in := catalogue.built_in(cell.target):
         for layout in layouts:
             catalogue.check_layout(built_in, layout)
-    elif is_file(cell.target.rpartition(":")[0]):
+    elif is_file(place := cell.target.rpartition(":")[0]):
+        if not (folder / place).is_file():
+            raise CannotCheck(f"There is no file {folder / place}.")
         return replace(cell, target=os.path.relpath(folder / cell.target))
     return cell
 
@@ -196,6 +202,10 @@ def _check_exclusions(cell: Cell) -> None:
             raise unknown("axis to exclude by", name, names)
         if not exclusion.keys() - {"reason"}:
             raise CannotCheck("An exclusion names no axis.")
+        wanted = {k: v for k, v in exclusion.items() if k not in ("reason", *cell.versions)}
+        runs = (vars(lay) | point for lay in cell.layouts or [Layout()] for point in cell.points)
+        if not any(wanted.items() <= run.items() for run in runs):
+            raise CannotCheck(f"The exclusion {wanted} matches none of its layouts and options.")
 
 
 def _through_accelerate(cell: Cell, folder: Path) -> Cell:
@@ -206,8 +216,7 @@ def _through_accelerate(cell: Cell, folder: Path) -> Cell:
     config = accelerate_config.read(folder / cell.accelerate)
     launcher = cell.launcher or "accelerate"
     on_cpu = config.entries.get("use_cpu") or config.entries["distributed_type"] == "MULTI_CPU"
-    alone = on_cpu or str(config.entries["distributed_type"] or "NO").upper() == "NO"
-    if launcher == "accelerate" and alone and config.layout.world_size > 1:
+    if launcher == "accelerate" and on_cpu and config.layout.world_size > 1:
         raise CannotCheck(
             f"With {config.path}, `accelerate launch` starts one process, and not "
             f'{config.layout.world_size}. To take only its layout, add launcher = "torchrun".'

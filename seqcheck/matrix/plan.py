@@ -65,13 +65,13 @@ class Planned:
         return sorted({subject.libraries(lay, settings | p) for lay in layouts for p in points})
 
 
-def plan(cells: Sequence[Cell], site: Site, pattern: str | None = None) -> list[Planned]:
-    """The cells whose names contain or match the pattern, with the cells that those replay."""
+def plan(cells: Sequence[Cell], site: Site, *patterns: str) -> list[Planned]:
+    """The cells whose names contain or match a pattern, with the cells that those replay."""
 
     def matches(name: str) -> bool:
-        return pattern is None or pattern in name or fnmatchcase(name, pattern)
+        return not patterns or any(p in name or fnmatchcase(name, p) for p in patterns)
 
-    by_release = any(character in "[=0123456789" for character in pattern or "")
+    by_release = any(character in "[=0123456789" for character in "".join(patterns))
     chosen: list[Planned] = []
     for cell in reversed(cells):
         replayed = any(planned.cell.replays == cell.name for planned in chosen)
@@ -80,7 +80,9 @@ def plan(cells: Sequence[Cell], site: Site, pattern: str | None = None) -> list[
             chosen[:0] = [p for p in found if replayed or matches(cell.name) or matches(p.name)]
     if not chosen:
         names = ", ".join(cell.name for cell in cells)
-        raise CannotCheck(f"No cell matches {pattern!r}. The cells are: {names}.")
+        raise CannotCheck(
+            f"No cell matches {' or '.join(map(repr, patterns))}. The cells are: {names}."
+        )
     by_name: dict[str, Planned] = {}
     for planned in chosen:
         source = by_name.get(planned.cell.replays or "")

@@ -128,7 +128,7 @@ def _listed(record: Mapping[str, Any]) -> str:
 def _guess(wanted: Iterable[str], record: Mapping[str, Any]) -> str:
     missing = sorted(set(wanted) - {key for key, value in record.items() if value is not None})
     for key, value in record.items():
-        near = get_close_matches(key[:40].lower().strip(), missing, n=1, cutoff=0.7)
+        near = get_close_matches(key[:40].lower().strip(), missing, n=1, cutoff=0.75)
         if near and value is not None:
             return f" Should {key!r:.40} be {near[0]!r}?"
     return ""

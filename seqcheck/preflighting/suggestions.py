@@ -53,6 +53,9 @@ class Adviser:
         if self.first.census is None:
             if data_pass.run(self.plan, self.progress, records=records).census:
                 return None  # These records would pass with any change, or with none.
+            others = [record for record in records if record not in named]
+            if named and others and data_pass.run(self.plan, self.progress, records=others).census:
+                return None  # The named records are at fault, and not the config.
             # A refusal names no trigger, so each plainer setting is tried by itself.
             starts = [{name: value} for name, value in _PLAINEST.items()]
         for changes in filter(None, starts):

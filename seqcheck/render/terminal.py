@@ -79,7 +79,7 @@ def show_tallies(results: Sequence[Result]) -> None:
     for name, group in by_subject.items():
         cases = max(result.cases for result in group)
         click.echo(f"{name}: {tally(group)}" + (f", in {cases} cases" if cases > 1 else ""))
-        if unapplied := [result.rule for result in group if result.status == "inconclusive"]:
+        if unapplied := dict.fromkeys(r.rule for r in group if r.status == "inconclusive"):
             click.echo(f"  never applied: {visible(', '.join(unapplied))}")
         for stand_in in group[0].stand_ins:
             click.echo(f"  stand-in: {visible(stand_in)}")

@@ -62,14 +62,25 @@ def explain(
         lines.append(f"Smallest input: {describe(result.witness)}{fewer}.")
     if result.rows:
         lines.append(f"Records: {records(result.rows)}.")
-    for other in also:
-        place = f" on {other.layout}" if other.layout != result.layout else ""
-        lines.append(
-            f"Also{place}" + (f" when {spell(other.trigger)}" if other.trigger else "") + "."
-        )
+    if result.cell:
+        lines.append(f"In cell {result.cell}{_with(result)}.")
+    lines += dict.fromkeys(
+        "Also"
+        + f" on {other.layout}" * (other.layout != result.layout)
+        + f" when {spell(other.trigger)}" * bool(other.trigger)
+        + _with(other) * (other.settings != result.settings)
+        + "."
+        for other in also
+        if (other.layout, other.trigger, other.settings)
+        != (result.layout, result.trigger, result.settings)
+    )
     if result.reason:
         lines.append(f"Accepted because: {result.reason}")
     return clean("\n".join(lines))
+
+
+def _with(result: Result) -> str:
+    return f", with {spell(result.settings)}" * bool(result.settings)
 
 
 def records(rows: Sequence[int], most: int = 20) -> str:

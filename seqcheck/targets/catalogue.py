@@ -52,7 +52,9 @@ def check_layout(target: BuiltIn, layout: Layout) -> None:
     for axis, size in vars(layout).items():
         if size > 1 and axis not in target.axes:
             axes = f"only {', '.join(target.axes)}" if target.axes else "none, and runs on one rank"
-            raise CannotCheck(f"{target.name} has no {axis} axis: it has {axes}. Change --layout.")
+            raise CannotCheck(
+                f"{target.name} has no {axis} axis: it has {axes}. Change the layout."
+            )
 
 
 def load(job: Job) -> Driver:

@@ -116,7 +116,7 @@ def user_driver(code: Any, job: Job) -> Driver:
     if job.layout.world_size > 1:
         raise CannotCheck(
             f"A collator runs on one rank, not on {job.layout}. "
-            "Leave out --layout, or say what the code is: --kind sharder."
+            "Give it no layout, or say that its kind is sharder."
         )
     return CollatorDriver(target, job)
 
@@ -126,7 +126,7 @@ def _trainer_driver(trainer: Any, job: Job) -> Driver:
     from seqcheck.targets.builtin import transformers_trainer, trl_dpo, trl_sft
 
     if job.layout.pp > 1:
-        raise CannotCheck("A trainer has no pp axis: it has dp, tp, cp and sp. Change --layout.")
+        raise CannotCheck("A trainer has no pp axis: it has dp, tp, cp and sp. Change the layout.")
     bases = {
         base.__name__ for base in getattr(trainer, "__mro__", ()) if base.__module__[:4] == "trl."
     }
