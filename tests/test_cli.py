@@ -18,12 +18,12 @@ def results(path):
     return json.loads(Path(path).read_text())["results"]
 
 
-def test_the_readme_shows_what_the_example_prints(cli, monkeypatch):
+def test_the_manual_shows_what_the_example_prints(cli, monkeypatch):
     monkeypatch.chdir(ROOT)
     done = cli("check", "examples/collators.py:padding_free")
     failure = done.output[done.output.index("FAILED") :].partition("\n\nexamples/")[0]
     assert done.exit_code == 1
-    assert failure in (ROOT / "README.md").read_text()
+    assert failure in (ROOT / "docs/checking.md").read_text()
 
 
 def test_the_report_has_the_documented_fields(cli):

@@ -14,7 +14,7 @@ def run(*words, cwd, **options):
     return subprocess.run(words, cwd=cwd, text=True, capture_output=True, timeout=300, **options)
 
 
-@pytest.mark.parametrize("source", ["wheel", "git"])
+@pytest.mark.parametrize("source", ["wheel", pytest.param("git", marks=pytest.mark.long)])
 def test_an_installed_seqcheck_checks_a_users_file(tmp_path, source):
     clone = tmp_path / "clone"
     shutil.copytree(

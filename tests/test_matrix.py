@@ -7,6 +7,7 @@ from verdicts import ROOT
 from seqcheck.matrix import definition
 
 BAD = f'target = "{ROOT}/examples/collators.py:padding_free"\nmax_examples = 20\n'
+BAD += 'settings.container = "list"\n'  # Tensor rows would have each worker import torch.
 GOOD = BAD.replace("padding_free", "Padded")
 FINDS = 'finds = [{ rule = "no-cross-document-target", when = {} }]\n'
 
@@ -35,7 +36,7 @@ def write(*cells):
         ([GOOD + 'passes = ["pairs-aligned"]'], 1, "expects this rule to pass"),
         ([BAD + FINDS, 'replays = "c0"'], 1, "c1: UNEXPECTED"),
         ([GOOD + "each = [{ max_length = [2, 3] }]"], 0, "x 2 settings"),
-        ([GOOD + "settings = { nonsense = 1 }", GOOD], 2, "c1: as expected"),
+        ([GOOD + "settings.nonsense = 1", GOOD], 2, "c1: as expected"),
     ],
 )
 def test_cells_are_held_to_their_expectations(cli, cells, code, says):

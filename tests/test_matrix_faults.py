@@ -28,6 +28,7 @@ SECRET = {"SEQCHECK_SECRET": "0123456789abcdef"}
 
 
 def cell(name, layout=None, more="", **settings):
+    settings |= {} if layout else {"container": "list"}
     given = ", ".join(
         f"{key} = {value!r}".replace("True", "true")
         for key, value in (settings | {"name": name}).items()

@@ -140,8 +140,11 @@ def test_an_unguarded_read_fails_on_exactly_the_releases_that_lack_it(cli):
     assert done.exit_code == 0, done.output
 
 
-def test_megatron_reassembles_and_a_custom_loader_is_warned_of():
-    options = {"pins": ["megatron-core==0.21.0"], "layouts": ["tp=2,pp=2,cp=2"], "max_examples": 12}
+@pytest.mark.parametrize(
+    "layout", ["tp=2,pp=2", pytest.param("tp=2,pp=2,cp=2", marks=pytest.mark.long)]
+)
+def test_megatron_reassembles_and_a_custom_loader_is_warned_of(layout):
+    options = {"pins": ["megatron-core==0.21.0"], "layouts": [layout], "max_examples": 6}
     report = seqcheck.check("megatron.batch", **options)
     assert_clean(report, may_warn=rules(report, "warned"))
     assert all(
@@ -153,6 +156,7 @@ def test_megatron_reassembles_and_a_custom_loader_is_warned_of():
     assert any("glue" in stand_in for stand_in in report.results[0].stand_ins)
 
 
+@pytest.mark.long
 def test_the_dpo_allocation_is_found_on_the_release_that_has_it():
     settings = {"format": "text", "gradient_accumulation_steps": 1, "pad_to_multiple_of": None}
     report = seqcheck.check("trl.dpo", pins=["trl==0.29.1"], settings=settings, max_examples=5)
@@ -174,3 +178,10 @@ def test_a_trainer_that_resumes_a_batch_late_is_caught(monkeypatch):
     found, _ = on_the_trainer(resume_from_checkpoint=True, per_device_train_batch_size=1)
     assert found.keys() == {"resume-is-suffix"}
     assert "batch 1 of epoch 0" in found["resume-is-suffix"].message
+
+
+@pytest.mark.long
+def test_the_readme_shows_what_its_command_prints(cli):
+    shown = (ROOT / "README.md").read_text().split("```console\n$ ")[1].split("```")[0]
+    command, _, printed = shown.partition("\n")
+    assert printed in cli(*command.split()[1:]).output

@@ -135,6 +135,8 @@ def _documents(batch: Batch, forward: Forward) -> list[Document]:
             hidden[cells],
         )
         for index, cells in enumerate(batch.documents())
+        # A lone end token that is also the pad id could be any of the batch's end tokens.
+        if not np.isin(batch.tokens[cells], batch.source.encoding.pad_ids).all()
     ]
 
 
