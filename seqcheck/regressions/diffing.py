@@ -24,7 +24,9 @@ def diff(old: Report, new: Report) -> Changes:
         for result in report.results:
             sides[scope(result)][side].append(result)
     # A job that could not run has one result, which speaks for all its rules.
-    stopped = {(scope(r)[:2], r.layout): r for r in new.results if r.status in ("error", "skipped")}
+    stopped = {
+        (scope(r)[0], r.cell, r.layout): r for r in new.results if r.status in ("error", "skipped")
+    }
     changes: list[Change] = []
     for before, after in sides.values():
         changes += _of_new_findings(before, after)
@@ -33,7 +35,7 @@ def diff(old: Report, new: Report) -> Changes:
         for passed in {r.layout: r for r in before if r.status == "passed"}.values():
             there = [r for r in after if r.layout == passed.layout or same_witness(r, passed)]
             if not any(r.status in _RAN and not _only_replayed(r, passed) for r in there):
-                why = next(iter(there), stopped.get((scope(passed)[:2], passed.layout)))
+                why = next(iter(there), stopped.get((scope(passed)[0], passed.cell, passed.layout)))
                 changes.append(Change("coverage lost", passed, _now(why)))
     errors = {r.message: r for r in new.results if r.status == "error"}
     changes += [Change("to note", error) for error in errors.values()]

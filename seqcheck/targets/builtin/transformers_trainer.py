@@ -22,7 +22,7 @@ class Trainer:
     def __init__(self, job: Job, trainer: Any = None) -> None:
         import transformers
 
-        from seqcheck.targets.hf.training import trainer_spec
+        from seqcheck.targets.hf.trainer_options import trainer_spec
 
         self.trainer = trainer or transformers.Trainer
         multiple = Option(

@@ -22,7 +22,7 @@ class Dpo:
     def __init__(self, job: Job, trainer: Any = None) -> None:
         from trl import DPOConfig, DPOTrainer
 
-        from seqcheck.targets.hf.training import field_names, trainer_spec
+        from seqcheck.targets.hf.trainer_options import field_names, trainer_spec
 
         self.trainer = trainer or DPOTrainer
         self.names = names = field_names(DPOConfig)

@@ -18,7 +18,7 @@ from seqcheck.trace.vocabulary import EOS
 
 class Kto:
     def __init__(self, job: Job) -> None:
-        from seqcheck.targets.hf.training import field_names, trainer_spec
+        from seqcheck.targets.hf.trainer_options import field_names, trainer_spec
 
         experimental = at_least("trl", "0.27.0") and not at_least("trl", "1.8.0")
         module = import_module("trl.experimental.kto" if experimental else "trl")

@@ -20,7 +20,7 @@ class Reward:
     def __init__(self, job: Job) -> None:
         from trl import RewardConfig, RewardTrainer  # noqa: F401
 
-        from seqcheck.targets.hf.training import field_names, trainer_spec
+        from seqcheck.targets.hf.trainer_options import field_names, trainer_spec
 
         self.names = field_names(RewardConfig)
         self.rewritten = at_least("trl", "0.24.0")

@@ -31,7 +31,7 @@ class Sft:
     def __init__(self, job: Job, trainer: Any = None) -> None:
         from trl import SFTConfig, SFTTrainer
 
-        from seqcheck.targets.hf.training import field_names, trainer_spec
+        from seqcheck.targets.hf.trainer_options import field_names, trainer_spec
 
         self.trainer = trainer or SFTTrainer
         self.names = names = field_names(SFTConfig)

@@ -1,7 +1,6 @@
 """Runs one case through a real trainer, for an epoch or two, and records all three stages."""
 
 import os
-import sys
 import tempfile
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, fields, replace
@@ -9,29 +8,26 @@ from typing import Any
 from unittest.mock import patch
 
 import datasets
-import torch
 import transformers
 
 from seqcheck.case import Case
-from seqcheck.errors import SetupFailed, Unsupported
 from seqcheck.observation import FULL_PRECISION, HALF_PRECISION, Observation, Snapshot
-from seqcheck.options import PAD_TOKEN_ID, Option, Spec, flag
 from seqcheck.targets import device, stand_ins
 from seqcheck.targets.calls import pad_id
-from seqcheck.targets.driver import Job, at_least, versions, watching
+from seqcheck.targets.driver import watching
 from seqcheck.targets.hf import alone, tiny
-from seqcheck.targets.hf.engines import Engine, name_attention, require
+from seqcheck.targets.hf.engines import Engine, name_attention
 from seqcheck.targets.hf.gathering import gather
+from seqcheck.targets.hf.tensor_parallel import split_over_tp
+from seqcheck.targets.hf.trainer_options import FLASH, PRECISION, is_half, needs_triton
 from seqcheck.targets.hf.watch import Watcher
 from seqcheck.trace.rows import Row
 from seqcheck.trace.source import Source
-from seqcheck.trace.vocabulary import EOS, FIRST_TRACED, word
+from seqcheck.trace.vocabulary import EOS, FIRST_TRACED
 
 Values = dict[str, Any]
 LARGEST_RECIPE = 5_000
 """Tokens. The rows of a larger case are not worth sending back."""
-FLASH = "flash_attention_2"
-_PRECISION = "ACCELERATE_MIXED_PRECISION"
 
 
 @dataclass(frozen=True)
@@ -43,84 +39,6 @@ class Parts:
     dataset: Any
     arguments: dict[str, Any]
     recipe: dict[str, Any] = field(default_factory=dict)
-
-
-def trainer_spec(
-    job: Job,
-    *own: Option | None,
-    streams: bool = True,
-    max_examples: int = 60,
-    described: tuple[str, ...] = (),
-    **details: Any,
-) -> Spec:
-    """The options of the training loop, after the target's own."""
-    _prove_set_up()
-    engine = Engine.of(job)
-    # Built now: once ZeRO-3 is configured, transformers would shard every new model.
-    for attention in ("sdpa", "eager"):
-        model_type = str(job.settings.get("model_type", "llama"))
-        tiny.model(tiny.CAUSAL, attention, tiny.heads_for(job.layout), model_type)
-    one_rank, on_cpu = not engine.is_distributed, device.on_cpu()
-    attentions = ["sdpa", "sdpa"] + ["eager"] * (job.layout.cp * job.layout.sp == 1)
-    if not on_cpu and job.layout.cp == 1 and transformers.utils.is_flash_attn_2_available():
-        attentions += [FLASH, FLASH]
-    loop = (
-        Option("per_device_train_batch_size", (2, 1, 3, 8) if one_rank else (1, 2, 3), size=True),
-        Option("gradient_accumulation_steps", (1, 2, 3), size=True),
-        Option("num_train_epochs", (1, 1, 1, 2), size=True),
-        Option("attn_implementation", tuple(attentions) if attentions[2:] else ("sdpa",)),
-        Option("streaming", (False, False, False, True) if streams and one_rank else (False,)),
-        PAD_TOKEN_ID,
-        flag("with_parallelism_config") if one_rank and at_least("accelerate", "1.10.0") else None,
-        Option("bf16", (False,) if on_cpu else (False, True), open=True),
-        Option("model_type", ("llama",), open=True, at_load=True),
-    )
-    spec = Spec(
-        options=tuple(filter(None, (*own, *loop))),
-        groups=("batch", "tokens", "model", "contract"),
-        max_examples=max_examples,
-        slow=True,
-        needs_worker=True,
-        stand_ins=(*described, *[stand_ins.NO_TRITON] * _needs_triton()),
-        versions=versions("trl", "transformers", "accelerate", "datasets", "torch"),
-        **details,
-    )
-    if job.layout.sp > 1:
-        require("Ulysses", "transformers", "5.0.0")
-    if job.layout.cp > 1 or job.layout.tp > 1:
-        require("CP or TP in a trainer", "transformers", "4.56.0")
-    if job.layout.cp > 1 and job.layout.tp > 1:
-        raise Unsupported("transformers gives a model that it splits over TP no CP axis.")
-    if job.layout.tp > 1:
-        with tempfile.TemporaryDirectory() as scratch:
-            _reloaded(tiny.model(), scratch)  # The first load compiles a thousand patterns.
-    if not one_rank:
-        spec = replace(spec, max_examples=30, longest=0, empty_rows=False)
-    if not one_rank and on_cpu and _is_half(job.settings):
-        spec = replace(spec, stand_ins=(*spec.stand_ins, stand_ins.BF16))
-    return engine.added_to(spec)
-
-
-def _needs_triton() -> bool:
-    in_use = "trl" in sys.modules and device.on_cpu()
-    return in_use and at_least("trl", "1.15.0") and not at_least("trl", "1.16.0")
-
-
-def _prove_set_up() -> None:
-    """Map a dataset and run the tiny model. After this, a crash is the trainer's."""
-    datasets.disable_progress_bars()
-    torch.set_num_threads(1)
-    words = tiny.tokenizer()
-    mapped = datasets.Dataset.from_list([{"text": f"{word(FIRST_TRACED)} {word(EOS)}"}]).map(
-        lambda row: words(row["text"])
-    )
-    ids = torch.tensor(mapped[:]["input_ids"])
-    if not tiny.model()(input_ids=ids, labels=ids).loss.isfinite():
-        raise SetupFailed("The tiny model gives no finite loss with this transformers and torch.")
-
-
-def field_names(config: Any) -> set[str]:
-    return {field.name for field in fields(config)}
 
 
 def configured(config: Any, parts: Parts, **own: Any) -> Any:
@@ -165,7 +83,7 @@ def train(
     if engine.is_distributed:
         seen.policy = replace(seen.policy, dp_tail="repeat")
         engine.prepare()
-        if device.on_cpu() and _is_half(values):
+        if device.on_cpu() and is_half(values):
             stand_ins.claim_bf16()
         name_attention(layout, values["attn_implementation"])
     source = Source(case, seen.encoding, seen.policy)
@@ -176,7 +94,7 @@ def train(
     with tempfile.TemporaryDirectory() as scratch, patch.dict(os.environ, _launched(values)):
         model = new_model(case, values, head)
         if layout.tp > 1:
-            model = _split_over_tp(model, engine, scratch)
+            model = split_over_tp(model, engine, scratch)
         parts = Parts(
             model,
             # Rows that come as ids need no word for each.
@@ -197,7 +115,7 @@ def train(
         half = trainer.accelerator.mixed_precision != "no"
         watcher = Watcher(trainer, parts.model, values["num_train_epochs"], snapshot)
         with watching(seen):
-            if collate_only or _needs_triton() or not (fits or layout.sp > 1):
+            if collate_only or needs_triton() or not (fits or layout.sp > 1):
                 for _ in trainer.get_train_dataloader():
                     pass
             else:
@@ -225,34 +143,9 @@ def _launched(values: Values) -> dict[str, str]:
     variables = {}
     if values.get("with_parallelism_config"):
         variables["ACCELERATE_USE_PARALLELISM_CONFIG"] = "true"
-    if _is_half(values) or values["attn_implementation"] == FLASH:
-        variables[_PRECISION] = "bf16"
+    if is_half(values) or values["attn_implementation"] == FLASH:
+        variables[PRECISION] = "bf16"
     return variables
-
-
-def _is_half(values: Mapping[str, Any]) -> bool:
-    """fp16 is run as bf16. Its loss scaler skips the first steps, and a case has no others."""
-    return bool(values.get("bf16")) or os.environ.get(_PRECISION, "no") != "no"
-
-
-def _split_over_tp(model: Any, engine: Engine, scratch: str) -> Any:
-    """transformers splits a model only as it loads one."""
-    layout = engine.layout
-    config = getattr(getattr(transformers, "distributed", None), "DistributedConfig", None)
-    split: dict[str, Any] = {"tp_plan": "auto", "tp_size": layout.tp}
-    if config and "fsdp_size" in field_names(config):
-        split = {"distributed_config": config(tp_size=layout.tp, fsdp_size=layout.dp)}
-    elif layout.world_size > layout.tp:
-        raise Unsupported("seqcheck runs TP beside DP only where DistributedConfig has fsdp_size.")
-    return _reloaded(model, scratch, **split)
-
-
-def _reloaded(model: Any, scratch: str, **how: Any) -> Any:
-    # `save_pretrained` would write the weights on the first rank alone.
-    model.config.save_pretrained(scratch)
-    torch.save(model.state_dict(), f"{scratch}/pytorch_model.bin")
-    attention = model.config._attn_implementation
-    return type(model).from_pretrained(scratch, attn_implementation=attention, **how)
 
 
 def _is_empty(dataset: Any) -> bool:
@@ -281,7 +174,7 @@ def loop_arguments(values: Mapping[str, Any], scratch: str, engine: Engine) -> d
         "disable_tqdm": True,
         "gradient_checkpointing": False,
         "dataloader_pin_memory": False,
-        "bf16": os.environ.get(_PRECISION) == "bf16",
+        "bf16": os.environ.get(PRECISION) == "bf16",
         # With use_cpu, each of several ranks would silently train alone.
         **(
             {"ddp_backend": device.backend(), "average_tokens_across_devices": True}
