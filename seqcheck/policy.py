@@ -6,6 +6,7 @@ from typing import Any, Literal
 
 CHOICES: dict[str, tuple[object, ...]] = {
     "truncation_mode": ("keep_start", "keep_end", "any"),
+    "padding_side": ("any", "right", "left"),
     "overflow": ("cut", "split", "drop"),
     "dp_tail": ("exact", "repeat", "drop"),
     "loss": ("token_mean", "batch_mean"),
@@ -34,6 +35,8 @@ class Policy:
     """`max_length` is a width to pad to, and nothing is truncated."""
     pad_to_multiple_of: int | None = None
     """The width is a multiple of this, and may pass `max_length` to get there."""
+    padding_side: Literal["any", "right", "left"] = "any"
+    """The side of its row on which an example's masked padding stands."""
     packs: bool | None = None
     """The rows of a batch are bins that were packed together. None: if they look so."""
     cross_documents: bool = False

@@ -87,6 +87,21 @@ def test_a_policy_fails_with_a_hint_until_it_is_declared(collate, known, declare
     assert_clean(check(settings=known | declared), may_warn=["has-supervision"])
 
 
+@pytest.mark.parametrize("obeyed", [True, False])
+def test_a_padding_side_that_is_asked_for_must_be_kept(obeyed):
+    def collate(rows, padding_side="right"):
+        return padded(rows, left=obeyed and padding_side == "left")
+
+    target = seqcheck.Target(collate, options={"padding_side": ["right", "left"]})
+    report = seqcheck.check(target, max_examples=40)
+    if obeyed:
+        assert_clean(report)
+    else:
+        found = finding(report, "fields-aligned")
+        assert found.trigger == {"padding_side": "left"}
+        assert "padding on the right, and padding_side is left" in found.message
+
+
 def test_what_only_warns():
     def adds_arrays(rows):
         return padded(

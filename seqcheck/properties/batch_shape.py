@@ -26,6 +26,7 @@ def fields_aligned(run: Run) -> Iterator[Violation]:
             yield Violation("dtype" if "not integers" in problem else "shape", problem)
         yield from _mask_covers(batch)
         yield from _dense_mask_covers(batch)
+        yield from _on_declared_side(batch)
 
 
 def _mask_covers(batch: Batch) -> Iterator[Violation]:
@@ -48,6 +49,21 @@ def _mask_covers(batch: Batch) -> Iterator[Violation]:
         for cell in np.flatnonzero(shown & ~batch.real)[:1]:
             message = "The attention mask marks padding as a real token."
             yield Violation("padding shown", message, at_cell(batch, cell, "mask"))
+
+
+def _on_declared_side(batch: Batch) -> Iterator[Violation]:
+    side = batch.source.policy.padding_side
+    # Pairs under separate keys may have been joined for reading, which moves their padding.
+    if side == "any" or batch.fields.mask is None or batch.fields.side or batch.shares_rows:
+        return
+    real = batch.real.reshape(batch.rows, batch.width)
+    edge = 0 if side == "right" else batch.width - 1
+    for row in np.flatnonzero(real.any(axis=1)):
+        if not real[row, edge]:
+            other = "left" if side == "right" else "right"
+            message = f"Row {row} has padding on the {other}, and padding_side is {side}."
+            yield Violation("side", message, at_cell(batch, row * batch.width + edge, "mask"))
+            return
 
 
 def _dense_mask_covers(batch: Batch) -> Iterator[Violation]:

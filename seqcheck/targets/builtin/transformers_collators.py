@@ -58,7 +58,9 @@ class Collators:
             eos_token_id=EOS, supervise="completions" if labelled else "all", pad_ids=(pad,)
         )
         policy = Policy(
-            pad_to_multiple_of=multiple, first_position=values.get("position_ids_start", 0)
+            pad_to_multiple_of=multiple,
+            padding_side=values["padding_side"],
+            first_position=values.get("position_ids_start", 0),
         )
 
         def build() -> Collate:

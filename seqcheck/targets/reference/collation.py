@@ -35,6 +35,7 @@ class Collation:
             Option("packing", (None, *PACKINGS)),
             Option("overflow", ("cut", "split", "drop"), needs={"packing": ("best_fit",)}),
             Option("window", (None, 1, 2, 3), size=True, needs={"packing": PACKINGS}),
+            flag("empty_documents", packing=("best_fit",)),
             options.TRUNCATION_MODE,
             options.pad_to_multiple_of(),
             Option("padding_side", ("right", "left")),
@@ -78,6 +79,7 @@ class Collation:
             truncation_mode="keep_start" if packing else values["truncation_mode"],
             overflow=values["overflow"] if packing else "cut",
             pad_to_multiple_of=values["pad_to_multiple_of"],
+            padding_side=values["padding_side"],
             packs=packing == "best_fit" and not values["window"],
             cross_documents=packing == "wrapped",
             drops_unsupervised=True,
@@ -117,6 +119,9 @@ class Collation:
             how = changed("max_length", "overflow", "window")
             how |= {"strategy": "wrapped"} if values["packing"] == "wrapped" else {}
             rows = reference.pack(rows, **how)
+            if values["empty_documents"] and isinstance(rows, list):
+                # Other packers keep a row with no tokens, as a length of 0.
+                rows = [row | {"seq_lengths": [0, *row["seq_lengths"], 0]} for row in rows]
         if kind == "sft":
             given |= changed("padding_free", "pad_documents_to_multiple_of")
         functions: dict[str, Callable[..., Batch]] = {

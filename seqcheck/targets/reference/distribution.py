@@ -45,6 +45,7 @@ class Distribution:
                 Option("mtp_stage", (None, *range(1, layout.pp))),
                 flag("lists"),
                 flag("unshard"),
+                Option("stale_batches", (False, True) if layout.tp > 1 else (False,)),
                 Option("activations_axis", (None, 0, 1) if layout.tp > 1 else (None,)),
                 weighing.LOSS,
             ),
@@ -91,6 +92,8 @@ class Distribution:
                 # A loss mask needs the tokens beside it, which the last stage will not hold.
                 batch = reference.shift_labels(whole) if whole and layout.pp > 1 else whole
                 batch = batch and reference.stage_fields(batch, layout, rank, **stage)
+                if here.tp and values["stale_batches"]:
+                    batch = {"attention_mask": np.zeros((1, 1), np.int64)}
                 batch = self._broadcast(batch, layout, rank) if layout.tp > 1 else batch
                 seen.model_input.append(Snapshot.of(_cut(batch or {}, layout, rank, values)))
         return seen
