@@ -7,6 +7,15 @@ from collators import TWINS, column, counts, cut, flat, joined, lengths, padded,
 from verdicts import assert_clean, finding, rules
 
 import seqcheck
+from seqcheck import Case, Example, Policy
+from seqcheck.observation import Encoding, Observation
+from seqcheck.properties.judge import judge
+from seqcheck.properties.rule import all_rules
+from seqcheck.targets.calls import observe_call
+from seqcheck.trace.rows import token_rows
+from seqcheck.trace.run import Run
+from seqcheck.trace.source import Source
+from seqcheck.trace.vocabulary import EOS
 
 LOST_TO_TRUNCATION = ("has-supervision", "pairs-aligned")
 
@@ -187,3 +196,27 @@ def test_an_end_token_left_uncut_is_not_taken_for_another_example():
     report = seqcheck.check(forgets_to_cut, settings={"max_length": 2}, max_examples=60)
     assert rules(report, "failed") == {"length-bounded", "truncation-per-example"}
     assert "packing-efficient" not in rules(report, "warned")
+
+
+@pytest.mark.parametrize(
+    ("pair", "max_length", "causes"),
+    [
+        (Example(prompt=1), 8, []),
+        (Example(prompt=3, completion=1, rejected=1), 8, []),
+        (Example(prompt=3, completion=1, rejected=1), 2, ["equal"]),
+    ],
+)
+def test_equal_sides_are_blamed_on_the_cut_only_if_they_differed(pair, max_length, causes):
+    def collate(rows):
+        sides = [joined(rows, key, slice(max_length)) for key in ("chosen_ids", "rejected_ids")]
+        return pairs(*(chosen + rejected for chosen, rejected in zip(*sides, strict=True)))
+
+    case = Case(examples=(pair,), kind="preference")
+    seen = observe_call(
+        Observation(policy=Policy(max_length=max_length), encoding=Encoding(eos_token_id=EOS)),
+        case,
+        lambda: collate,
+        lambda case: token_rows(Source(case, Encoding(eos_token_id=EOS), Policy()), None),
+    )
+    found = judge(Run(case, [seen]), all_rules())["pairs-aligned"]
+    assert [violation.cause for violation in found] == causes

@@ -11,6 +11,7 @@ from seqcheck.properties.rule import Violation, batch_rule, rule
 from seqcheck.result import Line
 from seqcheck.trace.batch import Batch
 from seqcheck.trace.run import Run
+from seqcheck.trace.source import Source
 from seqcheck.trace.vocabulary import example_name, is_desirable
 
 
@@ -68,12 +69,19 @@ def pairs_aligned(run: Run) -> Iterator[Violation]:
         for batches in by_call.values():
             slots = [slot for batch in batches for slot in _slots(batch)]
             if run.case.kind == "preference":
-                yield from _halves_match(slots, final=stage is run.final)
+                yield from _halves_match(slots, run.source, final=stage is run.final)
             elif batches[0].fields.desirable is not None:
                 yield from _labels_match(slots, batches[0].fields.desirable.ravel())
 
 
-def _halves_match(slots: list[_Slot], *, final: bool) -> Iterator[Violation]:
+def _made_equal(first: _Slot, second: _Slot, source: Source) -> bool:
+    """Whether sides that differ in the dataset are equal in the batch."""
+    given = [source.given[example] for example in first.examples]
+    differed = any(not np.array_equal(chosen.tokens, rejected.tokens) for chosen, rejected in given)
+    return differed and np.array_equal(first.tokens, second.tokens)
+
+
+def _halves_match(slots: list[_Slot], source: Source, *, final: bool) -> Iterator[Violation]:
     half, odd = divmod(len(slots), 2)
     if odd:
         yield Violation("odd", f"The batch has {len(slots)} sequences, which cannot be pairs.")
@@ -83,7 +91,7 @@ def _halves_match(slots: list[_Slot], *, final: bool) -> Iterator[Violation]:
             cause, message = "other example", "mixes tokens of different examples"
         elif first.side == "rejected" or second.side == "chosen":
             cause, message = "swapped", "does not have chosen first and rejected second"
-        elif final and first.examples and np.array_equal(first.tokens, second.tokens):
+        elif final and _made_equal(first, second, source):
             cause, message = "equal", "has the same tokens on both sides once it is truncated"
         else:
             continue
