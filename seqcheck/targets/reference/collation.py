@@ -32,9 +32,10 @@ class Collation:
         kinds=("sft", "sft", "preference", "unpaired"),
         options=(
             options.max_length(),
-            Option("packing", (None, *PACKINGS)),
+            # Only best-fit with no window, in padded rows, can be judged for efficiency.
+            Option("packing", (None, *PACKINGS, "best_fit")),
             Option("overflow", ("cut", "split", "drop"), needs={"packing": ("best_fit",)}),
-            Option("window", (None, 1, 2, 3), size=True, needs={"packing": PACKINGS}),
+            Option("window", (None, None, None, 1, 2, 3), size=True, needs={"packing": PACKINGS}),
             flag("empty_documents", packing=("best_fit",)),
             options.TRUNCATION_MODE,
             options.pad_to_multiple_of(),
