@@ -206,7 +206,8 @@ def test_a_tokenizers_own_code_runs_only_when_the_caller_asks(cli, tmp_path, mon
         ("distributed_type: MULTI_GPU\nnum_processes: '8'\nnum_machines: 2", Layout(dp=8), "ddp"),
         (
             "distributed_type: FSDP\nfsdp_config: {fsdp_version: 2}\nnum_processes: 8\n"
-            "parallelism_config: {parallelism_config_cp_size: 2, parallelism_config_cp_backend: t}",
+            "parallelism_config: {parallelism_config_cp_size: 2, parallelism_config_cp_backend: t,"
+            " parallelism_config_dp_shard_size: 4}",
             Layout(dp=4, cp=2),
             "fsdp2",
         ),
@@ -231,6 +232,7 @@ def test_an_accelerate_config(tmp_path, text, layout, engine):
         ("num_proceses: 2", "Did you mean 'num_processes'"),
         ("parallelism_config: {sp_size: 2}", "parallelism_config_sp_size"),
         ("num_processes: 3\nparallelism_config: {parallelism_config_sp_size: 2}", "multiply to 2"),
+        ("num_processes: 8\nparallelism_config: {parallelism_config_cp_size: 2}", "multiply to 2"),
         ("deepspeed_config: {deepspeed_config_file: absent.json}", "Cannot read the DeepSpeed"),
     ],
 )
