@@ -4,7 +4,6 @@ import os
 import resource
 import subprocess
 import sys
-import time
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -32,10 +31,11 @@ def case(layout):
     return Case(examples=(Example(completion=24), Example(completion=9)), layout=layout)
 
 
-def cpu_of(processes):
-    """CPU seconds, from the scheduler's own count: clock ticks are too coarse for a fork."""
-    threads = (path for p in processes for path in Path(f"/proc/{p.pid}/task").glob("*/schedstat"))
-    return sum(int(path.read_text().split()[0]) for path in threads) / 1e9
+def cpu_by_thread():
+    """CPU seconds of this process's family, from the scheduler: ticks are too coarse for a fork."""
+    family = [psutil.Process(), *psutil.Process().children(recursive=True)]
+    threads = (path for p in family for path in Path(f"/proc/{p.pid}/task").glob("*/schedstat"))
+    return {path: int(path.read_text().split()[0]) / 1e9 for path in threads}
 
 
 def test_start_8_ranks(benchmark, record, tmp_path):
@@ -64,11 +64,9 @@ def test_start_8_ranks(benchmark, record, tmp_path):
     with world("reference", Layout(cp=8)) as ranks:
 
         def start():
-            began = cpu_of(psutil.Process().children()) + time.process_time()
+            before = cpu_by_thread()
             ranks.start()
-            costs.append(
-                cpu_of(psutil.Process().children(recursive=True)) + time.process_time() - began
-            )
+            costs.append(sum(now - before.get(path, 0) for path, now in cpu_by_thread().items()))
 
         benchmark.pedantic(start, setup=lambda: ranks.stop() and None, rounds=7)
     record("torchrun", torchrun, min(costs), 50, unit="CPU s")
