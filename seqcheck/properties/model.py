@@ -42,7 +42,9 @@ def documents_isolated(run: Run) -> Iterator[Violation]:
                     marks=(shown.index(offset),),
                 ),
             )
-            others = "".join(f" So do those of {other}." for other, _ in leaking[1:4])
+            # A loader may repeat an example to fill its last batch.
+            _, *rest = dict.fromkeys(other for other, _ in leaking)
+            others = "".join(f" So do those of {other}." for other in rest[:3])
             message = f"In the batch, the logits of {name} differ from those it has alone.{others}"
             yield Violation("leak", message, table)
 
