@@ -23,6 +23,14 @@ from trl.trainer.sft_trainer import DataCollatorForLanguageModeling
 FOLDER, RANK = sys.argv[1], int(os.environ["RANK"])
 
 
+class Stream(IterableDataset):
+    def __iter__(self):
+        return iter(range(2))
+
+    def __len__(self):
+        return 2
+
+
 def prepared(loader, **config):
     config = accelerate.DataLoaderConfiguration(**config)
     return accelerate.Accelerator(cpu=True, dataloader_config=config).prepare(loader)
@@ -97,14 +105,37 @@ def sharded_stream():
     return steps(False), steps(True)
 
 
+def dispatched_on(**sizes):
+    """Accelerate dispatches a stream unless it is told not to."""
+    mesh = init_device_mesh("cpu", tuple(sizes.values()), mesh_dim_names=tuple(sizes))
+    place = {"device": torch.device("cpu"), "put_on_device": True, "torch_device_mesh": mesh}
+    return [
+        items(prepare_data_loader(DataLoader(Stream()), dispatch_batches=dispatch, **place))
+        for dispatch in (None, False)
+    ]
+
+
+def stream_under_cp():
+    return dispatched_on(cp=2)
+
+
+def stream_under_dp_and_tp():
+    """The mesh needs only to have a TP axis, so two ranks can show it."""
+    return dispatched_on(dp_shard=2, tp=1)
+
+
+def short_stream():
+    def outcome(dispatch):
+        loader = prepared(DataLoader(Stream(), 2, drop_last=True), dispatch_batches=dispatch)
+        try:
+            return items(loader)
+        except TypeError:
+            return "TypeError"
+
+    return outcome(None), outcome(False)
+
+
 def lengths():
-    class Stream(IterableDataset):
-        def __iter__(self):
-            return iter(range(2))
-
-        def __len__(self):
-            return 2
-
     def excess(rows, size, **config):
         loader = prepared(DataLoader(rows, size), dispatch_batches=False, **config)
         return len(loader) - sum(1 for _ in loader)
@@ -197,7 +228,8 @@ if __name__ == "__main__":
     deepspeed.init_distributed("gloo")
     shown = (
         seedable_sampler, peers_shuffle, batch_sampler, dispatched_resume, sharded_stream, lengths,
-        second_epoch, flat_batches, under_ulysses,
+        stream_under_cp, stream_under_dp_and_tp, short_stream, second_epoch, flat_batches,
+        under_ulysses,
     )  # fmt: skip
     with open(f"{FOLDER}/{RANK}.json", "w") as file:
         json.dump({show.__name__: show() for show in shown}, file)

@@ -61,6 +61,18 @@ def test_a_stream_dealt_by_shards_is_uneven_unless_it_is_dispatched(seen):
     assert seen["sharded_stream"] == [(2, 1), (2, 2)]
 
 
+def test_cp_peers_get_different_batches_of_a_stream_unless_it_is_not_dispatched(seen):
+    assert seen["stream_under_cp"] == [([0], [1]), ([0, 1], [0, 1])]
+
+
+def test_replicas_get_the_same_batches_beside_tp_unless_the_stream_is_not_dispatched(seen):
+    assert seen["stream_under_dp_and_tp"] == [([0, 1], [0, 1]), ([0], [1])]
+
+
+def test_a_stream_too_short_for_a_step_crashes_only_if_it_is_dispatched(seen):
+    assert seen["short_stream"] == [("TypeError", "TypeError"), ([], [])]
+
+
 def test_len_is_wrong_only_with_split_batches(seen):
     assert seen["lengths"] == [([0, 1], [1, 1]), ([0, 0], [0, 0])]
 
