@@ -44,6 +44,11 @@ def padded(rows, value=0, left=False, width=None):
     }
 
 
+@breaks("fields-aligned")
+def padded_with_an_id(wrong=False):
+    return lambda rows: padded(rows, X if wrong else 0)
+
+
 def flat(rows):
     return {
         "input_ids": [[t for row in rows for t in row["input_ids"]]],

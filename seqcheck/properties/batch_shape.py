@@ -27,6 +27,7 @@ def fields_aligned(run: Run) -> Iterator[Violation]:
         yield from _mask_covers(batch)
         yield from _dense_mask_covers(batch)
         yield from _on_declared_side(batch)
+        yield from _padding_embeds(batch)
 
 
 def _mask_covers(batch: Batch) -> Iterator[Violation]:
@@ -64,6 +65,13 @@ def _on_declared_side(batch: Batch) -> Iterator[Violation]:
             message = f"Row {row} has padding on the {other}, and padding_side is {side}."
             yield Violation("side", message, at_cell(batch, row * batch.width + edge, "mask"))
             return
+
+
+def _padding_embeds(batch: Batch) -> Iterator[Violation]:
+    """A mask hides padding only from attention. The embedding looks it up all the same."""
+    for cell in np.flatnonzero(~batch.real & (batch.tokens < 0))[:1]:
+        message = f"The tokens are padded with {batch.tokens[cell]}, which no embedding has."
+        yield Violation("negative id", message, at_cell(batch, cell, "mask"))
 
 
 def _dense_mask_covers(batch: Batch) -> Iterator[Violation]:

@@ -37,6 +37,7 @@ class Collation:
             Option("overflow", ("cut", "split", "drop"), needs={"packing": ("best_fit",)}),
             Option("window", (None, None, None, 1, 2, 3), size=True, needs={"packing": PACKINGS}),
             flag("empty_documents", packing=("best_fit",)),
+            flag("limit_only_packing", packing=PACKINGS),
             options.TRUNCATION_MODE,
             options.pad_to_multiple_of(),
             Option("padding_side", ("right", "left")),
@@ -120,6 +121,8 @@ class Collation:
             how = changed("max_length", "overflow", "window")
             how |= {"strategy": "wrapped"} if values["packing"] == "wrapped" else {}
             rows = reference.pack(rows, **how)
+            if values["limit_only_packing"]:
+                del given["max_length"]
             if values["empty_documents"] and isinstance(rows, list):
                 # Other packers keep a row with no tokens, as a length of 0.
                 rows = [row | {"seq_lengths": [0, *row["seq_lengths"], 0]} for row in rows]
