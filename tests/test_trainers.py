@@ -1,5 +1,6 @@
 """Real trainers: under torchrun, on old releases, and with a loss that is planted wrong."""
 
+import numpy as np
 import pytest
 import transformers
 from verdicts import ROOT, assert_clean, finding, rules
@@ -7,6 +8,7 @@ from verdicts import ROOT, assert_clean, finding, rules
 import seqcheck
 from seqcheck import Case, Example, Layout
 from seqcheck.checking.session import Session, Subject
+from seqcheck.observation import Observation, Step
 from seqcheck.properties.judge import judge
 from seqcheck.properties.rule import all_rules, rules_for
 from seqcheck.targets.catalogue import load
@@ -51,6 +53,12 @@ def test_a_leak_names_the_document_that_sees_another():
     found, _ = on_the_trainer(collator="flattening", all_ones_mask=True)
     assert found.keys() == {"documents-isolated"}
     assert "the logits of example" in found["documents-isolated"].message
+
+
+def test_a_leaking_example_that_is_repeated_is_named_once():
+    step = Step(documents=("a", "a", "b"), logit_errors=(np.ones(2),) * 3)
+    found, _ = broken(Case(examples=UNEVEN), [Observation(steps=[step])])
+    assert found["documents-isolated"].message.endswith("it has alone. So do those of b.")
 
 
 @pytest.fixture(scope="module")

@@ -90,7 +90,8 @@ class Distribution:
                 if len(chunks) > 1:
                     stage |= {"virtual_stage": chunk, "virtual_stages": len(chunks)}
                 # A loss mask needs the tokens beside it, which the last stage will not hold.
-                batch = reference.shift_labels(whole) if whole and layout.pp > 1 else whole
+                early = whole and layout.pp > 1 and "loss_mask" in whole
+                batch = reference.shift_labels(whole) if whole and early else whole
                 batch = batch and reference.stage_fields(batch, layout, rank, **stage)
                 if here.tp and values["stale_batches"]:
                     batch = {"attention_mask": np.zeros((1, 1), np.int64)}
