@@ -76,9 +76,10 @@ def pairs_aligned(run: Run) -> Iterator[Violation]:
 
 def _made_equal(first: _Slot, second: _Slot, source: Source) -> bool:
     """Whether sides that differ in the dataset are equal in the batch."""
-    given = [source.given[example] for example in first.examples]
-    differed = any(not np.array_equal(chosen.tokens, rejected.tokens) for chosen, rejected in given)
-    return differed and np.array_equal(first.tokens, second.tokens)
+    if not np.array_equal(first.tokens, second.tokens):
+        return False
+    given = (source.given[example] for example in first.examples)
+    return any(not np.array_equal(chosen.tokens, rejected.tokens) for chosen, rejected in given)
 
 
 def _halves_match(slots: list[_Slot], source: Source, *, final: bool) -> Iterator[Violation]:
