@@ -84,15 +84,15 @@ class Distribution:
                 seen.collated.append(Snapshot.of(whole))
                 if values["weights"]:
                     seen.steps.append(weighing.step(whole, values["weights"]))
+                # A loss mask needs the tokens beside it, which the last stage will not hold.
+                if layout.pp > 1 and "loss_mask" in whole:
+                    whole = reference.shift_labels(whole)
             for chunk, role in zip(chunks, roles, strict=True):
                 # What is not given is left to the function's defaults, which are thus judged too.
                 stage: dict[str, Any] = {"mtp": True} if "mtp" in role else {}
                 if len(chunks) > 1:
                     stage |= {"virtual_stage": chunk, "virtual_stages": len(chunks)}
-                # A loss mask needs the tokens beside it, which the last stage will not hold.
-                early = whole and layout.pp > 1 and "loss_mask" in whole
-                batch = reference.shift_labels(whole) if whole and early else whole
-                batch = batch and reference.stage_fields(batch, layout, rank, **stage)
+                batch = whole and reference.stage_fields(whole, layout, rank, **stage)
                 if here.tp and values["stale_batches"]:
                     batch = {"attention_mask": np.zeros((1, 1), np.int64)}
                 batch = self._broadcast(batch, layout, rank) if layout.tp > 1 else batch
