@@ -6,7 +6,8 @@ import re
 import numpy as np
 import pytest
 import torch
-from collators import TWINS, X, padded
+from batches import X, padded
+from collators import TWINS
 from hypothesis import given
 from hypothesis import strategies as st
 from verdicts import rules

@@ -3,7 +3,8 @@
 from functools import partial
 
 import pytest
-from collators import TWINS, column, counts, cut, flat, joined, lengths, padded, pairs
+from batches import column, counts, cut, flat, joined, lengths, padded, pairs
+from collators import TWINS
 from verdicts import assert_clean, finding, rules
 
 import seqcheck

@@ -1,7 +1,8 @@
 """The search finds, tells apart and shrinks."""
 
 import pytest
-from collators import cut, inverted_dense_mask, padded
+from batches import cut, padded
+from collators import inverted_dense_mask
 from hypothesis import find, settings
 from verdicts import finding, rules
 

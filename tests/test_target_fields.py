@@ -3,7 +3,7 @@
 from functools import partial
 
 import pytest
-from collators import padded
+from batches import padded
 from torch.nn.functional import pad
 from verdicts import ROOT, assert_clean, finding, rules
 
