@@ -9,9 +9,9 @@ import pytest
 from trl.trainer.sft_trainer import DataCollatorForLanguageModeling
 
 from seqcheck import Case, Example, Policy
-from seqcheck.observation import Encoding, Observation, Snapshot
-from seqcheck.properties.judge import judge
-from seqcheck.properties.rule import all_rules
+from seqcheck.core.observation import Encoding, Observation, Snapshot
+from seqcheck.rules.judge import judge
+from seqcheck.rules.rule import all_rules
 from seqcheck.trace.rows import token_rows
 from seqcheck.trace.run import Run
 from seqcheck.trace.source import Source

@@ -11,9 +11,9 @@ import numpy as np
 import psutil
 
 from seqcheck import Case, Example, Layout, reference
-from seqcheck.checking.session import Session, Subject
-from seqcheck.properties.judge import judge
-from seqcheck.properties.rule import all_rules
+from seqcheck.checking.session import GivenTarget, Session
+from seqcheck.rules.judge import judge
+from seqcheck.rules.rule import all_rules
 from seqcheck.targets.driver import Job
 from seqcheck.trace.run import Run
 
@@ -23,7 +23,7 @@ BROADCASTS = f"{Path(__file__).with_name('broadcasts.py')}:target"
 @contextmanager
 def world(target, layout, **settings):
     job = Job(target=target, layout=layout, settings=settings)
-    with Session() as session, session.runner(Subject(target), job, (), "fork") as ranks:
+    with Session() as session, session.runner(GivenTarget(target), job, (), "fork") as ranks:
         yield ranks
 
 

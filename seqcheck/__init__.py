@@ -3,20 +3,22 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from seqcheck.version import __version__
+from seqcheck.core.version import __version__
 
 if TYPE_CHECKING:
     from seqcheck import reference, strategies
-    from seqcheck.case import Case, Example, Layout
     from seqcheck.checking.check import check
-    from seqcheck.errors import CannotCheck
+    from seqcheck.checking.parametrize import parametrize
+    from seqcheck.core.case import Case, Example
+    from seqcheck.core.errors import CannotCheck
+    from seqcheck.core.layout import Layout
+    from seqcheck.core.policy import Policy
+    from seqcheck.core.report import Report
+    from seqcheck.core.result import Result
     from seqcheck.guarding.batch import check_batch
     from seqcheck.guarding.guard import Guard, guard
-    from seqcheck.policy import Policy
     from seqcheck.preflighting.run import preflight
-    from seqcheck.result import Report, Result
     from seqcheck.targets.target import Target
-    from seqcheck.testing import parametrize
 
 __all__ = [
     "CannotCheck",
@@ -40,19 +42,19 @@ __all__ = [
 
 # Names are imported on first use, so that `import seqcheck` loads neither torch nor Hypothesis.
 _HOMES = {
-    "CannotCheck": "errors",
-    "Case": "case",
-    "Example": "case",
+    "CannotCheck": "core.errors",
+    "Case": "core.case",
+    "Example": "core.case",
     "Guard": "guarding.guard",
-    "Layout": "case",
-    "Policy": "policy",
-    "Report": "result",
-    "Result": "result",
+    "Layout": "core.layout",
+    "Policy": "core.policy",
+    "Report": "core.report",
+    "Result": "core.result",
     "Target": "targets.target",
     "check": "checking.check",
     "check_batch": "guarding.batch",
     "guard": "guarding.guard",
-    "parametrize": "testing",
+    "parametrize": "checking.parametrize",
     "preflight": "preflighting.run",
 }
 

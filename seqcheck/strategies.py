@@ -11,10 +11,12 @@ from math import prod
 
 from hypothesis import strategies as st
 
-from seqcheck.case import Case, Example, Kind, Layout, Value
-from seqcheck.observation import Encoding
-from seqcheck.options import Option, Spec
-from seqcheck.policy import Policy
+from seqcheck.core.case import Case, Example, Kind, Value
+from seqcheck.core.layout import Layout
+from seqcheck.core.observation import Encoding
+from seqcheck.core.options import Option
+from seqcheck.core.policy import Policy
+from seqcheck.core.spec import TargetSpec
 from seqcheck.trace.rows import token_rows
 from seqcheck.trace.source import Source
 
@@ -125,13 +127,17 @@ def _stretched(examples: list[Example], tokens: int) -> list[Example]:
     ]
 
 
-def for_target(spec: Spec, template: Case, fixed: Mapping[str, Value]) -> st.SearchStrategy[Case]:
+def for_target(
+    spec: TargetSpec, template: Case, fixed: Mapping[str, Value]
+) -> st.SearchStrategy[Case]:
     """The search's cases: options first, then rows that fall under, at and over the limit."""
     values = {option.name: _value(option) for option in spec.options if option.name not in fixed}
-    kinds = st.sampled_from(spec.kinds)
+    kinds = st.sampled_from(spec.inputs.kinds)
     counts = st.sampled_from((2, 1, 2, 3, 3, 4, 5, 6, 7, 8))
     # Mostly enough for several steps and for two shuffles to differ, and now and then very few.
-    samples = st.sampled_from((*range(9, spec.samples + 1),) * 2 + (1, 1, 2, 3, 4, 5, 7, 8))
+    samples = st.sampled_from(
+        (*range(9, spec.inputs.sampler_examples + 1),) * 2 + (1, 1, 2, 3, 4, 5, 7, 8)
+    )
     rarely = st.sampled_from((False,) * 11 + (True,))
 
     @st.composite
@@ -140,18 +146,18 @@ def for_target(spec: Spec, template: Case, fixed: Mapping[str, Value]) -> st.Sea
         options = {name: draw(value) for name, value in values.items()} | dict(fixed)
         limit = options.get("max_length", template.declared.get("max_length"))
         near: tuple[int, ...] = ()
-        if isinstance(limit, int) and limit <= min(spec.longest, 64):
+        if isinstance(limit, int) and limit <= min(spec.inputs.longest_row, 64):
             near = (max(limit - 1, 1), limit, limit + 1, limit + 3, 2 * limit + 1)
         example = _examples(kind, (2, 1, 3, 2, 3, 4, 5, 6, 7, 8, 11, *near))
         examples = [draw(example) for _ in range(draw(counts))]
-        if spec.samples:
+        if spec.inputs.sampler_examples:
             examples = [Example(completion=1, copies=draw(samples))]
-        if spec.fills:
-            sizes = (options[name] for name in spec.fills)
+        if spec.inputs.min_tokens_options:
+            sizes = (options[name] for name in spec.inputs.min_tokens_options)
             examples = _stretched(
                 examples, template.layout.dp * prod(n for n in sizes if isinstance(n, int))
             )
-        if spec.empty_rows and draw(rarely):
+        if spec.inputs.empty_rows and draw(rarely):
             row = draw(st.integers(0, len(examples) - 1))
             part = draw(st.sampled_from(("prompt", "completion")))
             examples[row] = Example() if kind == "sft" else replace(examples[row], **{part: 0})

@@ -10,7 +10,7 @@ import pytest
 
 from seqcheck import CannotCheck, Report, Result
 from seqcheck.checking.calls import judge_calls
-from seqcheck.downstream import Call
+from seqcheck.core.downstream import Call
 from seqcheck.targets.downstream_calls import bound
 
 UPSTREAM = {

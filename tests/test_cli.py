@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 from verdicts import ROOT
 
-from seqcheck.properties.rule import RULES
+from seqcheck.rules.rule import RULES
 
 GOOD, BAD = (f"{ROOT}/examples/collators.py:{name}" for name in ("Padded", "padding_free"))
 QUICK = ("--max-examples", 40)

@@ -9,9 +9,9 @@ from verdicts import assert_clean, finding, rules
 
 import seqcheck
 from seqcheck import Case, Example, Policy
-from seqcheck.observation import Encoding, Observation
-from seqcheck.properties.judge import judge
-from seqcheck.properties.rule import all_rules
+from seqcheck.core.observation import Encoding, Observation
+from seqcheck.rules.judge import judge
+from seqcheck.rules.rule import all_rules
 from seqcheck.targets.calls import observe_call
 from seqcheck.trace.rows import token_rows
 from seqcheck.trace.run import Run

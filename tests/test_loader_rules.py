@@ -4,9 +4,9 @@ import numpy as np
 import pytest
 
 from seqcheck import Case, Example, Layout, Policy
-from seqcheck.observation import Loading, Observation, Pass
-from seqcheck.properties.judge import judge
-from seqcheck.properties.rule import all_rules
+from seqcheck.core.observation import LoaderPass, LoaderRun, Observation
+from seqcheck.rules.judge import judge
+from seqcheck.rules.rule import all_rules
 from seqcheck.trace.run import Run
 
 RULES = [rule for rule in all_rules() if rule.group == "loader"]
@@ -32,7 +32,7 @@ def drawn(mistake, tail, size, rank, *, seed=0, epoch=0, rerun=False, skipped=No
     batches = tuple(tuple(mine[i : i + BATCH]) for i in range(0, len(mine), BATCH))
     batches = () if mistake == "exhausted" and epoch else batches[skipped:]
     promised = len(batches) + (mistake == "length")
-    return Pass(
+    return LoaderPass(
         batches=batches, promised=promised, seed=seed, epoch=epoch, rerun=rerun, skipped=skipped
     )
 
@@ -47,7 +47,7 @@ def verdicts(mistake, tail="repeat", size=13, declared=None):
     seen = [
         Observation(
             policy=Policy(dp_tail=declared or tail),
-            loading=Loading(
+            loading=LoaderRun(
                 passes=[drawn(mistake, tail, size, rank, **which) for which in passes],
                 step_size=RANKS * BATCH,
                 shuffles=True,

@@ -21,7 +21,7 @@ from seqcheck.matrix import definition
 from seqcheck.matrix.plan import plan
 from seqcheck.matrix.runner import Runner
 from seqcheck.matrix.store import Store
-from seqcheck.ranks.site import Site
+from seqcheck.ranks.hardware import Hardware
 
 TARGETS = f"{ROOT}/tests/matrix_targets.py"
 SECRET = {"SEQCHECK_SECRET": "0123456789abcdef"}
@@ -158,9 +158,9 @@ def test_cells_share_one_launch_whatever_ports_are_taken(cli):
 
 def test_small_cells_run_side_by_side_on_gpus_of_their_own(cli):
     """The GPUs are only names here, and the ranks run on the CPU."""
-    site = Site("cpu", ("g0", "g1", "g2", "g3"))
+    hardware = Hardware("cpu", ("g0", "g1", "g2", "g3"))
     write(cell("a", "tp=2", until="go"), cell("whole", "tp=4"), cell("b", "tp=2", until="go"))
-    cells = plan(definition.load(Path("m.toml")), site)
+    cells = plan(definition.load(Path("m.toml")), hardware)
 
     def let_go_once_both_run():
         if {mark["name"] for mark in marks(".")} == {"a", "b"}:
@@ -168,7 +168,9 @@ def test_small_cells_run_side_by_side_on_gpus_of_their_own(cli):
 
     with ThreadPoolExecutor() as pool:
         pool.submit(wait_for, lambda: let_go_once_both_run() or Path("go").exists(), 60)
-        runner = Runner(site=site, store=Store(Path("out"), cells, "cpu"), progress=print, jobs=4)
+        runner = Runner(
+            hardware=hardware, store=Store(Path("out"), cells, "cpu"), progress=print, jobs=4
+        )
         outcomes = list(runner.run(cells))
     assert [outcome.surprises for outcome in outcomes] == [[], [], []]
     given = {mark["name"]: mark["CUDA_VISIBLE_DEVICES"] for mark in marks(".")}

@@ -9,12 +9,14 @@ from verdicts import ROOT
 from seqcheck import CannotCheck, Layout, Report
 from seqcheck.matrix import definition
 from seqcheck.matrix.plan import plan, shard
-from seqcheck.ranks.site import Site
+from seqcheck.ranks.hardware import Hardware
 
 
-def planned(text, site=None):
+def planned(text, hardware=None):
     Path("m.toml").write_text(f'[[cell]]\nname = "c"\n{text}')
-    return {each.name: each for each in plan(definition.load(Path("m.toml")), site or Site())}
+    return {
+        each.name: each for each in plan(definition.load(Path("m.toml")), hardware or Hardware())
+    }
 
 
 def test_gates_hold_the_trainer_fixed_and_skip_what_it_does_not_declare(cli):
@@ -29,7 +31,7 @@ def test_gates_hold_the_trainer_fixed_and_skip_what_it_does_not_declare(cli):
 
 
 def test_a_users_floor_is_that_of_the_nearest_project_file():
-    cells = plan(definition.load(ROOT / "examples/trainer/gates.toml"), Site(), "unguarded")
+    cells = plan(definition.load(ROOT / "examples/trainer/gates.toml"), Hardware(), "unguarded")
     releases = [each.cell.pins[0].partition("==")[2] for each in cells]
     assert releases[:5] == ["1.4.0", "1.9.0", "1.10.1", "1.11.0", "1.12.0"] and len(cells) == 6
     assert [[e.says for e in each.cell.finds] for each in cells[1:5]] == [
@@ -65,7 +67,7 @@ def test_exclusions_cross_axes_options_and_releases(cli):
 
 def test_what_is_too_large_for_the_gpus_is_skipped_with_what_replays_it(cli):
     text = 'target = "reference"\nlayout = "tp=4"\nfinds = [{ rule = "pure" }]\n'
-    cells = planned(f'{text}[[cell]]\nname = "d"\nreplays = "c"', Site("cuda", ("0", "1")))
+    cells = planned(f'{text}[[cell]]\nname = "d"\nreplays = "c"', Hardware("cuda", ("0", "1")))
     assert [skip.reason for each in cells.values() for skip in each.skips] == [
         "It needs 4 GPUs on a node, which has 2.",
         "It replays c, which is skipped.",
@@ -81,7 +83,7 @@ def test_cuda_without_a_gpu_is_refused(cli, monkeypatch, words):
 
 @pytest.mark.parametrize("count", [1, 2, 5, 12])
 def test_shards_cover_each_cell_once_and_keep_replays_with_their_source(count):
-    cells = plan(definition.load(ROOT / "matrix/single-process.toml"), Site())
+    cells = plan(definition.load(ROOT / "matrix/single-process.toml"), Hardware())
     parts = [shard(cells, f"{index + 1}/{count}") for index in range(count)]
     assert sorted(each.name for part in parts for each in part) == sorted(c.name for c in cells)
     assert max(map(len, parts)) - min(map(len, parts)) <= 2
@@ -92,7 +94,7 @@ def test_shards_cover_each_cell_once_and_keep_replays_with_their_source(count):
 @pytest.mark.parametrize("text", ["0/2", "3/2", "half", "99/99"])
 def test_a_bad_shard_is_refused(text):
     with pytest.raises(CannotCheck, match=r"[Ss]hard"):
-        shard(plan(definition.load(definition.DEFAULT), Site(), "reference"), text)
+        shard(plan(definition.load(definition.DEFAULT), Hardware(), "reference"), text)
 
 
 def test_a_cell_takes_its_layout_and_engine_from_an_accelerate_config(cli):

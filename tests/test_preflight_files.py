@@ -11,8 +11,9 @@ import pytest
 from jobs import chat, data_pass, flagged, jsonl, split, words, write_job
 
 import seqcheck
-from seqcheck import Layout, accelerate_config
-from seqcheck.preflighting import config, files
+from seqcheck import Layout
+from seqcheck.core import accelerate_config
+from seqcheck.preflighting import config, data_files
 from seqcheck.targets.hf import tiny
 
 RECORDS = [split(2, 2), split(9, 1), {"prompt": ' "你好", \u2028नमस्ते\n', "completion": words(1)}]
@@ -55,7 +56,7 @@ def expected(tmp_path_factory):
 @pytest.mark.parametrize("name", SAVED)
 def test_a_file_as_it_is_saved(tmp_path, expected, name):
     (tmp_path / name).write_bytes(SAVED[name])
-    assert [record for _, record in files.records(tmp_path / name)] == RECORDS
+    assert [record for _, record in data_files.records(tmp_path / name)] == RECORDS
     assert read(tmp_path, tmp_path / name) == expected
 
 
@@ -88,7 +89,7 @@ def test_a_dataset_repository_is_loaded_by_name_and_config(tmp_path, monkeypatch
 def test_a_long_json_array_is_read_in_pieces_with_its_lines(tmp_path):
     records = [{"text": "é" * n, "n": 1.5e3} for n in range(0, 90_000, 3_001)]
     (tmp_path / "data.json").write_text(json.dumps(records, indent=1))
-    assert list(files.records(tmp_path / "data.json")) == [
+    assert list(data_files.records(tmp_path / "data.json")) == [
         (2 + 4 * index, record) for index, record in enumerate(records)
     ]
 
@@ -131,13 +132,13 @@ def test_a_record_past_the_limit_is_refused_before_it_is_all_read(tmp_path, star
     piece = gzip.compress(b"a" * 10_000_000)
     (tmp_path / "bomb.gz").write_bytes(gzip.compress(start) + piece * 300)
     with pytest.raises(seqcheck.CannotCheck, match="longer than 32,000,000"):
-        list(files.records(tmp_path / "bomb.gz"))
+        list(data_files.records(tmp_path / "bomb.gz"))
 
 
 def test_a_cut_gzip_file(tmp_path):
     (tmp_path / "a.jsonl.gz").write_bytes(SAVED["data.jsonl.gz"][:-20])
     with pytest.raises(seqcheck.CannotCheck, match="Cannot read the data file"):
-        list(files.records(tmp_path / "a.jsonl.gz"))
+        list(data_files.records(tmp_path / "a.jsonl.gz"))
 
 
 def test_yaml_values_take_the_types_that_trl_gives_them(tmp_path):

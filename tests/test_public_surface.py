@@ -9,10 +9,10 @@ from pathlib import Path
 import click
 
 import seqcheck
-from seqcheck import known
 from seqcheck.cli import seqcheck as command_line
+from seqcheck.core import known_findings
 from seqcheck.matrix import definition
-from seqcheck.properties.rule import RULES
+from seqcheck.rules.rule import RULES
 from seqcheck.targets import catalogue
 from seqcheck.targets.target import KINDS
 
@@ -67,7 +67,7 @@ def surface():
     stored = {
         "matrix cell": definition.Cell,
         "matrix finds": definition.Expected,
-        "known": known.Known,
+        "known": known_findings.Known,
     }
     return {
         *python_names(),

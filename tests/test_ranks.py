@@ -13,8 +13,8 @@ import seqcheck
 from seqcheck import Layout, Report
 from seqcheck.checking.check import Request, check_in
 from seqcheck.checking.replay import replay_in
-from seqcheck.checking.session import Session, Subject
-from seqcheck.ranks.site import Site
+from seqcheck.checking.session import GivenTarget, Session
+from seqcheck.ranks.hardware import Hardware
 
 PLANTED = f"{ROOT}/tests/rank_targets.py:target"
 
@@ -30,7 +30,7 @@ def planted():
             request = Request(
                 settings=settings, layouts=[Layout.parse(layout)], max_examples=max_examples
             )
-            return Report(results=tuple(check_in(session, Subject(PLANTED), request)))
+            return Report(results=tuple(check_in(session, GivenTarget(PLANTED), request)))
 
         yield check
 
@@ -153,12 +153,12 @@ def test_no_rank_outlives_the_controller(tmp_path, how, code):
 def test_ranks_that_load_the_target_themselves_judge_alike():
     """That is how they start on GPUs."""
 
-    class Cold(Site):
+    class Cold(Hardware):
         forks_warm = False
 
     request = Request(layouts=[Layout(tp=2)], max_examples=2)
-    with Session(site=Cold()) as session:
-        report = Report(results=tuple(check_in(session, Subject("reference"), request)))
+    with Session(hardware=Cold()) as session:
+        report = Report(results=tuple(check_in(session, GivenTarget("reference"), request)))
     assert_clean(report)
     assert "replicas-agree" in rules(report, "passed")
 

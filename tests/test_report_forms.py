@@ -15,8 +15,8 @@ from verdicts import ROOT
 
 from seqcheck import Case, Example, Layout, Report, Result
 from seqcheck.cli import seqcheck
-from seqcheck.data_summary import DataSummary, Span, View
-from seqcheck.result import Line
+from seqcheck.core.data_summary import DataSummary, Span, View
+from seqcheck.core.result import Line
 
 STORED = ROOT / "tests/data/report-schema-1.json"
 SCHEMA = json.loads((ROOT / "seqcheck/report.schema.json").read_text())

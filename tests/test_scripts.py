@@ -8,21 +8,23 @@ from unittest.mock import patch
 import pytest
 from verdicts import ROOT
 
-from seqcheck import Case, Example, Layout, Report, Result, known
-from seqcheck.checking.session import Session, Subject
+from seqcheck import Case, Example, Layout, Report, Result
+from seqcheck.checking.session import GivenTarget, Session
+from seqcheck.core import known_findings
 from seqcheck.environments.building import environment
-from seqcheck.properties.judge import judge
-from seqcheck.properties.rule import RULES, Violation, rules_for
-from seqcheck.standalone import making
-from seqcheck.standalone.evidence import Evidence
-from seqcheck.standalone.families import FAMILIES
-from seqcheck.standalone.writing import literal
+from seqcheck.rules.judge import judge
+from seqcheck.rules.rule import RULES, rules_for
+from seqcheck.rules.violation import Violation
+from seqcheck.scripts import making
+from seqcheck.scripts.evidence import Evidence
+from seqcheck.scripts.families import FAMILIES
+from seqcheck.scripts.writing import literal
 from seqcheck.targets import catalogue
 from seqcheck.targets.driver import Job
 from seqcheck.trace.run import Run
 
 LONG = pytest.mark.long
-KNOWN = known.load(ROOT / "properties/known-findings.json")
+KNOWN = known_findings.load(ROOT / "properties/known-findings.json")
 ROWS = tuple(Example(prompt=p, completion=c) for p, c in ((1, 4), (2, 1), (1, 2), (1, 6)))
 PAIRS = tuple(Example(prompt=1, completion=c, rejected=r) for c, r in ((4, 2), (1, 3), (6, 1)))
 
@@ -106,7 +108,7 @@ def test_where_a_rule_holds_its_script_passes(session, target, options, tmp_path
     case = Case(
         examples=PAIRS if pairs else ROWS, kind="preference" if pairs else "sft", options=options
     )
-    with session.runner(Subject(target), Job(target=target), (), None) as runner:
+    with session.runner(GivenTarget(target), Job(target=target), (), None) as runner:
         run = Run(case, runner.run(case))
         held = [rule for rule, found in judge(run, rules_for(runner.spec)).items() if not found]
         checks = {e.check: e for e in (Evidence(run, rule, Violation("", "")) for rule in held)}
@@ -160,6 +162,6 @@ def test_a_script_fails_on_the_bad_release_and_passes_on_the_good(cli, fault):
     assert done.exit_code == 0, done.output
     if good:
         pins = (f"{pin.partition('==')[0]}=={good}",)
-        place = environment(pins, Subject(target).libraries(layout), print)
+        place = environment(pins, GivenTarget(target).libraries(layout), print)
         code, output = making.run_script(next(Path().glob("*.py")), place)
         assert code == 0, output

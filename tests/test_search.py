@@ -8,8 +8,9 @@ from verdicts import finding, rules
 
 import seqcheck
 from seqcheck import Case, Example, strategies
-from seqcheck.options import Option, Spec, flag
-from seqcheck.properties.loader import ENOUGH_TO_SHUFFLE
+from seqcheck.core.options import Option, flag
+from seqcheck.core.spec import Inputs, TargetSpec
+from seqcheck.rules.loader import ENOUGH_TO_SHUFFLE
 from seqcheck.search import generate
 
 
@@ -125,7 +126,9 @@ def test_parametrize_gives_a_test_for_each_rule(pytester):
 def test_a_loader_is_tried_with_each_option_alone_on_enough_examples_to_shuffle():
     noise = [flag(f"other_{number}") for number in range(8)]
     own = Option("sampler", (None, "random", "grouped")), flag("seedable", sampler=("random",))
-    spec = Spec(options=(*own, *noise), samples=20, slow=True, empty_rows=False)
+    spec = TargetSpec(
+        options=(*own, *noise), inputs=Inputs(sampler_examples=20, empty_rows=False), slow=True
+    )
     cases = generate.drawn(spec, Case(examples=()), {"other_0": True}, 12, seed=0)
     tried = [case.without("other_0").options for case in cases if case.size >= ENOUGH_TO_SHUFFLE]
     alone = [{"sampler": "random"}, {"sampler": "grouped"}, {"sampler": "random", "seedable": True}]

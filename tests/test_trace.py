@@ -5,10 +5,10 @@ from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
 from seqcheck import Policy, strategies
-from seqcheck.observation import Encoding, Observation, Snapshot
-from seqcheck.properties.judge import judge
-from seqcheck.properties.rule import all_rules
+from seqcheck.core.observation import Encoding, Observation, Snapshot
 from seqcheck.reference import collate_sft, pack
+from seqcheck.rules.judge import judge
+from seqcheck.rules.rule import all_rules
 from seqcheck.trace.rows import token_rows
 from seqcheck.trace.run import Run
 from seqcheck.trace.shards import surplus

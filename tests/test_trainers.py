@@ -7,10 +7,10 @@ from verdicts import ROOT, assert_clean, finding, rules
 
 import seqcheck
 from seqcheck import Case, Example, Layout
-from seqcheck.checking.session import Session, Subject
-from seqcheck.observation import Observation, Step
-from seqcheck.properties.judge import judge
-from seqcheck.properties.rule import all_rules, rules_for
+from seqcheck.checking.session import GivenTarget, Session
+from seqcheck.core.observation import Observation, Step
+from seqcheck.rules.judge import judge
+from seqcheck.rules.rule import all_rules, rules_for
 from seqcheck.targets.catalogue import load
 from seqcheck.targets.driver import Job
 from seqcheck.trace.run import Run
@@ -69,7 +69,7 @@ def session():
 
 def on_ranks(session, target, layout, launcher="fork", examples=UNEVEN * 2, **settings):
     job = Job(target=target, layout=Layout.parse(layout), settings=settings)
-    with session.runner(Subject(target), job, (), launcher) as ranks:
+    with session.runner(GivenTarget(target), job, (), launcher) as ranks:
         case = ranks.spec.normalise(Case(examples=examples, layout=job.layout, options=settings))
         verdicts = judge(Run(case, ranks.run(case)), rules_for(ranks.spec))
     return {rule: found[0] for rule, found in verdicts.items() if found}, set(verdicts)

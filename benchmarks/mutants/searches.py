@@ -8,11 +8,11 @@ from forking import on_ranks
 from mutating import covering, reaches
 from probes import exactly
 
-from seqcheck.case import Case
 from seqcheck.checking.check import Request, check_in
-from seqcheck.checking.session import Session, Subject
-from seqcheck.properties.rule import rules_for
+from seqcheck.checking.session import GivenTarget, Session
+from seqcheck.core.case import Case
 from seqcheck.ranks.local import Local
+from seqcheck.rules.rule import rules_for
 from seqcheck.search import generate
 from seqcheck.search.trials import Trials
 from seqcheck.targets.builtin import reference as target
@@ -57,7 +57,7 @@ class Recording(Session):
         self.in_turn = list(dict.fromkeys(replace(layout, tp=1) for layout in layouts))
         self.with_tp = {layout: _drawn(layout, seed) for layout in layouts if layout.tp > 1}
         request = Request(layouts=self.in_turn, seed=seed)
-        results = check_in(self, Subject("reference"), request)
+        results = check_in(self, GivenTarget("reference"), request)
         if failed := [r.message for r in results if r.status in ("failed", "error")]:
             raise SystemExit(f"The unmutated reference fails: {failed}")
         self.usual = {(result.rule, result.cause) for result in results if result.is_finding}

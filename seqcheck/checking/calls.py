@@ -5,14 +5,14 @@ from dataclasses import replace
 
 from packaging.version import InvalidVersion, Version
 
-from seqcheck.case import Case, Value
 from seqcheck.checking import outcomes
-from seqcheck.downstream import CALL, RULE, SETTING, Call
+from seqcheck.core.case import Case, Value
+from seqcheck.core.downstream import CALL, RULE, SETTING, Call
+from seqcheck.core.errors import CannotCheck
+from seqcheck.core.known_findings import Known
+from seqcheck.core.result import Result
 from seqcheck.environments.pins import parse_pins
-from seqcheck.errors import CannotCheck
-from seqcheck.known import Known
-from seqcheck.properties.contract import call_compatible
-from seqcheck.result import Result
+from seqcheck.rules.contract import call_compatible
 
 
 def judge_calls(base: Result, calls: Sequence[Call], known: Iterable[Known] = ()) -> list[Result]:

@@ -5,21 +5,23 @@ from contextlib import AbstractContextManager
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from seqcheck import known as known_findings
-from seqcheck.case import Case, Layout, Value
 from seqcheck.checking import outcomes
 from seqcheck.checking.calls import judge_calls
 from seqcheck.checking.fewer_ranks import on_fewer_ranks
-from seqcheck.checking.session import Progress, Session, Subject
+from seqcheck.checking.session import GivenTarget, Progress, Session
+from seqcheck.core import known_findings
+from seqcheck.core.case import Case, Value
+from seqcheck.core.errors import BadSetting, CannotCheck
+from seqcheck.core.files import PathLike
+from seqcheck.core.known_findings import Known
+from seqcheck.core.layout import Layout
+from seqcheck.core.report import Report
+from seqcheck.core.result import Result
 from seqcheck.environments.pins import parse_pins
-from seqcheck.errors import BadSetting, CannotCheck
-from seqcheck.known import Known
-from seqcheck.properties.rule import rules_for
-from seqcheck.ranks.site import Site
-from seqcheck.result import Report, Result
+from seqcheck.ranks.hardware import Hardware
+from seqcheck.rules.rule import rules_for
 from seqcheck.search.findings import Finding, Search
 from seqcheck.search.trials import REFUSAL, Runner
-from seqcheck.storage import PathLike
 from seqcheck.targets.driver import Job
 
 
@@ -71,11 +73,11 @@ def check(
         seed=seed,
         max_examples=max_examples,
     )
-    with Session(deadline=deadline, site=Site.here(device)) as session:
-        return Report(seed=seed, results=tuple(check_in(session, Subject(target), request)))
+    with Session(deadline=deadline, hardware=Hardware.here(device)) as session:
+        return Report(seed=seed, results=tuple(check_in(session, GivenTarget(target), request)))
 
 
-def check_in(session: Session, subject: Subject, request: Request) -> list[Result]:
+def check_in(session: Session, subject: GivenTarget, request: Request) -> list[Result]:
     def job_on(layout: Layout) -> Job:
         return Job(target=subject.name, kind=request.kind, layout=layout, settings=request.settings)
 
@@ -126,9 +128,11 @@ def _search(runner: Runner, job: Job, request: Request, progress: Progress) -> l
 
     spec, base = runner.spec, outcomes.blank(job, request.pins, runner)
     fixed, declared = spec.fix(job.settings)
-    if job.kind in spec.kinds:
-        spec = replace(spec, kinds=(job.kind,))
-    template = Case(examples=(), declared=declared, layout=job.layout, avoid=spec.avoid)
+    if job.kind in spec.inputs.kinds:
+        spec = replace(spec, inputs=replace(spec.inputs, kinds=(job.kind,)))
+    template = Case(
+        examples=(), declared=declared, layout=job.layout, avoid=spec.inputs.reserved_ids
+    )
     cases = generate.drawn(
         spec, template, fixed, request.max_examples or spec.max_examples, request.seed
     )

@@ -4,11 +4,11 @@ from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, suppress
 from dataclasses import replace
 
-from seqcheck.case import Layout
 from seqcheck.checking import outcomes
-from seqcheck.errors import CannotCheck
-from seqcheck.properties.rule import rules_for
-from seqcheck.result import Result
+from seqcheck.core.errors import CannotCheck
+from seqcheck.core.layout import Layout
+from seqcheck.core.result import Result
+from seqcheck.rules.rule import rules_for
 from seqcheck.search.trials import Runner, Trials
 
 Open = Callable[[Layout], AbstractContextManager[Runner]]

@@ -4,10 +4,10 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 
-from seqcheck.case import Case, Value
-from seqcheck.errors import SetupFailed, Unsupported
-from seqcheck.properties.rule import Violation
-from seqcheck.result import Result
+from seqcheck.core.case import Case, Value
+from seqcheck.core.errors import SetupFailed, Unsupported
+from seqcheck.core.result import Result
+from seqcheck.rules.violation import Violation
 from seqcheck.search.trials import REFUSAL, Runner
 from seqcheck.targets.driver import Job
 

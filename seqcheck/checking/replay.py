@@ -4,14 +4,14 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
-from seqcheck import downstream
-from seqcheck.case import Value
 from seqcheck.checking import outcomes
 from seqcheck.checking.calls import judge_calls
-from seqcheck.checking.session import Session, Subject
-from seqcheck.errors import CannotCheck
-from seqcheck.properties.rule import RULES, rules_for
-from seqcheck.result import Result, Status
+from seqcheck.checking.session import GivenTarget, Session
+from seqcheck.core import downstream
+from seqcheck.core.case import Value
+from seqcheck.core.errors import CannotCheck
+from seqcheck.core.result import Result, Status
+from seqcheck.rules.rule import RULES, rules_for
 from seqcheck.search.trials import Runner, Trial, Trials
 from seqcheck.targets import catalogue
 from seqcheck.targets.driver import Job
@@ -58,7 +58,7 @@ def replay_each(
         unrun: list[Result] = []
         with (
             outcomes.unless_set_up_fails(unrun, [outcomes.blank(job, pins)]),
-            session.runner(Subject(job.target), job, pins, chosen) as runner,
+            session.runner(GivenTarget(job.target), job, pins, chosen) as runner,
         ):
             trials = Trials(runner, rules_for(runner.spec), frozenset(job.settings))
             for done, index in enumerate(group):

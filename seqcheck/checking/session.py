@@ -5,11 +5,13 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
-from seqcheck.case import Layout, Value
+from seqcheck.core.case import Value
+from seqcheck.core.errors import BadSetting, CannotCheck, Unsupported, unknown
+from seqcheck.core.layout import Layout
+from seqcheck.core.spec import Process
 from seqcheck.environments.pins import imported_by
-from seqcheck.errors import BadSetting, CannotCheck, Unsupported, unknown
+from seqcheck.ranks.hardware import Hardware
 from seqcheck.ranks.local import Local, contained
-from seqcheck.ranks.site import Site
 from seqcheck.search.trials import Runner
 from seqcheck.targets import catalogue
 from seqcheck.targets.driver import Job, uses_deepspeed
@@ -34,7 +36,7 @@ Progress = Callable[[str, int, int], None]
 """Takes what is being done, how many cases are finished, and of how many (0 if unknown)."""
 
 
-class Subject:
+class GivenTarget:
     """A target as the user gave it: a built-in's name, an address, or a Python object."""
 
     def __init__(self, given: Any) -> None:
@@ -69,10 +71,10 @@ class Session:
         *,
         deadline: float | None = None,
         progress: Progress | None = None,
-        site: Site | None = None,
+        hardware: Hardware | None = None,
     ) -> None:
-        self.site = site or Site()
-        self.site.require_device()
+        self.hardware = hardware or Hardware()
+        self.hardware.require_device()
         self.logs: Path | None = None
         """The folder in which each rank's log is kept."""
         self.accelerate_config: str | None = None
@@ -83,11 +85,11 @@ class Session:
         self._launch: tuple[object, Launch] | None = None
 
     def __enter__(self) -> Self:
-        if self.site.cluster:
+        if self.hardware.cluster:
             from seqcheck.ranks.nodes import Nodes
 
             self.progress("waiting for the other nodes", 0, 0)
-            self._nodes = Nodes(self.site.cluster)
+            self._nodes = Nodes(self.hardware.cluster)
         return self
 
     def __exit__(self, *_: object) -> None:
@@ -100,21 +102,23 @@ class Session:
             (_, launch), self._launch = self._launch, None
             launch.close()
 
-    def layouts(self, subject: Subject, kind: str | None, pins: tuple[str, ...]) -> list[Layout]:
+    def layouts(
+        self, subject: GivenTarget, kind: str | None, pins: tuple[str, ...]
+    ) -> list[Layout]:
         """The layouts that a target runs on when none is asked for."""
         if subject.built_in:
             return list(subject.built_in.layouts)
         if pins and subject.code is None:
             launch = self._launched(subject, Job(target=subject.name), pins, None)
             layouts: list[Layout] = launch.ask(("layouts", subject.name, kind))[0]
-            if not self.site.forks_warm:
+            if not self.hardware.forks_warm:
                 self.close()  # That host has imported the target.
             return layouts
         return default_layouts(as_target(self._code(subject), kind))
 
     @contextmanager
     def runner(
-        self, subject: Subject, job: Job, pins: tuple[str, ...], launcher: str | None
+        self, subject: GivenTarget, job: Job, pins: tuple[str, ...], launcher: str | None
     ) -> Iterator[Runner]:
         if launcher not in (None, *LAUNCHERS) and not self.accelerate_config:
             raise unknown("launcher", str(launcher), LAUNCHERS)
@@ -130,12 +134,15 @@ class Session:
                     if subject.built_in
                     else user_driver(self._code(subject), job)
                 )
-            if not (driver.spec.needs_ranks or (driver.spec.needs_worker and subject.importable)):
+            if not (
+                driver.spec.needs_ranks
+                or (driver.spec.process is Process.WORKER and subject.importable)
+            ):
                 yield Local(driver, self.deadline)
                 return
         from seqcheck.ranks.world import World
 
-        if shortage := self.site.shortage(job.layout.world_size, launcher):
+        if shortage := self.hardware.shortage(job.layout.world_size, launcher):
             raise Unsupported(shortage)
         world = None
         try:
@@ -153,18 +160,18 @@ class Session:
             self.close()
             raise
 
-    def _code(self, subject: Subject) -> Any:
+    def _code(self, subject: GivenTarget) -> Any:
         if subject.code is None:
             with contained(10 * DEADLINE):
                 subject.code = import_target(subject.name)
         return subject.code
 
     def _launched(
-        self, subject: Subject, job: Job, pins: tuple[str, ...], launcher: str | None
+        self, subject: GivenTarget, job: Job, pins: tuple[str, ...], launcher: str | None
     ) -> "Launch":
         from seqcheck.environments.building import environment
         from seqcheck.ranks.launch import Launch
-        from seqcheck.ranks.starter import Start
+        from seqcheck.ranks.launchers import LaunchPlan
 
         if not subject.importable:
             raise CannotCheck(
@@ -173,17 +180,17 @@ class Session:
             )
         libraries = subject.libraries(job.layout, job.settings)
         place = environment(pins, libraries, lambda doing: self.progress(doing, 0, 0))
-        nodes = self.site.nodes_for(job.layout.world_size, launcher)
-        start = Start(
+        nodes = self.hardware.nodes_for(job.layout.world_size, launcher)
+        start = LaunchPlan(
             ranks=None if launcher in (None, "fork") else job.layout.world_size // nodes,
             accelerate_config=self.accelerate_config if launcher == "accelerate" else None,
-            device=self.site.device,
+            device=self.hardware.device,
             nodes=nodes,
         )
         if self._launch is None or self._launch[0] != (place, start):
             self.close()
             self.progress(f"starting {launcher if start.ranks else 'a worker'}", 0, 0)
-            launch = Launch(start, place, self.site, self._nodes if nodes > 1 else None)
+            launch = Launch(start, place, self.hardware, self._nodes if nodes > 1 else None)
             self._launch = ((place, start), launch)
         self._launch[1].turn_to(subject.code_for(job))
         return self._launch[1]

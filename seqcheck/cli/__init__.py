@@ -9,8 +9,8 @@ from typing import Any
 import click
 
 from seqcheck.cli import calls, checks, information, matrix, preflight, reports, scripts, upgrades
-from seqcheck.errors import CannotCheck
-from seqcheck.version import __version__
+from seqcheck.core.errors import CannotCheck
+from seqcheck.core.version import __version__
 
 
 class _Commands(click.Group):

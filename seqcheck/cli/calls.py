@@ -9,13 +9,14 @@ from pathlib import Path
 import click
 
 from seqcheck.cli.common import finish, json_option
-from seqcheck.downstream import RULE
+from seqcheck.core.downstream import RULE
+from seqcheck.core.errors import CannotCheck
+from seqcheck.core.report import Report
+from seqcheck.core.result import Result
 from seqcheck.environments import releases
 from seqcheck.environments.pins import parse_pins
-from seqcheck.errors import CannotCheck
-from seqcheck.render import terminal
-from seqcheck.render.overview import visible
-from seqcheck.result import Report, Result
+from seqcheck.report import terminal
+from seqcheck.report.overview import visible
 
 
 @click.command()

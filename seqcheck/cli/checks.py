@@ -6,11 +6,9 @@ from pathlib import Path
 
 import click
 
-from seqcheck import known
-from seqcheck.case import Layout
 from seqcheck.checking.check import Request, check_in
 from seqcheck.checking.replay import replay_in
-from seqcheck.checking.session import Session, Subject
+from seqcheck.checking.session import GivenTarget, Session
 from seqcheck.cli.common import (
     deadline_option,
     device_option,
@@ -20,14 +18,17 @@ from seqcheck.cli.common import (
     pins_option,
 )
 from seqcheck.cli.reports import code_option, only_option, target_option
+from seqcheck.core import known_findings
+from seqcheck.core.errors import CannotCheck, unknown
+from seqcheck.core.layout import Layout
+from seqcheck.core.options import parse_setting
+from seqcheck.core.report import Report
+from seqcheck.core.result import Result
 from seqcheck.environments.pins import name_of, parse_pins
-from seqcheck.errors import CannotCheck, unknown
-from seqcheck.options import parse_setting
-from seqcheck.properties.rule import RULES
-from seqcheck.ranks.site import Site
+from seqcheck.ranks.hardware import Hardware
 from seqcheck.regressions.selection import replayable
-from seqcheck.render import terminal
-from seqcheck.result import Report, Result
+from seqcheck.report import terminal
+from seqcheck.rules.rule import RULES
 from seqcheck.targets import catalogue
 from seqcheck.targets.target import KINDS
 
@@ -75,12 +76,14 @@ def check(
     checks every built-in target whose libraries are installed.
     """
     request = request_of(kind, settings, layouts, pins, launcher, known_path, seed, max_examples)
-    subjects = [Subject(name) for name in dict.fromkeys(targets or installed(request))]
+    subjects = [GivenTarget(name) for name in dict.fromkeys(targets or installed(request))]
     results: list[Result] = []
     try:
         with (
             terminal.progress() as progress,
-            Session(deadline=deadline, progress=progress, site=Site.here(device)) as session,
+            Session(
+                deadline=deadline, progress=progress, hardware=Hardware.here(device)
+            ) as session,
         ):
             for subject in subjects:
                 results += check_in(session, subject, request)
@@ -119,7 +122,7 @@ def request_of(
         layouts=[Layout.parse(layout) for layout in layouts],
         pins=parse_pins(pins),
         launcher=launcher,
-        known=known.load(known_path) if known_path else (),
+        known=known_findings.load(known_path) if known_path else (),
         seed=seed,
         max_examples=max_examples,
     )
@@ -183,7 +186,7 @@ def replay(
     findings = replayable(old, report, only)
     with (
         terminal.progress() as progress,
-        Session(deadline=deadline, progress=progress, site=Site.here(device)) as session,
+        Session(deadline=deadline, progress=progress, hardware=Hardware.here(device)) as session,
     ):
         results = replay_in(
             session,
@@ -227,5 +230,5 @@ def accept(report: Path, known_path: Path, reason: str, rules: Sequence[str]) ->
         raise CannotCheck(
             f"{report} is about a dataset's records, which no known finding can hold."
         )
-    added, removed = known.accept(known_path, results, reason)
+    added, removed = known_findings.accept(known_path, results, reason)
     click.echo(f"{known_path}: {added} added, {removed} stale removed.")

@@ -5,14 +5,14 @@ from typing import Any, NoReturn
 
 import click
 
-from seqcheck import storage
-from seqcheck.ranks.site import DEVICES
-from seqcheck.result import Report
+from seqcheck.core import files
+from seqcheck.core.report import Report
+from seqcheck.ranks.hardware import DEVICES
 
 
 def _writable(_: Any, __: Any, path: Path | None) -> Path | None:
     if path:
-        storage.check_writable(path)
+        files.check_writable(path)
     return path
 
 

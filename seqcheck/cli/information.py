@@ -2,9 +2,9 @@
 
 import click
 
-from seqcheck.errors import unknown
-from seqcheck.properties.rule import RULES, all_rules
-from seqcheck.render.terminal import show_table
+from seqcheck.core.errors import unknown
+from seqcheck.report.terminal import show_table
+from seqcheck.rules.rule import RULES, all_rules
 from seqcheck.targets import catalogue
 from seqcheck.targets.driver import versions
 

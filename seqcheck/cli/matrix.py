@@ -8,16 +8,16 @@ from pathlib import Path
 import click
 
 from seqcheck.cli.common import deadline_option, device_option, finish, json_option
+from seqcheck.core.errors import CannotCheck
+from seqcheck.core.report import Report
 from seqcheck.environments.building import environment
-from seqcheck.errors import CannotCheck
 from seqcheck.matrix import definition
 from seqcheck.matrix.plan import Planned, plan, shard
 from seqcheck.matrix.runner import Outcome, Runner
 from seqcheck.matrix.store import Store
 from seqcheck.ranks import channel, nodes
-from seqcheck.ranks.site import Site
-from seqcheck.render import terminal
-from seqcheck.result import Report
+from seqcheck.ranks.hardware import Hardware
+from seqcheck.report import terminal
 
 _HEADER = ("CELL", "TARGET", "PINS", "LAYOUT", "EXPECTS")
 _COUNT = click.IntRange(1)
@@ -80,8 +80,8 @@ def matrix(
     if seed is not None:
         defined = [replace(cell, seed=seed) for cell in defined]
     # Environments are built where there is a network, which may be where there is no GPU.
-    site = Site() if build else Site.here(device, cluster)
-    cells = plan(defined, site, *only)
+    hardware = Hardware() if build else Hardware.here(device, cluster)
+    cells = plan(defined, hardware, *only)
     cells = shard(cells, part) if part else cells
     if only_list or build:
         _list(cells)
@@ -89,14 +89,14 @@ def matrix(
         if errors := [planned.error for planned in cells if planned.error]:
             raise CannotCheck(errors[0])
         return
-    site.require_device()
+    hardware.require_device()
     store = Store(out, cells, device)
     with terminal.progress() as progress:
         runner = Runner(
-            site=site,
+            hardware=hardware,
             store=store,
             progress=progress,
-            jobs=1 if cluster else jobs or len(site.gpus) or 1,
+            jobs=1 if cluster else jobs or len(hardware.gpus) or 1,
             deadline=deadline,
             resume=resume,
         )

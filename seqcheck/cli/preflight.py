@@ -7,8 +7,8 @@ import click
 
 from seqcheck.cli.common import deadline_option, finish, json_option
 from seqcheck.preflighting import run
-from seqcheck.render import data as data_render
-from seqcheck.render import terminal
+from seqcheck.report import data as data_render
+from seqcheck.report import terminal
 
 
 @click.command()

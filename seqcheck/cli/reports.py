@@ -6,11 +6,11 @@ from typing import Any
 
 import click
 
-from seqcheck import storage
-from seqcheck.errors import CannotCheck
+from seqcheck.core import files
+from seqcheck.core.errors import CannotCheck
+from seqcheck.core.report import Report
 from seqcheck.regressions.selection import overview_of
-from seqcheck.render import junit, markdown, terminal
-from seqcheck.result import Report
+from seqcheck.report import junit, markdown, terminal
 
 only_option = click.option(
     "--only", multiple=True, metavar="N|RULE", help="Only the Nth finding, or those of this rule."
@@ -43,7 +43,7 @@ def check_outputs(outputs: Iterable[Path | None], inputs: Iterable[Path]) -> Non
     """No output may replace a report that is read, or another output."""
     taken = {path.resolve() for path in inputs}
     for path in filter(None, outputs):
-        storage.check_writable(path)
+        files.check_writable(path)
         if path.resolve() in taken and (path.is_file() or not path.exists()):
             raise CannotCheck(
                 f"{path} is named twice, and would be overwritten. Name another file."
@@ -66,7 +66,7 @@ def report(
 
     The exit code is that of the merged report.
     """
-    from seqcheck.render import html  # No other command waits for jinja2.
+    from seqcheck.report import html  # No other command waits for jinja2.
 
     outputs = (
         (html_path, html.page),
@@ -80,7 +80,7 @@ def report(
         terminal.show_tallies(shown.results)
     for path, render in outputs:
         if path:
-            storage.write_text(path, render(shown))
+            files.write_text(path, render(shown))
             click.echo(f"Wrote {path}", err=True)
     click.echo(f"{shown.verdict}. {terminal.tally(shown.results)}".strip(), err=True)
     click.get_current_context().exit(shown.merged.exit_code)

@@ -5,17 +5,17 @@ from pathlib import Path
 
 import click
 
-from seqcheck import storage
 from seqcheck.checking.session import Session
 from seqcheck.cli.common import deadline_option, pins_option
 from seqcheck.cli.reports import only_option, out_option
+from seqcheck.core import files
+from seqcheck.core.errors import SetupFailed, Unsupported
+from seqcheck.core.report import Report
 from seqcheck.environments.pins import parse_pins
-from seqcheck.errors import SetupFailed, Unsupported
 from seqcheck.regressions.selection import replayable
-from seqcheck.render import terminal
-from seqcheck.render.changes import heading
-from seqcheck.render.overview import visible
-from seqcheck.result import Report
+from seqcheck.report import terminal
+from seqcheck.report.changes import heading
+from seqcheck.report.overview import visible
 
 
 @click.command()
@@ -32,10 +32,10 @@ def script(
     Each script is run, here or on the releases given with --with, and must fail as the finding
     does. Exits 0 if all do, and 2 otherwise.
     """
-    from seqcheck.standalone import making  # No other command waits for jinja2.
+    from seqcheck.scripts import making  # No other command waits for jinja2.
 
     findings, pinned = replayable(Report.load(report), report, only), parse_pins(pins)
-    storage.check_writable(out / "finding.py")
+    files.check_writable(out / "finding.py")
     shown = 0
     with terminal.progress() as progress, Session(deadline=deadline, progress=progress) as session:
         for number, finding in findings.items():
@@ -45,7 +45,7 @@ def script(
                 outcome = f"No script. {error}"
             else:
                 path = out / f"finding_{number}_{finding.rule.replace('-', '_')}.py"
-                storage.write_text(path, made.text)
+                files.write_text(path, made.text)
                 progress(f"running {path}", 0, 0)
                 shows, ending = making.failure_of(made, path)
                 shown += shows

@@ -8,10 +8,8 @@ from typing import Any, NoReturn
 import click
 from packaging.version import InvalidVersion, Version
 
-from seqcheck import storage
-from seqcheck.case import Layout
 from seqcheck.checking.check import check_in
-from seqcheck.checking.session import Session, Subject
+from seqcheck.checking.session import GivenTarget, Session
 from seqcheck.cli import checks
 from seqcheck.cli.common import deadline_option, pins_option
 from seqcheck.cli.reports import (
@@ -22,17 +20,19 @@ from seqcheck.cli.reports import (
     output_option,
     target_option,
 )
+from seqcheck.core import files
+from seqcheck.core.errors import CannotCheck
+from seqcheck.core.layout import Layout
+from seqcheck.core.options import parse_setting
+from seqcheck.core.report import Report
 from seqcheck.environments import releases
 from seqcheck.environments.building import environment
 from seqcheck.environments.pins import name_of, parse_pins
-from seqcheck.errors import CannotCheck
-from seqcheck.options import parse_setting
-from seqcheck.ranks.site import Site
-from seqcheck.regressions import bisecting, crossing, diffing
+from seqcheck.ranks.hardware import Hardware
+from seqcheck.regressions import bisecting, cross_replay, diffing
 from seqcheck.regressions.selection import replayable
-from seqcheck.render import changes, terminal
-from seqcheck.render.overview import visible
-from seqcheck.result import Report
+from seqcheck.report import changes, terminal
+from seqcheck.report.overview import visible
 
 _COLOURS = {"broke": "red", "coverage lost": "red", "fixed": "green"}
 _AS_FOR_CHECK = (
@@ -62,7 +62,7 @@ def diff(old: Path, new: Path, replay: bool, markdown_path: Path | None) -> None
     if replay:
         with terminal.progress() as progress, Session(progress=progress) as session:
             before, after = (
-                crossing.with_witnesses_of(session, ours, theirs, crossing.recorded_pins)
+                cross_replay.with_witnesses_of(session, ours, theirs, cross_replay.recorded_pins)
                 for ours, theirs in ((before, after), (after, before))
             )
     _finish(before, after, markdown_path, replayed=replay)
@@ -71,7 +71,7 @@ def diff(old: Path, new: Path, replay: bool, markdown_path: Path | None) -> None
 def _finish(old: Report, new: Report, markdown_path: Path | None, *, replayed: bool) -> NoReturn:
     found = diffing.diff(old, new)
     if markdown_path:
-        storage.write_text(markdown_path, changes.as_markdown(found))
+        files.write_text(markdown_path, changes.as_markdown(found))
     for kind, paragraph in changes.as_text(found):
         click.secho(paragraph + "\n" * (not kind), fg=_COLOURS.get(kind or ""), bold=bool(kind))
     click.secho(f"{found.verdict}.", bold=True)
@@ -111,11 +111,11 @@ def compare(
             "Both sides are the same. Name what changes: --new trl, or --new trl==1.0.0."
         )
     either = replace(requests[0], pins=(*requests[0].pins, *requests[1].pins))
-    subjects = [Subject(name) for name in dict.fromkeys(targets or checks.installed(either))]
+    subjects = [GivenTarget(name) for name in dict.fromkeys(targets or checks.installed(either))]
     reports = []
     with (
         terminal.progress() as progress,
-        Session(deadline=deadline, progress=progress, site=Site.here(device)) as session,
+        Session(deadline=deadline, progress=progress, hardware=Hardware.here(device)) as session,
     ):
         for request in requests:  # A pin that does not exist is refused before any search.
             libraries = subjects[0].libraries((*request.layouts, Layout())[0], request.settings)
@@ -126,7 +126,7 @@ def compare(
             reports[-1].save(path)
         searched, code = tuple(reports), requests[0].settings
         for side in (1, 0):  # The new side's worker is still up.
-            reports[side] = crossing.with_witnesses_of(
+            reports[side] = cross_replay.with_witnesses_of(
                 session, searched[side], searched[1 - side], lambda result: result.pins, code
             )
             reports[side].save(paths[side])

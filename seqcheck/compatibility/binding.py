@@ -9,9 +9,9 @@ from pathlib import Path
 
 from seqcheck.compatibility.upstream import Upstream, Verdict
 from seqcheck.compatibility.uses import Use, uses_in
-from seqcheck.downstream import RULE
-from seqcheck.errors import CannotCheck
-from seqcheck.result import Result
+from seqcheck.core.downstream import RULE
+from seqcheck.core.errors import CannotCheck
+from seqcheck.core.result import Result
 
 _NOT_SOURCE = ("site-packages", "node_modules", "__pycache__")
 

@@ -16,7 +16,7 @@ from typing import Any
 import griffe
 
 from seqcheck.compatibility.uses import Arguments, Use, bound_names
-from seqcheck.errors import CannotCheck
+from seqcheck.core.errors import CannotCheck
 
 _KEEP_SIGNATURES = {
     "abc.abstractmethod", "classmethod", "contextlib.contextmanager", "dataclasses.dataclass",

@@ -12,10 +12,10 @@ from dataclasses import dataclass
 from datetime import timedelta
 from pathlib import Path
 
+from seqcheck.core.errors import CannotCheck
 from seqcheck.environments import uv
 from seqcheck.environments.hiding import too_new
 from seqcheck.environments.pins import ANY_PYTHON, SHARED, name_of
-from seqcheck.errors import CannotCheck
 
 _PACKAGES = "site-packages"
 """dill pickles a module from a folder of any other name by value, and then `datasets` crashes."""

@@ -18,11 +18,11 @@ from packaging.specifiers import SpecifierSet
 from packaging.utils import canonicalize_name
 from packaging.version import Version
 
-from seqcheck import storage
+from seqcheck.core import files
+from seqcheck.core.errors import CannotCheck
 from seqcheck.environments import releases, uv
 from seqcheck.environments.building import as_of_latest, cache_folder
 from seqcheck.environments.pins import SHARED, name_of
-from seqcheck.errors import CannotCheck
 
 
 @dataclass(frozen=True)
@@ -79,9 +79,7 @@ def of_own_code(place: str) -> Declaration | None:
         return None
     for folder in Path(place).resolve().parents:
         if (folder / "pyproject.toml").is_file():
-            project = storage.read_toml(folder / "pyproject.toml", "project file").get(
-                "project", {}
-            )
+            project = files.read_toml(folder / "pyproject.toml", "project file").get("project", {})
             extras = [
                 f"{text.partition(';')[0]}; extra == '{extra}'"
                 for extra, texts in project.get("optional-dependencies", {}).items()
@@ -137,9 +135,9 @@ def _remembered(
     file = _answer_file(question)
     if not again:
         with suppress(CannotCheck, KeyError):
-            return list(storage.read_json(file, "cached answer")["answer"])
+            return list(files.read_json(file, "cached answer")["answer"])
     with tempfile.TemporaryDirectory() as work:
         answer = ask(Path(work))
     with suppress(CannotCheck):  # A cache that was built ahead may be read-only.
-        storage.write_json(file, {"question": question, "answer": answer})
+        files.write_json(file, {"question": question, "answer": answer})
     return answer

@@ -9,7 +9,7 @@ from pathlib import Path
 from packaging.requirements import InvalidRequirement, Requirement
 from packaging.utils import canonicalize_name
 
-from seqcheck.errors import CannotCheck
+from seqcheck.core.errors import CannotCheck
 
 SHARED = (
     "torch", "torchvision", "torchaudio", "triton", "seqcheck",

@@ -8,9 +8,9 @@ from pathlib import Path
 from packaging.utils import InvalidName, canonicalize_name
 from packaging.version import Version
 
+from seqcheck.core.errors import CannotCheck
 from seqcheck.environments import uv
 from seqcheck.environments.pins import ANY_PYTHON
-from seqcheck.errors import CannotCheck
 
 OUR_PYTHON = "{}.{}".format(*sys.version_info)
 LATER_PYTHON = f"3.{sys.version_info.minor + 3}"

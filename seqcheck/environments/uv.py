@@ -8,7 +8,7 @@ import tomllib
 from datetime import datetime
 from pathlib import Path
 
-from seqcheck.errors import CannotCheck
+from seqcheck.core.errors import CannotCheck
 
 DEADLINE = 1800
 _NO_NETWORK = re.compile(

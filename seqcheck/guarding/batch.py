@@ -3,14 +3,15 @@
 from collections.abc import Collection, Mapping
 from typing import Any
 
-from seqcheck.errors import CannotCheck
-from seqcheck.guarding.grid import Grid, Setting, grids
+from seqcheck.core.errors import CannotCheck
+from seqcheck.core.policy import Policy
+from seqcheck.core.report import Report
+from seqcheck.core.result import Result
 from seqcheck.guarding.rules import CHECKS
-from seqcheck.policy import Policy
-from seqcheck.properties.judge import Verdicts
-from seqcheck.properties.rule import Violation
-from seqcheck.result import Report, Result
-from seqcheck.trace.fields import TOKEN_KEYS, Misaligned
+from seqcheck.rules.judge import Verdicts
+from seqcheck.rules.violation import Violation
+from seqcheck.trace.grid import TOKEN_KEYS, Misaligned
+from seqcheck.trace.untraced import Grid, Setting, grids
 
 
 def check_batch(

@@ -7,12 +7,13 @@ from typing import Any, Literal
 
 import torch
 
-from seqcheck.errors import CannotCheck, unknown
+from seqcheck.core.errors import CannotCheck, unknown
+from seqcheck.core.explain import explain
+from seqcheck.core.policy import Policy
+from seqcheck.core.report import Report
+from seqcheck.core.result import Result
 from seqcheck.guarding import trainer as trainers
 from seqcheck.guarding.batch import check_batch, result_of
-from seqcheck.policy import Policy
-from seqcheck.render.text import explain
-from seqcheck.result import Report, Result
 
 
 def guard(
@@ -51,11 +52,11 @@ def guard(
             "sharded": (layout.cp * layout.sp > 1 or None) if sharded is None else sharded,
             "pad_token_id": getattr(trainers.tokenizer_of(trainer), "pad_token_id", None),
         }
-    watching = Guard(model, first, every, on_failure == "raise", known)
-    watching._check_loader(loader)
+    catching_crash = Guard(model, first, every, on_failure == "raise", known)
+    catching_crash._check_loader(loader)
     if not plain:
-        trainer.add_callback(_callback(watching))
-    return watching
+        trainer.add_callback(_callback(catching_crash))
+    return catching_crash
 
 
 class Guard:
@@ -135,15 +136,15 @@ def _named(model: Any, args: tuple[Any, ...]) -> dict[str, Any]:
     return dict(zip(names or ["input_ids"], args, strict=False))
 
 
-def _callback(watching: Guard) -> Any:
+def _callback(catching_crash: Guard) -> Any:
     from transformers import TrainerCallback
 
     class SeqcheckGuard(TrainerCallback):  # type: ignore[misc]
         def on_train_begin(self, *_: Any, train_dataloader: Any = None, **__: Any) -> None:
-            watching._check_loader(train_dataloader)
+            catching_crash._check_loader(train_dataloader)
 
         def on_train_end(self, *_: Any, **__: Any) -> None:
-            if not watching._calls:
+            if not catching_crash._calls:
                 message = "seqcheck: the trainer never called its model, so nothing was guarded."
                 warnings.warn(message, stacklevel=2)
 

@@ -8,11 +8,12 @@ from collections.abc import Callable, Iterator
 
 import numpy as np
 
-from seqcheck.guarding.grid import Grid
-from seqcheck.observation import Array
-from seqcheck.properties.rule import Violation, always
+from seqcheck.core.observation import Array
+from seqcheck.rules.rule import always
+from seqcheck.rules.violation import Violation
 from seqcheck.trace.boundaries import physical_offsets
-from seqcheck.trace.fields import MAX_SEQLEN_KEYS
+from seqcheck.trace.grid import MAX_SEQLEN_KEYS
+from seqcheck.trace.untraced import Grid
 from seqcheck.trace.vocabulary import IGNORE
 
 Check = Callable[[Grid], Iterator[Violation]]

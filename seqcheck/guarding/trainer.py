@@ -3,9 +3,9 @@
 from collections.abc import Iterator
 from typing import Any
 
-from seqcheck.case import Layout
-from seqcheck.policy import Policy
-from seqcheck.properties.rule import Violation
+from seqcheck.core.layout import Layout
+from seqcheck.core.policy import Policy
+from seqcheck.rules.violation import Violation
 
 _STOCK_COLLATORS = ("trl.trainer.sft_trainer", "trl.trainer.dpo_trainer")
 

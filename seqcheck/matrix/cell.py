@@ -3,15 +3,16 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
-from seqcheck import known
-from seqcheck.case import Layout, Value
 from seqcheck.checking.check import Request, check_in
 from seqcheck.checking.replay import replay_in
-from seqcheck.checking.session import Session, Subject
-from seqcheck.errors import CannotCheck
+from seqcheck.checking.session import GivenTarget, Session
+from seqcheck.core import known_findings
+from seqcheck.core.case import Value
+from seqcheck.core.errors import CannotCheck
+from seqcheck.core.layout import Layout
+from seqcheck.core.result import Result, Status
 from seqcheck.matrix.definition import Cell
 from seqcheck.matrix.plan import Planned
-from seqcheck.result import Result, Status
 
 Source = tuple[Sequence[Result], dict[str, Value]]
 """The findings that a cell replays, and the settings of the cell that found them."""
@@ -45,13 +46,13 @@ def _replayed(session: Session, cell: Cell, source: Source) -> list[Result]:
 
 
 def _searched(session: Session, planned: Planned) -> list[Result]:
-    cell, subject = planned.cell, Subject(planned.cell.target)
+    cell, subject = planned.cell, GivenTarget(planned.cell.target)
     request = Request(
         kind=cell.kind,
         settings=cell.settings,
         pins=cell.pins,
         launcher=cell.launcher,
-        known=known.load(cell.known) if cell.known else (),
+        known=known_findings.load(cell.known) if cell.known else (),
         seed=cell.seed,
         max_examples=cell.max_examples,
     )

@@ -9,13 +9,14 @@ from typing import ClassVar, Literal, TypeVar
 
 from packaging.requirements import InvalidRequirement, Requirement
 
-from seqcheck import accelerate_config, known, storage
-from seqcheck.case import Layout, Value
+from seqcheck.core import accelerate_config, files, known_findings
+from seqcheck.core.case import Value
+from seqcheck.core.errors import CannotCheck, unknown
+from seqcheck.core.layout import Layout
+from seqcheck.core.options import spell
+from seqcheck.core.result import Result
 from seqcheck.environments.pins import parse_pins
-from seqcheck.errors import CannotCheck, unknown
-from seqcheck.options import spell
-from seqcheck.properties.rule import RULES
-from seqcheck.result import Result
+from seqcheck.rules.rule import RULES
 from seqcheck.targets import catalogue
 from seqcheck.targets.user.loading import is_file
 
@@ -28,7 +29,7 @@ DEFAULT = Path(__file__).with_name("default.toml")
 class Expected:
     """A finding that a cell must show."""
 
-    __pydantic_config__: ClassVar = storage.STRICT
+    __pydantic_config__: ClassVar = files.STRICT
 
     rule: str
     when: dict[str, Value] | None = None
@@ -56,7 +57,7 @@ class Expected:
 
 @dataclass(frozen=True, kw_only=True)
 class Cell:
-    __pydantic_config__: ClassVar = storage.STRICT
+    __pydantic_config__: ClassVar = files.STRICT
 
     name: str
     target: str | None = None
@@ -107,9 +108,9 @@ def combinations(table: Mapping[str, Sequence[T]]) -> list[dict[str, T]]:
 
 @dataclass(frozen=True, kw_only=True)
 class _File:
-    __pydantic_config__: ClassVar = storage.STRICT
+    __pydantic_config__: ClassVar = files.STRICT
 
-    schema: int = storage.SCHEMA
+    schema: int = files.SCHEMA
     include: tuple[str, ...] = ()
     cell: tuple[Cell, ...] = ()
 
@@ -127,7 +128,7 @@ def _read(path: Path, checked: dict[str, Cell], seen: set[Path]) -> None:
     if path.resolve() in seen:
         return
     seen.add(path.resolve())
-    file = storage.validate(_File, storage.read_toml(path, "matrix"), f"The matrix {path}")
+    file = files.validate(_File, files.read_toml(path, "matrix"), f"The matrix {path}")
     for name in file.include:
         _read(path.parent / name, checked, seen)
     for cell in file.cell:
@@ -157,7 +158,7 @@ def _checked(cell: Cell, earlier: dict[str, Cell], folder: Path) -> Cell:
     _check_exclusions(cell)
     cell = replace(cell, pins=parse_pins(cell.pins), known=cell.known and str(folder / cell.known))
     if cell.known:
-        known.load(cell.known)
+        known_findings.load(cell.known)
     if cell.replays is not None:
         if cell.replays not in earlier:
             raise unknown("earlier cell", cell.replays, earlier)

@@ -8,13 +8,14 @@ from fnmatch import fnmatchcase
 from packaging.requirements import Requirement
 from packaging.specifiers import InvalidSpecifier, SpecifierSet
 
-from seqcheck.case import Layout, Value
-from seqcheck.checking.session import Subject
+from seqcheck.checking.session import GivenTarget
+from seqcheck.core.case import Value
+from seqcheck.core.errors import CannotCheck
+from seqcheck.core.layout import Layout
 from seqcheck.environments.pins import name_of
-from seqcheck.errors import CannotCheck
-from seqcheck.matrix import gates
+from seqcheck.matrix import version_gates
 from seqcheck.matrix.definition import Cell, Expected
-from seqcheck.ranks.site import Site
+from seqcheck.ranks.hardware import Hardware
 from seqcheck.targets import catalogue
 from seqcheck.targets.driver import versions
 
@@ -59,13 +60,13 @@ class Planned:
 
     def libraries(self) -> list[tuple[str, ...]]:
         """Each set of libraries that it needs an environment for."""
-        subject, settings = Subject(self.cell.target), self.cell.settings
+        subject, settings = GivenTarget(self.cell.target), self.cell.settings
         points = [{}, *(point for _, points in self.runs for point in points)]
         layouts = self.layouts or [Layout()]
         return sorted({subject.libraries(lay, settings | p) for lay in layouts for p in points})
 
 
-def plan(cells: Sequence[Cell], site: Site, *patterns: str) -> list[Planned]:
+def plan(cells: Sequence[Cell], hardware: Hardware, *patterns: str) -> list[Planned]:
     """The cells whose names contain or match a pattern, with the cells that those replay."""
 
     def matches(name: str) -> bool:
@@ -76,7 +77,7 @@ def plan(cells: Sequence[Cell], site: Site, *patterns: str) -> list[Planned]:
     for cell in reversed(cells):
         replayed = any(planned.cell.replays == cell.name for planned in chosen)
         if replayed or matches(cell.name) or (cell.versions and by_release):
-            found = _expanded(cell, site)
+            found = _expanded(cell, hardware)
             chosen[:0] = [p for p in found if replayed or matches(cell.name) or matches(p.name)]
     if not chosen:
         names = ", ".join(cell.name for cell in cells)
@@ -92,10 +93,10 @@ def plan(cells: Sequence[Cell], site: Site, *patterns: str) -> list[Planned]:
     return list(by_name.values())
 
 
-def _expanded(cell: Cell, site: Site) -> Iterator[Planned]:
+def _expanded(cell: Cell, hardware: Hardware) -> Iterator[Planned]:
     libraries = {name for each in Planned(cell, _all_runs(cell)).libraries() for name in each}
     try:
-        for chosen, pins in gates.releases(cell, sorted(libraries)):
+        for chosen, pins in version_gates.releases(cell, sorted(libraries)):
             label = ",".join(f"{package}={version}" for package, version in chosen.items())
             finds = tuple(expected for expected in cell.finds if _is_due(expected, pins))
             one = replace(
@@ -105,8 +106,8 @@ def _expanded(cell: Cell, site: Site) -> Iterator[Planned]:
                 finds=finds,
                 passes=tuple(r for r in cell.passes if r not in {e.rule for e in finds if e.on}),
             )
-            reason = _missing(one) or gates.objection(cell, pins)
-            yield _skipped(one, reason) if reason else _fitted(one, chosen, site)
+            reason = _missing(one) or version_gates.objection(cell, pins)
+            yield _skipped(one, reason) if reason else _fitted(one, chosen, hardware)
     except CannotCheck as error:
         yield Planned(cell, error=str(error))
 
@@ -137,13 +138,13 @@ def _skipped(cell: Cell, reason: str) -> Planned:
     return Planned(cell, skips=[Skip(next(iter(cell.layouts), Layout()), {}, reason)])
 
 
-def _fitted(cell: Cell, chosen: dict[str, str], site: Site) -> Planned:
+def _fitted(cell: Cell, chosen: dict[str, str], hardware: Hardware) -> Planned:
     runs, skips = [], []
     for layout, points in _all_runs(cell):
         kept, shown = [], layout or Layout()
         for point in points:
             reason = _exclusion(cell, vars(shown) | point, chosen)
-            if reason := reason or site.shortage(shown.world_size, cell.launcher):
+            if reason := reason or hardware.shortage(shown.world_size, cell.launcher):
                 skips.append(Skip(shown, point, reason))
             else:
                 kept.append(point)

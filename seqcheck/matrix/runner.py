@@ -8,13 +8,13 @@ from dataclasses import dataclass, replace
 from multiprocessing.connection import wait
 
 from seqcheck.checking.session import Progress
-from seqcheck.errors import CannotCheck
+from seqcheck.core.errors import CannotCheck
+from seqcheck.core.result import Result
 from seqcheck.matrix.cell import Source, note
 from seqcheck.matrix.plan import Planned
 from seqcheck.matrix.store import Store
 from seqcheck.matrix.worker import Worker
-from seqcheck.ranks.site import Site
-from seqcheck.result import Result
+from seqcheck.ranks.hardware import Hardware
 
 
 @dataclass(frozen=True)
@@ -37,7 +37,7 @@ class Outcome:
 
 @dataclass(kw_only=True)
 class Runner:
-    site: Site
+    hardware: Hardware
     store: Store
     progress: Progress
     jobs: int = 1
@@ -64,7 +64,7 @@ class Runner:
                 else:
                     errors = [note(planned.cell, "error", planned.error)] if planned.error else []
                     yield self._finish(planned, errors, None)
-            if self.site.cluster and not waiting:
+            if self.hardware.cluster and not waiting:
                 self._dismiss_nodes()
             while waiting or self._busy:
                 while len(self._busy) < self.jobs and (choice := self._next(waiting)):
@@ -79,10 +79,12 @@ class Runner:
         ready = [p for p in waiting if p.cell.replays in (None, *self._done)]
         for worker in self._idle:
             for planned in ready:
-                if planned.launch == worker.launch and self._gpus(planned) <= len(worker.site.gpus):
+                if planned.launch == worker.launch and self._gpus(planned) <= len(
+                    worker.hardware.gpus
+                ):
                     return planned, worker
-        taken = {gpu for worker in self._busy for gpu in worker.site.gpus}
-        free = tuple(gpu for gpu in self.site.gpus if gpu not in taken)
+        taken = {gpu for worker in self._busy for gpu in worker.hardware.gpus}
+        free = tuple(gpu for gpu in self.hardware.gpus if gpu not in taken)
         # A launch that is open already is best left to the worker that has it.
         ready.sort(key=lambda p: any(p.launch == worker.launch for worker in self._busy))
         for planned in ready:
@@ -92,22 +94,22 @@ class Runner:
 
     def _gpus(self, planned: Planned) -> int:
         """A target whose layouts are its own to say gets the whole node, as does a cluster's."""
-        sizes = [layout.world_size for layout in planned.layouts] * (not self.site.cluster)
-        return min(max(sizes, default=len(self.site.gpus)), len(self.site.gpus))
+        sizes = [layout.world_size for layout in planned.layouts] * (not self.hardware.cluster)
+        return min(max(sizes, default=len(self.hardware.gpus)), len(self.hardware.gpus))
 
     def _worker_on(self, gpus: tuple[str, ...]) -> Worker:
         for worker in list(self._idle):
-            if worker.site.gpus == gpus:
+            if worker.hardware.gpus == gpus:
                 return worker
-            if set(worker.site.gpus) & set(gpus):
+            if set(worker.hardware.gpus) & set(gpus):
                 self._idle.remove(worker)
                 worker.close()
-        self._idle.append(Worker(replace(self.site, gpus=gpus), self.deadline))
+        self._idle.append(Worker(replace(self.hardware, gpus=gpus), self.deadline))
         return self._idle[-1]
 
     def _dismiss_nodes(self) -> None:
         """The other nodes wait for a controller, even one that has nothing left to run."""
-        self._worker_on(self.site.gpus).connection.send(None)
+        self._worker_on(self.hardware.gpus).connection.send(None)
         with suppress(EOFError):
             while True:
                 self._idle[0].connection.recv()
@@ -135,7 +137,9 @@ class Runner:
             except (EOFError, ConnectionError):
                 said = f"The process that ran this cell ended with exit code {worker.close()}."
                 message = (
-                    CannotCheck(said) if self.site.cluster else [note(planned.cell, "error", said)]
+                    CannotCheck(said)
+                    if self.hardware.cluster
+                    else [note(planned.cell, "error", said)]
                 )
             if isinstance(message, CannotCheck):
                 raise message
@@ -156,7 +160,9 @@ class Runner:
         ]
         results = [
             replace(
-                r, cell=cell.name, device=r.device if r.cases or r.versions else self.site.device
+                r,
+                cell=cell.name,
+                device=r.device if r.cases or r.versions else self.hardware.device,
             )
             for r in (*results, *skips)
         ]

@@ -7,19 +7,20 @@ from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 
-from seqcheck import storage
+from seqcheck.core import files
+from seqcheck.core.errors import CannotCheck
+from seqcheck.core.report import Report
+from seqcheck.core.result import Result
+from seqcheck.core.version import __version__
 from seqcheck.environments.pins import FAMILY
-from seqcheck.errors import CannotCheck
 from seqcheck.matrix.plan import Planned
-from seqcheck.result import Report, Result
 from seqcheck.targets.driver import versions
-from seqcheck.version import __version__
 
 
 class Store:
     def __init__(self, folder: Path, cells: Sequence[Planned], device: str) -> None:
         self.folder, self.report = folder.absolute(), folder / "report.json"
-        storage.check_writable(self.report)
+        files.check_writable(self.report)
         setting = repr((__version__, device, versions("torch", *FAMILY.values())))
         self._prints: dict[str, str] = {}
         for planned in cells:

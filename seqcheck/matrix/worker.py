@@ -12,11 +12,11 @@ from functools import partial
 from multiprocessing.connection import Connection
 
 from seqcheck.checking.session import Session
+from seqcheck.core.errors import CannotCheck
 from seqcheck.environments.building import Environment
-from seqcheck.errors import CannotCheck
 from seqcheck.matrix import cell
+from seqcheck.ranks.hardware import Hardware
 from seqcheck.ranks.lifetime import die_with_parent, end_tree
-from seqcheck.ranks.site import Site
 
 _SECONDS_TO_END = 10
 
@@ -24,8 +24,8 @@ _SECONDS_TO_END = 10
 class Worker:
     """The runner's handle on one. It answers a cell with progress tuples, and then its results."""
 
-    def __init__(self, site: Site, deadline: float | None) -> None:
-        self.site = site
+    def __init__(self, hardware: Hardware, deadline: float | None) -> None:
+        self.hardware = hardware
         self.launch: object = None
         """That of the last cell it was given, which it still holds open."""
         ours, theirs = socket.socketpair()
@@ -39,7 +39,7 @@ class Worker:
                 preexec_fn=partial(die_with_parent, os.getpid(), signal.SIGTERM),
             )
         self.connection = Connection(ours.detach())
-        self.connection.send((site, deadline))
+        self.connection.send((hardware, deadline))
 
     def close(self, *, busy: bool = False) -> int:
         self.connection.close()
@@ -57,10 +57,10 @@ def main() -> None:
     gc.set_threshold(50_000)
     connection = Connection(int(sys.argv[1]))
     with suppress(EOFError, ConnectionError, KeyboardInterrupt):
-        site, deadline = connection.recv()
+        hardware, deadline = connection.recv()
         try:
             with Session(
-                deadline=deadline, progress=lambda *at: connection.send(at), site=site
+                deadline=deadline, progress=lambda *at: connection.send(at), hardware=hardware
             ) as session:
                 while order := connection.recv():
                     planned, source, session.logs = order

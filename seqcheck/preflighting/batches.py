@@ -6,13 +6,13 @@ from functools import cached_property
 
 import numpy as np
 
-from seqcheck.errors import CannotCheck
+from seqcheck.core.errors import CannotCheck
+from seqcheck.core.observation import Array
 from seqcheck.guarding import trainer as trainers
-from seqcheck.guarding.grid import Grid, Setting, grids
-from seqcheck.observation import Array
 from seqcheck.preflighting.documents import Documents
 from seqcheck.preflighting.preparation import Prepared
-from seqcheck.trace.fields import Misaligned
+from seqcheck.trace.grid import Misaligned
+from seqcheck.trace.untraced import Grid, Setting, grids
 
 
 @dataclass

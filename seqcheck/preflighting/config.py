@@ -11,8 +11,8 @@ from typing import Any
 
 from pydantic import TypeAdapter, ValidationError
 
-from seqcheck import storage
-from seqcheck.errors import CannotCheck, unknown
+from seqcheck.core import files
+from seqcheck.core.errors import CannotCheck, unknown
 
 # TRL's command hands the keys that it does not know to its launcher.
 _LAUNCHER_KEYS = ("env", "accelerate_config", "num_processes", "nproc_per_node", "nnodes")
@@ -46,11 +46,11 @@ class TrlConfig:
         return next((place for place in places if place.exists()), places[0])
 
 
-def read(path: storage.PathLike) -> TrlConfig:
+def read(path: files.PathLike) -> TrlConfig:
     import trl
 
     path = Path(path)
-    given = {str(key): value for key, value in storage.read_yaml(path, "TRL config").items()}
+    given = {str(key): value for key, value in files.read_yaml(path, "TRL config").items()}
     if "distributed_type" in given:
         raise CannotCheck(f"{path} is an Accelerate config. Give it as --accelerate.")
     sft, dpo = _hints(trl.SFTConfig), _hints(trl.DPOConfig)

@@ -13,11 +13,11 @@ from typing import Any
 import datasets
 
 from seqcheck.checking.session import Progress
-from seqcheck.errors import CannotCheck, unknown
-from seqcheck.preflighting import files
+from seqcheck.core.errors import CannotCheck, unknown
+from seqcheck.preflighting import data_files
 from seqcheck.preflighting.config import TrlConfig
-from seqcheck.preflighting.files import DEEPEST_RECORD, Broken
-from seqcheck.preflighting.forms import Form, check_depth
+from seqcheck.preflighting.data_files import DEEPEST_RECORD, Broken
+from seqcheck.preflighting.record_formats import Form, check_depth
 from seqcheck.targets.driver import at_least
 
 MOST_STREAMED = 100_000
@@ -38,7 +38,7 @@ class Data:
         """Lines are not kept for every record, so the file is read again to find this one's."""
         if self.file is None:
             return f"record {index + 1}"
-        line, _ = next(islice(files.records(self.file), index, None))
+        line, _ = next(islice(data_files.records(self.file), index, None))
         return f"line {line} of {self.file}"
 
 
@@ -160,7 +160,7 @@ class Loader:
         types: dict[str, type] = {}
         count, changed = 0, ""
         with (folder / "data.jsonl").open("wb") as clean:
-            for count, (line, record) in enumerate(files.records(path), start=1):
+            for count, (line, record) in enumerate(data_files.records(path), start=1):
                 try:
                     if columns and isinstance(record, dict):
                         record = {key: record[key] for key in columns if key in record}
@@ -212,7 +212,7 @@ def _encoded(record: dict[str, Any]) -> bytes:
             check_depth(record)
         return text.encode() + b"\n"
     except RecursionError:
-        raise files.too_deep() from None
+        raise data_files.too_deep() from None
     except UnicodeEncodeError:
         raise Broken("It is not UTF-8, or has half of a \\u pair. Save it as UTF-8.") from None
 

@@ -5,25 +5,25 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from seqcheck.case import Value
 from seqcheck.checking.session import Progress
-from seqcheck.errors import CannotCheck
+from seqcheck.core.case import Value
+from seqcheck.core.errors import CannotCheck
+from seqcheck.core.observation import Crash
+from seqcheck.core.result import Result
 from seqcheck.guarding import trainer as trainers
-from seqcheck.guarding.grid import Setting
-from seqcheck.observation import Crash
 from seqcheck.preflighting import findings
-from seqcheck.preflighting.census import Census
+from seqcheck.preflighting.dataset_scan import DatasetScan
 from seqcheck.preflighting.plan import Plan
 from seqcheck.preflighting.preparation import Prepared, as_prepared, prepare
-from seqcheck.result import Result
 from seqcheck.targets.driver import versions
 from seqcheck.targets.hf import TRL_LIBRARIES
+from seqcheck.trace.untraced import Setting
 
 
 @dataclass(frozen=True)
 class Outcome:
     results: list[Result]
-    census: Census | None = None
+    scan: DatasetScan | None = None
     """None if the trainer could not be built."""
 
 
@@ -54,8 +54,8 @@ def run(
         pad_token_id=getattr(tokenizer, "pad_token_id", None),
         attention=plan.attention,
     )
-    census = Census(prepared, setting, plan.model_config, progress).take(show)
-    return Outcome(findings.results(census, base), census)
+    scan = DatasetScan(prepared, setting, plan.model_config, progress).take(show)
+    return Outcome(findings.results(scan, base), scan)
 
 
 def _prepared(

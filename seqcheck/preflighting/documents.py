@@ -5,8 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from seqcheck.observation import Array
-from seqcheck.policy import Policy
+from seqcheck.core.observation import Array
+from seqcheck.core.policy import Policy
 from seqcheck.preflighting.preparation import RECORD
 from seqcheck.reference.columns import spans
 from seqcheck.trace.vocabulary import IGNORE

@@ -8,16 +8,18 @@ from typing import Any
 
 import psutil
 
-from seqcheck.case import Layout, Value
 from seqcheck.checking import outcomes
 from seqcheck.checking.check import Request, check_in
-from seqcheck.checking.session import Session, Subject
-from seqcheck.errors import CannotCheck, Unsupported
+from seqcheck.checking.session import GivenTarget, Session
+from seqcheck.core.case import Value
+from seqcheck.core.errors import CannotCheck, Unsupported
+from seqcheck.core.layout import Layout
+from seqcheck.core.options import spell
+from seqcheck.core.result import Result
+from seqcheck.core.spec import TargetSpec
 from seqcheck.guarding import trainer as trainers
-from seqcheck.options import Spec, spell
 from seqcheck.preflighting.findings import needed_multiple
 from seqcheck.preflighting.plan import Plan
-from seqcheck.result import Result
 from seqcheck.targets.driver import Job
 
 MAX_LENGTH = 12
@@ -96,13 +98,13 @@ def _format(plan: Plan, trainer: Any) -> str:
 
 class JobCheck:
     def __init__(self, session: Session, plan: Plan) -> None:
-        self.session, self.plan, self.subject = session, plan, Subject(plan.target)
+        self.session, self.plan, self.subject = session, plan, GivenTarget(plan.target)
         self.layout = scaled(plan.layout, most_ranks())
         self.at_load: dict[str, Value] = {
             "engine": "fsdp2" if plan.engine == "fsdp1" else plan.engine,
             "model_type": getattr(plan.model_config, "model_type", "llama"),
         }
-        self._spec: Spec | None = None
+        self._spec: TargetSpec | None = None
         self._done: dict[str, list[Result]] = {}
         if plan.engine == "fsdp1":
             self._unchecked("FSDP1: FSDP2 ran in its place")
@@ -123,7 +125,7 @@ class JobCheck:
         if line not in self.plan.unchecked:
             self.plan.unchecked.append(line)
 
-    def _loaded(self) -> Spec:
+    def _loaded(self) -> TargetSpec:
         job = Job(target=self.plan.target, layout=self.layout, settings=self.at_load)
         try:
             with self.session.runner(self.subject, job, (), None) as runner:

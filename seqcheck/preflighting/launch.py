@@ -5,9 +5,9 @@ from math import prod
 from pathlib import Path
 from typing import Any
 
-from seqcheck import accelerate_config, storage
-from seqcheck.case import Layout
-from seqcheck.errors import CannotCheck
+from seqcheck.core import accelerate_config, files
+from seqcheck.core.errors import CannotCheck
+from seqcheck.core.layout import Layout
 from seqcheck.guarding import trainer as trainers
 from seqcheck.preflighting.config import TrlConfig
 
@@ -18,7 +18,7 @@ _SAME_IN_DEEPSPEED = {
 
 
 def read(
-    config: TrlConfig, accelerate: storage.PathLike | None, unchecked: list[str]
+    config: TrlConfig, accelerate: files.PathLike | None, unchecked: list[str]
 ) -> tuple[Layout, str, list[str]]:
     """The layout, the engine, and where DeepSpeed's file contradicts TRL's."""
     entries, deepspeed = config.entries, None
@@ -40,7 +40,7 @@ def read(
         deepspeed = (
             own
             if isinstance(own, dict)
-            else storage.read_json(config.find(str(own)), "DeepSpeed config")
+            else files.read_json(config.find(str(own)), "DeepSpeed config")
         )
         engine = f"zero{accelerate_config.zero_stage(deepspeed, 2)}"
     if entries.get("parallelism_config"):
@@ -67,7 +67,7 @@ def _named_in(config: TrlConfig) -> Path | None:
     return shipped if shipped.is_file() and not path.is_file() else path
 
 
-def of_trainer(trainer: Any, accelerate: storage.PathLike | None) -> tuple[Layout, str]:
+def of_trainer(trainer: Any, accelerate: files.PathLike | None) -> tuple[Layout, str]:
     if accelerate:
         launch = accelerate_config.read(accelerate)
         return launch.layout, launch.engine

@@ -11,15 +11,16 @@ from typing import Any
 import datasets
 import transformers
 
-from seqcheck.case import Layout, Value
 from seqcheck.checking.session import Progress
-from seqcheck.errors import CannotCheck
+from seqcheck.core.case import Value
+from seqcheck.core.errors import CannotCheck
+from seqcheck.core.files import PathLike
+from seqcheck.core.layout import Layout
 from seqcheck.guarding import trainer as trainers
 from seqcheck.preflighting import config as configs
 from seqcheck.preflighting import launch, pretrained
 from seqcheck.preflighting.data import MOST_STREAMED, Data, Loader
 from seqcheck.preflighting.preparation import Build
-from seqcheck.storage import PathLike
 from seqcheck.targets.hf import tiny
 
 # Of transformers' own arguments, only these bear on batches. The others are left out, so that a

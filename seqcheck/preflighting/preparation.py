@@ -9,7 +9,7 @@ from uuid import uuid4
 import datasets
 import numpy as np
 
-from seqcheck.case import Value
+from seqcheck.core.case import Value
 
 RECORD = "seqcheck_record"
 """A column that carries each record's index through the trainer's maps and filters."""

@@ -5,7 +5,7 @@ from typing import Any
 
 import transformers
 
-from seqcheck.errors import CannotCheck
+from seqcheck.core.errors import CannotCheck
 from seqcheck.preflighting.config import TrlConfig
 
 

@@ -9,15 +9,16 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from seqcheck.checking.session import Progress, Session
-from seqcheck.data_summary import DataSummary, View
-from seqcheck.errors import CannotCheck
-from seqcheck.result import Report, Result
-from seqcheck.storage import PathLike
+from seqcheck.core.data_summary import DataSummary, View
+from seqcheck.core.errors import CannotCheck
+from seqcheck.core.files import PathLike
+from seqcheck.core.report import Report
+from seqcheck.core.result import Result
 from seqcheck.targets.driver import at_least, versions
 from seqcheck.targets.hf import TRL_LIBRARIES
 
 if TYPE_CHECKING:
-    from seqcheck.preflighting.census import Census
+    from seqcheck.preflighting.dataset_scan import DatasetScan
     from seqcheck.preflighting.plan import Plan
 
 
@@ -40,7 +41,7 @@ def preflight(
     that is loaded. Bad input raises `CannotCheck`. Findings raise nothing until
     `raise_for_failures` is called.
     """
-    from seqcheck.render import terminal
+    from seqcheck.report import terminal
 
     from_files = isinstance(job, str | os.PathLike)
     _require_libraries(from_files)
@@ -50,14 +51,14 @@ def preflight(
         progress = stack.enter_context(terminal.progress())
         progress("importing the trainer", 0, 0)
         # Imported late: these load torch, and `--help` should not wait for that.
-        from seqcheck.preflighting import containment
+        from seqcheck.preflighting import isolation
         from seqcheck.preflighting import plan as plans
 
         scratch = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="seqcheck-")))
-        stack.enter_context(containment.quietly(progress))
+        stack.enter_context(isolation.quietly(progress))
         given = {"accelerate": accelerate, "data": data, "scratch": scratch, "progress": progress}
         if from_files:
-            stack.enter_context(containment.alone())
+            stack.enter_context(isolation.alone())
             plan = plans.of_files(
                 job, tokenizer=tokenizer, trust_remote_code=trust_remote_code, **given
             )
@@ -90,7 +91,7 @@ def _report(
 ) -> Report:
     from seqcheck.preflighting import data_pass, views
     from seqcheck.preflighting.job import JobCheck, settings_of
-    from seqcheck.preflighting.suggestions import Adviser
+    from seqcheck.preflighting.suggestions import Suggester
 
     records = len(plan.data.dataset if plan.data else plan.trainer.train_dataset)
     if not 0 <= rank < plan.layout.world_size:
@@ -100,54 +101,54 @@ def _report(
             raise CannotCheck(f"There is no record {row}. They count from 1 to {records:,}.")
     wanted = {number: views.batch_index(plan.layout, number, rank) for number in batches}
     outcome = data_pass.run(plan, progress, show=set(wanted.values()))
-    census, job = outcome.census, JobCheck(session, plan) if session else None
+    scan, job = outcome.scan, JobCheck(session, plan) if session else None
     results = outcome.results + [
         Result(target=plan.target, rule="no-crash", status="failed", cause=text, message=text)
         for text in plan.conflicts
     ]
     summary = DataSummary(records=records, source=plan.data.name if plan.data else "train_dataset")
-    if census and not census.crashed:
-        summary = _counted(summary, census, plan)
-        summary = replace(summary, views=tuple(_views(plan, census, results, rows, wanted, rank)))
-    if job and census:
+    if scan and not scan.crashed:
+        summary = _counted(summary, scan, plan)
+        summary = replace(summary, views=tuple(_views(plan, scan, results, rows, wanted, rank)))
+    if job and scan:
         answered = {result.rule for result in results if result.is_finding}
-        searched = job.run(settings_of(plan, census.prepared.trainer, census.batches))
+        searched = job.run(settings_of(plan, scan.prepared.trainer, scan.batches))
         results += [r for r in searched if r.rule not in answered or r.status != "passed"]
     else:
         plan.unchecked.append("whether the job trains: no model was run")
     # No change to the TRL config alone is known to settle a conflict between two files.
-    adviser = Adviser(plan, outcome, job, progress)
-    suggestions = () if plan.conflicts else tuple(adviser.suggestions(results))
+    suggester = Suggester(plan, outcome, job, progress)
+    suggestions = () if plan.conflicts else tuple(suggester.suggestions(results))
     unchecked = (*plan.unchecked, "GPU kernels, GPU memory and NCCL: everything ran on CPU")
     return Report(
         results=tuple(results), data=replace(summary, suggestions=suggestions, unchecked=unchecked)
     )
 
 
-def _counted(summary: DataSummary, census: "Census", plan: "Plan") -> DataSummary:
-    if census.batches and census.epoch.undealt:
+def _counted(summary: DataSummary, scan: "DatasetScan", plan: "Plan") -> DataSummary:
+    if scan.batches and scan.epoch.undealt:
         plan.unchecked.append(
-            f"which {census.epoch.undealt:,} rows the sampler leaves out of each epoch: all count "
+            f"which {scan.epoch.undealt:,} rows the sampler leaves out of each epoch: all count "
             "as trained on"
         )
     return replace(
         summary,
-        max_length=census.policy.limit,
+        max_length=scan.policy.limit,
         # A collator of the user's own may add tokens.
-        tokens=max(census.tokens, census.kept),
-        trained=census.trained,
-        context=census.kept - census.trained,
-        cut=max(census.tokens - census.kept, 0),
-        padding=census.padding,
-        batches=census.batches,
-        largest_batch=census.largest,
-        lengths=census.histogram(),
+        tokens=max(scan.tokens, scan.kept),
+        trained=scan.trained,
+        context=scan.kept - scan.trained,
+        cut=max(scan.tokens - scan.kept, 0),
+        padding=scan.padding,
+        batches=scan.batches,
+        largest_batch=scan.largest,
+        lengths=scan.histogram(),
     )
 
 
 def _views(
     plan: "Plan",
-    census: "Census",
+    scan: "DatasetScan",
     results: list[Result],
     rows: Sequence[int],
     batches: dict[int, int],
@@ -156,16 +157,16 @@ def _views(
     from seqcheck.preflighting import views
 
     for row in rows:
-        yield from views.of_record(census, row - 1, views.WHOLE)
+        yield from views.of_record(scan, row - 1, views.WHOLE)
     for number, index in batches.items():
-        if index in census.shown:
-            yield from views.of_batch(census, census.shown[index], plan.layout, number, rank)
+        if index in scan.shown:
+            yield from views.of_batch(scan, scan.shown[index], plan.layout, number, rank)
         else:
             plan.unchecked.append(
-                f"batch {number} on rank {rank}: an epoch has only {census.batches:,} batches "
+                f"batch {number} on rank {rank}: an epoch has only {scan.batches:,} batches "
                 "for all ranks, counted from 1"
             )
     if not rows and not batches:
         notes = {result.rows[0]: f" ({result.rule})" for result in results[::-1] if result.rows}
         for row, note in sorted(({1: ""} | notes).items()):
-            yield from views.of_record(census, row - 1, views.BRIEF, note)
+            yield from views.of_record(scan, row - 1, views.BRIEF, note)

@@ -4,15 +4,15 @@ import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from seqcheck.case import Value
 from seqcheck.checking.session import Progress
-from seqcheck.data_summary import Suggestion
+from seqcheck.core.case import Value
+from seqcheck.core.data_summary import Suggestion
+from seqcheck.core.result import Result
 from seqcheck.preflighting import data_pass
 from seqcheck.preflighting.data_pass import Outcome
 from seqcheck.preflighting.findings import needed_multiple
 from seqcheck.preflighting.job import JobCheck, settings_of
 from seqcheck.preflighting.plan import Plan
-from seqcheck.result import Result
 
 SAMPLE = 200
 ROUNDS = 3
@@ -29,7 +29,7 @@ _FROM_A_CUT = ("has-supervision", "truncation-per-example", "one-terminator", "p
 
 
 @dataclass(frozen=True)
-class Adviser:
+class Suggester:
     plan: Plan
     first: Outcome
     job: JobCheck | None
@@ -50,23 +50,23 @@ class Adviser:
         named = {row - 1 for result in failed for row in result.rows[:SAMPLE]}
         records = sorted(named.union(range(min(total, SAMPLE))))
         starts = [self._remedies(failed)]
-        if self.first.census is None:
-            if data_pass.run(self.plan, self.progress, records=records).census:
+        if self.first.scan is None:
+            if data_pass.run(self.plan, self.progress, records=records).scan:
                 return None  # These records would pass with any change, or with none.
             others = [record for record in records if record not in named]
-            if named and others and data_pass.run(self.plan, self.progress, records=others).census:
+            if named and others and data_pass.run(self.plan, self.progress, records=others).scan:
                 return None  # The named records are at fault, and not the config.
             # A refusal names no trigger, so each plainer setting is tried by itself.
             starts = [{name: value} for name, value in _PLAINEST.items()]
         for changes in filter(None, starts):
             for _ in range(ROUNDS):
                 again = data_pass.run(self.plan, self.progress, changes=changes, records=records)
-                if again.census is None:
+                if again.scan is None:
                     break
                 results = list(again.results)
                 if self.job:
-                    batches = again.census.batches * total // len(records)
-                    trainer = again.census.prepared.trainer
+                    batches = again.scan.batches * total // len(records)
+                    trainer = again.scan.prepared.trainer
                     results += self.job.run(settings_of(self.plan, trainer, batches))
                 left = [result for result in results if result.status in ("failed", "error")]
                 if not left:
@@ -82,7 +82,7 @@ class Adviser:
         changes: dict[str, Value] = {}
         for result in failed:
             if result.rule == "length-divisible":
-                own = self.first.census and self.first.census.policy.pad_to_multiple_of
+                own = self.first.scan and self.first.scan.policy.pad_to_multiple_of
                 changes["pad_to_multiple_of"] = math.lcm(
                     needed_multiple(self.plan.layout), own or 1
                 )
@@ -92,16 +92,16 @@ class Adviser:
 
     def _for_warnings(self, settled: dict[str, Value]) -> Iterator[Suggestion]:
         """These leave the scaled-down job as it was, so only data is run with them."""
-        census = self.first.census
-        if census is None:
+        scan = self.first.scan
+        if scan is None:
             return
         warned = {(r.rule, r.cause): r for r in self.first.results if r.status == "warned"}
         trials: list[tuple[dict[str, Value], list[int], str, tuple[str, ...]]] = []
         if ignored := warned.get(("supervision-exact", "mask ignored")):
             records = [row - 1 for row in ignored.rows[:SAMPLE]]
             trials.append(({"completion_only_loss": True}, records, "affected", (ignored.rule,)))
-        lengths, owners = census.longest
-        overlong = sorted(set(owners[lengths > (census.policy.limit or math.inf)].tolist()))
+        lengths, owners = scan.longest
+        overlong = sorted(set(owners[lengths > (scan.policy.limit or math.inf)].tolist()))
         if overlong:
             enough = int(lengths[0] + -lengths[0] % 64)
             if enough <= getattr(self.plan.model_config, "max_position_embeddings", enough):

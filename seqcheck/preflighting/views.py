@@ -5,11 +5,11 @@ from typing import Any, get_args
 
 import numpy as np
 
-from seqcheck.case import Layout
-from seqcheck.data_summary import Role, Span, View
-from seqcheck.observation import Array
+from seqcheck.core.data_summary import Role, Span, View
+from seqcheck.core.layout import Layout
+from seqcheck.core.observation import Array
 from seqcheck.preflighting.batches import Collated
-from seqcheck.preflighting.census import Census
+from seqcheck.preflighting.dataset_scan import DatasetScan
 from seqcheck.preflighting.findings import needed_multiple
 from seqcheck.reference.cuts import shard_columns
 
@@ -19,16 +19,16 @@ BRIEF, WHOLE = 24, 20_000
 """Tokens that are shown at each end of a span: unasked, and when asked for."""
 
 
-def of_record(census: Census, record: int, shown: int, note: str = "") -> Iterator[View]:
+def of_record(scan: DatasetScan, record: int, shown: int, note: str = "") -> Iterator[View]:
     """`record` counts from 0."""
-    numbers, whole, kept = census.prepared.numbers, None, None
-    if census.prepared.uncut is not None:
-        whole = census.documents_of(census.uncut[record : record + 1])
-    if not census.by_batch:
-        kept = whole and whole.packed(census.policy)
+    numbers, whole, kept = scan.prepared.numbers, None, None
+    if scan.prepared.uncut is not None:
+        whole = scan.documents_of(scan.uncut[record : record + 1])
+    if not scan.by_batch:
+        kept = whole and whole.packed(scan.policy)
     else:
         for row in np.flatnonzero(numbers == record)[:1].tolist():
-            kept = census.epoch.collate([row]).documents(np.array([record]))
+            kept = scan.epoch.collate([row]).documents(np.array([record]))
     if (whole := whole or kept) is None:
         return
     for index, (start, stop) in enumerate(zip(whole.starts, whole.stops, strict=True)):
@@ -37,14 +37,14 @@ def of_record(census: Census, record: int, shown: int, note: str = "") -> Iterat
             part = slice(kept.starts[index], kept.stops[index])
             lost = max(len(tokens) - int(kept.lengths[index]), 0)
             pieces = [(kept.tokens[part], np.where(kept.targets[part], TRAINED, CONTEXT))]
-            if census.policy.truncation_mode == "keep_end":
+            if scan.policy.truncation_mode == "keep_end":
                 pieces.insert(0, (tokens[:lost], roles[:lost]))
             else:
                 pieces.append((tokens[len(tokens) - lost :], roles[:lost]))
             tokens, roles = (np.concatenate(arrays) for arrays in zip(*pieces, strict=True))
-        side = f", {('chosen', 'rejected')[index]}" if census.pairs else ""
+        side = f", {('chosen', 'rejected')[index]}" if scan.pairs else ""
         title = f"Record {record + 1}{side}{note}"
-        yield View(title=title, spans=_spans(census.tokenizer, tokens, roles, shown))
+        yield View(title=title, spans=_spans(scan.tokenizer, tokens, roles, shown))
 
 
 def batch_index(layout: Layout, number: int, rank: int) -> int:
@@ -58,7 +58,7 @@ def batch_index(layout: Layout, number: int, rank: int) -> int:
 
 
 def of_batch(
-    census: Census, batch: Collated, layout: Layout, number: int, rank: int
+    scan: DatasetScan, batch: Collated, layout: Layout, number: int, rank: int
 ) -> Iterator[View]:
     grid, title = batch.grid, f"Batch {number} on rank {rank}"
     columns = np.arange(grid.width)
@@ -67,14 +67,14 @@ def of_batch(
     elif needed_multiple(layout) > 1:
         columns = shard_columns(grid.width, layout, rank)
     roles = np.where(batch.real, np.where(batch.targets, TRAINED, CONTEXT), PADDING)
-    records = census.records_of(batch.indices)
+    records = scan.records_of(batch.indices)
     for row in range(grid.rows):
         cells, whose = row * grid.width + columns, ""
-        if census.epoch.keeps_order and 0 < len(records) <= grid.rows:
+        if scan.epoch.keeps_order and 0 < len(records) <= grid.rows:
             whose = f" (record {records[row % len(records)] + 1})"
         breaks = np.isin(cells, grid.starts) & batch.real[cells]
         breaks[1:] |= np.diff(cells) != 1
-        spans = _spans(census.tokenizer, grid.tokens[cells], roles[cells], WHOLE, breaks)
+        spans = _spans(scan.tokenizer, grid.tokens[cells], roles[cells], WHOLE, breaks)
         yield View(title=f"{title}, row {row}{whose}", spans=spans)
 
 

@@ -10,7 +10,7 @@ import struct
 from multiprocessing import AuthenticationError
 from multiprocessing.connection import Client, Connection, answer_challenge, deliver_challenge
 
-from seqcheck.errors import CannotCheck
+from seqcheck.core.errors import CannotCheck
 
 LOOPBACK = "127.0.0.1"
 SECRET = "SEQCHECK_SECRET"

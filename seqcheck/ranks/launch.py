@@ -5,22 +5,24 @@ import time
 from multiprocessing.connection import Connection
 from typing import Any
 
+from seqcheck.core.errors import CannotCheck, SetupFailed
 from seqcheck.environments.building import Environment
-from seqcheck.errors import CannotCheck, SetupFailed
 from seqcheck.ranks import channel
+from seqcheck.ranks.hardware import Hardware
+from seqcheck.ranks.launchers import LaunchPlan, NodeLauncher
 from seqcheck.ranks.nodes import Nodes
-from seqcheck.ranks.site import Site
-from seqcheck.ranks.starter import Start, Starter
 
 START_DEADLINE = 600.0
 """Seconds for a launch and its imports. Many ranks importing on few cores need minutes."""
 
 
 class Launch:
-    def __init__(self, start: Start, place: Environment, site: Site, nodes: Nodes | None) -> None:
+    def __init__(
+        self, start: LaunchPlan, place: Environment, hardware: Hardware, nodes: Nodes | None
+    ) -> None:
         """`nodes` is given if the launch spans them."""
-        self.start, self.site, self._nodes = start, site, nodes
-        self._starter = Starter()
+        self.start, self.hardware, self._nodes = start, hardware, nodes
+        self._starter = NodeLauncher()
         self._listener = nodes.listener if nodes else socket.socket(socket.AF_UNIX)
         self._launched: list[Connection] = []
         self._hosts: list[Connection] = []
@@ -31,7 +33,7 @@ class Launch:
                 self._listener.listen(1024)
                 self._listener.settimeout(0.2)
             meeting = nodes.begin(start, place) if nodes else None
-            self._starter.begin(start, place, ",".join(site.gpus), meeting)
+            self._starter.begin(start, place, ",".join(hardware.gpus), meeting)
             self._launched = self._greeted()
         except OSError as error:
             self.close()

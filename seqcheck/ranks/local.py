@@ -9,8 +9,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager, redirect_stderr, redirect_stdout
 from typing import Any
 
-from seqcheck.case import Case
-from seqcheck.observation import Observation
+from seqcheck.core.case import Case
+from seqcheck.core.observation import Observation
 from seqcheck.targets.driver import Driver
 
 

@@ -9,11 +9,11 @@ from multiprocessing import AuthenticationError
 from multiprocessing.connection import Connection
 from typing import Any
 
+from seqcheck.core.errors import CannotCheck, SetupFailed
+from seqcheck.core.version import __version__
 from seqcheck.environments.building import Environment, environment
-from seqcheck.errors import CannotCheck, SetupFailed
 from seqcheck.ranks import channel
-from seqcheck.ranks.starter import Meeting, Start, Starter
-from seqcheck.version import __version__
+from seqcheck.ranks.launchers import LaunchPlan, Meeting, NodeLauncher
 
 JOIN_DEADLINE = 600.0
 _ANSWER_DEADLINE = 1800.0
@@ -58,7 +58,7 @@ class Nodes:
                     )
                 self._others[number] = connection
 
-    def begin(self, start: Start, place: Environment) -> Meeting:
+    def begin(self, start: LaunchPlan, place: Environment) -> Meeting:
         """Have the others start their ranks. Returns what this node needs to start its own."""
         from torch.distributed import TCPStore
 
@@ -126,13 +126,17 @@ def serve(cluster: Cluster, number: int, announce: Callable[[str], None]) -> Non
 class _Node:
     def __init__(self, address: str, announce: Callable[[str], None]) -> None:
         self.address, self.announce = address, announce
-        self.starter: Starter | None = None
+        self.starter: NodeLauncher | None = None
 
     def begin(
-        self, start: Start, pins: tuple[str, ...], companions: tuple[str, ...], meeting: Meeting
+        self,
+        start: LaunchPlan,
+        pins: tuple[str, ...],
+        companions: tuple[str, ...],
+        meeting: Meeting,
     ) -> None:
         place = environment(pins, companions, self.announce)
-        self.starter = Starter()
+        self.starter = NodeLauncher()
         self.starter.begin(start, place, None, replace(meeting, own_address=self.address))
 
     def trouble(self) -> str | None:

@@ -18,8 +18,8 @@ from typing import Any
 
 import numpy as np
 
-from seqcheck.case import Case
-from seqcheck.errors import CannotCheck, SetupFailed
+from seqcheck.core.case import Case
+from seqcheck.core.errors import CannotCheck, SetupFailed
 from seqcheck.ranks import channel
 from seqcheck.targets import device
 from seqcheck.targets.driver import Driver
@@ -29,7 +29,7 @@ LOG_KEPT = 4 << 20
 
 
 @dataclass(frozen=True)
-class Seat:
+class RankSetup:
     rank: int
     world_size: int
     distributed: bool
@@ -45,14 +45,14 @@ class Seat:
         return self.scratch / f"rank-{self.rank}.stack"
 
 
-def live(load: Callable[[], Driver], seat: Seat) -> None:
-    log = os.open(seat.log, os.O_WRONLY | os.O_APPEND)
+def live(load: Callable[[], Driver], setup: RankSetup) -> None:
+    log = os.open(setup.log, os.O_WRONLY | os.O_APPEND)
     os.dup2(log, 1)
     os.dup2(log, 2)
-    stacks = os.open(seat.stack, os.O_WRONLY)
+    stacks = os.open(setup.stack, os.O_WRONLY)
     faulthandler.enable(stacks, all_threads=False)
     faulthandler.register(signal.SIGUSR1, stacks, all_threads=False)
-    connection, rank = channel.connect(), seat.rank
+    connection, rank = channel.connect(), setup.rank
     driver = load()
     _seed(rank)
     lock = threading.Lock()
@@ -64,11 +64,11 @@ def live(load: Callable[[], Driver], seat: Seat) -> None:
             connection.send_bytes(data)
 
     gate = None
-    if seat.distributed:
-        from seqcheck.ranks.gate import Gate
+    if setup.distributed:
+        from seqcheck.ranks.collective_hooks import CollectiveHooks
 
-        _join(connection, rank, seat.world_size)
-        gate = Gate(tell)
+        _join(connection, rank, setup.world_size)
+        gate = CollectiveHooks(tell)
     else:
         tell((rank, None))
         connection.recv()
@@ -76,7 +76,7 @@ def live(load: Callable[[], Driver], seat: Seat) -> None:
     while True:
         case = connection.recv()
         try:
-            _announce(log, seat, case)
+            _announce(log, setup, case)
             observation = driver.observe(case, rank)
         except CannotCheck as error:
             tell(error)
@@ -87,13 +87,13 @@ def live(load: Callable[[], Driver], seat: Seat) -> None:
         tell(observation)
 
 
-def _announce(log: int, seat: Seat, case: Case) -> None:
+def _announce(log: int, setup: RankSetup, case: Case) -> None:
     try:
         if os.fstat(log).st_size > LOG_KEPT:
             os.ftruncate(log, 0)
         os.write(log, f"== {case.key}\n".encode())
     except OSError as error:
-        raise SetupFailed(f"Cannot write {seat.log}: {error.strerror}.") from None
+        raise SetupFailed(f"Cannot write {setup.log}: {error.strerror}.") from None
 
 
 def _seed(rank: int) -> None:

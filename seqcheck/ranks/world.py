@@ -9,12 +9,12 @@ from dataclasses import replace
 from multiprocessing.connection import Connection
 from pathlib import Path
 
-from seqcheck.case import Case
-from seqcheck.errors import CannotCheck
-from seqcheck.observation import Crash, Observation, short_path
-from seqcheck.options import Spec
+from seqcheck.core.case import Case
+from seqcheck.core.errors import CannotCheck
+from seqcheck.core.observation import Crash, Observation, short_path
+from seqcheck.core.spec import Process, TargetSpec
+from seqcheck.ranks.collective_checker import CollectiveChecker
 from seqcheck.ranks.launch import START_DEADLINE, Launch
-from seqcheck.ranks.referee import Referee
 from seqcheck.targets.device import BACKENDS
 from seqcheck.targets.driver import Job
 
@@ -33,10 +33,10 @@ class World:
         self.logs = logs
         self.launch, self.size, self.deadline = launch, job.layout.world_size, deadline
         wanted = bool(launcher) or self.size > 1
-        self.spec: Spec = launch.ask(("load", job, wanted, launch.site.forks_warm))[0]
+        self.spec: TargetSpec = launch.ask(("load", job, wanted, launch.hardware.forks_warm))[0]
         self.distributed = wanted or self.spec.needs_ranks
         self.launcher = (launcher or "fork") if self.distributed else None
-        self.device = launch.site.device if self.distributed or self.spec.uses_device else "cpu"
+        self.device = launch.hardware.device if self.distributed or self.spec.uses_device else "cpu"
         self.backend = BACKENDS[self.device] if self.distributed else None
         self.pids: dict[int, int] = {}
         self._ranks: list[Connection] = []
@@ -74,15 +74,15 @@ class World:
         for connection in self._ranks:
             with suppress(ConnectionError):  # a dead rank is found when it is listened to
                 connection.send(case)
-        referee = Referee(self.size)
+        checker = CollectiveChecker(self.size)
         seen: dict[int, Observation] = {}
-        fault = self._listen(referee, seen)
+        fault = self._listen(checker, seen)
         crashed = [rank for rank in sorted(seen) if seen[rank].crash]
-        fault = referee.mismatch() or (
-            seen[crashed[0]].crash if crashed else fault or referee.deadlock()
+        fault = checker.mismatch() or (
+            seen[crashed[0]].crash if crashed else fault or checker.deadlock()
         )
-        unfit = len(seen) < self.size or not referee.settled or (bool(crashed) and self.distributed)
-        if unfit or self.spec.fresh_ranks:
+        unfit = len(seen) < self.size or not checker.settled or (bool(crashed) and self.distributed)
+        if unfit or self.spec.process is Process.FRESH_RANKS:
             self.stop()
         if fault is None:
             return [seen[rank] for rank in range(self.size)]
@@ -91,7 +91,7 @@ class World:
             fault = replace(fault, message=f"On rank {crashed[0]}, {fault.message}")
         return [replace(first, crash=fault)]
 
-    def _listen(self, referee: Referee, seen: dict[int, Observation]) -> Crash | None:
+    def _listen(self, checker: CollectiveChecker, seen: dict[int, Observation]) -> Crash | None:
         """Listen until every rank has finished or is stuck. Returns a death, a hang or a flood."""
         now = time.monotonic()
         deadline, next_look = now + self.deadline, now + 0.2
@@ -109,12 +109,12 @@ class World:
                     seen[rank], crashed, message = message, message.crash, None
                     if crashed:
                         deadline = min(deadline, time.monotonic() + GRACE)
-                referee.hear(rank, message)
-            if not referee.running():
+                checker.hear(rank, message)
+            if not checker.running():
                 return None
             now = time.monotonic()
             if now > deadline:
-                return self._hang([rank for rank in referee.running() if rank not in seen])
+                return self._hang([rank for rank in checker.running() if rank not in seen])
             if now > next_look:
                 next_look = now + 0.2
                 if flood := self._flood():

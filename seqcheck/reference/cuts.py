@@ -5,7 +5,7 @@ from typing import Any, Literal
 
 import numpy as np
 
-from seqcheck.case import Layout
+from seqcheck.core.layout import Layout
 from seqcheck.reference.arguments import Batch, as_arrays, like, one_of
 from seqcheck.reference.columns import Array, spans
 from seqcheck.reference.loss import shift_labels

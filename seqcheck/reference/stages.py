@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
-from seqcheck.case import Layout
+from seqcheck.core.layout import Layout
 from seqcheck.reference.arguments import Batch
 from seqcheck.reference.packed import METADATA
 

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 from numpy.typing import ArrayLike
 
-from seqcheck.case import Layout
+from seqcheck.core.layout import Layout
 from seqcheck.reference.columns import Array
 
 

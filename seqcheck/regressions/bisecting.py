@@ -9,15 +9,15 @@ from typing import NamedTuple
 from packaging.utils import canonicalize_name
 from packaging.version import Version
 
-from seqcheck.case import Value
 from seqcheck.checking.replay import NOT_OFFERED, jobs_for, replay_each
-from seqcheck.checking.session import Session, Subject
+from seqcheck.checking.session import GivenTarget, Session
+from seqcheck.core.case import Value
+from seqcheck.core.errors import CannotCheck
+from seqcheck.core.result import Result
 from seqcheck.environments import releases
 from seqcheck.environments.building import environment
 from seqcheck.environments.pins import parse_pins
-from seqcheck.errors import CannotCheck
-from seqcheck.regressions.alike import same_cause
-from seqcheck.result import Result
+from seqcheck.regressions.matching import same_cause
 
 
 class Answer(NamedTuple):
@@ -125,7 +125,7 @@ class Bisection:
 
     def _installed(self, finding: Result, version: Version) -> dict[str, str]:
         assert finding.witness is not None
-        libraries = Subject(finding.target).libraries(finding.witness.layout, finding.settings)
+        libraries = GivenTarget(finding.target).libraries(finding.witness.layout, finding.settings)
         overlay = environment(self._pins(version), libraries, self.say).overlay
         found = metadata.distributions(path=[str(overlay)])
         return {canonicalize_name(package.name): package.version for package in found}

@@ -9,9 +9,10 @@ from collections.abc import Iterator, Sequence
 from packaging.version import InvalidVersion, Version
 
 from seqcheck.checking.replay import NOT_OFFERED
-from seqcheck.regressions.alike import accounts_for, same_code, same_witness, scope_for
-from seqcheck.render.changes import Change, Changes
-from seqcheck.result import Report, Result
+from seqcheck.core.report import Report
+from seqcheck.core.result import Result
+from seqcheck.regressions.matching import accounts_for, same_code, same_witness, scope_for
+from seqcheck.report.changes import Change, Changes
 
 _RAN = ("passed", "failed", "warned")
 _MISSED = "Both sides ran the same code, and one search missed it."

@@ -3,9 +3,10 @@
 import shlex
 from collections.abc import Mapping, Sequence
 
-from seqcheck.errors import CannotCheck
-from seqcheck.render.overview import Overview
-from seqcheck.result import Report, Result
+from seqcheck.core.errors import CannotCheck
+from seqcheck.core.report import Report
+from seqcheck.core.result import Result
+from seqcheck.report.overview import Overview
 from seqcheck.targets import catalogue
 
 

@@ -4,8 +4,9 @@ from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 
-from seqcheck.case import Case, Value
-from seqcheck.properties.rule import Rule, Violation
+from seqcheck.core.case import Case, Value
+from seqcheck.rules.rule import Rule
+from seqcheck.rules.violation import Violation
 from seqcheck.search.shrink import complexity, shrink
 from seqcheck.search.trials import REFUSAL, Runner, Trial, Trials
 

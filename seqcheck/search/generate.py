@@ -10,8 +10,9 @@ import hypothesis
 from hypothesis import HealthCheck, Phase, configuration
 from hypothesis import strategies as st
 
-from seqcheck.case import Case, Example, Value
-from seqcheck.options import Spec, unique
+from seqcheck.core.case import Case, Example, Value
+from seqcheck.core.options import unique
+from seqcheck.core.spec import Process, TargetSpec
 from seqcheck.strategies import for_target
 
 LONG_ROWS = (2_100, 66_000)
@@ -24,7 +25,7 @@ SPARE_DRAWS = 4
 
 
 def drawn(
-    spec: Spec, template: Case, fixed: Mapping[str, Value], count: int, seed: int
+    spec: TargetSpec, template: Case, fixed: Mapping[str, Value], count: int, seed: int
 ) -> list[Case]:
     """`count` cases. Where each is slow to run, more are drawn and the most varied are kept."""
     wanted = count * SPARE_DRAWS if spec.slow else count
@@ -52,18 +53,20 @@ def drawn(
             if len(cases) >= wanted:
                 break
     pool = list(cases.values())
-    if spec.samples:
+    if spec.inputs.sampler_examples:
         alone = list(_each_option_alone(spec, template, fixed))[: count // 4]
         return _most_varied(pool, spec, count - len(alone)) + alone
     return _most_varied(pool, spec, count) if spec.slow else pool[:count]
 
 
-def _each_option_alone(spec: Spec, template: Case, fixed: Mapping[str, Value]) -> Iterator[Case]:
+def _each_option_alone(
+    spec: TargetSpec, template: Case, fixed: Mapping[str, Value]
+) -> Iterator[Case]:
     """Loaders as most people set them up, with enough examples for an order to show.
 
     Drawn cases cross so many options that they seldom leave a plain path in use.
     """
-    examples = (Example(completion=1, copies=spec.samples - 1),)
+    examples = (Example(completion=1, copies=spec.inputs.sampler_examples - 1),)
     for option in spec.options:
         needed = {name: allowed[0] for name, allowed in option.needs.items()}
         for value in unique(*option.choices)[1:] if option.name not in fixed else ():
@@ -85,7 +88,7 @@ def _scratch_home() -> Iterator[None]:
             configuration.set_hypothesis_home_dir(getattr(home, "path", home))
 
 
-def _most_varied(pool: list[Case], spec: Spec, count: int) -> list[Case]:
+def _most_varied(pool: list[Case], spec: TargetSpec, count: int) -> list[Case]:
     """Greedily, the case whose pairs of traits have been tried least. The simplest comes first."""
     traits = [_pairs(case, spec) for case in pool]
     tried: dict[object, int] = {}
@@ -100,7 +103,7 @@ def _most_varied(pool: list[Case], spec: Spec, count: int) -> list[Case]:
     return [pool[index] for index in chosen]
 
 
-def _pairs(case: Case, spec: Spec) -> list[object]:
+def _pairs(case: Case, spec: TargetSpec) -> list[object]:
     values = spec.values(case)
     limit = values.get("max_length")
     limit = limit if isinstance(limit, int) else 1 << 30
@@ -110,7 +113,7 @@ def _pairs(case: Case, spec: Spec) -> list[object]:
         for o in spec.options
         if len(o.choices) > 1
     ]
-    traits += [("samples", case.size > 8)] * bool(spec.samples)
+    traits += [("samples", case.size > 8)] * bool(spec.inputs.sampler_examples)
     traits += [
         ("rows", min(len(lengths), 3)),
         ("over, under", max(lengths) > limit, min(lengths) < limit),
@@ -122,7 +125,9 @@ def _pairs(case: Case, spec: Spec) -> list[object]:
     return [(a, b) for index, a in enumerate(traits) for b in traits[:index]]
 
 
-def extremes(spec: Spec, models: list[Case], fixed: Mapping[str, Value]) -> Iterator[list[Case]]:
+def extremes(
+    spec: TargetSpec, models: list[Case], fixed: Mapping[str, Value]
+) -> Iterator[list[Case]]:
     """Ladders of ever larger cases, with the options of the given cases."""
     neutral = [
         option.name for option in spec.options if option.neutral and option.name not in fixed
@@ -140,13 +145,17 @@ def extremes(spec: Spec, models: list[Case], fixed: Mapping[str, Value]) -> Iter
             }
         )
         ladder = []
-        for length in (n for n in lengths if n <= spec.longest):
+        for length in (n for n in lengths if n <= spec.inputs.longest_row):
             case = replace(model, examples=(replace(short, completion=length - 1), short))
             ladder.append(case.with_options({"max_length": length + 16}) if adjustable else case)
         yield ladder
-        if spec.longest >= 3 * MANY_ROWS and index < 2 and not spec.fresh_ranks:
+        if (
+            spec.inputs.longest_row >= 3 * MANY_ROWS
+            and index < 2
+            and spec.process < Process.FRESH_RANKS
+        ):
             many = replace(model, examples=(replace(short, copies=MANY_ROWS),))
             # A collator that pads to its limit would give each of these rows the whole of it.
             yield [many.with_options({"max_length": 8}) if adjustable else many]
-    if spec.takes_datasets:
+    if spec.inputs.empty_dataset:
         yield [replace(models[0], examples=())]

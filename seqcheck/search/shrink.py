@@ -7,8 +7,8 @@ witness or a long row, and it spends several times as many runs, each of which m
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
 
-from seqcheck.case import Case, Example, Value
-from seqcheck.options import Spec
+from seqcheck.core.case import Case, Example, Value
+from seqcheck.core.spec import TargetSpec
 
 _LENGTHS = ("copies", "second_completion", "second_prompt", "prompt", "completion", "rejected")
 
@@ -23,7 +23,7 @@ def complexity(case: Case) -> tuple[int, ...]:
 
 
 def shrink(
-    case: Case, fails: Callable[[Case], bool], spec: Spec, fixed: Mapping[str, Value]
+    case: Case, fails: Callable[[Case], bool], spec: TargetSpec, fixed: Mapping[str, Value]
 ) -> Case:
     """Apply each simplification for as long as it keeps the case failing, until none does."""
     free = [option.name for option in spec.options if option.name not in fixed]
@@ -85,7 +85,7 @@ def _fewer_rows(case: Case) -> Iterator[Case]:
             yield replace(case, examples=kept)
 
 
-def _smaller_options(case: Case, spec: Spec, free: list[str]) -> Iterator[Case]:
+def _smaller_options(case: Case, spec: TargetSpec, free: list[str]) -> Iterator[Case]:
     for option in spec.options:
         value = case.options.get(option.name)
         if option.size and option.name in free and type(value) is int:
@@ -131,7 +131,7 @@ def _shorter_rows(case: Case) -> Iterator[Case]:
                 )
 
 
-def _everything_shorter(case: Case, spec: Spec, free: list[str]) -> Iterator[Case]:
+def _everything_shorter(case: Case, spec: TargetSpec, free: list[str]) -> Iterator[Case]:
     """Some faults need rows to stay level with the limit, or with each other."""
     if case.size > 1000:
         return

@@ -3,11 +3,12 @@
 from dataclasses import dataclass, field, replace
 from typing import Protocol
 
-from seqcheck.case import Case
-from seqcheck.observation import Observation
-from seqcheck.options import Spec
-from seqcheck.properties.judge import Verdicts, distinct, judge
-from seqcheck.properties.rule import Rule, Violation
+from seqcheck.core.case import Case
+from seqcheck.core.observation import Observation
+from seqcheck.core.spec import TargetSpec
+from seqcheck.rules.judge import Verdicts, distinct, judge
+from seqcheck.rules.rule import Rule
+from seqcheck.rules.violation import Violation
 from seqcheck.trace.run import Run
 
 REFUSAL = "refusal"
@@ -16,7 +17,7 @@ REFUSAL = "refusal"
 
 class Runner(Protocol):
     @property
-    def spec(self) -> Spec: ...
+    def spec(self) -> TargetSpec: ...
     @property
     def launcher(self) -> str | None: ...
     @property

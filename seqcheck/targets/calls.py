@@ -6,11 +6,11 @@ from typing import Any
 
 import numpy as np
 
-from seqcheck.case import Case, Example, Value
-from seqcheck.errors import CannotCheck
-from seqcheck.observation import Observation, Snapshot
-from seqcheck.options import CONTAINER, EXTRA_KEY, PAD_TOKEN_ID, REUSED
-from seqcheck.targets.driver import watching
+from seqcheck.core.case import Case, Example, Value
+from seqcheck.core.errors import CannotCheck
+from seqcheck.core.observation import Observation, Snapshot
+from seqcheck.core.options import CONTAINER, EXTRA_KEY, PAD_TOKEN_ID, REUSED
+from seqcheck.targets.driver import catching_crash
 from seqcheck.trace.rows import Row
 from seqcheck.trace.vocabulary import PAD
 
@@ -31,13 +31,13 @@ def observe_call(
     snapshot: Callable[[Any], Snapshot] = Snapshot.of,
 ) -> Observation:
     """Build the collator and record what it returns for the case's rows."""
-    with watching(observation, building=True):
+    with catching_crash(observation, building=True):
         collate = build()
     if observation.crash:
         return observation
     rows = _dressed(rows_of(case), case)
     if not case.options.get(REUSED.name):
-        with watching(observation):
+        with catching_crash(observation):
             observation.collated.append(snapshot(collate(rows)))
         return observation
 
@@ -58,11 +58,11 @@ def observe_call(
     def disturb(*shapes: tuple[Example, ...]) -> None:
         # A crash on these other rows is another case's finding.
         for examples in shapes:
-            with watching(Observation()):
+            with catching_crash(Observation()):
                 collate(_dressed(rows_of(replace(alike, examples=examples)), case))
 
     disturb(*shapes)
-    with watching(observation):
+    with catching_crash(observation):
         output = collate(rows)
         observation.collated.append(snapshot(output))
         observation.side_effect = _changed(rows, _dressed(rows_of(case), case))

@@ -5,8 +5,9 @@ import pkgutil
 from collections.abc import Mapping
 from functools import cache
 
-from seqcheck.case import Layout, Value
-from seqcheck.errors import CannotCheck, unknown
+from seqcheck.core.case import Value
+from seqcheck.core.errors import CannotCheck, unknown
+from seqcheck.core.layout import Layout
 from seqcheck.targets import builtin
 from seqcheck.targets.driver import BuiltIn, Driver, Job, versions
 from seqcheck.targets.user.loading import import_target, user_driver

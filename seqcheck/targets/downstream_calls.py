@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from dataclasses import replace
 from pkgutil import resolve_name
 
-from seqcheck.downstream import Call
+from seqcheck.core.downstream import Call
 
 INTO_MEGATRON = tuple(
     Call(

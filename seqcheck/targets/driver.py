@@ -9,10 +9,11 @@ from typing import Protocol
 
 from packaging.version import Version
 
-from seqcheck.case import Case, Layout, Value
-from seqcheck.errors import CannotCheck, SetupFailed
-from seqcheck.observation import Crash, Observation
-from seqcheck.options import Spec
+from seqcheck.core.case import Case, Value
+from seqcheck.core.errors import CannotCheck, SetupFailed
+from seqcheck.core.layout import Layout
+from seqcheck.core.observation import Crash, Observation
+from seqcheck.core.spec import TargetSpec
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -28,7 +29,7 @@ class Job:
 class Driver(Protocol):
     """A loaded target. On a layout of several ranks, every rank calls `observe` with each case."""
 
-    spec: Spec
+    spec: TargetSpec
 
     def observe(self, case: Case, rank: int = 0) -> Observation: ...
 
@@ -78,7 +79,9 @@ def at_least(distribution: str, release: str) -> bool:
 
 
 @contextmanager
-def watching(observation: Observation, *, building: bool = False) -> Iterator[None]:
+def catching_crash(
+    observation: Observation, *, building: bool | Callable[[], bool] = False
+) -> Iterator[None]:
     """Record whatever the code under test raises as its crash."""
     try:
         yield
@@ -87,4 +90,4 @@ def watching(observation: Observation, *, building: bool = False) -> Iterator[No
     except (Exception, SystemExit) as error:
         if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT):
             raise SetupFailed(f"The disk is full, so nothing can be judged: {error}.") from None
-        observation.crash = Crash.of(error, building=building)
+        observation.crash = Crash.of(error, building=building() if callable(building) else building)

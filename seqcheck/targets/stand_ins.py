@@ -16,7 +16,7 @@ from types import SimpleNamespace
 from typing import Any
 from unittest.mock import MagicMock
 
-from seqcheck.errors import CannotCheck, Unsupported
+from seqcheck.core.errors import CannotCheck, Unsupported
 from seqcheck.targets import device
 
 FLASH_ATTENTION = "for flat batches the model claims to have flash attention, and is not run"

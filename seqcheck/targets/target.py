@@ -4,10 +4,11 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field
 from typing import Any, Literal
 
-from seqcheck.case import Layout, Value
-from seqcheck.errors import CannotCheck, unknown
-from seqcheck.observation import Cut
-from seqcheck.policy import Policy
+from seqcheck.core.case import Value
+from seqcheck.core.errors import CannotCheck, unknown
+from seqcheck.core.layout import Layout
+from seqcheck.core.observation import Cut
+from seqcheck.core.policy import Policy
 
 KINDS = ("sft", "preference", "sharder", "get_batch", "trainer")
 

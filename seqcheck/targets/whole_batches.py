@@ -6,9 +6,10 @@ from typing import Any
 import numpy as np
 
 from seqcheck import reference
-from seqcheck.case import Case, Layout
-from seqcheck.observation import Encoding
-from seqcheck.policy import Policy
+from seqcheck.core.case import Case
+from seqcheck.core.layout import Layout
+from seqcheck.core.observation import Encoding
+from seqcheck.core.policy import Policy
 from seqcheck.reference.arguments import IGNORE, Batch
 from seqcheck.trace.rows import Row, token_rows
 from seqcheck.trace.source import Source

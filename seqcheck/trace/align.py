@@ -11,9 +11,9 @@ from functools import cached_property
 
 import numpy as np
 
-from seqcheck.observation import Array
+from seqcheck.core.observation import Array
 from seqcheck.trace.boundaries import declared_starts
-from seqcheck.trace.fields import Fields
+from seqcheck.trace.grid import Fields
 from seqcheck.trace.source import Source
 from seqcheck.trace.vocabulary import IGNORE
 

@@ -6,9 +6,9 @@ from functools import cached_property
 
 import numpy as np
 
-from seqcheck.observation import Array, Snapshot
+from seqcheck.core.observation import Array, Snapshot
 from seqcheck.trace.align import Alignment
-from seqcheck.trace.fields import Fields
+from seqcheck.trace.grid import Fields
 from seqcheck.trace.source import Source
 from seqcheck.trace.vocabulary import BOS, IGNORE
 

@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from seqcheck.observation import Array
-from seqcheck.trace.fields import CU_SEQLENS_KEYS, PADDED_CU_SEQLENS_KEYS, Fields
+from seqcheck.core.observation import Array
+from seqcheck.trace.grid import CU_SEQLENS_KEYS, PADDED_CU_SEQLENS_KEYS, Fields
 
 
 def declared_starts(fields: Fields, first_position: int) -> dict[str, Array]:

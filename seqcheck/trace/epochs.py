@@ -5,9 +5,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from seqcheck.case import Layout
-from seqcheck.observation import Array, Observation, Pass
-from seqcheck.result import Line
+from seqcheck.core.layout import Layout
+from seqcheck.core.observation import Array, LoaderPass, Observation
+from seqcheck.core.result import Line
 from seqcheck.trace.shards import loading_ranks
 from seqcheck.trace.table import window
 from seqcheck.trace.vocabulary import example_name
@@ -17,10 +17,10 @@ Batches = tuple[tuple[int, ...], ...]
 
 @dataclass(frozen=True)
 class Epoch:
-    by_rank: dict[int, Pass]
+    by_rank: dict[int, LoaderPass]
 
     @property
-    def first(self) -> Pass:
+    def first(self) -> LoaderPass:
         """Any rank's pass says which epoch and which seed this is."""
         return next(iter(self.by_rank.values()))
 

@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from seqcheck.observation import Array
+from seqcheck.core.observation import Array
 from seqcheck.trace.source import Source, Turn
 from seqcheck.trace.vocabulary import EOS, IGNORE, is_desirable, word
 

@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 from functools import cached_property
 
-from seqcheck.case import Case
-from seqcheck.observation import Crash, Observation
+from seqcheck.core.case import Case
+from seqcheck.core.observation import Crash, Observation
 from seqcheck.trace import shards
 from seqcheck.trace.batch import Batch
 from seqcheck.trace.epochs import Epoch, epochs
@@ -61,7 +61,7 @@ class Run:
         return epochs(self.case.layout, self.observations) if self.loading else []
 
     @cached_property
-    def divisions(self) -> list[shards.Division]:
+    def sharded_batches(self) -> list[shards.ShardedBatch]:
         if not self.sharding or self.final.unreadable:
             return []
-        return list(shards.divisions(self.case.layout, self.observations, self.final.batches))
+        return list(shards.sharded_batches(self.case.layout, self.observations, self.final.batches))

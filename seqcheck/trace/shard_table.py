@@ -2,20 +2,20 @@
 
 import numpy as np
 
-from seqcheck.observation import Array
-from seqcheck.result import Line
-from seqcheck.trace.shards import Division
+from seqcheck.core.observation import Array
+from seqcheck.core.result import Line
+from seqcheck.trace.shards import ShardedBatch
 from seqcheck.trace.table import window
 
 MOST_RANKS = 8
 
 
-def across_ranks(division: Division, cell: int, field: str = "token") -> tuple[Line, ...]:
+def across_ranks(sharded: ShardedBatch, cell: int, field: str = "token") -> tuple[Line, ...]:
     """The batch's row around a cell, then each rank's shard of that row.
 
     `field` adds a `position` or `predicts` line under each. Marks follow the cell's token.
     """
-    whole = division.whole
+    whole = sharded.whole
     assert whole is not None
     name_of, token = whole.source.name_of, whole.tokens[cell]
     row, column = divmod(int(cell), whole.width)
@@ -36,7 +36,7 @@ def across_ranks(division: Division, cell: int, field: str = "token") -> tuple[L
     table = lines(
         "batch", whole.fields.tokens[row], values[row], column, np.arange(whole.width) == column
     )
-    holders_first = sorted(division.shards, key=lambda shard: token not in shard.fields.tokens)
+    holders_first = sorted(sharded.shards, key=lambda shard: token not in shard.fields.tokens)
     for shard in sorted(holders_first[:MOST_RANKS], key=lambda shard: shard.rank):
         tokens = shard.fields.tokens
         if tokens.size:

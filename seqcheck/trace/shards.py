@@ -6,11 +6,11 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from seqcheck.case import Layout
-from seqcheck.observation import Array, Observation, Snapshot
-from seqcheck.policy import Policy
+from seqcheck.core.layout import Layout
+from seqcheck.core.observation import Array, Observation, Snapshot
+from seqcheck.core.policy import Policy
 from seqcheck.trace.batch import Batch
-from seqcheck.trace.fields import LOSS_MASK_KEYS, TOKEN_KEYS, Fields, Misaligned, read
+from seqcheck.trace.grid import LOSS_MASK_KEYS, TOKEN_KEYS, Fields, Misaligned, read
 
 TARGET_KEYS = ("labels", "shift_labels", *LOSS_MASK_KEYS)
 
@@ -35,7 +35,7 @@ class Shard:
 
 
 @dataclass(frozen=True)
-class Division:
+class ShardedBatch:
     """One batch and its shards, in the order of their ranks."""
 
     whole: Batch | None
@@ -70,9 +70,9 @@ def loading_ranks(layout: Layout, observations: Sequence[Observation]) -> list[i
     return [rank for group in cutting_groups(layout, observations) for rank in group[:loaders]]
 
 
-def divisions(
+def sharded_batches(
     layout: Layout, observations: Sequence[Observation], wholes: Sequence[Batch]
-) -> Iterator[Division]:
+) -> Iterator[ShardedBatch]:
     policy = observations[0].policy
     for group in cutting_groups(layout, observations):
         waiting = sorted((w for w in wholes if w.place.rank in group), key=lambda w: w.place.index)
@@ -81,7 +81,7 @@ def divisions(
             counts = ", ".join(
                 f"rank {r} has {len(s)}" for r, s in zip(group, by_rank, strict=True)
             )
-            yield Division(None, (), f"The ranks hold different numbers of shards: {counts}.")
+            yield ShardedBatch(None, (), f"The ranks hold different numbers of shards: {counts}.")
             continue
         for step in zip(*by_rank, strict=True):
             whole = None
@@ -89,14 +89,14 @@ def divisions(
                 try:
                     shards = tuple(_shard(rank, snapshot, policy) for rank, snapshot in copies)
                 except Misaligned as problem:
-                    yield Division(None, (), f"A shard cannot be read. {problem}")
+                    yield ShardedBatch(None, (), f"A shard cannot be read. {problem}")
                     waiting = []
                     continue
                 if whole is None and waiting:
                     whole = max(waiting, key=lambda batch: _likeness(batch, shards))
                     waiting.remove(whole)
-                yield Division(whole, shards)
-        yield from (Division(whole, ()) for whole in waiting)
+                yield ShardedBatch(whole, shards)
+        yield from (ShardedBatch(whole, ()) for whole in waiting)
 
 
 def _pipelines(

@@ -5,10 +5,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from seqcheck.case import Case, Example
-from seqcheck.observation import Array, Encoding
-from seqcheck.options import REUSED
-from seqcheck.policy import Policy
+from seqcheck.core.case import Case, Example
+from seqcheck.core.observation import Array, Encoding
+from seqcheck.core.options import REUSED
+from seqcheck.core.policy import Policy
 from seqcheck.trace.vocabulary import (
     ASSISTANT,
     BOS,

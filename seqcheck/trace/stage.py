@@ -5,10 +5,10 @@ from functools import cached_property
 
 import numpy as np
 
-from seqcheck.observation import Array, Snapshot
+from seqcheck.core.observation import Array, Snapshot
 from seqcheck.trace.align import align, count
 from seqcheck.trace.batch import Batch, Place
-from seqcheck.trace.fields import Misaligned, read
+from seqcheck.trace.grid import Misaligned, read
 from seqcheck.trace.source import Source
 
 

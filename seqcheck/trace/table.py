@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from seqcheck.observation import Array
-from seqcheck.result import Line
+from seqcheck.core.observation import Array
+from seqcheck.core.result import Line
 from seqcheck.trace.batch import Batch
 from seqcheck.trace.source import Sequence, Source
 

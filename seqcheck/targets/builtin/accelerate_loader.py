@@ -3,11 +3,13 @@
 import copy
 from typing import Any
 
-from seqcheck.case import Case, Layout
-from seqcheck.observation import Loading, Observation, Pass
-from seqcheck.options import Option, Spec, flag
-from seqcheck.policy import Policy
-from seqcheck.targets.driver import BuiltIn, Job, versions, watching
+from seqcheck.core.case import Case
+from seqcheck.core.layout import Layout
+from seqcheck.core.observation import LoaderPass, LoaderRun, Observation
+from seqcheck.core.options import Option, flag
+from seqcheck.core.policy import Policy
+from seqcheck.core.spec import Inputs, Observes, Process, TargetSpec
+from seqcheck.targets.driver import BuiltIn, Job, catching_crash, versions
 from seqcheck.targets.hf.engines import Engine, require
 
 STREAMS = ("stream", "sized_stream", "datasets_stream")
@@ -26,7 +28,7 @@ class Loader:
         datasets.disable_progress_bars()
         loaded, listed = {"source": LOADERS}, {"source": ("list",)}
         stateful = (False, False, True) if versions("torchdata") else (False,)
-        self.spec = Spec(
+        self.spec = TargetSpec(
             options=(
                 Option("source", ("list", "list", "list", *LOADERS, *SPLIT)),
                 Option("batch_size", (1, 2, 3, 4), size=True, needs=loaded),
@@ -53,13 +55,15 @@ class Loader:
                     "apply_padding", source=SPLIT, container=("list", "dict", "tensor", "dataset")
                 ),
             ),
-            groups=("loader", "collectives-match", "no-crash"),
+            observes=Observes.FIRST_EPOCH
+            | Observes.EPOCHS
+            | Observes.RERUNS
+            | Observes.RESUMING
+            | Observes.COLLECTIVES,
             max_examples=150,
-            samples=20,
-            longest=0,
+            inputs=Inputs(sampler_examples=20, longest_row=0, empty_rows=False),
             slow=True,
-            empty_rows=False,
-            needs_ranks=True,
+            process=Process.RANKS,
             versions=versions("accelerate", "datasets", "torch", "torchdata"),
         )
 
@@ -72,21 +76,21 @@ class Loader:
         even = values["apply_padding"] if splits else values["even_batches"]
         tail: Any = "drop" if values["drop_last"] else "repeat" if even else "exact"
         shuffles = bool(values["sampler"] or values["shuffles_stream"])
-        passes: list[Pass] = []
+        passes: list[LoaderPass] = []
         seen = Observation(
             policy=Policy(dp_tail=tail).declaring(case.declared),
-            loading=Loading(
+            loading=LoaderRun(
                 passes=passes, step_size=values["batch_size"] * ranks, shuffles=shuffles
             ),
         )
         Engine("ddp", case.layout).prepare()
-        with watching(seen, building=True):
+        with catching_crash(seen, building=True):
             accelerator = loaders.accelerator(values)
             if not splits:
                 _prepared(accelerator, size, 0, values)
         if not seen.crash:
             Engine("ddp", case.layout).confirm(accelerator)
-            with watching(seen):
+            with catching_crash(seen):
                 passes += (_split if splits else _passes)(accelerator, size, values)
         return seen
 
@@ -121,12 +125,12 @@ def _prepared(accelerator: Any, size: int, seed: int, values: dict[str, Any]) ->
     return accelerator.prepare(DataLoader(rows, **batching))
 
 
-def _passes(accelerator: Any, size: int, values: dict[str, Any]) -> list[Pass]:
+def _passes(accelerator: Any, size: int, values: dict[str, Any]) -> list[LoaderPass]:
     from seqcheck.targets.hf.loaders import length_of
 
-    def drawn(loader: Any, **which: Any) -> Pass:
+    def drawn(loader: Any, **which: Any) -> LoaderPass:
         batches = tuple(tuple(batch["index"].tolist()) for batch in loader)
-        return Pass(batches=batches, promised=length_of(loader), **which)
+        return LoaderPass(batches=batches, promised=length_of(loader), **which)
 
     passes = []
     for seed, rerun, epochs in ((0, False, EPOCHS), (0, True, 2), (1, False, 2)):
@@ -163,7 +167,7 @@ def _resumed(accelerator: Any, size: int, epoch: int, values: dict[str, Any]) ->
     return loader
 
 
-def _split(accelerator: Any, size: int, values: dict[str, Any]) -> list[Pass]:
+def _split(accelerator: Any, size: int, values: dict[str, Any]) -> list[LoaderPass]:
     import datasets
     import torch
 
@@ -177,7 +181,7 @@ def _split(accelerator: Any, size: int, values: dict[str, Any]) -> list[Pass]:
     }[values["container"]]
     with accelerator.split_between_processes(given, apply_padding=values["apply_padding"]) as mine:
         held = mine["index"] if values["container"] in ("dict", "dataset") else mine
-        return [Pass(batches=tuple((int(index),) for index in held))]
+        return [LoaderPass(batches=tuple((int(index),) for index in held))]
 
 
 TARGET = BuiltIn(

@@ -4,12 +4,14 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
-from seqcheck.case import Case, Layout
-from seqcheck.observation import Encoding, Loading, Observation, Pass, Snapshot
-from seqcheck.options import Option, Spec, flag
-from seqcheck.policy import Policy
+from seqcheck.core.case import Case
+from seqcheck.core.layout import Layout
+from seqcheck.core.observation import Encoding, LoaderPass, LoaderRun, Observation, Snapshot
+from seqcheck.core.options import Option, flag
+from seqcheck.core.policy import Policy
+from seqcheck.core.spec import Inputs, Observes, TargetSpec
 from seqcheck.reference.arguments import returned
-from seqcheck.targets.driver import BuiltIn, Job, versions, watching
+from seqcheck.targets.driver import BuiltIn, Job, catching_crash, versions
 from seqcheck.targets.hf.engines import Engine, cut_multiple
 from seqcheck.targets.whole_batches import model_inputs
 from seqcheck.trace.rows import Row, token_rows
@@ -23,7 +25,7 @@ class Parallel:
         self.engine = replace(Engine.of(job), configured=True)
         if self.engine.is_deepspeed:
             tiny.model(heads=tiny.heads_for(job.layout))
-        spec = Spec(
+        spec = TargetSpec(
             options=(
                 Option("batch_size", (1, 2, 3), size=True),
                 flag("streaming") if job.layout.sp == 1 else Option("streaming", (False,)),
@@ -35,16 +37,15 @@ class Parallel:
                 flag("drop_last"),
                 Option("epochs", (1, 1, 2), size=True),
             ),
-            groups=(
-                "positions-correct", "tokens-conserved", "dp-partition", "epoch-complete",
-                "collectives-match", "no-crash",
-            ),
+            observes=Observes.TOKENS
+            | Observes.FIRST_EPOCH
+            | Observes.EPOCHS
+            | Observes.COLLECTIVES,
             max_examples=30,
-            longest=0,
+            inputs=Inputs(longest_row=0, empty_rows=False),
             slow=True,
-            empty_rows=False,
             versions=versions("accelerate", "transformers", "torch"),
-        )  # fmt: skip
+        )
         self.spec = self.engine.added_to(spec)
 
     def observe(self, case: Case, rank: int = 0) -> Observation:
@@ -54,25 +55,25 @@ class Parallel:
         layout, source = case.layout, Source(case, Encoding(), Policy())
         policy = Policy(dp_tail="drop" if values["drop_last"] else "repeat")
         seen = Observation(policy=policy.declaring(case.declared), sharding=self.engine.sharding)
-        passes: list[Pass] = []
-        seen.loading = Loading(
+        passes: list[LoaderPass] = []
+        seen.loading = LoaderRun(
             passes=passes, step_size=values["batch_size"] * layout.dp * layout.sp
         )
         self.engine.prepare()
-        with watching(seen, building=True):
+        with catching_crash(seen, building=True):
             accelerator = loaders.accelerator(values)
             loaders.seed_ranks(0, values)
             loader = self._prepared(accelerator, token_rows(source), values, seen)
         if seen.crash:
             return seen
         self.engine.confirm(accelerator)
-        with watching(seen):
+        with catching_crash(seen):
             for _ in range(values["epochs"]):
                 seen.collated.clear()
                 seen.model_input = list(_shards(accelerator, loader, layout, seen))
             promised = loaders.length_of(loader)
             batches = tuple(_examples(batch, source) for batch in seen.collated)
-            passes.append(Pass(batches=batches, promised=promised and promised // layout.sp))
+            passes.append(LoaderPass(batches=batches, promised=promised and promised // layout.sp))
         return seen
 
     def _prepared(

@@ -5,22 +5,24 @@ import tempfile
 from collections.abc import Callable
 from typing import Any
 
-from seqcheck.case import Case, Layout
-from seqcheck.errors import Unsupported
-from seqcheck.observation import (
+from seqcheck.core.case import Case
+from seqcheck.core.errors import Unsupported
+from seqcheck.core.layout import Layout
+from seqcheck.core.observation import (
     FULL_PRECISION,
     Encoding,
-    Loading,
+    LoaderPass,
+    LoaderRun,
     Observation,
-    Pass,
     Sharding,
     Snapshot,
 )
-from seqcheck.options import Option, Spec, flag
-from seqcheck.policy import Policy
+from seqcheck.core.options import Option, flag
+from seqcheck.core.policy import Policy
+from seqcheck.core.spec import Inputs, Observes, Process, TargetSpec
 from seqcheck.reference.arguments import returned
 from seqcheck.targets import device, stand_ins
-from seqcheck.targets.driver import BuiltIn, Job, versions, watching
+from seqcheck.targets.driver import BuiltIn, Job, catching_crash, versions
 from seqcheck.targets.hf.engines import require
 from seqcheck.targets.whole_batches import model_inputs
 from seqcheck.trace.rows import Row, token_rows
@@ -33,10 +35,10 @@ class Ulysses:
         require("Ulysses", "deepspeed", "0.17.4")
         if job.layout.sp == 1:
             raise Unsupported("Ulysses needs an sp of 2 or more.")
-        from seqcheck.targets.hf import alone, gathering, tiny  # noqa: F401
+        from seqcheck.targets.hf import gathering, per_document, tiny  # noqa: F401
 
         tiny.model(heads=tiny.heads_for(job.layout))
-        self.spec = Spec(
+        self.spec = TargetSpec(
             options=(
                 Option("micro_batch_size", (1, 2, 3), size=True),
                 flag("packed"),
@@ -44,25 +46,17 @@ class Ulysses:
                 Option("seq_length_is_variable", (True, False), needs={"packed": (False,)}),
                 Option("epochs", (1, 1, 2), size=True),
             ),
-            groups=(
-                "positions-correct",
-                "tokens-conserved",
-                "epoch-complete",
-                "ranks",
-                "model",
-                "no-crash",
-            ),
+            observes=Observes.TOKENS | Observes.EPOCHS | Observes.RANKS | Observes.MODEL,
             max_examples=24,
             slow=True,
-            empty_rows=False,
-            needs_ranks=True,
-            fresh_ranks=True,
+            inputs=Inputs(empty_rows=False),
+            process=Process.FRESH_RANKS,
             versions=versions("deepspeed", "transformers", "torch"),
             stand_ins=stand_ins.for_ulysses(),
         )
 
     def observe(self, case: Case, rank: int = 0) -> Observation:
-        from seqcheck.targets.hf import alone, tiny
+        from seqcheck.targets.hf import per_document, tiny
         from seqcheck.targets.hf.gathering import gather
 
         values: dict[str, Any] = self.spec.values(case)
@@ -81,27 +75,31 @@ class Ulysses:
             read.append(dealt[index])
             return batches[index]
 
-        seen.loading = Loading(passes=[], step_size=size * layout.world_size)
+        seen.loading = LoaderRun(passes=[], step_size=size * layout.world_size)
         seen.collated = [Snapshot.of(batch) for batch in batches]
         model = tiny.model(heads=tiny.heads_for(layout)).to(device.current())
         # Refusing batches that have no positions is right. Cutting them in silence is not.
-        with watching(seen, building=not values["position_ids"]):
+        with catching_crash(seen, building=not values["position_ids"]):
             adapter = _adapter(model, batches, load, layout, values)
             shards: list[Any] = []
             for epoch in range(values["epochs"]):
                 read.clear()
                 cut = list(adapter)
-                seen.loading.passes.append(Pass(batches=tuple(read) if cut else (), epoch=epoch))
+                seen.loading.passes.append(
+                    LoaderPass(batches=tuple(read) if cut else (), epoch=epoch)
+                )
                 # An empty epoch has no shards to judge, so those of the one before it stand.
                 shards = cut or shards
             seen.model_input = [Snapshot.of(shard) for shard in shards]
         if seen.crash or not shards or FIRST_TRACED + case.size >= tiny.VOCABULARY:
             return seen
-        with watching(seen):
+        with catching_crash(seen):
             windows = gather([_step(model, shards)], layout)
         if not seen.crash:
             pristine = tiny.model(attention="eager", heads=tiny.heads_for(layout))
-            steps = alone.measure(windows, source, pristine, alone.cross_entropy, FULL_PRECISION)
+            steps = per_document.measure(
+                windows, source, pristine, per_document.cross_entropy, FULL_PRECISION
+            )
             seen.steps = list(steps)
         return seen
 
@@ -168,8 +166,8 @@ def _step(model: Any, shards: list[Any]) -> Any:
     import torch
     import torch.distributed as dist
 
-    from seqcheck.targets.hf.alone import LEARNING_RATE
-    from seqcheck.targets.hf.watch import Forward, Window
+    from seqcheck.targets.hf.per_document import LEARNING_RATE
+    from seqcheck.targets.hf.recording import Forward, Window
 
     weights = dict(model.named_parameters())
     window = Window({name: weight.detach().cpu().clone() for name, weight in weights.items()})

@@ -6,14 +6,16 @@ from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
 
-from seqcheck.case import Case, Layout
-from seqcheck.downstream import SETTING
-from seqcheck.errors import CannotCheck
-from seqcheck.observation import Cut, Encoding, Observation, Sharding, Snapshot
-from seqcheck.options import EXTRA_KEY, Option, Spec, flag
-from seqcheck.policy import Policy
+from seqcheck.core.case import Case
+from seqcheck.core.downstream import SETTING
+from seqcheck.core.errors import CannotCheck
+from seqcheck.core.layout import Layout
+from seqcheck.core.observation import Cut, Encoding, Observation, Sharding, Snapshot
+from seqcheck.core.options import EXTRA_KEY, Option, flag
+from seqcheck.core.policy import Policy
+from seqcheck.core.spec import Inputs, Observes, Process, TargetSpec
 from seqcheck.targets import downstream_calls, stand_ins
-from seqcheck.targets.driver import BuiltIn, Job, watching
+from seqcheck.targets.driver import BuiltIn, Job, catching_crash
 from seqcheck.targets.megatron.loading import checkout_of, import_megatron
 from seqcheck.trace.rows import Row, token_rows
 from seqcheck.trace.source import Source
@@ -47,21 +49,17 @@ class Batches:
         self.hybrid = (
             entry.UNIFIED and job.layout.pp == 1 and job.layout.dp * job.layout.cp % 2 == 0
         )
-        self.spec = Spec(
+        self.spec = TargetSpec(
             options=self._options(flattens=hasattr(utils, "flatten_batch_for_packed_sequences")),
-            groups=(
-                "positions-correct",
-                "boundaries-consistent",
-                "extra-keys-irrelevant",
-                "ranks",
-                "contract",
-            ),
+            observes=Observes.BOUNDARIES | Observes.RANKS,
             max_examples=60,
             slow=True,
-            longest=0,
-            fills=("seq_length", "micro_batch_size"),
-            empty_rows=False,
-            needs_ranks=True,
+            inputs=Inputs(
+                longest_row=0,
+                min_tokens_options=("seq_length", "micro_batch_size"),
+                empty_rows=False,
+            ),
+            process=Process.RANKS,
             calls=downstream_calls.bound(downstream_calls.INTO_MEGATRON),
             versions=versions,
             stand_ins=described
@@ -129,7 +127,7 @@ class Batches:
                 eos_token_id=EOS, supervise="all" if mode == "pretraining" else "completions"
             ),
         )
-        with watching(seen):
+        with catching_crash(seen):
             args = self._initialised(values)
             chunks = (
                 list(range(values["virtual_stages"])) if values["virtual_stages"] > 1 else [None]

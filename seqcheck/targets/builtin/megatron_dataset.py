@@ -5,12 +5,13 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
-from seqcheck.case import Case
-from seqcheck.observation import Encoding, Observation, Snapshot
-from seqcheck.options import PAD_TOKEN_ID, REUSED, Option, Spec, flag
-from seqcheck.policy import Policy
+from seqcheck.core.case import Case
+from seqcheck.core.observation import Encoding, Observation, Snapshot
+from seqcheck.core.options import PAD_TOKEN_ID, REUSED, Option, flag
+from seqcheck.core.policy import Policy
+from seqcheck.core.spec import Inputs, TargetSpec
 from seqcheck.targets.calls import pad_id
-from seqcheck.targets.driver import BuiltIn, Job, versions, watching
+from seqcheck.targets.driver import BuiltIn, Job, catching_crash, versions
 from seqcheck.targets.megatron.loading import import_megatron
 from seqcheck.trace.rows import Row, token_rows
 from seqcheck.trace.source import Source
@@ -28,7 +29,7 @@ class Datasets:
 
         has_sft = data.sft_module() is not None
         masks_documents = "inter_document_masking" in data.GPT_SETTINGS
-        self.spec = Spec(
+        self.spec = TargetSpec(
             options=(
                 Option("dataset", GPT + SFT * has_sft),
                 Option("seq_length", (8, 4, 12, 16), size=True),
@@ -46,8 +47,7 @@ class Datasets:
                 Option("checkout", (None,), open=True),
             ),
             max_examples=120,
-            longest=0,
-            empty_rows=False,
+            inputs=Inputs(longest_row=0, empty_rows=False),
             versions=found | versions("datasets"),
             stand_ins=described,
         )
@@ -70,7 +70,7 @@ class Datasets:
         )
         seen = Observation(policy=policy.declaring(case.declared), encoding=encoding)
         rows = token_rows(Source(case, encoding, policy))
-        with tempfile.TemporaryDirectory() as folder, watching(seen):
+        with tempfile.TemporaryDirectory() as folder, catching_crash(seen):
             unread = _dataset(rows, Path(folder), values)
             samples = range(len(unread))
             seen.collated = [_sample(copy.copy(unread), index) for index in samples]

@@ -1,6 +1,6 @@
 """seqcheck's own reference, which must pass every rule like any other target."""
 
-from seqcheck.case import Layout
+from seqcheck.core.layout import Layout
 from seqcheck.targets.driver import BuiltIn, Driver, Job
 from seqcheck.targets.reference.collation import Collation
 from seqcheck.targets.reference.distribution import Distribution

@@ -4,11 +4,12 @@ import inspect
 from dataclasses import replace
 from typing import Any
 
-from seqcheck import options
-from seqcheck.case import Case
-from seqcheck.observation import Encoding, Observation
-from seqcheck.options import Option, Spec, flag
-from seqcheck.policy import Policy
+from seqcheck.core import options
+from seqcheck.core.case import Case
+from seqcheck.core.observation import Encoding, Observation
+from seqcheck.core.options import Option, flag
+from seqcheck.core.policy import Policy
+from seqcheck.core.spec import TargetSpec
 from seqcheck.targets.calls import CALL_OPTIONS, Collate, observe_call, pad_id
 from seqcheck.targets.driver import BuiltIn, Job, versions
 from seqcheck.targets.hf import tiny
@@ -32,7 +33,7 @@ class Collators:
         )
         offered = inspect.signature(DataCollatorWithFlattening.__init__).parameters
         self.flattening = [option for option in flattening if option.name in offered]
-        self.spec = Spec(
+        self.spec = TargetSpec(
             options=(
                 Option("collator", ("seq2seq", "language_modeling", "flattening")),
                 Option("padding_side", ("right", "left"), needs=PADDED),

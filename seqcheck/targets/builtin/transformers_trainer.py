@@ -3,10 +3,11 @@
 from dataclasses import replace
 from typing import Any
 
-from seqcheck.case import Case
-from seqcheck.observation import Encoding, Observation
-from seqcheck.options import Option, flag
-from seqcheck.policy import Policy
+from seqcheck.core.case import Case
+from seqcheck.core.observation import Encoding, Observation
+from seqcheck.core.options import Option, flag
+from seqcheck.core.policy import Policy
+from seqcheck.core.spec import Observes
 from seqcheck.targets.driver import BuiltIn, Job, at_least
 from seqcheck.targets.hf.engines import Engine, cut_multiple, pad_multiple_for
 from seqcheck.trace.rows import Row, token_rows
@@ -44,13 +45,13 @@ class Trainer:
             self.spec = replace(
                 self.spec,
                 options=(*self.spec.options, RESUMES),
-                groups=(*self.spec.groups, "resume-is-suffix"),
+                observes=self.spec.observes | Observes.RESUMING,
             )
 
     def observe(self, case: Case, rank: int = 0) -> Observation:
         import transformers
 
-        from seqcheck.targets.hf import alone, resuming
+        from seqcheck.targets.hf import per_document, resuming
         from seqcheck.targets.hf.training import Parts, configured, train
 
         values: dict[str, Any] = self.spec.values(case)
@@ -91,7 +92,7 @@ class Trainer:
         seen = Observation(
             policy=policy.declaring(case.declared), encoding=Encoding(eos_token_id=EOS)
         )
-        train(seen, case, values, rows, build, objective=alone.cross_entropy)
+        train(seen, case, values, rows, build, objective=per_document.cross_entropy)
         if values.get(RESUMES.name) and seen.steps and not case.has_empty_rows:
             resuming.observe(seen, case, values, build)
         return seen

@@ -3,11 +3,12 @@
 from dataclasses import replace
 from typing import Any
 
-from seqcheck import options
-from seqcheck.case import Case
-from seqcheck.observation import Encoding, Observation
-from seqcheck.options import Option, flag
-from seqcheck.policy import Policy
+from seqcheck.core import options
+from seqcheck.core.case import Case
+from seqcheck.core.observation import Encoding, Observation
+from seqcheck.core.options import Option, flag
+from seqcheck.core.policy import Policy
+from seqcheck.core.spec import Inputs
 from seqcheck.targets.driver import BuiltIn, Job, at_least, versions
 from seqcheck.targets.hf import TRL_LIBRARIES
 from seqcheck.targets.hf.trl_options import DEFAULT_MAX_LENGTH, if_in, pad_multiple
@@ -37,14 +38,13 @@ class Dpo:
             pad_multiple(names, job.layout),
             flag("add_bos_token", format=("text", "conversational")) if rewritten else None,
             streams=rewritten,
-            kinds=("preference",),
-            adds_eos=True,
+            inputs=Inputs(kinds=("preference",), adds_eos=True),
         )
 
     def observe(self, case: Case, rank: int = 0) -> Observation:
         from trl import DPOConfig
 
-        from seqcheck.targets.hf import alone, tiny
+        from seqcheck.targets.hf import per_document, tiny
         from seqcheck.targets.hf.training import Parts, configured, new_model, train
 
         values: dict[str, Any] = self.spec.values(case)
@@ -88,7 +88,7 @@ class Dpo:
             )
 
         seen = Observation(policy=policy.declaring(case.declared), encoding=encoding)
-        objective = alone.dpo(new_model(case, values, attention="eager"), BETA)
+        objective = per_document.dpo(new_model(case, values, attention="eager"), BETA)
         train(seen, case, values, rows, build, objective=objective, head=head, collate_only=vision)
         if values.get("padding_free") and "flash" not in values["attn_implementation"]:
             seen.steps = []  # It is documented to need flash attention.

@@ -4,11 +4,12 @@ from dataclasses import replace
 from importlib import import_module
 from typing import Any
 
-from seqcheck import options
-from seqcheck.case import Case
-from seqcheck.observation import Encoding, Observation
-from seqcheck.options import Option
-from seqcheck.policy import Policy
+from seqcheck.core import options
+from seqcheck.core.case import Case
+from seqcheck.core.observation import Encoding, Observation
+from seqcheck.core.options import Option
+from seqcheck.core.policy import Policy
+from seqcheck.core.spec import Inputs
 from seqcheck.targets.driver import BuiltIn, Job, at_least
 from seqcheck.targets.hf import TRL_LIBRARIES
 from seqcheck.targets.hf.trl_options import DEFAULT_MAX_LENGTH, pad_multiple
@@ -36,8 +37,7 @@ class Kto:
             pad_multiple(self.names, job.layout),
             options.flag("add_bos_token") if self.rewritten else None,
             streams=False,
-            kinds=("unpaired",),
-            adds_eos=True,
+            inputs=Inputs(kinds=("unpaired",), adds_eos=True),
         )
         # The KL term pairs each prompt with another row's completion, so it needs two rows.
         batch_size = Option("per_device_train_batch_size", (2, 3, 8))

@@ -4,12 +4,13 @@ from typing import Any
 
 import numpy as np
 
-from seqcheck import options
-from seqcheck.case import Case
-from seqcheck.observation import Encoding, Observation, Snapshot
-from seqcheck.options import Option, Spec, flag
-from seqcheck.policy import Policy
-from seqcheck.targets.driver import BuiltIn, Job, at_least, versions, watching
+from seqcheck.core import options
+from seqcheck.core.case import Case
+from seqcheck.core.observation import Encoding, Observation, Snapshot
+from seqcheck.core.options import Option, flag
+from seqcheck.core.policy import Policy
+from seqcheck.core.spec import Inputs, TargetSpec
+from seqcheck.targets.driver import BuiltIn, Job, at_least, catching_crash, versions
 from seqcheck.targets.hf import TRL_LIBRARIES
 from seqcheck.targets.hf.trl_options import packing_policy, packing_strategies
 from seqcheck.trace.rows import Row, token_rows
@@ -25,7 +26,7 @@ class Pack:
         datasets.disable_progress_bars()
         datasets.Dataset.from_list([{"a": 1}]).map(lambda row: row)
         self.strategies = packing_strategies()
-        self.spec = Spec(
+        self.spec = TargetSpec(
             options=(
                 options.max_length(16, optional=False),
                 Option("strategy", tuple(self.strategies)),
@@ -33,7 +34,7 @@ class Pack:
                 flag("streaming"),
                 flag("sliced"),
             ),
-            takes_datasets=True,
+            inputs=Inputs(empty_dataset=True),
             versions=versions("trl", "datasets", "pyarrow"),
         )
 
@@ -56,7 +57,7 @@ class Pack:
         )
         if skipped:
             dataset = dataset.select(range(1, len(dataset)) if rows else [])
-        with watching(seen):
+        with catching_crash(seen):
             packed = list(
                 self._pack(
                     dataset.to_iterable_dataset() if values["streaming"] else dataset, values

@@ -2,15 +2,16 @@
 
 from typing import Any
 
-from seqcheck import options
-from seqcheck.case import Case
-from seqcheck.observation import Encoding, Observation, Snapshot
-from seqcheck.options import Option, flag
-from seqcheck.policy import Policy
+from seqcheck.core import options
+from seqcheck.core.case import Case
+from seqcheck.core.observation import Encoding, Observation, Snapshot
+from seqcheck.core.options import Option, flag
+from seqcheck.core.policy import Policy
+from seqcheck.core.spec import Inputs
 from seqcheck.targets.driver import BuiltIn, Job, at_least
 from seqcheck.targets.hf import TRL_LIBRARIES
 from seqcheck.targets.hf.trl_options import DEFAULT_MAX_LENGTH, pad_multiple
-from seqcheck.targets.user.keys import split_side
+from seqcheck.trace.grid import split_side
 from seqcheck.trace.rows import Row, text_rows
 from seqcheck.trace.source import Source
 from seqcheck.trace.vocabulary import EOS
@@ -32,8 +33,7 @@ class Reward:
             flag("implicit_prompt") if self.rewritten else None,
             flag("add_bos_token"),
             streams=self.rewritten,
-            kinds=("preference",),
-            adds_eos=True,
+            inputs=Inputs(kinds=("preference",), adds_eos=True),
         )
 
     def observe(self, case: Case, rank: int = 0) -> Observation:

@@ -3,11 +3,12 @@
 from dataclasses import replace
 from typing import Any
 
-from seqcheck import options
-from seqcheck.case import Case
-from seqcheck.observation import Encoding, Observation
-from seqcheck.options import Option, flag
-from seqcheck.policy import Policy
+from seqcheck.core import options
+from seqcheck.core.case import Case
+from seqcheck.core.observation import Encoding, Observation
+from seqcheck.core.options import Option, flag
+from seqcheck.core.policy import Policy
+from seqcheck.core.spec import Inputs
 from seqcheck.targets import stand_ins
 from seqcheck.targets.driver import BuiltIn, Job, at_least
 from seqcheck.targets.hf import TRL_LIBRARIES
@@ -67,14 +68,14 @@ class Sft:
             options.EXTRA_KEY,
             streams=at_least("trl", "0.16.0"),
             max_examples=120,
-            adds_eos=True,
+            inputs=Inputs(adds_eos=True),
             described=() if self.runs_flat else (stand_ins.FLASH_ATTENTION,),
         )
 
     def observe(self, case: Case, rank: int = 0) -> Observation:
         from trl import SFTConfig
 
-        from seqcheck.targets.hf import alone
+        from seqcheck.targets.hf import per_document
         from seqcheck.targets.hf.training import Parts, configured, train
 
         values: dict[str, Any] = self.spec.values(case)
@@ -129,7 +130,13 @@ class Sft:
 
         seen = Observation(policy=policy.declaring(case.declared), encoding=encoding)
         return train(
-            seen, case, values, rows, build, objective=alone.cross_entropy, collate_only=needs_flash
+            seen,
+            case,
+            values,
+            rows,
+            build,
+            objective=per_document.cross_entropy,
+            collate_only=needs_flash,
         )
 
     def _supervised(self, values: dict[str, Any]) -> Any:

@@ -3,7 +3,7 @@
 import re
 from typing import Any
 
-from seqcheck.errors import Unsupported
+from seqcheck.core.errors import Unsupported
 from seqcheck.trace.vocabulary import PAD
 
 MOST_PARAMETERS = 3_000_000

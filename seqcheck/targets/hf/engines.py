@@ -6,10 +6,11 @@ from dataclasses import dataclass, replace
 from importlib import import_module
 from typing import Any
 
-from seqcheck.case import Layout
-from seqcheck.errors import BadSetting, SetupFailed, Unsupported
-from seqcheck.observation import Sharding
-from seqcheck.options import Option, Spec, pad_to_multiple_of
+from seqcheck.core.errors import BadSetting, SetupFailed, Unsupported
+from seqcheck.core.layout import Layout
+from seqcheck.core.observation import Sharding
+from seqcheck.core.options import Option, pad_to_multiple_of
+from seqcheck.core.spec import Observes, Process, TargetSpec
 from seqcheck.targets import device, stand_ins
 from seqcheck.targets.driver import Job, at_least, versions
 
@@ -74,7 +75,7 @@ class Engine:
         cut: Any = "zigzag" if self.layout.cp > 1 else "contiguous"
         return Sharding(cut=cut, own_batches=self.layout.sp > 1)
 
-    def added_to(self, spec: Spec) -> Spec:
+    def added_to(self, spec: TargetSpec) -> TargetSpec:
         """The spec, with what this engine needs. It imports that, so a warm host has it."""
         layout, described = self.layout, spec.stand_ins
         option = Option("engine", (_usual(layout),), open=True, at_load=True)
@@ -100,10 +101,9 @@ class Engine:
             described += stand_ins.for_ring_attention()
         return replace(
             spec,
-            groups=(*spec.groups, *["ranks"] * bool(self.sharding)),
-            needs_ranks=True,
+            observes=spec.observes | Observes.RANKS if self.sharding else spec.observes,
             # Accelerate, DeepSpeed and the attention registry each keep the first case's groups.
-            fresh_ranks=self.is_deepspeed or self.has_mesh,
+            process=Process.FRESH_RANKS if self.is_deepspeed or self.has_mesh else Process.RANKS,
             versions=spec.versions | (versions("deepspeed") if self.is_deepspeed else {}),
             stand_ins=described,
         )

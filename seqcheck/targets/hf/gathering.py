@@ -7,9 +7,9 @@ import numpy as np
 import torch.distributed as dist
 
 from seqcheck import reference
-from seqcheck.case import Layout
-from seqcheck.observation import Array, Snapshot
-from seqcheck.targets.hf.watch import Forward, Window
+from seqcheck.core.layout import Layout
+from seqcheck.core.observation import Array, Snapshot
+from seqcheck.targets.hf.recording import Forward, Window
 
 
 def gather(windows: list[Window], layout: Layout) -> list[Window]:

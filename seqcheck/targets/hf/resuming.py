@@ -9,10 +9,10 @@ import datasets
 import torch
 from transformers import TrainerCallback
 
-from seqcheck.case import Case
-from seqcheck.observation import Encoding, Loading, Observation, Pass
-from seqcheck.policy import Policy
-from seqcheck.targets.driver import watching
+from seqcheck.core.case import Case
+from seqcheck.core.observation import Encoding, LoaderPass, LoaderRun, Observation
+from seqcheck.core.policy import Policy
+from seqcheck.targets.driver import catching_crash
 from seqcheck.targets.hf import tiny
 from seqcheck.targets.hf.engines import Engine
 from seqcheck.targets.hf.training import Parts, Values, loop_arguments, new_model, silence
@@ -76,26 +76,26 @@ def observe(seen: Observation, case: Case, values: Values, build: Callable[[Part
         trainer.training_step = order.training_step
         trainer.train(resume_from_checkpoint=checkpoint)
 
-    with tempfile.TemporaryDirectory() as folder, watching(seen):
+    with tempfile.TemporaryDirectory() as folder, catching_crash(seen):
         run(whole := _Saving(source), folder)
         spans = list(pairwise([*whole.starts, len(whole.batches)]))
         passes = [
-            Pass(batches=tuple(whole.batches[start:stop]), epoch=epoch)
+            LoaderPass(batches=tuple(whole.batches[start:stop]), epoch=epoch)
             for epoch, (start, stop) in enumerate(spans)
         ]
         for step, done in whole.saved.items():
             if done < len(whole.batches):
                 run(resumed := _Order(source), folder, f"{folder}/checkpoint-{step}")
                 passes += _by_epoch(resumed.batches, done, spans)
-        seen.loading = Loading(passes=passes, step_size=values["per_device_train_batch_size"])
+        seen.loading = LoaderRun(passes=passes, step_size=values["per_device_train_batch_size"])
 
 
 def _by_epoch(
     batches: list[tuple[int, ...]], done: int, spans: list[tuple[int, int]]
-) -> Iterator[Pass]:
+) -> Iterator[LoaderPass]:
     """A resumed run, cut where the whole run's epochs end. Its own count of them is harmless."""
     for epoch, (start, stop) in enumerate(spans):
         if done < stop:
             end = None if epoch == len(spans) - 1 else stop - done
             rest = batches[max(start - done, 0) : end]
-            yield Pass(batches=tuple(rest), epoch=epoch, skipped=max(done - start, 0))
+            yield LoaderPass(batches=tuple(rest), epoch=epoch, skipped=max(done - start, 0))

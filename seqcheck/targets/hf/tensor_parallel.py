@@ -5,7 +5,7 @@ from typing import Any
 import torch
 import transformers
 
-from seqcheck.errors import Unsupported
+from seqcheck.core.errors import Unsupported
 from seqcheck.targets.hf.engines import Engine
 
 

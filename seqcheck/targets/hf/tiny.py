@@ -5,7 +5,7 @@ import math
 from functools import cache
 from typing import Any
 
-from seqcheck.case import Layout
+from seqcheck.core.layout import Layout
 from seqcheck.targets.hf import architectures
 from seqcheck.trace.vocabulary import BOS, EOS, IMAGE, PAD, SPECIAL_WORDS, UNK, word
 

@@ -12,8 +12,9 @@ import datasets
 import torch
 import transformers
 
-from seqcheck.errors import SetupFailed, Unsupported
-from seqcheck.options import PAD_TOKEN_ID, Option, Spec, flag
+from seqcheck.core.errors import SetupFailed, Unsupported
+from seqcheck.core.options import PAD_TOKEN_ID, Option, flag
+from seqcheck.core.spec import Observes, Process, TargetSpec
 from seqcheck.targets import device, stand_ins
 from seqcheck.targets.driver import Job, at_least, versions
 from seqcheck.targets.hf import tiny
@@ -32,7 +33,7 @@ def trainer_spec(
     max_examples: int = 60,
     described: tuple[str, ...] = (),
     **details: Any,
-) -> Spec:
+) -> TargetSpec:
     """The options of the training loop, after the target's own."""
     import_module("seqcheck.targets.hf.training")  # now, and not again in each forked rank
     _prove_set_up()
@@ -56,12 +57,12 @@ def trainer_spec(
         Option("bf16", (False,) if on_cpu else (False, True), open=True),
         Option("model_type", ("llama",), open=True, at_load=True),
     )
-    spec = Spec(
+    spec = TargetSpec(
         options=tuple(filter(None, (*own, *loop))),
-        groups=("batch", "tokens", "model", "contract"),
+        observes=Observes.BATCHES | Observes.MODEL,
         max_examples=max_examples,
         slow=True,
-        needs_worker=True,
+        process=Process.WORKER,
         stand_ins=(*described, *[stand_ins.NO_TRITON] * needs_triton()),
         versions=versions("trl", "transformers", "accelerate", "datasets", "torch"),
         **details,
@@ -76,7 +77,9 @@ def trainer_spec(
         with tempfile.TemporaryDirectory() as scratch:
             reloaded(tiny.model(), scratch)  # The first load compiles a thousand patterns.
     if not one_rank:
-        spec = replace(spec, max_examples=30, longest=0, empty_rows=False)
+        spec = replace(
+            spec, max_examples=30, inputs=replace(spec.inputs, longest_row=0, empty_rows=False)
+        )
     if not one_rank and on_cpu and is_half(job.settings):
         spec = replace(spec, stand_ins=(*spec.stand_ins, stand_ins.BF16))
     return engine.added_to(spec)

@@ -10,17 +10,17 @@ from unittest.mock import patch
 import datasets
 import transformers
 
-from seqcheck.case import Case
-from seqcheck.observation import FULL_PRECISION, HALF_PRECISION, Observation, Snapshot
+from seqcheck.core.case import Case
+from seqcheck.core.observation import FULL_PRECISION, HALF_PRECISION, Observation, Snapshot
 from seqcheck.targets import device, stand_ins
 from seqcheck.targets.calls import pad_id
-from seqcheck.targets.driver import watching
-from seqcheck.targets.hf import alone, tiny
+from seqcheck.targets.driver import catching_crash
+from seqcheck.targets.hf import per_document, tiny
 from seqcheck.targets.hf.engines import Engine, name_attention
 from seqcheck.targets.hf.gathering import gather
+from seqcheck.targets.hf.recording import Recorder
 from seqcheck.targets.hf.tensor_parallel import split_over_tp
 from seqcheck.targets.hf.trainer_options import FLASH, PRECISION, is_half, needs_triton
-from seqcheck.targets.hf.watch import Watcher
 from seqcheck.trace.rows import Row
 from seqcheck.trace.source import Source
 from seqcheck.trace.vocabulary import EOS, FIRST_TRACED
@@ -71,7 +71,7 @@ def train(
     rows: Callable[[Source], list[Row]],
     build: Callable[[Parts], Any],
     *,
-    objective: alone.Objective | None = None,
+    objective: per_document.Objective | None = None,
     head: str = tiny.CAUSAL,
     collate_only: bool = False,
     snapshot: Callable[[Any], Snapshot] = Snapshot.of,
@@ -104,7 +104,7 @@ def train(
             dataset.to_iterable_dataset() if values["streaming"] else dataset,
             loop_arguments(values, scratch, engine),
         )
-        with watching(seen, building=True):
+        with catching_crash(seen, building=True):
             trainer = build(parts)
         if parts.recipe and case.size < LARGEST_RECIPE:
             seen.recipe = parts.recipe | {"rows": records, "launched": _launched(values)}
@@ -113,22 +113,22 @@ def train(
         silence(trainer)
         engine.confirm(trainer.accelerator)
         half = trainer.accelerator.mixed_precision != "no"
-        watcher = Watcher(trainer, parts.model, values["num_train_epochs"], snapshot)
-        with watching(seen):
+        recorder = Recorder(trainer, parts.model, values["num_train_epochs"], snapshot)
+        with catching_crash(seen):
             if collate_only or needs_triton() or not (fits or layout.sp > 1):
                 for _ in trainer.get_train_dataloader():
                     pass
             else:
-                watcher.hook() if fits else watcher.bypass_model(trainer)
+                recorder.hook() if fits else recorder.bypass_model(trainer)
                 trainer.train()
-    seen.collated = watcher.collated
-    seen.model_input = [forward.arguments for forward in watcher.forwards]
-    if watcher.windows:
+    seen.collated = recorder.collated
+    seen.model_input = [forward.arguments for forward in recorder.forwards]
+    if recorder.windows:
         seen.sharding = engine.sharding
-    if not seen.crash and watcher.windows and fits:
-        windows, pristine = gather(watcher.windows, layout), new_model(case, values, head, "eager")
+    if not seen.crash and recorder.windows and fits:
+        windows, pristine = gather(recorder.windows, layout), new_model(case, values, head, "eager")
         tolerance = HALF_PRECISION if half else FULL_PRECISION
-        seen.steps = list(alone.measure(windows, source, pristine, objective, tolerance))
+        seen.steps = list(per_document.measure(windows, source, pristine, objective, tolerance))
     return seen
 
 
@@ -165,7 +165,7 @@ def loop_arguments(values: Mapping[str, Any], scratch: str, engine: Engine) -> d
         "max_steps": 1000 if values["streaming"] else -1,
         "output_dir": scratch,
         "optim": "sgd",
-        "learning_rate": alone.LEARNING_RATE,
+        "learning_rate": per_document.LEARNING_RATE,
         "lr_scheduler_type": "constant",
         "max_grad_norm": 0.0,
         "logging_steps": 1,

@@ -2,8 +2,8 @@
 
 from typing import Any
 
-from seqcheck.case import Layout
-from seqcheck.options import Option
+from seqcheck.core.layout import Layout
+from seqcheck.core.options import Option
 from seqcheck.targets.driver import at_least
 from seqcheck.targets.hf.engines import pad_multiple_for
 

@@ -17,7 +17,7 @@ from megatron.core import parallel_state, utils
 from megatron.core.packed_seq_params import PackedSeqParams
 from megatron.core.transformer.multi_token_prediction import mtp_on_this_rank
 
-from seqcheck.errors import CannotCheck
+from seqcheck.core.errors import CannotCheck
 
 Batch = dict[str, Any]
 GetBatch = Callable[[Iterator[Batch] | None, Any, int | None], Batch]

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from packaging.version import Version
 
-from seqcheck.errors import CannotCheck, Unsupported
+from seqcheck.core.errors import CannotCheck, Unsupported
 from seqcheck.targets import stand_ins
 from seqcheck.targets.driver import Job, versions
 

@@ -5,16 +5,18 @@ from typing import Any
 
 import numpy as np
 
-from seqcheck import options, reference
-from seqcheck.case import Case
-from seqcheck.observation import Encoding, Observation
-from seqcheck.options import Option, Spec, flag
-from seqcheck.policy import Policy
+from seqcheck import reference
+from seqcheck.core import options
+from seqcheck.core.case import Case
+from seqcheck.core.observation import Encoding, Observation
+from seqcheck.core.options import Option, flag
+from seqcheck.core.policy import Policy
+from seqcheck.core.spec import Inputs, Observes, TargetSpec
 from seqcheck.reference.arguments import Batch
 from seqcheck.targets.calls import CALL_OPTIONS, observe_call, pad_id
 from seqcheck.targets.driver import versions
-from seqcheck.targets.reference import weighing
-from seqcheck.targets.reference.forms import FORMS, in_form
+from seqcheck.targets.reference import loss_weights
+from seqcheck.targets.reference.row_containers import FORMS, in_form
 from seqcheck.trace.rows import Row, token_rows
 from seqcheck.trace.source import Source
 from seqcheck.trace.vocabulary import EOS
@@ -28,8 +30,7 @@ PACKED_SEQ_PARAMS = [
 
 
 class Collation:
-    spec = Spec(
-        kinds=("sft", "sft", "preference", "unpaired"),
+    spec = TargetSpec(
         options=(
             options.max_length(),
             # Only best-fit with no window, in padded rows, can be judged for efficiency.
@@ -53,15 +54,17 @@ class Collation:
             Option("return_tensors", ("np", "np", "np", "pt")),
             flag("packed_seq_params"),
             flag("shift_labels"),
-            weighing.LOSS,
+            loss_weights.LOSS,
             # Long spans are copied by other code than short ones.
             Option("least_tokens", (0, 0, 0, 0, 0, 1200)),
             flag("ends_with_eos"),
             options.PAD_TOKEN_ID,
             *CALL_OPTIONS,
         ),
-        groups=("batch", "tokens", "gradient-matches", "contract"),
-        fills=("least_tokens",),
+        observes=Observes.BATCHES | Observes.GRADIENTS,
+        inputs=Inputs(
+            kinds=("sft", "sft", "preference", "unpaired"), min_tokens_options=("least_tokens",)
+        ),
         max_examples=400,
         versions=versions("numpy"),
     )
@@ -97,7 +100,7 @@ class Collation:
         def collate(rows: list[Row]) -> Batch:
             batch = self._collate(case.kind, in_form(rows, values["form"]), values)
             if values["weights"]:
-                seen.steps.append(weighing.step(batch, values["weights"]))
+                seen.steps.append(loss_weights.step(batch, values["weights"]))
             return batch
 
         def rows_of(case: Case) -> list[Row]:

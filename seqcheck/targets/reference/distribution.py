@@ -5,20 +5,17 @@ from typing import Any
 import numpy as np
 
 from seqcheck import reference
-from seqcheck.case import Case, Layout
-from seqcheck.observation import Observation, Sharding, Snapshot
-from seqcheck.options import Option, Spec, flag
-from seqcheck.policy import Policy
+from seqcheck.core.case import Case
+from seqcheck.core.layout import Layout
+from seqcheck.core.observation import Observation, Sharding, Snapshot
+from seqcheck.core.options import Option, flag
+from seqcheck.core.policy import Policy
+from seqcheck.core.spec import Inputs, Observes, Process, TargetSpec
 from seqcheck.reference.arguments import IGNORE, Batch
 from seqcheck.targets import device
-from seqcheck.targets.driver import versions, watching
-from seqcheck.targets.reference import weighing
-from seqcheck.targets.whole_batches import (
-    dealt_rows,
-    megatron_style,
-    repeating,
-    whole_batch,
-)
+from seqcheck.targets.driver import catching_crash, versions
+from seqcheck.targets.reference import loss_weights
+from seqcheck.targets.whole_batches import dealt_rows, megatron_style, repeating, whole_batch
 from seqcheck.trace.rows import Row
 
 KEYS = ("labels", "megatron", "loss_mask", "labels_and_mask", "transformers")
@@ -32,7 +29,7 @@ class Distribution:
         )
         sizes = [n for n in range(1, layout.dp * layout.cp + 1) if layout.dp * layout.cp % n == 0]
         padded: dict[str, Any] = {"packed": (False,), "cut": ("zigzag", "contiguous")}
-        self.spec = Spec(
+        self.spec = TargetSpec(
             options=(
                 flag("packed"),
                 Option("cut", cuts),
@@ -47,12 +44,12 @@ class Distribution:
                 flag("unshard"),
                 Option("stale_batches", (False, True) if layout.tp > 1 else (False,)),
                 Option("activations_axis", (None, 0, 1) if layout.tp > 1 else (None,)),
-                weighing.LOSS,
+                loss_weights.LOSS,
             ),
-            groups=("batch", "tokens", "ranks", "gradient-matches", "contract"),
+            observes=Observes.BATCHES | Observes.RANKS | Observes.GRADIENTS,
             max_examples=60,
-            empty_rows=False,
-            needs_ranks=True,
+            inputs=Inputs(empty_rows=False),
+            process=Process.RANKS,
             versions=versions("numpy", "torch"),
         )
 
@@ -73,7 +70,7 @@ class Distribution:
             ),
             sharding=Sharding(cut=values["cut"], group=replica, roles=roles),
         )
-        with watching(seen):
+        with catching_crash(seen):
             whole = None
             if here.tp == 0:
                 # The least that the cut needs, so that one which asks for more is refused.
@@ -83,7 +80,7 @@ class Distribution:
                 whole = _load(dealt_rows(case, replica, replicas), multiple, values)
                 seen.collated.append(Snapshot.of(whole))
                 if values["weights"]:
-                    seen.steps.append(weighing.step(whole, values["weights"]))
+                    seen.steps.append(loss_weights.step(whole, values["weights"]))
                 # A loss mask needs the tokens beside it, which the last stage will not hold.
                 if layout.pp > 1 and "loss_mask" in whole:
                     whole = reference.shift_labels(whole)

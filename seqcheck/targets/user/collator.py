@@ -11,17 +11,18 @@ from typing import Any
 
 import numpy as np
 
-from seqcheck.case import Case, Example, Kind, Value
-from seqcheck.errors import CannotCheck
-from seqcheck.observation import Encoding, Observation, Snapshot
-from seqcheck.options import CONTAINER, Option, Spec, flag
+from seqcheck.core.case import Case, Example, Kind, Value
+from seqcheck.core.errors import CannotCheck
+from seqcheck.core.observation import Encoding, Observation, Snapshot
+from seqcheck.core.options import CONTAINER, Option, flag
+from seqcheck.core.spec import Inputs, TargetSpec
 from seqcheck.targets.calls import CALL_OPTIONS, Collate, observe_call, pad_id
 from seqcheck.targets.driver import Job, versions
 from seqcheck.targets.target import Target
 from seqcheck.targets.user import keys
 from seqcheck.targets.user.libraries import imported_versions
 from seqcheck.targets.user.parameters import FILLED, ROOMY, Parameters, arguments, policy_of
-from seqcheck.trace.fields import Fields, Misaligned, read
+from seqcheck.trace.grid import Fields, Misaligned, read
 from seqcheck.trace.rows import Row, token_rows
 from seqcheck.trace.source import Source
 from seqcheck.trace.vocabulary import EOS, FIRST_TRACED
@@ -40,7 +41,7 @@ class CollatorDriver:
         self.is_factory = _is_factory(target, job)
         self.parameters = Parameters(target.function, given=0 if self.is_factory else 1)
         self.parameters.require({*FILLED, *target.options, *job.settings})
-        self.spec = Spec(options=self._options(), kinds=(self.kind,))
+        self.spec = TargetSpec(options=self._options(), inputs=Inputs(kinds=(self.kind,)))
         self.names: dict[str, str] = {}
         self.gridded: set[str] = set()
         self.seen_pads: tuple[int, ...] = ()
@@ -50,8 +51,13 @@ class CollatorDriver:
         given = (*self.seen_pads, fixed.get("pad_token_id"), fixed.get("eos_token_id"))
         self.spec = replace(
             self.spec,
-            avoid=tuple(sorted({t for t in given if isinstance(t, int) and t >= FIRST_TRACED})),
-            adds_eos=self.adds_eos,
+            inputs=Inputs(
+                kinds=(self.kind,),
+                adds_eos=self.adds_eos,
+                reserved_ids=tuple(
+                    sorted({t for t in given if isinstance(t, int) and t >= FIRST_TRACED})
+                ),
+            ),
             versions=imported_versions(target.function),
         )
 

@@ -1,14 +1,18 @@
-"""Drives a user's sharder, and a user's distributed `get_batch`."""
+"""Drives a user's sharder, and a user's distributed `get_batch`.
+
+The whole batch is seqcheck's own, so only what is done to it afterwards is judged.
+"""
 
 from collections.abc import Mapping
 from typing import Any
 
-from seqcheck.case import Case
-from seqcheck.errors import CannotCheck
-from seqcheck.observation import Observation, Sharding, Snapshot
-from seqcheck.options import Option, Spec, flag
+from seqcheck.core.case import Case
+from seqcheck.core.errors import CannotCheck
+from seqcheck.core.observation import Observation, Sharding, Snapshot
+from seqcheck.core.options import Option, flag
+from seqcheck.core.spec import Inputs, Observes, Process, TargetSpec
 from seqcheck.reference.arguments import Batch, returned
-from seqcheck.targets.driver import Job, watching
+from seqcheck.targets.driver import Job, catching_crash
 from seqcheck.targets.target import Target
 from seqcheck.targets.user.libraries import imported_versions
 from seqcheck.targets.user.parameters import Parameters, arguments
@@ -19,10 +23,7 @@ from seqcheck.targets.whole_batches import (
     repeating,
     whole_batch,
 )
-from seqcheck.trace.fields import TOKEN_KEYS
-
-GROUPS = ("positions-correct", "ranks", "contract")
-"""The whole batch is seqcheck's own, so only what is done to it afterwards is judged."""
+from seqcheck.trace.grid import TOKEN_KEYS
 
 
 def _snapshot(output: Any, name: str, *, labels_shifted: bool = False) -> Snapshot:
@@ -62,13 +63,12 @@ class SharderDriver:
             )
         self.parameters.require({"pad_token_id", "packed", *target.options, *job.settings})
         ours = (flag("packed"), flag("first_label_live"), Option("any_width", (False,), open=True))
-        self.spec = Spec(
+        self.spec = TargetSpec(
             options=self.parameters.options(target, ours, ["pad_token_id"]),
-            groups=GROUPS,
+            observes=Observes.RANKS if target.setup else Observes.SHARDS,
             max_examples=100,
-            takes_turns=not target.setup,
-            needs_ranks=bool(target.setup),
-            empty_rows=False,
+            process=Process.RANKS if target.setup else Process.ANY,
+            inputs=Inputs(empty_rows=False),
             versions=imported_versions(target.function),
         )
 
@@ -81,7 +81,7 @@ class SharderDriver:
         batch = returned({key: batch[key] for key in ("input_ids", "labels", "position_ids")}, "pt")
         seen = Observation(collated=[Snapshot.of(batch)], sharding=Sharding(cut=self.target.cut))
         filled = self.parameters.pick(arguments(values) | {"pad_token_id": 0})
-        with watching(seen):
+        with catching_crash(seen):
             if self.target.setup and not self.ready:
                 self.target.setup(case.layout)
                 self.ready = True
@@ -109,13 +109,12 @@ class GetBatchDriver:
         filled = ("seq_length", "micro_batch_size", "packed")
         self.parameters.require({*filled, *target.options, *job.settings})
         ours = [flag("packed")] * ("packed" in self.parameters or "packed" in target.options)
-        self.spec = Spec(
+        self.spec = TargetSpec(
             options=self.parameters.options(target, ours, filled),
-            groups=GROUPS,
+            observes=Observes.RANKS,
             max_examples=40,
-            longest=0,
-            needs_ranks=True,
-            empty_rows=False,
+            inputs=Inputs(longest_row=0, empty_rows=False),
+            process=Process.RANKS,
             versions=imported_versions(target.function),
         )
 
@@ -135,7 +134,7 @@ class GetBatchDriver:
         if here.tp == 0:
             seen.collated.append(Snapshot.of(batch))
             loader = iter([returned(batch, "pt")])
-        with watching(seen):
+        with catching_crash(seen):
             if self.target.setup and not self.ready:
                 self.target.setup(layout)
                 self.ready = True

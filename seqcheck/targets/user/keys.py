@@ -6,12 +6,11 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from seqcheck.observation import Array, Snapshot
-from seqcheck.trace.fields import KNOWN_KEYS, TOKEN_KEYS
+from seqcheck.core.observation import Array, Snapshot
+from seqcheck.trace.grid import KNOWN_KEYS, TOKEN_KEYS, split_side
 from seqcheck.trace.source import Source
 from seqcheck.trace.vocabulary import IGNORE
 
-SIDES = ("prompt", "chosen", "rejected")
 SPELLINGS = (
     (r"cu_?seq.*padded", "cu_seqlens_padded"),
     (r"cu_?(seq|len)|^(doc\w*_)?(offsets|boundaries)$", "cu_seqlens"),
@@ -21,16 +20,6 @@ SPELLINGS = (
     (r"^att\w*mask", "attention_mask"),
     (r"(loss|label|target|response|completion|assistant|answer)s?_?(mask|weight)", "loss_mask"),
 )
-
-
-def split_side(key: str) -> tuple[str, str]:
-    """`input_ids_chosen` and `chosen_input_ids` both give ('chosen_', 'input_ids')."""
-    words = key.split("_")
-    for side in SIDES:
-        if side in (words[0], words[-1]):
-            words.remove(side)
-            return f"{side}_", "_".join(words)
-    return "", key
 
 
 def learn(snapshot: Snapshot, source: Source) -> dict[str, str]:

@@ -9,9 +9,9 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from seqcheck.case import Layout
-from seqcheck.errors import CannotCheck, unknown
-from seqcheck.observation import Crash
+from seqcheck.core.errors import CannotCheck, unknown
+from seqcheck.core.layout import Layout
+from seqcheck.core.observation import Crash
 from seqcheck.targets.driver import Driver, Job
 from seqcheck.targets.target import Target
 from seqcheck.targets.user.collator import CollatorDriver

@@ -6,11 +6,11 @@ from dataclasses import fields, replace
 from inspect import Parameter
 from typing import Any
 
-from seqcheck import options
-from seqcheck.case import Value
-from seqcheck.errors import CannotCheck
-from seqcheck.options import Option
-from seqcheck.policy import Policy
+from seqcheck.core import options
+from seqcheck.core.case import Value
+from seqcheck.core.errors import CannotCheck
+from seqcheck.core.options import Option
+from seqcheck.core.policy import Policy
 from seqcheck.targets.target import Target
 from seqcheck.trace.vocabulary import EOS, OTHER_EOS
 

@@ -1,0 +1,71 @@
+"""One pytest test for each rule."""
+
+import warnings
+from collections.abc import Callable
+from dataclasses import replace
+from functools import cache
+from typing import Any
+
+from seqcheck.checking.check import check
+from seqcheck.checking.session import GivenTarget
+from seqcheck.core.errors import CannotCheck
+from seqcheck.core.explain import explain_all
+from seqcheck.core.report import Report
+from seqcheck.rules.rule import all_rules
+
+
+def parametrize(*targets: Any, **options: Any) -> Any:
+    """Give a test the argument `rule`, once for each target and rule. Call it to judge that rule.
+
+        @seqcheck.parametrize(collate)
+        def test_collator(rule):
+            rule()
+
+    `options` are those of `check`. Each target is searched once, when its first test runs. A rule
+    that never applied is skipped, a known finding is an expected failure, and a warning or a stale
+    known finding is a pytest warning.
+    """
+    import pytest
+
+    tests = []
+    for target in targets:
+        report, name = _once(target, options), GivenTarget(target).name.rpartition(":")[2]
+        tests += [
+            pytest.param(_test(report, rule.id), id=f"{name}-{rule.id}") for rule in all_rules()
+        ]
+    return pytest.mark.parametrize("rule", tests)
+
+
+def _once(target: Any, options: dict[str, Any]) -> Callable[[], Report | CannotCheck]:
+    @cache
+    def report() -> Report | CannotCheck:
+        try:
+            return check(target, **options)
+        except CannotCheck as error:
+            return error
+
+    return report
+
+
+def _test(searched: Callable[[], Report | CannotCheck], rule: str) -> Callable[[], None]:
+    def test() -> None:
+        __tracebackhide__ = True
+        import pytest
+
+        report = searched()
+        if isinstance(report, CannotCheck):
+            raise CannotCheck(*report.args)
+        results = [r for r in report.results if r.rule == rule or r.status == "error"]
+        if report.exit_code == 2:
+            report.raise_for_failures()
+        noted = [r for r in results if r.stale or (r.status == "warned" and not r.known)]
+        if noted:
+            warnings.warn(explain_all(noted), stacklevel=2)
+        if failures := replace(report, results=tuple(results)).failures:
+            pytest.fail(explain_all(failures), pytrace=False)
+        if known := [r for r in results if r.status == "failed"]:
+            pytest.xfail("; ".join(dict.fromkeys(r.reason or "known" for r in known)))
+        if not any(r.status in ("passed", "warned") for r in results):
+            pytest.skip(results[0].message if results else "It does not concern this target.")
+
+    return test

@@ -1,0 +1,129 @@
+"""Reads the layout and the engine out of a file for `accelerate launch --config_file`."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from difflib import get_close_matches
+from pathlib import Path
+from typing import Any
+
+from seqcheck.core import files
+from seqcheck.core.errors import CannotCheck, unknown
+from seqcheck.core.layout import Layout
+
+_PLAIN = ("NO", "MULTI_CPU", "MULTI_GPU", "MULTI_XPU", "MULTI_NPU", "MULTI_HPU", "MULTI_MLU")
+_AXES = ("dp_replicate", "dp_shard", "tp", "cp", "sp")
+_KEYS = (
+    "distributed_type", "num_processes", "parallelism_config", "deepspeed_config", "fsdp_config",
+)  # fmt: skip
+_KEYS_IN = {
+    "deepspeed_config": ("zero_stage", "deepspeed_config_file"),
+    "fsdp_config": ("fsdp_version",),
+    "zero_optimization": ("stage",),
+}
+
+
+@dataclass(frozen=True, kw_only=True)
+class AccelerateConfig:
+    path: Path
+    layout: Layout
+    engine: str
+    """`ddp`, `fsdp1`, `fsdp2`, or `zero0` to `zero3`."""
+    entries: dict[str, Any]
+    deepspeed: dict[str, Any] | None = None
+    """The DeepSpeed config that it names, if any."""
+
+
+def read(path: files.PathLike) -> AccelerateConfig:
+    path = Path(path)
+    entries = files.read_yaml(path, "Accelerate config")
+    try:
+        _refuse_misspelt(entries, _KEYS)
+        deepspeed = _deepspeed(entries, path)
+        engine, layout = _engine(entries, deepspeed), _layout(entries)
+        if str(entries["distributed_type"] or "NO").upper() == "NO" and layout.world_size > 1:
+            raise CannotCheck(
+                f"distributed_type NO starts one process, and num_processes is {layout.world_size}."
+            )
+        return AccelerateConfig(
+            path=path, layout=layout, engine=engine, entries=entries, deepspeed=deepspeed
+        )
+    except CannotCheck as error:
+        raise CannotCheck(f"In the Accelerate config {path}: {error}") from None
+
+
+def _section(entries: dict[str, Any], name: str) -> dict[str, Any]:
+    section = entries.get(name) or {}
+    if not isinstance(section, dict):
+        raise CannotCheck(f"{name} must be a mapping, not {section!r:.40}.")
+    _refuse_misspelt(section, _KEYS_IN.get(name, ()))
+    return section
+
+
+def _refuse_misspelt(entries: dict[str, Any], keys: Sequence[str]) -> None:
+    """A key that is read here, if misspelt, would leave another layout to be checked."""
+    for key in entries.keys() - keys:
+        near = get_close_matches(str(key).lower(), keys, n=1, cutoff=0.88)
+        if near and near[0] not in entries:
+            raise CannotCheck(f"Unknown key {key!r}. Did you mean {near[0]!r}?")
+
+
+def _number(entries: dict[str, Any], name: str, default: int, least: int = 1) -> int:
+    value = entries.get(name)
+    if value is None:
+        return default
+    if not str(value).isdecimal() or int(value) < least:
+        raise CannotCheck(f"{name} must be a whole number from {least} up, not {value!r:.40}.")
+    return int(value)
+
+
+def _layout(entries: dict[str, Any]) -> Layout:
+    given = _section(entries, "parallelism_config")
+    names = [f"parallelism_config_{axis}_size" for axis in _AXES]
+    for key in given:
+        if key not in names and str(key).endswith("_size"):
+            raise unknown("key", key, names)
+    _refuse_misspelt(given, names)
+    replicate, shard, tp, cp, sp = (_number(given, name, 1) for name in names)
+    if entries.get("num_processes") == -1:  # left for the command line to give
+        entries = {}
+    ranks = _number(entries, "num_processes", replicate * shard * tp * cp * sp)
+    # Accelerate works the DP size out by itself only under Ulysses, or with no other axis.
+    implied = replicate * shard == 1 and (sp > 1 or tp * cp == 1)
+    if ranks % (tp * cp * sp) or not (implied or replicate * shard * tp * cp * sp == ranks):
+        raise CannotCheck(
+            f"num_processes is {ranks}, and the sizes of parallelism_config multiply to "
+            f"{replicate * shard * tp * cp * sp}."
+        )
+    return Layout(dp=ranks // (tp * cp * sp), tp=tp, cp=cp, sp=sp)
+
+
+def _engine(entries: dict[str, Any], deepspeed: dict[str, Any] | None) -> str:
+    if entries.get("distributed_type") is None:
+        raise CannotCheck("There is no distributed_type. `accelerate config` writes such a file.")
+    # YAML reads a bare NO as false.
+    kind = str(entries["distributed_type"] or "NO").upper()
+    if kind == "FSDP":
+        return f"fsdp{_number(_section(entries, 'fsdp_config'), 'fsdp_version', 1)}"
+    if kind == "DEEPSPEED":
+        stage = _number(_section(entries, "deepspeed_config"), "zero_stage", 2, least=0)
+        return f"zero{stage if deepspeed is None else zero_stage(deepspeed, stage)}"
+    if kind not in _PLAIN:
+        raise unknown("distributed_type", kind, (*_PLAIN, "DEEPSPEED", "FSDP"))
+    return "ddp"
+
+
+def _deepspeed(entries: dict[str, Any], path: Path) -> dict[str, Any] | None:
+    """Accelerate looks in the working folder. The config's own folder is tried after that."""
+    name = _section(entries, "deepspeed_config").get("deepspeed_config_file")
+    if name in (None, "none"):
+        return None
+    places = (Path(str(name)), path.parent / str(name), path.parent / Path(str(name)).name)
+    file = next((place for place in places if place.is_file()), places[0])
+    return files.read_json(file, "DeepSpeed config")
+
+
+def zero_stage(deepspeed: dict[str, Any], auto: int) -> int:
+    """The stage that a DeepSpeed config sets, or `auto` if it leaves that open."""
+    _refuse_misspelt(deepspeed, ("zero_optimization",))
+    zero = _section(deepspeed, "zero_optimization")
+    return auto if zero.get("stage") == "auto" else _number(zero, "stage", 0, least=0)

@@ -1,0 +1,78 @@
+"""What a preflight saw happen to a dataset, as plain data in its report."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from seqcheck.core.case import Value
+
+Role = Literal["trained", "context", "cut", "padding"]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Span:
+    """Neighbouring tokens with one role, decoded. A long span's text has its middle left out."""
+
+    role: Role
+    tokens: int
+    text: str
+
+
+@dataclass(frozen=True, kw_only=True)
+class View:
+    """A record, one side of a pair, or one row of a batch."""
+
+    title: str
+    spans: tuple[Span, ...]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Bin:
+    """The number of sequences that have from `least` to `most` tokens before any cut."""
+
+    least: int
+    most: int
+    sequences: int
+
+
+@dataclass(frozen=True, kw_only=True)
+class LargestBatch:
+    number: int
+    """Its place among the batches of all ranks in the first epoch, counted from 1."""
+    rows: int
+    width: int
+    records: tuple[int, ...] = ()
+
+
+@dataclass(frozen=True, kw_only=True)
+class Suggestion:
+    """A change to the TRL config, with which the preflight was run again and passed."""
+
+    changes: dict[str, Value]
+    mends: tuple[str, ...]
+    """The rules whose findings it removes."""
+    checked: str
+    """What was run with it."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class DataSummary:
+    """Token counts are of one pass over the data, and take in both sides of a pair."""
+
+    records: int
+    source: str = ""
+    max_length: int | None = None
+    tokens: int = 0
+    """Before any cut: `trained`, `context` and `cut` together."""
+    trained: int = 0
+    context: int = 0
+    """Given to the model, and no target."""
+    cut: int = 0
+    """Cut off, or in a record that the trainer drops."""
+    padding: int = 0
+    batches: int = 0
+    largest_batch: LargestBatch | None = None
+    lengths: tuple[Bin, ...] = ()
+    views: tuple[View, ...] = ()
+    suggestions: tuple[Suggestion, ...] = ()
+    unchecked: tuple[str, ...] = ()
+    """What the job has that this preflight could not check."""

@@ -1,0 +1,146 @@
+"""Results as plain text: the one formatter behind the terminal, pytest and exceptions."""
+
+import re
+from collections.abc import Callable, Iterable, Sequence
+
+from seqcheck.core import downstream
+from seqcheck.core.case import Case, Example
+from seqcheck.core.options import spell
+from seqcheck.core.result import Line, Result
+
+_CONTROL = re.compile(r"\x1b\[[0-9;]*[A-Za-z]|[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+_MAIN_LIBRARIES = {
+    "trl": "trl",
+    "transformers": "transformers",
+    "accelerate": "accelerate",
+    "deepspeed": "deepspeed",
+    "megatron": "megatron-core",
+}
+
+
+def releases(result: Result) -> list[str]:
+    """The versions that identify a run: its target's own library, and whatever was pinned."""
+    pinned = dict(pin.partition("==")[::2] for pin in result.pins)
+    known = pinned | result.versions
+    shown = dict.fromkeys([_MAIN_LIBRARIES.get(result.target.partition(".")[0]), *pinned])
+    return [f"{name} {known[name]}" for name in shown if name in known]
+
+
+def subject(result: Result) -> str:
+    """The target, with the versions that identify it and where it ran."""
+    details = releases(result)
+    if result.layout.world_size > 1:
+        details.append(str(result.layout))
+    if result.launcher:
+        details.append(f"{result.launcher}, {result.backend} on {result.device}")
+    return result.target + (f" ({'; '.join(details)})" if details else "")
+
+
+def status_word(result: Result) -> str:
+    return "STALE" if result.stale else "KNOWN" if result.known else result.status.upper()
+
+
+def _without_controls(text: str) -> str:
+    return _CONTROL.sub("", text)
+
+
+def explain(
+    result: Result,
+    also: Sequence[Result] = (),
+    *,
+    clean: Callable[[str], str] = _without_controls,
+) -> str:
+    """`also` are findings of the same cause with other triggers."""
+    when = f"   when {spell(result.trigger)}" if result.trigger else ""
+    first, *details = result.message.splitlines() or [""]
+    lines = [f"{status_word(result)} {result.rule}   {subject(result)}{when}", first]
+    lines += [f"  {line}" for line in details]
+    if result.table:
+        lines += ["", *table(result.table)]
+    if result.witness and result.is_finding and result.rule != downstream.RULE:
+        fewer = f", on {result.witness.layout}" * (result.witness.layout != result.layout)
+        lines.append(f"Smallest input: {describe(result.witness)}{fewer}.")
+    if result.rows:
+        lines.append(f"Records: {records(result.rows)}.")
+    if result.cell:
+        lines.append(f"In cell {result.cell}{_with(result)}.")
+    lines += dict.fromkeys(
+        "Also"
+        + f" on {other.layout}" * (other.layout != result.layout)
+        + f" when {spell(other.trigger)}" * bool(other.trigger)
+        + _with(other) * (other.settings != result.settings)
+        + "."
+        for other in also
+        if (other.layout, other.trigger, other.settings)
+        != (result.layout, result.trigger, result.settings)
+    )
+    if result.reason:
+        lines.append(f"Accepted because: {result.reason}")
+    return clean("\n".join(lines))
+
+
+def _with(result: Result) -> str:
+    return f", with {spell(result.settings)}" * bool(result.settings)
+
+
+def records(rows: Sequence[int], most: int = 20) -> str:
+    more = f", and {len(rows) - most:,} more" * (len(rows) > most)
+    return ", ".join(map(str, rows[:most])) + more
+
+
+def grouped(results: Iterable[Result]) -> list[list[Result]]:
+    """Results that differ only in trigger or layout, together. Failures come last."""
+    groups: dict[object, list[Result]] = {}
+    for result in results:
+        key = (
+            result.target,
+            result.cell,
+            result.pins,
+            result.rule,
+            status_word(result),
+            result.cause or id(result),
+        )
+        groups.setdefault(key, []).append(result)
+    return sorted(groups.values(), key=lambda group: status_word(group[0]) in ("FAILED", "ERROR"))
+
+
+def explain_all(results: Iterable[Result]) -> str:
+    return "\n\n".join(explain(first, others) for first, *others in grouped(results))
+
+
+def table(lines: Sequence[Line]) -> list[str]:
+    label = max(len(line.label) for line in lines) + 3
+    cell = max((len(text) for line in lines for text in line.cells), default=0) + 2
+    cell = max(cell, 5)
+    rows = []
+    for line in lines:
+        rows.append(f"  {line.label:<{label}}" + "".join(f"{text:<{cell}}" for text in line.cells))
+        if line.marks:
+            marks = ("^" if index in line.marks else "" for index in range(len(line.cells)))
+            rows.append(" " * (label + 2) + "".join(f"{mark:<{cell}}" for mark in marks))
+    return [row.rstrip() for row in rows]
+
+
+def describe(case: Case) -> str:
+    rows = [_example(example, case) for example in case.examples]
+    if not rows:
+        return "an empty dataset"
+    count = sum(example.copies for example in case.examples)
+    noun = "pair" if case.kind == "preference" else "example"
+    if len(set(rows)) == 1:
+        return f"{count} {noun}{'s' * (count > 1)} of {rows[0]}"
+    return f"{count} {noun}s, of {'; '.join(rows)}"
+
+
+def _example(example: Example, case: Case) -> str:
+    if case.kind == "preference":
+        return (
+            f"{example.prompt} prompt, {example.completion} chosen and {example.rejected} "
+            "rejected tokens"
+        )
+    if example.length == example.completion and case.kind == "sft":
+        return f"{example.length} token{'s' * (example.length != 1)}"
+    second = f", then {example.second_prompt} + {example.second_completion}" * bool(
+        example.second_prompt or example.second_completion
+    )
+    return f"{example.prompt} prompt + {example.completion} completion tokens{second}"

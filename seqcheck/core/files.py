@@ -1,0 +1,158 @@
+"""Reading and writing the files that users keep: reports, known findings and matrices."""
+
+import codecs
+import json
+import os
+import tomllib
+from collections.abc import Callable
+from dataclasses import fields, is_dataclass
+from difflib import get_close_matches
+from pathlib import Path
+from typing import Any, TypeVar
+
+from seqcheck.core.errors import CannotCheck
+
+T = TypeVar("T")
+PathLike = str | os.PathLike[str]
+
+SCHEMA = 1
+LONGEST_YAML = 200_000
+STRICT = {"extra": "forbid"}
+_MEMBERS = ("str", "int", "float", "bool")
+
+
+def read_json(path: PathLike, what: str) -> dict[str, Any]:
+    return _read(Path(path), what, json.loads, "JSON")
+
+
+def read_toml(path: PathLike, what: str) -> dict[str, Any]:
+    return _read(Path(path), what, tomllib.loads, "TOML")
+
+
+def read_yaml(path: PathLike, what: str) -> dict[str, Any]:
+    """Plain data only: a tag that would build a Python object is refused."""
+    import yaml
+
+    def parse(text: str) -> Any:
+        if len(text) > LONGEST_YAML:
+            raise CannotCheck(f"The {what} {path} is longer than {LONGEST_YAML:,} characters.")
+        try:
+            data = yaml.safe_load(text)
+        except yaml.YAMLError as error:
+            raise ValueError(
+                " ".join(str(error).replace('in "<unicode string>", ', "").split())
+            ) from None
+        # Aliases can make a short file stand for billions of values, or for an endless one.
+        values = [data]
+        for value in values:
+            if isinstance(value, dict | list):
+                values += value.values() if isinstance(value, dict) else value
+            if len(values) > LONGEST_YAML:
+                raise CannotCheck(f"The aliases in {path} expand to over {LONGEST_YAML:,} values.")
+        return data
+
+    return _read(Path(path), what, parse, "YAML")
+
+
+def _read(path: Path, what: str, parse: Callable[[str], Any], language: str) -> dict[str, Any]:
+    try:
+        raw = path.read_bytes()
+    except OSError as error:
+        raise CannotCheck(f"Cannot read the {what} {path}: {error.strerror}.") from None
+    # PowerShell redirects into UTF-16, and Notepad puts a byte-order mark before UTF-8.
+    wide = raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+    try:
+        data = parse(raw.decode("utf-16" if wide else "utf-8-sig"))
+    except UnicodeDecodeError as error:
+        line = raw.count(b"\n", 0, error.start) + 1
+        raise CannotCheck(f"Line {line} of {path} is not UTF-8. Save it as UTF-8.") from None
+    except (ValueError, RecursionError) as error:
+        raise CannotCheck(
+            f"The {what} {path} is not valid {language}, or was cut short: {error}."
+        ) from None
+    if not isinstance(data, dict):
+        raise CannotCheck(f"The {what} {path} holds no {language} object of keys and values.")
+    schema = data.get("schema", SCHEMA)
+    if isinstance(schema, int) and schema > SCHEMA:
+        raise CannotCheck(
+            f"The {what} {path} has schema {schema}, and this seqcheck reads up to {SCHEMA}. "
+            "Upgrade seqcheck."
+        )
+    return data
+
+
+def validate(kind: type[T], data: Any, where: str) -> T:
+    """Build `kind` from parsed data, or say which entries are wrong."""
+    # Imported here, so that a check that reads no file does not wait for pydantic.
+    from pydantic import TypeAdapter, ValidationError
+
+    adapter = TypeAdapter(kind)
+    try:
+        return adapter.validate_python(data)
+    except ValidationError as error:
+        # A value that fits no member of a union is one problem, whatever each member says.
+        problems = {}
+        for problem in error.errors():
+            parts = [str(part) for part in problem["loc"]]
+            place = ".".join(p for p in parts if p not in _MEMBERS and "[" not in p)
+            problems[place] = _worded(problem, adapter)
+        said = [f"{place}: {text}" if place else text for place, text in problems.items()]
+        raise CannotCheck(f"{where} is not valid. {'; '.join(said[:3])}.") from None
+
+
+def _worded(problem: Any, adapter: Any) -> str:
+    if problem["type"] in ("unexpected_keyword_argument", "extra_forbidden"):
+        schema = adapter.json_schema()
+        tables = (schema, *schema.get("$defs", {}).values())
+        keys = [key for table in tables for key in table.get("properties", ())]
+        near = get_close_matches(str(problem["loc"][-1]), keys, n=1)
+        return "unknown key" + "".join(f" (did you mean {key!r}?)" for key in near)
+    if problem["type"] == "tuple_type":
+        return "must be a list" + " of tables" * isinstance(problem["input"], dict)
+    return str(problem["msg"]).removeprefix("Value error, ")
+
+
+def plain(value: Any) -> Any:
+    """Dataclasses as JSON values. A class with `to_json` chooses its own form."""
+    if hasattr(value, "to_json"):
+        return value.to_json()
+    if is_dataclass(value):
+        return {field.name: plain(getattr(value, field.name)) for field in fields(value)}
+    if isinstance(value, dict):
+        return {key: plain(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [plain(item) for item in value]
+    return value
+
+
+def check_writable(path: PathLike) -> None:
+    """Refuse an output path before the work is done, not after."""
+    path = Path(path)
+    folder = next(parent for parent in path.absolute().parents if parent.exists())
+    if path.is_dir():
+        raise CannotCheck(f"Cannot write {path}: it is a folder. Name a file.")
+    if not folder.is_dir() or not os.access(path if path.exists() else folder, os.W_OK):
+        raise CannotCheck(f"Cannot write {path}: {folder} is not a writable folder.")
+
+
+def write_json(path: PathLike, value: Any) -> None:
+    write_text(path, json.dumps(plain(value), indent=2) + "\n")
+
+
+def write_text(path: PathLike, text: str) -> None:
+    """Write the whole file or leave the old one as it was."""
+    path = Path(path)
+    try:
+        if path.exists() and not path.is_file():
+            path.write_text(text, encoding="utf-8")  # a pipe or a device cannot be replaced
+            return
+        final = path.resolve()
+        final.parent.mkdir(parents=True, exist_ok=True)
+        partial = final.with_name(f".{final.name}.{os.getpid()}.partial")
+        try:
+            partial.write_text(text, encoding="utf-8")
+            partial.replace(final)
+        finally:
+            partial.unlink(missing_ok=True)
+    except OSError as error:
+        raise CannotCheck(f"Cannot write {path}: {error.strerror}.") from None

@@ -1,0 +1,243 @@
+"""What a target was seen to do with a case. Ranks send these to the controller, which judges."""
+
+import linecache
+import traceback
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, replace
+from importlib import import_module
+from pathlib import Path
+from typing import Any, Literal, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from seqcheck.core.policy import Policy
+
+Array = NDArray[Any]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Encoding:
+    """How a case's examples become token sequences for one target."""
+
+    eos_token_id: int | None = None
+    """The id that ends every example, if any does."""
+    adds_eos: bool = False
+    """The rows lack the end token, and the target or its chat template must add it."""
+    bos: bool = False
+    chat: bool = False
+    image: bool = False
+    supervise: Literal["all", "completions", "last_completion"] = "completions"
+    pad_ids: tuple[int, ...] = (0,)
+
+
+@dataclass(frozen=True)
+class Snapshot:
+    """A copy of a batch, made before anything else could change it."""
+
+    arrays: dict[str, Array]
+    storage: dict[str, tuple[int, int]] = field(default_factory=dict)
+    """For each key, the address and the element count of the allocation behind it."""
+    unreadable: dict[str, str] = field(default_factory=dict)
+    """Keys whose values are not rectangular numbers, with what they are instead."""
+
+    @classmethod
+    def of(cls, batch: Mapping[str, Any]) -> "Snapshot":
+        snapshot = cls({})
+        for key, value in batch.items():
+            if value is not None:
+                snapshot._add(str(key), value)
+        return snapshot
+
+    def _add(self, key: str, value: Any) -> None:
+        if hasattr(value, "untyped_storage"):
+            behind = value.untyped_storage()
+            self.storage[key] = (behind.data_ptr(), behind.nbytes() // value.element_size())
+            value = value.detach().cpu()
+            value = (value.float() if "bfloat16" in str(value.dtype) else value).numpy()
+        elif isinstance(value, np.ndarray):
+            root = value
+            while isinstance(root.base, np.ndarray):
+                root = root.base
+            self.storage[key] = (id(root), root.nbytes // max(value.itemsize, 1))
+        elif isinstance(value, list | tuple):
+            value = [row.tolist() if hasattr(row, "tolist") else row for row in value]
+        try:
+            array = np.array(value)
+        except (ValueError, TypeError):
+            lengths = [len(row) if hasattr(row, "__len__") else 1 for row in value]
+            self.unreadable[key] = f"rows of unequal lengths {lengths[:8]}"
+            return
+        if array.dtype.kind in "biuf":
+            self.arrays[key] = array
+        else:
+            self.unreadable[key] = f"a {type(value).__name__} that does not hold numbers"
+
+    def same_as(self, other: "Snapshot") -> bool:
+        return self.arrays.keys() == other.arrays.keys() and all(
+            np.array_equal(array, other.arrays[key], equal_nan=True)
+            for key, array in self.arrays.items()
+        )
+
+
+@dataclass(frozen=True, kw_only=True)
+class Crash:
+    """An exception, a death or a hang in the code under test."""
+
+    message: str
+    cause: str
+    frames: tuple[str, ...] = ()
+    refusal: bool = False
+    """The library said clearly that it does not support this."""
+    rule: str = "no-crash"
+
+    @classmethod
+    def of(cls, error: BaseException, *, building: bool = False) -> "Crash":
+        """`building` is true while the target is constructed, when it may refuse its options."""
+        ours = str(Path(__file__).parents[1])
+        stack = traceback.extract_tb(error.__traceback__)
+        frames = [frame for frame in stack if not frame.filename.startswith(ours)] or stack
+        last = frames[-1]
+        on_purpose = linecache.getline(last.filename, last.lineno or 0).lstrip().startswith("raise")
+        # What the libraries underneath refuse, the target has passed to them wrongly.
+        on_purpose &= not short_path(last.filename).startswith(("torch/", "numpy/", "datasets/"))
+        kind = type(error).__name__
+        return cls(
+            message=f"{kind}: {str(error).strip()[:600]}",
+            cause=f"{kind} in {last.name}",
+            frames=tuple(f"{short_path(f.filename)}:{f.lineno} in {f.name}" for f in frames[-3:]),
+            refusal=on_purpose
+            and isinstance(
+                error, (ValueError, NotImplementedError) if building else NotImplementedError
+            ),
+        )
+
+
+def short_path(filename: str) -> str:
+    """A file's path from its top package down, which reads the same on every machine."""
+    path = Path(filename)
+    if "site-packages/" in filename:
+        return filename.rpartition("site-packages/")[2]
+    packages = [parent for parent in path.parents if (parent / "__init__.py").exists()]
+    return str(path.relative_to(packages[-1].parent)) if packages else path.name
+
+
+class Tolerance(NamedTuple):
+    """How far rounding alone may move a logit, and the loss or gradient as a share of itself."""
+
+    logits: float
+    gradient: float
+
+
+FULL_PRECISION = Tolerance(1e-3, 1e-3)
+"""Noise is near 1e-6 for logits and 1e-5 for gradients read off an SGD step. One target
+miscounted among 200 moves the gradient by 5e-3."""
+HALF_PRECISION = Tolerance(0.6, 0.15)
+"""In bf16 the tiny model's noise reaches a third of these. A leak moves logits by 2 or more."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Step:
+    """One optimizer step, measured against each of its documents run alone."""
+
+    documents: tuple[str, ...]
+    logit_errors: tuple[Array, ...]
+    """For each document, the largest logit difference at each token."""
+    loss: float | None = None
+    expected_loss: float | None = None
+    gradient_error: float | None = None
+    """The norm of the difference, as a share of the expected gradient's norm."""
+    weights: dict[str, float] = field(default_factory=dict)
+    """The factor on each example's due share that best explains the gradient."""
+    unexplained: float = 0.0
+    """The gradient error that those factors leave."""
+    tolerance: Tolerance = FULL_PRECISION
+
+
+Cut = Literal["contiguous", "zigzag", "per_document", "any"]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Sharding:
+    """How a rank came by its `model_input`, where that is a part of a collated batch."""
+
+    cut: Cut = "any"
+    """The cut over CP that attention and RoPE expect. Ulysses then cuts contiguously."""
+    own_batches: bool = False
+    """Each SP rank loads batches of its own, and the group works through them in turn."""
+    group: int | None = None
+    """Ranks with one number cut one batch between them. It is the DP index unless given."""
+    roles: tuple[frozenset[str], ...] = ()
+    """For each model input, which of `first`, `last` and `mtp` its pipeline stage is."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class LoaderPass:
+    """What one rank's loader yielded in one epoch, as the examples' indices."""
+
+    batches: tuple[tuple[int, ...], ...]
+    promised: int | None = None
+    """The loader's `len()`, if it has one."""
+    epoch: int = 0
+    seed: int = 0
+    rerun: bool = False
+    """The loader was built again, as a second run of the job would build it."""
+    skipped: int | None = None
+    """The run was resumed in this epoch, after so many batches."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class LoaderRun:
+    """One rank's passes over a loader. Every rank makes the same passes, in the same order."""
+
+    passes: list[LoaderPass]
+    step_size: int
+    """The examples that all ranks together take at a time. A tail is fewer than this."""
+    shuffles: bool = False
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """A call of a plain function that runs a library. `seqcheck script` pastes its source.
+
+    The function is held by name, since the controller may lack the library that its module imports.
+    """
+
+    module: str
+    name: str
+    arguments: dict[str, Any]
+    setup: tuple["Recipe", ...] = ()
+    """Calls that must come before the library is imported or ranks are forked: the stand-ins.
+    A driver made them as it loaded, and a script makes them at its top."""
+
+    @classmethod
+    def of(cls, function: Callable[..., Any], /, **arguments: Any) -> "Recipe":
+        return cls(function.__module__, function.__name__, arguments)
+
+    def after(self, *setup: "Recipe") -> "Recipe":
+        return replace(self, setup=(*self.setup, *setup))
+
+    def __call__(self, *given: Any) -> Any:
+        return getattr(import_module(self.module), self.name)(*given, **self.arguments)
+
+
+@dataclass(kw_only=True)
+class Observation:
+    """One rank's record of one case."""
+
+    policy: Policy = field(default_factory=Policy)
+    encoding: Encoding = field(default_factory=Encoding)
+    collated: list[Snapshot] = field(default_factory=list)
+    model_input: list[Snapshot] = field(default_factory=list)
+    """The real arguments of each forward call. On a sharded layout, this rank's shards."""
+    sharding: Sharding | None = None
+    loading: LoaderRun | None = None
+    steps: list[Step] = field(default_factory=list)
+    collectives: int = 0
+    crash: Crash | None = None
+    recipe: dict[str, Any] = field(default_factory=dict)
+    """What a trainer was built from, for a script that builds it again."""
+    planned: Recipe | None = None
+    """In a dry run, the recipe that would have been run."""
+    side_effect: str | None = None
+    """What the call changed that it should have left alone."""

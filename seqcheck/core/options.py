@@ -1,0 +1,130 @@
+"""The options that a target can be run with."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field, fields, replace
+from inspect import get_annotations
+from typing import Any, Self
+
+from seqcheck.core.case import Value
+from seqcheck.core.errors import CannotCheck
+
+
+@dataclass(frozen=True)
+class Option:
+    """A dimension of the search. The first choice is the default. A repeated one is likelier."""
+
+    name: str
+    choices: tuple[Value, ...]
+    size: bool = False
+    """Any positive number will do, and two such numbers are the same trigger."""
+    open: bool = False
+    """The user may fix a value that is not among the choices."""
+    needs: Mapping[str, tuple[Value, ...]] = field(default_factory=dict)
+    """The values that other options must have for this one to mean anything."""
+    neutral: bool = False
+    """It must change no meaning, so it is judged by comparison with a run without it."""
+    unusual: bool = False
+    """Only custom code would set it, so what it breaks is an unchecked precondition: a warning."""
+    at_load: bool = False
+    """It is read when the target is loaded, so one search cannot vary it."""
+
+    @property
+    def default(self) -> Value:
+        return self.choices[0]
+
+    def accepts(self, value: Value) -> bool:
+        if self.size and type(value) is int:
+            return value > 0 or value in self.choices
+        return self.open or value in self.choices
+
+
+def max_length(default: int | None = None, *, optional: bool = True) -> Option:
+    """Limits that generated rows fall under, at and over."""
+    no_limit = (None,) if optional and default else ()
+    return Option("max_length", unique(default, 2, 3, 4, 5, 7, 8, 12, *no_limit), size=True)
+
+
+def pad_to_multiple_of(default: int | None = None, *, step: int = 1) -> Option:
+    multiples = (step * factor for factor in (2, 3, 4, 8))
+    return Option("pad_to_multiple_of", unique(default, *multiples), size=True)
+
+
+def flag(name: str, **needs: tuple[Value, ...]) -> Option:
+    return Option(name, (False, True), needs=needs)
+
+
+def unique(*values: Value) -> tuple[Value, ...]:
+    return tuple(dict.fromkeys(values))
+
+
+TRUNCATION_MODE = Option("truncation_mode", ("keep_start", "keep_end"))
+PAD_TOKEN_ID = Option("pad_token_id", (0, "eos", 7), size=True, neutral=True)
+CONTAINER = Option("container", ("list", "numpy", "tensor"), neutral=True)
+EXTRA_KEY = Option("extra_key", (False, True), neutral=True)
+REUSED = Option("reused", (False, True), neutral=True)
+
+
+def option(*choices: Value, **traits: Any) -> Any:
+    """A field of an `Options` class. The traits are those of `Option`."""
+    return like(Option("", choices, **traits))
+
+
+def like(shared: Option, **changes: Any) -> Any:
+    """A field of an `Options` class that is defined as another option is."""
+    changed = replace(shared, **changes)
+    return field(default=changed.default, metadata={Option: changed})
+
+
+@dataclass(frozen=True, kw_only=True)
+class Options:
+    """A target's options as typed fields. An instance holds their values in one case.
+
+    >>> @dataclass(frozen=True, kw_only=True)
+    ... class PackOptions(Options):
+    ...     strategy: str = option("bfd", "wrapped")
+    ...     streaming: bool = option(False, True)
+    >>> [(o.name, o.choices) for o in PackOptions.offered(strategy=("wrapped",))]
+    [('strategy', ('wrapped',)), ('streaming', (False, True))]
+    """
+
+    @classmethod
+    def offered(cls, **changes: Option | tuple[Value, ...] | bool) -> tuple[Option, ...]:
+        """The options to search, a subclass's first. A change says what this release, layout or
+        device has: another option, other choices, or whether it has the option at all."""
+        declared = {f.name: f.metadata[Option] for f in fields(cls)}
+        for name in changes.keys() - declared.keys():
+            raise TypeError(f"{cls.__name__} has no option {name}")
+        order = [name for base in cls.__mro__ for name in get_annotations(base)]
+        found = []
+        for name in dict.fromkeys(name for name in order if name in declared):
+            change = changes.get(name, True)
+            if isinstance(change, tuple):
+                found.append(replace(declared[name], name=name, choices=change))
+            elif change:
+                found.append(replace(declared[name] if change is True else change, name=name))
+        return tuple(found)
+
+    @classmethod
+    def of(cls, values: Mapping[str, Value]) -> Self:
+        """From `TargetSpec.values`. An option that is not offered has its declared default."""
+        return cls(**{f.name: values[f.name] for f in fields(cls) if f.name in values})
+
+
+def spell(options: Mapping[str, Value]) -> str:
+    return ", ".join(f"{name}={value}" for name, value in options.items())
+
+
+def parse_setting(text: str) -> tuple[str, Value]:
+    """Read `KEY=VALUE`, where the value is spelt as in JSON, as in Python, or is a bare word."""
+    name, equals, word = (part.strip() for part in text.partition("="))
+    if not (name and equals and word):
+        raise CannotCheck(f"Bad setting {text!r}. Write it as KEY=VALUE, such as max_length=8.")
+    constants: dict[str, Value] = {"true": True, "false": False, "none": None, "null": None}
+    if word.lower() in constants:
+        return name, constants[word.lower()]
+    for number in (int, float):
+        try:
+            return name, number(word)
+        except ValueError:
+            continue
+    return name, word.strip("'\"")

@@ -1,0 +1,68 @@
+"""The results of one run, stored as JSON."""
+
+from dataclasses import dataclass
+
+from seqcheck.core import files
+from seqcheck.core.data_summary import DataSummary
+from seqcheck.core.errors import CannotCheck
+from seqcheck.core.explain import explain_all
+from seqcheck.core.result import Result
+from seqcheck.core.version import __version__
+
+
+@dataclass(frozen=True, kw_only=True)
+class Report:
+    """Everything that one run found."""
+
+    schema: int = files.SCHEMA
+    seqcheck: str = __version__
+    seed: int = 0
+    results: tuple[Result, ...]
+    data: DataSummary | None = None
+    """In a preflight, what happens to the dataset."""
+
+    @property
+    def failures(self) -> tuple[Result, ...]:
+        """The failed results that are not known findings."""
+        return tuple(r for r in self.results if r.status == "failed" and not r.known)
+
+    @property
+    def exit_code(self) -> int:
+        """0: nothing failed. 1: something failed that is not known. 2: could not check."""
+        if self.failures:
+            return 1
+        statuses = {result.status for result in self.results}
+        ran = statuses & {"passed", "failed", "warned"}
+        return 2 if "error" in statuses or not ran else 0
+
+    def raise_for_failures(self) -> None:
+        """Raise AssertionError if anything failed, or CannotCheck if nothing was checked."""
+        __tracebackhide__ = True
+
+        if self.exit_code == 1:
+            raise AssertionError("\n" + explain_all(self.failures))
+        if self.exit_code == 2:
+            errors = [r for r in self.results if r.status == "error"] or self.results
+            reasons = dict.fromkeys(r.message for r in errors if r.message)
+            raise CannotCheck("\n".join(reasons) or "No rule applied to any case.")
+
+    def save(self, path: files.PathLike) -> None:
+        files.write_json(path, self)
+
+    @classmethod
+    def load(cls, path: files.PathLike) -> "Report":
+        data = files.read_json(path, "report")
+        if "schema" not in data or not isinstance(data.get("results"), list):
+            raise CannotCheck(
+                f"{path} is not a seqcheck report: it lacks 'schema' or 'results'. "
+                "Write one with `seqcheck check --json FILE`."
+            )
+        if data["schema"] not in range(1, files.SCHEMA + 1):
+            raise CannotCheck(
+                f"{path} is not a seqcheck report: its schema is {data['schema']!r:.40}, "
+                f"and not a whole number such as {files.SCHEMA}."
+            )
+        for result in data["results"]:
+            if isinstance(result, dict) and result.get("witness") == {}:
+                result["witness"] = None
+        return files.validate(cls, data, f"The report {path}")

@@ -1,0 +1,58 @@
+"""The outcome of one rule on one target, as plain data."""
+
+from dataclasses import dataclass, field
+from typing import Literal
+
+from seqcheck.core.case import Case, Value
+from seqcheck.core.layout import Layout
+
+Status = Literal["passed", "failed", "warned", "skipped", "inconclusive", "error"]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Line:
+    """One line of a token table. `marks` are the indices of the cells that are wrong."""
+
+    label: str
+    cells: tuple[str, ...]
+    marks: tuple[int, ...] = ()
+
+
+@dataclass(frozen=True, kw_only=True)
+class Result:
+    """One finding, or the outcome of one rule that had none, for one target and layout."""
+
+    target: str
+    rule: str
+    status: Status
+    known: bool = False
+    cases: int = 0
+    """The cases in which the rule applied."""
+    layout: Layout = Layout()
+    launcher: str | None = None
+    backend: str | None = None
+    device: str = "cpu"
+    stand_ins: tuple[str, ...] = ()
+    versions: dict[str, str] = field(default_factory=dict)
+    pins: tuple[str, ...] = ()
+    kind: str | None = None
+    settings: dict[str, Value] = field(default_factory=dict)
+    """What `--kind` and `--set` were given, which a replay gives again."""
+    trigger: dict[str, Value] = field(default_factory=dict)
+    witness: Case | None = None
+    message: str = ""
+    cause: str = ""
+    """A short name for the way in which the rule broke. Findings that share it are alike."""
+    table: tuple[Line, ...] = ()
+    reason: str | None = None
+    """Why a known finding is accepted."""
+    stale: bool = False
+    """A known finding whose witness now passes."""
+    cell: str | None = None
+    """The matrix cell that gave this result."""
+    rows: tuple[int, ...] = ()
+    """In a preflight, the records of the dataset that are affected, counted from 1."""
+
+    @property
+    def is_finding(self) -> bool:
+        return self.status in ("failed", "warned")

@@ -1,0 +1,153 @@
+"""What a loaded target tells the search about itself."""
+
+import json
+from collections.abc import Mapping
+from dataclasses import dataclass, field, fields, replace
+from enum import Flag, IntEnum, auto
+
+from seqcheck.core.case import Case, Kind, Value
+from seqcheck.core.downstream import Call
+from seqcheck.core.errors import BadSetting, CannotCheck, unknown
+from seqcheck.core.options import Option, spell
+from seqcheck.core.policy import Policy
+
+
+class Observes(Flag):
+    """What a driver records of the target's own work. A rule concerns it if the rule reads that."""
+
+    BATCHES = auto()
+    """The batches that it builds from rows."""
+    TOKENS = auto()
+    """Which tokens reach the model, and at which positions, from batches that seqcheck built."""
+    BOUNDARIES = auto()
+    """The document boundaries that it hands on with a packed batch."""
+    SHARDS = auto()
+    """Each rank's part of a batch."""
+    PEERS = auto()
+    """What TP, PP, CP and SP peers each hold."""
+    COLLECTIVES = auto()
+    FIRST_EPOCH = auto()
+    """Which examples each rank loads in one epoch."""
+    EPOCHS = auto()
+    """Each epoch's batches, and the loader's `len()`."""
+    RERUNS = auto()
+    """The order of examples when the job is run again, with the same seed and with another."""
+    RESUMING = auto()
+    LOGITS = auto()
+    GRADIENTS = auto()
+
+    RANKS = SHARDS | PEERS | COLLECTIVES
+    MODEL = LOGITS | GRADIENTS
+
+
+class Process(IntEnum):
+    """Where a target can run. Each step costs more than the one before it."""
+
+    ANY = auto()
+    """In the controller's own process, which then plays each rank in turn."""
+    WORKER = auto()
+    """In another process if it can be imported there, since it sets global state."""
+    RANKS = auto()
+    """Under torch.distributed, even on one rank."""
+    FRESH_RANKS = auto()
+    """On newly forked ranks for each case, since a case leaves global state behind."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Inputs:
+    """The data that the search should generate for a target."""
+
+    kinds: tuple[Kind, ...] = ("sft",)
+    adds_eos: bool = False
+    """It is given text, or rows that it must end itself."""
+    longest_row: int = 70_000
+    """The longest extra row to try after the drawn cases, in tokens. 0 tries none."""
+    min_tokens_options: tuple[str, ...] = ()
+    """The options whose product is the least number of tokens that each DP rank needs."""
+    empty_rows: bool = True
+    """Rows with no tokens can reach it."""
+    empty_dataset: bool = False
+    """It is given a whole dataset, which unlike a batch may be empty."""
+    sampler_examples: int = 0
+    """Largest dataset to generate for a sampler, in examples. 0 for all other targets."""
+    reserved_ids: tuple[int, ...] = ()
+    """Token ids that mean something to the target, so no ordinary token may have one."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class TargetSpec:
+    """A loaded target's description of itself, in one environment and layout."""
+
+    options: tuple[Option, ...]
+    observes: Observes = Observes.BATCHES
+    inputs: Inputs = Inputs()
+    process: Process = Process.ANY
+    uses_device: bool = False
+    """It runs on the GPU, if it is given one, even without torch.distributed."""
+    max_examples: int = 250
+    slow: bool = False
+    """A case costs far more to run than to draw."""
+    calls: tuple[Call, ...] = ()
+    """The calls that downstream code makes into its library."""
+    versions: dict[str, str] = field(default_factory=dict)
+    stand_ins: tuple[str, ...] = ()
+
+    def __post_init__(self) -> None:
+        names = {option.name for option in self.options}
+        for option in self.options:
+            for name in option.needs.keys() - names:
+                raise ValueError(f"{option.name} needs the option {name}, which is not offered")
+
+    @property
+    def needs_ranks(self) -> bool:
+        return self.process >= Process.RANKS
+
+    def values(self, case: Case) -> dict[str, Value]:
+        """Every option's value in the case, defaults included."""
+        return {option.name: option.default for option in self.options} | case.options
+
+    def normalise(self, case: Case) -> Case:
+        """Drop the options that are at their default, or that nothing would read."""
+        values, kept = self.values(case), {}
+        for option in self.options:
+            needed = all(values.get(name) in ok for name, ok in option.needs.items())
+            if needed and values[option.name] != option.default:
+                kept[option.name] = values[option.name]
+            else:
+                values[option.name] = option.default
+        return replace(case, options=kept)
+
+    def lacks(self, case: Case) -> str | None:
+        """The first of a case's options that this target does not have."""
+        options = {option.name: option for option in self.options}
+        for name, value in case.options.items():
+            if name not in options or not options[name].accepts(value):
+                return spell({name: value})
+        return None if case.kind in self.inputs.kinds else f"{case.kind} rows"
+
+    def fix(self, settings: Mapping[str, Value]) -> tuple[dict[str, Value], dict[str, Value]]:
+        """Split `--set` values into fixed options and declared policy."""
+        options = {option.name: option for option in self.options}
+        policies = [policy.name for policy in fields(Policy)]
+        fixed, declared = {}, {}
+        for name, value in settings.items():
+            if name in options and options[name].accepts(value):
+                fixed[name] = value
+            elif name in options:
+                option = options[name]
+                allowed = [
+                    json.dumps(c)
+                    for c in option.choices
+                    if not (option.size and c != 0 and type(c) is int)
+                ]
+                allowed += ["a whole number from 1 up"] * option.size
+                raise BadSetting(f"Cannot set {spell({name: value})}. Use {' or '.join(allowed)}.")
+            elif name in policies:
+                declared[name] = value
+            else:
+                raise BadSetting(*unknown("option", name, {*options, *policies}).args)
+        try:
+            Policy().declaring(declared)
+        except ValueError as error:
+            raise CannotCheck(f"Cannot declare that policy: {error}.") from None
+        return fixed, declared

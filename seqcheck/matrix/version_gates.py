@@ -1,0 +1,82 @@
+"""Turns a cell's `versions` into one set of pins for each release, with the trainer held fixed."""
+
+from collections.abc import Iterator, Sequence
+
+from packaging.utils import canonicalize_name
+from packaging.version import InvalidVersion, Version
+
+from seqcheck.core.errors import CannotCheck
+from seqcheck.environments import declared
+from seqcheck.environments.declared import Declaration
+from seqcheck.environments.pins import name_of, parse_pins
+from seqcheck.matrix.definition import Cell, combinations
+
+GATES = {"accelerate": ("1.4.0", "1.9.0", "1.10.1", "1.11.0", "1.12.0")}
+"""Both sides of each release that added names which trainers read. Accelerate 1.10 added
+`parallelism_config`, and 1.12 its `sp_*` attributes. 1.4 was TRL's floor up to trl 1.15."""
+_STACK = ("trl", "peft", "transformers", "deepspeed", "accelerate", "datasets")
+"""Each library is built on those after it."""
+
+
+def releases(
+    cell: Cell, libraries: Sequence[str]
+) -> Iterator[tuple[dict[str, str], tuple[str, ...]]]:
+    """Each combination of the cell's versions, with all the pins that it runs on."""
+    if not cell.versions:
+        yield {}, cell.pins
+        return
+    varied = {str(canonicalize_name(name)): words for name, words in cell.versions.items()}
+    for package in varied.keys() & map(name_of, cell.pins):
+        raise CannotCheck(f"{package} is in both `pins` and `versions`. Keep one.")
+    above = {name for package in varied.keys() & _STACK for name in _above(package)}
+    held = declared.companions(cell.pins, above.intersection(libraries) - varied.keys())
+    fixed = (*cell.pins, *(f"{name}=={version}" for name, version in held.items()))
+    choices = {name: _releases(name, words, cell, fixed) for name, words in varied.items()}
+    for chosen in combinations(choices):
+        yield chosen, parse_pins([*fixed, *(f"{name}=={v}" for name, v in chosen.items())])
+
+
+def objection(cell: Cell, pins: tuple[str, ...]) -> str | None:
+    """Why the pins are outside what the target's package, or one of them, declares."""
+    found = (d.objection(pin) for pin in pins for d in _declarations(cell, pins, name_of(pin)))
+    return next(filter(None, found), None)
+
+
+def _above(package: str) -> tuple[str, ...]:
+    return _STACK[: _STACK.index(package)] if package in _STACK else ()
+
+
+def _declarations(cell: Cell, pins: Sequence[str], package: str) -> list[Declaration]:
+    place = (cell.target or "").rpartition(":")[0]
+    own = declared.of_own_code(place) if place else None
+    others = [declared.of_release(pin) for pin in pins if name_of(pin) in _above(package)]
+    return [own, *others] if own else others
+
+
+def _releases(package: str, given: str | list[str], cell: Cell, pins: Sequence[str]) -> list[str]:
+    words = [given] if isinstance(given, str) else given
+    if "gates" in words:
+        words = ["floor", *GATES.get(package, ()), "newest", *(w for w in words if w != "gates")]
+    found = set()
+    for word in words:
+        if word == "floor":
+            floors = [d.floor(package) for d in _declarations(cell, pins, package)]
+            if not any(floors) and "gates" not in given:
+                raise CannotCheck(
+                    f"Neither the target's package nor a pin gives {package} a floor."
+                )
+            found |= {max(filter(None, floors))} if any(floors) else set()
+            continue
+        try:
+            found.add(Version(declared.newest(package) if word == "newest" else word))
+        except InvalidVersion:
+            raise CannotCheck(
+                f"{word!r} is no release of {package}. Give a version, floor, newest or gates."
+            ) from None
+    return [_spelt(version) for version in sorted(found)]
+
+
+def _spelt(version: Version) -> str:
+    """1.4 as 1.4.0, which is how the release names itself."""
+    short = str(version) == version.base_version and len(version.release) < 3
+    return f"{version.major}.{version.minor}.0" if short else str(version)

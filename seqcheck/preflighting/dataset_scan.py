@@ -1,0 +1,224 @@
+"""The data pass: every record before it is cut, and then every batch of one epoch."""
+
+from collections import Counter
+from collections.abc import Collection
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from seqcheck.checking.session import Progress
+from seqcheck.core.data_summary import Bin, LargestBatch
+from seqcheck.core.errors import CannotCheck
+from seqcheck.core.observation import Array, Crash
+from seqcheck.guarding import trainer as trainers
+from seqcheck.guarding.batch import judge
+from seqcheck.preflighting import documents
+from seqcheck.preflighting.batches import Collated, Epoch
+from seqcheck.preflighting.documents import Documents
+from seqcheck.preflighting.preparation import Prepared
+from seqcheck.preflighting.record_flags import RecordFlags, end_tokens
+from seqcheck.rules.violation import Violation
+from seqcheck.trace.untraced import Setting
+
+CHUNK = 256
+LONGEST_KEPT = 32
+# The marks answer these for each record, where a batch could only answer for itself.
+_BY_RECORD = ("has-supervision", "one-terminator")
+
+
+@dataclass
+class Fault:
+    """One way in which a batch rule broke, over the whole epoch."""
+
+    violation: Violation
+    first_batch: int
+    batches: int = 0
+    records: set[int] = field(default_factory=set)
+
+
+class DatasetScan:
+    def __init__(
+        self, prepared: Prepared, setting: Setting, model_config: Any, progress: Progress
+    ) -> None:
+        self.prepared, self.setting, self.policy = prepared, setting, setting.policy
+        self.progress = progress
+        # A template that is cloned from another model may add embeddings.
+        resized = getattr(prepared.trainer.args, "chat_template_path", None)
+        self.vocabulary = None if resized else getattr(model_config, "vocab_size", None)
+        self.tokenizer = trainers.tokenizer_of(prepared.trainer)
+        self.pairs = "prompt_ids" in getattr(prepared.uncut, "column_names", ())
+        ends = end_tokens(self.tokenizer, model_config)
+        self.marks = RecordFlags(
+            prepared.records, self.tokenizer, ends, self.policy, pairs=self.pairs
+        )
+        # Where rows were packed, no batch tells which record a token came from.
+        own_rows = prepared.numbers is not None
+        self.by_batch = own_rows and "seq_lengths" not in getattr(
+            prepared.uncut, "column_names", ()
+        )
+        self.lengths: Counter[int] = Counter()
+        self.longest = np.empty((2, 0), np.int64)
+        """The lengths of the longest sequences, above their records."""
+        self.kept = self.trained = self.padding = self.batches = 0
+        self.due, self.found = np.zeros((2, 2), np.int64)
+        """The count and the sum of the token ids that packing should leave, and that it left."""
+        self.widths: Counter[int] = Counter()
+        self.largest: LargestBatch | None = None
+        self.applied: Counter[str] = Counter()
+        self.faults: dict[tuple[str, str], Fault] = {}
+        self.crashed = False
+        """Some batches were never made, so nothing is known of their records."""
+        self.shown: dict[int, Collated] = {}
+
+    @cached_property
+    def epoch(self) -> Epoch:
+        return Epoch(self.prepared, self.setting)
+
+    def take(self, show: Collection[int] = ()) -> "DatasetScan":
+        """`show` are the indices of batches to keep."""
+        if self.prepared.uncut is not None:
+            self._read_records()
+        if len(self.prepared.trainer.train_dataset):
+            self._read_batches(show)
+        return self
+
+    def documents_of(self, table: object) -> Documents:
+        completion_only = bool(getattr(self.prepared.trainer, "completion_only_loss", False))
+        return documents.of_table(table, completion_only=completion_only)
+
+    @cached_property
+    def uncut(self) -> Any:
+        uncut = self.prepared.uncut
+        wanted = [name for name in documents.COLUMNS if name in uncut.column_names]
+        return uncut.select_columns(wanted).with_format("arrow")
+
+    def _read_records(self) -> None:
+        # Whoever turns it off means to train on prompts.
+        prompts = getattr(self.prepared.trainer.args, "completion_only_loss", None) is not False
+        own_collator = trainers.collator_library(self.prepared.trainer) == "trl"
+        for index, table in enumerate(self.uncut.iter(CHUNK)):
+            self.progress("measuring records", index * CHUNK, len(self.uncut))
+            whole = self.documents_of(table)
+            self._measure(whole)
+            if own_collator and not self.pairs:
+                self.marks.own_masks(whole, table, prompts=prompts)
+            if not self.by_batch:
+                packed = whole.packed(self.policy)
+                self.marks.as_trained(packed)
+                self.due += len(packed.tokens), packed.tokens.sum()
+
+    def _measure(self, whole: Documents) -> None:
+        self.marks.before_the_cut(whole, self.vocabulary)
+        self.lengths.update(whole.lengths.tolist())
+        both = np.hstack([self.longest, [whole.lengths, whole.records]])
+        self.longest = both[:, np.argsort(-both[0], kind="stable")[:LONGEST_KEPT]]
+
+    def _read_batches(self, show: Collection[int]) -> None:
+        try:
+            epoch, waiting = self.epoch, []
+        except Exception as error:
+            self._crashed("The trainer cannot make its loader.", error, [], 0)
+            return
+        total = len(epoch)
+        for index, indices in enumerate(epoch):
+            if index % 16 == 0:
+                self.progress("collating batches", index, total)
+            batch = self._collated(indices, index)
+            if batch is None:
+                continue
+            self._count(batch, index)
+            self._judge(batch, index)
+            if index in show and index < total:
+                self.shown[index] = batch
+            if self.by_batch:
+                # A collator of the user's own may reorder its rows.
+                alone = [batch] if epoch.keeps_order else [epoch.collate([i]) for i in indices]
+                waiting += [one.documents(self.records_of(one.indices)) for one in alone]
+                if self.pairs or len(waiting) >= 64:
+                    self._mark(waiting)
+        self._mark(waiting)
+        self.batches = total
+
+    def _collated(self, indices: list[int], index: int) -> Collated | None:
+        try:
+            return self.epoch.collate(indices)
+        except CannotCheck:
+            raise
+        except Exception as error:
+            self._crashed("The collator crashes.", error, indices, index)
+            return None
+
+    def _crashed(self, what: str, error: Exception, rows: list[int], index: int) -> None:
+        crash, self.crashed = Crash.of(error), True
+        message = "\n".join([f"{what} {crash.message}", *crash.frames])
+        self._note("no-crash", Violation(crash.cause, message), rows, index)
+
+    def _mark(self, waiting: list[Documents]) -> None:
+        """Batches are marked many at a time, since NumPy's cost is by the call."""
+        if waiting:
+            parts = zip(
+                *((d.tokens, d.targets, d.lengths, d.records) for d in waiting), strict=True
+            )
+            joined = Documents(*map(np.concatenate, parts))
+            if self.prepared.uncut is None:
+                self._measure(joined)
+            self.marks.as_trained(joined)
+            waiting.clear()
+
+    def records_of(self, indices: list[int]) -> Array:
+        numbers = self.prepared.numbers
+        return np.empty(0, np.int64) if numbers is None else np.asarray(numbers[indices])
+
+    def _count(self, batch: Collated, index: int) -> None:
+        grid, real = batch.grid, int(batch.lengths.sum())
+        self.kept += real
+        self.padding += grid.tokens.size - real
+        self.trained += int(np.count_nonzero(batch.targets & batch.real))
+        self.widths[grid.width] += 1
+        if not self.by_batch:
+            self.found += real, grid.tokens[batch.real].sum()
+        if self.largest is None or grid.tokens.size > self.largest.rows * self.largest.width:
+            records = tuple(sorted((self.records_of(batch.indices) + 1).tolist()))
+            self.largest = LargestBatch(
+                number=index + 1, rows=grid.rows, width=grid.width, records=records
+            )
+
+    def _judge(self, batch: Collated, index: int) -> None:
+        verdicts = judge([batch.grid], without=_BY_RECORD)
+        self.applied.update(verdicts.keys())
+        if not any(verdicts.values()):
+            return
+        alone = {}
+        if self.by_batch:
+            alone = {i: judge([self.epoch.collate([i]).grid]) for i in batch.indices}
+        for rule, violations in verdicts.items():
+            # The rows that break it by themselves; or, if it takes neighbours, all of them.
+            rows = [i for i, own in alone.items() if own.get(rule)] or batch.indices
+            for violation in violations:
+                self._note(rule, violation, rows, index)
+
+    def _note(self, rule: str, violation: Violation, rows: list[int], index: int) -> None:
+        fault = self.faults.setdefault((rule, violation.cause), Fault(violation, index + 1))
+        fault.batches += 1
+        fault.records.update(self.records_of(rows).tolist())
+
+    @property
+    def tokens(self) -> int:
+        return sum(length * count for length, count in self.lengths.items())
+
+    def histogram(self) -> tuple[Bin, ...]:
+        """Eighths of `max_length`, and then doublings, so that the limit is always an edge."""
+        longest = max(self.lengths, default=0)
+        limit = self.policy.limit or max(longest, 1)
+        edges = sorted({-(-limit * eighth // 8) for eighth in range(1, 9)})
+        while edges[-1] < longest:
+            edges.append(2 * edges[-1])
+        counts = [0] * len(edges)
+        for length, count in self.lengths.items():
+            counts[np.searchsorted(edges, length)] += count
+        return tuple(
+            Bin(least=least + 1, most=most, sequences=count)
+            for least, most, count in zip([-1, *edges], edges, counts, strict=False)
+        )

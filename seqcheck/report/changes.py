@@ -1,0 +1,97 @@
+"""The differences between two reports, for the terminal and as Markdown."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Literal
+
+from seqcheck.core.explain import explain, subject
+from seqcheck.core.options import spell
+from seqcheck.core.result import Result
+from seqcheck.report import markdown
+from seqcheck.report.markdown import code
+from seqcheck.report.overview import visible
+
+Kind = Literal["broke", "coverage lost", "to note", "fixed", "still failing", "unconfirmed"]
+MEANINGS: dict[Kind, str] = {
+    "broke": "These fail now, and did not before.",
+    "coverage lost": "These passed before, and are no longer checked.",
+    "to note": "New warnings, known findings and errors.",
+    "fixed": "These no longer show on the input that showed them.",
+    "still failing": "These show on both sides.",
+    "unconfirmed": "These were not found again, but their witnesses were not shown to pass.",
+}
+_ALWAYS_COUNTED = ("broke", "coverage lost", "fixed", "still failing")
+
+
+@dataclass(frozen=True)
+class Change:
+    kind: Kind
+    result: Result
+    note: str = ""
+
+
+@dataclass(frozen=True)
+class Changes:
+    changes: tuple[Change, ...]
+    versions: dict[str, tuple[str, str]]
+    """The packages whose releases differ, with the old and the new."""
+    checked: bool
+    """The new report holds no error, and something in it ran."""
+
+    def of(self, kind: Kind) -> list[Change]:
+        return [change for change in self.changes if change.kind == kind]
+
+    @property
+    def exit_code(self) -> int:
+        return 1 if self.of("broke") or self.of("coverage lost") else 0 if self.checked else 2
+
+    @property
+    def verdict(self) -> str:
+        shown = [kind for kind in MEANINGS if kind in _ALWAYS_COUNTED or self.of(kind)]
+        tally = ", ".join(f"{len(self.of(kind))} {kind}" for kind in shown)
+        return tally + "; the new side could not be checked" * (self.exit_code == 2)
+
+
+def heading(result: Result) -> str:
+    when = spell(result.settings | result.trigger)
+    return f"{result.rule}   {subject(result)}" + f"   when {when}" * bool(when)
+
+
+def as_text(changes: Changes) -> Iterator[tuple[Kind | None, str]]:
+    """Paragraphs, with the kind of each that is a heading. The worst come last, by the prompt."""
+    moved = [f"{name} {old} -> {new}" for name, (old, new) in changes.versions.items()]
+    yield None, visible(f"Versions that differ: {', '.join(moved) or 'none'}")
+    for kind in reversed(MEANINGS):
+        if found := changes.of(kind):
+            yield kind, f"{kind.upper()} ({len(found)})   {MEANINGS[kind]}"
+        if kind in ("broke", "to note"):
+            for change in found:
+                yield None, f"{explain(change.result)}\n{visible(change.note)}".strip()
+        elif found:
+            lines = (f"  {heading(c.result)}" + f"\n    {c.note}" * bool(c.note) for c in found)
+            yield None, visible("\n".join(lines))
+
+
+def as_markdown(changes: Changes) -> str:
+    parts = [f"## seqcheck: {changes.verdict}"]
+    moved = [(code(name), code(old), code(new)) for name, (old, new) in changes.versions.items()]
+    parts.append(
+        markdown.table(("Package", "Old", "New"), moved) if moved else "No version differs."
+    )
+    for kind, meaning in MEANINGS.items():
+        if not (found := changes.of(kind)):
+            continue
+        rows = [
+            (
+                code(c.result.rule),
+                code(subject(c.result)),
+                code(spell(c.result.settings | c.result.trigger)),
+                code(c.note),
+            )
+            for c in found
+        ]
+        parts.append(f"### {kind.capitalize()}\n\n{meaning}")
+        parts.append(markdown.table(("Rule", "Target", "When", "Note"), rows))
+        if kind in ("broke", "to note"):
+            parts += [markdown.explained(change.result) for change in found]
+    return markdown.within_limit(parts)

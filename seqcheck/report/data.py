@@ -1,0 +1,88 @@
+"""What a preflight saw of a dataset, for the terminal. `templates/data.html` is its twin."""
+
+import json
+import textwrap
+from collections.abc import Iterator
+
+import click
+
+from seqcheck.core.data_summary import DataSummary, Role, View
+
+WIDTH = 100
+_BAR = 40
+_COLOURS: dict[Role, str | None] = {
+    "trained": "green",
+    "context": None,
+    "cut": "red",
+    "padding": "bright_black",
+}
+
+
+def overview(data: DataSummary) -> str:
+    lines = [click.style(f"{data.records:,} records from {_visible(data.source)}", bold=True)]
+    if data.tokens:
+        lines += ["", *_tokens(data), "", *_histogram(data)]
+    for view in data.views:
+        lines += ["", *_view(view)]
+    return "\n".join([*lines, ""])
+
+
+def advice(data: DataSummary) -> str:
+    lines = []
+    for suggestion in data.suggestions:
+        title = click.style("SUGGESTED", fg="cyan", bold=True)
+        lines.append(f"{title} for {', '.join(suggestion.mends)}")
+        lines += [f"  {name}: {json.dumps(value)}" for name, value in suggestion.changes.items()]
+        lines += [f"That was checked on {suggestion.checked}.", ""]
+    lines.append("Not checked:")
+    lines += [f"  - {_visible(line)}" for line in data.unchecked]
+    return "\n".join([*lines, ""])
+
+
+def _tokens(data: DataSummary) -> Iterator[str]:
+    size = len(f"{max(data.tokens, data.padding):,}")
+    yield f"  tokens      {data.tokens:>{size},}"
+    for label, count in (
+        ("trained on", data.trained),
+        ("context", data.context),
+        ("cut", data.cut),
+    ):
+        yield f"  {label:<12}{count:>{size},}  {count / data.tokens:6.1%}"
+    if places := data.trained + data.context + data.padding:
+        share = f"{data.padding / places:6.1%} of {data.batches:,} batches"
+        yield f"  padding     {data.padding:>{size},}  {share}"
+    if largest := data.largest_batch:
+        records = ", ".join(map(str, largest.records[:8])) + ", ..." * (len(largest.records) > 8)
+        yield (
+            f"  The largest batch is {largest.rows} x {largest.width:,}"
+            + (f", with records {records}" if records else "")
+        )
+
+
+def _histogram(data: DataSummary) -> Iterator[str]:
+    most = max(bin.sequences for bin in data.lengths)
+    size = len(f"{data.lengths[-1].most:,}")
+    yield "  Tokens in a sequence, before any cut"
+    for bin in data.lengths:
+        over = data.max_length is not None and bin.most > data.max_length
+        bar = click.style("#" * -(-_BAR * bin.sequences // most), fg="red" if over else None)
+        count = f"{' ' * bool(bin.sequences)}{bin.sequences:,}"
+        yield f"  {bin.least:>{size},} to {bin.most:>{size},}  {bar}{count}"
+        if bin.most == data.max_length:
+            yield "  " + " max_length ".center(2 * size + 6 + _BAR, "-")
+
+
+def _view(view: View) -> Iterator[str]:
+    """Each span has its role beside it, so that a log without colour says as much."""
+    yield click.style(view.title, bold=True)
+    for span in view.spans:
+        margin = f"  {span.role:<8}{span.tokens:>6,}  "
+        text = _visible(span.text)
+        for line in textwrap.wrap(text, WIDTH - len(margin), drop_whitespace=False) or [""]:
+            yield margin + click.style(line, fg=_COLOURS[span.role])
+            margin = " " * len(margin)
+
+
+def _visible(text: str) -> str:
+    """Data must not move the cursor, and a line break is a token worth seeing."""
+    return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)

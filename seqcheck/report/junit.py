@@ -1,0 +1,67 @@
+"""A report as JUnit XML: one suite for each target and layout, and one test for each result."""
+
+from collections import Counter
+from collections.abc import Sequence
+from xml.etree.ElementTree import Element, SubElement, indent, tostring
+
+from seqcheck.core.explain import explain, subject
+from seqcheck.core.options import spell
+from seqcheck.core.result import Result
+from seqcheck.report.overview import Overview, visible
+
+_TAGS = {"failed": "failure", "error": "error", "skipped": "skipped", "inconclusive": "skipped"}
+
+
+def document(shown: Overview) -> str:
+    results = list(shown.results)
+    if shown.merged.exit_code == 2 and not any(r.status == "error" for r in results):
+        # A file of skipped tests, or of none, would read as a success.
+        results.append(
+            Result(target="seqcheck", rule="no-crash", status="error", message="Nothing ran.")
+        )
+    suites: dict[str, list[Result]] = {}
+    for result in results:
+        name = f"{result.cell}: {subject(result)}" if result.cell else subject(result)
+        suites.setdefault(visible(name), []).append(result)
+    root = Element("testsuites", _totals(results), name="seqcheck")
+    for name, members in suites.items():
+        suite = SubElement(root, "testsuite", _totals(members), name=name)
+        properties = SubElement(suite, "properties")
+        for key, value in dict.fromkeys(fact for result in members for fact in _facts(result)):
+            SubElement(properties, "property", name=visible(key), value=visible(value))
+        names: Counter[str] = Counter()
+        for result in members:
+            _test(suite, result, names, shown.replays.get(id(result)))
+    indent(root)
+    return f'<?xml version="1.0" encoding="UTF-8"?>\n{tostring(root, "unicode")}\n'
+
+
+def _tag(result: Result) -> str | None:
+    """A known failure is an expected one, which JUnit calls skipped. A warning passes."""
+    return "skipped" if result.known and result.status == "failed" else _TAGS.get(result.status)
+
+
+def _totals(results: Sequence[Result]) -> dict[str, str]:
+    tags = Counter(map(_tag, results))
+    totals = {"failures": tags["failure"], "errors": tags["error"], "skipped": tags["skipped"]}
+    return {name: str(n) for name, n in ({"tests": len(results)} | totals | {"time": 0}).items()}
+
+
+def _facts(result: Result) -> list[tuple[str, str]]:
+    stand_ins = [("stand-in", stand_in) for stand_in in result.stand_ins]
+    return [("device", result.device), *result.versions.items(), *stand_ins]
+
+
+def _test(suite: Element, result: Result, names: Counter[str], replay: str | None) -> None:
+    when = spell(result.settings | result.trigger)
+    name = visible(result.rule + f"[{when}]" * bool(when))
+    names[name] += 1
+    # CI systems keep one result for each name.
+    name += f" #{names[name]}" * (names[name] > 1)
+    test = SubElement(suite, "testcase", classname=suite.attrib["name"], name=name, time="0")
+    details = explain(result, clean=visible) + (f"\nReplay: {visible(replay)}" if replay else "")
+    if tag := _tag(result):
+        message = f"Known: {result.reason}" if result.known else result.message.partition("\n")[0]
+        SubElement(test, tag, message=visible(message), type=visible(result.rule)).text = details
+    elif result.status == "warned" or result.stale:
+        SubElement(test, "system-out").text = details

@@ -1,0 +1,115 @@
+"""A report as GitHub's Markdown, for a pull request or a job summary.
+
+Whatever comes from a report goes in code spans and blocks, where it makes no link, mention or tag.
+"""
+
+import re
+from collections.abc import Iterable, Sequence
+
+from seqcheck.core.explain import explain, status_word, subject
+from seqcheck.core.result import Result
+from seqcheck.report.overview import Overview, plural, spell_counts, visible
+
+LONGEST = 60_000
+"""GitHub takes no comment of more than 65,536 characters."""
+LONGEST_BLOCK = 6_000
+MOST_COLUMNS = 6
+MOST_ROWS = 80
+
+
+def code(text: object) -> str:
+    line = visible(text).replace("\n", "\\n")[:300]
+    if not line.strip():
+        return ""
+    ticks = _ticks(line, 1)
+    space = " " * ("`" in line)
+    return f"{ticks}{space}{line}{space}{ticks}"
+
+
+def block(text: str, language: str = "text") -> str:
+    text = visible(text)
+    if len(text) > LONGEST_BLOCK:
+        text = f"{text[:LONGEST_BLOCK]}\n[{len(text) - LONGEST_BLOCK:,} more characters]"
+    return f"{_ticks(text, 3)}{language}\n{text}\n{_ticks(text, 3)}"
+
+
+def _ticks(text: str, least: int) -> str:
+    return "`" * max([least, *(len(run) + 1 for run in re.findall("`+", text))])
+
+
+def table(header: Sequence[str], rows: Sequence[Sequence[str]]) -> str:
+    def line(cells: Sequence[str]) -> str:
+        # Parsers differ on a backslash before an escaped bar, so a space parts the two.
+        bars = (cell.replace("\\|", "\\ |").replace("|", "\\|") for cell in cells)
+        return f"| {' | '.join(bars)} |"
+
+    lines = [line(header), "|---" * len(header) + "|", *map(line, rows[:MOST_ROWS])]
+    if len(rows) > MOST_ROWS:
+        lines.append(f"\nAnd {plural(len(rows) - MOST_ROWS, 'more row')}.")
+    return "\n".join(lines)
+
+
+def within_limit(parts: Iterable[str]) -> str:
+    """The parts that fit, in order. They are whole blocks, so none is left open."""
+    kept, room, left_out = [], LONGEST, 0
+    for part in parts:
+        if len(part) + 2 <= room:
+            kept.append(part)
+            room -= len(part) + 2
+        else:
+            left_out += 1
+    if left_out:
+        kept.append(f"{plural(left_out, 'more section')} did not fit. The JSON report has all.")
+    return "\n\n".join(kept) + "\n"
+
+
+def explained(result: Result, others: Sequence[Result] = ()) -> str:
+    return block(explain(result, others, clean=visible))
+
+
+def summary(shown: Overview) -> str:
+    parts = [f"## seqcheck: {shown.verdict}"]
+    if shown.results:
+        parts += [f"{spell_counts(shown.results)}.", _grid(shown)]
+    if gone := [(found, result) for found, result in shown.replayed if found]:
+        rows = [
+            (code(r.rule), code(subject(found)), code(subject(r)), r.status) for found, r in gone
+        ]
+        parts.append(table(("Witness of", "Found in", "Gone in", "There it is"), rows))
+    for first, *others in shown.findings:
+        word = status_word(first)
+        body = [explained(first, others)]
+        body += [f"- Stand-in: {code(stand_in)}" for stand_in in first.stand_ins]
+        if replay := shown.replays.get(id(first)):
+            body.append(block(replay, "sh"))
+        if word not in ("FAILED", "ERROR"):
+            body = ["<details><summary>Details</summary>", *body, "</details>"]
+        heading = f"### {word.capitalize()}: {code(first.rule)} in {code(subject(first))}"
+        parts.append("\n\n".join([heading, *body]))
+    if stand_ins := dict.fromkeys(name for result in shown.results for name in result.stand_ins):
+        parts.append("### Stand-ins in force\n\n" + "\n".join(f"- {code(s)}" for s in stand_ins))
+    return within_limit(parts)
+
+
+def _grid(shown: Overview) -> str:
+    named = [
+        (f"{code(row.target)} {code(row.cell)}".strip(), code(row.releases) or "as installed")
+        for row in shown.grid
+    ]
+    if len(shown.layouts) > MOST_COLUMNS:
+        return table(
+            ("Target", "Versions", "Layout", "Results"),
+            [
+                (*names, str(layout), spell_counts(results))
+                for names, row in zip(named, shown.grid, strict=True)
+                for layout, results in row.by_layout.items()
+            ],
+        )
+    layouts = [str(layout) if layout.world_size > 1 else "One rank" for layout in shown.layouts]
+    return table(
+        ("Target", "Versions", *layouts),
+        [
+            (*names, *(spell_counts(row.by_layout.get(layout, ())) for layout in shown.layouts))
+            for names, row in zip(named, shown.grid, strict=True)
+        ],
+    )

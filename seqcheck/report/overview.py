@@ -1,0 +1,135 @@
+"""What every written form of a report says: the verdict, the grid and the findings."""
+
+import re
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+
+from seqcheck.core import downstream
+from seqcheck.core.explain import grouped, releases, status_word
+from seqcheck.core.layout import Layout
+from seqcheck.core.report import Report
+from seqcheck.core.result import Result
+
+WORST_FIRST = ("FAILED", "ERROR", "WARNED", "KNOWN", "STALE", "PASSED", "SKIPPED", "INCONCLUSIVE")
+_INVISIBLE = re.compile(
+    "[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff\ufffe\uffff]"
+)
+
+
+def visible(text: object) -> str:
+    """Control characters spelt out, as in `\\x1b[31m`. XML cannot hold them, and they could
+    recolour or reorder what stands around them."""
+    return _INVISIBLE.sub(lambda found: ascii(found[0])[1:-1], str(text))
+
+
+def counts(results: Iterable[Result]) -> dict[str, int]:
+    """How many results have each status, the worst first."""
+    counted = Counter(map(status_word, results))
+    return {word.lower(): counted[word] for word in WORST_FIRST if counted[word]}
+
+
+def spell_counts(results: Iterable[Result]) -> str:
+    return ", ".join(f"{number} {word}" for word, number in counts(results).items())
+
+
+def plural(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'s' * (number != 1)}"
+
+
+@dataclass(frozen=True)
+class GridRow:
+    target: str
+    releases: str
+    cell: str
+    by_layout: dict[Layout, list[Result]]
+
+
+@dataclass(frozen=True)
+class Overview:
+    """Any number of reports as one. `replays` holds each finding's command, by its `id`."""
+
+    reports: Mapping[str, Report]
+    replays: Mapping[int, str] = field(default_factory=dict)
+
+    @cached_property
+    def merged(self) -> Report:
+        """A result that several reports hold is counted once."""
+        distinct: dict[str, Result] = {}
+        for report in self.reports.values():
+            for result in report.results:
+                distinct.setdefault(repr(result), result)
+        return Report(results=tuple(distinct.values()))
+
+    @property
+    def results(self) -> Sequence[Result]:
+        return self.merged.results
+
+    @property
+    def verdict(self) -> str:
+        if failures := self.merged.failures:
+            return plural(len(failures), "failure")
+        if self.merged.exit_code:
+            errors = sum(result.status == "error" for result in self.results)
+            return f"Could not check: {plural(errors, 'error') if errors else 'nothing ran'}"
+        known = any(result.known and result.status == "failed" for result in self.results)
+        return "No new failures" if known else "Nothing failed"
+
+    @cached_property
+    def layouts(self) -> list[Layout]:
+        used = {result.layout for result in self.results}
+        return sorted(used, key=lambda layout: (layout.world_size, str(layout)))
+
+    @cached_property
+    def grid(self) -> list[GridRow]:
+        def named(result: Result) -> tuple[object, ...]:
+            return result.target, result.cell, *releases(result)
+
+        # Runs that nothing else tells apart are told apart by the versions that differ.
+        seen: dict[object, set[str]] = defaultdict(set)
+        for result in self.results:
+            for name, version in (*result.versions.items(), ("on", result.device)):
+                seen[named(result), name].add(version)
+        rows: dict[tuple[str, str, str], GridRow] = {}
+        for result in self.results:
+            facts = (*result.versions.items(), ("on", result.device))
+            telling = [" ".join(fact) for fact in facts if len(seen[named(result), fact[0]]) > 1]
+            key = (result.target, ", ".join(releases(result) + telling), result.cell or "")
+            row = rows.setdefault(key, GridRow(*key, {}))
+            row.by_layout.setdefault(result.layout, []).append(result)
+        return sorted(rows.values(), key=lambda row: row.target)
+
+    @cached_property
+    def findings(self) -> list[list[Result]]:
+        """What needs explaining, the worst first. Each group has one cause."""
+        noteworthy: dict[object, list[Result]] = {}
+        for r in self.results:
+            if r.stale or r.status not in ("passed", "inconclusive"):
+                # Reports from different environments may have the same pins: none.
+                noteworthy.setdefault((*r.versions.items(), r.device), []).append(r)
+        groups = [group for results in noteworthy.values() for group in grouped(results)]
+        return sorted(groups, key=lambda group: WORST_FIRST.index(status_word(group[0])))
+
+    @cached_property
+    def replayed(self) -> list[tuple[Result | None, Result]]:
+        """Each witness that passes or is refused, after the finding that it came from if that is
+        here. Other rules that were judged on such a finding's witness are left out."""
+        found: dict[tuple[str, str], dict[int, Result]] = defaultdict(dict)
+        for at, result in enumerate(self.results):
+            # Every release has some recorded call that warns, and that is no news.
+            expected = result.rule == downstream.RULE and result.status == "warned"
+            if result.is_finding and result.witness and not expected:
+                found[result.target, result.witness.key][at] = result
+        pairs: list[tuple[Result | None, Result]] = []
+        for at, result in enumerate(self.results):
+            if result.witness and result.status in ("passed", "skipped"):
+                sources = found[result.target, result.witness.key]
+                # Several releases may share a witness, and a replay follows its own source.
+                nearest = sorted(sources, key=lambda source: (source > at, abs(source - at)))
+                pairs += [(sources[n], result) for n in nearest if sources[n].rule == result.rule][
+                    :1
+                ]
+                if not sources and result.status == "passed" and result.rule != downstream.RULE:
+                    pairs.append((None, result))
+        return pairs

@@ -1,0 +1,150 @@
+"""Rules on how examples are arranged in rows: in pairs, and in packed bins."""
+
+from collections import defaultdict
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import numpy as np
+
+from seqcheck.core.observation import Array
+from seqcheck.core.result import Line
+from seqcheck.rules.rule import batch_rule, rule
+from seqcheck.rules.violation import Violation
+from seqcheck.trace.batch import Batch
+from seqcheck.trace.run import Run
+from seqcheck.trace.source import Source
+from seqcheck.trace.vocabulary import example_name, is_desirable
+
+
+class _Slot(NamedTuple):
+    """A row or a document, with as much of its identity as its ordinary tokens prove."""
+
+    examples: frozenset[int]
+    side: str
+    tokens: Array
+    """With what the last one predicts, which may be a token that appears only as a label."""
+
+    def __str__(self) -> str:
+        names = "+".join(map(example_name, sorted(self.examples))) or "?"
+        return f"{names} {self.side}".strip()
+
+
+def _slots(batch: Batch) -> list[_Slot]:
+    source = batch.source
+    if batch.rows <= 2 and batch.shares_rows and batch.declared_starts:
+        parts = batch.documents()
+    else:
+        parts = np.split(
+            batch.cells, np.searchsorted(batch.cells, np.arange(1, batch.rows) * batch.width)
+        )[: batch.rows]
+    slots = []
+    for cells in parts:
+        origins = batch.origin[cells]
+        origins = origins[origins >= 0]
+        origins = origins[~source.special[origins]]
+        examples = {source.sequences[i].example for i in np.unique(source.sequence_of[origins])}
+        telling = origins[~source.shared[origins]]
+        side = source.sequence_at(telling[0]).side if telling.size else ""
+        content = np.append(batch.tokens[cells], batch.predicts[cells[-1:]])
+        slots.append(_Slot(frozenset(examples), side, content))
+    return slots
+
+
+@rule(
+    "pairs-aligned",
+    "tokens",
+    applies=lambda run: run.case.kind != "sft" and bool(run.batches),
+    concerns=lambda spec: spec.inputs.kinds != ("sft",),
+)
+def pairs_aligned(run: Run) -> Iterator[Violation]:
+    """Each chosen row meets its own rejected row and prompt.
+
+    The loss splits the batch in two halves and subtracts one from the other, row by row. It warns
+    when truncation leaves the two sides equal, since such a pair teaches nothing. An unpaired
+    completion must meet its own label.
+    """
+    for stage in run.stages:
+        by_call = defaultdict(list)
+        for batch in stage.batches:
+            by_call[batch.place].append(batch)
+        for batches in by_call.values():
+            slots = [slot for batch in batches for slot in _slots(batch)]
+            if run.case.kind == "preference":
+                yield from _halves_match(slots, run.source, final=stage is run.final)
+            elif batches[0].fields.desirable is not None:
+                yield from _labels_match(slots, batches[0].fields.desirable.ravel())
+
+
+def _made_equal(first: _Slot, second: _Slot, source: Source) -> bool:
+    """Whether sides that differ in the dataset are equal in the batch."""
+    if not np.array_equal(first.tokens, second.tokens):
+        return False
+    given = (source.given[example] for example in first.examples)
+    return any(not np.array_equal(chosen.tokens, rejected.tokens) for chosen, rejected in given)
+
+
+def _halves_match(slots: list[_Slot], source: Source, *, final: bool) -> Iterator[Violation]:
+    half, odd = divmod(len(slots), 2)
+    if odd:
+        yield Violation("odd", f"The batch has {len(slots)} sequences, which cannot be pairs.")
+        return
+    for index, (first, second) in enumerate(zip(slots[:half], slots[half:], strict=True)):
+        if len(first.examples | second.examples) > 1:
+            cause, message = "other example", "mixes tokens of different examples"
+        elif first.side == "rejected" or second.side == "chosen":
+            cause, message = "swapped", "does not have chosen first and rejected second"
+        elif final and _made_equal(first, second, source):
+            cause, message = "equal", "has the same tokens on both sides once it is truncated"
+        else:
+            continue
+        shown = range(max(0, index - 3), min(half, index + 4))
+        table = (
+            Line(label="pair", cells=tuple(map(str, shown))),
+            Line(label="as chosen", cells=tuple(str(slots[i]) for i in shown)),
+            Line(
+                label="as rejected",
+                cells=tuple(str(slots[half + i]) for i in shown),
+                marks=(shown.index(index),),
+            ),
+        )
+        yield Violation(cause, f"Pair {index} {message}.", table, warning=cause == "equal")
+
+
+def _labels_match(slots: list[_Slot], labels: Array) -> Iterator[Violation]:
+    if len(slots) != len(labels):
+        yield Violation("odd", f"The batch has {len(labels)} labels for {len(slots)} rows.")
+        return
+    for row, (slot, label) in enumerate(zip(slots, labels, strict=True)):
+        if len(slot.examples) > 1:
+            yield Violation("other example", f"Row {row} mixes tokens of different examples.")
+        elif any(is_desirable(example) != bool(label) for example in slot.examples):
+            yield Violation("other label", f"Row {row}, example {slot}, has the wrong label.")
+
+
+def _is_packed(batch: Batch) -> bool:
+    policy = batch.source.policy
+    evident = batch.shares_rows and policy.packs is None
+    return policy.limit is not None and batch.rows > 1 and bool(policy.packs or evident)
+
+
+@batch_rule(
+    "packing-efficient",
+    "tokens",
+    when=_is_packed,
+    warning=True,
+    concerns=lambda spec: "sft" in spec.inputs.kinds,
+)
+def packing_efficient(batch: Batch) -> Iterator[Violation]:
+    """No two bins packed together could be merged.
+
+    Every first-fit or best-fit packer achieves this. One that does not spends compute on padding.
+    """
+    limit = batch.source.policy.limit or 0
+    filled = batch.real.reshape(batch.rows, -1).sum(axis=1)
+    first, second = sorted(np.argsort(filled, kind="stable")[:2])
+    if filled[first] + filled[second] <= limit:
+        yield Violation(
+            "mergeable",
+            f"Rows {first} and {second} hold {filled[first]} and {filled[second]} tokens, "
+            f"and would fit in one row of {limit}.",
+        )

@@ -1,0 +1,119 @@
+"""Rules that compare two runs, which differ in one thing that should not matter."""
+
+from collections import Counter
+from collections.abc import Iterator
+
+from seqcheck.core.options import CONTAINER, EXTRA_KEY, PAD_TOKEN_ID, REUSED
+from seqcheck.rules.judge import judge
+from seqcheck.rules.rule import all_rules, rule
+from seqcheck.rules.violation import Violation
+from seqcheck.trace.grid import TOKEN_KEYS
+from seqcheck.trace.run import Run
+
+
+def _meaning(run: Run) -> Counter[tuple[bytes, bytes, int]]:
+    """Each document's ordinary tokens, which of them are scored, and its number of targets."""
+    documents: Counter[tuple[bytes, bytes, int]] = Counter()
+    for batch in run.final.batches:
+        ordinary = batch.source.origin(batch.tokens) >= 0
+        for cells in batch.documents():
+            if (named := cells[ordinary[cells]]).size:
+                targets = int(batch.live[cells].sum())
+                documents[batch.origin[named].tobytes(), batch.live[named].tobytes(), targets] += 1
+    return documents
+
+
+def _alike(base: Run, variant: Run) -> bool:
+    """Whether the batches are equal but for the pad id. Then no second trace is needed, in which
+    a lone end token that is also the pad id could not be told from padding."""
+    old, new = base.encoding.pad_ids[0], variant.encoding.pad_ids[0]
+    before, after = (
+        [s.arrays for seen in run.observations for s in (*seen.collated, *seen.model_input)]
+        for run in (base, variant)
+    )
+    if len(before) != len(after):
+        return False
+    for arrays, others in zip(before, after, strict=True):
+        for key, array in arrays.items():
+            other = others.get(key)
+            if other is None or (other.shape, other.dtype.kind) != (array.shape, array.dtype.kind):
+                return False
+            repadded = key.endswith(TOKEN_KEYS) and (array == old) & (other == new)
+            if not ((array == other) | repadded).all():
+                return False
+    return True
+
+
+def _differences(base: Run, variant: Run, change: str) -> Iterator[Violation]:
+    """What breaks in the variant alone; failing that, any difference in meaning."""
+    if crash := variant.crash:
+        if not crash.refusal:
+            yield Violation(
+                crash.cause, "\n".join([f"{change}, it crashes. {crash.message}", *crash.frames])
+            )
+        return
+    rules = [rule for rule in all_rules() if rule.neutral is None and not rule.warning]
+    alike = _alike(base, variant)
+    if alike:
+        rules = [rule for rule in rules if rule.group == "model"]
+    found = {id: [v for v in vs if not v.warning] for id, vs in judge(variant, rules).items()}
+    suspects = [rule for rule in rules if found.get(rule.id)]
+    before = judge(base, suspects)
+    for suspect in suspects:
+        old = {violation.cause for violation in before.get(suspect.id, ())}
+        for violation in found[suspect.id]:
+            if violation.cause not in old:
+                message = f"{change}, {suspect.id} breaks. {violation.message}"
+                yield Violation("meaning", message, violation.table)
+                return
+    if not alike and _meaning(base) != _meaning(variant):
+        yield Violation("meaning", f"{change}, other tokens are kept or trained on.")
+
+
+@rule("pad-id-irrelevant", "tokens", neutral=PAD_TOKEN_ID)
+def pad_id_irrelevant(base: Run, variant: Run) -> Iterator[Violation]:
+    """Changing the pad id, to EOS too, changes no meaning.
+
+    Many tokenizers pad with their end token. Code that finds padding by its id then masks every
+    real end token, and the model never learns to stop.
+    """
+    pad = variant.case.options[PAD_TOKEN_ID.name]
+    yield from _differences(base, variant, f"With {'EOS' if pad == 'eos' else pad} as the pad id")
+
+
+@rule("pure", "tokens", neutral=REUSED)
+def pure(base: Run, variant: Run) -> Iterator[Violation]:
+    """Results do not depend on earlier calls, and inputs are not changed.
+
+    A collator that edits its rows in place corrupts the next epoch. One that reuses a buffer
+    overwrites a batch that is still waiting in the loader's queue.
+    """
+    for observation in variant.observations:
+        if observation.side_effect:
+            yield Violation("side effect", observation.side_effect)
+            return
+    yield from _differences(base, variant, "After other calls")
+    if not variant.crash:
+        first, later = ([batch.fields.shapes for batch in run.batches] for run in (base, variant))
+        if first != later:
+            yield Violation("shape", f"After other calls, the shapes are {later}, not {first}.")
+
+
+@rule("container-irrelevant", "tokens", neutral=CONTAINER, warning=True)
+def container_irrelevant(base: Run, variant: Run) -> Iterator[Violation]:
+    """List, NumPy and tensor rows give the same result, or an exception.
+
+    `dataset.with_format` changes what a collator receives, and `+` joins lists but adds arrays.
+    """
+    if not variant.crash:
+        yield from _differences(base, variant, f"With {variant.case.options[CONTAINER.name]} rows")
+
+
+@rule("extra-keys-irrelevant", "tokens", neutral=EXTRA_KEY)
+def extra_keys_irrelevant(base: Run, variant: Run) -> Iterator[Violation]:
+    """An unknown key changes nothing.
+
+    Datasets carry ids, sources and weights beside their tokens. The key given here is
+    `example_id`, with one integer for each row.
+    """
+    yield from _differences(base, variant, "With an extra key")

@@ -1,0 +1,42 @@
+"""The reference's loss weights as an optimizer step, for gradient-matches to judge."""
+
+import numpy as np
+
+from seqcheck import reference
+from seqcheck.core.observation import Snapshot, Step
+from seqcheck.core.options import Option
+from seqcheck.core.policy import Policy
+from seqcheck.reference.arguments import Batch
+from seqcheck.trace.grid import read
+from seqcheck.trace.shards import TARGET_KEYS
+from seqcheck.trace.vocabulary import IGNORE
+
+LOSS = Option("weights", (None, "token_mean", "batch_mean"))
+
+
+def step(batch: Batch, loss: str) -> Step:
+    """The first row and the rest are two micro-batches.
+
+    The model's loss at each position is a parameter of its own, so the gradient is the weights.
+    """
+    keys = batch.keys() & {"input_ids", "tokens", *TARGET_KEYS}
+    parts = [{key: batch[key][rows] for key in keys} for rows in (slice(1), slice(1, None))]
+    found = (
+        reference.loss_weights(parts, loss="batch_mean")
+        if loss == "batch_mean"
+        else reference.loss_weights(parts)
+    )
+    targets = [np.ravel(read(Snapshot.of(p), Policy())[0].predicts != IGNORE) for p in parts]
+    counts = [int(live.sum()) for live in targets]
+    sharers = [len(parts) * n if loss == "batch_mean" else sum(counts) for n in counts]
+    due = np.concatenate([live / (n or 1) for live, n in zip(targets, sharers, strict=True)])
+    gradient = np.concatenate([weights.ravel() for weights in found])
+    error = float(np.linalg.norm(gradient - due) / (np.linalg.norm(due) or 1))
+    return Step(
+        documents=(),
+        logit_errors=(),
+        loss=float(gradient.sum()),
+        expected_loss=float(due.sum()),
+        gradient_error=error,
+        unexplained=error,
+    )
