@@ -55,7 +55,7 @@ class BuiltIn:
 
     def needs(self, layout: Layout, settings: Mapping[str, Value] | None = None) -> tuple[str, ...]:
         extra = self.runs_deepspeed and uses_deepspeed(layout, settings or {})
-        return self.libraries + ("deepspeed",) * extra
+        return (*self.libraries, "deepspeed") if extra else self.libraries
 
 
 def uses_deepspeed(layout: Layout, settings: Mapping[str, Value]) -> bool:

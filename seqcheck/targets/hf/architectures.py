@@ -1,9 +1,11 @@
-"""A tiny causal model of any architecture that transformers has."""
+"""Works out the sizes that make any causal architecture of transformers tiny."""
 
+import json
 import re
 from typing import Any
 
 from seqcheck.core.errors import Unsupported
+from seqcheck.targets.hf.tiny import model_of_type, tiny_config, tiny_model
 from seqcheck.trace.vocabulary import PAD
 
 MOST_PARAMETERS = 3_000_000
@@ -22,32 +24,33 @@ _NOISE = re.compile(r"dropout|pdrop|layerdrop|jitter|aux_loss_coef|z_loss")
 """Randomness and extra losses, either of which would make a sound step differ from a rerun."""
 
 
-def shrunk(model_type: str, llama: Any) -> Any:
-    """A model of that `model_type`, about as large as the one that the Llama config describes."""
+def tiny_architecture(model_type: str, heads: int) -> str | None:
+    """The `architecture` to give `tiny_model`, for a model about as large as the tiny Llama."""
     import torch
-    from transformers import AutoConfig, AutoModelForCausalLM
+    from transformers import AutoConfig
 
+    if model_type == "llama":
+        return None
     try:
         full = AutoConfig.for_model(model_type).get_text_config()
-        config = type(full)(**_arguments(full, llama))
-        attention = {"attn_implementation": llama._attn_implementation}
-        if not getattr(AutoModelForCausalLM._model_mapping[type(config)], "_supports_sdpa", True):
-            attention = {"attn_implementation": "eager"}
+        sizes = _sizes(full, tiny_config(heads=heads))
         with torch.device("meta"):
-            size = AutoModelForCausalLM.from_config(config, **attention).num_parameters()
+            size = model_of_type("sdpa", model_type, **sizes).num_parameters()
         if size > MOST_PARAMETERS:
             raise ValueError(f"it still has {size:,} parameters")
-        model = AutoModelForCausalLM.from_config(config, **attention)
+        architecture = json.dumps({"model_type": model_type, **sizes})
+        model = tiny_model(heads=heads, architecture=architecture)
+        tiny_model(attention="eager", heads=heads, architecture=architecture)
         ids = torch.arange(PAD + 1, 9)[None]
         if not torch.equal(model(input_ids=ids).logits, model(input_ids=ids).logits):
             raise ValueError("two passes over the same tokens differ")
     except Exception as error:
         reason = " ".join(str(error).split())[:160]
         raise Unsupported(f"No tiny model of type {model_type} can be built: {reason}") from None
-    return model
+    return architecture
 
 
-def _arguments(full: Any, llama: Any) -> dict[str, Any]:
+def _sizes(full: Any, llama: Any) -> dict[str, Any]:
     stored, aliases = full.to_dict(), getattr(full, "attribute_map", {})
     wanted = {name: getattr(llama, name) for name in _TAKEN_FROM_LLAMA} | _SMALL
     if "qk_rope_head_dim" in stored:  # Latent attention derives its head size from this.

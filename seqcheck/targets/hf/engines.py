@@ -1,4 +1,8 @@
-"""Sets ranks up as `accelerate launch` would: DDP, ZeRO, FSDP2, Ulysses, CP or TP."""
+"""Sets ranks up as `accelerate launch` would: DDP, ZeRO, FSDP2, Ulysses, CP or TP.
+
+A driver gives its recipe `launch=engine.launch()`. The recipe calls `launch_rank(**launch)` first
+and records its accelerator, which the driver's `finish` gives to `confirm`.
+"""
 
 import os
 from contextlib import suppress
@@ -13,6 +17,7 @@ from seqcheck.core.options import Option, pad_to_multiple_of
 from seqcheck.core.spec import Observes, Process, TargetSpec
 from seqcheck.targets import device, stand_ins
 from seqcheck.targets.driver import Job, at_least, versions
+from seqcheck.targets.stand_ins import claim_gpus
 
 NAMES = ("ddp", "fsdp2", "zero0", "zero1", "zero2", "zero3")
 _ATTENTION = "PARALLELISM_CONFIG_SP_ATTN_IMPLEMENTATION"
@@ -30,6 +35,14 @@ def require(what: str, library: str, release: str) -> None:
     if not at_least(library, release):
         found = versions(library)[library]
         raise Unsupported(f"{what} needs {library} {release}, and this is {found}.")
+
+
+def launch_rank(variables: dict[str, str], needs_mesh_on_cpu: bool = False) -> None:
+    """Set what `accelerate launch` would. What a real launch has set is left as it is."""
+    for name, value in variables.items():
+        os.environ.setdefault(name, value)
+    if needs_mesh_on_cpu:
+        claim_gpus()
 
 
 @dataclass(frozen=True)
@@ -76,7 +89,7 @@ class Engine:
         return Sharding(cut=cut, own_batches=self.layout.sp > 1)
 
     def added_to(self, spec: TargetSpec) -> TargetSpec:
-        """The spec, with what this engine needs. It imports that, so a warm host has it."""
+        """The spec, with what this engine needs. It imports that now, before ranks are forked."""
         layout, described = self.layout, spec.stand_ins
         option = Option("engine", (_usual(layout),), open=True, at_load=True)
         spec = replace(spec, options=(*spec.options, option), uses_device=True)
@@ -85,7 +98,7 @@ class Engine:
         if layout.sp > 1:
             require("Ulysses", "accelerate", "1.12.0")
             described += stand_ins.for_ulysses()
-            described += (stand_ins.SDPA_FOR_FLASH,) * _lacks_flash()
+            described += (stand_ins.SDPA_FOR_FLASH,) if _lacks_flash() else ()
         elif self.is_deepspeed:
             described += stand_ins.for_deepspeed()
         if self.is_deepspeed:
@@ -96,7 +109,7 @@ class Engine:
             require("A device mesh", "accelerate", "1.10.0")
             for module in ("torch.distributed.fsdp", "torch.distributed.tensor", "torch._dynamo"):
                 import_module(module)
-            described += (stand_ins.MESH,) * device.on_cpu()
+            described += (stand_ins.MESH,) if device.on_cpu() else ()
         if layout.cp > 1:
             described += stand_ins.for_ring_attention()
         return replace(
@@ -108,16 +121,20 @@ class Engine:
             stand_ins=described,
         )
 
-    def prepare(self) -> None:
-        """Call this on each rank. What a real `accelerate launch` has set is left as it is."""
+    def launch(self) -> dict[str, Any]:
+        """The arguments of `launch_rank`. Call it on the rank: it also unsets whatever a real
+        `accelerate launch` has set there that does not suit a tiny model."""
         for name in [name for name in os.environ if name.startswith(_NOT_FOR_A_TINY_MODEL)]:
             del os.environ[name]
         if _lacks_flash():
             del os.environ[_ATTENTION]
-        for name, value in self.variables().items():
-            os.environ.setdefault(name, str(value))
-        if self.has_mesh and device.on_cpu():
-            stand_ins.claim_gpus()
+        return {
+            "variables": {name: str(value) for name, value in self.variables().items()},
+            "needs_mesh_on_cpu": self.has_mesh and device.on_cpu(),
+        }
+
+    def prepare(self) -> None:
+        launch_rank(**self.launch())
 
     def variables(self) -> dict[str, object]:
         layout = self.layout
@@ -161,7 +178,7 @@ class Engine:
 
 
 def cut_multiple(layout: Layout) -> int:
-    """What the width is documented to be a multiple of."""
+    """CP and SP are documented to need a sequence length that this divides."""
     return 2 * layout.cp if layout.cp > 1 else layout.sp
 
 

@@ -1,22 +1,25 @@
-"""A real tokenizer and real models, small enough to build in memory."""
+"""A real tokenizer and real models, small enough to build in memory. Recipes may call these."""
 
 import copy
+import json
 import math
 from functools import cache
 from typing import Any
 
 from seqcheck.core.layout import Layout
-from seqcheck.targets.hf import architectures
 from seqcheck.trace.vocabulary import BOS, EOS, IMAGE, PAD, SPECIAL_WORDS, UNK, word
 
 CAUSAL = "LlamaForCausalLM"
+CLASSIFIER = "LlamaForSequenceClassification"
+VISION = "LlavaForConditionalGeneration"
+IMAGE_SIZE = 8
 VOCABULARY = 768
 """The model's vocabulary. A case with more tokens than this is judged without a model."""
 
 CHAT_TEMPLATE = (
     "{% if bos_token %}{{ bos_token }}{% endif %}"
     "{% for message in messages %}"
-    "{% if message['role'] == 'user' %} <user>{{ message['content'] }}"
+    "{% if message['role'] != 'assistant' %} <{{ message['role'] }}>{{ message['content'] }}"
     "{% else %} <assistant> {% generation %}"
     # A span that began with a space would begin in no token, and be left out of the mask.
     "{{ (message['content'] ~ ' ' ~ eos_token) | trim }}{% endgeneration %}"
@@ -25,7 +28,7 @@ CHAT_TEMPLATE = (
 )
 
 
-def tokenizer(
+def tiny_tokenizer(
     *,
     pad_token_id: int = PAD,
     eos_token_id: int = EOS,
@@ -40,7 +43,7 @@ def tokenizer(
     size = max(size, pad_token_id + 1, eos_token_id + 1)
     size = VOCABULARY if size <= VOCABULARY else 1 << size.bit_length()
     return PreTrainedTokenizerFast(
-        tokenizer_object=Tokenizer.from_str(_word_level(size, bos)),
+        tokenizer_object=Tokenizer.from_str(_word_level_json(size, bos)),
         pad_token=word(pad_token_id),
         eos_token=word(eos_token_id),
         unk_token=word(UNK),
@@ -52,7 +55,7 @@ def tokenizer(
 
 
 @cache
-def _word_level(size: int, bos: bool) -> str:
+def _word_level_json(size: int, bos: bool) -> str:
     from tokenizers import Tokenizer, models, pre_tokenizers, processors
 
     built = Tokenizer(models.WordLevel({word(token): token for token in range(size)}, word(UNK)))
@@ -65,7 +68,7 @@ def _word_level(size: int, bos: bool) -> str:
     return str(built.to_str())
 
 
-def config(attention: str = "sdpa", heads: int = 4, **overrides: Any) -> Any:
+def tiny_config(attention: str = "sdpa", heads: int = 4, **overrides: Any) -> Any:
     from transformers import LlamaConfig
 
     return LlamaConfig(
@@ -85,34 +88,43 @@ def config(attention: str = "sdpa", heads: int = 4, **overrides: Any) -> Any:
     )
 
 
-def model(
-    head: str = CAUSAL, attention: str = "sdpa", heads: int = 4, model_type: str = "llama"
+def tiny_model(
+    head: str = CAUSAL, attention: str = "sdpa", heads: int = 4, architecture: str | None = None
 ) -> Any:
-    """A new copy, with the same weights every time and on every rank."""
-    return copy.deepcopy(_prototype(head, attention, heads, model_type))
+    """A new copy, with the same weights every time and on every rank.
+
+    It is a Llama unless `architecture` gives another model type and its sizes, as JSON.
+    """
+    return copy.deepcopy(_prototype(head, attention, heads, architecture))
 
 
 def heads_for(layout: Layout) -> int:
-    """Ulysses and TP deal the attention heads out."""
+    """Ulysses and TP both split the attention heads over their ranks."""
     return math.lcm(4, layout.sp * layout.tp)
 
 
 @cache
-def _prototype(head: str, attention: str, heads: int, model_type: str) -> Any:
+def _prototype(head: str, attention: str, heads: int, architecture: str | None) -> Any:
     import torch
     import transformers
 
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(0)
-        if head == "LlavaForConditionalGeneration":
+        if head == VISION:
             return getattr(transformers, head)(_vision_config())
-        if head == CAUSAL and model_type != "llama":
-            return architectures.shrunk(model_type, config(attention, heads))
-        labels = {"num_labels": 1, "pad_token_id": PAD} if "Classification" in head else {}
-        return getattr(transformers, head)(config(attention, heads, **labels))
+        if head == CAUSAL and architecture:
+            return model_of_type(attention, **json.loads(architecture))
+        labels = {"num_labels": 1, "pad_token_id": PAD} if head == CLASSIFIER else {}
+        return getattr(transformers, head)(tiny_config(attention, heads, **labels))
 
 
-_PIXELS = 8
+def model_of_type(attention: str, model_type: str, **sizes: Any) -> Any:
+    from transformers import AutoConfig, AutoModelForCausalLM
+
+    config = type(AutoConfig.for_model(model_type).get_text_config())(**sizes)
+    if not getattr(AutoModelForCausalLM._model_mapping[type(config)], "_supports_sdpa", True):
+        attention = "eager"
+    return AutoModelForCausalLM.from_config(config, attn_implementation=attention)
 
 
 def _vision_config() -> Any:
@@ -123,11 +135,11 @@ def _vision_config() -> Any:
         intermediate_size=8,
         num_hidden_layers=2,
         num_attention_heads=1,
-        image_size=_PIXELS,
-        patch_size=_PIXELS,
+        image_size=IMAGE_SIZE,
+        patch_size=IMAGE_SIZE,
     )
     return LlavaConfig(
-        vision_config=vision, text_config=config(), image_token_index=IMAGE, image_seq_length=1
+        vision_config=vision, text_config=tiny_config(), image_token_index=IMAGE, image_seq_length=1
     )
 
 
@@ -136,11 +148,13 @@ def image_processor(words: Any) -> Any:
     import transformers
 
     pil = getattr(transformers, "CLIPImageProcessorPil", None) or transformers.CLIPImageProcessor
-    images = pil(size={"shortest_edge": _PIXELS}, crop_size={"height": _PIXELS, "width": _PIXELS})
+    images = pil(
+        size={"shortest_edge": IMAGE_SIZE}, crop_size={"height": IMAGE_SIZE, "width": IMAGE_SIZE}
+    )
     return transformers.LlavaProcessor(
         images,
         words,
-        patch_size=_PIXELS,
+        patch_size=IMAGE_SIZE,
         vision_feature_select_strategy="default",
         num_additional_image_tokens=1,
         image_token=word(IMAGE),
@@ -150,4 +164,8 @@ def image_processor(words: Any) -> Any:
 def image() -> Any:
     from PIL import Image
 
-    return Image.new("RGB", (_PIXELS, _PIXELS))
+    return Image.new("RGB", (IMAGE_SIZE, IMAGE_SIZE))
+
+
+# For callers that write `tiny.model()`. A script has one namespace, so recipes use the full names.
+config, model, tokenizer = tiny_config, tiny_model, tiny_tokenizer

@@ -18,6 +18,7 @@ from seqcheck.core.spec import Observes, Process, TargetSpec
 from seqcheck.targets import device, stand_ins
 from seqcheck.targets.driver import Job, at_least, versions
 from seqcheck.targets.hf import tiny
+from seqcheck.targets.hf.architectures import tiny_architecture
 from seqcheck.targets.hf.engines import Engine, require
 from seqcheck.targets.hf.tensor_parallel import reloaded
 from seqcheck.trace.vocabulary import EOS, FIRST_TRACED, word
@@ -41,7 +42,8 @@ def trainer_spec(
     # Built now: once ZeRO-3 is configured, transformers would shard every new model.
     for attention in ("sdpa", "eager"):
         model_type = str(job.settings.get("model_type", "llama"))
-        tiny.model(tiny.CAUSAL, attention, tiny.heads_for(job.layout), model_type)
+        heads = tiny.heads_for(job.layout)
+        tiny.model(tiny.CAUSAL, attention, heads, tiny_architecture(model_type, heads))
     one_rank, on_cpu = not engine.is_distributed, device.on_cpu()
     attentions = ["sdpa", "sdpa"] + ["eager"] * (job.layout.cp * job.layout.sp == 1)
     if not on_cpu and job.layout.cp == 1 and transformers.utils.is_flash_attn_2_available():

@@ -16,6 +16,7 @@ from seqcheck.targets import device, stand_ins
 from seqcheck.targets.calls import pad_id
 from seqcheck.targets.driver import catching_crash
 from seqcheck.targets.hf import per_document, tiny
+from seqcheck.targets.hf.architectures import tiny_architecture
 from seqcheck.targets.hf.engines import Engine, name_attention
 from seqcheck.targets.hf.gathering import gather
 from seqcheck.targets.hf.recording import Recorder
@@ -58,7 +59,8 @@ def new_model(case: Case, values: Values, head: str = tiny.CAUSAL, attention: st
     """The case's tiny model, whole and on the CPU."""
     attention = attention or values["attn_implementation"]
     built = "sdpa" if attention == FLASH else attention  # Flash refuses to be built on the CPU.
-    model = tiny.model(head, built, tiny.heads_for(case.layout), values["model_type"])
+    heads = tiny.heads_for(case.layout)
+    model = tiny.model(head, built, heads, tiny_architecture(values["model_type"], heads))
     if attention == FLASH:
         stand_ins.claim_flash_attention(model)
     return model
