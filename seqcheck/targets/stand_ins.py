@@ -1,7 +1,9 @@
 """Everything that is replaced so that GPU libraries run on CPU ranks.
 
-A stand-in replaces device plumbing and never the code under test. Each has a description,
-which every result that relied on it carries. On a GPU none is put in force.
+A stand-in replaces device plumbing and never the code under test. On a GPU none is applied.
+Each is a plain function that `seqcheck script` can paste, and has a description that every result
+which relied on it carries. The `for_*` functions apply what a library needs, once, and return the
+descriptions. `setup` turns descriptions into the calls for a recipe.
 """
 
 import builtins
@@ -9,6 +11,7 @@ import linecache
 import os
 import sys
 import typing
+from collections.abc import Callable, Iterable
 from functools import cache
 from importlib.machinery import PathFinder
 from importlib.util import find_spec, module_from_spec
@@ -17,6 +20,7 @@ from typing import Any
 from unittest.mock import MagicMock
 
 from seqcheck.core.errors import CannotCheck, Unsupported
+from seqcheck.core.observation import Recipe
 from seqcheck.targets import device
 
 FLASH_ATTENTION = "for flat batches the model claims to have flash attention, and is not run"
@@ -24,36 +28,43 @@ NO_TRITON = "trl 1.15 trains only with Triton, so its batches are collated and n
 MESH = "Accelerate is told that the CPU ranks are GPUs on gloo, as it gives CPUs no device mesh"
 SDPA_FOR_FLASH = "sdpa takes the place of the flash attention that the Accelerate config names"
 BF16 = "transformers is told that the CPU ranks are GPUs that have bf16"
+RING_ATTENTION = "torch's ring attention calls the CPU's attention kernel, in place of a GPU's"
+NO_SHARED_MEMORY = "DeepSpeed's shared-memory collectives are off, so gloo moves all data"
+ULYSSES_GATHER = (
+    "the Ulysses adapter's all_gather is a broadcast from each rank, since gloo takes no "
+    "uneven lengths"
+)
+ULYSSES_SHARDS = "its shards are made contiguous, as the copy from a GPU makes them"
+CUDA_IS_CPU = "the current CUDA device is the CPU, and `.cuda()` moves nothing"
+FAKE_TRITON = "Megatron imports a fake Triton, whose kernels never run"
+THD_INDEX = "TransformerEngine's THD index is seqcheck's own, so that kernel itself is not tested"
 
 
 def claim_bf16() -> None:
+    """transformers allows bf16 on several ranks only if they are GPUs."""
     from transformers import training_args
 
     training_args.is_torch_bf16_gpu_available = lambda: True
 
 
 def claim_gpus() -> None:
-    """See MESH. It lasts as long as the process, so only a rank calls it."""
+    """Accelerate gives CPU ranks no device mesh. This lasts as long as the process."""
     from accelerate import DistributedType, PartialState
 
     PartialState._prepare_backend = lambda *_, **__: ("gloo", DistributedType.MULTI_GPU)
     os.environ.update(ACCELERATE_TORCH_DEVICE="cpu", ACCELERATE_BYPASS_DEVICE_MAP="true")
 
 
-@cache
-def for_ring_attention() -> tuple[str, ...]:
-    """torch's CP knows the GPU attention kernels. Give the CPU's to the same ring."""
-    if not device.on_cpu():
-        return ()
+def claim_flash_attention(model: Any) -> None:
+    model.config._attn_implementation = "flash_attention_2"
+
+
+def run_ring_attention_on_cpu() -> None:
+    """torch's CP knows only the GPU attention kernels. Give the CPU's to the same ring."""
     import torch
     from torch.distributed.tensor import DTensor, Shard
+    from torch.distributed.tensor.experimental._context_parallel import _attention as ring
 
-    try:
-        from torch.distributed.tensor.experimental._context_parallel import _attention as ring
-
-        handlers = ring.custom_ops
-    except (ImportError, AttributeError):
-        raise Unsupported(f"CP cannot be run on CPU with torch {torch.__version__}.") from None
     kernel = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu.default
     backward = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward.default
 
@@ -69,30 +80,18 @@ def for_ring_attention() -> tuple[str, ...]:
             )
         return tuple(DTensor.from_local(r, mesh, [Shard(2)], run_check=False) for r in results)
 
-    handlers.update({kernel: handle, backward: handle})
-    return ("torch's ring attention calls the CPU's attention kernel, in place of a GPU's",)
+    ring.custom_ops.update({kernel: handle, backward: handle})
 
 
-def claim_flash_attention(model: Any) -> None:
-    model.config._attn_implementation = "flash_attention_2"
-
-
-@cache
-def for_deepspeed() -> tuple[str, ...]:
-    if not device.on_cpu():
-        return ()
+def disable_shared_memory_collectives() -> None:
+    """Building them takes minutes, and an interrupted build leaves a lock that hangs later runs."""
     import deepspeed
 
-    # Building it takes minutes, and an interrupted build leaves a lock that hangs later runs.
     deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
-    return ("DeepSpeed's shared-memory collectives are off, so gloo moves all data",)
 
 
-@cache
-def for_ulysses() -> tuple[str, ...]:
-    if not device.on_cpu():
-        return ()
-    import torch
+def gather_by_broadcast() -> None:
+    """The Ulysses adapter gathers tensors of uneven length, which NCCL can do and gloo cannot."""
     import torch.distributed as dist
     from deepspeed.runtime.sequence_parallel import ulysses_sp
 
@@ -103,59 +102,50 @@ def for_ulysses() -> tuple[str, ...]:
                 output.copy_(tensor.reshape(output.shape))
             dist.broadcast(output, source, group=group)
 
+    class Patched(SimpleNamespace):
+        def __getattr__(self, name: str) -> Any:
+            return getattr(self.module, name)
+
+    ulysses_sp.dist = Patched(module=ulysses_sp.dist, all_gather=all_gather)
+
+
+def make_shards_contiguous() -> None:
+    """On a GPU, the Ulysses adapter's copy of each shard to the CPU does this."""
+    import torch
+    from deepspeed.runtime.sequence_parallel.ulysses_sp import UlyssesSPDataLoaderAdapter
+
     def copied(adapter: Any) -> dict[str, Any]:
         batch = next_batch(adapter)
         return {k: v.contiguous() if torch.is_tensor(v) else v for k, v in batch.items()}
 
-    ulysses_sp.dist = _Patched(ulysses_sp.dist, all_gather=all_gather)
-    next_batch = ulysses_sp.UlyssesSPDataLoaderAdapter.__next__
-    ulysses_sp.UlyssesSPDataLoaderAdapter.__next__ = copied
-    return (
-        *for_deepspeed(),
-        "the Ulysses adapter's all_gather is a broadcast from each rank, since gloo takes no "
-        "uneven lengths",
-        "its shards are made contiguous, as the copy from a GPU makes them",
-    )
+    next_batch = UlyssesSPDataLoaderAdapter.__next__
+    UlyssesSPDataLoaderAdapter.__next__ = copied
 
 
-class _Patched:
-    """A module as one importer sees it, with some names replaced."""
-
-    def __init__(self, module: Any, **replaced: Any) -> None:
-        self.__dict__.update(replaced, _module=module)
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._module, name)
+def add_typing_override() -> None:
+    """megatron-core uses it from 0.17.1, and it is new in Python 3.12."""
+    if not hasattr(typing, "override"):
+        typing.override = lambda method: method  # type: ignore[attr-defined]
 
 
-@cache
-def for_megatron() -> tuple[str, ...]:
-    """Call this before Megatron is imported."""
+def treat_cpu_as_cuda() -> None:
+    """Megatron puts every batch on the current CUDA device."""
     import torch
 
-    if not hasattr(typing, "override"):  # used from 0.17.1, and new in Python 3.12
-        typing.override = lambda method: method  # type: ignore[attr-defined]
-    if not device.on_cpu():
-        return ()
     torch.cuda.current_device = lambda: "cpu"
     torch.cuda.synchronize = lambda *_, **__: None
     torch.Tensor.cuda = lambda tensor, *_, **__: tensor
     barrier = torch.distributed.barrier
     torch.distributed.barrier = lambda *args, device_ids=None, **kwargs: barrier(*args, **kwargs)
-    described = ["the current CUDA device is the CPU, and `.cuda()` moves nothing"]
-    if find_spec("triton") is None:
-        _fake_for_megatron("triton")
-        described.append("Megatron imports a fake Triton, whose kernels never run")
-    return tuple(described)
 
 
-def _fake_for_megatron(package: str) -> None:
+def fake_triton() -> None:
     """torch breaks on a fake in sys.modules, so only Megatron's own import statements get one."""
     real_import, fake = builtins.__import__, MagicMock(__version__="3.0.0")
 
     def importing(name: str, globals: Any = None, *args: Any, **kwargs: Any) -> Any:
         importer = (globals or {}).get("__name__", "")
-        if name.partition(".")[0] == package and importer.startswith("megatron."):
+        if name.partition(".")[0] == "triton" and importer.startswith("megatron."):
             caller = sys._getframe(1)
             # An indented import stands in a `try`, and Megatron copes with its failure.
             if not linecache.getline(caller.f_code.co_filename, caller.f_lineno).startswith(" "):
@@ -165,17 +155,12 @@ def _fake_for_megatron(package: str) -> None:
     builtins.__import__ = importing
 
 
-@cache
-def for_thd_cut() -> tuple[str, ...]:
+def replace_thd_kernel() -> None:
+    """Megatron cuts packed batches with a TransformerEngine kernel, which needs a GPU."""
     from megatron.core import utils
 
-    if getattr(utils, "tex", None) is not None:
-        return ()
-    if not device.on_cpu():
-        raise Unsupported("On a GPU, Megatron's CP cut needs TransformerEngine. Install it.")
     utils.tex = SimpleNamespace(thd_get_partitioned_indices=thd_indices)
     utils.is_te_min_version = lambda *_, **__: True
-    return ("TransformerEngine's THD index is seqcheck's own, so that kernel itself is not tested",)
 
 
 def thd_indices(cu_seqlens: Any, total: int, size: int, rank: int) -> Any:
@@ -196,6 +181,66 @@ def thd_indices(cu_seqlens: Any, total: int, size: int, rank: int) -> Any:
     half, offset = local.diff()[document] // 2, slots - local[document]
     chunk = torch.where(offset < half, rank, 2 * (size - 1) - rank)
     return (offset + local[document] * size + half * chunk).int()
+
+
+_FUNCTIONS: dict[str, Callable[[], None]] = {
+    MESH: claim_gpus,
+    BF16: claim_bf16,
+    RING_ATTENTION: run_ring_attention_on_cpu,
+    NO_SHARED_MEMORY: disable_shared_memory_collectives,
+    ULYSSES_GATHER: gather_by_broadcast,
+    ULYSSES_SHARDS: make_shards_contiguous,
+    CUDA_IS_CPU: treat_cpu_as_cuda,
+    FAKE_TRITON: fake_triton,
+    THD_INDEX: replace_thd_kernel,
+}
+
+
+def setup(described: Iterable[str]) -> tuple[Recipe, ...]:
+    """The calls behind a spec's `stand_ins`, for `Recipe.after`. Not every description has one."""
+    return tuple(Recipe.of(_FUNCTIONS[text]) for text in described if text in _FUNCTIONS)
+
+
+@cache
+def _apply_on_cpu(description: str) -> tuple[str, ...]:
+    if not device.on_cpu():
+        return ()
+    _FUNCTIONS[description]()
+    return (description,)
+
+
+def for_ring_attention() -> tuple[str, ...]:
+    import torch
+
+    try:
+        return _apply_on_cpu(RING_ATTENTION)
+    except (ImportError, AttributeError):
+        raise Unsupported(f"CP cannot be run on CPU with torch {torch.__version__}.") from None
+
+
+def for_deepspeed() -> tuple[str, ...]:
+    return _apply_on_cpu(NO_SHARED_MEMORY)
+
+
+def for_ulysses() -> tuple[str, ...]:
+    return for_deepspeed() + _apply_on_cpu(ULYSSES_GATHER) + _apply_on_cpu(ULYSSES_SHARDS)
+
+
+def for_megatron() -> tuple[str, ...]:
+    """Call this before Megatron is imported."""
+    add_typing_override()
+    return _apply_on_cpu(CUDA_IS_CPU) + (() if find_spec("triton") else _apply_on_cpu(FAKE_TRITON))
+
+
+@cache
+def for_thd_cut() -> tuple[str, ...]:
+    from megatron.core import utils
+
+    if getattr(utils, "tex", None) is not None:
+        return ()
+    if not device.on_cpu():
+        raise Unsupported("On a GPU, Megatron's CP cut needs TransformerEngine. Install it.")
+    return _apply_on_cpu(THD_INDEX)
 
 
 def for_dataset_helpers() -> tuple[str, ...]:
