@@ -6,6 +6,8 @@ from pathlib import Path
 from unittest.mock import patch
 
 import pytest
+from seqcheck.scripts.evidence import Evidence
+from seqcheck.scripts.families import FAMILIES
 from verdicts import ROOT
 
 from seqcheck import Case, Example, Layout, Report, Result
@@ -16,8 +18,6 @@ from seqcheck.rules.judge import judge
 from seqcheck.rules.rule import RULES, rules_for
 from seqcheck.rules.violation import Violation
 from seqcheck.scripts import making
-from seqcheck.scripts.evidence import Evidence
-from seqcheck.scripts.families import FAMILIES
 from seqcheck.scripts.writing import literal
 from seqcheck.targets import catalogue
 from seqcheck.targets.driver import Job

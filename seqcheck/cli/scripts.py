@@ -32,7 +32,7 @@ def script(
     Each script is run, here or on the releases given with --with, and must fail as the finding
     does. Exits 0 if all do, and 2 otherwise.
     """
-    from seqcheck.scripts import making  # No other command waits for jinja2.
+    from seqcheck.scripts import making  # Imported late, so that other commands start sooner.
 
     findings, pinned = replayable(Report.load(report), report, only), parse_pins(pins)
     files.check_writable(out / "finding.py")

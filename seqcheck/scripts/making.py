@@ -6,23 +6,27 @@ import signal
 import subprocess
 import sys
 import tempfile
-from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from seqcheck.checking.replay import jobs_for
 from seqcheck.checking.session import GivenTarget, Session
 from seqcheck.core import downstream
-from seqcheck.core.case import Value
 from seqcheck.core.errors import Unsupported
+from seqcheck.core.observation import Recipe
 from seqcheck.core.options import spell
 from seqcheck.core.result import Result
 from seqcheck.environments.building import Environment, environment
 from seqcheck.rules.rule import RULES, rules_for
-from seqcheck.scripts import families, writing
-from seqcheck.scripts.evidence import Evidence
+from seqcheck.rules.violation import Violation
+from seqcheck.scripts import running, writing
+from seqcheck.scripts.pasting import Name
+from seqcheck.scripts.writing import call
 from seqcheck.search.trials import Runner, Trials
+from seqcheck.targets import catalogue, downstream_calls, stand_ins
+from seqcheck.targets.recipe import DRY_RUN
 from seqcheck.trace.run import Run
 
 DEADLINE = 600
@@ -40,10 +44,11 @@ class Script:
 
 def make(session: Session, finding: Result, pins: tuple[str, ...]) -> Script:
     """Raises Unsupported, with the reason, where there is no script to write."""
-    if finding.target not in families.FAMILIES:
+    built_in = catalogue.built_ins().get(finding.target)
+    if built_in is None or not built_in.libraries:
         raise Unsupported("It is not in a library. `seqcheck replay` shows it.")
     subject = GivenTarget(finding.target)
-    if subject.built_in and finding.settings.keys() & subject.built_in.code_settings:
+    if finding.settings.keys() & built_in.code_settings:
         raise Unsupported("It was found in a checkout. Check a release, and write it from that.")
     (job,) = jobs_for([finding], None, {})
     assert job is not None
@@ -57,11 +62,15 @@ def make(session: Session, finding: Result, pins: tuple[str, ...]) -> Script:
 
 
 def _of_call(runner: Runner, finding: Result) -> tuple[str, str]:
-    for call in runner.spec.calls:
-        if call.problem and call.name == finding.trigger.get(downstream.CALL):
-            summary = f"The call {call} of {call.name} does not bind. {call.problem}"
-            text = writing.script("call", summary, runner.spec.versions, call=call)
-            return text, "TypeError|ImportError"
+    for made in runner.spec.calls:
+        if made.problem and made.name == finding.trigger.get(downstream.CALL):
+            summary = f"The call {made} of {made.name} does not bind. {made.problem}"
+            bind = call(downstream_calls.bind, made.function, made.positional, made.keywords)
+            setup = [Recipe.of(stand_ins.for_megatron)] if "megatron" in made.function else []
+            text = writing.script(
+                summary, runner.spec.versions, setup, {"bound": bind}, 'print("It binds:", bound)'
+            )
+            return text, "TypeError|ImportError|AttributeError"
     raise Unsupported(_GONE)
 
 
@@ -74,29 +83,34 @@ def _of_witness(runner: Runner, finding: Result, fixed: frozenset[str]) -> tuple
     if not found:
         raise Unsupported(_GONE)
     violation = min(found, key=lambda violation: violation.cause != finding.cause)
-    run = plain = Run(witness, runner.run(witness))
-    if neutral := RULES[finding.rule].neutral:
-        without = witness.without(neutral.name)
-        plain = Run(without, runner.run(without))
-    evidence = Evidence.of(run, plain, finding.rule, violation)
-    text = text_of(runner, finding.target, evidence, finding.trigger)
+    run = Run(witness, runner.run(witness))
+    summary = f"{finding.target} with {spell(finding.trigger)}".removesuffix(" with ")
     if run.crash is None:
-        return text, "AssertionError"
+        # A rule's message names tokens as a0 and b1, and a script knows only their ids.
+        summary += f". This should hold, and does not: {RULES[finding.rule].summary}"
+        return text_of(runner, run, violation, summary), "AssertionError"
+    summary += ". " + run.crash.message.partition("\n")[0]
     raised = re.match(r"[A-Z]\w*(?= in )", run.crash.cause)
-    return text, rf"\b{raised[0]}\b" if raised else f"AssertionError|{_HANGS}"
+    pattern = rf"\b{raised[0]}\b" if raised else f"AssertionError|{_HANGS}"
+    return text_of(runner, run, Violation("", "", quantity="crash"), summary), pattern
 
 
-def text_of(runner: Runner, target: str, evidence: Evidence, trigger: Mapping[str, Value]) -> str:
-    if evidence.check is None:
-        raise Unsupported(f"There is no short form of {evidence.rule}.")
-    (template, own), seen = families.FAMILIES[target], families.Seen(runner, evidence.run)
-    # A rule's message names tokens as a0 and b1, and a script knows only their ids.
-    said = f"This should hold, and does not: {RULES[evidence.rule].summary}"
-    if crash := evidence.run.crash:
-        said = crash.message.partition("\n")[0]
-    summary = target + f" with {spell(trigger)}" * bool(trigger) + f". {said}"
-    facts = families.common(seen) | own(seen) | {"e": evidence, "check": evidence.check}
-    return writing.script(template, summary, runner.spec.versions, **facts)
+def text_of(runner: Runner, run: Run, violation: Violation, summary: str) -> str:
+    """A script that runs the case's recipe, and asserts what the violation expected."""
+    recipe = runner.run(run.case.with_options({DRY_RUN: True}))[0].planned
+    if recipe is None:
+        raise Unsupported("Its target has no recipe to paste.")
+    function, first_lines = Name(recipe.module, recipe.name), ""
+    ranks: Any = [call(running.run, function, **recipe.arguments)]
+    if runner.spec.needs_ranks:
+        hangs = run.crash and run.crash.rule != "no-crash"
+        size, timeout = run.case.layout.world_size, 20 if hangs else 300
+        ranks = call(running.run_on_ranks, size, timeout, function, **recipe.arguments)
+        first_lines = 'os.environ.update(CUDA_VISIBLE_DEVICES="", GLOO_SOCKET_IFNAME="lo")'
+    variables, last_lines = {"ranks": ranks}, 'print("It ran.")'
+    return writing.script(
+        summary, runner.spec.versions, recipe.setup, variables, last_lines, first_lines
+    )
 
 
 def run_script(path: Path, place: Environment) -> tuple[int, str]:

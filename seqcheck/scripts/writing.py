@@ -1,112 +1,111 @@
-"""Writes a script from the template of its target and the macro of its rule."""
+"""Lays a script out: its docstring, its pasted functions, its calls and their literal arguments."""
 
 import ast
-import re
 import textwrap
-from functools import cache
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from itertools import groupby
 from typing import Any
 
-from jinja2 import Environment, PackageLoader, StrictUndefined
-from packaging.version import Version
-
+from seqcheck.core.errors import Unsupported
+from seqcheck.core.observation import Recipe
 from seqcheck.report.overview import visible
+from seqcheck.scripts.pasting import Name, Paster
 
-WIDTH = 92
-_IMPORTS = (
-    (
-        "builtins", "copy", "inspect", "json", "linecache", "os", "sys", "tempfile", "typing",
-        "from collections import Counter", "from datetime import timedelta",
-        "from importlib.util import find_spec", "from types import SimpleNamespace",
-        "from unittest.mock import MagicMock",
-    ),
-    (
-        "accelerate", "datasets", "deepspeed", "numpy as np", "tokenizers", "torch",
-        "torch.distributed as dist", "transformers", "trl", "from PIL import Image",
-    ),
-)  # fmt: skip
-"""A script gets those whose names it uses."""
-
-
-@cache
-def _templates() -> Environment:
-    templates = Environment(
-        loader=PackageLoader("seqcheck.scripts"),
-        undefined=StrictUndefined,
-        trim_blocks=True,
-        lstrip_blocks=True,
-    )
-    templates.filters.update(
-        py=literal,
-        keywords=keywords,
-        merged=lambda values, more: values | more,
-        only=lambda values, *names: {name: values[name] for name in names},
-    )
-    return templates
-
-
-def script(template: str, summary: str, versions: dict[str, str], **facts: Any) -> str:
-    """A report's values reach the code only as literals, and its text only as the docstring."""
-
-    def since(library: str, release: str) -> bool:
-        return Version(Version(versions[library]).base_version) >= Version(release)
-
-    body = _templates().get_template(f"{template}.py.jinja").render(since=since, **facts)
-    used = {node.id for node in ast.walk(ast.parse(body)) if isinstance(node, ast.Name)}
-    imports = [
-        "\n".join(
-            line if line.startswith("from ") else f"import {line}"
-            for line in group
-            if line.split()[-1] in used
-        )
-        for group in _IMPORTS
-    ]
-    releases = ", ".join(f"{name} {version}" for name, version in versions.items())
-    paragraphs = (summary, f"Seen on CPU with {releases}. This script fails while that lasts.")
-    text = "\n\n".join(textwrap.fill(visible(paragraph), WIDTH) for paragraph in paragraphs)
-    docstring = '"""' + text.replace("\\", "\\\\").replace('"', "'") + '\n"""'
-    code = "\n\n".join(filter(None, [docstring, *imports, body.strip()]))
-    return _spaced(code)
-
-
-def _spaced(code: str) -> str:
-    """Two blank lines around each top-level definition, and never more than one elsewhere."""
-    lines = re.sub(r"\n{3,}", "\n\n", re.sub(r"(?m) +$", "", code)).split("\n")
-    edges = {
-        edge
-        for node in ast.parse("\n".join(lines)).body
-        if isinstance(node, ast.FunctionDef | ast.ClassDef)
-        for edge in (node.lineno - 2, node.end_lineno)
-    }
-    return "".join(line + "\n" * (1 + (at in edges and not line)) for at, line in enumerate(lines))
+WIDTH = 96
 
 
 class Code(str):
     """An expression of ours, among literals."""
 
 
-def literal(value: Any, room: int = WIDTH - 16) -> str:
-    """Python source for plain data: on one line if it fits, and with long runs of ids folded."""
-    if isinstance(value, Code):
-        return value
-    if isinstance(value, str):
-        return f'"{repr(value)[1:-1]}"' if '"' not in value else repr(value)
-    if isinstance(value, dict):
-        parts = [f"{literal(key)}: {literal(item, room - 4)}" for key, item in value.items()]
-        return _bracketed("{", parts, "}", room)
-    if isinstance(value, tuple):
-        return _bracketed("(", [literal(item, room - 4) for item in value], ")", room)
-    if isinstance(value, list):
-        numbers = all(type(item) is int for item in value)
-        parts = _folded(value) if numbers else [literal(item, room - 4) for item in value]
-        return _bracketed("[", parts, "]", room)
-    return repr(value)
+@dataclass(frozen=True)
+class Call:
+    """A call of a function that is to be pasted."""
+
+    function: Name
+    positional: tuple[Any, ...]
+    keywords: dict[str, Any]
 
 
-def keywords(arguments: dict[str, Any]) -> str:
-    """The arguments of a call, with its parentheses."""
-    parts = [f"{name}={literal(value)}" for name, value in arguments.items()]
-    return _bracketed("(", parts, ")", WIDTH - 40)
+def call(function: Callable[..., Any], /, *positional: Any, **keywords: Any) -> Call:
+    return Call(Name(function.__module__, function.__name__), positional, keywords)
+
+
+def script(
+    summary: str,
+    versions: dict[str, str],
+    setup: Sequence[Recipe],
+    variables: dict[str, Any],
+    last_lines: str,
+    first_lines: str = "",
+) -> str:
+    """A report's values reach the code only as literals, and its text only as the docstring."""
+    first = [Call(Name(step.module, step.name), (), step.arguments) for step in setup]
+    functions = _functions(list(variables.values()))
+    paster = Paster([*functions, *_functions(first)], reserved=variables)
+    blocks = [paster.standard_imports, first_lines]
+    for step in first:
+        blocks += [*paster.paste(step.function), literal(step, paster.names)]
+    blocks += paster.paste(*functions)
+    blocks += [f"{name} = {literal(value, paster.names)}" for name, value in variables.items()]
+    releases = ", ".join(f"{name} {version}" for name, version in versions.items())
+    paragraphs = (summary, f"Seen on CPU with {releases}. This script fails while that lasts.")
+    text = "\n\n".join(textwrap.fill(visible(paragraph), WIDTH) for paragraph in paragraphs)
+    docstring = '"""' + text.replace("\\", "\\\\").replace('"', "'") + '\n"""'
+    return _joined([block.strip() for block in (docstring, *blocks, last_lines) if block])
+
+
+def _functions(value: Any) -> list[Name]:
+    """The functions that a value calls or names."""
+    if isinstance(value, Name):
+        return [value]
+    if isinstance(value, Call):
+        return [*_functions([*value.positional, *value.keywords.values()]), value.function]
+    return [name for item in value for name in _functions(item)] if type(value) is list else []
+
+
+def _joined(blocks: list[str]) -> str:
+    """Two blank lines around each function or class, and one after a docstring or imports."""
+    text, gap = "", 0
+    for block in blocks:
+        node = ast.parse(block).body[0]
+        wanted = 2 if isinstance(node, ast.FunctionDef | ast.ClassDef) else 0
+        if not text or isinstance(node, ast.Import | ast.ImportFrom):
+            wanted = 1
+        text += "\n" * max(gap, wanted) + block + "\n"
+        gap = wanted
+    return text.lstrip()
+
+
+def literal(value: Any, names: dict[Name, str] | None = None, room: int = WIDTH - 8) -> str:
+    """Python source for plain data or a call: on one line if it fits, with runs of ids folded."""
+
+    def inner(item: Any) -> str:
+        return literal(item, names, room - 4)
+
+    match value.tolist() if hasattr(value, "tolist") else value:
+        case Code():
+            return str(value)
+        case Name() if names:
+            return names[value]
+        case Call(function, positional, keywords):
+            parts = [*map(inner, positional), *(f"{k}={inner(v)}" for k, v in keywords.items())]
+            return _bracketed(f"{inner(function)}(", parts, ")", room)
+        case str(text):
+            return f'"{repr(text)[1:-1]}"' if '"' not in text else repr(text)
+        case dict(items):
+            return _bracketed("{", [f"{inner(k)}: {inner(v)}" for k, v in items.items()], "}", room)
+        case tuple([item]):
+            return f"({inner(item)},)"
+        case tuple(items):
+            return _bracketed("(", list(map(inner, items)), ")", room)
+        case list(items):
+            numbers = all(type(item) is int for item in items)
+            return _bracketed("[", _folded(items) if numbers else [*map(inner, items)], "]", room)
+        case (None | bool() | int() | float()) as number:
+            return repr(number)
+    raise Unsupported(f"Its recipe is given a {type(value).__name__}, which is not plain data.")
 
 
 def _folded(numbers: list[int]) -> list[str]:

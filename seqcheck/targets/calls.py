@@ -1,7 +1,13 @@
-"""Calls a collate function on a case's rows, in the ways that the neutral options ask for."""
+"""Calls a collate function on a case's rows, in the ways that the neutral options ask for.
 
+`in_container` and `call_after_others` are plain functions, which recipes use too.
+"""
+
+import copy
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from dataclasses import replace
+from importlib.util import find_spec
 from typing import Any
 
 import numpy as np
@@ -11,10 +17,12 @@ from seqcheck.core.errors import CannotCheck
 from seqcheck.core.observation import Observation, Snapshot
 from seqcheck.core.options import CONTAINER, EXTRA_KEY, PAD_TOKEN_ID, REUSED
 from seqcheck.targets.driver import catching_crash
+from seqcheck.targets.recipe import Record, Recording
 from seqcheck.trace.rows import Row
 from seqcheck.trace.vocabulary import PAD
 
 Collate = Callable[[list[Row]], Any]
+RowsOf = Callable[[Case], list[Row]]
 CALL_OPTIONS = (CONTAINER, EXTRA_KEY, REUSED)
 
 
@@ -27,7 +35,7 @@ def observe_call(
     observation: Observation,
     case: Case,
     build: Callable[[], Collate],
-    rows_of: Callable[[Case], list[Row]],
+    rows_of: RowsOf,
     snapshot: Callable[[Any], Snapshot] = Snapshot.of,
 ) -> Observation:
     """Build the collator and record what it returns for the case's rows."""
@@ -35,75 +43,83 @@ def observe_call(
         collate = build()
     if observation.crash:
         return observation
-    rows = _dressed(rows_of(case), case)
-    if not case.options.get(REUSED.name):
+    container = str(case.options.get(CONTAINER.name, "list"))
+    if container == "tensor" and find_spec("torch") is None:
+        raise CannotCheck("Tensor rows need torch. Install it, or --set container=list.")
+    record = Recording(observation, snapshot)
+
+    def fresh() -> list[Row]:
+        return in_container(given_rows(case, rows_of), container)
+
+    if case.options.get(REUSED.name):
+        others = [in_container(rows, container) for rows in other_batches(case, rows_of)]
         with catching_crash(observation):
-            observation.collated.append(snapshot(collate(rows)))
-        return observation
-
-    alike = case.without(REUSED.name)
-    longest = max((row.length for row in case.examples), default=0)
-    longer = Example(
-        prompt=2, completion=longest + 1, rejected=1 if case.kind == "preference" else 0
-    )
-    level = Example(prompt=1, completion=max(longest - 1, 1), rejected=longer.rejected)
-    # A larger batch, then batches that a cache keyed by shape would take for this one.
-    shapes = (
-        (longer, *case.examples),
-        (level,) * len(case.examples),
-        case.examples[::-1],
-        case.examples,
-    )
-
-    def disturb(*shapes: tuple[Example, ...]) -> None:
-        # A crash on these other rows is another case's finding.
-        for examples in shapes:
-            with catching_crash(Observation()):
-                collate(_dressed(rows_of(replace(alike, examples=examples)), case))
-
-    disturb(*shapes)
-    with catching_crash(observation):
-        output = collate(rows)
-        observation.collated.append(snapshot(output))
-        observation.side_effect = _changed(rows, _dressed(rows_of(case), case))
-        disturb(shapes[-1])
-        if not snapshot(output).same_as(observation.collated[0]):
-            observation.side_effect = (
-                "A later call overwrote the batch that an earlier one returned."
-            )
+            call_after_others(record, collate, fresh, others)
+    else:
+        rows = fresh()
+        with catching_crash(observation):
+            record("collated", collate(rows))
     return observation
 
 
-def _dressed(rows: list[Row], case: Case) -> list[Row]:
-    container = case.options.get(CONTAINER.name, "list")
-    if container != "list":
-        rows = [
-            {k: _contained(v, container) if isinstance(v, list) else v for k, v in row.items()}
-            for row in rows
-        ]
+def given_rows(case: Case, rows_of: RowsOf) -> list[Row]:
+    rows = rows_of(case)
     if case.options.get(EXTRA_KEY.name):
-        rows = [row | {"example_id": index} for index, row in enumerate(rows)]
+        return [row | {"example_id": index} for index, row in enumerate(rows)]
     return rows
 
 
-def _contained(values: list[int], container: Value) -> Any:
-    array = np.array(values, np.int64)
-    if container == "numpy":
-        return array
-    try:
+def other_batches(case: Case, rows_of: RowsOf) -> list[list[Row]]:
+    """A larger batch, then batches that a cache keyed by shape would take for the case's."""
+    longest = max((row.length for row in case.examples), default=0)
+    rejected = 1 if case.kind == "preference" else 0
+    longer = Example(prompt=2, completion=longest + 1, rejected=rejected)
+    level = Example(prompt=1, completion=max(longest - 1, 1), rejected=rejected)
+    shapes = ((longer, *case.examples), (level,) * len(case.examples), case.examples[::-1])
+    once = case.without(REUSED.name)
+    return [given_rows(replace(once, examples=examples), rows_of) for examples in shapes]
+
+
+def in_container(rows: list[Row], container: str) -> list[Row]:
+    """The rows with lists, NumPy arrays or tensors as their values."""
+    if container == "list":
+        return rows
+
+    def convert(values: list[int]) -> Any:
+        if container == "numpy":
+            return np.array(values, np.int64)
         import torch
-    except ImportError:
-        raise CannotCheck("Tensor rows need torch. Install it, or --set container=list.") from None
-    return torch.from_numpy(array)
+
+        return torch.from_numpy(np.array(values, np.int64))
+
+    return [{k: convert(v) if isinstance(v, list) else v for k, v in row.items()} for row in rows]
 
 
-def _changed(rows: list[Row], pristine: list[Row]) -> str | None:
-    if len(rows) != len(pristine):
-        return (
-            f"The call changed its input: it was given {len(pristine)} rows, and left {len(rows)}."
-        )
-    for index, (row, before) in enumerate(zip(rows, pristine, strict=True)):
-        for key in {**before, **row}:
-            if key not in row or key not in before or not np.array_equal(row[key], before[key]):
-                return f"The call changed its input: {key!r} of row {index} is not what it was."
+def call_after_others(
+    record: Record, collate: Collate, fresh: Callable[[], list[Row]], others: list[list[Row]]
+) -> None:
+    """Collate `fresh()` rows with a collator that was used before, and that is then used again."""
+
+    def call_and_ignore(batch: list[Row]) -> None:
+        with suppress(Exception, SystemExit):  # Only the recorded call is judged.
+            collate(batch)
+
+    for other in (*others, fresh()):
+        call_and_ignore(other)
+    given = fresh()
+    batch = collate(given)
+    record("collated", batch)
+    if change := input_change(given, fresh()):
+        record("side_effect", f"The call changed its input: {change}.")
+    call_and_ignore(fresh())
+    record("collated_later", batch)
+
+
+def input_change(rows: list[Row], before: list[Row]) -> str | None:
+    if len(rows) != len(before):
+        return f"it was given {len(before)} rows, and left {len(rows)}"
+    for index, (row, old) in enumerate(zip(rows, before, strict=True)):
+        for key in {**old, **row}:
+            if key not in row or key not in old or not np.array_equal(row[key], old[key]):
+                return f"{key!r} of row {index} is not what it was"
     return None

@@ -29,13 +29,19 @@ def bound(calls: Iterable[Call]) -> tuple[Call, ...]:
     return tuple(replace(call, problem=_problem(call)) for call in calls)
 
 
+def bind(
+    function: str, positional: tuple[str, ...], keywords: tuple[str, ...]
+) -> inspect.BoundArguments:
+    """Raises what a call with these arguments would, without running the function."""
+    return inspect.signature(resolve_name(function)).bind(*positional, **dict.fromkeys(keywords))
+
+
 def _problem(call: Call) -> str | None:
     try:
-        signature = inspect.signature(resolve_name(call.function))
+        bind(call.function, call.positional, call.keywords)
     except (ImportError, AttributeError):
         return f"There is no {call.function}."
-    try:
-        signature.bind(*call.positional, **dict.fromkeys(call.keywords))
     except TypeError as error:
-        return f"TypeError: {error}. It takes ({', '.join(signature.parameters)})."
+        takes = inspect.signature(resolve_name(call.function)).parameters
+        return f"TypeError: {error}. It takes ({', '.join(takes)})."
     return None

@@ -8,6 +8,7 @@ types, so `seqcheck script` can paste it. It reports through `record(kind, value
 |---|---|
 | `building`, `built` | None. Between the two, a ValueError is a refusal and not a crash |
 | `collated`, `model_input` | A batch, as a mapping |
+| `collated_later` | The last collated batch again, after a later call that must not change it |
 | `new_epoch` | None. The batches recorded so far are forgotten |
 | `loader_pass` | The fields of a `LoaderPass`, as a dict |
 | `side_effect` | What the call changed that it should have left alone |
@@ -33,8 +34,10 @@ running it would hang."""
 class Recording:
     """The `record` that a recipe is given."""
 
-    def __init__(self, seen: Observation) -> None:
-        self.seen, self.building = seen, False
+    def __init__(
+        self, seen: Observation, snapshot: Callable[[Any], Snapshot] = Snapshot.of
+    ) -> None:
+        self.seen, self.snapshot, self.building = seen, snapshot, False
         self.others: dict[str, list[Any]] = defaultdict(list)
 
     def __call__(self, kind: str, value: Any) -> None:
@@ -43,7 +46,12 @@ class Recording:
             case "building" | "built":
                 self.building = kind == "building"
             case "collated" | "model_input":
-                getattr(seen, kind).append(Snapshot.of(value))
+                getattr(seen, kind).append(self.snapshot(value))
+            case "collated_later":
+                if not self.snapshot(value).same_as(seen.collated[-1]):
+                    seen.side_effect = (
+                        "A later call overwrote the batch that an earlier one returned."
+                    )
             case "new_epoch":
                 seen.collated, seen.model_input = [], []
             case "loader_pass":

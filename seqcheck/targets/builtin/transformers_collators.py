@@ -1,98 +1,129 @@
 """transformers' collators for causal language models."""
 
+import copy
 import inspect
-from dataclasses import replace
+from dataclasses import dataclass
 from typing import Any
 
 from seqcheck.core import options
 from seqcheck.core.case import Case
-from seqcheck.core.observation import Encoding, Observation
-from seqcheck.core.options import Option, flag
+from seqcheck.core.observation import Encoding, Observation, Recipe
+from seqcheck.core.options import Options, like, option
 from seqcheck.core.policy import Policy
 from seqcheck.core.spec import TargetSpec
-from seqcheck.targets.calls import CALL_OPTIONS, Collate, observe_call, pad_id
+from seqcheck.targets import calls
 from seqcheck.targets.driver import BuiltIn, Job, versions
 from seqcheck.targets.hf import tiny
-from seqcheck.trace.rows import token_rows
+from seqcheck.targets.recipe import RecipeDriver, Record
+from seqcheck.trace.rows import Row, token_rows
 from seqcheck.trace.source import Source
 from seqcheck.trace.vocabulary import EOS
 
+SEQ2SEQ = {"collator": ("seq2seq",)}
 PADDED = {"collator": ("seq2seq", "language_modeling")}
 FLAT = {"collator": ("flattening",)}
+FLATTENING_ARGUMENTS = ("return_flash_attn_kwargs", "return_seq_idx", "position_ids_start")
+"""Each is an option only in the releases whose flattening collator takes it."""
 
 
-class Collators:
+@dataclass(frozen=True, kw_only=True)
+class CollatorOptions(Options):
+    collator: str = option("seq2seq", "language_modeling", "flattening")
+    padding_side: Any = option("right", "left", needs=PADDED)
+    pad_to_multiple_of: int | None = like(options.pad_to_multiple_of(), needs=PADDED)
+    max_length: int | None = option(None, 12, 16, size=True, needs=SEQ2SEQ)
+    without_labels: bool = option(False, True, needs=FLAT)
+    return_flash_attn_kwargs: bool = option(False, True, needs=FLAT)
+    return_seq_idx: bool = option(False, True, needs=FLAT)
+    position_ids_start: int = option(0, 2, needs=FLAT)
+    return_tensors: str = option("pt", "np")
+    # The language-modelling collator is documented to mask whatever has the pad id.
+    pad_token_id: int | str = like(options.PAD_TOKEN_ID, needs=SEQ2SEQ)
+    container: str = like(options.CONTAINER)
+    extra_key: bool = like(options.EXTRA_KEY)
+    reused: bool = like(options.REUSED)
+
+
+def build_collator(
+    record: Record, name: str, arguments: dict[str, Any], tokenizer: dict[str, Any] | None = None
+) -> Any:
+    import transformers
+
+    record("building", None)
+    first = [tiny.tokenizer(**tokenizer)] if tokenizer else []
+    collate = getattr(transformers, name)(*first, **arguments)
+    record("built", None)
+    return collate
+
+
+def collate_once(record: Record, rows: list[Row], container: str, **collator: Any) -> None:
+    collate = build_collator(record, **collator)
+    record("collated", collate(calls.in_container(rows, container)))
+
+
+def collate_reused(
+    record: Record, rows: list[Row], others: list[list[Row]], container: str, **collator: Any
+) -> None:
+    calls.call_after_others(
+        record,
+        build_collator(record, **collator),
+        fresh=lambda: calls.in_container(copy.deepcopy(rows), container),
+        others=[calls.in_container(other, container) for other in others],
+    )
+
+
+class Collators(RecipeDriver):
     def __init__(self, job: Job) -> None:
         from transformers import DataCollatorWithFlattening
 
         tiny.tokenizer()
-        flattening = (
-            Option("return_flash_attn_kwargs", (False, True), needs=FLAT),
-            Option("return_seq_idx", (False, True), needs=FLAT),
-            Option("position_ids_start", (0, 2), needs=FLAT),
-        )
-        offered = inspect.signature(DataCollatorWithFlattening.__init__).parameters
-        self.flattening = [option for option in flattening if option.name in offered]
+        parameters = inspect.signature(DataCollatorWithFlattening.__init__).parameters
+        self.takes = {name: name in parameters for name in FLATTENING_ARGUMENTS}
         self.spec = TargetSpec(
-            options=(
-                Option("collator", ("seq2seq", "language_modeling", "flattening")),
-                Option("padding_side", ("right", "left"), needs=PADDED),
-                replace(options.pad_to_multiple_of(), needs=PADDED),
-                Option("max_length", (None, 12, 16), size=True, needs={"collator": ("seq2seq",)}),
-                flag("without_labels", collator=("flattening",)),
-                *self.flattening,
-                Option("return_tensors", ("pt", "np")),
-                # The language-modelling collator is documented to mask whatever has the pad id.
-                replace(options.PAD_TOKEN_ID, needs={"collator": ("seq2seq",)}),
-                *CALL_OPTIONS,
-            ),
+            options=CollatorOptions.offered(**self.takes),
             versions=versions("transformers", "torch", "numpy"),
         )
 
-    def observe(self, case: Case, rank: int = 0) -> Observation:
-        import transformers
-
-        values: dict[str, Any] = self.spec.values(case)
-        name, pad, multiple = values["collator"], pad_id(values, EOS), values["pad_to_multiple_of"]
-        labelled = name != "language_modeling" and not values["without_labels"]
+    def plan(self, case: Case) -> tuple[Observation, Recipe]:
+        values = self.spec.values(case)
+        chosen, pad = CollatorOptions.of(values), calls.pad_id(values, EOS)
+        labelled = chosen.collator != "language_modeling" and not chosen.without_labels
         encoding = Encoding(
             eos_token_id=EOS, supervise="completions" if labelled else "all", pad_ids=(pad,)
         )
         policy = Policy(
-            pad_to_multiple_of=multiple,
-            padding_side=values["padding_side"],
-            first_position=values.get("position_ids_start", 0),
+            pad_to_multiple_of=chosen.pad_to_multiple_of,
+            padding_side=chosen.padding_side,
+            first_position=chosen.position_ids_start,
         )
 
-        def build() -> Collate:
-            collate: Collate
-            shared = {"return_tensors": values["return_tensors"]}
-            if name == "flattening":
-                own = {option.name: values[option.name] for option in self.flattening}
-                collate = transformers.DataCollatorWithFlattening(**own, **shared)
-                return collate
-            words = tiny.tokenizer(pad_token_id=pad, padding_side=values["padding_side"])
-            if name == "language_modeling":
-                collate = transformers.DataCollatorForLanguageModeling(
-                    words, mlm=False, pad_to_multiple_of=multiple, **shared
-                )
-                return collate
-            # It pads to max_length and never truncates, so longer rows are not valid input.
-            width = values["max_length"]
-            if width and all(row.length <= width for row in case.examples):
-                shared |= {"padding": "max_length", "max_length": width}
-            collate = transformers.DataCollatorForSeq2Seq(
-                words, pad_to_multiple_of=multiple, **shared
-            )
-            return collate
+        def rows_of(case: Case) -> list[Row]:
+            return token_rows(Source(case, encoding, policy), "labels" if labelled else None)
 
         seen = Observation(policy=policy.declaring(case.declared), encoding=encoding)
-        return observe_call(
-            seen,
-            case,
-            build,
-            lambda case: token_rows(Source(case, encoding, policy), "labels" if labelled else None),
-        )
+        given = self._collator(case, chosen, pad)
+        given |= {"rows": calls.given_rows(case, rows_of), "container": chosen.container}
+        if chosen.reused:
+            others = calls.other_batches(case, rows_of)
+            return seen, Recipe.of(collate_reused, **given, others=others)
+        return seen, Recipe.of(collate_once, **given)
+
+    def _collator(self, case: Case, chosen: CollatorOptions, pad: int) -> dict[str, Any]:
+        """The arguments of `build_collator`."""
+        arguments: dict[str, Any] = {"return_tensors": chosen.return_tensors}
+        if chosen.collator == "flattening":
+            arguments |= {name: getattr(chosen, name) for name, has in self.takes.items() if has}
+            return {"name": "DataCollatorWithFlattening", "arguments": arguments}
+        arguments["pad_to_multiple_of"] = chosen.pad_to_multiple_of
+        if chosen.collator == "language_modeling":
+            name, arguments["mlm"] = "DataCollatorForLanguageModeling", False
+        else:
+            name, width = "DataCollatorForSeq2Seq", chosen.max_length
+            # It pads to max_length and never truncates, so longer rows are not valid input.
+            if width and all(row.length <= width for row in case.examples):
+                arguments |= {"padding": "max_length", "max_length": width}
+        tokenizer = {"pad_token_id": pad, "padding_side": chosen.padding_side}
+        return {"name": name, "arguments": arguments, "tokenizer": tokenizer}
 
 
 TARGET = BuiltIn(

@@ -1,107 +1,118 @@
 """TRL's `pack_dataset`, on its own."""
 
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
 from seqcheck.core import options
 from seqcheck.core.case import Case
-from seqcheck.core.observation import Encoding, Observation, Snapshot
-from seqcheck.core.options import Option, flag
+from seqcheck.core.observation import Encoding, Observation, Recipe
+from seqcheck.core.options import Options, like, option
 from seqcheck.core.policy import Policy
 from seqcheck.core.spec import Inputs, TargetSpec
-from seqcheck.targets.driver import BuiltIn, Job, at_least, catching_crash, versions
+from seqcheck.targets.driver import BuiltIn, Job, versions
 from seqcheck.targets.hf import TRL_LIBRARIES
 from seqcheck.targets.hf.trl_options import packing_policy, packing_strategies
+from seqcheck.targets.recipe import RecipeDriver, Record
 from seqcheck.trace.rows import Row, token_rows
 from seqcheck.trace.source import Source
-from seqcheck.trace.vocabulary import IGNORE, PAD
+from seqcheck.trace.vocabulary import IGNORE
+
+COLLATOR = "the packed rows are padded and each document's first label is masked, as by a collator"
 
 
-class Pack:
-    def __init__(self, job: Job) -> None:
-        import datasets
-        import trl.data_utils  # noqa: F401
-
-        datasets.disable_progress_bars()
-        datasets.Dataset.from_list([{"a": 1}]).map(lambda row: row)
-        self.strategies = packing_strategies()
-        self.spec = TargetSpec(
-            options=(
-                options.max_length(16, optional=False),
-                Option("strategy", tuple(self.strategies)),
-                Option("map_batch_size", (1000, 1, 2, 3), size=True),
-                flag("streaming"),
-                flag("sliced"),
-            ),
-            inputs=Inputs(empty_dataset=True),
-            versions=versions("trl", "datasets", "pyarrow"),
-        )
-
-    def observe(self, case: Case, rank: int = 0) -> Observation:
-        import datasets
-
-        values: dict[str, Any] = self.spec.values(case)
-        together = sum(row.copies for row in case.examples) <= values["map_batch_size"]
-        policy = Policy(
-            max_length=values["max_length"], packs=together, **packing_policy(values["strategy"])
-        )
-        seen = Observation(policy=policy.declaring(case.declared))
-        rows = token_rows(Source(case, Encoding(), policy))
-        # A slice shares its parent's Arrow buffers, at an offset.
-        skipped = [{"input_ids": [PAD], "labels": [PAD]}] * values["sliced"]
-        integers = datasets.Sequence(datasets.Value("int64"))
-        columns = {name: [row[name] for row in skipped + rows] for name in ("input_ids", "labels")}
-        dataset = datasets.Dataset.from_dict(
-            columns, datasets.Features(dict.fromkeys(columns, integers))
-        )
-        if skipped:
-            dataset = dataset.select(range(1, len(dataset)) if rows else [])
-        with catching_crash(seen):
-            packed = list(
-                self._pack(
-                    dataset.to_iterable_dataset() if values["streaming"] else dataset, values
-                )
-            )
-        if not seen.crash and packed:
-            seen.collated.append(_as_batch(packed))
-        return seen
-
-    def _pack(self, dataset: Any, values: dict[str, Any]) -> Any:
-        from trl import data_utils
-
-        length, how = values["max_length"], {"batch_size": values["map_batch_size"]}
-        if not at_least("trl", "0.16.0"):
-            return dataset.map(
-                data_utils.pack_examples, batched=True, fn_kwargs={"seq_length": length}, **how
-            )
-        name = self.strategies[values["strategy"]]
-        return data_utils.pack_dataset(
-            dataset, length, map_kwargs=how, **({"strategy": name} if name else {})
-        )
+@dataclass(frozen=True, kw_only=True)
+class PackOptions(Options):
+    max_length: int = like(options.max_length(16, optional=False))
+    strategy: str = option("bfd", "bfd_split", "wrapped")
+    map_batch_size: int = option(1000, 1, 2, 3, size=True)
+    streaming: bool = option(False, True)
+    sliced: bool = option(False, True)
 
 
-def _as_batch(packed: list[Row]) -> Snapshot:
-    """Lay the bins side by side. Packing leaves it to the collator to mask each first label."""
+def pack(
+    record: Record,
+    rows: list[Row],
+    max_length: int,
+    strategy: str | None,
+    map_batch_size: int,
+    streaming: bool,
+    sliced: bool,
+) -> None:
+    import datasets
+    from trl import data_utils
 
-    def grid(rows: list[Any], fill: int) -> Any:
+    # A slice shares its parent's Arrow buffers, at an offset.
+    skipped = [{"input_ids": [0], "labels": [0]}] if sliced else []
+    columns = {name: [row[name] for row in skipped + rows] for name in ("input_ids", "labels")}
+    features = dict.fromkeys(columns, datasets.Sequence(datasets.Value("int64")))
+    dataset = datasets.Dataset.from_dict(columns, datasets.Features(features))
+    if sliced:
+        dataset = dataset.select(range(1, len(dataset)) if rows else [])
+    if streaming:
+        dataset = dataset.to_iterable_dataset()
+
+    batching = {"batch_size": map_batch_size}
+    if hasattr(data_utils, "pack_dataset"):  # New in trl 0.16.0.
+        named = {"strategy": strategy} if strategy else {}
+        dataset = data_utils.pack_dataset(dataset, max_length, map_kwargs=batching, **named)
+    else:
+        length = {"seq_length": max_length}
+        dataset = dataset.map(data_utils.pack_examples, batched=True, fn_kwargs=length, **batching)
+    if packed := list(dataset):
+        record("collated", as_batch(packed))
+
+
+def as_batch(packed: list[Row]) -> dict[str, Any]:
+    """Stands in for a collator: pads the rows, and masks each document's first label."""
+
+    def padded(rows: list[Any], fill: int) -> Any:
         width = max(map(len, rows))
         return np.array([[*row, *[fill] * (width - len(row))] for row in rows], np.int64)
 
     batch = {
-        "input_ids": grid([row["input_ids"] for row in packed], PAD),
-        "labels": grid([row["labels"] for row in packed], IGNORE),
-        "attention_mask": grid([[1] * len(row["input_ids"]) for row in packed], 0),
+        "input_ids": padded([row["input_ids"] for row in packed], 0),
+        "labels": padded([row["labels"] for row in packed], IGNORE),
+        "attention_mask": padded([[1] * len(row["input_ids"]) for row in packed], 0),
     }
     positions = [
         row.get("position_ids") or [p for n in row.get("seq_lengths", ()) for p in range(n)]
         for row in packed
     ]
     if any(positions):
-        batch["position_ids"] = grid(positions, 0)
+        batch["position_ids"] = padded(positions, 0)
         if batch["position_ids"].shape == batch["labels"].shape:
             batch["labels"][batch["position_ids"] == 0] = IGNORE
-    return Snapshot.of(batch)
+    return batch
+
+
+class Pack(RecipeDriver):
+    def __init__(self, job: Job) -> None:
+        import datasets
+        import trl.data_utils  # noqa: F401
+
+        datasets.disable_progress_bars()
+        # The first map imports much, which no case's deadline should have to cover.
+        datasets.Dataset.from_list([{"a": 1}]).map(lambda row: row)
+        self.strategies = packing_strategies()
+        self.spec = TargetSpec(
+            options=PackOptions.offered(strategy=tuple(self.strategies)),
+            inputs=Inputs(empty_dataset=True),
+            versions=versions("trl", "datasets", "pyarrow"),
+            stand_ins=(COLLATOR,),
+        )
+
+    def plan(self, case: Case) -> tuple[Observation, Recipe]:
+        chosen = PackOptions.of(self.spec.values(case))
+        together = sum(row.copies for row in case.examples) <= chosen.map_batch_size
+        policy = Policy(
+            max_length=chosen.max_length, packs=together, **packing_policy(chosen.strategy)
+        )
+        rows = token_rows(Source(case, Encoding(), policy))
+        arguments = vars(chosen) | {"strategy": self.strategies[chosen.strategy]}
+        seen = Observation(policy=policy.declaring(case.declared))
+        return seen, Recipe.of(pack, rows=rows, **arguments)
 
 
 TARGET = BuiltIn(

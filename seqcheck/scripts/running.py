@@ -1,0 +1,45 @@
+"""How a script runs its recipe. These functions are pasted, so they follow a recipe's rules."""
+
+import copy
+import os
+import tempfile
+from collections import defaultdict
+from collections.abc import Callable
+from datetime import timedelta
+from typing import Any
+
+Recorded = dict[str, list[Any]]
+
+
+def run(recipe: Callable[..., None], /, **arguments: Any) -> Recorded:
+    """Copies of all that the recipe records, by kind."""
+    recorded: Recorded = defaultdict(list)
+
+    def record(kind: str, value: Any) -> None:
+        if kind == "new_epoch":
+            recorded.update(collated=[], model_input=[])
+        recorded[kind].append(copy.deepcopy(value))
+
+    recipe(record, **arguments)
+    return recorded
+
+
+def run_on_ranks(
+    size: int, timeout: int, recipe: Callable[..., None], /, **arguments: Any
+) -> list[Recorded]:
+    """What it records on each of `size` forked CPU ranks, which talk over loopback."""
+    import torch
+
+    def main(rank: int, folder: str) -> None:
+        os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE=str(size))
+        os.environ.update(LOCAL_WORLD_SIZE=str(size), MASTER_ADDR="127.0.0.1", MASTER_PORT="0")
+        store, patience = f"file://{folder}/store", timedelta(seconds=timeout)
+        torch.distributed.init_process_group("gloo", store, patience, size, rank)
+        torch.manual_seed(rank)
+        torch.save(run(recipe, **arguments), f"{folder}/{rank}")
+        torch.distributed.barrier()
+
+    torch.set_num_threads(1)
+    with tempfile.TemporaryDirectory() as folder:
+        torch.multiprocessing.start_processes(main, [folder], size, start_method="fork")
+        return [torch.load(f"{folder}/{rank}", weights_only=False) for rank in range(size)]
