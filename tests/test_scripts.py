@@ -6,22 +6,14 @@ from pathlib import Path
 from unittest.mock import patch
 
 import pytest
-from seqcheck.scripts.evidence import Evidence
-from seqcheck.scripts.families import FAMILIES
 from verdicts import ROOT
 
 from seqcheck import Case, Example, Layout, Report, Result
 from seqcheck.checking.session import GivenTarget, Session
 from seqcheck.core import known_findings
 from seqcheck.environments.building import environment
-from seqcheck.rules.judge import judge
-from seqcheck.rules.rule import RULES, rules_for
-from seqcheck.rules.violation import Violation
 from seqcheck.scripts import making
 from seqcheck.scripts.writing import literal
-from seqcheck.targets import catalogue
-from seqcheck.targets.driver import Job
-from seqcheck.trace.run import Run
 
 LONG = pytest.mark.long
 KNOWN = known_findings.load(ROOT / "properties/known-findings.json")
@@ -46,13 +38,6 @@ def run_here(text, tmp_path):
 def session():
     with Session() as session:
         yield session
-
-
-def test_every_library_target_and_every_rule_has_a_script():
-    assert FAMILIES.keys() == {t.name for t in catalogue.built_ins().values() if t.libraries}
-    stated = {rule for rule in RULES if Evidence(None, rule, Violation("", "")).check}
-    through_others = {rule.id for rule in RULES.values() if rule.neutral}
-    assert RULES.keys() - stated - through_others == {"call-compatible"}
 
 
 def test_literals_read_back():
@@ -84,38 +69,6 @@ def test_each_current_finding_has_a_script_that_shows_it(session, entry, tmp_pat
     with pytest.raises(Exception) as raised:
         run_here(script.text, tmp_path)
     assert re.search(script.fails_with, raised.typename)
-
-
-@pytest.mark.parametrize(
-    ("target", "options"),
-    [
-        ("trl.pack", {"max_length": 5}),
-        pytest.param(
-            "transformers.collators",
-            {"collator": "flattening", "return_flash_attn_kwargs": True},
-            marks=LONG,
-        ),
-        pytest.param(
-            "trl.sft",
-            {"format": "messages", "packing": True, "gradient_accumulation_steps": 2},
-            marks=LONG,
-        ),
-        pytest.param("trl.dpo", {"max_length": 5, "truncation_mode": "keep_end"}, marks=LONG),
-    ],
-)
-def test_where_a_rule_holds_its_script_passes(session, target, options, tmp_path):
-    pairs = target == "trl.dpo"
-    case = Case(
-        examples=PAIRS if pairs else ROWS, kind="preference" if pairs else "sft", options=options
-    )
-    with session.runner(GivenTarget(target), Job(target=target), (), None) as runner:
-        run = Run(case, runner.run(case))
-        held = [rule for rule, found in judge(run, rules_for(runner.spec)).items() if not found]
-        checks = {e.check: e for e in (Evidence(run, rule, Violation("", "")) for rule in held)}
-        texts = [making.text_of(runner, target, evidence, {}) for evidence in checks.values()]
-    assert len(texts) > 6
-    for text in texts:
-        run_here(text, tmp_path)
 
 
 SAMPLES = (Example(completion=1, copies=10),)

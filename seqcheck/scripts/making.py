@@ -66,7 +66,9 @@ def _of_call(runner: Runner, finding: Result) -> tuple[str, str]:
         if made.problem and made.name == finding.trigger.get(downstream.CALL):
             summary = f"The call {made} of {made.name} does not bind. {made.problem}"
             bind = call(downstream_calls.bind, made.function, made.positional, made.keywords)
-            setup = [Recipe.of(stand_ins.for_megatron)] if "megatron" in made.function else []
+            # Every listed call is into Megatron, and its import needs no more than these.
+            fakes = stand_ins.setup({stand_ins.FAKE_TRITON} & {*runner.spec.stand_ins})
+            setup = [Recipe.of(stand_ins.add_typing_override), *fakes]
             text = writing.script(
                 summary, runner.spec.versions, setup, {"bound": bind}, 'print("It binds:", bound)'
             )

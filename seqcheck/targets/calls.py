@@ -3,7 +3,6 @@
 `in_container` and `call_after_others` are plain functions, which recipes use too.
 """
 
-import copy
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import replace

@@ -3,7 +3,7 @@
 import copy
 import inspect
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal
 
 from seqcheck.core import options
 from seqcheck.core.case import Case
@@ -13,7 +13,7 @@ from seqcheck.core.policy import Policy
 from seqcheck.core.spec import TargetSpec
 from seqcheck.targets import calls
 from seqcheck.targets.driver import BuiltIn, Job, versions
-from seqcheck.targets.hf import tiny
+from seqcheck.targets.hf.tiny import tiny_tokenizer
 from seqcheck.targets.recipe import RecipeDriver, Record
 from seqcheck.trace.rows import Row, token_rows
 from seqcheck.trace.source import Source
@@ -29,7 +29,7 @@ FLATTENING_ARGUMENTS = ("return_flash_attn_kwargs", "return_seq_idx", "position_
 @dataclass(frozen=True, kw_only=True)
 class CollatorOptions(Options):
     collator: str = option("seq2seq", "language_modeling", "flattening")
-    padding_side: Any = option("right", "left", needs=PADDED)
+    padding_side: Literal["right", "left"] = option("right", "left", needs=PADDED)
     pad_to_multiple_of: int | None = like(options.pad_to_multiple_of(), needs=PADDED)
     max_length: int | None = option(None, 12, 16, size=True, needs=SEQ2SEQ)
     without_labels: bool = option(False, True, needs=FLAT)
@@ -50,7 +50,7 @@ def build_collator(
     import transformers
 
     record("building", None)
-    first = [tiny.tokenizer(**tokenizer)] if tokenizer else []
+    first = [tiny_tokenizer(**tokenizer)] if tokenizer else []
     collate = getattr(transformers, name)(*first, **arguments)
     record("built", None)
     return collate
@@ -76,7 +76,7 @@ class Collators(RecipeDriver):
     def __init__(self, job: Job) -> None:
         from transformers import DataCollatorWithFlattening
 
-        tiny.tokenizer()
+        tiny_tokenizer()
         parameters = inspect.signature(DataCollatorWithFlattening.__init__).parameters
         self.takes = {name: name in parameters for name in FLATTENING_ARGUMENTS}
         self.spec = TargetSpec(
