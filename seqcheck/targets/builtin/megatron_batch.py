@@ -1,56 +1,97 @@
 """How a batch gets from Megatron's datasets to each rank: TP broadcast, stages and the CP cut."""
 
-import tempfile
-from dataclasses import replace
-from pathlib import Path
-from types import SimpleNamespace
+from dataclasses import dataclass, replace
 from typing import Any
 
 from seqcheck.core.case import Case
-from seqcheck.core.downstream import SETTING
 from seqcheck.core.errors import CannotCheck
 from seqcheck.core.layout import Layout
-from seqcheck.core.observation import Cut, Encoding, Observation, Sharding, Snapshot
-from seqcheck.core.options import EXTRA_KEY, Option, flag
+from seqcheck.core.observation import Encoding, Observation, Recipe, Sharding
+from seqcheck.core.options import EXTRA_KEY, Option, Options, like, option
 from seqcheck.core.policy import Policy
 from seqcheck.core.spec import Inputs, Observes, Process, TargetSpec
 from seqcheck.targets import downstream_calls, stand_ins
-from seqcheck.targets.driver import BuiltIn, Job, catching_crash
-from seqcheck.targets.megatron.loading import checkout_of, import_megatron
-from seqcheck.trace.rows import Row, token_rows
+from seqcheck.targets.driver import BuiltIn, Job
+from seqcheck.targets.megatron.conversations import SFT_TOKENIZER, messages_of
+from seqcheck.targets.megatron.loading import (
+    checkout_of,
+    import_megatron,
+    import_sft_dataset,
+    megatron_setup,
+)
+from seqcheck.targets.recipe import RecipeDriver
+from seqcheck.trace.rows import token_rows
 from seqcheck.trace.source import Source
 from seqcheck.trace.vocabulary import EOS
 
-PRETRAINING, SFT, HYBRID = ("pretraining",), ("sft",), ("hybrid",)
-LOADING_ONLY = "loading only"
-"""No option of the search. A case with it records what each loader gives, and goes no further."""
+PRETRAINING, NOT_HYBRID = {"mode": ("pretraining",)}, {"mode": ("pretraining", "sft")}
+MICRO_BATCH_SIZE = Option("micro_batch_size", (1, 2, 3), size=True, needs=NOT_HYBRID)
+
+GET_BATCH = "the entry script's get_batch is seqcheck's own glue around Megatron-Core's functions"
+SAMPLER = "seqcheck packs the SFT samples and deals all samples to the DP ranks; no sampler is run"
+SCHEDULER = "under hybrid CP, seqcheck gives each document its ranks; the scheduler is not run"
 
 
-class Batches:
+@dataclass(frozen=True, kw_only=True)
+class BatchOptions(Options):
+    mode: str = option("pretraining", "sft", "hybrid")
+    seq_length: int = option(4, size=True)
+    micro_batch_size: int = like(MICRO_BATCH_SIZE)
+    create_attention_mask: bool = option(False, True, needs=PRETRAINING)
+    local_cp_size: int = option(1, needs={"mode": ("hybrid",)})
+    virtual_stages: int = option(1, 2)
+    mtp: str | None = option(None, "last", "middle", needs=NOT_HYBRID)
+    extra_key: bool = like(EXTRA_KEY, needs=PRETRAINING)
+    loader_pads_documents: bool = option(True, False, needs={"mode": ("sft",)}, unusual=True)
+    loader_gives_int32: str | None = option(None, "loss_mask", "tokens", unusual=True)
+    loader_omits_mask: bool = option(
+        False, True, needs={"create_attention_mask": (True,)}, unusual=True
+    )
+    checkout: str | None = option(None, open=True)
+    script: str | None = option(None, open=True)
+    downstream: str | None = option(None, open=True)
+
+
+def mark_new_buffers() -> None:
+    """torch then fills each new buffer with a marker, so what was never sent always shows."""
+    import torch
+
+    torch.use_deterministic_algorithms(True)
+
+
+class Batches(RecipeDriver):
     def __init__(self, job: Job) -> None:
         versions, described = import_megatron(job, "0.17.0")
-        import torch
         from megatron.core import utils
 
-        from seqcheck.targets.megatron import data, entry
+        from seqcheck.targets.megatron import batches, checkout, entry  # noqa: F401
 
-        data.sft_module()
-        # torch then fills each new buffer with a marker, so what was never sent always shows.
-        torch.use_deterministic_algorithms(True)
-        self.get_batch: entry.GetBatch = entry.glue
-        if checkout := checkout_of(job):
-            script = checkout / str(job.settings.get("script", "pretrain_gpt.py"))
-            if not script.is_file():
-                raise CannotCheck(
-                    f"There is no {script}. Name the entry script: --set script=NAME.py."
-                )
-            self.get_batch = entry.of_checkout(script)
-        self.layout, self.ready = job.layout, False
-        self.hybrid = (
-            entry.UNIFIED and job.layout.pp == 1 and job.layout.dp * job.layout.cp % 2 == 0
-        )
+        import_sft_dataset()
+        mark_new_buffers()
+        self.from_checkout: dict[str, Any] = {}
+        if folder := checkout_of(job):
+            script = folder / str(job.settings.get("script", "pretrain_gpt.py"))
+            self.from_checkout["get_batch"] = checkout.get_batch_of(script)
+        else:
+            described += (GET_BATCH,)
+        layout = job.layout
+        peers = layout.dp * layout.cp
+        self.hybrid = entry.broadcast_is_in_core() and layout.pp == 1 and peers % 2 == 0
+        if layout.cp > 1:
+            described += stand_ins.for_thd_cut()
+        step = 2 * (peers if self.hybrid else layout.cp)
+        group_sizes = {1 << n for n in range(peers.bit_length()) if peers % (1 << n) == 0}
+        # Before 0.19.0, a packed micro-batch can hold only one sample.
+        flattens = hasattr(utils, "flatten_batch_for_packed_sequences")
         self.spec = TargetSpec(
-            options=self._options(flattens=hasattr(utils, "flatten_batch_for_packed_sequences")),
+            options=BatchOptions.offered(
+                mode=self.hybrid or NOT_HYBRID["mode"],
+                seq_length=(2 * step, step, 3 * step, 5 * step),
+                micro_batch_size=flattens or replace(MICRO_BATCH_SIZE, needs=PRETRAINING),
+                local_cp_size=tuple(sorted({peers, *group_sizes}, reverse=True)),
+                virtual_stages=layout.pp > 1 or (1,),
+                mtp=layout.pp > 2 or (None, "last"),
+            ),
             observes=Observes.BOUNDARIES | Observes.RANKS,
             max_examples=60,
             slow=True,
@@ -62,190 +103,77 @@ class Batches:
             process=Process.RANKS,
             calls=downstream_calls.bound(downstream_calls.INTO_MEGATRON),
             versions=versions,
-            stand_ins=described
-            + (() if checkout else (entry.GLUE,))
-            + (stand_ins.for_thd_cut() if job.layout.cp > 1 else ()),
+            stand_ins=(*described, SFT_TOKENIZER, SAMPLER, *([SCHEDULER] if self.hybrid else [])),
         )
 
-    def _options(self, *, flattens: bool) -> tuple[Option, ...]:
-        layout = self.layout
-        peers = layout.dp * layout.cp
-        step = 2 * (peers if self.hybrid else layout.cp)
-        sizes = sorted(
-            {peers} | {1 << n for n in range(peers.bit_length()) if peers % (1 << n) == 0}
-        )
-        return (
-            Option("mode", PRETRAINING + SFT + HYBRID * self.hybrid),
-            Option("seq_length", (2 * step, step, 3 * step, 5 * step), size=True),
-            Option(
-                "micro_batch_size",
-                (1, 2, 3),
-                size=True,
-                needs={"mode": PRETRAINING + SFT * flattens},
-            ),
-            flag("create_attention_mask", mode=PRETRAINING),
-            Option("local_cp_size", tuple(reversed(sizes)), needs={"mode": HYBRID}),
-            Option("virtual_stages", (1, 2) if layout.pp > 1 else (1,)),
-            Option(
-                "mtp",
-                (None, "last", "middle") if layout.pp > 2 else (None, "last"),
-                needs={"mode": PRETRAINING + SFT},
-            ),
-            replace(EXTRA_KEY, needs={"mode": PRETRAINING}),
-            Option("loader_pads_documents", (True, False), needs={"mode": SFT}, unusual=True),
-            Option("loader_gives_int32", (None, "loss_mask", "tokens"), unusual=True),
-            Option(
-                "loader_omits_mask",
-                (False, True),
-                needs={"create_attention_mask": (True,)},
-                unusual=True,
-            ),
-            Option("checkout", (None,), open=True),
-            Option("script", (None,), open=True),
-            Option(SETTING, (None,), open=True),
-        )
+    def plan(self, case: Case) -> tuple[Observation, Recipe]:
+        from seqcheck.targets.megatron import batches
 
-    def observe(self, case: Case, rank: int = 0) -> Observation:
-        from seqcheck.targets.megatron import entry
-
-        layout, here = case.layout, case.layout.coordinates(rank)
-        values: dict[str, Any] = self.spec.values(case)
-        mode = values["mode"]
-        sharers = values["local_cp_size"] if mode == "hybrid" else layout.cp
-        if sharers > 1 and values["seq_length"] % (2 * sharers):
+        layout, options = case.layout, BatchOptions.of(self.spec.values(case))
+        pretraining, hybrid = options.mode == "pretraining", options.mode == "hybrid"
+        ranks_per_sample = options.local_cp_size if hybrid else layout.cp
+        if ranks_per_sample > 1 and options.seq_length % (2 * ranks_per_sample):
             raise CannotCheck(
-                f"Megatron needs a seq_length that {2 * sharers} divides on {layout}."
+                f"Megatron needs a seq_length that {2 * ranks_per_sample} divides on {layout}."
             )
-        replica, replicas = (
-            (here.dp * layout.cp + here.cp) // sharers,
-            layout.dp * layout.cp // sharers,
-        )
-        policy = Policy(cross_documents=mode == "pretraining", drops_unsupervised=True)
-        seen = Observation(
-            policy=policy,
-            encoding=Encoding(
-                eos_token_id=EOS, supervise="all" if mode == "pretraining" else "completions"
-            ),
-        )
-        with catching_crash(seen):
-            args = self._initialised(values)
-            chunks = (
-                list(range(values["virtual_stages"])) if values["virtual_stages"] > 1 else [None]
+        policy = Policy(cross_documents=pretraining, drops_unsupervised=True)
+        encoding = Encoding(eos_token_id=EOS, supervise="all" if pretraining else "completions")
+        rows = token_rows(Source(case, encoding, policy))
+        samples = options.micro_batch_size * (layout.dp * layout.cp // ranks_per_sample)
+        job = self.from_checkout | {
+            "arguments": _megatron_arguments(options, layout),
+            "hybrid_groups": self.hybrid,
+            "ranks_per_sample": ranks_per_sample,
+            "mtp_before_last_stage": options.mtp == "middle",
+            "as_int32": options.loader_gives_int32,
+            "omit_mask": options.loader_omits_mask,
+        }
+        if pretraining:
+            documents = [row["input_ids"] for row in rows]
+            if sum(map(len, documents)) < 2:  # GPTDataset needs two tokens to make a sample.
+                documents *= 2
+            recipe = Recipe.of(
+                batches.pretraining_batch,
+                documents=documents,
+                samples=samples,
+                blended=options.extra_key,
+                **job,
             )
-            roles = tuple(entry.role(args, chunk) for chunk in chunks)
-            cut: Cut = "per_document" if mode == "sft" else "zigzag"
-            seen.sharding = Sharding(cut=cut, group=replica, roles=roles)
-            batch = None
-            if here.tp == 0 and (args.sft or any(roles)):
-                rows = token_rows(Source(case, seen.encoding, policy))
-                batch = _loaded(rows, values, sharers, replica, replicas)
-                seen.collated += [Snapshot.of(batch)] * (here.pp == 0)
-                batch = _customised(batch, values)
-            if LOADING_ONLY in case.options:
-                return Observation(collated=[Snapshot.of(batch)] if batch else [])
-            for chunk in chunks:
-                seen.model_input.append(
-                    Snapshot.of(self.get_batch(iter([dict(batch)]) if batch else None, args, chunk))
-                )
-        return seen
-
-    def _initialised(self, values: dict[str, Any]) -> Any:
-        """The job's arguments, with Megatron's real process groups behind them."""
-        from megatron.core import parallel_state
-        from megatron.core.transformer.pipeline_parallel_layer_layout import (
-            PipelineParallelLayerLayout,
-        )
-
-        from seqcheck.targets.megatron.entry import accepted
-
-        layout, chunks, start = (
-            self.layout,
-            values["virtual_stages"],
-            parallel_state.initialize_model_parallel,
-        )
-        if not self.ready:
-            # Hybrid CP is called dynamic from 0.20.0.
-            hybrid = accepted(start, dynamic_context_parallel=self.hybrid) or {
-                "hybrid_context_parallel": self.hybrid
-            }
-            start(
-                layout.tp,
-                layout.pp,
-                context_parallel_size=layout.cp,
-                create_gloo_process_groups=False,
-                **hybrid,
+        else:
+            packs = [rows[index % len(rows) :: samples] for index in range(samples)]
+            recipe = Recipe.of(
+                batches.sft_batch,
+                # Hybrid CP's scheduler gives each sample of one document a group of its own.
+                samples=[messages_of(pack[:1] if hybrid else pack) for pack in packs],
+                pad_for_cp=ranks_per_sample if hybrid or options.loader_pads_documents else 1,
+                **job,
             )
-            self.ready = True
-        parallel_state.set_virtual_pipeline_model_parallel_world_size(
-            chunks if chunks > 1 else None
-        )
-        layers = None
-        if values["mtp"] == "middle":
-            stages = [["decoder"] for _ in range(layout.pp * chunks)]
-            stages[0], stages[-2:] = ["embedding", "decoder"], [["decoder", "mtp"], ["loss"]]
-            layers = PipelineParallelLayerLayout(stages, layout.pp)
-        return SimpleNamespace(
-            sft=values["mode"] != "pretraining",
-            hybrid_context_parallel=values["mode"] == "hybrid",
-            dynamic_context_parallel=values["mode"] == "hybrid",
-            create_attention_mask_in_dataloader=values["create_attention_mask"],
-            micro_batch_size=values["micro_batch_size"],
-            seq_length=values["seq_length"],
-            context_parallel_size=layout.cp,
-            pipeline_model_parallel_size=layout.pp,
-            virtual_pipeline_model_parallel_size=chunks if chunks > 1 else None,
-            pipeline_model_parallel_layout=layers,
-            mtp_num_layers=1 if values["mtp"] else None,
-        )
+        setup = (Recipe.of(mark_new_buffers), *megatron_setup(self.spec.stand_ins))
+        return Observation(policy=policy, encoding=encoding), recipe.after(*setup)
 
-
-def _loaded(
-    rows: list[Row], values: dict[str, Any], sharers: int, replica: int, replicas: int
-) -> dict[str, Any]:
-    import torch
-
-    from seqcheck.targets.megatron import data
-
-    size, length = values["micro_batch_size"], values["seq_length"]
-    samples, mine = size * replicas, range(replica * size, (replica + 1) * size)
-    if values["mode"] == "pretraining":
-        # GPTDataset needs two tokens to make a sample of.
-        rows = rows * (1 + (sum(len(row["input_ids"]) for row in rows) < 2))
-        with tempfile.TemporaryDirectory() as folder:
-            dataset = data.gpt(
-                rows,
-                Path(folder),
-                length,
-                samples,
-                create_attention_mask=values["create_attention_mask"],
+    def finish(self, case: Case, seen: Observation, others: dict[str, list[Any]]) -> None:
+        sft = BatchOptions.of(self.spec.values(case)).mode == "sft"
+        for replica, roles in others["place"]:
+            seen.sharding = Sharding(
+                cut="per_document" if sft else "zigzag", group=replica, roles=roles
             )
-            return data.collated(data.blended(dataset) if values["extra_key"] else dataset, mine)
-    packs = [rows[index % len(rows) :: samples] for index in range(samples)]
-    if values["mode"] == "hybrid":
-        # The scheduler gives each sample of one document a group of its own.
-        batch = data.collated(
-            data.sft([pack[:1] for pack in packs], None, length, context_parallel_size=sharers),
-            mine,
-        )
-        return batch | {"local_cp_size": torch.tensor([sharers], dtype=torch.int32)}
-    return data.collated(
-        data.sft(
-            packs,
-            None,
-            length,
-            context_parallel_size=sharers if values["loader_pads_documents"] else 1,
-        ),
-        mine,
-    )
 
 
-def _customised(batch: dict[str, Any], values: dict[str, Any]) -> dict[str, Any]:
-    """What a loader other than the stock ones might do."""
-    if key := values["loader_gives_int32"]:
-        batch[key] = batch[key].int()
-    if values["loader_omits_mask"]:
-        del batch["attention_mask"]
-    return batch
+def _megatron_arguments(options: BatchOptions, layout: Layout) -> dict[str, Any]:
+    virtual = options.virtual_stages
+    return {
+        "sft": options.mode != "pretraining",
+        "hybrid_context_parallel": options.mode == "hybrid",
+        "dynamic_context_parallel": options.mode == "hybrid",
+        "create_attention_mask_in_dataloader": options.create_attention_mask,
+        "micro_batch_size": options.micro_batch_size,
+        "seq_length": options.seq_length,
+        "tensor_model_parallel_size": layout.tp,
+        "context_parallel_size": layout.cp,
+        "pipeline_model_parallel_size": layout.pp,
+        "virtual_pipeline_model_parallel_size": virtual if virtual > 1 else None,
+        "mtp_num_layers": 1 if options.mtp else None,
+    }
 
 
 TARGET = BuiltIn(

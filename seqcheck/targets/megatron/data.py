@@ -1,128 +1,121 @@
-"""Megatron's real datasets, over a case's tokens."""
+"""Megatron's real datasets over given tokens, and the recipes that read them."""
 
+import copy
 import json
+import tempfile
 from dataclasses import fields
-from importlib import import_module
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
-from megatron.core.datasets.blended_dataset import BlendedDataset
 from megatron.core.datasets.gpt_dataset import GPTDataset, GPTDatasetConfig
 from megatron.core.datasets.indexed_dataset import IndexedDataset, IndexedDatasetBuilder
 from megatron.core.datasets.utils import Split
+from torch.utils.data import default_collate
 
-from seqcheck.trace.rows import Row
+from seqcheck.targets.recipe import Record
 from seqcheck.trace.vocabulary import EOS, IGNORE, PAD
 
-Conversation = list[dict[str, str]]
-GPT_SETTINGS = {field.name for field in fields(GPTDatasetConfig)}
+Messages = list[dict[str, str]]
 
 
-class _Tokenizer:
+class IdTokenizer:
     """What the datasets ask of a tokenizer. A message's text is its token ids."""
 
     eod = eos = EOS
     vocab_size = 1 << 30
 
     def __init__(self, pad: int | None) -> None:
-        self.unique_identifiers = {"class": "seqcheck"}
+        self.unique_identifiers = {"class": "IdTokenizer"}
         if pad is not None:
             self.pad = pad
 
-    def tokenize_conversation(self, conversation: Conversation, **_: Any) -> tuple[Any, Any]:
+    def tokenize_conversation(self, conversation: Messages, **_: Any) -> tuple[Any, Any]:
         parts = [np.array(message["content"].split(), np.int64) for message in conversation]
-        live = np.repeat(
+        trained = np.repeat(
             [message["role"] == "assistant" for message in conversation], list(map(len, parts))
         )
-        live[:1] = False  # A real template opens with a header, which is never a target.
+        trained[:1] = False  # A real template opens with a header, which is never a target.
         tokens = np.concatenate(parts)
-        return tokens, np.where(live, tokens, IGNORE)
+        return tokens, np.where(trained, tokens, IGNORE)
 
 
-def _config(kind: Any, length: int, pad: int | None, **settings: Any) -> Any:
-    plain = dict.fromkeys(
-        ("reset_position_ids", "reset_attention_mask", "eod_mask_loss", "create_attention_mask"),
-        False,
-    )
+def dataset_config(kind: Any, seq_length: int, pad: int | None, **settings: Any) -> Any:
+    """Settings that this release lacks are left out."""
+    off = ("reset_position_ids", "reset_attention_mask", "eod_mask_loss", "create_attention_mask")
     names = {field.name for field in fields(kind)}
-    given = {name: value for name, value in (plain | settings).items() if name in names}
+    given = {k: v for k, v in (dict.fromkeys(off, False) | settings).items() if k in names}
     # With no blend named, no index is cached, so ranks share nothing on disk.
-    return kind(random_seed=1, sequence_length=length, tokenizer=_Tokenizer(pad), **given)
+    return kind(random_seed=1, sequence_length=seq_length, tokenizer=IdTokenizer(pad), **given)
 
 
-def gpt(
-    rows: list[Row],
-    folder: Path,
-    length: int,
+def gpt_dataset(
+    documents: list[list[int]],
+    folder: str,
     samples: int | None,
-    *,
+    seq_length: int,
     pad: int | None = None,
     **settings: Any,
 ) -> Any:
     """A training split of so many samples; or, with None, one pass with a padded last sample."""
-    builder = IndexedDatasetBuilder(str(folder / "data.bin"), dtype=np.int32)
-    for row in rows:
-        builder.add_item(torch.tensor(row["input_ids"]))
+    prefix = f"{folder}/data"
+    builder = IndexedDatasetBuilder(f"{prefix}.bin", dtype=np.int32)
+    for document in documents:
+        builder.add_item(torch.tensor(document))
         builder.end_document()
-    builder.finalize(str(folder / "data.idx"))
-    prefix, split = str(folder / "data"), Split.train if samples else Split.valid
-    config = _config(
-        GPTDatasetConfig,
-        length,
-        pad,
-        drop_last_partial_validation_sequence=False,
-        **settings,
+    builder.finalize(f"{prefix}.idx")
+    config = dataset_config(
+        GPTDatasetConfig, seq_length, pad, drop_last_partial_validation_sequence=False, **settings
     )
-    return GPTDataset(
-        IndexedDataset(prefix), prefix, np.arange(len(rows), dtype=np.int32), samples, split, config
-    )
+    indices = np.arange(len(documents), dtype=np.int32)
+    split = Split.train if samples else Split.valid
+    return GPTDataset(IndexedDataset(prefix), prefix, indices, samples, split, config)
 
 
-def sft_module() -> Any:
-    """None before 0.17.0, whose wheels are the first to hold megatron.training."""
-    try:
-        return import_module("megatron.training.datasets.sft_dataset")
-    except ModuleNotFoundError as error:
-        if error.name != "megatron.training":
-            raise
-        return None
-
-
-def sft(
-    packs: list[list[Row]], folder: Path | None, length: int, *, pad: int = PAD, **settings: Any
+def sft_dataset(
+    samples: list[Messages], folder: str | None, seq_length: int, pad: int = PAD, **settings: Any
 ) -> Any:
-    """One sample for each pack, read from a JSONL file in the folder if there is one."""
-    module = sft_module()
-    config = _config(getattr(module, "SFTDatasetConfig", GPTDatasetConfig), length, pad, **settings)
-    lines: Any = [[message for row in pack for message in _conversation(row)] for pack in packs]
-    path = None
-    if folder:
-        path = folder / "data.jsonl"
-        path.write_text("".join(json.dumps({"messages": line}) + "\n" for line in lines))
-        lines = module.SFTDataset.build_low_level_dataset(str(path), config)
-    return module.SFTDataset(
-        lines, path and str(path), np.arange(len(packs)), len(packs), Split.train, config
-    )
+    """The samples are read back from a JSONL file in the folder, if there is one."""
+    from megatron.training.datasets import sft_dataset as sft
+
+    kind = getattr(sft, "SFTDatasetConfig", GPTDatasetConfig)
+    config = dataset_config(kind, seq_length, pad, **settings)
+    path, count = folder and f"{folder}/data.jsonl", len(samples)
+    if path:
+        Path(path).write_text("".join(json.dumps({"messages": line}) + "\n" for line in samples))
+        samples = sft.SFTDataset.build_low_level_dataset(path, config)
+    return sft.SFTDataset(samples, path, np.arange(count), count, Split.train, config)
 
 
-def _conversation(row: Row) -> Conversation:
-    """A system message, which marks where a conversation starts, then a message for each turn."""
-    live = np.array(row["labels"]) != IGNORE
-    edges = np.flatnonzero(np.diff(live)) + 1
-    turns = zip(np.split(np.array(row["input_ids"]), edges), live[np.r_[0, edges]], strict=True)
-    return [{"role": "system", "content": ""}] + [
-        {"role": "assistant" if trained else "user", "content": " ".join(map(str, tokens.tolist()))}
-        for tokens, trained in turns
-    ]
+def read_gpt_dataset(
+    record: Record, documents: list[list[int]], first_reads: int, **settings: Any
+) -> None:
+    with tempfile.TemporaryDirectory() as folder:
+        read_samples(record, gpt_dataset(documents, folder, None, **settings), first_reads)
 
 
-def blended(dataset: Any) -> Any:
-    """As with several data paths. Each sample then carries a `dataset_id`."""
-    return BlendedDataset([dataset], [1.0], len(dataset), dataset.config)
+def read_sft_dataset(
+    record: Record, samples: list[Messages], first_reads: int, **settings: Any
+) -> None:
+    import datasets
+
+    with tempfile.TemporaryDirectory() as folder:
+        datasets.config.HF_DATASETS_CACHE = Path(folder)
+        read_samples(record, sft_dataset(samples, folder, **settings), first_reads)
 
 
-def collated(dataset: Any, indices: range) -> dict[str, Any]:
-    batch: dict[str, Any] = torch.utils.data.default_collate([dataset[index] for index in indices])
-    return batch
+def read_samples(record: Record, unread: Any, first_reads: int) -> None:
+    """Record each sample as an unused dataset gives it. If reading one of the first few samples
+    beforehand changes any of them, record the changed ones instead."""
+    indices = range(len(unread))
+    batches = [default_collate([copy.copy(unread)[index]]) for index in indices]
+    for first in indices[:first_reads]:
+        dataset = copy.copy(unread)
+        dataset[first]
+        again = [default_collate([dataset[index]]) for index in indices]
+        if not all(a[k].equal(b[k]) for a, b in zip(batches, again, strict=True) for k in a):
+            batches = again
+            break
+    for batch in batches:
+        record("collated", batch)

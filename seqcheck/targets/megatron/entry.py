@@ -1,41 +1,25 @@
-"""The `get_batch` of an entry script: a checkout's own, or else the little glue that stands for it.
+"""seqcheck's version of the `get_batch` in pretrain_gpt.py, a script that no wheel ships."""
 
-No wheel ships pretrain_gpt.py. Both take a data iterator, the job's arguments and a virtual stage,
-and return what the model would be given.
-"""
-
-import ast
 import inspect
-import sys
 from collections.abc import Callable, Iterator
-from importlib import import_module
-from pathlib import Path
-from types import SimpleNamespace
 from typing import Any
 
 from megatron.core import parallel_state, utils
 from megatron.core.packed_seq_params import PackedSeqParams
 from megatron.core.transformer.multi_token_prediction import mtp_on_this_rank
 
-from seqcheck.core.errors import CannotCheck
-
 Batch = dict[str, Any]
 GetBatch = Callable[[Iterator[Batch] | None, Any, int | None], Batch]
+"""Takes a data iterator, the job's arguments and a virtual stage. Returns the model's input."""
 
-GLUE = "the entry script's get_batch is seqcheck's own glue around Megatron-Core's functions"
-_METADATA = ("cu_seqlens", "cu_seqlens_padded", "max_seqlen")
-_KEYS = (
-    "tokens",
-    "labels",
-    "loss_mask",
-    "position_ids",
-    "attention_mask",
-    "local_cp_size",
-    *_METADATA,
-)
+BOUNDARY_KEYS = ("cu_seqlens", "cu_seqlens_padded", "max_seqlen")
+TOKEN_KEYS = ("tokens", "labels", "loss_mask", "position_ids", "attention_mask")
+BATCH_KEYS = (*TOKEN_KEYS, "local_cp_size", *BOUNDARY_KEYS)
 
-UNIFIED = hasattr(utils, "get_batch_on_this_tp_rank")
-"""From 0.18.0 the broadcast is in Megatron-Core, and takes its settings as arguments."""
+
+def broadcast_is_in_core() -> bool:
+    """From 0.18.0 the TP broadcast is in Megatron-Core, and takes its settings as arguments."""
+    return hasattr(utils, "get_batch_on_this_tp_rank")
 
 
 def accepted(function: Callable[..., Any], **arguments: Any) -> dict[str, Any]:
@@ -43,8 +27,9 @@ def accepted(function: Callable[..., Any], **arguments: Any) -> dict[str, Any]:
     return {k: v for k, v in arguments.items() if k in inspect.signature(function).parameters}
 
 
-def role(args: Any, chunk: int | None) -> frozenset[str]:
-    place = {"ignore_virtual": False, "vp_stage": chunk}
+def stage_roles(args: Any, vp_stage: int | None) -> frozenset[str]:
+    """Whether this pipeline stage is the first, is the last, and has the MTP layers."""
+    place = {"ignore_virtual": False, "vp_stage": vp_stage}
     layers = accepted(
         mtp_on_this_rank,
         config=args,
@@ -52,19 +37,20 @@ def role(args: Any, chunk: int | None) -> frozenset[str]:
         mtp_num_layers=args.mtp_num_layers,
         pp_group=parallel_state.get_pipeline_model_parallel_group(),
     )
-    holds = {
+    roles = {
         "first": parallel_state.is_pipeline_first_stage(**place),
         "last": parallel_state.is_pipeline_last_stage(**place),
         "mtp": mtp_on_this_rank(**layers, **place),
     }
-    return frozenset(name for name, held in holds.items() if held)
+    return frozenset(name for name, held in roles.items() if held)
 
 
-def glue(loader: Iterator[Batch] | None, args: Any, chunk: int | None) -> Batch:
-    holds = role(args, chunk)
-    if not holds and not args.sft:
+def get_batch(loader: Iterator[Batch] | None, args: Any, vp_stage: int | None) -> Batch:
+    """What pretrain_gpt.py gives the model, with the boundaries as attention will read them."""
+    roles = stage_roles(args, vp_stage)
+    if not roles and not args.sft:
         return {}
-    batch = (_unified if UNIFIED else _separate)(loader, args, holds)
+    batch = (batch_from_core if broadcast_is_in_core() else batch_before_0_18)(loader, args, roles)
     if batch.get("cu_seqlens") is None:
         return batch
     offsets = batch["cu_seqlens"].ravel()
@@ -76,14 +62,15 @@ def glue(loader: Iterator[Batch] | None, args: Any, chunk: int | None) -> Batch:
         **{f"cu_seqlens_{side}_padded": padded for side in ("q", "kv")},
         **{f"max_seqlen_{side}": longest for side in ("q", "kv")},
     )
-    return _unpacked({key: batch.get(key) for key in _KEYS} | {"packed_seq_params": params})
+    read = (params.cu_seqlens_q, params.cu_seqlens_q_padded, params.max_seqlen_q)
+    return {key: batch.get(key) for key in BATCH_KEYS} | dict(zip(BOUNDARY_KEYS, read, strict=True))
 
 
-def _unified(loader: Iterator[Batch] | None, args: Any, holds: frozenset[str]) -> Batch:
+def batch_from_core(loader: Iterator[Batch] | None, args: Any, roles: frozenset[str]) -> Batch:
     hybrid = args.hybrid_context_parallel
     # Some of these were renamed in 0.19 and in 0.21, but their order has stayed.
     batch: Batch = utils.get_batch_on_this_tp_rank(
-        dict.fromkeys(_KEYS) | next(loader) if loader else {},
+        dict.fromkeys(BATCH_KEYS) | next(loader) if loader else {},
         args.sft,
         hybrid,
         args.create_attention_mask_in_dataloader,
@@ -93,31 +80,32 @@ def _unified(loader: Iterator[Batch] | None, args: Any, holds: frozenset[str]) -
         parallel_state.get_tensor_model_parallel_rank(),
         args.micro_batch_size,
         args.seq_length,
-        "mtp" in holds,
+        "mtp" in roles,
         args.pipeline_model_parallel_size,
         parallel_state.is_pipeline_first_stage(),
         parallel_state.is_pipeline_last_stage(),
     )
-    if hasattr(utils, "flatten_batch_for_packed_sequences"):
+    if hasattr(utils, "flatten_batch_for_packed_sequences"):  # new in 0.19.0
         batch = utils.flatten_batch_for_packed_sequences(batch)
-    if not holds:
-        return {key: batch[key] for key in _METADATA}
+    if not roles:
+        return {key: batch[key] for key in BOUNDARY_KEYS}
+    # Hybrid CP is called dynamic from 0.20.0.
     groups = getattr(parallel_state, "get_dynamic_data_context_parallel_groups", None)
     groups = groups or parallel_state.get_hybrid_data_context_parallel_groups
     batch = utils.get_batch_on_this_cp_rank(
         batch, hybrid, parallel_state.get_context_parallel_group(), groups
     )
-    return {key: batch.get(key) for key in _KEYS}
+    return {key: batch.get(key) for key in BATCH_KEYS}
 
 
-def _separate(loader: Iterator[Batch] | None, args: Any, holds: frozenset[str]) -> Batch:
+def batch_before_0_18(loader: Iterator[Batch] | None, args: Any, roles: frozenset[str]) -> Batch:
     from megatron.training import global_vars
     from megatron.training.utils import get_batch_on_this_tp_rank
 
     global_vars.set_args(args)
-    batch: Batch = get_batch_on_this_tp_rank(loader, "mtp" in holds)
-    metadata = {key: batch.pop(key, None) for key in (*_METADATA, "local_cp_size")}
-    if not holds:
+    batch: Batch = get_batch_on_this_tp_rank(loader, "mtp" in roles)
+    metadata = {key: batch.pop(key, None) for key in (*BOUNDARY_KEYS, "local_cp_size")}
+    if not roles:
         return metadata
     if metadata["cu_seqlens"] is None:
         batch = utils.get_batch_on_this_cp_rank(batch)
@@ -126,46 +114,3 @@ def _separate(loader: Iterator[Batch] | None, args: Any, holds: frozenset[str]) 
             batch, metadata["cu_seqlens"][0], metadata["cu_seqlens_padded"], metadata["max_seqlen"]
         )
     return batch | metadata
-
-
-def _unpacked(batch: Batch) -> Batch:
-    """The boundaries as attention will read them, out of the `PackedSeqParams`."""
-    params = batch.pop("packed_seq_params", None)
-    if params is None:
-        return batch
-    read = (params.cu_seqlens_q, params.cu_seqlens_q_padded, params.max_seqlen_q)
-    return batch | dict(zip(_METADATA, read, strict=True))
-
-
-def of_checkout(script: Path) -> GetBatch:
-    """The script's own `get_batch`, under its own parser's defaults."""
-    from megatron.training import arguments, global_vars
-
-    names = _unpacked_names(script)
-    module: Any = import_module(script.stem)
-    # Building a whole TransformerConfig takes a model's worth of settings; get_batch reads two.
-    module.core_transformer_config_from_args = lambda args, *_: args
-    argv, sys.argv = sys.argv, [script.name]
-    defaults = vars(arguments.parse_args())
-    sys.argv = argv
-
-    def get_batch(loader: Iterator[Batch] | None, args: Any, chunk: int | None) -> Batch:
-        global_vars.set_args(SimpleNamespace(**defaults | vars(args)))
-        batch = _unpacked(dict(zip(names, module.get_batch(loader, chunk), strict=True)))
-        return {key: batch.get(key) for key in _KEYS}
-
-    return get_batch
-
-
-def _unpacked_names(script: Path) -> list[str]:
-    """`get_batch` returns a tuple. The script's own caller says what is in it."""
-    for node in ast.walk(ast.parse(script.read_bytes())):
-        match node:
-            case ast.Assign(
-                targets=[ast.Tuple(elts=names)], value=ast.Call(func=ast.Name(id="get_batch"))
-            ):
-                return [ast.unparse(name) for name in names]
-    raise CannotCheck(
-        f"{script} never unpacks the result of a get_batch of its own. "
-        "Name the script that does: --set script=pretrain_hybrid.py, for example."
-    )

@@ -7,6 +7,7 @@ from pathlib import Path
 from packaging.version import Version
 
 from seqcheck.core.errors import CannotCheck, Unsupported
+from seqcheck.core.observation import Recipe
 from seqcheck.targets import stand_ins
 from seqcheck.targets.driver import Job, versions
 
@@ -36,3 +37,18 @@ def import_megatron(job: Job, oldest: str) -> tuple[dict[str, str], tuple[str, .
         described += stand_ins.for_dataset_helpers()
     import_module("megatron.core.datasets.helpers")
     return {"megatron-core": version} | versions("torch"), described
+
+
+def import_sft_dataset() -> bool:
+    """False before 0.17.0, whose wheels are the first to hold megatron.training."""
+    try:
+        import_module("megatron.training.datasets.sft_dataset")
+    except ModuleNotFoundError as error:
+        if error.name != "megatron.training":
+            raise
+        return False
+    return True
+
+
+def megatron_setup(described: tuple[str, ...]) -> tuple[Recipe, ...]:
+    return (Recipe.of(stand_ins.add_typing_override), *stand_ins.setup(described))
