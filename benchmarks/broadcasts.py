@@ -1,4 +1,4 @@
-"""A `get_batch` of five broadcasts and a cut, which can take the gate off its own rank."""
+"""A `get_batch` of five broadcasts and a CP split, which can remove its rank's collective hooks."""
 
 import torch
 import torch.distributed as dist
@@ -6,7 +6,7 @@ import torch.distributed as dist
 import seqcheck
 
 groups = []
-UNGATED = vars(dist.ProcessGroup)["broadcast"], vars(dist.Work)["wait"]
+UNHOOKED = vars(dist.ProcessGroup)["broadcast"], vars(dist.Work)["wait"]
 
 
 def make_groups(layout):
@@ -14,9 +14,9 @@ def make_groups(layout):
     groups.append(dist.new_subgroups_by_enumeration(ranks)[0])
 
 
-def get_batch(loader, layout, micro_batch_size, seq_length, gated=True):
-    if not gated:
-        dist.ProcessGroup.broadcast, dist.Work.wait = UNGATED
+def get_batch(loader, layout, micro_batch_size, seq_length, hooked=True):
+    if not hooked:
+        dist.ProcessGroup.broadcast, dist.Work.wait = UNHOOKED
     rank, empty = dist.get_rank(), torch.empty(micro_batch_size, seq_length, dtype=torch.int64)
     batch = {key: empty.clone() for key in ("tokens", "labels", "position_ids")}
     batch = next(loader) if loader else batch | {"loss_mask": empty.float()}

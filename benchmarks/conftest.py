@@ -9,7 +9,7 @@ ratios = []
 
 @pytest.fixture
 def compare(benchmark, request):
-    """Times `ours`, then each peer, and returns each peer's best time over ours.
+    """Times `ours`, then each peer, and reports each peer's best time over ours.
 
     A ratio is reported beside its target, and never fails the run: timings are not tests.
     """

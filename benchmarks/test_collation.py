@@ -84,7 +84,7 @@ def test_collate(compare, work, form):
     shared = mine.keys() & theirs.keys()
     assert len(shared) == 3
     for key in shared:
-        # transformers and TRL leave a padded row's first label live. No position predicts it.
+        # transformers and TRL do not mask a padded row's first label. Nothing predicts it.
         assert torch.equal(mine[key][:, key == "labels" :], theirs[key][:, key == "labels" :])
     arrays = [value.numpy() for value in mine.values() if torch.is_tensor(value)]
     peers = {"the library": (lambda: peer(peer_rows), {"lists": 10, "arrow": 40}.get(form))}

@@ -1,4 +1,4 @@
-"""Starting ranks, gating their collectives, their memory, and the reference's cut."""
+"""Starting ranks, checking their collectives, their memory, and the reference's CP split."""
 
 import os
 import resource
@@ -32,9 +32,9 @@ def case(layout):
 
 
 def cpu_by_thread():
-    """CPU seconds of this process's family, from the scheduler: ticks are too coarse for a fork."""
-    family = [psutil.Process(), *psutil.Process().children(recursive=True)]
-    threads = (path for p in family for path in Path(f"/proc/{p.pid}/task").glob("*/schedstat"))
+    """CPU seconds of this process tree, from the scheduler: ticks are too coarse to time a fork."""
+    tree = [psutil.Process(), *psutil.Process().children(recursive=True)]
+    threads = (path for p in tree for path in Path(f"/proc/{p.pid}/task").glob("*/schedstat"))
     return {path: int(path.read_text().split()[0]) / 1e9 for path in threads}
 
 
@@ -72,19 +72,19 @@ def test_start_8_ranks(benchmark, record, tmp_path):
     record("torchrun", torchrun, min(costs), 50, unit="CPU s")
 
 
-def test_gate(compare):
-    """A case of five broadcasts and a cut on 8 ranks, with and without the gate."""
+def test_collective_checker(compare):
+    """A case of five broadcasts and a CP split on 8 ranks, with and without the checker."""
     layout = Layout(tp=4, cp=2)
-    with world(BROADCASTS, layout) as gated, world(BROADCASTS, layout) as plain:
-        bare = case(layout).with_options({"gated": False})
-        with_gate, without = gated.run(case(layout)), plain.run(bare)
-        assert (with_gate[1].collectives, without[1].collectives) == (5, 0)
+    with world(BROADCASTS, layout) as hooked, world(BROADCASTS, layout) as plain:
+        bare = case(layout).with_options({"hooked": False})
+        with_hooks, without = hooked.run(case(layout)), plain.run(bare)
+        assert (with_hooks[1].collectives, without[1].collectives) == (5, 0)
         assert all(
             a.model_input[0].same_as(b.model_input[0])
-            for a, b in zip(with_gate, without, strict=True)
+            for a, b in zip(with_hooks, without, strict=True)
         )
         compare(
-            lambda: [gated.run(case(layout)) for _ in range(30)],
+            lambda: [hooked.run(case(layout)) for _ in range(30)],
             rounds=5,
             **{"plain gloo": (lambda: [plain.run(bare) for _ in range(30)], 1 / 1.5)},
         )
@@ -94,14 +94,14 @@ def test_memory_of_64_ranks(benchmark, record):
     layout = Layout(tp=4, pp=4, cp=4)
     with world("reference", layout) as ranks:
         seen = benchmark.pedantic(ranks.run, (case(layout),), rounds=5, warmup_rounds=1)
-        # The host is counted with its ranks, since they share most of its pages.
+        # The fork server is counted with its ranks, since they share most of its pages.
         pss = sum(p.memory_full_info().pss for p in psutil.Process().children(recursive=True))
     verdicts = judge(Run(case(layout), seen), all_rules())
     assert "shards-reassemble" in verdicts and not any(verdicts.values())
     record("the budget", 1000, pss / 1e6, 1, unit="MB PSS")
 
 
-def test_cut_and_reassemble(compare):
+def test_shard_and_reassemble(compare):
     layout, tokens = Layout(cp=8), np.arange(1 << 20)[None]
     batch = {
         "tokens": tokens,

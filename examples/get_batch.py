@@ -1,4 +1,4 @@
-"""A distributed `get_batch`: broadcast over TP, keep what the stage needs, and cut for CP."""
+"""A distributed `get_batch`: broadcast over TP, keep what the stage needs, and split for CP."""
 
 import torch
 import torch.distributed as dist
@@ -22,8 +22,9 @@ def make_groups(layout):
 def get_batch(loader, layout, micro_batch_size, seq_length):
     rank = dist.get_rank()
     here = layout.coordinates(rank)
-    keys = ["tokens", "position_ids"] * (here.pp == 0)
-    keys += ["labels", "loss_mask"] * (here.pp == layout.pp - 1)
+    keys = ["tokens", "position_ids"] if here.pp == 0 else []
+    if here.pp == layout.pp - 1:
+        keys += ["labels", "loss_mask"]
     loaded = next(loader) if loader else {}
     batch = {}
     for key in keys:

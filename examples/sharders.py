@@ -1,4 +1,4 @@
-"""Sharders, for `--kind sharder`. The second loses a target at every cut."""
+"""Sharders, for `--kind sharder`. The second loses a target at every shard boundary."""
 
 import torch.distributed as dist
 from torch.nn.functional import pad

@@ -1,4 +1,4 @@
-"""Targets that leave a mark, wait to be let go, or end their process."""
+"""Targets that record that they ran, block until released, or kill their process."""
 
 import json
 import os

@@ -172,7 +172,7 @@ def test_small_cells_run_side_by_side_on_gpus_of_their_own(cli):
             hardware=hardware, store=Store(Path("out"), cells, "cpu"), progress=print, jobs=4
         )
         outcomes = list(runner.run(cells))
-    assert [outcome.surprises for outcome in outcomes] == [[], [], []]
+    assert [outcome.unexpected for outcome in outcomes] == [[], [], []]
     given = {mark["name"]: mark["CUDA_VISIBLE_DEVICES"] for mark in marks(".")}
     assert given == {"a": "g0,g1", "b": "g2,g3", "whole": "g0,g1,g2,g3"}
 

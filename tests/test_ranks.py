@@ -1,4 +1,4 @@
-"""Real ranks: the gate, the ranks rules, and what happens when a rank goes wrong."""
+"""Real ranks: the collective checker, the ranks rules, and what happens when a rank goes wrong."""
 
 import os
 import signal
@@ -21,7 +21,7 @@ PLANTED = f"{ROOT}/tests/rank_targets.py:target"
 
 @pytest.fixture(scope="module")
 def planted():
-    """All the mistakes share one warm host."""
+    """All the mistakes share one fork server."""
     with Session() as session:
 
         def check(mistake, layout="tp=2", deadline=60, max_examples=2):
@@ -93,7 +93,7 @@ def test_each_ranks_rule_catches_a_broken_reference(planted, mistake, layout, ru
         ("floods", 60, "Rank 1 printed more than 64 MB"),
     ],
 )
-def test_the_rank_at_fault_is_named_and_the_world_goes_on(planted, mistake, deadline, says):
+def test_the_rank_at_fault_is_named_and_the_next_check_runs(planted, mistake, deadline, says):
     found = finding(planted(mistake, deadline=deadline), "no-crash")
     assert says in found.message
     assert mistake != "sleeps" or "in _talk" in found.message
@@ -150,14 +150,14 @@ def test_no_rank_outlives_the_controller(tmp_path, how, code):
     wait_for(lambda: not any(alive(int(pid)) for pid in pids.read_text().split()), 30)
 
 
-def test_ranks_that_load_the_target_themselves_judge_alike():
+def test_ranks_can_load_the_target_themselves():
     """That is how they start on GPUs."""
 
-    class Cold(Hardware):
-        forks_warm = False
+    class NoPreload(Hardware):
+        can_preload = False
 
     request = Request(layouts=[Layout(tp=2)], max_examples=2)
-    with Session(hardware=Cold()) as session:
+    with Session(hardware=NoPreload()) as session:
         report = Report(results=tuple(check_in(session, GivenTarget("reference"), request)))
     assert_clean(report)
     assert "replicas-agree" in rules(report, "passed")

@@ -43,20 +43,20 @@ def test_bisect_names_where_a_finding_appears(cli, toy):
     done = bisect(cli, "no-cross-document-target", "1.0", "1.3", "--target", MINE, pins=("x==1",))
     assert done.exit_code == 0
     assert "It appears in toypack 1.2. The last release without it is 1.1." in done.output
-    assert "Confirmed with these companions held fixed: toybase 1 -> 2." in done.output
+    assert "Confirmed with these dependencies held fixed: toybase 1 -> 2." in done.output
     assert "/x/" not in toy
 
 
-def test_bisect_steps_over_releases_that_cannot_be_installed(cli, toy):
+def test_bisect_skips_releases_that_cannot_be_installed(cli, toy):
     done = bisect(cli, "no-cross-document-target", "1.10", "1.3", "--target", MINE)
     assert "It disappears in toypack 1.4 or 1.5 or 1.10." in done.output
-    assert "Stepped over 1.4. Cannot install" in done.output and "Stepped over 1.5" in done.output
-    assert "no companion package changed" in done.output
+    assert "Skipped 1.4. Cannot install" in done.output and "Skipped 1.5" in done.output
+    assert "no dependency changed" in done.output
 
 
-def test_bisect_does_not_blame_a_package_for_its_companion(cli, toy):
+def test_bisect_does_not_blame_a_package_for_its_dependency(cli, toy):
     done = bisect(cli, "positions-correct", "1.10", "2.0", "--target", MINE)
-    assert "it follows a companion, and not toypack. These changed: toybase 2 -> 3." in done.output
+    assert "it follows a dependency, not toypack. These changed: toybase 2 -> 3." in done.output
 
 
 @pytest.mark.parametrize(

@@ -1,4 +1,4 @@
-"""A package index on loopback, whose releases break and mend a collator in known places."""
+"""A package index on loopback, whose releases break and fix a collator in known places."""
 
 import io
 import json

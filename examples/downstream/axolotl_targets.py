@@ -59,7 +59,8 @@ def _split_shifted(batch, rank, world_size):
     """The workaround. The splitter pads every key but `labels` with 0, so pad before it does."""
     spare = -batch["input_ids"].shape[1] % world_size
     batch = {
-        key: pad(value, (0, spare), value=-100 * (key == "labels")) for key, value in batch.items()
+        key: pad(value, (0, spare), value=-100 if key == "labels" else 0)
+        for key, value in batch.items()
     }
     batch["shift_labels"] = pad(batch["labels"][:, 1:], (0, 1), value=-100)
     return _split(batch, rank, world_size)

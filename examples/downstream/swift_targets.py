@@ -60,7 +60,7 @@ megatron = seqcheck.Target(
 
 
 class Inputs(torch.nn.Module):
-    """In the model's place, it returns what the splitter's forward hook passes on."""
+    """A stand-in for the model, which returns what the splitter's forward hook passes on."""
 
     def forward(self, **inputs):
         return inputs
@@ -71,7 +71,7 @@ model = Inputs()
 
 def make_mesh(layout):
     """The steps of `sequence_parallel.prepare` that concern the batch and not attention."""
-    # As many ranks as divide the heads go to Ulysses, and the rest to the ring.
+    # Ulysses gets the largest number of ranks that divides the heads. The ring gets the rest.
     sequence_parallel.world_size, sequence_parallel.num_heads = layout.world_size, layout.sp
     sequence_parallel.tokenizer = SimpleNamespace(pad_token_id=0)
     sequence_parallel._init_device_mesh()
@@ -79,7 +79,7 @@ def make_mesh(layout):
 
 
 def _split(batch, rank, world_size):
-    """The trainer shifts and cuts the labels, and the hook cuts the rest."""
+    """The trainer shifts and splits the labels, and the hook splits the rest."""
     sequence_parallel.prepare_inputs(batch)
     return model(**batch)
 

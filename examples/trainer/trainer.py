@@ -1,4 +1,4 @@
-"""Two trainers that ask whether Ulysses is on. The first breaks on releases that it declares."""
+"""Two trainers that ask whether Ulysses is on. The first breaks on releases that it allows."""
 
 from transformers import Trainer
 

@@ -1,4 +1,4 @@
-"""Turns findings and their absence into results."""
+"""Builds the results of a job: passed, from a violation, or not run."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -15,7 +15,7 @@ NO_CRASH = "no-crash"
 
 
 def blank(job: Job, pins: tuple[str, ...], runner: Runner | None = None) -> Result:
-    """What all the results of one job have in common."""
+    """A passed result, with the fields that all the results of this job share."""
     result = Result(
         target=job.target,
         rule=NO_CRASH,

@@ -21,7 +21,7 @@ def parametrize(*targets: Any, **options: Any) -> Any:
         def test_collator(rule):
             rule()
 
-    `options` are those of `check`. Each target is searched once, when its first test runs. A rule
+    `options` are those of `check`. Each target is get_report once, when its first test runs. A rule
     that never applied is skipped, a known finding is an expected failure, and a warning or a stale
     known finding is a pytest warning.
     """
@@ -29,14 +29,15 @@ def parametrize(*targets: Any, **options: Any) -> Any:
 
     tests = []
     for target in targets:
-        report, name = _once(target, options), GivenTarget(target).name.rpartition(":")[2]
+        report, name = _cached_check(target, options), GivenTarget(target).name.rpartition(":")[2]
         tests += [
-            pytest.param(_test(report, rule.id), id=f"{name}-{rule.id}") for rule in all_rules()
+            pytest.param(_test_of_rule(report, rule.id), id=f"{name}-{rule.id}")
+            for rule in all_rules()
         ]
     return pytest.mark.parametrize("rule", tests)
 
 
-def _once(target: Any, options: dict[str, Any]) -> Callable[[], Report | CannotCheck]:
+def _cached_check(target: Any, options: dict[str, Any]) -> Callable[[], Report | CannotCheck]:
     @cache
     def report() -> Report | CannotCheck:
         try:
@@ -47,20 +48,20 @@ def _once(target: Any, options: dict[str, Any]) -> Callable[[], Report | CannotC
     return report
 
 
-def _test(searched: Callable[[], Report | CannotCheck], rule: str) -> Callable[[], None]:
+def _test_of_rule(get_report: Callable[[], Report | CannotCheck], rule: str) -> Callable[[], None]:
     def test() -> None:
         __tracebackhide__ = True
         import pytest
 
-        report = searched()
+        report = get_report()
         if isinstance(report, CannotCheck):
             raise CannotCheck(*report.args)
         results = [r for r in report.results if r.rule == rule or r.status == "error"]
         if report.exit_code == 2:
             report.raise_for_failures()
-        noted = [r for r in results if r.stale or (r.status == "warned" and not r.known)]
-        if noted:
-            warnings.warn(explain_all(noted), stacklevel=2)
+        warned = [r for r in results if r.stale or (r.status == "warned" and not r.known)]
+        if warned:
+            warnings.warn(explain_all(warned), stacklevel=2)
         if failures := replace(report, results=tuple(results)).failures:
             pytest.fail(explain_all(failures), pytrace=False)
         if known := [r for r in results if r.status == "failed"]:

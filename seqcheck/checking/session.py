@@ -11,7 +11,7 @@ from seqcheck.core.layout import Layout
 from seqcheck.core.spec import Process
 from seqcheck.environments.pins import imported_by
 from seqcheck.ranks.hardware import Hardware
-from seqcheck.ranks.local import Local, contained
+from seqcheck.ranks.local import Local, quiet_with_deadline
 from seqcheck.search.trials import Runner
 from seqcheck.targets import catalogue
 from seqcheck.targets.driver import Job, uses_deepspeed
@@ -33,11 +33,11 @@ DEADLINE = 120.0
 """Seconds that one case may take, unless the user says otherwise."""
 
 Progress = Callable[[str, int, int], None]
-"""Takes what is being done, how many cases are finished, and of how many (0 if unknown)."""
+"""Called with the current step, the number of cases done, and their total (0 if unknown)."""
 
 
 class GivenTarget:
-    """A target as the user gave it: a built-in's name, an address, or a Python object."""
+    """A target as the user gave it: a built-in's name, `file.py:name`, or a Python object."""
 
     def __init__(self, given: Any) -> None:
         self.code = None if isinstance(given, str) else given
@@ -49,13 +49,15 @@ class GivenTarget:
     ) -> tuple[str, ...]:
         if self.built_in:
             return self.built_in.needs(layout, settings) + self.built_in.optional
-        place = self.name.rpartition(":")[0]
-        imported = imported_by(Path(place)) if is_file(place) else ()
-        trains = "accelerate" in imported and uses_deepspeed(layout, settings or {})
-        return (*imported, *["deepspeed"] * (trains and "deepspeed" not in imported))
+        file = self.name.rpartition(":")[0]
+        imported = imported_by(Path(file)) if is_file(file) else ()
+        on_deepspeed = "accelerate" in imported and uses_deepspeed(layout, settings or {})
+        if on_deepspeed and "deepspeed" not in imported:
+            return (*imported, "deepspeed")
+        return imported
 
-    def code_for(self, job: Job) -> object:
-        """Equal for jobs that import the same code."""
+    def import_key(self, job: Job) -> object:
+        """A key that is equal for jobs that import the same code, and can share a fork server."""
         if self.built_in is None:
             return self.name
         return self.built_in.libraries[:1], [
@@ -64,7 +66,7 @@ class GivenTarget:
 
 
 class Session:
-    """Holds at most one launch open, which the next job takes over if it needs the same."""
+    """Keeps at most one launch open, which the next job reuses if it needs the same one."""
 
     def __init__(
         self,
@@ -102,57 +104,55 @@ class Session:
             (_, launch), self._launch = self._launch, None
             launch.close()
 
-    def layouts(
-        self, subject: GivenTarget, kind: str | None, pins: tuple[str, ...]
-    ) -> list[Layout]:
+    def layouts(self, target: GivenTarget, kind: str | None, pins: tuple[str, ...]) -> list[Layout]:
         """The layouts that a target runs on when none is asked for."""
-        if subject.built_in:
-            return list(subject.built_in.layouts)
-        if pins and subject.code is None:
-            launch = self._launched(subject, Job(target=subject.name), pins, None)
-            layouts: list[Layout] = launch.ask(("layouts", subject.name, kind))[0]
-            if not self.hardware.forks_warm:
-                self.close()  # That host has imported the target.
+        if target.built_in:
+            return list(target.built_in.layouts)
+        if pins and target.code is None:
+            launch = self._launch_for(target, Job(target=target.name), pins, None)
+            layouts: list[Layout] = launch.ask(("layouts", target.name, kind))[0]
+            if not self.hardware.can_preload:
+                self.close()  # That fork server has imported the target.
             return layouts
-        return default_layouts(as_target(self._code(subject), kind))
+        return default_layouts(as_target(self._imported(target), kind))
 
     @contextmanager
     def runner(
-        self, subject: GivenTarget, job: Job, pins: tuple[str, ...], launcher: str | None
+        self, target: GivenTarget, job: Job, pins: tuple[str, ...], launcher: str | None
     ) -> Iterator[Runner]:
         if launcher not in (None, *LAUNCHERS) and not self.accelerate_config:
             raise unknown("launcher", str(launcher), LAUNCHERS)
-        if subject.built_in:
-            catalogue.check_layout(subject.built_in, job.layout)
-            if not pins and not job.settings.keys() & subject.built_in.code_settings:
-                catalogue.require_libraries(subject.built_in, job.layout, job.settings)
+        if target.built_in:
+            catalogue.check_layout(target.built_in, job.layout)
+            if not pins and not job.settings.keys() & target.built_in.code_settings:
+                catalogue.require_libraries(target.built_in, job.layout, job.settings)
         # Trainer libraries set global state, so they never run in the user's own process.
-        if not (pins or launcher or (subject.built_in and subject.built_in.libraries)):
-            with contained(self.deadline):
+        if not (pins or launcher or (target.built_in and target.built_in.libraries)):
+            with quiet_with_deadline(self.deadline):
                 driver = (
                     catalogue.load(job)
-                    if subject.built_in
-                    else user_driver(self._code(subject), job)
+                    if target.built_in
+                    else user_driver(self._imported(target), job)
                 )
             if not (
                 driver.spec.needs_ranks
-                or (driver.spec.process is Process.WORKER and subject.importable)
+                or (driver.spec.process is Process.WORKER and target.importable)
             ):
                 yield Local(driver, self.deadline)
                 return
         from seqcheck.ranks.world import World
 
-        if shortage := self.hardware.shortage(job.layout.world_size, launcher):
+        if shortage := self.hardware.gpu_shortage(job.layout.world_size, launcher):
             raise Unsupported(shortage)
         world = None
         try:
-            launch = self._launched(subject, job, pins, launcher)
+            launch = self._launch_for(target, job, pins, launcher)
             self.progress(f"loading {job.target}", 0, 0)
             world = World(launch, job, launcher=launcher, deadline=self.deadline, logs=self.logs)
             yield world
             world.stop()
         except (BadSetting, Unsupported):
-            # A refusal leaves the launch fit for the next job.
+            # After a refusal, the next job can still use the launch.
             if world:
                 world.stop()
             raise
@@ -160,37 +160,37 @@ class Session:
             self.close()
             raise
 
-    def _code(self, subject: GivenTarget) -> Any:
-        if subject.code is None:
-            with contained(10 * DEADLINE):
-                subject.code = import_target(subject.name)
-        return subject.code
+    def _imported(self, target: GivenTarget) -> Any:
+        if target.code is None:
+            with quiet_with_deadline(10 * DEADLINE):
+                target.code = import_target(target.name)
+        return target.code
 
-    def _launched(
-        self, subject: GivenTarget, job: Job, pins: tuple[str, ...], launcher: str | None
+    def _launch_for(
+        self, target: GivenTarget, job: Job, pins: tuple[str, ...], launcher: str | None
     ) -> "Launch":
         from seqcheck.environments.building import environment
         from seqcheck.ranks.launch import Launch
         from seqcheck.ranks.launchers import LaunchPlan
 
-        if not subject.importable:
+        if not target.importable:
             raise CannotCheck(
-                f"{subject.name} must run in other processes, which cannot import it. "
+                f"{target.name} must run in other processes, which cannot import it. "
                 "Define it at the top level of a file, and pass it as 'file.py:name'."
             )
-        libraries = subject.libraries(job.layout, job.settings)
-        place = environment(pins, libraries, lambda doing: self.progress(doing, 0, 0))
+        libraries = target.libraries(job.layout, job.settings)
+        built = environment(pins, libraries, lambda doing: self.progress(doing, 0, 0))
         nodes = self.hardware.nodes_for(job.layout.world_size, launcher)
-        start = LaunchPlan(
+        plan = LaunchPlan(
             ranks=None if launcher in (None, "fork") else job.layout.world_size // nodes,
             accelerate_config=self.accelerate_config if launcher == "accelerate" else None,
             device=self.hardware.device,
             nodes=nodes,
         )
-        if self._launch is None or self._launch[0] != (place, start):
+        if self._launch is None or self._launch[0] != (built, plan):
             self.close()
-            self.progress(f"starting {launcher if start.ranks else 'a worker'}", 0, 0)
-            launch = Launch(start, place, self.hardware, self._nodes if nodes > 1 else None)
-            self._launch = ((place, start), launch)
-        self._launch[1].turn_to(subject.code_for(job))
+            self.progress(f"starting {launcher if plan.ranks else 'a worker'}", 0, 0)
+            launch = Launch(plan, built, self.hardware, self._nodes if nodes > 1 else None)
+            self._launch = ((built, plan), launch)
+        self._launch[1].use_library(target.import_key(job))
         return self._launch[1]

@@ -57,7 +57,7 @@ for _command in (
     upgrades.bisect,
     calls.calls,
     scripts.script,
-    *preflight.COMMANDS,
+    preflight.preflight,
     information.list_,
     information.explain,
 ):
@@ -65,8 +65,8 @@ for _command in (
 
 
 def main() -> None:
-    # As an exception, so that ranks are ended and scratch folders removed on the way out.
+    # Turn SIGTERM into an exception, so that ranks are killed and scratch folders removed.
     signal.signal(signal.SIGTERM, signal.default_int_handler)
-    # The default would walk all of torch's objects again and again, as it loads and afterwards.
+    # With the default threshold, the collector scans all of torch's objects again and again.
     gc.set_threshold(50_000)
     seqcheck.main(sys.argv[1:], prog_name="seqcheck")

@@ -14,7 +14,7 @@ from seqcheck.core.errors import CannotCheck
 from seqcheck.core.report import Report
 from seqcheck.core.result import Result
 from seqcheck.environments import releases
-from seqcheck.environments.pins import parse_pins
+from seqcheck.environments.pins import name_of, parse_pins, versions_of
 from seqcheck.report import terminal
 from seqcheck.report.overview import visible
 
@@ -27,7 +27,7 @@ from seqcheck.report.overview import visible
     multiple=True,
     required=True,
     metavar="PKG[==VERSION]|FOLDER",
-    help="An upstream release or checkout. Each one is judged alone.",
+    help="An upstream release or checkout. Each one is checked separately.",
 )
 @json_option
 def calls(downstream: str, upstreams: Sequence[str], json_path: Path | None) -> None:
@@ -35,7 +35,7 @@ def calls(downstream: str, upstreams: Sequence[str], json_path: Path | None) -> 
 
     It reads the source of both, and runs neither.
     """
-    # Imported late: no other command waits for griffe.
+    # Imported late, so that other commands do not pay for importing griffe.
     from seqcheck.compatibility import binding
 
     results: list[Result] = []
@@ -43,17 +43,17 @@ def calls(downstream: str, upstreams: Sequence[str], json_path: Path | None) -> 
         # A mistyped folder must not fetch a stranger's package of that name.
         raise CannotCheck(f"There is no folder {downstream}. Name a release as PKG==VERSION.")
     with ExitStack() as scratch:
-        place, pins = _source(downstream, scratch)
-        read = binding.Downstream.read(place, place if pins else Path())
+        path, pins = _source(downstream, scratch)
+        read = binding.Downstream.read(path, path if pins else Path())
         base = Result(
-            target=pins[0].partition("==")[0] if pins else downstream,
+            target=name_of(pins[0]) if pins else downstream,
             rule=RULE,
             status="passed",
-            versions=_versions(pins),
+            versions=versions_of(pins),
         )
         for name, (root, pins) in [(name, _source(name, scratch)) for name in upstreams]:
             upstream = binding.upstream_in(root, read.imports)
-            against = replace(base, pins=pins, versions=base.versions | _versions(pins))
+            against = replace(base, pins=pins, versions=base.versions | versions_of(pins))
             found = binding.check(read, upstream, against if pins else replace(against, cell=name))
             _show(f"{downstream} against {pins[0] if pins else name}", found)
             results += found
@@ -61,7 +61,7 @@ def calls(downstream: str, upstreams: Sequence[str], json_path: Path | None) -> 
 
 
 def _source(name: str, scratch: ExitStack) -> tuple[Path, tuple[str, ...]]:
-    """Where the code lies, and its pin if it is a release."""
+    """The path of the code, and its pin if it is a release."""
     if Path(name).exists():
         if Path(name).is_file() and not name.endswith(".py"):
             raise CannotCheck(f"{name} is no Python file. Unpack it, and name the folder.")
@@ -72,10 +72,6 @@ def _source(name: str, scratch: ExitStack) -> tuple[Path, tuple[str, ...]]:
     click.echo(f"fetching {pins[0]} ...", err=True)
     folder = scratch.enter_context(tempfile.TemporaryDirectory())
     return releases.unpack(pins[0], Path(folder)), pins
-
-
-def _versions(pins: tuple[str, ...]) -> dict[str, str]:
-    return dict(pin.partition("==")[::2] for pin in pins)
 
 
 def _show(title: str, results: Sequence[Result]) -> None:

@@ -3,18 +3,20 @@
 import shlex
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 import click
 
 from seqcheck.checking.check import Request, check_in
 from seqcheck.checking.replay import replay_in
-from seqcheck.checking.session import GivenTarget, Session
+from seqcheck.checking.session import GivenTarget
 from seqcheck.cli.common import (
     deadline_option,
     device_option,
     finish,
     json_option,
     launcher_option,
+    open_session,
     pins_option,
 )
 from seqcheck.cli.reports import code_option, only_option, target_option
@@ -25,7 +27,6 @@ from seqcheck.core.options import parse_setting
 from seqcheck.core.report import Report
 from seqcheck.core.result import Result
 from seqcheck.environments.pins import name_of, parse_pins
-from seqcheck.ranks.hardware import Hardware
 from seqcheck.regressions.selection import replayable
 from seqcheck.report import terminal
 from seqcheck.rules.rule import RULES
@@ -58,52 +59,34 @@ from seqcheck.targets.target import KINDS
 @json_option
 def check(
     targets: Sequence[str],
-    kind: str | None,
-    settings: Sequence[str],
-    layouts: Sequence[str],
-    pins: Sequence[str],
-    launcher: str | None,
     device: str,
-    known_path: Path | None,
-    seed: int,
-    max_examples: int | None,
     deadline: float | None,
     json_path: Path | None,
+    **options: Any,
 ) -> None:
     """Search for faults in each TARGET.
 
     A TARGET is your own file.py:name or module:name, or one from `seqcheck list`. With none, it
     checks every built-in target whose libraries are installed.
     """
-    request = request_of(kind, settings, layouts, pins, launcher, known_path, seed, max_examples)
-    subjects = [GivenTarget(name) for name in dict.fromkeys(targets or installed(request))]
+    request = request_of(**options)
+    given_targets = [GivenTarget(name) for name in dict.fromkeys(targets or installed(request))]
     results: list[Result] = []
     try:
-        with (
-            terminal.progress() as progress,
-            Session(
-                deadline=deadline, progress=progress, hardware=Hardware.here(device)
-            ) as session,
-        ):
-            for subject in subjects:
-                results += check_in(session, subject, request)
+        with open_session(deadline, device) as session:
+            for given in given_targets:
+                results += check_in(session, given, request)
     except (CannotCheck, KeyboardInterrupt) as error:
         if not results:
             raise
-        # What the earlier targets showed is kept.
-        results.append(
-            Result(
-                target=subject.name,
-                rule="no-crash",
-                status="error",
-                message=str(error) or "Interrupted.",
-            )
-        )
+        # Keep the results of the targets that were already checked.
+        message = str(error) or "Interrupted."
+        results.append(Result(target=given.name, rule="no-crash", status="error", message=message))
     terminal.show_findings(results)
     terminal.show_tallies(results)
     if findings := [result for result in results if result.is_finding and not result.known]:
         click.echo(_replay_hint(findings[-1], json_path))
-    finish(Report(seed=seed, results=tuple(results)), json_path)
+    finish(Report(seed=request.seed, results=tuple(results)), json_path)
 
 
 def request_of(
@@ -129,7 +112,7 @@ def request_of(
 
 
 def installed(request: Request) -> list[str]:
-    """The built-in targets that can run here, in these layouts. Pins choose those that use them."""
+    """The built-in targets that can run here, in these layouts, and that use any pin given."""
     pinned, names = {name_of(pin) for pin in request.pins}, []
     for target in catalogue.built_ins().values():
         layouts = request.layouts or target.layouts
@@ -154,7 +137,7 @@ def _replay_hint(finding: Result, json_path: Path | None) -> str:
     if json_path is None:
         return "To replay these findings or accept them, write a report with --json FILE."
     words = ["seqcheck", "replay", str(json_path)]
-    words += ["--target", finding.target] * (":" in finding.target)
+    words += ["--target", finding.target] if ":" in finding.target else []
     return "Replay: " + shlex.join(
         words + [word for pin in finding.pins for word in ("--with", pin)]
     )
@@ -184,10 +167,7 @@ def replay(
     """Run the witness of each finding in REPORT again, here or on other releases."""
     old = Report.load(report)
     findings = replayable(old, report, only)
-    with (
-        terminal.progress() as progress,
-        Session(deadline=deadline, progress=progress, hardware=Hardware.here(device)) as session,
-    ):
+    with open_session(deadline, device) as session:
         results = replay_in(
             session,
             findings.values(),
@@ -228,7 +208,7 @@ def accept(report: Path, known_path: Path, reason: str, rules: Sequence[str]) ->
         raise CannotCheck("Say why these findings are acceptable: --reason TEXT.")
     if any(result.rows for result in results):
         raise CannotCheck(
-            f"{report} is about a dataset's records, which no known finding can hold."
+            f"{report} is about a dataset's records, which cannot be accepted as known findings."
         )
     added, removed = known_findings.accept(known_path, results, reason)
     click.echo(f"{known_path}: {added} added, {removed} stale removed.")

@@ -1,13 +1,17 @@
-"""The options and the ending that several commands share."""
+"""The options, the session and the exit handling that several commands share."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, NoReturn
 
 import click
 
+from seqcheck.checking.session import Session
 from seqcheck.core import files
 from seqcheck.core.report import Report
-from seqcheck.ranks.hardware import DEVICES
+from seqcheck.ranks.hardware import DEVICES, Hardware
+from seqcheck.report import terminal
 
 
 def _writable(_: Any, __: Any, path: Path | None) -> Path | None:
@@ -46,6 +50,15 @@ deadline_option = click.option(
     metavar="SECONDS",
     help="The time that one case may take. Default: 120.",
 )
+
+
+@contextmanager
+def open_session(deadline: float | None = None, device: str = "cpu") -> Iterator[Session]:
+    with (
+        terminal.progress() as progress,
+        Session(deadline=deadline, progress=progress, hardware=Hardware.here(device)) as session,
+    ):
+        yield session
 
 
 def finish(report: Report, json_path: Path | None) -> NoReturn:

@@ -8,6 +8,7 @@ from pathlib import Path
 import click
 
 from seqcheck.cli.common import deadline_option, device_option, finish, json_option
+from seqcheck.cli.reports import out_option
 from seqcheck.core.errors import CannotCheck
 from seqcheck.core.report import Report
 from seqcheck.environments.building import environment
@@ -35,15 +36,9 @@ _COUNT = click.IntRange(1)
 )
 @click.option("--shard", "part", metavar="I/N", help="Run part I of N, as one of N CI jobs.")
 @click.option("--resume", is_flag=True, help="Keep the cells that an earlier run finished.")
-@click.option(
-    "--out",
-    type=Path,
-    default=Path("seqcheck-results"),
-    metavar="DIR",
-    help="Where finished cells, logs and report.json go. Default: seqcheck-results.",
-)
+@out_option("finished cells, logs and report.json")
 @device_option
-@click.option("--jobs", type=_COUNT, metavar="N", help="Cells at once. Default: 1, or one a GPU.")
+@click.option("--jobs", type=_COUNT, metavar="N", help="Cells at once. Default: 1, or 1 per GPU.")
 @click.option("--nnodes", type=_COUNT, default=1, metavar="N", help="Nodes that run this command.")
 @click.option("--node-rank", type=click.IntRange(0), metavar="I", help="Which of them this is.")
 @click.option("--rdzv-endpoint", metavar="HOST:PORT", help="A free port on node 0.")
@@ -67,7 +62,7 @@ def matrix(
     deadline: float | None,
     json_path: Path | None,
 ) -> None:
-    """Run the cells of a matrix FILE, and hold each to what the file expects of it.
+    """Run the cells of a matrix FILE, and compare each with what the file expects.
 
     With no FILE, it runs the built-in matrix: every kind of parallelism under torchrun,
     Accelerate's version gates, and three real faults before and after their fixes.
@@ -102,7 +97,7 @@ def matrix(
         )
         outcomes = _run(runner, cells)
     click.echo()
-    terminal.show_findings([result for outcome in outcomes for result in outcome.surprises])
+    terminal.show_findings([result for outcome in outcomes for result in outcome.unexpected])
     rows = [(*_row(o.planned), terminal.tally(o.results), _time(o), _verdict(o)) for o in outcomes]
     terminal.show_table([(*_HEADER, "RESULTS", "TIME", "VERDICT"), *rows])
     click.echo(f"\nReport: {json_path or store.report}   Logs: {out / 'logs'}")
@@ -145,7 +140,7 @@ def _report(outcomes: Sequence[Outcome]) -> Report:
 
 
 def _list(cells: Sequence[Planned]) -> None:
-    terminal.show_table([(*_HEADER, "PLAN"), *((*_row(each), _fate(each)) for each in cells)])
+    terminal.show_table([(*_HEADER, "PLAN"), *((*_row(each), _plan_text(each)) for each in cells)])
 
 
 def _build(cells: Sequence[Planned]) -> None:
@@ -154,28 +149,27 @@ def _build(cells: Sequence[Planned]) -> None:
             environment(planned.cell.pins, libraries, lambda doing: click.echo(doing, err=True))
 
 
-def _fate(planned: Planned) -> str:
+def _plan_text(planned: Planned) -> str:
     reasons = " ".join(dict.fromkeys(skip.reason for skip in planned.skips))
     if planned.error:
         return f"error: {planned.error}"
     if not planned.runs:
         return f"skipped: {reasons}"
-    return f"runs, less {len(planned.skips)} skipped: {reasons}" if reasons else "runs"
+    return f"runs, with {len(planned.skips)} skipped: {reasons}" if reasons else "runs"
 
 
 def _row(planned: Planned) -> tuple[str, ...]:
     cell = planned.cell
     expects = list(dict.fromkeys(f"finds {expected.rule}" for expected in cell.finds))
-    expects += ["refuses"] * (cell.refuses is not None)
+    if cell.refuses is not None:
+        expects.append("refuses")
     if cell.passes:
-        expects.append(
-            f"passes {cell.passes[0]}"
-            + f" and {len(cell.passes) - 1} more" * (len(cell.passes) > 1)
-        )
+        more = f" and {len(cell.passes) - 1} more" if len(cell.passes) > 1 else ""
+        expects.append(f"passes {cell.passes[0]}{more}")
     layouts = (
         f"{len(cell.layouts)} layouts" if len(cell.layouts) > 1 else "".join(map(str, cell.layouts))
     )
-    points = f"x {len(cell.points)} settings" * (len(cell.points) > 1)
+    points = f"x {len(cell.points)} settings" if len(cell.points) > 1 else ""
     return (
         cell.name,
         cell.target or "",
@@ -192,7 +186,7 @@ def _time(outcome: Outcome) -> str:
 
 
 def _verdict(outcome: Outcome) -> str:
-    if outcome.surprises:
+    if outcome.unexpected:
         return click.style("UNEXPECTED", fg="red")
     if outcome.is_skipped:
         return (

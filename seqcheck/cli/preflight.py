@@ -1,7 +1,7 @@
 """`seqcheck preflight`."""
 
-from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 import click
 
@@ -39,41 +39,15 @@ from seqcheck.report import terminal
 @click.option("--trust-remote-code", is_flag=True, help="Let the tokenizer run code of its own.")
 @deadline_option
 @json_option
-def preflight(
-    config: Path,
-    accelerate: Path | None,
-    data: str | None,
-    tokenizer: str | None,
-    rows: Sequence[int],
-    batches: Sequence[int],
-    rank: int,
-    data_only: bool,
-    trust_remote_code: bool,
-    deadline: float | None,
-    json_path: Path | None,
-) -> None:
+def preflight(config: Path, json_path: Path | None, **options: Any) -> None:
     """Check your own job before it runs: its config, its layout and its whole dataset.
 
     It uses your tokenizer and a tiny model of your architecture, and downloads no weights.
     """
-    report = run.preflight(
-        config,
-        accelerate=accelerate,
-        data=data,
-        tokenizer=tokenizer,
-        rows=rows,
-        batches=batches,
-        rank=rank,
-        data_only=data_only,
-        trust_remote_code=trust_remote_code,
-        deadline=deadline,
-    )
+    report = run.preflight(config, **options)
     assert report.data is not None
     click.echo(data_render.overview(report.data))
     terminal.show_findings(report.results)
     click.echo(data_render.advice(report.data))
     terminal.show_tallies(report.results)
     finish(report, json_path)
-
-
-COMMANDS = (preflight,)

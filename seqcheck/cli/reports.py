@@ -16,10 +16,10 @@ only_option = click.option(
     "--only", multiple=True, metavar="N|RULE", help="Only the Nth finding, or those of this rule."
 )
 target_option = click.option(
-    "--target", metavar="FILE.py:NAME", help="Your own code, which a report alone never imports."
+    "--target", metavar="FILE.py:NAME", help="Allow importing this target of your own."
 )
 code_option = click.option(
-    "--set", "code", multiple=True, metavar="checkout=PATH", help="A checkout, likewise."
+    "--set", "code", multiple=True, metavar="checkout=PATH", help="Allow importing this checkout."
 )
 
 
@@ -66,7 +66,7 @@ def report(
 
     The exit code is that of the merged report.
     """
-    from seqcheck.report import html  # No other command waits for jinja2.
+    from seqcheck.report import html  # Imported late: other commands do not need jinja2.
 
     outputs = (
         (html_path, html.page),

@@ -9,9 +9,9 @@ import click
 from packaging.version import InvalidVersion, Version
 
 from seqcheck.checking.check import check_in
-from seqcheck.checking.session import GivenTarget, Session
+from seqcheck.checking.session import GivenTarget
 from seqcheck.cli import checks
-from seqcheck.cli.common import deadline_option, pins_option
+from seqcheck.cli.common import deadline_option, open_session, pins_option
 from seqcheck.cli.reports import (
     check_outputs,
     code_option,
@@ -28,14 +28,13 @@ from seqcheck.core.report import Report
 from seqcheck.environments import releases
 from seqcheck.environments.building import environment
 from seqcheck.environments.pins import name_of, parse_pins
-from seqcheck.ranks.hardware import Hardware
 from seqcheck.regressions import bisecting, cross_replay, diffing
 from seqcheck.regressions.selection import replayable
-from seqcheck.report import changes, terminal
+from seqcheck.report import changes
 from seqcheck.report.overview import visible
 
 _COLOURS = {"broke": "red", "coverage lost": "red", "fixed": "green"}
-_AS_FOR_CHECK = (
+_OPTIONS_OF_CHECK = (
     "targets", "kind", "settings", "layouts", "launcher", "known_path", "seed", "max_examples",
     "device", "deadline",
 )  # fmt: skip
@@ -60,7 +59,7 @@ def diff(old: Path, new: Path, replay: bool, markdown_path: Path | None) -> None
     check_outputs([markdown_path], [old, new])
     before, after = Report.load(old), Report.load(new)
     if replay:
-        with terminal.progress() as progress, Session(progress=progress) as session:
+        with open_session() as session:
             before, after = (
                 cross_replay.with_witnesses_of(session, ours, theirs, cross_replay.recorded_pins)
                 for ours, theirs in ((before, after), (after, before))
@@ -73,14 +72,15 @@ def _finish(old: Report, new: Report, markdown_path: Path | None, *, replayed: b
     if markdown_path:
         files.write_text(markdown_path, changes.as_markdown(found))
     for kind, paragraph in changes.as_text(found):
-        click.secho(paragraph + "\n" * (not kind), fg=_COLOURS.get(kind or ""), bold=bool(kind))
+        text = paragraph if kind else f"{paragraph}\n"
+        click.secho(text, fg=_COLOURS.get(kind or ""), bold=bool(kind))
     click.secho(f"{found.verdict}.", bold=True)
     if not replayed and (found.of("unconfirmed") or found.of("broke")):
         click.echo("To run each side's witnesses on the other, add --replay, or use `compare`.")
     click.get_current_context().exit(found.exit_code)
 
 
-@click.command(params=[p for p in checks.check.params if p.name in _AS_FOR_CHECK])
+@click.command(params=[p for p in checks.check.params if p.name in _OPTIONS_OF_CHECK])
 @click.option(
     "--old", multiple=True, metavar="PKG==VERSION", help="A release you use. Default: as installed."
 )
@@ -111,17 +111,18 @@ def compare(
             "Both sides are the same. Name what changes: --new trl, or --new trl==1.0.0."
         )
     either = replace(requests[0], pins=(*requests[0].pins, *requests[1].pins))
-    subjects = [GivenTarget(name) for name in dict.fromkeys(targets or checks.installed(either))]
+    given_targets = [
+        GivenTarget(name) for name in dict.fromkeys(targets or checks.installed(either))
+    ]
     reports = []
-    with (
-        terminal.progress() as progress,
-        Session(deadline=deadline, progress=progress, hardware=Hardware.here(device)) as session,
-    ):
+    with open_session(deadline, device) as session:
         for request in requests:  # A pin that does not exist is refused before any search.
-            libraries = subjects[0].libraries((*request.layouts, Layout())[0], request.settings)
-            environment(request.pins, libraries, lambda doing: progress(doing, 0, 0))
+            libraries = given_targets[0].libraries(
+                (*request.layouts, Layout())[0], request.settings
+            )
+            environment(request.pins, libraries, lambda step: session.progress(step, 0, 0))
         for request, path in zip(requests, paths, strict=True):
-            results = [r for subject in subjects for r in check_in(session, subject, request)]
+            results = [r for given in given_targets for r in check_in(session, given, request)]
             reports.append(Report(seed=request.seed, results=tuple(results)))
             reports[-1].save(path)
         searched, code = tuple(reports), requests[0].settings
@@ -168,20 +169,20 @@ def bisect(
         raise CannotCheck(f"--good and --bad are both {good}. Give two different releases.")
     if package in map(name_of, held):
         raise CannotCheck(f"{package} is what is bisected, so --with cannot pin it.")
-    with terminal.progress() as progress, Session(deadline=deadline, progress=progress) as session:
-        trails = bisecting.Bisection(
+    with open_session(deadline) as session:
+        histories = bisecting.Bisection(
             session=session,
             package=package,
             held=held,
             target=target,
             code=dict(map(parse_setting, code)),
-            say=lambda line: click.echo(line, err=True),
+            log=lambda line: click.echo(line, err=True),
         ).run(findings, *ends)
-    for trail in sorted(trails, key=lambda trail: trail.boundary is not None):
-        click.secho(visible(f"\n{trail.number}. {changes.heading(trail.finding)}"), bold=True)
-        for line in bisecting.explain(trail, package, *ends):
+    for history in sorted(histories, key=lambda history: history.boundary is not None):
+        click.secho(visible(f"\n{history.number}. {changes.heading(history.finding)}"), bold=True)
+        for line in bisecting.explain(history, package, *ends):
             click.echo(visible(f"   {line}"))
-    if not any(trail.boundary for trail in trails):
+    if not any(history.boundary for history in histories):
         raise CannotCheck(f"No finding is seen to differ between {package} {good} and {bad}.")
 
 

@@ -1,1 +1,1 @@
-"""Which of a downstream package's imports and calls bind to an upstream, read without running."""
+"""Checks a downstream package's imports and calls against an upstream's source, statically."""

@@ -1,4 +1,4 @@
-"""Holds a downstream's source against an upstream's, with a result for each use that breaks."""
+"""Checks a downstream's source against an upstream's, with a result for each use that breaks."""
 
 import ast
 import os
@@ -24,9 +24,9 @@ class Downstream:
     """The files that could not be read, with the reason."""
 
     @classmethod
-    def read(cls, place: Path, shown_from: Path) -> "Downstream":
+    def read(cls, path: Path, shown_from: Path) -> "Downstream":
         uses, unread = {}, {}
-        for file in _sources(place):
+        for file in _sources(path):
             name = os.path.relpath(file, shown_from)
             try:
                 with warnings.catch_warnings(action="ignore"):
@@ -34,7 +34,7 @@ class Downstream:
             except (OSError, SyntaxError, ValueError, RecursionError) as error:
                 unread[name] = f"{type(error).__name__}: {error}"
         if not uses and not unread:
-            raise CannotCheck(f"{place} holds no Python file.")
+            raise CannotCheck(f"{path} holds no Python file.")
         return cls(uses, unread)
 
     @property
@@ -42,10 +42,10 @@ class Downstream:
         return {use.path.partition(".")[0] for uses in self.uses.values() for use in uses}
 
 
-def _sources(place: Path) -> Iterator[Path]:
-    if place.is_file():
-        yield place
-    for folder, inner, files in os.walk(place):
+def _sources(path: Path) -> Iterator[Path]:
+    if path.is_file():
+        yield path
+    for folder, inner, files in os.walk(path):
         inner[:] = sorted(n for n in inner if not n.startswith(".") and n not in _NOT_SOURCE)
         yield from (Path(folder, name) for name in sorted(files) if name.endswith(".py"))
 
@@ -56,8 +56,8 @@ def upstream_in(root: Path, wanted: set[str]) -> Upstream:
         root, wanted = root.resolve().parent, wanted & {root.resolve().stem}
     elif (root / "src").is_dir() and not any((root / name).is_dir() for name in wanted):
         root /= "src"
-    held = [n for n in wanted if (root / f"{n}.py").is_file() or any((root / n).rglob("*.py"))]
-    return Upstream(root, sorted(held))
+    present = [n for n in wanted if (root / f"{n}.py").is_file() or any((root / n).rglob("*.py"))]
+    return Upstream(root, sorted(present))
 
 
 def check(downstream: Downstream, upstream: Upstream, base: Result) -> list[Result]:
@@ -84,12 +84,12 @@ def check(downstream: Downstream, upstream: Upstream, base: Result) -> list[Resu
 def _finding(base: Result, file: str, use: Use, verdict: Verdict) -> Result:
     name = f"{use.path}.{use.method}" if use.method else use.path
     what = "import of" if use.imported else "call to" if use.arguments else "use of"
+    guard = f" It is {use.guard}." if use.guard else ""
     return replace(
         base,
         status="failed" if verdict.sure and not use.guard else "warned",
         # No line, so that a diff of two reports survives edits to the file.
         trigger={"file": file, "name": name},
         cause="missing" if verdict.missing else "does not bind",
-        message=f"{file}:{use.line}: {what} {name}. {verdict.problem}"
-        + f" It is {use.guard}." * bool(use.guard),
+        message=f"{file}:{use.line}: {what} {name}. {verdict.problem}{guard}",
     )

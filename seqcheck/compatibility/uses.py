@@ -17,7 +17,7 @@ Function = ast.FunctionDef | ast.AsyncFunctionDef | ast.Lambda
 class Arguments:
     positional: int
     keywords: tuple[str, ...]
-    more: bool
+    unpacks: bool
     """The call also unpacks `*args` or `**kwargs`, which may supply what seems to be missing."""
 
 
@@ -62,21 +62,21 @@ class _Finder(ast.NodeVisitor):
         self.names: ChainMap[str, str | None] = ChainMap()
         """Each imported name's path. None hides a name that is bound otherwise."""
         self.guards: dict[str, str] = {}
-        """For `import` and for `use`, what guards those here."""
+        """The guard that applies at the current node, for the keys `import` and `use`."""
         self.base: ast.expr | None = None
-        self.later: list[tuple[Function, ast.expr | None]] = []
+        self.deferred: list[tuple[Function, ast.expr | None]] = []
 
     def scope(self, body: list[ast.stmt] | list[ast.expr], *parameters: ast.AST) -> None:
         """Functions are read last, since they run after all their module's imports."""
-        outer, self.later = self.later, []
+        outer, self.deferred = self.deferred, []
         self.names = self.names.new_child(dict.fromkeys(bound_names((*body, *parameters))))
         for node in body:
             self.visit(node)
         base = self.base
-        for function, its_base in self.later:
+        for function, its_base in self.deferred:
             inner, self.base = function.body, its_base
             self.scope(inner if isinstance(inner, list) else [inner], function.args)
-        self.names, self.later, self.base = self.names.parents, outer, base
+        self.names, self.deferred, self.base = self.names.parents, outer, base
 
     def visit_Import(self, node: ast.Import) -> None:
         for alias in node.names:
@@ -101,7 +101,7 @@ class _Finder(ast.NodeVisitor):
     def visit_FunctionDef(self, node: Function) -> None:
         for outside in (node.args, *getattr(node, "decorator_list", ())):
             self.visit(outside)
-        self.later.append((node, self.base))
+        self.deferred.append((node, self.base))
 
     visit_AsyncFunctionDef = visit_Lambda = visit_FunctionDef
 
@@ -137,11 +137,11 @@ class _Finder(ast.NodeVisitor):
             for word in ast.walk(node.test)
             if isinstance(word, ast.Name | ast.Attribute)
         ]
-        gate = any(word in _PROBES or "version" in word.lower() for word in words)
+        version_check = any(word in _PROBES or "version" in word.lower() for word in words)
         for branch in (node.body, node.orelse):
             typing = "TYPE_CHECKING" in words and branch is node.body
-            why = "only for type checkers" if typing else "behind a test of the release"
-            with self._guarded(["import", "use"] * (gate or typing), why):
+            why = "only for type checkers" if typing else "behind a version check"
+            with self._guarded(["import", "use"] if version_check or typing else [], why):
                 self._visit_all(branch if isinstance(branch, list) else [branch])
 
     visit_IfExp = visit_If
@@ -149,8 +149,8 @@ class _Finder(ast.NodeVisitor):
     def visit_Call(self, node: ast.Call) -> None:
         starred = sum(isinstance(argument, ast.Starred) for argument in node.args)
         keywords = tuple(keyword.arg for keyword in node.keywords if keyword.arg)
-        more = bool(starred) or len(keywords) < len(node.keywords)
-        arguments = Arguments(len(node.args) - starred, keywords, more)
+        unpacks = bool(starred) or len(keywords) < len(node.keywords)
+        arguments = Arguments(len(node.args) - starred, keywords, unpacks)
         match node.func:
             case ast.Attribute(ast.Call(ast.Name("super"), []), method) if self.base:
                 self._use(self.base, node.lineno, arguments, method)

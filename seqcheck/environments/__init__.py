@@ -1,1 +1,1 @@
-"""Pinned releases, installed in cached folders that lie over the user's own environment."""
+"""Pinned releases, installed in cached folders that go before the user's own on PYTHONPATH."""

@@ -19,20 +19,21 @@ from seqcheck.environments.pins import ANY_PYTHON, SHARED, name_of
 
 _PACKAGES = "site-packages"
 """dill pickles a module from a folder of any other name by value, and then `datasets` crashes."""
-_RECIPE = 1
+_CACHE_VERSION = 1
 """Part of every cache key. Raise it when the same request should give other packages."""
 
 
 @dataclass(frozen=True)
 class Environment:
-    """The user's own environment, with an overlay of pinned packages before it or without."""
+    """The user's own environment, with an optional overlay: a folder of pinned packages."""
 
     pins: tuple[str, ...] = ()
     overlay: Path | None = None
     companions: tuple[str, ...] = ()
+    """The target's other libraries, which are installed as of the latest pin's release date."""
 
     def variables(self) -> dict[str, str]:
-        """What a process needs in its environment to run in this one."""
+        """The environment variables that make a process use the overlay."""
         paths = [str(self.overlay)] if self.overlay else []
         paths += [
             os.path.abspath(p) for p in os.environ.get("PYTHONPATH", "").split(os.pathsep) if p
@@ -53,11 +54,12 @@ def cache_folder() -> Path:
 def environment(
     pins: tuple[str, ...], companions: Iterable[str], announce: Callable[[str], None]
 ) -> Environment:
-    """The pins, with the companions and all dependencies as they were on the day of the latest."""
+    """Install the pins, with the companions and all dependencies as of the latest pin's release."""
     if not pins:
         return Environment()
     unpinned = sorted({*companions} - {name_of(pin) for pin in pins})
-    request = [_RECIPE, pins, unpinned, sys.implementation.cache_tag, sysconfig.get_platform()]
+    platform = (sys.implementation.cache_tag, sysconfig.get_platform())
+    request = [_CACHE_VERSION, pins, unpinned, *platform]
     digest = hashlib.sha256(json.dumps(request).encode()).hexdigest()[:12]
     final = cache_folder() / "environments" / f"{pins[0].replace('==', '-')}-{digest}"
     if not final.is_dir():
@@ -82,7 +84,7 @@ def as_of_latest(pins: tuple[str, ...], work: Path) -> tuple[str, str]:
     dates = [uv.released(pin, work, ANY_PYTHON.get(name_of(pin))) for pin in pins]
     if None in dates:
         raise CannotCheck(
-            "The package index gives no upload times, so companions cannot be resolved as of "
+            "The package index gives no upload times, so dependencies cannot be resolved as of "
             f"{pins[0]}. Use an index that serves the JSON simple API."
         )
     # An index may round a time down, and a release's files arrive over some minutes.
@@ -90,25 +92,23 @@ def as_of_latest(pins: tuple[str, ...], work: Path) -> tuple[str, str]:
 
 
 def _build(pins: tuple[str, ...], unpinned: list[str], final: Path) -> None:
-    """The folder gets its name only when it is whole, so an interrupted build is never used."""
+    """The folder is renamed only once it is complete, so an interrupted build is never used."""
     for abandoned in final.parent.glob(f"{final.name}.partial-*"):
         shutil.rmtree(abandoned, ignore_errors=True)
     work = final.with_name(f"{final.name}.partial-{os.getpid()}")
     work.mkdir()
     try:
-        alone = [pin for pin in (*pins, *unpinned) if name_of(pin) in ANY_PYTHON]
-        together = [pin for pin in (*pins, *unpinned) if pin not in alone]
+        without_dependencies = [pin for pin in (*pins, *unpinned) if name_of(pin) in ANY_PYTHON]
+        with_dependencies = [pin for pin in (*pins, *unpinned) if pin not in without_dependencies]
         (work / "excludes.txt").write_text("\n".join(SHARED))
-        where = ("install", "--target", f"built/{_PACKAGES}")
+        install = ("install", "--target", f"built/{_PACKAGES}")
         as_of = as_of_latest(pins, work)
-        if together:
-            wanted = " with ".join(pins)
-            uv.run(
-                *where, "--excludes", "excludes.txt", *as_of, *together, wanted=wanted, folder=work
-            )
-        for pin in alone:
+        if with_dependencies:
+            flags = ("--excludes", "excludes.txt", *as_of)
+            uv.run(*install, *flags, *with_dependencies, wanted=" with ".join(pins), folder=work)
+        for pin in without_dependencies:
             (work / "pylock.toml").write_text(uv.lock(pin, work, ANY_PYTHON[name_of(pin)], *as_of))
-            uv.run(*where, "-r", "pylock.toml", wanted=pin, folder=work)
+            uv.run(*install, "-r", "pylock.toml", wanted=pin, folder=work)
         (work / "built").rename(final)
     finally:
         shutil.rmtree(work, ignore_errors=True)

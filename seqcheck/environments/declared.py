@@ -1,6 +1,6 @@
-"""What releases, and the user's own package, declare that they work with.
+"""The version ranges that releases, and the user's own package, declare as requirements.
 
-Answers from the index are kept in the cache, so a plan that was made once is made again offline.
+Answers from the index are cached, so a matrix that was planned once can be planned again offline.
 """
 
 import hashlib
@@ -22,7 +22,7 @@ from seqcheck.core import files
 from seqcheck.core.errors import CannotCheck
 from seqcheck.environments import releases, uv
 from seqcheck.environments.building import as_of_latest, cache_folder
-from seqcheck.environments.pins import SHARED, name_of
+from seqcheck.environments.pins import SHARED, name_of, versions_of
 
 
 @dataclass(frozen=True)
@@ -44,7 +44,7 @@ class Declaration:
         plain = [r for r in plain if not r.marker or r.marker.evaluate()]
         return [requirement.specifier for requirement in plain or about]
 
-    def objection(self, pin: str) -> str | None:
+    def conflict(self, pin: str) -> str | None:
         package, _, version = pin.partition("==")
         ranges = self.ranges(package)
         if not ranges or any(Version(version).base_version in allowed for allowed in ranges):
@@ -68,16 +68,16 @@ def of_release(pin: str) -> Declaration:
     with suppress(metadata.PackageNotFoundError):
         if f"{name_of(pin)}=={metadata.version(name_of(pin))}" == pin:
             return Declaration(pin.replace("==", " "), tuple(metadata.requires(name_of(pin)) or ()))
-    return Declaration(pin.replace("==", " "), tuple(_remembered(["requires", pin], ask)))
+    return Declaration(pin.replace("==", " "), tuple(_cached(["requires", pin], ask)))
 
 
-def of_own_code(place: str) -> Declaration | None:
-    """Of the project whose pyproject.toml is nearest above a file, or that installed a module."""
-    if not Path(place).is_file():
-        for name in metadata.packages_distributions().get(place.partition(".")[0], ()):
+def of_own_code(location: str) -> Declaration | None:
+    """The requirements in a file's nearest pyproject.toml, or of the package that has a module."""
+    if not Path(location).is_file():
+        for name in metadata.packages_distributions().get(location.partition(".")[0], ()):
             return Declaration(name, tuple(metadata.requires(name) or ()))
         return None
-    for folder in Path(place).resolve().parents:
+    for folder in Path(location).resolve().parents:
         if (folder / "pyproject.toml").is_file():
             project = files.read_toml(folder / "pyproject.toml", "project file").get("project", {})
             extras = [
@@ -91,14 +91,14 @@ def of_own_code(place: str) -> Declaration | None:
 
 
 def newest(package: str) -> str:
-    """As the index says now, or failing that as it last said."""
-    question = ["newest", package]
+    """The newest release on the index, or the cached answer if the index cannot be reached."""
+    query = ["newest", package]
     try:
-        return _remembered(question, lambda _: [str(releases.latest(package))], again=True)[0]
+        return _cached(query, lambda _: [str(releases.latest(package))], refresh=True)[0]
     except CannotCheck:
-        if not _answer_file(question).is_file():
+        if not _cache_file(query).is_file():
             raise
-        return _remembered(question, lambda _: [])[0]
+        return _cached(query, lambda _: [])[0]
 
 
 def companions(pins: tuple[str, ...], libraries: Iterable[str]) -> dict[str, str]:
@@ -114,8 +114,8 @@ def companions(pins: tuple[str, ...], libraries: Iterable[str]) -> dict[str, str
 
     if not pins:
         return {name: _installed(name) or newest(name) for name in wanted}
-    resolved = _remembered(["companions", *pins, *wanted], ask) if wanted else []
-    return {name_of(pin): pin.partition("==")[2] for pin in resolved if name_of(pin) in wanted}
+    resolved = _cached(["companions", *pins, *wanted], ask) if wanted else []
+    return versions_of(pin for pin in resolved if name_of(pin) in wanted)
 
 
 def _installed(package: str) -> str | None:
@@ -124,20 +124,20 @@ def _installed(package: str) -> str | None:
     return None
 
 
-def _answer_file(question: list[str]) -> Path:
-    asked = json.dumps([*question, sys.implementation.cache_tag]).encode()
+def _cache_file(query: list[str]) -> Path:
+    asked = json.dumps([*query, sys.implementation.cache_tag]).encode()
     return cache_folder() / "index" / f"{hashlib.sha256(asked).hexdigest()[:16]}.json"
 
 
-def _remembered(
-    question: list[str], ask: Callable[[Path], list[str]], *, again: bool = False
+def _cached(
+    query: list[str], ask: Callable[[Path], list[str]], *, refresh: bool = False
 ) -> list[str]:
-    file = _answer_file(question)
-    if not again:
+    file = _cache_file(query)
+    if not refresh:
         with suppress(CannotCheck, KeyError):
             return list(files.read_json(file, "cached answer")["answer"])
     with tempfile.TemporaryDirectory() as work:
         answer = ask(Path(work))
     with suppress(CannotCheck):  # A cache that was built ahead may be read-only.
-        files.write_json(file, {"question": question, "answer": answer})
+        files.write_json(file, {"question": query, "answer": answer})
     return answer

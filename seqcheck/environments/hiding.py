@@ -1,4 +1,4 @@
-"""Keeps today's optional packages away from the old releases that would pick them up."""
+"""Hides installed optional packages from old pinned releases, which would import them and break."""
 
 import sys
 from collections.abc import Collection
@@ -10,18 +10,18 @@ from typing import Any
 
 from packaging.utils import canonicalize_name
 
-from seqcheck.environments.pins import FAMILY, SHARED, requirements
+from seqcheck.environments.pins import ML_LIBRARIES, SHARED, requirements
 
-_COUPLING = {"torch", "huggingface-hub", *FAMILY.values()}
+_VERSION_SENSITIVE = {"torch", "huggingface-hub", *ML_LIBRARIES.values()}
 
 
 def too_new(overlay: Path) -> list[str]:
-    """The installed modules that the overlay's libraries use if they find them, and that in turn
-    depend on such libraries. An old transformers breaks on today's `kernels`, for one."""
+    """The installed modules that are optional dependencies of the overlay's libraries, and that
+    depend on such libraries in turn. For example, an old transformers breaks on a new `kernels`."""
     pinned = {canonicalize_name(d.name): d for d in metadata.distributions(path=[str(overlay)])}
     optional = {
         canonicalize_name(requirement.name)
-        for name in pinned.keys() & _COUPLING
+        for name in pinned.keys() & _VERSION_SENSITIVE
         for requirement in requirements(pinned[name])
     }
     hidden = set()
@@ -33,7 +33,7 @@ def too_new(overlay: Path) -> list[str]:
                 for r in requirements(installed)
                 if "extra" not in str(r.marker)
             }
-            if needs & _COUPLING:
+            if needs & _VERSION_SENSITIVE:
                 hidden |= {
                     file.parts[0]
                     for file in installed.files or ()

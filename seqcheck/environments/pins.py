@@ -18,15 +18,15 @@ SHARED = (
 )  # fmt: skip
 """torch, and what torch and seqcheck's workers import. These are always the user's own."""
 
-FAMILY = {
+ML_LIBRARIES = {
     "trl": "trl", "transformers": "transformers", "accelerate": "accelerate",
     "datasets": "datasets", "deepspeed": "deepspeed", "peft": "peft", "megatron": "megatron-core",
 }  # fmt: skip
-"""Libraries that must be of one age to work together, by the name that they are imported as."""
+"""Libraries that work together only in releases of about the same date, by import name."""
 
 ANY_PYTHON = {"megatron-core": "3.12"}
 """Packages installed without their dependencies, whatever Python they declare. From 0.17.1
-megatron-core declares 3.12, yet ships 3.11 wheels that run; it needs only what is shared."""
+megatron-core declares 3.12, yet ships 3.11 wheels that run; it needs only SHARED packages."""
 
 
 def parse_pins(texts: Iterable[str]) -> tuple[str, ...]:
@@ -58,19 +58,23 @@ def name_of(pin: str) -> str:
     return pin.partition("==")[0]
 
 
+def versions_of(pins: Iterable[str]) -> dict[str, str]:
+    return dict(pin.partition("==")[::2] for pin in pins)
+
+
 def imported_by(file: Path) -> tuple[str, ...]:
-    """The family's libraries that a user's file imports, read without running it."""
+    """Those of ML_LIBRARIES that a user's file imports, found without running it."""
     names: set[str] = set()
     with suppress(OSError, SyntaxError, ValueError):
         text = file.read_bytes()
-        if b"Trainer" in text:  # seqcheck drives one with these.
+        if b"Trainer" in text:  # seqcheck needs these to run a trainer.
             names |= {"transformers", "accelerate", "datasets"}
         for node in ast.walk(ast.parse(text)):
             if isinstance(node, ast.Import):
                 names |= {alias.name.partition(".")[0] for alias in node.names}
             elif isinstance(node, ast.ImportFrom) and node.module and not node.level:
                 names.add(node.module.partition(".")[0])
-    return tuple(sorted(FAMILY[name] for name in names & FAMILY.keys()))
+    return tuple(sorted(ML_LIBRARIES[name] for name in names & ML_LIBRARIES.keys()))
 
 
 def requirements(distribution: metadata.Distribution) -> list[Requirement]:

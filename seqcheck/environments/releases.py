@@ -14,7 +14,7 @@ from seqcheck.environments.pins import ANY_PYTHON
 
 OUR_PYTHON = "{}.{}".format(*sys.version_info)
 LATER_PYTHON = f"3.{sys.version_info.minor + 3}"
-"""A release that needs a later Python than ours is still a release."""
+"""For listing the releases that need a later Python than ours too."""
 
 
 def between(package: str, oldest: Version, newest: Version) -> list[Version]:
@@ -22,19 +22,19 @@ def between(package: str, oldest: Version, newest: Version) -> list[Version]:
     found = {oldest, newest}
     for python in (OUR_PYTHON, LATER_PYTHON):
         release = oldest
-        while following := _chosen(f"{package}>{release},<{newest}", python, "lowest"):
+        while following := _resolve(f"{package}>{release},<{newest}", python, "lowest"):
             found.add(release := following)
     return sorted(found)
 
 
 def latest(package: str) -> Version:
-    if release := _chosen(package, ANY_PYTHON.get(package, OUR_PYTHON), "highest"):
+    if release := _resolve(package, ANY_PYTHON.get(package, OUR_PYTHON), "highest"):
         return release
     raise CannotCheck(f"The package index has no release of {package} for Python {OUR_PYTHON}.")
 
 
-def _chosen(requirement: str, python: str, resolution: str) -> Version | None:
-    """uv lists no releases, but it alone knows the user's indexes and credentials."""
+def _resolve(requirement: str, python: str, resolution: str) -> Version | None:
+    """uv cannot list releases, but only it knows the user's indexes, so resolve one at a time."""
     with tempfile.TemporaryDirectory() as folder:
         try:
             choice = ("--resolution", resolution, "--prerelease", "disallow")

@@ -23,16 +23,8 @@ def run(*arguments: str, wanted: str, folder: Path) -> str:
     variables = {"DS_BUILD_OPS": "0"} | dict(os.environ)
     if "PIP_INDEX_URL" in variables and "UV_INDEX_URL" not in variables:
         variables.setdefault("UV_DEFAULT_INDEX", variables["PIP_INDEX_URL"])
-    command = [
-        find_uv_bin(),
-        "pip",
-        *arguments,
-        "--python",
-        sys.executable,
-        "--color",
-        "never",
-        "--quiet",
-    ]
+    flags = ("--python", sys.executable, "--color", "never", "--quiet")
+    command = [find_uv_bin(), "pip", *arguments, *flags]
     try:
         # In a folder of its own, so that the constraints of the user's project do not apply.
         done = subprocess.run(
@@ -50,37 +42,28 @@ def run(*arguments: str, wanted: str, folder: Path) -> str:
         ) from None
     if not done.returncode:
         return done.stdout
-    said = " ".join(re.sub(r"[×╰├│─▶]", " ", done.stderr).split())  # noqa: RUF001
-    if _NO_NETWORK.search(said):
+    stderr = " ".join(re.sub(r"[×╰├│─▶]", " ", done.stderr).split())  # noqa: RUF001
+    if _NO_NETWORK.search(stderr):
         raise CannotCheck(
             f"Cannot install {wanted}: the package index is out of reach. Connect to it once; "
-            f"the environment is then cached. uv said: {said[:300]}"
+            f"the environment is then cached. uv said: {stderr[:300]}"
         )
-    if "no version of" in said or "not found in the" in said:
+    if "no version of" in stderr or "not found in the" in stderr:
         raise CannotCheck(
             f"There is no release {wanted} on the package index. Check the name and the version."
         )
     raise CannotCheck(
-        f"Cannot install {wanted}. Choose releases that go together. uv said: {said[:900]}"
+        f"Cannot install {wanted}. Choose releases that go together. uv said: {stderr[:900]}"
     )
 
 
 def lock(requirement: str, folder: Path, python: str | None, *more: str) -> str:
-    """A lock file for one package alone. With `python`, it is resolved as if for that version,
-    and then no longer says so, which lets this Python install whichever wheel fits it."""
+    """A lock file for one package alone. With `python`, it is resolved for that version, and
+    its `requires-python` is removed, so that this Python can install whichever wheel fits it."""
     (folder / "pin.in").write_text(requirement)
-    waiver = ("--universal", "--python-version", python) if python else ()
-    text = run(
-        "compile",
-        "pin.in",
-        "--no-deps",
-        "--format",
-        "pylock.toml",
-        *waiver,
-        *more,
-        wanted=requirement,
-        folder=folder,
-    )
+    command = ("compile", "pin.in", "--no-deps", "--format", "pylock.toml")
+    for_python = ("--universal", "--python-version", python) if python else ()
+    text = run(*command, *for_python, *more, wanted=requirement, folder=folder)
     return re.sub(r"(?m)^requires-python.*$", "", text)
 
 

@@ -1,1 +1,1 @@
-"""Matrices: named cells of target, options, layout and versions, with what each should show."""
+"""Matrices: named cells of target, options, layout and versions, each with its expected result."""

@@ -1,4 +1,4 @@
-"""Runs one cell, and holds it to what is expected of it."""
+"""Runs one cell, and compares its results with what the matrix file expects."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -14,22 +14,22 @@ from seqcheck.core.result import Result, Status
 from seqcheck.matrix.definition import Cell
 from seqcheck.matrix.plan import Planned
 
-Source = tuple[Sequence[Result], dict[str, Value]]
+ToReplay = tuple[Sequence[Result], dict[str, Value]]
 """The findings that a cell replays, and the settings of the cell that found them."""
 
 
-def run(session: Session, planned: Planned, source: Source | None) -> list[Result]:
+def run(session: Session, planned: Planned, to_replay: ToReplay | None) -> list[Result]:
     cell = planned.cell
     session.accelerate_config = cell.accelerate
     try:
-        results = _replayed(session, cell, source) if source else _searched(session, planned)
+        results = _replay(session, cell, to_replay) if to_replay else _search(session, planned)
     except CannotCheck as error:
-        return [note(cell, "error", str(error))]
-    return _held_to(cell, results)
+        return [cell_result(cell, "error", str(error))]
+    return _apply_expectations(cell, results)
 
 
-def _replayed(session: Session, cell: Cell, source: Source) -> list[Result]:
-    findings, settings = source
+def _replay(session: Session, cell: Cell, to_replay: ToReplay) -> list[Result]:
+    findings, settings = to_replay
     if not findings:
         raise CannotCheck(
             f"There is nothing to replay: {cell.replays} did not find what it should."
@@ -45,8 +45,8 @@ def _replayed(session: Session, cell: Cell, source: Source) -> list[Result]:
     )
 
 
-def _searched(session: Session, planned: Planned) -> list[Result]:
-    cell, subject = planned.cell, GivenTarget(planned.cell.target)
+def _search(session: Session, planned: Planned) -> list[Result]:
+    cell, given = planned.cell, GivenTarget(planned.cell.target)
     request = Request(
         kind=cell.kind,
         settings=cell.settings,
@@ -57,21 +57,21 @@ def _searched(session: Session, planned: Planned) -> list[Result]:
         max_examples=cell.max_examples,
     )
     results: list[Result] = []
-    # Layouts of one size, one after another, share a launch.
+    # Sorted, because consecutive layouts of one world size share a launch.
     for layout, points in sorted(planned.runs, key=lambda run: (run[0] or Layout()).world_size):
         one = replace(request, layouts=[layout] if layout else [], points=points)
-        results += check_in(session, subject, one)
+        results += check_in(session, given, one)
     return results
 
 
-def _held_to(cell: Cell, results: list[Result]) -> list[Result]:
+def _apply_expectations(cell: Cell, results: list[Result]) -> list[Result]:
     """Expected findings become known ones. An expectation that is not met becomes a failure."""
     unsupported = all(r.status == "skipped" and not r.witness for r in results)
     if any(r.status == "error" for r in results) or (
         unsupported and cell.versions and not cell.finds
     ):
         return results
-    held = []
+    judged = []
     for result in results:
         if any(expected.matches(result) for expected in cell.finds):
             result = replace(result, known=True, reason="The matrix expects it.")
@@ -79,11 +79,11 @@ def _held_to(cell: Cell, results: list[Result]) -> list[Result]:
             result.is_finding and cell.other_findings == "allow" and result.rule not in cell.passes
         ):
             result = replace(result, known=True, reason="The matrix allows other findings here.")
-        held.append(result)
+        judged.append(result)
     for expected in cell.finds:
         if not any(map(expected.matches, results)):
             message = "The matrix expects this finding, and it did not show."
-            held.append(note(cell, "failed", message, expected.rule))
+            judged.append(cell_result(cell, "failed", message, expected.rule))
     for rule in cell.passes:
         if not any(r.rule == rule and r.status in ("passed", "failed") for r in results):
             how = (
@@ -92,15 +92,16 @@ def _held_to(cell: Cell, results: list[Result]) -> list[Result]:
                 else "never applied"
             )
             message = f"The matrix expects this rule to pass, and it {how}."
-            held.append(note(cell, "failed", message, rule))
+            judged.append(cell_result(cell, "failed", message, rule))
     refusals = [r.message for r in results if r.status == "skipped"]
     if cell.refuses is not None and not any(cell.refuses in message for message in refusals):
-        held.append(note(cell, "failed", "The matrix expects a refusal, and there was none."))
-    return held
+        message = "The matrix expects a refusal, and there was none."
+        judged.append(cell_result(cell, "failed", message))
+    return judged
 
 
-def note(cell: Cell, status: Status, message: str, rule: str = "no-crash") -> Result:
-    """A result about the cell itself."""
+def cell_result(cell: Cell, status: Status, message: str, rule: str = "no-crash") -> Result:
+    """A result about the cell itself: it was skipped, could not run, or missed an expectation."""
     return Result(
         target=cell.target or "",
         rule=rule,

@@ -33,7 +33,7 @@ class Expected:
 
     rule: str
     when: dict[str, Value] | None = None
-    """Its whole trigger, with `*` for any value. Left out, any trigger will do."""
+    """Its whole trigger, with `*` for any value. If left out, any trigger matches."""
     unless: tuple[str, ...] = ()
     """Options that its trigger does not name."""
     says: str = ""
@@ -82,7 +82,7 @@ class Cell:
     known: str | None = None
     finds: tuple[Expected, ...] = ()
     passes: tuple[str, ...] = ()
-    """Rules that must have applied, and held."""
+    """Rules that must have applied, and passed."""
     refuses: str | None = None
     """Text of a refusal that the target must make."""
     other_findings: Literal["fail", "allow"] = "fail"
@@ -96,6 +96,7 @@ class Cell:
 
     @property
     def points(self) -> list[dict[str, Value]]:
+        """The grid points of `each`: one dict of settings for each combination."""
         return [point for table in self.each for point in combinations(table)] or [{}]
 
 
@@ -116,29 +117,29 @@ class _File:
 
 
 def load(path: Path) -> list[Cell]:
-    """The cells, checked as far as they can be without running anything."""
-    checked: dict[str, Cell] = {}
-    _read(path, checked, set())
-    if not checked:
+    """The cells, validated as far as they can be without running anything."""
+    cells: dict[str, Cell] = {}
+    _read(path, cells, set())
+    if not cells:
         raise CannotCheck(f"The matrix {path} has no [[cell]].")
-    return list(checked.values())
+    return list(cells.values())
 
 
-def _read(path: Path, checked: dict[str, Cell], seen: set[Path]) -> None:
+def _read(path: Path, cells: dict[str, Cell], seen: set[Path]) -> None:
     if path.resolve() in seen:
         return
     seen.add(path.resolve())
     file = files.validate(_File, files.read_toml(path, "matrix"), f"The matrix {path}")
     for name in file.include:
-        _read(path.parent / name, checked, seen)
+        _read(path.parent / name, cells, seen)
     for cell in file.cell:
         try:
-            checked[cell.name] = _checked(cell, checked, path.parent)
+            cells[cell.name] = _validated(cell, cells, path.parent)
         except CannotCheck as error:
             raise CannotCheck(f"In cell {cell.name!r} of {path}: {error}") from None
 
 
-def _checked(cell: Cell, earlier: dict[str, Cell], folder: Path) -> Cell:
+def _validated(cell: Cell, earlier: dict[str, Cell], folder: Path) -> Cell:
     if not cell.name.strip():
         raise CannotCheck("Give it a name.")
     if cell.name in earlier:
@@ -182,15 +183,15 @@ def _checked(cell: Cell, earlier: dict[str, Cell], folder: Path) -> Cell:
             accelerate=source.accelerate,
         )
     if cell.accelerate or cell.launcher == "accelerate":
-        cell = _through_accelerate(cell, folder)
+        cell = _with_accelerate_config(cell, folder)
     assert cell.target is not None
-    layouts, _ = cell.layouts, cell.points
+    layouts, _ = cell.layouts, cell.points  # Each raises if its table is invalid.
     if built_in := catalogue.built_in(cell.target):
         for layout in layouts:
             catalogue.check_layout(built_in, layout)
-    elif is_file(place := cell.target.rpartition(":")[0]):
-        if not (folder / place).is_file():
-            raise CannotCheck(f"There is no file {folder / place}.")
+    elif is_file(file := cell.target.rpartition(":")[0]):
+        if not (folder / file).is_file():
+            raise CannotCheck(f"There is no file {folder / file}.")
         return replace(cell, target=os.path.relpath(folder / cell.target))
     return cell
 
@@ -209,7 +210,7 @@ def _check_exclusions(cell: Cell) -> None:
             raise CannotCheck(f"The exclusion {wanted} matches none of its layouts and options.")
 
 
-def _through_accelerate(cell: Cell, folder: Path) -> Cell:
+def _with_accelerate_config(cell: Cell, folder: Path) -> Cell:
     if not cell.accelerate or cell.layout:
         raise CannotCheck(
             "Name an Accelerate config in `accelerate`, which takes the place of `layout`."

@@ -1,4 +1,4 @@
-"""From a matrix's cells to what will run here, and why the rest will not. It starts nothing."""
+"""Decides which of a matrix's cells will run here, and why the rest are skipped."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
@@ -12,7 +12,7 @@ from seqcheck.checking.session import GivenTarget
 from seqcheck.core.case import Value
 from seqcheck.core.errors import CannotCheck
 from seqcheck.core.layout import Layout
-from seqcheck.environments.pins import name_of
+from seqcheck.environments.pins import versions_of
 from seqcheck.matrix import version_gates
 from seqcheck.matrix.definition import Cell, Expected
 from seqcheck.ranks.hardware import Hardware
@@ -20,6 +20,7 @@ from seqcheck.targets import catalogue
 from seqcheck.targets.driver import versions
 
 Point = dict[str, Value]
+"""One combination of the settings in a cell's `each`."""
 
 
 @dataclass(frozen=True)
@@ -37,7 +38,7 @@ class Planned:
     """Each layout with its settings. None stands for the target's default layouts."""
     skips: Sequence[Skip] = ()
     error: str | None = None
-    """Why its releases could not be worked out."""
+    """Why its releases could not be resolved."""
 
     @property
     def name(self) -> str:
@@ -45,13 +46,13 @@ class Planned:
 
     @property
     def layouts(self) -> list[Layout]:
-        """Those that run, as far as they are known before the target is imported."""
+        """The layouts that run, as far as they are known before the target is imported."""
         built_in = catalogue.built_in(self.cell.target or "")
         default = built_in.layouts if built_in else ()
         return [each for layout, _ in self.runs for each in ([layout] if layout else default)]
 
     @property
-    def launch(self) -> object:
+    def launch_key(self) -> object:
         """Equal for cells that can share a launch."""
         cell = self.cell
         spawned = cell.launcher not in (None, "fork")
@@ -60,10 +61,10 @@ class Planned:
 
     def libraries(self) -> list[tuple[str, ...]]:
         """Each set of libraries that it needs an environment for."""
-        subject, settings = GivenTarget(self.cell.target), self.cell.settings
+        given, settings = GivenTarget(self.cell.target), self.cell.settings
         points = [{}, *(point for _, points in self.runs for point in points)]
         layouts = self.layouts or [Layout()]
-        return sorted({subject.libraries(lay, settings | p) for lay in layouts for p in points})
+        return sorted({given.libraries(lay, settings | p) for lay in layouts for p in points})
 
 
 def plan(cells: Sequence[Cell], hardware: Hardware, *patterns: str) -> list[Planned]:
@@ -77,7 +78,7 @@ def plan(cells: Sequence[Cell], hardware: Hardware, *patterns: str) -> list[Plan
     for cell in reversed(cells):
         replayed = any(planned.cell.replays == cell.name for planned in chosen)
         if replayed or matches(cell.name) or (cell.versions and by_release):
-            found = _expanded(cell, hardware)
+            found = _for_each_release(cell, hardware)
             chosen[:0] = [p for p in found if replayed or matches(cell.name) or matches(p.name)]
     if not chosen:
         names = ", ".join(cell.name for cell in cells)
@@ -93,12 +94,12 @@ def plan(cells: Sequence[Cell], hardware: Hardware, *patterns: str) -> list[Plan
     return list(by_name.values())
 
 
-def _expanded(cell: Cell, hardware: Hardware) -> Iterator[Planned]:
+def _for_each_release(cell: Cell, hardware: Hardware) -> Iterator[Planned]:
     libraries = {name for each in Planned(cell, _all_runs(cell)).libraries() for name in each}
     try:
         for chosen, pins in version_gates.releases(cell, sorted(libraries)):
             label = ",".join(f"{package}={version}" for package, version in chosen.items())
-            finds = tuple(expected for expected in cell.finds if _is_due(expected, pins))
+            finds = tuple(expected for expected in cell.finds if _expected_on(expected, pins))
             one = replace(
                 cell,
                 name=f"{cell.name}[{label}]" if label else cell.name,
@@ -106,8 +107,8 @@ def _expanded(cell: Cell, hardware: Hardware) -> Iterator[Planned]:
                 finds=finds,
                 passes=tuple(r for r in cell.passes if r not in {e.rule for e in finds if e.on}),
             )
-            reason = _missing(one) or version_gates.objection(cell, pins)
-            yield _skipped(one, reason) if reason else _fitted(one, chosen, hardware)
+            reason = _missing_library(one) or version_gates.conflict(cell, pins)
+            yield _skipped(one, reason) if reason else _runnable(one, chosen, hardware)
     except CannotCheck as error:
         yield Planned(cell, error=str(error))
 
@@ -117,15 +118,15 @@ def _all_runs(cell: Cell) -> list[tuple[Layout | None, Sequence[Point]]]:
     return [(layout, cell.points) for layout in layouts]
 
 
-def _is_due(expected: Expected, pins: tuple[str, ...]) -> bool:
+def _expected_on(expected: Expected, pins: tuple[str, ...]) -> bool:
     if expected.on is None:
         return True
     on = Requirement(expected.on)
-    known = versions(on.name) | {name_of(pin): pin.partition("==")[2] for pin in pins}
+    known = versions(on.name) | versions_of(pins)
     return on.name in known and on.specifier.contains(known[on.name], prereleases=True)
 
 
-def _missing(cell: Cell) -> str | None:
+def _missing_library(cell: Cell) -> str | None:
     target = catalogue.built_in(cell.target or "")
     if target is None or cell.pins or cell.settings.keys() & target.code_settings:
         return None
@@ -138,22 +139,26 @@ def _skipped(cell: Cell, reason: str) -> Planned:
     return Planned(cell, skips=[Skip(next(iter(cell.layouts), Layout()), {}, reason)])
 
 
-def _fitted(cell: Cell, chosen: dict[str, str], hardware: Hardware) -> Planned:
+def _runnable(cell: Cell, chosen: dict[str, str], hardware: Hardware) -> Planned:
+    """The cell's runs, without those that it excludes or that need more GPUs than there are."""
     runs, skips = [], []
     for layout, points in _all_runs(cell):
         kept, shown = [], layout or Layout()
         for point in points:
-            reason = _exclusion(cell, vars(shown) | point, chosen)
-            if reason := reason or hardware.shortage(shown.world_size, cell.launcher):
+            reason = _exclusion_reason(cell, vars(shown) | point, chosen)
+            if reason := reason or hardware.gpu_shortage(shown.world_size, cell.launcher):
                 skips.append(Skip(shown, point, reason))
             else:
                 kept.append(point)
-        runs += [(layout, kept)] * bool(kept)
+        if kept:
+            runs.append((layout, kept))
     return Planned(cell, runs, skips)
 
 
-def _exclusion(cell: Cell, values: Mapping[str, Value], chosen: dict[str, str]) -> str | None:
-    def holds(name: str, wanted: Value) -> bool:
+def _exclusion_reason(
+    cell: Cell, values: Mapping[str, Value], chosen: dict[str, str]
+) -> str | None:
+    def matches(name: str, wanted: Value) -> bool:
         if name in chosen:
             with suppress(InvalidSpecifier):
                 text = str(wanted)
@@ -162,27 +167,27 @@ def _exclusion(cell: Cell, values: Mapping[str, Value], chosen: dict[str, str]) 
         return name == "reason" or (name in values and values[name] == wanted)
 
     for exclusion in cell.exclude:
-        if all(holds(name, wanted) for name, wanted in exclusion.items()):
+        if all(matches(name, wanted) for name, wanted in exclusion.items()):
             return str(exclusion.get("reason", "The matrix excludes it."))
     return None
 
 
 def shard(cells: Sequence[Planned], text: str) -> list[Planned]:
-    """Part I of N. A cell stays with those that replay it, and near those that share its launch."""
+    """Part I of N. A cell stays with its replays, and if possible with cells of the same launch."""
     index, _, count = text.partition("/")
     if not (index.isdecimal() and count.isdecimal() and 1 <= int(index) <= int(count)):
         raise CannotCheck(f"Bad shard {text!r}. Write it as I/N, from 1/N to N/N.")
     roots: dict[str, str] = {}
     for planned in cells:
         roots[planned.name] = roots.get(planned.cell.replays or "", planned.name)
-    # Only what the file says may decide, since each job plans on a machine of its own.
-    firsts = [planned.cell for planned in cells if roots[planned.name] == planned.name]
-    kinds = [(cell.pins, cell.launcher) for cell in firsts]
-    order = sorted(range(len(firsts)), key=lambda i: kinds.index(kinds[i]))
+    # The split must depend on the file alone, since each CI job plans on a different machine.
+    originals = [planned.cell for planned in cells if roots[planned.name] == planned.name]
+    kinds = [(cell.pins, cell.launcher) for cell in originals]
+    order = sorted(range(len(originals)), key=lambda i: kinds.index(kinds[i]))
     first, last = (
         (n * len(order) + int(count) - 1) // int(count) for n in (int(index) - 1, int(index))
     )
-    mine = {firsts[i].name for i in order[first:last]}
+    mine = {originals[i].name for i in order[first:last]}
     if not mine:
         raise CannotCheck(f"Shard {text} is empty: the matrix splits into at most {len(order)}.")
     return [planned for planned in cells if roots[planned.name] in mine]

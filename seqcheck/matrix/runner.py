@@ -1,5 +1,4 @@
-"""Deals a matrix's cells to workers: side by side where they fit, and together where they can
-share a launch."""
+"""Assigns cells to workers. Cells run in parallel if they fit, and reuse a launch if they can."""
 
 import time
 from collections.abc import Generator, Iterator, Sequence
@@ -10,7 +9,7 @@ from multiprocessing.connection import wait
 from seqcheck.checking.session import Progress
 from seqcheck.core.errors import CannotCheck
 from seqcheck.core.result import Result
-from seqcheck.matrix.cell import Source, note
+from seqcheck.matrix.cell import ToReplay, cell_result
 from seqcheck.matrix.plan import Planned
 from seqcheck.matrix.store import Store
 from seqcheck.matrix.worker import Worker
@@ -22,10 +21,10 @@ class Outcome:
     planned: Planned
     results: list[Result]
     seconds: float | None
-    """None where it was not run now."""
+    """None if the cell was skipped, or loaded from an earlier run."""
 
     @property
-    def surprises(self) -> list[Result]:
+    def unexpected(self) -> list[Result]:
         return [
             r for r in self.results if r.status == "error" or (r.status == "failed" and not r.known)
         ]
@@ -51,51 +50,53 @@ class Runner:
         self._busy: dict[Worker, tuple[Planned, float]] = {}
 
     def run(self, cells: Sequence[Planned]) -> Generator[Outcome, None, None]:
-        """Each outcome as it comes. By then it is on disk."""
+        """Yields each outcome as its cell finishes, after saving it."""
         waiting = []
         try:
             for planned in cells:
-                kept = self.store.kept(planned) if self.resume else None
-                if kept is not None:
-                    self._done[planned.name] = Outcome(planned, kept, None)
+                saved = self.store.load(planned) if self.resume else None
+                if saved is not None:
+                    self._done[planned.name] = Outcome(planned, saved, None)
                     yield self._done[planned.name]
                 elif planned.runs:
                     waiting.append(planned)
                 else:
-                    errors = [note(planned.cell, "error", planned.error)] if planned.error else []
+                    cell, error = planned.cell, planned.error
+                    errors = [cell_result(cell, "error", error)] if error else []
                     yield self._finish(planned, errors, None)
             if self.hardware.cluster and not waiting:
-                self._dismiss_nodes()
+                self._release_nodes()
             while waiting or self._busy:
-                while len(self._busy) < self.jobs and (choice := self._next(waiting)):
+                while len(self._busy) < self.jobs and (choice := self._next_assignment(waiting)):
                     waiting.remove(choice[0])
-                    self._give(*choice)
-                yield from self._hear()
+                    self._assign(*choice)
+                yield from self._collect()
         finally:
             for worker in (*self._busy, *self._idle):
                 worker.close(busy=worker in self._busy)
 
-    def _next(self, waiting: list[Planned]) -> tuple[Planned, Worker] | None:
+    def _next_assignment(self, waiting: list[Planned]) -> tuple[Planned, Worker] | None:
         ready = [p for p in waiting if p.cell.replays in (None, *self._done)]
         for worker in self._idle:
             for planned in ready:
-                if planned.launch == worker.launch and self._gpus(planned) <= len(
-                    worker.hardware.gpus
-                ):
+                fits = self._gpus_needed(planned) <= len(worker.hardware.gpus)
+                if fits and planned.launch_key == worker.launch_key:
                     return planned, worker
         taken = {gpu for worker in self._busy for gpu in worker.hardware.gpus}
         free = tuple(gpu for gpu in self.hardware.gpus if gpu not in taken)
-        # A launch that is open already is best left to the worker that has it.
-        ready.sort(key=lambda p: any(p.launch == worker.launch for worker in self._busy))
+        # Cells whose launch a busy worker has open go last, so that this worker can reuse it.
+        ready.sort(key=lambda p: any(p.launch_key == worker.launch_key for worker in self._busy))
         for planned in ready:
-            if self._gpus(planned) <= len(free):
-                return planned, self._worker_on(free[: self._gpus(planned)])
+            if self._gpus_needed(planned) <= len(free):
+                return planned, self._worker_on(free[: self._gpus_needed(planned)])
         return None
 
-    def _gpus(self, planned: Planned) -> int:
-        """A target whose layouts are its own to say gets the whole node, as does a cluster's."""
-        sizes = [layout.world_size for layout in planned.layouts] * (not self.hardware.cluster)
-        return min(max(sizes, default=len(self.hardware.gpus)), len(self.hardware.gpus))
+    def _gpus_needed(self, planned: Planned) -> int:
+        """A cell gets all the GPUs on a cluster, or if its layouts are not known before import."""
+        available = len(self.hardware.gpus)
+        if self.hardware.cluster or not planned.layouts:
+            return available
+        return min(max(layout.world_size for layout in planned.layouts), available)
 
     def _worker_on(self, gpus: tuple[str, ...]) -> Worker:
         for worker in list(self._idle):
@@ -107,20 +108,21 @@ class Runner:
         self._idle.append(Worker(replace(self.hardware, gpus=gpus), self.deadline))
         return self._idle[-1]
 
-    def _dismiss_nodes(self) -> None:
-        """The other nodes wait for a controller, even one that has nothing left to run."""
+    def _release_nodes(self) -> None:
+        """The other nodes wait for a controller, so start one even with nothing left to run."""
         self._worker_on(self.hardware.gpus).connection.send(None)
         with suppress(EOFError):
             while True:
                 self._idle[0].connection.recv()
 
-    def _give(self, planned: Planned, worker: Worker) -> None:
+    def _assign(self, planned: Planned, worker: Worker) -> None:
         self._idle.remove(worker)
-        self._busy[worker], worker.launch = (planned, time.monotonic()), planned.launch
-        with suppress(ConnectionError):  # a dead worker is found when it is listened to
-            worker.connection.send((planned, self._source(planned), self.store.fresh_logs(planned)))
+        self._busy[worker], worker.launch_key = (planned, time.monotonic()), planned.launch_key
+        assignment = (planned, self._to_replay(planned), self.store.fresh_logs(planned))
+        with suppress(ConnectionError):  # _collect finds a dead worker.
+            worker.connection.send(assignment)
 
-    def _source(self, planned: Planned) -> Source | None:
+    def _to_replay(self, planned: Planned) -> ToReplay | None:
         if planned.cell.replays is None:
             return None
         earlier = self._done[planned.cell.replays]
@@ -128,36 +130,33 @@ class Runner:
         found = [r for r in earlier.results if r.witness and any(e.matches(r) for e in cell.finds)]
         return found, cell.settings
 
-    def _hear(self) -> Iterator[Outcome]:
+    def _collect(self) -> Iterator[Outcome]:
         ready = wait([worker.connection for worker in self._busy])
         for worker in [worker for worker in self._busy if worker.connection in ready]:
             planned, began = self._busy[worker]
             try:
                 message = worker.connection.recv()
             except (EOFError, ConnectionError):
-                said = f"The process that ran this cell ended with exit code {worker.close()}."
-                message = (
-                    CannotCheck(said)
-                    if self.hardware.cluster
-                    else [note(planned.cell, "error", said)]
-                )
+                died = f"The process that ran this cell ended with exit code {worker.close()}."
+                if self.hardware.cluster:
+                    raise CannotCheck(died) from None
+                message = [cell_result(planned.cell, "error", died)]
             if isinstance(message, CannotCheck):
                 raise message
             if isinstance(message, tuple):
                 self.progress(*message)
                 continue
             del self._busy[worker]
-            self._idle += [worker] * (not worker.connection.closed)
+            if not worker.connection.closed:
+                self._idle.append(worker)
             yield self._finish(planned, message, time.monotonic() - began)
 
     def _finish(self, planned: Planned, results: list[Result], seconds: float | None) -> Outcome:
         cell = planned.cell
-        skips = [
-            replace(
-                note(cell, "skipped", s.reason), layout=s.layout, settings=cell.settings | s.point
-            )
-            for s in planned.skips
-        ]
+        skips = []
+        for skip in planned.skips:
+            skipped = cell_result(cell, "skipped", skip.reason)
+            skips.append(replace(skipped, layout=skip.layout, settings=cell.settings | skip.point))
         results = [
             replace(
                 r,
@@ -166,6 +165,6 @@ class Runner:
             )
             for r in (*results, *skips)
         ]
-        self.store.keep(planned, results)
+        self.store.save(planned, results)
         self._done[cell.name] = Outcome(planned, results, seconds)
         return self._done[cell.name]

@@ -12,7 +12,7 @@ from seqcheck.core.errors import CannotCheck
 from seqcheck.core.report import Report
 from seqcheck.core.result import Result
 from seqcheck.core.version import __version__
-from seqcheck.environments.pins import FAMILY
+from seqcheck.environments.pins import ML_LIBRARIES
 from seqcheck.matrix.plan import Planned
 from seqcheck.targets.driver import versions
 
@@ -21,20 +21,21 @@ class Store:
     def __init__(self, folder: Path, cells: Sequence[Planned], device: str) -> None:
         self.folder, self.report = folder.absolute(), folder / "report.json"
         files.check_writable(self.report)
-        setting = repr((__version__, device, versions("torch", *FAMILY.values())))
-        self._prints: dict[str, str] = {}
+        installed = repr((__version__, device, versions("torch", *ML_LIBRARIES.values())))
+        self._fingerprints: dict[str, str] = {}
         for planned in cells:
-            source = self._prints.get(planned.cell.replays or "")
-            self._prints[planned.name] = _digest(repr((setting, source, planned, _inputs(planned))))
+            source = self._fingerprints.get(planned.cell.replays or "")
+            inputs = (installed, source, planned, _file_contents(planned))
+            self._fingerprints[planned.name] = _digest(repr(inputs))
 
-    def kept(self, planned: Planned) -> list[Result] | None:
-        """The results of an earlier run of this very cell, unless that could not check it."""
+    def load(self, planned: Planned) -> list[Result] | None:
+        """The saved results of this cell, unless its inputs have changed or it had an error."""
         with suppress(CannotCheck):
             results = Report.load(self._file(planned)).results
             return None if any(r.status == "error" for r in results) else list(results)
         return None
 
-    def keep(self, planned: Planned, results: Sequence[Result]) -> None:
+    def save(self, planned: Planned, results: Sequence[Result]) -> None:
         file = self._file(planned)
         Report(seed=planned.cell.seed, results=tuple(results)).save(file)
         for outdated in file.parent.glob(f"{_slug(planned.name)}@*.json"):
@@ -47,10 +48,11 @@ class Store:
         return logs
 
     def _file(self, planned: Planned) -> Path:
-        return self.folder / "cells" / f"{_slug(planned.name)}@{self._prints[planned.name]}.json"
+        fingerprint = self._fingerprints[planned.name]
+        return self.folder / "cells" / f"{_slug(planned.name)}@{fingerprint}.json"
 
 
-def _inputs(planned: Planned) -> list[bytes]:
+def _file_contents(planned: Planned) -> list[bytes]:
     """The files that a cell names. What those import is not followed."""
     cell = planned.cell
     names = ((cell.target or "").rpartition(":")[0], cell.known, cell.accelerate)
@@ -62,6 +64,6 @@ def _digest(text: str) -> str:
 
 
 def _slug(name: str) -> str:
-    """A file name that no other cell's name gives."""
+    """A safe file name, which differs for different cell names."""
     plain = re.sub(r"[^\w.=,-]+", "-", name).strip(".-")[:80]
     return plain if plain == name else f"{plain}-{_digest(name)[:6]}"

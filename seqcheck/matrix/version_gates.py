@@ -28,28 +28,28 @@ def releases(
     varied = {str(canonicalize_name(name)): words for name, words in cell.versions.items()}
     for package in varied.keys() & map(name_of, cell.pins):
         raise CannotCheck(f"{package} is in both `pins` and `versions`. Keep one.")
-    above = {name for package in varied.keys() & _STACK for name in _above(package)}
-    held = declared.companions(cell.pins, above.intersection(libraries) - varied.keys())
+    dependents = {name for package in varied.keys() & _STACK for name in _dependents(package)}
+    held = declared.companions(cell.pins, dependents.intersection(libraries) - varied.keys())
     fixed = (*cell.pins, *(f"{name}=={version}" for name, version in held.items()))
     choices = {name: _releases(name, words, cell, fixed) for name, words in varied.items()}
     for chosen in combinations(choices):
         yield chosen, parse_pins([*fixed, *(f"{name}=={v}" for name, v in chosen.items())])
 
 
-def objection(cell: Cell, pins: tuple[str, ...]) -> str | None:
-    """Why the pins are outside what the target's package, or one of them, declares."""
-    found = (d.objection(pin) for pin in pins for d in _declarations(cell, pins, name_of(pin)))
+def conflict(cell: Cell, pins: tuple[str, ...]) -> str | None:
+    """A message if a pin is outside the range that the target's package or another pin declares."""
+    found = (d.conflict(pin) for pin in pins for d in _declarations(cell, pins, name_of(pin)))
     return next(filter(None, found), None)
 
 
-def _above(package: str) -> tuple[str, ...]:
+def _dependents(package: str) -> tuple[str, ...]:
     return _STACK[: _STACK.index(package)] if package in _STACK else ()
 
 
 def _declarations(cell: Cell, pins: Sequence[str], package: str) -> list[Declaration]:
-    place = (cell.target or "").rpartition(":")[0]
-    own = declared.of_own_code(place) if place else None
-    others = [declared.of_release(pin) for pin in pins if name_of(pin) in _above(package)]
+    location = (cell.target or "").rpartition(":")[0]
+    own = declared.of_own_code(location) if location else None
+    others = [declared.of_release(pin) for pin in pins if name_of(pin) in _dependents(package)]
     return [own, *others] if own else others
 
 
@@ -73,10 +73,10 @@ def _releases(package: str, given: str | list[str], cell: Cell, pins: Sequence[s
             raise CannotCheck(
                 f"{word!r} is no release of {package}. Give a version, floor, newest or gates."
             ) from None
-    return [_spelt(version) for version in sorted(found)]
+    return [_full_version(version) for version in sorted(found)]
 
 
-def _spelt(version: Version) -> str:
+def _full_version(version: Version) -> str:
     """1.4 as 1.4.0, which is how the release names itself."""
     short = str(version) == version.base_version and len(version.release) < 3
     return f"{version.major}.{version.minor}.0" if short else str(version)

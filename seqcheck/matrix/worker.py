@@ -1,5 +1,5 @@
-"""A process that runs cells one after another, so that several can run side by side, and so that
-a target which kills its process costs only its own cell."""
+"""A process that runs cells one after another. Workers let cells run in parallel, and a target
+that kills its process then loses only its own cell."""
 
 import gc
 import os
@@ -16,18 +16,18 @@ from seqcheck.core.errors import CannotCheck
 from seqcheck.environments.building import Environment
 from seqcheck.matrix import cell
 from seqcheck.ranks.hardware import Hardware
-from seqcheck.ranks.lifetime import die_with_parent, end_tree
+from seqcheck.ranks.lifetime import die_with_parent, kill_tree
 
-_SECONDS_TO_END = 10
+_EXIT_SECONDS = 10
 
 
 class Worker:
-    """The runner's handle on one. It answers a cell with progress tuples, and then its results."""
+    """The runner's handle on a worker, which answers a cell with progress tuples, then results."""
 
     def __init__(self, hardware: Hardware, deadline: float | None) -> None:
         self.hardware = hardware
-        self.launch: object = None
-        """That of the last cell it was given, which it still holds open."""
+        self.launch_key: object = None
+        """Identifies the launch of its last cell, which is still open."""
         ours, theirs = socket.socketpair()
         with theirs:
             self._process = subprocess.Popen(
@@ -46,13 +46,13 @@ class Worker:
         if busy:
             self._process.terminate()
         with suppress(subprocess.TimeoutExpired):
-            return self._process.wait(_SECONDS_TO_END)
-        end_tree(self._process.pid)
+            return self._process.wait(_EXIT_SECONDS)
+        kill_tree(self._process.pid)
         return self._process.wait()
 
 
 def main() -> None:
-    # As an exception, so that ranks are ended and scratch folders removed on the way out.
+    # Turn SIGTERM into an exception, so that ranks are killed and scratch folders removed.
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     gc.set_threshold(50_000)
     connection = Connection(int(sys.argv[1]))
@@ -62,9 +62,9 @@ def main() -> None:
             with Session(
                 deadline=deadline, progress=lambda *at: connection.send(at), hardware=hardware
             ) as session:
-                while order := connection.recv():
-                    planned, source, session.logs = order
-                    connection.send(cell.run(session, planned, source))
+                while assignment := connection.recv():
+                    planned, to_replay, session.logs = assignment
+                    connection.send(cell.run(session, planned, to_replay))
         except CannotCheck as error:
             connection.send(error)
     os._exit(0)

@@ -39,14 +39,14 @@ def connect(address: str | None = None) -> Connection:
     address = address or os.environ[CONTROLLER]
     if os.path.isabs(address):
         return Client(address)
-    connection = _wrapped(socket.create_connection(endpoint(address), _HANDSHAKE_SECONDS))
+    connection = _as_connection(socket.create_connection(endpoint(address), _HANDSHAKE_SECONDS))
     answer_challenge(connection, secret())
     deliver_challenge(connection, secret())
     return connection
 
 
 def accept(listener: socket.socket) -> Connection | None:
-    """The next peer, or None if the listener timed out or a stranger called."""
+    """The next peer, or None if the listener timed out or the peer did not know the secret."""
     try:
         accepted, _ = listener.accept()
     except TimeoutError:
@@ -55,7 +55,7 @@ def accept(listener: socket.socket) -> Connection | None:
         accepted.setblocking(True)
         return Connection(accepted.detach())
     with accepted:
-        connection = _wrapped(accepted.dup())
+        connection = _as_connection(accepted.dup())
         _limit_reads(accepted, _HANDSHAKE_SECONDS)
         try:
             deliver_challenge(connection, secret())
@@ -73,7 +73,7 @@ def own_address(connection: Connection) -> str:
         return LOOPBACK if view.family == socket.AF_UNIX else str(view.getsockname()[0])
 
 
-def _wrapped(peer: socket.socket) -> Connection:
+def _as_connection(peer: socket.socket) -> Connection:
     peer.setblocking(True)
     peer.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
     peer.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)

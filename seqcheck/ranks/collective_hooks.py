@@ -1,4 +1,4 @@
-"""Tells the controller of every collective that a rank issues, before the backend sees it.
+"""Reports every collective that a rank issues to the controller, before the backend sees it.
 
 The methods of `ProcessGroup` are wrapped, so every group is covered whatever backend it names.
 Nothing waits for an answer: the code under test runs, blocking or not, exactly as it would.
@@ -12,68 +12,61 @@ from typing import Any
 
 import torch.distributed as dist
 
-from seqcheck.ranks.messages import Call, Form, Wait
+from seqcheck.ranks.messages import Call, TensorMeta, Wait
 
-_INSIDE = (
-    "torch/distributed/",
-    "torch/utils/",
-    "ranks/gate.py",
-    "deepspeed/comm/",
-    "torch/_dynamo/",
-)
-_Described = dict[str, Any]
+_WRAPPERS = ("torch/distributed/", "torch/utils/", "torch/_dynamo/", "deepspeed/comm/", __file__)
+"""Files that only pass a collective on. A call is reported at the first line outside them."""
+_CallFields = dict[str, Any]
 
 
-def _form(tensor: Any) -> Form:
+def _meta(tensor: Any) -> TensorMeta:
     # Axes of one element move no byte, so [1, n] and [n] are the same message.
     shape = tuple(tensor.shape)
     return (shape if 1 not in shape else tuple(n for n in shape if n != 1)), str(tensor.dtype)[6:]
 
 
-def _listed(value: Any) -> list[Any]:
+def _flatten(value: Any) -> list[Any]:
     if not isinstance(value, list | tuple):
         return [value]
-    return [tensor for item in value for tensor in _listed(item)]
+    return [tensor for item in value for tensor in _flatten(item)]
 
 
-def _in_place(tensors: Any, *_: Any) -> _Described:
-    tensors = _listed(tensors)
-    described: _Described = {"forms": tuple(map(_form, tensors))}
+def _in_place(tensors: Any, *_: Any) -> _CallFields:
+    tensors = _flatten(tensors)
+    fields: _CallFields = {"tensors": tuple(map(_meta, tensors))}
     for tensor in tensors:
         if not tensor.is_contiguous():
             order = sorted(range(tensor.dim()), key=lambda axis: -tensor.stride(axis))
-            described |= {
-                "strides": tensor.stride(),
-                "gaps": not tensor.permute(order).is_contiguous(),
-            }
-    return described
+            fields["strides"] = tensor.stride()
+            fields["has_gaps"] = not tensor.permute(order).is_contiguous()
+    return fields
 
 
-def _flat(output: Any, input: Any, *_: Any) -> _Described:
-    return {"forms": tuple(((t.numel(),), _form(t)[1]) for t in _listed([output, input]))}
+def _flat(output: Any, input: Any, *_: Any) -> _CallFields:
+    return {"tensors": tuple(((t.numel(),), _meta(t)[1]) for t in _flatten([output, input]))}
 
 
-def _exchange(outputs: Any, inputs: Any, *_: Any) -> _Described:
-    """What goes to each member and comes from each. One tensor stands for all members alike."""
+def _exchange(outputs: Any, inputs: Any, *_: Any) -> _CallFields:
+    """What goes to each member and comes from each. A single tensor applies to every member."""
     return {
-        "sends": tuple(map(_form, _listed(inputs))),
-        "receives": tuple(map(_form, _listed(outputs))),
+        "sends": tuple(map(_meta, _flatten(inputs))),
+        "receives": tuple(map(_meta, _flatten(outputs))),
     }
 
 
 def _all_to_all(
     size: int, output: Any, input: Any, output_splits: Any, input_splits: Any, *_: Any
-) -> _Described:
-    def parts(tensor: Any, splits: Any) -> tuple[Form, ...]:
+) -> _CallFields:
+    def parts(tensor: Any, splits: Any) -> tuple[TensorMeta, ...]:
         each = tensor.numel() // max(len(tensor), 1)
         return tuple(
-            ((rows * each,), _form(tensor)[1]) for rows in splits or [len(tensor) // size] * size
+            ((rows * each,), _meta(tensor)[1]) for rows in splits or [len(tensor) // size] * size
         )
 
     return {"sends": parts(input, input_splits), "receives": parts(output, output_splits)}
 
 
-_DESCRIBE: dict[str, tuple[str, Callable[..., _Described]]] = {
+_DESCRIBE: dict[str, tuple[str, Callable[..., _CallFields]]] = {
     "broadcast": ("broadcast", _in_place),
     "allreduce": ("all_reduce", _in_place),
     "allreduce_coalesced": ("all_reduce_coalesced", _in_place),
@@ -98,25 +91,22 @@ _DESCRIBE: dict[str, tuple[str, Callable[..., _Described]]] = {
 
 
 class CollectiveHooks:
-    def __init__(self, tell: Callable[[Call | Wait], None]) -> None:
-        self.tell, self.count = tell, 0
+    def __init__(self, report: Callable[[Call | Wait], None]) -> None:
+        self.report, self.count = report, 0
         self._members: dict[str, tuple[int, ...]] = {}
         self._pending: dict[int, tuple[Any, int]] = {}
         for method, (operation, describe) in _DESCRIBE.items():
             if hasattr(dist.ProcessGroup, method):
-                setattr(
-                    dist.ProcessGroup,
-                    method,
-                    self._gated(getattr(dist.ProcessGroup, method), operation, describe),
-                )
+                real = getattr(dist.ProcessGroup, method)
+                setattr(dist.ProcessGroup, method, self._hook(real, operation, describe))
         wait = dist.Work.wait
 
-        def gated_wait(work: Any, *args: Any, **kwargs: Any) -> Any:
+        def hooked_wait(work: Any, *args: Any, **kwargs: Any) -> Any:
             if id(work) in self._pending:
-                self.tell(Wait(self._pending.pop(id(work))[1]))
+                self.report(Wait(self._pending.pop(id(work))[1]))
             return wait(work, *args, **kwargs)
 
-        dist.Work.wait = gated_wait
+        dist.Work.wait = hooked_wait
 
     def reset(self) -> int:
         """Start a new case, and return the number of collectives in the last."""
@@ -124,45 +114,47 @@ class CollectiveHooks:
         count, self.count = self.count, 0
         return count
 
-    def _gated(
-        self, real: Callable[..., Any], operation: str, describe: Callable[..., _Described]
+    def _hook(
+        self, real: Callable[..., Any], operation: str, describe: Callable[..., _CallFields]
     ) -> Callable[..., Any]:
         @wraps(real)
-        def gated(group: Any, *args: Any, **kwargs: Any) -> Any:
+        def hooked(group: Any, *args: Any, **kwargs: Any) -> Any:
             name = group.group_name
             if name not in self._members:
                 self._members[name] = tuple(dist.get_process_group_ranks(group))
             members = self._members[name]
-            given = (*args, *kwargs.values())
-            described = (
-                describe(len(members), *given) if describe is _all_to_all else describe(*given)
-            )
-            settings: Any = given[-1] if given else None
+            arguments = (*args, *kwargs.values())
+            if describe is _all_to_all:
+                fields = describe(len(members), *arguments)
+            else:
+                fields = describe(*arguments)
+            options: Any = arguments[-1] if arguments else None
             if operation in ("send", "recv"):
-                described |= {"root": members[given[1]], "tag": given[2] if len(given) > 2 else 0}
-            elif hasattr(settings, "rootRank"):
-                described["root"] = members[settings.rootRank]
-            if hasattr(settings, "reduceOp"):
-                described["reduction"] = settings.reduceOp.op.name
-            blocking = getattr(settings, "asyncOp", True) is False
+                fields["root"] = members[arguments[1]]
+                fields["tag"] = arguments[2] if len(arguments) > 2 else 0
+            elif hasattr(options, "rootRank"):
+                fields["root"] = members[options.rootRank]
+            if hasattr(options, "reduceOp"):
+                fields["reduction"] = options.reduceOp.op.name
+            blocking = getattr(options, "asyncOp", True) is False
             self.count += 1
             number = self.count
-            self.tell(Call(number, name, members, operation, blocking, _caller(), **described))
+            self.report(Call(number, name, members, operation, blocking, _caller(), **fields))
             work = real(group, *args, **kwargs)
             if work is not None and not blocking:
                 self._pending[id(work)] = (work, number)
             return work
 
-        return gated
+        return hooked
 
 
 @cache
-def _is_plumbing(filename: str) -> bool:
-    return any(part in filename for part in _INSIDE)
+def _is_wrapper(filename: str) -> bool:
+    return any(part in filename for part in _WRAPPERS)
 
 
 def _caller() -> tuple[str, int]:
     frame = sys._getframe(2)
-    while frame.f_back and _is_plumbing(frame.f_code.co_filename):
+    while frame.f_back and _is_wrapper(frame.f_code.co_filename):
         frame = frame.f_back
     return frame.f_code.co_filename, frame.f_lineno

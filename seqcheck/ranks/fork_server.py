@@ -1,8 +1,9 @@
-"""The process that imports a target once, and then forks ranks from that warm state on demand.
+"""The fork server: a process that imports a target once, and then forks ranks on demand.
 
-A plain start has one host for all ranks, and torchrun has one for each rank. Either way a crash
-costs a fork, and not a launch. The process that was launched imports no target itself: it forks a
-new host for each library, so that one launch serves them all.
+With the `fork` launcher one server forks all ranks. Under torchrun each rank has a server of its
+own. Either way, restarting after a crash costs a fork and not a launch. The launched process is a
+parent server, which imports no target: it forks a new server for each library, so that one launch
+serves them all.
 """
 
 import gc
@@ -24,8 +25,8 @@ from seqcheck.core.observation import Crash
 from seqcheck.environments.hiding import hide
 from seqcheck.ranks import channel
 from seqcheck.ranks.launchers import last_lines
-from seqcheck.ranks.lifetime import die_with_parent, end_tree
-from seqcheck.ranks.rank import LOG_KEPT, RankSetup, live
+from seqcheck.ranks.lifetime import die_with_parent, kill_tree
+from seqcheck.ranks.rank import LOG_RESET_SIZE, RankSetup, run_rank
 from seqcheck.targets.driver import Driver, Job
 
 
@@ -37,6 +38,7 @@ class ForkServer:
         self.setups: dict[int, RankSetup] = {}
 
     def serve(self) -> None:
+        """Run the controller's commands, each of which names a method, until it disconnects."""
         self.connection.send(int(os.environ.get("RANK", 0)))
         with suppress(EOFError, ConnectionError):
             while True:
@@ -44,18 +46,19 @@ class ForkServer:
                 self.connection.send(getattr(self, command)(*arguments))
         self.reap()
 
-    def renew(self) -> None:
+    def new_server(self) -> None:
+        """In a parent server: replace the child server with one that has imported no target."""
         self.reap()
-        self.children[0] = self._forked(lambda: ForkServer(self.folder).serve())
+        self.children[0] = self._fork_child(lambda: ForkServer(self.folder).serve())
 
-    def load(self, job: Job, distributed: bool, warm: bool) -> Any:
-        """The target's spec, or what kept it from loading. Unless `warm`, this process imports
-        nothing, and each rank loads the target for itself."""
+    def load(self, job: Job, distributed: bool, preload: bool) -> Any:
+        """The target's spec, or the error that kept it from loading. Without `preload`, this
+        process imports nothing, and each rank loads the target for itself."""
         from seqcheck.targets.catalogue import load
 
-        if not warm:
+        if not preload:
             self.driver, (ours, theirs) = partial(load, job), Pipe()
-            pid = self._forked(lambda: theirs.send(self.load(job, distributed, True)))
+            pid = self._fork_child(lambda: theirs.send(self.load(job, distributed, True)))
             theirs.close()
             try:
                 return ours.recv()
@@ -74,7 +77,7 @@ class ForkServer:
                 f"{job.target} could not be set up. {crash.message} ({crash.frames[-1]})"
             )
         self.driver = lambda: driver
-        # A collection in a child would write to every object's header, and so copy every page.
+        # Garbage collection in a child would write to every object's header, and copy every page.
         gc.freeze()
         return driver.spec
 
@@ -98,13 +101,13 @@ class ForkServer:
                 setup.stack.write_bytes(b"")
             except OSError as error:
                 return SetupFailed(f"Cannot write {error.filename}: {error.strerror}.")
-            self.children[rank] = self._forked(partial(live, self.driver, setup))
+            self.children[rank] = self._fork_child(partial(run_rank, self.driver, setup))
         return self.children
 
     def reap(self) -> dict[int, int]:
-        """End the children, and return their exit codes."""
+        """Kill the children, and return their exit codes."""
         for pid in self.children.values():
-            end_tree(pid)
+            kill_tree(pid)
         codes = {
             r: os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1]) for r, pid in self.children.items()
         }
@@ -112,10 +115,11 @@ class ForkServer:
         return codes
 
     def stacks(self, running: list[int]) -> dict[int, str]:
-        """Where the running ranks are now, and where any other was when it faulted."""
+        """The stack of each running rank, and of any rank that died of a fatal signal."""
         for rank in self.children.keys() & running:
             os.kill(self.children[rank], signal.SIGUSR1)
-        time.sleep(0.3 * bool(running))
+        if running:
+            time.sleep(0.3)
         return {
             rank: setup.stack.read_text(errors="replace") for rank, setup in self.setups.items()
         }
@@ -123,17 +127,17 @@ class ForkServer:
     def output(self) -> dict[int, list[str]]:
         return {rank: last_lines(setup.log, 3) for rank, setup in self.setups.items()}
 
-    def flooding(self, limit: int) -> dict[int, list[str]]:
-        """The ranks that have printed over the limit, with their last line. They are ended."""
+    def kill_flooding(self, limit: int) -> dict[int, list[str]]:
+        """Kill the ranks that have printed over `limit` bytes, and return their last lines."""
         floods = {}
         for rank, setup in self.setups.items():
-            if setup.log.exists() and setup.log.stat().st_size > LOG_KEPT + limit:
-                end_tree(self.children[rank])
+            if setup.log.exists() and setup.log.stat().st_size > LOG_RESET_SIZE + limit:
+                kill_tree(self.children[rank])
                 floods[rank] = last_lines(setup.log, 1)
-                os.truncate(setup.log, LOG_KEPT)
+                os.truncate(setup.log, LOG_RESET_SIZE)
         return floods
 
-    def _forked(self, life: Callable[[], None]) -> int:
+    def _fork_child(self, run: Callable[[], None]) -> int:
         parent = os.getpid()
         for stream in (sys.stdout, sys.stderr):
             with suppress(OSError):
@@ -143,7 +147,7 @@ class ForkServer:
         try:
             die_with_parent(parent)
             self.connection.close()
-            life()
+            run()
             os._exit(0)
         except BaseException:
             traceback.print_exc()
@@ -154,9 +158,9 @@ class ForkServer:
 def main() -> None:
     die_with_parent()
     hide(os.environ.get("SEQCHECK_HIDDEN", "").split())
-    # The default would walk all of torch's objects again and again as it loads.
+    # With the default threshold, the collector scans torch's objects many times during import.
     gc.set_threshold(50_000)
-    # Trainers ask for the same few versions some 30 times a case, and each answer parses a README.
+    # Trainers ask for the same few versions some 30 times a case, and each lookup parses a README.
     metadata.version = cache(metadata.version)
     if "RANK" in os.environ:
         import torch.distributed  # noqa: F401

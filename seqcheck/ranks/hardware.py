@@ -39,22 +39,21 @@ class Hardware:
             )
 
     @property
-    def forks_warm(self) -> bool:
-        """Some libraries touch CUDA as they are imported, and no fork can use it after that."""
+    def can_preload(self) -> bool:
+        """Whether a target can be imported before the ranks are forked. Some libraries initialise
+        CUDA on import, and a process that is forked after that cannot use it."""
         return self.device == "cpu"
 
     def nodes_for(self, world_size: int, launcher: str | None) -> int:
-        """Ranks that a launcher starts are spread over all the nodes, if those divide them."""
-        spread = self.cluster and launcher not in (None, "fork")
-        return (
-            self.cluster.nodes
-            if self.cluster and spread and not world_size % self.cluster.nodes
-            else 1
-        )
+        """A launcher's ranks use all the nodes, if the world size is divisible by their number."""
+        if not self.cluster or launcher in (None, "fork") or world_size % self.cluster.nodes:
+            return 1
+        return self.cluster.nodes
 
-    def shortage(self, world_size: int, launcher: str | None) -> str | None:
-        """Why so many ranks do not fit. NCCL takes one rank on each GPU."""
+    def gpu_shortage(self, world_size: int, launcher: str | None) -> str | None:
+        """A message if there are too few GPUs for these ranks. NCCL needs a GPU for each rank."""
         needed = world_size // self.nodes_for(world_size, launcher)
         if self.device == "cpu" or needed <= len(self.gpus):
             return None
-        return f"It needs {needed} GPU{'s' * (needed > 1)} on a node, which has {len(self.gpus)}."
+        gpus = "GPUs" if needed > 1 else "GPU"
+        return f"It needs {needed} {gpus} on a node, which has {len(self.gpus)}."

@@ -1,4 +1,4 @@
-"""Starts one node's hosts: directly, under torchrun, or through `accelerate launch`."""
+"""Starts one node's fork servers: directly, under torchrun, or through `accelerate launch`."""
 
 import os
 import re
@@ -15,7 +15,7 @@ from pathlib import Path
 from seqcheck.core.errors import CannotCheck, SetupFailed
 from seqcheck.environments.building import Environment
 from seqcheck.ranks import channel
-from seqcheck.ranks.lifetime import die_with_parent, end_tree
+from seqcheck.ranks.lifetime import die_with_parent, kill_tree
 from seqcheck.targets import device
 
 _INHERITED_JOB = re.compile(
@@ -30,7 +30,7 @@ _QUIET = {
     "TOKENIZERS_PARALLELISM": "false",
     "HF_HUB_DISABLE_TELEMETRY": "1",
     "PYTHONSAFEPATH": "1",
-    # With this, and a rendezvous that is not its own, torchrun itself listens on no port.
+    # With this, and a rendezvous store that it does not host, torchrun listens on no port.
     "TORCH_DISABLE_SHARE_RDZV_TCP_STORE": "1",
 }
 _LOOPBACK_INTERFACE = "lo0" if sys.platform == "darwin" else "lo"
@@ -41,14 +41,14 @@ class LaunchPlan:
     """What to start on each node."""
 
     ranks: int | None = None
-    """The hosts that torchrun starts on it. None is a single host, and no launcher."""
+    """How many fork servers torchrun starts. With None, a single one is started directly."""
     accelerate_config: str | None = None
     device: str = "cpu"
     nodes: int = 1
 
 
 @dataclass(frozen=True)
-class Meeting:
+class Addresses:
     """Where the nodes of one launch find the controller, and torchrun's rendezvous."""
 
     controller: str
@@ -57,7 +57,7 @@ class Meeting:
 
 
 class NodeLauncher:
-    """One node's launcher process, and the scratch folder of all that it starts."""
+    """One node's launcher process, and the scratch folder that its children share."""
 
     def __init__(self) -> None:
         if not hasattr(os, "fork"):
@@ -70,36 +70,35 @@ class NodeLauncher:
             raise SetupFailed(f"Cannot make a scratch folder: {error}. Set TMPDIR.") from None
         self._process: subprocess.Popen[bytes] | None = None
 
-    def begin(
-        self, start: LaunchPlan, environment: Environment, gpus: str | None, meeting: Meeting | None
+    def start(
+        self,
+        plan: LaunchPlan,
+        environment: Environment,
+        gpus: str | None,
+        addresses: Addresses | None,
     ) -> None:
         """`gpus` is the value for CUDA_VISIBLE_DEVICES, or None to leave it as it is."""
+        addresses = addresses or Addresses(
+            str(self.folder / "socket"), str(self.folder / "rendezvous"), channel.LOOPBACK
+        )
         variables = {k: v for k, v in os.environ.items() if not _INHERITED_JOB.match(k)}
         variables |= _QUIET | environment.variables() | {"TMPDIR": str(self.folder)}
-        variables[device.VARIABLE] = start.device
-        variables[channel.CONTROLLER] = (
-            meeting.controller if meeting else str(self.folder / "socket")
-        )
-        if start.device == "cpu" or gpus is not None:
+        variables[device.VARIABLE] = plan.device
+        variables[channel.CONTROLLER] = addresses.controller
+        if plan.device == "cpu" or gpus is not None:
             variables["CUDA_VISIBLE_DEVICES"] = gpus or ""
-        address = meeting.own_address if meeting else channel.LOOPBACK
-        if address.startswith("127."):
+        if addresses.own_address.startswith("127."):
             variables |= {f"{name}_SOCKET_IFNAME": _LOOPBACK_INTERFACE for name in ("GLOO", "NCCL")}
         # `accelerate launch` passes few of torchrun's flags on, and torchrun also reads these.
         variables |= {
-            "PET_NNODES": str(start.nodes),
-            "PET_LOCAL_ADDR": address,
-            "PET_RDZV_ENDPOINT": meeting.rendezvous if meeting else str(self.folder / "rendezvous"),
+            "PET_NNODES": str(plan.nodes),
+            "PET_LOCAL_ADDR": addresses.own_address,
+            "PET_RDZV_ENDPOINT": addresses.rendezvous,
         }
-        with (self.folder / "host.log").open("wb") as log:
+        server = ("-m", "seqcheck.ranks.fork_server", str(self.folder))
+        with (self.folder / "launcher.log").open("wb") as log:
             self._process = subprocess.Popen(
-                [
-                    sys.executable,
-                    *_launcher(start),
-                    "-m",
-                    "seqcheck.ranks.fork_server",
-                    str(self.folder),
-                ],
+                [sys.executable, *_launcher_arguments(plan), *server],
                 env=variables,
                 stdin=subprocess.DEVNULL,
                 stdout=log,
@@ -118,23 +117,23 @@ class NodeLauncher:
     def close(self) -> None:
         if self._process:
             if self._process.poll() is None:
-                end_tree(self._process.pid)
+                kill_tree(self._process.pid)
             self._process.wait()
         shutil.rmtree(self.folder, ignore_errors=True)
 
 
-def _launcher(start: LaunchPlan) -> list[str]:
-    if start.ranks is None:
+def _launcher_arguments(plan: LaunchPlan) -> list[str]:
+    if plan.ranks is None:
         return []
-    store = "store_type=file" if start.nodes == 1 else "is_host=false"
+    store = "store_type=file" if plan.nodes == 1 else "is_host=false"
     shared = ["--rdzv_backend=c10d", f"--rdzv_conf={store}", "--max_restarts=0"]
-    if start.accelerate_config is None:
-        return ["-m", "torch.distributed.run", f"--nproc_per_node={start.ranks}", *shared]
-    # The file's own machines, GPUs and port are those of the user's cluster.
-    here = ["--num_machines=1", "--machine_rank=0", "--gpu_ids=all", "--main_process_port=0"]
+    if plan.accelerate_config is None:
+        return ["-m", "torch.distributed.run", f"--nproc_per_node={plan.ranks}", *shared]
+    # Override the config's machines, GPUs and port, which describe the user's cluster.
+    overrides = ["--num_machines=1", "--machine_rank=0", "--gpu_ids=all", "--main_process_port=0"]
     return [
-        *("-m", "accelerate.commands.launch", f"--config_file={start.accelerate_config}"),
-        *(f"--num_processes={start.ranks}", *here, *shared),
+        *("-m", "accelerate.commands.launch", f"--config_file={plan.accelerate_config}"),
+        *(f"--num_processes={plan.ranks}", *overrides, *shared),
     ]
 
 

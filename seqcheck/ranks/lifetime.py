@@ -1,4 +1,4 @@
-"""Ties a process's life to its parent's, and ends process trees."""
+"""Makes sure that no child process outlives seqcheck."""
 
 import ctypes
 import os
@@ -22,7 +22,7 @@ def die_with_parent(parent: int | None = None, how: signal.Signals = signal.SIGK
         os._exit(1)
 
 
-def end_tree(pid: int) -> None:
+def kill_tree(pid: int) -> None:
     """Kill a process of ours and its descendants, which may have process groups of their own."""
     with suppress(psutil.NoSuchProcess):
         root = psutil.Process(pid)

@@ -1,4 +1,4 @@
-"""Runs a target in the controller's own process, which is fastest where nothing forbids it."""
+"""Runs a target in the controller's own process, which is fastest if it needs no isolation."""
 
 import io
 import signal
@@ -22,7 +22,7 @@ class Local:
         self.driver, self.spec, self.deadline = driver, driver.spec, deadline
 
     def run(self, case: Case) -> list[Observation]:
-        with contained(self.deadline):
+        with quiet_with_deadline(self.deadline):
             return [self.driver.observe(case, rank) for rank in range(case.layout.world_size)]
 
     def stop(self) -> None:
@@ -35,7 +35,7 @@ class _Discard(io.StringIO):
 
 
 @contextmanager
-def contained(deadline: float) -> Iterator[None]:
+def quiet_with_deadline(deadline: float) -> Iterator[None]:
     """Keep the target's prints and warnings out of the report, and interrupt it if it hangs."""
 
     def interrupt(*_: Any) -> None:

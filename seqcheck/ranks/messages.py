@@ -1,29 +1,32 @@
-"""What ranks tell the controller about their collectives."""
+"""The events that ranks send to the controller's collective checker."""
 
 from typing import NamedTuple
 
-Form = tuple[tuple[int, ...], str]
+TensorMeta = tuple[tuple[int, ...], str]
 """A tensor's shape and dtype."""
 
 
 class Call(NamedTuple):
+    """The rank is about to issue a collective."""
+
     number: int
     group: str
     members: tuple[int, ...]
     operation: str
     blocking: bool
     line: tuple[str, int]
-    forms: tuple[Form, ...] = ()
-    """What every member must pass alike."""
-    sends: tuple[Form, ...] = ()
-    receives: tuple[Form, ...] = ()
+    tensors: tuple[TensorMeta, ...] = ()
+    """The tensors whose shape and dtype must be the same on every member."""
+    sends: tuple[TensorMeta, ...] = ()
+    receives: tuple[TensorMeta, ...] = ()
     root: int | None = None
     """The source of a broadcast, the destination of a gather, or the peer of a send."""
     reduction: str | None = None
     tag: int = 0
     strides: tuple[int, ...] | None = None
     """Given for a tensor that is not contiguous."""
-    gaps: bool = False
+    has_gaps: bool = False
+    """The tensor skips elements in memory, unlike a transposed one."""
 
 
 class Wait(NamedTuple):

@@ -11,9 +11,10 @@ from typing import Any
 
 from seqcheck.core.errors import CannotCheck, SetupFailed
 from seqcheck.core.version import __version__
-from seqcheck.environments.building import Environment, environment
+from seqcheck.environments import building
+from seqcheck.environments.building import Environment
 from seqcheck.ranks import channel
-from seqcheck.ranks.launchers import LaunchPlan, Meeting, NodeLauncher
+from seqcheck.ranks.launchers import Addresses, LaunchPlan, NodeLauncher
 
 JOIN_DEADLINE = 600.0
 _ANSWER_DEADLINE = 1800.0
@@ -58,28 +59,28 @@ class Nodes:
                     )
                 self._others[number] = connection
 
-    def begin(self, start: LaunchPlan, place: Environment) -> Meeting:
-        """Have the others start their ranks. Returns what this node needs to start its own."""
+    def start(self, plan: LaunchPlan, environment: Environment) -> Addresses:
+        """Have the other nodes start their ranks. Returns the addresses for this node's own."""
         from torch.distributed import TCPStore
 
-        # torchrun would host the rendezvous's store on every interface. This one is bound.
+        # torchrun would host the rendezvous's store on every interface, so host it here on one.
         address = self.listener.getsockname()[0]
         bound = socket.create_server((address, 0), backlog=1024)
         port = bound.getsockname()[1]
         self._store = TCPStore(
             address, port, is_master=True, wait_for_workers=False, master_listen_fd=bound.detach()
         )
-        meeting = Meeting(self.cluster.endpoint, f"{address}:{port}", address)
-        self._ask("begin", start, place.pins, place.companions, meeting)
-        return meeting
+        addresses = Addresses(self.cluster.endpoint, f"{address}:{port}", address)
+        self._ask("start", plan, environment.pins, environment.companions, addresses)
+        return addresses
 
-    def trouble(self) -> str | None:
+    def launcher_failure(self) -> str | None:
         """How the launcher of another node ended, if one has."""
-        return next(filter(None, self._ask("trouble")), None)
+        return next(filter(None, self._ask("launcher_failure")), None)
 
-    def end(self) -> None:
+    def stop(self) -> None:
         with suppress(CannotCheck):
-            self._ask("end")
+            self._ask("stop")
         self._store = None
 
     def close(self) -> None:
@@ -106,8 +107,8 @@ class Nodes:
 
 
 def serve(cluster: Cluster, number: int, announce: Callable[[str], None]) -> None:
-    """The life of every node but the first. It returns when the controller has finished."""
-    connection = _joined(cluster)
+    """The main loop of every node but the first. It returns when the controller has finished."""
+    connection = _connect_to_first_node(cluster)
     connection.send((number, __version__))
     announce(f"node {number} has joined {cluster.endpoint}")
     node = _Node(channel.own_address(connection), announce)
@@ -120,37 +121,39 @@ def serve(cluster: Cluster, number: int, announce: Callable[[str], None]) -> Non
     except (EOFError, OSError):
         raise CannotCheck("The first node went away before the matrix was finished.") from None
     finally:
-        node.end()
+        node.stop()
 
 
 class _Node:
+    """The commands that the controller sends to another node."""
+
     def __init__(self, address: str, announce: Callable[[str], None]) -> None:
         self.address, self.announce = address, announce
-        self.starter: NodeLauncher | None = None
+        self.launcher: NodeLauncher | None = None
 
-    def begin(
+    def start(
         self,
-        start: LaunchPlan,
+        plan: LaunchPlan,
         pins: tuple[str, ...],
         companions: tuple[str, ...],
-        meeting: Meeting,
+        addresses: Addresses,
     ) -> None:
-        place = environment(pins, companions, self.announce)
-        self.starter = NodeLauncher()
-        self.starter.begin(start, place, None, replace(meeting, own_address=self.address))
+        built = building.environment(pins, companions, self.announce)
+        self.launcher = NodeLauncher()
+        self.launcher.start(plan, built, None, replace(addresses, own_address=self.address))
 
-    def trouble(self) -> str | None:
-        if self.starter is None or (code := self.starter.exit_code()) is None:
+    def launcher_failure(self) -> str | None:
+        if self.launcher is None or (code := self.launcher.exit_code()) is None:
             return None
-        return "\n".join([f"torchrun ended with exit code {code}.", *self.starter.output()])
+        return "\n".join([f"torchrun ended with exit code {code}.", *self.launcher.output()])
 
-    def end(self) -> None:
-        if self.starter:
-            self.starter.close()
-            self.starter = None
+    def stop(self) -> None:
+        if self.launcher:
+            self.launcher.close()
+            self.launcher = None
 
 
-def _joined(cluster: Cluster) -> Connection:
+def _connect_to_first_node(cluster: Cluster) -> Connection:
     channel.secret()
     deadline = time.monotonic() + JOIN_DEADLINE
     while True:

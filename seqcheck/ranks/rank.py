@@ -1,4 +1,4 @@
-"""The life of one forked rank: join the world, then observe cases until told to stop."""
+"""The main loop of one forked rank: join the process group, then run cases until it is killed."""
 
 import faulthandler
 import os
@@ -24,8 +24,8 @@ from seqcheck.ranks import channel
 from seqcheck.targets import device
 from seqcheck.targets.driver import Driver
 
-LOG_KEPT = 4 << 20
-"""A log that has grown past this many bytes starts again at the next case."""
+LOG_RESET_SIZE = 4 << 20
+"""A log that has grown past this many bytes is emptied before the next case."""
 
 
 @dataclass(frozen=True)
@@ -45,7 +45,7 @@ class RankSetup:
         return self.scratch / f"rank-{self.rank}.stack"
 
 
-def live(load: Callable[[], Driver], setup: RankSetup) -> None:
+def run_rank(load: Callable[[], Driver], setup: RankSetup) -> None:
     log = os.open(setup.log, os.O_WRONLY | os.O_APPEND)
     os.dup2(log, 1)
     os.dup2(log, 2)
@@ -57,39 +57,39 @@ def live(load: Callable[[], Driver], setup: RankSetup) -> None:
     _seed(rank)
     lock = threading.Lock()
 
-    def tell(message: Any) -> None:
-        # `send` would build a new pickler, with all of torch's reducers, for each announcement.
+    def send(message: Any) -> None:
+        # `connection.send` would build a pickler, with all of torch's reducers, for each message.
         data = pickle.dumps(message, pickle.HIGHEST_PROTOCOL)
         with lock:
             connection.send_bytes(data)
 
-    gate = None
+    hooks = None
     if setup.distributed:
         from seqcheck.ranks.collective_hooks import CollectiveHooks
 
-        _join(connection, rank, setup.world_size)
-        gate = CollectiveHooks(tell)
+        _init_process_group(connection, rank, setup.world_size)
+        hooks = CollectiveHooks(send)
     else:
-        tell((rank, None))
+        send((rank, None))
         connection.recv()
-    tell("ready")
+    send("ready")
     while True:
         case = connection.recv()
         try:
-            _announce(log, setup, case)
+            _log_case(log, setup, case)
             observation = driver.observe(case, rank)
         except CannotCheck as error:
-            tell(error)
+            send(error)
             continue
-        observation.collectives = gate.reset() if gate else 0
+        observation.collectives = hooks.reset() if hooks else 0
         with suppress(OSError):
             sys.stdout.flush()
-        tell(observation)
+        send(observation)
 
 
-def _announce(log: int, setup: RankSetup, case: Case) -> None:
+def _log_case(log: int, setup: RankSetup, case: Case) -> None:
     try:
-        if os.fstat(log).st_size > LOG_KEPT:
+        if os.fstat(log).st_size > LOG_RESET_SIZE:
             os.ftruncate(log, 0)
         os.write(log, f"== {case.key}\n".encode())
     except OSError as error:
@@ -105,7 +105,7 @@ def _seed(rank: int) -> None:
         torch.default_generator.manual_seed(rank)
 
 
-def _join(connection: Connection, rank: int, world_size: int) -> None:
+def _init_process_group(connection: Connection, rank: int, world_size: int) -> None:
     import torch
     import torch.distributed as dist
 

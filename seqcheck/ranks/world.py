@@ -1,4 +1,4 @@
-"""The controller's side of a standing world: send a case to every rank, and hear them out."""
+"""The controller's side of the ranks: send a case to each, and collect their observations."""
 
 import re
 import selectors
@@ -20,21 +20,22 @@ from seqcheck.targets.driver import Job
 
 LOG_LIMIT = 64 << 20
 """Bytes that one rank may print in one case."""
-GRACE = 2.0
-"""Seconds that the others get once a rank has crashed, if they are not seen to wait for it."""
+GRACE_SECONDS = 2.0
+"""Seconds that the other ranks get to finish after one has crashed, unless they wait for it."""
 
 
 class World:
-    """Ranks that stand ready between cases, and are forked anew after a fault."""
+    """Ranks that stay up between cases, and are forked again after a crash or a deadlock."""
 
     def __init__(
         self, launch: Launch, job: Job, *, launcher: str | None, deadline: float, logs: Path | None
     ) -> None:
         self.logs = logs
         self.launch, self.size, self.deadline = launch, job.layout.world_size, deadline
-        wanted = bool(launcher) or self.size > 1
-        self.spec: TargetSpec = launch.ask(("load", job, wanted, launch.hardware.forks_warm))[0]
-        self.distributed = wanted or self.spec.needs_ranks
+        needs_group = bool(launcher) or self.size > 1
+        preload = launch.hardware.can_preload
+        self.spec: TargetSpec = launch.ask(("load", job, needs_group, preload))[0]
+        self.distributed = needs_group or self.spec.needs_ranks
         self.launcher = (launcher or "fork") if self.distributed else None
         self.device = launch.hardware.device if self.distributed or self.spec.uses_device else "cpu"
         self.backend = BACKENDS[self.device] if self.distributed else None
@@ -43,13 +44,13 @@ class World:
         self._selector = selectors.DefaultSelector()
 
     def start(self) -> None:
-        launch, everyone = self.launch, list(range(self.size))
-        shares = [[rank] for rank in everyone] if launch.start.ranks else [everyone]
+        launch, all_ranks = self.launch, list(range(self.size))
+        ranks_by_server = [[rank] for rank in all_ranks] if launch.plan.ranks else [all_ranks]
         self.pids = launch.by_rank(
-            *(("fork", share, self.size, self.distributed, self.logs) for share in shares)
+            *(("fork", ranks, self.size, self.distributed, self.logs) for ranks in ranks_by_server)
         )
         deadline = time.monotonic() + START_DEADLINE
-        connections = [launch.accept(deadline) for _ in everyone]
+        connections = [launch.accept(deadline) for _ in all_ranks]
         hellos = {launch.receive(c, deadline): c for c in connections}
         (_, store), *_ = order = sorted(hellos)
         self._ranks = [hellos[hello] for hello in order]
@@ -60,7 +61,7 @@ class World:
             launch.receive(connection, deadline)
 
     def stop(self) -> dict[int, int]:
-        """End the ranks, and return their exit codes."""
+        """Kill the ranks, and return their exit codes."""
         codes = self.launch.by_rank(("reap",)) if self.pids else {}
         for connection in self._ranks:
             self._selector.unregister(connection)
@@ -72,17 +73,18 @@ class World:
         if not self._ranks:
             self.start()
         for connection in self._ranks:
-            with suppress(ConnectionError):  # a dead rank is found when it is listened to
+            with suppress(ConnectionError):  # _collect finds a dead rank.
                 connection.send(case)
         checker = CollectiveChecker(self.size)
         seen: dict[int, Observation] = {}
-        fault = self._listen(checker, seen)
+        fault = self._collect(checker, seen)
         crashed = [rank for rank in sorted(seen) if seen[rank].crash]
         fault = checker.mismatch() or (
             seen[crashed[0]].crash if crashed else fault or checker.deadlock()
         )
-        unfit = len(seen) < self.size or not checker.settled or (bool(crashed) and self.distributed)
-        if unfit or self.spec.process is Process.FRESH_RANKS:
+        finished = len(seen) == self.size and checker.all_matched
+        reusable = finished and not (crashed and self.distributed)
+        if not reusable or self.spec.process is Process.FRESH_RANKS:
             self.stop()
         if fault is None:
             return [seen[rank] for rank in range(self.size)]
@@ -91,10 +93,11 @@ class World:
             fault = replace(fault, message=f"On rank {crashed[0]}, {fault.message}")
         return [replace(first, crash=fault)]
 
-    def _listen(self, checker: CollectiveChecker, seen: dict[int, Observation]) -> Crash | None:
-        """Listen until every rank has finished or is stuck. Returns a death, a hang or a flood."""
+    def _collect(self, checker: CollectiveChecker, seen: dict[int, Observation]) -> Crash | None:
+        """Fill `seen` until every rank has finished or is blocked. Returns a crash if a rank dies,
+        hangs or prints too much."""
         now = time.monotonic()
-        deadline, next_look = now + self.deadline, now + 0.2
+        deadline, next_log_check = now + self.deadline, now + 0.2
         while len(seen) < self.size:
             for key, _ in self._selector.select(0.2):
                 rank = key.data
@@ -108,21 +111,21 @@ class World:
                 if isinstance(message, Observation):
                     seen[rank], crashed, message = message, message.crash, None
                     if crashed:
-                        deadline = min(deadline, time.monotonic() + GRACE)
-                checker.hear(rank, message)
+                        deadline = min(deadline, time.monotonic() + GRACE_SECONDS)
+                checker.record(rank, message)
             if not checker.running():
                 return None
             now = time.monotonic()
             if now > deadline:
                 return self._hang([rank for rank in checker.running() if rank not in seen])
-            if now > next_look:
-                next_look = now + 0.2
+            if now > next_log_check:
+                next_log_check = now + 0.2
                 if flood := self._flood():
                     return flood
         return None
 
     def _death(self, rank: int, seen: dict[int, Observation]) -> Crash:
-        # Its peers may have lost their connections to it. That is no fault of theirs.
+        # Its peers may have crashed only because they lost their connections to it.
         for other in [r for r, observation in seen.items() if observation.crash]:
             del seen[other]
         code = self.stop().get(rank, 0)
@@ -145,7 +148,7 @@ class World:
         return Crash(cause="hung", message=message, frames=stacks[rank])
 
     def _flood(self) -> Crash | None:
-        for rank, last in self.launch.by_rank(("flooding", LOG_LIMIT)).items():
+        for rank, last in self.launch.by_rank(("kill_flooding", LOG_LIMIT)).items():
             self.stop()
             message = f"Rank {rank} printed more than {LOG_LIMIT >> 20} MB. Its last line:"
             return Crash(cause="flood", message=message, frames=tuple(last))

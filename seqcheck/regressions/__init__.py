@@ -1,1 +1,1 @@
-"""What differs between two runs, and in which release that began."""
+"""Compares two runs, and finds the release in which a difference began."""

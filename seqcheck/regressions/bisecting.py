@@ -20,28 +20,30 @@ from seqcheck.environments.pins import parse_pins
 from seqcheck.regressions.matching import same_cause
 
 
-class Answer(NamedTuple):
+class Probe(NamedTuple):
+    """Whether one release has a finding."""
+
     shows: bool | None
     """None where the release cannot be installed, or cannot judge the witness."""
     why: str = ""
 
 
 @dataclass
-class Trail:
-    """All that is known of one finding."""
+class History:
+    """The bisection of one finding."""
 
     number: int
     finding: Result
-    answers: dict[Version, Answer] = field(default_factory=dict)
+    probes: dict[Version, Probe] = field(default_factory=dict)
     changed: dict[str, tuple[str, str]] = field(default_factory=dict)
-    """The companions that differ across the boundary."""
+    """The other packages whose versions differ across the boundary."""
     confirmed: bool | None = None
     """Whether the boundary stays with those held fixed. None if they cannot be."""
 
     @property
     def boundary(self) -> tuple[Version, Version] | None:
         """The closest two releases that are known to differ."""
-        judged = [(v, a.shows) for v, a in sorted(self.answers.items()) if a.shows is not None]
+        judged = [(v, a.shows) for v, a in sorted(self.probes.items()) if a.shows is not None]
         pairs = pairwise(judged)
         return next(((one, two) for (one, was), (two, now) in pairs if was != now), None)
 
@@ -49,7 +51,7 @@ class Trail:
         if self.boundary is None:
             return []
         low, high = self.boundary
-        return [v for v in candidates if low < v < high and v not in self.answers]
+        return [v for v in candidates if low < v < high and v not in self.probes]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -60,124 +62,126 @@ class Bisection:
     """The user's pins of other packages."""
     target: str | None = None
     code: Mapping[str, Value] = field(default_factory=dict)
-    say: Callable[[str], None]
+    log: Callable[[str], None]
 
-    def run(self, findings: Mapping[int, Result], good: Version, bad: Version) -> list[Trail]:
-        """Findings share each release that is installed, for as long as it can narrow them."""
+    def run(self, findings: Mapping[int, Result], good: Version, bad: Version) -> list[History]:
+        """Each release that is installed is tried for all the findings whose range it narrows."""
         jobs = jobs_for(list(findings.values()), self.target, self.code)
         named = {n: job.target for n, job in zip(findings, jobs, strict=True) if job}
-        trails = [Trail(n, replace(findings[n], target=t)) for n, t in named.items()]
+        histories = [History(n, replace(findings[n], target=t)) for n, t in named.items()]
         candidates = releases.between(self.package, *sorted((good, bad)))
-        self.say(
+        self.log(
             f"{len(candidates)} releases of {self.package}, {candidates[0]} to {candidates[-1]}"
         )
-        self._try(bad, trails)
-        self._try(good, [t for t in trails if t.answers[bad].shows is not None])
-        for trail in trails:
-            while left := trail.untried(candidates):
+        self._try(bad, histories)
+        self._try(good, [h for h in histories if h.probes[bad].shows is not None])
+        for history in histories:
+            while left := history.untried(candidates):
                 middle = left[len(left) // 2]
-                self._try(middle, [t for t in trails if middle in t.untried(candidates)])
-        for trail in trails:
-            self._confirm(trail)
-        return trails
+                self._try(middle, [h for h in histories if middle in h.untried(candidates)])
+        for history in histories:
+            self._confirm(history)
+        return histories
 
     def _pins(self, version: Version, *more: str) -> tuple[str, ...]:
         return parse_pins([f"{self.package}=={version}", *self.held, *more])
 
-    def _try(self, version: Version, trails: Sequence[Trail]) -> None:
-        for target in dict.fromkeys(trail.finding.target for trail in trails):
-            group = [trail for trail in trails if trail.finding.target == target]
-            answers = self._answers([trail.finding for trail in group], self._pins(version))
-            for trail, answer in zip(group, answers, strict=True):
-                trail.answers[version] = answer
-                said = {True: "shows", False: "does not show", None: "cannot be judged"}
-                self.say(f"{self.package} {version}: finding {trail.number} {said[answer.shows]}")
+    def _try(self, version: Version, histories: Sequence[History]) -> None:
+        for target in dict.fromkeys(history.finding.target for history in histories):
+            group = [history for history in histories if history.finding.target == target]
+            probes = self._probe([history.finding for history in group], self._pins(version))
+            for history, probe in zip(group, probes, strict=True):
+                history.probes[version] = probe
+                wording = {True: "shows", False: "does not show", None: "cannot be judged"}
+                self.log(
+                    f"{self.package} {version}: finding {history.number} {wording[probe.shows]}"
+                )
 
-    def _answers(self, findings: Sequence[Result], pins: tuple[str, ...]) -> list[Answer]:
+    def _probe(self, findings: Sequence[Result], pins: tuple[str, ...]) -> list[Probe]:
         target = findings[0].target
         try:
             replayed = replay_each(self.session, findings, target=target, code=self.code, pins=pins)
         except CannotCheck as error:
-            return [Answer(None, str(error))] * len(findings)
-        return list(map(_answer, findings, replayed))
+            return [Probe(None, str(error))] * len(findings)
+        return list(map(_to_probe, findings, replayed))
 
-    def _confirm(self, trail: Trail) -> None:
-        """Each release came with the companions of its day, and one of those may be the cause."""
-        if trail.boundary is None:
+    def _confirm(self, history: History) -> None:
+        """Each release comes with the dependencies of its date, and one may be the real cause."""
+        if history.boundary is None:
             return
-        low, high = trail.boundary
-        installed = {version: self._installed(trail.finding, version) for version in (low, high)}
-        trail.changed = {
+        low, high = history.boundary
+        installed = {version: self._installed(history.finding, version) for version in (low, high)}
+        history.changed = {
             name: (installed[low][name], installed[high][name])
             for name in sorted(installed[low].keys() & installed[high].keys() - {self.package})
             if installed[low][name] != installed[high][name]
         }
-        if not trail.changed:
-            trail.confirmed = True
+        if not history.changed:
+            history.confirmed = True
             return
-        for version, lender in ((high, low), (low, high)):
-            self.say(f"{self.package} {version}, with the companions of {lender}")
-            companions = (f"{name}=={installed[lender][name]}" for name in trail.changed)
-            (answer,) = self._answers([trail.finding], self._pins(version, *companions))
-            if answer.shows is not None:
-                trail.confirmed = answer.shows == trail.answers[version].shows
+        for version, other in ((high, low), (low, high)):
+            self.log(f"{self.package} {version}, with the dependencies of {other}")
+            dependencies = (f"{name}=={installed[other][name]}" for name in history.changed)
+            (probe,) = self._probe([history.finding], self._pins(version, *dependencies))
+            if probe.shows is not None:
+                history.confirmed = probe.shows == history.probes[version].shows
                 return
 
     def _installed(self, finding: Result, version: Version) -> dict[str, str]:
         assert finding.witness is not None
         libraries = GivenTarget(finding.target).libraries(finding.witness.layout, finding.settings)
-        overlay = environment(self._pins(version), libraries, self.say).overlay
+        overlay = environment(self._pins(version), libraries, self.log).overlay
         found = metadata.distributions(path=[str(overlay)])
         return {canonicalize_name(package.name): package.version for package in found}
 
 
-def _answer(finding: Result, replayed: Result) -> Answer:
+def _to_probe(finding: Result, replayed: Result) -> Probe:
     if replayed.status == "passed":
-        return Answer(False)
+        return Probe(False)
     if replayed.cause == NOT_OFFERED:
-        return Answer(False, replayed.message)
+        return Probe(False, replayed.message)
     if replayed.is_finding and replayed.cause and same_cause(finding, replayed):
-        return Answer(True)
+        return Probe(True)
     # Another crash, or another fault of the same rule, may hide it.
-    return Answer(None, replayed.message)
+    return Probe(None, replayed.message)
 
 
-def explain(trail: Trail, package: str, good: Version, bad: Version) -> Iterator[str]:
-    answers = trail.answers
-    if trail.boundary is None:
+def explain(history: History, package: str, good: Version, bad: Version) -> Iterator[str]:
+    probes = history.probes
+    if history.boundary is None:
         for version in (bad, good):
-            if answers[version].shows is None:
-                yield f"{package} {version} cannot judge it. {_short(answers[version])}"
+            if probes[version].shows is None:
+                yield f"{package} {version} cannot judge it. {_short(probes[version])}"
                 return
         both = (
-            f"both {package} {good} and" if answers[bad].shows else f"neither {package} {good} nor"
+            f"both {package} {good} and" if probes[bad].shows else f"neither {package} {good} nor"
         )
         yield f"It shows in {both} {bad}."
         return
-    low, high = trail.boundary
-    shows = answers[high].shows
-    unjudged = [v for v, answer in sorted(answers.items()) if answer.shows is None]
+    low, high = history.boundary
+    shows = probes[high].shows
+    unjudged = [v for v, probe in sorted(probes.items()) if probe.shows is None]
     suspects = " or ".join(str(v) for v in (*unjudged, high) if low < v <= high)
     yield (
         f"It {'appears' if shows else 'disappears'} in {package} {suspects}. "
         f"The last release {'without' if shows else 'with'} it is {low}."
     )
-    if answers[good].shows:
+    if probes[good].shows:
         yield f"It is {good} that shows it, and not {bad}."
-    if (without := answers[low if shows else high]).why:
+    if (without := probes[low if shows else high]).why:
         yield f"In {low if shows else high}: {_short(without)}"
     for version in unjudged:
-        yield f"Stepped over {version}. {_short(answers[version])}"
-    changed = ", ".join(f"{name} {old} -> {new}" for name, (old, new) in trail.changed.items())
+        yield f"Skipped {version}. {_short(probes[version])}"
+    changed = ", ".join(f"{name} {old} -> {new}" for name, (old, new) in history.changed.items())
     if not changed:
-        yield "Confirmed: no companion package changed between the two."
-    elif trail.confirmed:
-        yield f"Confirmed with these companions held fixed: {changed}."
-    elif trail.confirmed is None:
-        yield f"Not confirmed: these companions changed too, and cannot be held fixed: {changed}."
+        yield "Confirmed: no dependency changed between the two."
+    elif history.confirmed:
+        yield f"Confirmed with these dependencies held fixed: {changed}."
+    elif history.confirmed is None:
+        yield f"Not confirmed: these dependencies changed too, and cannot be pinned: {changed}."
     else:
-        yield f"Not confirmed: it follows a companion, and not {package}. These changed: {changed}."
+        yield f"Not confirmed: it follows a dependency, not {package}. These changed: {changed}."
 
 
-def _short(answer: Answer) -> str:
-    return " ".join(answer.why.split())[:300]
+def _short(probe: Probe) -> str:
+    return " ".join(probe.why.split())[:300]

@@ -1,4 +1,4 @@
-"""Replays each side's witnesses on the other, so that no search's luck decides a diff."""
+"""Replays each side's witnesses on the other, so that a diff does not depend on search luck."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import replace
@@ -10,7 +10,7 @@ from seqcheck.core.report import Report
 from seqcheck.core.result import Result
 from seqcheck.environments.pins import name_of, parse_pins
 from seqcheck.regressions.diffing import is_refusal
-from seqcheck.regressions.matching import accounts_for, same_witness, scope_for
+from seqcheck.regressions.matching import same_witness, scope_for, subsumes
 from seqcheck.regressions.selection import code_settings
 from seqcheck.targets import catalogue
 from seqcheck.targets.driver import versions
@@ -25,17 +25,17 @@ def with_witnesses_of(
     pins_of: Callable[[Result], Pins | None],
     code: Mapping[str, Value] | None = None,
 ) -> Report:
-    """The report, with a result for each witness of the other that it does not settle already.
+    """The report, with a result for each witness of the other that it has not already run.
 
     `pins_of` gives the environment that one of the report's results came from, or None if that
-    may not be run. It is the caller who answers for importing the result's target.
+    may not be run. The caller must make sure that the result's target is safe to import.
     """
     scope = scope_for(report.results, other.results)
     groups: dict[tuple[str, Pins], list[Result]] = {}
     for theirs in other.results:
         if not (theirs.witness and (theirs.is_finding or is_refusal(theirs))):
             continue
-        # A rule that never applied has no result of a finding's, but its job has others.
+        # Match by target and cell, not by rule: the finding's rule may have no result on our side.
         ours = [r for r in report.results if scope(r)[:2] == scope(theirs)[:2]]
         ours = [r for r in ours if r.layout == theirs.layout]
         if not ours or any(same_witness(r, theirs) and scope(r) == scope(theirs) for r in ours):
@@ -47,16 +47,16 @@ def with_witnesses_of(
         replayed = replay_each(session, group, target=target, pins=pins, code=code)
         for theirs, result in zip(group, replayed, strict=True):
             result = replace(result, layout=theirs.layout, cell=theirs.cell)
-            alike = [r for r in report.results if scope(r) == scope(result)]
+            matching = [r for r in report.results if scope(r) == scope(result)]
             if not any(
-                r.status == result.status != "passed" and accounts_for(r, result) for r in alike
+                r.status == result.status != "passed" and subsumes(r, result) for r in matching
             ):
                 added.append(result)
     return replace(report, results=(*report.results, *added))
 
 
 def recorded_pins(result: Result) -> Pins | None:
-    """The environment of a stored result, if it takes only a built-in target's own libraries."""
+    """The environment of a stored result, if it pins only a built-in target's own libraries."""
     built_in = catalogue.built_ins().get(result.target)
     if built_in is None or code_settings(result) or result.device != "cpu":
         return None

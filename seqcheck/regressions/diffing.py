@@ -1,6 +1,6 @@
 """Sorts the results of two reports into what broke, what was fixed and what is not known.
 
-A search can miss a finding, so absence proves nothing. What does is one witness, run on both sides.
+A search can miss a finding, so its absence proves nothing. Only a witness run on both sides does.
 """
 
 from collections import defaultdict
@@ -11,7 +11,8 @@ from packaging.version import InvalidVersion, Version
 from seqcheck.checking.replay import NOT_OFFERED
 from seqcheck.core.report import Report
 from seqcheck.core.result import Result
-from seqcheck.regressions.matching import accounts_for, same_code, same_witness, scope_for
+from seqcheck.environments.pins import versions_of
+from seqcheck.regressions.matching import same_code, same_witness, scope_for, subsumes
 from seqcheck.report.changes import Change, Changes
 
 _RAN = ("passed", "failed", "warned")
@@ -24,7 +25,7 @@ def diff(old: Report, new: Report) -> Changes:
     for side, report in enumerate((old, new)):
         for result in report.results:
             sides[scope(result)][side].append(result)
-    # A job that could not run has one result, which speaks for all its rules.
+    # A job that could not run has one result, which applies to all its rules.
     stopped = {
         (scope(r)[0], r.cell, r.layout): r for r in new.results if r.status in ("error", "skipped")
     }
@@ -34,10 +35,12 @@ def diff(old: Report, new: Report) -> Changes:
         changes += _of_old_findings(before, after)
         changes += _new_refusals(before, after)
         for passed in {r.layout: r for r in before if r.status == "passed"}.values():
-            there = [r for r in after if r.layout == passed.layout or same_witness(r, passed)]
-            if not any(r.status in _RAN and not _only_replayed(r, passed) for r in there):
-                why = next(iter(there), stopped.get((scope(passed)[0], passed.cell, passed.layout)))
-                changes.append(Change("coverage lost", passed, _now(why)))
+            on_layout = [r for r in after if r.layout == passed.layout or same_witness(r, passed)]
+            if not any(r.status in _RAN and not _only_replayed(r, passed) for r in on_layout):
+                why = next(
+                    iter(on_layout), stopped.get((scope(passed)[0], passed.cell, passed.layout))
+                )
+                changes.append(Change("coverage lost", passed, _now_is(why)))
     errors = {r.message: r for r in new.results if r.status == "error"}
     changes += [Change("to note", error) for error in errors.values()]
     checked = not errors and any(result.status in _RAN for result in new.results)
@@ -51,26 +54,29 @@ def _only_replayed(result: Result, passed: Result) -> bool:
 
 def _of_new_findings(before: Sequence[Result], after: Sequence[Result]) -> Iterator[Change]:
     for result in (r for r in after if r.is_finding):
-        twins = [r for r in before if same_witness(r, result)]
-        cleared = [r for r in twins if r.status == "passed" or r.cause == NOT_OFFERED]
-        alike = twins if cleared else twins + [r for r in before if accounts_for(r, result)]
-        earlier = [r for r in alike if r.is_finding]
+        reruns = [r for r in before if same_witness(r, result)]
+        cleared = [r for r in reruns if r.status == "passed" or r.cause == NOT_OFFERED]
+        matching = reruns if cleared else reruns + [r for r in before if subsumes(r, result)]
+        earlier = [r for r in matching if r.is_finding]
         added = set(result.rows).difference(*(r.rows for r in earlier))
         if any(r.status in ("failed", result.status) for r in earlier) and not added:
-            yield Change("still failing", result, "It is a warning." * (result.status == "warned"))
+            note = "It is a warning." if result.status == "warned" else ""
+            yield Change("still failing", result, note)
             continue
         if cleared:
             passed = cleared[0].status == "passed"
-            note = "Its witness passes on the old side." if passed else _now(cleared[0], "It was")
+            note = (
+                "Its witness passes on the old side." if passed else _now_is(cleared[0], "It was")
+            )
         elif earlier:
             note = "It affects more records." if added else "It was only a warning."
         elif any(same_code(r, result) for r in before):
             yield Change("still failing", result, _MISSED)
             continue
-        elif twins:
-            note = _now(twins[0], "On the old side its witness is")
+        elif reruns:
+            note = _now_is(reruns[0], "On the old side its witness is")
         else:
-            note = "Its witness was not run on the old side." * bool(result.witness)
+            note = "Its witness was not run on the old side." if result.witness else ""
         yield Change(
             "broke" if result.status == "failed" and not result.known else "to note", result, note
         )
@@ -78,18 +84,18 @@ def _of_new_findings(before: Sequence[Result], after: Sequence[Result]) -> Itera
 
 def _of_old_findings(before: Sequence[Result], after: Sequence[Result]) -> Iterator[Change]:
     for result in (r for r in before if r.is_finding):
-        twins = [r for r in after if same_witness(r, result)]
-        there = [r for r in after if r.layout == result.layout]
-        if any(r.status == "passed" for r in twins):
+        reruns = [r for r in after if same_witness(r, result)]
+        on_layout = [r for r in after if r.layout == result.layout]
+        if any(r.status == "passed" for r in reruns):
             yield Change("fixed", result, "Its witness passes.")
-        elif refused := [r for r in twins if r.cause == NOT_OFFERED]:
-            yield Change("fixed", result, _now(refused[0]))
-        elif any(r.is_finding and (r in twins or accounts_for(r, result)) for r in after):
-            continue  # It is listed as the new side has it.
+        elif refused := [r for r in reruns if r.cause == NOT_OFFERED]:
+            yield Change("fixed", result, _now_is(refused[0]))
+        elif any(r.is_finding and (r in reruns or subsumes(r, result)) for r in after):
+            continue  # _of_new_findings lists it.
         elif any(same_code(r, result) for r in after):
             yield Change("still failing", result, _MISSED)
-        elif not any(r.status in _RAN for r in twins or there):
-            yield Change("unconfirmed", result, _now(next(iter(twins or there), None)))
+        elif not any(r.status in _RAN for r in reruns or on_layout):
+            yield Change("unconfirmed", result, _now_is(next(iter(reruns or on_layout), None)))
         elif result.witness is None:
             yield Change("fixed", result)  # It came from no search, so nothing was left to chance.
         else:
@@ -104,15 +110,15 @@ def is_refusal(result: Result) -> bool:
 def _new_refusals(before: Sequence[Result], after: Sequence[Result]) -> Iterator[Change]:
     """The rules still pass, but on fewer options."""
     for result in filter(is_refusal, after):
-        twins = [r for r in before if same_witness(r, result)]
-        there = [r for r in before if r.layout == result.layout]
-        known = any(is_refusal(r) and accounts_for(r, result) for r in there)
-        ran = any(r.status == "passed" and not same_code(r, result) for r in twins or there)
-        if ran and (twins or not known):
-            yield Change("coverage lost", result, _now(result))
+        reruns = [r for r in before if same_witness(r, result)]
+        on_layout = [r for r in before if r.layout == result.layout]
+        known = any(is_refusal(r) and subsumes(r, result) for r in on_layout)
+        ran = any(r.status == "passed" and not same_code(r, result) for r in reruns or on_layout)
+        if ran and (reruns or not known):
+            yield Change("coverage lost", result, _now_is(result))
 
 
-def _now(result: Result | None, start: str = "It is now") -> str:
+def _now_is(result: Result | None, start: str = "It is now") -> str:
     if result is None:
         return "It is missing from the new report."
     status = "an error" if result.status == "error" else result.status
@@ -131,13 +137,12 @@ def _versions(old: Report, new: Report) -> dict[str, tuple[str, str]]:
 def _releases(report: Report) -> dict[str, str]:
     found: dict[str, set[str]] = defaultdict(set)
     for result in report.results:
-        pinned = dict(pin.partition("==")[::2] for pin in result.pins)
-        for name, version in (pinned | result.versions).items():
+        for name, version in (versions_of(result.pins) | result.versions).items():
             found[name].add(version)
-    return {name: ", ".join(sorted(versions, key=_age)) for name, versions in found.items()}
+    return {name: ", ".join(sorted(versions, key=_sort_key)) for name, versions in found.items()}
 
 
-def _age(version: str) -> Version:
+def _sort_key(version: str) -> Version:
     try:
         return Version(version)
     except InvalidVersion:

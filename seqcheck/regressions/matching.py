@@ -1,4 +1,4 @@
-"""When results from two runs are about the same thing."""
+"""Matches the results of two runs to each other."""
 
 from collections.abc import Callable, Hashable, Sequence
 from pathlib import PurePath
@@ -12,7 +12,7 @@ Scope = Callable[[Result], tuple[Hashable, ...]]
 
 
 def scope_for(old: Sequence[Result], new: Sequence[Result]) -> Scope:
-    """What a result is about, less its layout and all that an upgrade changes."""
+    """A key to match results by: target, cell, rule, device and settings. No layout or version."""
     before, after = ({result.target for result in side} for side in (old, new))
     shared_targets, one_each = before & after, len(before) == len(after) == 1
     shared_cells = {result.cell for result in old} & {result.cell for result in new}
@@ -22,8 +22,8 @@ def scope_for(old: Sequence[Result], new: Sequence[Result]) -> Scope:
         if ":" in target and target not in shared_targets:
             # The user's code may have been run from another folder, or renamed.
             target = "" if one_each else PurePath(target).name
-        places = code_settings(result)
-        settings = sorted((k, repr(v)) for k, v in result.settings.items() if k not in places)
+        paths = code_settings(result)
+        settings = sorted((k, repr(v)) for k, v in result.settings.items() if k not in paths)
         cell = result.cell if result.cell in shared_cells else None
         return target, cell, result.rule, result.device, *settings
 
@@ -40,8 +40,8 @@ def same_cause(one: Result, other: Result) -> bool:
     return len(causes - {""}) < 2
 
 
-def accounts_for(one: Result, other: Result) -> bool:
-    """Whether a search that had found `one` would not have reported `other` as well."""
+def subsumes(one: Result, other: Result) -> bool:
+    """Whether a search that had found `one` would treat `other` as a duplicate of it."""
     covered = all(
         name in other.trigger and _same_choice(value, other.trigger[name])
         for name, value in one.trigger.items()
@@ -53,12 +53,12 @@ def accounts_for(one: Result, other: Result) -> bool:
 
 
 def _same_choice(one: Value, other: Value) -> bool:
-    """Which size shows a fault depends on the rows that happened to be drawn."""
+    """Any two integers match, since the size that shows a fault depends on the generated rows."""
     return one == other or type(one) is type(other) is int
 
 
 def same_code(one: Result, other: Result) -> bool:
-    """Whether both ran the same libraries. Of a user's file or a checkout, no report can say."""
+    """Whether both ran the same libraries. Reports do not version a user's file or a checkout."""
     built_in = catalogue.built_ins().get(one.target)
     if not (built_in and built_in.libraries) or code_settings(one) or code_settings(other):
         return False

@@ -37,8 +37,8 @@ def code_settings(result: Result) -> list[str]:
 
 def replay_command(path: str, number: int, result: Result) -> str:
     words = ["seqcheck", "replay", path, "--only", str(number)]
-    words += ["--target", result.target] * (":" in result.target)
-    words += ["--device", result.device] * (result.device != "cpu")
+    words += ["--target", result.target] if ":" in result.target else []
+    words += ["--device", result.device] if result.device != "cpu" else []
     for name in code_settings(result):
         words += ["--set", f"{name}={result.settings[name]}"]
     return shlex.join(words + [word for pin in result.pins for word in ("--with", pin)])

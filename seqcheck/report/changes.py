@@ -49,16 +49,16 @@ class Changes:
     def verdict(self) -> str:
         shown = [kind for kind in MEANINGS if kind in _ALWAYS_COUNTED or self.of(kind)]
         tally = ", ".join(f"{len(self.of(kind))} {kind}" for kind in shown)
-        return tally + "; the new side could not be checked" * (self.exit_code == 2)
+        return f"{tally}; the new side could not be checked" if self.exit_code == 2 else tally
 
 
 def heading(result: Result) -> str:
     when = spell(result.settings | result.trigger)
-    return f"{result.rule}   {subject(result)}" + f"   when {when}" * bool(when)
+    return f"{result.rule}   {subject(result)}" + (f"   when {when}" if when else "")
 
 
 def as_text(changes: Changes) -> Iterator[tuple[Kind | None, str]]:
-    """Paragraphs, with the kind of each that is a heading. The worst come last, by the prompt."""
+    """Pairs of a heading's kind (or None) and a paragraph. The worst come last, to stay in view."""
     moved = [f"{name} {old} -> {new}" for name, (old, new) in changes.versions.items()]
     yield None, visible(f"Versions that differ: {', '.join(moved) or 'none'}")
     for kind in reversed(MEANINGS):
@@ -68,7 +68,9 @@ def as_text(changes: Changes) -> Iterator[tuple[Kind | None, str]]:
             for change in found:
                 yield None, f"{explain(change.result)}\n{visible(change.note)}".strip()
         elif found:
-            lines = (f"  {heading(c.result)}" + f"\n    {c.note}" * bool(c.note) for c in found)
+            lines = (
+                f"  {heading(c.result)}" + (f"\n    {c.note}" if c.note else "") for c in found
+            )
             yield None, visible("\n".join(lines))
 
 

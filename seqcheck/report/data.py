@@ -1,4 +1,4 @@
-"""What a preflight saw of a dataset, for the terminal. `templates/data.html` is its twin."""
+"""Preflight's summary of a dataset, for the terminal. `templates/data.html` is the HTML form."""
 
 import json
 import textwrap
@@ -52,7 +52,8 @@ def _tokens(data: DataSummary) -> Iterator[str]:
         share = f"{data.padding / places:6.1%} of {data.batches:,} batches"
         yield f"  padding     {data.padding:>{size},}  {share}"
     if largest := data.largest_batch:
-        records = ", ".join(map(str, largest.records[:8])) + ", ..." * (len(largest.records) > 8)
+        records = ", ".join(map(str, largest.records[:8]))
+        records += ", ..." if len(largest.records) > 8 else ""
         yield (
             f"  The largest batch is {largest.rows} x {largest.width:,}"
             + (f", with records {records}" if records else "")
@@ -62,18 +63,18 @@ def _tokens(data: DataSummary) -> Iterator[str]:
 def _histogram(data: DataSummary) -> Iterator[str]:
     most = max(bin.sequences for bin in data.lengths)
     size = len(f"{data.lengths[-1].most:,}")
-    yield "  Tokens in a sequence, before any cut"
+    yield "  Tokens in a sequence, before truncation"
     for bin in data.lengths:
         over = data.max_length is not None and bin.most > data.max_length
         bar = click.style("#" * -(-_BAR * bin.sequences // most), fg="red" if over else None)
-        count = f"{' ' * bool(bin.sequences)}{bin.sequences:,}"
+        count = f" {bin.sequences:,}" if bin.sequences else "0"
         yield f"  {bin.least:>{size},} to {bin.most:>{size},}  {bar}{count}"
         if bin.most == data.max_length:
             yield "  " + " max_length ".center(2 * size + 6 + _BAR, "-")
 
 
 def _view(view: View) -> Iterator[str]:
-    """Each span has its role beside it, so that a log without colour says as much."""
+    """Each span has its role beside it, so that it can be read without colour."""
     yield click.style(view.title, bold=True)
     for span in view.spans:
         margin = f"  {span.role:<8}{span.tokens:>6,}  "
@@ -84,5 +85,5 @@ def _view(view: View) -> Iterator[str]:
 
 
 def _visible(text: str) -> str:
-    """Data must not move the cursor, and a line break is a token worth seeing."""
+    """Escapes control characters, and line breaks too, since those are tokens worth seeing."""
     return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)

@@ -27,7 +27,7 @@ def document(shown: Overview) -> str:
     for name, members in suites.items():
         suite = SubElement(root, "testsuite", _totals(members), name=name)
         properties = SubElement(suite, "properties")
-        for key, value in dict.fromkeys(fact for result in members for fact in _facts(result)):
+        for key, value in dict.fromkeys(pair for result in members for pair in _properties(result)):
             SubElement(properties, "property", name=visible(key), value=visible(value))
         names: Counter[str] = Counter()
         for result in members:
@@ -47,17 +47,17 @@ def _totals(results: Sequence[Result]) -> dict[str, str]:
     return {name: str(n) for name, n in ({"tests": len(results)} | totals | {"time": 0}).items()}
 
 
-def _facts(result: Result) -> list[tuple[str, str]]:
+def _properties(result: Result) -> list[tuple[str, str]]:
     stand_ins = [("stand-in", stand_in) for stand_in in result.stand_ins]
     return [("device", result.device), *result.versions.items(), *stand_ins]
 
 
 def _test(suite: Element, result: Result, names: Counter[str], replay: str | None) -> None:
     when = spell(result.settings | result.trigger)
-    name = visible(result.rule + f"[{when}]" * bool(when))
+    name = visible(f"{result.rule}[{when}]" if when else result.rule)
     names[name] += 1
     # CI systems keep one result for each name.
-    name += f" #{names[name]}" * (names[name] > 1)
+    name += f" #{names[name]}" if names[name] > 1 else ""
     test = SubElement(suite, "testcase", classname=suite.attrib["name"], name=name, time="0")
     details = explain(result, clean=visible) + (f"\nReplay: {visible(replay)}" if replay else "")
     if tag := _tag(result):

@@ -10,11 +10,11 @@ from seqcheck.core.explain import explain, status_word, subject
 from seqcheck.core.result import Result
 from seqcheck.report.overview import Overview, plural, spell_counts, visible
 
-LONGEST = 60_000
+MAX_LENGTH = 60_000
 """GitHub takes no comment of more than 65,536 characters."""
-LONGEST_BLOCK = 6_000
-MOST_COLUMNS = 6
-MOST_ROWS = 80
+MAX_BLOCK_LENGTH = 6_000
+MAX_COLUMNS = 6
+MAX_ROWS = 80
 
 
 def code(text: object) -> str:
@@ -22,14 +22,14 @@ def code(text: object) -> str:
     if not line.strip():
         return ""
     ticks = _ticks(line, 1)
-    space = " " * ("`" in line)
+    space = " " if "`" in line else ""
     return f"{ticks}{space}{line}{space}{ticks}"
 
 
 def block(text: str, language: str = "text") -> str:
     text = visible(text)
-    if len(text) > LONGEST_BLOCK:
-        text = f"{text[:LONGEST_BLOCK]}\n[{len(text) - LONGEST_BLOCK:,} more characters]"
+    if len(text) > MAX_BLOCK_LENGTH:
+        text = f"{text[:MAX_BLOCK_LENGTH]}\n[{len(text) - MAX_BLOCK_LENGTH:,} more characters]"
     return f"{_ticks(text, 3)}{language}\n{text}\n{_ticks(text, 3)}"
 
 
@@ -39,19 +39,19 @@ def _ticks(text: str, least: int) -> str:
 
 def table(header: Sequence[str], rows: Sequence[Sequence[str]]) -> str:
     def line(cells: Sequence[str]) -> str:
-        # Parsers differ on a backslash before an escaped bar, so a space parts the two.
+        # Parsers differ on a backslash before an escaped pipe, so put a space between the two.
         bars = (cell.replace("\\|", "\\ |").replace("|", "\\|") for cell in cells)
         return f"| {' | '.join(bars)} |"
 
-    lines = [line(header), "|---" * len(header) + "|", *map(line, rows[:MOST_ROWS])]
-    if len(rows) > MOST_ROWS:
-        lines.append(f"\nAnd {plural(len(rows) - MOST_ROWS, 'more row')}.")
+    lines = [line(header), "|---" * len(header) + "|", *map(line, rows[:MAX_ROWS])]
+    if len(rows) > MAX_ROWS:
+        lines.append(f"\nAnd {plural(len(rows) - MAX_ROWS, 'more row')}.")
     return "\n".join(lines)
 
 
 def within_limit(parts: Iterable[str]) -> str:
     """The parts that fit, in order. They are whole blocks, so none is left open."""
-    kept, room, left_out = [], LONGEST, 0
+    kept, room, left_out = [], MAX_LENGTH, 0
     for part in parts:
         if len(part) + 2 <= room:
             kept.append(part)
@@ -59,7 +59,7 @@ def within_limit(parts: Iterable[str]) -> str:
         else:
             left_out += 1
     if left_out:
-        kept.append(f"{plural(left_out, 'more section')} did not fit. The JSON report has all.")
+        kept.append(f"{plural(left_out, 'more section')} did not fit. See the JSON report.")
     return "\n\n".join(kept) + "\n"
 
 
@@ -96,7 +96,7 @@ def _grid(shown: Overview) -> str:
         (f"{code(row.target)} {code(row.cell)}".strip(), code(row.releases) or "as installed")
         for row in shown.grid
     ]
-    if len(shown.layouts) > MOST_COLUMNS:
+    if len(shown.layouts) > MAX_COLUMNS:
         return table(
             ("Target", "Versions", "Layout", "Results"),
             [

@@ -1,4 +1,4 @@
-"""What every written form of a report says: the verdict, the grid and the findings."""
+"""What all output formats share: the verdict, the grid of versions and layouts, the findings."""
 
 import re
 from collections import Counter, defaultdict
@@ -19,8 +19,8 @@ _INVISIBLE = re.compile(
 
 
 def visible(text: object) -> str:
-    """Control characters spelt out, as in `\\x1b[31m`. XML cannot hold them, and they could
-    recolour or reorder what stands around them."""
+    """Escapes control characters, as in `\\x1b[31m`. XML cannot hold them, and they could
+    recolour or reorder the text around them."""
     return _INVISIBLE.sub(lambda found: ascii(found[0])[1:-1], str(text))
 
 
@@ -35,7 +35,7 @@ def spell_counts(results: Iterable[Result]) -> str:
 
 
 def plural(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'s' * (number != 1)}"
+    return f"1 {noun}" if number == 1 else f"{number:,} {noun}s"
 
 
 @dataclass(frozen=True)
@@ -48,7 +48,7 @@ class GridRow:
 
 @dataclass(frozen=True)
 class Overview:
-    """Any number of reports as one. `replays` holds each finding's command, by its `id`."""
+    """Several reports merged. `replays` maps each finding's `id()` to its replay command."""
 
     reports: Mapping[str, Report]
     replays: Mapping[int, str] = field(default_factory=dict)
@@ -86,7 +86,7 @@ class Overview:
         def named(result: Result) -> tuple[object, ...]:
             return result.target, result.cell, *releases(result)
 
-        # Runs that nothing else tells apart are told apart by the versions that differ.
+        # Runs with the same target, cell and pins are labelled with the versions that differ.
         seen: dict[object, set[str]] = defaultdict(set)
         for result in self.results:
             for name, version in (*result.versions.items(), ("on", result.device)):
@@ -94,15 +94,15 @@ class Overview:
         rows: dict[tuple[str, str, str], GridRow] = {}
         for result in self.results:
             facts = (*result.versions.items(), ("on", result.device))
-            telling = [" ".join(fact) for fact in facts if len(seen[named(result), fact[0]]) > 1]
-            key = (result.target, ", ".join(releases(result) + telling), result.cell or "")
+            differing = [" ".join(fact) for fact in facts if len(seen[named(result), fact[0]]) > 1]
+            key = (result.target, ", ".join(releases(result) + differing), result.cell or "")
             row = rows.setdefault(key, GridRow(*key, {}))
             row.by_layout.setdefault(result.layout, []).append(result)
         return sorted(rows.values(), key=lambda row: row.target)
 
     @cached_property
     def findings(self) -> list[list[Result]]:
-        """What needs explaining, the worst first. Each group has one cause."""
+        """The results to explain, grouped by cause, with the worst first."""
         noteworthy: dict[object, list[Result]] = {}
         for r in self.results:
             if r.stale or r.status not in ("passed", "inconclusive"):
@@ -113,11 +113,11 @@ class Overview:
 
     @cached_property
     def replayed(self) -> list[tuple[Result | None, Result]]:
-        """Each witness that passes or is refused, after the finding that it came from if that is
-        here. Other rules that were judged on such a finding's witness are left out."""
+        """Pairs of a finding (None if it is not in these reports) and the replay in which its
+        witness passes or is refused. Results of other rules on that witness are left out."""
         found: dict[tuple[str, str], dict[int, Result]] = defaultdict(dict)
         for at, result in enumerate(self.results):
-            # Every release has some recorded call that warns, and that is no news.
+            # On every release some recorded downstream call warns, so those are not listed.
             expected = result.rule == downstream.RULE and result.status == "warned"
             if result.is_finding and result.witness and not expected:
                 found[result.target, result.witness.key][at] = result
@@ -127,9 +127,9 @@ class Overview:
                 sources = found[result.target, result.witness.key]
                 # Several releases may share a witness, and a replay follows its own source.
                 nearest = sorted(sources, key=lambda source: (source > at, abs(source - at)))
-                pairs += [(sources[n], result) for n in nearest if sources[n].rule == result.rule][
-                    :1
-                ]
+                same_rule = [sources[n] for n in nearest if sources[n].rule == result.rule]
+                if same_rule:
+                    pairs.append((same_rule[0], result))
                 if not sources and result.status == "passed" and result.rule != downstream.RULE:
                     pairs.append((None, result))
         return pairs

@@ -24,12 +24,12 @@ _COLOURS = {
 def progress() -> Iterator[Callable[[str, int, int], None]]:
     """A live bar on a terminal. In a log, one line for each slow step."""
     if not sys.stderr.isatty():
-        said = set()
+        logged = set()
 
-        def log(doing: str, done: int, total: int) -> None:
-            if not total and doing not in said:
-                said.add(doing)
-                click.echo(f"{doing} ...", err=True)
+        def log(step: str, done: int, total: int) -> None:
+            if not total and step not in logged:
+                logged.add(step)
+                click.echo(f"{step} ...", err=True)
 
         yield log
         return
@@ -42,13 +42,13 @@ def progress() -> Iterator[Callable[[str, int, int], None]]:
     with Progress(*columns, console=Console(file=sys.stderr), transient=True) as bar:
         task = bar.add_task("starting", total=None, count="")
 
-        def update(doing: str, done: int, total: int) -> None:
+        def update(step: str, done: int, total: int) -> None:
             bar.update(
                 task,
-                description=doing,
+                description=step,
                 completed=done,
                 total=total + 1,
-                count=f"{done}/{total}" * bool(total),
+                count=f"{done}/{total}" if total else "",
             )
 
         yield update

@@ -23,7 +23,7 @@ def built_ins() -> dict[str, BuiltIn]:
 
 
 def built_in(name: str) -> BuiltIn | None:
-    """The built-in target of that name, or None if the name is an address of a user's own."""
+    """The built-in target of that name, or None for a user's `file.py:name` or `module:name`."""
     if ":" in name:
         return None
     if name.endswith(".py"):

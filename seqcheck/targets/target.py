@@ -1,4 +1,4 @@
-"""A user's code, with what cannot be read off its signature."""
+"""A user's code, with the settings that cannot be inferred from its signature."""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field
@@ -29,7 +29,7 @@ class Target:
     layouts: Sequence[Layout | str] = ()
     """The layouts to run when none is asked for."""
     cut: Cut = "any"
-    """The cut over CP that the attention after a sharder or a `get_batch` expects."""
+    """For a sharder or a `get_batch`: how the model's attention expects the split over CP."""
     setup: Callable[[Layout], object] | None = None
     """For a sharder or a `get_batch`: called once on every rank, after torch.distributed is
     initialised. A sharder that has one runs on real ranks."""
