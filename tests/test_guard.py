@@ -68,20 +68,18 @@ def alarms(caught):
 def test_training_is_bit_identical_and_raises_no_alarm(build, tmp_path, recwarn):
     def train(guarded):
         trainer = build(tmp_path)
-        catching_crash = guarded and seqcheck.guard(trainer, every=1)
+        guarded = guarded and seqcheck.guard(trainer, every=1)
         trainer.train()
         draws = (torch.rand(1).item(), np.random.rand(), random.random())
-        return trainer, draws, catching_crash
+        return trainer, draws, guarded
 
-    (plain, draws, _), (guarded, same_draws, catching_crash) = train(False), train(True)
+    (plain, draws, _), (guarded, same_draws, guarded) = train(False), train(True)
     assert draws == same_draws and alarms(recwarn) == []
     before, after = tiny.model().state_dict(), guarded.model.state_dict()
     assert all(torch.equal(value, after[key]) for key, value in plain.model.state_dict().items())
     assert not torch.equal(before["lm_head.weight"], after["lm_head.weight"])
-    assert {result.status for result in catching_crash.report.results} == {"passed"}
-    assert (
-        max(result.cases for result in catching_crash.report.results) == guarded.state.global_step
-    )
+    assert {result.status for result in guarded.report.results} == {"passed"}
+    assert max(result.cases for result in guarded.report.results) == guarded.state.global_step
 
 
 def test_the_cache_undoes_packing_in_a_trainer_and_is_warned_of_once(tmp_path, recwarn):
@@ -91,13 +89,11 @@ def test_the_cache_undoes_packing_in_a_trainer_and_is_warned_of_once(tmp_path, r
         transformers.DataCollatorWithFlattening(),
         [{"input_ids": [20, 21, 22], "labels": [20, 21, 22]}] * 8,
     )
-    catching_crash = seqcheck.guard(trainer)
+    guarded = seqcheck.guard(trainer)
     trainer.train()
     (alarm,) = alarms(recwarn)
     assert "documents-isolated" in alarm and "use_cache=False" in alarm
-    assert [(r.rule, r.cases) for r in catching_crash.report.failures] == [
-        ("documents-isolated", 4)
-    ]
+    assert [(r.rule, r.cases) for r in guarded.report.failures] == [("documents-isolated", 4)]
 
 
 GUARDED = """
@@ -133,7 +129,7 @@ def test_a_plain_loop_is_checked_at_first_and_then_now_and_again():
     model = tiny.model()
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
-        with seqcheck.guard(model, first=2, every=5) as catching_crash:
+        with seqcheck.guard(model, first=2, every=5) as guarded:
             for _ in range(11):
                 model(CROSSING["labels"], **CROSSING)
                 with torch.no_grad():
@@ -142,9 +138,7 @@ def test_a_plain_loop_is_checked_at_first_and_then_now_and_again():
         for _ in range(5):
             model(CROSSING["labels"], **CROSSING)
     assert len(alarms(caught)) == 1
-    assert [(r.rule, r.cases) for r in catching_crash.report.failures] == [
-        ("no-cross-document-target", 4)
-    ]
+    assert [(r.rule, r.cases) for r in guarded.report.failures] == [("no-cross-document-target", 4)]
 
 
 def test_it_can_raise():
@@ -156,10 +150,10 @@ def test_it_can_raise():
 
 def test_what_it_cannot_read_does_not_stop_the_job():
     model = torch.nn.Linear(2, 2)
-    catching_crash = seqcheck.guard(model, on_failure="raise")
+    guarded = seqcheck.guard(model, on_failure="raise")
     with pytest.warns(UserWarning, match="cannot read the model's arguments"):
         assert model(torch.ones(2)).shape == (2,)
-    assert catching_crash.report.exit_code == 2
+    assert guarded.report.exit_code == 2
 
 
 @pytest.mark.parametrize("distributed", [False, True])

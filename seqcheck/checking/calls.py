@@ -13,6 +13,7 @@ from seqcheck.core.known_findings import Known
 from seqcheck.core.result import Result
 from seqcheck.environments.pins import parse_pins
 from seqcheck.rules.contract import call_compatible
+from seqcheck.rules.judge import judge
 
 
 def judge_calls(base: Result, calls: Sequence[Call], known: Iterable[Known] = ()) -> list[Result]:
@@ -30,7 +31,8 @@ def judge_calls(base: Result, calls: Sequence[Call], known: Iterable[Known] = ()
         result = replace(
             base, rule=RULE, cases=1, trigger=trigger, witness=witness, message=f"{call} binds."
         )
-        for violation in call_compatible(call, needed=call in needed):
+        for violation in judge([call], [call_compatible])[RULE]:
+            violation = replace(violation, warning=call not in needed)
             result = outcomes.of_violation(result, RULE, violation, witness, trigger)
         if call.name in reasons:
             stale = not result.is_finding

@@ -83,6 +83,10 @@ def _with(result: Result) -> str:
     return f", with {spell(result.settings)}" * bool(result.settings)
 
 
+def share(part: int, whole: int) -> str:
+    return "under 0.1%" if 0 < part < whole / 1000 else f"{part / max(whole, 1):.1%}"
+
+
 def records(rows: Sequence[int], most: int = 20) -> str:
     more = f", and {len(rows) - most:,} more" * (len(rows) > most)
     return ", ".join(map(str, rows[:most])) + more

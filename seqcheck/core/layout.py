@@ -85,3 +85,8 @@ class Layout:
 
     def __str__(self) -> str:
         return ",".join(f"{axis}={n}" for axis, n in asdict(self).items() if n > 1) or "dp=1"
+
+
+def width_multiple(layout: Layout) -> int:
+    """Ulysses splits a width into equal parts, and CP's zigzag into two parts for each rank."""
+    return layout.sp * (2 * layout.cp if layout.cp > 1 else 1)

@@ -1,17 +1,18 @@
 """`check_batch`: the batch rules on one real batch."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 from seqcheck.core.errors import CannotCheck
+from seqcheck.core.fields import TOKENS
 from seqcheck.core.policy import Policy
 from seqcheck.core.report import Report
 from seqcheck.core.result import Result
-from seqcheck.guarding.rules import CHECKS
-from seqcheck.rules.judge import Verdicts
+from seqcheck.rules.judge import judge
+from seqcheck.rules.rule import all_rules
 from seqcheck.rules.violation import Violation
-from seqcheck.trace.grid import TOKEN_KEYS, Misaligned
-from seqcheck.trace.untraced import Grid, Setting, grids
+from seqcheck.trace.grid import Misaligned
+from seqcheck.trace.untraced import Context, read_untraced
 
 
 def check_batch(
@@ -32,40 +33,29 @@ def check_batch(
         raise CannotCheck(
             f"check_batch takes a mapping with input_ids, not a {type(batch).__name__}."
         )
-    if not any(str(key).endswith(TOKEN_KEYS) for key in batch):
-        keys = f", only {', '.join(map(str, batch))}" * bool(batch)
+    if not any(str(key).endswith(TOKENS.keys) for key in batch):
+        keys = f", only {', '.join(map(str, batch))}" if batch else ""
         raise CannotCheck(f"The batch has no input_ids or tokens{keys}.")
     if not isinstance(policy, Policy | None):
         raise CannotCheck(f"policy must be a seqcheck.Policy, not a {type(policy).__name__}.")
-    setting = Setting(
+    context = Context(
         policy=policy or Policy(),
         sharded=sharded,
         pad_token_id=pad_token_id,
         attention=_attention(batch, model),
         cache=_caches(batch, model),
     )
+    evidence: list[object]
     try:
-        verdicts = judge(grids(batch, setting))
+        evidence = [part for part in read_untraced(batch, context) if part.tokens.size]
     except Misaligned as problem:
-        message = f"The batch is not a grid of tokens. {problem}"
-        verdicts = {"fields-aligned": [Violation("unreadable", message)]}
+        evidence = [problem]
     results = []
-    for rule, found in verdicts.items():
+    for rule, found in judge(evidence, all_rules()).items():
         results += [result_of(rule, violation) for violation in found] or [
             Result(target="batch", rule=rule, status="passed", cases=1)
         ]
     return Report(results=tuple(results))
-
-
-def judge(batch: list[Grid], without: Collection[str] = ()) -> Verdicts:
-    verdicts: dict[str, dict[str, Violation]] = {}
-    for grid in batch:
-        for rule, (applies, check) in CHECKS.items():
-            if rule not in without and grid.tokens.size and applies(grid):
-                found = verdicts.setdefault(rule, {})
-                for violation in check(grid):
-                    found.setdefault(violation.cause, violation)
-    return {rule: list(found.values()) for rule, found in verdicts.items()}
 
 
 def result_of(rule: str, violation: Violation) -> Result:
@@ -89,7 +79,7 @@ def text_config(model: Any) -> Any:
 
 
 def _attention(batch: Mapping[str, Any], model: Any) -> str | None:
-    # A dense mask parts the documents by itself.
+    # A dense mask separates the documents by itself.
     mask = batch.get("attention_mask")
     if mask is not None and not isinstance(mask, list) and getattr(mask, "ndim", 4) > 2:
         return None

@@ -14,6 +14,8 @@ from seqcheck.core.report import Report
 from seqcheck.core.result import Result
 from seqcheck.guarding import trainer as trainers
 from seqcheck.guarding.batch import check_batch, result_of
+from seqcheck.rules.judge import judge
+from seqcheck.rules.rule import all_rules
 
 
 def guard(
@@ -52,11 +54,11 @@ def guard(
             "sharded": (layout.cp * layout.sp > 1 or None) if sharded is None else sharded,
             "pad_token_id": getattr(trainers.tokenizer_of(trainer), "pad_token_id", None),
         }
-    catching_crash = Guard(model, first, every, on_failure == "raise", known)
-    catching_crash._check_loader(loader)
+    guarded = Guard(model, first, every, on_failure == "raise", known)
+    guarded._check_loader(loader)
     if not plain:
-        trainer.add_callback(_callback(catching_crash))
-    return catching_crash
+        trainer.add_callback(_callback(guarded))
+    return guarded
 
 
 class Guard:
@@ -107,8 +109,9 @@ class Guard:
             self._note(result, f"forward call {self._calls}")
 
     def _check_loader(self, loader: Any) -> None:
-        for violation in trainers.sharded_twice(loader):
-            self._note(result_of("dp-partition", violation), "the loader")
+        for rule, found in judge([trainers.samplers_of(loader)], all_rules()).items():
+            for violation in found:
+                self._note(result_of(rule, violation), "the loader")
 
     def _note(self, result: Result, where: str) -> None:
         key = (result.rule, result.cause or result.status)
@@ -136,15 +139,15 @@ def _named(model: Any, args: tuple[Any, ...]) -> dict[str, Any]:
     return dict(zip(names or ["input_ids"], args, strict=False))
 
 
-def _callback(catching_crash: Guard) -> Any:
+def _callback(guarded: Guard) -> Any:
     from transformers import TrainerCallback
 
     class SeqcheckGuard(TrainerCallback):  # type: ignore[misc]
         def on_train_begin(self, *_: Any, train_dataloader: Any = None, **__: Any) -> None:
-            catching_crash._check_loader(train_dataloader)
+            guarded._check_loader(train_dataloader)
 
         def on_train_end(self, *_: Any, **__: Any) -> None:
-            if not catching_crash._calls:
+            if not guarded._calls:
                 message = "seqcheck: the trainer never called its model, so nothing was guarded."
                 warnings.warn(message, stacklevel=2)
 

@@ -1,11 +1,10 @@
 """What a built trainer says about the batches that it will make. Nothing is run to learn it."""
 
-from collections.abc import Iterator
 from typing import Any
 
 from seqcheck.core.layout import Layout
 from seqcheck.core.policy import Policy
-from seqcheck.rules.violation import Violation
+from seqcheck.trace.dataset import SamplerChain
 
 _STOCK_COLLATORS = ("trl.trainer.sft_trainer", "trl.trainer.dpo_trainer")
 
@@ -44,20 +43,13 @@ def policy_of(trainer: Any) -> Policy:
     )
 
 
-def sharded_twice(loader: Any) -> Iterator[Violation]:
-    """Accelerate's `prepare` deals out the batches of a sampler that has dealt them already."""
-    shares = []
+def samplers_of(loader: Any) -> SamplerChain:
+    splits = []
     layer = getattr(loader, "dl", loader)  # Ulysses wraps the loader
     while layer is not None:
         ranks = getattr(layer, "num_processes", None) or getattr(layer, "num_replicas", None)
         if isinstance(ranks, int) and ranks > 1 and not hasattr(layer, "collate_fn"):
-            shares.append(ranks)
+            splits.append(ranks)
         inner = getattr(layer, "batch_sampler", None)
         layer = getattr(layer, "sampler", None) if inner is None else inner
-    if len(shares) > 1:
-        yield Violation(
-            "sharded twice",
-            f"The loader's sampler keeps 1/{shares[1]} of the data for this rank, and Accelerate "
-            f"then keeps 1/{shares[0]} of that. The rest is trained on by no rank. Use a sampler "
-            "that is not distributed, or do not prepare the loader.",
-        )
+    return SamplerChain(tuple(splits))

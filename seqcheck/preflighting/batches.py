@@ -12,14 +12,14 @@ from seqcheck.guarding import trainer as trainers
 from seqcheck.preflighting.documents import Documents
 from seqcheck.preflighting.preparation import Prepared
 from seqcheck.trace.grid import Misaligned
-from seqcheck.trace.untraced import Grid, Setting, grids
+from seqcheck.trace.untraced import Context, UntracedBatch, read_untraced
 
 
 @dataclass
 class Collated:
     indices: list[int]
     """Its rows in the trainer's dataset."""
-    grid: Grid
+    grid: UntracedBatch
     sizes: Array | None
     """The tokens in each of those rows, where they hold tokens."""
 
@@ -60,8 +60,8 @@ class Collated:
 
 
 class Epoch:
-    def __init__(self, prepared: Prepared, setting: Setting) -> None:
-        self.trainer, self.setting = prepared.trainer, setting
+    def __init__(self, prepared: Prepared, context: Context) -> None:
+        self.trainer, self.context = prepared.trainer, context
         self.loader = self.trainer.get_train_dataloader()
         # The accelerator would save this loader's state with the user's checkpoints.
         known = self.trainer.accelerator._dataloaders
@@ -70,7 +70,7 @@ class Epoch:
         # Under Accelerate's share for this rank lies the sampler of all ranks' batches.
         sampler = self.loader.batch_sampler
         self.sampler = getattr(sampler, "batch_sampler", sampler)
-        self.undealt = 0
+        self.left_out = 0
         """Rows that the sampler leaves out of this epoch."""
         self.keeps_order = trainers.collator_library(self.trainer) in ("trl", "transformers")
 
@@ -79,12 +79,12 @@ class Epoch:
 
     def __iter__(self) -> Iterator[list[int]]:
         """Each batch's rows. Those left out come last, since another epoch may have them."""
-        dealt, size = np.zeros(len(self.dataset), bool), 1
+        drawn, size = np.zeros(len(self.dataset), bool), 1
         for indices in self.sampler:
-            dealt[indices], size = True, max(size, len(indices))
+            drawn[indices], size = True, max(size, len(indices))
             yield list(indices)
-        rest = np.flatnonzero(~dealt)
-        self.undealt = len(rest)
+        rest = np.flatnonzero(~drawn)
+        self.left_out = len(rest)
         for first in range(0, len(rest), size):
             yield rest[first : first + size].tolist()
 
@@ -98,7 +98,7 @@ class Epoch:
             sizes = np.array([len(row["input_ids"]) for row in rows])
         batch = self.loader.collate_fn(rows)
         try:
-            (grid, *others) = grids(batch, self.setting)
+            (grid, *others) = read_untraced(batch, self.context)
         except (Misaligned, AttributeError) as problem:
             raise CannotCheck(f"The trainer's batches cannot be read. {problem}") from None
         if others or not (grid.has_targets or grid.fields.problems):

@@ -3,8 +3,6 @@
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 
-import numpy as np
-
 from seqcheck.checking.session import Progress
 from seqcheck.core.case import Value
 from seqcheck.core.errors import CannotCheck
@@ -17,7 +15,7 @@ from seqcheck.preflighting.plan import Plan
 from seqcheck.preflighting.preparation import Prepared, as_prepared, prepare
 from seqcheck.targets.driver import versions
 from seqcheck.targets.hf import TRL_LIBRARIES
-from seqcheck.trace.untraced import Setting
+from seqcheck.trace.untraced import Context
 
 
 @dataclass(frozen=True)
@@ -48,13 +46,13 @@ def run(
         return Outcome([prepared])
     trainer = prepared.trainer
     tokenizer = trainers.tokenizer_of(trainer)
-    setting = Setting(
+    context = Context(
         policy=trainers.policy_of(trainer),
         sharded=False,
         pad_token_id=getattr(tokenizer, "pad_token_id", None),
         attention=plan.attention,
     )
-    scan = DatasetScan(prepared, setting, plan.model_config, progress).take(show)
+    scan = DatasetScan(prepared, context, plan.model_config, progress).take(show)
     return Outcome(findings.results(scan, base), scan)
 
 
@@ -93,4 +91,4 @@ def _prepared(
     if isinstance(attempt(first, stop), Prepared):
         return failed  # It takes several records together.
     text = f"the trainer stops at {plan.data.place(first)}, and there may be more like it.\n"
-    return findings.about(failed, np.array([first]), total, text + message.partition(". ")[2])
+    return findings.about(failed, [first], total, text + message.partition(". ")[2])

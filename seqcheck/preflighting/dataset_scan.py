@@ -1,8 +1,8 @@
-"""The data pass: every record before it is cut, and then every batch of one epoch."""
+"""The data pass: every record before truncation, and then every batch of one epoch."""
 
 from collections import Counter
 from collections.abc import Collection
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
@@ -11,20 +11,23 @@ import numpy as np
 from seqcheck.checking.session import Progress
 from seqcheck.core.data_summary import Bin, LargestBatch
 from seqcheck.core.errors import CannotCheck
+from seqcheck.core.layout import Layout
 from seqcheck.core.observation import Array, Crash
 from seqcheck.guarding import trainer as trainers
-from seqcheck.guarding.batch import judge
 from seqcheck.preflighting import documents
 from seqcheck.preflighting.batches import Collated, Epoch
 from seqcheck.preflighting.documents import Documents
 from seqcheck.preflighting.preparation import Prepared
-from seqcheck.preflighting.record_flags import RecordFlags, end_tokens
-from seqcheck.rules.violation import Violation
-from seqcheck.trace.untraced import Setting
+from seqcheck.preflighting.record_flags import RecordFlagger, end_tokens
+from seqcheck.rules.judge import judge
+from seqcheck.rules.rule import all_rules
+from seqcheck.rules.violation import Violation, of_crash
+from seqcheck.trace.dataset import EpochTotals, Records
+from seqcheck.trace.untraced import Context
 
 CHUNK = 256
 LONGEST_KEPT = 32
-# The marks answer these for each record, where a batch could only answer for itself.
+# These rules are judged on the records, which says more than judging each batch would.
 _BY_RECORD = ("has-supervision", "one-terminator")
 
 
@@ -40,17 +43,18 @@ class Fault:
 
 class DatasetScan:
     def __init__(
-        self, prepared: Prepared, setting: Setting, model_config: Any, progress: Progress
+        self, prepared: Prepared, context: Context, model_config: Any, progress: Progress
     ) -> None:
-        self.prepared, self.setting, self.policy = prepared, setting, setting.policy
+        self.prepared, self.context, self.policy = prepared, context, context.policy
         self.progress = progress
+        self.rules = [rule for rule in all_rules() if rule.id not in _BY_RECORD]
         # A template that is cloned from another model may add embeddings.
         resized = getattr(prepared.trainer.args, "chat_template_path", None)
         self.vocabulary = None if resized else getattr(model_config, "vocab_size", None)
         self.tokenizer = trainers.tokenizer_of(prepared.trainer)
         self.pairs = "prompt_ids" in getattr(prepared.uncut, "column_names", ())
         ends = end_tokens(self.tokenizer, model_config)
-        self.marks = RecordFlags(
+        self.flagger = RecordFlagger(
             prepared.records, self.tokenizer, ends, self.policy, pairs=self.pairs
         )
         # Where rows were packed, no batch tells which record a token came from.
@@ -74,7 +78,7 @@ class DatasetScan:
 
     @cached_property
     def epoch(self) -> Epoch:
-        return Epoch(self.prepared, self.setting)
+        return Epoch(self.prepared, self.context)
 
     def take(self, show: Collection[int] = ()) -> "DatasetScan":
         """`show` are the indices of batches to keep."""
@@ -103,14 +107,14 @@ class DatasetScan:
             whole = self.documents_of(table)
             self._measure(whole)
             if own_collator and not self.pairs:
-                self.marks.own_masks(whole, table, prompts=prompts)
+                self.flagger.own_masks(whole, table, prompts=prompts)
             if not self.by_batch:
                 packed = whole.packed(self.policy)
-                self.marks.as_trained(packed)
+                self.flagger.as_trained(packed)
                 self.due += len(packed.tokens), packed.tokens.sum()
 
     def _measure(self, whole: Documents) -> None:
-        self.marks.before_the_cut(whole, self.vocabulary)
+        self.flagger.before_truncation(whole, self.vocabulary)
         self.lengths.update(whole.lengths.tolist())
         both = np.hstack([self.longest, [whole.lengths, whole.records]])
         self.longest = both[:, np.argsort(-both[0], kind="stable")[:LONGEST_KEPT]]
@@ -137,8 +141,8 @@ class DatasetScan:
                 alone = [batch] if epoch.keeps_order else [epoch.collate([i]) for i in indices]
                 waiting += [one.documents(self.records_of(one.indices)) for one in alone]
                 if self.pairs or len(waiting) >= 64:
-                    self._mark(waiting)
-        self._mark(waiting)
+                    self._flag(waiting)
+        self._flag(waiting)
         self.batches = total
 
     def _collated(self, indices: list[int], index: int) -> Collated | None:
@@ -152,11 +156,11 @@ class DatasetScan:
 
     def _crashed(self, what: str, error: Exception, rows: list[int], index: int) -> None:
         crash, self.crashed = Crash.of(error), True
-        message = "\n".join([f"{what} {crash.message}", *crash.frames])
-        self._note("no-crash", Violation(crash.cause, message), rows, index)
+        violation = of_crash(replace(crash, message=f"{what} {crash.message}"))
+        self._note("no-crash", violation, rows, index)
 
-    def _mark(self, waiting: list[Documents]) -> None:
-        """Batches are marked many at a time, since NumPy's cost is by the call."""
+    def _flag(self, waiting: list[Documents]) -> None:
+        """Batches are flagged many at a time, since NumPy's cost is by the call."""
         if waiting:
             parts = zip(
                 *((d.tokens, d.targets, d.lengths, d.records) for d in waiting), strict=True
@@ -164,7 +168,7 @@ class DatasetScan:
             joined = Documents(*map(np.concatenate, parts))
             if self.prepared.uncut is None:
                 self._measure(joined)
-            self.marks.as_trained(joined)
+            self.flagger.as_trained(joined)
             waiting.clear()
 
     def records_of(self, indices: list[int]) -> Array:
@@ -186,13 +190,14 @@ class DatasetScan:
             )
 
     def _judge(self, batch: Collated, index: int) -> None:
-        verdicts = judge([batch.grid], without=_BY_RECORD)
+        verdicts = judge([batch.grid] if batch.grid.tokens.size else [], self.rules)
         self.applied.update(verdicts.keys())
         if not any(verdicts.values()):
             return
         alone = {}
         if self.by_batch:
-            alone = {i: judge([self.epoch.collate([i]).grid]) for i in batch.indices}
+            grids = {i: self.epoch.collate([i]).grid for i in batch.indices}
+            alone = {i: judge([g], self.rules) for i, g in grids.items() if g.tokens.size}
         for rule, violations in verdicts.items():
             # The rows that break it by themselves; or, if it takes neighbours, all of them.
             rows = [i for i, own in alone.items() if own.get(rule)] or batch.indices
@@ -203,6 +208,26 @@ class DatasetScan:
         fault = self.faults.setdefault((rule, violation.cause), Fault(violation, index + 1))
         fault.batches += 1
         fault.records.update(self.records_of(rows).tolist())
+
+    def evidence(self, layout: Layout) -> list[object]:
+        """What the rules can judge once the whole epoch has been seen."""
+        if self.crashed:
+            return []
+        records = Records(
+            flags=self.flagger.flags,
+            policy=self.policy,
+            pairs=self.pairs,
+            # Rows that came already wrapped end wherever the limit fell.
+            knows_ends=bool(self.flagger.ends)
+            and not (self.policy.cross_documents and self.by_batch),
+            vocabulary=self.vocabulary,
+        )
+        if not self.widths:
+            return [records]
+        packed = self.prepared.numbers is None
+        packing = (self.due.tolist(), self.found.tolist()) if packed else None
+        totals = EpochTotals(layout=layout, widths=self.widths, packing=packing)
+        return [records, trainers.samplers_of(self.epoch.loader), totals]
 
     @property
     def tokens(self) -> int:

@@ -13,12 +13,11 @@ from seqcheck.checking.check import Request, check_in
 from seqcheck.checking.session import GivenTarget, Session
 from seqcheck.core.case import Value
 from seqcheck.core.errors import CannotCheck, Unsupported
-from seqcheck.core.layout import Layout
+from seqcheck.core.layout import Layout, width_multiple
 from seqcheck.core.options import spell
 from seqcheck.core.result import Result
 from seqcheck.core.spec import TargetSpec
 from seqcheck.guarding import trainer as trainers
-from seqcheck.preflighting.findings import needed_multiple
 from seqcheck.preflighting.plan import Plan
 from seqcheck.targets.driver import Job
 
@@ -51,7 +50,7 @@ def settings_of(plan: Plan, trainer: Any, batches: int) -> dict[str, Value]:
     if args.max_steps > 0:
         epochs = args.max_steps * accumulation * plan.layout.dp / max(batches, 1)
     # Whether the real widths can be cut is the data pass's to say, and must hide nothing here.
-    multiple = needed_multiple(scaled(plan.layout, most_ranks()))
+    multiple = width_multiple(scaled(plan.layout, most_ranks()))
     multiple = math.lcm(multiple, getattr(trainer.data_collator, "pad_to_multiple_of", None) or 1)
     pad = getattr(tokenizer, "pad_token_id", None)
     settings: dict[str, Value] = {

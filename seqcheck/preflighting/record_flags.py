@@ -1,7 +1,6 @@
-"""What is noted about each record as the data goes by, in two bytes a record."""
+"""Sets each record's flags as the data goes by."""
 
 from contextlib import suppress
-from enum import IntFlag, auto
 from typing import Any
 
 import numpy as np
@@ -9,27 +8,13 @@ import numpy as np
 from seqcheck.core.observation import Array
 from seqcheck.core.policy import Policy
 from seqcheck.preflighting.documents import Documents, column
+from seqcheck.trace.dataset import RecordFlag
 
 TAIL = 3
 """A chat template may put a line break or two after the end token."""
 
 
-class RecordFlag(IntFlag):
-    KEPT = auto()
-    TRAINED = auto()
-    OVERLONG = auto()
-    END_CUT = auto()
-    NO_END = auto()
-    TWO_ENDS = auto()
-    TWO_STARTS = auto()
-    PADDING_TRAINED = auto()
-    PROMPT_TRAINED = auto()
-    EQUAL_SIDES = auto()
-    SAME_SIDES = auto()
-    UNKNOWN_ID = auto()
-
-
-class RecordFlags:
+class RecordFlagger:
     def __init__(
         self, records: int, tokenizer: Any, ends: list[int], policy: Policy, *, pairs: bool
     ) -> None:
@@ -41,15 +26,11 @@ class RecordFlags:
             for token in (getattr(tokenizer, f"{name}_token_id", None) for name in ("pad", "bos"))
         )
 
-    def put(self, mark: RecordFlag, records: Array) -> None:
+    def put(self, flag: RecordFlag, records: Array) -> None:
         if records.size:
-            self.flags[records] |= mark.value
+            self.flags[records] |= flag.value
 
-    def has(self, mark: RecordFlag) -> Array:
-        """Whether each record has any of these marks."""
-        return np.asarray(self.flags & mark.value != 0)
-
-    def before_the_cut(self, documents: Documents, vocabulary: int | None) -> None:
+    def before_truncation(self, documents: Documents, vocabulary: int | None) -> None:
         records, limit = documents.records, self.policy.limit
         if limit and self.policy.overflow == "cut" and not self.policy.cross_documents:
             overlong = documents.lengths > limit
@@ -59,7 +40,7 @@ class RecordFlags:
                 offsets = np.arange(len(documents.tokens))
                 offsets -= np.repeat(documents.starts, documents.lengths)
                 lost = (offsets >= limit) & documents.targets & np.isin(documents.tokens, self.ends)
-                self.put(RecordFlag.END_CUT, records[documents.having(lost)])
+                self.put(RecordFlag.END_TRUNCATED, records[documents.having(lost)])
         if vocabulary:
             self.put(
                 RecordFlag.UNKNOWN_ID, records[documents.having(documents.tokens >= vocabulary)]

@@ -126,9 +126,9 @@ def _report(
 
 
 def _counted(summary: DataSummary, scan: "DatasetScan", plan: "Plan") -> DataSummary:
-    if scan.batches and scan.epoch.undealt:
+    if scan.batches and scan.epoch.left_out:
         plan.unchecked.append(
-            f"which {scan.epoch.undealt:,} rows the sampler leaves out of each epoch: all count "
+            f"which {scan.epoch.left_out:,} rows the sampler leaves out of each epoch: all count "
             "as trained on"
         )
     return replace(

@@ -7,10 +7,10 @@ from dataclasses import dataclass
 from seqcheck.checking.session import Progress
 from seqcheck.core.case import Value
 from seqcheck.core.data_summary import Suggestion
+from seqcheck.core.layout import width_multiple
 from seqcheck.core.result import Result
 from seqcheck.preflighting import data_pass
 from seqcheck.preflighting.data_pass import Outcome
-from seqcheck.preflighting.findings import needed_multiple
 from seqcheck.preflighting.job import JobCheck, settings_of
 from seqcheck.preflighting.plan import Plan
 
@@ -83,9 +83,7 @@ class Suggester:
         for result in failed:
             if result.rule == "length-divisible":
                 own = self.first.scan and self.first.scan.policy.pad_to_multiple_of
-                changes["pad_to_multiple_of"] = math.lcm(
-                    needed_multiple(self.plan.layout), own or 1
-                )
+                changes["pad_to_multiple_of"] = math.lcm(width_multiple(self.plan.layout), own or 1)
             elif names := [name for name in _PLAINEST if name in result.trigger]:
                 changes[names[0]] = _PLAINEST[names[0]]
         return changes

@@ -6,11 +6,10 @@ from typing import Any, get_args
 import numpy as np
 
 from seqcheck.core.data_summary import Role, Span, View
-from seqcheck.core.layout import Layout
+from seqcheck.core.layout import Layout, width_multiple
 from seqcheck.core.observation import Array
 from seqcheck.preflighting.batches import Collated
 from seqcheck.preflighting.dataset_scan import DatasetScan
-from seqcheck.preflighting.findings import needed_multiple
 from seqcheck.reference.cuts import shard_columns
 
 ROLES: tuple[Role, ...] = get_args(Role)
@@ -62,9 +61,9 @@ def of_batch(
 ) -> Iterator[View]:
     grid, title = batch.grid, f"Batch {number} on rank {rank}"
     columns = np.arange(grid.width)
-    if grid.width % needed_multiple(layout):
+    if grid.width % width_multiple(layout):
         title += " before the cut, which its width does not allow"
-    elif needed_multiple(layout) > 1:
+    elif width_multiple(layout) > 1:
         columns = shard_columns(grid.width, layout, rank)
     roles = np.where(batch.real, np.where(batch.targets, TRAINED, CONTEXT), PADDING)
     records = scan.records_of(batch.indices)
@@ -72,7 +71,7 @@ def of_batch(
         cells, whose = row * grid.width + columns, ""
         if scan.epoch.keeps_order and 0 < len(records) <= grid.rows:
             whose = f" (record {records[row % len(records)] + 1})"
-        breaks = np.isin(cells, grid.starts) & batch.real[cells]
+        breaks = np.isin(cells, grid.segments) & batch.real[cells]
         breaks[1:] |= np.diff(cells) != 1
         spans = _spans(scan.tokenizer, grid.tokens[cells], roles[cells], WHOLE, breaks)
         yield View(title=f"{title}, row {row}{whose}", spans=spans)

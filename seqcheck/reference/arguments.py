@@ -6,8 +6,9 @@ from typing import Any
 
 import numpy as np
 
+from seqcheck.core.fields import IGNORE as IGNORE
+
 Batch = dict[str, Any]
-IGNORE = -100
 
 
 def one_of(name: str, value: object, *choices: object) -> None:

@@ -4,11 +4,13 @@ from typing import Literal
 
 import numpy as np
 
+from seqcheck.core.fields import CARRIED
 from seqcheck.reference.arguments import IGNORE, Batch, one_of, positive, returned
 from seqcheck.reference.columns import (
     Array,
     Column,
     Rows,
+    carried,
     cells,
     column_names,
     copy_spans,
@@ -79,6 +81,11 @@ def collate_sft(
         batch |= _boundaries(grid, joins_padding=bool(pad_documents_to_multiple_of))
     else:
         batch |= {"attention_mask": grid.mask(), "position_ids": grid.positions()}
+    for field in (field for field in CARRIED if field.name in names):
+        values = carried(rows, field.name, ids.lengths)
+        out = np.full(grid.size, field.pad, values.dtype)
+        copy_spans(out, at, values, offsets_of(ids.lengths)[owners] + starts, counts)
+        batch[field.name] = out.reshape(shape)
     return returned(batch, return_tensors)
 
 

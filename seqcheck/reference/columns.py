@@ -7,6 +7,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from seqcheck.core.fields import BY_KEY
+
 Array = NDArray[Any]
 Rows = Any
 """A sequence of dicts, a dict of columns, or an Arrow table or record batch."""
@@ -69,6 +71,21 @@ def copy_spans(out: Array, at: Array, values: Array, starts: Array, counts: Arra
     into, source = (out.data, values.data) if out.dtype == values.dtype else (out, values)
     for to, start, count in zip(at.tolist(), starts.tolist(), counts.tolist(), strict=True):
         into[to : to + count] = source[start : start + count]
+
+
+def carried(rows: Rows, name: str, lengths: Array) -> Array:
+    """A column with one number for each token, end to end. A row's single number is repeated."""
+    column, parts = cells(rows, name), []
+    entries = column.to_pylist() if hasattr(column, "to_pylist") else column
+    for row, (entry, length) in enumerate(zip(entries, lengths.tolist(), strict=True)):
+        values = np.asarray(entry)
+        if values.dtype.kind not in "biuf" or values.shape not in ((), (length,)):
+            raise ValueError(
+                f"row {row} needs one number as its {name}, or one for each of its {length} ids"
+            )
+        parts.append(np.broadcast_to(values, length))
+    integers = BY_KEY[name].holds != "floats"
+    return np.concatenate([np.empty(0), *parts]).astype(np.int64 if integers else np.float32)
 
 
 def _arrow_lengths(column: Any) -> Array:

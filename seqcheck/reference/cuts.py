@@ -5,14 +5,14 @@ from typing import Any, Literal
 
 import numpy as np
 
+from seqcheck.core.fields import ATTENTION_MASK, BY_KEY, TOKENS
 from seqcheck.core.layout import Layout
 from seqcheck.reference.arguments import Batch, as_arrays, like, one_of
 from seqcheck.reference.columns import Array, spans
 from seqcheck.reference.loss import shift_labels
-from seqcheck.reference.packed import METADATA, boundaries
+from seqcheck.reference.packed import boundaries
 
 Cut = Literal["zigzag", "per_document", "contiguous"]
-_PER_TOKEN = ("input_ids", "tokens", "shift_labels", "labels", "loss_mask", "position_ids")
 
 
 def shard_columns(
@@ -49,7 +49,7 @@ def shard(batch: Mapping[str, Any], layout: Layout, rank: int, *, cut: Cut = "zi
     shape = _shape(whole)
     if shape is None:
         return like(whole, batch)
-    if "position_ids" not in whole and whole.keys() & {"input_ids", "tokens"}:
+    if "position_ids" not in whole and whole.keys() & TOKENS.keys:
         whole["position_ids"] = _positions(whole, shape)
     columns = _columns(whole, shape, layout, rank, cut)
     part = dict(whole)
@@ -95,12 +95,18 @@ def unshard(
 
 
 def _shape(batch: Batch) -> tuple[int, int] | None:
-    shapes = {key: batch[key].shape for key in _PER_TOKEN if key in batch}
+    """The [rows, width] of the per-token fields, if there are any. A mask may have other axes."""
+    shapes = {
+        key: np.shape(batch[key])
+        for key, field in BY_KEY.items()
+        if key in batch and field.sharded and field is not ATTENTION_MASK
+    }
     if not shapes:
         return None
-    rows, width = max(shape if len(shape) == 2 else (0, 0) for shape in shapes.values())
-    if any(
-        shape != (rows, width) and (key, shape) != ("position_ids", (1, width))
+    rows, width = max(shape[-2:] if len(shape) > 1 else (0, 0) for shape in shapes.values())
+    if not all(
+        BY_KEY[key].fits(shape, (rows, width))
+        and (len(shape) > 1 or BY_KEY[key].per == "token or row")
         for key, shape in shapes.items()
     ):
         raise ValueError(f"per-token fields must share one [rows, width] shape, not {shapes}")
@@ -111,8 +117,12 @@ def _axes(batch: Batch, width: int) -> dict[str, int]:
     """The sequence axis of each field that has one. A dense mask is cut by its query rows."""
     axes = {}
     for key, value in batch.items():
-        axis = 2 if key == "attention_mask" and np.ndim(value) == 4 else 1
-        if key not in METADATA and np.ndim(value) > axis and value.shape[axis] == width:
+        field, dimensions = BY_KEY.get(key), np.ndim(value)
+        if field is ATTENTION_MASK:
+            axis = 2 if dimensions == 4 else 1
+        else:
+            axis = max(dimensions - 1, 1) if field else 1
+        if (not field or field.sharded) and dimensions > axis and value.shape[axis] == width:
             axes[key] = axis
     return axes
 

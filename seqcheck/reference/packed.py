@@ -5,19 +5,14 @@ from typing import Any
 
 import numpy as np
 
+from seqcheck.core.fields import CU_SEQLENS, PADDED_CU_SEQLENS
 from seqcheck.reference.arguments import Batch, as_arrays, like
 from seqcheck.reference.columns import Array
-
-METADATA = (
-    "cu_seqlens", "cu_seqlens_padded", "max_seqlen", "local_cp_size", "seq_idx",
-    "cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k",
-)  # fmt: skip
-"""These describe the whole pack, and no cut touches them."""
 
 
 def boundaries(batch: Batch) -> Array | None:
     """Where the documents physically start."""
-    for key in ("cu_seqlens_padded", "cu_seqlens", "cu_seq_lens_q"):
+    for key in (*PADDED_CU_SEQLENS.keys, *CU_SEQLENS.keys):
         if key in batch:
             return np.ravel(batch[key]).astype(np.int64)
     return None

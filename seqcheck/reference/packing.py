@@ -7,12 +7,14 @@ from typing import Any, Literal
 
 import numpy as np
 
+from seqcheck.core.fields import CARRIED
 from seqcheck.reference.arguments import one_of, positive
 from seqcheck.reference.collate import MASK_COLUMNS
 from seqcheck.reference.columns import (
     Array,
     Column,
     Rows,
+    carried,
     cells,
     column_names,
     is_arrow,
@@ -31,7 +33,7 @@ def pack(
     overflow: Literal["cut", "split", "drop"] = "cut",
     window: int | None = None,
 ) -> Any:
-    """Pack `input_ids`, with `labels` and masks alongside (clause 5). Other columns are left out.
+    """Pack `input_ids`, with labels, masks and the like (clause 5). Other columns are left out.
 
     Best fit adds `seq_lengths`. `window` packs that many rows at a time, not all together. Arrow
     comes back as an Arrow table, and anything else as a list of dicts of arrays.
@@ -62,9 +64,15 @@ def pack(
         owners, starts, counts = owners[order], starts[order], counts[order]
         bins = offsets_of(counts)[per_bin]
 
-    if is_arrow(rows):
-        return _as_table(rows, columns, (owners, starts, counts), bins, per_bin)
     packed = {}
+    for name in (field.name for field in CARRIED if field.name in column_names(rows)):
+        kept = spans(offsets_of(ids.lengths)[owners] + starts, counts)
+        packed[name] = np.split(carried(rows, name, ids.lengths)[kept], bins[1:-1])
+    if is_arrow(rows):
+        table = _as_table(rows, columns, (owners, starts, counts), bins, per_bin)
+        for name, parts in packed.items():
+            table = table.append_column(name, [parts[: len(table)]])
+        return table
     for column in columns:
         out = np.empty(bins[-1], np.int64)
         column.copy(out, offsets_of(counts)[:-1], starts, counts, owners)

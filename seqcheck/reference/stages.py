@@ -3,12 +3,9 @@
 from collections.abc import Mapping
 from typing import Any
 
+from seqcheck.core.fields import BY_KEY, Field
 from seqcheck.core.layout import Layout
 from seqcheck.reference.arguments import Batch
-from seqcheck.reference.packed import METADATA
-
-INPUTS = ("input_ids", "tokens", "position_ids")
-TARGETS = ("labels", "shift_labels", "loss_mask", "completion_mask")
 
 
 def stage_fields(
@@ -31,14 +28,10 @@ def stage_fields(
             f"virtual_stage must be from 0 to {virtual_stages - 1}, not {virtual_stage}"
         )
     stage = virtual_stage * layout.pp + layout.coordinates(rank).pp
-    inputs = mtp or stage == 0
-    targets = mtp or stage == virtual_stages * layout.pp - 1
-
-    def needs(key: str) -> bool:
-        if key in INPUTS:
-            return inputs
-        if key in TARGETS:
-            return targets
-        return key in METADATA or inputs or targets
-
-    return {key: value for key, value in batch.items() if value is not None and needs(key)}
+    holds = {"first": stage == 0, "last": stage == virtual_stages * layout.pp - 1, "mtp": mtp}
+    roles = frozenset(role for role, held in holds.items() if held)
+    return {
+        key: value
+        for key, value in batch.items()
+        if value is not None and (BY_KEY.get(key) or Field(key)).is_read_by(roles)
+    }

@@ -3,30 +3,38 @@
 from collections.abc import Iterator
 
 from seqcheck.core.downstream import RULE, Call
+from seqcheck.core.observation import Crash
+from seqcheck.core.spec import Observes
 from seqcheck.rules.rule import rule
-from seqcheck.rules.violation import Violation
+from seqcheck.rules.violation import Violation, of_crash
+from seqcheck.trace.dataset import RecordFlag, Records
 from seqcheck.trace.run import Run
 
 
-def _ran(run: Run) -> bool:
-    return not (run.crash and (run.crash.refusal or run.crash.rule != "no-crash"))
+def _is_not_refused(outcome: Run | Crash) -> bool:
+    return isinstance(outcome, Run) or (outcome.rule == "no-crash" and not outcome.refusal)
 
 
-@rule("no-crash", "contract", applies=_ran, on_crash=True)
-def no_crash(run: Run) -> Iterator[Violation]:
+@rule("no-crash", "contract", when=_is_not_refused, reads=~Observes(0))
+def no_crash(outcome: Run | Crash) -> Iterator[Violation]:
     """Valid input runs, at every supported version.
 
     A death or a hang counts as a crash. A clear refusal of some options, made while the target is
     built, does not: those cases are skipped. Whatever needs an empty row, or an empty dataset, to
     go wrong is only a warning.
     """
-    if crash := run.crash:
-        yield Violation(crash.cause, "\n".join([crash.message, *crash.frames]))
+    if isinstance(outcome, Crash):
+        yield of_crash(outcome)
+
+
+@no_crash.also(when=lambda records: not records.having(RecordFlag.TRAINED).any())
+def _has_data(_: Records) -> Iterator[Violation]:
+    yield Violation("no data", "No record has a target, so there is nothing to train on.")
 
 
 # It judges the loaded library's signatures, and so takes no part in the search.
-@rule(RULE, "contract", applies=lambda run: False, concerns=lambda spec: False)
-def call_compatible(call: Call, *, needed: bool) -> Iterator[Violation]:
+@rule(RULE, "contract", reads=Observes(0))
+def call_compatible(call: Call) -> Iterator[Violation]:
     """Calls that downstream code makes still bind.
 
     A new required argument, or a renamed one, is a TypeError in every trainer built on the library.
@@ -36,4 +44,4 @@ def call_compatible(call: Call, *, needed: bool) -> Iterator[Violation]:
     """
     if call.problem:
         message = f"The call {call} of {call.name} does not bind.\n{call.problem}"
-        yield Violation("does not bind", message, warning=not needed)
+        yield Violation("does not bind", message, found=call.problem)

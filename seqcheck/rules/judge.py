@@ -1,6 +1,6 @@
-"""Applies rules to a run."""
+"""Applies rules to evidence."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from dataclasses import replace
 
 from seqcheck.rules.rule import Rule
@@ -11,18 +11,19 @@ Verdicts = dict[str, list[Violation]]
 """For each rule that applied, its first violation of each cause."""
 
 
-def judge(run: Run, rules: Iterable[Rule]) -> Verdicts:
-    """A crashed run stopped half way, so only the rules about crashes can judge it."""
-    return {
-        rule.id: distinct(rule, rule.check(run))
-        for rule in rules
-        if rule.neutral is None and (rule.on_crash or not run.crash) and rule.applies(run)
-    }
-
-
-def distinct(rule: Rule, violations: Iterator[Violation]) -> list[Violation]:
-    first: dict[str, Violation] = {}
-    for violation in violations:
-        if violation.cause not in first:
-            first[violation.cause] = replace(violation, warning=violation.warning or rule.warning)
-    return list(first.values())
+def judge(evidence: Run | Iterable[object], rules: Iterable[Rule]) -> Verdicts:
+    """A run stands for itself and its batches. If it crashed, only the crash can be judged."""
+    if isinstance(evidence, Run):
+        run = evidence
+        evidence = [run.crash] if run.crash else [*run.unreadable, *run.batches, run]
+    pieces = list(evidence)
+    verdicts: dict[str, dict[str, Violation]] = {}
+    for rule in rules:
+        for piece in pieces:
+            for check in rule.checks:
+                if isinstance(piece, check.evidence) and check.when(piece):
+                    found = verdicts.setdefault(rule.id, {})
+                    for violation in check.function(piece):
+                        warned = replace(violation, warning=True) if rule.warning else violation
+                        found.setdefault(violation.cause, warned)
+    return {id: list(found.values()) for id, found in verdicts.items()}

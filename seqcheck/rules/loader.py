@@ -1,13 +1,16 @@
-"""Rules on which examples a loader deals to which rank, and in what order."""
+"""Rules on which examples a loader gives to which rank, and in what order."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 from itertools import zip_longest
 
 import numpy as np
 
 from seqcheck.core.result import Line
+from seqcheck.core.spec import Observes
 from seqcheck.rules.rule import rule
-from seqcheck.rules.violation import Violation
+from seqcheck.rules.violation import Bound, Violation
+from seqcheck.trace.dataset import SamplerChain
 from seqcheck.trace.epochs import Batches, Epoch, batches_line
 from seqcheck.trace.run import Run
 from seqcheck.trace.vocabulary import example_name
@@ -27,18 +30,26 @@ def _partitions(run: Run, epoch: Epoch) -> Iterator[Violation]:
     size, step, tail = len(run.source.rows), run.loading.step_size, run.policy.dp_tail
     counts = epoch.counts(size)
     missing, repeated = np.flatnonzero(counts == 0), np.flatnonzero(counts > 1)
-    if len(missing) > (step - 1) * (tail == "drop"):
+    place = {"ranks": tuple(epoch.by_rank), "epoch": epoch.first.epoch}
+    may_lose, may_repeat = (step - 1 if tail == allowed else 0 for allowed in ("drop", "repeat"))
+    if len(missing) > may_lose:
         message = f"No rank gets example {example_name(int(missing[0]))}."
-        more = f" Of {size} examples, {len(missing)} are lost." * (len(missing) > 1)
-        yield Violation("lost", message + more, epoch.table())
-    elif (counts[repeated] - 1).sum() > (step - 1) * (tail == "repeat"):
+        if len(missing) > 1:
+            message += f" Of {size} examples, {len(missing)} are lost."
+        violation = Violation("lost", message, epoch.table()).placed(**place)
+        yield violation.measuring(
+            "examples seen", Bound("at least", size - may_lose), size - len(missing)
+        )
+    elif (repeats := (counts[repeated] - 1).sum()) > may_repeat:
         example = int(repeated[0])
         message = f"Example {example_name(example)} is dealt {counts[example]} times."
-        more = " That is more than it takes to fill the last step." * (tail == "repeat")
-        yield Violation("repeated", message + more, epoch.table(example))
+        if tail == "repeat":
+            message += " That is more than it takes to fill the last step."
+        violation = Violation("repeated", message, epoch.table(example)).placed(**place)
+        yield violation.measuring("repeated examples", Bound("at most", may_repeat), repeats)
 
 
-@rule("dp-partition", "loader", applies=lambda run: bool(run.epochs))
+@rule("dp-partition", "loader", when=lambda run: run.epochs, reads=Observes.FIRST_EPOCH)
 def dp_partition(run: Run) -> Iterator[Violation]:
     """DP ranks see each sample once, less declared repeats or drops.
 
@@ -48,7 +59,19 @@ def dp_partition(run: Run) -> Iterator[Violation]:
     yield from _partitions(run, run.epochs[0])
 
 
-@rule("epoch-complete", "loader", applies=lambda run: bool(run.epochs))
+@dp_partition.also(when=lambda samplers: len(samplers.splits) > 1)
+def _sharded_once(samplers: SamplerChain) -> Iterator[Violation]:
+    """Accelerate's `prepare` shards the batches of a sampler that has sharded them already."""
+    outer, inner, *_ = samplers.splits
+    message = (
+        f"The loader's sampler keeps 1/{inner} of the data for this rank, and Accelerate then "
+        f"keeps 1/{outer} of that. The rest is trained on by no rank. Use a sampler that is not "
+        "distributed, or do not prepare the loader."
+    )
+    yield Violation("sharded twice", message, expected=1, found=len(samplers.splits))
+
+
+@rule("epoch-complete", "loader", when=lambda run: run.epochs, reads=Observes.EPOCHS)
 def epoch_complete(run: Run) -> Iterator[Violation]:
     """Every pass yields everything, and as many batches as `len()` says.
 
@@ -59,7 +82,7 @@ def epoch_complete(run: Run) -> Iterator[Violation]:
     for epoch in () if any(_partitions(run, first)) else later:
         for violation in _partitions(run, epoch):
             message = f"In epoch {epoch.first.epoch}: {violation.message}"
-            yield Violation(violation.cause, message, violation.table)
+            yield replace(violation, message=message)
     for epoch in (first, *later):
         for rank, seen in epoch.by_rank.items():
             if seen.promised not in (None, len(seen.batches)):
@@ -67,7 +90,10 @@ def epoch_complete(run: Run) -> Iterator[Violation]:
                     f"On rank {rank}, len() is {seen.promised}, and epoch {seen.epoch} yields "
                     f"{len(seen.batches)}."
                 )
-                yield Violation("length", message, epoch.table())
+                violation = Violation("length", message, epoch.table()).placed(
+                    ranks=(rank,), epoch=seen.epoch
+                )
+                yield violation.measuring("length", seen.promised, len(seen.batches))
         steps = {rank: sum(map(bool, batches)) for rank, batches in epoch.order.items()}
         if run.policy.dp_tail != "exact" and len(set(steps.values())) > 1:
             most, least = max(steps, key=steps.__getitem__), min(steps, key=steps.__getitem__)
@@ -75,7 +101,10 @@ def epoch_complete(run: Run) -> Iterator[Violation]:
                 f"The ranks should take equally many steps. Rank {most} takes {steps[most]}, and "
                 f"rank {least} takes {steps[least]}."
             )
-            yield Violation("uneven", message, epoch.table())
+            violation = Violation("uneven", message, epoch.table()).placed(
+                ranks=tuple(steps), epoch=epoch.first.epoch
+            )
+            yield violation.measuring("step spread", 0, steps[most] - steps[least])
 
 
 def _difference(labels: tuple[str, str], found: Batches, due: Batches) -> tuple[Line, ...]:
@@ -83,7 +112,9 @@ def _difference(labels: tuple[str, str], found: Batches, due: Batches) -> tuple[
     return batches_line(labels[0], due, [at]), batches_line(labels[1], found, [at])
 
 
-@rule("order-follows-seed", "loader", applies=lambda run: bool(_whole(run, rerun=True)))
+@rule(
+    "order-follows-seed", "loader", when=lambda run: _whole(run, rerun=True), reads=Observes.RERUNS
+)
 def order_follows_seed(run: Run) -> Iterator[Violation]:
     """Order depends on seed and epoch, and on nothing else.
 
@@ -97,24 +128,33 @@ def order_follows_seed(run: Run) -> Iterator[Violation]:
             if again.order[rank] != batches:
                 message = f"With the same seed, epoch {epoch.first.epoch} differs on rank {rank}."
                 table = _difference(("first run", "second run"), again.order[rank], batches)
-                yield Violation("not repeated", message, table)
+                violation = Violation("not repeated", message, table).placed(
+                    ranks=(rank,), epoch=epoch.first.epoch
+                )
+                yield violation.measuring("rerun order", batches, again.order[rank])
     drawn = np.count_nonzero(epochs[0].counts(len(run.source.rows)))
     if not run.loading.shuffles or drawn < ENOUGH_TO_SHUFFLE:
         return
     if len(epochs) > 2 and all(epoch.order == epochs[0].order for epoch in epochs):
         message = f"The loader shuffles, and all {len(epochs)} epochs have one order."
-        yield Violation("same every epoch", message, epochs[0].table())
+        violation = Violation("same every epoch", message, epochs[0].table()).placed(
+            ranks=tuple(epochs[0].by_rank)
+        )
+        yield violation.measuring("orders by epoch", Bound("at least", 2), 1)
     others = _whole(run, seed=1)
     if len(others) > 1 and all(a.order == b.order for a, b in zip(epochs, others, strict=False)):
         message = "The loader shuffles, and another seed gives the same order."
-        yield Violation("seed ignored", message, epochs[0].table())
+        violation = Violation("seed ignored", message, epochs[0].table()).placed(
+            ranks=tuple(epochs[0].by_rank)
+        )
+        yield violation.measuring("orders by seed", Bound("at least", 2), 1)
 
 
 def _resumed(run: Run) -> list[Epoch]:
     return [epoch for epoch in run.epochs if epoch.first.skipped is not None]
 
 
-@rule("resume-is-suffix", "loader", applies=lambda run: bool(_resumed(run)))
+@rule("resume-is-suffix", "loader", when=_resumed, reads=Observes.RESUMING)
 def resume_is_suffix(run: Run) -> Iterator[Violation]:
     """A resumed run is the rest of an uninterrupted one.
 
@@ -131,5 +171,8 @@ def resume_is_suffix(run: Run) -> Iterator[Violation]:
                     "batches that were left."
                 )
                 table = _difference(("left", "resumed"), batches, rest)
-                yield Violation("later epoch" if number else "first epoch", message, table)
+                violation = Violation("later epoch" if number else "first epoch", message, table)
+                yield violation.placed(ranks=(rank,), epoch=number).measuring(
+                    "resumed order", rest, batches
+                )
                 return

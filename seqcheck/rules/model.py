@@ -7,10 +7,12 @@ import numpy as np
 
 from seqcheck.core.observation import Step
 from seqcheck.core.result import Line
+from seqcheck.core.spec import Observes
 from seqcheck.rules.rule import rule
-from seqcheck.rules.violation import Violation
+from seqcheck.rules.violation import Bound, Violation, in_batch
 from seqcheck.trace.run import Run
 from seqcheck.trace.table import window
+from seqcheck.trace.untraced import UntracedBatch
 
 
 def _steps(run: Run) -> list[Step]:
@@ -18,7 +20,10 @@ def _steps(run: Run) -> list[Step]:
 
 
 @rule(
-    "documents-isolated", "model", applies=lambda run: any(step.documents for step in _steps(run))
+    "documents-isolated",
+    "model",
+    reads=Observes.LOGITS,
+    when=lambda run: any(step.documents for step in _steps(run)),
 )
 def documents_isolated(run: Run) -> Iterator[Violation]:
     """A packed document's logits are those it has alone.
@@ -26,7 +31,7 @@ def documents_isolated(run: Run) -> Iterator[Violation]:
     Correct boundaries help only if the attention backend reads them. In transformers, an attention
     mask or a cache beside packed `position_ids` makes sdpa and eager attention ignore them.
     """
-    for step in _steps(run):
+    for number, step in enumerate(_steps(run), start=1):
         leaking = [
             (name, errors)
             for name, errors in zip(step.documents, step.logit_errors, strict=True)
@@ -47,13 +52,48 @@ def documents_isolated(run: Run) -> Iterator[Violation]:
             _, *rest = dict.fromkeys(other for other, _ in leaking)
             others = "".join(f" So do those of {other}." for other in rest[:3])
             message = f"In the batch, the logits of {name} differ from those it has alone.{others}"
-            yield Violation("leak", message, table)
+            violation, most = Violation("leak", message, table), step.tolerance.logits
+            yield violation.placed(step=number).measuring(
+                "logit error", Bound("at most", most), errors[offset]
+            )
+
+
+def _is_packed_for_transformers(batch: UntracedBatch) -> bool:
+    starts = batch.declared.get("position_ids")
+    return (
+        batch.context.attention is not None
+        and not batch.policy.cross_documents
+        and starts is not None
+        and len(batch.segments) > batch.rows
+        and bool(batch.splits_in_rows(starts).size)
+    )
+
+
+@documents_isolated.also(when=_is_packed_for_transformers)
+def _attention_reads_positions(batch: UntracedBatch) -> Iterator[Violation]:
+    """With no model to run, these are the two known ways to make transformers ignore them."""
+    mask, attention = batch.fields.mask, batch.context.attention or ""
+    flash = "flash" in attention
+    # Segment numbers are for a model that was patched to read them. Flash attention drops a
+    # mask of all ones, and reads the boundaries whether or not there is a cache.
+    if mask is not None and mask.max() <= 1 and not (flash and batch.real.all()):
+        cause, when, remedy = "mask", "given an attention_mask", "Leave the mask out."
+    elif mask is None and batch.context.cache and not flash:
+        cause, when, remedy = "cache", "with the cache on", "Pass use_cache=False."
+    else:
+        return
+    message = (
+        f"position_ids packs several documents in a row, but {when} {attention} attention ignores "
+        f"that, so each document attends to those before it. {remedy}"
+    )
+    yield in_batch(batch, cause, message)
 
 
 @rule(
     "gradient-matches",
     "model",
-    applies=lambda run: any(s.gradient_error is not None for s in _steps(run)),
+    reads=Observes.GRADIENTS,
+    when=lambda run: any(s.gradient_error is not None for s in _steps(run)),
 )
 def gradient_matches(run: Run) -> Iterator[Violation]:
     """Loss and gradient equal those of each example run alone, for any split or layout.
@@ -74,7 +114,10 @@ def gradient_matches(run: Run) -> Iterator[Violation]:
             if step.loss is not None and not isclose(
                 step.loss, step.expected_loss, rel_tol=tolerance, abs_tol=2e-4
             ):
-                yield Violation("logged loss", f"In step {number} the gradient is right.{loss}")
+                violation = Violation(
+                    "logged loss", f"In step {number} the gradient is right.{loss}"
+                )
+                yield violation.placed(step=number).measuring("loss", step.expected_loss, step.loss)
             continue
         message = f"In step {number} the gradient is off by {step.gradient_error:.1%}.{loss}"
         wrong = {name: w for name, w in step.weights.items() if abs(w - 1) > tolerance}
@@ -93,8 +136,11 @@ def gradient_matches(run: Run) -> Iterator[Violation]:
             )
             uniform = np.ptp(list(step.weights.values())) <= 10 * tolerance
             which = ", ".join(list(wrong)[:8])
-            yield Violation(
+            violation = Violation(
                 "rescaled" if uniform else "misweighted", f"{message} Misweighted: {which}.", table
             )
         else:
-            yield Violation("other", f"{message} No weighting of the examples explains it.")
+            violation = Violation("other", f"{message} No weighting of the examples explains it.")
+        yield violation.placed(step=number).measuring(
+            "gradient error", Bound("at most", tolerance), step.gradient_error
+        )

@@ -4,23 +4,27 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from seqcheck.core.observation import Array, Snapshot
+from seqcheck.core.fields import (
+    BOUNDARY_KEYS,
+    BY_KEY,
+    CARRIED,
+    CU_SEQLENS,
+    LABELS,
+    LOSS_MASK,
+    MAX_SEQLEN,
+    POSITIONS,
+    SHIFT_LABELS,
+    TOKENS,
+    keys_where,
+)
+from seqcheck.core.observation import Array, Crash, Snapshot
 from seqcheck.core.result import Line
 from seqcheck.core.spec import Observes
 from seqcheck.rules.rule import rule
-from seqcheck.rules.violation import Violation
-from seqcheck.trace.grid import (
-    CU_SEQLENS_KEYS,
-    KNOWN_KEYS,
-    MAX_SEQLEN_KEYS,
-    PADDED_CU_SEQLENS_KEYS,
-    TOKEN_KEYS,
-)
+from seqcheck.rules.violation import Place, Violation, of_crash
 from seqcheck.trace.run import Run
-from seqcheck.trace.shards import TARGET_KEYS, cutting_groups, roles
+from seqcheck.trace.shards import cutting_groups, roles
 from seqcheck.trace.table import window
-
-BOUNDARY_KEYS = (*CU_SEQLENS_KEYS, *PADDED_CU_SEQLENS_KEYS, *MAX_SEQLEN_KEYS)
 
 
 def _has_replicas(run: Run) -> bool:
@@ -30,8 +34,8 @@ def _has_replicas(run: Run) -> bool:
 @rule(
     "replicas-agree",
     "ranks",
-    applies=_has_replicas,
-    concerns=lambda spec: Observes.PEERS in spec.observes,
+    when=_has_replicas,
+    reads=Observes.PEERS,
 )
 def replicas_agree(run: Run) -> Iterator[Violation]:
     """TP ranks hold equal batches, CP and SP peers cut one batch, and PP stages share boundaries.
@@ -56,14 +60,12 @@ def replicas_agree(run: Run) -> Iterator[Violation]:
             for rank in peers:
                 if loaded := seen[rank].collated:
                     batches = {first: seen[first].collated, rank: loaded}
-                    yield from _equal(run, "CP or SP", batches, [KNOWN_KEYS] * len(loaded))
+                    yield from _equal(run, "CP or SP", batches, [tuple(BY_KEY)] * len(loaded))
 
 
 def _needs(role: frozenset[str]) -> tuple[str, ...]:
     """The keys that a stage reads. One rank may keep more, which harms nothing."""
-    inputs = (*TOKEN_KEYS, "position_ids") if role & {"first", "mtp"} else ()
-    targets = TARGET_KEYS if role & {"last", "mtp"} else ()
-    return (*inputs, *targets, *BOUNDARY_KEYS, "attention_mask", "seq_idx", "local_cp_size")
+    return keys_where(lambda field: field.is_read_by(role) or field.name == "attention_mask")
 
 
 def _equal(
@@ -74,33 +76,43 @@ def _equal(
     if len(ours) != len(theirs):
         yield Violation(f"{axis} count", f"{peers} hold {len(ours)} and {len(theirs)} batches.")
         return
-    for mine, due, compared in zip(ours, theirs, keys, strict=True):
+    stage = "collated" if axis == "CP or SP" else "model_input"
+    for index, (mine, due, compared) in enumerate(zip(ours, theirs, keys, strict=True)):
         for key in compared:
             a, b = mine.arrays.get(key), due.arrays.get(key)
+            if a is None and b is None:
+                continue
             if a is None or b is None:
-                if a is not b:
-                    lacks, has = (rank, first) if a is None else (first, rank)
-                    message = f"Rank {lacks} has no {key}, and its {axis} peer, rank {has}, has."
-                    yield Violation(f"{axis} missing", message)
+                lacks, has = (rank, first) if a is None else (first, rank)
+                message = f"Rank {lacks} has no {key}, and its {axis} peer, rank {has}, has."
+                violation = Violation(f"{axis} missing", message)
             elif (a.shape, a.dtype) != (b.shape, b.dtype):
                 forms = f"{a.dtype}{list(a.shape)} and {b.dtype}{list(b.shape)}"
-                yield Violation(f"{axis} shape", f"{peers} hold {key} as {forms}.")
+                violation = Violation(f"{axis} shape", f"{peers} hold {key} as {forms}.")
             elif not np.array_equal(a, b, equal_nan=a.dtype.kind == "f"):
                 table = _side_by_side(run, key, {first: b, rank: a})
-                yield Violation(f"{axis} value", f"{peers} hold different {key}.", table)
+                violation = Violation(f"{axis} value", f"{peers} hold different {key}.", table)
+            else:
+                continue
+            violation = violation.placed(stage=stage, ranks=(rank, first), batch=index, field=key)
+            yield violation.measuring("peer value", b, a)
 
 
 def _side_by_side(run: Run, key: str, arrays: dict[int, Array]) -> tuple[Line, ...]:
     a, b = (np.atleast_1d(array) for array in arrays.values())
     *row, column = np.argwhere(a != b)[0]
     shown = window(a.shape[-1], column)
-    tokens = key in (*TOKEN_KEYS, "labels", "shift_labels")
+    tokens = BY_KEY[key].holds == "token ids"
     lines = [Line(label="column", cells=tuple(map(str, shown)))]
     for rank, array in zip(arrays, (a, b), strict=True):
         values = array[tuple(row)][shown.start : shown.stop].tolist()
         cells = tuple(run.source.name_of(int(v)) if tokens else f"{v:g}" for v in values)
         lines.append(
-            Line(label=f"rank {rank}", cells=cells, marks=(shown.index(column),) * (array is b))
+            Line(
+                label=f"rank {rank}",
+                cells=cells,
+                marks=(shown.index(column),) if array is b else (),
+            )
         )
     return tuple(lines)
 
@@ -108,8 +120,8 @@ def _side_by_side(run: Run, key: str, arrays: dict[int, Array]) -> tuple[Line, .
 @rule(
     "stage-fields",
     "ranks",
-    applies=lambda run: run.sharding is not None and run.case.layout.pp > 1,
-    concerns=lambda spec: Observes.PEERS in spec.observes,
+    when=lambda run: run.sharding is not None and run.case.layout.pp > 1,
+    reads=Observes.PEERS,
 )
 def stage_fields(run: Run) -> Iterator[Violation]:
     """Each PP stage holds the fields it needs.
@@ -121,40 +133,41 @@ def stage_fields(run: Run) -> Iterator[Violation]:
     for rank, seen in enumerate(run.observations):
         loader = layout.group(rank, "pp", "tp")[0]
         loaded = {key for snapshot in run.observations[loader].collated for key in snapshot.arrays}
-        for role, snapshot in zip(roles(layout, rank, seen), seen.model_input, strict=True):
-            needs: list[tuple[str, ...]] = [CU_SEQLENS_KEYS, MAX_SEQLEN_KEYS]
-            if role & {"first", "mtp"}:
-                needs += [TOKEN_KEYS, ("position_ids",)]
-            if role & {"last", "mtp"}:
-                # A mask may have been folded into shift_labels, as shards-reassemble then checks.
-                needs += [("labels", "shift_labels"), ("loss_mask", *{"shift_labels"} - loaded)]
-            for keys in needs:
-                if loaded.intersection(keys) and not snapshot.arrays.keys() & keys:
+        needs = [(field, field.keys) for field in (CU_SEQLENS, MAX_SEQLEN, TOKENS, POSITIONS)]
+        needs.append((LABELS, (LABELS.name, SHIFT_LABELS.name)))
+        # A mask may have been folded into shift_labels, as shards-reassemble then checks.
+        needs.append((LOSS_MASK, (LOSS_MASK.name, *{SHIFT_LABELS.name} - loaded)))
+        needs += [(field, field.keys) for field in CARRIED]
+        inputs = zip(roles(layout, rank, seen), seen.model_input, strict=True)
+        for index, (role, snapshot) in enumerate(inputs):
+            for field, keys in needs:
+                key = next((key for key in keys if key in loaded), None)
+                if key and field.is_read_by(role) and not snapshot.arrays.keys() & keys:
                     stage = " and ".join(sorted(role)) or "middle"
                     held = ", ".join(snapshot.arrays) or "nothing"
-                    key = next(key for key in keys if key in loaded)
-                    yield Violation(
-                        f"no {key}", f"Rank {rank}, a {stage} stage, has no {key}. It holds {held}."
+                    message = f"Rank {rank}, a {stage} stage, has no {key}. It holds {held}."
+                    place = Place(stage="model_input", ranks=(rank,), batch=index, field=key)
+                    yield Violation(f"no {key}", message, place=place).measuring(
+                        "presence", True, False
                     )
 
 
-def _talked(run: Run) -> bool:
-    if run.crash:
-        return run.crash.rule == "collectives-match"
-    return any(seen.collectives for seen in run.observations)
+def _used_collectives(outcome: Run | Crash) -> bool:
+    if isinstance(outcome, Crash):
+        return outcome.rule == "collectives-match"
+    return any(seen.collectives for seen in outcome.observations)
 
 
 @rule(
     "collectives-match",
     "ranks",
-    applies=_talked,
-    on_crash=True,
-    concerns=lambda spec: Observes.COLLECTIVES in spec.observes,
+    when=_used_collectives,
+    reads=Observes.COLLECTIVES,
 )
-def collectives_match(run: Run) -> Iterator[Violation]:
+def collectives_match(outcome: Run | Crash) -> Iterator[Violation]:
     """A group's members issue the same collectives, with the same shapes, dtypes and source.
 
     A mismatch hangs the job, aborts it, or silently reads one tensor's bytes as another's.
     """
-    if crash := run.crash:
-        yield Violation(crash.cause, "\n".join([crash.message, *crash.frames]))
+    if isinstance(outcome, Crash):
+        yield of_crash(outcome)

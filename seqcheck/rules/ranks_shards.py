@@ -5,17 +5,17 @@ from collections.abc import Iterator
 import numpy as np
 
 from seqcheck.core.observation import Array
+from seqcheck.core.spec import Observes
 from seqcheck.rules.rule import rule
-from seqcheck.rules.violation import Violation
-from seqcheck.trace.batch import Batch
+from seqcheck.rules.violation import Bound, Violation, in_shards
 from seqcheck.trace.boundaries import physical_offsets
 from seqcheck.trace.run import Run
-from seqcheck.trace.shard_table import across_ranks
 from seqcheck.trace.shards import Shard, ShardedBatch, surplus
+from seqcheck.trace.traced import TracedBatch
 from seqcheck.trace.vocabulary import IGNORE
 
 
-@rule("shards-reassemble", "ranks", applies=lambda run: bool(run.sharded_batches))
+@rule("shards-reassemble", "ranks", when=lambda run: run.sharded_batches, reads=Observes.SHARDS)
 def shards_reassemble(run: Run) -> Iterator[Violation]:
     """The CP or SP shards together carry the unsharded meaning.
 
@@ -29,12 +29,18 @@ def shards_reassemble(run: Run) -> Iterator[Violation]:
             yield Violation("no batch", "The ranks hold shards of a batch that nobody loaded.")
         elif not sharded.shards:
             names = [sharded.whole.document_name(d) for d in range(len(sharded.whole.lengths))]
-            yield Violation("no shards", f"The batch with {', '.join(names[:4])} reached no rank.")
+            message = f"The batch with {', '.join(names[:4])} reached no rank."
+            violation = Violation("no shards", message).placed(stage="model_input")
+            for token in sharded.whole.tokens[sharded.whole.cells[:1]]:
+                violation = violation.placed(token=token).measuring(
+                    "count", Bound("at least", 1), 0
+                )
+            yield violation
         else:
             yield from _same_cells(sharded, sharded.whole)
 
 
-def _same_cells(sharded: ShardedBatch, whole: Batch) -> Iterator[Violation]:
+def _same_cells(sharded: ShardedBatch, whole: TracedBatch) -> Iterator[Violation]:
     shards, name_of = sharded.shards, whole.source.name_of
     # A token must stay in its row, unless the rows themselves were flattened or dealt out.
     by_row = all(len(shard.fields.tokens) == whole.rows for shard in shards)
@@ -43,36 +49,51 @@ def _same_cells(sharded: ShardedBatch, whole: Batch) -> Iterator[Violation]:
     held_rows = (
         np.concatenate([np.indices(s.fields.tokens.shape)[0].ravel() for s in shards]) * by_row
     )
+
+    def counted(violation: Violation, token: int) -> Violation:
+        due, found = (np.count_nonzero(ids == token) for ids in (whole.tokens, held))
+        return violation.placed(token=token).measuring("count", due, found)
+
     real = whole.cells
     for cell in real[surplus((whole.tokens[real], rows[real]), (held, held_rows))][:1]:
         moved = whole.source.origin(whole.tokens[cell]) >= 0 and whole.tokens[cell] in held
         fate = "is in another row" if moved else "is in no shard"
-        yield Violation("lost", f"{whole.name(cell)} {fate}.", across_ranks(sharded, cell))
+        yield counted(
+            in_shards(sharded, cell, "lost", f"{whole.name(cell)} {fate}."), whole.tokens[cell]
+        )
         return
     traced = np.flatnonzero(whole.source.origin(held) >= 0)
     for token in held[traced[surplus((held[traced],), (whole.tokens,))]][:1]:
         cells = np.flatnonzero(whole.tokens == token)
-        if cells.size:
-            yield Violation(
-                "repeated",
-                f"{name_of(token)} is held more than once.",
-                across_ranks(sharded, cells[0]),
-            )
-        else:
-            yield Violation(
-                "foreign", f"{name_of(token)} comes from another batch.", across_ranks(sharded, 0)
-            )
+        cause, fate = (
+            ("repeated", "is held more than once")
+            if cells.size
+            else ("foreign", "comes from another batch")
+        )
+        cell = cells[0] if cells.size else 0
+        yield counted(in_shards(sharded, cell, cause, f"{name_of(token)} {fate}."), token)
         return
     for shard in shards:
         if shard.fields.mask is not None:
             hidden = (shard.fields.mask == 0) & (whole.source.origin(shard.fields.tokens) >= 0)
             for token in shard.fields.tokens[hidden][:1]:
-                yield Violation("hidden", f"On rank {shard.rank} the mask hides {name_of(token)}.")
+                violation = Violation(
+                    "hidden", f"On rank {shard.rank} the mask hides {name_of(token)}."
+                )
+                place = {"stage": "model_input", "ranks": (shard.rank,), "token": token}
+                yield violation.placed(**place).measuring("mask", 1, 0)
     if whole.fields.predicts is not None:
         yield from _same_targets(sharded, whole, held)
+    for name, values in whole.fields.others.items():
+        if all(name in shard.fields.others for shard in shards):
+            carried = np.concatenate([shard.fields.others[name].ravel() for shard in shards])
+            lost = surplus((whole.tokens[real], values.ravel()[real]), (held, carried))
+            for cell in real[lost][:1]:
+                message = f"In the shards, {whole.name(cell)} has another token's {name}."
+                yield in_shards(sharded, cell, f"{name} moved", message).placed(field=name)
 
 
-def _same_targets(sharded: ShardedBatch, whole: Batch, held: Array) -> Iterator[Violation]:
+def _same_targets(sharded: ShardedBatch, whole: TracedBatch, held: Array) -> Iterator[Violation]:
     name_of = whole.source.name_of
     predicts = np.concatenate([shard.predicts.ravel() for shard in sharded.shards])
     live, held_live = np.flatnonzero(whole.live), np.flatnonzero(predicts != IGNORE)
@@ -90,7 +111,8 @@ def _same_targets(sharded: ShardedBatch, whole: Batch, held: Array) -> Iterator[
                 " Shift the labels before the cut, and return them as shift_labels. If a sharder's "
                 "`labels` is shifted already, declare it: --set labels_shifted=true."
             )
-        yield Violation("target lost", message, across_ranks(sharded, cell, "predicts"))
+        violation = in_shards(sharded, cell, "target lost", message, show="predicts")
+        yield violation.measuring("target", whole.predicts[cell], IGNORE)
         return
     for index in held_live[surplus(after, before)][:1]:
         message = (
@@ -98,7 +120,8 @@ def _same_targets(sharded: ShardedBatch, whole: Batch, held: Array) -> Iterator[
             "batch it does not."
         )
         cell = int(np.argmax(whole.tokens == held[index]))
-        yield Violation("target added", message, across_ranks(sharded, cell, "predicts"))
+        violation = in_shards(sharded, cell, "target added", message, show="predicts")
+        yield violation.measuring("target", IGNORE, predicts[index])
 
 
 def _cut_is_declared(run: Run) -> bool:
@@ -106,7 +129,7 @@ def _cut_is_declared(run: Run) -> bool:
     return declared and any(d.whole is not None and d.shards for d in run.sharded_batches)
 
 
-@rule("layout-matches-metadata", "ranks", applies=_cut_is_declared)
+@rule("layout-matches-metadata", "ranks", when=_cut_is_declared, reads=Observes.SHARDS)
 def layout_matches_metadata(run: Run) -> Iterator[Violation]:
     """The cut is the one that the boundaries tell attention and RoPE to expect.
 
@@ -121,14 +144,23 @@ def layout_matches_metadata(run: Run) -> Iterator[Violation]:
 
 
 def _in_place(
-    run: Run, sharded: ShardedBatch, whole: Batch, index: int, shard: Shard
+    run: Run, sharded: ShardedBatch, whole: TracedBatch, index: int, shard: Shard
 ) -> Iterator[Violation]:
     assert run.sharding is not None
     cut, sp = run.sharding.cut, run.case.layout.sp
     cp = len(sharded.shards) // sp
     rows = len(shard.fields.tokens)
+
+    def holds(violation: Violation, due: Array | None = None) -> Violation:
+        place = {"ranks": (shard.rank,), "batch": shard.index, "field": shard.fields.token_key}
+        found = shard.fields.tokens.tolist()
+        expected = Bound("not", found) if due is None else due
+        return violation.placed(stage="model_input", **place).measuring("value", expected, found)
+
     if not rows or whole.tokens.size % rows:
-        yield Violation("rows", f"Rank {shard.rank} holds {rows} rows of a batch of {whole.rows}.")
+        yield holds(
+            Violation("rows", f"Rank {shard.rank} holds {rows} rows of a batch of {whole.rows}.")
+        )
         return
     width = whole.tokens.size // rows
     told = next(iter(physical_offsets(shard.fields).values()), None)
@@ -143,7 +175,7 @@ def _in_place(
             f"Rank {shard.rank} has boundaries {told.tolist()}, and its batch has "
             f"{np.unique(loaded).tolist()}."
         )
-        yield Violation("boundaries", message)
+        yield Violation("boundaries", message, expected=loaded.tolist(), found=told.tolist())
         return
     offsets = told if cut == "per_document" and told is not None else np.array([0, width])
     parts = cp if cut == "contiguous" or cp == 1 else 2 * cp
@@ -152,7 +184,7 @@ def _in_place(
             f"A {cut} cut over {cp * sp} ranks needs multiples of {max(parts, cp * sp)} up to "
             f"{width}, not {offsets.tolist()}."
         )
-        yield Violation("indivisible", message)
+        yield holds(Violation("indivisible", message))
         return
     columns = np.arange(width)
     if cp > 1:
@@ -167,7 +199,7 @@ def _in_place(
             f"Rank {shard.rank} holds {shard.fields.tokens.shape[1]} columns, and a {cut} cut "
             f"gives it {len(columns)}."
         )
-        yield Violation("misplaced", message, across_ranks(sharded, 0))
+        yield holds(in_shards(sharded, 0, "misplaced", message), whole.tokens[cells])
         return
     for cell, token in zip(
         *(a[whole.tokens[cells] != shard.fields.tokens][:1] for a in (cells, shard.fields.tokens)),
@@ -177,7 +209,7 @@ def _in_place(
             f"A {cut} cut gives rank {shard.rank} {whole.name(cell)} where it holds "
             f"{whole.source.name_of(token)}."
         )
-        yield Violation("misplaced", message, across_ranks(sharded, cell))
+        yield holds(in_shards(sharded, cell, "misplaced", message), whole.tokens[cells])
     dense = whole.fields.dense_mask
     if dense is not None and shard.dense_mask is not None and rows == whole.rows:
         due = dense[: len(shard.dense_mask), columns]

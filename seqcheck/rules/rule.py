@@ -1,120 +1,120 @@
-"""What a rule is, and how one is registered."""
+"""The registry of rules, which the search, the guard and preflight all use.
+
+A rule is one or more checks. The type of a check's parameter says which evidence it needs, and the
+check runs wherever that evidence exists:
+
+| Evidence | Exists in |
+|---|---|
+| `Batch` | The search, the guard and preflight |
+| `TracedBatch`, `Run`, `Comparison` | The search |
+| `UntracedBatch`, `SamplerChain` | The guard and preflight |
+| `Records`, `EpochTotals` | Preflight |
+| `Crash` | The search and preflight |
+"""
 
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
-from inspect import cleandoc
-from typing import Any, TypeVar
+from dataclasses import dataclass, field
+from inspect import cleandoc, signature
+from typing import Any, Literal, get_args
 
 from seqcheck.core.options import Option
 from seqcheck.core.spec import Observes, TargetSpec
 from seqcheck.rules.violation import Violation
-from seqcheck.trace.batch import Batch
-from seqcheck.trace.run import Run
 
-GROUPS = ("batch", "tokens", "ranks", "loader", "model", "contract")
-
-
-Check = TypeVar("Check", bound=Callable[..., Iterator[Violation]])
-
-
-@dataclass(frozen=True, kw_only=True)
-class Rule:
-    id: str
-    group: str
-    text: str
-    """One sentence that says what holds, then a paragraph on why it matters."""
-    check: Callable[..., Iterator[Violation]]
-    applies: Callable[[Run], bool]
-    concerns: Callable[[TargetSpec], bool]
-    warning: bool
-    neutral: Option | None
-    """If set, `check` compares a run with this option against a run without it."""
-    on_crash: bool
-
-    @property
-    def summary(self) -> str:
-        return " ".join(self.text.split("\n\n")[0].split())
-
-
-RULES: dict[str, Rule] = {}
+Group = Literal["batch", "tokens", "ranks", "loader", "model", "contract"]
+Function = Callable[[Any], Iterator[Violation]]
+Condition = Callable[[Any], object]
 
 
 def always(_: Any) -> bool:
     return True
 
 
+@dataclass(frozen=True)
+class Check:
+    function: Function
+    evidence: type
+    when: Condition
+    """Whether a piece of evidence puts the rule to the test. Only then does it count as a case."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Rule:
+    id: str
+    group: Group
+    text: str
+    """One sentence that says what holds, then a paragraph on why it matters."""
+    reads: Observes
+    concerns: Callable[[TargetSpec], bool]
+    warning: bool
+    neutral: Option | None
+    checks: list[Check] = field(default_factory=list)
+
+    @property
+    def summary(self) -> str:
+        return " ".join(self.text.split("\n\n")[0].split())
+
+    def also(self, *, when: Condition = always) -> Callable[[Function], Function]:
+        """Add a check: of another way in which the rule can break, or on other evidence."""
+
+        def add(function: Function) -> Function:
+            (parameter,) = signature(function, eval_str=True).parameters.values()
+            if parameter.annotation is parameter.empty:
+                raise TypeError(f"Annotate {function.__name__} with its evidence: `batch: Batch`.")
+            self.checks.append(Check(function, parameter.annotation, when))
+            return function
+
+        return add
+
+
+RULES: dict[str, Rule] = {}
+
+
 def rule(
     id: str,
-    group: str,
+    group: Group,
     *,
-    applies: Callable[[Run], bool] = always,
+    when: Condition = always,
+    reads: Observes = Observes.BATCHES,
     concerns: Callable[[TargetSpec], bool] = always,
     warning: bool = False,
     neutral: Option | None = None,
-    on_crash: bool = False,
-) -> Callable[[Check], Check]:
-    """Register a rule. `concerns` says if a target has it, and `applies` if a run tests it."""
+) -> Callable[[Function], Rule]:
+    """Register a rule, with the function as its first check and its docstring as its text.
 
-    def register(check: Check) -> Check:
+    The search applies it to each target that observes any of `reads`, unless `concerns` says no.
+    With `neutral`, it is given a `Comparison` of a run with that option and a run without.
+    """
+
+    def register(function: Function) -> Rule:
+        if id in RULES or group not in get_args(Group) or not function.__doc__:
+            groups = ", ".join(get_args(Group))
+            raise ValueError(f"{id} needs an id of its own, a docstring, and a group of: {groups}.")
         RULES[id] = Rule(
             id=id,
             group=group,
-            text=cleandoc(check.__doc__ or ""),
-            check=check,
-            applies=applies,
+            text=cleandoc(function.__doc__),
+            reads=reads,
             concerns=concerns,
             warning=warning,
             neutral=neutral,
-            on_crash=on_crash,
         )
-        return check
-
-    return register
-
-
-def batch_rule(
-    id: str, group: str = "batch", *, when: Callable[[Batch], bool] = always, **details: Any
-) -> Callable[[Check], Check]:
-    """Register a rule that judges each batch alone, at every stage."""
-
-    def register(check: Check) -> Check:
-        def each(run: Run) -> Iterator[Violation]:
-            for batch in filter(when, run.batches):
-                yield from check(batch)
-
-        each.__doc__ = check.__doc__
-        rule(id, group, applies=lambda run: any(map(when, run.batches)), **details)(each)
-        return check
+        RULES[id].also(when=when)(function)
+        return RULES[id]
 
     return register
 
 
 def all_rules() -> list[Rule]:
-    return sorted(RULES.values(), key=lambda rule: GROUPS.index(rule.group))
-
-
-_READS = {
-    Observes.BATCHES: "batch tokens",
-    Observes.TOKENS: "positions-correct tokens-conserved",
-    Observes.BOUNDARIES: "boundaries-consistent extra-keys-irrelevant",
-    Observes.SHARDS: "positions-correct ranks",
-    Observes.COLLECTIVES: "collectives-match",
-    Observes.FIRST_EPOCH: "dp-partition",
-    Observes.EPOCHS: "epoch-complete",
-    Observes.RERUNS: "order-follows-seed",
-    Observes.RESUMING: "resume-is-suffix",
-    Observes.LOGITS: "documents-isolated",
-    Observes.GRADIENTS: "gradient-matches",
-}
+    return sorted(RULES.values(), key=lambda rule: get_args(Group).index(rule.group))
 
 
 def rules_for(spec: TargetSpec) -> list[Rule]:
-    groups = {"contract", *(n for seen in spec.observes for n in _READS.get(seen, "").split())}
     names = {option.name for option in spec.options}
     return [
         rule
         for rule in all_rules()
-        if (rule.group in groups or rule.id in groups)
+        if rule.reads & spec.observes
         and rule.concerns(spec)
         and (rule.neutral is None or rule.neutral.name in names)
     ]

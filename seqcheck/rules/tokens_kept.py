@@ -5,11 +5,12 @@ from collections.abc import Iterator
 import numpy as np
 
 from seqcheck.core.observation import Array
+from seqcheck.core.spec import Observes
 from seqcheck.rules.rule import rule
-from seqcheck.rules.violation import Violation
+from seqcheck.rules.violation import Bound, Violation, at, in_records, in_sequence
+from seqcheck.trace.dataset import EpochTotals, RecordFlag, Records
 from seqcheck.trace.run import Run
 from seqcheck.trace.source import Sequence
-from seqcheck.trace.table import at_cell, of_sequence
 
 
 def _traced(run: Run) -> bool:
@@ -33,15 +34,15 @@ def _missing(run: Run) -> Array:
         ):
             missing[span] = False
         elif run.encoding.adds_eos and not sequence.overlong:
-            missing[sequence.stop - 1] = False  # one-terminator's business
+            missing[sequence.stop - 1] = False  # one-terminator reports a missing end token
     return missing
 
 
-def _is_cut(run: Run, sequence: Sequence) -> bool:
+def _is_truncated(run: Run, sequence: Sequence) -> bool:
     return len(sequence.kept) < sequence.stop - sequence.start
 
 
-@rule("tokens-conserved", "tokens", applies=_traced)
+@rule("tokens-conserved", "tokens", when=_traced, reads=Observes.BATCHES | Observes.TOKENS)
 def tokens_conserved(run: Run) -> Iterator[Violation]:
     """Each token appears once and in order, less what the policy removes.
 
@@ -51,10 +52,9 @@ def tokens_conserved(run: Run) -> Iterator[Violation]:
     missing = _missing(run)
     for sequence in source.sequences if missing.any() else ():
         span = slice(sequence.start, sequence.stop)
-        if missing[span].any() and not _is_cut(run, sequence):
+        if missing[span].any() and not _is_truncated(run, sequence):
             origin = sequence.start + int(missing[span].argmax())
-            table = of_sequence(source, sequence, stage.seen, origin)
-            yield Violation("lost", _loss_message(run, sequence, origin), table)
+            yield in_sequence(stage, origin, "lost", _loss_message(run, sequence, origin))
             break
     for origin in (
         np.flatnonzero(stage.seen > 1)[:1]
@@ -62,9 +62,7 @@ def tokens_conserved(run: Run) -> Iterator[Violation]:
         else _repeats_within(run)
     ):
         message = f"{source.name_at(origin)} appears {stage.seen[origin]} times."
-        yield Violation(
-            "repeated", message, of_sequence(source, source.sequence_at(origin), stage.seen, origin)
-        )
+        yield in_sequence(stage, origin, "repeated", message)
     for batch in stage.batches:
         for cell in batch.strays:
             if not (run.encoding.adds_eos and batch.tokens[cell] == run.encoding.eos_token_id):
@@ -76,7 +74,9 @@ def tokens_conserved(run: Run) -> Iterator[Violation]:
                         " If it is an end token, declare it: --set "
                         f"eos_token_id={batch.tokens[cell]}."
                     )
-                yield Violation("foreign", message, at_cell(batch, cell))
+                times = np.count_nonzero(batch.tokens == batch.tokens[cell])
+                fewer = Bound("at most", int(times) - 1)
+                yield at(batch, cell, "foreign", message).measuring("count", fewer, times)
                 break
         backward = batch.continues & ~batch.in_order & (batch.origin >= 0)
         for cell in np.flatnonzero(backward):
@@ -84,7 +84,8 @@ def tokens_conserved(run: Run) -> Iterator[Violation]:
             ordinary = 0 <= after < here and not source.special[[here, after]].any()
             if ordinary and source.sequence_of[here] == source.sequence_of[after]:
                 message = f"{batch.name(cell + 1)} comes after {batch.name(cell)}."
-                yield Violation("out of order", message, at_cell(batch, cell + 1))
+                violation, wrong = at(batch, cell + 1, "out of order", message), batch.tokens[cell]
+                yield violation.measuring("previous token", Bound("not", int(wrong)), wrong)
                 break
     yield from _kept_together(run)
 
@@ -102,7 +103,7 @@ def _loss_message(run: Run, sequence: Sequence, origin: int) -> str:
     kept = int(np.count_nonzero(seen[sequence.start : sequence.stop]))
     at_an_end = not seen[origin : sequence.stop].any() or origin == sequence.start
     if run.policy.max_length is None and at_an_end:
-        mode = " --set truncation_mode=keep_end" * (origin == sequence.start)
+        mode = " --set truncation_mode=keep_end" if origin == sequence.start else ""
         message += f" If examples are cut on purpose, declare it: --set max_length={kept}{mode}."
     return message
 
@@ -134,14 +135,33 @@ def _kept_together(run: Run) -> Iterator[Violation]:
                 "declare it: "
                 "--set overflow=split, or --set cross_documents=true for wrapped packing."
             )
-            yield Violation("parted", message, at_cell(batch, cell))
+            violation, before = at(batch, cell, "parted", message), batch.origin[cell] - 1
+            yield violation.measuring("previous token", source.tokens[before], None)
 
 
-def _some_are_cut(run: Run) -> bool:
-    return _traced(run) and any(_is_cut(run, sequence) for sequence in run.source.sequences)
+@tokens_conserved.also()
+def _one_start_token(records: Records) -> Iterator[Violation]:
+    text = "they begin with two start tokens: their own, and one that the tokenizer adds."
+    yield from in_records(records.having(RecordFlag.TWO_STARTS), "two start tokens", text)
 
 
-@rule("truncation-per-example", "tokens", applies=_some_are_cut)
+@tokens_conserved.also(when=lambda totals: totals.packing)
+def _packing_keeps_totals(totals: EpochTotals) -> Iterator[Violation]:
+    assert totals.packing is not None
+    given, packed = totals.packing
+    if given != packed:
+        message = (
+            f"The packed batches hold {packed[0]:,} tokens, which are not the {given[0]:,} that "
+            "packing was given."
+        )
+        yield Violation("lost", message, expected=given[0], found=packed[0])
+
+
+def _some_are_truncated(run: Run) -> bool:
+    return _traced(run) and any(_is_truncated(run, sequence) for sequence in run.source.sequences)
+
+
+@rule("truncation-per-example", "tokens", when=_some_are_truncated)
 def truncation_per_example(run: Run) -> Iterator[Violation]:
     """An example keeps the declared part, whatever its neighbours, and is cut as one piece.
 
@@ -175,8 +195,16 @@ def truncation_per_example(run: Run) -> Iterator[Violation]:
             message += " If max_length is only a width to pad to, declare it: --set pads_only=true."
         elif hint := _other_policy(run, sequence):
             message += f" If that is meant, declare it: --set {hint}."
-        yield Violation(fate, message, of_sequence(source, sequence, stage.seen, origin))
+        yield in_sequence(stage, origin, fate, message)
         return
+
+
+@truncation_per_example.also(when=lambda records: records.policy.limit)
+def _records_that_are_truncated(records: Records) -> Iterator[Violation]:
+    part = "start" if records.policy.truncation_mode == "keep_end" else "end"
+    truncated = records.having(RecordFlag.OVERLONG) & records.having(RecordFlag.TRAINED)
+    text = f"the {part} is cut off by max_length={records.policy.limit}."
+    yield from in_records(truncated, "cut", text)
 
 
 def _other_policy(run: Run, sequence: Sequence) -> str | None:
@@ -189,36 +217,3 @@ def _other_policy(run: Run, sequence: Sequence) -> str | None:
     if seen.sum() == limit and (seen[:limit].all() or seen[-limit:].all()):
         return f"truncation_mode={'keep_start' if seen[0] else 'keep_end'}"
     return None
-
-
-@rule(
-    "one-terminator",
-    "tokens",
-    applies=lambda run: _traced(run) and run.encoding.adds_eos,
-    concerns=lambda spec: spec.inputs.adds_eos,
-)
-def one_terminator(run: Run) -> Iterator[Violation]:
-    """An uncut text or chat example ends in exactly one supervised end token.
-
-    A model that never sees an end token as a target never learns to stop.
-    """
-    source, stage = run.source, run.final
-    for sequence in source.sequences:
-        last = sequence.stop - 1
-        if sequence.overlong or last == sequence.start or not stage.seen[last - 1]:
-            continue
-        if not stage.seen[last] and not stage.trained[last]:
-            table = of_sequence(source, sequence, stage.seen, last)
-            yield Violation("no end token", f"There is no end token after {sequence.name}.", table)
-    for batch in stage.batches:
-        ends = batch.tokens == run.encoding.eos_token_id
-        for cell in batch.strays[ends[batch.strays] & ends[batch.strays - 1]][:1]:
-            yield Violation(
-                "two end tokens", "An example has an end token too many.", at_cell(batch, cell)
-            )
-        if batch.fields.predicts is not None:
-            masked = (batch.expected == run.encoding.eos_token_id) & ~batch.live
-            for cell in np.flatnonzero(masked)[:1]:
-                yield Violation(
-                    "masked", "An end token is not a target.", at_cell(batch, cell, "predicts")
-                )

@@ -2,34 +2,36 @@
 
 from collections import defaultdict
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
 
 from seqcheck.core.observation import Array
 from seqcheck.core.result import Line
-from seqcheck.rules.rule import batch_rule, rule
-from seqcheck.rules.violation import Violation
-from seqcheck.trace.batch import Batch
+from seqcheck.rules.rule import rule
+from seqcheck.rules.violation import Bound, Violation, in_batch, in_records
+from seqcheck.trace.dataset import RecordFlag, Records
 from seqcheck.trace.run import Run
 from seqcheck.trace.source import Source
+from seqcheck.trace.traced import TracedBatch
 from seqcheck.trace.vocabulary import example_name, is_desirable
 
 
 class _Slot(NamedTuple):
-    """A row or a document, with as much of its identity as its ordinary tokens prove."""
+    """A row or a document, with the examples and the side that its ordinary tokens come from."""
 
     examples: frozenset[int]
     side: str
     tokens: Array
-    """With what the last one predicts, which may be a token that appears only as a label."""
+    """Its tokens, and then the last one's target, since a token may appear only as a label."""
 
     def __str__(self) -> str:
         names = "+".join(map(example_name, sorted(self.examples))) or "?"
         return f"{names} {self.side}".strip()
 
 
-def _slots(batch: Batch) -> list[_Slot]:
+def _slots(batch: TracedBatch) -> list[_Slot]:
     source = batch.source
     if batch.rows <= 2 and batch.shares_rows and batch.declared_starts:
         parts = batch.documents()
@@ -53,7 +55,7 @@ def _slots(batch: Batch) -> list[_Slot]:
 @rule(
     "pairs-aligned",
     "tokens",
-    applies=lambda run: run.case.kind != "sft" and bool(run.batches),
+    when=lambda run: run.case.kind != "sft" and bool(run.batches),
     concerns=lambda spec: spec.inputs.kinds != ("sft",),
 )
 def pairs_aligned(run: Run) -> Iterator[Violation]:
@@ -66,13 +68,24 @@ def pairs_aligned(run: Run) -> Iterator[Violation]:
     for stage in run.stages:
         by_call = defaultdict(list)
         for batch in stage.batches:
-            by_call[batch.place].append(batch)
+            by_call[batch.seen_at].append(batch)
         for batches in by_call.values():
             slots = [slot for batch in batches for slot in _slots(batch)]
             if run.case.kind == "preference":
-                yield from _halves_match(slots, run.source, final=stage is run.final)
+                yield from _halves_match(slots, batches[0], final=stage is run.final)
             elif batches[0].fields.desirable is not None:
-                yield from _labels_match(slots, batches[0].fields.desirable.ravel())
+                yield from _labels_match(slots, batches[0], batches[0].fields.desirable.ravel())
+
+
+@pairs_aligned.also(when=lambda records: records.pairs)
+def _sides_differ(records: Records) -> Iterator[Violation]:
+    same = records.having(RecordFlag.SAME_SIDES)
+    equal = records.having(RecordFlag.EQUAL_SIDES) & records.having(RecordFlag.TRAINED) & ~same
+    limit = f"max_length={records.policy.limit}"
+    text = f"chosen and rejected are equal once they are cut to {limit}, and teach nothing."
+    yield from in_records(equal, "equal", text)
+    text = "chosen and rejected are the same to begin with, and teach nothing."
+    yield from in_records(same, "identical", text)
 
 
 def _made_equal(first: _Slot, second: _Slot, source: Source) -> bool:
@@ -83,17 +96,19 @@ def _made_equal(first: _Slot, second: _Slot, source: Source) -> bool:
     return any(not np.array_equal(chosen.tokens, rejected.tokens) for chosen, rejected in given)
 
 
-def _halves_match(slots: list[_Slot], source: Source, *, final: bool) -> Iterator[Violation]:
+def _halves_match(slots: list[_Slot], batch: TracedBatch, *, final: bool) -> Iterator[Violation]:
     half, odd = divmod(len(slots), 2)
     if odd:
-        yield Violation("odd", f"The batch has {len(slots)} sequences, which cannot be pairs.")
+        yield in_batch(
+            batch, "odd", f"The batch has {len(slots)} sequences, which cannot be pairs."
+        )
         return
     for index, (first, second) in enumerate(zip(slots[:half], slots[half:], strict=True)):
         if len(first.examples | second.examples) > 1:
             cause, message = "other example", "mixes tokens of different examples"
         elif first.side == "rejected" or second.side == "chosen":
             cause, message = "swapped", "does not have chosen first and rejected second"
-        elif final and _made_equal(first, second, source):
+        elif final and _made_equal(first, second, batch.source):
             cause, message = "equal", "has the same tokens on both sides once it is truncated"
         else:
             continue
@@ -107,34 +122,42 @@ def _halves_match(slots: list[_Slot], source: Source, *, final: bool) -> Iterato
                 marks=(shown.index(index),),
             ),
         )
-        yield Violation(cause, f"Pair {index} {message}.", table, warning=cause == "equal")
+        violation = in_batch(
+            batch, cause, f"Pair {index} {message}.", warning=cause == "equal", row=index
+        )
+        found = [first.tokens[:-1].tolist(), second.tokens[:-1].tolist()]
+        yield replace(violation, table=table).measuring("pair", Bound("not", found), found)
 
 
-def _labels_match(slots: list[_Slot], labels: Array) -> Iterator[Violation]:
+def _labels_match(slots: list[_Slot], batch: TracedBatch, labels: Array) -> Iterator[Violation]:
     if len(slots) != len(labels):
-        yield Violation("odd", f"The batch has {len(labels)} labels for {len(slots)} rows.")
+        yield in_batch(batch, "odd", f"The batch has {len(labels)} labels for {len(slots)} rows.")
         return
     for row, (slot, label) in enumerate(zip(slots, labels, strict=True)):
         if len(slot.examples) > 1:
-            yield Violation("other example", f"Row {row} mixes tokens of different examples.")
+            yield in_batch(
+                batch, "other example", f"Row {row} mixes tokens of different examples.", row=row
+            )
         elif any(is_desirable(example) != bool(label) for example in slot.examples):
-            yield Violation("other label", f"Row {row}, example {slot}, has the wrong label.")
+            message = f"Row {row}, example {slot}, has the wrong label."
+            violation = in_batch(batch, "other label", message, row=row)
+            yield violation.measuring("label", not label, bool(label))
 
 
-def _is_packed(batch: Batch) -> bool:
+def _is_packed(batch: TracedBatch) -> bool:
     policy = batch.source.policy
     evident = batch.shares_rows and policy.packs is None
     return policy.limit is not None and batch.rows > 1 and bool(policy.packs or evident)
 
 
-@batch_rule(
+@rule(
     "packing-efficient",
     "tokens",
     when=_is_packed,
     warning=True,
     concerns=lambda spec: "sft" in spec.inputs.kinds,
 )
-def packing_efficient(batch: Batch) -> Iterator[Violation]:
+def packing_efficient(batch: TracedBatch) -> Iterator[Violation]:
     """No two bins packed together could be merged.
 
     Every first-fit or best-fit packer achieves this. One that does not spends compute on padding.
@@ -143,8 +166,9 @@ def packing_efficient(batch: Batch) -> Iterator[Violation]:
     filled = batch.real.reshape(batch.rows, -1).sum(axis=1)
     first, second = sorted(np.argsort(filled, kind="stable")[:2])
     if filled[first] + filled[second] <= limit:
-        yield Violation(
-            "mergeable",
+        message = (
             f"Rows {first} and {second} hold {filled[first]} and {filled[second]} tokens, "
-            f"and would fit in one row of {limit}.",
+            f"and would fit in one row of {limit}."
         )
+        violation, together = in_batch(batch, "mergeable", message), filled[first] + filled[second]
+        yield violation.measuring("emptiest rows", Bound("at least", limit + 1), together)

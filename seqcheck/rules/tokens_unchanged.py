@@ -2,13 +2,15 @@
 
 from collections import Counter
 from collections.abc import Iterator
+from dataclasses import replace
 
+from seqcheck.core.fields import TOKENS
 from seqcheck.core.options import CONTAINER, EXTRA_KEY, PAD_TOKEN_ID, REUSED
+from seqcheck.core.spec import Observes
 from seqcheck.rules.judge import judge
 from seqcheck.rules.rule import all_rules, rule
-from seqcheck.rules.violation import Violation
-from seqcheck.trace.grid import TOKEN_KEYS
-from seqcheck.trace.run import Run
+from seqcheck.rules.violation import Violation, of_crash
+from seqcheck.trace.run import Comparison, Run
 
 
 def _meaning(run: Run) -> Counter[tuple[bytes, bytes, int]]:
@@ -23,9 +25,9 @@ def _meaning(run: Run) -> Counter[tuple[bytes, bytes, int]]:
     return documents
 
 
-def _alike(base: Run, variant: Run) -> bool:
-    """Whether the batches are equal but for the pad id. Then no second trace is needed, in which
-    a lone end token that is also the pad id could not be told from padding."""
+def _equal_but_for_pad_id(base: Run, variant: Run) -> bool:
+    """If so, the variant is not traced. Its trace could take a lone end token that has the pad id
+    for padding."""
     old, new = base.encoding.pad_ids[0], variant.encoding.pad_ids[0]
     before, after = (
         [s.arrays for seen in run.observations for s in (*seen.collated, *seen.model_input)]
@@ -38,23 +40,22 @@ def _alike(base: Run, variant: Run) -> bool:
             other = others.get(key)
             if other is None or (other.shape, other.dtype.kind) != (array.shape, array.dtype.kind):
                 return False
-            repadded = key.endswith(TOKEN_KEYS) and (array == old) & (other == new)
+            repadded = key.endswith(TOKENS.keys) and (array == old) & (other == new)
             if not ((array == other) | repadded).all():
                 return False
     return True
 
 
-def _differences(base: Run, variant: Run, change: str) -> Iterator[Violation]:
+def _differences(runs: Comparison, change: str) -> Iterator[Violation]:
     """What breaks in the variant alone; failing that, any difference in meaning."""
+    base, variant = runs.base, runs.variant
     if crash := variant.crash:
         if not crash.refusal:
-            yield Violation(
-                crash.cause, "\n".join([f"{change}, it crashes. {crash.message}", *crash.frames])
-            )
+            yield of_crash(replace(crash, message=f"{change}, it crashes. {crash.message}"))
         return
     rules = [rule for rule in all_rules() if rule.neutral is None and not rule.warning]
-    alike = _alike(base, variant)
-    if alike:
+    equal = _equal_but_for_pad_id(base, variant)
+    if equal:
         rules = [rule for rule in rules if rule.group == "model"]
     found = {id: [v for v in vs if not v.warning] for id, vs in judge(variant, rules).items()}
     suspects = [rule for rule in rules if found.get(rule.id)]
@@ -64,56 +65,64 @@ def _differences(base: Run, variant: Run, change: str) -> Iterator[Violation]:
         for violation in found[suspect.id]:
             if violation.cause not in old:
                 message = f"{change}, {suspect.id} breaks. {violation.message}"
-                yield Violation("meaning", message, violation.table)
+                yield replace(violation, cause="meaning", message=message)
                 return
-    if not alike and _meaning(base) != _meaning(variant):
+    if not equal and _meaning(base) != _meaning(variant):
         yield Violation("meaning", f"{change}, other tokens are kept or trained on.")
 
 
 @rule("pad-id-irrelevant", "tokens", neutral=PAD_TOKEN_ID)
-def pad_id_irrelevant(base: Run, variant: Run) -> Iterator[Violation]:
+def pad_id_irrelevant(runs: Comparison) -> Iterator[Violation]:
     """Changing the pad id, to EOS too, changes no meaning.
 
     Many tokenizers pad with their end token. Code that finds padding by its id then masks every
     real end token, and the model never learns to stop.
     """
-    pad = variant.case.options[PAD_TOKEN_ID.name]
-    yield from _differences(base, variant, f"With {'EOS' if pad == 'eos' else pad} as the pad id")
+    pad = runs.variant.case.options[PAD_TOKEN_ID.name]
+    yield from _differences(runs, f"With {'EOS' if pad == 'eos' else pad} as the pad id")
 
 
 @rule("pure", "tokens", neutral=REUSED)
-def pure(base: Run, variant: Run) -> Iterator[Violation]:
+def pure(runs: Comparison) -> Iterator[Violation]:
     """Results do not depend on earlier calls, and inputs are not changed.
 
     A collator that edits its rows in place corrupts the next epoch. One that reuses a buffer
     overwrites a batch that is still waiting in the loader's queue.
     """
-    for observation in variant.observations:
+    for observation in runs.variant.observations:
         if observation.side_effect:
-            yield Violation("side effect", observation.side_effect)
+            yield Violation("side effect", observation.side_effect).measuring(
+                "repeatability", True, False
+            )
             return
-    yield from _differences(base, variant, "After other calls")
-    if not variant.crash:
-        first, later = ([batch.fields.shapes for batch in run.batches] for run in (base, variant))
+    for violation in _differences(runs, "After other calls"):
+        yield violation if runs.variant.crash else violation.measuring("repeatability", True, False)
+    if not runs.variant.crash:
+        first, later = (
+            [batch.fields.shapes for batch in run.batches] for run in (runs.base, runs.variant)
+        )
         if first != later:
-            yield Violation("shape", f"After other calls, the shapes are {later}, not {first}.")
+            message = f"After other calls, the shapes are {later}, not {first}."
+            yield Violation("shape", message).measuring("repeatability", True, False)
 
 
 @rule("container-irrelevant", "tokens", neutral=CONTAINER, warning=True)
-def container_irrelevant(base: Run, variant: Run) -> Iterator[Violation]:
+def container_irrelevant(runs: Comparison) -> Iterator[Violation]:
     """List, NumPy and tensor rows give the same result, or an exception.
 
     `dataset.with_format` changes what a collator receives, and `+` joins lists but adds arrays.
     """
-    if not variant.crash:
-        yield from _differences(base, variant, f"With {variant.case.options[CONTAINER.name]} rows")
+    if not runs.variant.crash:
+        yield from _differences(runs, f"With {runs.variant.case.options[CONTAINER.name]} rows")
 
 
-@rule("extra-keys-irrelevant", "tokens", neutral=EXTRA_KEY)
-def extra_keys_irrelevant(base: Run, variant: Run) -> Iterator[Violation]:
+@rule(
+    "extra-keys-irrelevant", "tokens", neutral=EXTRA_KEY, reads=Observes.BATCHES | Observes.SHARDS
+)
+def extra_keys_irrelevant(runs: Comparison) -> Iterator[Violation]:
     """An unknown key changes nothing.
 
     Datasets carry ids, sources and weights beside their tokens. The key given here is
     `example_id`, with one integer for each row.
     """
-    yield from _differences(base, variant, "With an extra key")
+    yield from _differences(runs, "With an extra key")

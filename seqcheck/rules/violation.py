@@ -1,9 +1,19 @@
 """A broken rule as data: what was measured, where, what was expected and what was found."""
 
-from dataclasses import dataclass, field
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
+import numpy as np
+
+from seqcheck.core.observation import Array, Crash
 from seqcheck.core.result import Line
+from seqcheck.trace.batch import Batch
+from seqcheck.trace.shard_table import across_ranks
+from seqcheck.trace.shards import ShardedBatch
+from seqcheck.trace.stage import Stage
+from seqcheck.trace.table import Shown, at_cell, of_sequence
+from seqcheck.trace.traced import TracedBatch
 
 Quantity = Literal[
     "",
@@ -13,14 +23,16 @@ Quantity = Literal[
     "count",  # how often it is held
     "position",
     "previous token",  # the id before it in its row
+    "next token",  # the id after it. None as expected means any id but the one found
     "mask",  # whether attention sees it
+    "targets",  # how many of the tokens of place.document are trained, if it is held at all
     # Of place.field, in batch place.batch of place.ranks[0]:
     "shape",
     "dtype",  # "int" or "float"
     "width",
     "allocation",  # the elements of the storage behind it
     "value",  # the whole field, as a list; for max_seqlen, its largest entry
-    "document starts",  # the real cells at which it starts a document, row after row
+    "document start",  # whether it starts a document at place.row and place.column
     "presence",  # whether the batch has it
     "peer value",  # as "value", and expected is what place.ranks[1] holds
     # Of that whole batch:
@@ -29,10 +41,10 @@ Quantity = Literal[
     "emptiest rows",  # the real tokens in its two emptiest rows together
     "repeatability",  # whether a later call gives the same batch, and changes no input
     # Of the loader's pass in place.epoch, over place.ranks:
-    "lost examples",
-    "repeated examples",
+    "examples seen",  # the number of different examples
+    "repeated examples",  # the number of examples beyond those
     "length",  # a rank's number of batches, and expected is its len()
-    "steps",  # each rank's number of batches that are not empty
+    "step spread",  # the most steps that a rank takes, less the fewest. An empty batch is no step
     "rerun order",  # a rank's batches, against those of a second run with the same seed
     "orders by epoch",  # the number of different orders among the epochs
     "orders by seed",  # the number of different orders among the seeds
@@ -68,8 +80,11 @@ class Place:
     column: int | None = None
     token: int | None = None
     """The id in that cell. A real batch's violations leave it out, since it is a user's text."""
+    document: tuple[int, ...] = ()
+    """The ids of the document at fault."""
     epoch: int | None = None
     step: int | None = None
+    """The optimizer step, counted from 1."""
     records: tuple[int, ...] = ()
     """In a preflight, the records of the dataset, counted from 0."""
 
@@ -87,3 +102,94 @@ class Violation:
     quantity: Quantity = field(default="", kw_only=True)
     expected: Any = field(default=None, kw_only=True)
     found: Any = field(default=None, kw_only=True)
+
+    def measuring(self, quantity: Quantity, expected: Any, found: Any) -> "Violation":
+        return replace(self, quantity=quantity, expected=_plain(expected), found=_plain(found))
+
+    def placed(self, **where: Any) -> "Violation":
+        """With more of its place. The keywords are the fields of `Place`."""
+        plain = {name: _plain(value) for name, value in where.items()}
+        return replace(self, place=replace(self.place, **plain))
+
+
+def _plain(value: Any) -> Any:
+    return value.tolist() if isinstance(value, np.ndarray | np.generic) else value
+
+
+def first(flags: Array) -> list[int]:
+    """The first index that is flagged, if any is. A rule reports one place for each cause."""
+    return [int(flags.argmax())] if flags.any() else []
+
+
+def in_batch(
+    batch: Batch, cause: str, message: str, *, warning: bool = False, **where: Any
+) -> Violation:
+    """A violation by a whole batch. `where` may name the `field` or the `row` at fault."""
+    if isinstance(batch, TracedBatch):
+        stage, rank, index = batch.seen_at
+        where |= {"stage": stage, "ranks": (rank,), "batch": index}
+    return Violation(cause, message, warning=warning).placed(**where)
+
+
+def at(
+    batch: Batch,
+    cell: int | np.integer,
+    cause: str,
+    message: str,
+    *,
+    show: Shown = "token",
+    field: str = "",
+    warning: bool = False,
+    **lines: Array,
+) -> Violation:
+    """A violation at one cell. With a trace it has a token table, to which `lines` are added."""
+    row, column = divmod(int(cell), batch.width)
+    found = in_batch(batch, cause, message, warning=warning, field=field, row=row, column=column)
+    if not isinstance(batch, TracedBatch):
+        return found
+    table = at_cell(batch, cell, show, **lines)
+    return replace(found, table=table).placed(token=batch.tokens[cell])
+
+
+def in_sequence(stage: Stage, origin: int, cause: str, message: str) -> Violation:
+    """A violation by how often a source token, given by its origin, reached the stage."""
+    source = stage.source
+    table = of_sequence(source, source.sequence_at(origin), stage.seen, origin)
+    token = source.tokens[origin]
+    # A pair's prompt and the special tokens have one id in several sequences.
+    same = source.tokens == token
+    violation = Violation(cause, message, table).placed(stage=stage.name, token=token)
+    return violation.measuring("count", source.kept[same].sum(), stage.seen[same].sum())
+
+
+def in_shards(
+    sharded: ShardedBatch, cell: int | np.integer, cause: str, message: str, show: Shown = "token"
+) -> Violation:
+    """A violation by what the shards made of one cell of the whole batch."""
+    assert sharded.whole is not None
+    violation = Violation(cause, message, across_ranks(sharded, int(cell), show))
+    ranks = tuple(shard.rank for shard in sharded.shards)
+    return violation.placed(stage="model_input", ranks=ranks, token=sharded.whole.tokens[cell])
+
+
+def in_records(
+    flags: Array,
+    cause: str,
+    text: str,
+    reasons: Mapping[str, Array] | None = None,
+    *,
+    warning: bool = True,
+) -> Iterator[Violation]:
+    """A violation by the flagged records, if there are any. `text` goes on from "3 of 100 records
+    (3.0%):", and each reason adds a line with its count. By default, data only warns."""
+    for reason, these in (reasons or {}).items():
+        if these.any():
+            text += f"\n{reason}: {np.count_nonzero(these):,}"
+    if flags.any():
+        records = tuple(np.flatnonzero(flags).tolist())
+        yield Violation(cause, text, warning=warning).placed(records=records)
+
+
+def of_crash(crash: Crash) -> Violation:
+    message = "\n".join([crash.message, *crash.frames])
+    return Violation(crash.cause, message).measuring("crash", None, crash.message)

@@ -6,10 +6,10 @@ from typing import Protocol
 from seqcheck.core.case import Case
 from seqcheck.core.observation import Observation
 from seqcheck.core.spec import TargetSpec
-from seqcheck.rules.judge import Verdicts, distinct, judge
+from seqcheck.rules.judge import Verdicts, judge
 from seqcheck.rules.rule import Rule
 from seqcheck.rules.violation import Violation
-from seqcheck.trace.run import Run
+from seqcheck.trace.run import Comparison, Run
 
 REFUSAL = "refusal"
 """Stands in for a rule's id where the target refused the case."""
@@ -71,14 +71,16 @@ class Trials:
             if base.crash:
                 return replace(base, case=case)
             run = self._run(plain)
-            found = self._softened(distinct(rule, rule.check(run, self._run(case))), run)
+            found = self._softened(judge([Comparison(run, self._run(case))], [rule])[rule.id], run)
             return replace(base, case=case, verdicts=base.verdicts | {rule.id: found})
         run = self._run(case)
         verdicts = {id: self._softened(found, run) for id, found in judge(run, self.rules).items()}
         trial = Trial(case, verdicts)
         if crash := run.crash:
             trial.crash = crash.message
-            trial.refusal = [Violation(crash.cause, crash.message, warning=True)] * crash.refusal
+            trial.refusal = (
+                [Violation(crash.cause, crash.message, warning=True)] if crash.refusal else []
+            )
         else:
             trial.dense = any(
                 a.ndim > 2

@@ -2,8 +2,9 @@
 
 import numpy as np
 
+from seqcheck.core.fields import CU_SEQLENS, PADDED_CU_SEQLENS
 from seqcheck.core.observation import Array
-from seqcheck.trace.grid import CU_SEQLENS_KEYS, PADDED_CU_SEQLENS_KEYS, Fields
+from seqcheck.trace.grid import Fields
 
 
 def declared_starts(fields: Fields, first_position: int) -> dict[str, Array]:
@@ -26,8 +27,8 @@ def declared_starts(fields: Fields, first_position: int) -> dict[str, Array]:
 
 def physical_offsets(fields: Fields) -> dict[str, Array]:
     """Each cu_seqlens that counts cells, as offsets into the flattened grid."""
-    padded = [key for key in PADDED_CU_SEQLENS_KEYS if key in fields.metadata]
-    keys = padded or [key for key in CU_SEQLENS_KEYS if key in fields.metadata]
+    padded = [key for key in PADDED_CU_SEQLENS.keys if key in fields.metadata]
+    keys = padded or [key for key in CU_SEQLENS.keys if key in fields.metadata]
     return {key: _flatten(fields.metadata[key], fields) for key in keys}
 
 

@@ -1,42 +1,40 @@
 """Reads a batch under any of the usual conventions into one form."""
 
 from dataclasses import dataclass, field
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
+from seqcheck.core.fields import (
+    ATTENTION_MASK,
+    BOUNDARY_KEYS,
+    BY_KEY,
+    FIELDS,
+    LABELS,
+    LOSS_MASK,
+    POSITIONS,
+    SEQ_IDX,
+    SHIFT_LABELS,
+    SIDES,
+    TOKENS,
+)
 from seqcheck.core.observation import Array, Snapshot
 from seqcheck.core.policy import Policy
 from seqcheck.trace.vocabulary import IGNORE
 
-TOKEN_KEYS = ("input_ids", "tokens")
-LOSS_MASK_KEYS = ("loss_mask", "completion_mask")
-PER_TOKEN_KEYS = (
-    *TOKEN_KEYS, *LOSS_MASK_KEYS, "labels", "shift_labels", "position_ids", "seq_idx",
-    "attention_mask", "token_type_ids",
-)  # fmt: skip
-CU_SEQLENS_KEYS = (
-    "cu_seqlens",
-    "cu_seq_lens_q",
-    "cu_seq_lens_k",
-    "cu_seqlens_q",
-    "cu_seqlens_k",
-    "cu_seqlens_kv",
-)
-PADDED_CU_SEQLENS_KEYS = ("cu_seqlens_padded", "cu_seqlens_q_padded", "cu_seqlens_kv_padded")
-MAX_SEQLEN_KEYS = (
-    "max_seqlen",
-    "max_length_q",
-    "max_length_k",
-    "max_seqlen_q",
-    "max_seqlen_k",
-    "max_seqlen_kv",
-)
-KNOWN_KEYS = (*PER_TOKEN_KEYS, *CU_SEQLENS_KEYS, *PADDED_CU_SEQLENS_KEYS, *MAX_SEQLEN_KEYS)
-SIDES = ("chosen", "rejected", "completion")
-
 
 class Misaligned(Exception):
     """The batch's tokens cannot be laid out as rows and columns."""
+
+
+class Problem(NamedTuple):
+    """A field that cannot be read as what its name says."""
+
+    cause: Literal["shape", "dtype"]
+    key: str
+    expected: Any
+    found: Any
+    message: str
 
 
 @dataclass(kw_only=True)
@@ -44,6 +42,7 @@ class Fields:
     """One grid of tokens, with all that the batch says about it. Arrays are [rows, width]."""
 
     tokens: Array
+    token_key: str = TOKENS.name
     predicts: Array | None = None
     """The id that each position is scored against, or IGNORE."""
     shifted: bool = False
@@ -56,10 +55,12 @@ class Fields:
     seq_idx: Array | None = None
     metadata: dict[str, Array] = field(default_factory=dict)
     """cu_seqlens and max_seqlen, under the keys that they came with."""
+    others: dict[str, Array] = field(default_factory=dict)
+    """The other per-token fields of the field table, by name."""
     side: str = ""
     desirable: Array | None = None
     shapes: dict[str, tuple[int, ...]] = field(default_factory=dict)
-    problems: list[str] = field(default_factory=list)
+    problems: list[Problem] = field(default_factory=list)
 
     @property
     def targets(self) -> Array:
@@ -67,22 +68,12 @@ class Fields:
         return np.full(self.tokens.shape, IGNORE) if self.predicts is None else self.predicts
 
 
-def split_side(key: str) -> tuple[str, str]:
-    """`input_ids_chosen` and `chosen_input_ids` both give ('chosen_', 'input_ids')."""
-    words = key.split("_")
-    for side in ("prompt", "chosen", "rejected"):
-        if side in (words[0], words[-1]):
-            words.remove(side)
-            return f"{side}_", "_".join(words)
-    return "", key
-
-
 def read(snapshot: Snapshot, policy: Policy) -> list[Fields]:
     """The grids in a batch: one, or one for each side where pairs come under separate keys."""
     keys = {*snapshot.arrays, *snapshot.unreadable}
-    if keys.intersection(TOKEN_KEYS):
+    if keys.intersection(TOKENS.keys):
         return [_Reader(snapshot, "").read(policy)]
-    sides = [side for side in SIDES if any(f"{side}_{key}" in keys for key in TOKEN_KEYS)]
+    sides = [side for side in SIDES if any(f"{side}_{key}" in keys for key in TOKENS.keys)]
     if not sides:
         raise Misaligned(f"It has no input_ids, only {', '.join(sorted(keys)) or 'nothing'}.")
     grids = [_Reader(snapshot, side).read(policy) for side in sides]
@@ -132,17 +123,22 @@ def shift(labels: Array) -> Array:
     return shifted
 
 
+_READ_BY_NAME = (TOKENS, LABELS, SHIFT_LABELS, LOSS_MASK, POSITIONS, SEQ_IDX, ATTENTION_MASK)
+_OTHERS = [field for field in FIELDS if field.per != "batch" and field not in _READ_BY_NAME]
+
+
 class _Reader:
     def __init__(self, snapshot: Snapshot, side: str) -> None:
         self.snapshot, self.side = snapshot, side
         self.prefix = f"{side}_" if side else ""
-        self.problems: list[str] = []
+        self.problems: list[Problem] = []
         self.shapes: dict[str, tuple[int, ...]] = {}
         present = {*snapshot.arrays, *snapshot.unreadable}
-        self.token_key = next(key for key in TOKEN_KEYS if self.prefix + key in present)
+        self.token_key = next(key for key in TOKENS.keys if self.prefix + key in present)
         tokens = self._get(self.token_key)
         if tokens is None or tokens.ndim not in (1, 2):
-            raise Misaligned(*self.problems or [f"{self.token_key} is not [rows, width]."])
+            messages = [problem.message for problem in self.problems]
+            raise Misaligned(*messages or [f"{self.token_key} is not [rows, width]."])
         self.shape = np.atleast_2d(tokens).shape
 
     def read(self, policy: Policy) -> Fields:
@@ -150,17 +146,21 @@ class _Reader:
         assert tokens is not None
         fields = Fields(
             tokens=tokens,
-            positions=self._per_token("position_ids", broadcast=True),
+            token_key=self.prefix + self.token_key,
+            positions=self._per_token("position_ids"),
             seq_idx=self._per_token("seq_idx"),
             side=self.side if self.side != "completion" else "",
             desirable=self.snapshot.arrays.get("label"),
             shapes=self.shapes,
             problems=self.problems,
         )
-        self._per_token("token_type_ids")
+        for other in _OTHERS:
+            for key in other.keys:
+                if (grid := self._per_token(key)) is not None:
+                    fields.others[other.name] = grid
         self._read_targets(fields, policy)
         self._read_mask(fields)
-        for key in (*CU_SEQLENS_KEYS, *PADDED_CU_SEQLENS_KEYS, *MAX_SEQLEN_KEYS):
+        for key in BOUNDARY_KEYS:
             if (array := self._get(key)) is not None:
                 fields.metadata[key] = self._integers(key, array)
         return fields
@@ -168,34 +168,35 @@ class _Reader:
     def _get(self, key: str) -> Array | None:
         key = self.prefix + key
         if key in self.snapshot.unreadable:
-            self.problems.append(f"{key} is {self.snapshot.unreadable[key]}.")
+            found = self.snapshot.unreadable[key]
+            self.problems.append(Problem("shape", key, "a grid", found, f"{key} is {found}."))
         return self.snapshot.arrays.get(key)
 
     def _integers(self, key: str, array: Array) -> Array:
         if array.dtype.kind in "fb" and array.size:
-            self.problems.append(f"{self.prefix}{key} holds {array.dtype}, not integers.")
+            key = self.prefix + key
+            message = f"{key} holds {array.dtype}, not integers."
+            self.problems.append(Problem("dtype", key, "int", str(array.dtype), message))
             array = np.nan_to_num(array, posinf=-1, neginf=-1)
         return array.astype(np.int64, copy=False)
 
-    def _per_token(self, key: str, *, mask: bool = False, broadcast: bool = False) -> Array | None:
-        array = self._get(key)
+    def _per_token(self, key: str) -> Array | None:
+        array, known, name = self._get(key), BY_KEY[key], self.prefix + key
         if array is None:
             return None
-        grid = np.atleast_2d(array)
-        if broadcast and grid.shape == (1, self.shape[1]):
-            grid = np.broadcast_to(grid, self.shape)
-        if grid.shape != self.shape:
-            self.problems.append(
-                f"{self.prefix}{key} has shape {list(array.shape)}, "
-                f"but {self.prefix}{self.token_key} has {list(self.shape)}."
-            )
+        if not known.fits(array.shape, self.shape):
+            found, due = list(array.shape), list(self.shape)
+            message = f"{name} has shape {found}, but {self.prefix}{self.token_key} has {due}."
+            self.problems.append(Problem("shape", name, due, found, message))
             return None
-        self.shapes[self.prefix + key] = grid.shape
-        return grid if mask else self._integers(key, grid)
+        self.shapes[name] = self.shape
+        if known.holds in ("token ids", "integers"):
+            array = self._integers(key, array)
+        return known.as_grid(array, self.shape)
 
     def _read_targets(self, fields: Fields, policy: Policy) -> None:
         labels, ready = self._per_token("labels"), self._per_token("shift_labels")
-        masks = [m for key in LOSS_MASK_KEYS if (m := self._per_token(key, mask=True)) is not None]
+        masks = [m for key in LOSS_MASK.keys if (m := self._per_token(key)) is not None]
         named_shifted = self.token_key == "tokens" or policy.labels_shifted
         fields.shifted = ready is not None or (labels is not None and named_shifted)
         if ready is not None:
@@ -227,7 +228,7 @@ class _Reader:
                 additive = keys.dtype.kind == "f" and keys.max(initial=0) == 0
                 fields.mask = (keys == 0 if additive else keys != 0).astype(np.int64)
                 return
-        mask = self._per_token("attention_mask", mask=True)
+        mask = self._per_token("attention_mask")
         if mask is not None:
             inverted = self.token_key == "tokens" and _is_inverted(mask, fields.tokens)
             fields.mask = (mask == 0 if inverted else mask).astype(np.int64, copy=False)

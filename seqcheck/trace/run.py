@@ -1,15 +1,17 @@
 """One case as it went through a target, on all ranks, ready to be judged."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 from functools import cached_property
 
 from seqcheck.core.case import Case
 from seqcheck.core.observation import Crash, Observation
 from seqcheck.trace import shards
-from seqcheck.trace.batch import Batch
 from seqcheck.trace.epochs import Epoch, epochs
+from seqcheck.trace.grid import Misaligned
 from seqcheck.trace.source import Source
 from seqcheck.trace.stage import Stage
+from seqcheck.trace.traced import TracedBatch
 
 
 class Run:
@@ -53,7 +55,11 @@ class Run:
         return self.stages[-1]
 
     @property
-    def batches(self) -> list[Batch]:
+    def unreadable(self) -> list[Misaligned]:
+        return [problem for stage in self.stages for problem in stage.unreadable]
+
+    @property
+    def batches(self) -> list[TracedBatch]:
         return [batch for stage in self.stages for batch in stage.batches]
 
     @cached_property
@@ -65,3 +71,11 @@ class Run:
         if not self.sharding or self.final.unreadable:
             return []
         return list(shards.sharded_batches(self.case.layout, self.observations, self.final.batches))
+
+
+@dataclass(frozen=True)
+class Comparison:
+    """Two runs that differ in one option, which should change no meaning."""
+
+    base: Run
+    variant: Run

@@ -6,18 +6,19 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from seqcheck.core.fields import LAST_STAGE_KEYS, TOKENS
 from seqcheck.core.layout import Layout
 from seqcheck.core.observation import Array, Observation, Snapshot
 from seqcheck.core.policy import Policy
-from seqcheck.trace.batch import Batch
-from seqcheck.trace.grid import LOSS_MASK_KEYS, TOKEN_KEYS, Fields, Misaligned, read
-
-TARGET_KEYS = ("labels", "shift_labels", *LOSS_MASK_KEYS)
+from seqcheck.trace.grid import Fields, Misaligned, read
+from seqcheck.trace.traced import TracedBatch
 
 
 @dataclass(frozen=True)
 class Shard:
     rank: int
+    index: int
+    """Which of that rank's micro-batches it is."""
     fields: Fields
     dense_mask: Array | None
     """[rows, this shard's queries, all keys], where the batch has such a mask."""
@@ -38,7 +39,7 @@ class Shard:
 class ShardedBatch:
     """One batch and its shards, in the order of their ranks."""
 
-    whole: Batch | None
+    whole: TracedBatch | None
     shards: tuple[Shard, ...]
     problem: str | None = None
 
@@ -48,7 +49,7 @@ def roles(layout: Layout, rank: int, observation: Observation) -> Sequence[froze
     if observation.sharding and observation.sharding.roles:
         return observation.sharding.roles
     stage = layout.coordinates(rank).pp
-    role = frozenset(["first"] * (stage == 0) + ["last"] * (stage == layout.pp - 1))
+    role = frozenset(name for name, at in (("first", 0), ("last", layout.pp - 1)) if at == stage)
     return [role] * len(observation.model_input)
 
 
@@ -71,11 +72,13 @@ def loading_ranks(layout: Layout, observations: Sequence[Observation]) -> list[i
 
 
 def sharded_batches(
-    layout: Layout, observations: Sequence[Observation], wholes: Sequence[Batch]
+    layout: Layout, observations: Sequence[Observation], wholes: Sequence[TracedBatch]
 ) -> Iterator[ShardedBatch]:
     policy = observations[0].policy
     for group in cutting_groups(layout, observations):
-        waiting = sorted((w for w in wholes if w.place.rank in group), key=lambda w: w.place.index)
+        waiting = sorted(
+            (w for w in wholes if w.seen_at.rank in group), key=lambda w: w.seen_at.number
+        )
         by_rank = [_pipelines(layout, rank, observations) for rank in group]
         if len({len(steps) for steps in by_rank}) > 1:
             counts = ", ".join(
@@ -83,11 +86,13 @@ def sharded_batches(
             )
             yield ShardedBatch(None, (), f"The ranks hold different numbers of shards: {counts}.")
             continue
-        for step in zip(*by_rank, strict=True):
+        for index, step in enumerate(zip(*by_rank, strict=True)):
             whole = None
             for copies in zip(*step, strict=False):
                 try:
-                    shards = tuple(_shard(rank, snapshot, policy) for rank, snapshot in copies)
+                    shards = tuple(
+                        _shard(rank, index, snapshot, policy) for rank, snapshot in copies
+                    )
                 except Misaligned as problem:
                     yield ShardedBatch(None, (), f"A shard cannot be read. {problem}")
                     waiting = []
@@ -113,27 +118,27 @@ def _pipelines(
     for index, ((_, first), (_, last)) in enumerate(
         zip(by_role["first"], by_role["last"], strict=False)
     ):
-        targets = {key: array for key, array in last.arrays.items() if key in TARGET_KEYS}
+        targets = {key: array for key, array in last.arrays.items() if key in LAST_STAGE_KEYS}
         joined = Snapshot(first.arrays | targets, unreadable=first.unreadable)
         steps.append([(rank, joined), *by_role["mtp"][index : index + 1]])
     return steps
 
 
-def _shard(rank: int, snapshot: Snapshot, policy: Policy) -> Shard:
+def _shard(rank: int, index: int, snapshot: Snapshot, policy: Policy) -> Shard:
     arrays = dict(snapshot.arrays)
     dense = arrays.pop("attention_mask") if np.ndim(arrays.get("attention_mask", 0)) > 2 else None
     # State-space layers gather the sequence, so their seq_idx may cover all of it, or the shard.
     arrays.pop("seq_idx", None)
-    if not arrays.keys() & TOKEN_KEYS:
+    if not arrays.keys() & TOKENS.keys:
         raise Misaligned(f"Rank {rank} holds no tokens, only {', '.join(arrays) or 'nothing'}.")
     (fields,) = read(Snapshot(arrays, unreadable=snapshot.unreadable), policy)
     if fields.problems:
-        raise Misaligned(f"On rank {rank}, {fields.problems[0]}")
-    return Shard(rank, fields, dense if dense is None or dense.ndim == 3 else dense[:, 0])
+        raise Misaligned(f"On rank {rank}, {fields.problems[0].message}")
+    return Shard(rank, index, fields, dense if dense is None or dense.ndim == 3 else dense[:, 0])
 
 
-def _likeness(whole: Batch, shards: Sequence[Shard]) -> int:
-    """Less for each ordinary token that only one of the two has."""
+def _likeness(whole: TracedBatch, shards: Sequence[Shard]) -> int:
+    """Minus the number of ordinary tokens that are in the batch or in the shards, but not both."""
     held = np.concatenate([whole.source.origin(shard.fields.tokens.ravel()) for shard in shards])
     own = whole.source.origin(whole.tokens)
     size = len(whole.source.tokens) + 1
@@ -142,7 +147,8 @@ def _likeness(whole: Batch, shards: Sequence[Shard]) -> int:
 
 
 def surplus(these: Sequence[Array], those: Sequence[Array]) -> Array:
-    """Which of these tuples, given column by column, are left when those are taken away."""
+    """A multiset difference. Each argument lists tuples, one array for each member. Returns, for
+    each of `these`, whether it is left once each of `those` has cancelled an equal one."""
     keys = np.zeros(len(these[0]) + len(those[0]), np.int64)
     for column in map(np.concatenate, zip(these, those, strict=True)):
         values, codes = np.unique(column, return_inverse=True)

@@ -7,27 +7,27 @@ import numpy as np
 
 from seqcheck.core.observation import Array, Snapshot
 from seqcheck.trace.align import align, count
-from seqcheck.trace.batch import Batch, Place
 from seqcheck.trace.grid import Misaligned, read
 from seqcheck.trace.source import Source
+from seqcheck.trace.traced import SeenAt, TracedBatch
 
 
 class Stage:
     def __init__(self, name: str, by_rank: Sequence[Sequence[Snapshot]], source: Source) -> None:
         self.name, self.source = name, source
-        self.unreadable: list[str] = []
+        self.unreadable: list[Misaligned] = []
         grids = []
         for rank, snapshots in enumerate(by_rank):
             for index, snapshot in enumerate(snapshots):
-                place = Place(stage=name, rank=rank, index=index)
+                place = SeenAt(name, rank, index)
                 try:
                     grids += [(fields, snapshot, place) for fields in read(snapshot, source.policy)]
                 except Misaligned as problem:
-                    self.unreadable.append(str(problem))
+                    self.unreadable.append(problem)
         alignments = align([fields for fields, _, _ in grids], source)
         self.seen = count(alignments, source)
         self.batches = [
-            Batch(alignment, self.seen, snapshot, place)
+            TracedBatch(alignment, self.seen, snapshot, place)
             for alignment, (_, snapshot, place) in zip(alignments, grids, strict=True)
         ]
 

@@ -1,13 +1,17 @@
 """Token tables: the few columns around a fault, as plain data."""
 
+from typing import Literal
+
 import numpy as np
 
 from seqcheck.core.observation import Array
 from seqcheck.core.result import Line
-from seqcheck.trace.batch import Batch
 from seqcheck.trace.source import Sequence, Source
+from seqcheck.trace.traced import TracedBatch
 
 COLUMNS = 12
+Shown = Literal["token", "predicts", "mask", "position"]
+"""The field at fault, which decides the lines of a table."""
 
 
 def window(width: int, column: int) -> range:
@@ -17,9 +21,9 @@ def window(width: int, column: int) -> range:
 
 
 def at_cell(
-    batch: Batch, cell: int | np.integer, wrong: str = "token", **extra: Array
+    batch: TracedBatch, cell: int | np.integer, wrong: Shown = "token", **extra: Array
 ) -> tuple[Line, ...]:
-    """The row around a cell. `wrong` names the field at fault, which decides the lines shown."""
+    """The row around a cell. `extra` adds lines, of one value for each cell."""
     row, column = divmod(int(cell), batch.width)
     columns = window(batch.width, column)
     cells = [row * batch.width + c for c in columns]

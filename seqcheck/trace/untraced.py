@@ -11,19 +11,18 @@ from typing import Any
 
 import numpy as np
 
+from seqcheck.core.fields import BY_KEY, SIDES, TOKENS
 from seqcheck.core.observation import Array, Snapshot
 from seqcheck.core.policy import Policy
+from seqcheck.trace.batch import Batch
 from seqcheck.trace.boundaries import declared_starts, physical_offsets
-from seqcheck.trace.grid import KNOWN_KEYS, SIDES, TOKEN_KEYS, Fields, read
-from seqcheck.trace.vocabulary import IGNORE
+from seqcheck.trace.grid import Fields, read
 
-_KEYS = {
-    prefix + key for prefix in ("", "prompt_", *(f"{s}_" for s in SIDES)) for key in KNOWN_KEYS
-}
+_KEYS = {prefix + key for prefix in ("", "prompt_", *(f"{s}_" for s in SIDES)) for key in BY_KEY}
 
 
 @dataclass(frozen=True, kw_only=True)
-class Setting:
+class Context:
     """What is known about a batch besides its fields."""
 
     policy: Policy
@@ -34,25 +33,12 @@ class Setting:
     cache: bool = False
 
 
-class Grid:
-    """Arrays are flat: cell = row * width + column."""
-
-    def __init__(self, fields: Fields, setting: Setting, *, stride: int = 0) -> None:
-        self.fields, self.setting, self.policy = fields, setting, setting.policy
-        self.rows, self.width = fields.tokens.shape
-        self.tokens = fields.tokens.ravel()
+class UntracedBatch(Batch):
+    def __init__(self, fields: Fields, context: Context, *, stride: int = 0) -> None:
+        super().__init__(fields, context.policy)
+        self.context = context
         self.stride = stride
         """Elements from one row of tokens to the next, in the allocation behind them."""
-        self.has_targets = fields.predicts is not None
-
-    @cached_property
-    def predicts(self) -> Array:
-        return self.fields.targets.ravel()
-
-    @cached_property
-    def live(self) -> Array:
-        """Whether each cell predicts a target."""
-        return np.asarray(self.predicts != IGNORE)
 
     @cached_property
     def real(self) -> Array:
@@ -71,14 +57,10 @@ class Grid:
         return np.ravel(after & before)
 
     @cached_property
-    def cells(self) -> Array:
-        return np.flatnonzero(self.real)
-
-    @cached_property
-    def sharded(self) -> bool:
+    def is_shard(self) -> bool:
         """Labels must be shifted before a cut, so a batch that comes shifted may be a shard."""
-        if self.setting.sharded is not None:
-            return self.setting.sharded
+        if self.context.sharded is not None:
+            return self.context.sharded
         offsets = physical_offsets(self.fields).values()
         whole = any(ends.size and ends.max() <= self.tokens.size for ends in offsets)
         return self.fields.shifted and not whole
@@ -88,13 +70,13 @@ class Grid:
         """For each field that marks boundaries, the cells at which it starts a document."""
         marks = declared_starts(self.fields, self.policy.first_position)
         if self.fields.positions is not None:
-            # A fall to anywhere but the origin is a cut's doing, or positions-correct's business.
+            # A fall to anywhere but the origin comes from sharding, or breaks positions-correct.
             marks["position_ids"] = self.fields.positions.ravel() == self.policy.first_position
         # A shard carries the offsets of the whole batch.
         return {
             key: np.flatnonzero(starts)
             for key, starts in marks.items()
-            if not (self.sharded and key.startswith("cu_"))
+            if not (self.is_shard and key.startswith("cu_"))
         }
 
     @cached_property
@@ -102,30 +84,50 @@ class Grid:
         return np.arange(0, self.tokens.size, self.width)
 
     @cached_property
-    def starts(self) -> Array:
+    def segments(self) -> Array:
         """The first cell of each segment: a row, a document by any field, or some padding."""
         return np.unique(np.concatenate([self.row_starts, *self.declared.values()]))
 
+    @cached_property
+    def padding(self) -> Array:
+        return np.zeros(self.tokens.size, bool) if self.fields.mask is None else ~self.real
+
+    @property
+    def is_flat(self) -> bool:
+        return self.rows == 1 and len(self.segments) > 1
+
+    @cached_property
+    def lengths(self) -> Array:
+        ends = np.searchsorted(self.cells, np.append(self.segments[1:], self.tokens.size))
+        counts = np.diff(ends, prepend=0)
+        if self.fields.mask is None and self.fields.positions is not None and self.cells.size:
+            # Without a mask, a prompt is not known to be real, but it lies before its targets.
+            return np.asarray((self.cells[ends - 1] + 1 - self.segments)[counts > 0])
+        return np.asarray(counts[counts > 0])
+
+    def document_name(self, document: int) -> str:
+        return "one document"
+
     def per_segment(self, flags: Array) -> Array:
         """Whether each segment has any of the flagged cells."""
-        return np.logical_or.reduceat(flags, self.starts)
+        return np.logical_or.reduceat(flags, self.segments)
 
-    def partings(self, starts: Array) -> Array:
-        """The real cells that these starts part from an earlier real cell of the same row."""
+    def splits_in_rows(self, starts: Array) -> Array:
+        """The real cells that these starts separate from an earlier real cell of the same row."""
         after = np.unique(np.searchsorted(self.cells, starts))
         after = after[(after > 0) & (after < len(self.cells))]
         cells: Array = self.cells[after]
         same_row: Array = cells // self.width == self.cells[after - 1] // self.width
         return cells.compress(same_row)
 
-    def place(self, cell: int | np.integer) -> str:
+    def name(self, cell: int | np.integer) -> str:
         """Messages name places and never tokens, which would put a user's text in a log."""
         row, column = divmod(int(cell), self.width)
         side = f" of the {self.fields.side} side" if self.fields.side else ""
         return f"row {row}, column {column}{side}"
 
 
-def grids(batch: Mapping[str, Any], setting: Setting) -> list[Grid]:
+def read_untraced(batch: Mapping[str, Any], context: Context) -> list[UntracedBatch]:
     """Raises `Misaligned` if the tokens are not a grid."""
     kept = {key: value for key, value in batch.items() if key in _KEYS and value is not None}
     for key, value in list(kept.items()):
@@ -133,11 +135,10 @@ def grids(batch: Mapping[str, Any], setting: Setting) -> list[Grid]:
         # Dense and block masks are too large to copy, and multimodal positions have more axes.
         if key.endswith(("attention_mask", "position_ids")) and dimensions not in (1, 2):
             del kept[key]
-    tokens = next((kept[key] for key in TOKEN_KEYS if key in kept), None)
+    tokens = next((kept[key] for key in TOKENS.keys if key in kept), None)
     strides: tuple[int, ...] = getattr(tokens, "stride", tuple)()
     if isinstance(tokens, np.ndarray):
         strides = tuple(step // tokens.itemsize for step in tokens.strides)
-    stride = strides[0] if len(strides) == 2 else 0
-    return [
-        Grid(fields, setting, stride=stride) for fields in read(Snapshot.of(kept), setting.policy)
-    ]
+    stride = strides[0] if len(strides) == 2 and tokens is not None and len(tokens) > 1 else 0
+    grids = read(Snapshot.of(kept), context.policy)
+    return [UntracedBatch(fields, context, stride=stride) for fields in grids]

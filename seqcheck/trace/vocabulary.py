@@ -1,6 +1,6 @@
 """Token ids. Special tokens are shared by all examples; every other id is used once."""
 
-IGNORE = -100
+from seqcheck.core.fields import IGNORE as IGNORE
 
 PAD, EOS, BOS, UNK, USER, ASSISTANT, IMAGE, OTHER_PAD, OTHER_EOS = range(9)
 FIRST_TRACED = 16

@@ -4,6 +4,7 @@ from typing import Any
 
 from seqcheck.core import options
 from seqcheck.core.case import Case
+from seqcheck.core.fields import split_side
 from seqcheck.core.observation import Encoding, Observation, Snapshot
 from seqcheck.core.options import Option, flag
 from seqcheck.core.policy import Policy
@@ -11,7 +12,6 @@ from seqcheck.core.spec import Inputs
 from seqcheck.targets.driver import BuiltIn, Job, at_least
 from seqcheck.targets.hf import TRL_LIBRARIES
 from seqcheck.targets.hf.trl_options import DEFAULT_MAX_LENGTH, pad_multiple
-from seqcheck.trace.grid import split_side
 from seqcheck.trace.rows import Row, text_rows
 from seqcheck.trace.source import Source
 from seqcheck.trace.vocabulary import EOS

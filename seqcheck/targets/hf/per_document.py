@@ -10,9 +10,9 @@ from torch.nn import functional
 
 from seqcheck.core.observation import Array, Step, Tolerance
 from seqcheck.targets.hf.recording import Forward, Weights, Window, backbone
-from seqcheck.trace.batch import Batch
 from seqcheck.trace.source import Source
 from seqcheck.trace.stage import Stage
+from seqcheck.trace.traced import TracedBatch
 
 LEARNING_RATE = 1 / 16
 """Of plain SGD, so that a step's gradient can be read off the weights under any engine."""
@@ -122,7 +122,7 @@ def measure(
         yield _with_gradient(step, shares, model, window) if shares else step
 
 
-def _documents(batch: Batch, forward: Forward) -> list[Document]:
+def _documents(batch: TracedBatch, forward: Forward) -> list[Document]:
     """Where the batch says what is predicted, that is taken as given: other rules judge it."""
     assert forward.hidden is not None
     hidden = forward.hidden.reshape(batch.tokens.size, -1)

@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from transformers import TrainerCallback
 
+from seqcheck.core.fields import BY_KEY
 from seqcheck.core.observation import Array, Snapshot
-from seqcheck.trace.grid import KNOWN_KEYS
 
 Weights = dict[str, Any]
 
@@ -21,7 +21,7 @@ class Forward:
 
     @classmethod
     def of(cls, given: Mapping[str, Any]) -> "Forward":
-        return cls(Snapshot.of({key: value for key, value in given.items() if key in KNOWN_KEYS}))
+        return cls(Snapshot.of({key: value for key, value in given.items() if key in BY_KEY}))
 
 
 @dataclass

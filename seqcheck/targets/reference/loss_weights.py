@@ -3,12 +3,12 @@
 import numpy as np
 
 from seqcheck import reference
+from seqcheck.core.fields import LAST_STAGE_KEYS
 from seqcheck.core.observation import Snapshot, Step
 from seqcheck.core.options import Option
 from seqcheck.core.policy import Policy
 from seqcheck.reference.arguments import Batch
 from seqcheck.trace.grid import read
-from seqcheck.trace.shards import TARGET_KEYS
 from seqcheck.trace.vocabulary import IGNORE
 
 LOSS = Option("weights", (None, "token_mean", "batch_mean"))
@@ -19,7 +19,7 @@ def step(batch: Batch, loss: str) -> Step:
 
     The model's loss at each position is a parameter of its own, so the gradient is the weights.
     """
-    keys = batch.keys() & {"input_ids", "tokens", *TARGET_KEYS}
+    keys = batch.keys() & {"input_ids", "tokens", *LAST_STAGE_KEYS}
     parts = [{key: batch[key][rows] for key in keys} for rows in (slice(1), slice(1, None))]
     found = (
         reference.loss_weights(parts, loss="batch_mean")

@@ -8,6 +8,7 @@ from typing import Any
 
 from seqcheck.core.case import Case
 from seqcheck.core.errors import CannotCheck
+from seqcheck.core.fields import TOKENS
 from seqcheck.core.observation import Observation, Sharding, Snapshot
 from seqcheck.core.options import Option, flag
 from seqcheck.core.spec import Inputs, Observes, Process, TargetSpec
@@ -23,7 +24,6 @@ from seqcheck.targets.whole_batches import (
     repeating,
     whole_batch,
 )
-from seqcheck.trace.grid import TOKEN_KEYS
 
 
 def _snapshot(output: Any, name: str, *, labels_shifted: bool = False) -> Snapshot:
@@ -90,7 +90,7 @@ class SharderDriver:
                 self.parameters.name,
                 labels_shifted=self.target.policy.declaring(case.declared).labels_shifted,
             )
-            if not {*shard.arrays, *shard.unreadable} & {*TOKEN_KEYS}:
+            if not {*shard.arrays, *shard.unreadable} & {*TOKENS.keys}:
                 raise CannotCheck(
                     "No key of the shard holds the tokens. Keys seen: "
                     f"{', '.join(shard.arrays) or 'none'}. "

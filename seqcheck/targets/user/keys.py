@@ -6,20 +6,10 @@ from collections.abc import Mapping
 
 import numpy as np
 
+from seqcheck.core.fields import BY_KEY, FIELDS, TOKENS, split_side
 from seqcheck.core.observation import Array, Snapshot
-from seqcheck.trace.grid import KNOWN_KEYS, TOKEN_KEYS, split_side
 from seqcheck.trace.source import Source
 from seqcheck.trace.vocabulary import IGNORE
-
-SPELLINGS = (
-    (r"cu_?seq.*padded", "cu_seqlens_padded"),
-    (r"cu_?(seq|len)|^(doc\w*_)?(offsets|boundaries)$", "cu_seqlens"),
-    (r"^max_?seq_?len", "max_seqlen"),
-    (r"^pos(itions?)?(_ids?)?$", "position_ids"),
-    (r"^(seg(ment)?|doc(ument)?|seq(uence)?)_?(ids?|idx|index)$", "seq_idx"),
-    (r"^att\w*mask", "attention_mask"),
-    (r"(loss|label|target|response|completion|assistant|answer)s?_?(mask|weight)", "loss_mask"),
-)
 
 
 def learn(snapshot: Snapshot, source: Source) -> dict[str, str]:
@@ -36,10 +26,10 @@ def learn(snapshot: Snapshot, source: Source) -> dict[str, str]:
 
 
 def _roles(arrays: Mapping[str, Array], source: Source) -> dict[str, str]:
-    roles = {key: key for key in arrays if key in KNOWN_KEYS}
+    roles = {key: key for key in arrays if key in BY_KEY}
     others = [key for key in arrays if key not in roles]
     holders = [key for key in others if _holds_tokens(arrays[key], source)]
-    if not roles.keys() & TOKEN_KEYS:
+    if not roles.keys() & TOKENS.keys:
         inputs = [key for key in holders if not (arrays[key] == IGNORE).any()]
         if not inputs:
             return roles
@@ -54,9 +44,9 @@ def _roles(arrays: Mapping[str, Array], source: Source) -> dict[str, str]:
                 traced = source.origin(array) >= 0
                 shifted = (array != tokens)[traced].all()
                 roles["shift_labels" if shifted else "labels"] = key
-        elif role := next((r for spelling, r in SPELLINGS if re.search(spelling, key)), None):
-            if role.startswith(("cu_", "max_")) or array.size >= tokens.size:
-                roles.setdefault(role, key)
+        elif field := next((f for f in FIELDS if f.spelling and re.search(f.spelling, key)), None):
+            if field.per == "batch" or array.size >= tokens.size:
+                roles.setdefault(field.name, key)
         elif array.shape == tokens.shape and np.isin(array, (0, 1)).all() and "type" not in key:
             unnamed.append(key)
     for key in unnamed:

@@ -1,0 +1,135 @@
+"""The fields that a batch can have. The trace, the rules and the reference all read this table.
+
+A new per-token field is one more row. It is then checked for its shape, compared between peers
+and followed into shards, and the reference pads, packs, shards and routes it with its tokens.
+"""
+
+from collections.abc import Callable
+from dataclasses import KW_ONLY, dataclass
+from typing import Any, Literal
+
+import numpy as np
+from numpy.typing import NDArray
+
+IGNORE = -100
+"""The label of a position that has no target."""
+
+Stages = Literal["first", "last", "ends", "all"]
+
+
+@dataclass(frozen=True)
+class Field:
+    name: str
+    aliases: tuple[str, ...] = ()
+    _: KW_ONLY
+    per: Literal["token", "token or row", "token or column", "batch"] = "token"
+    """What it has one value for. A value for a row or a column holds for all of its tokens."""
+    holds: Literal["token ids", "integers", "flags", "floats"] = "integers"
+    stages: Stages = "ends"
+    """The pipeline stages that read it. An MTP stage counts as the first and as the last."""
+    sharded: bool = True
+    """CP and SP split it with the tokens. Otherwise every shard gets all of it."""
+    pad: float | None = None
+    """For a dataset column that the reference carries into the batch, the value that pads it."""
+    spelling: str = ""
+    """A pattern for the other names that users' collators give it."""
+
+    @property
+    def keys(self) -> tuple[str, ...]:
+        return (self.name, *self.aliases)
+
+    def fits(self, shape: tuple[int, ...], tokens: tuple[int, ...]) -> bool:
+        """Whether an array of this shape can be the field, beside tokens of [rows, width]."""
+        rows, width = tokens
+        shapes = [tokens]
+        if rows == 1 or self.per == "token or column":
+            shapes += [(width,), (1, width)]
+        if self.per == "token or row":
+            shapes += [(rows,), (rows, 1)]
+        return shape in shapes
+
+    def as_grid(self, array: NDArray[Any], tokens: tuple[int, ...]) -> NDArray[Any] | None:
+        """An array that fits, with one value for each token."""
+        if self.per == "token or row" and array.shape == tokens[:1]:
+            array = array[:, None]
+        return array if array.shape == tokens else np.broadcast_to(array, tokens)
+
+    def is_read_by(self, roles: frozenset[str]) -> bool:
+        """Whether a stage needs it. `roles` says which of `first`, `last` and `mtp` it is."""
+        if self.stages in ("first", "last"):
+            return bool(roles & {self.stages, "mtp"})
+        return self.stages == "all" or bool(roles)
+
+
+# Of two spellings that match a user's key, the earlier row wins.
+FIELDS = (
+    TOKENS := Field("input_ids", ("tokens",), holds="token ids", stages="first"),
+    LABELS := Field("labels", holds="token ids", stages="last"),
+    SHIFT_LABELS := Field("shift_labels", holds="token ids", stages="last"),
+    PADDED_CU_SEQLENS := Field(
+        "cu_seqlens_padded",
+        ("cu_seqlens_q_padded", "cu_seqlens_kv_padded"),
+        per="batch",
+        stages="all",
+        sharded=False,
+        spelling=r"cu_?seq.*padded",
+    ),
+    CU_SEQLENS := Field(
+        "cu_seqlens",
+        ("cu_seq_lens_q", "cu_seq_lens_k", "cu_seqlens_q", "cu_seqlens_k", "cu_seqlens_kv"),
+        per="batch",
+        stages="all",
+        sharded=False,
+        spelling=r"cu_?(seq|len)|^(doc\w*_)?(offsets|boundaries)$",
+    ),
+    MAX_SEQLEN := Field(
+        "max_seqlen",
+        ("max_length_q", "max_length_k", "max_seqlen_q", "max_seqlen_k", "max_seqlen_kv"),
+        per="batch",
+        stages="all",
+        sharded=False,
+        spelling=r"^max_?seq_?len",
+    ),
+    POSITIONS := Field(
+        "position_ids", per="token or column", stages="first", spelling=r"^pos(itions?)?(_ids?)?$"
+    ),
+    SEQ_IDX := Field(
+        "seq_idx",
+        stages="all",
+        sharded=False,
+        spelling=r"^(seg(ment)?|doc(ument)?|seq(uence)?)_?(ids?|idx|index)$",
+    ),
+    ATTENTION_MASK := Field("attention_mask", holds="flags", spelling=r"^att\w*mask"),
+    LOSS_MASK := Field(
+        "loss_mask",
+        ("completion_mask",),
+        holds="flags",
+        stages="last",
+        spelling=r"(loss|label|target|response|completion|assistant|answer)s?_?(mask|weight)",
+    ),
+    Field("token_type_ids"),
+    Field("local_cp_size", per="batch", stages="all", sharded=False),
+)
+BY_KEY = {key: field for field in FIELDS for key in field.keys}
+SIDES = ("chosen", "rejected", "completion")
+"""The prefixes of a batch that has a set of fields for each side of a pair."""
+
+
+def keys_where(wanted: Callable[[Field], bool]) -> tuple[str, ...]:
+    return tuple(key for key, field in BY_KEY.items() if wanted(field))
+
+
+BOUNDARY_KEYS = (*CU_SEQLENS.keys, *PADDED_CU_SEQLENS.keys, *MAX_SEQLEN.keys)
+CARRIED = tuple(field for field in FIELDS if field.pad is not None)
+"""The fields that come from the dataset with the tokens, and only need to stay with them."""
+LAST_STAGE_KEYS = keys_where(lambda field: field.stages == "last")
+
+
+def split_side(key: str) -> tuple[str, str]:
+    """`input_ids_chosen` and `chosen_input_ids` both give ('chosen_', 'input_ids')."""
+    words = key.split("_")
+    for side in ("prompt", "chosen", "rejected"):
+        if side in (words[0], words[-1]):
+            words.remove(side)
+            return f"{side}_", "_".join(words)
+    return "", key

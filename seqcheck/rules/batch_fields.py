@@ -1,0 +1,107 @@
+"""The rule on the shapes and types of a batch's fields, and on its masks."""
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from seqcheck.core.fields import IGNORE
+from seqcheck.rules.rule import rule
+from seqcheck.rules.violation import Bound, Violation, at, first, in_batch, in_records
+from seqcheck.trace.batch import Batch
+from seqcheck.trace.dataset import RecordFlag, Records
+from seqcheck.trace.grid import Misaligned
+from seqcheck.trace.traced import TracedBatch
+
+
+@rule("fields-aligned", "batch")
+def fields_aligned(batch: Batch) -> Iterator[Violation]:
+    """Per-token fields share one shape and a sane dtype, and masks cover exactly the real tokens.
+
+    A field of another shape is broadcast or rejected deep inside the model. A mask that hides a
+    token, or shows padding, changes what every later token attends to.
+    """
+    for problem in batch.fields.problems:
+        violation = in_batch(batch, problem.cause, problem.message, field=problem.key)
+        yield violation.measuring(problem.cause, problem.expected, problem.found)
+    for cell in first(batch.live & (batch.predicts < 0)):
+        message = f"The target of {batch.name(cell)} is negative, and only {IGNORE} is ignored."
+        violation = at(batch, cell, "ignore index", message, show="predicts")
+        yield violation.measuring("target", IGNORE, batch.predicts[cell])
+    # A mask hides padding only from attention: the embedding looks it up all the same. Among real
+    # tokens, other negative ids than -100 are how some models mark the place of an image.
+    if batch.tokens.min(initial=0) < 0:
+        for cell in first((batch.tokens == IGNORE) | (batch.padding & (batch.tokens < 0))):
+            token = batch.tokens[cell]
+            what = "are padded with" if batch.padding[cell] else "hold"
+            message = f"The tokens {what} {token}, which no embedding has."
+            violation = at(batch, cell, "negative id", message, show="mask")
+            yield violation.measuring("count", 0, np.count_nonzero(batch.tokens == token))
+
+
+@fields_aligned.also()
+def _is_a_grid(problem: Misaligned) -> Iterator[Violation]:
+    yield Violation("unreadable", f"The batch is not a grid of tokens. {problem}")
+
+
+@fields_aligned.also()
+def _mask_covers(batch: TracedBatch) -> Iterator[Violation]:
+    def wrong(cell: int, cause: str, message: str) -> Violation:
+        due = int(batch.real[cell])
+        return at(batch, cell, cause, message, show="mask").measuring("mask", due, 1 - due)
+
+    mask = batch.fields.mask
+    if mask is None:
+        if batch.fields.dense_mask is None and not batch.declared_starts and batch.width:
+            after_padding = np.flatnonzero(batch.real[1:] & ~batch.real[:-1]) + 1
+            for cell in after_padding[after_padding % batch.width > 0][:1]:
+                message = f"Padding precedes {batch.name(cell)}, and no mask hides it."
+                yield wrong(cell - 1, "padding shown", message)
+        return
+    shown = mask.ravel() != 0
+    for cell in first(batch.real & ~shown):
+        message = f"The attention mask hides {batch.name(cell)}, which is a real token."
+        yield wrong(cell, "token hidden", message)
+    # Segment numbers may give padding a segment; boundaries-consistent judges those.
+    for cell in first(shown & ~batch.real) if mask.max(initial=0) <= 1 else ():
+        yield wrong(cell, "padding shown", "The attention mask marks padding as a real token.")
+
+
+@fields_aligned.also(when=lambda batch: batch.fields.dense_mask is not None)
+def _dense_mask_covers(batch: TracedBatch) -> Iterator[Violation]:
+    for row, attends in batch.attention():
+        start = row * batch.width
+        real = batch.real[start : start + batch.width]
+        document = np.cumsum(batch.starts[start : start + batch.width])
+        causal = np.tri(batch.width, dtype=bool)
+        own = causal & real & (document[:, None] == document)
+        faults = {
+            "sees the future": (attends & ~causal, "attend to a later place, which holds"),
+            "padding shown": (attends & causal & ~real, "attend to"),
+            "token hidden": (own & ~attends, "not attend to"),
+        }
+        for cause, (wrong, verb) in faults.items():
+            for query, key in np.argwhere(wrong & real[:, None])[:1] + start:
+                message = f"The dense mask lets {batch.name(query)} {verb} {batch.name(key)}."
+                yield at(batch, key, cause, message, show="mask", field="attention_mask")
+
+
+@fields_aligned.also(when=lambda batch: batch.policy.padding_side != "any")
+def _padded_on_declared_side(batch: TracedBatch) -> Iterator[Violation]:
+    side = batch.policy.padding_side
+    # Pairs under separate keys may have been joined for reading, which moves their padding.
+    if batch.fields.mask is None or batch.fields.side or batch.shares_rows or not batch.width:
+        return
+    real = batch.real.reshape(batch.rows, batch.width)
+    edge, other = (0, "left") if side == "right" else (batch.width - 1, "right")
+    for row in first(real.any(axis=1) & ~real[:, edge]):
+        message = f"Row {row} has padding on the {other}, and padding_side is {side}."
+        cell = row * batch.width + edge
+        violation = at(batch, cell, "side", message, show="mask", field="attention_mask")
+        mask = batch.fields.mask.tolist()
+        yield violation.measuring("value", Bound("not", mask), mask)
+
+
+@fields_aligned.also(when=lambda records: records.vocabulary)
+def _ids_have_embeddings(records: Records) -> Iterator[Violation]:
+    text = f"they hold an id that the model's {records.vocabulary:,} embeddings do not have."
+    yield from in_records(records.having(RecordFlag.UNKNOWN_ID), "unknown id", text, warning=False)

@@ -1,0 +1,83 @@
+"""The rule on `position_ids`."""
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from seqcheck.core.spec import Observes
+from seqcheck.rules.rule import rule
+from seqcheck.rules.violation import Violation, at, first, in_shards
+from seqcheck.trace.run import Run
+from seqcheck.trace.shards import surplus
+from seqcheck.trace.traced import TracedBatch
+from seqcheck.trace.untraced import UntracedBatch
+
+
+@rule(
+    "positions-correct",
+    "batch",
+    when=lambda batch: batch.fields.positions is not None,
+    reads=Observes.BATCHES | Observes.TOKENS | Observes.SHARDS,
+)
+def positions_correct(batch: TracedBatch) -> Iterator[Violation]:
+    """Positions count up from the origin inside each document, also after sharding.
+
+    RoPE reads distances from them, and packed attention reads boundaries. A shard that is given
+    no positions counts from 0, as if it began the document.
+    """
+    assert batch.fields.positions is not None
+    positions, due = batch.fields.positions.ravel(), batch.due_positions
+    for cell in first(batch.real & (positions != due)):
+        message = f"{batch.name(cell)} is at position {positions[cell]}, not {due[cell]}."
+        if batch.starts[cell] and cell == batch.cells[0] and 0 < positions[cell] <= 2:
+            message += f" If that is meant, declare it: --set first_position={positions[cell]}."
+        violation = at(batch, cell, "wrong position", message, show="position", expected=due)
+        yield violation.measuring("position", due[cell], positions[cell])
+
+
+@positions_correct.also(when=lambda run: run.sharded_batches)
+def _kept_in_shards(run: Run) -> Iterator[Violation]:
+    for sharded in run.sharded_batches:
+        whole, shards = sharded.whole, sharded.shards
+        if whole is None or not shards:
+            continue
+        given = whole.fields.positions
+        due = whole.due_positions if given is None else given.ravel()
+        tokens = np.concatenate([shard.fields.tokens.ravel() for shard in shards])
+        positions = np.concatenate([shard.positions.ravel() for shard in shards])
+        cells = whole.cells[np.isin(whole.tokens[whole.cells], tokens)]
+        for cell in cells[surplus((whole.tokens[cells], due[cells]), (tokens, positions))][:1]:
+            message = f"{whole.name(cell)} is not at position {due[cell]} in any shard."
+            if any(shard.fields.positions is None for shard in shards):
+                message += " The shards have no position_ids, so each counts from 0."
+            violation = in_shards(sharded, cell, "shard position", message, show="position")
+            found = positions[tokens == whole.tokens[cell]][0]
+            yield violation.measuring("position", due[cell], found)
+
+
+@positions_correct.also(
+    when=lambda batch: batch.fields.positions is not None and not batch.is_shard
+)
+def _runs_start_at_origin(batch: UntracedBatch) -> Iterator[Violation]:
+    """With no trace to say where documents start, any run of positions may be one."""
+    assert batch.fields.positions is not None
+    positions, origin = batch.fields.positions.ravel(), batch.policy.first_position
+    begins = positions == origin
+    begins[1:] |= positions[1:] - 1 != positions[:-1]
+    begins[batch.row_starts] = True
+    if batch.fields.mask is not None:
+        begins[1:] |= batch.real[1:] & ~batch.real[:-1] & (positions[1:] != origin)
+    runs = np.flatnonzero(begins)
+    for cell in runs[(positions[runs] != origin) & np.logical_or.reduceat(batch.real, runs)]:
+        earlier = batch.cells[: np.searchsorted(batch.cells, cell)][-1:]
+        earlier = earlier[earlier // batch.width == cell // batch.width]
+        if earlier.size and positions[earlier[0]] + 1 == positions[cell]:
+            continue  # The count steps over padding in mid-row.
+        hint = "" if earlier.size else " Pass sharded=True for a shard, or declare first_position."
+        message = (
+            f"The position at {batch.name(cell)} is {positions[cell]}, which neither follows the "
+            f"one before it nor is {origin}.{hint}"
+        )
+        violation = at(batch, cell, "wrong position", message)
+        yield violation.measuring("position", origin, positions[cell])
+        return

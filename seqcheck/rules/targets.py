@@ -1,0 +1,173 @@
+"""Rules that each position of a batch is trained to predict the next token of its own document."""
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from seqcheck.core.fields import IGNORE
+from seqcheck.core.observation import Array
+from seqcheck.rules.boundaries import run_together_hint
+from seqcheck.rules.rule import rule
+from seqcheck.rules.violation import Violation, at, first, in_batch, in_records
+from seqcheck.trace.dataset import RecordFlag, Records
+from seqcheck.trace.traced import TracedBatch
+from seqcheck.trace.untraced import UntracedBatch
+
+_SHIFTED_ON_PURPOSE = " If `labels` is shifted on purpose, declare it: --set labels_shifted=true."
+
+
+def wrong_target(batch: TracedBatch, cell: int | np.integer, cause: str, message: str) -> Violation:
+    violation = at(batch, cell, cause, message, show="predicts")
+    return violation.measuring("target", batch.expected[cell], batch.predicts[cell])
+
+
+def _past_the_end(batch: TracedBatch) -> tuple[Array, Array, Array]:
+    """The documents' last cells that have a target and should have none, in three groups: the
+    target is a token of the same example, a token of another document, or padding."""
+    cells = np.flatnonzero(
+        batch.real & ~batch.continues & batch.live & (batch.predicts != batch.expected)
+    )
+    source, predicts = batch.source, batch.predicts[cells]
+    if not cells.size or not len(source.tokens):
+        return cells[:0], cells[:0], cells
+    origins, next_cells = source.origin(predicts), np.minimum(cells + 1, batch.tokens.size - 1)
+    before_start = (
+        batch.starts[next_cells] & (next_cells > cells) & (predicts == batch.tokens[next_cells])
+    )
+    traced = origins >= 0
+    examples = np.array([sequence.example for sequence in source.sequences])[source.sequence_of]
+    own = traced & ~before_start & (examples[origins] == examples[batch.origin[cells]])
+    return cells[own], cells[~own & (traced | before_start)], cells[~traced & ~before_start]
+
+
+@rule("padding-unsupervised", "batch", when=lambda batch: batch.has_targets and batch.padding.any())
+def padding_unsupervised(batch: TracedBatch) -> Iterator[Violation]:
+    """Padding is never a target and never predicts one.
+
+    A model that is trained on padding learns to emit it. With left padding, an example's first
+    label must be masked, since the position before it is padding.
+    """
+    for cell in _past_the_end(batch)[2][:1]:
+        message = f"{batch.name(cell)} is trained to predict the padding after it."
+        yield wrong_target(batch, cell, "padding is a target", message)
+    for cell in first(batch.live & batch.padding):
+        if batch.starts[min(cell + 1, batch.tokens.size - 1)]:
+            cause, target = "padding predicts", batch.name(cell + 1)
+        else:
+            cause, target = "padding is a target", batch.source.name_of(int(batch.predicts[cell]))
+        yield wrong_target(batch, cell, cause, f"Padding is trained to predict {target}.")
+
+
+@padding_unsupervised.also(when=lambda batch: batch.has_targets)
+def _masked_or_repeated_padding(batch: UntracedBatch) -> Iterator[Violation]:
+    # A shifted row's last token may appear only as a label, with padding in its place.
+    for cell in () if batch.fields.shifted else first(batch.live[:-1] & batch.padding[1:]):
+        message = f"The padding at {batch.name(cell + 1)} is a target."
+        yield at(batch, cell, "padding is a target", message)
+        return
+    for cell in first(batch.live & batch.padding):
+        message = f"The padding at {batch.name(cell)} is trained to predict a token."
+        yield at(batch, cell, "padding predicts", message)
+    if (pad := batch.context.pad_token_id) is not None and batch.width > 2:
+        # One such target may be an end token that is also the pad id. So may two, if the mask
+        # says that they are real.
+        last, least = (3, 2) if batch.fields.mask is None else (4, 3)
+        ends = batch.predicts.reshape(batch.rows, -1)[:, -last:]
+        for row in first((ends == pad).sum(axis=1) >= least):
+            message = f"Row {row} ends in several pad tokens that are targets."
+            yield in_batch(batch, "padding is a target", message, row=row)
+
+
+@padding_unsupervised.also()
+def _stored_padding(records: Records) -> Iterator[Violation]:
+    text = "they come already padded, and that padding is trained on. Store them unpadded."
+    yield from in_records(records.having(RecordFlag.PADDING_TRAINED), "padded records", text)
+
+
+@rule(
+    "no-cross-document-target",
+    "batch",
+    when=lambda batch: batch.has_targets and len(batch.lengths) > 1,
+)
+def no_cross_document_target(batch: TracedBatch) -> Iterator[Violation]:
+    """No token is predicted from another document's last token.
+
+    The loss shifts labels along the whole row, so where documents share a row, the first label
+    of each must be masked.
+    """
+    for cell in _past_the_end(batch)[1][:1]:
+        target = batch.source.name_of(int(batch.predicts[cell]))
+        message = (
+            f"{target} is trained to follow {batch.name(cell)}, the last token of another document."
+        )
+        yield wrong_target(batch, cell, "crosses", message + run_together_hint(batch))
+
+
+@no_cross_document_target.also(when=lambda b: b.has_targets and len(b.segments) > b.rows)
+def _at_declared_boundaries(batch: UntracedBatch) -> Iterator[Violation]:
+    if batch.policy.cross_documents:
+        return
+    starts = batch.segments[batch.per_segment(batch.real) & (batch.segments % batch.width > 0)]
+    starts = starts[batch.live[starts - 1] & batch.real[starts - 1]]
+    # Shifted, a last cell may predict its own document's last token. By chance that can be the
+    # next document's first token too, but not at every boundary.
+    if not batch.fields.shifted or (batch.predicts[starts - 1] == batch.tokens[starts]).all():
+        for cell in starts[:1]:
+            message = (
+                f"The token at {batch.name(cell)} starts a document, and is trained to follow the "
+                "last token of the one before it."
+            )
+            yield at(batch, cell - 1, "crosses", message)
+
+
+def _should_have_targets(batch: TracedBatch) -> bool:
+    return batch.has_targets and bool(batch.live.any() or (batch.expected != IGNORE).any())
+
+
+@rule("shift-exactly-once", "tokens", when=_should_have_targets)
+def shift_exactly_once(batch: TracedBatch) -> Iterator[Violation]:
+    """Position t is scored against token t+1.
+
+    The loss shifts `labels` itself, and takes `shift_labels` as they are. Shifted twice, the model
+    learns to skip a token; not shifted, it learns to copy its input.
+    """
+    inside = batch.continues & batch.live
+    inside[:-1] &= batch.predicts[:-1] != batch.tokens[1:]
+    for cell in first(inside) or _past_the_end(batch)[0][:1]:
+        predicts = int(batch.predicts[cell])
+        message = (
+            f"{batch.name(cell)} is scored against {batch.source.name_of(predicts)}, not the "
+            "token after it."
+        )
+        if not batch.fields.shifted and batch.tokens[cell + 2 : cell + 3].tolist() == [predicts]:
+            message += _SHIFTED_ON_PURPOSE
+        yield wrong_target(batch, cell, "wrong target", message)
+        return
+    # A model drops a row's first unshifted label, so one shift too many shows there at once.
+    if batch.fields.first_labels is not None and batch.width:
+        firsts = np.arange(batch.rows) * batch.width
+        labels = batch.fields.first_labels.ravel()
+        early = batch.in_order[firsts] & (labels == batch.tokens.take(firsts + 1, mode="clip"))
+        for cell in firsts[early & (labels != batch.tokens[firsts])][:1]:
+            message = (
+                f"The label of {batch.name(cell)} is {batch.name(cell + 1)} already, and the "
+                f"loss will shift it again.{_SHIFTED_ON_PURPOSE}"
+            )
+            yield wrong_target(batch, cell, "wrong target", message)
+
+
+@shift_exactly_once.also(when=lambda batch: batch.has_targets)
+def _target_is_next_cell(batch: UntracedBatch) -> Iterator[Violation]:
+    judged = batch.live[:-1] & batch.real[1:]
+    judged[batch.segments[1:] - 1] = False
+    if batch.is_shard and batch.fields.positions is not None:
+        judged &= np.diff(batch.fields.positions.ravel()) == 1
+    wrong = judged & (batch.predicts[:-1] != batch.tokens[1:]) & (batch.predicts[:-1] >= 0)
+    # Where a shard's pieces meet, neighbours were not neighbours in the batch.
+    if batch.is_shard and wrong.sum() <= max(judged.sum() // 2, 1):
+        return
+    for cell in first(wrong):
+        message = f"The target of {batch.name(cell)} is not the token after it."
+        if not batch.fields.shifted:
+            message += " If `labels` is shifted on purpose, declare labels_shifted."
+        yield at(batch, cell, "wrong target", message)

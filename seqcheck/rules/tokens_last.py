@@ -1,0 +1,72 @@
+"""The rule on end tokens."""
+
+from collections.abc import Iterator
+
+from seqcheck.rules.rule import rule
+from seqcheck.rules.targets import wrong_target
+from seqcheck.rules.violation import Violation, at, first, in_records, in_sequence
+from seqcheck.trace.dataset import RecordFlag, Records
+from seqcheck.trace.run import Run
+from seqcheck.trace.untraced import UntracedBatch
+
+
+@rule(
+    "one-terminator",
+    "tokens",
+    when=lambda run: run.encoding.adds_eos and not run.final.unreadable,
+    concerns=lambda spec: spec.inputs.adds_eos,
+)
+def one_terminator(run: Run) -> Iterator[Violation]:
+    """An uncut text or chat example ends in exactly one supervised end token.
+
+    A model that never sees an end token as a target never learns to stop.
+    """
+    source, stage, eos = run.source, run.final, run.encoding.eos_token_id
+    for sequence in source.sequences:
+        last = sequence.stop - 1
+        if sequence.overlong or last == sequence.start or not stage.seen[last - 1]:
+            continue
+        if not stage.seen[last] and not stage.trained[last]:
+            message = f"There is no end token after {sequence.name}."
+            violation = in_sequence(stage, last, "no end token", message)
+            yield violation.placed(token=source.tokens[last - 1]).measuring("next token", eos, None)
+    for batch in stage.batches:
+        ends = batch.tokens == eos
+        for cell in batch.strays[ends[batch.strays] & ends[batch.strays - 1]][:1]:
+            violation = at(batch, cell, "two end tokens", "An example has an end token too many.")
+            yield violation.measuring("next token", None, eos)
+        for cell in first((batch.expected == eos) & ~batch.live) if batch.has_targets else ():
+            yield wrong_target(batch, cell, "masked", "An end token is not a target.")
+
+
+@one_terminator.also(when=lambda b: b.has_targets and b.fields.mask is not None and b.width > 2)
+def _not_masked_as_padding(batch: UntracedBatch) -> Iterator[Violation]:
+    if batch.fields.shifted or batch.is_shard:
+        return
+    (pad,) = batch.tokens[first(batch.padding)].tolist() or [batch.context.pad_token_id]
+    real = batch.real.reshape(batch.rows, -1)
+    lasts = batch.row_starts + batch.width - 1 - real[:, ::-1].argmax(axis=1)
+    lasts = lasts[batch.real[lasts] & (lasts % batch.width > 1) & (batch.tokens[lasts] == pad)]
+    masked = lasts[batch.live[lasts - 2] & ~batch.live[lasts - 1]]
+    if masked.size and not (batch.predicts == pad).any():
+        message = (
+            f"The end token at {batch.name(masked[0])} has the pad id and is no target, nor is "
+            "any other. The model will not learn to stop."
+        )
+        yield at(batch, masked[0], "masked", message, warning=True)
+
+
+@one_terminator.also()
+def _each_record_ends_once(records: Records) -> Iterator[Violation]:
+    having = records.having
+    if records.knows_ends:
+        truncated = having(RecordFlag.END_TRUNCATED) & having(RecordFlag.TRAINED)
+        unended = having(RecordFlag.NO_END)
+        text = "no end token is trained on at the end, so they do not teach the model to stop."
+        reasons = {
+            f"cut off by max_length={records.policy.limit}": truncated,
+            "missing or masked": unended & ~truncated,
+        }
+        yield from in_records(truncated | unended, "no end token", text, reasons)
+    twice = having(RecordFlag.TWO_ENDS) & ~having(RecordFlag.PADDING_TRAINED)
+    yield from in_records(twice, "two end tokens", "two end tokens in a row are trained on.")

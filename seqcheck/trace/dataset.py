@@ -1,0 +1,64 @@
+"""What is known about a user's own dataset and loader, whose tokens cannot be traced."""
+
+from collections import Counter
+from dataclasses import dataclass
+from enum import IntFlag, auto
+
+import numpy as np
+
+from seqcheck.core.layout import Layout
+from seqcheck.core.observation import Array
+from seqcheck.core.policy import Policy
+
+
+class RecordFlag(IntFlag):
+    """What a preflight notes about a record. A dataset's flags take two bytes a record."""
+
+    KEPT = auto()
+    TRAINED = auto()
+    OVERLONG = auto()
+    END_TRUNCATED = auto()
+    NO_END = auto()
+    TWO_ENDS = auto()
+    TWO_STARTS = auto()
+    PADDING_TRAINED = auto()
+    PROMPT_TRAINED = auto()
+    EQUAL_SIDES = auto()
+    """A pair's sides are equal once truncated."""
+    SAME_SIDES = auto()
+    """They were equal to begin with."""
+    UNKNOWN_ID = auto()
+
+
+@dataclass(frozen=True, kw_only=True)
+class Records:
+    """What became of every record of a dataset, in one epoch."""
+
+    flags: Array
+    policy: Policy
+    pairs: bool
+    knows_ends: bool
+    """The end tokens are known, and the records should end in one."""
+    vocabulary: int | None
+
+    def having(self, flag: RecordFlag) -> Array:
+        """Whether each record has the flag."""
+        return np.asarray(self.flags & flag.value != 0)
+
+
+@dataclass(frozen=True, kw_only=True)
+class EpochTotals:
+    """All the batches of one epoch, added up."""
+
+    layout: Layout
+    widths: Counter[int]
+    """The number of batches of each width."""
+    packing: tuple[list[int], list[int]] | None
+    """If rows were packed: the count and the sum of the ids that went in, and that came out."""
+
+
+@dataclass(frozen=True)
+class SamplerChain:
+    """For each layer of a loader that splits the data between ranks, outermost first, how many."""
+
+    splits: tuple[int, ...]
