@@ -159,8 +159,8 @@ def for_target(
             )
         if spec.inputs.empty_rows and draw(rarely):
             row = draw(st.integers(0, len(examples) - 1))
-            part = draw(st.sampled_from(("prompt", "completion")))
-            examples[row] = Example() if kind == "sft" else replace(examples[row], **{part: 0})
+            segment = draw(st.sampled_from((0, 1)))
+            examples[row] = Example() if kind == "sft" else examples[row].resized({segment: 0})
         return spec.normalise(
             replace(template, kind=kind, examples=tuple(examples), options=options)
         )

@@ -30,6 +30,8 @@ def parameters(name, function):
     """One line each, so that adding an option changes no line that is there."""
     yield name
     for place, parameter in enumerate(inspect.signature(function).parameters.values()):
+        if parameter.name.startswith("_"):
+            continue
         how = "keyword" if parameter.kind is parameter.KEYWORD_ONLY else f"position {place}"
         default = parameter.default
         plain = isinstance(default, str | int | float | tuple | None)

@@ -3,6 +3,7 @@
 import json
 from collections.abc import Mapping
 from dataclasses import dataclass, field, fields, replace
+from functools import cached_property
 from typing import Any, ClassVar, Literal
 
 from seqcheck.core.files import STRICT, plain
@@ -12,15 +13,40 @@ Value = bool | int | float | str | None
 Kind = Literal["sft", "preference", "unpaired"]
 
 
+Role = Literal["system", "user", "assistant", "tool", "rejected"]
+"""`rejected` is the other answer of a pair. It comes last, as an alternative to the one before."""
+
+
+@dataclass(frozen=True)
+class Segment:
+    """One message, or one stretch of a text."""
+
+    __pydantic_config__: ClassVar = STRICT
+
+    role: Role
+    length: int
+    trained: bool
+
+
+_SHORT_FORM: dict[str, Role] = {
+    "prompt": "user",
+    "completion": "assistant",
+    "second_prompt": "user",
+    "second_completion": "assistant",
+    "rejected": "rejected",
+}
+
+
 @dataclass(frozen=True, kw_only=True)
 class Example:
-    """One dataset row, as token counts. Ids are assigned when the case is run.
+    """One dataset row, as a list of segments. Token ids are assigned when the case is run.
 
-    `completion` is the chosen completion of a pair. A second turn, if any, follows the first.
+    The keywords give the usual shapes by their lengths: a prompt and a completion, and then a
+    second turn or a pair's rejected completion. `Example.of` takes any segments.
     `copies` stands for that many rows of this shape, each with ids of its own.
     """
 
-    __pydantic_config__: ClassVar = STRICT
+    __pydantic_config__: ClassVar = {**STRICT, "alias_generator": lambda name: name.lstrip("_")}
 
     prompt: int = 0
     completion: int = 0
@@ -28,24 +54,72 @@ class Example:
     second_prompt: int = 0
     second_completion: int = 0
     copies: int = 1
+    _segments: tuple[Segment, ...] = ()
+    """Set only where the keywords cannot give the shape. Files hold it as `segments`."""
 
     def __post_init__(self) -> None:
-        if min(vars(self).values()) < 0 or self.copies < 1:
+        lengths = [getattr(self, name) for name in _SHORT_FORM]
+        if min(lengths + [segment.length for segment in self._segments]) < 0 or self.copies < 1:
             raise ValueError("lengths cannot be negative, and copies starts at 1")
+        if self._segments and any(lengths):
+            raise ValueError("give an example as segments or as prompt and completion, not both")
+        roles = [segment.role for segment in self._segments]
+        if "rejected" in roles[:1] + roles[:-1]:
+            raise ValueError("a rejected segment comes last, after the one that it replaces")
 
-    @property
+    @classmethod
+    def of(cls, *segments: Segment, copies: int = 1) -> "Example":
+        """Equal segments give equal examples, however they were made."""
+        lengths = dict(
+            zip(_SHORT_FORM, (s.length for s in segments if s.role != "rejected"), strict=False)
+        )
+        lengths["rejected"] = sum(s.length for s in segments if s.role == "rejected")
+        short = cls(**lengths, copies=copies)  # type: ignore[arg-type]
+        return short if short.segments == segments else cls(_segments=segments, copies=copies)
+
+    @cached_property
+    def segments(self) -> tuple[Segment, ...]:
+        if self._segments:
+            return self._segments
+        names = ["prompt", "completion"]
+        if self.second_prompt or self.second_completion:
+            names += ["second_prompt", "second_completion"]
+        if self.rejected:
+            names.append("rejected")
+        return tuple(
+            Segment(_SHORT_FORM[name], getattr(self, name), _SHORT_FORM[name] != "user")
+            for name in names
+        )
+
+    def resized(self, lengths: Mapping[int, int]) -> "Example":
+        """With other lengths for the segments at these indices. Empty segments at the end go."""
+        segments = [
+            replace(s, length=lengths.get(i, s.length)) for i, s in enumerate(self.segments)
+        ]
+        if segments[-1].role == "rejected" and not segments[-1].length:
+            del segments[-1]
+        while len(segments) > 3 and not (segments[-1].length or segments[-2].length):
+            del segments[-2:]
+        return Example.of(*segments, copies=self.copies)
+
+    @cached_property
     def length(self) -> int:
         """Tokens in the row, or in the chosen sequence of a pair."""
-        return self.prompt + self.completion + self.second_prompt + self.second_completion
+        return sum(segment.length for segment in self.segments if segment.role != "rejected")
 
-    def is_empty(self, kind: Kind) -> bool:
-        """Whether the row, or a part that its kind requires, has no tokens."""
+    def empty_parts(self, kind: Kind) -> int:
+        """How many of the parts that its kind requires have no tokens. An SFT row is one part."""
         if kind == "sft":
-            return not self.length
-        return not (self.prompt and self.completion and (self.rejected or kind == "unpaired"))
+            return int(not self.length)
+        answer = [segment for segment in self.segments if segment.role != "rejected"][-1].length
+        rejected = self.segments[-1].length if self.segments[-1].role == "rejected" else 0
+        return (self.length - answer, answer, rejected or kind == "unpaired").count(0)
 
-    def to_json(self) -> dict[str, int]:
-        return {f.name: n for f in fields(self) if (n := getattr(self, f.name)) != f.default}
+    def to_json(self) -> dict[str, Any]:
+        given = {
+            f.name: value for f in fields(self) if (value := getattr(self, f.name)) != f.default
+        }
+        return {name.lstrip("_"): plain(value) for name, value in given.items()}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -67,12 +141,12 @@ class Case:
 
     @property
     def has_empty_rows(self) -> bool:
-        return not self.examples or any(row.is_empty(self.kind) for row in self.examples)
+        return not self.examples or any(row.empty_parts(self.kind) for row in self.examples)
 
     @property
     def size(self) -> int:
         """Ordinary tokens in the whole case."""
-        return sum((row.length + row.rejected) * row.copies for row in self.examples)
+        return sum(s.length * row.copies for row in self.examples for s in row.segments)
 
     @property
     def key(self) -> str:

@@ -58,29 +58,30 @@ def explain(
     if result.table:
         lines += ["", *table(result.table)]
     if result.witness and result.is_finding and result.rule != downstream.RULE:
-        fewer = f", on {result.witness.layout}" * (result.witness.layout != result.layout)
+        fewer = f", on {result.witness.layout}" if result.witness.layout != result.layout else ""
         lines.append(f"Smallest input: {describe(result.witness)}{fewer}.")
     if result.rows:
         lines.append(f"Records: {records(result.rows)}.")
     if result.cell:
         lines.append(f"In cell {result.cell}{_with(result)}.")
-    lines += dict.fromkeys(
-        "Also"
-        + f" on {other.layout}" * (other.layout != result.layout)
-        + f" when {spell(other.trigger)}" * bool(other.trigger)
-        + _with(other) * (other.settings != result.settings)
-        + "."
-        for other in also
-        if (other.layout, other.trigger, other.settings)
-        != (result.layout, result.trigger, result.settings)
-    )
+    lines += dict.fromkeys(filter(None, (_also(result, other) for other in also)))
     if result.reason:
         lines.append(f"Accepted because: {result.reason}")
     return clean("\n".join(lines))
 
 
 def _with(result: Result) -> str:
-    return f", with {spell(result.settings)}" * bool(result.settings)
+    return f", with {spell(result.settings)}" if result.settings else ""
+
+
+def _also(result: Result, other: Result) -> str:
+    """The line that says where else a finding shows, if that is anywhere else."""
+    where = f" on {other.layout}" if other.layout != result.layout else ""
+    settings = _with(other) if other.settings != result.settings else ""
+    if not where and (other.trigger, other.settings) == (result.trigger, result.settings):
+        return ""
+    when = f" when {spell(other.trigger)}" if other.trigger else ""
+    return f"Also{where}{when}{settings}."
 
 
 def share(part: int, whole: int) -> str:
@@ -88,7 +89,7 @@ def share(part: int, whole: int) -> str:
 
 
 def records(rows: Sequence[int], most: int = 20) -> str:
-    more = f", and {len(rows) - most:,} more" * (len(rows) > most)
+    more = f", and {len(rows) - most:,} more" if len(rows) > most else ""
     return ", ".join(map(str, rows[:most])) + more
 
 
@@ -132,19 +133,24 @@ def describe(case: Case) -> str:
     count = sum(example.copies for example in case.examples)
     noun = "pair" if case.kind == "preference" else "example"
     if len(set(rows)) == 1:
-        return f"{count} {noun}{'s' * (count > 1)} of {rows[0]}"
+        return f"{count} {noun}{'s' if count > 1 else ''} of {rows[0]}"
     return f"{count} {noun}s, of {'; '.join(rows)}"
 
 
 def _example(example: Example, case: Case) -> str:
+    if "segments" in example.to_json():
+        parts = (
+            f"{s.length} {s.role}{' (trained)' if s.trained else ''}" for s in example.segments
+        )
+        return f"{' + '.join(parts)} tokens"
     if case.kind == "preference":
         return (
             f"{example.prompt} prompt, {example.completion} chosen and {example.rejected} "
             "rejected tokens"
         )
     if example.length == example.completion and case.kind == "sft":
-        return f"{example.length} token{'s' * (example.length != 1)}"
-    second = f", then {example.second_prompt} + {example.second_completion}" * bool(
-        example.second_prompt or example.second_completion
-    )
-    return f"{example.prompt} prompt + {example.completion} completion tokens{second}"
+        return f"{example.length} token{'' if example.length == 1 else 's'}"
+    text = f"{example.prompt} prompt + {example.completion} completion tokens"
+    if len(example.segments) > 2:
+        text += f", then {example.second_prompt} + {example.second_completion}"
+    return text

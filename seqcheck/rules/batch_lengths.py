@@ -13,7 +13,6 @@ from seqcheck.trace.dataset import EpochTotals
 from seqcheck.trace.traced import TracedBatch
 from seqcheck.trace.untraced import UntracedBatch
 
-
 _ID_KEYS = keys_where(lambda field: field.holds == "token ids")
 
 

@@ -7,19 +7,20 @@ witness or a long row, and it spends several times as many runs, each of which m
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
 
-from seqcheck.core.case import Case, Example, Value
+from seqcheck.core.case import Case, Example, Kind, Value
 from seqcheck.core.spec import TargetSpec
-
-_LENGTHS = ("copies", "second_completion", "second_prompt", "prompt", "completion", "rejected")
 
 
 def complexity(case: Case) -> tuple[int, ...]:
     sizes = sum(value for value in case.options.values() if type(value) is int)
+    # The simplest example of a given length is one completion, which is its second segment.
     parts = sum(
-        bool(row.prompt) + bool(row.second_prompt) + bool(row.second_completion)
+        index != 1 and segment.role != "rejected" and segment.length > 0
         for row in case.examples
+        for index, segment in enumerate(row.segments)
     )
-    return len(case.options), sum(row.copies for row in case.examples), case.size, sizes, parts
+    rows = sum(row.copies for row in case.examples)
+    return len(case.options), rows, case.size, sizes, parts
 
 
 def shrink(
@@ -63,7 +64,8 @@ def _fewer_options(case: Case, free: list[str]) -> Iterator[Case]:
 def _tokens_for_options(case: Case, free: list[str]) -> Iterator[Case]:
     """An option may matter only because it makes short rows longer, as a start token does."""
     rows = tuple(
-        replace(row, prompt=row.prompt + 2, completion=row.completion + 2) for row in case.examples
+        row.resized({i: s.length + 2 for i, s in enumerate(row.segments[:2])})
+        for row in case.examples
     )
     if not case.has_empty_rows:
         yield from (
@@ -104,31 +106,25 @@ def _below(number: int) -> list[int]:
     ]
 
 
-def _empty_parts(row: Example, case: Case) -> int:
-    if case.kind == "sft":
-        return not row.length
-    return (row.prompt, row.completion, row.rejected or case.kind == "unpaired").count(0)
+def _simpler(row: Example, kind: Kind) -> Iterator[Example]:
+    turns = [index for index, segment in enumerate(row.segments) if segment.role != "rejected"]
+    if kind == "sft":
+        yield Example(completion=row.length, copies=row.copies)
+        if len(turns) > 2:
+            for prompt in (row.segments[0].length, max(row.length - 1, 0)):
+                yield Example(prompt=prompt, completion=row.length - prompt, copies=row.copies)
+    yield from (replace(row, copies=copies) for copies in _below(row.copies) if copies)
+    # Later turns first, since one that becomes empty goes altogether.
+    for index in (*turns[:1:-1], *turns[:2], *range(len(turns), len(row.segments))):
+        yield from (row.resized({index: n}) for n in _below(row.segments[index].length))
 
 
 def _shorter_rows(case: Case) -> Iterator[Case]:
     for index, row in enumerate(case.examples):
-        simpler = [Example(completion=row.length, copies=row.copies)] if case.kind == "sft" else []
-        if row.second_prompt or row.second_completion:
-            simpler.append(
-                Example(prompt=row.prompt, completion=row.length - row.prompt, copies=row.copies)
-            )
-            simpler.append(Example(prompt=row.length - 1, completion=1, copies=row.copies))
-        for name in _LENGTHS:
-            simpler += [
-                replace(row, **{name: n})
-                for n in _below(getattr(row, name))
-                if n or name != "copies"
-            ]
-        for example in simpler:
-            if _empty_parts(example, case) <= _empty_parts(row, case):
-                yield replace(
-                    case, examples=(*case.examples[:index], example, *case.examples[index + 1 :])
-                )
+        for example in _simpler(row, case.kind):
+            if example.empty_parts(case.kind) <= row.empty_parts(case.kind):
+                examples = (*case.examples[:index], example, *case.examples[index + 1 :])
+                yield replace(case, examples=examples)
 
 
 def _everything_shorter(case: Case, spec: TargetSpec, free: list[str]) -> Iterator[Case]:
@@ -139,9 +135,11 @@ def _everything_shorter(case: Case, spec: TargetSpec, free: list[str]) -> Iterat
     limits = [
         c for o in spec.options if o.name == "max_length" for c in o.choices if type(c) is int
     ]
-    for name in ("completion", "prompt"):
+    for index in (1, 0):
         rows = tuple(
-            replace(row, **{name: n - 1}) if (n := getattr(row, name)) > 1 else row
+            row.resized(
+                {i: s.length - 1 for i, s in enumerate(row.segments) if i == index and s.length > 1}
+            )
             for row in case.examples
         )
         if isinstance(limit, int) and limit > min(limits):

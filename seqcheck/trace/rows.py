@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from seqcheck.core.observation import Array
-from seqcheck.trace.source import Source, Turn
+from seqcheck.trace.source import Message, Source
 from seqcheck.trace.vocabulary import EOS, IGNORE, is_desirable, word
 
 Row = dict[str, Any]
@@ -33,23 +33,22 @@ def token_rows(source: Source, targets: str | None = "labels") -> list[Row]:
 
 def text_rows(source: Source, *, split: bool, terminated: bool = False) -> list[Row]:
     """Rows of text, or of messages for a chat encoding. `split` keeps the prompt apart."""
-    end = f" {word(EOS)}" * terminated
+    end = f" {word(EOS)}" if terminated else ""
 
-    def render(turns: tuple[Turn, ...]) -> tuple[Any, Any]:
-        """All but the last completion, and that completion."""
-        parts = [_text(part) for turn in turns for part in turn]
+    def render(messages: list[Message]) -> tuple[Any, Any]:
+        """All but the last message, and that message."""
         if not source.encoding.chat:
+            parts = [_text(message.tokens) for message in messages]
             return "".join(parts[:-1]), parts[-1] + end
-        roles = ("user", "assistant") * len(turns)
-        messages = [{"role": r, "content": part} for r, part in zip(roles, parts, strict=True)]
-        return messages[:-1], messages[-1:]
+        chat = [{"role": message.role, "content": _text(message.tokens)} for message in messages]
+        return chat[:-1], chat[-1:]
 
     rows = []
     for index, example in enumerate(source.rows):
-        prompt, completion = render(example.turns)
+        prompt, completion = render(example.messages)
         row: Row = {"prompt": prompt, "completion": completion}
         if source.case.kind == "preference":
-            rejected = render((Turn(example.turns[0].prompt, example.rejected),))[1]
+            rejected = render(example.rejected)[1]
             row = {"prompt": prompt, "chosen": completion, "rejected": rejected}
         elif source.case.kind == "unpaired":
             row["label"] = is_desirable(index)

@@ -13,20 +13,23 @@ from seqcheck.trace.vocabulary import (
     ASSISTANT,
     BOS,
     FIRST_TRACED,
+    HEADERS,
     IGNORE,
     IMAGE,
-    USER,
     example_name,
 )
 
 
-class Turn(NamedTuple):
-    prompt: Array
-    completion: Array
+class Message(NamedTuple):
+    """A segment with its ids."""
+
+    role: str
+    tokens: Array
+    trained: bool
 
 
 class Side(NamedTuple):
-    """A whole sequence before any cut: an example, or one side of a pair."""
+    """A whole sequence before truncation: an example, or one side of a pair."""
 
     name: str
     tokens: Array
@@ -38,8 +41,9 @@ class Side(NamedTuple):
 class Row:
     """An example's ordinary tokens."""
 
-    turns: tuple[Turn, ...]
-    rejected: Array
+    messages: list[Message]
+    rejected: list[Message]
+    """The same, with a pair's rejected answer in place of the last message."""
 
 
 @dataclass(frozen=True)
@@ -78,10 +82,9 @@ def assign_ids(case: Case, reserved: tuple[int, ...] = ()) -> list[Row]:
         return ids[used - count : used]
 
     def row(example: Example) -> Row:
-        turns = [Turn(take(example.prompt), take(example.completion))]
-        if example.second_prompt or example.second_completion:
-            turns.append(Turn(take(example.second_prompt), take(example.second_completion)))
-        return Row(tuple(turns), take(example.rejected))
+        messages = [Message(s.role, take(s.length), s.trained) for s in example.segments]
+        other = messages.pop() if messages[-1].role == "rejected" else Message("", take(0), True)
+        return Row(messages, [*messages[:-1], other._replace(role=messages[-1].role)])
 
     return [row(example) for example in case.examples for _ in range(example.copies)]
 
@@ -107,34 +110,39 @@ class Source:
 
     def _sides(self, row: Row) -> list[Side]:
         if self.case.kind != "preference":
-            return [Side("", *self._encode(row.turns))]
-        rejected = (Turn(row.turns[0].prompt, row.rejected),)
-        return [Side("chosen", *self._encode(row.turns)), Side("rejected", *self._encode(rejected))]
+            return [Side("", *self._encode(row.messages))]
+        chosen, rejected = self._encode(row.messages), self._encode(row.rejected)
+        return [Side("chosen", *chosen), Side("rejected", *rejected)]
 
-    def _encode(self, turns: tuple[Turn, ...]) -> tuple[Array, Array, int]:
-        """A sequence's tokens, which of them are targets, and the length of its first prompt."""
+    def _encode(self, messages: list[Message]) -> tuple[Array, Array, int]:
+        """A sequence's tokens, which of them are targets, and how many precede its last message."""
         encoding, eos = self.encoding, self.encoding.eos_token_id
         # In a pre-tokenised row the end token takes the last place, so one-token rows stay so.
         in_place = self.case.kind == "sft" and not encoding.adds_eos
-        parts: list[tuple[Array | list[int], bool]] = [
-            ([BOS] * encoding.bos + [IMAGE] * encoding.image, False)
-        ]
-        for number, turn in enumerate(turns, start=1):
-            last = number == len(turns)
-            live = last or encoding.supervise != "last_completion"
-            parts += [([USER] * encoding.chat, False), (turn.prompt, False)]
-            parts += [([ASSISTANT] * encoding.chat, False), (turn.completion, live)]
-            if eos is not None and not in_place and (last or encoding.chat):
+        start = [token for token, used in ((BOS, encoding.bos), (IMAGE, encoding.image)) if used]
+        parts: list[tuple[Array | list[int], bool]] = [(start, False)]
+        for number, (role, ids, trained) in enumerate(messages, start=1):
+            last = number == len(messages)
+            live = trained and (last or encoding.supervise != "last_completion")
+            if encoding.chat:
+                parts.append(([HEADERS[role]], False))
+            before_last = len(parts)
+            parts.append((ids, live))
+            if (
+                eos is not None
+                and not in_place
+                and (role == "assistant" if encoding.chat else last)
+            ):
                 parts.append(([eos], live))
         lengths = [len(part) for part, _ in parts]
         tokens = np.concatenate([part for part, _ in parts if len(part)] or [np.empty(0, np.int64)])
         supervised = np.repeat([live or encoding.supervise == "all" for _, live in parts], lengths)
         if eos is not None and in_place:
             tokens[-1:] = eos
-        return tokens, supervised, sum(lengths[:4])
+        return tokens, supervised, sum(lengths[:before_last])
 
     def _keep_eos(self, side: Side) -> Side:
-        """Where a cut keeps the end token, the sequence is what is left after that cut."""
+        """Where truncation keeps the end token, the sequence is what is left after it."""
         limit = self.policy.limit
         if not (self.policy.keeps_eos and limit and len(side.tokens) > limit):
             return side
@@ -186,6 +194,7 @@ class Source:
         self.special = self.tokens < FIRST_TRACED
         if eos:
             self.special |= self.tokens == eos[0]
+        # Whether each token is kept, starts a document, ends one, or is a pair's prompt.
         self.kept, self.opens, self.closes, self.shared = np.zeros((4, size), bool)
         self.next_target = np.full(size, IGNORE)
         np.copyto(self.next_target[:-1], self.tokens[1:], where=self.supervised[1:])
@@ -218,7 +227,9 @@ class Source:
         if self.special[origin]:
             return self.name_of(int(self.tokens[origin]))
         sequence = self.sequence_at(origin)
-        sign = {"chosen": "+", "rejected": "-", "": ""}[sequence.side] * (not self.shared[origin])
+        sign = (
+            "" if self.shared[origin] else {"chosen": "+", "rejected": "-", "": ""}[sequence.side]
+        )
         return f"{example_name(sequence.example)}{origin - sequence.start}{sign}"
 
     def name_of(self, token: int) -> str:
@@ -231,5 +242,5 @@ class Source:
         if self.encoding.image:
             names[IMAGE] = "image"
         if self.encoding.chat:
-            names |= {USER: "user", ASSISTANT: "asst"}
+            names |= {token: role for role, token in HEADERS.items()} | {ASSISTANT: "asst"}
         return "eos" if token == self.encoding.eos_token_id else names.get(token, f"#{token}")

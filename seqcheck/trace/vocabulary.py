@@ -2,7 +2,7 @@
 
 from seqcheck.core.fields import IGNORE as IGNORE
 
-PAD, EOS, BOS, UNK, USER, ASSISTANT, IMAGE, OTHER_PAD, OTHER_EOS = range(9)
+PAD, EOS, BOS, UNK, USER, ASSISTANT, IMAGE, OTHER_PAD, OTHER_EOS, SYSTEM, TOOL = range(11)
 FIRST_TRACED = 16
 
 SPECIAL_WORDS = {
@@ -13,7 +13,11 @@ SPECIAL_WORDS = {
     USER: "<user>",
     ASSISTANT: "<assistant>",
     IMAGE: "<image>",
+    SYSTEM: "<system>",
+    TOOL: "<tool>",
 }
+HEADERS = {"system": SYSTEM, "user": USER, "assistant": ASSISTANT, "tool": TOOL}
+"""The token that opens a chat message of each role."""
 
 
 def word(token: int) -> str:
