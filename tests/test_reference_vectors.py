@@ -47,6 +47,8 @@ def test_every_clause_has_a_vector():
 
 def test_docstring_examples():
     names = [f"seqcheck.reference.{m.name}" for m in pkgutil.iter_modules(reference.__path__)]
-    results = [doctest.testmod(importlib.import_module(n)) for n in [*names, "seqcheck.case"]]
+    results = [
+        doctest.testmod(importlib.import_module(n)) for n in [*names, "seqcheck.core.layout"]
+    ]
     assert sum(result.attempted for result in results) > 20
     assert sum(result.failed for result in results) == 0
