@@ -102,7 +102,7 @@ def _shapes(kind: Kind, length: int, lengths: tuple[int, ...]) -> list[Example]:
 
 
 def _value(option: Option) -> st.SearchStrategy[Value]:
-    """Every choice alike, except that all the sizes together count as about two."""
+    """Choices are equally likely, except that a size option has its default a third of the time."""
     others = option.choices[1:]
     defaults = max(len(others) // 2, 1) if option.size and not option.neutral else 1
     if option.neutral:
@@ -113,7 +113,7 @@ def _value(option: Option) -> st.SearchStrategy[Value]:
 
 
 def _stretched(examples: list[Example], tokens: int) -> list[Example]:
-    """Examples of like shapes and unlike lengths, with more than this many tokens in all."""
+    """The examples, repeated and made longer until they hold more than this many tokens."""
     if sum(example.length for example in examples) > tokens:
         return examples
     examples = (examples * 9)[: max(len(examples), 9)]

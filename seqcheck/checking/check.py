@@ -32,7 +32,7 @@ class Request:
     kind: str | None = None
     settings: dict[str, Value] = field(default_factory=dict)
     points: Sequence[dict[str, Value]] = ({},)
-    """More settings. Each set of them is searched in turn, on the same standing ranks."""
+    """More settings. Each set of them is searched in turn, on the same running ranks."""
     layouts: Sequence[Layout] = ()
     pins: tuple[str, ...] = ()
     launcher: str | None = None
@@ -147,10 +147,12 @@ def _search(runner: Runner, job: Job, request: Request, progress: Progress) -> l
         if search.hung:
             break
     else:
-        sound = [case for case in cases[1:] if not search.trials.of(case).crash]
+        uncrashed = [case for case in cases[1:] if not search.trials.of(case).crash]
         progress(f"{label}: long rows", len(cases), len(cases))
-        for ladder in generate.extremes(spec, [cases[0], *sound[: 1 if spec.slow else 3]], fixed):
-            for case in ladder:
+        for series in generate.extremes(
+            spec, [cases[0], *uncrashed[: 1 if spec.slow else 3]], fixed
+        ):
+            for case in series:
                 dense = any(trial.dense for trial in search.trials.done.values())
                 if dense and case.size > generate.MOST_WHEN_DENSE:
                     break

@@ -22,7 +22,8 @@ def list_() -> None:
     show_table(rows)
     click.echo()
     rules = [
-        (rule.id, rule.group + " (warns)" * rule.warning, rule.summary) for rule in all_rules()
+        (rule.id, rule.group + (" (warns)" if rule.warning else ""), rule.summary)
+        for rule in all_rules()
     ]
     show_table([("RULE", "GROUP", "HOLDS WHEN"), *rules])
 
@@ -34,5 +35,7 @@ def explain(rule: str) -> None:
     if rule not in RULES:
         raise unknown("rule", rule, RULES)
     found = RULES[rule]
-    click.echo(f"{click.style(rule, bold=True)}   {found.group} rule{', warns' * found.warning}\n")
+    click.echo(
+        f"{click.style(rule, bold=True)}   {found.group} rule{', warns' if found.warning else ''}\n"
+    )
     click.echo(click.wrap_text(found.text, width=96, preserve_paragraphs=True))

@@ -25,7 +25,7 @@ class Call:
 
     @property
     def name(self) -> str:
-        return f"{self.package} {self.first}" + f" to {self.last}" * (self.last != self.first)
+        return f"{self.package} {' to '.join(dict.fromkeys((self.first, self.last)))}"
 
     def is_made_by(self, package: str, version: Version) -> bool:
         return package == self.package and Version(self.first) <= version <= Version(self.last)

@@ -86,6 +86,10 @@ class Crash:
 
     message: str
     cause: str
+    error: str = ""
+    """The name of the exception's type."""
+    missing_key: str = ""
+    """For a KeyError, the key."""
     frames: tuple[str, ...] = ()
     refusal: bool = False
     """The library said clearly that it does not support this."""
@@ -99,12 +103,14 @@ class Crash:
         frames = [frame for frame in stack if not frame.filename.startswith(ours)] or stack
         last = frames[-1]
         on_purpose = linecache.getline(last.filename, last.lineno or 0).lstrip().startswith("raise")
-        # What the libraries underneath refuse, the target has passed to them wrongly.
+        # If a library underneath raises, the target has called it wrongly: that is no refusal.
         on_purpose &= not short_path(last.filename).startswith(("torch/", "numpy/", "datasets/"))
         kind = type(error).__name__
         return cls(
             message=f"{kind}: {str(error).strip()[:600]}",
             cause=f"{kind} in {last.name}",
+            error=kind,
+            missing_key=str(error.args[0]) if isinstance(error, KeyError) and error.args else "",
             frames=tuple(f"{short_path(f.filename)}:{f.lineno} in {f.name}" for f in frames[-3:]),
             refusal=on_purpose
             and isinstance(
@@ -148,7 +154,7 @@ class Step:
     gradient_error: float | None = None
     """The norm of the difference, as a share of the expected gradient's norm."""
     weights: dict[str, float] = field(default_factory=dict)
-    """The factor on each example's due share that best explains the gradient."""
+    """The weight of each example, relative to its right one, that best explains the gradient."""
     unexplained: float = 0.0
     """The gradient error that those factors leave."""
     tolerance: Tolerance = FULL_PRECISION
@@ -159,14 +165,14 @@ Cut = Literal["contiguous", "zigzag", "per_document", "any"]
 
 @dataclass(frozen=True, kw_only=True)
 class Sharding:
-    """How a rank came by its `model_input`, where that is a part of a collated batch."""
+    """How a rank's `model_input` was split off a collated batch."""
 
     cut: Cut = "any"
     """The cut over CP that attention and RoPE expect. Ulysses then cuts contiguously."""
     own_batches: bool = False
     """Each SP rank loads batches of its own, and the group works through them in turn."""
     group: int | None = None
-    """Ranks with one number cut one batch between them. It is the DP index unless given."""
+    """Ranks with the same number share one batch. It is the DP index unless given."""
     roles: tuple[frozenset[str], ...] = ()
     """For each model input, which of `first`, `last` and `mtp` its pipeline stage is."""
 
@@ -192,7 +198,7 @@ class LoaderRun:
 
     passes: list[LoaderPass]
     step_size: int
-    """The examples that all ranks together take at a time. A tail is fewer than this."""
+    """The examples in one batch of every rank. Fewer than this may be dropped or repeated."""
     shuffles: bool = False
 
 

@@ -16,7 +16,7 @@ class Option:
     name: str
     choices: tuple[Value, ...]
     size: bool = False
-    """Any positive number will do, and two such numbers are the same trigger."""
+    """It is a size: any positive number is accepted, and triggers that differ in it are one."""
     open: bool = False
     """The user may fix a value that is not among the choices."""
     needs: Mapping[str, tuple[Value, ...]] = field(default_factory=dict)
@@ -24,7 +24,7 @@ class Option:
     neutral: bool = False
     """It must change no meaning, so it is judged by comparison with a run without it."""
     unusual: bool = False
-    """Only custom code would set it, so what it breaks is an unchecked precondition: a warning."""
+    """Only custom code would set it, so a violation under it is only a warning."""
     at_load: bool = False
     """It is read when the target is loaded, so one search cannot vary it."""
 

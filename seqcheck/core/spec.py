@@ -140,7 +140,8 @@ class TargetSpec:
                     for c in option.choices
                     if not (option.size and c != 0 and type(c) is int)
                 ]
-                allowed += ["a whole number from 1 up"] * option.size
+                if option.size:
+                    allowed.append("a whole number from 1 up")
                 raise BadSetting(f"Cannot set {spell({name: value})}. Use {' or '.join(allowed)}.")
             elif name in policies:
                 declared[name] = value

@@ -67,7 +67,7 @@ class Epoch:
         known = self.trainer.accelerator._dataloaders
         known[:] = [loader for loader in known if loader is not self.loader]
         self.dataset = self.loader.dataset
-        # Under Accelerate's share for this rank lies the sampler of all ranks' batches.
+        # Accelerate wraps the sampler to give this rank its share. Take the one for all ranks.
         sampler = self.loader.batch_sampler
         self.sampler = getattr(sampler, "batch_sampler", sampler)
         self.left_out = 0

@@ -99,7 +99,7 @@ class DatasetScan:
         return uncut.select_columns(wanted).with_format("arrow")
 
     def _read_records(self) -> None:
-        # Whoever turns it off means to train on prompts.
+        # A user who turns this off means to train on prompts.
         prompts = getattr(self.prepared.trainer.args, "completion_only_loss", None) is not False
         own_collator = trainers.collator_library(self.prepared.trainer) == "trl"
         for index, table in enumerate(self.uncut.iter(CHUNK)):

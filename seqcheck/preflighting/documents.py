@@ -44,7 +44,7 @@ class Documents:
         return np.asarray(counts[self.stops] > counts[self.starts])
 
     def packed(self, policy: Policy) -> "Documents":
-        """What packing is documented to leave. The census holds the real batches to its totals."""
+        """What packing is documented to leave. The real batches are checked against its totals."""
         limit = policy.limit
         if not limit or policy.cross_documents:
             return self
@@ -72,7 +72,9 @@ def of_table(table: Any, *, completion_only: bool) -> Documents:
     if "labels" in names:
         targets = column(table, "labels")[0] != IGNORE
     else:  # Before trl 1.7 the collator applies the masks.
-        for name in ("assistant_masks", *["completion_mask"] * completion_only):
+        for name in (
+            ("assistant_masks", "completion_mask") if completion_only else ("assistant_masks",)
+        ):
             if name in names:
                 targets &= column(table, name)[0] != 0
     if "seq_lengths" in names:

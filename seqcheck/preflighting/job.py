@@ -22,7 +22,7 @@ from seqcheck.preflighting.plan import Plan
 from seqcheck.targets.driver import Job
 
 MAX_LENGTH = 12
-"""Generated rows are a few tokens long, so a limit must be too if it is to cut and pack them."""
+"""Generated rows are a few tokens long, so only a limit this small truncates and packs them."""
 CASES_ON_ONE_RANK, CASES_ON_RANKS = 20, 8
 MEMORY_FOR_A_RANK = 600 << 20
 _AS_CONFIGURED = ("packing", "packing_strategy", "truncation_mode", "assistant_only_loss")
@@ -49,7 +49,7 @@ def settings_of(plan: Plan, trainer: Any, batches: int) -> dict[str, Value]:
     accumulation, epochs = args.gradient_accumulation_steps, args.num_train_epochs
     if args.max_steps > 0:
         epochs = args.max_steps * accumulation * plan.layout.dp / max(batches, 1)
-    # Whether the real widths can be cut is the data pass's to say, and must hide nothing here.
+    # The data pass reports widths that cannot be sharded. Here they would hide other faults.
     multiple = width_multiple(scaled(plan.layout, most_ranks()))
     multiple = math.lcm(multiple, getattr(trainer.data_collator, "pad_to_multiple_of", None) or 1)
     pad = getattr(tokenizer, "pad_token_id", None)
@@ -155,7 +155,7 @@ class JobCheck:
 
 
 def _for_this_job(results: list[Result], *, other_attention: bool) -> list[Result]:
-    """What only warns is about generated rows. Of the user's own rows the data pass speaks."""
+    """Warnings here are about generated rows, so they go. The data pass judges the user's rows."""
     trained = any(r.cases for r in results if r.rule == "fields-aligned")
     kept = []
     for result in results:

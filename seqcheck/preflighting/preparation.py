@@ -1,4 +1,4 @@
-"""Lets a real trainer prepare a dataset, and keeps hold of what became of each record."""
+"""Lets a real trainer prepare a dataset, and tracks what becomes of each record."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass

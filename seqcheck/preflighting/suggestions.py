@@ -1,4 +1,4 @@
-"""Changes of config that mend a finding. Each is offered only once it has been run and passed."""
+"""Changes of config that fix a finding. Each is offered only once it has been run and passed."""
 
 import math
 from collections.abc import Iterator
@@ -16,8 +16,8 @@ from seqcheck.preflighting.plan import Plan
 
 SAMPLE = 200
 ROUNDS = 3
-"""A crash hides what lies behind it, so mending one may bring the next finding to light."""
-_PLAINEST: dict[str, Value] = {
+"""A crash hides later findings, so fixing one may reveal the next."""
+_SIMPLEST: dict[str, Value] = {
     "packing": False,
     "padding_free": False,
     "assistant_only_loss": False,
@@ -25,7 +25,7 @@ _PLAINEST: dict[str, Value] = {
     "num_train_epochs": 1,
     "gradient_accumulation_steps": 1,
 }
-_FROM_A_CUT = ("has-supervision", "truncation-per-example", "one-terminator", "pairs-aligned")
+_FROM_TRUNCATION = ("has-supervision", "truncation-per-example", "one-terminator", "pairs-aligned")
 
 
 @dataclass(frozen=True)
@@ -39,10 +39,10 @@ class Suggester:
         if self.plan.data is None:
             return
         failed = [result for result in results if result.status == "failed"]
-        mended = self._for_failures(failed) if failed else None
-        if mended:
-            yield mended
-        yield from self._for_warnings(mended.changes if mended else {})
+        fixed = self._for_failures(failed) if failed else None
+        if fixed:
+            yield fixed
+        yield from self._for_warnings(fixed.changes if fixed else {})
 
     def _for_failures(self, failed: list[Result]) -> Suggestion | None:
         assert self.plan.data is not None
@@ -56,8 +56,8 @@ class Suggester:
             others = [record for record in records if record not in named]
             if named and others and data_pass.run(self.plan, self.progress, records=others).scan:
                 return None  # The named records are at fault, and not the config.
-            # A refusal names no trigger, so each plainer setting is tried by itself.
-            starts = [{name: value} for name, value in _PLAINEST.items()]
+            # A refusal names no trigger, so each simpler setting is tried by itself.
+            starts = [{name: value} for name, value in _SIMPLEST.items()]
         for changes in filter(None, starts):
             for _ in range(ROUNDS):
                 again = data_pass.run(self.plan, self.progress, changes=changes, records=records)
@@ -70,7 +70,7 @@ class Suggester:
                     results += self.job.run(settings_of(self.plan, trainer, batches))
                 left = [result for result in results if result.status in ("failed", "error")]
                 if not left:
-                    checked = "the job, and " * bool(self.job) + f"{len(records):,} records"
+                    checked = f"{'the job, and ' if self.job else ''}{len(records):,} records"
                     mends = tuple(dict.fromkeys(result.rule for result in failed))
                     return Suggestion(changes=changes, mends=mends, checked=checked)
                 if (more := self._remedies(left) | changes) == changes:
@@ -84,8 +84,8 @@ class Suggester:
             if result.rule == "length-divisible":
                 own = self.first.scan and self.first.scan.policy.pad_to_multiple_of
                 changes["pad_to_multiple_of"] = math.lcm(width_multiple(self.plan.layout), own or 1)
-            elif names := [name for name in _PLAINEST if name in result.trigger]:
-                changes[names[0]] = _PLAINEST[names[0]]
+            elif names := [name for name in _SIMPLEST if name in result.trigger]:
+                changes[names[0]] = _SIMPLEST[names[0]]
         return changes
 
     def _for_warnings(self, settled: dict[str, Value]) -> Iterator[Suggestion]:
@@ -103,7 +103,7 @@ class Suggester:
         if overlong:
             enough = int(lengths[0] + -lengths[0] % 64)
             if enough <= getattr(self.plan.model_config, "max_position_embeddings", enough):
-                trials.append(({"max_length": enough}, overlong, "longest", _FROM_A_CUT))
+                trials.append(({"max_length": enough}, overlong, "longest", _FROM_TRUNCATION))
         for changes, records, which, rules in trials:
             again = data_pass.run(
                 self.plan, self.progress, changes=settled | changes, records=records

@@ -49,8 +49,8 @@ def of_record(scan: DatasetScan, record: int, shown: int, note: str = "") -> Ite
 def batch_index(layout: Layout, number: int, rank: int) -> int:
     """Which of all ranks' batches is behind a rank's forward call of that number, from 1.
 
-    Accelerate deals batches out in turn. Each Ulysses rank loads one, and its group then works
-    through them together.
+    Accelerate gives batches to the ranks in turn. Each Ulysses rank loads one, and its group then
+    works through them together.
     """
     turn, within = divmod(number - 1, layout.sp)
     return (turn * layout.dp + layout.coordinates(rank).dp) * layout.sp + within

@@ -103,7 +103,7 @@ def _shape(batch: Batch) -> tuple[int, int] | None:
     }
     if not shapes:
         return None
-    rows, width = max(shape[-2:] if len(shape) > 1 else (0, 0) for shape in shapes.values())
+    rows, width = max(shape if len(shape) == 2 else (0, 0) for shape in shapes.values())
     if not all(
         BY_KEY[key].fits(shape, (rows, width))
         and (len(shape) > 1 or BY_KEY[key].per == "token or row")

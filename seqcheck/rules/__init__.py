@@ -1,4 +1,4 @@
-"""The rules. Every module of this package registers its own when it is imported."""
+"""The rules. Every module of this package registers its rules when it is imported."""
 
 import importlib
 import pkgutil

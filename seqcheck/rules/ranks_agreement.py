@@ -23,7 +23,7 @@ from seqcheck.core.spec import Observes
 from seqcheck.rules.rule import rule
 from seqcheck.rules.violation import Place, Violation, of_crash
 from seqcheck.trace.run import Run
-from seqcheck.trace.shards import cutting_groups, roles
+from seqcheck.trace.shards import roles, sharding_groups
 from seqcheck.trace.table import window
 
 
@@ -56,7 +56,7 @@ def replicas_agree(run: Run) -> Iterator[Violation]:
                 run, axis.upper(), {first: seen[first].model_input, rank: mine.model_input}, keys
             )
     if run.sharding and not run.sharding.own_batches:
-        for first, *peers in cutting_groups(layout, seen):
+        for first, *peers in sharding_groups(layout, seen):
             for rank in peers:
                 if loaded := seen[rank].collated:
                     batches = {first: seen[first].collated, rank: loaded}

@@ -1,4 +1,4 @@
-"""The search for every distinct finding. One that is found does not hide the next."""
+"""The search for every distinct finding. After each one, it goes on without that trigger."""
 
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
@@ -11,7 +11,7 @@ from seqcheck.search.shrink import complexity, shrink
 from seqcheck.search.trials import REFUSAL, Runner, Trial, Trials
 
 SHRINK_RUNS = 250
-"""Runs that one finding may spend on shrinking. Against a hang, each waits out a deadline."""
+"""The most runs for shrinking one finding. A hang gets fewer, since each run takes a deadline."""
 SHRINK_RUNS_AFTER_HANG = 3
 MOST_PER_CAUSE = 6
 
@@ -70,10 +70,10 @@ class Search:
 
     def _worth_more(self, rule: str, violation: Violation, trial: Trial) -> bool:
         return not self.hung and (
-            bool(trial.crash) or len(self._alike(rule, violation)) < MOST_PER_CAUSE
+            bool(trial.crash) or len(self._with_same_cause(rule, violation)) < MOST_PER_CAUSE
         )
 
-    def _alike(self, rule: str, violation: Violation) -> list[Finding]:
+    def _with_same_cause(self, rule: str, violation: Violation) -> list[Finding]:
         return [
             finding
             for finding in self.findings
@@ -92,13 +92,15 @@ class Search:
         )
 
     def _explaining(self, case: Case, rule: str, violation: Violation) -> Finding | None:
-        alike = self._alike(rule, violation)
-        explaining = [finding for finding in alike if self.covers(finding.trigger, case.options)]
-        new = [finding for finding in alike if finding.reason is None]
+        same_cause = self._with_same_cause(rule, violation)
+        explaining = [
+            finding for finding in same_cause if self.covers(finding.trigger, case.options)
+        ]
+        new = [finding for finding in same_cause if finding.reason is None]
         return next(iter(explaining), new[0] if len(new) >= MOST_PER_CAUSE else None)
 
     def _isolate(self, case: Case, rule: str, violation: Violation) -> Finding:
-        hang = violation.cause in ("hung", "flood") or violation.cause.startswith("TimeoutError")
+        hang = violation.cause in ("hung", "flood") or self.trials.of(case).error == "TimeoutError"
         self.hung |= hang
         budget = self.trials.runs + (SHRINK_RUNS_AFTER_HANG if hang else SHRINK_RUNS)
 

@@ -20,7 +20,7 @@ LONG_ROWS = (2_100, 66_000)
 MANY_ROWS = 1_100
 """More than `Dataset.map` takes at a time."""
 MOST_WHEN_DENSE = 3_000
-"""Tokens in a case for a target that builds a dense mask, which grows with their square."""
+"""The most tokens to give a target that builds a dense mask, which grows with their square."""
 SPARE_DRAWS = 4
 
 
@@ -89,7 +89,7 @@ def _scratch_home() -> Iterator[None]:
 
 
 def _most_varied(pool: list[Case], spec: TargetSpec, count: int) -> list[Case]:
-    """Greedily, the case whose pairs of traits have been tried least. The simplest comes first."""
+    """Greedy pairwise coverage of option values and row shapes. The simplest case comes first."""
     traits = [_pairs(case, spec) for case in pool]
     tried: dict[object, int] = {}
     left, chosen = list(range(1, len(pool))), [0]
@@ -113,7 +113,8 @@ def _pairs(case: Case, spec: TargetSpec) -> list[object]:
         for o in spec.options
         if len(o.choices) > 1
     ]
-    traits += [("samples", case.size > 8)] * bool(spec.inputs.sampler_examples)
+    if spec.inputs.sampler_examples:
+        traits.append(("samples", case.size > 8))
     traits += [
         ("rows", min(len(lengths), 3)),
         ("over, under", max(lengths) > limit, min(lengths) < limit),
@@ -128,7 +129,7 @@ def _pairs(case: Case, spec: TargetSpec) -> list[object]:
 def extremes(
     spec: TargetSpec, models: list[Case], fixed: Mapping[str, Value]
 ) -> Iterator[list[Case]]:
-    """Ladders of ever larger cases, with the options of the given cases."""
+    """Series of ever larger cases, with the options of the given ones. A crash ends one."""
     neutral = [
         option.name for option in spec.options if option.neutral and option.name not in fixed
     ]
@@ -144,11 +145,11 @@ def extremes(
                 *(limit + d for d in (-1, 0, 1, 3) if isinstance(limit, int) and limit > 64),
             }
         )
-        ladder = []
+        series = []
         for length in (n for n in lengths if n <= spec.inputs.longest_row):
             case = replace(model, examples=(replace(short, completion=length - 1), short))
-            ladder.append(case.with_options({"max_length": length + 16}) if adjustable else case)
-        yield ladder
+            series.append(case.with_options({"max_length": length + 16}) if adjustable else case)
+        yield series
         if (
             spec.inputs.longest_row >= 3 * MANY_ROWS
             and index < 2

@@ -12,7 +12,7 @@ from seqcheck.rules.violation import Violation
 from seqcheck.trace.run import Comparison, Run
 
 REFUSAL = "refusal"
-"""Stands in for a rule's id where the target refused the case."""
+"""Takes the place of a rule's id where the target refused the case."""
 
 
 class Runner(Protocol):
@@ -35,6 +35,8 @@ class Trial:
     dense: bool = False
     """Some tensor grew with the square of the length."""
     crash: str | None = None
+    error: str = ""
+    """The type of the exception, if it raised one."""
     refusal: list[Violation] = field(default_factory=list)
 
     def violations(self, rule: str) -> list[Violation]:
@@ -71,13 +73,15 @@ class Trials:
             if base.crash:
                 return replace(base, case=case)
             run = self._run(plain)
-            found = self._softened(judge([Comparison(run, self._run(case))], [rule])[rule.id], run)
-            return replace(base, case=case, verdicts=base.verdicts | {rule.id: found})
+            variant = self._run(case)
+            found = self._softened(judge([Comparison(run, variant)], [rule])[rule.id], run)
+            error = variant.crash.error if variant.crash else ""
+            return replace(base, case=case, error=error, verdicts=base.verdicts | {rule.id: found})
         run = self._run(case)
         verdicts = {id: self._softened(found, run) for id, found in judge(run, self.rules).items()}
         trial = Trial(case, verdicts)
         if crash := run.crash:
-            trial.crash = crash.message
+            trial.crash, trial.error = crash.message, crash.error
             trial.refusal = (
                 [Violation(crash.cause, crash.message, warning=True)] if crash.refusal else []
             )
@@ -101,7 +105,7 @@ class Trials:
         return self._recent[key]
 
     def _softened(self, violations: list[Violation], run: Run) -> list[Violation]:
-        """What needs empty or unusual input only warns. What does not, other cases show."""
+        """A violation on empty or unusual input only warns. A real fault shows in other cases."""
         unusual = any(o.unusual and o.name in run.case.options for o in self.runner.spec.options)
         if violations and (unusual or run.is_empty):
             return [replace(violation, warning=True) for violation in violations]

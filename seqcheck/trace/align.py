@@ -1,9 +1,9 @@
 """Finds the origin of every cell of every batch in one pass over a dataset.
 
-An ordinary token's id names its origin. Two things are shared, and are settled by context: a
-pair's prompt belongs to the side whose completion follows it, and a special token belongs to the
-sequence whose ordinary tokens it touches. The few special tokens that touch none are then dealt
-to the sequences that still lack them.
+An ordinary token's id gives its origin. Two kinds of id occur in several sequences, and are placed
+by context: a pair's prompt belongs to the side whose completion follows it, and a special token
+belongs to the sequence whose ordinary tokens it is next to. The few special tokens that are next to
+none are then assigned to the sequences that still lack them.
 """
 
 from collections.abc import Iterator
@@ -18,7 +18,7 @@ from seqcheck.trace.source import Source
 from seqcheck.trace.vocabulary import IGNORE
 
 _SURE = 16
-"""A score for a place, above what all mere hints add up to."""
+"""The score of a cell that is known to be real. It is more than all weaker hints together."""
 
 
 class Alignment:
@@ -53,13 +53,13 @@ class Alignment:
         return breaks
 
     def surely_real(self, cells: Array) -> Array:
-        """A cell that holds a pad id counts only if the attention mask vouches for it."""
+        """A cell that holds a pad id counts only if the attention mask shows it."""
         if self.fields.mask is None:
             return ~self.pad_like[cells]
         return np.asarray(self.fields.mask.ravel()[cells] != 0)
 
     def settle_prompts(self, taken: set[int]) -> None:
-        """Move each prompt that belongs to a rejected sequence off its chosen twin."""
+        """Move each prompt that belongs to a rejected sequence off the chosen side."""
         source = self.source
         cells = np.flatnonzero(self.origin >= 0)
         origins = self.origin[cells]
@@ -82,8 +82,8 @@ class Alignment:
                 rejected = chosen in taken
                 taken ^= {chosen}
             if rejected:
-                twin = source.sequences[chosen + 1].start - source.sequences[chosen].start
-                self.origin[cells[first:after]] += twin
+                distance = source.sequences[chosen + 1].start - source.sequences[chosen].start
+                self.origin[cells[first:after]] += distance
 
     def spread(self, *, beyond: bool) -> None:
         """Give special tokens origins next to their neighbours', in the kept part or beyond."""
@@ -167,13 +167,13 @@ def align(grids: list[Fields], source: Source) -> list[Alignment]:
         sequence = source.sequence_at(run[0])
         return sequence.droppable and not seen[sequence.start : sequence.stop].any()
 
-    orphans = sorted(_orphans(source, seen), key=lambda run: (may_be_gone(run), -len(run)))
-    for run in orphans:
-        _adopt(run, alignments, source, surely=may_be_gone(run))
+    unplaced = sorted(_unplaced_runs(source, seen), key=lambda run: (may_be_gone(run), -len(run)))
+    for run in unplaced:
+        _place_run(run, alignments, source, surely=may_be_gone(run))
     for alignment in alignments:
         alignment.spread(beyond=True)
-    for run in orphans:
-        while _adopt(run, alignments, source, surely=True):
+    for run in unplaced:
+        while _place_run(run, alignments, source, surely=True):
             pass
     return alignments
 
@@ -193,7 +193,7 @@ def _sides_with_completions(alignments: list[Alignment], source: Source) -> set[
     return {index for index in present if index % 2 == 0 and index + 1 not in present}
 
 
-def _orphans(source: Source, seen: Array) -> Iterator[Array]:
+def _unplaced_runs(source: Source, seen: Array) -> Iterator[Array]:
     """The runs of unseen special tokens that could stand with no ordinary token beside them."""
     missing = source.kept & source.special & (seen == 0)
     if source.policy.cross_documents:
@@ -207,7 +207,7 @@ def _orphans(source: Source, seen: Array) -> Iterator[Array]:
             yield np.arange(first, last + 1)
 
 
-def _adopt(run: Array, alignments: list[Alignment], source: Source, *, surely: bool) -> bool:
+def _place_run(run: Array, alignments: list[Alignment], source: Source, *, surely: bool) -> bool:
     side = source.sequence_at(run[0]).side
     places = []
     for alignment in alignments:

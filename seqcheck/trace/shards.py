@@ -1,4 +1,4 @@
-"""Matches the shards that ranks hold with the batch that they were cut from."""
+"""Matches the shards that ranks hold with the batch that they came from."""
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
@@ -53,8 +53,8 @@ def roles(layout: Layout, rank: int, observation: Observation) -> Sequence[froze
     return [role] * len(observation.model_input)
 
 
-def cutting_groups(layout: Layout, observations: Sequence[Observation]) -> list[list[int]]:
-    """The ranks that cut one batch between them, on the first stage and the first TP rank."""
+def sharding_groups(layout: Layout, observations: Sequence[Observation]) -> list[list[int]]:
+    """The ranks that share one batch, on the first stage and the first TP rank."""
     groups = defaultdict(list)
     for rank, observation in enumerate(observations):
         here, sharding = layout.coordinates(rank), observation.sharding
@@ -68,14 +68,14 @@ def loading_ranks(layout: Layout, observations: Sequence[Observation]) -> list[i
     """The ranks whose collated batches together make one pass over the data."""
     sharding = observations[0].sharding
     loaders = layout.sp if sharding and sharding.own_batches else 1
-    return [rank for group in cutting_groups(layout, observations) for rank in group[:loaders]]
+    return [rank for group in sharding_groups(layout, observations) for rank in group[:loaders]]
 
 
 def sharded_batches(
     layout: Layout, observations: Sequence[Observation], wholes: Sequence[TracedBatch]
 ) -> Iterator[ShardedBatch]:
     policy = observations[0].policy
-    for group in cutting_groups(layout, observations):
+    for group in sharding_groups(layout, observations):
         waiting = sorted(
             (w for w in wholes if w.seen_at.rank in group), key=lambda w: w.seen_at.number
         )

@@ -130,12 +130,14 @@ class UntracedBatch(Batch):
 def read_untraced(batch: Mapping[str, Any], context: Context) -> list[UntracedBatch]:
     """Raises `Misaligned` if the tokens are not a grid."""
     kept = {key: value for key, value in batch.items() if key in _KEYS and value is not None}
+    tokens = next((kept[key] for key in TOKENS.keys if key in kept), None)
     for key, value in list(kept.items()):
         dimensions = getattr(value, "ndim", 2 if isinstance(value, list | tuple) else None)
-        # Dense and block masks are too large to copy, and multimodal positions have more axes.
+        # Dense and block masks are too large to copy, and some models have positions of their own.
         if key.endswith(("attention_mask", "position_ids")) and dimensions not in (1, 2):
-            del kept[key]
-    tokens = next((kept[key] for key in TOKENS.keys if key in kept), None)
+            shape, grid = (tuple(getattr(array, "shape", ())) for array in (value, tokens))
+            if not (key in BY_KEY and len(grid) == 2 and BY_KEY[key].fits(shape, grid)):
+                del kept[key]
     strides: tuple[int, ...] = getattr(tokens, "stride", tuple)()
     if isinstance(tokens, np.ndarray):
         strides = tuple(step // tokens.itemsize for step in tokens.strides)

@@ -5,7 +5,7 @@ import re
 from collections import Counter
 from collections.abc import Mapping
 from contextlib import suppress
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -14,14 +14,20 @@ import numpy as np
 from seqcheck.core.case import Case, Example, Kind, Value
 from seqcheck.core.errors import CannotCheck
 from seqcheck.core.observation import Encoding, Observation, Snapshot
-from seqcheck.core.options import CONTAINER, Option, flag
+from seqcheck.core.options import CONTAINER, PAD_TOKEN_ID, Option, Options, flag, like, option
 from seqcheck.core.spec import Inputs, TargetSpec
-from seqcheck.targets.calls import CALL_OPTIONS, Collate, observe_call, pad_id
+from seqcheck.targets.calls import CALL_OPTIONS, Collate, observe_call
 from seqcheck.targets.driver import Job, versions
 from seqcheck.targets.target import Target
 from seqcheck.targets.user import keys
 from seqcheck.targets.user.libraries import imported_versions
-from seqcheck.targets.user.parameters import FILLED, ROOMY, Parameters, arguments, policy_of
+from seqcheck.targets.user.parameters import (
+    DEFAULT_MAX_LENGTH,
+    FILLED,
+    Parameters,
+    arguments,
+    policy_of,
+)
 from seqcheck.trace.grid import Fields, Misaligned, read
 from seqcheck.trace.rows import Row, token_rows
 from seqcheck.trace.source import Source
@@ -29,9 +35,19 @@ from seqcheck.trace.vocabulary import EOS, FIRST_TRACED
 
 KEY_OPTIONS = {f"{role}_key": role for role in ("input_ids", "labels", "shift_labels", "loss_mask")}
 DERIVED_COLUMN = re.compile(
-    r"KeyError: '((?:prompt|chosen|rejected)_(?:input_ids|labels|attention_mask)"
-    r"|attention_mask|position_ids|length)'"
+    r"(prompt|chosen|rejected)_(input_ids|labels|attention_mask)|attention_mask|position_ids|length"
 )
+"""Columns that a dataset often works out from its tokens, and that generated rows lack."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class CollatorOptions(Options):
+    """The options that the driver reads. The collator's own parameters are passed on by name."""
+
+    pad_token_id: int | str = like(PAD_TOKEN_ID)
+    eos_token_id: int | None = option(None, size=True)
+    ends_with_eos: bool | None = option(None)
+    """None if the collator takes no pad id, or is told the end token."""
 
 
 class CollatorDriver:
@@ -43,7 +59,7 @@ class CollatorDriver:
         self.parameters.require({*FILLED, *target.options, *job.settings})
         self.spec = TargetSpec(options=self._options(), inputs=Inputs(kinds=(self.kind,)))
         self.names: dict[str, str] = {}
-        self.gridded: set[str] = set()
+        self.batched_keys: set[str] = set()
         self.seen_pads: tuple[int, ...] = ()
         self.pads_with_eos = self.adds_eos = self.keeps_eos = False
         fixed, declared = self.spec.fix(job.settings)
@@ -76,10 +92,16 @@ class CollatorDriver:
 
     def observe(self, case: Case, rank: int = 0) -> Observation:
         values = self.spec.values(case)
-        eos = values["eos_token_id"] if isinstance(values["eos_token_id"], int) else EOS
-        pad = pad_id(values, eos)
-        ends = self.adds_eos or values.get("ends_with_eos", values["eos_token_id"] is not None)
-        pads = (pad, *self.seen_pads, *[eos] * self.pads_with_eos)
+        chosen = CollatorOptions.of(values)
+        eos = chosen.eos_token_id if isinstance(chosen.eos_token_id, int) else EOS
+        pad = chosen.pad_token_id if isinstance(chosen.pad_token_id, int) else eos
+        ends = (
+            chosen.eos_token_id is not None
+            if chosen.ends_with_eos is None
+            else chosen.ends_with_eos
+        )
+        ends |= self.adds_eos
+        pads = (pad, *self.seen_pads, *([eos] if self.pads_with_eos else []))
         encoding = Encoding(
             eos_token_id=eos if ends else None, adds_eos=self.adds_eos, pad_ids=pads
         )
@@ -90,7 +112,7 @@ class CollatorDriver:
         return observe_call(
             Observation(policy=policy, encoding=encoding),
             case,
-            partial(self._build, values | {"pad_token_id": pad, "eos_token_id": eos}),
+            partial(self._build, values, pad, eos),
             lambda case: self._prepared(token_rows(Source(case, given, policy))),
             self._snapshot,
         )
@@ -105,10 +127,12 @@ class CollatorDriver:
                 f"{type(error).__name__}: {error}."
             ) from None
 
-    def _build(self, values: Mapping[str, Value]) -> Collate:
-        filled = self.parameters.pick(arguments(values))
+    def _build(self, values: Mapping[str, Value], pad: int, eos: int) -> Collate:
+        filled = self.parameters.pick(
+            arguments(values) | {"pad_token_id": pad, "eos_token_id": eos}
+        )
         if "tokenizer" in self.parameters:
-            filled["tokenizer"] = _tokenizer(values)
+            filled["tokenizer"] = _tokenizer(pad, eos)
         if not self.is_factory:
             return partial(self.target.function, **filled)
         collate: Collate = self.target.function(**filled)
@@ -131,7 +155,7 @@ class CollatorDriver:
             inner = value.items() if isinstance(value, Mapping) else [("", value)]
             named |= {f"{key}_{name}".removesuffix("_"): item for name, item in inner}
         snapshot = Snapshot.of({self.names.get(key, key): value for key, value in named.items()})
-        for key in self.gridded & snapshot.arrays.keys():
+        for key in self.batched_keys & snapshot.arrays.keys():
             if snapshot.arrays[key].ndim < 2 and snapshot.arrays[key].size:
                 del snapshot.arrays[key]
                 snapshot.unreadable[key] = "without the batch axis that it has for other rows"
@@ -139,8 +163,8 @@ class CollatorDriver:
 
     def _probe(self, template: Case) -> None:
         """Learn its key names, its pad id and whether it adds an end token, by calling it."""
-        roomy = {"max_length": ROOMY} if "max_length" in self.parameters else {}
-        template = template.without(CONTAINER.name).with_options(roomy)
+        long_enough = {"max_length": DEFAULT_MAX_LENGTH} if "max_length" in self.parameters else {}
+        template = template.without(CONTAINER.name).with_options(long_enough)
         rejected = int(self.kind == "preference")
         short, long = (
             Example(prompt=1, completion=2, rejected=rejected),
@@ -157,22 +181,24 @@ class CollatorDriver:
         source = Source(case, seen.encoding, seen.policy)
         self.names = keys.learn(seen.collated[0], source)
         declared = {
-            str(case.options[option]): role
-            for option, role in KEY_OPTIONS.items()
-            if option in case.options
+            str(case.options[name]): role
+            for name, role in KEY_OPTIONS.items()
+            if name in case.options
         }
         self.names = {
             key: name for key, name in self.names.items() if name not in declared.values()
         } | declared
         grids = self._grids(case, must_read=True)
-        self.gridded = {key for grid in grids if len(grid.tokens) > 1 for key in grid.shapes}
+        self.batched_keys = {key for grid in grids if len(grid.tokens) > 1 for key in grid.shapes}
         surplus = Counter(token for grid in grids for token in grid.tokens.ravel().tolist())
         surplus.subtract(source.tokens.tolist())
-        eos = self.spec.values(case)["eos_token_id"]
+        eos = CollatorOptions.of(self.spec.values(case)).eos_token_id
         for token, count in surplus.most_common(2):
             if count > len(source.sequences):
-                self.pads_with_eos |= token == eos
-                self.seen_pads += (token,) * (token != eos)
+                if token == eos:
+                    self.pads_with_eos = True
+                else:
+                    self.seen_pads += (token,)
         if isinstance(eos, int):
             self.adds_eos = True
             self.adds_eos = self._ends_in(eos, replace(case, examples=(long,)))
@@ -213,20 +239,20 @@ class CollatorDriver:
         return False
 
     def _rule_out_other_rows(self, seen: Observation) -> None:
-        """A collator that asks for the usual columns of other rows has not crashed."""
+        """A KeyError for a column of another kind of row is our mistake, and not a crash."""
         other, columns = (
             ("preference", ("prompt_ids", "chosen_ids", "rejected_ids"))
             if self.kind == "sft"
             else ("sft", ("input_ids", "labels"))
         )
-        if seen.crash and seen.crash.message in {f"KeyError: {column!r}" for column in columns}:
+        if seen.crash and seen.crash.missing_key in columns:
             raise CannotCheck(
                 f"{self.parameters.name} failed with {seen.crash.message} on {self.kind} rows. "
                 f"It seems to take {other} rows: pass --kind {other}."
             )
-        if seen.crash and (asked := DERIVED_COLUMN.fullmatch(seen.crash.message)):
+        if seen.crash and (asked := DERIVED_COLUMN.fullmatch(seen.crash.missing_key)):
             raise CannotCheck(
-                f"{self.parameters.name} reads the column {asked[1]!r}, which seqcheck's rows "
+                f"{self.parameters.name} reads the column {asked[0]!r}, which seqcheck's rows "
                 "lack. Add it to each row: seqcheck.Target(..., prepare=FUNCTION)."
             )
 
@@ -263,11 +289,11 @@ def _require_readable(snapshot: Snapshot, grids: list[Fields], kind: Kind) -> No
         )
 
 
-def _tokenizer(values: Mapping[str, Any]) -> Any:
+def _tokenizer(pad: int, eos: int) -> Any:
     if not versions("transformers"):
         raise CannotCheck(
             "The target takes a tokenizer, which needs transformers. Install seqcheck's [hf] extra."
         )
     from seqcheck.targets.hf.tiny import tokenizer
 
-    return tokenizer(pad_token_id=values["pad_token_id"], eos_token_id=values["eos_token_id"])
+    return tokenizer(pad_token_id=pad, eos_token_id=eos)

@@ -4,13 +4,14 @@ The whole batch is seqcheck's own, so only what is done to it afterwards is judg
 """
 
 from collections.abc import Mapping
+from dataclasses import dataclass
 from typing import Any
 
 from seqcheck.core.case import Case
 from seqcheck.core.errors import CannotCheck
 from seqcheck.core.fields import TOKENS
 from seqcheck.core.observation import Observation, Sharding, Snapshot
-from seqcheck.core.options import Option, flag
+from seqcheck.core.options import Options, flag, option
 from seqcheck.core.spec import Inputs, Observes, Process, TargetSpec
 from seqcheck.reference.arguments import Batch, returned
 from seqcheck.targets.driver import Job, catching_crash
@@ -49,6 +50,13 @@ def _without_whole_mask(shard: Snapshot, size: int) -> Snapshot:
     return shard
 
 
+@dataclass(frozen=True, kw_only=True)
+class SharderOptions(Options):
+    packed: bool = option(False, True)
+    first_label_live: bool = option(False, True)
+    any_width: bool = option(False, open=True)
+
+
 class SharderDriver:
     """`fn(batch, rank, world_size) -> batch`. Ranks take turns, unless it needs process groups."""
 
@@ -62,9 +70,8 @@ class SharderDriver:
                 f"A sharder takes (batch, rank, world_size), and {self.parameters.name} does not."
             )
         self.parameters.require({"pad_token_id", "packed", *target.options, *job.settings})
-        ours = (flag("packed"), flag("first_label_live"), Option("any_width", (False,), open=True))
         self.spec = TargetSpec(
-            options=self.parameters.options(target, ours, ["pad_token_id"]),
+            options=self.parameters.options(target, SharderOptions.offered(), ["pad_token_id"]),
             observes=Observes.RANKS if target.setup else Observes.SHARDS,
             max_examples=100,
             process=Process.RANKS if target.setup else Process.ANY,
@@ -74,9 +81,10 @@ class SharderDriver:
 
     def observe(self, case: Case, rank: int = 0) -> Observation:
         values, size = self.spec.values(case), case.layout.world_size
-        multiple = 1 if values["any_width"] else 2 * size
-        batch = whole_batch(dealt_rows(case, 0, 1), multiple, packed=bool(values["packed"]))
-        if values["first_label_live"]:
+        chosen = SharderOptions.of(values)
+        multiple = 1 if chosen.any_width else 2 * size
+        batch = whole_batch(dealt_rows(case, 0, 1), multiple, packed=bool(chosen.packed))
+        if chosen.first_label_live:
             batch["labels"][:, 0] = batch["input_ids"][:, 0]
         batch = returned({key: batch[key] for key in ("input_ids", "labels", "position_ids")}, "pt")
         seen = Observation(collated=[Snapshot.of(batch)], sharding=Sharding(cut=self.target.cut))
@@ -108,7 +116,7 @@ class GetBatchDriver:
         self.parameters = Parameters(target.function, given=2)
         filled = ("seq_length", "micro_batch_size", "packed")
         self.parameters.require({*filled, *target.options, *job.settings})
-        ours = [flag("packed")] * ("packed" in self.parameters or "packed" in target.options)
+        ours = [flag("packed")] if "packed" in self.parameters or "packed" in target.options else []
         self.spec = TargetSpec(
             options=self.parameters.options(target, ours, filled),
             observes=Observes.RANKS,

@@ -22,8 +22,8 @@ FILLED = (
     "truncation_mode",
     "pad_to_multiple_of",
 )
-ROOMY = 64
-"""A required `max_length` defaults to this, which cuts no ordinary generated row."""
+DEFAULT_MAX_LENGTH = 64
+"""A required `max_length` defaults to this, which truncates no ordinary generated row."""
 
 
 class Parameters:
@@ -71,7 +71,8 @@ class Parameters:
         if "max_length" in self:
             found.append(
                 options.max_length(
-                    self._default("max_length", ROOMY), optional=self._optional("max_length")
+                    self._default("max_length", DEFAULT_MAX_LENGTH),
+                    optional=self._optional("max_length"),
                 )
             )
         if "truncation_mode" in self:
