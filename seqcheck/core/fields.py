@@ -107,6 +107,7 @@ FIELDS = (
         stages="last",
         spelling=r"(loss|label|target|response|completion|assistant|answer)s?_?(mask|weight)",
     ),
+    Field("advantages", per="token or row", holds="floats", stages="last", pad=0.0),
     Field("token_type_ids"),
     Field("local_cp_size", per="batch", stages="all", sharded=False),
 )
