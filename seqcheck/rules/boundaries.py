@@ -61,7 +61,7 @@ def boundaries_consistent(batch: TracedBatch) -> Iterator[Violation]:
             cause = f"{key} {'misses the boundary' if batch.starts[cell] else 'splits a document'}"
             lines = {f"by {key}": segment - 1, "document": np.cumsum(batch.starts) - 1}
             message = f"{cause} before {batch.name(cell)}."
-            violation = at(batch, cell, cause, message, show="position", field=key, **lines)
+            violation = at(batch, cell, cause, message, show="position", field=key, lines=lines)
             yield violation.measuring("document start", batch.starts[cell], not batch.starts[cell])
 
 

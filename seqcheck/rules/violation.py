@@ -140,14 +140,14 @@ def at(
     show: Shown = "token",
     field: str = "",
     warning: bool = False,
-    **lines: Array,
+    lines: Mapping[str, Array] | None = None,
 ) -> Violation:
     """A violation at one cell. With a trace it has a token table, to which `lines` are added."""
     row, column = divmod(int(cell), batch.width)
     found = in_batch(batch, cause, message, warning=warning, field=field, row=row, column=column)
     if not isinstance(batch, TracedBatch):
         return found
-    table = at_cell(batch, cell, show, **lines)
+    table = at_cell(batch, cell, show, **lines or {})
     return replace(found, table=table).placed(token=batch.tokens[cell])
 
 

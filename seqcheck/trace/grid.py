@@ -189,7 +189,8 @@ class _Reader:
             message = f"{name} has shape {found}, but {self.prefix}{self.token_key} has {due}."
             self.problems.append(Problem("shape", name, due, found, message))
             return None
-        self.shapes[name] = self.shape
+        if known.per != "token or row" or array.shape == self.shape:
+            self.shapes[name] = self.shape
         if known.holds in ("token ids", "integers"):
             array = self._integers(key, array)
         return known.as_grid(array, self.shape)
