@@ -75,3 +75,51 @@ def test_advantages_must_be_sharded_as_their_tokens_are(cut, causes):
     case = seqcheck.Case(examples=(seqcheck.Example(completion=4),), layout=layout)
     found = judge(Run(case, seen), [RULES["shards-reassemble"]])["shards-reassemble"]
     assert [violation.cause for violation in found] == causes
+
+
+def m_rope(axes, *, rows_first=False, wrong_axis=None, **options):
+    def collate(rows):
+        batch = reference.collate_sft(rows, **options)
+        positions = np.stack([batch["position_ids"]] * axes)
+        if wrong_axis is not None:
+            positions[wrong_axis] = np.arange(positions.shape[-1])
+        kept = {key: batch[key] for key in batch.keys() & {"input_ids", "labels", "attention_mask"}}
+        return kept | {"position_ids": positions.swapaxes(0, 1) if rows_first else positions}
+
+    return collate
+
+
+@pytest.mark.parametrize("axes", [3, 4])
+@pytest.mark.parametrize("rows_first", [False, True])
+@pytest.mark.parametrize("options", [{"padding_side": "left"}, {"padding_free": True}])
+def test_positions_may_have_several_axes(axes, rows_first, options):
+    report = seqcheck.check(m_rope(axes, rows_first=rows_first, **options), max_examples=25)
+    assert_clean(report, may_warn=["no-crash"])
+    assert "positions-correct" in rules(report, "passed")
+
+
+@pytest.mark.parametrize(("axes", "wrong"), [(3, 0), (3, 2), (4, 0), (4, 3)])
+def test_each_axis_must_restart_with_each_document(axes, wrong):
+    report = seqcheck.check(m_rope(axes, wrong_axis=wrong, padding_free=True), max_examples=25)
+    message = finding(report, "positions-correct").message
+    assert message == f"b0 is at position 1 on axis {wrong}, not 0."
+
+
+def test_the_guard_reads_the_text_axis_and_lets_an_image_have_its_own_positions():
+    image = [[0, 1, 1, 1, 1, 3], [0, 1, 1, 2, 2, 3], [0, 1, 2, 1, 2, 3]]
+
+    def failures(*positions):
+        ids = np.arange(5, 11)[None]
+        batch = {"input_ids": ids, "labels": ids, "position_ids": np.array(positions)[:, None]}
+        return rules(seqcheck.check_batch(batch), "failed")
+
+    assert failures(*image) == failures([0, 1, 2, 3, 4, 5], *image) == set()
+    assert failures([0, 1, 2, 4, 5, 6], *image) == {"positions-correct"}
+
+
+def test_the_reference_shards_every_axis():
+    positions = np.arange(12).reshape(3, 1, 4)
+    batch, layout = {"tokens": [[5, 6, 7, 8]], "position_ids": positions}, Layout(cp=2)
+    shards = {rank: reference.shard(batch, layout, rank) for rank in range(2)}
+    assert shards[0]["position_ids"].tolist() == [[[0, 3]], [[4, 7]], [[8, 11]]]
+    assert reference.unshard(shards, layout)["position_ids"].tolist() == positions.tolist()

@@ -24,6 +24,8 @@ class Field:
     _: KW_ONLY
     per: Literal["token", "token or row", "token or column", "batch"] = "token"
     """What it has one value for. A value for a row or a column holds for all of its tokens."""
+    axes: tuple[int, ...] = ()
+    """The numbers of axes that it may have besides: [axes, rows, width] or [rows, axes, width]."""
     holds: Literal["token ids", "integers", "flags", "floats"] = "integers"
     stages: Stages = "ends"
     """The pipeline stages that read it. An MTP stage counts as the first and as the last."""
@@ -46,10 +48,26 @@ class Field:
             shapes += [(width,), (1, width)]
         if self.per == "token or row":
             shapes += [(rows,), (rows, 1)]
+        for axes in self.axes:
+            shapes += [(axes, rows, width), (axes, 1, width), (rows, axes, width)]
         return shape in shapes
 
+    def by_axis(self, array: NDArray[Any], tokens: tuple[int, ...]) -> NDArray[Any]:
+        """An array that fits, as [axes, rows, width]. Of two ways to read it, the one in which
+        the axes agree more is right, since they differ only on images."""
+        stacks = (array, array.swapaxes(0, 1)) if array.ndim == 3 else ()
+        fitting = [s for s in stacks if len(s) in self.axes and s.shape[1] in (1, tokens[0])]
+        stack = min(fitting, key=lambda s: np.count_nonzero(s != s[0]), default=array[None])
+        return np.broadcast_to(stack, (len(stack), *tokens))
+
     def as_grid(self, array: NDArray[Any], tokens: tuple[int, ...]) -> NDArray[Any] | None:
-        """An array that fits, with one value for each token."""
+        """An array that fits, with one value for each token, or None if its axes have no one value.
+
+        M-RoPE's three axes are time, height and width. A fourth, put first, counts the tokens.
+        """
+        if array.ndim == 3:
+            first, *others = self.by_axis(array, tokens)
+            return first if len(others) == 3 or (others == first).all() else None
         if self.per == "token or row" and array.shape == tokens[:1]:
             array = array[:, None]
         return array if array.shape == tokens else np.broadcast_to(array, tokens)
@@ -91,7 +109,11 @@ FIELDS = (
         spelling=r"^max_?seq_?len",
     ),
     POSITIONS := Field(
-        "position_ids", per="token or column", stages="first", spelling=r"^pos(itions?)?(_ids?)?$"
+        "position_ids",
+        per="token or column",
+        axes=(3, 4),
+        stages="first",
+        spelling=r"^pos(itions?)?(_ids?)?$",
     ),
     SEQ_IDX := Field(
         "seq_idx",

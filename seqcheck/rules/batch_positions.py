@@ -4,6 +4,8 @@ from collections.abc import Iterator
 
 import numpy as np
 
+from seqcheck.core.fields import POSITIONS
+from seqcheck.core.observation import Array
 from seqcheck.core.spec import Observes
 from seqcheck.rules.rule import rule
 from seqcheck.rules.violation import Violation, at, first, in_shards
@@ -13,10 +15,19 @@ from seqcheck.trace.traced import TracedBatch
 from seqcheck.trace.untraced import UntracedBatch
 
 
+def _axes(batch: TracedBatch) -> list[Array]:
+    """Each axis of its positions. Generated rows are text, on which all axes count alike."""
+    side, shape = batch.fields.side, batch.fields.tokens.shape
+    given = batch.snapshot.arrays.get(f"{side}_{POSITIONS.name}" if side else POSITIONS.name)
+    if given is not None and given.ndim == 3 and POSITIONS.fits(given.shape, shape):
+        return list(POSITIONS.by_axis(given, shape))
+    return [] if batch.fields.positions is None else [batch.fields.positions]
+
+
 @rule(
     "positions-correct",
     "batch",
-    when=lambda batch: batch.fields.positions is not None,
+    when=_axes,
     reads=Observes.BATCHES | Observes.TOKENS | Observes.SHARDS,
 )
 def positions_correct(batch: TracedBatch) -> Iterator[Violation]:
@@ -25,14 +36,16 @@ def positions_correct(batch: TracedBatch) -> Iterator[Violation]:
     RoPE reads distances from them, and packed attention reads boundaries. A shard that is given
     no positions counts from 0, as if it began the document.
     """
-    assert batch.fields.positions is not None
-    positions, due = batch.fields.positions.ravel(), batch.due_positions
-    for cell in first(batch.real & (positions != due)):
-        message = f"{batch.name(cell)} is at position {positions[cell]}, not {due[cell]}."
-        if batch.starts[cell] and cell == batch.cells[0] and 0 < positions[cell] <= 2:
-            message += f" If that is meant, declare it: --set first_position={positions[cell]}."
-        violation = at(batch, cell, "wrong position", message, show="position", expected=due)
-        yield violation.measuring("position", due[cell], positions[cell])
+    axes, due = _axes(batch), batch.due_positions
+    for axis, positions in enumerate(map(np.ravel, axes)):
+        for cell in first(batch.real & (positions != due)):
+            on = f" on axis {axis}" if len(axes) > 1 else ""
+            message = f"{batch.name(cell)} is at position {positions[cell]}{on}, not {due[cell]}."
+            if batch.starts[cell] and cell == batch.cells[0] and 0 < positions[cell] <= 2:
+                message += f" If that is meant, declare it: --set first_position={positions[cell]}."
+            lines = ({f"axis {axis}": positions} if on else {}) | {"expected": due}
+            violation = at(batch, cell, "wrong position", message, show="position", lines=lines)
+            yield violation.measuring("position", due[cell], positions[cell])
 
 
 @positions_correct.also(when=lambda run: run.sharded_batches)
