@@ -38,7 +38,7 @@ def _has_replicas(run: Run) -> bool:
     reads=Observes.PEERS,
 )
 def replicas_agree(run: Run) -> Iterator[Violation]:
-    """TP ranks hold equal batches, CP and SP peers cut one batch, and PP stages share boundaries.
+    """TP ranks hold equal batches, CP and SP peers one batch, and PP stages the same boundaries.
 
     Each of these ranks computes a part of one forward pass. Given different data, they still
     produce a loss.

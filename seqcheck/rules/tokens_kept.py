@@ -163,9 +163,9 @@ def _some_are_truncated(run: Run) -> bool:
 
 @rule("truncation-per-example", "tokens", when=_some_are_truncated)
 def truncation_per_example(run: Run) -> Iterator[Violation]:
-    """An example keeps the declared part, whatever its neighbours, and is cut as one piece.
+    """An example keeps the declared part, whatever its neighbours, and is truncated as one.
 
-    Slicing a padded batch cuts each row by the longest one's length. Cutting the prompt and the
+    Slicing a padded batch truncates each row by the longest one's length. Truncating prompt and
     completion each to the limit keeps twice the limit, or joins tokens that were never adjacent.
     """
     source, stage, policy = run.source, run.final, run.policy

@@ -17,7 +17,7 @@ from seqcheck.trace.untraced import UntracedBatch
     concerns=lambda spec: spec.inputs.adds_eos,
 )
 def one_terminator(run: Run) -> Iterator[Violation]:
-    """An uncut text or chat example ends in exactly one supervised end token.
+    """An untruncated text or chat example ends in exactly one supervised end token.
 
     A model that never sees an end token as a target never learns to stop.
     """
