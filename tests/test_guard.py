@@ -66,20 +66,20 @@ def alarms(caught):
     ids=["padded", "packed", "dpo"],
 )
 def test_training_is_bit_identical_and_raises_no_alarm(build, tmp_path, recwarn):
-    def train(guarded):
+    def train(with_guard):
         trainer = build(tmp_path)
-        guarded = guarded and seqcheck.guard(trainer, every=1)
+        guard = with_guard and seqcheck.guard(trainer, every=1)
         trainer.train()
         draws = (torch.rand(1).item(), np.random.rand(), random.random())
-        return trainer, draws, guarded
+        return trainer, draws, guard
 
-    (plain, draws, _), (guarded, same_draws, guarded) = train(False), train(True)
+    (plain, draws, _), (guarded, same_draws, guard) = train(False), train(True)
     assert draws == same_draws and alarms(recwarn) == []
     before, after = tiny.model().state_dict(), guarded.model.state_dict()
     assert all(torch.equal(value, after[key]) for key, value in plain.model.state_dict().items())
     assert not torch.equal(before["lm_head.weight"], after["lm_head.weight"])
-    assert {result.status for result in guarded.report.results} == {"passed"}
-    assert max(result.cases for result in guarded.report.results) == guarded.state.global_step
+    assert {result.status for result in guard.report.results} == {"passed"}
+    assert max(result.cases for result in guard.report.results) == guarded.state.global_step
 
 
 def test_the_cache_undoes_packing_in_a_trainer_and_is_warned_of_once(tmp_path, recwarn):
