@@ -10,9 +10,12 @@ from seqcheck.core.case import Case
 from seqcheck.core.layout import Layout
 from seqcheck.core.observation import Encoding
 from seqcheck.core.policy import Policy
-from seqcheck.reference.arguments import IGNORE, Batch
+from seqcheck.reference.arguments import Batch
 from seqcheck.trace.rows import Row, token_rows
 from seqcheck.trace.source import Source
+from seqcheck.trace.vocabulary import IGNORE, PAD
+
+COLLATOR = "seqcheck's own collator pads or packs the rows, and makes their position_ids"
 
 
 def dealt_rows(case: Case, replica: int, replicas: int) -> list[Row]:
@@ -22,7 +25,7 @@ def dealt_rows(case: Case, replica: int, replicas: int) -> list[Row]:
 
 
 def cut_multiple(layout: Layout) -> int:
-    """Every cut of this layout divides a multiple of this."""
+    """A sequence length that this divides suits every CP and SP cut of the layout."""
     return 2 * layout.cp * layout.sp
 
 
@@ -40,11 +43,27 @@ def whole_batch(
     return batch
 
 
-def model_inputs(rows: list[Row], multiple: int, *, packed: bool, shifted: bool = False) -> Batch:
-    """Only the per-token fields that a transformers model takes."""
-    batch = whole_batch(rows, multiple, packed=packed)
-    batch = {key: batch[key] for key in ("input_ids", "labels", "position_ids")}
-    return reference.shift_labels(batch) if shifted else batch
+def collate_rows(rows: list[Row], multiple: int, packed: bool, shifted: bool = False) -> Batch:
+    """Padded rows or one packed row, as a transformers model takes them."""
+    import torch
+
+    lines: list[dict[str, list[int]]] = []
+    for row in rows:
+        if not (packed and lines):
+            lines.append({"input_ids": [], "labels": [], "position_ids": []})
+        length = len(row["input_ids"])
+        lines[-1]["input_ids"] += row["input_ids"]
+        lines[-1]["labels"] += [IGNORE, *row["labels"][1:]][:length]
+        lines[-1]["position_ids"] += range(length)
+    longest = max(len(line["input_ids"]) for line in lines)
+    for line in lines:
+        padding = longest + -longest % multiple - len(line["input_ids"])
+        line["input_ids"] += [PAD] * padding
+        line["labels"] += [IGNORE] * padding
+        line["position_ids"] += range(padding) if packed else [0] * padding
+        if shifted:
+            line["shift_labels"] = [*line.pop("labels"), IGNORE][1:]
+    return {key: torch.tensor([line[key] for line in lines], dtype=torch.long) for key in lines[0]}
 
 
 def megatron_style(batch: Batch) -> Batch:
@@ -63,4 +82,5 @@ def megatron_style(batch: Batch) -> Batch:
 
 
 def repeating(policy: Policy, replicas: int) -> Policy:
+    """The policy, allowing for the row that `dealt_rows` may repeat."""
     return replace(policy, dp_tail="repeat") if replicas > 1 else policy

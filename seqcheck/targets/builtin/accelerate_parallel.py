@@ -1,42 +1,49 @@
 """Accelerate's `ParallelismConfig`: which rank loads what, and how CP and Ulysses cut it."""
 
-from collections.abc import Iterator
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import Any
 
 from seqcheck.core.case import Case
 from seqcheck.core.layout import Layout
-from seqcheck.core.observation import Encoding, LoaderPass, LoaderRun, Observation, Snapshot
-from seqcheck.core.options import Option, flag
+from seqcheck.core.observation import Encoding, LoaderRun, Observation, Recipe
+from seqcheck.core.options import Options, option
 from seqcheck.core.policy import Policy
 from seqcheck.core.spec import Inputs, Observes, TargetSpec
-from seqcheck.reference.arguments import returned
-from seqcheck.targets.driver import BuiltIn, Job, catching_crash, versions
+from seqcheck.targets import device, stand_ins
+from seqcheck.targets.driver import BuiltIn, Job, versions
 from seqcheck.targets.hf.engines import Engine, cut_multiple
-from seqcheck.targets.whole_batches import model_inputs
-from seqcheck.trace.rows import Row, token_rows
+from seqcheck.targets.hf.tiny import heads_for, tiny_model
+from seqcheck.targets.recipe import RecipeDriver
+from seqcheck.targets.whole_batches import COLLATOR
+from seqcheck.trace.rows import token_rows
 from seqcheck.trace.source import Source
 
+SHIFTED_LABELS = "that collator also shifts the labels before the CP cut, as a user's must"
 
-class Parallel:
+
+@dataclass(frozen=True, kw_only=True)
+class ParallelOptions(Options):
+    batch_size: int = option(1, 2, 3, size=True)
+    streaming: bool = option(False, True)
+    dispatch_batches: bool | None = option(False, None, needs={"streaming": (True,)})
+    packed: bool = option(False, True, needs={"streaming": (False,)})
+    shuffle: bool = option(False, True, needs={"streaming": (False,)})
+    use_seedable_sampler: bool = option(False, True, needs={"shuffle": (True,)})
+    seed_per_rank: bool = option(False, True, needs={"shuffle": (True,)})
+    drop_last: bool = option(False, True)
+    epochs: int = option(1, 1, 2, size=True)
+
+
+class Parallel(RecipeDriver):
     def __init__(self, job: Job) -> None:
-        from seqcheck.targets.hf import loaders, tiny  # noqa: F401
+        from seqcheck.targets.hf import loaders  # noqa: F401
 
         self.engine = replace(Engine.of(job), configured=True)
         if self.engine.is_deepspeed:
-            tiny.model(heads=tiny.heads_for(job.layout))
+            # Built now: once ZeRO-3 is configured, transformers would shard every new model.
+            tiny_model(heads=heads_for(job.layout))
         spec = TargetSpec(
-            options=(
-                Option("batch_size", (1, 2, 3), size=True),
-                flag("streaming") if job.layout.sp == 1 else Option("streaming", (False,)),
-                Option("dispatch_batches", (False, None), needs={"streaming": (True,)}),
-                flag("packed", streaming=(False,)),
-                flag("shuffle", streaming=(False,)),
-                flag("use_seedable_sampler", shuffle=(True,)),
-                flag("seed_per_rank", shuffle=(True,)),
-                flag("drop_last"),
-                Option("epochs", (1, 1, 2), size=True),
-            ),
+            options=ParallelOptions.offered(streaming=job.layout.sp == 1 or (False,)),
             observes=Observes.TOKENS
             | Observes.FIRST_EPOCH
             | Observes.EPOCHS
@@ -45,85 +52,59 @@ class Parallel:
             inputs=Inputs(longest_row=0, empty_rows=False),
             slow=True,
             versions=versions("accelerate", "transformers", "torch"),
+            stand_ins=(COLLATOR, SHIFTED_LABELS) if job.layout.cp > 1 else (COLLATOR,),
         )
         self.spec = self.engine.added_to(spec)
 
-    def observe(self, case: Case, rank: int = 0) -> Observation:
+    def plan(self, case: Case) -> tuple[Observation, Recipe]:
         from seqcheck.targets.hf import loaders
 
-        values: dict[str, Any] = self.spec.values(case)
-        layout, source = case.layout, Source(case, Encoding(), Policy())
-        policy = Policy(dp_tail="drop" if values["drop_last"] else "repeat")
-        seen = Observation(policy=policy.declaring(case.declared), sharding=self.engine.sharding)
-        passes: list[LoaderPass] = []
-        seen.loading = LoaderRun(
-            passes=passes, step_size=values["batch_size"] * layout.dp * layout.sp
+        layout, options = case.layout, ParallelOptions.of(self.spec.values(case))
+        seen = Observation(
+            policy=Policy(dp_tail="drop" if options.drop_last else "repeat").declaring(
+                case.declared
+            ),
+            sharding=self.engine.sharding,
+            loading=LoaderRun(passes=[], step_size=options.batch_size * layout.dp * layout.sp),
         )
-        self.engine.prepare()
-        with catching_crash(seen, building=True):
-            accelerator = loaders.accelerator(values)
-            loaders.seed_ranks(0, values)
-            loader = self._prepared(accelerator, token_rows(source), values, seen)
-        if seen.crash:
-            return seen
-        self.engine.confirm(accelerator)
-        with catching_crash(seen):
-            for _ in range(values["epochs"]):
-                seen.collated.clear()
-                seen.model_input = list(_shards(accelerator, loader, layout, seen))
-            promised = loaders.length_of(loader)
-            batches = tuple(_examples(batch, source) for batch in seen.collated)
-            passes.append(LoaderPass(batches=batches, promised=promised and promised // layout.sp))
-        return seen
-
-    def _prepared(
-        self, accelerator: Any, rows: list[Row], values: dict[str, Any], seen: Observation
-    ) -> Any:
-        import torch
-
-        from seqcheck.targets.hf import loaders, tiny
-
-        layout = self.engine.layout
-        multiple = cut_multiple(layout)
-        if values["streaming"]:  # Dispatching joins batches, which must then be of one width.
+        rows, multiple = token_rows(Source(case, Encoding(), Policy())), cut_multiple(layout)
+        if options.streaming:  # Dispatching joins batches, which must then be of one width.
             multiple *= max(len(row["input_ids"]) for row in rows)
-
-        def collate(rows: list[Row]) -> Any:
-            # The Ulysses adapter shifts the labels itself, and under CP that is the user's to do.
-            batch = model_inputs(rows, multiple, packed=values["packed"], shifted=layout.cp > 1)
-            if layout.sp > 1:
-                seen.collated.append(Snapshot.of(batch))
-            return returned(batch, "pt")
-
-        loader = torch.utils.data.DataLoader(
-            loaders.Stream(rows) if values["streaming"] else rows,
-            collate_fn=collate,
-            **{name: values[name] for name in ("batch_size", "shuffle", "drop_last")},
+        recipe = Recipe.of(
+            loaders.load_and_shard,
+            accelerator_arguments={
+                "launch": self.engine.launch(),
+                "backend": device.backend(),
+                "dispatch_batches": options.dispatch_batches,
+                "use_seedable_sampler": options.use_seedable_sampler,
+            },
+            rows=rows,
+            streaming=options.streaming,
+            collator_arguments={
+                "multiple": multiple,
+                "packed": options.packed,
+                "shifted": layout.cp > 1,  # The Ulysses adapter shifts the labels itself.
+            },
+            loader_arguments={
+                "batch_size": options.batch_size,
+                "shuffle": options.shuffle,
+                "drop_last": options.drop_last,
+            },
+            seed_per_rank=options.seed_per_rank,
+            epochs=options.epochs,
+            cp=layout.cp,
+            sp=layout.sp,
+            model_heads=heads_for(layout) if self.engine.is_deepspeed else None,
         )
-        if not self.engine.is_deepspeed:
-            return accelerator.prepare(loader)
-        model = tiny.model(heads=tiny.heads_for(layout))
-        return accelerator.prepare(model, torch.optim.SGD(model.parameters()), loader)[-1]
+        # No attention is run, and `launch_rank` applies the mesh's stand-in itself.
+        unused = (stand_ins.RING_ATTENTION, stand_ins.MESH)
+        return seen, recipe.after(
+            *stand_ins.setup(s for s in self.spec.stand_ins if s not in unused)
+        )
 
-
-def _shards(accelerator: Any, loader: Any, layout: Layout, seen: Observation) -> Iterator[Snapshot]:
-    for batch in loader:
-        if layout.sp == 1:
-            seen.collated.append(Snapshot.of(batch))
-        if layout.cp == 1:
-            yield Snapshot.of(batch)
-            continue
-        buffers = [batch[key].clone() for key in batch]
-        with accelerator.maybe_context_parallel(
-            buffers=buffers, buffer_seq_dims=[1] * len(buffers)
-        ):
-            yield Snapshot.of(dict(zip(batch, buffers, strict=True)))
-
-
-def _examples(batch: Snapshot, source: Source) -> tuple[int, ...]:
-    origins = source.origin(batch.arrays["input_ids"].ravel())
-    origins = origins[origins >= 0]
-    return tuple(source.sequence_of[origins[source.opens[origins]]].tolist())
+    def finish(self, case: Case, seen: Observation, others: dict[str, list[Any]]) -> None:
+        for accelerator in others["accelerator"]:
+            self.engine.confirm(accelerator)
 
 
 TARGET = BuiltIn(

@@ -20,11 +20,10 @@ from seqcheck.core.observation import (
 from seqcheck.core.options import Option, flag
 from seqcheck.core.policy import Policy
 from seqcheck.core.spec import Inputs, Observes, Process, TargetSpec
-from seqcheck.reference.arguments import returned
 from seqcheck.targets import device, stand_ins
 from seqcheck.targets.driver import BuiltIn, Job, catching_crash, versions
 from seqcheck.targets.hf.engines import require
-from seqcheck.targets.whole_batches import model_inputs
+from seqcheck.targets.whole_batches import collate_rows
 from seqcheck.trace.rows import Row, token_rows
 from seqcheck.trace.source import Source
 from seqcheck.trace.vocabulary import FIRST_TRACED, IGNORE
@@ -118,10 +117,10 @@ def _own_batches(
         multiple *= max(len(row["input_ids"]) for row in rows)
     batches = []
     for indices in dealt:
-        batch = model_inputs([rows[index] for index in indices], multiple, packed=values["packed"])
+        batch = collate_rows([rows[index] for index in indices], multiple, packed=values["packed"])
         if not values["position_ids"]:
             del batch["position_ids"]
-        batches.append(returned(batch, "pt"))
+        batches.append(batch)
     return batches
 
 

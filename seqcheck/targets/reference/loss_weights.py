@@ -27,16 +27,18 @@ def step(batch: Batch, loss: str) -> Step:
         else reference.loss_weights(parts)
     )
     targets = [np.ravel(read(Snapshot.of(p), Policy())[0].predicts != IGNORE) for p in parts]
-    counts = [int(live.sum()) for live in targets]
-    sharers = [len(parts) * n if loss == "batch_mean" else sum(counts) for n in counts]
-    due = np.concatenate([live / (n or 1) for live, n in zip(targets, sharers, strict=True)])
+    counts = [int(trained.sum()) for trained in targets]
+    divisors = [len(parts) * n if loss == "batch_mean" else sum(counts) for n in counts]
+    expected = np.concatenate(
+        [trained / (n or 1) for trained, n in zip(targets, divisors, strict=True)]
+    )
     gradient = np.concatenate([weights.ravel() for weights in found])
-    error = float(np.linalg.norm(gradient - due) / (np.linalg.norm(due) or 1))
+    error = float(np.linalg.norm(gradient - expected) / (np.linalg.norm(expected) or 1))
     return Step(
         documents=(),
         logit_errors=(),
         loss=float(gradient.sum()),
-        expected_loss=float(due.sum()),
+        expected_loss=float(expected.sum()),
         gradient_error=error,
         unexplained=error,
     )

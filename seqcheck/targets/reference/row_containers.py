@@ -35,5 +35,5 @@ def _arrow(cells: list[Any], form: str) -> Any:
     if form == "arrow_fixed_size" and lists[0] and len({*map(len, lists)}) == 1:
         return pa.array(lists, pa.list_(pa.int64(), len(lists[0])))
     # A slice shares its parent's values, with whatever lies outside it.
-    outside = [[0, None if len(lists) % 2 else 0]] * (form == "arrow_slice")
+    outside = [[0, None if len(lists) % 2 else 0]] if form == "arrow_slice" else []
     return pa.array(outside + lists, pa.list_(pa.int32()))[len(outside) :]
