@@ -2,191 +2,208 @@
 
 import inspect
 import tempfile
-from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any
 
 from seqcheck.core.case import Case
-from seqcheck.core.errors import Unsupported
+from seqcheck.core.errors import SetupFailed, Unsupported
 from seqcheck.core.layout import Layout
 from seqcheck.core.observation import (
     FULL_PRECISION,
-    Encoding,
-    LoaderPass,
     LoaderRun,
     Observation,
+    Recipe,
     Sharding,
-    Snapshot,
 )
-from seqcheck.core.options import Option, flag
+from seqcheck.core.options import Options, option
 from seqcheck.core.policy import Policy
 from seqcheck.core.spec import Inputs, Observes, Process, TargetSpec
 from seqcheck.targets import device, stand_ins
-from seqcheck.targets.driver import BuiltIn, Job, catching_crash, versions
+from seqcheck.targets.driver import BuiltIn, Job, versions
 from seqcheck.targets.hf.engines import require
-from seqcheck.targets.whole_batches import collate_rows
+from seqcheck.targets.hf.tiny import VOCABULARY, heads_for, tiny_model
+from seqcheck.targets.recipe import RecipeDriver, Record
+from seqcheck.targets.whole_batches import COLLATOR, collate_rows
 from seqcheck.trace.rows import Row, token_rows
 from seqcheck.trace.source import Source
 from seqcheck.trace.vocabulary import FIRST_TRACED, IGNORE
 
+SAMPLER = "seqcheck deals the rows to the ranks, in equal numbers of full batches"
+TRAINING_STEP = (
+    "the training step is seqcheck's own: it computes the loss and sums the gradient over the "
+    "ranks, so no DeepSpeed engine or loss scaling is tested"
+)
 
-class Ulysses:
+
+@dataclass(frozen=True, kw_only=True)
+class UlyssesOptions(Options):
+    micro_batch_size: int = option(1, 2, 3, size=True)
+    packed: bool = option(False, True)
+    position_ids: bool = option(True, True, False, needs={"packed": (False,)})
+    seq_length_is_variable: bool = option(True, False, needs={"packed": (False,)})
+    epochs: int = option(1, 1, 2, size=True)
+
+
+class Ulysses(RecipeDriver):
     def __init__(self, job: Job) -> None:
         require("Ulysses", "deepspeed", "0.17.4")
         if job.layout.sp == 1:
             raise Unsupported("Ulysses needs an sp of 2 or more.")
-        from seqcheck.targets.hf import gathering, per_document, tiny  # noqa: F401
+        from seqcheck.targets.hf import gathering, per_document  # noqa: F401
 
-        tiny.model(heads=tiny.heads_for(job.layout))
+        for attention in ("sdpa", "eager"):  # Built once here, and not on each newly forked rank.
+            tiny_model(attention=attention, heads=heads_for(job.layout))
         self.spec = TargetSpec(
-            options=(
-                Option("micro_batch_size", (1, 2, 3), size=True),
-                flag("packed"),
-                Option("position_ids", (True, True, False), needs={"packed": (False,)}),
-                Option("seq_length_is_variable", (True, False), needs={"packed": (False,)}),
-                Option("epochs", (1, 1, 2), size=True),
-            ),
+            options=UlyssesOptions.offered(),
             observes=Observes.TOKENS | Observes.EPOCHS | Observes.RANKS | Observes.MODEL,
             max_examples=24,
             slow=True,
             inputs=Inputs(empty_rows=False),
             process=Process.FRESH_RANKS,
             versions=versions("deepspeed", "transformers", "torch"),
-            stand_ins=stand_ins.for_ulysses(),
+            stand_ins=(*stand_ins.for_ulysses(), COLLATOR, SAMPLER, TRAINING_STEP),
         )
 
-    def observe(self, case: Case, rank: int = 0) -> Observation:
-        from seqcheck.targets.hf import per_document, tiny
-        from seqcheck.targets.hf.gathering import gather
-
-        values: dict[str, Any] = self.spec.values(case)
-        layout = case.layout
+    def plan(self, case: Case) -> tuple[Observation, Recipe]:
+        layout, options = case.layout, UlyssesOptions.of(self.spec.values(case))
         seen = Observation(
             policy=Policy(dp_tail="repeat").declaring(case.declared),
             sharding=Sharding(cut="contiguous", own_batches=True),
+            loading=LoaderRun(passes=[], step_size=options.micro_batch_size * layout.world_size),
         )
-        source = Source(case, Encoding(), seen.policy)
-        rows, size = token_rows(source), values["micro_batch_size"]
-        dealt = _dealt(len(rows), size, layout.world_size, rank)
-        batches = _own_batches(rows, dealt, layout, values)
-        read: list[tuple[int, ...]] = []
+        recipe = Recipe.of(
+            run_ulysses,
+            rows=token_rows(Source(case, seen.encoding, seen.policy)),
+            **vars(options),
+            sp=layout.sp,
+            heads=heads_for(layout),
+            trains=FIRST_TRACED + case.size < VOCABULARY,
+            device=device.current(),
+            backend=device.backend(),
+        )
+        return seen, recipe.after(*stand_ins.setup(self.spec.stand_ins))
 
-        def load(index: int) -> Any:
-            read.append(dealt[index])
-            return batches[index]
+    def finish(self, case: Case, seen: Observation, others: dict[str, list[Any]]) -> None:
+        from seqcheck.targets.hf.gathering import gather
+        from seqcheck.targets.hf.per_document import cross_entropy, measure
+        from seqcheck.targets.hf.recording import Forward, Window
 
-        seen.loading = LoaderRun(passes=[], step_size=size * layout.world_size)
-        seen.collated = [Snapshot.of(batch) for batch in batches]
-        model = tiny.model(heads=tiny.heads_for(layout)).to(device.current())
-        # Refusing batches that have no positions is right. Cutting them in silence is not.
-        with catching_crash(seen, building=not values["position_ids"]):
-            adapter = _adapter(model, batches, load, layout, values)
-            shards: list[Any] = []
-            for epoch in range(values["epochs"]):
-                read.clear()
-                cut = list(adapter)
-                seen.loading.passes.append(
-                    LoaderPass(batches=tuple(read) if cut else (), epoch=epoch)
-                )
-                # An empty epoch has no shards to judge, so those of the one before it stand.
-                shards = cut or shards
-            seen.model_input = [Snapshot.of(shard) for shard in shards]
-        if seen.crash or not shards or FIRST_TRACED + case.size >= tiny.VOCABULARY:
-            return seen
-        with catching_crash(seen):
-            windows = gather([_step(model, shards)], layout)
-        if not seen.crash:
-            pristine = tiny.model(attention="eager", heads=tiny.heads_for(layout))
-            steps = per_document.measure(
-                windows, source, pristine, per_document.cross_entropy, FULL_PRECISION
+        if seen.crash and not seen.collated:
+            raise SetupFailed(
+                f"seqcheck could not make the model or its batches. {seen.crash.message}"
             )
-            seen.steps = list(steps)
-        return seen
+        if others["step"]:
+            source, (model,) = Source(case, seen.encoding, seen.policy), others["reference_model"]
+            (step,) = others["step"]
+            forwards = [
+                Forward(Forward.of(f["inputs"]).arguments, f["hidden"].numpy())
+                for f in step["forwards"]
+            ]
+            windows = gather([Window(step["before"], forwards, step["after"])], case.layout)
+            seen.steps = list(measure(windows, source, model, cross_entropy, FULL_PRECISION))
 
 
-def _dealt(rows: int, size: int, ranks: int, rank: int) -> list[tuple[int, ...]]:
-    """As `DistributedSampler` deals: the first rows again, until all ranks have as many."""
-    mine = [index % rows for index in range(rank, rows + -rows % (size * ranks), ranks)]
-    return [tuple(mine[first : first + size]) for first in range(0, len(mine), size)]
-
-
-def _own_batches(
-    rows: list[Row], dealt: list[tuple[int, ...]], layout: Layout, values: dict[str, Any]
-) -> list[Any]:
-    multiple = layout.sp
-    if not values["seq_length_is_variable"]:
-        multiple *= max(len(row["input_ids"]) for row in rows)
-    batches = []
-    for indices in dealt:
-        batch = collate_rows([rows[index] for index in indices], multiple, packed=values["packed"])
-        if not values["position_ids"]:
-            del batch["position_ids"]
-        batches.append(batch)
-    return batches
-
-
-def _adapter(
-    model: Any,
-    batches: list[Any],
-    load: Callable[[int], Any],
-    layout: Layout,
-    values: dict[str, Any],
-) -> Any:
+def run_ulysses(
+    record: Record,
+    rows: list[Row],
+    micro_batch_size: int,
+    packed: bool,
+    position_ids: bool,
+    seq_length_is_variable: bool,
+    epochs: int,
+    sp: int,
+    heads: int,
+    trains: bool,
+    device: str,
+    backend: str,
+) -> None:
     import deepspeed
     import torch
+    import torch.distributed as dist
     from deepspeed.runtime.sequence_parallel import ulysses_sp
 
-    deepspeed.init_distributed(device.backend())
+    model = tiny_model(heads=heads).to(device)
+    dealt = deal_rows(len(rows), micro_batch_size, dist.get_world_size(), dist.get_rank())
+    multiple = sp if seq_length_is_variable else sp * max(len(row["input_ids"]) for row in rows)
+    batches = [collate_rows([rows[i] for i in indices], multiple, packed) for indices in dealt]
+    for batch in batches:
+        if not position_ids:
+            del batch["position_ids"]
+        record("collated", batch)
+    read: list[list[int]] = []
+
+    def load(index: int) -> Any:
+        read.append(dealt[index])
+        return batches[index]
+
+    if not position_ids:  # Refusing such batches is right. Cutting them in silence is not.
+        record("building", None)
+    deepspeed.init_distributed(backend)
     register = ulysses_sp.UlyssesSPAttentionHF.register_with_transformers
-    rows, width = batches[0]["input_ids"].shape
-    length = (
-        "seq_length" if "seq_length" in inspect.signature(register).parameters else "max_length"
-    )
-    with tempfile.TemporaryDirectory() as scratch:
-        model.config.save_pretrained(scratch)
+    count, width = batches[0]["input_ids"].shape
+    renamed = "seq_length" in inspect.signature(register).parameters
+    with tempfile.TemporaryDirectory() as folder:
+        model.config.save_pretrained(folder)
         groups = register(
-            model_name_or_path=scratch,
+            model_name_or_path=folder,
             core_attn_implementation="sdpa",
-            sequence_parallel_size=layout.sp,
-            micro_batch_size=rows,
-            seq_length_is_variable=values["seq_length_is_variable"],
-            **{length: width},
+            sequence_parallel_size=sp,
+            micro_batch_size=count,
+            seq_length_is_variable=seq_length_is_variable,
+            **{"seq_length" if renamed else "max_length": width},
         )
-    return ulysses_sp.UlyssesSPDataLoaderAdapter(
+    adapter = ulysses_sp.UlyssesSPDataLoaderAdapter(
         torch.utils.data.DataLoader(range(len(batches)), batch_size=None, collate_fn=load),
         sp_rank=groups.get_sequence_parallel_rank(),
         sp_group=groups.get_sequence_parallel_group(),
-        sp_world_size=layout.sp,
+        sp_world_size=sp,
         device=model.device,
     )
+    shards: list[Any] = []
+    for epoch in range(epochs):
+        read.clear()
+        cut = list(adapter)
+        record("loader_pass", {"batches": read if cut else [], "epoch": epoch})
+        shards = cut or shards  # After an empty epoch, the earlier one's shards are checked.
+    record("built", None)
+    for shard in shards:
+        record("model_input", shard)
+    if trains and shards:
+        record("reference_model", tiny_model(attention="eager", heads=heads))
+        record("step", sgd_step(model, shards))
 
 
-def _step(model: Any, shards: list[Any]) -> Any:
+def deal_rows(rows: int, size: int, ranks: int, rank: int) -> list[list[int]]:
+    """A rank's batches of row numbers. As in `DistributedSampler`, the first rows fill the tail."""
+    mine = [index % rows for index in range(rank, rows + -rows % (size * ranks), ranks)]
+    return [mine[first : first + size] for first in range(0, len(mine), size)]
+
+
+def sgd_step(model: Any, shards: list[Any]) -> dict[str, Any]:
     """One step of plain SGD on all the shards, with the gradient summed over every rank."""
     import torch
     import torch.distributed as dist
 
     from seqcheck.targets.hf.per_document import LEARNING_RATE
-    from seqcheck.targets.hf.recording import Forward, Window
 
-    weights = dict(model.named_parameters())
-    window = Window({name: weight.detach().cpu().clone() for name, weight in weights.items()})
+    weights, forwards = dict(model.named_parameters()), []
+    before = {name: weight.detach().cpu().clone() for name, weight in weights.items()}
     targets = torch.zeros((), device=model.device)
     for shard in shards:
-        window.forwards.append(Forward.of(shard))
         inputs = {key: value.to(model.device) for key, value in shard.items()}
         labels = inputs.pop("shift_labels").flatten()
         hidden = model.base_model(**inputs, use_cache=False)[0]
-        window.forwards[-1].hidden = hidden.detach().cpu().numpy()
+        forwards.append({"inputs": shard, "hidden": hidden.detach().cpu()})
         logits = model.lm_head(hidden).flatten(0, 1)
         torch.nn.functional.cross_entropy(logits, labels, reduction="sum").backward()
         targets += (labels != IGNORE).sum()
     for total in (targets, *(weight.grad for weight in weights.values())):
         dist.all_reduce(total)
-    window.after = {
+    after = {
         name: (weight - LEARNING_RATE * weight.grad / targets.clamp(min=1)).detach().cpu()
         for name, weight in weights.items()
     }
-    return window
+    return {"before": before, "forwards": forwards, "after": after, "loss": None}
 
 
 TARGET = BuiltIn(
