@@ -40,7 +40,7 @@ def folders(cache):
     return [path.name for path in cache.iterdir() if path.is_dir()]
 
 
-def test_companions_are_as_old_as_the_pin_and_nothing_else_changes(cli):
+def test_dependencies_are_as_old_as_the_pin_and_nothing_else_changes(cli):
     before = {d.name: d.version for d in metadata.distributions()}
     Path("mine.py").write_text(COLLATOR)
     done = cli(

@@ -29,7 +29,7 @@ class Environment:
 
     pins: tuple[str, ...] = ()
     overlay: Path | None = None
-    companions: tuple[str, ...] = ()
+    libraries: tuple[str, ...] = ()
     """The target's other libraries, which are installed as of the latest pin's release date."""
 
     def variables(self) -> dict[str, str]:
@@ -52,12 +52,12 @@ def cache_folder() -> Path:
 
 
 def environment(
-    pins: tuple[str, ...], companions: Iterable[str], announce: Callable[[str], None]
+    pins: tuple[str, ...], libraries: Iterable[str], announce: Callable[[str], None]
 ) -> Environment:
-    """Install the pins, with the companions and all dependencies as of the latest pin's release."""
+    """Install the pins, with the other libraries and all dependencies as of the latest pin."""
     if not pins:
         return Environment()
-    unpinned = sorted({*companions} - {name_of(pin) for pin in pins})
+    unpinned = sorted({*libraries} - {name_of(pin) for pin in pins})
     platform = (sys.implementation.cache_tag, sysconfig.get_platform())
     request = [_CACHE_VERSION, pins, unpinned, *platform]
     digest = hashlib.sha256(json.dumps(request).encode()).hexdigest()[:12]

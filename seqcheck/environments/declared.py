@@ -101,7 +101,7 @@ def newest(package: str) -> str:
         return _cached(query, lambda _: [])[0]
 
 
-def companions(pins: tuple[str, ...], libraries: Iterable[str]) -> dict[str, str]:
+def resolved_versions(pins: tuple[str, ...], libraries: Iterable[str]) -> dict[str, str]:
     """The releases of these libraries that a check with these pins would run on."""
     wanted = sorted({*libraries} - {name_of(pin) for pin in pins})
 

@@ -29,7 +29,7 @@ def releases(
     for package in varied.keys() & map(name_of, cell.pins):
         raise CannotCheck(f"{package} is in both `pins` and `versions`. Keep one.")
     dependents = {name for package in varied.keys() & _STACK for name in _dependents(package)}
-    held = declared.companions(cell.pins, dependents.intersection(libraries) - varied.keys())
+    held = declared.resolved_versions(cell.pins, dependents.intersection(libraries) - varied.keys())
     fixed = (*cell.pins, *(f"{name}=={version}" for name, version in held.items()))
     choices = {name: _releases(name, words, cell, fixed) for name, words in varied.items()}
     for chosen in combinations(choices):

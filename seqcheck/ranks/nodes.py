@@ -71,7 +71,7 @@ class Nodes:
             address, port, is_master=True, wait_for_workers=False, master_listen_fd=bound.detach()
         )
         addresses = Addresses(self.cluster.endpoint, f"{address}:{port}", address)
-        self._ask("start", plan, environment.pins, environment.companions, addresses)
+        self._ask("start", plan, environment.pins, environment.libraries, addresses)
         return addresses
 
     def launcher_failure(self) -> str | None:
@@ -135,10 +135,10 @@ class _Node:
         self,
         plan: LaunchPlan,
         pins: tuple[str, ...],
-        companions: tuple[str, ...],
+        libraries: tuple[str, ...],
         addresses: Addresses,
     ) -> None:
-        built = building.environment(pins, companions, self.announce)
+        built = building.environment(pins, libraries, self.announce)
         self.launcher = NodeLauncher()
         self.launcher.start(plan, built, None, replace(addresses, own_address=self.address))
 
