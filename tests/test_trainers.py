@@ -8,11 +8,18 @@ from verdicts import ROOT, assert_clean, finding, rules
 import seqcheck
 from seqcheck import Case, Example, Layout
 from seqcheck.checking.session import GivenTarget, Session
+from seqcheck.core.errors import SetupFailed
 from seqcheck.core.observation import Observation, Step
 from seqcheck.rules.judge import judge
 from seqcheck.rules.rule import all_rules, rules_for
+from seqcheck.targets.builtin.transformers_trainer import (
+    FIRST_LABELS_MASKED,
+    POSITIONS_AND_PADDING,
+    Trainer,
+)
 from seqcheck.targets.catalogue import load
 from seqcheck.targets.driver import Job
+from seqcheck.targets.hf.trainer_options import PADDED_FOR_CUT, STEP_SKIPPED
 from seqcheck.trace.run import Run
 
 UNEVEN = (Example(completion=2), Example(completion=6), Example(completion=4))
@@ -193,3 +200,53 @@ def test_the_readme_shows_what_its_command_prints(cli):
     shown = (ROOT / "README.md").read_text().split("```console\n$ ")[1].split("```")[0]
     command, _, printed = shown.partition("\n")
     assert printed in cli(*command.split()[1:]).output
+
+
+@pytest.mark.parametrize(
+    ("layout", "settings", "named"),
+    [
+        ("dp=1", {}, set()),
+        ("dp=1", {"first_label_live": False}, {FIRST_LABELS_MASKED}),
+        ("cp=2", {}, {POSITIONS_AND_PADDING, PADDED_FOR_CUT}),
+        ("cp=2", {"pad_to_multiple_of": 8}, {POSITIONS_AND_PADDING}),
+        ("sp=2", {}, {POSITIONS_AND_PADDING, PADDED_FOR_CUT, STEP_SKIPPED}),
+    ],
+    ids=str,
+)
+def test_what_seqcheck_adds_is_named_only_where_it_is_in_force(session, layout, settings, named):
+    job = Job(target="transformers.trainer", layout=Layout.parse(layout), settings=settings)
+    with session.runner(GivenTarget(job.target), job, (), None) as runner:
+        listed = set(runner.spec.stand_ins)
+    ours = {FIRST_LABELS_MASKED, POSITIONS_AND_PADDING, PADDED_FOR_CUT, STEP_SKIPPED}
+    assert listed & ours == named
+
+
+def test_a_resumed_trainer_runs_its_own_training_step():
+    class CannotStepAfterResuming(transformers.Trainer):
+        def train(self, resume_from_checkpoint=None):
+            self.resumed = resume_from_checkpoint is not None
+            return super().train(resume_from_checkpoint)
+
+        def training_step(self, *args, **kwargs):
+            assert not self.resumed, "lost its state"
+            return super().training_step(*args, **kwargs)
+
+    driver = Trainer(Job(target="mine"), CannotStepAfterResuming)
+    seen = driver.observe(Case(examples=UNEVEN, options={"resume_from_checkpoint": True}))
+    assert "lost its state" in seen.crash.message and seen.steps
+
+
+def test_trouble_in_setting_a_trainer_up_is_not_its_crash(monkeypatch, tmp_path):
+    driver = load(Job(target="transformers.trainer"))
+    monkeypatch.setattr("tempfile.tempdir", str(tmp_path / "absent"))
+    with pytest.raises(SetupFailed, match="could not set the trainer up"):
+        driver.observe(Case(examples=UNEVEN))
+
+
+@pytest.mark.parametrize(("error", "refusal"), [(ValueError, True), (KeyError, False)])
+def test_a_trainer_may_refuse_its_options_as_it_is_built(error, refusal):
+    def build(**_):
+        raise error("not with these options")
+
+    seen = Trainer(Job(target="mine"), build).observe(Case(examples=UNEVEN))
+    assert seen.crash.refusal == refusal

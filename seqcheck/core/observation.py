@@ -241,8 +241,6 @@ class Observation:
     steps: list[Step] = field(default_factory=list)
     collectives: int = 0
     crash: Crash | None = None
-    recipe: dict[str, Any] = field(default_factory=dict)
-    """What a trainer was built from, for a script that builds it again."""
     planned: Recipe | None = None
     """In a dry run, the recipe that would have been run."""
     side_effect: str | None = None

@@ -49,7 +49,7 @@ class Ulysses(RecipeDriver):
         require("Ulysses", "deepspeed", "0.17.4")
         if job.layout.sp == 1:
             raise Unsupported("Ulysses needs an sp of 2 or more.")
-        from seqcheck.targets.hf import gathering, per_document  # noqa: F401
+        from seqcheck.targets.hf import measuring  # noqa: F401
 
         for attention in ("sdpa", "eager"):  # Built once here, and not on each newly forked rank.
             tiny_model(attention=attention, heads=heads_for(job.layout))
@@ -84,9 +84,8 @@ class Ulysses(RecipeDriver):
         return seen, recipe.after(*stand_ins.setup(self.spec.stand_ins))
 
     def finish(self, case: Case, seen: Observation, others: dict[str, list[Any]]) -> None:
-        from seqcheck.targets.hf.gathering import gather
-        from seqcheck.targets.hf.per_document import cross_entropy, measure
-        from seqcheck.targets.hf.recording import Forward, Window
+        from seqcheck.targets.hf.measuring import measure
+        from seqcheck.targets.hf.per_document import cross_entropy_terms
 
         if seen.crash and not seen.collated:
             raise SetupFailed(
@@ -94,13 +93,8 @@ class Ulysses(RecipeDriver):
             )
         if others["step"]:
             source, (model,) = Source(case, seen.encoding, seen.policy), others["reference_model"]
-            (step,) = others["step"]
-            forwards = [
-                Forward(Forward.of(f["inputs"]).arguments, f["hidden"].numpy())
-                for f in step["forwards"]
-            ]
-            windows = gather([Window(step["before"], forwards, step["after"])], case.layout)
-            seen.steps = list(measure(windows, source, model, cross_entropy, FULL_PRECISION))
+            steps = measure(others["step"], source, model, cross_entropy_terms, FULL_PRECISION)
+            seen.steps = list(steps)
 
 
 def run_ulysses(

@@ -1,106 +1,102 @@
 """transformers' Trainer, with its own collators: attention between documents, and the loss."""
 
-from dataclasses import replace
+from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 from seqcheck.core.case import Case
-from seqcheck.core.observation import Encoding, Observation
-from seqcheck.core.options import Option, flag
+from seqcheck.core.observation import Encoding, LoaderRun, Observation, Recipe
+from seqcheck.core.options import (
+    Option,
+    like,
+    option,
+)
 from seqcheck.core.policy import Policy
 from seqcheck.core.spec import Observes
 from seqcheck.targets.driver import BuiltIn, Job, at_least
 from seqcheck.targets.hf.engines import Engine, cut_multiple, pad_multiple_for
+from seqcheck.targets.hf.resuming import resume_from_checkpoints
+from seqcheck.targets.hf.trainer_driver import TrainerDriver, fits_model
+from seqcheck.targets.hf.trainer_options import LoopOptions, trainer_spec
+from seqcheck.targets.hf.training import run_trainer
+from seqcheck.targets.recipe import Record
 from seqcheck.trace.rows import Row, token_rows
 from seqcheck.trace.source import Source
 from seqcheck.trace.vocabulary import EOS, IGNORE, PAD
 
-FLAT = ("flattening",)
 RESUMES = Option("resume_from_checkpoint", (False, False, True), needs={"streaming": (False,)})
 """A Trainer cannot tell which pass over a stream a checkpoint lies in."""
+POSITIONS_AND_PADDING = (
+    "seqcheck adds position_ids to padded batches and pads flattened ones, since CP and SP need "
+    "both and each collator gives only one"
+)
+FIRST_LABELS_MASKED = "with first_label_live=false, seqcheck masks each row's first label"
 
 
-class Trainer:
-    def __init__(self, job: Job, trainer: Any = None) -> None:
-        import transformers
-
-        from seqcheck.targets.hf.trainer_options import trainer_spec
-
-        self.trainer = trainer or transformers.Trainer
-        multiple = Option(
-            "pad_to_multiple_of", (None, 4), size=True, needs={"collator": ("seq2seq",)}
-        )
-        self.spec = trainer_spec(
-            job,
-            Option("collator", ("seq2seq", "flattening")),
-            flag("all_ones_mask", collator=FLAT) if cut_multiple(job.layout) == 1 else None,
-            flag("use_cache"),
-            flag("first_label_live"),
-            Option("model_takes_loss_kwargs", (True, False))
-            # A cut hands the model `shift_labels`, so it needs one that takes loss arguments.
-            if at_least("transformers", "4.46.0") and cut_multiple(job.layout) == 1
-            else None,
-            multiple if cut_multiple(job.layout) == 1 else pad_multiple_for(job.layout),
-        )
-        if not Engine.of(job).is_distributed:
-            self.spec = replace(
-                self.spec,
-                options=(*self.spec.options, RESUMES),
-                observes=self.spec.observes | Observes.RESUMING,
-            )
-
-    def observe(self, case: Case, rank: int = 0) -> Observation:
-        import transformers
-
-        from seqcheck.targets.hf import per_document, resuming
-        from seqcheck.targets.hf.training import Parts, configured, train
-
-        values: dict[str, Any] = self.spec.values(case)
-        counts_tokens = values.get("model_takes_loss_kwargs", True)
-        # A model that cannot be told the step's token count is documented to average by batch.
-        policy = Policy(
-            pad_to_multiple_of=values["pad_to_multiple_of"],
-            loss="token_mean" if counts_tokens else "batch_mean",
-        )
-
-        def rows(source: Source) -> list[Row]:
-            made = token_rows(source)
-            for row in made if not values["first_label_live"] else ():
-                row["labels"][:1] = [IGNORE] * bool(row["labels"])
-            return made
-
-        def build(parts: Parts) -> Any:
-            if values["collator"] == "flattening":
-                collator = transformers.DataCollatorWithFlattening()
-            else:
-                collator = transformers.DataCollatorForSeq2Seq(
-                    parts.tokenizer, pad_to_multiple_of=values["pad_to_multiple_of"]
-                )
-            if cut_multiple(case.layout) > 1:
-                collator = _ready_to_cut(collator, values["pad_to_multiple_of"])
-            if not counts_tokens:
-                _refuse_loss_kwargs(parts.model)
-            parts.model.config.use_cache = values["use_cache"]
-            return self.trainer(
-                model=parts.model,
-                args=configured(
-                    transformers.TrainingArguments, parts, use_cache=values["use_cache"]
-                ),
-                train_dataset=parts.dataset,
-                data_collator=_with_mask(collator) if values.get("all_ones_mask") else collator,
-            )
-
-        seen = Observation(
-            policy=policy.declaring(case.declared), encoding=Encoding(eos_token_id=EOS)
-        )
-        train(seen, case, values, rows, build, objective=per_document.cross_entropy)
-        if values.get(RESUMES.name) and seen.steps and not case.has_empty_rows:
-            resuming.observe(seen, case, values, build)
-        return seen
+@dataclass(frozen=True, kw_only=True)
+class TrainerOptions(LoopOptions):
+    collator: str = option("seq2seq", "flattening")
+    all_ones_mask: bool = option(False, True, needs={"collator": ("flattening",)})
+    use_cache: bool = option(False, True)
+    first_label_live: bool = option(False, True)
+    model_takes_loss_kwargs: bool = option(True, False)
+    pad_to_multiple_of: int | None = option(None, 4, size=True, needs={"collator": ("seq2seq",)})
+    resume_from_checkpoint: bool = like(RESUMES)
 
 
-def _ready_to_cut(collator: Any, multiple: int) -> Any:
-    """A cut is documented to need positions and a width that it divides. Each of these collators
-    gives only one of the two."""
+def build_trainer(
+    model: Any,
+    tokenizer: Any,
+    dataset: Any,
+    arguments: dict[str, Any],
+    *,
+    trainer_class: Any,
+    collator: str,
+    multiple: int | None,
+    cut: bool,
+    all_ones_mask: bool,
+    use_cache: bool,
+    takes_loss_kwargs: bool,
+) -> Any:
+    import transformers
+
+    if collator == "flattening":
+        collate = transformers.DataCollatorWithFlattening()
+    else:
+        collate = transformers.DataCollatorForSeq2Seq(tokenizer, pad_to_multiple_of=multiple)
+    if cut:
+        collate = with_positions_and_padding(collate, multiple or 1)
+    if not takes_loss_kwargs:
+        refuse_loss_kwargs(model)
+    model.config.use_cache = use_cache
+    return (trainer_class or transformers.Trainer)(
+        model=model,
+        args=transformers.TrainingArguments(**arguments),
+        train_dataset=dataset,
+        data_collator=with_all_ones_mask(collate) if all_ones_mask else collate,
+    )
+
+
+def train_with_trainer(
+    record: Record, choices: dict[str, Any], trainer_class: Any = None, **job: Any
+) -> None:
+    run_trainer(record, partial(build_trainer, trainer_class=trainer_class, **choices), **job)
+
+
+def train_and_resume(
+    record: Record,
+    choices: dict[str, Any],
+    resumed_rows: list[Row],
+    trainer_class: Any = None,
+    **job: Any,
+) -> None:
+    build = partial(build_trainer, trainer_class=trainer_class, **choices)
+    run_trainer(record, build, **job)
+    resume_from_checkpoints(record, build, resumed_rows, job["arguments"], job["model_options"])
+
+
+def with_positions_and_padding(collator: Any, multiple: int) -> Any:
+    """CP and SP need `position_ids`, and a length divisible by the number of shards."""
     import torch
 
     def collate(rows: list[Row]) -> Any:
@@ -118,7 +114,7 @@ def _ready_to_cut(collator: Any, multiple: int) -> Any:
     return collate
 
 
-def _with_mask(collator: Any) -> Any:
+def with_all_ones_mask(collator: Any) -> Any:
     """Many pipelines pass the tokenizer's mask along, which for a flat batch is all ones."""
 
     def collate(rows: list[Row]) -> Any:
@@ -128,7 +124,7 @@ def _with_mask(collator: Any) -> Any:
     return collate
 
 
-def _refuse_loss_kwargs(model: Any) -> None:
+def refuse_loss_kwargs(model: Any) -> None:
     """Give the model the signature of one written before `num_items_in_batch` existed."""
     inner = model.forward
 
@@ -143,6 +139,78 @@ def _refuse_loss_kwargs(model: Any) -> None:
         )
 
     model.forward, model.accepts_loss_kwargs = forward, False
+
+
+class Trainer(TrainerDriver):
+    def __init__(self, job: Job, trainer: Any = None) -> None:
+        from transformers import Trainer, TrainingArguments  # noqa: F401
+
+        super().__init__(TrainingArguments, trainer)
+        cut = cut_multiple(job.layout) > 1
+        own_stand_ins = [POSITIONS_AND_PADDING] if cut else []
+        if job.settings.get("first_label_live") is False:  # Otherwise the search tries both.
+            own_stand_ins.append(FIRST_LABELS_MASKED)
+        self.spec = trainer_spec(
+            job,
+            TrainerOptions,
+            {
+                "all_ones_mask": not cut,
+                # Loss arguments came with 4.46.0. CP and SP pass `shift_labels` as one.
+                "model_takes_loss_kwargs": at_least("transformers", "4.46.0") and not cut,
+                "pad_to_multiple_of": pad_multiple_for(job.layout) if cut else True,
+                "resume_from_checkpoint": False,  # It comes last, after `streaming` that it needs.
+            },
+            own_stand_ins=tuple(own_stand_ins),
+        )
+        if not Engine.of(job).is_distributed:
+            self.spec = replace(
+                self.spec,
+                options=(*self.spec.options, RESUMES),
+                observes=self.spec.observes | Observes.RESUMING,
+            )
+
+    def plan(self, case: Case) -> tuple[Observation, Recipe]:
+        options = TrainerOptions.of(self.spec.values(case))
+        # A model that cannot be told the step's token count is documented to average by batch.
+        policy = Policy(
+            pad_to_multiple_of=options.pad_to_multiple_of,
+            loss="token_mean" if options.model_takes_loss_kwargs else "batch_mean",
+        )
+        seen = Observation(policy=policy, encoding=Encoding(eos_token_id=EOS))
+
+        def rows(source: Source) -> list[Row]:
+            made = token_rows(source)
+            for row in made:
+                if row["labels"] and not options.first_label_live:
+                    row["labels"][0] = IGNORE
+            return made
+
+        own: dict[str, Any] = {
+            "choices": {
+                "collator": options.collator,
+                "multiple": options.pad_to_multiple_of,
+                "cut": cut_multiple(case.layout) > 1,
+                "all_ones_mask": options.all_ones_mask,
+                "use_cache": options.use_cache,
+                "takes_loss_kwargs": options.model_takes_loss_kwargs,
+            }
+        }
+        if options.resume_from_checkpoint and fits_model(case, options) and not case.has_empty_rows:
+            # With no end token, even a row of one token says which example it is.
+            own["resumed_rows"] = token_rows(Source(case, Encoding(), Policy()))
+            seen.loading = LoaderRun(passes=[], step_size=options.per_device_train_batch_size)
+        recipe: Any = train_and_resume if seen.loading else train_with_trainer
+        return self.planned(recipe, case, seen, options, rows, {}, **own)
+
+    def objective(self, seen: Observation, reference_model: Any) -> Any:
+        from seqcheck.targets.hf.per_document import cross_entropy_terms
+
+        return partial(cross_entropy_terms, token_mean=seen.policy.loss == "token_mean")
+
+    def finish(self, case: Case, seen: Observation, others: dict[str, list[Any]]) -> None:
+        super().finish(case, seen, others)
+        if seen.crash or not seen.steps:
+            seen.loading = None  # Only whole runs can be compared.
 
 
 TARGET = BuiltIn(

@@ -1,101 +1,140 @@
 """TRL's DPOTrainer, on text and on images."""
 
-from dataclasses import replace
-from typing import Any
+import copy
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any, Literal
 
-from seqcheck.core import options
 from seqcheck.core.case import Case
-from seqcheck.core.observation import Encoding, Observation
-from seqcheck.core.options import Option, flag
+from seqcheck.core.observation import Encoding, Observation, Recipe
+from seqcheck.core.options import (
+    TRUNCATION_MODE,
+    like,
+    max_length,
+    option,
+    pad_to_multiple_of,
+)
 from seqcheck.core.policy import Policy
 from seqcheck.core.spec import Inputs
 from seqcheck.targets.driver import BuiltIn, Job, at_least, versions
 from seqcheck.targets.hf import TRL_LIBRARIES
-from seqcheck.targets.hf.trl_options import DEFAULT_MAX_LENGTH, if_in, pad_multiple
+from seqcheck.targets.hf.engines import pad_multiple_for
+from seqcheck.targets.hf.trainer_driver import TrainerDriver
+from seqcheck.targets.hf.trainer_options import LoopOptions, trainer_spec
+from seqcheck.targets.hf.training import run_trainer
+from seqcheck.targets.hf.trl_options import DEFAULT_MAX_LENGTH
+from seqcheck.targets.hf.vision import llava_processor, llava_prototype, with_image
+from seqcheck.targets.recipe import Record
 from seqcheck.trace.rows import Row, text_rows
-from seqcheck.trace.source import Source
-from seqcheck.trace.vocabulary import EOS, IMAGE, word
+from seqcheck.trace.vocabulary import EOS
 
-BETA = 0.1
+TEXT_FORMATS = ("text", "conversational")
 
 
-class Dpo:
+@dataclass(frozen=True, kw_only=True)
+class DpoOptions(LoopOptions):
+    format: str = option(*TEXT_FORMATS, "vision")
+    max_length: int | None = like(max_length(DEFAULT_MAX_LENGTH))
+    truncation_mode: Literal["keep_start", "keep_end"] = like(
+        TRUNCATION_MODE, needs={"format": TEXT_FORMATS}
+    )
+    padding_free: bool = option(False, True)
+    pad_to_multiple_of: int | None = like(pad_to_multiple_of())
+    add_bos_token: bool = option(False, True, needs={"format": TEXT_FORMATS})
+
+
+def build_dpo(
+    model: Any, processor: Any, dataset: Any, arguments: dict[str, Any], trainer_class: Any
+) -> Any:
+    import trl
+
+    return (trainer_class or trl.DPOTrainer)(
+        model=model,
+        ref_model=copy.deepcopy(model),
+        args=trl.DPOConfig(**arguments),
+        train_dataset=dataset,
+        processing_class=processor,
+    )
+
+
+def train_dpo(record: Record, trainer_class: Any = None, **job: Any) -> None:
+    run_trainer(record, partial(build_dpo, trainer_class=trainer_class), **job)
+
+
+def train_dpo_on_images(
+    record: Record, rows: list[Row], trainer_class: Any = None, **job: Any
+) -> None:
+    llava = copy.deepcopy(llava_prototype())
+
+    def build(_: Any, tokenizer: Any, dataset: Any, arguments: dict[str, Any]) -> Any:
+        return build_dpo(llava, llava_processor(tokenizer), dataset, arguments, trainer_class)
+
+    run_trainer(record, build, rows=[with_image(row) for row in rows], **job)
+
+
+class Dpo(TrainerDriver):
     def __init__(self, job: Job, trainer: Any = None) -> None:
-        from trl import DPOConfig, DPOTrainer
+        from trl import DPOConfig, DPOTrainer  # noqa: F401
 
-        from seqcheck.targets.hf.trainer_options import field_names, trainer_spec
-
-        self.trainer = trainer or DPOTrainer
-        self.names = names = field_names(DPOConfig)
+        super().__init__(DPOConfig, trainer)
         rewritten = at_least("trl", "0.29.0")
-        vision = ("vision",) * (rewritten and bool(versions("pillow")))
         self.spec = trainer_spec(
             job,
-            Option("format", ("text", "conversational", *vision)),
-            options.max_length(DEFAULT_MAX_LENGTH),
-            replace(options.TRUNCATION_MODE, needs={"format": ("text", "conversational")}),
-            None if rewritten else if_in(names, flag("padding_free")),
-            pad_multiple(names, job.layout),
-            flag("add_bos_token", format=("text", "conversational")) if rewritten else None,
+            DpoOptions,
+            {
+                "format": True if rewritten and versions("pillow") else TEXT_FORMATS,
+                "padding_free": self.has("padding_free") and not rewritten,
+                "pad_to_multiple_of": self.has("pad_to_multiple_of")
+                and pad_multiple_for(job.layout),
+                "add_bos_token": rewritten,
+            },
             streams=rewritten,
             inputs=Inputs(kinds=("preference",), adds_eos=True),
         )
 
-    def observe(self, case: Case, rank: int = 0) -> Observation:
-        from trl import DPOConfig
+    def plan(self, case: Case) -> tuple[Observation, Recipe]:
+        from seqcheck.targets.hf.per_document import DPO_BETA
 
-        from seqcheck.targets.hf import per_document, tiny
-        from seqcheck.targets.hf.training import Parts, configured, new_model, train
-
-        values: dict[str, Any] = self.spec.values(case)
-        vision = values["format"] == "vision"
-        head = "LlavaForConditionalGeneration" if vision else tiny.CAUSAL
+        options = DpoOptions.of(self.spec.values(case))
+        vision = options.format == "vision"
         policy = Policy(
-            max_length=values["max_length"],
-            truncation_mode=values["truncation_mode"],
-            pad_to_multiple_of=values.get("pad_to_multiple_of"),
+            max_length=options.max_length,
+            truncation_mode=options.truncation_mode,
+            pad_to_multiple_of=options.pad_to_multiple_of,
             drops_unsupervised=at_least("trl", "1.9.0"),
             loss="batch_mean",
         )
         encoding = Encoding(
             eos_token_id=EOS,
             adds_eos=True,
-            bos=values.get("add_bos_token", False),
-            chat=values["format"] == "conversational",
+            bos=options.add_bos_token,
+            chat=options.format == "conversational",
             image=vision,
         )
-
-        def rows(source: Source) -> list[Row]:
+        return self.planned(
+            train_dpo_on_images if vision else train_dpo,
+            case,
+            Observation(policy=policy, encoding=encoding),
+            options,
             # The vision collator takes its text as it is, so the rows bring their own end token.
-            made = text_rows(source, split=True, terminated=vision)
-            if vision:
-                return [
-                    row | {"prompt": word(IMAGE) + row["prompt"], "images": [tiny.image()]}
-                    for row in made
-                ]
-            return made
+            partial(text_rows, split=True, terminated=vision),
+            {"beta": DPO_BETA, "max_prompt_length": None},
+            collate_only=vision,
+        )
 
-        def build(parts: Parts) -> Any:
-            own = {name: value for name, value in values.items() if name in self.names}
-            return self.trainer(
-                model=parts.model,
-                ref_model=new_model(case, values, head),
-                args=configured(DPOConfig, parts, beta=BETA, max_prompt_length=None, **own),
-                train_dataset=parts.dataset,
-                processing_class=tiny.image_processor(parts.tokenizer)
-                if vision
-                else parts.tokenizer,
-            )
+    def objective(self, seen: Observation, reference_model: Any) -> Any:
+        from seqcheck.targets.hf.per_document import dpo_terms
 
-        seen = Observation(policy=policy.declaring(case.declared), encoding=encoding)
-        objective = per_document.dpo(new_model(case, values, attention="eager"), BETA)
-        train(seen, case, values, rows, build, objective=objective, head=head, collate_only=vision)
-        if values.get("padding_free") and "flash" not in values["attn_implementation"]:
+        return partial(dpo_terms, frozen=copy.deepcopy(reference_model))
+
+    def finish(self, case: Case, seen: Observation, others: dict[str, list[Any]]) -> None:
+        super().finish(case, seen, others)
+        options = DpoOptions.of(self.spec.values(case))
+        if options.padding_free and "flash" not in options.attn_implementation:
             seen.steps = []  # It is documented to need flash attention.
-        if not (seen.model_input or vision or at_least("trl", "1.0.0")):
-            # These releases cut in the forward pass, which a case too large for the model lacks.
+        if not (seen.model_input or seen.encoding.image or at_least("trl", "1.0.0")):
+            # Before 1.0.0 it truncates in the forward pass, which a very large case does not reach.
             seen.policy = replace(seen.policy, truncation_mode="any")
-        return seen
 
 
 TARGET = BuiltIn(

@@ -1,86 +1,99 @@
 """TRL's KTOTrainer, on unpaired preferences."""
 
-from dataclasses import replace
+import copy
+from dataclasses import dataclass
+from functools import partial
 from importlib import import_module
 from typing import Any
 
-from seqcheck.core import options
 from seqcheck.core.case import Case
-from seqcheck.core.observation import Encoding, Observation
-from seqcheck.core.options import Option
+from seqcheck.core.observation import Encoding, Observation, Recipe
+from seqcheck.core.options import (
+    Option,
+    like,
+    max_length,
+    option,
+    pad_to_multiple_of,
+)
 from seqcheck.core.policy import Policy
 from seqcheck.core.spec import Inputs
 from seqcheck.targets.driver import BuiltIn, Job, at_least
 from seqcheck.targets.hf import TRL_LIBRARIES
-from seqcheck.targets.hf.trl_options import DEFAULT_MAX_LENGTH, pad_multiple
+from seqcheck.targets.hf.engines import pad_multiple_for
+from seqcheck.targets.hf.trainer_driver import TrainerDriver
+from seqcheck.targets.hf.trainer_options import LoopOptions, trainer_spec
+from seqcheck.targets.hf.training import run_trainer
+from seqcheck.targets.hf.trl_options import DEFAULT_MAX_LENGTH
+from seqcheck.targets.recipe import Record
 from seqcheck.trace.rows import text_rows
 from seqcheck.trace.vocabulary import EOS
 
 
-class Kto:
-    def __init__(self, job: Job) -> None:
-        from seqcheck.targets.hf.trainer_options import field_names, trainer_spec
+@dataclass(frozen=True, kw_only=True)
+class KtoOptions(LoopOptions):
+    format: str = option("text", "conversational")
+    max_length: int = like(max_length(DEFAULT_MAX_LENGTH, optional=False))
+    pad_to_multiple_of: int | None = like(pad_to_multiple_of())
+    add_bos_token: bool = option(False, True)
 
-        experimental = at_least("trl", "0.27.0") and not at_least("trl", "1.8.0")
-        module = import_module("trl.experimental.kto" if experimental else "trl")
-        self.config, self.trainer = module.KTOConfig, module.KTOTrainer
-        self.names = field_names(self.config)
+
+def train_kto(record: Record, module: str, **job: Any) -> None:
+    kto = import_module(module)
+
+    def build(model: Any, tokenizer: Any, dataset: Any, arguments: dict[str, Any]) -> Any:
+        return kto.KTOTrainer(
+            model=model,
+            ref_model=copy.deepcopy(model),
+            args=kto.KTOConfig(**arguments),
+            train_dataset=dataset,
+            processing_class=tokenizer,
+        )
+
+    run_trainer(record, build, **job)
+
+
+class Kto(TrainerDriver):
+    def __init__(self, job: Job) -> None:
         self.rewritten = at_least("trl", "1.8.0")
-        limits = options.max_length(DEFAULT_MAX_LENGTH, optional=False)
-        if not self.rewritten:
-            # These keep a place for a start and an end token, and half the limit for the prompt.
-            limits = replace(limits, choices=(DEFAULT_MAX_LENGTH, 6, 8, 12))
+        experimental = at_least("trl", "0.27.0") and not self.rewritten
+        self.module = "trl.experimental.kto" if experimental else "trl"
+        kto = import_module(self.module)
+        config, _ = kto.KTOConfig, kto.KTOTrainer  # TRL imports each when it is first named.
+        super().__init__(config)
         self.spec = trainer_spec(
             job,
-            Option("format", ("text", "conversational")),
-            limits,
-            pad_multiple(self.names, job.layout),
-            options.flag("add_bos_token") if self.rewritten else None,
+            KtoOptions,
+            {
+                # Before 1.8.0 it reserves a start and an end token, and half for the prompt.
+                "max_length": True if self.rewritten else (DEFAULT_MAX_LENGTH, 6, 8, 12),
+                "pad_to_multiple_of": self.has("pad_to_multiple_of")
+                and pad_multiple_for(job.layout),
+                "add_bos_token": self.rewritten,
+                # The KL term pairs each prompt with another row's completion, so it needs two rows.
+                "per_device_train_batch_size": Option("", (2, 3, 8)),
+            },
             streams=False,
             inputs=Inputs(kinds=("unpaired",), adds_eos=True),
         )
-        # The KL term pairs each prompt with another row's completion, so it needs two rows.
-        batch_size = Option("per_device_train_batch_size", (2, 3, 8))
-        self.spec = replace(
-            self.spec,
-            options=tuple(
-                batch_size if o.name == batch_size.name else o for o in self.spec.options
-            ),
-        )
 
-    def observe(self, case: Case, rank: int = 0) -> Observation:
-        from seqcheck.targets.hf import tiny
-        from seqcheck.targets.hf.training import Parts, configured, train
-
-        values: dict[str, Any] = self.spec.values(case)
+    def plan(self, case: Case) -> tuple[Observation, Recipe]:
+        options = KtoOptions.of(self.spec.values(case))
         policy = Policy(
-            max_length=values["max_length"],
-            # Earlier releases share the limit between prompt, completion and special tokens.
+            max_length=options.max_length,
+            # Before 1.8.0 the limit is shared between prompt, completion and special tokens.
             truncation_mode="keep_start" if self.rewritten else "any",
-            pad_to_multiple_of=values.get("pad_to_multiple_of"),
+            pad_to_multiple_of=options.pad_to_multiple_of,
             drops_unsupervised=at_least("trl", "1.9.0"),
         )
         encoding = Encoding(
             eos_token_id=EOS,
             adds_eos=True,
-            bos=values.get("add_bos_token", True),
-            chat=values["format"] == "conversational",
+            bos=options.add_bos_token or not self.rewritten,  # Before 1.8.0 it always adds one.
+            chat=options.format == "conversational",
         )
-
-        def build(parts: Parts) -> Any:
-            own = {name: value for name, value in values.items() if name in self.names}
-            return self.trainer(
-                model=parts.model,
-                ref_model=tiny.model(attention=values["attn_implementation"]),
-                args=configured(
-                    self.config, parts, max_prompt_length=values["max_length"] // 2, **own
-                ),
-                train_dataset=parts.dataset,
-                processing_class=parts.tokenizer,
-            )
-
-        seen = Observation(policy=policy.declaring(case.declared), encoding=encoding)
-        return train(seen, case, values, lambda source: text_rows(source, split=True), build)
+        seen, rows = Observation(policy=policy, encoding=encoding), partial(text_rows, split=True)
+        config = {"max_prompt_length": options.max_length // 2}
+        return self.planned(train_kto, case, seen, options, rows, config, module=self.module)
 
 
 TARGET = BuiltIn(

@@ -1,90 +1,112 @@
 """TRL's RewardTrainer."""
 
+from dataclasses import dataclass
 from typing import Any
 
-from seqcheck.core import options
 from seqcheck.core.case import Case
 from seqcheck.core.fields import split_side
-from seqcheck.core.observation import Encoding, Observation, Snapshot
-from seqcheck.core.options import Option, flag
+from seqcheck.core.observation import Encoding, Observation, Recipe
+from seqcheck.core.options import (
+    like,
+    max_length,
+    option,
+    pad_to_multiple_of,
+)
 from seqcheck.core.policy import Policy
 from seqcheck.core.spec import Inputs
 from seqcheck.targets.driver import BuiltIn, Job, at_least
 from seqcheck.targets.hf import TRL_LIBRARIES
-from seqcheck.targets.hf.trl_options import DEFAULT_MAX_LENGTH, pad_multiple
+from seqcheck.targets.hf.engines import pad_multiple_for
+from seqcheck.targets.hf.tiny import CLASSIFIER
+from seqcheck.targets.hf.trainer_driver import TrainerDriver
+from seqcheck.targets.hf.trainer_options import LoopOptions, trainer_spec
+from seqcheck.targets.hf.training import run_trainer
+from seqcheck.targets.hf.trl_options import DEFAULT_MAX_LENGTH
+from seqcheck.targets.recipe import Record
 from seqcheck.trace.rows import Row, text_rows
 from seqcheck.trace.source import Source
 from seqcheck.trace.vocabulary import EOS
 
 
-class Reward:
+@dataclass(frozen=True, kw_only=True)
+class RewardOptions(LoopOptions):
+    format: str = option("text", "conversational")
+    max_length: int | None = like(max_length(DEFAULT_MAX_LENGTH))
+    pad_to_multiple_of: int | None = like(pad_to_multiple_of())
+    implicit_prompt: bool = option(False, True)
+    add_bos_token: bool = option(False, True)
+
+
+def train_reward(record: Record, **job: Any) -> None:
+    import trl
+
+    def build(model: Any, tokenizer: Any, dataset: Any, arguments: dict[str, Any]) -> Any:
+        model.config.pad_token_id = tokenizer.pad_token_id
+        return trl.RewardTrainer(
+            model=model,
+            args=trl.RewardConfig(**arguments),
+            train_dataset=dataset,
+            processing_class=tokenizer,
+        )
+
+    def record_with_sides_first(kind: str, value: Any) -> None:
+        if kind == "collated":  # Before 0.24.0 it names them `input_ids_chosen` and so on.
+            value = {"".join(split_side(key)): field for key, field in value.items()}
+        record(kind, value)
+
+    run_trainer(record_with_sides_first, build, **job)
+
+
+class Reward(TrainerDriver):
     def __init__(self, job: Job) -> None:
         from trl import RewardConfig, RewardTrainer  # noqa: F401
 
-        from seqcheck.targets.hf.trainer_options import field_names, trainer_spec
-
-        self.names = field_names(RewardConfig)
+        super().__init__(RewardConfig)
         self.rewritten = at_least("trl", "0.24.0")
         self.spec = trainer_spec(
             job,
-            Option("format", ("text", "conversational")),
-            options.max_length(DEFAULT_MAX_LENGTH, optional=self.rewritten),
-            pad_multiple(self.names, job.layout),
-            flag("implicit_prompt") if self.rewritten else None,
-            flag("add_bos_token"),
+            RewardOptions,
+            {
+                "max_length": max_length(DEFAULT_MAX_LENGTH, optional=self.rewritten),
+                "pad_to_multiple_of": self.has("pad_to_multiple_of")
+                and pad_multiple_for(job.layout),
+                "implicit_prompt": self.rewritten,
+            },
             streams=self.rewritten,
             inputs=Inputs(kinds=("preference",), adds_eos=True),
         )
 
-    def observe(self, case: Case, rank: int = 0) -> Observation:
-        from trl import RewardConfig, RewardTrainer
-
-        from seqcheck.targets.hf.training import Parts, configured, train
-
-        values: dict[str, Any] = self.spec.values(case)
-        chat = values["format"] == "conversational"
+    def plan(self, case: Case) -> tuple[Observation, Recipe]:
+        options = RewardOptions.of(self.spec.values(case))
         policy = Policy(
-            max_length=values["max_length"],
+            max_length=options.max_length,
             overflow="drop",
-            pad_to_multiple_of=values.get("pad_to_multiple_of"),
+            pad_to_multiple_of=options.pad_to_multiple_of,
         )
-        encoding = Encoding(eos_token_id=EOS, adds_eos=True, bos=values["add_bos_token"], chat=chat)
+        chat = options.format == "conversational"
+        encoding = Encoding(eos_token_id=EOS, adds_eos=True, bos=options.add_bos_token, chat=chat)
 
         def rows(source: Source) -> list[Row]:
             # Before 0.24.0 it is documented to take whole texts, and adds nothing to them.
             made = text_rows(source, split=True, terminated=not self.rewritten)
-            if values.get("implicit_prompt", True):
+            if options.implicit_prompt or not self.rewritten:
                 return [
                     {side: row["prompt"] + row[side] for side in ("chosen", "rejected")}
                     for row in made
                 ]
             return made
 
-        def build(parts: Parts) -> Any:
-            own = {name: value for name, value in values.items() if name in self.names}
-            parts.model.config.pad_token_id = parts.tokenizer.pad_token_id
-            config = configured(RewardConfig, parts, **own)
-            return RewardTrainer(
-                model=parts.model,
-                args=config,
-                train_dataset=parts.dataset,
-                processing_class=parts.tokenizer,
-            )
-
-        def snapshot(batch: Any) -> Snapshot:
-            return Snapshot.of({"".join(split_side(key)): value for key, value in batch.items()})
-
-        seen = Observation(policy=policy.declaring(case.declared), encoding=encoding)
+        seen = Observation(policy=policy, encoding=encoding)
         # Before 0.24.0 each side has its own forward pass, so pairs are whole only as collated.
-        return train(
-            seen,
+        return self.planned(
+            train_reward,
             case,
-            values,
+            seen,
+            options,
             rows,
-            build,
-            head="LlamaForSequenceClassification",
+            {},
+            head=CLASSIFIER,
             collate_only=not self.rewritten,
-            snapshot=snapshot,
         )
 
 

@@ -1,24 +1,30 @@
 """TRL's SFTTrainer, from raw rows to its gradient."""
 
-from dataclasses import replace
-from typing import Any
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any, Literal
 
-from seqcheck.core import options
 from seqcheck.core.case import Case
-from seqcheck.core.observation import Encoding, Observation
-from seqcheck.core.options import Option, flag
+from seqcheck.core.observation import Encoding, Observation, Recipe
+from seqcheck.core.options import (
+    EXTRA_KEY,
+    TRUNCATION_MODE,
+    like,
+    max_length,
+    option,
+    pad_to_multiple_of,
+)
 from seqcheck.core.policy import Policy
 from seqcheck.core.spec import Inputs
 from seqcheck.targets import stand_ins
 from seqcheck.targets.driver import BuiltIn, Job, at_least
 from seqcheck.targets.hf import TRL_LIBRARIES
-from seqcheck.targets.hf.trl_options import (
-    DEFAULT_MAX_LENGTH,
-    if_in,
-    packing_policy,
-    packing_strategies,
-    pad_multiple,
-)
+from seqcheck.targets.hf.engines import pad_multiple_for
+from seqcheck.targets.hf.trainer_driver import TrainerDriver
+from seqcheck.targets.hf.trainer_options import LoopOptions, trainer_spec
+from seqcheck.targets.hf.training import run_trainer
+from seqcheck.targets.hf.trl_options import DEFAULT_MAX_LENGTH, packing_policy, packing_strategies
+from seqcheck.targets.recipe import Record
 from seqcheck.trace.rows import Row, text_rows, token_rows
 from seqcheck.trace.source import Source
 from seqcheck.trace.vocabulary import EOS
@@ -28,122 +34,134 @@ CHAT = ("messages", "conversational_prompt_completion")
 SPLIT = ("prompt_completion", "conversational_prompt_completion")
 
 
-class Sft:
+@dataclass(frozen=True, kw_only=True)
+class SftOptions(LoopOptions):
+    format: str = option(*TEXT, *CHAT, "input_ids", "completion_mask", "labels")
+    max_length: int | None = like(max_length(DEFAULT_MAX_LENGTH, optional=False))
+    packing: bool = option(False, True)
+    packing_strategy: str = option("bfd", "bfd_split", "wrapped", needs={"packing": (True,)})
+    truncation_mode: Literal["keep_start", "keep_end"] = like(
+        TRUNCATION_MODE, needs={"packing": (False,)}
+    )
+    padding_free: bool = option(False, True)
+    pad_to_multiple_of: int | None = like(pad_to_multiple_of())
+    assistant_only_loss: bool = option(False, True, needs={"format": ("messages",)})
+    completion_only_loss: bool | None = option(
+        None, None, None, False, open=True, needs={"format": SPLIT}
+    )
+    add_bos_token: bool = option(False, True, needs={"format": (*TEXT, *CHAT)})
+    ends_with_eos: bool = option(False, True, needs={"format": TEXT})
+    extra_key: bool = like(EXTRA_KEY)
+
+
+def train_sft(record: Record, trainer_class: Any = None, **job: Any) -> None:
+    import trl
+
+    def build(model: Any, tokenizer: Any, dataset: Any, arguments: dict[str, Any]) -> Any:
+        return (trainer_class or trl.SFTTrainer)(
+            model=model,
+            args=trl.SFTConfig(**arguments),
+            train_dataset=dataset,
+            processing_class=tokenizer,
+        )
+
+    run_trainer(record, build, **job)
+
+
+class Sft(TrainerDriver):
     def __init__(self, job: Job, trainer: Any = None) -> None:
-        from trl import SFTConfig, SFTTrainer
+        from trl import SFTConfig, SFTTrainer  # noqa: F401
 
-        from seqcheck.targets.hf.trainer_options import field_names, trainer_spec
-
-        self.trainer = trainer or SFTTrainer
-        self.names = names = field_names(SFTConfig)
+        super().__init__(SFTConfig, trainer)
         self.strategies = packing_strategies()
         # Before 0.23.1 flat batches are documented to need flash attention, and get no
         # position_ids without it.
         self.runs_flat = at_least("trl", "0.23.1")
-        formats = [*TEXT, *CHAT, "input_ids"]
-        formats += ["completion_mask"] * ("completion_only_loss" in names)
-        # No option turns these on, so a release that ignores them gives the user no sign.
-        formats += ["labels"]
+        masks = ["completion_mask"] if self.has("completion_only_loss") else []
+        added_later = (
+            "truncation_mode",
+            "padding_free",
+            "assistant_only_loss",
+            "completion_only_loss",
+        )
         self.spec = trainer_spec(
             job,
-            Option("format", tuple(formats)),
-            options.max_length(DEFAULT_MAX_LENGTH, optional=False),
-            flag("packing"),
-            Option("packing_strategy", tuple(self.strategies), needs={"packing": (True,)}),
-            if_in(names, replace(options.TRUNCATION_MODE, needs={"packing": (False,)})),
-            if_in(names, flag("padding_free")),
-            pad_multiple(names, job.layout),
-            if_in(names, flag("assistant_only_loss", format=("messages",))),
-            if_in(
-                names,
-                Option(
-                    "completion_only_loss",
-                    (None, None, None, False),
-                    open=True,
-                    needs={"format": SPLIT},
-                ),
-            ),
-            flag("add_bos_token", format=(*TEXT, *CHAT)),
-            flag("ends_with_eos", format=TEXT),
-            options.EXTRA_KEY,
+            SftOptions,
+            {
+                # No option turns `labels` on, so a release that ignores them gives no sign.
+                "format": (*TEXT, *CHAT, "input_ids", *masks, "labels"),
+                "packing_strategy": tuple(self.strategies),
+                "pad_to_multiple_of": self.has("pad_to_multiple_of")
+                and pad_multiple_for(job.layout),
+                **{name: self.has(name) for name in added_later},
+            },
             streams=at_least("trl", "0.16.0"),
             max_examples=120,
             inputs=Inputs(adds_eos=True),
-            described=() if self.runs_flat else (stand_ins.FLASH_ATTENTION,),
+            own_stand_ins=() if self.runs_flat else (stand_ins.FLASH_ATTENTION,),
         )
 
-    def observe(self, case: Case, rank: int = 0) -> Observation:
-        from trl import SFTConfig
-
-        from seqcheck.targets.hf import per_document
-        from seqcheck.targets.hf.training import Parts, configured, train
-
-        values: dict[str, Any] = self.spec.values(case)
-        form, strategy = values["format"], values["packing_strategy"] if values["packing"] else None
-        if values.get("padding_free") and not strategy and "max_length" not in case.options:
-            values["max_length"] = None  # Some releases take padding-free batches only so.
+    def plan(self, case: Case) -> tuple[Observation, Recipe]:
+        options = SftOptions.of(self.spec.values(case))
+        form, strategy = options.format, options.packing_strategy if options.packing else None
+        if options.padding_free and not strategy and "max_length" not in case.options:
+            # Some releases take padding-free batches only with no limit.
+            options = replace(options, max_length=None)
         policy = Policy(
-            max_length=values["max_length"],
-            truncation_mode=values.get("truncation_mode", "keep_start"),
-            pad_to_multiple_of=values.get("pad_to_multiple_of"),
+            max_length=options.max_length,
+            truncation_mode=options.truncation_mode,
+            pad_to_multiple_of=options.pad_to_multiple_of,
             drops_unsupervised=at_least("trl", "1.9.0"),
             **packing_policy(strategy),
         )
         encoding = Encoding(
             eos_token_id=EOS,
             adds_eos=form in (*TEXT, *CHAT),
-            bos=values["add_bos_token"],
+            bos=options.add_bos_token,
             chat=form in CHAT,
-            supervise=self._supervised(values),
+            supervise=self._supervised(options),
         )
-
-        flat = values.get("padding_free") or strategy not in (None, "wrapped")
-        needs_flash = bool(flat) and not self.runs_flat
 
         def rows(source: Source) -> list[Row]:
             if encoding.adds_eos:
-                made = text_rows(source, split=form in SPLIT, terminated=values["ends_with_eos"])
+                made = text_rows(source, split=form in SPLIT, terminated=options.ends_with_eos)
             else:
                 made = token_rows(source, None if form == "input_ids" else form)
-            return (
-                [row | {"example_id": i} for i, row in enumerate(made)]
-                if values["extra_key"]
-                else made
-            )
+            if options.extra_key:
+                return [row | {"example_id": index} for index, row in enumerate(made)]
+            return made
 
-        def build(parts: Parts) -> Any:
-            own = {name: value for name, value in values.items() if name in self.names}
-            own["packing_strategy"] = self.strategies[values["packing_strategy"]]
-            if form == "completion_mask":
-                own["completion_only_loss"] = True
-            if "max_length" not in self.names:  # renamed in 0.16.0
-                own["max_seq_length"] = values["max_length"]
-            if needs_flash:
-                stand_ins.claim_flash_attention(parts.model)
-            config = configured(SFTConfig, parts, **own)
-            return self.trainer(
-                model=parts.model,
-                args=config,
-                train_dataset=parts.dataset,
-                processing_class=parts.tokenizer,
-            )
-
-        seen = Observation(policy=policy.declaring(case.declared), encoding=encoding)
-        return train(
-            seen,
+        config: dict[str, Any] = {"packing_strategy": self.strategies[options.packing_strategy]}
+        if form == "completion_mask":
+            config["completion_only_loss"] = True
+        if not self.has("max_length"):  # 0.16.0 renamed it.
+            config["max_seq_length"] = options.max_length
+        flat = options.padding_free or strategy not in (None, "wrapped")
+        needs_flash = flat and not self.runs_flat
+        seen = Observation(policy=policy, encoding=encoding)
+        return self.planned(
+            train_sft,
             case,
-            values,
+            seen,
+            options,
             rows,
-            build,
-            objective=per_document.cross_entropy,
+            config,
             collate_only=needs_flash,
+            claims_flash=needs_flash,
         )
 
-    def _supervised(self, values: dict[str, Any]) -> Any:
-        if values["format"] in ("labels", "completion_mask") or values.get("assistant_only_loss"):
+    def objective(self, seen: Observation, reference_model: Any) -> Any:
+        from seqcheck.targets.hf.per_document import cross_entropy_terms
+
+        return partial(cross_entropy_terms, token_mean=seen.policy.loss == "token_mean")
+
+    def _supervised(self, options: SftOptions) -> Any:
+        if options.format in ("labels", "completion_mask") or options.assistant_only_loss:
             return "completions"
-        masks_prompts = values.get("completion_only_loss", False) is not False
-        return "last_completion" if values["format"] in SPLIT and masks_prompts else "all"
+        masks_prompts = (
+            self.has("completion_only_loss") and options.completion_only_loss is not False
+        )
+        return "last_completion" if options.format in SPLIT and masks_prompts else "all"
 
 
 TARGET = BuiltIn(

@@ -2,6 +2,7 @@
 
 import json
 import re
+from functools import cache
 from typing import Any
 
 from seqcheck.core.errors import Unsupported
@@ -24,6 +25,7 @@ _NOISE = re.compile(r"dropout|pdrop|layerdrop|jitter|aux_loss_coef|z_loss")
 """Randomness and extra losses, either of which would make a sound step differ from a rerun."""
 
 
+@cache
 def tiny_architecture(model_type: str, heads: int) -> str | None:
     """The `architecture` to give `tiny_model`, for a model about as large as the tiny Llama."""
     import torch

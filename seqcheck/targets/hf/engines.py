@@ -20,7 +20,8 @@ from seqcheck.targets.driver import Job, at_least, versions
 from seqcheck.targets.stand_ins import claim_gpus
 
 NAMES = ("ddp", "fsdp2", "zero0", "zero1", "zero2", "zero3")
-_ATTENTION = "PARALLELISM_CONFIG_SP_ATTN_IMPLEMENTATION"
+ULYSSES_ATTENTION = "PARALLELISM_CONFIG_SP_ATTN_IMPLEMENTATION"
+"""Ulysses wraps one attention function, which must be the one that the model calls."""
 _NOT_FOR_A_TINY_MODEL = (
     "ACCELERATE_GRADIENT_", "ACCELERATE_DYNAMO_", "ACCELERATE_CONFIG_DS_FIELDS",
     "ACCELERATE_DEEPSPEED_OFFLOAD_", "ACCELERATE_DEEPSPEED_CONFIG_FILE",
@@ -127,14 +128,11 @@ class Engine:
         for name in [name for name in os.environ if name.startswith(_NOT_FOR_A_TINY_MODEL)]:
             del os.environ[name]
         if _lacks_flash():
-            del os.environ[_ATTENTION]
+            del os.environ[ULYSSES_ATTENTION]
         return {
             "variables": {name: str(value) for name, value in self.variables().items()},
             "needs_mesh_on_cpu": self.has_mesh and device.on_cpu(),
         }
-
-    def prepare(self) -> None:
-        launch_rank(**self.launch())
 
     def variables(self) -> dict[str, object]:
         layout = self.layout
@@ -156,7 +154,7 @@ class Engine:
         if layout.sp > 1:
             variables["PARALLELISM_CONFIG_SP_BACKEND"] = "deepspeed"
             variables["PARALLELISM_CONFIG_SP_SEQ_LENGTH_IS_VARIABLE"] = "true"
-            variables[_ATTENTION] = "sdpa"
+            variables[ULYSSES_ATTENTION] = "sdpa"
         return variables
 
     def confirm(self, accelerator: Any) -> None:
@@ -187,15 +185,9 @@ def pad_multiple_for(layout: Layout) -> Option:
     return pad_to_multiple_of(step if step > 1 else None, step=step)
 
 
-def name_attention(layout: Layout, attention: str) -> None:
-    """Ulysses wraps one attention function, which must be the one that the model calls."""
-    if layout.sp > 1:
-        os.environ[_ATTENTION] = attention
-
-
 def _usual(layout: Layout) -> str:
     return "zero3" if layout.sp > 1 else "fsdp2" if layout.cp > 1 else "ddp"
 
 
 def _lacks_flash() -> bool:
-    return device.on_cpu() and os.environ.get(_ATTENTION, "sdpa") != "sdpa"
+    return device.on_cpu() and os.environ.get(ULYSSES_ATTENTION, "sdpa") != "sdpa"

@@ -1,7 +1,6 @@
 """Brings the forward passes of all ranks together, as whole micro-batches."""
 
-from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch.distributed as dist
@@ -9,34 +8,38 @@ import torch.distributed as dist
 from seqcheck import reference
 from seqcheck.core.layout import Layout
 from seqcheck.core.observation import Array, Snapshot
-from seqcheck.targets.hf.recording import Forward, Window
 
 
-def gather(windows: list[Window], layout: Layout) -> list[Window]:
+class Forward(NamedTuple):
+    inputs: Snapshot
+    hidden: Array
+    """The last hidden states. Some trainers never compute logits in one piece."""
+
+
+def gather(steps: list[list[Forward]], layout: Layout) -> list[list[Forward]]:
     """On rank 0, each step with the whole micro-batches of all ranks. Elsewhere, nothing."""
     if layout.world_size == 1:
-        return windows
+        return steps
     everyone: list[Any] = [None] * layout.world_size
-    dist.all_gather_object(everyone, [window.forwards for window in windows])
+    dist.all_gather_object(everyone, steps)
     if dist.get_rank():
         return []
     groups = [layout.group(first, "cp", "sp") for first in layout.group(0, "dp")]
-    gathered = []
-    for window, by_rank in zip(windows, zip(*everyone, strict=False), strict=False):
-        forwards = [
+    return [
+        [
             _joined(shards, layout)
             for group in groups
             for shards in zip(*(by_rank[rank] for rank in group), strict=False)
         ]
-        gathered.append(replace(window, forwards=forwards))
-    return gathered
+        for by_rank in zip(*everyone, strict=False)
+    ]
 
 
 def _joined(shards: tuple[Forward, ...], layout: Layout) -> Forward:
     if len(shards) == 1:
         return shards[0]
-    first = shards[0].arguments.arrays
-    width = sum(shard.arguments.arrays["input_ids"].shape[1] for shard in shards)
+    first = shards[0].inputs.arrays
+    width = sum(shard.inputs.arrays["input_ids"].shape[1] for shard in shards)
     order = np.arange(width)
     # torch's CP cuts contiguously where the zigzag does not divide the width.
     if layout.cp > 1 and not width % (2 * layout.cp):
@@ -48,7 +51,7 @@ def _joined(shards: tuple[Forward, ...], layout: Layout) -> Forward:
         return np.concatenate(parts, axis=1)[:, order]
 
     arrays = {
-        key: whole([shard.arguments.arrays[key] for shard in shards])
+        key: whole([shard.inputs.arrays[key] for shard in shards])
         if array.shape == first["input_ids"].shape
         else array
         for key, array in first.items()

@@ -1,101 +1,85 @@
-"""Checkpoints a real trainer, resumes it, and records which examples each run is dealt."""
+"""Checkpoints a real trainer, resumes it, and records which examples each run trains on.
+
+Everything here is plain, since `seqcheck script` pastes it.
+"""
 
 import tempfile
-from collections.abc import Callable, Iterator
 from itertools import pairwise
 from typing import Any
 
-import datasets
-import torch
-from transformers import TrainerCallback
+from seqcheck.targets.hf.tiny import tiny_model, tiny_tokenizer
+from seqcheck.targets.hf.training import Build, silence
+from seqcheck.targets.recipe import Record
 
-from seqcheck.core.case import Case
-from seqcheck.core.observation import Encoding, LoaderPass, LoaderRun, Observation
-from seqcheck.core.policy import Policy
-from seqcheck.targets.driver import catching_crash
-from seqcheck.targets.hf import tiny
-from seqcheck.targets.hf.engines import Engine
-from seqcheck.targets.hf.training import Parts, Values, loop_arguments, new_model, silence
-from seqcheck.trace.rows import token_rows
-from seqcheck.trace.source import Source
-
-EPOCHS = 2
+RESUMED_EPOCHS = 2
 
 
-class _Order(TrainerCallback):  # type: ignore[misc]
-    """Takes the place of the training step, since the order does not depend on the model."""
+def resume_from_checkpoints(
+    record: Record,
+    build: Build,
+    rows: list[dict[str, Any]],
+    arguments: dict[str, Any],
+    model_options: dict[str, Any],
+) -> None:
+    """Record the epochs of an uninterrupted run, then of a run from each of its checkpoints."""
+    import datasets
 
-    def __init__(self, source: Source) -> None:
-        self.source = source
-        self.batches: list[tuple[int, ...]] = []
-        self.starts: list[int] = []
-        """The number of batches before each epoch."""
+    dataset, tokenizer = datasets.Dataset.from_list(rows), tiny_tokenizer()
+    row_of = {token: index for index, row in enumerate(rows) for token in row["input_ids"]}
+    with tempfile.TemporaryDirectory() as folder:
+        arguments = arguments | {"output_dir": folder, "num_train_epochs": RESUMED_EPOCHS}
 
-    def training_step(self, model: Any, inputs: dict[str, Any], *_: Any, **__: Any) -> Any:
-        origins = self.source.origin(inputs["input_ids"].cpu().numpy().ravel())
-        examples = self.source.sequence_of[origins[origins >= 0]].tolist()
-        self.batches.append(tuple(dict.fromkeys(examples)))
-        return torch.zeros((), device=model.device)
+        def new_trainer() -> Any:
+            return build(tiny_model(**model_options), tokenizer, dataset, arguments)
 
-    def on_epoch_begin(self, *_: Any, **__: Any) -> None:
-        self.starts.append(len(self.batches))
-
-
-class _Saving(_Order):
-    """Saves after the first step of each epoch, and between epochs."""
-
-    def __init__(self, source: Source) -> None:
-        super().__init__(source)
-        self.saved: dict[int, int] = {}
-        """By step, the number of batches that its checkpoint has trained on."""
-
-    def on_step_end(self, _: Any, state: Any, control: Any, **__: Any) -> None:
-        if all(done <= self.starts[-1] for done in self.saved.values()):
-            self._save(state.global_step, control)
-
-    def on_epoch_end(self, _: Any, state: Any, control: Any, **__: Any) -> None:
-        if len(self.starts) < EPOCHS and state.global_step not in self.saved:
-            self._save(state.global_step, control)
-
-    def _save(self, step: int, control: Any) -> None:
-        self.saved[step], control.should_save = len(self.batches), True
+        whole, starts, saved = training_order(new_trainer(), row_of)
+        spans = list(pairwise([*starts, len(whole)]))
+        for epoch, (start, stop) in enumerate(spans):
+            record("loader_pass", {"batches": whole[start:stop], "epoch": epoch})
+        for step, done in saved.items():
+            if done == len(whole):
+                continue
+            rest, *_ = training_order(new_trainer(), row_of, f"{folder}/checkpoint-{step}")
+            # Split where the whole run's epochs end. A resumed run's own count does not matter.
+            for epoch, (start, stop) in enumerate(spans):
+                if done < stop:
+                    end = None if epoch == len(spans) - 1 else stop - done
+                    batches, skipped = rest[max(start - done, 0) : end], max(done - start, 0)
+                    record("loader_pass", {"batches": batches, "epoch": epoch, "skipped": skipped})
 
 
-def observe(seen: Observation, case: Case, values: Values, build: Callable[[Parts], Any]) -> None:
-    """Adds an uninterrupted run to what was seen, and a run from each of its checkpoints."""
-    # With no end token, even a row of one token says which example it is.
-    source = Source(case, Encoding(), Policy())
-    dataset = datasets.Dataset.from_list(token_rows(source))
+def training_order(
+    trainer: Any, row_of: dict[int, int], checkpoint: str | None = None
+) -> tuple[list[list[int]], list[int], dict[int, int]]:
+    """Train. Returns the rows of each batch, the number of batches before each epoch, and by
+    step the number before each checkpoint. A fresh run saves after each epoch's first step, and
+    between epochs."""
+    from transformers import TrainerCallback
 
-    def run(order: _Order, folder: str, checkpoint: str | None = None) -> None:
-        engine = Engine(values["engine"], case.layout)
-        arguments = loop_arguments(values | {"num_train_epochs": EPOCHS}, folder, engine)
-        trainer = build(Parts(new_model(case, values), tiny.tokenizer(), dataset, arguments))
-        silence(trainer)
-        trainer.add_callback(order)
-        trainer.training_step = order.training_step
-        trainer.train(resume_from_checkpoint=checkpoint)
+    batches: list[list[int]] = []
+    starts: list[int] = []
+    saved: dict[int, int] = {}
 
-    with tempfile.TemporaryDirectory() as folder, catching_crash(seen):
-        run(whole := _Saving(source), folder)
-        spans = list(pairwise([*whole.starts, len(whole.batches)]))
-        passes = [
-            LoaderPass(batches=tuple(whole.batches[start:stop]), epoch=epoch)
-            for epoch, (start, stop) in enumerate(spans)
-        ]
-        for step, done in whole.saved.items():
-            if done < len(whole.batches):
-                run(resumed := _Order(source), folder, f"{folder}/checkpoint-{step}")
-                passes += _by_epoch(resumed.batches, done, spans)
-        seen.loading = LoaderRun(passes=passes, step_size=values["per_device_train_batch_size"])
+    def training_step(model: Any, inputs: dict[str, Any], *args: Any, **kwargs: Any) -> Any:
+        tokens = inputs["input_ids"].flatten().tolist()
+        batches.append(list(dict.fromkeys(row_of[t] for t in tokens if t in row_of)))
+        return real_step(model, inputs, *args, **kwargs)
 
+    class Saver(TrainerCallback):  # type: ignore[misc]
+        def on_epoch_begin(self, *_: Any, **__: Any) -> None:
+            starts.append(len(batches))
 
-def _by_epoch(
-    batches: list[tuple[int, ...]], done: int, spans: list[tuple[int, int]]
-) -> Iterator[LoaderPass]:
-    """A resumed run, cut where the whole run's epochs end. Its own count of them is harmless."""
-    for epoch, (start, stop) in enumerate(spans):
-        if done < stop:
-            end = None if epoch == len(spans) - 1 else stop - done
-            rest = batches[max(start - done, 0) : end]
-            yield LoaderPass(batches=tuple(rest), epoch=epoch, skipped=max(done - start, 0))
+        def on_step_end(self, _: Any, state: Any, control: Any, **__: Any) -> None:
+            if all(done <= starts[-1] for done in saved.values()):
+                saved[state.global_step], control.should_save = len(batches), True
+
+        def on_epoch_end(self, _: Any, state: Any, control: Any, **__: Any) -> None:
+            if len(starts) < RESUMED_EPOCHS and state.global_step not in saved:
+                saved[state.global_step], control.should_save = len(batches), True
+
+    silence(trainer)
+    if checkpoint is None:
+        trainer.add_callback(Saver())
+    real_step, trainer.training_step = trainer.training_step, training_step
+    trainer.train(resume_from_checkpoint=checkpoint)
+    return batches, starts, saved

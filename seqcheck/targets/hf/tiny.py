@@ -7,12 +7,10 @@ from functools import cache
 from typing import Any
 
 from seqcheck.core.layout import Layout
-from seqcheck.trace.vocabulary import BOS, EOS, IMAGE, PAD, SPECIAL_WORDS, UNK, word
+from seqcheck.trace.vocabulary import BOS, EOS, PAD, SPECIAL_WORDS, UNK, word
 
 CAUSAL = "LlamaForCausalLM"
 CLASSIFIER = "LlamaForSequenceClassification"
-VISION = "LlavaForConditionalGeneration"
-IMAGE_SIZE = 8
 VOCABULARY = 768
 """The model's vocabulary. A case with more tokens than this is judged without a model."""
 
@@ -110,8 +108,6 @@ def _prototype(head: str, attention: str, heads: int, architecture: str | None) 
 
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(0)
-        if head == VISION:
-            return getattr(transformers, head)(_vision_config())
         if head == CAUSAL and architecture:
             return model_of_type(attention, **json.loads(architecture))
         labels = {"num_labels": 1, "pad_token_id": PAD} if head == CLASSIFIER else {}
@@ -125,46 +121,6 @@ def model_of_type(attention: str, model_type: str, **sizes: Any) -> Any:
     if not getattr(AutoModelForCausalLM._model_mapping[type(config)], "_supports_sdpa", True):
         attention = "eager"
     return AutoModelForCausalLM.from_config(config, attn_implementation=attention)
-
-
-def _vision_config() -> Any:
-    from transformers import CLIPVisionConfig, LlavaConfig
-
-    vision = CLIPVisionConfig(
-        hidden_size=8,
-        intermediate_size=8,
-        num_hidden_layers=2,
-        num_attention_heads=1,
-        image_size=IMAGE_SIZE,
-        patch_size=IMAGE_SIZE,
-    )
-    return LlavaConfig(
-        vision_config=vision, text_config=tiny_config(), image_token_index=IMAGE, image_seq_length=1
-    )
-
-
-def image_processor(words: Any) -> Any:
-    """A Llava processor that spends one token on an image."""
-    import transformers
-
-    pil = getattr(transformers, "CLIPImageProcessorPil", None) or transformers.CLIPImageProcessor
-    images = pil(
-        size={"shortest_edge": IMAGE_SIZE}, crop_size={"height": IMAGE_SIZE, "width": IMAGE_SIZE}
-    )
-    return transformers.LlavaProcessor(
-        images,
-        words,
-        patch_size=IMAGE_SIZE,
-        vision_feature_select_strategy="default",
-        num_additional_image_tokens=1,
-        image_token=word(IMAGE),
-    )
-
-
-def image() -> Any:
-    from PIL import Image
-
-    return Image.new("RGB", (IMAGE_SIZE, IMAGE_SIZE))
 
 
 # For callers that write `tiny.model()`. A script has one namespace, so recipes use the full names.

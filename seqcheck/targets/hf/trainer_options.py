@@ -3,112 +3,149 @@
 import os
 import sys
 import tempfile
-from collections.abc import Mapping
-from dataclasses import fields, replace
+from dataclasses import dataclass, replace
 from importlib import import_module
 from typing import Any
 
-import datasets
-import torch
-import transformers
-
 from seqcheck.core.errors import SetupFailed, Unsupported
-from seqcheck.core.options import PAD_TOKEN_ID, Option, flag
-from seqcheck.core.spec import Observes, Process, TargetSpec
+from seqcheck.core.options import PAD_TOKEN_ID, Option, Options, like, option
+from seqcheck.core.spec import Inputs, Observes, Process, TargetSpec
 from seqcheck.targets import device, stand_ins
 from seqcheck.targets.driver import Job, at_least, versions
-from seqcheck.targets.hf import tiny
 from seqcheck.targets.hf.architectures import tiny_architecture
-from seqcheck.targets.hf.engines import Engine, require
-from seqcheck.targets.hf.tensor_parallel import reloaded
+from seqcheck.targets.hf.engines import Engine, cut_multiple, require
+from seqcheck.targets.hf.tensor_parallel import can_shard_beside_tp, reloaded
+from seqcheck.targets.hf.tiny import heads_for, tiny_model, tiny_tokenizer
 from seqcheck.trace.vocabulary import EOS, FIRST_TRACED, word
 
 FLASH = "flash_attention_2"
 PRECISION = "ACCELERATE_MIXED_PRECISION"
+PADDED_FOR_CUT = "seqcheck chooses a pad_to_multiple_of that CP or SP can divide"
+TOKENS_AVERAGED = "seqcheck turns on average_tokens_across_devices, which this release leaves off"
+STEP_SKIPPED = (
+    "in a case too large for the tiny model, the training step is replaced by one that only "
+    "records its inputs"
+)
+
+
+@dataclass(frozen=True, kw_only=True)
+class LoopOptions(Options):
+    """The options of the training loop. Each trainer's own come before these."""
+
+    per_device_train_batch_size: int = option(2, 1, 3, 8, size=True)
+    gradient_accumulation_steps: int = option(1, 2, 3, size=True)
+    num_train_epochs: int = option(1, 1, 1, 2, size=True)
+    attn_implementation: str = option("sdpa")
+    streaming: bool = option(False, False, False, True)
+    pad_token_id: int | str = like(PAD_TOKEN_ID)
+    with_parallelism_config: bool = option(False, True)
+    bf16: bool = option(False, True, open=True)
+    model_type: str = option("llama", open=True, at_load=True)
+    engine: str = option("ddp")
+    """`Engine.added_to` offers it, with the layout's default."""
 
 
 def trainer_spec(
     job: Job,
-    *own: Option | None,
+    options: type[LoopOptions],
+    changes: dict[str, Option | tuple[Any, ...] | bool],
+    *,
     streams: bool = True,
     max_examples: int = 60,
-    described: tuple[str, ...] = (),
-    **details: Any,
+    inputs: Inputs = Inputs(),  # noqa: B008
+    own_stand_ins: tuple[str, ...] = (),
 ) -> TargetSpec:
-    """The options of the training loop, after the target's own."""
-    import_module("seqcheck.targets.hf.training")  # now, and not again in each forked rank
+    """`changes` are the target's own, as `Options.offered` takes them."""
+    import transformers
+
     _prove_set_up()
-    engine = Engine.of(job)
-    # Built now: once ZeRO-3 is configured, transformers would shard every new model.
-    for attention in ("sdpa", "eager"):
-        model_type = str(job.settings.get("model_type", "llama"))
-        heads = tiny.heads_for(job.layout)
-        tiny.model(tiny.CAUSAL, attention, heads, tiny_architecture(model_type, heads))
+    engine, layout = Engine.of(job), job.layout
+    _prepare_models(job)
     one_rank, on_cpu = not engine.is_distributed, device.on_cpu()
-    attentions = ["sdpa", "sdpa"] + ["eager"] * (job.layout.cp * job.layout.sp == 1)
-    if not on_cpu and job.layout.cp == 1 and transformers.utils.is_flash_attn_2_available():
+    attentions = ["eager"] if layout.cp * layout.sp == 1 else []
+    if not on_cpu and layout.cp == 1 and transformers.utils.is_flash_attn_2_available():
         attentions += [FLASH, FLASH]
-    loop = (
-        Option("per_device_train_batch_size", (2, 1, 3, 8) if one_rank else (1, 2, 3), size=True),
-        Option("gradient_accumulation_steps", (1, 2, 3), size=True),
-        Option("num_train_epochs", (1, 1, 1, 2), size=True),
-        Option("attn_implementation", tuple(attentions) if attentions[2:] else ("sdpa",)),
-        Option("streaming", (False, False, False, True) if streams and one_rank else (False,)),
-        PAD_TOKEN_ID,
-        flag("with_parallelism_config") if one_rank and at_least("accelerate", "1.10.0") else None,
-        Option("bf16", (False,) if on_cpu else (False, True), open=True),
-        Option("model_type", ("llama",), open=True, at_load=True),
-    )
+    loop: dict[str, Any] = {
+        "per_device_train_batch_size": True if one_rank else (1, 2, 3),
+        "attn_implementation": ("sdpa", "sdpa", *attentions) if attentions else True,
+        "streaming": True if streams and one_rank else (False,),
+        "with_parallelism_config": one_rank and at_least("accelerate", "1.10.0"),
+        "bf16": (False,) if on_cpu else True,
+        "engine": False,
+    }
     spec = TargetSpec(
-        options=tuple(filter(None, (*own, *loop))),
+        options=options.offered(**loop | changes),
         observes=Observes.BATCHES | Observes.MODEL,
-        max_examples=max_examples,
+        inputs=inputs if one_rank else replace(inputs, longest_row=0, empty_rows=False),
+        max_examples=max_examples if one_rank else 30,
         slow=True,
         process=Process.WORKER,
-        stand_ins=(*described, *[stand_ins.NO_TRITON] * needs_triton()),
+        stand_ins=(*own_stand_ins, *_stand_ins(job, engine)),
         versions=versions("trl", "transformers", "accelerate", "datasets", "torch"),
-        **details,
     )
-    if job.layout.sp > 1:
-        require("Ulysses", "transformers", "5.0.0")
-    if job.layout.cp > 1 or job.layout.tp > 1:
-        require("CP or TP in a trainer", "transformers", "4.56.0")
-    if job.layout.cp > 1 and job.layout.tp > 1:
-        raise Unsupported("transformers gives a model that it splits over TP no CP axis.")
-    if job.layout.tp > 1:
-        with tempfile.TemporaryDirectory() as scratch:
-            reloaded(tiny.model(), scratch)  # The first load compiles a thousand patterns.
-    if not one_rank:
-        spec = replace(
-            spec, max_examples=30, inputs=replace(spec.inputs, longest_row=0, empty_rows=False)
-        )
-    if not one_rank and on_cpu and is_half(job.settings):
-        spec = replace(spec, stand_ins=(*spec.stand_ins, stand_ins.BF16))
     return engine.added_to(spec)
 
 
-def needs_triton() -> bool:
-    in_use = "trl" in sys.modules and device.on_cpu()
-    return in_use and at_least("trl", "1.15.0") and not at_least("trl", "1.16.0")
+def _stand_ins(job: Job, engine: Engine) -> list[str]:
+    import transformers
+
+    layout = job.layout
+    averages = getattr(transformers.TrainingArguments, "average_tokens_across_devices", None)
+    half = is_half(bool(job.settings.get("bf16")))
+    in_force = {
+        stand_ins.NO_TRITON: needs_triton(),
+        stand_ins.BF16: engine.is_distributed and device.on_cpu() and half,
+        PADDED_FOR_CUT: cut_multiple(layout) > 1 and "pad_to_multiple_of" not in job.settings,
+        TOKENS_AVERAGED: layout.world_size > 1 and averages is False,
+        STEP_SKIPPED: layout.sp > 1,
+    }
+    return [description for description, applies in in_force.items() if applies]
+
+
+def _prepare_models(job: Job) -> None:
+    """Refuse what the layout cannot run, and do now what every forked rank would do again."""
+    layout, heads = job.layout, heads_for(job.layout)
+    # Built now: once ZeRO-3 is configured, transformers would shard every new model.
+    architecture = tiny_architecture(str(job.settings.get("model_type", "llama")), heads)
+    for attention in ("sdpa", "eager"):
+        tiny_model(attention=attention, heads=heads, architecture=architecture)
+    if layout.sp > 1:
+        require("Ulysses", "transformers", "5.0.0")
+    if layout.cp > 1 or layout.tp > 1:
+        require("CP or TP in a trainer", "transformers", "4.56.0")
+    if layout.tp == 1:
+        return
+    if layout.cp > 1:
+        raise Unsupported("transformers gives a model that it splits over TP no CP axis.")
+    with tempfile.TemporaryDirectory() as folder:
+        reloaded(tiny_model(), folder)  # The first load compiles a thousand patterns.
+    if layout.dp > 1 and not can_shard_beside_tp():
+        raise Unsupported("seqcheck runs TP beside DP only where DistributedConfig has fsdp_size.")
 
 
 def _prove_set_up() -> None:
-    """Map a dataset and run the tiny model. After this, a crash is the trainer's."""
+    """Map a dataset and run the tiny model, so that a broken installation is not a finding."""
+    import datasets
+    import torch
+
+    import_module("seqcheck.targets.hf.measuring")  # Now, and not again in each forked rank.
     datasets.disable_progress_bars()
     torch.set_num_threads(1)
-    words = tiny.tokenizer()
+    words = tiny_tokenizer()
     mapped = datasets.Dataset.from_list([{"text": f"{word(FIRST_TRACED)} {word(EOS)}"}]).map(
         lambda row: words(row["text"])
     )
     ids = torch.tensor(mapped[:]["input_ids"])
-    if not tiny.model()(input_ids=ids, labels=ids).loss.isfinite():
+    if not tiny_model()(input_ids=ids, labels=ids).loss.isfinite():
         raise SetupFailed("The tiny model gives no finite loss with this transformers and torch.")
 
 
-def field_names(config: Any) -> set[str]:
-    return {field.name for field in fields(config)}
+def needs_triton() -> bool:
+    """trl 1.15.0 computes its losses only with Triton, and 1.16.0 has a fallback."""
+    in_use = "trl" in sys.modules and device.on_cpu()
+    return in_use and at_least("trl", "1.15.0") and not at_least("trl", "1.16.0")
 
 
-def is_half(values: Mapping[str, Any]) -> bool:
+def is_half(bf16: bool) -> bool:
     """fp16 is run as bf16. Its loss scaler skips the first steps, and a case has no others."""
-    return bool(values.get("bf16")) or os.environ.get(PRECISION, "no") != "no"
+    return bf16 or os.environ.get(PRECISION, "no") != "no"

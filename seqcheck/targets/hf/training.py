@@ -1,186 +1,101 @@
-"""Runs one case through a real trainer, for an epoch or two, and records all three stages."""
+"""The part of a recipe that every trainer shares. It is plain: `seqcheck script` pastes it."""
 
 import os
 import tempfile
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field, fields, replace
-from typing import Any
+from collections.abc import Callable
+from typing import Any, Literal
 from unittest.mock import patch
 
-import datasets
-import transformers
-
-from seqcheck.core.case import Case
-from seqcheck.core.observation import FULL_PRECISION, HALF_PRECISION, Observation, Snapshot
-from seqcheck.targets import device, stand_ins
-from seqcheck.targets.calls import pad_id
-from seqcheck.targets.driver import catching_crash
-from seqcheck.targets.hf import per_document, tiny
-from seqcheck.targets.hf.architectures import tiny_architecture
-from seqcheck.targets.hf.engines import Engine, name_attention
-from seqcheck.targets.hf.gathering import gather
-from seqcheck.targets.hf.recording import Recorder
+from seqcheck.targets.hf.engines import launch_rank
+from seqcheck.targets.hf.recording import RecordedCollator, named_inputs, watch_steps
 from seqcheck.targets.hf.tensor_parallel import split_over_tp
-from seqcheck.targets.hf.trainer_options import FLASH, PRECISION, is_half, needs_triton
-from seqcheck.trace.rows import Row
-from seqcheck.trace.source import Source
-from seqcheck.trace.vocabulary import EOS, FIRST_TRACED
+from seqcheck.targets.hf.tiny import tiny_model, tiny_tokenizer
+from seqcheck.targets.recipe import Record
+from seqcheck.targets.stand_ins import claim_flash_attention
 
-Values = dict[str, Any]
-LARGEST_RECIPE = 5_000
-"""Tokens. The rows of a larger case are not worth sending back."""
-
-
-@dataclass(frozen=True)
-class Parts:
-    """What every trainer is built from. `arguments` are for its `TrainingArguments`."""
-
-    model: Any
-    tokenizer: Any
-    dataset: Any
-    arguments: dict[str, Any]
-    recipe: dict[str, Any] = field(default_factory=dict)
+Build = Callable[[Any, Any, Any, dict[str, Any]], Any]
+"""Makes a trainer from a model, a tokenizer, a dataset and the arguments of its config."""
+Extent = Literal["train", "collate", "skip_model"]
+"""How far a case is run: all the way, only through the data loader, or up to the training step."""
 
 
-def configured(config: Any, parts: Parts, **own: Any) -> Any:
-    """The config, with those of the arguments that this release of it has."""
-    defaults = {field.name: field.default for field in fields(config)}
-    given = {k: v for k, v in (parts.arguments | own).items() if k in defaults}
-    experimental = ".experimental." in config.__module__
-    parts.recipe.update(
-        module=".".join(config.__module__.split(".")[: 3 if experimental else 1]),
-        config=config.__name__,
-        arguments={name: value for name, value in given.items() if value != defaults[name]},
-    )
-    return config(**given)
-
-
-def new_model(case: Case, values: Values, head: str = tiny.CAUSAL, attention: str = "") -> Any:
-    """The case's tiny model, whole and on the CPU."""
-    attention = attention or values["attn_implementation"]
-    built = "sdpa" if attention == FLASH else attention  # Flash refuses to be built on the CPU.
-    heads = tiny.heads_for(case.layout)
-    model = tiny.model(head, built, heads, tiny_architecture(values["model_type"], heads))
-    if attention == FLASH:
-        stand_ins.claim_flash_attention(model)
-    return model
-
-
-def train(
-    seen: Observation,
-    case: Case,
-    values: Values,
-    rows: Callable[[Source], list[Row]],
-    build: Callable[[Parts], Any],
+def run_trainer(
+    record: Record,
+    build: Build,
     *,
-    objective: per_document.Objective | None = None,
-    head: str = tiny.CAUSAL,
-    collate_only: bool = False,
-    snapshot: Callable[[Any], Snapshot] = Snapshot.of,
-) -> Observation:
-    layout, pad = case.layout, pad_id(values, EOS)
-    # Beside TP, transformers shards the model over the DP ranks itself.
-    engine = Engine("ddp" if layout.tp > 1 else values["engine"], layout)
-    seen.encoding = replace(seen.encoding, pad_ids=(pad,))
-    if engine.is_distributed:
-        seen.policy = replace(seen.policy, dp_tail="repeat")
-        engine.prepare()
-        if device.on_cpu() and is_half(values):
-            stand_ins.claim_bf16()
-        name_attention(layout, values["attn_implementation"])
-    source = Source(case, seen.encoding, seen.policy)
-    size = FIRST_TRACED + case.size + 1
-    fits = max(size, pad) < tiny.VOCABULARY
-    records = rows(source)
-    dataset = datasets.Dataset.from_list(records)
-    with tempfile.TemporaryDirectory() as scratch, patch.dict(os.environ, _launched(values)):
-        model = new_model(case, values, head)
-        if layout.tp > 1:
-            model = split_over_tp(model, engine, scratch)
-        parts = Parts(
-            model,
-            # Rows that come as ids need no word for each.
-            tiny.tokenizer(
-                pad_token_id=pad, bos=seen.encoding.bos, size=size * seen.encoding.adds_eos
-            ),
-            dataset.to_iterable_dataset() if values["streaming"] else dataset,
-            loop_arguments(values, scratch, engine),
-        )
-        with catching_crash(seen, building=True):
-            trainer = build(parts)
-        if parts.recipe and case.size < LARGEST_RECIPE:
-            seen.recipe = parts.recipe | {"rows": records, "launched": _launched(values)}
-        if seen.crash or _is_empty(trainer.train_dataset):
-            return seen
+    rows: list[dict[str, Any]],
+    arguments: dict[str, Any],
+    model_options: dict[str, Any],
+    tokenizer_options: dict[str, Any],
+    epochs: int = 1,
+    streaming: bool = False,
+    extent: Extent = "train",
+    claims_flash: bool = False,
+    environment: dict[str, str] | None = None,
+    launch: dict[str, Any] | None = None,
+    tp: dict[str, int] | None = None,
+) -> None:
+    """Build a trainer on a tiny model and train it. Beside the batches, it records:
+
+    - `reference_model`: an untrained, unsharded copy of the model, with eager attention.
+    - `trainer`, once it is built, and `training`, with its mixed precision, as it starts.
+    - `step`, after training, for each optimizer step of the last epoch. It has the weights
+      `before` and `after`, the logged `loss`, and this rank's `forwards`: each one's `inputs` and
+      last `hidden` states. The final one holds the forwards that no step followed, if any.
+    """
+    import datasets
+    import torch
+
+    if launch:
+        launch_rank(**launch)
+    dataset = datasets.Dataset.from_list(rows)
+    dataset = dataset.to_iterable_dataset() if streaming else dataset
+    with tempfile.TemporaryDirectory() as folder, patch.dict(os.environ, environment or {}):
+        model, tokenizer = tiny_model(**model_options), tiny_tokenizer(**tokenizer_options)
+        if claims_flash:
+            claim_flash_attention(model)
+        if tp:
+            model = split_over_tp(model, folder, **tp)
+        # Built first: once ZeRO-3 is configured, transformers shards every new model.
+        eager: dict[str, Any] = model_options | {"attention": "eager"}
+        record("reference_model", tiny_model(**eager))
+        record("building", None)
+        trainer = build(model, tokenizer, dataset, arguments | {"output_dir": folder})
+        record("built", None)
+        record("trainer", trainer)
+        if has_no_rows(trainer.train_dataset):
+            return
         silence(trainer)
-        engine.confirm(trainer.accelerator)
-        half = trainer.accelerator.mixed_precision != "no"
-        recorder = Recorder(trainer, parts.model, values["num_train_epochs"], snapshot)
-        with catching_crash(seen):
-            if collate_only or needs_triton() or not (fits or layout.sp > 1):
-                for _ in trainer.get_train_dataloader():
-                    pass
-            else:
-                recorder.hook() if fits else recorder.bypass_model(trainer)
-                trainer.train()
-    seen.collated = recorder.collated
-    seen.model_input = [forward.arguments for forward in recorder.forwards]
-    if recorder.windows:
-        seen.sharding = engine.sharding
-    if not seen.crash and recorder.windows and fits:
-        windows, pristine = gather(recorder.windows, layout), new_model(case, values, head, "eager")
-        tolerance = HALF_PRECISION if half else FULL_PRECISION
-        seen.steps = list(per_document.measure(windows, source, pristine, objective, tolerance))
-    return seen
+        trainer.data_collator = RecordedCollator(trainer.data_collator, record)
+        steps = watch_steps(record, trainer, model, epochs)
+
+        def skip_model(_: Any, inputs: dict[str, Any], *__: Any, **___: Any) -> Any:
+            record("model_input", named_inputs((), inputs))
+            return torch.zeros((), device=trainer.args.device)
+
+        if extent == "skip_model":
+            trainer.training_step = skip_model
+        record("training", trainer.accelerator.mixed_precision)
+        if extent == "collate":
+            for _ in trainer.get_train_dataloader():
+                pass
+        else:
+            trainer.train()
+    for step in steps if extent == "train" else ():
+        record("step", step)
 
 
 def silence(trainer: Any) -> None:
+    import transformers
+
     for printer in (transformers.PrinterCallback, transformers.ProgressCallback):
         trainer.remove_callback(printer)
 
 
-def _launched(values: Values) -> dict[str, str]:
-    """The options that users give through `accelerate launch`. TrainingArguments would refuse
-    a parallelism config beside an old Accelerate."""
-    variables = {}
-    if values.get("with_parallelism_config"):
-        variables["ACCELERATE_USE_PARALLELISM_CONFIG"] = "true"
-    if is_half(values) or values["attn_implementation"] == FLASH:
-        variables[PRECISION] = "bf16"
-    return variables
-
-
-def _is_empty(dataset: Any) -> bool:
+def has_no_rows(dataset: Any) -> bool:
     """A trainer that has filtered out every row has nothing to train on, and is right to stop."""
     try:
         return next(iter(dataset), None) is None
     except Exception:
         # A stream is prepared lazily. Training will meet the same fault, and report it.
         return False
-
-
-def loop_arguments(values: Mapping[str, Any], scratch: str, engine: Engine) -> dict[str, Any]:
-    loop = ("per_device_train_batch_size", "gradient_accumulation_steps", "num_train_epochs")
-    return {
-        **{name: values[name] for name in loop},
-        # A stream has no length. The watcher ends the training when the last epoch does.
-        "max_steps": 1000 if values["streaming"] else -1,
-        "output_dir": scratch,
-        "optim": "sgd",
-        "learning_rate": per_document.LEARNING_RATE,
-        "lr_scheduler_type": "constant",
-        "max_grad_norm": 0.0,
-        "logging_steps": 1,
-        "save_strategy": "no",
-        "report_to": [],
-        "disable_tqdm": True,
-        "gradient_checkpointing": False,
-        "dataloader_pin_memory": False,
-        "bf16": os.environ.get(PRECISION) == "bf16",
-        # With use_cpu, each of several ranks would silently train alone.
-        **(
-            {"ddp_backend": device.backend(), "average_tokens_across_devices": True}
-            if engine.is_distributed
-            else {"use_cpu": device.on_cpu()}
-        ),
-    }

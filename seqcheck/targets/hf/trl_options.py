@@ -1,21 +1,10 @@
-"""The options that TRL's configs share, each offered only where the release has it."""
+"""What TRL's targets share: its length limit, and its packing strategies in each release."""
 
 from typing import Any
 
-from seqcheck.core.layout import Layout
-from seqcheck.core.options import Option
 from seqcheck.targets.driver import at_least
-from seqcheck.targets.hf.engines import pad_multiple_for
 
 DEFAULT_MAX_LENGTH = 1024
-
-
-def if_in(names: set[str], option: Option) -> Option | None:
-    return option if option.name in names else None
-
-
-def pad_multiple(names: set[str], layout: Layout) -> Option | None:
-    return if_in(names, pad_multiple_for(layout))
 
 
 def packing_strategies() -> dict[str, str | None]:

@@ -1,0 +1,104 @@
+"""Turns the optimizer steps that a recipe recorded into the `Step`s that the model rules read."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import torch
+
+from seqcheck.core.fields import BY_KEY
+from seqcheck.core.observation import Array, Snapshot, Step, Tolerance
+from seqcheck.targets.hf import per_document
+from seqcheck.targets.hf.gathering import Forward, gather
+from seqcheck.targets.hf.per_document import Document, Objective
+from seqcheck.trace.source import Source
+from seqcheck.trace.stage import Stage
+from seqcheck.trace.traced import TracedBatch
+
+_NOTICEABLE = 1e-4
+
+
+def measure(
+    steps: list[dict[str, Any]],
+    source: Source,
+    model: Any,
+    objective: Objective | None,
+    tolerance: Tolerance,
+) -> Iterator[Step]:
+    """Every rank calls this, and the first gets the steps of all. `steps` are as `run_trainer`
+    records them. `model` is the reference model, whose weights are overwritten."""
+    own = [[_forward(**forward) for forward in step["forwards"]] for step in steps]
+    whole = gather(own, source.case.layout)
+    inputs = [forward.inputs for forwards in whole for forward in forwards]
+    stage = Stage("model_input", [inputs], source)
+    if stage.unreadable:
+        return
+    traced = iter(stage.batches)
+    for recorded, forwards in zip(steps, whole, strict=False):
+        batches = [_documents(next(traced), forward) for forward in forwards]
+        if not batches or not all(w.isfinite().all() for w in recorded["before"].values()):
+            continue
+        documents = [document for batch in batches for document in batch]
+        errors = per_document.logit_errors(model, recorded, documents)
+        step = Step(
+            documents=tuple(document.name for document in documents),
+            logit_errors=tuple(errors),
+            tolerance=tolerance,
+        )
+        # A leak or a foreign token changes the gradient too, and other rules name those.
+        isolated = all((error <= tolerance.logits).all() for error in errors)
+        sound = isolated and not any(batch.strays.size for batch in stage.batches)
+        terms = objective(batches) if objective and sound else None
+        yield _with_gradient(step, terms, model, recorded) if terms else step
+
+
+def _forward(inputs: dict[str, Any], hidden: Any) -> Forward:
+    known = {key: value for key, value in inputs.items() if key in BY_KEY}
+    return Forward(Snapshot.of(known), np.asarray(hidden))
+
+
+def _documents(batch: TracedBatch, forward: Forward) -> list[Document]:
+    """Where the batch says what is predicted, that is taken as given: other rules judge it."""
+    hidden = forward.hidden.reshape(batch.tokens.size, -1)
+    targets = batch.expected if batch.fields.predicts is None else batch.predicts
+    return [
+        Document(
+            batch.document_name(index),
+            torch.tensor(batch.tokens[cells]),
+            torch.tensor(targets[cells]),
+            hidden[cells],
+        )
+        for index, cells in enumerate(batch.documents())
+        # A lone end token that is also the pad id could be any of the batch's end tokens.
+        if not np.isin(batch.tokens[cells], batch.source.encoding.pad_ids).all()
+    ]
+
+
+def _with_gradient(
+    step: Step, terms: list[tuple[str, Any]], model: Any, recorded: dict[str, Any]
+) -> Step:
+    """Adds the gradient's error, and the weights on the examples that best explain it."""
+    total: Any = sum(term for _, term in terms)
+    expected = per_document.gradient_of(model, total)
+    found = per_document.applied_gradient(model, recorded)
+    scale = per_document.gradient_scale(expected)
+    error = float(np.linalg.norm(found - expected)) / scale
+    step = replace(
+        step, loss=recorded["loss"], expected_loss=float(total.detach()), gradient_error=error
+    )
+    if not _NOTICEABLE < error < np.inf:
+        return step
+    by_example: dict[str, Array] = {}
+    for name, term in terms:
+        by_example[name] = by_example.get(name, 0) + per_document.gradient_of(model, term)
+    # An example with no gradient of its own says nothing about its weight.
+    by_example = {n: g for n, g in by_example.items() if np.linalg.norm(g) > _NOTICEABLE * scale}
+    if not by_example:
+        return replace(step, unexplained=error)
+    basis = np.stack(list(by_example.values()), axis=1)
+    factors = 1 + np.linalg.lstsq(basis, found - expected, rcond=1e-6)[0]
+    unexplained = float(np.linalg.norm(basis @ factors - found)) / scale
+    return replace(
+        step, weights=dict(zip(by_example, factors.tolist(), strict=True)), unexplained=unexplained
+    )

@@ -1,0 +1,198 @@
+"""What every trainer's driver shares: the arguments of `run_trainer`, and reading its records."""
+
+from collections.abc import Callable
+from dataclasses import asdict, fields, replace
+from typing import TYPE_CHECKING, Any
+
+from seqcheck.core.case import Case
+from seqcheck.core.errors import SetupFailed
+from seqcheck.core.fields import BY_KEY
+from seqcheck.core.observation import FULL_PRECISION, HALF_PRECISION, Observation, Recipe, Snapshot
+from seqcheck.targets import device, stand_ins
+from seqcheck.targets.hf.architectures import tiny_architecture
+from seqcheck.targets.hf.engines import ULYSSES_ATTENTION, Engine
+from seqcheck.targets.hf.tensor_parallel import can_shard_beside_tp
+from seqcheck.targets.hf.tiny import CAUSAL, VOCABULARY, heads_for
+from seqcheck.targets.hf.trainer_options import (
+    FLASH,
+    PRECISION,
+    LoopOptions,
+    is_half,
+    needs_triton,
+)
+from seqcheck.targets.recipe import RecipeDriver
+from seqcheck.trace.rows import Row
+from seqcheck.trace.source import Source
+from seqcheck.trace.vocabulary import EOS, FIRST_TRACED
+
+if TYPE_CHECKING:
+    from seqcheck.targets.hf.per_document import Objective
+
+
+class TrainerDriver(RecipeDriver):
+    def __init__(self, config_class: Any, trainer_class: Any = None) -> None:
+        """`trainer_class` is a user's own trainer, to build in place of the library's."""
+        self.config_defaults = {field.name: field.default for field in fields(config_class)}
+        self.trainer_class = trainer_class
+
+    def has(self, name: str) -> bool:
+        """Whether the trainer's config has this field in this release."""
+        return name in self.config_defaults
+
+    def objective(self, seen: Observation, reference_model: Any) -> "Objective | None":
+        """The loss that the trainer's steps are held to, if seqcheck knows it."""
+        return None
+
+    def planned(
+        self,
+        recipe: Callable[..., None],
+        case: Case,
+        seen: Observation,
+        options: LoopOptions,
+        rows: Callable[[Source], list[Row]],
+        config: dict[str, Any],
+        *,
+        head: str = CAUSAL,
+        collate_only: bool = False,
+        claims_flash: bool = False,
+        **own: Any,
+    ) -> tuple[Observation, Recipe]:
+        """What `plan` returns. `config` is for the trainer's config, beside the options of the
+        same names, and `own` is for the recipe, beside the arguments of `run_trainer`."""
+        layout, engine = case.layout, _engine(case, options)
+        seen.policy = seen.policy.declaring(case.declared)
+        seen.encoding = replace(seen.encoding, pad_ids=(_pad_id(options),))
+        if engine.is_distributed:
+            seen.policy = replace(seen.policy, dp_tail="repeat")
+            own["launch"] = engine.launch()
+            if device.on_cpu() and is_half(options.bf16):
+                stand_ins.claim_bf16()
+        if layout.tp > 1:
+            own["tp"] = {"tp_size": layout.tp}
+            own["tp"] |= {"fsdp_size": layout.dp} if can_shard_beside_tp() else {}
+        fits, flash = fits_model(case, options), options.attn_implementation == FLASH
+        if collate_only or needs_triton() or not (fits or layout.sp > 1):
+            own["extent"] = "collate"
+        elif not fits:
+            own["extent"] = "skip_model"  # Ulysses cuts a batch only inside the training loop.
+        environment = _environment(case, options)
+        optional = {
+            "streaming": options.streaming,
+            "claims_flash": claims_flash or flash,
+            "environment": environment,
+            "trainer_class": self.trainer_class,
+        }
+        given = asdict(options) | _loop_arguments(options, engine, environment) | config
+        call = Recipe.of(
+            recipe,
+            rows=rows(Source(case, seen.encoding, seen.policy)),
+            arguments={
+                name: value
+                for name, value in given.items()
+                if self.has(name) and value != self.config_defaults[name]
+            },
+            model_options={
+                "head": head,
+                # A model with flash attention refuses to be built on the CPU.
+                "attention": "sdpa" if flash else options.attn_implementation,
+                "heads": heads_for(layout),
+                "architecture": tiny_architecture(options.model_type, heads_for(layout)),
+            },
+            tokenizer_options={
+                "pad_token_id": _pad_id(options),
+                "bos": seen.encoding.bos,
+                # Rows that come as ids need no word for each.
+                "size": _vocabulary_size(case) if seen.encoding.adds_eos else 0,
+            },
+            epochs=options.num_train_epochs,
+            **{name: value for name, value in optional.items() if value},
+            **own,
+        )
+        return seen, call.after(*stand_ins.setup(self.spec.stand_ins))
+
+    def finish(self, case: Case, seen: Observation, others: dict[str, list[Any]]) -> None:
+        from seqcheck.targets.hf.measuring import measure
+
+        engine = _engine(case, LoopOptions.of(self.spec.values(case)))
+        # The trainer's own code runs only while it is built and while it trains.
+        building = others["reference_model"] and not others["trainer"]
+        if seen.crash and not (building or others["training"]):
+            raise SetupFailed(f"seqcheck could not set the trainer up. {seen.crash.message}")
+        if not others["training"]:
+            return
+        # On one rank, a crash while resuming may have reset the state that this reads.
+        if engine.is_distributed or not seen.crash:
+            engine.confirm(others["trainer"][0].accelerator)
+        seen.model_input = [_known_fields(batch) for batch in seen.model_input]
+        if seen.model_input or others["step"]:
+            seen.sharding = engine.sharding
+        if others["step"]:
+            source, (model,) = Source(case, seen.encoding, seen.policy), others["reference_model"]
+            tolerance = FULL_PRECISION if others["training"] == ["no"] else HALF_PRECISION
+            objective = self.objective(seen, model)
+            seen.steps = list(measure(others["step"], source, model, objective, tolerance))
+
+
+def fits_model(case: Case, options: LoopOptions) -> bool:
+    return max(_vocabulary_size(case), _pad_id(options)) < VOCABULARY
+
+
+def _vocabulary_size(case: Case) -> int:
+    return FIRST_TRACED + case.size + 1
+
+
+def _pad_id(options: LoopOptions) -> int:
+    return options.pad_token_id if isinstance(options.pad_token_id, int) else EOS
+
+
+def _engine(case: Case, options: LoopOptions) -> Engine:
+    # Beside TP, transformers shards the model over the DP ranks itself.
+    return Engine("ddp" if case.layout.tp > 1 else options.engine, case.layout)
+
+
+def _known_fields(batch: Snapshot) -> Snapshot:
+    """A model is also given arguments that are no part of the batch, such as `use_cache`."""
+
+    def known(by_key: dict[str, Any]) -> dict[str, Any]:
+        return {key: value for key, value in by_key.items() if key in BY_KEY}
+
+    return Snapshot(known(batch.arrays), known(batch.storage), known(batch.unreadable))
+
+
+def _environment(case: Case, options: LoopOptions) -> dict[str, str]:
+    """The options that users give through `accelerate launch`. TrainingArguments would refuse
+    a parallelism config beside an old Accelerate."""
+    variables = {ULYSSES_ATTENTION: options.attn_implementation} if case.layout.sp > 1 else {}
+    if options.with_parallelism_config:
+        variables["ACCELERATE_USE_PARALLELISM_CONFIG"] = "true"
+    if is_half(options.bf16) or options.attn_implementation == FLASH:
+        variables[PRECISION] = "bf16"
+    return variables
+
+
+def _loop_arguments(
+    options: LoopOptions, engine: Engine, environment: dict[str, str]
+) -> dict[str, Any]:
+    from seqcheck.targets.hf.per_document import LEARNING_RATE
+
+    return {
+        # A stream has no length. `watch_steps` ends the training when the last epoch does.
+        "max_steps": 1000 if options.streaming else -1,
+        "optim": "sgd",
+        "learning_rate": LEARNING_RATE,
+        "lr_scheduler_type": "constant",
+        "max_grad_norm": 0.0,
+        "logging_steps": 1,
+        "save_strategy": "no",
+        "report_to": [],
+        "disable_tqdm": True,
+        "gradient_checkpointing": False,
+        "dataloader_pin_memory": False,
+        "bf16": PRECISION in environment,
+        # With use_cpu, each of several ranks would silently train alone.
+        **(
+            {"ddp_backend": device.backend(), "average_tokens_across_devices": True}
+            if engine.is_distributed
+            else {"use_cpu": device.on_cpu()}
+        ),
+    }
