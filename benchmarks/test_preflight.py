@@ -157,8 +157,8 @@ def test_guard(benchmark, record, tmp_path):
         stamps.append(time.process_time())
 
     trainer.model.register_forward_pre_hook(stamp)
-    catching_crash = seqcheck.guard(trainer)
+    guard = seqcheck.guard(trainer)
     trainer.model.register_forward_pre_hook(stamp)
     total = benchmark.pedantic(lambda: cpu_seconds(trainer.train), rounds=1)
-    assert catching_crash.report.exit_code == 0
+    assert guard.report.exit_code == 0
     record("training", total, np.diff(stamps)[::2].sum(), 100)

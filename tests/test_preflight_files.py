@@ -38,6 +38,8 @@ SAVED = {
     "data.csv": table().encode("utf-8-sig"),
     "excel.csv": ("sep=;\r\n" + table(";") + ";\r\n").encode(),
 }
+NOT_LOADED, MISREAD = ("no-crash", "file not loaded"), ("no-crash", "file misread")
+IN_TRL = {"utf16.jsonl": NOT_LOADED, "excel.csv": MISREAD}
 
 
 def read(folder, data):
@@ -57,7 +59,79 @@ def expected(tmp_path_factory):
 def test_a_file_as_it_is_saved(tmp_path, expected, name):
     (tmp_path / name).write_bytes(SAVED[name])
     assert [record for _, record in data_files.records(tmp_path / name)] == RECORDS
-    assert read(tmp_path, tmp_path / name) == expected
+    warned = {IN_TRL[name]: ()} if name in IN_TRL else {}
+    assert read(tmp_path, tmp_path / name) == (expected[0] | warned, *expected[1:])
+
+
+def entry(loader, name, **more):
+    return {"datasets": [{"path": loader, "data_files": name, **more}]}
+
+
+def named(name):
+    return {"datasets": [], "dataset_name": name}
+
+
+WORDS = "prompt,completion\n t20;, t21;\n"
+FILES = {
+    "a.jsonl": CLEAN.encode(),
+    "a[1].jsonl": CLEAN.encode(),
+    "b.jsonl": jsonl([split(1, 1) | {"source": "b"}]).encode(),
+    "utf16.jsonl": SAVED["utf16.jsonl"],
+    "numbers.csv": b"prompt,completion\n t20;,007\n",
+    "tabs/train.tsv": table("\t").encode(),
+    "lists.csv": b'input_ids\n"[20, 21, 1]"\n',
+    "none.csv": f"{WORDS} t20;,None\n".encode(),
+    "rows.csv": f"{WORDS},\n".encode(),
+}
+
+
+@pytest.fixture
+def saved(tmp_path):
+    (tmp_path / "tabs").mkdir()
+    for name, content in FILES.items():
+        (tmp_path / name).write_bytes(content)
+    datasets.Dataset.from_list(RECORDS).save_to_disk(tmp_path / "saved")
+    datasets.Dataset.from_list(RECORDS).to_parquet(tmp_path / "a.parquet")
+    return tmp_path
+
+
+@pytest.mark.parametrize(
+    ("source", "finding", "says"),
+    [
+        (entry("json", "utf16.jsonl"), NOT_LOADED, "utf16.jsonl is saved as UTF-16"),
+        (entry("json", "a[1].jsonl"), NOT_LOADED, "brackets"),
+        (entry("json", ["a.jsonl", "b.jsonl"]), NOT_LOADED, "source"),
+        (entry("json", "a.parquet"), NOT_LOADED, "a.parquet"),
+        (entry("json", "a.jsonl", columns=[*RECORDS[0], "id"]), NOT_LOADED, "['id']"),
+        (named("a.jsonl"), NOT_LOADED, "FileNotFoundError"),
+        (named("saved"), NOT_LOADED, "save_to_disk"),
+        (entry("csv", "numbers.csv"), MISREAD, "'007'. TRL gets a number, 7"),
+        (entry("csv", "tabs/train.tsv"), MISREAD, "no column 'prompt'"),
+        (entry("csv", "lists.csv"), MISREAD, "TRL gets text"),
+        (entry("csv", "none.csv"), MISREAD, "On line 3 of none.csv, the completion"),
+        (entry("csv", "rows.csv"), MISREAD, "2 records, and preflight finds 1"),
+    ],
+)
+def test_a_file_that_trl_cannot_read_gets_a_warning(saved, source, finding, says):
+    report = data_pass(saved, [], **source)
+    (result,) = [result for result in report.results if result.rule == "no-crash"]
+    assert (result.rule, result.cause, result.status, report.exit_code) == (*finding, "warned", 0)
+    assert says in result.message and "as JSONL in UTF-8" in result.message
+
+
+@pytest.mark.parametrize(
+    "source", [entry("json", "a*.jsonl"), entry("parquet", "a.parquet"), named("tabs")]
+)
+def test_a_file_that_trl_reads_gets_no_warning(saved, source, monkeypatch):
+    monkeypatch.chdir(saved)
+    assert flagged(data_pass(saved, [], **source)) == {}
+
+
+def test_a_config_in_utf16_gets_a_warning(tmp_path):
+    job = write_job(tmp_path, RECORDS)
+    job.write_text(job.read_text(), encoding="utf-16")
+    report = seqcheck.preflight(job, tokenizer=tiny.tokenizer(), data_only=True)
+    assert (flagged(report), report.exit_code) == ({("no-crash", "config not loaded"): ()}, 0)
 
 
 def test_parquet_folders_and_saved_datasets(tmp_path, expected):
@@ -76,19 +150,19 @@ def test_parquet_folders_and_saved_datasets(tmp_path, expected):
 
 def test_a_dataset_repository_is_loaded_by_name_and_config(tmp_path, monkeypatch):
     monkeypatch.setattr(datasets.config, "HF_DATASETS_CACHE", tmp_path / "cache")
-    monkeypatch.setattr(datasets.config, "HF_UPDATE_DOWNLOAD_COUNTS", False)
     (tmp_path / "repository").mkdir()
     (tmp_path / "repository/rows.jsonl").write_text(CLEAN)
     card = "---\nconfigs:\n- config_name: small\n  data_files: rows.jsonl\n---\n"
     (tmp_path / "repository/README.md").write_text(card)
-    named = {"datasets": [], "dataset_name": "repository", "dataset_config": "small"}
+    source = named("repository") | {"dataset_config": "small"}
     for streaming in (False, True):
-        assert data_pass(tmp_path, [], dataset_streaming=streaming, **named).data.records == 3
+        assert data_pass(tmp_path, [], dataset_streaming=streaming, **source).data.records == 3
 
 
 def test_a_long_json_array_is_read_in_pieces_with_its_lines(tmp_path):
-    records = [{"text": "é" * n, "n": 1.5e3} for n in range(0, 90_000, 3_001)]
+    records = [{"text": "é" * n, "n": 1.5e3} for n in range(0, 900_000, 30_001)]
     (tmp_path / "data.json").write_text(json.dumps(records, indent=1))
+    assert (tmp_path / "data.json").stat().st_size > 2 * data_files.LONGEST_RECORD
     assert list(data_files.records(tmp_path / "data.json")) == [
         (2 + 4 * index, record) for index, record in enumerate(records)
     ]

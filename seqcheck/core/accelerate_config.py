@@ -10,7 +10,7 @@ from seqcheck.core import files
 from seqcheck.core.errors import CannotCheck, unknown
 from seqcheck.core.layout import Layout
 
-_PLAIN = ("NO", "MULTI_CPU", "MULTI_GPU", "MULTI_XPU", "MULTI_NPU", "MULTI_HPU", "MULTI_MLU")
+_DDP_TYPES = ("NO", "MULTI_CPU", "MULTI_GPU", "MULTI_XPU", "MULTI_NPU", "MULTI_HPU", "MULTI_MLU")
 _AXES = ("dp_replicate", "dp_shard", "tp", "cp", "sp")
 _KEYS = (
     "distributed_type", "num_processes", "parallelism_config", "deepspeed_config", "fsdp_config",
@@ -60,7 +60,7 @@ def _section(entries: dict[str, Any], name: str) -> dict[str, Any]:
 
 
 def _refuse_misspelt(entries: dict[str, Any], keys: Sequence[str]) -> None:
-    """A key that is read here, if misspelt, would leave another layout to be checked."""
+    """A misspelt key would be ignored, and so the wrong layout would be checked."""
     for key in entries.keys() - keys:
         near = get_close_matches(str(key).lower(), keys, n=1, cutoff=0.88)
         if near and near[0] not in entries:
@@ -107,8 +107,8 @@ def _engine(entries: dict[str, Any], deepspeed: dict[str, Any] | None) -> str:
     if kind == "DEEPSPEED":
         stage = _number(_section(entries, "deepspeed_config"), "zero_stage", 2, least=0)
         return f"zero{stage if deepspeed is None else zero_stage(deepspeed, stage)}"
-    if kind not in _PLAIN:
-        raise unknown("distributed_type", kind, (*_PLAIN, "DEEPSPEED", "FSDP"))
+    if kind not in _DDP_TYPES:
+        raise unknown("distributed_type", kind, (*_DDP_TYPES, "DEEPSPEED", "FSDP"))
     return "ddp"
 
 

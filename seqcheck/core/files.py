@@ -1,6 +1,5 @@
 """Reading and writing the files that users keep: reports, known findings and matrices."""
 
-import codecs
 import json
 import os
 import tomllib
@@ -18,7 +17,7 @@ PathLike = str | os.PathLike[str]
 SCHEMA = 1
 LONGEST_YAML = 200_000
 STRICT = {"extra": "forbid"}
-_MEMBERS = ("str", "int", "float", "bool")
+_UNION_MEMBERS = ("str", "int", "float", "bool")
 
 
 def read_json(path: PathLike, what: str) -> dict[str, Any]:
@@ -59,10 +58,9 @@ def _read(path: Path, what: str, parse: Callable[[str], Any], language: str) -> 
         raw = path.read_bytes()
     except OSError as error:
         raise CannotCheck(f"Cannot read the {what} {path}: {error.strerror}.") from None
-    # PowerShell redirects into UTF-16, and Notepad puts a byte-order mark before UTF-8.
-    wide = raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
     try:
-        data = parse(raw.decode("utf-16" if wide else "utf-8-sig"))
+        # PowerShell redirects into UTF-16, and Notepad puts a byte-order mark before UTF-8.
+        data = parse(raw.decode(json.detect_encoding(raw)))
     except UnicodeDecodeError as error:
         line = raw.count(b"\n", 0, error.start) + 1
         raise CannotCheck(f"Line {line} of {path} is not UTF-8. Save it as UTF-8.") from None
@@ -94,13 +92,13 @@ def validate(kind: type[T], data: Any, where: str) -> T:
         problems = {}
         for problem in error.errors():
             parts = [str(part) for part in problem["loc"]]
-            place = ".".join(p for p in parts if p not in _MEMBERS and "[" not in p)
-            problems[place] = _worded(problem, adapter)
-        said = [f"{place}: {text}" if place else text for place, text in problems.items()]
-        raise CannotCheck(f"{where} is not valid. {'; '.join(said[:3])}.") from None
+            place = ".".join(p for p in parts if p not in _UNION_MEMBERS and "[" not in p)
+            problems[place] = _describe(problem, adapter)
+        lines = [f"{place}: {text}" if place else text for place, text in problems.items()]
+        raise CannotCheck(f"{where} is not valid. {'; '.join(lines[:3])}.") from None
 
 
-def _worded(problem: Any, adapter: Any) -> str:
+def _describe(problem: Any, adapter: Any) -> str:
     if problem["type"] in ("unexpected_keyword_argument", "extra_forbidden"):
         schema = adapter.json_schema()
         tables = (schema, *schema.get("$defs", {}).values())
@@ -108,7 +106,9 @@ def _worded(problem: Any, adapter: Any) -> str:
         near = get_close_matches(str(problem["loc"][-1]), keys, n=1)
         return "unknown key" + "".join(f" (did you mean {key!r}?)" for key in near)
     if problem["type"] == "tuple_type":
-        return "must be a list" + " of tables" * isinstance(problem["input"], dict)
+        return (
+            "must be a list of tables" if isinstance(problem["input"], dict) else "must be a list"
+        )
     return str(problem["msg"]).removeprefix("Value error, ")
 
 

@@ -15,15 +15,14 @@ from seqcheck.core import files
 from seqcheck.core.errors import CannotCheck, unknown
 
 # TRL's command hands the keys that it does not know to its launcher.
-_LAUNCHER_KEYS = ("env", "accelerate_config", "num_processes", "nproc_per_node", "nnodes")
-_FROM_ONE_UP = (
+_LAUNCHER_KEYS = ("env", "accelerate_config")
+_PROCESS_COUNTS = ("num_processes", "nproc_per_node", "nnodes")
+_POSITIVE = (
     "max_length",
     "per_device_train_batch_size",
     "gradient_accumulation_steps",
     "pad_to_multiple_of",
-    "num_processes",
-    "nproc_per_node",
-    "nnodes",
+    *_PROCESS_COUNTS,
 )
 _CHOICES = {
     "truncation_mode": ("keep_start", "keep_end"),
@@ -38,7 +37,7 @@ class TrlConfig:
     kind: str | None
     """`sft` or `dpo`, if some key belongs to only one of them."""
     foreign: tuple[str, ...]
-    """Keys that TRL does not have, and that look like none of its own: a custom script's."""
+    """Keys that are neither TRL's nor near misses of them. They may be for a custom script."""
 
     def find(self, name: str) -> Path:
         """TRL looks in the working folder. The config's own folder is tried after that."""
@@ -61,7 +60,7 @@ def read(path: files.PathLike) -> TrlConfig:
             f"{min(dpo_only)}, which only DPO takes."
         )
     hints = _hints(trl.ScriptArguments, trl.ModelConfig, trl.DatasetMixtureConfig) | sft | dpo
-    hints |= dict.fromkeys(_LAUNCHER_KEYS, Any) | dict.fromkeys(_FROM_ONE_UP[-3:], int)
+    hints |= dict.fromkeys(_LAUNCHER_KEYS, Any) | dict.fromkeys(_PROCESS_COUNTS, int)
     entries, foreign = {}, []
     for key, value in given.items():
         if key in hints:
@@ -88,18 +87,18 @@ def _typed(key: str, value: Any, hint: Any) -> Any:
     """YAML reads `2e-5` and a quoted `'no'` as strings, and a bare `no` as false."""
     union = typing.get_origin(hint) in (typing.Union, types.UnionType)
     kinds = set(typing.get_args(hint) if union else (hint,))
-    # An enumeration always comes beside str, which holds its value as well.
+    # Every field that takes an enum also takes its value as a str.
     kinds = {kind for kind in kinds if not (isinstance(kind, type) and issubclass(kind, Enum))}
     if isinstance(value, str) and value.lower() in ("none", "null") and type(None) in kinds:
         value = value if str in kinds and int not in kinds else None
     if value is False and str in kinds and bool not in kinds:
         value = "no"
     scalars: list[type] = [kind for kind in (bool, int, float, str) if kind in kinds]
-    # A flag or a name that is left empty means no. A number that is must allow for that.
+    # A flag or a name may be left empty. A number may only if its field is optional.
     empty = value is None and bool(kinds & {type(None), bool, str})
     if scalars and kinds <= {*scalars, type(None)} and not empty:
         value = _first_that_fits(key, value, scalars)
-    if key in _FROM_ONE_UP and value not in (None, "auto"):
+    if key in _POSITIVE and value not in (None, "auto"):
         if type(value) is not int or value < 1:
             raise CannotCheck(f"{key} must be a whole number from 1 up, not {value!r:.40}.")
     elif key in _CHOICES and value not in _CHOICES[key]:

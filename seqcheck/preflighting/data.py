@@ -1,7 +1,6 @@
-"""Finds a job's training data, and loads it through `datasets` once every record is sound."""
+"""Finds a job's training data, checks every record, and loads it as a `Dataset`."""
 
 import glob
-import json
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -11,17 +10,18 @@ from pathlib import Path
 from typing import Any
 
 import datasets
+from datasets.data_files import DataFilesDict, get_data_patterns
 
 from seqcheck.checking.session import Progress
 from seqcheck.core.errors import CannotCheck, unknown
-from seqcheck.preflighting import data_files
+from seqcheck.core.result import Result
+from seqcheck.preflighting import data_files, trl_loading
 from seqcheck.preflighting.config import TrlConfig
-from seqcheck.preflighting.data_files import DEEPEST_RECORD, Broken
-from seqcheck.preflighting.record_formats import Form, check_depth
+from seqcheck.preflighting.record_formats import BadRecord, Form, as_json, described
 from seqcheck.targets.driver import at_least
 
 MOST_STREAMED = 100_000
-_BUILDERS = ("json", "csv", "parquet")
+_SUFFIXES = {".json", ".jsonl", ".csv", ".tsv", ".parquet"}
 
 
 @dataclass(frozen=True)
@@ -47,18 +47,19 @@ class Loader:
         self.kind, self.text_field = kind, text_field
         self.scratch, self.progress = scratch, progress
         self.form: Form | None = None
-        self.any_form = False
-        """A formatting function reads the records, so no column is required of them."""
         self.streamed = False
-        self.text_files: list[tuple[Path, int]] = []
+        self.counts: dict[Path, int] = {}
+        """The number of records in each text file."""
+        self.warnings: list[Result] = []
+        """Of the files that TRL would stop on or misread."""
 
     def given(self, data: Any, split: str = "train") -> Data:
         """`data` is a file, a folder, a pattern, a hub name, or a dataset that is loaded."""
         if isinstance(data, datasets.Dataset | datasets.IterableDataset | dict):
-            return self._done([self._checked(data, "the dataset", split)], "the dataset")
+            return self._data([self._checked(data, "the dataset", split)], "the dataset")
         if not isinstance(data, str | Path):
             raise CannotCheck(f"data is a path or a Dataset, not a {type(data).__name__}.")
-        return self._done([self._named(str(data), split)], str(data))
+        return self._data([self._named(str(data), split, in_config=False)], str(data))
 
     def configured(self, config: TrlConfig) -> Data:
         entries = config.entries
@@ -72,7 +73,7 @@ class Loader:
             name=entries.get("dataset_config"),
             streaming=entries.get("dataset_streaming"),
         )
-        return self._done([dataset], name)
+        return self._data([dataset], name)
 
     def _mixture(self, config: TrlConfig, mixture: Any) -> Data:
         import trl
@@ -89,97 +90,118 @@ class Loader:
         if any(part.get("fraction") is not None for part in mixture):
             with _loading(label):
                 mixed = trl.get_dataset(trl.DatasetMixtureConfig(datasets=list(mixture)))
-            return self._done([self._checked(mixed, label, "train")], label)
-        parts = []
-        for part in mixture:
-            path, split, given = part["path"], part.get("split", "train"), part.get("data_files")
-            columns = part.get("columns")
-            if path in _BUILDERS and given and "://" not in str(given):
-                given = _split_of(given, split, path) if isinstance(given, dict) else given
-                folder = Path(part.get("data_dir") or "")
-                listed = given if isinstance(given, list) else [given]
-                paths = [p for name in listed for p in _matching(config.find(str(folder / name)))]
-                parts.append(self._files(paths, columns))
-            else:
-                options = {key: part.get(key) for key in ("name", "data_dir", "data_files")}
-                options["streaming"] = config.entries.get("streaming")
-                parts.append(self._named(str(config.find(path)), split, columns, **options))
-        return self._done(parts, label)
+            return self._data([self._checked(mixed, label)], label)
+        return self._data([self._mixture_part(config, part) for part in mixture], label)
 
-    def _done(self, parts: list[Any], name: str) -> Data:
-        if self.form is None:
-            raise CannotCheck(f"There are no records in {name}.")
+    def _mixture_part(self, config: TrlConfig, part: dict[str, Any]) -> Any:
+        path, split, given = part["path"], part.get("split", "train"), part.get("data_files")
+        if path not in ("json", "csv", "parquet") or not given or "://" in str(given):
+            options: Any = {key: part.get(key) for key in ("name", "data_dir", "data_files")}
+            options["streaming"] = config.entries.get("streaming")
+            return self._named(str(config.find(path)), split, part.get("columns"), **options)
+        given = _split_of(given, split, path) if isinstance(given, dict) else given
+        listed = given if isinstance(given, list) else [given]
+        patterns = [str(config.find(str(Path(part.get("data_dir") or "", n)))) for n in listed]
+        paths = [file for pattern in patterns for file in _matching(pattern)]
+        return self._files(paths, part.get("columns"), path=path, data_files=patterns)
+
+    def _data(self, parts: list[Any], name: str) -> Data:
         dataset = _joined(parts, name)
-        file = next((path for path, count in self.text_files if count == len(dataset)), None)
+        if self.form is None or not dataset:
+            raise CannotCheck(f"There are no records in {name}.")
+        file = next((path for path, count in self.counts.items() if count == len(dataset)), None)
         return Data(dataset, self.form, name, self.streamed, file)
 
-    def _named(self, source: str, split: str, columns: Any = None, **options: Any) -> Any:
+    def _named(
+        self, source: str, split: str, columns: Any = None, in_config: bool = True, **options: Any
+    ) -> Any:
+        """TRL passes a name in its config to `load_dataset` as it is. It never sees `--data`."""
         path, options = Path(source), {key: value for key, value in options.items() if value}
         if path.is_file() or (glob.has_magic(source) and not path.exists()):
-            return self._files(_matching(path), columns)
+            paths = _matching(source)
+            if in_config:
+                return self._files(paths, columns, path=source, split=split)
+            names = [glob.escape(str(file)) for file in paths]
+            return self._files(paths, None, path=data_files.format_of(paths[0]), data_files=names)
         if (path / "state.json").is_file() or (path / "dataset_dict.json").is_file():
             with _loading(source):
-                return self._checked(datasets.load_from_disk(source), source, split, columns)
+                saved = self._checked(datasets.load_from_disk(source), source, split, columns)
+            if in_config:
+                loaded = trl_loading.load(self.scratch, columns, path=source, split=split)
+                self._agrees(loaded, source, len(saved), [])
+            return saved
         if path.is_dir() and not options and not (path / "README.md").exists():
-            from datasets.data_files import DataFilesDict, get_data_patterns
-
             with _loading(source):
                 root = str(path.resolve())
                 splits = DataFilesDict.from_patterns(get_data_patterns(root), root)
-            found = [Path(name) for name in splits.get(split, ())]
-            known = {".json", ".jsonl", ".csv", ".tsv", ".parquet"}
-            if found := [name for name in found if known.intersection(name.suffixes)]:
-                return self._files(found, columns)
-        looks_local = {".json", ".jsonl", ".csv", ".tsv", ".parquet", ".gz"} & {*path.suffixes}
+            if paths := [p for p in map(Path, splits.get(split, ())) if _SUFFIXES & {*p.suffixes}]:
+                return self._files(paths, columns, path=root, split=split)
+        looks_local = {*_SUFFIXES, ".gz"} & {*path.suffixes}
         if not path.exists() and (looks_local or path.is_absolute() or source.count("/") > 1):
             raise CannotCheck(f"There is no file or folder {source}.")
-        if not at_least("datasets", "4.0.0"):  # From then on, no dataset can bring code.
+        if not at_least("datasets", "4.0.0"):  # 4.0.0 dropped datasets that bring code.
             options["trust_remote_code"] = False
         self.progress(f"loading {source}", 0, 0)
         with _loading(source):
             loaded = datasets.load_dataset(source, split=split, **options)
             return self._checked(loaded, source, split, columns)
 
-    def _files(self, paths: list[Path], columns: Any) -> Any:
-        parts = [self._file(path, columns) for path in paths]
-        return _joined(parts, " and ".join(map(str, paths[:3])))
+    def _files(self, paths: list[Path], columns: Any, **call: Any) -> Any:
+        """`call` holds the arguments that TRL would pass to `load_dataset` for these files."""
+        name, formats = " and ".join(map(str, paths[:3])), [*map(data_files.format_of, paths)]
+        # The records are checked first, since `datasets` has no limits and names no line.
+        copies = [self._checked_copy(path, columns) for path in paths]
+        texts = [path for path in paths if path in self.counts]
+        loaded = trl_loading.load(self.scratch, columns, **call)
+        # TRL's dataset saves a second load. Not for CSV, where it guesses the type of each column.
+        usable = {*formats} == {getattr(loaded, "builder_name", None)} != {"csv"}
+        if usable and not texts:
+            return self._checked(loaded, name)
+        parts = (self._read(path, copy, columns) for path, copy in zip(paths, copies, strict=True))
+        if texts == paths:
+            agrees = self._agrees(loaded, name, sum(self.counts[path] for path in paths), texts)
+            return loaded if usable and agrees else _joined([*parts], name)
+        dataset = _joined([*parts], name)
+        self._agrees(loaded, name, len(dataset), texts)
+        return dataset
 
-    def _file(self, path: Path, columns: Any) -> Any:
-        folder = Path(tempfile.mkdtemp(dir=self.scratch))
-        with _loading(str(path)), path.open("rb") as file:
-            is_parquet = file.read(4) == b"PAR1" or path.suffix == ".parquet"
-        if is_parquet:
-            # `datasets` would take brackets in a file's name for a pattern.
-            (folder / "data.parquet").symlink_to(path.resolve())
-            with _loading(str(path)):
-                loaded = datasets.Dataset.from_parquet(
-                    str(folder / "data.parquet"), cache_dir=str(folder)
-                )
-                return self._checked(loaded, str(path), "train", columns)
-        # `datasets` reads a clean copy. Of the file itself it would name no line, or the wrong one.
-        types: dict[str, type] = {}
-        count, changed = 0, ""
-        with (folder / "data.jsonl").open("wb") as clean:
+    def _agrees(self, loaded: Any, name: str, count: int, texts: list[Path]) -> bool:
+        warning = self.form and trl_loading.compare(loaded, name, count, self.form, texts)
+        self.warnings += [warning] if warning else []
+        return not warning
+
+    def _checked_copy(self, path: Path, columns: Any) -> Path:
+        """A copy that `datasets` can read, whatever the file's name, encoding or separator."""
+        copy, count = Path(tempfile.mkdtemp(dir=self.scratch), "data"), 0
+        if data_files.format_of(path) == "parquet":
+            copy.symlink_to(path.resolve())
+            return copy
+        with copy.open("wb") as file:
             for count, (line, record) in enumerate(data_files.records(path), start=1):
                 try:
-                    if columns and isinstance(record, dict):
+                    if not isinstance(record, dict):
+                        raise BadRecord(f"It is {described(record)}. A record is an object.")
+                    if columns:
                         record = {key: record[key] for key in columns if key in record}
+                    file.write(as_json(record))
                     self._check(record)
-                    clean.write(_encoded(record))
-                except Broken as error:
-                    raise CannotCheck(f"Line {line} of {path} is broken. {error}") from None
-                for key, value in record.items():
-                    if value is not None and types.setdefault(key, type(value)) is not type(value):
-                        changed = changed or f" On line {line}, {key!r:.40} changes its type."
+                except BadRecord as error:
+                    raise data_files.broken(path, line, error) from None
                 if count % 1000 == 0:
                     self.progress(f"reading {path}", count, 0)
-        if not count:
-            return None
-        self.text_files.append((path, count))
-        with _loading(str(path), changed):
-            return datasets.Dataset.from_json(str(folder / "data.jsonl"), cache_dir=str(folder))
+        self.counts[path] = count
+        return copy
 
-    def _checked(self, dataset: Any, name: str, split: str, columns: Any = None) -> Any:
+    def _read(self, path: Path, copy: Path, columns: Any) -> Any:
+        with _loading(str(path), path if path in self.counts else None):
+            if path not in self.counts:
+                loaded = datasets.Dataset.from_parquet(str(copy), cache_dir=str(self.scratch))
+                return self._checked(loaded, str(path), columns=columns)
+            if self.counts[path]:
+                return datasets.Dataset.from_json(str(copy), cache_dir=str(self.scratch))
+        return None
+
+    def _checked(self, dataset: Any, name: str, split: str = "train", columns: Any = None) -> Any:
         if isinstance(dataset, dict):
             dataset = _split_of(dataset, split, name)
         if columns:
@@ -191,30 +213,15 @@ class Loader:
         for number, record in enumerate(dataset, start=1):
             try:
                 self._check(record)
-            except Broken as error:
+            except BadRecord as error:
                 raise CannotCheck(f"Record {number} of {name} is broken. {error}") from None
             if number % 1000 == 0:
                 self.progress(f"reading {name}", number, len(dataset))
         return dataset
 
-    def _check(self, record: Any) -> None:
-        if self.form is None:
-            self.form = (
-                Form("sft", {}) if self.any_form else Form.of(record, self.kind, self.text_field)
-            )
+    def _check(self, record: dict[str, Any]) -> None:
+        self.form = self.form or Form.of(record, self.kind, self.text_field)
         self.form.check(record)
-
-
-def _encoded(record: dict[str, Any]) -> bytes:
-    try:
-        text = json.dumps(record, ensure_ascii=False)
-        if text.count("[") + text.count("{") > DEEPEST_RECORD:
-            check_depth(record)
-        return text.encode() + b"\n"
-    except RecursionError:
-        raise data_files.too_deep() from None
-    except UnicodeEncodeError:
-        raise Broken("It is not UTF-8, or has half of a \\u pair. Save it as UTF-8.") from None
 
 
 def _split_of(splits: dict[str, Any], split: str, name: str) -> Any:
@@ -223,11 +230,11 @@ def _split_of(splits: dict[str, Any], split: str, name: str) -> Any:
     return splits[split]
 
 
-def _matching(path: Path) -> list[Path]:
-    found = [path] if path.is_file() else sorted(map(Path, glob.glob(str(path), recursive=True)))
+def _matching(pattern: str) -> list[Path]:
+    found = [pattern] if Path(pattern).is_file() else glob.glob(pattern, recursive=True)
     if not found:
-        raise CannotCheck(f"There is no file {path}.")
-    return found
+        raise CannotCheck(f"There is no file {pattern}.")
+    return sorted(map(Path, found))
 
 
 def _joined(parts: list[Any], name: str) -> Any:
@@ -237,14 +244,23 @@ def _joined(parts: list[Any], name: str) -> Any:
 
 
 @contextmanager
-def _loading(name: str, hint: str = "") -> Iterator[None]:
+def _loading(name: str, text_file: Path | None = None) -> Iterator[None]:
     try:
         yield
     except CannotCheck:
         raise
     except Exception as error:
-        cause = error.__cause__ or error
-        text = " ".join(str(cause).split())[:300]
+        hint = _type_change(text_file) if text_file else ""
         raise CannotCheck(
-            f"Cannot load the data {name}.{hint} {type(cause).__name__}: {text}"
+            f"Cannot load the data {name}.{hint} {trl_loading.one_line(error)}"
         ) from None
+
+
+def _type_change(path: Path) -> str:
+    """The usual reason why Arrow refuses a file of valid records."""
+    types: dict[str, type] = {}
+    for line, record in data_files.records(path):
+        for key, value in record.items():
+            if value is not None and types.setdefault(key, type(value)) is not type(value):
+                return f" On line {line}, {key!r:.40} changes its type."
+    return ""

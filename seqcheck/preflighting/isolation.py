@@ -1,4 +1,4 @@
-"""Keeps the trainer libraries from leaving a trace in the user's process while a preflight runs."""
+"""Keeps a preflight from changing the user's process: its logs, random states and environment."""
 
 import logging
 import os
@@ -18,13 +18,13 @@ from accelerate import state
 
 from seqcheck.checking.session import Progress
 
-_OF_A_JOB = re.compile(
+_LAUNCHER_VARIABLE = re.compile(
     r"(ACCELERATE|PARALLELISM_CONFIG|FSDP|PMI|OMPI|MV2)_|(LOCAL_)?(RANK|WORLD_SIZE)$|MASTER_"
 )
 
 
 @contextmanager
-def quietly(progress: Progress) -> Iterator[None]:
+def no_side_effects(progress: Progress) -> Iterator[None]:
     """No log lines, no cache files beside the user's data, and every random state as it was."""
 
     class Bar(datasets.utils.tqdm):  # type: ignore[misc]
@@ -49,6 +49,8 @@ def quietly(progress: Progress) -> Iterator[None]:
         undo.enter_context(
             patch.object(huggingface_hub.constants, "HF_HUB_DISABLE_TELEMETRY", True)
         )
+        # `load_dataset("json")` reports each call over the network, even for a local file.
+        undo.enter_context(patch.object(datasets.config, "HF_UPDATE_DOWNLOAD_COUNTS", False))
         if datasets.is_caching_enabled():
             undo.callback(datasets.enable_caching)
             datasets.disable_caching()
@@ -59,10 +61,12 @@ def quietly(progress: Progress) -> Iterator[None]:
 
 
 @contextmanager
-def alone() -> Iterator[None]:
-    """A trainer that is built in here is on one CPU, whatever job this process belongs to."""
+def single_process() -> Iterator[None]:
+    """A trainer built in here runs on one CPU, even if this process is a rank of a larger job."""
     with ExitStack() as undo:
-        kept = {name: value for name, value in os.environ.items() if not _OF_A_JOB.match(name)}
+        kept = {
+            name: value for name, value in os.environ.items() if not _LAUNCHER_VARIABLE.match(name)
+        }
         undo.enter_context(patch.dict(os.environ, kept, clear=True))
         for shared in (state.PartialState, state.AcceleratorState, state.GradientState):
             undo.enter_context(patch.dict(shared._shared_state, clear=True))

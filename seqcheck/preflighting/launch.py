@@ -22,7 +22,7 @@ def read(
 ) -> tuple[Layout, str, list[str]]:
     """The layout, the engine, and where DeepSpeed's file contradicts TRL's."""
     entries, deepspeed = config.entries, None
-    if path := accelerate or _named_in(config):
+    if path := accelerate or _accelerate_file(config):
         launch = accelerate_config.read(path)
         layout, engine, deepspeed = launch.layout, launch.engine, launch.deepspeed
         if str(launch.entries.get("mixed_precision") or "no") != "no":
@@ -58,8 +58,8 @@ def read(
     return layout, engine, conflicts
 
 
-def _named_in(config: TrlConfig) -> Path | None:
-    """TRL's command takes a file, or the name of one that it ships."""
+def _accelerate_file(config: TrlConfig) -> Path | None:
+    """TRL's command takes a path, or the name of an Accelerate config that TRL ships."""
     if not (name := config.entries.get("accelerate_config")):
         return None
     shipped = Path(str(resources.files("trl"))) / "accelerate_configs" / f"{name}.yaml"

@@ -1,4 +1,4 @@
-"""What a job is, read from its files or off a trainer that is built."""
+"""Describes the job to check, from its config files or from an existing trainer."""
 
 import copy
 import inspect
@@ -16,14 +16,16 @@ from seqcheck.core.case import Value
 from seqcheck.core.errors import CannotCheck
 from seqcheck.core.files import PathLike
 from seqcheck.core.layout import Layout
+from seqcheck.core.result import Result
 from seqcheck.guarding import trainer as trainers
 from seqcheck.preflighting import config as configs
-from seqcheck.preflighting import launch, pretrained
+from seqcheck.preflighting import launch, pretrained, trl_loading
 from seqcheck.preflighting.data import MOST_STREAMED, Data, Loader
 from seqcheck.preflighting.preparation import Build
+from seqcheck.preflighting.record_formats import Form
 from seqcheck.targets.hf import tiny
 
-# Of transformers' own arguments, only these bear on batches. The others are left out, so that a
+# Of transformers' own arguments, only these affect batches. The others are left out, so that a
 # preflight saves nothing, pushes nothing and reports to no tracker.
 _LOADER_ARGUMENTS = (
     "per_device_train_batch_size", "gradient_accumulation_steps", "num_train_epochs", "max_steps",
@@ -49,14 +51,16 @@ class Plan:
     engine: str
     attention: str
     model_config: Any
-    """The text config of the user's model, or None if it could not be had."""
+    """The text config of the user's model, or None if it could not be loaded."""
     data: Data | None = None
     build: Build | None = None
     trainer: Any = None
-    """One that is built. Without `data`, its own dataset is all there is to go by."""
+    """The user's own trainer. Without `data`, its `train_dataset` is checked."""
     streaming: bool = False
     conflicts: list[str] = field(default_factory=list)
     """Settings in two files that will stop the trainer by contradicting each other."""
+    warnings: list[Result] = field(default_factory=list)
+    """About files that TRL would stop on or misread."""
     unchecked: list[str] = field(default_factory=list)
 
 
@@ -82,9 +86,9 @@ def of_files(
     if {"image", "images"} & set(loaded.dataset.column_names):
         raise CannotCheck(f"{loaded.name} has images, and a preflight from files takes only text.")
     progress("loading the tokenizer", 0, 0)
-    words = pretrained.tokenizer(config, tokenizer, trust_remote_code)
+    tokenizer = pretrained.tokenizer(config, tokenizer, trust_remote_code)
     model_config = pretrained.model_config(config, unchecked)
-    template = pretrained.template(config, words, loaded.form.chat)
+    template = pretrained.template(config, tokenizer, loaded.form.chat)
     config_class, trainer_class = (
         getattr(trl, loaded.form.kind.upper() + part) for part in ("Config", "Trainer")
     )
@@ -103,7 +107,7 @@ def of_files(
             model=model,
             args=config_class(**{**copy.deepcopy(arguments), **changes}),
             train_dataset=dataset,
-            processing_class=words,
+            processing_class=tokenizer,
             **({"ref_model": tiny.model()} if loaded.form.kind == "dpo" else {}),
         )
 
@@ -111,7 +115,9 @@ def of_files(
     attention = options.get("attn_implementation") if isinstance(options, dict) else None
     if config.foreign:
         unchecked.append(f"keys that TRL does not have: {', '.join(config.foreign)}")
-    unchecked += [_STREAMED] * loaded.streamed + _not_run(entries)
+    if loaded.streamed:
+        unchecked.append(_STREAMED)
+    unchecked += _not_run(entries)
     return Plan(
         target=f"trl.{loaded.form.kind}",
         layout=layout,
@@ -122,6 +128,7 @@ def of_files(
         build=build,
         streaming=bool(entries.get("dataset_streaming") or entries.get("streaming")),
         conflicts=conflicts,
+        warnings=trl_loading.config_warnings(config.path) + loader.warnings,
         unchecked=unchecked,
     )
 
@@ -163,10 +170,11 @@ def of_trainer(
             raise CannotCheck("data is for TRL's trainers. A Trainer keeps all of its records.")
         text_field = getattr(trainer.args, "dataset_text_field", "text")
         loader = Loader(kind, text_field, scratch, progress)
-        loader.any_form = getattr(trainer, "_formatting_func", None) is not None
+        if getattr(trainer, "_formatting_func", None) is not None:
+            loader.form = Form("sft", {})  # The function decides which columns are needed.
         plan.data = loader.given(data)
-        plan.build = lambda dataset, changes: _twin(trainer, dataset, changes)
-        unchecked += [_STREAMED] * plan.data.streamed
+        plan.build = lambda dataset, changes: _prepared_copy(trainer, dataset, changes)
+        unchecked += [_STREAMED] if plan.data.streamed else []
         return plan
     if kind:
         unchecked.append(
@@ -177,37 +185,39 @@ def of_trainer(
         plan.trainer = copy.copy(trainer)
         rows = list(islice(trainer.train_dataset, MOST_STREAMED))
         plan.trainer.train_dataset = datasets.Dataset.from_list(rows)
-        unchecked += [_STREAMED] * (len(rows) == MOST_STREAMED)
+        unchecked += [_STREAMED] if len(rows) == MOST_STREAMED else []
     return plan
 
 
-def _twin(trainer: Any, dataset: Any, changes: Mapping[str, Value]) -> Any:
-    """A shallow copy that prepares the dataset again. Building anew would reset Accelerate."""
-    twin = copy.copy(trainer)
-    twin.args, twin.data_collator = copy.copy(trainer.args), copy.copy(trainer.data_collator)
+def _prepared_copy(trainer: Any, dataset: Any, changes: Mapping[str, Value]) -> Any:
+    """A shallow copy that prepares the dataset again. A new trainer would reset Accelerate."""
+    clone = copy.copy(trainer)
+    clone.args, clone.data_collator = copy.copy(trainer.args), copy.copy(trainer.data_collator)
     for name, value in changes.items():
-        for holder in (twin, twin.args, twin.data_collator):
+        for holder in (clone, clone.args, clone.data_collator):
             if hasattr(holder, name):
                 setattr(holder, name, value)
     known = {
-        "processing_class": twin.processing_class,
-        "args": twin.args,
-        "packing": getattr(twin.args, "packing", False),
-        "formatting_func": getattr(twin, "_formatting_func", None),
+        "processing_class": clone.processing_class,
+        "args": clone.args,
+        "packing": getattr(clone.args, "packing", False),
+        "formatting_func": getattr(clone, "_formatting_func", None),
         "dataset_name": "train",
     }
-    wanted = inspect.signature(twin._prepare_dataset).parameters
-    twin.train_dataset = dataset
-    if not getattr(twin, "_skip_prepare_dataset", False):
+    wanted = inspect.signature(clone._prepare_dataset).parameters
+    clone.train_dataset = dataset
+    if not getattr(clone, "_skip_prepare_dataset", False):
         options = {name: value for name, value in known.items() if name in wanted}
-        twin.train_dataset = twin._prepare_dataset(dataset, **options)
-    return twin
+        clone.train_dataset = clone._prepare_dataset(dataset, **options)
+    return clone
 
 
 def _not_run(entries: Mapping[str, Any]) -> list[str]:
     names = [name for name in _NOT_RUN if entries.get(name)]
     if entries.get("loss_type") not in (None, "nll", "chunked_nll", "sigmoid", ["sigmoid"]):
         names.append("loss_type")
-    lines = [f"the effect of {', '.join(names)}: the tiny model trains without"] * bool(names)
+    lines = [f"the effect of {', '.join(names)}: the tiny model trains without"] if names else []
     strategy = entries.get("eval_strategy") or "no"
-    return lines + ["the evaluation data"] * (getattr(strategy, "value", strategy) != "no")
+    if getattr(strategy, "value", strategy) != "no":
+        lines.append("the evaluation data")
+    return lines

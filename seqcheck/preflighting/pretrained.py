@@ -36,16 +36,16 @@ def model_config(config: TrlConfig, unchecked: list[str]) -> Any:
                 name, revision=config.entries.get("model_revision"), trust_remote_code=False
             ).get_text_config()
     except Exception:
-        why = f"the config of {name} is not at hand, or needs code of its own"
+        why = f"the config of {name} cannot be loaded, or needs code of its own"
     unchecked.append(f"your model's architecture, since {why}: a tiny Llama ran")
     return None
 
 
-def template(config: TrlConfig, words: Any, chat: bool) -> dict[str, str]:
+def template(config: TrlConfig, loaded: Any, chat: bool) -> dict[str, str]:
     """The `chat_template_path` to give TRL, once it is known to load without running code."""
     given = config.entries.get("chat_template_path")
     if not given:
-        if chat and not getattr(words, "chat_template", None):
+        if chat and not getattr(loaded, "chat_template", None):
             raise CannotCheck(
                 "The data is conversational, and the tokenizer has no chat template. Set "
                 "chat_template_path in the config, or name another --tokenizer."

@@ -1,29 +1,38 @@
-"""The forms of record that TRL takes, and what makes a record of each form broken."""
+"""The formats of record that TRL takes, and what makes a record of each format broken."""
 
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from difflib import get_close_matches
-from typing import Any
+from functools import cached_property
+from typing import Annotated, Any, NotRequired
 
-from seqcheck.preflighting.data_files import (
-    DEEPEST_RECORD,
-    LONGEST_RECORD,
-    Broken,
-    too_deep,
-    too_long,
-)
+from pydantic import AfterValidator, ConfigDict, Field, TypeAdapter, ValidationError, with_config
+from pydantic_core import PydanticSerializationError, to_json
+from typing_extensions import TypedDict  # pydantic takes the standard one only from Python 3.12.
 
-PER_TOKEN = ("labels", "attention_mask", "completion_mask", "assistant_masks")
-_NAMES = {str: "text", list: "a list", dict: "an object", bool: "true or false", type(None): "null"}
+LONGEST_RECORD = 32_000_000
+"""Characters. A million tokens take about 4 million as text, and 17 with labels and a mask."""
+DEEPEST_RECORD = 32
+"""Levels of lists and objects. A conversation with the schemas of its tools has about 10."""
+TOO_LONG = f"It is longer than {LONGEST_RECORD:,} characters, the most that is read."
+TOO_DEEP = f"It is nested more than {DEEPEST_RECORD} deep, the most that is read."
+
+_PER_TOKEN = ("labels", "attention_mask", "completion_mask", "assistant_masks")
+LIST_COLUMNS = frozenset({"messages", "conversations", "input_ids", *_PER_TOKEN})
+_NAMES = {str: "text", list: "a list", dict: "an object", bool: "a boolean"}
+
+
+class BadRecord(Exception):
+    """Says what is wrong with a record. The caller adds its line or its number."""
 
 
 @dataclass(frozen=True)
 class Form:
-    """The first record sets it, as it does in TRL."""
+    """The format of a dataset. Its first record sets it, as in TRL."""
 
     kind: str
-    types: dict[str, type]
-    """The columns that the trainer reads."""
+    types: Mapping[str, type]
+    """The columns that the trainer reads, each `str` or `list`."""
 
     @property
     def tokenised(self) -> bool:
@@ -34,107 +43,102 @@ class Form:
         return list in self.types.values() and not self.tokenised
 
     @classmethod
-    def of(cls, record: Any, kind: str | None, text_field: str) -> "Form":
-        _require_object(record)
+    def of(cls, record: dict[str, Any], kind: str | None, text_field: str) -> "Form":
         sft = [("input_ids",), ("prompt", "completion"), ("messages",), ("conversations",)]
         sft.append((text_field,))
         dpo = [("prompt", "chosen", "rejected"), ("chosen", "rejected")]
         candidates = {"sft": sft, "dpo": dpo, None: dpo + sft}[kind]
         for keys in candidates:
             if record.keys() >= set(keys):
-                keys += tuple(key for key in PER_TOKEN if key in record and "input_ids" in keys)
-                lists = {"input_ids", "messages", "conversations", *PER_TOKEN}
-                types: dict[str, type] = {
-                    key: list
-                    if key != text_field and (key in lists or isinstance(record[key], list))
-                    else str
-                    for key in keys
-                }
+                keys += tuple(key for key in _PER_TOKEN if key in record and "input_ids" in keys)
+                lists = LIST_COLUMNS.union(key for key in keys if isinstance(record[key], list))
+                types = {key: list if key in lists - {text_field} else str for key in keys}
                 return cls("dpo" if keys in dpo else "sft", types)
-        wanted = {key for keys in candidates for key in keys}
         takes = "; ".join(" and ".join(keys) for keys in candidates)
-        raise Broken(
-            f"It has {_listed(record)}.{_guess(wanted, record)} "
-            f"{(kind or 'TRL').upper()} takes one of: {takes}."
-        )
+        wanted = [key for keys in candidates for key in keys]
+        raise BadRecord(f"{_has(record, wanted)} {(kind or 'TRL').upper()} takes one of: {takes}.")
 
-    def check(self, record: Any) -> None:
-        _require_object(record)
-        for key, kind in self.types.items():
-            value: Any = record.get(key)
-            if key not in record:
-                raise Broken(f"It has no {key}, only {_listed(record)}.{_guess([key], record)}")
-            if value is None:
-                raise Broken(f"Its {key} is null or left blank.")
-            if not issubclass(type(value), kind):
-                raise Broken(f"Its {key} is {_name(value)}, and should be {_NAMES[kind]}.")
-            if self.tokenised:
-                _check_numbers(key, value, len(record["input_ids"]))
-            elif kind is list:
-                _check_messages(key, value)
-            elif len(value) > LONGEST_RECORD:
-                raise too_long()
+    @cached_property
+    def _validator(self) -> Any:
+        columns = {key: _schema(key, kind, self.tokenised) for key, kind in self.types.items()}
+        return TypeAdapter(TypedDict("Record", columns)).validator  # type: ignore[operator]
+
+    def check(self, record: dict[str, Any]) -> None:
+        try:
+            self._validator.validate_python(record, strict=True)
+        except ValidationError as error:
+            raise BadRecord(_cause(error.errors()[0])) from None
+        for key in self.types if self.tokenised else ():
+            if len(record[key]) != (tokens := len(record["input_ids"])):
+                raise BadRecord(f"It has {tokens} input_ids, and its {key} has {len(record[key])}.")
 
 
-def check_depth(value: Any) -> None:
-    level = [value]
-    for _ in range(DEEPEST_RECORD):
-        children = (c for v in level for c in (v.values() if isinstance(v, dict) else v))
-        if not (level := [child for child in children if isinstance(child, dict | list)]):
-            return
-    raise too_deep()
+def as_json(record: dict[str, Any]) -> bytes:
+    """One line of JSONL. Refuses deep nesting and invalid text."""
+    try:
+        text = to_json(record)
+    except PydanticSerializationError:
+        text = b""
+    if not text or text.count(b"[") + text.count(b"{") > DEEPEST_RECORD:
+        level: list[Any] = [record]
+        for _ in range(DEEPEST_RECORD):
+            children = (c for v in level for c in (v.values() if isinstance(v, dict) else v))
+            if not (level := [child for child in children if isinstance(child, dict | list)]):
+                break
+        else:
+            raise BadRecord(TOO_DEEP)
+    if not text:
+        raise BadRecord("It is not UTF-8, or has half of a \\u pair. Save it as UTF-8.")
+    return text + b"\n"
 
 
-def _require_object(record: Any) -> None:
-    if not isinstance(record, dict):
-        raise Broken(f"It is {_name(record)}, and a record is an object with named columns.")
+def described(value: Any) -> str:
+    name = _NAMES.get(type(value), "a number" if isinstance(value, int | float) else "a value")
+    return "null or blank" if value is None else f"{name}, {value!r:.60}"
 
 
-def _check_numbers(key: str, values: list[Any], tokens: int) -> None:
-    if len(values) > LONGEST_RECORD // 4:
-        raise too_long()
-    if len(values) != tokens:
-        raise Broken(f"It has {tokens} input_ids, and its {key} has {len(values)} entries.")
-    if odd := set(map(type, values)) - ({int, bool} if "mask" in key else {int}):
-        name = _NAMES.get(odd.pop(), "a fraction")
-        raise Broken(f"Its {key} holds {name}, and should hold only whole numbers.")
-    if key == "input_ids" and values and not 0 <= min(values) <= max(values) < 1 << 31:
-        raise Broken("Its input_ids holds a number that is no token's id.")
-
-
-def _check_messages(key: str, messages: list[Any]) -> None:
-    if not messages:
-        raise Broken(f"Its {key} is an empty list.")
+def _schema(key: str, kind: type, tokenised: bool) -> Any:
+    if kind is str:
+        return Annotated[str, Field(max_length=LONGEST_RECORD)]
+    if tokenised:
+        token_id = Annotated[int, Field(ge=0, lt=1 << 31)]
+        item: Any = token_id if key == "input_ids" else int | bool if "mask" in key else int
+        return Annotated[list[item], Field(max_length=LONGEST_RECORD // 4, fail_fast=True)]
     role, content = ("from", "value") if key == "conversations" else ("role", "content")
-    size = 0
-    for number, message in enumerate(messages, start=1):
-        where = f"Message {number} of its {key}"
-        if not isinstance(message, dict):
-            raise Broken(f"{where} is {_name(message)}, not an object with {role} and {content}.")
-        if not isinstance(message.get(role), str):
-            raise Broken(f"{where} has no {role}.{_guess([role], message)}")
-        text = message.get(content)
-        if text is None and not message.get("tool_calls"):
-            raise Broken(f"{where} has no {content}.{_guess([content], message)}")
-        if not isinstance(text, str | list | dict | None):
-            raise Broken(f"{where} has {_name(text)} as its {content}, and should have text.")
-        size += len(text or "")
-    if size > LONGEST_RECORD:
-        raise too_long()
+
+    def have_content(messages: list[dict[str, Any]]) -> None:
+        for number, message in enumerate(messages, start=1):
+            if message.get(content) is None and not message.get("tool_calls"):
+                raise BadRecord(f"Message {number} has no {content}. {_has(message, [content])}")
+        if sum(len(message.get(content) or "") for message in messages) > LONGEST_RECORD:
+            raise BadRecord(TOO_LONG)
+
+    fields = {role: str, content: NotRequired[str | list[Any] | dict[str, Any] | None]}
+    item = with_config(ConfigDict(extra="allow"))(TypedDict("Message", fields))  # type: ignore[operator]
+    return Annotated[list[item], Field(min_length=1, fail_fast=True), AfterValidator(have_content)]
 
 
-def _name(value: Any) -> str:
-    return _NAMES.get(type(value), "a number" if isinstance(value, int | float) else "no text")
+def _cause(problem: Any) -> str:
+    """pydantic's error in words. Its location is a column, then an index, then a message's key."""
+    column, *inside = problem["loc"]
+    place, value = f"Its {column}", problem["input"]
+    if inside:
+        place = f"Item {inside[0] + 1} of its {column}"
+    if problem["type"] == "missing":
+        key = problem["loc"][-1]
+        return f"{place if inside else 'It'} has no {key}. {_has(value, [key])}"
+    if problem["type"].endswith(("too_long", "too_short")):
+        return TOO_LONG if value else f"{place} is an empty list."
+    if inside[1:] and inside[1] != "int":
+        place += f" has a {inside[1]} that"
+    return f"{place} is {described(value)}. {problem['msg'].replace('Input', 'It')}."
 
 
-def _listed(record: Mapping[str, Any]) -> str:
-    return ", ".join(f"{key!r:.40}" for key in list(record)[:12]) or "no columns"
-
-
-def _guess(wanted: Iterable[str], record: Mapping[str, Any]) -> str:
-    missing = sorted(set(wanted) - {key for key, value in record.items() if value is not None})
-    for key, value in record.items():
-        near = get_close_matches(key[:40].lower().strip(), missing, n=1, cutoff=0.75)
-        if near and value is not None:
-            return f" Should {key!r:.40} be {near[0]!r}?"
-    return ""
+def _has(record: dict[str, Any], wanted: Iterable[str]) -> str:
+    """Lists the keys of a record, and points out one that looks like a wanted key misspelt."""
+    listed = ", ".join(f"{key!r:.40}" for key in list(record)[:12]) or "no keys"
+    filled = [key for key, value in record.items() if value is not None]
+    for key in filled:
+        if near := get_close_matches(key[:40].lower().strip(), {*wanted} - {*filled}, 1, 0.75):
+            return f"It has {listed}. Should {key!r:.40} be {near[0]!r}?"
+    return f"It has {listed}."

@@ -55,10 +55,10 @@ def preflight(
         from seqcheck.preflighting import plan as plans
 
         scratch = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="seqcheck-")))
-        stack.enter_context(isolation.quietly(progress))
+        stack.enter_context(isolation.no_side_effects(progress))
         given = {"accelerate": accelerate, "data": data, "scratch": scratch, "progress": progress}
         if from_files:
-            stack.enter_context(isolation.alone())
+            stack.enter_context(isolation.single_process())
             plan = plans.of_files(
                 job, tokenizer=tokenizer, trust_remote_code=trust_remote_code, **given
             )
@@ -76,7 +76,7 @@ def _require_libraries(needs_trl: bool) -> None:
                 f"preflight needs {name}, which is not installed. Install seqcheck with its [hf] "
                 "extra."
             )
-    # Earlier releases cut some batches only inside the training step, which the data pass skips.
+    # Before 1.0.0, TRL cut some batches only in the training step, which the data pass skips.
     if needs_trl and not at_least("trl", "1.0.0"):
         raise CannotCheck(f"preflight needs trl 1.0 or later, and this is {found['trl']}.")
 
@@ -108,7 +108,7 @@ def _report(
     ]
     summary = DataSummary(records=records, source=plan.data.name if plan.data else "train_dataset")
     if scan and not scan.crashed:
-        summary = _counted(summary, scan, plan)
+        summary = _with_counts(summary, scan, plan)
         summary = replace(summary, views=tuple(_views(plan, scan, results, rows, wanted, rank)))
     if job and scan:
         answered = {result.rule for result in results if result.is_finding}
@@ -119,13 +119,16 @@ def _report(
     # No change to the TRL config alone is known to settle a conflict between two files.
     suggester = Suggester(plan, outcome, job, progress)
     suggestions = () if plan.conflicts else tuple(suggester.suggestions(results))
+    if plan.warnings:
+        passed = ("data", "no-crash", "passed")
+        results = plan.warnings + [r for r in results if (r.target, r.rule, r.status) != passed]
     unchecked = (*plan.unchecked, "GPU kernels, GPU memory and NCCL: everything ran on CPU")
     return Report(
         results=tuple(results), data=replace(summary, suggestions=suggestions, unchecked=unchecked)
     )
 
 
-def _counted(summary: DataSummary, scan: "DatasetScan", plan: "Plan") -> DataSummary:
+def _with_counts(summary: DataSummary, scan: "DatasetScan", plan: "Plan") -> DataSummary:
     if scan.batches and scan.epoch.left_out:
         plan.unchecked.append(
             f"which {scan.epoch.left_out:,} rows the sampler leaves out of each epoch: all count "
