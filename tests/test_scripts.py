@@ -2,6 +2,11 @@
 
 import re
 import runpy
+import subprocess
+import sys
+from typing import get_args
+import verdicts
+from collators import TWINS
 from pathlib import Path
 from unittest.mock import patch
 
@@ -12,7 +17,19 @@ from seqcheck import Case, Example, Layout, Report, Result
 from seqcheck.checking.session import GivenTarget, Session
 from seqcheck.core import known_findings
 from seqcheck.environments.building import environment
-from seqcheck.scripts import making
+from seqcheck import check
+from seqcheck.scripts import making, source, writing
+from seqcheck.core.errors import Unsupported
+from seqcheck.rules.violation import Quantity
+from seqcheck.rules.rule import rules_for
+from seqcheck.scripts.assertion import Facts, assertion, measure_of
+from seqcheck.scripts.pasting import Name, Paster
+from seqcheck.scripts.writing import Call
+from seqcheck.search.trials import Trials
+from seqcheck.targets import catalogue, stand_ins
+from seqcheck.targets.driver import Job
+from seqcheck.targets.recipe import RecipeDriver
+from seqcheck.trace.run import Run
 from seqcheck.scripts.writing import literal
 
 LONG = pytest.mark.long
@@ -40,8 +57,74 @@ def session():
         yield session
 
 
+def test_every_library_target_has_a_recipe():
+    drivers = [target.load for target in catalogue.built_ins().values() if target.libraries]
+    assert len(drivers) > 10 and all(issubclass(driver, RecipeDriver) for driver in drivers)
+
+
+def pasted_functions():
+    """Whatever takes a `record`, the stand-ins, and the measures."""
+    yield from (Name(f.__module__, f.__name__) for f in stand_ins._FUNCTIONS.values())
+    for quantity in {*get_args(Quantity)} - {"", "crash"}:
+        yield measure_of(quantity)[0]
+    for path in (ROOT / "seqcheck/targets").rglob("*.py"):
+        module = ".".join(path.relative_to(ROOT).with_suffix("").parts)
+        for name in re.findall(r"(?m)^def (\w+)\(\s*record: Record", path.read_text()):
+            yield Name(module, name)
+
+
+def test_every_recipe_stand_in_and_measure_pastes(tmp_path):
+    functions = list(pasted_functions())
+    assert len(functions) > 50
+    for function in functions:
+        text = writing.script("", {}, [], {"ranks": function}, "")
+        assert "seqcheck" not in text.lower(), function
+        (tmp_path / f"{'_'.join(function)}.py").write_text(text)
+    undefined = [sys.executable, "-m", "ruff", "check", "--isolated", "--select=F811,F82", tmp_path]
+    done = subprocess.run(undefined, capture_output=True, text=True, cwd=tmp_path)
+    assert done.returncode == 0, done.stdout
+
+
+SIZES = """
+import missing_library
+LIMIT: int = 3
+def size(rows: "Rows", extra: int = 1) -> int:
+    return min(len(rows), LIMIT) + extra
+def unused():
+    return missing_library
+"""
+RECIPE = """
+from dataclasses import dataclass
+from seqcheck import sizes
+from seqcheck.core.case import Case
+LIMIT = 10
+@dataclass
+class Total:
+    case: Case
+def recipe(rows: list[Case]) -> Case:
+    from seqcheck.sizes import LIMIT as SMALL
+    size: int = sizes.size(rows)
+    return Total(size + LIMIT + SMALL).case
+def crowded(size, sizes_size):
+    return sizes.size(size)
+"""
+
+
+def test_pasting_follows_imports_and_keeps_names_apart(tmp_path, monkeypatch):
+    files = {"seqcheck.sizes": SIZES, "seqcheck.recipe": RECIPE}
+    for module, text in files.items():
+        path = tmp_path / f"{module.replace('.', '/')}.py"
+        path.parent.mkdir(exist_ok=True)
+        path.write_text(text)
+    monkeypatch.setattr(source, "ROOT", tmp_path)
+    recipe = Call(Name("seqcheck.recipe", "recipe"), ([0] * 5,), {})
+    run_here(writing.script("", {}, [], {"found": recipe}, "assert found == 17"), tmp_path)
+    with pytest.raises(Unsupported, match=r"seqcheck\.sizes\.size clashes"):
+        Paster([Name("seqcheck.recipe", "crowded")])
+
+
 def test_literals_read_back():
-    value = {"a\"'\n\\": [*range(5, 900), *[-100] * 50, 3], "b": [([1], [2])] * 40, "c": None}
+    value = {"a\"'\n\\": [*range(5, 900), *[-100] * 50, 3], "b": [([1], [2])] * 40, "c": (None,)}
     assert eval(literal(value)) == value and len(literal(value)) < 800
 
 
@@ -69,6 +152,39 @@ def test_each_current_finding_has_a_script_that_shows_it(session, entry, tmp_pat
     with pytest.raises(Exception) as raised:
         run_here(script.text, tmp_path)
     assert re.search(script.fails_with, raised.typename)
+
+
+def asserted(run, violation, observations):
+    """A script that asserts what the violation expected, of these batches and passes."""
+    ranks = [
+        {
+            "collated": [snapshot.arrays for snapshot in seen.collated],
+            "loader_pass": [vars(one) for one in seen.loading.passes] if seen.loading else [],
+        }
+        for seen in observations
+    ]
+    found, last_lines = assertion(Facts(run, violation, None))
+    return writing.script("", {}, [], {"ranks": ranks, "found": found}, last_lines)
+
+
+# The others' faults show in no batch's values, or are in a dense mask, or need sides to be joined.
+UNMEASURED = """no_cache_by_shape leaves_its_rows_alone owns_its_output ignores_other_keys
+truncates_first additive_dense_mask inverted_dense_mask a_separate_prompt_padded_left"""
+
+
+@pytest.mark.parametrize("name", [name for name in TWINS if name not in UNMEASURED.split()])
+def test_an_assertion_fails_on_a_wrong_collator_and_holds_of_its_twin(name, tmp_path):
+    factory, rule, kind = TWINS[name]
+    settings = {"wrong": True}
+    found = verdicts.finding(check(factory, kind=kind, settings=settings, max_examples=80), rule)
+    wrong, right = found.witness, found.witness.with_options({"wrong": False})
+    job = Job(target=name, kind=kind, settings=settings)
+    with Session() as session, session.runner(GivenTarget(factory), job, (), None) as runner:
+        violation = Trials(runner, rules_for(runner.spec), frozenset()).of(wrong).violations(rule)[0]
+        run, sound = Run(wrong, runner.run(wrong)), runner.run(right)
+    with pytest.raises(AssertionError):
+        run_here(asserted(run, violation, run.observations), tmp_path)
+    run_here(asserted(run, violation, sound), tmp_path)
 
 
 SAMPLES = (Example(completion=1, copies=10),)

@@ -14,14 +14,16 @@ from typing import Any
 from seqcheck.checking.replay import jobs_for
 from seqcheck.checking.session import GivenTarget, Session
 from seqcheck.core import downstream
+from seqcheck.core.case import Case
 from seqcheck.core.errors import Unsupported
 from seqcheck.core.observation import Recipe
 from seqcheck.core.options import spell
 from seqcheck.core.result import Result
 from seqcheck.environments.building import Environment, environment
 from seqcheck.rules.rule import RULES, rules_for
-from seqcheck.rules.violation import Violation
+from seqcheck.rules.violation import Place, Violation
 from seqcheck.scripts import running, writing
+from seqcheck.scripts.assertion import Facts, assertion
 from seqcheck.scripts.pasting import Name
 from seqcheck.scripts.writing import call
 from seqcheck.search.trials import Runner, Trials
@@ -94,25 +96,37 @@ def _of_witness(runner: Runner, finding: Result, fixed: frozenset[str]) -> tuple
     summary += ". " + run.crash.message.partition("\n")[0]
     raised = re.match(r"[A-Z]\w*(?= in )", run.crash.cause)
     pattern = rf"\b{raised[0]}\b" if raised else f"AssertionError|{_HANGS}"
-    return text_of(runner, run, Violation("", "", quantity="crash"), summary), pattern
+    violation = Violation("", "", quantity="crash")
+    if run.crash.rule != "no-crash" and witness.layout.tp > 1:
+        # A broadcast that does not match may also end quietly, with other bytes on the peer.
+        violation = Violation("", "", place=Place(stage="model_input"), quantity="peer value")
+    return text_of(runner, run, violation, summary), pattern
 
 
 def text_of(runner: Runner, run: Run, violation: Violation, summary: str) -> str:
     """A script that runs the case's recipe, and asserts what the violation expected."""
-    recipe = runner.run(run.case.with_options({DRY_RUN: True}))[0].planned
-    if recipe is None:
-        raise Unsupported("Its target has no recipe to paste.")
-    function, first_lines = Name(recipe.module, recipe.name), ""
-    ranks: Any = [call(running.run, function, **recipe.arguments)]
-    if runner.spec.needs_ranks:
-        hangs = run.crash and run.crash.rule != "no-crash"
-        size, timeout = run.case.layout.world_size, 20 if hangs else 300
-        ranks = call(running.run_on_ranks, size, timeout, function, **recipe.arguments)
-        first_lines = 'os.environ.update(CUDA_VISIBLE_DEVICES="", GLOO_SOCKET_IFNAME="lo")'
-    variables, last_lines = {"ranks": ranks}, 'print("It ran.")'
-    return writing.script(
-        summary, runner.spec.versions, recipe.setup, variables, last_lines, first_lines
-    )
+    hangs = run.crash and run.crash.rule != "no-crash"
+
+    def planned(case: Case) -> Recipe:
+        recipe = runner.run(case.with_options({DRY_RUN: True}))[0].planned
+        assert recipe is not None
+        return recipe
+
+    def code_to_run(case: Case) -> Any:
+        recipe = planned(case)
+        function = Name(recipe.module, recipe.name)
+        if not runner.spec.needs_ranks:
+            return [call(running.run, function, **recipe.arguments)]
+        size, timeout = case.layout.world_size, 20 if hangs else 300
+        return call(running.run_on_ranks, size, timeout, function, **recipe.arguments)
+
+    variables, last_lines = {"ranks": code_to_run(run.case)}, 'print("It ran.")'
+    if violation.quantity != "crash":
+        variables["found"], last_lines = assertion(Facts(run, violation, code_to_run))
+    setup = planned(run.case).setup
+    if runner.spec.needs_ranks or runner.spec.uses_device:
+        setup = (Recipe.of(running.stay_on_this_cpu), *setup)
+    return writing.script(summary, runner.spec.versions, setup, variables, last_lines)
 
 
 def run_script(path: Path, place: Environment) -> tuple[int, str]:

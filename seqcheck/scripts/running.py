@@ -9,16 +9,23 @@ from datetime import timedelta
 from typing import Any
 
 Recorded = dict[str, list[Any]]
+KINDS = "collated collated_later side_effect model_input loader_pass reference_model step"
+"""Those that a measure reads. Others, such as a trainer, cannot be copied."""
+
+
+def stay_on_this_cpu() -> None:
+    os.environ.update(CUDA_VISIBLE_DEVICES="", GLOO_SOCKET_IFNAME="lo")
 
 
 def run(recipe: Callable[..., None], /, **arguments: Any) -> Recorded:
-    """Copies of all that the recipe records, by kind."""
+    """Copies of what the recipe records, by kind."""
     recorded: Recorded = defaultdict(list)
 
     def record(kind: str, value: Any) -> None:
         if kind == "new_epoch":
             recorded.update(collated=[], model_input=[])
-        recorded[kind].append(copy.deepcopy(value))
+        elif kind in KINDS.split():
+            recorded[kind].append(copy.deepcopy(value))
 
     recipe(record, **arguments)
     return recorded

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
 
-PACKAGE = "seqcheck"
+PACKAGE, ROOT = "seqcheck", Path(__file__).parents[2]
 _FUNCTIONS = (ast.FunctionDef, ast.Lambda)
 _SCOPES = (*_FUNCTIONS, ast.ListComp, ast.SetComp, ast.DictComp, ast.GeneratorExp)
 
@@ -35,7 +35,7 @@ class Definition:
 
 
 def path_of(module: str) -> Path | None:
-    stem = Path(__file__).parents[2].joinpath(*module.split("."))
+    stem = ROOT.joinpath(*module.split("."))
     return next((p for p in (stem.with_suffix(".py"), stem / "__init__.py") if p.exists()), None)
 
 

@@ -38,13 +38,12 @@ def script(
     setup: Sequence[Recipe],
     variables: dict[str, Any],
     last_lines: str,
-    first_lines: str = "",
 ) -> str:
     """A report's values reach the code only as literals, and its text only as the docstring."""
     first = [Call(Name(step.module, step.name), (), step.arguments) for step in setup]
     functions = _functions(list(variables.values()))
-    paster = Paster([*functions, *_functions(first)], reserved=variables)
-    blocks = [paster.standard_imports, first_lines]
+    paster = Paster([*functions, *_functions(first)], reserved=(*variables, "expected", "due"))
+    blocks = [paster.standard_imports]
     for step in first:
         blocks += [*paster.paste(step.function), literal(step, paster.names)]
     blocks += paster.paste(*functions)
