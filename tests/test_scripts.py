@@ -4,33 +4,31 @@ import re
 import runpy
 import subprocess
 import sys
-from typing import get_args
-import verdicts
-from collators import TWINS
 from pathlib import Path
+from typing import get_args
 from unittest.mock import patch
 
 import pytest
+import verdicts
+from collators import TWINS
 from verdicts import ROOT
 
-from seqcheck import Case, Example, Layout, Report, Result
+from seqcheck import Case, Example, Layout, Report, Result, check
 from seqcheck.checking.session import GivenTarget, Session
 from seqcheck.core import known_findings
-from seqcheck.environments.building import environment
-from seqcheck import check
-from seqcheck.scripts import making, source, writing
 from seqcheck.core.errors import Unsupported
-from seqcheck.rules.violation import Quantity
+from seqcheck.environments.building import environment
 from seqcheck.rules.rule import rules_for
+from seqcheck.rules.violation import Quantity
+from seqcheck.scripts import making, source, writing
 from seqcheck.scripts.assertion import Facts, assertion, measure_of
 from seqcheck.scripts.pasting import Name, Paster
-from seqcheck.scripts.writing import Call
+from seqcheck.scripts.writing import Call, literal
 from seqcheck.search.trials import Trials
 from seqcheck.targets import catalogue, stand_ins
 from seqcheck.targets.driver import Job
 from seqcheck.targets.recipe import RecipeDriver
 from seqcheck.trace.run import Run
-from seqcheck.scripts.writing import literal
 
 LONG = pytest.mark.long
 KNOWN = known_findings.load(ROOT / "properties/known-findings.json")
@@ -172,6 +170,7 @@ UNMEASURED = """no_cache_by_shape leaves_its_rows_alone owns_its_output ignores_
 truncates_first additive_dense_mask inverted_dense_mask a_separate_prompt_padded_left"""
 
 
+@LONG
 @pytest.mark.parametrize("name", [name for name in TWINS if name not in UNMEASURED.split()])
 def test_an_assertion_fails_on_a_wrong_collator_and_holds_of_its_twin(name, tmp_path):
     factory, rule, kind = TWINS[name]
@@ -180,7 +179,9 @@ def test_an_assertion_fails_on_a_wrong_collator_and_holds_of_its_twin(name, tmp_
     wrong, right = found.witness, found.witness.with_options({"wrong": False})
     job = Job(target=name, kind=kind, settings=settings)
     with Session() as session, session.runner(GivenTarget(factory), job, (), None) as runner:
-        violation = Trials(runner, rules_for(runner.spec), frozenset()).of(wrong).violations(rule)[0]
+        violation = (
+            Trials(runner, rules_for(runner.spec), frozenset()).of(wrong).violations(rule)[0]
+        )
         run, sound = Run(wrong, runner.run(wrong)), runner.run(right)
     with pytest.raises(AssertionError):
         run_here(asserted(run, violation, run.observations), tmp_path)

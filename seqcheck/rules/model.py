@@ -117,7 +117,9 @@ def gradient_matches(run: Run) -> Iterator[Violation]:
                 violation = Violation(
                     "logged loss", f"In step {number} the gradient is right.{loss}"
                 )
-                yield violation.placed(step=number).measuring("loss", step.expected_loss, step.loss)
+                error = abs(step.loss - step.expected_loss) / max(step.expected_loss, 0.2)
+                most = Bound("at most", tolerance)
+                yield violation.placed(step=number).measuring("loss error", most, error)
             continue
         message = f"In step {number} the gradient is off by {step.gradient_error:.1%}.{loss}"
         wrong = {name: w for name, w in step.weights.items() if abs(w - 1) > tolerance}

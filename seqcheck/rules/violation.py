@@ -52,7 +52,7 @@ Quantity = Literal[
     # Of optimizer step place.step, against each document run alone:
     "logit error",
     "gradient error",
-    "loss",
+    "loss error",  # of the logged loss, as a share of the due one, or of 0.2 if that is more
 ]
 
 
