@@ -7,8 +7,9 @@ from typing import Any
 
 import click
 
-from seqcheck.checking.check import Request, check_in
+from seqcheck.checking.check import check_in
 from seqcheck.checking.replay import replay_in
+from seqcheck.checking.request import Request
 from seqcheck.checking.session import GivenTarget
 from seqcheck.cli.common import (
     deadline_option,

@@ -53,6 +53,11 @@ class Result:
     rows: tuple[int, ...] = ()
     """In a preflight, the records of the dataset that are affected, counted from 1."""
 
+    unvaried: tuple[str, ...] = ()
+    """The target's own parameters that had one value throughout the search."""
+    unread: tuple[str, ...] = ()
+    """The keys of its output that no rule read."""
+
     @property
     def is_finding(self) -> bool:
         return self.status in ("failed", "warned")

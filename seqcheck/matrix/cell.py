@@ -3,8 +3,9 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
-from seqcheck.checking.check import Request, check_in
+from seqcheck.checking.check import check_in
 from seqcheck.checking.replay import replay_in
+from seqcheck.checking.request import Request
 from seqcheck.checking.session import GivenTarget, Session
 from seqcheck.core import known_findings
 from seqcheck.core.case import Value

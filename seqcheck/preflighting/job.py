@@ -9,7 +9,8 @@ from typing import Any
 import psutil
 
 from seqcheck.checking import outcomes
-from seqcheck.checking.check import Request, check_in
+from seqcheck.checking.check import check_in
+from seqcheck.checking.request import Request
 from seqcheck.checking.session import GivenTarget, Session
 from seqcheck.core.case import Value
 from seqcheck.core.errors import CannotCheck, Unsupported
