@@ -22,7 +22,7 @@ def judge_calls(base: Result, calls: Sequence[Call], known: Iterable[Known] = ()
     reasons = {
         entry.trigger.get(CALL): entry.reason
         for entry in known
-        if entry.rule == RULE and entry.is_about(base.target)
+        if entry.rule == RULE and entry.is_about(base)
     }
     results = []
     for call in calls:

@@ -35,6 +35,7 @@ def blank(job: Job, pins: tuple[str, ...], runner: Runner | None = None) -> Resu
         device=runner.device,
         versions=spec.versions,
         stand_ins=spec.stand_ins,
+        definition=spec.definition,
     )
 
 

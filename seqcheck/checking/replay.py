@@ -11,7 +11,8 @@ from seqcheck.core import downstream
 from seqcheck.core.case import Value
 from seqcheck.core.errors import CannotCheck
 from seqcheck.core.result import Result, Status
-from seqcheck.rules.rule import RULES, rules_for
+from seqcheck.rules.rule import RULES, Rule, rules_for
+from seqcheck.search.repeats import RERUNS
 from seqcheck.search.trials import Runner, Trial, Trials
 from seqcheck.targets import catalogue
 from seqcheck.targets.driver import Job
@@ -146,6 +147,9 @@ def _again(runner: Runner, trials: Trials, base: Result, old: Result) -> Result:
         message = f"This target has no {lacking}."
         return replace(base, status="skipped", cause=NOT_OFFERED, message=message)
     trial = trials.of(old.witness)
+    for _ in range(RERUNS if old.flaky else 0):
+        if not trial.violations(base.rule):
+            trial = trials.again(old.witness)
     violations = sorted(
         trial.violations(base.rule), key=lambda v: (v.warning, v.cause != old.cause)
     )
@@ -154,7 +158,10 @@ def _again(runner: Runner, trials: Trials, base: Result, old: Result) -> Result:
             replace(base, cases=1), base.rule, violations[0], old.witness, old.trigger
         )
         return replace(
-            result, known=old.known and violations[0].cause == old.cause, reason=old.reason
+            result,
+            known=old.known and violations[0].cause == old.cause,
+            reason=old.reason,
+            flaky=old.flaky,
         )
     if trial.refusal:
         return replace(base, status="skipped", cause=NOT_OFFERED, message=f"Refused. {trial.crash}")
@@ -164,11 +171,32 @@ def _again(runner: Runner, trials: Trials, base: Result, old: Result) -> Result:
         return replace(
             base, status=status, cases=1, message=f"The witness now crashes. {trial.crash}"
         )
-    if base.rule not in trial.verdicts and base.rule != "collectives-match":
+    if old.flaky:
+        message = (
+            f"It is flaky, and did not show in {RERUNS + 1} runs, which does not prove it fixed. "
+            "Search again with `seqcheck check`."
+        )
+        return replace(base, status="error", flaky=True, message=message)
+    if base.rule not in trial.verdicts and not _nothing_left_to_judge(
+        RULES[base.rule], trials, trial
+    ):
         return replace(
             base, status="inconclusive", message="The rule no longer applies to this witness."
         )
     return replace(base, cases=1, message=_others(trial))
+
+
+def _nothing_left_to_judge(rule: Rule, trials: Trials, trial: Trial) -> bool:
+    """Whether a rule stopped applying because the fault is gone, as when two bins have become one.
+
+    That needs real batches that break no other rule. A model rule stops when no model is run, which
+    proves nothing.
+    """
+    if rule.id == "collectives-match":
+        return True
+    broken = any(not v.warning for found in trial.verdicts.values() for v in found)
+    on_batches = rule.group in ("batch", "tokens") and rule in trials.rules and not rule.neutral
+    return on_batches and "fields-aligned" in trial.verdicts and not broken
 
 
 def _others(trial: Trial) -> str:

@@ -1,24 +1,24 @@
 """One search on a loaded target: replays what is known, then looks for what is not."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 
-from seqcheck.checking import outcomes
+from seqcheck.checking import coverage, outcomes
 from seqcheck.checking.request import Request
 from seqcheck.checking.session import Progress
 from seqcheck.core.case import Case
 from seqcheck.core.known_findings import Known
 from seqcheck.core.result import Result
+from seqcheck.core.spec import TargetSpec
 from seqcheck.rules.rule import rules_for
+from seqcheck.rules.violation import Violation
+from seqcheck.search import generate, repeats, sizes
 from seqcheck.search.findings import Finding, Search
 from seqcheck.search.trials import REFUSAL, Runner
 from seqcheck.targets.driver import Job
 
 
 def search_results(runner: Runner, job: Job, request: Request, progress: Progress) -> list[Result]:
-    # Imported late: a replay needs no Hypothesis, and neither does `import seqcheck`.
-    from seqcheck.search import generate
-
     spec, base = runner.spec, outcomes.blank(job, request.pins, runner)
     fixed, declared = spec.fix(job.settings)
     if job.kind in spec.inputs.kinds:
@@ -26,71 +26,113 @@ def search_results(runner: Runner, job: Job, request: Request, progress: Progres
     template = Case(
         examples=(), declared=declared, layout=job.layout, avoid=spec.inputs.reserved_ids
     )
-    cases = generate.drawn(
-        spec, template, fixed, request.max_examples or spec.max_examples, request.seed
-    )
+    count = request.max_examples or spec.max_examples
+    cases = generate.drawn(spec, template, fixed, count, request.seed)
     label = job.target + (f" on {job.layout}" if job.layout.world_size > 1 else "")
     done = 0
+
+    def step(doing: str) -> None:
+        progress(f"{label}{doing}", done, len(cases))
+
     rules = rules_for(spec)
-    search = Search(runner, rules, fixed, lambda: progress(f"{label}: shrinking", done, len(cases)))
-    results = _replay_known(search, job, request.known, base)
-    for done, case in enumerate(cases):
-        progress(label, done, len(cases))
+    search = Search(runner, rules, fixed, lambda: step(": shrinking"))
+    stale, accepted = _replay_known(search, request.known, base)
+    for case in cases:
+        step("")
         search.examine(case)
-        if search.hung:
-            break
-    else:
-        uncrashed = [case for case in cases[1:] if not search.trials.of(case).crash]
-        progress(f"{label}: long rows", len(cases), len(cases))
-        for series in generate.extremes(
-            spec, [cases[0], *uncrashed[: 1 if spec.slow else 3]], fixed
-        ):
-            for case in series:
-                dense = any(trial.dense for trial in search.trials.done.values())
-                if dense and case.size > generate.MOST_WHEN_DENSE:
-                    break
-                if search.examine(spec.normalise(case)).crash:
-                    break
+        done += 1
+    _try_other_sizes(search, spec, cases, request.seed, lambda: step(": other sizes"))
+    for finding, entry in accepted:
+        if not entry.flaky and (new := repeats.grown(search, finding, entry.passed_cases)):
+            search.findings.append(new)
 
-    findings = search.distinct()
-    for rule in [rule.id for rule in rules] + [REFUSAL]:
-        counted = replace(base, rule=rule, cases=search.applied[rule])
-        found = [_result(counted, finding) for finding in findings if finding.rule == rule]
-        if not found and rule != REFUSAL:
-            inconclusive = replace(counted, status="inconclusive", message="It applied to no case.")
-            found = [counted if counted.cases else inconclusive]
-        results += found
-    return results
+    base, findings = coverage.with_blind_spots(base, search), search.distinct()
+    results = []
+    for rule in rules:
+        counted = replace(base, rule=rule.id, cases=search.applied[rule.id])
+        found = [_result(counted, search, f) for f in findings if f.rule == rule.id]
+        never = replace(
+            counted, status="inconclusive", message=f"It applied to no case. {rule.needs}".strip()
+        )
+        results += found or [counted if counted.cases else never]
+    results += [_result(base, search, finding) for finding in findings if finding.rule == REFUSAL]
+    return [
+        *stale,
+        *results,
+        *coverage.unused_settings(base, search, template),
+        *coverage.too_few_cases(base, search, cases),
+    ]
 
 
-def _result(base: Result, finding: Finding) -> Result:
+def _try_other_sizes(
+    search: Search, spec: TargetSpec, drawn: Sequence[Case], seed: int, step: Callable[[], None]
+) -> None:
+    fixed, done = search.fixed, search.trials.done
+
+    def examine(case: Case) -> bool:
+        """Returns whether a larger case is worth trying."""
+        if case.size > sizes.MOST_WHEN_DENSE and any(trial.dense for trial in done.values()):
+            return False
+        step()
+        trial = search.examine(case)
+        return trial is not None and not trial.crash
+
+    ran = [case for case in drawn[1:] if case.key in done and not done[case.key].crash]
+    for series in sizes.extremes(spec, [drawn[0], *ran[: 1 if spec.slow else 3]], fixed):
+        all(map(examine, series))
+    models = [
+        (case, done[case.key].flat)
+        for case in (drawn[0], *ran)
+        if case.key in done and done[case.key].real and len(case.examples) > 1
+    ]
+    count = len(drawn) // (10 if spec.slow or spec.needs_ranks else 2)
+    for case in sizes.middles(spec, models, fixed, count, seed) if models else ():
+        examine(case)
+
+
+def _result(base: Result, search: Search, finding: Finding) -> Result:
     result = outcomes.of_violation(
         base, finding.rule, finding.violation, finding.witness, finding.trigger
     )
-    return replace(result, known=finding.reason is not None, reason=finding.reason)
+    if finding.reason is not None:
+        return replace(result, known=True, reason=finding.reason)
+    if not result.is_finding:
+        return result
+    if repeats.is_flaky(search, finding):
+        note = "It is flaky: the same input does not always show it, or not in a new process."
+        return replace(result, flaky=True, message=f"{result.message}\n{note}")
+    if finding.grown:
+        note = "A known finding has grown: it did not show on this input when it was accepted."
+        result = replace(result, grown=True, message=f"{result.message}\n{note}")
+    return replace(result, passed_cases=repeats.passed_cases(search, finding))
 
 
-def _replay_known(search: Search, job: Job, known: Iterable[Known], base: Result) -> list[Result]:
-    """Teach the search the known findings that still show. Returns a result for each stale one."""
-    stale = []
+def _replay_known(
+    search: Search, known: Iterable[Known], base: Result
+) -> tuple[list[Result], list[tuple[Finding, Known]]]:
+    """Teach the search the known findings that still show. Returns a result for each stale entry,
+    and each other entry with its finding."""
+    stale, accepted = [], []
     for entry in known:
         # Its rows were shrunk on the layout that it was found on, and fail there too.
         witness = replace(entry.witness, layout=entry.layout)
         if (
-            not entry.is_about(job.target)
-            or entry.layout != job.layout
+            not entry.is_about(base)
+            or entry.layout != base.layout
             or search.spec.lacks(witness)
             or _under_other_settings(search, entry, witness)
         ):
             continue
         trial = search.trials.of(witness)
         shown = [v for v in trial.violations(entry.rule) if entry.cause in ("", v.cause)]
-        if shown:
-            search.findings.append(
-                Finding(entry.rule, witness, shown[0], entry.trigger, entry.reason)
-            )
+        if shown or entry.flaky:
+            violation = shown[0] if shown else Violation(entry.cause, "It did not show this time.")
+            finding = Finding(entry.rule, witness, violation, entry.trigger, entry.reason)
+            accepted.append((finding, entry))
+            search.findings.append(finding)
             search.applied[entry.rule] += 1
-        elif not trial.crash and not trial.violations(entry.rule):
+        # Another `Target` over the same function may well lack the fault.
+        elif not (trial.crash or trial.violations(entry.rule)) and entry.is_named(base.target):
             message = "This known finding no longer shows. Remove it with `seqcheck accept`."
             stale.append(
                 replace(
@@ -105,7 +147,7 @@ def _replay_known(search: Search, job: Job, known: Iterable[Known], base: Result
                     message=message,
                 )
             )
-    return stale
+    return stale, accepted
 
 
 def _under_other_settings(search: Search, entry: Known, witness: Case) -> bool:

@@ -4,7 +4,7 @@ A new per-token field is one more row. It is then checked for its shape, compare
 and followed into shards, and the reference pads, packs, shards and routes it with its tokens.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import KW_ONLY, dataclass
 from typing import Any, Literal
 
@@ -146,6 +146,12 @@ BOUNDARY_KEYS = (*CU_SEQLENS.keys, *PADDED_CU_SEQLENS.keys, *MAX_SEQLEN.keys)
 CARRIED = tuple(field for field in FIELDS if field.pad is not None)
 """The fields that come from the dataset with the tokens, and only need to stay with them."""
 LAST_STAGE_KEYS = keys_where(lambda field: field.stages == "last")
+
+
+def unnamed(keys: Iterable[str]) -> list[str]:
+    """The keys that are in no row of the table, with or without the prefix of a side."""
+    prefixes = ("", "prompt_", *(f"{side}_" for side in SIDES))
+    return sorted(k for k in keys if not any(k.removeprefix(p) in BY_KEY for p in prefixes))
 
 
 def split_side(key: str) -> tuple[str, str]:

@@ -23,10 +23,41 @@ class Known:
     layout: Layout = Layout()
     trigger: dict[str, Value] = field(default_factory=dict)
     witness: Case
+    flaky: bool = False
+    passed_cases: str | None = None
+    definition: str = ""
+    """These three are as in a `Result`."""
 
-    def is_about(self, target: str) -> bool:
-        """A file is matched by its name, since tests and commands run from different folders."""
-        return PurePath(self.target).name == PurePath(target).name
+    def is_named(self, target: str) -> bool:
+        return _same_code(self.target, target)
+
+    def is_about(self, result: Result) -> bool:
+        """Whether both are about one piece of code, however each named it."""
+        ours, theirs = ({each.target, each.definition} - {""} for each in (self, result))
+        return any(_same_code(one, other) for one in ours for other in theirs)
+
+
+def _same_code(stored: str, given: str) -> bool:
+    """Tests and commands run from different folders, and name a file by its path or as a module.
+    So it is enough that one name's folders are the last of the other's."""
+    if ":" not in stored or ":" not in given:
+        return stored == given
+    ours, theirs = _parts(stored), _parts(given)
+    shared = min(len(ours), len(theirs))
+    return ours[-shared:] == theirs[-shared:]
+
+
+def _parts(address: str) -> list[str]:
+    place, _, name = address.rpartition(":")
+    if not place.endswith(".py"):
+        return [*place.split("."), name]
+    path = PurePath(place.replace("\\", "/")).with_suffix("")
+    if path.is_absolute():
+        # Outside the working folder, it may be a path on another machine.
+        path = (
+            path.relative_to(Path.cwd()) if path.is_relative_to(Path.cwd()) else PurePath(path.name)
+        )
+    return [*(part for part in path.parts if part not in ("..", "__init__")), name]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -46,6 +77,16 @@ def load(path: files.PathLike) -> tuple[Known, ...]:
     return files.validate(_File, data, f"The known-findings file {path}").findings
 
 
+def _has_grown_into(known: Known, result: Result) -> bool:
+    fault = (known.rule, known.layout, known.trigger)
+    same_cause = known.cause in ("", result.cause)
+    return (
+        known.is_about(result)
+        and same_cause
+        and fault == (result.rule, result.layout, result.trigger)
+    )
+
+
 def accept(path: files.PathLike, results: Iterable[Result], reason: str) -> tuple[int, int]:
     """Add the new findings and remove the stale ones. Returns how many of each there were."""
     before = load(path) if Path(path).exists() else ()
@@ -54,7 +95,7 @@ def accept(path: files.PathLike, results: Iterable[Result], reason: str) -> tupl
     def same(known: Known, result: Result) -> bool:
         found = result.witness and (result.rule, replace(result.witness, layout=result.layout))
         stored = (known.rule, replace(known.witness, layout=known.layout))
-        return known.is_about(result.target) and stored == found
+        return known.is_about(result) and stored == found
 
     kept = [known for known in before if not any(r.stale and same(known, r) for r in results)]
     added = [
@@ -66,9 +107,15 @@ def accept(path: files.PathLike, results: Iterable[Result], reason: str) -> tupl
             layout=r.layout,
             trigger=r.trigger,
             witness=r.witness,
+            flaky=r.flaky,
+            passed_cases=r.passed_cases,
+            definition=r.definition,
         )
         for r in results
         if r.is_finding and r.witness and not r.known and not any(same(known, r) for known in kept)
     ]
+    # A finding that has grown is accepted anew, in place of its old entry.
+    grown = [r for r in results if r.grown and not r.known]
+    kept = [known for known in kept if not any(_has_grown_into(known, r) for r in grown)]
     files.write_json(path, _File(schema=files.SCHEMA, findings=(*kept, *added)))
     return len(added), len(before) - len(kept)

@@ -73,6 +73,10 @@ class Snapshot:
         else:
             self.unreadable[key] = f"a {type(value).__name__} that does not hold numbers"
 
+    @property
+    def keys(self) -> frozenset[str]:
+        return frozenset((*self.arrays, *self.unreadable))
+
     def same_as(self, other: "Snapshot") -> bool:
         return self.arrays.keys() == other.arrays.keys() and all(
             np.array_equal(array, other.arrays[key], equal_nan=True)

@@ -53,6 +53,15 @@ class Result:
     rows: tuple[int, ...] = ()
     """In a preflight, the records of the dataset that are affected, counted from 1."""
 
+    flaky: bool = False
+    """The finding did not show each time that its witness was run."""
+    grown: bool = False
+    """A known finding that now shows on an input where it did not, and so is new again."""
+    passed_cases: str | None = None
+    """Digests of the cases with this trigger in which the finding did not show. If it is accepted
+    and later shows in one of them, it is new again."""
+    definition: str = ""
+    """For a user's code, where it is defined, however the target was named."""
     unvaried: tuple[str, ...] = ()
     """The target's own parameters that had one value throughout the search."""
     unread: tuple[str, ...] = ()

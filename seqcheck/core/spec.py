@@ -70,6 +70,8 @@ class Inputs:
     """It is given a whole dataset, which unlike a batch may be empty."""
     sampler_examples: int = 0
     """Largest dataset to generate for a sampler, in examples. 0 for all other targets."""
+    constants: tuple[int, ...] = ()
+    """The integers in its own code. Widths and batch sizes are tried at and beside each."""
     reserved_ids: tuple[int, ...] = ()
     """Token ids that mean something to the target, so no ordinary token may have one."""
 
@@ -87,6 +89,10 @@ class TargetSpec:
     max_examples: int = 250
     slow: bool = False
     """A case costs far more to run than to draw."""
+    per_token_keys: tuple[tuple[str, int], ...] = ()
+    """The keys outside the field table that grow with its tokens, each with the axis that does."""
+    definition: str = ""
+    """For a user's code, where it is defined: `file.py:name`."""
     calls: tuple[Call, ...] = ()
     """The calls that downstream code makes into its library."""
     versions: dict[str, str] = field(default_factory=dict)

@@ -10,6 +10,7 @@ import psutil
 
 from seqcheck.checking import outcomes
 from seqcheck.checking.check import check_in
+from seqcheck.checking.coverage import NOT_USED
 from seqcheck.checking.request import Request
 from seqcheck.checking.session import GivenTarget, Session
 from seqcheck.core.case import Value
@@ -162,6 +163,8 @@ def _for_this_job(results: list[Result], *, other_attention: bool) -> list[Resul
     for result in results:
         if result.status == "warned" or result.rule == "has-supervision":
             continue
+        if result.cause == NOT_USED:
+            continue  # Every option is set here, whether or not this job reads it.
         if result.status == "skipped" and result.witness:
             if trained:
                 continue

@@ -1,16 +1,19 @@
 """The rule on the shapes and types of a batch's fields, and on its masks."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from seqcheck.core.fields import IGNORE
+from seqcheck.core.fields import ATTENTION_MASK, BOUNDARY_KEYS, IGNORE, POSITIONS, SEQ_IDX
 from seqcheck.rules.rule import rule
 from seqcheck.rules.violation import Bound, Violation, at, first, in_batch, in_records
 from seqcheck.trace.batch import Batch
 from seqcheck.trace.dataset import RecordFlag, Records
 from seqcheck.trace.grid import Misaligned
+from seqcheck.trace.run import OtherRows, Run
 from seqcheck.trace.traced import TracedBatch
+
+_STRUCTURE_KEYS = (*ATTENTION_MASK.keys, *POSITIONS.keys, *SEQ_IDX.keys, *BOUNDARY_KEYS)
 
 
 @rule("fields-aligned", "batch")
@@ -99,6 +102,49 @@ def _padded_on_declared_side(batch: TracedBatch) -> Iterator[Violation]:
         violation = at(batch, cell, "side", message, show="mask", field="attention_mask")
         mask = batch.fields.mask.tolist()
         yield violation.measuring("value", Bound("not", mask), mask)
+
+
+def _lost(batches: Sequence[TracedBatch], others: Sequence[TracedBatch]) -> Iterator[Violation]:
+    """The keys that some of the other batches have, and that one of these lacks."""
+    keys = sorted({key for other in others if len(other.cells) for key in other.snapshot.keys})
+    for batch in (batch for batch in batches if len(batch.cells)):
+        # With one document a row and no padding, these fields would say only what is assumed.
+        trivial = not (batch.padding.any() or batch.shares_rows)
+        for key in keys:
+            if key not in batch.snapshot.keys and not (trivial and key.endswith(_STRUCTURE_KEYS)):
+                rows = f"{batch.rows} row{'' if batch.rows == 1 else 's'}"
+                message = f"A batch of {rows} has no {key}, which the batch of other rows has."
+                yield in_batch(batch, "field lost", message, field=key).measuring(
+                    "presence", True, False
+                )
+
+
+@fields_aligned.also(when=lambda run: len(run.stages[0].batches) > 1)
+def _same_keys_in_every_batch(run: Run) -> Iterator[Violation]:
+    yield from _lost(run.stages[0].batches, run.stages[0].batches)
+
+
+@fields_aligned.also()
+def _same_keys_on_other_rows(runs: OtherRows) -> Iterator[Violation]:
+    ours, theirs = runs.run.stages[0].batches, runs.other.stages[0].batches
+    yield from _lost(ours, theirs)
+    yield from _lost(theirs, ours)
+
+
+@fields_aligned.also(when=lambda run: run.per_token_keys and run.batches)
+def _unnamed_fields_as_wide(run: Run) -> Iterator[Violation]:
+    batches = run.stages[0].batches
+    widths = sorted({width for batch in batches for _, width in batch.fields.shapes.values()})
+    for batch in batches[:1]:
+        for key, axis in run.per_token_keys:
+            shape = getattr(batch.snapshot.arrays.get(key), "shape", ())
+            if len(shape) > axis and shape[axis] not in widths and len(batch.cells):
+                message = (
+                    f"{key} grows with the tokens, so it should be as wide. It has shape "
+                    f"{list(shape)}, and the tokens are {' and '.join(map(str, widths))} wide."
+                )
+                violation = in_batch(batch, "unnamed field", message, field=key)
+                yield violation.measuring("width", widths[-1], shape[axis])
 
 
 @fields_aligned.also(when=lambda records: records.vocabulary)

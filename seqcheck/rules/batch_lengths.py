@@ -22,7 +22,12 @@ def _promise(batch: Batch) -> str:
     return f"max_length is {limit}" + (f" ({bound} once rounded up)" if bound != limit else "")
 
 
-@rule("length-bounded", "batch", when=lambda batch: batch.policy.limit and not batch.is_shard)
+@rule(
+    "length-bounded",
+    "batch",
+    needs="Give the target a max_length parameter, or declare its limit: --set max_length=N.",
+    when=lambda batch: batch.policy.limit and not batch.is_shard,
+)
 def length_bounded(batch: Batch) -> Iterator[Violation]:
     """No tensor, nor the storage behind it, is wider than the limit rounded up to the pad multiple.
 
@@ -88,6 +93,7 @@ def _storage_bounded(batch: TracedBatch, widest: int) -> Iterator[Violation]:
 @rule(
     "length-divisible",
     "batch",
+    needs="Give it a pad_to_multiple_of parameter, or --set pad_to_multiple_of=N.",
     when=lambda batch: (batch.policy.pad_to_multiple_of or 1) > 1 and not batch.is_shard,
 )
 def length_divisible(batch: Batch) -> Iterator[Violation]:

@@ -27,6 +27,7 @@ def _axes(batch: TracedBatch) -> list[Array]:
 @rule(
     "positions-correct",
     "batch",
+    needs="It needs position_ids in the output.",
     when=_axes,
     reads=Observes.BATCHES | Observes.TOKENS | Observes.SHARDS,
 )

@@ -34,6 +34,7 @@ def _has_offsets(batch: Batch) -> bool:
 @rule(
     "boundaries-consistent",
     "batch",
+    needs="It needs packed rows, or a field such as cu_seqlens.",
     when=_has_boundaries,
     reads=Observes.BATCHES | Observes.BOUNDARIES,
 )

@@ -154,7 +154,13 @@ def _resumed(run: Run) -> list[Epoch]:
     return [epoch for epoch in run.epochs if epoch.first.skipped is not None]
 
 
-@rule("resume-is-suffix", "loader", when=_resumed, reads=Observes.RESUMING)
+@rule(
+    "resume-is-suffix",
+    "loader",
+    needs="It needs more cases, so that one resumes: --max-examples N.",
+    when=_resumed,
+    reads=Observes.RESUMING,
+)
 def resume_is_suffix(run: Run) -> Iterator[Violation]:
     """A resumed run is the rest of an uninterrupted one.
 

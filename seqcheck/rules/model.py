@@ -22,6 +22,7 @@ def _steps(run: Run) -> list[Step]:
 @rule(
     "documents-isolated",
     "model",
+    needs="It needs a case in which the model is run.",
     reads=Observes.LOGITS,
     when=lambda run: any(step.documents for step in _steps(run)),
 )
@@ -58,6 +59,9 @@ def documents_isolated(run: Run) -> Iterator[Violation]:
             )
 
 
+_FLASH_KEYS = {"cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k"}
+
+
 def _is_packed_for_transformers(batch: UntracedBatch) -> bool:
     starts = batch.declared.get("position_ids")
     return (
@@ -71,7 +75,7 @@ def _is_packed_for_transformers(batch: UntracedBatch) -> bool:
 
 @documents_isolated.also(when=_is_packed_for_transformers)
 def _attention_reads_positions(batch: UntracedBatch) -> Iterator[Violation]:
-    """With no model to run, these are the two known ways to make transformers ignore them."""
+    """With no model to run, these are the known ways to make transformers ignore them."""
     mask, attention = batch.fields.mask, batch.context.attention or ""
     flash = "flash" in attention
     # Segment numbers are for a model that was patched to read them. Flash attention drops a
@@ -80,6 +84,10 @@ def _attention_reads_positions(batch: UntracedBatch) -> Iterator[Violation]:
         cause, when, remedy = "mask", "given an attention_mask", "Leave the mask out."
     elif mask is None and batch.context.cache and not flash:
         cause, when, remedy = "cache", "with the cache on", "Pass use_cache=False."
+    # Flash attention reads documents from the positions of one row only.
+    elif flash and batch.rows > 1 and not batch.fields.metadata.keys() >= _FLASH_KEYS:
+        cause, when = "several rows", "given several rows"
+        remedy = f"Flatten the batch into one row, or pass {', '.join(sorted(_FLASH_KEYS))}."
     else:
         return
     message = (
@@ -92,6 +100,7 @@ def _attention_reads_positions(batch: UntracedBatch) -> Iterator[Violation]:
 @rule(
     "gradient-matches",
     "model",
+    needs="It needs a trained model, and a cross-entropy or sigmoid DPO loss.",
     reads=Observes.GRADIENTS,
     when=lambda run: any(s.gradient_error is not None for s in _steps(run)),
 )

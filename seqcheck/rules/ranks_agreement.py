@@ -34,6 +34,7 @@ def _has_replicas(run: Run) -> bool:
 @rule(
     "replicas-agree",
     "ranks",
+    needs="It needs a layout with tp, pp, cp or sp: --layout tp=2.",
     when=_has_replicas,
     reads=Observes.PEERS,
 )
@@ -120,6 +121,7 @@ def _side_by_side(run: Run, key: str, arrays: dict[int, Array]) -> tuple[Line, .
 @rule(
     "stage-fields",
     "ranks",
+    needs="It needs a pipeline: --layout pp=2.",
     when=lambda run: run.sharding is not None and run.case.layout.pp > 1,
     reads=Observes.PEERS,
 )
@@ -161,6 +163,7 @@ def _used_collectives(outcome: Run | Crash) -> bool:
 @rule(
     "collectives-match",
     "ranks",
+    needs="It needs ranks that communicate: --layout tp=2.",
     when=_used_collectives,
     reads=Observes.COLLECTIVES,
 )

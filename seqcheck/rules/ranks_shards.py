@@ -15,7 +15,13 @@ from seqcheck.trace.traced import TracedBatch
 from seqcheck.trace.vocabulary import IGNORE
 
 
-@rule("shards-reassemble", "ranks", when=lambda run: run.sharded_batches, reads=Observes.SHARDS)
+@rule(
+    "shards-reassemble",
+    "ranks",
+    needs="It needs a layout that shards: --layout cp=2.",
+    when=lambda run: run.sharded_batches,
+    reads=Observes.SHARDS,
+)
 def shards_reassemble(run: Run) -> Iterator[Violation]:
     """The CP or SP shards together carry the unsharded meaning.
 
@@ -129,7 +135,13 @@ def _cut_is_declared(run: Run) -> bool:
     return declared and any(d.whole is not None and d.shards for d in run.sharded_batches)
 
 
-@rule("layout-matches-metadata", "ranks", when=_cut_is_declared, reads=Observes.SHARDS)
+@rule(
+    "layout-matches-metadata",
+    "ranks",
+    needs='Declare the cut that attention expects: Target(..., cut="zigzag").',
+    when=_cut_is_declared,
+    reads=Observes.SHARDS,
+)
 def layout_matches_metadata(run: Run) -> Iterator[Violation]:
     """The cut is the one that the boundaries tell attention and RoPE to expect.
 

@@ -44,6 +44,8 @@ class Rule:
     group: Group
     text: str
     """One sentence that says what holds, then a paragraph on why it matters."""
+    needs: str
+    """For a search in which it never applied: how to make it."""
     reads: Observes
     concerns: Callable[[TargetSpec], bool]
     warning: bool
@@ -75,6 +77,7 @@ def rule(
     group: Group,
     *,
     when: Condition = always,
+    needs: str = "",
     reads: Observes = Observes.BATCHES,
     concerns: Callable[[TargetSpec], bool] = always,
     warning: bool = False,
@@ -94,6 +97,7 @@ def rule(
             id=id,
             group=group,
             text=cleandoc(function.__doc__),
+            needs=needs or (f"Leave {neutral.name} unset, so that it varies." if neutral else ""),
             reads=reads,
             concerns=concerns,
             warning=warning,

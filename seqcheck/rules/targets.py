@@ -40,7 +40,12 @@ def _past_the_end(batch: TracedBatch) -> tuple[Array, Array, Array]:
     return cells[own], cells[~own & (traced | before_start)], cells[~traced & ~before_start]
 
 
-@rule("padding-unsupervised", "batch", when=lambda batch: batch.has_targets and batch.padding.any())
+@rule(
+    "padding-unsupervised",
+    "batch",
+    needs="It needs a batch with padding and labels.",
+    when=lambda batch: batch.has_targets and batch.padding.any(),
+)
 def padding_unsupervised(batch: TracedBatch) -> Iterator[Violation]:
     """Padding is never a target and never predicts one.
 
@@ -87,6 +92,7 @@ def _stored_padding(records: Records) -> Iterator[Violation]:
 @rule(
     "no-cross-document-target",
     "batch",
+    needs="It needs labels, and two examples in a batch.",
     when=lambda batch: batch.has_targets and len(batch.lengths) > 1,
 )
 def no_cross_document_target(batch: TracedBatch) -> Iterator[Violation]:
@@ -124,7 +130,12 @@ def _should_have_targets(batch: TracedBatch) -> bool:
     return batch.has_targets and bool(batch.live.any() or (batch.expected != IGNORE).any())
 
 
-@rule("shift-exactly-once", "tokens", when=_should_have_targets)
+@rule(
+    "shift-exactly-once",
+    "tokens",
+    needs="It needs labels or a loss mask. Name yours: --set labels_key=NAME.",
+    when=_should_have_targets,
+)
 def shift_exactly_once(batch: TracedBatch) -> Iterator[Violation]:
     """Position t is scored against token t+1.
 

@@ -14,7 +14,12 @@ from seqcheck.trace.traced import TracedBatch
 from seqcheck.trace.untraced import UntracedBatch
 
 
-@rule("supervision-exact", "tokens", when=lambda batch: batch.has_targets)
+@rule(
+    "supervision-exact",
+    "tokens",
+    needs="It needs labels or a loss mask. Name yours: --set labels_key=NAME.",
+    when=lambda batch: batch.has_targets,
+)
 def supervision_exact(batch: TracedBatch) -> Iterator[Violation]:
     """Exactly the intended tokens are targets.
 
@@ -48,7 +53,13 @@ def _targets_known(run: Run) -> bool:
     return all_dropped or any(stage.has_targets for stage in run.stages)
 
 
-@rule("has-supervision", "batch", warning=True, when=_targets_known)
+@rule(
+    "has-supervision",
+    "batch",
+    needs="It needs labels, and examples that are not split or wrapped.",
+    warning=True,
+    when=_targets_known,
+)
 def has_supervision(run: Run) -> Iterator[Violation]:
     """Every example keeps at least one target.
 

@@ -161,7 +161,12 @@ def _some_are_truncated(run: Run) -> bool:
     return _traced(run) and any(_is_truncated(run, sequence) for sequence in run.source.sequences)
 
 
-@rule("truncation-per-example", "tokens", when=_some_are_truncated)
+@rule(
+    "truncation-per-example",
+    "tokens",
+    needs="Give the target a max_length parameter, or declare its limit: --set max_length=N.",
+    when=_some_are_truncated,
+)
 def truncation_per_example(run: Run) -> Iterator[Violation]:
     """An example keeps the declared part, whatever its neighbours, and is truncated as one.
 

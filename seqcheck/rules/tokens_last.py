@@ -13,6 +13,7 @@ from seqcheck.trace.untraced import UntracedBatch
 @rule(
     "one-terminator",
     "tokens",
+    needs="It needs text or chat rows, to which the target adds the end token.",
     when=lambda run: run.encoding.adds_eos and not run.final.unreadable,
     concerns=lambda spec: spec.inputs.adds_eos,
 )

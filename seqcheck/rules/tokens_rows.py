@@ -55,6 +55,7 @@ def _slots(batch: TracedBatch) -> list[_Slot]:
 @rule(
     "pairs-aligned",
     "tokens",
+    needs="It needs pairs: --kind preference.",
     when=lambda run: run.case.kind != "sft" and bool(run.batches),
     concerns=lambda spec: spec.inputs.kinds != ("sft",),
 )
@@ -153,6 +154,7 @@ def _is_packed(batch: TracedBatch) -> bool:
 @rule(
     "packing-efficient",
     "tokens",
+    needs="It needs a limit and packed rows: --set max_length=N --set packs=true.",
     when=_is_packed,
     warning=True,
     concerns=lambda spec: "sft" in spec.inputs.kinds,

@@ -11,8 +11,9 @@ from seqcheck.search.shrink import complexity, shrink
 from seqcheck.search.trials import REFUSAL, Runner, Trial, Trials
 
 SHRINK_RUNS = 250
-"""The most runs for shrinking one finding. A hang gets fewer, since each run takes a deadline."""
-SHRINK_RUNS_AFTER_HANG = 3
+"""The most runs for shrinking one finding."""
+SHRINK_HANGS = 2
+"""The most of those that may hang, since each takes a deadline."""
 MOST_PER_CAUSE = 6
 
 
@@ -24,6 +25,8 @@ class Finding:
     trigger: dict[str, Value]
     reason: str | None = None
     """Why the user accepts it, if it is a known finding."""
+    grown: bool = False
+    """A known finding has this trigger, and did not show on this witness when it was accepted."""
 
 
 class Search:
@@ -38,18 +41,23 @@ class Search:
         self.trials = Trials(runner, rules, frozenset(fixed))
         self.findings: list[Finding] = []
         self.applied: Counter[str] = Counter()
-        self.hung = False
-        self._examined: set[str] = set()
+        self.checked: dict[str, bool] = {}
+        """For each case examined, whether it was a real one, itself or without a trigger."""
         self._sizes = {
             option.name for option in self.spec.options if option.size and not option.neutral
         }
 
-    def examine(self, case: Case) -> Trial:
-        """Judge a case. Where a finding explains what it shows, try again without that trigger."""
+    def examine(self, case: Case) -> Trial | None:
+        """Judge a case. Where a finding explains what it shows, try again without that trigger.
+
+        Returns None for a case that is skipped, because ones like it have hung.
+        """
+        if case.key not in self.trials.done and self.trials.hangs.likely(case):
+            return None
         trial = self.trials.of(case)
-        if case.key in self._examined:
+        if case.key in self.checked:
             return trial
-        self._examined.add(case.key)
+        self.checked[case.key] = trial.real
         self.applied.update(trial.verdicts.keys())
         for rule, violation in _violations(trial):
             finding = self._explaining(case, rule, violation) or self._isolate(
@@ -64,14 +72,15 @@ class Search:
                 and (trial.crash or not violation.warning)
                 and self._worth_more(rule, violation, trial)
             ):
-                name = names[len(self._examined) % len(names)]
-                self.examine(self.spec.normalise(case.without(name)))
+                simpler = self.spec.normalise(case.without(names[len(self.checked) % len(names)]))
+                self.examine(simpler)
+                self.checked[case.key] |= self.checked.get(simpler.key, False)
+        while self.trials.unexamined:
+            self.examine(self.trials.unexamined.pop())
         return trial
 
     def _worth_more(self, rule: str, violation: Violation, trial: Trial) -> bool:
-        return not self.hung and (
-            bool(trial.crash) or len(self._with_same_cause(rule, violation)) < MOST_PER_CAUSE
-        )
+        return bool(trial.crash) or len(self._with_same_cause(rule, violation)) < MOST_PER_CAUSE
 
     def _with_same_cause(self, rule: str, violation: Violation) -> list[Finding]:
         return [
@@ -100,12 +109,13 @@ class Search:
         return next(iter(explaining), new[0] if len(new) >= MOST_PER_CAUSE else None)
 
     def _isolate(self, case: Case, rule: str, violation: Violation) -> Finding:
-        hang = violation.cause in ("hung", "flood") or self.trials.of(case).error == "TimeoutError"
-        self.hung |= hang
-        budget = self.trials.runs + (SHRINK_RUNS_AFTER_HANG if hang else SHRINK_RUNS)
+        trials, hang = self.trials, self.trials.of(case).hung
+        most_runs, most_hangs = trials.runs + SHRINK_RUNS, trials.hangs.count + SHRINK_HANGS
 
         def shown(case: Case) -> Violation | None:
-            if self.trials.runs >= budget and case.key not in self.trials.done:
+            spent = trials.runs >= most_runs or trials.hangs.count >= most_hangs
+            # While another fault is shrunk, a case that hangs would tell nothing about it.
+            if case.key not in trials.done and (spent or (not hang and trials.hangs.likely(case))):
                 return None
             self.on_run()
             found = self.trials.of(case).violations(rule)
@@ -139,8 +149,10 @@ class Search:
         for finding in sorted(
             self.findings, key=lambda f: (f.reason is None, f.violation.warning, len(f.trigger))
         ):
-            if finding.reason is not None or not any(
-                self._subsumes(other, finding) for other in kept
+            if (
+                finding.reason is not None
+                or finding.grown
+                or not any(self._subsumes(other, finding) for other in kept)
             ):
                 kept.append(finding)
         return kept

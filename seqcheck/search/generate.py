@@ -1,26 +1,17 @@
-"""The cases of one search: those that Hypothesis draws, and a few of extreme size."""
+"""Draws the cases of one search. One seed gives the same cases on any machine."""
 
-import tempfile
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
-from typing import Any
-
-import hypothesis
-from hypothesis import HealthCheck, Phase, configuration
-from hypothesis import strategies as st
+from math import prod
+from random import Random
+from typing import TypeVar
 
 from seqcheck.core.case import Case, Example, Value
-from seqcheck.core.options import unique
-from seqcheck.core.spec import Process, TargetSpec
-from seqcheck.strategies import for_target
+from seqcheck.core.example_shapes import examples_of
+from seqcheck.core.options import Option, unique
+from seqcheck.core.spec import TargetSpec
 
-LONG_ROWS = (2_100, 66_000)
-"""Past where 8-bit integers, bf16 and fp16 stop counting exactly; then past int16 and uint16."""
-MANY_ROWS = 1_100
-"""More than `Dataset.map` takes at a time."""
-MOST_WHEN_DENSE = 3_000
-"""The most tokens to give a target that builds a dense mask, which grows with their square."""
+T = TypeVar("T")
 SPARE_DRAWS = 4
 
 
@@ -29,34 +20,74 @@ def drawn(
 ) -> list[Case]:
     """`count` cases. Where each is slow to run, more are drawn and the most varied are kept."""
     wanted = count * SPARE_DRAWS if spec.slow else count
-    cases: dict[str, Case] = {}
-    # After its first ten examples Hypothesis mostly varies earlier ones, which leaves pairs of
-    # options untried. So each example is a handful of cases, and each run stops at ten.
-    size = min(wanted // 8 + 1, 40)
-    handfuls = st.lists(for_target(spec, template, fixed), min_size=size, max_size=size)
-    settings = hypothesis.settings(
-        hypothesis.settings.get_profile("default"),
-        max_examples=10,
-        phases=[Phase.generate],
-        database=None,
-        deadline=None,
-        derandomize=False,
-        suppress_health_check=list(HealthCheck),
-    )
-
-    def collect(handful: list[Case]) -> None:
-        cases.update((case.key, case) for case in handful)
-
-    with _scratch_home():
-        for run in range(wanted // size + 1):
-            hypothesis.seed(f"{seed} {run}")(settings(hypothesis.given(handfuls)(collect)))()
-            if len(cases) >= wanted:
-                break
+    simplest = _draw(spec, template, fixed, _FirstChoice())
+    cases, random = {simplest.key: simplest}, Random(seed)
+    for _ in range(10 * wanted):
+        if len(cases) < wanted:
+            case = _draw(spec, template, fixed, random)
+            cases[case.key] = case
     pool = list(cases.values())
     if spec.inputs.sampler_examples:
         alone = list(_each_option_alone(spec, template, fixed))[: count // 4]
         return _most_varied(pool, spec, count - len(alone)) + alone
     return _most_varied(pool, spec, count) if spec.slow else pool[:count]
+
+
+class _FirstChoice(Random):
+    def choice(self, choices: Sequence[T]) -> T:  # type: ignore[override]
+        return choices[0]
+
+
+def _draw(spec: TargetSpec, template: Case, fixed: Mapping[str, Value], random: Random) -> Case:
+    """Options first, then rows that fall under, at and over the limit."""
+    inputs, choose = spec.inputs, random.choice
+    kind = choose(inputs.kinds)
+    options = {o.name: choose(_weighted(o)) for o in spec.options if o.name not in fixed}
+    options |= fixed
+    limit = options.get("max_length", template.declared.get("max_length"))
+    near: tuple[int, ...] = ()
+    if isinstance(limit, int) and limit <= min(inputs.longest_row, 64):
+        near = (max(limit - 1, 1), limit, limit + 1, limit + 3, 2 * limit + 1)
+    shapes = examples_of(kind, (2, 1, 3, 2, 3, 4, 5, 6, 7, 8, 11, *near))
+    examples = [choose(shapes) for _ in range(choose((2, 1, 2, 3, 3, 4, 5, 6, 7, 8)))]
+    if inputs.sampler_examples:
+        # Mostly enough for several steps and for two shuffles to differ, and now and then very few.
+        counts = (*range(9, inputs.sampler_examples + 1),) * 2 + (1, 1, 2, 3, 4, 5, 7, 8)
+        examples = [Example(completion=1, copies=choose(counts))]
+    if inputs.min_tokens_options:
+        sizes = (options[name] for name in inputs.min_tokens_options)
+        least = template.layout.dp * prod(size for size in sizes if isinstance(size, int))
+        examples = _stretched(examples, least)
+    if inputs.empty_rows and choose(range(12)) == 11:
+        row, part = choose(range(len(examples))), choose((0, 1))
+        examples[row] = Example() if kind == "sft" else examples[row].resized({part: 0})
+    return spec.normalise(replace(template, kind=kind, examples=tuple(examples), options=options))
+
+
+def _weighted(option: Option) -> tuple[Value, ...]:
+    """Choices are equally likely, except that a size option has its default a third of the time."""
+    others = option.choices[1:]
+    defaults = len(others) // 2 if option.size else 1
+    if option.neutral:
+        defaults = 2 * len(others)  # Each of these costs a run of its own.
+    elif option.unusual:
+        defaults = 4 * len(others)  # These turn every finding into a warning.
+    return (option.default,) * max(defaults, 1) + others
+
+
+def _stretched(examples: list[Example], tokens: int) -> list[Example]:
+    """The examples, repeated and made longer until they hold more than this many tokens."""
+    if sum(example.length for example in examples) > tokens:
+        return examples
+    examples = (examples * 9)[: max(len(examples), 9)]
+    factor = tokens // sum(example.length for example in examples) + 1
+    return [
+        Example(
+            prompt=example.prompt * factor,
+            completion=(example.length - example.prompt) * factor + index,
+        )
+        for index, example in enumerate(examples)
+    ]
 
 
 def _each_option_alone(
@@ -74,18 +105,6 @@ def _each_option_alone(
             case = spec.normalise(replace(template, examples=examples, options=options))
             if option.name in case.options:
                 yield case
-
-
-@contextmanager
-def _scratch_home() -> Iterator[None]:
-    """Hypothesis caches what it reads from source files, by default in the user's folder."""
-    home: Any = configuration.storage_directory(intent_to_write=False)
-    with tempfile.TemporaryDirectory() as scratch:
-        configuration.set_hypothesis_home_dir(scratch)
-        try:
-            yield
-        finally:
-            configuration.set_hypothesis_home_dir(getattr(home, "path", home))
 
 
 def _most_varied(pool: list[Case], spec: TargetSpec, count: int) -> list[Case]:
@@ -124,39 +143,3 @@ def _pairs(case: Case, spec: TargetSpec) -> list[object]:
     if case.has_empty_rows:
         return [("empty", trait) for trait in traits]
     return [(a, b) for index, a in enumerate(traits) for b in traits[:index]]
-
-
-def extremes(
-    spec: TargetSpec, models: list[Case], fixed: Mapping[str, Value]
-) -> Iterator[list[Case]]:
-    """Series of ever larger cases, with the options of the given ones. A crash ends one."""
-    neutral = [
-        option.name for option in spec.options if option.neutral and option.name not in fixed
-    ]
-    adjustable = "max_length" not in fixed and any(o.name == "max_length" for o in spec.options)
-    for index, model in enumerate(models):
-        model = model.without(*neutral)
-        other = int(model.kind == "preference")
-        short = Example(prompt=1, completion=2, rejected=other)
-        limit = fixed.get("max_length", model.declared.get("max_length"))
-        lengths = sorted(
-            {
-                *LONG_ROWS,
-                *(limit + d for d in (-1, 0, 1, 3) if isinstance(limit, int) and limit > 64),
-            }
-        )
-        series = []
-        for length in (n for n in lengths if n <= spec.inputs.longest_row):
-            case = replace(model, examples=(replace(short, completion=length - 1), short))
-            series.append(case.with_options({"max_length": length + 16}) if adjustable else case)
-        yield series
-        if (
-            spec.inputs.longest_row >= 3 * MANY_ROWS
-            and index < 2
-            and spec.process < Process.FRESH_RANKS
-        ):
-            many = replace(model, examples=(replace(short, copies=MANY_ROWS),))
-            # A collator that pads to its limit would give each of these rows the whole of it.
-            yield [many.with_options({"max_length": 8}) if adjustable else many]
-    if spec.inputs.empty_dataset:
-        yield [replace(models[0], examples=())]

@@ -6,6 +6,7 @@ witness or a long row, and it spends several times as many runs, each of which m
 
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
+from itertools import chain
 
 from seqcheck.core.case import Case, Example, Kind, Value
 from seqcheck.core.spec import TargetSpec
@@ -50,6 +51,12 @@ def shrink(
             ):
                 case = simpler
     return case
+
+
+def smaller_inputs(case: Case) -> Iterator[Case]:
+    """The cases with fewer or shorter rows that shrinking tries. None fails if it is a witness."""
+    smaller = chain(_fewer_rows(case), _shorter_rows(case))
+    return (other for other in smaller if complexity(other) < complexity(case))
 
 
 def _fewer_options(case: Case, free: list[str]) -> Iterator[Case]:

@@ -3,13 +3,14 @@
 from dataclasses import dataclass, field, replace
 from typing import Protocol
 
-from seqcheck.core.case import Case
+from seqcheck.core.case import Case, Example
 from seqcheck.core.observation import Observation
-from seqcheck.core.spec import TargetSpec
+from seqcheck.core.spec import Observes, TargetSpec
 from seqcheck.rules.judge import Verdicts, judge
 from seqcheck.rules.rule import Rule
 from seqcheck.rules.violation import Violation
-from seqcheck.trace.run import Comparison, Run
+from seqcheck.search.hangs import Hangs
+from seqcheck.trace.run import Comparison, OtherRows, Run
 
 REFUSAL = "refusal"
 """Takes the place of a rule's id where the target refused the case."""
@@ -34,24 +35,39 @@ class Trial:
     verdicts: Verdicts
     dense: bool = False
     """Some tensor grew with the square of the length."""
+    flat: bool = False
+    real: bool = False
+    """It ran to the end on input with no empty row, and some of that reached the output."""
     crash: str | None = None
-    error: str = ""
-    """The type of the exception, if it raised one."""
+    hung: bool = False
     refusal: list[Violation] = field(default_factory=list)
 
     def violations(self, rule: str) -> list[Violation]:
         return self.refusal if rule == REFUSAL else self.verdicts.get(rule, [])
 
 
+def _hung(run: Run) -> bool:
+    crash = run.crash
+    return crash is not None and (crash.cause in ("hung", "flood") or crash.error == "TimeoutError")
+
+
 class Trials:
     def __init__(self, runner: Runner, rules: list[Rule], fixed: frozenset[str]) -> None:
-        self.runner, self.rules = runner, rules
+        self.runner, self.rules, self.fixed = runner, rules, fixed
         self.neutral = {
             r.neutral.name: r for r in rules if r.neutral and r.neutral.name not in fixed
         }
         self.done: dict[str, Trial] = {}
         self.runs = 0
+        self.hangs = Hangs()
+        self.keys: set[str] = set()
+        """Every key of the target's output."""
+        self.obeyed: set[str] = set()
+        """The declared policies that were in force in some run."""
+        self.unexamined: list[Case] = []
+        """Cases that were run only for comparison, and crashed. The search takes them up."""
         self._recent: dict[str, Run] = {}
+        self._usual_keys: set[frozenset[str]] = set()
 
     def of(self, case: Case) -> Trial:
         """The case is judged without its neutral options, and then with each of them in turn."""
@@ -60,13 +76,20 @@ class Trials:
             self.done[key] = self._judge(case)
         return self.done[key]
 
+    def again(self, case: Case) -> Trial:
+        """Run the case once more, with nothing remembered."""
+        return Trials(self.runner, self.rules, self.fixed).of(case)
+
     def _judge(self, case: Case) -> Trial:
         varied = [name for name in case.options if name in self.neutral]
         plain = case.without(*varied)
         if len(varied) > 1:
             parts = [self.of(plain.with_options({name: case.options[name]})) for name in varied]
             return replace(
-                parts[0], case=case, verdicts={k: v for p in parts for k, v in p.verdicts.items()}
+                parts[0],
+                case=case,
+                hung=any(part.hung for part in parts),
+                verdicts={k: v for p in parts for k, v in p.verdicts.items()},
             )
         if varied:
             base, rule = self.of(plain), self.neutral[varied[0]]
@@ -75,13 +98,17 @@ class Trials:
             run = self._run(plain)
             variant = self._run(case)
             found = self._softened(judge([Comparison(run, variant)], [rule])[rule.id], run)
-            error = variant.crash.error if variant.crash else ""
-            return replace(base, case=case, error=error, verdicts=base.verdicts | {rule.id: found})
+            return replace(
+                base, case=case, hung=_hung(variant), verdicts=base.verdicts | {rule.id: found}
+            )
         run = self._run(case)
-        verdicts = {id: self._softened(found, run) for id, found in judge(run, self.rules).items()}
-        trial = Trial(case, verdicts)
+        verdicts = judge(run, self.rules)
+        if other := self._on_other_rows(run):
+            for id, violations in judge([OtherRows(run, other)], self.rules).items():
+                verdicts[id] = verdicts.get(id, []) + violations
+        trial = Trial(case, {id: self._softened(each, run) for id, each in verdicts.items()})
         if crash := run.crash:
-            trial.crash, trial.error = crash.message, crash.error
+            trial.crash, trial.hung = crash.message, _hung(run)
             trial.refusal = (
                 [Violation(crash.cause, crash.message, warning=True)] if crash.refusal else []
             )
@@ -92,7 +119,31 @@ class Trials:
                 for s in seen.collated
                 for a in s.arrays.values()
             )
+            trial.flat = any(batch.is_flat for batch in run.final.batches)
+            reached = run.loading or any(len(batch.cells) > 1 for batch in run.batches)
+            trial.real = bool(reached) and not run.is_empty
+            self.keys |= run.keys
+        self.obeyed |= {n for n, value in case.declared.items() if getattr(run.policy, n) == value}
         return trial
+
+    def _on_other_rows(self, run: Run) -> Run | None:
+        """The same options on plain rows, unless this run's keys are known to be the usual ones."""
+        spec = self.runner.spec
+        if run.crash or spec.slow or Observes.BATCHES not in spec.observes:
+            return None
+        if run.keys in self._usual_keys or not any(len(batch.cells) for batch in run.batches):
+            return None
+        rejected = 1 if run.case.kind == "preference" else 0
+        rows = tuple(Example(prompt=1, completion=n, rejected=rejected) for n in (1, 4))
+        plain = replace(run.case, examples=rows)
+        if self.hangs.likely(plain) or (plain.key in self.done and self.done[plain.key].crash):
+            return None
+        if (other := self._run(plain)).crash:
+            self.unexamined.append(self.of(plain).case)
+            return None
+        if other.keys == run.keys:
+            self._usual_keys.add(run.keys)
+        return other
 
     def _run(self, case: Case) -> Run:
         """Traces are large, so only the latest few are kept."""
@@ -101,7 +152,10 @@ class Trials:
             self.runs += 1
             if len(self._recent) > 8:
                 del self._recent[next(iter(self._recent))]
-            self._recent[key] = Run(case, self.runner.run(case))
+            self._recent[key] = run = Run(
+                case, self.runner.run(case), self.runner.spec.per_token_keys
+            )
+            self.hangs.note(case, hung=_hung(run))
         return self._recent[key]
 
     def _softened(self, violations: list[Violation], run: Run) -> list[Violation]:

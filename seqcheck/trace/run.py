@@ -15,8 +15,13 @@ from seqcheck.trace.traced import TracedBatch
 
 
 class Run:
-    def __init__(self, case: Case, observations: Sequence[Observation]) -> None:
-        self.case, self.observations = case, observations
+    def __init__(
+        self,
+        case: Case,
+        observations: Sequence[Observation],
+        per_token_keys: Sequence[tuple[str, int]] = (),
+    ) -> None:
+        self.case, self.observations, self.per_token_keys = case, observations, per_token_keys
         self.policy, self.encoding = observations[0].policy, observations[0].encoding
         self.sharding, self.loading = observations[0].sharding, observations[0].loading
 
@@ -63,6 +68,11 @@ class Run:
         return [batch for stage in self.stages for batch in stage.batches]
 
     @cached_property
+    def keys(self) -> frozenset[str]:
+        """The keys of its collated batches."""
+        return frozenset().union(*(b.snapshot.keys for b in self.stages[0].batches))
+
+    @cached_property
     def epochs(self) -> list[Epoch]:
         return epochs(self.case.layout, self.observations) if self.loading else []
 
@@ -79,3 +89,11 @@ class Comparison:
 
     base: Run
     variant: Run
+
+
+@dataclass(frozen=True)
+class OtherRows:
+    """A run, and one with the same options on two plain rows of unequal lengths."""
+
+    run: Run
+    other: Run

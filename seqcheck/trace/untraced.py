@@ -11,14 +11,12 @@ from typing import Any
 
 import numpy as np
 
-from seqcheck.core.fields import BY_KEY, SIDES, TOKENS
+from seqcheck.core.fields import BY_KEY, TOKENS, unnamed
 from seqcheck.core.observation import Array, Snapshot
 from seqcheck.core.policy import Policy
 from seqcheck.trace.batch import Batch
 from seqcheck.trace.boundaries import declared_starts, physical_offsets
 from seqcheck.trace.grid import Fields, read
-
-_KEYS = {prefix + key for prefix in ("", "prompt_", *(f"{s}_" for s in SIDES)) for key in BY_KEY}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -129,7 +127,10 @@ class UntracedBatch(Batch):
 
 def read_untraced(batch: Mapping[str, Any], context: Context) -> list[UntracedBatch]:
     """Raises `Misaligned` if the tokens are not a grid."""
-    kept = {key: value for key, value in batch.items() if key in _KEYS and value is not None}
+    others = unnamed(map(str, batch))
+    kept = {
+        key: value for key, value in batch.items() if str(key) not in others and value is not None
+    }
     tokens = next((kept[key] for key in TOKENS.keys if key in kept), None)
     for key, value in list(kept.items()):
         dimensions = getattr(value, "ndim", 2 if isinstance(value, list | tuple) else None)

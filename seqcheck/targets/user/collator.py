@@ -12,7 +12,8 @@ from typing import Any
 import numpy as np
 
 from seqcheck.core.case import Case, Example, Kind, Value
-from seqcheck.core.errors import CannotCheck
+from seqcheck.core.errors import CannotCheck, unknown
+from seqcheck.core.fields import unnamed
 from seqcheck.core.observation import Encoding, Observation, Snapshot
 from seqcheck.core.options import CONTAINER, PAD_TOKEN_ID, Option, Options, flag, like, option
 from seqcheck.core.spec import Inputs, TargetSpec
@@ -20,12 +21,14 @@ from seqcheck.targets.calls import CALL_OPTIONS, Collate, observe_call
 from seqcheck.targets.driver import Job, versions
 from seqcheck.targets.target import Target
 from seqcheck.targets.user import keys
+from seqcheck.targets.user.constants import constants_of
 from seqcheck.targets.user.libraries import imported_versions
 from seqcheck.targets.user.parameters import (
     DEFAULT_MAX_LENGTH,
     FILLED,
     Parameters,
     arguments,
+    definition_of,
     policy_of,
 )
 from seqcheck.trace.grid import Fields, Misaligned, read
@@ -60,6 +63,7 @@ class CollatorDriver:
         self.spec = TargetSpec(options=self._options(), inputs=Inputs(kinds=(self.kind,)))
         self.names: dict[str, str] = {}
         self.batched_keys: set[str] = set()
+        self.per_token_keys: tuple[tuple[str, int], ...] = ()
         self.seen_pads: tuple[int, ...] = ()
         self.pads_with_eos = self.adds_eos = self.keeps_eos = False
         fixed, declared = self.spec.fix(job.settings)
@@ -70,11 +74,14 @@ class CollatorDriver:
             inputs=Inputs(
                 kinds=(self.kind,),
                 adds_eos=self.adds_eos,
+                constants=constants_of(target.function, dict(target.options)),
                 reserved_ids=tuple(
                     sorted({t for t in given if isinstance(t, int) and t >= FIRST_TRACED})
                 ),
             ),
             versions=imported_versions(target.function),
+            definition=definition_of(target.function),
+            per_token_keys=self.per_token_keys,
         )
 
     def _options(self) -> tuple[Option, ...]:
@@ -188,7 +195,10 @@ class CollatorDriver:
         self.names = {
             key: name for key, name in self.names.items() if name not in declared.values()
         } | declared
+        for key in declared.keys() - seen.collated[0].keys:
+            raise unknown("output key", key, seen.collated[0].keys)
         grids = self._grids(case, must_read=True)
+        self._find_per_token_keys(case)
         self.batched_keys = {key for grid in grids if len(grid.tokens) > 1 for key in grid.shapes}
         surplus = Counter(token for grid in grids for token in grid.tokens.ravel().tolist())
         surplus.subtract(source.tokens.tolist())
@@ -207,6 +217,18 @@ class CollatorDriver:
                     {"max_length": 4, "truncation_mode": "keep_start"}
                 )
                 self.keeps_eos = self.adds_eos and self._ends_in(eos, cut)
+
+    def _find_per_token_keys(self, case: Case) -> None:
+        """Call it on rows of two lengths, unless the field table has all of its keys."""
+        snapshots = []
+        for prompt, completion in ((2, 12), (4, 5)):
+            rejected = completion if self.kind == "preference" else 0
+            row = Example(prompt=prompt, completion=completion, rejected=rejected)
+            snapshots += self.observe(replace(case, examples=(row, row))).collated
+            if not snapshots or not unnamed(snapshots[0].keys):
+                return
+        if len(snapshots) == 2:
+            self.per_token_keys = keys.per_token(*snapshots)
 
     def _grids(self, case: Case, *, must_read: bool = False) -> list[Fields]:
         seen = self.observe(case)

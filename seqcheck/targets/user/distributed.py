@@ -16,8 +16,9 @@ from seqcheck.core.spec import Inputs, Observes, Process, TargetSpec
 from seqcheck.reference.arguments import Batch, returned
 from seqcheck.targets.driver import Job, catching_crash
 from seqcheck.targets.target import Target
+from seqcheck.targets.user.constants import constants_of
 from seqcheck.targets.user.libraries import imported_versions
-from seqcheck.targets.user.parameters import Parameters, arguments
+from seqcheck.targets.user.parameters import Parameters, arguments, definition_of
 from seqcheck.targets.whole_batches import (
     cut_multiple,
     dealt_rows,
@@ -75,8 +76,9 @@ class SharderDriver:
             observes=Observes.RANKS if target.setup else Observes.SHARDS,
             max_examples=100,
             process=Process.RANKS if target.setup else Process.ANY,
-            inputs=Inputs(empty_rows=False),
+            inputs=Inputs(empty_rows=False, constants=constants_of(target.function)),
             versions=imported_versions(target.function),
+            definition=definition_of(target.function),
         )
 
     def observe(self, case: Case, rank: int = 0) -> Observation:
@@ -124,6 +126,7 @@ class GetBatchDriver:
             inputs=Inputs(longest_row=0, empty_rows=False),
             process=Process.RANKS,
             versions=imported_versions(target.function),
+            definition=definition_of(target.function),
         )
 
     def observe(self, case: Case, rank: int = 0) -> Observation:

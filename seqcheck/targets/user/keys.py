@@ -6,7 +6,7 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from seqcheck.core.fields import BY_KEY, FIELDS, TOKENS, split_side
+from seqcheck.core.fields import BY_KEY, FIELDS, TOKENS, split_side, unnamed
 from seqcheck.core.observation import Array, Snapshot
 from seqcheck.trace.source import Source
 from seqcheck.trace.vocabulary import IGNORE
@@ -25,6 +25,28 @@ def learn(snapshot: Snapshot, source: Source) -> dict[str, str]:
     return {key: name for key, name in names.items() if key != name}
 
 
+def per_token(one: Snapshot, other: Snapshot) -> tuple[tuple[str, int], ...]:
+    """The unnamed keys with an axis that grows as the tokens do, between batches of two lengths.
+
+    Lists beside tensors are left out: they are the rows themselves, passed on unpadded.
+    """
+    shared = one.arrays.keys() & other.arrays.keys()
+    found = []
+    for name in sorted(key for key in shared if key.endswith(TOKENS.keys) and not unnamed([key])):
+        wide, narrow = one.arrays[name].shape[-1], other.arrays[name].shape[-1]
+        for key in unnamed(shared) if not name.startswith("prompt_") else ():
+            if name in one.storage and key not in one.storage:
+                continue
+            sizes = zip(one.arrays[key].shape, other.arrays[key].shape, strict=False)
+            # A collator that pads to a fixed width shows no growth, only an equal size.
+            found += [
+                (key, axis)
+                for axis, (a, b) in enumerate(sizes)
+                if (a - b == wide - narrow if wide != narrow else a == b == wide > 8)
+            ]
+    return tuple(dict.fromkeys(found))
+
+
 def _roles(arrays: Mapping[str, Array], source: Source) -> dict[str, str]:
     roles = {key: key for key in arrays if key in BY_KEY}
     others = [key for key in arrays if key not in roles]
@@ -36,7 +58,7 @@ def _roles(arrays: Mapping[str, Array], source: Source) -> dict[str, str]:
         # Inputs start a token earlier than shifted targets do.
         roles["input_ids"] = min(inputs, key=lambda key: _first_origin(arrays[key], source))
     tokens = arrays[roles.get("input_ids") or roles["tokens"]]
-    unnamed = []
+    masks = []
     for key in others:
         array = arrays[key]
         if key in holders and key not in roles.values() and array.shape == tokens.shape:
@@ -48,8 +70,8 @@ def _roles(arrays: Mapping[str, Array], source: Source) -> dict[str, str]:
             if field.per == "batch" or array.size >= tokens.size:
                 roles.setdefault(field.name, key)
         elif array.shape == tokens.shape and np.isin(array, (0, 1)).all() and "type" not in key:
-            unnamed.append(key)
-    for key in unnamed:
+            masks.append(key)
+    for key in masks:
         roles.setdefault(_mask_role(arrays[key], tokens, source), key)
     roles.pop("", None)
     return roles

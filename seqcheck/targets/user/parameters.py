@@ -1,9 +1,12 @@
 """Reads a callable's signature: which of its parameters seqcheck fills, and with what values."""
 
 import inspect
+import os
+import sys
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import fields, replace
 from inspect import Parameter
+from pathlib import Path
 from typing import Any
 
 from seqcheck.core import options
@@ -115,6 +118,13 @@ class Parameters:
                 found[name] = replace(found[name], choices=tuple(values))
         others = [name for name in self.named if name not in {*found, *filled, "tokenizer"}]
         return (*found.values(), *(Option(name, (UNSET,), open=True) for name in others))
+
+
+def definition_of(function: Callable[..., Any]) -> str:
+    """`file.py:name` of a top-level function or class. One that is made by a call has none."""
+    name = getattr(function, "__qualname__", "<an instance or a partial>")
+    file = getattr(sys.modules.get(getattr(function, "__module__", "")), "__file__", None)
+    return f"{Path(os.path.relpath(file)).as_posix()}:{name}" if file and "<" not in name else ""
 
 
 UNSET = "<unset>"

@@ -1,0 +1,72 @@
+"""What a search did not cover: too few real cases, rules that never applied, unused settings."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+
+from seqcheck.core.case import Case
+from seqcheck.core.fields import unnamed
+from seqcheck.core.options import spell
+from seqcheck.core.result import Result
+from seqcheck.search.findings import Search
+
+NOT_USED = "not used"
+"""The cause of the result that names a setting which had no effect."""
+TOO_FEW = "too few cases"
+
+
+def with_blind_spots(base: Result, search: Search) -> Result:
+    # An option whose only choice is None names a key or a file, and is no parameter.
+    unvaried = [
+        option.name
+        for option in search.spec.options
+        if option.open
+        and len(set(option.choices)) == 1
+        and option.default is not None
+        and option.name not in search.fixed
+    ]
+    unread = [key for key in unnamed(search.trials.keys) if key != "label"]
+    return replace(base, unvaried=tuple(unvaried), unread=tuple(unread))
+
+
+def unused_settings(base: Result, search: Search, template: Case) -> Iterator[Result]:
+    spec, trials = search.spec, search.trials
+    used = {name for trial in trials.done.values() for name in trial.case.options}
+    reasons = {}
+    for option in spec.options:
+        value = search.fixed.get(option.name, option.default)
+        if value != option.default and option.name not in used:
+            needs = (f"{name}={' or '.join(map(str, ok))}" for name, ok in option.needs.items())
+            reasons[spell({option.name: value})] = f"here it needs {', and '.join(needs)}"
+    if any(not trial.crash for trial in trials.done.values()):
+        for name in template.declared.keys() - trials.obeyed:
+            reasons[spell({name: template.declared[name]})] = "this target sets that policy itself"
+    if base.kind and ":" not in base.target and base.kind not in spec.inputs.kinds:
+        reasons[f"--kind {base.kind}"] = (
+            f"this target takes {' or '.join(set(spec.inputs.kinds))} rows"
+        )
+    for setting, reason in sorted(reasons.items()):
+        message = f"{setting} was not used: {reason}."
+        yield replace(base, status="skipped", cause=NOT_USED, message=message)
+
+
+def too_few_cases(base: Result, search: Search, drawn: Sequence[Case]) -> Iterator[Result]:
+    """An error, unless most of the drawn cases were real ones that ran, or none ran at all.
+
+    A target that refuses everything is skipped, and a new failure has its own exit code.
+    """
+    done = search.trials.done
+    if all(trial.refusal for trial in done.values()) or any(
+        finding.reason is None and not finding.violation.warning for finding in search.findings
+    ):
+        return
+    cases = [case for case in drawn if not case.has_empty_rows]
+    unchecked = [case for case in cases if not search.checked.get(case.key)]
+    stopped = [case for case in unchecked if case.key not in done or done[case.key].crash]
+    if len(unchecked) == len(cases) or 2 * len(stopped) > len(cases):
+        message = (
+            f"Only {len(cases) - len(unchecked)} of {len(cases)} cases were really checked. "
+            f"{len(stopped)} were refused, or stopped at a known crash or hang, and in "
+            f"{len(unchecked) - len(stopped)} no more than one token came through. "
+            "Use --set to fix options that the target can run."
+        )
+        yield replace(base, status="error", cause=TOO_FEW, message=message)

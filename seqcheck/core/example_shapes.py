@@ -1,0 +1,37 @@
+"""The ways in which generated examples divide their length between prompt and completion."""
+
+from functools import cache
+
+from seqcheck.core.case import Example, Kind
+
+
+@cache
+def examples_of(kind: Kind, lengths: tuple[int, ...]) -> list[Example]:
+    """Examples to choose from. A length that is listed twice is twice as likely."""
+    return [example for length in lengths for example in _shapes(kind, length, lengths)]
+
+
+def _shapes(kind: Kind, length: int, lengths: tuple[int, ...]) -> list[Example]:
+    if kind != "sft":
+        prompts = [
+            min(max(prompt, 1), max(length - 1, 1)) for prompt in (1, 2, length // 2, length - 1)
+        ]
+        others = lengths[:: 1 + len(lengths) // 24] if kind == "preference" else (0,)
+        return [
+            Example(
+                prompt=prompt,
+                completion=max(length - prompt, 1),
+                rejected=other and max(other - prompt, 1),
+            )
+            for prompt in prompts
+            for other in others
+        ]
+    prompts = [min(prompt, length) for prompt in (0, 1, 0, 2, length // 2, length - 1, 1, length)]
+    shapes = [Example(prompt=prompt, completion=length - prompt) for prompt in prompts]
+    if length < 4:
+        return [*shapes, shapes[0], shapes[0]]
+    turns = (
+        Example(prompt=p, completion=1, second_prompt=1, second_completion=length - p - 2)
+        for p in (0, 1)
+    )
+    return [*shapes, *turns]

@@ -1,0 +1,362 @@
+"""Ways to earn a pass that is not due, or a failure that is not, by what a collator does."""
+
+import functools
+import json
+import random
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import numpy as np
+import pytest
+from batches import X, padded
+from verdicts import assert_clean, finding, rules
+
+import seqcheck
+from seqcheck import Case, Example, Report, Result, Target, reference
+
+QUICK = {"max_examples": 25, "settings": {"container": "list"}}
+
+
+def arrays(rows):
+    return {key: np.array(value, np.int64) for key, value in padded(rows).items()}
+
+
+def masks_last(rows, when):
+    batch = arrays(rows)
+    if when(*batch["labels"].shape):
+        batch["labels"][:, -1:] = X
+    return batch
+
+
+def messages(report, status):
+    return " ".join(result.message for result in report.results if result.status == status)
+
+
+# Fields
+
+
+@pytest.mark.parametrize("key", ["labels", "attention_mask", "position_ids", "weights"])
+@pytest.mark.parametrize("lost_when", [lambda rows: rows > 3, lambda rows: rows == 3])
+def test_a_field_that_some_batches_lose(key, lost_when):
+    def collate(rows):
+        batch = reference.collate_sft(rows)
+        batch["weights"] = np.full(len(rows), 0.5)
+        return {name: batch[name] for name in batch if name != key or not lost_when(len(rows))}
+
+    found = finding(seqcheck.check(collate, **QUICK), "fields-aligned")
+    assert (found.status, found.cause) == ("failed", "field lost") and key in found.message
+
+
+def test_a_field_that_only_single_rows_keep():
+    def collate(rows):
+        return arrays(rows) | ({"weights": np.ones(1)} if len(rows) == 1 else {})
+
+    assert finding(seqcheck.check(collate, **QUICK), "fields-aligned").cause == "field lost"
+
+
+def test_a_mask_may_be_left_out_where_nothing_is_padded_and_keys_may_follow_options():
+    def collate(rows, positions=False):
+        batch = reference.collate_sft(rows)
+        if batch["attention_mask"].all():
+            del batch["attention_mask"]
+        return {key: value for key, value in batch.items() if positions or key != "position_ids"}
+
+    assert_clean(seqcheck.check(Target(collate, options={"positions": (False, True)}), **QUICK))
+
+
+@pytest.mark.parametrize(
+    "width",
+    [
+        lambda lengths: max(max(lengths) - 1, 0),
+        lambda lengths: max(lengths) + 1,
+        lambda lengths: min(lengths),
+        lambda lengths: lengths[0],
+    ],
+)
+def test_an_unnamed_per_token_field_of_another_width(width):
+    def collate(rows):
+        lengths = [len(row["input_ids"]) for row in rows]
+        return arrays(rows) | {"old_logprobs": np.full((len(rows), width(lengths)), 0.5)}
+
+    found = finding(seqcheck.check(collate, **QUICK), "fields-aligned")
+    assert found.status == "failed" and found.message.startswith("old_logprobs grows with")
+
+
+def test_unnamed_fields_that_are_not_per_token_raise_no_alarm_and_are_reported_unread():
+    def collate(rows, scale=2.0):
+        answer = max(sum(label != X for label in row["labels"]) for row in rows)
+        return arrays(rows) | {
+            "features": np.full((len(rows), 14), 0.5),
+            "rewards": np.full((len(rows), answer), 0.5),
+            "entropy": np.full(np.shape(padded(rows)["labels"]), 0.5),
+            "lengths": [[0.5] * len(row["input_ids"]) for row in rows],
+        }
+
+    report = seqcheck.check(collate, **QUICK)
+    assert_clean(report, may_warn=["no-crash"])
+    assert {(result.unread, result.unvaried) for result in report.results} == {
+        (("entropy", "features", "lengths", "rewards"), ("scale",))
+    }
+
+
+def test_a_declared_key_that_the_output_lacks_is_refused():
+    with pytest.raises(seqcheck.CannotCheck, match="Unknown output key 'lables'"):
+        seqcheck.check(padded, settings={"loss_mask_key": "lables"})
+
+
+def test_packed_rows_leak_under_flash_attention_unless_their_offsets_are_given():
+    from seqcheck.targets.hf import tiny
+
+    model = tiny.model()
+    model.config._attn_implementation = "flash_attention_2"
+    batch = {"input_ids": [[5, 6, 7, 8]] * 2, "position_ids": [[0, 1, 0, 1]] * 2}
+    batch["labels"] = [[X, 6, X, 8]] * 2
+    offsets = {f"cu_seq_lens_{side}": [0, 2, 4, 6, 8] for side in "qk"}
+    offsets |= {f"max_length_{side}": 2 for side in "qk"}
+    assert rules(seqcheck.check_batch(batch, model=model), "failed") == {"documents-isolated"}
+    assert seqcheck.check_batch(batch | offsets, model=model).exit_code == 0
+
+
+# Too little was checked
+
+
+@pytest.mark.parametrize(
+    "takes",
+    [
+        lambda lengths: not any(lengths),
+        lambda lengths: len(lengths) == 1,
+        lambda lengths: max(lengths) < 3,
+    ],
+)
+def test_a_collator_that_refuses_most_inputs(takes):
+    def collate(rows):
+        if not takes([len(row["input_ids"]) for row in rows]):
+            raise NotImplementedError("later")
+        return padded(rows)
+
+    report = seqcheck.check(collate, max_examples=60, settings={"container": "list"})
+    assert report.exit_code == 2
+
+
+def test_a_policy_under_which_nothing_comes_through():
+    def collate(rows):
+        return padded([{"input_ids": [], "labels": []}])
+
+    settings = {"max_length": 1, "overflow": "drop", "drops_unsupervised": True}
+    report = seqcheck.check(collate, max_examples=20, settings=settings | {"container": "list"})
+    assert report.exit_code == 2 and "really checked" in messages(report, "error")
+
+
+def test_the_search_goes_on_after_a_hang():
+    def collate(rows):
+        while any(not row["input_ids"] for row in rows):
+            time.sleep(1)
+        return masks_last(rows, lambda _, width: width > 1500)
+
+    report = seqcheck.check(collate, deadline=1, **QUICK)
+    assert rules(report, "warned") == {"no-crash"}
+    assert rules(report, "failed") == {"supervision-exact"}
+
+
+def test_a_setting_that_has_no_effect_is_named():
+    settings = {"packing": "wrapped", "overflow": "split"}
+    report = seqcheck.check("reference", layouts="dp=1", settings=settings, max_examples=5)
+    assert "overflow=split was not used: here it needs packing=best_fit" in messages(
+        report, "skipped"
+    )
+    report = seqcheck.check(
+        "reference", layouts="cp=2", settings={"keeps_eos": True}, max_examples=2
+    )
+    assert "keeps_eos=True was not used" in messages(report, "skipped")
+
+
+# Sizes
+
+
+@pytest.mark.parametrize("when", ["width == 32", "width == 4097", "rows == 128"])
+def test_a_fault_at_a_block_size(when):
+    # In a string, the number is no constant of the collator's.
+    def collate(rows):
+        return masks_last(rows, lambda rows, width: eval(when))
+
+    report = seqcheck.check(collate, settings={"container": "list"})
+    assert rules(report, "failed") == {"supervision-exact"}
+
+
+BLOCK = 173
+
+
+def at_a_global(rows):
+    return masks_last(rows, lambda _, width: width == BLOCK + 1)
+
+
+def at_a_default(rows, chunk=59):
+    return masks_last(rows, lambda count, _: count == chunk)
+
+
+class AtAnAttribute:
+    window = 301
+
+    def __call__(self, rows):
+        return masks_last(rows, lambda _, width: width == self.window)
+
+
+@pytest.mark.parametrize(
+    ("collate", "settings"),
+    [
+        (at_a_global, {}),
+        (at_a_default, {}),
+        (at_a_default, {"chunk": 77}),
+        (functools.partial(at_a_default, chunk=83), {}),
+        (AtAnAttribute, {}),
+    ],
+)
+def test_a_fault_at_a_constant_of_the_targets_own(collate, settings):
+    report = seqcheck.check(collate, max_examples=4, settings=settings | {"container": "list"})
+    assert rules(report, "failed") == {"supervision-exact"}
+
+
+def test_one_seed_gives_the_same_cases_whatever_is_imported(tmp_path):
+    (tmp_path / "tables.py").write_text(f"NUMBERS = {list(range(-300, 300))}")
+    code = (
+        "from seqcheck import Case; from seqcheck.search.generate import drawn; "
+        "from seqcheck.targets.reference.collation import Collation; "
+        "print(drawn(Collation.spec, Case(examples=()), {}, 50, 3))"
+    )
+    plain, beside = (
+        subprocess.check_output([sys.executable, "-c", first + code], cwd=tmp_path, timeout=120)
+        for first in ("", "import tables, hypothesis; ")
+    )
+    assert plain == beside
+
+
+# Flaky failures and replays
+
+
+def test_a_failure_that_does_not_repeat_is_flaky_and_its_replay_is_no_pass(cli, monkeypatch):
+    Path("c.py").write_text(
+        "import os, seqcheck\ncalls = []\n"
+        "def collate(rows):\n    calls.append(rows)\n"
+        "    assert len(calls) != int(os.environ['FAILS_AT'])\n"
+        "    return seqcheck.reference.collate_sft(rows)"
+    )
+    monkeypatch.setenv("FAILS_AT", "5")
+    words = ("c.py:collate", "--set", "container=list", "--set", "reused=false")
+    assert "flaky" in cli("check", *words, "--max-examples", 20, "--json", "r.json").output
+    assert finding(Report.load("r.json"), "no-crash").flaky
+    monkeypatch.setenv("FAILS_AT", "-1")
+    replayed = cli("replay", "r.json", "--target", "c.py:collate")
+    assert replayed.exit_code == 2 and "does not prove it fixed" in replayed.output
+
+
+def test_a_random_failure_is_flaky_and_a_steady_one_is_not():
+    def sometimes(rows):
+        return masks_last(rows, lambda *_: random.SystemRandom().random() < 0.3)
+
+    assert finding(seqcheck.check(sometimes, **QUICK), "supervision-exact").flaky
+    steady = seqcheck.check(lambda rows: masks_last(rows, lambda *_: True), **QUICK)
+    assert not finding(steady, "supervision-exact").flaky
+
+
+@pytest.mark.parametrize(("code", "status"), [("pack", "passed"), ("first", "inconclusive")])
+def test_a_witness_passes_once_its_rule_has_nothing_left_to_judge(cli, code, status):
+    Path("c.py").write_text(
+        "from seqcheck import reference as r\n"
+        "def pack(rows): return r.collate_sft(r.pack(rows, max_length=64))\n"
+        "def first(rows): return r.collate_sft(rows[: 1 if len(rows[0]['labels']) == 2 else 9])\n"
+    )
+    witness = Case(examples=(Example(completion=2),) * 2, declared={"max_length": 64})
+    old = Result(target="c.py:old", rule="packing-efficient", status="warned", witness=witness)
+    Report(results=(old,)).save("r.json")
+    cli("replay", "r.json", "--target", f"c.py:{code}", "--json", "again.json")
+    assert [result.status for result in Report.load("again.json").results] == [status]
+
+
+# Known findings
+
+FAULTY = """
+import os
+import seqcheck
+
+def collate(rows):
+    batch = seqcheck.reference.collate_sft(rows)
+    count, width = batch["labels"].shape
+    if eval(os.environ["WRONG_WHEN"]):
+        batch["labels"][:, -1:] = -100
+    return batch
+
+wrapped = seqcheck.Target(collate)
+"""
+SHORT = ("--set", "container=list", "--max-examples", 30)
+
+
+@pytest.fixture
+def accepted(cli, monkeypatch):
+    """Accepts a fault. Returns a function that checks a later form of it."""
+    Path("mine").mkdir()
+    Path("mine/faulty.py").write_text(FAULTY)
+
+    def accept(when, target="mine/faulty.py:collate"):
+        monkeypatch.setenv("WRONG_WHEN", when)
+        assert cli("check", target, *SHORT, "--json", "r.json").exit_code == 1
+        cli("accept", "r.json", "--known", "known.json", "--reason", "For now.")
+
+        def check(when, target=target, *more):
+            monkeypatch.setenv("WRONG_WHEN", when)
+            return cli("check", target, *SHORT, "--known", "known.json", "--json", "r.json", *more)
+
+        return check
+
+    return accept
+
+
+@pytest.mark.parametrize(
+    ("before", "after"),
+    [
+        ("count >= 4", "count >= 2"),
+        ("count == 2", "count >= 2"),
+        ("width == 3", "width in (3, 2100)"),
+    ],
+)
+def test_a_known_finding_that_has_grown_is_new_until_it_is_accepted(cli, accepted, before, after):
+    check = accepted(before)
+    assert (
+        check(before).exit_code
+        == check(before, "mine/faulty.py:collate", "--seed", 5).exit_code
+        == 0
+    )
+    grown = check(after)
+    assert grown.exit_code == 1 and "has grown" in grown.output
+    cli("accept", "r.json", "--known", "known.json", "--reason", "Still.")
+    assert check(after).exit_code == 0
+
+
+def test_an_entry_of_an_earlier_release_cannot_grow_either(accepted):
+    check = accepted("count >= 4")
+    stored = json.loads(Path("known.json").read_text())
+    for entry in stored["findings"]:
+        del entry["passed_cases"], entry["definition"], entry["flaky"]
+    Path("known.json").write_text(json.dumps(stored))
+    assert (check("count >= 4").exit_code, check("count >= 3").exit_code) == (0, 1)
+
+
+def test_an_accepted_crash_on_every_input_is_no_pass(accepted):
+    assert accepted("1 / 0")("1 / 0").exit_code == 2
+
+
+NAMES = ["mine/faulty.py:collate", "mine.faulty:collate", "mine/faulty.py:wrapped"]
+
+
+@pytest.mark.parametrize("first", NAMES)
+def test_an_entry_does_not_depend_on_how_the_target_was_named(accepted, first):
+    check = accepted("count > 1", first)
+    names = [*NAMES, f"{Path('mine/faulty.py').resolve()}:collate"]
+    assert [check("count > 1", name).exit_code for name in names if name != first] == [0] * 3
+
+
+def test_an_entry_is_not_about_another_file_of_the_same_name(accepted):
+    Path("other").mkdir()
+    Path("other/faulty.py").write_text(FAULTY)
+    assert accepted("count > 1")("count > 1", "other/faulty.py:collate").exit_code == 1
