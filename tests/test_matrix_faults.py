@@ -52,7 +52,9 @@ def ran():
 
 
 def reported():
-    return {result.cell for result in Report.load("seqcheck-results/report.json").results}
+    """The cells that have a verdict."""
+    results = Report.load("seqcheck-results/report.json").results
+    return {result.cell for result in results if result.cause != "unfinished"}
 
 
 @contextmanager

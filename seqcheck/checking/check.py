@@ -1,11 +1,12 @@
 """Checks a target in each of its layouts."""
 
-from collections.abc import Iterable, Mapping
+from collections import deque
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import replace
 from typing import Any
 
-from seqcheck.checking import outcomes
+from seqcheck.checking import demands, outcomes
 from seqcheck.checking.calls import judge_calls
 from seqcheck.checking.fewer_ranks import on_fewer_ranks
 from seqcheck.checking.request import Request
@@ -13,14 +14,15 @@ from seqcheck.checking.searching import search_results
 from seqcheck.checking.session import GivenTarget, Session
 from seqcheck.core import known_findings
 from seqcheck.core.case import Value
-from seqcheck.core.errors import BadSetting, CannotCheck
+from seqcheck.core.errors import BadSetting, CannotCheck, SetupFailed, Unsupported
 from seqcheck.core.files import PathLike
-from seqcheck.core.layout import Layout
+from seqcheck.core.layout import Layout, check_ranks
 from seqcheck.core.report import Report
 from seqcheck.core.result import Result
 from seqcheck.environments.pins import parse_pins
 from seqcheck.ranks.hardware import Hardware
 from seqcheck.search.trials import Runner
+from seqcheck.targets import catalogue
 from seqcheck.targets.driver import Job
 
 
@@ -37,14 +39,15 @@ def check(
     seed: int = 0,
     max_examples: int | None = None,
     deadline: float | None = None,
+    require: Iterable[str] = (),
+    strict: bool = False,
 ) -> Report:
     """Check a collator, a `Target`, a built-in target's name or a `file.py:name` address.
 
     The options are those of `seqcheck check`; `settings` is `--set`, and `pins` is `--with`.
     Bad input raises `CannotCheck`. Findings raise nothing until `raise_for_failures` is called.
     """
-    if max_examples is not None and max_examples < 1:
-        raise CannotCheck(f"max_examples must be at least 1, not {max_examples}.")
+    required = demands.known_rules(require)
     layouts = [layouts] if isinstance(layouts, Layout | str) else layouts
     request = Request(
         kind=kind,
@@ -57,49 +60,100 @@ def check(
         max_examples=max_examples,
     )
     with Session(deadline=deadline, hardware=Hardware.here(device)) as session:
-        return Report(seed=seed, results=tuple(check_in(session, GivenTarget(target), request)))
+        results = check_in(session, GivenTarget(target), request)
+    return Report(seed=seed, results=demands.apply(results, required, strict), strict=strict)
 
 
 def check_in(session: Session, subject: GivenTarget, request: Request) -> list[Result]:
-    def job_on(layout: Layout) -> Job:
-        return Job(target=subject.name, kind=request.kind, layout=layout, settings=request.settings)
+    """A layout or a set of settings that cannot run gives an error, and the others still run.
 
-    def open_world(layout: Layout) -> AbstractContextManager[Runner]:
-        return session.runner(subject, job_on(layout), request.pins, request.launcher)
+    If bad input stops them all, that is raised.
+    """
+    layouts = request.layouts or session.layouts(subject, request.kind, request.pins)
+    for layout in layouts:
+        check_ranks(layout, session.hardware.nodes_for(layout.world_size, request.launcher))
+        if subject.built_in:
+            catalogue.check_layout(subject.built_in, layout)
+    searches = _Searches(session, subject, request)
+    for layout in layouts:
+        searches.run(layout, request.settings, request.points)
+    return searches.results()
 
-    results: list[Result] = []
-    calls: list[Result] = []
-    refusals: list[BadSetting] = []
-    for layout in request.layouts or session.layouts(subject, request.kind, request.pins):
-        job, reloaded = job_on(layout), []
-        try:
-            with (
-                outcomes.unless_set_up_fails(results, [outcomes.blank(job, request.pins)]),
-                open_world(layout) as runner,
-            ):
-                # Signatures are the same in every layout.
-                base = outcomes.blank(job, request.pins, runner)
-                calls = calls or judge_calls(base, runner.spec.calls, request.known)
-                at_load = {option.name for option in runner.spec.options if option.at_load}
-                for point in (p for p in request.points if at_load.isdisjoint(p)):
-                    fixed = replace(job, settings=job.settings | point)
-                    results += search_results(runner, fixed, request, session.progress)
-                reloaded = [p for p in request.points if not at_load.isdisjoint(p)]
-            for point in reloaded:
-                alone = replace(
-                    request, settings=job.settings | point, points=({},), layouts=[layout]
-                )
-                results += check_in(session, subject, alone)
-        except BadSetting as error:
-            # Options differ by layout. Settings choose among the layouts that nobody asked for.
-            if request.layouts:
-                raise
-            refusals.append(error)
-            results.append(
-                replace(outcomes.blank(job, request.pins), status="skipped", message=str(error))
+
+class _Searches:
+    """The searches of one target: one for each layout and set of settings."""
+
+    def __init__(self, session: Session, subject: GivenTarget, request: Request) -> None:
+        self.session, self.subject, self.request = session, subject, request
+        self.done: list[tuple[Job, list[Result] | CannotCheck]] = []
+        self.calls: dict[str, list[Result]] = {}
+
+    def run(
+        self, layout: Layout, settings: dict[str, Value], points: Sequence[dict[str, Value]]
+    ) -> None:
+        request = self.request
+        loaded = Job(target=self.subject.name, kind=request.kind, layout=layout, settings=settings)
+        waiting, need_reload = deque(points), []
+        while waiting:  # After an error, the target is loaded again for the points that are left.
+            job = loaded
+            try:
+                with self._open(loaded) as runner:
+                    # Signatures are the same in every layout.
+                    if not self.calls.get(repr(settings)):
+                        base = outcomes.blank(loaded, request.pins, runner)
+                        judged = judge_calls(base, runner.spec.calls, request.known)
+                        self.calls[repr(settings)] = judged
+                    at_load = {option.name for option in runner.spec.options if option.at_load}
+                    while waiting:
+                        point = waiting.popleft()
+                        job = replace(loaded, settings=settings | point)
+                        if at_load.isdisjoint(point):
+                            found = search_results(runner, job, request, self.session.progress)
+                            self.done.append((job, found))
+                        else:
+                            need_reload.append(job.settings)
+            except CannotCheck as error:
+                self.done.append((job, error))
+                if job is loaded:
+                    break
+        for others in need_reload:
+            self.run(layout, others, [{}])
+
+    def results(self) -> list[Result]:
+        stops = [found for _, found in self.done if isinstance(found, CannotCheck)]
+        if len(stops) == len(self.done) > 0 and not any(
+            isinstance(stop, SetupFailed | Unsupported) for stop in stops
+        ):
+            raise stops[0]
+        taken = {
+            repr(job.settings) for job, found in self.done if not isinstance(found, BadSetting)
+        }
+        results = []
+        for job, found in self.done:
+            if not isinstance(found, CannotCheck):
+                results += [self._on_fewer_ranks(job, result) for result in found]
+                continue
+            # Options differ by layout, so settings choose among a target's default layouts.
+            chosen_away = (
+                isinstance(found, BadSetting)
+                and not self.request.layouts
+                and (repr(job.settings) in taken or self._only_loaded(job))
             )
-    if refusals and len(refusals) == len(results):
-        raise refusals[0]
-    if request.launcher not in (None, "fork"):
-        return results + calls  # Each other layout would be a launch of its own.
-    return [on_fewer_ranks(result, open_world) for result in results] + calls
+            skipped = chosen_away or isinstance(found, Unsupported)
+            blank = outcomes.blank(job, self.request.pins)
+            results.append(
+                replace(blank, status="skipped" if skipped else "error", message=str(found))
+            )
+        return results + [result for judged in self.calls.values() for result in judged]
+
+    def _only_loaded(self, job: Job) -> bool:
+        """Whether it stopped as it loaded, before any of several points was tried."""
+        return job.settings == self.request.settings and {} not in self.request.points
+
+    def _open(self, job: Job) -> AbstractContextManager[Runner]:
+        return self.session.runner(self.subject, job, self.request.pins, self.request.launcher)
+
+    def _on_fewer_ranks(self, job: Job, result: Result) -> Result:
+        if self.request.launcher not in (None, "fork"):
+            return result  # Each other layout would be a launch of its own.
+        return on_fewer_ranks(result, lambda layout: self._open(replace(job, layout=layout)))

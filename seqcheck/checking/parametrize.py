@@ -6,12 +6,16 @@ from dataclasses import replace
 from functools import cache
 from typing import Any
 
+from seqcheck.checking import demands
 from seqcheck.checking.check import check
 from seqcheck.checking.session import GivenTarget
 from seqcheck.core.errors import CannotCheck
-from seqcheck.core.explain import explain_all
+from seqcheck.core.explain import explain_all, one_line, visible
 from seqcheck.core.report import Report
+from seqcheck.report import coverage
 from seqcheck.rules.rule import all_rules
+
+_OTHER_KIND = "It does not concern this target."
 
 
 def parametrize(*targets: Any, **options: Any) -> Any:
@@ -21,12 +25,15 @@ def parametrize(*targets: Any, **options: Any) -> Any:
         def test_collator(rule):
             rule()
 
-    `options` are those of `check`. Each target is get_report once, when its first test runs. A rule
+    `options` are those of `check`. Each target is checked once, when its first test runs. A rule
     that never applied is skipped, a known finding is an expected failure, and a warning or a stale
     known finding is a pytest warning.
     """
     import pytest
 
+    if not targets:
+        raise CannotCheck("parametrize needs a target. With none, pytest would skip the test.")
+    options["require"] = demands.known_rules(options.get("require", ()))
     tests = []
     for target in targets:
         report, name = _cached_check(target, options), GivenTarget(target).name.rpartition(":")[2]
@@ -55,7 +62,7 @@ def _test_of_rule(get_report: Callable[[], Report | CannotCheck], rule: str) -> 
 
         report = get_report()
         if isinstance(report, CannotCheck):
-            raise CannotCheck(*report.args)
+            raise CannotCheck(visible(report))
         results = [r for r in report.results if r.rule == rule or r.status == "error"]
         if report.exit_code == 2:
             report.raise_for_failures()
@@ -64,9 +71,23 @@ def _test_of_rule(get_report: Callable[[], Report | CannotCheck], rule: str) -> 
             warnings.warn(explain_all(warned), stacklevel=2)
         if failures := replace(report, results=tuple(results)).failures:
             pytest.fail(explain_all(failures), pytrace=False)
+        if any(r.status == "error" for r in results):
+            replace(report, results=tuple(results)).raise_for_failures()
         if known := [r for r in results if r.status == "failed"]:
-            pytest.xfail("; ".join(dict.fromkeys(r.reason or "known" for r in known)))
+            pytest.xfail(one_line("; ".join(dict.fromkeys(r.reason or "known" for r in known))))
         if not any(r.status in ("passed", "warned") for r in results):
-            pytest.skip(results[0].message if results else "It does not concern this target.")
+            why = f"It never applied. {results[0].message}" if results else _OTHER_KIND
+            pytest.skip(one_line(" ".join([*why.split(), *_other_gaps(report)])))
 
     return test
+
+
+def _other_gaps(report: Report) -> list[str]:
+    """The parameters that were never varied and the keys that were not read, with the remedies."""
+    remedies = dict(coverage.remedies(report.results))
+    return [
+        f"Also {kind}: {', '.join(names)}. {remedies[kind]}"
+        for kinds in coverage.gaps(report.results).values()
+        for kind, names in kinds.items()
+        if kind in remedies
+    ]

@@ -4,8 +4,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from seqcheck.core.case import Value
+from seqcheck.core.errors import CannotCheck
 from seqcheck.core.known_findings import Known
 from seqcheck.core.layout import Layout
+
+MOST_EXAMPLES = 1_000_000
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -22,3 +25,13 @@ class Request:
     known: Sequence[Known] = ()
     seed: int = 0
     max_examples: int | None = None
+
+    def __post_init__(self) -> None:
+        check_max_examples(self.max_examples)
+
+
+def check_max_examples(number: int | None) -> None:
+    if number is not None and number < 1:
+        raise CannotCheck(f"max_examples must be at least 1, not {number}.")
+    if number is not None and number > MOST_EXAMPLES:
+        raise CannotCheck(f"max_examples is {number:,}, and the limit is {MOST_EXAMPLES:,}.")

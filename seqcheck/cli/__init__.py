@@ -1,9 +1,12 @@
 """The `seqcheck` command."""
 
 import gc
+import io
 import signal
 import sys
 import traceback
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import click
@@ -11,27 +14,41 @@ import click
 from seqcheck.cli import calls, checks, information, matrix, preflight, reports, scripts, upgrades
 from seqcheck.core.errors import CannotCheck
 from seqcheck.core.version import __version__
+from seqcheck.report.console import Styled, echo
 
 
 class _Commands(click.Group):
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        with _exit_codes(ctx):
+            return super().parse_args(ctx, args)
+
     def invoke(self, ctx: click.Context) -> Any:
-        try:
+        with _exit_codes(ctx):
             return super().invoke(ctx)
-        except CannotCheck as error:
-            click.echo(f"{click.style('Cannot check.', fg='red', bold=True)} {error}", err=True)
-            ctx.exit(2)
-        except KeyboardInterrupt:
-            click.echo("Interrupted.", err=True)
-            ctx.exit(130)
-        except (click.ClickException, click.Abort, click.exceptions.Exit, BrokenPipeError):
-            raise
-        except Exception:
-            # Python would exit with 1, which a script would take for a finding.
-            traceback.print_exc()
-            click.echo(
-                "Cannot check. That is a fault in seqcheck itself; please report it.", err=True
-            )
-            ctx.exit(2)
+
+
+@contextmanager
+def _exit_codes(ctx: click.Context) -> Iterator[None]:
+    try:
+        yield
+    except CannotCheck as error:
+        echo(Styled("Cannot check.", "red", bold=True), f" {error}", err=True)
+        ctx.exit(2)
+    except KeyboardInterrupt:
+        echo("Interrupted.", err=True)
+        ctx.exit(130)
+    except click.ClickException as error:
+        usage = io.StringIO()  # It quotes the user's words.
+        error.show(usage)
+        echo(usage.getvalue().rstrip(), err=True)
+        ctx.exit(error.exit_code)
+    except (click.Abort, click.exceptions.Exit, BrokenPipeError):
+        raise
+    except Exception:
+        # Python would exit with 1, which a script would take for a finding.
+        fault = "Cannot check. That is a fault in seqcheck itself; please report it."
+        echo(traceback.format_exc(), fault, err=True)
+        ctx.exit(2)
 
 
 @click.group(

@@ -16,7 +16,7 @@ from seqcheck.core.result import Result
 from seqcheck.environments import releases
 from seqcheck.environments.pins import name_of, parse_pins, versions_of
 from seqcheck.report import terminal
-from seqcheck.report.overview import visible
+from seqcheck.report.console import Styled, echo, note
 
 
 @click.command()
@@ -69,7 +69,7 @@ def _source(name: str, scratch: ExitStack) -> tuple[Path, tuple[str, ...]]:
     if "/" in name or name.endswith(".py"):
         raise CannotCheck(f"There is no file or folder {name}.")
     pins = parse_pins([releases.pinned(name)])
-    click.echo(f"fetching {pins[0]} ...", err=True)
+    note(f"fetching {pins[0]} ...")
     folder = scratch.enter_context(tempfile.TemporaryDirectory())
     return releases.unpack(pins[0], Path(folder)), pins
 
@@ -78,7 +78,6 @@ def _show(title: str, results: Sequence[Result]) -> None:
     for result in sorted(results, key=lambda result: result.status == "failed"):
         if result.message:
             colour = "yellow" if result.status == "warned" else "red"
-            word = click.style(result.status.upper(), fg=colour, bold=True)
-            click.echo(f"{word} {visible(result.message)}")
+            echo(Styled(result.status.upper(), colour, bold=True), f" {result.message}")
     judged = max(result.cases for result in results)
-    click.echo(f"{title}: {terminal.tally(results)}, in {judged} imports and uses\n")
+    echo(f"{title}: ", terminal.tally(results), f", in {judged} imports and uses\n")

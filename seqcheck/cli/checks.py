@@ -1,16 +1,19 @@
 """`seqcheck check`, `replay` and `accept`."""
 
 import shlex
+import traceback
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import click
 
+from seqcheck.checking import demands
 from seqcheck.checking.check import check_in
-from seqcheck.checking.replay import replay_in
+from seqcheck.checking.replay import jobs_for, replay_each
 from seqcheck.checking.request import Request
-from seqcheck.checking.session import GivenTarget
+from seqcheck.checking.session import GivenTarget, Session
 from seqcheck.cli.common import (
     deadline_option,
     device_option,
@@ -19,18 +22,22 @@ from seqcheck.cli.common import (
     launcher_option,
     open_session,
     pins_option,
+    require_option,
+    strict_option,
 )
+from seqcheck.cli.recording import Recording
 from seqcheck.cli.reports import code_option, only_option, target_option
 from seqcheck.core import known_findings
-from seqcheck.core.errors import CannotCheck, unknown
-from seqcheck.core.layout import Layout
+from seqcheck.core.errors import CannotCheck
+from seqcheck.core.explain import one_line
+from seqcheck.core.layout import Layout, check_ranks
 from seqcheck.core.options import parse_setting
-from seqcheck.core.report import Report
+from seqcheck.core.report import RAN, Report
 from seqcheck.core.result import Result
 from seqcheck.environments.pins import name_of, parse_pins
 from seqcheck.regressions.selection import replayable
-from seqcheck.report import terminal
-from seqcheck.rules.rule import RULES
+from seqcheck.report.console import echo
+from seqcheck.report.overview import plural
 from seqcheck.targets import catalogue
 from seqcheck.targets.target import KINDS
 
@@ -56,10 +63,14 @@ from seqcheck.targets.target import KINDS
 @click.option(
     "--max-examples", type=click.IntRange(1), metavar="N", help="Cases to generate for each layout."
 )
+@require_option
+@strict_option
 @deadline_option
 @json_option
 def check(
     targets: Sequence[str],
+    require: Sequence[str],
+    strict: bool,
     device: str,
     deadline: float | None,
     json_path: Path | None,
@@ -71,23 +82,41 @@ def check(
     checks every built-in target whose libraries are installed.
     """
     request = request_of(**options)
-    given_targets = [GivenTarget(name) for name in dict.fromkeys(targets or installed(request))]
-    results: list[Result] = []
+    names = list(dict.fromkeys(targets or installed(request)))
+    blanks = {name: Result(target=name, rule="no-crash", status="error") for name in names}
+    recording = Recording(Report(seed=request.seed, results=(), strict=strict), blanks, json_path)
+    with recording, recording.shown(), open_session(deadline, device) as session:
+        for name in names:
+            if len(names) == 1:
+                results = check_in(session, GivenTarget(name), request)
+            else:
+                results = check_one_of_several(session, name, request, named=bool(targets))
+            recording.add(name, demands.apply(results, require, strict))
+    report = recording.report
+    if findings := [r for r in report.results if r.is_finding and r.witness and not r.known]:
+        echo(one_line(_replay_hint(findings[-1], json_path)))
+    click.get_current_context().exit(report.exit_code)
+
+
+def check_one_of_several(
+    session: Session, name: str, request: Request, *, named: bool
+) -> list[Result]:
+    """The other targets neither suffer from this one's error, nor cover up for it."""
+    error = Result(target=name, rule="no-crash", status="error", pins=request.pins)
     try:
-        with open_session(deadline, device) as session:
-            for given in given_targets:
-                results += check_in(session, given, request)
-    except (CannotCheck, KeyboardInterrupt) as error:
-        if not results:
-            raise
-        # Keep the results of the targets that were already checked.
-        message = str(error) or "Interrupted."
-        results.append(Result(target=given.name, rule="no-crash", status="error", message=message))
-    terminal.show_findings(results)
-    terminal.show_tallies(results)
-    if findings := [result for result in results if result.is_finding and not result.known]:
-        click.echo(_replay_hint(findings[-1], json_path))
-    finish(Report(seed=request.seed, results=tuple(results)), json_path)
+        results = check_in(session, GivenTarget(name), request)
+    except Exception as stop:
+        return [replace(error, message=_message(stop))]
+    if named and not any(result.status in (*RAN, "error") for result in results):
+        results.append(replace(error, message="Nothing was checked: no rule applied to any case."))
+    return results
+
+
+def _message(error: Exception) -> str:
+    if isinstance(error, CannotCheck):
+        return str(error)
+    where = "".join(traceback.format_exception(error))
+    return f"That is a fault in seqcheck itself; please report it.\n{where}"
 
 
 def request_of(
@@ -100,10 +129,13 @@ def request_of(
     seed: int,
     max_examples: int | None,
 ) -> Request:
+    parsed = [Layout.parse(layout) for layout in layouts]
+    for layout in parsed:
+        check_ranks(layout)
     return Request(
         kind=kind,
         settings=dict(map(parse_setting, settings)),
-        layouts=[Layout.parse(layout) for layout in layouts],
+        layouts=parsed,
         pins=parse_pins(pins),
         launcher=launcher,
         known=known_findings.load(known_path) if known_path else (),
@@ -168,18 +200,50 @@ def replay(
     """Run the witness of each finding in REPORT again, here or on other releases."""
     old = Report.load(report)
     findings = replayable(old, report, only)
-    with open_session(deadline, device) as session:
-        results = replay_in(
-            session,
-            findings.values(),
-            target=target,
-            code=dict(map(parse_setting, code)),
-            pins=parse_pins(pins),
-            launcher=launcher,
-        )
-    terminal.show_findings(results, everything=True)
-    terminal.show_tallies(results)
-    finish(Report(seed=old.seed, results=tuple(results)), json_path)
+    settings, pinned = dict(map(parse_setting, code)), parse_pins(pins)
+    jobs_for(list(findings.values()), target, settings)  # Refuses code that was not named.
+    blanks = {
+        number: Result(target=r.target, rule=r.rule, status="error", layout=r.layout, pins=pinned)
+        for number, r in findings.items()
+    }
+    # A replay's own input is replaced only at the end, so that an interruption cannot lose it.
+    in_place = json_path is not None and json_path.resolve() == report.resolve()
+    blank = Report(seed=old.seed, results=(), strict=old.strict)
+    recording = Recording(blank, blanks, None if in_place else json_path)
+    parts = _parts(findings, target)
+    with recording, recording.shown(everything=True), open_session(deadline, device) as session:
+        for named, numbers in parts:
+            try:
+                results = replay_each(
+                    session,
+                    [findings[number] for number in numbers],
+                    target=named,
+                    code=settings,
+                    pins=pinned,
+                    launcher=launcher,
+                )
+            except Exception as error:
+                if len(parts) == 1:
+                    raise
+                results = [replace(blanks[number], message=_message(error)) for number in numbers]
+            for number, result in zip(numbers, results, strict=True):
+                strict = old.strict and findings[number].status == "failed"
+                recording.add(number, [demands.strictly(result) if strict else result])
+    finish(recording.report, json_path if in_place else None)
+
+
+def _parts(findings: dict[int, Result], target: str | None) -> list[tuple[str | None, list[int]]]:
+    """The findings' numbers by target and layout, each part with the `--target` that it takes."""
+    names = {finding.target for finding in findings.values()}
+    own = {name for name in names if ":" in name}
+    parts: dict[object, tuple[str | None, list[int]]] = {}
+    for number, finding in findings.items():
+        # Which of several targets `--target` stands for can only be told with them all together.
+        together = finding.target in own and len(own) > 1
+        key = None if together else (finding.target, finding.layout)
+        named = target if finding.target in own or len(names) == 1 else None
+        parts.setdefault(key, (named, []))[1].append(number)
+    return list(parts.values())
 
 
 @click.command()
@@ -199,9 +263,7 @@ def replay(
 def accept(report: Path, known_path: Path, reason: str, rules: Sequence[str]) -> None:
     """Record REPORT's findings as known, and forget those that it shows to be stale."""
     everything = Report.load(report).results
-    for rule in rules:
-        if rule not in RULES:
-            raise unknown("rule", rule, RULES)
+    for rule in demands.known_rules(rules):
         if not any(result.rule == rule and result.is_finding for result in everything):
             raise CannotCheck(f"{report} has no finding of {rule}.")
     results = [result for result in everything if not rules or result.rule in rules]
@@ -212,4 +274,9 @@ def accept(report: Path, known_path: Path, reason: str, rules: Sequence[str]) ->
             f"{report} is about a dataset's records, which cannot be accepted as known findings."
         )
     added, removed = known_findings.accept(known_path, results, reason)
-    click.echo(f"{known_path}: {added} added, {removed} stale removed.")
+    echo(f"{one_line(known_path)}: {added} added, {removed} stale removed.")
+    if unmet := [result for result in results if result.is_finding and not result.witness]:
+        echo(
+            f"{plural(len(unmet), 'failure')} with no witness cannot be accepted. "
+            "Change what is required or expected instead."
+        )

@@ -7,11 +7,12 @@ from typing import Any, NoReturn
 
 import click
 
+from seqcheck.checking.demands import known_rules
 from seqcheck.checking.session import Session
 from seqcheck.core import files
 from seqcheck.core.report import Report
 from seqcheck.ranks.hardware import DEVICES, Hardware
-from seqcheck.report import terminal
+from seqcheck.report import console
 
 
 def _writable(_: Any, __: Any, path: Path | None) -> Path | None:
@@ -50,12 +51,20 @@ deadline_option = click.option(
     metavar="SECONDS",
     help="The time that one case may take. Default: 120.",
 )
+require_option = click.option(
+    "--require",
+    multiple=True,
+    metavar="RULE",
+    callback=lambda _, __, names: known_rules(names),
+    help="Fail if this rule never applies to a target.",
+)
+strict_option = click.option("--strict", is_flag=True, help="Fail on warnings that are not known.")
 
 
 @contextmanager
 def open_session(deadline: float | None = None, device: str = "cpu") -> Iterator[Session]:
     with (
-        terminal.progress() as progress,
+        console.progress() as progress,
         Session(deadline=deadline, progress=progress, hardware=Hardware.here(device)) as session,
     ):
         yield session

@@ -3,7 +3,7 @@
 import click
 
 from seqcheck.core.errors import unknown
-from seqcheck.report.terminal import show_table
+from seqcheck.report.console import Styled, echo, table
 from seqcheck.rules.rule import RULES, all_rules
 from seqcheck.targets import catalogue
 from seqcheck.targets.driver import versions
@@ -19,13 +19,13 @@ def list_() -> None:
             f"{name} {version}" for name, version in versions(*target.libraries[:1]).items()
         )
         rows.append((target.name, f"needs {missing[0]}" if missing else found, target.summary))
-    show_table(rows)
-    click.echo()
+    table(rows)
+    echo()
     rules = [
         (rule.id, rule.group + (" (warns)" if rule.warning else ""), rule.summary)
         for rule in all_rules()
     ]
-    show_table([("RULE", "GROUP", "HOLDS WHEN"), *rules])
+    table([("RULE", "GROUP", "HOLDS WHEN"), *rules])
 
 
 @click.command()
@@ -35,7 +35,6 @@ def explain(rule: str) -> None:
     if rule not in RULES:
         raise unknown("rule", rule, RULES)
     found = RULES[rule]
-    click.echo(
-        f"{click.style(rule, bold=True)}   {found.group} rule{', warns' if found.warning else ''}\n"
-    )
-    click.echo(click.wrap_text(found.text, width=96, preserve_paragraphs=True))
+    warns = ", warns" if found.warning else ""
+    echo(Styled(rule, bold=True), f"   {found.group} rule{warns}\n")
+    echo(click.wrap_text(found.text, width=96, preserve_paragraphs=True))

@@ -1,24 +1,39 @@
 """`seqcheck matrix`."""
 
+from collections import Counter
 from collections.abc import Sequence
 from contextlib import closing
 from dataclasses import replace
 from pathlib import Path
+from typing import Literal
 
 import click
 
-from seqcheck.cli.common import deadline_option, device_option, finish, json_option
+from seqcheck.checking import demands
+from seqcheck.cli.common import (
+    deadline_option,
+    device_option,
+    json_option,
+    require_option,
+    strict_option,
+)
+from seqcheck.cli.recording import Recording, holds_a_file
 from seqcheck.cli.reports import out_option
 from seqcheck.core.errors import CannotCheck
-from seqcheck.core.report import Report
+from seqcheck.core.explain import one_line
+from seqcheck.core.report import Report, unfinished
+from seqcheck.core.result import Result
 from seqcheck.environments.building import environment
 from seqcheck.matrix import definition
+from seqcheck.matrix.cell import cell_result
 from seqcheck.matrix.plan import Planned, plan, shard
 from seqcheck.matrix.runner import Outcome, Runner
 from seqcheck.matrix.store import Store
 from seqcheck.ranks import channel, nodes
 from seqcheck.ranks.hardware import Hardware
-from seqcheck.report import terminal
+from seqcheck.report import console, terminal
+from seqcheck.report.console import Styled, Text, echo, note
+from seqcheck.report.overview import listed
 
 _HEADER = ("CELL", "TARGET", "PINS", "LAYOUT", "EXPECTS")
 _COUNT = click.IntRange(1)
@@ -43,6 +58,8 @@ _COUNT = click.IntRange(1)
 @click.option("--node-rank", type=click.IntRange(0), metavar="I", help="Which of them this is.")
 @click.option("--rdzv-endpoint", metavar="HOST:PORT", help="A free port on node 0.")
 @click.option("--seed", type=int, metavar="N", help="Use this seed in every cell.")
+@require_option
+@strict_option
 @deadline_option
 @json_option
 def matrix(
@@ -59,6 +76,8 @@ def matrix(
     node_rank: int | None,
     rdzv_endpoint: str | None,
     seed: int | None,
+    require: Sequence[str],
+    strict: bool,
     deadline: float | None,
     json_path: Path | None,
 ) -> None:
@@ -69,15 +88,17 @@ def matrix(
     """
     cluster = _cluster(nnodes, node_rank, rdzv_endpoint)
     if cluster and node_rank:
-        nodes.serve(cluster, node_rank, lambda doing: click.echo(doing, err=True))
+        nodes.serve(cluster, node_rank, note)
         return
-    defined = definition.load(file)
+    if not (only_list or build):
+        _replace_earlier_reports(file, out / "report.json", json_path)
+    defined = [replace(cell, strict=cell.strict or strict) for cell in definition.load(file)]
     if seed is not None:
         defined = [replace(cell, seed=seed) for cell in defined]
     # Environments are built where there is a network, which may be where there is no GPU.
     hardware = Hardware() if build else Hardware.here(device, cluster)
-    cells = plan(defined, hardware, *only)
-    cells = shard(cells, part) if part else cells
+    chosen = plan(defined, hardware, *only)
+    cells = shard(chosen, part) if part else chosen
     if only_list or build:
         _list(cells)
         _build(cells if build else [])
@@ -86,7 +107,15 @@ def matrix(
         return
     hardware.require_device()
     store = Store(out, cells, device)
-    with terminal.progress() as progress:
+    blank = Report(
+        seed=cells[0].cell.seed,
+        results=(),
+        strict=any(planned.cell.strict for planned in cells),
+        left_out=_left_out(defined, chosen, cells),
+    )
+    blanks = {p.name: replace(cell_result(p.cell, "error", ""), cell=p.name) for p in cells}
+    recording = Recording(blank, blanks, json_path, always=store.report)
+    with console.progress() as progress:
         runner = Runner(
             hardware=hardware,
             store=store,
@@ -95,13 +124,37 @@ def matrix(
             deadline=deadline,
             resume=resume,
         )
-        outcomes = _run(runner, cells)
-    click.echo()
-    terminal.show_findings([result for outcome in outcomes for result in outcome.unexpected])
+        outcomes, unmet = _run(runner, cells, recording, require)
+    echo()
+    terminal.show_findings([*(r for outcome in outcomes for r in outcome.unexpected), *unmet])
     rows = [(*_row(o.planned), terminal.tally(o.results), _time(o), _verdict(o)) for o in outcomes]
-    terminal.show_table([(*_HEADER, "RESULTS", "TIME", "VERDICT"), *rows])
-    click.echo(f"\nReport: {json_path or store.report}   Logs: {out / 'logs'}")
-    finish(_report(outcomes), json_path)
+    console.table([(*_HEADER, "RESULTS", "TIME", "VERDICT"), *rows])
+    echo()
+    report = recording.report
+    terminal.show_coverage(report.results)
+    if report.left_out:
+        console.wrapped(f"Cells that were left out: {listed(report.left_out)}.")
+    echo(one_line(f"Report: {json_path or store.report}   Logs: {out / 'logs'}"))
+    click.get_current_context().exit(report.exit_code)
+
+
+def _replace_earlier_reports(file: Path, *paths: Path | None) -> None:
+    """An earlier run's report must not pass for this one's, even if this one never starts."""
+    blank = Result(target=str(file), rule="no-crash", status="error")
+    for path in paths:
+        if path and holds_a_file(path) and path.resolve() != file.resolve():
+            Report(results=(unfinished(blank, "The matrix has not started."),)).save(path)
+
+
+def _left_out(
+    defined: Sequence[definition.Cell], chosen: Sequence[Planned], cells: Sequence[Planned]
+) -> dict[str, Literal["shard", "only"]]:
+    names, mine = {p.name for p in chosen}, {p.name for p in cells}
+    names |= {p.name.rpartition("[")[0] for p in chosen if p.cell.versions}
+    left_out: dict[str, Literal["shard", "only"]] = {
+        cell.name: "only" for cell in defined if cell.name not in names
+    }
+    return left_out | {p.name: "shard" for p in chosen if p.name not in mine}
 
 
 def _cluster(count: int, rank: int | None, endpoint: str | None) -> nodes.Cluster | None:
@@ -115,38 +168,42 @@ def _cluster(count: int, rank: int | None, endpoint: str | None) -> nodes.Cluste
     return nodes.Cluster(count, endpoint)
 
 
-def _run(runner: Runner, cells: Sequence[Planned]) -> list[Outcome]:
+def _run(
+    runner: Runner, cells: Sequence[Planned], recording: Recording, require: Sequence[str]
+) -> tuple[list[Outcome], list[Result]]:
+    """The outcomes in the file's order, and a failure for each rule that a target never met."""
     done: dict[str, Outcome] = {}
-    outcomes: list[Outcome] = []
+    by_target: dict[str | None, list[Result]] = {}
+    cells_left = Counter(planned.cell.target for planned in cells)
+    unmet: list[Result] = []
     try:
-        with closing(runner.run(cells)) as running:
+        with recording, closing(runner.run(cells)) as running:
             for outcome in running:
-                done[outcome.planned.name] = outcome
-                outcomes = [done[planned.name] for planned in cells if planned.name in done]
-                count = f"[{len(done)}/{len(cells)}]"
-                click.echo(f"{count} {outcome.planned.name}: {_verdict(outcome)}", err=True)
-                _report(outcomes).save(runner.store.report)
+                name, target = outcome.planned.name, outcome.planned.cell.target
+                done[name] = outcome
+                by_target.setdefault(target, []).extend(outcome.results)
+                cells_left[target] -= 1
+                missed = [] if cells_left[target] else demands.unmet(by_target[target], require)
+                unmet += missed
+                recording.add(name, [*outcome.results, *missed])
+                echo(f"[{len(done)}/{len(cells)}] {one_line(name)}: ", _verdict(outcome), err=True)
     except (CannotCheck, KeyboardInterrupt):
-        if done:
-            kept = f"{len(done)} of {len(cells)} cells are kept in {runner.store.report.parent}."
-            click.echo(f"{kept} Add --resume to go on from there.", err=True)
+        note(
+            f"This run is unfinished, after {len(done)} of {len(cells)} cells. Finished cells are "
+            f"kept in {runner.store.report.parent}. Add --resume to go on from there."
+        )
         raise
-    return outcomes
-
-
-def _report(outcomes: Sequence[Outcome]) -> Report:
-    results = tuple(result for outcome in outcomes for result in outcome.results)
-    return Report(seed=outcomes[0].planned.cell.seed, results=results)
+    return [done[planned.name] for planned in cells], unmet
 
 
 def _list(cells: Sequence[Planned]) -> None:
-    terminal.show_table([(*_HEADER, "PLAN"), *((*_row(each), _plan_text(each)) for each in cells)])
+    console.table([(*_HEADER, "PLAN"), *((*_row(each), _plan_text(each)) for each in cells)])
 
 
 def _build(cells: Sequence[Planned]) -> None:
     for planned in cells:
         for libraries in planned.libraries() if planned.runs else ():
-            environment(planned.cell.pins, libraries, lambda doing: click.echo(doing, err=True))
+            environment(planned.cell.pins, libraries, note)
 
 
 def _plan_text(planned: Planned) -> str:
@@ -185,11 +242,9 @@ def _time(outcome: Outcome) -> str:
     return f"{outcome.seconds:.0f} s"
 
 
-def _verdict(outcome: Outcome) -> str:
+def _verdict(outcome: Outcome) -> Text:
     if outcome.unexpected:
-        return click.style("UNEXPECTED", fg="red")
+        return Styled("UNEXPECTED", "red")
     if outcome.is_skipped:
-        return (
-            f"{click.style('skipped', fg='yellow')}: {outcome.results[0].message.splitlines()[0]}"
-        )
-    return click.style("as expected", fg="green")
+        return Styled("skipped", "yellow"), ": " + outcome.results[0].message.partition("\n")[0]
+    return Styled("as expected", "green")

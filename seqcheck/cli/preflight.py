@@ -9,6 +9,7 @@ from seqcheck.cli.common import deadline_option, finish, json_option
 from seqcheck.preflighting import run
 from seqcheck.report import data as data_render
 from seqcheck.report import terminal
+from seqcheck.report.console import echo
 
 
 @click.command()
@@ -46,8 +47,8 @@ def preflight(config: Path, json_path: Path | None, **options: Any) -> None:
     """
     report = run.preflight(config, **options)
     assert report.data is not None
-    click.echo(data_render.overview(report.data))
+    echo(data_render.overview(report.data))
     terminal.show_findings(report.results)
-    click.echo(data_render.advice(report.data))
+    echo(data_render.advice(report.data))
     terminal.show_tallies(report.results)
     finish(report, json_path)

@@ -1,6 +1,7 @@
 """`seqcheck report`, and what the commands that read reports share."""
 
 from collections.abc import Callable, Iterable, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +12,7 @@ from seqcheck.core.errors import CannotCheck
 from seqcheck.core.report import Report
 from seqcheck.regressions.selection import overview_of
 from seqcheck.report import junit, markdown, terminal
+from seqcheck.report.console import echo, note
 
 only_option = click.option(
     "--only", multiple=True, metavar="N|RULE", help="Only the Nth finding, or those of this rule."
@@ -56,11 +58,13 @@ def check_outputs(outputs: Iterable[Path | None], inputs: Iterable[Path]) -> Non
 @output_option("html", "one self-contained page")
 @output_option("markdown", "a summary for a pull request or a job")
 @output_option("junit", "JUnit XML")
+@click.option("--partial", is_flag=True, help="These are only some of a matrix's shards.")
 def report(
     reports: Sequence[Path],
     html_path: Path | None,
     markdown_path: Path | None,
     junit_path: Path | None,
+    partial: bool,
 ) -> None:
     """Merge reports, and write them for people and for CI. With no FILE, print their findings.
 
@@ -75,12 +79,15 @@ def report(
     )
     check_outputs((path for path, _ in outputs), reports)
     shown = overview_of({str(path): Report.load(path) for path in reports})
+    shown = replace(shown, partial=partial)
     if not any(path for path, _ in outputs):
         terminal.show_findings(shown.results)
         terminal.show_tallies(shown.results)
     for path, render in outputs:
         if path:
             files.write_text(path, render(shown))
-            click.echo(f"Wrote {path}", err=True)
-    click.echo(f"{shown.verdict}. {terminal.tally(shown.results)}".strip(), err=True)
+            note(f"Wrote {path}")
+    echo(
+        f"{shown.verdict}.", (" ", terminal.tally(shown.results)) if shown.results else "", err=True
+    )
     click.get_current_context().exit(shown.merged.exit_code)

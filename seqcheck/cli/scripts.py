@@ -10,12 +10,12 @@ from seqcheck.cli.common import deadline_option, pins_option
 from seqcheck.cli.reports import only_option, out_option
 from seqcheck.core import files
 from seqcheck.core.errors import SetupFailed, Unsupported
+from seqcheck.core.explain import visible
 from seqcheck.core.report import Report
 from seqcheck.environments.pins import parse_pins
 from seqcheck.regressions.selection import replayable
 from seqcheck.report import terminal
 from seqcheck.report.changes import heading
-from seqcheck.report.overview import visible
 
 
 @click.command()

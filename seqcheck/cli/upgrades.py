@@ -12,6 +12,7 @@ from seqcheck.checking.check import check_in
 from seqcheck.checking.session import GivenTarget
 from seqcheck.cli import checks
 from seqcheck.cli.common import deadline_option, open_session, pins_option
+from seqcheck.cli.recording import holds_a_file
 from seqcheck.cli.reports import (
     check_outputs,
     code_option,
@@ -24,14 +25,15 @@ from seqcheck.core import files
 from seqcheck.core.errors import CannotCheck
 from seqcheck.core.layout import Layout
 from seqcheck.core.options import parse_setting
-from seqcheck.core.report import Report
+from seqcheck.core.report import Report, is_unfinished, unfinished
+from seqcheck.core.result import Result
 from seqcheck.environments import releases
 from seqcheck.environments.building import environment
 from seqcheck.environments.pins import name_of, parse_pins
 from seqcheck.regressions import bisecting, cross_replay, diffing
 from seqcheck.regressions.selection import replayable
 from seqcheck.report import changes
-from seqcheck.report.overview import visible
+from seqcheck.report.console import Styled, echo, note
 
 _COLOURS = {"broke": "red", "coverage lost": "red", "fixed": "green"}
 _OPTIONS_OF_CHECK = (
@@ -68,15 +70,17 @@ def diff(old: Path, new: Path, replay: bool, markdown_path: Path | None) -> None
 
 
 def _finish(old: Report, new: Report, markdown_path: Path | None, *, replayed: bool) -> NoReturn:
-    found = diffing.diff(old, new)
+    sides = {"old": old, "new": new}
+    cut_short = [side for side, report in sides.items() if any(map(is_unfinished, report.results))]
+    found = replace(diffing.diff(old, new), unfinished=tuple(cut_short))
     if markdown_path:
         files.write_text(markdown_path, changes.as_markdown(found))
     for kind, paragraph in changes.as_text(found):
         text = paragraph if kind else f"{paragraph}\n"
-        click.secho(text, fg=_COLOURS.get(kind or ""), bold=bool(kind))
-    click.secho(f"{found.verdict}.", bold=True)
+        echo(Styled(text, _COLOURS.get(kind or ""), bold=bool(kind)))
+    echo(Styled(f"{found.verdict}.", bold=True))
     if not replayed and (found.of("unconfirmed") or found.of("broke")):
-        click.echo("To run each side's witnesses on the other, add --replay, or use `compare`.")
+        echo("To run each side's witnesses on the other, add --replay, or use `compare`.")
     click.get_current_context().exit(found.exit_code)
 
 
@@ -114,6 +118,11 @@ def compare(
     given_targets = [
         GivenTarget(name) for name in dict.fromkeys(targets or checks.installed(either))
     ]
+    blanks = [Result(target=given.name, rule="no-crash", status="error") for given in given_targets]
+    for path in filter(
+        holds_a_file, paths
+    ):  # An earlier run's report must not pass for this one's.
+        Report(results=tuple(map(unfinished, blanks))).save(path)
     reports = []
     with open_session(deadline, device) as session:
         for request in requests:  # A pin that does not exist is refused before any search.
@@ -122,7 +131,13 @@ def compare(
             )
             environment(request.pins, libraries, lambda step: session.progress(step, 0, 0))
         for request, path in zip(requests, paths, strict=True):
-            results = [r for given in given_targets for r in check_in(session, given, request)]
+            results: list[Result] = []
+            for given in given_targets:
+                results += (
+                    checks.check_one_of_several(session, given.name, request, named=bool(targets))
+                    if len(given_targets) > 1
+                    else check_in(session, given, request)
+                )
             reports.append(Report(seed=request.seed, results=tuple(results)))
             reports[-1].save(path)
         searched, code = tuple(reports), requests[0].settings
@@ -131,7 +146,7 @@ def compare(
                 session, searched[side], searched[1 - side], lambda result: result.pins, code
             )
             reports[side].save(paths[side])
-    click.echo(f"Reports: {paths[0]} and {paths[1]}")
+    echo(f"Reports: {paths[0]} and {paths[1]}")
     _finish(reports[0], reports[1], markdown_path, replayed=True)
 
 
@@ -176,12 +191,12 @@ def bisect(
             held=held,
             target=target,
             code=dict(map(parse_setting, code)),
-            log=lambda line: click.echo(line, err=True),
+            log=note,
         ).run(findings, *ends)
     for history in sorted(histories, key=lambda history: history.boundary is not None):
-        click.secho(visible(f"\n{history.number}. {changes.heading(history.finding)}"), bold=True)
+        echo(Styled(f"\n{history.number}. {changes.heading(history.finding)}", bold=True))
         for line in bisecting.explain(history, package, *ends):
-            click.echo(visible(f"   {line}"))
+            echo(f"   {line}")
     if not any(history.boundary for history in histories):
         raise CannotCheck(f"No finding is seen to differ between {package} {good} and {bad}.")
 

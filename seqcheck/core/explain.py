@@ -1,14 +1,16 @@
 """Results as plain text: the one formatter behind the terminal, pytest and exceptions."""
 
 import re
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 
 from seqcheck.core import downstream
 from seqcheck.core.case import Case, Example
 from seqcheck.core.options import spell
 from seqcheck.core.result import Line, Result
 
-_CONTROL = re.compile(r"\x1b\[[0-9;]*[A-Za-z]|[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+_INVISIBLE = re.compile(
+    "[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff\ufffe\uffff]"
+)
 _MAIN_LIBRARIES = {
     "trl": "trl",
     "transformers": "transformers",
@@ -16,6 +18,17 @@ _MAIN_LIBRARIES = {
     "deepspeed": "deepspeed",
     "megatron": "megatron-core",
 }
+
+
+def visible(text: object) -> str:
+    """Escapes control characters, as in `\\x1b[31m`. XML cannot hold them, and they could
+    recolour or reorder the text around them. Line breaks and tabs stay."""
+    return _INVISIBLE.sub(lambda found: ascii(found[0])[1:-1], str(text))
+
+
+def one_line(text: object) -> str:
+    """As `visible`, for a name, in which a line break could pass for a line of seqcheck's."""
+    return visible(text).replace("\n", "\\n").replace("\t", "\\t")
 
 
 def releases(result: Result) -> list[str]:
@@ -40,19 +53,10 @@ def status_word(result: Result) -> str:
     return "STALE" if result.stale else "KNOWN" if result.known else result.status.upper()
 
 
-def _without_controls(text: str) -> str:
-    return _CONTROL.sub("", text)
-
-
-def explain(
-    result: Result,
-    also: Sequence[Result] = (),
-    *,
-    clean: Callable[[str], str] = _without_controls,
-) -> str:
+def explain(result: Result, also: Sequence[Result] = ()) -> str:
     """`also` are findings of the same cause with other triggers."""
     when = f"   when {spell(result.trigger)}" if result.trigger else ""
-    first, *details = result.message.splitlines() or [""]
+    first, *details = result.message.expandtabs(4).rstrip("\n").split("\n")
     lines = [f"{status_word(result)} {result.rule}   {subject(result)}{when}", first]
     lines += [f"  {line}" for line in details]
     if result.table:
@@ -67,7 +71,7 @@ def explain(
     lines += dict.fromkeys(filter(None, (_also(result, other) for other in also)))
     if result.reason:
         lines.append(f"Accepted because: {result.reason}")
-    return clean("\n".join(lines))
+    return "\n".join(map(one_line, lines))
 
 
 def _with(result: Result) -> str:

@@ -6,6 +6,9 @@ from typing import ClassVar, NamedTuple
 from seqcheck.core.errors import CannotCheck, unknown
 from seqcheck.core.files import STRICT
 
+MOST_RANKS = 256
+"""The most ranks that a check runs, or plays in turn, on one machine."""
+
 
 class Coordinates(NamedTuple):
     """A rank's index along each axis, from the axis that varies slowest to the fastest."""
@@ -43,7 +46,7 @@ class Layout:
             axis, _, size = (piece.strip().lower() for piece in part.partition("="))
             if axis not in axes:
                 raise unknown("layout axis", axis, axes)
-            if not size.isdecimal() or int(size) < 1 or axis in sizes:
+            if not size.isdecimal() or len(size) > 100 or int(size) < 1 or axis in sizes:
                 raise CannotCheck(
                     f"Bad layout {text!r}. Give each axis once, with a size from 1 up: tp=2,cp=2."
                 )
@@ -85,6 +88,14 @@ class Layout:
 
     def __str__(self) -> str:
         return ",".join(f"{axis}={n}" for axis, n in asdict(self).items() if n > 1) or "dp=1"
+
+
+def check_ranks(layout: Layout, machines: int = 1) -> None:
+    if layout.world_size > MOST_RANKS * machines:
+        raise CannotCheck(
+            f"The layout {layout} has {layout.world_size:,} ranks, and the limit is "
+            f"{MOST_RANKS} on one machine. Use a smaller layout."
+        )
 
 
 def width_multiple(layout: Layout) -> int:

@@ -1,13 +1,27 @@
 """The results of one run, stored as JSON."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
+from typing import Literal
 
 from seqcheck.core import files
 from seqcheck.core.data_summary import DataSummary
 from seqcheck.core.errors import CannotCheck
-from seqcheck.core.explain import explain_all
+from seqcheck.core.explain import explain_all, visible
 from seqcheck.core.result import Result
 from seqcheck.core.version import __version__
+
+RAN = ("passed", "failed", "warned")
+"""The statuses of a rule that applied."""
+_UNFINISHED = "unfinished"
+
+
+def unfinished(result: Result, why: str = "The run was stopped, or is still going.") -> Result:
+    """The error that holds the place of a target, a witness or a cell until it has a verdict."""
+    return replace(result, status="error", cause=_UNFINISHED, message=f"Unfinished. {why}")
+
+
+def is_unfinished(result: Result) -> bool:
+    return result.status == "error" and result.cause == _UNFINISHED
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -20,6 +34,10 @@ class Report:
     results: tuple[Result, ...]
     data: DataSummary | None = None
     """In a preflight, what happens to the dataset."""
+    strict: bool = False
+    """Warnings were turned into failures, and a replay does the same."""
+    left_out: dict[str, Literal["shard", "only"]] = field(default_factory=dict)
+    """The cells of a matrix that this run was not asked for, each with the flag that said so."""
 
     @property
     def failures(self) -> tuple[Result, ...]:
@@ -32,19 +50,18 @@ class Report:
         if self.failures:
             return 1
         statuses = {result.status for result in self.results}
-        ran = statuses & {"passed", "failed", "warned"}
-        return 2 if "error" in statuses or not ran else 0
+        return 2 if "error" in statuses or statuses.isdisjoint(RAN) else 0
 
     def raise_for_failures(self) -> None:
         """Raise AssertionError if anything failed, or CannotCheck if nothing was checked."""
         __tracebackhide__ = True
 
+        errors = [r for r in self.results if r.status == "error"]
         if self.exit_code == 1:
-            raise AssertionError("\n" + explain_all(self.failures))
+            raise AssertionError("\n" + explain_all([*errors, *self.failures]))
         if self.exit_code == 2:
-            errors = [r for r in self.results if r.status == "error"] or self.results
-            reasons = dict.fromkeys(r.message for r in errors if r.message)
-            raise CannotCheck("\n".join(reasons) or "No rule applied to any case.")
+            reasons = dict.fromkeys(r.message for r in errors or self.results if r.message)
+            raise CannotCheck(visible("\n".join(reasons)) or "No rule applied to any case.")
 
     def save(self, path: files.PathLike) -> None:
         files.write_json(path, self)

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
+from seqcheck.checking import demands
 from seqcheck.checking.check import check_in
 from seqcheck.checking.replay import replay_in
 from seqcheck.checking.request import Request
@@ -41,7 +42,7 @@ def _replay(session: Session, cell: Cell, to_replay: ToReplay) -> list[Result]:
         target=cell.target,
         pins=cell.pins,
         launcher=cell.launcher,
-        also=cell.passes,
+        also=(*cell.passes, *cell.require),
         code=settings,
     )
 
@@ -61,16 +62,19 @@ def _search(session: Session, planned: Planned) -> list[Result]:
     # Sorted, because consecutive layouts of one world size share a launch.
     for layout, points in sorted(planned.runs, key=lambda run: (run[0] or Layout()).world_size):
         one = replace(request, layouts=[layout] if layout else [], points=points)
-        results += check_in(session, given, one)
+        try:
+            results += check_in(session, given, one)
+        except CannotCheck as error:
+            results.append(
+                replace(cell_result(cell, "error", str(error)), layout=layout or Layout())
+            )
     return results
 
 
 def _apply_expectations(cell: Cell, results: list[Result]) -> list[Result]:
     """Expected findings become known ones. An expectation that is not met becomes a failure."""
     unsupported = all(r.status == "skipped" and not r.witness for r in results)
-    if any(r.status == "error" for r in results) or (
-        unsupported and cell.versions and not cell.finds
-    ):
+    if unsupported and cell.versions and not cell.finds:
         return results
     judged = []
     for result in results:
@@ -81,19 +85,18 @@ def _apply_expectations(cell: Cell, results: list[Result]) -> list[Result]:
         ):
             result = replace(result, known=True, reason="The matrix allows other findings here.")
         judged.append(result)
+    if any(r.status == "error" for r in results):
+        return judged  # What is expected might have shown in what could not run.
     for expected in cell.finds:
         if not any(map(expected.matches, results)):
             message = "The matrix expects this finding, and it did not show."
             judged.append(cell_result(cell, "failed", message, expected.rule))
+    expects = "The matrix expects this rule to pass"
+    judged += demands.unmet(results, cell.passes, expects)
     for rule in cell.passes:
-        if not any(r.rule == rule and r.status in ("passed", "failed") for r in results):
-            how = (
-                "only warned"
-                if any(r.rule == rule and r.is_finding for r in results)
-                else "never applied"
-            )
-            message = f"The matrix expects this rule to pass, and it {how}."
-            judged.append(cell_result(cell, "failed", message, rule))
+        statuses = {r.status for r in results if r.rule == rule}
+        if "warned" in statuses and statuses.isdisjoint(("passed", "failed")):
+            judged.append(cell_result(cell, "failed", f"{expects}, and it only warned.", rule))
     refusals = [r.message for r in results if r.status == "skipped"]
     if cell.refuses is not None and not any(cell.refuses in message for message in refusals):
         message = "The matrix expects a refusal, and there was none."

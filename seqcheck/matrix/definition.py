@@ -1,14 +1,18 @@
 """Reads a matrix file."""
 
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import cache
 from itertools import product
+from math import prod
 from pathlib import Path
 from typing import ClassVar, Literal, TypeVar
 
 from packaging.requirements import InvalidRequirement, Requirement
 
+from seqcheck.checking.demands import known_rules
+from seqcheck.checking.request import check_max_examples
 from seqcheck.core import accelerate_config, files, known_findings
 from seqcheck.core.case import Value
 from seqcheck.core.errors import CannotCheck, unknown
@@ -16,13 +20,18 @@ from seqcheck.core.layout import Layout
 from seqcheck.core.options import spell
 from seqcheck.core.result import Result
 from seqcheck.environments.pins import parse_pins
-from seqcheck.rules.rule import RULES
 from seqcheck.targets import catalogue
 from seqcheck.targets.user.loading import is_file
 
 T = TypeVar("T", bound=Value)
 
 DEFAULT = Path(__file__).with_name("default.toml")
+MOST_SEARCHES = 10_000
+"""Of a whole matrix. A cell counts once for each combination of layout, settings and releases."""
+MOST_EXCLUSIONS = 100
+MOST_FILES = 1_000
+DEEPEST_INCLUDE = 32
+_RELEASES_IN_GATES = 7
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -86,6 +95,20 @@ class Cell:
     refuses: str | None = None
     """Text of a refusal that the target must make."""
     other_findings: Literal["fail", "allow"] = "fail"
+    require: tuple[str, ...] = ()
+    """Rules that must have applied, however they went."""
+    strict: bool = False
+    """Warnings fail, unless they are known or expected."""
+
+    @property
+    def searches(self) -> int:
+        """How many combinations it has, counted without listing them."""
+        axes = self.layout.values() if isinstance(self.layout, dict) else ()
+        layouts = prod(len(sizes) for sizes in axes if isinstance(sizes, list))
+        points = sum(prod(map(len, table.values())) for table in self.each)
+        words = ([given] if isinstance(given, str) else given for given in self.versions.values())
+        releases = prod(len(w) + (_RELEASES_IN_GATES - 1 if "gates" in w else 0) for w in words)
+        return max(layouts, 1) * max(points, 1) * max(releases, 1)
 
     @property
     def layouts(self) -> list[Layout]:
@@ -118,39 +141,64 @@ class _File:
 
 def load(path: Path) -> list[Cell]:
     """The cells, validated as far as they can be without running anything."""
-    cells: dict[str, Cell] = {}
-    _read(path, cells, set())
-    if not cells:
+    defined = _read(path, set(), depth=0)
+    if not defined:
         raise CannotCheck(f"The matrix {path} has no [[cell]].")
+    # A replay runs in the layouts of the cell that it replays, so it is no larger than that.
+    if (searches := sum(cell.searches for cell, _ in defined)) > MOST_SEARCHES:
+        largest = max((cell for cell, _ in defined), key=lambda cell: cell.searches)
+        count = f"{searches:,}" if searches < 10**18 else "over 10^18"
+        raise CannotCheck(
+            f"The matrix {path} has {count} combinations of cell, layout, settings and releases, "
+            f"and the limit is {MOST_SEARCHES:,}. Split it. Its largest cell is {largest.name!r}."
+        )
+    cells: dict[str, Cell] = {}
+    read_known = cache(known_findings.load)
+    for cell, file in defined:
+        try:
+            cells[cell.name] = _validated(cell, cells, file.parent, read_known)
+        except CannotCheck as error:
+            raise CannotCheck(f"In cell {cell.name!r} of {file}: {error}") from None
     return list(cells.values())
 
 
-def _read(path: Path, cells: dict[str, Cell], seen: set[Path]) -> None:
-    if path.resolve() in seen:
-        return
-    seen.add(path.resolve())
-    file = files.validate(_File, files.read_toml(path, "matrix"), f"The matrix {path}")
+def _read(path: Path, seen: set[str], depth: int) -> list[tuple[Cell, Path]]:
+    """Each cell with its file, those of included files first."""
+    if "\0" in str(path):
+        raise CannotCheck(f"There is no file {path}.")
+    if os.path.realpath(path) in seen:
+        return []
+    seen.add(os.path.realpath(path))
+    if len(seen) > MOST_FILES or depth > DEEPEST_INCLUDE:
+        raise CannotCheck(
+            f"Cannot include {path}: the limit is {MOST_FILES:,} files in a matrix, "
+            f"included {DEEPEST_INCLUDE} deep."
+        )
+    data = files.read_toml(path, "matrix")
+    if isinstance(listed := data.get("cell"), list) and len(listed) > MOST_SEARCHES:
+        raise CannotCheck(
+            f"The matrix {path} has {len(listed):,} cells, and the limit is {MOST_SEARCHES:,}."
+        )
+    file = files.validate(_File, data, f"The matrix {path}")
+    cells = []
     for name in file.include:
-        _read(path.parent / name, cells, seen)
-    for cell in file.cell:
-        try:
-            cells[cell.name] = _validated(cell, cells, path.parent)
-        except CannotCheck as error:
-            raise CannotCheck(f"In cell {cell.name!r} of {path}: {error}") from None
+        cells += _read(path.parent / name, seen, depth + 1)
+        if len(cells) > MOST_SEARCHES:
+            break  # `load` refuses it.
+    return cells + [(cell, path) for cell in file.cell]
 
 
-def _validated(cell: Cell, earlier: dict[str, Cell], folder: Path) -> Cell:
+def _validated(
+    cell: Cell, earlier: dict[str, Cell], folder: Path, read_known: Callable[[str], object]
+) -> Cell:
     if not cell.name.strip():
         raise CannotCheck("Give it a name.")
     if cell.name in earlier:
         raise CannotCheck("Another cell has that name.")
     if (cell.target is None) == (cell.replays is None):
         raise CannotCheck("Give it either a target, or an earlier cell that it replays.")
-    if cell.max_examples is not None and cell.max_examples < 1:
-        raise CannotCheck("max_examples must be at least 1.")
-    for rule in (*cell.passes, *(expected.rule for expected in cell.finds)):
-        if rule not in RULES:
-            raise unknown("rule", rule, RULES)
+    check_max_examples(cell.max_examples)
+    known_rules([*cell.passes, *cell.require, *(expected.rule for expected in cell.finds)])
     for expected in cell.finds:
         try:
             Requirement(expected.on or "any")
@@ -159,7 +207,7 @@ def _validated(cell: Cell, earlier: dict[str, Cell], folder: Path) -> Cell:
     _check_exclusions(cell)
     cell = replace(cell, pins=parse_pins(cell.pins), known=cell.known and str(folder / cell.known))
     if cell.known:
-        known_findings.load(cell.known)
+        read_known(cell.known)
     if cell.replays is not None:
         if cell.replays not in earlier:
             raise unknown("earlier cell", cell.replays, earlier)
@@ -197,7 +245,12 @@ def _validated(cell: Cell, earlier: dict[str, Cell], folder: Path) -> Cell:
 
 
 def _check_exclusions(cell: Cell) -> None:
-    options = {name for point in cell.points for name in point}
+    if len(cell.exclude) > MOST_EXCLUSIONS:
+        raise CannotCheck(
+            f"It has {len(cell.exclude):,} exclusions. The limit is {MOST_EXCLUSIONS}."
+        )
+    layouts, points = cell.layouts or [Layout()], cell.points
+    options = {name for point in points for name in point}
     names = {"reason", *vars(Layout()), *options, *cell.versions}
     for exclusion in cell.exclude:
         for name in exclusion.keys() - names:
@@ -205,7 +258,7 @@ def _check_exclusions(cell: Cell) -> None:
         if not exclusion.keys() - {"reason"}:
             raise CannotCheck("An exclusion names no axis.")
         wanted = {k: v for k, v in exclusion.items() if k not in ("reason", *cell.versions)}
-        runs = (vars(lay) | point for lay in cell.layouts or [Layout()] for point in cell.points)
+        runs = (vars(layout) | point for layout in layouts for point in points)
         if not any(wanted.items() <= run.items() for run in runs):
             raise CannotCheck(f"The exclusion {wanted} matches none of its layouts and options.")
 

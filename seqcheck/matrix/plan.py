@@ -11,7 +11,7 @@ from packaging.specifiers import InvalidSpecifier, SpecifierSet
 from seqcheck.checking.session import GivenTarget
 from seqcheck.core.case import Value
 from seqcheck.core.errors import CannotCheck
-from seqcheck.core.layout import Layout
+from seqcheck.core.layout import Layout, check_ranks
 from seqcheck.environments.pins import versions_of
 from seqcheck.matrix import version_gates
 from seqcheck.matrix.definition import Cell, Expected
@@ -62,9 +62,14 @@ class Planned:
     def libraries(self) -> list[tuple[str, ...]]:
         """Each set of libraries that it needs an environment for."""
         given, settings = GivenTarget(self.cell.target), self.cell.settings
-        points = [{}, *(point for _, points in self.runs for point in points)]
-        layouts = self.layouts or [Layout()]
-        return sorted({given.libraries(lay, settings | p) for lay in layouts for p in points})
+        points = {repr(point): point for _, points in self.runs for point in points}
+        return sorted(
+            {
+                given.libraries(layout, settings | point)
+                for layout in self.layouts or [Layout()]
+                for point in ({}, *points.values())
+            }
+        )
 
 
 def plan(cells: Sequence[Cell], hardware: Hardware, *patterns: str) -> list[Planned]:
@@ -75,11 +80,15 @@ def plan(cells: Sequence[Cell], hardware: Hardware, *patterns: str) -> list[Plan
 
     by_release = any(character in "[=0123456789" for character in "".join(patterns))
     chosen: list[Planned] = []
+    sources: set[str | None] = set()
     for cell in reversed(cells):
-        replayed = any(planned.cell.replays == cell.name for planned in chosen)
-        if replayed or matches(cell.name) or (cell.versions and by_release):
-            found = _for_each_release(cell, hardware)
-            chosen[:0] = [p for p in found if replayed or matches(cell.name) or matches(p.name)]
+        wanted = cell.name in sources or matches(cell.name)
+        if wanted or (cell.versions and by_release):
+            _check_ranks(cell, hardware)
+            found = [p for p in _for_each_release(cell, hardware) if wanted or matches(p.name)]
+            chosen += reversed(found)
+            sources.update(planned.cell.replays for planned in found)
+    chosen.reverse()
     if not chosen:
         names = ", ".join(cell.name for cell in cells)
         raise CannotCheck(
@@ -90,8 +99,18 @@ def plan(cells: Sequence[Cell], hardware: Hardware, *patterns: str) -> list[Plan
         source = by_name.get(planned.cell.replays or "")
         if source and not (source.runs or source.error):
             planned = _skipped(planned.cell, f"It replays {source.name}, which is skipped.")
+        if planned.name in by_name:
+            raise CannotCheck(f"Two cells are named {planned.name!r}. Rename one.")
         by_name[planned.name] = planned
     return list(by_name.values())
+
+
+def _check_ranks(cell: Cell, hardware: Hardware) -> None:
+    for layout in cell.layouts:
+        try:
+            check_ranks(layout, hardware.nodes_for(layout.world_size, cell.launcher))
+        except CannotCheck as error:
+            raise CannotCheck(f"In cell {cell.name!r}: {error}") from None
 
 
 def _for_each_release(cell: Cell, hardware: Hardware) -> Iterator[Planned]:
@@ -175,7 +194,9 @@ def _exclusion_reason(
 def shard(cells: Sequence[Planned], text: str) -> list[Planned]:
     """Part I of N. A cell stays with its replays, and if possible with cells of the same launch."""
     index, _, count = text.partition("/")
-    if not (index.isdecimal() and count.isdecimal() and 1 <= int(index) <= int(count)):
+    if not (
+        len(text) < 20 and index.isdecimal() and count.isdecimal() and 1 <= int(index) <= int(count)
+    ):
         raise CannotCheck(f"Bad shard {text!r}. Write it as I/N, from 1/N to N/N.")
     roots: dict[str, str] = {}
     for planned in cells:
@@ -183,7 +204,8 @@ def shard(cells: Sequence[Planned], text: str) -> list[Planned]:
     # The split must depend on the file alone, since each CI job plans on a different machine.
     originals = [planned.cell for planned in cells if roots[planned.name] == planned.name]
     kinds = [(cell.pins, cell.launcher) for cell in originals]
-    order = sorted(range(len(originals)), key=lambda i: kinds.index(kinds[i]))
+    place = {kind: number for number, kind in enumerate(dict.fromkeys(kinds))}
+    order = sorted(range(len(originals)), key=lambda i: place[kinds[i]])
     first, last = (
         (n * len(order) + int(count) - 1) // int(count) for n in (int(index) - 1, int(index))
     )

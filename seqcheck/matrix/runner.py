@@ -1,11 +1,13 @@
 """Assigns cells to workers. Cells run in parallel if they fit, and reuse a launch if they can."""
 
+import heapq
 import time
 from collections.abc import Generator, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from multiprocessing.connection import wait
 
+from seqcheck.checking import demands
 from seqcheck.checking.session import Progress
 from seqcheck.core.errors import CannotCheck
 from seqcheck.core.result import Result
@@ -48,47 +50,62 @@ class Runner:
         self._done: dict[str, Outcome] = {}
         self._idle: list[Worker] = []
         self._busy: dict[Worker, tuple[Planned, float]] = {}
+        self._ready: dict[tuple[object, int], list[tuple[int, Planned]]] = {}
+        """For each launch and number of GPUs, a heap of the cells that can start, in file order."""
+        self._replays: dict[str, list[tuple[int, Planned]]] = {}
+        """The cells that wait for each cell, to replay its findings."""
 
     def run(self, cells: Sequence[Planned]) -> Generator[Outcome, None, None]:
         """Yields each outcome as its cell finishes, after saving it."""
-        waiting = []
         try:
-            for planned in cells:
+            for place, planned in enumerate(cells):
                 saved = self.store.load(planned) if self.resume else None
                 if saved is not None:
                     self._done[planned.name] = Outcome(planned, saved, None)
                     yield self._done[planned.name]
                 elif planned.runs:
-                    waiting.append(planned)
+                    self._queue(place, planned)
                 else:
                     cell, error = planned.cell, planned.error
                     errors = [cell_result(cell, "error", error)] if error else []
                     yield self._finish(planned, errors, None)
-            if self.hardware.cluster and not waiting:
+            if self.hardware.cluster and not self._ready:
                 self._release_nodes()
-            while waiting or self._busy:
-                while len(self._busy) < self.jobs and (choice := self._next_assignment(waiting)):
-                    waiting.remove(choice[0])
+            while self._ready or self._busy:
+                while len(self._busy) < self.jobs and (choice := self._next_assignment()):
                     self._assign(*choice)
                 yield from self._collect()
         finally:
             for worker in (*self._busy, *self._idle):
                 worker.close(busy=worker in self._busy)
 
-    def _next_assignment(self, waiting: list[Planned]) -> tuple[Planned, Worker] | None:
-        ready = [p for p in waiting if p.cell.replays in (None, *self._done)]
+    def _queue(self, place: int, planned: Planned) -> None:
+        source = planned.cell.replays
+        if source is None or source in self._done:
+            needs = (planned.launch_key, self._gpus_needed(planned))
+            heapq.heappush(self._ready.setdefault(needs, []), (place, planned))
+        else:
+            self._replays.setdefault(source, []).append((place, planned))
+
+    def _take(self, needs: tuple[object, int]) -> Planned:
+        _, planned = heapq.heappop(self._ready[needs])
+        if not self._ready[needs]:
+            del self._ready[needs]
+        return planned
+
+    def _next_assignment(self) -> tuple[Planned, Worker] | None:
+        ready = sorted(self._ready, key=lambda needs: self._ready[needs][0][0])
         for worker in self._idle:
-            for planned in ready:
-                fits = self._gpus_needed(planned) <= len(worker.hardware.gpus)
-                if fits and planned.launch_key == worker.launch_key:
-                    return planned, worker
+            for launch, gpus in ready:
+                if launch == worker.launch_key and gpus <= len(worker.hardware.gpus):
+                    return self._take((launch, gpus)), worker
         taken = {gpu for worker in self._busy for gpu in worker.hardware.gpus}
         free = tuple(gpu for gpu in self.hardware.gpus if gpu not in taken)
         # Cells whose launch a busy worker has open go last, so that this worker can reuse it.
-        ready.sort(key=lambda p: any(p.launch_key == worker.launch_key for worker in self._busy))
-        for planned in ready:
-            if self._gpus_needed(planned) <= len(free):
-                return planned, self._worker_on(free[: self._gpus_needed(planned)])
+        ready.sort(key=lambda needs: any(needs[0] == worker.launch_key for worker in self._busy))
+        for launch, gpus in ready:
+            if gpus <= len(free):
+                return self._take((launch, gpus)), self._worker_on(free[:gpus])
         return None
 
     def _gpus_needed(self, planned: Planned) -> int:
@@ -165,6 +182,11 @@ class Runner:
             )
             for r in (*results, *skips)
         ]
+        # A release on which nothing can run is one of several, and is not held to `require`.
+        unsupported = cell.versions and all(r.status == "skipped" for r in results)
+        results = list(demands.apply(results, () if unsupported else cell.require, cell.strict))
         self.store.save(planned, results)
         self._done[cell.name] = Outcome(planned, results, seconds)
+        for place, replay in self._replays.pop(cell.name, ()):
+            self._queue(place, replay)
         return self._done[cell.name]

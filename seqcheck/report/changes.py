@@ -4,12 +4,11 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Literal
 
-from seqcheck.core.explain import explain, subject
+from seqcheck.core.explain import explain, one_line, subject
 from seqcheck.core.options import spell
 from seqcheck.core.result import Result
 from seqcheck.report import markdown
 from seqcheck.report.markdown import code
-from seqcheck.report.overview import visible
 
 Kind = Literal["broke", "coverage lost", "to note", "fixed", "still failing", "unconfirmed"]
 MEANINGS: dict[Kind, str] = {
@@ -37,41 +36,49 @@ class Changes:
     """The packages whose releases differ, with the old and the new."""
     checked: bool
     """The new report holds no error, and something in it ran."""
+    unfinished: tuple[str, ...] = ()
+    """The sides, "old" and "new", whose runs did not finish."""
 
     def of(self, kind: Kind) -> list[Change]:
         return [change for change in self.changes if change.kind == kind]
 
     @property
     def exit_code(self) -> int:
-        return 1 if self.of("broke") or self.of("coverage lost") else 0 if self.checked else 2
+        if self.of("broke") or self.of("coverage lost"):
+            return 1
+        return 0 if self.checked and not self.unfinished else 2
 
     @property
     def verdict(self) -> str:
         shown = [kind for kind in MEANINGS if kind in _ALWAYS_COUNTED or self.of(kind)]
         tally = ", ".join(f"{len(self.of(kind))} {kind}" for kind in shown)
+        if self.unfinished:
+            return "; ".join(
+                [*(f"the {side} run is unfinished" for side in self.unfinished), tally]
+            )
         return f"{tally}; the new side could not be checked" if self.exit_code == 2 else tally
 
 
 def heading(result: Result) -> str:
     when = spell(result.settings | result.trigger)
-    return f"{result.rule}   {subject(result)}" + (f"   when {when}" if when else "")
+    return one_line(f"{result.rule}   {subject(result)}" + (f"   when {when}" if when else ""))
 
 
 def as_text(changes: Changes) -> Iterator[tuple[Kind | None, str]]:
     """Pairs of a heading's kind (or None) and a paragraph. The worst come last, to stay in view."""
     moved = [f"{name} {old} -> {new}" for name, (old, new) in changes.versions.items()]
-    yield None, visible(f"Versions that differ: {', '.join(moved) or 'none'}")
+    yield None, f"Versions that differ: {', '.join(moved) or 'none'}"
     for kind in reversed(MEANINGS):
         if found := changes.of(kind):
             yield kind, f"{kind.upper()} ({len(found)})   {MEANINGS[kind]}"
         if kind in ("broke", "to note"):
             for change in found:
-                yield None, f"{explain(change.result)}\n{visible(change.note)}".strip()
+                yield None, f"{explain(change.result)}\n{change.note}".strip()
         elif found:
             lines = (
                 f"  {heading(c.result)}" + (f"\n    {c.note}" if c.note else "") for c in found
             )
-            yield None, visible("\n".join(lines))
+            yield None, "\n".join(lines)
 
 
 def as_markdown(changes: Changes) -> str:

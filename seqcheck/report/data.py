@@ -4,9 +4,8 @@ import json
 import textwrap
 from collections.abc import Iterator
 
-import click
-
 from seqcheck.core.data_summary import DataSummary, Role, View
+from seqcheck.report.console import Styled, Text
 
 WIDTH = 100
 _BAR = 40
@@ -18,25 +17,25 @@ _COLOURS: dict[Role, str | None] = {
 }
 
 
-def overview(data: DataSummary) -> str:
-    lines = [click.style(f"{data.records:,} records from {_visible(data.source)}", bold=True)]
+def overview(data: DataSummary) -> Text:
+    lines: list[Text] = [Styled(f"{data.records:,} records from {data.source}", bold=True)]
     if data.tokens:
         lines += ["", *_tokens(data), "", *_histogram(data)]
     for view in data.views:
         lines += ["", *_view(view)]
-    return "\n".join([*lines, ""])
+    return [(line, "\n") for line in lines]
 
 
-def advice(data: DataSummary) -> str:
-    lines = []
+def advice(data: DataSummary) -> Text:
+    lines: list[Text] = []
     for suggestion in data.suggestions:
-        title = click.style("SUGGESTED", fg="cyan", bold=True)
-        lines.append(f"{title} for {', '.join(suggestion.mends)}")
+        title = Styled("SUGGESTED", "cyan", bold=True)
+        lines.append((title, f" for {', '.join(suggestion.mends)}"))
         lines += [f"  {name}: {json.dumps(value)}" for name, value in suggestion.changes.items()]
         lines += [f"That was checked on {suggestion.checked}.", ""]
     lines.append("Not checked:")
-    lines += [f"  - {_visible(line)}" for line in data.unchecked]
-    return "\n".join([*lines, ""])
+    lines += [f"  - {line}" for line in data.unchecked]
+    return [(line, "\n") for line in lines]
 
 
 def _tokens(data: DataSummary) -> Iterator[str]:
@@ -60,30 +59,30 @@ def _tokens(data: DataSummary) -> Iterator[str]:
         )
 
 
-def _histogram(data: DataSummary) -> Iterator[str]:
+def _histogram(data: DataSummary) -> Iterator[Text]:
     most = max(bin.sequences for bin in data.lengths)
     size = len(f"{data.lengths[-1].most:,}")
     yield "  Tokens in a sequence, before truncation"
     for bin in data.lengths:
         over = data.max_length is not None and bin.most > data.max_length
-        bar = click.style("#" * -(-_BAR * bin.sequences // most), fg="red" if over else None)
+        bar = Styled("#" * -(-_BAR * bin.sequences // most), "red" if over else None)
         count = f" {bin.sequences:,}" if bin.sequences else "0"
-        yield f"  {bin.least:>{size},} to {bin.most:>{size},}  {bar}{count}"
+        yield f"  {bin.least:>{size},} to {bin.most:>{size},}  ", bar, count
         if bin.most == data.max_length:
             yield "  " + " max_length ".center(2 * size + 6 + _BAR, "-")
 
 
-def _view(view: View) -> Iterator[str]:
+def _view(view: View) -> Iterator[Text]:
     """Each span has its role beside it, so that it can be read without colour."""
-    yield click.style(view.title, bold=True)
+    yield Styled(view.title, bold=True)
     for span in view.spans:
         margin = f"  {span.role:<8}{span.tokens:>6,}  "
-        text = _visible(span.text)
+        text = _escaped(span.text)
         for line in textwrap.wrap(text, WIDTH - len(margin), drop_whitespace=False) or [""]:
-            yield margin + click.style(line, fg=_COLOURS[span.role])
+            yield margin, Styled(line, _COLOURS[span.role])
             margin = " " * len(margin)
 
 
-def _visible(text: str) -> str:
-    """Escapes control characters, and line breaks too, since those are tokens worth seeing."""
+def _escaped(text: str) -> str:
+    """A record's text with every unprintable character spelt out, since each may be a token."""
     return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)

@@ -10,7 +10,7 @@ from seqcheck.core import downstream, explain
 from seqcheck.core.options import spell
 from seqcheck.core.result import Result
 from seqcheck.core.version import __version__
-from seqcheck.report import overview
+from seqcheck.report import coverage, overview
 from seqcheck.report.overview import Overview
 
 COLOURS = 6
@@ -29,6 +29,7 @@ def page(shown: Overview) -> str:
         colours=COLOURS,
         counts=overview.counts,
         describe=explain.describe,
+        listed=overview.listed,
         plural=overview.plural,
         records=explain.records,
         releases=explain.releases,
@@ -46,10 +47,21 @@ def page(shown: Overview) -> str:
     return templates.get_template("report.html").render(
         shown=shown,
         anchor=anchor,
+        gaps=coverage.gaps(shown.results),
+        remedies=coverage.remedies(shown.results),
+        stand_ins=_stand_ins(shown),
         replay=lambda result: shown.replays.get(id(result)),
         has_input=lambda result: result.witness and result.rule != downstream.RULE,
         version=__version__,
     )
+
+
+def _stand_ins(shown: Overview) -> dict[str, dict[str, None]]:
+    by_target: dict[str, dict[str, None]] = {}
+    for result in shown.results:
+        for stand_in in result.stand_ins:
+            by_target.setdefault(result.target, {})[stand_in] = None
+    return by_target
 
 
 def _status(result: Result) -> str:
@@ -57,7 +69,7 @@ def _status(result: Result) -> str:
 
 
 def _as_text(value: Any) -> Any:
-    return value if isinstance(value, Markup) else overview.visible(value)
+    return value if isinstance(value, Markup) else explain.visible(value)
 
 
 def _token_class(cell: str) -> str:

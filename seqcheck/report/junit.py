@@ -4,10 +4,10 @@ from collections import Counter
 from collections.abc import Sequence
 from xml.etree.ElementTree import Element, SubElement, indent, tostring
 
-from seqcheck.core.explain import explain, subject
+from seqcheck.core.explain import explain, subject, visible
 from seqcheck.core.options import spell
 from seqcheck.core.result import Result
-from seqcheck.report.overview import Overview, visible
+from seqcheck.report.overview import Overview
 
 _TAGS = {"failed": "failure", "error": "error", "skipped": "skipped", "inconclusive": "skipped"}
 
@@ -59,7 +59,7 @@ def _test(suite: Element, result: Result, names: Counter[str], replay: str | Non
     # CI systems keep one result for each name.
     name += f" #{names[name]}" if names[name] > 1 else ""
     test = SubElement(suite, "testcase", classname=suite.attrib["name"], name=name, time="0")
-    details = explain(result, clean=visible) + (f"\nReplay: {visible(replay)}" if replay else "")
+    details = explain(result) + (f"\nReplay: {visible(replay)}" if replay else "")
     if tag := _tag(result):
         message = f"Known: {result.reason}" if result.known else result.message.partition("\n")[0]
         SubElement(test, tag, message=visible(message), type=visible(result.rule)).text = details

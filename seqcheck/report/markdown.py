@@ -6,9 +6,10 @@ Whatever comes from a report goes in code spans and blocks, where it makes no li
 import re
 from collections.abc import Iterable, Sequence
 
-from seqcheck.core.explain import explain, status_word, subject
+from seqcheck.core.explain import explain, one_line, status_word, subject, visible
 from seqcheck.core.result import Result
-from seqcheck.report.overview import Overview, plural, spell_counts, visible
+from seqcheck.report import coverage
+from seqcheck.report.overview import Overview, listed, plural, spell_counts
 
 MAX_LENGTH = 60_000
 """GitHub takes no comment of more than 65,536 characters."""
@@ -18,7 +19,7 @@ MAX_ROWS = 80
 
 
 def code(text: object) -> str:
-    line = visible(text).replace("\n", "\\n")[:300]
+    line = one_line(text)[:300]
     if not line.strip():
         return ""
     ticks = _ticks(line, 1)
@@ -64,7 +65,7 @@ def within_limit(parts: Iterable[str]) -> str:
 
 
 def explained(result: Result, others: Sequence[Result] = ()) -> str:
-    return block(explain(result, others, clean=visible))
+    return block(explain(result, others))
 
 
 def summary(shown: Overview) -> str:
@@ -88,7 +89,19 @@ def summary(shown: Overview) -> str:
         parts.append("\n\n".join([heading, *body]))
     if stand_ins := dict.fromkeys(name for result in shown.results for name in result.stand_ins):
         parts.append("### Stand-ins in force\n\n" + "\n".join(f"- {code(s)}" for s in stand_ins))
-    return within_limit(parts)
+    return within_limit([*parts, *_not_covered(shown)])
+
+
+def _not_covered(shown: Overview) -> list[str]:
+    lines = [f"cells that were left out: {listed(shown.left_out)}"] if shown.left_out else []
+    for target, kinds in coverage.gaps(shown.results).items():
+        lines += [target, *(f"  {kind}: {', '.join(names)}" for kind, names in kinds.items())]
+    if not lines:
+        return []
+    parts = ["### Not covered\n\n" + block("\n".join(map(one_line, lines)))]
+    if remedies := [one_line(f"{gap}: {how}") for gap, how in coverage.remedies(shown.results)]:
+        parts.append("To cover more:\n\n" + block("\n".join(remedies)))
+    return parts
 
 
 def _grid(shown: Overview) -> str:

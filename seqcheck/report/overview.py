@@ -1,6 +1,6 @@
 """What all output formats share: the verdict, the grid of versions and layouts, the findings."""
 
-import re
+from bisect import bisect
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -9,19 +9,10 @@ from functools import cached_property
 from seqcheck.core import downstream
 from seqcheck.core.explain import grouped, releases, status_word
 from seqcheck.core.layout import Layout
-from seqcheck.core.report import Report
+from seqcheck.core.report import Report, is_unfinished, unfinished
 from seqcheck.core.result import Result
 
 WORST_FIRST = ("FAILED", "ERROR", "WARNED", "KNOWN", "STALE", "PASSED", "SKIPPED", "INCONCLUSIVE")
-_INVISIBLE = re.compile(
-    "[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff\ufffe\uffff]"
-)
-
-
-def visible(text: object) -> str:
-    """Escapes control characters, as in `\\x1b[31m`. XML cannot hold them, and they could
-    recolour or reorder the text around them."""
-    return _INVISIBLE.sub(lambda found: ascii(found[0])[1:-1], str(text))
 
 
 def counts(results: Iterable[Result]) -> dict[str, int]:
@@ -38,6 +29,12 @@ def plural(number: int, noun: str) -> str:
     return f"1 {noun}" if number == 1 else f"{number:,} {noun}s"
 
 
+def listed(names: Iterable[str], most: int = 8) -> str:
+    distinct = list(dict.fromkeys(names))
+    more = f" and {len(distinct) - most:,} more" if len(distinct) > most else ""
+    return ", ".join(distinct[:most]) + more
+
+
 @dataclass(frozen=True)
 class GridRow:
     target: str
@@ -52,15 +49,32 @@ class Overview:
 
     reports: Mapping[str, Report]
     replays: Mapping[int, str] = field(default_factory=dict)
+    partial: bool = False
+    """The user knows that these are only some of a matrix's shards."""
+
+    @cached_property
+    def left_out(self) -> dict[str, str]:
+        """The cells that some report left out and none holds, each with the flag that did so."""
+        held = {r.cell for report in self.reports.values() for r in report.results if r.cell}
+        held |= {name.rpartition("[")[0] for name in held}  # A cell with `versions`.
+        pairs = [pair for report in self.reports.values() for pair in report.left_out.items()]
+        # If both flags left a cell out, "shard" sorts last, and is the one that is kept.
+        return {cell: flag for cell, flag in sorted(pairs, key=lambda p: p[1]) if cell not in held}
 
     @cached_property
     def merged(self) -> Report:
-        """A result that several reports hold is counted once."""
+        """A result that several reports hold is counted once. A missing shard is unfinished."""
         distinct: dict[str, Result] = {}
         for report in self.reports.values():
             for result in report.results:
                 distinct.setdefault(repr(result), result)
-        return Report(results=tuple(distinct.values()))
+        why = "It is in a shard whose report is missing. Add that report, or pass --partial."
+        missing = [
+            unfinished(Result(target="matrix", rule="no-crash", status="error", cell=cell), why)
+            for cell, flag in self.left_out.items()
+            if flag == "shard" and not self.partial
+        ]
+        return Report(results=(*distinct.values(), *missing))
 
     @property
     def results(self) -> Sequence[Result]:
@@ -68,12 +82,20 @@ class Overview:
 
     @property
     def verdict(self) -> str:
-        if failures := self.merged.failures:
+        failures = self.merged.failures
+        if waiting := [result for result in self.results if is_unfinished(result)]:
+            noun = "cell" if all(result.cell for result in waiting) else "check"
+            so_far = f", and {plural(len(failures), 'failure')} so far" if failures else ""
+            return f"Unfinished: {plural(len(waiting), noun)} with no verdict{so_far}"
+        if failures:
             return plural(len(failures), "failure")
         if self.merged.exit_code:
             errors = sum(result.status == "error" for result in self.results)
             return f"Could not check: {plural(errors, 'error') if errors else 'nothing ran'}"
         known = any(result.known and result.status == "failed" for result in self.results)
+        if self.left_out:
+            others = plural(len(self.left_out), "cell")
+            return f"No {'new ' if known else ''}failures in a part of the matrix, without {others}"
         return "No new failures" if known else "Nothing failed"
 
     @cached_property
@@ -115,21 +137,20 @@ class Overview:
     def replayed(self) -> list[tuple[Result | None, Result]]:
         """Pairs of a finding (None if it is not in these reports) and the replay in which its
         witness passes or is refused. Results of other rules on that witness are left out."""
-        found: dict[tuple[str, str], dict[int, Result]] = defaultdict(dict)
+        # For each witness and rule, where its findings are among the results.
+        found: dict[tuple[str, str], dict[str, list[int]]] = defaultdict(dict)
         for at, result in enumerate(self.results):
             # On every release some recorded downstream call warns, so those are not listed.
             expected = result.rule == downstream.RULE and result.status == "warned"
             if result.is_finding and result.witness and not expected:
-                found[result.target, result.witness.key][at] = result
+                found[result.target, result.witness.key].setdefault(result.rule, []).append(at)
         pairs: list[tuple[Result | None, Result]] = []
         for at, result in enumerate(self.results):
             if result.witness and result.status in ("passed", "skipped"):
                 sources = found[result.target, result.witness.key]
-                # Several releases may share a witness, and a replay follows its own source.
-                nearest = sorted(sources, key=lambda source: (source > at, abs(source - at)))
-                same_rule = [sources[n] for n in nearest if sources[n].rule == result.rule]
-                if same_rule:
-                    pairs.append((same_rule[0], result))
+                if places := sources.get(result.rule):
+                    # Several releases may share a witness, and a replay follows its own source.
+                    pairs.append((self.results[places[max(bisect(places, at) - 1, 0)]], result))
                 if not sources and result.status == "passed" and result.rule != downstream.RULE:
                     pairs.append((None, result))
         return pairs

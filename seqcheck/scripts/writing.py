@@ -8,8 +8,8 @@ from itertools import groupby
 from typing import Any
 
 from seqcheck.core.errors import Unsupported
+from seqcheck.core.explain import visible
 from seqcheck.core.observation import Recipe
-from seqcheck.report.overview import visible
 from seqcheck.scripts.pasting import Name, Paster
 
 WIDTH = 96

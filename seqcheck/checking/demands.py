@@ -1,0 +1,67 @@
+"""What a user can demand beyond no failures: that a rule applied, and that nothing warned."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
+
+from seqcheck.core.errors import unknown
+from seqcheck.core.report import RAN
+from seqcheck.core.result import Result
+from seqcheck.rules.rule import RULES
+
+NEVER_APPLIED = "never applied"
+
+
+def known_rules(names: Iterable[str]) -> tuple[str, ...]:
+    """The rule ids, each once. An unknown one is refused."""
+    rules = (names,) if isinstance(names, str) else tuple(dict.fromkeys(names))
+    for rule in rules:
+        if rule not in RULES:
+            raise unknown("rule", rule, RULES)
+    return rules
+
+
+def apply(results: Sequence[Result], required: Iterable[str], strict: bool) -> tuple[Result, ...]:
+    """One target's results, held to `--require` and `--strict`."""
+    return (*(map(strictly, results) if strict else results), *unmet(results, required))
+
+
+def unmet(
+    results: Sequence[Result], required: Iterable[str], demand: str = "This rule is required"
+) -> list[Result]:
+    """A failure for each required rule that never applied, given all the results of one target.
+
+    After an error there is none, since the rule might have applied in what could not run.
+    """
+    if not results or any(result.status == "error" for result in results):
+        return []
+    failures = []
+    for rule in required:
+        own = [result for result in results if result.rule == rule]
+        if any(result.status in RAN for result in own):
+            continue
+        ran = any(result.status in RAN for result in results)
+        first = (own or results)[0]
+        why = first.message if own or not ran else "It does not concern this target or layout."
+        failures.append(
+            Result(
+                target=first.target,
+                rule=rule,
+                status="failed",
+                layout=first.layout,
+                device=first.device,
+                versions=first.versions,
+                pins=first.pins,
+                cell=first.cell,
+                cause=NEVER_APPLIED,
+                message=f"{demand}, and it never applied.\n{why}".strip(),
+            )
+        )
+    return failures
+
+
+def strictly(result: Result) -> Result:
+    """A warning that is not known becomes a failure."""
+    if result.status != "warned" or result.known:
+        return result
+    message = f"{result.message}\nThis is a warning, which fails because the run is strict."
+    return replace(result, status="failed", message=message)

@@ -1,0 +1,56 @@
+"""What a run did not cover, and how to change that. Every output format ends with it."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+
+from seqcheck.core.report import RAN
+from seqcheck.core.result import Result
+
+_HOW_TO_VARY = (
+    "Try another value with --set NAME=VALUE, or several with Target(options={NAME: [...]})."
+)
+_HOW_TO_READ = "Give the key a usual name, or name it with --set labels_key=NAME or the like."
+
+
+def gaps(results: Iterable[Result]) -> dict[str, dict[str, list[str]]]:
+    """For each target, the names that were "never applied", "never varied" and "not read"."""
+    by_target: dict[str, list[Result]] = defaultdict(list)
+    for result in results:
+        by_target[result.target].append(result)
+    found = {}
+    for target, own in by_target.items():
+        kinds = {
+            "never applied": list(dict.fromkeys(r.rule for r in _never_applied(own))),
+            "never varied": _never_varied(own),
+            "not read": list(dict.fromkeys(key for r in own for key in r.unread)),
+        }
+        if any(kinds.values()):
+            found[target] = {kind: names for kind, names in kinds.items() if names}
+    return found
+
+
+def remedies(results: Sequence[Result]) -> list[tuple[str, str]]:
+    """Pairs of a gap and the way to close it. Rules that need the same thing share a pair."""
+    rules: dict[str, dict[str, None]] = defaultdict(dict)
+    for result in _never_applied(results):
+        if result.message:
+            rules[result.message][result.rule] = None
+    pairs = [(", ".join(names), message) for message, names in rules.items()]
+    kinds = {kind for of_target in gaps(results).values() for kind in of_target}
+    general = (("never varied", _HOW_TO_VARY), ("not read", _HOW_TO_READ))
+    return pairs + [(kind, how) for kind, how in general if kind in kinds]
+
+
+def _never_applied(results: Sequence[Result]) -> list[Result]:
+    """A rule that applied to a target in any layout is no gap."""
+    applied = {(r.target, r.rule) for r in results if r.status in RAN}
+    return [r for r in results if r.status == "inconclusive" and (r.target, r.rule) not in applied]
+
+
+def _never_varied(results: Sequence[Result]) -> list[str]:
+    """A matrix can vary a parameter from one search to the next."""
+    values: dict[str, set[str]] = defaultdict(set)
+    for result in results:
+        for name in result.unvaried:
+            values[name].add(repr(result.settings.get(name, ...)))
+    return [name for name, seen in values.items() if len(seen) == 1]

@@ -1,0 +1,111 @@
+"""Past a limit, a command refuses at once. No user's text reaches the terminal raw."""
+
+import json
+import time
+from pathlib import Path
+
+import pytest
+from processes import wait_for
+
+import seqcheck
+from seqcheck import Layout
+from seqcheck.matrix import definition
+from seqcheck.report import console
+
+CELL = '[[cell]]\nname = "c"\ntarget = "reference"\n'
+TEN = list(range(1, 11))
+ESCAPE = "\x1b]0;title\x07\x1b[2J\r\x9b"
+
+
+def assert_refused(cli, *words):
+    began = time.process_time()
+    done = cli(*words)
+    assert (done.exit_code, "limit" in done.output, "Traceback" in done.output) == (2, True, False)
+    assert time.process_time() - began < 5
+
+
+@pytest.mark.parametrize(
+    "words",
+    [
+        ("check", "reference", "--layout=tp=1000"),
+        ("check", "reference", "trl.sft", "--layout=tp=2", "--layout=tp=16,cp=17"),
+        ("check", "reference", "--max-examples=1000000000"),
+        ("compare", "reference", "--layout=dp=257", "--new=six==1.16.0"),
+    ],
+)
+def test_too_large_a_check_is_refused(cli, words):
+    assert_refused(cli, *words)
+
+
+def test_a_targets_own_layouts_have_the_limit_and_a_layout_as_such_has_none():
+    def shard(batch, layout, rank):
+        return batch
+
+    with pytest.raises(seqcheck.CannotCheck, match="limit is 256"):
+        seqcheck.check(seqcheck.Target(shard, kind="sharder", layouts=["cp=1000"]))
+    assert Layout.parse("dp=1024,tp=8").world_size == 8192
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        CELL + 'layout = "tp=1000"',
+        CELL + f"layout = {{ {', '.join(f'{axis} = {TEN * 9}' for axis in vars(Layout()))} }}",
+        CELL + f"each = [{{ {', '.join(f'o{n} = {TEN}' for n in range(5000))} }}]",
+        CELL + f"versions = {{ {', '.join(f'p{n} = ' + repr('gates') for n in range(9))} }}",
+        CELL + f"exclude = [{'{ tp = 1 }, ' * 101}]",
+        CELL * 10_001,
+    ],
+    ids=["ranks", "layouts", "settings", "releases", "exclusions", "cells"],
+)
+def test_too_large_a_matrix_is_refused(cli, text):
+    Path("m.toml").write_text(text)
+    assert_refused(cli, "matrix", "m.toml", "--list")
+
+
+def test_a_matrix_at_the_limit_loads(cli):
+    Path("m.toml").write_text(CELL + f"each = [{{ a = {TEN}, b = {TEN}, c = {TEN}, d = {TEN} }}]")
+    (cell,) = definition.load(Path("m.toml"))
+    assert len(cell.points) == cell.searches == definition.MOST_SEARCHES
+
+
+def test_includes_that_go_too_deep_are_refused(cli):
+    for number in range(40):
+        Path(f"{number}.toml").write_text(f'include = ["{number + 1}.toml"]')
+    assert_refused(cli, "matrix", "0.toml")
+
+
+def assert_spelt_out(text):
+    assert r"\x1b" in text and not set(text) & set("\x1b\x07\r\x9b")
+
+
+@pytest.mark.parametrize(
+    "words",
+    [
+        ("check", f"{ESCAPE}.py:collate"),
+        ("check", f"{ESCAPE}.py:collate", f"{ESCAPE}.py:other"),
+        ("check", f"--{ESCAPE}"),
+        ("list", ESCAPE),
+        ("report", ESCAPE),
+        ("matrix", "m.toml", "--list"),
+        ("matrix", "m.toml", f"--out={ESCAPE}"),
+    ],
+)
+def test_control_characters_in_names_are_spelt_out(cli, words):
+    name = json.dumps(f"{ESCAPE}\nFORGED")
+    Path("m.toml").write_text(
+        f'[[cell]]\nname = {name}\ntarget = "reference"\n'
+        f'layout = "tp=2"\nexclude = [{{ tp = 2, reason = {name} }}]'
+    )
+    output = cli(*words).output_bytes.decode()
+    assert_spelt_out(output)
+    assert "\nFORGED" not in output
+
+
+def test_a_log_says_what_is_running_when_a_case_is_slow(capsys, monkeypatch):
+    monkeypatch.setattr(console, "QUIET_SECONDS", 0.01)
+    said = []
+    with console.progress() as progress:
+        progress(f"slow{ESCAPE}", 3, 250)
+        wait_for(lambda: said.append(capsys.readouterr().err) or "3/250" in said[-1], 10)
+    assert_spelt_out(said[-1])
