@@ -113,7 +113,7 @@ def test_a_killed_rank_a_sleeper_and_a_killed_worker_cost_only_their_cells(cli):
     assert "Rank 1 was killed by SIGKILL" in done.output
     assert "Rank 1 was still running after 2 s" in done.output
     assert re.search(r"matrix_targets.py:\d+ in get_batch", done.output)
-    assert "The process that ran this cell ended with exit code -9" in done.output
+    assert "The target's process was killed by SIGKILL" in done.output
     assert not any(alive(mark["pid"]) for mark in marks("."))
 
 

@@ -73,16 +73,16 @@ def test_a_witness_shrinks_to_the_threshold(limit):
     assert finding(report, "tokens-conserved").witness.examples == (Example(completion=limit + 1),)
 
 
-def test_a_dense_mask_gets_rows_past_its_limit_and_none_that_would_exhaust_memory():
-    sizes = []
+def test_a_dense_mask_gets_rows_past_its_limit_and_none_that_would_exhaust_memory(tmp_path):
 
     def collate(rows):
-        sizes.append(sum(len(row["labels"]) for row in rows))
+        with (tmp_path / "sizes").open("a") as sizes:
+            print(sum(len(row["labels"]) for row in rows), file=sizes)
         return inverted_dense_mask()(cut(rows, slice(100)))
 
     report = seqcheck.check(collate, settings={"max_length": 100}, max_examples=10)
     assert "truncation-per-example" in rules(report, "passed")
-    assert 2048 < max(sizes) < 3000
+    assert 2048 < max(map(int, (tmp_path / "sizes").read_text().split())) < 3000
 
 
 def test_a_fault_that_needs_many_rows_is_found():

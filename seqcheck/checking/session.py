@@ -1,7 +1,9 @@
-"""Opens a runner for a job: in this process, in a worker, or on ranks."""
+"""Opens a runner for a job: in a fork of this process, in a new worker, or on ranks."""
 
+import os
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
+from importlib import import_module
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
@@ -10,8 +12,9 @@ from seqcheck.core.errors import BadSetting, CannotCheck, Unsupported, unknown
 from seqcheck.core.layout import Layout
 from seqcheck.core.spec import Process
 from seqcheck.environments.pins import imported_by
+from seqcheck.ranks.clock import Clock, import_limit
 from seqcheck.ranks.hardware import Hardware
-from seqcheck.ranks.local import Local, quiet_with_deadline
+from seqcheck.ranks.local import Local, quiet
 from seqcheck.search.trials import Runner
 from seqcheck.targets import catalogue
 from seqcheck.targets.driver import Job, uses_deepspeed
@@ -31,6 +34,7 @@ if TYPE_CHECKING:
 LAUNCHERS = ("fork", "torchrun")
 DEADLINE = 120.0
 """Seconds that one case may take, unless the user says otherwise."""
+_CAN_FORK = hasattr(os, "fork")
 
 Progress = Callable[[str, int, int], None]
 """Called with the current step, the number of cases done, and their total (0 if unknown)."""
@@ -66,7 +70,7 @@ class GivenTarget:
 
 
 class Session:
-    """Keeps at most one launch open, which the next job reuses if it needs the same one."""
+    """Keeps one fork of this process and one other launch open, for the next job to reuse."""
 
     def __init__(
         self,
@@ -84,7 +88,9 @@ class Session:
         self._nodes: Nodes | None = None
         self.deadline = deadline or DEADLINE
         self.progress: Progress = progress or (lambda *_: None)
-        self._launch: tuple[object, Launch] | None = None
+        self.user_files: dict[str, str] = {}
+        """The digest of each module of the user's that a job has imported, in any process."""
+        self._launches: dict[bool, tuple[object, Launch]] = {}
 
     def __enter__(self) -> Self:
         if self.hardware.cluster:
@@ -100,21 +106,25 @@ class Session:
             self._nodes.close()
 
     def close(self) -> None:
-        if self._launch:
-            (_, launch), self._launch = self._launch, None
+        while self._launches:
+            _, (_, launch) = self._launches.popitem()
             launch.close()
 
     def layouts(self, target: GivenTarget, kind: str | None, pins: tuple[str, ...]) -> list[Layout]:
         """The layouts that a target runs on when none is asked for."""
         if target.built_in:
             return list(target.built_in.layouts)
-        if pins and target.code is None:
-            launch = self._launch_for(target, Job(target=target.name), pins, None)
+        if target.code is not None or not (pins or _CAN_FORK):
+            return default_layouts(as_target(self._imported(target), kind))
+        with self._closing_on_error():
+            job = Job(target=target.name)
+            launch = self._launch_for(target, job, pins, None) if pins else self._fork_for(target)
+            # A search follows, so Hypothesis is imported here while the target is imported there.
+            self._import_in(launch, target, lambda: import_module("seqcheck.search.generate"))
             layouts: list[Layout] = launch.ask(("layouts", target.name, kind))[0]
-            if not self.hardware.can_preload:
-                self.close()  # That fork server has imported the target.
-            return layouts
-        return default_layouts(as_target(self._imported(target), kind))
+        if pins and not self.hardware.can_preload:
+            self.close()  # That fork server has imported the target.
+        return layouts
 
     @contextmanager
     def runner(
@@ -126,43 +136,110 @@ class Session:
             catalogue.check_layout(target.built_in, job.layout)
             if not pins and not job.settings.keys() & target.built_in.code_settings:
                 catalogue.require_libraries(target.built_in, job.layout, job.settings)
-        # Trainer libraries set global state, so they never run in the user's own process.
+        # Trainer libraries set global state, so they always get a process that is new.
         if not (pins or launcher or (target.built_in and target.built_in.libraries)):
-            with quiet_with_deadline(self.deadline):
-                driver = (
-                    catalogue.load(job)
-                    if target.built_in
-                    else user_driver(self._imported(target), job)
-                )
-            if not (
-                driver.spec.needs_ranks
-                or (driver.spec.process is Process.WORKER and target.importable)
-            ):
-                yield Local(driver, self.deadline)
-                return
-        from seqcheck.ranks.world import World
-
+            with self._without_launcher(target, job) as runner:
+                spec = runner.spec
+                if not (spec.needs_ranks or (spec.process is Process.WORKER and target.importable)):
+                    yield runner
+                    return
         if shortage := self.hardware.gpu_shortage(job.layout.world_size, launcher):
             raise Unsupported(shortage)
+        with self._closing_on_error():
+            launch = self._launch_for(target, job, pins, launcher)
+            self._announce(f"loading {job.target}")
+            with self._world(launch, target, job, launcher) as world:
+                yield world
+
+    @contextmanager
+    def _without_launcher(self, target: GivenTarget, job: Job) -> Iterator[Runner]:
+        """A runner with no process group, which plays the ranks in turn."""
+        if target.built_in:
+            yield Local(catalogue.load(job))
+        elif _CAN_FORK:
+            with (
+                self._closing_on_error(),
+                self._world(self._fork_for(target), target, job) as world,
+            ):
+                yield world
+        else:
+            with quiet():
+                driver = user_driver(self._imported(target), job)
+            yield Local(driver)
+
+    @contextmanager
+    def _world(
+        self, launch: "Launch", target: GivenTarget, job: Job, launcher: str | None = None
+    ) -> Iterator[Runner]:
+        from seqcheck.ranks.world import World
+
         world = None
         try:
-            launch = self._launch_for(target, job, pins, launcher)
-            self.progress(f"loading {job.target}", 0, 0)
-            world = World(launch, job, launcher=launcher, deadline=self.deadline, logs=self.logs)
+            if not target.built_in and (launch.plan.forked or self.hardware.can_preload):
+                self._import_in(launch, target)
+            world = World(
+                launch,
+                job,
+                launcher=launcher,
+                deadline=self.deadline,
+                logs=self.logs,
+                announce=self._announce,
+            )
             yield world
             world.stop()
         except (BadSetting, Unsupported):
-            # After a refusal, the next job can still use the launch.
             if world:
                 world.stop()
             raise
+        finally:
+            self.user_files |= launch.user_files
+
+    @contextmanager
+    def _closing_on_error(self) -> Iterator[None]:
+        try:
+            yield
+        except (BadSetting, Unsupported):
+            raise  # After a refusal, the next job can still use the launch.
         except BaseException:
             self.close()
             raise
 
+    def _announce(self, step: str) -> None:
+        self.progress(step, 0, 0)
+
+    def _import_in(
+        self, launch: "Launch", target: GivenTarget, meanwhile: Callable[[], object] = lambda: None
+    ) -> None:
+        clock = Clock(import_limit(self.deadline), f"the import of {target.name}", self._announce)
+        launch.import_target(target.name, clock, meanwhile)
+
+    def _fork_for(self, target: GivenTarget) -> "Launch":
+        from seqcheck.environments.building import Environment
+        from seqcheck.ranks.launch import Launch
+        from seqcheck.ranks.launchers import LaunchPlan
+
+        # An object may have changed since an earlier fork, and a name alone does not identify it.
+        key = (target.name, os.getcwd()) if target.code is None else target
+        launch = self._reuse(
+            True,
+            key,
+            lambda: Launch(
+                LaunchPlan(forked=True), Environment(), self.hardware, None, target.code
+            ),
+        )
+        launch.use_library(key)
+        return launch
+
+    def _reuse(self, forked: bool, key: object, start: Callable[[], "Launch"]) -> "Launch":
+        if forked in self._launches and self._launches[forked][0] != key:
+            self._launches.pop(forked)[1].close()
+        if forked not in self._launches:
+            self._launches[forked] = (key, start())
+        return self._launches[forked][1]
+
     def _imported(self, target: GivenTarget) -> Any:
         if target.code is None:
-            with quiet_with_deadline(10 * DEADLINE):
+            with quiet():
                 target.code = import_target(target.name)
         return target.code
 
@@ -179,7 +256,7 @@ class Session:
                 "Define it at the top level of a file, and pass it as 'file.py:name'."
             )
         libraries = target.libraries(job.layout, job.settings)
-        built = environment(pins, libraries, lambda doing: self.progress(doing, 0, 0))
+        built = environment(pins, libraries, self._announce)
         nodes = self.hardware.nodes_for(job.layout.world_size, launcher)
         plan = LaunchPlan(
             ranks=None if launcher in (None, "fork") else job.layout.world_size // nodes,
@@ -187,10 +264,11 @@ class Session:
             device=self.hardware.device,
             nodes=nodes,
         )
-        if self._launch is None or self._launch[0] != (built, plan):
-            self.close()
-            self.progress(f"starting {launcher if plan.ranks else 'a worker'}", 0, 0)
-            launch = Launch(plan, built, self.hardware, self._nodes if nodes > 1 else None)
-            self._launch = ((built, plan), launch)
-        self._launch[1].use_library(target.import_key(job))
-        return self._launch[1]
+
+        def start() -> Launch:
+            self._announce(f"starting {launcher if plan.ranks else 'a worker'}")
+            return Launch(plan, built, self.hardware, self._nodes if nodes > 1 else None)
+
+        launch = self._reuse(False, (built, plan), start)
+        launch.use_library(target.import_key(job))
+        return launch

@@ -1,5 +1,4 @@
-"""A process that runs cells one after another. Workers let cells run in parallel, and a target
-that kills its process then loses only its own cell."""
+"""A process that runs cells one after another. Several workers let cells run in parallel."""
 
 import gc
 import os
@@ -15,6 +14,7 @@ from seqcheck.checking.session import Session
 from seqcheck.core.errors import CannotCheck
 from seqcheck.environments.building import Environment
 from seqcheck.matrix import cell
+from seqcheck.matrix.store import note_imports
 from seqcheck.ranks.hardware import Hardware
 from seqcheck.ranks.lifetime import die_with_parent, kill_tree
 
@@ -64,7 +64,10 @@ def main() -> None:
             ) as session:
                 while assignment := connection.recv():
                     planned, to_replay, session.logs = assignment
-                    connection.send(cell.run(session, planned, to_replay))
+                    session.user_files = {}
+                    results = cell.run(session, planned, to_replay)
+                    note_imports(session.logs, session.user_files)
+                    connection.send(results)
         except CannotCheck as error:
             connection.send(error)
     os._exit(0)

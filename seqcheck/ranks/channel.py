@@ -34,9 +34,7 @@ def endpoint(text: str) -> tuple[str, int]:
     return host, int(port)
 
 
-def connect(address: str | None = None) -> Connection:
-    """A worker's connection to the controller that started it, unless another is named."""
-    address = address or os.environ[CONTROLLER]
+def connect(address: str) -> Connection:
     if os.path.isabs(address):
         return Client(address)
     connection = _as_connection(socket.create_connection(endpoint(address), _HANDSHAKE_SECONDS))

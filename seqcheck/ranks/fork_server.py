@@ -10,62 +10,106 @@ import gc
 import os
 import signal
 import sys
+import threading
 import time
 import traceback
 from collections.abc import Callable
 from contextlib import suppress
 from functools import cache, partial
 from importlib import metadata
+from itertools import takewhile
 from multiprocessing import Pipe
 from pathlib import Path
 from typing import Any
 
 from seqcheck.core.errors import CannotCheck, SetupFailed
 from seqcheck.core.observation import Crash
+from seqcheck.core.spec import Process
 from seqcheck.environments.hiding import hide
-from seqcheck.ranks import channel
+from seqcheck.ranks import channel, lifetime
 from seqcheck.ranks.launchers import last_lines
-from seqcheck.ranks.lifetime import die_with_parent, kill_tree
-from seqcheck.ranks.rank import LOG_RESET_SIZE, RankSetup, run_rank
+from seqcheck.ranks.rank import CASE_HEADING, LOG_RESET_SIZE, RankSetup, run_rank
+from seqcheck.targets import catalogue
 from seqcheck.targets.driver import Driver, Job
+from seqcheck.targets.user import loading
+from seqcheck.targets.user.libraries import user_modules
+
+_GC_THRESHOLD = 50_000
+"""With the default, the garbage collector scans torch's objects many times during import."""
 
 
 class ForkServer:
-    def __init__(self, folder: Path) -> None:
-        self.folder, self.connection = folder, channel.connect()
-        self.driver: Callable[[], Driver] | None = None
+    def __init__(self, folder: Path, controller: str, code: Any = None) -> None:
+        """`code` is a user's target that came with a fork of the controller."""
+        self.folder, self.controller, self.code = folder, controller, code
+        self.connection = channel.connect(controller)
+        self.driver: Callable[[loading.Probe | None], Driver] | None = None
+        self.probes = False
         self.children: dict[int, int] = {}
+        self.exit_codes: dict[int, int] = {}
         self.setups: dict[int, RankSetup] = {}
+        self.threaded_modules: list[str] = []
+        """The user's modules, if importing them started a thread. A fork would not copy it."""
 
     def serve(self) -> None:
         """Run the controller's commands, each of which names a method, until it disconnects."""
-        self.connection.send(int(os.environ.get("RANK", 0)))
         with suppress(EOFError, ConnectionError):
+            self.connection.send(int(os.environ.get("RANK", 0)))
             while True:
                 command, *arguments = self.connection.recv()
-                self.connection.send(getattr(self, command)(*arguments))
+                try:
+                    answer = getattr(self, command)(*arguments)
+                except CannotCheck as error:
+                    answer = error
+                self.connection.send(answer)
         self.reap()
+        lifetime.kill_descendants()
 
     def new_server(self) -> None:
         """In a parent server: replace the child server with one that has imported no target."""
         self.reap()
-        self.children[0] = self._fork_child(lambda: ForkServer(self.folder).serve())
+        lifetime.kill_descendants()
+        self.children[0] = self._fork_child(
+            lambda: ForkServer(self.folder, self.controller, self.code).serve()
+        )
+
+    def import_target(self, address: str) -> Any:
+        if self.code is None:
+            before = set(sys.modules)
+            self.code = loading.import_target(address)
+            signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+            if any(type(t).__module__ != "tqdm._monitor" for t in threading.enumerate()[1:]):
+                self.threaded_modules = list(user_modules(sys.modules.keys() - before))
+
+    def layouts(self, address: str, kind: str | None) -> Any:
+        self.import_target(address)
+        return loading.default_layouts(loading.as_target(self.code, kind))
+
+    def user_files(self) -> list[str]:
+        return list(user_modules(list(sys.modules)).values())
 
     def load(self, job: Job, distributed: bool, preload: bool) -> Any:
-        """The target's spec, or the error that kept it from loading. Without `preload`, this
-        process imports nothing, and each rank loads the target for itself."""
-        from seqcheck.targets.catalogue import load
+        """The target's spec, or None if only a rank can work it out, by calling the target.
 
-        if not preload:
-            self.driver, (ours, theirs) = partial(load, job), Pipe()
-            pid = self._fork_child(lambda: theirs.send(self.load(job, distributed, True)))
-            theirs.close()
-            try:
-                return ours.recv()
-            finally:
-                os.waitpid(pid, 0)
+        Without `preload`, this process imports nothing, and each rank loads the target for itself.
+        """
+        self.driver = partial(self._driver, job)
+        spec = self._preload(job, distributed) if preload else self._ask_child(job, distributed)
+        self.probes = spec is None
+        # Garbage collection in a child would write to every object's header, and copy every page.
+        gc.freeze()
+        return spec
+
+    def _preload(self, job: Job, distributed: bool) -> Any:
         try:
-            driver = load(job)
+            target = None
+            if not catalogue.built_in(job.target):
+                self.import_target(job.target)
+                target = loading.as_target(self.code, job.kind)
+                loading.import_ahead(target)
+                if target.kind in loading.COLLATORS:
+                    return None
+            driver = loading.user_driver(target, job) if target else catalogue.load(job)
             if distributed or driver.spec.needs_ranks:
                 from seqcheck.ranks import collective_hooks  # noqa: F401
         except CannotCheck as error:
@@ -76,23 +120,34 @@ class ForkServer:
             return SetupFailed(
                 f"{job.target} could not be set up. {crash.message} ({crash.frames[-1]})"
             )
-        self.driver = lambda: driver
-        # Garbage collection in a child would write to every object's header, and copy every page.
-        gc.freeze()
+        if not (self.threaded_modules and driver.spec.process is Process.ANY):
+            self.driver = lambda _: driver
         return driver.spec
 
-    def layouts(self, address: str, kind: str | None) -> Any:
-        from seqcheck.targets.user.loading import as_target, default_layouts, import_target
-
+    def _ask_child(self, job: Job, distributed: bool) -> Any:
+        ours, theirs = Pipe()
+        pid = self._fork_child(lambda: theirs.send(self._preload(job, distributed)))
+        theirs.close()
         try:
-            return default_layouts(as_target(import_target(address), kind))
-        except CannotCheck as error:
-            return error
+            return ours.recv()
+        finally:
+            os.waitpid(pid, 0)
+
+    def _driver(self, job: Job, probe: loading.Probe | None) -> Driver:
+        """In a rank. It imports the user's modules again if they need threads of their own."""
+        if catalogue.built_in(job.target):
+            return catalogue.load(job)
+        for name in self.threaded_modules:
+            self.code = None
+            sys.modules.pop(name, None)
+        self.import_target(job.target)
+        return loading.user_driver(self.code, job, probe)
 
     def fork(self, ranks: list[int], size: int, distributed: bool, logs: Path | None) -> Any:
         assert self.driver is not None
         self.setups = {
-            r: RankSetup(r, size, distributed, self.folder, logs or self.folder) for r in ranks
+            r: RankSetup(r, size, distributed, self.probes, self.folder, logs or self.folder)
+            for r in ranks
         }
         for rank, setup in self.setups.items():
             try:
@@ -101,70 +156,89 @@ class ForkServer:
                 setup.stack.write_bytes(b"")
             except OSError as error:
                 return SetupFailed(f"Cannot write {error.filename}: {error.strerror}.")
-            self.children[rank] = self._fork_child(partial(run_rank, self.driver, setup))
+            self.children[rank] = self._fork_child(
+                partial(run_rank, self.driver, setup, self.controller)
+            )
         return self.children
 
+    def ended(self) -> dict[int, int]:
+        """The exit codes of the children that have ended."""
+        self._wait(os.WNOHANG)
+        return self.exit_codes
+
     def reap(self) -> dict[int, int]:
-        """Kill the children, and return their exit codes."""
-        for pid in self.children.values():
-            kill_tree(pid)
-        codes = {
-            r: os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1]) for r, pid in self.children.items()
-        }
-        self.children = {}
+        """Kill the children and what they have started, and return their exit codes."""
+        ended = self.ended()
+        for rank, pid in self.children.items():
+            if rank not in ended:
+                lifetime.kill_tree(pid)
+            with suppress(ProcessLookupError, PermissionError):
+                os.killpg(pid, signal.SIGKILL)
+        self._wait(0)
+        codes, self.children, self.exit_codes = self.exit_codes, {}, {}
         return codes
+
+    def _wait(self, flags: int) -> None:
+        for rank in self.children.keys() - self.exit_codes:
+            pid, status = os.waitpid(self.children[rank], flags)
+            if pid:
+                self.exit_codes[rank] = os.waitstatus_to_exitcode(status)
 
     def stacks(self, running: list[int]) -> dict[int, str]:
         """The stack of each running rank, and of any rank that died of a fatal signal."""
-        for rank in self.children.keys() & running:
+        asked = (self.children.keys() - self.exit_codes) & {*running}
+        for rank in asked:
             os.kill(self.children[rank], signal.SIGUSR1)
-        if running:
-            time.sleep(0.3)
+        for _ in range(100 if asked else 0):
+            begun = all(self.setups[rank].stack.stat().st_size for rank in asked)
+            time.sleep(0.01)
+            if begun:
+                break
         return {
             rank: setup.stack.read_text(errors="replace") for rank, setup in self.setups.items()
         }
 
     def output(self) -> dict[int, list[str]]:
-        return {rank: last_lines(setup.log, 3) for rank, setup in self.setups.items()}
+        """The last lines that each rank printed in its latest case."""
+        lines = {rank: last_lines(setup.log, 3)[::-1] for rank, setup in self.setups.items()}
+        return {
+            rank: [*takewhile(lambda line: not line.startswith(CASE_HEADING), last)][::-1]
+            for rank, last in lines.items()
+        }
 
     def kill_flooding(self, limit: int) -> dict[int, list[str]]:
         """Kill the ranks that have printed over `limit` bytes, and return their last lines."""
         floods = {}
         for rank, setup in self.setups.items():
             if setup.log.exists() and setup.log.stat().st_size > LOG_RESET_SIZE + limit:
-                kill_tree(self.children[rank])
+                lifetime.kill_tree(self.children[rank])
                 floods[rank] = last_lines(setup.log, 1)
                 os.truncate(setup.log, LOG_RESET_SIZE)
         return floods
 
     def _fork_child(self, run: Callable[[], None]) -> int:
-        parent = os.getpid()
-        for stream in (sys.stdout, sys.stderr):
-            with suppress(OSError):
-                stream.flush()
-        if pid := os.fork():
-            return pid
-        try:
-            die_with_parent(parent)
+        def start() -> None:
             self.connection.close()
             run()
-            os._exit(0)
-        except BaseException:
-            traceback.print_exc()
-        finally:
-            os._exit(1)
+
+        return lifetime.fork(start)
+
+
+def serve_as_parent(folder: Path, controller: str, code: Any = None) -> None:
+    lifetime.adopt_orphans()
+    gc.set_threshold(_GC_THRESHOLD)
+    # Trainers ask for the same few versions some 30 times a case, and each lookup parses a README.
+    metadata.version = cache(metadata.version)
+    ForkServer(folder, controller, code).serve()
 
 
 def main() -> None:
-    die_with_parent()
+    lifetime.die_with_parent()
     hide(os.environ.get("SEQCHECK_HIDDEN", "").split())
-    # With the default threshold, the collector scans torch's objects many times during import.
-    gc.set_threshold(50_000)
-    # Trainers ask for the same few versions some 30 times a case, and each lookup parses a README.
-    metadata.version = cache(metadata.version)
     if "RANK" in os.environ:
+        gc.set_threshold(_GC_THRESHOLD)
         import torch.distributed  # noqa: F401
-    ForkServer(Path(sys.argv[1])).serve()
+    serve_as_parent(Path(sys.argv[1]), os.environ[channel.CONTROLLER])
     os._exit(0)
 
 

@@ -2,38 +2,58 @@
 
 import socket
 import time
+from collections.abc import Callable, Iterable
+from contextlib import suppress
+from functools import partial
 from multiprocessing.connection import Connection
 from typing import Any
 
 from seqcheck.core.errors import CannotCheck, SetupFailed
 from seqcheck.environments.building import Environment
 from seqcheck.ranks import channel
+from seqcheck.ranks.clock import Clock
+from seqcheck.ranks.fork_server import serve_as_parent
 from seqcheck.ranks.hardware import Hardware
 from seqcheck.ranks.launchers import LaunchPlan, NodeLauncher
+from seqcheck.ranks.lifetime import how_it_ended
 from seqcheck.ranks.nodes import Nodes
+from seqcheck.targets.user.libraries import file_digest
 
 START_DEADLINE = 600.0
 """Seconds for a launch and its imports. Many ranks importing on few cores need minutes."""
+LOG_LIMIT = 64 << 20
+"""Bytes that a target may print in one case, or as it is imported."""
 
 
 class Launch:
     def __init__(
-        self, plan: LaunchPlan, environment: Environment, hardware: Hardware, nodes: Nodes | None
+        self,
+        plan: LaunchPlan,
+        environment: Environment,
+        hardware: Hardware,
+        nodes: Nodes | None,
+        code: Any = None,
     ) -> None:
-        """`nodes` is given if the launch spans several nodes."""
+        """`nodes` is given if the launch spans several nodes. A forked one takes `code` along."""
         self.plan, self.hardware, self._nodes = plan, hardware, nodes
         self._launcher = NodeLauncher()
         self._listener = nodes.listener if nodes else socket.socket(socket.AF_UNIX)
         self._parent_servers: list[Connection] = []
         self._servers: list[Connection] = []
         self._library: object = None
+        self.user_files: dict[str, str] = {}
+        """The digest of each module of the user's that the servers or their ranks imported."""
         try:
             if not nodes:
                 self._listener.bind(str(self._launcher.folder / "socket"))
                 self._listener.listen(1024)
                 self._listener.settimeout(0.2)
-            addresses = nodes.start(plan, environment) if nodes else None
-            self._launcher.start(plan, environment, ",".join(hardware.gpus), addresses)
+            if plan.forked:
+                address = self._listener.getsockname()
+                self._launcher.fork(partial(serve_as_parent, self._launcher.folder, address, code))
+            else:
+                addresses = nodes.start(plan, environment) if nodes else None
+                self._launcher.start(plan, environment, ",".join(hardware.gpus), addresses)
             self._parent_servers = self._accept_servers()
         except OSError as error:
             self.close()
@@ -50,6 +70,40 @@ class Launch:
             self._servers = self._parent_servers
             self.ask(("new_server",))
             self._servers, self._library = self._accept_servers(), library
+            self.user_files = {}
+
+    def note_user_files(self, files: Iterable[str]) -> None:
+        self.user_files |= {f: file_digest(f) for f in files if f not in self.user_files}
+
+    def import_target(self, address: str, clock: Clock, meanwhile: Callable[[], object]) -> None:
+        """Have each server import a user's target, which may exit, crash or hang as it does."""
+        for server in self._servers:
+            server.send(("import_target", address))
+        meanwhile()
+        for server, parent in zip(self._servers, self._parent_servers, strict=True):
+            if problem := self._wait_for_import(server, parent, clock):
+                output = self._launcher.output()
+                heading = f"{address.rpartition(':')[0]} does not import. {problem}"
+                lines = [f"{heading} Its last output:", *output] if output else [heading]
+                raise CannotCheck("\n".join(lines))
+
+    def _wait_for_import(self, server: Connection, parent: Connection, clock: Clock) -> str | None:
+        def ask_parent(command: str) -> Any:
+            parent.send((command,))
+            return self.receive(parent, time.monotonic() + START_DEADLINE)
+
+        # A child that the target started may keep a dead server's connection open.
+        while not (answered := server.poll(0.2)) and not ask_parent("ended"):
+            if clock.expired():
+                return "It was still running at the limit. If it is merely slow, raise --deadline."
+            if self._launcher.log.stat().st_size > LOG_LIMIT:
+                return f"It printed more than {LOG_LIMIT >> 20} MB."
+        with suppress(EOFError, ConnectionError):
+            if answered:
+                if error := server.recv():
+                    raise error
+                return None
+        return f"Its process {how_it_ended(ask_parent('reap')[0])}."
 
     def _accept_servers(self) -> list[Connection]:
         """One connection for each server, in the order of the ranks that they send first."""

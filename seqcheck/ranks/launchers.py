@@ -1,4 +1,4 @@
-"""Starts one node's fork servers: directly, under torchrun, or through `accelerate launch`."""
+"""Starts one node's fork servers: by a fork, directly, under torchrun or `accelerate launch`."""
 
 import os
 import re
@@ -7,6 +7,7 @@ import signal
 import subprocess
 import sys
 import tempfile
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
@@ -15,6 +16,7 @@ from pathlib import Path
 from seqcheck.core.errors import CannotCheck, SetupFailed
 from seqcheck.environments.building import Environment
 from seqcheck.ranks import channel
+from seqcheck.ranks.forked import ForkedProcess
 from seqcheck.ranks.lifetime import die_with_parent, kill_tree
 from seqcheck.targets import device
 
@@ -23,11 +25,13 @@ _INHERITED_JOB = re.compile(
     r"|(TORCHELASTIC|PET|ACCELERATE|PARALLELISM_CONFIG|FSDP|SLURM|OMPI|PMI)_"
 )
 """Variables of a job that seqcheck may itself be running in, which its ranks must not join."""
-_QUIET = {
+_ONE_THREAD = {
     "OMP_NUM_THREADS": "1",
     "MKL_NUM_THREADS": "1",
     "OPENBLAS_NUM_THREADS": "1",
     "TOKENIZERS_PARALLELISM": "false",
+}
+_QUIET = _ONE_THREAD | {
     "HF_HUB_DISABLE_TELEMETRY": "1",
     "PYTHONSAFEPATH": "1",
     # With this, and a rendezvous store that it does not host, torchrun listens on no port.
@@ -45,6 +49,8 @@ class LaunchPlan:
     accelerate_config: str | None = None
     device: str = "cpu"
     nodes: int = 1
+    forked: bool = False
+    """The one server is a fork of the controller, and its ranks have no process group."""
 
 
 @dataclass(frozen=True)
@@ -65,10 +71,16 @@ class NodeLauncher:
         try:
             # A socket's path is limited to about 100 bytes.
             short = None if len(tempfile.gettempdir()) < 70 else "/tmp"
-            self.folder = Path(tempfile.mkdtemp(prefix="seqcheck-", dir=short))
+            self.folder = Path(tempfile.mkdtemp(prefix="seqcheck-", dir=short)).absolute()
         except OSError as error:
             raise SetupFailed(f"Cannot make a scratch folder: {error}. Set TMPDIR.") from None
-        self._process: subprocess.Popen[bytes] | None = None
+        self._process: subprocess.Popen[bytes] | ForkedProcess | None = None
+        self.log = self.folder / "launcher.log"
+
+    def fork(self, serve: Callable[[], None]) -> None:
+        # With this, `torch.cuda.is_available()` leaves CUDA usable in a later fork.
+        variables = _ONE_THREAD | {"PYTORCH_NVML_BASED_CUDA_CHECK": "1"}
+        self._process = ForkedProcess(serve, self.log, variables)
 
     def start(
         self,
@@ -96,7 +108,7 @@ class NodeLauncher:
             "PET_RDZV_ENDPOINT": addresses.rendezvous,
         }
         server = ("-m", "seqcheck.ranks.fork_server", str(self.folder))
-        with (self.folder / "launcher.log").open("wb") as log:
+        with self.log.open("wb") as log:
             self._process = subprocess.Popen(
                 [sys.executable, *_launcher_arguments(plan), *server],
                 env=variables,
@@ -115,7 +127,9 @@ class NodeLauncher:
         return [line for path in logs for line in last_lines(path)][-6:]
 
     def close(self) -> None:
-        if self._process:
+        if isinstance(self._process, ForkedProcess):
+            self._process.end()
+        elif self._process:
             if self._process.poll() is None:
                 kill_tree(self._process.pid)
             self._process.wait()

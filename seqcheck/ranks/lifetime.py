@@ -1,14 +1,52 @@
-"""Makes sure that no child process outlives seqcheck."""
+"""Forks child processes, and makes sure that none of them outlives seqcheck."""
 
 import ctypes
 import os
 import signal
 import sys
+import traceback
+import warnings
+from collections.abc import Callable
 from contextlib import suppress
 
 import psutil
 
 _PR_SET_PDEATHSIG = 1
+_PR_SET_CHILD_SUBREAPER = 36
+_OMP_PAUSE_SOFT = 1
+
+
+def fork(run: Callable[[], object]) -> int:
+    """Call `run` in a child process, which then exits. Returns the child's process id."""
+    parent = os.getpid()
+    flush_output()
+    # A child would wait for ever for GNU OpenMP's threads, which a fork does not copy. This ends
+    # them, and the parent's next parallel operation starts new ones.
+    with suppress(AttributeError):
+        ctypes.CDLL(None).omp_pause_resource_all(_OMP_PAUSE_SOFT)
+    # Python 3.12 warns of a fork in any process that has threads, such as a progress bar's.
+    with warnings.catch_warnings(action="ignore", category=DeprecationWarning):
+        pid = os.fork()
+    if pid:
+        return pid
+    try:
+        die_with_parent(parent)
+        # Ctrl-C then reaches only the controller, and what the child starts can be found by group.
+        os.setsid()
+        signal.signal(signal.SIGTERM, signal.SIG_DFL)
+        run()
+        os._exit(0)
+    except BaseException:
+        traceback.print_exc()
+        flush_output()
+    finally:
+        os._exit(1)
+
+
+def flush_output() -> None:
+    for stream in (sys.stdout, sys.stderr):
+        with suppress(Exception):  # A target may have closed or replaced it.
+            stream.flush()
 
 
 def die_with_parent(parent: int | None = None, how: signal.Signals = signal.SIGKILL) -> None:
@@ -22,10 +60,43 @@ def die_with_parent(parent: int | None = None, how: signal.Signals = signal.SIGK
         os._exit(1)
 
 
+def adopt_orphans() -> None:
+    """Become the parent of whatever a target leaves running, and kill it all on SIGTERM."""
+
+    def end(*_: object) -> None:
+        kill_descendants()
+        os._exit(1)
+
+    signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+    signal.signal(signal.SIGTERM, end)
+    die_with_parent(how=signal.SIGTERM)
+    if sys.platform == "linux":
+        ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
+
+
+def kill_descendants() -> None:
+    with suppress(ChildProcessError):
+        while True:
+            if not os.waitpid(-1, os.WNOHANG)[0]:
+                _kill(psutil.Process().children(recursive=True))
+                os.waitpid(-1, 0)
+
+
 def kill_tree(pid: int) -> None:
     """Kill a process of ours and its descendants, which may have process groups of their own."""
     with suppress(psutil.NoSuchProcess):
         root = psutil.Process(pid)
-        for process in [*root.children(recursive=True), root]:
-            with suppress(psutil.NoSuchProcess):
-                process.kill()
+        _kill([*root.children(recursive=True), root])
+
+
+def _kill(processes: list[psutil.Process]) -> None:
+    for process in processes:
+        with suppress(psutil.NoSuchProcess):
+            process.kill()
+
+
+def how_it_ended(code: int) -> str:
+    if code >= 0:
+        return f"exited with code {code}"
+    names = {number.value: number.name for number in signal.Signals}
+    return f"was killed by {names.get(-code, f'signal {-code}')}"

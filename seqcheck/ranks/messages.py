@@ -1,6 +1,8 @@
-"""The events that ranks send to the controller's collective checker."""
+"""The events that ranks send to the controller while a case runs."""
 
 from typing import NamedTuple
+
+from seqcheck.core.case import Case
 
 TensorMeta = tuple[tuple[int, ...], str]
 """A tensor's shape and dtype."""
@@ -27,6 +29,24 @@ class Call(NamedTuple):
     """Given for a tensor that is not contiguous."""
     has_gaps: bool = False
     """The tensor skips elements in memory, unlike a transposed one."""
+
+
+class Probing(NamedTuple):
+    """The driver is about to call a collator on a case of its own, to learn its conventions."""
+
+    case: Case | None
+    """None once that call has returned."""
+
+
+class Importing(NamedTuple):
+    """The rank has begun to import a module."""
+
+
+class Imported(NamedTuple):
+    """The import is over."""
+
+    files: tuple[str, ...]
+    """The user's own modules among those that are new."""
 
 
 class Wait(NamedTuple):

@@ -8,8 +8,8 @@ import signal
 import socket
 import sys
 import threading
+import traceback
 from collections.abc import Callable
-from contextlib import suppress
 from dataclasses import dataclass
 from datetime import timedelta
 from multiprocessing.connection import Connection
@@ -20,12 +20,18 @@ import numpy as np
 
 from seqcheck.core.case import Case
 from seqcheck.core.errors import CannotCheck, SetupFailed
+from seqcheck.core.observation import Crash, Observation
 from seqcheck.ranks import channel
+from seqcheck.ranks.imports import ImportReporter
+from seqcheck.ranks.lifetime import flush_output
+from seqcheck.ranks.messages import Probing
 from seqcheck.targets import device
 from seqcheck.targets.driver import Driver
+from seqcheck.targets.user.loading import Probe
 
 LOG_RESET_SIZE = 4 << 20
 """A log that has grown past this many bytes is emptied before the next case."""
+CASE_HEADING = "== "
 
 
 @dataclass(frozen=True)
@@ -33,6 +39,8 @@ class RankSetup:
     rank: int
     world_size: int
     distributed: bool
+    probes: bool
+    """Its driver calls the target as it is built, so the controller must watch that too."""
     scratch: Path
     logs: Path
 
@@ -45,23 +53,33 @@ class RankSetup:
         return self.scratch / f"rank-{self.rank}.stack"
 
 
-def run_rank(load: Callable[[], Driver], setup: RankSetup) -> None:
-    log = os.open(setup.log, os.O_WRONLY | os.O_APPEND)
-    os.dup2(log, 1)
-    os.dup2(log, 2)
-    stacks = os.open(setup.stack, os.O_WRONLY)
-    faulthandler.enable(stacks, all_threads=False)
-    faulthandler.register(signal.SIGUSR1, stacks, all_threads=False)
-    connection, rank = channel.connect(), setup.rank
-    driver = load()
+def run_rank(load: Callable[[Probe | None], Driver], setup: RankSetup, controller: str) -> None:
+    log = _redirect_output(setup)
+    connection, rank, pid = channel.connect(controller), setup.rank, os.getpid()
+    driver = None if setup.probes else load(None)
     _seed(rank)
     lock = threading.Lock()
 
     def send(message: Any) -> None:
+        if os.getpid() != pid:  # This is a process that the target forked.
+            return
         # `connection.send` would build a pickler, with all of torch's reducers, for each message.
         data = pickle.dumps(message, pickle.HIGHEST_PROTOCOL)
         with lock:
             connection.send_bytes(data)
+
+    def exit_if_forked() -> None:
+        if os.getpid() != pid:
+            os._exit(0)
+
+    def probe(case: Case, observe: Callable[[], Observation]) -> Observation:
+        if case.key in fatal:
+            return Observation(crash=fatal[case.key])
+        send(Probing(case))
+        observation = observe()
+        exit_if_forked()
+        send(Probing(None))
+        return observation
 
     hooks = None
     if setup.distributed:
@@ -73,25 +91,52 @@ def run_rank(load: Callable[[], Driver], setup: RankSetup) -> None:
         send((rank, None))
         connection.recv()
     send("ready")
+    imports = ImportReporter(send)
     while True:
-        case = connection.recv()
+        request = connection.recv()
+        answer: Any
         try:
-            _log_case(log, setup, case)
-            observation = driver.observe(case, rank)
+            if driver is None:
+                fatal: dict[str, Crash] = request
+                driver = load(probe)
+                answer = driver.spec
+            else:
+                case, played_rank = request
+                _log_case(log, setup, case)
+                answer = driver.observe(case, played_rank)
+                answer.collectives = hooks.reset() if hooks else 0
         except CannotCheck as error:
-            send(error)
-            continue
-        observation.collectives = hooks.reset() if hooks else 0
-        with suppress(OSError):
-            sys.stdout.flush()
-        send(observation)
+            answer = error
+        except Exception:
+            if setup.distributed:  # It may have lost a peer, which the controller will name.
+                raise
+            answer = SetupFailed(f"seqcheck could not run the target.\n{traceback.format_exc(-3)}")
+        exit_if_forked()
+        flush_output()
+        imports.report_the_rest()
+        send(answer)
+
+
+def _redirect_output(setup: RankSetup) -> int:
+    """Send prints to the rank's log, and stacks to their own file. Returns the log."""
+    log = os.open(setup.log, os.O_WRONLY | os.O_APPEND)
+    os.dup2(log, 1)
+    os.dup2(log, 2)
+    stacks = os.open(setup.stack, os.O_WRONLY)
+    faulthandler.enable(stacks, all_threads=False)
+    faulthandler.register(signal.SIGUSR1, stacks, all_threads=False)
+    import resource  # Windows has none, and must get as far as being told that it cannot fork.
+
+    # Shrinking a segfault would otherwise write dozens of core files.
+    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+    return os.dup(log)
 
 
 def _log_case(log: int, setup: RankSetup, case: Case) -> None:
     try:
         if os.fstat(log).st_size > LOG_RESET_SIZE:
             os.ftruncate(log, 0)
-        os.write(log, f"== {case.key}\n".encode())
+        os.write(log, f"{CASE_HEADING}{case.key}\n".encode())
     except OSError as error:
         raise SetupFailed(f"Cannot write {setup.log}: {error.strerror}.") from None
 

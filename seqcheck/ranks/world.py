@@ -2,48 +2,88 @@
 
 import re
 import selectors
-import signal
 import time
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
 from multiprocessing.connection import Connection
 from pathlib import Path
+from typing import Any
 
 from seqcheck.core.case import Case
-from seqcheck.core.errors import CannotCheck
+from seqcheck.core.errors import CannotCheck, SetupFailed
 from seqcheck.core.observation import Crash, Observation, short_path
 from seqcheck.core.spec import Process, TargetSpec
+from seqcheck.ranks.clock import Clock
 from seqcheck.ranks.collective_checker import CollectiveChecker
-from seqcheck.ranks.launch import START_DEADLINE, Launch
+from seqcheck.ranks.launch import LOG_LIMIT, START_DEADLINE, Launch
+from seqcheck.ranks.lifetime import how_it_ended
+from seqcheck.ranks.messages import Imported, Importing, Probing
 from seqcheck.targets.device import BACKENDS
 from seqcheck.targets.driver import Job
 
-LOG_LIMIT = 64 << 20
-"""Bytes that one rank may print in one case."""
 GRACE_SECONDS = 2.0
 """Seconds that the other ranks get to finish after one has crashed, unless they wait for it."""
 
 
 class World:
-    """Ranks that stay up between cases, and are forked again after a crash or a deadlock."""
+    """Ranks that stay up between cases, and are forked again after a crash or a deadlock.
+
+    On a forked launch there is one process, which plays the layout's ranks in turn.
+    """
 
     def __init__(
-        self, launch: Launch, job: Job, *, launcher: str | None, deadline: float, logs: Path | None
+        self,
+        launch: Launch,
+        job: Job,
+        *,
+        launcher: str | None,
+        deadline: float,
+        logs: Path | None,
+        announce: Callable[[str], None],
     ) -> None:
-        self.logs = logs
-        self.launch, self.size, self.deadline = launch, job.layout.world_size, deadline
-        needs_group = bool(launcher) or self.size > 1
-        preload = launch.hardware.can_preload
-        self.spec: TargetSpec = launch.ask(("load", job, needs_group, preload))[0]
-        self.distributed = needs_group or self.spec.needs_ranks
-        self.launcher = (launcher or "fork") if self.distributed else None
-        self.device = launch.hardware.device if self.distributed or self.spec.uses_device else "cpu"
-        self.backend = BACKENDS[self.device] if self.distributed else None
+        self.launch, self.deadline, self.logs = launch, deadline, logs and logs.absolute()
+        self._name, self._announce, self._in_turn = job.target, announce, launch.plan.forked
+        self.size = 1 if self._in_turn else job.layout.world_size
         self.pids: dict[int, int] = {}
         self._ranks: list[Connection] = []
-        self._selector = selectors.DefaultSelector()
+        self._selector = selectors.PollSelector()
+        self.fatal_probes: list[tuple[Case, Crash]] = []
+        """The driver's own calls that the process did not survive."""
+        self._probe: Case | None = None
+        needs_group = bool(launcher) or self.size > 1
+        preload = self._in_turn or launch.hardware.can_preload
+        spec: TargetSpec | None = launch.ask(("load", job, needs_group, preload))[0]
+        launch.note_user_files(launch.ask(("user_files",))[0])
+        self._probes = spec is None
+        self.distributed = needs_group or bool(spec and spec.needs_ranks and not self._in_turn)
+        self.spec: TargetSpec = spec or self.start()
+        self.launcher = (launcher or "fork") if self.distributed else None
+        on_device = self.distributed or (self.spec.uses_device and not self._in_turn)
+        self.device = launch.hardware.device if on_device else "cpu"
+        self.backend = BACKENDS[self.device] if self.distributed else None
 
-    def start(self) -> None:
+    def start(self) -> Any:
+        """Fork the ranks. A collator's driver is then built in its rank, and its spec returned."""
+        self._fork()
+        while self._probes:
+            answers: dict[int, Any] = {}
+            self._probe, fatal = None, {case.key: crash for case, crash in self.fatal_probes}
+            self._ranks[0].send(fatal)
+            clock = self._clock()
+            clock.pause()  # Only the probes are the target's time.
+            crash = self._collect(CollectiveChecker(self.size), answers, clock)
+            if crash is None:
+                return answers[0]
+            self.stop()
+            if self._probe is None:
+                raise SetupFailed(f"{self._name} could not be set up. {crash.message}")
+            # Start again, and let the driver take that call for one that raised.
+            self.fatal_probes.append((self._probe, crash))
+            self._fork()
+        return None
+
+    def _fork(self) -> None:
         launch, all_ranks = self.launch, list(range(self.size))
         ranks_by_server = [[rank] for rank in all_ranks] if launch.plan.ranks else [all_ranks]
         self.pids = launch.by_rank(
@@ -70,14 +110,24 @@ class World:
         return codes
 
     def run(self, case: Case) -> list[Observation]:
+        if not self._in_turn:
+            return self._run(case, range(self.size))
+        seen: list[Observation] = []
+        for rank in range(case.layout.world_size):
+            seen += self._run(case, range(rank, rank + 1))
+            if seen[-1].crash:
+                return seen[-1:]
+        return seen
+
+    def _run(self, case: Case, played: range) -> list[Observation]:
         if not self._ranks:
             self.start()
-        for connection in self._ranks:
+        for connection, rank in zip(self._ranks, played, strict=True):
             with suppress(ConnectionError):  # _collect finds a dead rank.
-                connection.send(case)
+                connection.send((case, rank))
         checker = CollectiveChecker(self.size)
         seen: dict[int, Observation] = {}
-        fault = self._collect(checker, seen)
+        fault = self._collect(checker, seen, self._clock())
         crashed = [rank for rank in sorted(seen) if seen[rank].crash]
         fault = checker.mismatch() or (
             seen[crashed[0]].crash if crashed else fault or checker.deadlock()
@@ -93,64 +143,82 @@ class World:
             fault = replace(fault, message=f"On rank {crashed[0]}, {fault.message}")
         return [replace(first, crash=fault)]
 
-    def _collect(self, checker: CollectiveChecker, seen: dict[int, Observation]) -> Crash | None:
+    def _clock(self) -> Clock:
+        return Clock(self.deadline, f"a case of {self._name}", self._announce)
+
+    def _collect(self, checker: CollectiveChecker, seen: dict[int, Any], clock: Clock) -> Crash | None:
         """Fill `seen` until every rank has finished or is blocked. Returns a crash if a rank dies,
         hangs or prints too much."""
-        now = time.monotonic()
-        deadline, next_log_check = now + self.deadline, now + 0.2
+        next_check = time.monotonic() + 0.2
         while len(seen) < self.size:
-            for key, _ in self._selector.select(0.2):
+            for key, _ in self._selector.select(0.1):
                 rank = key.data
                 try:
                     message = self._ranks[rank].recv()
-                except (EOFError, ConnectionError):
+                except (EOFError, OSError):
                     return self._death(rank, seen)
-                if isinstance(message, CannotCheck):
-                    self.stop()
-                    raise message
-                if isinstance(message, Observation):
-                    seen[rank], crashed, message = message, message.crash, None
-                    if crashed:
-                        deadline = min(deadline, time.monotonic() + GRACE_SECONDS)
-                checker.record(rank, message)
+                match message:
+                    case CannotCheck():
+                        self.stop()
+                        raise message
+                    case Importing():
+                        clock.pause()
+                    case Imported(files):
+                        clock.resume()
+                        self.launch.note_user_files(files)
+                    case Probing(probe):
+                        self._probe = probe
+                        if probe is None:
+                            clock.pause()
+                        else:
+                            clock.resume()
+                            clock.restart()
+                    case Observation() | TargetSpec():
+                        seen[rank] = message
+                        checker.record(rank, None)
+                        if isinstance(message, Observation) and message.crash:
+                            clock.end_within(GRACE_SECONDS)
+                    case _:
+                        checker.record(rank, message)
             if not checker.running():
                 return None
-            now = time.monotonic()
-            if now > deadline:
+            if clock.expired():
                 return self._hang([rank for rank in checker.running() if rank not in seen])
-            if now > next_log_check:
-                next_log_check = now + 0.2
+            if time.monotonic() > next_check:
+                next_check = time.monotonic() + 0.2
                 if flood := self._flood():
                     return flood
+                # A child that the target started may keep a dead rank's connection open.
+                for rank in self.launch.by_rank(("ended",)):
+                    if not self._ranks[rank].poll():
+                        return self._death(rank, seen)
         return None
+
+    def _who(self, rank: int) -> str:
+        return f"Rank {rank}" if self.distributed else "The target's process"
 
     def _death(self, rank: int, seen: dict[int, Observation]) -> Crash:
         # Its peers may have crashed only because they lost their connections to it.
         for other in [r for r, observation in seen.items() if observation.crash]:
             del seen[other]
-        code = self.stop().get(rank, 0)
-        how = (
-            f"was killed by {signal.Signals(-code).name}"
-            if code < 0
-            else f"exited with code {code}"
-        )
+        how = how_it_ended(self.stop().get(rank, 0))
         output = self._stacks([])[rank] or self.launch.by_rank(("output",))[rank]
-        return Crash(cause="died", message=f"Rank {rank} {how}.", frames=tuple(output))
+        return Crash(cause="died", message=f"{self._who(rank)} {how}.", frames=tuple(output))
 
     def _hang(self, ranks: list[int]) -> Crash:
         stacks = self._stacks(ranks)
         # A rank inside a collective is waiting for the one that is not.
         rank = min(ranks, key=lambda r: any("torch/distributed" in frame for frame in stacks[r]))
         message = (
-            f"Rank {rank} was still running after {self.deadline:g} s. If it is merely slow, "
-            "raise --deadline."
+            f"{self._who(rank)} was still running after {self.deadline:g} s. If it is merely "
+            "slow, raise --deadline."
         )
         return Crash(cause="hung", message=message, frames=stacks[rank])
 
     def _flood(self) -> Crash | None:
         for rank, last in self.launch.by_rank(("kill_flooding", LOG_LIMIT)).items():
             self.stop()
-            message = f"Rank {rank} printed more than {LOG_LIMIT >> 20} MB. Its last line:"
+            message = f"{self._who(rank)} printed more than {LOG_LIMIT >> 20} MB. Its last line:"
             return Crash(cause="flood", message=message, frames=tuple(last))
         return None
 

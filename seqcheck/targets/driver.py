@@ -1,6 +1,7 @@
 """What the search needs of a target, and what a target is told."""
 
 import errno
+import sys
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -79,15 +80,31 @@ def at_least(distribution: str, release: str) -> bool:
 
 
 @contextmanager
+def keeping_recursion_limit() -> Iterator[None]:
+    """seqcheck's own code must not run under a limit that a target has lowered."""
+    limit = sys.getrecursionlimit()
+    try:
+        yield
+    finally:
+        sys.setrecursionlimit(max(limit, sys.getrecursionlimit()))
+
+
+@contextmanager
 def catching_crash(
     observation: Observation, *, building: bool | Callable[[], bool] = False
 ) -> Iterator[None]:
     """Record whatever the code under test raises as its crash."""
     try:
-        yield
-    except CannotCheck:
+        with keeping_recursion_limit():
+            yield
+    except (CannotCheck, KeyboardInterrupt):
         raise
-    except (Exception, SystemExit) as error:
+    except BaseException as error:
+        if isinstance(error, RuntimeError) and "CUDA in forked subprocess" in str(error):
+            raise SetupFailed(
+                "The target uses CUDA, which was initialised before its process was forked. Check "
+                "it from the command line, and let it use no GPU while it is imported."
+            ) from None
         if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT):
             raise SetupFailed(f"The disk is full, so nothing can be judged: {error}.") from None
         observation.crash = Crash.of(error, building=building() if callable(building) else building)

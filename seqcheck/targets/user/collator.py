@@ -22,7 +22,7 @@ from seqcheck.targets.driver import Job, versions
 from seqcheck.targets.target import Target
 from seqcheck.targets.user import keys
 from seqcheck.targets.user.constants import constants_of
-from seqcheck.targets.user.libraries import imported_versions
+from seqcheck.targets.user.libraries import imported_versions, uses_torch
 from seqcheck.targets.user.parameters import (
     DEFAULT_MAX_LENGTH,
     FILLED,
@@ -60,7 +60,7 @@ class CollatorDriver:
         self.is_factory = _is_factory(target, job)
         self.parameters = Parameters(target.function, given=0 if self.is_factory else 1)
         self.parameters.require({*FILLED, *target.options, *job.settings})
-        self.spec = TargetSpec(options=self._options(), inputs=Inputs(kinds=(self.kind,)))
+        self.spec = TargetSpec(options=self._options(job), inputs=Inputs(kinds=(self.kind,)))
         self.names: dict[str, str] = {}
         self.batched_keys: set[str] = set()
         self.per_token_keys: tuple[tuple[str, int], ...] = ()
@@ -84,7 +84,7 @@ class CollatorDriver:
             per_token_keys=self.per_token_keys,
         )
 
-    def _options(self) -> tuple[Option, ...]:
+    def _options(self, job: Job) -> tuple[Option, ...]:
         ours = self.parameters.known_options()
         names = {option.name for option in ours}
         if (
@@ -95,7 +95,12 @@ class CollatorDriver:
         ours += [Option(name, (None,), open=True) for name in KEY_OPTIONS]
         if "eos_token_id" not in names:
             ours.append(Option("eos_token_id", (None,), size=True))
-        return self.parameters.options(self.target, (*ours, *CALL_OPTIONS))
+        ours += CALL_OPTIONS
+        asked = CONTAINER.name in {*job.settings, *self.target.options}
+        if not asked and not uses_torch(self.target.function):
+            # Tensor rows would import torch. It stays open, for a stored witness that has them.
+            ours[ours.index(CONTAINER)] = replace(CONTAINER, choices=("list", "numpy"), open=True)
+        return self.parameters.options(self.target, ours)
 
     def observe(self, case: Case, rank: int = 0) -> Observation:
         values = self.spec.values(case)

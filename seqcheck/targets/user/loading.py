@@ -4,18 +4,28 @@ import importlib
 import importlib.util
 import os
 import sys
+from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from types import ModuleType
 from typing import Any
 
+from seqcheck.core.case import Case
 from seqcheck.core.errors import CannotCheck, unknown
 from seqcheck.core.layout import Layout
-from seqcheck.core.observation import Crash
-from seqcheck.targets.driver import Driver, Job
+from seqcheck.core.observation import Crash, Observation
+from seqcheck.targets.driver import Driver, Job, keeping_recursion_limit
 from seqcheck.targets.target import Target
 from seqcheck.targets.user.collator import CollatorDriver
 from seqcheck.targets.user.distributed import GetBatchDriver, SharderDriver
+from seqcheck.targets.user.libraries import user_modules
+from seqcheck.targets.user.parameters import Parameters
+
+COLLATORS = ("sft", "preference")
+Probe = Callable[[Case, Callable[[], Observation]], Observation]
+"""Makes, or skips, one of the calls by which a driver learns a collator's conventions."""
 
 
 def is_file(place: str) -> bool:
@@ -27,9 +37,10 @@ def import_target(address: str) -> Any:
     if is_file(place) and not Path(place).is_file():
         raise CannotCheck(f"There is no file {place}. Give its path from {Path.cwd()}.")
     try:
-        found: Any = (
-            _import_file(Path(place).resolve()) if is_file(place) else _import_module(place)
-        )
+        with keeping_recursion_limit():
+            found: Any = (
+                _import_file(Path(place).resolve()) if is_file(place) else _import_module(place)
+            )
     except (Exception, SystemExit) as error:
         crash = Crash.of(error)
         where = [frame for frame in crash.frames if "importlib" not in frame][-1:]
@@ -57,8 +68,7 @@ def _import_file(path: Path) -> ModuleType:
     root = path.parent
     while (root / "__init__.py").exists():
         root = root.parent
-    if str(root) not in sys.path:
-        sys.path.append(str(root))
+    _prefer_modules_in(root)
     parts = path.relative_to(root).with_suffix("").parts
     # The file's own name may be that of another module, such as collections or datasets.
     name = ".".join(parts) if len(parts) > 1 else f"_seqcheck_target_{path.stem}"
@@ -69,6 +79,19 @@ def _import_file(path: Path) -> ModuleType:
     # Not through cached bytecode, which can miss an edit made within the same second.
     exec(compile(path.read_bytes(), path, "exec", dont_inherit=True), vars(module))
     return module
+
+
+def _prefer_modules_in(root: Path) -> None:
+    """Put the folder's modules ahead of the user's others of one name, but behind libraries."""
+    if str(root) not in sys.path:
+        # `python -m` puts the working folder first.
+        here = [entry for entry in sys.path if entry in ("", os.getcwd())]
+        sys.path[:] = [*(entry for entry in sys.path if entry not in here), str(root), *here]
+    for name, file in user_modules(list(sys.modules)).items():
+        top = root / name.partition(".")[0]
+        beside = top.with_suffix(".py").is_file() or (top / "__init__.py").is_file()
+        if beside and top.name != "__main__" and root not in Path(file).resolve().parents:
+            del sys.modules[name]
 
 
 def address_of(code: Any) -> tuple[str, bool]:
@@ -105,7 +128,18 @@ def default_layouts(target: Target) -> list[Layout]:
     return [Layout()]
 
 
-def user_driver(code: Any, job: Job) -> Driver:
+def import_ahead(target: Target) -> None:
+    """Import what seqcheck needs to call the target, so that a restarted process has it at once."""
+    with suppress(ImportError):  # The driver says what is missing.
+        if target.kind not in COLLATORS:
+            importlib.import_module("torch")
+        elif "tokenizer" in Parameters(target.function):
+            from seqcheck.targets.hf.tiny import tokenizer
+
+            tokenizer()
+
+
+def user_driver(code: Any, job: Job, probe: Probe | None = None) -> Driver:
     target = as_target(code, job.kind)
     if target.kind == "sharder":
         return SharderDriver(target, job)
@@ -118,7 +152,20 @@ def user_driver(code: Any, job: Job) -> Driver:
             f"A collator runs on one rank, not on {job.layout}. "
             "Give it no layout, or say that its kind is sharder."
         )
-    return CollatorDriver(target, job)
+    return _ProbedCollator(target, job, probe)
+
+
+class _ProbedCollator(CollatorDriver):
+    """Hands the calls that the driver makes while it is being built to `probe`."""
+
+    def __init__(self, target: Target, job: Job, probe: Probe | None) -> None:
+        self._through = probe
+        super().__init__(target, job)
+        self._through = None
+
+    def observe(self, case: Case, rank: int = 0) -> Observation:
+        call = partial(super().observe, case, rank)
+        return self._through(case, call) if self._through else call()
 
 
 def _trainer_driver(trainer: Any, job: Job) -> Driver:
