@@ -19,7 +19,7 @@ import yaml
 
 import seqcheck
 import seqcheck.preflighting.suggestions
-from seqcheck.targets.hf import tiny
+from seqcheck.targets.hf.tiny import tiny_model, tiny_tokenizer
 
 
 def ours(job, tokenizer):
@@ -36,9 +36,9 @@ def theirs(job, tokenizer):
         dataset = datasets.Dataset.from_json(file, cache_dir=scratch)
         on_cpu = {"use_cpu": True, "bf16": False, "report_to": []} | config
         if "chosen" in dataset.column_names:
-            parts = (trl.DPOTrainer, tiny.model(), tiny.model(), trl.DPOConfig(scratch, **on_cpu))
+            parts = (trl.DPOTrainer, tiny_model(), tiny_model(), trl.DPOConfig(scratch, **on_cpu))
         else:
-            parts = (trl.SFTTrainer, tiny.model(), trl.SFTConfig(scratch, **on_cpu))
+            parts = (trl.SFTTrainer, tiny_model(), trl.SFTConfig(scratch, **on_cpu))
         trainer = parts[0](*parts[1:], train_dataset=dataset, processing_class=tokenizer)
         return sum(1 for _ in trainer.get_train_dataloader())
 
@@ -49,8 +49,8 @@ def anonymous_megabytes():
 
 
 if __name__ == "__main__":
-    run, tokenizer = {"ours": ours, "theirs": theirs}[sys.argv[1]], tiny.tokenizer()
-    tiny.model(), trl.SFTTrainer, trl.DPOTrainer
+    run, tokenizer = {"ours": ours, "theirs": theirs}[sys.argv[1]], tiny_tokenizer()
+    tiny_model(), trl.SFTTrainer, trl.DPOTrainer
     samples = [anonymous_megabytes()]
 
     def sample():

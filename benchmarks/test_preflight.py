@@ -20,7 +20,7 @@ import yaml
 from trl.trainer.sft_trainer import DataCollatorForLanguageModeling
 
 import seqcheck
-from seqcheck.targets.hf import tiny
+from seqcheck.targets.hf.tiny import tiny_model, tiny_tokenizer
 
 SCRIPT = Path(__file__).with_name("data_pass.py")
 WORDS = ["the", "model", "reads", "a", "long", "batch", "of", "tokens", "and", "then", "stops"]
@@ -146,10 +146,10 @@ def test_guard(benchmark, record, tmp_path):
     """The guard's own time is clocked, since noise between two trainings is far above 1%."""
     config = {"use_cpu": True, "bf16": False, "report_to": [], "save_strategy": "no"}
     trainer = trl.SFTTrainer(
-        tiny.model(),
+        tiny_model(),
         trl.SFTConfig(tmp_path, max_steps=300, disable_tqdm=True, logging_steps=300, **config),
         train_dataset=datasets.Dataset.from_list(list(records("tokens", 2400, 32))),
-        processing_class=tiny.tokenizer(),
+        processing_class=tiny_tokenizer(),
     )
     stamps = []
 

@@ -6,7 +6,7 @@ from pathlib import Path
 import yaml
 
 import seqcheck
-from seqcheck.targets.hf import tiny
+from seqcheck.targets.hf.tiny import tiny_tokenizer
 
 
 def words(count, first=20):
@@ -35,7 +35,7 @@ def write_job(folder, records, **config):
 
 
 def data_pass(folder, records, *, options=None, **config):
-    options = {"tokenizer": tiny.tokenizer(), "data_only": True} | (options or {})
+    options = {"tokenizer": tiny_tokenizer(), "data_only": True} | (options or {})
     return seqcheck.preflight(write_job(folder, records, **config), **options)
 
 

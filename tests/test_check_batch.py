@@ -14,7 +14,7 @@ from verdicts import rules
 
 import seqcheck
 from seqcheck import Layout, Policy, reference
-from seqcheck.targets.hf import tiny
+from seqcheck.targets.hf.tiny import tiny_model
 
 EOS = 1
 ROWS = [
@@ -141,7 +141,7 @@ def test_each_rule_can_fail(batch, options, rule):
 @pytest.mark.parametrize("mask", [False, True])
 @pytest.mark.parametrize("checkpointing", [False, True])
 def test_a_leak_is_reported_exactly_when_the_model_leaks(attention, cache, mask, checkpointing):
-    model = tiny.model(attention=attention).train()
+    model = tiny_model(attention=attention).train()
     model.config.use_cache = cache
     if checkpointing:
         model.activation_checkpointing_enable()

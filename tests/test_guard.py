@@ -15,7 +15,7 @@ from trl import DPOConfig, DPOTrainer, SFTConfig, SFTTrainer
 from verdicts import rules
 
 import seqcheck
-from seqcheck.targets.hf import tiny
+from seqcheck.targets.hf.tiny import tiny_model, tiny_tokenizer
 from seqcheck.trace.vocabulary import word
 
 TEXTS = [" ".join(word(20 + (row * n) % 9) for n in range(2 + row % 5)) for row in range(12)]
@@ -35,24 +35,24 @@ def arguments(folder, **more):
 
 
 def sft(folder, **more):
-    model = tiny.model()
+    model = tiny_model()
     model.model.layers[0].self_attn.attention_dropout = 0.2  # so that a stolen random number shows
     return SFTTrainer(
         model,
         SFTConfig(**arguments(folder, **more)),
         train_dataset=datasets.Dataset.from_dict({"text": TEXTS}),
-        processing_class=tiny.tokenizer(pad_token_id=1),
+        processing_class=tiny_tokenizer(pad_token_id=1),
     )
 
 
 def dpo(folder):
     pairs = {"prompt": TEXTS, "chosen": [f" {t}" for t in TEXTS], "rejected": [" t30;"] * 12}
     return DPOTrainer(
-        tiny.model(),
-        tiny.model(),
+        tiny_model(),
+        tiny_model(),
         DPOConfig(**arguments(folder, max_length=8)),
         train_dataset=datasets.Dataset.from_dict(pairs),
-        processing_class=tiny.tokenizer(),
+        processing_class=tiny_tokenizer(),
     )
 
 
@@ -75,7 +75,7 @@ def test_training_is_bit_identical_and_raises_no_alarm(build, tmp_path, recwarn)
 
     (plain, draws, _), (guarded, same_draws, guard) = train(False), train(True)
     assert draws == same_draws and alarms(recwarn) == []
-    before, after = tiny.model().state_dict(), guarded.model.state_dict()
+    before, after = tiny_model().state_dict(), guarded.model.state_dict()
     assert all(torch.equal(value, after[key]) for key, value in plain.model.state_dict().items())
     assert not torch.equal(before["lm_head.weight"], after["lm_head.weight"])
     assert {result.status for result in guard.report.results} == {"passed"}
@@ -84,7 +84,7 @@ def test_training_is_bit_identical_and_raises_no_alarm(build, tmp_path, recwarn)
 
 def test_the_cache_undoes_packing_in_a_trainer_and_is_warned_of_once(tmp_path, recwarn):
     trainer = transformers.Trainer(
-        tiny.model(),
+        tiny_model(),
         transformers.TrainingArguments(**arguments(tmp_path, use_cache=True)),
         transformers.DataCollatorWithFlattening(),
         [{"input_ids": [20, 21, 22], "labels": [20, 21, 22]}] * 8,
@@ -126,7 +126,7 @@ CROSSING = {
 
 
 def test_a_plain_loop_is_checked_at_first_and_then_now_and_again():
-    model = tiny.model()
+    model = tiny_model()
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         with seqcheck.guard(model, first=2, every=5) as guarded:
@@ -142,7 +142,7 @@ def test_a_plain_loop_is_checked_at_first_and_then_now_and_again():
 
 
 def test_it_can_raise():
-    model = tiny.model()
+    model = tiny_model()
     seqcheck.guard(model, on_failure="raise")
     with pytest.raises(AssertionError, match="row 0, column 2 starts a document"):
         model(CROSSING["labels"], **CROSSING)
@@ -164,7 +164,7 @@ def test_a_loader_that_is_sharded_twice(distributed, recwarn):
         return prepare_data_loader(plain, num_processes=2, process_index=rank)
 
     seen = {index for rank in (0, 1) for batch in loader(rank).batch_sampler for index in batch}
-    report = seqcheck.guard(tiny.model(), loader=loader(0)).report
+    report = seqcheck.guard(tiny_model(), loader=loader(0)).report
     assert len(seen) == (8 if distributed else 16)
     assert rules(report, "failed") == ({"dp-partition"} if distributed else set())
 

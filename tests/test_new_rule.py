@@ -12,7 +12,7 @@ from verdicts import ROOT, finding, rules
 
 import seqcheck
 from seqcheck.rules.rule import RULES
-from seqcheck.targets.hf import tiny
+from seqcheck.targets.hf.tiny import tiny_model
 
 RULE = "ids-fit-int32"
 ROWS = [{"input_ids": [20, 21, 22], "labels": [20, 21, 22]}] * 2
@@ -54,5 +54,5 @@ def test_in_the_guard():
 @pytest.mark.parametrize(("collate", "status"), [(padded, "passed"), (too_large, "failed")])
 def test_in_preflight(tmp_path, collate, status):
     config = transformers.TrainingArguments(tmp_path, use_cpu=True, report_to=[])
-    trainer = transformers.Trainer(tiny.model(), config, lambda rows: tensors(collate(rows)), ROWS)
+    trainer = transformers.Trainer(tiny_model(), config, lambda rows: tensors(collate(rows)), ROWS)
     assert RULE in rules(seqcheck.preflight(trainer, data_only=True), status)

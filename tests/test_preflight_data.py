@@ -14,7 +14,7 @@ from verdicts import rules
 import seqcheck
 from seqcheck import Layout
 from seqcheck.preflighting.views import batch_index
-from seqcheck.targets.hf import tiny
+from seqcheck.targets.hf.tiny import VOCABULARY, tiny_config, tiny_model, tiny_tokenizer
 
 X, EOS = -100, 1
 NO_TARGET, CUT = ("has-supervision", "no target"), ("truncation-per-example", "cut")
@@ -129,14 +129,14 @@ SOUND = {"input_ids": [20, 21, EOS]}
     ],
 )
 def test_a_hazard_is_found_in_the_second_record_alone(tmp_path, records, found):
-    report = data_pass(tmp_path, records, options={"tokenizer": tiny.tokenizer(bos=True)})
+    report = data_pass(tmp_path, records, options={"tokenizer": tiny_tokenizer(bos=True)})
     assert flagged(report) == {found: (2,)}
     changes = [suggestion.changes for suggestion in report.data.suggestions]
     assert changes == [{"completion_only_loss": True}] * ("mask ignored" in found)
 
 
 def test_a_record_that_the_template_refuses_is_named_by_line(tmp_path):
-    tokenizer = tiny.tokenizer()
+    tokenizer = tiny_tokenizer()
     tokenizer.chat_template += (
         "{% if messages | length > 2 %}{{ raise_exception('No.') }}{% endif %}"
     )
@@ -159,8 +159,8 @@ def test_text_that_is_never_tokenised_fails_as_a_crash_alone(tmp_path, remove, s
 
 
 def test_nothing_is_suggested_that_the_model_cannot_take(tmp_path):
-    tiny.config(max_position_embeddings=10).save_pretrained(tmp_path / "model")
-    records = [SOUND, {"input_ids": [20] * 30}, {"input_ids": [tiny.VOCABULARY, EOS]}]
+    tiny_config(max_position_embeddings=10).save_pretrained(tmp_path / "model")
+    records = [SOUND, {"input_ids": [20] * 30}, {"input_ids": [VOCABULARY, EOS]}]
     report = data_pass(tmp_path, records, max_length=8, model_name_or_path="model")
     assert flagged(report)["fields-aligned", "unknown id"] == (3,) and CUT in flagged(report)
     assert report.data.suggestions == ()
@@ -190,10 +190,10 @@ def test_widths_are_held_to_the_full_layout(tmp_path):
 
 def sft_trainer(folder, records, **config):
     return trl.SFTTrainer(
-        tiny.model(),
+        tiny_model(),
         trl.SFTConfig(folder, **ON_CPU, **config),
         train_dataset=datasets.Dataset.from_list(records),
-        processing_class=tiny.tokenizer(),
+        processing_class=tiny_tokenizer(),
     )
 
 
@@ -238,9 +238,9 @@ def test_a_built_trainer_is_read_and_left_as_it_was(tmp_path, packing):
 
 @pytest.mark.parametrize("pad", [0, EOS])
 def test_a_collator_that_masks_every_end_token(tmp_path, pad):
-    tokenizer = tiny.tokenizer(pad_token_id=pad)
+    tokenizer = tiny_tokenizer(pad_token_id=pad)
     trainer = transformers.Trainer(
-        tiny.model(),
+        tiny_model(),
         transformers.TrainingArguments(tmp_path, **ON_CPU),
         transformers.DataCollatorForLanguageModeling(tokenizer, mlm=False),
         [SOUND, {"input_ids": [20, 21, 22, EOS]}],

@@ -14,7 +14,7 @@ import seqcheck
 from seqcheck import Layout
 from seqcheck.core import accelerate_config
 from seqcheck.preflighting import config, data_files
-from seqcheck.targets.hf import tiny
+from seqcheck.targets.hf.tiny import tiny_tokenizer
 
 RECORDS = [split(2, 2), split(9, 1), {"prompt": ' "你好", \u2028नमस्ते\n', "completion": words(1)}]
 CLEAN = jsonl(RECORDS)
@@ -130,7 +130,7 @@ def test_a_file_that_trl_reads_gets_no_warning(saved, source, monkeypatch):
 def test_a_config_in_utf16_gets_a_warning(tmp_path):
     job = write_job(tmp_path, RECORDS)
     job.write_text(job.read_text(), encoding="utf-16")
-    report = seqcheck.preflight(job, tokenizer=tiny.tokenizer(), data_only=True)
+    report = seqcheck.preflight(job, tokenizer=tiny_tokenizer(), data_only=True)
     assert (flagged(report), report.exit_code) == ({("no-crash", "config not loaded"): ()}, 0)
 
 
@@ -259,7 +259,7 @@ def test_a_bad_config_gets_one_message_and_exit_code_2(cli, text, says):
 
 def test_a_tokenizers_own_code_runs_only_when_the_caller_asks(cli, tmp_path, monkeypatch):
     monkeypatch.setattr("transformers.dynamic_module_utils.HF_MODULES_CACHE", str(tmp_path / "m"))
-    tiny.tokenizer().save_pretrained("words")
+    tiny_tokenizer().save_pretrained("words")
     Path("words/mine.py").write_text(
         "import pathlib, transformers\npathlib.Path('ran').touch()\n"
         "class Mine(transformers.PreTrainedTokenizerFast): pass"

@@ -11,7 +11,7 @@ from verdicts import ROOT, rules
 import seqcheck
 from seqcheck import Layout, Report
 from seqcheck.preflighting.job import scaled
-from seqcheck.targets.hf import tiny
+from seqcheck.targets.hf.tiny import tiny_model, tiny_tokenizer
 
 EXAMPLES = "examples/preflight"
 
@@ -29,7 +29,7 @@ def test_a_layout_is_scaled_down_with_every_axis_kept(layout, most, smaller):
 
 
 def test_a_job_trains_its_own_architecture_and_is_shown_in_the_terminal_and_a_page(cli):
-    tiny.tokenizer().save_pretrained("model")
+    tiny_tokenizer().save_pretrained("model")
     transformers.MistralConfig().save_pretrained("model")
     records = [split(2, 2), split(9, 1), split(1, 3)]
     config = {"attn_implementation": "flash_attention_2", "push_to_hub": True, "bf16": True}
@@ -50,7 +50,7 @@ def test_a_job_trains_its_own_architecture_and_is_shown_in_the_terminal_and_a_pa
 @pytest.mark.parametrize("use_cache", [False, True])
 def test_a_built_trainer_whose_cache_undoes_its_packing(tmp_path, use_cache):
     trainer = transformers.Trainer(
-        tiny.model(),
+        tiny_model(),
         transformers.TrainingArguments(tmp_path, use_cpu=True, use_cache=use_cache),
         transformers.DataCollatorWithFlattening(),
         [{"input_ids": [20, 21, 1]}] * 4,
@@ -61,7 +61,7 @@ def test_a_built_trainer_whose_cache_undoes_its_packing(tmp_path, use_cache):
 
 @pytest.mark.long
 def test_a_layout_that_the_trainer_refuses_stops_the_job(cli):
-    tiny.tokenizer().save_pretrained("words")
+    tiny_tokenizer().save_pretrained("words")
     Path("cp.yaml").write_text(
         "distributed_type: FSDP\nfsdp_config: {fsdp_version: 2}\n"
         "parallelism_config: {parallelism_config_cp_size: 2}"

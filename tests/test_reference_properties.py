@@ -134,10 +134,10 @@ def test_the_reference_passes_every_rule():
 def test_it_is_the_data_collator_of_a_real_trainer(flat, tmp_path):
     import transformers
 
-    from seqcheck.targets.hf import tiny
+    from seqcheck.targets.hf.tiny import tiny_model
 
     rows = [{"input_ids": [20, 21, 22, 23]}, {"input_ids": [30, 31]}]
-    model, ids = tiny.model(), [torch.tensor([row["input_ids"]]) for row in rows]
+    model, ids = tiny_model(), [torch.tensor([row["input_ids"]]) for row in rows]
     alone = sum(model(input_ids=x, labels=x).loss.item() * (x.numel() - 1) for x in ids) / 4
     trainer = transformers.Trainer(
         model,

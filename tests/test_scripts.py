@@ -5,7 +5,6 @@ import runpy
 import subprocess
 import sys
 from pathlib import Path
-from typing import get_args
 from unittest.mock import patch
 
 import pytest
@@ -19,7 +18,6 @@ from seqcheck.core import known_findings
 from seqcheck.core.errors import Unsupported
 from seqcheck.environments.building import environment
 from seqcheck.rules.rule import rules_for
-from seqcheck.rules.violation import Quantity
 from seqcheck.scripts import making, source, writing
 from seqcheck.scripts.assertion import Facts, assertion, measure_of
 from seqcheck.scripts.pasting import Name, Paster
@@ -63,7 +61,8 @@ def test_every_library_target_has_a_recipe():
 def pasted_functions():
     """Whatever takes a `record`, the stand-ins, and the measures."""
     yield from (Name(f.__module__, f.__name__) for f in stand_ins._FUNCTIONS.values())
-    for quantity in {*get_args(Quantity)} - {"", "crash"}:
+    rules = "".join(path.read_text() for path in (ROOT / "seqcheck/rules").glob("*.py"))
+    for quantity in {*re.findall(r'measuring\(\s*"(.*?)"', rules), "shape", "dtype"} - {"crash"}:
         yield measure_of(quantity)[0]
     for path in (ROOT / "seqcheck/targets").rglob("*.py"):
         module = ".".join(path.relative_to(ROOT).with_suffix("").parts)
@@ -93,22 +92,22 @@ def unused():
 """
 RECIPE = """
 from dataclasses import dataclass
-from seqcheck import sizes
 from seqcheck.core.case import Case
+from seqcheck.sizes import size
 LIMIT = 10
 @dataclass
 class Total:
     case: Case
 def recipe(rows: list[Case]) -> Case:
-    from seqcheck.sizes import LIMIT as SMALL
-    size: int = sizes.size(rows)
-    return Total(size + LIMIT + SMALL).case
-def crowded(size, sizes_size):
-    return sizes.size(size)
+    from seqcheck.sizes import LIMIT
+    total: int = size(rows)
+    return Total(total + LIMIT).case
+def crowded(rows):
+    return size(rows) + LIMIT
 """
 
 
-def test_pasting_follows_imports_and_keeps_names_apart(tmp_path, monkeypatch):
+def test_pasting_follows_imports_and_refuses_a_clash(tmp_path, monkeypatch):
     files = {"seqcheck.sizes": SIZES, "seqcheck.recipe": RECIPE}
     for module, text in files.items():
         path = tmp_path / f"{module.replace('.', '/')}.py"
@@ -116,9 +115,9 @@ def test_pasting_follows_imports_and_keeps_names_apart(tmp_path, monkeypatch):
         path.write_text(text)
     monkeypatch.setattr(source, "ROOT", tmp_path)
     recipe = Call(Name("seqcheck.recipe", "recipe"), ([0] * 5,), {})
-    run_here(writing.script("", {}, [], {"found": recipe}, "assert found == 17"), tmp_path)
-    with pytest.raises(Unsupported, match=r"seqcheck\.sizes\.size clashes"):
-        Paster([Name("seqcheck.recipe", "crowded")])
+    run_here(writing.script("", {}, [], {"found": recipe}, "assert found == 7"), tmp_path)
+    with pytest.raises(Unsupported, match="LIMIT would mean two things"):
+        Paster().paste(Name("seqcheck.recipe", "crowded"))
 
 
 def test_literals_read_back():
@@ -133,7 +132,8 @@ def test_the_command_writes_a_script_and_runs_it(cli):
     done = cli("script", "r.json", "--out", ".")
     assert done.exit_code == 2 and "No script. It is not in a library" in done.output
     assert "finding_2_padding_unsupervised.py shows it. AssertionError" in done.output
-    assert len(Path("finding_2_padding_unsupervised.py").read_text().splitlines()) < 50
+    text = Path("finding_2_padding_unsupervised.py").read_text()
+    assert "DataCollatorForSeq2Seq" in text and "tiny_model" not in text, "only what it uses"
 
 
 @pytest.mark.parametrize(

@@ -92,7 +92,7 @@ def _arrow(columns):
             kind, extra = pa.list_(item, len(cells[0])), cells[0]
         else:
             kind, extra = pa.list_(item), [9, None if form == "after nulls" else 9]
-        before = [extra] * (form in ("slice", "after nulls"))
+        before = [extra] if form in ("slice", "after nulls") else []
         arrays[name] = pa.array(before + cells, kind)[len(before) :]
     if form == "batch":
         return pa.record_batch(arrays)
@@ -281,5 +281,6 @@ def broadcasts(rank):
     }  # fmt: skip
     group = dist.new_group([1, 2])
     calls = [("broadcast_batch", (None if rank else batch,), {})]
-    calls += [("broadcast_batch", (batch if rank == 1 else {"own": 1}, group), {})] * (rank > 0)
+    if rank > 0:
+        calls.append(("broadcast_batch", (batch if rank == 1 else {"own": 1}, group), {}))
     return [outcome(call) for call in [*calls, ("broadcast_batch", (None,), {})]]

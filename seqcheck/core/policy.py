@@ -2,21 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from typing import Any, Literal
-
-CHOICES: dict[str, tuple[object, ...]] = {
-    "truncation_mode": ("keep_start", "keep_end", "any"),
-    "padding_side": ("any", "right", "left"),
-    "overflow": ("cut", "split", "drop"),
-    "dp_tail": ("exact", "repeat", "drop"),
-    "loss": ("token_mean", "batch_mean"),
-    "cross_documents": (False, True),
-    "drops_unsupervised": (False, True),
-    "keeps_eos": (False, True),
-    "labels_shifted": (False, True),
-    "packs": (False, True, None),
-    "pads_only": (False, True),
-}
+from typing import Any, Literal, get_args, get_type_hints
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -72,3 +58,10 @@ class Policy:
 
     def round_up(self, length: int) -> int:
         return length + -length % (self.pad_to_multiple_of or 1)
+
+
+CHOICES: dict[str, tuple[object, ...]] = {
+    name: {bool: (False, True), bool | None: (False, True, None)}.get(hint) or get_args(hint)
+    for name, hint in get_type_hints(Policy).items()
+    if hint not in (int, int | None)
+}

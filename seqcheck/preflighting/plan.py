@@ -23,7 +23,7 @@ from seqcheck.preflighting import launch, pretrained, trl_loading
 from seqcheck.preflighting.data import MOST_STREAMED, Data, Loader
 from seqcheck.preflighting.preparation import Build
 from seqcheck.preflighting.record_formats import Form
-from seqcheck.targets.hf import tiny
+from seqcheck.targets.hf.tiny import tiny_model
 
 # Of transformers' own arguments, only these affect batches. The others are left out, so that a
 # preflight saves nothing, pushes nothing and reports to no tracker.
@@ -100,7 +100,7 @@ def of_files(
 
     def build(dataset: Any, changes: Mapping[str, Value]) -> Any:
         # The model is never run. TRL asks it only whether it has layers that need flat batches.
-        model = tiny.model()
+        model = tiny_model()
         if kinds := getattr(model_config, "layer_types", None):
             model.config.layer_types = kinds
         return trainer_class(
@@ -108,7 +108,7 @@ def of_files(
             args=config_class(**{**copy.deepcopy(arguments), **changes}),
             train_dataset=dataset,
             processing_class=tokenizer,
-            **({"ref_model": tiny.model()} if loaded.form.kind == "dpo" else {}),
+            **({"ref_model": tiny_model()} if loaded.form.kind == "dpo" else {}),
         )
 
     options = entries.get("model_init_kwargs")

@@ -7,6 +7,7 @@ import transformers
 
 from seqcheck.core.errors import CannotCheck
 from seqcheck.preflighting.config import TrlConfig
+from seqcheck.preflighting.trl_loading import one_line
 
 
 def tokenizer(config: TrlConfig, given: Any, trust_remote_code: bool) -> Any:
@@ -25,7 +26,7 @@ def tokenizer(config: TrlConfig, given: Any, trust_remote_code: bool) -> Any:
         remedy = "Name a folder or a hub model with --tokenizer."
         if "trust_remote_code" in str(error):
             remedy = "It comes with code of its own. If you trust that, pass --trust-remote-code."
-        raise CannotCheck(f"Cannot load the tokenizer {name}. {remedy} {_brief(error)}") from None
+        raise CannotCheck(f"Cannot load the tokenizer {name}. {remedy} {one_line(error)}") from None
 
 
 def model_config(config: TrlConfig, unchecked: list[str]) -> Any:
@@ -62,7 +63,3 @@ def template(config: TrlConfig, loaded: Any, chat: bool) -> dict[str, str]:
 def _model_name(config: TrlConfig) -> str | None:
     name = config.entries.get("model_name_or_path")
     return str(config.find(name)) if name else None
-
-
-def _brief(error: Exception) -> str:
-    return f"{type(error).__name__}: {' '.join(str(error).split())[:200]}"

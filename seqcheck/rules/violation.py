@@ -15,46 +15,6 @@ from seqcheck.trace.stage import Stage
 from seqcheck.trace.table import Shown, at_cell, of_sequence
 from seqcheck.trace.traced import TracedBatch
 
-Quantity = Literal[
-    "",
-    "crash",  # found: the error
-    # Of place.token, in the batches of place.stage:
-    "target",  # the id that it is trained to predict, or -100
-    "count",  # how often it is held
-    "position",
-    "previous token",  # the id before it in its row
-    "next token",  # the id after it. None as expected means any id but the one found
-    "mask",  # whether attention sees it
-    "targets",  # how many of the tokens of place.document are trained, if it is held at all
-    # Of place.field, in batch place.batch of place.ranks[0]:
-    "shape",
-    "dtype",  # "int" or "float"
-    "width",
-    "allocation",  # the elements of the storage behind it
-    "value",  # the whole field, as a list; for max_seqlen, its largest entry
-    "document start",  # whether it starts a document at place.row and place.column
-    "presence",  # whether the batch has it
-    "peer value",  # as "value", and expected is what place.ranks[1] holds
-    # Of that whole batch:
-    "pair",  # the real tokens of row place.row, and those of the row half the batch below
-    "label",  # whether row place.row is marked as desirable
-    "emptiest rows",  # the real tokens in its two emptiest rows together
-    "repeatability",  # whether a later call gives the same batch, and changes no input
-    # Of the loader's pass in place.epoch, over place.ranks:
-    "examples seen",  # the number of different examples
-    "repeated examples",  # the number of examples beyond those
-    "length",  # a rank's number of batches, and expected is its len()
-    "step spread",  # the most steps that a rank takes, less the fewest. An empty batch is no step
-    "rerun order",  # a rank's batches, against those of a second run with the same seed
-    "orders by epoch",  # the number of different orders among the epochs
-    "orders by seed",  # the number of different orders among the seeds
-    "resumed order",  # a rank's batches after resuming, against those that were left
-    # Of optimizer step place.step, against each document run alone:
-    "logit error",
-    "gradient error",
-    "loss error",  # of the logged loss, as a share of the due one, or of 0.2 if that is more
-]
-
 
 @dataclass(frozen=True)
 class Bound:
@@ -99,11 +59,12 @@ class Violation:
     table: tuple[Line, ...] = ()
     warning: bool = False
     place: Place = field(default=Place(), kw_only=True)
-    quantity: Quantity = field(default="", kw_only=True)
+    quantity: str = field(default="", kw_only=True)
+    """What `expected` and `found` are values of. `scripts/measures` defines each by a function."""
     expected: Any = field(default=None, kw_only=True)
     found: Any = field(default=None, kw_only=True)
 
-    def measuring(self, quantity: Quantity, expected: Any, found: Any) -> "Violation":
+    def measuring(self, quantity: str, expected: Any, found: Any) -> "Violation":
         return replace(self, quantity=quantity, expected=_plain(expected), found=_plain(found))
 
     def placed(self, **where: Any) -> "Violation":

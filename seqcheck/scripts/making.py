@@ -49,17 +49,17 @@ def make(session: Session, finding: Result, pins: tuple[str, ...]) -> Script:
     built_in = catalogue.built_ins().get(finding.target)
     if built_in is None or not built_in.libraries:
         raise Unsupported("It is not in a library. `seqcheck replay` shows it.")
-    subject = GivenTarget(finding.target)
+    given = GivenTarget(finding.target)
     if finding.settings.keys() & built_in.code_settings:
         raise Unsupported("It was found in a checkout. Check a release, and write it from that.")
     (job,) = jobs_for([finding], None, {})
     assert job is not None
-    with session.runner(subject, job, pins, None) as runner:
+    with session.runner(given, job, pins, None) as runner:
         if finding.rule == downstream.RULE:
             made = _of_call(runner, finding)
         else:
             made = _of_witness(runner, finding, frozenset(job.settings))
-    libraries = subject.libraries(job.layout, job.settings)
+    libraries = given.libraries(job.layout, job.settings)
     return Script(*made, environment(pins, libraries, lambda _: None))
 
 

@@ -10,7 +10,7 @@ from typing import Any
 from seqcheck.core.errors import Unsupported
 from seqcheck.core.observation import Recipe
 from seqcheck.report.overview import visible
-from seqcheck.scripts.pasting import Name, Paster
+from seqcheck.scripts.pasting import Name, Paster, import_block
 
 WIDTH = 96
 
@@ -40,14 +40,13 @@ def script(
     last_lines: str,
 ) -> str:
     """A report's values reach the code only as literals, and its text only as the docstring."""
-    first = [Call(Name(step.module, step.name), (), step.arguments) for step in setup]
-    functions = _functions(list(variables.values()))
-    paster = Paster([*functions, *_functions(first)], reserved=(*variables, "expected", "due"))
-    blocks = [paster.standard_imports]
-    for step in first:
-        blocks += [*paster.paste(step.function), literal(step, paster.names)]
-    blocks += paster.paste(*functions)
-    blocks += [f"{name} = {literal(value, paster.names)}" for name, value in variables.items()]
+    paster, blocks = Paster(reserved=(*variables, "expected", "due")), []
+    for step in setup:
+        first = Call(Name(step.module, step.name), (), step.arguments)
+        blocks += [*paster.paste(first.function), literal(first)]
+    blocks += paster.paste(*_functions(list(variables.values())))
+    blocks += [f"{name} = {literal(value)}" for name, value in variables.items()]
+    blocks.insert(0, import_block(paster.standard_imports))
     releases = ", ".join(f"{name} {version}" for name, version in versions.items())
     paragraphs = (summary, f"Seen on CPU with {releases}. This script fails while that lasts.")
     text = "\n\n".join(textwrap.fill(visible(paragraph), WIDTH) for paragraph in paragraphs)
@@ -77,17 +76,17 @@ def _joined(blocks: list[str]) -> str:
     return text.lstrip()
 
 
-def literal(value: Any, names: dict[Name, str] | None = None, room: int = WIDTH - 8) -> str:
+def literal(value: Any, room: int = WIDTH - 8) -> str:
     """Python source for plain data or a call: on one line if it fits, with runs of ids folded."""
 
     def inner(item: Any) -> str:
-        return literal(item, names, room - 4)
+        return literal(item, room - 4)
 
     match value.tolist() if hasattr(value, "tolist") else value:
         case Code():
             return str(value)
-        case Name() if names:
-            return names[value]
+        case Name(_, name):
+            return str(name)
         case Call(function, positional, keywords):
             parts = [*map(inner, positional), *(f"{k}={inner(v)}" for k, v in keywords.items())]
             return _bracketed(f"{inner(function)}(", parts, ")", room)

@@ -3,6 +3,7 @@
 `in_container` and `call_after_others` are plain functions, which recipes use too.
 """
 
+import copy
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import replace
@@ -69,12 +70,14 @@ def given_rows(case: Case, rows_of: RowsOf) -> list[Row]:
 
 
 def other_batches(case: Case, rows_of: RowsOf) -> list[list[Row]]:
-    """A larger batch, then batches that a cache keyed by shape would take for the case's."""
+    """A larger batch, then some that a cache keyed by shape would take for the case's. The last
+    has the case's own shape, with other ids."""
     longest = max((row.length for row in case.examples), default=0)
     rejected = 1 if case.kind == "preference" else 0
     longer = Example(prompt=2, completion=longest + 1, rejected=rejected)
     level = Example(prompt=1, completion=max(longest - 1, 1), rejected=rejected)
-    shapes = ((longer, *case.examples), (level,) * len(case.examples), case.examples[::-1])
+    rows = case.examples
+    shapes = ((longer, *rows), (level,) * len(rows), rows[::-1], rows)
     once = case.without(REUSED.name)
     return [given_rows(replace(once, examples=examples), rows_of) for examples in shapes]
 
@@ -101,16 +104,16 @@ def call_after_others(
 
     def call_and_ignore(batch: list[Row]) -> None:
         with suppress(Exception, SystemExit):  # Only the recorded call is judged.
-            collate(batch)
+            collate(copy.deepcopy(batch))
 
-    for other in (*others, fresh()):
+    for other in others:
         call_and_ignore(other)
     given = fresh()
     batch = collate(given)
     record("collated", batch)
     if change := input_change(given, fresh()):
         record("side_effect", f"The call changed its input: {change}.")
-    call_and_ignore(fresh())
+    call_and_ignore(others[-1])
     record("collated_later", batch)
 
 

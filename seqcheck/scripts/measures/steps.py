@@ -13,8 +13,15 @@ import numpy as np
 import torch
 
 from seqcheck.scripts.running import Recorded
-from seqcheck.targets.hf import per_document
-from seqcheck.targets.hf.per_document import Document
+from seqcheck.targets.hf.per_document import (
+    Document,
+    applied_gradient,
+    cross_entropy_terms,
+    dpo_terms,
+    gradient_of,
+    gradient_scale,
+    run_alone,
+)
 
 Documents = list[tuple[list[int], list[int]]]
 """The tokens of each, and the id that each token predicts."""
@@ -44,7 +51,7 @@ def logit_error(ranks: list[Recorded], groups: Groups, documents: Documents) -> 
         alone: dict[int, Any] = {}
         worst = 0.0
         for document in (document for batch in batches for document in batch):
-            states = per_document.run_alone(model, document)[0]
+            states = run_alone(model, document)[0]
             alone |= dict(zip(document.tokens.tolist(), states, strict=True))
         for forward in (forward for step in steps for forward in step["forwards"]):
             ids, states = forward["inputs"]["input_ids"].flatten(), forward["hidden"].flatten(0, 1)
@@ -62,11 +69,11 @@ def due_losses(
     frozen = copy.deepcopy(ranks[0]["reference_model"][0])
     for steps, model, batches in replayed_steps(ranks, groups, documents):
         for document in (document for batch in batches for document in batch):
-            document.loss = per_document.run_alone(model, document)[1]
+            document.loss = run_alone(model, document)[1]
         if objective == "dpo":
-            terms = per_document.dpo_terms(batches, frozen)
+            terms = dpo_terms(batches, frozen)
         else:
-            terms = per_document.cross_entropy_terms(batches, objective == "token_mean")
+            terms = cross_entropy_terms(batches, objective == "token_mean")
         if terms:
             yield steps[0], model, sum(term for _, term in terms)
 
@@ -77,9 +84,9 @@ def gradient_error(
     """For each step, the distance from the due gradient, as a share of that gradient."""
     errors = []
     for step, model, loss in due_losses(ranks, groups, documents, objective):
-        due = per_document.gradient_of(model, loss)
-        distance = np.linalg.norm(per_document.applied_gradient(model, step) - due)
-        errors.append(float(distance) / per_document.gradient_scale(due))
+        due = gradient_of(model, loss)
+        distance = np.linalg.norm(applied_gradient(model, step) - due)
+        errors.append(float(distance) / gradient_scale(due))
     return errors
 
 

@@ -8,13 +8,7 @@ from typing import Any
 from seqcheck.core.case import Case
 from seqcheck.core.errors import SetupFailed, Unsupported
 from seqcheck.core.layout import Layout
-from seqcheck.core.observation import (
-    FULL_PRECISION,
-    LoaderRun,
-    Observation,
-    Recipe,
-    Sharding,
-)
+from seqcheck.core.observation import FULL_PRECISION, LoaderRun, Observation, Recipe, Sharding
 from seqcheck.core.options import Options, option
 from seqcheck.core.policy import Policy
 from seqcheck.core.spec import Inputs, Observes, Process, TargetSpec

@@ -11,7 +11,13 @@ from seqcheck.core.observation import Encoding, Observation, Recipe
 from seqcheck.core.options import Options, like, option
 from seqcheck.core.policy import Policy
 from seqcheck.core.spec import TargetSpec
-from seqcheck.targets import calls
+from seqcheck.targets.calls import (
+    call_after_others,
+    given_rows,
+    in_container,
+    other_batches,
+    pad_id,
+)
 from seqcheck.targets.driver import BuiltIn, Job, versions
 from seqcheck.targets.hf.tiny import tiny_tokenizer
 from seqcheck.targets.recipe import RecipeDriver, Record
@@ -58,17 +64,17 @@ def build_collator(
 
 def collate_once(record: Record, rows: list[Row], container: str, **collator: Any) -> None:
     collate = build_collator(record, **collator)
-    record("collated", collate(calls.in_container(rows, container)))
+    record("collated", collate(in_container(rows, container)))
 
 
 def collate_reused(
     record: Record, rows: list[Row], others: list[list[Row]], container: str, **collator: Any
 ) -> None:
-    calls.call_after_others(
+    call_after_others(
         record,
         build_collator(record, **collator),
-        fresh=lambda: calls.in_container(copy.deepcopy(rows), container),
-        others=[calls.in_container(other, container) for other in others],
+        fresh=lambda: in_container(copy.deepcopy(rows), container),
+        others=[in_container(other, container) for other in others],
     )
 
 
@@ -86,7 +92,7 @@ class Collators(RecipeDriver):
 
     def plan(self, case: Case) -> tuple[Observation, Recipe]:
         values = self.spec.values(case)
-        chosen, pad = CollatorOptions.of(values), calls.pad_id(values, EOS)
+        chosen, pad = CollatorOptions.of(values), pad_id(values, EOS)
         labelled = chosen.collator != "language_modeling" and not chosen.without_labels
         encoding = Encoding(
             eos_token_id=EOS, supervise="completions" if labelled else "all", pad_ids=(pad,)
@@ -102,9 +108,9 @@ class Collators(RecipeDriver):
 
         seen = Observation(policy=policy.declaring(case.declared), encoding=encoding)
         given = self._collator(case, chosen, pad)
-        given |= {"rows": calls.given_rows(case, rows_of), "container": chosen.container}
+        given |= {"rows": given_rows(case, rows_of), "container": chosen.container}
         if chosen.reused:
-            others = calls.other_batches(case, rows_of)
+            others = other_batches(case, rows_of)
             return seen, Recipe.of(collate_reused, **given, others=others)
         return seen, Recipe.of(collate_once, **given)
 

@@ -6,11 +6,7 @@ from typing import Any
 
 from seqcheck.core.case import Case
 from seqcheck.core.observation import Encoding, LoaderRun, Observation, Recipe
-from seqcheck.core.options import (
-    Option,
-    like,
-    option,
-)
+from seqcheck.core.options import Option, like, option
 from seqcheck.core.policy import Policy
 from seqcheck.core.spec import Observes
 from seqcheck.targets.driver import BuiltIn, Job, at_least
@@ -131,12 +127,8 @@ def refuse_loss_kwargs(model: Any) -> None:
     def forward(
         input_ids: Any, attention_mask: Any = None, position_ids: Any = None, labels: Any = None
     ) -> Any:
-        return inner(
-            input_ids=input_ids,
-            attention_mask=attention_mask,
-            position_ids=position_ids,
-            labels=labels,
-        )
+        given = {"attention_mask": attention_mask, "position_ids": position_ids, "labels": labels}
+        return inner(input_ids=input_ids, **given)
 
     model.forward, model.accepts_loss_kwargs = forward, False
 
@@ -201,11 +193,6 @@ class Trainer(TrainerDriver):
             seen.loading = LoaderRun(passes=[], step_size=options.per_device_train_batch_size)
         recipe: Any = train_and_resume if seen.loading else train_with_trainer
         return self.planned(recipe, case, seen, options, rows, {}, **own)
-
-    def objective(self, seen: Observation, reference_model: Any) -> Any:
-        from seqcheck.targets.hf.per_document import cross_entropy_terms
-
-        return partial(cross_entropy_terms, token_mean=seen.policy.loss == "token_mean")
 
     def finish(self, case: Case, seen: Observation, others: dict[str, list[Any]]) -> None:
         super().finish(case, seen, others)

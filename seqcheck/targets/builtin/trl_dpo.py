@@ -7,18 +7,11 @@ from typing import Any, Literal
 
 from seqcheck.core.case import Case
 from seqcheck.core.observation import Encoding, Observation, Recipe
-from seqcheck.core.options import (
-    TRUNCATION_MODE,
-    like,
-    max_length,
-    option,
-    pad_to_multiple_of,
-)
+from seqcheck.core.options import TRUNCATION_MODE, like, max_length, option, pad_to_multiple_of
 from seqcheck.core.policy import Policy
 from seqcheck.core.spec import Inputs
 from seqcheck.targets.driver import BuiltIn, Job, at_least, versions
 from seqcheck.targets.hf import TRL_LIBRARIES
-from seqcheck.targets.hf.engines import pad_multiple_for
 from seqcheck.targets.hf.trainer_driver import TrainerDriver
 from seqcheck.targets.hf.trainer_options import LoopOptions, trainer_spec
 from seqcheck.targets.hf.training import run_trainer
@@ -84,8 +77,7 @@ class Dpo(TrainerDriver):
             {
                 "format": True if rewritten and versions("pillow") else TEXT_FORMATS,
                 "padding_free": self.has("padding_free") and not rewritten,
-                "pad_to_multiple_of": self.has("pad_to_multiple_of")
-                and pad_multiple_for(job.layout),
+                "pad_to_multiple_of": self.pad_multiple(job),
                 "add_bos_token": rewritten,
             },
             streams=rewritten,

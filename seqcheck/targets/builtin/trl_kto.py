@@ -8,18 +8,11 @@ from typing import Any
 
 from seqcheck.core.case import Case
 from seqcheck.core.observation import Encoding, Observation, Recipe
-from seqcheck.core.options import (
-    Option,
-    like,
-    max_length,
-    option,
-    pad_to_multiple_of,
-)
+from seqcheck.core.options import Option, like, max_length, option, pad_to_multiple_of
 from seqcheck.core.policy import Policy
 from seqcheck.core.spec import Inputs
 from seqcheck.targets.driver import BuiltIn, Job, at_least
 from seqcheck.targets.hf import TRL_LIBRARIES
-from seqcheck.targets.hf.engines import pad_multiple_for
 from seqcheck.targets.hf.trainer_driver import TrainerDriver
 from seqcheck.targets.hf.trainer_options import LoopOptions, trainer_spec
 from seqcheck.targets.hf.training import run_trainer
@@ -66,8 +59,7 @@ class Kto(TrainerDriver):
             {
                 # Before 1.8.0 it reserves a start and an end token, and half for the prompt.
                 "max_length": True if self.rewritten else (DEFAULT_MAX_LENGTH, 6, 8, 12),
-                "pad_to_multiple_of": self.has("pad_to_multiple_of")
-                and pad_multiple_for(job.layout),
+                "pad_to_multiple_of": self.pad_multiple(job),
                 "add_bos_token": self.rewritten,
                 # The KL term pairs each prompt with another row's completion, so it needs two rows.
                 "per_device_train_batch_size": Option("", (2, 3, 8)),

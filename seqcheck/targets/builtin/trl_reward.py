@@ -6,17 +6,11 @@ from typing import Any
 from seqcheck.core.case import Case
 from seqcheck.core.fields import split_side
 from seqcheck.core.observation import Encoding, Observation, Recipe
-from seqcheck.core.options import (
-    like,
-    max_length,
-    option,
-    pad_to_multiple_of,
-)
+from seqcheck.core.options import like, max_length, option, pad_to_multiple_of
 from seqcheck.core.policy import Policy
 from seqcheck.core.spec import Inputs
 from seqcheck.targets.driver import BuiltIn, Job, at_least
 from seqcheck.targets.hf import TRL_LIBRARIES
-from seqcheck.targets.hf.engines import pad_multiple_for
 from seqcheck.targets.hf.tiny import CLASSIFIER
 from seqcheck.targets.hf.trainer_driver import TrainerDriver
 from seqcheck.targets.hf.trainer_options import LoopOptions, trainer_spec
@@ -68,8 +62,7 @@ class Reward(TrainerDriver):
             RewardOptions,
             {
                 "max_length": max_length(DEFAULT_MAX_LENGTH, optional=self.rewritten),
-                "pad_to_multiple_of": self.has("pad_to_multiple_of")
-                and pad_multiple_for(job.layout),
+                "pad_to_multiple_of": self.pad_multiple(job),
                 "implicit_prompt": self.rewritten,
             },
             streams=self.rewritten,

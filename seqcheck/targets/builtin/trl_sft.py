@@ -1,7 +1,6 @@
 """TRL's SFTTrainer, from raw rows to its gradient."""
 
 from dataclasses import dataclass, replace
-from functools import partial
 from typing import Any, Literal
 
 from seqcheck.core.case import Case
@@ -19,7 +18,6 @@ from seqcheck.core.spec import Inputs
 from seqcheck.targets import stand_ins
 from seqcheck.targets.driver import BuiltIn, Job, at_least
 from seqcheck.targets.hf import TRL_LIBRARIES
-from seqcheck.targets.hf.engines import pad_multiple_for
 from seqcheck.targets.hf.trainer_driver import TrainerDriver
 from seqcheck.targets.hf.trainer_options import LoopOptions, trainer_spec
 from seqcheck.targets.hf.training import run_trainer
@@ -78,12 +76,7 @@ class Sft(TrainerDriver):
         # position_ids without it.
         self.runs_flat = at_least("trl", "0.23.1")
         masks = ["completion_mask"] if self.has("completion_only_loss") else []
-        added_later = (
-            "truncation_mode",
-            "padding_free",
-            "assistant_only_loss",
-            "completion_only_loss",
-        )
+        later = ("truncation_mode", "padding_free", "assistant_only_loss", "completion_only_loss")
         self.spec = trainer_spec(
             job,
             SftOptions,
@@ -91,9 +84,8 @@ class Sft(TrainerDriver):
                 # No option turns `labels` on, so a release that ignores them gives no sign.
                 "format": (*TEXT, *CHAT, "input_ids", *masks, "labels"),
                 "packing_strategy": tuple(self.strategies),
-                "pad_to_multiple_of": self.has("pad_to_multiple_of")
-                and pad_multiple_for(job.layout),
-                **{name: self.has(name) for name in added_later},
+                "pad_to_multiple_of": self.pad_multiple(job),
+                **{name: self.has(name) for name in later},
             },
             streams=at_least("trl", "0.16.0"),
             max_examples=120,
@@ -149,11 +141,6 @@ class Sft(TrainerDriver):
             collate_only=needs_flash,
             claims_flash=needs_flash,
         )
-
-    def objective(self, seen: Observation, reference_model: Any) -> Any:
-        from seqcheck.targets.hf.per_document import cross_entropy_terms
-
-        return partial(cross_entropy_terms, token_mean=seen.policy.loss == "token_mean")
 
     def _supervised(self, options: SftOptions) -> Any:
         if options.format in ("labels", "completion_mask") or options.assistant_only_loss:

@@ -121,7 +121,3 @@ def model_of_type(attention: str, model_type: str, **sizes: Any) -> Any:
     if not getattr(AutoModelForCausalLM._model_mapping[type(config)], "_supports_sdpa", True):
         attention = "eager"
     return AutoModelForCausalLM.from_config(config, attn_implementation=attention)
-
-
-# For callers that write `tiny.model()`. A script has one namespace, so recipes use the full names.
-config, model, tokenizer = tiny_config, tiny_model, tiny_tokenizer

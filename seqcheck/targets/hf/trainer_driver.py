@@ -2,24 +2,21 @@
 
 from collections.abc import Callable
 from dataclasses import asdict, fields, replace
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from seqcheck.core.case import Case
 from seqcheck.core.errors import SetupFailed
 from seqcheck.core.fields import BY_KEY
 from seqcheck.core.observation import FULL_PRECISION, HALF_PRECISION, Observation, Recipe, Snapshot
+from seqcheck.core.options import Option
 from seqcheck.targets import device, stand_ins
+from seqcheck.targets.driver import Job
 from seqcheck.targets.hf.architectures import tiny_architecture
-from seqcheck.targets.hf.engines import ULYSSES_ATTENTION, Engine
+from seqcheck.targets.hf.engines import ULYSSES_ATTENTION, Engine, pad_multiple_for
 from seqcheck.targets.hf.tensor_parallel import can_shard_beside_tp
 from seqcheck.targets.hf.tiny import CAUSAL, VOCABULARY, heads_for
-from seqcheck.targets.hf.trainer_options import (
-    FLASH,
-    PRECISION,
-    LoopOptions,
-    is_half,
-    needs_triton,
-)
+from seqcheck.targets.hf.trainer_options import FLASH, PRECISION, LoopOptions, is_half, needs_triton
 from seqcheck.targets.recipe import RecipeDriver
 from seqcheck.trace.rows import Row
 from seqcheck.trace.source import Source
@@ -41,7 +38,14 @@ class TrainerDriver(RecipeDriver):
 
     def objective(self, seen: Observation, reference_model: Any) -> "Objective | None":
         """The loss that the trainer's steps are held to, if seqcheck knows it."""
-        return None
+        from seqcheck.targets.hf.per_document import cross_entropy_terms
+
+        terms = partial(cross_entropy_terms, token_mean=seen.policy.loss == "token_mean")
+        return terms if "sft" in self.spec.inputs.kinds else None
+
+    def pad_multiple(self, job: Job) -> Option | bool:
+        """The `pad_to_multiple_of` to offer, if this release has one."""
+        return self.has("pad_to_multiple_of") and pad_multiple_for(job.layout)
 
     def planned(
         self,

@@ -294,6 +294,6 @@ def _tokenizer(pad: int, eos: int) -> Any:
         raise CannotCheck(
             "The target takes a tokenizer, which needs transformers. Install seqcheck's [hf] extra."
         )
-    from seqcheck.targets.hf.tiny import tokenizer
+    from seqcheck.targets.hf.tiny import tiny_tokenizer
 
-    return tokenizer(pad_token_id=pad, eos_token_id=eos)
+    return tiny_tokenizer(pad_token_id=pad, eos_token_id=eos)
