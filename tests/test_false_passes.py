@@ -107,9 +107,9 @@ def test_a_declared_key_that_the_output_lacks_is_refused():
 
 
 def test_packed_rows_leak_under_flash_attention_unless_their_offsets_are_given():
-    from seqcheck.targets.hf import tiny
+    from seqcheck.targets.hf.tiny import tiny_model
 
-    model = tiny.model()
+    model = tiny_model()
     model.config._attn_implementation = "flash_attention_2"
     batch = {"input_ids": [[5, 6, 7, 8]] * 2, "position_ids": [[0, 1, 0, 1]] * 2}
     batch["labels"] = [[X, 6, X, 8]] * 2
