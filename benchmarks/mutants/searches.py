@@ -27,7 +27,7 @@ MOST_JUDGED = 50
 
 
 def _runner(layout):
-    return Local(target.load(Job(target="reference", layout=layout)))
+    return Local(target.load(Job(target="reference", layout=layout)), deadline=60)
 
 
 def _drawn(layout, seed):

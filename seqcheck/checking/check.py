@@ -41,10 +41,12 @@ def check(
     deadline: float | None = None,
     require: Iterable[str] = (),
     strict: bool = False,
+    isolate: bool = True,
 ) -> Report:
     """Check a collator, a `Target`, a built-in target's name or a `file.py:name` address.
 
     The options are those of `seqcheck check`; `settings` is `--set`, and `pins` is `--with`.
+    The target runs in a fork of this process, or with `isolate=False` in this process itself.
     Bad input raises `CannotCheck`. Findings raise nothing until `raise_for_failures` is called.
     """
     required = demands.known_rules(require)
@@ -59,7 +61,7 @@ def check(
         seed=seed,
         max_examples=max_examples,
     )
-    with Session(deadline=deadline, hardware=Hardware.here(device)) as session:
+    with Session(deadline=deadline, hardware=Hardware.here(device), isolate=isolate) as session:
         results = check_in(session, GivenTarget(target), request)
     return Report(seed=seed, results=demands.apply(results, required, strict), strict=strict)
 

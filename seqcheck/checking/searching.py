@@ -42,6 +42,8 @@ def search_results(runner: Runner, job: Job, request: Request, progress: Progres
         search.examine(case)
         done += 1
     _try_other_sizes(search, spec, cases, request.seed, lambda: step(": other sizes"))
+    for case, _ in spec.crashed_probes:
+        search.examine(case)
     for finding, entry in accepted:
         if not entry.flaky and (new := repeats.grown(search, finding, entry.passed_cases)):
             search.findings.append(new)

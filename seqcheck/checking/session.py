@@ -3,7 +3,7 @@
 import os
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
-from importlib import import_module
+from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
@@ -12,9 +12,10 @@ from seqcheck.core.errors import BadSetting, CannotCheck, Unsupported, unknown
 from seqcheck.core.layout import Layout
 from seqcheck.core.spec import Process
 from seqcheck.environments.pins import imported_by
-from seqcheck.ranks.clock import Clock, import_limit
 from seqcheck.ranks.hardware import Hardware
-from seqcheck.ranks.local import Local, quiet
+from seqcheck.ranks.local import Local, quiet_with_deadline
+from seqcheck.ranks.waiting import import_limit
+from seqcheck.report.console import note
 from seqcheck.search.trials import Runner
 from seqcheck.targets import catalogue
 from seqcheck.targets.driver import Job, uses_deepspeed
@@ -34,7 +35,6 @@ if TYPE_CHECKING:
 LAUNCHERS = ("fork", "torchrun")
 DEADLINE = 120.0
 """Seconds that one case may take, unless the user says otherwise."""
-_CAN_FORK = hasattr(os, "fork")
 
 Progress = Callable[[str, int, int], None]
 """Called with the current step, the number of cases done, and their total (0 if unknown)."""
@@ -47,6 +47,12 @@ class GivenTarget:
         self.code = None if isinstance(given, str) else given
         self.name, self.importable = (given, True) if isinstance(given, str) else address_of(given)
         self.built_in = catalogue.built_in(self.name)
+
+    @cached_property
+    def can_be_forked(self) -> bool:
+        from seqcheck.ranks.forked import holds_threads
+
+        return hasattr(os, "fork") and not holds_threads(self.code)
 
     def libraries(
         self, layout: Layout, settings: Mapping[str, Value] | None = None
@@ -78,6 +84,7 @@ class Session:
         deadline: float | None = None,
         progress: Progress | None = None,
         hardware: Hardware | None = None,
+        isolate: bool = True,
     ) -> None:
         self.hardware = hardware or Hardware()
         self.hardware.require_device()
@@ -86,10 +93,12 @@ class Session:
         self.accelerate_config: str | None = None
         """The file that the launcher `accelerate` starts ranks with."""
         self._nodes: Nodes | None = None
-        self.deadline = deadline or DEADLINE
+        self.deadline, self._isolate = deadline or DEADLINE, isolate
         self.progress: Progress = progress or (lambda *_: None)
+        self._still_waiting = self._announce if progress else note
+        """Even a caller that shows no progress is not left in silence by a slow target."""
         self.user_files: dict[str, str] = {}
-        """The digest of each module of the user's that a job has imported, in any process."""
+        """The digest of each file of the user's that a job has run in another process."""
         self._launches: dict[bool, tuple[object, Launch]] = {}
 
     def __enter__(self) -> Self:
@@ -114,16 +123,13 @@ class Session:
         """The layouts that a target runs on when none is asked for."""
         if target.built_in:
             return list(target.built_in.layouts)
-        if target.code is not None or not (pins or _CAN_FORK):
+        if target.code is not None or not (pins or self._forks(target)):
             return default_layouts(as_target(self._imported(target), kind))
         with self._closing_on_error():
             job = Job(target=target.name)
             launch = self._launch_for(target, job, pins, None) if pins else self._fork_for(target)
-            # A search follows, so Hypothesis is imported here while the target is imported there.
-            self._import_in(launch, target, lambda: import_module("seqcheck.search.generate"))
-            layouts: list[Layout] = launch.ask(("layouts", target.name, kind))[0]
-        if pins and not self.hardware.can_preload:
-            self.close()  # That fork server has imported the target.
+            launch.import_target(target.name, import_limit(self.deadline), self._still_waiting)
+            layouts: list[Layout] = launch.ask(("layouts", target.name, kind, launch.preloads))[0]
         return layouts
 
     @contextmanager
@@ -154,18 +160,20 @@ class Session:
     @contextmanager
     def _without_launcher(self, target: GivenTarget, job: Job) -> Iterator[Runner]:
         """A runner with no process group, which plays the ranks in turn."""
-        if target.built_in:
-            yield Local(catalogue.load(job))
-        elif _CAN_FORK:
+        if self._forks(target):
             with (
                 self._closing_on_error(),
                 self._world(self._fork_for(target), target, job) as world,
             ):
                 yield world
-        else:
-            with quiet():
-                driver = user_driver(self._imported(target), job)
-            yield Local(driver)
+            return
+        code = None if target.built_in else self._imported(target)
+        with quiet_with_deadline(self.deadline):
+            driver = catalogue.load(job) if target.built_in else user_driver(code, job)
+        yield Local(driver, self.deadline)
+
+    def _forks(self, target: GivenTarget) -> bool:
+        return self._isolate and not target.built_in and target.can_be_forked
 
     @contextmanager
     def _world(
@@ -175,15 +183,15 @@ class Session:
 
         world = None
         try:
-            if not target.built_in and (launch.plan.forked or self.hardware.can_preload):
-                self._import_in(launch, target)
+            if not target.built_in:
+                launch.import_target(target.name, import_limit(self.deadline), self._still_waiting)
             world = World(
                 launch,
                 job,
                 launcher=launcher,
                 deadline=self.deadline,
                 logs=self.logs,
-                announce=self._announce,
+                announce=self._still_waiting,
             )
             yield world
             world.stop()
@@ -192,7 +200,7 @@ class Session:
                 world.stop()
             raise
         finally:
-            self.user_files |= launch.user_files
+            self.user_files |= launch.user_files()
 
     @contextmanager
     def _closing_on_error(self) -> Iterator[None]:
@@ -206,12 +214,6 @@ class Session:
 
     def _announce(self, step: str) -> None:
         self.progress(step, 0, 0)
-
-    def _import_in(
-        self, launch: "Launch", target: GivenTarget, meanwhile: Callable[[], object] = lambda: None
-    ) -> None:
-        clock = Clock(import_limit(self.deadline), f"the import of {target.name}", self._announce)
-        launch.import_target(target.name, clock, meanwhile)
 
     def _fork_for(self, target: GivenTarget) -> "Launch":
         from seqcheck.environments.building import Environment
@@ -239,7 +241,7 @@ class Session:
 
     def _imported(self, target: GivenTarget) -> Any:
         if target.code is None:
-            with quiet():
+            with quiet_with_deadline(self.deadline):
                 target.code = import_target(target.name)
         return target.code
 

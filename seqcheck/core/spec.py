@@ -8,6 +8,7 @@ from enum import Flag, IntEnum, auto
 from seqcheck.core.case import Case, Kind, Value
 from seqcheck.core.downstream import Call
 from seqcheck.core.errors import BadSetting, CannotCheck, unknown
+from seqcheck.core.observation import Crash
 from seqcheck.core.options import Option, spell
 from seqcheck.core.policy import Policy
 
@@ -44,9 +45,9 @@ class Process(IntEnum):
     """Where a target can run. Each step costs more than the one before it."""
 
     ANY = auto()
-    """In the controller's own process, which then plays each rank in turn."""
+    """In the controller or a fork of it, which then plays each rank in turn."""
     WORKER = auto()
-    """In another process if it can be imported there, since it sets global state."""
+    """In a new process if it can be imported there, since it sets global state."""
     RANKS = auto()
     """Under torch.distributed, even on one rank."""
     FRESH_RANKS = auto()
@@ -91,6 +92,8 @@ class TargetSpec:
     """A case costs far more to run than to draw."""
     per_token_keys: tuple[tuple[str, int], ...] = ()
     """The keys outside the field table that grow with its tokens, each with the axis that does."""
+    crashed_probes: tuple[tuple[Case, Crash], ...] = ()
+    """The cases on which it crashed while its driver was learning its conventions."""
     definition: str = ""
     """For a user's code, where it is defined: `file.py:name`."""
     calls: tuple[Call, ...] = ()

@@ -10,7 +10,6 @@ import gc
 import os
 import signal
 import sys
-import threading
 import time
 import traceback
 from collections.abc import Callable
@@ -24,15 +23,14 @@ from typing import Any
 
 from seqcheck.core.errors import CannotCheck, SetupFailed
 from seqcheck.core.observation import Crash
-from seqcheck.core.spec import Process
 from seqcheck.environments.hiding import hide
-from seqcheck.ranks import channel, lifetime
+from seqcheck.ranks import channel, lifetime, user_files
 from seqcheck.ranks.launchers import last_lines
 from seqcheck.ranks.rank import CASE_HEADING, LOG_RESET_SIZE, RankSetup, run_rank
 from seqcheck.targets import catalogue
 from seqcheck.targets.driver import Driver, Job
 from seqcheck.targets.user import loading
-from seqcheck.targets.user.libraries import user_modules
+from seqcheck.targets.user.probes import Probe
 
 _GC_THRESHOLD = 50_000
 """With the default, the garbage collector scans torch's objects many times during import."""
@@ -43,13 +41,11 @@ class ForkServer:
         """`code` is a user's target that came with a fork of the controller."""
         self.folder, self.controller, self.code = folder, controller, code
         self.connection = channel.connect(controller)
-        self.driver: Callable[[loading.Probe | None], Driver] | None = None
+        self.driver: Callable[[Probe | None], Driver] | None = None
         self.probes = False
         self.children: dict[int, int] = {}
         self.exit_codes: dict[int, int] = {}
         self.setups: dict[int, RankSetup] = {}
-        self.threaded_modules: list[str] = []
-        """The user's modules, if importing them started a thread. A fork would not copy it."""
 
     def serve(self) -> None:
         """Run the controller's commands, each of which names a method, until it disconnects."""
@@ -57,11 +53,7 @@ class ForkServer:
             self.connection.send(int(os.environ.get("RANK", 0)))
             while True:
                 command, *arguments = self.connection.recv()
-                try:
-                    answer = getattr(self, command)(*arguments)
-                except CannotCheck as error:
-                    answer = error
-                self.connection.send(answer)
+                self.connection.send(_answer(getattr(self, command), *arguments))
         self.reap()
         lifetime.kill_descendants()
 
@@ -73,20 +65,20 @@ class ForkServer:
             lambda: ForkServer(self.folder, self.controller, self.code).serve()
         )
 
-    def import_target(self, address: str) -> Any:
-        if self.code is None:
-            before = set(sys.modules)
-            self.code = loading.import_target(address)
-            signal.signal(signal.SIGCHLD, signal.SIG_DFL)
-            if any(type(t).__module__ != "tqdm._monitor" for t in threading.enumerate()[1:]):
-                self.threaded_modules = list(user_modules(sys.modules.keys() - before))
+    def import_target(self, address: str) -> bool:
+        """Returns whether ranks can still be forked from this process."""
+        if self.code is not None:
+            return True
+        self.code = loading.import_target(address)
+        signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+        cuda = sys.modules.get("torch.cuda")
+        return not (lifetime.other_threads() or (cuda and cuda.is_initialized()))
 
-    def layouts(self, address: str, kind: str | None) -> Any:
+    def layouts(self, address: str, kind: str | None, preload: bool) -> Any:
+        if not preload:
+            return self._in_child(self.layouts, address, kind, True)
         self.import_target(address)
         return loading.default_layouts(loading.as_target(self.code, kind))
-
-    def user_files(self) -> list[str]:
-        return list(user_modules(list(sys.modules)).values())
 
     def load(self, job: Job, distributed: bool, preload: bool) -> Any:
         """The target's spec, or None if only a rank can work it out, by calling the target.
@@ -94,7 +86,8 @@ class ForkServer:
         Without `preload`, this process imports nothing, and each rank loads the target for itself.
         """
         self.driver = partial(self._driver, job)
-        spec = self._preload(job, distributed) if preload else self._ask_child(job, distributed)
+        load = partial(self._preload, job, distributed)
+        spec = load() if preload else self._in_child(load)
         self.probes = spec is None
         # Garbage collection in a child would write to every object's header, and copy every page.
         gc.freeze()
@@ -112,34 +105,29 @@ class ForkServer:
             driver = loading.user_driver(target, job) if target else catalogue.load(job)
             if distributed or driver.spec.needs_ranks:
                 from seqcheck.ranks import collective_hooks  # noqa: F401
-        except CannotCheck as error:
-            return error
+        except CannotCheck:
+            raise
         except Exception as error:
             traceback.print_exc()
             crash = Crash.of(error)
-            return SetupFailed(
+            raise SetupFailed(
                 f"{job.target} could not be set up. {crash.message} ({crash.frames[-1]})"
-            )
-        if not (self.threaded_modules and driver.spec.process is Process.ANY):
-            self.driver = lambda _: driver
+            ) from None
+        self.driver = lambda _: driver
         return driver.spec
 
-    def _ask_child(self, job: Job, distributed: bool) -> Any:
+    def _in_child(self, function: Callable[..., Any], *arguments: Any) -> Any:
         ours, theirs = Pipe()
-        pid = self._fork_child(lambda: theirs.send(self._preload(job, distributed)))
+        pid = self._fork_child(lambda: theirs.send(_answer(function, *arguments)))
         theirs.close()
         try:
             return ours.recv()
         finally:
             os.waitpid(pid, 0)
 
-    def _driver(self, job: Job, probe: loading.Probe | None) -> Driver:
-        """In a rank. It imports the user's modules again if they need threads of their own."""
+    def _driver(self, job: Job, probe: Probe | None) -> Driver:
         if catalogue.built_in(job.target):
             return catalogue.load(job)
-        for name in self.threaded_modules:
-            self.code = None
-            sys.modules.pop(name, None)
         self.import_target(job.target)
         return loading.user_driver(self.code, job, probe)
 
@@ -165,6 +153,10 @@ class ForkServer:
         """The exit codes of the children that have ended."""
         self._wait(os.WNOHANG)
         return self.exit_codes
+
+    def seconds(self) -> dict[int, float]:
+        """The time that each rank has spent in the target, in the case that it is running."""
+        return {rank: setup.stopwatch.seconds() for rank, setup in self.setups.items()}
 
     def reap(self) -> dict[int, int]:
         """Kill the children and what they have started, and return their exit codes."""
@@ -206,12 +198,13 @@ class ForkServer:
             for rank, last in lines.items()
         }
 
-    def kill_flooding(self, limit: int) -> dict[int, list[str]]:
-        """Kill the ranks that have printed over `limit` bytes, and return their last lines."""
+    def trim_logs(self, limit: int, kill: bool) -> dict[int, list[str]]:
+        """Cut the logs of ranks that have printed over `limit` bytes. Returns their last lines."""
         floods = {}
         for rank, setup in self.setups.items():
             if setup.log.exists() and setup.log.stat().st_size > LOG_RESET_SIZE + limit:
-                lifetime.kill_tree(self.children[rank])
+                if kill:
+                    lifetime.kill_tree(self.children[rank])
                 floods[rank] = last_lines(setup.log, 1)
                 os.truncate(setup.log, LOG_RESET_SIZE)
         return floods
@@ -224,8 +217,16 @@ class ForkServer:
         return lifetime.fork(start)
 
 
+def _answer(function: Callable[..., Any], *arguments: Any) -> Any:
+    try:
+        return function(*arguments)
+    except CannotCheck as error:
+        return error
+
+
 def serve_as_parent(folder: Path, controller: str, code: Any = None) -> None:
     lifetime.adopt_orphans()
+    user_files.start_listing(folder)
     gc.set_threshold(_GC_THRESHOLD)
     # Trainers ask for the same few versions some 30 times a case, and each lookup parses a README.
     metadata.version = cache(metadata.version)

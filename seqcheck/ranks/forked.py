@@ -1,5 +1,6 @@
 """A fork of the controller. It starts in milliseconds, and holds objects that have no address."""
 
+import faulthandler
 import gc
 import os
 import signal
@@ -7,12 +8,22 @@ import sys
 import time
 import warnings
 from collections.abc import Callable, Mapping
+from concurrent.futures import Executor
 from contextlib import suppress
+from multiprocessing.pool import Pool
 from pathlib import Path
+from threading import Thread
 
 from seqcheck.ranks import lifetime
+from seqcheck.targets.user.constants import reachable
 
 _EXIT_SECONDS = 10
+
+
+def holds_threads(code: object) -> bool:
+    """Whether it refers to a thread or a pool, for which it would wait for ever in a fork."""
+    values = reachable(code) if lifetime.other_threads() else []
+    return any(isinstance(value, Thread | Executor | Pool) for value in values)
 
 
 class ForkedProcess:
@@ -60,6 +71,7 @@ def _detach(log: Path) -> None:
         open(number, "w", 1, "utf-8", "backslashreplace", closefd=False)  # noqa: SIM115
         for number in (1, 2)
     )
+    faulthandler.disable()  # Under pytest, it writes to a copy of the terminal's descriptor.
     signal.set_wakeup_fd(-1)
     signal.signal(signal.SIGINT, signal.default_int_handler)
     warnings.simplefilter("ignore")

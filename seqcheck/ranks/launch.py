@@ -2,7 +2,7 @@
 
 import socket
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
 from multiprocessing.connection import Connection
@@ -10,14 +10,13 @@ from typing import Any
 
 from seqcheck.core.errors import CannotCheck, SetupFailed
 from seqcheck.environments.building import Environment
-from seqcheck.ranks import channel
-from seqcheck.ranks.clock import Clock
+from seqcheck.ranks import channel, user_files
 from seqcheck.ranks.fork_server import serve_as_parent
 from seqcheck.ranks.hardware import Hardware
 from seqcheck.ranks.launchers import LaunchPlan, NodeLauncher
-from seqcheck.ranks.lifetime import how_it_ended
+from seqcheck.ranks.lifetime import how_it_ended, other_threads
 from seqcheck.ranks.nodes import Nodes
-from seqcheck.targets.user.libraries import file_digest
+from seqcheck.ranks.waiting import Waiting
 
 START_DEADLINE = 600.0
 """Seconds for a launch and its imports. Many ranks importing on few cores need minutes."""
@@ -41,8 +40,10 @@ class Launch:
         self._parent_servers: list[Connection] = []
         self._servers: list[Connection] = []
         self._library: object = None
-        self.user_files: dict[str, str] = {}
-        """The digest of each module of the user's that the servers or their ranks imported."""
+        self.preloads = True
+        """Whether its servers import the target. Otherwise each rank does, whenever it starts."""
+        self.lost_threads = other_threads() if code is not None else []
+        """The threads that `code` had beside it, and does not have in the fork."""
         try:
             if not nodes:
                 self._listener.bind(str(self._launcher.folder / "socket"))
@@ -65,43 +66,55 @@ class Launch:
     def use_library(self, library: object) -> None:
         """A fork server keeps what it has imported and patched, so each library gets new ones."""
         if not self._servers or library != self._library:
-            for server in self._servers:
-                server.close()
-            self._servers = self._parent_servers
-            self.ask(("new_server",))
-            self._servers, self._library = self._accept_servers(), library
-            self.user_files = {}
+            self._renew_servers()
+            user_files.forget(self._launcher.folder)
+            self._library, self.preloads = library, self.plan.forked or self.hardware.can_preload
 
-    def note_user_files(self, files: Iterable[str]) -> None:
-        self.user_files |= {f: file_digest(f) for f in files if f not in self.user_files}
+    def _renew_servers(self) -> None:
+        for server in self._servers:
+            server.close()
+        self._servers = self._parent_servers
+        self.ask(("new_server",))
+        self._servers = self._accept_servers()
 
-    def import_target(self, address: str, clock: Clock, meanwhile: Callable[[], object]) -> None:
+    def user_files(self) -> dict[str, str]:
+        """The digest of each file of the user's that has run since the library was chosen."""
+        return user_files.listed(self._launcher.folder)
+
+    def import_target(self, address: str, limit: float, announce: Callable[[str], None]) -> None:
         """Have each server import a user's target, which may exit, crash or hang as it does."""
+        if not self.preloads:
+            return
         for server in self._servers:
             server.send(("import_target", address))
-        meanwhile()
+        waiting = Waiting(f"the import of {address}", announce)
         for server, parent in zip(self._servers, self._parent_servers, strict=True):
-            if problem := self._wait_for_import(server, parent, clock):
+            if problem := self._wait_for_import(server, parent, lambda: waiting.seconds() > limit):
                 output = self._launcher.output()
                 heading = f"{address.rpartition(':')[0]} does not import. {problem}"
                 lines = [f"{heading} Its last output:", *output] if output else [heading]
                 raise CannotCheck("\n".join(lines))
+        if not self.preloads:
+            self._renew_servers()
 
-    def _wait_for_import(self, server: Connection, parent: Connection, clock: Clock) -> str | None:
+    def _wait_for_import(
+        self, server: Connection, parent: Connection, too_late: Callable[[], bool]
+    ) -> str | None:
         def ask_parent(command: str) -> Any:
             parent.send((command,))
             return self.receive(parent, time.monotonic() + START_DEADLINE)
 
         # A child that the target started may keep a dead server's connection open.
         while not (answered := server.poll(0.2)) and not ask_parent("ended"):
-            if clock.expired():
+            if too_late():
                 return "It was still running at the limit. If it is merely slow, raise --deadline."
             if self._launcher.log.stat().st_size > LOG_LIMIT:
                 return f"It printed more than {LOG_LIMIT >> 20} MB."
         with suppress(EOFError, ConnectionError):
             if answered:
-                if error := server.recv():
-                    raise error
+                if isinstance(can_fork := server.recv(), CannotCheck):
+                    raise can_fork
+                self.preloads &= can_fork
                 return None
         return f"Its process {how_it_ended(ask_parent('reap')[0])}."
 

@@ -4,6 +4,7 @@ import ctypes
 import os
 import signal
 import sys
+import threading
 import traceback
 import warnings
 from collections.abc import Callable
@@ -41,6 +42,12 @@ def fork(run: Callable[[], object]) -> int:
         flush_output()
     finally:
         os._exit(1)
+
+
+def other_threads() -> list[str]:
+    """The names of the threads that a fork would not copy, and that code might wait for."""
+    others = (t for t in threading.enumerate() if t is not threading.current_thread())
+    return [thread.name for thread in others if type(thread).__module__ != "tqdm._monitor"]
 
 
 def flush_output() -> None:

@@ -1,24 +1,28 @@
-"""Runs seqcheck's own reference in the controller, and a user's target where there is no fork."""
+"""Runs a target in the controller: seqcheck's own reference, or one that is not to be forked."""
 
 import os
+import signal
+import threading
+import time
 import warnings
 from collections.abc import Iterator
-from contextlib import contextmanager, redirect_stderr, redirect_stdout
+from contextlib import ExitStack, contextmanager, redirect_stderr, redirect_stdout
 
 from seqcheck.core.case import Case
 from seqcheck.core.observation import Observation
 from seqcheck.targets.driver import Driver
+from seqcheck.targets.stopwatch import Stopwatch
 
 
 class Local:
     launcher = backend = None
     device = "cpu"
 
-    def __init__(self, driver: Driver) -> None:
-        self.driver, self.spec = driver, driver.spec
+    def __init__(self, driver: Driver, deadline: float) -> None:
+        self.driver, self.spec, self.deadline = driver, driver.spec, deadline
 
     def run(self, case: Case) -> list[Observation]:
-        with quiet():
+        with quiet_with_deadline(self.deadline):
             return [self.driver.observe(case, rank) for rank in range(case.layout.world_size)]
 
     def stop(self) -> None:
@@ -26,12 +30,35 @@ class Local:
 
 
 @contextmanager
-def quiet() -> Iterator[None]:
-    """Keep the target's prints and warnings out of the report."""
-    with (
-        open(os.devnull, "w", encoding="utf-8") as nowhere,
-        redirect_stdout(nowhere),
-        redirect_stderr(nowhere),
-        warnings.catch_warnings(action="ignore"),
-    ):
+def quiet_with_deadline(deadline: float) -> Iterator[None]:
+    """Keep the target's prints and warnings out of the report, and interrupt it if it hangs."""
+    with ExitStack() as stack:
+        nowhere = stack.enter_context(open(os.devnull, "w", encoding="utf-8"))
+        stack.enter_context(redirect_stdout(nowhere))
+        stack.enter_context(redirect_stderr(nowhere))
+        stack.enter_context(warnings.catch_warnings(action="ignore"))
+        if hasattr(signal, "setitimer") and threading.current_thread() is threading.main_thread():
+            stack.enter_context(_interrupted_after(deadline))
         yield
+
+
+@contextmanager
+def _interrupted_after(deadline: float) -> Iterator[None]:
+    stopwatch = Stopwatch()
+
+    def interrupt(*_: object) -> None:
+        if stopwatch.running and stopwatch.seconds() > deadline:
+            stopwatch.set(0, running=True)
+            raise TimeoutError(
+                f"still running after {deadline:g} s. If it is merely slow, raise --deadline"
+            )
+
+    began, handler = time.monotonic(), signal.signal(signal.SIGALRM, interrupt)
+    left, _ = signal.setitimer(signal.ITIMER_REAL, deadline, 0.1)
+    try:
+        with stopwatch.timing():
+            yield
+    finally:
+        # A timer that was running, such as pytest-timeout's, goes on from where it would be.
+        signal.setitimer(signal.ITIMER_REAL, left and max(left - time.monotonic() + began, 0.01))
+        signal.signal(signal.SIGALRM, handler)

@@ -34,19 +34,7 @@ class Call(NamedTuple):
 class Probing(NamedTuple):
     """The driver is about to call a collator on a case of its own, to learn its conventions."""
 
-    case: Case | None
-    """None once that call has returned."""
-
-
-class Importing(NamedTuple):
-    """The rank has begun to import a module."""
-
-
-class Imported(NamedTuple):
-    """The import is over."""
-
-    files: tuple[str, ...]
-    """The user's own modules among those that are new."""
+    case: Case
 
 
 class Wait(NamedTuple):

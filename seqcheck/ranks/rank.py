@@ -10,7 +10,7 @@ import sys
 import threading
 import traceback
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from datetime import timedelta
 from multiprocessing.connection import Connection
 from pathlib import Path
@@ -22,12 +22,12 @@ from seqcheck.core.case import Case
 from seqcheck.core.errors import CannotCheck, SetupFailed
 from seqcheck.core.observation import Crash, Observation
 from seqcheck.ranks import channel
-from seqcheck.ranks.imports import ImportReporter
 from seqcheck.ranks.lifetime import flush_output
 from seqcheck.ranks.messages import Probing
 from seqcheck.targets import device
 from seqcheck.targets.driver import Driver
-from seqcheck.targets.user.loading import Probe
+from seqcheck.targets.stopwatch import Stopwatch, counted
+from seqcheck.targets.user.probes import Probe
 
 LOG_RESET_SIZE = 4 << 20
 """A log that has grown past this many bytes is emptied before the next case."""
@@ -43,6 +43,7 @@ class RankSetup:
     """Its driver calls the target as it is built, so the controller must watch that too."""
     scratch: Path
     logs: Path
+    stopwatch: Stopwatch = field(default_factory=Stopwatch)
 
     @property
     def log(self) -> Path:
@@ -75,10 +76,10 @@ def run_rank(load: Callable[[Probe | None], Driver], setup: RankSetup, controlle
     def probe(case: Case, observe: Callable[[], Observation]) -> Observation:
         if case.key in fatal:
             return Observation(crash=fatal[case.key])
+        setup.stopwatch.set(0, running=False)
         send(Probing(case))
         observation = observe()
         exit_if_forked()
-        send(Probing(None))
         return observation
 
     hooks = None
@@ -91,20 +92,21 @@ def run_rank(load: Callable[[Probe | None], Driver], setup: RankSetup, controlle
         send((rank, None))
         connection.recv()
     send("ready")
-    imports = ImportReporter(send)
     while True:
         request = connection.recv()
         answer: Any
         try:
-            if driver is None:
-                fatal: dict[str, Crash] = request
-                driver = load(probe)
-                answer = driver.spec
-            else:
-                case, played_rank = request
-                _log_case(log, setup, case)
-                answer = driver.observe(case, played_rank)
-                answer.collectives = hooks.reset() if hooks else 0
+            # Among several ranks, seqcheck's own code may be waiting for a peer that hangs.
+            with setup.stopwatch.timing(), counted(setup.distributed and driver is not None):
+                if driver is None:
+                    fatal: dict[str, Crash] = request
+                    driver = load(probe)
+                    answer = driver.spec
+                else:
+                    case, played_rank = request
+                    _log_case(log, setup, case)
+                    answer = driver.observe(case, played_rank)
+                    answer.collectives = hooks.reset() if hooks else 0
         except CannotCheck as error:
             answer = error
         except Exception:
@@ -113,7 +115,6 @@ def run_rank(load: Callable[[Probe | None], Driver], setup: RankSetup, controlle
             answer = SetupFailed(f"seqcheck could not run the target.\n{traceback.format_exc(-3)}")
         exit_if_forked()
         flush_output()
-        imports.report_the_rest()
         send(answer)
 
 

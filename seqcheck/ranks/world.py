@@ -1,11 +1,13 @@
 """The controller's side of the ranks: send a case to each, and collect their observations."""
 
+import math
 import re
 import selectors
 import time
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any
@@ -14,11 +16,11 @@ from seqcheck.core.case import Case
 from seqcheck.core.errors import CannotCheck, SetupFailed
 from seqcheck.core.observation import Crash, Observation, short_path
 from seqcheck.core.spec import Process, TargetSpec
-from seqcheck.ranks.clock import Clock
 from seqcheck.ranks.collective_checker import CollectiveChecker
 from seqcheck.ranks.launch import LOG_LIMIT, START_DEADLINE, Launch
 from seqcheck.ranks.lifetime import how_it_ended
-from seqcheck.ranks.messages import Imported, Importing, Probing
+from seqcheck.ranks.messages import Probing
+from seqcheck.ranks.waiting import Waiting, import_limit
 from seqcheck.targets.device import BACKENDS
 from seqcheck.targets.driver import Job
 
@@ -48,16 +50,15 @@ class World:
         self.pids: dict[int, int] = {}
         self._ranks: list[Connection] = []
         self._selector = selectors.PollSelector()
-        self.fatal_probes: list[tuple[Case, Crash]] = []
-        """The driver's own calls that the process did not survive."""
+        self._fatal_probes: dict[str, Crash] = {}
+        """The driver's own calls that the process did not survive, by the key of their case."""
         self._probe: Case | None = None
         needs_group = bool(launcher) or self.size > 1
-        preload = self._in_turn or launch.hardware.can_preload
-        spec: TargetSpec | None = launch.ask(("load", job, needs_group, preload))[0]
-        launch.note_user_files(launch.ask(("user_files",))[0])
+        spec: TargetSpec | None = launch.ask(("load", job, needs_group, launch.preloads))[0]
         self._probes = spec is None
         self.distributed = needs_group or bool(spec and spec.needs_ranks and not self._in_turn)
         self.spec: TargetSpec = spec or self.start()
+        self._unjudged = {case.key: crash for case, crash in self.spec.crashed_probes}
         self.launcher = (launcher or "fork") if self.distributed else None
         on_device = self.distributed or (self.spec.uses_device and not self._in_turn)
         self.device = launch.hardware.device if on_device else "cpu"
@@ -68,18 +69,16 @@ class World:
         self._fork()
         while self._probes:
             answers: dict[int, Any] = {}
-            self._probe, fatal = None, {case.key: crash for case, crash in self.fatal_probes}
-            self._ranks[0].send(fatal)
-            clock = self._clock()
-            clock.pause()  # Only the probes are the target's time.
-            crash = self._collect(CollectiveChecker(self.size), answers, clock)
+            self._probe = None
+            self._ranks[0].send(self._fatal_probes)
+            crash = self._collect(CollectiveChecker(self.size), answers)
             if crash is None:
                 return answers[0]
             self.stop()
             if self._probe is None:
                 raise SetupFailed(f"{self._name} could not be set up. {crash.message}")
             # Start again, and let the driver take that call for one that raised.
-            self.fatal_probes.append((self._probe, crash))
+            self._fatal_probes[self._probe.key] = crash
             self._fork()
         return None
 
@@ -110,6 +109,8 @@ class World:
         return codes
 
     def run(self, case: Case) -> list[Observation]:
+        if self._unjudged and (crash := self._unjudged.pop(case.key, None)):
+            return [Observation(crash=crash)]  # It might not crash a second time.
         if not self._in_turn:
             return self._run(case, range(self.size))
         seen: list[Observation] = []
@@ -127,7 +128,7 @@ class World:
                 connection.send((case, rank))
         checker = CollectiveChecker(self.size)
         seen: dict[int, Observation] = {}
-        fault = self._collect(checker, seen, self._clock())
+        fault = self._collect(checker, seen)
         crashed = [rank for rank in sorted(seen) if seen[rank].crash]
         fault = checker.mismatch() or (
             seen[crashed[0]].crash if crashed else fault or checker.deadlock()
@@ -143,13 +144,11 @@ class World:
             fault = replace(fault, message=f"On rank {crashed[0]}, {fault.message}")
         return [replace(first, crash=fault)]
 
-    def _clock(self) -> Clock:
-        return Clock(self.deadline, f"a case of {self._name}", self._announce)
-
-    def _collect(self, checker: CollectiveChecker, seen: dict[int, Any], clock: Clock) -> Crash | None:
+    def _collect(self, checker: CollectiveChecker, seen: dict[int, Any]) -> Crash | None:
         """Fill `seen` until every rank has finished or is blocked. Returns a crash if a rank dies,
         hangs or prints too much."""
-        next_check = time.monotonic() + 0.2
+        new_wait = partial(Waiting, f"a case of {self._name}", self._announce)
+        waiting, next_check, end_of_grace = new_wait(), time.monotonic() + 0.1, math.inf
         while len(seen) < self.size:
             for key, _ in self._selector.select(0.1):
                 rank = key.data
@@ -161,38 +160,36 @@ class World:
                     case CannotCheck():
                         self.stop()
                         raise message
-                    case Importing():
-                        clock.pause()
-                    case Imported(files):
-                        clock.resume()
-                        self.launch.note_user_files(files)
                     case Probing(probe):
-                        self._probe = probe
-                        if probe is None:
-                            clock.pause()
-                        else:
-                            clock.resume()
-                            clock.restart()
+                        self._probe, waiting = probe, new_wait()
                     case Observation() | TargetSpec():
                         seen[rank] = message
                         checker.record(rank, None)
                         if isinstance(message, Observation) and message.crash:
-                            clock.end_within(GRACE_SECONDS)
+                            end_of_grace = min(end_of_grace, time.monotonic() + GRACE_SECONDS)
                     case _:
                         checker.record(rank, message)
             if not checker.running():
                 return None
-            if clock.expired():
-                return self._hang([rank for rank in checker.running() if rank not in seen])
             if time.monotonic() > next_check:
-                next_check = time.monotonic() + 0.2
+                next_check = time.monotonic() + 0.1
                 if flood := self._flood():
                     return flood
                 # A child that the target started may keep a dead rank's connection open.
                 for rank in self.launch.by_rank(("ended",)):
                     if not self._ranks[rank].poll():
                         return self._death(rank, seen)
+                running = [rank for rank in checker.running() if rank not in seen]
+                if time.monotonic() > end_of_grace or self._overdue(waiting.seconds(), seen):
+                    return self._hang(running)
         return None
+
+    def _overdue(self, waited: float, seen: dict[int, Any]) -> bool:
+        """The least time of any rank counts, since the others may have waited for its imports."""
+        if waited <= self.deadline:
+            return False
+        spent = [s for rank, s in self.launch.by_rank(("seconds",)).items() if rank not in seen]
+        return min(spent) > self.deadline or waited > self.deadline + import_limit(self.deadline)
 
     def _who(self, rank: int) -> str:
         return f"Rank {rank}" if self.distributed else "The target's process"
@@ -213,10 +210,17 @@ class World:
             f"{self._who(rank)} was still running after {self.deadline:g} s. If it is merely "
             "slow, raise --deadline."
         )
+        if self.launch.lost_threads:
+            message += (
+                " It ran in a fork, which lacks the caller's other threads. If it waits for one of "
+                "them, pass isolate=False."
+            )
         return Crash(cause="hung", message=message, frames=stacks[rank])
 
     def _flood(self) -> Crash | None:
-        for rank, last in self.launch.by_rank(("kill_flooding", LOG_LIMIT)).items():
+        # A collator may well print its rows, and some batches are large.
+        floods = self.launch.by_rank(("trim_logs", LOG_LIMIT, not self._in_turn))
+        for rank, last in () if self._in_turn else floods.items():
             self.stop()
             message = f"{self._who(rank)} printed more than {LOG_LIMIT >> 20} MB. Its last line:"
             return Crash(cause="flood", message=message, frames=tuple(last))

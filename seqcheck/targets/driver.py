@@ -15,6 +15,7 @@ from seqcheck.core.errors import CannotCheck, SetupFailed
 from seqcheck.core.layout import Layout
 from seqcheck.core.observation import Crash, Observation
 from seqcheck.core.spec import TargetSpec
+from seqcheck.targets.stopwatch import counted
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -93,17 +94,17 @@ def keeping_recursion_limit() -> Iterator[None]:
 def catching_crash(
     observation: Observation, *, building: bool | Callable[[], bool] = False
 ) -> Iterator[None]:
-    """Record whatever the code under test raises as its crash."""
+    """Time the code under test, and record whatever it raises as its crash."""
     try:
-        with keeping_recursion_limit():
+        with counted(), keeping_recursion_limit():
             yield
     except (CannotCheck, KeyboardInterrupt):
         raise
     except BaseException as error:
         if isinstance(error, RuntimeError) and "CUDA in forked subprocess" in str(error):
             raise SetupFailed(
-                "The target uses CUDA, which was initialised before its process was forked. Check "
-                "it from the command line, and let it use no GPU while it is imported."
+                "The target uses CUDA, which this process had initialised before it was forked. "
+                "Check it from the command line, or pass isolate=False."
             ) from None
         if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT):
             raise SetupFailed(f"The disk is full, so nothing can be judged: {error}.") from None

@@ -19,6 +19,7 @@ from seqcheck.core.options import CONTAINER, PAD_TOKEN_ID, Option, Options, flag
 from seqcheck.core.spec import Inputs, TargetSpec
 from seqcheck.targets.calls import CALL_OPTIONS, Collate, observe_call
 from seqcheck.targets.driver import Job, versions
+from seqcheck.targets.stopwatch import counted
 from seqcheck.targets.target import Target
 from seqcheck.targets.user import keys
 from seqcheck.targets.user.constants import constants_of
@@ -132,7 +133,8 @@ class CollatorDriver:
     def _prepared(self, rows: list[Row]) -> list[Row]:
         prepare = self.target.prepare
         try:
-            return [dict(prepare(row)) for row in rows] if prepare else rows
+            with counted():
+                return [dict(prepare(row)) for row in rows] if prepare else rows
         except Exception as error:
             raise CannotCheck(
                 f"prepare= must take a row, an empty one too, and return a dict. It failed with "

@@ -15,18 +15,20 @@ _INSTALLED = tuple(sysconfig.get_path(name) for name in ("stdlib", "purelib", "p
 
 
 def constants_of(*roots: Any) -> tuple[int, ...]:
-    """Breadth first, so those nearest to the target are kept. Installed code is not entered,
-    unless it is the target itself."""
-    found: dict[int, None] = {}
-    waiting, visited = list(roots), set[int]()
-    for value in waiting:
-        if type(value) is int and 8 < value <= LARGEST:
-            found[value] = None
-        elif id(value) not in visited and len(visited) < _MOST_VISITS:
+    """Those nearest to the target are kept."""
+    found = (value for value in reachable(*roots) if type(value) is int and 8 < value <= LARGEST)
+    return tuple(dict.fromkeys(found))[:MOST]
+
+
+def reachable(*roots: Any) -> list[Any]:
+    """What they refer to, breadth first. Installed code is not entered, unless it is a root."""
+    values, visited = list(roots), set[int]()
+    for value in values:
+        if type(value) is not int and id(value) not in visited and len(visited) < _MOST_VISITS:
             visited.add(id(value))
             if any(value is root for root in roots) or not _is_installed(value):
-                waiting += _parts(value)
-    return tuple(found)[:MOST]
+                values += _parts(value)
+    return values
 
 
 def _is_installed(value: Any) -> bool:

@@ -4,7 +4,7 @@ import hashlib
 import os
 import re
 import sys
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from importlib import metadata
 from pathlib import Path
 from types import ModuleType
@@ -34,37 +34,41 @@ def imported_versions(function: Callable[..., Any]) -> dict[str, str]:
 
 
 def uses_torch(function: Callable[..., Any]) -> bool:
-    """Whether its module, or one of the user's that it uses, imports torch or a trainer library.
-
-    The source is read, so that the answer does not depend on what else this process has imported.
-    """
+    """Whether its module imports torch or a trainer library, or uses another of its author's that
+    does. The source is read, so the answer does not depend on what else has been imported."""
     home = _module_of(getattr(function, "func", function))
-    if not user_modules([home]):
-        return True  # It is a library's, or has no file to read.
-    seen, waiting = {home}, [home]
-    while waiting:
-        for name, file in user_modules([waiting.pop()]).items():
-            if _IMPORTS_TORCH.search(Path(file).read_bytes()):
-                return True
-            used = {_module_of(value) for value in list(vars(sys.modules[name]).values())} - seen
-            seen |= used
-            waiting += used
+    if not _file_of(home).endswith(".py"):
+        return True
+    modules = [home]
+    for name in modules:
+        if _IMPORTS_TORCH.search(Path(_file_of(name)).read_bytes()):
+            return True
+        for key, value in list(vars(sys.modules[name]).items()):
+            used = _module_of(value)
+            own = users_file(used) or used.partition(".")[0] == home.partition(".")[0]
+            # A package holds its submodules, whoever imported them.
+            if own and _file_of(used) and used not in (*modules, f"{name}.{key}"):
+                modules.append(used)
     return False
 
 
-def user_modules(names: Iterable[str]) -> dict[str, str]:
-    """The file of each of these modules that is neither installed, nor Python's, nor seqcheck's."""
-    files = {}
-    for name in names:
-        module = sys.modules.get(name)
-        # A lazy module would import more on any ordinary attribute access.
-        is_module = issubclass(type(module), ModuleType)
-        file = object.__getattribute__(module, "__dict__").get("__file__") if is_module else None
-        if not isinstance(file, str) or file.startswith(_NOT_THE_USERS):
-            continue
-        if "site-packages" not in file and "dist-packages" not in file and os.path.isfile(file):
-            files[name] = os.path.abspath(file)
-    return files
+def is_users(file: str) -> bool:
+    """Whether it is a file, and neither installed, nor Python's, nor seqcheck's."""
+    installed = "site-packages" in file or "dist-packages" in file
+    return not installed and not file.startswith(_NOT_THE_USERS) and os.path.isfile(file)
+
+
+def users_file(module: str) -> str | None:
+    """The file of a loaded module, if it is the user's own."""
+    return file if is_users(file := _file_of(module)) else None
+
+
+def _file_of(name: str) -> str:
+    if not issubclass(type(module := sys.modules.get(name)), ModuleType):
+        return ""
+    # A lazy module would import more on any ordinary attribute access.
+    file = object.__getattribute__(module, "__dict__").get("__file__")
+    return file if isinstance(file, str) and os.path.isfile(file) else ""
 
 
 def file_digest(file: str) -> str:

@@ -4,28 +4,24 @@ import importlib
 import importlib.util
 import os
 import sys
-from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
-from functools import partial
+from importlib.machinery import ModuleSpec, PathFinder
 from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from seqcheck.core.case import Case
 from seqcheck.core.errors import CannotCheck, unknown
 from seqcheck.core.layout import Layout
-from seqcheck.core.observation import Crash, Observation
+from seqcheck.core.observation import Crash
 from seqcheck.targets.driver import Driver, Job, keeping_recursion_limit
 from seqcheck.targets.target import Target
-from seqcheck.targets.user.collator import CollatorDriver
 from seqcheck.targets.user.distributed import GetBatchDriver, SharderDriver
-from seqcheck.targets.user.libraries import user_modules
+from seqcheck.targets.user.libraries import is_users, users_file
 from seqcheck.targets.user.parameters import Parameters
+from seqcheck.targets.user.probes import Probe, ProbedCollator
 
 COLLATORS = ("sft", "preference")
-Probe = Callable[[Case, Callable[[], Observation]], Observation]
-"""Makes, or skips, one of the calls by which a driver learns a collator's conventions."""
 
 
 def is_file(place: str) -> bool:
@@ -84,14 +80,31 @@ def _import_file(path: Path) -> ModuleType:
 def _prefer_modules_in(root: Path) -> None:
     """Put the folder's modules ahead of the user's others of one name, but behind libraries."""
     if str(root) not in sys.path:
-        # `python -m` puts the working folder first.
-        here = [entry for entry in sys.path if entry in ("", os.getcwd())]
-        sys.path[:] = [*(entry for entry in sys.path if entry not in here), str(root), *here]
-    for name, file in user_modules(list(sys.modules)).items():
-        top = root / name.partition(".")[0]
-        beside = top.with_suffix(".py").is_file() or (top / "__init__.py").is_file()
-        if beside and top.name != "__main__" and root not in Path(file).resolve().parents:
-            del sys.modules[name]
+        sys.path.append(str(root))
+    _Beside.folder = str(root)
+    if _Beside not in sys.meta_path:
+        sys.meta_path.insert(sys.meta_path.index(PathFinder), _Beside)
+    for name in list(sys.modules):
+        file, top = users_file(name), name.partition(".")[0]
+        if file and top != "__main__" and (beside := _Beside.find_spec(top)):
+            home = Path(str(beside.origin))
+            home = home.parent if beside.submodule_search_locations else home
+            if not Path(file).resolve().is_relative_to(home.resolve()):
+                del sys.modules[name]
+
+
+class _Beside:
+    """Finds a module beside the target's file, unless a library has that name."""
+
+    folder = ""
+
+    @classmethod
+    def find_spec(cls, name: str, path: object = None, target: object = None) -> ModuleSpec | None:
+        spec = PathFinder.find_spec(name, [cls.folder]) if path is None else None
+        if spec is None or spec.origin is None:
+            return None
+        usual = PathFinder.find_spec(name)
+        return spec if usual is None or is_users(usual.origin or "") else None
 
 
 def address_of(code: Any) -> tuple[str, bool]:
@@ -152,20 +165,7 @@ def user_driver(code: Any, job: Job, probe: Probe | None = None) -> Driver:
             f"A collator runs on one rank, not on {job.layout}. "
             "Give it no layout, or say that its kind is sharder."
         )
-    return _ProbedCollator(target, job, probe)
-
-
-class _ProbedCollator(CollatorDriver):
-    """Hands the calls that the driver makes while it is being built to `probe`."""
-
-    def __init__(self, target: Target, job: Job, probe: Probe | None) -> None:
-        self._through = probe
-        super().__init__(target, job)
-        self._through = None
-
-    def observe(self, case: Case, rank: int = 0) -> Observation:
-        call = partial(super().observe, case, rank)
-        return self._through(case, call) if self._through else call()
+    return ProbedCollator(target, job, probe)
 
 
 def _trainer_driver(trainer: Any, job: Job) -> Driver:

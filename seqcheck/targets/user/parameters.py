@@ -5,6 +5,7 @@ import os
 import sys
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import fields, replace
+from enum import Enum
 from inspect import Parameter
 from pathlib import Path
 from typing import Any
@@ -45,6 +46,8 @@ class Parameters:
         self.positional = [p.name for p in positional]
         named = [p for p in everything if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)]
         self.named = {p.name: p for p in named if p not in positional[:given]}
+        self._given: dict[tuple[str, str], Value] = {}
+        """A case holds an enum's value and not its member, whose class the controller may lack."""
 
     def __contains__(self, name: object) -> bool:
         return name in self.named
@@ -62,7 +65,8 @@ class Parameters:
                 )
 
     def pick(self, values: Mapping[str, Any]) -> dict[str, Any]:
-        return {name: value for name, value in values.items() if name in self.named}
+        named = ((name, value) for name, value in values.items() if name in self.named)
+        return {name: self._given.get((name, repr(value)), value) for name, value in named}
 
     def known_options(self) -> list[Option]:
         """The options that parameters of these names ask for. None is passed only where allowed."""
@@ -111,7 +115,9 @@ class Parameters:
                     f"or one of {', '.join(found)}."
                 )
             if name in self:
-                found[name] = Option(name, tuple(values), open=True)
+                plain = tuple(v.value if isinstance(v, Enum) else v for v in values)
+                self._given |= {(name, repr(p)): v for p, v in zip(plain, values, strict=True)}
+                found[name] = Option(name, plain, open=True)
             elif strange := [value for value in values if not found[name].accepts(value)]:
                 raise CannotCheck(f"The option {name!r} cannot be {strange[0]!r}.")
             else:
