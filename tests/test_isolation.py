@@ -229,7 +229,9 @@ def test_a_forked_copy_of_the_target_does_not_answer_for_it(cli):
 
 
 def test_a_thread_that_was_started_on_import_still_runs(cli):
-    pool = "from concurrent.futures import ThreadPoolExecutor as P\npool = P(1)\npool.submit(int).result()"
+    pool = (
+        "import concurrent.futures as f\npool = f.ThreadPoolExecutor(1)\npool.submit(int).result()"
+    )
     target = write(on_import=pool, on_call="pool.submit(int).result()")
     assert cli("check", target, *QUICK, "--deadline=5").exit_code == 0
 
@@ -430,8 +432,8 @@ def test_an_ended_run_leaves_no_process(where, command, how, code):
             "KEPT = None",
             "KEPT = 1",
         ),
-        ("", "if len(rows) == 3: import inner", "import os; os._exit(0)", ""),
-        ("", "if len(rows) == 3: import inner", "not Python at all", ""),
+        ("", "if len(rows) == 1: import inner", "import os; os._exit(0)", ""),
+        ("", "if len(rows) == 1: import inner", "not Python at all", ""),
     ],
 )
 def test_resuming_notices_an_edit_to_an_imported_module(cli, on_import, on_call, before, after):
