@@ -83,7 +83,7 @@ def _prefer_modules_in(root: Path) -> None:
         sys.path.append(str(root))
     _Beside.folder = str(root)
     if _Beside not in sys.meta_path:
-        sys.meta_path.insert(sys.meta_path.index(PathFinder), _Beside)
+        sys.meta_path.insert(0, _Beside)
     for name in list(sys.modules):
         file, top = users_file(name), name.partition(".")[0]
         if file and top != "__main__" and (beside := _Beside.find_spec(top)):
@@ -101,7 +101,7 @@ class _Beside:
     @classmethod
     def find_spec(cls, name: str, path: object = None, target: object = None) -> ModuleSpec | None:
         spec = PathFinder.find_spec(name, [cls.folder]) if path is None else None
-        if spec is None or spec.origin is None:
+        if spec is None or spec.origin is None or name in sys.stdlib_module_names:
             return None
         usual = PathFinder.find_spec(name)
         return spec if usual is None or is_users(usual.origin or "") else None
