@@ -56,6 +56,16 @@ def test_a_field_that_only_single_rows_keep():
     assert finding(seqcheck.check(collate, **QUICK), "fields-aligned").cause == "field lost"
 
 
+def test_a_field_that_an_option_adds_and_some_batches_lose():
+    def collate(rows, weighted=False):
+        kept = weighted and len(rows) < 3
+        return arrays(rows) | ({"weights": np.ones(len(rows))} if kept else {})
+
+    report = seqcheck.check(Target(collate, options={"weighted": (False, True)}), **QUICK)
+    found = finding(report, "fields-aligned")
+    assert (found.cause, found.trigger) == ("field lost", {"weighted": True})
+
+
 def test_a_mask_may_be_left_out_where_nothing_is_padded_and_keys_may_follow_options():
     def collate(rows, positions=False):
         batch = reference.collate_sft(rows)
@@ -82,6 +92,19 @@ def test_an_unnamed_per_token_field_of_another_width(width):
 
     found = finding(seqcheck.check(collate, **QUICK), "fields-aligned")
     assert found.status == "failed" and found.message.startswith("old_logprobs grows with")
+
+
+@pytest.mark.parametrize("padded_too", [False, True])
+def test_an_unnamed_field_beside_tokens_that_are_padded_to_a_multiple(padded_too):
+    def collate(rows):
+        batch = reference.collate_sft(rows, pad_to_multiple_of=16)
+        shape = batch["labels"].shape if padded_too else np.shape(padded(rows)["labels"])
+        # The features are as wide as a batch of short rows, by chance.
+        return batch | {"values": np.full(shape, 0.5), "features": np.full((len(rows), 16), 0.5)}
+
+    report = seqcheck.check(collate, **QUICK)
+    failures = [result.message.split()[0] for result in report.failures]
+    assert failures == ([] if padded_too else ["values"])
 
 
 def test_unnamed_fields_that_are_not_per_token_raise_no_alarm_and_are_reported_unread():
@@ -182,6 +205,20 @@ def test_a_fault_at_a_block_size(when):
         return masks_last(rows, lambda rows, width: eval(when))
 
     report = seqcheck.check(collate, settings={"container": "list"})
+    assert rules(report, "failed") == {"supervision-exact"}
+
+
+def test_a_block_size_is_met_although_rows_are_joined_and_ended():
+    def collate(rows, eos_token_id):
+        ended = [
+            {key: [*row[key], eos_token_id] for key in ("input_ids", "labels")} for row in rows
+        ]
+        batch = reference.collate_sft(ended, padding_free=True)
+        if batch["labels"].size == int("255"):
+            batch["labels"][:, -2] = X
+        return batch
+
+    report = seqcheck.check(collate, settings={"container": "list", "eos_token_id": 1})
     assert rules(report, "failed") == {"supervision-exact"}
 
 
@@ -322,14 +359,14 @@ def accepted(cli, monkeypatch):
 )
 def test_a_known_finding_that_has_grown_is_new_until_it_is_accepted(cli, accepted, before, after):
     check = accepted(before)
-    assert (
-        check(before).exit_code
-        == check(before, "mine/faulty.py:collate", "--seed", 5).exit_code
-        == 0
-    )
+    assert check(before, "mine/faulty.py:collate", "--seed", 5).exit_code == 0
+    Path("r.json").rename("old.json")
     grown = check(after)
     assert grown.exit_code == 1 and "has grown" in grown.output
+    assert cli("diff", "old.json", "r.json").exit_code == 1
     cli("accept", "r.json", "--known", "known.json", "--reason", "Still.")
+    again = cli("accept", "r.json", "--known", "known.json", "--reason", "Still.")
+    assert "0 added, 0 stale" in again.output
     assert check(after).exit_code == 0
 
 

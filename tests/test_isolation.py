@@ -171,7 +171,9 @@ def test_a_deadline_does_not_count_imports(cli):
 
 def test_a_slow_case_shows_progress(cli, monkeypatch):
     monkeypatch.setattr("seqcheck.ranks.clock.FIRST_NOTICE_SECONDS", 0.2)
-    target = write(on_call="if not os.path.exists('slept'):\n    time.sleep(0.6); os.mkdir('slept')")
+    target = write(
+        on_call="if not os.path.exists('slept'):\n    time.sleep(0.6); os.mkdir('slept')"
+    )
     done = cli("check", target, *QUICK)
     assert (done.exit_code, f"still waiting for a case of {target}" in done.output) == (0, True)
 

@@ -28,6 +28,11 @@ def warns(rows):
     rows[0]["labels"][0]
     return collate_sft(rows)
 
+def one_row(rows):
+    if len(rows) > 1:
+        raise NotImplementedError("one row at a time")
+    return collate_sft(rows)
+
 def waits(rows):
     pathlib.Path("waiting").touch()
     time.sleep(100)
@@ -78,11 +83,15 @@ def stopped(how, *words):
             process.kill()
 
 
+def every_format(cli, *reports):
+    cli("report", *reports, "--html=r.html", "--markdown=r.md", "--junit=r.xml")
+    written = (Path(f"r.{end}").read_text() for end in ("html", "md", "xml"))
+    return [cli("report", *reports).output, *written]
+
+
 def assert_unfinished(cli, *reports):
-    shown = cli("report", *reports)
-    done = cli("report", *reports, "--html=r.html", "--markdown=r.md", "--junit=r.xml")
-    assert (shown.exit_code, done.exit_code) == (2, 2)
-    for text in (shown.output, *(Path(f"r.{end}").read_text() for end in ("html", "md", "xml"))):
+    assert cli("report", *reports).exit_code == 2
+    for text in every_format(cli, *reports):
         assert "Unfinished" in text and "Nothing failed" not in text
     assert ElementTree.parse("r.xml").getroot().get("errors") != "0"
 
@@ -130,6 +139,22 @@ def test_a_bad_setting_in_a_cell_drops_no_later_one(cli):
 def test_a_layouts_error_in_a_cell_loses_no_failure(cli):
     assert cli("matrix", write(cell("c", "bad", "layout = { tp = [1, 2] }"))).exit_code == 1
     assert {"error", "failed"} <= statuses(REPORT, by="cell")["c"]
+
+
+@pytest.mark.parametrize(("refuses", "code"), [("one row at a time", 0), ("two rows", 2)])
+def test_too_few_cases_is_no_error_where_the_cell_expects_that_refusal(cli, refuses, code):
+    done = cli("matrix", write(cell("c", "one_row", f'refuses = "{refuses}"')))
+    assert (done.exit_code, "really checked" in done.output) == (code, bool(code))
+
+
+def test_a_matrix_names_each_unused_setting_and_takes_none_for_a_refusal(cli):
+    text = (
+        '[[cell]]\nname = "c"\ntarget = "reference"\nlayout = "cp=2"\nmax_examples = 2\n'
+        'settings = { keeps_eos = true, pads_only = true }\nrefuses = "keeps_eos"'
+    )
+    done = cli("matrix", write(text))
+    assert (done.exit_code, "expects a refusal" in done.output) == (1, True)
+    assert all(f"{name}=True was not used" in done.output for name in ("keeps_eos", "pads_only"))
 
 
 def test_a_replay_goes_on_after_a_target_that_cannot_run(cli):
@@ -265,12 +290,17 @@ def test_every_format_says_what_was_not_covered(cli):
     never = replace(passed, rule="length-bounded", status="inconclusive", message="Set a limit.")
     elsewhere = replace(never, rule="pure", layout=Layout(tp=2), settings={"size": 2})
     Report(results=(passed, never, elsewhere)).save("r.json")
-    cli("report", "r.json", "--html=r.html", "--markdown=r.md")
-    for text in (
-        cli("report", "r.json").output,
-        *(Path(p).read_text() for p in ("r.html", "r.md")),
-    ):
+    for text in every_format(cli, "r.json"):
         lines = [line.removesuffix("</li>") for line in text.splitlines()]
         for gap in ("never applied: length-bounded", "never varied: flavour", "not read: weights"):
             assert any(line.endswith(gap) for line in lines)
         assert all(how in text for how in ("Set a limit.", "--set NAME=VALUE", "labels_key=NAME"))
+
+
+def test_every_format_marks_flaky_and_grown_findings_beside_others_of_their_cause(cli):
+    steady = replace(PASSED, status="failed", cause="changed", message="It changed its rows.")
+    Report(results=(steady, replace(steady, flaky=True), replace(steady, grown=True))).save(
+        "r.json"
+    )
+    for text in every_format(cli, "r.json"):
+        assert "pure (flaky)" in text and "pure (grown)" in text

@@ -6,11 +6,9 @@ from dataclasses import replace
 from seqcheck.core.case import Case
 from seqcheck.core.fields import unnamed
 from seqcheck.core.options import spell
-from seqcheck.core.result import Result
+from seqcheck.core.result import NOT_USED, Result
 from seqcheck.search.findings import Search
 
-NOT_USED = "not used"
-"""The cause of the result that names a setting which had no effect."""
 TOO_FEW = "too few cases"
 
 

@@ -55,6 +55,11 @@ def of_violation(
     )
 
 
+def flaky(result: Result) -> Result:
+    note = "It is flaky: the same input does not always show it, or not in a new process."
+    return replace(result, flaky=True, message=f"{result.message}\n{note}")
+
+
 @contextmanager
 def unless_set_up_fails(results: list[Result], instead: list[Result]) -> Iterator[None]:
     """If the job cannot run, for a reason other than bad input, add `instead` with that reason."""

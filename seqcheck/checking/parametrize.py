@@ -12,6 +12,7 @@ from seqcheck.checking.session import GivenTarget
 from seqcheck.core.errors import CannotCheck
 from seqcheck.core.explain import explain_all, one_line, visible
 from seqcheck.core.report import Report
+from seqcheck.core.result import NOT_USED
 from seqcheck.report import coverage
 from seqcheck.rules.rule import all_rules
 
@@ -26,8 +27,8 @@ def parametrize(*targets: Any, **options: Any) -> Any:
             rule()
 
     `options` are those of `check`. Each target is checked once, when its first test runs. A rule
-    that never applied is skipped, a known finding is an expected failure, and a warning or a stale
-    known finding is a pytest warning.
+    that never applied is skipped, a known finding is an expected failure, and a warning, a stale
+    known finding or an unused setting is a pytest warning.
     """
     import pytest
 
@@ -66,8 +67,8 @@ def _test_of_rule(get_report: Callable[[], Report | CannotCheck], rule: str) -> 
         results = [r for r in report.results if r.rule == rule or r.status == "error"]
         if report.exit_code == 2:
             report.raise_for_failures()
-        warned = [r for r in results if r.stale or (r.status == "warned" and not r.known)]
-        if warned:
+        warned = [r for r in results if r.status == "warned" and not r.known]
+        if warned := warned + [r for r in results if r.stale or r.cause == NOT_USED]:
             warnings.warn(explain_all(warned), stacklevel=2)
         if failures := replace(report, results=tuple(results)).failures:
             pytest.fail(explain_all(failures), pytrace=False)

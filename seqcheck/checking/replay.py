@@ -8,8 +8,9 @@ from seqcheck.checking import outcomes
 from seqcheck.checking.calls import judge_calls
 from seqcheck.checking.session import GivenTarget, Session
 from seqcheck.core import downstream
-from seqcheck.core.case import Value
+from seqcheck.core.case import Value, check_size
 from seqcheck.core.errors import CannotCheck
+from seqcheck.core.layout import check_ranks
 from seqcheck.core.result import Result, Status
 from seqcheck.rules.rule import RULES, Rule, rules_for
 from seqcheck.search.repeats import RERUNS
@@ -17,8 +18,6 @@ from seqcheck.search.trials import Runner, Trial, Trials
 from seqcheck.targets import catalogue
 from seqcheck.targets.driver import Job
 
-LARGEST_WITNESS = 1 << 24
-MOST_RANKS = 256
 NOT_OFFERED = "not offered"
 """The cause of a skip where the target lacks one of the witness's options, or refuses them."""
 
@@ -112,13 +111,8 @@ def _target_for(name: str, names: set[str], named: str | None) -> str | None:
 def _job(result: Result, target: str, code: Mapping[str, Value]) -> Job:
     witness, built_in = result.witness, catalogue.built_in(target)
     assert witness is not None
-    rows = sum(example.copies for example in witness.examples)
-    if max(witness.size, rows) > LARGEST_WITNESS or witness.layout.world_size > MOST_RANKS:
-        raise CannotCheck(
-            f"The witness of {result.rule} has {witness.size} tokens on "
-            f"{witness.layout.world_size} "
-            f"ranks. A replay takes at most {LARGEST_WITNESS} tokens and {MOST_RANKS} ranks."
-        )
+    check_size(witness, result.rule)
+    check_ranks(witness.layout)
     settings = dict(result.settings)
     for name in built_in.code_settings if built_in else ():
         if name in code:
@@ -157,12 +151,9 @@ def _again(runner: Runner, trials: Trials, base: Result, old: Result) -> Result:
         result = outcomes.of_violation(
             replace(base, cases=1), base.rule, violations[0], old.witness, old.trigger
         )
-        return replace(
-            result,
-            known=old.known and violations[0].cause == old.cause,
-            reason=old.reason,
-            flaky=old.flaky,
-        )
+        known = old.known and violations[0].cause == old.cause
+        result = replace(result, known=known, reason=old.reason)
+        return outcomes.flaky(result) if old.flaky else result
     if trial.refusal:
         return replace(base, status="skipped", cause=NOT_OFFERED, message=f"Refused. {trial.crash}")
     if trial.crash:

@@ -81,12 +81,17 @@ def _try_other_sizes(
     for series in sizes.extremes(spec, [drawn[0], *ran[: 1 if spec.slow else 3]], fixed):
         all(map(examine, series))
     models = [
-        (case, done[case.key].flat)
+        case
         for case in (drawn[0], *ran)
         if case.key in done and done[case.key].real and len(case.examples) > 1
     ]
+
+    def longest_row_of(case: Case) -> int:
+        trial = search.examine(case)
+        return trial.longest if trial else 0
+
     count = len(drawn) // (10 if spec.slow or spec.needs_ranks else 2)
-    for case in sizes.middles(spec, models, fixed, count, seed) if models else ():
+    for case in sizes.middles(spec, models, longest_row_of, fixed, count, seed) if models else ():
         examine(case)
 
 
@@ -99,8 +104,7 @@ def _result(base: Result, search: Search, finding: Finding) -> Result:
     if not result.is_finding:
         return result
     if repeats.is_flaky(search, finding):
-        note = "It is flaky: the same input does not always show it, or not in a new process."
-        return replace(result, flaky=True, message=f"{result.message}\n{note}")
+        return outcomes.flaky(result)
     if finding.grown:
         note = "A known finding has grown: it did not show on this input when it was accepted."
         result = replace(result, grown=True, message=f"{result.message}\n{note}")

@@ -22,7 +22,7 @@ from seqcheck.cli.reports import out_option
 from seqcheck.core.errors import CannotCheck
 from seqcheck.core.explain import one_line
 from seqcheck.core.report import Report, unfinished
-from seqcheck.core.result import Result
+from seqcheck.core.result import NOT_USED, Result
 from seqcheck.environments.building import environment
 from seqcheck.matrix import definition
 from seqcheck.matrix.cell import cell_result
@@ -126,7 +126,8 @@ def matrix(
         )
         outcomes, unmet = _run(runner, cells, recording, require)
     echo()
-    terminal.show_findings([*(r for outcome in outcomes for r in outcome.unexpected), *unmet])
+    unused = [r for outcome in outcomes for r in outcome.results if r.cause == NOT_USED]
+    terminal.show_findings([*unused, *(r for o in outcomes for r in o.unexpected), *unmet])
     rows = [(*_row(o.planned), terminal.tally(o.results), _time(o), _verdict(o)) for o in outcomes]
     console.table([(*_HEADER, "RESULTS", "TIME", "VERDICT"), *rows])
     echo()

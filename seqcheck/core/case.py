@@ -6,8 +6,11 @@ from dataclasses import dataclass, field, fields, replace
 from functools import cached_property
 from typing import Any, ClassVar, Literal
 
+from seqcheck.core.errors import CannotCheck
 from seqcheck.core.files import STRICT, plain
 from seqcheck.core.layout import Layout
+
+LARGEST_WITNESS = 1 << 24
 
 Value = bool | int | float | str | None
 Kind = Literal["sft", "preference", "unpaired"]
@@ -167,3 +170,11 @@ class Case:
             "avoid": list(self.avoid),
         }
         return always | {key: value for key, value in if_set.items() if value}
+
+
+def check_size(witness: Case, rule: str) -> None:
+    """A few bytes of a file can ask for any number of tokens."""
+    if max(witness.size, sum(example.copies for example in witness.examples)) > LARGEST_WITNESS:
+        raise CannotCheck(
+            f"The witness of {rule} is past the limit of {LARGEST_WITNESS:,} tokens or rows."
+        )

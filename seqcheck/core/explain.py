@@ -6,7 +6,7 @@ from collections.abc import Iterable, Sequence
 from seqcheck.core import downstream
 from seqcheck.core.case import Case, Example
 from seqcheck.core.options import spell
-from seqcheck.core.result import Line, Result
+from seqcheck.core.result import NOT_USED, Line, Result
 
 _INVISIBLE = re.compile(
     "[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff\ufffe\uffff]"
@@ -53,11 +53,19 @@ def status_word(result: Result) -> str:
     return "STALE" if result.stale else "KNOWN" if result.known else result.status.upper()
 
 
+def remark(result: Result) -> str:
+    """What a heading adds to the status."""
+    return " (flaky)" if result.flaky else " (grown)" if result.grown else ""
+
+
 def explain(result: Result, also: Sequence[Result] = ()) -> str:
     """`also` are findings of the same cause with other triggers."""
     when = f"   when {spell(result.trigger)}" if result.trigger else ""
     first, *details = result.message.expandtabs(4).rstrip("\n").split("\n")
-    lines = [f"{status_word(result)} {result.rule}   {subject(result)}{when}", first]
+    lines = [
+        f"{status_word(result)} {result.rule}{remark(result)}   {subject(result)}{when}",
+        first,
+    ]
     lines += [f"  {line}" for line in details]
     if result.table:
         lines += ["", *table(result.table)]
@@ -106,8 +114,8 @@ def grouped(results: Iterable[Result]) -> list[list[Result]]:
             result.cell,
             result.pins,
             result.rule,
-            status_word(result),
-            result.cause or id(result),
+            status_word(result) + remark(result),
+            result.message if result.cause == NOT_USED else result.cause or id(result),
         )
         groups.setdefault(key, []).append(result)
     return sorted(groups.values(), key=lambda group: status_word(group[0]) in ("FAILED", "ERROR"))

@@ -2,10 +2,12 @@
 
 import json
 import os
+import re
 import tomllib
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import fields, is_dataclass
 from difflib import get_close_matches
+from itertools import chain
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -15,9 +17,14 @@ T = TypeVar("T")
 PathLike = str | os.PathLike[str]
 
 SCHEMA = 1
-LONGEST_YAML = 200_000
+MOST_BYTES = {"JSON": 500_000_000, "TOML": 10_000_000, "YAML": 200_000}
+DEEPEST = 100
+MOST_YAML_VALUES = 200_000
 STRICT = {"extra": "forbid"}
 _UNION_MEMBERS = ("str", "int", "float", "bool")
+_DEEP_TOML_KEY = re.compile(
+    rf"""(?:\.[ \t]*+(?:[\w-]++|"[^"\n]*+"|'[^'\n]*+')[ \t]*+){{{DEEPEST}}}"""
+)
 
 
 def read_json(path: PathLike, what: str) -> dict[str, Any]:
@@ -25,7 +32,12 @@ def read_json(path: PathLike, what: str) -> dict[str, Any]:
 
 
 def read_toml(path: PathLike, what: str) -> dict[str, Any]:
-    return _read(Path(path), what, tomllib.loads, "TOML")
+    def parse(text: str) -> Any:
+        if _DEEP_TOML_KEY.search(text):
+            raise RecursionError  # tomllib would take quadratic time and memory on that key.
+        return tomllib.loads(text)
+
+    return _read(Path(path), what, parse, "TOML")
 
 
 def read_yaml(path: PathLike, what: str) -> dict[str, Any]:
@@ -33,38 +45,61 @@ def read_yaml(path: PathLike, what: str) -> dict[str, Any]:
     import yaml
 
     def parse(text: str) -> Any:
-        if len(text) > LONGEST_YAML:
-            raise CannotCheck(f"The {what} {path} is longer than {LONGEST_YAML:,} characters.")
         try:
-            data = yaml.safe_load(text)
+            # Aliases can make a short file stand for billions of values, or for an endless one.
+            nodes = [yaml.compose(text, yaml.SafeLoader)]
+            for node in nodes:
+                if isinstance(node, yaml.CollectionNode):
+                    mapping = isinstance(node, yaml.MappingNode)
+                    nodes += chain(*node.value) if mapping else node.value
+                if len(nodes) > MOST_YAML_VALUES:
+                    raise CannotCheck(
+                        f"The aliases in {path} pass the limit of {MOST_YAML_VALUES:,} values."
+                    )
+            return yaml.safe_load(text)
         except yaml.YAMLError as error:
             raise ValueError(
                 " ".join(str(error).replace('in "<unicode string>", ', "").split())
             ) from None
-        # Aliases can make a short file stand for billions of values, or for an endless one.
-        values = [data]
-        for value in values:
-            if isinstance(value, dict | list):
-                values += value.values() if isinstance(value, dict) else value
-            if len(values) > LONGEST_YAML:
-                raise CannotCheck(f"The aliases in {path} expand to over {LONGEST_YAML:,} values.")
-        return data
 
     return _read(Path(path), what, parse, "YAML")
 
 
-def _read(path: Path, what: str, parse: Callable[[str], Any], language: str) -> dict[str, Any]:
+def _bytes_of(path: Path, what: str, most: int) -> bytes:
     try:
-        raw = path.read_bytes()
+        with path.open("rb") as file:
+            size = path.stat().st_size
+            # A pipe has no size, so it is read as far as the limit.
+            if size <= most and len(raw := file.read(size or most + 1)) <= most:
+                return raw
     except OSError as error:
         raise CannotCheck(f"Cannot read the {what} {path}: {error.strerror}.") from None
+    raise CannotCheck(f"The {what} {path} is longer than the limit of {most:,} bytes.")
+
+
+def _is_too_deep(data: Any) -> bool:
+    level: Iterable[Any] = [data]
+    for _ in range(DEEPEST + 1):
+        containers = [value for value in level if isinstance(value, dict | list)]
+        level = (v for c in containers for v in (c.values() if isinstance(c, dict) else c))
+    return bool(containers)
+
+
+def _read(path: Path, what: str, parse: Callable[[str], Any], language: str) -> dict[str, Any]:
+    raw = _bytes_of(path, what, MOST_BYTES[language])
     try:
         # PowerShell redirects into UTF-16, and Notepad puts a byte-order mark before UTF-8.
         data = parse(raw.decode(json.detect_encoding(raw)))
+        if _is_too_deep(data):
+            raise RecursionError
+    except RecursionError:
+        raise CannotCheck(
+            f"The {what} {path} is nested deeper than the limit of {DEEPEST} levels."
+        ) from None
     except UnicodeDecodeError as error:
         line = raw.count(b"\n", 0, error.start) + 1
         raise CannotCheck(f"Line {line} of {path} is not UTF-8. Save it as UTF-8.") from None
-    except (ValueError, RecursionError) as error:
+    except ValueError as error:
         raise CannotCheck(
             f"The {what} {path} is not valid {language}, or was cut short: {error}."
         ) from None

@@ -1,15 +1,18 @@
 """Known findings: witnesses that a user has accepted, each with the reason."""
 
-from collections.abc import Iterable
+from collections import defaultdict
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field, replace
 from pathlib import Path, PurePath
-from typing import ClassVar
+from typing import ClassVar, TypeVar
 
 from seqcheck.core import files
-from seqcheck.core.case import Case, Value
+from seqcheck.core.case import Case, Value, check_size
 from seqcheck.core.errors import CannotCheck
 from seqcheck.core.layout import Layout
 from seqcheck.core.result import Result
+
+T = TypeVar("T")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -74,17 +77,26 @@ def load(path: files.PathLike) -> tuple[Known, ...]:
         raise CannotCheck(
             f"{path} is a report. Make a known-findings file of it with `seqcheck accept`."
         )
-    return files.validate(_File, data, f"The known-findings file {path}").findings
+    findings = files.validate(_File, data, f"The known-findings file {path}").findings
+    for known in findings:
+        check_size(known.witness, known.rule)
+    return findings
 
 
-def _has_grown_into(known: Known, result: Result) -> bool:
-    fault = (known.rule, known.layout, known.trigger)
-    same_cause = known.cause in ("", result.cause)
-    return (
-        known.is_about(result)
-        and same_cause
-        and fault == (result.rule, result.layout, result.trigger)
-    )
+def _fault(each: Known | Result) -> object:
+    """Equal for an entry and the result that it was made from, if they are about one target."""
+    return each.rule, each.witness and replace(each.witness, layout=each.layout).key
+
+
+def _kind(each: Known | Result) -> object:
+    return each.rule, each.layout, frozenset(each.trigger.items())
+
+
+def _grouped(items: Iterable[T], key: Callable[[T], object]) -> defaultdict[object, list[T]]:
+    groups = defaultdict(list)
+    for item in items:
+        groups[key(item)].append(item)
+    return groups
 
 
 def accept(path: files.PathLike, results: Iterable[Result], reason: str) -> tuple[int, int]:
@@ -92,12 +104,18 @@ def accept(path: files.PathLike, results: Iterable[Result], reason: str) -> tupl
     before = load(path) if Path(path).exists() else ()
     results = list(results)
 
-    def same(known: Known, result: Result) -> bool:
-        found = result.witness and (result.rule, replace(result.witness, layout=result.layout))
-        stored = (known.rule, replace(known.witness, layout=known.layout))
-        return known.is_about(result) and stored == found
+    stale = _grouped((r for r in results if r.stale), _fault)
+    grown = _grouped((r for r in results if r.grown and not r.known), _kind)
 
-    kept = [known for known in before if not any(r.stale and same(known, r) for r in results)]
+    def is_outdated(known: Known) -> bool:
+        """A finding that has grown is accepted anew, in place of its old entry."""
+        successors = [r for r in grown[_kind(known)] if known.cause in ("", r.cause)]
+        # Not by this very entry, as when one report is accepted twice.
+        successors = [r for r in successors if _fault(r) != _fault(known)]
+        return any(map(known.is_about, [*stale[_fault(known)], *successors]))
+
+    kept = [known for known in before if not is_outdated(known)]
+    stored = _grouped(kept, _fault)
     added = [
         Known(
             target=r.target,
@@ -112,10 +130,8 @@ def accept(path: files.PathLike, results: Iterable[Result], reason: str) -> tupl
             definition=r.definition,
         )
         for r in results
-        if r.is_finding and r.witness and not r.known and not any(same(known, r) for known in kept)
+        if r.is_finding and r.witness and not r.known
+        if not any(known.is_about(r) for known in stored[_fault(r)])
     ]
-    # A finding that has grown is accepted anew, in place of its old entry.
-    grown = [r for r in results if r.grown and not r.known]
-    kept = [known for known in kept if not any(_has_grown_into(known, r) for r in grown)]
     files.write_json(path, _File(schema=files.SCHEMA, findings=(*kept, *added)))
     return len(added), len(before) - len(kept)

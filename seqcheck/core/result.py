@@ -7,6 +7,8 @@ from seqcheck.core.case import Case, Value
 from seqcheck.core.layout import Layout
 
 Status = Literal["passed", "failed", "warned", "skipped", "inconclusive", "error"]
+NOT_USED = "not used"
+"""The cause of the skipped result that names a setting which had no effect."""
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -5,6 +5,7 @@ from dataclasses import replace
 
 from seqcheck.checking import demands
 from seqcheck.checking.check import check_in
+from seqcheck.checking.coverage import TOO_FEW
 from seqcheck.checking.replay import replay_in
 from seqcheck.checking.request import Request
 from seqcheck.checking.session import GivenTarget, Session
@@ -12,7 +13,7 @@ from seqcheck.core import known_findings
 from seqcheck.core.case import Value
 from seqcheck.core.errors import CannotCheck
 from seqcheck.core.layout import Layout
-from seqcheck.core.result import Result, Status
+from seqcheck.core.result import NOT_USED, Result, Status
 from seqcheck.matrix.definition import Cell
 from seqcheck.matrix.plan import Planned
 
@@ -76,6 +77,11 @@ def _apply_expectations(cell: Cell, results: list[Result]) -> list[Result]:
     unsupported = all(r.status == "skipped" and not r.witness for r in results)
     if unsupported and cell.versions and not cell.finds:
         return results
+    refusals = [r for r in results if _is_expected_refusal(cell, r)]
+    refused = {(r.layout, repr(r.settings)) for r in refusals}
+    results = [
+        r for r in results if r.cause != TOO_FEW or (r.layout, repr(r.settings)) not in refused
+    ]
     judged = []
     for result in results:
         if any(expected.matches(result) for expected in cell.finds):
@@ -97,11 +103,15 @@ def _apply_expectations(cell: Cell, results: list[Result]) -> list[Result]:
         statuses = {r.status for r in results if r.rule == rule}
         if "warned" in statuses and statuses.isdisjoint(("passed", "failed")):
             judged.append(cell_result(cell, "failed", f"{expects}, and it only warned.", rule))
-    refusals = [r.message for r in results if r.status == "skipped"]
-    if cell.refuses is not None and not any(cell.refuses in message for message in refusals):
+    if cell.refuses is not None and not refusals:
         message = "The matrix expects a refusal, and there was none."
         judged.append(cell_result(cell, "failed", message))
     return judged
+
+
+def _is_expected_refusal(cell: Cell, result: Result) -> bool:
+    refused = result.status == "skipped" and result.cause != NOT_USED
+    return refused and cell.refuses is not None and cell.refuses in result.message
 
 
 def cell_result(cell: Cell, status: Status, message: str, rule: str = "no-crash") -> Result:

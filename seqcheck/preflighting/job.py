@@ -10,14 +10,13 @@ import psutil
 
 from seqcheck.checking import outcomes
 from seqcheck.checking.check import check_in
-from seqcheck.checking.coverage import NOT_USED
 from seqcheck.checking.request import Request
 from seqcheck.checking.session import GivenTarget, Session
 from seqcheck.core.case import Value
 from seqcheck.core.errors import CannotCheck, Unsupported
 from seqcheck.core.layout import Layout, width_multiple
 from seqcheck.core.options import spell
-from seqcheck.core.result import Result
+from seqcheck.core.result import NOT_USED, Result
 from seqcheck.core.spec import TargetSpec
 from seqcheck.guarding import trainer as trainers
 from seqcheck.preflighting.plan import Plan

@@ -146,7 +146,9 @@ class World:
     def _clock(self) -> Clock:
         return Clock(self.deadline, f"a case of {self._name}", self._announce)
 
-    def _collect(self, checker: CollectiveChecker, seen: dict[int, Any], clock: Clock) -> Crash | None:
+    def _collect(
+        self, checker: CollectiveChecker, seen: dict[int, Any], clock: Clock
+    ) -> Crash | None:
         """Fill `seen` until every rank has finished or is blocked. Returns a crash if a rank dies,
         hangs or prints too much."""
         next_check = time.monotonic() + 0.2

@@ -57,7 +57,8 @@ def _of_new_findings(before: Sequence[Result], after: Sequence[Result]) -> Itera
         reruns = [r for r in before if same_witness(r, result)]
         cleared = [r for r in reruns if r.status == "passed" or r.cause == NOT_OFFERED]
         matching = reruns if cleared else reruns + [r for r in before if subsumes(r, result)]
-        earlier = [r for r in matching if r.is_finding]
+        # An accepted finding does not stand for what it has grown into.
+        earlier = [r for r in matching if r.is_finding and not (r.known and result.grown)]
         added = set(result.rows).difference(*(r.rows for r in earlier))
         if any(r.status in ("failed", result.status) for r in earlier) and not added:
             note = "It is a warning." if result.status == "warned" else ""

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Literal
 
-from seqcheck.core.explain import explain, one_line, subject
+from seqcheck.core.explain import explain, one_line, remark, subject
 from seqcheck.core.options import spell
 from seqcheck.core.result import Result
 from seqcheck.report import markdown
@@ -61,7 +61,8 @@ class Changes:
 
 def heading(result: Result) -> str:
     when = spell(result.settings | result.trigger)
-    return one_line(f"{result.rule}   {subject(result)}" + (f"   when {when}" if when else ""))
+    named = f"{result.rule}{remark(result)}   {subject(result)}"
+    return one_line(f"{named}   when {when}" if when else named)
 
 
 def as_text(changes: Changes) -> Iterator[tuple[Kind | None, str]]:
@@ -92,7 +93,7 @@ def as_markdown(changes: Changes) -> str:
             continue
         rows = [
             (
-                code(c.result.rule),
+                code(c.result.rule) + remark(c.result),
                 code(subject(c.result)),
                 code(spell(c.result.settings | c.result.trigger)),
                 code(c.note),

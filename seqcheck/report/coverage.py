@@ -3,8 +3,10 @@
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 
+from seqcheck.core.explain import one_line
 from seqcheck.core.report import RAN
 from seqcheck.core.result import Result
+from seqcheck.report.overview import Overview, listed
 
 _HOW_TO_VARY = (
     "Try another value with --set NAME=VALUE, or several with Target(options={NAME: [...]})."
@@ -39,6 +41,16 @@ def remedies(results: Sequence[Result]) -> list[tuple[str, str]]:
     kinds = {kind for of_target in gaps(results).values() for kind in of_target}
     general = (("never varied", _HOW_TO_VARY), ("not read", _HOW_TO_READ))
     return pairs + [(kind, how) for kind, how in general if kind in kinds]
+
+
+def lines(shown: Overview) -> list[str]:
+    """The gaps and their remedies, as plain text."""
+    found = [f"cells that were left out: {listed(shown.left_out)}"] if shown.left_out else []
+    for target, kinds in gaps(shown.results).items():
+        found += [target, *(f"  {kind}: {', '.join(names)}" for kind, names in kinds.items())]
+    if pairs := remedies(shown.results):
+        found += ["To cover more:", *(f"  {gap}: {how}" for gap, how in pairs)]
+    return list(map(one_line, found))
 
 
 def _never_applied(results: Sequence[Result]) -> list[Result]:

@@ -33,6 +33,7 @@ def page(shown: Overview) -> str:
         plural=overview.plural,
         records=explain.records,
         releases=explain.releases,
+        remark=explain.remark,
         spell=spell,
         status=_status,
         token_class=_token_class,

@@ -4,9 +4,10 @@ from collections import Counter
 from collections.abc import Sequence
 from xml.etree.ElementTree import Element, SubElement, indent, tostring
 
-from seqcheck.core.explain import explain, subject, visible
+from seqcheck.core.explain import explain, remark, subject, visible
 from seqcheck.core.options import spell
 from seqcheck.core.result import Result
+from seqcheck.report import coverage
 from seqcheck.report.overview import Overview
 
 _TAGS = {"failed": "failure", "error": "error", "skipped": "skipped", "inconclusive": "skipped"}
@@ -32,6 +33,9 @@ def document(shown: Overview) -> str:
         names: Counter[str] = Counter()
         for result in members:
             _test(suite, result, names, shown.replays.get(id(result)))
+    if gaps := coverage.lines(shown):
+        # Only a suite can hold output, so the last one holds that of the whole run.
+        SubElement(root[-1], "system-out").text = "\n".join(["Not covered:", *gaps])
     indent(root)
     return f'<?xml version="1.0" encoding="UTF-8"?>\n{tostring(root, "unicode")}\n'
 
@@ -62,6 +66,7 @@ def _test(suite: Element, result: Result, names: Counter[str], replay: str | Non
     details = explain(result) + (f"\nReplay: {visible(replay)}" if replay else "")
     if tag := _tag(result):
         message = f"Known: {result.reason}" if result.known else result.message.partition("\n")[0]
+        message += remark(result)
         SubElement(test, tag, message=visible(message), type=visible(result.rule)).text = details
     elif result.status == "warned" or result.stale:
         SubElement(test, "system-out").text = details

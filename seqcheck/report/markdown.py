@@ -6,10 +6,10 @@ Whatever comes from a report goes in code spans and blocks, where it makes no li
 import re
 from collections.abc import Iterable, Sequence
 
-from seqcheck.core.explain import explain, one_line, status_word, subject, visible
+from seqcheck.core.explain import explain, one_line, remark, status_word, subject, visible
 from seqcheck.core.result import Result
 from seqcheck.report import coverage
-from seqcheck.report.overview import Overview, listed, plural, spell_counts
+from seqcheck.report.overview import Overview, plural, spell_counts
 
 MAX_LENGTH = 60_000
 """GitHub takes no comment of more than 65,536 characters."""
@@ -85,7 +85,9 @@ def summary(shown: Overview) -> str:
             body.append(block(replay, "sh"))
         if word not in ("FAILED", "ERROR"):
             body = ["<details><summary>Details</summary>", *body, "</details>"]
-        heading = f"### {word.capitalize()}: {code(first.rule)} in {code(subject(first))}"
+        heading = (
+            f"### {word.capitalize()}{remark(first)}: {code(first.rule)} in {code(subject(first))}"
+        )
         parts.append("\n\n".join([heading, *body]))
     if stand_ins := dict.fromkeys(name for result in shown.results for name in result.stand_ins):
         parts.append("### Stand-ins in force\n\n" + "\n".join(f"- {code(s)}" for s in stand_ins))
@@ -93,15 +95,8 @@ def summary(shown: Overview) -> str:
 
 
 def _not_covered(shown: Overview) -> list[str]:
-    lines = [f"cells that were left out: {listed(shown.left_out)}"] if shown.left_out else []
-    for target, kinds in coverage.gaps(shown.results).items():
-        lines += [target, *(f"  {kind}: {', '.join(names)}" for kind, names in kinds.items())]
-    if not lines:
-        return []
-    parts = ["### Not covered\n\n" + block("\n".join(map(one_line, lines)))]
-    if remedies := [one_line(f"{gap}: {how}") for gap, how in coverage.remedies(shown.results)]:
-        parts.append("To cover more:\n\n" + block("\n".join(remedies)))
-    return parts
+    lines = coverage.lines(shown)
+    return ["### Not covered\n\n" + block("\n".join(lines))] if lines else []
 
 
 def _grid(shown: Overview) -> str:

@@ -97,7 +97,7 @@ def rule(
             id=id,
             group=group,
             text=cleandoc(function.__doc__),
-            needs=needs or (f"Leave {neutral.name} unset, so that it varies." if neutral else ""),
+            needs=needs or (f"Let {neutral.name} vary: use fewer --set." if neutral else ""),
             reads=reads,
             concerns=concerns,
             warning=warning,

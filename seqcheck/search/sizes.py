@@ -1,6 +1,6 @@
 """Cases of chosen sizes, which drawn cases are too small to reach."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from itertools import cycle
 from random import Random
@@ -8,9 +8,9 @@ from random import Random
 from seqcheck.core.case import Case, Example, Value
 from seqcheck.core.spec import Process, TargetSpec
 
-WIDTHS = (*(1 << k for k in range(4, 14)), *(3 << k for k in range(3, 12)), 100, 1000)
+WIDTHS = (*(1 << k for k in range(3, 14)), *(3 << k for k in range(2, 12)), 100, 1000)
 """The powers of two up to 8,192, and the usual block sizes between them."""
-BATCH_SIZES = (10, *(width for width in WIDTHS if width <= 256))
+BATCH_SIZES = (10, *(width for width in WIDTHS if 8 < width <= 256))
 LONG_ROWS = (2_100, 66_000)
 """Past where 8-bit integers, bf16 and fp16 stop counting exactly; then past int16 and uint16."""
 MANY_ROWS = 1_100
@@ -18,6 +18,7 @@ MANY_ROWS = 1_100
 MOST_WHEN_DENSE = 3_000
 """The most tokens to give a target that builds a dense mask, which grows with their square."""
 _SHORT = 3
+_MOST_MODELS = 12
 
 
 def _row(model: Case, length: int, copies: int = 1) -> Example:
@@ -38,15 +39,16 @@ def _resized(
 
 def middles(
     spec: TargetSpec,
-    models: Sequence[tuple[Case, bool]],
+    models: Sequence[Case],
+    longest_row_of: Callable[[Case], int],
     fixed: Mapping[str, Value],
     count: int,
     seed: int,
 ) -> Iterator[Case]:
     """Widths and batch sizes at and beside the usual block sizes and the target's own constants.
 
-    `models` lend their options, and say whether they gave a flat batch. The first has the defaults.
-    Of the block sizes, `count` are tried. The constants always are.
+    `models` lend their options, and the first has the defaults. `longest_row_of` runs a case, and
+    counts the tokens of its output. Of the block sizes, `count` are tried, and every constant.
     """
     longest = spec.inputs.longest_row
     given = [*spec.inputs.constants, *(n for n in fixed.values() if type(n) is int)]
@@ -61,22 +63,28 @@ def middles(
     usual = around(WIDTHS, BATCH_SIZES)
     chosen = Random(seed).sample(usual, min(count, len(usual)))
     chosen += around(own, [n for n in own if n <= MANY_ROWS])
-    default, *others = models
+    default, *others = models[:_MOST_MODELS]
     turn = cycle(others or [default])
+
+    def of_length(model: Case, limit: int, length: int) -> Case:
+        return _resized(spec, model, fixed, limit, _row(model, max(length, 2)), _row(model, _SHORT))
+
+    def gained(model: Case) -> int:
+        """What the target adds to the longest row: special tokens, or other rows if it packs."""
+        return max(longest_row_of(of_length(model, 32, 5)) - 5, -1)
+
     for what, size in sorted(set(chosen)):
         if what == "rows":
-            model = default[0]
-            rows = (_row(model, _SHORT, size - 1), _row(model, _SHORT + 1))
-            yield _resized(spec, model, fixed, 8, *rows)
+            rows = (_row(default, _SHORT, size - 1), _row(default, _SHORT + 1))
+            yield _resized(spec, default, fixed, 8, *rows)
             continue
         # First the batch is that wide by itself. Then, under other options, the limit makes it so.
-        for (model, flat), limit in ((default, size + 16), (next(turn), size))[
-            : 1 if spec.slow else 2
-        ]:
-            case = _resized(spec, model, fixed, limit)
-            truncates = case.options.get("max_length") == size and not flat
-            length = size + 5 if truncates else size - _SHORT if flat else size
-            yield replace(case, examples=(_row(model, length), _row(model, _SHORT)))
+        yield of_length(default, size + 16, size - gained(default))
+        if not spec.slow:
+            model = next(turn)
+            case = of_length(model, size, size + 5)
+            truncates = case.options.get("max_length") == size and gained(model) < _SHORT
+            yield case if truncates else of_length(model, size, size - gained(model))
 
 
 def extremes(

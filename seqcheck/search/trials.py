@@ -35,7 +35,8 @@ class Trial:
     verdicts: Verdicts
     dense: bool = False
     """Some tensor grew with the square of the length."""
-    flat: bool = False
+    longest: int = 0
+    """The most tokens in one row of the output."""
     real: bool = False
     """It ran to the end on input with no empty row, and some of that reached the output."""
     crash: str | None = None
@@ -67,7 +68,7 @@ class Trials:
         self.unexamined: list[Case] = []
         """Cases that were run only for comparison, and crashed. The search takes them up."""
         self._recent: dict[str, Run] = {}
-        self._usual_keys: set[frozenset[str]] = set()
+        self._usual_keys: set[object] = set()
 
     def of(self, case: Case) -> Trial:
         """The case is judged without its neutral options, and then with each of them in turn."""
@@ -119,7 +120,8 @@ class Trials:
                 for s in seen.collated
                 for a in s.arrays.values()
             )
-            trial.flat = any(batch.is_flat for batch in run.final.batches)
+            rows = (b.real.reshape(b.rows, b.width).sum(axis=1) for b in run.final.batches)
+            trial.longest = max((int(counts.max(initial=0)) for counts in rows), default=0)
             reached = run.loading or any(len(batch.cells) > 1 for batch in run.batches)
             trial.real = bool(reached) and not run.is_empty
             self.keys |= run.keys
@@ -131,7 +133,10 @@ class Trials:
         spec = self.runner.spec
         if run.crash or spec.slow or Observes.BATCHES not in spec.observes:
             return None
-        if run.keys in self._usual_keys or not any(len(batch.cells) for batch in run.batches):
+        # Keys may follow an option, but seldom a size.
+        flags = {o.name: run.case.options.get(o.name) for o in spec.options if not o.size}
+        usual = (run.keys, *flags.values())
+        if usual in self._usual_keys or not any(len(batch.cells) for batch in run.batches):
             return None
         rejected = 1 if run.case.kind == "preference" else 0
         rows = tuple(Example(prompt=1, completion=n, rejected=rejected) for n in (1, 4))
@@ -142,7 +147,7 @@ class Trials:
             self.unexamined.append(self.of(plain).case)
             return None
         if other.keys == run.keys:
-            self._usual_keys.add(run.keys)
+            self._usual_keys.add(usual)
         return other
 
     def _run(self, case: Case) -> Run:

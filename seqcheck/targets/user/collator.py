@@ -224,16 +224,18 @@ class CollatorDriver:
                 self.keeps_eos = self.adds_eos and self._ends_in(eos, cut)
 
     def _find_per_token_keys(self, case: Case) -> None:
-        """Call it on rows of two lengths, unless the field table has all of its keys."""
+        """Call it on rows of three lengths, unless the field table has all of its keys."""
         snapshots = []
-        for prompt, completion in ((2, 12), (4, 5)):
+        # The last is long, so that padding to a multiple or to the limit gives another width.
+        for prompt, completion in ((2, 12), (4, 5), (100, 203)):
             rejected = completion if self.kind == "preference" else 0
             row = Example(prompt=prompt, completion=completion, rejected=rejected)
-            snapshots += self.observe(replace(case, examples=(row, row))).collated
+            if row.length > DEFAULT_MAX_LENGTH and "max_length" in self.parameters:
+                case = case.with_options({"max_length": 320})
+            snapshots += self.observe(replace(case, examples=(row, row))).collated[:1]
             if not snapshots or not unnamed(snapshots[0].keys):
                 return
-        if len(snapshots) == 2:
-            self.per_token_keys = keys.per_token(*snapshots)
+        self.per_token_keys = keys.per_token(snapshots, fewer=5)
 
     def _grids(self, case: Case, *, must_read: bool = False) -> list[Fields]:
         seen = self.observe(case)

@@ -2,7 +2,7 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 
@@ -25,26 +25,33 @@ def learn(snapshot: Snapshot, source: Source) -> dict[str, str]:
     return {key: name for key, name in names.items() if key != name}
 
 
-def per_token(one: Snapshot, other: Snapshot) -> tuple[tuple[str, int], ...]:
-    """The unnamed keys with an axis that grows as the tokens do, between batches of two lengths.
+def per_token(snapshots: Sequence[Snapshot], fewer: int) -> tuple[tuple[str, int], ...]:
+    """The unnamed keys with an axis that grows as the tokens do. The second batch's rows have
+    `fewer` tokens less than the first's, and any other batch has rows of another length again.
 
     Lists beside tensors are left out: they are the rows themselves, passed on unpadded.
     """
-    shared = one.arrays.keys() & other.arrays.keys()
-    found = []
+    shared = set.intersection(*({*snapshot.arrays} for snapshot in snapshots))
+    first, found = snapshots[0], []
     for name in sorted(key for key in shared if key.endswith(TOKENS.keys) and not unnamed([key])):
-        wide, narrow = one.arrays[name].shape[-1], other.arrays[name].shape[-1]
+        widths = [snapshot.arrays[name].shape[-1] for snapshot in snapshots]
         for key in unnamed(shared) if not name.startswith("prompt_") else ():
-            if name in one.storage and key not in one.storage:
-                continue
-            sizes = zip(one.arrays[key].shape, other.arrays[key].shape, strict=False)
-            # A collator that pads to a fixed width shows no growth, only an equal size.
-            found += [
-                (key, axis)
-                for axis, (a, b) in enumerate(sizes)
-                if (a - b == wide - narrow if wide != narrow else a == b == wide > 8)
-            ]
+            if key in first.storage or name not in first.storage:
+                axes = zip(*(snapshot.arrays[key].shape for snapshot in snapshots), strict=False)
+                found += [
+                    (key, n) for n, sizes in enumerate(axes) if _follows(sizes, widths, fewer)
+                ]
     return tuple(dict.fromkeys(found))
+
+
+def _follows(sizes: Sequence[int], widths: Sequence[int], fewer: int) -> bool:
+    if len(sizes) > 1 and widths[0] == widths[1] and sizes[0] - sizes[1] == fewer:
+        return True  # The tokens are padded to a multiple or a limit, and it is not.
+    for size, width in zip(sizes, widths, strict=True):
+        if width != widths[0]:
+            return size - sizes[0] == width - widths[0]
+    # A collator that pads to one width shows no growth, only an equal size.
+    return len(sizes) > 1 and {*sizes} == {widths[0]} and widths[0] > 8
 
 
 def _roles(arrays: Mapping[str, Array], source: Source) -> dict[str, str]:
