@@ -370,6 +370,11 @@ def test_a_known_finding_that_has_grown_is_new_until_it_is_accepted(cli, accepte
     assert check(after).exit_code == 0
 
 
+def test_growth_beside_the_witness_shows_under_another_seed(accepted):
+    check = accepted("count == 2")
+    assert check("count in (2, 6)", "mine/faulty.py:collate", "--seed", 5).exit_code == 1
+
+
 def test_an_entry_of_an_earlier_release_cannot_grow_either(accepted):
     check = accepted("count >= 4")
     stored = json.loads(Path("known.json").read_text())

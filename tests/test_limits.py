@@ -1,6 +1,9 @@
 """Past a limit, a command refuses at once. No user's text reaches the terminal raw."""
 
 import json
+import os
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -146,6 +149,13 @@ def test_control_characters_in_names_are_spelt_out(cli, words):
     output = cli(*words).output_bytes.decode()
     assert_spelt_out(output)
     assert "\nFORGED" not in output
+
+
+def test_a_name_that_the_terminal_cannot_encode_is_spelt_out(cli):
+    Path("m.toml").write_text(CELL.replace('"c"', r'"\u540d"'))
+    command = [sys.executable, "-m", "seqcheck", "matrix", "m.toml", "--list"]
+    env = os.environ | {"PYTHONIOENCODING": "latin-1"}
+    assert rb"\u540d" in subprocess.check_output(command, env=env, timeout=60)
 
 
 def test_a_log_says_what_is_running_when_a_case_is_slow(capsys, monkeypatch):

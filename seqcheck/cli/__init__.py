@@ -86,4 +86,6 @@ def main() -> None:
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     # With the default threshold, the collector scans all of torch's objects again and again.
     gc.set_threshold(50_000)
+    if isinstance(sys.stdout, io.TextIOWrapper):  # Its encoding may lack a character of a name.
+        sys.stdout.reconfigure(errors="backslashreplace")
     seqcheck.main(sys.argv[1:], prog_name="seqcheck")

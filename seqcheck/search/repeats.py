@@ -29,9 +29,27 @@ def is_flaky(search: Search, finding: Finding) -> bool:
     if trials.of(witness).hung:
         return False
     trials.runner.stop()
-    cheap = not (search.spec.slow or search.spec.needs_ranks) and witness.size < 1000
-    reruns = RERUNS if cheap else 1
+    reruns = RERUNS if _is_cheap(search, witness) else 1
     return not all(_shown(finding, trials.again(witness)) for _ in range(reruns))
+
+
+def _is_cheap(search: Search, witness: Case) -> bool:
+    return not (search.spec.slow or search.spec.needs_ranks) and witness.size < 1000
+
+
+def _run_beside(search: Search, witness: Case) -> list[Case]:
+    """Run the inputs next to a witness, which no seed changes. Returns the smaller ones."""
+    trials, rows = search.trials, witness.examples
+    if trials.of(witness).hung:
+        return []
+    smaller, larger = list(islice(smaller_inputs(witness), 4 if search.spec.slow else 40)), []
+    for more in range(1, 8) if rows and _is_cheap(search, witness) else ():
+        longer = rows[0].resized({1: rows[0].completion + more})
+        larger += [(*rows, *[rows[-1]] * more), (longer, *rows[1:]), (*rows, longer)]
+    for case in (*smaller, *(replace(witness, examples=examples) for examples in larger)):
+        if not trials.hangs.likely(case):
+            trials.of(case)
+    return smaller
 
 
 def _digest(case: Case) -> str:
@@ -40,6 +58,8 @@ def _digest(case: Case) -> str:
 
 def passed_cases(search: Search, finding: Finding) -> str:
     """The digests, end to end, of the cases with the trigger that ran and did not show it."""
+    if _is_cheap(search, finding.witness):
+        _run_beside(search, finding.witness)
     passed = [
         trial.case
         for trial in search.trials.done.values()
@@ -56,12 +76,7 @@ def grown(search: Search, known: Finding, passed: str | None) -> Finding | None:
     An entry with no `passed` cases still has its witness, and shrinking had shown that the smaller
     inputs pass. That of a large witness may have been cut short.
     """
-    trials = search.trials
-    most = 0 if trials.of(known.witness).hung else 4 if search.spec.slow else 40
-    smaller = list(islice(smaller_inputs(known.witness), most))
-    for case in smaller:
-        if not trials.hangs.likely(case):
-            trials.of(case)
+    trials, smaller = search.trials, _run_beside(search, known.witness)
     if passed is None:
         before = {_digest(case) for case in smaller if known.witness.size < 1000}
     else:

@@ -235,7 +235,8 @@ class CollatorDriver:
             snapshots += self.observe(replace(case, examples=(row, row))).collated[:1]
             if not snapshots or not unnamed(snapshots[0].keys):
                 return
-        self.per_token_keys = keys.per_token(snapshots, fewer=5)
+        if len(snapshots) > 1:
+            self.per_token_keys = keys.per_token(snapshots, fewer=5)
 
     def _grids(self, case: Case, *, must_read: bool = False) -> list[Fields]:
         seen = self.observe(case)

@@ -36,22 +36,24 @@ def per_token(snapshots: Sequence[Snapshot], fewer: int) -> tuple[tuple[str, int
     for name in sorted(key for key in shared if key.endswith(TOKENS.keys) and not unnamed([key])):
         widths = [snapshot.arrays[name].shape[-1] for snapshot in snapshots]
         for key in unnamed(shared) if not name.startswith("prompt_") else ():
-            if key in first.storage or name not in first.storage:
-                axes = zip(*(snapshot.arrays[key].shape for snapshot in snapshots), strict=False)
-                found += [
-                    (key, n) for n, sizes in enumerate(axes) if _follows(sizes, widths, fewer)
-                ]
+            if name in first.storage and key not in first.storage:
+                continue
+            shapes = [snapshot.arrays[key].shape for snapshot in snapshots]
+            same_rows = shapes[0][:1] == first.arrays[name].shape[:1]
+            for axis, sizes in enumerate(zip(*shapes, strict=False)):
+                # The tokens may be padded to a multiple or a limit, where it is not.
+                unpadded = widths[0] == widths[1] and sizes[0] - sizes[1] == fewer and same_rows
+                if unpadded or _follows(sizes, widths):
+                    found.append((key, axis))
     return tuple(dict.fromkeys(found))
 
 
-def _follows(sizes: Sequence[int], widths: Sequence[int], fewer: int) -> bool:
-    if len(sizes) > 1 and widths[0] == widths[1] and sizes[0] - sizes[1] == fewer:
-        return True  # The tokens are padded to a multiple or a limit, and it is not.
+def _follows(sizes: Sequence[int], widths: Sequence[int]) -> bool:
     for size, width in zip(sizes, widths, strict=True):
         if width != widths[0]:
             return size - sizes[0] == width - widths[0]
     # A collator that pads to one width shows no growth, only an equal size.
-    return len(sizes) > 1 and {*sizes} == {widths[0]} and widths[0] > 8
+    return {*sizes} == {widths[0]} and widths[0] > 8
 
 
 def _roles(arrays: Mapping[str, Array], source: Source) -> dict[str, str]:
