@@ -64,7 +64,7 @@ def test_the_schema_describes_what_is_written(cli):
         for kind in (Result, Case, Example, Layout, Line)
     }
     for kind, part in described.items():
-        assert {field.name for field in fields(kind)} == part["properties"].keys()
+        assert {field.name.lstrip("_") for field in fields(kind)} == part["properties"].keys()
 
 
 @pytest.mark.parametrize(
