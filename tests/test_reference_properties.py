@@ -1,3 +1,8 @@
+"""What is particular to the reference: its forms of rows, long rows and refusals.
+
+The properties that it shares with other libraries are in properties/.
+"""
+
 from functools import partial
 
 import numpy as np
@@ -15,7 +20,6 @@ from seqcheck.targets import stand_ins
 sizes = st.none() | st.integers(1, 9)
 # Rows of hundreds of tokens take the path that copies span by span.
 sft_rows = strategies.sft_rows() | strategies.sft_rows(max_tokens=900)
-cuts = st.sampled_from(["zigzag", "per_document", "contiguous"])
 
 
 def lists(batch):
@@ -41,7 +45,7 @@ def test_every_form_of_sft_rows_gives_one_batch(rows, limit, multiple, flat, mod
 @given(
     strategies.preference_rows(max_tokens=500), sizes, st.sampled_from(["keep_start", "keep_end"])
 )
-def test_pairs_are_joined_and_then_cut(rows, limit, mode):
+def test_long_pairs_are_cut_alike_in_every_form(rows, limit, mode):
     cut = slice(-limit, None) if limit and mode == "keep_end" else slice(limit)
     due = [
         (row["prompt_ids"] + row[side])[cut]
@@ -67,29 +71,10 @@ def test_packing_keeps_every_token_in_any_form(rows, limit, strategy, window):
     assert pack(list(forms(rows))[3]).to_pylist() == packed
 
 
-@given(strategies.sft_rows(), strategies.layouts(), cuts)
-def test_unshard_undoes_shard(rows, layout, cut):
-    multiple = 2 * layout.cp * layout.sp
-    batch = reference.collate_sft(rows, padding_free=True, pad_documents_to_multiple_of=multiple)
-    group = layout.group(layout.world_size - 1, "cp", "sp")
-    shards = {rank: reference.shard(batch, layout, rank, cut=cut) for rank in group}
-    assert lists(reference.unshard(shards, layout, cut=cut)) == lists(reference.shift_labels(batch))
-
-
 def test_unshard_names_a_missing_shard():
     layout = Layout(cp=2)
     with pytest.raises(ValueError, match="pass all 2 shards"):
         reference.unshard({0: reference.shard({"tokens": [[5, 6, 7, 8]]}, layout, 0)}, layout)
-
-
-@given(strategies.layouts(max_world_size=24), st.sampled_from(["dp", "tp", "pp", "cp", "sp"]))
-def test_groups_partition_the_ranks(layout, axis):
-    groups = {tuple(layout.group(rank, axis)) for rank in range(layout.world_size)}
-    assert sorted(rank for group in groups for rank in group) == list(range(layout.world_size))
-    for group in groups:
-        assert [getattr(layout.coordinates(rank), axis) for rank in group] == list(
-            range(len(group))
-        )
 
 
 @given(st.lists(st.integers(0, 4), min_size=1).filter(any), st.integers(2, 4))

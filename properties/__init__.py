@@ -1,0 +1,1 @@
+"""Hypothesis properties of a training data path, one file for each chapter of the specification."""
