@@ -62,6 +62,11 @@ def wanted_predictions(rows):
     return predictions([row["input_ids"] for row in rows], [row["labels"] for row in rows])
 
 
+def with_advantages(rows):
+    """A token's advantage is half its id, so it shows which token it belongs to. Padding's is 0."""
+    return [row | {"advantages": [token / 2 for token in row["input_ids"]]} for row in rows]
+
+
 def megatron_batch(rows, **options):
     """Rows with the keys, shapes and dtypes of Megatron's loaders, whose labels come shifted."""
     batch = reference.shift_labels(reference.collate_sft(rows, return_tensors="pt", **options))
@@ -71,6 +76,8 @@ def megatron_batch(rows, **options):
         "loss_mask": (batch["shift_labels"] != IGNORE).float(),
         "position_ids": batch["position_ids"],
     }
+    if "advantages" in batch:
+        fields["advantages"] = batch["advantages"]
     for key in ("cu_seqlens", "cu_seqlens_padded"):
         if key in batch:
             fields[key] = batch[key][None]

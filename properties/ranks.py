@@ -1,5 +1,6 @@
 """Four real gloo ranks on loopback, started on first use and kept for every later example."""
 
+import copyreg
 import multiprocessing
 import os
 import pickle
@@ -115,6 +116,8 @@ def serve(rank, pipe, store, megatron):
 
         sys.path.insert(0, megatron)
         stand_ins.for_megatron()
+        # Megatron replaces the function that unpickles a tensor, and pytest cannot import it.
+        copyreg.pickle(torch.Tensor, lambda tensor: (torch.from_numpy, (tensor.numpy(),)))
     timeout = timedelta(seconds=DEADLINE)
     dist.init_process_group("gloo", f"file://{store}", timeout, WORLD_SIZE, rank)
     groups = {n: dist.new_group(list(range(n)), timeout) for n in range(1, WORLD_SIZE + 1)}

@@ -1,4 +1,4 @@
-"""Collation: clauses 2, 3 and 4. Every token that a strategy draws has an id of its own."""
+"""Collation: clauses 2, 3, 4 and 15. Every token that a strategy draws has an id of its own."""
 
 from copy import deepcopy
 
@@ -15,11 +15,13 @@ from .batches import (
     joined,
     known_fault,
     lists,
+    max_lengths,
     multiples,
     on,
     predictions,
     unpadded,
     wanted_predictions,
+    with_advantages,
 )
 from .collators import FLAT, PADDED
 
@@ -103,3 +105,14 @@ def test_an_unpaired_row_keeps_its_label(collate, pairs, data):
     )
     assert unpadded(batch) == [pair["prompt_ids"] + pair["chosen_ids"] for pair in pairs]
     assert batch["label"].tolist() == labels
+
+
+@given(
+    rows=sft_rows().map(with_advantages),
+    max_length=max_lengths,
+    mode=st.sampled_from(["keep_start", "keep_end"]),
+    options=st.sampled_from([{}, {"padding_side": "left"}, {"padding_free": True}]),
+)
+def test_advantages_are_cut_and_padded_with_their_tokens(rows, max_length, mode, options):
+    batch = reference.collate_sft(rows, max_length=max_length, truncation_mode=mode, **options)
+    assert batch["advantages"].tolist() == (batch["input_ids"] / 2).tolist()

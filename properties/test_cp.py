@@ -1,4 +1,4 @@
-"""Context parallelism: clauses 9 and 10. An adapter is `cut(cp, batch)`, and lists the shards."""
+"""Context parallelism: clauses 9, 10, 15 and 16. An adapter, `cut(cp, batch)`, lists the shards."""
 
 from functools import cache, partial
 
@@ -23,6 +23,7 @@ from .batches import (
     megatron_batch,
     on,
     wanted_predictions,
+    with_advantages,
     with_causal_mask,
 )
 from .ranks import MEGATRON, RANKS, WORLD_SIZE
@@ -77,8 +78,8 @@ def zigzag(values, cp, rank):
     return chunks[rank] + chunks[2 * cp - 1 - rank]
 
 
-@on("cut", ZIGZAG, torch=long, megatron=long)
-@given(rows=sft_rows(), cp=group_sizes)
+@on("cut", ZIGZAG, megatron=long)
+@given(rows=sft_rows().map(with_advantages), cp=group_sizes)
 def test_a_rank_holds_one_early_chunk_and_one_late_chunk_of_every_field(cut, rows, cp):
     batch = megatron_batch(rows, pad_to_multiple_of=2 * cp)
     for rank, shard in enumerate(cut(cp, batch)):
@@ -118,7 +119,7 @@ def test_labels_are_shifted_before_the_cut(rows, cp, cut):
     assert sorted(trained) == sorted(wanted_predictions(rows))
 
 
-@on("cut", ZIGZAG, torch=long, megatron=long)
+@on("cut", ZIGZAG, megatron=long)
 @given(rows=sft_rows(), cp=group_sizes)
 def test_a_dense_mask_is_cut_by_its_queries_and_keeps_every_key(cut, rows, cp):
     batch = with_causal_mask(megatron_batch(rows, pad_to_multiple_of=2 * cp))
@@ -127,10 +128,23 @@ def test_a_dense_mask_is_cut_by_its_queries_and_keeps_every_key(cut, rows, cp):
         assert shard["attention_mask"].tolist() == [[zigzag(queries, cp, rank)]] * len(rows)
 
 
+@on("cut", {name: ZIGZAG[name] for name in ("reference", "torch")})
+@given(rows=sft_rows(), cp=group_sizes, axes=st.sampled_from([3, 4]), axes_at=st.integers(0, 1))
+def test_every_axis_of_the_positions_is_cut_with_the_tokens(cut, rows, cp, axes, axes_at):
+    """M-RoPE's positions are [axes, rows, width] or [rows, axes, width]."""
+
+    def positions(tokens):
+        return torch.stack([tokens * axes + axis for axis in range(axes)], axes_at)
+
+    batch = megatron_batch(rows, pad_to_multiple_of=2 * cp)
+    for shard in cut(cp, batch | {"position_ids": positions(batch["tokens"])}):
+        assert shard["position_ids"].tolist() == positions(shard["tokens"]).tolist()
+
+
 @on(
     "cut",
     ZIGZAG,
-    torch=[long, known_fault("It changes to a contiguous cut in silence.", pytest.fail.Exception)],
+    torch=known_fault("It silently falls back to a contiguous cut.", pytest.fail.Exception),
     megatron=long,
 )
 @given(rows=sft_rows(), cp=group_sizes)
@@ -167,7 +181,6 @@ def torch_unshard(group, shards):
 @on(
     "unshard",
     {"reference": reference_unshard, "torch": partial(RANKS.run, torch_unshard)},
-    torch=long,
 )
 @given(rows=sft_rows(), cp=group_sizes)
 def test_zigzag_shards_are_put_back_in_order(unshard, rows, cp):

@@ -1,4 +1,4 @@
-"""Packing: clause 5, and the collation of packed rows in clause 3."""
+"""Packing: clauses 5 and 15, and the collation of packed rows in clause 3."""
 
 from itertools import accumulate, combinations
 
@@ -14,12 +14,12 @@ from .batches import (
     documents,
     joined,
     lists,
-    long,
     max_lengths,
     multiples,
     on,
     predictions,
     wanted_predictions,
+    with_advantages,
 )
 from .collators import reference_sft, trl_sft
 
@@ -70,7 +70,7 @@ def test_dropping_loses_only_overlong_examples(rows, max_length):
     assert sorted(pieces(reference_pack(rows, max_length, "drop"))) == sorted(fitting)
 
 
-@on("pack", PACKERS, trl=long)
+@on("pack", PACKERS)
 @given(rows=sft_rows(), max_length=st.integers(1, 20), how=st.sampled_from(["cut", "split"]))
 def test_every_packed_row_fits_and_no_two_would_fit_in_one(pack, rows, max_length, how):
     lengths = [len(row["input_ids"]) for row in pack(rows, max_length, how)]
@@ -78,7 +78,7 @@ def test_every_packed_row_fits_and_no_two_would_fit_in_one(pack, rows, max_lengt
     assert all(one + other > max_length for one, other in combinations(lengths, 2))
 
 
-@on("pack", PACKERS, trl=long)
+@on("pack", PACKERS)
 @given(rows=sft_rows(), max_length=max_lengths)
 def test_wrapping_cuts_one_stream_into_full_rows(pack, rows, max_length):
     packed = pack(rows, max_length, "wrapped")
@@ -94,3 +94,14 @@ def test_packed_rows_train_what_their_examples_train(collate, rows, max_length, 
     batch = collate(reference_pack(rows, max_length, "cut"), multiple=multiple, padding_free=flat)
     trained = predictions(batch["input_ids"], batch["labels"])
     assert sorted(trained) == sorted(wanted_predictions(rows))
+
+
+@on("pack", PACKERS)
+@given(
+    rows=sft_rows().map(with_advantages),
+    max_length=max_lengths,
+    how=st.sampled_from(["cut", "split", "wrapped"]),
+)
+def test_advantages_are_packed_with_their_tokens(pack, rows, max_length, how):
+    packed = pack(rows, max_length, how)
+    assert packed == with_advantages(packed)

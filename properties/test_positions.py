@@ -1,9 +1,11 @@
-"""Positions and the boundaries of documents: clauses 2, 3 and 14."""
+"""Positions and the boundaries of documents: clauses 2, 3, 14 and 16."""
 
+from functools import cache
 from itertools import accumulate
 
 import numpy as np
 import torch
+import transformers
 from hypothesis import given
 from hypothesis import strategies as st
 from transformers.masking_utils import find_packed_sequence_indices
@@ -31,6 +33,22 @@ def boundaries(batch):
 def test_positions_count_only_real_tokens(collate, rows, multiple):
     positions = unpadded(collate(rows, multiple=multiple), "position_ids")
     assert positions == [list(range(len(row["input_ids"]))) for row in rows]
+
+
+@cache
+def qwen2_vl():
+    with torch.device("meta"):  # Positions need no weights.
+        layers = {"text_config": {"num_hidden_layers": 1}, "vision_config": {"depth": 1}}
+        return transformers.Qwen2VLModel(transformers.Qwen2VLConfig(**layers))
+
+
+@given(rows=sft_rows(), side=st.sampled_from(["right", "left"]))
+def test_on_text_every_m_rope_axis_holds_the_plain_positions(rows, side):
+    """Qwen2-VL's time, height and width, against the reference's one axis."""
+    batch = reference.collate_sft(rows, padding_side=side, return_tensors="pt")
+    ids, mask = batch["input_ids"], batch["attention_mask"]
+    axes, _ = qwen2_vl().get_rope_index(ids, torch.zeros_like(ids), attention_mask=mask)
+    assert axes.tolist() == [batch["position_ids"].tolist()] * 3
 
 
 @on("collate", FLAT)

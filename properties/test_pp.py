@@ -1,4 +1,4 @@
-"""Pipeline stages: clause 12. Each adapter lists what every stage holds, in the model's order."""
+"""Pipeline stages: clauses 12 and 15. An adapter lists what each stage holds, first to last."""
 
 from functools import partial
 
@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from seqcheck import Layout, reference
 from seqcheck.strategies import sft_rows
 
-from .batches import lists, long, megatron_batch, on
+from .batches import lists, long, megatron_batch, on, with_advantages
 from .ranks import MEGATRON
 from .test_tp import megatron_broadcast
 
@@ -103,3 +103,10 @@ def test_a_stage_with_mtp_layers_holds_the_whole_batch(stages, batch, pipeline, 
     pp, chunks = pipeline
     stage = data.draw(st.integers(0, pp * chunks - 1))
     assert lists(stages(batch, pp, chunks, stage)[stage]) == lists(batch)
+
+
+@given(batch=sft_rows().map(with_advantages).map(megatron_batch), pipeline=pipelines)
+def test_only_the_last_stage_holds_the_advantages(batch, pipeline):
+    *others, last = reference_stages(batch, *pipeline)
+    assert last["advantages"].tolist() == batch["advantages"].tolist()
+    assert not any("advantages" in held for held in others)

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from seqcheck import Layout, reference
 from seqcheck.strategies import sft_rows
 
-from .batches import IGNORE, group_sizes, known_fault, long, on, wanted_predictions
+from .batches import IGNORE, group_sizes, known_fault, long, on, wanted_predictions, with_advantages
 from .ranks import MEGATRON, RANKS, WORLD_SIZE
 
 collate = partial(reference.collate_sft, return_tensors="pt")
@@ -44,12 +44,12 @@ ULYSSES = {"reference": reference_ulysses, "deepspeed": deepspeed_ulysses}
 
 
 @on("cut", ULYSSES, deepspeed=long)
-@given(rows=sft_rows(), sp=group_sizes)
+@given(rows=sft_rows().map(with_advantages), sp=group_sizes)
 def test_ulysses_shards_are_equal_parts_in_the_order_of_their_ranks(cut, rows, sp):
     """Positions are cut with the tokens, and do not start again from 0 on each rank."""
     batch = collate(rows, pad_to_multiple_of=sp)
     for rank, shard in enumerate(cut(sp, batch)):
-        for key in ("input_ids", "position_ids", "attention_mask"):
+        for key in ("input_ids", "position_ids", "attention_mask", "advantages"):
             assert shard[key].tolist() == batch[key].chunk(sp, 1)[rank].tolist()
 
 

@@ -6,6 +6,9 @@ import pytest
 from verdicts import ROOT
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+FOLDER_PAGES = sorted(
+    page for name in ("matrix", "properties", "reference") for page in ROOT.glob(f"{name}/*.md")
+)
 
 
 def test_the_examples_run(pytester):
@@ -20,7 +23,7 @@ def test_the_examples_run(pytester):
     assert counts["passed"] > len(blocks) and not counts.keys() & {"failed", "errors"}
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+@pytest.mark.parametrize("page", PAGES + FOLDER_PAGES, ids=lambda p: str(p.relative_to(ROOT)))
 def test_links_lead_somewhere(page):
     links = re.findall(r"\]\(([^)#]+)", page.read_text())
     assert [link for link in links if not (page.parent / link).exists()] == []

@@ -9,8 +9,11 @@ import pytest
 from verdicts import ROOT
 
 from seqcheck import Layout, reference
+from seqcheck.rules.rule import RULES
 
 VECTORS = json.loads((ROOT / "reference/vectors.json").read_text())
+SPECIFICATION = (ROOT / "reference/specification.md").read_text()
+CLAUSES = dict(re.findall(r"(?m)^(\d+)\. (.*\n(?: .*\n)*)", SPECIFICATION))
 
 
 def assert_gives(found, expected):
@@ -41,8 +44,30 @@ def test_vector(vector):
 
 
 def test_every_clause_has_a_vector():
-    clauses = re.findall(r"(?m)^(\d+)\. ", (ROOT / "reference/specification.md").read_text())
-    assert {vector["clause"] for vector in VECTORS} == set(map(int, clauses))
+    assert {vector["clause"] for vector in VECTORS} == set(map(int, CLAUSES))
+
+
+def named(kind, clause):
+    listed = re.search(rf"- {kind}: ((?:`[^`]+`,?\s+)+)", CLAUSES[clause])
+    assert listed, f"clause {clause} has no list of {kind}"
+    return set(re.findall(r"`([^`]+)`", listed[1]))
+
+
+@pytest.mark.parametrize("clause", CLAUSES)
+def test_a_clause_names_functions_rules_and_properties_that_exist(clause):
+    functions = {*reference.__all__, *(f"Layout.{name}" for name in vars(Layout))}
+    properties = {
+        f"{path.name}::{name}"
+        for path in ROOT.glob("properties/test_*.py")
+        for name in re.findall(r"(?m)^def (test_\w+)", path.read_text())
+    }
+    assert named("Functions", clause) - functions == set()
+    assert named("Rules", clause) - RULES.keys() == set()
+    assert named("Properties", clause) - properties == set()
+
+
+def test_every_function_has_a_clause():
+    assert set(reference.__all__) <= {name for c in CLAUSES for name in named("Functions", c)}
 
 
 def test_docstring_examples():
