@@ -144,7 +144,7 @@ def test_every_axis_of_the_positions_is_cut_with_the_tokens(cut, rows, cp, axes,
 @on(
     "cut",
     ZIGZAG,
-    torch=known_fault("It silently falls back to a contiguous cut.", pytest.fail.Exception),
+    torch=known_fault("By design, it makes a contiguous cut instead.", pytest.fail.Exception),
     megatron=long,
 )
 @given(rows=sft_rows(), cp=group_sizes)
