@@ -147,9 +147,9 @@ def import_ahead(target: Target) -> None:
         if target.kind not in COLLATORS:
             importlib.import_module("torch")
         elif "tokenizer" in Parameters(target.function):
-            from seqcheck.targets.hf.tiny import tokenizer
+            from seqcheck.targets.hf.tiny import tiny_tokenizer
 
-            tokenizer()
+            tiny_tokenizer()
 
 
 def user_driver(code: Any, job: Job, probe: Probe | None = None) -> Driver:
