@@ -50,8 +50,6 @@ class Process(IntEnum):
     """In a new process if it can be imported there, since it sets global state."""
     RANKS = auto()
     """Under torch.distributed, even on one rank."""
-    FRESH_RANKS = auto()
-    """On newly forked ranks for each case, since a case leaves global state behind."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -63,6 +61,8 @@ class Inputs:
     """It is given text, or rows that it must end itself."""
     longest_row: int = 70_000
     """The longest extra row to try after the drawn cases, in tokens. 0 tries none."""
+    many_rows: bool = True
+    """Hundreds of rows are cheap enough to try."""
     min_tokens_options: tuple[str, ...] = ()
     """The options whose product is the least number of tokens that each DP rank needs."""
     empty_rows: bool = True

@@ -15,7 +15,7 @@ from typing import Any
 from seqcheck.core.case import Case
 from seqcheck.core.errors import CannotCheck, SetupFailed
 from seqcheck.core.observation import Crash, Observation, short_path
-from seqcheck.core.spec import Process, TargetSpec
+from seqcheck.core.spec import TargetSpec
 from seqcheck.ranks.collective_checker import CollectiveChecker
 from seqcheck.ranks.launch import LOG_LIMIT, START_DEADLINE, Launch
 from seqcheck.ranks.lifetime import how_it_ended
@@ -134,8 +134,7 @@ class World:
             seen[crashed[0]].crash if crashed else fault or checker.deadlock()
         )
         finished = len(seen) == self.size and checker.all_matched
-        reusable = finished and not (crashed and self.distributed)
-        if not reusable or self.spec.process is Process.FRESH_RANKS:
+        if not finished or (crashed and self.distributed):
             self.stop()
         if fault is None:
             return [seen[rank] for rank in range(self.size)]

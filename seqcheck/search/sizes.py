@@ -6,7 +6,7 @@ from itertools import cycle
 from random import Random
 
 from seqcheck.core.case import Case, Example, Value
-from seqcheck.core.spec import Process, TargetSpec
+from seqcheck.core.spec import TargetSpec
 
 WIDTHS = (*(1 << k for k in range(3, 14)), *(3 << k for k in range(2, 12)), 100, 1000)
 """The powers of two up to 8,192, and the usual block sizes between them."""
@@ -56,7 +56,7 @@ def middles(
 
     def around(widths: Sequence[int], batch_sizes: Sequence[int]) -> list[tuple[str, int]]:
         sizes = [("width", n + step) for n in widths for step in (-1, 0, 1) if n < longest]
-        if longest and spec.process < Process.FRESH_RANKS:
+        if longest and spec.inputs.many_rows:
             sizes += [("rows", n + step) for n in batch_sizes for step in (-1, 0, 1)]
         return sizes
 
@@ -100,7 +100,7 @@ def extremes(
             for length in sorted({*LONG_ROWS, *near})
             if length <= longest
         ]
-        if longest >= _SHORT * MANY_ROWS and index < 2 and spec.process < Process.FRESH_RANKS:
+        if longest >= _SHORT * MANY_ROWS and index < 2 and spec.inputs.many_rows:
             # A collator that pads to its limit would give each of these rows the whole of it.
             yield [_resized(spec, model, fixed, 8, _row(model, _SHORT, MANY_ROWS))]
     if spec.inputs.empty_dataset:

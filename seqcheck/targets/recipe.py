@@ -18,6 +18,7 @@ types, so `seqcheck script` can paste it. It reports through `record(kind, value
 from abc import ABC, abstractmethod
 from collections import defaultdict
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 from seqcheck.core.case import Case
@@ -66,6 +67,7 @@ class Recording:
 
 class RecipeDriver(ABC):
     spec: TargetSpec
+    around_each_case: Callable[[], AbstractContextManager[None]] = staticmethod(nullcontext)
 
     @abstractmethod
     def plan(self, case: Case) -> tuple[Observation, Recipe]:
@@ -80,7 +82,8 @@ class RecipeDriver(ABC):
             seen.planned = recipe
             return seen
         record = Recording(seen)
-        with catching_crash(seen, building=lambda: record.building):
-            recipe(record)
-        self.finish(case, seen, record.others)
+        with self.around_each_case():
+            with catching_crash(seen, building=lambda: record.building):
+                recipe(record)
+            self.finish(case, seen, record.others)
         return seen

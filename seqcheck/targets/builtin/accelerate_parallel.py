@@ -12,6 +12,7 @@ from seqcheck.core.spec import Inputs, Observes, TargetSpec
 from seqcheck.targets import device, stand_ins
 from seqcheck.targets.driver import BuiltIn, Job, versions
 from seqcheck.targets.hf.engines import Engine, cut_multiple
+from seqcheck.targets.hf.reuse import as_if_first
 from seqcheck.targets.hf.tiny import heads_for, tiny_model
 from seqcheck.targets.recipe import RecipeDriver
 from seqcheck.targets.whole_batches import COLLATOR
@@ -35,6 +36,8 @@ class ParallelOptions(Options):
 
 
 class Parallel(RecipeDriver):
+    around_each_case = staticmethod(as_if_first)
+
     def __init__(self, job: Job) -> None:
         from seqcheck.targets.hf import loaders  # noqa: F401
 

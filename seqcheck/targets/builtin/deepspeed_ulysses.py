@@ -15,6 +15,7 @@ from seqcheck.core.spec import Inputs, Observes, Process, TargetSpec
 from seqcheck.targets import device, stand_ins
 from seqcheck.targets.driver import BuiltIn, Job, versions
 from seqcheck.targets.hf.engines import require
+from seqcheck.targets.hf.reuse import as_if_first
 from seqcheck.targets.hf.tiny import VOCABULARY, heads_for, tiny_model
 from seqcheck.targets.recipe import RecipeDriver, Record
 from seqcheck.targets.whole_batches import COLLATOR, collate_rows
@@ -39,6 +40,8 @@ class UlyssesOptions(Options):
 
 
 class Ulysses(RecipeDriver):
+    around_each_case = staticmethod(as_if_first)
+
     def __init__(self, job: Job) -> None:
         require("Ulysses", "deepspeed", "0.17.4")
         if job.layout.sp == 1:
@@ -52,8 +55,8 @@ class Ulysses(RecipeDriver):
             observes=Observes.TOKENS | Observes.EPOCHS | Observes.RANKS | Observes.MODEL,
             max_examples=24,
             slow=True,
-            inputs=Inputs(empty_rows=False),
-            process=Process.FRESH_RANKS,
+            inputs=Inputs(many_rows=False, empty_rows=False),
+            process=Process.RANKS,
             versions=versions("deepspeed", "transformers", "torch"),
             stand_ins=(*stand_ins.for_ulysses(), COLLATOR, SAMPLER, TRAINING_STEP),
         )

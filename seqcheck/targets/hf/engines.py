@@ -116,8 +116,7 @@ class Engine:
         return replace(
             spec,
             observes=spec.observes | Observes.RANKS if self.sharding else spec.observes,
-            # Accelerate, DeepSpeed and the attention registry each keep the first case's groups.
-            process=Process.FRESH_RANKS if self.is_deepspeed or self.has_mesh else Process.RANKS,
+            process=Process.RANKS,
             versions=spec.versions | (versions("deepspeed") if self.is_deepspeed else {}),
             stand_ins=described,
         )

@@ -14,6 +14,7 @@ from seqcheck.targets import device, stand_ins
 from seqcheck.targets.driver import Job
 from seqcheck.targets.hf.architectures import tiny_architecture
 from seqcheck.targets.hf.engines import ULYSSES_ATTENTION, Engine, pad_multiple_for
+from seqcheck.targets.hf.reuse import as_if_first
 from seqcheck.targets.hf.tensor_parallel import can_shard_beside_tp
 from seqcheck.targets.hf.tiny import CAUSAL, VOCABULARY, heads_for
 from seqcheck.targets.hf.trainer_options import FLASH, PRECISION, LoopOptions, is_half, needs_triton
@@ -27,6 +28,8 @@ if TYPE_CHECKING:
 
 
 class TrainerDriver(RecipeDriver):
+    around_each_case = staticmethod(as_if_first)
+
     def __init__(self, config_class: Any, trainer_class: Any = None) -> None:
         """`trainer_class` is a user's own trainer, to build in place of the library's."""
         self.config_defaults = {field.name: field.default for field in fields(config_class)}

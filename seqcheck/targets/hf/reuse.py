@@ -1,0 +1,74 @@
+"""Lets one process run case after case, each as if it were the first and at little cost."""
+
+import sys
+from collections import Counter
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from importlib import import_module
+from itertools import count
+from typing import Any
+from unittest.mock import patch
+
+_KEEP_GROUPS_IN_GLOBALS = (
+    "deepspeed.utils.groups",
+    "deepspeed.runtime.sequence_parallel.parallel_state_sp",
+)
+_MAKE_GROUPS = {
+    "torch.distributed.distributed_c10d": "_new_group_with_tag",
+    "torch.distributed.device_mesh": "split_group",
+}
+_groups: dict[tuple[str, int], Any] = {}
+_fingerprints = count()
+
+
+@contextmanager
+def as_if_first() -> Iterator[None]:
+    """Undo what Accelerate, DeepSpeed and transformers keep of a job in their globals."""
+    with ExitStack() as undo:
+        for name in _KEEP_GROUPS_IN_GLOBALS if "deepspeed" in sys.modules else ():
+            with suppress(ImportError):  # Ulysses came with deepspeed 0.17.0.
+                undo.enter_context(_restoring(vars(import_module(name))))
+        if modeling := sys.modules.get("transformers.modeling_utils"):
+            # Ulysses registers its attention in place of the model's.
+            registry = getattr(modeling, "ALL_ATTENTION_FUNCTIONS", {})
+            undo.enter_context(_restoring(getattr(registry, "_local_mapping", registry)))
+        if integration := sys.modules.get("transformers.integrations.deepspeed"):
+            undo.callback(integration.unset_hf_deepspeed_config)
+        if state := sys.modules.get("accelerate.state"):
+            undo.callback(state.AcceleratorState._reset_state, reset_partial_state=True)
+            undo.callback(state.GradientState._reset_state)
+        made: Counter[str] = Counter()
+        for name, function in _MAKE_GROUPS.items():
+            if real := getattr(sys.modules.get(name), function, None):
+                undo.enter_context(patch(f"{name}.{function}", _reusing(real, made)))
+        if fingerprint := sys.modules.get("datasets.fingerprint"):
+            # A fingerprint names a cache file, which a dataset in memory never has.
+            unique = staticmethod(lambda _: str(next(_fingerprints)))
+            undo.enter_context(patch.object(fingerprint.Hasher, "hash", unique))
+        yield
+
+
+@contextmanager
+def _restoring(names: dict[str, Any]) -> Iterator[None]:
+    before = dict(names)
+    before |= {name: {} for name, value in names.items() if type(value) is dict and not value}
+    try:
+        yield
+    finally:
+        for name in names.keys() - before.keys():
+            del names[name]
+        names.update(before)
+
+
+def _reusing(make_group: Callable[..., Any], made: Counter[str]) -> Callable[..., Any]:
+    """Each case gets the process groups that the first one made. New ones would pile up, with
+    their sockets or GPU buffers, and torch's caches break if old ones are destroyed."""
+
+    def group(*args: Any, **options: Any) -> Any:
+        request = repr((args, {k: v for k, v in options.items() if "options" not in k}))
+        made[request] += 1
+        if (key := (request, made[request])) not in _groups:
+            _groups[key] = make_group(*args, **options)
+        return _groups[key]
+
+    return group
