@@ -248,7 +248,7 @@ class Session:
     def _launch_for(
         self, target: GivenTarget, job: Job, pins: tuple[str, ...], launcher: str | None
     ) -> "Launch":
-        from seqcheck.environments.building import environment
+        from seqcheck.environments.building import Environment, environment
         from seqcheck.ranks.launch import Launch
         from seqcheck.ranks.launchers import LaunchPlan
 
@@ -267,10 +267,15 @@ class Session:
             nodes=nodes,
         )
 
+        # `accelerate launch` is itself under test, and each node has overlays of its own.
+        launched = built if plan.accelerate_config or nodes > 1 else Environment()
+
         def start() -> Launch:
             self._announce(f"starting {launcher if plan.ranks else 'a worker'}")
-            return Launch(plan, built, self.hardware, self._nodes if nodes > 1 else None)
+            return Launch(plan, launched, self.hardware, self._nodes if nodes > 1 else None)
 
-        launch = self._reuse(False, (built, plan), start)
-        launch.use_library(target.import_key(job))
+        launch = self._reuse(False, (launched, plan), start)
+        if target.built_in and libraries and not launched.pins:
+            launch.import_torch()
+        launch.use_library(target.import_key(job), None if launched == built else built)
         return launch

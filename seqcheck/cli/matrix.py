@@ -27,7 +27,7 @@ from seqcheck.environments.building import environment
 from seqcheck.matrix import definition
 from seqcheck.matrix.cell import cell_result
 from seqcheck.matrix.plan import Planned, plan, shard
-from seqcheck.matrix.runner import Outcome, Runner
+from seqcheck.matrix.runner import Outcome, Runner, default_jobs
 from seqcheck.matrix.store import Store
 from seqcheck.ranks import channel, nodes
 from seqcheck.ranks.hardware import Hardware
@@ -53,7 +53,7 @@ _COUNT = click.IntRange(1)
 @click.option("--resume", is_flag=True, help="Keep the cells that an earlier run finished.")
 @out_option("finished cells, logs and report.json")
 @device_option
-@click.option("--jobs", type=_COUNT, metavar="N", help="Cells at once. Default: 1, or 1 per GPU.")
+@click.option("--jobs", type=_COUNT, metavar="N", help="Cells at once. Default: 1 per core or GPU.")
 @click.option("--nnodes", type=_COUNT, default=1, metavar="N", help="Nodes that run this command.")
 @click.option("--node-rank", type=click.IntRange(0), metavar="I", help="Which of them this is.")
 @click.option("--rdzv-endpoint", metavar="HOST:PORT", help="A free port on node 0.")
@@ -120,7 +120,7 @@ def matrix(
             hardware=hardware,
             store=store,
             progress=progress,
-            jobs=1 if cluster else jobs or len(hardware.gpus) or 1,
+            jobs=1 if cluster else jobs or default_jobs(cells, hardware),
             deadline=deadline,
             resume=resume,
         )

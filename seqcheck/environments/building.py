@@ -14,6 +14,7 @@ from pathlib import Path
 
 from seqcheck.core.errors import CannotCheck
 from seqcheck.environments import uv
+from seqcheck.environments.activating import HIDDEN, OVERLAY
 from seqcheck.environments.hiding import too_new
 from seqcheck.environments.pins import ANY_PYTHON, SHARED, name_of
 
@@ -42,7 +43,11 @@ class Environment:
         if ours not in (*site.getsitepackages(), site.getusersitepackages()):
             paths.append(ours)
         hidden = too_new(self.overlay) if self.overlay else []
-        return {"PYTHONPATH": os.pathsep.join(paths), "SEQCHECK_HIDDEN": " ".join(hidden)}
+        return {
+            "PYTHONPATH": os.pathsep.join(paths),
+            OVERLAY: str(self.overlay or ""),
+            HIDDEN: " ".join(hidden),
+        }
 
 
 def cache_folder() -> Path:

@@ -1,12 +1,8 @@
-"""Hides installed optional packages from old pinned releases, which would import them and break."""
+"""Finds the installed optional packages that old pinned releases would import, and break on."""
 
-import sys
-from collections.abc import Collection
 from contextlib import suppress
 from importlib import metadata
-from importlib.machinery import PathFinder
 from pathlib import Path
-from typing import Any
 
 from packaging.utils import canonicalize_name
 
@@ -40,14 +36,3 @@ def too_new(overlay: Path) -> list[str]:
                     if file.parts[1:] == ("__init__.py",)
                 }
     return sorted(hidden)
-
-
-def hide(modules: Collection[str]) -> None:
-    """Make these top-level modules look as if they were not installed."""
-
-    class Finder(PathFinder):
-        @classmethod
-        def find_spec(cls, fullname: str, path: Any = None, target: Any = None) -> Any:
-            return None if fullname in modules else super().find_spec(fullname, path, target)
-
-    sys.meta_path[:] = [Finder if finder is PathFinder else finder for finder in sys.meta_path]

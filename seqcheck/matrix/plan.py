@@ -57,7 +57,7 @@ class Planned:
         cell = self.cell
         spawned = cell.launcher not in (None, "fork")
         sizes = tuple(sorted({layout.world_size for layout in self.layouts})) if spawned else None
-        return cell.pins, sizes, cell.launcher == "accelerate" and cell.accelerate
+        return sizes, cell.launcher == "accelerate" and (cell.accelerate, cell.pins)
 
     def libraries(self) -> list[tuple[str, ...]]:
         """Each set of libraries that it needs an environment for."""

@@ -1,11 +1,14 @@
 """Assigns cells to workers. Cells run in parallel if they fit, and reuse a launch if they can."""
 
 import heapq
+import os
 import time
 from collections.abc import Generator, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from multiprocessing.connection import wait
+
+import psutil
 
 from seqcheck.checking import demands
 from seqcheck.checking.session import Progress
@@ -16,6 +19,8 @@ from seqcheck.matrix.plan import Planned
 from seqcheck.matrix.store import Store
 from seqcheck.matrix.worker import Worker
 from seqcheck.ranks.hardware import Hardware
+
+_BYTES_PER_RANK = 1 << 30
 
 
 @dataclass(frozen=True)
@@ -34,6 +39,15 @@ class Outcome:
     @property
     def is_skipped(self) -> bool:
         return not self.planned.cell.refuses and all(r.status == "skipped" for r in self.results)
+
+
+def default_jobs(cells: Sequence[Planned], hardware: Hardware) -> int:
+    """One for each GPU, or else for each core, as far as the largest cell's ranks fit in memory."""
+    process = psutil.Process()
+    cores = len(process.cpu_affinity()) if hasattr(process, "cpu_affinity") else os.cpu_count()
+    ranks = max((layout.world_size for each in cells for layout in each.layouts), default=1)
+    fitting = psutil.virtual_memory().available // ((ranks + 1) * _BYTES_PER_RANK)
+    return len(hardware.gpus) or max(min(cores or 1, int(fitting)), 1)
 
 
 @dataclass(kw_only=True)

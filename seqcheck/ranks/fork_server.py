@@ -2,8 +2,8 @@
 
 With the `fork` launcher one server forks all ranks. Under torchrun each rank has a server of its
 own. Either way, restarting after a crash costs a fork and not a launch. The launched process is a
-parent server, which imports no target: it forks a new server for each library, so that one launch
-serves them all.
+parent server, which imports no target: it forks a new server for each library and set of pins, so
+that one launch serves them all.
 """
 
 import gc
@@ -15,7 +15,7 @@ import traceback
 from collections.abc import Callable
 from contextlib import suppress
 from functools import cache, partial
-from importlib import metadata
+from importlib import import_module, metadata
 from itertools import takewhile
 from multiprocessing import Pipe
 from pathlib import Path
@@ -23,7 +23,7 @@ from typing import Any
 
 from seqcheck.core.errors import CannotCheck, SetupFailed
 from seqcheck.core.observation import Crash
-from seqcheck.environments.hiding import hide
+from seqcheck.environments.activating import activate
 from seqcheck.ranks import channel, lifetime, user_files
 from seqcheck.ranks.launchers import last_lines
 from seqcheck.ranks.rank import CASE_HEADING, LOG_RESET_SIZE, RankSetup, run_rank
@@ -57,13 +57,26 @@ class ForkServer:
         self.reap()
         lifetime.kill_descendants()
 
-    def new_server(self) -> None:
+    def import_torch(self) -> None:
+        """In a parent server: import the parts of torch that every trainer library does."""
+        for module in ("torch._dynamo", "torch.distributed.fsdp", "torch.distributed.tensor"):
+            with suppress(Exception):  # The library's own import will say what is wrong.
+                import_module(module)
+
+    def new_server(self, variables: dict[str, str]) -> None:
         """In a parent server: replace the child server with one that has imported no target."""
+
+        def serve() -> None:
+            os.environ.update(variables)
+            activate()
+            # Trainers look the same few packages up some 30 times a case, and parse their READMEs.
+            metadata.version, metadata.metadata = cache(metadata.version), cache(metadata.metadata)
+            ForkServer(self.folder, self.controller, self.code).serve()
+
         self.reap()
         lifetime.kill_descendants()
-        self.children[0] = self._fork_child(
-            lambda: ForkServer(self.folder, self.controller, self.code).serve()
-        )
+        gc.freeze()
+        self.children[0] = self._fork_child(serve)
 
     def import_target(self, address: str) -> bool:
         """Returns whether ranks can still be forked from this process."""
@@ -228,14 +241,11 @@ def serve_as_parent(folder: Path, controller: str, code: Any = None) -> None:
     lifetime.adopt_orphans()
     user_files.start_listing(folder)
     gc.set_threshold(_GC_THRESHOLD)
-    # Trainers ask for the same few versions some 30 times a case, and each lookup parses a README.
-    metadata.version = cache(metadata.version)
     ForkServer(folder, controller, code).serve()
 
 
 def main() -> None:
     lifetime.die_with_parent()
-    hide(os.environ.get("SEQCHECK_HIDDEN", "").split())
     if "RANK" in os.environ:
         gc.set_threshold(_GC_THRESHOLD)
         import torch.distributed  # noqa: F401

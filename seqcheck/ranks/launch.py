@@ -40,6 +40,7 @@ class Launch:
         self._parent_servers: list[Connection] = []
         self._servers: list[Connection] = []
         self._library: object = None
+        self._overlay: Environment | None = None
         self.preloads = True
         """Whether its servers import the target. Otherwise each rank does, whenever it starts."""
         self.lost_threads = other_threads() if code is not None else []
@@ -63,18 +64,28 @@ class Launch:
             self.close()
             raise
 
-    def use_library(self, library: object) -> None:
-        """A fork server keeps what it has imported and patched, so each library gets new ones."""
-        if not self._servers or library != self._library:
+    def use_library(self, library: object, overlay: Environment | None = None) -> None:
+        """A fork server keeps what it has imported and patched, so each library gets new ones.
+
+        `overlay` takes the place of the environment that was launched, which must then be plain.
+        """
+        if not self._servers or (library, overlay) != (self._library, self._overlay):
+            self._overlay = overlay
             self._renew_servers()
             user_files.forget(self._launcher.folder)
             self._library, self.preloads = library, self.plan.forked or self.hardware.can_preload
 
+    def import_torch(self) -> None:
+        """Import torch's slow parts once, for all the libraries that this launch will serve."""
+        if self.plan.device == "cpu":  # They might initialise CUDA, which no fork could then use.
+            self._ask(self._parent_servers, ("import_torch",))
+
     def _renew_servers(self) -> None:
         for server in self._servers:
             server.close()
-        self._servers = self._parent_servers
-        self.ask(("new_server",))
+        self._servers = []
+        variables = self._overlay.variables() if self._overlay else {}
+        self._ask(self._parent_servers, ("new_server", variables))
         self._servers = self._accept_servers()
 
     def user_files(self) -> dict[str, str]:
@@ -140,13 +151,16 @@ class Launch:
 
     def ask(self, *commands: tuple[Any, ...]) -> list[Any]:
         """Send each server its command, or all of them the same one, and return their answers."""
+        return self._ask(self._servers, *commands)
+
+    def _ask(self, servers: list[Connection], *commands: tuple[Any, ...]) -> list[Any]:
         try:
-            for server, command in zip(self._servers, commands * len(self._servers), strict=False):
+            for server, command in zip(servers, commands * len(servers), strict=False):
                 server.send(command)
         except ConnectionError:
             raise self._failure("ended") from None
         deadline = time.monotonic() + START_DEADLINE
-        answers = [self.receive(server, deadline) for server in self._servers]
+        answers = [self.receive(server, deadline) for server in servers]
         for answer in answers:
             if isinstance(answer, CannotCheck):
                 raise answer

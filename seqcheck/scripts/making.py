@@ -133,8 +133,8 @@ def run_script(path: Path, place: Environment) -> tuple[int, str]:
     """Its exit code and output, in the environment that the finding was replayed in."""
     # What an overlay hides from its libraries must be hidden here too.
     start = (
-        "import os, runpy, sys; from seqcheck.environments.hiding import hide; "
-        "hide(os.environ['SEQCHECK_HIDDEN'].split()); runpy.run_path(sys.argv[1], None, '__main__')"
+        "import runpy, sys; from seqcheck.environments.activating import activate; "
+        "activate(); runpy.run_path(sys.argv[1], None, '__main__')"
     )
     with tempfile.TemporaryDirectory() as scratch, tempfile.TemporaryFile() as output:
         process = subprocess.Popen(

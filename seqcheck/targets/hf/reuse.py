@@ -1,5 +1,6 @@
 """Lets one process run case after case, each as if it were the first and at little cost."""
 
+import gc
 import sys
 from collections import Counter
 from collections.abc import Callable, Iterator
@@ -18,7 +19,7 @@ _MAKE_GROUPS = {
     "torch.distributed.device_mesh": "split_group",
 }
 _groups: dict[tuple[str, int], Any] = {}
-_fingerprints = count()
+_cases, _fingerprints = count(), count()
 
 
 @contextmanager
@@ -46,6 +47,9 @@ def as_if_first() -> Iterator[None]:
             unique = staticmethod(lambda _: str(next(_fingerprints)))
             undo.enter_context(patch.object(fingerprint.Hasher, "hash", unique))
         yield
+    if next(_cases) == 0:
+        # Accelerate collects garbage in each job, and would scan all that this case has imported.
+        gc.freeze()
 
 
 @contextmanager
