@@ -1,6 +1,5 @@
 PYTHON ?= python3
 BIN := .venv/bin
-REGRESSIONS := seqcheck-results/regressions
 
 .PHONY: setup test long lint matrix regressions grid bench downstream mutants
 
@@ -28,10 +27,8 @@ lint: setup
 matrix: setup
 	$(BIN)/seqcheck matrix
 
-# The page is written whatever the verdict, and the matrix's exit code is kept.
 regressions: setup
-	$(BIN)/seqcheck matrix matrix/regressions.toml --out $(REGRESSIONS) $(ARGS); code=$$?; \
-	$(BIN)/seqcheck report $(REGRESSIONS)/report.json --html $(REGRESSIONS)/report.html && exit $$code
+	$(BIN)/seqcheck matrix matrix/regressions.toml --out seqcheck-results/regressions $(ARGS)
 
 grid: setup
 	$(BIN)/seqcheck matrix matrix/megatron-grid.toml --out seqcheck-results/megatron-grid

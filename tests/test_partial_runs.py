@@ -40,6 +40,7 @@ def waits(rows):
 QUICK = ("--set=container=list", "--max-examples=8")
 PASSED = Result(target="t", rule="pure", status="passed", cases=1)
 REPORT = "seqcheck-results/report.json"
+PAGE = Path("seqcheck-results/report.html")
 
 
 @pytest.fixture(autouse=True)
@@ -200,6 +201,7 @@ def test_a_killed_matrix_is_unfinished_in_every_format_and_on_either_side_of_a_d
     assert ("passed" in found["first"], found["second"], found["third"]) == (True, *[{"error"}] * 2)
     assert_unfinished(cli, REPORT)
     assert_unfinished(cli, "r.json")
+    assert "<h1>Unfinished" in PAGE.read_text()
 
     first = tuple(result for result in Report.load(REPORT).results if result.cell == "first")
     Report(results=first).save("whole.json")
@@ -215,7 +217,9 @@ def test_a_matrix_that_never_starts_leaves_no_earlier_report_in_its_place(cli):
     Report(results=(PASSED,)).save(REPORT)
     assert cli("matrix", write(cell("c")), "--list").exit_code == 0
     assert cli("report", REPORT).exit_code == 0
+    cli("report", REPORT, "--html", PAGE)
     assert cli("matrix", write("[[cell]")).exit_code == 2
+    assert "<h1>Unfinished" in PAGE.read_text()
     assert_unfinished(cli, REPORT)
 
 

@@ -2,7 +2,7 @@
 
 import json
 import shlex
-from dataclasses import fields
+from dataclasses import fields, replace
 from pathlib import Path
 from xml.etree import ElementTree
 
@@ -163,21 +163,23 @@ def test_the_page_leads_from_the_verdict_to_a_command_that_works(cli, browser):
     cli("report", "my report.json", STORED, "--html", "r.html")
     show(browser, Path("r.html"))
     assert browser.find_element("tag name", "body").text.startswith("3 failures")
-    assert texts(browser, "#grid thead th")[2:] == ["one rank", "cp=2"]
-    assert {"megatron-core 0.18.0", "megatron-core 0.17.1"} <= {*texts(browser, "#grid td")}
-    assert texts(browser, "#witnesses td")[-2:] == [
-        "megatron-core 0.18.0",
-        "megatron-core 0.17.1 passed",
-    ]
+    assert texts(browser, "h2")[:2] == ["Findings", "Releases and layouts"]
+    assert texts(browser, "#grid thead th") == ["1 rank", "cp=2"]
+    assert {"megatron-core 0.18.0", "megatron-core 0.17.1"} <= {*texts(browser, "#grid th span")}
+    assert texts(browser, "#witnesses span + span")[-1] == (
+        "found in megatron-core 0.18.0, passed in megatron-core 0.17.1"
+    )
     assert texts(browser, ".tokens .rank th") == ["rank 0", "rank 1"]
     first, second = browser.find_elements("css selector", ".tokens .token")[:2]
     assert (first.text, second.text) == ("a0", "b0")
     assert len({token.value_of_css_property("background-color") for token in (first, second)}) == 2
 
-    assert "does not bind" not in browser.find_element("tag name", "body").text
-    browser.find_element("css selector", "#grid a .known").click()
-    (opened,) = texts(browser, ".finding.known")
-    assert "does not bind" in opened and "fake Triton" in opened
+    browser.find_element("css selector", "#grid a.failed").click()
+    assert len(texts(browser, ".finding.failed:target")) == 1
+    (known,) = texts(browser, ".finding.known")
+    assert "does not bind" in known and "fake Triton" not in known
+    browser.find_element("css selector", ".known summary").click()
+    assert "fake Triton" in texts(browser, ".finding.known")[0]
 
     replayed = cli(*shlex.split(texts(browser, ".failed .command")[0])[1:])
     assert (replayed.exit_code, replayed.output.count("FAILED")) == (1, 1)
@@ -208,6 +210,29 @@ def test_the_page_is_legible_on_a_phone_in(cli, browser, scheme):
     assert contrast >= 4.5
     assert (paper > 0.5) == (scheme == "light")
     assert browser.execute_script("return document.documentElement.scrollWidth") <= 380
+
+
+@pytest.mark.parametrize("layouts", [12, 40])
+def test_a_wide_matrix_fits_the_page_and_keeps_every_cell(cli, browser, layouts):
+    found = Report.load(STORED).failures[0]
+    results = [
+        replace(
+            found,
+            cell=f"{'long' * 30}-{n}-{release}",
+            layout=Layout(tp=2, pp=n + 1),
+            pins=(f"accelerate==1.{release}.0",),
+        )
+        for n in range(layouts)
+        for release in (10, 9)
+    ]
+    Report(results=tuple(results)).save("r.json")
+    cli("report", "r.json", "--html", "r.html")
+    for width in (1280, 400):
+        show(browser, Path("r.html"), width=width)
+        assert browser.execute_script("return document.documentElement.scrollWidth") <= width
+    assert len(browser.find_elements("css selector", "#grid .mark")) == len(results)
+    assert len(browser.find_elements("css selector", ".finding")) == 1
+    assert [row.split()[-1] for row in texts(browser, "#grid tbody th")] == ["1.9.0", "1.10.0"]
 
 
 def test_text_stays_text_in_the_page_which_loads_nothing(cli, browser):

@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Sequence
-from contextlib import closing
+from contextlib import closing, suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Literal
@@ -17,12 +17,13 @@ from seqcheck.cli.common import (
     require_option,
     strict_option,
 )
+from seqcheck.cli.matrix_output import CellProgress, show_summary
 from seqcheck.cli.recording import Recording, holds_a_file
-from seqcheck.cli.reports import out_option
+from seqcheck.cli.reports import check_outputs, out_option
+from seqcheck.core import files
 from seqcheck.core.errors import CannotCheck
-from seqcheck.core.explain import one_line
 from seqcheck.core.report import Report, unfinished
-from seqcheck.core.result import NOT_USED, Result
+from seqcheck.core.result import Result
 from seqcheck.environments.building import environment
 from seqcheck.matrix import definition
 from seqcheck.matrix.cell import cell_result
@@ -31,11 +32,11 @@ from seqcheck.matrix.runner import Outcome, Runner, default_jobs
 from seqcheck.matrix.store import Store
 from seqcheck.ranks import channel, nodes
 from seqcheck.ranks.hardware import Hardware
-from seqcheck.report import console, terminal
-from seqcheck.report.console import Styled, Text, echo, note
-from seqcheck.report.overview import listed
+from seqcheck.regressions.selection import overview_of
+from seqcheck.report import console
+from seqcheck.report.console import note
+from seqcheck.report.overview import Overview
 
-_HEADER = ("CELL", "TARGET", "PINS", "LAYOUT", "EXPECTS")
 _COUNT = click.IntRange(1)
 
 
@@ -51,7 +52,7 @@ _COUNT = click.IntRange(1)
 )
 @click.option("--shard", "part", metavar="I/N", help="Run part I of N, as one of N CI jobs.")
 @click.option("--resume", is_flag=True, help="Keep the cells that an earlier run finished.")
-@out_option("finished cells, logs and report.json")
+@out_option("the page, the report, finished cells and logs")
 @device_option
 @click.option("--jobs", type=_COUNT, metavar="N", help="Cells at once. Default: 1 per core or GPU.")
 @click.option("--nnodes", type=_COUNT, default=1, metavar="N", help="Nodes that run this command.")
@@ -90,8 +91,9 @@ def matrix(
     if cluster and node_rank:
         nodes.serve(cluster, node_rank, note)
         return
+    page = out / "report.html"
     if not (only_list or build):
-        _replace_earlier_reports(file, out / "report.json", json_path)
+        _replace_earlier_reports(file, page, out / "report.json", json_path)
     defined = [replace(cell, strict=cell.strict or strict) for cell in definition.load(file)]
     if seed is not None:
         defined = [replace(cell, seed=seed) for cell in defined]
@@ -115,36 +117,46 @@ def matrix(
     )
     blanks = {p.name: replace(cell_result(p.cell, "error", ""), cell=p.name) for p in cells}
     recording = Recording(blank, blanks, json_path, always=store.report)
-    with console.progress() as progress:
-        runner = Runner(
-            hardware=hardware,
-            store=store,
-            progress=progress,
-            jobs=1 if cluster else jobs or default_jobs(cells, hardware),
-            deadline=deadline,
-            resume=resume,
-        )
-        outcomes, unmet = _run(runner, cells, recording, require)
-    echo()
-    unused = [r for outcome in outcomes for r in outcome.results if r.cause == NOT_USED]
-    terminal.show_findings([*unused, *(r for o in outcomes for r in o.unexpected), *unmet])
-    rows = [(*_row(o.planned), terminal.tally(o.results), _time(o), _verdict(o)) for o in outcomes]
-    console.table([(*_HEADER, "RESULTS", "TIME", "VERDICT"), *rows])
-    echo()
-    report = recording.report
-    terminal.show_coverage(report.results)
-    if report.left_out:
-        console.wrapped(f"Cells that were left out: {listed(report.left_out)}.")
-    echo(one_line(f"Report: {json_path or store.report}   Logs: {out / 'logs'}"))
-    click.get_current_context().exit(report.exit_code)
+    check_outputs((page, json_path), (file,))
+    progress = CellProgress(len(cells))
+    runner = Runner(
+        hardware=hardware,
+        store=store,
+        progress=progress.step,
+        jobs=1 if cluster else jobs or default_jobs(cells, hardware),
+        deadline=deadline,
+        resume=resume,
+    )
+    _write_page(recording.report, page)
+    try:
+        with console.live(progress.steps):
+            outcomes = _run(runner, cells, recording, require, progress)
+    except BaseException:
+        with suppress(CannotCheck):  # The first error is the one to show.
+            _write_page(recording.report, page)
+        raise
+    shown = _write_page(recording.report, page)
+    show_summary(outcomes, shown, Page=page, Report=json_path or store.report, Logs=out / "logs")
+    click.get_current_context().exit(recording.report.exit_code)
 
 
-def _replace_earlier_reports(file: Path, *paths: Path | None) -> None:
+def _write_page(report: Report, page: Path) -> Overview:
+    from seqcheck.report import html  # Imported late: other commands do not need jinja2.
+
+    shown = replace(overview_of({str(page.with_suffix(".json")): report}), partial=True)
+    files.write_text(page, html.page(shown))
+    return shown
+
+
+def _replace_earlier_reports(file: Path, page: Path, *paths: Path | None) -> None:
     """An earlier run's report must not pass for this one's, even if this one never starts."""
     blank = Result(target=str(file), rule="no-crash", status="error")
+    report = Report(results=(unfinished(blank, "The matrix has not started."),))
     for path in paths:
         if path and holds_a_file(path) and path.resolve() != file.resolve():
-            Report(results=(unfinished(blank, "The matrix has not started."),)).save(path)
+            report.save(path)
+    if holds_a_file(page):
+        _write_page(report, page)
 
 
 def _left_out(
@@ -170,35 +182,38 @@ def _cluster(count: int, rank: int | None, endpoint: str | None) -> nodes.Cluste
 
 
 def _run(
-    runner: Runner, cells: Sequence[Planned], recording: Recording, require: Sequence[str]
-) -> tuple[list[Outcome], list[Result]]:
-    """The outcomes in the file's order, and a failure for each rule that a target never met."""
+    runner: Runner,
+    cells: Sequence[Planned],
+    recording: Recording,
+    require: Sequence[str],
+    progress: CellProgress,
+) -> list[Outcome]:
+    """In the file's order. A target's last cell fails for each required rule that never applied."""
     done: dict[str, Outcome] = {}
     by_target: dict[str | None, list[Result]] = {}
     cells_left = Counter(planned.cell.target for planned in cells)
-    unmet: list[Result] = []
     try:
         with recording, closing(runner.run(cells)) as running:
             for outcome in running:
                 name, target = outcome.planned.name, outcome.planned.cell.target
-                done[name] = outcome
                 by_target.setdefault(target, []).extend(outcome.results)
                 cells_left[target] -= 1
                 missed = [] if cells_left[target] else demands.unmet(by_target[target], require)
-                unmet += missed
-                recording.add(name, [*outcome.results, *missed])
-                echo(f"[{len(done)}/{len(cells)}] {one_line(name)}: ", _verdict(outcome), err=True)
+                done[name] = replace(outcome, results=[*outcome.results, *missed])
+                recording.add(name, done[name].results)
+                progress.finish(done[name])
     except (CannotCheck, KeyboardInterrupt):
         note(
             f"This run is unfinished, after {len(done)} of {len(cells)} cells. Finished cells are "
             f"kept in {runner.store.report.parent}. Add --resume to go on from there."
         )
         raise
-    return [done[planned.name] for planned in cells], unmet
+    return [done[planned.name] for planned in cells]
 
 
 def _list(cells: Sequence[Planned]) -> None:
-    console.table([(*_HEADER, "PLAN"), *((*_row(each), _plan_text(each)) for each in cells)])
+    header = ("CELL", "TARGET", "PINS", "LAYOUT", "EXPECTS", "PLAN")
+    console.table([header, *((*_row(each), _plan_text(each)) for each in cells)])
 
 
 def _build(cells: Sequence[Planned]) -> None:
@@ -235,17 +250,3 @@ def _row(planned: Planned) -> tuple[str, ...]:
         " ".join(filter(None, (layouts, points, cell.launcher))) or "default",
         ", ".join(expects) or "passes",
     )
-
-
-def _time(outcome: Outcome) -> str:
-    if outcome.seconds is None:
-        return "kept" if outcome.planned.runs else ""
-    return f"{outcome.seconds:.0f} s"
-
-
-def _verdict(outcome: Outcome) -> Text:
-    if outcome.unexpected:
-        return Styled("UNEXPECTED", "red")
-    if outcome.is_skipped:
-        return Styled("skipped", "yellow"), ": " + outcome.results[0].message.partition("\n")[0]
-    return Styled("as expected", "green")

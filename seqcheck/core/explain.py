@@ -1,6 +1,8 @@
 """Results as plain text: the one formatter behind the terminal, pytest and exceptions."""
 
 import re
+import sys
+import textwrap
 from collections.abc import Iterable, Sequence
 
 from seqcheck.core import downstream
@@ -31,6 +33,20 @@ def one_line(text: object) -> str:
     return visible(text).replace("\n", "\\n").replace("\t", "\\t")
 
 
+def wrap(line: str, width: int, hang: int = 2) -> list[str]:
+    """A line as several that fit. A name or a flag is broken only if no line could hold it."""
+    if len(line) <= width:
+        return [line]
+    indent = " " * min(len(line) - len(line.lstrip()) + hang, width // 2)
+    return textwrap.wrap(line, width, subsequent_indent=indent, break_on_hyphens=False)
+
+
+def listed(names: Iterable[str], most: int = 8) -> str:
+    distinct = list(dict.fromkeys(names))
+    more = f" and {len(distinct) - most:,} more" if len(distinct) > most else ""
+    return ", ".join(distinct[:most]) + more
+
+
 def releases(result: Result) -> list[str]:
     """The versions that identify a run: its target's own library, and whatever was pinned."""
     pinned = dict(pin.partition("==")[::2] for pin in result.pins)
@@ -58,17 +74,15 @@ def remark(result: Result) -> str:
     return " (flaky)" if result.flaky else " (grown)" if result.grown else ""
 
 
-def explain(result: Result, also: Sequence[Result] = ()) -> str:
-    """`also` are findings of the same cause with other triggers."""
+def explain(result: Result, also: Sequence[Result] = (), width: int = sys.maxsize) -> str:
+    """`also` are findings of the same cause, with other triggers or in other places."""
     when = f"   when {spell(result.trigger)}" if result.trigger else ""
+    heading = f"{status_word(result)} {result.rule}{remark(result)}   {subject(result)}"
     first, *details = result.message.expandtabs(4).rstrip("\n").split("\n")
-    lines = [
-        f"{status_word(result)} {result.rule}{remark(result)}   {subject(result)}{when}",
-        first,
-    ]
-    lines += [f"  {line}" for line in details]
+    lines = [heading + when] if len(heading + when) <= width or not when else [heading, when[1:]]
+    lines += [first, *(f"  {line}" for line in details)]
     if result.table:
-        lines += ["", *table(result.table)]
+        lines += ["", *table(result.table, width)]
     if result.witness and result.is_finding and result.rule != downstream.RULE:
         fewer = f", on {result.witness.layout}" if result.witness.layout != result.layout else ""
         lines.append(f"Smallest input: {describe(result.witness)}{fewer}.")
@@ -76,24 +90,30 @@ def explain(result: Result, also: Sequence[Result] = ()) -> str:
         lines.append(f"Records: {records(result.rows)}.")
     if result.cell:
         lines.append(f"In cell {result.cell}{_with(result)}.")
-    lines += dict.fromkeys(filter(None, (_also(result, other) for other in also)))
+    lines += _also(result, also)
     if result.reason:
         lines.append(f"Accepted because: {result.reason}")
-    return "\n".join(map(one_line, lines))
+    return "\n".join(part for line in lines for part in wrap(one_line(line), width))
 
 
 def _with(result: Result) -> str:
     return f", with {spell(result.settings)}" if result.settings else ""
 
 
-def _also(result: Result, other: Result) -> str:
-    """The line that says where else a finding shows, if that is anywhere else."""
-    where = f" on {other.layout}" if other.layout != result.layout else ""
-    settings = _with(other) if other.settings != result.settings else ""
-    if not where and (other.trigger, other.settings) == (result.trigger, result.settings):
-        return ""
-    when = f" when {spell(other.trigger)}" if other.trigger else ""
-    return f"Also{where}{when}{settings}."
+def _also(result: Result, others: Sequence[Result]) -> list[str]:
+    """The lines that say where else a finding shows."""
+    places: dict[str, list[str]] = {}
+    for other in others:
+        how = f" on {other.layout}" if other.layout != result.layout else ""
+        if other.trigger != result.trigger:
+            how += f" when {spell(other.trigger)}" if other.trigger else " by default"
+        if other.cell != result.cell and other.cell:
+            places.setdefault(how, []).append(f"cell {other.cell}")
+        elif (other.versions, other.device) != (result.versions, result.device):
+            places.setdefault(how, []).append(f"{subject(other)} on {other.device}")
+        elif how := how + (_with(other) if other.settings != result.settings else ""):
+            places.setdefault(how, [])
+    return [f"Also{how}{' in ' if at else ''}{listed(at)}." for how, at in places.items()]
 
 
 def share(part: int, whole: int) -> str:
@@ -125,16 +145,21 @@ def explain_all(results: Iterable[Result]) -> str:
     return "\n\n".join(explain(first, others) for first, *others in grouped(results))
 
 
-def table(lines: Sequence[Line]) -> list[str]:
+def table(lines: Sequence[Line], width: int = sys.maxsize) -> list[str]:
+    """Columns that do not fit go on in another table below."""
     label = max(len(line.label) for line in lines) + 3
     cell = max((len(text) for line in lines for text in line.cells), default=0) + 2
     cell = max(cell, 5)
+    columns, most = max(len(line.cells) for line in lines), max((width - label) // cell, 1)
     rows = []
-    for line in lines:
-        rows.append(f"  {line.label:<{label}}" + "".join(f"{text:<{cell}}" for text in line.cells))
-        if line.marks:
-            marks = ("^" if index in line.marks else "" for index in range(len(line.cells)))
-            rows.append(" " * (label + 2) + "".join(f"{mark:<{cell}}" for mark in marks))
+    for start in range(0, max(columns, 1), most):
+        rows += [""] if start else []
+        for line in lines:
+            texts = line.cells[start : start + most]
+            rows.append(f"  {line.label:<{label}}" + "".join(f"{text:<{cell}}" for text in texts))
+            marks = ["^" if start + at in line.marks else "" for at in range(len(texts))]
+            if any(marks):
+                rows.append(" " * (label + 2) + "".join(f"{mark:<{cell}}" for mark in marks))
     return [row.rstrip() for row in rows]
 
 

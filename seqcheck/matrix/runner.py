@@ -3,7 +3,7 @@
 import heapq
 import os
 import time
-from collections.abc import Generator, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from multiprocessing.connection import wait
@@ -11,7 +11,6 @@ from multiprocessing.connection import wait
 import psutil
 
 from seqcheck.checking import demands
-from seqcheck.checking.session import Progress
 from seqcheck.core.errors import CannotCheck
 from seqcheck.core.result import Result
 from seqcheck.matrix.cell import ToReplay, cell_result
@@ -54,7 +53,8 @@ def default_jobs(cells: Sequence[Planned], hardware: Hardware) -> int:
 class Runner:
     hardware: Hardware
     store: Store
-    progress: Progress
+    progress: Callable[[str, str, int, int], None]
+    """Called with a running cell's name, its step, and its cases done and in all."""
     jobs: int = 1
     """The most cells that run at once."""
     deadline: float | None = None
@@ -149,6 +149,7 @@ class Runner:
     def _assign(self, planned: Planned, worker: Worker) -> None:
         self._idle.remove(worker)
         self._busy[worker], worker.launch_key = (planned, time.monotonic()), planned.launch_key
+        self.progress(planned.name, "starting", 0, 0)
         assignment = (planned, self._to_replay(planned), self.store.fresh_logs(planned))
         with suppress(ConnectionError):  # _collect finds a dead worker.
             worker.connection.send(assignment)
@@ -175,7 +176,7 @@ class Runner:
             if isinstance(message, CannotCheck):
                 raise message
             if isinstance(message, tuple):
-                self.progress(*message)
+                self.progress(planned.name, *message)
                 continue
             del self._busy[worker]
             if not worker.connection.closed:

@@ -2,16 +2,17 @@
 
 import shutil
 import sys
-import textwrap
 import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
-from dataclasses import dataclass
+from contextlib import AbstractContextManager, contextmanager
+from dataclasses import dataclass, field, replace
+from datetime import timedelta
+from itertools import zip_longest
 
 import click
 
-from seqcheck.core.explain import one_line, visible
+from seqcheck.core.explain import one_line, visible, wrap
 
 QUIET_SECONDS = 5.0
 """How long a log may stay silent before it says what is running. It doubles, up to a minute."""
@@ -36,95 +37,123 @@ def note(text: str) -> None:
     echo(one_line(text), err=True)
 
 
-def _render(text: Text, escape: Callable[[str], str] = visible) -> str:
+def _render(text: Text) -> str:
     if isinstance(text, str):
-        return escape(text)
+        return visible(text)
     if isinstance(text, Styled):
-        return click.style(escape(text.text), fg=text.colour, bold=text.bold)
-    return "".join(_render(part, escape) for part in text)
+        return click.style(visible(text.text), fg=text.colour, bold=text.bold)
+    return "".join(map(_render, text))
+
+
+def width() -> int:
+    """The columns that text is fitted to."""
+    return max(min(shutil.get_terminal_size((100, 0)).columns, 100), 40)
 
 
 def wrapped(text: str, indent: int = 0) -> None:
-    """A paragraph that fits the terminal. Names and flags are not broken."""
-    echo(
-        textwrap.fill(
-            one_line(text),
-            min(shutil.get_terminal_size((100, 0)).columns, 100),
-            initial_indent=" " * indent,
-            subsequent_indent=" " * (indent + 2),
-            break_long_words=False,
-            break_on_hyphens=False,
-        )
-    )
+    """A paragraph that fits the terminal."""
+    echo("\n".join(wrap(" " * indent + one_line(text), width())))
 
 
-def table(rows: Sequence[Sequence[Text]]) -> None:
-    lines = [[_render(cell, one_line) for cell in row] for row in rows]
+def table(rows: Sequence[Sequence[str | Styled]], *, fitted: bool = False) -> None:
+    """If it is `fitted`, the text of its widest columns wraps until it fits the terminal."""
+    styled = [[cell if isinstance(cell, Styled) else Styled(cell) for cell in row] for row in rows]
     # One very long name must not widen every row.
     widths = [
-        min(max(len(click.unstyle(text)) for text in column), 80)
-        for column in zip(*lines, strict=True)
+        min(max(len(one_line(cell.text)) for cell in column), 80)
+        for column in zip(*styled, strict=True)
     ]
-    for line in lines:
-        cells = (
-            text + " " * (width - len(click.unstyle(text)))
-            for text, width in zip(line, widths, strict=True)
-        )
-        click.echo("  ".join(cells).rstrip())
+    while fitted and sum(widths) + 2 * (len(widths) - 1) > width():
+        widths[widths.index(max(widths))] -= 1
+    for row in styled:
+        texts = [one_line(cell.text) for cell in row]
+        columns = [
+            wrap(text, most, hang=0) if fitted else [text]
+            for text, most in zip(texts, widths, strict=True)
+        ]
+        for line in zip_longest(*columns, fillvalue=""):
+            cells = (
+                (_render(replace(cell, text=text)) if text else "") + " " * (most - len(text))
+                for cell, text, most in zip(row, line, widths, strict=True)
+            )
+            click.echo("  ".join(cells).rstrip())
+
+
+@dataclass(frozen=True)
+class Step:
+    """Something under way. A total of 0 is one that is not known."""
+
+    text: str
+    done: int = 0
+    total: int = 0
+    began: float = field(default_factory=time.monotonic)
+
+    @property
+    def count(self) -> str:
+        return f"{self.done}/{self.total}" if self.total else ""
+
+    @property
+    def seconds(self) -> int:
+        return round(time.monotonic() - self.began)
 
 
 @contextmanager
 def progress() -> Iterator[Callable[[str, int, int], None]]:
-    """A live bar on a terminal. In a log, a line for each slow step and after each long silence."""
-    with _bar() if sys.stderr.isatty() else _log() as update:
-        yield lambda step, done, total: update(one_line(step), done, total)
-
-
-@contextmanager
-def _log() -> Iterator[Callable[[str, int, int], None]]:
+    """Shows one step at a time. A log also gets a line for each step of unknown length."""
     # Keep the real stderr, since a target's own output is discarded as it runs.
-    stream, logged, ended = sys.stderr, set(), threading.Event()
-    current, began = "starting", time.monotonic()
+    stream, logged, current = sys.stderr, set(), Step("starting")
 
     def update(step: str, done: int, total: int) -> None:
         nonlocal current
-        current = f"{step}: {done}/{total}" if total else step
-        if not total and step not in logged:
+        current = Step(step, done, total, current.began)
+        if not (total or step in logged or stream.isatty()):
             logged.add(step)
-            click.echo(f"{step} ...", stream)
+            click.echo(f"{one_line(step)} ...", stream)
+
+    with live(lambda: [current]):
+        yield update
+
+
+def live(steps: Callable[[], Sequence[Step]]) -> AbstractContextManager[object]:
+    """A moving bar for each step on a terminal. In a log, a line for each after a silence."""
+    return _bars(steps) if sys.stderr.isatty() else _log(steps)
+
+
+@contextmanager
+def _log(steps: Callable[[], Sequence[Step]]) -> Iterator[None]:
+    stream, ended = sys.stderr, threading.Event()
 
     def break_silences() -> None:
         pause = QUIET_SECONDS
         while not ended.wait(pause):
-            click.echo(f"{current}, after {time.monotonic() - began:.0f} s ...", stream)
+            for step in steps():
+                text = ": ".join(filter(None, (one_line(step.text), step.count)))
+                click.echo("\n".join(wrap(f"{text}, after {step.seconds} s ...", width())), stream)
             pause = min(2 * pause, 60)
 
     thread = threading.Thread(target=break_silences, daemon=True)
     thread.start()
     try:
-        yield update
+        yield
     finally:
         ended.set()
         thread.join()
 
 
-@contextmanager
-def _bar() -> Iterator[Callable[[str, int, int], None]]:
+def _bars(steps: Callable[[], Sequence[Step]]) -> AbstractContextManager[object]:
+    from rich import text
     from rich.console import Console
-    from rich.progress import BarColumn, Progress, SpinnerColumn, TextColumn, TimeElapsedColumn
+    from rich.live import Live
+    from rich.progress_bar import ProgressBar
+    from rich.table import Table
 
-    text, count = TextColumn("{task.description}", markup=False), TextColumn("{task.fields[count]}")
-    columns = (SpinnerColumn(), text, BarColumn(), count, TimeElapsedColumn())
-    with Progress(*columns, console=Console(file=sys.stderr), transient=True) as bar:
-        task = bar.add_task("starting", total=None, count="")
+    def draw() -> Table:
+        grid = Table.grid(padding=(0, 1))
+        for step in steps():
+            label = text.Text(one_line(step.text))
+            label.truncate(width() - 36, overflow="ellipsis")
+            bar = ProgressBar(step.total or None, step.done, width=16)
+            grid.add_row(label, bar, step.count, str(timedelta(seconds=step.seconds)))
+        return grid
 
-        def update(step: str, done: int, total: int) -> None:
-            bar.update(
-                task,
-                description=step,
-                completed=done,
-                total=total + 1,
-                count=f"{done}/{total}" if total else "",
-            )
-
-        yield update
+    return Live(console=Console(file=sys.stderr), transient=True, get_renderable=draw)

@@ -3,10 +3,10 @@
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 
-from seqcheck.core.explain import one_line
+from seqcheck.core.explain import listed, one_line
 from seqcheck.core.report import RAN
 from seqcheck.core.result import Result
-from seqcheck.report.overview import Overview, listed
+from seqcheck.report.overview import Overview
 
 _HOW_TO_VARY = (
     "Try another value with --set NAME=VALUE, or several with Target(options={NAME: [...]})."

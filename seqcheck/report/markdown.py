@@ -6,7 +6,7 @@ Whatever comes from a report goes in code spans and blocks, where it makes no li
 import re
 from collections.abc import Iterable, Sequence
 
-from seqcheck.core.explain import explain, one_line, remark, status_word, subject, visible
+from seqcheck.core.explain import explain, listed, one_line, remark, status_word, subject, visible
 from seqcheck.core.result import Result
 from seqcheck.report import coverage
 from seqcheck.report.overview import Overview, plural, spell_counts
@@ -89,6 +89,9 @@ def summary(shown: Overview) -> str:
             f"### {word.capitalize()}{remark(first)}: {code(first.rule)} in {code(subject(first))}"
         )
         parts.append("\n\n".join([heading, *body]))
+    if shown.skips:
+        skips = (f"- {code(listed(at))}. {code(reason)}" for reason, at in shown.skips.items())
+        parts.append("### Skipped\n\n" + "\n".join(skips))
     if stand_ins := dict.fromkeys(name for result in shown.results for name in result.stand_ins):
         parts.append("### Stand-ins in force\n\n" + "\n".join(f"- {code(s)}" for s in stand_ins))
     return within_limit([*parts, *_not_covered(shown)])
@@ -101,7 +104,10 @@ def _not_covered(shown: Overview) -> list[str]:
 
 def _grid(shown: Overview) -> str:
     named = [
-        (f"{code(row.target)} {code(row.cell)}".strip(), code(row.releases) or "as installed")
+        (
+            f"{code(row.target)} {code(listed(row.cells))}".strip(),
+            code(row.releases) or "as installed",
+        )
         for row in shown.grid
     ]
     if len(shown.layouts) > MAX_COLUMNS:

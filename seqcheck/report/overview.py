@@ -1,5 +1,6 @@
 """What all output formats share: the verdict, the grid of versions and layouts, the findings."""
 
+import re
 from bisect import bisect
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping, Sequence
@@ -7,10 +8,11 @@ from dataclasses import dataclass, field
 from functools import cached_property
 
 from seqcheck.core import downstream
-from seqcheck.core.explain import grouped, releases, status_word
+from seqcheck.core.explain import grouped, releases, remark, status_word
 from seqcheck.core.layout import Layout
+from seqcheck.core.options import spell
 from seqcheck.core.report import Report, is_unfinished, unfinished
-from seqcheck.core.result import Result
+from seqcheck.core.result import NOT_USED, Result
 
 WORST_FIRST = ("FAILED", "ERROR", "WARNED", "KNOWN", "STALE", "PASSED", "SKIPPED", "INCONCLUSIVE")
 
@@ -29,18 +31,32 @@ def plural(number: int, noun: str) -> str:
     return f"1 {noun}" if number == 1 else f"{number:,} {noun}s"
 
 
-def listed(names: Iterable[str], most: int = 8) -> str:
-    distinct = list(dict.fromkeys(names))
-    more = f" and {len(distinct) - most:,} more" if len(distinct) > most else ""
-    return ", ".join(distinct[:most]) + more
+def by_cell(results: Iterable[Result]) -> dict[str, list[Result]]:
+    cells: dict[str, list[Result]] = {}
+    for result in results:
+        cells.setdefault(result.cell or "", []).append(result)
+    return cells
+
+
+def is_noteworthy(result: Result) -> bool:
+    """Whether it is listed among the findings."""
+    listed = result.is_finding or result.status == "error" or result.cause == NOT_USED
+    return result.stale or listed
+
+
+def _in_release_order(row: "GridRow") -> tuple[str, str]:
+    return row.target, re.sub(r"\d+", lambda number: number[0].zfill(9), row.releases)
 
 
 @dataclass(frozen=True)
 class GridRow:
     target: str
     releases: str
-    cell: str
     by_layout: dict[Layout, list[Result]]
+
+    @property
+    def cells(self) -> list[str]:
+        return [r.cell for results in self.by_layout.values() for r in results if r.cell]
 
 
 @dataclass(frozen=True)
@@ -103,35 +119,65 @@ class Overview:
         used = {result.layout for result in self.results}
         return sorted(used, key=lambda layout: (layout.world_size, str(layout)))
 
+    @property
+    def extent(self) -> str:
+        """How much ran, and on what."""
+        ran = [result for result in self.results if result.cases] or self.results
+        cells = len({result.cell for result in self.results} - {None})
+        text = f"{plural(cells, 'cell')} of " if cells else ""
+        text += plural(len({result.target for result in self.results}), "target")
+        if devices := dict.fromkeys(result.device for result in ran):
+            text += f" on {' and '.join(devices)}"
+        backends = dict.fromkeys(result.backend for result in ran if result.backend)
+        return text + (f", with {' and '.join(backends)}" if backends else "")
+
     @cached_property
     def grid(self) -> list[GridRow]:
-        def named(result: Result) -> tuple[object, ...]:
-            return result.target, result.cell, *releases(result)
-
-        # Runs with the same target, cell and pins are labelled with the versions that differ.
+        """A row for each target and set of releases, whichever cells ran on those."""
+        # What did not run recorded no versions, and goes in the row of the rest of its cell.
+        ran = {(r.target, r.cell, r.pins): r for r in self.results if r.versions}
+        runs = [r if r.versions else ran.get((r.target, r.cell, r.pins), r) for r in self.results]
+        # Runs with the same target and pins are labelled with the versions that differ.
         seen: dict[object, set[str]] = defaultdict(set)
-        for result in self.results:
-            for name, version in (*result.versions.items(), ("on", result.device)):
-                seen[named(result), name].add(version)
-        rows: dict[tuple[str, str, str], GridRow] = {}
-        for result in self.results:
-            facts = (*result.versions.items(), ("on", result.device))
-            differing = [" ".join(fact) for fact in facts if len(seen[named(result), fact[0]]) > 1]
-            key = (result.target, ", ".join(releases(result) + differing), result.cell or "")
+        for run in runs:
+            for name, version in (*run.versions.items(), ("on", run.device)):
+                seen[run.target, *releases(run), name].add(version)
+        rows: dict[tuple[str, str], GridRow] = {}
+        for result, run in zip(self.results, runs, strict=True):
+            named, facts = releases(run), (*run.versions.items(), ("on", run.device))
+            differing = [" ".join(f) for f in facts if len(seen[run.target, *named, f[0]]) > 1]
+            key = (run.target, ", ".join(named + differing))
             row = rows.setdefault(key, GridRow(*key, {}))
             row.by_layout.setdefault(result.layout, []).append(result)
-        return sorted(rows.values(), key=lambda row: row.target)
+        return sorted(rows.values(), key=_in_release_order)
 
     @cached_property
     def findings(self) -> list[list[Result]]:
-        """The results to explain, grouped by cause, with the worst first."""
-        noteworthy: dict[object, list[Result]] = {}
+        """Each finding once, with its results from every cell and release. The worst are first."""
+        by_run: dict[object, list[Result]] = {}
+        for r in filter(is_noteworthy, self.results):
+            # Reports from different environments may have the same pins: none.
+            by_run.setdefault((*r.versions.items(), r.device), []).append(r)
+        findings: dict[object, list[Result]] = {}
+        for group in (group for results in by_run.values() for group in grouped(results)):
+            r = group[0]
+            cause = r.cause if r.witness and r.cause else r.message
+            key = (r.target, r.rule, status_word(r), remark(r), cause, repr(r.trigger))
+            findings.setdefault(key, []).extend(group)
+        return sorted(
+            findings.values(), key=lambda g: (WORST_FIRST.index(status_word(g[0])), not g[0].table)
+        )
+
+    @cached_property
+    def skips(self) -> dict[str, list[str]]:
+        """Each reason for a skip or a refusal, with the cells or targets that it was given for."""
+        reasons: dict[str, list[str]] = {}
         for r in self.results:
-            if r.stale or r.status not in ("passed", "inconclusive"):
-                # Reports from different environments may have the same pins: none.
-                noteworthy.setdefault((*r.versions.items(), r.device), []).append(r)
-        groups = [group for results in noteworthy.values() for group in grouped(results)]
-        return sorted(groups, key=lambda group: WORST_FIRST.index(status_word(group[0])))
+            if r.status == "skipped" and not is_noteworthy(r):
+                reason = r.message.partition("\n")[0]
+                when = f"When {spell(r.trigger)}: " if r.trigger else ""
+                reasons.setdefault(when + reason, []).append(r.cell or r.target)
+        return reasons
 
     @cached_property
     def replayed(self) -> list[tuple[Result | None, Result]]:

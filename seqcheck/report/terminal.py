@@ -2,14 +2,14 @@
 
 from collections.abc import Sequence
 
-from seqcheck.core.explain import explain, grouped, one_line, subject
+from seqcheck.core.explain import explain, grouped, listed, one_line, subject
 from seqcheck.core.report import is_unfinished
 from seqcheck.core.result import Result
 from seqcheck.report import coverage
 from seqcheck.report.console import Styled, Text, echo, progress, wrapped
-from seqcheck.report.overview import counts, listed
+from seqcheck.report.overview import counts
 
-__all__ = ["progress", "show_coverage", "show_findings", "show_tallies", "tally"]
+__all__ = ["progress", "show_coverage", "show_explained", "show_findings", "show_tallies", "tally"]
 
 _COLOURS = {
     "FAILED": "red",
@@ -26,10 +26,15 @@ def show_findings(results: Sequence[Result], *, everything: bool = False) -> Non
         r for r in results if everything or r.stale or r.status not in ("passed", "inconclusive")
     ]
     for first, *others in grouped(r for r in noteworthy if not is_unfinished(r)):
-        word, rest = explain(first, others).split(" ", 1)
+        text = explain(first, others)
         if first.known and not first.stale:
-            rest = rest.splitlines()[0] + (f"\n{one_line(first.reason)}" if first.reason else "")
-        echo(Styled(word, _COLOURS.get(word), bold=True), f" {rest}\n")
+            text = text.splitlines()[0] + (f"\n{one_line(first.reason)}" if first.reason else "")
+        show_explained(text)
+
+
+def show_explained(text: str) -> None:
+    word, rest = text.split(" ", 1)
+    echo(Styled(word, _COLOURS.get(word), bold=True), f" {rest}\n")
 
 
 def tally(results: Sequence[Result]) -> Text:
@@ -54,7 +59,7 @@ def show_tallies(results: Sequence[Result]) -> None:
 
 def show_coverage(results: Sequence[Result]) -> None:
     for target, kinds in coverage.gaps(results).items():
-        echo(f"Not covered in {one_line(target)}:")
+        wrapped(f"Not covered in {target}:")
         for kind, names in kinds.items():
             wrapped(f"{kind}: {', '.join(names)}", indent=2)
     if remedies := coverage.remedies(results):

@@ -1,0 +1,104 @@
+"""What `seqcheck matrix` prints: its cells while they run, and the summary at the end."""
+
+import sys
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+
+from seqcheck.core.explain import explain, listed, one_line, releases
+from seqcheck.matrix.runner import Outcome
+from seqcheck.report import console, terminal
+from seqcheck.report.console import Step, Styled, echo
+from seqcheck.report.overview import Overview
+from seqcheck.targets.driver import versions
+
+
+class CellProgress:
+    """A line for each cell that ends, and in a log for each that starts."""
+
+    def __init__(self, cells: int) -> None:
+        self._whole = Step("", total=cells)
+        self._running: dict[str, Step] = {}
+
+    def step(self, cell: str, doing: str, done: int, total: int) -> None:
+        before = self._running.get(cell)
+        self._running[cell] = replace(
+            before or Step(""), text=f"  {cell}: {doing}", done=done, total=total
+        )
+        if before is None and not sys.stderr.isatty():
+            self._say(cell, "started")
+
+    def finish(self, outcome: Outcome) -> None:
+        self._running.pop(outcome.planned.name, None)
+        self._whole = replace(self._whole, done=self._whole.done + 1)
+        time = _time(outcome)
+        self._say(outcome.planned.name, (_verdict(outcome), f" ({time})" if time else ""))
+
+    def steps(self) -> list[Step]:
+        return [replace(self._whole, text=self._counts()), *self._running.values()]
+
+    def _counts(self) -> str:
+        done, running = self._whole.done, len(self._running)
+        return f"{done} done, {running} running, {self._whole.total - done - running} left"
+
+    def _say(self, cell: str, what: console.Text) -> None:
+        echo(f"[{self._counts()}] {one_line(cell)}: ", what, err=True)
+
+
+def show_summary(outcomes: Sequence[Outcome], shown: Overview, **files: Path) -> None:
+    found = Counter(
+        cell for group in shown.findings for cell in {r.cell for r in group if r.is_finding}
+    )
+    rows = [_row(outcome, found[outcome.planned.name]) for outcome in outcomes]
+    echo()
+    console.table([("CELL", "LAYOUT", "RELEASES", "VERDICT", "FOUND", "TIME"), *rows], fitted=True)
+    echo()
+    # The worst come last, where a terminal still shows them.
+    for first, *others in sorted(shown.findings, key=lambda group: not group[0].known):
+        terminal.show_explained(explain(first, others, console.width()))
+    for reason, places in shown.skips.items():
+        console.wrapped(f"Skipped in {listed(places)}. {reason}")
+    terminal.show_coverage(shown.results)
+    if shown.left_out:
+        console.wrapped(f"Cells that were left out: {listed(shown.left_out)}.")
+    echo()
+    echo(Styled(f"{shown.verdict}.", "red" if shown.merged.exit_code else "green", bold=True))
+    console.wrapped(f"{shown.extent}.")
+    for name, path in files.items():
+        echo(f"{name + ':':<8}{one_line(path)}")
+
+
+def _row(outcome: Outcome, found: int) -> tuple[str | Styled, ...]:
+    cell = outcome.planned.cell
+    # The releases that such a name ends in have a column of their own.
+    name = cell.name.rpartition("[")[0] if cell.versions else None
+    where = (_layouts(outcome), _releases(outcome))
+    return (name or cell.name, *where, _verdict(outcome), str(found or ""), _time(outcome))
+
+
+def _layouts(outcome: Outcome) -> str:
+    first, *others = dict.fromkeys(result.layout for result in outcome.results)
+    return f"{len(others) + 1} layouts" if others else str(first)
+
+
+def _releases(outcome: Outcome) -> str:
+    """The target's own library, and the packages that vary or are not as installed."""
+    named = dict(text.partition(" ")[::2] for text in max(map(releases, outcome.results), key=len))
+    usual = versions(
+        *(name for name in list(named)[1:] if name not in outcome.planned.cell.versions)
+    )
+    pins = (f"{name}=={release}" for name, release in named.items() if usual.get(name) != release)
+    return " ".join(pins) or "installed"
+
+
+def _time(outcome: Outcome) -> str:
+    if outcome.seconds is None:
+        return "kept" if outcome.planned.runs else ""
+    return f"{outcome.seconds:.0f} s"
+
+
+def _verdict(outcome: Outcome) -> Styled:
+    if outcome.unexpected:
+        return Styled("UNEXPECTED", "red")
+    return Styled("skipped", "yellow") if outcome.is_skipped else Styled("as expected", "green")
