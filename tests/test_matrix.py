@@ -39,7 +39,7 @@ def write(*cells):
         ([GOOD + FINDS], 1, "expects this finding, and it did not show"),
         ([GOOD + 'passes = ["pairs-aligned"]'], 1, "expects this rule to pass"),
         ([BAD + FINDS, 'replays = "c0"'], 1, "c1: UNEXPECTED"),
-        ([GOOD + "each = [{ max_length = [2, 3] }]"], 0, "with max_length=3"),
+        ([GOOD + "each = [{ max_length = [2, 3] }]"], 0, "c0: as expected"),
         ([GOOD + "settings.nonsense = 1", GOOD], 2, "c1: as expected"),
     ],
 )

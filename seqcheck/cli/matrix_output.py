@@ -11,7 +11,6 @@ from seqcheck.matrix.runner import Outcome
 from seqcheck.report import console, terminal
 from seqcheck.report.console import Step, Styled, echo
 from seqcheck.report.overview import Overview
-from seqcheck.targets.driver import versions
 
 
 class CellProgress:
@@ -83,13 +82,11 @@ def _layouts(outcome: Outcome) -> str:
 
 
 def _releases(outcome: Outcome) -> str:
-    """The target's own library, and the packages that vary or are not as installed."""
-    named = dict(text.partition(" ")[::2] for text in max(map(releases, outcome.results), key=len))
-    usual = versions(
-        *(name for name in list(named)[1:] if name not in outcome.planned.cell.versions)
-    )
-    pins = (f"{name}=={release}" for name, release in named.items() if usual.get(name) != release)
-    return " ".join(pins) or "installed"
+    """Where packages vary, it leaves out what is held fixed but the target's own library."""
+    named = [text.partition(" ")[::2] for text in max(map(releases, outcome.results), key=len)]
+    if varied := outcome.planned.cell.versions:
+        named = named[:1] + [pair for pair in named[1:] if pair[0] in varied]
+    return " ".join(map("==".join, named)) or "installed"
 
 
 def _time(outcome: Outcome) -> str:
