@@ -51,9 +51,15 @@ class Worker:
         return self._process.wait()
 
 
+def _stop(*_: object) -> None:
+    """Turns SIGTERM into an exception, so that ranks are killed and scratch folders removed."""
+    # A killed runner sends one for each of its threads, and a second would cut that short.
+    signal.signal(signal.SIGTERM, signal.SIG_IGN)
+    raise KeyboardInterrupt
+
+
 def main() -> None:
-    # Turn SIGTERM into an exception, so that ranks are killed and scratch folders removed.
-    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    signal.signal(signal.SIGTERM, _stop)
     gc.set_threshold(50_000)
     connection = Connection(int(sys.argv[1]))
     with suppress(EOFError, ConnectionError, KeyboardInterrupt):
