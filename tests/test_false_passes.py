@@ -1,11 +1,14 @@
 """Ways to earn a pass that is not due, or a failure that is not, by what a collator does."""
 
+import argparse
 import functools
 import json
 import random
 import subprocess
 import sys
+import textwrap
 import time
+from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
@@ -15,6 +18,7 @@ from verdicts import assert_clean, finding, rules
 
 import seqcheck
 from seqcheck import Case, Example, Report, Result, Target, reference
+from seqcheck.targets.user.constants import constants_of
 
 QUICK = {"max_examples": 25, "settings": {"container": "list"}}
 
@@ -107,6 +111,25 @@ def test_an_unnamed_field_beside_tokens_that_are_padded_to_a_multiple(padded_too
     assert failures == ([] if padded_too else ["values"])
 
 
+def test_an_unnamed_per_token_field_that_lacks_rows():
+    def collate(rows):
+        batch = arrays(rows)
+        return batch | {"values": np.full(batch["labels"][:3].shape, 0.5)}
+
+    assert "as many rows" in finding(seqcheck.check(collate, **QUICK), "fields-aligned").message
+
+
+@pytest.mark.parametrize("missing", [0, 1])
+def test_an_unnamed_field_is_judged_in_the_form_that_an_option_gives_it(missing):
+    def collate(rows, flat=True):
+        batch = reference.collate_sft(rows, padding_free=flat)
+        values = np.full(batch["labels"].shape, 0.5)
+        return batch | {"values": values[0] if flat else values[:, missing:]}
+
+    report = seqcheck.check(Target(collate, options={"flat": (True, False)}), **QUICK)
+    assert [result.trigger for result in report.failures] == [{"flat": False}] * missing
+
+
 def test_unnamed_fields_that_are_not_per_token_raise_no_alarm_and_are_reported_unread():
     def collate(rows, scale=2.0):
         answer = max(sum(label != X for label in row["labels"]) for row in rows)
@@ -195,6 +218,12 @@ def test_a_setting_that_has_no_effect_is_named():
     assert "keeps_eos=True was not used" in messages(report, "skipped")
 
 
+def test_a_policy_on_overlong_examples_is_not_used_without_a_limit():
+    settings = {"truncation_mode": "keep_end", "container": "list"}
+    report = seqcheck.check(padded, settings=settings, max_examples=3)
+    assert "keep_end was not used: it needs a limit" in messages(report, "skipped")
+
+
 # Sizes
 
 
@@ -253,6 +282,30 @@ class AtAnAttribute:
 def test_a_fault_at_a_constant_of_the_targets_own(collate, settings):
     report = seqcheck.check(collate, max_examples=4, settings=settings | {"container": "list"})
     assert rules(report, "failed") == {"supervision-exact"}
+
+
+@dataclass(slots=True)
+class Config:
+    block: int
+
+
+class Hides:
+    arguments = (argparse.Namespace(block=41), Config(43), {47}, range(53), np.int64(59))
+
+    @staticmethod
+    def static():
+        return 61
+
+    @property
+    def computed(self):
+        return 67
+
+
+def test_constants_are_found_wherever_code_keeps_them():
+    assert {41, 43, 47, 53, 59, 61, 67} <= {*constants_of(Hides())}
+    # Installed code is read if it is the target, and not if the target merely calls it.
+    assert 70 in constants_of(textwrap.TextWrapper)
+    assert constants_of(lambda rows: textwrap.TextWrapper()) == ()
 
 
 def test_one_seed_gives_the_same_cases_whatever_is_imported(tmp_path):

@@ -96,9 +96,26 @@ def test_a_call_that_does_not_return_fails(cli, code, cause, says):
     target = write(on_call=f"if len(rows) == 3:\n    {code}")
     deadline = "--deadline=0.5" if cause == "hung" else "--deadline=60"
     done = cli("check", target, *QUICK, deadline)
-    assert (done.exit_code, ("no-crash", cause) in causes()) == (1, True), done.output
+    assert (done.exit_code, causes()) == (1, {("no-crash", cause)}), done.output
     assert says in done.output
     assert "tokens-conserved" in rules(Report.load("report.json"), "passed")
+
+
+@pytest.mark.parametrize(("when", "rule"), [("len(rows) == 3", "no-crash"), ("calls", "pure")])
+def test_a_death_after_other_calls_is_blamed_on_them_only_if_it_needs_them(when, rule):
+    def make():
+        calls = []
+
+        def collate(rows):
+            if eval(when, {"rows": rows, "calls": calls}):
+                os._exit(0)
+            calls.append(rows)
+            return collate_sft(rows)
+
+        return collate
+
+    report = seqcheck.check(make, max_examples=20, settings={"container": "list"})
+    assert rules(report, "failed") == {rule}
 
 
 def test_a_death_in_the_drivers_first_calls_is_a_failure_and_no_error(cli):
@@ -194,6 +211,7 @@ def test_an_import_that_does_not_finish_is_an_error(cli, monkeypatch, code, says
         "os.dup2(os.open(os.devnull, os.O_RDONLY), 1)",
         "assert sys.stdin.read() == ''",
         "os.environ.clear()",
+        "import argparse; argparse.ArgumentParser().parse_args()",
         "import inspect; sys.setrecursionlimit(len(inspect.stack(0)) + 60)",
         "signal.signal(signal.SIGCHLD, signal.SIG_IGN)",
         "atexit.register(os._exit, 1)",

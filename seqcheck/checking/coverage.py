@@ -10,6 +10,7 @@ from seqcheck.core.result import NOT_USED, Result
 from seqcheck.search.findings import Search
 
 TOO_FEW = "too few cases"
+_NEED_A_LIMIT = ("truncation_mode", "overflow", "keeps_eos", "pads_only")
 
 
 def with_blind_spots(base: Result, search: Search) -> Result:
@@ -36,6 +37,8 @@ def unused_settings(base: Result, search: Search, template: Case) -> Iterator[Re
             needs = (f"{name}={' or '.join(map(str, ok))}" for name, ok in option.needs.items())
             reasons[spell({option.name: value})] = f"here it needs {', and '.join(needs)}"
     if any(not trial.crash for trial in trials.done.values()):
+        for name in () if trials.had_limit else template.declared.keys() & _NEED_A_LIMIT:
+            reasons[spell({name: template.declared[name]})] = "it needs a limit, --set max_length=N"
         for name in template.declared.keys() - trials.obeyed:
             reasons[spell({name: template.declared[name]})] = "this target sets that policy itself"
     if base.kind and ":" not in base.target and base.kind not in spec.inputs.kinds:

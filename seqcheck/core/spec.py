@@ -4,6 +4,7 @@ import json
 from collections.abc import Mapping
 from dataclasses import dataclass, field, fields, replace
 from enum import Flag, IntEnum, auto
+from typing import NamedTuple
 
 from seqcheck.core.case import Case, Kind, Value
 from seqcheck.core.downstream import Call
@@ -77,6 +78,16 @@ class Inputs:
     """Token ids that mean something to the target, so no ordinary token may have one."""
 
 
+class PerTokenKey(NamedTuple):
+    """A key outside the field table, which was seen to grow with the tokens."""
+
+    key: str
+    axes: int
+    width_axis: int
+    has_rows: bool
+    """Its first axis was seen to follow the batch's rows."""
+
+
 @dataclass(frozen=True, kw_only=True)
 class TargetSpec:
     """A loaded target's description of itself, in one environment and layout."""
@@ -90,8 +101,7 @@ class TargetSpec:
     max_examples: int = 250
     slow: bool = False
     """A case costs far more to run than to draw."""
-    per_token_keys: tuple[tuple[str, int], ...] = ()
-    """The keys outside the field table that grow with its tokens, each with the axis that does."""
+    per_token_keys: tuple[PerTokenKey, ...] = ()
     crashed_probes: tuple[tuple[Case, Crash], ...] = ()
     """The cases on which it crashed while its driver was learning its conventions."""
     definition: str = ""

@@ -82,6 +82,7 @@ class ForkServer:
         """Returns whether ranks can still be forked from this process."""
         if self.code is not None:
             return True
+        del sys.argv[1:]  # A training script may parse them as it is imported.
         self.code = loading.import_target(address)
         signal.signal(signal.SIGCHLD, signal.SIG_DFL)
         cuda = sys.modules.get("torch.cuda")

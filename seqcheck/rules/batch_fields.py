@@ -134,17 +134,24 @@ def _same_keys_on_other_rows(runs: OtherRows) -> Iterator[Violation]:
 @fields_aligned.also(when=lambda run: run.per_token_keys and run.batches)
 def _unnamed_fields_as_wide(run: Run) -> Iterator[Violation]:
     batches = run.stages[0].batches
-    widths = sorted({width for batch in batches for _, width in batch.fields.shapes.values()})
-    for batch in batches[:1]:
-        for key, axis in run.per_token_keys:
+    shapes = [shape for batch in batches for shape in batch.fields.shapes.values()]
+    rows, widths = (sorted({shape[axis] for shape in shapes}) for axis in (0, 1))
+    for batch in (batch for batch in batches[:1] if len(batch.cells)):
+        for key, axes, axis, has_rows in run.per_token_keys:
             shape = getattr(batch.snapshot.arrays.get(key), "shape", ())
-            if len(shape) > axis and shape[axis] not in widths and len(batch.cells):
+            if len(shape) == axes and shape[axis] not in widths:
                 message = (
                     f"{key} grows with the tokens, so it should be as wide. It has shape "
                     f"{list(shape)}, and the tokens are {' and '.join(map(str, widths))} wide."
                 )
                 violation = in_batch(batch, "unnamed field", message, field=key)
                 yield violation.measuring("width", widths[-1], shape[axis])
+            elif len(shape) == axes and has_rows and shape[0] not in rows:
+                message = (
+                    f"{key} grows with the tokens, so it should have as many rows. It has shape "
+                    f"{list(shape)}, and the tokens have {rows[-1]} rows."
+                )
+                yield in_batch(batch, "unnamed field's rows", message, field=key)
 
 
 @fields_aligned.also(when=lambda records: records.vocabulary)

@@ -5,11 +5,13 @@ from typing import Protocol
 
 from seqcheck.core.case import Case, Example
 from seqcheck.core.observation import Observation
+from seqcheck.core.options import REUSED
 from seqcheck.core.spec import Observes, TargetSpec
 from seqcheck.rules.judge import Verdicts, judge
 from seqcheck.rules.rule import Rule
 from seqcheck.rules.violation import Violation
 from seqcheck.search.hangs import Hangs
+from seqcheck.targets.calls import earlier_cases
 from seqcheck.trace.run import Comparison, OtherRows, Run
 
 REFUSAL = "refusal"
@@ -65,6 +67,7 @@ class Trials:
         """Every key of the target's output."""
         self.obeyed: set[str] = set()
         """The declared policies that were in force in some run."""
+        self.had_limit = False
         self.unexamined: list[Case] = []
         """Cases that were run only for comparison, and crashed. The search takes them up."""
         self._recent: dict[str, Run] = {}
@@ -94,10 +97,13 @@ class Trials:
             )
         if varied:
             base, rule = self.of(plain), self.neutral[varied[0]]
-            if base.crash:
+            earlier = earlier_cases(case) if varied[0] == REUSED.name else []
+            if base.crash or any(map(self.hangs.likely, earlier)):
                 return replace(base, case=case)
             run = self._run(plain)
             variant = self._run(case)
+            if self._ended_in_one_of(earlier, variant):
+                return replace(base, case=case)
             found = self._softened(judge([Comparison(run, variant)], [rule])[rule.id], run)
             return replace(
                 base, case=case, hung=_hung(variant), verdicts=base.verdicts | {rule.id: found}
@@ -126,7 +132,17 @@ class Trials:
             trial.real = bool(reached) and not run.is_empty
             self.keys |= run.keys
         self.obeyed |= {n for n, value in case.declared.items() if getattr(run.policy, n) == value}
+        self.had_limit |= run.policy.max_length is not None
         return trial
+
+    def _ended_in_one_of(self, earlier: list[Case], run: Run) -> bool:
+        """A call that dies or hangs by itself says nothing of what a collator remembers."""
+        if run.crash and (run.crash.cause == "died" or _hung(run)):
+            for case in earlier:
+                if self.of(case).crash == run.crash.message:
+                    self.unexamined.append(case)
+                    return True
+        return False
 
     def _on_other_rows(self, run: Run) -> Run | None:
         """The same options on plain rows, unless this run's keys are known to be the usual ones."""

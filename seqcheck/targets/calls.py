@@ -70,8 +70,12 @@ def given_rows(case: Case, rows_of: RowsOf) -> list[Row]:
 
 
 def other_batches(case: Case, rows_of: RowsOf) -> list[list[Row]]:
-    """A larger batch, then some that a cache keyed by shape would take for the case's. The last
-    has the case's own shape, with other ids."""
+    return [given_rows(other, rows_of) for other in earlier_cases(case)]
+
+
+def earlier_cases(case: Case) -> list[Case]:
+    """What a reused collator is given first: a larger batch, then some that a cache keyed by shape
+    would take for the case's. The last has the case's own shape, with other ids."""
     longest = max((row.length for row in case.examples), default=0)
     rejected = 1 if case.kind == "preference" else 0
     longer = Example(prompt=2, completion=longest + 1, rejected=rejected)
@@ -79,7 +83,7 @@ def other_batches(case: Case, rows_of: RowsOf) -> list[list[Row]]:
     rows = case.examples
     shapes = ((longer, *rows), (level,) * len(rows), rows[::-1], rows)
     once = case.without(REUSED.name)
-    return [given_rows(replace(once, examples=examples), rows_of) for examples in shapes]
+    return [replace(once, examples=examples) for examples in shapes]
 
 
 def in_container(rows: list[Row], container: str) -> list[Row]:

@@ -6,6 +6,7 @@ from functools import cached_property
 
 from seqcheck.core.case import Case
 from seqcheck.core.observation import Crash, Observation
+from seqcheck.core.spec import PerTokenKey
 from seqcheck.trace import shards
 from seqcheck.trace.epochs import Epoch, epochs
 from seqcheck.trace.grid import Misaligned
@@ -19,7 +20,7 @@ class Run:
         self,
         case: Case,
         observations: Sequence[Observation],
-        per_token_keys: Sequence[tuple[str, int]] = (),
+        per_token_keys: Sequence[PerTokenKey] = (),
     ) -> None:
         self.case, self.observations, self.per_token_keys = case, observations, per_token_keys
         self.policy, self.encoding = observations[0].policy, observations[0].encoding

@@ -16,7 +16,7 @@ from seqcheck.core.errors import CannotCheck, unknown
 from seqcheck.core.fields import unnamed
 from seqcheck.core.observation import Encoding, Observation, Snapshot
 from seqcheck.core.options import CONTAINER, PAD_TOKEN_ID, Option, Options, flag, like, option
-from seqcheck.core.spec import Inputs, TargetSpec
+from seqcheck.core.spec import Inputs, PerTokenKey, TargetSpec
 from seqcheck.targets.calls import CALL_OPTIONS, Collate, observe_call
 from seqcheck.targets.driver import Job, versions
 from seqcheck.targets.stopwatch import counted
@@ -42,6 +42,7 @@ DERIVED_COLUMN = re.compile(
     r"(prompt|chosen|rejected)_(input_ids|labels|attention_mask)|attention_mask|position_ids|length"
 )
 """Columns that a dataset often works out from its tokens, and that generated rows lack."""
+_MOST_PROBED_VALUES = 4
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -64,7 +65,7 @@ class CollatorDriver:
         self.spec = TargetSpec(options=self._options(job), inputs=Inputs(kinds=(self.kind,)))
         self.names: dict[str, str] = {}
         self.batched_keys: set[str] = set()
-        self.per_token_keys: tuple[tuple[str, int], ...] = ()
+        self.per_token_keys: list[PerTokenKey] = []
         self.seen_pads: tuple[int, ...] = ()
         self.pads_with_eos = self.adds_eos = self.keeps_eos = False
         fixed, declared = self.spec.fix(job.settings)
@@ -82,7 +83,7 @@ class CollatorDriver:
             ),
             versions=imported_versions(target.function),
             definition=definition_of(target.function),
-            per_token_keys=self.per_token_keys,
+            per_token_keys=tuple(dict.fromkeys(self.per_token_keys)),
         )
 
     def _options(self, job: Job) -> tuple[Option, ...]:
@@ -206,6 +207,10 @@ class CollatorDriver:
             raise unknown("output key", key, seen.collated[0].keys)
         grids = self._grids(case, must_read=True)
         self._find_per_token_keys(case)
+        for own in self.spec.options:  # A key may come with an option.
+            if own.name in self.target.options and own.name not in case.options:
+                for value in own.choices[1:_MOST_PROBED_VALUES]:
+                    self._find_per_token_keys(case.with_options({own.name: value}))
         self.batched_keys = {key for grid in grids if len(grid.tokens) > 1 for key in grid.shapes}
         surplus = Counter(token for grid in grids for token in grid.tokens.ravel().tolist())
         surplus.subtract(source.tokens.tolist())
@@ -229,16 +234,16 @@ class CollatorDriver:
         """Call it on rows of three lengths, unless the field table has all of its keys."""
         snapshots = []
         # The last is long, so that padding to a multiple or to the limit gives another width.
-        for prompt, completion in ((2, 12), (4, 5), (100, 203)):
+        for rows, prompt, completion in ((2, 2, 12), (2, 4, 5), (3, 100, 203)):
             rejected = completion if self.kind == "preference" else 0
             row = Example(prompt=prompt, completion=completion, rejected=rejected)
             if row.length > DEFAULT_MAX_LENGTH and "max_length" in self.parameters:
                 case = case.with_options({"max_length": 320})
-            snapshots += self.observe(replace(case, examples=(row, row))).collated[:1]
+            snapshots += self.observe(replace(case, examples=(row,) * rows)).collated[:1]
             if not snapshots or not unnamed(snapshots[0].keys):
                 return
         if len(snapshots) > 1:
-            self.per_token_keys = keys.per_token(snapshots, fewer=5)
+            self.per_token_keys += keys.per_token(snapshots, fewer=5)
 
     def _grids(self, case: Case, *, must_read: bool = False) -> list[Fields]:
         seen = self.observe(case)

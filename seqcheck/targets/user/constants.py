@@ -1,55 +1,85 @@
 """The integers in a user's own code and arguments. A fault often lies at or beside one of them."""
 
+import builtins
 import inspect
 import sysconfig
+from argparse import Namespace
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
+from dataclasses import is_dataclass
 from functools import partial
-from types import CodeType, FunctionType, MethodType
+from types import CodeType, FunctionType, MethodType, ModuleType, SimpleNamespace
 from typing import Any
+
+import numpy as np
 
 LARGEST = 16_384
 MOST = 24
 _MOST_VISITS = 5_000
 _INSTALLED = tuple(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib"))
+_HOLDERS = (
+    *(tuple, list, set, frozenset, dict, range, Namespace, SimpleNamespace),
+    *(partial, MethodType, CodeType, staticmethod, classmethod, property),
+)
 
 
 def constants_of(*roots: Any) -> tuple[int, ...]:
     """Those nearest to the target are kept."""
-    found = (value for value in reachable(*roots) if type(value) is int and 8 < value <= LARGEST)
-    return tuple(dict.fromkeys(found))[:MOST]
+    found = (int(value) for value in reachable(*roots) if _is_integer(value))
+    return tuple(dict.fromkeys(n for n in found if 8 < n <= LARGEST))[:MOST]
 
 
 def reachable(*roots: Any) -> list[Any]:
-    """What they refer to, breadth first. Installed code is not entered, unless it is a root."""
+    """What they refer to, breadth first. Installed code is entered only in a root's own module."""
     values, visited = list(roots), set[int]()
+    code = (root.func if isinstance(root, partial) else root for root in roots)
+    homes = {_module_of(root) for root in code if not isinstance(root, dict)} - {None, builtins}
     for value in values:
-        if type(value) is not int and id(value) not in visited and len(visited) < _MOST_VISITS:
+        if not _is_integer(value) and id(value) not in visited and len(visited) < _MOST_VISITS:
             visited.add(id(value))
-            if any(value is root for root in roots) or not _is_installed(value):
+            if _holds_values(value) or _module_of(value) in homes or not _is_installed(value):
                 values += _parts(value)
     return values
 
 
-def _is_installed(value: Any) -> bool:
-    if isinstance(value, tuple | list | frozenset | dict | partial | MethodType | CodeType):
-        return False
+def _is_integer(value: Any) -> bool:
+    return issubclass(type(value), int | np.integer)
+
+
+def _holds_values(value: Any) -> bool:
+    """Whether it only holds or wraps what may be the user's, wherever its type is from."""
+    return isinstance(value, _HOLDERS) or is_dataclass(type(value))
+
+
+def _module_of(value: Any) -> ModuleType | None:
     named = inspect.ismodule(value) or inspect.isclass(value) or inspect.isroutine(value)
-    module = inspect.getmodule(value if named else type(value))
+    return inspect.getmodule(value if named else type(value))
+
+
+def _is_installed(value: Any) -> bool:
+    module = _module_of(value)
     name, file = getattr(module, "__name__", ""), getattr(module, "__file__", None)
     return name.partition(".")[0] in ("builtins", "seqcheck") or str(file).startswith(_INSTALLED)
 
 
 def _parts(value: Any) -> Iterator[Any]:
     match value:
-        case tuple() | list() | frozenset():
-            yield from list(value)[:100]
+        case tuple() | list():
+            yield from value[:100]
+        case set() | frozenset():  # The order of anything else in a set changes from run to run.
+            yield from sorted(filter(_is_integer, value))[:100]
+        case range():
+            yield from (value.start, value.stop, value.step)
         case Mapping():
             yield from list(value.values())[:100]
         case partial():
             yield from (value.func, value.args, value.keywords)
         case MethodType():
             yield from (value.__func__, value.__self__)
+        case staticmethod() | classmethod():
+            yield value.__func__
+        case property():
+            yield value.fget
         case CodeType():
             yield value.co_consts
         case FunctionType():
@@ -57,7 +87,15 @@ def _parts(value: Any) -> Iterator[Any]:
             yield from _named_by(value)
         case _ if not inspect.ismodule(value):
             yield from getattr(value, "__dict__", {}).values()
+            yield from _in_slots(value)
             yield from value.__bases__ if inspect.isclass(value) else [type(value)]
+
+
+def _in_slots(value: Any) -> Iterator[Any]:
+    for base in () if inspect.isclass(value) else type(value).__mro__:
+        for slot in filter(inspect.ismemberdescriptor, vars(base).values()):
+            with suppress(AttributeError):  # It is empty.
+                yield slot.__get__(value)
 
 
 def _named_by(function: FunctionType) -> Iterator[Any]:

@@ -8,6 +8,7 @@ import numpy as np
 
 from seqcheck.core.fields import BY_KEY, FIELDS, TOKENS, split_side, unnamed
 from seqcheck.core.observation import Array, Snapshot
+from seqcheck.core.spec import PerTokenKey
 from seqcheck.trace.source import Source
 from seqcheck.trace.vocabulary import IGNORE
 
@@ -25,9 +26,9 @@ def learn(snapshot: Snapshot, source: Source) -> dict[str, str]:
     return {key: name for key, name in names.items() if key != name}
 
 
-def per_token(snapshots: Sequence[Snapshot], fewer: int) -> tuple[tuple[str, int], ...]:
+def per_token(snapshots: Sequence[Snapshot], fewer: int) -> list[PerTokenKey]:
     """The unnamed keys with an axis that grows as the tokens do. The second batch's rows have
-    `fewer` tokens less than the first's, and any other batch has rows of another length again.
+    `fewer` tokens less than the first's, and any other batch has more rows, of another length.
 
     Lists beside tensors are left out: they are the rows themselves, passed on unpadded.
     """
@@ -40,12 +41,14 @@ def per_token(snapshots: Sequence[Snapshot], fewer: int) -> tuple[tuple[str, int
                 continue
             shapes = [snapshot.arrays[key].shape for snapshot in snapshots]
             same_rows = shapes[0][:1] == first.arrays[name].shape[:1]
+            rows = [snapshot.arrays[name].shape[:1] for snapshot in snapshots]
+            has_rows = len({*rows}) > 1 and rows == [shape[:1] for shape in shapes]
             for axis, sizes in enumerate(zip(*shapes, strict=False)):
                 # The tokens may be padded to a multiple or a limit, where it is not.
                 unpadded = widths[0] == widths[1] and sizes[0] - sizes[1] == fewer and same_rows
                 if unpadded or _follows(sizes, widths):
-                    found.append((key, axis))
-    return tuple(dict.fromkeys(found))
+                    found.append(PerTokenKey(key, len(shapes[0]), axis, has_rows and axis > 0))
+    return found
 
 
 def _follows(sizes: Sequence[int], widths: Sequence[int]) -> bool:
