@@ -66,17 +66,17 @@ def check(
     return Report(seed=seed, results=demands.apply(results, required, strict), strict=strict)
 
 
-def check_in(session: Session, subject: GivenTarget, request: Request) -> list[Result]:
+def check_in(session: Session, target: GivenTarget, request: Request) -> list[Result]:
     """A layout or a set of settings that cannot run gives an error, and the others still run.
 
     If bad input stops them all, that is raised.
     """
-    layouts = request.layouts or session.layouts(subject, request.kind, request.pins)
+    layouts = request.layouts or session.layouts(target, request.kind, request.pins)
     for layout in layouts:
         check_ranks(layout, session.hardware.nodes_for(layout.world_size, request.launcher))
-        if subject.built_in:
-            catalogue.check_layout(subject.built_in, layout)
-    searches = _Searches(session, subject, request)
+        if target.built_in:
+            catalogue.check_layout(target.built_in, layout)
+    searches = _Searches(session, target, request)
     for layout in layouts:
         searches.run(layout, request.settings, request.points)
     return searches.results()
@@ -85,8 +85,8 @@ def check_in(session: Session, subject: GivenTarget, request: Request) -> list[R
 class _Searches:
     """The searches of one target: one for each layout and set of settings."""
 
-    def __init__(self, session: Session, subject: GivenTarget, request: Request) -> None:
-        self.session, self.subject, self.request = session, subject, request
+    def __init__(self, session: Session, target: GivenTarget, request: Request) -> None:
+        self.session, self.target, self.request = session, target, request
         self.done: list[tuple[Job, list[Result] | CannotCheck]] = []
         self.calls: dict[str, list[Result]] = {}
 
@@ -94,7 +94,7 @@ class _Searches:
         self, layout: Layout, settings: dict[str, Value], points: Sequence[dict[str, Value]]
     ) -> None:
         request = self.request
-        loaded = Job(target=self.subject.name, kind=request.kind, layout=layout, settings=settings)
+        loaded = Job(target=self.target.name, kind=request.kind, layout=layout, settings=settings)
         waiting, need_reload = deque(points), []
         while waiting:  # After an error, the target is loaded again for the points that are left.
             job = loaded
@@ -153,7 +153,7 @@ class _Searches:
         return job.settings == self.request.settings and {} not in self.request.points
 
     def _open(self, job: Job) -> AbstractContextManager[Runner]:
-        return self.session.runner(self.subject, job, self.request.pins, self.request.launcher)
+        return self.session.runner(self.target, job, self.request.pins, self.request.launcher)
 
     def _on_fewer_ranks(self, job: Job, result: Result) -> Result:
         if self.request.launcher not in (None, "fork"):

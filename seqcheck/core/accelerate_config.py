@@ -1,5 +1,6 @@
 """Reads the layout and the engine out of a file for `accelerate launch --config_file`."""
 
+import os
 from collections.abc import Sequence
 from dataclasses import dataclass
 from difflib import get_close_matches
@@ -7,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from seqcheck.core import files
+from seqcheck.core.case import Value
 from seqcheck.core.errors import CannotCheck, unknown
 from seqcheck.core.layout import Layout
 
@@ -32,13 +34,31 @@ class AccelerateConfig:
     deepspeed: dict[str, Any] | None = None
     """The DeepSpeed config that it names, if any."""
 
+    @property
+    def settings(self) -> dict[str, Value]:
+        """What it fixes of a trainer's options."""
+        if not self.engine.startswith("zero"):
+            return {} if self.engine == "ddp" else {"engine": self.engine}
+        if file := _deepspeed_file(self.entries, self.path):
+            return {"engine": self.engine, "deepspeed_config": os.path.relpath(file)}
+        section = _section(self.entries, "deepspeed_config")
+        optimizer, parameters = (
+            str(section.get(f"offload_{what}_device")).lower() != "none"
+            for what in ("optimizer", "param")
+        )
+        # Only ZeRO-3 reads offload_param_device.
+        if parameters and self.engine == "zero3":
+            return {"engine": self.engine, "offload": "both" if optimizer else "parameters"}
+        return {"engine": self.engine, **({"offload": "optimizer"} if optimizer else {})}
+
 
 def read(path: files.PathLike) -> AccelerateConfig:
     path = Path(path)
     entries = files.read_yaml(path, "Accelerate config")
     try:
         _refuse_misspelt(entries, _KEYS)
-        deepspeed = _deepspeed(entries, path)
+        file = _deepspeed_file(entries, path)
+        deepspeed = files.read_json(file, "DeepSpeed config") if file else None
         engine, layout = _engine(entries, deepspeed), _layout(entries)
         if str(entries["distributed_type"] or "NO").upper() == "NO" and layout.world_size > 1:
             raise CannotCheck(
@@ -112,14 +132,13 @@ def _engine(entries: dict[str, Any], deepspeed: dict[str, Any] | None) -> str:
     return "ddp"
 
 
-def _deepspeed(entries: dict[str, Any], path: Path) -> dict[str, Any] | None:
+def _deepspeed_file(entries: dict[str, Any], path: Path) -> Path | None:
     """Accelerate looks in the working folder. The config's own folder is tried after that."""
     name = _section(entries, "deepspeed_config").get("deepspeed_config_file")
     if name in (None, "none"):
         return None
     places = (Path(str(name)), path.parent / str(name), path.parent / Path(str(name)).name)
-    file = next((place for place in places if place.is_file()), places[0])
-    return files.read_json(file, "DeepSpeed config")
+    return next((place for place in places if place.is_file()), places[0])
 
 
 def zero_stage(deepspeed: dict[str, Any], auto: int) -> int:

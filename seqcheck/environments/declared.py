@@ -91,14 +91,26 @@ def of_own_code(location: str) -> Declaration | None:
 
 
 def newest(package: str) -> str:
-    """The newest release on the index, or the cached answer if the index cannot be reached."""
-    query = ["newest", package]
+    return _latest_answer(["newest", package], lambda _: [str(releases.latest(package))])[0]
+
+
+def nearest(package: str, side: str, release: str) -> list[str]:
+    """The release that is closest to this one on a side (`<`, `>=` or `>`), if there is one."""
+
+    def ask(_: Path) -> list[str]:
+        return [str(found)] if (found := releases.nearest(package, side, release)) else []
+
+    return _latest_answer(["nearest", package, side, release], ask)
+
+
+def _latest_answer(query: list[str], ask: Callable[[Path], list[str]]) -> list[str]:
+    """For what a new release can change. The cache answers if the index cannot be reached."""
     try:
-        return _cached(query, lambda _: [str(releases.latest(package))], refresh=True)[0]
+        return _cached(query, ask, refresh=True)
     except CannotCheck:
         if not _cache_file(query).is_file():
             raise
-        return _cached(query, lambda _: [])[0]
+        return _cached(query, lambda _: [])
 
 
 def resolved_versions(pins: tuple[str, ...], libraries: Iterable[str]) -> dict[str, str]:

@@ -33,6 +33,11 @@ def latest(package: str) -> Version:
     raise CannotCheck(f"The package index has no release of {package} for Python {OUR_PYTHON}.")
 
 
+def nearest(package: str, side: str, release: str) -> Version | None:
+    python = ANY_PYTHON.get(package, OUR_PYTHON)
+    return _resolve(f"{package}{side}{release}", python, "highest" if side == "<" else "lowest")
+
+
 def _resolve(requirement: str, python: str, resolution: str) -> Version | None:
     """uv cannot list releases, but only it knows the user's indexes, so resolve one at a time."""
     with tempfile.TemporaryDirectory() as folder:

@@ -75,7 +75,7 @@ def _search(session: Session, planned: Planned) -> list[Result]:
 def _apply_expectations(cell: Cell, results: list[Result]) -> list[Result]:
     """Expected findings become known ones. An expectation that is not met becomes a failure."""
     unsupported = all(r.status == "skipped" and not r.witness for r in results)
-    if unsupported and cell.versions and not cell.finds:
+    if unsupported and cell.versions and not cell.finds and cell.refuses is None:
         return results
     refusals = [r for r in results if _is_expected_refusal(cell, r)]
     refused = {(r.layout, repr(r.settings)) for r in refusals}

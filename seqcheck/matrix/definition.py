@@ -19,7 +19,7 @@ from seqcheck.core.errors import CannotCheck, unknown
 from seqcheck.core.layout import Layout
 from seqcheck.core.options import spell
 from seqcheck.core.result import Result
-from seqcheck.environments.pins import parse_pins
+from seqcheck.environments.pins import ML_LIBRARIES, parse_pins
 from seqcheck.targets import catalogue
 from seqcheck.targets.user.loading import is_file
 
@@ -81,8 +81,9 @@ class Cell:
     accelerate: str | None = None
     """A config for `accelerate launch`, which also gives the layout and the engine."""
     pins: tuple[str, ...] = ()
-    versions: dict[str, str | list[str]] = field(default_factory=dict)
-    """Packages and their releases. Each combination is a cell of its own."""
+    versions: dict[str, str | list[str]] | Literal["gates"] = field(default_factory=dict)
+    """Packages and their releases. Each combination is a cell of its own. With `gates`, the
+    packages are those whose versions the target compares, and they vary one at a time."""
     exclude: tuple[dict[str, Value], ...] = ()
     """Combinations of axes, options and releases to skip. Each may give a `reason`."""
     launcher: Literal["fork", "torchrun", "accelerate"] | None = None
@@ -106,7 +107,8 @@ class Cell:
         axes = self.layout.values() if isinstance(self.layout, dict) else ()
         layouts = prod(len(sizes) for sizes in axes if isinstance(sizes, list))
         points = sum(prod(map(len, table.values())) for table in self.each)
-        words = ([given] if isinstance(given, str) else given for given in self.versions.values())
+        varied = self.versions.values() if isinstance(self.versions, dict) else ["gates"]
+        words = ([given] if isinstance(given, str) else given for given in varied)
         releases = prod(len(w) + (_RELEASES_IN_GATES - 1 if "gates" in w else 0) for w in words)
         return max(layouts, 1) * max(points, 1) * max(releases, 1)
 
@@ -230,6 +232,7 @@ def _validated(
             launcher=cell.launcher or source.launcher,
             accelerate=source.accelerate,
         )
+    cell = _with_deepspeed_configs(cell, folder)
     if cell.accelerate or cell.launcher == "accelerate":
         cell = _with_accelerate_config(cell, folder)
     assert cell.target is not None
@@ -251,16 +254,34 @@ def _check_exclusions(cell: Cell) -> None:
         )
     layouts, points = cell.layouts or [Layout()], cell.points
     options = {name for point in points for name in point}
-    names = {"reason", *vars(Layout()), *options, *cell.versions}
+    packages = cell.versions if isinstance(cell.versions, dict) else ML_LIBRARIES.values()
+    names = {"reason", *vars(Layout()), *options, *packages}
     for exclusion in cell.exclude:
         for name in exclusion.keys() - names:
             raise unknown("axis to exclude by", name, names)
         if not exclusion.keys() - {"reason"}:
             raise CannotCheck("An exclusion names no axis.")
-        wanted = {k: v for k, v in exclusion.items() if k not in ("reason", *cell.versions)}
+        wanted = {k: v for k, v in exclusion.items() if k not in ("reason", *packages)}
         runs = (vars(layout) | point for layout in layouts for point in points)
         if not any(wanted.items() <= run.items() for run in runs):
             raise CannotCheck(f"The exclusion {wanted} matches none of its layouts and options.")
+
+
+def _with_deepspeed_configs(cell: Cell, folder: Path) -> Cell:
+    """Like every path in a matrix file, these are read from the file's own folder."""
+
+    def placed(name: str, value: Value) -> Value:
+        is_path = name == "deepspeed_config" and value is not None
+        return os.path.relpath(folder / str(value)) if is_path else value
+
+    return replace(
+        cell,
+        settings={name: placed(name, value) for name, value in cell.settings.items()},
+        each=tuple(
+            {name: [placed(name, value) for value in values] for name, values in table.items()}
+            for table in cell.each
+        ),
+    )
 
 
 def _with_accelerate_config(cell: Cell, folder: Path) -> Cell:
@@ -276,10 +297,12 @@ def _with_accelerate_config(cell: Cell, folder: Path) -> Cell:
             f"With {config.path}, `accelerate launch` starts one process, and not "
             f'{config.layout.world_size}. To take only its layout, add launcher = "torchrun".'
         )
+    trains = getattr(catalogue.built_in(cell.target or ""), "trains", True)
+    settings = {name: v for name, v in config.settings.items() if trains or name == "engine"}
     return replace(
         cell,
         accelerate=str(config.path.absolute()),
         layout=str(config.layout),
         launcher=launcher,
-        settings=({} if config.engine == "ddp" else {"engine": config.engine}) | cell.settings,
+        settings=settings | cell.settings,
     )

@@ -90,7 +90,8 @@ def note_imports(logs: Path, digests: dict[str, str]) -> None:
 def _file_contents(planned: Planned) -> list[bytes]:
     """The files that a cell names."""
     cell = planned.cell
-    names = ((cell.target or "").rpartition(":")[0], cell.known, cell.accelerate)
+    names = [(cell.target or "").rpartition(":")[0], cell.known, cell.accelerate]
+    names += [str(point.get("deepspeed_config", "")) for point in (cell.settings, *cell.points)]
     return [Path(name).read_bytes() for name in names if name and Path(name).is_file()]
 
 

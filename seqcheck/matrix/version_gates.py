@@ -1,6 +1,8 @@
 """Turns a cell's `versions` into one set of pins for each release, with the trainer held fixed."""
 
-from collections.abc import Iterator, Sequence
+import inspect
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
 
 from packaging.utils import canonicalize_name
 from packaging.version import InvalidVersion, Version
@@ -10,6 +12,8 @@ from seqcheck.environments import declared
 from seqcheck.environments.declared import Declaration
 from seqcheck.environments.pins import name_of, parse_pins
 from seqcheck.matrix.definition import Cell, combinations
+from seqcheck.matrix.version_checks import VersionCheck, own_files, version_checks
+from seqcheck.targets import catalogue
 
 GATES = {"accelerate": ("1.4.0", "1.9.0", "1.10.1", "1.11.0", "1.12.0")}
 """Both sides of each release that added names which trainers read. Accelerate 1.10 added
@@ -25,7 +29,24 @@ def releases(
     if not cell.versions:
         yield {}, cell.pins
         return
-    varied = {str(canonicalize_name(name)): words for name, words in cell.versions.items()}
+    if isinstance(cell.versions, dict):
+        yield from _combined(cell, cell.versions, libraries)
+        return
+    packages = {check.package for check in _checks(cell, ())} | GATES.keys() & {*libraries}
+    packages -= {*map(name_of, cell.pins)}
+    if not packages:
+        raise CannotCheck(
+            f"{cell.target} compares the version of no package that could be varied. "
+            'Name one, as in versions = { accelerate = "gates" }.'
+        )
+    for package in sorted(packages):
+        yield from _combined(cell, {package: "gates"}, libraries)
+
+
+def _combined(
+    cell: Cell, versions: Mapping[str, str | list[str]], libraries: Sequence[str]
+) -> Iterator[tuple[dict[str, str], tuple[str, ...]]]:
+    varied = {str(canonicalize_name(name)): words for name, words in versions.items()}
     for package in varied.keys() & map(name_of, cell.pins):
         raise CannotCheck(f"{package} is in both `pins` and `versions`. Keep one.")
     dependents = {name for package in varied.keys() & _STACK for name in _dependents(package)}
@@ -34,6 +55,20 @@ def releases(
     choices = {name: _releases(name, words, cell, fixed) for name, words in varied.items()}
     for chosen in combinations(choices):
         yield chosen, parse_pins([*fixed, *(f"{name}=={v}" for name, v in chosen.items())])
+
+
+def _checks(cell: Cell, packages: Sequence[str]) -> list[VersionCheck]:
+    if built_in := catalogue.built_in(cell.target or ""):
+        return version_checks([Path(inspect.getfile(built_in.load))], packages)
+    return version_checks(own_files((cell.target or "").rpartition(":")[0]), packages)
+
+
+def _both_sides(package: str, cell: Cell) -> Iterator[str]:
+    """The releases on each side of every comparison in the target's source."""
+    for check in _checks(cell, [package]):
+        if check.package == package:
+            for side in ("<", ">=", ">") if check.changes_after else ("<", ">="):
+                yield from declared.nearest(package, side, check.release)
 
 
 def conflict(cell: Cell, pins: tuple[str, ...]) -> str | None:
@@ -57,6 +92,7 @@ def _releases(package: str, given: str | list[str], cell: Cell, pins: Sequence[s
     words = [given] if isinstance(given, str) else given
     if "gates" in words:
         words = ["floor", *GATES.get(package, ()), "newest", *(w for w in words if w != "gates")]
+        words += _both_sides(package, cell)
     found = set()
     for word in words:
         if word == "floor":

@@ -98,16 +98,14 @@ def _format(plan: Plan, trainer: Any) -> str:
 
 class JobCheck:
     def __init__(self, session: Session, plan: Plan) -> None:
-        self.session, self.plan, self.subject = session, plan, GivenTarget(plan.target)
+        self.session, self.plan, self.target = session, plan, GivenTarget(plan.target)
         self.layout = scaled(plan.layout, most_ranks())
         self.at_load: dict[str, Value] = {
-            "engine": "fsdp2" if plan.engine == "fsdp1" else plan.engine,
+            "engine": plan.engine,
             "model_type": getattr(plan.model_config, "model_type", "llama"),
         }
         self._spec: TargetSpec | None = None
         self._done: dict[str, list[Result]] = {}
-        if plan.engine == "fsdp1":
-            self._unchecked("FSDP1: FSDP2 ran in its place")
         if self.layout != plan.layout:
             self._unchecked(f"the full layout, {plan.layout}: it was scaled down to {self.layout}")
 
@@ -128,7 +126,7 @@ class JobCheck:
     def _loaded(self) -> TargetSpec:
         job = Job(target=self.plan.target, layout=self.layout, settings=self.at_load)
         try:
-            with self.session.runner(self.subject, job, (), None) as runner:
+            with self.session.runner(self.target, job, (), None) as runner:
                 return runner.spec
         except Unsupported as error:
             if (model_type := self.at_load["model_type"]) == "llama":
@@ -150,7 +148,7 @@ class JobCheck:
             settings[option.name] = value
         cases = CASES_ON_ONE_RANK if self.layout.world_size == 1 else CASES_ON_RANKS
         request = Request(settings=settings, layouts=[self.layout], max_examples=cases)
-        results = check_in(self.session, self.subject, request)
+        results = check_in(self.session, self.target, request)
         swapped = settings["attn_implementation"] != wanted["attn_implementation"]
         return _for_this_job(results, other_attention=swapped)
 

@@ -47,6 +47,8 @@ class BuiltIn:
     """Those that give it more options if they are installed. Beside a pin, they always are."""
     runs_deepspeed: bool = False
     """It imports DeepSpeed as well, under Ulysses or a ZeRO engine."""
+    trains: bool = True
+    """It takes optimizer steps, so DeepSpeed's config and offloading concern it."""
     extra: str = "hf"
     """The extra of seqcheck that installs them."""
     layouts: tuple[Layout, ...] = (Layout(),)
@@ -61,7 +63,8 @@ class BuiltIn:
 
 
 def uses_deepspeed(layout: Layout, settings: Mapping[str, Value]) -> bool:
-    return layout.sp > 1 or str(settings.get("engine")).startswith("zero")
+    asked = settings.get("deepspeed_config") or str(settings.get("engine")).startswith("zero")
+    return layout.sp > 1 or bool(asked)
 
 
 def versions(*distributions: str) -> dict[str, str]:

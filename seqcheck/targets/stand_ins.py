@@ -86,8 +86,18 @@ def run_ring_attention_on_cpu() -> None:
 def disable_shared_memory_collectives() -> None:
     """Building them takes minutes, and an interrupted build leaves a lock that hangs later runs."""
     import deepspeed
+    import torch.distributed as dist
 
     deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
+    gather = dist.all_gather_into_tensor
+
+    def gather_outside_autograd(
+        output_tensor: Any, input_tensor: Any, *rest: Any, **options: Any
+    ) -> Any:
+        # Unlike NCCL, gloo copies into views of the output, which autograd forbids for weights.
+        return gather(output_tensor.detach(), input_tensor.detach(), *rest, **options)
+
+    dist.all_gather_into_tensor = gather_outside_autograd
 
 
 def gather_by_broadcast() -> None:

@@ -116,6 +116,7 @@ TARGET = BuiltIn(
     load=Parallel,
     libraries=("accelerate", "transformers"),
     runs_deepspeed=True,
+    trains=False,
     layouts=tuple(map(Layout.parse, ("tp=2", "cp=2", "sp=2", "dp=2,tp=2"))),
     axes=("dp", "tp", "cp", "sp"),
 )

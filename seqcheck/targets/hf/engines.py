@@ -1,4 +1,4 @@
-"""Sets ranks up as `accelerate launch` would: DDP, ZeRO, FSDP2, Ulysses, CP or TP.
+"""Sets ranks up as `accelerate launch` would: DDP, ZeRO, FSDP, Ulysses, CP or TP.
 
 A driver gives its recipe `launch=engine.launch()`. The recipe calls `launch_rank(**launch)` first
 and records its accelerator, which the driver's `finish` gives to `confirm`.
@@ -10,6 +10,7 @@ from dataclasses import dataclass, replace
 from importlib import import_module
 from typing import Any
 
+from seqcheck.core.accelerate_config import zero_stage
 from seqcheck.core.errors import BadSetting, SetupFailed, Unsupported
 from seqcheck.core.layout import Layout
 from seqcheck.core.observation import Sharding
@@ -17,9 +18,10 @@ from seqcheck.core.options import Option, pad_to_multiple_of
 from seqcheck.core.spec import Observes, Process, TargetSpec
 from seqcheck.targets import device, stand_ins
 from seqcheck.targets.driver import Job, at_least, versions
+from seqcheck.targets.hf.zero import users_config
 from seqcheck.targets.stand_ins import claim_gpus
 
-NAMES = ("ddp", "fsdp2", "zero0", "zero1", "zero2", "zero3")
+NAMES = ("ddp", "fsdp1", "fsdp2", "zero0", "zero1", "zero2", "zero3")
 ULYSSES_ATTENTION = "PARALLELISM_CONFIG_SP_ATTN_IMPLEMENTATION"
 """Ulysses wraps one attention function, which must be the one that the model calls."""
 _NOT_FOR_A_TINY_MODEL = (
@@ -57,16 +59,19 @@ class Engine:
     def of(cls, job: Job) -> "Engine":
         """The engine that was asked for, or the one that the layout is documented with."""
         layout, name = job.layout, str(job.settings.get("engine") or _usual(job.layout))
-        if name == "fsdp1":
-            raise Unsupported("seqcheck runs FSDP2, and has no set-up for FSDP1.")
+        if (own := users_config(job.settings)) is not None:
+            stage = f"zero{zero_stage(own, int(name[-1]) if name in NAMES[3:] else 2)}"
+            if job.settings.get("engine", stage) != stage:
+                raise BadSetting(f"Cannot set engine={name}: the DeepSpeed config is for {stage}.")
+            name = stage
         if name not in NAMES:
             raise BadSetting(f"Cannot set engine={name}. Use {' or '.join(NAMES)}.")
         if layout.cp > 1 and layout.sp > 1:
             raise Unsupported("Accelerate takes CP or Ulysses, and not both.")
-        if layout.sp * layout.cp > 1 and name[:4] != _usual(layout)[:4]:
+        if (layout.sp > 1 and name[:4] != "zero") or (layout.cp > 1 and name != "fsdp2"):
             raise Unsupported("Ulysses needs a ZeRO engine, and CP needs FSDP2.")
-        if layout.tp > 1 and (layout.sp > 1 or name.startswith("zero")):
-            raise Unsupported("Accelerate's TP does not go with DeepSpeed.")
+        if layout.tp > 1 and name not in ("ddp", "fsdp2"):
+            raise Unsupported("Accelerate's TP does not go with DeepSpeed or FSDP1.")
         return cls(name, layout)
 
     @property
@@ -79,6 +84,11 @@ class Engine:
         return asked or self.name == "fsdp2" or self.layout.tp > 1
 
     @property
+    def needs_gpu_ranks(self) -> bool:
+        """Accelerate sets these up only for ranks that it takes for GPUs."""
+        return self.has_mesh or self.name == "fsdp1"
+
+    @property
     def is_distributed(self) -> bool:
         return self.layout.world_size > 1 or self.name != "ddp" or self.configured
 
@@ -89,10 +99,10 @@ class Engine:
         cut: Any = "zigzag" if self.layout.cp > 1 else "contiguous"
         return Sharding(cut=cut, own_batches=self.layout.sp > 1)
 
-    def added_to(self, spec: TargetSpec) -> TargetSpec:
+    def added_to(self, spec: TargetSpec, default: str | None = None) -> TargetSpec:
         """The spec, with what this engine needs. It imports that now, before ranks are forked."""
         layout, described = self.layout, spec.stand_ins
-        option = Option("engine", (_usual(layout),), open=True, at_load=True)
+        option = Option("engine", (default or _usual(layout),), open=True, at_load=True)
         spec = replace(spec, options=(*spec.options, option), uses_device=True)
         if not self.is_distributed:
             return spec
@@ -108,6 +118,7 @@ class Engine:
                 import_module("deepspeed.runtime.zero.muon.muon_optimizer")
         if self.has_mesh:
             require("A device mesh", "accelerate", "1.10.0")
+        if self.needs_gpu_ranks:
             for module in ("torch.distributed.fsdp", "torch.distributed.tensor", "torch._dynamo"):
                 import_module(module)
             described += (stand_ins.MESH,) if device.on_cpu() else ()
@@ -130,7 +141,7 @@ class Engine:
             del os.environ[ULYSSES_ATTENTION]
         return {
             "variables": {name: str(value) for name, value in self.variables().items()},
-            "needs_mesh_on_cpu": self.has_mesh and device.on_cpu(),
+            "needs_mesh_on_cpu": self.needs_gpu_ranks and device.on_cpu(),
         }
 
     def variables(self) -> dict[str, object]:
@@ -139,9 +150,10 @@ class Engine:
         if self.is_deepspeed:
             variables["ACCELERATE_USE_DEEPSPEED"] = "true"
             variables["ACCELERATE_DEEPSPEED_ZERO_STAGE"] = self.name[-1]
-        elif self.name == "fsdp2":
-            variables["ACCELERATE_USE_FSDP"] = "true"
-            variables |= {"FSDP_VERSION": 2, "FSDP_AUTO_WRAP_POLICY": "TRANSFORMER_BASED_WRAP"}
+        elif self.name.startswith("fsdp"):
+            variables |= {"ACCELERATE_USE_FSDP": "true", "FSDP_VERSION": self.name[-1]}
+            variables["FSDP_AUTO_WRAP_POLICY"] = "TRANSFORMER_BASED_WRAP"
+            variables["FSDP_USE_ORIG_PARAMS"] = "true"  # What `accelerate launch` defaults to.
         elif not self.has_mesh and device.on_cpu():
             variables["ACCELERATE_USE_CPU"] = "true"
         if self.sharding or self.configured:
@@ -165,7 +177,7 @@ class Engine:
         sizes = [getattr(config, f"{axis}_size", 1) for axis in ("tp", "cp", "sp")]
         if (
             accelerator.num_processes != self.layout.world_size
-            or (kind == "DEEPSPEED", kind == "FSDP") != (self.is_deepspeed, self.name == "fsdp2")
+            or (kind == "DEEPSPEED", kind == "FSDP") != (self.is_deepspeed, "fsdp" in self.name)
             or sizes != [self.layout.tp, self.layout.cp, self.layout.sp]
         ):
             raise SetupFailed(

@@ -6,6 +6,7 @@ Everything here is plain, since `seqcheck script` pastes it.
 from collections.abc import Mapping
 from typing import Any
 
+from seqcheck.targets.hf.weights import unsharded, whole_weights
 from seqcheck.targets.recipe import Record
 
 
@@ -24,7 +25,9 @@ class RecordedCollator:
         return getattr(self.__dict__["_collator"], name)
 
 
-def watch_steps(record: Record, trainer: Any, model: Any, epochs: int) -> list[dict[str, Any]]:
+def watch_steps(
+    record: Record, trainer: Any, model: Any, shapes: dict[str, Any], epochs: int
+) -> list[dict[str, Any]]:
     """Returns a list that holds the current epoch's steps. Training stops after `epochs`."""
     import torch
     from transformers import TrainerCallback
@@ -51,7 +54,7 @@ def watch_steps(record: Record, trainer: Any, model: Any, epochs: int) -> list[d
             steps[-1]["forwards"][-1]["hidden"] = unsharded(output[0])
 
     def next_step() -> dict[str, Any]:
-        weights = {name: unsharded(weight) for name, weight in model.named_parameters()}
+        weights = whole_weights(trainer, model, shapes)
         return {"before": weights, "forwards": [], "after": None, "loss": None}
 
     class Watcher(TrainerCallback):  # type: ignore[misc]
@@ -91,14 +94,3 @@ def named_inputs(args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> dict[str, 
 def backbone_of(model: Any) -> Any:
     """The module whose output the head reads."""
     return getattr(model.base_model, "decoder", model.base_model)
-
-
-def unsharded(tensor: Any) -> Any:
-    """An fp32 copy on the CPU, gathered if ZeRO-3 or a device mesh has sharded the tensor."""
-    if hasattr(tensor, "ds_id"):
-        from deepspeed.utils import safe_get_full_fp32_param
-
-        tensor = safe_get_full_fp32_param(tensor)
-    elif hasattr(tensor, "full_tensor"):
-        tensor = tensor.full_tensor()
-    return tensor.detach().cpu().float().clone()

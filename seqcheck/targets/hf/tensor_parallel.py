@@ -1,12 +1,19 @@
 """Splits the tiny model over TP ranks. These are plain, since `seqcheck script` pastes them."""
 
+import os
 from typing import Any
 
 
 def split_over_tp(model: Any, folder: str, tp_size: int, fsdp_size: int | None = None) -> Any:
     """`fsdp_size` is None for a release whose `DistributedConfig` lacks it."""
+    import accelerate
     import transformers
 
+    if fsdp_size is None and int(os.environ["WORLD_SIZE"]) > tp_size:
+        mesh = accelerate.ParallelismConfig().build_device_mesh(
+            accelerate.PartialState().device.type
+        )
+        return reloaded(model, folder, tp_plan="auto", device_mesh=mesh)
     if fsdp_size is None:
         return reloaded(model, folder, tp_plan="auto", tp_size=tp_size)
     sizes = transformers.distributed.DistributedConfig(tp_size=tp_size, fsdp_size=fsdp_size)

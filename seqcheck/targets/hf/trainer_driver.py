@@ -12,6 +12,7 @@ from seqcheck.core.observation import FULL_PRECISION, HALF_PRECISION, Observatio
 from seqcheck.core.options import Option
 from seqcheck.targets import device, stand_ins
 from seqcheck.targets.driver import Job
+from seqcheck.targets.hf import zero
 from seqcheck.targets.hf.architectures import tiny_architecture
 from seqcheck.targets.hf.engines import ULYSSES_ATTENTION, Engine, pad_multiple_for
 from seqcheck.targets.hf.reuse import as_if_first
@@ -77,6 +78,10 @@ class TrainerDriver(RecipeDriver):
         if layout.tp > 1:
             own["tp"] = {"tp_size": layout.tp}
             own["tp"] |= {"fsdp_size": layout.dp} if can_shard_beside_tp() else {}
+        if options.deepspeed_config or options.offload != "none":
+            given = zero.users_config({"deepspeed_config": options.deepspeed_config})
+            stage = int(engine.name[-1])
+            own["deepspeed"] = zero.for_tiny_model(given, stage, options.offload)
         fits, flash = fits_model(case, options), options.attn_implementation == FLASH
         if collate_only or needs_triton() or not (fits or layout.sp > 1):
             own["extent"] = "collate"
@@ -124,7 +129,8 @@ class TrainerDriver(RecipeDriver):
         # The trainer's own code runs only while it is built and while it trains.
         building = others["reference_model"] and not others["trainer"]
         if seen.crash and not (building or others["training"]):
-            raise SetupFailed(f"seqcheck could not set the trainer up. {seen.crash.message}")
+            heading = f"seqcheck could not set the trainer up. {seen.crash.message}"
+            raise SetupFailed("\n  ".join((heading, *seen.crash.frames)))
         if not others["training"]:
             return
         # On one rank, a crash while resuming may have reset the state that this reads.
@@ -153,8 +159,12 @@ def _pad_id(options: LoopOptions) -> int:
 
 
 def _engine(case: Case, options: LoopOptions) -> Engine:
-    # Beside TP, transformers shards the model over the DP ranks itself.
-    return Engine("ddp" if case.layout.tp > 1 else options.engine, case.layout)
+    layout = case.layout
+    if layout.tp == 1:
+        return Engine(options.engine, layout)
+    # Beside TP, the other ranks shard the model: by transformers where it can, or else by FSDP2.
+    by_fsdp = layout.world_size > layout.tp and not can_shard_beside_tp()
+    return Engine("fsdp2" if by_fsdp else "ddp", layout)
 
 
 def _known_fields(batch: Snapshot) -> Snapshot:

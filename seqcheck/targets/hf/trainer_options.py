@@ -12,6 +12,7 @@ from seqcheck.core.options import PAD_TOKEN_ID, Option, Options, like, option
 from seqcheck.core.spec import Inputs, Observes, Process, TargetSpec
 from seqcheck.targets import device, stand_ins
 from seqcheck.targets.driver import Job, at_least, versions
+from seqcheck.targets.hf import zero
 from seqcheck.targets.hf.architectures import tiny_architecture
 from seqcheck.targets.hf.engines import Engine, cut_multiple, require
 from seqcheck.targets.hf.tensor_parallel import can_shard_beside_tp, reloaded
@@ -26,6 +27,11 @@ STEP_SKIPPED = (
     "in a case too large for the tiny model, the training step is replaced by one that only "
     "records its inputs"
 )
+_OFFLOADS = {
+    "zero1": ("none", "optimizer"),
+    "zero2": ("none", "optimizer"),
+    "zero3": ("none", *zero.OFFLOADED),
+}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -41,6 +47,9 @@ class LoopOptions(Options):
     with_parallelism_config: bool = option(False, True)
     bf16: bool = option(False, True, open=True)
     model_type: str = option("llama", open=True, at_load=True)
+    offload: str = option(*zero.OFFLOADED)
+    deepspeed_config: str | None = option(None, open=True, at_load=True)
+    """A user's own DeepSpeed config."""
     engine: str = option("ddp")
     """`Engine.added_to` offers it, with the layout's default."""
 
@@ -65,12 +74,15 @@ def trainer_spec(
     attentions = ["eager"] if layout.cp * layout.sp == 1 else []
     if not on_cpu and layout.cp == 1 and transformers.utils.is_flash_attn_2_available():
         attentions += [FLASH, FLASH]
+    own = zero.users_config(job.settings)
     loop: dict[str, Any] = {
         "per_device_train_batch_size": True if one_rank else (1, 2, 3),
         "attn_implementation": ("sdpa", "sdpa", *attentions) if attentions else True,
         "streaming": True if streams and one_rank else (False,),
         "with_parallelism_config": one_rank and at_least("accelerate", "1.10.0"),
         "bf16": (False,) if on_cpu else True,
+        "offload": own is None and _OFFLOADS.get(engine.name, False),
+        "deepspeed_config": layout.tp * layout.cp == 1,
         "engine": False,
     }
     spec = TargetSpec(
@@ -80,10 +92,14 @@ def trainer_spec(
         max_examples=max_examples if one_rank else 30,
         slow=True,
         process=Process.WORKER,
-        stand_ins=(*own_stand_ins, *_stand_ins(job, engine)),
+        stand_ins=(
+            *own_stand_ins,
+            *_stand_ins(job, engine),
+            *zero.stand_ins_for(own or {}),
+        ),
         versions=versions("trl", "transformers", "accelerate", "datasets", "torch"),
     )
-    return engine.added_to(spec)
+    return engine.added_to(spec, None if own is None else engine.name)
 
 
 def _stand_ins(job: Job, engine: Engine) -> list[str]:
@@ -115,12 +131,13 @@ def _prepare_models(job: Job) -> None:
         require("CP or TP in a trainer", "transformers", "4.56.0")
     if layout.tp == 1:
         return
-    if layout.cp > 1:
-        raise Unsupported("transformers gives a model that it splits over TP no CP axis.")
+    if layout.cp > 1 and can_shard_beside_tp():
+        raise Unsupported(
+            f"transformers {versions('transformers')['transformers']} builds its own mesh for TP, "
+            "which has no CP axis. Releases whose DistributedConfig has no fsdp_size take both."
+        )
     with tempfile.TemporaryDirectory() as folder:
         reloaded(tiny_model(), folder)  # The first load compiles a thousand patterns.
-    if layout.dp > 1 and not can_shard_beside_tp():
-        raise Unsupported("seqcheck runs TP beside DP only where DistributedConfig has fsdp_size.")
 
 
 def _prove_set_up() -> None:

@@ -1,8 +1,10 @@
 """The part of a recipe that every trainer shares. It is plain: `seqcheck script` pastes it."""
 
+import json
 import os
 import tempfile
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any, Literal
 from unittest.mock import patch
 
@@ -34,6 +36,7 @@ def run_trainer(
     environment: dict[str, str] | None = None,
     launch: dict[str, Any] | None = None,
     tp: dict[str, int] | None = None,
+    deepspeed: dict[str, Any] | None = None,
 ) -> None:
     """Build a trainer on a tiny model and train it. Beside the batches, it records:
 
@@ -51,7 +54,11 @@ def run_trainer(
     dataset = datasets.Dataset.from_list(rows)
     dataset = dataset.to_iterable_dataset() if streaming else dataset
     with tempfile.TemporaryDirectory() as folder, patch.dict(os.environ, environment or {}):
+        if deepspeed:
+            Path(folder, "deepspeed.json").write_text(json.dumps(deepspeed))
+            os.environ["ACCELERATE_DEEPSPEED_CONFIG_FILE"] = f"{folder}/deepspeed.json"
         model, tokenizer = tiny_model(**model_options), tiny_tokenizer(**tokenizer_options)
+        shapes = {name: weight.shape for name, weight in model.named_parameters()}
         if claims_flash:
             claim_flash_attention(model)
         if tp:
@@ -67,7 +74,7 @@ def run_trainer(
             return
         silence(trainer)
         trainer.data_collator = RecordedCollator(trainer.data_collator, record)
-        steps = watch_steps(record, trainer, model, epochs)
+        steps = watch_steps(record, trainer, model, shapes, epochs)
 
         def skip_model(_: Any, inputs: dict[str, Any], *__: Any, **___: Any) -> Any:
             record("model_input", named_inputs((), inputs))
