@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: setup test long lint matrix regressions grid bench downstream mutants
+.PHONY: setup test long lint matrix rehearsal gpu regressions grid bench downstream mutants
 
 setup: .venv/.installed
 
@@ -26,6 +26,14 @@ lint: setup
 
 matrix: setup
 	$(BIN)/seqcheck matrix
+
+rehearsal: setup
+	$(BIN)/seqcheck matrix matrix/gpu.toml --device rehearsal --out seqcheck-results/rehearsal $(ARGS)
+
+# A GPU machine may have no network, so this installs nothing. Without .venv it uses $(PYTHON).
+gpu:
+	timeout 590 $(firstword $(wildcard $(BIN)/python) $(PYTHON)) -m seqcheck matrix \
+		matrix/one-gpu.toml --device cuda --out seqcheck-results/gpu $(ARGS)
 
 regressions: setup
 	$(BIN)/seqcheck matrix matrix/regressions.toml --out seqcheck-results/regressions $(ARGS)

@@ -26,11 +26,12 @@ def get_batch(loader, layout, micro_batch_size, seq_length):
     if here.pp == layout.pp - 1:
         keys += ["labels", "loss_mask"]
     loaded = next(loader) if loader else {}
+    device = "cuda" if dist.get_backend() == "nccl" else "cpu"
     batch = {}
     for key in keys:
         value = (
             loaded[key] if loader else torch.empty(micro_batch_size, seq_length, dtype=DTYPES[key])
-        )
+        ).to(device)
         dist.broadcast(value, layout.group(rank, "tp")[0], group=groups["tp"])
         chunks = value.chunk(2 * layout.cp, dim=1)
         batch[key] = torch.cat([chunks[here.cp], chunks[-1 - here.cp]], dim=1)

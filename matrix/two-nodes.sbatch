@@ -5,6 +5,7 @@
 #SBATCH --nodes=2
 #SBATCH --ntasks-per-node=1
 #SBATCH --gpus-per-node=8
+#SBATCH --cpus-per-task=32
 #SBATCH --time=02:00:00
 #SBATCH --requeue
 set -euo pipefail
@@ -15,5 +16,7 @@ FIRST_NODE=$(scontrol show hostnames "$SLURM_JOB_NODELIST" | head -n 1)
 FIRST_ADDRESS=$(srun --nodes=1 --nodelist="$FIRST_NODE" hostname -I | cut -d ' ' -f 1)
 export SEQCHECK_SECRET FIRST_ADDRESS SEQCHECK_CACHE=$PWD/seqcheck-cache
 
-srun bash -c 'seqcheck matrix matrix/gpu.toml --device cuda --resume \
+# Some releases of Slurm do not pass the number of CPUs on to srun.
+srun --cpus-per-task="$SLURM_CPUS_PER_TASK" \
+    bash -c 'seqcheck matrix matrix/gpu.toml --device cuda --resume \
     --nnodes "$SLURM_NNODES" --node-rank "$SLURM_NODEID" --rdzv-endpoint "$FIRST_ADDRESS:29400"'

@@ -11,9 +11,12 @@ from importlib import metadata
 from pathlib import Path
 
 import pytest
+from toy_index import serving
 from verdicts import ROOT
 
-from seqcheck.environments.building import environment
+from seqcheck.core.errors import CannotCheck
+from seqcheck.environments.activating import HIDDEN
+from seqcheck.environments.building import Environment, environment
 
 COLLATOR = """
 import requests, urllib3
@@ -96,3 +99,37 @@ def test_without_a_network_only_cached_environments_work(cli, monkeypatch):
         done = cli("check", f"{ROOT}/examples/collators.py:Padded", "--with", "six==1.15.0")
         assert environment(("six==1.16.0",), (), print) == built
     assert (done.exit_code, "the package index is out of reach" in done.output) == (2, True)
+
+
+def test_an_override_of_a_pin_is_refused(cli, cache, monkeypatch):
+    Path("overrides.txt").write_text("six==1.15.0")
+    monkeypatch.setenv("UV_OVERRIDE", str(Path("overrides.txt").absolute()))
+    with pytest.raises(CannotCheck, match=r"six==1.16.0 was asked for, and uv installed 1.15.0"):
+        environment(("six==1.16.0",), (), print)
+    assert folders(cache) == []
+
+
+@pytest.mark.parametrize("status", [401, 403])
+def test_an_index_that_refuses_is_not_taken_for_a_missing_one(monkeypatch, status):
+    with (
+        serving(refusing=status) as (url, _),
+        pytest.raises(CannotCheck, match=f"answered {status}"),
+    ):
+        monkeypatch.setenv("UV_DEFAULT_INDEX", url)
+        environment(("toybase==1",), (), print)
+
+
+def test_a_pin_hides_transformer_engine_only_where_there_is_no_gpu(tmp_path, monkeypatch):
+    for folder, name, needs in [
+        ("overlay", "megatron_core", 'transformer-engine; extra == "dev"'),
+        ("installed", "transformer_engine", "torch"),
+    ]:
+        (info := tmp_path / folder / f"{name}-1.dist-info").mkdir(parents=True)
+        (info / "METADATA").write_text(f"Name: {name}\nVersion: 1\nRequires-Dist: {needs}\n")
+        (info / "RECORD").write_text(f"{name}/__init__.py,,\n")
+        (info.parent / name).mkdir()
+        (info.parent / name / "__init__.py").touch()
+    monkeypatch.syspath_prepend(tmp_path / "installed")
+    pinned = Environment(overlay=tmp_path / "overlay")
+    hidden = [pinned.variables(on_gpu=on_gpu)[HIDDEN] for on_gpu in (False, True)]
+    assert hidden == ["transformer_engine", ""]

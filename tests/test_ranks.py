@@ -14,7 +14,6 @@ from seqcheck import Layout, Report
 from seqcheck.checking.check import Request, check_in
 from seqcheck.checking.replay import replay_in
 from seqcheck.checking.session import GivenTarget, Session
-from seqcheck.ranks.hardware import Hardware
 
 PLANTED = f"{ROOT}/tests/rank_targets.py:target"
 
@@ -148,19 +147,6 @@ def test_no_rank_outlives_the_controller(tmp_path, how, code):
             controller.send_signal(how)
         assert controller.wait(60) == code
     wait_for(lambda: not any(alive(int(pid)) for pid in pids.read_text().split()), 30)
-
-
-def test_ranks_can_load_the_target_themselves():
-    """That is how they start on GPUs."""
-
-    class NoPreload(Hardware):
-        can_preload = False
-
-    request = Request(layouts=[Layout(tp=2)], max_examples=2)
-    with Session(hardware=NoPreload()) as session:
-        report = Report(results=tuple(check_in(session, GivenTarget("reference"), request)))
-    assert_clean(report)
-    assert "replicas-agree" in rules(report, "passed")
 
 
 def test_the_get_batch_example_passes():

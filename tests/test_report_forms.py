@@ -1,6 +1,7 @@
 """`seqcheck report`: the stored format, and the HTML, Markdown and JUnit forms."""
 
 import json
+import re
 import shlex
 from dataclasses import fields, replace
 from pathlib import Path
@@ -111,6 +112,8 @@ def test_junit_counts_each_result_once(cli):
     root = ElementTree.parse("r.xml").getroot()
     tests = root.findall("testsuite/testcase")
     assert len({(t.get("classname"), t.get("name")) for t in tests}) == len(tests) == 7
+    # CI servers make a package and a class of the dotted parts.
+    assert all(re.fullmatch(r"seqcheck(\.[\w=,-]+){2,3}", t.get("classname")) for t in tests)
     assert [root.get(key) for key in ("tests", "failures", "errors", "skipped")] == list("7202")
     assert "predicts   b0" in root.find(".//failure").text
 

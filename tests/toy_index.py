@@ -70,14 +70,17 @@ def _pages():
 
 
 @contextmanager
-def serving():
-    """Gives the index's URL, and a list of the paths that it is asked for."""
+def serving(refusing=None):
+    """Gives the index's URL, and a list of the paths that it is asked for.
+
+    `refusing` is a status that it gives to every request.
+    """
     pages, asked = _pages(), []
 
     class Handler(BaseHTTPRequestHandler):
         def do_HEAD(self):
             asked.append(self.path)
-            self.send_response(200 if self.path in pages else 404)
+            self.send_response(refusing or (200 if self.path in pages else 404))
             self.send_header("Content-Type", "application/vnd.pypi.simple.v1+json")
             self.send_header("Content-Length", len(pages.get(self.path, b"")))
             self.end_headers()

@@ -66,7 +66,9 @@ def replay_each(
                 old = results[index]
                 base = _about(old, outcomes.blank(job, pins, runner))
                 answers[index] = [
-                    _again(runner, trials, replace(base, rule=rule), old)
+                    replace(
+                        _again(runner, trials, replace(base, rule=rule), old), device=runner.device
+                    )
                     for rule in dict.fromkeys((old.rule, *also))
                 ]
         for index in group:

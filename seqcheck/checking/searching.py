@@ -48,6 +48,7 @@ def search_results(runner: Runner, job: Job, request: Request, progress: Progres
         if not entry.flaky and (new := repeats.grown(search, finding, entry.passed_cases)):
             search.findings.append(new)
 
+    base = replace(base, device=runner.device)  # The cases have shown where the tensors were.
     base, findings = coverage.with_blind_spots(base, search), search.distinct()
     results = []
     for rule in rules:

@@ -123,11 +123,14 @@ class Session:
         """The layouts that a target runs on when none is asked for."""
         if target.built_in:
             return list(target.built_in.layouts)
-        if target.code is not None or not (pins or self._forks(target)):
+        launched = self._needs_launch(target, pins)
+        if target.code is not None or not (launched or self._forks(target)):
             return default_layouts(as_target(self._imported(target), kind))
         with self._closing_on_error():
             job = Job(target=target.name)
-            launch = self._launch_for(target, job, pins, None) if pins else self._fork_for(target)
+            launch = (
+                self._launch_for(target, job, pins, None) if launched else self._fork_for(target)
+            )
             launch.import_target(target.name, import_limit(self.deadline), self._still_waiting)
             layouts: list[Layout] = launch.ask(("layouts", target.name, kind, launch.preloads))[0]
         return layouts
@@ -142,8 +145,7 @@ class Session:
             catalogue.check_layout(target.built_in, job.layout)
             if not pins and not job.settings.keys() & target.built_in.code_settings:
                 catalogue.require_libraries(target.built_in, job.layout, job.settings)
-        # Trainer libraries set global state, so they always get a process that is new.
-        if not (pins or launcher or (target.built_in and target.built_in.libraries)):
+        if not (launcher or self._needs_launch(target, pins)):
             with self._without_launcher(target, job) as runner:
                 spec = runner.spec
                 if not (spec.needs_ranks or (spec.process is Process.WORKER and target.importable)):
@@ -156,6 +158,12 @@ class Session:
             self._announce(f"loading {job.target}")
             with self._world(launch, target, job, launcher) as world:
                 yield world
+
+    def _needs_launch(self, target: GivenTarget, pins: tuple[str, ...]) -> bool:
+        """Trainer libraries set global state, and a GPU is given only to a process that is new."""
+        if target.built_in:
+            return bool(pins or target.built_in.libraries)
+        return bool(pins) or (self.hardware.device != "cpu" and target.importable)
 
     @contextmanager
     def _without_launcher(self, target: GivenTarget, job: Job) -> Iterator[Runner]:

@@ -43,7 +43,7 @@ device_option = click.option(
     "--device",
     type=click.Choice(DEVICES),
     default="cpu",
-    help="Run ranks on gloo and the CPU, or on NCCL and GPUs. Default: cpu.",
+    help="Run on the CPU, on GPUs, or rehearse the GPU path on the CPU. Default: cpu.",
 )
 deadline_option = click.option(
     "--deadline",

@@ -60,8 +60,11 @@ def subject(result: Result) -> str:
     details = releases(result)
     if result.layout.world_size > 1:
         details.append(str(result.layout))
+    device = "pretended GPUs, in a rehearsal" if result.device == "rehearsal" else result.device
     if result.launcher:
-        details.append(f"{result.launcher}, {result.backend} on {result.device}")
+        details.append(f"{result.launcher}, {result.backend} on {device}")
+    elif device != "cpu":
+        details.append(f"on {device}")
     return result.target + (f" ({'; '.join(details)})" if details else "")
 
 

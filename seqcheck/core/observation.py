@@ -244,6 +244,8 @@ class Observation:
     loading: LoaderRun | None = None
     steps: list[Step] = field(default_factory=list)
     collectives: int = 0
+    on_gpu: bool = False
+    """A tensor that the model or a collective was given was on a GPU."""
     crash: Crash | None = None
     planned: Recipe | None = None
     """In a dry run, the recipe that would have been run."""

@@ -10,13 +10,17 @@ import sysconfig
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from datetime import timedelta
+from importlib import metadata
 from pathlib import Path
+
+from packaging.specifiers import Specifier
+from packaging.utils import canonicalize_name
 
 from seqcheck.core.errors import CannotCheck
 from seqcheck.environments import uv
 from seqcheck.environments.activating import HIDDEN, OVERLAY
 from seqcheck.environments.hiding import too_new
-from seqcheck.environments.pins import ANY_PYTHON, SHARED, name_of
+from seqcheck.environments.pins import ANY_PYTHON, SHARED, name_of, versions_of
 
 _PACKAGES = "site-packages"
 """dill pickles a module from a folder of any other name by value, and then `datasets` crashes."""
@@ -33,7 +37,7 @@ class Environment:
     libraries: tuple[str, ...] = ()
     """The target's other libraries, which are installed as of the latest pin's release date."""
 
-    def variables(self) -> dict[str, str]:
+    def variables(self, *, on_gpu: bool = False) -> dict[str, str]:
         """The environment variables that make a process use the overlay."""
         paths = [str(self.overlay)] if self.overlay else []
         paths += [
@@ -42,7 +46,7 @@ class Environment:
         ours = str(Path(__file__).parents[2])
         if ours not in (*site.getsitepackages(), site.getusersitepackages()):
             paths.append(ours)
-        hidden = too_new(self.overlay) if self.overlay else []
+        hidden = too_new(self.overlay, on_gpu) if self.overlay else []
         return {
             "PYTHONPATH": os.pathsep.join(paths),
             OVERLAY: str(self.overlay or ""),
@@ -96,6 +100,21 @@ def as_of_latest(pins: tuple[str, ...], work: Path) -> tuple[str, str]:
     return "--exclude-newer", (max(filter(None, dates)) + timedelta(hours=1)).isoformat()
 
 
+def _confirm(pins: tuple[str, ...], overlay: Path) -> None:
+    """uv obeys a user's overrides and excludes, even against a pin."""
+    found: dict[str, str] = {
+        canonicalize_name(d.name): d.version for d in metadata.distributions(path=[str(overlay)])
+    }
+    for name, wanted in versions_of(pins).items():
+        if name not in found or not Specifier(f"=={wanted}").contains(
+            found[name], prereleases=True
+        ):
+            raise CannotCheck(
+                f"{name}=={wanted} was asked for, and uv installed {found.get(name, 'none')}. "
+                f"Take {name} out of UV_OVERRIDE, UV_EXCLUDE and your uv.toml."
+            )
+
+
 def _build(pins: tuple[str, ...], unpinned: list[str], final: Path) -> None:
     """The folder is renamed only once it is complete, so an interrupted build is never used."""
     for abandoned in final.parent.glob(f"{final.name}.partial-*"):
@@ -114,6 +133,7 @@ def _build(pins: tuple[str, ...], unpinned: list[str], final: Path) -> None:
         for pin in without_dependencies:
             (work / "pylock.toml").write_text(uv.lock(pin, work, ANY_PYTHON[name_of(pin)], *as_of))
             uv.run(*install, "-r", "pylock.toml", wanted=pin, folder=work)
+        _confirm(pins, work / "built" / _PACKAGES)
         (work / "built").rename(final)
     finally:
         shutil.rmtree(work, ignore_errors=True)

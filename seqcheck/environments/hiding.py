@@ -9,9 +9,11 @@ from packaging.utils import canonicalize_name
 from seqcheck.environments.pins import ML_LIBRARIES, SHARED, requirements
 
 _VERSION_SENSITIVE = {"torch", "huggingface-hub", *ML_LIBRARIES.values()}
+_GPU_KERNELS = ("transformer-engine", "flash-attn")
+"""These are built for the installed torch, which no pin replaces. On a GPU they are under test."""
 
 
-def too_new(overlay: Path) -> list[str]:
+def too_new(overlay: Path, on_gpu: bool = False) -> list[str]:
     """The installed modules that are optional dependencies of the overlay's libraries, and that
     depend on such libraries in turn. For example, an old transformers breaks on a new `kernels`."""
     pinned = {canonicalize_name(d.name): d for d in metadata.distributions(path=[str(overlay)])}
@@ -22,6 +24,8 @@ def too_new(overlay: Path) -> list[str]:
     }
     hidden = set()
     for name in optional - pinned.keys() - {*SHARED}:
+        if on_gpu and name.startswith(_GPU_KERNELS):
+            continue
         with suppress(metadata.PackageNotFoundError):
             installed = metadata.distribution(name)
             needs = {

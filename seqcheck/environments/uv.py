@@ -43,6 +43,11 @@ def run(*arguments: str, wanted: str, folder: Path) -> str:
     if not done.returncode:
         return done.stdout
     stderr = " ".join(re.sub(r"[×╰├│─▶]", " ", done.stderr).split())  # noqa: RUF001
+    if refusal := re.search(r"401 Unauthorized|403 Forbidden", stderr):
+        raise CannotCheck(
+            f"Cannot install {wanted}: the package index answered {refusal[0]}. Give uv "
+            "credentials that it accepts, in UV_DEFAULT_INDEX or in ~/.netrc."
+        )
     if _NO_NETWORK.search(stderr):
         raise CannotCheck(
             f"Cannot install {wanted}: the package index is out of reach. Connect to it once; "

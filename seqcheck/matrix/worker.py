@@ -16,7 +16,7 @@ from seqcheck.environments.building import Environment
 from seqcheck.matrix import cell
 from seqcheck.matrix.store import note_imports
 from seqcheck.ranks.hardware import Hardware
-from seqcheck.ranks.lifetime import die_with_parent, kill_tree
+from seqcheck.ranks.lifetime import die_with_parent, kill_tree, require_fork
 
 _EXIT_SECONDS = 10
 
@@ -25,6 +25,7 @@ class Worker:
     """The runner's handle on a worker, which answers a cell with progress tuples, then results."""
 
     def __init__(self, hardware: Hardware, deadline: float | None) -> None:
+        require_fork()
         self.hardware = hardware
         self.launch_key: object = None
         """Identifies the launch of its last cell, which is still open."""

@@ -13,8 +13,12 @@ from typing import Any
 import torch.distributed as dist
 
 from seqcheck.ranks.messages import Call, TensorMeta, Wait
+from seqcheck.targets import device, rehearsal
 
-_WRAPPERS = ("torch/distributed/", "torch/utils/", "torch/_dynamo/", "deepspeed/comm/", __file__)
+_WRAPPERS = (
+    "torch/distributed/", "torch/utils/", "torch/_dynamo/", "torch/overrides.py", "deepspeed/comm/",
+    rehearsal.__file__, __file__,
+)  # fmt: skip
 """Files that only pass a collective on. A call is reported at the first line outside them."""
 _CallFields = dict[str, Any]
 
@@ -93,6 +97,9 @@ _DESCRIBE: dict[str, tuple[str, Callable[..., _CallFields]]] = {
 class CollectiveHooks:
     def __init__(self, report: Callable[[Call | Wait], None]) -> None:
         self.report, self.count = report, 0
+        self.on_gpu = False
+        """Some collective has been given a tensor on a GPU."""
+        self._device = device.current()
         self._members: dict[str, tuple[int, ...]] = {}
         self._pending: dict[int, tuple[Any, int]] = {}
         for method, (operation, describe) in _DESCRIBE.items():
@@ -124,6 +131,10 @@ class CollectiveHooks:
                 self._members[name] = tuple(dist.get_process_group_ranks(group))
             members = self._members[name]
             arguments = (*args, *kwargs.values())
+            if self._device == device.REHEARSAL:
+                rehearsal.check_collective(group, operation, arguments)
+            if self._device != "cpu" and not self.on_gpu:
+                self.on_gpu = device.has_gpu_tensor(_flatten(arguments))
             if describe is _all_to_all:
                 fields = describe(len(members), *arguments)
             else:

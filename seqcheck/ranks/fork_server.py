@@ -27,7 +27,7 @@ from seqcheck.environments.activating import activate
 from seqcheck.ranks import channel, lifetime, user_files
 from seqcheck.ranks.launchers import last_lines
 from seqcheck.ranks.rank import CASE_HEADING, LOG_RESET_SIZE, RankSetup, run_rank
-from seqcheck.targets import catalogue
+from seqcheck.targets import catalogue, device
 from seqcheck.targets.driver import Driver, Job
 from seqcheck.targets.user import loading
 from seqcheck.targets.user.probes import Probe
@@ -95,17 +95,18 @@ class ForkServer:
         return loading.default_layouts(loading.as_target(self.code, kind))
 
     def load(self, job: Job, distributed: bool, preload: bool) -> Any:
-        """The target's spec, or None if only a rank can work it out, by calling the target.
-
-        Without `preload`, this process imports nothing, and each rank loads the target for itself.
-        """
+        """The target's spec, or None if it is left to the ranks: a collator must be called for it,
+        and without `preload` this process imports nothing."""
         self.driver = partial(self._driver, job)
-        load = partial(self._preload, job, distributed)
-        spec = load() if preload else self._in_child(load)
+        spec = self._preload(job, distributed) if preload else None
         self.probes = spec is None
         # Garbage collection in a child would write to every object's header, and copy every page.
         gc.freeze()
         return spec
+
+    def forks_have_gpu(self) -> Any:
+        """An import may initialise CUDA without torch, so this is tried and not looked up."""
+        return self._in_child(device.can_initialise)
 
     def _preload(self, job: Job, distributed: bool) -> Any:
         try:
@@ -250,6 +251,10 @@ def main() -> None:
     if "RANK" in os.environ:
         gc.set_threshold(_GC_THRESHOLD)
         import torch.distributed  # noqa: F401
+    if device.rehearsing():
+        from seqcheck.targets import rehearsal
+
+        rehearsal.begin()
     serve_as_parent(Path(sys.argv[1]), os.environ[channel.CONTROLLER])
     os._exit(0)
 

@@ -5,11 +5,13 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from seqcheck.core.errors import CannotCheck, unknown
+from seqcheck.targets.device import REHEARSAL
 
 if TYPE_CHECKING:
     from seqcheck.ranks.nodes import Cluster
 
-DEVICES = ("cpu", "cuda")
+DEVICES = ("cpu", "cuda", REHEARSAL)
+_REHEARSED_GPUS = "0,1,2,3"
 
 
 @dataclass(frozen=True)
@@ -25,6 +27,9 @@ class Hardware:
             raise unknown("device", device, DEVICES)
         if device == "cpu":
             return cls(cluster=cluster)
+        if device == REHEARSAL:
+            pretended = os.environ.get("CUDA_VISIBLE_DEVICES") or _REHEARSED_GPUS
+            return cls(device, tuple(pretended.split(",")), cluster)
         import torch
 
         count, visible = torch.cuda.device_count(), os.environ.get("CUDA_VISIBLE_DEVICES")
@@ -37,12 +42,6 @@ class Hardware:
                 "--device cuda needs a GPU, and torch finds none here. Check that torch is a CUDA "
                 "build, and CUDA_VISIBLE_DEVICES."
             )
-
-    @property
-    def can_preload(self) -> bool:
-        """Whether a target can be imported before the ranks are forked. Some libraries initialise
-        CUDA on import, and a process that is forked after that cannot use it."""
-        return self.device == "cpu"
 
     def nodes_for(self, world_size: int, launcher: str | None) -> int:
         """A launcher's ranks use all the nodes, if the world size is divisible by their number."""

@@ -17,6 +17,7 @@ from seqcheck.ranks.launchers import LaunchPlan, NodeLauncher
 from seqcheck.ranks.lifetime import how_it_ended, other_threads
 from seqcheck.ranks.nodes import Nodes
 from seqcheck.ranks.waiting import Waiting
+from seqcheck.targets.driver import Job
 
 START_DEADLINE = 600.0
 """Seconds for a launch and its imports. Many ranks importing on few cores need minutes."""
@@ -55,7 +56,7 @@ class Launch:
                 self._launcher.fork(partial(serve_as_parent, self._launcher.folder, address, code))
             else:
                 addresses = nodes.start(plan, environment) if nodes else None
-                self._launcher.start(plan, environment, ",".join(hardware.gpus), addresses)
+                self._launcher.start(plan, environment, hardware.gpus, addresses)
             self._parent_servers = self._accept_servers()
         except OSError as error:
             self.close()
@@ -73,7 +74,16 @@ class Launch:
             self._overlay = overlay
             self._renew_servers()
             user_files.forget(self._launcher.folder)
-            self._library, self.preloads = library, self.plan.forked or self.hardware.can_preload
+            self._library, self.preloads = library, True
+
+    def load(self, job: Job, distributed: bool) -> Any:
+        """The target's spec, or None if it is left to the ranks."""
+        spec = self.ask(("load", job, distributed, self.preloads))[0]
+        if self.plan.device == "cpu" or not self.preloads or all(self.ask(("forks_have_gpu",))):
+            return spec
+        self.preloads = False
+        self._renew_servers()
+        return self.load(job, distributed)
 
     def import_torch(self) -> None:
         """Import torch's slow parts once, for all the libraries that this launch will serve."""
@@ -84,7 +94,8 @@ class Launch:
         for server in self._servers:
             server.close()
         self._servers = []
-        variables = self._overlay.variables() if self._overlay else {}
+        on_gpu = self.plan.device == "cuda"
+        variables = self._overlay.variables(on_gpu=on_gpu) if self._overlay else {}
         self._ask(self._parent_servers, ("new_server", variables))
         self._servers = self._accept_servers()
 

@@ -7,17 +7,17 @@ import signal
 import subprocess
 import sys
 import tempfile
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
-from seqcheck.core.errors import CannotCheck, SetupFailed
+from seqcheck.core.errors import SetupFailed
 from seqcheck.environments.building import Environment
 from seqcheck.ranks import channel
 from seqcheck.ranks.forked import ForkedProcess
-from seqcheck.ranks.lifetime import die_with_parent, kill_tree
+from seqcheck.ranks.lifetime import die_with_parent, kill_tree, require_fork
 from seqcheck.targets import device
 
 _INHERITED_JOB = re.compile(
@@ -37,6 +37,14 @@ _QUIET = _ONE_THREAD | {
     # With this, and a rendezvous store that it does not host, torchrun listens on no port.
     "TORCH_DISABLE_SHARE_RDZV_TCP_STORE": "1",
 }
+_FORKABLE = {"PYTORCH_NVML_BASED_CUDA_CHECK": "1"}
+"""With this, `torch.cuda.is_available()` leaves CUDA usable in a later fork."""
+_NO_TF32 = {
+    "NVIDIA_TF32_OVERRIDE": "0",
+    "TORCH_ALLOW_TF32_CUBLAS_OVERRIDE": "0",
+    "TRITON_F32_DEFAULT": "ieee",
+}
+"""TF32's rounding is as large as the tolerance in fp32. The first holds whatever a target sets."""
 _LOOPBACK_INTERFACE = "lo0" if sys.platform == "darwin" else "lo"
 
 
@@ -66,8 +74,7 @@ class NodeLauncher:
     """One node's launcher process, and the scratch folder that its children share."""
 
     def __init__(self) -> None:
-        if not hasattr(os, "fork"):
-            raise CannotCheck("This check forks worker processes, which needs Linux, macOS or WSL.")
+        require_fork()
         try:
             # A socket's path is limited to about 100 bytes.
             short = None if len(tempfile.gettempdir()) < 70 else "/tmp"
@@ -78,27 +85,22 @@ class NodeLauncher:
         self.log = self.folder / "launcher.log"
 
     def fork(self, serve: Callable[[], None]) -> None:
-        # With this, `torch.cuda.is_available()` leaves CUDA usable in a later fork.
-        variables = _ONE_THREAD | {"PYTORCH_NVML_BASED_CUDA_CHECK": "1"}
-        self._process = ForkedProcess(serve, self.log, variables)
+        self._process = ForkedProcess(serve, self.log, _ONE_THREAD | _FORKABLE)
 
     def start(
         self,
         plan: LaunchPlan,
         environment: Environment,
-        gpus: str | None,
+        gpus: Sequence[str],
         addresses: Addresses | None,
     ) -> None:
-        """`gpus` is the value for CUDA_VISIBLE_DEVICES, or None to leave it as it is."""
         addresses = addresses or Addresses(
             str(self.folder / "socket"), str(self.folder / "rendezvous"), channel.LOOPBACK
         )
         variables = {k: v for k, v in os.environ.items() if not _INHERITED_JOB.match(k)}
-        variables |= _QUIET | environment.variables() | {"TMPDIR": str(self.folder)}
-        variables[device.VARIABLE] = plan.device
+        variables |= _QUIET | environment.variables(on_gpu=plan.device == "cuda")
+        variables |= _device_variables(plan, ",".join(gpus)) | {"TMPDIR": str(self.folder)}
         variables[channel.CONTROLLER] = addresses.controller
-        if plan.device == "cpu" or gpus is not None:
-            variables["CUDA_VISIBLE_DEVICES"] = gpus or ""
         if addresses.own_address.startswith("127."):
             variables |= {f"{name}_SOCKET_IFNAME": _LOOPBACK_INTERFACE for name in ("GLOO", "NCCL")}
         # `accelerate launch` passes few of torchrun's flags on, and torchrun also reads these.
@@ -134,6 +136,17 @@ class NodeLauncher:
                 kill_tree(self._process.pid)
             self._process.wait()
         shutil.rmtree(self.folder, ignore_errors=True)
+
+
+def _device_variables(plan: LaunchPlan, gpus: str) -> dict[str, str]:
+    variables = {device.VARIABLE: plan.device, "CUDA_VISIBLE_DEVICES": gpus}
+    if plan.device != "cpu":
+        variables |= _FORKABLE | _NO_TF32
+    if plan.device != "cuda":
+        variables["DS_ACCELERATOR"] = "cpu"  # Left to itself, DeepSpeed chooses MPS on a Mac.
+    if plan.device == device.REHEARSAL:
+        variables |= {device.GPUS: gpus, "CUDA_VISIBLE_DEVICES": ""}
+    return variables
 
 
 def _launcher_arguments(plan: LaunchPlan) -> list[str]:

@@ -12,9 +12,16 @@ from contextlib import suppress
 
 import psutil
 
+from seqcheck.core.errors import CannotCheck
+
 _PR_SET_PDEATHSIG = 1
 _PR_SET_CHILD_SUBREAPER = 36
 _OMP_PAUSE_SOFT = 1
+
+
+def require_fork() -> None:
+    if not hasattr(os, "fork"):
+        raise CannotCheck("This check forks worker processes, which needs Linux, macOS or WSL.")
 
 
 def fork(run: Callable[[], object]) -> int:
@@ -56,13 +63,13 @@ def flush_output() -> None:
             stream.flush()
 
 
-def die_with_parent(parent: int | None = None, how: signal.Signals = signal.SIGKILL) -> None:
+def die_with_parent(parent: int | None = None, how: signal.Signals | None = None) -> None:
     """Have Linux end this process when its parent ends, even by SIGKILL.
 
     Elsewhere a process ends when it finds its connection to the controller closed.
     """
     if sys.platform == "linux":
-        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, int(how))
+        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, int(how or signal.SIGKILL))
     if parent is not None and os.getppid() != parent:
         os._exit(1)
 

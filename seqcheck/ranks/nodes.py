@@ -14,6 +14,7 @@ from seqcheck.core.version import __version__
 from seqcheck.environments import building
 from seqcheck.environments.building import Environment
 from seqcheck.ranks import channel
+from seqcheck.ranks.hardware import Hardware
 from seqcheck.ranks.launchers import Addresses, LaunchPlan, NodeLauncher
 
 JOIN_DEADLINE = 600.0
@@ -140,7 +141,8 @@ class _Node:
     ) -> None:
         built = building.environment(pins, libraries, self.announce)
         self.launcher = NodeLauncher()
-        self.launcher.start(plan, built, None, replace(addresses, own_address=self.address))
+        gpus = Hardware.here(plan.device).gpus
+        self.launcher.start(plan, built, gpus, replace(addresses, own_address=self.address))
 
     def launcher_failure(self) -> str | None:
         if self.launcher is None or (code := self.launcher.exit_code()) is None:

@@ -14,7 +14,7 @@ from dataclasses import dataclass, field
 from datetime import timedelta
 from multiprocessing.connection import Connection
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -29,6 +29,9 @@ from seqcheck.targets.driver import Driver
 from seqcheck.targets.stopwatch import Stopwatch, counted
 from seqcheck.targets.user.probes import Probe
 
+if TYPE_CHECKING:
+    from seqcheck.ranks.collective_hooks import CollectiveHooks
+
 LOG_RESET_SIZE = 4 << 20
 """A log that has grown past this many bytes is emptied before the next case."""
 CASE_HEADING = "== "
@@ -40,7 +43,7 @@ class RankSetup:
     world_size: int
     distributed: bool
     probes: bool
-    """Its driver calls the target as it is built, so the controller must watch that too."""
+    """Building its driver imports or calls the target, so the controller must watch that too."""
     scratch: Path
     logs: Path
     stopwatch: Stopwatch = field(default_factory=Stopwatch)
@@ -57,6 +60,9 @@ class RankSetup:
 def run_rank(load: Callable[[Probe | None], Driver], setup: RankSetup, controller: str) -> None:
     log = _redirect_output(setup)
     connection, rank, pid = channel.connect(controller), setup.rank, os.getpid()
+    # torchrun has set this, and on several nodes it differs from the rank.
+    local_rank = int(os.environ.setdefault("LOCAL_RANK", str(rank))) if setup.distributed else None
+    device.take_gpu(local_rank)
     driver = None if setup.probes else load(None)
     _seed(rank)
     lock = threading.Lock()
@@ -82,15 +88,8 @@ def run_rank(load: Callable[[Probe | None], Driver], setup: RankSetup, controlle
         exit_if_forked()
         return observation
 
-    hooks = None
-    if setup.distributed:
-        from seqcheck.ranks.collective_hooks import CollectiveHooks
-
-        _init_process_group(connection, rank, setup.world_size)
-        hooks = CollectiveHooks(send)
-    else:
-        send((rank, None))
-        connection.recv()
+    join = _meet_peers(connection, setup, send)
+    hooks = join() if driver else None
     send("ready")
     while True:
         request = connection.recv()
@@ -101,11 +100,13 @@ def run_rank(load: Callable[[Probe | None], Driver], setup: RankSetup, controlle
                 if driver is None:
                     fatal: dict[str, Crash] = request
                     driver = load(probe)
-                    answer = driver.spec
+                    answer, hooks = driver.spec, join()
+                    _seed(rank)
                 else:
                     case, played_rank = request
                     _log_case(log, setup, case)
                     answer = driver.observe(case, played_rank)
+                    answer.on_gpu |= bool(hooks and hooks.on_gpu)
                     answer.collectives = hooks.reset() if hooks else 0
         except CannotCheck as error:
             answer = error
@@ -151,29 +152,36 @@ def _seed(rank: int) -> None:
         torch.default_generator.manual_seed(rank)
 
 
-def _init_process_group(connection: Connection, rank: int, world_size: int) -> None:
-    import torch
-    import torch.distributed as dist
-
-    # Left to itself, the store would listen on every interface.
-    own = (channel.own_address(connection), 0)
-    listener = socket.create_server(own, backlog=1024) if rank == 0 else None
+def _meet_peers(
+    connection: Connection, setup: RankSetup, send: Callable[[Any], None]
+) -> Callable[[], "CollectiveHooks | None"]:
+    """Learn where the ranks meet. Returns a call that joins them, once the target is loaded."""
+    rank, world_size, listener = setup.rank, setup.world_size, None
+    if setup.distributed and rank == 0:
+        # Left to itself, the store would listen on every interface.
+        listener = socket.create_server((channel.own_address(connection), 0), backlog=1024)
     connection.send((rank, listener.getsockname()[:2] if listener else None))
-    address, port = connection.recv()
-    os.environ.update(RANK=str(rank), WORLD_SIZE=str(world_size))
-    os.environ.update(MASTER_ADDR=address, MASTER_PORT=str(port))
-    # torchrun has set these, and on several nodes they differ from the above.
-    local_rank = int(os.environ.setdefault("LOCAL_RANK", str(rank)))
-    os.environ.setdefault("LOCAL_WORLD_SIZE", str(world_size))
-    if not device.on_cpu():
-        torch.cuda.set_device(local_rank)
-    store = dist.TCPStore(
-        address,
-        port,
-        world_size,
-        is_master=rank == 0,
-        timeout=timedelta(minutes=10),
-        wait_for_workers=False,
-        master_listen_fd=listener.detach() if listener else None,
-    )
-    dist.init_process_group(device.backend(), store=store, rank=rank, world_size=world_size)
+    place = connection.recv()
+
+    def join() -> "CollectiveHooks":
+        import torch.distributed as dist
+
+        from seqcheck.ranks.collective_hooks import CollectiveHooks
+
+        address, port = place
+        os.environ.update(RANK=str(rank), WORLD_SIZE=str(world_size))
+        os.environ.update(MASTER_ADDR=address, MASTER_PORT=str(port))
+        os.environ.setdefault("LOCAL_WORLD_SIZE", str(world_size))
+        store = dist.TCPStore(
+            address,
+            port,
+            world_size,
+            is_master=rank == 0,
+            timeout=timedelta(minutes=10),
+            wait_for_workers=False,
+            master_listen_fd=listener.detach() if listener else None,
+        )
+        dist.init_process_group(device.backend(), store=store, rank=rank, world_size=world_size)
+        return CollectiveHooks(send)
+
+    return join if setup.distributed else lambda: None

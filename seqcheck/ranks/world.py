@@ -21,8 +21,9 @@ from seqcheck.ranks.launch import LOG_LIMIT, START_DEADLINE, Launch
 from seqcheck.ranks.lifetime import how_it_ended
 from seqcheck.ranks.messages import Probing
 from seqcheck.ranks.waiting import Waiting, import_limit
-from seqcheck.targets.device import BACKENDS
+from seqcheck.targets.device import BACKENDS, REHEARSAL
 from seqcheck.targets.driver import Job
+from seqcheck.targets.stand_ins import PRETENDED_GPUS
 
 GRACE_SECONDS = 2.0
 """Seconds that the other ranks get to finish after one has crashed, unless they wait for it."""
@@ -53,24 +54,34 @@ class World:
         self._fatal_probes: dict[str, Crash] = {}
         """The driver's own calls that the process did not survive, by the key of their case."""
         self._probe: Case | None = None
-        needs_group = bool(launcher) or self.size > 1
-        spec: TargetSpec | None = launch.ask(("load", job, needs_group, launch.preloads))[0]
+        self._seen_on_gpu: set[bool] = set()
+        self.distributed = bool(launcher) or self.size > 1
+        spec: TargetSpec | None = launch.load(job, self.distributed)
         self._probes = spec is None
-        self.distributed = needs_group or bool(spec and spec.needs_ranks and not self._in_turn)
         self.spec: TargetSpec = spec or self.start()
+        if self.spec.needs_ranks and not (self.distributed or self._in_turn):
+            self.stop()
+            self.distributed = True
+        if launch.plan.device == REHEARSAL:
+            self.spec = replace(self.spec, stand_ins=(PRETENDED_GPUS, *self.spec.stand_ins))
         self._unjudged = {case.key: crash for case, crash in self.spec.crashed_probes}
         self.launcher = (launcher or "fork") if self.distributed else None
-        on_device = self.distributed or (self.spec.uses_device and not self._in_turn)
-        self.device = launch.hardware.device if on_device else "cpu"
-        self.backend = BACKENDS[self.device] if self.distributed else None
+        self.backend = BACKENDS[launch.plan.device] if self.distributed else None
+
+    @property
+    def device(self) -> str:
+        """A target that was given GPUs, and had all its tensors on the CPU, ran on the CPU."""
+        given = self.distributed or self.spec.uses_device
+        return self.launch.plan.device if given and self._seen_on_gpu != {False} else "cpu"
 
     def start(self) -> Any:
-        """Fork the ranks. A collator's driver is then built in its rank, and its spec returned."""
+        """Fork the ranks. If the driver is left to them, they build it and return its spec."""
         self._fork()
         while self._probes:
             answers: dict[int, Any] = {}
             self._probe = None
-            self._ranks[0].send(self._fatal_probes)
+            for connection in self._ranks:
+                connection.send(self._fatal_probes)
             crash = self._collect(CollectiveChecker(self.size), answers)
             if crash is None:
                 return answers[0]
@@ -137,6 +148,7 @@ class World:
         if not finished or (crashed and self.distributed):
             self.stop()
         if fault is None:
+            self._seen_on_gpu.add(any(each.on_gpu for each in seen.values()))
             return [seen[rank] for rank in range(self.size)]
         first = seen[crashed[0]] if crashed else Observation()
         if fault is first.crash and len(crashed) < self.size:

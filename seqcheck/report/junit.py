@@ -1,10 +1,11 @@
 """A report as JUnit XML: one suite for each target and layout, and one test for each result."""
 
+import re
 from collections import Counter
 from collections.abc import Sequence
 from xml.etree.ElementTree import Element, SubElement, indent, tostring
 
-from seqcheck.core.explain import explain, remark, subject, visible
+from seqcheck.core.explain import explain, releases, remark, subject, visible
 from seqcheck.core.options import spell
 from seqcheck.core.result import Result
 from seqcheck.report import coverage
@@ -25,12 +26,12 @@ def document(shown: Overview) -> str:
         name = f"{result.cell}: {subject(result)}" if result.cell else subject(result)
         suites.setdefault(visible(name), []).append(result)
     root = Element("testsuites", _totals(results), name="seqcheck")
+    names: Counter[tuple[str, str]] = Counter()
     for name, members in suites.items():
         suite = SubElement(root, "testsuite", _totals(members), name=name)
         properties = SubElement(suite, "properties")
         for key, value in dict.fromkeys(pair for result in members for pair in _properties(result)):
             SubElement(properties, "property", name=visible(key), value=visible(value))
-        names: Counter[str] = Counter()
         for result in members:
             _test(suite, result, names, shown.replays.get(id(result)))
     if gaps := coverage.lines(shown):
@@ -56,13 +57,23 @@ def _properties(result: Result) -> list[tuple[str, str]]:
     return [("device", result.device), *result.versions.items(), *stand_ins]
 
 
-def _test(suite: Element, result: Result, names: Counter[str], replay: str | None) -> None:
+def _classname(result: Result) -> str:
+    """CI servers group tests by the dotted parts of this, so no part has a dot of its own."""
+    ran = [*releases(result), str(result.layout), result.launcher or "", result.device]
+    parts = ("seqcheck", result.cell, result.target, " ".join(ran))
+    return ".".join(re.sub(r"[^\w=,-]+", "_", part) for part in parts if part)
+
+
+def _test(
+    suite: Element, result: Result, names: Counter[tuple[str, str]], replay: str | None
+) -> None:
     when = spell(result.settings | result.trigger)
     name = visible(f"{result.rule}[{when}]" if when else result.rule)
-    names[name] += 1
+    key = (_classname(result), name)
+    names[key] += 1
     # CI systems keep one result for each name.
-    name += f" #{names[name]}" if names[name] > 1 else ""
-    test = SubElement(suite, "testcase", classname=suite.attrib["name"], name=name, time="0")
+    name += f" #{names[key]}" if names[key] > 1 else ""
+    test = SubElement(suite, "testcase", classname=key[0], name=name, time="0")
     details = explain(result) + (f"\nReplay: {visible(replay)}" if replay else "")
     if tag := _tag(result):
         message = f"Known: {result.reason}" if result.known else result.message.partition("\n")[0]

@@ -1,7 +1,9 @@
 """What the search needs of a target, and what a target is told."""
 
 import errno
+import re
 import sys
+import traceback
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -15,7 +17,10 @@ from seqcheck.core.errors import CannotCheck, SetupFailed
 from seqcheck.core.layout import Layout
 from seqcheck.core.observation import Crash, Observation
 from seqcheck.core.spec import TargetSpec
+from seqcheck.targets import device
 from seqcheck.targets.stopwatch import counted
+
+_ABOUT_A_GPU = re.compile("cuda|nccl|nvidia|cublas|cudnn|accelerator device|triton", re.I)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -111,4 +116,12 @@ def catching_crash(
             ) from None
         if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT):
             raise SetupFailed(f"The disk is full, so nothing can be judged: {error}.") from None
-        observation.crash = Crash.of(error, building=building() if callable(building) else building)
+        crash = Crash.of(error, building=building() if callable(building) else building)
+        if device.rehearsing() and _ABOUT_A_GPU.search(str(error)):
+            traceback.print_exc()
+            places = [frame for frame in crash.frames if not _ABOUT_A_GPU.search(frame)]
+            raise SetupFailed(
+                f"The target needs more of a GPU than the rehearsal can pretend: {crash.error} "
+                f"under {places[-1] if places else 'torch'}. Check it on a real one."
+            ) from None
+        observation.crash = crash

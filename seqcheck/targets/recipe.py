@@ -24,6 +24,7 @@ from typing import Any
 from seqcheck.core.case import Case
 from seqcheck.core.observation import LoaderPass, Observation, Recipe, Snapshot
 from seqcheck.core.spec import TargetSpec
+from seqcheck.targets.device import has_gpu_tensor
 from seqcheck.targets.driver import catching_crash
 
 Record = Callable[[str, Any], None]
@@ -48,6 +49,8 @@ class Recording:
                 self.building = kind == "building"
             case "collated" | "model_input":
                 getattr(seen, kind).append(self.snapshot(value))
+                if kind == "model_input":
+                    seen.on_gpu |= has_gpu_tensor(value.values())
             case "collated_later":
                 if not self.snapshot(value).same_as(seen.collated[-1]):
                     seen.side_effect = (

@@ -22,13 +22,17 @@ from unittest.mock import MagicMock
 from seqcheck.core.errors import CannotCheck, Unsupported
 from seqcheck.core.observation import Recipe
 from seqcheck.targets import device
+from seqcheck.targets.flash_kernels import use_plain_flash_kernels
 
+PRETENDED_GPUS = "this is a rehearsal: the GPUs are pretended, and the CPU and gloo do all the work"
+FLASH_KERNELS = "flash attention's kernels are plain torch, under transformers' real flash path"
 FLASH_ATTENTION = "for flat batches the model claims to have flash attention, and is not run"
 NO_TRITON = "trl 1.15 trains only with Triton, so its batches are collated and no model is run"
 MESH = "Accelerate is told that the CPU ranks are GPUs on gloo, as it gives CPUs no device mesh"
 SDPA_FOR_FLASH = "sdpa takes the place of the flash attention that the Accelerate config names"
 BF16 = "transformers is told that the CPU ranks are GPUs that have bf16"
 RING_ATTENTION = "torch's ring attention calls the CPU's attention kernel, in place of a GPU's"
+PADDED_RING_ATTENTION = f"{RING_ATTENTION}, and pads its log-sum-exp in fp32 as that one does"
 NO_SHARED_MEMORY = "DeepSpeed's shared-memory collectives are off, so gloo moves all data"
 ULYSSES_GATHER = (
     "the Ulysses adapter's all_gather is a broadcast from each rank, since gloo takes no "
@@ -55,11 +59,12 @@ def claim_gpus() -> None:
     os.environ.update(ACCELERATE_TORCH_DEVICE="cpu", ACCELERATE_BYPASS_DEVICE_MAP="true")
 
 
-def claim_flash_attention(model: Any) -> None:
-    model.config._attn_implementation = "flash_attention_2"
+def claim_flash_attention(model: Any, name: str) -> None:
+    """A model with flash attention refuses to be built on the CPU."""
+    model.config._attn_implementation = name
 
 
-def run_ring_attention_on_cpu() -> None:
+def run_ring_attention_on_cpu(fp32_block: int = 1) -> None:
     """torch's CP knows only the GPU attention kernels. Give the CPU's to the same ring."""
     import torch
     from torch.distributed.tensor import DTensor, Shard
@@ -68,12 +73,17 @@ def run_ring_attention_on_cpu() -> None:
     kernel = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu.default
     backward = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward.default
 
+    def padding(query: Any, *args: Any, **kwargs: Any) -> Any:
+        out, sums = kernel(query, *args, **kwargs)
+        more = -sums.shape[2] % fp32_block if query.dtype == torch.float32 else 0
+        return out, torch.nn.functional.pad(sums, (0, more))
+
     def handle(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, ...]:
         mesh, names = args[0].device_mesh, [argument.name for argument in op._schema.arguments]
         given = dict(zip(names, args, strict=False)) | kwargs
         local = {k: v._local_tensor if isinstance(v, DTensor) else v for k, v in given.items()}
         if op is kernel:
-            results = ring._templated_ring_attention(mesh.get_group(), 2, op, **local)
+            results = ring._templated_ring_attention(mesh.get_group(), 2, padding, **local)
         else:
             results = ring._templated_ring_attention_backward(
                 mesh.get_group(), 2, op, grad_out_name="grad_out", **local
@@ -81,6 +91,11 @@ def run_ring_attention_on_cpu() -> None:
         return tuple(DTensor.from_local(r, mesh, [Shard(2)], run_check=False) for r in results)
 
     ring.custom_ops.update({kernel: handle, backward: handle})
+
+
+def run_ring_attention_as_on_gpu() -> None:
+    """In fp32 a GPU runs the memory-efficient kernel, which pads its log-sum-exp to 32 queries."""
+    run_ring_attention_on_cpu(32)
 
 
 def disable_shared_memory_collectives() -> None:
@@ -186,7 +201,7 @@ def thd_indices(cu_seqlens: Any, total: int, size: int, rank: int) -> Any:
         raise RuntimeError(
             "the THD index needs 1-D int32 boundaries, and a total that 2 * cp divides"
         )
-    local, slots = cu_seqlens.long() // size, torch.arange(total // size)
+    local, slots = cu_seqlens.long() // size, torch.arange(total // size, device=cu_seqlens.device)
     document = (torch.searchsorted(local, slots, right=True) - 1).clamp(max=len(local) - 2)
     half, offset = local.diff()[document] // 2, slots - local[document]
     chunk = torch.where(offset < half, rank, 2 * (size - 1) - rank)
@@ -197,6 +212,8 @@ _FUNCTIONS: dict[str, Callable[[], None]] = {
     MESH: claim_gpus,
     BF16: claim_bf16,
     RING_ATTENTION: run_ring_attention_on_cpu,
+    PADDED_RING_ATTENTION: run_ring_attention_as_on_gpu,
+    FLASH_KERNELS: use_plain_flash_kernels,
     NO_SHARED_MEMORY: disable_shared_memory_collectives,
     ULYSSES_GATHER: gather_by_broadcast,
     ULYSSES_SHARDS: make_shards_contiguous,
@@ -223,9 +240,13 @@ def for_ring_attention() -> tuple[str, ...]:
     import torch
 
     try:
-        return _apply_on_cpu(RING_ATTENTION)
+        return _apply_on_cpu(PADDED_RING_ATTENTION if device.rehearsing() else RING_ATTENTION)
     except (ImportError, AttributeError):
         raise Unsupported(f"CP cannot be run on CPU with torch {torch.__version__}.") from None
+
+
+def for_flash_attention() -> tuple[str, ...]:
+    return _apply_on_cpu(FLASH_KERNELS)
 
 
 def for_deepspeed() -> tuple[str, ...]:
@@ -239,16 +260,15 @@ def for_ulysses() -> tuple[str, ...]:
 def for_megatron() -> tuple[str, ...]:
     """Call this before Megatron is imported."""
     add_typing_override()
-    return _apply_on_cpu(CUDA_IS_CPU) + (() if find_spec("triton") else _apply_on_cpu(FAKE_TRITON))
+    cuda = () if device.rehearsing() else _apply_on_cpu(CUDA_IS_CPU)
+    return cuda + (() if find_spec("triton") else _apply_on_cpu(FAKE_TRITON))
 
 
 @cache
 def for_thd_cut() -> tuple[str, ...]:
     from megatron.core import utils
 
-    if getattr(utils, "tex", None) is not None:
-        return ()
-    if not device.on_cpu():
+    if not device.on_cpu() and getattr(utils, "tex", None) is None:
         raise Unsupported("On a GPU, Megatron's CP cut needs TransformerEngine. Install it.")
     return _apply_on_cpu(THD_INDEX)
 

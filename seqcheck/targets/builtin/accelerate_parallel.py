@@ -100,7 +100,7 @@ class Parallel(RecipeDriver):
             model_heads=heads_for(layout) if self.engine.is_deepspeed else None,
         )
         # No attention is run, and `launch_rank` applies the mesh's stand-in itself.
-        unused = (stand_ins.RING_ATTENTION, stand_ins.MESH)
+        unused = (stand_ins.RING_ATTENTION, stand_ins.PADDED_RING_ATTENTION, stand_ins.MESH)
         return seen, recipe.after(
             *stand_ins.setup(s for s in self.spec.stand_ins if s not in unused)
         )

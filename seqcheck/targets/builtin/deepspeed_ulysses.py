@@ -75,7 +75,7 @@ class Ulysses(RecipeDriver):
             sp=layout.sp,
             heads=heads_for(layout),
             trains=FIRST_TRACED + case.size < VOCABULARY,
-            device=device.current(),
+            device=device.for_tensors(),
             backend=device.backend(),
         )
         return seen, recipe.after(*stand_ins.setup(self.spec.stand_ins))

@@ -89,6 +89,10 @@ class Engine:
         return self.has_mesh or self.name == "fsdp1"
 
     @property
+    def claims_gpus(self) -> bool:
+        return device.rehearsing() or (self.needs_gpu_ranks and device.on_cpu())
+
+    @property
     def is_distributed(self) -> bool:
         return self.layout.world_size > 1 or self.name != "ddp" or self.configured
 
@@ -121,7 +125,7 @@ class Engine:
         if self.needs_gpu_ranks:
             for module in ("torch.distributed.fsdp", "torch.distributed.tensor", "torch._dynamo"):
                 import_module(module)
-            described += (stand_ins.MESH,) if device.on_cpu() else ()
+        described += (stand_ins.MESH,) if self.claims_gpus else ()
         if layout.cp > 1:
             described += stand_ins.for_ring_attention()
         return replace(
@@ -141,7 +145,7 @@ class Engine:
             del os.environ[ULYSSES_ATTENTION]
         return {
             "variables": {name: str(value) for name, value in self.variables().items()},
-            "needs_mesh_on_cpu": self.needs_gpu_ranks and device.on_cpu(),
+            "needs_mesh_on_cpu": self.claims_gpus,
         }
 
     def variables(self) -> dict[str, object]:
@@ -154,7 +158,7 @@ class Engine:
             variables |= {"ACCELERATE_USE_FSDP": "true", "FSDP_VERSION": self.name[-1]}
             variables["FSDP_AUTO_WRAP_POLICY"] = "TRANSFORMER_BASED_WRAP"
             variables["FSDP_USE_ORIG_PARAMS"] = "true"  # What `accelerate launch` defaults to.
-        elif not self.has_mesh and device.on_cpu():
+        elif not self.has_mesh and not device.as_on_gpu():
             variables["ACCELERATE_USE_CPU"] = "true"
         if self.sharding or self.configured:
             # Beside TP, a Trainer's DP ranks are those that transformers shards the model over.
@@ -193,6 +197,10 @@ def cut_multiple(layout: Layout) -> int:
 
 def pad_multiple_for(layout: Layout) -> Option:
     step = cut_multiple(layout)
+    if layout.cp > 1 and device.as_on_gpu():
+        # In fp32, the GPU's kernel pads its log-sum-exp to 32 queries, and torch's ring does not
+        # trim it. So each of the 2 * cp chunks must be a multiple of 32.
+        step *= 32
     return pad_to_multiple_of(step if step > 1 else None, step=step)
 
 
@@ -201,4 +209,4 @@ def _usual(layout: Layout) -> str:
 
 
 def _lacks_flash() -> bool:
-    return device.on_cpu() and os.environ.get(ULYSSES_ATTENTION, "sdpa") != "sdpa"
+    return not device.as_on_gpu() and os.environ.get(ULYSSES_ATTENTION, "sdpa") != "sdpa"

@@ -14,11 +14,12 @@ from seqcheck.targets import device, stand_ins
 from seqcheck.targets.driver import Job
 from seqcheck.targets.hf import zero
 from seqcheck.targets.hf.architectures import tiny_architecture
+from seqcheck.targets.hf.attention import FLASH, is_flash
 from seqcheck.targets.hf.engines import ULYSSES_ATTENTION, Engine, pad_multiple_for
 from seqcheck.targets.hf.reuse import as_if_first
 from seqcheck.targets.hf.tensor_parallel import can_shard_beside_tp
 from seqcheck.targets.hf.tiny import CAUSAL, VOCABULARY, heads_for
-from seqcheck.targets.hf.trainer_options import FLASH, PRECISION, LoopOptions, is_half, needs_triton
+from seqcheck.targets.hf.trainer_options import PRECISION, LoopOptions, is_half, needs_triton
 from seqcheck.targets.recipe import RecipeDriver
 from seqcheck.trace.rows import Row
 from seqcheck.trace.source import Source
@@ -73,8 +74,10 @@ class TrainerDriver(RecipeDriver):
         if engine.is_distributed:
             seen.policy = replace(seen.policy, dp_tail="repeat")
             own["launch"] = engine.launch()
-            if device.on_cpu() and is_half(options.bf16):
-                stand_ins.claim_bf16()
+        if stand_ins.BF16 in self.spec.stand_ins or (
+            engine.is_distributed and device.on_cpu() and is_half(options.bf16)
+        ):
+            stand_ins.claim_bf16()
         if layout.tp > 1:
             own["tp"] = {"tp_size": layout.tp}
             own["tp"] |= {"fsdp_size": layout.dp} if can_shard_beside_tp() else {}
@@ -82,7 +85,7 @@ class TrainerDriver(RecipeDriver):
             given = zero.users_config({"deepspeed_config": options.deepspeed_config})
             stage = int(engine.name[-1])
             own["deepspeed"] = zero.for_tiny_model(given, stage, options.offload)
-        fits, flash = fits_model(case, options), options.attn_implementation == FLASH
+        fits, flash = fits_model(case, options), is_flash(options.attn_implementation)
         if collate_only or needs_triton() or not (fits or layout.sp > 1):
             own["extent"] = "collate"
         elif not fits:
@@ -90,7 +93,7 @@ class TrainerDriver(RecipeDriver):
         environment = _environment(case, options)
         optional = {
             "streaming": options.streaming,
-            "claims_flash": claims_flash or flash,
+            "claims_flash": options.attn_implementation if flash else claims_flash and FLASH,
             "environment": environment,
             "trainer_class": self.trainer_class,
         }
@@ -105,7 +108,6 @@ class TrainerDriver(RecipeDriver):
             },
             model_options={
                 "head": head,
-                # A model with flash attention refuses to be built on the CPU.
                 "attention": "sdpa" if flash else options.attn_implementation,
                 "heads": heads_for(layout),
                 "architecture": tiny_architecture(options.model_type, heads_for(layout)),
@@ -120,7 +122,8 @@ class TrainerDriver(RecipeDriver):
             **{name: value for name, value in optional.items() if value},
             **own,
         )
-        return seen, call.after(*stand_ins.setup(self.spec.stand_ins))
+        needed = [s for s in self.spec.stand_ins if flash or s != stand_ins.FLASH_KERNELS]
+        return seen, call.after(*stand_ins.setup(needed))
 
     def finish(self, case: Case, seen: Observation, others: dict[str, list[Any]]) -> None:
         from seqcheck.targets.hf.measuring import measure
@@ -136,6 +139,8 @@ class TrainerDriver(RecipeDriver):
         # On one rank, a crash while resuming may have reset the state that this reads.
         if engine.is_distributed or not seen.crash:
             engine.confirm(others["trainer"][0].accelerator)
+        # A rehearsal cannot tell this from the tensors, as libraries call its GPU `cpu`.
+        seen.on_gpu &= not others["trainer"][0].args.use_cpu
         seen.model_input = [_known_fields(batch) for batch in seen.model_input]
         if seen.model_input or others["step"]:
             seen.sharding = engine.sharding
@@ -182,7 +187,8 @@ def _environment(case: Case, options: LoopOptions) -> dict[str, str]:
     variables = {ULYSSES_ATTENTION: options.attn_implementation} if case.layout.sp > 1 else {}
     if options.with_parallelism_config:
         variables["ACCELERATE_USE_PARALLELISM_CONFIG"] = "true"
-    if is_half(options.bf16) or options.attn_implementation == FLASH:
+    # The real flash kernels take no fp32. On the CPU, fp32 keeps the tolerances tight.
+    if is_half(options.bf16) or (is_flash(options.attn_implementation) and device.as_on_gpu()):
         variables[PRECISION] = "bf16"
     return variables
 
@@ -210,6 +216,6 @@ def _loop_arguments(
         **(
             {"ddp_backend": device.backend(), "average_tokens_across_devices": True}
             if engine.is_distributed
-            else {"use_cpu": device.on_cpu()}
+            else {"use_cpu": not device.as_on_gpu()}
         ),
     }

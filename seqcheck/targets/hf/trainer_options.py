@@ -14,12 +14,12 @@ from seqcheck.targets import device, stand_ins
 from seqcheck.targets.driver import Job, at_least, versions
 from seqcheck.targets.hf import zero
 from seqcheck.targets.hf.architectures import tiny_architecture
+from seqcheck.targets.hf.attention import flash_attentions, is_flash
 from seqcheck.targets.hf.engines import Engine, cut_multiple, require
 from seqcheck.targets.hf.tensor_parallel import can_shard_beside_tp, reloaded
 from seqcheck.targets.hf.tiny import heads_for, tiny_model, tiny_tokenizer
 from seqcheck.trace.vocabulary import EOS, FIRST_TRACED, word
 
-FLASH = "flash_attention_2"
 PRECISION = "ACCELERATE_MIXED_PRECISION"
 PADDED_FOR_CUT = "seqcheck chooses a pad_to_multiple_of that CP or SP can divide"
 TOKENS_AVERAGED = "seqcheck turns on average_tokens_across_devices, which this release leaves off"
@@ -65,22 +65,24 @@ def trainer_spec(
     own_stand_ins: tuple[str, ...] = (),
 ) -> TargetSpec:
     """`changes` are the target's own, as `Options.offered` takes them."""
-    import transformers
-
     _prove_set_up()
     engine, layout = Engine.of(job), job.layout
     _prepare_models(job)
-    one_rank, on_cpu = not engine.is_distributed, device.on_cpu()
-    attentions = ["eager"] if layout.cp * layout.sp == 1 else []
-    if not on_cpu and layout.cp == 1 and transformers.utils.is_flash_attn_2_available():
-        attentions += [FLASH, FLASH]
+    one_rank = not engine.is_distributed
+    architecture = tiny_architecture(
+        str(job.settings.get("model_type", "llama")), heads_for(layout)
+    )
+    flash = flash_attentions(tiny_model(heads=heads_for(layout), architecture=architecture), layout)
+    attentions = [*(flash or ["sdpa"]), "eager"] if layout.cp * layout.sp == 1 else flash
+    if flash and is_flash(str(job.settings.get("attn_implementation", flash[0]))):
+        own_stand_ins += stand_ins.for_flash_attention()
     own = zero.users_config(job.settings)
     loop: dict[str, Any] = {
         "per_device_train_batch_size": True if one_rank else (1, 2, 3),
-        "attn_implementation": ("sdpa", "sdpa", *attentions) if attentions else True,
+        "attn_implementation": ("sdpa", *attentions),
         "streaming": True if streams and one_rank else (False,),
         "with_parallelism_config": one_rank and at_least("accelerate", "1.10.0"),
-        "bf16": (False,) if on_cpu else True,
+        "bf16": device.as_on_gpu() or (False,),
         "offload": own is None and _OFFLOADS.get(engine.name, False),
         "deepspeed_config": layout.tp * layout.cp == 1,
         "engine": False,
@@ -110,7 +112,7 @@ def _stand_ins(job: Job, engine: Engine) -> list[str]:
     half = is_half(bool(job.settings.get("bf16")))
     in_force = {
         stand_ins.NO_TRITON: needs_triton(),
-        stand_ins.BF16: engine.is_distributed and device.on_cpu() and half,
+        stand_ins.BF16: device.rehearsing() or (engine.is_distributed and device.on_cpu() and half),
         PADDED_FOR_CUT: cut_multiple(layout) > 1 and "pad_to_multiple_of" not in job.settings,
         TOKENS_AVERAGED: layout.world_size > 1 and averages is False,
         STEP_SKIPPED: layout.sp > 1,

@@ -32,7 +32,7 @@ def run_trainer(
     epochs: int = 1,
     streaming: bool = False,
     extent: Extent = "train",
-    claims_flash: bool = False,
+    claims_flash: str | None = None,
     environment: dict[str, str] | None = None,
     launch: dict[str, Any] | None = None,
     tp: dict[str, int] | None = None,
@@ -59,10 +59,10 @@ def run_trainer(
             os.environ["ACCELERATE_DEEPSPEED_CONFIG_FILE"] = f"{folder}/deepspeed.json"
         model, tokenizer = tiny_model(**model_options), tiny_tokenizer(**tokenizer_options)
         shapes = {name: weight.shape for name, weight in model.named_parameters()}
-        if claims_flash:
-            claim_flash_attention(model)
         if tp:
             model = split_over_tp(model, folder, **tp)
+        if claims_flash:
+            claim_flash_attention(model, claims_flash)
         # Built first: once ZeRO-3 is configured, transformers shards every new model.
         eager: dict[str, Any] = model_options | {"attention": "eager"}
         record("reference_model", tiny_model(**eager))

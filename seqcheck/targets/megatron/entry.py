@@ -68,9 +68,11 @@ def get_batch(loader: Iterator[Batch] | None, args: Any, vp_stage: int | None) -
 
 def batch_from_core(loader: Iterator[Batch] | None, args: Any, roles: frozenset[str]) -> Batch:
     hybrid = args.hybrid_context_parallel
+    loaded: Batch = dict.fromkeys(BATCH_KEYS) | next(loader) if loader else {}
+    loaded |= {key: loaded[key].cuda() for key in BATCH_KEYS if loaded.get(key) is not None}
     # Some of these were renamed in 0.19 and in 0.21, but their order has stayed.
     batch: Batch = utils.get_batch_on_this_tp_rank(
-        dict.fromkeys(BATCH_KEYS) | next(loader) if loader else {},
+        loaded,
         args.sft,
         hybrid,
         args.create_attention_mask_in_dataloader,

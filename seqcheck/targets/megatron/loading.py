@@ -8,7 +8,7 @@ from packaging.version import Version
 
 from seqcheck.core.errors import CannotCheck, Unsupported
 from seqcheck.core.observation import Recipe
-from seqcheck.targets import stand_ins
+from seqcheck.targets import device, stand_ins
 from seqcheck.targets.driver import Job, versions
 
 
@@ -51,4 +51,6 @@ def import_sft_dataset() -> bool:
 
 
 def megatron_setup(described: tuple[str, ...]) -> tuple[Recipe, ...]:
+    if device.as_on_gpu():  # A script runs on the CPU.
+        described = (stand_ins.CUDA_IS_CPU, *described)
     return (Recipe.of(stand_ins.add_typing_override), *stand_ins.setup(described))

@@ -14,6 +14,7 @@ from seqcheck.core.observation import Observation, Sharding, Snapshot
 from seqcheck.core.options import Options, flag, option
 from seqcheck.core.spec import Inputs, Observes, Process, TargetSpec
 from seqcheck.reference.arguments import Batch, returned
+from seqcheck.targets.device import has_gpu_tensor
 from seqcheck.targets.driver import Job, catching_crash
 from seqcheck.targets.target import Target
 from seqcheck.targets.user.constants import constants_of
@@ -28,7 +29,9 @@ from seqcheck.targets.whole_batches import (
 )
 
 
-def _snapshot(output: Any, name: str, *, labels_shifted: bool = False) -> Snapshot:
+def _snapshot(
+    seen: Observation, output: Any, name: str, *, labels_shifted: bool = False
+) -> Snapshot:
     if isinstance(output, tuple) and output and isinstance(output[0], Mapping):
         output = output[0]  # The rest is bookkeeping, such as how much padding was added.
     if output is not None and not isinstance(output, Mapping):
@@ -36,6 +39,7 @@ def _snapshot(output: Any, name: str, *, labels_shifted: bool = False) -> Snapsh
             f"{name} returned a {type(output).__name__}. It must return a dict of tensors."
         )
     named = dict(output or {})
+    seen.on_gpu = has_gpu_tensor(named.values())
     if labels_shifted and "labels" in named:
         named.setdefault("shift_labels", named.pop("labels"))
     return Snapshot.of(named)
@@ -96,6 +100,7 @@ class SharderDriver:
                 self.target.setup(case.layout)
                 self.ready = True
             shard = _snapshot(
+                seen,
                 self.target.function(batch, rank, size, **filled),
                 self.parameters.name,
                 labels_shifted=self.target.policy.declaring(case.declared).labels_shifted,
@@ -150,5 +155,5 @@ class GetBatchDriver:
                 self.target.setup(layout)
                 self.ready = True
             output: Batch = self.target.function(loader, layout, **self.parameters.pick(filled))
-            seen.model_input.append(_snapshot(output, self.parameters.name))
+            seen.model_input.append(_snapshot(seen, output, self.parameters.name))
         return seen
