@@ -135,7 +135,7 @@ def _same_keys_on_other_rows(runs: OtherRows) -> Iterator[Violation]:
 def _unnamed_fields_as_wide(run: Run) -> Iterator[Violation]:
     batches = run.stages[0].batches
     shapes = [shape for batch in batches for shape in batch.fields.shapes.values()]
-    rows, widths = (sorted({shape[axis] for shape in shapes}) for axis in (0, 1))
+    rows, widths = sorted({rows for rows, _ in shapes}), sorted({width for _, width in shapes})
     for batch in (batch for batch in batches[:1] if len(batch.cells)):
         for key, axes, axis, has_rows in run.per_token_keys:
             shape = getattr(batch.snapshot.arrays.get(key), "shape", ())
