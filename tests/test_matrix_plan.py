@@ -2,13 +2,16 @@
 
 from importlib import metadata
 from pathlib import Path
+from types import SimpleNamespace
 
+import psutil
 import pytest
 from verdicts import ROOT
 
 from seqcheck import CannotCheck, Layout, Report
 from seqcheck.matrix import definition
 from seqcheck.matrix.plan import plan, shard
+from seqcheck.matrix.runner import default_jobs
 from seqcheck.ranks.hardware import Hardware
 
 
@@ -103,6 +106,30 @@ def test_a_cell_takes_its_layout_and_engine_from_an_accelerate_config(cli):
     ).values()
     assert (each.layouts, each.cell.launcher) == ([Layout(sp=2)], "accelerate")
     assert each.cell.settings == {"engine": "zero3"}
+
+
+@pytest.mark.parametrize(
+    ("section", "settings"),
+    [
+        ("zero_stage: 2, offload_optimizer_device: cpu", {"offload": "optimizer"}),
+        ("zero_stage: 2, offload_param_device: cpu", {}),
+        ("deepspeed_config_file: ds.json", {"deepspeed_config": "ds.json"}),
+    ],
+)
+def test_an_accelerate_config_keeps_its_offloading_and_its_deepspeed_file(cli, section, settings):
+    Path("ds.json").write_text('{"zero_optimization": {"stage": 2}}')
+    Path("a.yaml").write_text(
+        f"distributed_type: DEEPSPEED\nnum_processes: 2\ndeepspeed_config: {{{section}}}"
+    )
+    (each,) = planned('target = "trl.sft"\naccelerate = "a.yaml"').values()
+    assert each.cell.settings == {"engine": "zero2", **settings}
+
+
+def test_jobs_default_to_the_cores_as_far_as_the_ranks_fit_in_memory(cli, monkeypatch):
+    monkeypatch.setattr(psutil.Process, "cpu_affinity", lambda _: range(8))
+    monkeypatch.setattr(psutil, "virtual_memory", lambda: SimpleNamespace(available=32 << 30))
+    small, large = (planned(f'target = "reference"\nlayout = "dp={n}"')["c"] for n in (2, 128))
+    assert [default_jobs(cells, Hardware()) for cells in ([small], [small, large])] == [8, 1]
 
 
 def test_a_file_is_included_once_however_often_it_is_named(cli):

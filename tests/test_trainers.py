@@ -1,5 +1,7 @@
 """Real trainers: under torchrun, on old releases, and with a loss that is planted wrong."""
 
+import json
+
 import numpy as np
 import pytest
 import transformers
@@ -87,7 +89,9 @@ def on_ranks(session, target, layout, launcher="fork", examples=UNEVEN * 2, **se
     [
         ("dp=2", {}),
         ("dp=2", {"engine": "fsdp2", "packing": True, "max_length": 8}),
+        ("dp=2", {"engine": "fsdp1", "gradient_accumulation_steps": 2}),
         ("dp=2", {"engine": "zero2"}),
+        ("dp=2", {"engine": "zero3", "offload": "both", "gradient_accumulation_steps": 2}),
         ("tp=2", {"padding_free": True}),
         ("cp=2", {}),
         ("cp=2", {"bf16": True}),
@@ -100,6 +104,45 @@ def test_sft_under_torchrun_matches_one_process(session, layout, settings):
     found, applied = on_ranks(session, "trl.sft", layout, "torchrun", **settings)
     assert found == {} and "gradient-matches" in applied
     assert ("shards-reassemble" in applied) == (layout != "dp=2")
+
+
+@pytest.mark.parametrize("engine", ["fsdp2", "zero3"])
+def test_sharded_dpo_matches_one_process(session, engine):
+    pairs = tuple(Example(prompt=2, completion=n, rejected=4 - n) for n in (1, 2, 3, 1))
+    job = Job(target="trl.dpo", layout=Layout(dp=2), settings={"engine": engine})
+    with session.runner(GivenTarget(job.target), job, (), "torchrun") as ranks:
+        case = Case(kind="preference", examples=pairs, layout=job.layout, options=job.settings)
+        case = ranks.spec.normalise(case)
+        found, applied = broken(case, ranks.run(case))
+    assert found == {} and "gradient-matches" in applied
+
+
+def test_a_users_deepspeed_config_is_in_force(session, tmp_path):
+    file = tmp_path / "ds.json"
+    zero = {"stage": 2, "offload_optimizer": {"device": "nvme", "nvme_path": "/absent"}}
+    config = {"zero_optimization": zero, "optimizer": {"type": "Adam"}, "gradient_clipping": "auto"}
+    file.write_text(json.dumps(config))
+    job = Job(target="trl.sft", layout=Layout(dp=2), settings={"deepspeed_config": str(file)})
+    with session.runner(GivenTarget(job.target), job, (), "torchrun") as ranks:
+        said = " ".join(ranks.spec.stand_ins)
+    assert "these keys are not used: optimizer" in said and "NVMe goes to the CPU" in said
+    found, applied = on_ranks(session, "trl.sft", "dp=2", "torchrun", **job.settings)
+    assert found == {} and "gradient-matches" in applied
+
+    file.write_text(json.dumps(config | {"communication_data_type": "fp7"}))
+    found, _ = on_ranks(session, "trl.sft", "dp=2", "torchrun", **job.settings)
+    assert "communication_data_type" in found["no-crash"].message
+
+
+@pytest.mark.parametrize(("layout", "engine"), [("dp=2", "zero3"), ("cp=2", "fsdp2")])
+def test_reused_ranks_train_a_case_as_they_did_at_first(session, layout, engine):
+    job = Job(target="trl.sft", layout=Layout.parse(layout), settings={"engine": engine})
+    with session.runner(GivenTarget(job.target), job, (), "torchrun") as ranks:
+        plain = Case(examples=UNEVEN, layout=job.layout, options=job.settings)
+        other = plain.with_options({"gradient_accumulation_steps": 2, "max_length": 4})
+        first, _, again = (ranks.run(ranks.spec.normalise(c)) for c in (plain, other, plain))
+    assert first[0].steps and not first[0].crash
+    assert [repr(seen.steps) for seen in again] == [repr(seen.steps) for seen in first]
 
 
 @pytest.mark.parametrize(

@@ -4,7 +4,6 @@ from dataclasses import replace
 from pathlib import Path
 
 import pytest
-import toy_index
 from verdicts import ROOT
 
 from seqcheck import Case, Example, Report, Result
@@ -12,25 +11,6 @@ from seqcheck import Case, Example, Report, Result
 MINE = "mine.py:collate"
 QUICK = ("--set", "container=list", "--max-examples", 8)
 TWO_ROWS = Case(examples=(Example(completion=2),) * 2)
-
-
-@pytest.fixture(scope="module")
-def index(tmp_path_factory):
-    with toy_index.serving() as (url, asked):
-        yield url, asked, tmp_path_factory.mktemp("cache")
-
-
-@pytest.fixture
-def toy(cli, index, monkeypatch):
-    url, asked, cache = index
-    for name in ("UV_INDEX_URL", "UV_INDEX", "UV_EXTRA_INDEX_URL"):
-        monkeypatch.delenv(name, raising=False)
-    monkeypatch.setenv("UV_DEFAULT_INDEX", url)
-    monkeypatch.setenv("UV_CACHE_DIR", str(cache / "uv"))
-    monkeypatch.setenv("SEQCHECK_CACHE", str(cache))
-    Path("mine.py").write_text(toy_index.COLLATOR)
-    asked.clear()
-    return asked
 
 
 def bisect(cli, rule, good, bad, *more, **fields):
@@ -124,3 +104,19 @@ def test_wrapped_packing_repeats_rows_from_trl_1_0_until_1_14(cli):
     )
     assert "It appears in trl 1.0.0." in cli(*search, "--good", "0.24.0").output
     assert "It disappears in trl 1.14.0." in cli(*search, "--good", "1.20.0").output
+
+
+def test_one_launch_gives_each_cell_its_own_release(cli, toy):
+    """Releases 1.1 and 1.3 have the same source as others, and so share their bytecode."""
+    Path("m.toml").write_text(
+        f'[[cell]]\nname = "c"\ntarget = "{MINE}"\nsettings.container = "list"\nmax_examples = 8\n'
+        'versions = { toypack = ["1.0", "1.2", "1.3", "1.10"] }\n'
+        'finds = [{ rule = "no-cross-document-target", on = "toypack>=1.2,<1.4" }]'
+    )
+    done = cli("matrix", "m.toml", "--jobs=1")
+    results = Report.load("seqcheck-results/report.json").results
+    assert done.exit_code == 0, done.output
+    assert {result.pins for result in results if result.known} == {
+        ("toypack==1.2.0",),
+        ("toypack==1.3.0",),
+    }

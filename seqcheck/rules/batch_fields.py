@@ -138,7 +138,7 @@ def _unnamed_fields_as_wide(run: Run) -> Iterator[Violation]:
     rows, widths = sorted({rows for rows, _ in shapes}), sorted({width for _, width in shapes})
     for batch in (batch for batch in batches[:1] if len(batch.cells)):
         for key, axes, axis, has_rows in run.per_token_keys:
-            shape = getattr(batch.snapshot.arrays.get(key), "shape", ())
+            shape: tuple[int, ...] = getattr(batch.snapshot.arrays.get(key), "shape", ())
             if len(shape) == axes and shape[axis] not in widths:
                 message = (
                     f"{key} grows with the tokens, so it should be as wide. It has shape "
