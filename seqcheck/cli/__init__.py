@@ -11,7 +11,17 @@ from typing import Any
 
 import click
 
-from seqcheck.cli import calls, checks, information, matrix, preflight, reports, scripts, upgrades
+from seqcheck.cli import (
+    calls,
+    checks,
+    information,
+    matrix,
+    preflight,
+    reports,
+    run,
+    scripts,
+    upgrades,
+)
 from seqcheck.core.errors import CannotCheck
 from seqcheck.core.version import __version__
 from seqcheck.report.console import Styled, echo
@@ -64,6 +74,7 @@ def seqcheck() -> None:
 
 
 for _command in (
+    run.run,
     checks.check,
     checks.replay,
     checks.accept,

@@ -33,7 +33,7 @@ from seqcheck.core.explain import one_line
 from seqcheck.core.layout import Layout, check_ranks
 from seqcheck.core.options import parse_setting
 from seqcheck.core.report import RAN, Report
-from seqcheck.core.result import Result
+from seqcheck.core.result import COMMAND, Result
 from seqcheck.environments.pins import name_of, parse_pins
 from seqcheck.regressions.selection import replayable
 from seqcheck.report.console import echo
@@ -275,7 +275,7 @@ def accept(report: Path, known_path: Path, reason: str, rules: Sequence[str]) ->
         )
     added, removed = known_findings.accept(known_path, results, reason)
     echo(f"{one_line(known_path)}: {added} added, {removed} stale removed.")
-    if unmet := [result for result in results if result.is_finding and not result.witness]:
+    if unmet := [r for r in results if r.is_finding and not r.witness and r.kind != COMMAND]:
         echo(
             f"{plural(len(unmet), 'failure')} with no witness cannot be accepted. "
             "Change what is required or expected instead."

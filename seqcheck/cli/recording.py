@@ -51,6 +51,10 @@ class Recording:
         if self._seconds_saving < 0.2 + (time.monotonic() - self._began) / 20:
             self._save(self._live)
 
+    def finish(self, report: Report) -> None:
+        """For a command that makes its report in one piece."""
+        self._blank, self._parts = report, {None: list(report.results)}
+
     def __enter__(self) -> Self:
         self._save(self._live)
         return self

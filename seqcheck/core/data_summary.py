@@ -15,6 +15,8 @@ class Span:
     role: Role
     tokens: int
     text: str
+    weight: str = ""
+    """In an observed job, what each of its tokens weighs in the update."""
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -10,7 +10,7 @@ from seqcheck.core import files
 from seqcheck.core.case import Case, Value, check_size
 from seqcheck.core.errors import CannotCheck
 from seqcheck.core.layout import Layout
-from seqcheck.core.result import Result
+from seqcheck.core.result import COMMAND, Result
 
 T = TypeVar("T")
 
@@ -36,6 +36,8 @@ class Known:
 
     def is_about(self, result: Result) -> bool:
         """Whether both are about one piece of code, however each named it."""
+        if result.kind == COMMAND:
+            return self.definition == result.definition
         ours, theirs = ({each.target, each.definition} - {""} for each in (self, result))
         return any(_same_code(one, other) for one in ours for other in theirs)
 
@@ -85,7 +87,15 @@ def load(path: files.PathLike) -> tuple[Known, ...]:
 
 def _fault(each: Known | Result) -> object:
     """Equal for an entry and the result that it was made from, if they are about one target."""
-    return each.rule, each.witness and replace(each.witness, layout=each.layout).key
+    witness = _witness(each)
+    return each.rule, witness and replace(witness, layout=each.layout).key
+
+
+def _witness(each: Known | Result) -> Case | None:
+    """A command has no input of its own, so its findings are told apart by their causes."""
+    if isinstance(each, Result) and each.kind == COMMAND:
+        return Case(examples=(), options={"cause": each.cause})
+    return each.witness
 
 
 def _kind(each: Known | Result) -> object:
@@ -124,13 +134,13 @@ def accept(path: files.PathLike, results: Iterable[Result], reason: str) -> tupl
             cause=r.cause,
             layout=r.layout,
             trigger=r.trigger,
-            witness=r.witness,
+            witness=witness,
             flaky=r.flaky,
             passed_cases=r.passed_cases,
             definition=r.definition,
         )
         for r in results
-        if r.is_finding and r.witness and not r.known
+        if r.is_finding and (witness := _witness(r)) and not r.known
         if not any(known.is_about(r) for known in stored[_fault(r)])
     ]
     files.write_json(path, _File(schema=files.SCHEMA, findings=(*kept, *added)))

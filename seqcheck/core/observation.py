@@ -29,6 +29,8 @@ class Encoding:
     image: bool = False
     supervise: Literal["all", "completions", "last_completion"] = "completions"
     pad_ids: tuple[int, ...] = (0,)
+    headers: tuple[tuple[int, ...], ...] = ()
+    """For a template that was read off a run: the tokens before each message, by its place."""
 
 
 @dataclass(frozen=True)
@@ -249,5 +251,7 @@ class Observation:
     crash: Crash | None = None
     planned: Recipe | None = None
     """In a dry run, the recipe that would have been run."""
+    is_excerpt: bool = False
+    """The batches are some of a run's, so whole examples may be missing from them or repeated."""
     side_effect: str | None = None
     """What the call changed that it should have left alone."""

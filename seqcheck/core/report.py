@@ -4,7 +4,7 @@ from dataclasses import dataclass, field, replace
 from typing import Literal
 
 from seqcheck.core import files
-from seqcheck.core.data_summary import DataSummary
+from seqcheck.core.data_summary import DataSummary, View
 from seqcheck.core.errors import CannotCheck
 from seqcheck.core.explain import explain_all, visible
 from seqcheck.core.result import Result
@@ -38,6 +38,8 @@ class Report:
     """Warnings were turned into failures, and a replay does the same."""
     left_out: dict[str, Literal["shard", "only"]] = field(default_factory=dict)
     """The cells of a matrix that this run was not asked for, each with the flag that said so."""
+    views: tuple[View, ...] = ()
+    """For a command that trains on its own data, its first rows as text."""
 
     @property
     def failures(self) -> tuple[Result, ...]:

@@ -9,6 +9,8 @@ from seqcheck.core.layout import Layout
 Status = Literal["passed", "failed", "warned", "skipped", "inconclusive", "error"]
 NOT_USED = "not used"
 """The cause of the skipped result that names a setting which had no effect."""
+COMMAND = "command"
+"""The kind of the results of `seqcheck run`. Their `definition` is the whole command."""
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -2,7 +2,7 @@
 
 import json
 import textwrap
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 from seqcheck.core.data_summary import DataSummary, Role, View
 from seqcheck.report.console import Styled, Text
@@ -21,9 +21,11 @@ def overview(data: DataSummary) -> Text:
     lines: list[Text] = [Styled(f"{data.records:,} records from {data.source}", bold=True)]
     if data.tokens:
         lines += ["", *_tokens(data), "", *_histogram(data)]
-    for view in data.views:
-        lines += ["", *_view(view)]
-    return [(line, "\n") for line in lines]
+    return [*((line, "\n") for line in lines), views(data.views)]
+
+
+def views(shown: Sequence[View]) -> Text:
+    return [(line, "\n") for view in shown for line in ("", *_view(view))]
 
 
 def advice(data: DataSummary) -> Text:
@@ -75,8 +77,9 @@ def _histogram(data: DataSummary) -> Iterator[Text]:
 def _view(view: View) -> Iterator[Text]:
     """Each span has its role beside it, so that it can be read without colour."""
     yield Styled(view.title, bold=True)
-    for span in view.spans:
-        margin = f"  {span.role:<8}{span.tokens:>6,}  "
+    weights = [span.weight and f"x {span.weight}  " for span in view.spans]
+    for span, weight in zip(view.spans, weights, strict=True):
+        margin = f"  {span.role:<8}{span.tokens:>6,}  {weight:<{max(map(len, weights))}}"
         text = _escaped(span.text)
         for line in textwrap.wrap(text, WIDTH - len(margin), drop_whitespace=False) or [""]:
             yield margin, Styled(line, _COLOURS[span.role])

@@ -25,7 +25,9 @@ def _missing(run: Run) -> Array:
         missing &= ~source.closes
     if not missing.any():
         return missing
-    whole_rows_may_go = run.policy.dp_tail == "drop"
+    if run.is_excerpt and (run.policy.cross_documents or run.policy.overflow == "split"):
+        return np.zeros_like(missing)  # The rest of an example may be in another batch.
+    whole_rows_may_go = run.policy.dp_tail == "drop" or run.is_excerpt
     for sequence in source.sequences:
         span = slice(sequence.start, sequence.stop)
         gone = not stage.seen[span].any()
@@ -58,7 +60,7 @@ def tokens_conserved(run: Run) -> Iterator[Violation]:
             break
     for origin in (
         np.flatnonzero(stage.seen > 1)[:1]
-        if run.policy.dp_tail != "repeat"
+        if run.policy.dp_tail != "repeat" and not run.is_excerpt
         else _repeats_within(run)
     ):
         message = f"{source.name_at(origin)} appears {stage.seen[origin]} times."

@@ -25,6 +25,7 @@ class Run:
         self.case, self.observations, self.per_token_keys = case, observations, per_token_keys
         self.policy, self.encoding = observations[0].policy, observations[0].encoding
         self.sharding, self.loading = observations[0].sharding, observations[0].loading
+        self.is_excerpt = observations[0].is_excerpt
 
     @property
     def crash(self) -> Crash | None:

@@ -16,6 +16,7 @@ from seqcheck.trace.vocabulary import (
     HEADERS,
     IGNORE,
     IMAGE,
+    UNK,
     example_name,
 )
 
@@ -124,7 +125,9 @@ class Source:
         for number, (role, ids, trained) in enumerate(messages, start=1):
             last = number == len(messages)
             live = trained and (last or encoding.supervise != "last_completion")
-            if encoding.chat:
+            if encoding.headers:
+                parts.append((list(encoding.headers[number - 1]), False))
+            elif encoding.chat:
                 parts.append(([HEADERS[role]], False))
             before_last = len(parts)
             parts.append((ids, live))
@@ -237,10 +240,12 @@ class Source:
         if origin >= 0:
             return self.name_at(origin)
         names = {IGNORE: "-"} | dict.fromkeys(self.encoding.pad_ids, "pad")
-        if self.encoding.bos:
+        if self.encoding.headers:
+            names[UNK] = "other"
+        if self.encoding.bos or self.encoding.headers:
             names[BOS] = "bos"
         if self.encoding.image:
             names[IMAGE] = "image"
-        if self.encoding.chat:
+        if self.encoding.chat or self.encoding.headers:
             names |= {token: role for role, token in HEADERS.items()} | {ASSISTANT: "asst"}
         return "eos" if token == self.encoding.eos_token_id else names.get(token, f"#{token}")

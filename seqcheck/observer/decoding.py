@@ -1,0 +1,158 @@
+"""Reads each position's target and weight from the gradient at the last hidden state.
+
+With head `W` and probabilities `p`, a cross-entropy of weight `w` on token `y` gives the hidden
+state the gradient `w * (pW - W[y])`. Label smoothing and a z-loss add multiples of `W`'s mean row
+and of `pW`. What the best fit leaves over, its residual, says whether to believe it.
+"""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
+
+import torch
+
+NO_TARGET, UNKNOWN = -100, -1
+LARGEST_RESIDUAL = 0.05
+_CHUNK = 1 << 22
+"""The most logits that are held at once."""
+_CANDIDATES = 5
+
+
+@dataclass(frozen=True)
+class Head:
+    """How a hidden state becomes logits. The weight has the dtype that the run multiplies in."""
+
+    weight: Any
+    bias: Any = None
+    scale: float = 1.0
+    cap: float | None = None
+
+    @property
+    def noise(self) -> float:
+        """The largest residual at which a weight can be believed. It leaves room for TF32."""
+        return 0.02 if self.weight.element_size() < 4 else 0.002
+
+    @property
+    def rounding(self) -> float:
+        """A residual that no other head would improve on."""
+        return 0.02 if self.weight.element_size() < 4 else 4e-5
+
+
+class Decoded(NamedTuple):
+    """One entry for each position."""
+
+    targets: Any
+    weights: Any
+    errors: Any
+    """How far each weight may be off, as a share of itself."""
+    residuals: Any
+    plain_residuals: Any
+    """What is left over if the loss is a cross-entropy and nothing else."""
+
+
+def decode(head: Head, hidden: Any, gradient: Any, guesses: Any) -> Decoded:
+    """`guesses` are the likely targets. One that fits saves a search of the vocabulary."""
+    size = max(_CHUNK // len(head.weight), 1)
+    mean = head.weight.mean(0).cpu().double()
+    chunks = zip(hidden.split(size), gradient.split(size), guesses.split(size))
+    parts = [_Chunk(head, mean, h, g).decode(guess) for h, g, guess in chunks]
+    return Decoded(*map(torch.cat, zip(*parts)))
+
+
+def with_best_scale(head: Head, hidden: Any, gradient: Any, guesses: Any) -> Head:
+    """Finds a temperature, or a factor on the logits, on a few positions."""
+
+    def misfit(log_scale: float) -> float:
+        scaled = replace(head, scale=math.exp(log_scale))
+        return float(decode(scaled, hidden, gradient, guesses).plain_residuals.median())
+
+    best, step = min((n / 2 for n in range(-8, 5)), key=misfit), 0.25
+    while step > 1e-5:
+        best, step = min((best - step, best, best + step), key=misfit), step / 2
+    to_beat = float(decode(head, hidden, gradient, guesses).residuals.median())
+    return replace(head, scale=math.exp(best)) if misfit(best) < to_beat / 2 else head
+
+
+def _dot(a: Any, b: Any) -> Any:
+    return (a * b).sum(-1, keepdim=True)
+
+
+def _without(vectors: Any, *directions: Any) -> Any:
+    """The part of each vector that is orthogonal to the directions."""
+    if not directions:
+        return vectors
+    first, *others = directions
+    unit = first / first.norm(dim=-1, keepdim=True).clamp(min=1e-300)
+    return _without(*(each - _dot(each, unit) * unit for each in (vectors, *others)))
+
+
+class _Chunk:
+    """Vectors are in float64 on the CPU. Only products with the head run on its device."""
+
+    def __init__(self, head: Head, mean: Any, hidden: Any, gradient: Any) -> None:
+        self.head, self.mean = head, mean
+        logits = torch.nn.functional.linear(hidden.to(head.weight.dtype), head.weight, head.bias)
+        logits = logits.float().mul_(head.scale)
+        self.slope = None
+        if head.cap:
+            logits = logits.div_(head.cap).tanh_()
+            self.slope = 1 - logits.square()
+            logits *= head.cap
+        others = logits.softmax(-1)
+        del logits
+        # The likeliest token is kept apart: near a probability of 1, rounding would hide the rest.
+        self.top = others.argmax(-1, keepdim=True)
+        self.certainty = 1 - others.scatter_(-1, self.top, 0).sum(-1, keepdim=True).cpu().double()
+        others = others if self.slope is None else others.mul_(self.slope)
+        self.expected = (others.to(head.weight.dtype) @ head.weight).cpu().double()
+        self.expected += self.certainty * self._rows(self.top)[:, 0]
+        self.gradient = gradient.cpu().double() / head.scale
+
+    def _rows(self, tokens: Any) -> Any:
+        rows = self.head.weight[tokens].cpu().double()
+        if self.slope is not None:
+            rows *= self.slope.gather(-1, tokens).cpu()[..., None]
+        return rows
+
+    def _fit(self, tokens: Any, plain: bool = False) -> tuple[Any, Any, Any]:
+        """The weight, its error and the residual, for each of each position's candidates."""
+        rows, expected = self._rows(tokens), self.expected[:, None]
+        extra = () if plain else (self.mean - rows, expected)
+        gradient, size = self.gradient[:, None], self.gradient.norm(dim=-1, keepdim=True)
+        left, direction = _without(gradient, *extra), _without(expected - rows, *extra)
+        weight = _dot(left, direction) / _dot(direction, direction).clamp(min=1e-300)
+        misfit = (left - weight * direction).norm(dim=-1)
+        error = misfit / (weight * direction).norm(dim=-1).clamp(min=1e-300)
+        return weight[..., 0], error, misfit / size
+
+    def _search(self, guesses: Any) -> tuple[Any, Any]:
+        """The best token of all, and whether it is clearly better than the next."""
+        weight = self.head.weight
+        left = _without(self.gradient, self.expected, self.mean)
+        left = torch.nn.functional.normalize(left, dim=-1, eps=1e-300).to(weight)
+        scores = (left @ weight.T).abs_().div_(weight.norm(dim=-1).clamp(min=1e-6))
+        found = scores.topk(min(_CANDIDATES, len(weight))).indices
+        tokens = torch.cat([guesses, self.top, found], dim=-1)
+        residuals = self._fit(tokens)[2]
+        least, place = residuals.min(-1, keepdim=True)
+        best = tokens.gather(-1, place.to(tokens.device))
+        runner_up = residuals.masked_fill((tokens == best).cpu(), math.inf).amin(-1, keepdim=True)
+        return best, (least < LARGEST_RESIDUAL) & (runner_up > 3 * least)
+
+    def decode(self, guesses: Any) -> Decoded:
+        tokens = guesses.clamp(0, len(self.head.weight) - 1)[:, None]
+        sure = self._fit(tokens)[2] < self.head.noise
+        if not sure.all():
+            best, clear = self._search(tokens)
+            tokens, sure = torch.where(sure.to(tokens.device), tokens, best), sure | clear
+        full, plain = self._fit(tokens), self._fit(tokens, plain=True)
+        # The extra terms cost precision, so they are used only where they explain something.
+        weights, errors, _ = full if plain[2].median() > 2 * full[2].median() + 1e-6 else plain
+        targets = torch.where(sure, tokens.cpu(), UNKNOWN)
+        # A z-loss alone gives a gradient along `pW`. So does rounding, where the model is certain.
+        alone = _without(self.gradient, self.expected).norm(dim=-1) / self.gradient.norm(dim=-1)
+        idle = (alone[:, None] < self.head.noise) & (self.certainty < 0.99)
+        targets, weights = targets.masked_fill(idle, NO_TARGET), weights.masked_fill(idle, 0)
+        return Decoded(*(column[:, 0] for column in (targets, weights, errors, full[2], plain[2])))

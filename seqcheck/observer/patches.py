@@ -1,0 +1,66 @@
+"""Wraps functions of torch that have no hook."""
+
+from __future__ import annotations
+
+import functools
+import warnings
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any
+
+import torch
+
+Emit = Callable[["dict[str, Any]"], None]
+
+
+class Patch:
+    """Routes `owner.name(...)` through `around(original, ...)`, until it is removed."""
+
+    def __init__(self, owner: Any, name: str, around: Callable[..., Any]) -> None:
+        original = getattr(owner, name)
+
+        @functools.wraps(original)
+        def wrapper(*args: Any, **kwargs: Any) -> Any:
+            if self._removed:
+                return original(*args, **kwargs)
+            return around(original, *args, **kwargs)
+
+        self._removed, self._place, self._wrapper = False, (owner, name), wrapper
+        setattr(owner, name, wrapper)
+
+    def remove(self) -> None:
+        self._removed = True
+        if getattr(*self._place) is self._wrapper:  # Otherwise someone has wrapped it in turn.
+            setattr(*self._place, self._wrapper.__wrapped__)
+
+
+def run_eagerly(emit: Emit) -> None:
+    """No hook sees inside a compiled graph, so compiled code runs as it is written."""
+
+    def compile(original: Any, *args: Any, **kwargs: Any) -> Any:
+        code = getattr(args[0], "__code__", None) if args else None
+        # Libraries compile helpers of their own as they are imported, and may never call them.
+        if code is None or "site-packages" not in code.co_filename or hasattr(args[0], "__self__"):
+            emit({"event": "eager"})
+        if not hasattr(torch.compiler, "set_stance"):  # It is new in torch 2.6.
+            return original(*args, **{**kwargs, "disable": True})
+        if not torch.compiler.is_compiling():
+            torch.compiler.set_stance("force_eager")
+        warnings.filterwarnings("ignore", r"Using `torch.compile\(module\)` when there are global")
+        return original(*args, **kwargs)
+
+    Patch(torch, "compile", compile)
+
+
+def watch_loaders(emit: Emit) -> None:
+    """A loader that was read to its end tells a lost record from a run that stopped early."""
+
+    def next_batch(original: Any, iterator: Any) -> Any:
+        try:
+            return original(iterator)
+        except StopIteration:
+            with suppress(Exception):  # A stream has no length.
+                emit({"event": "epoch", "records": len(iterator._dataset)})
+            raise
+
+    Patch(torch.utils.data.dataloader._BaseDataLoaderIter, "__next__", next_batch)

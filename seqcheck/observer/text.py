@@ -1,0 +1,37 @@
+"""The text of tokens, from a tokenizer that the process happens to hold."""
+
+from __future__ import annotations
+
+import gc
+from typing import Any
+
+_CONTEXT = 4
+"""A token's text can depend on those before it: a leading space, or part of a character."""
+
+
+def tokenizer_for(vocabulary: int, largest_id: int) -> Any:
+    """The one whose size is nearest to the model's, or None."""
+    objects = gc.get_objects()
+    kinds = {
+        kind
+        for kind in set(map(type, objects))
+        if any(base.__name__ == "PreTrainedTokenizerBase" for base in kind.__mro__)
+    }
+    found = [each for each in objects if type(each) in kinds and len(each) > largest_id]
+    return min(found, key=lambda each: abs(len(each) - vocabulary), default=None)
+
+
+def pieces(tokenizer: Any, row: list[int]) -> list[str]:
+    """What each token adds to the text. A character of several tokens goes to its last."""
+
+    def decode(start: int, stop: int) -> str:
+        return str(tokenizer.decode(row[start:stop], clean_up_tokenization_spaces=False))
+
+    found, settled = [], 0
+    for stop in range(1, len(row) + 1):
+        start = max(settled - _CONTEXT, 0)
+        piece = decode(start, stop)[len(decode(start, settled)) :]
+        unfinished = piece.endswith("\ufffd") and stop - settled < _CONTEXT and stop < len(row)
+        found.append("" if unfinished else piece)
+        settled = settled if unfinished else stop
+    return found

@@ -1,0 +1,103 @@
+"""The rule that compares a job with itself, split another way."""
+
+from collections import Counter
+from collections.abc import Iterator
+
+import numpy as np
+
+from seqcheck.core.result import Line
+from seqcheck.core.spec import Observes
+from seqcheck.rules.rule import rule
+from seqcheck.rules.violation import Bound, Violation
+from seqcheck.trace.combination import distance, flat
+from seqcheck.trace.events import Samples
+from seqcheck.trace.training import OptimizerStep, Splits
+from seqcheck.trace.vocabulary import example_name
+
+OTHER_ROWS = "the first steps of the two runs hold different rows"
+
+
+def _rows(step: OptimizerStep) -> Counter[int]:
+    """Its records, or for the user's own data the tokens that lead up to a target."""
+    rows = Counter(example for each in step.batches for example in each.examples)
+    for each in () if rows else step.batches:
+        needed = np.logical_or.accumulate(each.seen.live[:, ::-1], axis=1)[:, ::-1]
+        rows.update(each.batch.tokens[needed.ravel() & ~each.batch.padding].tolist())
+    return rows
+
+
+def _gradient(step: OptimizerStep) -> Samples:
+    applied = [each for _, each in sorted(step.window.applied.items()) if each.exact]
+    return applied[0].gradient if applied else {}
+
+
+def obstacle(one: OptimizerStep, other: OptimizerStep) -> str:
+    """Why two steps cannot be compared."""
+    steps = (one, other)
+    if _rows(one) != _rows(other):
+        return OTHER_ROWS
+    if any(each.seen.random for step in steps for each in step.batches):
+        return "the model draws random numbers, as dropout does"
+    if not distance(*(step.batches[0].seen.parameters for step in steps)) < 1e-5:
+        return "the two runs start from different weights, so give them a seed"
+    gradients = [_gradient(step) for step in steps]
+    if not np.isfinite(distance(*gradients)) or any(s.combination.doubt for s in steps):
+        return next((s.combination.doubt for s in steps if s.combination.doubt), "") or (
+            "the optimizer's gradient could not be read"
+        )
+    if not any(flat(gradient, gradient).any() for gradient in gradients):
+        return "the gradient is zero"
+    return ""
+
+
+def comparable(splits: Splits) -> list[tuple[OptimizerStep, OptimizerStep]]:
+    pairs = zip(splits.one.steps, splits.other.steps, strict=False)
+    return [pair for pair in pairs if not obstacle(*pair)]
+
+
+@rule(
+    "split-irrelevant",
+    "model",
+    needs="Give `seqcheck run` a second split of the same rows, with --vary or --versus.",
+    when=comparable,
+    reads=Observes(0),
+)
+def split_irrelevant(splits: Splits) -> Iterator[Violation]:
+    """The same rows give the same update, however they are split over micro-batches and ranks.
+
+    It needs no reference, so it holds for any loss. A loss that breaks it trains another model when
+    the job moves to another number of GPUs.
+    """
+    for one, other in comparable(splits):
+        error = distance(_gradient(one), _gradient(other))
+        tolerance = 0.05 if one.is_half or other.is_half else 2e-3
+        if error <= tolerance:
+            continue
+        shared = {name: each for name, each in _gradient(one).items() if name in _gradient(other)}
+        ours, theirs = (flat(_gradient(step), shared) for step in (one, other))
+        scale = float(ours @ theirs / max(ours @ ours, 1e-300))
+        rescaled = np.linalg.norm(theirs - scale * ours) <= tolerance * np.linalg.norm(theirs)
+        how = f"is {scale:.3g} times that" if rescaled else f"differs by {error:.1%} from that"
+        message = (
+            f"On the same rows, the gradient of step {one.number} with {splits.names[1]} {how} "
+            f"with {splits.names[0]}."
+        )
+        violation = Violation("rescaled" if rescaled else "differs", message, _table(one, other))
+        yield violation.placed(step=one.number).measuring(
+            "gradient error", Bound("at most", tolerance), error
+        )
+        return
+
+
+def _table(one: OptimizerStep, other: OptimizerStep) -> tuple[Line, ...]:
+    """Which micro-batch each record was in."""
+    places = [
+        {example: n for n, each in enumerate(step.batches, start=1) for example in each.examples}
+        for step in (one, other)
+    ]
+    shown = sorted(places[0])[:12]
+    lines = (
+        Line(label=f"micro-batch, {which} run", cells=tuple(str(place[e]) for e in shown))
+        for which, place in zip(("first", "second"), places, strict=True)
+    )
+    return (Line(label="example", cells=tuple(map(example_name, shown))), *lines) if shown else ()

@@ -1,0 +1,1 @@
+"""`seqcheck run`: any training command, judged by what its gradient trains."""

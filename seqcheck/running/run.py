@@ -1,0 +1,241 @@
+"""Runs a command under the observer, once or in several splits, and gives the report."""
+
+import os
+import shlex
+import tempfile
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from itertools import takewhile
+from pathlib import Path
+
+from seqcheck.checking import demands
+from seqcheck.core import known_findings
+from seqcheck.core.case import Value
+from seqcheck.core.errors import CannotCheck
+from seqcheck.core.files import PathLike
+from seqcheck.core.layout import Layout
+from seqcheck.core.options import spell
+from seqcheck.core.report import RAN, Report
+from seqcheck.core.result import COMMAND, Result
+from seqcheck.environments.building import Environment, environment
+from seqcheck.environments.pins import ML_LIBRARIES, imported_by, parse_pins
+from seqcheck.rules.rule import RULES
+from seqcheck.rules.training_splits import OTHER_ROWS, obstacle
+from seqcheck.running import verdicts, views
+from seqcheck.running.command import execute, tail
+from seqcheck.running.settings import Settings
+from seqcheck.running.workspace import PLACEHOLDERS, Workspace
+from seqcheck.trace.events import Process, jobs_of
+from seqcheck.trace.training import Splits, Training
+
+DEADLINE = 600.0
+EAGER = "what is given to torch.compile runs uncompiled, since no hook sees inside a graph"
+
+
+def run(
+    command: Sequence[str],
+    *,
+    settings: Mapping[str, Value] | None = None,
+    pins: Iterable[str] = (),
+    seed: int = 0,
+    steps: int | None = None,
+    vary: Mapping[str, Sequence[object]] | None = None,
+    versus: Sequence[str] | None = None,
+    known: PathLike | None = None,
+    deadline: float | None = None,
+    require: Iterable[str] = (),
+    strict: bool = False,
+    announce: Callable[[str], None] = lambda _: None,
+) -> Report:
+    """Check a training command, given as its words. The options are those of `seqcheck run`.
+
+    Bad input raises `CannotCheck`. A command that fails or hangs gives an `error` in the report.
+    """
+    if isinstance(command, str) or not command:
+        raise CannotCheck("Give the command as its words: seqcheck run -- python train.py {data}")
+    if steps is not None and steps < 1:
+        raise CannotCheck(f"steps must be at least 1, not {steps}.")
+    required, pinned = demands.known_rules(require), parse_pins(pins)
+    accepted = known_findings.load(known) if known else ()
+    variants = _variants(list(map(str, command)), vary or {}, versus)
+    runner = _Runner(
+        Settings.of(settings or {}),
+        environment(pinned, _libraries(variants), announce),
+        Result(target="", rule="no-crash", status="passed", kind=COMMAND, pins=pinned),
+        seed,
+        steps,
+        deadline or DEADLINE,
+        announce,
+    )
+    outcomes = [runner.observe(variant) for variant in variants]
+    results = [result for outcome in outcomes for result in outcome.results]
+    for other in outcomes[1:]:
+        results += runner.compare(outcomes[0], other)
+    if len(outcomes) == 1 and outcomes[0].trainings:
+        needs = RULES[verdicts.SPLIT].needs
+        results += verdicts.Tally(outcomes[0].base).results(verdicts.SPLIT, needs)
+    results += _unless_the_loss_was_judged(results, outcomes[0].base)
+    results = [replace(result, settings=dict(settings or {})) for result in results]
+    results = verdicts.with_known(results, accepted)
+    return Report(
+        seed=seed,
+        results=demands.apply(results, required, strict),
+        strict=strict,
+        views=tuple(v for job in outcomes[0].trainings[:1] for v in views.of_training(job)),
+    )
+
+
+@dataclass(frozen=True)
+class _Variant:
+    words: list[str]
+    values: dict[str, str]
+    name: str
+
+
+def _variants(
+    command: list[str], vary: Mapping[str, Sequence[object]], versus: Sequence[str] | None
+) -> list[_Variant]:
+    if vary and versus is not None:
+        raise CannotCheck("Give --vary or --versus, and not both.")
+    if versus is not None:
+        if not versus:
+            raise CannotCheck("--versus needs a command.")
+        pair = (("the first command", command), ("the second command", list(versus)))
+        return [_Variant(words, {}, name) for name, words in pair]
+    if len({len(values) for values in vary.values()}) > 1 or any(len(v) < 2 for v in vary.values()):
+        raise CannotCheck("Give each --vary as many values, two or more: batch=4,2 accum=1,2.")
+    for name in vary.keys() & PLACEHOLDERS:
+        raise CannotCheck(f"{{{name}}} is seqcheck's own placeholder. Vary another name.")
+    points = [
+        dict(zip(vary, map(str, row), strict=True)) for row in zip(*vary.values(), strict=True)
+    ]
+    return [_Variant(command, point, spell(point)) for point in points or [{}]]
+
+
+def _libraries(variants: Sequence[_Variant]) -> set[str]:
+    """Those that the command names or its scripts import. They are installed as of a pin's date."""
+    words = [word for variant in variants for word in variant.words]
+    scripts = [Path(word) for word in words if word.endswith(".py")]
+    named = {os.path.basename(word).partition(".")[0] for word in words} & ML_LIBRARIES.keys()
+    return {ML_LIBRARIES[name] for name in named}.union(*map(imported_by, scripts))
+
+
+def name_of(words: Sequence[str]) -> str:
+    """A command in a few words, such as `torchrun train.py` or `trl sft`."""
+    scripts = [word for word in words[1:] if word.endswith((".py", ".sh"))][:1]
+    modules = words[words.index("-m") + 1 :][:1] if "-m" in words else []
+    plain = takewhile(lambda word: word.replace("_", "").isalnum(), words[1:3])
+    return " ".join(map(os.path.basename, [words[0], *(scripts or modules or plain)]))
+
+
+@dataclass(frozen=True)
+class _Outcome:
+    variant: _Variant
+    base: Result
+    trainings: list[Training]
+    results: list[Result]
+
+
+@dataclass(frozen=True)
+class _Runner:
+    settings: Settings
+    environment: Environment
+    blank: Result
+    seed: int
+    steps: int | None
+    deadline: float
+    announce: Callable[[str], None]
+
+    def observe(self, variant: _Variant) -> _Outcome:
+        with tempfile.TemporaryDirectory(prefix="seqcheck-", ignore_cleanup_errors=True) as folder:
+            space = Workspace(Path(folder), self.settings, self.seed, variant.values, self.steps)
+            words = space.filled(variant.words)
+            for name in variant.values.keys() - space.named:
+                raise CannotCheck(f"--vary {name} changes nothing: the command has no {{{name}}}.")
+            self.announce(f"running {variant.name and 'with '}{variant.name or name_of(words)}")
+            variables = space.variables(self.environment)
+            ending = execute(words, variables, space.log, self.deadline, space.has_stopped)
+            processes, output = space.processes(), tail(space.log)
+        trainings = [
+            Training(
+                job,
+                self.settings.policy,
+                self.settings.loss,
+                space.source,
+                named=space.names_records,
+                whole=ending.is_whole,
+            )
+            for job in jobs_of(processes)
+        ]
+        base = self._base(variant, processes, trainings)
+        results = [r for training in trainings for r in verdicts.results_of(training, base)]
+        error = replace(base, status="error")
+        troubles = [event["message"] for process in processes for event in process.all("trouble")]
+        if ending.problem:
+            taken = max((len(process.all("step")) for process in processes), default=0)
+            message = f"{ending.problem} It had taken {taken} optimizer steps.\n{output}"
+            results.append(replace(error, cause=ending.cause, message=message))
+        elif not trainings and not troubles:
+            message = f"The command never called backward. {_why_not(processes)}\n{output}"
+            results.append(replace(error, cause="no backward", message=message))
+        if troubles:
+            # Whatever it missed could look like a fault, or hide one.
+            results = [result for result in results if result.status == "error"]
+            message = f"The observer failed, so nothing is judged. Please report it.\n{troubles[0]}"
+            results.append(replace(error, cause="observer", message=message))
+        return _Outcome(variant, base, trainings, results)
+
+    def _base(
+        self, variant: _Variant, processes: list[Process], trainings: list[Training]
+    ) -> Result:
+        seen = next((event for process in processes for event in process.all("setting")), {})
+        world, sharing = max(((t.world, t.sharing) for t in trainings), default=(1, 1))
+        return replace(
+            self.blank,
+            target=name_of(variant.words),
+            definition=shlex.join(variant.words),
+            trigger=dict(variant.values),
+            layout=Layout(dp=world // sharing, cp=sharing),
+            versions=seen.get("versions", {}),
+            device=seen.get("device", "cpu"),
+            backend=seen.get("backend"),
+            stand_ins=(EAGER,) if any(process.all("eager") for process in processes) else (),
+        )
+
+    def compare(self, one: _Outcome, other: _Outcome) -> list[Result]:
+        if not all(
+            o.trainings and all(r.status != "error" for r in o.results) for o in (one, other)
+        ):
+            return []
+        jobs = (one.trainings[0], other.trainings[0])
+        firsts = [job.steps[0] for job in jobs if job.steps and job.source]
+        if len(firsts) == 2 and obstacle(*firsts) == OTHER_ROWS:
+            # However they shuffle, a dataset of one step gives both the same rows.
+            size = min(len({e for each in step.batches for e in each.examples}) for step in firsts)
+            if 1 < size < self.settings.records:
+                smaller = replace(self, settings=replace(self.settings, records=size), steps=1)
+                again = [smaller.observe(outcome.variant).trainings for outcome in (one, other)]
+                jobs = (again[0][0], again[1][0]) if all(again) else jobs
+        splits = Splits(*jobs, (one.variant.name, other.variant.name))
+        return verdicts.results_of_splits(splits, other.base)
+
+
+def _why_not(processes: list[Process]) -> str:
+    if any(process.all("setting") for process in processes):
+        return "It ran a model, and trained nothing."
+    if processes:
+        return "It imported torch, and ran no model with gradients."
+    return (
+        "No process of it imported torch with the observer loaded. That needs Python to read the "
+        "PYTHONPATH that seqcheck sets: no -I, -E or -S, no container and no other machine."
+    )
+
+
+def _unless_the_loss_was_judged(results: Sequence[Result], base: Result) -> list[Result]:
+    """That the right tokens went in is no pass, if nothing is known of what came of them."""
+    on_loss = (*verdicts.ON_TARGETS, "gradient-matches", verdicts.SPLIT)
+    if any(r.status == "error" or (r.rule in on_loss and r.status in RAN) for r in results):
+        return []
+    reason = next(result.message for result in results if result.rule == "shift-exactly-once")
+    message = f"Nothing is known of what the command trains. {reason}"
+    return [replace(base, status="error", cause="not decoded", message=message)]

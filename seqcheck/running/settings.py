@@ -1,0 +1,65 @@
+"""What `--set` can say about a command."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, fields, replace
+from typing import Any, Literal, get_args, get_type_hints
+
+from seqcheck.core.case import Value
+from seqcheck.core.errors import BadSetting, unknown
+from seqcheck.core.policy import Policy
+from seqcheck.trace.training import Loss
+
+Format = Literal[
+    "prompt_completion",
+    "text",
+    "messages",
+    "conversational_prompt_completion",
+    "alpaca",
+    "sharegpt",
+    "preference",
+    "unpaired",
+]
+MOST_RECORDS = 5_000
+_POLICIES = (
+    "max_length", "truncation_mode", "overflow", "keeps_eos", "pads_only", "cross_documents",
+    "drops_unsupervised", "first_position", "dp_tail",
+)  # fmt: skip
+"""The others describe a batch's fields, and a command is judged by what they come to."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Settings:
+    format: Format = "prompt_completion"
+    records: int = 50
+    """Even, so that two ranks get as many each. Every usual step size leaves a short last step,
+    and batches of 2, 4 or 8 leave an odd number of micro-batches."""
+    bos: bool = False
+    """The tokenizer adds a start token."""
+    supervise: Literal["completions", "last_completion", "all"] = "completions"
+    loss: Loss = "token_mean"
+    policy: Policy = Policy()  # noqa: RUF009
+
+    @classmethod
+    def of(cls, given: Mapping[str, Value]) -> "Settings":
+        own = {field.name for field in fields(cls)} - {"policy"}
+        hints = get_type_hints(cls)
+        for name, value in given.items():
+            if name not in {*own, *_POLICIES}:
+                raise BadSetting(*unknown("setting", name, {*own, *_POLICIES}).args)
+            if name == "records":
+                if type(value) is not int or not 1 <= value <= MOST_RECORDS:
+                    raise BadSetting(f"Cannot set records={value}. Use 1 to {MOST_RECORDS:,}.")
+            elif name in own and value not in (choices := get_args(hints[name]) or (False, True)):
+                allowed = " or ".join(str(choice).lower() for choice in choices)
+                raise BadSetting(f"Cannot set {name}={value}. Use {allowed}.")
+        try:
+            policy = Policy().declaring({k: v for k, v in given.items() if k in _POLICIES})
+        except ValueError as error:
+            raise BadSetting(f"Cannot declare that policy: {error}.") from None
+        usual = cls(policy=policy)
+        if given.get("format") == "text":
+            usual = replace(usual, supervise="all")
+        elif given.get("format") in ("preference", "unpaired"):
+            usual = replace(usual, loss="any")
+        chosen: dict[str, Any] = {name: value for name, value in given.items() if name in own}
+        return replace(usual, **chosen)

@@ -1,0 +1,140 @@
+"""The scratch folder of one run of a command: its model, its data and the observer's events."""
+
+import json
+import os
+import re
+import sys
+import tempfile
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+from seqcheck import observer
+from seqcheck.core.errors import CannotCheck
+from seqcheck.environments import activating
+from seqcheck.environments.building import Environment
+from seqcheck.observer.startup import VARIABLE
+from seqcheck.running import model_folder, records
+from seqcheck.running.settings import Settings
+from seqcheck.trace.events import Process
+from seqcheck.trace.vocabulary import EOS, PAD
+
+PLACEHOLDERS = ("model", "data", "data_folder", "output")
+LARGEST_CONFIG = 16_000_000
+_PLACEHOLDER = re.compile(r"(?<!\$)\{(?:config:([^{}]+)|(\w+))\}")
+_SITECUSTOMIZE = """\
+import importlib.machinery, importlib.util, os, sys
+
+from seqcheck_activating import activate
+from seqcheck_observer.startup import at_startup
+
+activate()
+at_startup()
+# This file takes the place of any that the environment has, so it runs that one too.
+_others = [path for path in sys.path if path != os.path.dirname(__file__)]
+_spec = importlib.machinery.PathFinder.find_spec("sitecustomize", _others)
+if _spec:
+    sys.modules["sitecustomize"] = importlib.util.module_from_spec(_spec)
+    _spec.loader.exec_module(sys.modules["sitecustomize"])
+"""
+
+
+class Workspace:
+    """`values` are further placeholders, and `steps` is when the observer stops the command."""
+
+    def __init__(
+        self,
+        folder: Path,
+        settings: Settings,
+        seed: int,
+        values: Mapping[str, str],
+        steps: int | None,
+    ) -> None:
+        self.model, self.log = folder / "model", folder / "output.log"
+        self._folder, self._site, self._events = folder, folder / "site", folder / "events"
+        data, output = folder / "data" / "data.jsonl", folder / "output"
+        paths = (self.model, data, data.parent, output)
+        self._values = {**values, **dict(zip(PLACEHOLDERS, map(str, paths), strict=True))}
+        self._steps = steps
+        self.named: set[str] = set()
+        """The placeholders that have been filled in."""
+        for each in (self._site, self._events, data.parent, output):
+            each.mkdir()
+        self.source = records.generate(settings, seed)
+        records.write(self.source, settings, data)
+        model_folder.write(self.model, int(self.source.tokens.max()), bos=settings.bos, seed=seed)
+        # Under these names, they bring no other package of seqcheck's environment with them.
+        (self._site / "seqcheck_activating.py").symlink_to(activating.__file__)
+        (self._site / "seqcheck_observer").symlink_to(Path(observer.__file__).parent)
+        (self._site / "sitecustomize.py").write_text(_SITECUSTOMIZE)
+
+    @property
+    def names_records(self) -> bool:
+        return not self.named.isdisjoint(("data", "data_folder"))
+
+    def filled(self, words: Sequence[str]) -> list[str]:
+        words = [_PLACEHOLDER.sub(self._value, word) for word in words]
+        # `env PYTHONPATH=src python train.py` would leave the observer out.
+        return [re.sub("^PYTHONPATH=", lambda m: f"{m[0]}{self._site}:", word) for word in words]
+
+    def _value(self, found: re.Match[str]) -> str:
+        if found[1]:
+            return str(self._copy(Path(found[1])))
+        self.named.add(found[2])
+        return self._values.get(found[2], found[0])
+
+    def _copy(self, path: Path) -> Path:
+        """A folder is copied with the files that lie directly in it."""
+        home = Path(tempfile.mkdtemp(prefix="config-", dir=self._folder))
+        try:
+            given = path.expanduser()
+            files = [f for f in given.iterdir() if f.is_file()] if given.is_dir() else [given]
+            if sum(file.stat().st_size for file in files) > LARGEST_CONFIG:
+                raise CannotCheck(f"The config {path} is past the limit of 16 MB.")
+            for file in files:
+                with file.open(errors="surrogateescape", newline="") as source:
+                    text = source.read(LARGEST_CONFIG)
+                text = _PLACEHOLDER.sub(lambda m: m[0] if m[1] else self._value(m), text)
+                (home / file.name).write_text(text, errors="surrogateescape", newline="")
+        except OSError as error:
+            raise CannotCheck(f"Cannot read the config {path}: {error.strerror}.") from None
+        return home if given.is_dir() else home / given.name
+
+    def variables(self, environment: Environment) -> dict[str, str]:
+        """The command's environment."""
+        paths = (self._site, environment.overlay, os.environ.get("PYTHONPATH"))
+        # `trl` and `torchrun` are found even if seqcheck's environment was not activated.
+        ours = str(Path(sys.executable).parent)
+        programs = [*os.get_exec_path(), ours]
+        if environment.overlay:  # It was built for this Python.
+            programs[:0] = [str(environment.overlay / "bin"), ours]
+        arguments = {
+            "folder": str(self._events),
+            "steps": self._steps,
+            "end_ids": [PAD, EOS],
+            "wants_text": not self.names_records,
+        }
+        return {
+            **os.environ,
+            **environment.variables(),
+            **{f"SEQCHECK_{name.upper()}": self._values[name] for name in PLACEHOLDERS},
+            # Otherwise every run would leave its records in the user's cache.
+            **({"HF_DATASETS_CACHE": str(self._folder / "cache")} if self.names_records else {}),
+            VARIABLE: json.dumps(arguments),
+            "PYTHONPATH": os.pathsep.join(str(path) for path in paths if path),
+            "PYTHONUNBUFFERED": "1",
+            "PATH": os.pathsep.join(programs),
+        }
+
+    def processes(self) -> list[Process]:
+        """In the order in which they last reported."""
+        files = sorted(self._events.glob("*.jsonl"), key=lambda file: file.stat().st_mtime_ns)
+        # A process that was killed may have left half a line.
+        lines = (file.read_text().split("\n")[:-1] for file in files)
+        return [Process(list(map(json.loads, each))) for each in lines]
+
+    def has_stopped(self) -> bool:
+        """Whether every rank of a job has taken the steps that were asked for."""
+        if not any(self._events.glob("*.stopped")):
+            return False
+        stopped = [process for process in self.processes() if process.all("stopped")]
+        return bool(stopped) and len(stopped) >= stopped[0].world

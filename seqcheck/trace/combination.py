@@ -1,0 +1,123 @@
+"""How the backward passes of all ranks were combined into the gradient of one step."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Literal
+
+import numpy as np
+
+from seqcheck.core.observation import Array
+from seqcheck.trace.events import Applied, Backward, Samples, Window
+
+_LARGEST_RESIDUAL = 0.03
+"""Sums in bf16 leave about a third of this."""
+
+
+@dataclass(frozen=True)
+class Combination:
+    factors: dict[Backward, float] = field(default_factory=dict)
+    """What each backward pass was multiplied by. It is empty where that is unknown."""
+    knows_scale: bool = False
+    """Otherwise the factors are right up to one that they share."""
+    fault: Literal["", "never applied", "not finite", "not synchronised", "not cleared"] = ""
+    parameter: str = ""
+    """One on which ranks differ."""
+    doubt: str = ""
+
+
+def flat(samples: Samples, like: Samples) -> Array:
+    parts = [samples.get(name, np.zeros_like(values)) for name, values in like.items()]
+    return np.concatenate([np.zeros(0), *parts])
+
+
+def distance(one: Samples, other: Samples) -> float:
+    """The norm of the difference as a share of the larger norm, on the samples that both have."""
+    shared = {n: v for n, v in one.items() if n in other and other[n].shape == v.shape}
+    ours, theirs = flat(one, shared), flat(other, shared)
+    size = max(np.linalg.norm(ours), np.linalg.norm(theirs))
+    return float(np.linalg.norm(ours - theirs) / size) if size else 0.0 if shared else np.inf
+
+
+def combination_of(windows: Sequence[Window], index: int, world: int) -> Combination:
+    window = windows[index]
+    fp16 = any(each.dtype == "float16" for each in window.passes)
+    if not window.applied:
+        return Combination(fault="never applied")
+    rank, applied = min(window.applied.items())
+    if not np.isfinite(flat(applied.gradient, applied.gradient)).all():
+        return Combination(doubt="fp16 overflowed") if fp16 else Combination(fault="not finite")
+    if not all(np.isfinite(flat(given, given)).all() for given in window.given.values()):
+        return Combination(doubt="a backward pass gave a gradient that is not finite")
+    if len({backward.rank for w in windows for backward in w.given}) < world:
+        return Combination(doubt=f"not all {world} ranks were seen to take a backward pass here")
+    alike = Combination(dict.fromkeys(window.given, 1.0))
+    if parameter := _differing(window):
+        # An optimizer, or code after it, may still bring the ranks together. The weights tell.
+        drifts = _replicas_drift(windows[1:])
+        if drifts or (drifts is None and applied.exact):
+            return Combination(fault="not synchronised", parameter=parameter)
+        return Combination(alike.factors, doubt="the ranks are combined where it cannot be seen")
+    if not applied.gradient:
+        return Combination(alike.factors, doubt="the optimizer's gradients could not be read")
+    earlier = windows[index - 1].applied.values() if index else ()
+    return _fitted(window, applied, [each.left for each in earlier], rank)
+
+
+def _differing(window: Window) -> str:
+    first, *others = (applied.gradient for _, applied in sorted(window.applied.items()))
+    floor = 1e-3 * np.linalg.norm(flat(first, first))
+    for other in others:
+        for name in (name for name in first if name in other):
+            size = max(np.linalg.norm(first[name]), np.linalg.norm(other[name]), floor)
+            if np.linalg.norm(first[name] - other[name]) > _LARGEST_RESIDUAL * size:
+                return name
+    return ""
+
+
+def _replicas_drift(windows: Sequence[Window]) -> bool | None:
+    """Whether ranks came to hold different weights. None if they were never seen side by side."""
+    distances = []
+    for window in windows:
+        held = list({each.rank: each.parameters for each in reversed(window.passes)}.values())
+        distances += [distance(held[0], other) for other in held[1:]]
+    return any(0 < each < np.inf for each in distances) if distances else None
+
+
+def _fitted(window: Window, applied: Applied, earlier: list[Samples], rank: int) -> Combination:
+    """The simplest account that fits: one factor for all, one for each, or the last step too."""
+    like = applied.gradient
+    found = flat(like, like)
+    basis = np.stack([flat(given, like) for given in window.given.values()], axis=1)
+    if not basis.any():
+        return Combination(dict.fromkeys(window.given, 1.0))
+
+    def fit(columns: Array) -> tuple[Array, float]:
+        factors = np.linalg.lstsq(columns, found, rcond=1e-5)[0]
+        size = max(float(np.linalg.norm(found)), 1e-300)
+        return factors, float(np.linalg.norm(columns @ factors - found)) / size
+
+    (shared,), misfit = fit(basis.sum(axis=1, keepdims=True))
+    factors = np.full(basis.shape[1], shared)
+    own, own_misfit = fit(basis)
+    if misfit > 5 * own_misfit + 1e-4:
+        factors, misfit = own, own_misfit
+    if earlier:
+        _, least = fit(np.column_stack([basis, *(flat(left, like) for left in earlier)]))
+        if least < _LARGEST_RESIDUAL and misfit > 5 * least + 1e-4:
+            return Combination(fault="not cleared")
+    if misfit > _LARGEST_RESIDUAL:
+        return Combination(
+            doubt=f"the optimizer's gradient on rank {rank} is no weighted sum of those of the "
+            f"backward passes (residual {misfit:.2g})"
+        )
+    half = any(each.is_half for each in window.passes)
+    knows_scale = applied.exact and not _is_round(applied.norm, half)
+    return Combination(dict(zip(window.given, factors.tolist(), strict=True)), knows_scale)
+
+
+def _is_round(norm: float | None, half: bool) -> bool:
+    """Whether a gradient has a norm that someone clipped it to."""
+    if not norm:
+        return False
+    digits, tolerance = (1, 5e-3) if half else (2, 3e-5)
+    return abs(float(f"{norm:.{digits}g}") / norm - 1) < tolerance

@@ -1,0 +1,218 @@
+"""The observer's events, put together as forward passes and optimizer steps."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field, replace
+from itertools import zip_longest
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from seqcheck.core.fields import IGNORE
+from seqcheck.core.observation import Array
+
+UNKNOWN = -1
+"""The target of a position that has a gradient, which could not be decoded."""
+Event = dict[str, Any]
+Samples = dict[str, Array]
+"""A few elements of each of some parameters, or of their gradients."""
+
+
+class Backward(NamedTuple):
+    rank: int
+    number: int
+
+
+class Probe(NamedTuple):
+    """The cells that were disturbed, and how far each cell's last hidden state moved."""
+
+    cells: Array
+    moved: Array
+
+
+@dataclass(kw_only=True)
+class Pass:
+    """One forward pass that a gradient reached. Arrays are [rows, width]."""
+
+    rank: int
+    tokens: Array
+    targets: Array
+    weights: dict[Backward, Array]
+    """In each backward pass that reached it. NaN where unknown."""
+    errors: Array
+    """How far each weight may be off, as a share of itself."""
+    positions: Array | None = None
+    mask: Array | None = None
+    text: Array | None = None
+    """What each token adds to its row's text. Only a process's first pass has it."""
+    probes: list[Probe] = field(default_factory=list)
+    parameters: Samples = field(default_factory=dict)
+    doubt: str = ""
+    """Why its targets or weights are unknown."""
+    dtype: str = "float32"
+    model: str = ""
+    random: bool = False
+    """It drew random numbers, as dropout does."""
+    tensor_parallel: bool = False
+
+    @property
+    def live(self) -> Array:
+        return np.asarray(self.targets != IGNORE)
+
+    @property
+    def is_half(self) -> bool:
+        return self.dtype.endswith("float16")
+
+    @property
+    def is_decoded(self) -> bool:
+        return bool(5 * (self.targets == UNKNOWN).sum() <= self.live.sum())
+
+
+def rearranged(parts: Sequence[Pass], arrange: Any) -> Pass:
+    """One pass of several. `arrange` makes one grid from the list of the parts' grids."""
+    first = parts[0]
+
+    def of(name: str) -> Any:
+        grids = [getattr(part, name) for part in parts]
+        return None if any(grid is None for grid in grids) else arrange(grids)
+
+    return replace(
+        first,
+        **{name: of(name) for name in ("tokens", "targets", "errors", "positions", "mask", "text")},
+        weights={
+            key: arrange([part.weights.get(key, np.zeros(part.tokens.shape)) for part in parts])
+            for key in dict.fromkeys(key for part in parts for key in part.weights)
+        },
+        probes=[
+            Probe(*(arrange(list(grids)) for grids in zip(*same, strict=True)))
+            for same in zip(*(part.probes for part in parts), strict=False)
+        ],
+        doubt=next((part.doubt for part in parts if part.doubt), ""),
+    )
+
+
+@dataclass
+class Applied:
+    """What one rank's optimizer was given."""
+
+    gradient: Samples
+    """Before clipping and without fp16's loss scale."""
+    left: Samples
+    """As it was, and as it stays if nobody clears it."""
+    exact: bool
+    """Otherwise it is as the last backward pass left it, and more may have been done to it."""
+    norm: float | None
+
+
+@dataclass
+class Window:
+    """The backward passes of one optimizer step, or those that no step followed."""
+
+    passes: list[Pass] = field(default_factory=list)
+    given: dict[Backward, Samples] = field(default_factory=dict)
+    applied: dict[int, Applied] = field(default_factory=dict)
+    """By rank."""
+
+
+@dataclass
+class Process:
+    """All that one process reported."""
+
+    events: list[Event]
+    rank: int = 0
+    world: int = 1
+    windows: list[Window] = field(default_factory=lambda: [Window()])
+
+    def __post_init__(self) -> None:
+        passes: dict[int, Pass] = {}
+        optimizers: set[int] = set()
+        for number, event in enumerate(self.events):
+            self.rank, self.world = event.get("rank", self.rank), event.get("world", self.world)
+            stepping = event["event"] == "step"
+            # Several optimizers may share a step, each with its own parameters.
+            again = stepping and event.get("optimizer", 0) in optimizers
+            if optimizers and (again or event["event"] == "backward"):
+                self.windows.append(Window())
+                passes, optimizers = {}, set()
+            window = self.windows[-1]
+            if stepping:
+                optimizers.add(event.get("optimizer", 0))
+                window.applied[self.rank] = _applied(event, window.applied.get(self.rank))
+            elif event["event"] == "backward":
+                backward = Backward(self.rank, number)
+                window.given[backward] = _samples(event["given"])
+                for forward in event["forwards"]:
+                    read = read_pass(forward, backward)
+                    if (earlier := passes.setdefault(forward["number"], read)) is read:
+                        window.passes.append(read)
+                    else:
+                        _add(earlier, read)
+
+    def all(self, name: str) -> list[Event]:
+        return [event for event in self.events if event["event"] == name]
+
+
+def _samples(lists: dict[str, list[float]]) -> Samples:
+    return {name: np.array(values, float) for name, values in lists.items()}
+
+
+def _applied(event: Event, earlier: Applied | None) -> Applied:
+    gradient, left = _samples(event["applied"]), _samples(event["left"])
+    if earlier and earlier.exact:
+        norms = [norm for norm in (earlier.norm, event.get("norm")) if norm is not None]
+        norm = float(np.linalg.norm(norms)) if norms else None
+        return Applied(earlier.gradient | gradient, earlier.left | left, True, norm)
+    return Applied(gradient, left, event["exact"], event.get("norm"))
+
+
+def read_pass(forward: Event, backward: Backward) -> Pass:
+    tokens = np.array(forward["tokens"])
+
+    def grid(values: Any) -> Any:
+        return None if values is None else np.array(values).reshape(tokens.shape)
+
+    grids: dict[str, Any] = {n: grid(forward.get(n)) for n in ("targets", "errors", "positions")}
+    facts = ("doubt", "dtype", "model", "random", "tensor_parallel")
+    return Pass(
+        rank=backward.rank,
+        tokens=tokens,
+        mask=grid(forward.get("mask")),
+        text=grid(forward.get("text")),
+        weights={backward: grid(forward["weights"])},
+        probes=[Probe(grid(p["cells"]), grid(p["moved"])) for p in forward.get("probes", ())],
+        parameters=_samples(forward.get("parameters", {})),
+        **grids,
+        **{name: forward[name] for name in facts if name in forward},
+    )
+
+
+def _add(earlier: Pass, later: Pass) -> None:
+    """A loop may take the backward passes of one forward pass row by row, or loss by loss."""
+    clash = earlier.live & later.live & (earlier.targets != later.targets)
+    earlier.targets = np.where(clash, UNKNOWN, np.maximum(earlier.targets, later.targets))
+    earlier.errors = np.maximum(earlier.errors, later.errors)
+    earlier.weights |= later.weights
+    earlier.doubt = earlier.doubt or later.doubt
+
+
+def jobs_of(processes: Iterable[Process]) -> list[list[Process]]:
+    """A command may train several times. The nth process to have a rank belongs to the nth job."""
+    by_place: dict[int, dict[int, list[Process]]] = {}
+    for process in processes:
+        if process.all("backward"):
+            by_place.setdefault(process.world, {}).setdefault(process.rank, []).append(process)
+    return [
+        sorted(filter(None, job), key=lambda process: process.rank)
+        for by_rank in by_place.values()
+        for job in zip_longest(*by_rank.values())
+    ]
+
+
+def windows_of(job: Sequence[Process]) -> list[Window]:
+    windows = []
+    for of_ranks in zip_longest(*(process.windows for process in job), fillvalue=Window()):
+        windows.append(window := Window())
+        for own in of_ranks:
+            window.passes += own.passes
+            window.given |= own.given
+            window.applied |= own.applied
+    return windows

@@ -1,0 +1,127 @@
+"""Traces observed passes back to the generated records, whatever a command padded them with or
+put around them."""
+
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from seqcheck.core.case import Case
+from seqcheck.core.observation import Array, Encoding, Observation, Snapshot
+from seqcheck.core.policy import Policy
+from seqcheck.trace.events import UNKNOWN, Pass
+from seqcheck.trace.run import Run
+from seqcheck.trace.source import Source
+from seqcheck.trace.vocabulary import BOS, EOS, FIRST_TRACED, IGNORE, PAD, UNK
+
+
+def holds_records(passes: Sequence[Pass], source: Source, *, named: bool) -> bool:
+    """Whether the tokens are those of the generated records. A command that did not name them may
+    have read them from its environment, or may have small ids of its own."""
+    tokens = np.concatenate([np.zeros(0, int), *(each.tokens.ravel() for each in passes)])
+    origins = source.origin(tokens[tokens >= FIRST_TRACED])
+    follows = np.diff(origins) == 1
+    if not origins.size or (origins >= 0).mean() < 0.5 or follows.sum() < len(origins) / 3:
+        return False
+    breaks = np.flatnonzero(~follows)
+    at_edges = np.roll(source.closes, -1)[origins[breaks]] | source.opens[origins[breaks + 1]]
+    return named or bool(at_edges.sum() > 0.75 * max(len(breaks), 2))
+
+
+def tidied(passes: Sequence[Pass], source: Source) -> None:
+    """Gives all padding the pad id, and every token of a template the unknown id."""
+    fillers = {
+        int(row[-1])
+        for each in passes
+        for row in each.tokens
+        if len(row) > 1 and row[-1] == row[-2] != EOS
+    }
+    for each in passes:
+        tokens = each.tokens
+        foreign = source.origin(tokens) < 0
+        trailing = np.logical_and.accumulate((tokens == tokens[:, -1:])[:, ::-1], axis=1)[:, ::-1]
+        padding = (tokens == PAD) | (trailing & np.isin(tokens, list(fillers)))
+        if each.mask is not None:
+            padding |= foreign & (each.mask == 0) & (tokens != EOS)
+        # An end token that ends nothing is padding.
+        after_text = np.zeros_like(padding)
+        after_text[:, 1:] = ~padding[:, :-1] & (tokens[:, :-1] != EOS)
+        if source.policy.limit:  # So is one that follows a cut, and that nothing predicts.
+            cut = ~source.kept.take(source.origin(tokens[:, :-2]) + 1, mode="clip")
+            after_text[:, 1:-1] &= ~(cut & ~each.live[:, :-2] & (tokens[:, 2:] == EOS))
+        if source.policy.cross_documents or source.policy.overflow == "split":
+            after_text[:, 0] = True
+        padding |= (tokens == EOS) & ~after_text
+        others = np.unique(tokens[foreign & ~padding & (tokens >= FIRST_TRACED)])
+        each.targets = np.where(np.isin(each.targets, others), UNK, each.targets)
+        each.tokens = np.where(padding, PAD, np.where(np.isin(tokens, others), UNK, tokens))
+
+
+def with_template(passes: Sequence[Pass], source: Source) -> Encoding:
+    """The encoding, with what the command usually puts before each message."""
+    places = {int(m.tokens[0]): n for row in source.rows for n, m in enumerate(row.messages)}
+    seen: list[Counter[tuple[int, ...]]] = [Counter() for _ in range(max(places.values()) + 1)]
+    for row in (row.tolist() for each in passes for row in each.tokens):
+        header: list[int] = []
+        for token in row:
+            if token in places:
+                seen[places[token]][_allowed(header, first=not places[token])] += 1
+            header = [*header, token] if PAD != token < FIRST_TRACED and token != EOS else []
+    headers = tuple(max(counts, key=counts.__getitem__, default=()) for counts in seen)
+    return replace(source.encoding, headers=headers)
+
+
+def _allowed(header: list[int], *, first: bool) -> tuple[int, ...]:
+    """A start token is right once, at the start. Any other is left to be reported as foreign."""
+    start = [BOS] if first and BOS in header else []
+    return (*start, *(token for token in header if token != BOS))
+
+
+def without_fillers(passes: Sequence[Pass], source: Source) -> None:
+    """Ranks may be kept in step with rows that weigh nothing: copies of others, or made up."""
+    trained = [each.tokens[each.live.any(axis=1)].ravel() for each in passes]
+    elsewhere = np.unique(np.concatenate(trained))
+    for each in passes:
+        own = (source.origin(each.tokens) >= 0) & ~np.isin(each.tokens, elsewhere)
+        each.tokens = np.where(~(each.live | own).any(axis=1, keepdims=True), PAD, each.tokens)
+
+
+def excerpts(passes: Sequence[Pass], source: Source) -> Iterator[list[Pass]]:
+    """Stretches of the run in which no pass repeats another's tokens, such as epochs."""
+    stretch: list[Pass] = []
+    seen: set[int] = set()
+    for each in passes:
+        origins = source.origin(each.tokens)
+        own = set(origins[(origins >= 0) & ~source.shared[origins]].tolist())
+        if own & seen:
+            yield stretch
+            stretch, seen = [], set()
+        stretch.append(each)
+        seen |= own
+    yield stretch
+
+
+def as_batch(each: Pass) -> dict[str, Array]:
+    """The batch that would train what the pass was seen to train."""
+    fields = {
+        "input_ids": each.tokens,
+        "shift_labels": np.where(each.targets == UNKNOWN, IGNORE, each.targets),
+        "position_ids": each.positions,
+        "attention_mask": each.mask,
+    }
+    return {name: grid for name, grid in fields.items() if grid is not None}
+
+
+def traced(passes: Sequence[Pass], case: Case, encoding: Encoding, policy: Policy) -> Run:
+    snapshots = [Snapshot.of(as_batch(each)) for each in passes]
+    seen = Observation(policy=policy, encoding=encoding, model_input=snapshots, is_excerpt=True)
+    run = Run(case, [seen])
+    for each, batch in zip(passes, run.final.batches, strict=True):
+        # What could not be read, or cannot matter, is taken to be right.
+        unread = each.targets.ravel() == UNKNOWN
+        batch.predicts[unread] = batch.expected[unread]
+        if (positions := batch.fields.positions) is not None:
+            idle = (batch.tokens == EOS) & batch.real & ~batch.continues & ~each.live.ravel()
+            positions.flat[idle] = batch.due_positions[idle]
+    return run

@@ -1,0 +1,224 @@
+"""An observed training job, ready to be judged."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Literal
+
+import numpy as np
+
+from seqcheck.core.observation import Array
+from seqcheck.core.policy import Policy
+from seqcheck.trace import tracing
+from seqcheck.trace.batch import Batch
+from seqcheck.trace.combination import Combination, combination_of
+from seqcheck.trace.events import UNKNOWN, Pass, Process, Window, windows_of
+from seqcheck.trace.joining import join_shards, with_rows_first
+from seqcheck.trace.run import Run
+from seqcheck.trace.source import Source
+from seqcheck.trace.traced import TracedBatch
+from seqcheck.trace.untraced import Context, UntracedBatch, read_untraced
+from seqcheck.trace.vocabulary import IGNORE
+
+Loss = Literal["token_mean", "batch_mean", "example_mean", "sum", "any"]
+LARGEST_ERROR = 0.05
+"""A weight that may be off by more than this share is not judged."""
+
+
+def as_share(weight: float) -> str:
+    if not np.isfinite(weight):
+        return "?"
+    if not 1e-9 < abs(weight) < 0.75:
+        return f"{round(weight, 6) + 0:.3g}"
+    return f"{'-' if weight < 0 else ''}1/{float(f'{1 / abs(weight):.3g}'):g}"
+
+
+@dataclass
+class MicroBatch:
+    """A forward pass, as a batch. Arrays are flat, as a batch's are."""
+
+    seen: Pass
+    batch: Batch
+    step: int
+    """Counted from 1."""
+
+    @cached_property
+    def live(self) -> Array:
+        """Whether a gradient reached each cell."""
+        return self.seen.live.ravel()
+
+    @cached_property
+    def documents(self) -> Array:
+        """The number of each cell's document, or -1 for padding."""
+        batch = self.batch
+        if isinstance(batch, TracedBatch):
+            starts = batch.starts
+        else:
+            assert isinstance(batch, UntracedBatch)
+            firsts = batch.row_starts if batch.policy.cross_documents else batch.segments
+            starts = np.isin(np.arange(batch.tokens.size), firsts)
+        return np.where(batch.padding, -1, np.cumsum(starts) - 1)
+
+    @cached_property
+    def examples(self) -> list[int]:
+        """The generated records that it holds, each as often as it does."""
+        if not isinstance(self.batch, TracedBatch):
+            return []
+        source, origins = self.batch.source, self.batch.origin[self.batch.origin >= 0]
+        counts = np.bincount(origins[~source.special[origins]], minlength=len(source.tokens))
+        return [
+            sequence.example
+            for sequence in source.sequences
+            if sequence.side != "rejected"
+            for _ in range(counts[sequence.start : sequence.stop].max())
+        ]
+
+    @property
+    def own_weights(self) -> Array:
+        """Each cell's weight in the loss that this rank computed."""
+        return self.weights(Combination(dict.fromkeys(self.seen.weights, 1.0)))
+
+    def weights(self, combination: Combination) -> Array:
+        """Each cell's weight in the update, or NaN."""
+        factors = combination.factors
+        parts = [each * factors.get(key, np.nan) for key, each in self.seen.weights.items()]
+        unsure = (self.seen.errors > LARGEST_ERROR) | (self.seen.targets == UNKNOWN)
+        return np.where(self.live, np.where(unsure, np.nan, sum(parts)).ravel(), 0)
+
+
+@dataclass
+class OptimizerStep:
+    number: int
+    window: Window
+    batches: list[MicroBatch]
+    combination: Combination
+
+    @cached_property
+    def weights(self) -> Array:
+        """The weights of its targets, in the order of its batches."""
+        parts = [each.weights(self.combination)[each.live] for each in self.batches]
+        return np.concatenate([np.zeros(0), *parts])
+
+    @property
+    def is_half(self) -> bool:
+        return any(each.seen.is_half for each in self.batches)
+
+    @property
+    def doubt(self) -> str:
+        """Why its weights are not known."""
+        unread = np.isnan(self.weights).sum() > len(self.weights) / 2
+        own = (each.seen.doubt for each in self.batches if each.seen.doubt)
+        usual = self.combination.doubt or "the model is too sure of its targets to show a weight"
+        return next(own, usual if unread else "" if self.weights.size else "it has no target")
+
+
+class Training:
+    """`source` has the generated records, which the job may or may not have trained on. With
+    `whole`, the command ran to its own end, so what it did not do it would never have done."""
+
+    def __init__(
+        self,
+        job: Sequence[Process],
+        policy: Policy,
+        loss: Loss = "token_mean",
+        source: Source | None = None,
+        *,
+        named: bool = False,
+        whole: bool = True,
+        pad_token_id: int | None = None,
+    ) -> None:
+        self.job, self.policy, self.loss, self.whole = job, policy, loss, whole
+        self.world, self._pad_token_id = job[0].world, pad_token_id
+        windows = windows_of(job)
+        with_rows_first(windows)
+        if source and not tracing.holds_records(_passes(windows), source, named=named):
+            source = None
+        self.sharing = join_shards(windows, self.world, consecutive_ids=source is not None)
+        """How many ranks share a row."""
+        self.source = source
+        self.excerpts: list[tuple[Run, list[Pass]]] = []
+        passes = _passes(windows)
+        batches = iter(list(self._traced(passes, source) if source else self._untraced(passes)))
+        self.steps = [
+            OptimizerStep(
+                index + 1,
+                window,
+                [MicroBatch(each, next(batches), index + 1) for each in window.passes],
+                self._combination(windows, index),
+            )
+            for index, window in enumerate(windows)
+            if window.passes
+        ]
+        self.batches = [each for step in self.steps for each in step.batches]
+
+    def _traced(self, passes: list[Pass], source: Source) -> Iterator[Batch]:
+        tracing.tidied(passes, source)
+        tracing.without_fillers(passes, source)
+        encoding = tracing.with_template(passes, source)
+        for stretch in tracing.excerpts(passes, source):
+            run = tracing.traced(stretch, source.case, encoding, self.policy)
+            self.excerpts.append((run, stretch))
+            yield from run.final.batches
+
+    def _untraced(self, passes: list[Pass]) -> Iterator[Batch]:
+        context = Context(
+            policy=self.policy, sharded=False, attention=None, pad_token_id=self._pad_token_id
+        )
+        for each in passes:
+            fields = tracing.as_batch(each)
+            targets, following = fields["shift_labels"][:, :-1], each.tokens[:, 1:]
+            unread = each.targets[:, :-1] == UNKNOWN
+            odd = (targets != IGNORE) & (targets != following)
+            # Where inputs were shifted, a document's last token is a target and no input.
+            if each.mask is None and each.positions is None and 2 * odd.sum() < each.live.sum():
+                targets[odd] = IGNORE
+            if each.positions is None and each.mask is None:
+                targets[unread] = following[unread]
+            yield from read_untraced(fields, context)
+
+    def _combination(self, windows: list[Window], index: int) -> Combination:
+        if not windows[index].applied:
+            # A step by hand shows at the next forward pass, or as the process exits.
+            by_hand = any(not a.exact for window in windows for a in window.applied.values())
+            exited = all(process.all("finished") for process in self.job)
+            if not self.whole or (not exited and (by_hand or not index)):
+                return Combination(doubt="no optimizer step was seen after it")
+        return combination_of(windows, index, self.world)
+
+    @cached_property
+    def unknown_loss(self) -> str:
+        """Why nothing is expected of the weights, if nothing is."""
+        if self.loss == "any":
+            return "loss=any expects nothing of the weights"
+        grids = [grid for each in self.batches for grid in each.seen.weights.values()]
+        if any((grid < 0).any() for grid in grids) and any((grid > 0).any() for grid in grids):
+            return "the weights have both signs, as in preference training or RL"
+        spread = [
+            len(np.unique(np.round(np.log(np.abs(own)) / 0.1))) > 3
+            for step in self.steps
+            for each in step.batches
+            for own in _by_document(each, each.weights(step.combination))
+            if len(own) > 4
+        ]
+        if 2 * sum(spread) > len(spread):
+            return "each target has a weight of its own, as in a focal loss or DFT"
+        return ""
+
+
+def _passes(windows: Sequence[Window]) -> list[Pass]:
+    return [each for window in windows for each in window.passes]
+
+
+def _by_document(each: MicroBatch, weights: Array) -> Iterator[Array]:
+    known = np.isfinite(weights) & (weights != 0)
+    for document in np.unique(each.documents[known]):
+        yield weights[known & (each.documents == document)]
+
+
+@dataclass(frozen=True)
+class Splits:
+    """Two jobs that should differ only in how they split their rows."""
+
+    one: Training
+    other: Training
+    names: tuple[str, str]

@@ -1,0 +1,71 @@
+"""Runs the scripts in loops/ under the observer, forked from a process that has imported torch.
+
+Only the start of the processes differs from a real `seqcheck run`.
+"""
+
+import json
+import os
+import runpy
+import signal
+import socket
+import sys
+import traceback
+from pathlib import Path
+
+from seqcheck.observer import startup
+from seqcheck.ranks.lifetime import fork
+from seqcheck.running import run as running
+from seqcheck.running.command import Ending
+
+LOOPS = Path(__file__).with_name("loops")
+
+
+def edited(name, folder, *edits):
+    """A copy of a loop, in which each old text has become the new one that follows it."""
+    text = (LOOPS / f"{name}.py").read_text()
+    for old, new in zip(edits[::2], edits[1::2], strict=True):
+        assert old in text
+        text = text.replace(old, new)
+    (folder / f"{name}.py").write_text(text)
+    return str(folder / f"{name}.py")
+
+
+def use_forks(monkeypatch):
+    """A command is then `RANKS SCRIPT ARGUMENT...`."""
+    import torch._dynamo  # noqa: F401
+    from transformers import AutoModelForCausalLM, AutoTokenizer, LlamaForCausalLM  # noqa: F401
+
+    monkeypatch.setattr(running, "execute", _execute)
+
+
+def _execute(words, variables, log, deadline, is_done):
+    world, *argv = words
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port = free.getsockname()[1]
+    place = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(port), "GLOO_SOCKET_IFNAME": "lo"}
+
+    def as_rank(rank):
+        import atexit
+
+        import torch
+
+        signal.signal(signal.SIGALRM, signal.SIG_DFL)
+        signal.alarm(120)
+        torch.set_num_threads(1)
+        sys.stdout = sys.stderr = log.open("a", buffering=1)
+        os.environ.update(variables)
+        if world != "1":
+            os.environ.update(place, RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE=world)
+        atexit._clear()
+        startup.start(**json.loads(variables[startup.VARIABLE]))
+        sys.argv = argv
+        try:
+            runpy.run_path(argv[0], run_name="__main__")
+        except BaseException:
+            traceback.print_exc()
+            os._exit(1)
+        atexit._run_exitfuncs()
+
+    ranks = [fork(lambda rank=rank: as_rank(rank)) for rank in range(int(world))]
+    codes = [os.waitpid(pid, 0)[1] for pid in ranks]
+    return Ending(f"The ranks ended with {codes}.", "failed") if any(codes) else Ending()
