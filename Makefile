@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: setup test long lint matrix rehearsal gpu regressions grid bench downstream mutants
+.PHONY: setup test long lint matrix rehearsal gpu regressions grid bench bench-release downstream mutants
 
 setup: .venv/.installed
 
@@ -42,7 +42,11 @@ grid: setup
 	$(BIN)/seqcheck matrix matrix/megatron-grid.toml --out seqcheck-results/megatron-grid
 
 bench: setup
-	$(BIN)/pytest benchmarks --benchmark-only --benchmark-columns=min,median,rounds
+	$(BIN)/pytest benchmarks --benchmark-only --benchmark-columns=min,median,rounds \
+		--ignore benchmarks/test_release.py
+
+bench-release: setup
+	$(BIN)/pytest benchmarks/test_release.py --benchmark-only --benchmark-columns=min $(ARGS)
 
 # These shadow some of .venv's packages, whose pytest plugins then cannot load.
 .downstream/.installed: examples/downstream/requirements.txt

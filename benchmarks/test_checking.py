@@ -23,13 +23,27 @@ def python(*words):
     subprocess.run([sys.executable, *words], check=True, capture_output=True, timeout=300)
 
 
-def test_whole_check(compare, tmp_path):
-    report = tmp_path / "report.json"
-    words = ("-m", "seqcheck", "check", f"{EXAMPLE}:Padded", "--json", report)
+WITHOUT_TORCH = """
+def collate(rows):
+    width = max(len(row["input_ids"]) for row in rows)
+    ids = [list(row["input_ids"]) for row in rows]
+    return {
+        "input_ids": [row + [0] * (width - len(row)) for row in ids],
+        "attention_mask": [[1] * len(row) + [0] * (width - len(row)) for row in ids],
+    }
+"""
+
+
+@pytest.mark.parametrize("imports_torch", [True, False])
+def test_whole_check(compare, tmp_path, imports_torch):
+    report, plain = tmp_path / "report.json", tmp_path / "plain.py"
+    plain.write_text(WITHOUT_TORCH)
+    target = f"{EXAMPLE}:Padded" if imports_torch else f"{plain}:collate"
+    words = ("-m", "seqcheck", "check", target, "--json", report)
     compare(
         lambda: python(*words),
         rounds=5,
-        **{"import torch": (lambda: python("-c", "import torch"), 1 / 2.5)},
+        **{"import torch": (lambda: python("-c", "import torch"), 1 / 2)},
     )
     assert max(result["cases"] for result in json.loads(report.read_text())["results"]) >= 200
 

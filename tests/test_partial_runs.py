@@ -196,7 +196,7 @@ def test_a_killed_matrix_is_unfinished_in_every_format_and_on_either_side_of_a_d
     for path in (REPORT, "r.json"):
         Report(results=(PASSED,)).save(path)
     matrix = write(cell("first"), cell("second", "waits"), cell("third"))
-    stopped(signal.SIGKILL, "matrix", matrix, "--json=r.json")
+    stopped(signal.SIGKILL, "matrix", matrix, "--jobs=1", "--json=r.json")
     found = statuses(REPORT, by="cell")
     assert ("passed" in found["first"], found["second"], found["third"]) == (True, *[{"error"}] * 2)
     assert_unfinished(cli, REPORT)

@@ -39,7 +39,8 @@ def test_a_job_trains_its_own_architecture_and_is_shown_in_the_terminal_and_a_pa
     assert done.exit_code == 0 and flagged(report) == {("has-supervision", "no target"): (2,)}
     (gradient,) = [r for r in report.results if r.rule == "gradient-matches"]
     assert (gradient.status, gradient.settings["model_type"]) == ("passed", "mistral")
-    assert "flash_attention_2: the job ran with" in done.output
+    assert gradient.settings["attn_implementation"] == "flash_attention_2"
+    assert any("flash" in stand_in for stand_in in gradient.stand_ins)
     assert "trained      3  t100; t101; <eos>" in done.output
     assert json.loads(Path("report.json").read_text())["results"][0]["rows"] == [2]
     cli("report", "report.json", "--html", "report.html")

@@ -4,7 +4,6 @@ from pathlib import Path
 
 import pytest
 
-from seqcheck import CannotCheck
 from seqcheck.matrix import definition
 from seqcheck.matrix.plan import plan
 from seqcheck.matrix.version_checks import own_files, version_checks
@@ -79,7 +78,7 @@ def cells(source, versions):
     Path("m.toml").write_text(
         f'[[cell]]\nname = "c"\ntarget = "mine.py:collate"\nversions = {versions}'
     )
-    return [each.cell.pins for each in plan(definition.load(Path("m.toml")), Hardware())]
+    return plan(definition.load(Path("m.toml")), Hardware())
 
 
 @pytest.mark.parametrize("versions", ['"gates"', '{ toypack = "gates" }'])
@@ -92,10 +91,10 @@ def cells(source, versions):
     ],
 )
 def test_a_matrix_runs_both_sides_of_each_comparison(toy, versions, comparison, releases):
-    pins = cells(f"NEW = V(toypack.__version__) {comparison}", versions)
+    pins = [e.cell.pins for e in cells(f"NEW = V(toypack.__version__) {comparison}", versions)]
     assert pins == [(f"toypack=={release}.0",) for release in releases]
 
 
 def test_gates_of_a_target_that_has_none_are_refused(toy):
-    with pytest.raises(CannotCheck, match="compares the version of no package"):
-        cells("", '"gates"')
+    (cell,) = cells("", '"gates"')
+    assert "compares the version of no package" in cell.error

@@ -1,0 +1,70 @@
+"""The matrix and the trainers, beside an earlier commit. `make bench-release` runs this file."""
+
+import json
+import os
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parents[1]
+COMMIT = os.environ.get("BASELINE", "ae2b624")
+
+
+@pytest.fixture(scope="module")
+def earlier(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("earlier")
+    archive = subprocess.run(["git", "archive", COMMIT], cwd=ROOT, check=True, capture_output=True)
+    subprocess.run(["tar", "-x"], input=archive.stdout, cwd=folder, check=True)
+    return folder
+
+
+def seconds(source, *words, **variables):
+    """The wall time of a command of the seqcheck in the folder `source`."""
+    command = [sys.executable, "-m", "seqcheck", *map(str, words)]
+    variables = os.environ | variables | {"PYTHONPATH": str(source)}
+    began = time.perf_counter()
+    done = subprocess.run(command, cwd=source, env=variables, capture_output=True, timeout=1800)
+    assert done.returncode == 0, (done.stdout + done.stderr).decode()
+    return time.perf_counter() - began
+
+
+def beside(benchmark, earlier, measure):
+    return measure(earlier), benchmark.pedantic(measure, (ROOT,), rounds=1)
+
+
+def test_its_matrix(benchmark, record, earlier, tmp_path_factory):
+    def cold_then_warm(source):
+        folder = tmp_path_factory.mktemp("matrix")
+        words = ("matrix", earlier / "seqcheck/matrix/default.toml", "--out", folder / "out")
+        caches = {"SEQCHECK_CACHE": folder / "cache", "UV_CACHE_DIR": folder / "uv"}
+        return [seconds(source, *words, **caches) for _ in range(2)]
+
+    times = beside(benchmark, earlier, cold_then_warm)
+    for cache, theirs, ours in zip(("cold", "warm"), *times, strict=True):
+        record(f"{COMMIT}, {cache}", theirs, ours, 2)
+
+
+@pytest.mark.parametrize(("layout", "examples"), [(None, 150), ("dp=2", 50)])
+def test_trainer_case(benchmark, record, earlier, tmp_path, layout, examples):
+    """What one more case adds to a search, so that starting up does not count."""
+    report = tmp_path / "report.json"
+    words = ["check", "trl.sft", "--json", report, "--set", "format=input_ids"]
+    words += ["--layout", layout, "--launcher", "torchrun"] if layout else []
+
+    def search(source, examples):
+        took = seconds(source, *words, "--max-examples", examples)
+        return took, max(result["cases"] for result in json.loads(report.read_text())["results"])
+
+    def per_case(source):
+        _, (short, few), (long, many) = (search(source, n) for n in (1, 5, examples))
+        return (long - short) / (many - few)
+
+    record(COMMIT, *beside(benchmark, earlier, per_case), 3)
+
+
+def test_accelerate_parallel(benchmark, record, earlier):
+    words = ("check", "accelerate.parallel", "--layout", "dp=2,tp=2")
+    record(COMMIT, *beside(benchmark, earlier, lambda source: seconds(source, *words)), 4)
