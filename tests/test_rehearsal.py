@@ -142,6 +142,13 @@ def test_zero_in_bf16_is_judged_by_its_fp32_weights(session, engine):
 
 
 @pytest.mark.long
+@pytest.mark.parametrize("layout", ["dp=1", "dp=2"])
+def test_offloaded_weights_are_fetched_before_they_are_used(session, layout):
+    settings = {"engine": "zero3", "offload": "both", "gradient_accumulation_steps": 2}
+    assert train(session, layout, **settings)[0] == {}
+
+
+@pytest.mark.long
 def test_megatrons_batch_is_moved_before_it_is_broadcast(session):
     report = check(session, "megatron.batch", "tp=2,cp=2", ("megatron-core==0.21.0",), 6)
     report.raise_for_failures()

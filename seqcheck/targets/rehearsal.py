@@ -58,11 +58,26 @@ def begin() -> None:
             _gloo_groups.add(made.group_name)
         return made
 
+    run_backward = torch.autograd._engine_run_backward
+
+    def marking_backward(*args: Any, **kwargs: Any) -> Any:
+        # A mode is off within the call that it handles, and hooks move tensors within this one.
+        with _Marking():
+            return run_backward(*args, **kwargs)
+
+    torch.autograd._engine_run_backward = marking_backward
     c10d._new_group_with_tag = group
     dist.barrier = lambda *args, device_ids=None, **kwargs: barrier(*args, **kwargs)
     torch.from_numpy = lambda array: _marked(from_numpy(array), _CPU)
     device.is_on_gpu = lambda value: _place(value) == _GPU
     _Marking().__enter__()
+
+
+def tell_deepspeed() -> None:
+    """Its CPU accelerator claims every tensor, so it would never fetch what it has offloaded."""
+    from deepspeed.accelerator import get_accelerator
+
+    get_accelerator().on_accelerator = lambda tensor: _place(tensor) != _CPU
 
 
 def check_collective(group: Any, operation: str, arguments: Iterable[Any]) -> None:

@@ -250,6 +250,10 @@ def for_flash_attention() -> tuple[str, ...]:
 
 
 def for_deepspeed() -> tuple[str, ...]:
+    if device.rehearsing():
+        from seqcheck.targets.rehearsal import tell_deepspeed
+
+        tell_deepspeed()
     return _apply_on_cpu(NO_SHARED_MEMORY)
 
 
