@@ -94,6 +94,7 @@ class Session:
         """The file that the launcher `accelerate` starts ranks with."""
         self._nodes: Nodes | None = None
         self.deadline, self._isolate = deadline or DEADLINE, isolate
+        self.given_deadline = deadline
         self.progress: Progress = progress or (lambda *_: None)
         self._still_waiting = self._announce if progress else note
         """Even a caller that shows no progress is not left in silence by a slow target."""

@@ -1,15 +1,18 @@
 """The options, the session and the exit handling that several commands share."""
 
-from collections.abc import Iterator
+import shlex
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, NoReturn
 
 import click
+from click.decorators import FC
 
 from seqcheck.checking.demands import known_rules
 from seqcheck.checking.session import Session
 from seqcheck.core import files
+from seqcheck.core.errors import CannotCheck
 from seqcheck.core.report import Report
 from seqcheck.ranks.hardware import DEVICES, Hardware
 from seqcheck.report import console
@@ -74,3 +77,18 @@ def finish(report: Report, json_path: Path | None) -> NoReturn:
     if json_path:
         report.save(json_path)
     click.get_current_context().exit(report.exit_code)
+
+
+def command_option(name: str, help: str) -> Callable[[FC], FC]:
+    """An option that takes a command in quotes, and gives its words or None."""
+
+    def words(_: click.Context, __: click.Parameter, text: str | None) -> list[str] | None:
+        try:
+            found = None if text is None else shlex.split(text)
+        except ValueError as error:
+            raise CannotCheck(f"Cannot read the command of {name}: {error}.") from None
+        if found == []:
+            raise CannotCheck(f"{name} needs a command.")
+        return found
+
+    return click.option(name, metavar="'COMMAND'", callback=words, help=help)

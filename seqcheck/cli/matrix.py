@@ -190,12 +190,12 @@ def _run(
 ) -> list[Outcome]:
     """In the file's order. A target's last cell fails for each required rule that never applied."""
     done: dict[str, Outcome] = {}
-    by_target: dict[str | None, list[Result]] = {}
-    cells_left = Counter(planned.cell.target for planned in cells)
+    by_target: dict[str, list[Result]] = {}
+    cells_left = Counter(planned.cell.subject for planned in cells)
     try:
         with recording, closing(runner.run(cells)) as running:
             for outcome in running:
-                name, target = outcome.planned.name, outcome.planned.cell.target
+                name, target = outcome.planned.name, outcome.planned.cell.subject
                 by_target.setdefault(target, []).extend(outcome.results)
                 cells_left[target] -= 1
                 missed = [] if cells_left[target] else demands.unmet(by_target[target], require)
@@ -245,7 +245,7 @@ def _row(planned: Planned) -> tuple[str, ...]:
     points = f"x {len(cell.points)} settings" if len(cell.points) > 1 else ""
     return (
         cell.name,
-        cell.target or "",
+        cell.subject,
         " ".join(cell.pins) or "installed",
         " ".join(filter(None, (layouts, points, cell.launcher))) or "default",
         ", ".join(expects) or "passes",

@@ -1,13 +1,18 @@
 """`seqcheck run`."""
 
-import shlex
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 import click
 
-from seqcheck.cli.common import json_option, pins_option, require_option, strict_option
+from seqcheck.cli.common import (
+    command_option,
+    json_option,
+    pins_option,
+    require_option,
+    strict_option,
+)
 from seqcheck.cli.recording import Recording
 from seqcheck.core.errors import CannotCheck
 from seqcheck.core.options import parse_setting
@@ -35,7 +40,7 @@ from seqcheck.running import run as running
     metavar="NAME=A,B",
     help="Run with each value as {NAME}. The same rows must give the same update.",
 )
-@click.option("--versus", metavar="'COMMAND'", help="Another split of the same job, to compare.")
+@command_option("--versus", "Another split of the same job, to compare.")
 @pins_option
 @click.option("--known", type=Path, metavar="FILE", help="Findings that you have accepted.")
 @click.option("--seed", type=int, default=0, metavar="N", help="Seed of the records. Default: 0.")
@@ -52,7 +57,6 @@ def run(
     command: Sequence[str],
     settings: Sequence[str],
     vary: Sequence[str],
-    versus: str | None,
     json_path: Path | None,
     **options: Any,
 ) -> None:
@@ -62,10 +66,6 @@ def run(
     completions, {data_folder} its folder, {output} a scratch folder, and {config:FILE} a copy of
     FILE with those filled in. Without them, the command keeps its own model and data.
     """
-    try:
-        other = None if versus is None else shlex.split(versus)
-    except ValueError as error:
-        raise CannotCheck(f"Cannot read the command of --versus: {error}.") from None
     name = running.name_of(command or ["the command"])
     blank = Result(target=name, rule="no-crash", status="error", kind=COMMAND)
     recording = Recording(Report(results=()), {name: blank}, json_path)
@@ -74,7 +74,6 @@ def run(
             command,
             settings=dict(map(parse_setting, settings)),
             vary=dict(map(_values, vary)),
-            versus=other,
             announce=lambda step: progress(step, 0, 0),
             **options,
         )

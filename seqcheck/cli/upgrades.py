@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -9,9 +10,10 @@ import click
 from packaging.version import InvalidVersion, Version
 
 from seqcheck.checking.check import check_in
+from seqcheck.checking.request import Request
 from seqcheck.checking.session import GivenTarget
 from seqcheck.cli import checks
-from seqcheck.cli.common import deadline_option, open_session, pins_option
+from seqcheck.cli.common import command_option, deadline_option, open_session, pins_option
 from seqcheck.cli.recording import holds_a_file
 from seqcheck.cli.reports import (
     check_outputs,
@@ -34,6 +36,7 @@ from seqcheck.regressions import bisecting, cross_replay, diffing
 from seqcheck.regressions.selection import replayable
 from seqcheck.report import changes
 from seqcheck.report.console import Styled, echo, note
+from seqcheck.running import run as running
 
 _COLOURS = {"broke": "red", "coverage lost": "red", "fixed": "green"}
 _OPTIONS_OF_CHECK = (
@@ -91,12 +94,14 @@ def _finish(old: Report, new: Report, markdown_path: Path | None, *, replayed: b
 @click.option(
     "--new", multiple=True, metavar="PKG[==VERSION]", help="One to move to. Default: the newest."
 )
+@command_option("--command", "In place of targets: a command, as `seqcheck run` takes it.")
 @out_option("old.json and new.json")
 @markdown_option
 def compare(
     targets: Sequence[str],
     old: Sequence[str],
     new: Sequence[str],
+    command: list[str] | None,
     out: Path,
     markdown_path: Path | None,
     device: str,
@@ -114,6 +119,12 @@ def compare(
         raise CannotCheck(
             "Both sides are the same. Name what changes: --new trl, or --new trl==1.0.0."
         )
+    if command:
+        unused = ("kind", "layouts", "launcher", "max_examples")
+        if targets or device != "cpu" or any(options[name] for name in unused):
+            raise CannotCheck("--command takes no target, kind, layout, launcher, device or size.")
+        ran = _run_on_both(command, requests, paths, options["known_path"], deadline)
+        _finish(ran[0], ran[1], markdown_path, replayed=True)
     either = replace(requests[0], pins=(*requests[0].pins, *requests[1].pins))
     given_targets = [
         GivenTarget(name) for name in dict.fromkeys(targets or checks.installed(either))
@@ -150,6 +161,27 @@ def compare(
     _finish(reports[0], reports[1], markdown_path, replayed=True)
 
 
+def _run_on_both(
+    command: Sequence[str],
+    requests: Sequence[Request],
+    paths: Sequence[Path],
+    known: Path | None,
+    deadline: float | None,
+) -> list[Report]:
+    blank = Result(target=running.name_of(command), rule="no-crash", status="error")
+    for path in filter(holds_a_file, paths):
+        Report(results=(unfinished(blank),)).save(path)
+    reports = []
+    for each, path in zip(requests, paths, strict=True):
+        options: dict[str, Any] = {"settings": each.settings, "pins": each.pins, "seed": each.seed}
+        reports.append(
+            running.run(command, known=known, deadline=deadline, announce=note, **options)
+        )
+        reports[-1].save(path)
+    echo(f"Reports: {paths[0]} and {paths[1]}")
+    return reports
+
+
 @click.command()
 @click.argument("report", type=Path, metavar="REPORT.json")
 @click.option(
@@ -159,6 +191,7 @@ def compare(
 @click.option("--bad", required=True, metavar="VERSION", help="One with it, earlier or later.")
 @only_option
 @target_option
+@command_option("--command", "For a report of `seqcheck run`: its command.")
 @code_option
 @pins_option
 @deadline_option
@@ -169,6 +202,7 @@ def bisect(
     bad: str,
     only: Sequence[str],
     target: str | None,
+    command: list[str] | None,
     code: Sequence[str],
     pins: Sequence[str],
     deadline: float | None,
@@ -177,7 +211,8 @@ def bisect(
 
     Exits 0 if it names one, and 2 if no finding differs between the two releases.
     """
-    findings = replayable(Report.load(report), report, only)
+    stored = Report.load(report)
+    findings = replayable(stored, report, only, of_command=bool(command))
     ends = _version("--good", good), _version("--bad", bad)
     package, held = name_of(parse_pins([f"{package}=={bad}"])[0]), parse_pins(pins)
     if ends[0] == ends[1]:
@@ -185,7 +220,10 @@ def bisect(
     if package in map(name_of, held):
         raise CannotCheck(f"{package} is what is bisected, so --with cannot pin it.")
     with open_session(deadline) as session:
-        histories = bisecting.Bisection(
+        bisection: Any = bisecting.Bisection
+        if command:
+            bisection = partial(bisecting.CommandBisection, command=command, seed=stored.seed)
+        histories = bisection(
             session=session,
             package=package,
             held=held,

@@ -1,6 +1,7 @@
 """Runs one cell, and compares its results with what the matrix file expects."""
 
 from collections.abc import Sequence
+from contextlib import chdir
 from dataclasses import replace
 
 from seqcheck.checking import demands
@@ -16,6 +17,7 @@ from seqcheck.core.layout import Layout
 from seqcheck.core.result import NOT_USED, Result, Status
 from seqcheck.matrix.definition import Cell
 from seqcheck.matrix.plan import Planned
+from seqcheck.running import run as running
 
 ToReplay = tuple[Sequence[Result], dict[str, Value]]
 """The findings that a cell replays, and the settings of the cell that found them."""
@@ -25,10 +27,34 @@ def run(session: Session, planned: Planned, to_replay: ToReplay | None) -> list[
     cell = planned.cell
     session.accelerate_config = cell.accelerate
     try:
-        results = _replay(session, cell, to_replay) if to_replay else _search(session, planned)
+        if cell.command:
+            results = _observe(session, planned)
+        else:
+            results = _replay(session, cell, to_replay) if to_replay else _search(session, planned)
     except CannotCheck as error:
         return [cell_result(cell, "error", str(error))]
     return _apply_expectations(cell, results)
+
+
+def _observe(session: Session, planned: Planned) -> list[Result]:
+    cell = planned.cell
+    with chdir(cell.directory):
+        reports = [
+            running.run(
+                cell.command,
+                settings=cell.settings | point,
+                pins=cell.pins,
+                seed=cell.seed,
+                steps=cell.steps,
+                vary=cell.vary,
+                known=cell.known,
+                deadline=session.given_deadline,
+                announce=lambda step: session.progress(step, 0, 0),
+            )
+            for _, points in planned.runs
+            for point in points
+        ]
+    return [result for report in reports for result in report.results]
 
 
 def _replay(session: Session, cell: Cell, to_replay: ToReplay) -> list[Result]:
@@ -117,7 +143,7 @@ def _is_expected_refusal(cell: Cell, result: Result) -> bool:
 def cell_result(cell: Cell, status: Status, message: str, rule: str = "no-crash") -> Result:
     """A result about the cell itself: it was skipped, could not run, or missed an expectation."""
     return Result(
-        target=cell.target or "",
+        target=cell.subject,
         rule=rule,
         status=status,
         layout=next(iter(cell.layouts), Layout()),

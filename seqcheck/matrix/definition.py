@@ -20,6 +20,8 @@ from seqcheck.core.layout import Layout
 from seqcheck.core.options import spell
 from seqcheck.core.result import Result
 from seqcheck.environments.pins import ML_LIBRARIES, parse_pins
+from seqcheck.running import run as running
+from seqcheck.running.settings import Settings
 from seqcheck.targets import catalogue
 from seqcheck.targets.user.loading import is_file
 
@@ -72,6 +74,12 @@ class Cell:
     target: str | None = None
     replays: str | None = None
     """An earlier cell. The witnesses of its expected findings are run in place of a search."""
+    command: tuple[str, ...] = ()
+    """In place of a target: a training command's words, as `seqcheck run` takes them."""
+    directory: str = "."
+    """Where the command runs."""
+    steps: int | None = None
+    vary: dict[str, list[Value]] = field(default_factory=dict)
     kind: Literal["sft", "preference", "sharder", "get_batch", "trainer"] | None = None
     settings: dict[str, Value] = field(default_factory=dict)
     each: tuple[dict[str, list[Value]], ...] = ()
@@ -100,6 +108,11 @@ class Cell:
     """Rules that must have applied, however they went."""
     strict: bool = False
     """Warnings fail, unless they are known or expected."""
+
+    @property
+    def subject(self) -> str:
+        """What its results call the code that it checks."""
+        return running.name_of(self.command) if self.command else self.target or ""
 
     @property
     def searches(self) -> int:
@@ -197,8 +210,11 @@ def _validated(
         raise CannotCheck("Give it a name.")
     if cell.name in earlier:
         raise CannotCheck("Another cell has that name.")
-    if (cell.target is None) == (cell.replays is None):
-        raise CannotCheck("Give it either a target, or an earlier cell that it replays.")
+    if sum((cell.target is not None, cell.replays is not None, bool(cell.command))) != 1:
+        raise CannotCheck("Give it either a target, a command, or an earlier cell that it replays.")
+    for key in () if cell.command else ("directory", "steps", "vary"):
+        if getattr(cell, key) != getattr(Cell(name=""), key):
+            raise CannotCheck(f"Remove `{key}`: only a cell with a `command` takes it.")
     check_max_examples(cell.max_examples)
     known_rules([*cell.passes, *cell.require, *(expected.rule for expected in cell.finds)])
     for expected in cell.finds:
@@ -225,6 +241,9 @@ def _validated(
         for key in ("layout", "settings", "each", "kind", "accelerate"):
             if getattr(cell, key):
                 raise CannotCheck(f"Remove `{key}`: a replay takes it from {source.name}.")
+        if source.command:  # A command has no witness, so it is run again.
+            shared = ("command", "directory", "steps", "vary", "settings", "each", "seed")
+            return replace(cell, **{key: getattr(source, key) for key in shared})
         return replace(
             cell,
             target=source.target,
@@ -232,6 +251,8 @@ def _validated(
             launcher=cell.launcher or source.launcher,
             accelerate=source.accelerate,
         )
+    if cell.command:
+        return _as_command(cell, folder)
     cell = _with_deepspeed_configs(cell, folder)
     if cell.accelerate or cell.launcher == "accelerate":
         cell = _with_accelerate_config(cell, folder)
@@ -245,6 +266,18 @@ def _validated(
             raise CannotCheck(f"There is no file {folder / file}.")
         return replace(cell, target=os.path.relpath(folder / cell.target))
     return cell
+
+
+def _as_command(cell: Cell, folder: Path) -> Cell:
+    for key in ("kind", "layout", "accelerate", "launcher", "max_examples", "refuses"):
+        if getattr(cell, key) is not None:
+            raise CannotCheck(f"Remove `{key}`: a cell with a `command` does not take it.")
+    if not os.path.isdir(folder / cell.directory):
+        raise CannotCheck(f"There is no folder {folder / cell.directory}.")
+    for point in cell.points:
+        Settings.of(cell.settings | point)
+    known = cell.known and os.path.abspath(cell.known)
+    return replace(cell, directory=os.path.relpath(folder / cell.directory), known=known)
 
 
 def _check_exclusions(cell: Cell) -> None:

@@ -16,6 +16,7 @@ from seqcheck.environments.pins import versions_of
 from seqcheck.matrix import version_gates
 from seqcheck.matrix.definition import Cell, Expected
 from seqcheck.ranks.hardware import Hardware
+from seqcheck.running import run as running
 from seqcheck.targets import catalogue
 from seqcheck.targets.driver import versions
 
@@ -47,7 +48,7 @@ class Planned:
     @property
     def layouts(self) -> list[Layout]:
         """The layouts that run, as far as they are known before the target is imported."""
-        built_in = catalogue.built_in(self.cell.target or "")
+        built_in = catalogue.built_ins().get(self.cell.target or "")
         default = built_in.layouts if built_in else ()
         return [each for layout, _ in self.runs for each in ([layout] if layout else default)]
 
@@ -61,6 +62,8 @@ class Planned:
 
     def libraries(self) -> list[tuple[str, ...]]:
         """Each set of libraries that it needs an environment for."""
+        if self.cell.command:
+            return [running.libraries(self.cell.command, self.cell.directory)]
         given, settings = GivenTarget(self.cell.target), self.cell.settings
         points = {repr(point): point for _, points in self.runs for point in points}
         return sorted(
@@ -146,7 +149,7 @@ def _expected_on(expected: Expected, pins: tuple[str, ...]) -> bool:
 
 
 def _missing_library(cell: Cell) -> str | None:
-    target = catalogue.built_in(cell.target or "")
+    target = catalogue.built_ins().get(cell.target or "")
     if target is None or cell.pins or cell.settings.keys() & target.code_settings:
         return None
     layout = next(iter(cell.layouts or target.layouts))

@@ -15,6 +15,7 @@ from seqcheck.core.result import Result
 from seqcheck.core.version import __version__
 from seqcheck.environments.pins import ML_LIBRARIES
 from seqcheck.matrix.plan import Planned
+from seqcheck.running.workspace import files_named
 from seqcheck.targets.driver import versions
 from seqcheck.targets.user.libraries import file_digest
 
@@ -92,6 +93,7 @@ def _file_contents(planned: Planned) -> list[bytes]:
     cell = planned.cell
     names = [(cell.target or "").rpartition(":")[0], cell.known, cell.accelerate]
     names += [str(point.get("deepspeed_config", "")) for point in (cell.settings, *cell.points)]
+    names += map(str, files_named(cell.command, Path(cell.directory)))
     return [Path(name).read_bytes() for name in names if name and Path(name).is_file()]
 
 

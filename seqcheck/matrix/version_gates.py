@@ -13,6 +13,7 @@ from seqcheck.environments.declared import Declaration
 from seqcheck.environments.pins import name_of, parse_pins
 from seqcheck.matrix.definition import Cell, combinations
 from seqcheck.matrix.version_checks import VersionCheck, own_files, version_checks
+from seqcheck.running.workspace import files_named
 from seqcheck.targets import catalogue
 
 GATES = {"accelerate": ("1.4.0", "1.9.0", "1.10.1", "1.11.0", "1.12.0")}
@@ -36,7 +37,7 @@ def releases(
     packages -= {*map(name_of, cell.pins)}
     if not packages:
         raise CannotCheck(
-            f"{cell.target} compares the version of no package that could be varied. "
+            f"{cell.subject} compares the version of no package that could be varied. "
             'Name one, as in versions = { accelerate = "gates" }.'
         )
     for package in sorted(packages):
@@ -58,6 +59,9 @@ def _combined(
 
 
 def _checks(cell: Cell, packages: Sequence[str]) -> list[VersionCheck]:
+    if cell.command:
+        scripts = [f for f in files_named(cell.command, Path(cell.directory)) if f.suffix == ".py"]
+        return version_checks([each for f in scripts for each in own_files(str(f))], packages)
     if built_in := catalogue.built_in(cell.target or ""):
         return version_checks([Path(inspect.getfile(built_in.load))], packages)
     return version_checks(own_files((cell.target or "").rpartition(":")[0]), packages)

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from importlib import metadata
 from itertools import pairwise
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from packaging.utils import canonicalize_name
 from packaging.version import Version
@@ -18,6 +18,7 @@ from seqcheck.environments import releases
 from seqcheck.environments.building import environment
 from seqcheck.environments.pins import parse_pins
 from seqcheck.regressions.matching import same_cause
+from seqcheck.running import run as running
 
 
 class Probe(NamedTuple):
@@ -66,9 +67,7 @@ class Bisection:
 
     def run(self, findings: Mapping[int, Result], good: Version, bad: Version) -> list[History]:
         """Each release that is installed is tried for all the findings whose range it narrows."""
-        jobs = jobs_for(list(findings.values()), self.target, self.code)
-        named = {n: job.target for n, job in zip(findings, jobs, strict=True) if job}
-        histories = [History(n, replace(findings[n], target=t)) for n, t in named.items()]
+        histories = [History(n, finding) for n, finding in self._named(findings).items()]
         candidates = releases.between(self.package, *sorted((good, bad)))
         self.log(
             f"{len(candidates)} releases of {self.package}, {candidates[0]} to {candidates[-1]}"
@@ -82,6 +81,15 @@ class Bisection:
         for history in histories:
             self._confirm(history)
         return histories
+
+    def _named(self, findings: Mapping[int, Result]) -> dict[int, Result]:
+        """Those that may be run, each with the target that the user named."""
+        jobs = zip(findings, jobs_for(list(findings.values()), self.target, self.code), strict=True)
+        return {n: replace(findings[n], target=job.target) for n, job in jobs if job}
+
+    def _libraries(self, finding: Result) -> tuple[str, ...]:
+        assert finding.witness is not None
+        return GivenTarget(finding.target).libraries(finding.witness.layout, finding.settings)
 
     def _pins(self, version: Version, *more: str) -> tuple[str, ...]:
         return parse_pins([f"{self.package}=={version}", *self.held, *more])
@@ -128,11 +136,41 @@ class Bisection:
                 return
 
     def _installed(self, finding: Result, version: Version) -> dict[str, str]:
-        assert finding.witness is not None
-        libraries = GivenTarget(finding.target).libraries(finding.witness.layout, finding.settings)
-        overlay = environment(self._pins(version), libraries, self.log).overlay
+        overlay = environment(self._pins(version), self._libraries(finding), self.log).overlay
         found = metadata.distributions(path=[str(overlay)])
         return {canonicalize_name(package.name): package.version for package in found}
+
+
+@dataclass(frozen=True, kw_only=True)
+class CommandBisection(Bisection):
+    """A command has no witness, so all of it is run on each release."""
+
+    command: Sequence[str]
+    seed: int
+
+    def _named(self, findings: Mapping[int, Result]) -> dict[int, Result]:
+        return dict(findings)
+
+    def _libraries(self, finding: Result) -> tuple[str, ...]:
+        return running.libraries(self.command)
+
+    def _probe(self, findings: Sequence[Result], pins: tuple[str, ...]) -> list[Probe]:
+        options: dict[str, Any] = {"pins": pins, "deadline": self.session.given_deadline}
+        try:
+            reports = {
+                key: running.run(self.command, settings=settings, seed=self.seed, **options)
+                for key, settings in {repr(f.settings): f.settings for f in findings}.items()
+            }
+        except CannotCheck as error:
+            return [Probe(None, str(error))] * len(findings)
+        return [_in_run(each, reports[repr(each.settings)].results) for each in findings]
+
+
+def _in_run(finding: Result, results: Sequence[Result]) -> Probe:
+    own = [result for result in results if result.rule == finding.rule]
+    same = [result for result in own if result.is_finding and same_cause(finding, result)]
+    errors = [result for result in results if result.status == "error"]
+    return _to_probe(finding, (same or errors or own or results)[0])
 
 
 def _to_probe(finding: Result, replayed: Result) -> Probe:

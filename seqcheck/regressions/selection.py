@@ -5,8 +5,9 @@ from collections.abc import Mapping, Sequence
 
 from seqcheck.core.errors import CannotCheck
 from seqcheck.core.report import Report
-from seqcheck.core.result import Result
+from seqcheck.core.result import COMMAND, Result
 from seqcheck.report.overview import Overview
+from seqcheck.running.verdicts import SPLIT
 from seqcheck.targets import catalogue
 
 
@@ -15,10 +16,24 @@ def numbered(report: Report) -> dict[int, Result]:
     return dict(enumerate((result for result in report.results if result.is_finding), start=1))
 
 
-def replayable(report: Report, name: object, only: Sequence[str] = ()) -> dict[int, Result]:
-    """The findings that have a witness. `only` chooses among them by number or by rule."""
-    findings = {n: result for n, result in numbered(report).items() if result.witness}
-    if not findings:
+def replayable(
+    report: Report, name: object, only: Sequence[str] = (), *, of_command: bool = False
+) -> dict[int, Result]:
+    """The findings that have a witness, or else those of a command that was run in one split.
+    `only` chooses among them by number or by rule."""
+    everything = numbered(report).items()
+    commands = {n: r for n, r in everything if r.kind == COMMAND}
+    findings = {n: result for n, result in everything if result.witness}
+    if of_command:
+        findings = {n: r for n, r in commands.items() if not r.trigger and r.rule != SPLIT}
+        if not findings:
+            raise CannotCheck(f"{name} has no finding of a command without --vary or --versus.")
+    elif commands and not findings:
+        raise CannotCheck(
+            f"{name} is about a command, and a report alone never makes seqcheck run one. "
+            "Give it again: to `seqcheck run`, or to `seqcheck bisect` as --command 'COMMAND'."
+        )
+    elif not findings:
         raise CannotCheck(
             f"{name} has no failed or warned result with a witness, so there is nothing to replay."
         )

@@ -23,7 +23,7 @@ def generate(settings: Settings, seed: int) -> Source:
         lengths = {"prompt": draw(2, 6), "completion": draw(1, 10)}
         if form == "preference":
             lengths["rejected"] = draw(1, 10)
-        elif form in _CHATS and index % 4 == 1:
+        elif form in _CHATS and settings.turns > 1 and index % 4 == 1:
             lengths |= {"second_prompt": draw(1, 3), "second_completion": draw(1, 3)}
         examples.append(Example(**lengths))  # type: ignore[arg-type]
     encoding = Encoding(

@@ -60,7 +60,7 @@ def run(
     variants = _variants(list(map(str, command)), vary or {}, versus)
     runner = _Runner(
         Settings.of(settings or {}),
-        environment(pinned, _libraries(variants), announce),
+        environment(pinned, libraries([w for v in variants for w in v.words]), announce),
         Result(target="", rule="no-crash", status="passed", kind=COMMAND, pins=pinned),
         seed,
         steps,
@@ -98,8 +98,6 @@ def _variants(
     if vary and versus is not None:
         raise CannotCheck("Give --vary or --versus, and not both.")
     if versus is not None:
-        if not versus:
-            raise CannotCheck("--versus needs a command.")
         pair = (("the first command", command), ("the second command", list(versus)))
         return [_Variant(words, {}, name) for name, words in pair]
     if len({len(values) for values in vary.values()}) > 1 or any(len(v) < 2 for v in vary.values()):
@@ -112,12 +110,11 @@ def _variants(
     return [_Variant(command, point, spell(point)) for point in points or [{}]]
 
 
-def _libraries(variants: Sequence[_Variant]) -> set[str]:
-    """Those that the command names or its scripts import. They are installed as of a pin's date."""
-    words = [word for variant in variants for word in variant.words]
-    scripts = [Path(word) for word in words if word.endswith(".py")]
+def libraries(words: Sequence[str], folder: PathLike = ".") -> tuple[str, ...]:
+    """Those that a command names or its scripts import. They are installed as of a pin's date."""
+    scripts = [Path(folder, word) for word in words if word.endswith(".py")]
     named = {os.path.basename(word).partition(".")[0] for word in words} & ML_LIBRARIES.keys()
-    return {ML_LIBRARIES[name] for name in named}.union(*map(imported_by, scripts))
+    return tuple(sorted({ML_LIBRARIES[name] for name in named}.union(*map(imported_by, scripts))))
 
 
 def name_of(words: Sequence[str]) -> str:
@@ -189,13 +186,12 @@ class _Runner:
         self, variant: _Variant, processes: list[Process], trainings: list[Training]
     ) -> Result:
         seen = next((event for process in processes for event in process.all("setting")), {})
-        world, sharing = max(((t.world, t.sharing) for t in trainings), default=(1, 1))
         return replace(
             self.blank,
             target=name_of(variant.words),
             definition=shlex.join(variant.words),
             trigger=dict(variant.values),
-            layout=Layout(dp=world // sharing, cp=sharing),
+            layout=max((t.layout for t in trainings), key=lambda x: x.world_size, default=Layout()),
             versions=seen.get("versions", {}),
             device=seen.get("device", "cpu"),
             backend=seen.get("backend"),

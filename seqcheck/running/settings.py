@@ -33,6 +33,8 @@ class Settings:
     records: int = 50
     """Even, so that two ranks get as many each. Every usual step size leaves a short last step,
     and batches of 2, 4 or 8 leave an odd number of micro-batches."""
+    turns: Literal[1, 2] = 2
+    """The most answers in a conversation."""
     bos: bool = False
     """The tokenizer adds a start token."""
     supervise: Literal["completions", "last_completion", "all"] = "completions"

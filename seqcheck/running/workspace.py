@@ -38,6 +38,14 @@ if _spec:
 """
 
 
+def files_named(words: Sequence[str], folder: Path) -> list[Path]:
+    """The files that a command's words name, as scripts or as configs."""
+    configs = [folder / m[1] for word in words for m in _PLACEHOLDER.finditer(word) if m[1]]
+    inside = [file for path in configs if os.path.isdir(path) for file in sorted(path.iterdir())]
+    paths = (*(folder / word for word in words), *configs, *inside)
+    return [p for p in paths if os.path.isfile(p) and p.stat().st_size <= LARGEST_CONFIG]
+
+
 class Workspace:
     """`values` are further placeholders, and `steps` is when the observer stops the command."""
 

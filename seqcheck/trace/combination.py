@@ -50,6 +50,10 @@ def combination_of(windows: Sequence[Window], index: int, world: int) -> Combina
         return Combination(doubt="a backward pass gave a gradient that is not finite")
     if len({backward.rank for w in windows for backward in w.given}) < world:
         return Combination(doubt=f"not all {world} ranks were seen to take a backward pass here")
+    held = [*window.given.values(), *(each.gradient for each in window.applied.values())]
+    sizes = {(name, len(values)) for samples in held for name, values in samples.items()}
+    if len(sizes) > len(dict(sizes)):
+        return Combination(doubt="the ranks hold different parameters")
     alike = Combination(dict.fromkeys(window.given, 1.0))
     if parameter := _differing(window):
         # An optimizer, or code after it, may still bring the ranks together. The weights tell.

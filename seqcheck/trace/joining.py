@@ -5,6 +5,7 @@ from functools import partial
 
 import numpy as np
 
+from seqcheck.core.layout import Layout
 from seqcheck.core.observation import Array
 from seqcheck.trace.events import Pass, Window, rearranged
 
@@ -19,10 +20,12 @@ def with_rows_first(windows: Sequence[Window]) -> None:
             window.passes = [rearranged([p], lambda grids: grids[0].T) for p in window.passes]
 
 
-def join_shards(windows: Sequence[Window], world: int, consecutive_ids: bool) -> int:
-    """Returns how many ranks share a row. Nothing declares that, so it is the cut that mends the
-    most seams. `consecutive_ids` says that the ids of an example count up, as generated ones do."""
-    best, size = 0.5, 1
+def join_shards(windows: Sequence[Window], world: int, consecutive_ids: bool) -> Layout:
+    """Returns the layout, with a zigzag cut as CP and a contiguous one as SP. Nothing declares it,
+    so it is the cut that mends the most seams.
+
+    `consecutive_ids` says that the ids of an example count up, as generated ones do."""
+    best, layout = 0.5, Layout(dp=world)
     whole = [window.passes for window in windows]
     for ranks in (n for n in range(2, world + 1) if world % n == 0):
         for zigzag in (False, True):
@@ -30,10 +33,11 @@ def join_shards(windows: Sequence[Window], world: int, consecutive_ids: bool) ->
             joined = [list(_joined(w, ranks, zigzag, consecutive_ids, seams)) for w in windows]
             # A larger group that mends as large a share is the real one.
             if seams and (flags := np.concatenate(seams)).sum() > 1 and flags.mean() >= best:
-                best, size, whole = float(flags.mean()) - 0.05 * zigzag, ranks, joined
+                best, whole = float(flags.mean()) - 0.05 * zigzag, joined
+                layout = Layout(dp=world // ranks, **{"cp" if zigzag else "sp": ranks})
     for window, passes in zip(windows, whole, strict=True):
         window.passes = passes
-    return size
+    return layout
 
 
 def _joined(

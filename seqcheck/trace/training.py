@@ -133,8 +133,7 @@ class Training:
         with_rows_first(windows)
         if source and not tracing.holds_records(_passes(windows), source, named=named):
             source = None
-        self.sharing = join_shards(windows, self.world, consecutive_ids=source is not None)
-        """How many ranks share a row."""
+        self.layout = join_shards(windows, self.world, consecutive_ids=source is not None)
         self.source = source
         self.excerpts: list[tuple[Run, list[Pass]]] = []
         passes = _passes(windows)

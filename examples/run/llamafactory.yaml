@@ -1,0 +1,13 @@
+model_name_or_path: "{model}"
+output_dir: "{output}"
+dataset: records
+stage: sft
+do_train: true
+finetuning_type: full
+template: default
+cutoff_len: 64
+per_device_train_batch_size: 2
+gradient_accumulation_steps: 2
+num_train_epochs: 1
+use_cpu: true
+report_to: none
