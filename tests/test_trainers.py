@@ -254,7 +254,6 @@ def test_the_readme_shows_what_its_command_prints(cli):
         ("cp=2", {"pad_to_multiple_of": 8}, {POSITIONS_AND_PADDING}),
         ("sp=2", {}, {POSITIONS_AND_PADDING, PADDED_FOR_CUT, STEP_SKIPPED}),
     ],
-    ids=str,
 )
 def test_what_seqcheck_adds_is_named_only_where_it_is_in_force(session, layout, settings, named):
     job = Job(target="transformers.trainer", layout=Layout.parse(layout), settings=settings)
