@@ -20,6 +20,9 @@ from seqcheck.trace.vocabulary import EOS
 
 LOST_TO_TRUNCATION = ("has-supervision", "pairs-aligned")
 
+# These searches shrink many failures, and take a third less time without a worker process.
+check_here = partial(seqcheck.check, isolate=False)
+
 
 @pytest.mark.parametrize("name", TWINS)
 def test_a_correct_collator_raises_no_alarm(name):
@@ -33,7 +36,7 @@ def test_a_correct_collator_raises_no_alarm(name):
 @pytest.mark.parametrize("name", TWINS)
 def test_its_wrong_twin_is_caught(name):
     factory, rule, kind = TWINS[name]
-    report = seqcheck.check(factory, kind=kind, settings={"wrong": True}, max_examples=80)
+    report = check_here(factory, kind=kind, settings={"wrong": True}, max_examples=80)
     assert rule in rules(report, "failed")
 
 
@@ -90,7 +93,7 @@ def appends_two(rows):
     ids=lambda value: ",".join(value) if isinstance(value, dict) else "",
 )
 def test_a_policy_fails_with_a_hint_until_it_is_declared(collate, known, declared):
-    check = partial(seqcheck.check, collate, max_examples=60)
+    check = partial(check_here, collate, max_examples=60)
     ((name, value),) = declared.items()
     messages = " ".join(result.message for result in check(settings=known).failures)
     assert f"--set {name}={str(value).lower()}" in messages
@@ -143,7 +146,7 @@ def test_what_only_warns():
         (next_fit, "has-supervision"),
         (needs_a_token, "no-crash"),
     ):
-        report = seqcheck.check(collate, max_examples=150)
+        report = check_here(collate, max_examples=150)
         assert (report.exit_code, finding(report, rule).status) == (0, "warned")
 
 

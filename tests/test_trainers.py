@@ -198,9 +198,8 @@ def test_an_unguarded_read_fails_on_exactly_the_releases_that_lack_it(cli):
     assert done.exit_code == 0, done.output
 
 
-@pytest.mark.parametrize(
-    "layout", ["tp=2,pp=2", pytest.param("tp=2,pp=2,cp=2", marks=pytest.mark.long)]
-)
+@pytest.mark.long
+@pytest.mark.parametrize("layout", ["tp=2,pp=2", "tp=2,pp=2,cp=2"])
 def test_megatron_reassembles_and_a_custom_loader_is_warned_of(layout):
     options = {"pins": ["megatron-core==0.21.0"], "layouts": [layout], "max_examples": 6}
     report = seqcheck.check("megatron.batch", **options)
