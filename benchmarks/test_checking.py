@@ -29,6 +29,7 @@ def collate(rows):
     ids = [list(row["input_ids"]) for row in rows]
     return {
         "input_ids": [row + [0] * (width - len(row)) for row in ids],
+        "labels": [list(row["labels"]) + [-100] * (width - len(row["labels"])) for row in rows],
         "attention_mask": [[1] * len(row) + [0] * (width - len(row)) for row in ids],
     }
 """
