@@ -1,6 +1,5 @@
 """Time and memory of a report and of a matrix, at a usual size and at ten times that."""
 
-import os
 import subprocess
 import sys
 from dataclasses import replace
@@ -11,13 +10,22 @@ import seqcheck
 EXAMPLES = Path(__file__).parents[1] / "examples/collators.py"
 
 
+# A child's peak memory starts at its parent's, so a small process stands between pytest and it.
+MEASURE = """
+import resource, subprocess, sys
+code = subprocess.run(sys.argv[1:], stdout=subprocess.DEVNULL).returncode
+usage = resource.getrusage(resource.RUSAGE_CHILDREN)
+print(code, usage.ru_utime + usage.ru_stime, usage.ru_maxrss / 1024)
+"""
+
+
 def cost(*words, exit_code):
     """CPU seconds of a command with its children, and the peak MB of the largest process."""
-    command = [sys.executable, "-m", "seqcheck", *words]
-    with subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL) as process:
-        _, status, usage = os.wait4(process.pid, 0)
-    assert os.waitstatus_to_exitcode(status) == exit_code
-    return usage.ru_utime + usage.ru_stime, usage.ru_maxrss / 1024
+    command = [sys.executable, "-c", MEASURE, sys.executable, "-m", "seqcheck", *words]
+    done = subprocess.run(command, capture_output=True, text=True, timeout=900)
+    code, seconds, megabytes = map(float, done.stdout.split())
+    assert code == exit_code, done.stderr
+    return seconds, megabytes
 
 
 def record_growth(benchmark, record, run, size):
