@@ -21,13 +21,13 @@ def earlier(tmp_path_factory):
     return folder
 
 
-def seconds(source, *words, **variables):
+def seconds(source, *words, exits=0, **variables):
     """The wall time of a command of the seqcheck in the folder `source`."""
     command = [sys.executable, "-m", "seqcheck", *map(str, words)]
     variables = os.environ | variables | {"PYTHONPATH": str(source)}
     began = time.perf_counter()
     done = subprocess.run(command, cwd=source, env=variables, capture_output=True, timeout=1800)
-    assert done.returncode == 0, (done.stdout + done.stderr).decode()
+    assert done.returncode == exits, (done.stdout + done.stderr).decode()
     return time.perf_counter() - began
 
 
@@ -66,5 +66,8 @@ def test_trainer_case(benchmark, record, earlier, tmp_path, layout, examples):
 
 
 def test_accelerate_parallel(benchmark, record, earlier):
-    words = ("check", "accelerate.parallel", "--layout", "dp=2,tp=2")
-    record(COMMIT, *beside(benchmark, earlier, lambda source: seconds(source, *words)), 4)
+    def search(source):
+        """It exits 1, as it finds and shrinks Accelerate's open faults."""
+        return seconds(source, "check", "accelerate.parallel", "--layout", "dp=2,tp=2", exits=1)
+
+    record(COMMIT, *beside(benchmark, earlier, search), 4)
