@@ -14,5 +14,5 @@ def test_the_mutants_of_the_stages_meet_their_fates(tmp_path):
     subprocess.run([sys.executable, script, "--file=stages.py", f"--json={out}"], timeout=900)
     fates = {row["change"]: (row["effect"], row["verdict"]) for row in json.loads(out.read_text())}
     assert fates["stage == 0  ->  stage != 0"] == ("output", "failed")
-    assert fates["if key in INPUTS:  ->  if False:"] == ("output", "survived")
+    assert fates["False  ->  True"] == ("output", "survived")
     assert fates["if not 0 <= virtual_stage < virtual_stages:  ->  if False:"] == ("refusal", None)

@@ -103,17 +103,27 @@ class Recording(Session):
 
 
 def _judged_on_ranks(layout, cases):
+    """The cases share one launch. A case that the judging asks for besides gets its own."""
     runner = _runner(layout)
+    runs = _observed(runner.driver, cases)
 
+    def run(case):
+        if case.key not in runs:
+            runs.update(_observed(runner.driver, [case]))
+        return runs[case.key]
+
+    runner.run = run
+    return map(Trials(runner, rules_for(runner.spec), frozenset()).of, cases)
+
+
+def _observed(driver, cases):
     def observe(rank):
         seen = []
         for case in cases:
-            seen.append(runner.driver.observe(case, rank))
+            seen.append(driver.observe(case, rank))
             if seen[-1].crash:
                 raise RuntimeError("This rank has left the others behind.")
         return seen
 
-    by_case = zip(*on_ranks(layout.world_size, observe), strict=True)
-    runs = {case.key: seen for case, seen in zip(cases, by_case, strict=True)}
-    runner.run = lambda case: runs[case.key]
-    return map(Trials(runner, rules_for(runner.spec), frozenset()).of, cases)
+    by_case = zip(*on_ranks(cases[0].layout.world_size, observe), strict=True)
+    return {case.key: seen for case, seen in zip(cases, by_case, strict=True)}
