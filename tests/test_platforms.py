@@ -73,6 +73,7 @@ def test_the_slurm_job_gives_each_nodes_command_its_cpus(tmp_path):
 def test_the_oldest_declared_dependencies_work(tmp_path):
     declared = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["dependencies"]
     wanted = [each for each in declared if not each.startswith("torch")]
+    wanted.append("pyarrow>=15")  # The newest pyarrow does not import with the oldest NumPy.
     uv = (sys.executable, "-m", "uv", "pip", "install", "--resolution=lowest-direct")
     run(*uv, f"--python={sys.executable}", f"--target={tmp_path}/old", *wanted, check=True)
     Path(tmp_path, "mine.py").write_text(COLLATOR)

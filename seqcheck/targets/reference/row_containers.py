@@ -21,7 +21,7 @@ def in_form(rows: list[Row], form: str) -> Any:
 
     arrays = {key: _arrow(cells, form) for key, cells in columns.items()}
     if form == "arrow_slice":
-        return pa.record_batch(arrays)
+        return pa.RecordBatch.from_pydict(arrays)
     table = pa.table(arrays)
     return pa.concat_tables([table[:1], table[1:]]) if form == "arrow_chunks" else table
 
