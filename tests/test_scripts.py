@@ -177,8 +177,9 @@ def test_an_assertion_fails_on_a_wrong_collator_and_holds_of_its_twin(name, tmp_
     settings = {"wrong": True}
     found = verdicts.finding(check(factory, kind=kind, settings=settings, max_examples=80), rule)
     wrong, right = found.witness, found.witness.with_options({"wrong": False})
-    job = Job(target=name, kind=kind, settings=settings)
-    with Session() as session, session.runner(GivenTarget(factory), job, (), None) as runner:
+    given = GivenTarget(factory)
+    job = Job(target=given.name, kind=kind, settings=settings)
+    with Session() as session, session.runner(given, job, (), None) as runner:
         violation = (
             Trials(runner, rules_for(runner.spec), frozenset()).of(wrong).violations(rule)[0]
         )

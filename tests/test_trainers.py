@@ -240,7 +240,7 @@ def test_a_trainer_that_resumes_a_batch_late_is_caught(monkeypatch):
 @pytest.mark.long
 def test_the_readme_shows_what_its_command_prints(cli):
     shown = (ROOT / "README.md").read_text().split("```console\n$ ")[1].split("```")[0]
-    command, _, printed = shown.partition("\n")
+    command, _, printed = shown.replace("\\\n", "").partition("\n")
     assert printed in cli(*command.split()[1:]).output
 
 

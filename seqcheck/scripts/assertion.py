@@ -71,7 +71,8 @@ class Facts:
 
     @property
     def unused(self) -> Any:
-        return self.running(self.run.case.without(REUSED.name))
+        """A first call on the same token ids. Dropping the option would give it other ids."""
+        return self.running(self.run.case.with_options({REUSED.name: False}))
 
     @property
     def groups(self) -> list[list[int]]:
