@@ -165,9 +165,10 @@ def asserted(run, violation, observations):
     return writing.script("", {}, [], {"ranks": ranks, "found": found}, last_lines)
 
 
-# The others' faults show in no batch's values, or are in a dense mask, or need sides to be joined.
+# These faults show in no one batch's values, or are in a dense mask, or need sides to be joined.
 UNMEASURED = """no_cache_by_shape leaves_its_rows_alone owns_its_output ignores_other_keys
-truncates_first additive_dense_mask inverted_dense_mask a_separate_prompt_padded_left"""
+truncates_first additive_dense_mask inverted_dense_mask a_separate_prompt_padded_left
+one_row_is_still_a_batch"""
 
 
 @LONG

@@ -28,8 +28,9 @@ def across_pipelines(ranks: list[Recorded], ends: list[tuple[int, int]]) -> Batc
 
 def grids(batches: Batches) -> Iterator[tuple[Any, dict[str, Any]]]:
     """Each grid of token ids, with its fields. The sides of a pair may have a grid each."""
+    megatron = ("tokens", "chosen_tokens", "rejected_tokens")
     for batch in batches:
-        for key in (key for key in batch if key.endswith("input_ids") or key == "tokens"):
+        for key in (key for key in batch if key.endswith("input_ids") or key in megatron):
             side = key.removesuffix("input_ids").removesuffix("tokens")
             fields = {k.removeprefix(side): v for k, v in batch.items() if k.startswith(side)}
             yield np.atleast_2d(batch[key]), fields
