@@ -4,8 +4,6 @@ from __future__ import annotations
 
 import functools
 import math
-import os
-import sys
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from typing import Any, TypeVar, cast
@@ -19,16 +17,15 @@ from .forward import Forward, counts_up, looks_up, random_state
 from .heads import Reader
 from .patches import Emit, Patch
 from .probing import Replay, cells_to_disturb
+from .process import place, setting
 from .sharding import shape_of
-from .text import pieces, tokenizer_for
+from .text import text_of
 from .updates import Gradients, Samples, plain, total_norm
 
 _SMALL_MODEL = 5_000_000
 """Up to this many parameters a replay costs next to nothing, so the first passes are all probed."""
 _PROBED_IF_SMALL, _PROBED_EVERY = 32, 16
-_ROWS_AS_TEXT = 4
 _CLIPPERS = ("clip_grad_norm_", "clip_grad_value_", "clip_grads_with_norm_")
-_LIBRARIES = ("torch", "transformers", "trl", "accelerate", "deepspeed", "peft")
 Method = TypeVar("Method", bound=Callable[..., Any])
 
 
@@ -154,7 +151,7 @@ class Observer:
         elif same or not (forward and set(forward.enclosing) & set(self._stack[-1:])):
             self._close()
             if not self._forwards:
-                self._emit({"event": "setting", **_setting(ids.device)})
+                self._emit({"event": "setting", **setting(ids.device)})
             self._forwards += 1
             self._embedding = module
             self._open = Forward(module, ids, output, list(self._stack))
@@ -177,7 +174,7 @@ class Observer:
         """FSDP makes a weight whole while its module runs, and tensor parallelism does not."""
         weight = module._parameters.get("weight")
         if hasattr(weight, "full_tensor") or getattr(weight, "tensor_model_parallel", False):
-            forward.facts["tensor_parallel"] = _place()["world"] > 1
+            forward.facts["tensor_parallel"] = place()["world"] > 1
 
     def _note_trunk(
         self, forward: Forward, trunk: Any, args: tuple[Any, ...], kwargs: dict[str, Any]
@@ -198,7 +195,7 @@ class Observer:
         if due and replay.is_possible and forward.latest is not None and not self._backward_depth:
             control, *probes = cells_to_disturb(forward, self._end_ids, thorough=small)
             # A replay may issue collectives, so ranks make equally many.
-            probes = [cells for cells in probes if cells.any() or _place()["world"] > 1]
+            probes = [cells for cells in probes if cells.any() or place()["world"] > 1]
             self._replay = replay
             try:
                 forward.facts["probes"] = replay.run([control, *probes])
@@ -233,7 +230,7 @@ class Observer:
             return  # A fused loss took a gradient of its own.
         forwards = [self._read(forward) for forward in reached.values()]
         forwards = sorted(filter(None, forwards), key=lambda forward: forward["number"])
-        self._emit({"event": "backward", **_place(), "forwards": forwards, "given": plain(given)})
+        self._emit({"event": "backward", **place(), "forwards": forwards, "given": plain(given)})
         gradients.unclipping = {}
         self._pending, self._used_weights = gradients.held(gathering=False), dict(gradients.weights)
 
@@ -247,7 +244,7 @@ class Observer:
         if self._wants_text:
             self._wants_text = False
             with suppress(Exception):  # The text is only for show.
-                forward.facts["text"] = _text(forward)
+                forward.facts["text"] = text_of(forward)
         return {
             "tokens": forward.tokens.tolist(),
             "dtype": str(dtype).rpartition(".")[2],
@@ -324,36 +321,8 @@ class Observer:
         self._pending, factors = None, self._gradients.unclipping if exact else {}
         unclipped = {name: each * factors.get(name, 1) / scale for name, each in applied.items()}
         samples = {"applied": plain(unclipped), "left": plain(applied)}
-        self._emit({"event": "step", **_place(), **samples, "exact": exact, **facts})
-
-
-def _text(forward: Forward) -> list[list[str]] | None:
-    rows = forward.tokens.tolist()
-    tokenizer = tokenizer_for(forward.embedding.num_embeddings, int(forward.tokens.max()))
-    if tokenizer is None:
-        return None
-    shown = [pieces(tokenizer, row) for row in rows[:_ROWS_AS_TEXT]]
-    return shown + [[""] * len(row) for row in rows[_ROWS_AS_TEXT:]]
+        self._emit({"event": "step", **place(), **samples, "exact": exact, **facts})
 
 
 def _has_closure(args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
     return any(map(callable, (*args[1:], *kwargs.values())))
-
-
-def _is_distributed() -> bool:
-    return bool(torch.distributed.is_available() and torch.distributed.is_initialized())
-
-
-def _setting(device: Any) -> dict[str, Any]:
-    loaded = {name: getattr(sys.modules.get(name), "__version__", None) for name in _LIBRARIES}
-    return {
-        "versions": {name: str(version) for name, version in loaded.items() if version},
-        "device": device.type,
-        "backend": str(torch.distributed.get_backend()) if _is_distributed() else None,
-    }
-
-
-def _place() -> dict[str, int]:
-    if _is_distributed():
-        return {"rank": torch.distributed.get_rank(), "world": torch.distributed.get_world_size()}
-    return {"rank": int(os.environ.get("RANK", 0)), "world": int(os.environ.get("WORLD_SIZE", 1))}

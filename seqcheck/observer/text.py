@@ -5,8 +5,20 @@ from __future__ import annotations
 import gc
 from typing import Any
 
+from .forward import Forward
+
+_ROWS_AS_TEXT = 4
 _CONTEXT = 4
 """A token's text can depend on those before it: a leading space, or part of a character."""
+
+
+def text_of(forward: Forward) -> list[list[str]] | None:
+    rows = forward.tokens.tolist()
+    tokenizer = tokenizer_for(forward.embedding.num_embeddings, int(forward.tokens.max()))
+    if tokenizer is None:
+        return None
+    shown = [pieces(tokenizer, row) for row in rows[:_ROWS_AS_TEXT]]
+    return shown + [[""] * len(row) for row in rows[_ROWS_AS_TEXT:]]
 
 
 def tokenizer_for(vocabulary: int, largest_id: int) -> Any:
