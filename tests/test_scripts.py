@@ -171,9 +171,8 @@ truncates_first additive_dense_mask inverted_dense_mask a_separate_prompt_padded
 one_row_is_still_a_batch"""
 
 
-@LONG
-@pytest.mark.parametrize("name", [name for name in TWINS if name not in UNMEASURED.split()])
-def test_an_assertion_fails_on_a_wrong_collator_and_holds_of_its_twin(name, tmp_path):
+def judged_twins(name):
+    """The wrong collator's run and violation, and what its twin gives on the same case."""
     factory, rule, kind = TWINS[name]
     settings = {"wrong": True}
     found = verdicts.finding(check(factory, kind=kind, settings=settings, max_examples=80), rule)
@@ -184,10 +183,23 @@ def test_an_assertion_fails_on_a_wrong_collator_and_holds_of_its_twin(name, tmp_
         violation = (
             Trials(runner, rules_for(runner.spec), frozenset()).of(wrong).violations(rule)[0]
         )
-        run, sound = Run(wrong, runner.run(wrong)), runner.run(right)
+        return Run(wrong, runner.run(wrong)), violation, runner.run(right)
+
+
+@LONG
+@pytest.mark.parametrize("name", [name for name in TWINS if name not in UNMEASURED.split()])
+def test_an_assertion_fails_on_a_wrong_collator_and_holds_of_its_twin(name, tmp_path):
+    run, violation, sound = judged_twins(name)
     with pytest.raises(AssertionError):
         run_here(asserted(run, violation, run.observations), tmp_path)
     run_here(asserted(run, violation, sound), tmp_path)
+
+
+@LONG
+def test_a_finding_with_nothing_to_measure_gets_no_script():
+    run, violation, _ = judged_twins("one_row_is_still_a_batch")
+    with pytest.raises(Unsupported, match="does not say what to measure"):
+        asserted(run, violation, run.observations)
 
 
 SAMPLES = (Example(completion=1, copies=10),)

@@ -241,10 +241,7 @@ def test_a_trainer_that_resumes_a_batch_late_is_caught(monkeypatch):
 def test_the_readme_shows_what_its_command_prints(cli):
     shown = (ROOT / "README.md").read_text().split("```console\n$ ")[1].split("```")[0]
     command, _, printed = shown.replace("\\\n", "").partition("\n")
-    output = [" ".join(line.split()) for line in cli(*command.split()[1:]).output.splitlines()]
-    for line in printed.splitlines():  # The README drops some lines, and columns at either end.
-        label, _, rest = " ".join(line.split()).partition(" ")
-        assert any(each.startswith(label) and rest in each for each in output), line
+    assert printed in cli(*command.split()[1:]).output
 
 
 @pytest.mark.parametrize(
