@@ -95,7 +95,7 @@ def _arrow(columns):
         before = [extra] if form in ("slice", "after nulls") else []
         arrays[name] = pa.array(before + cells, kind)[len(before) :]
     if form == "batch":
-        return pa.record_batch(arrays)
+        return pa.RecordBatch.from_pydict(arrays)
     table = pa.table(arrays)
     return pa.concat_tables([table[:1], table[1:]]) if form == "chunks" else table
 

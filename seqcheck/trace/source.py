@@ -71,6 +71,7 @@ def assign_ids(case: Case, reserved: tuple[int, ...] = ()) -> list[Row]:
     """Give every ordinary token of the case an id of its own."""
     avoid = [token for token in {*case.avoid, *reserved} if token >= FIRST_TRACED]
     # A repeated call gets other ids, so that a cached answer cannot pass for a fresh one.
+    # An explicit `reused=False`, which no search draws, is a first call on those same ids.
     first = FIRST_TRACED + (REUSED.name in case.options)
     ids = np.arange(first, first + case.size + len(avoid))
     if avoid:
