@@ -1,4 +1,4 @@
-"""The data pass beside the trainer's own work, and the guard beside collation and training.
+"""The data pass beside the trainer's own work, and `check_batch` beside collation.
 
 All times here are CPU times.
 """
@@ -10,17 +10,14 @@ import sys
 import time
 from pathlib import Path
 
-import datasets
 import numpy as np
 import pytest
 import torch
 import transformers
-import trl
 import yaml
 from trl.trainer.sft_trainer import DataCollatorForLanguageModeling
 
 import seqcheck
-from seqcheck.targets.hf.tiny import tiny_model, tiny_tokenizer
 
 SCRIPT = Path(__file__).with_name("data_pass.py")
 WORDS = ["the", "model", "reads", "a", "long", "batch", "of", "tokens", "and", "then", "stops"]
@@ -140,25 +137,3 @@ def test_check_batch(beside, flat):
     assert [r.status for r in seqcheck.check_batch(batch).results][:4] == ["passed"] * 4
     assert seqcheck.check_batch(batch).exit_code == 0
     beside(lambda: seqcheck.check_batch(batch), lambda: collate(rows), "TRL collating", 10, 30)
-
-
-def test_guard(benchmark, record, tmp_path):
-    """The guard's own time is clocked, since noise between two trainings is far above 1%."""
-    config = {"use_cpu": True, "bf16": False, "report_to": [], "save_strategy": "no"}
-    trainer = trl.SFTTrainer(
-        tiny_model(),
-        trl.SFTConfig(tmp_path, max_steps=300, disable_tqdm=True, logging_steps=300, **config),
-        train_dataset=datasets.Dataset.from_list(list(records("tokens", 2400, 32))),
-        processing_class=tiny_tokenizer(),
-    )
-    stamps = []
-
-    def stamp(*_):
-        stamps.append(time.process_time())
-
-    trainer.model.register_forward_pre_hook(stamp)
-    guard = seqcheck.guard(trainer)
-    trainer.model.register_forward_pre_hook(stamp)
-    total = benchmark.pedantic(lambda: cpu_seconds(trainer.train), rounds=1)
-    assert guard.report.exit_code == 0
-    record("training", total, np.diff(stamps)[::2].sum(), 100)

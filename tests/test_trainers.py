@@ -5,6 +5,7 @@ import json
 import numpy as np
 import pytest
 import transformers
+import trl
 from verdicts import ROOT, assert_clean, finding, rules
 
 import seqcheck
@@ -13,7 +14,8 @@ from seqcheck.checking.session import GivenTarget, Session
 from seqcheck.core.errors import SetupFailed
 from seqcheck.core.observation import Observation, Step
 from seqcheck.rules.judge import judge
-from seqcheck.rules.rule import all_rules, rules_for
+from seqcheck.rules.rule import RULES, all_rules, rules_for
+from seqcheck.search.generate import drawn
 from seqcheck.targets.builtin.transformers_trainer import (
     FIRST_LABELS_MASKED,
     POSITIONS_AND_PADDING,
@@ -22,8 +24,9 @@ from seqcheck.targets.builtin.transformers_trainer import (
 from seqcheck.targets.catalogue import load
 from seqcheck.targets.driver import Job
 from seqcheck.targets.hf.trainer_options import PADDED_FOR_CUT, STEP_SKIPPED
-from seqcheck.trace.run import Run
+from seqcheck.trace.run import Comparison, Run
 
+SPLIT = "one_micro_batch"
 UNEVEN = (Example(completion=2), Example(completion=6), Example(completion=4))
 
 
@@ -179,6 +182,28 @@ def test_a_users_own_trainer_is_judged_down_to_its_gradient():
 
     report = seqcheck.check(Halving, settings={"collator": "seq2seq"}, max_examples=1)
     assert finding(report, "gradient-matches").table[1].cells == ("0.500",)
+
+
+@pytest.mark.parametrize(("target", "name"), [("trl.kto", "KTO"), ("trl.reward", "Reward")])
+def test_a_loss_that_seqcheck_does_not_know_is_compared_with_itself(monkeypatch, target, name):
+    job = Job(target=target)
+    driver, trainer = load(job), getattr(trl, f"{name}Trainer")
+    cases = drawn(driver.spec, Case(examples=()), {}, 8, seed=0)
+    case = next(c for c in cases if c.options.keys() == {SPLIT, "gradient_accumulation_steps"})
+
+    def verdict():
+        runs = (Run(each, [driver.observe(each)]) for each in (case.without(SPLIT), case))
+        return judge([Comparison(*runs)], [RULES["split-irrelevant"]])["split-irrelevant"]
+
+    assert verdict() == []
+    real = trainer.compute_loss
+
+    def summed(self, *args, **kwargs):
+        return real(self, *args, **kwargs) * self.args.per_device_train_batch_size
+
+    monkeypatch.setattr(trainer, "compute_loss", summed)
+    (violation,) = verdict()
+    assert "with one batch is 2 times that with 2 micro-batches" in violation.message
 
 
 @pytest.mark.long

@@ -245,6 +245,8 @@ class Observation:
     sharding: Sharding | None = None
     loading: LoaderRun | None = None
     steps: list[Step] = field(default_factory=list)
+    events: list[dict[str, Any]] = field(default_factory=list)
+    """What the observer reported, for a trainer whose loss seqcheck does not know."""
     collectives: int = 0
     on_gpu: bool = False
     """A tensor that the model or a collective was given was on a GPU."""

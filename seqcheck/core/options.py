@@ -62,6 +62,8 @@ PAD_TOKEN_ID = Option("pad_token_id", (0, "eos", 7), size=True, neutral=True)
 CONTAINER = Option("container", ("list", "numpy", "tensor"), neutral=True)
 EXTRA_KEY = Option("extra_key", (False, True), neutral=True)
 REUSED = Option("reused", (False, True), neutral=True)
+ONE_MICRO_BATCH = Option("one_micro_batch", (False, True), neutral=True)
+"""Each optimizer step takes its rows in one batch, in place of accumulating over several."""
 
 
 def option(*choices: Value, **traits: Any) -> Any:

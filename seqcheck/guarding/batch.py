@@ -8,7 +8,7 @@ from seqcheck.core.fields import TOKENS
 from seqcheck.core.policy import Policy
 from seqcheck.core.report import Report
 from seqcheck.core.result import Result
-from seqcheck.rules.judge import judge
+from seqcheck.rules.judge import Verdicts, judge
 from seqcheck.rules.rule import all_rules
 from seqcheck.rules.violation import Violation
 from seqcheck.trace.grid import Misaligned
@@ -50,12 +50,16 @@ def check_batch(
         evidence = [part for part in read_untraced(batch, context) if part.tokens.size]
     except Misaligned as problem:
         evidence = [problem]
+    return Report(results=results_of(judge(evidence, all_rules())))
+
+
+def results_of(verdicts: Verdicts) -> tuple[Result, ...]:
     results = []
-    for rule, found in judge(evidence, all_rules()).items():
+    for rule, found in verdicts.items():
         results += [result_of(rule, violation) for violation in found] or [
             Result(target="batch", rule=rule, status="passed", cases=1)
         ]
-    return Report(results=tuple(results))
+    return tuple(results)
 
 
 def result_of(rule: str, violation: Violation) -> Result:

@@ -1,4 +1,4 @@
-"""`guard`: the batch rules on a running job, as a hook before the model's forward call."""
+"""`guard`: the batch rules on a running job, from its model's arguments and from its gradient."""
 
 import inspect
 import warnings
@@ -13,7 +13,10 @@ from seqcheck.core.policy import Policy
 from seqcheck.core.report import Report
 from seqcheck.core.result import Result
 from seqcheck.guarding import trainer as trainers
-from seqcheck.guarding.batch import check_batch, result_of
+from seqcheck.guarding.batch import check_batch, result_of, text_config
+from seqcheck.guarding.gradient import ON_TARGETS, GradientReader, unread
+from seqcheck.observer.calls import ModelCalls
+from seqcheck.observer.patches import is_compiling
 from seqcheck.rules.judge import judge
 from seqcheck.rules.rule import all_rules
 
@@ -47,6 +50,7 @@ def guard(
     if getattr(getattr(model, "config", None), "is_encoder_decoder", False):
         raise CannotCheck("guard knows causal language models, and this is an encoder-decoder.")
     known: dict[str, Any] = {"policy": policy, "sharded": sharded}
+    known["pad_token_id"] = getattr(text_config(model), "pad_token_id", None)
     if not plain:
         layout = trainers.layout_of(trainer)
         known = {
@@ -70,19 +74,29 @@ class Guard:
         self._first, self._every, self._raises, self._known = first, every, raises, known
         self._calls = 0
         self._results: dict[tuple[str, str], Result] = {}
-        self._hook = model.register_forward_pre_hook(self._before_forward, with_kwargs=True)
+        self._places: dict[tuple[str, str], set[str]] = {}
+        self._model, path = model, _path_to_tokens(model)
+        self._embedding = path[-1] if len(path) > 1 else None
+        self._embedded = False
+        """The latest call was one of the embedding alone."""
+        self._is_causal = not hasattr(model, "score")
+        """A reward model has no targets to read."""
+        self._gradient = GradientReader(model, self._note, **known)
+        self._watching = ModelCalls(path, self._on_call)
 
     @property
     def report(self) -> Report:
         """All that this rank has seen so far. `cases` counts the batches behind each result."""
-        broken = {result.rule for result in self._results.values() if result.is_finding}
-        results = self._results.values()
+        results = [*self._results.values(), *self._if_blind()]
+        broken = {result.rule for result in results if result.is_finding}
         return Report(
             results=tuple(r for r in results if r.status != "passed" or r.rule not in broken)
         )
 
     def remove(self) -> None:
-        self._hook.remove()
+        for hook in self._watching.hooks:
+            hook.remove()
+        self._gradient.stop()
 
     def __enter__(self) -> "Guard":
         return self
@@ -90,23 +104,53 @@ class Guard:
     def __exit__(self, *_: object) -> None:
         self.remove()
 
+    def _on_call(self, module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        self._before_forward(module, args, kwargs, is_compiling())
+
     @torch.compiler.disable  # type: ignore[untyped-decorator]
-    def _before_forward(self, model: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        # Evaluation, generation and a reference policy train nothing.
-        if not torch.is_grad_enabled():
+    def _before_forward(
+        self, module: Any, args: tuple[Any, ...], kwargs: dict[str, Any], compiled: bool
+    ) -> None:
+        # A loop may look its tokens up itself, and hand the model their embeddings.
+        continues = self._embedded and kwargs.get("inputs_embeds") is not None
+        self._embedded = module is self._embedding
+        if continues:
             return
         self._calls += 1
-        if self._calls > self._first and self._calls % self._every:
+        where, is_periodic = f"forward call {self._calls}", not self._calls % self._every
+        if self._calls > self._first and not is_periodic:
+            self._gradient.pause()
+            # Two calls may share a backward pass, so the last checked one has had its own by now.
+            if self._first and self._calls == self._first + 2:
+                for result in self._if_blind():
+                    self._note(result, "the model")
             return
+        results = () if self._embedded else self._judge_arguments(module, args, kwargs)
+        has_labels = any(result.rule in ON_TARGETS for result in results)
+        # Labels say what should be trained. The gradient says what is, and costs more to read.
+        if self._is_causal and (not has_labels or is_periodic or self._calls == 1):
+            self._gradient.follow(module, where, compiled=compiled, is_needed=not has_labels)
+        else:
+            self._gradient.pause()
+        for result in results:
+            self._note(result, where)
+
+    def _judge_arguments(
+        self, module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> tuple[Result, ...]:
         try:
-            results = check_batch(_named(model, args) | kwargs, model=model, **self._known).results
+            arguments = _named(module, args) | kwargs
+            return check_batch(arguments, model=self._model, **self._known).results
         except Exception as error:
             # Whatever is wrong with the guard, the job must go on.
             why = str(error) if isinstance(error, CannotCheck) else type(error).__name__
             message = f"The guard cannot read the model's arguments. {why}"
-            results = (Result(target="", rule="fields-aligned", status="error", message=message),)
-        for result in results:
-            self._note(result, f"forward call {self._calls}")
+            return (Result(target="", rule="fields-aligned", status="error", message=message),)
+
+    def _if_blind(self) -> list[Result]:
+        if not self._is_causal or any(rule in ON_TARGETS for rule, _ in self._results):
+            return []
+        return [unread(self._gradient.doubt if self._calls else "the model was never called")]
 
     def _check_loader(self, loader: Any) -> None:
         for rule, found in judge([trainers.samplers_of(loader)], all_rules()).items():
@@ -118,12 +162,20 @@ class Guard:
         distributed = torch.distributed.is_available() and torch.distributed.is_initialized()
         rank = f" on rank {torch.distributed.get_rank()}" if distributed else ""
         result = replace(result, target=where + rank if result.status != "passed" else "batch")
-        earlier = self._results.get(key)
-        self._results[key] = replace(earlier, cases=earlier.cases + 1) if earlier else result
+        earlier, places = self._results.get(key), self._places.setdefault(key, set())
+        places.add(where)  # A call's labels and its gradient are one case.
+        self._results[key] = replace(earlier or result, cases=len(places) if result.cases else 0)
         if self._raises and result.status == "failed":
             raise AssertionError("\n" + explain(result))
         if not earlier and result.status != "passed":
             warnings.warn(f"seqcheck: {explain(result)}", stacklevel=2)
+
+
+def _path_to_tokens(model: Any) -> list[Any]:
+    """The model, its token embedding and the modules between them. A loop may call any of them."""
+    tables = {m: name for name, m in model.named_modules() if hasattr(m, "num_embeddings")}
+    parts = tables[max(tables, key=lambda m: m.num_embeddings)].split(".") if tables else []
+    return [*dict.fromkeys(model.get_submodule(".".join(parts[:n])) for n in range(len(parts) + 1))]
 
 
 def _named(model: Any, args: tuple[Any, ...]) -> dict[str, Any]:
@@ -147,6 +199,7 @@ def _callback(guarded: Guard) -> Any:
             guarded._check_loader(train_dataloader)
 
         def on_train_end(self, *_: Any, **__: Any) -> None:
+            guarded._gradient.stop()
             if not guarded._calls:
                 message = "seqcheck: the trainer never called its model, so nothing was guarded."
                 warnings.warn(message, stacklevel=2)

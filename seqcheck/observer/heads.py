@@ -17,20 +17,28 @@ from .sharding import is_sharded, shape_of, whole
 _SAMPLE = 8
 _SEARCHES = 3
 """How often a process looks for a scale. An unknown loss would make it look at every step."""
+_ENDING, _MOST_CELLS = 4, 256
 
 
 class Reader:
-    def __init__(self) -> None:
+    """`model` saves the search for a head. A `sparing` reader issues no collective, and reads only
+    the cells that end a stretch of targets. It reports the others as having no target."""
+
+    def __init__(self, model: Any = None, *, sparing: bool = False) -> None:
+        self._model, self._sparing = model, sparing
         self._layers: dict[int, list[Any]] = {}
         self._scale, self._searches = 1.0, 0
 
     def read(self, forward: Forward) -> dict[str, Any]:
         """Each position's `targets`, `weights` and `errors`, and a `doubt` if some are unread."""
         ends = [end for end in forward.ends if end.gradient is not None]
+        if self._sparing:
+            for end in ends:
+                end.gradient *= _endings(forward, end.gradient.ne(0).any(-1))[:, None]
+        sharded = any(map(is_sharded, (forward.trunk or forward.embedding).parameters()))
         options = ((end, head) for end in ends for head in self._heads(forward, end))
         first = next(options, None)
-        # Ranks must gather the same weights, whatever their gradients are.
-        if any(map(is_sharded, (forward.trunk or forward.embedding).parameters())):
+        if sharded:  # Ranks must gather the same weights, whatever their gradients are.
             options.close()
         gradient = ends[0].gradient
         live = gradient.ne(0).any(-1).cpu()
@@ -41,6 +49,7 @@ class Reader:
             doubt = "the gradient is not finite"
         elif first is None:
             doubt = "the model has no head with a row for each token"
+            doubt = "the head is split over ranks" if sharded and self._sparing else doubt
         elif not live.any():
             if not first[1].weight.any():
                 targets[:], doubt = UNKNOWN, "the head is all zeros, so no gradient passes it"
@@ -88,7 +97,8 @@ class Reader:
     def _heads(self, forward: Forward, end: Hidden) -> Iterator[Head]:
         for layer, name in [end.layer] if end.layer else self._unseen_layers(forward.embedding):
             weight, bias = getattr(layer, name), getattr(layer, "bias", None)
-            if shape_of(weight)[1:] == end.value.shape[1:]:
+            needs_collective = self._sparing and is_sharded(weight)
+            if shape_of(weight)[1:] == end.value.shape[1:] and not needs_collective:
                 weight, bias = whole(weight), whole(bias) if torch.is_tensor(bias) else None
                 # Under autocast, a fused loss may multiply in either precision.
                 for dtype in dict.fromkeys([forward.autocast or end.value.dtype, end.value.dtype]):
@@ -99,7 +109,8 @@ class Reader:
         """A fused or functional loss takes a head's weight and never calls it. Nothing leads from
         an embedding up to its model, so that is looked for among all objects, once."""
         if id(embedding) not in self._layers:
-            modules = [each for each in gc.get_objects() if torch.nn.Module in type(each).__mro__]
+            objects = gc.get_objects() if self._model is None else self._model.modules()
+            modules = [each for each in objects if torch.nn.Module in type(each).__mro__]
             modules = [module for module in modules if "_modules" in vars(module)]
             owners = [module for module in modules if embedding in module.modules()]
             family = {id(member) for owner in owners for member in owner.modules()}
@@ -114,3 +125,14 @@ class Reader:
             found.sort(key=lambda layer: (id(layer[0]) not in family, layer[0] is embedding))
             self._layers[id(embedding)] = found[:4]
         return self._layers[id(embedding)]
+
+
+def _endings(forward: Forward, live: Any) -> Any:
+    """The last few cells of each stretch of targets, and of each document within one."""
+    live = live.view(forward.tokens.shape)
+    positions = torch.tensor(forward.facts.get("positions", 0)).to(live.device).expand(live.shape)
+    ends = live.clone()
+    ends[:, :-1] &= ~live[:, 1:] | (positions.diff() < 0)
+    near = torch.nn.functional.pad(ends, (0, _ENDING - 1)).unfold(-1, _ENDING, 1).any(-1)
+    chosen = (near & live).flatten()
+    return chosen & (chosen.cumsum(0) <= _MOST_CELLS)

@@ -1,4 +1,4 @@
-"""Wraps functions of torch that have no hook."""
+"""Runs our code inside the user's: from hooks, and around functions of torch that have none."""
 
 from __future__ import annotations
 
@@ -6,11 +6,45 @@ import functools
 import warnings
 from collections.abc import Callable
 from contextlib import suppress
-from typing import Any
+from typing import Any, TypeVar, cast
 
 import torch
 
 Emit = Callable[["dict[str, Any]"], None]
+Method = TypeVar("Method", bound=Callable[..., Any])
+is_compiling = getattr(torch.compiler, "is_compiling", bool)  # It is new in torch 2.3.
+
+
+class Reporter:
+    """Passes events on, and each trouble only once."""
+
+    def __init__(self, emit: Emit) -> None:
+        self._emit = emit
+        self._troubles: set[str] = set()
+
+    def __call__(self, event: dict[str, Any]) -> None:
+        self._emit(event)
+
+    def trouble(self, message: str) -> None:
+        if message not in self._troubles:
+            self._troubles.add(message)
+            self._emit({"event": "trouble", "message": message})
+
+
+def safely(method: Method) -> Method:
+    """Whatever goes wrong in the observer, the run goes on. `self.emit` is a `Reporter`."""
+
+    @functools.wraps(method)
+    def call(self: Any, *args: Any) -> Any:
+        if is_compiling():
+            return None
+        try:
+            return method(self, *args)
+        except Exception as error:
+            self.emit.trouble(f"{type(error).__name__} in {method.__name__}: {error}"[:300])
+            return None
+
+    return cast(Method, call)
 
 
 class Patch:
@@ -44,7 +78,7 @@ def run_eagerly(emit: Emit) -> None:
             emit({"event": "eager"})
         if not hasattr(torch.compiler, "set_stance"):  # It is new in torch 2.6.
             return original(*args, **{**kwargs, "disable": True})
-        if not torch.compiler.is_compiling():
+        if not is_compiling():
             torch.compiler.set_stance("force_eager")
         warnings.filterwarnings("ignore", r"Using `torch.compile\(module\)` when there are global")
         return original(*args, **kwargs)

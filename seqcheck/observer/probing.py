@@ -39,6 +39,8 @@ def cells_to_disturb(forward: Forward, end_ids: list[int], thorough: bool) -> li
     probes = [torch.zeros_like(ends), future, (segment < 1) & (last >= 1)]
     if thorough:
         probes += [_first(~ends) & (positions <= 2), (segment < last) & (last >= 2)]
+        # A template may end the prompt too with an end token. Then nothing trained precedes it.
+        probes.append(_first((~ends & shown & (last >= 1) & (segment >= 1)).flip(-1)).flip(-1))
     return probes
 
 

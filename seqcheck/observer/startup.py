@@ -37,12 +37,16 @@ def start(folder: str, steps: int | None, end_ids: list[int], wants_text: bool) 
             time.sleep(60)
 
     try:
+        from .heads import Reader
         from .observer import Observer
-        from .patches import run_eagerly, watch_loaders
+        from .passes import Passes
+        from .patches import Reporter, run_eagerly, watch_loaders
+        from .steps import Steps
 
         emit({"event": "started"})
-        limit = (steps, stop) if steps else None
-        observer = Observer(emit, end_ids=end_ids, wants_text=wants_text, limit=limit)
+        report = Reporter(emit)
+        passes = Passes(report, Reader(), end_ids=end_ids, wants_text=wants_text)
+        observer = Observer(report, passes, Steps(report, (steps, stop) if steps else None))
         observer.attach()
         run_eagerly(emit)
         watch_loaders(emit)

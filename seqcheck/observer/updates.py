@@ -45,8 +45,7 @@ class Gradients:
         self._followed: dict[int, _Followed] = {}
         self._by_owner: dict[int, list[_Followed]] = {}
         self._models, self._hooks = WeakIdKeyDictionary(), WeakIdKeyDictionary()
-        self.given: Samples = {}
-        """What the current backward pass has given."""
+        self._given: Samples = {}
         self.weights: Samples = {}
         """The parameters' values, as the latest forward pass used them."""
         self.unclipping: Samples = {}
@@ -83,10 +82,15 @@ class Gradients:
         def add(gradient: Any) -> None:
             if gradient is not None and not hasattr(gradient, "full_tensor"):
                 each.size = gradient.numel()
-                self.given[each.name] = self.given.get(each.name, 0) + _sample(gradient)
+                self._given[each.name] = self._given.get(each.name, 0) + _sample(gradient)
 
         if tensor not in self._hooks:
             self._hooks[tensor] = tensor.register_hook(torch.utils.hooks.unserializable_hook(add))
+
+    def take(self) -> Samples:
+        """What backward passes have given since this was last asked."""
+        given, self._given = self._given, {}
+        return given
 
     def remove(self) -> None:
         for handle in self._hooks.values():

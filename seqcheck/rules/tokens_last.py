@@ -42,7 +42,7 @@ def one_terminator(run: Run) -> Iterator[Violation]:
 
 @one_terminator.also(when=lambda b: b.has_targets and b.fields.mask is not None and b.width > 2)
 def _not_masked_as_padding(batch: UntracedBatch) -> Iterator[Violation]:
-    if batch.fields.shifted or batch.is_shard:
+    if batch.is_shard:
         return
     (pad,) = batch.tokens[first(batch.padding)].tolist() or [batch.context.pad_token_id]
     real = batch.real.reshape(batch.rows, -1)

@@ -5,13 +5,15 @@ from collections.abc import Iterator
 
 import numpy as np
 
+from seqcheck.core.options import ONE_MICRO_BATCH
 from seqcheck.core.result import Line
 from seqcheck.core.spec import Observes
 from seqcheck.rules.rule import rule
 from seqcheck.rules.violation import Bound, Violation
 from seqcheck.trace.combination import distance, flat
-from seqcheck.trace.events import Samples
-from seqcheck.trace.training import OptimizerStep, Splits
+from seqcheck.trace.events import Process, Samples
+from seqcheck.trace.run import Comparison
+from seqcheck.trace.training import OptimizerStep, Splits, Training
 from seqcheck.trace.vocabulary import example_name
 
 OTHER_ROWS = "the first steps of the two runs hold different rows"
@@ -58,9 +60,10 @@ def comparable(splits: Splits) -> list[tuple[OptimizerStep, OptimizerStep]]:
 @rule(
     "split-irrelevant",
     "model",
-    needs="Give `seqcheck run` a second split of the same rows, with --vary or --versus.",
+    needs="It needs a first step of several micro-batches that are equally large.",
     when=comparable,
-    reads=Observes(0),
+    reads=Observes.GRADIENTS,
+    neutral=ONE_MICRO_BATCH,
 )
 def split_irrelevant(splits: Splits) -> Iterator[Violation]:
     """The same rows give the same update, however they are split over micro-batches and ranks.
@@ -68,6 +71,10 @@ def split_irrelevant(splits: Splits) -> Iterator[Violation]:
     It needs no reference, so it holds for any loss. A loss that breaks it trains another model when
     the job moves to another number of GPUs.
     """
+    yield from _different_updates(splits)
+
+
+def _different_updates(splits: Splits) -> Iterator[Violation]:
     for one, other in comparable(splits):
         error = distance(_gradient(one), _gradient(other))
         tolerance = 0.05 if one.is_half or other.is_half else 2e-3
@@ -87,6 +94,30 @@ def split_irrelevant(splits: Splits) -> Iterator[Violation]:
             "gradient error", Bound("at most", tolerance), error
         )
         return
+
+
+def _first_steps(runs: Comparison) -> Splits | None:
+    """Later steps may differ rightly: KTO estimates its KL term within each micro-batch."""
+    jobs = []
+    for run in (runs.base, runs.variant):
+        events = run.observations[0].events
+        ends = [n for n, event in enumerate(events) if event["event"] == "step"]
+        if run.crash or not ends or any(event["event"] == "trouble" for event in events):
+            return None
+        jobs.append(Training([Process(events[: ends[0] + 1])], run.policy, "any"))
+    sizes = [each.batch.rows for each in jobs[0].batches]
+    # A mean of micro-batches' means is the mean of their rows only if they are equally large.
+    if len(sizes) < 2 or (runs.base.policy.loss == "batch_mean" and len(set(sizes)) > 1):
+        return None
+    splits = Splits(jobs[0], jobs[1], (f"{len(sizes)} micro-batches", "one batch"))
+    return splits if comparable(splits) else None
+
+
+@split_irrelevant.also(when=_first_steps)
+def _one_batch_gives_the_same(runs: Comparison) -> Iterator[Violation]:
+    splits = _first_steps(runs)
+    assert splits is not None
+    yield from _different_updates(splits)
 
 
 def _table(one: OptimizerStep, other: OptimizerStep) -> tuple[Line, ...]:

@@ -5,7 +5,7 @@ import shlex
 import tempfile
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from itertools import takewhile
+from itertools import dropwhile, takewhile
 from pathlib import Path
 
 from seqcheck.checking import demands
@@ -19,7 +19,6 @@ from seqcheck.core.report import RAN, Report
 from seqcheck.core.result import COMMAND, Result
 from seqcheck.environments.building import Environment, environment
 from seqcheck.environments.pins import ML_LIBRARIES, imported_by, parse_pins
-from seqcheck.rules.rule import RULES
 from seqcheck.rules.training_splits import OTHER_ROWS, obstacle
 from seqcheck.running import verdicts, views
 from seqcheck.running.command import execute, tail
@@ -72,7 +71,7 @@ def run(
     for other in outcomes[1:]:
         results += runner.compare(outcomes[0], other)
     if len(outcomes) == 1 and outcomes[0].trainings:
-        needs = RULES[verdicts.SPLIT].needs
+        needs = "Give `seqcheck run` a second split of the same rows, with --vary or --versus."
         results += verdicts.Tally(outcomes[0].base).results(verdicts.SPLIT, needs)
     results += _unless_the_loss_was_judged(results, outcomes[0].base)
     results = [replace(result, settings=dict(settings or {})) for result in results]
@@ -119,6 +118,8 @@ def libraries(words: Sequence[str], folder: PathLike = ".") -> tuple[str, ...]:
 
 def name_of(words: Sequence[str]) -> str:
     """A command in a few words, such as `torchrun train.py` or `trl sft`."""
+    if words[0] == "env":
+        words = list(dropwhile(lambda word: "=" in word, words[1:])) or words
     scripts = [word for word in words[1:] if word.endswith((".py", ".sh"))][:1]
     modules = words[words.index("-m") + 1 :][:1] if "-m" in words else []
     plain = takewhile(lambda word: word.replace("_", "").isalnum(), words[1:3])

@@ -27,10 +27,10 @@ def drawn(
             case = _draw(spec, template, fixed, random)
             cases[case.key] = case
     pool = list(cases.values())
-    if spec.inputs.sampler_examples:
-        alone = list(_each_option_alone(spec, template, fixed))[: count // 4]
-        return _most_varied(pool, spec, count - len(alone)) + alone
-    return _most_varied(pool, spec, count) if spec.slow else pool[:count]
+    if not (spec.slow or spec.inputs.sampler_examples):
+        return pool[:count]
+    alone = list(_each_option_alone(spec, template, fixed))[: count // 4]
+    return _most_varied(pool, spec, count - len(alone)) + alone
 
 
 class _FirstChoice(Random):
@@ -93,12 +93,21 @@ def _stretched(examples: list[Example], tokens: int) -> list[Example]:
 def _each_option_alone(
     spec: TargetSpec, template: Case, fixed: Mapping[str, Value]
 ) -> Iterator[Case]:
-    """Loaders as most people set them up, with enough examples for an order to show.
+    """Loaders as most people set them up, with enough examples for an order to show. Of any other
+    target, the comparisons that need a second option, on enough rows for a whole step.
 
     Drawn cases cross so many options that they seldom leave a plain path in use.
     """
-    examples = (Example(completion=1, copies=spec.inputs.sampler_examples - 1),)
-    for option in spec.options:
+    options_to_try, kind = spec.options, spec.inputs.kinds[0]
+    if spec.inputs.sampler_examples:
+        examples: tuple[Example, ...] = (
+            Example(completion=1, copies=spec.inputs.sampler_examples - 1),
+        )
+    else:
+        options_to_try = tuple(option for option in spec.options if option.neutral and option.needs)
+        examples = tuple(examples_of(kind, (length,))[0] for length in range(2, 10))
+        template = replace(template, kind=kind)
+    for option in options_to_try:
         needed = {name: allowed[0] for name, allowed in option.needs.items()}
         for value in unique(*option.choices)[1:] if option.name not in fixed else ():
             options = {**needed, option.name: value, **fixed}

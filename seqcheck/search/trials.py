@@ -104,10 +104,9 @@ class Trials:
             variant = self._run(case)
             if self._ended_in_one_of(earlier, variant):
                 return replace(base, case=case)
-            found = self._softened(judge([Comparison(run, variant)], [rule])[rule.id], run)
-            return replace(
-                base, case=case, hung=_hung(variant), verdicts=base.verdicts | {rule.id: found}
-            )
+            verdicts = judge([Comparison(run, variant)], [rule])
+            found = {id: self._softened(each, run) for id, each in verdicts.items()}
+            return replace(base, case=case, hung=_hung(variant), verdicts=base.verdicts | found)
         run = self._run(case)
         verdicts = judge(run, self.rules)
         if other := self._on_other_rows(run):

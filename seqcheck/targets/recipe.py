@@ -79,6 +79,10 @@ class RecipeDriver(ABC):
     def finish(self, case: Case, seen: Observation, others: dict[str, list[Any]]) -> None:  # noqa: B027
         """Add what takes seqcheck's own code to work out. The recipe may have crashed."""
 
+    def watching(self, case: Case, seen: Observation) -> AbstractContextManager[None]:
+        """What watches the recipe as it runs, beside its own records."""
+        return nullcontext()
+
     def observe(self, case: Case, rank: int = 0) -> Observation:
         seen, recipe = self.plan(case.without(DRY_RUN))
         if DRY_RUN in case.options:
@@ -86,7 +90,7 @@ class RecipeDriver(ABC):
             return seen
         record = Recording(seen)
         with self.around_each_case():
-            with catching_crash(seen, building=lambda: record.building):
+            with self.watching(case, seen), catching_crash(seen, building=lambda: record.building):
                 recipe(record)
             self.finish(case, seen, record.others)
         return seen

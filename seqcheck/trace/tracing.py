@@ -13,6 +13,7 @@ from seqcheck.core.policy import Policy
 from seqcheck.trace.events import UNKNOWN, Pass
 from seqcheck.trace.run import Run
 from seqcheck.trace.source import Source
+from seqcheck.trace.untraced import Context, UntracedBatch, read_untraced
 from seqcheck.trace.vocabulary import BOS, EOS, FIRST_TRACED, IGNORE, PAD, UNK
 
 
@@ -111,6 +112,22 @@ def as_batch(each: Pass) -> dict[str, Array]:
         "attention_mask": each.mask,
     }
     return {name: grid for name, grid in fields.items() if grid is not None}
+
+
+def untraced(each: Pass, context: Context) -> UntracedBatch:
+    """A pass over the user's own data, as a batch."""
+    fields = as_batch(each)
+    if each.mask is None and each.positions is None:
+        targets, following = fields["shift_labels"][:, :-1], each.tokens[:, 1:]
+        odd = (targets != IGNORE) & (targets != following)
+        # Where inputs were shifted, a document's last token is a target and no input.
+        repeats = each.live[:, :-1] & (each.tokens[:, :-1] == following)  # These tell no shift.
+        if 2 * odd.sum() < each.live.sum() - (repeats & ~odd).sum():
+            targets[odd] = IGNORE
+        unread = each.targets[:, :-1] == UNKNOWN
+        targets[unread] = following[unread]
+    (batch,) = read_untraced(fields, context)
+    return batch
 
 
 def traced(passes: Sequence[Pass], case: Case, encoding: Encoding, policy: Policy) -> Run:

@@ -17,8 +17,7 @@ from seqcheck.trace.joining import join_shards, with_rows_first
 from seqcheck.trace.run import Run
 from seqcheck.trace.source import Source
 from seqcheck.trace.traced import TracedBatch
-from seqcheck.trace.untraced import Context, UntracedBatch, read_untraced
-from seqcheck.trace.vocabulary import IGNORE
+from seqcheck.trace.untraced import Context, UntracedBatch
 
 Loss = Literal["token_mean", "batch_mean", "example_mean", "sum", "any"]
 LARGEST_ERROR = 0.05
@@ -125,10 +124,9 @@ class Training:
         *,
         named: bool = False,
         whole: bool = True,
-        pad_token_id: int | None = None,
     ) -> None:
         self.job, self.policy, self.loss, self.whole = job, policy, loss, whole
-        self.world, self._pad_token_id = job[0].world, pad_token_id
+        self.world = job[0].world
         windows = windows_of(job)
         with_rows_first(windows)
         if source and not tracing.holds_records(_passes(windows), source, named=named):
@@ -137,7 +135,9 @@ class Training:
         self.source = source
         self.excerpts: list[tuple[Run, list[Pass]]] = []
         passes = _passes(windows)
-        batches = iter(list(self._traced(passes, source) if source else self._untraced(passes)))
+        context = Context(policy=policy, sharded=False, attention=None)
+        untraced = (tracing.untraced(each, context) for each in passes)
+        batches = iter(list(self._traced(passes, source) if source else untraced))
         self.steps = [
             OptimizerStep(
                 index + 1,
@@ -158,22 +158,6 @@ class Training:
             run = tracing.traced(stretch, source.case, encoding, self.policy)
             self.excerpts.append((run, stretch))
             yield from run.final.batches
-
-    def _untraced(self, passes: list[Pass]) -> Iterator[Batch]:
-        context = Context(
-            policy=self.policy, sharded=False, attention=None, pad_token_id=self._pad_token_id
-        )
-        for each in passes:
-            fields = tracing.as_batch(each)
-            targets, following = fields["shift_labels"][:, :-1], each.tokens[:, 1:]
-            unread = each.targets[:, :-1] == UNKNOWN
-            odd = (targets != IGNORE) & (targets != following)
-            # Where inputs were shifted, a document's last token is a target and no input.
-            if each.mask is None and each.positions is None and 2 * odd.sum() < each.live.sum():
-                targets[odd] = IGNORE
-            if each.positions is None and each.mask is None:
-                targets[unread] = following[unread]
-            yield from read_untraced(fields, context)
 
     def _combination(self, windows: list[Window], index: int) -> Combination:
         if not windows[index].applied:

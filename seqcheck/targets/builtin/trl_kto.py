@@ -65,6 +65,7 @@ class Kto(TrainerDriver):
                 "per_device_train_batch_size": Option("", (2, 3, 8)),
             },
             streams=False,
+            knows_loss=False,
             inputs=Inputs(kinds=("unpaired",), adds_eos=True),
         )
 
@@ -76,6 +77,7 @@ class Kto(TrainerDriver):
             truncation_mode="keep_start" if self.rewritten else "any",
             pad_to_multiple_of=options.pad_to_multiple_of,
             drops_unsupervised=at_least("trl", "1.9.0"),
+            loss="batch_mean",
         )
         encoding = Encoding(
             eos_token_id=EOS,

@@ -66,6 +66,7 @@ class Reward(TrainerDriver):
                 "implicit_prompt": self.rewritten,
             },
             streams=self.rewritten,
+            knows_loss=False,
             inputs=Inputs(kinds=("preference",), adds_eos=True),
         )
 
@@ -74,6 +75,7 @@ class Reward(TrainerDriver):
         policy = Policy(
             max_length=options.max_length,
             overflow="drop",
+            loss="batch_mean",
             pad_to_multiple_of=options.pad_to_multiple_of,
         )
         chat = options.format == "conversational"

@@ -32,22 +32,16 @@ def watch_steps(
     import torch
     from transformers import TrainerCallback
 
+    from seqcheck.observer.calls import ModelCalls
+
     steps: list[dict[str, Any]] = []
-    model_call: dict[str, Any] = {}
 
     def before_model(_: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        model_call.clear()
-        model_call.update(named_inputs(args, kwargs))
-
-    def before_backbone(_: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        # A trainer with a fused loss may call the backbone directly.
-        inputs = dict(model_call) or named_inputs(args, kwargs)
-        model_call.clear()
-        if torch.is_grad_enabled():  # Other passes are for a reference policy or a metric.
-            record("model_input", inputs)
-            # CP puts the whole tensors back in place after the step.
-            kept = {k: v.clone() if torch.is_tensor(v) else v for k, v in inputs.items()}
-            steps[-1]["forwards"].append({"inputs": kept, "hidden": None})
+        inputs = named_inputs(args, kwargs)
+        record("model_input", inputs)
+        # CP puts the whole tensors back in place after the step.
+        kept = {k: v.clone() if torch.is_tensor(v) else v for k, v in inputs.items()}
+        steps[-1]["forwards"].append({"inputs": kept, "hidden": None})
 
     def after_backbone(_: Any, __: Any, output: Any) -> None:
         if torch.is_grad_enabled():
@@ -76,8 +70,7 @@ def watch_steps(
             self.epochs_left -= 1
             control.should_training_stop |= not self.epochs_left
 
-    model.register_forward_pre_hook(before_model, with_kwargs=True)
-    backbone_of(model).register_forward_pre_hook(before_backbone, with_kwargs=True)
+    ModelCalls([model, backbone_of(model)], before_model)
     backbone_of(model).register_forward_hook(after_backbone)
     trainer.add_callback(Watcher())
     return steps

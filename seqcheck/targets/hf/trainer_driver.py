@@ -1,6 +1,7 @@
 """What every trainer's driver shares: the arguments of `run_trainer`, and reading its records."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import asdict, fields, replace
 from functools import partial
 from typing import TYPE_CHECKING, Any
@@ -9,7 +10,7 @@ from seqcheck.core.case import Case
 from seqcheck.core.errors import SetupFailed
 from seqcheck.core.fields import BY_KEY
 from seqcheck.core.observation import FULL_PRECISION, HALF_PRECISION, Observation, Recipe, Snapshot
-from seqcheck.core.options import Option
+from seqcheck.core.options import ONE_MICRO_BATCH, Option
 from seqcheck.targets import device, stand_ins
 from seqcheck.targets.driver import Job
 from seqcheck.targets.hf import zero
@@ -125,6 +126,18 @@ class TrainerDriver(RecipeDriver):
         needed = [s for s in self.spec.stand_ins if flash or s != stand_ins.FLASH_KERNELS]
         return seen, call.after(*stand_ins.setup(needed))
 
+    @contextmanager
+    def watching(self, case: Case, seen: Observation) -> Iterator[None]:
+        """The observer reads the updates of the cases that may be compared with another split."""
+        from seqcheck.observer.observer import observing
+
+        values = self.spec.values(case)
+        if ONE_MICRO_BATCH.name in values and values["gradient_accumulation_steps"] != 1:
+            with observing(seen.events.append):
+                yield
+        else:
+            yield
+
     def finish(self, case: Case, seen: Observation, others: dict[str, list[Any]]) -> None:
         from seqcheck.targets.hf.measuring import measure
 
@@ -198,7 +211,10 @@ def _loop_arguments(
 ) -> dict[str, Any]:
     from seqcheck.targets.hf.per_document import LEARNING_RATE
 
+    rows = options.per_device_train_batch_size * options.gradient_accumulation_steps
+    merged = {"per_device_train_batch_size": rows, "gradient_accumulation_steps": 1}
     return {
+        **(merged if options.one_micro_batch else {}),
         # A stream has no length. `watch_steps` ends the training when the last epoch does.
         "max_steps": 1000 if options.streaming else -1,
         "optim": "sgd",

@@ -8,7 +8,7 @@ from importlib import import_module
 from typing import Any
 
 from seqcheck.core.errors import SetupFailed, Unsupported
-from seqcheck.core.options import PAD_TOKEN_ID, Option, Options, like, option
+from seqcheck.core.options import ONE_MICRO_BATCH, PAD_TOKEN_ID, Option, Options, like, option
 from seqcheck.core.spec import Inputs, Observes, Process, TargetSpec
 from seqcheck.targets import device, stand_ins
 from seqcheck.targets.driver import Job, at_least, versions
@@ -40,6 +40,10 @@ class LoopOptions(Options):
 
     per_device_train_batch_size: int = option(2, 1, 3, 8, size=True)
     gradient_accumulation_steps: int = option(1, 2, 3, size=True)
+    one_micro_batch: bool = like(
+        ONE_MICRO_BATCH, needs={"gradient_accumulation_steps": (2, 3, 4, 8, 16)}
+    )
+    """Offered where seqcheck does not know the loss, and so has no gradient to expect."""
     num_train_epochs: int = option(1, 1, 1, 2, size=True)
     attn_implementation: str = option("sdpa")
     streaming: bool = option(False, False, False, True)
@@ -60,6 +64,7 @@ def trainer_spec(
     changes: dict[str, Option | tuple[Any, ...] | bool],
     *,
     streams: bool = True,
+    knows_loss: bool = True,
     max_examples: int = 60,
     inputs: Inputs = Inputs(),  # noqa: B008
     own_stand_ins: tuple[str, ...] = (),
@@ -85,6 +90,7 @@ def trainer_spec(
         "bf16": device.as_on_gpu() or (False,),
         "offload": own is None and _OFFLOADS.get(engine.name, False),
         "deepspeed_config": layout.tp * layout.cp == 1,
+        "one_micro_batch": not knows_loss,
         "engine": False,
     }
     spec = TargetSpec(

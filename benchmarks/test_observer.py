@@ -1,0 +1,123 @@
+"""What the observer costs: under `seqcheck run`, and in the guard."""
+
+import json
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import datasets
+import numpy as np
+import pytest
+import torch
+import transformers
+import trl
+
+import seqcheck
+from seqcheck.guarding.gradient import GradientReader
+from seqcheck.guarding.guard import Guard
+from seqcheck.observer.observer import Observer
+from seqcheck.running.settings import Settings
+from seqcheck.running.workspace import Workspace
+from seqcheck.targets.hf.tiny import tiny_model, tiny_tokenizer
+
+ROOT, BIN = Path(__file__).parents[1], Path(sys.executable).parent
+SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+COMMANDS = {
+    "loop": [sys.executable, f"{ROOT}/examples/run/loop.py", "{model}", "{data}"],
+    "trl": [f"{BIN}/trl", "sft", "--config", f"{{config:{ROOT}/examples/run/trl.yaml}}"],
+}
+
+
+def execute(*words):
+    subprocess.run(words, check=True, capture_output=True, timeout=1200)
+
+
+@pytest.mark.parametrize("name", COMMANDS)
+def test_a_whole_run(compare, tmp_path, name):
+    alone = Workspace(tmp_path, Settings(), 0, {}, None).filled(COMMANDS[name])
+    compare(
+        lambda: execute(sys.executable, "-m", "seqcheck", "run", "--", *COMMANDS[name]),
+        rounds=3,
+        **{"the command alone": (lambda: execute(*alone), 1 / 1.3)},
+    )
+
+
+@pytest.mark.parametrize("vocabulary", ["own", "150000"])
+def test_steps_of_a_real_model(benchmark, record, tmp_path, vocabulary):
+    """16 steps hold one that is probed for attention, as any 16 do."""
+
+    def measured(*runner):
+        script, figures = Path(__file__).with_name("real_steps.py"), tmp_path / "figures.json"
+        execute(*runner, sys.executable, script, SMOL, vocabulary, figures)
+        return json.loads(figures.read_text())
+
+    alone = measured()
+    runner = (sys.executable, "-m", "seqcheck", "run", "--deadline", "1200", "--")
+    observed = benchmark.pedantic(measured, runner, rounds=1)
+    record("16 steps alone", alone["seconds"], observed["seconds"], 1 / 1.5)
+    record("16 steps alone", alone["megabytes"], observed["megabytes"], 1 / 1.1, unit="MB")
+
+
+@pytest.fixture
+def guards_share(benchmark, record, monkeypatch):
+    """The guard's own time is clocked, since noise between two trainings is far above 1%."""
+    own, running = [0.0], []
+
+    def clock(owner, name):
+        real = getattr(owner, name)
+
+        def clocked(*args):
+            running.append(time.process_time())
+            try:
+                return real(*args)
+            finally:
+                began = running.pop()
+                own[0] += 0 if running else time.process_time() - began
+
+        monkeypatch.setattr(owner, name, clocked)
+
+    clock(Guard, "_on_call")
+    clock(GradientReader, "_after_backward")
+    for hook in ("_before_module", "_after_module", "_close", "_after_backward"):
+        clock(Observer, hook)
+
+    def measure(guarded, train):
+        torch.set_num_threads(1)
+        guard, began = seqcheck.guard(guarded), time.process_time()
+        benchmark.pedantic(train, rounds=1)
+        record("training", time.process_time() - began, own[0], 100)
+        assert {result.status for result in guard.report.results} == {"passed"}
+
+    return measure
+
+
+def test_the_guard_in_a_trainer(guards_share, tmp_path):
+    random = np.random.default_rng(0)
+    lengths = random.lognormal(np.log(32), 0.6, 2400).astype(int) + 1
+    rows = [{"input_ids": [*random.integers(20, 700, n).tolist(), 1]} for n in lengths]
+    config = {"use_cpu": True, "bf16": False, "report_to": [], "save_strategy": "no"}
+    trainer = trl.SFTTrainer(
+        tiny_model(),
+        trl.SFTConfig(tmp_path, max_steps=300, disable_tqdm=True, logging_steps=300, **config),
+        train_dataset=datasets.Dataset.from_list(rows),
+        processing_class=tiny_tokenizer(),
+    )
+    guards_share(trainer, trainer.train)
+
+
+@pytest.mark.parametrize("name", ["tiny", "distilbert/distilgpt2"])
+def test_the_guard_in_a_loop_with_its_own_loss(guards_share, name):
+    is_tiny = name == "tiny"
+    model = tiny_model() if is_tiny else transformers.AutoModelForCausalLM.from_pretrained(name)
+    optimizer = torch.optim.AdamW(model.train().parameters(), lr=1e-5)
+    torch.manual_seed(0)
+
+    def train():
+        for ids in torch.randint(20, 700, (300, 8 if is_tiny else 1, 64)):
+            logits = model(ids, use_cache=False).logits[:, :-1]
+            torch.nn.functional.cross_entropy(logits.flatten(0, 1), ids[:, 1:].flatten()).backward()
+            optimizer.step()
+            optimizer.zero_grad()
+
+    guards_share(model, train)

@@ -1,0 +1,42 @@
+"""The calls of one known model. This is plain, since `seqcheck script` pastes it."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+import torch
+
+OnCall = Callable[[Any, "tuple[Any, ...]", "dict[str, Any]"], None]
+
+
+class ModelCalls:
+    """Gives `on_call` the module and the arguments of each call that computes gradients.
+
+    A fused loss may call a model's trunk and never the model, so the outermost of `modules` counts.
+    Evaluation, generation and a reference policy train nothing, and are left out.
+    """
+
+    def __init__(self, modules: Sequence[Any], on_call: OnCall) -> None:
+        self._on_call = on_call
+        self._outermost = -1  # An index, since torch.compile cannot follow a stored module.
+        self.hooks = []
+        for index, module in enumerate(modules):
+            enter, leave = partial(self._enter, index), partial(self._leave, index)
+            self.hooks.append(module.register_forward_pre_hook(enter, with_kwargs=True))
+            self.hooks.append(module.register_forward_hook(leave, always_call=True))
+
+    def _enter(self, index: int, *call: Any) -> None:
+        if self._outermost < 0:
+            self._outermost = index
+            if torch.is_grad_enabled() and self.hooks:
+                self._on_call(*call)
+
+    def _leave(self, index: int, *_: Any) -> None:
+        if index == self._outermost:
+            self._outermost = -1
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A copy of the model is not watched."""
+        return ModelCalls, ((), None)

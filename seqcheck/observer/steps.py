@@ -1,0 +1,139 @@
+"""Notices optimizer steps, whether torch, DeepSpeed or the user's own code takes them."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch.optim.optimizer import register_optimizer_step_post_hook as after_each_step
+from torch.optim.optimizer import register_optimizer_step_pre_hook as before_each_step
+
+from .patches import Patch, Reporter, safely
+from .process import place
+from .updates import Gradients, Samples, plain, total_norm
+
+_CLIPPERS = ("clip_grad_norm_", "clip_grad_value_", "clip_grads_with_norm_")
+
+
+class Steps:
+    """`limit` is a number of optimizer steps, and what to call instead of going on after them."""
+
+    def __init__(self, emit: Reporter, limit: tuple[int, Callable[[], None]] | None = None) -> None:
+        self.emit, self._limit = emit, limit
+        self.gradients = Gradients()
+        self.counts = False
+        """Whether a step now would be one of training: a model has run, and no backward pass is
+        under way."""
+        self._handles: list[Any] = []
+        self._taken = 0
+        self._pending: Samples | None = None
+        """The accumulated gradients, if a backward pass has come since the last step."""
+        self._used_weights: Samples = {}
+        self._engine: Any = None
+
+    def attach(self) -> None:
+        self._handles = [
+            before_each_step(self._before_step),
+            after_each_step(self._after_step),
+            *(
+                Patch(home, name, self._clip)
+                for home in (torch.nn.utils, torch.nn.utils.clip_grad)
+                for name in _CLIPPERS
+                if hasattr(home, name)
+            ),
+            self.gradients,
+        ]
+
+    def remove(self) -> None:
+        for handle in self._handles:
+            handle.remove()
+
+    def before_model(self, model: Any) -> None:
+        """`model` is any module that is called from outside all others."""
+        self.note_step_by_hand()
+        if self._limit and self._taken >= self._limit[0]:
+            self._limit[1]()
+        if torch.is_grad_enabled():
+            self.gradients.follow(model)
+        if hasattr(model, "_take_model_step") and model is not self._engine:
+            self._engine = model
+            self._handles.append(Patch(model, "_take_model_step", self._deepspeed_step))
+
+    def after_backward(self) -> None:
+        gradients = self.gradients
+        gradients.unclipping = {}
+        self._pending, self._used_weights = gradients.held(gathering=False), dict(gradients.weights)
+
+    def _clip(self, original: Any, *args: Any, **kwargs: Any) -> Any:
+        before = self._held()
+        result = original(*args, **kwargs)
+        self._after_clip(before)
+        return result
+
+    @safely
+    def _held(self) -> Samples:
+        return self.gradients.held()
+
+    @safely
+    def _after_clip(self, before: Samples) -> None:
+        self.gradients.note_clipping(before)
+
+    @safely
+    def _before_step(self, optimizer: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        if not _has_closure(args, kwargs):
+            self._note_optimizer(optimizer)
+
+    @safely
+    def _after_step(self, optimizer: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        if _has_closure(args, kwargs):  # The backward pass came inside the step.
+            self._note_optimizer(optimizer)
+
+    def _note_optimizer(self, optimizer: Any) -> None:
+        if self._engine is not None or not self.counts:
+            return
+        parameters = [p for group in optimizer.param_groups for p in group["params"]]
+        applied = self.gradients.held(parameters)
+        # A fused optimizer takes fp16's loss scale out by itself.
+        scale = getattr(optimizer, "grad_scale", None)
+        self._note_step(
+            applied or self._pending or {},
+            1.0 if scale is None else float(scale),
+            exact=bool(applied),
+            optimizer=id(optimizer),
+            norm=None if self.gradients.unclipping else total_norm(parameters),
+        )
+
+    def _deepspeed_step(self, original: Any, *args: Any, **kwargs: Any) -> Any:
+        self._note_deepspeed()
+        return original(*args, **kwargs)
+
+    @safely
+    def _note_deepspeed(self) -> None:
+        """ZeRO's inner optimizer sees only flat shards, and after clipping."""
+        applied: Samples = {}
+        try:
+            applied = self.gradients.held_by_deepspeed()
+        finally:
+            scale = getattr(self._engine.optimizer, "loss_scale", 1.0)
+            self._note_step(applied, float(scale), exact=bool(applied))
+
+    def note_step_by_hand(self) -> None:
+        """Weights that have changed show a step that no torch optimizer took."""
+        if self._pending is not None and self._engine is None:
+            used, now = self._used_weights, self.gradients.current_weights()
+            changed = [not torch.equal(used[name], now[name]) for name in used.keys() & now.keys()]
+            if 2 * sum(changed) > len(changed):
+                self._note_step(self._pending, 1.0, exact=False)
+
+    def _note_step(self, applied: Samples, scale: float, *, exact: bool, **facts: Any) -> None:
+        """Without `exact`, the gradients are as the last backward pass left them."""
+        self._taken += self._pending is not None
+        self._pending, factors = None, self.gradients.unclipping if exact else {}
+        unclipped = {name: each * factors.get(name, 1) / scale for name, each in applied.items()}
+        samples = {"applied": plain(unclipped), "left": plain(applied)}
+        self.emit({"event": "step", **place(), **samples, "exact": exact, **facts})
+
+
+def _has_closure(args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+    return any(map(callable, (*args[1:], *kwargs.values())))
