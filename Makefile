@@ -52,12 +52,17 @@ bench-release: setup
 .downstream/.installed: examples/downstream/requirements.txt
 	rm -rf .downstream
 	$(BIN)/pip install --quiet --no-deps --no-compile --target .downstream --requirement $<
+	$(BIN)/pip install --quiet --no-deps --no-compile --target .downstream/for-axolotl triton==3.7.1
 	touch $@
 
-downstream: export PYTHONPATH := $(CURDIR):$(CURDIR)/.downstream
+DOWNSTREAM := PYTHONPATH=$(CURDIR):$(CURDIR)/.downstream
+
 downstream: setup .downstream/.installed
-	$(BIN)/seqcheck matrix examples/downstream/matrix.toml --out seqcheck-results/downstream
-	PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 $(BIN)/pytest examples/downstream/test_reproductions.py
+	PATH="$(abspath $(BIN)):$$PATH" seqcheck matrix examples/run/matrix.toml \
+		--out seqcheck-results/commands
+	$(DOWNSTREAM) $(BIN)/seqcheck matrix examples/downstream/matrix.toml \
+		--out seqcheck-results/downstream
+	$(DOWNSTREAM) PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 $(BIN)/pytest examples/downstream
 
 mutants: setup
 	$(BIN)/python benchmarks/mutants/run.py

@@ -1,0 +1,1 @@
+"""LLaMA-Factory imports torchaudio, whose wheels do not load beside a CPU build of torch."""
