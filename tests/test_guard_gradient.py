@@ -89,6 +89,46 @@ def test_wrong_targets_are_read_from_the_gradient(loop, targets, inputs, rule):
     assert len(alarms) == 1 and "forward call 1" in alarms[0]
 
 
+def test_the_message_tells_a_second_shift():
+    twice = F.pad(NEXT[:, 1:], (0, 1), value=-100)
+    assert "Targets are shifted twice" in guarded(on_logits, twice)[1][0]
+
+
+def test_left_padding_that_predicts_the_first_token_is_found():
+    ids, mask = torch.arange(20, 44).view(2, 12), torch.ones(2, 12, dtype=torch.long)
+    mask[1, :2] = 0
+    targets = F.pad(ids.masked_fill(mask == 0, -100)[:, 1:], (0, 1), value=-100)
+    report, _ = guarded(on_logits, targets, input_ids=ids, attention_mask=mask)
+    assert rules(report, "failed") == {"padding-unsupervised"}
+
+
+class Own(torch.nn.Module):
+    """Its arguments have names of its own, and its first axis is the sequence."""
+
+    def __init__(self):
+        super().__init__()
+        self.words, self.layer = torch.nn.Embedding(64, 16), torch.nn.GRU(16, 16)
+        self.norm, self.head = torch.nn.LayerNorm(16), torch.nn.Linear(16, 64)
+
+    def forward(self, idx, targets):
+        return loss(self.head(self.norm(self.layer(self.words(idx))[0])), targets)
+
+
+@pytest.mark.parametrize(("ahead", "says"), [(1, None), (0, "not shifted")])
+def test_a_model_of_ones_own_with_backward_passes_in_another_order(ahead, says, recwarn):
+    torch.manual_seed(0)
+    model, text = Own(), torch.arange(8, 56).view(4, 12).T
+    optimizer = torch.optim.SGD(model.parameters(), lr=1)
+    with seqcheck.guard(model) as guard:
+        for _ in range(2):
+            for each in [model(text[:10], text[ahead : ahead + 10]) for _ in range(2)][::-1]:
+                each.backward()
+            optimizer.step()
+    (result,) = guard.report.results
+    assert (result.rule, result.cases) == ("shift-exactly-once", 4)
+    assert says in result.message if says else result.status == "passed"
+
+
 def test_it_can_raise_from_the_backward_pass_and_minds_only_its_own_model():
     model, other = tiny_model(), tiny_model()
     with seqcheck.guard(model, on_failure="raise"):
@@ -120,7 +160,7 @@ def no_backward(model, _, **inputs):
     ("loop", "compiled", "why"),
     [
         (unknown_loss, False, "not that of a cross-entropy"),
-        (no_backward, False, "no gradient has come back"),
+        (no_backward, False, "no gradient has reached"),
         (on_logits, True, "compiled model"),
     ],
 )

@@ -14,7 +14,8 @@ from seqcheck.observer.patches import Reporter
 from seqcheck.rules.judge import judge
 from seqcheck.rules.rule import RULES
 from seqcheck.trace import tracing
-from seqcheck.trace.events import Backward, Event, read_pass
+from seqcheck.trace.events import Backward, Event, Window, read_pass
+from seqcheck.trace.joining import with_rows_first
 from seqcheck.trace.untraced import Context
 
 ON_TARGETS = (
@@ -50,12 +51,18 @@ class GradientReader:
         self._observer = Observer(report, self._passes, after_backward=self._after_backward)
         self._calls: dict[int, str] = {}
         """By the number of its first forward pass, each call that awaits a gradient."""
+        self._read: set[int] = set()
         self._is_needed = False
-        self.doubt = "no gradient has come back to a model with an nn.Embedding"
+        self.doubt = (
+            "no gradient has reached the last hidden state of a model with an nn.Embedding, as "
+            "when only the head is trained"
+        )
 
     def follow(self, module: Any, call: str, *, compiled: bool, is_needed: bool) -> None:
         """`module` is about to run. `is_needed` says that its arguments tell nothing of targets."""
         self._is_needed = is_needed
+        if self._read:  # The passes that are still waiting belong to an earlier step.
+            self.stop()
         if compiled or any(map(_is_compiled, self._model.modules())):
             self._give_up("no hook sees inside a compiled model", call)
         else:
@@ -67,7 +74,7 @@ class GradientReader:
             self._observer.pause()
 
     def stop(self) -> None:
-        self._calls = {}
+        self._calls, self._read = {}, set()
         self._observer.detach()
 
     def _give_up(self, why: str, call: str) -> None:
@@ -78,14 +85,16 @@ class GradientReader:
     def _after_backward(self) -> None:
         events, self._events[:] = list(self._events), []
         forwards = [(event, each) for event in events for each in event.get("forwards", ())]
-        calls = self._calls
-        if any(each["number"] == self._passes.count for _, each in forwards):
+        calls, first = self._calls, min(self._calls, default=0)
+        forwards = [(event, each) for event, each in forwards if each["number"] >= first]
+        self._read |= {each["number"] for _, each in forwards}
+        if self._read and len(self._read) > self._passes.count - first:
             self.stop()
         for event in (event for event in events if event["event"] == "trouble"):
             self._give_up(f"the observer failed with {event['message']}", "the model")
         for event, each in forwards:
-            numbers = [number for number in calls if number <= each["number"]]
-            self._judge(each, event["world"], calls[max(numbers)] if numbers else "the model")
+            call = calls[max(number for number in calls if number <= each["number"])]
+            self._judge(each, event["world"], call)
 
     def _judge(self, forward: Event, world: int, call: str) -> None:
         seen = read_pass(forward, Backward(0, 0))
@@ -93,8 +102,10 @@ class GradientReader:
             return self._give_up(seen.doubt or "several tokens fit the gradient equally well", call)
         # Targets that are read this way come shifted, which on one rank is no sign of a shard.
         context = self._context if world > 1 else replace(self._context, sharded=False)
-        rules = [RULES[rule] for rule in ON_TARGETS]
-        for result in results_of(judge([tracing.untraced(seen, context)], rules)):
+        with_rows_first([window := Window(passes=[seen])])
+        knows_padding = seen.mask is not None or context.pad_token_id is not None
+        rules = [RULES[r] for r in ON_TARGETS if knows_padding or r != "padding-unsupervised"]
+        for result in results_of(judge([tracing.untraced(window.passes[0], context)], rules)):
             self._note(result, call)
         return None
 

@@ -9,11 +9,12 @@ import torch
 
 from seqcheck.core.errors import CannotCheck, unknown
 from seqcheck.core.explain import explain
+from seqcheck.core.fields import TOKENS
 from seqcheck.core.policy import Policy
 from seqcheck.core.report import Report
 from seqcheck.core.result import Result
 from seqcheck.guarding import trainer as trainers
-from seqcheck.guarding.batch import check_batch, result_of, text_config
+from seqcheck.guarding.batch import check_batch, result_of
 from seqcheck.guarding.gradient import ON_TARGETS, GradientReader, unread
 from seqcheck.observer.calls import ModelCalls
 from seqcheck.observer.patches import is_compiling
@@ -30,12 +31,13 @@ def guard(
     policy: Policy | None = None,
     sharded: bool | None = None,
     loader: Any = None,
+    pad_token_id: int | None = None,
 ) -> "Guard":
     """Watch a `Trainer`, or the model of a plain loop, while it trains.
 
     The `first` forward calls that compute gradients are checked, and then one in `every`. Each
     kind of finding is warned of once; with `on_failure="raise"` a failure is an AssertionError.
-    A trainer supplies its own `policy`, `sharded` and `loader`, unless they are given.
+    A trainer supplies its own `policy`, `sharded`, `loader` and pad id, unless they are given.
     """
     if on_failure not in ("warn", "raise"):
         raise unknown("on_failure", on_failure, ("warn", "raise"))
@@ -50,7 +52,7 @@ def guard(
     if getattr(getattr(model, "config", None), "is_encoder_decoder", False):
         raise CannotCheck("guard knows causal language models, and this is an encoder-decoder.")
     known: dict[str, Any] = {"policy": policy, "sharded": sharded}
-    known["pad_token_id"] = getattr(text_config(model), "pad_token_id", None)
+    known["pad_token_id"] = getattr(_path_to_tokens(model)[-1], "padding_idx", None)
     if not plain:
         layout = trainers.layout_of(trainer)
         known = {
@@ -58,6 +60,7 @@ def guard(
             "sharded": (layout.cp * layout.sp > 1 or None) if sharded is None else sharded,
             "pad_token_id": getattr(trainers.tokenizer_of(trainer), "pad_token_id", None),
         }
+    known |= {} if pad_token_id is None else {"pad_token_id": pad_token_id}
     guarded = Guard(model, first, every, on_failure == "raise", known)
     guarded._check_loader(loader)
     if not plain:
@@ -97,6 +100,8 @@ class Guard:
         for hook in self._watching.hooks:
             hook.remove()
         self._gradient.stop()
+        for result in self._if_blind() if self._calls else ():
+            self._note(result, "the model")
 
     def __enter__(self) -> "Guard":
         return self
@@ -140,6 +145,10 @@ class Guard:
     ) -> tuple[Result, ...]:
         try:
             arguments = _named(module, args) | kwargs
+            if self._embedding is not None and not any(
+                str(key).endswith(TOKENS.keys) for key in arguments
+            ):
+                return ()  # Its names are its own, as nanoGPT's are. The gradient will tell.
             return check_batch(arguments, model=self._model, **self._known).results
         except Exception as error:
             # Whatever is wrong with the guard, the job must go on.

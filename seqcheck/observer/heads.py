@@ -17,12 +17,12 @@ from .sharding import is_sharded, shape_of, whole
 _SAMPLE = 8
 _SEARCHES = 3
 """How often a process looks for a scale. An unknown loss would make it look at every step."""
-_ENDING, _MOST_CELLS = 4, 256
+_EDGE, _MOST_CELLS = 3, 256
 
 
 class Reader:
     """`model` saves the search for a head. A `sparing` reader issues no collective, and reads only
-    the cells that end a stretch of targets. It reports the others as having no target."""
+    the cells at the edges of each run of targets. It reports the others as having no target."""
 
     def __init__(self, model: Any = None, *, sparing: bool = False) -> None:
         self._model, self._sparing = model, sparing
@@ -34,7 +34,7 @@ class Reader:
         ends = [end for end in forward.ends if end.gradient is not None]
         if self._sparing:
             for end in ends:
-                end.gradient *= _endings(forward, end.gradient.ne(0).any(-1))[:, None]
+                end.gradient *= _edges(forward, end.gradient.ne(0).any(-1))[:, None]
         sharded = any(map(is_sharded, (forward.trunk or forward.embedding).parameters()))
         options = ((end, head) for end in ends for head in self._heads(forward, end))
         first = next(options, None)
@@ -127,12 +127,11 @@ class Reader:
         return self._layers[id(embedding)]
 
 
-def _endings(forward: Forward, live: Any) -> Any:
-    """The last few cells of each stretch of targets, and of each document within one."""
+def _edges(forward: Forward, live: Any) -> Any:
+    """The cells near each place where targets begin or end, and near each end of a document."""
     live = live.view(forward.tokens.shape)
     positions = torch.tensor(forward.facts.get("positions", 0)).to(live.device).expand(live.shape)
-    ends = live.clone()
-    ends[:, :-1] &= ~live[:, 1:] | (positions.diff() < 0)
-    near = torch.nn.functional.pad(ends, (0, _ENDING - 1)).unfold(-1, _ENDING, 1).any(-1)
-    chosen = (near & live).flatten()
+    breaks = (live[:, 1:] != live[:, :-1]) | (positions.diff() < 0)
+    breaks = torch.nn.functional.pad(breaks, (_EDGE, _EDGE), value=True)
+    chosen = (breaks.unfold(-1, 2 * _EDGE, 1).any(-1) & live).flatten()
     return chosen & (chosen.cumsum(0) <= _MOST_CELLS)

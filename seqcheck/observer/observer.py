@@ -93,13 +93,12 @@ class Observer:
         if passes.replay:
             return passes.replay.note(module, output)
         passes.leave(module)
-        if output is None or not torch.is_grad_enabled():
-            return None
-        if self._steps and not self._backward_depth:
-            self._steps.gradients.note_use(module)
-        ended = passes.note(module, args, kwargs, output)
-        if ended and not self._backward_depth:
-            passes.probe(ended, args, kwargs)
+        if output is not None and torch.is_grad_enabled():
+            if self._steps and not self._backward_depth:
+                self._steps.gradients.note_use(module)
+            ended = passes.note(module, args, kwargs, output)
+            if ended and not self._backward_depth:
+                passes.probe(ended, args, kwargs)
         if module is self._model:
             self.pause()
         return None

@@ -179,6 +179,12 @@ def _target_is_next_cell(batch: UntracedBatch) -> Iterator[Violation]:
         return
     for cell in first(wrong):
         message = f"The target of {batch.name(cell)} is not the token after it."
+        cells = np.flatnonzero(wrong)
+        for ahead, how in ((0, "not shifted"), (2, "shifted twice")):
+            fits = batch.predicts[cells] == batch.tokens.take(cells + ahead, mode="clip")
+            if 2 * fits.sum() > len(cells) > 1:
+                message += f" Targets are {how}."
+                break
         if not batch.fields.shifted:
             message += " If `labels` is shifted on purpose, declare labels_shifted."
         yield at(batch, cell, "wrong target", message)
