@@ -25,7 +25,6 @@ from seqcheck.targets.user.loading import (
     default_layouts,
     import_target,
     is_file,
-    user_driver,
 )
 
 if TYPE_CHECKING:
@@ -178,7 +177,7 @@ class Session:
             return
         code = None if target.built_in else self._imported(target)
         with quiet_with_deadline(self.deadline):
-            driver = catalogue.load(job) if target.built_in else user_driver(code, job)
+            driver = catalogue.load(job) if target.built_in else catalogue.user_driver(code, job)
         yield Local(driver, self.deadline)
 
     def _forks(self, target: GivenTarget) -> bool:

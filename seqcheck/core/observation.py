@@ -42,12 +42,14 @@ class Snapshot:
     """For each key, the address and the element count of the allocation behind it."""
     unreadable: dict[str, str] = field(default_factory=dict)
     """Keys whose values are not rectangular numbers, with what they are instead."""
+    qkv_format: str | None = None
+    """How Megatron's attention is told that the tokens lie: `thd` where they are packed."""
 
     @classmethod
     def of(cls, batch: Mapping[str, Any]) -> "Snapshot":
-        snapshot = cls({})
+        snapshot = cls({}, qkv_format=batch.get("qkv_format"))
         for key, value in batch.items():
-            if value is not None:
+            if value is not None and key != "qkv_format":
                 snapshot._add(str(key), value)
         return snapshot
 
@@ -164,6 +166,12 @@ class Step:
     unexplained: float = 0.0
     """The gradient error that those factors leave."""
     tolerance: Tolerance = FULL_PRECISION
+    departures: tuple[str, ...] = ()
+    """For a model that is split over ranks, where each document's hidden states first go wrong."""
+    worst_gradient: str = ""
+    """For such a model, the tensor and the rank with the largest error."""
+    gradient: Array | None = None
+    """For a step that may be compared with another split of its rows, the whole gradient."""
 
 
 Cut = Literal["contiguous", "zigzag", "per_document", "any"]
@@ -181,6 +189,10 @@ class Sharding:
     """Ranks with the same number share one batch. It is the DP index unless given."""
     roles: tuple[frozenset[str], ...] = ()
     """For each model input, which of `first`, `last` and `mtp` its pipeline stage is."""
+    pads: bool = False
+    """The cut pads each document, so its boundaries are not those of the batch."""
+    state_space: bool = False
+    """Every stage has state-space layers, which read `seq_idx`."""
 
 
 @dataclass(frozen=True, kw_only=True)

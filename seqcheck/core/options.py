@@ -104,6 +104,12 @@ class Options:
                 found.append(replace(declared[name], name=name, choices=change))
             elif change:
                 found.append(replace(declared[name] if change is True else change, name=name))
+        # `TargetSpec.normalise` reads them in order, so each comes after those that it needs.
+        for each in list(found):
+            needed = [index for index, other in enumerate(found) if other.name in each.needs]
+            if max(needed, default=0) > found.index(each):
+                found.remove(each)
+                found.insert(max(needed), each)
         return tuple(found)
 
     @classmethod

@@ -24,9 +24,10 @@ ML_LIBRARIES = {
 }  # fmt: skip
 """Libraries that work together only in releases of about the same date, by import name."""
 
-ANY_PYTHON = {"megatron-core": "3.12"}
+ANY_PYTHON = {"megatron-core": "3.12", "megatron-bridge": "3.12"}
 """Packages installed without their dependencies, whatever Python they declare. From 0.17.1
-megatron-core declares 3.12, yet ships 3.11 wheels that run; it needs only SHARED packages."""
+megatron-core declares 3.12, yet ships 3.11 wheels that run; it needs only SHARED packages. Of
+megatron-bridge, only the training step is run."""
 
 
 def parse_pins(texts: Iterable[str]) -> tuple[str, ...]:

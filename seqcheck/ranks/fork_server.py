@@ -117,7 +117,7 @@ class ForkServer:
                 loading.import_ahead(target)
                 if target.kind in loading.COLLATORS:
                     return None
-            driver = loading.user_driver(target, job) if target else catalogue.load(job)
+            driver = catalogue.user_driver(target, job) if target else catalogue.load(job)
             if distributed or driver.spec.needs_ranks:
                 from seqcheck.ranks import collective_hooks  # noqa: F401
         except CannotCheck:
@@ -144,7 +144,7 @@ class ForkServer:
         if catalogue.built_in(job.target):
             return catalogue.load(job)
         self.import_target(job.target)
-        return loading.user_driver(self.code, job, probe)
+        return catalogue.user_driver(self.code, job, probe)
 
     def fork(self, ranks: list[int], size: int, distributed: bool, logs: Path | None) -> Any:
         assert self.driver is not None

@@ -53,6 +53,9 @@ def documents_isolated(run: Run) -> Iterator[Violation]:
             _, *rest = dict.fromkeys(other for other, _ in leaking)
             others = "".join(f" So do those of {other}." for other in rest[:3])
             message = f"In the batch, the logits of {name} differ from those it has alone.{others}"
+            places = zip(step.documents, step.departures, strict=False)
+            for place in [place for other, place in places if other == name and place][:1]:
+                message += f" The difference is first seen {place}."
             violation, most = Violation("leak", message, table), step.tolerance.logits
             yield violation.placed(step=number).measuring(
                 "logit error", Bound("at most", most), errors[offset]
@@ -131,6 +134,8 @@ def gradient_matches(run: Run) -> Iterator[Violation]:
                 yield violation.placed(step=number).measuring("loss error", most, error)
             continue
         message = f"In step {number} the gradient is off by {step.gradient_error:.1%}.{loss}"
+        if step.worst_gradient:
+            message += f" Its largest error is in {step.worst_gradient}."
         wrong = {name: w for name, w in step.weights.items() if abs(w - 1) > tolerance}
         if step.unexplained <= tolerance and wrong:
             names = list(step.weights)[:8]
@@ -151,7 +156,9 @@ def gradient_matches(run: Run) -> Iterator[Violation]:
                 "rescaled" if uniform else "misweighted", f"{message} Misweighted: {which}.", table
             )
         else:
-            violation = Violation("other", f"{message} No weighting of the examples explains it.")
+            held = ", ".join(list(dict.fromkeys(step.documents))[:8]).replace(", example", ",")
+            message += f" The step holds {held}, and no weighting of them explains it."
+            violation = Violation("other", message)
         yield violation.placed(step=number).measuring(
             "gradient error", Bound("at most", tolerance), step.gradient_error
         )

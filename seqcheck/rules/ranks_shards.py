@@ -131,7 +131,7 @@ def _same_targets(sharded: ShardedBatch, whole: TracedBatch, held: Array) -> Ite
 
 
 def _cut_is_declared(run: Run) -> bool:
-    declared = run.sharding is not None and run.sharding.cut != "any"
+    declared = run.sharding is not None and run.sharding.cut != "any" and not run.sharding.pads
     return declared and any(d.whole is not None and d.shards for d in run.sharded_batches)
 
 

@@ -2,9 +2,11 @@
 
 from collections import Counter
 from collections.abc import Iterator
+from dataclasses import replace
 
 import numpy as np
 
+from seqcheck.core.observation import Step
 from seqcheck.core.options import ONE_MICRO_BATCH
 from seqcheck.core.result import Line
 from seqcheck.core.spec import Observes
@@ -76,24 +78,28 @@ def split_irrelevant(splits: Splits) -> Iterator[Violation]:
 
 def _different_updates(splits: Splits) -> Iterator[Violation]:
     for one, other in comparable(splits):
-        error = distance(_gradient(one), _gradient(other))
         tolerance = 0.05 if one.is_half or other.is_half else 2e-3
-        if error <= tolerance:
-            continue
-        shared = {name: each for name, each in _gradient(one).items() if name in _gradient(other)}
-        ours, theirs = (flat(_gradient(step), shared) for step in (one, other))
-        scale = float(ours @ theirs / max(ours @ ours, 1e-300))
-        rescaled = np.linalg.norm(theirs - scale * ours) <= tolerance * np.linalg.norm(theirs)
-        how = f"is {scale:.3g} times that" if rescaled else f"differs by {error:.1%} from that"
-        message = (
-            f"On the same rows, the gradient of step {one.number} with {splits.names[1]} {how} "
-            f"with {splits.names[0]}."
-        )
-        violation = Violation("rescaled" if rescaled else "differs", message, _table(one, other))
-        yield violation.placed(step=one.number).measuring(
-            "gradient error", Bound("at most", tolerance), error
-        )
+        gradients = (_gradient(one), _gradient(other))
+        for violation in _difference(gradients, splits.names, one.number, tolerance):
+            yield replace(violation, table=_table(one, other))
+            return
+
+
+def _difference(
+    gradients: tuple[Samples, Samples], names: tuple[str, str], step: int, tolerance: float
+) -> Iterator[Violation]:
+    if (error := distance(*gradients)) <= tolerance:
         return
+    shared = {name: each for name, each in gradients[0].items() if name in gradients[1]}
+    ours, theirs = (flat(gradient, shared) for gradient in gradients)
+    scale = float(ours @ theirs / max(ours @ ours, 1e-300))
+    rescaled = np.linalg.norm(theirs - scale * ours) <= tolerance * np.linalg.norm(theirs)
+    how = f"is {scale:.3g} times that" if rescaled else f"differs by {error:.1%} from that"
+    message = (
+        f"On the same rows, the gradient of step {step} with {names[1]} {how} with {names[0]}."
+    )
+    violation = Violation("rescaled" if rescaled else "differs", message).placed(step=step)
+    yield violation.measuring("split error", Bound("at most", tolerance), error)
 
 
 def _first_steps(runs: Comparison) -> Splits | None:
@@ -118,6 +124,18 @@ def _one_batch_gives_the_same(runs: Comparison) -> Iterator[Violation]:
     splits = _first_steps(runs)
     assert splits is not None
     yield from _different_updates(splits)
+
+
+def _whole_gradients(runs: Comparison) -> list[Step]:
+    steps = (step for run in (runs.base, runs.variant) for step in run.observations[0].steps[:1])
+    return [step for step in steps if step.gradient is not None]
+
+
+@split_irrelevant.also(when=lambda runs: len(_whole_gradients(runs)) == 2)
+def _one_batch_gives_the_same_gradient(runs: Comparison) -> Iterator[Violation]:
+    base, variant = _whole_gradients(runs)
+    gradients = ({"all": np.asarray(base.gradient)}, {"all": np.asarray(variant.gradient)})
+    yield from _difference(gradients, ("several micro-batches", "one"), 1, base.tolerance.gradient)
 
 
 def _table(one: OptimizerStep, other: OptimizerStep) -> tuple[Line, ...]:

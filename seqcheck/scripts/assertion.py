@@ -103,7 +103,9 @@ class Facts:
 def assertion(facts: Facts) -> tuple[Call, str]:
     """The call that gives `found`, and the statement that asserts what it should be."""
     violation, place = facts.violation, facts.violation.place
-    measure, parameters = measure_of(violation.quantity)
+    steps = (step for seen in facts.run.observations for step in seen.steps)
+    by_recipe = any(step.gradient is not None for step in steps)
+    measure, parameters = measure_of(violation.quantity, "megatron" if by_recipe else "steps")
     expected, quantifier = violation.expected, "all"
     if parameters[0] == "ids":  # It reads a grid, and the token says where.
         cell = {}
@@ -130,10 +132,10 @@ def assertion(facts: Facts) -> tuple[Call, str]:
     )
 
 
-def measure_of(quantity: str) -> tuple[Name, list[str]]:
+def measure_of(quantity: str, of_steps: str = "steps") -> tuple[Name, list[str]]:
     """The function of that name, and its parameters. It is not imported, as it may need torch."""
     name = quantity.replace(" ", "_")
-    for module in (f"{measures.__name__}.{part}" for part in ("batches", "loaders", "steps")):
+    for module in (f"{measures.__name__}.{part}" for part in ("batches", "loaders", of_steps)):
         if isinstance(definition := top_level(module).get(name), Definition):
             nodes = ast.walk(ast.parse(definition.text))
             signature = next(node for node in nodes if isinstance(node, ast.arguments))

@@ -4,13 +4,16 @@ import importlib
 import pkgutil
 from collections.abc import Mapping
 from functools import cache
+from typing import Any
 
 from seqcheck.core.case import Value
 from seqcheck.core.errors import CannotCheck, unknown
 from seqcheck.core.layout import Layout
 from seqcheck.targets import builtin
 from seqcheck.targets.driver import BuiltIn, Driver, Job, versions
-from seqcheck.targets.user.loading import import_target, user_driver
+from seqcheck.targets.user.distributed import GetBatchDriver, SharderDriver
+from seqcheck.targets.user.loading import as_target, import_target
+from seqcheck.targets.user.probes import Probe, ProbedCollator
 
 
 @cache
@@ -61,3 +64,40 @@ def check_layout(target: BuiltIn, layout: Layout) -> None:
 def load(job: Job) -> Driver:
     target = built_in(job.target)
     return target.load(job) if target else user_driver(import_target(job.target), job)
+
+
+def user_driver(code: Any, job: Job, probe: Probe | None = None) -> Driver:
+    target = as_target(code, job.kind)
+    if target.kind == "sharder":
+        return SharderDriver(target, job)
+    if target.kind == "get_batch":
+        return GetBatchDriver(target, job)
+    if target.kind == "trainer":
+        return _trainer_driver(target.function, job)
+    if job.layout.world_size > 1:
+        raise CannotCheck(
+            f"A collator runs on one rank, not on {job.layout}. "
+            "Give it no layout, or say that its kind is sharder."
+        )
+    return ProbedCollator(target, job, probe)
+
+
+def _trainer_driver(trainer: Any, job: Job) -> Driver:
+    """A trainer is driven as the built-in target of the class that it derives from is."""
+    from seqcheck.targets.builtin import transformers_trainer, trl_dpo, trl_sft
+
+    if job.layout.pp > 1:
+        raise CannotCheck("A trainer has no pp axis: it has dp, tp, cp and sp. Change the layout.")
+    bases = {
+        base.__name__ for base in getattr(trainer, "__mro__", ()) if base.__module__[:4] == "trl."
+    }
+    if "SFTTrainer" in bases:
+        return trl_sft.Sft(job, trainer)
+    if "DPOTrainer" in bases:
+        return trl_dpo.Dpo(job, trainer)
+    if bases:
+        raise CannotCheck(
+            f"{job.target} derives from {', '.join(sorted(bases))}. Of TRL's trainers, seqcheck "
+            "drives the subclasses of SFTTrainer and DPOTrainer."
+        )
+    return transformers_trainer.Trainer(job, trainer)

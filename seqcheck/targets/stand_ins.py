@@ -11,7 +11,9 @@ import linecache
 import os
 import sys
 import typing
+import warnings
 from collections.abc import Callable, Iterable
+from contextlib import nullcontext
 from functools import cache
 from importlib.machinery import PathFinder
 from importlib.util import find_spec, module_from_spec
@@ -42,6 +44,13 @@ ULYSSES_SHARDS = "its shards are made contiguous, as the copy from a GPU makes t
 CUDA_IS_CPU = "the current CUDA device is the CPU, and `.cuda()` moves nothing"
 FAKE_TRITON = "Megatron imports a fake Triton, whose kernels never run"
 THD_INDEX = "TransformerEngine's THD index is seqcheck's own, so that kernel itself is not tested"
+CUDA_FOR_MODEL = (
+    "what Megatron's model allocates on CUDA goes to the CPU, its CUDA streams and random state "
+    "do nothing, and what it would compile runs uncompiled"
+)
+PLAIN_ATTENTION = "for packed rows and under CP, TransformerEngine's attention is plain torch"
+PLAIN_NORM = "torch's norm is marked for sequence parallelism, as TransformerEngine's is"
+PLAIN_MAMBA = "mamba_ssm's convolution, scan and gated norm are plain torch"
 
 
 def claim_bf16() -> None:
@@ -148,9 +157,16 @@ def make_shards_contiguous() -> None:
 
 
 def add_typing_override() -> None:
-    """megatron-core uses it from 0.17.1, and it is new in Python 3.12."""
+    """megatron-core uses it from 0.17.1. It is new in Python 3.12, as `skip_file_prefixes` is."""
     if not hasattr(typing, "override"):
         typing.override = lambda method: method  # type: ignore[attr-defined]
+        real = warnings.warn
+
+        def warn(text: Any, kind: Any = None, stacklevel: int = 1, *rest: Any, **more: Any) -> None:
+            more.pop("skip_file_prefixes", None)
+            real(text, more.pop("category", kind), stacklevel + 1, *rest, **more)
+
+        warnings.warn = warn  # type: ignore[assignment]
 
 
 def treat_cpu_as_cuda() -> None:
@@ -162,6 +178,27 @@ def treat_cpu_as_cuda() -> None:
     torch.Tensor.cuda = lambda tensor, *_, **__: tensor
     barrier = torch.distributed.barrier
     torch.distributed.barrier = lambda *args, device_ids=None, **kwargs: barrier(*args, **kwargs)
+
+
+def run_megatron_models_on_cpu() -> None:
+    import torch
+    from megatron.core import tensor_parallel
+
+    def on_cpu(make: Callable[..., Any]) -> Callable[..., Any]:
+        def made(*args: Any, device: Any = None, pin_memory: bool = False, **kwargs: Any) -> Any:
+            return make(*args, device="cpu" if "cuda" in str(device) else device, **kwargs)
+
+        return made
+
+    for name in ("tensor", "zeros", "ones", "empty", "full", "arange"):
+        setattr(torch, name, on_cpu(getattr(torch, name)))
+    # RoPE's cache is keyed by the device's index.
+    torch.cuda.current_device = lambda: 0 if "cached" in sys._getframe(1).f_code.co_name else "cpu"
+    torch.cuda.is_current_stream_capturing = lambda: False
+    stream = SimpleNamespace(synchronize=lambda: None, wait_stream=lambda _: None)
+    torch.cuda.current_stream = lambda *_: stream
+    type(tensor_parallel.get_cuda_rng_tracker()).fork = lambda *_, **__: nullcontext()
+    torch.compiler.set_stance("force_eager")
 
 
 def fake_triton() -> None:
@@ -220,6 +257,7 @@ _FUNCTIONS: dict[str, Callable[[], None]] = {
     CUDA_IS_CPU: treat_cpu_as_cuda,
     FAKE_TRITON: fake_triton,
     THD_INDEX: replace_thd_kernel,
+    CUDA_FOR_MODEL: run_megatron_models_on_cpu,
 }
 
 
@@ -266,6 +304,10 @@ def for_megatron() -> tuple[str, ...]:
     add_typing_override()
     cuda = () if device.rehearsing() else _apply_on_cpu(CUDA_IS_CPU)
     return cuda + (() if find_spec("triton") else _apply_on_cpu(FAKE_TRITON))
+
+
+def for_megatron_models() -> tuple[str, ...]:
+    return _apply_on_cpu(CUDA_FOR_MODEL)
 
 
 @cache

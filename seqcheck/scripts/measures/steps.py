@@ -13,13 +13,13 @@ import numpy as np
 import torch
 
 from seqcheck.scripts.running import Recorded
+from seqcheck.targets.gradients import gradient_scale
 from seqcheck.targets.hf.per_document import (
     Document,
     applied_gradient,
     cross_entropy_terms,
     dpo_terms,
     gradient_of,
-    gradient_scale,
     run_alone,
 )
 

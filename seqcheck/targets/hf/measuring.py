@@ -8,15 +8,14 @@ import numpy as np
 import torch
 
 from seqcheck.core.fields import BY_KEY
-from seqcheck.core.observation import Array, Snapshot, Step, Tolerance
+from seqcheck.core.observation import Snapshot, Step, Tolerance
+from seqcheck.targets.gradients import with_gradient
 from seqcheck.targets.hf import per_document
 from seqcheck.targets.hf.gathering import Forward, gather
 from seqcheck.targets.hf.per_document import Document, Objective
 from seqcheck.trace.source import Source
 from seqcheck.trace.stage import Stage
 from seqcheck.trace.traced import TracedBatch
-
-_NOTICEABLE = 1e-4
 
 
 def measure(
@@ -78,27 +77,10 @@ def _documents(batch: TracedBatch, forward: Forward) -> list[Document]:
 def _with_gradient(
     step: Step, terms: list[tuple[str, Any]], model: Any, recorded: dict[str, Any]
 ) -> Step:
-    """Adds the gradient's error, and the weights on the examples that best explain it."""
     total: Any = sum(term for _, term in terms)
-    expected = per_document.gradient_of(model, total)
-    found = per_document.applied_gradient(model, recorded)
-    scale = per_document.gradient_scale(expected)
-    error = float(np.linalg.norm(found - expected)) / scale
-    step = replace(
-        step, loss=recorded["loss"], expected_loss=float(total.detach()), gradient_error=error
-    )
-    if not _NOTICEABLE < error < np.inf:
-        return step
-    by_example: dict[str, Array] = {}
-    for name, term in terms:
-        by_example[name] = by_example.get(name, 0) + per_document.gradient_of(model, term)
-    # An example with no gradient of its own says nothing about its weight.
-    by_example = {n: g for n, g in by_example.items() if np.linalg.norm(g) > _NOTICEABLE * scale}
-    if not by_example:
-        return replace(step, unexplained=error)
-    basis = np.stack(list(by_example.values()), axis=1)
-    factors = 1 + np.linalg.lstsq(basis, found - expected, rcond=1e-6)[0]
-    unexplained = float(np.linalg.norm(basis @ factors - found)) / scale
-    return replace(
-        step, weights=dict(zip(by_example, factors.tolist(), strict=True)), unexplained=unexplained
+    return with_gradient(
+        replace(step, loss=recorded["loss"], expected_loss=float(total.detach())),
+        per_document.applied_gradient(model, recorded),
+        per_document.gradient_of(model, total),
+        lambda: ((name, per_document.gradient_of(model, term)) for name, term in terms),
     )

@@ -7,7 +7,6 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
 import torch
 from torch.nn import functional
 
@@ -111,11 +110,6 @@ def applied_gradient(model: Any, step: dict[str, Any]) -> Any:
         for weights in (step["before"], step["after"] or step["before"])
     )
     return (before - after) / LEARNING_RATE
-
-
-def gradient_scale(expected: Any) -> float:
-    """What an error is a share of. Where the terms cancel, a ratio to the rest means nothing."""
-    return max(float(np.linalg.norm(expected)), 0.05)
 
 
 def as_vector(tensors: Sequence[Any]) -> Any:

@@ -1,39 +1,58 @@
-"""The `get_batch` of an entry script in a Megatron-LM checkout, in place of seqcheck's own."""
+"""The functions of an entry script in a Megatron-LM checkout, in place of seqcheck's own."""
 
 import ast
 import sys
 from collections.abc import Iterator
+from functools import cache
 from importlib import import_module
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
+from unittest.mock import patch
+
+from megatron.core.timers import Timers
+from megatron.training import arguments, global_vars
 
 from seqcheck.core.errors import CannotCheck
-from seqcheck.targets.megatron.entry import BATCH_KEYS, BOUNDARY_KEYS, Batch, GetBatch
+from seqcheck.targets.megatron.entry import Batch, GetBatch, with_packed_seq_params
+
+
+@cache
+def parser_defaults() -> dict[str, Any]:
+    with patch.object(sys, "argv", sys.argv[:1]):
+        return dict(vars(arguments.parse_args()))
+
+
+def set_arguments(args: Any) -> None:
+    """What `get_args()` and `get_timers()` return: the job, over the parser's defaults."""
+    global_vars.set_args(SimpleNamespace(**parser_defaults() | vars(args)))
+    global_vars._GLOBAL_TIMERS = Timers(0, "minmax")
+
+
+def function_of(script: Path, name: str) -> Any:
+    if not script.is_file():
+        raise CannotCheck(f"There is no {script}. Name the entry script: --set script=NAME.py.")
+    module: Any = import_module(script.stem)
+    if not hasattr(module, name):
+        raise CannotCheck(f"{script} has no {name}. Name the entry script: --set script=NAME.py.")
+    # Building a whole TransformerConfig takes a model's worth of settings; get_batch reads two.
+    module.core_transformer_config_from_args = lambda args, *_: args
+    parser_defaults()
+    return getattr(module, name)
+
+
+def models_of(script: Path) -> tuple[str, ...]:
+    """A script is written for one kind of model."""
+    module = vars(import_module(script.stem))
+    return ("mamba",) if module.keys() & {"HybridModel", "MambaModel"} else ("gpt",)
 
 
 def get_batch_of(script: Path) -> GetBatch:
-    """The script's own `get_batch`, under its own parser's defaults."""
-    if not script.is_file():
-        raise CannotCheck(f"There is no {script}. Name the entry script: --set script=NAME.py.")
-    from megatron.training import arguments, global_vars
-
-    names = _result_names(script)
-    module: Any = import_module(script.stem)
-    # Building a whole TransformerConfig takes a model's worth of settings; get_batch reads two.
-    module.core_transformer_config_from_args = lambda args, *_: args
-    argv, sys.argv = sys.argv, [script.name]
-    defaults = vars(arguments.parse_args())
-    sys.argv = argv
+    own, names = function_of(script, "get_batch"), _result_names(script)
 
     def get_batch(loader: Iterator[Batch] | None, args: Any, vp_stage: int | None) -> Batch:
-        global_vars.set_args(SimpleNamespace(**defaults | vars(args)))
-        batch = dict(zip(names, module.get_batch(loader, vp_stage), strict=True))
-        if (params := batch.get("packed_seq_params")) is not None:
-            # These are the boundaries that attention will read.
-            read = (params.cu_seqlens_q, params.cu_seqlens_q_padded, params.max_seqlen_q)
-            batch |= dict(zip(BOUNDARY_KEYS, read, strict=True))
-        return {key: batch.get(key) for key in BATCH_KEYS}
+        set_arguments(args)
+        return with_packed_seq_params(dict(zip(names, own(loader, vp_stage), strict=True)), args)
 
     return get_batch
 

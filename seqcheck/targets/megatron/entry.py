@@ -4,6 +4,7 @@ import inspect
 from collections.abc import Callable, Iterator
 from typing import Any
 
+import torch
 from megatron.core import parallel_state, utils
 from megatron.core.packed_seq_params import PackedSeqParams
 from megatron.core.transformer.multi_token_prediction import mtp_on_this_rank
@@ -46,24 +47,31 @@ def stage_roles(args: Any, vp_stage: int | None) -> frozenset[str]:
 
 
 def get_batch(loader: Iterator[Batch] | None, args: Any, vp_stage: int | None) -> Batch:
-    """What pretrain_gpt.py gives the model, with the boundaries as attention will read them."""
+    """What the entry script gives the model."""
     roles = stage_roles(args, vp_stage)
     if not roles and not args.sft:
         return {}
     batch = (batch_from_core if broadcast_is_in_core() else batch_before_0_18)(loader, args, roles)
-    if batch.get("cu_seqlens") is None:
+    return with_packed_seq_params(batch, args)
+
+
+def with_packed_seq_params(batch: Batch, args: Any) -> Batch:
+    """The scripts read the first row of the boundaries, and prefer the padded ones."""
+    if batch.get("cu_seqlens") is None or batch.get("packed_seq_params") is not None:
         return batch
-    offsets = batch["cu_seqlens"].ravel()
-    padded = None if batch.get("cu_seqlens_padded") is None else batch["cu_seqlens_padded"].ravel()
-    longest = int(batch["max_seqlen"].max())
-    params = PackedSeqParams(
-        qkv_format="thd",
-        **{f"cu_seqlens_{side}": offsets for side in ("q", "kv")},
-        **{f"cu_seqlens_{side}_padded": padded for side in ("q", "kv")},
-        **{f"max_seqlen_{side}": longest for side in ("q", "kv")},
+    offsets, padded, local = (batch.get(key) for key in (*BOUNDARY_KEYS[:2], "local_cp_size"))
+    padded = None if padded is None else torch.atleast_2d(padded)[0]
+    offsets = torch.atleast_2d(offsets)[0] if padded is None else padded
+    longest = int(torch.as_tensor(batch["max_seqlen"]).max())
+    optional = accepted(
+        PackedSeqParams,
+        local_cp_size=None if local is None else int(local),
+        cp_group=batch.get("dynamic_cp_group") or batch.get("hybrid_cp_group"),
+        total_tokens=int(offsets[-1]) if args.is_hybrid_model else None,  # It gives `seq_idx`.
+        tokens_per_sample=args.seq_length,
     )
-    read = (params.cu_seqlens_q, params.cu_seqlens_q_padded, params.max_seqlen_q)
-    return {key: batch.get(key) for key in BATCH_KEYS} | dict(zip(BOUNDARY_KEYS, read, strict=True))
+    params = PackedSeqParams("thd", offsets, offsets, padded, padded, longest, longest, **optional)
+    return batch | {"packed_seq_params": params}
 
 
 def batch_from_core(loader: Iterator[Batch] | None, args: Any, roles: frozenset[str]) -> Batch:
@@ -89,15 +97,30 @@ def batch_from_core(loader: Iterator[Batch] | None, args: Any, roles: frozenset[
     )
     if hasattr(utils, "flatten_batch_for_packed_sequences"):  # new in 0.19.0
         batch = utils.flatten_batch_for_packed_sequences(batch)
-    if not roles:
+    if not roles and not args.pad_in_cut:  # That cut moves the boundaries, so every stage makes it.
         return {key: batch[key] for key in BOUNDARY_KEYS}
     # Hybrid CP is called dynamic from 0.20.0.
     groups = getattr(parallel_state, "get_dynamic_data_context_parallel_groups", None)
     groups = groups or parallel_state.get_hybrid_data_context_parallel_groups
-    batch = utils.get_batch_on_this_cp_rank(
-        batch, hybrid, parallel_state.get_context_parallel_group(), groups
+    cp_group = parallel_state.get_context_parallel_group()
+    if not args.pad_in_cut:
+        batch = utils.get_batch_on_this_cp_rank(batch, hybrid, cp_group, groups)
+        return batch
+    from megatron.core.context_parallel import get_batches_on_this_cp_rank
+
+    cut = get_batches_on_this_cp_rank(
+        batch,
+        "zigzag",
+        hybrid,
+        cp_group,
+        (),
+        groups,
+        use_per_sequence_balancing=True,
+        sequence_parallel=args.sequence_parallel,
+        tp_group=parallel_state.get_tensor_model_parallel_group(),
+        tokens_per_sample=args.seq_length,
     )
-    return {key: batch.get(key) for key in BATCH_KEYS}
+    return dict(cut.get_batch(), packed_seq_params=cut.get_packed_seq_params())
 
 
 def batch_before_0_18(loader: Iterator[Batch] | None, args: Any, roles: frozenset[str]) -> Batch:

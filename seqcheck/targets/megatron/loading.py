@@ -1,7 +1,9 @@
 """Imports Megatron on a CPU, from a wheel or from a checkout."""
 
 import sys
+from functools import cache
 from importlib import import_module
+from importlib.util import find_spec
 from pathlib import Path
 
 from packaging.version import Version
@@ -10,6 +12,16 @@ from seqcheck.core.errors import CannotCheck, Unsupported
 from seqcheck.core.observation import Recipe
 from seqcheck.targets import device, stand_ins
 from seqcheck.targets.driver import Job, versions
+
+_KERNELS = {
+    stand_ins.PLAIN_MAMBA: Recipe(
+        "seqcheck.targets.megatron.kernels", "use_plain_mamba_kernels", {}
+    ),
+    stand_ins.PLAIN_NORM: Recipe(
+        "seqcheck.targets.megatron.kernels", "mark_norms_for_sequence_parallel", {}
+    ),
+}
+"""By name, since their module imports torch."""
 
 
 def checkout_of(job: Job) -> Path | None:
@@ -21,12 +33,16 @@ def checkout_of(job: Job) -> Path | None:
     return folder
 
 
-def import_megatron(job: Job, oldest: str) -> tuple[dict[str, str], tuple[str, ...]]:
+def import_megatron(
+    job: Job, oldest: str, *, for_models: bool = False
+) -> tuple[dict[str, str], tuple[str, ...]]:
     """Returns the versions, and the stand-ins that are now in force."""
     checkout = checkout_of(job)
     if checkout and str(checkout) not in sys.path:
         sys.path.insert(0, str(checkout))
     described = stand_ins.for_megatron()
+    if for_models and not (uses_transformer_engine() and find_spec("mamba_ssm")):
+        described += _apply(stand_ins.PLAIN_MAMBA)
     version = import_module("megatron.core.package_info").__version__
     if Version(Version(version).base_version) < Version(oldest):
         raise Unsupported(
@@ -36,7 +52,23 @@ def import_megatron(job: Job, oldest: str) -> tuple[dict[str, str], tuple[str, .
     if checkout:
         described += stand_ins.for_dataset_helpers()
     import_module("megatron.core.datasets.helpers")
+    if job.layout.cp > 1:
+        described += stand_ins.for_thd_cut()
+    if for_models:
+        described += stand_ins.for_megatron_models()
+    if for_models and not uses_transformer_engine():
+        described += (stand_ins.PLAIN_ATTENTION, *_apply(stand_ins.PLAIN_NORM))
     return {"megatron-core": version} | versions("torch"), described
+
+
+def uses_transformer_engine() -> bool:
+    return not device.on_cpu() and find_spec("transformer_engine") is not None
+
+
+@cache
+def _apply(description: str) -> tuple[str]:
+    _KERNELS[description]()
+    return (description,)
 
 
 def import_sft_dataset() -> bool:
@@ -53,4 +85,5 @@ def import_sft_dataset() -> bool:
 def megatron_setup(described: tuple[str, ...]) -> tuple[Recipe, ...]:
     if device.as_on_gpu():  # A script runs on the CPU.
         described = (stand_ins.CUDA_IS_CPU, *described)
-    return (Recipe.of(stand_ins.add_typing_override), *stand_ins.setup(described))
+    calls = [_KERNELS.get(text) or next(iter(stand_ins.setup([text])), None) for text in described]
+    return (Recipe.of(stand_ins.add_typing_override), *filter(None, calls))

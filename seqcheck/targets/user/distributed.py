@@ -16,6 +16,7 @@ from seqcheck.core.spec import Inputs, Observes, Process, TargetSpec
 from seqcheck.reference.arguments import Batch, returned
 from seqcheck.targets.device import has_gpu_tensor
 from seqcheck.targets.driver import Job, catching_crash
+from seqcheck.targets.packed_params import with_params_as_fields
 from seqcheck.targets.target import Target
 from seqcheck.targets.user.constants import constants_of
 from seqcheck.targets.user.libraries import imported_versions
@@ -38,7 +39,7 @@ def _snapshot(
         raise CannotCheck(
             f"{name} returned a {type(output).__name__}. It must return a dict of tensors."
         )
-    named = dict(output or {})
+    named = with_params_as_fields(output or {})
     seen.on_gpu = has_gpu_tensor(named.values())
     if labels_shifted and "labels" in named:
         named.setdefault("shift_labels", named.pop("labels"))

@@ -1,4 +1,4 @@
-"""Turns `file.py:name` or `module:name` into a driver, and a Python object into such an address."""
+"""Turns `file.py:name` or `module:name` into a target, and a Python object into such an address."""
 
 import importlib
 import importlib.util
@@ -14,12 +14,10 @@ from typing import Any
 from seqcheck.core.errors import CannotCheck, unknown
 from seqcheck.core.layout import Layout
 from seqcheck.core.observation import Crash
-from seqcheck.targets.driver import Driver, Job, keeping_recursion_limit
+from seqcheck.targets.driver import keeping_recursion_limit
 from seqcheck.targets.target import Target
-from seqcheck.targets.user.distributed import GetBatchDriver, SharderDriver
 from seqcheck.targets.user.libraries import is_users, users_file
 from seqcheck.targets.user.parameters import Parameters
-from seqcheck.targets.user.probes import Probe, ProbedCollator
 
 COLLATORS = ("sft", "preference")
 
@@ -150,40 +148,3 @@ def import_ahead(target: Target) -> None:
             from seqcheck.targets.hf.tiny import tiny_tokenizer
 
             tiny_tokenizer()
-
-
-def user_driver(code: Any, job: Job, probe: Probe | None = None) -> Driver:
-    target = as_target(code, job.kind)
-    if target.kind == "sharder":
-        return SharderDriver(target, job)
-    if target.kind == "get_batch":
-        return GetBatchDriver(target, job)
-    if target.kind == "trainer":
-        return _trainer_driver(target.function, job)
-    if job.layout.world_size > 1:
-        raise CannotCheck(
-            f"A collator runs on one rank, not on {job.layout}. "
-            "Give it no layout, or say that its kind is sharder."
-        )
-    return ProbedCollator(target, job, probe)
-
-
-def _trainer_driver(trainer: Any, job: Job) -> Driver:
-    """A trainer is driven as the built-in target of the class that it derives from is."""
-    from seqcheck.targets.builtin import transformers_trainer, trl_dpo, trl_sft
-
-    if job.layout.pp > 1:
-        raise CannotCheck("A trainer has no pp axis: it has dp, tp, cp and sp. Change the layout.")
-    bases = {
-        base.__name__ for base in getattr(trainer, "__mro__", ()) if base.__module__[:4] == "trl."
-    }
-    if "SFTTrainer" in bases:
-        return trl_sft.Sft(job, trainer)
-    if "DPOTrainer" in bases:
-        return trl_dpo.Dpo(job, trainer)
-    if bases:
-        raise CannotCheck(
-            f"{job.target} derives from {', '.join(sorted(bases))}. Of TRL's trainers, seqcheck "
-            "drives the subclasses of SFTTrainer and DPOTrainer."
-        )
-    return transformers_trainer.Trainer(job, trainer)

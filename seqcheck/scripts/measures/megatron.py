@@ -1,0 +1,24 @@
+"""Measures of a Megatron step. Its recipe has run each document alone already."""
+
+import numpy as np
+
+from seqcheck.scripts.running import Recorded
+from seqcheck.targets.gradients import gradient_scale
+
+
+def logit_error(ranks: list[Recorded]) -> list[float]:
+    """For each document, the largest logit difference."""
+    return [float(each.max()) for step in ranks[0]["step"] for each in step["logit_errors"]]
+
+
+def gradient_error(ranks: list[Recorded]) -> list[float]:
+    """The distance from the due gradient, as a share of that gradient."""
+    return [
+        float(np.linalg.norm(step["found"] - step["expected"])) / gradient_scale(step["expected"])
+        for step in ranks[0]["step"]
+    ]
+
+
+def loss_error(ranks: list[Recorded]) -> list[float]:
+    losses = [(step["loss"], step["expected_loss"]) for step in ranks[0]["step"]]
+    return [abs(logged - due) / max(due, 0.2) for logged, due in losses]

@@ -1,0 +1,72 @@
+"""Megatron-Bridge's own `forward_step`, with its `get_batch` and loss, from its wheel."""
+
+import sys
+from collections.abc import Iterator
+from importlib import import_module, metadata
+from importlib.util import find_spec, module_from_spec
+from types import SimpleNamespace
+from typing import Any
+from unittest.mock import MagicMock
+
+import torch
+
+from seqcheck.core.errors import CannotCheck
+from seqcheck.core.options import Option
+from seqcheck.targets.megatron.entry import Batch
+
+FAKED = (
+    "Megatron-Bridge's config, timers, LoRA and distillation are faked, so its validation of a "
+    "job does not run; its batches are Megatron's, with the boundaries under Bridge's keys"
+)
+CHANGES = {
+    # Bridge packs a micro-batch into one row itself, in a collator that is not run here.
+    "micro_batch_size": Option("", (1, 2, 3), size=True, needs={"mode": ("pretraining",)}),
+}
+
+
+def load() -> dict[str, str]:
+    try:
+        version = metadata.version("megatron-bridge")
+    except metadata.PackageNotFoundError:
+        raise CannotCheck(
+            "forward_step=bridge needs megatron-bridge. Pin it: --with megatron-bridge==VERSION."
+        ) from None
+    import_bridge()
+    return {"megatron-bridge": version}
+
+
+def import_bridge() -> Any:
+    """The package's own `__init__` imports every model that it has, so that is not run."""
+    if "megatron.bridge" not in sys.modules:
+        spec: Any = find_spec("megatron.bridge")
+        sys.modules["megatron.bridge"] = module_from_spec(spec)
+        own = "training.config training.state training.post_training.distillation peft.lora"
+        names = [f"megatron.bridge.{name}" for name in (*own.split(), "data.packing.algorithms")]
+        for name in (*names, "modelopt", "modelopt.torch", "modelopt.torch.distill"):
+            sys.modules[name] = MagicMock(GPTDatasetConfig=type("GPTDatasetConfig", (), {}))
+    return import_module("megatron.bridge.training.gpt_step")
+
+
+def bridge_step(args: Any, loader: Iterator[Batch], model: Any) -> Any:
+    packing = SimpleNamespace(packed_sequence_size=args.seq_length) if args.sft else None
+    dataset = SimpleNamespace(
+        enable_offline_packing=args.sft,
+        offline_packing_specs=packing,
+        packed_sequence_specs=packing,
+    )
+    checks = SimpleNamespace(check_for_nan_in_loss=False, check_for_spiky_loss=False)
+    config = SimpleNamespace(model=model.config, dataset=dataset, rerun_state_machine=checks)
+    state = SimpleNamespace(cfg=config, timers=MagicMock(), straggler_timer=MagicMock())
+    return import_bridge().forward_step(state, map(under_bridge_keys, loader), model)
+
+
+def under_bridge_keys(batch: Batch) -> Batch:
+    """Its packed dataset ends the boundaries with -1, and says where."""
+    if "cu_seqlens" not in batch:
+        return batch
+    offsets = batch["cu_seqlens"].unique_consecutive()
+    return batch | {
+        "cu_seqlens": torch.nn.functional.pad(offsets, (0, 1), value=-1)[None],
+        "cu_seqlens_argmin": torch.tensor([[len(offsets)]]),
+        "max_seqlen": batch["max_seqlen"][None],
+    }

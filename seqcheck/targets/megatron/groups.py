@@ -1,0 +1,57 @@
+"""Megatron's process groups: those of the layout, and a second set for running on one rank."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+from unittest.mock import patch
+
+import torch.distributed as dist
+from megatron.core import parallel_state
+
+from seqcheck.targets.megatron.entry import accepted
+
+STATES: dict[str, dict[str, Any]] = {}
+"""What `parallel_state` holds for each use. Groups are made once in a process."""
+
+
+def start_groups(args: Any, *, hybrid: bool = False, for_model: bool = False) -> None:
+    start, pp = parallel_state.initialize_model_parallel, args.pipeline_model_parallel_size
+    # An MTP layer has a copy of the embedding, so its stage joins the group that sums those.
+    early_mtp = for_model and args.pipeline_model_parallel_layout is not None
+    stages = sorted({0, pp - 2, pp - 1} if early_mtp else {0, pp - 1})
+    layout = {
+        "tensor_model_parallel_size": args.tensor_model_parallel_size,
+        "pipeline_model_parallel_size": pp,
+        "context_parallel_size": args.context_parallel_size,
+        "get_embedding_ranks": lambda ranks: [ranks[stage] for stage in stages],
+        # Hybrid CP is called dynamic from 0.20.0.
+        **(accepted(start, dynamic_context_parallel=hybrid) or {"hybrid_context_parallel": hybrid}),
+    }
+    if not STATES:
+        STATES["none"] = state_now()
+    for use, given in {**({"alone": {}} if for_model else {}), str(stages): layout}.items():
+        if use not in STATES:
+            vars(parallel_state).update(STATES["none"])
+            start(create_gloo_process_groups=False, **given)
+            STATES[use] = state_now()
+    vars(parallel_state).update(STATES[str(stages)])
+    virtual = args.virtual_pipeline_model_parallel_size
+    parallel_state.set_virtual_pipeline_model_parallel_world_size(virtual)
+
+
+def state_now() -> dict[str, Any]:
+    return {name: value for name, value in vars(parallel_state).items() if name.isupper()}
+
+
+@contextmanager
+def on_one_rank() -> Iterator[None]:
+    """No TP, PP or CP is in force."""
+    with patch.multiple(parallel_state, **STATES["alone"]):
+        yield
+
+
+def place_of(args: Any) -> tuple[int, int, int]:
+    """This rank's pipeline stage, its index among the DP and CP ranks, and its TP rank."""
+    per_stage = dist.get_world_size() // args.pipeline_model_parallel_size
+    stage, rank_in_stage = divmod(dist.get_rank(), per_stage)
+    return stage, *divmod(rank_in_stage, args.tensor_model_parallel_size)

@@ -1,0 +1,76 @@
+"""What Megatron's two distributed targets share: their options, and the job that those describe."""
+
+from dataclasses import dataclass
+from importlib.util import find_spec
+from typing import Any
+
+from seqcheck.core.errors import CannotCheck
+from seqcheck.core.layout import Layout
+from seqcheck.core.options import Options, option
+
+PRETRAINING, SFT = {"mode": ("pretraining",)}, {"mode": ("sft",)}
+NOT_HYBRID = {"mode": ("pretraining", "sft")}
+SAMPLER = "seqcheck packs the SFT samples and deals all samples to the DP ranks; no sampler is run"
+PLURAL_CUT = "get_batches_on_this_cp_rank"
+
+
+@dataclass(frozen=True, kw_only=True)
+class JobOptions(Options):
+    mode: str = option("pretraining", "sft")
+    seq_length: int = option(4, size=True)
+    micro_batch_size: int = option(1, 2, 3, size=True, needs=NOT_HYBRID)
+    virtual_stages: int = option(1, 2)
+    mtp: str | None = option(None, "last", "middle", needs=NOT_HYBRID)
+    sequence_parallel: bool = option(False, True)
+    model: str = option("gpt", "mamba", needs={"mtp": (None,)})
+    cp_cut: str = option("get_batch_on_this_cp_rank", PLURAL_CUT, needs=SFT)
+    """The plural one pads each document itself, so the dataset does not."""
+    checkout: str | None = option(None, open=True)
+    script: str | None = option(None, open=True)
+
+    @classmethod
+    def on(cls, layout: Layout, *, is_glue: bool) -> dict[str, Any]:
+        """The changes to `offered` for this layout and release. Other code chooses its own cut."""
+        has_plural = find_spec("megatron.core.context_parallel") is not None  # from 0.20.0
+        return {
+            "virtual_stages": layout.pp > 1 or (1,),
+            "mtp": layout.pp > 2 or (None, "last"),
+            "sequence_parallel": layout.tp > 1,
+            "cp_cut": is_glue and has_plural and layout.cp > 1,
+        }
+
+    def arguments(self, layout: Layout) -> dict[str, Any]:
+        """Megatron's own, but for `pad_in_cut`."""
+        return {
+            "sft": self.mode != "pretraining",
+            "hybrid_context_parallel": self.mode == "hybrid",
+            "dynamic_context_parallel": self.mode == "hybrid",
+            "create_attention_mask_in_dataloader": False,
+            "micro_batch_size": self.micro_batch_size,
+            "seq_length": self.seq_length,
+            "tensor_model_parallel_size": layout.tp,
+            "context_parallel_size": layout.cp,
+            "pipeline_model_parallel_size": layout.pp,
+            "virtual_pipeline_model_parallel_size": self.virtual_stages
+            if self.virtual_stages > 1
+            else None,
+            "sequence_parallel": self.sequence_parallel,
+            "mtp_num_layers": 1 if self.mtp else None,
+            "is_hybrid_model": self.model == "mamba",
+            "pad_in_cut": self.cp_cut == PLURAL_CUT,
+        }
+
+    def padding(self, layout: Layout, cp: int) -> dict[str, int]:
+        """What SFTDataset is told to pad each document for. Refuses a length that cannot be cut."""
+        tp = layout.tp if self.sequence_parallel else 1
+        multiple = tp * (2 * cp if cp > 1 else 1)
+        if self.seq_length % multiple:
+            raise CannotCheck(f"Megatron needs a seq_length that {multiple} divides on {layout}.")
+        if self.cp_cut == PLURAL_CUT:
+            return {"pad_for_cp": 1}
+        return {"pad_for_cp": cp, "pad_for_tp": tp}
+
+
+def stream_of(rows: list[dict[str, Any]]) -> list[list[int]]:
+    documents = [row["input_ids"] for row in rows]
+    return documents * (2 if sum(map(len, documents)) < 2 else 1)  # A sample needs two tokens.
