@@ -2,13 +2,13 @@
 
 from collections import deque
 from collections.abc import Iterable, Mapping, Sequence
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, ExitStack, suppress
 from dataclasses import replace
 from typing import Any
 
 from seqcheck.checking import demands, outcomes
 from seqcheck.checking.calls import judge_calls
-from seqcheck.checking.fewer_ranks import on_fewer_ranks
+from seqcheck.checking.fewer_ranks import MANY_RANKS, moved_to, on_fewer_ranks, same_axes
 from seqcheck.checking.request import Request
 from seqcheck.checking.searching import search_results
 from seqcheck.checking.session import GivenTarget, Session
@@ -21,6 +21,7 @@ from seqcheck.core.report import Report
 from seqcheck.core.result import Result
 from seqcheck.environments.pins import parse_pins
 from seqcheck.ranks.hardware import Hardware
+from seqcheck.search.findings import Moved
 from seqcheck.search.trials import Runner
 from seqcheck.targets import catalogue
 from seqcheck.targets.driver import Job
@@ -110,8 +111,7 @@ class _Searches:
                         point = waiting.popleft()
                         job = replace(loaded, settings=settings | point)
                         if at_load.isdisjoint(point):
-                            found = search_results(runner, job, request, self.session.progress)
-                            self.done.append((job, found))
+                            self.done.append((job, self._search(runner, job)))
                         else:
                             need_reload.append(job.settings)
             except CannotCheck as error:
@@ -120,6 +120,24 @@ class _Searches:
                     break
         for others in need_reload:
             self.run(layout, others, [{}])
+
+    def _search(self, runner: Runner, job: Job) -> list[Result]:
+        layout, session = same_axes(job.layout), self.session
+        with ExitStack() as stack:
+
+            def smaller(fixed: frozenset[str]) -> Moved | None:
+                # On GPUs, the two worlds would share the first few.
+                many = job.layout.world_size > max(MANY_RANKS, layout.world_size)
+                if many and runner.launcher and session.hardware.device == "cpu":
+                    with suppress(CannotCheck):  # A target need not support the smaller layout.
+                        second = stack.enter_context(Session(deadline=session.deadline))
+                        opened = second.runner(
+                            self.target, replace(job, layout=layout), self.request.pins, None
+                        )
+                        return moved_to(stack.enter_context(opened), layout, runner.spec, fixed)
+                return None
+
+            return search_results(runner, job, self.request, session.progress, smaller)
 
     def results(self) -> list[Result]:
         stops = [found for _, found in self.done if isinstance(found, CannotCheck)]

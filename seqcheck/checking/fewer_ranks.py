@@ -5,13 +5,38 @@ from contextlib import AbstractContextManager, suppress
 from dataclasses import replace
 
 from seqcheck.checking import outcomes
+from seqcheck.core.case import Case
 from seqcheck.core.errors import CannotCheck
 from seqcheck.core.layout import Layout
 from seqcheck.core.result import Result
+from seqcheck.core.spec import TargetSpec
 from seqcheck.rules.rule import rules_for
+from seqcheck.search.findings import Moved
 from seqcheck.search.trials import Runner, Trials
 
 OpenRunner = Callable[[Layout], AbstractContextManager[Runner]]
+MANY_RANKS = 8
+
+
+def moved_to(small: Runner, layout: Layout, large: TargetSpec, fixed: frozenset[str]) -> Moved:
+    """Judges the cases of a large layout on the ranks of a small one."""
+    trials = Trials(small, rules_for(small.spec), fixed)
+
+    def move(case: Case) -> Case | None:
+        # The defaults of some options follow the layout.
+        moved = small.spec.normalise(replace(case, layout=layout, options=large.values(case)))
+        return None if small.spec.lacks(moved) else moved
+
+    return trials, move
+
+
+def same_axes(layout: Layout) -> Layout:
+    """Each size divides the old one, and a pipeline keeps a middle stage."""
+    sizes = {
+        axis: next((n for n in range(2, size) if size % n == 0), size)
+        for axis, size in vars(layout).items()
+    }
+    return Layout(**sizes | {"pp": min(layout.pp, 3)})
 
 
 def on_fewer_ranks(result: Result, open_runner: OpenRunner) -> Result:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
+from functools import cache
 
 from seqcheck.checking import coverage, outcomes
 from seqcheck.checking.request import Request
@@ -13,12 +14,19 @@ from seqcheck.core.spec import TargetSpec
 from seqcheck.rules.rule import rules_for
 from seqcheck.rules.violation import Violation
 from seqcheck.search import generate, repeats, sizes
-from seqcheck.search.findings import Finding, Search
+from seqcheck.search.findings import Finding, Moved, Search
 from seqcheck.search.trials import REFUSAL, Runner
 from seqcheck.targets.driver import Job
 
 
-def search_results(runner: Runner, job: Job, request: Request, progress: Progress) -> list[Result]:
+def search_results(
+    runner: Runner,
+    job: Job,
+    request: Request,
+    progress: Progress,
+    smaller: Callable[[frozenset[str]], Moved | None],
+) -> list[Result]:
+    """`smaller` starts fewer ranks to shrink on, given the options that are fixed."""
     spec, base = runner.spec, outcomes.blank(job, request.pins, runner)
     fixed, declared = spec.fix(job.settings)
     if job.kind in spec.inputs.kinds:
@@ -35,7 +43,9 @@ def search_results(runner: Runner, job: Job, request: Request, progress: Progres
         progress(f"{label}{doing}", done, len(cases))
 
     rules = rules_for(spec)
-    search = Search(runner, rules, fixed, lambda: step(": shrinking"))
+    search = Search(
+        runner, rules, fixed, lambda: step(": shrinking"), cache(lambda: smaller(frozenset(fixed)))
+    )
     stale, accepted = _replay_known(search, request.known, base)
     for case in cases:
         step("")

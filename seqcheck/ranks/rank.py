@@ -35,6 +35,8 @@ if TYPE_CHECKING:
 LOG_RESET_SIZE = 4 << 20
 """A log that has grown past this many bytes is emptied before the next case."""
 CASE_HEADING = "== "
+_CONNECTED_AT_ONCE = 8
+"""With more ranks, gloo connects two of them only when they first talk. Most pairs never do."""
 
 
 @dataclass(frozen=True)
@@ -172,6 +174,8 @@ def _meet_peers(
         os.environ.update(RANK=str(rank), WORLD_SIZE=str(world_size))
         os.environ.update(MASTER_ADDR=address, MASTER_PORT=str(port))
         os.environ.setdefault("LOCAL_WORLD_SIZE", str(world_size))
+        if world_size > _CONNECTED_AT_ONCE:
+            os.environ.setdefault("TORCH_GLOO_LAZY_INIT", "1")
         store = dist.TCPStore(
             address,
             port,

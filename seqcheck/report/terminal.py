@@ -49,10 +49,17 @@ def show_tallies(results: Sequence[Result]) -> None:
     for result in results:
         if not is_unfinished(result):
             by_subject.setdefault(subject(result), []).append(result)
+    earlier: tuple[str, ...] = ()
     for name, group in by_subject.items():
         cases = max(result.cases for result in group)
         echo(f"{one_line(name)}: ", tally(group), f", in {cases} cases" if cases > 1 else "")
-        for stand_in in group[0].stand_ins:
+        stand_ins = group[0].stand_ins
+        if len(earlier) > 2 and {*earlier} <= {*stand_ins}:
+            echo(f"  stand-ins: the {len(earlier)} of the last full list above")
+            stand_ins = tuple(each for each in stand_ins if each not in earlier)
+        else:
+            earlier = stand_ins
+        for stand_in in stand_ins:
             echo(f"  stand-in: {one_line(stand_in)}")
     show_coverage(results)
 

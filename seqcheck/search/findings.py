@@ -15,6 +15,9 @@ SHRINK_RUNS = 250
 SHRINK_HANGS = 2
 """The most of those that may hang, since each takes a deadline."""
 MOST_PER_CAUSE = 6
+Shown = Callable[[Case], Violation | None]
+Moved = tuple[Trials, Callable[[Case], Case | None]]
+"""The trials of a layout with fewer ranks, and what a case becomes there, if it can run."""
 
 
 @dataclass(frozen=True)
@@ -36,7 +39,10 @@ class Search:
         rules: list[Rule],
         fixed: Mapping[str, Value],
         on_run: Callable[[], None] = lambda: None,
+        on_fewer_ranks: Callable[[], Moved | None] = lambda: None,
     ) -> None:
+        """A witness is shrunk `on_fewer_ranks` where it shows there, and then confirmed."""
+        self.on_fewer_ranks = on_fewer_ranks
         self.spec, self.fixed, self.on_run = runner.spec, fixed, on_run
         self.trials = Trials(runner, rules, frozenset(fixed))
         self.findings: list[Finding] = []
@@ -109,30 +115,20 @@ class Search:
         return next(iter(explaining), new[0] if len(new) >= MOST_PER_CAUSE else None)
 
     def _isolate(self, case: Case, rule: str, violation: Violation) -> Finding:
-        trials, hang = self.trials, self.trials.of(case).hung
-        most_runs, most_hangs = trials.runs + SHRINK_RUNS, trials.hangs.count + SHRINK_HANGS
+        shown = self._showing(self.trials, case, rule, violation)
+        witness = needed = None
+        if not self.trials.of(case).hung and (small := self.on_fewer_ranks()):
+            trials, move = small
+            there = self._showing(trials, case, rule, violation)
 
-        def shown(case: Case) -> Violation | None:
-            spent = trials.runs >= most_runs or trials.hangs.count >= most_hangs
-            # While another fault is shrunk, a case that hangs would tell nothing about it.
-            if case.key not in trials.done and (spent or (not hang and trials.hangs.likely(case))):
-                return None
-            self.on_run()
-            found = self.trials.of(case).violations(rule)
-            return next(
-                (v for v in found if v.cause == violation.cause and v.warning <= violation.warning),
-                None,
-            )
+            def cheaply(case: Case) -> Violation | None:
+                moved = move(case)
+                return None if moved is None else there(moved)
 
-        # One fault often breaks several rules, and an earlier witness then saves most of the work.
-        earlier = [f.witness for f in self.findings if self.covers(f.witness.options, case.options)]
-        start = min((c for c in [case, *earlier] if shown(c)), key=complexity, default=case)
-        witness = shrink(start, lambda case: shown(case) is not None, self.spec, self.fixed)
-        needed = witness
-        for name in self.fixed:
-            varied = any(o.name == name and len(o.choices) > 1 for o in self.spec.options)
-            if varied and shown(simpler := self.spec.normalise(needed.without(name))):
-                needed = simpler
+            if cheaply(case):
+                witness, needed = self._smallest(case, cheaply)
+        if witness is None or needed is None or not shown(witness):
+            witness, needed = self._smallest(case, shown)
         varied_names = {option.name for option in self.spec.options if len(option.choices) > 1}
         trigger = {name: value for name, value in needed.options.items() if name in varied_names}
         violation = shown(witness) or violation
@@ -142,6 +138,37 @@ class Search:
         if finding not in self.findings:
             self.findings.append(finding)
         return finding
+
+    def _showing(self, trials: Trials, case: Case, rule: str, violation: Violation) -> Shown:
+        """What a case shows of the violation, for as long as one finding's budget lasts."""
+        hang = self.trials.of(case).hung
+        most_runs, most_hangs = trials.runs + SHRINK_RUNS, trials.hangs.count + SHRINK_HANGS
+
+        def shown(case: Case) -> Violation | None:
+            spent = trials.runs >= most_runs or trials.hangs.count >= most_hangs
+            # While another fault is shrunk, a case that hangs would tell nothing about it.
+            if case.key not in trials.done and (spent or (not hang and trials.hangs.likely(case))):
+                return None
+            self.on_run()
+            found = trials.of(case).violations(rule)
+            return next(
+                (v for v in found if v.cause == violation.cause and v.warning <= violation.warning),
+                None,
+            )
+
+        return shown
+
+    def _smallest(self, case: Case, shown: Shown) -> tuple[Case, Case]:
+        """The witness, and the same without the fixed options that it does not need."""
+        # One fault often breaks several rules, and an earlier witness then saves most of the work.
+        earlier = [f.witness for f in self.findings if self.covers(f.witness.options, case.options)]
+        start = min((c for c in [case, *earlier] if shown(c)), key=complexity, default=case)
+        witness = needed = shrink(start, lambda c: shown(c) is not None, self.spec, self.fixed)
+        for name in self.fixed:
+            varied = any(o.name == name and len(o.choices) > 1 for o in self.spec.options)
+            if varied and shown(simpler := self.spec.normalise(needed.without(name))):
+                needed = simpler
+        return witness, needed
 
     def distinct(self) -> list[Finding]:
         """The findings, less those that one with the same or a smaller trigger accounts for."""

@@ -239,7 +239,7 @@ def thd_indices(cu_seqlens: Any, total: int, size: int, rank: int) -> Any:
             "the THD index needs 1-D int32 boundaries, and a total that 2 * cp divides"
         )
     local, slots = cu_seqlens.long() // size, torch.arange(total // size, device=cu_seqlens.device)
-    document = (torch.searchsorted(local, slots, right=True) - 1).clamp(max=len(local) - 2)
+    document = torch.searchsorted(local[1:-1], slots, right=True)  # It never compares the last.
     half, offset = local.diff()[document] // 2, slots - local[document]
     chunk = torch.where(offset < half, rank, 2 * (size - 1) - rank)
     return (offset + local[document] * size + half * chunk).int()

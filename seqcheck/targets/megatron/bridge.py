@@ -9,6 +9,7 @@ from typing import Any
 from unittest.mock import MagicMock
 
 import torch
+from megatron.core import utils
 
 from seqcheck.core.errors import CannotCheck
 from seqcheck.core.options import Option
@@ -44,7 +45,12 @@ def import_bridge() -> Any:
         names = [f"megatron.bridge.{name}" for name in (*own.split(), "data.packing.algorithms")]
         for name in (*names, "modelopt", "modelopt.torch", "modelopt.torch.distill"):
             sys.modules[name] = MagicMock(GPTDatasetConfig=type("GPTDatasetConfig", (), {}))
-    return import_module("megatron.bridge.training.gpt_step")
+    step: Any = import_module("megatron.bridge.training.gpt_step")
+    # Before 0.6.0 it imports the THD index itself, so it is lent the stand-in that Megatron has.
+    if hasattr(step, "is_te_min_version") and isinstance(utils.tex, SimpleNamespace):
+        index: Any = utils.tex
+        sys.modules["transformer_engine_torch"], step.is_te_min_version = index, lambda _: True
+    return step
 
 
 def bridge_step(args: Any, loader: Iterator[Batch], model: Any) -> Any:

@@ -29,6 +29,11 @@ def set_arguments(args: Any) -> None:
     global_vars._GLOBAL_TIMERS = Timers(0, "minmax")
 
 
+class _CurrentArguments:
+    def __getattr__(self, name: str) -> Any:
+        return getattr(global_vars.get_args(), name)
+
+
 def function_of(script: Path, name: str) -> Any:
     if not script.is_file():
         raise CannotCheck(f"There is no {script}. Name the entry script: --set script=NAME.py.")
@@ -38,6 +43,8 @@ def function_of(script: Path, name: str) -> Any:
     # Building a whole TransformerConfig takes a model's worth of settings; get_batch reads two.
     module.core_transformer_config_from_args = lambda args, *_: args
     parser_defaults()
+    if not hasattr(module, "args"):  # Run as a script, it would have set this at its end.
+        module.args = _CurrentArguments()
     return getattr(module, name)
 
 

@@ -1,6 +1,6 @@
 """Megatron's process groups: those of the layout, and a second set for running on one rank."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 from unittest.mock import patch
@@ -32,11 +32,28 @@ def start_groups(args: Any, *, hybrid: bool = False, for_model: bool = False) ->
     for use, given in {**({"alone": {}} if for_model else {}), str(stages): layout}.items():
         if use not in STATES:
             vars(parallel_state).update(STATES["none"])
-            start(create_gloo_process_groups=False, **given)
+            create = parallel_state.create_group
+            with patch.object(
+                parallel_state, "create_group", create if for_model else once(create)
+            ):
+                start(create_gloo_process_groups=False, **given)
             STATES[use] = state_now()
     vars(parallel_state).update(STATES[str(stages)])
     virtual = args.virtual_pipeline_model_parallel_size
     parallel_state.set_virtual_pipeline_model_parallel_world_size(virtual)
+
+
+def once(create_group: Callable[..., Any]) -> Callable[..., Any]:
+    """Megatron makes some 20 groups for each rank, and gloo gives each a thread that polls. With
+    no model, all collectives block, so groups of the same ranks can be one."""
+    made: dict[tuple[int, ...], Any] = {}
+
+    def shared(ranks: list[int], *args: Any, **kwargs: Any) -> Any:
+        if tuple(ranks) not in made:
+            made[tuple(ranks)] = create_group(ranks, *args, **kwargs)
+        return made[tuple(ranks)]
+
+    return shared
 
 
 def state_now() -> dict[str, Any]:

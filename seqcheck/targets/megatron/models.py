@@ -143,7 +143,7 @@ def set_weights(chunks: list[Any], shapes: dict[str, tuple[int, ...]]) -> list[A
     """
     sizes = [torch.Size(shape).numel() for shape in shapes.values()]
     numbers = dict(zip(shapes, torch.arange(sum(sizes)).split(sizes), strict=True))
-    values = 0.3 * torch.randn(sum(sizes), generator=torch.Generator().manual_seed(0))
+    values = 0.2 * torch.randn(sum(sizes), generator=torch.Generator().manual_seed(0))
     for name in (name for name in shapes if "norm" in name):
         values[numbers[name]] += 1
     parameters = [parameter for chunk in chunks for parameter in chunk.parameters()]
