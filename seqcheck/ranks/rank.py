@@ -35,8 +35,7 @@ if TYPE_CHECKING:
 LOG_RESET_SIZE = 4 << 20
 """A log that has grown past this many bytes is emptied before the next case."""
 CASE_HEADING = "== "
-_CONNECTED_AT_ONCE = 8
-"""With more ranks, gloo connects two of them only when they first talk. Most pairs never do."""
+_FEW_RANKS = 8
 
 
 @dataclass(frozen=True)
@@ -90,7 +89,7 @@ def run_rank(load: Callable[[Probe | None], Driver], setup: RankSetup, controlle
         exit_if_forked()
         return observation
 
-    join = _meet_peers(connection, setup, send)
+    join = _meet_peers(connection, setup, send, is_local=os.path.isabs(controller))
     hooks = join() if driver else None
     send("ready")
     while True:
@@ -155,11 +154,13 @@ def _seed(rank: int) -> None:
 
 
 def _meet_peers(
-    connection: Connection, setup: RankSetup, send: Callable[[Any], None]
+    connection: Connection, setup: RankSetup, send: Callable[[Any], None], *, is_local: bool
 ) -> Callable[[], "CollectiveHooks | None"]:
     """Learn where the ranks meet. Returns a call that joins them, once the target is loaded."""
     rank, world_size, listener = setup.rank, setup.world_size, None
+    file = setup.scratch / "store"
     if setup.distributed and rank == 0:
+        file.unlink(missing_ok=True)
         # Left to itself, the store would listen on every interface.
         listener = socket.create_server((channel.own_address(connection), 0), backlog=1024)
     connection.send((rank, listener.getsockname()[:2] if listener else None))
@@ -174,17 +175,22 @@ def _meet_peers(
         os.environ.update(RANK=str(rank), WORLD_SIZE=str(world_size))
         os.environ.update(MASTER_ADDR=address, MASTER_PORT=str(port))
         os.environ.setdefault("LOCAL_WORLD_SIZE", str(world_size))
-        if world_size > _CONNECTED_AT_ONCE:
+        if world_size > _FEW_RANKS:
+            # gloo then connects two ranks only when they first talk, and most pairs never do.
             os.environ.setdefault("TORCH_GLOO_LAZY_INIT", "1")
-        store = dist.TCPStore(
-            address,
-            port,
-            world_size,
-            is_master=rank == 0,
-            timeout=timedelta(minutes=10),
-            wait_for_workers=False,
-            master_listen_fd=listener.detach() if listener else None,
-        )
+        if world_size > _FEW_RANKS and is_local:
+            # Each client of a TCPStore asks DNS for a name, and a burst of those waits 5 s.
+            store = dist.FileStore(str(file), world_size)
+        else:
+            store = dist.TCPStore(
+                address,
+                port,
+                world_size,
+                is_master=rank == 0,
+                timeout=timedelta(minutes=10),
+                wait_for_workers=False,
+                master_listen_fd=listener.detach() if listener else None,
+            )
         dist.init_process_group(device.backend(), store=store, rank=rank, world_size=world_size)
         return CollectiveHooks(send)
 
