@@ -71,3 +71,20 @@ def test_accelerate_parallel(benchmark, record, earlier):
         return seconds(source, "check", "accelerate.parallel", "--layout", "dp=2,tp=2", exits=1)
 
     record(COMMIT, *beside(benchmark, earlier, search), 4)
+
+
+def test_megatron_on_64_ranks(benchmark, record, earlier):
+    words = ("check", "megatron.batch", "--layout", "tp=4,pp=4,cp=4", "--max-examples", 10)
+
+    def search(source):
+        return seconds(source, *words, "--with", "megatron-core==0.21.0")
+
+    record(COMMIT, *beside(benchmark, earlier, search), 4)
+
+
+def test_megatrons_grid(benchmark, record, earlier, tmp_path_factory):
+    def grid(source):
+        out = tmp_path_factory.mktemp("grid")
+        return seconds(source, "matrix", ROOT / "matrix/megatron-grid.toml", "--out", out)
+
+    record(COMMIT, *beside(benchmark, earlier, grid), 2)

@@ -51,7 +51,9 @@ def make(session: Session, finding: Result, pins: tuple[str, ...]) -> Script:
         raise Unsupported("It is not in a library. `seqcheck replay` shows it.")
     given = GivenTarget(finding.target)
     if finding.settings.keys() & built_in.code_settings:
-        raise Unsupported("It was found in a checkout. Check a release, and write it from that.")
+        raise Unsupported(
+            "It was found in a checkout, or in your own code. `seqcheck replay` shows it."
+        )
     (job,) = jobs_for([finding], None, {})
     assert job is not None
     with session.runner(given, job, pins, None) as runner:

@@ -48,6 +48,7 @@ class StepOptions(JobOptions):
     one_micro_batch: bool = like(ONE_MICRO_BATCH, needs=_SPLIT_FREELY)
     forward_step: str | None = option(None, open=True, at_load=True)
     get_batch: str | None = option(None, open=True, at_load=True)
+    bridge: bool | None = option(None, open=True, at_load=True)
     loads_on_every_rank: bool | None = option(None, open=True)
     """For a user's code that broadcasts nothing over TP."""
 

@@ -12,17 +12,15 @@ import torch
 from megatron.core import utils
 
 from seqcheck.core.errors import CannotCheck
-from seqcheck.core.options import Option
 from seqcheck.targets.megatron.entry import Batch
+from seqcheck.targets.megatron.jobs import ONE_PACKED_ROW
 
 FAKED = (
     "Megatron-Bridge's config, timers, LoRA and distillation are faked, so its validation of a "
     "job does not run; its batches are Megatron's, with the boundaries under Bridge's keys"
 )
-CHANGES = {
-    # Bridge packs a micro-batch into one row itself, in a collator that is not run here.
-    "micro_batch_size": Option("", (1, 2, 3), size=True, needs={"mode": ("pretraining",)}),
-}
+CHANGES = {"micro_batch_size": ONE_PACKED_ROW}
+"""Bridge packs a micro-batch into one row itself, in a collator that is not run here."""
 
 
 def load() -> dict[str, str]:
@@ -30,7 +28,7 @@ def load() -> dict[str, str]:
         version = metadata.version("megatron-bridge")
     except metadata.PackageNotFoundError:
         raise CannotCheck(
-            "forward_step=bridge needs megatron-bridge. Pin it: --with megatron-bridge==VERSION."
+            "bridge=true needs megatron-bridge. Pin it: --with megatron-bridge==VERSION."
         ) from None
     import_bridge()
     return {"megatron-bridge": version}

@@ -1,8 +1,8 @@
 """Whose `forward_step` trains: seqcheck's, a checkout's, Megatron-Bridge's or a user's."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 from seqcheck.core.errors import CannotCheck
@@ -17,7 +17,6 @@ from seqcheck.targets.user.parameters import Parameters
 
 GLUE = "forward_step, get_batch and the loss function are seqcheck's glue around Megatron-Core"
 GLUE_AROUND_GET_BATCH = "forward_step and the loss function are seqcheck's glue"
-BRIDGE = "bridge"
 
 
 @dataclass(frozen=True)
@@ -35,37 +34,41 @@ class StepSource:
 
 
 def source_of(job: Job) -> StepSource:
-    step, get_batch = (job.settings.get(name) for name in ("forward_step", "get_batch"))
-    if step and get_batch:
-        raise CannotCheck("Set forward_step or get_batch, and not both: one calls the other.")
-    if step == BRIDGE:
+    chosen = [name for name in ("forward_step", "get_batch", "bridge") if job.settings.get(name)]
+    if len(chosen) > 1:
+        raise CannotCheck(f"Set only one of {' and '.join(chosen)}: each takes the glue's place.")
+    if chosen == ["bridge"]:
         given = {"forward_step": bridge.bridge_step, "loads_on_every_rank": True}
         return StepSource(given, (bridge.FAKED,), bridge.load(), bridge.CHANGES)
-    if step:
-        return StepSource(
-            {"forward_step": _under_arguments(_function(step, "forward_step").function)}
-        )
-    if get_batch:
-        own = _users_get_batch(_function(get_batch, "get_batch"), job)
-        step_with = partial(forward_step, get_batch=own)
-        return StepSource({"forward_step": step_with}, (GLUE_AROUND_GET_BATCH,))
+    if chosen:
+        return _of_user(chosen[0], job)
     if folder := checkout_of(job):
         script = folder / str(job.settings.get("script", "pretrain_gpt.py"))
-        step_of_script = _under_arguments(checkout.function_of(script, "forward_step"))
-        return StepSource(
-            {"forward_step": step_of_script}, changes={"model": checkout.models_of(script)}
-        )
+        step = _under_arguments(checkout.function_of(script, "forward_step"))
+        return StepSource({"forward_step": step}, changes={"model": checkout.models_of(script)})
     return StepSource(stand_ins=(GLUE,))
 
 
-def _function(address: object, name: str) -> Target:
-    if ":" not in str(address):
-        also = f", or as {BRIDGE} for Megatron-Bridge's" if name == "forward_step" else ""
-        raise CannotCheck(f"Give {name} as file.py:name or module:name{also}, not {address!r}.")
-    code = import_target(str(address))
+def _of_user(name: str, job: Job) -> StepSource:
+    address = str(job.settings[name])
+    if ":" not in address:
+        raise CannotCheck(f"Give {name} as file.py:name or module:name, and not as {address!r}.")
+    code = import_target(address)
     if not (isinstance(code, Target) or callable(code)):
         raise CannotCheck(f"{address} is {code!r:.60}, and not a function.")
-    return code if isinstance(code, Target) else Target(code)
+    target = code if isinstance(code, Target) else Target(code)
+    given: dict[str, Any] = (
+        {"setup": cache(partial(target.setup, job.layout))} if target.setup else {}
+    )
+    if name == "forward_step":
+        return StepSource(given | {name: _under_arguments(target.function)})
+    parameters = Parameters(target.function, given=1)
+    given["forward_step"] = partial(forward_step, get_batch=_by_name(target, parameters, job))
+    # What a function cannot be told of is not searched.
+    changes: dict[str, Any] = {} if "vp_stage" in parameters else {"virtual_stages": (1,)}
+    if "layout" in parameters:
+        changes |= {"mtp": (None,), "mode": "packed" in parameters or ("pretraining",)}
+    return StepSource(given, (GLUE_AROUND_GET_BATCH,), changes=changes)
 
 
 def _under_arguments(function: Any) -> ForwardStep:
@@ -81,22 +84,23 @@ def _under_arguments(function: Any) -> ForwardStep:
     return step
 
 
-def _users_get_batch(target: Target, job: Job) -> GetBatch:
-    """It takes the loader first, as for `kind="get_batch"`. The rest is filled by name."""
-    parameters = Parameters(target.function, given=1)
-    parameters.require(("layout", "vp_stage", "seq_length", "micro_batch_size", "packed"))
+def _by_name(target: Target, parameters: Parameters, job: Job) -> GetBatch:
+    """It takes the loader first, as for `kind="get_batch"`, and the rest by name."""
+    filled = ("layout", "vp_stage", "seq_length", "micro_batch_size", "packed")
+    for name in set(parameters.required()).difference(filled):
+        raise CannotCheck(
+            f"{parameters.name} needs {name!r}. After the loader, it may take {', '.join(filled)}."
+        )
     checkout.parser_defaults()
-    setups = [target.setup] if target.setup else []
 
     def get_batch(loader: Iterator[Batch] | None, args: Any, vp_stage: int | None) -> Batch:
-        while setups:
-            setups.pop()(job.layout)
         checkout.set_arguments(args)
-        known = vars(args) | {"layout": job.layout, "vp_stage": vp_stage, "packed": args.sft}
-        batch = target.function(loader, **parameters.pick(known))
-        if not isinstance(batch, dict | None):
+        known = (job.layout, vp_stage, args.seq_length, args.micro_batch_size, args.sft)
+        batch = target.function(loader, **parameters.pick(dict(zip(filled, known, strict=True))))
+        if not isinstance(batch, Mapping | None):
             raise CannotCheck(
-                f"{parameters.name} returned a {type(batch).__name__}, and not a dict of tensors."
+                f"{parameters.name} returned a {type(batch).__name__}, and not a dict of tensors. "
+                "Give the forward_step that reads it: --set forward_step=file.py:name."
             )
         return {"tokens": (batch or {}).get("input_ids"), **(batch or {})}
 

@@ -6,11 +6,12 @@ from typing import Any
 
 from seqcheck.core.errors import CannotCheck
 from seqcheck.core.layout import Layout
-from seqcheck.core.options import Options, option
+from seqcheck.core.options import Option, Options, option
 
 PRETRAINING, SFT = {"mode": ("pretraining",)}, {"mode": ("sft",)}
 NOT_HYBRID = {"mode": ("pretraining", "sft")}
 SAMPLER = "seqcheck packs the SFT samples and deals all samples to the DP ranks; no sampler is run"
+ONE_PACKED_ROW = Option("micro_batch_size", (1, 2, 3), size=True, needs=PRETRAINING)
 PLURAL_CUT = "get_batches_on_this_cp_rank"
 
 
@@ -31,8 +32,12 @@ class JobOptions(Options):
     @classmethod
     def on(cls, layout: Layout, *, is_glue: bool) -> dict[str, Any]:
         """The changes to `offered` for this layout and release. Other code chooses its own cut."""
+        from seqcheck.targets.megatron.entry import broadcast_is_in_core
+
         has_plural = find_spec("megatron.core.context_parallel") is not None  # from 0.20.0
+        # Before 0.18.0, Megatron refuses a packed micro-batch of several rows.
         return {
+            "micro_batch_size": broadcast_is_in_core() or ONE_PACKED_ROW,
             "virtual_stages": layout.pp > 1 or (1,),
             "mtp": layout.pp > 2 or (None, "last"),
             "sequence_parallel": layout.tp > 1,

@@ -51,6 +51,8 @@ def tiny_config(args: Any, *, alone: bool = False) -> Any:
         **{name: getattr(args, name) for name in ("mtp_num_layers", "calculate_per_token_loss")},
         **{name: getattr(args, name) for name in ("transformer_impl", "is_hybrid_model")},
     }
+    if given.get("virtual_pipeline_model_parallel_size"):  # As Megatron's own arguments have it.
+        given |= {"overlap_p2p_comm": True, "batch_p2p_comm": False}
     known = {field.name for field in fields(TransformerConfig)}
     return TransformerConfig(**{name: value for name, value in given.items() if name in known})
 

@@ -74,10 +74,12 @@ def train_step(
     mtp_before_last_stage: bool,
     loads_on_every_rank: bool = False,
     forward_step: ForwardStep = forward_step,
+    setup: Callable[[], object] = lambda: None,
 ) -> None:
     """The first rank records the `step`, as `compare_with_documents_alone` gives it."""
     args = job_arguments(arguments, mtp_before_last_stage)
     start_groups(args, for_model=True)
+    setup()
     record("building", None)
     model = model_for(args)
     record("built", None)
