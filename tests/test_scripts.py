@@ -228,6 +228,14 @@ FIXED = [
     ("megatron.batch", "call-compatible", "megatron-core==0.18.0", "0.17.1",
      "dp=1", (), {"call": "megatron-bridge 0.3.0 to 0.4.2"}),
     ("megatron.dataset", "pure", "megatron-core==0.20.1", "0.21.0", "dp=1", ROWS, {"reused": True}),
+    ("megatron.batch", "layout-matches-metadata", "megatron-core==0.18.0", "0.19.2",
+     "pp=2", (Example(completion=2),) * 2, {"mode": "sft", "micro_batch_size": 2}),
+    ("megatron.train", "gradient-matches", "megatron-core==0.20.1", "0.21.0",
+     "cp=2", ROWS, {"mode": "sft", "mtp": "last"}),
+    ("megatron.train", "gradient-matches", "megatron-core==0.21.0", None,
+     "cp=2", ROWS, {"mode": "sft", "calculate_per_token_loss": False}),
+    ("megatron.train", "collectives-match", "megatron-core==0.21.0", None,
+     "pp=2", ROWS, {"mode": "sft", "micro_batch_size": 2}),
     ("deepspeed.ulysses", "positions-correct", "deepspeed==0.18.2", None,
      "sp=2", ROWS, {"position_ids": False}),
 ]  # fmt: skip
@@ -236,7 +244,7 @@ FIXED = [
 @LONG
 @pytest.mark.parametrize("fault", FIXED, ids=lambda fault: f"{fault[0]}-{fault[1]}")
 def test_a_script_fails_on_the_bad_release_and_passes_on_the_good(cli, fault):
-    """`good` is None where that release refuses the input, or has moved the function."""
+    """`good` is None where that release refuses the input or has moved the function, or none is out."""
     target, rule, pin, good, layout, examples, options = fault
     kind, layout = "preference" if examples is PAIRS else "sft", Layout.parse(layout)
     witness = Case(examples=examples, kind=kind, options=options, layout=layout)

@@ -68,7 +68,7 @@ class Training(RecipeDriver):
         options = StepOptions.offered(
             **StepOptions.on(layout, is_glue=self.source.is_glue)
             | {"seq_length": tuple(step * (-(-length // step)) for length in (16, 8, 24))}
-            | {"model": find_spec("megatron.core.models.hybrid") is not None}
+            | {"model": all(map(find_spec, ("megatron.core.models.hybrid", "einops")))}
             | self.source.changes
         )
         self.spec = TargetSpec(
