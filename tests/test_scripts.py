@@ -244,7 +244,7 @@ FIXED = [
 @LONG
 @pytest.mark.parametrize("fault", FIXED, ids=lambda fault: f"{fault[0]}-{fault[1]}")
 def test_a_script_fails_on_the_bad_release_and_passes_on_the_good(cli, fault):
-    """`good` is None where that release refuses the input or has moved the function, or none is out."""
+    """`good` is None where the fix refuses the input, has moved the function, or is not out."""
     target, rule, pin, good, layout, examples, options = fault
     kind, layout = "preference" if examples is PAIRS else "sft", Layout.parse(layout)
     witness = Case(examples=examples, kind=kind, options=options, layout=layout)
