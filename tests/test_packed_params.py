@@ -56,7 +56,7 @@ def causes(layout, hold, loaded=(), **sharding):
         ({"cu_seqlens_q": np.array([0, 3])}, {"not covered", "PP shape"}),
         ({"cu_seqlens_q_padded": np.array([0, 3, 8])}, {"PP missing"}),
     ],
-    ids=str,
+    ids=lambda value: " ".join(sorted(value)),
 )
 def test_a_middle_stage_is_told_what_the_others_are(change, found):
     def hold(rank, _, params):
