@@ -9,7 +9,7 @@ import numpy as np
 
 from seqcheck.core.case import Case
 from seqcheck.core.errors import Unsupported
-from seqcheck.core.options import REUSED
+from seqcheck.core.options import ONE_MICRO_BATCH, REUSED
 from seqcheck.rules.violation import Bound, Violation
 from seqcheck.scripts import measures
 from seqcheck.scripts.measures import batches
@@ -73,6 +73,11 @@ class Facts:
     def unused(self) -> Any:
         """A first call on the same token ids. Dropping the option would give it other ids."""
         return self.running(self.run.case.with_options({REUSED.name: False}))
+
+    @property
+    def accumulated(self) -> Any:
+        """The same step, in the micro-batches that the witness merges."""
+        return self.running(self.run.case.without(ONE_MICRO_BATCH.name))
 
     @property
     def groups(self) -> list[list[int]]:

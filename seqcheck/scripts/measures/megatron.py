@@ -22,3 +22,8 @@ def gradient_error(ranks: list[Recorded]) -> list[float]:
 def loss_error(ranks: list[Recorded]) -> list[float]:
     losses = [(step["loss"], step["expected_loss"]) for step in ranks[0]["step"]]
     return [abs(logged - due) / max(due, 0.2) for logged, due in losses]
+
+
+def split_error(ranks: list[Recorded], accumulated: list[Recorded]) -> list[float]:
+    one, other = (run[0]["step"][0]["found"] for run in (ranks, accumulated))
+    return [float(np.linalg.norm(one - other)) / gradient_scale(one)]

@@ -98,3 +98,10 @@ def loss_error(
     losses = [(step["loss"], due.item()) for step, _, due in steps if step["loss"] is not None]
     # Old releases of transformers log four decimals, so a small loss is known less well.
     return [abs(logged - due) / max(due, 0.2) for logged, due in losses]
+
+
+def split_error(ranks: list[Recorded], accumulated: list[Recorded]) -> list[float]:
+    """The distance between the first steps' gradients, as a share of one of them."""
+    model = ranks[0]["reference_model"][0]
+    one, other = (applied_gradient(model, run[0]["step"][0]) for run in (ranks, accumulated))
+    return [float(np.linalg.norm(one - other)) / gradient_scale(one)]
