@@ -234,7 +234,11 @@ def test_megatron_reassembles_and_a_custom_loader_is_warned_of(layout):
         for r in report.results
         if r.is_finding and r.rule != "call-compatible"
     )
-    assert rules(report, "passed") >= {"replicas-agree", "stage-fields"}
+    assert "stage-fields" in rules(report, "passed")
+    if "cp" in layout:
+        assert "replicas-agree" in rules(report, "passed")
+    else:  # Megatron broadcasts padded boundaries only under CP.
+        assert finding(report, "replicas-agree").trigger["loader_gives_both_boundaries"]
     assert any("glue" in stand_in for stand_in in report.results[0].stand_ins)
 
 
