@@ -52,11 +52,12 @@ def test_steps_of_a_real_model(benchmark, record, tmp_path, vocabulary):
         execute(*runner, sys.executable, script, SMOL, vocabulary, figures)
         return json.loads(figures.read_text())
 
-    alone = measured()
     runner = (sys.executable, "-m", "seqcheck", "run", "--deadline", "1200", "--")
-    observed = benchmark.pedantic(measured, runner, rounds=1)
-    record("16 steps alone", alone["seconds"], observed["seconds"], 1 / 1.5)
-    record("16 steps alone", alone["megabytes"], observed["megabytes"], 1 / 1.1, unit="MB")
+    pairs = []
+    benchmark.pedantic(lambda: pairs.append((measured(), measured(*runner))), rounds=3)
+    for figure, unit, limit in (("seconds", "s", 1.5), ("megabytes", "MB", 1.1)):
+        alone, observed = (min(run[figure] for run in runs) for runs in zip(*pairs, strict=True))
+        record("16 steps alone", alone, observed, 1 / limit, unit=unit)
 
 
 @pytest.fixture
