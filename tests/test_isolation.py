@@ -101,6 +101,7 @@ def test_a_call_that_does_not_return_fails(cli, code, cause, says):
     assert "tokens-conserved" in rules(Report.load("report.json"), "passed")
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(("when", "rule"), [("len(rows) == 3", "no-crash"), ("calls", "pure")])
 def test_a_death_after_other_calls_is_blamed_on_them_only_if_it_needs_them(when, rule):
     def make():
@@ -159,6 +160,7 @@ def test_a_replay_is_isolated_too(cli, code, cause):
     assert {r.status for r in Report.load("again.json").results} == {"failed"}
 
 
+@pytest.mark.long
 def test_the_pytest_helper_survives_a_target_that_exits():
     mark = seqcheck.parametrize(
         lambda rows: os._exit(0) if len(rows) == 3 else collate_sft(rows),
@@ -171,6 +173,7 @@ def test_the_pytest_helper_survives_a_target_that_exits():
         tests["no-crash"]()
 
 
+@pytest.mark.long
 def test_a_death_in_a_constructor_fails():
     class Collator:
         def __init__(self):
@@ -241,6 +244,7 @@ def test_an_option_may_be_an_enum_that_only_the_target_has(cli):
     assert [r.trigger for r in Report.load("report.json").failures] == [{"side": "right"}]
 
 
+@pytest.mark.long
 def test_a_forked_copy_of_the_target_does_not_answer_for_it(cli):
     target = write(on_call="if os.fork() == 0:\n    rows = rows[:1]\nelse:\n    os.wait()")
     assert cli("check", target, *QUICK).exit_code == 0

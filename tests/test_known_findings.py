@@ -83,6 +83,7 @@ def test_an_accepted_crash_on_every_input_is_no_pass(accepted):
 NAMES = ["mine/faulty.py:collate", "mine.faulty:collate", "mine/faulty.py:wrapped"]
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("first", NAMES)
 def test_an_entry_does_not_depend_on_how_the_target_was_named(accepted, first):
     check = accepted("count > 1", first)

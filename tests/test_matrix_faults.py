@@ -140,6 +140,7 @@ def test_a_target_that_finds_the_disk_full_is_not_blamed(cli):
     assert (done.exit_code, "The disk is full" in done.output) == (2, True)
 
 
+@pytest.mark.long
 def test_cells_share_one_launch_whatever_ports_are_taken(cli):
     torchrun = 'launcher = "torchrun"'
     other = '[[cell]]\nname = "other"\ntarget = "reference"\nlayout = "cp=2"\nmax_examples = 1\n'
@@ -160,6 +161,7 @@ def test_cells_share_one_launch_whatever_ports_are_taken(cli):
     assert all(mark["TORCHELASTIC_RUN_ID"] for mark in on_ranks)
 
 
+@pytest.mark.long
 def test_small_cells_run_side_by_side_on_gpus_of_their_own(cli):
     """The GPUs are only names here, and the ranks run on the CPU."""
     hardware = Hardware("cpu", ("g0", "g1", "g2", "g3"))
@@ -185,6 +187,7 @@ def on_node(number, port):
     return ("m.toml", "--nnodes=2", f"--node-rank={number}", f"--rdzv-endpoint=127.0.0.1:{port}")
 
 
+@pytest.mark.long
 def test_two_nodes_run_one_world(cli):
     write(cell("spread", "tp=2", 'launcher = "torchrun"\npasses = ["replicas-agree"]', until="go"))
     with socket.create_server(("127.0.0.1", 0)) as probe:

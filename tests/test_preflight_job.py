@@ -28,6 +28,7 @@ def test_a_layout_is_scaled_down_with_every_axis_kept(layout, most, smaller):
     assert scaled(Layout.parse(layout), most) == Layout.parse(smaller)
 
 
+@pytest.mark.long
 def test_a_job_trains_its_own_architecture_and_is_shown_in_the_terminal_and_a_page(cli):
     tiny_tokenizer().save_pretrained("model")
     transformers.MistralConfig().save_pretrained("model")
