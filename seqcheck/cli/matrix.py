@@ -190,16 +190,18 @@ def _run(
 ) -> list[Outcome]:
     """In the file's order. A target's last cell fails for each required rule that never applied."""
     done: dict[str, Outcome] = {}
-    by_target: dict[str, list[Result]] = {}
     cells_left = Counter(planned.cell.subject for planned in cells)
     try:
         with recording, closing(runner.run(cells)) as running:
             for outcome in running:
                 name, target = outcome.planned.name, outcome.planned.cell.subject
-                by_target.setdefault(target, []).extend(outcome.results)
+                done[name] = outcome
                 cells_left[target] -= 1
-                missed = [] if cells_left[target] else demands.unmet(by_target[target], require)
-                done[name] = replace(outcome, results=[*outcome.results, *missed])
+                if not cells_left[target]:
+                    # In the file's order, so that timing does not decide which cell is named.
+                    own = [done[each.name] for each in cells if each.cell.subject == target]
+                    missed = demands.unmet([r for each in own for r in each.results], require)
+                    done[name] = replace(outcome, results=[*outcome.results, *missed])
                 recording.add(name, done[name].results)
                 progress.finish(done[name])
     except (CannotCheck, KeyboardInterrupt):
