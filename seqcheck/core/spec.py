@@ -70,6 +70,8 @@ class Inputs:
     """Rows with no tokens can reach it."""
     empty_dataset: bool = False
     """It is given a whole dataset, which unlike a batch may be empty."""
+    cases: tuple[Case, ...] = ()
+    """Cases to run in place of drawn ones, for a target whose options are to be gone through."""
     sampler_examples: int = 0
     """Largest dataset to generate for a sampler, in examples. 0 for all other targets."""
     constants: tuple[int, ...] = ()

@@ -19,6 +19,8 @@ def drawn(
     spec: TargetSpec, template: Case, fixed: Mapping[str, Value], count: int, seed: int
 ) -> list[Case]:
     """`count` cases. Where each is slow to run, more are drawn and the most varied are kept."""
+    if spec.inputs.cases:
+        return _listed(spec, template, fixed)[:count]
     wanted = count * SPARE_DRAWS if spec.slow else count
     simplest = _draw(spec, template, fixed, _FirstChoice())
     cases, random = {simplest.key: simplest}, Random(seed)
@@ -31,6 +33,14 @@ def drawn(
         return pool[:count]
     alone = list(_each_option_alone(spec, template, fixed))[: count // 4]
     return _most_varied(pool, spec, count - len(alone)) + alone
+
+
+def _listed(spec: TargetSpec, template: Case, fixed: Mapping[str, Value]) -> list[Case]:
+    cases = (
+        spec.normalise(replace(template, examples=case.examples, options={**case.options, **fixed}))
+        for case in spec.inputs.cases
+    )
+    return list({case.key: case for case in cases}.values())
 
 
 class _FirstChoice(Random):
