@@ -39,6 +39,7 @@ def check(
     known: PathLike | None = None,
     seed: int = 0,
     max_examples: int | None = None,
+    budget: float | None = None,
     deadline: float | None = None,
     require: Iterable[str] = (),
     strict: bool = False,
@@ -61,6 +62,7 @@ def check(
         known=known_findings.load(known) if known else (),
         seed=seed,
         max_examples=max_examples,
+        budget=budget,
     )
     with Session(deadline=deadline, hardware=Hardware.here(device), isolate=isolate) as session:
         results = check_in(session, GivenTarget(target), request)
@@ -77,7 +79,7 @@ def check_in(session: Session, target: GivenTarget, request: Request) -> list[Re
         check_ranks(layout, session.hardware.nodes_for(layout.world_size, request.launcher))
         if target.built_in:
             catalogue.check_layout(target.built_in, layout)
-    searches = _Searches(session, target, request)
+    searches = _Searches(session, target, request.shared_by(len(layouts) * len(request.points)))
     for layout in layouts:
         searches.run(layout, request.settings, request.points)
     return searches.results()

@@ -36,6 +36,8 @@ def blank(job: Job, pins: tuple[str, ...], runner: Runner | None = None) -> Resu
         versions=spec.versions,
         stand_ins=spec.stand_ins,
         definition=spec.definition,
+        readings=spec.readings,
+        unclassified=spec.unclassified,
     )
 
 

@@ -1,7 +1,7 @@
 """What a user asks of a check."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from seqcheck.core.case import Value
 from seqcheck.core.errors import CannotCheck
@@ -9,6 +9,7 @@ from seqcheck.core.known_findings import Known
 from seqcheck.core.layout import Layout
 
 MOST_EXAMPLES = 1_000_000
+LONGEST_BUDGET = 1_000_000
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -25,9 +26,18 @@ class Request:
     known: Sequence[Known] = ()
     seed: int = 0
     max_examples: int | None = None
+    budget: float | None = None
+    """Seconds in which to draw cases."""
 
     def __post_init__(self) -> None:
         check_max_examples(self.max_examples)
+        if self.budget is not None and not 0 < self.budget <= LONGEST_BUDGET:
+            raise CannotCheck(
+                f"budget must be over 0 and at most {LONGEST_BUDGET:,} seconds, not {self.budget}."
+            )
+
+    def shared_by(self, searches: int) -> "Request":
+        return replace(self, budget=self.budget and self.budget / max(searches, 1))
 
 
 def check_max_examples(number: int | None) -> None:

@@ -1,11 +1,14 @@
 """One search on a loaded target: replays what is known, then looks for what is not."""
 
+import math
+import time
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from functools import cache
+from itertools import islice
 
 from seqcheck.checking import coverage, outcomes
-from seqcheck.checking.request import Request
+from seqcheck.checking.request import MOST_EXAMPLES, Request
 from seqcheck.checking.session import Progress
 from seqcheck.core.case import Case
 from seqcheck.core.known_findings import Known
@@ -35,23 +38,38 @@ def search_results(
         examples=(), declared=declared, layout=job.layout, avoid=spec.inputs.reserved_ids
     )
     count = request.max_examples or spec.max_examples
-    cases = generate.drawn(spec, template, fixed, count, request.seed)
+    end = time.monotonic() + (request.budget or math.inf)
+    supply, cases = generate.Cases(spec, template, fixed, count, request.seed), list[Case]()
+    coming, pairs, noted = iter(supply), supply.pairs, 0
     label = job.target + (f" on {job.layout}" if job.layout.world_size > 1 else "")
-    done = 0
 
     def step(doing: str) -> None:
-        progress(f"{label}{doing}", done, len(cases))
+        progress(f"{label}{doing}", len(cases), max(count, len(cases) + 1))
+
+    def examine_until(most: float, is_wanted: Callable[[], bool] = lambda: True) -> None:
+        nonlocal noted
+        while len(cases) < most and is_wanted() and not (cases and time.monotonic() > end):
+            if (case := next(coming, None)) is None:
+                return
+            step("")
+            search.examine(case)
+            cases.append(case)
+            done = search.trials.done
+            for trial in islice(reversed(done.values()), len(done) - noted):
+                if trial.real:
+                    pairs.cover(trial.case)
+            noted = len(done)
 
     rules = rules_for(spec)
     search = Search(
         runner, rules, fixed, lambda: step(": shrinking"), cache(lambda: smaller(frozenset(fixed)))
     )
     stale, accepted = _replay_known(search, request.known, base)
-    for case in cases:
-        step("")
-        search.examine(case)
-        done += 1
-    _try_other_sizes(search, spec, cases, request.seed, lambda: step(": other sizes"))
+    examine_until(count)
+    examine_until(request.max_examples or 2 * count, lambda: pairs.is_open)
+    _try_other_sizes(search, spec, cases, request.seed, end, lambda: step(": other sizes"))
+    if request.budget:
+        examine_until(request.max_examples or MOST_EXAMPLES)
     for case, _ in spec.crashed_probes:
         search.examine(case)
     for finding, entry in accepted:
@@ -59,6 +77,7 @@ def search_results(
             search.findings.append(new)
 
     base = replace(base, device=runner.device)  # The cases have shown where the tensors were.
+    base = replace(base, pairs=pairs.counts if pairs.counts[1] else None)
     base, findings = coverage.with_blind_spots(base, search), search.distinct()
     results = []
     for rule in rules:
@@ -78,13 +97,19 @@ def search_results(
 
 
 def _try_other_sizes(
-    search: Search, spec: TargetSpec, drawn: Sequence[Case], seed: int, step: Callable[[], None]
+    search: Search,
+    spec: TargetSpec,
+    drawn: Sequence[Case],
+    seed: int,
+    end: float,
+    step: Callable[[], None],
 ) -> None:
     fixed, done = search.fixed, search.trials.done
 
     def examine(case: Case) -> bool:
         """Returns whether a larger case is worth trying."""
-        if case.size > sizes.MOST_WHEN_DENSE and any(trial.dense for trial in done.values()):
+        is_large = case.size > sizes.MOST_WHEN_DENSE
+        if time.monotonic() > end or (is_large and any(trial.dense for trial in done.values())):
             return False
         step()
         trial = search.examine(case)
@@ -100,7 +125,7 @@ def _try_other_sizes(
     ]
 
     def longest_row_of(case: Case) -> int:
-        trial = search.examine(case)
+        trial = search.examine(case) if time.monotonic() < end else None
         return trial.longest if trial else 0
 
     count = len(drawn) // (10 if spec.slow or spec.needs_ranks else 2)

@@ -63,6 +63,12 @@ from seqcheck.targets.target import KINDS
 @click.option(
     "--max-examples", type=click.IntRange(1), metavar="N", help="Cases to generate for each layout."
 )
+@click.option(
+    "--budget",
+    type=float,
+    metavar="SECONDS",
+    help="Draw cases for this long, shared among the targets and layouts.",
+)
 @require_option
 @strict_option
 @deadline_option
@@ -83,6 +89,7 @@ def check(
     """
     request = request_of(**options)
     names = list(dict.fromkeys(targets or installed(request)))
+    request = request.shared_by(len(names))
     blanks = {name: Result(target=name, rule="no-crash", status="error") for name in names}
     recording = Recording(Report(seed=request.seed, results=(), strict=strict), blanks, json_path)
     with recording, recording.shown(), open_session(deadline, device) as session:
@@ -128,6 +135,7 @@ def request_of(
     known_path: Path | None,
     seed: int,
     max_examples: int | None,
+    budget: float | None = None,
 ) -> Request:
     parsed = [Layout.parse(layout) for layout in layouts]
     for layout in parsed:
@@ -141,6 +149,7 @@ def request_of(
         known=known_findings.load(known_path) if known_path else (),
         seed=seed,
         max_examples=max_examples,
+        budget=budget,
     )
 
 

@@ -113,7 +113,7 @@ FIELDS = (
         per="token or column",
         axes=(3, 4),
         stages="first",
-        spelling=r"^pos(itions?)?(_ids?)?$",
+        spelling=r"^(input_)?pos(itions?)?(_ids?|_idx)?$",
     ),
     SEQ_IDX := Field(
         "seq_idx",

@@ -44,6 +44,8 @@ class Snapshot:
     """Keys whose values are not rectangular numbers, with what they are instead."""
     qkv_format: str | None = None
     """How Megatron's attention is told that the tokens lie: `thd` where they are packed."""
+    is_pack: bool = False
+    """It is one row of a packed dataset, which the limit bounds as a whole."""
 
     @classmethod
     def of(cls, batch: Mapping[str, Any]) -> "Snapshot":
@@ -63,7 +65,7 @@ class Snapshot:
             root = value
             while isinstance(root.base, np.ndarray):
                 root = root.base
-            self.storage[key] = (id(root), root.nbytes // max(value.itemsize, 1))
+            self.storage[key] = (root.ctypes.data, root.nbytes // max(value.itemsize, 1))
         elif isinstance(value, list | tuple):
             value = [row.tolist() if hasattr(row, "tolist") else row for row in value]
         try:
@@ -97,8 +99,10 @@ class Crash:
     error: str = ""
     """The name of the exception's type."""
     missing_key: str = ""
-    """For a KeyError, the key."""
+    """For a KeyError, the key, and for an AttributeError, the name."""
     frames: tuple[str, ...] = ()
+    deliberate: bool = False
+    """The code's own `raise` or `assert` ended it."""
     refusal: bool = False
     """The library said clearly that it does not support this."""
     rule: str = "no-crash"
@@ -110,15 +114,19 @@ class Crash:
         stack = traceback.extract_tb(error.__traceback__)
         frames = [frame for frame in stack if not frame.filename.startswith(ours)] or stack
         last = frames[-1]
-        on_purpose = linecache.getline(last.filename, last.lineno or 0).lstrip().startswith("raise")
+        line = linecache.getline(last.filename, last.lineno or 0).lstrip()
         # If a library underneath raises, the target has called it wrongly: that is no refusal.
-        on_purpose &= not short_path(last.filename).startswith(("torch/", "numpy/", "datasets/"))
+        is_own = not short_path(last.filename).startswith(("torch/", "numpy/", "datasets/"))
+        on_purpose = is_own and line.startswith("raise")
         kind = type(error).__name__
+        missing = error.name if isinstance(error, AttributeError) else None
+        missing = error.args[0] if isinstance(error, KeyError) and error.args else missing
         return cls(
             message=f"{kind}: {str(error).strip()[:600]}",
             cause=f"{kind} in {last.name}",
             error=kind,
-            missing_key=str(error.args[0]) if isinstance(error, KeyError) and error.args else "",
+            missing_key="" if missing is None else str(missing),
+            deliberate=on_purpose or (is_own and isinstance(error, AssertionError)),
             frames=tuple(f"{short_path(f.filename)}:{f.lineno} in {f.name}" for f in frames[-3:]),
             refusal=on_purpose
             and isinstance(
@@ -216,8 +224,11 @@ class LoaderRun:
 
     passes: list[LoaderPass]
     step_size: int
-    """The examples in one batch of every rank. Fewer than this may be dropped or repeated."""
+    """The examples in one batch of every rank. Fewer than this may be dropped or repeated.
+    0 where batches have no fixed size."""
     shuffles: bool = False
+    unmarked: tuple[int, ...] = ()
+    """The examples that need not show: a trainer may drop them, or keep only shared tokens."""
 
 
 @dataclass(frozen=True)

@@ -13,8 +13,9 @@ class Policy:
     """No example, and no padded or packed row, is longer than this."""
     truncation_mode: Literal["keep_start", "keep_end", "any"] = "keep_start"
     """Which part of an overlong example stays. `any` promises only that it fits."""
-    overflow: Literal["cut", "split", "drop"] = "cut"
-    """An overlong example is cut, split into documents of `max_length`, or dropped."""
+    overflow: Literal["cut", "split", "wrap", "drop", "refuse"] = "cut"
+    """An overlong example is cut, split into documents of `max_length`, dropped, or refused with
+    an exception. With `wrap`, what does not fit the rest of a row is a document in another."""
     keeps_eos: bool = False
     """An example cut with `keep_start` gives its last place to its end token."""
     pads_only: bool = False
@@ -29,11 +30,15 @@ class Policy:
     """Examples are joined into one stream and cut anywhere, as in wrapped packing."""
     drops_unsupervised: bool = False
     """An example with no target left may be dropped."""
+    drops_last_pack: bool = False
+    """What is left over for a last packed row may be dropped."""
     labels_shifted: bool = False
     """`labels` beside `input_ids` already holds the next token."""
     first_position: int = 0
     """The position of a document's first token."""
-    dp_tail: Literal["exact", "repeat", "drop"] = "exact"
+    positions_run_on: bool = False
+    """A later part of a split example goes on from the positions of the part before it."""
+    dp_tail: Literal["exact", "repeat", "drop", "either"] = "exact"
     """Examples may be repeated or dropped to give every rank as many batches."""
     loss: Literal["token_mean", "batch_mean"] = "token_mean"
     """A step's loss is the mean over its targets, or the mean of its micro-batches' means."""
@@ -55,6 +60,19 @@ class Policy:
     def limit(self) -> int | None:
         """The length at which examples overflow."""
         return None if self.pads_only else self.max_length
+
+    @property
+    def splits(self) -> bool:
+        """Whether an example may go on in another row."""
+        return self.cross_documents or self.overflow in ("split", "wrap")
+
+    @property
+    def drops_overlong(self) -> bool:
+        """A driver leaves out the rows that are refused, once it has seen that they are."""
+        return self.overflow in ("drop", "refuse")
+
+    def allows_tail(self, how: Literal["repeat", "drop"]) -> bool:
+        return self.dp_tail in (how, "either")
 
     def round_up(self, length: int) -> int:
         return length + -length % (self.pad_to_multiple_of or 1)

@@ -70,6 +70,12 @@ class Result:
     """The target's own parameters that had one value throughout the search."""
     unread: tuple[str, ...] = ()
     """The keys of its output that no rule read."""
+    readings: tuple[str, ...] = ()
+    """What seqcheck took the target's own parameters, rows and output to mean."""
+    unclassified: tuple[str, ...] = ()
+    """The fields of the library's config that seqcheck neither searches nor knows to leave out."""
+    pairs: tuple[int, int] | None = None
+    """How many pairs of option values some real case had, and how many there are."""
 
     @property
     def is_finding(self) -> bool:

@@ -72,6 +72,8 @@ class Inputs:
     """It is given a whole dataset, which unlike a batch may be empty."""
     cases: tuple[Case, ...] = ()
     """Cases to run in place of drawn ones, for a target whose options are to be gone through."""
+    batch_options: tuple[str, ...] = ()
+    """The options that give a batch's rows and, after that, the batches in an optimizer step."""
     sampler_examples: int = 0
     """Largest dataset to generate for a sampler, in examples. 0 for all other targets."""
     constants: tuple[int, ...] = ()
@@ -112,6 +114,12 @@ class TargetSpec:
     """The calls that downstream code makes into its library."""
     versions: dict[str, str] = field(default_factory=dict)
     stand_ins: tuple[str, ...] = ()
+    readings: tuple[str, ...] = ()
+    """What seqcheck took a user's own names and forms to mean."""
+    excluded: dict[str, str] = field(default_factory=dict)
+    """The fields of the library's config that are not searched, each with the reason."""
+    unclassified: tuple[str, ...] = ()
+    """Those that are neither searched nor excluded, as a new release's may be."""
 
     def __post_init__(self) -> None:
         names = {option.name for option in self.options}
@@ -129,14 +137,17 @@ class TargetSpec:
 
     def normalise(self, case: Case) -> Case:
         """Drop the options that are at their default, or that nothing would read."""
-        values, kept = self.values(case), {}
+        values = self.in_force(case.options)
+        kept = (o.name for o in self.options if values.get(o.name, o.default) != o.default)
+        return replace(case, options={name: values[name] for name in kept})
+
+    def in_force(self, options: Mapping[str, Value]) -> dict[str, Value]:
+        """The value of each option that means something beside these, defaults included."""
+        values, found = {option.name: option.default for option in self.options}, {}
         for option in self.options:
-            needed = all(values.get(name) in ok for name, ok in option.needs.items())
-            if needed and values[option.name] != option.default:
-                kept[option.name] = values[option.name]
-            else:
-                values[option.name] = option.default
-        return replace(case, options=kept)
+            if not option.needs or all(values[name] in ok for name, ok in option.needs.items()):
+                found[option.name] = values[option.name] = options.get(option.name, option.default)
+        return found
 
     def lacks(self, case: Case) -> str | None:
         """The first of a case's options that this target does not have."""
@@ -166,6 +177,10 @@ class TargetSpec:
                 raise BadSetting(f"Cannot set {spell({name: value})}. Use {' or '.join(allowed)}.")
             elif name in policies:
                 declared[name] = value
+            elif name in self.excluded:
+                raise BadSetting(
+                    f"Cannot set {name}, which is not searched: {self.excluded[name]}."
+                )
             else:
                 raise BadSetting(*unknown("option", name, {*options, *policies}).args)
         try:

@@ -23,6 +23,7 @@ from seqcheck.environments.pins import ML_LIBRARIES, parse_pins
 from seqcheck.running import run as running
 from seqcheck.running.settings import Settings
 from seqcheck.targets import catalogue
+from seqcheck.targets.target import TargetKind
 from seqcheck.targets.user.loading import is_file
 
 T = TypeVar("T", bound=Value)
@@ -80,7 +81,7 @@ class Cell:
     """Where the command runs."""
     steps: int | None = None
     vary: dict[str, list[Value]] = field(default_factory=dict)
-    kind: Literal["sft", "preference", "sharder", "get_batch", "trainer"] | None = None
+    kind: TargetKind | None = None
     settings: dict[str, Value] = field(default_factory=dict)
     each: tuple[dict[str, list[Value]], ...] = ()
     """Tables of options and their values. Every combination within each table is checked."""

@@ -29,6 +29,7 @@ from seqcheck.ranks.launchers import last_lines
 from seqcheck.ranks.rank import CASE_HEADING, LOG_RESET_SIZE, RankSetup, run_rank
 from seqcheck.targets import catalogue, device
 from seqcheck.targets.driver import Driver, Job
+from seqcheck.targets.target import TAKE_ROWS
 from seqcheck.targets.user import loading
 from seqcheck.targets.user.probes import Probe
 
@@ -115,7 +116,7 @@ class ForkServer:
                 self.import_target(job.target)
                 target = loading.as_target(self.code, job.kind)
                 loading.import_ahead(target)
-                if target.kind in loading.COLLATORS:
+                if target.kind in TAKE_ROWS:
                     return None
             driver = catalogue.user_driver(target, job) if target else catalogue.load(job)
             if distributed or driver.spec.needs_ranks:

@@ -8,14 +8,17 @@ from seqcheck.core.report import RAN
 from seqcheck.core.result import Result
 from seqcheck.report.overview import Overview
 
-_HOW_TO_VARY = (
-    "Try another value with --set NAME=VALUE, or several with Target(options={NAME: [...]})."
-)
-_HOW_TO_READ = "Give the key a usual name, or name it with --set labels_key=NAME or the like."
+_REMEDIES = {
+    "never varied": "Try another value with --set NAME=VALUE, or several with "
+    "Target(options={NAME: [...]}).",
+    "not read": "Give the key a usual name, or name it with --set labels_key=NAME or the like.",
+    "not classified": "seqcheck does not know these config fields, so they kept their defaults. "
+    "Try another value with --set NAME=VALUE.",
+}
 
 
 def gaps(results: Iterable[Result]) -> dict[str, dict[str, list[str]]]:
-    """For each target, the names that were "never applied", "never varied" and "not read"."""
+    """For each target, the names under each kind of gap, such as "never applied"."""
     by_target: dict[str, list[Result]] = defaultdict(list)
     for result in results:
         by_target[result.target].append(result)
@@ -25,6 +28,7 @@ def gaps(results: Iterable[Result]) -> dict[str, dict[str, list[str]]]:
             "never applied": list(dict.fromkeys(r.rule for r in _never_applied(own))),
             "never varied": _never_varied(own),
             "not read": list(dict.fromkeys(key for r in own for key in r.unread)),
+            "not classified": list(dict.fromkeys(n for r in own for n in r.unclassified)),
         }
         if any(kinds.values()):
             found[target] = {kind: names for kind, names in kinds.items() if names}
@@ -39,8 +43,16 @@ def remedies(results: Sequence[Result]) -> list[tuple[str, str]]:
             rules[result.message][result.rule] = None
     pairs = [(", ".join(names), message) for message, names in rules.items()]
     kinds = {kind for of_target in gaps(results).values() for kind in of_target}
-    general = (("never varied", _HOW_TO_VARY), ("not read", _HOW_TO_READ))
-    return pairs + [(kind, how) for kind, how in general if kind in kinds]
+    return pairs + [(kind, how) for kind, how in _REMEDIES.items() if kind in kinds]
+
+
+def notes(results: Sequence[Result]) -> list[str]:
+    """How far the searches of one target crossed its options, and how its code was read."""
+    searches = {(r.cell, r.layout, repr(r.settings)): r.pairs for r in results if r.pairs}
+    covered, total = (sum(pairs[index] for pairs in searches.values()) for index in (0, 1))
+    found = [f"pairs of option values covered: {covered:,} of {total:,}"] if total else []
+    readings = dict.fromkeys(reading for result in results for reading in result.readings)
+    return found + ([f"read: {'; '.join(readings)}"] if readings else [])
 
 
 def lines(shown: Overview) -> list[str]:

@@ -53,6 +53,8 @@ def show_tallies(results: Sequence[Result]) -> None:
     for name, group in by_subject.items():
         cases = max(result.cases for result in group)
         echo(f"{one_line(name)}: ", tally(group), f", in {cases} cases" if cases > 1 else "")
+        for line in coverage.notes(group):
+            wrapped(line, indent=2)
         stand_ins = group[0].stand_ins
         if len(earlier) > 2 and {*earlier} <= {*stand_ins}:
             echo(f"  stand-ins: the {len(earlier)} of the last full list above")

@@ -88,6 +88,23 @@ def _dense_mask_covers(batch: TracedBatch) -> Iterator[Violation]:
                 yield at(batch, key, cause, message, show="mask", field="attention_mask")
 
 
+@fields_aligned.also(when=lambda batch: batch.fields.dense_mask is not None)
+def _float_mask_is_additive(batch: TracedBatch) -> Iterator[Violation]:
+    dense = batch.fields.dense_mask
+    assert dense is not None
+    if dense.dtype.kind == "f" and batch.fields.token_key.endswith("input_ids"):
+        for row, attends in batch.attention():
+            # Less than this in the exponent leaves a share of the attention that bf16 can hold.
+            for query, key in np.argwhere(~attends & (dense[row] > -10))[:1]:
+                cell = row * batch.width + key
+                message = (
+                    f"The dense mask holds {dense[row, query, key]:g} where it should hide "
+                    f"{batch.name(cell)}. transformers adds a float mask to the scores, so it "
+                    "hides nothing. Use a boolean mask, or 0 and the dtype's minimum."
+                )
+                yield at(batch, cell, "float mask", message, field="attention_mask", warning=True)
+
+
 @fields_aligned.also(when=lambda batch: batch.policy.padding_side != "any")
 def _padded_on_declared_side(batch: TracedBatch) -> Iterator[Violation]:
     side = batch.policy.padding_side

@@ -42,7 +42,15 @@ def positions_correct(batch: TracedBatch) -> Iterator[Violation]:
         for cell in first(batch.real & (positions != due)):
             on = f" on axis {axis}" if len(axes) > 1 else ""
             message = f"{batch.name(cell)} is at position {positions[cell]}{on}, not {due[cell]}."
-            if batch.starts[cell] and cell == batch.cells[0] and 0 < positions[cell] <= 2:
+            origin = batch.origin[cell]
+            if (
+                origin
+                >= 0
+                < positions[cell]
+                == origin - batch.source.sequence_at(origin).kept.start
+            ):
+                message += " If it is meant to run on, declare it: --set positions_run_on=true."
+            elif batch.starts[cell] and cell == batch.cells[0] and 0 < positions[cell] <= 2:
                 message += f" If that is meant, declare it: --set first_position={positions[cell]}."
             lines = ({f"axis {axis}": positions} if on else {}) | {"expected": due}
             violation = at(batch, cell, "wrong position", message, show="position", lines=lines)

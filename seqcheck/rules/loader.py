@@ -27,24 +27,37 @@ def _whole(run: Run, *, seed: int = 0, rerun: bool = False) -> list[Epoch]:
 
 def _partitions(run: Run, epoch: Epoch) -> Iterator[Violation]:
     assert run.loading is not None
-    size, step, tail = len(run.source.rows), run.loading.step_size, run.policy.dp_tail
+    size, policy = len(run.source.rows), run.policy
+    step = run.loading.step_size or epoch.largest_step or size + 1
     counts = epoch.counts(size)
     missing, repeated = np.flatnonzero(counts == 0), np.flatnonzero(counts > 1)
+    missing = np.setdiff1d(missing, run.loading.unmarked)
     place = {"ranks": tuple(epoch.by_rank), "epoch": epoch.first.epoch}
-    may_lose, may_repeat = (step - 1 if tail == allowed else 0 for allowed in ("drop", "repeat"))
+    may_lose = step - 1 if policy.allows_tail("drop") else 0
+    may_repeat = step - 1 if policy.allows_tail("repeat") else 0
+
+    def hint(count: int, tail: str) -> str:
+        if count >= step:
+            return ""
+        tail = tail if policy.dp_tail == "exact" else "either"
+        return f" That is less than a step. If it is meant, declare it: --set dp_tail={tail}."
+
     if len(missing) > may_lose:
         message = f"No rank gets example {example_name(int(missing[0]))}."
         if len(missing) > 1:
             message += f" Of {size} examples, {len(missing)} are lost."
+        message += hint(len(missing), "drop")
+        seen = np.count_nonzero(counts)
         violation = Violation("lost", message, epoch.table()).placed(**place)
         yield violation.measuring(
-            "examples seen", Bound("at least", size - may_lose), size - len(missing)
+            "examples seen", Bound("at least", seen + len(missing) - may_lose), seen
         )
     elif (repeats := (counts[repeated] - 1).sum()) > may_repeat:
         example = int(repeated[0])
         message = f"Example {example_name(example)} is dealt {counts[example]} times."
-        if tail == "repeat":
+        if policy.allows_tail("repeat"):
             message += " That is more than it takes to fill the last step."
+        message += hint(repeats, "repeat")
         violation = Violation("repeated", message, epoch.table(example)).placed(**place)
         yield violation.measuring("repeated examples", Bound("at most", may_repeat), repeats)
 

@@ -7,7 +7,7 @@ import numpy as np
 from seqcheck.core.observation import Array
 from seqcheck.core.spec import Observes
 from seqcheck.rules.rule import rule
-from seqcheck.rules.violation import Bound, Violation, in_shards
+from seqcheck.rules.violation import Bound, Violation, first, in_shards
 from seqcheck.trace.boundaries import physical_offsets
 from seqcheck.trace.run import Run
 from seqcheck.trace.shards import Shard, ShardedBatch, surplus
@@ -153,6 +153,31 @@ def layout_matches_metadata(run: Run) -> Iterator[Violation]:
         if sharded.whole is not None:
             for index, shard in enumerate(sharded.shards):
                 yield from _in_place(run, sharded, sharded.whole, index, shard)
+
+
+def _only_ulysses_cuts(run: Run) -> bool:
+    layout, whole = run.case.layout, any(d.whole and d.shards for d in run.sharded_batches)
+    return layout.cp == 1 < layout.sp and whole and not _cut_is_declared(run)
+
+
+@layout_matches_metadata.also(when=_only_ulysses_cuts)
+def _in_rank_order(run: Run) -> Iterator[Violation]:
+    """Ulysses joins the shards in rank order before attention, so no cut needs declaring."""
+    for sharded in run.sharded_batches:
+        whole, grids = sharded.whole, [shard.fields.tokens for shard in sharded.shards]
+        if whole is None or len({len(grid) for grid in grids}) != 1:
+            continue
+        joined = np.hstack(grids).ravel()
+        found = joined[whole.source.origin(joined) >= 0]
+        cells = np.flatnonzero(whole.source.origin(whole.tokens) >= 0)
+        if np.array_equal(np.sort(found), np.sort(whole.tokens[cells])):
+            for index in first(found != whole.tokens[cells]):
+                message = (
+                    "Ulysses joins the shards in rank order, which puts "
+                    f"{whole.source.name_of(found[index])} in the place of "
+                    f"{whole.name(cells[index])}."
+                )
+                yield in_shards(sharded, cells[index], "misplaced", message)
 
 
 def _in_place(

@@ -47,7 +47,7 @@ def _stored_masks_applied(records: Records) -> Iterator[Violation]:
 
 
 def _targets_known(run: Run) -> bool:
-    if run.policy.cross_documents or run.policy.overflow == "split":
+    if run.policy.splits:
         return False  # Each split costs one target, and it may be an example's only one.
     all_dropped = not run.batches and run.policy.drops_unsupervised and bool(run.source.sequences)
     return all_dropped or any(stage.has_targets for stage in run.stages)

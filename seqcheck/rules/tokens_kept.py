@@ -25,9 +25,11 @@ def _missing(run: Run) -> Array:
         missing &= ~source.closes
     if not missing.any():
         return missing
-    if run.is_excerpt and (run.policy.cross_documents or run.policy.overflow == "split"):
+    if run.is_excerpt and run.policy.splits:
         return np.zeros_like(missing)  # The rest of an example may be in another batch.
-    whole_rows_may_go = run.policy.dp_tail == "drop" or run.is_excerpt
+    if run.policy.drops_last_pack and _could_be_last_pack(run, missing):
+        return np.zeros_like(missing)
+    whole_rows_may_go = run.policy.allows_tail("drop") or run.is_excerpt
     for sequence in source.sequences:
         span = slice(sequence.start, sequence.stop)
         gone = not stage.seen[span].any()
@@ -38,6 +40,19 @@ def _missing(run: Run) -> Array:
         elif run.encoding.adds_eos and not sequence.overlong:
             missing[sequence.stop - 1] = False  # one-terminator reports a missing end token
     return missing
+
+
+def _could_be_last_pack(run: Run, missing: Array) -> bool:
+    """Whether the tokens fit one row, and are whole examples or the ends of split ones."""
+    source, seen = run.source, run.final.seen > 0
+    ordinary = missing & ~source.special  # A lone end token could be any example's.
+    for sequence in source.sequences:
+        span = slice(sequence.start, sequence.stop)
+        if ordinary[span].any():
+            after = int(ordinary[span].argmax()) if run.policy.splits else 0
+            if (seen[span] & ~source.special[span])[after:].any():
+                return False
+    return bool(missing.sum() <= (run.policy.limit or 0))
 
 
 def _is_truncated(run: Run, sequence: Sequence) -> bool:
@@ -60,7 +75,7 @@ def tokens_conserved(run: Run) -> Iterator[Violation]:
             break
     for origin in (
         np.flatnonzero(stage.seen > 1)[:1]
-        if run.policy.dp_tail != "repeat" and not run.is_excerpt
+        if not run.policy.allows_tail("repeat") and not run.is_excerpt
         else _repeats_within(run)
     ):
         message = f"{source.name_at(origin)} appears {stage.seen[origin]} times."
@@ -96,10 +111,14 @@ def _loss_message(run: Run, sequence: Sequence, origin: int) -> str:
     seen = run.final.seen
     if run.source.tokens[origin] in run.encoding.pad_ids:
         return f"{run.source.name_at(origin)} is lost, or was masked out for having the pad id."
+    if not seen[-1] and not run.policy.drops_last_pack and _could_be_last_pack(run, _missing(run)):
+        hint = " If a last pack is dropped on purpose, declare it: --set drops_last_pack=true."
+    else:
+        hint = ""
     if not seen[sequence.start : sequence.stop].any():
         return (
             f"All of {sequence.name} is lost. If that is meant, declare it: --set overflow=drop "
-            "with max_length, or --set drops_unsupervised=true."
+            "with max_length, or --set drops_unsupervised=true." + hint
         )
     message = f"{run.source.name_at(origin)} is lost."
     kept = int(np.count_nonzero(seen[sequence.start : sequence.stop]))
@@ -107,7 +126,7 @@ def _loss_message(run: Run, sequence: Sequence, origin: int) -> str:
     if run.policy.max_length is None and at_an_end:
         mode = " --set truncation_mode=keep_end" if origin == sequence.start else ""
         message += f" If examples are cut on purpose, declare it: --set max_length={kept}{mode}."
-    return message
+    return message + (hint if run.policy.splits else "")
 
 
 def _repeats_within(run: Run) -> list[int]:
@@ -131,11 +150,13 @@ def _kept_together(run: Run) -> Iterator[Violation]:
             source.sequence_of[origins - 1] == source.sequence_of[origins]
         )
         torn &= ~source.opens[origins] & ~source.shared[origins - 1]
+        if run.policy.overflow == "wrap":
+            torn &= (cells % batch.width > 0) & ~source.special[origins]
         for cell in cells[torn][:1]:
             message = (
                 f"{batch.name(cell)} is parted from the token before it. If that is meant, "
-                "declare it: "
-                "--set overflow=split, or --set cross_documents=true for wrapped packing."
+                "declare it: --set overflow=split for parts of max_length, --set overflow=wrap "
+                "for parts that fill a row, or --set cross_documents=true with no boundaries."
             )
             violation, before = at(batch, cell, "parted", message), batch.origin[cell] - 1
             yield violation.measuring("previous token", source.tokens[before], None)
@@ -180,7 +201,7 @@ def truncation_per_example(run: Run) -> Iterator[Violation]:
     extra = ~source.kept & (stage.seen > 0)
     if policy.truncation_mode == "any":
         extra[:] = False
-    promise = "overflow=drop" if policy.overflow == "drop" else policy.truncation_mode
+    promise = f"overflow={policy.overflow}" if policy.drops_overlong else policy.truncation_mode
     for sequence in source.sequences:
         span, kept = slice(sequence.start, sequence.stop), sequence.kept
         if stage.shifted and kept and kept.start > sequence.start and not stage.seen[kept.stop - 1]:

@@ -164,8 +164,22 @@ def packing_efficient(batch: TracedBatch) -> Iterator[Violation]:
 
     Every first-fit or best-fit packer achieves this. One that does not spends compute on padding.
     """
+    yield from _mergeable(batch, batch.real.reshape(batch.rows, -1).sum(axis=1))
+
+
+def _packs(run: Run) -> list[TracedBatch]:
+    """Most packers fill one row at a time, so only one that is declared to do better is judged."""
+    is_declared = run.policy.packs and run.policy.limit
+    return [batch for batch in run.final.batches if is_declared and batch.snapshot.is_pack]
+
+
+@packing_efficient.also(when=lambda run: len(_packs(run)) > 1)
+def _packed_dataset_efficient(run: Run) -> Iterator[Violation]:
+    yield from _mergeable(_packs(run)[0], np.array([len(pack.cells) for pack in _packs(run)]))
+
+
+def _mergeable(batch: TracedBatch, filled: Array) -> Iterator[Violation]:
     limit = batch.source.policy.limit or 0
-    filled = batch.real.reshape(batch.rows, -1).sum(axis=1)
     first, second = sorted(np.argsort(filled, kind="stable")[:2])
     if filled[first] + filled[second] <= limit:
         message = (

@@ -57,7 +57,7 @@ def _has_gaps(training: Training) -> bool:
 
 def has_whole_records(training: Training) -> bool:
     policy = training.policy
-    return bool(training.source) and not policy.cross_documents and policy.overflow != "split"
+    return bool(training.source) and not policy.splits
 
 
 def _repeats(training: Training) -> list[tuple[_Use, _Use]]:
@@ -123,5 +123,5 @@ def _each_record_once(training: Training) -> Iterator[Violation]:
         is_tail = len(missing) < _step_size(training) and not _has_gaps(training)
         if is_tail:
             message += " That is less than a step. If it is meant, declare it: --set dp_tail=drop."
-        if not (is_tail and training.policy.dp_tail == "drop"):
+        if not (is_tail and training.policy.allows_tail("drop")):
             yield Violation("tail lost" if is_tail else "lost", message, warning=is_tail)

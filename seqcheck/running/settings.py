@@ -22,7 +22,7 @@ Format = Literal[
 MOST_RECORDS = 5_000
 _POLICIES = (
     "max_length", "truncation_mode", "overflow", "keeps_eos", "pads_only", "cross_documents",
-    "drops_unsupervised", "first_position", "dp_tail",
+    "drops_unsupervised", "first_position", "positions_run_on", "dp_tail",
 )  # fmt: skip
 """The others describe a batch's fields, and a command is judged by what they come to."""
 

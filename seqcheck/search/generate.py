@@ -2,7 +2,9 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
+from itertools import accumulate, islice
 from math import prod
+from operator import mul
 from random import Random
 from typing import TypeVar
 
@@ -10,68 +12,142 @@ from seqcheck.core.case import Case, Example, Value
 from seqcheck.core.example_shapes import examples_of
 from seqcheck.core.options import Option, unique
 from seqcheck.core.spec import TargetSpec
+from seqcheck.search.pairs import Pairs, Values
 
 T = TypeVar("T")
 SPARE_DRAWS = 4
+"""Where a case is slow to run, so many are drawn, and the one with the most new triples is kept."""
+MOST_REPEATS = 200
+"""After so many draws in a row that are not new, there is taken to be no other case."""
+MOST_ROWS = 130
+
+
+class Cases:
+    """An endless supply. The search tells `pairs` what it has covered, which steers later cases."""
+
+    def __init__(
+        self, spec: TargetSpec, template: Case, fixed: Mapping[str, Value], count: int, seed: int
+    ) -> None:
+        """`count` is how many the search means to take at first."""
+        self.spec, self.template, self.fixed, self.count = spec, template, fixed, count
+        self.pairs = Pairs(replace(spec, options=()) if spec.inputs.cases else spec, fixed)
+        self._random, self._keys = Random(seed), set[str]()
+        self._sizes: list[tuple[int, int]] = []
+
+    def __iter__(self) -> Iterator[Case]:
+        repeats = 0
+        for case in self._listed() if self.spec.inputs.cases else self._drawn():
+            repeats = repeats + 1 if case.key in self._keys else 0
+            if not repeats:
+                self._keys.add(case.key)
+                yield case
+            elif repeats > MOST_REPEATS and not self.spec.inputs.cases:
+                return
+
+    def _listed(self) -> Iterator[Case]:
+        for case in self.spec.inputs.cases:
+            options = {**case.options, **self.fixed}
+            yield self.spec.normalise(
+                replace(self.template, examples=case.examples, options=options)
+            )
+
+    def _drawn(self) -> Iterator[Case]:
+        spec, random = self.spec, self._random
+        yield self._case(self._options(_FirstChoice()), _FirstChoice())
+        if spec.slow or spec.inputs.sampler_examples:
+            yield from islice(_each_option_alone(spec, self.template, self.fixed), self.count // 4)
+        while True:
+            if self.pairs.is_open and (spec.slow or len(self._keys) >= self.count):
+                yield (case := self._case(self._covering(), random, is_real=True))
+                self.pairs.tried(case)
+            elif spec.slow:
+                drawn = [self._normal(self._options(random)) for _ in range(SPARE_DRAWS)]
+                yield self._case(max(drawn, key=self.pairs.new_triples).options, random)
+            else:
+                yield self._case(self._options(random), random)
+
+    def _options(self, random: Random) -> Values:
+        free = (option for option in self.spec.options if option.name not in self.fixed)
+        return {**{option.name: random.choice(_weighted(option)) for option in free}, **self.fixed}
+
+    def _normal(self, options: Values) -> Case:
+        return self.spec.normalise(replace(self.template, options=options))
+
+    def _covering(self) -> Values:
+        """Options with one open pair, and then each set to bring the most others."""
+        random, pairs = self._random, self.pairs
+        kept = pairs.an_open_one(random)
+        options = self._options(random) | kept
+        options = {o.name: options[o.name] for o in pairs.varied} | kept | dict(self.fixed)
+        free = [option for option in pairs.varied if option.name not in kept]
+        for option in random.sample(free, len(free)):
+            tries = (
+                options | {option.name: v} for v in unique(options[option.name], *option.choices)
+            )
+            options = max(tries, key=pairs.new_pairs)
+        return options
+
+    def _case(self, options: Values, random: Random, *, is_real: bool = False) -> Case:
+        """Rows that fall under, at and over the limit. An empty one would turn every finding into
+        a warning, so a case that `is_real` has none."""
+        inputs, choose = self.spec.inputs, random.choice
+        case = replace(self._normal(options), kind=choose(inputs.kinds))
+        values = self.spec.values(case)
+        limit = values.get("max_length", case.declared.get("max_length"))
+        near: tuple[int, ...] = ()
+        if isinstance(limit, int) and limit <= min(inputs.longest_row, 64):
+            near = (max(limit - 1, 1), limit, limit + 1, limit + 3, 2 * limit + 1)
+        shapes = examples_of(case.kind, (2, 1, 3, 2, 3, 4, 5, 6, 7, 8, 11, *near))
+        rows = self._rows(values, random)
+        if inputs.sampler_examples:
+            examples = [Example(completion=1, copies=rows)]
+        else:
+            examples = [choose(shapes) for _ in range(rows)]
+        if inputs.min_tokens_options:
+            sizes = (values[name] for name in inputs.min_tokens_options)
+            examples = _stretched(
+                examples, case.layout.dp * prod(n for n in sizes if type(n) is int)
+            )
+        if inputs.empty_rows and not is_real and choose(range(12)) == 11:
+            row, part = choose(range(len(examples))), choose((0, 1))
+            examples[row] = Example() if case.kind == "sft" else examples[row].resized({part: 0})
+        return replace(case, examples=tuple(examples))
+
+    def _rows(self, values: Values, random: Random) -> int:
+        """Mostly just under, at or just over a batch, an accumulation window, a step of all ranks,
+        or two steps. Each of those has its turn before any has another."""
+        inputs, layout = self.spec.inputs, self.template.layout
+        is_free = random.choice(range(2 if inputs.sampler_examples else 6)) == 0
+        if inputs.batch_options and not is_free:
+            factors = [n if type(n := values[name]) is int else 1 for name in inputs.batch_options]
+            units = [*accumulate((*factors, layout.dp * layout.sp, 2), mul)]
+            if not self._sizes:
+                self._sizes = [(unit, step) for unit in range(len(units)) for step in (-1, 0, 1)]
+                random.shuffle(self._sizes)
+            unit, step = self._sizes.pop()
+            if 0 < units[unit] + step <= MOST_ROWS:
+                return int(units[unit] + step)
+        if inputs.sampler_examples:
+            # Mostly enough for several steps and for two shuffles to differ, and at times very few.
+            many = list(range(9, inputs.sampler_examples + 1))
+            return random.choice([*many, *many, 1, 1, 2, 3, 4, 5, 7, 8])
+        return random.choice((2, 1, 2, 3, 3, 4, 5, 6, 7, 8))
 
 
 def drawn(
     spec: TargetSpec, template: Case, fixed: Mapping[str, Value], count: int, seed: int
 ) -> list[Case]:
-    """`count` cases. Where each is slow to run, more are drawn and the most varied are kept."""
-    if spec.inputs.cases:
-        return _listed(spec, template, fixed)[:count]
-    wanted = count * SPARE_DRAWS if spec.slow else count
-    simplest = _draw(spec, template, fixed, _FirstChoice())
-    cases, random = {simplest.key: simplest}, Random(seed)
-    for _ in range(10 * wanted):
-        if len(cases) < wanted:
-            case = _draw(spec, template, fixed, random)
-            cases[case.key] = case
-    pool = list(cases.values())
-    if not (spec.slow or spec.inputs.sampler_examples):
-        return pool[:count]
-    alone = list(_each_option_alone(spec, template, fixed))[: count // 4]
-    return _most_varied(pool, spec, count - len(alone)) + alone
-
-
-def _listed(spec: TargetSpec, template: Case, fixed: Mapping[str, Value]) -> list[Case]:
-    cases = (
-        spec.normalise(replace(template, examples=case.examples, options={**case.options, **fixed}))
-        for case in spec.inputs.cases
-    )
-    return list({case.key: case for case in cases}.values())
+    """The first cases of a search in which every case runs."""
+    cases, found = Cases(spec, template, fixed, count, seed), []
+    for case in islice(cases, count):
+        cases.pairs.cover(case)
+        found.append(case)
+    return found
 
 
 class _FirstChoice(Random):
     def choice(self, choices: Sequence[T]) -> T:  # type: ignore[override]
         return choices[0]
-
-
-def _draw(spec: TargetSpec, template: Case, fixed: Mapping[str, Value], random: Random) -> Case:
-    """Options first, then rows that fall under, at and over the limit."""
-    inputs, choose = spec.inputs, random.choice
-    kind = choose(inputs.kinds)
-    options = {o.name: choose(_weighted(o)) for o in spec.options if o.name not in fixed}
-    options |= fixed
-    limit = options.get("max_length", template.declared.get("max_length"))
-    near: tuple[int, ...] = ()
-    if isinstance(limit, int) and limit <= min(inputs.longest_row, 64):
-        near = (max(limit - 1, 1), limit, limit + 1, limit + 3, 2 * limit + 1)
-    shapes = examples_of(kind, (2, 1, 3, 2, 3, 4, 5, 6, 7, 8, 11, *near))
-    examples = [choose(shapes) for _ in range(choose((2, 1, 2, 3, 3, 4, 5, 6, 7, 8)))]
-    if inputs.sampler_examples:
-        # Mostly enough for several steps and for two shuffles to differ, and now and then very few.
-        counts = (*range(9, inputs.sampler_examples + 1),) * 2 + (1, 1, 2, 3, 4, 5, 7, 8)
-        examples = [Example(completion=1, copies=choose(counts))]
-    if inputs.min_tokens_options:
-        sizes = (options[name] for name in inputs.min_tokens_options)
-        least = template.layout.dp * prod(size for size in sizes if isinstance(size, int))
-        examples = _stretched(examples, least)
-    if inputs.empty_rows and choose(range(12)) == 11:
-        row, part = choose(range(len(examples))), choose((0, 1))
-        examples[row] = Example() if kind == "sft" else examples[row].resized({part: 0})
-    return spec.normalise(replace(template, kind=kind, examples=tuple(examples), options=options))
 
 
 def _weighted(option: Option) -> tuple[Value, ...]:
@@ -124,41 +200,3 @@ def _each_option_alone(
             case = spec.normalise(replace(template, examples=examples, options=options))
             if option.name in case.options:
                 yield case
-
-
-def _most_varied(pool: list[Case], spec: TargetSpec, count: int) -> list[Case]:
-    """Greedy pairwise coverage of option values and row shapes. The simplest case comes first."""
-    traits = [_pairs(case, spec) for case in pool]
-    tried: dict[object, int] = {}
-    left, chosen = list(range(1, len(pool))), [0]
-    while left and len(chosen) < count:
-        for pair in traits[chosen[-1]]:
-            tried[pair] = tried.get(pair, 0) + 1
-        window = left[:60]
-        best = max(window, key=lambda i: sum(0.5 ** tried.get(pair, 0) for pair in traits[i]))
-        left = left[60:] + [index for index in window if index != best]
-        chosen.append(best)
-    return [pool[index] for index in chosen]
-
-
-def _pairs(case: Case, spec: TargetSpec) -> list[object]:
-    values = spec.values(case)
-    limit = values.get("max_length")
-    limit = limit if isinstance(limit, int) else 1 << 30
-    lengths = [row.length for row in case.examples]
-    traits: list[object] = [
-        (o.name, o.name in case.options if o.size else values[o.name])
-        for o in spec.options
-        if len(o.choices) > 1
-    ]
-    if spec.inputs.sampler_examples:
-        traits.append(("samples", case.size > 8))
-    traits += [
-        ("rows", min(len(lengths), 3)),
-        ("over, under", max(lengths) > limit, min(lengths) < limit),
-        ("prompt fills", any(row.prompt >= limit for row in case.examples)),
-    ]
-    # An empty row turns every finding into a warning, so such a case covers little.
-    if case.has_empty_rows:
-        return [("empty", trait) for trait in traits]
-    return [(a, b) for index, a in enumerate(traits) for b in traits[:index]]

@@ -14,10 +14,10 @@ import numpy as np
 
 from seqcheck.core.case import Case, Example, Value
 from seqcheck.core.errors import CannotCheck
-from seqcheck.core.observation import Observation, Snapshot
+from seqcheck.core.observation import Observation
 from seqcheck.core.options import CONTAINER, EXTRA_KEY, PAD_TOKEN_ID, REUSED
 from seqcheck.targets.driver import catching_crash
-from seqcheck.targets.recipe import Record, Recording
+from seqcheck.targets.recipe import Record, Recording, Snapshots
 from seqcheck.trace.rows import Row
 from seqcheck.trace.vocabulary import PAD
 
@@ -36,17 +36,18 @@ def observe_call(
     case: Case,
     build: Callable[[], Collate],
     rows_of: RowsOf,
-    snapshot: Callable[[Any], Snapshot] = Snapshot.of,
+    snapshots: Snapshots | None = None,
+    container: str = "list",
 ) -> Observation:
     """Build the collator and record what it returns for the case's rows."""
     with catching_crash(observation, building=True):
         collate = build()
     if observation.crash:
         return observation
-    container = str(case.options.get(CONTAINER.name, "list"))
+    container = str(case.options.get(CONTAINER.name, container))
     if container == "tensor" and find_spec("torch") is None:
         raise CannotCheck("Tensor rows need torch. Install it, or --set container=list.")
-    record = Recording(observation, snapshot)
+    record = Recording(observation, snapshots)
 
     def fresh() -> list[Row]:
         return in_container(given_rows(case, rows_of), container)

@@ -12,6 +12,7 @@ from seqcheck.core.layout import Layout
 from seqcheck.targets import builtin
 from seqcheck.targets.driver import BuiltIn, Driver, Job, versions
 from seqcheck.targets.user.distributed import GetBatchDriver, SharderDriver
+from seqcheck.targets.user.loader import LoaderDriver
 from seqcheck.targets.user.loading import as_target, import_target
 from seqcheck.targets.user.probes import Probe, ProbedCollator
 
@@ -72,12 +73,14 @@ def user_driver(code: Any, job: Job, probe: Probe | None = None) -> Driver:
         return SharderDriver(target, job)
     if target.kind == "get_batch":
         return GetBatchDriver(target, job)
+    if target.kind == "loader":
+        return LoaderDriver(target, job)
     if target.kind == "trainer":
         return _trainer_driver(target.function, job)
     if job.layout.world_size > 1:
         raise CannotCheck(
-            f"A collator runs on one rank, not on {job.layout}. "
-            "Give it no layout, or say that its kind is sharder."
+            f"A collator or a packer runs on one rank, not on {job.layout}. "
+            "Give it no layout, or say that its kind is sharder or loader."
         )
     return ProbedCollator(target, job, probe)
 

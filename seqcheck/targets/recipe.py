@@ -28,6 +28,8 @@ from seqcheck.targets.device import has_gpu_tensor
 from seqcheck.targets.driver import catching_crash
 
 Record = Callable[[str, Any], None]
+Snapshots = Callable[[Any], list[Snapshot]]
+"""The batches in what a call returned. Each row that a packer gives is one."""
 DRY_RUN = "dry run"
 """A case with this key among its options is planned and not run, so its recipe is known even if
 running it would hang."""
@@ -36,10 +38,9 @@ running it would hang."""
 class Recording:
     """The `record` that a recipe is given."""
 
-    def __init__(
-        self, seen: Observation, snapshot: Callable[[Any], Snapshot] = Snapshot.of
-    ) -> None:
-        self.seen, self.snapshot, self.building = seen, snapshot, False
+    def __init__(self, seen: Observation, snapshots: Snapshots | None = None) -> None:
+        self.seen, self.building = seen, False
+        self.snapshots = snapshots or (lambda batch: [Snapshot.of(batch)])
         self.others: dict[str, list[Any]] = defaultdict(list)
 
     def __call__(self, kind: str, value: Any) -> None:
@@ -48,11 +49,11 @@ class Recording:
             case "building" | "built":
                 self.building = kind == "building"
             case "collated" | "model_input":
-                getattr(seen, kind).append(self.snapshot(value))
+                getattr(seen, kind).extend(self.snapshots(value))
                 if kind == "model_input":
                     seen.on_gpu |= has_gpu_tensor(value.values())
             case "collated_later":
-                if not self.snapshot(value).same_as(seen.collated[-1]):
+                if not all(map(Snapshot.same_as, self.snapshots(value)[::-1], seen.collated[::-1])):
                     seen.side_effect = (
                         "A later call overwrote the batch that an earlier one returned."
                     )

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field
-from typing import Any, Literal
+from typing import Any, Literal, get_args
 
 from seqcheck.core.case import Value
 from seqcheck.core.errors import CannotCheck, unknown
@@ -10,21 +10,23 @@ from seqcheck.core.layout import Layout
 from seqcheck.core.observation import Cut
 from seqcheck.core.policy import Policy
 
-KINDS = ("sft", "preference", "sharder", "get_batch", "trainer")
+TargetKind = Literal["sft", "preference", "sharder", "get_batch", "trainer", "loader", "packer"]
+KINDS = get_args(TargetKind)
+TAKE_ROWS = ("sft", "preference", "packer")
 
 
 @dataclass(frozen=True)
 class Target:
-    """Wraps a collator, a sharder, a `get_batch` or a trainer. Plain callables need no wrapper."""
+    """Wraps code of any kind, to give it options or a policy. Plain callables need no wrapper."""
 
     function: Callable[..., Any]
     _: KW_ONLY
-    kind: Literal["sft", "preference", "sharder", "get_batch", "trainer"] = "sft"
+    kind: TargetKind = "sft"
     options: Mapping[str, Sequence[Value]] = field(default_factory=dict)
     """More parameters to vary, or options of seqcheck's own, each with its values. The first is
     the default."""
     prepare: Callable[[dict[str, Any]], Mapping[str, Any]] | None = None
-    """For a collator: turns each generated row into the row that its dataset would hold."""
+    """For a collator or a packer: turns each generated row into what its dataset would hold."""
     policy: Policy = field(default_factory=Policy)
     layouts: Sequence[Layout | str] = ()
     """The layouts to run when none is asked for."""
@@ -39,7 +41,7 @@ class Target:
             raise unknown("kind", self.kind, KINDS)
         if self.cut not in (cuts := ("any", "contiguous", "zigzag", "per_document")):
             raise unknown("cut", self.cut, cuts)
-        if self.prepare and self.kind not in ("sft", "preference"):
+        if self.prepare and self.kind not in TAKE_ROWS:
             raise CannotCheck(f"prepare= changes a collator's rows, and this is a {self.kind}.")
         if self.setup and self.kind not in ("sharder", "get_batch"):
             raise CannotCheck(

@@ -41,7 +41,7 @@ class Alignment:
 
     @cached_property
     def declared(self) -> dict[str, Array]:
-        return declared_starts(self.fields, self.source.policy.first_position)
+        return declared_starts(self.fields, self.source.policy)
 
     @cached_property
     def breaks(self) -> Array:
@@ -140,10 +140,12 @@ class Alignment:
         return int(scores.max()), int(cells[scores.argmax()])
 
     def _left_uncut(self, cells: Array) -> Array:
-        """Whether each cell holds what its neighbour's example goes on with, past the limit."""
+        """Whether each cell holds what its neighbour's example goes on with: a token past the
+        limit, or in a shifted row the last one, which is only a label."""
         source, before = self.source, self.origin[cells - 1]
         after = np.minimum(before + 1, len(source.tokens) - 1)
-        uncut: Array = (before >= 0) & ~source.kept[after]
+        uncut: Array = ~source.kept[after] | (source.closes[after] & self.fields.shifted)
+        uncut &= (before >= 0) & (after > before)
         uncut &= source.sequence_of[after] == source.sequence_of[before]
         uncut &= source.tokens[after] == self.tokens[cells]
         for starts in self.declared.values():
@@ -196,7 +198,7 @@ def _sides_with_completions(alignments: list[Alignment], source: Source) -> set[
 def _unplaced_runs(source: Source, seen: Array) -> Iterator[Array]:
     """The runs of unseen special tokens that could stand with no ordinary token beside them."""
     missing = source.kept & source.special & (seen == 0)
-    if source.policy.cross_documents:
+    if source.policy.cross_documents or source.policy.overflow == "wrap":
         yield from np.flatnonzero(missing)[:, None]
         return
     for first in np.flatnonzero(missing & source.opens):

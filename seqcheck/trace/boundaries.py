@@ -4,10 +4,11 @@ import numpy as np
 
 from seqcheck.core.fields import CU_SEQLENS, PADDED_CU_SEQLENS
 from seqcheck.core.observation import Array
+from seqcheck.core.policy import Policy
 from seqcheck.trace.grid import Fields
 
 
-def declared_starts(fields: Fields, first_position: int) -> dict[str, Array]:
+def declared_starts(fields: Fields, policy: Policy) -> dict[str, Array]:
     """For each field that marks boundaries, the flat cells at which it starts a segment."""
     starts = {}
     for key, offsets in physical_offsets(fields).items():
@@ -19,7 +20,9 @@ def declared_starts(fields: Fields, first_position: int) -> dict[str, Array]:
     if fields.mask is not None and fields.mask.max(initial=0) > 1:
         starts["attention_mask"] = _changes(fields.mask)
     if fields.positions is not None:
-        resets = fields.positions == first_position
+        resets = fields.positions == policy.first_position
+        if policy.positions_run_on:
+            resets[:, 1:] |= np.diff(fields.positions) > 1
         resets[:, 1:] |= fields.positions[:, 1:] <= fields.positions[:, :-1]
         starts["position_ids"] = resets.ravel()
     return starts

@@ -28,6 +28,12 @@ class Epoch:
     def order(self) -> dict[int, Batches]:
         return {rank: seen.batches for rank, seen in self.by_rank.items()}
 
+    @property
+    def largest_step(self) -> int:
+        """The examples in one batch of every rank, were each as large as the largest."""
+        sizes = (len(batch) for batches in self.order.values() for batch in batches)
+        return max(sizes, default=0) * len(self.by_rank)
+
     def counts(self, examples: int) -> Array:
         """How often each example was drawn."""
         drawn = [index for batches in self.order.values() for batch in batches for index in batch]

@@ -36,7 +36,7 @@ class Run:
         """Whether the input has an empty row, or nothing that the policy would keep."""
         if self.case.has_empty_rows:
             return True
-        if self.loading and self.policy.dp_tail == "drop":
+        if self.loading and self.policy.allows_tail("drop"):
             return len(self.source.rows) < self.loading.step_size
         return bool(self.crash) and all(s.droppable or not s.kept for s in self.source.sequences)
 

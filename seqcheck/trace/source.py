@@ -162,9 +162,9 @@ class Source:
         windows = []
         for _, tokens, _, _ in sides:
             whole = range(len(tokens))
-            if policy.cross_documents or policy.overflow == "split" or not any_overlong:
+            if policy.splits or not any_overlong:
                 windows.append(whole)
-            elif policy.overflow == "drop":
+            elif policy.drops_overlong:
                 windows.append(whole[:0])
             else:
                 windows.append(
@@ -177,7 +177,7 @@ class Source:
         for (side, tokens, _, prompt), window in zip(sides, windows, strict=True):
             start = self.sequences[-1].stop if self.sequences else 0
             kept = range(start + window.start, start + window.stop)
-            overlong = any_overlong if policy.overflow == "drop" else len(tokens) > limit
+            overlong = any_overlong if policy.drops_overlong else len(tokens) > limit
             self.sequences.append(
                 Sequence(
                     example,

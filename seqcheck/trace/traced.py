@@ -57,7 +57,7 @@ class TracedBatch(Batch):
 
     @property
     def is_flat(self) -> bool:
-        return self.rows == 1 and len(self.lengths) > 1
+        return self.rows == 1 and len(self.lengths) > 1 and not self.snapshot.is_pack
 
     @property
     def declared_starts(self) -> dict[str, Array]:
@@ -118,8 +118,22 @@ class TracedBatch(Batch):
         """Each real cell's position, were it counted up from the origin inside its document."""
         positions = np.full(self.tokens.size, -1)
         firsts = self.bounds[:-1] - self.source.policy.first_position
+        if self.policy.positions_run_on and len(self.cells):
+            firsts = firsts - self._offsets_in_examples()
         positions[self.cells] = np.arange(len(self.cells)) - np.repeat(firsts, self.lengths)
         return positions
+
+    def _offsets_in_examples(self) -> Array:
+        """For each document, the tokens of its example that precede it."""
+        source, homes = self.source, self.home[self.bounds[:-1]]
+        starts = np.array([sequence.kept.start for sequence in source.sequences])
+        offsets: Array = np.where(homes < 0, 0, homes - starts[source.sequence_of[homes]])
+        if self.fields.positions is None:
+            return offsets
+        # An end token that stands alone could be any example's.
+        given = self.fields.positions.ravel()[self.cells[self.bounds[:-1]]]
+        is_lone = source.special[homes] & (self.lengths == 1)
+        return np.where(is_lone, given - self.policy.first_position, offsets)
 
     @cached_property
     def continues(self) -> Array:

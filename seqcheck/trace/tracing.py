@@ -51,7 +51,7 @@ def tidied(passes: Sequence[Pass], source: Source) -> None:
         if source.policy.limit:  # So is one that follows a cut, and that nothing predicts.
             cut = ~source.kept.take(source.origin(tokens[:, :-2]) + 1, mode="clip")
             after_text[:, 1:-1] &= ~(cut & ~each.live[:, :-2] & (tokens[:, 2:] == EOS))
-        if source.policy.cross_documents or source.policy.overflow == "split":
+        if source.policy.splits:
             after_text[:, 0] = True
         padding |= (tokens == EOS) & ~after_text
         others = np.unique(tokens[foreign & ~padding & (tokens >= FIRST_TRACED)])

@@ -66,7 +66,7 @@ class UntracedBatch(Batch):
     @cached_property
     def declared(self) -> dict[str, Array]:
         """For each field that marks boundaries, the cells at which it starts a document."""
-        marks = declared_starts(self.fields, self.policy.first_position)
+        marks = declared_starts(self.fields, self.policy)
         if self.fields.positions is not None:
             # A fall to anywhere but the origin comes from sharding, or breaks positions-correct.
             marks["position_ids"] = self.fields.positions.ravel() == self.policy.first_position

@@ -17,6 +17,11 @@ from seqcheck.targets.user.parameters import Parameters
 
 GLUE = "forward_step, get_batch and the loss function are seqcheck's glue around Megatron-Core"
 GLUE_AROUND_GET_BATCH = "forward_step and the loss function are seqcheck's glue"
+_FROM_ARGUMENTS = {
+    "seq_length": "seq_length",
+    "micro_batch_size": "micro_batch_size",
+    "packed": "sft",
+}
 
 
 @dataclass(frozen=True)
@@ -86,17 +91,15 @@ def _under_arguments(function: Any) -> ForwardStep:
 
 def _by_name(target: Target, parameters: Parameters, job: Job) -> GetBatch:
     """It takes the loader first, as for `kind="get_batch"`, and the rest by name."""
-    filled = ("layout", "vp_stage", "seq_length", "micro_batch_size", "packed")
-    for name in set(parameters.required()).difference(filled):
-        raise CannotCheck(
-            f"{parameters.name} needs {name!r}. After the loader, it may take {', '.join(filled)}."
-        )
+    filled = ("layout", "vp_stage", *_FROM_ARGUMENTS)
+    parameters.require(filled, f"After the loader, it may take {', '.join(filled)}.")
     checkout.parser_defaults()
 
     def get_batch(loader: Iterator[Batch] | None, args: Any, vp_stage: int | None) -> Batch:
         checkout.set_arguments(args)
-        known = (job.layout, vp_stage, args.seq_length, args.micro_batch_size, args.sft)
-        batch = target.function(loader, **parameters.pick(dict(zip(filled, known, strict=True))))
+        known = {name: getattr(args, theirs) for name, theirs in _FROM_ARGUMENTS.items()}
+        known |= {"layout": job.layout, "vp_stage": vp_stage}
+        batch = target.function(loader, **parameters.pick(known))
         if not isinstance(batch, Mapping | None):
             raise CannotCheck(
                 f"{parameters.name} returned a {type(batch).__name__}, and not a dict of tensors. "

@@ -6,24 +6,59 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
-from seqcheck.core.fields import BY_KEY, FIELDS, TOKENS, split_side, unnamed
+from seqcheck.core.fields import BY_KEY, FIELDS, LOSS_MASK, TOKENS, split_side, unnamed
 from seqcheck.core.observation import Array, Snapshot
 from seqcheck.core.spec import PerTokenKey
+from seqcheck.targets.user import outputs
+from seqcheck.targets.user.rows import LENGTH, SPELLINGS
 from seqcheck.trace.source import Source
 from seqcheck.trace.vocabulary import IGNORE
+
+_TARGETS = {"labels", "shift_labels"}
+_LENGTHS = {
+    outputs.PROMPT_LENGTHS: SPELLINGS["prompt_length"],
+    outputs.COMPLETION_LENGTHS: SPELLINGS["completion_length"],
+    outputs.LENGTHS: rf"((seq|sequence|doc|document|sample|segment|input|valid)_?)?{LENGTH}",
+}
 
 
 def learn(snapshot: Snapshot, source: Source) -> dict[str, str]:
     """The conventional name of each key that has another, given a batch of traced tokens."""
     groups: dict[str, dict[str, str]] = defaultdict(dict)
+    by_place = _sides_by_place(snapshot.arrays, source) if source.case.kind == "preference" else {}
     for key in [*snapshot.arrays, *snapshot.unreadable]:
-        side, rest = split_side(key) if source.case.kind == "preference" else ("", key)
-        groups[side][rest] = key
+        is_shared = source.case.kind != "preference" or re.fullmatch(
+            SPELLINGS["prompt_length"], key
+        )
+        side, rest = ("", key) if is_shared else split_side(key)
+        groups[by_place.get(key, side)][rest] = key
     names: dict[str, str] = {}
     for side, keys in groups.items():
         arrays = {rest: snapshot.arrays.get(key, np.empty(0)) for rest, key in keys.items()}
         names |= {keys[rest]: side + role for role, rest in _roles(arrays, source).items()}
-    return {key: name for key, name in names.items() if key != name}
+    return {key: name for key, name in names.items() if key != name or name.endswith(outputs.MASKS)}
+
+
+def _sides_by_place(arrays: Mapping[str, Array], source: Source) -> dict[str, str]:
+    """In a plain tuple, chosen comes before rejected. A mask or labels end where its tokens do."""
+    members = {key: array for key, array in arrays.items() if key.isdigit() and array.ndim == 2}
+    inputs = [k for k, a in members.items() if _holds_tokens(a, source) and IGNORE not in a]
+    if len(inputs) not in (2, 3):
+        return {}
+    sides = dict(zip(inputs, ("prompt_", "chosen_", "rejected_")[-len(inputs) :], strict=True))
+
+    def ends(flags: Array) -> list[int]:
+        return [flags.shape[1], *flags.cumsum(axis=1).argmax(axis=1).tolist()]
+
+    real = {key: ends(source.origin(members[key]) >= 0) for key in inputs}
+    for key, array in members.items():
+        near = min(inputs, key=lambda k: _distance(ends(array > 0), real[k]))
+        sides.setdefault(key, sides[near])
+    return sides
+
+
+def _distance(these: Sequence[int], those: Sequence[int]) -> int:
+    return sum(abs(one - other) for one, other in zip(these, those, strict=False))
 
 
 def per_token(snapshots: Sequence[Snapshot], fewer: int) -> list[PerTokenKey]:
@@ -62,39 +97,108 @@ def _follows(sizes: Sequence[int], widths: Sequence[int]) -> bool:
 def _roles(arrays: Mapping[str, Array], source: Source) -> dict[str, str]:
     roles = {key: key for key in arrays if key in BY_KEY}
     others = [key for key in arrays if key not in roles]
-    holders = [key for key in others if _holds_tokens(arrays[key], source)]
+    spelt = {
+        key: f for f in FIELDS[::-1] for key in others if f.spelling and re.search(f.spelling, key)
+    }
+    holders = [key for key in others if key not in spelt and _holds_tokens(arrays[key], source)]
     if not roles.keys() & TOKENS.keys:
-        inputs = [key for key in holders if not (arrays[key] == IGNORE).any()]
+        inputs = [key for key in holders if IGNORE not in arrays[key]]
         if not inputs:
-            return roles
+            return roles | _lengths({key: arrays[key] for key in others}, None, source)
         # Inputs start a token earlier than shifted targets do.
         roles["input_ids"] = min(inputs, key=lambda key: _first_origin(arrays[key], source))
     tokens = arrays[roles.get("input_ids") or roles["tokens"]]
     masks = []
     for key in others:
         array = arrays[key]
-        if key in holders and key not in roles.values() and array.shape == tokens.shape:
-            if not roles.keys() & {"labels", "shift_labels"}:
-                traced = source.origin(array) >= 0
-                shifted = (array != tokens)[traced].all()
-                roles["shift_labels" if shifted else "labels"] = key
-        elif field := next((f for f in FIELDS if f.spelling and re.search(f.spelling, key)), None):
+        if key in holders:
+            if key not in roles.values() and array.shape == tokens.shape:
+                roles |= {} if roles.keys() & _TARGETS else {"labels": key}
+        elif field := spelt.get(key):
             if field.per == "batch" or array.size >= tokens.size:
                 roles.setdefault(field.name, key)
         elif array.shape == tokens.shape and np.isin(array, (0, 1)).all() and "type" not in key:
             masks.append(key)
+        elif key.isdigit() or "mask" in key:
+            roles.setdefault(_role_by_content(array, tokens, source), key)
     for key in masks:
         roles.setdefault(_mask_role(arrays[key], tokens, source), key)
     roles.pop("", None)
+    roles = _with_shift(roles, arrays, source)
+    left = {key: arrays[key] for key in others if key not in roles.values()}
+    for role, key in _lengths(left, tokens, source).items():
+        if role == outputs.DOCUMENT_LENGTHS:
+            said = any(name.startswith("cu_") for name in roles)
+        elif role in (outputs.LENGTHS, outputs.LEFT_LENGTHS):
+            # Beside shifted targets, a length may count the last token or not.
+            said = bool(roles.keys() & {"attention_mask", "shift_labels", "tokens"})
+        else:
+            said = bool(roles.keys() & {*_TARGETS, *LOSS_MASK.keys})
+        roles |= {} if said else {role: key}
+    if "attention_mask" in roles:
+        roles.pop(outputs.PADDING_MASK, None)
     return roles
 
 
+def _with_shift(
+    roles: dict[str, str], arrays: Mapping[str, Array], source: Source
+) -> dict[str, str]:
+    """`labels` is unshifted beside `input_ids`, and shifted beside `tokens` and a `loss_mask`.
+    Under any other names, the tokens say which."""
+    name = "input_ids" if "input_ids" in roles else "tokens"
+    labels, tokens = arrays.get(roles.get("labels", ""), np.empty(0)), arrays[roles[name]]
+    is_usual = roles[name] == "input_ids" or {"tokens", "loss_mask"} <= arrays.keys()
+    if "shift_labels" in roles or labels.shape != tokens.shape or labels.dtype.kind not in "iu":
+        return roles
+    if is_usual and roles["labels"] == "labels":
+        return roles
+    is_shifted = (labels != tokens)[source.origin(labels) >= 0].all()
+    renamed = {name: "input_ids", "labels": "shift_labels" if is_shifted else "labels"}
+    return {renamed.get(role, role): key for role, key in roles.items()}
+
+
+def _lengths(arrays: Mapping[str, Array], tokens: Array | None, source: Source) -> dict[str, str]:
+    """The keys that hold lengths. Without `tokens`, only those that a pair's sides share."""
+    real = (
+        np.atleast_2d(source.origin(tokens) >= 0) if tokens is not None else np.ones((1, 1), bool)
+    )
+    sizes = [(s.prompt_stop - s.start, s.stop - s.prompt_stop) for s in source.sequences]
+    prompts, completions = (set(each) for each in zip(*sizes, strict=True))
+    due = dict(zip(_LENGTHS, (prompts, completions, set(map(sum, sizes))), strict=True))
+    found: dict[str, str] = {}
+    for key, array in arrays.items():
+        for role, spelling in _LENGTHS.items():
+            if re.fullmatch(spelling, key) or (key.isdigit() and due[role] == {*array.flat}):
+                found.setdefault(role, key)
+    if tokens is None:
+        return {role: key for role, key in found.items() if role == outputs.PROMPT_LENGTHS}
+    if named := found.pop(outputs.LENGTHS, None):
+        if arrays[named].size == len(real):
+            found[outputs.LENGTHS if real[:, 0].all() else outputs.LEFT_LENGTHS] = named
+        elif arrays[named].ndim:
+            found[outputs.DOCUMENT_LENGTHS] = named
+    return found
+
+
+def _role_by_content(array: Array, tokens: Array, source: Source) -> str:
+    width = tokens.shape[-1]
+    if array.ndim > 2:
+        return "attention_mask" if array.shape[-2:] == (width, width) else ""
+    if array.dtype.kind not in "iu" or array.size < 2:
+        return ""
+    if array.shape != tokens.shape:
+        return "cu_seqlens" if array.ndim == 1 and array[0] == 0 < np.diff(array).min() else ""
+    steps = np.diff(array[source.origin(tokens) >= 0])
+    return "position_ids" if np.mean(steps > 0) > 0.5 else "seq_idx" if steps.any() else ""
+
+
 def _holds_tokens(array: Array, source: Source) -> bool:
-    """Most of what it holds, fill aside, is traced ids. Positions and offsets start below those."""
+    """Most of what it holds, fill aside, is traced ids. Positions and lengths start below those."""
     if array.dtype.kind not in "iu" or array.ndim not in (1, 2):
         return False
     values = np.unique(array)
-    return bool((source.origin(values) >= 0).sum() > max(len(values) / 2, 1) and 3 not in values)
+    traced = np.count_nonzero(source.origin(values) >= 0)
+    return bool(traced > max(len(values) / 2, len(values) - 5, 1) and 3 not in values)
 
 
 def _first_origin(array: Array, source: Source) -> int:
@@ -107,4 +211,6 @@ def _mask_role(mask: Array, tokens: Array, source: Source) -> str:
     on_tokens, supervised = mask[origins >= 0], source.supervised[origins[origins >= 0]]
     if on_tokens.all():
         return "attention_mask"
+    if not on_tokens.any():
+        return outputs.PADDING_MASK if mask.any() else ""
     return "loss_mask" if on_tokens[supervised].mean() > 0.5 > on_tokens[~supervised].mean() else ""

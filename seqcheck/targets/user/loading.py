@@ -15,11 +15,10 @@ from seqcheck.core.errors import CannotCheck, unknown
 from seqcheck.core.layout import Layout
 from seqcheck.core.observation import Crash
 from seqcheck.targets.driver import keeping_recursion_limit
-from seqcheck.targets.target import Target
+from seqcheck.targets.target import TAKE_ROWS, Target
 from seqcheck.targets.user.libraries import is_users, users_file
-from seqcheck.targets.user.parameters import Parameters
-
-COLLATORS = ("sft", "preference")
+from seqcheck.targets.user.loader import loader_parameters
+from seqcheck.targets.user.parameters import OF_COLLATORS, Parameters
 
 
 def is_file(place: str) -> bool:
@@ -134,6 +133,8 @@ def default_layouts(target: Target) -> list[Layout]:
         return [Layout.parse(item) if isinstance(item, str) else item for item in target.layouts]
     if target.kind == "sharder":
         return [Layout(cp=size) for size in (1, 2, 3, 4)]
+    if target.kind == "loader" and "rank" in loader_parameters(target, {}):
+        return [Layout(dp=size) for size in (1, 2, 3, 4)]
     if target.kind == "get_batch":
         return [Layout(), Layout(tp=2), Layout(cp=2), Layout(pp=3), Layout(tp=2, pp=2, cp=2)]
     return [Layout()]
@@ -142,9 +143,9 @@ def default_layouts(target: Target) -> list[Layout]:
 def import_ahead(target: Target) -> None:
     """Import what seqcheck needs to call the target, so that a restarted process has it at once."""
     with suppress(ImportError):  # The driver says what is missing.
-        if target.kind not in COLLATORS:
+        if target.kind not in TAKE_ROWS:
             importlib.import_module("torch")
-        elif "tokenizer" in Parameters(target.function):
+        elif "tokenizer" in Parameters(target.function).recognising(OF_COLLATORS, {}):
             from seqcheck.targets.hf.tiny import tiny_tokenizer
 
             tiny_tokenizer()

@@ -2,30 +2,41 @@
 
 import inspect
 import os
+import re
 import sys
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import fields, replace
 from enum import Enum
 from inspect import Parameter
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 from seqcheck.core import options
 from seqcheck.core.case import Value
-from seqcheck.core.errors import CannotCheck
+from seqcheck.core.errors import CannotCheck, unknown
+from seqcheck.core.observation import Crash
 from seqcheck.core.options import Option
 from seqcheck.core.policy import Policy
 from seqcheck.targets.target import Target
 from seqcheck.trace.vocabulary import EOS, OTHER_EOS
 
-FILLED = (
-    "pad_token_id",
-    "eos_token_id",
-    "tokenizer",
-    "max_length",
-    "truncation_mode",
-    "pad_to_multiple_of",
-)
+OF_COLLATORS = {
+    "pad_token_id": r"pad(ding)?_((token_)?(id|idx|index|value)|token)",
+    "eos_token_id": r"(eos|eod|eot)(_token)?(_id|_idx|_index)?|end_(token_)?id",
+    "tokenizer": r"processing_class|tok",
+    "max_length": r"(model_)?max_?(seq|sequence|model|context|total)?_?(len|length)|cutoff(_len)?"
+    r"|(seq|sequence|context|ctx)_?(len|length)",
+    "truncation_mode": r"truncation_side",
+    "pad_to_multiple_of": r"pad(ding)?_(to_)?multiple(_of)?|multiple_of",
+    "padding_side": r"pad_(side|direction)",
+    "ignore_index": r"ignore_(idx|id|label)|label_pad_(token_)?id",
+}
+"""The parameters that seqcheck knows, each with a pattern for its other names."""
+PACK_SIZE = r"(block|pack|packing|packed|chunk|bin|row)_(size|len|length)|capacity|max_tokens"
+"""More names of a packer's `max_length`. In a collator they may mean something else."""
+PARAMETER = "_parameter"
+"""The end of a setting that says which parameter has a known meaning: `max_length_parameter=n`."""
+_SIDES = {"keep_start": "right", "keep_end": "left"}
 DEFAULT_MAX_LENGTH = 64
 """A required `max_length` defaults to this, which truncates no ordinary generated row."""
 
@@ -48,6 +59,47 @@ class Parameters:
         self.named = {p.name: p for p in named if p not in positional[:given]}
         self._given: dict[tuple[str, str], Value] = {}
         """A case holds an enum's value and not its member, whose class the controller may lack."""
+        self._meanings: dict[str, str] = {}
+        """Of the parameters that the user sets, by their own names."""
+
+    def recognising(self, spellings: Mapping[str, str], settings: Mapping[str, Any]) -> Self:
+        """From now on, know parameters of these other names by seqcheck's."""
+        for ours, spelling in spellings.items():
+            fitting = [name for name, p in self.named.items() if _is_called(p, spelling, ours)]
+            theirs = settings.get(ours + PARAMETER)
+            if theirs is not None and theirs not in self.named:
+                raise unknown(f"parameter of {self.name}:", str(theirs), self.named)
+            theirs = theirs or (ours if ours in self.named else next(iter(fitting), ours))
+            if theirs != ours and theirs in settings:
+                self._meanings[theirs] = ours
+            elif theirs != ours:
+                self.named = {ours if k == theirs else k: p for k, p in self.named.items()}
+                self.positional = [ours if name == theirs else name for name in self.positional]
+                if theirs == "truncation_side":
+                    self._given |= {(ours, repr(mode)): side for mode, side in _SIDES.items()}
+        return self
+
+    def has_meaning(self, ours: str) -> bool:
+        return ours in self.named or ours in self._meanings.values()
+
+    def understood(self, values: Mapping[str, Value]) -> dict[str, Value]:
+        """With what the user has set under another name under seqcheck's too."""
+        modes: dict[Value, str] = {side: mode for mode, side in _SIDES.items()}
+        found = dict(values)
+        for theirs, value in arguments(values).items():
+            if ours := self._meanings.get(theirs):
+                found[ours] = modes.get(value, value) if ours == "truncation_mode" else value
+        return found
+
+    def described(self) -> list[str]:
+        named = {p.name: name for name, p in self.named.items() if p.name != name} | self._meanings
+        return [f"the parameter {theirs} as {ours}" for theirs, ours in named.items()]
+
+    def call(self, arguments: Mapping[str, Any], *first: Any) -> str:
+        """The call as Python source, for a message."""
+        words = [f"{value!r:.300}" for value in first]
+        words += [f"{name}={value!r:.80}" for name, value in arguments.items()]
+        return f"{self.name}({', '.join(words)})"
 
     def __contains__(self, name: object) -> bool:
         return name in self.named
@@ -55,18 +107,24 @@ class Parameters:
     def required(self) -> list[str]:
         return [name for name, p in self.named.items() if p.default is p.empty]
 
-    def require(self, fillable: Collection[str]) -> None:
+    def require(self, fillable: Collection[str], advice: str = "") -> None:
         for name in self.required():
             if name not in fillable:
+                theirs = self.named[name].name
+                advice = advice or f"Give one with --set {theirs}=VALUE, or wrap it in a factory."
                 raise CannotCheck(
-                    f"{self.name} needs a value for {name!r}, which seqcheck does not fill "
-                    "by name. "
-                    f"Give one with --set {name}=VALUE, or wrap it in a factory."
+                    f"{self.name} needs a value for {theirs!r}, which seqcheck does not fill by "
+                    f"name. {advice}"
                 )
 
     def pick(self, values: Mapping[str, Any]) -> dict[str, Any]:
         named = ((name, value) for name, value in values.items() if name in self.named)
-        return {name: self._given.get((name, repr(value)), value) for name, value in named}
+        return {
+            self.named[name].name: self._given.get((name, repr(value)), value)
+            if self._given
+            else value
+            for name, value in named
+        }
 
     def known_options(self) -> list[Option]:
         """The options that parameters of these names ask for. None is passed only where allowed."""
@@ -124,6 +182,33 @@ class Parameters:
                 found[name] = replace(found[name], choices=tuple(values))
         others = [name for name in self.named if name not in {*found, *filled, "tokenizer"}]
         return (*found.values(), *(Option(name, (UNSET,), open=True) for name in others))
+
+
+def _is_called(parameter: Parameter, spelling: str, ours: str) -> bool:
+    """A name such as `pad_token` or `eos` may as well be for a string or a flag."""
+    is_number = ours.endswith(("_id", "_length"))
+    other = isinstance(parameter.default, str | bool) or parameter.annotation in (str, bool)
+    return bool(re.fullmatch(spelling, parameter.name)) and not (is_number and other)
+
+
+def naming_options(settings: Mapping[str, Value], spellings: Collection[str]) -> list[Option]:
+    """The settings that say which parameter is which, as options that a spec then accepts."""
+    names = [name + PARAMETER for name in spellings]
+    return [Option(name, (None,), open=True) for name in names if name in settings]
+
+
+def is_wrong_call(crash: Crash) -> bool:
+    """Whether a crash on the plainest input is of a kind that arguments of another form cause."""
+    is_tuple_wanted = crash.missing_key.isdigit() or "values to unpack" in crash.message
+    return is_tuple_wanted or crash.error in ("TypeError", "AttributeError")
+
+
+def wrong_call(call: str, crash: Crash, advice: str) -> CannotCheck:
+    where = "".join(f"\n  {frame}" for frame in crash.frames)
+    return CannotCheck(
+        f"seqcheck found no way to call the target. {advice}\n"
+        f"The call was: {call}\nIt raised {crash.message}{where}"
+    )
 
 
 def definition_of(function: Callable[..., Any]) -> str:

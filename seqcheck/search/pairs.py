@@ -1,0 +1,123 @@
+"""The pairs of option values that a target allows, and which of them some case has had."""
+
+from collections import Counter
+from collections.abc import Iterator, Mapping
+from itertools import combinations, product
+from random import Random
+
+from seqcheck.core.case import Case, Value
+from seqcheck.core.options import Option, unique
+from seqcheck.core.spec import TargetSpec
+
+Values = dict[str, Value]
+MOST_SIZES = 4
+"""A size with more values than this counts as two: its default, and any other."""
+MOST_TRIES = 2
+"""A pair is given up once so many cases with it were refused, or crashed."""
+
+
+class Pairs:
+    """A value counts only where its option means something. Sets of values are bit masks."""
+
+    def __init__(self, spec: TargetSpec, fixed: Mapping[str, Value]) -> None:
+        self.spec, self.fixed = spec, fixed
+        self._options = {option.name: option for option in spec.options}
+        self.varied = [
+            option
+            for option in spec.options
+            if option.name not in fixed and len({*option.choices}) > 1 and not option.unusual
+        ]
+        self._bits: dict[tuple[str, Value], int] = {}
+        self._ways: list[list[Values]] = []
+        """For each bit, the ways to set an option, and those that it needs, that give it."""
+        owners: list[Option] = []
+        for option in self.varied:
+            values = unique(*option.choices)
+            for index, value in enumerate(values):
+                if index < 2 or not (option.size and len(values) > MOST_SIZES):
+                    self._ways.append([])
+                    owners.append(option)
+                self._bits[option.name, value] = len(owners) - 1
+                self._ways[-1] += self._ways_to(option, value)
+        self._due = [0] * len(owners)
+        for one, other in combinations(range(len(owners)), 2):
+            # Neutral options are judged one at a time.
+            apart = owners[one] is owners[other] or (owners[one].neutral and owners[other].neutral)
+            if not apart and any(self._ways_to_both(one, other)):
+                self._due[one] |= 1 << other
+        self._uncovered, self._open = list(self._due), list(self._due)
+        self._tries: Counter[tuple[int, int]] = Counter()
+        self._triples: set[tuple[int, ...]] = set()
+
+    def _ways_to(self, option: Option, value: Value) -> list[Values]:
+        needed = list(option.needs)
+        for name in needed:
+            needed += [other for other in self._options[name].needs if other not in needed]
+        choices = [
+            (self.fixed[name],) if name in self.fixed else unique(*self._options[name].choices)
+            for name in needed
+        ]
+        ways = (dict(zip(needed, each, strict=True)) for each in product(*choices))
+        return [
+            way | {option.name: value}
+            for way in ways
+            if option.name in (found := self.spec.in_force({**self.fixed, **way}))
+            and all(name in found or way[name] == self._options[name].default for name in way)
+        ]
+
+    def _ways_to_both(self, one: int, other: int) -> Iterator[Values]:
+        for first, second in product(self._ways[one], self._ways[other]):
+            if all(second.get(name, value) == value for name, value in first.items()):
+                yield first | second
+
+    def _bits_of(self, options: Mapping[str, Value]) -> list[int]:
+        in_force = self.spec.in_force(options).items()
+        return [self._bits[value] for value in in_force if value in self._bits]
+
+    @property
+    def counts(self) -> tuple[int, int]:
+        """The pairs that are covered, and all of them."""
+        total, left = (sum(map(int.bit_count, masks)) for masks in (self._due, self._uncovered))
+        return total - left, total
+
+    @property
+    def is_open(self) -> bool:
+        """Whether some pair is still worth a case."""
+        return any(self._open)
+
+    def an_open_one(self, random: Random) -> Values:
+        one = random.choice([bit for bit, mask in enumerate(self._open) if mask])
+        other = random.choice([b for b in range(len(self._open)) if self._open[one] >> b & 1])
+        return random.choice(list(self._ways_to_both(one, other)))
+
+    def new_pairs(self, options: Mapping[str, Value]) -> int:
+        bits = self._bits_of(options)
+        mask = sum(1 << bit for bit in bits)
+        return sum((self._open[bit] & mask).bit_count() for bit in bits)
+
+    def new_triples(self, case: Case) -> float:
+        """The share of its triples that no case has had, of the values that are not defaults."""
+        triples = self._triples_of(case)
+        return len(triples - self._triples) / max(len(triples), 1)
+
+    def _triples_of(self, case: Case) -> set[tuple[int, ...]]:
+        bits = [self._bits[value] for value in case.options.items() if value in self._bits]
+        return {*combinations(sorted(bits), 3)}
+
+    def cover(self, case: Case) -> None:
+        """The case was really checked. Under an unusual option, a fault would only have warned."""
+        if not any(self._options[name].unusual for name in case.options.keys() & self._options):
+            bits = self._bits_of(case.options)
+            mask = sum(1 << bit for bit in bits)
+            for bit in bits:
+                self._uncovered[bit] &= ~mask
+                self._open[bit] &= ~mask
+            self._triples |= self._triples_of(case)
+
+    def tried(self, case: Case) -> None:
+        """The case was drawn for its open pairs, and has been dealt with."""
+        for one, other in combinations(self._bits_of(case.options), 2):
+            if self._open[one] >> other & 1:
+                self._tries[one, other] += 1
+                if self._tries[one, other] == MOST_TRIES:
+                    self._open[one] &= ~(1 << other)

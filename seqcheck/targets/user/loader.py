@@ -1,0 +1,249 @@
+"""Drives a user's sampler or loader: a class or a factory, whose parameters are filled by name."""
+
+import random
+import sys
+from collections import Counter
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
+from dataclasses import replace
+from itertools import islice
+from typing import Any
+
+import numpy as np
+
+from seqcheck.core.case import Case, Example, Value
+from seqcheck.core.errors import CannotCheck
+from seqcheck.core.observation import LoaderPass, LoaderRun, Observation
+from seqcheck.core.options import Option, flag
+from seqcheck.core.policy import Policy
+from seqcheck.core.spec import Inputs, Observes, Process, TargetSpec
+from seqcheck.targets.calls import in_container
+from seqcheck.targets.driver import Job, catching_crash
+from seqcheck.targets.target import Target
+from seqcheck.targets.user import outputs
+from seqcheck.targets.user.libraries import imported_versions
+from seqcheck.targets.user.parameters import (
+    Parameters,
+    arguments,
+    definition_of,
+    is_wrong_call,
+    naming_options,
+    policy_of,
+    wrong_call,
+)
+from seqcheck.targets.user.rows import COLUMN, RowForm, content_of
+from seqcheck.trace.source import Source
+
+_DP = r"(dp_|data_parallel_)?"
+OF_LOADERS = {
+    "dataset": r"(train_)?(data_?(set|source)?|ds)|rows|examples|samples|items",
+    "lengths": r"((seq|sequence|sample|example)_)?(lens|lengths)|sizes",
+    "dataset_size": r"n|size|length|(num|n|total)_(samples|examples|items|rows)"
+    r"|data(set)?_(len|size)",
+    "rank": rf"{_DP}rank|global_rank|process_(index|rank)|shard_(id|index)",
+    "world_size": rf"{_DP}world(_size)?|(dp|data_parallel)_size"
+    r"|(num|n)_(replicas|processes|ranks|shards)",
+    "batch_size": r"(micro|local|per_device|per_device_train|per_rank)_batch(_size)?|bsz?",
+    "seed": r"(random|data|shuffle|base)_seed",
+    "epoch": "",
+}
+ENOUGH_BATCHES = 8
+"""A sampler may shuffle only its batches, and fewer than these may come in one order by chance."""
+_EQUAL_LENGTH = 3
+
+
+def loader_parameters(target: Target, settings: Mapping[str, Value]) -> Parameters:
+    return Parameters(target.function).recognising(OF_LOADERS, {**target.options, **settings})
+
+
+class LoaderDriver:
+    """Ranks take turns. One that is not told its rank asks torch.distributed, on real ranks."""
+
+    def __init__(self, target: Target, job: Job) -> None:
+        self.target, layout = target, job.layout
+        if layout.world_size != layout.dp:
+            raise CannotCheck(f"A loader deals along dp, so it cannot run on {layout}.")
+        self.parameters = parameters = loader_parameters(target, job.settings)
+        if not any(name in parameters for name in ("dataset", "lengths", "dataset_size")):
+            raise CannotCheck(
+                f"No parameter of {parameters.name} takes the dataset. Name the one that does: "
+                "--set dataset_parameter=NAME, or likewise lengths or dataset_size."
+            )
+        parameters.require({*OF_LOADERS, "shuffle", "drop_last", *target.options, *job.settings})
+        ours = [Option("batch_size", (2, 1, 3, 4), size=True)] if "batch_size" in parameters else []
+        if "shuffle" in parameters:
+            default = parameters.named["shuffle"].default is not False
+            ours.append(Option("shuffle", (default, not default)))
+        # Without its drop_last, a loader may have a tail that the user has not declared.
+        if "drop_last" in parameters:
+            drops = parameters.named["drop_last"].default is True
+            ours.append(Option("drop_last", (True,), open=True) if drops else flag("drop_last"))
+        ours += naming_options(job.settings, OF_LOADERS)
+        ours += [Option(name, (None,), open=True) for name in job.settings if COLUMN in name]
+        self.form, self.has_equal_rows = RowForm.declared("sft", job.settings), False
+        on_ranks = layout.dp > 1 and "rank" not in parameters
+        self.spec = TargetSpec(
+            options=parameters.options(target, ours, OF_LOADERS.keys() - job.settings.keys()),
+            observes=Observes.FIRST_EPOCH | Observes.EPOCHS | Observes.RERUNS,
+            inputs=Inputs(
+                sampler_examples=ENOUGH_BATCHES * 4 * layout.dp + 2,
+                batch_options=("batch_size",) if "batch_size" in parameters else (),
+                longest_row=0,
+                empty_rows=False,
+            ),
+            max_examples=60,
+            process=Process.RANKS if on_ranks else Process.ANY,
+            versions=imported_versions(target.function),
+            definition=definition_of(target.function),
+            readings=tuple(parameters.described()),
+        )
+        fixed, declared = self.spec.fix(job.settings)
+        self._probe = Case(
+            examples=(Example(completion=1, copies=24 * layout.dp),),
+            options=fixed,
+            declared=declared,
+            layout=layout,
+        )
+        self._has_probed = self._is_building = False
+        self._call = ""
+
+    def observe(self, case: Case, rank: int = 0) -> Observation:
+        if not self._has_probed:  # Not sooner, since it may hang, or need its process group.
+            self._has_probed = True
+            self._find_rows(rank)
+        return self._observe(case, rank)
+
+    def _find_rows(self, rank: int) -> None:
+        """A loader that collates may need rows of one length, or tensors, or other keys."""
+        first = crash = self._observe(self._probe, rank).crash
+        call = self._call
+        while crash and crash.error == "KeyError" and crash.missing_key not in self.form.holds:
+            if not (content := content_of(crash.missing_key, "sft")):
+                break
+            self.form = self.form.with_key(crash.missing_key, content)
+            crash = self._observe(self._probe, rank).crash
+        if first is None or crash is None or first.refusal:
+            return
+        form = self.form
+        for self.has_equal_rows, container in ((False, "tensor"), (True, "tensor"), (True, "list")):
+            self.form = replace(form, container=container)
+            if self._observe(self._probe, rank).crash is None:
+                return
+        self.form, self.has_equal_rows = form, False
+        if is_wrong_call(crash) or crash.error == "KeyError":
+            advice = (
+                "Say which parameter is which with --set rank_parameter=NAME and the like, or what "
+                "else its rows hold with --set row.KEY=length and the like."
+            )
+            raise wrong_call(call, crash, advice)
+
+    def _observe(self, case: Case, rank: int) -> Observation:
+        values = self.parameters.understood(self.spec.values(case))
+        policy = policy_of(self.target, values, case.declared)
+        if values.get("drop_last") is True:
+            policy = replace(policy, dp_tail="either" if policy.allows_tail("repeat") else "drop")
+        batch_size = values.get("batch_size")
+        step_size = batch_size * case.layout.dp if type(batch_size) is int else 0
+        seen, passes = Observation(policy=policy), list[LoaderPass]()
+        size = sum(example.copies for example in case.examples)
+        lengths = [_EQUAL_LENGTH if self.has_equal_rows else 1 + 7 * i % 5 for i in range(size)]
+        examples = tuple(Example(completion=length) for length in lengths)
+        source = Source(Case(examples=examples), seen.encoding, Policy())
+        given = arguments(values) | {"rank": rank, "world_size": case.layout.dp}
+        given |= {"lengths": lengths} if "lengths" in self.parameters else {}
+        given |= {"dataset": in_container(self.form.rows(source), self.form.container)}
+        if "dataset" not in self.parameters or "dataset_size" in self.parameters.required():
+            given.setdefault("dataset_size", size)
+        self._is_building = True
+        with catching_crash(seen, building=lambda: self._is_building):
+            for run, (seed, rerun) in enumerate(((0, False), (0, True), (1, False))):
+                # One that takes a seed must not lean on the global state, which differs by rank.
+                _seed_globally(1 + 3 * rank + run if "seed" in self.parameters else seed)
+                # Seeds lie far apart, since some samplers add the epoch to theirs.
+                for epoch, loader in enumerate(self._epochs({"seed": 1000 * seed} | given)):
+                    which: dict[str, Any] = {"epoch": epoch, "seed": seed, "rerun": rerun}
+                    passes.append(_read(loader, source, **which))
+        shuffles = values.get("shuffle", "seed" in self.parameters) is True
+        shuffles &= bool(passes) and len(passes[0].batches) >= ENOUGH_BATCHES
+        if "seed" not in self.parameters or "seed" in values:
+            passes = [each for each in passes if not each.seed]
+        seen.loading = LoaderRun(passes=passes, step_size=step_size, shuffles=shuffles)
+        return seen
+
+    def _epochs(self, given: dict[str, Any]) -> Iterator[Any]:
+        """Three epochs if it can be told the epoch. Otherwise two, which may have one order."""
+        loader = None
+        for epoch in range(3):
+            if loader is None or isinstance(loader, Iterator) or "epoch" in self.parameters:
+                filled = self.parameters.pick({"epoch": epoch} | given)
+                self._call = self.parameters.call(filled)
+                loader = self.target.function(**filled)
+                self._is_building = False
+            if not (_set_epoch(loader, epoch) or "epoch" in self.parameters) and epoch == 2:
+                return
+            yield loader
+
+
+def _set_epoch(loader: Any, epoch: int) -> bool:
+    """On the outermost part that has it, as a training loop would."""
+    parts = [loader]
+    for part in parts:
+        if hasattr(part, "set_epoch"):
+            part.set_epoch(epoch)
+            return True
+        inner = (getattr(part, name, None) for name in ("batch_sampler", "sampler", "dataset"))
+        parts += [each for each in inner if each is not None and len(parts) < 16]
+    return False
+
+
+def _seed_globally(seed: int) -> None:
+    random.seed(seed)
+    np.random.seed(seed)
+    if torch := sys.modules.get("torch"):
+        torch.default_generator.manual_seed(seed)
+
+
+def _read(loader: Any, source: Source, **which: Any) -> LoaderPass:
+    promised, size = None, len(source.rows)
+    with suppress(TypeError, NotImplementedError):
+        promised = len(loader)
+    most = 64 * size + 64
+    items = list(islice(loader, most + 1))
+    if len(items) > most:
+        raise CannotCheck(
+            f"The loader gave over {most} batches of {size} examples. If it goes through its data "
+            "for ever, --set the parameter that stops it after one epoch."
+        )
+    batches = tuple(_examples_in(item, source) for item in items)
+    for index in (index for batch in batches for index in batch if not 0 <= index < size):
+        raise IndexError(f"it gave the index {index}, and the dataset has {size} examples")
+    return LoaderPass(batches=batches, promised=promised, **which)
+
+
+def _examples_in(item: Any, source: Source) -> tuple[int, ...]:
+    """An index, a list of them, or rows or a batch, whose tokens say which examples they hold."""
+    plain = item.tolist() if hasattr(item, "tolist") else item
+    flat = plain if isinstance(plain, list | tuple | range) else [plain]
+    if all(np.ndim(each) == 0 and hasattr(each, "__index__") for each in flat[:1]):
+        return tuple(map(int, flat))
+    members = outputs.members(item) if not isinstance(plain, list) or plain is item else {"": plain}
+    named = [v for k, v in members.items() if content_of(k, "sft") == "input_ids"]
+    times = Counter(
+        source.origin(np.array([*_integers((named or [*members.values()])[0])])).tolist()
+    )
+    examples: dict[int, int] = {}
+    for origin in times.keys() - {-1}:
+        example = source.sequence_at(origin).example
+        examples[example] = max(times[origin], examples.get(example, 0))
+    if not examples:
+        raise CannotCheck(f"The loader gave {item!r:.200}, which holds neither indices nor tokens.")
+    return tuple(sorted(Counter(examples).elements()))
+
+
+def _integers(value: Any) -> Iterator[int]:
+    value = value.tolist() if hasattr(value, "tolist") else value
+    if isinstance(value, list | tuple):
+        for each in value:
+            yield from _integers(each)
+    elif type(value) is int:
+        yield value
