@@ -21,10 +21,11 @@ def with_blind_spots(base: Result, search: Search) -> Result:
         if option.open
         and len(set(option.choices)) == 1
         and option.default is not None
-        and option.name not in search.fixed
+        and option.name not in {*search.fixed, *search.spec.unclassified}
     ]
     unread = [key for key in unnamed(search.trials.keys) if key != "label"]
-    return replace(base, unvaried=tuple(unvaried), unread=tuple(unread))
+    unknown = tuple(name for name in search.spec.unclassified if name not in search.fixed)
+    return replace(base, unvaried=tuple(unvaried), unread=tuple(unread), unclassified=unknown)
 
 
 def unused_settings(base: Result, search: Search, template: Case) -> Iterator[Result]:

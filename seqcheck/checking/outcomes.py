@@ -37,7 +37,6 @@ def blank(job: Job, pins: tuple[str, ...], runner: Runner | None = None) -> Resu
         stand_ins=spec.stand_ins,
         definition=spec.definition,
         readings=spec.readings,
-        unclassified=spec.unclassified,
     )
 
 

@@ -180,6 +180,8 @@ class Step:
     """For such a model, the tensor and the rank with the largest error."""
     gradient: Array | None = None
     """For a step that may be compared with another split of its rows, the whole gradient."""
+    evaluated: tuple[float | None, ...] = ()
+    """If it is a whole evaluation and no step, each batch's own loss, where it has one."""
 
 
 Cut = Literal["contiguous", "zigzag", "per_document", "any"]
@@ -216,6 +218,13 @@ class LoaderPass:
     """The loader was built again, as a second run of the job would build it."""
     skipped: int | None = None
     """The run was resumed in this epoch, after so many batches."""
+    resumed_from: int | None = None
+    """The optimizer step of the checkpoint that a trainer was resumed from."""
+    weight_error: float | None = None
+    """How far that trainer's final weights lie from an uninterrupted run's, as a share of how far
+    training moved them."""
+    updates: int | None = None
+    """The optimizer steps that a trainer took in this pass."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -229,6 +238,10 @@ class LoaderRun:
     shuffles: bool = False
     unmarked: tuple[int, ...] = ()
     """The examples that need not show: a trainer may drop them, or keep only shared tokens."""
+    accumulation: int = 1
+    """A trainer's batches in one optimizer step."""
+    max_steps: int | None = None
+    """The optimizer steps after which a trainer is to stop, in whichever epoch."""
 
 
 @dataclass(frozen=True)
@@ -268,6 +281,8 @@ class Observation:
     sharding: Sharding | None = None
     loading: LoaderRun | None = None
     steps: list[Step] = field(default_factory=list)
+    metric_labels: list[int] | None = None
+    """In an evaluation, the labels that the trainer gathered for `compute_metrics`."""
     events: list[dict[str, Any]] = field(default_factory=list)
     """What the observer reported, for a trainer whose loss seqcheck does not know."""
     collectives: int = 0

@@ -105,12 +105,17 @@ class Options:
             elif change:
                 found.append(replace(declared[name] if change is True else change, name=name))
         # `TargetSpec.normalise` reads them in order, so each comes after those that it needs.
-        for each in list(found):
-            needed = [index for index, other in enumerate(found) if other.name in each.needs]
-            if max(needed, default=0) > found.index(each):
-                found.remove(each)
-                found.insert(max(needed), each)
-        return tuple(found)
+        ordered: dict[str, Option] = {}
+
+        def add(each: Option) -> None:
+            for other in found:
+                if other.name in each.needs and other.name not in ordered:
+                    add(other)
+            ordered.setdefault(each.name, each)
+
+        for each in found:
+            add(each)
+        return tuple(ordered.values())
 
     @classmethod
     def of(cls, values: Mapping[str, Value]) -> Self:

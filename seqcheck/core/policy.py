@@ -40,8 +40,8 @@ class Policy:
     """A later part of a split example goes on from the positions of the part before it."""
     dp_tail: Literal["exact", "repeat", "drop", "either"] = "exact"
     """Examples may be repeated or dropped to give every rank as many batches."""
-    loss: Literal["token_mean", "batch_mean"] = "token_mean"
-    """A step's loss is the mean over its targets, or the mean of its micro-batches' means."""
+    loss: Literal["token_mean", "batch_mean", "rank_mean"] = "token_mean"
+    """A step's loss is the mean over its targets, or of its micro-batches' or its ranks' means."""
 
     def __post_init__(self) -> None:
         for name, choices in CHOICES.items():

@@ -35,6 +35,7 @@ class Observes(Flag):
     RERUNS = auto()
     """The order of examples when the job is run again, with the same seed and with another."""
     RESUMING = auto()
+    EVALUATION = auto()
     LOGITS = auto()
     GRADIENTS = auto()
 

@@ -15,11 +15,11 @@ class ModelCalls:
     """Gives `on_call` the module and the arguments of each call that computes gradients.
 
     A fused loss may call a model's trunk and never the model, so the outermost of `modules` counts.
-    Evaluation, generation and a reference policy train nothing, and are left out.
+    Evaluation, generation and a reference policy train nothing, and are left out unless `always`.
     """
 
-    def __init__(self, modules: Sequence[Any], on_call: OnCall) -> None:
-        self._on_call = on_call
+    def __init__(self, modules: Sequence[Any], on_call: OnCall, always: bool = False) -> None:
+        self._on_call, self._always = on_call, always
         self._outermost = -1  # An index, since torch.compile cannot follow a stored module.
         self.hooks = []
         for index, module in enumerate(modules):
@@ -30,7 +30,7 @@ class ModelCalls:
     def _enter(self, index: int, *call: Any) -> None:
         if self._outermost < 0:
             self._outermost = index
-            if torch.is_grad_enabled() and self.hooks:
+            if (self._always or torch.is_grad_enabled()) and self.hooks:
                 self._on_call(*call)
 
     def _leave(self, index: int, *_: Any) -> None:

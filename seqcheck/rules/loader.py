@@ -17,12 +17,15 @@ from seqcheck.trace.vocabulary import example_name
 
 ENOUGH_TO_SHUFFLE = 8
 """Two shuffles of this many examples agree once in 40,320 times, and two must agree twice over."""
+WEIGHT_TOLERANCE = 1e-3
+"""A resumed run repeats the same operations. On a GPU their order within a kernel may differ."""
 
 
 def _whole(run: Run, *, seed: int = 0, rerun: bool = False) -> list[Epoch]:
-    """The uninterrupted epochs of one loader."""
+    """The uninterrupted epochs of one loader. `max_steps` may have cut the last one short."""
     wanted = (seed, rerun, None)
-    return [e for e in run.epochs if (e.first.seed, e.first.rerun, e.first.skipped) == wanted]
+    found = [e for e in run.epochs if (e.first.seed, e.first.rerun, e.first.skipped) == wanted]
+    return found[:-1] if run.loading and run.loading.max_steps else found
 
 
 def _partitions(run: Run, epoch: Epoch) -> Iterator[Violation]:
@@ -62,7 +65,7 @@ def _partitions(run: Run, epoch: Epoch) -> Iterator[Violation]:
         yield violation.measuring("repeated examples", Bound("at most", may_repeat), repeats)
 
 
-@rule("dp-partition", "loader", when=lambda run: run.epochs, reads=Observes.FIRST_EPOCH)
+@rule("dp-partition", "loader", when=_whole, reads=Observes.FIRST_EPOCH)
 def dp_partition(run: Run) -> Iterator[Violation]:
     """DP ranks see each sample once, less declared repeats or drops.
 
@@ -84,7 +87,7 @@ def _sharded_once(samplers: SamplerChain) -> Iterator[Violation]:
     yield Violation("sharded twice", message, expected=1, found=len(samplers.splits))
 
 
-@rule("epoch-complete", "loader", when=lambda run: run.epochs, reads=Observes.EPOCHS)
+@rule("epoch-complete", "loader", when=_whole, reads=Observes.EPOCHS)
 def epoch_complete(run: Run) -> Iterator[Violation]:
     """Every pass yields everything, and as many batches as `len()` says.
 
@@ -118,6 +121,24 @@ def epoch_complete(run: Run) -> Iterator[Violation]:
                 ranks=tuple(steps), epoch=epoch.first.epoch
             )
             yield violation.measuring("step spread", 0, steps[most] - steps[least])
+
+
+@epoch_complete.also(when=lambda run: run.epochs and run.epochs[0].first.updates is not None)
+def _every_batch_is_in_an_update(run: Run) -> Iterator[Violation]:
+    assert run.loading is not None
+    for epoch in _whole(run):
+        seen = epoch.first
+        if seen.updates != (due := -(-len(seen.batches) // run.loading.accumulation)):
+            message = (
+                f"Epoch {seen.epoch} has {len(seen.batches)} batches, which at "
+                f"{run.loading.accumulation} to a step make {due} updates. It has {seen.updates}."
+            )
+            violation = Violation("updates", message, epoch.table())
+            yield violation.placed(epoch=seen.epoch).measuring("updates", due, seen.updates)
+    taken = sum(epoch.first.updates or 0 for epoch in run.epochs)
+    if (most := run.loading.max_steps) and taken != most:
+        violation = Violation("max_steps", f"With max_steps={most}, it makes {taken} updates.")
+        yield violation.measuring("all updates", most, taken)
 
 
 def _difference(labels: tuple[str, str], found: Batches, due: Batches) -> tuple[Line, ...]:
@@ -175,12 +196,13 @@ def _resumed(run: Run) -> list[Epoch]:
     reads=Observes.RESUMING,
 )
 def resume_is_suffix(run: Run) -> Iterator[Violation]:
-    """A resumed run is the rest of an uninterrupted one.
+    """A resumed run is the rest of an uninterrupted one, and ends with the same weights.
 
     A run that comes back in another order trains on some examples twice and on others never, each
     time that it is pre-empted.
     """
-    whole = _whole(run)
+    # A trainer's checkpoints come from its second run.
+    whole = _whole(run, rerun=_resumed(run)[0].first.resumed_from is not None)
     for resumed in _resumed(run):
         number, skipped = resumed.first.epoch, resumed.first.skipped
         for rank, batches in resumed.order.items():
@@ -195,3 +217,14 @@ def resume_is_suffix(run: Run) -> Iterator[Violation]:
                     "resumed order", rest, batches
                 )
                 return
+    for resumed in _resumed(run):
+        for rank, seen in resumed.by_rank.items():
+            if seen.weight_error is not None and not seen.weight_error <= WEIGHT_TOLERANCE:
+                message = (
+                    f"Resumed from step {seen.resumed_from}, it trains on the right batches and "
+                    f"ends with other weights, off by {seen.weight_error:.1%} of all that "
+                    "training moved them."
+                )
+                violation = Violation("weights", message).placed(ranks=(rank,))
+                most = Bound("at most", WEIGHT_TOLERANCE)
+                yield violation.measuring("weight error", most, seen.weight_error)

@@ -20,6 +20,8 @@ SPARE_DRAWS = 4
 MOST_REPEATS = 200
 """After so many draws in a row that are not new, there is taken to be no other case."""
 MOST_ROWS = 130
+RARE = 4
+"""An option's other values are rare if its default is listed so many times."""
 
 
 class Cases:
@@ -77,9 +79,10 @@ class Cases:
         """Options with one open pair, and then each set to bring the most others."""
         random, pairs = self._random, self.pairs
         kept = pairs.an_open_one(random)
-        options = self._options(random) | kept
-        options = {o.name: options[o.name] for o in pairs.varied} | kept | dict(self.fixed)
-        free = [option for option in pairs.varied if option.name not in kept]
+        options = self._options(random)
+        # A rare value is slow to run, or leaves less to judge, so it is not added for its pairs.
+        free = [o for o in pairs.varied if o.name not in kept and o.choices.count(o.default) < RARE]
+        options = {option.name: options[option.name] for option in free} | kept | dict(self.fixed)
         for option in random.sample(free, len(free)):
             tries = (
                 options | {option.name: v} for v in unique(options[option.name], *option.choices)

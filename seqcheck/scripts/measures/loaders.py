@@ -41,6 +41,20 @@ def step_spread(passes: Passes, epoch: int) -> list[int]:
     return [max(steps) - min(steps)]
 
 
+def updates(passes: Passes, epoch: int) -> list[int]:
+    """The optimizer steps of that epoch."""
+    return [own[epoch]["updates"] for own in passes]
+
+
+def all_updates(passes: Passes) -> list[int]:
+    return [sum(seen["updates"] for seen in own) for own in passes]
+
+
+def weight_error(passes: Passes) -> list[float]:
+    """How far each resumed run's weights end from those of the uninterrupted run."""
+    return [seen["weight_error"] for own in passes for seen in own if "weight_error" in seen]
+
+
 def rerun_order(passes: Passes) -> list[Any]:
     """Each epoch of a second run with the same seed, beside that of the first run."""
     return list(zip(whole_epochs(passes, rerun=True), whole_epochs(passes), strict=False))

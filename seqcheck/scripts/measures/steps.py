@@ -7,6 +7,7 @@ Documents are found by their token ids, since another release may batch them in 
 import copy
 from collections import Counter
 from collections.abc import Iterator
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -19,6 +20,7 @@ from seqcheck.targets.hf.per_document import (
     applied_gradient,
     cross_entropy_terms,
     dpo_terms,
+    evaluation_losses,
     gradient_of,
     run_alone,
 )
@@ -73,7 +75,9 @@ def due_losses(
         if objective == "dpo":
             terms = dpo_terms(batches, frozen)
         else:
-            terms = cross_entropy_terms(batches, objective == "token_mean")
+            terms = cross_entropy_terms(
+                batches, {"token_mean": 1, "rank_mean": len(groups)}.get(objective)
+            )
         if terms:
             yield steps[0], model, sum(term for _, term in terms)
 
@@ -98,6 +102,26 @@ def loss_error(
     losses = [(step["loss"], due.item()) for step, _, due in steps if step["loss"] is not None]
     # Old releases of transformers log four decimals, so a small loss is known less well.
     return [abs(logged - due) / max(due, 0.2) for logged, due in losses]
+
+
+def evaluation_error(
+    ranks: list[Recorded], groups: Groups, documents: Documents, objective: str
+) -> list[float]:
+    """The distance of the evaluation loss from that of each example once, as a share of that."""
+    frozen, errors = copy.deepcopy(ranks[0]["reference_model"][0]), []
+    terms: Any = partial(dpo_terms, frozen=frozen) if objective == "dpo" else cross_entropy_terms
+    for steps, model, batches in replayed_steps(ranks, groups, documents):
+        with torch.no_grad():
+            for document in (document for batch in batches for document in batch):
+                document.loss = run_alone(model, document)[1]
+            _, due = evaluation_losses(batches, terms, objective == "dpo")
+        errors.append(abs(steps[0]["loss"] - due) / max(due, 0.2))
+    return errors
+
+
+def metric_count(ranks: list[Recorded], token: int) -> list[int]:
+    """How often the labels that `compute_metrics` is given hold the token."""
+    return [sum(labels.count(token) for labels in ranks[0]["metric_labels"])]
 
 
 def split_error(ranks: list[Recorded], accumulated: list[Recorded]) -> list[float]:

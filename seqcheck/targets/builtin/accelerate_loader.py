@@ -1,6 +1,7 @@
 """Accelerate's prepared loaders and `split_between_processes`, on DP ranks."""
 
-from dataclasses import dataclass
+import inspect
+from dataclasses import dataclass, fields
 from typing import Any
 
 from seqcheck.core.case import Case
@@ -10,14 +11,25 @@ from seqcheck.core.options import Options, option
 from seqcheck.core.policy import Policy
 from seqcheck.core.spec import Inputs, Observes, Process, TargetSpec
 from seqcheck.targets import device
+from seqcheck.targets.config_fields import unknown_settings, with_fields
 from seqcheck.targets.driver import BuiltIn, Job, versions
 from seqcheck.targets.hf.engines import Engine, require
+from seqcheck.targets.hf.reuse import stopping_workers
 from seqcheck.targets.recipe import RecipeDriver
 
 LOADERS = ("list", "stream", "sized_stream", "datasets_stream")
 SPLIT = "split_between_processes"
 ANY_LOADER, LIST = {"source": LOADERS}, {"source": ("list",)}
 DATASETS_STREAM, RANDOM_SAMPLER = {"source": ("datasets_stream",)}, {"sampler": ("random",)}
+WORKERS = {"num_workers": tuple(range(1, 65))}
+EXCLUDED = {
+    "it is about copies to a GPU": "non_blocking pin_memory pin_memory_device",
+    "the options source and sampler give it": "dataset shuffle batch_sampler generator",
+    "it is the user's own code": "collate_fn worker_init_fn",
+    "it only bounds how long a worker is waited for": "timeout",
+    "it is documented to give up the order that the rules require": "in_order",
+    "each case would take seconds, to start processes that import torch": "multiprocessing_context",
+}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -38,6 +50,10 @@ class LoaderOptions(Options):
     calls_set_epoch: bool = option(True, False, needs=ANY_LOADER)
     skipped_batches: int = option(1, 2, 3, size=True, needs=ANY_LOADER)
     use_stateful_dataloader: bool = option(False, False, True, needs=ANY_LOADER)
+    data_seed: int | None = option(None, 7, size=True, needs={"use_seedable_sampler": (True,)})
+    num_workers: int = option(*[0] * 15, 1, 2, size=True, needs=ANY_LOADER)
+    prefetch_factor: int | None = option(None, 1, size=True, needs=WORKERS)
+    persistent_workers: bool = option(False, True, needs=WORKERS)
     container: str = option(
         "list", "tuple", "dict", "tensor", "dataset", needs={"source": (SPLIT,)}
     )
@@ -47,29 +63,40 @@ class LoaderOptions(Options):
 
 
 class Loader(RecipeDriver):
+    around_each_case = staticmethod(stopping_workers)
+
     def __init__(self, job: Job) -> None:
+        import accelerate
         import datasets
+        from torch.utils.data import DataLoader
 
         from seqcheck.targets.hf import loaders  # noqa: F401
 
         require("This target", "accelerate", "1.0.0")
         datasets.disable_progress_bars()
         self.engine = Engine("ddp", job.layout)
-        self.spec = TargetSpec(
+        config = [field.name for field in fields(accelerate.DataLoaderConfiguration)]
+        spec = TargetSpec(
             options=LoaderOptions.offered(
-                use_stateful_dataloader=True if versions("torchdata") else (False,)
+                use_stateful_dataloader=True if versions("torchdata") else (False,),
+                data_seed="data_seed" in config,
             ),
             observes=Observes.FIRST_EPOCH
             | Observes.EPOCHS
             | Observes.RERUNS
             | Observes.RESUMING
             | Observes.COLLECTIVES,
-            max_examples=150,
-            inputs=Inputs(sampler_examples=20, longest_row=0, empty_rows=False),
+            max_examples=80,
+            inputs=Inputs(
+                sampler_examples=20, batch_options=("batch_size",), longest_row=0, empty_rows=False
+            ),
             slow=True,
             process=Process.RANKS,
             versions=versions("accelerate", "datasets", "torch", "torchdata"),
         )
+        self.of_accelerate = frozenset(config)
+        names = [*config, *inspect.signature(DataLoader).parameters]
+        self.spec = with_fields(spec, names, LoaderOptions, EXCLUDED)
 
     def plan(self, case: Case) -> tuple[Observation, Recipe]:
         from seqcheck.targets.hf import loaders
@@ -77,12 +104,19 @@ class Loader(RecipeDriver):
         options = LoaderOptions.of(self.spec.values(case))
         size = sum(example.copies for example in case.examples)
         step_size = options.batch_size * case.layout.dp
+        # A stream of our own is not shared out among workers. One of `datasets` is, by shards.
+        readers = {"list": options.num_workers, "datasets_stream": options.num_workers}
+        workers = {"num_workers": readers.get(options.source, min(options.num_workers, 1))}
+        if options.num_workers:
+            workers |= {n: getattr(options, n) for n in ("prefetch_factor", "persistent_workers")}
+        tails = min(options.num_workers, options.shards) or 1  # Each worker has a last batch.
+        unknown = unknown_settings(self.spec, case.options)
         even = options.apply_padding if options.source == SPLIT else options.even_batches
         policy = Policy(dp_tail="drop" if options.drop_last else "repeat" if even else "exact")
         shuffles = bool(options.sampler or options.shuffles_stream)
         seen = Observation(
             policy=policy.declaring(case.declared),
-            loading=LoaderRun(passes=[], step_size=step_size, shuffles=shuffles),
+            loading=LoaderRun(passes=[], step_size=step_size * tails, shuffles=shuffles),
         )
         accelerator = {
             "launch": self.engine.launch(),
@@ -92,6 +126,8 @@ class Loader(RecipeDriver):
             "even_batches": options.even_batches,
             "use_seedable_sampler": options.use_seedable_sampler,
             "use_stateful_dataloader": options.use_stateful_dataloader,
+            **({} if options.data_seed is None else {"data_seed": options.data_seed}),
+            **{name: value for name, value in unknown.items() if name in self.of_accelerate},
         }
         if options.source == SPLIT:
             return seen, Recipe.of(
@@ -116,6 +152,7 @@ class Loader(RecipeDriver):
                 "seed_per_rank": options.seed_per_rank,
                 "shards": options.shards,
                 "shuffles_stream": options.shuffles_stream,
+                "workers": workers | {n: unknown[n] for n in unknown.keys() - self.of_accelerate},
             },
             calls_set_epoch=options.calls_set_epoch,
             resumed_epochs=resumable if options.skipped_batches < size // step_size else 0,

@@ -18,6 +18,7 @@ from seqcheck.targets.calls import (
     other_batches,
     pad_id,
 )
+from seqcheck.targets.config_fields import unknown_settings, with_fields
 from seqcheck.targets.driver import BuiltIn, Job, versions
 from seqcheck.targets.hf.tiny import tiny_tokenizer
 from seqcheck.targets.recipe import RecipeDriver, Record
@@ -30,6 +31,20 @@ PADDED = {"collator": ("seq2seq", "language_modeling")}
 FLAT = {"collator": ("flattening",)}
 FLATTENING_ARGUMENTS = ("return_flash_attn_kwargs", "return_seq_idx", "position_ids_start")
 """Each is an option only in the releases whose flattening collator takes it."""
+COLLATORS = (
+    "DataCollatorForSeq2Seq",
+    "DataCollatorForLanguageModeling",
+    "DataCollatorWithFlattening",
+)
+EXCLUDED = {
+    "another option varies it": "tokenizer padding",
+    "it is for masked language models or encoder-decoders": """
+        model mlm whole_word_mask mlm_probability mask_replace_prob random_replace_prob seed
+        tf_experimental_compile
+    """,
+    "the loss ignores only -100": "label_pad_token_id separator_id",
+    "without positions, nothing need mark the documents": "return_position_ids",
+}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -80,15 +95,24 @@ def collate_reused(
 
 class Collators(RecipeDriver):
     def __init__(self, job: Job) -> None:
-        from transformers import DataCollatorWithFlattening
+        import transformers
 
         tiny_tokenizer()
-        parameters = inspect.signature(DataCollatorWithFlattening.__init__).parameters
-        self.takes = {name: name in parameters for name in FLATTENING_ARGUMENTS}
-        self.spec = TargetSpec(
+        self.parameters = {
+            name: [
+                parameter.name
+                for parameter in inspect.signature(getattr(transformers, name)).parameters.values()
+                if parameter.kind not in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD)
+            ]
+            for name in COLLATORS
+        }
+        self.takes = {name: name in self.parameters[COLLATORS[2]] for name in FLATTENING_ARGUMENTS}
+        spec = TargetSpec(
             options=CollatorOptions.offered(**self.takes),
             versions=versions("transformers", "torch", "numpy"),
         )
+        names = [name for own in self.parameters.values() for name in own]
+        self.spec = with_fields(spec, names, CollatorOptions, EXCLUDED)
 
     def plan(self, case: Case) -> tuple[Observation, Recipe]:
         values = self.spec.values(case)
@@ -108,6 +132,10 @@ class Collators(RecipeDriver):
 
         seen = Observation(policy=policy.declaring(case.declared), encoding=encoding)
         given = self._collator(case, chosen, pad)
+        unknown = unknown_settings(self.spec, case.options)
+        given["arguments"] |= {
+            n: unknown[n] for n in self.parameters[given["name"]] if n in unknown
+        }
         given |= {"rows": given_rows(case, rows_of), "container": chosen.container}
         if chosen.reused:
             others = other_batches(case, rows_of)

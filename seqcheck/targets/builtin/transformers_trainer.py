@@ -1,18 +1,17 @@
 """transformers' Trainer, with its own collators: attention between documents, and the loss."""
 
-from dataclasses import dataclass, replace
+import inspect
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
 from seqcheck.core.case import Case
-from seqcheck.core.observation import Encoding, LoaderRun, Observation, Recipe
-from seqcheck.core.options import Option, like, option
+from seqcheck.core.observation import Encoding, Observation, Recipe
+from seqcheck.core.options import option
 from seqcheck.core.policy import Policy
-from seqcheck.core.spec import Observes
 from seqcheck.targets.driver import BuiltIn, Job, at_least
-from seqcheck.targets.hf.engines import Engine, cut_multiple, pad_multiple_for
-from seqcheck.targets.hf.resuming import resume_from_checkpoints
-from seqcheck.targets.hf.trainer_driver import TrainerDriver, fits_model
+from seqcheck.targets.hf.engines import cut_multiple, pad_multiple_for
+from seqcheck.targets.hf.trainer_driver import TrainerDriver
 from seqcheck.targets.hf.trainer_options import LoopOptions, trainer_spec
 from seqcheck.targets.hf.training import run_trainer
 from seqcheck.targets.recipe import Record
@@ -20,30 +19,34 @@ from seqcheck.trace.rows import Row, token_rows
 from seqcheck.trace.source import Source
 from seqcheck.trace.vocabulary import EOS, IGNORE, PAD
 
-RESUMES = Option("resume_from_checkpoint", (False, False, True), needs={"streaming": (False,)})
-"""A Trainer cannot tell which pass over a stream a checkpoint lies in."""
 POSITIONS_AND_PADDING = (
     "seqcheck adds position_ids to padded batches and pads flattened ones, since CP and SP need "
     "both and each collator gives only one"
 )
 FIRST_LABELS_MASKED = "with first_label_live=false, seqcheck masks each row's first label"
+EVALUATES = {"do_eval": (True,)}
+GATHERS = EVALUATES | {"prediction_loss_only": (False,)}
 
 
 @dataclass(frozen=True, kw_only=True)
 class TrainerOptions(LoopOptions):
     collator: str = option("seq2seq", "flattening")
     all_ones_mask: bool = option(False, True, needs={"collator": ("flattening",)})
-    use_cache: bool = option(False, True)
     first_label_live: bool = option(False, True)
     model_takes_loss_kwargs: bool = option(True, False)
     pad_to_multiple_of: int | None = option(None, 4, size=True, needs={"collator": ("seq2seq",)})
-    resume_from_checkpoint: bool = like(RESUMES)
+    label_smoothing_factor: float = option(0.0, 0.0, 0.0, 0.25)
+    prediction_loss_only: bool = option(False, False, True, needs=EVALUATES)
+    eval_do_concat_batches: bool = option(True, False, needs=GATHERS)
+    eval_use_gather_object: bool = option(False, True, needs=GATHERS)
+    eval_accumulation_steps: int | None = option(None, 1, size=True, needs=GATHERS)
+    batch_eval_metrics: bool = option(False, True, needs=GATHERS)
 
 
 def build_trainer(
     model: Any,
     tokenizer: Any,
-    dataset: Any,
+    data: dict[str, Any],
     arguments: dict[str, Any],
     *,
     trainer_class: Any,
@@ -68,27 +71,21 @@ def build_trainer(
     return (trainer_class or transformers.Trainer)(
         model=model,
         args=transformers.TrainingArguments(**arguments),
-        train_dataset=dataset,
         data_collator=with_all_ones_mask(collate) if all_ones_mask else collate,
+        **data,
+        # `batch_eval_metrics` needs one from the start. The evaluation puts its own in its place.
+        **({"compute_metrics": no_metrics} if arguments.get("batch_eval_metrics") else {}),
     )
+
+
+def no_metrics(prediction: Any, compute_result: bool) -> dict[str, float]:
+    return {}
 
 
 def train_with_trainer(
     record: Record, choices: dict[str, Any], trainer_class: Any = None, **job: Any
 ) -> None:
     run_trainer(record, partial(build_trainer, trainer_class=trainer_class, **choices), **job)
-
-
-def train_and_resume(
-    record: Record,
-    choices: dict[str, Any],
-    resumed_rows: list[Row],
-    trainer_class: Any = None,
-    **job: Any,
-) -> None:
-    build = partial(build_trainer, trainer_class=trainer_class, **choices)
-    run_trainer(record, build, **job)
-    resume_from_checkpoints(record, build, resumed_rows, job["arguments"], job["model_options"])
 
 
 def with_positions_and_padding(collator: Any, multiple: int) -> Any:
@@ -133,6 +130,13 @@ def refuse_loss_kwargs(model: Any) -> None:
     model.forward, model.accepts_loss_kwargs = forward, False
 
 
+def takes_eval_dataset(trainer: Any) -> bool:
+    parameters = inspect.signature(trainer).parameters.values() if trainer else ()
+    return not trainer or any(
+        p.name == "eval_dataset" or p.kind is p.VAR_KEYWORD for p in parameters
+    )
+
+
 class Trainer(TrainerDriver):
     def __init__(self, job: Job, trainer: Any = None) -> None:
         from transformers import Trainer, TrainingArguments  # noqa: F401
@@ -144,22 +148,19 @@ class Trainer(TrainerDriver):
             own_stand_ins.append(FIRST_LABELS_MASKED)
         self.spec = trainer_spec(
             job,
+            self.config,
             TrainerOptions,
             {
                 "all_ones_mask": not cut,
                 # Loss arguments came with 4.46.0. CP and SP pass `shift_labels` as one.
                 "model_takes_loss_kwargs": at_least("transformers", "4.46.0") and not cut,
                 "pad_to_multiple_of": pad_multiple_for(job.layout) if cut else True,
-                "resume_from_checkpoint": False,  # It comes last, after `streaming` that it needs.
+                "use_cache": True,  # Before 5.0.0 it is set in the model's config alone.
+                "label_smoothing_factor": job.layout.world_size == job.layout.dp,
+                **({} if takes_eval_dataset(trainer) else {"do_eval": (False,)}),
             },
             own_stand_ins=tuple(own_stand_ins),
         )
-        if not Engine.of(job).is_distributed:
-            self.spec = replace(
-                self.spec,
-                options=(*self.spec.options, RESUMES),
-                observes=self.spec.observes | Observes.RESUMING,
-            )
 
     def plan(self, case: Case) -> tuple[Observation, Recipe]:
         options = TrainerOptions.of(self.spec.values(case))
@@ -168,7 +169,9 @@ class Trainer(TrainerDriver):
             pad_to_multiple_of=options.pad_to_multiple_of,
             loss="token_mean" if options.model_takes_loss_kwargs else "batch_mean",
         )
-        seen = Observation(policy=policy, encoding=Encoding(eos_token_id=EOS))
+        # With no end token, even a row of one token says which example it is.
+        encoding = Encoding(eos_token_id=None if options.resume_from_checkpoint else EOS)
+        seen = Observation(policy=policy, encoding=encoding)
 
         def rows(source: Source) -> list[Row]:
             made = token_rows(source)
@@ -187,17 +190,9 @@ class Trainer(TrainerDriver):
                 "takes_loss_kwargs": options.model_takes_loss_kwargs,
             }
         }
-        if options.resume_from_checkpoint and fits_model(case, options) and not case.has_empty_rows:
-            # With no end token, even a row of one token says which example it is.
-            own["resumed_rows"] = token_rows(Source(case, Encoding(), Policy()))
-            seen.loading = LoaderRun(passes=[], step_size=options.per_device_train_batch_size)
-        recipe: Any = train_and_resume if seen.loading else train_with_trainer
-        return self.planned(recipe, case, seen, options, rows, {}, **own)
-
-    def finish(self, case: Case, seen: Observation, others: dict[str, list[Any]]) -> None:
-        super().finish(case, seen, others)
-        if seen.crash or not seen.steps:
-            seen.loading = None  # Only whole runs can be compared.
+        if options.do_eval:
+            own["with_metrics"] = True
+        return self.planned(train_with_trainer, case, seen, options, rows, {}, **own)
 
 
 TARGET = BuiltIn(

@@ -12,8 +12,15 @@ from seqcheck.core.policy import Policy
 from seqcheck.core.spec import Inputs
 from seqcheck.targets.driver import BuiltIn, Job, at_least, versions
 from seqcheck.targets.hf import TRL_LIBRARIES
+from seqcheck.targets.hf.engines import Engine
 from seqcheck.targets.hf.trainer_driver import TrainerDriver
-from seqcheck.targets.hf.trainer_options import LoopOptions, trainer_spec
+from seqcheck.targets.hf.trainer_options import (
+    SIZED,
+    LoopOptions,
+    Needs,
+    for_other_losses,
+    trainer_spec,
+)
 from seqcheck.targets.hf.training import run_trainer
 from seqcheck.targets.hf.trl_options import DEFAULT_MAX_LENGTH
 from seqcheck.targets.hf.vision import llava_processor, llava_prototype, with_image
@@ -22,6 +29,8 @@ from seqcheck.trace.rows import Row, text_rows
 from seqcheck.trace.vocabulary import EOS
 
 TEXT_FORMATS = ("text", "conversational")
+ONLY_TEXT: Needs = {"format": TEXT_FORMATS}
+OTHER_LOSS: Needs = {"loss_type": ("ipo", "robust")}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -34,10 +43,20 @@ class DpoOptions(LoopOptions):
     padding_free: bool = option(False, True)
     pad_to_multiple_of: int | None = like(pad_to_multiple_of())
     add_bos_token: bool = option(False, True, needs={"format": TEXT_FORMATS})
+    precompute_ref_log_probs: bool = option(False, False, True, needs=ONLY_TEXT | SIZED)
+    precompute_ref_batch_size: int | None = option(
+        None, 3, size=True, needs={"precompute_ref_log_probs": (True,)}
+    )
+    loss_type: str = option("sigmoid", "sigmoid", "sigmoid", "ipo", "robust", needs=ONLY_TEXT)
+    """The config lists no choices. `ipo` stands for the losses that divide by a length."""
+    ld_alpha: float | None = option(None, 0.5, needs=OTHER_LOSS)
+    use_weighting: bool = option(False, True, needs=OTHER_LOSS)
+    f_divergence_type: str = option("reverse_kl", "js_divergence", needs=OTHER_LOSS)
+    label_smoothing: float = option(0.0, 0.25, needs={"loss_type": ("robust",)})
 
 
 def build_dpo(
-    model: Any, processor: Any, dataset: Any, arguments: dict[str, Any], trainer_class: Any
+    model: Any, processor: Any, data: dict[str, Any], arguments: dict[str, Any], trainer_class: Any
 ) -> Any:
     import trl
 
@@ -45,8 +64,8 @@ def build_dpo(
         model=model,
         ref_model=copy.deepcopy(model),
         args=trl.DPOConfig(**arguments),
-        train_dataset=dataset,
         processing_class=processor,
+        **data,
     )
 
 
@@ -59,8 +78,8 @@ def train_dpo_on_images(
 ) -> None:
     llava = copy.deepcopy(llava_prototype())
 
-    def build(_: Any, tokenizer: Any, dataset: Any, arguments: dict[str, Any]) -> Any:
-        return build_dpo(llava, llava_processor(tokenizer), dataset, arguments, trainer_class)
+    def build(_: Any, tokenizer: Any, data: dict[str, Any], arguments: dict[str, Any]) -> Any:
+        return build_dpo(llava, llava_processor(tokenizer), data, arguments, trainer_class)
 
     run_trainer(record, build, rows=[with_image(row) for row in rows], **job)
 
@@ -70,15 +89,21 @@ class Dpo(TrainerDriver):
         from trl import DPOConfig, DPOTrainer  # noqa: F401
 
         super().__init__(DPOConfig, trainer)
-        rewritten = at_least("trl", "0.29.0")
+        rewritten, one_rank = at_least("trl", "0.29.0"), job.layout.world_size == 1
         self.spec = trainer_spec(
             job,
+            self.config,
             DpoOptions,
             {
                 "format": True if rewritten and versions("pillow") else TEXT_FORMATS,
                 "padding_free": self.has("padding_free") and not rewritten,
                 "pad_to_multiple_of": self.pad_multiple(job),
                 "add_bos_token": rewritten,
+                # A loss with no formula here is compared with itself, on one rank.
+                "loss_type": one_rank or ("sigmoid",),
+                "one_micro_batch": one_rank and for_other_losses(OTHER_LOSS["loss_type"], ()),
+                "ld_alpha": self.has("ld_alpha"),
+                "precompute_ref_log_probs": Engine.of(job).name == "ddp" or (False,),
             },
             streams=rewritten,
             inputs=Inputs(kinds=("preference",), adds_eos=True),
@@ -103,6 +128,9 @@ class Dpo(TrainerDriver):
             chat=options.format == "conversational",
             image=vision,
         )
+        config: dict[str, Any] = {"beta": DPO_BETA, "max_prompt_length": None}
+        for name in {"loss_type", "f_divergence_type"} - case.options.keys():
+            config[name] = self.config[name].default  # Some releases have a list or an enum here.
         return self.planned(
             train_dpo_on_images if vision else train_dpo,
             case,
@@ -110,13 +138,15 @@ class Dpo(TrainerDriver):
             options,
             # The vision collator takes its text as it is, so the rows bring their own end token.
             partial(text_rows, split=True, terminated=vision),
-            {"beta": DPO_BETA, "max_prompt_length": None},
+            config,
             collate_only=vision,
         )
 
-    def objective(self, seen: Observation, reference_model: Any) -> Any:
+    def objective(self, case: Case, seen: Observation, reference_model: Any) -> Any:
         from seqcheck.targets.hf.per_document import dpo_terms
 
+        if "loss_type" in case.options:
+            return None
         return partial(dpo_terms, frozen=copy.deepcopy(reference_model))
 
     def finish(self, case: Case, seen: Observation, others: dict[str, list[Any]]) -> None:

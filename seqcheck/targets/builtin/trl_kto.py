@@ -14,7 +14,7 @@ from seqcheck.core.spec import Inputs
 from seqcheck.targets.driver import BuiltIn, Job, at_least
 from seqcheck.targets.hf import TRL_LIBRARIES
 from seqcheck.targets.hf.trainer_driver import TrainerDriver
-from seqcheck.targets.hf.trainer_options import LoopOptions, trainer_spec
+from seqcheck.targets.hf.trainer_options import LoopOptions, choices_of, trainer_spec
 from seqcheck.targets.hf.training import run_trainer
 from seqcheck.targets.hf.trl_options import DEFAULT_MAX_LENGTH
 from seqcheck.targets.recipe import Record
@@ -28,18 +28,23 @@ class KtoOptions(LoopOptions):
     max_length: int = like(max_length(DEFAULT_MAX_LENGTH, optional=False))
     pad_to_multiple_of: int | None = like(pad_to_multiple_of())
     add_bos_token: bool = option(False, True)
+    loss_type: str = option("kto")
+    precompute_ref_log_probs: bool = option(False, False, True)
+    precompute_ref_batch_size: int | None = option(
+        None, 3, size=True, needs={"precompute_ref_log_probs": (True,)}
+    )
 
 
 def train_kto(record: Record, module: str, **job: Any) -> None:
     kto = import_module(module)
 
-    def build(model: Any, tokenizer: Any, dataset: Any, arguments: dict[str, Any]) -> Any:
+    def build(model: Any, tokenizer: Any, data: dict[str, Any], arguments: dict[str, Any]) -> Any:
         return kto.KTOTrainer(
             model=model,
             ref_model=copy.deepcopy(model),
             args=kto.KTOConfig(**arguments),
-            train_dataset=dataset,
             processing_class=tokenizer,
+            **data,
         )
 
     run_trainer(record, build, **job)
@@ -55,6 +60,7 @@ class Kto(TrainerDriver):
         super().__init__(config)
         self.spec = trainer_spec(
             job,
+            self.config,
             KtoOptions,
             {
                 # Before 1.8.0 it reserves a start and an end token, and half for the prompt.
@@ -62,7 +68,9 @@ class Kto(TrainerDriver):
                 "pad_to_multiple_of": self.pad_multiple(job),
                 "add_bos_token": self.rewritten,
                 # The KL term pairs each prompt with another row's completion, so it needs two rows.
-                "per_device_train_batch_size": Option("", (2, 3, 8)),
+                "per_device_train_batch_size": Option("", (2, 3, 4, 8)),
+                "loss_type": choices_of(self.config, "loss_type"),
+                "precompute_ref_batch_size": self.has("precompute_ref_batch_size"),
             },
             streams=False,
             knows_loss=False,

@@ -29,18 +29,19 @@ class RewardOptions(LoopOptions):
     pad_to_multiple_of: int | None = like(pad_to_multiple_of())
     implicit_prompt: bool = option(False, True)
     add_bos_token: bool = option(False, True)
+    center_rewards_coefficient: float | None = option(None, 0.5)
 
 
 def train_reward(record: Record, **job: Any) -> None:
     import trl
 
-    def build(model: Any, tokenizer: Any, dataset: Any, arguments: dict[str, Any]) -> Any:
+    def build(model: Any, tokenizer: Any, data: dict[str, Any], arguments: dict[str, Any]) -> Any:
         model.config.pad_token_id = tokenizer.pad_token_id
         return trl.RewardTrainer(
             model=model,
             args=trl.RewardConfig(**arguments),
-            train_dataset=dataset,
             processing_class=tokenizer,
+            **data,
         )
 
     def record_with_sides_first(kind: str, value: Any) -> None:
@@ -59,6 +60,7 @@ class Reward(TrainerDriver):
         self.rewritten = at_least("trl", "0.24.0")
         self.spec = trainer_spec(
             job,
+            self.config,
             RewardOptions,
             {
                 "max_length": max_length(DEFAULT_MAX_LENGTH, optional=self.rewritten),

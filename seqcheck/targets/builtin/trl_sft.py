@@ -19,7 +19,14 @@ from seqcheck.targets import stand_ins
 from seqcheck.targets.driver import BuiltIn, Job, at_least
 from seqcheck.targets.hf import TRL_LIBRARIES
 from seqcheck.targets.hf.trainer_driver import TrainerDriver
-from seqcheck.targets.hf.trainer_options import LoopOptions, trainer_spec
+from seqcheck.targets.hf.trainer_options import (
+    SIZED,
+    LoopOptions,
+    Needs,
+    choices_of,
+    for_other_losses,
+    trainer_spec,
+)
 from seqcheck.targets.hf.training import run_trainer
 from seqcheck.targets.hf.trl_options import DEFAULT_MAX_LENGTH, packing_policy, packing_strategies
 from seqcheck.targets.recipe import Record
@@ -29,6 +36,8 @@ from seqcheck.trace.vocabulary import EOS
 
 TEXT = ("text", "prompt_completion")
 CHAT = ("messages", "conversational_prompt_completion")
+PACKED_IDS: Needs = {"format": ("input_ids",), "packing": (True,)}
+CROSS_ENTROPY = ("nll", "chunked_nll")
 SPLIT = ("prompt_completion", "conversational_prompt_completion")
 
 
@@ -50,17 +59,28 @@ class SftOptions(LoopOptions):
     add_bos_token: bool = option(False, True, needs={"format": (*TEXT, *CHAT)})
     ends_with_eos: bool = option(False, True, needs={"format": TEXT})
     extra_key: bool = like(EXTRA_KEY)
+    dataset_text_field: str = option("text", "body", needs={"format": ("text",)})
+    shuffle_dataset: bool = option(False, False, True)
+    dataset_num_proc: int | None = option(*[None] * 7, 2, size=True, needs=PACKED_IDS | SIZED)
+    """Each process packs its own part of the dataset."""
+    eval_packing: bool | None = option(None, False, True, needs={"do_eval": (True,)})
+    loss_type: str = option("nll")
+    label_smoothing_factor: float = option(0.0, 0.0, 0.0, 0.25)
+
+    @property
+    def packs(self) -> bool:
+        return self.packing if self.eval_packing is None else self.eval_packing
 
 
 def train_sft(record: Record, trainer_class: Any = None, **job: Any) -> None:
     import trl
 
-    def build(model: Any, tokenizer: Any, dataset: Any, arguments: dict[str, Any]) -> Any:
+    def build(model: Any, tokenizer: Any, data: dict[str, Any], arguments: dict[str, Any]) -> Any:
         return (trainer_class or trl.SFTTrainer)(
             model=model,
             args=trl.SFTConfig(**arguments),
-            train_dataset=dataset,
             processing_class=tokenizer,
+            **data,
         )
 
     run_trainer(record, build, **job)
@@ -77,15 +97,24 @@ class Sft(TrainerDriver):
         self.runs_flat = at_least("trl", "0.23.1")
         masks = ["completion_mask"] if self.has("completion_only_loss") else []
         later = ("truncation_mode", "padding_free", "assistant_only_loss", "completion_only_loss")
+        losses = choices_of(self.config, "loss_type")
+        if not isinstance(losses, bool) and job.layout.world_size > 1:
+            # A loss with no formula here is compared with itself, on one rank.
+            losses = tuple(loss for loss in losses if loss in CROSS_ENTROPY)
         self.spec = trainer_spec(
             job,
+            self.config,
             SftOptions,
             {
                 # No option turns `labels` on, so a release that ignores them gives no sign.
                 "format": (*TEXT, *CHAT, "input_ids", *masks, "labels"),
                 "packing_strategy": tuple(self.strategies),
                 "pad_to_multiple_of": self.pad_multiple(job),
-                **{name: self.has(name) for name in later},
+                **{name: self.has(name) for name in (*later, "shuffle_dataset")},
+                "loss_type": losses,
+                "one_micro_batch": for_other_losses(losses, CROSS_ENTROPY),
+                "label_smoothing_factor": job.layout.world_size == job.layout.dp,
+                "dataset_num_proc": job.layout.world_size == 1,
             },
             streams=at_least("trl", "0.16.0"),
             max_examples=120,
@@ -95,13 +124,17 @@ class Sft(TrainerDriver):
 
     def plan(self, case: Case) -> tuple[Observation, Recipe]:
         options = SftOptions.of(self.spec.values(case))
-        form, strategy = options.format, options.packing_strategy if options.packing else None
-        if options.padding_free and not strategy and "max_length" not in case.options:
+        form, strategy = options.format, options.packing_strategy if options.packs else None
+        if (
+            options.padding_free
+            and not (strategy or options.packing)
+            and "max_length" not in case.options
+        ):
             # Some releases take padding-free batches only with no limit.
             options = replace(options, max_length=None)
         policy = Policy(
             max_length=options.max_length,
-            truncation_mode=options.truncation_mode,
+            truncation_mode="keep_start" if strategy else options.truncation_mode,
             pad_to_multiple_of=options.pad_to_multiple_of,
             drops_unsupervised=at_least("trl", "1.9.0"),
             **packing_policy(strategy),
@@ -119,11 +152,15 @@ class Sft(TrainerDriver):
                 made = text_rows(source, split=form in SPLIT, terminated=options.ends_with_eos)
             else:
                 made = token_rows(source, None if form == "input_ids" else form)
+            if options.dataset_text_field != "text":
+                made = [{options.dataset_text_field: row["text"]} for row in made]
             if options.extra_key:
                 return [row | {"example_id": index} for index, row in enumerate(made)]
             return made
 
         config: dict[str, Any] = {"packing_strategy": self.strategies[options.packing_strategy]}
+        if self.has("loss_type") and "loss_type" not in case.options:
+            config["loss_type"] = self.config["loss_type"].default
         if form == "completion_mask":
             config["completion_only_loss"] = True
         if not self.has("max_length"):  # 0.16.0 renamed it.
@@ -141,6 +178,10 @@ class Sft(TrainerDriver):
             collate_only=needs_flash,
             claims_flash=needs_flash,
         )
+
+    def objective(self, case: Case, seen: Observation, reference_model: Any) -> Any:
+        is_known = case.options.get("loss_type", "nll") in CROSS_ENTROPY
+        return super().objective(case, seen, reference_model) if is_known else None
 
     def _supervised(self, options: SftOptions) -> Any:
         if options.format in ("labels", "completion_mask") or options.assistant_only_loss:

@@ -11,6 +11,7 @@ from accelerate.state import AcceleratorState, GradientState
 from torch.utils import data
 
 from seqcheck.targets.hf.engines import launch_rank
+from seqcheck.targets.hf.ordering import length_of
 from seqcheck.targets.hf.tiny import tiny_model
 from seqcheck.targets.recipe import Record
 from seqcheck.targets.whole_batches import collate_rows
@@ -26,13 +27,6 @@ def new_accelerator(launch: dict[str, Any], backend: str, **loader_config: Any) 
         dataloader_config=accelerate.DataLoaderConfiguration(**loader_config),
         kwargs_handlers=[accelerate.InitProcessGroupKwargs(backend=backend)],
     )
-
-
-def length_of(loader: Any) -> int | None:
-    try:
-        return len(loader)
-    except TypeError:
-        return None
 
 
 class Stream(data.IterableDataset):  # type: ignore[misc]
@@ -94,6 +88,7 @@ def prepared_loader(
     seed_per_rank: bool,
     shards: int,
     shuffles_stream: bool,
+    workers: dict[str, Any],
 ) -> Any:
     """A loader of the rows `{"index": 0}` to `{"index": size - 1}`."""
     import datasets
@@ -113,7 +108,7 @@ def prepared_loader(
         batching["sampler"] = EpochSampler(size, seed)
     elif sampler == "random":
         batching["shuffle"] = True
-    return accelerator.prepare(data.DataLoader(rows, **batching))
+    return accelerator.prepare(data.DataLoader(rows, **batching, **workers))
 
 
 def read_epochs(
@@ -141,7 +136,9 @@ def read_epochs(
     new_loader()
     record("built", None)
     record("accelerator", accelerator)
-    for seed, rerun, epochs in ((0, False, 3), (0, True, 2), (1, False, 2)):
+    # A data_seed takes the place of the seed that is varied here.
+    others = () if "data_seed" in accelerator_arguments else ((1, False, 2),)
+    for seed, rerun, epochs in ((0, False, 3), (0, True, 2), *others):
         loader = new_loader(seed)
         for epoch in range(epochs):
             if calls_set_epoch:

@@ -48,8 +48,15 @@ def measure(
         # A leak or a foreign token changes the gradient too, and other rules name those.
         isolated = all((error <= tolerance.logits).all() for error in errors)
         sound = isolated and not any(batch.strays.size for batch in stage.batches)
-        terms = objective(batches) if objective and sound else None
-        yield _with_gradient(step, terms, model, recorded) if terms else step
+        if objective and sound and recorded.get("is_evaluation"):
+            by_pair = source.case.kind == "preference"
+            with torch.no_grad():
+                means, due = per_document.evaluation_losses(batches, objective, by_pair)
+            evaluated = () if due is None else tuple(means)
+            yield replace(step, loss=recorded["loss"], expected_loss=due, evaluated=evaluated)
+        else:
+            terms = objective(batches) if objective and sound else None
+            yield _with_gradient(step, terms, model, recorded) if terms else step
 
 
 def _forward(inputs: dict[str, Any], hidden: Any) -> Forward:

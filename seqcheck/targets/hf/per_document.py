@@ -48,7 +48,11 @@ def run_alone(model: Any, document: Document) -> tuple[Any, Any]:
     hidden: list[Any] = []
     with backbone_of(model).register_forward_hook(lambda *call: hidden.append(call[-1][0][0])):
         logits = model(**given).logits[0]
-    return hidden[0], functional.cross_entropy(logits, document.targets, reduction="sum")
+    smoothing = getattr(model, "label_smoothing", 0.0)
+    loss = functional.cross_entropy(
+        logits, document.targets, reduction="sum", label_smoothing=smoothing
+    )
+    return hidden[0], loss
 
 
 def logit_errors(model: Any, step: dict[str, Any], documents: Sequence[Document]) -> list[Any]:
@@ -65,10 +69,13 @@ def logit_errors(model: Any, step: dict[str, Any], documents: Sequence[Document]
     return errors
 
 
-def cross_entropy_terms(batches: list[list[Document]], token_mean: bool = True) -> LossTerms:
-    """A mean over the step's targets, or else a mean of each micro-batch's mean."""
+def cross_entropy_terms(batches: list[list[Document]], parts: int | None = 1) -> LossTerms:
+    """The mean of the token means of so many equal runs of micro-batches. With None, each
+    micro-batch is one."""
     counts = [sum(document.count for document in batch) for batch in batches]
-    divisors = [sum(counts) if token_mean else count * len(batches) for count in counts]
+    parts = min(parts or len(batches), len(batches))
+    size = len(batches) // parts
+    divisors = [sum(counts[at - at % size :][:size]) * parts for at in range(len(batches))]
     if not all(divisors):
         return None
     return [
@@ -95,6 +102,20 @@ def dpo_terms(batches: list[list[Document]], frozen: Any) -> LossTerms:
             name = batch[index].name.removeprefix("the chosen side of ")
             terms.append((name, loss / pairs / len(batches)))
     return terms
+
+
+def evaluation_losses(batches: list[list[Document]], objective: Objective, by_pair: bool) -> Any:
+    """Each batch's own loss or None, and the loss with each example counted once."""
+    means, once = [], {}
+    for batch in batches:
+        terms = objective([batch])
+        means.append(float(sum(term for _, term in terms)) if terms else None)
+        counted = batch[: len(batch) // 2] if by_pair else [each for each in batch if each.count]
+        weights = [1 if by_pair else each.count for each in counted]
+        for document, weight, (_, term) in zip(counted, weights, terms or (), strict=False):
+            once[document.name, *document.tokens.tolist()] = float(term) * sum(weights), weight
+    total, count = (sum(each[index] for each in once.values()) for index in (0, 1))
+    return means, total / count if count else None
 
 
 def gradient_of(model: Any, loss: Any) -> Any:

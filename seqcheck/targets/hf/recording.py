@@ -26,9 +26,9 @@ class RecordedCollator:
 
 
 def watch_steps(
-    record: Record, trainer: Any, model: Any, shapes: dict[str, Any], epochs: int
+    record: Record, trainer: Any, model: Any, shapes: dict[str, Any], evaluates: bool
 ) -> list[dict[str, Any]]:
-    """Returns a list that holds the current epoch's steps. Training stops after `epochs`."""
+    """Returns a list that holds the current epoch's steps. An evaluation counts as one step."""
     import torch
     from transformers import TrainerCallback
 
@@ -44,7 +44,7 @@ def watch_steps(
         steps[-1]["forwards"].append({"inputs": kept, "hidden": None})
 
     def after_backbone(_: Any, __: Any, output: Any) -> None:
-        if torch.is_grad_enabled():
+        if evaluates or torch.is_grad_enabled():
             steps[-1]["forwards"][-1]["hidden"] = unsharded(output[0])
 
     def next_step() -> dict[str, Any]:
@@ -52,8 +52,6 @@ def watch_steps(
         return {"before": weights, "forwards": [], "after": None, "loss": None}
 
     class Watcher(TrainerCallback):  # type: ignore[misc]
-        epochs_left = epochs
-
         def on_epoch_begin(self, *_: Any, **__: Any) -> None:
             record("new_epoch", None)
             steps[:] = [next_step()]
@@ -66,13 +64,10 @@ def watch_steps(
             if logs and "loss" in logs and len(steps) > 1:
                 steps[-2]["loss"] = float(logs["loss"])
 
-        def on_epoch_end(self, _: Any, __: Any, control: Any, **___: Any) -> None:
-            self.epochs_left -= 1
-            control.should_training_stop |= not self.epochs_left
-
-    ModelCalls([model, backbone_of(model)], before_model)
+    ModelCalls([model, backbone_of(model)], before_model, always=evaluates)
     backbone_of(model).register_forward_hook(after_backbone)
     trainer.add_callback(Watcher())
+    steps += [next_step()] if evaluates else []
     return steps
 
 

@@ -1,85 +1,110 @@
-"""Checkpoints a real trainer, resumes it, and records which examples each run trains on.
+"""Runs a real trainer again: with another seed, and from its checkpoints.
 
 Everything here is plain, since `seqcheck script` pastes it.
 """
 
-import tempfile
-from itertools import pairwise
+from collections.abc import Callable
+from itertools import accumulate, pairwise
 from typing import Any
 
-from seqcheck.targets.hf.tiny import tiny_model, tiny_tokenizer
-from seqcheck.targets.hf.training import Build, silence
+from seqcheck.targets.hf.ordering import Spans, watch_epochs
 from seqcheck.targets.recipe import Record
 
 RESUMED_EPOCHS = 2
+WITH_STATE = {
+    "optim": "adamw_torch",
+    "adam_epsilon": 1e-3,
+    "learning_rate": 1e-2,
+    "lr_scheduler_type": "linear",
+    "save_on_each_node": True,
+}
+"""An optimizer and a schedule that a checkpoint must restore. With the usual epsilon, Adam would
+turn rounding in a gradient near zero into a whole step."""
+NewTrainer = Callable[[dict[str, Any]], Any]
+"""Builds the trainer again, with these changes to its config."""
 
 
-def resume_from_checkpoints(
-    record: Record,
-    build: Build,
-    rows: list[dict[str, Any]],
-    arguments: dict[str, Any],
-    model_options: dict[str, Any],
+def rerun(
+    record: Record, new_trainer: NewTrainer, spans: Spans, other_seed: dict[str, int]
 ) -> None:
-    """Record the epochs of an uninterrupted run, then of a run from each of its checkpoints."""
-    import datasets
+    """Record three epochs' order, and two under another seed. No model is run."""
+    import torch
 
-    dataset, tokenizer = datasets.Dataset.from_list(rows), tiny_tokenizer()
-    row_of = {token: index for index, row in enumerate(rows) for token in row["input_ids"]}
-    with tempfile.TemporaryDirectory() as folder:
-        arguments = arguments | {"output_dir": folder, "num_train_epochs": RESUMED_EPOCHS}
-
-        def new_trainer() -> Any:
-            return build(tiny_model(**model_options), tokenizer, dataset, arguments)
-
-        whole, starts, saved = training_order(new_trainer(), row_of)
-        spans = list(pairwise([*starts, len(whole)]))
-        for epoch, (start, stop) in enumerate(spans):
-            record("loader_pass", {"batches": whole[start:stop], "epoch": epoch})
-        for step, done in saved.items():
-            if done == len(whole):
-                continue
-            rest, *_ = training_order(new_trainer(), row_of, f"{folder}/checkpoint-{step}")
-            # Split where the whole run's epochs end. A resumed run's own count does not matter.
-            for epoch, (start, stop) in enumerate(spans):
-                if done < stop:
-                    end = None if epoch == len(spans) - 1 else stop - done
-                    batches, skipped = rest[max(start - done, 0) : end], max(done - start, 0)
-                    record("loader_pass", {"batches": batches, "epoch": epoch, "skipped": skipped})
+    for seed, changes, epochs in ((0, {}, 3), (1, other_seed, 2)):
+        trainer = new_trainer(changes | {"num_train_epochs": epochs})
+        trainer.training_step = lambda *_, to=trainer.args.device, **__: torch.zeros((), device=to)
+        passes = watch_epochs(trainer, spans, epochs)
+        trainer.train()
+        for each in passes:
+            record("loader_pass", each | {"seed": seed})
 
 
-def training_order(
-    trainer: Any, row_of: dict[int, int], checkpoint: str | None = None
-) -> tuple[list[list[int]], list[int], dict[int, int]]:
-    """Train. Returns the rows of each batch, the number of batches before each epoch, and by
-    step the number before each checkpoint. A fresh run saves after each epoch's first step, and
-    between epochs."""
+def resume(record: Record, new_trainer: NewTrainer, spans: Spans, save_step: int) -> None:
+    """Record an uninterrupted run, and a run from each of its checkpoints."""
+    changes = WITH_STATE | {"num_train_epochs": RESUMED_EPOCHS}
+    whole = new_trainer(changes)
+    start = weights_of(whole)
+    passes = watch_epochs(whole, spans, RESUMED_EPOCHS)
+    saved = save_checkpoints(whole, passes, save_step)
+    whole.train()
+    for each in passes:
+        record("loader_pass", each | {"rerun": True})
+    last_step, end = whole.state.global_step, weights_of(whole)
+    bounds = [0, *accumulate(len(each["batches"]) for each in passes)]
+    for step, done in saved.items():
+        if step == last_step:
+            continue
+        trainer = new_trainer(changes)
+        resumed = watch_epochs(trainer, spans, None)
+        stop_after(trainer, last_step)
+        trainer.train(resume_from_checkpoint=f"{whole.args.output_dir}/checkpoint-{step}")
+        rest = [batch for each in resumed for batch in each["batches"]]
+        error = float((weights_of(trainer) - end).norm() / (end - start).norm().clamp(min=1e-6))
+        # Split where the whole run's epochs end. A resumed run's own count does not matter.
+        for epoch, (first, stop) in enumerate(pairwise(bounds)):
+            if done < stop:
+                batches = rest[max(first - done, 0) : None if stop == bounds[-1] else stop - done]
+                place = {"epoch": epoch, "skipped": max(done - first, 0), "resumed_from": step}
+                record("loader_pass", {"batches": batches, "weight_error": error, **place})
+
+
+def save_checkpoints(trainer: Any, passes: list[dict[str, Any]], save_step: int) -> dict[int, int]:
+    """It will save after each epoch's first step, between epochs, and after `save_step`. Returns
+    a dict that gains, by step, the number of batches before each checkpoint."""
     from transformers import TrainerCallback
 
-    batches: list[list[int]] = []
-    starts: list[int] = []
     saved: dict[int, int] = {}
 
-    def training_step(model: Any, inputs: dict[str, Any], *args: Any, **kwargs: Any) -> Any:
-        tokens = inputs["input_ids"].flatten().tolist()
-        batches.append(list(dict.fromkeys(row_of[t] for t in tokens if t in row_of)))
-        return real_step(model, inputs, *args, **kwargs)
+    def save(state: Any, control: Any) -> None:
+        if state.global_step and state.global_step not in saved:
+            saved[state.global_step] = sum(len(each["batches"]) for each in passes)
+            control.should_save = True
 
     class Saver(TrainerCallback):  # type: ignore[misc]
-        def on_epoch_begin(self, *_: Any, **__: Any) -> None:
-            starts.append(len(batches))
-
         def on_step_end(self, _: Any, state: Any, control: Any, **__: Any) -> None:
-            if all(done <= starts[-1] for done in saved.values()):
-                saved[state.global_step], control.should_save = len(batches), True
+            if passes[-1]["updates"] == 1 or state.global_step == save_step:
+                save(state, control)
 
         def on_epoch_end(self, _: Any, state: Any, control: Any, **__: Any) -> None:
-            if len(starts) < RESUMED_EPOCHS and state.global_step not in saved:
-                saved[state.global_step], control.should_save = len(batches), True
+            if len(passes) < RESUMED_EPOCHS:
+                save(state, control)
 
-    silence(trainer)
-    if checkpoint is None:
-        trainer.add_callback(Saver())
-    real_step, trainer.training_step = trainer.training_step, training_step
-    trainer.train(resume_from_checkpoint=checkpoint)
-    return batches, starts, saved
+    trainer.add_callback(Saver())
+    return saved
+
+
+def stop_after(trainer: Any, step: int) -> None:
+    """At the end of the epoch that reaches this step, since a stream would go round for ever."""
+    from transformers import TrainerCallback
+
+    class Stopper(TrainerCallback):  # type: ignore[misc]
+        def on_epoch_end(self, _: Any, state: Any, control: Any, **__: Any) -> None:
+            control.should_training_stop |= state.global_step >= step
+
+    trainer.add_callback(Stopper())
+
+
+def weights_of(trainer: Any) -> Any:
+    import torch
+
+    return torch.cat([weight.detach().flatten().double() for weight in trainer.model.parameters()])

@@ -26,6 +26,7 @@ _cases, _fingerprints = count(), count()
 def as_if_first() -> Iterator[None]:
     """Undo what Accelerate, DeepSpeed and transformers keep of a job in their globals."""
     with ExitStack() as undo:
+        undo.enter_context(stopping_workers())
         for name in _KEEP_GROUPS_IN_GLOBALS if "deepspeed" in sys.modules else ():
             with suppress(ImportError):  # Ulysses came with deepspeed 0.17.0.
                 undo.enter_context(_restoring(vars(import_module(name))))
@@ -50,6 +51,23 @@ def as_if_first() -> Iterator[None]:
     if next(_cases) == 0:
         # Accelerate collects garbage in each job, and would scan all that this case has imported.
         gc.freeze()
+
+
+@contextmanager
+def stopping_workers() -> Iterator[None]:
+    """End the loader workers that a case leaves. Left to the garbage collector, they lose their
+    queues first, and each is then waited for for 5 s."""
+    from torch.utils.data.dataloader import _MultiProcessingDataLoaderIter as Workers
+
+    real: Any = Workers.__init__
+    with ExitStack() as undo:
+
+        def start(self: Any, *args: Any) -> None:
+            real(self, *args)
+            undo.callback(self._shutdown_workers)
+
+        undo.enter_context(patch.object(Workers, "__init__", start))
+        yield
 
 
 @contextmanager

@@ -11,9 +11,11 @@ from seqcheck.core.errors import SetupFailed
 from seqcheck.core.fields import BY_KEY
 from seqcheck.core.observation import FULL_PRECISION, HALF_PRECISION, Observation, Recipe, Snapshot
 from seqcheck.core.options import ONE_MICRO_BATCH, Option
+from seqcheck.core.policy import Policy
 from seqcheck.targets import device, stand_ins
+from seqcheck.targets.config_fields import unknown_settings
 from seqcheck.targets.driver import Job
-from seqcheck.targets.hf import zero
+from seqcheck.targets.hf import passes, zero
 from seqcheck.targets.hf.architectures import tiny_architecture
 from seqcheck.targets.hf.attention import FLASH, is_flash
 from seqcheck.targets.hf.engines import ULYSSES_ATTENTION, Engine, pad_multiple_for
@@ -35,19 +37,23 @@ class TrainerDriver(RecipeDriver):
 
     def __init__(self, config_class: Any, trainer_class: Any = None) -> None:
         """`trainer_class` is a user's own trainer, to build in place of the library's."""
-        self.config_defaults = {field.name: field.default for field in fields(config_class)}
+        self.config = {field.name: field for field in fields(config_class)}
         self.trainer_class = trainer_class
 
     def has(self, name: str) -> bool:
         """Whether the trainer's config has this field in this release."""
-        return name in self.config_defaults
+        return name in self.config
 
-    def objective(self, seen: Observation, reference_model: Any) -> "Objective | None":
+    def objective(self, case: Case, seen: Observation, reference_model: Any) -> "Objective | None":
         """The loss that the trainer's steps are held to, if seqcheck knows it."""
         from seqcheck.targets.hf.per_document import cross_entropy_terms
 
-        terms = partial(cross_entropy_terms, token_mean=seen.policy.loss == "token_mean")
-        return terms if "sft" in self.spec.inputs.kinds else None
+        parts = {"token_mean": 1, "rank_mean": case.layout.dp}.get(seen.policy.loss)
+        return partial(cross_entropy_terms, parts=parts) if case.kind == "sft" else None
+
+    def _compares_splits(self, case: Case) -> bool:
+        """Whether the case's loss is one that can only be compared with itself."""
+        return ONE_MICRO_BATCH.name in self.spec.in_force(case.options)
 
     def pad_multiple(self, job: Job) -> Option | bool:
         """The `pad_to_multiple_of` to offer, if this release has one."""
@@ -72,8 +78,8 @@ class TrainerDriver(RecipeDriver):
         layout, engine = case.layout, _engine(case, options)
         seen.policy = seen.policy.declaring(case.declared)
         seen.encoding = replace(seen.encoding, pad_ids=(_pad_id(options),))
+        seen.policy = _loop_policy(seen.policy, options, engine)
         if engine.is_distributed:
-            seen.policy = replace(seen.policy, dp_tail="repeat")
             own["launch"] = engine.launch()
         if stand_ins.BF16 in self.spec.stand_ins or (
             engine.is_distributed and device.on_cpu() and is_half(options.bf16)
@@ -91,21 +97,32 @@ class TrainerDriver(RecipeDriver):
             own["extent"] = "collate"
         elif not fits:
             own["extent"] = "skip_model"  # Ulysses cuts a batch only inside the training loop.
-        environment = _environment(case, options)
+        elif options.do_eval:
+            # KTO's second forward pass is told from its first only by having no gradient.
+            own |= {"extent": "evaluate", "watches_model": case.kind != "unpaired"}
+        source, environment = Source(case, seen.encoding, seen.policy), _environment(case, options)
+        if own.get("extent", "evaluate") == "evaluate" and not engine.sharding:
+            own["spans"], seen.loading = passes.planned(source, options)
+        is_cut_short = options.max_steps > 0 and own.get("extent") != "collate"
+        seen.is_excerpt = is_cut_short
         optional = {
-            "streaming": options.streaming,
+            "shards": options.streaming and options.shards,
+            "least_rows": options.dataloader_drop_last
+            and passes.largest_dropped(options, layout) + 1,
+            "resumed_step": options.resume_from_checkpoint and options.save_steps,
             "claims_flash": options.attn_implementation if flash else claims_flash and FLASH,
             "environment": environment,
             "trainer_class": self.trainer_class,
         }
         given = asdict(options) | _loop_arguments(options, engine, environment) | config
+        given |= unknown_settings(self.spec, case.options)
         call = Recipe.of(
             recipe,
-            rows=rows(Source(case, seen.encoding, seen.policy)),
+            rows=rows(source),
             arguments={
                 name: value
                 for name, value in given.items()
-                if self.has(name) and value != self.config_defaults[name]
+                if self.has(name) and value != self.config[name].default
             },
             model_options={
                 "head": head,
@@ -119,7 +136,7 @@ class TrainerDriver(RecipeDriver):
                 # Rows that come as ids need no word for each.
                 "size": _vocabulary_size(case) if seen.encoding.adds_eos else 0,
             },
-            epochs=options.num_train_epochs,
+            epochs=None if is_cut_short else options.num_train_epochs,
             **{name: value for name, value in optional.items() if value},
             **own,
         )
@@ -131,8 +148,7 @@ class TrainerDriver(RecipeDriver):
         """The observer reads the updates of the cases that may be compared with another split."""
         from seqcheck.observer.observer import observing
 
-        values = self.spec.values(case)
-        if ONE_MICRO_BATCH.name in values and values["gradient_accumulation_steps"] != 1:
+        if self._compares_splits(case):
             with observing(seen.events.append):
                 yield
         else:
@@ -147,8 +163,12 @@ class TrainerDriver(RecipeDriver):
         if seen.crash and not (building or others["training"]):
             heading = f"seqcheck could not set the trainer up. {seen.crash.message}"
             raise SetupFailed("\n  ".join((heading, *seen.crash.frames)))
+        if not others["training"] or seen.crash:
+            seen.loading = None  # Only whole runs can be compared.
         if not others["training"]:
             return
+        if others["metric_labels"]:
+            seen.metric_labels = [label for labels in others["metric_labels"] for label in labels]
         # On one rank, a crash while resuming may have reset the state that this reads.
         if engine.is_distributed or not seen.crash:
             engine.confirm(others["trainer"][0].accelerator)
@@ -160,7 +180,7 @@ class TrainerDriver(RecipeDriver):
         if others["step"]:
             source, (model,) = Source(case, seen.encoding, seen.policy), others["reference_model"]
             tolerance = FULL_PRECISION if others["training"] == ["no"] else HALF_PRECISION
-            objective = self.objective(seen, model)
+            objective = self.objective(case, seen, model)
             seen.steps = list(measure(others["step"], source, model, objective, tolerance))
 
 
@@ -174,6 +194,17 @@ def _vocabulary_size(case: Case) -> int:
 
 def _pad_id(options: LoopOptions) -> int:
     return options.pad_token_id if isinstance(options.pad_token_id, int) else EOS
+
+
+def _loop_policy(policy: Policy, options: LoopOptions, engine: Engine) -> Policy:
+    # batch_rebalance is documented to fill its last step with repeats, on one rank too.
+    repeats = engine.is_distributed or options.train_sampling_strategy == "batch_rebalance"
+    if options.dataloader_drop_last:
+        policy = replace(policy, dp_tail="either" if repeats else "drop")
+    elif repeats:
+        policy = replace(policy, dp_tail="repeat")
+    by_rank = policy.loss == "token_mean" and not options.average_tokens_across_devices
+    return replace(policy, loss="rank_mean") if by_rank else policy
 
 
 def _engine(case: Case, options: LoopOptions) -> Engine:
@@ -211,12 +242,26 @@ def _loop_arguments(
 ) -> dict[str, Any]:
     from seqcheck.targets.hf.per_document import LEARNING_RATE
 
-    rows = options.per_device_train_batch_size * options.gradient_accumulation_steps
-    merged = {"per_device_train_batch_size": rows, "gradient_accumulation_steps": 1}
+    rows, accumulation = options.per_device_train_batch_size, options.gradient_accumulation_steps
+    if options.one_micro_batch:
+        rows, accumulation = rows * accumulation, 1
+    splits = options.split_batches or options.dispatch_batches is True
+    rows *= engine.layout.dp if splits else 1  # The batch is then what all ranks take together.
+    accelerator = {
+        "split_batches": splits or None,
+        "dispatch_batches": options.dispatch_batches,
+        "use_seedable_sampler": None if options.use_seedable_sampler else False,
+    }
     return {
-        **(merged if options.one_micro_batch else {}),
-        # A stream has no length. `watch_steps` ends the training when the last epoch does.
-        "max_steps": 1000 if options.streaming else -1,
+        "per_device_train_batch_size": rows,
+        "per_device_eval_batch_size": rows if options.do_eval else 8,
+        "gradient_accumulation_steps": accumulation,
+        "accelerator_config": {k: v for k, v in accelerator.items() if v is not None} or None,
+        # A stream has no length. `watch_epochs` ends the training when the last epoch does.
+        "max_steps": 1000 if options.streaming and options.max_steps < 0 else options.max_steps,
+        # These options only share their names with fields of the config.
+        "do_eval": False, "resume_from_checkpoint": None, "save_steps": 500,
+        "split_batches": None, "dispatch_batches": None,
         "optim": "sgd",
         "learning_rate": LEARNING_RATE,
         "lr_scheduler_type": "constant",
@@ -225,12 +270,11 @@ def _loop_arguments(
         "save_strategy": "no",
         "report_to": [],
         "disable_tqdm": True,
-        "gradient_checkpointing": False,
         "dataloader_pin_memory": False,
         "bf16": PRECISION in environment,
         # With use_cpu, each of several ranks would silently train alone.
         **(
-            {"ddp_backend": device.backend(), "average_tokens_across_devices": True}
+            {"ddp_backend": device.backend()}
             if engine.is_distributed
             else {"use_cpu": not device.as_on_gpu()}
         ),

@@ -3,23 +3,28 @@
 import os
 import sys
 import tempfile
-from dataclasses import dataclass, replace
+from collections.abc import Mapping
+from dataclasses import Field, dataclass, fields, replace
 from importlib import import_module
 from typing import Any
 
+from seqcheck.core.case import Value
 from seqcheck.core.errors import SetupFailed, Unsupported
 from seqcheck.core.options import ONE_MICRO_BATCH, PAD_TOKEN_ID, Option, Options, like, option
 from seqcheck.core.spec import Inputs, Observes, Process, TargetSpec
 from seqcheck.targets import device, stand_ins
+from seqcheck.targets.config_fields import with_fields
 from seqcheck.targets.driver import Job, at_least, versions
 from seqcheck.targets.hf import zero
 from seqcheck.targets.hf.architectures import tiny_architecture
 from seqcheck.targets.hf.attention import flash_attentions, is_flash
 from seqcheck.targets.hf.engines import Engine, cut_multiple, require
+from seqcheck.targets.hf.excluded import OF_TRAINERS
 from seqcheck.targets.hf.tensor_parallel import can_shard_beside_tp, reloaded
 from seqcheck.targets.hf.tiny import heads_for, tiny_model, tiny_tokenizer
 from seqcheck.trace.vocabulary import EOS, FIRST_TRACED, word
 
+Needs = dict[str, tuple[Value, ...]]
 PRECISION = "ACCELERATE_MIXED_PRECISION"
 PADDED_FOR_CUT = "seqcheck chooses a pad_to_multiple_of that CP or SP can divide"
 TOKENS_AVERAGED = "seqcheck turns on average_tokens_across_devices, which this release leaves off"
@@ -32,19 +37,49 @@ _OFFLOADS = {
     "zero2": ("none", "optimizer"),
     "zero3": ("none", *zero.OFFLOADED),
 }
+TRAINS: Needs = {"do_eval": (False,)}
+SIZED: Needs = {"streaming": (False,)}
+ONE_RUN: Needs = {"resume_from_checkpoint": (False,)}
+WORKERS: Needs = {"dataloader_num_workers": tuple(range(1, 65))}
+ACCUMULATED = (2, 3, 4, 8, 16)
 
 
 @dataclass(frozen=True, kw_only=True)
 class LoopOptions(Options):
     """The options of the training loop. Each trainer's own come before these."""
 
-    per_device_train_batch_size: int = option(2, 1, 3, 8, size=True)
-    gradient_accumulation_steps: int = option(1, 2, 3, size=True)
+    do_eval: bool = option(False, False, False, False, False, True)
+    """The rows are evaluated in place of being trained on, in batches of the same size."""
+    per_device_train_batch_size: int = option(2, 1, 3, 4, size=True)
+    gradient_accumulation_steps: int = option(1, 2, 3, size=True, needs=TRAINS)
     one_micro_batch: bool = like(
-        ONE_MICRO_BATCH, needs={"gradient_accumulation_steps": (2, 3, 4, 8, 16)}
+        ONE_MICRO_BATCH, needs={"gradient_accumulation_steps": ACCUMULATED}
     )
     """Offered where seqcheck does not know the loss, and so has no gradient to expect."""
-    num_train_epochs: int = option(1, 1, 1, 2, size=True)
+    num_train_epochs: int = option(1, 1, 1, 2, size=True, needs=TRAINS)
+    max_steps: int = option(-1, -1, -1, -1, 3, size=True, needs=TRAINS | {"num_train_epochs": (1,)})
+    resume_from_checkpoint: bool = option(*[False] * 7, True, needs=TRAINS | {"max_steps": (-1,)})
+    save_steps: int = option(2, 3, 5, size=True, needs={"resume_from_checkpoint": (True,)})
+    """One more step to resume from, beside each epoch's first and the end of the first epoch."""
+    gradient_checkpointing: bool = option(False, False, True, needs=TRAINS)
+    average_tokens_across_devices: bool = option(True, True, False)
+    use_cache: bool = option(False, True)
+    remove_unused_columns: bool = option(True, True, False)
+    train_sampling_strategy: str = option("random", needs=SIZED)
+    group_by_length: bool = option(False, False, True, needs=SIZED)
+    """Before transformers 5.2.0, in place of `train_sampling_strategy`."""
+    data_seed: int | None = option(None, None, 7, size=True, needs=SIZED)
+    use_seedable_sampler: bool = option(True, True, False, needs=SIZED | ONE_RUN | TRAINS)
+    """Without it, the order is documented not to be reproducible."""
+    dataloader_drop_last: bool = option(False, False, False, True)
+    dataloader_num_workers: int = option(*[0] * 7, 2, size=True)
+    dataloader_prefetch_factor: int | None = option(None, 1, size=True, needs=WORKERS)
+    dataloader_persistent_workers: bool = option(False, True, needs=WORKERS | TRAINS)
+    dataloader_in_order: bool = option(True, False, needs=WORKERS | ONE_RUN | TRAINS)
+    split_batches: bool = option(False, False, False, True)
+    dispatch_batches: bool | None = option(None, False, True, needs={"streaming": (True,)})
+    """If it is asked for, batches are split too, since it is documented to need equal shapes."""
+    shards: int = option(1, 3, size=True, needs={"streaming": (True,)})
     attn_implementation: str = option("sdpa")
     streaming: bool = option(False, False, False, True)
     pad_token_id: int | str = like(PAD_TOKEN_ID)
@@ -57,9 +92,15 @@ class LoopOptions(Options):
     engine: str = option("ddp")
     """`Engine.added_to` offers it, with the layout's default."""
 
+    @property
+    def packs(self) -> bool:
+        """Whether a row of the trainer's dataset may hold several examples."""
+        return False
+
 
 def trainer_spec(
     job: Job,
+    config: Mapping[str, Field[Any]],
     options: type[LoopOptions],
     changes: dict[str, Option | tuple[Any, ...] | bool],
     *,
@@ -69,7 +110,10 @@ def trainer_spec(
     inputs: Inputs = Inputs(),  # noqa: B008
     own_stand_ins: tuple[str, ...] = (),
 ) -> TargetSpec:
-    """`changes` are the target's own, as `Options.offered` takes them."""
+    """`config` is the fields of the trainer's config in this release. `changes` are the target's
+    own, as `Options.offered` takes them."""
+    from transformers.trainer_pt_utils import AcceleratorConfig
+
     _prove_set_up()
     engine, layout = Engine.of(job), job.layout
     _prepare_models(job)
@@ -82,10 +126,27 @@ def trainer_spec(
     if flash and is_flash(str(job.settings.get("attn_implementation", flash[0]))):
         own_stand_ins += stand_ins.for_flash_attention()
     own = zero.users_config(job.settings)
+    # Shards are matched with the batch that was collated, and other engines need more stand-ins.
+    whole_batches = engine.sharding is None
+    plain_model = whole_batches and engine.name == "ddp"
     loop: dict[str, Any] = {
+        **{name: name in config for name in ("use_cache", "dataloader_in_order")},
+        "train_sampling_strategy": whole_batches and choices_of(config, "train_sampling_strategy"),
+        "group_by_length": whole_batches and "group_by_length" in config,
+        "average_tokens_across_devices": "average_tokens_across_devices" in config
+        and whole_batches
+        and not one_rank,
+        "do_eval": plain_model or (False,),
+        "resume_from_checkpoint": plain_model or (False,),
+        "gradient_checkpointing": plain_model,
+        "max_steps": whole_batches or (-1,),
+        "dataloader_drop_last": whole_batches,
+        "dataloader_num_workers": whole_batches or (0,),
+        "split_batches": plain_model and not one_rank,
+        "dispatch_batches": plain_model and not one_rank,
         "per_device_train_batch_size": True if one_rank else (1, 2, 3),
         "attn_implementation": ("sdpa", *attentions),
-        "streaming": True if streams and one_rank else (False,),
+        "streaming": (streams and whole_batches) or (False,),
         "with_parallelism_config": one_rank and at_least("accelerate", "1.10.0"),
         "bf16": device.as_on_gpu() or (False,),
         "offload": own is None and _OFFLOADS.get(engine.name, False),
@@ -93,9 +154,16 @@ def trainer_spec(
         "one_micro_batch": not knows_loss,
         "engine": False,
     }
+    order = Observes.FIRST_EPOCH | Observes.EPOCHS if whole_batches else Observes(0)
+    if plain_model:
+        order |= Observes.RERUNS | Observes.RESUMING
+        order |= Observes.EVALUATION if knows_loss else Observes(0)
+    inputs = replace(
+        inputs, batch_options=("per_device_train_batch_size", "gradient_accumulation_steps")
+    )
     spec = TargetSpec(
         options=options.offered(**loop | changes),
-        observes=Observes.BATCHES | Observes.MODEL,
+        observes=Observes.BATCHES | Observes.MODEL | order,
         inputs=inputs if one_rank else replace(inputs, longest_row=0, empty_rows=False),
         max_examples=max_examples if one_rank else 30,
         slow=True,
@@ -107,7 +175,27 @@ def trainer_spec(
         ),
         versions=versions("trl", "transformers", "accelerate", "datasets", "torch"),
     )
-    return engine.added_to(spec, None if own is None else engine.name)
+    names = [*config, *(field.name for field in fields(AcceleratorConfig))]
+    spec = engine.added_to(spec, None if own is None else engine.name)
+    return with_fields(spec, names, options, OF_TRAINERS)
+
+
+def choices_of(config: Mapping[str, Field[Any]], name: str) -> tuple[Value, ...] | bool:
+    """The values that a field says it takes, with its default first and likeliest."""
+    if name not in config or not config[name].metadata.get("choices"):
+        return False
+    default: Any = config[name].default
+    others = [choice for choice in config[name].metadata["choices"] if choice != default]
+    return (*[default] * max(len(others), 1), *others)
+
+
+def for_other_losses(losses: tuple[Value, ...] | bool, known: tuple[str, ...]) -> Option | bool:
+    """`one_micro_batch`, for the values of `loss_type` that seqcheck has no formula for."""
+    others = (
+        tuple(loss for loss in losses if loss not in known) if isinstance(losses, tuple) else ()
+    )
+    needs = {"gradient_accumulation_steps": ACCUMULATED, "loss_type": others}
+    return bool(others) and replace(ONE_MICRO_BATCH, needs=needs)
 
 
 def _stand_ins(job: Job, engine: Engine) -> list[str]:

@@ -3,22 +3,26 @@
 import json
 import os
 import tempfile
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from itertools import islice
 from pathlib import Path
 from typing import Any, Literal
 from unittest.mock import patch
 
 from seqcheck.targets.hf.engines import launch_rank
+from seqcheck.targets.hf.ordering import Spans, evaluate, watch_epochs
 from seqcheck.targets.hf.recording import RecordedCollator, named_inputs, watch_steps
+from seqcheck.targets.hf.resuming import rerun, resume
 from seqcheck.targets.hf.tensor_parallel import split_over_tp
 from seqcheck.targets.hf.tiny import tiny_model, tiny_tokenizer
 from seqcheck.targets.recipe import Record
 from seqcheck.targets.stand_ins import claim_flash_attention
 
-Build = Callable[[Any, Any, Any, dict[str, Any]], Any]
-"""Makes a trainer from a model, a tokenizer, a dataset and the arguments of its config."""
-Extent = Literal["train", "collate", "skip_model"]
-"""How far a case is run: all the way, only through the data loader, or up to the training step."""
+Build = Callable[[Any, Any, dict[str, Any], dict[str, Any]], Any]
+"""Makes a trainer from a model, a tokenizer, its datasets by name, and its config's arguments."""
+Extent = Literal["train", "evaluate", "collate", "skip_model"]
+"""What is run: training, evaluation, only the data loader, or the loop up to the training step."""
 
 
 def run_trainer(
@@ -29,22 +33,30 @@ def run_trainer(
     arguments: dict[str, Any],
     model_options: dict[str, Any],
     tokenizer_options: dict[str, Any],
-    epochs: int = 1,
-    streaming: bool = False,
+    epochs: int | None = 1,
+    shards: int = 0,
+    least_rows: int = 1,
     extent: Extent = "train",
+    spans: Spans | None = None,
+    watches_model: bool = True,
+    with_metrics: bool = False,
+    resumed_step: int | None = None,
     claims_flash: str | None = None,
     environment: dict[str, str] | None = None,
     launch: dict[str, Any] | None = None,
     tp: dict[str, int] | None = None,
     deepspeed: dict[str, Any] | None = None,
 ) -> None:
-    """Build a trainer on a tiny model and train it. Beside the batches, it records:
+    """Build a trainer on a tiny model and run it. With `shards`, its dataset is a stream.
+
+    Beside the batches and, given `spans`, the loader's passes, it records:
 
     - `reference_model`: an untrained, unsharded copy of the model, with eager attention.
     - `trainer`, once it is built, and `training`, with its mixed precision, as it starts.
     - `step`, after training, for each optimizer step of the last epoch. It has the weights
       `before` and `after`, the logged `loss`, and this rank's `forwards`: each one's `inputs` and
-      last `hidden` states. The final one holds the forwards that no step followed, if any.
+      last `hidden` states. The final one holds the forwards that no step followed, if any. A whole
+      evaluation is one such step.
     """
     import datasets
     import torch
@@ -52,8 +64,9 @@ def run_trainer(
     if launch:
         launch_rank(**launch)
     dataset = datasets.Dataset.from_list(rows)
-    dataset = dataset.to_iterable_dataset() if streaming else dataset
-    with tempfile.TemporaryDirectory() as folder, patch.dict(os.environ, environment or {}):
+    dataset = dataset.to_iterable_dataset(min(shards, len(rows))) if shards else dataset
+    data = {"train_dataset": dataset} | ({"eval_dataset": dataset} if extent == "evaluate" else {})
+    with shared_folder(bool(resumed_step)) as folder, patch.dict(os.environ, environment or {}):
         if deepspeed:
             Path(folder, "deepspeed.json").write_text(json.dumps(deepspeed))
             os.environ["ACCELERATE_DEEPSPEED_CONFIG_FILE"] = f"{folder}/deepspeed.json"
@@ -61,20 +74,35 @@ def run_trainer(
         shapes = {name: weight.shape for name, weight in model.named_parameters()}
         if tp:
             model = split_over_tp(model, folder, **tp)
-        if claims_flash:
-            claim_flash_attention(model, claims_flash)
+
+        def new_trainer(changes: dict[str, Any], model: Any = None) -> Any:
+            model = tiny_model(**model_options) if model is None else model
+            if claims_flash:
+                claim_flash_attention(model, claims_flash)
+            made = build(model, tokenizer, data, arguments | {"output_dir": folder} | changes)
+            silence(made)
+            return made
+
         # Built first: once ZeRO-3 is configured, transformers shards every new model.
         eager: dict[str, Any] = model_options | {"attention": "eager"}
-        record("reference_model", tiny_model(**eager))
+        reference = tiny_model(**eager)
+        reference.label_smoothing = arguments.get("label_smoothing_factor", 0.0)
+        record("reference_model", reference)
         record("building", None)
-        trainer = build(model, tokenizer, dataset, arguments | {"output_dir": folder})
+        trainer = new_trainer({}, model)
+        used = trainer.eval_dataset if extent == "evaluate" else trainer.train_dataset
+        is_empty = has_fewer_rows(used, least_rows)
+        if arguments.keys() & {"train_sampling_strategy", "group_by_length"} and not is_empty:
+            trainer.get_train_dataloader()  # A sampler may refuse rows that it cannot measure.
         record("built", None)
         record("trainer", trainer)
-        if has_no_rows(trainer.train_dataset):
+        if is_empty:
             return
-        silence(trainer)
-        trainer.data_collator = RecordedCollator(trainer.data_collator, record)
-        steps = watch_steps(record, trainer, model, shapes, epochs)
+        # What a loader's workers collate is seen only as the model is given it.
+        if not arguments.get("dataloader_num_workers") and extent != "collate":
+            trainer.data_collator = RecordedCollator(trainer.data_collator, record)
+        evaluates = extent == "evaluate"
+        steps = watch_steps(record, trainer, model, shapes, evaluates) if watches_model else []
 
         def skip_model(_: Any, inputs: dict[str, Any], *__: Any, **___: Any) -> Any:
             record("model_input", named_inputs((), inputs))
@@ -84,12 +112,46 @@ def run_trainer(
             trainer.training_step = skip_model
         record("training", trainer.accelerator.mixed_precision)
         if extent == "collate":
-            for _ in trainer.get_train_dataloader():
-                pass
+            collate_all(record, trainer)
+        elif evaluates:
+            loss = evaluate(record, trainer, spans or [], with_metrics)
+            for step in steps:
+                record("step", step | {"loss": loss, "is_evaluation": True})
         else:
+            passes = watch_epochs(trainer, spans or [], epochs)
             trainer.train()
-    for step in steps if extent == "train" else ():
-        record("step", step)
+            for step in steps if extent == "train" else ():
+                record("step", step)
+            if spans is not None and resumed_step:
+                other_seed = {"data_seed" if "data_seed" in arguments else "seed": 1000}
+                rerun(record, new_trainer, spans, other_seed)
+                resume(record, new_trainer, spans, resumed_step)
+            elif spans is not None:
+                for each in passes:
+                    record("loader_pass", each)
+
+
+def collate_all(record: Record, trainer: Any) -> None:
+    has_workers = trainer.args.dataloader_num_workers
+    if not has_workers:
+        trainer.data_collator = RecordedCollator(trainer.data_collator, record)
+    for batch in trainer.get_train_dataloader():
+        if has_workers:
+            record("collated", batch)
+
+
+@contextmanager
+def shared_folder(is_shared: bool) -> Iterator[str]:
+    """A temporary folder. If it `is_shared`, it has the same path on every rank."""
+    import torch.distributed as dist
+
+    with tempfile.TemporaryDirectory() as folder:
+        paths, on_ranks = [folder], is_shared and dist.is_initialized()
+        if on_ranks:
+            dist.broadcast_object_list(paths)
+        yield paths[0]
+        if on_ranks:
+            dist.barrier()
 
 
 def silence(trainer: Any) -> None:
@@ -99,10 +161,10 @@ def silence(trainer: Any) -> None:
         trainer.remove_callback(printer)
 
 
-def has_no_rows(dataset: Any) -> bool:
-    """A trainer that has filtered out every row has nothing to train on, and is right to stop."""
+def has_fewer_rows(dataset: Any, least: int) -> bool:
+    """A trainer whose filter or `drop_last` leaves it no batch is right to stop."""
     try:
-        return next(iter(dataset), None) is None
+        return sum(1 for _ in islice(dataset, least)) < least
     except Exception:
         # A stream is prepared lazily. Training will meet the same fault, and report it.
         return False

@@ -108,6 +108,8 @@ def _roles(arrays: Mapping[str, Array], source: Source) -> dict[str, str]:
         # Inputs start a token earlier than shifted targets do.
         roles["input_ids"] = min(inputs, key=lambda key: _first_origin(arrays[key], source))
     tokens = arrays[roles.get("input_ids") or roles["tokens"]]
+    if tokens.dtype.kind not in "iu" or not tokens.size:
+        return roles
     masks = []
     for key in others:
         array = arrays[key]
@@ -168,7 +170,8 @@ def _lengths(arrays: Mapping[str, Array], tokens: Array | None, source: Source) 
     found: dict[str, str] = {}
     for key, array in arrays.items():
         for role, spelling in _LENGTHS.items():
-            if re.fullmatch(spelling, key) or (key.isdigit() and due[role] == {*array.flat}):
+            is_named = re.fullmatch(spelling, key) and array.dtype.kind in "iu"
+            if is_named or (key.isdigit() and due[role] == {*array.flat}):
                 found.setdefault(role, key)
     if tokens is None:
         return {role: key for role, key in found.items() if role == outputs.PROMPT_LENGTHS}

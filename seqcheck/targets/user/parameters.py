@@ -17,6 +17,7 @@ from seqcheck.core.errors import CannotCheck, unknown
 from seqcheck.core.observation import Crash
 from seqcheck.core.options import Option
 from seqcheck.core.policy import Policy
+from seqcheck.targets.config_fields import UNSET
 from seqcheck.targets.target import Target
 from seqcheck.trace.vocabulary import EOS, OTHER_EOS
 
@@ -216,10 +217,6 @@ def definition_of(function: Callable[..., Any]) -> str:
     name = getattr(function, "__qualname__", "<an instance or a partial>")
     file = getattr(sys.modules.get(getattr(function, "__module__", "")), "__file__", None)
     return f"{Path(os.path.relpath(file)).as_posix()}:{name}" if file and "<" not in name else ""
-
-
-UNSET = "<unset>"
-"""Stands for a parameter's own default, which need not be plain data."""
 
 
 def arguments(values: Mapping[str, Value]) -> dict[str, Any]:

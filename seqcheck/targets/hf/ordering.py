@@ -1,0 +1,89 @@
+"""Follows which examples a real trainer takes, in training and in evaluation.
+
+Everything here is plain, since `seqcheck script` pastes it. `spans` gives each example's first
+and last token id, or None for one that its ids do not tell from the others.
+"""
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from seqcheck.targets.recipe import Record
+
+Spans = list[tuple[int, int] | None]
+
+
+def examples_in(batch: Mapping[str, Any], spans: Spans) -> list[int]:
+    """In the order of their first tokens. KTO's KL rows hold other examples' completions."""
+    keys = [key for key in batch if key.endswith("input_ids") and not key.startswith("KL_")]
+    example_of = {t: i for i, span in enumerate(spans) if span for t in range(span[0], span[1] + 1)}
+    tokens = (token for key in keys for token in batch[key].flatten().tolist())
+    return list(dict.fromkeys(example_of[token] for token in tokens if token in example_of))
+
+
+def length_of(loader: Any) -> int | None:
+    try:
+        return len(loader)
+    except TypeError:
+        return None
+
+
+def watch_epochs(trainer: Any, spans: Spans, epochs: int | None) -> list[dict[str, Any]]:
+    """Returns a list that gains a `loader_pass` for each epoch. Training stops after `epochs`."""
+    from transformers import TrainerCallback
+
+    passes: list[dict[str, Any]] = []
+
+    def training_step(model: Any, inputs: dict[str, Any], *args: Any, **kwargs: Any) -> Any:
+        passes[-1]["batches"].append(examples_in(inputs, spans))
+        return real_step(model, inputs, *args, **kwargs)
+
+    class Watcher(TrainerCallback):  # type: ignore[misc]
+        def on_epoch_begin(self, *_: Any, train_dataloader: Any, **__: Any) -> None:
+            promised = length_of(train_dataloader)
+            passes.append({"batches": [], "promised": promised, "epoch": len(passes), "updates": 0})
+
+        def on_step_end(self, *_: Any, **__: Any) -> None:
+            passes[-1]["updates"] += 1
+
+        def on_epoch_end(self, _: Any, __: Any, control: Any, **___: Any) -> None:
+            control.should_training_stop |= len(passes) == epochs
+
+    real_step, trainer.training_step = trainer.training_step, training_step
+    trainer.add_callback(Watcher())
+    return passes
+
+
+def evaluate(record: Record, trainer: Any, spans: Spans, with_metrics: bool) -> float | None:
+    """Returns the loss. It records the evaluation's order, that of a second pass over its loader,
+    and as `metric_labels` the labels that `compute_metrics` is given."""
+    import torch
+
+    torch.rand(1)  # Training would have moved the global random state by now.
+    loader = trainer.get_eval_dataloader()
+    earlier = [examples_in(batch, spans) for batch in loader]
+    record("new_epoch", None)
+    batches: list[list[int]] = []
+
+    def prediction_step(model: Any, inputs: dict[str, Any], *args: Any, **kwargs: Any) -> Any:
+        batches.append(examples_in(inputs, spans))
+        return real_step(model, inputs, *args, **kwargs)
+
+    def compute_metrics(prediction: Any, compute_result: bool = True) -> dict[str, float]:
+        record("metric_labels", [label for label in flattened(prediction.label_ids) if label >= 0])
+        return {}
+
+    real_step, trainer.prediction_step = trainer.prediction_step, prediction_step
+    if with_metrics:
+        trainer.compute_metrics = compute_metrics
+    loss: float | None = trainer.evaluate().get("eval_loss")
+    record("loader_pass", {"batches": batches, "promised": length_of(loader)})
+    record("loader_pass", {"batches": earlier, "rerun": True})
+    return loss
+
+
+def flattened(nested: Any) -> Iterator[int]:
+    if isinstance(nested, list | tuple):
+        for part in nested:
+            yield from flattened(part)
+    else:
+        yield from nested.flatten().tolist()
