@@ -3,7 +3,7 @@
 from functools import partial
 
 import pytest
-from batches import column, counts, cut, flat, joined, lengths, padded, pairs
+from batches import counts, cut, flat, joined, lengths, padded, pairs
 from collators import TWINS
 from verdicts import assert_clean, finding, rules
 
@@ -173,7 +173,7 @@ def test_pairs_with_no_targets_leave_supervision_inconclusive():
 @pytest.mark.parametrize(
     ("collate", "says"),
     [
-        (lambda rows: (column(rows, "input_ids"), 1), "a tuple, not a mapping"),
+        (lambda rows: (len(rows), 1), "Keys seen: 0.*input_ids_key"),
         (
             lambda rows: {"n": len(rows), "text": "a"},
             "Keys seen: n, text.*--set input_ids_key=NAME",

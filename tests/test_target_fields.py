@@ -20,9 +20,8 @@ def with_length(row):
     return row | {"length": len(row["input_ids"])}
 
 
-def test_a_usual_column_that_rows_lack_is_no_crash_and_can_be_prepared():
-    with pytest.raises(CannotCheck, match=r"reads the column 'length'.*prepare="):
-        seqcheck.check(needs_length)
+def test_a_usual_column_is_given_when_it_is_asked_for_or_can_be_prepared():
+    assert_clean(seqcheck.check(needs_length, max_examples=15))
     assert_clean(seqcheck.check(Target(needs_length, prepare=with_length), max_examples=15))
 
 

@@ -32,6 +32,11 @@ class Option:
     def default(self) -> Value:
         return self.choices[0]
 
+    @property
+    def is_rare(self) -> bool:
+        """Its other values are slow to run, or leave less to judge, so they are seldom drawn."""
+        return self.choices.count(self.default) >= 4
+
     def accepts(self, value: Value) -> bool:
         if self.size and type(value) is int:
             return value > 0 or value in self.choices

@@ -20,8 +20,6 @@ SPARE_DRAWS = 4
 MOST_REPEATS = 200
 """After so many draws in a row that are not new, there is taken to be no other case."""
 MOST_ROWS = 130
-RARE = 4
-"""An option's other values are rare if its default is listed so many times."""
 
 
 class Cases:
@@ -73,19 +71,21 @@ class Cases:
         return {**{option.name: random.choice(_weighted(option)) for option in free}, **self.fixed}
 
     def _normal(self, options: Values) -> Case:
-        return self.spec.normalise(replace(self.template, options=options))
+        case = self.spec.normalise(replace(self.template, options=options))
+        return case.without(*self.pairs.too_costly(case.options))
 
     def _covering(self) -> Values:
         """Options with one open pair, and then each set to bring the most others."""
         random, pairs = self._random, self.pairs
         kept = pairs.an_open_one(random)
         options = self._options(random)
-        # A rare value is slow to run, or leaves less to judge, so it is not added for its pairs.
-        free = [o for o in pairs.varied if o.name not in kept and o.choices.count(o.default) < RARE]
+        free = [o for o in pairs.varied if o.name not in kept and not o.is_rare]
         options = {option.name: options[option.name] for option in free} | kept | dict(self.fixed)
+        options = {n: v for n, v in options.items() if n not in pairs.too_costly(options)}
         for option in random.sample(free, len(free)):
             tries = (
-                options | {option.name: v} for v in unique(options[option.name], *option.choices)
+                options | {option.name: v}
+                for v in unique(options.get(option.name, option.default), *option.choices)
             )
             options = max(tries, key=pairs.new_pairs)
         return options
@@ -154,8 +154,10 @@ class _FirstChoice(Random):
 
 
 def _weighted(option: Option) -> tuple[Value, ...]:
-    """Choices are equally likely, except that a size option has its default a third of the time."""
+    """Choices are equally likely unless repeated. A size has its default a third of the time."""
     others = option.choices[1:]
+    if option.default in others:
+        return option.choices
     defaults = len(others) // 2 if option.size else 1
     if option.neutral:
         defaults = 2 * len(others)  # Each of these costs a run of its own.

@@ -67,8 +67,16 @@ class Pairs:
 
     def _ways_to_both(self, one: int, other: int) -> Iterator[Values]:
         for first, second in product(self._ways[one], self._ways[other]):
-            if all(second.get(name, value) == value for name, value in first.items()):
+            agree = all(second.get(name, value) == value for name, value in first.items())
+            if agree and not self.too_costly(first | second):
                 yield first | second
+
+    def too_costly(self, options: Mapping[str, Value]) -> list[str]:
+        """The neutral options that stand beside a rare value. Each would run that case again."""
+        free = (self._options[name] for name in options if name not in self.fixed)
+        changed = [option for option in free if options[option.name] != option.default]
+        is_rare = any(option.is_rare for option in changed)
+        return [option.name for option in changed if is_rare and option.neutral]
 
     def _bits_of(self, options: Mapping[str, Value]) -> list[int]:
         in_force = self.spec.in_force(options).items()
@@ -91,7 +99,7 @@ class Pairs:
         return random.choice(list(self._ways_to_both(one, other)))
 
     def new_pairs(self, options: Mapping[str, Value]) -> int:
-        bits = self._bits_of(options)
+        bits = [] if self.too_costly(options) else self._bits_of(options)
         mask = sum(1 << bit for bit in bits)
         return sum((self._open[bit] & mask).bit_count() for bit in bits)
 

@@ -7,12 +7,12 @@ from typing import Any
 
 from seqcheck.core.case import Case
 from seqcheck.core.observation import Encoding, Observation, Recipe
-from seqcheck.core.options import option
+from seqcheck.core.options import like, option
 from seqcheck.core.policy import Policy
 from seqcheck.targets.driver import BuiltIn, Job, at_least
 from seqcheck.targets.hf.engines import cut_multiple, pad_multiple_for
 from seqcheck.targets.hf.trainer_driver import TrainerDriver
-from seqcheck.targets.hf.trainer_options import LoopOptions, trainer_spec
+from seqcheck.targets.hf.trainer_options import RESUMES, LoopOptions, trainer_spec
 from seqcheck.targets.hf.training import run_trainer
 from seqcheck.targets.recipe import Record
 from seqcheck.trace.rows import Row, token_rows
@@ -35,6 +35,7 @@ class TrainerOptions(LoopOptions):
     first_label_live: bool = option(False, True)
     model_takes_loss_kwargs: bool = option(True, False)
     pad_to_multiple_of: int | None = option(None, 4, size=True, needs={"collator": ("seq2seq",)})
+    resume_from_checkpoint: bool = like(RESUMES)
     label_smoothing_factor: float = option(0.0, 0.0, 0.0, 0.25)
     prediction_loss_only: bool = option(False, False, True, needs=EVALUATES)
     eval_do_concat_batches: bool = option(True, False, needs=GATHERS)

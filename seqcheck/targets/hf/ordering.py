@@ -53,6 +53,19 @@ def watch_epochs(trainer: Any, spans: Spans, epochs: int | None) -> list[dict[st
     return passes
 
 
+def is_uneven(record: Record, trainer: Any, spans: Spans) -> bool:
+    """Whether a stream gives the ranks unequal numbers of batches. If so, that pass is recorded
+    and is not to be trained on: DDP would wait for the missing batch until its timeout."""
+    import torch.distributed as dist
+
+    batches = [examples_in(batch, spans) for batch in trainer.get_train_dataloader()]
+    counts: list[Any] = [None] * dist.get_world_size()
+    dist.all_gather_object(counts, len(batches))
+    if len(set(counts)) > 1:
+        record("loader_pass", {"batches": batches})
+    return len(set(counts)) > 1
+
+
 def evaluate(record: Record, trainer: Any, spans: Spans, with_metrics: bool) -> float | None:
     """Returns the loss. It records the evaluation's order, that of a second pass over its loader,
     and as `metric_labels` the labels that `compute_metrics` is given."""

@@ -167,6 +167,9 @@ class TrainerDriver(RecipeDriver):
             seen.loading = None  # Only whole runs can be compared.
         if not others["training"]:
             return
+        if seen.loading and not (others["step"] or LoopOptions.of(self.spec.values(case)).do_eval):
+            # It stopped at a stream's uneven pass, which is all that there is to judge.
+            seen.loading, seen.is_excerpt = replace(seen.loading, max_steps=None), True
         if others["metric_labels"]:
             seen.metric_labels = [label for labels in others["metric_labels"] for label in labels]
         # On one rank, a crash while resuming may have reset the state that this reads.
@@ -245,10 +248,10 @@ def _loop_arguments(
     rows, accumulation = options.per_device_train_batch_size, options.gradient_accumulation_steps
     if options.one_micro_batch:
         rows, accumulation = rows * accumulation, 1
-    splits = options.split_batches or options.dispatch_batches is True
-    rows *= engine.layout.dp if splits else 1  # The batch is then what all ranks take together.
+    if options.split_batches:  # The batch is then what all ranks take together.
+        rows *= engine.layout.dp
     accelerator = {
-        "split_batches": splits or None,
+        "split_batches": options.split_batches or None,
         "dispatch_batches": options.dispatch_batches,
         "use_seedable_sampler": None if options.use_seedable_sampler else False,
     }
@@ -260,8 +263,11 @@ def _loop_arguments(
         # A stream has no length. `watch_epochs` ends the training when the last epoch does.
         "max_steps": 1000 if options.streaming and options.max_steps < 0 else options.max_steps,
         # These options only share their names with fields of the config.
-        "do_eval": False, "resume_from_checkpoint": None, "save_steps": 500,
-        "split_batches": None, "dispatch_batches": None,
+        "do_eval": False,
+        "resume_from_checkpoint": None,
+        "save_steps": 500,
+        "split_batches": None,
+        "dispatch_batches": None,
         "optim": "sgd",
         "learning_rate": LEARNING_RATE,
         "lr_scheduler_type": "constant",

@@ -41,6 +41,7 @@ TRAINS: Needs = {"do_eval": (False,)}
 SIZED: Needs = {"streaming": (False,)}
 ONE_RUN: Needs = {"resume_from_checkpoint": (False,)}
 WORKERS: Needs = {"dataloader_num_workers": tuple(range(1, 65))}
+RESUMES = Option("", (*[False] * 7, True), needs=TRAINS | {"max_steps": (-1,)})
 ACCUMULATED = (2, 3, 4, 8, 16)
 
 
@@ -58,7 +59,8 @@ class LoopOptions(Options):
     """Offered where seqcheck does not know the loss, and so has no gradient to expect."""
     num_train_epochs: int = option(1, 1, 1, 2, size=True, needs=TRAINS)
     max_steps: int = option(-1, -1, -1, -1, 3, size=True, needs=TRAINS | {"num_train_epochs": (1,)})
-    resume_from_checkpoint: bool = option(*[False] * 7, True, needs=TRAINS | {"max_steps": (-1,)})
+    resume_from_checkpoint: bool = like(RESUMES, needs={**RESUMES.needs, **SIZED})
+    """The loop that resumes is Trainer's, so only `transformers.trainer` resumes streams too."""
     save_steps: int = option(2, 3, 5, size=True, needs={"resume_from_checkpoint": (True,)})
     """One more step to resume from, beside each epoch's first and the end of the first epoch."""
     gradient_checkpointing: bool = option(False, False, True, needs=TRAINS)
@@ -77,9 +79,9 @@ class LoopOptions(Options):
     dataloader_persistent_workers: bool = option(False, True, needs=WORKERS | TRAINS)
     dataloader_in_order: bool = option(True, False, needs=WORKERS | ONE_RUN | TRAINS)
     split_batches: bool = option(False, False, False, True)
-    dispatch_batches: bool | None = option(None, False, True, needs={"streaming": (True,)})
-    """If it is asked for, batches are split too, since it is documented to need equal shapes."""
-    shards: int = option(1, 3, size=True, needs={"streaming": (True,)})
+    dispatch_batches: bool | None = option(None, False, needs={"streaming": (True,)})
+    """For a stream, None means True unless the trainer says otherwise."""
+    shards: int = option(1, 1, 1, 1, 3, size=True, needs={"streaming": (True,)})
     attn_implementation: str = option("sdpa")
     streaming: bool = option(False, False, False, True)
     pad_token_id: int | str = like(PAD_TOKEN_ID)
@@ -155,6 +157,7 @@ def trainer_spec(
         "engine": False,
     }
     order = Observes.FIRST_EPOCH | Observes.EPOCHS if whole_batches else Observes(0)
+    order |= Observes.COLLECTIVES if layout.dp > 1 else Observes(0)
     if plain_model:
         order |= Observes.RERUNS | Observes.RESUMING
         order |= Observes.EVALUATION if knows_loss else Observes(0)

@@ -11,7 +11,7 @@ from typing import Any, Literal
 from unittest.mock import patch
 
 from seqcheck.targets.hf.engines import launch_rank
-from seqcheck.targets.hf.ordering import Spans, evaluate, watch_epochs
+from seqcheck.targets.hf.ordering import Spans, evaluate, is_uneven, watch_epochs
 from seqcheck.targets.hf.recording import RecordedCollator, named_inputs, watch_steps
 from seqcheck.targets.hf.resuming import rerun, resume
 from seqcheck.targets.hf.tensor_parallel import split_over_tp
@@ -117,7 +117,7 @@ def run_trainer(
             loss = evaluate(record, trainer, spans or [], with_metrics)
             for step in steps:
                 record("step", step | {"loss": loss, "is_evaluation": True})
-        else:
+        elif not (shards > 1 and launch and is_uneven(record, trainer, spans or [])):
             passes = watch_epochs(trainer, spans or [], epochs)
             trainer.train()
             for step in steps if extent == "train" else ():

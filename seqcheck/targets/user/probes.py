@@ -147,7 +147,9 @@ class ProbedCollator(CollatorDriver):
         case that showed so. Returns None if it crashes by its own fault, or gives nothing."""
         case, seen = self._try(first, template)
         taken, call = self.learned, self.call()
-        if not (seen.collated or (seen.crash and is_wrong_call(seen.crash))):
+        crash = seen.crash
+        has_raised = crash and crash.error not in ("", "TimeoutError") and not crash.refusal
+        if not (seen.collated or has_raised):
             return None
         problem = self._unreadable(seen) if seen.collated else None
         if seen.collated and not problem:
@@ -164,13 +166,16 @@ class ProbedCollator(CollatorDriver):
                     is_read = other.collated and not self._unreadable(other)
                     if is_read and (not is_guess or self._is_right(case, other)):
                         return case
-        if seen.crash is None:
+        self.learned = taken
+        if crash is None:
             raise CannotCheck(f"{problem}\nThe call was: {call}")
+        if not is_wrong_call(crash):
+            return None
         advice = (
             "Say what else its rows hold with --set row.KEY=input_ids and the like, that they are "
             "tuples with --set row=input_ids,labels, or what a parameter is with --set NAME=VALUE."
         )
-        raise wrong_call(call, seen.crash, advice)
+        raise wrong_call(call, crash, advice)
 
     def _try(self, form: RowForm, template: Case) -> tuple[Case, Observation]:
         """Call it on rows of this form, with the keys that it asks for, and name its output's."""
