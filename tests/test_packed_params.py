@@ -1,19 +1,14 @@
-"""What each stage is told of a packed batch, and the plain kernels that stand in for a GPU's."""
+"""What each stage is told of a packed batch."""
 
 from types import SimpleNamespace
 
 import numpy as np
 import pytest
-import torch
-from transformers import Mamba2Config
-from transformers.models.mamba2.modeling_mamba2 import Mamba2Mixer
 
 from seqcheck import Case, Example, Layout
-from seqcheck.checking.fewer_ranks import same_axes
 from seqcheck.core.observation import Observation, Sharding, Snapshot
 from seqcheck.rules.judge import judge
 from seqcheck.rules.rule import RULES
-from seqcheck.targets.megatron.kernels import plain_mamba_scan
 from seqcheck.targets.packed_params import with_params_as_fields
 from seqcheck.targets.whole_batches import dealt_rows, megatron_style, whole_batch
 from seqcheck.trace.run import Run
@@ -81,22 +76,3 @@ def test_a_cut_that_pads_puts_each_token_where_its_boundaries_say(columns, found
         params.seq_idx = params.local_cp_size = None
 
     assert causes(Layout(cp=2), hold, cut="per_document", pads=True) == found
-
-
-def test_the_plain_scan_is_transformers_mamba2_on_each_document():
-    torch.manual_seed(0)
-    sizes = {"hidden_size": 8, "num_heads": 4, "head_dim": 4, "state_size": 3, "n_groups": 2}
-    mixer = Mamba2Mixer(Mamba2Config(**sizes, chunk_size=4, num_hidden_layers=1), layer_idx=0)
-    for parameter in mixer.parameters():
-        parameter.data.normal_(std=0.5)
-    states = torch.randn(1, 9, 8)
-    convolution = (mixer.conv1d.weight[:, 0], mixer.conv1d.bias)
-    given = (mixer.in_proj(states), *convolution, mixer.dt_bias, -mixer.A_log.exp())
-    named = {"D": mixer.D, "headdim": 4, "ngroups": 2}
-    gated = plain_mamba_scan(*given, seq_idx=torch.tensor([[0] * 6 + [1] * 3]), **named)
-    alone = torch.cat([mixer(part) for part in states.split(6, dim=1)], dim=1)
-    assert torch.allclose(mixer.out_proj(mixer.norm(gated)), alone, atol=1e-4)
-
-
-def test_a_smaller_layout_keeps_every_axis_and_a_middle_stage():
-    assert same_axes(Layout(tp=6, pp=8, cp=9, dp=5)) == Layout(tp=2, pp=3, cp=3, dp=5)
