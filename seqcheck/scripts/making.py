@@ -99,7 +99,7 @@ def _of_witness(runner: Runner, finding: Result, fixed: frozenset[str]) -> tuple
     raised = re.match(r"[A-Z]\w*(?= in )", run.crash.cause)
     pattern = rf"\b{raised[0]}\b" if raised else f"AssertionError|{_HANGS}"
     if run.crash.cause == "shape":  # A peer that has received another shape may stumble over it.
-        pattern += "|RuntimeError"
+        pattern += "|RuntimeError: Sizes of tensors must match"
     violation = Violation("", "", quantity="crash")
     if run.crash.rule != "no-crash" and witness.layout.tp > 1:
         # A broadcast that does not match may also end quietly, with other bytes on the peer.
