@@ -15,13 +15,18 @@ def gradient_scale(expected: Array) -> float:
     return max(float(np.linalg.norm(expected)), 0.05)
 
 
+def gradient_distance(found: Array, expected: Array) -> float:
+    """How far a gradient is from the expected one, as a share of that."""
+    return float(np.linalg.norm(found - expected)) / gradient_scale(expected)
+
+
 def with_gradient(
     step: Step, found: Array, expected: Array, terms: Callable[[], Iterable[tuple[str, Array]]]
 ) -> Step:
     """Adds the gradient's error, and the weights on the examples that best explain it. `terms`
     gives the parts of the expected gradient, each with the name of its example."""
     scale = gradient_scale(expected)
-    error = float(np.linalg.norm(found - expected)) / scale
+    error = gradient_distance(found, expected)
     step = replace(step, gradient_error=error, unexplained=error)
     if not _NOTICEABLE < error < np.inf:
         return step

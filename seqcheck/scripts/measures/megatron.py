@@ -1,9 +1,7 @@
 """Measures of a Megatron step. Its recipe has run each document alone already."""
 
-import numpy as np
-
 from seqcheck.scripts.running import Recorded
-from seqcheck.targets.gradients import gradient_scale
+from seqcheck.targets.gradients import gradient_distance
 
 
 def logit_error(ranks: list[Recorded]) -> list[float]:
@@ -13,10 +11,7 @@ def logit_error(ranks: list[Recorded]) -> list[float]:
 
 def gradient_error(ranks: list[Recorded]) -> list[float]:
     """The distance from the due gradient, as a share of that gradient."""
-    return [
-        float(np.linalg.norm(step["found"] - step["expected"])) / gradient_scale(step["expected"])
-        for step in ranks[0]["step"]
-    ]
+    return [gradient_distance(step["found"], step["expected"]) for step in ranks[0]["step"]]
 
 
 def loss_error(ranks: list[Recorded]) -> list[float]:
@@ -26,4 +21,4 @@ def loss_error(ranks: list[Recorded]) -> list[float]:
 
 def split_error(ranks: list[Recorded], accumulated: list[Recorded]) -> list[float]:
     one, other = (run[0]["step"][0]["found"] for run in (ranks, accumulated))
-    return [float(np.linalg.norm(one - other)) / gradient_scale(one)]
+    return [gradient_distance(other, one)]

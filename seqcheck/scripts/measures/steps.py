@@ -9,11 +9,10 @@ from collections import Counter
 from collections.abc import Iterator
 from typing import Any
 
-import numpy as np
 import torch
 
 from seqcheck.scripts.running import Recorded
-from seqcheck.targets.gradients import gradient_scale
+from seqcheck.targets.gradients import gradient_distance
 from seqcheck.targets.hf.per_document import (
     Document,
     applied_gradient,
@@ -85,8 +84,7 @@ def gradient_error(
     errors = []
     for step, model, loss in due_losses(ranks, groups, documents, objective):
         due = gradient_of(model, loss)
-        distance = np.linalg.norm(applied_gradient(model, step) - due)
-        errors.append(float(distance) / gradient_scale(due))
+        errors.append(gradient_distance(applied_gradient(model, step), due))
     return errors
 
 
@@ -104,4 +102,4 @@ def split_error(ranks: list[Recorded], accumulated: list[Recorded]) -> list[floa
     """The distance between the first steps' gradients, as a share of one of them."""
     model = ranks[0]["reference_model"][0]
     one, other = (applied_gradient(model, run[0]["step"][0]) for run in (ranks, accumulated))
-    return [float(np.linalg.norm(one - other)) / gradient_scale(one)]
+    return [gradient_distance(other, one)]
