@@ -114,24 +114,30 @@ def run_schedule(args: Any, model: Any, batches: Any, forward_step: ForwardStep)
         seen["hidden"].setdefault(layer.layer_number, []).append(hidden.numpy().copy())
 
     with ExitStack() as hooks:
-        for chunk, wrapped in zip(model.chunks, model.wrapped, strict=True):
-            wrapped.zero_grad_buffer()
+        for chunk in model.chunks:
             if chunk.pre_process:
                 hooks.enter_context(chunk.register_forward_pre_hook(note_tokens, with_kwargs=True))
             for layer in chunk.decoder.layers[-1:]:
                 hooks.enter_context(layer.register_forward_hook(note_hidden))
-        reports = get_forward_backward_func()(
-            forward_step_func=partial(forward_step, args),
-            data_iterator=[batches and map(dict, batches) for _ in model.wrapped],
-            model=model.wrapped,
-            num_microbatches=args.micro_batches,
-            seq_length=args.seq_length,
-            micro_batch_size=args.micro_batch_size,
-            forward_only=False,
-        )
+        reports = forward_backward(args, model.wrapped, batches, forward_step)
     losses: list[Any] = [report.get("lm loss") for report in reports if isinstance(report, dict)]
     seen["losses"] = [
         each.tolist() for each in losses if torch.is_tensor(each) and each.numel() == 2
     ]
     gradients = [p.main_grad.ravel() for chunk in model.chunks for p in chunk.parameters()]
     return seen | {"gradient": torch.cat(gradients).cpu().numpy()}
+
+
+def forward_backward(args: Any, wrapped: list[Any], batches: Any, forward_step: ForwardStep) -> Any:
+    """Megatron's schedule, from zeroed gradients. `batches` is None on a rank that loads none."""
+    for chunk in wrapped:
+        chunk.zero_grad_buffer()
+    return get_forward_backward_func()(
+        forward_step_func=partial(forward_step, args),
+        data_iterator=[batches and map(dict, batches) for _ in wrapped],
+        model=wrapped,
+        num_microbatches=args.micro_batches,
+        seq_length=args.seq_length,
+        micro_batch_size=args.micro_batch_size,
+        forward_only=False,
+    )
