@@ -1,4 +1,4 @@
-"""Megatron's GPTDataset and SFTDataset, over small real data files."""
+"""Megatron's GPTDataset and SFTDataset, over real data files."""
 
 from dataclasses import dataclass, fields
 
@@ -11,6 +11,7 @@ from seqcheck.targets.calls import pad_id
 from seqcheck.targets.driver import BuiltIn, Job, versions
 from seqcheck.targets.megatron.conversations import SFT_TOKENIZER, fitting_packs, messages_of
 from seqcheck.targets.megatron.loading import import_megatron, import_sft_dataset, megatron_setup
+from seqcheck.targets.megatron.sparse import holes_are_free
 from seqcheck.targets.recipe import RecipeDriver
 from seqcheck.trace.rows import token_rows
 from seqcheck.trace.source import Source
@@ -20,6 +21,12 @@ GPT, SFT = {"dataset": ("gpt",)}, {"dataset": ("sft",)}
 FIRST_READS = 24
 """For `pure`, each of so many samples is tried as the one that is read first."""
 PACKING = "for SFT, seqcheck packs the conversations into samples that fit"
+FILLER = "filler is a hole in the data file; in an epoch, only the traced part of a sample is read"
+NO_FILLER = "no documents lie at large offsets, since the temporary folder has no sparse files"
+MARKS = tuple((1 << bits) - 3 for bits in (30, 31, 32))
+"""Documents that start here straddle 2^31 or 2^32: in tokens, or in bytes of either dtype."""
+WIDE_SAMPLES = {"create_attention_mask": (False,), "inter_document_masking": (False,)}
+"""A dense mask of a wide sample would not fit in memory, and its boundaries cannot be cropped."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -30,6 +37,11 @@ class DatasetOptions(Options):
     reset_at_eod: bool = option(False, True, needs=GPT)
     eod_mask_loss: bool = option(False, True, needs=GPT)
     inter_document_masking: bool = option(False, True, needs=GPT | {"reset_at_eod": (False,)})
+    tokens_before: int = option(0, *MARKS, size=True, needs=GPT)
+    filler: str = option("other_split", "before", "around", needs=GPT | WIDE_SAMPLES)
+    token_dtype: str = option("int32", "uint16", needs=GPT)
+    merged: bool = option(False, True, needs=GPT)
+    mmap_bin_files: bool = option(True, False, needs=GPT)
     context_parallel_size: int = option(1, 2, needs=SFT)
     pad_token_id: int | str = like(PAD_TOKEN_ID)
     reused: bool = like(REUSED)
@@ -41,13 +53,17 @@ class Datasets(RecipeDriver):
         found, described = import_megatron(job, "0.14.0")
         from megatron.core.datasets.gpt_dataset import GPTDatasetConfig
 
-        from seqcheck.targets.megatron import data  # noqa: F401
+        from seqcheck.targets.megatron import offsets  # noqa: F401
 
         has_sft = import_sft_dataset()
         masks_documents = any(f.name == "inter_document_masking" for f in fields(GPTDatasetConfig))
+        sparse = holes_are_free(4 * max(MARKS))
+        described += (FILLER if sparse else NO_FILLER,)
         self.spec = TargetSpec(
             options=DatasetOptions.offered(
-                dataset=has_sft or ("gpt",), inter_document_masking=masks_documents or (False,)
+                dataset=has_sft or ("gpt",),
+                inter_document_masking=masks_documents or (False,),
+                tokens_before=sparse,
             ),
             max_examples=120,
             inputs=Inputs(longest_row=0, empty_rows=False),
@@ -56,12 +72,13 @@ class Datasets(RecipeDriver):
         )
 
     def plan(self, case: Case) -> tuple[Observation, Recipe]:
-        from seqcheck.targets.megatron import data
+        from seqcheck.targets.megatron import data, offsets
 
         options = DatasetOptions.of(self.spec.values(case))
         gpt, pad = options.dataset == "gpt", pad_id(case.options, EOS)
         policy = Policy(
-            max_length=options.seq_length,
+            # With filler in the epoch, all the documents are in one wide sample.
+            max_length=options.seq_length if options.filler == "other_split" else case.size,
             cross_documents=gpt,
             packs=False,
             # A stream of one token predicts nothing, and makes no sample.
@@ -76,10 +93,17 @@ class Datasets(RecipeDriver):
         rows = token_rows(Source(case, encoding, policy))
         first_reads = FIRST_READS if options.reused else 0
         if gpt:
+            documents = [row["input_ids"] for row in rows]
+            fits_uint16 = max(map(max, documents)) < 1 << 16
             recipe = Recipe.of(
-                data.read_gpt_dataset,
-                documents=[row["input_ids"] for row in rows],
+                offsets.read_gpt_dataset,
+                documents=documents,
                 first_reads=first_reads,
+                tokens_before=options.tokens_before,
+                filler=options.filler,
+                token_dtype=options.token_dtype if fits_uint16 else "int32",
+                merged=options.merged,
+                mmap_bin_files=options.mmap_bin_files,
                 seq_length=options.seq_length,
                 # Most pretraining tokenizers have no pad token, so that stands for the default.
                 pad=None if pad == PAD else pad,

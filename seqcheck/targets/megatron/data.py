@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 import torch
 from megatron.core.datasets.gpt_dataset import GPTDataset, GPTDatasetConfig
-from megatron.core.datasets.indexed_dataset import IndexedDataset, IndexedDatasetBuilder
+from megatron.core.datasets.indexed_dataset import IndexedDatasetBuilder
 from megatron.core.datasets.utils import Split
 from torch.utils.data import default_collate
 
@@ -51,26 +51,37 @@ def dataset_config(kind: Any, seq_length: int, pad: int | None, **settings: Any)
 
 
 def gpt_dataset(
-    documents: list[list[int]],
-    folder: str,
+    documents: list[list[int]], folder: str, samples: int | None, *given: Any, **settings: Any
+) -> Any:
+    prefix = f"{folder}/data"
+    builder = IndexedDatasetBuilder(f"{prefix}.bin", dtype=np.int32)
+    add_documents(builder, documents)
+    builder.finalize(f"{prefix}.idx")
+    indices = np.arange(len(documents), dtype=np.int32)
+    return open_gpt_dataset(prefix, indices, samples, *given, **settings)
+
+
+def add_documents(builder: Any, documents: list[list[int]]) -> None:
+    for document in documents:
+        builder.add_item(torch.tensor(document))
+        builder.end_document()
+
+
+def open_gpt_dataset(
+    prefix: str,
+    indices: Any,
     samples: int | None,
     seq_length: int,
     pad: int | None = None,
     **settings: Any,
 ) -> Any:
     """A training split of so many samples; or, with None, one pass with a padded last sample."""
-    prefix = f"{folder}/data"
-    builder = IndexedDatasetBuilder(f"{prefix}.bin", dtype=np.int32)
-    for document in documents:
-        builder.add_item(torch.tensor(document))
-        builder.end_document()
-    builder.finalize(f"{prefix}.idx")
     config = dataset_config(
         GPTDatasetConfig, seq_length, pad, drop_last_partial_validation_sequence=False, **settings
     )
-    indices = np.arange(len(documents), dtype=np.int32)
+    indexed = GPTDataset.build_low_level_dataset(prefix, config)
     split = Split.train if samples else Split.valid
-    return GPTDataset(IndexedDataset(prefix), prefix, indices, samples, split, config)
+    return GPTDataset(indexed, prefix, indices, samples, split, config)
 
 
 def sft_dataset(
@@ -86,13 +97,6 @@ def sft_dataset(
         Path(path).write_text("".join(json.dumps({"messages": line}) + "\n" for line in samples))
         samples = sft.SFTDataset.build_low_level_dataset(path, config)
     return sft.SFTDataset(samples, path, np.arange(count), count, Split.train, config)
-
-
-def read_gpt_dataset(
-    record: Record, documents: list[list[int]], first_reads: int, **settings: Any
-) -> None:
-    with tempfile.TemporaryDirectory() as folder:
-        read_samples(record, gpt_dataset(documents, folder, None, **settings), first_reads)
 
 
 def read_sft_dataset(
