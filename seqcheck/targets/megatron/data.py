@@ -104,6 +104,7 @@ def read_sft_dataset(
 ) -> None:
     import datasets
 
+    datasets.config.HF_UPDATE_DOWNLOAD_COUNTS = False  # Or each load makes a web request.
     with tempfile.TemporaryDirectory() as folder:
         datasets.config.HF_DATASETS_CACHE = Path(folder)
         read_samples(record, sft_dataset(samples, folder, **settings), first_reads)

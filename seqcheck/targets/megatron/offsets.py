@@ -3,7 +3,9 @@
 The tokens before them are filler: a hole in the .bin file, which Megatron's own builder indexes.
 """
 
+import gc
 import tempfile
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -29,9 +31,10 @@ def read_gpt_dataset(
     **settings: Any,
 ) -> None:
     with tempfile.TemporaryDirectory() as folder:
-        prefix, files = f"{folder}/data", {"dtype": np.dtype(token_dtype).type, "merged": merged}
+        prefix, dtype = f"{folder}/data", np.dtype(token_dtype).type
+        write = partial(write_after_filler, prefix, dtype=dtype, merged=merged)
         if filler == "other_split":
-            count = write_after_filler(prefix, documents, tokens_before, False, **files)
+            count = write(documents, tokens_before, joined=False)
             indices = np.arange(count - len(documents), count, dtype=np.int32)
             read_samples(record, open_gpt_dataset(prefix, indices, None, **settings), first_reads)
             return
@@ -39,8 +42,8 @@ def read_gpt_dataset(
         size = sum(map(len, documents))
         width = 1 << max(16, size.bit_length(), tokens_before.bit_length() // 2)
         samples_before = -(-tokens_before // width)
-        after = [[0] * width] if filler == "around" else []
-        count = write_after_filler(prefix, documents + after, samples_before * width, True, **files)
+        after: list[Any] = [np.zeros(width, np.int32)] if filler == "around" else []
+        count = write(documents + after, samples_before * width, joined=True)
         dataset = in_file_order(prefix, count, **settings | {"seq_length": width})
         # The documents start a sample. Their last token is only a label, so one token fills none.
         for index in np.flatnonzero(dataset.shuffle_index == samples_before) if size > 1 else ():
@@ -76,6 +79,7 @@ def write_after_filler(
     if merged:
         builder.finalize(f"{prefix}-shard.idx")
         whole.add_index(f"{prefix}-shard")
+        gc.freeze()  # add_index collects garbage. The next need not go through what survived.
     whole.finalize(f"{prefix}.idx")
     return len(lengths) + len(documents)
 
