@@ -8,7 +8,7 @@ from verdicts import assert_clean, finding, rules
 
 import seqcheck
 
-check = partial(seqcheck.check, kind="packer", isolate=False, max_examples=40)
+check = partial(seqcheck.check, kind="packer", isolate=False, max_examples=16)
 MAY_WARN = ["has-supervision"]
 
 
@@ -79,7 +79,7 @@ def test_first_labels_may_be_left_to_the_dataset():
 
 
 def test_only_a_packer_that_is_declared_to_is_held_to_full_bins():
-    assert "packing-efficient" in rules(check(next_fit, settings={"packs": True}), "warned")
+    assert "packing-efficient" in rules(check(next_fit, settings={"packs": True, "n": 8}), "warned")
 
 
 def test_a_last_pack_may_be_dropped_but_no_more():

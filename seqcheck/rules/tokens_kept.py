@@ -25,11 +25,11 @@ def _missing(run: Run) -> Array:
         missing &= ~source.closes
     if not missing.any():
         return missing
-    if run.is_excerpt and run.policy.splits:
+    whole_rows_may_go = run.policy.allows_tail("drop") or run.is_excerpt
+    if whole_rows_may_go and run.policy.splits:
         return np.zeros_like(missing)  # The rest of an example may be in another batch.
     if run.policy.drops_last_pack and _could_be_last_pack(run, missing):
         return np.zeros_like(missing)
-    whole_rows_may_go = run.policy.allows_tail("drop") or run.is_excerpt
     for sequence in source.sequences:
         span = slice(sequence.start, sequence.stop)
         gone = not stage.seen[span].any()
@@ -90,6 +90,10 @@ def tokens_conserved(run: Run) -> Iterator[Violation]:
                     message += (
                         " If it is an end token, declare it: --set "
                         f"eos_token_id={batch.tokens[cell]}."
+                    )
+                elif batch.snapshot.is_pack and batch.tokens[cell] == run.encoding.eos_token_id:
+                    message += (
+                        " If examples are split to fill rows, declare it: --set overflow=wrap."
                     )
                 times = np.count_nonzero(batch.tokens == batch.tokens[cell])
                 fewer = Bound("at most", int(times) - 1)

@@ -57,7 +57,7 @@ class Cases:
         if spec.slow or spec.inputs.sampler_examples:
             yield from islice(_each_option_alone(spec, self.template, self.fixed), self.count // 4)
         while True:
-            if self.pairs.is_open and (spec.slow or len(self._keys) >= self.count):
+            if self.pairs.is_open and (spec.slow or 2 * len(self._keys) >= self.count):
                 yield (case := self._case(self._covering(), random, is_real=True))
                 self.pairs.tried(case)
             elif spec.slow:
@@ -134,7 +134,9 @@ class Cases:
             # Mostly enough for several steps and for two shuffles to differ, and at times very few.
             many = list(range(9, inputs.sampler_examples + 1))
             return random.choice([*many, *many, 1, 1, 2, 3, 4, 5, 7, 8])
-        return random.choice((2, 1, 2, 3, 3, 4, 5, 6, 7, 8))
+        # What packs a whole dataset shows more where it fills several rows.
+        more = (12, 16) if inputs.empty_dataset else ()
+        return random.choice((2, 1, 2, 3, 3, 4, 5, 6, 7, 8, *more))
 
 
 def drawn(

@@ -20,7 +20,9 @@ from seqcheck.targets.driver import BuiltIn, Job, at_least
 from seqcheck.targets.hf import TRL_LIBRARIES
 from seqcheck.targets.hf.trainer_driver import TrainerDriver
 from seqcheck.targets.hf.trainer_options import (
-    SIZED,
+    ONE_RUN,
+    PLAIN_LOADER,
+    TRAINS,
     LoopOptions,
     Needs,
     choices_of,
@@ -36,7 +38,10 @@ from seqcheck.trace.vocabulary import EOS
 
 TEXT = ("text", "prompt_completion")
 CHAT = ("messages", "conversational_prompt_completion")
-PACKED_IDS: Needs = {"format": ("input_ids",), "packing": (True,)}
+PACKS_IDS_ONCE: Needs = (
+    {"format": ("input_ids",), "packing": (True,)} | PLAIN_LOADER | ONE_RUN | TRAINS
+)
+"""Each `map` starts its processes anew, so the fewest are run."""
 CROSS_ENTROPY = ("nll", "chunked_nll")
 SPLIT = ("prompt_completion", "conversational_prompt_completion")
 
@@ -61,7 +66,7 @@ class SftOptions(LoopOptions):
     extra_key: bool = like(EXTRA_KEY)
     dataset_text_field: str = option("text", "body", needs={"format": ("text",)})
     shuffle_dataset: bool = option(False, False, True)
-    dataset_num_proc: int | None = option(*[None] * 7, 2, size=True, needs=PACKED_IDS | SIZED)
+    dataset_num_proc: int | None = option(*[None] * 7, 2, size=True, needs=PACKS_IDS_ONCE)
     """Each process packs its own part of the dataset."""
     eval_packing: bool | None = option(None, False, True, needs={"do_eval": (True,)})
     loss_type: str = option("nll")
@@ -117,7 +122,7 @@ class Sft(TrainerDriver):
                 "dataset_num_proc": job.layout.world_size == 1,
             },
             streams=at_least("trl", "0.16.0"),
-            max_examples=120,
+            max_examples=90,
             inputs=Inputs(adds_eos=True),
             own_stand_ins=() if self.runs_flat else (stand_ins.FLASH_ATTENTION,),
         )
@@ -181,6 +186,8 @@ class Sft(TrainerDriver):
 
     def objective(self, case: Case, seen: Observation, reference_model: Any) -> Any:
         is_known = case.options.get("loss_type", "nll") in CROSS_ENTROPY
+        # With smoothing the model is given no labels, and where examples join, two would be right.
+        is_known &= not (seen.policy.cross_documents and "label_smoothing_factor" in case.options)
         return super().objective(case, seen, reference_model) if is_known else None
 
     def _supervised(self, options: SftOptions) -> Any:

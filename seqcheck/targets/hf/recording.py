@@ -35,9 +35,14 @@ def watch_steps(
     from seqcheck.observer.calls import ModelCalls
 
     steps: list[dict[str, Any]] = []
+    evaluated: list[Any] = []
 
     def before_model(_: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         inputs = named_inputs(args, kwargs)
+        # With no gradient to tell them apart, a second pass for metrics has the same tensor.
+        if evaluates and any(inputs.get("input_ids") is ids for ids in evaluated):
+            return
+        evaluated[:] = [inputs.get("input_ids")]
         record("model_input", inputs)
         # CP puts the whole tensors back in place after the step.
         kept = {k: v.clone() if torch.is_tensor(v) else v for k, v in inputs.items()}

@@ -42,6 +42,12 @@ SIZED: Needs = {"streaming": (False,)}
 ONE_RUN: Needs = {"resume_from_checkpoint": (False,)}
 WORKERS: Needs = {"dataloader_num_workers": tuple(range(1, 65))}
 RESUMES = Option("", (*[False] * 7, True), needs=TRAINS | {"max_steps": (-1,)})
+PLAIN_LOADER: Needs = {
+    **SIZED,
+    "train_sampling_strategy": ("random", "sequential"),
+    "group_by_length": (False,),
+    "dataloader_num_workers": (0,),
+}
 ACCUMULATED = (2, 3, 4, 8, 16)
 
 
@@ -59,8 +65,8 @@ class LoopOptions(Options):
     """Offered where seqcheck does not know the loss, and so has no gradient to expect."""
     num_train_epochs: int = option(1, 1, 1, 2, size=True, needs=TRAINS)
     max_steps: int = option(-1, -1, -1, -1, 3, size=True, needs=TRAINS | {"num_train_epochs": (1,)})
-    resume_from_checkpoint: bool = like(RESUMES, needs={**RESUMES.needs, **SIZED})
-    """The loop that resumes is Trainer's, so only `transformers.trainer` resumes streams too."""
+    resume_from_checkpoint: bool = like(RESUMES, needs={**RESUMES.needs, **PLAIN_LOADER})
+    """The loop that resumes is Trainer's, so only `transformers.trainer` resumes every loader."""
     save_steps: int = option(2, 3, 5, size=True, needs={"resume_from_checkpoint": (True,)})
     """One more step to resume from, beside each epoch's first and the end of the first epoch."""
     gradient_checkpointing: bool = option(False, False, True, needs=TRAINS)
@@ -133,8 +139,9 @@ def trainer_spec(
     plain_model = whole_batches and engine.name == "ddp"
     loop: dict[str, Any] = {
         **{name: name in config for name in ("use_cache", "dataloader_in_order")},
-        "train_sampling_strategy": whole_batches and choices_of(config, "train_sampling_strategy"),
-        "group_by_length": whole_batches and "group_by_length" in config,
+        "train_sampling_strategy": (whole_batches and choices_of(config, "train_sampling_strategy"))
+        or ("random",),
+        "group_by_length": (whole_batches and "group_by_length" in config) or (False,),
         "average_tokens_across_devices": "average_tokens_across_devices" in config
         and whole_batches
         and not one_rank,

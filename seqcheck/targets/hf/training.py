@@ -65,7 +65,8 @@ def run_trainer(
         launch_rank(**launch)
     dataset = datasets.Dataset.from_list(rows)
     dataset = dataset.to_iterable_dataset(min(shards, len(rows))) if shards else dataset
-    data = {"train_dataset": dataset} | ({"eval_dataset": dataset} if extent == "evaluate" else {})
+    evaluates = extent == "evaluate"
+    data = {"train_dataset": dataset} | ({"eval_dataset": dataset} if evaluates else {})
     with shared_folder(bool(resumed_step)) as folder, patch.dict(os.environ, environment or {}):
         if deepspeed:
             Path(folder, "deepspeed.json").write_text(json.dumps(deepspeed))
@@ -90,10 +91,11 @@ def run_trainer(
         record("reference_model", reference)
         record("building", None)
         trainer = new_trainer({}, model)
-        used = trainer.eval_dataset if extent == "evaluate" else trainer.train_dataset
+        used = trainer.eval_dataset if evaluates else trainer.train_dataset
         is_empty = has_fewer_rows(used, least_rows)
         if arguments.keys() & {"train_sampling_strategy", "group_by_length"} and not is_empty:
-            trainer.get_train_dataloader()  # A sampler may refuse rows that it cannot measure.
+            # A sampler may refuse rows that it cannot measure.
+            getattr(trainer, "get_eval_dataloader" if evaluates else "get_train_dataloader")()
         record("built", None)
         record("trainer", trainer)
         if is_empty:
@@ -101,7 +103,6 @@ def run_trainer(
         # What a loader's workers collate is seen only as the model is given it.
         if not arguments.get("dataloader_num_workers") and extent != "collate":
             trainer.data_collator = RecordedCollator(trainer.data_collator, record)
-        evaluates = extent == "evaluate"
         steps = watch_steps(record, trainer, model, shapes, evaluates) if watches_model else []
 
         def skip_model(_: Any, inputs: dict[str, Any], *__: Any, **___: Any) -> Any:

@@ -70,6 +70,8 @@ class ProbedCollator(CollatorDriver):
                 kinds=(self.kind,),
                 adds_eos=learned.adds_eos,
                 empty_dataset=self.packs,
+                # Each packed row is traced by itself, and a small limit makes many of a long one.
+                longest_row=4_200 if self.packs else Inputs.longest_row,
                 constants=constants_of(target.function, dict(target.options)),
                 reserved_ids=tuple(
                     sorted({t for t in ids if type(t) is int and t >= FIRST_TRACED})
