@@ -12,6 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from seqcheck.core.policy import Policy
+from seqcheck.core.probes import LogitProbe, LossProbe
 
 Array = NDArray[Any]
 
@@ -257,6 +258,7 @@ class Observation:
     sharding: Sharding | None = None
     loading: LoaderRun | None = None
     steps: list[Step] = field(default_factory=list)
+    probe: LogitProbe | LossProbe | None = None
     events: list[dict[str, Any]] = field(default_factory=list)
     """What the observer reported, for a trainer whose loss seqcheck does not know."""
     collectives: int = 0

@@ -9,7 +9,7 @@ from datetime import timedelta
 from typing import Any
 
 Recorded = dict[str, list[Any]]
-KINDS = "collated collated_later side_effect model_input loader_pass reference_model step"
+KINDS = "collated collated_later side_effect model_input loader_pass reference_model step probe"
 """Those that a measure reads. Others, such as a trainer, cannot be copied."""
 
 

@@ -66,6 +66,9 @@ class Search:
         self.checked[case.key] = trial.real
         self.applied.update(trial.verdicts.keys())
         for rule, violation in _violations(trial):
+            if self.spec.inputs.cases:
+                self._as_listed(case, rule, violation)
+                continue
             finding = self._explaining(case, rule, violation) or self._isolate(
                 case, rule, violation
             )
@@ -84,6 +87,13 @@ class Search:
         while self.trials.unexamined:
             self.examine(self.trials.unexamined.pop())
         return trial
+
+    def _as_listed(self, case: Case, rule: str, violation: Violation) -> None:
+        """Listed cases are small already, and the simpler come first. So none is shrunk, and each
+        that no earlier one accounts for is a finding, however many share its cause."""
+        earlier = self._with_same_cause(rule, violation)
+        if not any(self.covers(finding.trigger, case.options) for finding in earlier):
+            self.findings.append(Finding(rule, case, violation, dict(case.options)))
 
     def _worth_more(self, rule: str, violation: Violation, trial: Trial) -> bool:
         return bool(trial.crash) or len(self._with_same_cause(rule, violation)) < MOST_PER_CAUSE

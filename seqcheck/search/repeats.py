@@ -28,7 +28,8 @@ def is_flaky(search: Search, finding: Finding) -> bool:
     trials, witness = search.trials, finding.witness
     if trials.of(witness).hung:
         return False
-    trials.runner.stop()
+    if not search.spec.inputs.cases:  # Listed cases may give hundreds of findings.
+        trials.runner.stop()
     reruns = RERUNS if _is_cheap(search, witness) else 1
     return not all(_shown(finding, trials.again(witness)) for _ in range(reruns))
 
@@ -40,7 +41,7 @@ def _is_cheap(search: Search, witness: Case) -> bool:
 def _run_beside(search: Search, witness: Case) -> list[Case]:
     """Run the inputs next to a witness, which no seed changes. Returns the smaller ones."""
     trials, rows = search.trials, witness.examples
-    if trials.of(witness).hung:
+    if trials.of(witness).hung or search.spec.inputs.cases:
         return []
     smaller, larger = list(islice(smaller_inputs(witness), 4 if search.spec.slow else 40)), []
     for more in range(1, 8) if rows and _is_cheap(search, witness) else ():

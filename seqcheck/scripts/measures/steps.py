@@ -105,3 +105,12 @@ def split_error(ranks: list[Recorded], accumulated: list[Recorded]) -> list[floa
     model = ranks[0]["reference_model"][0]
     one, other = (applied_gradient(model, run[0]["step"][0]) for run in (ranks, accumulated))
     return [float(np.linalg.norm(one - other)) / gradient_scale(one)]
+
+
+def probed_logit_error(ranks: list[Recorded]) -> list[float]:
+    """For each document, its largest distance from the logits that it has alone."""
+    return [max(errors) for errors in ranks[0]["probe"][0]["errors"]]
+
+
+def probed_gradient_error(ranks: list[Recorded]) -> list[float]:
+    return [ranks[0]["probe"][0]["gradient_error"]]

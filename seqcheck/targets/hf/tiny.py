@@ -117,7 +117,7 @@ def _prototype(head: str, attention: str, heads: int, architecture: str | None) 
 def model_of_type(attention: str, model_type: str, **sizes: Any) -> Any:
     from transformers import AutoConfig, AutoModelForCausalLM
 
-    config = type(AutoConfig.for_model(model_type).get_text_config())(**sizes)
+    config = AutoConfig.for_model(model_type, **sizes)
     if not getattr(AutoModelForCausalLM._model_mapping[type(config)], "_supports_sdpa", True):
         attention = "eager"
     return AutoModelForCausalLM.from_config(config, attn_implementation=attention)
