@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: setup test long lint matrix rehearsal gpu regressions grid bench bench-release downstream mutants
+.PHONY: setup test long lint matrix rehearsal gpu regressions grid bench bench-release downstream mutants models
 
 setup: .venv/.installed
 
@@ -66,3 +66,6 @@ downstream: setup .downstream/.installed
 
 mutants: setup
 	$(BIN)/python benchmarks/mutants/run.py
+
+models: setup
+	$(BIN)/python docs/models.py

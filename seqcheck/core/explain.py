@@ -105,6 +105,8 @@ def _with(result: Result) -> str:
 
 def _also(result: Result, others: Sequence[Result]) -> list[str]:
     """The lines that say where else a finding shows."""
+    if others and all("model_type" in r.trigger and r.layout == result.layout for r in others):
+        return _also_by_model(others)
     places: dict[str, list[str]] = {}
     for other in others:
         how = f" on {other.layout}" if other.layout != result.layout else ""
@@ -117,6 +119,21 @@ def _also(result: Result, others: Sequence[Result]) -> list[str]:
         elif how := how + (_with(other) if other.settings != result.settings else ""):
             places.setdefault(how, [])
     return [f"Also{how}{' in ' if at else ''}{listed(at)}." for how, at in places.items()]
+
+
+def _also_by_model(others: Sequence[Result]) -> list[str]:
+    """Dozens of model types may share a cause. Each is named once, beside those that are alike."""
+    triggers: dict[str, dict[str, None]] = {}
+    for other in others:
+        rest = {name: value for name, value in other.trigger.items() if name != "model_type"}
+        triggers.setdefault(str(other.trigger["model_type"]), {})[spell(rest)] = None
+    alike: dict[str, list[str]] = {}
+    for model_type, rests in triggers.items():
+        alike.setdefault("; or ".join(filter(None, rests)), []).append(model_type)
+    return [
+        f"Also for {', '.join(types)}{f', when {when}' if when else ''}."
+        for when, types in alike.items()
+    ]
 
 
 def share(part: int, whole: int) -> str:

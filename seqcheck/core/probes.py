@@ -24,7 +24,7 @@ class LogitProbe:
     """Those of a packed batch, or one of `PADDED`. With none, a document is run against its own
     first tokens."""
     errors: list[list[float]]
-    """For each document's tokens, the largest logit difference, as a share of the logits' spread."""
+    """At each token, the largest logit difference, as a share of the logits' spread."""
     reads_others: bool
     """The logits also change with the ids of the tokens that they should not depend on."""
     has_gpu_kernels: bool

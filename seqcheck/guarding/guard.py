@@ -13,8 +13,9 @@ from seqcheck.core.fields import TOKENS
 from seqcheck.core.policy import Policy
 from seqcheck.core.report import Report
 from seqcheck.core.result import Result
+from seqcheck.guarding import architecture
 from seqcheck.guarding import trainer as trainers
-from seqcheck.guarding.batch import check_batch, result_of
+from seqcheck.guarding.batch import check_batch, result_of, text_config
 from seqcheck.guarding.gradient import ON_TARGETS, GradientReader, unread
 from seqcheck.observer.calls import ModelCalls
 from seqcheck.observer.patches import is_compiling
@@ -84,6 +85,8 @@ class Guard:
         """The latest call was one of the embedding alone."""
         self._is_causal = not hasattr(model, "score")
         """A reward model has no targets to read."""
+        self._isolation: dict[tuple[str, ...], Result] = {}
+        """The verdict on the architecture, for each set of boundaries that it has been given."""
         self._gradient = GradientReader(model, self._note, **known)
         self._watching = ModelCalls(path, self._on_call)
 
@@ -149,12 +152,32 @@ class Guard:
                 str(key).endswith(TOKENS.keys) for key in arguments
             ):
                 return ()  # Its names are its own, as nanoGPT's are. The gradient will tell.
-            return check_batch(arguments, model=self._model, **self._known).results
+            results = check_batch(arguments, model=self._model, **self._known).results
+            return tuple(self._on_tiny_copy(result, arguments) for result in results)
         except Exception as error:
             # Whatever is wrong with the guard, the job must go on.
             why = str(error) if isinstance(error, CannotCheck) else type(error).__name__
             message = f"The guard cannot read the model's arguments. {why}"
             return (Result(target="", rule="fields-aligned", status="error", message=message),)
+
+    def _on_tiny_copy(self, result: Result, arguments: dict[str, Any]) -> Result:
+        """A packed batch that is sound still needs an architecture that reads its boundaries."""
+        if (result.rule, result.status) != (architecture.RULE, "passed"):
+            return result
+        mask = arguments.get("attention_mask")
+        if mask is not None and torch.as_tensor(mask).max() > 1:
+            return result  # Segment numbers are for a model that was patched to read them.
+        given = architecture.boundaries_in(k for k, value in arguments.items() if value is not None)
+        if given not in self._isolation:
+            config = text_config(self._model)
+            try:
+                found = architecture.isolation(
+                    config, config._attn_implementation, given, self._model
+                )
+            except Exception as error:
+                found = architecture.untold(f"The check failed with {type(error).__name__}.")
+            self._isolation[given] = found
+        return self._isolation[given]
 
     def _if_blind(self) -> list[Result]:
         if not self._is_causal or any(rule in ON_TARGETS for rule, _ in self._results):
@@ -176,7 +199,8 @@ class Guard:
         self._results[key] = replace(earlier or result, cases=len(places) if result.cases else 0)
         if self._raises and result.status == "failed":
             raise AssertionError("\n" + explain(result))
-        if not earlier and result.status != "passed":
+        # A job that is sound on its GPU kernels should not be told at each start that a CPU is not.
+        if not earlier and result.status != "passed" and result.cause != architecture.NEEDS_KERNELS:
             warnings.warn(f"seqcheck: {explain(result)}", stacklevel=2)
 
 

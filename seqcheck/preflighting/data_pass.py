@@ -10,6 +10,7 @@ from seqcheck.core.observation import Crash
 from seqcheck.core.result import Result
 from seqcheck.guarding import trainer as trainers
 from seqcheck.preflighting import findings
+from seqcheck.preflighting.architecture import with_isolation
 from seqcheck.preflighting.dataset_scan import DatasetScan
 from seqcheck.preflighting.plan import Plan
 from seqcheck.preflighting.preparation import Prepared, as_prepared, prepare
@@ -53,7 +54,8 @@ def run(
         attention=plan.attention,
     )
     scan = DatasetScan(prepared, context, plan.model_config, progress).take(show)
-    return Outcome(findings.results(scan, base), scan)
+    results = findings.results(scan, base)
+    return Outcome(with_isolation(results, plan, scan, progress) if plan.runs else results, scan)
 
 
 def _prepared(

@@ -71,6 +71,8 @@ class DatasetScan:
         self.widths: Counter[int] = Counter()
         self.largest: LargestBatch | None = None
         self.applied: Counter[str] = Counter()
+        self.boundaries: set[str] = set()
+        """The keys that mark documents in its packed batches."""
         self.faults: dict[tuple[str, str], Fault] = {}
         self.crashed = False
         """Some batches were never made, so nothing is known of their records."""
@@ -192,6 +194,8 @@ class DatasetScan:
     def _judge(self, batch: Collated, index: int) -> None:
         verdicts = judge([batch.grid] if batch.grid.tokens.size else [], self.rules)
         self.applied.update(verdicts.keys())
+        if "documents-isolated" in verdicts:
+            self.boundaries.update(batch.grid.declared)
         if not any(verdicts.values()):
             return
         alone = {}

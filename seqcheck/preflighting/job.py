@@ -119,6 +119,10 @@ class JobCheck:
                 self._done[key] = [replace(blank, status="error", message=message)]
         return self._done[key]
 
+    def use_llama(self, why: str) -> None:
+        self._unchecked(f"the {self.at_load['model_type']} architecture: a tiny Llama ran. {why}")
+        self.at_load["model_type"] = "llama"
+
     def _unchecked(self, line: str) -> None:
         if line not in self.plan.unchecked:
             self.plan.unchecked.append(line)
@@ -129,12 +133,10 @@ class JobCheck:
             with self.session.runner(self.target, job, (), None) as runner:
                 return runner.spec
         except Unsupported as error:
-            if (model_type := self.at_load["model_type"]) == "llama":
+            if self.at_load["model_type"] == "llama":
                 raise
-            self.at_load["model_type"] = "llama"
-            spec = self._loaded()
-            self._unchecked(f"the {model_type} architecture: a tiny Llama ran. {error}")
-            return spec
+            self.use_llama(str(error))
+            return self._loaded()
 
     def _search(self, wanted: Mapping[str, Value]) -> list[Result]:
         self._spec = self._spec or self._loaded()

@@ -57,6 +57,8 @@ class Plan:
     trainer: Any = None
     """The user's own trainer. Without `data`, its `train_dataset` is checked."""
     streaming: bool = False
+    runs: bool = True
+    """Tiny models are run, and not only the data."""
     conflicts: list[str] = field(default_factory=list)
     """Settings in two files that will stop the trainer by contradicting each other."""
     warnings: list[Result] = field(default_factory=list)

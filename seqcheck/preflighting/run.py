@@ -64,6 +64,7 @@ def preflight(
             )
         else:
             plan = plans.of_trainer(job, **given)
+        plan.runs = not data_only
         session = stack.enter_context(Session(deadline=deadline, progress=progress))
         return _report(plan, None if data_only else session, progress, [*rows], [*batches], rank)
 
@@ -89,6 +90,7 @@ def _report(
     batches: Sequence[int],
     rank: int,
 ) -> Report:
+    from seqcheck.guarding import architecture
     from seqcheck.preflighting import data_pass, views
     from seqcheck.preflighting.job import JobCheck, settings_of
     from seqcheck.preflighting.suggestions import Suggester
@@ -102,6 +104,11 @@ def _report(
     wanted = {number: views.batch_index(plan.layout, number, rank) for number in batches}
     outcome = data_pass.run(plan, progress, show=set(wanted.values()))
     scan, job = outcome.scan, JobCheck(session, plan) if session else None
+    for result in outcome.results:
+        if job and (result.rule, result.status) == (architecture.RULE, "inconclusive"):
+            plan.unchecked.append(f"your model on packed batches. {result.message}")
+            if result.cause == architecture.NEEDS_KERNELS:
+                job.use_llama("Its packed batches need GPU kernels.")
     results = outcome.results + [
         Result(target=plan.target, rule="no-crash", status="failed", cause=text, message=text)
         for text in plan.conflicts

@@ -57,14 +57,12 @@ def _architecture_has_the_usual_loss(probe: LossProbe) -> Iterator[Violation]:
     scaled = f"So the gradient is {probe.scale:.2f} times what it should be."
     if probe.shift in _SHIFTS:
         cause = _SHIFTS[probe.shift]
-        message = f"scores each token against the label {probe.shift} places ahead, and not 1."
-        table = tuple(
-            Line(label=label, cells=tuple(f"b{at + ahead}" for at in range(1)), marks=marks)
-            for label, ahead, marks in (
-                ("token", 0, ()),
-                ("predicts", probe.shift, (0,)),
-                ("expected", 1, ()),
-            )
+        label = "the label after next" if probe.shift else "its own label"
+        message = f"scores each token against {label}, and not against the next one."
+        table = (
+            Line(label="token", cells=("b0",)),
+            Line(label="predicts", cells=(f"b{probe.shift}",), marks=(0,)),
+            Line(label="expected", cells=("b1",)),
         )
     elif probe.shift and probe.counted and not probe.uses_count:
         cause = "count ignored"

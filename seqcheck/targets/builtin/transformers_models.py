@@ -1,5 +1,6 @@
 """Every causal architecture of transformers, tiny, on packed and padded batches."""
 
+import gc
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -18,6 +19,7 @@ from seqcheck.targets.flash_kernels import use_plain_flash_kernels
 from seqcheck.targets.hf.architectures import causal_types, shrunk
 from seqcheck.targets.hf.attention import FLASH
 from seqcheck.targets.hf.probing import as_inputs, probe_logits, probe_loss, random_model
+from seqcheck.targets.hf.reuse import as_if_first
 from seqcheck.targets.hf.shrinking import modeling_source
 from seqcheck.targets.recipe import RecipeDriver, Record
 from seqcheck.targets.stand_ins import FLASH_KERNELS
@@ -54,19 +56,23 @@ def run_model(
     accumulation: int | None,
 ) -> None:
     """It records a `probe`: what `probe_logits` or `probe_loss` measured."""
+    record("building", None)  # A model may refuse an attention backend, or a kind of boundary.
     model, documents = random_model(architecture, attention), [row["input_ids"] for row in rows]
     if accumulation:
+        record("built", None)
         record("probe", probe_loss(model, rows, accumulation))
     else:
-        record("building", None)  # A model may refuse a kind of boundary.
         try:
             record("probe", probe_logits(model, documents, boundaries))
         except TypeError as error:
             if re.search(r"unexpected keyword argument '(position_ids|cu_seq|seq_idx)", str(error)):
                 raise NotImplementedError(str(error)) from None
             raise
-        record("built", None)
     record("collated", as_inputs(model, documents, ["right_padding"])[0])
+
+
+def rows_of(examples: tuple[Example, ...]) -> list[Row]:
+    return token_rows(Source(Case(examples=examples), Encoding(), Policy()))
 
 
 def has_flash_path(architecture: str) -> bool:
@@ -91,11 +97,16 @@ def logit_probe(
 
 
 @cache
-def _architecture(model_type: str) -> str | Crash:
+def architecture_of(model_type: str) -> str | Crash:
     try:
         return shrunk(model_type)
     except Unsupported as error:
         return Crash(message=str(error), cause=f"no tiny {model_type}", refusal=True)
+    finally:
+        # Accelerate collects garbage in each step, and would scan every architecture imported yet.
+        random_model.cache_clear()
+        gc.collect()
+        gc.freeze()
 
 
 def _batches(flash: bool) -> Iterator[dict[str, Value]]:
@@ -109,6 +120,8 @@ def _batches(flash: bool) -> Iterator[dict[str, Value]]:
 
 
 class Models(RecipeDriver):
+    around_each_case = staticmethod(as_if_first)
+
     def __init__(self, job: Job) -> None:
         from transformers import Trainer  # noqa: F401
 
@@ -140,7 +153,7 @@ class Models(RecipeDriver):
 
     def observe(self, case: Case, rank: int = 0) -> Observation:
         chosen = ModelOptions.of(self.spec.values(case))
-        architecture = _architecture(chosen.model_type or "llama")
+        architecture = architecture_of(chosen.model_type or "llama")
         if isinstance(architecture, Crash):
             return Observation(crash=architecture)
         if chosen.attn_implementation == FLASH and not has_flash_path(architecture):
@@ -152,16 +165,19 @@ class Models(RecipeDriver):
         kind = chosen.boundaries
         recipe = Recipe.of(
             run_model,
-            architecture=_architecture(chosen.model_type or "llama"),
+            architecture=architecture_of(chosen.model_type or "llama"),
             attention=chosen.attn_implementation,
-            rows=token_rows(Source(case, Encoding(), Policy())),
+            rows=rows_of(case.examples),
             boundaries=list(PACKED.get(kind, [kind])) if kind else [],
             accumulation=chosen.gradient_accumulation_steps,
         )
         return Observation(), recipe.after(*self.setup)
 
     def finish(self, case: Case, seen: Observation, others: dict[str, list[Any]]) -> None:
-        given, model_type = self.plan(case)[1].arguments, str(case.options.get("model_type", "llama"))
+        given, model_type = (
+            self.plan(case)[1].arguments,
+            str(case.options.get("model_type", "llama")),
+        )
         for measured in others["probe"]:
             if given["accumulation"]:
                 seen.probe = LossProbe(model_type=model_type, **measured)

@@ -61,6 +61,9 @@ def _candidates(
             yield (sizes := sizes | {"model_type": config.model_type})
         if "num_key_value_heads" in sizes:  # Some kinds of layer double them.
             yield sizes | {"num_key_value_heads": heads // 2}
+        if own:  # Scaled RoPE may list a factor for each dimension. It moves no boundary.
+            sizes = {name: value for name, value in sizes.items() if not name.startswith("rope_")}
+            yield sizes
 
 
 def _prove(architecture: str) -> None:

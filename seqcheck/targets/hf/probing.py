@@ -31,6 +31,9 @@ def random_model(architecture: str, attention: str) -> Any:
                 weight += 0.2 * torch.randn_like(weight)
     if flash:  # A model refuses to be built with it on the CPU.
         model.config._attn_implementation = attention
+        # In fp32, transformers asks a Linear for the dtype, and GPT-2's attention has none.
+        for module in [module for module in model.modules() if hasattr(module, "c_attn")]:
+            module.unused = torch.nn.Linear(1, 1)
     return model.train()
 
 
@@ -158,7 +161,9 @@ def probe_loss(model: Any, rows: list[dict[str, Any]], accumulation: int) -> dic
     def collated(rows: list[dict[str, Any]]) -> Any:
         ids, labels = ([row[key] for row in rows] for key in ("input_ids", "labels"))
         batch = as_inputs(model, ids, ["right_padding"])[0]
-        return batch | {"labels": as_inputs(model, labels, ["right_padding"], IGNORE)[0]["input_ids"]}
+        return batch | {
+            "labels": as_inputs(model, labels, ["right_padding"], IGNORE)[0]["input_ids"]
+        }
 
     batches = [collated(rows[first::accumulation]) for first in range(accumulation)]
     found, counted = trainer_step(model, batches)

@@ -20,7 +20,10 @@ _NOISE = re.compile(r"drop|jitter|noise|aux_loss|z_loss")
 _NEEDED = re.compile(r"head_dim|num_key_value_heads|.*experts(_per_tok)?|indexer_.*")
 """Some configs leave these to a checkpoint, and their models cannot do without them."""
 _NOT_ARCHITECTURE = re.compile(r"_.*|.*dtype|quantization_config|auto_map|transformers_version")
-_ALWAYS = {"use_cache": False, "output_router_logits": False, "initializer_range": 0.3}
+_ALWAYS = {
+    "use_cache": False, "output_router_logits": False, "disable_ngram_loss": True,
+    "initializer_range": 0.3,
+}  # fmt: skip
 _CAUSAL = {"is_decoder": (False, True), "causal": (False, True), "attn_type": ("bi", "uni")}
 """The value that lets a model see ahead, and the one that makes it causal."""
 _TOKENS = {"pad": PAD, "bos": BOS, "eos": EOS}
@@ -44,7 +47,7 @@ def _numbers(heads: int) -> dict[str, int]:
         r".*(hidden_size|intermediate_size|ffn_dim|embed(ding)?_(dim|size)|_width).*": width,
         r"d_model|n_embd|emb_dim|d_inner|dff|dim_ff|feed_forward_size|.*_(proj|mid)_dim": width,
         r"first_k_dense_replace|num_dense_layers|.*_layer_(offset|start_index|index_start)": 1,
-        r"n_(input|output|recurrent)_layers|n_layers_per_.*": 1,
+        r"n_layers_per_.*": 1,
         r".*_layer_(period|index_end)|.*layers_per_stack": 2,
         r"num_kv_shared_layers|num_nextn_predict_layers": 0,
     }
@@ -94,9 +97,7 @@ def _sized(stored: Fields, heads: int) -> Fields:
             fields[name] = 0.0
         elif size is None:
             continue
-        elif type(value) is int and (value > 1 or name == "num_key_value_heads"):
-            fields[name] = size
-        elif value is None and _NEEDED.fullmatch(name):
+        elif (type(value) is int and value > 1) or (value is None and _NEEDED.fullmatch(name)):
             fields[name] = size
         elif isinstance(value, list):
             fields[name] = [size] * len(value)
@@ -120,8 +121,7 @@ def _fewer_layers(sized: Fields, stored: Fields, heads: int, repeats: int) -> Fi
         for layer in range(depth)
     ]
     kept = sorted({kinds.index(kind) for kind in kinds}) or [0]
-    stacks = sum(bool(re.fullmatch(r"n_(input|output|recurrent)_layers", name)) for name in stored)
-    kept = (kept * max(stacks, 2))[: max(len(kept), stacks, 2)] * repeats
+    kept = (kept if len(kept) > 1 else kept * 2) * repeats
     fields: Fields = {name: [values[layer] for layer in kept] for name, values in each.items()}
     for name, layers in numbered.items():
         # One number for each layer names the layer that it shares with. Here each has its own.
@@ -129,7 +129,9 @@ def _fewer_layers(sized: Fields, stored: Fields, heads: int, repeats: int) -> Fi
         fields[name] = [new for new, old in enumerate(kept) if every or old in layers]
     if own := {int(at): values for at, values in (stored.get("per_layer_config") or {}).items()}:
         fields["per_layer_config"] = {
-            new: own[old] | _sized(own[old], heads) for new, old in enumerate(kept) if old in own
+            new: own[old] | _sized(own[old], heads) | dict(_related(own[old], heads))
+            for new, old in enumerate(kept)
+            if old in own
         }
     return fields | dict.fromkeys(depths, len(kept))
 
@@ -162,5 +164,9 @@ def _related(stored: Fields, heads: int) -> Iterator[tuple[str, Any]]:
         yield from ((name, expand * HEAD) for name in stored if re.fullmatch(head, name))
         if stored.get("mamba_d_ssm"):
             yield "mamba_d_ssm", expand * HEAD * heads
+    if stored.get("num_key_value_heads") == 1:  # TP and Ulysses split these over their ranks.
+        yield "num_key_value_heads", heads
+    if 0 < (stored.get("qk_nope_head_dim") or 0) < (stored.get("head_dim") or 0):
+        yield "head_dim", 2 * HEAD  # Latent attention's has a part with RoPE and a part without.
     if stored.get("languages"):
         yield "default_language", stored["languages"][0]

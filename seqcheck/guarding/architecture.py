@@ -1,0 +1,68 @@
+"""Whether a job's architecture isolates packed documents, with the boundaries that it is given."""
+
+import json
+from collections.abc import Iterable
+from dataclasses import replace
+from typing import Any
+
+from seqcheck.core.observation import Crash
+from seqcheck.core.result import Result
+from seqcheck.guarding.batch import results_of
+from seqcheck.guarding.tiny_copy import probe_of
+from seqcheck.rules.judge import judge
+from seqcheck.rules.model import documents_isolated
+from seqcheck.targets.hf.attention import FLASH
+
+RULE = documents_isolated.id
+NEEDS_KERNELS = "needs GPU kernels"
+_KEYS = {"position_ids": "position_ids", "cu_seq_lens_q": "cu_seq_lens", "seq_idx": "seq_idx"}
+_STOCK = ("transformers", "torch", "peft", "accelerate", "deepspeed", "trl", "bitsandbytes")
+
+
+def boundaries_in(keys: Iterable[str]) -> tuple[str, ...]:
+    return tuple(_KEYS[key] for key in _KEYS if key in set(keys))
+
+
+def isolation(
+    config: Any, attention: str, boundaries: tuple[str, ...], model: Any = None
+) -> Result:
+    """The verdict on a tiny copy. `model` is the job's own, if it has been built."""
+    if not type(config).__module__.startswith("transformers."):
+        return untold("Its code is not transformers' own.")
+    if "flash" not in attention and attention not in ("sdpa", "eager", "flex_attention"):
+        return untold(f"{attention} attention cannot run here.")
+    # Flex attention is given the same mask as sdpa.
+    attention = FLASH if "flash" in attention else "eager" if attention == "eager" else "sdpa"
+    probe = probe_of(json.dumps(config.to_dict(), default=str), attention, boundaries)
+    if isinstance(probe, Crash):
+        return untold(probe.message, NEEDS_KERNELS if probe.refusal else "")
+    (result,) = results_of(judge([probe], [documents_isolated]))
+    if not result.is_finding:
+        return result
+    on_cpu = model is not None and all(w.device.type == "cpu" for w in model.parameters())
+    # Those kernels take cu_seqlens and seq_idx. None of them is given positions.
+    if probe.has_gpu_kernels and boundaries != ("position_ids",) and not on_cpu:
+        why = "It leaks on the CPU, but its GPU kernels may read the boundaries that it is given."
+        return untold(why, NEEDS_KERNELS)
+    if model is not None and (owner := _patched_by(model)):
+        return untold(f"It leaks as transformers has it, but {owner} has replaced some layers.")
+    remedy = "Train on padded batches"
+    if len(boundaries) < len(_KEYS):
+        remedy += ", or see whether other boundaries help"
+    command = f"seqcheck check transformers.models --set model_type={probe.model_type}"
+    return replace(result, message=f"{result.message}\n{remedy}: {command}")
+
+
+def untold(why: str, cause: str = "") -> Result:
+    message = f"A tiny copy cannot tell whether the architecture isolates packed documents. {why}"
+    return Result(target="batch", rule=RULE, status="inconclusive", message=message, cause=cause)
+
+
+def _patched_by(model: Any) -> str | None:
+    """The package that has replaced a layer of the transformers model, if any has."""
+    trunks = (module for module in model.modules() if hasattr(module, "_init_weights"))
+    for layer in next(trunks, model).modules():
+        package = (getattr(layer.forward, "__module__", None) or "torch").partition(".")[0]
+        if package not in _STOCK:
+            return package
+    return None

@@ -1,0 +1,69 @@
+"""Probes a tiny copy of a job's architecture, in a process of its own.
+
+In the job's process, a new model would draw on its random state, be sharded by ZeRO-3, and call
+the attention that CP or SP has put in place, which waits for the other ranks.
+"""
+
+import json
+import os
+import re
+import subprocess
+import sys
+from functools import cache
+from typing import Any
+
+from seqcheck.core.errors import Unsupported
+from seqcheck.core.observation import Crash
+from seqcheck.core.probes import LogitProbe
+
+DEADLINE = 120
+_OF_THE_JOB = re.compile(r"(ACCELERATE|PARALLELISM_CONFIG|FSDP)_|(LOCAL_)?(RANK|WORLD_SIZE)$")
+_MARK = "probe: "
+
+
+@cache
+def probe_of(config: str, attention: str, boundaries: tuple[str, ...]) -> LogitProbe | Crash:
+    """`config` is JSON. A crash says why there is no measurement."""
+    variables = {name: value for name, value in os.environ.items() if not _OF_THE_JOB.match(name)}
+    variables |= {"CUDA_VISIBLE_DEVICES": "", "OMP_NUM_THREADS": "1", "HF_HUB_OFFLINE": "1"}
+    try:
+        done = subprocess.run(
+            [sys.executable, "-m", __name__],
+            input=json.dumps([json.loads(config), attention, boundaries]),
+            env=variables | {"PYTHONPATH": os.pathsep.join(sys.path)},
+            capture_output=True,
+            text=True,
+            timeout=DEADLINE,
+        )
+    except (OSError, subprocess.TimeoutExpired) as error:
+        return Crash(message=f"Its process did not finish: {type(error).__name__}.", cause="")
+    for line in done.stdout.splitlines():
+        if line.startswith(_MARK):
+            fields = json.loads(line.removeprefix(_MARK))
+            return LogitProbe(**fields) if "errors" in fields else Crash(**fields)
+    return Crash(message=f"Its process ended with code {done.returncode}.", cause="")
+
+
+def _measure(config: dict[str, Any], attention: str, boundaries: list[str]) -> LogitProbe | Crash:
+    from seqcheck.targets.builtin import transformers_models as models
+    from seqcheck.targets.flash_kernels import use_plain_flash_kernels
+    from seqcheck.targets.hf.architectures import shrunk
+    from seqcheck.targets.hf.probing import probe_logits, random_model
+
+    try:
+        architecture = shrunk(config["model_type"], config)
+        if attention == models.FLASH:
+            if not models.has_flash_path(architecture):
+                raise Unsupported("Its flash attention cannot run on a CPU.")
+            use_plain_flash_kernels()
+        documents = [row["input_ids"] for row in models.rows_of(models.EXAMPLES)]
+        measured = probe_logits(random_model(architecture, attention), documents, boundaries)
+    except Unsupported as error:
+        return Crash(message=str(error), cause="")
+    except Exception as error:
+        return Crash.of(error, building=True)
+    return models.logit_probe(config["model_type"], architecture, attention, boundaries, measured)
+
+
+if __name__ == "__main__":
+    print(f"\n{_MARK}{json.dumps(vars(_measure(*json.load(sys.stdin))))}")
