@@ -105,7 +105,8 @@ def _with(result: Result) -> str:
 
 def _also(result: Result, others: Sequence[Result]) -> list[str]:
     """The lines that say where else a finding shows."""
-    if others and all("model_type" in r.trigger and r.layout == result.layout for r in others):
+    here = (result.cell, result.versions)
+    if others and all("model_type" in r.trigger and (r.cell, r.versions) == here for r in others):
         return _also_by_model(others)
     places: dict[str, list[str]] = {}
     for other in others:

@@ -5,6 +5,8 @@ from collections.abc import Iterable
 from dataclasses import replace
 from typing import Any
 
+import torch
+
 from seqcheck.core.observation import Crash
 from seqcheck.core.result import Result
 from seqcheck.guarding.batch import results_of
@@ -39,9 +41,8 @@ def isolation(
     (result,) = results_of(judge([probe], [documents_isolated]))
     if not result.is_finding:
         return result
-    on_cpu = model is not None and all(w.device.type == "cpu" for w in model.parameters())
     # Those kernels take cu_seqlens and seq_idx. None of them is given positions.
-    if probe.has_gpu_kernels and boundaries != ("position_ids",) and not on_cpu:
+    if probe.has_gpu_kernels and boundaries != ("position_ids",) and not _runs_on_cpu(model):
         why = "It leaks on the CPU, but its GPU kernels may read the boundaries that it is given."
         return untold(why, NEEDS_KERNELS)
     if model is not None and (owner := _patched_by(model)):
@@ -56,6 +57,13 @@ def isolation(
 def untold(why: str, cause: str = "") -> Result:
     message = f"A tiny copy cannot tell whether the architecture isolates packed documents. {why}"
     return Result(target="batch", rule=RULE, status="inconclusive", message=message, cause=cause)
+
+
+def _runs_on_cpu(model: Any) -> bool:
+    """Weights on the CPU do not prove it, since ZeRO-3 and FSDP may have offloaded them."""
+    if model is None or torch.cuda.is_available():
+        return False
+    return all(weight.device.type == "cpu" for weight in model.parameters())
 
 
 def _patched_by(model: Any) -> str | None:

@@ -28,9 +28,9 @@ def probe_of(config: str, attention: str, boundaries: tuple[str, ...]) -> LogitP
     variables |= {"CUDA_VISIBLE_DEVICES": "", "OMP_NUM_THREADS": "1", "HF_HUB_OFFLINE": "1"}
     try:
         done = subprocess.run(
-            [sys.executable, "-m", __name__],
+            [sys.executable, "-P", "-m", __name__],
             input=json.dumps([json.loads(config), attention, boundaries]),
-            env=variables | {"PYTHONPATH": os.pathsep.join(sys.path)},
+            env=variables | {"PYTHONPATH": os.pathsep.join(map(str, sys.path))},
             capture_output=True,
             text=True,
             timeout=DEADLINE,

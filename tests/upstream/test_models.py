@@ -1,4 +1,4 @@
-"""Each alarm in docs/models.md, shown with transformers alone. Only tiny sizes come from seqcheck."""
+"""Each alarm in docs/models.md, with transformers alone. Only tiny sizes come from seqcheck."""
 
 import inspect
 import json
