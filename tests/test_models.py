@@ -117,10 +117,11 @@ def test_each_wrong_loss_has_its_cause(cause):
     assert causes(LossProbe(model_type="llama", **probe_loss(model, ROWS, 2))) == [cause]
 
 
-def test_a_leak_behind_a_weight_that_starts_at_zero_is_found():
-    model = random_model(shrunk("recurrent_gemma"), "sdpa")
-    assert all(weight.std() > 0 for weight in model.parameters() if weight.numel() > 1)
-    assert packed_causes(model) == ["leak"]
+def test_no_weight_is_left_at_zero_to_hide_a_leak():
+    assert any(not weight.any() for weight in tiny("recurrent_gemma").parameters())
+    assert all(
+        weight.all() for weight in random_model(shrunk("recurrent_gemma"), "sdpa").parameters()
+    )
 
 
 def test_positions_that_do_not_restart_are_told_from_a_leak():

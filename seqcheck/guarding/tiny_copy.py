@@ -15,6 +15,7 @@ from typing import Any
 from seqcheck.core.errors import Unsupported
 from seqcheck.core.observation import Crash
 from seqcheck.core.probes import LogitProbe
+from seqcheck.targets.hf.attention import FLASH
 
 DEADLINE = 120
 _OF_THE_JOB = re.compile(r"(ACCELERATE|PARALLELISM_CONFIG|FSDP)_|(LOCAL_)?(RANK|WORLD_SIZE)$")
@@ -52,7 +53,7 @@ def _measure(config: dict[str, Any], attention: str, boundaries: list[str]) -> L
 
     try:
         architecture = shrunk(config["model_type"], config)
-        if attention == models.FLASH:
+        if attention == FLASH:
             if not models.has_flash_path(architecture):
                 raise Unsupported("Its flash attention cannot run on a CPU.")
             use_plain_flash_kernels()

@@ -112,7 +112,8 @@ def architecture_of(model_type: str) -> str | Crash:
 def _batches(flash: bool) -> Iterator[dict[str, Value]]:
     """The simplest come first, since a finding accounts for later cases that have its options."""
     yield {}
-    yield from ({"boundaries": kind} for kind in (*PACKED, *PADDED))
+    for kind in (*PACKED, *PADDED):
+        yield {"boundaries": kind}
     for steps in (1, 2):
         yield {"boundaries": "right_padding", "gradient_accumulation_steps": steps}
     for kind in ("position_ids", "all") if flash else ():
@@ -182,8 +183,8 @@ class Models(RecipeDriver):
             if given["accumulation"]:
                 seen.probe = LossProbe(model_type=model_type, **measured)
             else:
-                how = (given[name] for name in ("architecture", "attention", "boundaries"))
-                seen.probe = logit_probe(model_type, *how, measured=measured)
+                how = {name: given[name] for name in ("architecture", "attention", "boundaries")}
+                seen.probe = logit_probe(model_type, measured=measured, **how)
 
 
 TARGET = BuiltIn(

@@ -76,7 +76,10 @@ def _prove(architecture: str) -> None:
     model = model_of_type("sdpa", **json.loads(architecture))
     ids = torch.arange(FIRST_TRACED, FIRST_TRACED + 8)[None]
     with torch.no_grad():
-        one, other = (model(input_ids=ids, use_cache=False).logits for _ in range(2))
+        # A model that keeps a state from call to call shows it after a batch of another size.
+        one, _, other = (
+            model(input_ids=ids.repeat(rows, 1), use_cache=False).logits for rows in (1, 2, 1)
+        )
     if one.shape[:-1] != ids.shape:
         raise ValueError("it does not give one row of logits for each token")
     if not torch.equal(one, other):

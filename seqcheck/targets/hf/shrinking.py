@@ -22,7 +22,7 @@ _NEEDED = re.compile(r"head_dim|num_key_value_heads|.*experts(_per_tok)?|indexer
 _NOT_ARCHITECTURE = re.compile(r"_.*|.*dtype|quantization_config|auto_map|transformers_version")
 _ALWAYS = {
     "use_cache": False, "output_router_logits": False, "disable_ngram_loss": True,
-    "initializer_range": 0.3,
+    "use_mamba_kernels": False, "initializer_range": 0.3,
 }  # fmt: skip
 _CAUSAL = {"is_decoder": (False, True), "causal": (False, True), "attn_type": ("bi", "uni")}
 """The value that lets a model see ahead, and the one that makes it causal."""
@@ -67,8 +67,11 @@ def tiny_fields(config: Any, heads: int, *, is_default: bool, repeats: int = 1) 
             fields[name] = named | tiny_fields(part, heads, is_default=is_default, repeats=repeats)
     fields |= _fewer_layers(stored | fields, stored, heads, repeats)
     if is_default:
-        fields |= {n: on for n, (off, on) in _CAUSAL.items() if vars(config).get(n) == off}
-        fields |= _other_mixers(config, stored | fields)
+        source = modeling_source(config)
+        for name, (off, on) in _CAUSAL.items():
+            if vars(config).get(name) == off and f"config.{name}" in source:
+                fields[name] = on
+        fields |= _other_mixers(stored | fields, source)
     return fields | dict(_related(stored, heads))
 
 
@@ -86,7 +89,8 @@ def _unusual(config: Any) -> Fields:
 
 
 def _sized(stored: Fields, heads: int) -> Fields:
-    numbers, fields = _numbers(heads), {}
+    numbers = _numbers(heads)
+    fields: Fields = {}
     for name, value in stored.items():
         size = next((size for rule, size in numbers.items() if re.fullmatch(rule, name)), None)
         if name in _ALWAYS:
@@ -136,14 +140,13 @@ def _fewer_layers(sized: Fields, stored: Fields, heads: int, repeats: int) -> Fi
     return fields | dict.fromkeys(depths, len(kept))
 
 
-def _other_mixers(config: Any, fields: Fields) -> Fields:
+def _other_mixers(fields: Fields, source: str) -> Fields:
     """A hybrid's default config may have only attention, or none, where checkpoints have both."""
     if "attn_layer_indices" in fields:
         return {"attn_layer_indices": [1]}
     kinds = set(fields.get("layer_types") or ())
     if "layer_types" not in fields or len(kinds) > 1 or not kinds <= set(_MIXERS):
         return {}
-    source = modeling_source(config)
     known = [kind for kind in _MIXERS[:-1] if f'"{kind}"' in source]
     return {"layer_types": [known[0], _MIXERS[-1]]} if known else {}
 
@@ -168,5 +171,7 @@ def _related(stored: Fields, heads: int) -> Iterator[tuple[str, Any]]:
         yield "num_key_value_heads", heads
     if 0 < (stored.get("qk_nope_head_dim") or 0) < (stored.get("head_dim") or 0):
         yield "head_dim", 2 * HEAD  # Latent attention's has a part with RoPE and a part without.
+    if runs := stored.get("attention_types"):  # Each is some kinds, and how often they repeat.
+        yield "attention_types", [[(runs[0][0] * 2)[:2], 1]]
     if stored.get("languages"):
         yield "default_language", stored["languages"][0]
