@@ -231,3 +231,30 @@ def test_the_table_in_the_docs_is_current_and_has_190_verdicts(search):
     page = generator["page"]()
     assert page == generator["PAGE"].read_text()
     assert int(page.partition(" have verdicts")[0].split()[-1]) >= 190
+
+
+GUARDED = """
+import os, transformers, seqcheck
+
+class Guarded(transformers.Trainer):
+    def train(self, *args, **kwargs):
+        with seqcheck.guard(self) as guard:
+            done = super().train(*args, **kwargs)
+        for result in guard.report.results:
+            if result.rule == "documents-isolated":
+                print(os.environ["RANK"], result.status, file=open({log!r}, "a"))
+        return done
+"""
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("engine", ["zero3", "fsdp2"])
+def test_the_guard_probes_on_each_rank_and_leaves_sharded_training_right(tmp_path, engine):
+    (tmp_path / "mine.py").write_text(GUARDED.format(log=str(tmp_path / "log")))
+    settings = {"engine": engine, "collator": "flattening", "per_device_train_batch_size": 2}
+    settings |= {"all_ones_mask": False, "use_cache": False, "attn_implementation": "sdpa"}
+    report = seqcheck.check(
+        f"{tmp_path}/mine.py:Guarded", layouts="dp=2", settings=settings, max_examples=3
+    )
+    assert [r.status for r in report.results if r.rule == "gradient-matches"] == ["passed"]
+    assert set((tmp_path / "log").read_text().splitlines()) == {"0 passed", "1 passed"}

@@ -7,7 +7,7 @@ from typing import Any
 
 from seqcheck.core.errors import Unsupported
 from seqcheck.targets.hf.shrinking import tiny_fields
-from seqcheck.targets.hf.tiny import model_of_type
+from seqcheck.targets.hf.tiny import model_of_type, tiny_model
 from seqcheck.trace.vocabulary import FIRST_TRACED
 
 MOST_PARAMETERS = 3_000_000
@@ -22,7 +22,17 @@ def causal_types() -> list[str]:
 @cache
 def tiny_architecture(model_type: str, heads: int) -> str | None:
     """The `architecture` to give `tiny_model`: a text model about as large as the tiny Llama."""
-    return None if model_type == "llama" else shrunk(model_type, heads=heads, text_only=True)
+    if model_type == "llama":
+        return None
+    architecture = shrunk(model_type, heads=heads, text_only=True)
+    model = tiny_model(heads=heads, architecture=architecture)
+    # A trainer's step is read off all the weights, and its logits off the model under the head.
+    if model.base_model is model or not all(w.requires_grad for w in model.parameters()):
+        raise Unsupported(
+            f"A trainer's steps cannot be measured on {model_type}: it has frozen weights, or no "
+            "base model."
+        )
+    return architecture
 
 
 def shrunk(
