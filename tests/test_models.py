@@ -143,6 +143,7 @@ def test_a_users_config_keeps_its_own_layers():
         assert packed_causes(random_model(shrunk("lfm2", own), "sdpa")) == due
 
 
+@pytest.mark.long
 def test_the_guard_finds_an_architecture_that_leaks_once_and_draws_no_random_number():
     model = tiny("olmo_hybrid")
     state = torch.get_rng_state()
