@@ -180,7 +180,7 @@ def test_the_result_says_how_it_was_read(cli, tmp_path):
         "    return {key: [rows[0][key][:max_seq_len]] for key in ('tokens', 'labels')}\n"
     )
     output = " ".join(cli("check", "mine.py:collate", "--max-examples", 1).output.split())
-    assert "read: the parameter max_seq_len as max_length; rows are given tokens as" in output
+    assert "read: the parameter max_seq_len as max_length; rows are given with tokens" in output
     assert "tokens of the output as input_ids (unshifted labels)" in output
 
 

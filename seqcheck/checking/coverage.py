@@ -21,6 +21,7 @@ def with_blind_spots(base: Result, search: Search) -> Result:
         if option.open
         and len(set(option.choices)) == 1
         and option.default is not None
+        and not option.neutral
         and option.name not in {*search.fixed, *search.spec.unclassified}
     ]
     unread = [key for key in unnamed(search.trials.keys) if key != "label"]

@@ -12,6 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from seqcheck.core.policy import Policy
+from seqcheck.core.probes import LogitProbe, LossProbe
 
 Array = NDArray[Any]
 
@@ -283,6 +284,7 @@ class Observation:
     steps: list[Step] = field(default_factory=list)
     metric_labels: list[int] | None = None
     """In an evaluation, the labels that the trainer gathered for `compute_metrics`."""
+    probe: LogitProbe | LossProbe | None = None
     events: list[dict[str, Any]] = field(default_factory=list)
     """What the observer reported, for a trainer whose loss seqcheck does not know."""
     collectives: int = 0

@@ -10,7 +10,8 @@ from typing import Any
 
 Recorded = dict[str, list[Any]]
 KINDS = """
-    collated collated_later side_effect model_input loader_pass reference_model step metric_labels
+    collated collated_later side_effect model_input loader_pass reference_model step
+    metric_labels probe
 """
 """Those that a measure reads. Others, such as a trainer, cannot be copied."""
 

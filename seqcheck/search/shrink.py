@@ -30,7 +30,7 @@ def shrink(
     """Apply each simplification for as long as it keeps the case failing, until none does."""
     free = [option.name for option in spec.options if option.name not in fixed]
     passes: list[Callable[[Case], Iterator[Case]]] = [
-        lambda case: _fewer_options(case, free),
+        _all_rows_shortest,
         _fewer_rows,
         lambda case: _smaller_options(case, spec, free),
         _shorter_rows,
@@ -40,6 +40,7 @@ def shrink(
     before = None
     while case != before:
         before = case
+        case = _fewer_options(case, [name for name in case.options if name in free], fails, spec)
         for simplify in passes:
             while simpler := next(
                 (
@@ -59,13 +60,27 @@ def smaller_inputs(case: Case) -> Iterator[Case]:
     return (other for other in smaller if complexity(other) < complexity(case))
 
 
-def _fewer_options(case: Case, free: list[str]) -> Iterator[Case]:
-    names = [name for name in case.options if name in free]
-    yield case.without(*names)
-    if len(names) > 3:
-        yield case.without(*names[len(names) // 2 :])
-        yield case.without(*names[: len(names) // 2])
-    yield from (case.without(name) for name in reversed(names))
+def _fewer_options(
+    case: Case, names: list[str], fails: Callable[[Case], bool], spec: TargetSpec
+) -> Case:
+    """Without all of these options if it then still fails, or else without each half in turn."""
+    simpler = spec.normalise(case.without(*names))
+    if simpler == case or fails(simpler):
+        return simpler
+    half = len(names) // 2
+    for part in (names[half:], names[:half]) if half else ():
+        case = _fewer_options(case, part, fails, spec)
+    return case
+
+
+def _all_rows_shortest(case: Case) -> Iterator[Case]:
+    """A fault in the order of examples needs many rows, and each would be shrunk by itself."""
+    rejected = 1 if case.kind == "preference" else 0
+    for length in (1, 2) if len(case.examples) > 2 and not case.has_empty_rows else ():
+        prompt = 0 if case.kind == "sft" else 1
+        shortest = Example(prompt=prompt, completion=length, rejected=rejected)
+        rows = tuple(replace(shortest, copies=row.copies) for row in case.examples)
+        yield replace(case, examples=rows)
 
 
 def _tokens_for_options(case: Case, free: list[str]) -> Iterator[Case]:

@@ -38,9 +38,13 @@ from seqcheck.trace.vocabulary import EOS
 
 TEXT = ("text", "prompt_completion")
 CHAT = ("messages", "conversational_prompt_completion")
-PACKS_IDS_ONCE: Needs = (
-    {"format": ("input_ids",), "packing": (True,)} | PLAIN_LOADER | ONE_RUN | TRAINS
-)
+PACKS_IDS_ONCE: Needs = {
+    "format": ("input_ids",),
+    "packing": (True,),
+    **PLAIN_LOADER,
+    **ONE_RUN,
+    **TRAINS,
+}
 """Each `map` starts its processes anew, so the fewest are run."""
 CROSS_ENTROPY = ("nll", "chunked_nll")
 SPLIT = ("prompt_completion", "conversational_prompt_completion")

@@ -15,6 +15,7 @@ def is_flash(attention: str) -> bool:
 
 def flash_attentions(model: Any, layout: Layout) -> list[str]:
     """On a GPU, those that are installed. On the CPU, the one that has a stand-in."""
+    import torch
     import transformers
 
     # A model is built with sdpa and then switched, so it must choose its kernel as it runs.
@@ -25,6 +26,8 @@ def flash_attentions(model: Any, layout: Layout) -> list[str]:
     if device.on_cpu():
         # transformers has fetched its kernels through one function since 4.56.0.
         runs = at_least("transformers", "4.56.0") and (layout.sp == 1 or device.rehearsing())
+        # In fp32, it asks the attention's first Linear which dtype the kernel should have.
+        runs &= any(isinstance(module, torch.nn.Linear) for module in model.base_model.modules())
         found = [FLASH] if runs else []
     else:
         found = [

@@ -40,7 +40,7 @@ def rerun(
 
 
 def resume(record: Record, new_trainer: NewTrainer, spans: Spans, save_step: int) -> None:
-    """Record an uninterrupted run, and a run from each of its checkpoints."""
+    """Record an uninterrupted run, and a run from each of its checkpoints until one strays."""
     changes = WITH_STATE | {"num_train_epochs": RESUMED_EPOCHS}
     whole = new_trainer(changes)
     start = weights_of(whole)
@@ -66,6 +66,20 @@ def resume(record: Record, new_trainer: NewTrainer, spans: Spans, save_step: int
                 batches = rest[max(first - done, 0) : None if stop == bounds[-1] else stop - done]
                 place = {"epoch": epoch, "skipped": max(done - first, 0), "resumed_from": step}
                 record("loader_pass", {"batches": batches, "weight_error": error, **place})
+        if is_wrong_anywhere(
+            rest != [batch for each in passes for batch in each["batches"]][done:]
+        ):
+            return
+
+
+def is_wrong_anywhere(is_wrong: bool) -> bool:
+    """Every rank must make the same runs."""
+    import torch.distributed as dist
+
+    answers: list[Any] = [is_wrong] * (dist.get_world_size() if dist.is_initialized() else 1)
+    if len(answers) > 1:
+        dist.all_gather_object(answers, is_wrong)
+    return any(answers)
 
 
 def save_checkpoints(trainer: Any, passes: list[dict[str, Any]], save_step: int) -> dict[int, int]:

@@ -5,6 +5,7 @@ import sys
 from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
+from functools import cache
 from importlib import import_module
 from itertools import count
 from typing import Any
@@ -20,6 +21,7 @@ _MAKE_GROUPS = {
 }
 _groups: dict[tuple[str, int], Any] = {}
 _cases, _fingerprints = count(), count()
+_remembering = cache(cache)
 
 
 @contextmanager
@@ -39,6 +41,10 @@ def as_if_first() -> Iterator[None]:
         if state := sys.modules.get("accelerate.state"):
             undo.callback(state.AcceleratorState._reset_state, reset_partial_state=True)
             undo.callback(state.GradientState._reset_state)
+        if imports := sys.modules.get("accelerate.utils.imports"):
+            # It reads a package's metadata each time that it asks whether that is installed.
+            remembering = _remembering(imports._is_package_available)
+            undo.enter_context(patch.object(imports, "_is_package_available", remembering))
         made: Counter[str] = Counter()
         for name, function in _MAKE_GROUPS.items():
             if real := getattr(sys.modules.get(name), function, None):

@@ -109,6 +109,7 @@ class TrainerDriver(RecipeDriver):
             "shards": options.streaming and options.shards,
             "least_rows": options.dataloader_drop_last
             and passes.largest_dropped(options, layout) + 1,
+            "reruns": options.resume_from_checkpoint and seen.loading and seen.loading.shuffles,
             "resumed_step": options.resume_from_checkpoint and options.save_steps,
             "claims_flash": options.attn_implementation if flash else claims_flash and FLASH,
             "environment": environment,

@@ -40,6 +40,7 @@ def run_trainer(
     spans: Spans | None = None,
     watches_model: bool = True,
     with_metrics: bool = False,
+    reruns: bool = False,
     resumed_step: int | None = None,
     claims_flash: str | None = None,
     environment: dict[str, str] | None = None,
@@ -123,13 +124,15 @@ def run_trainer(
             trainer.train()
             for step in steps if extent == "train" else ():
                 record("step", step)
-            if spans is not None and resumed_step:
+            if spans is None:
+                return
+            if reruns:
                 other_seed = {"data_seed" if "data_seed" in arguments else "seed": 1000}
                 rerun(record, new_trainer, spans, other_seed)
+            for each in () if reruns else passes:
+                record("loader_pass", each)
+            if resumed_step:
                 resume(record, new_trainer, spans, resumed_step)
-            elif spans is not None:
-                for each in passes:
-                    record("loader_pass", each)
 
 
 def collate_all(record: Record, trainer: Any) -> None:

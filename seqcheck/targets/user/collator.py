@@ -80,6 +80,7 @@ class CollatorDriver:
         form = RowForm.declared(self.kind, job.settings)
         self.learned = Conventions(replace(form, container=self._values(None)[CONTAINER.name]))
         self._arguments: dict[str, Any] = {}
+        self._required = self.parameters.required()
         self._rows: Any = None
         self._row_memory: set[int] = set()
 
@@ -102,8 +103,8 @@ class CollatorDriver:
         if not asked and not uses_torch(self.target.function):
             # Tensor rows would import torch. It stays open, for a stored witness that has them.
             ours[ours.index(CONTAINER)] = replace(CONTAINER, choices=("list", "numpy"), open=True)
-        is_filled = "ignore_index" in self.parameters.required()
-        return self.parameters.options(self.target, ours, ["ignore_index"] if is_filled else [])
+        is_set = "ignore_index" in job.settings
+        return self.parameters.options(self.target, ours, [] if is_set else ["ignore_index"])
 
     def _values(self, case: Case | None) -> dict[str, Any]:
         return self.parameters.understood(self.spec.values(case or Case(examples=())))
@@ -176,7 +177,7 @@ class CollatorDriver:
     def _build(self, values: Mapping[str, Value], encoding: Encoding, most_packs: int) -> Collate:
         eos = CollatorOptions.of(values).eos_token_id
         ids = {"pad_token_id": encoding.pad_ids[0], "eos_token_id": EOS if eos is None else eos}
-        required = {"ignore_index": IGNORE} if "ignore_index" in self.parameters.required() else {}
+        required = {"ignore_index": IGNORE} if "ignore_index" in self._required else {}
         filled = self.parameters.pick(required | arguments(values) | ids)
         if "tokenizer" in self.parameters:
             filled |= self.parameters.pick({"tokenizer": _tokenizer(**ids)})

@@ -159,16 +159,21 @@ class ProbedCollator(CollatorDriver):
                 apart = self._try(replace(taken.form, whole_sides=False), template)
                 self.learned = self.learned if self._is_right(*apart) else taken
             return case
+        lacking: CannotCheck | None = None
         for form in taken.form.others(packs=self.packs) if not self.target.prepare else ():
             if self._may_convert or form.container == first.container:
-                with suppress(CannotCheck):
+                try:
                     case, other = self._try(form, template)
                     # What a tuple's members mean is a guess, unless the batch comes out right.
                     is_guess = len(form.columns) > len(first.columns) + 1 and form.type == "tuple"
                     is_read = other.collated and not self._unreadable(other)
                     if is_read and (not is_guess or self._is_right(case, other)):
                         return case
+                except CannotCheck as error:
+                    lacking = lacking or error  # It took this form, up to a key that it lacks.
         self.learned = taken
+        if lacking and crash and is_wrong_call(crash):
+            raise lacking
         if crash is None:
             raise CannotCheck(f"{problem}\nThe call was: {call}")
         if not is_wrong_call(crash):

@@ -168,11 +168,14 @@ class RowForm:
 
     def described(self) -> list[str]:
         """How the rows differ from the usual ones."""
-        said = [f"as {self.container}s".replace("numpys", "arrays")] * (self.container != "list")
+        said = {"tensor": ["as tensors"], "numpy": ["as arrays"]}.get(self.container, [])
         if self.type == "tuple":
             said.append(f"each as ({', '.join(self.holds)})")
         else:
             said += {"object": ["as objects"], "columns": ["by column"]}.get(self.type, [])
-            said += [f"{k} as {v}" if k != v else f"with {k}" for k, v in self.columns]
+            keys = [
+                key if key == content else f"{key} ({content})" for key, content in self.columns
+            ]
+            said += [f"with {', '.join(keys)}"] if keys else []
         said += [] if self.whole_sides else ["each side without its prompt"]
         return [f"rows are given {', '.join(said)}"] if said else []
