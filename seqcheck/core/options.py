@@ -25,6 +25,8 @@ class Option:
     """It must change no meaning, so it is judged by comparison with a run without it."""
     unusual: bool = False
     """Only custom code would set it, so a violation under it is only a warning."""
+    slow: bool = False
+    """Any value but its default makes a case several times slower."""
     at_load: bool = False
     """It is read when the target is loaded, so one search cannot vary it."""
 
@@ -35,7 +37,7 @@ class Option:
     @property
     def is_rare(self) -> bool:
         """Its other values are slow to run, or leave less to judge, so they are seldom drawn."""
-        return self.choices.count(self.default) >= 4
+        return self.slow or self.choices.count(self.default) >= 4
 
     def accepts(self, value: Value) -> bool:
         if self.size and type(value) is int:

@@ -40,7 +40,8 @@ def _partitions(run: Run, epoch: Epoch) -> Iterator[Violation]:
     may_repeat = step - 1 if policy.allows_tail("repeat") else 0
 
     def hint(count: int, tail: str) -> str:
-        if count >= step:
+        # A tail that the target itself has promised is not the user's to change.
+        if count >= step or (policy.dp_tail != "exact" and "dp_tail" not in run.case.declared):
             return ""
         tail = tail if policy.dp_tail == "exact" else "either"
         return f" That is less than a step. If it is meant, declare it: --set dp_tail={tail}."

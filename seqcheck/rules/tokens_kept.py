@@ -115,7 +115,8 @@ def _loss_message(run: Run, sequence: Sequence, origin: int) -> str:
     seen = run.final.seen
     if run.source.tokens[origin] in run.encoding.pad_ids:
         return f"{run.source.name_at(origin)} is lost, or was masked out for having the pad id."
-    if not seen[-1] and not run.policy.drops_last_pack and _could_be_last_pack(run, _missing(run)):
+    packs = all(batch.snapshot.is_pack or batch.shares_rows for batch in run.final.batches)
+    if packs and not (seen[-1] or run.loading) and _could_be_last_pack(run, _missing(run)):
         hint = " If a last pack is dropped on purpose, declare it: --set drops_last_pack=true."
     else:
         hint = ""

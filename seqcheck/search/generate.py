@@ -158,11 +158,13 @@ class _FirstChoice(Random):
 def _weighted(option: Option) -> tuple[Value, ...]:
     """Choices are equally likely unless repeated. A size has its default a third of the time."""
     others = option.choices[1:]
-    if option.default in others:
+    if option.default in others and not option.slow:
         return option.choices
     defaults = len(others) // 2 if option.size else 1
     if option.neutral:
         defaults = 2 * len(others)  # Each of these costs a run of its own.
+    elif option.slow:
+        defaults = 19 * len(others)
     elif option.unusual:
         defaults = 4 * len(others)  # These turn every finding into a warning.
     return (option.default,) * max(defaults, 1) + others

@@ -41,13 +41,24 @@ class Pairs:
                 self._ways[-1] += self._ways_to(option, value)
         self._due = [0] * len(owners)
         for one, other in combinations(range(len(owners)), 2):
-            # Neutral options are judged one at a time.
-            apart = owners[one] is owners[other] or (owners[one].neutral and owners[other].neutral)
-            if not apart and any(self._ways_to_both(one, other)):
+            if self._are_crossed(owners[one], owners[other]) and any(
+                self._ways_to_both(one, other)
+            ):
                 self._due[one] |= 1 << other
         self._uncovered, self._open = list(self._due), list(self._due)
         self._tries: Counter[tuple[int, int]] = Counter()
         self._triples: set[tuple[int, ...]] = set()
+
+    def _are_crossed(self, one: Option, other: Option) -> bool:
+        """Neutral options are judged one at a time. One that refines a slow option is crossed only
+        with slow ones, since each of its values would need a slow case for every other value."""
+        if one is other or (one.neutral and other.neutral):
+            return False
+        return all(b.slow or not self._refines_slow(a) for a, b in ((one, other), (other, one)))
+
+    def _refines_slow(self, option: Option) -> bool:
+        needed = ((self._options[name], allowed) for name, allowed in option.needs.items())
+        return any(o.slow and o.default not in ok and o.name not in self.fixed for o, ok in needed)
 
     def _ways_to(self, option: Option, value: Value) -> list[Values]:
         needed = list(option.needs)

@@ -51,7 +51,7 @@ class LoaderOptions(Options):
     skipped_batches: int = option(1, 2, 3, size=True, needs=ANY_LOADER)
     use_stateful_dataloader: bool = option(False, False, True, needs=ANY_LOADER)
     data_seed: int | None = option(None, 7, size=True, needs={"use_seedable_sampler": (True,)})
-    num_workers: int = option(*[0] * 15, 1, 2, size=True, needs=ANY_LOADER)
+    num_workers: int = option(0, 2, size=True, slow=True, needs=ANY_LOADER)
     prefetch_factor: int | None = option(None, 1, size=True, needs=WORKERS)
     persistent_workers: bool = option(False, True, needs=WORKERS)
     container: str = option(
@@ -80,6 +80,8 @@ class Loader(RecipeDriver):
             options=LoaderOptions.offered(
                 use_stateful_dataloader=True if versions("torchdata") else (False,),
                 data_seed="data_seed" in config,
+                # Every rank forks workers for every pass, so on more ranks only --set asks for them.
+                num_workers=job.layout.dp <= 2 or (0,),
             ),
             observes=Observes.FIRST_EPOCH
             | Observes.EPOCHS
@@ -155,6 +157,7 @@ class Loader(RecipeDriver):
                 "workers": workers | {n: unknown[n] for n in unknown.keys() - self.of_accelerate},
             },
             calls_set_epoch=options.calls_set_epoch,
+            is_brief=options.num_workers > 0,
             resumed_epochs=resumable if options.skipped_batches < size // step_size else 0,
             skipped=options.skipped_batches,
         )

@@ -70,7 +70,7 @@ class SftOptions(LoopOptions):
     extra_key: bool = like(EXTRA_KEY)
     dataset_text_field: str = option("text", "body", needs={"format": ("text",)})
     shuffle_dataset: bool = option(False, False, True)
-    dataset_num_proc: int | None = option(*[None] * 7, 2, size=True, needs=PACKS_IDS_ONCE)
+    dataset_num_proc: int | None = option(None, 2, size=True, slow=True, needs=PACKS_IDS_ONCE)
     """Each process packs its own part of the dataset."""
     eval_packing: bool | None = option(None, False, True, needs={"do_eval": (True,)})
     loss_type: str = option("nll")
@@ -126,7 +126,7 @@ class Sft(TrainerDriver):
                 "dataset_num_proc": job.layout.world_size == 1,
             },
             streams=at_least("trl", "0.16.0"),
-            max_examples=90,
+            max_examples=80,
             inputs=Inputs(adds_eos=True),
             own_stand_ins=() if self.runs_flat else (stand_ins.FLASH_ATTENTION,),
         )

@@ -116,10 +116,12 @@ def read_epochs(
     accelerator_arguments: dict[str, Any],
     loader_arguments: dict[str, Any],
     calls_set_epoch: bool,
+    is_brief: bool,
     resumed_epochs: int,
     skipped: int,
 ) -> None:
-    """Three epochs, a rerun, a run with another seed, and epochs resumed after `skipped` steps."""
+    """Three epochs, a rerun, a run with another seed, and epochs resumed after `skipped` steps.
+    If it `is_brief`, only two epochs, one rerun and one resumed."""
 
     def new_loader(seed: int = 0, epoch: int | None = None) -> Any:
         loader = prepared_loader(accelerator, seed, **loader_arguments)
@@ -138,13 +140,14 @@ def read_epochs(
     record("accelerator", accelerator)
     # A data_seed takes the place of the seed that is varied here.
     others = () if "data_seed" in accelerator_arguments else ((1, False, 2),)
-    for seed, rerun, epochs in ((0, False, 3), (0, True, 2), *others):
+    runs = ((0, False, 2), (0, True, 1)) if is_brief else ((0, False, 3), (0, True, 2), *others)
+    for seed, rerun, epochs in runs:
         loader = new_loader(seed)
         for epoch in range(epochs):
             if calls_set_epoch:
                 loader.set_epoch(epoch)
             read(loader, epoch=epoch, seed=seed, rerun=rerun)
-    for epoch in range(resumed_epochs):
+    for epoch in range(min(resumed_epochs, 1) if is_brief else resumed_epochs):
         earlier = new_loader(epoch=epoch)
         if accelerator_arguments["use_stateful_dataloader"]:
             states = [copy.deepcopy(earlier.state_dict()) for _ in earlier]

@@ -25,6 +25,17 @@ class RecordedCollator:
         return getattr(self.__dict__["_collator"], name)
 
 
+def record_inputs(record: Record, trainer: Any, method: str) -> None:
+    """Record as collated what the trainer's step of this name is given."""
+    real = getattr(trainer, method)
+
+    def step(model: Any, inputs: Any, *args: Any, **kwargs: Any) -> Any:
+        record("collated", inputs)
+        return real(model, inputs, *args, **kwargs)
+
+    setattr(trainer, method, step)
+
+
 def watch_steps(
     record: Record, trainer: Any, model: Any, shapes: dict[str, Any], evaluates: bool
 ) -> list[dict[str, Any]]:

@@ -41,7 +41,7 @@ TRAINS: Needs = {"do_eval": (False,)}
 SIZED: Needs = {"streaming": (False,)}
 ONE_RUN: Needs = {"resume_from_checkpoint": (False,)}
 WORKERS: Needs = {"dataloader_num_workers": tuple(range(1, 65))}
-RESUMES = Option("", (*[False] * 7, True), needs=TRAINS | {"max_steps": (-1,)})
+RESUMES = Option("", (False, True), slow=True, needs=TRAINS | {"max_steps": (-1,)})
 PLAIN_LOADER: Needs = {
     **SIZED,
     "train_sampling_strategy": ("random", "sequential"),
@@ -80,7 +80,7 @@ class LoopOptions(Options):
     use_seedable_sampler: bool = option(True, True, False, needs=SIZED | ONE_RUN | TRAINS)
     """Without it, the order is documented not to be reproducible."""
     dataloader_drop_last: bool = option(False, False, False, True)
-    dataloader_num_workers: int = option(*[0] * 7, 2, size=True)
+    dataloader_num_workers: int = option(0, 2, size=True, slow=True)
     dataloader_prefetch_factor: int | None = option(None, 1, size=True, needs=WORKERS)
     dataloader_persistent_workers: bool = option(False, True, needs=WORKERS | TRAINS)
     dataloader_in_order: bool = option(True, False, needs=WORKERS | ONE_RUN | TRAINS)
@@ -114,7 +114,7 @@ def trainer_spec(
     *,
     streams: bool = True,
     knows_loss: bool = True,
-    max_examples: int = 60,
+    max_examples: int = 50,
     inputs: Inputs = Inputs(),  # noqa: B008
     own_stand_ins: tuple[str, ...] = (),
 ) -> TargetSpec:

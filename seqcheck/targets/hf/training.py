@@ -12,7 +12,7 @@ from unittest.mock import patch
 
 from seqcheck.targets.hf.engines import launch_rank
 from seqcheck.targets.hf.ordering import Spans, evaluate, is_uneven, watch_epochs
-from seqcheck.targets.hf.recording import RecordedCollator, named_inputs, watch_steps
+from seqcheck.targets.hf.recording import RecordedCollator, named_inputs, record_inputs, watch_steps
 from seqcheck.targets.hf.resuming import rerun, resume
 from seqcheck.targets.hf.tensor_parallel import split_over_tp
 from seqcheck.targets.hf.tiny import tiny_model, tiny_tokenizer
@@ -101,8 +101,10 @@ def run_trainer(
         record("trainer", trainer)
         if is_empty:
             return
-        # What a loader's workers collate is seen only as the model is given it.
-        if not arguments.get("dataloader_num_workers") and extent != "collate":
+        has_workers = bool(arguments.get("dataloader_num_workers"))
+        if has_workers:  # They collate in other processes.
+            record_inputs(record, trainer, "prediction_step" if evaluates else "training_step")
+        else:
             trainer.data_collator = RecordedCollator(trainer.data_collator, record)
         steps = watch_steps(record, trainer, model, shapes, evaluates) if watches_model else []
 
@@ -114,7 +116,9 @@ def run_trainer(
             trainer.training_step = skip_model
         record("training", trainer.accelerator.mixed_precision)
         if extent == "collate":
-            collate_all(record, trainer)
+            for batch in trainer.get_train_dataloader():
+                if has_workers:
+                    record("collated", batch)
         elif evaluates:
             loss = evaluate(record, trainer, spans or [], with_metrics)
             for step in steps:
@@ -133,15 +137,6 @@ def run_trainer(
                 record("loader_pass", each)
             if resumed_step:
                 resume(record, new_trainer, spans, resumed_step)
-
-
-def collate_all(record: Record, trainer: Any) -> None:
-    has_workers = trainer.args.dataloader_num_workers
-    if not has_workers:
-        trainer.data_collator = RecordedCollator(trainer.data_collator, record)
-    for batch in trainer.get_train_dataloader():
-        if has_workers:
-            record("collated", batch)
 
 
 @contextmanager
