@@ -66,7 +66,8 @@ def search_results(
     )
     stale, accepted = _replay_known(search, request.known, base)
     examine_until(count)
-    examine_until(request.max_examples or 2 * count, lambda: pairs.is_open)
+    if not spec.needs_ranks:
+        examine_until(request.max_examples or 2 * count, lambda: pairs.is_open)
     _try_other_sizes(search, spec, cases, request.seed, end, lambda: step(": other sizes"))
     if request.budget:
         examine_until(request.max_examples or MOST_EXAMPLES)

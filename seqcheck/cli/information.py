@@ -2,11 +2,14 @@
 
 import click
 
+from seqcheck.checking.session import GivenTarget
+from seqcheck.cli.common import open_session
 from seqcheck.core.errors import unknown
-from seqcheck.report.console import Styled, echo, table
+from seqcheck.core.options import unique
+from seqcheck.report.console import Styled, echo, table, wrapped
 from seqcheck.rules.rule import RULES, all_rules
 from seqcheck.targets import catalogue
-from seqcheck.targets.driver import versions
+from seqcheck.targets.driver import Job, versions
 
 
 @click.command("list")
@@ -31,10 +34,30 @@ def list_() -> None:
 @click.command()
 @click.argument("rule")
 def explain(rule: str) -> None:
-    """Say what RULE requires, and why."""
+    """Say what RULE requires, and why. Of a built-in target, say which options are searched."""
+    if rule in catalogue.built_ins():
+        _explain_target(rule)
+        return
     if rule not in RULES:
         raise unknown("rule", rule, RULES)
     found = RULES[rule]
     warns = ", warns" if found.warning else ""
     echo(Styled(rule, bold=True), f"   {found.group} rule{warns}\n")
     echo(click.wrap_text(found.text, width=96, preserve_paragraphs=True))
+
+
+def _explain_target(name: str) -> None:
+    job = Job(target=name, layout=catalogue.built_ins()[name].layouts[0])
+    with open_session() as session, session.runner(GivenTarget(name), job, (), None) as runner:
+        spec = runner.spec
+    echo(Styled(name, bold=True), f"   on {job.layout}\n")
+    varied = [option for option in spec.options if len({*option.choices}) > 1]
+    values = [(option.name, ", ".join(map(str, unique(*option.choices)))) for option in varied]
+    table([("SEARCHED", "VALUES, THE DEFAULT FIRST"), *values], fitted=True)
+    for reason in dict.fromkeys(spec.excluded.values()):
+        echo()
+        wrapped(f"Excluded, since {reason}:")
+        wrapped(", ".join(field for field, why in spec.excluded.items() if why == reason), indent=2)
+    if spec.unclassified:
+        echo()
+        wrapped(f"Not classified: {', '.join(spec.unclassified)}")

@@ -112,7 +112,7 @@ def epoch_complete(run: Run) -> Iterator[Violation]:
                 )
                 yield violation.measuring("length", seen.promised, len(seen.batches))
         # An empty batch is no step, unless it may hold examples that do not show.
-        hides = bool(run.loading and run.loading.unmarked)
+        hides = run.policy.splits or bool(run.loading and run.loading.unmarked)
         steps = {r: sum(hides or bool(b) for b in batches) for r, batches in epoch.order.items()}
         if run.policy.dp_tail != "exact" and len(set(steps.values())) > 1:
             most, least = max(steps, key=steps.__getitem__), min(steps, key=steps.__getitem__)

@@ -147,7 +147,8 @@ def _labels_match(slots: list[_Slot], batch: TracedBatch, labels: Array) -> Iter
 
 def _is_packed(batch: TracedBatch) -> bool:
     policy = batch.source.policy
-    evident = batch.shares_rows and policy.packs is None
+    # Bins that are repeated to fill a step were not packed beside each other.
+    evident = batch.shares_rows and policy.packs is None and not policy.allows_tail("repeat")
     return policy.limit is not None and batch.rows > 1 and bool(policy.packs or evident)
 
 

@@ -80,7 +80,7 @@ class Loader(RecipeDriver):
             options=LoaderOptions.offered(
                 use_stateful_dataloader=True if versions("torchdata") else (False,),
                 data_seed="data_seed" in config,
-                # Every rank forks workers for every pass, so on more ranks only --set asks for them.
+                # Each rank forks workers for each pass, so on more ranks only --set gives them.
                 num_workers=job.layout.dp <= 2 or (0,),
             ),
             observes=Observes.FIRST_EPOCH
@@ -88,7 +88,7 @@ class Loader(RecipeDriver):
             | Observes.RERUNS
             | Observes.RESUMING
             | Observes.COLLECTIVES,
-            max_examples=80,
+            max_examples=70,
             inputs=Inputs(
                 sampler_examples=20, batch_options=("batch_size",), longest_row=0, empty_rows=False
             ),

@@ -8,6 +8,7 @@ from seqcheck.core.options import PAD_TOKEN_ID, REUSED, Options, like, option
 from seqcheck.core.policy import Policy
 from seqcheck.core.spec import Inputs, TargetSpec
 from seqcheck.targets.calls import pad_id
+from seqcheck.targets.config_fields import unknown_settings, with_fields
 from seqcheck.targets.driver import BuiltIn, Job, versions
 from seqcheck.targets.megatron.conversations import SFT_TOKENIZER, fitting_packs, messages_of
 from seqcheck.targets.megatron.loading import import_megatron, import_sft_dataset, megatron_setup
@@ -27,6 +28,28 @@ MARKS = tuple((1 << bits) - 3 for bits in (30, 31, 32))
 """Documents that start here straddle 2^31 or 2^32: in tokens, or in bytes of either dtype."""
 WIDE_SAMPLES = {"create_attention_mask": (False,), "inter_document_masking": (False,)}
 """A dense mask of a wide sample would not fit in memory, and its boundaries cannot be cropped."""
+EXCLUDED = {
+    "another option varies it": """
+        sequence_length tokenizer reset_position_ids reset_attention_mask token_dtype_code
+    """,
+    "it chooses among datasets and splits, and seqcheck reads one split of one": """
+        blend blend_per_split split split_matrix multiple_validation_sets full_validation
+        mid_level_dataset_surplus sequences_per_dataset random_seed
+    """,
+    "it is about caches and threads while indexes are built": """
+        path_to_cache object_storage_cache_path fast_cache_load defer_npy_index_mmap
+        num_dataset_builder_threads
+    """,
+    "it is for mock data": """
+        mock sft_mock_dataset_config_json varlen_mock_dataset_config_json varlen_sbhd_validation
+    """,
+    "it sets the multiple that documents are padded to for a layout, which megatron.batch runs": """
+        data_parallel_size sequence_parallel_size hybrid_context_parallel dynamic_context_parallel
+    """,
+    "its other value is documented to give up tokens or targets": """
+        drop_last_partial_validation_sequence add_extra_token_to_sequence allow_ambiguous_pad_tokens
+    """,
+}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -59,7 +82,7 @@ class Datasets(RecipeDriver):
         masks_documents = any(f.name == "inter_document_masking" for f in fields(GPTDatasetConfig))
         sparse = holes_are_free(4 * max(MARKS))
         described += (FILLER if sparse else NO_FILLER,)
-        self.spec = TargetSpec(
+        spec = TargetSpec(
             options=DatasetOptions.offered(
                 dataset=has_sft or ("gpt",),
                 inter_document_masking=masks_documents or (False,),
@@ -70,6 +93,8 @@ class Datasets(RecipeDriver):
             versions=found | versions("datasets"),
             stand_ins=described + ((SFT_TOKENIZER, PACKING) if has_sft else ()),
         )
+        names = [field.name for field in fields(GPTDatasetConfig)]
+        self.spec = with_fields(spec, names, DatasetOptions, EXCLUDED)
 
     def plan(self, case: Case) -> tuple[Observation, Recipe]:
         from seqcheck.targets.megatron import data, offsets
@@ -92,6 +117,7 @@ class Datasets(RecipeDriver):
         )
         rows = token_rows(Source(case, encoding, policy))
         first_reads = FIRST_READS if options.reused else 0
+        unknown = unknown_settings(self.spec, case.options)
         if gpt:
             documents = [row["input_ids"] for row in rows]
             fits_uint16 = max(map(max, documents)) < 1 << 16
@@ -112,6 +138,7 @@ class Datasets(RecipeDriver):
                 create_attention_mask=options.create_attention_mask,
                 eod_mask_loss=options.eod_mask_loss,
                 inter_document_masking=options.inter_document_masking,
+                **unknown,
             )
         else:
             packs = fitting_packs(rows, options.seq_length, options.context_parallel_size)
@@ -122,6 +149,7 @@ class Datasets(RecipeDriver):
                 seq_length=options.seq_length,
                 pad=pad,
                 context_parallel_size=options.context_parallel_size,
+                **unknown,
             )
         seen = Observation(policy=policy.declaring(case.declared), encoding=encoding)
         return seen, recipe.after(*megatron_setup(self.spec.stand_ins))

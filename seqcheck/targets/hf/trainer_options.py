@@ -42,6 +42,7 @@ SIZED: Needs = {"streaming": (False,)}
 ONE_RUN: Needs = {"resume_from_checkpoint": (False,)}
 WORKERS: Needs = {"dataloader_num_workers": tuple(range(1, 65))}
 RESUMES = Option("", (False, True), slow=True, needs=TRAINS | {"max_steps": (-1,)})
+FIXED_BATCHES: Needs = {"train_sampling_strategy": ("random", "sequential", "group_by_length")}
 PLAIN_LOADER: Needs = {
     **SIZED,
     "train_sampling_strategy": ("random", "sequential"),
@@ -84,7 +85,7 @@ class LoopOptions(Options):
     dataloader_prefetch_factor: int | None = option(None, 1, size=True, needs=WORKERS)
     dataloader_persistent_workers: bool = option(False, True, needs=WORKERS | TRAINS)
     dataloader_in_order: bool = option(True, False, needs=WORKERS | ONE_RUN | TRAINS)
-    split_batches: bool = option(False, False, False, True)
+    split_batches: bool = option(False, False, False, True, needs=FIXED_BATCHES)
     dispatch_batches: bool | None = option(None, False, needs={"streaming": (True,)})
     """For a stream, None means True unless the trainer says otherwise."""
     shards: int = option(1, 1, 1, 1, 3, size=True, needs={"streaming": (True,)})
@@ -175,7 +176,7 @@ def trainer_spec(
         options=options.offered(**loop | changes),
         observes=Observes.BATCHES | Observes.MODEL | order,
         inputs=inputs if one_rank else replace(inputs, longest_row=0, empty_rows=False),
-        max_examples=max_examples if one_rank else 30,
+        max_examples=max_examples if one_rank else 24,
         slow=True,
         process=Process.WORKER,
         stand_ins=(
