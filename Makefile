@@ -53,16 +53,22 @@ bench-release: setup
 	rm -rf .downstream
 	$(BIN)/pip install --quiet --no-deps --no-compile --target .downstream --requirement $<
 	$(BIN)/pip install --quiet --no-deps --no-compile --target .downstream/for-axolotl triton==3.7.1
+	$(BIN)/pip install --quiet --no-deps --no-compile --target .downstream/for-torchtune torchao==0.15.0
 	touch $@
 
 DOWNSTREAM := PYTHONPATH=$(CURDIR):$(CURDIR)/.downstream
+TORCHTUNE := $(DOWNSTREAM):$(CURDIR)/.downstream/for-torchtune
+PYTEST_ALONE := PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 $(BIN)/pytest
 
 downstream: setup .downstream/.installed
 	PATH="$(abspath $(BIN)):$$PATH" seqcheck matrix examples/run/matrix.toml \
 		--out seqcheck-results/commands
 	$(DOWNSTREAM) $(BIN)/seqcheck matrix examples/downstream/matrix.toml \
 		--out seqcheck-results/downstream
-	$(DOWNSTREAM) PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 $(BIN)/pytest examples/downstream
+	$(TORCHTUNE) $(BIN)/seqcheck matrix examples/downstream/torchtune.toml \
+		--out seqcheck-results/torchtune
+	$(DOWNSTREAM) $(PYTEST_ALONE) examples/downstream --ignore-glob '*torchtune.py'
+	$(TORCHTUNE) $(PYTEST_ALONE) examples/downstream/test_torchtune.py
 
 mutants: setup
 	$(BIN)/python benchmarks/mutants/run.py

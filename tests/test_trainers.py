@@ -1,11 +1,14 @@
 """Real trainers: under torchrun, on old releases, and with a loss that is planted wrong."""
 
 import json
+import sys
+from dataclasses import dataclass
 
 import numpy as np
 import pytest
 import transformers
 import trl
+from torch.utils.data import RandomSampler
 from verdicts import ROOT, assert_clean, finding, rules
 
 import seqcheck
@@ -26,6 +29,7 @@ from seqcheck.targets.driver import Job
 from seqcheck.targets.hf.trainer_options import PADDED_FOR_CUT, STEP_SKIPPED
 from seqcheck.trace.run import Comparison, Run
 
+TRL_TRAINERS = ("sft", "dpo", "kto", "reward")
 SPLIT = "one_micro_batch"
 UNEVEN = (Example(completion=2), Example(completion=6), Example(completion=4))
 
@@ -264,6 +268,89 @@ def test_a_trainer_that_resumes_a_batch_late_is_caught(monkeypatch):
     found, _ = on_the_trainer(resume_from_checkpoint=True, per_device_train_batch_size=1)
     assert found.keys() == {"resume-is-suffix"}
     assert "batch 1 of epoch 0" in found["resume-is-suffix"].message
+
+
+def test_a_trainer_that_resumes_without_its_optimizer_is_caught(monkeypatch):
+    monkeypatch.setattr(transformers.Trainer, "_load_optimizer_and_scheduler", lambda *_: None)
+    found, _ = on_the_trainer(resume_from_checkpoint=True, per_device_train_batch_size=1)
+    assert [(rule, v.cause) for rule, v in found.items()] == [("resume-is-suffix", "weights")]
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"dataloader_num_workers": 2, "streaming": True, "shards": 3},
+        {"dataloader_drop_last": True, "train_sampling_strategy": "group_by_length"},
+        {"max_steps": 3, "label_smoothing_factor": 0.25},
+    ],
+    ids=str,
+)
+def test_the_loaders_options_raise_no_alarm(options):
+    found, applied = on_the_trainer(**options)
+    assert found == {} and applied >= {"gradient-matches", "epoch-complete", "dp-partition"}
+
+
+def test_a_trainer_that_stops_short_of_its_epoch_or_its_steps_is_caught(monkeypatch):
+    real = transformers.Trainer.set_initial_training_values
+
+    def one_step_less(*args):
+        *others, max_steps = real(*args)
+        return *others, max_steps - 1
+
+    monkeypatch.setattr(transformers.Trainer, "set_initial_training_values", one_step_less)
+    assert on_the_trainer()[0]["epoch-complete"].cause == "length"
+    assert on_the_trainer(max_steps=3)[0]["epoch-complete"].cause == "max_steps"
+
+
+def test_an_evaluation_loss_is_right_or_a_mean_of_means_or_wrong(monkeypatch):
+    found, applied = on_the_trainer(do_eval=True, per_device_train_batch_size=3)
+    assert found == {} and applied >= {"evaluation-counts-once", "order-follows-seed"}
+    assert on_the_trainer(do_eval=True)[0]["evaluation-counts-once"].warning
+    real = transformers.Trainer.prediction_step
+
+    def doubled(*args, **kwargs):
+        loss, *others = real(*args, **kwargs)
+        return 2 * loss, *others
+
+    monkeypatch.setattr(transformers.Trainer, "prediction_step", doubled)
+    assert not on_the_trainer(do_eval=True)[0]["evaluation-counts-once"].warning
+
+
+def test_an_evaluation_whose_order_follows_the_global_state_is_caught(monkeypatch):
+    monkeypatch.setattr(
+        transformers.Trainer, "_get_eval_sampler", lambda _, rows: RandomSampler(rows)
+    )
+    case = Case(examples=UNEVEN * 3, options={"do_eval": True})
+    found, _ = broken(case, [load(Job(target="transformers.trainer")).observe(case)])
+    assert found["order-follows-seed"].cause == "not repeated"
+
+
+@pytest.mark.parametrize(
+    "target",
+    ["transformers.trainer", "transformers.collators", *(f"trl.{n}" for n in TRL_TRAINERS)],
+)
+def test_every_field_of_the_installed_config_is_searched_or_excluded(target):
+    spec = load(Job(target=target)).spec
+    assert spec.unclassified == () and all(spec.excluded.values()) and spec.excluded
+
+
+def test_a_new_field_is_named_and_can_be_set(monkeypatch):
+    @dataclass
+    class Arguments(transformers.TrainingArguments):
+        skips_rows: bool = False
+
+    class Skipping(transformers.Trainer):
+        def get_train_dataloader(self):
+            self.train_dataset = self.train_dataset.skip(self.args.skips_rows)
+            return super().get_train_dataloader()
+
+    monkeypatch.setattr(sys.modules["transformers"], "TrainingArguments", Arguments)
+    driver = Trainer(Job(target="mine"), Skipping)
+    assert driver.spec.unclassified == ("skips_rows",)
+    case = Case(examples=UNEVEN, options=driver.spec.fix({"skips_rows": 1})[0])
+    assert "dp-partition" in broken(case, [driver.observe(case)])[0]
+    with pytest.raises(seqcheck.CannotCheck, match="not searched: it acts after the gradient"):
+        driver.spec.fix({"learning_rate": 1})
 
 
 @pytest.mark.long

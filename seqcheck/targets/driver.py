@@ -7,6 +7,7 @@ import traceback
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from functools import cache
 from importlib import metadata
 from typing import Protocol
 
@@ -85,7 +86,13 @@ def versions(*distributions: str) -> dict[str, str]:
 
 def at_least(distribution: str, release: str) -> bool:
     """A development build counts as the release that it leads to."""
-    return Version(Version(metadata.version(distribution)).base_version) >= Version(release)
+    return _release(distribution, *sys.path) >= Version(release)
+
+
+@cache
+def _release(distribution: str, *_: str) -> Version:
+    """It takes milliseconds to read, and changes only with the path."""
+    return Version(Version(metadata.version(distribution)).base_version)
 
 
 @contextmanager

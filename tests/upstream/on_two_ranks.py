@@ -105,6 +105,86 @@ def sharded_stream():
     return steps(False), steps(True)
 
 
+def dispatched_workers():
+    def seen(workers):
+        stream = datasets.Dataset.from_dict({"i": range(6)}).to_iterable_dataset(2)
+        loader = DataLoader(stream, batch_size=2, num_workers=workers)
+        return items(prepared(loader, dispatch_batches=True, split_batches=True))
+
+    return seen(2), seen(0)
+
+
+def trainer_on(lengths, *, flat=False, streams=False, metrics=None, **options):
+    """Also returns a list that gains the width of each batch that it trains on."""
+    widths = []
+
+    class Watched(transformers.Trainer):
+        def training_step(self, model, inputs, *args):
+            widths.append(inputs["input_ids"].shape[1])
+            return super().training_step(model, inputs, *args)
+
+    ids = [[1 + i % 7 for i in range(n)] for n in lengths]
+    rows = datasets.Dataset.from_dict({"input_ids": ids, "labels": ids})
+    rows = rows.to_iterable_dataset() if streams else rows
+    options = {"per_device_train_batch_size": 1, "save_steps": 1, "disable_tqdm": True} | options
+    arguments = transformers.TrainingArguments(FOLDER, ddp_backend="gloo", use_cpu=True, **options)
+    collator = transformers.DataCollatorWithFlattening() if flat else None
+    return Watched(llama(), arguments, collator, rows, rows, compute_metrics=metrics), widths
+
+
+def raised(call):
+    try:
+        call()
+    except (RuntimeError, ValueError) as error:
+        return type(error).__name__
+    return None
+
+
+def trainer_on_a_stream():
+    def first_batch(**config):
+        made, _ = trainer_on([2, 3], streams=True, max_steps=1, accelerator_config=config)
+        loader = made.get_train_dataloader()
+        if config:
+            return raised(lambda: list(loader))
+        # Rank 0 fails as it joins the batches, before it would send any.
+        return None if RANK else raised(lambda: next(iter(loader)))
+
+    return first_batch(), first_batch(dispatch_batches=False)
+
+
+def flat_metrics():
+    def targets(flat):
+        def metrics(prediction):
+            return {"targets": int((prediction.label_ids[:, 1:] >= 0).sum())}
+
+        made, _ = trainer_on([3], flat=flat, metrics=metrics, per_device_eval_batch_size=2)
+        return made.evaluate()["eval_targets"]
+
+    return targets(True), targets(False)
+
+
+def gathered_objects():
+    def outcome(as_objects):
+        made, _ = trainer_on(
+            [3, 3], eval_use_gather_object=as_objects, per_device_eval_batch_size=1
+        )
+        return raised(made.evaluate)
+
+    return outcome(True), outcome(False)
+
+
+def rebalanced_resume():
+    def goes_on(strategy):
+        options = {"train_sampling_strategy": strategy, "num_train_epochs": 2}
+        (first, whole), (second, rest) = (trainer_on(range(2, 10), **options) for _ in range(2))
+        first.train()
+        dist.barrier()
+        second.train(f"{FOLDER}/checkpoint-5")
+        return rest == whole[5:]
+
+    return goes_on("batch_rebalance"), goes_on("random")
+
+
 def dispatched_on(**sizes):
     """Accelerate dispatches a stream unless it is told not to."""
     mesh = init_device_mesh("cpu", tuple(sizes.values()), mesh_dim_names=tuple(sizes))
@@ -229,6 +309,7 @@ if __name__ == "__main__":
     shown = (
         seedable_sampler, peers_shuffle, batch_sampler, dispatched_resume, sharded_stream, lengths,
         stream_under_cp, stream_under_dp_and_tp, short_stream, second_epoch, flat_batches,
+        dispatched_workers, trainer_on_a_stream, flat_metrics, gathered_objects, rebalanced_resume,
         under_ulysses,
     )  # fmt: skip
     with open(f"{FOLDER}/{RANK}.json", "w") as file:

@@ -150,3 +150,68 @@ def test_empty_rows_crash(sft):
         transformers.DataCollatorWithFlattening()([empty])
     with pytest.raises(RuntimeError):
         model()(**transformers.DataCollatorForSeq2Seq(tokenizer())([empty]))
+
+
+def trainer(folder, rows, **options):
+    """A Trainer, and a list that gains the length of each row that it trains on."""
+    seen = []
+
+    class Watched(transformers.Trainer):
+        def training_step(self, model, inputs, *args):
+            seen.extend(inputs["attention_mask"].sum(1).tolist())
+            return super().training_step(model, inputs, *args)
+
+    options = {"per_device_train_batch_size": 1, "num_train_epochs": 2, "save_steps": 1} | options
+    arguments = transformers.TrainingArguments(folder, use_cpu=True, disable_tqdm=True, **options)
+    collator = transformers.DataCollatorForSeq2Seq(tokenizer())
+    return Watched(model(), arguments, collator, rows, rows), seen
+
+
+def of_lengths(*lengths):
+    rows = [{"input_ids": [3, 4, 5, 6, 3, 5, 4, 6, 3][:n]} for n in lengths]
+    return datasets.Dataset.from_list([row | {"labels": row["input_ids"]} for row in rows])
+
+
+def test_the_evaluation_loss_depends_on_the_batch_size(tmp_path):
+    small, whole = (
+        trainer(tmp_path, of_lengths(2, 9), per_device_eval_batch_size=size)[0].evaluate()
+        for size in (1, 2)
+    )
+    assert small["eval_loss"] != pytest.approx(whole["eval_loss"], abs=0.01)
+
+
+@pytest.mark.parametrize(
+    ("streams", "options", "step", "goes_on"),
+    [
+        (False, {}, 9, True),
+        (False, {"train_sampling_strategy": "group_by_length"}, 9, False),
+        (True, {"max_steps": 16}, 1, True),
+        (True, {"max_steps": 16}, 9, False),
+    ],
+)
+def test_a_resumed_run_can_take_other_batches(tmp_path, streams, options, step, goes_on):
+    rows = of_lengths(*range(2, 10))
+    rows = rows.to_iterable_dataset() if streams else rows
+    (first, whole), (second, rest) = (trainer(tmp_path, rows, **options) for _ in range(2))
+    first.train()
+    second.train(str(tmp_path / f"checkpoint-{step}"))
+    assert (rest == whole[step:]) == goes_on
+
+
+@pytest.mark.parametrize(("strategy", "follows"), [("batch_rebalance", False), ("random", True)])
+def test_batch_rebalance_ignores_the_seed(tmp_path, strategy, follows):
+    def order(seed):
+        options = {"train_sampling_strategy": strategy, "seed": seed, "data_seed": seed}
+        loader = trainer(tmp_path, of_lengths(*range(2, 10)), **options)[0].get_train_dataloader()
+        return [batch["labels"].numel() for batch in loader]
+
+    assert (order(0) != order(1)) == follows
+
+
+def test_kto_cannot_precompute_once_every_row_is_filtered_out(tmp_path):
+    rows = datasets.Dataset.from_list([{"prompt": "a b c", "completion": " d", "label": True}])
+    config = trl.KTOConfig(
+        tmp_path, use_cpu=True, bf16=False, max_length=2, precompute_ref_log_probs=True
+    )
+    with pytest.raises(ValueError, match="non-empty"):
+        trl.KTOTrainer(model(), model(), config, train_dataset=rows, processing_class=tokenizer())

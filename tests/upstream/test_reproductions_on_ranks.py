@@ -96,3 +96,23 @@ def test_accumulation_under_ulysses_is_a_mean_of_means(seen):
 def test_packed_documents_see_each_other_under_ulysses_and_sdpa(seen):
     ((_, logged), _), ((*_, alone), _) = seen["under_ulysses"]
     assert logged != pytest.approx(alone, abs=1e-2)
+
+
+def test_a_dispatched_stream_loses_rows_where_its_workers_end(seen):
+    assert [len({*a, *b}) == 6 for a, b in seen["dispatched_workers"]] == [False, True]
+
+
+def test_a_trainer_cannot_dispatch_a_stream_of_unequal_rows(seen):
+    assert seen["trainer_on_a_stream"] == [("RuntimeError", None), (None, None)]
+
+
+def test_metrics_count_a_repeated_example_inside_a_flat_batch(seen):
+    assert seen["flat_metrics"] == [(4, 4), (2, 2)]
+
+
+def test_evaluation_crashes_if_it_gathers_objects(seen):
+    assert seen["gathered_objects"] == [("ValueError", "ValueError"), (None, None)]
+
+
+def test_batch_rebalance_resumes_a_later_epoch_in_another_order(seen):
+    assert [all(ranks) for ranks in seen["rebalanced_resume"]] == [False, True]

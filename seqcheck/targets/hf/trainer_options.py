@@ -255,6 +255,8 @@ def _prove_set_up() -> None:
     import_module("seqcheck.targets.hf.measuring")  # Now, and not again in each forked rank.
     datasets.disable_progress_bars()
     torch.set_num_threads(1)
+    if device.on_cpu():  # It imports DeepSpeed where that is installed, which may touch a GPU.
+        import_module("accelerate.utils").extract_model_from_parallel(tiny_model())
     words = tiny_tokenizer()
     mapped = datasets.Dataset.from_list([{"text": f"{word(FIRST_TRACED)} {word(EOS)}"}]).map(
         lambda row: words(row["text"])
