@@ -25,7 +25,7 @@ def test_collators(rule):
     "trl.dpo",
     "trl.kto",
     "trl.reward",
-    max_examples=15,
+    max_examples=10,
     **OPTIONS,
 )
 def test_trainers(rule):

@@ -12,6 +12,7 @@ from verdicts import finding, rules
 import seqcheck
 from seqcheck import Report
 from seqcheck.reference import collate_sft
+from seqcheck.targets.user.rows import RowForm
 
 
 @pytest.mark.parametrize(
@@ -124,15 +125,15 @@ def test_a_death_in_a_constructor_fails():
 
 
 def test_a_deadline_does_not_count_seqchecks_own_work(cli, monkeypatch):
-    rows_of = seqcheck.targets.user.collator.token_rows
+    rows_of = RowForm.rows
 
-    def slowly(source):
+    def slowly(*args, **kwargs):
         if not os.path.exists("slept"):
             os.mkdir("slept")
             time.sleep(1.5)
-        return rows_of(source)
+        return rows_of(*args, **kwargs)
 
-    monkeypatch.setattr("seqcheck.targets.user.collator.token_rows", slowly)
+    monkeypatch.setattr(RowForm, "rows", slowly)
     assert (cli("check", write(), *QUICK, "--deadline=1").exit_code, Path("slept").exists()) == (
         0,
         True,

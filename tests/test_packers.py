@@ -100,6 +100,7 @@ def test_a_class_that_splits_examples_to_fill_its_rows():
     assert_clean(check(Wrapped, settings={"overflow": "wrap"}))
 
 
+@pytest.mark.long
 def test_positions_may_run_on_across_a_split_but_must_then_be_right():
     settings = {"overflow": "wrap", "counts_on": True}
     found = finding(check(Wrapped, settings=settings), "positions-correct")

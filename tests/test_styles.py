@@ -112,8 +112,8 @@ def rows_with_other_keys(rows, wrong=False):
 
 @style("supervision-exact")
 def rows_with_a_prompt_and_a_response(rows, wrong=False):
-    ids = [row["prompt_ids"] + row["response_ids"] for row in rows]
-    labels = [[X] * len(row["prompt_ids"]) + row["response_ids"] for row in rows]
+    ids = [[*row["prompt_ids"], *row["response_ids"]] for row in rows]
+    labels = [[X] * len(row["prompt_ids"]) + list(row["response_ids"]) for row in rows]
     return padded(renamed(ids, ids if wrong else labels))
 
 

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 import transformers
 import trl
-from torch.utils.data import RandomSampler
+from torch.utils.data import SubsetRandomSampler
 from verdicts import ROOT, assert_clean, finding, rules
 
 import seqcheck
@@ -305,7 +305,8 @@ def test_a_trainer_that_stops_short_of_its_epoch_or_its_steps_is_caught(monkeypa
 def test_an_evaluation_loss_is_right_or_a_mean_of_means_or_wrong(monkeypatch):
     found, applied = on_the_trainer(do_eval=True, per_device_train_batch_size=3)
     assert found == {} and applied >= {"evaluation-counts-once", "order-follows-seed"}
-    assert on_the_trainer(do_eval=True)[0]["evaluation-counts-once"].warning
+    one_by_one = on_the_trainer(do_eval=True, per_device_train_batch_size=1)
+    assert one_by_one[0]["evaluation-counts-once"].warning
     real = transformers.Trainer.prediction_step
 
     def doubled(*args, **kwargs):
@@ -318,7 +319,7 @@ def test_an_evaluation_loss_is_right_or_a_mean_of_means_or_wrong(monkeypatch):
 
 def test_an_evaluation_whose_order_follows_the_global_state_is_caught(monkeypatch):
     monkeypatch.setattr(
-        transformers.Trainer, "_get_eval_sampler", lambda _, rows: RandomSampler(rows)
+        transformers.Trainer, "_get_eval_sampler", lambda _, rows: SubsetRandomSampler(range(9))
     )
     case = Case(examples=UNEVEN * 3, options={"do_eval": True})
     found, _ = broken(case, [load(Job(target="transformers.trainer")).observe(case)])

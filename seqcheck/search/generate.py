@@ -32,6 +32,8 @@ class Cases:
         self.spec, self.template, self.fixed, self.count = spec, template, fixed, count
         self.pairs = Pairs(replace(spec, options=()) if spec.inputs.cases else spec, fixed)
         self._random, self._keys = Random(seed), set[str]()
+        self._first_counts = iter((2, 3, 5, 1))
+        """So that even a short search has had batches of several sizes."""
         self._sizes: list[tuple[int, int]] = []
 
     def __iter__(self) -> Iterator[Case]:
@@ -136,7 +138,7 @@ class Cases:
             return random.choice([*many, *many, 1, 1, 2, 3, 4, 5, 7, 8])
         # What packs a whole dataset shows more where it fills several rows.
         more = (12, 16) if inputs.empty_dataset else ()
-        return random.choice((2, 1, 2, 3, 3, 4, 5, 6, 7, 8, *more))
+        return next(self._first_counts, 0) or random.choice((2, 1, 2, 3, 3, 4, 5, 6, 7, 8, *more))
 
 
 def drawn(

@@ -104,7 +104,8 @@ def _roles(arrays: Mapping[str, Array], source: Source) -> dict[str, str]:
     if not roles.keys() & TOKENS.keys:
         inputs = [key for key in holders if IGNORE not in arrays[key]]
         if not inputs:
-            return roles | _lengths({key: arrays[key] for key in others}, None, source)
+            shared = {key: arrays[key] for key in others if source.case.kind == "preference"}
+            return roles | _lengths(shared, None, source)
         # Inputs start a token earlier than shifted targets do.
         roles["input_ids"] = min(inputs, key=lambda key: _first_origin(arrays[key], source))
     tokens = arrays[roles.get("input_ids") or roles["tokens"]]

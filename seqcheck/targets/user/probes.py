@@ -170,7 +170,8 @@ class ProbedCollator(CollatorDriver):
                     if is_read and (not is_guess or self._is_right(case, other)):
                         return case
                 except CannotCheck as error:
-                    lacking = lacking or error  # It took this form, up to a key that it lacks.
+                    if form.type == "dict":  # It took this form, up to a key that it lacks.
+                        lacking = lacking or error
         self.learned = taken
         if lacking and crash and is_wrong_call(crash):
             raise lacking
