@@ -36,7 +36,7 @@ class TrainerOptions(LoopOptions):
     model_takes_loss_kwargs: bool = option(True, False)
     pad_to_multiple_of: int | None = option(None, 4, size=True, needs={"collator": ("seq2seq",)})
     resume_from_checkpoint: bool = like(RESUMES)
-    label_smoothing_factor: float = option(0.0, 0.0, 0.0, 0.25)
+    label_smoothing_factor: float = option(0.0, 0.0, 0.0, 0.0, 0.25)
     prediction_loss_only: bool = option(False, False, True, needs=EVALUATES)
     eval_do_concat_batches: bool = option(True, False, needs=GATHERS)
     eval_use_gather_object: bool = option(False, True, needs=GATHERS)

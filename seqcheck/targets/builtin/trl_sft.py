@@ -74,7 +74,7 @@ class SftOptions(LoopOptions):
     """Each process packs its own part of the dataset."""
     eval_packing: bool | None = option(None, False, True, needs={"do_eval": (True,)})
     loss_type: str = option("nll")
-    label_smoothing_factor: float = option(0.0, 0.0, 0.0, 0.25)
+    label_smoothing_factor: float = option(0.0, 0.0, 0.0, 0.0, 0.25)
 
     @property
     def packs(self) -> bool:
