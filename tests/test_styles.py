@@ -258,3 +258,10 @@ def test_ulysses_needs_its_shards_in_rank_order(reverse):
 
     report = check(shard, kind="sharder", layouts=["sp=2"])
     assert "layout-matches-metadata" in rules(report, "failed" if reverse else "passed")
+
+
+@pytest.mark.parametrize("with_loss_mask", [False, True])
+def test_a_real_batch_of_tokens_need_be_shifted_only_beside_a_loss_mask(with_loss_mask):
+    batch = {"tokens": [[5, 6, 7, 8]], "labels": [[X, 6, 7, 8]]}
+    report = seqcheck.check_batch(batch | ({"loss_mask": [[0, 1, 1, 1]]} if with_loss_mask else {}))
+    assert rules(report, "failed") == ({"shift-exactly-once"} if with_loss_mask else set())

@@ -19,11 +19,8 @@ _REMEDIES = {
 
 def gaps(results: Iterable[Result]) -> dict[str, dict[str, list[str]]]:
     """For each target, the names under each kind of gap, such as "never applied"."""
-    by_target: dict[str, list[Result]] = defaultdict(list)
-    for result in results:
-        by_target[result.target].append(result)
     found = {}
-    for target, own in by_target.items():
+    for target, own in _by_target(results).items():
         kinds = {
             "never applied": list(dict.fromkeys(r.rule for r in _never_applied(own))),
             "never varied": _never_varied(own),
@@ -55,14 +52,26 @@ def notes(results: Sequence[Result]) -> list[str]:
     return found + ([f"read: {'; '.join(readings)}"] if readings else [])
 
 
+def all_notes(results: Iterable[Result]) -> list[str]:
+    return [f"{target}: {n}" for target, own in _by_target(results).items() for n in notes(own)]
+
+
 def lines(shown: Overview) -> list[str]:
     """The gaps and their remedies, as plain text."""
     found = [f"cells that were left out: {listed(shown.left_out)}"] if shown.left_out else []
+    found += all_notes(shown.results)
     for target, kinds in gaps(shown.results).items():
         found += [target, *(f"  {kind}: {', '.join(names)}" for kind, names in kinds.items())]
     if pairs := remedies(shown.results):
         found += ["To cover more:", *(f"  {gap}: {how}" for gap, how in pairs)]
     return list(map(one_line, found))
+
+
+def _by_target(results: Iterable[Result]) -> dict[str, list[Result]]:
+    found: dict[str, list[Result]] = defaultdict(list)
+    for result in results:
+        found[result.target].append(result)
+    return found
 
 
 def _never_applied(results: Sequence[Result]) -> list[Result]:

@@ -41,6 +41,7 @@ def page(shown: Overview) -> str:
         anchor=anchor,
         gaps=coverage.gaps(shown.results),
         remedies=coverage.remedies(shown.results),
+        notes=coverage.all_notes(shown.results),
         stand_ins=_stand_ins(shown),
         replay=lambda result: shown.replays.get(id(result)),
     )

@@ -125,6 +125,14 @@ class UntracedBatch(Batch):
         return f"row {row}, column {column}{side}"
 
 
+def _has_unshifted_labels(arrays: Mapping[str, Array]) -> bool:
+    """Megatron shifts the labels of its `tokens`, and has a `loss_mask`. torchtune does neither."""
+    tokens, labels = arrays.get("tokens"), arrays.get("labels")
+    if tokens is None or labels is None or "loss_mask" in arrays or tokens.shape != labels.shape:
+        return False
+    return bool((labels == tokens)[labels >= 0].all())
+
+
 def read_untraced(batch: Mapping[str, Any], context: Context) -> list[UntracedBatch]:
     """Raises `Misaligned` if the tokens are not a grid."""
     others = unnamed(map(str, batch))
@@ -139,9 +147,12 @@ def read_untraced(batch: Mapping[str, Any], context: Context) -> list[UntracedBa
             shape, grid = (tuple(getattr(array, "shape", ())) for array in (value, tokens))
             if not (key in BY_KEY and len(grid) == 2 and BY_KEY[key].fits(shape, grid)):
                 del kept[key]
+    snapshot = Snapshot.of(kept)
+    if _has_unshifted_labels(snapshot.arrays):
+        snapshot.arrays[TOKENS.name] = snapshot.arrays.pop("tokens")
     strides: tuple[int, ...] = getattr(tokens, "stride", tuple)()
     if isinstance(tokens, np.ndarray):
         strides = tuple(step // tokens.itemsize for step in tokens.strides)
     stride = strides[0] if len(strides) == 2 and tokens is not None and len(tokens) > 1 else 0
-    grids = read(Snapshot.of(kept), context.policy)
+    grids = read(snapshot, context.policy)
     return [UntracedBatch(fields, context, stride=stride) for fields in grids]

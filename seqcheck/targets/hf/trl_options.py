@@ -18,7 +18,10 @@ def packing_strategies() -> dict[str, str | None]:
 
 
 def packing_policy(strategy: str | None) -> dict[str, Any]:
+    # trl 0.27.0 to 0.28.0 document that best fit splits an overlong row. 0.29.0 named that anew.
+    bfd_splits = at_least("trl", "0.27.0") and not at_least("trl", "0.29.0")
+    splits = strategy == "bfd_split" or (strategy == "bfd" and bfd_splits)
     return {
         "cross_documents": strategy == "wrapped",
-        "overflow": "split" if strategy == "bfd_split" else "cut",
+        "overflow": "split" if splits else "cut",
     }
