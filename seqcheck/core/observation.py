@@ -118,7 +118,8 @@ class Crash:
         line = linecache.getline(last.filename, last.lineno or 0).lstrip()
         # If a library underneath raises, the target has called it wrongly: that is no refusal.
         is_own = not short_path(last.filename).startswith(("torch/", "numpy/", "datasets/"))
-        on_purpose = is_own and line.startswith("raise")
+        # A loader raises again what its worker did, and the worker's frames are lost.
+        on_purpose = (is_own or last.name == "reraise") and line.startswith("raise")
         kind = type(error).__name__
         missing = error.name if isinstance(error, AttributeError) else None
         missing = error.args[0] if isinstance(error, KeyError) and error.args else missing

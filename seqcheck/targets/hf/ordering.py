@@ -27,7 +27,7 @@ def length_of(loader: Any) -> int | None:
         return None
 
 
-def watch_epochs(trainer: Any, spans: Spans, epochs: int | None) -> list[dict[str, Any]]:
+def watch_epochs(trainer: Any, spans: Spans, epochs: int) -> list[dict[str, Any]]:
     """Returns a list that gains a `loader_pass` for each epoch. Training stops after `epochs`."""
     from transformers import TrainerCallback
 

@@ -55,7 +55,7 @@ def resume(record: Record, new_trainer: NewTrainer, spans: Spans, save_step: int
         if step == last_step:
             continue
         trainer = new_trainer(changes)
-        resumed = watch_epochs(trainer, spans, None)
+        resumed = watch_epochs(trainer, spans, RESUMED_EPOCHS + 1)
         stop_after(trainer, last_step)
         trainer.train(resume_from_checkpoint=f"{whole.args.output_dir}/checkpoint-{step}")
         rest = [batch for each in resumed for batch in each["batches"]]

@@ -137,7 +137,8 @@ class TrainerDriver(RecipeDriver):
                 # Rows that come as ids need no word for each.
                 "size": _vocabulary_size(case) if seen.encoding.adds_eos else 0,
             },
-            epochs=None if is_cut_short else options.num_train_epochs,
+            # Each epoch makes an update. A trainer that makes none would go round for ever.
+            epochs=options.max_steps if is_cut_short else options.num_train_epochs,
             **{name: value for name, value in optional.items() if value},
             **own,
         )

@@ -33,7 +33,7 @@ def run_trainer(
     arguments: dict[str, Any],
     model_options: dict[str, Any],
     tokenizer_options: dict[str, Any],
-    epochs: int | None = 1,
+    epochs: int = 1,
     shards: int = 0,
     least_rows: int = 1,
     extent: Extent = "train",
