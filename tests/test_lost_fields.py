@@ -1,6 +1,5 @@
 """Fields that a collator loses, misshapes or names in its own way."""
 
-
 import numpy as np
 import pytest
 from batches import X, padded

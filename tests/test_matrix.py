@@ -50,6 +50,14 @@ def test_cells_are_held_to_their_expectations(cli, cells, code, says):
     assert {result["cell"] for result in results} == {f"c{i}" for i in range(len(cells))}
 
 
+def test_a_cell_that_skips_other_findings_ends_once_it_has_its_own(cli):
+    cells = (BAD + FINDS + f'other_findings = "{how}"' for how in ("allow", "skip"))
+    assert cli("matrix", write(*cells)).exit_code == 0
+    results = json.loads(Path("seqcheck-results/report.json").read_text())["results"]
+    cases = {r["cell"]: r["cases"] for r in results if r["rule"] == "no-crash"}
+    assert cases["c1"] == 1 < cases["c0"]
+
+
 def test_a_finding_is_known_only_under_the_settings_that_it_was_accepted_in(cli):
     Path("mine.py").write_text(
         "def collate(rows, kept=None):\n"

@@ -1,12 +1,13 @@
 """What a user asks of a check."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 
 from seqcheck.core.case import Value
 from seqcheck.core.errors import CannotCheck
 from seqcheck.core.known_findings import Known
 from seqcheck.core.layout import Layout
+from seqcheck.core.result import Result
 
 MOST_EXAMPLES = 1_000_000
 LONGEST_BUDGET = 1_000_000
@@ -28,6 +29,8 @@ class Request:
     max_examples: int | None = None
     budget: float | None = None
     """Seconds in which to draw cases."""
+    is_enough: Callable[[list[Result]], bool] | None = None
+    """Whether a search may end with these findings."""
 
     def __post_init__(self) -> None:
         check_max_examples(self.max_examples)

@@ -46,10 +46,14 @@ def search_results(
     def step(doing: str) -> None:
         progress(f"{label}{doing}", len(cases), max(count, len(cases) + 1))
 
+    def has_enough() -> bool:
+        is_enough = request.is_enough
+        return bool(is_enough and is_enough([_as_found(base, f) for f in search.distinct()]))
+
     def examine_until(most: float, is_wanted: Callable[[], bool] = lambda: True) -> None:
         nonlocal noted
         while len(cases) < most and is_wanted() and not (cases and time.monotonic() > end):
-            if (case := next(coming, None)) is None:
+            if has_enough() or (case := next(coming, None)) is None:
                 return
             step("")
             search.examine(case)
@@ -68,7 +72,8 @@ def search_results(
     examine_until(count)
     if not spec.needs_ranks:
         examine_until(request.max_examples or 2 * count, lambda: pairs.is_open)
-    _try_other_sizes(search, spec, cases, request.seed, end, lambda: step(": other sizes"))
+    if not has_enough():
+        _try_other_sizes(search, spec, cases, request.seed, end, lambda: step(": other sizes"))
     if request.budget:
         examine_until(request.max_examples or MOST_EXAMPLES)
     for case, _ in spec.crashed_probes:
@@ -134,10 +139,14 @@ def _try_other_sizes(
         examine(case)
 
 
-def _result(base: Result, search: Search, finding: Finding) -> Result:
-    result = outcomes.of_violation(
+def _as_found(base: Result, finding: Finding) -> Result:
+    return outcomes.of_violation(
         base, finding.rule, finding.violation, finding.witness, finding.trigger
     )
+
+
+def _result(base: Result, search: Search, finding: Finding) -> Result:
+    result = _as_found(base, finding)
     if finding.reason is not None:
         return replace(result, known=True, reason=finding.reason)
     if not result.is_finding:

@@ -76,6 +76,10 @@ def _replay(session: Session, cell: Cell, to_replay: ToReplay) -> list[Result]:
 
 def _search(session: Session, planned: Planned) -> list[Result]:
     cell, given = planned.cell, GivenTarget(planned.cell.target)
+
+    def has_all(found: list[Result]) -> bool:
+        return all(any(map(expected.matches, found)) for expected in cell.finds)
+
     request = Request(
         kind=cell.kind,
         settings=cell.settings,
@@ -84,6 +88,7 @@ def _search(session: Session, planned: Planned) -> list[Result]:
         known=known_findings.load(cell.known) if cell.known else (),
         seed=cell.seed,
         max_examples=cell.max_examples,
+        is_enough=has_all if cell.other_findings == "skip" and cell.finds else None,
     )
     results: list[Result] = []
     # Sorted, because consecutive layouts of one world size share a launch.
@@ -112,9 +117,7 @@ def _apply_expectations(cell: Cell, results: list[Result]) -> list[Result]:
     for result in results:
         if any(expected.matches(result) for expected in cell.finds):
             result = replace(result, known=True, reason="The matrix expects it.")
-        elif (
-            result.is_finding and cell.other_findings == "allow" and result.rule not in cell.passes
-        ):
+        elif result.is_finding and cell.other_findings != "fail" and result.rule not in cell.passes:
             result = replace(result, known=True, reason="The matrix allows other findings here.")
         judged.append(result)
     if any(r.status == "error" for r in results):

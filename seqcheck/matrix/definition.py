@@ -104,7 +104,7 @@ class Cell:
     """Rules that must have applied, and passed."""
     refuses: str | None = None
     """Text of a refusal that the target must make."""
-    other_findings: Literal["fail", "allow"] = "fail"
+    other_findings: Literal["fail", "allow", "skip"] = "fail"
     require: tuple[str, ...] = ()
     """Rules that must have applied, however they went."""
     strict: bool = False
