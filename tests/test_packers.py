@@ -2,6 +2,7 @@
 
 from functools import partial
 
+import numpy as np
 import pytest
 from batches import X, counts, cut, lengths
 from verdicts import assert_clean, finding, rules
@@ -121,6 +122,17 @@ def test_columns_in_and_out_as_a_batched_map_has_them():
     report = check(group, settings={"cross_documents": True, "drops_last_pack": True})
     assert_clean(report)
     assert "tokens-conserved" in rules(report, "passed")
+
+
+def test_bare_ids_cut_into_shifted_views_of_one_stream():
+    def chunks(documents, seq_len):
+        stream = np.array([token for document in documents for token in document])
+        for start in range(0, len(stream) - seq_len, seq_len + 1):
+            yield stream[start : start + seq_len], stream[start + 1 : start + seq_len + 1]
+
+    report = check(chunks, settings={"cross_documents": True, "drops_last_pack": True})
+    assert_clean(report)
+    assert rules(report, "passed") >= {"tokens-conserved", "shift-exactly-once"}
 
 
 def test_a_packer_that_never_ends_is_refused():

@@ -146,6 +146,18 @@ def sides_in_a_tuple(rows, wrong=False):
 
 
 @style("pairs-aligned", "preference")
+def sides_under_their_bare_names(rows, wrong=False):
+    order = {"chosen": rows, "rejected": rows[:: -1 if wrong else 1]}
+    return {side: pad(joined(own, f"{side}_ids")[0], 0) for side, own in order.items()}
+
+
+@style("padding-unsupervised")
+def another_ignore_index(rows, ignore_index=-1, wrong=False):
+    labels = pad(column(rows, "labels"), X if wrong else ignore_index)
+    return {"input_ids": pad(column(rows, "input_ids"), 0), "labels": labels}
+
+
+@style("pairs-aligned", "preference")
 def rows_with_whole_sides(rows, wrong=False):
     def side(name):
         return renamed(column(rows, f"{name}_input_ids"), column(rows, f"{name}_labels"))
@@ -190,6 +202,8 @@ def test_names_of_ones_own_are_given_with_set():
         return padded(cut(renamed(column(rows, "w"), column(rows, "labels")), slice(room)))
 
     settings = {"row.meta.source": "web"}
+    with pytest.raises(CannotCheck, match="Did you mean 'input_ids'"):
+        check(collate, settings={"row.w": "input_id"})
     with pytest.raises(CannotCheck, match=r"(?s)--set row.w=input_ids.*call was: collate\(\[\{"):
         check(collate, settings=settings)
     report = check(
@@ -231,12 +245,15 @@ def test_a_row_that_should_be_refused_may_not_be_cut():
 
 @pytest.mark.parametrize("copies_first", [False, True])
 def test_a_view_of_the_callers_row_is_no_allocation(copies_first):
-    def pack(rows, max_length):
-        for row in rows:
-            whole = {key: value.clone() if copies_first else value for key, value in row.items()}
-            yield {key: whole[key].unsqueeze(0)[:, :max_length] for key in ("input_ids", "labels")}
+    def collate(rows, max_length):
+        if len(rows) > 1:
+            return padded(
+                [{k: v.tolist() for k, v in row.items()} for row in cut(rows, slice(max_length))]
+            )
+        whole = {key: value.clone() if copies_first else value for key, value in rows[0].items()}
+        return {key: value.unsqueeze(0)[:, :max_length] for key, value in whole.items()}
 
-    report = check(pack, kind="packer", settings={"extra_key": False})
+    report = check(collate, settings={"extra_key": False, "max_length": 2})
     assert rules(report, "failed") == ({"length-bounded"} if copies_first else set())
 
 

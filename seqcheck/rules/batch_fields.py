@@ -28,6 +28,8 @@ def fields_aligned(batch: Batch) -> Iterator[Violation]:
         yield violation.measuring(problem.cause, problem.expected, problem.found)
     for cell in first(batch.live & (batch.predicts < 0)):
         message = f"The target of {batch.name(cell)} is negative, and only {IGNORE} is ignored."
+        if batch.predicts[cell] == -1 and isinstance(batch, TracedBatch):
+            message += " If a collator's loss ignores -1, say so: --set ignore_index=-1."
         violation = at(batch, cell, "ignore index", message, show="predicts")
         yield violation.measuring("target", IGNORE, batch.predicts[cell])
     # A mask hides padding only from attention: the embedding looks it up all the same. Among real

@@ -54,6 +54,9 @@ def padding_unsupervised(batch: TracedBatch) -> Iterator[Violation]:
     """
     for cell in _past_the_end(batch)[2][:1]:
         message = f"{batch.name(cell)} is trained to predict the padding after it."
+        if batch.source.encoding.eos_token_id is None:
+            message += " If a collator adds its pad id as an end token, --set pad_token_id and"
+            message += " eos_token_id to one id."
         yield wrong_target(batch, cell, "padding is a target", message)
     for cell in first(batch.live & batch.padding):
         if batch.starts[min(cell + 1, batch.tokens.size - 1)]:

@@ -22,7 +22,8 @@ def _missing(run: Run) -> Array:
     source, stage = run.source, run.final
     missing: Array = source.kept & (stage.seen == 0)
     if stage.shifted:
-        missing &= ~source.closes
+        # Where an example goes on in another row, the token at the cut may be only a label.
+        missing &= ~(source.closes | (stage.trained & run.policy.splits))
     if not missing.any():
         return missing
     whole_rows_may_go = run.policy.allows_tail("drop") or run.is_excerpt
@@ -244,7 +245,7 @@ def _other_policy(run: Run, sequence: Sequence) -> str | None:
     """The declaration under which what happened to an overlong sequence would be right."""
     seen, limit = run.final.seen[sequence.start : sequence.stop] > 0, run.policy.limit or 0
     if not seen.any():
-        return "overflow=drop"
+        return "overflow=drop" + (", or drops_last_pack=true" if not run.batches else "")
     if seen.all():
         return "overflow=split"
     if seen.sum() == limit and (seen[:limit].all() or seen[-limit:].all()):

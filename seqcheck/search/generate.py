@@ -29,7 +29,8 @@ class Cases:
         self, spec: TargetSpec, template: Case, fixed: Mapping[str, Value], count: int, seed: int
     ) -> None:
         """`count` is how many the search means to take at first."""
-        self.spec, self.template, self.fixed, self.count = spec, template, fixed, count
+        self.spec, self.template, self.count = spec, template, count
+        self.fixed = fixed = _kept_in_force(spec, fixed)
         self.pairs = Pairs(replace(spec, options=()) if spec.inputs.cases else spec, fixed)
         self._random, self._keys = Random(seed), set[str]()
         self._first_counts = iter((2, 3, 5, 1))
@@ -57,7 +58,7 @@ class Cases:
         spec, random = self.spec, self._random
         yield self._case(self._options(_FirstChoice()), _FirstChoice())
         if spec.slow or spec.inputs.sampler_examples:
-            yield from islice(_each_option_alone(spec, self.template, self.fixed), self.count // 4)
+            yield from islice(_each_option_alone(spec, self.template, self.fixed), self.count // 3)
         while True:
             if self.pairs.is_open and (spec.slow or 2 * len(self._keys) >= self.count):
                 yield (case := self._case(self._covering(), random, is_real=True))
@@ -190,24 +191,32 @@ def _stretched(examples: list[Example], tokens: int) -> list[Example]:
 def _each_option_alone(
     spec: TargetSpec, template: Case, fixed: Mapping[str, Value]
 ) -> Iterator[Case]:
-    """Loaders as most people set them up, with enough examples for an order to show. Of any other
-    target, the comparisons that need a second option, on enough rows for a whole step.
+    """Loaders as most people set them up: each kind with fewer examples than ranks, and each option
+    with enough for an order to show. Of any other target, the unusual options and the comparisons
+    that need a second option, on enough rows for a whole step.
 
     Drawn cases cross so many options that they seldom leave a plain path in use.
     """
-    options_to_try, kind = spec.options, spec.inputs.kinds[0]
-    if spec.inputs.sampler_examples:
-        examples: tuple[Example, ...] = (
-            Example(completion=1, copies=spec.inputs.sampler_examples - 1),
-        )
+    kind, most = spec.inputs.kinds[0], spec.inputs.sampler_examples
+    tries: list[tuple[Option, tuple[Example, ...]]]
+    if most:
+        tries = [(option, (Example(completion=1),)) for option in spec.options if not option.needs]
+        tries += [(option, (Example(completion=1, copies=most - 1),)) for option in spec.options]
     else:
-        options_to_try = tuple(option for option in spec.options if option.neutral and option.needs)
-        examples = tuple(examples_of(kind, (length,))[0] for length in range(2, 10))
-        template = replace(template, kind=kind)
-    for option in options_to_try:
+        rows = tuple(examples_of(kind, (length,))[0] for length in range(2, 10))
+        tries = [(o, rows) for o in spec.options if o.unusual or (o.neutral and o.needs)]
+    for option, examples in tries:
         needed = {name: allowed[0] for name, allowed in option.needs.items()}
         for value in unique(*option.choices)[1:] if option.name not in fixed else ():
             options = {**needed, option.name: value, **fixed}
-            case = spec.normalise(replace(template, examples=examples, options=options))
+            case = spec.normalise(replace(template, kind=kind, examples=examples, options=options))
             if option.name in case.options:
                 yield case
+
+
+def _kept_in_force(spec: TargetSpec, fixed: Mapping[str, Value]) -> Values:
+    """What is fixed, and the default of each rare option whose other values would undo that."""
+    needs = [o.needs for o in spec.options if fixed.get(o.name, o.default) != o.default]
+    rare = (option for option in spec.options if option.is_rare)
+    kept = {o.name: o.default for o in rare if any(n.get(o.name) == (o.default,) for n in needs)}
+    return {**kept, **fixed}

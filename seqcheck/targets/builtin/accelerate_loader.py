@@ -88,7 +88,7 @@ class Loader(RecipeDriver):
             | Observes.RERUNS
             | Observes.RESUMING
             | Observes.COLLECTIVES,
-            max_examples=70,
+            max_examples=80,
             inputs=Inputs(
                 sampler_examples=20, batch_options=("batch_size",), longest_row=0, empty_rows=False
             ),

@@ -77,7 +77,10 @@ class CollatorDriver:
         self.parameters = _parameters(target, job, given=0 if self.is_factory else 1)
         self.parameters.require({*OF_COLLATORS, *target.options, *job.settings} - {"padding_side"})
         self.spec = TargetSpec(options=self._options(job), inputs=Inputs(kinds=(self.kind,)))
-        form = RowForm.declared(self.kind, job.settings)
+        own = getattr(self.parameters.named.get("ignore_index"), "default", None)
+        ignored = self.parameters.understood(job.settings).get("ignore_index", own)
+        ignored = ignored if type(ignored) is int and ignored < 0 else IGNORE
+        form = replace(RowForm.declared(self.kind, job.settings), ignore_index=ignored)
         self.learned = Conventions(replace(form, container=self._values(None)[CONTAINER.name]))
         self._arguments: dict[str, Any] = {}
         self._required = self.parameters.required()
@@ -93,7 +96,14 @@ class CollatorDriver:
         ):
             ours.append(flag("ends_with_eos"))
         columns = [name for name in job.settings if name.startswith(COLUMN)]
-        fixed_only = (*KEY_OPTIONS, "row", "first_label_live", "masks_prompts", *columns)
+        fixed_only = (
+            *KEY_OPTIONS,
+            "row",
+            "first_label_live",
+            "masks_prompts",
+            "ignore_index",
+            *columns,
+        )
         ours += [Option(n, (None,), open=True) for n in fixed_only if n not in self.parameters]
         ours += naming_options(job.settings, OF_COLLATORS)
         if "eos_token_id" not in names:
@@ -231,13 +241,19 @@ class CollatorDriver:
         named = {key: value for key, value in members.items() if key not in names}
         named |= {names[key]: value for key, value in members.items() if key in names}
         snapshot = Snapshot.of(outputs.with_masks(named, names.values(), encoding.pad_ids))
+        if (ignored := self.learned.form.ignore_index) != IGNORE:
+            for array in (a for a in snapshot.arrays.values() if a.dtype.kind == "i"):
+                # The two change places, since -100 is then a target like any other.
+                theirs, ours = array == ignored, array == IGNORE
+                array[theirs], array[ours] = IGNORE, ignored
         for key in self.learned.batched_keys & snapshot.arrays.keys():
             if snapshot.arrays[key].ndim < 2 and snapshot.arrays[key].size:
                 del snapshot.arrays[key]
                 snapshot.unreadable[key] = "without the batch axis that it has for other rows"
         # A view of the caller's own rows keeps nothing alive that the dataset does not.
         storage = {k: v for k, v in snapshot.storage.items() if v[0] not in self._row_memory}
-        return replace(snapshot, storage=storage, is_pack=self.packs)
+        # Packed rows may well be views of one stream of tokens.
+        return replace(snapshot, storage={} if self.packs else storage, is_pack=self.packs)
 
 
 def _lengths(case: Case, seen: Observation) -> list[int]:

@@ -108,7 +108,7 @@ def _roles(arrays: Mapping[str, Array], source: Source) -> dict[str, str]:
             return roles | _lengths(shared, None, source)
         # Inputs start a token earlier than shifted targets do.
         roles["input_ids"] = min(inputs, key=lambda key: _first_origin(arrays[key], source))
-    tokens = arrays[roles.get("input_ids") or roles["tokens"]]
+    tokens = arrays[roles["input_ids" if "input_ids" in roles else "tokens"]]
     if tokens.dtype.kind not in "iu" or not tokens.size:
         return roles
     masks = []

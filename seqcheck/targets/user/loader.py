@@ -13,7 +13,7 @@ import numpy as np
 
 from seqcheck.core.case import Case, Example, Value
 from seqcheck.core.errors import CannotCheck
-from seqcheck.core.observation import LoaderPass, LoaderRun, Observation
+from seqcheck.core.observation import Crash, LoaderPass, LoaderRun, Observation
 from seqcheck.core.options import Option, flag
 from seqcheck.core.policy import Policy
 from seqcheck.core.spec import Inputs, Observes, Process, TargetSpec
@@ -144,9 +144,9 @@ class LoaderDriver:
             policy = replace(policy, dp_tail="either" if policy.allows_tail("repeat") else "drop")
         batch_size = values.get("batch_size")
         step_size = batch_size * case.layout.dp if type(batch_size) is int else 0
-        seen, passes = Observation(policy=policy), list[LoaderPass]()
+        seen, read = Observation(policy=policy), list[dict[str, Any]]()
         size = sum(example.copies for example in case.examples)
-        lengths = [_EQUAL_LENGTH if self.has_equal_rows else 1 + 7 * i % 5 for i in range(size)]
+        lengths = [_EQUAL_LENGTH if self.has_equal_rows else 2 + 7 * i % 5 for i in range(size)]
         examples = tuple(Example(completion=length) for length in lengths)
         source = Source(Case(examples=examples), seen.encoding, Policy())
         given = arguments(values) | {"rank": rank, "world_size": case.layout.dp}
@@ -161,8 +161,16 @@ class LoaderDriver:
                 _seed_globally(1 + 3 * rank + run if "seed" in self.parameters else seed)
                 # Seeds lie far apart, since some samplers add the epoch to theirs.
                 for epoch, loader in enumerate(self._epochs({"seed": 1000 * seed} | given)):
-                    which: dict[str, Any] = {"epoch": epoch, "seed": seed, "rerun": rerun}
-                    passes.append(_read(loader, source, **which))
+                    read.append(
+                        _read(loader, size) | {"epoch": epoch, "seed": seed, "rerun": rerun}
+                    )
+        for each in read:
+            each["batches"] = tuple(_examples_in(batch, source) for batch in each["batches"])
+        passes = [LoaderPass(**each) for each in read]
+        indices = {index for seen_pass in passes for batch in seen_pass.batches for index in batch}
+        for index in sorted(indices.difference(range(size)))[:1]:
+            message = f"It gave the index {index}, and the dataset has {size} examples."
+            seen.crash = seen.crash or Crash(message=message, cause="index out of range")
         shuffles = values.get("shuffle", "seed" in self.parameters) is True
         shuffles &= bool(passes) and len(passes[0].batches) >= ENOUGH_BATCHES
         if "seed" not in self.parameters or "seed" in values:
@@ -203,21 +211,19 @@ def _seed_globally(seed: int) -> None:
         torch.default_generator.manual_seed(seed)
 
 
-def _read(loader: Any, source: Source, **which: Any) -> LoaderPass:
-    promised, size = None, len(source.rows)
+def _read(loader: Any, size: int) -> dict[str, Any]:
+    """One pass, as the loader gives it. It may fill one list again for each batch."""
+    promised = None
     with suppress(TypeError, NotImplementedError):
         promised = len(loader)
     most = 64 * size + 64
-    items = list(islice(loader, most + 1))
+    items = [list(item) if type(item) is list else item for item in islice(loader, most + 1)]
     if len(items) > most:
         raise CannotCheck(
             f"The loader gave over {most} batches of {size} examples. If it goes through its data "
             "for ever, --set the parameter that stops it after one epoch."
         )
-    batches = tuple(_examples_in(item, source) for item in items)
-    for index in (index for batch in batches for index in batch if not 0 <= index < size):
-        raise IndexError(f"it gave the index {index}, and the dataset has {size} examples")
-    return LoaderPass(batches=batches, promised=promised, **which)
+    return {"batches": items, "promised": promised}
 
 
 def _examples_in(item: Any, source: Source) -> tuple[int, ...]:
@@ -228,9 +234,8 @@ def _examples_in(item: Any, source: Source) -> tuple[int, ...]:
         return tuple(map(int, flat))
     members = outputs.members(item) if not isinstance(plain, list) or plain is item else {"": plain}
     named = [v for k, v in members.items() if content_of(k, "sft") == "input_ids"]
-    times = Counter(
-        source.origin(np.array([*_integers((named or [*members.values()])[0])])).tolist()
-    )
+    tokens = np.array([*_integers((named or [*members.values(), []])[0])], np.int64)
+    times = Counter(source.origin(tokens).tolist())
     examples: dict[int, int] = {}
     for origin in times.keys() - {-1}:
         example = source.sequence_at(origin).example

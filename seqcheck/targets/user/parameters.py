@@ -25,8 +25,8 @@ OF_COLLATORS = {
     "pad_token_id": r"pad(ding)?_((token_)?(id|idx|index|value)|token)",
     "eos_token_id": r"(eos|eod|eot)(_token)?(_id|_idx|_index)?|end_(token_)?id",
     "tokenizer": r"processing_class|tok",
-    "max_length": r"(model_)?max_?(seq|sequence|model|context|total)?_?(len|length)|cutoff(_len)?"
-    r"|(seq|sequence|context|ctx)_?(len|length)",
+    "max_length": r"(model_|allowed_)?max_?(seq|sequence|model|context|total)?_?(len|length)"
+    r"|cutoff(_len)?|(seq|sequence|context|ctx)_?(len|length)",
     "truncation_mode": r"truncation_side",
     "pad_to_multiple_of": r"pad(ding)?_(to_)?multiple(_of)?|multiple_of",
     "padding_side": r"pad_(side|direction)",
@@ -113,6 +113,8 @@ class Parameters:
             if name not in fillable:
                 theirs = self.named[name].name
                 advice = advice or f"Give one with --set {theirs}=VALUE, or wrap it in a factory."
+                if name in ("dataset", "ds", "rank", "world_size"):
+                    advice += " For a packer or a loader, pass --kind packer or --kind loader."
                 raise CannotCheck(
                     f"{self.name} needs a value for {theirs!r}, which seqcheck does not fill by "
                     f"name. {advice}"

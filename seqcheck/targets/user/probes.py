@@ -151,7 +151,8 @@ class ProbedCollator(CollatorDriver):
         taken, call = self.learned, self.call()
         crash = seen.crash
         has_raised = crash and crash.error not in ("", "TimeoutError") and not crash.refusal
-        if not (seen.collated or has_raised):
+        # A packer that goes through a dict's keys for tokens may never fill a row.
+        if not (seen.collated or has_raised or (self.packs and not crash)):
             return None
         problem = self._unreadable(seen) if seen.collated else None
         if seen.collated and not problem:
@@ -175,9 +176,9 @@ class ProbedCollator(CollatorDriver):
         self.learned = taken
         if lacking and crash and is_wrong_call(crash):
             raise lacking
-        if crash is None:
+        if problem:
             raise CannotCheck(f"{problem}\nThe call was: {call}")
-        if not is_wrong_call(crash):
+        if crash is None or not is_wrong_call(crash):
             return None
         advice = (
             "Say what else its rows hold with --set row.KEY=input_ids and the like, that they are "

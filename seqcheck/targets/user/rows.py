@@ -3,6 +3,7 @@
 import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
+from difflib import get_close_matches
 from types import SimpleNamespace
 from typing import Any, Literal
 
@@ -70,6 +71,7 @@ class RowForm:
     container: str = "list"
     whole_sides: bool = True
     """A pair's `chosen_input_ids` and `rejected_input_ids` begin with the prompt."""
+    ignore_index: int = IGNORE
 
     @classmethod
     def declared(cls, kind: Kind, settings: Mapping[str, Value]) -> "RowForm":
@@ -79,7 +81,13 @@ class RowForm:
                 raise unknown("member of a row", name, contents(kind))
             return cls(kind, tuple(zip(names, names, strict=True)), "tuple")
         keys = (name for name in settings if name.startswith(COLUMN))
-        return cls(kind, tuple((key.removeprefix(COLUMN), settings[key]) for key in keys))
+        columns = tuple((key.removeprefix(COLUMN), settings[key]) for key in keys)
+        for key, content in columns:
+            if content not in contents(kind) and get_close_matches(
+                str(content), contents(kind), 1, 0.8
+            ):
+                raise unknown(f"content of row.{key}:", str(content), contents(kind))
+        return cls(kind, columns)
 
     def with_key(self, key: str, content: Value) -> "RowForm":
         return replace(self, columns=(*self.columns, (key, content)))
@@ -90,7 +98,8 @@ class RowForm:
         forms = [replace(self, type=each) for each in types] if self.type == "dict" else [self]
         if not self.columns:
             tuples = (("input_ids",), *_TUPLES) if self.kind == "sft" else (_OF_PAIRS,)
-            forms += [RowForm.declared(self.kind, {"row": ",".join(each)}) for each in tuples]
+            columns = (tuple(zip(each, each, strict=True)) for each in tuples)
+            forms += [replace(self, columns=each, type="tuple") for each in columns]
         for form in forms:
             for container in ("list", "tensor", "numpy"):
                 if (other := replace(form, container=container)) != self:
@@ -142,7 +151,7 @@ class RowForm:
         if not first_label_live:
             trained = trained & (np.arange(len(trained)) > 0)
         values: dict[str, Any] = {
-            "labels": lambda: np.where(trained, tokens, IGNORE).tolist(),
+            "labels": lambda: np.where(trained, tokens, self.ignore_index).tolist(),
             "loss_mask": lambda: trained.astype(int).tolist(),
             "attention_mask": lambda: [1] * len(tokens),
             "position_ids": lambda: list(range(len(tokens))),
