@@ -21,13 +21,13 @@ def earlier(tmp_path_factory):
     return folder
 
 
-def seconds(source, *words, exits=0, **variables):
+def seconds(source, *words, exits=(0,), **variables):
     """The wall time of a command of the seqcheck in the folder `source`."""
     command = [sys.executable, "-m", "seqcheck", *map(str, words)]
     variables = os.environ | variables | {"PYTHONPATH": str(source)}
     began = time.perf_counter()
     done = subprocess.run(command, cwd=source, env=variables, capture_output=True, timeout=1800)
-    assert done.returncode == exits, (done.stdout + done.stderr).decode()
+    assert done.returncode in exits, (done.stdout + done.stderr).decode()
     return time.perf_counter() - began
 
 
@@ -68,7 +68,7 @@ def test_trainer_case(benchmark, record, earlier, tmp_path, layout, examples):
 def test_accelerate_parallel(benchmark, record, earlier):
     def search(source):
         """It exits 1, as it finds and shrinks Accelerate's open faults."""
-        return seconds(source, "check", "accelerate.parallel", "--layout", "dp=2,tp=2", exits=1)
+        return seconds(source, "check", "accelerate.parallel", "--layout", "dp=2,tp=2", exits=(1,))
 
     record(COMMIT, *beside(benchmark, earlier, search), 4)
 
@@ -88,3 +88,16 @@ def test_megatrons_grid(benchmark, record, earlier, tmp_path_factory):
         return seconds(source, "matrix", ROOT / "matrix/megatron-grid.toml", "--out", out)
 
     record(COMMIT, *beside(benchmark, earlier, grid), 2)
+
+
+@pytest.mark.parametrize(
+    "target",
+    ["trl.sft", "trl.dpo", "trl.kto", "trl.reward", "transformers.trainer", "accelerate.loader"],
+)
+def test_default_check(benchmark, record, earlier, target):
+    """With its findings shrunk, so it may exit 1."""
+
+    def check(source):
+        return seconds(source, "check", target, exits=(0, 1))
+
+    record(COMMIT, *beside(benchmark, earlier, check), 1)
