@@ -131,6 +131,8 @@ class Cases:
                 self._sizes = [(unit, step) for unit in range(len(units)) for step in (-1, 0, 1)]
                 random.shuffle(self._sizes)
             unit, step = self._sizes.pop()
+            if any(o.slow and values[o.name] != o.default for o in self.spec.options):
+                unit = len(units) - 1  # Few such cases are run, so each has several steps.
             if 0 < units[unit] + step <= MOST_ROWS:
                 return int(units[unit] + step)
         if inputs.sampler_examples:

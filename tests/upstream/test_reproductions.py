@@ -208,10 +208,16 @@ def test_batch_rebalance_ignores_the_seed(tmp_path, strategy, follows):
     assert (order(0) != order(1)) == follows
 
 
-def test_kto_cannot_precompute_once_every_row_is_filtered_out(tmp_path):
-    rows = datasets.Dataset.from_list([{"prompt": "a b c", "completion": " d", "label": True}])
-    config = trl.KTOConfig(
+@pytest.mark.parametrize(
+    ("name", "answers"),
+    [("KTO", {"completion": " d", "label": True}), ("DPO", {"chosen": " d", "rejected": " a"})],
+)
+def test_nothing_can_be_precomputed_once_every_row_is_filtered_out(tmp_path, name, answers):
+    rows = datasets.Dataset.from_list([{"prompt": "a b c", **answers}])
+    config = getattr(trl, f"{name}Config")(
         tmp_path, use_cpu=True, bf16=False, max_length=2, precompute_ref_log_probs=True
     )
     with pytest.raises(ValueError, match="non-empty"):
-        trl.KTOTrainer(model(), model(), config, train_dataset=rows, processing_class=tokenizer())
+        getattr(trl, f"{name}Trainer")(
+            model(), model(), config, train_dataset=rows, processing_class=tokenizer()
+        )
