@@ -115,6 +115,7 @@ def test_a_padding_side_that_is_asked_for_must_be_kept(obeyed):
         assert "padding on the right, and padding_side is left" in found.message
 
 
+@pytest.mark.long
 def test_what_only_warns():
     def adds_arrays(rows):
         return padded(

@@ -67,6 +67,7 @@ def test_growth_beside_the_witness_shows_under_another_seed(accepted):
     assert check("count in (2, 6)", "mine/faulty.py:collate", "--seed", 5).exit_code == 1
 
 
+@pytest.mark.long
 def test_an_entry_of_an_earlier_release_cannot_grow_either(accepted):
     check = accepted("count >= 4")
     stored = json.loads(Path("known.json").read_text())

@@ -74,6 +74,7 @@ def running(*words, **variables):
             process.kill()
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(
     ("how", "code", "launcher"), [(signal.SIGINT, 130, "fork"), (signal.SIGKILL, -9, "torchrun")]
 )
@@ -108,6 +109,7 @@ def test_resuming_runs_again_what_changed_or_was_cut_short(cli):
     assert len(list(Path("seqcheck-results/cells").iterdir())) == 3
 
 
+@pytest.mark.long
 def test_a_killed_rank_a_sleeper_and_a_killed_worker_cost_only_their_cells(cli):
     cells = (cell("killed", "tp=2", dies=True), cell("sleeps", "tp=2", until="never"))
     done = cli("matrix", write(*cells, cell("worker", dies=True), cell("last")), "--deadline=2")

@@ -96,6 +96,7 @@ def test_a_last_pack_may_be_dropped_but_no_more():
     )
 
 
+@pytest.mark.long
 def test_a_class_that_splits_examples_to_fill_its_rows():
     assert "--set overflow=wrap" in finding(check(Wrapped), "tokens-conserved").message
     assert_clean(check(Wrapped, settings={"overflow": "wrap"}))

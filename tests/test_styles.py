@@ -178,11 +178,17 @@ def shifts_after_padding(rows, padding_idx, wrong=False):
 
 
 @pytest.mark.parametrize("name", STYLES)
-def test_a_style_passes_and_its_wrong_twin_is_caught(name):
+def test_a_style_passes(name):
     collate, rule, kind = STYLES[name]
     report = check(collate, kind=kind)
     assert_clean(report, may_warn=["no-crash", "has-supervision", "fields-aligned"])
     assert rule in rules(report, "passed")
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("name", STYLES)
+def test_its_wrong_twin_is_caught(name):
+    collate, rule, kind = STYLES[name]
     assert rule in rules(check(collate, kind=kind, settings={"wrong": True}), "failed")
 
 

@@ -141,6 +141,7 @@ def test_a_users_deepspeed_config_is_in_force(session, tmp_path):
     assert "communication_data_type" in found["no-crash"].message
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(("layout", "engine"), [("dp=2", "zero3"), ("cp=2", "fsdp2")])
 def test_reused_ranks_train_a_case_as_they_did_at_first(session, layout, engine):
     job = Job(target="trl.sft", layout=Layout.parse(layout), settings={"engine": engine})

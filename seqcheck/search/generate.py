@@ -207,6 +207,13 @@ def _each_option_alone(
     else:
         rows = tuple(examples_of(kind, (length,))[0] for length in range(2, 10))
         tries = [(o, rows) for o in spec.options if o.unusual or (o.neutral and o.needs)]
+        if spec.inputs.batch_options and template.layout.dp > 1:
+            # Too few cases run on ranks to cover the pairs, so each other path comes first.
+            gates = {name for option in spec.options for name in option.needs}
+            paths = (
+                o for o in spec.options if o.name in gates and o.default is False and not o.slow
+            )
+            tries += [(option, rows) for option in paths]
     for option, examples in tries:
         needed = {name: allowed[0] for name, allowed in option.needs.items()}
         for value in unique(*option.choices)[1:] if option.name not in fixed else ():

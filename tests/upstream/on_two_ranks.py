@@ -114,7 +114,7 @@ def dispatched_workers():
     return seen(2), seen(0)
 
 
-def trainer_on(lengths, *, flat=False, streams=False, metrics=None, **options):
+def trainer_on(lengths, *, flat=False, streams=0, metrics=None, **options):
     """Also returns a list that gains the width of each batch that it trains on."""
     widths = []
 
@@ -125,7 +125,7 @@ def trainer_on(lengths, *, flat=False, streams=False, metrics=None, **options):
 
     ids = [[1 + i % 7 for i in range(n)] for n in lengths]
     rows = datasets.Dataset.from_dict({"input_ids": ids, "labels": ids})
-    rows = rows.to_iterable_dataset() if streams else rows
+    rows = rows.to_iterable_dataset(streams) if streams else rows
     options = {"per_device_train_batch_size": 1, "save_steps": 1, "disable_tqdm": True} | options
     arguments = transformers.TrainingArguments(FOLDER, ddp_backend="gloo", use_cpu=True, **options)
     collator = transformers.DataCollatorWithFlattening() if flat else None
@@ -142,7 +142,7 @@ def raised(call):
 
 def trainer_on_a_stream():
     def first_batch(**config):
-        made, _ = trainer_on([2, 3], streams=True, max_steps=1, accelerator_config=config)
+        made, _ = trainer_on([2, 3], streams=1, max_steps=1, accelerator_config=config)
         loader = made.get_train_dataloader()
         if config:
             return raised(lambda: list(loader))
@@ -150,6 +150,20 @@ def trainer_on_a_stream():
         return None if RANK else raised(lambda: next(iter(loader)))
 
     return first_batch(), first_batch(dispatch_batches=False)
+
+
+def trainer_on_shards():
+    def batches(shards):
+        options = {
+            "accelerator_config": {"dispatch_batches": False},
+            "per_device_eval_batch_size": 1,
+        }
+        made, _ = trainer_on([2] * 12, streams=shards, max_steps=1, **options)
+        return [
+            len(list(each)) for each in (made.get_train_dataloader(), made.get_eval_dataloader())
+        ]
+
+    return batches(3), batches(4)
 
 
 def flat_metrics():
@@ -310,7 +324,7 @@ if __name__ == "__main__":
         seedable_sampler, peers_shuffle, batch_sampler, dispatched_resume, sharded_stream, lengths,
         stream_under_cp, stream_under_dp_and_tp, short_stream, second_epoch, flat_batches,
         dispatched_workers, trainer_on_a_stream, flat_metrics, gathered_objects, rebalanced_resume,
-        under_ulysses,
+        trainer_on_shards, under_ulysses,
     )  # fmt: skip
     with open(f"{FOLDER}/{RANK}.json", "w") as file:
         json.dump({show.__name__: show() for show in shown}, file)

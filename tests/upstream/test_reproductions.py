@@ -198,10 +198,18 @@ def test_a_resumed_run_can_take_other_batches(tmp_path, streams, options, step, 
     assert (rest == whole[step:]) == goes_on
 
 
-@pytest.mark.parametrize(("strategy", "follows"), [("batch_rebalance", False), ("random", True)])
-def test_batch_rebalance_ignores_the_seed(tmp_path, strategy, follows):
+@pytest.mark.parametrize(
+    ("strategy", "seeds", "follows"),
+    [
+        ("batch_rebalance", ["seed", "data_seed"], False),
+        ("group_by_length", ["data_seed"], False),
+        ("group_by_length", ["seed"], True),
+        ("random", ["data_seed"], True),
+    ],
+)
+def test_some_samplers_ignore_a_seed(tmp_path, strategy, seeds, follows):
     def order(seed):
-        options = {"train_sampling_strategy": strategy, "seed": seed, "data_seed": seed}
+        options = {"train_sampling_strategy": strategy, **dict.fromkeys(seeds, seed)}
         loader = trainer(tmp_path, of_lengths(*range(2, 10)), **options)[0].get_train_dataloader()
         return [batch["labels"].numel() for batch in loader]
 

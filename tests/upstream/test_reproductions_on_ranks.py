@@ -116,3 +116,7 @@ def test_evaluation_crashes_if_it_gathers_objects(seen):
 
 def test_batch_rebalance_resumes_a_later_epoch_in_another_order(seen):
     assert [all(ranks) for ranks in seen["rebalanced_resume"]] == [False, True]
+
+
+def test_a_trainers_ranks_get_unequal_batches_of_shards_that_they_do_not_divide(seen):
+    assert seen["trainer_on_shards"] == [([8, 8], [4, 4]), ([6, 6], [6, 6])]
