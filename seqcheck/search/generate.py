@@ -2,11 +2,11 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
-from itertools import accumulate, islice
+from itertools import accumulate, islice, product
 from math import prod
 from operator import mul
 from random import Random
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from seqcheck.core.case import Case, Example, Value
 from seqcheck.core.example_shapes import examples_of
@@ -58,7 +58,10 @@ class Cases:
         spec, random = self.spec, self._random
         yield self._case(self._options(_FirstChoice()), _FirstChoice())
         if spec.slow or spec.inputs.sampler_examples:
-            yield from islice(_each_option_alone(spec, self.template, self.fixed), self.count // 3)
+            plain = [*_each_option_alone(spec, self.template, self.fixed)]
+            if not spec.needs_ranks and self.count >= spec.max_examples:
+                plain += _plain_tails(spec, self.template, self.fixed)
+            yield from plain[: self.count // 3]
         while True:
             if self.pairs.is_open and (spec.slow or 2 * len(self._keys) >= self.count):
                 yield (case := self._case(self._covering(), random, is_real=True))
@@ -221,6 +224,19 @@ def _each_option_alone(
             case = spec.normalise(replace(template, kind=kind, examples=examples, options=options))
             if option.name in case.options:
                 yield case
+
+
+def _plain_tails(spec: TargetSpec, template: Case, fixed: Mapping[str, Value]) -> Iterator[Case]:
+    """Each batch size with each accumulation, on one row more than a batch and than a window.
+    Options that stream, drop or stop early would hide how such an epoch ends."""
+    kind, names = spec.inputs.kinds[0], spec.inputs.batch_options
+    choices = {option.name: unique(*option.choices) for option in spec.options}
+    sizes: Any = ((fixed[name],) if name in fixed else choices[name] for name in names)
+    for batch, accumulation in product(*sizes) if len(names) == 2 else ():
+        options = {**dict(zip(names, (batch, accumulation), strict=True)), **fixed}
+        for rows in (batch + 1, batch * accumulation + 1) if accumulation > 1 else ():
+            examples = tuple(examples_of(kind, (2 + row % 3,))[0] for row in range(rows))
+            yield spec.normalise(replace(template, kind=kind, examples=examples, options=options))
 
 
 def _kept_in_force(spec: TargetSpec, fixed: Mapping[str, Value]) -> Values:
