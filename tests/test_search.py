@@ -129,8 +129,8 @@ def test_a_loader_is_tried_with_each_option_alone_on_enough_examples_to_shuffle(
     spec = TargetSpec(
         options=(*own, *noise), inputs=Inputs(sampler_examples=20, empty_rows=False), slow=True
     )
-    cases = generate.drawn(spec, Case(examples=()), {"other_0": True}, 12, seed=0)
+    cases = generate.drawn(spec, Case(examples=()), {"other_0": True}, 15, seed=0)
     tried = [case.without("other_0").options for case in cases if case.size >= ENOUGH_TO_SHUFFLE]
     alone = [{"sampler": "random"}, {"sampler": "grouped"}, {"sampler": "random", "seedable": True}]
     assert [options for options in alone if options not in tried] == []
-    assert len(cases) == 12 and all(case.options["other_0"] for case in cases)
+    assert len(cases) == 15 and all(case.options["other_0"] for case in cases)

@@ -203,16 +203,18 @@ def _each_option_alone(
     Drawn cases cross so many options that they seldom leave a plain path in use.
     """
     kind, most = spec.inputs.kinds[0], spec.inputs.sampler_examples
+    gates = {name for option in spec.options for name in option.needs}
     tries: list[tuple[Option, tuple[Example, ...]]]
     if most:
-        tries = [(option, (Example(completion=1),)) for option in spec.options if not option.needs]
+        tries = [
+            (o, (Example(completion=1),)) for o in spec.options if o.name in gates and not o.needs
+        ]
         tries += [(option, (Example(completion=1, copies=most - 1),)) for option in spec.options]
     else:
         rows = tuple(examples_of(kind, (length,))[0] for length in range(2, 10))
         tries = [(o, rows) for o in spec.options if o.unusual or (o.neutral and o.needs)]
         if spec.inputs.batch_options and template.layout.dp > 1:
             # Too few cases run on ranks to cover the pairs, so each other path comes first.
-            gates = {name for option in spec.options for name in option.needs}
             paths = (
                 o for o in spec.options if o.name in gates and o.default is False and not o.slow
             )
