@@ -43,12 +43,8 @@ def positions_correct(batch: TracedBatch) -> Iterator[Violation]:
             on = f" on axis {axis}" if len(axes) > 1 else ""
             message = f"{batch.name(cell)} is at position {positions[cell]}{on}, not {due[cell]}."
             origin = batch.origin[cell]
-            if (
-                origin
-                >= 0
-                < positions[cell]
-                == origin - batch.source.sequence_at(origin).kept.start
-            ):
+            in_example = origin - batch.source.sequence_at(origin).kept.start if origin >= 0 else 0
+            if in_example > 0 and positions[cell] == in_example:
                 message += " If it is meant to run on, declare it: --set positions_run_on=true."
             elif batch.starts[cell] and cell == batch.cells[0] and 0 < positions[cell] <= 2:
                 message += f" If that is meant, declare it: --set first_position={positions[cell]}."

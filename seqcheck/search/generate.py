@@ -87,7 +87,8 @@ class Cases:
         options = self._options(random)
         free = [o for o in pairs.varied if o.name not in kept and not o.is_rare]
         options = {option.name: options[option.name] for option in free} | kept | dict(self.fixed)
-        options = {n: v for n, v in options.items() if n not in pairs.too_costly(options)}
+        costly = pairs.too_costly(options)
+        options = {name: value for name, value in options.items() if name not in costly}
         for option in random.sample(free, len(free)):
             tries = (
                 options | {option.name: v}
