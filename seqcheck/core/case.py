@@ -19,6 +19,12 @@ Kind = Literal["sft", "preference", "unpaired"]
 Role = Literal["system", "user", "assistant", "tool", "rejected"]
 """`rejected` is the other answer of a pair. It comes last, as an alternative to the one before."""
 
+Form = Literal[
+    "text", "parts", "spaced", "reasoning", "think block", "think end",
+    "call", "two calls", "json call", "reasoned call",
+]  # fmt: skip
+"""How a chat record holds a message. docs/templates.md describes each."""
+
 
 @dataclass(frozen=True)
 class Segment:
@@ -29,6 +35,11 @@ class Segment:
     role: Role
     length: int
     trained: bool
+    form: Form = "text"
+
+    def to_json(self) -> dict[str, Any]:
+        """Stored findings hold digests of cases, so a key that is new stays out by default."""
+        return {key: value for key, value in vars(self).items() if (key, value) != ("form", "text")}
 
 
 _SHORT_FORM: dict[str, Role] = {

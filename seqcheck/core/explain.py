@@ -106,8 +106,9 @@ def _with(result: Result) -> str:
 def _also(result: Result, others: Sequence[Result]) -> list[str]:
     """The lines that say where else a finding shows."""
     here = (result.cell, result.versions)
-    if others and all("model_type" in r.trigger and (r.cell, r.versions) == here for r in others):
-        return _also_by_model(others)
+    for name in ("model_type", "template") if others else ():
+        if all(name in r.trigger and (r.cell, r.versions) == here for r in others):
+            return _also_by(name, others)
     places: dict[str, list[str]] = {}
     for other in others:
         how = f" on {other.layout}" if other.layout != result.layout else ""
@@ -122,15 +123,15 @@ def _also(result: Result, others: Sequence[Result]) -> list[str]:
     return [f"Also{how}{' in ' if at else ''}{listed(at)}." for how, at in places.items()]
 
 
-def _also_by_model(others: Sequence[Result]) -> list[str]:
-    """Dozens of model types may share a cause. Each is named once, beside those that are alike."""
+def _also_by(swept: str, others: Sequence[Result]) -> list[str]:
+    """Dozens of models or templates may share a cause. Each is named once, with its likes."""
     triggers: dict[str, dict[str, None]] = {}
     for other in others:
-        rest = {name: value for name, value in other.trigger.items() if name != "model_type"}
-        triggers.setdefault(str(other.trigger["model_type"]), {})[spell(rest)] = None
+        rest = {name: value for name, value in other.trigger.items() if name != swept}
+        triggers.setdefault(str(other.trigger[swept]), {})[spell(rest)] = None
     alike: dict[str, list[str]] = {}
-    for model_type, rests in triggers.items():
-        alike.setdefault("; or ".join(filter(None, rests)), []).append(model_type)
+    for value, rests in triggers.items():
+        alike.setdefault("; or ".join(filter(None, rests)), []).append(value)
     return [
         f"Also for {', '.join(types)}{f', when {when}' if when else ''}."
         for when, types in alike.items()
@@ -198,7 +199,9 @@ def describe(case: Case) -> str:
 def _example(example: Example, case: Case) -> str:
     if "segments" in example.to_json():
         parts = (
-            f"{s.length} {s.role}{' (trained)' if s.trained else ''}" for s in example.segments
+            f"{s.length} {s.role}{' (trained)' if s.trained else ''}"
+            + (f" [{s.form}]" if s.form != "text" else "")
+            for s in example.segments
         )
         return f"{' + '.join(parts)} tokens"
     if case.kind == "preference":

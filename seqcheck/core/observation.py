@@ -11,6 +11,7 @@ from typing import Any, Literal, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from seqcheck.core.chat import Chat
 from seqcheck.core.policy import Policy
 from seqcheck.core.probes import LogitProbe, LossProbe
 
@@ -286,6 +287,9 @@ class Observation:
     metric_labels: list[int] | None = None
     """In an evaluation, the labels that the trainer gathered for `compute_metrics`."""
     probe: LogitProbe | LossProbe | None = None
+    chats: list[Chat] = field(default_factory=list)
+    stopped: dict[int, str] = field(default_factory=dict)
+    """The conversations that a template raised on, by their index, each with the error."""
     events: list[dict[str, Any]] = field(default_factory=list)
     """What the observer reported, for a trainer whose loss seqcheck does not know."""
     collectives: int = 0

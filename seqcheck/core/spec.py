@@ -36,6 +36,8 @@ class Observes(Flag):
     """The order of examples when the job is run again, with the same seed and with another."""
     RESUMING = auto()
     EVALUATION = auto()
+    CHATS = auto()
+    """What a chat template and the trainer make of a conversation."""
     LOGITS = auto()
     GRADIENTS = auto()
 

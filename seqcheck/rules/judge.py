@@ -15,7 +15,7 @@ def judge(evidence: Run | Iterable[object], rules: Iterable[Rule]) -> Verdicts:
     """A run stands for itself and its batches. If it crashed, only the crash can be judged."""
     if isinstance(evidence, Run):
         run = evidence
-        probes = [seen.probe for seen in run.observations if seen.probe]
+        probes = [one for seen in run.observations for one in (seen.probe, *seen.chats) if one]
         evidence = [run.crash] if run.crash else [*run.unreadable, *run.batches, *probes, run]
     pieces = list(evidence)
     verdicts: dict[str, dict[str, Violation]] = {}

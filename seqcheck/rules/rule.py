@@ -9,7 +9,7 @@ check runs wherever that evidence exists:
 | `TracedBatch`, `Run`, `Comparison` | The search |
 | `UntracedBatch`, `SamplerChain` | The guard and preflight |
 | `Records`, `EpochTotals` | Preflight |
-| `Crash` | The search and preflight |
+| `Crash`, `Chat` | The search and preflight |
 """
 
 from collections.abc import Callable, Iterator
@@ -21,7 +21,7 @@ from seqcheck.core.options import Option
 from seqcheck.core.spec import Observes, TargetSpec
 from seqcheck.rules.violation import Violation
 
-Group = Literal["batch", "tokens", "ranks", "loader", "model", "contract"]
+Group = Literal["batch", "tokens", "chat", "ranks", "loader", "model", "contract"]
 Function = Callable[[Any], Iterator[Violation]]
 Condition = Callable[[Any], object]
 

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from seqcheck.core.fields import IGNORE
+from seqcheck.core.spec import Observes
 from seqcheck.rules.rule import rule
 from seqcheck.rules.targets import wrong_target
 from seqcheck.rules.violation import Bound, Violation, at, first, in_records
@@ -18,12 +19,14 @@ from seqcheck.trace.untraced import UntracedBatch
     "supervision-exact",
     "tokens",
     needs="It needs labels or a loss mask. Name yours: --set labels_key=NAME.",
+    reads=Observes.BATCHES | Observes.CHATS,
     when=lambda batch: batch.has_targets,
 )
 def supervision_exact(batch: TracedBatch) -> Iterator[Violation]:
     """Exactly the intended tokens are targets.
 
     Prompts that are trained on, and completions that are not, leave the loss curve looking normal.
+    What a chat template adds to an answer and trains on, such as an empty think block, warns.
     """
     source, due = batch.source, batch.expected != IGNORE
     for cell in first(due & ~batch.live):

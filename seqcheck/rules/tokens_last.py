@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 
+from seqcheck.core.spec import Observes
 from seqcheck.rules.rule import rule
 from seqcheck.rules.targets import wrong_target
 from seqcheck.rules.violation import Violation, at, first, in_records, in_sequence
@@ -14,13 +15,15 @@ from seqcheck.trace.untraced import UntracedBatch
     "one-terminator",
     "tokens",
     needs="It needs text or chat rows, to which the target adds the end token.",
+    reads=Observes.BATCHES | Observes.CHATS,
     when=lambda run: run.encoding.adds_eos and not run.final.unreadable,
     concerns=lambda spec: spec.inputs.adds_eos,
 )
 def one_terminator(run: Run) -> Iterator[Violation]:
     """An untruncated text or chat example ends in exactly one supervised end token.
 
-    A model that never sees an end token as a target never learns to stop.
+    A model that never sees an end token as a target never learns to stop. In a conversation that
+    goes for every answer, and the token must be one that generation stops at.
     """
     source, stage, eos = run.source, run.final, run.encoding.eos_token_id
     for sequence in source.sequences:

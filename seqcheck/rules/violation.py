@@ -6,6 +6,7 @@ from typing import Any, Literal
 
 import numpy as np
 
+from seqcheck.core.chat import Chat
 from seqcheck.core.observation import Array, Crash
 from seqcheck.core.result import Line
 from seqcheck.trace.batch import Batch
@@ -46,7 +47,7 @@ class Place:
     step: int | None = None
     """The optimizer step, counted from 1."""
     records: tuple[int, ...] = ()
-    """In a preflight, the records of the dataset, counted from 0."""
+    """The records of a dataset, or the conversations of a case, counted from 0."""
 
 
 @dataclass(frozen=True)
@@ -149,6 +150,26 @@ def in_records(
     if flags.any():
         records = tuple(np.flatnonzero(flags).tolist())
         yield Violation(cause, text, warning=warning).placed(records=records)
+
+
+def excerpt(text: str, most: int = 48) -> str:
+    return repr(text[:most]) + ("..." if len(text) > most else "")
+
+
+def in_chat(
+    chat: Chat, place: int | None, cause: str, message: str, *, warning: bool = False
+) -> Violation:
+    """A violation by one conversation. With a `place` in its text, it shows the tokens there."""
+    table: tuple[Line, ...] = ()
+    if place is not None and chat.ids:
+        token = chat.token_at(place)
+        shown = range(max(token - 3, 0), min(token + 4, len(chat.ids)))
+        cells = tuple(repr(chat.spelt(at))[1:-1].replace(" ", "·") for at in shown)
+        table = (Line(label="token", cells=cells, marks=(token - shown.start,)),)
+        if chat.is_aligned and chat.turns:
+            trained = tuple("yes" if chat.trained[at] else "-" for at in shown)
+            table += (Line(label="trained", cells=trained),)
+    return Violation(cause, message, table, warning).placed(records=(chat.record,))
 
 
 def of_crash(crash: Crash) -> Violation:

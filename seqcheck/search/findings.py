@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from seqcheck.core.case import Case, Value
 from seqcheck.rules.rule import Rule
@@ -90,10 +90,13 @@ class Search:
 
     def _as_listed(self, case: Case, rule: str, violation: Violation) -> None:
         """Listed cases are small already, and the simpler come first. So none is shrunk, and each
-        that no earlier one accounts for is a finding, however many share its cause."""
+        that no earlier one accounts for is a finding, however many share its cause. Where examples
+        are judged one by one, the witness is the one at fault."""
         earlier = self._with_same_cause(rule, violation)
         if not any(self.covers(finding.trigger, case.options) for finding in earlier):
-            self.findings.append(Finding(rule, case, violation, dict(case.options)))
+            at_fault = tuple(case.examples[index] for index in violation.place.records)
+            witness = replace(case, examples=at_fault or case.examples)
+            self.findings.append(Finding(rule, witness, violation, dict(case.options)))
 
     def _worth_more(self, rule: str, violation: Violation, trial: Trial) -> bool:
         return bool(trial.crash) or len(self._with_same_cause(rule, violation)) < MOST_PER_CAUSE

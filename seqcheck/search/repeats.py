@@ -6,6 +6,7 @@ from hashlib import blake2b
 from itertools import islice
 
 from seqcheck.core.case import Case
+from seqcheck.core.spec import Observes
 from seqcheck.rules.violation import Violation
 from seqcheck.search.findings import Finding, Search
 from seqcheck.search.shrink import complexity, smaller_inputs
@@ -26,7 +27,8 @@ def _shown(finding: Finding, trial: Trial) -> Violation | None:
 def is_flaky(search: Search, finding: Finding) -> bool:
     """Run the witness again in a new process, as a replay will. A hang is too slow to repeat."""
     trials, witness = search.trials, finding.witness
-    if trials.of(witness).hung:
+    # Rendering draws nothing at random, and a sweep of templates has a thousand findings.
+    if search.spec.observes == Observes.CHATS or trials.of(witness).hung:
         return False
     if not search.spec.inputs.cases:  # Listed cases may give hundreds of findings.
         trials.runner.stop()

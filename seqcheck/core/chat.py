@@ -1,0 +1,110 @@
+"""One conversation as a trainer tokenised it, with the place of each thing that the record held."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+import numpy as np
+from numpy.typing import NDArray
+
+PieceKind = Literal["content", "reasoning", "call", "argument", "json arguments", "tool"]
+Masking = Literal["nothing", "prompt", "all but answers"]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Piece:
+    """A stretch of a record's own text, with no tag in it that the template could act on."""
+
+    message: int
+    """Counted from 0. A tool's definition has -1."""
+    role: str
+    kind: PieceKind
+    text: str
+    count: int = 0
+    """How often the template writes it."""
+    span: tuple[int, int] | None = None
+    """Where it first stands in the rendered text, if that is known."""
+    is_changed: bool = False
+    """The template writes other words in its place."""
+    is_escaped: bool = False
+    """It is written as the inside of a string literal."""
+    shows_when_last: bool = False
+    """It is lost, but would be written if its message ended the conversation."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Turn:
+    """One of the assistant's messages."""
+
+    message: int
+    prompt: str | None
+    """What inference gives the model before this turn. None if it would never build one."""
+    prompt_ids: tuple[int, ...]
+    """Empty unless the text starts with the prompt."""
+    own: tuple[int, int] | None
+    """From its first piece to its last, in the rendered text."""
+    around: tuple[int, int]
+    """From the last piece before it to the first one after it."""
+    tags: tuple[str, ...]
+    """The tags in its own content, such as `</think>`."""
+    is_last: bool
+    is_empty: bool
+    is_plain: bool
+    """It has no reasoning and no tool call, so it needs no markup."""
+    is_due: bool
+    """It should be trained on."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Endings:
+    """The ids that may end an answer."""
+
+    special: frozenset[int]
+    turn: frozenset[int]
+    """Those that the template ends a plain answer with, and those that generation stops at."""
+    stops: frozenset[int] | None
+    """Those that generation stops at, by the model's and the job's own settings, if known."""
+    added: frozenset[int] = frozenset()
+    """Those that the trainer adds to the generation config."""
+    learnable: frozenset[int] | None = None
+    """If the embedding and the head are frozen, those that the model already ends with."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Chat:
+    record: int
+    """Counted from 0."""
+    text: str
+    ids: list[int]
+    """The text, tokenised whole."""
+    offsets: NDArray[np.int64]
+    """Where each of those tokens starts and stops in the text."""
+    trainer_ids: list[int]
+    trained: NDArray[np.bool_]
+    """Whether each of the trainer's ids is a target."""
+    pieces: tuple[Piece, ...]
+    turns: tuple[Turn, ...]
+    """Empty for a model that scores a conversation and never generates."""
+    masking: Masking
+    prompt_messages: int
+    """How many messages the record's `prompt` has."""
+    unknown_roles: tuple[str, ...]
+    endings: Endings
+    is_templated: bool
+    """False for plain text, which is read as a prompt and an answer with nothing around them."""
+
+    @property
+    def is_aligned(self) -> bool:
+        """The trainer's tokens are those of the text, so each has a place in it."""
+        return self.ids == self.trainer_ids
+
+    def inside(self, start: int, stop: int) -> range:
+        """The tokens that lie wholly within this stretch of the text."""
+        first = int(self.offsets[:, 0].searchsorted(start))
+        return range(first, int(self.offsets[:, 1].searchsorted(stop, "right")))
+
+    def token_at(self, place: int) -> int:
+        return min(int(self.offsets[:, 1].searchsorted(place, "right")), len(self.ids) - 1)
+
+    def spelt(self, token: int) -> str:
+        start, stop = self.offsets[token].tolist()
+        return self.text[start:stop]

@@ -1,0 +1,169 @@
+"""Chat templates, through TRL's SFTTrainer."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from typing import Any
+
+from seqcheck.core.case import Case, Value
+from seqcheck.core.chat import Masking
+from seqcheck.core.errors import Unsupported
+from seqcheck.core.fields import IGNORE
+from seqcheck.core.observation import Observation, Recipe
+from seqcheck.core.options import Options, option
+from seqcheck.core.spec import Inputs, Observes, Process, TargetSpec
+from seqcheck.targets.driver import BuiltIn, Job, at_least, versions
+from seqcheck.targets.hf import TRL_LIBRARIES, templates
+from seqcheck.targets.hf.conversations import as_record, conversations
+from seqcheck.targets.hf.reuse import as_if_first
+from seqcheck.targets.hf.template_tokenizer import byte_tokenizer
+from seqcheck.targets.hf.tiny import tiny_model
+from seqcheck.targets.recipe import RecipeDriver, Record
+from seqcheck.trace.chats import ChatReader, endings_of, stop_ids
+
+SPLIT = "conversational_prompt_completion"
+BYTES = (
+    "a template with no tokenizer gets one of bytes, with the template's tags as its tokens, so "
+    "what a real one merges, and which tokens the model stops at, are not known"
+)
+
+
+@dataclass(frozen=True, kw_only=True)
+class TemplateOptions(Options):
+    template: str | None = option(None, open=True, at_load=True)
+    format: str = option(SPLIT, "messages")
+    assistant_only_loss: bool = option(False, True, needs={"format": ("messages",)})
+
+
+def run_template(
+    record: Record, source: dict[str, Any] | str, rows: list[dict[str, Any]], only_answers: bool
+) -> None:
+    """It records the `trainer`, and for each row that the template takes, a `chat`."""
+    import tempfile
+
+    import datasets
+    import trl
+    from transformers import AutoTokenizer
+
+    if isinstance(source, str):
+        tokenizer = AutoTokenizer.from_pretrained(source, trust_remote_code=False)
+    else:
+        tokenizer = byte_tokenizer(**source)
+    waiting = list(range(len(rows)))
+
+    # A stream, since Arrow cannot hold both strings and lists of parts in one column.
+    def remaining() -> Any:
+        yield from (rows[index] for index in tuple(waiting))
+
+    record("building", None)
+    with tempfile.TemporaryDirectory() as folder:
+        on_cpu = {"use_cpu": True, "bf16": False, "report_to": [], "max_steps": 1}
+        trainer = trl.SFTTrainer(
+            model=tiny_model(),
+            args=trl.SFTConfig(folder, max_length=None, assistant_only_loss=only_answers, **on_cpu),
+            train_dataset=datasets.IterableDataset.from_generator(remaining),
+            processing_class=tokenizer,
+        )
+    record("built", None)
+    record("trainer", trainer)
+    while waiting:
+        try:
+            for row in trainer.train_dataset:
+                batch = trainer.data_collator([row])
+                tokens = {key: batch[key][0].tolist() for key in ("input_ids", "labels")}
+                record("chat", {"row": waiting.pop(0), **tokens})
+            return
+        except Exception as error:  # It stops the job at once, so it is no silent fault.
+            record("stopped", {"row": waiting.pop(0), "error": f"{type(error).__name__}: {error}"})
+
+
+def _ways(text: str, *, every: bool) -> Iterator[dict[str, Value]]:
+    """In a sweep, each template is trained in the one way that masks the most."""
+    if every or not templates.marks_answers(text):
+        yield {}
+    if every:
+        yield {"format": "messages"}
+    if templates.marks_answers(text) or (every and templates.has_training_variant(text)):
+        yield {"format": "messages", "assistant_only_loss": True}
+
+
+class Templates(RecipeDriver):
+    around_each_case = staticmethod(as_if_first)
+
+    def __init__(self, job: Job) -> None:
+        from trl import SFTTrainer  # noqa: F401
+
+        if not at_least("trl", "1.0.0"):
+            raise Unsupported("transformers.templates needs trl 1.0 or later.")
+        chosen = job.settings.get("template")
+        own = None if chosen is None else templates.named(str(chosen))
+        texts = {str(chosen): own.text} if own else templates.shipped()
+        if not texts:
+            raise Unsupported("This TRL ships no template files. Name one: --set template=FILE.")
+        examples = conversations(crossed=chosen is not None)
+        cases = tuple(
+            Case(examples=examples, options={"template": name, **way})
+            for name, text in texts.items()
+            for way in _ways(text, every=chosen is not None)
+        )
+        self.spec = TargetSpec(
+            options=TemplateOptions.offered(template=(None, *templates.shipped())),
+            observes=Observes.CHATS,
+            inputs=Inputs(
+                cases=cases, adds_eos=True, longest_row=0, many_rows=False, empty_rows=False
+            ),
+            process=Process.WORKER,
+            max_examples=len(cases),
+            slow=True,
+            versions=versions(*TRL_LIBRARIES),
+            stand_ins=() if own and isinstance(own.source, str) else (BYTES,),
+        )
+
+    def plan(self, case: Case) -> tuple[Observation, Recipe]:
+        chosen = TemplateOptions.of(self.spec.values(case))
+        template = templates.named(chosen.template or next(iter(templates.shipped())))
+        rows = [
+            as_record(example, template.reasoning_key, all_parts=template.needs_parts)
+            for example in case.examples
+        ]
+        for row in rows if chosen.format == SPLIT else ():
+            *row["prompt"], last = row.pop("messages")
+            row["completion"] = [last]
+        recipe = Recipe.of(
+            run_template, source=template.source, rows=rows, only_answers=chosen.assistant_only_loss
+        )
+        return Observation(), recipe
+
+    def finish(self, case: Case, seen: Observation, others: dict[str, list[Any]]) -> None:
+        if not others["trainer"]:
+            if seen.crash and templates.named(str(case.options["template"])).needs_parts:
+                why = "It needs its processor: TRL tries a tokenizer's template on plain strings."
+                seen.crash = replace(seen.crash, message=why, refusal=True)
+            return
+        (trainer,), given = others["trainer"], self.plan(case)[1].arguments
+        tokenizer, swapped = trainer.processing_class, getattr(trainer, "chat_template", None)
+        is_real = isinstance(given["source"], str)
+        stops = stop_ids(tokenizer, *(templates.stop_settings(given["source"]) if is_real else ()))
+        endings = replace(
+            endings_of(tokenizer, stops, swapped),
+            stops=stops if is_real else None,
+            added=stop_ids(trainer.model.generation_config) - stop_ids(tiny_model().config),
+        )
+        masking: Masking = "prompt" if "prompt" in given["rows"][0] else "nothing"
+        masking = "all but answers" if given["only_answers"] else masking
+        reader = ChatReader(tokenizer, swapped, endings, masking)
+        for made in others["chat"]:
+            row = given["rows"][made["row"]]
+            prompt, answer = row.get("prompt", []), row.get("completion") or row["messages"]
+            trained = [label != IGNORE for label in made["labels"]]
+            chat = reader.read(made["row"], row, prompt, answer, made["input_ids"], trained)
+            seen.chats.append(chat)
+        seen.stopped = {stop["row"]: stop["error"][:200] for stop in others["stopped"]}
+
+
+TARGET = BuiltIn(
+    name="transformers.templates",
+    summary="Chat templates, on conversations with reasoning, parts and tools",
+    load=Templates,
+    libraries=TRL_LIBRARIES,
+    trains=False,
+)

@@ -1,0 +1,201 @@
+"""Reads a record beside the tokens that a trainer made of it, for the rules on conversations."""
+
+import json
+import re
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from seqcheck.core.chat import Chat, Endings, Masking, Piece, Turn
+from seqcheck.trace.pieces import Message, Twin, tag_pattern
+
+Render = Callable[..., str]
+USUAL_ROLES = ("system", "user", "assistant", "tool")
+_NAMED_AS_AN_END = re.compile(r"end|eo[stm]|stop|return|turn|/s>|/assistant", re.I)
+
+
+def after_an_answer(tokenizer: Any, template: str | None = None) -> str:
+    """What the template writes after a plain last answer. Empty if it takes no such chat."""
+    for content in (str, lambda text: [{"type": "text", "text": text}]):
+        chat = [
+            {"role": role, "content": content(f"{role} says")} for role in ("user", "assistant")
+        ]
+        with suppress(Exception):  # There may be no template, or one that wants other messages.
+            text = tokenizer.apply_chat_template(chat, tokenize=False, chat_template=template)
+            if "assistant says" in text:
+                return str(text.rpartition("assistant says")[2])
+    return ""
+
+
+def likeliest_end(tokens: Sequence[str]) -> str | None:
+    """Of the special tokens after an answer. Others close its markup, or open another turn."""
+    named = [
+        t
+        for t in tokens
+        if _NAMED_AS_AN_END.search(t) and not re.search("header|start|response", t, re.I)
+    ]
+    return next(iter(named or tokens[-1:]), None)
+
+
+def special_tokens(tokenizer: Any) -> dict[int, str]:
+    added = tokenizer.added_tokens_decoder.items()
+    return {id: token.content for id, token in added if token.special and token.content.strip()}
+
+
+def stop_ids(*holders: Any) -> frozenset[int]:
+    """The `eos_token_id` of tokenizers, configs and generation configs. Each has one or a list."""
+    given = (getattr(holder, "eos_token_id", None) for holder in holders)
+    return frozenset(int(id) for ids in given if ids is not None for id in np.ravel(ids))
+
+
+def endings_of(tokenizer: Any, stops: frozenset[int], template: str | None = None) -> Endings:
+    special = special_tokens(tokenizer)
+    ids = tokenizer(after_an_answer(tokenizer, template), add_special_tokens=False)["input_ids"]
+    end = likeliest_end([special[id] for id in ids if id in special])
+    turn = stops | {id for id in ids if end and special.get(id) == end}
+    return Endings(special=frozenset(special) | stops, turn=turn, stops=stops)
+
+
+class ChatReader:
+    """`template` is the one that the trainer uses in place of the tokenizer's, which inference
+    keeps."""
+
+    def __init__(
+        self,
+        tokenizer: Any,
+        template: str | None,
+        endings: Endings,
+        masking: Masking,
+        *,
+        generates: bool = True,
+    ) -> None:
+        self.tokenizer, self.template, self.endings = tokenizer, template, endings
+        self.masking, self.generates = masking, generates
+        own = tokenizer.chat_template or ""
+        self.source = "".join([template or "", *(own.values() if isinstance(own, dict) else [own])])
+        self.tags = tag_pattern([self.source], special_tokens(tokenizer).values())
+
+    def read(
+        self,
+        number: int,
+        record: Mapping[str, Any],
+        prompt: list[Message] | str,
+        answer: list[Message] | str,
+        ids: list[int],
+        trained: Sequence[bool],
+    ) -> Chat:
+        """`record` holds the tools and the template's arguments. The template may raise."""
+        is_templated = not isinstance(answer, str)
+        tools = record.get("tools") if is_templated else None
+        tools = (json.loads(tools) if isinstance(tools, str) else tools) or None
+        if isinstance(answer, str):
+            prompt = [{"role": "user", "content": prompt}] if prompt else []
+            answer, render = [{"role": "assistant", "content": answer}], _joined
+        else:
+            render = self._renderer(record.get("chat_template_kwargs") or {})
+        messages: list[Any] = [*prompt, *answer]
+        twin, text = Twin(messages, tools, self.tags), render(messages, tools)
+        pieces = twin.located(render(twin.messages, twin.tools), text)
+        for index, piece in enumerate(pieces):
+            if piece.kind == "reasoning" and not piece.count and piece.message < len(messages) - 1:
+                with suppress(Exception):  # A template may refuse a chat that ends there.
+                    shown = twin.written(render(twin.messages[: piece.message + 1], twin.tools))
+                    pieces[index] = replace(piece, shows_when_last=index in shown)
+        encoded = self.tokenizer(
+            text, add_special_tokens=not is_templated, return_offsets_mapping=True
+        )
+        offsets = np.array(encoded["offset_mapping"], np.int64).reshape(-1, 2)
+        roles = dict.fromkeys(message["role"] for message in messages)
+        chat = Chat(
+            record=number,
+            text=text,
+            ids=encoded["input_ids"],
+            # A token that the tokenizer adds at the end has the offsets (0, 0).
+            offsets=np.maximum.accumulate(offsets),
+            trainer_ids=ids,
+            trained=np.asarray(trained, bool),
+            pieces=tuple(pieces),
+            turns=(),
+            masking=self.masking,
+            prompt_messages=len(prompt),
+            unknown_roles=tuple(role for role in roles if not self._knows(role)),
+            endings=self.endings,
+            is_templated=is_templated,
+        )
+        if not self.generates:
+            return chat
+        turns = self._turns(chat, messages, twin, lambda i: render(messages[:i], tools, True))
+        return replace(chat, turns=tuple(turns))
+
+    def _knows(self, role: str) -> bool:
+        return role in USUAL_ROLES or f"'{role}'" in self.source or f'"{role}"' in self.source
+
+    def _renderer(self, arguments: Mapping[str, Any]) -> Render:
+        def render(messages: list[Message], tools: Any, for_inference: bool = False) -> str:
+            template = None if for_inference else self.template
+            options = {"chat_template": template, "tools": tools, **arguments}
+            options |= {"tokenize": False, "add_generation_prompt": for_inference}
+            return str(self.tokenizer.apply_chat_template(messages, **options))
+
+        return render
+
+    def _turns(
+        self, chat: Chat, messages: list[Message], twin: Twin, prompt_for: Callable[[int], str]
+    ) -> Iterator[Turn]:
+        spans = [(piece.span, piece.message) for piece in chat.pieces if piece.span]
+        for index, message in enumerate(messages):
+            if message["role"] != "assistant":
+                continue
+            is_due = chat.masking == "nothing" or index >= chat.prompt_messages
+            prompt, mine = None, [piece for piece in chat.pieces if piece.message == index]
+            if is_due and index and messages[index - 1]["role"] != "assistant":
+                with suppress(Exception):  # Then inference cannot ask for this turn.
+                    prompt = prompt_for(index)
+            own = _extent(mine)
+            if not mine and prompt is not None and chat.text.startswith(prompt):
+                own = len(prompt), len(prompt)
+            start, stop = own or (0, 0)
+            tags = tuple(twin.tags.get(index, ()))
+            yield Turn(
+                message=index,
+                prompt=prompt,
+                prompt_ids=self._prompt_ids(chat, prompt),
+                own=own,
+                around=(
+                    max((b for (_, b), m in spans if m != index and b <= start), default=0),
+                    min(
+                        (a for (a, _), m in spans if m != index and a >= stop),
+                        default=len(chat.text),
+                    ),
+                ),
+                tags=tags,
+                is_last=index == len(messages) - 1,
+                is_empty=not mine and not message.get("tool_calls"),
+                is_plain=all(piece.kind == "content" for piece in mine),
+                is_due=is_due,
+            )
+
+    def _prompt_ids(self, chat: Chat, prompt: str | None) -> tuple[int, ...]:
+        """Nothing merges across a special token, so only what follows the last is tokenised."""
+        if prompt is None or not chat.text.startswith(prompt):
+            return ()
+        before = reversed(chat.inside(0, len(prompt)) if chat.is_templated else ())
+        last = next((at for at in before if chat.ids[at] in chat.endings.special), None)
+        tail = prompt if last is None else prompt[chat.offsets[last, 0] :]
+        ids = self.tokenizer(tail, add_special_tokens=not chat.is_templated)["input_ids"]
+        return (*chat.ids[: last or 0], *ids)
+
+
+def _joined(messages: list[Message], *_: object) -> str:
+    return "".join(message["content"] for message in messages)
+
+
+def _extent(pieces: list[Piece]) -> tuple[int, int] | None:
+    """None unless all that is written of them has been found."""
+    spans = [piece.span for piece in pieces if piece.span]
+    if not spans or any(piece.count and not piece.span for piece in pieces):
+        return None
+    return min(start for start, _ in spans), max(stop for _, stop in spans)
