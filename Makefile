@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: setup test long lint matrix rehearsal gpu regressions grid bench bench-release downstream mutants models
+.PHONY: setup test long lint matrix rehearsal gpu regressions grid bench bench-release downstream mutants models templates
 
 setup: .venv/.installed
 
@@ -75,3 +75,6 @@ mutants: setup
 
 models: setup
 	$(BIN)/python docs/models.py
+
+templates: setup
+	$(BIN)/python docs/templates.py

@@ -4,6 +4,7 @@ As a script, it runs one of them on a job and prints its CPU seconds and its gro
 """
 
 import json
+import os
 import re
 import sys
 import tempfile
@@ -19,6 +20,7 @@ import yaml
 
 import seqcheck
 import seqcheck.preflighting.suggestions
+from seqcheck.preflighting.preparation import processes
 from seqcheck.targets.hf.tiny import tiny_model, tiny_tokenizer
 
 
@@ -35,6 +37,7 @@ def theirs(job, tokenizer):
         file = config.pop("datasets")[0]["data_files"]
         dataset = datasets.Dataset.from_json(file, cache_dir=scratch)
         on_cpu = {"use_cpu": True, "bf16": False, "report_to": []} | config
+        on_cpu["dataset_num_proc"] = processes(len(dataset))
         if "chosen" in dataset.column_names:
             parts = (trl.DPOTrainer, tiny_model(), tiny_model(), trl.DPOConfig(scratch, **on_cpu))
         else:
@@ -59,6 +62,6 @@ if __name__ == "__main__":
             samples.append(anonymous_megabytes())
 
     threading.Thread(target=sample, daemon=True).start()
-    began = time.process_time()
+    began = sum(os.times()[:4])  # With the processes that prepare the data.
     batches = run(sys.argv[2], tokenizer)
-    print(json.dumps([batches, time.process_time() - began, max(samples) - samples[0]]))
+    print(json.dumps([batches, sum(os.times()[:4]) - began, max(samples) - samples[0]]))

@@ -14,6 +14,7 @@ import seqcheck
 from seqcheck import Layout
 from seqcheck.core import accelerate_config
 from seqcheck.preflighting import config, data_files
+from seqcheck.preflighting.problems import Problems
 from seqcheck.targets.hf.tiny import tiny_tokenizer
 
 RECORDS = [split(2, 2), split(9, 1), {"prompt": ' "你好", \u2028नमस्ते\n', "completion": words(1)}]
@@ -218,14 +219,14 @@ def test_a_cut_gzip_file(tmp_path):
 def test_yaml_values_take_the_types_that_trl_gives_them(tmp_path):
     text = "learning_rate: 2e-5\r\npacking: 'no'\r\neval_strategy: no\r\nmax_length: '512'\r\n"
     (tmp_path / "a.yaml").write_text(text + "my_own_flag: 1", encoding="utf-8-sig")
-    found = config.read(tmp_path / "a.yaml")
+    found = config.read(tmp_path / "a.yaml", Problems())
     assert found.entries == {
         "learning_rate": 2e-5,
         "packing": False,
         "eval_strategy": "no",
         "max_length": 512,
     }
-    assert (found.kind, found.foreign) == ("sft", ("my_own_flag",))
+    assert (found.kinds, found.foreign) == (("sft",), {"my_own_flag": 1})
 
 
 LAUGHS = "a0: &a0 [x, x]\n" + "".join(f"a{n + 1}: &a{n + 1} [*a{n}, *a{n}]\n" for n in range(40))
@@ -239,7 +240,7 @@ LAUGHS = "a0: &a0 [x, x]\n" + "".join(f"a{n + 1}: &a{n + 1} [*a{n}, *a{n}]\n" fo
         ("per_device_train_batch_size:", "a whole number"),
         ("packing: perhaps", "true or false"),
         ("packing_strategy: wraped", "Did you mean 'wrapped'"),
-        ("packing: true\nbeta: 0.1", "only DPO takes"),
+        ("packing: true\nbeta: 0.1", "only DPO or KTO takes"),
         ("distributed_type: FSDP", "--accelerate"),
         ("seed: !!python/object/apply:os.mkdir [ran]", "not valid YAML"),
         (LAUGHS, "aliases"),

@@ -5,7 +5,7 @@ from typing import Any
 
 import click
 
-from seqcheck.cli.common import deadline_option, finish, json_option
+from seqcheck.cli.common import deadline_option, finish, json_option, strict_option
 from seqcheck.preflighting import run
 from seqcheck.report import data as data_render
 from seqcheck.report import terminal
@@ -13,8 +13,9 @@ from seqcheck.report.console import echo
 
 
 @click.command()
+@click.option("--config", type=Path, required=True, metavar="SFT.yaml", help="TRL's config.")
 @click.option(
-    "--config", type=Path, required=True, metavar="SFT.yaml", help="TRL's config, for SFT or DPO."
+    "--trainer", metavar="KIND", help="sft, dpo, kto or reward. Default: what the job's files say."
 )
 @click.option("--accelerate", type=Path, metavar="FILE", help="Accelerate's config: the layout.")
 @click.option("--data", metavar="PATH", help="A file, folder or hub name. Default: the config's.")
@@ -38,6 +39,7 @@ from seqcheck.report.console import echo
 @click.option("--rank", type=int, default=0, metavar="N", help="Whose batch to show. Default: 0.")
 @click.option("--data-only", is_flag=True, help="Check the data, and do not train the tiny model.")
 @click.option("--trust-remote-code", is_flag=True, help="Let the tokenizer run code of its own.")
+@strict_option
 @deadline_option
 @json_option
 def preflight(config: Path, json_path: Path | None, **options: Any) -> None:
@@ -47,6 +49,7 @@ def preflight(config: Path, json_path: Path | None, **options: Any) -> None:
     """
     report = run.preflight(config, **options)
     assert report.data is not None
+    echo(data_render.opening(report))
     echo(data_render.overview(report.data))
     terminal.show_findings(report.results)
     echo(data_render.advice(report.data))

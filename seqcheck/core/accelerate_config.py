@@ -52,9 +52,9 @@ class AccelerateConfig:
         return {"engine": self.engine, **({"offload": "optimizer"} if optimizer else {})}
 
 
-def read(path: files.PathLike) -> AccelerateConfig:
+def read(path: files.PathLike, overrides: dict[str, Any] | None = None) -> AccelerateConfig:
     path = Path(path)
-    entries = files.read_yaml(path, "Accelerate config")
+    entries = files.read_yaml(path, "Accelerate config") | (overrides or {})
     try:
         _refuse_misspelt(entries, _KEYS)
         file = _deepspeed_file(entries, path)

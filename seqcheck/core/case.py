@@ -21,7 +21,7 @@ Role = Literal["system", "user", "assistant", "tool", "rejected"]
 
 Form = Literal[
     "text", "parts", "spaced", "reasoning", "think block", "think end",
-    "call", "two calls", "json call", "reasoned call",
+    "call", "two calls", "json call", "reasoned call", "null call",
 ]  # fmt: skip
 """How a chat record holds a message. docs/templates.md describes each."""
 

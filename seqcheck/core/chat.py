@@ -48,6 +48,8 @@ class Turn:
     """The tags in its own content, such as `</think>`."""
     is_last: bool
     is_empty: bool
+    is_null: bool
+    """Its content is null, as that of a tool call may be."""
     is_plain: bool
     """It has no reasoning and no tool call, so it needs no markup."""
     is_due: bool

@@ -76,5 +76,7 @@ class DataSummary:
     lengths: tuple[Bin, ...] = ()
     views: tuple[View, ...] = ()
     suggestions: tuple[Suggestion, ...] = ()
+    notes: tuple[str, ...] = ()
+    """How the job was read, what it does on purpose that may surprise, and TRL's own warnings."""
     unchecked: tuple[str, ...] = ()
     """What the job has that this preflight could not check."""

@@ -2,13 +2,32 @@
 
 from functools import cache
 
-from seqcheck.core.case import Example, Kind
+from seqcheck.core.case import Example, Kind, Role, Segment
+
+_BEFORE_THE_ANSWER: list[list[tuple[Role, int]]] = [
+    [],
+    [("system", 1), ("user", 1)],
+    [],
+    [("user", 1), ("assistant", 1), ("tool", 1)],
+    [("user", 1), ("assistant", 0), ("user", 1), ("assistant", 1), ("user", 1)],
+]
 
 
 @cache
 def examples_of(kind: Kind, lengths: tuple[int, ...]) -> list[Example]:
     """Examples to choose from. A length that is listed twice is twice as likely."""
     return [example for length in lengths for example in _shapes(kind, length, lengths)]
+
+
+def as_conversation(example: Example, turn: int) -> Example:
+    """The same tokens, by `turn`: as they are; after a system prompt; with a tool's result; or over
+    three turns, of which the first answer is empty."""
+    before = _BEFORE_THE_ANSWER[turn % len(_BEFORE_THE_ANSWER)]
+    left = example.length - sum(length for _, length in before)
+    if not before or left < 1:
+        return example
+    messages: list[tuple[Role, int]] = [*before, ("assistant", left)]
+    return Example.of(*(Segment(role, length, role == "assistant") for role, length in messages))
 
 
 def _shapes(kind: Kind, length: int, lengths: tuple[int, ...]) -> list[Example]:

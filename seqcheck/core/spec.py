@@ -63,6 +63,8 @@ class Inputs:
     kinds: tuple[Kind, ...] = ("sft",)
     adds_eos: bool = False
     """It is given text, or rows that it must end itself."""
+    chat_formats: tuple[str, ...] = ()
+    """The values of its `format` option under which rows are conversations."""
     longest_row: int = 70_000
     """The longest extra row to try after the drawn cases, in tokens. 0 tries none."""
     many_rows: bool = True

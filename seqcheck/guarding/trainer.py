@@ -6,7 +6,7 @@ from seqcheck.core.layout import Layout
 from seqcheck.core.policy import Policy
 from seqcheck.trace.dataset import SamplerChain
 
-_STOCK_COLLATORS = ("trl.trainer.sft_trainer", "trl.trainer.dpo_trainer")
+_STOCK_COLLATORS = tuple(f"trl.trainer.{kind}_trainer" for kind in ("sft", "dpo", "kto", "reward"))
 
 
 def layout_of(trainer: Any) -> Layout:
@@ -25,6 +25,10 @@ def collator_library(trainer: Any) -> str:
     return type(trainer.data_collator).__module__.partition(".")[0]
 
 
+def scores_sequences(trainer: Any) -> bool:
+    return any(cls.__name__ == "RewardTrainer" for cls in type(trainer).__mro__)
+
+
 def policy_of(trainer: Any) -> Policy:
     """A config's limits are promises only where TRL's own preparation and collator keep them."""
     args = trainer.args
@@ -37,7 +41,11 @@ def policy_of(trainer: Any) -> Policy:
         truncation_mode="keep_start"
         if strategy
         else getattr(args, "truncation_mode", "keep_start"),
-        overflow="split" if strategy == "bfd_split" else "cut",
+        overflow="split"
+        if strategy == "bfd_split"
+        else "drop"
+        if scores_sequences(trainer)
+        else "cut",
         pad_to_multiple_of=multiple,
         cross_documents=strategy == "wrapped",
     )

@@ -46,7 +46,8 @@ class Collated:
     @cached_property
     def targets(self) -> Array:
         """Whether each cell's own token is trained on."""
-        targets = np.append(False, self.grid.live[:-1])
+        scored = self.real.copy()  # A reward model scores whole sequences.
+        targets = np.append(False, self.grid.live[:-1]) if self.grid.has_targets else scored
         targets[self.grid.row_starts] = False
         return targets
 
@@ -72,6 +73,7 @@ class Epoch:
         self.sampler = getattr(sampler, "batch_sampler", sampler)
         self.left_out = 0
         """Rows that the sampler leaves out of this epoch."""
+        self.scores = trainers.scores_sequences(self.trainer)
         self.keeps_order = trainers.collator_library(self.trainer) in ("trl", "transformers")
 
     def __len__(self) -> int:
@@ -101,7 +103,8 @@ class Epoch:
             (grid, *others) = read_untraced(batch, self.context)
         except (Misaligned, AttributeError) as problem:
             raise CannotCheck(f"The trainer's batches cannot be read. {problem}") from None
-        if others or not (grid.has_targets or grid.fields.problems):
+        is_read = grid.has_targets or grid.fields.problems or self.scores
+        if others or not is_read:
             raise CannotCheck(
                 f"The trainer's batches have {', '.join(batch)}. A preflight needs input_ids, "
                 "with labels or a completion_mask."

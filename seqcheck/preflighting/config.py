@@ -1,8 +1,9 @@
-"""Reads the YAML file that `trl sft --config` and `trl dpo --config` take."""
+"""Reads the YAML file that `trl sft`, `trl dpo`, `trl kto` and `trl reward` take as `--config`."""
 
-import dataclasses
+import os
 import types
 import typing
+from collections.abc import Collection
 from dataclasses import dataclass
 from difflib import get_close_matches
 from enum import Enum
@@ -13,16 +14,17 @@ from pydantic import TypeAdapter, ValidationError
 
 from seqcheck.core import files
 from seqcheck.core.errors import CannotCheck, unknown
+from seqcheck.preflighting import job_kinds, launcher_keys, removed_keys
+from seqcheck.preflighting.problems import Problems
+from seqcheck.targets.driver import versions
 
-# TRL's command hands the keys that it does not know to its launcher.
-_LAUNCHER_KEYS = ("env", "accelerate_config")
-_PROCESS_COUNTS = ("num_processes", "nproc_per_node", "nnodes")
+_OF_LAUNCHERS = {"num_processes": int, "use_deepspeed": bool, "use_fsdp": bool, "zero_stage": int}
 _POSITIVE = (
     "max_length",
     "per_device_train_batch_size",
     "gradient_accumulation_steps",
     "pad_to_multiple_of",
-    *_PROCESS_COUNTS,
+    "num_processes",
 )
 _CHOICES = {
     "truncation_mode": ("keep_start", "keep_end"),
@@ -34,53 +36,69 @@ _CHOICES = {
 class TrlConfig:
     path: Path
     entries: dict[str, Any]
-    kind: str | None
-    """`sft` or `dpo`, if some key belongs to only one of them."""
-    foreign: tuple[str, ...]
-    """Keys that are neither TRL's nor near misses of them. They may be for a custom script."""
+    kinds: tuple[str, ...]
+    """The trainers that its keys fit."""
+    foreign: dict[str, Any]
+    """The keys that are neither TRL's nor its launchers', and so are for the user's own script."""
 
     def find(self, name: str) -> Path:
         """TRL looks in the working folder. The config's own folder is tried after that."""
         places = (Path(name).expanduser(), self.path.parent / name)
-        return next((place for place in places if place.exists()), places[0])
+        return next((place for place in places if os.path.exists(place)), places[0])
 
 
-def read(path: files.PathLike) -> TrlConfig:
-    import trl
-
+def read(path: files.PathLike, problems: Problems, trainer: str | None = None) -> TrlConfig:
     path = Path(path)
     given = {str(key): value for key, value in files.read_yaml(path, "TRL config").items()}
     if "distributed_type" in given:
         raise CannotCheck(f"{path} is an Accelerate config. Give it as --accelerate.")
-    sft, dpo = _hints(trl.SFTConfig), _hints(trl.DPOConfig)
-    sft_only, dpo_only = (given.keys() & a.keys() - b.keys() for a, b in ((sft, dpo), (dpo, sft)))
-    if sft_only and dpo_only:
-        raise CannotCheck(
-            f"The TRL config {path} has {min(sft_only)}, which only SFT takes, and "
-            f"{min(dpo_only)}, which only DPO takes."
-        )
-    hints = _hints(trl.ScriptArguments, trl.ModelConfig, trl.DatasetMixtureConfig) | sft | dpo
-    hints |= dict.fromkeys(_LAUNCHER_KEYS, Any) | dict.fromkeys(_PROCESS_COUNTS, int)
-    entries, foreign = {}, []
-    for key, value in given.items():
-        if key in hints:
-            try:
-                entries[key] = _typed(key, value, hints[key])
-            except CannotCheck as error:
-                raise CannotCheck(f"In the TRL config {path}: {error}") from None
-        elif near := get_close_matches(key.lower(), hints, n=1, cutoff=0.8):
-            raise CannotCheck(
-                f"The TRL config {path} has the key {key!r}, which trl {trl.__version__} does not "
-                f"know. Did you mean {near[0]!r}?"
-            )
-        else:
-            foreign.append(key)
-    kind = "sft" if sft_only else "dpo" if dpo_only else None
-    return TrlConfig(path=path, entries=entries, kind=kind, foreign=tuple(foreign))
+    kinds = job_kinds.kinds_of(path, given, trainer)
+    hints = {"env": Any} | {
+        k: v for kind in kinds[::-1] for k, v in job_kinds.hints_of(kind).items()
+    }
+    gone = set().union(*removed_keys.BY_KIND.values()) - hints.keys()
+    if removed := [key for key in given if key in gone]:
+        releases = " and ".join(f"{n} {v}" for n, v in versions("trl", "transformers").items())
+        heading = f"TRL stops on keys that {releases} no longer have: {', '.join(removed)}."
+        problems.stop("removed keys", "\n".join([heading, *map(removed_keys.remedy, removed)]))
+    # The rest is checked as it will be once those are renamed.
+    for key in removed:
+        value = given.pop(key)
+        if (renamed := removed_keys.RENAMED.get(key)) in hints:
+            given.setdefault(renamed, value)
+    others = {key: value for key, value in given.items() if key not in hints}
+    launching = {key: value for key, value in others.items() if launcher_keys.is_one(key)}
+    foreign = {key: value for key, value in others.items() if key not in launching}
+    _check_foreign(path, foreign, {*hints, "accelerate_config", "num_processes"}, problems)
+    if not foreign:
+        launcher_keys.check(launching, problems)
+    entries = {}
+    for key in [key for key in given if key not in foreign]:
+        try:
+            entries[key] = _typed(key, given[key], hints.get(key) or _OF_LAUNCHERS.get(key, Any))
+        except CannotCheck as error:
+            problems.bad_input.append(f"In the TRL config {path}: {error}")
+    return TrlConfig(path=path, entries=entries, kinds=kinds, foreign=foreign)
 
 
-def _hints(*configs: Any) -> dict[str, Any]:
-    return {field.name: field.type for config in configs for field in dataclasses.fields(config)}
+def _check_foreign(
+    path: Path, foreign: Collection[str], known: Collection[str], problems: Problems
+) -> None:
+    """Beside keys that are plainly a script's own, one that looks misspelt may be its own too."""
+    near = {}
+    for key in foreign:
+        takers = [name for kind, name in job_kinds.NAMES.items() if key in job_kinds.hints_of(kind)]
+        alike = get_close_matches(key.lower().replace("-", "_"), known, n=1, cutoff=0.85)
+        if takers:
+            near[key] = f"It is a key of {' and '.join(takers)} jobs."
+        elif alike and abs(len(alike[0]) - len(key)) <= 2:
+            near[key] = f"Did you mean {alike[0]!r}?"
+    for key, guess in near.items():
+        message = f"The TRL config {path} has the key {key!r}, which this trainer does not know."
+        if len(near) == len(foreign):
+            problems.bad_input.append(f"{message} {guess}")
+        elif key != "dataset_configs":  # alignment-handbook's, beside dataset_mixer
+            problems.warn(f"unknown key {key}", f"{message} Unless your script reads it: {guess}")
 
 
 def _typed(key: str, value: Any, hint: Any) -> Any:

@@ -1,8 +1,9 @@
 """Finds a job's training data, checks every record, and loads it as a `Dataset`."""
 
 import glob
+import re
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, fields
 from itertools import islice
@@ -17,6 +18,7 @@ from seqcheck.core.errors import CannotCheck, unknown
 from seqcheck.core.result import Result
 from seqcheck.preflighting import data_files, trl_loading
 from seqcheck.preflighting.config import TrlConfig
+from seqcheck.preflighting.problems import WouldStop
 from seqcheck.preflighting.record_formats import BadRecord, Form, as_json, described
 from seqcheck.targets.driver import at_least
 
@@ -43,8 +45,8 @@ class Data:
 
 
 class Loader:
-    def __init__(self, kind: str | None, text_field: str, scratch: Path, progress: Progress):
-        self.kind, self.text_field = kind, text_field
+    def __init__(self, kinds: Sequence[str], text_field: str, scratch: Path, progress: Progress):
+        self.kinds, self.text_field = kinds, text_field
         self.scratch, self.progress = scratch, progress
         self.form: Form | None = None
         self.streamed = False
@@ -59,17 +61,24 @@ class Loader:
             return self._data([self._checked(data, "the dataset", split)], "the dataset")
         if not isinstance(data, str | Path):
             raise CannotCheck(f"data is a path or a Dataset, not a {type(data).__name__}.")
-        return self._data([self._named(str(data), split, in_config=False)], str(data))
+        try:
+            return self._data([self._named(str(data), split, in_config=False)], str(data))
+        except WouldStop as error:  # TRL never sees this data.
+            raise CannotCheck(str(error)) from None
 
-    def configured(self, config: TrlConfig) -> Data:
+    def configured(self, config: TrlConfig, split: str) -> Data:
         entries = config.entries
         if mixture := entries.get("datasets"):
             return self._mixture(config, mixture)
         if not (name := entries.get("dataset_name")):
             raise CannotCheck(f"{config.path} has no dataset_name or datasets. Give --data PATH.")
+        if not re.fullmatch(r"[\w.]+", split):
+            raise WouldStop(
+                "missing split", f"TRL takes a split by its name, and not as {split!r}."
+            )
         dataset = self._named(
             str(config.find(name)),
-            entries.get("dataset_train_split") or "train",
+            split,
             name=entries.get("dataset_config"),
             streaming=entries.get("dataset_streaming"),
         )
@@ -109,6 +118,8 @@ class Loader:
         dataset = _joined(parts, name)
         if self.form is None or not dataset:
             raise CannotCheck(f"There are no records in {name}.")
+        if self.form.has_stray_prompt:
+            dataset = dataset.remove_columns("prompt")
         file = next((path for path, count in self.counts.items() if count == len(dataset)), None)
         return Data(dataset, self.form, name, self.streamed, file)
 
@@ -120,6 +131,7 @@ class Loader:
         if path.is_file() or (glob.has_magic(source) and not path.exists()):
             paths = _matching(source)
             if in_config:
+                _split_of({"train": paths}, split, source)
                 return self._files(paths, columns, path=source, split=split)
             names = [glob.escape(str(file)) for file in paths]
             return self._files(paths, None, path=data_files.format_of(paths[0]), data_files=names)
@@ -220,13 +232,13 @@ class Loader:
         return dataset
 
     def _check(self, record: dict[str, Any]) -> None:
-        self.form = self.form or Form.of(record, self.kind, self.text_field)
+        self.form = self.form or Form.of(record, self.kinds, self.text_field)
         self.form.check(record)
 
 
 def _split_of(splits: dict[str, Any], split: str, name: str) -> Any:
     if split not in splits:
-        raise unknown(f"split of {name},", split, splits)
+        raise WouldStop("missing split", f"{name} has no split {split!r}, only {[*splits]}.")
     return splits[split]
 
 
@@ -250,6 +262,9 @@ def _loading(name: str, text_file: Path | None = None) -> Iterator[None]:
     except CannotCheck:
         raise
     except Exception as error:
+        if found := re.match(r"(?:Unknown|Bad) split\W+(\w+)\W.*(\[.*\])", str(error)):
+            message = f"{name} has no split {found[1]!r}, only {found[2]}."
+            raise WouldStop("missing split", message) from None
         hint = _type_change(text_file) if text_file else ""
         raise CannotCheck(
             f"Cannot load the data {name}.{hint} {trl_loading.one_line(error)}"

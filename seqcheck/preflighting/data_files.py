@@ -154,6 +154,8 @@ def _csv_record(names: list[str], cells: list[str]) -> dict[str, Any]:
         raise BadRecord(f"It has {len(cells)} cells, and the header has {len(names)}.")
     # An empty cell is null, as in `datasets`.
     record = {name: cell or None for name, cell in zip_longest(names, cells) if name}
+    if (label := str(record.get("label")).strip().lower()) in ("true", "false", "1", "0"):
+        record["label"] = label in ("true", "1")
     for name in LIST_COLUMNS.intersection(record):
         try:
             record[name] = json.loads(record[name] or "null")

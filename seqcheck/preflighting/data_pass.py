@@ -2,21 +2,26 @@
 
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
+from typing import Any
 
 from seqcheck.checking.session import Progress
 from seqcheck.core.case import Value
+from seqcheck.core.chat import Endings
 from seqcheck.core.errors import CannotCheck
 from seqcheck.core.observation import Crash
 from seqcheck.core.result import Result
 from seqcheck.guarding import trainer as trainers
 from seqcheck.preflighting import findings
 from seqcheck.preflighting.architecture import with_isolation
+from seqcheck.preflighting.conversations import Conversations
 from seqcheck.preflighting.dataset_scan import DatasetScan
 from seqcheck.preflighting.plan import Plan
-from seqcheck.preflighting.preparation import Prepared, as_prepared, prepare
+from seqcheck.preflighting.preparation import Prepared, as_prepared, prepare, processes
 from seqcheck.targets.driver import versions
 from seqcheck.targets.hf import TRL_LIBRARIES
+from seqcheck.trace.chats import endings_of, stop_ids
 from seqcheck.trace.untraced import Context
+from seqcheck.trace.vocabulary import EOS
 
 
 @dataclass(frozen=True)
@@ -35,13 +40,7 @@ def run(
     show: Collection[int] = (),
 ) -> Outcome:
     """`changes` are to the config, and `records` narrows the data. `show` are batches to keep."""
-    base = Result(
-        target="data",
-        rule="no-crash",
-        status="passed",
-        layout=plan.layout,
-        versions=versions(*TRL_LIBRARIES),
-    )
+    base = blank(plan)
     prepared = _prepared(plan, changes or {}, records, base)
     if isinstance(prepared, Result):
         return Outcome([prepared])
@@ -53,9 +52,42 @@ def run(
         pad_token_id=getattr(tokenizer, "pad_token_id", None),
         attention=plan.attention,
     )
-    scan = DatasetScan(prepared, context, plan.model_config, progress).take(show)
-    results = findings.results(scan, base)
+    endings = _endings(plan, trainer, tokenizer)
+    ends = sorted(endings.turn) if endings else []
+    scan = DatasetScan(prepared, context, plan.model_config, ends, progress).take(show)
+    chats = None
+    if endings and plan.data and not plan.data.form.tokenised and prepared.uncut is not None:
+        if tokenizer.is_fast:
+            chats = Conversations(scan, endings, plan.kind).judged(progress)
+        else:
+            plan.unchecked.append("the chat template, since the tokenizer gives no offsets")
+    if chats and chats.unread and records is None:
+        plan.unchecked.append(
+            f"the template on each record: {chats.read:,} were read, and the other "
+            f"{chats.unread:,} are judged as those of their shape are"
+        )
+    results = findings.results(scan, chats, base)
     return Outcome(with_isolation(results, plan, scan, progress) if plan.runs else results, scan)
+
+
+def blank(plan: Plan) -> Result:
+    libraries = versions(*TRL_LIBRARIES)
+    return Result(
+        target="data", rule="no-crash", status="passed", layout=plan.layout, versions=libraries
+    )
+
+
+def _endings(plan: Plan, trainer: Any, tokenizer: Any) -> Endings | None:
+    if tokenizer is None:
+        return None
+    stops = plan.stops | stop_ids(tokenizer)
+    # TRL makes the head trainable when a template that it clones brings new tokens.
+    has_grown = plan.vocabulary and len(tokenizer) > plan.vocabulary
+    return replace(
+        endings_of(tokenizer, stops, getattr(trainer, "chat_template", None)),
+        added=stop_ids(getattr(trainer.model, "generation_config", None)) - {EOS},
+        learnable=None if has_grown else plan.learnable,
+    )
 
 
 def _prepared(
@@ -66,11 +98,14 @@ def _prepared(
     build, dataset = plan.build, plan.data.dataset
     if records is not None:
         dataset = dataset.select(records)
+    # A user's own formatting function may not survive being sent to another process.
+    most = plan.trainer and (plan.trainer.args.dataset_num_proc or 1)
 
     def attempt(first: int, stop: int) -> Prepared | Crash:
         try:
             whole = stop - first == len(dataset)
-            return prepare(build, dataset if whole else dataset.select(range(first, stop)), changes)
+            part = dataset if whole else dataset.select(range(first, stop))
+            return prepare(build, part, {**changes, "dataset_num_proc": processes(len(part), most)})
         except CannotCheck:
             raise
         except Exception as error:

@@ -18,7 +18,7 @@ from seqcheck.preflighting import documents
 from seqcheck.preflighting.batches import Collated, Epoch
 from seqcheck.preflighting.documents import Documents
 from seqcheck.preflighting.preparation import Prepared
-from seqcheck.preflighting.record_flags import RecordFlagger, end_tokens
+from seqcheck.preflighting.record_flags import RecordFlagger
 from seqcheck.rules.judge import judge
 from seqcheck.rules.rule import all_rules
 from seqcheck.rules.violation import Violation, of_crash
@@ -43,7 +43,12 @@ class Fault:
 
 class DatasetScan:
     def __init__(
-        self, prepared: Prepared, context: Context, model_config: Any, progress: Progress
+        self,
+        prepared: Prepared,
+        context: Context,
+        model_config: Any,
+        ends: list[int],
+        progress: Progress,
     ) -> None:
         self.prepared, self.context, self.policy = prepared, context, context.policy
         self.progress = progress
@@ -52,8 +57,7 @@ class DatasetScan:
         resized = getattr(prepared.trainer.args, "chat_template_path", None)
         self.vocabulary = None if resized else getattr(model_config, "vocab_size", None)
         self.tokenizer = trainers.tokenizer_of(prepared.trainer)
-        self.pairs = "prompt_ids" in getattr(prepared.uncut, "column_names", ())
-        ends = end_tokens(self.tokenizer, model_config)
+        self.pairs = "chosen_ids" in getattr(prepared.uncut, "column_names", ())
         self.flagger = RecordFlagger(
             prepared.records, self.tokenizer, ends, self.policy, pairs=self.pairs
         )
@@ -108,7 +112,7 @@ class DatasetScan:
             self.progress("measuring records", index * CHUNK, len(self.uncut))
             whole = self.documents_of(table)
             self._measure(whole)
-            if own_collator and not self.pairs:
+            if own_collator and "input_ids" in table.column_names:
                 self.flagger.own_masks(whole, table, prompts=prompts)
             if not self.by_batch:
                 packed = whole.packed(self.policy)
@@ -223,6 +227,7 @@ class DatasetScan:
             pairs=self.pairs,
             # Rows that came already wrapped end wherever the limit fell.
             knows_ends=bool(self.flagger.ends)
+            and not trainers.scores_sequences(self.prepared.trainer)
             and not (self.policy.cross_documents and self.by_batch),
             vocabulary=self.vocabulary,
         )

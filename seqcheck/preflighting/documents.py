@@ -13,7 +13,7 @@ from seqcheck.trace.vocabulary import IGNORE
 
 COLUMNS = (
     RECORD, "input_ids", "labels", "attention_mask", "completion_mask", "assistant_masks",
-    "seq_lengths", "prompt_ids", "chosen_ids", "rejected_ids",
+    "seq_lengths", "prompt_ids", "completion_ids", "chosen_ids", "rejected_ids",
 )  # fmt: skip
 
 
@@ -66,7 +66,7 @@ def column(table: Any, name: str) -> tuple[Array, Array]:
 def of_table(table: Any, *, completion_only: bool) -> Documents:
     records, names = table.column(RECORD).to_numpy(), table.column_names
     if "input_ids" not in names:
-        return _of_pairs(table, records)
+        return _of_sides(table, records)
     tokens, lengths = column(table, "input_ids")
     targets = np.ones(len(tokens), bool)
     if "labels" in names:
@@ -83,17 +83,22 @@ def of_table(table: Any, *, completion_only: bool) -> Documents:
     return Documents(tokens, targets, lengths, records)
 
 
-def _of_pairs(table: Any, records: Array) -> Documents:
-    values, sizes = zip(
-        *(column(table, f"{part}_ids") for part in ("prompt", "chosen", "rejected")), strict=True
-    )
+def _of_sides(table: Any, records: Array) -> Documents:
+    """Each side follows the prompt. KTO has one side, and a reward model's rows have no prompt."""
+    names, count = table.column_names, len(records)
+    sides = [name for name in ("completion_ids", "chosen_ids", "rejected_ids") if name in names]
+    none = np.empty(0, np.int64), np.zeros(count, np.int64)
+    prompts = column(table, "prompt_ids") if "prompt_ids" in names else none
+    values, sizes = zip(prompts, *(column(table, name) for name in sides), strict=True)
     lengths = np.concatenate(sizes)
-    starts, count = np.cumsum(lengths) - lengths, len(records)
-    pieces = np.column_stack([np.tile(np.arange(count), 2), np.arange(count, 3 * count)])
+    starts = np.cumsum(lengths) - lengths
+    pieces = np.column_stack(
+        [np.tile(np.arange(count), len(sides)), np.arange(count, len(lengths))]
+    )
     places = spans(starts[pieces.ravel()], lengths[pieces.ravel()])
     return Documents(
         np.concatenate(values)[places],
         places >= len(values[0]),
         lengths[pieces].sum(axis=1),
-        np.tile(records, 2),
+        np.tile(records, len(sides)),
     )

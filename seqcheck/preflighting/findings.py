@@ -5,6 +5,7 @@ from dataclasses import replace
 
 from seqcheck.core.explain import share
 from seqcheck.core.result import Result
+from seqcheck.preflighting.conversations import Verdicts
 from seqcheck.preflighting.dataset_scan import DatasetScan
 from seqcheck.rules.judge import judge
 from seqcheck.rules.rule import all_rules
@@ -12,9 +13,17 @@ from seqcheck.rules.violation import Violation
 from seqcheck.trace.dataset import Records
 
 
-def results(scan: DatasetScan, base: Result) -> list[Result]:
+def results(scan: DatasetScan, chats: Verdicts | None, base: Result) -> list[Result]:
     """One result for each finding, and one for each rule that applied and had none."""
     found = [*_of_epoch(scan, base), *_of_batches(scan, base)]
+    if chats:
+        named = {(result.rule, result.cause): set(result.rows) for result in found}
+        found += [
+            result
+            for result in _of_chats(chats, base, scan.prepared.records)
+            if not result.rows
+            or not named.get((result.rule, result.cause), set()) >= {*result.rows}
+        ]
     broken = {result.rule for result in found if result.is_finding}
     passed = {result.rule: result for result in found if result.rule not in broken}
     return [result for result in found if result.is_finding] + list(passed.values())
@@ -36,14 +45,28 @@ def _finding(base: Result, violation: Violation) -> Result:
 
 
 def _of_epoch(scan: DatasetScan, base: Result) -> Iterator[Result]:
-    total = scan.prepared.records
     for evidence in scan.evidence(base.layout):
-        cases = total if isinstance(evidence, Records) else scan.widths.total()
-        for rule, violations in judge([evidence], all_rules()).items():
-            yield (held := replace(base, rule=rule, cases=cases))
-            for violation in violations:
-                found, records = _finding(held, violation), violation.place.records
-                yield about(found, records, total, found.message) if records else found
+        cases = scan.prepared.records if isinstance(evidence, Records) else scan.widths.total()
+        yield from of_evidence(evidence, base, cases)
+
+
+def of_evidence(evidence: object, base: Result, cases: int) -> Iterator[Result]:
+    for rule, violations in judge([evidence], all_rules()).items():
+        held = replace(base, rule=rule, cases=cases)
+        for violation in violations:
+            found, records = _finding(held, violation), violation.place.records
+            yield about(found, records, cases, found.message) if records else found
+        if not violations:
+            yield held
+
+
+def _of_chats(chats: Verdicts, base: Result, total: int) -> Iterator[Result]:
+    yield from (replace(base, rule=rule, cases=total) for rule in sorted(chats.applied))
+    for (rule, cause), violation in chats.first.items():
+        found = replace(_finding(replace(base, rule=rule), violation), table=violation.table)
+        text = f"{violation.message[0].lower()}{violation.message[1:]}"
+        text += f"\nThat is record {violation.place.records[0] + 1:,}."
+        yield about(found, sorted(set(chats.records[rule, cause])), total, text)
 
 
 def _of_batches(scan: DatasetScan, base: Result) -> Iterator[Result]:

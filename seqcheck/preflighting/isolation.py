@@ -4,6 +4,7 @@ import logging
 import os
 import random
 import re
+import traceback
 import warnings
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
@@ -15,17 +16,41 @@ import huggingface_hub
 import numpy as np
 import torch
 from accelerate import state
+from accelerate.logging import MultiProcessAdapter
 
 from seqcheck.checking.session import Progress
 
+MOST_WARNINGS = 12
 _LAUNCHER_VARIABLE = re.compile(
     r"(ACCELERATE|PARALLELISM_CONFIG|FSDP|PMI|OMPI|MV2)_|(LOCAL_)?(RANK|WORLD_SIZE)$|MASTER_"
 )
 
 
 @contextmanager
-def no_side_effects(progress: Progress) -> Iterator[None]:
-    """No log lines, no cache files beside the user's data, and every random state as it was."""
+def no_side_effects(progress: Progress) -> Iterator[dict[str, None]]:
+    """No log lines, no cache files beside the user's data, and every random state as it was.
+
+    It gives the warnings of TRL's own that are held back, in order, as they come.
+    """
+    said: dict[str, None] = {}
+    handle = logging.Logger.handle
+
+    def hold(text: str) -> None:
+        if len(said) < MOST_WARNINGS:
+            said[" ".join(text.split())[:600]] = None
+
+    def log(logger: logging.Logger, record: logging.LogRecord) -> None:
+        if record.levelno > logging.WARNING:
+            handle(logger, record)
+        elif record.levelno == logging.WARNING and logger.name.partition(".")[0] == "trl":
+            hold(record.getMessage().removeprefix("[RANK 0] "))
+
+    def warn(message: object, *_: object, **__: object) -> None:
+        callers = (frame.f_globals.get("__name__", "") for frame, _ in traceback.walk_stack(None))
+        if next(c for c in callers if c not in ("warnings", "_py_warnings", __name__)).startswith(
+            "trl."
+        ):
+            hold(str(message))
 
     class Bar(datasets.utils.tqdm):  # type: ignore[misc]
         def __init__(self, *args: Any, **options: Any) -> None:
@@ -38,9 +63,15 @@ def no_side_effects(progress: Progress) -> Iterator[None]:
 
     with ExitStack() as undo:
         undo.enter_context(warnings.catch_warnings())
-        warnings.simplefilter("ignore")
+        warnings.simplefilter("always")
+        warnings.showwarning = warn
+        undo.enter_context(patch.object(logging.Logger, "handle", log))
         undo.callback(logging.disable, logging.root.manager.disable)
-        logging.disable(logging.WARNING)
+        logging.disable(logging.INFO)
+        # TRL gives some warnings once in a process: to this preflight, and again to the job.
+        forget = getattr(MultiProcessAdapter.warning_once, "cache_clear", lambda: None)
+        forget()
+        undo.callback(forget)
         undo.callback(random.setstate, random.getstate())
         undo.callback(np.random.set_state, np.random.get_state())
         gpus = range(torch.cuda.device_count()) if torch.cuda.is_initialized() else ()
@@ -57,7 +88,7 @@ def no_side_effects(progress: Progress) -> Iterator[None]:
         if not datasets.are_progress_bars_disabled():
             undo.callback(datasets.enable_progress_bars)
             datasets.disable_progress_bars()
-        yield
+        yield said
 
 
 @contextmanager

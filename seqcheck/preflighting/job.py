@@ -1,7 +1,6 @@
 """Does the job work? The search of `seqcheck check`, with every option fixed as the job has it."""
 
 import math
-import os
 from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
@@ -20,6 +19,7 @@ from seqcheck.core.result import NOT_USED, Result
 from seqcheck.core.spec import TargetSpec
 from seqcheck.guarding import trainer as trainers
 from seqcheck.preflighting.plan import Plan
+from seqcheck.preflighting.preparation import cores
 from seqcheck.targets.driver import Job
 
 MAX_LENGTH = 12
@@ -30,8 +30,7 @@ _AS_CONFIGURED = ("packing", "packing_strategy", "truncation_mode", "assistant_o
 
 
 def most_ranks() -> int:
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else 2
-    return max(min(2 * cores, 16, psutil.virtual_memory().available // MEMORY_FOR_A_RANK), 4)
+    return max(min(2 * cores(), 16, psutil.virtual_memory().available // MEMORY_FOR_A_RANK), 4)
 
 
 def scaled(layout: Layout, most: int) -> Layout:
@@ -85,7 +84,7 @@ def _format(plan: Plan, trainer: Any) -> str:
     if plan.data is None or not plan.data.form.types:
         return "labels" if plan.target == "trl.sft" else "text"
     form = plan.data.form
-    if plan.target == "trl.dpo":
+    if plan.target != "trl.sft":
         return "conversational" if form.chat else "text"
     if form.tokenised:
         if "completion_mask" in form.types and trainer.args.completion_only_loss:

@@ -1,66 +1,100 @@
 """The layout and the engine that a job will be launched with."""
 
 from importlib import resources
-from math import prod
 from pathlib import Path
 from typing import Any
+
+import torch
 
 from seqcheck.core import accelerate_config, files
 from seqcheck.core.errors import CannotCheck
 from seqcheck.core.layout import Layout
 from seqcheck.guarding import trainer as trainers
 from seqcheck.preflighting.config import TrlConfig
+from seqcheck.preflighting.problems import Problems
+from seqcheck.targets.driver import at_least
 
 _SAME_IN_DEEPSPEED = {
     "train_micro_batch_size_per_gpu": ("per_device_train_batch_size", 8),
     "gradient_accumulation_steps": ("gradient_accumulation_steps", 1),
 }
+_ONE_FOR_EACH_DEVICE = ("gpu", "auto", "xpu", "cpu")
 
 
 def read(
-    config: TrlConfig, accelerate: files.PathLike | None, unchecked: list[str]
-) -> tuple[Layout, str, list[str]]:
-    """The layout, the engine, and where DeepSpeed's file contradicts TRL's."""
+    config: TrlConfig, accelerate: files.PathLike | None, unchecked: list[str], problems: Problems
+) -> tuple[Layout, str]:
     entries, deepspeed = config.entries, None
     if path := accelerate or _accelerate_file(config):
-        launch = accelerate_config.read(path)
+        # An option on Accelerate's command line wins over its file.
+        counted = {key: entries[key] for key in ("num_processes",) if entries.get(key)}
+        launch = accelerate_config.read(path, counted)
         layout, engine, deepspeed = launch.layout, launch.engine, launch.deepspeed
         if str(launch.entries.get("mixed_precision") or "no") != "no":
             unchecked.append("mixed precision: the tiny model trains in fp32")
     else:
-        ranks = entries.get("num_processes") or prod(
-            entries.get(key) or 1 for key in ("nproc_per_node", "nnodes")
-        )
-        layout, engine = Layout(dp=ranks), "ddp"
-        if entries.get("fsdp"):
-            engine = "fsdp2"
-        elif ranks == 1 and not entries.get("deepspeed"):
-            unchecked.append("more than one rank, since no Accelerate config was given")
-    if own := entries.get("deepspeed"):
-        deepspeed = (
-            own
-            if isinstance(own, dict)
-            else files.read_json(config.find(str(own)), "DeepSpeed config")
-        )
+        layout, engine = Layout(dp=_ranks(config, unchecked)), "ddp"
+    if entries.get("fsdp"):
+        engine = f"fsdp{_fsdp_version(config)}"
+    elif entries.get("use_fsdp"):
+        engine = f"fsdp{entries.get('fsdp_version') or 1}"
+    if own := entries.get("deepspeed") or entries.get("deepspeed_config_file"):
+        deepspeed = _inline_or_file(config, own, "DeepSpeed config")
         engine = f"zero{accelerate_config.zero_stage(deepspeed, 2)}"
+    elif entries.get("use_deepspeed") or (engine.startswith("zero") and not deepspeed):
+        engine = f"zero{entries.get('zero_stage', engine[4:] if 'zero' in engine else 2)}"
+    if not path and (layout.world_size, engine) == (1, "ddp"):
+        unchecked.append("more than one rank, since no Accelerate config was given")
     if entries.get("parallelism_config"):
         raise CannotCheck(
             f"{config.path} has a parallelism_config. Preflight reads that from --accelerate."
         )
-    conflicts = []
     for theirs, (ours, default) in _SAME_IN_DEEPSPEED.items():
         fixed, value = (deepspeed or {}).get(theirs), entries.get(ours, default)
         if fixed not in (None, "auto", value) and not entries.get("auto_find_batch_size"):
-            conflicts.append(
+            problems.stop(
+                f"two values of {ours}",
                 f"The DeepSpeed config has {theirs}={fixed!r:.20}, and the TRL config has "
-                f"{ours}={value}. transformers refuses to train unless they agree."
+                f"{ours}={value}. transformers refuses to train unless they agree.",
             )
-    return layout, engine, conflicts
+    return layout, engine
+
+
+def _ranks(config: TrlConfig, unchecked: list[str]) -> int:
+    entries = config.entries
+    if entries.get("num_processes"):  # Accelerate counts those of all machines.
+        return int(entries["num_processes"])
+    # torchrun takes a range of nodes, as MIN:MAX. TRL starts a process for each of a node's GPUs.
+    nodes = str(entries.get("nnodes") or entries.get("num_machines") or 1).rpartition(":")[2]
+    each = str(entries.get("nproc_per_node", "gpu" if nodes != "1" else 1)).lower()
+    if each in _ONE_FOR_EACH_DEVICE:
+        each = str(torch.cuda.device_count() or 2)
+        unchecked.append(f"how many GPUs each node has: {each} were assumed")
+    for key, value in (("nnodes", nodes), ("nproc_per_node", each)):
+        if not value.isdecimal() or not int(value):
+            raise CannotCheck(
+                f"In the TRL config {config.path}: {key} must be a whole number from 1 up, not "
+                f"{value!r:.40}."
+            )
+    return int(nodes) * int(each)
+
+
+def _fsdp_version(config: TrlConfig) -> int:
+    settings = _inline_or_file(config, config.entries.get("fsdp_config") or {}, "FSDP config")
+    default = 2 if at_least("transformers", "5.0.0") else 1
+    version = str(settings.get("version", settings.get("fsdp_version", default)))
+    if version not in ("1", "2"):
+        raise CannotCheck(f"The version in fsdp_config must be 1 or 2, not {version!r:.40}.")
+    return int(version)
+
+
+def _inline_or_file(config: TrlConfig, given: Any, what: str) -> dict[str, Any]:
+    return given if isinstance(given, dict) else files.read_json(config.find(str(given)), what)
 
 
 def _accelerate_file(config: TrlConfig) -> Path | None:
     """TRL's command takes a path, or the name of an Accelerate config that TRL ships."""
-    if not (name := config.entries.get("accelerate_config")):
+    if not (name := config.entries.get("accelerate_config") or config.entries.get("config_file")):
         return None
     shipped = Path(str(resources.files("trl"))) / "accelerate_configs" / f"{name}.yaml"
     path = config.find(str(name))

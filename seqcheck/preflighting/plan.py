@@ -3,13 +3,12 @@
 import copy
 import inspect
 from collections.abc import Mapping
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field
 from itertools import islice
 from pathlib import Path
 from typing import Any
 
 import datasets
-import transformers
 
 from seqcheck.checking.session import Progress
 from seqcheck.core.case import Value
@@ -18,24 +17,24 @@ from seqcheck.core.files import PathLike
 from seqcheck.core.layout import Layout
 from seqcheck.core.result import Result
 from seqcheck.guarding import trainer as trainers
+from seqcheck.preflighting import (
+    arguments,
+    job_kinds,
+    launch,
+    lora,
+    pretrained,
+    sources,
+    trl_loading,
+)
 from seqcheck.preflighting import config as configs
-from seqcheck.preflighting import launch, pretrained, trl_loading
+from seqcheck.preflighting.config import TrlConfig
 from seqcheck.preflighting.data import MOST_STREAMED, Data, Loader
 from seqcheck.preflighting.preparation import Build
+from seqcheck.preflighting.problems import Problems
 from seqcheck.preflighting.record_formats import Form
-from seqcheck.targets.hf.tiny import tiny_model
+from seqcheck.targets.hf.templates import stop_settings
+from seqcheck.trace.chats import stop_ids
 
-# Of transformers' own arguments, only these affect batches. The others are left out, so that a
-# preflight saves nothing, pushes nothing and reports to no tracker.
-_LOADER_ARGUMENTS = (
-    "per_device_train_batch_size", "gradient_accumulation_steps", "num_train_epochs", "max_steps",
-    "seed", "data_seed", "dataloader_drop_last", "group_by_length", "train_sampling_strategy",
-    "length_column_name", "remove_unused_columns",
-)  # fmt: skip
-_NEED_THE_MODEL = (
-    "model_init_kwargs", "trust_remote_code", "activation_offloading", "precompute_ref_log_probs",
-    "router_aux_loss_coef", "sync_ref_model",
-)  # fmt: skip
 _NOT_RUN = (
     "bf16", "fp16", "use_peft", "load_in_4bit", "load_in_8bit", "use_liger_kernel", "torch_compile",
     "activation_offloading", "precompute_ref_log_probs", "label_smoothing_factor",
@@ -59,11 +58,23 @@ class Plan:
     streaming: bool = False
     runs: bool = True
     """Tiny models are run, and not only the data."""
-    conflicts: list[str] = field(default_factory=list)
-    """Settings in two files that will stop the trainer by contradicting each other."""
-    warnings: list[Result] = field(default_factory=list)
-    """About files that TRL would stop on or misread."""
+    evaluation: Data | None = None
+    splits_at_random: bool = False
+    """The job draws its evaluation data from `data`."""
+    stops: frozenset[int] = frozenset()
+    """The ids that the model's generation stops at."""
+    learnable: frozenset[int] | None = None
+    """If the embedding and the head are frozen, the ids that the model already ends with."""
+    vocabulary: int = 0
+    """The tokenizer's size, before TRL added any of a template's tokens."""
+    about_files: list[Result] = field(default_factory=list)
+    """What TRL would stop on or misread."""
+    notes: list[str] = field(default_factory=list)
     unchecked: list[str] = field(default_factory=list)
+
+    @property
+    def kind(self) -> str:
+        return self.target.partition(".")[2]
 
 
 def of_files(
@@ -72,67 +83,93 @@ def of_files(
     accelerate: PathLike | None,
     data: Any,
     tokenizer: Any,
+    trainer: str | None,
     trust_remote_code: bool,
     scratch: Path,
     progress: Progress,
 ) -> Plan:
-    import trl
-
-    config = configs.read(path)
-    entries = config.entries
-    unchecked: list[str] = []
-    layout, engine, conflicts = launch.read(config, accelerate, unchecked)
-    loader = Loader(config.kind, entries.get("dataset_text_field", "text"), scratch, progress)
-    split = entries.get("dataset_train_split") or "train"
-    loaded = loader.configured(config) if data is None else loader.given(data, split)
-    if {"image", "images"} & set(loaded.dataset.column_names):
-        raise CannotCheck(f"{loaded.name} has images, and a preflight from files takes only text.")
+    """If TRL would stop before it has any data, the plan has none."""
+    problems, unchecked, notes = Problems(), list[str](), list[str]()
+    config = configs.read(path, problems, trainer)
+    entries, layout, engine = config.entries, Layout(), "ddp"
+    problems.results += trl_loading.config_warnings(config.path)
+    with problems.noted():
+        layout, engine = launch.read(config, accelerate, unchecked, problems)
+    found = sources.load(config, data, scratch, progress, problems)
+    loaded, kind = found.training, config.kinds[0]
     progress("loading the tokenizer", 0, 0)
-    tokenizer = pretrained.tokenizer(config, tokenizer, trust_remote_code)
-    model_config = pretrained.model_config(config, unchecked)
-    template = pretrained.template(config, tokenizer, loaded.form.chat)
-    config_class, trainer_class = (
-        getattr(trl, loaded.form.kind.upper() + part) for part in ("Config", "Trainer")
-    )
-    own = {f.name for f in fields(config_class)}
-    taken = own - {f.name for f in fields(transformers.TrainingArguments)} - {*_NEED_THE_MODEL}
-    taken |= own.intersection(_LOADER_ARGUMENTS)
-    arguments = {key: value for key, value in (entries | template).items() if key in taken}
-    arguments |= {"output_dir": str(scratch), "use_cpu": True, "bf16": False, "report_to": []}
+    whole_config = pretrained.whole_config(config, unchecked)
+    model_config = whole_config and whole_config.get_text_config()
+    if loaded:
+        if {"image", "images"} & set(loaded.dataset.column_names):
+            command = job_kinds.run_command(f"trl {loaded.form.kind} --config {{}}", config.path)
+            raise CannotCheck(
+                f"{loaded.name} has images, and a preflight from files takes only text. Check the "
+                f"job as it runs:\n  {command}"
+            )
+        kind = _kind(config, loaded, whole_config, notes)
+    arguments.check(kind, entries, scratch, problems)
+    lora.check_targets(entries, whole_config, problems, unchecked)
+    with problems.noted():
+        tokenizer = pretrained.tokenizer(config, tokenizer, trust_remote_code)
+        tokenizer = pretrained.with_inline_template(config, tokenizer, problems)
+        entries |= pretrained.template(config, tokenizer, bool(loaded and loaded.form.chat))
+    problems.raise_for_bad_input()
 
-    def build(dataset: Any, changes: Mapping[str, Value]) -> Any:
-        # The model is never run. TRL asks it only whether it has layers that need flat batches.
-        model = tiny_model()
-        if kinds := getattr(model_config, "layer_types", None):
-            model.config.layer_types = kinds
-        return trainer_class(
-            model=model,
-            args=config_class(**{**copy.deepcopy(arguments), **changes}),
-            train_dataset=dataset,
-            processing_class=tokenizer,
-            **({"ref_model": tiny_model()} if loaded.form.kind == "dpo" else {}),
-        )
-
-    options = entries.get("model_init_kwargs")
-    attention = options.get("attn_implementation") if isinstance(options, dict) else None
     if config.foreign:
+        command = job_kinds.run_command("python YOUR_SCRIPT.py --config {}", config.path)
+        notes.append(
+            f"These keys are not TRL's, and are taken for your own script's: "
+            f"{', '.join(config.foreign)}. `trl {kind}` would stop on them. To check what the "
+            f"script itself does: {command}"
+        )
         unchecked.append(f"keys that TRL does not have: {', '.join(config.foreign)}")
-    if loaded.streamed:
-        unchecked.append(_STREAMED)
-    unchecked += _not_run(entries)
+    unchecked += found.unchecked + ([_STREAMED] if loaded and loaded.streamed else [])
+    options, stops = entries.get("model_init_kwargs"), pretrained.stops(config, tokenizer)
+    attention = options.get("attn_implementation") if isinstance(options, dict) else None
+    adapted = [
+        *lora.names_in(entries, "lora_modules_to_save"),
+        *lora.names_in(entries, "lora_target_modules"),
+    ]
     return Plan(
-        target=f"trl.{loaded.form.kind}",
+        target=f"trl.{kind}",
         layout=layout,
         engine=engine,
         attention=attention or entries.get("attn_implementation") or "sdpa",
         model_config=model_config,
         data=loaded,
-        build=build,
+        build=arguments.builder(kind, entries, tokenizer, model_config, scratch),
         streaming=bool(entries.get("dataset_streaming") or entries.get("streaming")),
-        conflicts=conflicts,
-        warnings=trl_loading.config_warnings(config.path) + loader.warnings,
-        unchecked=unchecked,
+        evaluation=found.evaluation,
+        splits_at_random=found.splits_at_random,
+        stops=stops,
+        learnable=stops
+        if entries.get("use_peft") and not lora.trains_token_rows(adapted)
+        else None,
+        vocabulary=len(tokenizer),
+        about_files=problems.results,
+        notes=notes,
+        unchecked=unchecked + _not_run(entries),
     )
+
+
+def _kind(config: TrlConfig, loaded: Data, whole_config: Any, notes: list[str]) -> str:
+    """Preference pairs suit several trainers, and the keys may too."""
+    fitting = [kind for kind in config.kinds if kind != "sft"]
+    if "chosen" not in loaded.form.types or len(config.kinds) == 1:
+        return loaded.form.kind
+    if "reward" in fitting and "Classification" in str(getattr(whole_config, "architectures", "")):
+        return "reward"
+    named = job_kinds.named_in(config.path, config.entries)
+    if named and named not in job_kinds.NAMES:
+        raise job_kinds.other_trainer(config.path, named.upper(), "it is named so")
+    kind = named if named in fitting else fitting[0]
+    if others := [job_kinds.NAMES[other] for other in fitting if other != kind]:
+        notes.append(
+            f"This was taken for a {job_kinds.NAMES[kind]} job. Its keys and data would also suit "
+            f"{' or '.join(others)}: --trainer says which it is."
+        )
+    return kind
 
 
 def of_trainer(
@@ -145,18 +182,25 @@ def of_trainer(
         )
     if trainer.train_dataset is None:
         raise CannotCheck("The trainer has no train_dataset.")
-    stock = next(name for name in ("SFTTrainer", "DPOTrainer", "Trainer") if name in classes)
-    if stock == "Trainer" and any(cls.__module__.startswith("trl.") for cls in classes.values()):
+    kinds = {f"{name}Trainer": kind for kind, name in job_kinds.NAMES.items()} | {"Trainer": ""}
+    # TRL derives other kinds of trainer from these, as GKD from SFT.
+    stock = next(n for n, c in classes.items() if c.__module__.startswith("trl.") or n == "Trainer")
+    if stock not in kinds:
         raise CannotCheck(
-            f"Of TRL's trainers, preflight takes SFT and DPO, not {type(trainer).__name__}."
+            f"Of TRL's trainers, preflight takes {', '.join(job_kinds.NAMES.values())}, not "
+            f"{stock}. `seqcheck run` checks any."
         )
-    kind, unchecked = stock.removesuffix("Trainer").lower(), _not_run(vars(trainer.args))
+    kind, unchecked = kinds[stock], _not_run(vars(trainer.args))
     if type(trainer) is not classes[stock]:
         unchecked.append(f"the training step of {type(trainer).__name__}: {stock} ran in its place")
     if trainers.collator_library(trainer) not in ("trl", "transformers"):
         unchecked.append("your collator on ranks: its batches were checked, and the stock one ran")
     layout, engine = launch.of_trainer(trainer, accelerate)
     model_config = trainer.model.config.get_text_config()
+    trained = (name for name, weight in trainer.model.named_parameters() if weight.requires_grad)
+    # TRL has added the template's end token to the model's own generation config by now.
+    name = trainer.model.config.name_or_path
+    saved = stop_settings(name) if name and not lora.trains_token_rows(trained) else ()
     plan = Plan(
         target=f"trl.{kind}" if kind else "transformers.trainer",
         layout=layout,
@@ -165,13 +209,15 @@ def of_trainer(
         model_config=model_config,
         trainer=trainer,
         streaming=not hasattr(trainer.train_dataset, "__len__"),
+        stops=stop_ids(model_config, getattr(trainer.model, "generation_config", None)),
+        learnable=stop_ids(*saved) or None,
         unchecked=unchecked,
     )
     if data is not None:
         if not kind:
             raise CannotCheck("data is for TRL's trainers. A Trainer keeps all of its records.")
         text_field = getattr(trainer.args, "dataset_text_field", "text")
-        loader = Loader(kind, text_field, scratch, progress)
+        loader = Loader((kind,), text_field, scratch, progress)
         if getattr(trainer, "_formatting_func", None) is not None:
             loader.form = Form("sft", {})  # The function decides which columns are needed.
         plan.data = loader.given(data)
@@ -216,10 +262,6 @@ def _prepared_copy(trainer: Any, dataset: Any, changes: Mapping[str, Value]) -> 
 
 def _not_run(entries: Mapping[str, Any]) -> list[str]:
     names = [name for name in _NOT_RUN if entries.get(name)]
-    if entries.get("loss_type") not in (None, "nll", "chunked_nll", "sigmoid", ["sigmoid"]):
+    if entries.get("loss_type") not in (None, "nll", "chunked_nll", "sigmoid", ["sigmoid"], "kto"):
         names.append("loss_type")
-    lines = [f"the effect of {', '.join(names)}: the tiny model trains without"] if names else []
-    strategy = entries.get("eval_strategy") or "no"
-    if getattr(strategy, "value", strategy) != "no":
-        lines.append("the evaluation data")
-    return lines
+    return [f"the effect of {', '.join(names)}: the tiny model trains without"] if names else []

@@ -1,5 +1,6 @@
 """Lets a real trainer prepare a dataset, and tracks what becomes of each record."""
 
+import os
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -13,6 +14,8 @@ from seqcheck.core.case import Value
 
 RECORD = "seqcheck_record"
 """A column that carries each record's index through the trainer's maps and filters."""
+RECORDS_FOR_A_PROCESS = 10_000
+"""Each of the trainer's maps starts its processes anew, and sends each of them the tokenizer."""
 
 Build = Callable[[Any, Mapping[str, Value]], Any]
 """Takes a dataset and changes to the config, and returns a trainer that has prepared it."""
@@ -53,6 +56,16 @@ def prepare(build: Build, dataset: Any, changes: Mapping[str, Value]) -> Prepare
     return Prepared(trainer, len(dataset), next(iter(labelled + tokenised), None), numbers)
 
 
+def processes(records: int, most: int | None = None) -> int | None:
+    """How many help to prepare so many records. None is this one alone."""
+    count = min(records // RECORDS_FOR_A_PROCESS, cores(), most or records)
+    return count if count > 1 else None
+
+
+def cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else 2
+
+
 def as_prepared(trainer: Any) -> Prepared:
     """For a trainer whose records are gone. The rows of its own dataset stand in for them."""
     dataset = trainer.train_dataset
@@ -71,4 +84,4 @@ def _numbered(dataset: Any) -> Any:
 
 
 def _has_tokens(dataset: Any) -> bool:
-    return "input_ids" in dataset.column_names or "prompt_ids" in dataset.column_names
+    return not {"input_ids", "prompt_ids", "chosen_ids"}.isdisjoint(dataset.column_names)

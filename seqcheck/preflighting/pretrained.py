@@ -1,5 +1,6 @@
 """The small files of a user's model: its tokenizer, template and config. Never its weights."""
 
+import copy
 from pathlib import Path
 from typing import Any
 
@@ -7,7 +8,10 @@ import transformers
 
 from seqcheck.core.errors import CannotCheck
 from seqcheck.preflighting.config import TrlConfig
+from seqcheck.preflighting.problems import Problems
 from seqcheck.preflighting.trl_loading import one_line
+from seqcheck.targets.hf.templates import stop_settings
+from seqcheck.trace.chats import stop_ids
 
 
 def tokenizer(config: TrlConfig, given: Any, trust_remote_code: bool) -> Any:
@@ -29,17 +33,44 @@ def tokenizer(config: TrlConfig, given: Any, trust_remote_code: bool) -> Any:
         raise CannotCheck(f"Cannot load the tokenizer {name}. {remedy} {one_line(error)}") from None
 
 
-def model_config(config: TrlConfig, unchecked: list[str]) -> Any:
+def whole_config(config: TrlConfig, unchecked: list[str]) -> Any:
     name, why = _model_name(config), "the config names none"
     try:
         if name:
             return transformers.AutoConfig.from_pretrained(
                 name, revision=config.entries.get("model_revision"), trust_remote_code=False
-            ).get_text_config()
+            )
     except Exception:
         why = f"the config of {name} cannot be loaded, or needs code of its own"
     unchecked.append(f"your model's architecture, since {why}: a tiny Llama ran")
     return None
+
+
+def stops(config: TrlConfig, loaded: Any) -> frozenset[int]:
+    """The ids that the model stops at before this job. TRL then changes the tokenizer."""
+    name = _model_name(config)
+    settings = stop_settings(name, config.entries.get("model_revision")) if name else ()
+    return stop_ids(loaded, *settings)
+
+
+def with_inline_template(config: TrlConfig, loaded: Any, problems: Problems) -> Any:
+    """Scripts such as alignment-handbook's give the tokenizer the config's `chat_template`."""
+    inline, path = config.foreign.get("chat_template"), config.entries.get("chat_template_path")
+    if _is_a_template(path):
+        inline = config.entries.pop("chat_template_path")
+        problems.stop(
+            "template as a path",
+            "chat_template_path holds a template, and TRL takes it for the name of a tokenizer. "
+            "Save it as a .jinja file, and give that file's path.",
+        )
+    if _is_a_template(inline):
+        loaded = copy.deepcopy(loaded)
+        loaded.chat_template = inline
+    return loaded
+
+
+def _is_a_template(text: object) -> bool:
+    return isinstance(text, str) and ("{%" in text or "{{" in text)
 
 
 def template(config: TrlConfig, loaded: Any, chat: bool) -> dict[str, str]:

@@ -1,6 +1,5 @@
 """Sets each record's flags as the data goes by."""
 
-from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -32,7 +31,7 @@ class RecordFlagger:
 
     def before_truncation(self, documents: Documents, vocabulary: int | None) -> None:
         records, limit = documents.records, self.policy.limit
-        if limit and self.policy.overflow == "cut" and not self.policy.cross_documents:
+        if limit and self.policy.overflow != "split" and not self.policy.cross_documents:
             overlong = documents.lengths > limit
             self.put(RecordFlag.OVERLONG, records[overlong])
             if overlong.any() and self.policy.truncation_mode == "keep_start":
@@ -95,18 +94,3 @@ def _with_equal_sides(documents: Documents) -> Array:
         if np.array_equal(tokens[starts[a] : stops[a]], tokens[starts[a + half] : stops[a + half]])
     ]
     return documents.records[equal]
-
-
-def end_tokens(tokenizer: Any, model_config: Any) -> list[int]:
-    """The tokenizer's, those that the model stops at, and those that follow a template's answer."""
-    if tokenizer is None:
-        return []
-    stops = getattr(model_config, "eos_token_id", None)
-    others = list(stops) if isinstance(stops, list | tuple) else [stops]
-    turns = [{"role": "user", "content": "question"}, {"role": "assistant", "content": "reply"}]
-    with suppress(Exception):  # There may be no template, or one that wants other messages.
-        text = tokenizer.apply_chat_template(turns, tokenize=False)
-        others += tokenizer(text.rpartition("reply")[2], add_special_tokens=False)["input_ids"]
-    added = tokenizer.added_tokens_decoder
-    special = {token for token in others if token in added and added[token].content.strip()}
-    return sorted(token for token in {*special, tokenizer.eos_token_id} if token is not None)

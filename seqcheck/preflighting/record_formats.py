@@ -1,6 +1,6 @@
 """The formats of record that TRL takes, and what makes a record of each format broken."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from difflib import get_close_matches
 from functools import cached_property
@@ -18,7 +18,9 @@ TOO_LONG = f"It is longer than {LONGEST_RECORD:,} characters, the most that is r
 TOO_DEEP = f"It is nested more than {DEEPEST_RECORD} deep, the most that is read."
 
 _PER_TOKEN = ("labels", "attention_mask", "completion_mask", "assistant_masks")
-LIST_COLUMNS = frozenset({"messages", "conversations", "input_ids", *_PER_TOKEN})
+LIST_COLUMNS = frozenset(
+    {"messages", "conversations", "input_ids", "chosen_ids", "rejected_ids", *_PER_TOKEN}
+)
 _NAMES = {str: "text", list: "a list", dict: "an object", bool: "a boolean"}
 
 
@@ -33,30 +35,61 @@ class Form:
     kind: str
     types: Mapping[str, type]
     """The columns that the trainer reads, each `str` or `list`."""
+    has_stray_prompt: bool = False
+    """A `prompt` of text stands beside whole chats. TRL would take it for their beginning."""
 
     @property
     def tokenised(self) -> bool:
-        return "input_ids" in self.types
+        return "input_ids" in self.types or "chosen_ids" in self.types
 
     @property
     def chat(self) -> bool:
         return list in self.types.values() and not self.tokenised
 
     @classmethod
-    def of(cls, record: dict[str, Any], kind: str | None, text_field: str) -> "Form":
+    def of(cls, record: dict[str, Any], kinds: Sequence[str], text_field: str) -> "Form":
+        """`kinds` are the trainers that the job may be for."""
+        pairs = [("prompt", "chosen", "rejected"), ("chosen", "rejected")]
         sft = [("input_ids",), ("prompt", "completion"), ("messages",), ("conversations",)]
-        sft.append((text_field,))
-        dpo = [("prompt", "chosen", "rejected"), ("chosen", "rejected")]
-        candidates = {"sft": sft, "dpo": dpo, None: dpo + sft}[kind]
-        for keys in candidates:
-            if record.keys() >= set(keys):
-                keys += tuple(key for key in _PER_TOKEN if key in record and "input_ids" in keys)
-                lists = LIST_COLUMNS.union(key for key in keys if isinstance(record[key], list))
-                types = {key: list if key in lists - {text_field} else str for key in keys}
-                return cls("dpo" if keys in dpo else "sft", types)
-        takes = "; ".join(" and ".join(keys) for keys in candidates)
-        wanted = [key for keys in candidates for key in keys]
-        raise BadRecord(f"{_has(record, wanted)} {(kind or 'TRL').upper()} takes one of: {takes}.")
+        takes = {
+            "dpo": pairs,
+            "reward": [("chosen_ids", "rejected_ids"), *pairs],
+            "kto": [("prompt", "completion", "label"), *pairs],
+            "sft": [*sft, (text_field,)],
+        }
+        candidates = [(kind, keys) for kind in takes if kind in kinds for keys in takes[kind]]
+        for kind, keys in candidates:
+            is_labelled = "label" not in keys or record.get("label") in (True, False)
+            if record.keys() >= set(keys) and is_labelled:
+                return cls._with(record, kind, [key for key in keys if key != "label"], text_field)
+        names = dict.fromkeys(" and ".join(keys) for _, keys in candidates)
+        wanted = [key for _, keys in candidates for key in keys]
+        who = kinds[0].upper() if len(kinds) == 1 else "TRL"
+        raise BadRecord(
+            f"{_has(record, wanted)} {_other_form(record)}{who} takes one of: {'; '.join(names)}."
+        )
+
+    @classmethod
+    def _with(cls, record: dict[str, Any], kind: str, keys: list[str], text_field: str) -> "Form":
+        keys += [key for key in _PER_TOKEN if key in record and "input_ids" in keys]
+        lists = LIST_COLUMNS.union(key for key in keys if isinstance(record[key], list))
+        types: dict[str, type] = {key: list if key in lists - {text_field} else str for key in keys}
+        chats = [record[key] for key in keys if types[key] is list and not key.endswith("_ids")]
+        is_stray = False
+        if chats and "input_ids" not in keys and isinstance(record.get("prompt"), str):
+            first = next(iter(chats[0] or ()), None)
+            is_stray = "prompt" not in keys or (
+                "chosen" in keys and isinstance(first, dict) and first.get("role") != "assistant"
+            )
+        if is_stray:
+            types.pop("prompt", None)
+        if len({*types.values()}) > 1:
+            texts, others = ([key for key in types if types[key] is t] for t in (str, list))
+            raise BadRecord(
+                f"Its {texts[0]} is text, and its {others[0]} is a list of messages. TRL needs "
+                "both as text, or both as messages."
+            )
+        return cls(kind, types, is_stray)
 
     @cached_property
     def _validator(self) -> Any:
@@ -68,7 +101,7 @@ class Form:
             self._validator.validate_python(record, strict=True)
         except ValidationError as error:
             raise BadRecord(_cause(error.errors()[0])) from None
-        for key in self.types if self.tokenised else ():
+        for key in self.types if "input_ids" in self.types else ():
             if len(record[key]) != (tokens := len(record["input_ids"])):
                 raise BadRecord(f"It has {tokens} input_ids, and its {key} has {len(record[key])}.")
 
@@ -102,7 +135,7 @@ def _schema(key: str, kind: type, tokenised: bool) -> Any:
         return Annotated[str, Field(max_length=LONGEST_RECORD)]
     if tokenised:
         token_id = Annotated[int, Field(ge=0, lt=1 << 31)]
-        item: Any = token_id if key == "input_ids" else int | bool if "mask" in key else int
+        item: Any = token_id if key.endswith("_ids") else int | bool if "mask" in key else int
         return Annotated[list[item], Field(max_length=LONGEST_RECORD // 4, fail_fast=True)]
     role, content = ("from", "value") if key == "conversations" else ("role", "content")
 
@@ -132,6 +165,19 @@ def _cause(problem: Any) -> str:
     if inside[1:] and inside[1] != "int":
         place += f" has a {inside[1]} that"
     return f"{place} is {described(value)}. {problem['msg'].replace('Input', 'It')}."
+
+
+def _other_form(record: dict[str, Any]) -> str:
+    """Names a usual form that TRL cannot read, and says how to convert it."""
+    if record.keys() >= {"instruction", "output"}:
+        return (
+            "That is the Alpaca form. Convert it with dataset.map: the instruction and the input "
+            'become prompt: [{"role": "user", "content": ...}], and the output becomes '
+            'completion: [{"role": "assistant", "content": ...}]. '
+        )
+    if "prompt" in record and not record.keys() & {"completion", "chosen"}:
+        return "Prompts alone are data for GRPO or RLOO, which `seqcheck run` checks. "
+    return ""
 
 
 def _has(record: dict[str, Any], wanted: Iterable[str]) -> str:

@@ -8,6 +8,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from seqcheck.checking import demands
 from seqcheck.checking.session import Progress, Session
 from seqcheck.core.data_summary import DataSummary, View
 from seqcheck.core.errors import CannotCheck
@@ -34,6 +35,8 @@ def preflight(
     data_only: bool = False,
     trust_remote_code: bool = False,
     deadline: float | None = None,
+    trainer: str | None = None,
+    strict: bool = False,
 ) -> Report:
     """Check a job before it runs. `job` is the path of a TRL config, or a trainer that is built.
 
@@ -45,8 +48,11 @@ def preflight(
 
     from_files = isinstance(job, str | os.PathLike)
     _require_libraries(from_files)
-    if tokenizer is not None and not from_files:
-        raise CannotCheck("A trainer that is built has its tokenizer. Leave tokenizer out.")
+    for name, value in (("tokenizer", tokenizer), ("trainer", trainer)):
+        if value is not None and not from_files:
+            raise CannotCheck(
+                f"{name}= is for a config. With a trainer that is built, leave it out."
+            )
     with ExitStack() as stack:
         progress = stack.enter_context(terminal.progress())
         progress("importing the trainer", 0, 0)
@@ -55,18 +61,29 @@ def preflight(
         from seqcheck.preflighting import plan as plans
 
         scratch = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="seqcheck-")))
-        stack.enter_context(isolation.no_side_effects(progress))
+        said = stack.enter_context(isolation.no_side_effects(progress))
         given = {"accelerate": accelerate, "data": data, "scratch": scratch, "progress": progress}
         if from_files:
             stack.enter_context(isolation.single_process())
             plan = plans.of_files(
-                job, tokenizer=tokenizer, trust_remote_code=trust_remote_code, **given
+                job,
+                tokenizer=tokenizer,
+                trainer=trainer,
+                trust_remote_code=trust_remote_code,
+                **given,
             )
         else:
             plan = plans.of_trainer(job, **given)
         plan.runs = not data_only
         session = stack.enter_context(Session(deadline=deadline, progress=progress))
-        return _report(plan, None if data_only else session, progress, [*rows], [*batches], rank)
+        if plan.data is None and plan.trainer is None:
+            unchecked = ("the data and the job, since TRL would stop before it has any",)
+            summary = DataSummary(records=0, notes=tuple(plan.notes), unchecked=unchecked)
+            report = Report(results=tuple(plan.about_files), data=summary)
+        else:
+            shown = [*rows], [*batches], rank
+            report = _report(plan, None if data_only else session, progress, said, *shown)
+    return replace(report, results=demands.apply(report.results, (), strict), strict=strict)
 
 
 def _require_libraries(needs_trl: bool) -> None:
@@ -86,12 +103,13 @@ def _report(
     plan: "Plan",
     session: Session | None,
     progress: Progress,
+    said_by_trl: Iterable[str],
     rows: Sequence[int],
     batches: Sequence[int],
     rank: int,
 ) -> Report:
     from seqcheck.guarding import architecture
-    from seqcheck.preflighting import data_pass, views
+    from seqcheck.preflighting import data_pass, evaluation, views
     from seqcheck.preflighting.job import JobCheck, settings_of
     from seqcheck.preflighting.suggestions import Suggester
 
@@ -109,33 +127,44 @@ def _report(
             plan.unchecked.append(f"your model on packed batches. {result.message}")
             if result.cause == architecture.NEEDS_KERNELS:
                 job.use_llama("Its packed batches need GPU kernels.")
-    results = outcome.results + [
-        Result(target=plan.target, rule="no-crash", status="failed", cause=text, message=text)
-        for text in plan.conflicts
-    ]
+    results, evaluated = list(outcome.results), list[Result]()
     summary = DataSummary(records=records, source=plan.data.name if plan.data else "train_dataset")
     if scan and not scan.crashed:
         summary = _with_counts(summary, scan, plan)
-        summary = replace(summary, views=tuple(_views(plan, scan, results, rows, wanted, rank)))
+        evaluated, others = evaluation.judged(plan, scan, progress)
+        shown = (*_views(plan, scan, results, rows, wanted, rank), *others)
+        summary = replace(summary, views=shown)
+    # Suggestions build trainers with other settings, whose warnings are not about this job.
+    notes = (*plan.notes, *(f"TRL warns: {text}" for text in said_by_trl))
     if job and scan:
         answered = {result.rule for result in results if result.is_finding}
         searched = job.run(settings_of(plan, scan.prepared.trainer, scan.batches))
         results += [r for r in searched if r.rule not in answered or r.status != "passed"]
     else:
         plan.unchecked.append("whether the job trains: no model was run")
-    # No change to the TRL config alone is known to settle a conflict between two files.
-    suggester = Suggester(plan, outcome, job, progress)
-    suggestions = () if plan.conflicts else tuple(suggester.suggestions(results))
-    if plan.warnings:
+    suggestions = tuple(Suggester(plan, outcome, job, progress).suggestions(results))
+    if any(result.target == "data" for result in plan.about_files):
         passed = ("data", "no-crash", "passed")
-        results = plan.warnings + [r for r in results if (r.target, r.rule, r.status) != passed]
-    unchecked = (*plan.unchecked, "GPU kernels, GPU memory and NCCL: everything ran on CPU")
-    return Report(
-        results=tuple(results), data=replace(summary, suggestions=suggestions, unchecked=unchecked)
+        results = [r for r in results if (r.target, r.rule, r.status) != passed]
+    unchecked = (
+        *dict.fromkeys(plan.unchecked),
+        "GPU kernels, GPU memory and NCCL: everything ran on CPU",
     )
+    summary = replace(summary, suggestions=suggestions, notes=notes, unchecked=unchecked)
+    return Report(results=(*plan.about_files, *results, *evaluated), data=summary)
 
 
 def _with_counts(summary: DataSummary, scan: "DatasetScan", plan: "Plan") -> DataSummary:
+    if scan.policy.cross_documents:
+        plan.notes.append(
+            "packing_strategy: wrapped runs the examples together, and cuts them wherever "
+            "max_length falls. Each attends to those before it in its row, and an answer may lose "
+            "its prompt. That suits pretraining text; bfd keeps examples apart and whole."
+        )
+    if plan.splits_at_random:
+        plan.notes.append(
+            "test_split_size draws at random, so every record was judged as trained on."
+        )
     if scan.batches and scan.epoch.left_out:
         plan.unchecked.append(
             f"which {scan.epoch.left_out:,} rows the sampler leaves out of each epoch: all count "

@@ -10,6 +10,7 @@ from seqcheck.core.layout import Layout, width_multiple
 from seqcheck.core.observation import Array
 from seqcheck.preflighting.batches import Collated
 from seqcheck.preflighting.dataset_scan import DatasetScan
+from seqcheck.preflighting.preparation import RECORD
 from seqcheck.reference.cuts import shard_columns
 
 ROLES: tuple[Role, ...] = get_args(Role)
@@ -20,10 +21,15 @@ BRIEF, WHOLE = 24, 20_000
 
 def of_record(scan: DatasetScan, record: int, shown: int, note: str = "") -> Iterator[View]:
     """`record` counts from 0."""
-    numbers, whole, kept = scan.prepared.numbers, None, None
+    numbers, whole, kept, is_unpaired = scan.prepared.numbers, None, None, False
     if scan.prepared.uncut is not None:
-        whole = scan.documents_of(scan.uncut[record : record + 1])
-    if not scan.by_batch:
+        # KTO makes two rows of a pair, and its batches do not tell which is which.
+        is_unpaired = len(scan.uncut) != scan.prepared.records
+        rows = (
+            np.flatnonzero(scan.uncut[RECORD][:].to_numpy() == record) if is_unpaired else [record]
+        )
+        whole = scan.documents_of(scan.uncut[rows])
+    if not scan.by_batch or is_unpaired:
         kept = whole and whole.packed(scan.policy)
     else:
         for row in np.flatnonzero(numbers == record)[:1].tolist():
@@ -41,7 +47,7 @@ def of_record(scan: DatasetScan, record: int, shown: int, note: str = "") -> Ite
             else:
                 pieces.append((tokens[len(tokens) - lost :], roles[:lost]))
             tokens, roles = (np.concatenate(arrays) for arrays in zip(*pieces, strict=True))
-        side = f", {('chosen', 'rejected')[index]}" if scan.pairs else ""
+        side = f", {('chosen', 'rejected')[index]}" if scan.pairs or is_unpaired else ""
         title = f"Record {record + 1}{side}{note}"
         yield View(title=title, spans=_spans(scan.tokenizer, tokens, roles, shown))
 

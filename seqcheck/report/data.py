@@ -5,7 +5,10 @@ import textwrap
 from collections.abc import Iterator, Sequence
 
 from seqcheck.core.data_summary import DataSummary, Role, View
-from seqcheck.report.console import Styled, Text
+from seqcheck.core.explain import one_line, wrap
+from seqcheck.core.report import Report
+from seqcheck.report import verdict
+from seqcheck.report.console import Styled, Text, width
 
 WIDTH = 100
 _BAR = 40
@@ -17,7 +20,18 @@ _COLOURS: dict[Role, str | None] = {
 }
 
 
+def opening(report: Report) -> Text:
+    word, sentence = verdict.headline(report)
+    colour = "red" if report.exit_code else "yellow" if word == "REVIEW" else "green"
+    lines = [f"  - {step}" for step in verdict.steps(report)]
+    lines += [f"  Note: {one_line(note)}" for note in (report.data.notes if report.data else ())]
+    wrapped = [f"{part}\n" for line in lines for part in wrap(line, width())]
+    return [Styled(f"{word}.", colour, bold=True), f" {sentence}\n", *wrapped]
+
+
 def overview(data: DataSummary) -> Text:
+    if not data.records:
+        return ""
     lines: list[Text] = [Styled(f"{data.records:,} records from {data.source}", bold=True)]
     if data.tokens:
         lines += ["", *_tokens(data), "", *_histogram(data)]

@@ -16,6 +16,7 @@ _NAMES = {
     "argument": "the argument",
     "json arguments": "the arguments",
 }
+_NONE = re.compile(r"\bNone")
 _KEY_OF_A_PART = re.compile(r"""['"]text['"]: ['"]\s*$""")
 
 
@@ -95,6 +96,19 @@ def _roles_are_known(chat: Chat) -> Iterator[Violation]:
             "so its prompts will not match what was trained. Rename the roles."
         )
         yield in_chat(chat, None, "unknown role", message, warning=True)
+
+
+@record_rendered.also(when=lambda chat: chat.is_templated)
+def _null_is_not_spelt_out(chat: Chat) -> Iterator[Violation]:
+    for turn in chat.turns:
+        found = turn.is_null and turn.own and _NONE.search(chat.text, turn.around[0], turn.own[0])
+        # A template's own preamble may hold the word, but not right before the answer.
+        if found and turn.prompt and found.start() >= len(turn.prompt):
+            message = (
+                f"The template writes the null content of message {turn.message + 1} as 'None'. "
+                "Give it as an empty string."
+            )
+            yield in_chat(chat, found.start(), "null printed", message, warning=True)
 
 
 @has_supervision.also(when=lambda chat: chat.turns)

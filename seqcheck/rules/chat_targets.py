@@ -176,7 +176,7 @@ def _stops_there(chat: Chat, ends: list[int]) -> Iterator[Violation]:
                 " TRL adds it to the saved generation config, but the tokenizer keeps its "
                 "eos_token, and a server that reads only that will run on."
             )
-        message += f" Set eos_token to {name}."
+        message += f" Make {name} the eos_token."
         yield in_chat(chat, place, "not a stop token", message, warning=True)
     if endings.learnable is not None and not ids & endings.learnable:
         message = (

@@ -1,4 +1,4 @@
-"""The rule on what a trainer's evaluation reports."""
+"""Rules on what a trainer evaluates, and on what it reports."""
 
 from collections import Counter
 from collections.abc import Iterator
@@ -8,7 +8,8 @@ from seqcheck.core.observation import Step
 from seqcheck.core.result import Line
 from seqcheck.core.spec import Observes
 from seqcheck.rules.rule import rule
-from seqcheck.rules.violation import Bound, Violation
+from seqcheck.rules.violation import Bound, Violation, in_records
+from seqcheck.trace.dataset import Overlap
 from seqcheck.trace.run import Run
 
 
@@ -67,3 +68,17 @@ def _metrics_get_each_target_once(run: Run) -> Iterator[Violation]:
         )
         violation = Violation("repeated" if given[token] else "lost", message).placed(token=token)
         yield violation.measuring("metric count", 1, given[token])
+
+
+# It needs a user's own datasets, and so takes no part in the search.
+@rule("evaluation-held-out", "loader", reads=Observes(0), warning=True)
+def evaluation_held_out(overlap: Overlap) -> Iterator[Violation]:
+    """No record of the evaluation data is in the training data.
+
+    The loss on such records measures memory, and makes an overfitted checkpoint look best. Records
+    are compared by their tokens, so a reworded copy is not found.
+    """
+    text = "they are in the training data too, so the evaluation loss will look better than it is."
+    if overlap.is_drawn:
+        text = "they occur more than once, so test_split_size may put copies on both sides."
+    yield from in_records(overlap.flags, "repeated" if overlap.is_drawn else "overlap", text)

@@ -9,7 +9,7 @@ from random import Random
 from typing import Any, TypeVar
 
 from seqcheck.core.case import Case, Example, Value
-from seqcheck.core.example_shapes import examples_of
+from seqcheck.core.example_shapes import as_conversation, examples_of
 from seqcheck.core.options import Option, unique
 from seqcheck.core.spec import TargetSpec
 from seqcheck.search.pairs import Pairs, Values
@@ -113,6 +113,8 @@ class Cases:
             examples = [Example(completion=1, copies=rows)]
         else:
             examples = [choose(shapes) for _ in range(rows)]
+        if values.get("format") in inputs.chat_formats:
+            examples = [as_conversation(example, turn) for turn, example in enumerate(examples)]
         if inputs.min_tokens_options:
             sizes = (values[name] for name in inputs.min_tokens_options)
             examples = _stretched(

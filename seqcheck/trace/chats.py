@@ -15,6 +15,7 @@ from seqcheck.trace.pieces import Message, Twin, tag_pattern
 Render = Callable[..., str]
 USUAL_ROLES = ("system", "user", "assistant", "tool")
 _NAMED_AS_AN_END = re.compile(r"end|eo[stm]|stop|return|turn|/s>|/assistant", re.I)
+_ENDING_TAG = re.compile(r"[<\[].*(im_end|end_of|eo[st]|\|end\|)", re.I)
 
 
 def after_an_answer(tokenizer: Any, template: str | None = None) -> str:
@@ -42,7 +43,12 @@ def likeliest_end(tokens: Sequence[str]) -> str | None:
 
 def special_tokens(tokenizer: Any) -> dict[int, str]:
     added = tokenizer.added_tokens_decoder.items()
-    return {id: token.content for id, token in added if token.special and token.content.strip()}
+    return {
+        id: token.content
+        for id, token in added
+        # A user who adds an end token may not mark it as special.
+        if token.content.strip() and (token.special or _ENDING_TAG.match(token.content))
+    }
 
 
 def stop_ids(*holders: Any) -> frozenset[int]:
@@ -174,6 +180,7 @@ class ChatReader:
                 tags=tags,
                 is_last=index == len(messages) - 1,
                 is_empty=not mine and not message.get("tool_calls"),
+                is_null=message.get("content") is None,
                 is_plain=all(piece.kind == "content" for piece in mine),
                 is_due=is_due,
             )

@@ -58,6 +58,15 @@ class EpochTotals:
 
 
 @dataclass(frozen=True)
+class Overlap:
+    """Whether each record of the evaluation data has the tokens of a training record."""
+
+    flags: Array
+    is_drawn: bool
+    """The job will draw its evaluation data at random, so these are all records that repeat."""
+
+
+@dataclass(frozen=True)
 class SamplerChain:
     """For each layer of a loader that splits the data between ranks, outermost first, how many."""
 

@@ -127,7 +127,7 @@ class Sft(TrainerDriver):
             },
             streams=at_least("trl", "0.16.0"),
             max_examples=80,
-            inputs=Inputs(adds_eos=True),
+            inputs=Inputs(adds_eos=True, chat_formats=CHAT),
             own_stand_ins=() if self.runs_flat else (stand_ins.FLASH_ATTENTION,),
         )
 

@@ -21,6 +21,7 @@ _ANSWERS = [(_says("assistant", form),) for form in _FORMS] + [(_says("assistant
 _CALLS = [
     (_says("assistant", "call", 0), RESULT),
     (_says("assistant", "call"), RESULT),
+    (_says("assistant", "null call", 0), RESULT),
     (_says("assistant", "json call", 0), RESULT),
     (_says("assistant", "two calls", 0), RESULT, RESULT),
     (_says("assistant", "reasoned call", 0), RESULT),
@@ -53,7 +54,8 @@ def _crossed() -> Iterator[tuple[Segment, ...]]:
 def conversations(*, crossed: bool) -> tuple[Example, ...]:
     """The simplest come first. Those that are `crossed` also have each feature with each other."""
     shapes = [*_each_alone(), *(_crossed() if crossed else ())]
-    return tuple(Example.of(*segments) for segments in dict.fromkeys(shapes))
+    examples = (Example.of(*segments) for segments in dict.fromkeys(shapes))
+    return tuple(example for example in examples if example.length)
 
 
 def as_record(example: Example, reasoning_key: str, *, all_parts: bool) -> dict[str, Any]:
@@ -80,6 +82,8 @@ def as_record(example: Example, reasoning_key: str, *, all_parts: bool) -> dict[
         texts = text.rsplit(" ", 1) if form == "parts" else [text]
         parts = [{"type": "text", "text": text} for text in texts]
         made["content"] = parts if all_parts or form == "parts" else text
+        if form == "null call":
+            made["content"] = None
         if "call" in form:
             made["tool_calls"] = [call(form == "json call") for _ in range(1 + ("two" in form))]
         return made | (waiting.pop(0) if segment.role == "tool" and waiting else {})

@@ -107,13 +107,13 @@ def _needs_parts(name: str, tokenizer: Any) -> bool:
     def writes(content: Any) -> bool:
         try:
             chat = [{"role": role, "content": content} for role in ("user", "assistant")]
-            return "some words" in tokenizer.apply_chat_template(chat, tokenize=False)
+            return "probed" in tokenizer.apply_chat_template(chat, tokenize=False)
         except TemplateSyntaxError as error:
             raise BadSetting(f"Line {error.lineno} of the template {name}: {error}") from None
         except Exception:
             return False
 
-    return not writes("some words") and writes([{"type": "text", "text": "some words"}])
+    return not writes("probed") and writes([{"type": "text", "text": "probed"}])
 
 
 def stop_settings(name: str, revision: str | None = None) -> list[Any]:

@@ -1,0 +1,78 @@
+"""Judges a job's evaluation data as its training data is judged, and for overlap with that."""
+
+import copy
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import replace
+
+import numpy as np
+
+from seqcheck.checking.session import Progress
+from seqcheck.core.case import Value
+from seqcheck.core.data_summary import View
+from seqcheck.core.result import Result
+from seqcheck.preflighting import data_pass, findings, views
+from seqcheck.preflighting.dataset_scan import CHUNK, DatasetScan
+from seqcheck.preflighting.plan import Plan
+from seqcheck.trace.dataset import Overlap
+
+TARGET = "evaluation data"
+
+
+def judged(
+    plan: Plan, training: DatasetScan, progress: Progress
+) -> tuple[list[Result], list[View]]:
+    results, shown, base = list[Result](), list[View](), data_pass.blank(plan)
+    if plan.splits_at_random:
+        seen = Counter(digest for _, digest in _digests(training))
+        repeated = _flags(training, {digest for digest, count in seen.items() if count > 1})
+        results += findings.of_evidence(Overlap(repeated, is_drawn=True), base, len(repeated))
+    args = training.prepared.trainer.args
+    changes: dict[str, Value] = {"per_device_train_batch_size": args.per_device_eval_batch_size}
+    if getattr(args, "eval_packing", None) is not None:
+        changes["packing"] = args.eval_packing
+    for name, own in _plans(plan):
+        outcome = data_pass.run(own, progress, changes=changes)
+        found = outcome.results
+        if scan := outcome.scan:
+            digests = {digest for _, digest in _digests(scan)}
+            shared = {digest for _, digest in _digests(training) if digest in digests}
+            if digests:
+                overlap = Overlap(_flags(scan, shared), is_drawn=False)
+                found = [*found, *findings.of_evidence(overlap, base, scan.prepared.records)]
+            for row, rule in sorted({r.rows[0]: r.rule for r in found if r.rows}.items()):
+                for view in views.of_record(scan, row - 1, views.BRIEF, f" ({rule})"):
+                    shown.append(replace(view, title=f"Evaluation {view.title.lower()}"))
+        results += [replace(result, target=name) for result in found]
+    return results, shown
+
+
+def _plans(plan: Plan) -> Iterator[tuple[str, Plan]]:
+    """The job with its evaluation data in place of its training data."""
+    if plan.evaluation:
+        yield TARGET, replace(plan, data=plan.evaluation, runs=False, unchecked=[])
+    given = getattr(plan.trainer, "eval_dataset", None)
+    for name, dataset in given.items() if isinstance(given, dict) else [("", given)]:
+        if hasattr(dataset, "__len__"):
+            trainer = copy.copy(plan.trainer)
+            trainer.train_dataset = dataset
+            own = replace(plan, data=None, trainer=trainer, runs=False, unchecked=[])
+            yield f"{TARGET} {name}".strip(), own
+        elif dataset is not None:
+            plan.unchecked.append("the evaluation data, which is a stream")
+
+
+def _digests(scan: DatasetScan) -> Iterator[tuple[int, int]]:
+    """Each record with a hash of its tokens before truncation, of both sides if it is a pair."""
+    for table in scan.uncut.iter(CHUNK) if scan.prepared.uncut is not None else ():
+        made = scan.documents_of(table)
+        hashes = [hash(ids.tobytes()) for ids in np.split(made.tokens, made.stops[:-1])]
+        if scan.pairs:
+            hashes = [hash(both) for both in zip(hashes, hashes[len(table) :], strict=False)]
+        yield from zip(made.records.tolist(), hashes, strict=False)
+
+
+def _flags(scan: DatasetScan, digests: set[int]) -> np.ndarray:
+    flags = np.zeros(scan.prepared.records, bool)
+    flags[[record for record, digest in _digests(scan) if digest in digests]] = True
+    return flags

@@ -1,0 +1,152 @@
+"""Tells from a config's keys which trainer it is for. One that preflight cannot run is refused."""
+
+import ast
+import dataclasses
+import re
+import shlex
+from collections.abc import Mapping
+from functools import cache
+from importlib import resources
+from pathlib import Path
+from typing import Any
+
+from seqcheck.core.errors import CannotCheck, unknown
+from seqcheck.preflighting import removed_keys
+
+NAMES = {"sft": "SFT", "dpo": "DPO", "reward": "Reward", "kto": "KTO"}
+"""How TRL's classes begin. Of kinds that fit a job equally, the first is taken."""
+_FRAMEWORKS = {
+    "LLaMA-Factory": ("llamafactory-cli train {}", "stage finetuning_type cutoff_len dataset_dir"),
+    "Axolotl": ("axolotl train {}", "base_model sequence_len micro_batch_size sample_packing"),
+    "ms-swift": ("swift sft {}", "model dataset train_type tuner_type"),
+    "torchtune": ("tune run RECIPE --config {}", "checkpointer tokenizer metric_logger"),
+    "LitGPT": ("litgpt finetune --config {}", "checkpoint_dir out_dir train"),
+    "verl": ("python -m MODULE --config-name {}", "actor_rollout_ref trainer data algorithm"),
+}
+"""Each one's command, and keys of which any two tell its configs."""
+
+
+def trl_class(kind: str, part: str) -> Any:
+    import trl
+
+    return getattr(trl, NAMES[kind] + part)
+
+
+@cache
+def hints_of(kind: str) -> dict[str, Any]:
+    """The type of each key that `trl KIND` takes."""
+    import trl
+
+    configs = (trl.ScriptArguments, trl.ModelConfig, trl.DatasetMixtureConfig)
+    classes = (*configs, trl_class(kind, "Config"))
+    return {field.name: field.type for each in classes for field in dataclasses.fields(each)}
+
+
+def run_command(command: str, path: Path) -> str:
+    return f"seqcheck run --steps 2 -- {command.format(shlex.quote(str(path)))}"
+
+
+def kinds_of(path: Path, given: Mapping[str, Any], chosen: str | None) -> tuple[str, ...]:
+    """The kinds that fit the keys best. The data's columns then choose among them."""
+    if chosen:
+        if chosen.lower() not in NAMES:
+            raise unknown("trainer", chosen, NAMES)
+        return (chosen.lower(),)
+    _refuse_other_frameworks(path, given)
+    takes = {kind: {*hints_of(kind), *removed_keys.BY_KIND[kind]} for kind in NAMES}
+    telling = given.keys() - set.intersection(*takes.values())
+    taken = {kind: telling & keys for kind, keys in takes.items()}
+    most, known = max(map(len, taken.values())), set().union(*taken.values())
+    if telling - known:
+        _refuse_other_trainers(path, telling, most)
+    kinds = tuple(kind for kind in NAMES if len(taken[kind]) == most)
+    if strays := {key for key in known - taken[kinds[0]] if any(key in hints_of(k) for k in NAMES)}:
+        rivals = [kind for kind in kinds if min(strays) in taken[kind]]
+        if rivals:
+            own, other = min(taken[kinds[0]] - taken[rivals[0]]), min(strays)
+            raise CannotCheck(
+                f"The TRL config {path} has {own}, which only {_takers(own)} takes, and {other}, "
+                f"which only {_takers(other)} takes."
+            )
+    if str(given.get("lora_task_type")).upper() == "SEQ_CLS" and "reward" in kinds:
+        return ("reward",)
+    return kinds
+
+
+def _takers(key: str) -> str:
+    names = (NAMES[k] for k in NAMES if key in hints_of(k) or key in removed_keys.BY_KIND[k])
+    return " or ".join(names)
+
+
+def named_in(path: Path, given: Mapping[str, Any]) -> str | None:
+    """For preference pairs, which several trainers take with the same keys: the one trainer that
+    the names of the file and of its output speak of."""
+    names = f"{path.stem} {Path(str(given.get('output_dir'))).name} {given.get('run_name')}"
+    words = {{"rm": "reward"}.get(word, word) for word in re.findall("[a-z]+", names.lower())}
+    found = words & {"dpo", "reward", "kto", "orpo", "cpo", "simpo", "bco"}
+    return found.pop() if len(found) == 1 else None
+
+
+def _has_command(name: str) -> bool:
+    return resources.files("trl").joinpath("scripts", f"{name.lower()}.py").is_file()
+
+
+def other_trainer(path: Path, name: str, why: str) -> CannotCheck:
+    command = f"trl {name.lower()}" if _has_command(name) else "python YOUR_SCRIPT.py"
+    return CannotCheck(
+        f"{path} is for {name}, since {why}. Preflight takes {', '.join(NAMES.values())} jobs; if "
+        f"it is one of those, say which with --trainer. Otherwise check it as it runs:\n"
+        f"  {run_command(command + ' --config {}', path)}"
+    )
+
+
+def _refuse_other_frameworks(path: Path, given: Mapping[str, Any]) -> None:
+    for name, (command, keys) in _FRAMEWORKS.items():
+        found = sorted(given.keys() & keys.split())
+        # A user's own script may have such keys too, beside TRL's way to name the data.
+        is_for_trl = "model_name_or_path" in given and given.keys() & {"dataset_name", "datasets"}
+        if found[1:] and not is_for_trl:
+            raise CannotCheck(
+                f"{path} is a config of {name}, not of TRL: it has {', '.join(found)}. Check it as "
+                f"it runs:\n  {run_command(command, path)}"
+            )
+
+
+def _refuse_other_trainers(path: Path, telling: set[str], to_beat: int) -> None:
+    others = _other_trainers()
+    # Of those that fit equally: one that has a command, and then the one with the fewest keys.
+    name = min(
+        others,
+        key=lambda n: (-len(telling & others[n]), n != "GRPO", not _has_command(n), len(others[n])),
+    )
+    found = telling & others[name]
+    own = sorted(key for key in found if not any(key in hints_of(kind) for kind in NAMES))
+    # One plain word, such as `callbacks`, may well be a key of the user's own script.
+    if len(found) > to_beat and "_" in "_".join(own):
+        raise other_trainer(path, name, f"it has {', '.join(own[:4])}")
+
+
+@cache
+def _other_trainers() -> dict[str, set[str]]:
+    """The keys of TRL's other trainers, from their source. Importing them would take seconds."""
+    root, found = Path(str(resources.files("trl"))), dict[str, set[str]]()
+    for pattern in ("trainer/*_config.py", "experimental/*/*_config.py"):
+        for file in sorted(root.glob(pattern)):
+            script = root / "scripts" / file.name.replace("_config", "")
+            classes = _classes(file) + (_classes(script) if script.is_file() else [])
+            keys = {
+                ast.unparse(line.target)
+                for each in classes
+                for line in each.body
+                if isinstance(line, ast.AnnAssign)
+            }
+            for each in classes:
+                if each.name.endswith("Config") and each.bases:
+                    base = ast.unparse(each.bases[0]).removesuffix("Config")
+                    inherited = hints_of("sft") if base == "SFT" else ()
+                    found[each.name.removesuffix("Config")] = {*keys, *inherited}
+    return {name: keys for name, keys in found.items() if name not in (*NAMES.values(), "_Base")}
+
+
+def _classes(file: Path) -> list[ast.ClassDef]:
+    return [node for node in ast.parse(file.read_bytes()).body if isinstance(node, ast.ClassDef)]

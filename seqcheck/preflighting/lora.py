@@ -1,0 +1,73 @@
+"""Holds a job's LoRA settings against the modules of its model, which is built without weights."""
+
+import re
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import torch
+import transformers
+
+from seqcheck.core.explain import listed
+from seqcheck.preflighting.problems import Problems
+
+_TOKEN_ROWS = re.compile("lm_head|embed|wte|trainable_tokens")
+# PEFT maps these names to the parameters that hold all of a layer's experts.
+_IN_FUSED_EXPERTS = ("gate_proj", "up_proj", "down_proj", "w1", "w2", "w3")
+
+
+def trains_token_rows(names: Iterable[str]) -> bool:
+    """Whether any of these modules or parameters is the embedding or the head."""
+    return any(_TOKEN_ROWS.search(name) for name in names)
+
+
+def names_in(entries: Mapping[str, Any], key: str) -> list[str]:
+    given = entries.get(key) or []
+    return [str(name) for name in (given if isinstance(given, list) else [given])]
+
+
+def check_targets(
+    entries: Mapping[str, Any], whole_config: Any, problems: Problems, unchecked: list[str]
+) -> None:
+    import trl
+
+    given = names_in(entries, "lora_target_modules")
+    if not entries.get("use_peft") or not given:
+        return
+    # TRL passes some lone names on as a string, which PEFT reads as a regular expression.
+    targets = trl.ModelConfig(lora_target_modules=given).lora_target_modules
+    if targets == "all-linear":
+        return
+    if (model := _without_weights(whole_config)) is None:
+        unchecked.append("lora_target_modules, since the model's modules could not be listed")
+        return
+    modules = [name for name, _ in model.named_modules()]
+    if any(".experts." in name for name, _ in model.named_parameters()):
+        modules += [f"experts.{name}" for name in _IN_FUSED_EXPERTS]
+    patterns = {name: rf"(.*\.)?{re.escape(name)}" for name in given}
+    patterns = {targets: targets} if isinstance(targets, str) else patterns
+    try:
+        unmatched = [n for n, p in patterns.items() if not any(re.fullmatch(p, m) for m in modules)]
+    except re.error as error:
+        problems.stop("LoRA targets", f"lora_target_modules is no regular expression: {error}.")
+        return
+    linear = (torch.nn.Linear, transformers.Conv1D)
+    leaves = (n.rpartition(".")[2] for n, m in model.named_modules() if isinstance(m, linear))
+    message = (
+        f"In lora_target_modules, {listed(map(repr, unmatched))} matches no module of this "
+        f"{whole_config.model_type}. Its linear layers are {listed(leaves, 16)}."
+    )
+    if len(unmatched) == len(patterns) and not entries.get("lora_target_parameters"):
+        problems.stop("LoRA targets", f"{message}\nPEFT stops when no target matches.")
+    elif unmatched:
+        problems.warn("LoRA target unused", f"{message}\nPEFT adapts the rest, and says nothing.")
+
+
+def _without_weights(config: Any) -> Any:
+    for name in (*(getattr(config, "architectures", None) or ()), "AutoModelForCausalLM"):
+        try:
+            with torch.device("meta"):
+                cls = getattr(transformers, name)
+                return getattr(cls, "from_config", cls)(config)
+        except Exception:  # It may need code of its own, or a package that is absent.
+            continue
+    return None

@@ -1,0 +1,67 @@
+"""Keys that earlier releases of TRL and transformers took, and that older recipes still have.
+
+They were read from transformers 4.45 to 5.2 and trl 0.12 to 1.8. One counts as removed only if the
+installed release lacks it.
+"""
+
+RENAMED = {
+    "evaluation_strategy": "eval_strategy",
+    "max_seq_length": "max_length",
+    "no_cuda": "use_cpu",
+    "per_gpu_eval_batch_size": "per_device_eval_batch_size",
+    "per_gpu_train_batch_size": "per_device_train_batch_size",
+    "push_to_hub_model_id": "hub_model_id",
+    "push_to_hub_token": "hub_token",
+    "torch_dtype": "dtype",
+    "use_liger": "use_liger_kernel",
+    "use_liger_loss": "use_liger_kernel",
+}
+"""These take the same value under their new name."""
+_REPLACED = {
+    "adafactor": "optim: adafactor",
+    "dispatch_batches": "accelerator_config",
+    "gradient_checkpointing_use_reentrant": "gradient_checkpointing_kwargs",
+    "group_by_length": "train_sampling_strategy: group_by_length",
+    "include_inputs_for_metrics": "include_for_metrics",
+    "max_prompt_length": "max_length alone",
+    "split_batches": "accelerator_config",
+    "warmup_ratio": "warmup_steps, which takes a fraction too",
+}
+_OF_EVERY_TRAINER = (
+    "adafactor", "dispatch_batches", "evaluation_strategy", "fp16_backend", "fp16_opt_level",
+    "fsdp_min_num_params", "fsdp_transformer_layer_cls_to_wrap",
+    "gradient_checkpointing_use_reentrant", "group_by_length", "half_precision_backend",
+    "include_inputs_for_metrics", "include_tokens_per_second", "jit_mode_eval", "logging_dir",
+    "mp_parameters", "no_cuda", "overwrite_output_dir", "past_index", "per_gpu_eval_batch_size",
+    "per_gpu_train_batch_size", "push_to_hub_model_id", "push_to_hub_organization",
+    "push_to_hub_token", "ray_scope", "save_safetensors", "split_batches", "torch_dtype",
+    "torchdynamo", "tpu_metrics_debug", "tpu_num_cores", "use_ipex", "use_legacy_prediction_loop",
+    "use_mps_device", "warmup_ratio",
+)  # fmt: skip
+_OF_DPO_AND_KTO = (
+    "base_model_attribute_name", "generate_during_eval", "is_encoder_decoder", "label_pad_token_id",
+    "max_completion_length", "max_prompt_length", "padding_value", "ref_model_init_kwargs",
+    "use_liger_loss",
+)  # fmt: skip
+_OF_DPO = (
+    "force_use_ref_model", "max_target_length", "model_adapter_name", "ref_adapter_name",
+    "reference_free", "rpo_alpha", "tools", "use_logits_to_keep", "use_num_logits_to_keep",
+)  # fmt: skip
+_OF_SFT = (
+    "chars_per_token",
+    "dataset_batch_size",
+    "max_seq_length",
+    "num_of_sequences",
+    "use_liger",
+)
+BY_KIND = {
+    "sft": {*_OF_EVERY_TRAINER, *_OF_SFT},
+    "dpo": {*_OF_EVERY_TRAINER, *_OF_DPO_AND_KTO, *_OF_DPO},
+    "reward": {*_OF_EVERY_TRAINER},
+    "kto": {*_OF_EVERY_TRAINER, *_OF_DPO_AND_KTO, "truncation_mode"},
+}
+
+
+def remedy(key: str) -> str:
+    instead = RENAMED.get(key) or _REPLACED.get(key)
+    return f"{key}: use {instead}." if instead else f"{key}: remove it."

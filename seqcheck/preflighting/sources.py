@@ -1,0 +1,98 @@
+"""Which data a config trains and evaluates on, as TRL's scripts or alignment-handbook's read it."""
+
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+from seqcheck.checking.session import Progress
+from seqcheck.core.errors import CannotCheck
+from seqcheck.preflighting.config import TrlConfig
+from seqcheck.preflighting.data import Data, Loader
+from seqcheck.preflighting.problems import Problems, WouldStop
+
+_IN_A_MIXTURE = {"id": "path", "config": "name", "split": "split", "columns": "columns"}
+
+
+@dataclass
+class Sources:
+    training: Data | None = None
+    evaluation: Data | None = None
+    splits_at_random: bool = False
+    """The job draws its evaluation data from `training`."""
+    unchecked: list[str] = field(default_factory=list)
+
+
+def load(
+    config: TrlConfig, given: Any, scratch: Path, progress: Progress, problems: Problems
+) -> Sources:
+    """`given` takes the place of the config's training data."""
+    found, is_own = Sources(), False
+    if given is None and not (config.entries.get("datasets") or config.entries.get("dataset_name")):
+        with problems.noted():
+            if own := _own_mixture(config):
+                config, is_own = replace(config, entries=config.entries | own), True
+                found.unchecked.append(
+                    "your script's shares of each dataset: all records were read"
+                )
+    entries = config.entries
+    train, test = (entries.get(f"dataset_{use}_split") or use for use in ("train", "test"))
+
+    def loaded(kinds: tuple[str, ...], split: str, use: str) -> Data | None:
+        loader = Loader(kinds, entries.get("dataset_text_field", "text"), scratch, progress)
+        with problems.noted():
+            try:
+                data = (
+                    loader.configured(config, split)
+                    if given is None
+                    else loader.given(given, split)
+                )
+            except WouldStop as error:
+                raise WouldStop(error.cause, f"{error} {use}") from None
+            problems.results += [] if is_own else loader.warnings
+            return data
+        return None
+
+    found.training = data = loaded(config.kinds, train, "Set dataset_train_split.")
+    if data and data.form.has_stray_prompt and not is_own:
+        problems.stop(
+            "prompt beside chats",
+            f"In {data.name}, a prompt of text stands beside chats that already hold it. TRL takes "
+            "any prompt column for the start of the chat, and stops. Remove it, or list the others "
+            "under `columns` in `datasets`. The other results are for the data without it.",
+        )
+    evaluates = str(entries.get("eval_strategy") or "no") != "no"
+    if given is not None or (is_own and not entries.get("test_split_size")):
+        found.unchecked += ["the evaluation data"] if evaluates else []
+    elif entries.get("datasets"):
+        splits = ["train", "test"] if entries.get("test_split_size") else ["train"]
+        found.splits_at_random = evaluates and "test" in splits
+        for split in {train, *([test] if evaluates else [])}.difference(splits):
+            problems.stop(
+                "missing split",
+                f"The job asks for the split {split!r}, and a mixture of `datasets` has only "
+                f"{splits}. test_split_size gives it a 'test'.",
+            )
+    elif evaluates and entries.get("dataset_name"):
+        kinds = (data.form.kind,) if data else config.kinds
+        remedy = "TRL stops on that. Set dataset_test_split, or eval_strategy: 'no'."
+        found.evaluation = loaded(kinds, test, remedy)
+    return found
+
+
+def _own_mixture(config: TrlConfig) -> dict[str, Any]:
+    """`dataset_mixture` and the older `dataset_mixer`, in the terms of TRL's `datasets`."""
+    mixture, mixer = (config.foreign.get(key) for key in ("dataset_mixture", "dataset_mixer"))
+    try:
+        if mixture:
+            parts = [
+                {ours: part[theirs] for theirs, ours in _IN_A_MIXTURE.items() if part.get(theirs)}
+                for part in mixture["datasets"]
+            ]
+            return {"datasets": parts, "test_split_size": mixture.get("test_split_size")}
+        splits = [name for name in config.foreign.get("dataset_splits") or () if "train" in name]
+        parts = [{"path": path, "split": s} for path in mixer or () for s in splits or ["train"]]
+        return {"datasets": parts} if parts else {}
+    except (AttributeError, KeyError, TypeError):
+        raise CannotCheck(
+            f"The mixture in {config.path} is in a form of your script's own. Give --data PATH."
+        ) from None
