@@ -1,4 +1,4 @@
-"""The sweep of templates, beside rendering and tokenising its conversations. These are CPU times."""
+"""The sweep of templates, beside rendering and tokenising its conversations, in CPU time."""
 
 import time
 from contextlib import suppress
