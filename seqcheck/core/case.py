@@ -13,7 +13,7 @@ from seqcheck.core.layout import Layout
 LARGEST_WITNESS = 1 << 24
 
 Value = bool | int | float | str | None
-Kind = Literal["sft", "preference", "unpaired"]
+Kind = Literal["sft", "preference", "unpaired", "rollout"]
 
 
 Role = Literal["system", "user", "assistant", "tool", "rejected"]
@@ -127,7 +127,7 @@ class Example:
             return int(not self.length)
         answer = [segment for segment in self.segments if segment.role != "rejected"][-1].length
         rejected = self.segments[-1].length if self.segments[-1].role == "rejected" else 0
-        return (self.length - answer, answer, rejected or kind == "unpaired").count(0)
+        return (self.length - answer, answer, rejected or kind != "preference").count(0)
 
     def to_json(self) -> dict[str, Any]:
         given = {

@@ -14,6 +14,7 @@ from numpy.typing import NDArray
 from seqcheck.core.chat import Chat
 from seqcheck.core.policy import Policy
 from seqcheck.core.probes import LogitProbe, LossProbe
+from seqcheck.core.rollouts import Rollouts
 
 Array = NDArray[Any]
 
@@ -287,6 +288,8 @@ class Observation:
     metric_labels: list[int] | None = None
     """In an evaluation, the labels that the trainer gathered for `compute_metrics`."""
     probe: LogitProbe | LossProbe | None = None
+    rollouts: Rollouts | None = None
+    """Those of all ranks."""
     chats: list[Chat] = field(default_factory=list)
     stopped: dict[int, str] = field(default_factory=dict)
     """The conversations that a template raised on, by their index, each with the error."""

@@ -38,6 +38,9 @@ class Observes(Flag):
     EVALUATION = auto()
     CHATS = auto()
     """What a chat template and the trainer make of a conversation."""
+    ROLLOUTS = auto()
+    """What was sampled, and what is then trained on it."""
+    ADVANTAGES = auto()
     LOGITS = auto()
     GRADIENTS = auto()
 

@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from seqcheck.core.fields import ATTENTION_MASK, BOUNDARY_KEYS, IGNORE, POSITIONS, SEQ_IDX
+from seqcheck.core.spec import Observes
 from seqcheck.rules.rule import rule
 from seqcheck.rules.violation import Bound, Violation, at, first, in_batch, in_records
 from seqcheck.trace.batch import Batch
@@ -16,7 +17,7 @@ from seqcheck.trace.traced import TracedBatch
 _STRUCTURE_KEYS = (*ATTENTION_MASK.keys, *POSITIONS.keys, *SEQ_IDX.keys, *BOUNDARY_KEYS)
 
 
-@rule("fields-aligned", "batch")
+@rule("fields-aligned", "batch", reads=Observes.BATCHES | Observes.ROLLOUTS)
 def fields_aligned(batch: Batch) -> Iterator[Violation]:
     """Per-token fields share one shape and a sane dtype, and masks cover exactly the real tokens.
 

@@ -15,7 +15,10 @@ def judge(evidence: Run | Iterable[object], rules: Iterable[Rule]) -> Verdicts:
     """A run stands for itself and its batches. If it crashed, only the crash can be judged."""
     if isinstance(evidence, Run):
         run = evidence
-        probes = [one for seen in run.observations for one in (seen.probe, *seen.chats) if one]
+        probes: list[object] = [
+            one for seen in run.observations for one in (seen.probe, *seen.chats) if one
+        ]
+        probes += [seen.rollouts for seen in run.observations[:1] if seen.rollouts]
         evidence = [run.crash] if run.crash else [*run.unreadable, *run.batches, *probes, run]
     pieces = list(evidence)
     verdicts: dict[str, dict[str, Violation]] = {}

@@ -21,7 +21,7 @@ from seqcheck.core.options import Option
 from seqcheck.core.spec import Observes, TargetSpec
 from seqcheck.rules.violation import Violation
 
-Group = Literal["batch", "tokens", "chat", "ranks", "loader", "model", "contract"]
+Group = Literal["batch", "tokens", "chat", "rollouts", "ranks", "loader", "model", "contract"]
 Function = Callable[[Any], Iterator[Violation]]
 Condition = Callable[[Any], object]
 

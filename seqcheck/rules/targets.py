@@ -6,6 +6,7 @@ import numpy as np
 
 from seqcheck.core.fields import IGNORE
 from seqcheck.core.observation import Array
+from seqcheck.core.spec import Observes
 from seqcheck.rules.boundaries import run_together_hint
 from seqcheck.rules.rule import rule
 from seqcheck.rules.violation import Violation, at, first, in_batch, in_records
@@ -137,6 +138,7 @@ def _should_have_targets(batch: TracedBatch) -> bool:
     "shift-exactly-once",
     "tokens",
     needs="It needs labels or a loss mask. Name yours: --set labels_key=NAME.",
+    reads=Observes.BATCHES | Observes.ADVANTAGES,
     when=_should_have_targets,
 )
 def shift_exactly_once(batch: TracedBatch) -> Iterator[Violation]:

@@ -19,7 +19,7 @@ from seqcheck.trace.untraced import UntracedBatch
     "supervision-exact",
     "tokens",
     needs="It needs labels or a loss mask. Name yours: --set labels_key=NAME.",
-    reads=Observes.BATCHES | Observes.CHATS,
+    reads=Observes.BATCHES | Observes.CHATS | Observes.ROLLOUTS,
     when=lambda batch: batch.has_targets,
 )
 def supervision_exact(batch: TracedBatch) -> Iterator[Violation]:

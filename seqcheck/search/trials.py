@@ -128,7 +128,8 @@ class Trials:
             rows = (b.real.reshape(b.rows, b.width).sum(axis=1) for b in run.final.batches)
             trial.longest = max((int(counts.max(initial=0)) for counts in rows), default=0)
             reached = run.loading or any(len(batch.cells) > 1 for batch in run.batches)
-            trial.real = bool(reached or run.observations[0].chats) and not run.is_empty
+            first = run.observations[0]
+            trial.real = bool(reached or first.chats or first.rollouts) and not run.is_empty
             self.keys |= run.keys
         self.obeyed |= {n for n, value in case.declared.items() if getattr(run.policy, n) == value}
         self.had_limit |= run.policy.max_length is not None

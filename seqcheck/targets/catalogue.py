@@ -87,20 +87,33 @@ def user_driver(code: Any, job: Job, probe: Probe | None = None) -> Driver:
 
 def _trainer_driver(trainer: Any, job: Job) -> Driver:
     """A trainer is driven as the built-in target of the class that it derives from is."""
-    from seqcheck.targets.builtin import transformers_trainer, trl_dpo, trl_sft
+    from seqcheck.targets.builtin import (
+        transformers_trainer,
+        trl_dpo,
+        trl_gkd,
+        trl_grpo,
+        trl_rloo,
+        trl_sft,
+    )
 
     if job.layout.pp > 1:
         raise CannotCheck("A trainer has no pp axis: it has dp, tp, cp and sp. Change the layout.")
     bases = {
         base.__name__ for base in getattr(trainer, "__mro__", ()) if base.__module__[:4] == "trl."
     }
-    if "SFTTrainer" in bases:
-        return trl_sft.Sft(job, trainer)
-    if "DPOTrainer" in bases:
-        return trl_dpo.Dpo(job, trainer)
+    drivers: dict[str, Any] = {
+        "GKDTrainer": trl_gkd.Gkd,  # It derives from SFTTrainer.
+        "SFTTrainer": trl_sft.Sft,
+        "DPOTrainer": trl_dpo.Dpo,
+        "GRPOTrainer": trl_grpo.Grpo,
+        "RLOOTrainer": trl_rloo.Rloo,
+    }
+    for name in (name for name in drivers if name in bases):
+        driver: Driver = drivers[name](job, trainer)
+        return driver
     if bases:
         raise CannotCheck(
             f"{job.target} derives from {', '.join(sorted(bases))}. Of TRL's trainers, seqcheck "
-            "drives the subclasses of SFTTrainer and DPOTrainer."
+            f"drives the subclasses of {', '.join(drivers)}."
         )
     return transformers_trainer.Trainer(job, trainer)

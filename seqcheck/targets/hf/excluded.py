@@ -74,3 +74,47 @@ OF_TRAINERS = {
         batch_eval_metrics include_for_metrics include_inputs_for_metrics
     """,
 }
+
+OF_ROLLOUTS = {
+    "it only logs, reports or uploads": OF_TRAINERS["it only logs, reports or uploads"]
+    + """
+        log_completions log_multimodal num_completions_to_print log_unique_prompts
+        log_completions_hub_repo wandb_log_unique_prompts
+    """,
+    "it is about sampling, which is scripted": """
+        top_p top_k min_p generation_kwargs repetition_penalty cache_implementation temperature
+        ds3_gather_for_generation use_transformers_paged use_transformers_continuous_batching
+        transformers_continuous_batching_config chat_template_kwargs max_tool_calling_iterations
+    """,
+    "it needs vLLM": """
+        use_vllm vllm_mode vllm_model_impl vllm_enable_sleep_mode vllm_structured_outputs_regex
+        vllm_guided_decoding_regex vllm_server_base_url vllm_server_host vllm_server_port
+        vllm_server_timeout vllm_group_port vllm_gpu_memory_utilization vllm_max_model_length
+        vllm_tensor_parallel_size vllm_importance_sampling_correction vllm_importance_sampling_mode
+        vllm_importance_sampling_cap vllm_importance_sampling_clip_min
+        vllm_importance_sampling_clip_max
+    """,
+    "it acts only once the policy has moved from the one that sampled": """
+        epsilon epsilon_high delta sapo_temperature_neg sapo_temperature_pos vespo_k_pos vespo_k_neg
+        vespo_lambda_pos vespo_lambda_neg off_policy_mask_threshold use_bias_correction_kl
+    """,
+    "it gives weights or advantages that seqcheck has no formula for": """
+        top_entropy_quantile entropy_coef use_adaptive_entropy entropy_coef_min entropy_coef_max
+        entropy_coef_delta entropy_target multi_objective_aggregation reward_clip_range
+    """,
+    "it follows from other options here": """
+        generation_batch_size reward_weights max_length
+    """,
+    "it is about the loop or the loader, which transformers.trainer searches": """
+        num_train_epochs max_steps do_eval resume_from_checkpoint save_steps use_cache bf16
+        data_seed remove_unused_columns train_sampling_strategy group_by_length num_generations_eval
+        average_tokens_across_devices dataloader_drop_last dataloader_num_workers dispatch_batches
+        dataloader_prefetch_factor dataloader_persistent_workers dataloader_in_order split_batches
+        cast_lm_head_to_fp32
+    """,
+    "GKD inherits it from SFTConfig, and prepares its rows itself": """
+        dataset_text_field packing packing_strategy padding_free eval_packing completion_only_loss
+        assistant_only_loss loss_type shuffle_dataset pad_to_multiple_of teacher_model_name_or_path
+        teacher_model_init_kwargs
+    """,
+}

@@ -123,7 +123,7 @@ def trainer_spec(
     own, as `Options.offered` takes them."""
     from transformers.trainer_pt_utils import AcceleratorConfig
 
-    _prove_set_up()
+    prove_set_up()
     engine, layout = Engine.of(job), job.layout
     _prepare_models(job)
     one_rank = not engine.is_distributed
@@ -247,7 +247,7 @@ def _prepare_models(job: Job) -> None:
         reloaded(tiny_model(), folder)  # The first load compiles a thousand patterns.
 
 
-def _prove_set_up() -> None:
+def prove_set_up() -> None:
     """Map a dataset and run the tiny model, so that a broken installation is not a finding."""
     import datasets
     import torch

@@ -1,0 +1,80 @@
+"""The part of a recipe that the trainers on rollouts share. `seqcheck script` pastes it."""
+
+import tempfile
+from collections.abc import Callable
+from typing import Any
+
+from seqcheck.targets.hf.engines import launch_rank
+from seqcheck.targets.hf.recording import backbone_of
+from seqcheck.targets.hf.sampling import TOOL_TEMPLATE, Script
+from seqcheck.targets.hf.tiny import VOCABULARY, tiny_model, tiny_tokenizer
+from seqcheck.targets.hf.training import silence
+from seqcheck.targets.recipe import Record
+
+Build = Callable[[Any, Script, dict[str, Any], dict[str, Any]], Any]
+"""Makes a trainer from a model, the script, its other arguments by name, and its config's."""
+
+
+def run_on_rollouts(
+    record: Record,
+    build: Build,
+    *,
+    rows: list[dict[str, Any]],
+    arguments: dict[str, Any],
+    lengths: dict[int, int],
+    limit: int,
+    first_sampled: int,
+    pad_token_id: int,
+    calls_tools: bool = False,
+    launch: dict[str, Any] | None = None,
+) -> None:
+    """Train for an epoch. It records the `trainer`, and then `ranks`: for each rank, the script's
+    `samples`, and the `passes` that had a gradient, each with that at its last hidden states."""
+    import datasets
+    import torch.distributed as dist
+
+    if launch:
+        launch_rank(**launch)
+    rank, ranks = (dist.get_rank(), dist.get_world_size()) if launch else (0, 1)
+    model = tiny_model()
+    tokenizer = tiny_tokenizer(pad_token_id=pad_token_id, padding_side="left")
+    script = Script(lengths, iter(range(first_sampled + rank, VOCABULARY, ranks)), calls_tools)
+    script.pad_token_id, script.limit = pad_token_id, limit
+    if calls_tools:
+        tokenizer.chat_template, tokenizer.response_schema = TOOL_TEMPLATE, {}
+    with tempfile.TemporaryDirectory() as folder:
+        if arguments.get("beta"):  # TRL loads its reference model from the policy's path.
+            model.save_pretrained(folder)
+            model.config._name_or_path = folder
+        given = {"train_dataset": datasets.Dataset.from_list(rows), "processing_class": tokenizer}
+        record("building", None)
+        trainer = build(model, script, given, arguments | {"output_dir": folder})
+        record("built", None)
+        record("trainer", trainer)
+        silence(trainer)
+        model.generate = script.generate
+        passes = watch_gradients(trainer, model)
+        trainer.train()
+    everyone = [{"samples": script.samples, "passes": passes, "rewarded": script.rewarded}] * ranks
+    if ranks > 1:
+        dist.all_gather_object(everyone, everyone[0])
+    record("ranks", everyone)
+
+
+def watch_gradients(trainer: Any, model: Any) -> list[dict[str, Any]]:
+    passes: list[dict[str, Any]] = []
+
+    def after_backbone(_: Any, args: tuple[Any, ...], kwargs: dict[str, Any], output: Any) -> None:
+        if not (hidden := output[0]).requires_grad:
+            return
+        tokens, mask = kwargs.get("input_ids", (*args, None)[0]), kwargs.get("attention_mask")
+        seen = {
+            "step": trainer.state.global_step,
+            "tokens": tokens.cpu().clone(),
+            "mask": tokens.new_ones(tokens.shape).cpu() if mask is None else mask.cpu().clone(),
+            "hidden": hidden.detach().cpu(),
+        }
+        hidden.register_hook(lambda gradient: passes.append(seen | {"gradient": gradient.cpu()}))
+
+    backbone_of(model).register_forward_hook(after_backbone, with_kwargs=True)
+    return passes

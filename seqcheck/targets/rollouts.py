@@ -1,0 +1,79 @@
+"""Matches scored rows with the samples that they hold, and works out what each should weigh."""
+
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
+from typing import get_args
+
+import numpy as np
+
+from seqcheck.core.rollouts import Sample, ScoredRow
+from seqcheck.reference.rollouts import Divisor, rollout_weights
+from seqcheck.trace.vocabulary import FIRST_TRACED, SPECIAL_WORDS, example_name
+
+
+def matched(rows: Iterable[ScoredRow], samples: Sequence[Sample]) -> list[ScoredRow]:
+    """Equal samples take turns. A row that equals none gets the one that it shares most with."""
+    equal: dict[tuple[int, ...], list[int]] = defaultdict(list)
+    for index, sample in enumerate(samples):
+        equal[sample.prompt + sample.tokens].append(index)
+        if sample.is_masked:  # A trainer may hide such a completion from the model too.
+            equal[sample.prompt].append(index)
+    uses, found = Counter[int](), []
+    for row in rows:
+        if candidates := equal.get(tuple(row.tokens[row.visible].tolist())):
+            best: int | None = min(candidates, key=uses.__getitem__)
+        else:
+            held = {token for token in row.tokens.tolist() if token >= FIRST_TRACED}
+            shared = [(len(held & {*s.tokens}), len(held & {*s.prompt})) for s in samples]
+            best = shared.index(max(shared)) if any(map(any, shared)) else None
+        uses.update([] if best is None else [best])
+        found.append(replace(row, sample=best))
+    return found
+
+
+def with_shares(
+    rows: Sequence[ScoredRow], samples: Sequence[Sample], constant: int
+) -> list[ScoredRow]:
+    """`constant` is the longest that a completion may be."""
+    steps: dict[int, dict[int, list[ScoredRow]]] = defaultdict(lambda: defaultdict(list))
+    for row in rows:
+        steps[row.step][row.batch].append(row)
+    found = []
+    for step in steps.values():
+        counts = [[trained_tokens(samples, row) for row in batch] for batch in step.values()]
+        masks = [{"completion_mask": np.arange(max(n) + 1) < np.c_[n]} for n in counts]
+        weights = {
+            divisor: rollout_weights(masks, divisor=divisor, constant=constant)
+            for divisor in get_args(Divisor)
+        }
+        for number, batch in enumerate(step.values()):
+            for index, row in enumerate(batch):
+                shares = {divisor: float(w[number][index, 0]) for divisor, w in weights.items()}
+                found.append(replace(row, shares=shares))
+    return found
+
+
+def trained_tokens(samples: Sequence[Sample], row: ScoredRow) -> int:
+    is_trained = row.sample is not None and not samples[row.sample].is_masked
+    return sum(samples[row.sample or 0].sampled) if is_trained else 0
+
+
+def completion_name(example: int, number: int) -> str:
+    """`completion b2` is the second of prompt b."""
+    return f"completion {example_name(example)}{number}"
+
+
+def token_names(
+    prompts: Sequence[Sequence[int]], samples: Iterable[Sample], pad_token_id: int
+) -> dict[int, str]:
+    """`b.1` is in prompt b, and `b2.1` in its second completion, each at offset 1."""
+    names = {
+        token: f"{sample.name.removeprefix('completion ')}.{offset}"
+        for sample in samples
+        for offset, token in enumerate(sample.tokens)
+    }
+    for example, prompt in enumerate(prompts):
+        names |= {token: f"{example_name(example)}.{at}" for at, token in enumerate(prompt)}
+    special = {token: word.strip("<>") for token, word in SPECIAL_WORDS.items()}
+    return names | {pad_token_id: "pad"} | special
