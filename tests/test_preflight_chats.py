@@ -38,6 +38,9 @@ NO_REASONING = SOUND.replace("if m.reasoning_content", "if false")
     [
         (says("Hi", "Hello", reasoning_content="Hello"), NO_REASONING, "reasoning lost"),
         (says("Hi", "Hello", roles=("User", "assistant")), SOUND, "unknown role"),
+        (says("Hi", "Hello", "Bye"), SOUND, "no answer"),
+        (says("Hi", "<|im_start|>assistant: Hello"), SOUND, "markup in content"),
+        (says("Hi", "Hello", weight=0), SOUND, "key ignored"),
         (says("Hi", " \n"), SOUND, "empty answer"),
         (says("Hi", "Hello<|im_end|>"), SOUND, "two end tokens"),
         (says("Hi " * 300, "Hello"), SOUND.replace("c | trim", "c[:500]"), "changed"),
@@ -92,6 +95,10 @@ FROZEN = ("one-terminator", "frozen end token")
         ({}, {("one-terminator", "not a stop token")}),
         ({"eos_token": "<|im_end|>"}, set()),
         ({"eos_token": "<|im_end|>", "use_peft": True}, {FROZEN}),
+        (
+            {"eos_token": "<|im_end|>", "use_peft": True, "lora_modules_to_save": ["lm_heads"]},
+            {FROZEN},
+        ),
         ({"eos_token": "<|im_end|>", "use_peft": True, "lora_modules_to_save": ["lm_head"]}, set()),
     ],
     ids=str,

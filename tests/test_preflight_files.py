@@ -240,7 +240,7 @@ LAUGHS = "a0: &a0 [x, x]\n" + "".join(f"a{n + 1}: &a{n + 1} [*a{n}, *a{n}]\n" fo
         ("per_device_train_batch_size:", "a whole number"),
         ("packing: perhaps", "true or false"),
         ("packing_strategy: wraped", "Did you mean 'wrapped'"),
-        ("packing: true\nbeta: 0.1", "only DPO or KTO takes"),
+        ("packing: true\nbeta: 0.1", "only DPO or KTO"),
         ("distributed_type: FSDP", "--accelerate"),
         ("seed: !!python/object/apply:os.mkdir [ran]", "not valid YAML"),
         (LAUGHS, "aliases"),

@@ -113,6 +113,16 @@ def test_all_that_would_stop_trl_is_reported_at_once(folder):
             "template as a path",
             "failed",
         ),
+        ("dataset_name: chats\nfp16: true\nbf16: true", "two precisions", "failed"),
+        ("dataset_name: chats\ndataset_streaming: true", "stream without max_steps", "failed"),
+        ("dataset_name: chats\nuse_peft: true\nlora_task_type: CASUAL_LM", "LoRA task", "failed"),
+        (
+            "dataset_name: chats\nuse_peft: true\nlora_target_modules: [mlp]",
+            "LoRA targets",
+            "failed",
+        ),
+        ("dataset_name: chats\nload_in_4bit: true", "quantised without PEFT", "failed"),
+        ("dataset_name: chats\nlora_r: 4", "LoRA unused", "warned"),
         ("dataset_name: chats\nuse_deepspeed: true", "launcher flag", "failed"),
         ("dataset_name: chats\nnnodes: 2\nnum_processes: 2", "two launchers", "failed"),
         (
@@ -199,10 +209,11 @@ def test_their_own_trainers_run(tmp_path, kind, records):
 @pytest.mark.parametrize(
     ("records", "keys", "says"),
     [
-        ([split(1, 1)], {"num_generations": 4, "max_length": 8}, "for GRPO.*\n.*trl grpo --config"),
+        ([split(1, 1)], {"num_generations": 4, "max_length": 8, "reward_funcs": []}, "which GRPO"),
         ([split(1, 1)], {"lmbda": 0.5, "seq_kd": False, "packing": True}, "for GKD"),
         ([PAIR], {"simpo_gamma": 0.5, "beta": 2.0}, "for CPO"),
         ([PAIR], {"beta": 0.1, "output_dir": "zephyr-orpo"}, "for ORPO"),
+        ([split(1, 1) | {"label": -1}], {}, "label is a number, -1"),
         ([{"prompt": "a"}], {}, "GRPO or RLOO"),
         ([{"instruction": "a", "input": "", "output": "b"}], {}, "Alpaca form. Convert"),
         ([PAIR], {"base_model": "a", "sequence_len": 8}, "Axolotl.*\n.*axolotl train"),
@@ -266,3 +277,44 @@ def test_the_report_opens_with_a_verdict(cli, records, flags, code, opens):
 def test_wrapped_packing_is_explained(tmp_path):
     report = data_pass(tmp_path, [split(2, 2)] * 4, packing=True, packing_strategy="wrapped")
     assert any("runs the examples together" in note for note in report.data.notes)
+
+
+def test_a_loss_that_the_trainer_lacks(tmp_path):
+    assert data_pass(tmp_path, [PAIR], loss_type=["sigmoid", "sft"]).exit_code == 0
+    assert data_pass(tmp_path, [PAIR], loss_type="sigmod").failures[0].cause == "unknown loss"
+
+
+PROMPTS = [{"prompt": chat(n, 1)["messages"][:1]} for n in (1, 2, 30, 3)]
+GRPO = {"reward_funcs": ["accuracy_reward"], "num_generations": 4, "max_completion_length": 8}
+
+
+@pytest.mark.parametrize(
+    ("keys", "found"),
+    [
+        ({"beta": 0.04, "use_vllm": True}, {}),
+        ({"model_name_or_path": "short"}, {("length-bounded", "no room to complete"): (3,)}),
+        ({"num_processes": 4}, {("no-crash", "no data"): ()}),
+        ({"per_device_train_batch_size": 1, "num_processes": 4}, {}),
+        ({"per_device_train_batch_size": 1}, {("no-crash", "ranks unknown"): ()}),
+        ({"reward_funcs": ["accuracy"]}, {("no-crash", "reward function"): ()}),
+        ({"max_prompt_length": 5}, {("no-crash", "removed keys"): ()}),
+    ],
+    ids=str,
+)
+def test_a_grpo_job(tmp_path, keys, found):
+    tiny_config(max_position_embeddings=20).save_pretrained(tmp_path / "short")
+    report = data_pass(tmp_path, PROMPTS, **GRPO | keys)
+    assert flagged(report) == found and (report.data.tokens, report.data.trained) == (44, 0)
+    assert report.data.views[0].spans[0].text == "<user> t20; <assistant>"
+
+
+def test_groups_that_the_ranks_cannot_hold(tmp_path):
+    report = data_pass(tmp_path, PROMPTS, **GRPO, per_device_train_batch_size=1, num_processes=3)
+    assert "divisible by num_generations" in report.failures[0].message
+
+
+@pytest.mark.long
+def test_a_grpo_job_is_trained(tmp_path):
+    report = data_pass(tmp_path, PROMPTS, **GRPO, loss_type="dr_grpo", options={"data_only": False})
+    (weights,) = [r for r in report.results if r.rule == "gradient-matches"]
+    assert (weights.target, weights.status) == ("trl.grpo", "passed") and report.exit_code == 0

@@ -37,6 +37,8 @@ FAULTS = {
     "record-rendered: tool call lost": ("m.tool_calls or []", "(m.tool_calls or [])[:1]"),
     "record-rendered: repeated": ("{% else %} ", "{% else %} {{ text(m.content) }} "),
     "record-rendered: changed": ("c | trim", "c | trim | replace('w1', '...')"),
+    "record-rendered: respaced (warns)": ("c | trim", "c.split() | join('\\t')"),
+    "prompt-is-prefix: no generation prompt (warns)": ("if add_generation_prompt", "if false"),
     "record-rendered: parts printed": ("{% for part in c %}{{ part.text }}{% endfor %}", "{{ c }}"),
     "record-rendered: reasoning lost (warns)": ("if m.reasoning_content", "if false"),
     "record-rendered: earlier reasoning dropped (warns)": (

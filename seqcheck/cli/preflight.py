@@ -15,7 +15,7 @@ from seqcheck.report.console import echo
 @click.command()
 @click.option("--config", type=Path, required=True, metavar="SFT.yaml", help="TRL's config.")
 @click.option(
-    "--trainer", metavar="KIND", help="sft, dpo, kto or reward. Default: what the job's files say."
+    "--trainer", metavar="KIND", help="sft, dpo, kto, reward, grpo or rloo. Default: by its files."
 )
 @click.option("--accelerate", type=Path, metavar="FILE", help="Accelerate's config: the layout.")
 @click.option("--data", metavar="PATH", help="A file, folder or hub name. Default: the config's.")

@@ -25,6 +25,8 @@ class Piece:
     """Where it first stands in the rendered text, if that is known."""
     is_changed: bool = False
     """The template writes other words in its place."""
+    is_respaced: bool = False
+    """It keeps the words, and changes whitespace or punctuation between them."""
     is_escaped: bool = False
     """It is written as the inside of a string literal."""
     shows_when_last: bool = False
@@ -85,11 +87,16 @@ class Chat:
     """Whether each of the trainer's ids is a target."""
     pieces: tuple[Piece, ...]
     turns: tuple[Turn, ...]
-    """Empty for a model that scores a conversation and never generates."""
+    """Empty unless it `generates`: a reward model only scores, and a prompt has no answer yet."""
     masking: Masking
     prompt_messages: int
     """How many messages the record's `prompt` has."""
     unknown_roles: tuple[str, ...]
+    ignored: tuple[str, ...]
+    """What the record has for other trainers, and TRL does not read."""
+    inner_markup: tuple[str, ...]
+    """The tokens that open or end a turn, of those inside a message's own text."""
+    generates: bool
     endings: Endings
     is_templated: bool
     """False for plain text, which is read as a prompt and an answer with nothing around them."""

@@ -5,6 +5,9 @@ from typing import Any
 
 from numpy.typing import NDArray
 
+ESTIMATE = "generation"
+"""The divisor that takes a step's tokens to be an even share of its generation batch's."""
+
 
 @dataclass(frozen=True, kw_only=True)
 class Sample:

@@ -29,6 +29,10 @@ def scores_sequences(trainer: Any) -> bool:
     return any(cls.__name__ == "RewardTrainer" for cls in type(trainer).__mro__)
 
 
+def samples_completions(trainer: Any) -> bool:
+    return hasattr(trainer.args, "num_generations")
+
+
 def policy_of(trainer: Any) -> Policy:
     """A config's limits are promises only where TRL's own preparation and collator keep them."""
     args = trainer.args

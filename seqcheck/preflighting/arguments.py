@@ -10,7 +10,8 @@ from typing import Any
 import transformers
 
 from seqcheck.core.case import Value
-from seqcheck.preflighting.job_kinds import trl_class
+from seqcheck.preflighting import prompts
+from seqcheck.preflighting.job_kinds import SAMPLING, trl_class
 from seqcheck.preflighting.preparation import Build
 from seqcheck.preflighting.problems import Problems
 from seqcheck.targets.hf.tiny import CAUSAL, CLASSIFIER, tiny_model
@@ -21,13 +22,18 @@ _LOADER_ARGUMENTS = (
     "seed", "data_seed", "dataloader_drop_last", "group_by_length", "train_sampling_strategy",
     "length_column_name", "remove_unused_columns", "per_device_eval_batch_size",
 )  # fmt: skip
+_OF_SAMPLING = (
+    "num_generations", "steps_per_generation", "generation_batch_size", "num_iterations",
+    "max_completion_length", "chat_template_kwargs", "mask_truncated_completions", "loss_type",
+    "scale_rewards", "importance_sampling_level", "normalize_advantages",
+)  # fmt: skip
 _NEED_THE_MODEL = (
     "model_init_kwargs", "trust_remote_code", "activation_offloading", "precompute_ref_log_probs",
     "router_aux_loss_coef", "sync_ref_model",
 )  # fmt: skip
 _OF_THE_MACHINE = re.compile(
     "bf16|fp16|tf32|deepspeed|fsdp|ddp_|torch_compile|parallelism|accelerator|hub|liger|local_rank|"
-    "report_to|trackio|debug|log_level|logging_dir"
+    "vllm|report_to|trackio|debug|log_level|logging_dir"
 )
 
 
@@ -55,6 +61,8 @@ def builder(
     own = {f.name for f in fields(config_class)}
     taken = own - {f.name for f in fields(transformers.TrainingArguments)} - {*_NEED_THE_MODEL}
     taken |= own.intersection(_LOADER_ARGUMENTS)
+    if kind in SAMPLING:
+        taken = own.intersection(_LOADER_ARGUMENTS + _OF_SAMPLING)
     arguments = {key: value for key, value in entries.items() if key in taken} | _on_cpu(scratch)
 
     def build(dataset: Any, changes: Mapping[str, Value]) -> Any:
@@ -62,12 +70,15 @@ def builder(
         model = tiny_model(CLASSIFIER if kind == "reward" else CAUSAL)
         if layers := getattr(model_config, "layer_types", None):
             model.config.layer_types = layers
+        given = {**copy.deepcopy(arguments), **{k: v for k, v in changes.items() if k in own}}
+        more = {"ref_model": tiny_model()} if kind in ("dpo", "kto") else {}
+        # With a KL term, it would load a reference model.
+        args = config_class(**given | ({"beta": 0.0} if kind in SAMPLING else {}))
+        if kind in SAMPLING:
+            dataset = prompts.tokenised(dataset, tokenizer, args, changes.get("dataset_num_proc"))
+            more = {"reward_funcs": prompts.no_reward}
         return trl_class(kind, "Trainer")(
-            model=model,
-            args=config_class(**{**copy.deepcopy(arguments), **changes}),
-            train_dataset=dataset,
-            processing_class=tokenizer,
-            **({"ref_model": tiny_model()} if kind in ("dpo", "kto") else {}),
+            model=model, args=args, train_dataset=dataset, processing_class=tokenizer, **more
         )
 
     return build

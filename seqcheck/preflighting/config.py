@@ -1,4 +1,4 @@
-"""Reads the YAML file that `trl sft`, `trl dpo`, `trl kto` and `trl reward` take as `--config`."""
+"""Reads the YAML file that `trl sft` and TRL's other commands take as `--config`."""
 
 import os
 import types
@@ -53,9 +53,12 @@ def read(path: files.PathLike, problems: Problems, trainer: str | None = None) -
     if "distributed_type" in given:
         raise CannotCheck(f"{path} is an Accelerate config. Give it as --accelerate.")
     kinds = job_kinds.kinds_of(path, given, trainer)
-    hints = {"env": Any} | {
-        k: v for kind in kinds[::-1] for k, v in job_kinds.hints_of(kind).items()
-    }
+    hints: dict[str, Any] = {"env": Any}
+    for kind in kinds:  # A key may have another type in each, as `loss_type` has.
+        hints |= {
+            k: v if hints.get(k, v) == v else hints[k] | v
+            for k, v in job_kinds.hints_of(kind).items()
+        }
     gone = set().union(*removed_keys.BY_KIND.values()) - hints.keys()
     if removed := [key for key in given if key in gone]:
         releases = " and ".join(f"{n} {v}" for n, v in versions("trl", "transformers").items())
@@ -69,7 +72,13 @@ def read(path: files.PathLike, problems: Problems, trainer: str | None = None) -
     others = {key: value for key, value in given.items() if key not in hints}
     launching = {key: value for key, value in others.items() if launcher_keys.is_one(key)}
     foreign = {key: value for key, value in others.items() if key not in launching}
-    _check_foreign(path, foreign, {*hints, "accelerate_config", "num_processes"}, problems)
+    _check_foreign(
+        path,
+        job_kinds.NAMES[kinds[0]],
+        foreign,
+        {*hints, "accelerate_config", "num_processes"},
+        problems,
+    )
     if not foreign:
         launcher_keys.check(launching, problems)
     entries = {}
@@ -82,7 +91,7 @@ def read(path: files.PathLike, problems: Problems, trainer: str | None = None) -
 
 
 def _check_foreign(
-    path: Path, foreign: Collection[str], known: Collection[str], problems: Problems
+    path: Path, trainer: str, foreign: Collection[str], known: Collection[str], problems: Problems
 ) -> None:
     """Beside keys that are plainly a script's own, one that looks misspelt may be its own too."""
     near = {}
@@ -94,7 +103,7 @@ def _check_foreign(
         elif alike and abs(len(alike[0]) - len(key)) <= 2:
             near[key] = f"Did you mean {alike[0]!r}?"
     for key, guess in near.items():
-        message = f"The TRL config {path} has the key {key!r}, which this trainer does not know."
+        message = f"The TRL config {path} has the key {key!r}, which {trainer} does not take."
         if len(near) == len(foreign):
             problems.bad_input.append(f"{message} {guess}")
         elif key != "dataset_configs":  # alignment-handbook's, beside dataset_mixer

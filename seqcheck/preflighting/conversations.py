@@ -26,6 +26,7 @@ SAMPLE = 4
 """Records of each shape that are read: the first, the last, and some between."""
 _COLUMNS = (
     "prompt", "completion", "chosen", "rejected", "messages", "tools", "chat_template_kwargs",
+    "system",
 )  # fmt: skip
 Found = dict[tuple[str, str], Violation]
 """By rule and cause."""
@@ -49,14 +50,13 @@ class Conversations:
         self.text_field = getattr(trainer.args, "dataset_text_field", "text")
         names = {RECORD, self.text_field, *_COLUMNS} & set(scan.prepared.uncut.column_names)
         self.rows = scan.prepared.uncut.select_columns(sorted(names)).with_format(None)
-        self.masks_prompt = kind != "reward" and getattr(trainer, "completion_only_loss", True)
+        has_answers = kind != "reward" and not scan.only_prompts
+        self.masks_prompt = has_answers and getattr(trainer, "completion_only_loss", True)
         masking: Masking = "prompt" if self.masks_prompt and "prompt" in names else "nothing"
         if getattr(trainer.args, "assistant_only_loss", False):
             masking = "all but answers"
         template = getattr(trainer, "chat_template", None)
-        self.reader = ChatReader(
-            scan.tokenizer, template, endings, masking, generates=kind != "reward"
-        )
+        self.reader = ChatReader(scan.tokenizer, template, endings, masking, generates=has_answers)
 
     def judged(self, progress: Progress) -> Verdicts:
         verdicts, (shapes, numbers) = Verdicts(), self._shapes(progress)
@@ -98,6 +98,8 @@ class Conversations:
 
     def _sides(self, row: Mapping[str, Any]) -> list[tuple[Any, Any]]:
         """The prompt and the answer of each sequence that the trainer makes of a row."""
+        if self.scan.only_prompts:
+            return [(row["prompt"][:0], row["prompt"])]
         if self.kind == "sft" and "prompt" not in row:
             whole = row.get("messages") or row.get(self.text_field)
             return [] if whole is None else [(whole[:0], whole)]
@@ -118,7 +120,12 @@ class Conversations:
             if index % 1000 == 0:
                 progress("sorting conversations by shape", index, len(self.rows))
             sides = tuple(_shape(*side, self.reader.tags) for side in self._sides(row))
-            shape = sides, bool(row.get("tools")), repr(row.get("chat_template_kwargs"))
+            shape = (
+                sides,
+                bool(row.get("tools")),
+                bool(row.get("system")),
+                repr(row.get("chat_template_kwargs")),
+            )
             shapes[index], numbers[index] = known.setdefault(shape, len(known)), row[RECORD]
         return shapes, numbers
 
@@ -156,7 +163,7 @@ def _of_value(value: Any, tags: re.Pattern[str]) -> Hashable:
             )
             for key, item in value.items()
         )
-    return value is None
+    return value if value in (None, 0) else True
 
 
 def _of_text(text: str, tags: re.Pattern[str]) -> Hashable:
@@ -164,4 +171,10 @@ def _of_text(text: str, tags: re.Pattern[str]) -> Hashable:
         return text[:1]
     first = text[0] if text[0].isspace() or text[0] == "{" else text[0].isalnum()
     parts = tags.split(text)
-    return first, text[-1].isspace(), *parts[1:8:2], *map(bool, map(str.strip, parts[:8:2]))
+    return (
+        first,
+        text[-1].isspace(),
+        "\n" in text or "  " in text,
+        *parts[1:8:2],
+        *map(bool, map(str.strip, parts[:8:2])),
+    )

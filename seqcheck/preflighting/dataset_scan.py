@@ -22,7 +22,7 @@ from seqcheck.preflighting.record_flags import RecordFlagger
 from seqcheck.rules.judge import judge
 from seqcheck.rules.rule import all_rules
 from seqcheck.rules.violation import Violation, of_crash
-from seqcheck.trace.dataset import EpochTotals, Records
+from seqcheck.trace.dataset import EpochTotals, Prompts, Records
 from seqcheck.trace.untraced import Context
 
 CHUNK = 256
@@ -62,7 +62,9 @@ class DatasetScan:
             prepared.records, self.tokenizer, ends, self.policy, pairs=self.pairs
         )
         # Where rows were packed, no batch tells which record a token came from.
-        own_rows = prepared.numbers is not None
+        self.only_prompts = trainers.samples_completions(prepared.trainer)
+        self.positions = getattr(model_config, "max_position_embeddings", None)
+        own_rows = prepared.numbers is not None and not self.only_prompts
         self.by_batch = own_rows and "seq_lengths" not in getattr(
             prepared.uncut, "column_names", ()
         )
@@ -90,7 +92,9 @@ class DatasetScan:
         """`show` are the indices of batches to keep."""
         if self.prepared.uncut is not None:
             self._read_records()
-        if len(self.prepared.trainer.train_dataset):
+        if self.only_prompts:
+            self.kept = self.tokens
+        elif len(self.prepared.trainer.train_dataset):
             self._read_batches(show)
         return self
 
@@ -221,6 +225,13 @@ class DatasetScan:
         """What the rules can judge once the whole epoch has been seen."""
         if self.crashed:
             return []
+        if self.only_prompts:
+            args = self.prepared.trainer.args
+            lengths = np.concatenate(
+                [documents.column(t, "input_ids")[1] for t in self.uncut.iter(CHUNK)]
+            )
+            needed = args.generation_batch_size // args.num_generations
+            return [Prompts(lengths, needed, args.max_completion_length or 0, self.positions)]
         records = Records(
             flags=self.flagger.flags,
             policy=self.policy,

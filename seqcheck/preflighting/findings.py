@@ -10,7 +10,7 @@ from seqcheck.preflighting.dataset_scan import DatasetScan
 from seqcheck.rules.judge import judge
 from seqcheck.rules.rule import all_rules
 from seqcheck.rules.violation import Violation
-from seqcheck.trace.dataset import Records
+from seqcheck.trace.dataset import Prompts, Records
 
 
 def results(scan: DatasetScan, chats: Verdicts | None, base: Result) -> list[Result]:
@@ -46,7 +46,11 @@ def _finding(base: Result, violation: Violation) -> Result:
 
 def _of_epoch(scan: DatasetScan, base: Result) -> Iterator[Result]:
     for evidence in scan.evidence(base.layout):
-        cases = scan.prepared.records if isinstance(evidence, Records) else scan.widths.total()
+        cases = (
+            scan.prepared.records
+            if isinstance(evidence, Records | Prompts)
+            else scan.widths.total()
+        )
         yield from of_evidence(evidence, base, cases)
 
 

@@ -18,6 +18,7 @@ from seqcheck.core.options import spell
 from seqcheck.core.result import NOT_USED, Result
 from seqcheck.core.spec import TargetSpec
 from seqcheck.guarding import trainer as trainers
+from seqcheck.preflighting.job_kinds import SAMPLING
 from seqcheck.preflighting.plan import Plan
 from seqcheck.preflighting.preparation import cores
 from seqcheck.targets.driver import Job
@@ -46,6 +47,8 @@ def scaled(layout: Layout, most: int) -> Layout:
 def settings_of(plan: Plan, trainer: Any, batches: int) -> dict[str, Value]:
     """`trainer` has the job's config, and makes `batches` batches of its whole dataset."""
     args, tokenizer = trainer.args, trainers.tokenizer_of(trainer)
+    if trainers.samples_completions(trainer):
+        return _of_sampling(plan, args, tokenizer)
     accumulation, epochs = args.gradient_accumulation_steps, args.num_train_epochs
     if args.max_steps > 0:
         epochs = args.max_steps * accumulation * plan.layout.dp / max(batches, 1)
@@ -80,6 +83,19 @@ def settings_of(plan: Plan, trainer: Any, batches: int) -> dict[str, Value]:
     return settings
 
 
+def _of_sampling(plan: Plan, args: Any, tokenizer: Any) -> dict[str, Value]:
+    steps, accumulation = args.steps_per_generation, args.gradient_accumulation_steps
+    kept = ("loss_type", "mask_truncated_completions", "scale_rewards", "normalize_advantages")
+    return {name: getattr(args, name) for name in kept if hasattr(args, name)} | {
+        "format": "conversational" if plan.data and plan.data.form.chat else "text",
+        "gradient_accumulation_steps": min(accumulation, 2),
+        "steps_per_generation": None if steps == accumulation else 1 if steps < accumulation else 4,
+        "num_iterations": min(args.num_iterations, 2),
+        "max_completion_length": 4,
+        "pad_token_id": "eos" if tokenizer.pad_token_id == tokenizer.eos_token_id else 0,
+    }
+
+
 def _format(plan: Plan, trainer: Any) -> str:
     if plan.data is None or not plan.data.form.types:
         return "labels" if plan.target == "trl.sft" else "text"
@@ -105,6 +121,9 @@ class JobCheck:
         }
         self._spec: TargetSpec | None = None
         self._done: dict[str, list[Result]] = {}
+        if plan.kind in SAMPLING:
+            self.at_load = {"engine": "ddp"}
+            self._unchecked("your engine and architecture: a tiny Llama ran, under DDP")
         if self.layout != plan.layout:
             self._unchecked(f"the full layout, {plan.layout}: it was scaled down to {self.layout}")
 
@@ -132,7 +151,7 @@ class JobCheck:
             with self.session.runner(self.target, job, (), None) as runner:
                 return runner.spec
         except Unsupported as error:
-            if self.at_load["model_type"] == "llama":
+            if self.at_load.get("model_type", "llama") == "llama":
                 raise
             self.use_llama(str(error))
             return self._loaded()
@@ -150,7 +169,7 @@ class JobCheck:
         cases = CASES_ON_ONE_RANK if self.layout.world_size == 1 else CASES_ON_RANKS
         request = Request(settings=settings, layouts=[self.layout], max_examples=cases)
         results = check_in(self.session, self.target, request)
-        swapped = settings["attn_implementation"] != wanted["attn_implementation"]
+        swapped = settings.get("attn_implementation") != wanted.get("attn_implementation")
         return _for_this_job(results, other_attention=swapped)
 
 

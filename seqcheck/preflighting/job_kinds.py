@@ -6,15 +6,23 @@ import re
 import shlex
 from collections.abc import Mapping
 from functools import cache
-from importlib import resources
+from importlib import import_module, resources
 from pathlib import Path
 from typing import Any
 
 from seqcheck.core.errors import CannotCheck, unknown
 from seqcheck.preflighting import removed_keys
 
-NAMES = {"sft": "SFT", "dpo": "DPO", "reward": "Reward", "kto": "KTO"}
+NAMES = {
+    "sft": "SFT",
+    "dpo": "DPO",
+    "reward": "Reward",
+    "kto": "KTO",
+    "grpo": "GRPO",
+    "rloo": "RLOO",
+}
 """How TRL's classes begin. Of kinds that fit a job equally, the first is taken."""
+SAMPLING = ("grpo", "rloo")
 _FRAMEWORKS = {
     "LLaMA-Factory": ("llamafactory-cli train {}", "stage finetuning_type cutoff_len dataset_dir"),
     "Axolotl": ("axolotl train {}", "base_model sequence_len micro_batch_size sample_packing"),
@@ -38,7 +46,11 @@ def hints_of(kind: str) -> dict[str, Any]:
     import trl
 
     configs = (trl.ScriptArguments, trl.ModelConfig, trl.DatasetMixtureConfig)
-    classes = (*configs, trl_class(kind, "Config"))
+    classes = [*configs, trl_class(kind, "Config")]
+    if kind in SAMPLING:
+        classes.append(
+            getattr(import_module(f"trl.scripts.{kind}"), f"{NAMES[kind]}ScriptArguments")
+        )
     return {field.name: field.type for each in classes for field in dataclasses.fields(each)}
 
 
@@ -56,10 +68,16 @@ def kinds_of(path: Path, given: Mapping[str, Any], chosen: str | None) -> tuple[
     takes = {kind: {*hints_of(kind), *removed_keys.BY_KIND[kind]} for kind in NAMES}
     telling = given.keys() - set.intersection(*takes.values())
     taken = {kind: telling & keys for kind, keys in takes.items()}
+    for kind in SAMPLING:
+        # One plain word, such as `temperature`, may well be a key of the user's own script.
+        if "_" not in "_".join(
+            taken[kind].difference(*(takes[k] for k in NAMES if k not in SAMPLING))
+        ):
+            del taken[kind]
     most, known = max(map(len, taken.values())), set().union(*taken.values())
     if telling - known:
         _refuse_other_trainers(path, telling, most)
-    kinds = tuple(kind for kind in NAMES if len(taken[kind]) == most)
+    kinds = tuple(kind for kind in taken if len(taken[kind]) == most)
     if strays := {key for key in known - taken[kinds[0]] if any(key in hints_of(k) for k in NAMES)}:
         rivals = [kind for kind in kinds if min(strays) in taken[kind]]
         if rivals:
@@ -68,6 +86,8 @@ def kinds_of(path: Path, given: Mapping[str, Any], chosen: str | None) -> tuple[
                 f"The TRL config {path} has {own}, which only {_takers(own)} takes, and {other}, "
                 f"which only {_takers(other)} takes."
             )
+    if kinds[0] not in SAMPLING:
+        kinds = tuple(kind for kind in kinds if kind not in SAMPLING)
     if str(given.get("lora_task_type")).upper() == "SEQ_CLS" and "reward" in kinds:
         return ("reward",)
     return kinds
@@ -79,11 +99,11 @@ def _takers(key: str) -> str:
 
 
 def named_in(path: Path, given: Mapping[str, Any]) -> str | None:
-    """For preference pairs, which several trainers take with the same keys: the one trainer that
+    """For data that several trainers take with the same keys: the one trainer that
     the names of the file and of its output speak of."""
     names = f"{path.stem} {Path(str(given.get('output_dir'))).name} {given.get('run_name')}"
     words = {{"rm": "reward"}.get(word, word) for word in re.findall("[a-z]+", names.lower())}
-    found = words & {"dpo", "reward", "kto", "orpo", "cpo", "simpo", "bco"}
+    found = words & {*NAMES.keys() - {"sft"}, "orpo", "cpo", "simpo", "bco"}
     return found.pop() if len(found) == 1 else None
 
 
@@ -117,7 +137,7 @@ def _refuse_other_trainers(path: Path, telling: set[str], to_beat: int) -> None:
     # Of those that fit equally: one that has a command, and then the one with the fewest keys.
     name = min(
         others,
-        key=lambda n: (-len(telling & others[n]), n != "GRPO", not _has_command(n), len(others[n])),
+        key=lambda n: (-len(telling & others[n]), not _has_command(n), len(others[n])),
     )
     found = telling & others[name]
     own = sorted(key for key in found if not any(key in hints_of(kind) for kind in NAMES))

@@ -10,7 +10,7 @@ import transformers
 from seqcheck.core.explain import listed
 from seqcheck.preflighting.problems import Problems
 
-_TOKEN_ROWS = re.compile("lm_head|embed|wte|trainable_tokens")
+_TOKEN_ROWS = re.compile(r"\b(lm_head|embed_(tokens|in|out)|(word_)?embeddings?|wte|output)\b")
 # PEFT maps these names to the parameters that hold all of a layer's experts.
 _IN_FUSED_EXPERTS = ("gate_proj", "up_proj", "down_proj", "w1", "w2", "w3")
 
@@ -31,18 +31,24 @@ def check_targets(
     import trl
 
     given = names_in(entries, "lora_target_modules")
-    if not entries.get("use_peft") or not given:
+    saved = names_in(entries, "lora_modules_to_save")
+    if "use_peft" not in entries and (unused := [k for k in entries if k.startswith("lora_")]):
+        problems.warn("LoRA unused", f"{unused[0]} is set without use_peft, so all weights train.")
+    if not entries.get("use_peft") or not (given or saved):
         return
     # TRL passes some lone names on as a string, which PEFT reads as a regular expression.
     targets = trl.ModelConfig(lora_target_modules=given).lora_target_modules
-    if targets == "all-linear":
-        return
     if (model := _without_weights(whole_config)) is None:
         unchecked.append("lora_target_modules, since the model's modules could not be listed")
         return
     modules = [name for name, _ in model.named_modules()]
     if any(".experts." in name for name, _ in model.named_parameters()):
         modules += [f"experts.{name}" for name in _IN_FUSED_EXPERTS]
+    if lacking := [name for name in saved if not any(m.endswith(name) for m in modules)]:
+        message = f"In lora_modules_to_save, {lacking[0]!r} matches no module, so it saves nothing."
+        problems.warn("saved module unused", message)
+    if targets == "all-linear" or not given:
+        return
     patterns = {name: rf"(.*\.)?{re.escape(name)}" for name in given}
     patterns = {targets: targets} if isinstance(targets, str) else patterns
     try:
@@ -56,7 +62,14 @@ def check_targets(
         f"In lora_target_modules, {listed(map(repr, unmatched))} matches no module of this "
         f"{whole_config.model_type}. Its linear layers are {listed(leaves, 16)}."
     )
-    if len(unmatched) == len(patterns) and not entries.get("lora_target_parameters"):
+    blocks = (name for name, module in model.named_modules() if [*module.children()])
+    if block := next(
+        (b for b in blocks if any(re.fullmatch(p, b) for p in patterns.values())), None
+    ):
+        problems.stop(
+            "LoRA targets", f"lora_target_modules matches {block}, which is no single layer."
+        )
+    elif len(unmatched) == len(patterns) and not entries.get("lora_target_parameters"):
         problems.stop("LoRA targets", f"{message}\nPEFT stops when no target matches.")
     elif unmatched:
         problems.warn("LoRA target unused", f"{message}\nPEFT adapts the rest, and says nothing.")

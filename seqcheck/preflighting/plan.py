@@ -20,9 +20,11 @@ from seqcheck.guarding import trainer as trainers
 from seqcheck.preflighting import (
     arguments,
     job_kinds,
+    late_stops,
     launch,
     lora,
     pretrained,
+    prompts,
     sources,
     trl_loading,
 )
@@ -32,13 +34,14 @@ from seqcheck.preflighting.data import MOST_STREAMED, Data, Loader
 from seqcheck.preflighting.preparation import Build
 from seqcheck.preflighting.problems import Problems
 from seqcheck.preflighting.record_formats import Form
+from seqcheck.targets.builtin.trl_grpo import DIVISORS
 from seqcheck.targets.hf.templates import stop_settings
 from seqcheck.trace.chats import stop_ids
 
 _NOT_RUN = (
     "bf16", "fp16", "use_peft", "load_in_4bit", "load_in_8bit", "use_liger_kernel", "torch_compile",
     "activation_offloading", "precompute_ref_log_probs", "label_smoothing_factor",
-    "neftune_noise_alpha", "env",
+    "neftune_noise_alpha", "env", "use_vllm", "reward_funcs", "reward_model_name_or_path",
 )  # fmt: skip
 _STREAMED = f"the stream past its first {MOST_STREAMED:,} records"
 
@@ -108,7 +111,11 @@ def of_files(
                 f"job as it runs:\n  {command}"
             )
         kind = _kind(config, loaded, whole_config, notes)
+    if kind in job_kinds.SAMPLING:
+        entries |= prompts.for_one_rank(kind, config, layout, problems)
     arguments.check(kind, entries, scratch, problems)
+    for cause, message in late_stops.found(kind, config, loaded):
+        problems.stop(cause, message)
     lora.check_targets(entries, whole_config, problems, unchecked)
     with problems.noted():
         tokenizer = pretrained.tokenizer(config, tokenizer, trust_remote_code)
@@ -156,15 +163,16 @@ def of_files(
 def _kind(config: TrlConfig, loaded: Data, whole_config: Any, notes: list[str]) -> str:
     """Preference pairs suit several trainers, and the keys may too."""
     fitting = [kind for kind in config.kinds if kind != "sft"]
-    if "chosen" not in loaded.form.types or len(config.kinds) == 1:
+    is_shared = "chosen" in loaded.form.types or loaded.form.kind in job_kinds.SAMPLING
+    if not is_shared or len(config.kinds) == 1:
         return loaded.form.kind
     if "reward" in fitting and "Classification" in str(getattr(whole_config, "architectures", "")):
         return "reward"
     named = job_kinds.named_in(config.path, config.entries)
-    if named and named not in job_kinds.NAMES:
+    if named and named not in job_kinds.NAMES and "chosen" in loaded.form.types:
         raise job_kinds.other_trainer(config.path, named.upper(), "it is named so")
     kind = named if named in fitting else fitting[0]
-    if others := [job_kinds.NAMES[other] for other in fitting if other != kind]:
+    if kind != named and (others := [job_kinds.NAMES[each] for each in fitting if each != kind]):
         notes.append(
             f"This was taken for a {job_kinds.NAMES[kind]} job. Its keys and data would also suit "
             f"{' or '.join(others)}: --trainer says which it is."
@@ -182,13 +190,14 @@ def of_trainer(
         )
     if trainer.train_dataset is None:
         raise CannotCheck("The trainer has no train_dataset.")
-    kinds = {f"{name}Trainer": kind for kind, name in job_kinds.NAMES.items()} | {"Trainer": ""}
+    names = {k: name for k, name in job_kinds.NAMES.items() if k not in job_kinds.SAMPLING}
+    kinds = {f"{name}Trainer": kind for kind, name in names.items()} | {"Trainer": ""}
     # TRL derives other kinds of trainer from these, as GKD from SFT.
     stock = next(n for n, c in classes.items() if c.__module__.startswith("trl.") or n == "Trainer")
     if stock not in kinds:
         raise CannotCheck(
-            f"Of TRL's trainers, preflight takes {', '.join(job_kinds.NAMES.values())}, not "
-            f"{stock}. `seqcheck run` checks any."
+            f"Of trainers that are built, preflight takes {', '.join(names.values())} and "
+            f"transformers' own, not {stock}. Give it the job's config, or use `seqcheck run`."
         )
     kind, unchecked = kinds[stock], _not_run(vars(trainer.args))
     if type(trainer) is not classes[stock]:
@@ -262,6 +271,7 @@ def _prepared_copy(trainer: Any, dataset: Any, changes: Mapping[str, Value]) -> 
 
 def _not_run(entries: Mapping[str, Any]) -> list[str]:
     names = [name for name in _NOT_RUN if entries.get(name)]
-    if entries.get("loss_type") not in (None, "nll", "chunked_nll", "sigmoid", ["sigmoid"], "kto"):
+    usual = (None, "nll", "chunked_nll", "sigmoid", ["sigmoid"], "kto", *DIVISORS)
+    if entries.get("loss_type") not in usual:
         names.append("loss_type")
     return [f"the effect of {', '.join(names)}: the tiny model trains without"] if names else []

@@ -21,6 +21,8 @@ _PER_TOKEN = ("labels", "attention_mask", "completion_mask", "assistant_masks")
 LIST_COLUMNS = frozenset(
     {"messages", "conversations", "input_ids", "chosen_ids", "rejected_ids", *_PER_TOKEN}
 )
+_LABELS = ("true", "false", "1", "0", "-1", "1.0", "0.0")
+"""Any of these beside a prompt and a completion is taken to be meant for KTO."""
 _NAMES = {str: "text", list: "a list", dict: "an object", bool: "a boolean"}
 
 
@@ -51,15 +53,17 @@ class Form:
         """`kinds` are the trainers that the job may be for."""
         pairs = [("prompt", "chosen", "rejected"), ("chosen", "rejected")]
         sft = [("input_ids",), ("prompt", "completion"), ("messages",), ("conversations",)]
-        takes = {
+        takes: dict[str, Sequence[tuple[str, ...]]] = {
             "dpo": pairs,
             "reward": [("chosen_ids", "rejected_ids"), *pairs],
             "kto": [("prompt", "completion", "label"), *pairs],
             "sft": [*sft, (text_field,)],
+            "grpo": [("prompt",)],
+            "rloo": [("prompt",)],
         }
         candidates = [(kind, keys) for kind in takes if kind in kinds for keys in takes[kind]]
         for kind, keys in candidates:
-            is_labelled = "label" not in keys or record.get("label") in (True, False)
+            is_labelled = "label" not in keys or str(record.get("label")).lower() in _LABELS
             if record.keys() >= set(keys) and is_labelled:
                 return cls._with(record, kind, [key for key in keys if key != "label"], text_field)
         names = dict.fromkeys(" and ".join(keys) for _, keys in candidates)
@@ -101,6 +105,8 @@ class Form:
             self._validator.validate_python(record, strict=True)
         except ValidationError as error:
             raise BadRecord(_cause(error.errors()[0])) from None
+        if self.kind == "kto" and "completion" in self.types and record.get("label") not in (0, 1):
+            raise BadRecord(f"Its label is {described(record.get('label'))}. Use true or false.")
         for key in self.types if "input_ids" in self.types else ():
             if len(record[key]) != (tokens := len(record["input_ids"])):
                 raise BadRecord(f"It has {tokens} input_ids, and its {key} has {len(record[key])}.")
@@ -176,7 +182,7 @@ def _other_form(record: dict[str, Any]) -> str:
             'completion: [{"role": "assistant", "content": ...}]. '
         )
     if "prompt" in record and not record.keys() & {"completion", "chosen"}:
-        return "Prompts alone are data for GRPO or RLOO, which `seqcheck run` checks. "
+        return "Prompts alone are data for GRPO or RLOO, whose configs have reward_funcs. "
     return ""
 
 

@@ -23,7 +23,6 @@ _REPLACED = {
     "gradient_checkpointing_use_reentrant": "gradient_checkpointing_kwargs",
     "group_by_length": "train_sampling_strategy: group_by_length",
     "include_inputs_for_metrics": "include_for_metrics",
-    "max_prompt_length": "max_length alone",
     "split_batches": "accelerator_config",
     "warmup_ratio": "warmup_steps, which takes a fraction too",
 }
@@ -54,9 +53,14 @@ _OF_SFT = (
     "num_of_sequences",
     "use_liger",
 )
+_OF_SAMPLING = (
+    "max_prompt_length", "use_liger_loss", "vllm_device", "vllm_dtype", "vllm_max_model_len",
+    "vllm_enable_prefix_caching", "vllm_guided_decoding_regex", "wandb_log_unique_prompts",
+)  # fmt: skip
 BY_KIND = {
     "sft": {*_OF_EVERY_TRAINER, *_OF_SFT},
     "dpo": {*_OF_EVERY_TRAINER, *_OF_DPO_AND_KTO, *_OF_DPO},
+    **{kind: {*_OF_EVERY_TRAINER, *_OF_SAMPLING} for kind in ("grpo", "rloo")},
     "reward": {*_OF_EVERY_TRAINER},
     "kto": {*_OF_EVERY_TRAINER, *_OF_DPO_AND_KTO, "truncation_mode"},
 }

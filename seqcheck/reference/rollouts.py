@@ -62,7 +62,7 @@ def collate_rollouts(
 
 
 def _sampled(row: Mapping[str, Any]) -> Array:
-    return np.asarray(row.get("tool_mask", np.ones(len(row["completion_ids"])))) != 0
+    return np.asarray(row.get("tool_mask", np.ones(len(row["completion_ids"]))), bool)
 
 
 def _first_end(row: Mapping[str, Any], index: int, eos: int | None) -> int | None:

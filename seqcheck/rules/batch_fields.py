@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from seqcheck.core.fields import ATTENTION_MASK, BOUNDARY_KEYS, IGNORE, POSITIONS, SEQ_IDX
+from seqcheck.core.observation import Crash
 from seqcheck.core.spec import Observes
 from seqcheck.rules.rule import rule
 from seqcheck.rules.violation import Bound, Violation, at, first, in_batch, in_records
@@ -42,6 +43,11 @@ def fields_aligned(batch: Batch) -> Iterator[Violation]:
             message = f"The tokens {what} {token}, which no embedding has."
             violation = at(batch, cell, "negative id", message, show="mask")
             yield violation.measuring("count", 0, np.count_nonzero(batch.tokens == token))
+
+
+@fields_aligned.also(when=lambda crash: crash.rule == "fields-aligned")
+def _can_be_read(crash: Crash) -> Iterator[Violation]:
+    yield Violation(crash.cause, crash.message)
 
 
 @fields_aligned.also()

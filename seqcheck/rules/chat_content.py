@@ -49,6 +49,9 @@ def record_rendered(chat: Chat) -> Iterator[Violation]:
         elif piece.is_changed:
             message = f"The template cuts or changes {named(piece)}."
             yield in_chat(chat, None, "changed", message, warning=piece.kind == "reasoning")
+        elif piece.is_respaced:
+            message = f"The template changes whitespace or punctuation inside {named(piece)}."
+            yield in_chat(chat, None, "respaced", message, warning=True)
         # A tool's name may stand in its definition, in each call, and above each result.
         elif piece.count > 1 and piece.kind not in ("tool", "call"):
             message = f"The template writes {named(piece)} {piece.count} times."
@@ -88,7 +91,15 @@ def _lost(chat: Chat, piece: Piece) -> Violation:
 
 
 @record_rendered.also(when=lambda chat: chat.is_templated)
-def _roles_are_known(chat: Chat) -> Iterator[Violation]:
+def _it_is_in_the_form_that_trl_reads(chat: Chat) -> Iterator[Violation]:
+    for ignored in chat.ignored:
+        yield in_chat(chat, None, "key ignored", f"The trainer ignores {ignored}.", warning=True)
+    for tag in chat.inner_markup[:1]:
+        message = (
+            f"A message's own text holds {excerpt(tag)}, which the model will take for the edge of "
+            "a turn. Was a template applied to it before?"
+        )
+        yield in_chat(chat, None, "markup in content", message, warning=True)
     if chat.unknown_roles:
         roles = " or ".join(map(excerpt, chat.unknown_roles[:4]))
         message = (
@@ -111,8 +122,11 @@ def _null_is_not_spelt_out(chat: Chat) -> Iterator[Violation]:
             yield in_chat(chat, found.start(), "null printed", message, warning=True)
 
 
-@has_supervision.also(when=lambda chat: chat.turns)
+@has_supervision.also(when=lambda chat: chat.generates)
 def _answers_have_words(chat: Chat) -> Iterator[Violation]:
+    if not chat.unknown_roles and not any(turn.is_last for turn in chat.turns):
+        message = "The last message is not the assistant's, so what it says is never answered."
+        yield in_chat(chat, None, "no answer", message)
     for turn in chat.turns:
         if turn.is_due and turn.is_empty:
             message = (

@@ -9,6 +9,7 @@ from seqcheck.rules.rule import rule
 from seqcheck.rules.violation import Violation, excerpt, in_chat
 from seqcheck.trace.pieces import REASONING_TAG
 
+_ROLE_NAME = re.compile(r"(?<![a-z_])(assistant|model|chatbot)(?![a-z_])", re.I)
 # Some templates name a channel in plain words, after its tag.
 _REASONING_MARKUP = re.compile(rf"{REASONING_TAG.pattern}(thought|analysis|final)?|\s+", re.I)
 
@@ -34,9 +35,13 @@ def prompt_is_prefix(chat: Chat) -> Iterator[Violation]:
     rewrites the history, no single sequence can hold every turn's prompt.
     """
     for turn in chat.turns:
-        if turn.prompt is None or not turn.own or chat.text.startswith(turn.prompt):
+        if turn.prompt is None or not turn.own:
+            continue
+        if chat.text.startswith(turn.prompt):
+            yield from _opens_the_turn(chat, len(turn.prompt), turn)
             continue
         place = _shared(turn.prompt, chat.text)
+        place = min(place, int(chat.offsets[chat.token_at(place), 0]))  # Whole tags read better.
         message = (
             f"Before message {turn.message + 1}, inference has {excerpt(turn.prompt[place:])} "
             f"where training has {excerpt(chat.text[place:])}."
@@ -49,6 +54,16 @@ def prompt_is_prefix(chat: Chat) -> Iterator[Violation]:
             yield in_chat(chat, place, "history rewritten", message, warning=True)
         else:
             yield in_chat(chat, place, "other prompt", message)
+
+
+def _opens_the_turn(chat: Chat, given: int, turn: Turn) -> Iterator[Violation]:
+    left = chat.text[given : turn.own[0]] if turn.own and turn.is_plain and not turn.tags else ""
+    if _ROLE_NAME.search(left):
+        message = (
+            f"With add_generation_prompt, the template does not write {excerpt(left)}. So "
+            "inference never tells the model that it is the assistant's turn."
+        )
+        yield in_chat(chat, given, "no generation prompt", message, warning=True)
 
 
 def _differs_in_reasoning(chat: Chat, turn: Turn) -> bool:

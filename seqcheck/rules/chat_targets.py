@@ -3,6 +3,8 @@
 import re
 from collections.abc import Iterator
 
+import numpy as np
+
 from seqcheck.core.chat import Chat, Turn
 from seqcheck.rules.chat_content import is_in_a_printed_part, named
 from seqcheck.rules.chat_prompts import merges
@@ -46,7 +48,7 @@ def _only_the_answers_are_trained(chat: Chat) -> Iterator[Violation]:
         elif trained and chat.masking == "prompt":
             message = (
                 f"The loss takes in {named(piece)}, since all of a completion is trained on. "
-                "assistant_only_loss would mask it."
+                "Keep only the assistant's messages there, and the rest in the prompt."
             )
             yield in_chat(chat, piece.span[0], "other roles trained", message, warning=True)
 
@@ -58,7 +60,9 @@ def _nothing_invented_is_trained(chat: Chat) -> Iterator[Violation]:
             yield empty
         elif any(is_in_a_printed_part(chat, piece) for piece in chat.pieces):
             return
-        elif chat.masking == "all but answers" or (chat.masking == "prompt" and turn.is_last):
+        elif chat.masking == "all but answers" or (
+            chat.masking == "prompt" and turn.message == chat.prompt_messages
+        ):
             yield from _trained_markup(chat, turn, start, stop)
 
 
@@ -105,10 +109,12 @@ def _trained_markup(chat: Chat, turn: Turn, start: int, stop: int) -> Iterator[V
     if turn.is_last and ends:
         suspects += range(ends[-1] + 1, len(chat.ids))
     trained = [token for token in suspects if chat.trained[token]]
-    text = "".join(map(chat.spelt, trained))
+    runs = np.split(trained, np.flatnonzero(np.diff(trained) > 1) + 1)
+    texts = ["".join(map(chat.spelt, run.tolist())) for run in runs]
+    text = " ... ".join(filter(str.strip, texts))
     for tag in turn.tags:
         text = text.replace(tag, "", 1)
-    if not text.strip():
+    if not text.replace(" ... ", "").strip():
         return
     shown = next(token for token in trained if chat.spelt(token).strip())
     place, cause = int(chat.offsets[shown, 0]), "header trained"
@@ -147,8 +153,8 @@ def _each_answer_ends_once(chat: Chat) -> Iterator[Violation]:
         trained = [token for token in ends if chat.trained[token]]
         if trained and (turn.is_last or chat.ids[trained[0]] in chat.endings.turn):
             yield from _stops_there(chat, trained)
-        if not chat.is_templated:
-            continue
+        if not chat.is_templated and not trained[1:]:
+            continue  # The records' own flags say whether plain text ends.
         if not ends:
             message = f"No end token follows {which}, so it does not teach the model to stop."
             yield in_chat(chat, max(stop - 1, 0), "no end token", message, warning=True)

@@ -6,8 +6,8 @@ from seqcheck.core.downstream import RULE, Call
 from seqcheck.core.observation import Crash
 from seqcheck.core.spec import Observes
 from seqcheck.rules.rule import rule
-from seqcheck.rules.violation import Violation, of_crash
-from seqcheck.trace.dataset import RecordFlag, Records
+from seqcheck.rules.violation import Violation, in_records, of_crash
+from seqcheck.trace.dataset import Prompts, RecordFlag, Records
 from seqcheck.trace.run import Run
 
 
@@ -30,6 +30,17 @@ def no_crash(outcome: Run | Crash) -> Iterator[Violation]:
 @no_crash.also(when=lambda records: not records.having(RecordFlag.TRAINED).any())
 def _has_data(_: Records) -> Iterator[Violation]:
     yield Violation("no data", "No record has a target, so there is nothing to train on.")
+
+
+@no_crash.also()
+def _fills_a_generation_batch(prompts: Prompts) -> Iterator[Violation]:
+    if len(prompts.lengths) < prompts.in_a_batch:
+        message = (
+            f"A generation batch takes {prompts.in_a_batch:,} prompts, and there are only "
+            f"{len(prompts.lengths):,}. TRL drops a batch that is not full, so nothing is trained."
+        )
+        yield Violation("no data", message)
+    yield from in_records(prompts.lengths == 0, "empty prompt", "the prompt has no token.")
 
 
 # It judges the loaded library's signatures, and so takes no part in the search.

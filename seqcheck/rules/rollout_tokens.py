@@ -10,10 +10,12 @@ from seqcheck.core.result import Line
 from seqcheck.core.rollouts import Rollouts, Sample, ScoredRow
 from seqcheck.core.spec import Observes
 from seqcheck.rules.batch_fields import fields_aligned
+from seqcheck.rules.batch_lengths import length_bounded
 from seqcheck.rules.rule import rule
 from seqcheck.rules.targets import shift_exactly_once
 from seqcheck.rules.targets_supervised import supervision_exact
-from seqcheck.rules.violation import Violation, first
+from seqcheck.rules.violation import Violation, first, in_records
+from seqcheck.trace.dataset import Prompts
 from seqcheck.trace.table import window
 
 NOTHING = 1e-6
@@ -112,7 +114,7 @@ def _only_sampled_tokens_weigh(rollouts: Rollouts) -> Iterator[Violation]:
             message = f"{rollouts.name(row.tokens[cell])} {what}, and should weigh nothing."
             yield in_row(rollouts, row, cell, cause, message)
         # A row with no weight at all has the wrong advantage, if anything.
-        is_weighed = live.any() or rollouts.divisor is None or not rollouts.has_advantages
+        is_weighed = live.any() or not rollouts.has_advantages
         for cell in first(due & ~live) if is_weighed else ():
             message = f"{rollouts.name(row.tokens[cell])} was sampled, and weighs nothing."
             yield in_row(rollouts, row, cell, "not trained", message)
@@ -158,3 +160,13 @@ def _fields_lie_at_their_tokens(rollouts: Rollouts) -> Iterator[Violation]:
                 how = f"the teacher's distribution {offsets[cell]:+g} places from it"
             message = f"For {rollouts.name(row.tokens[cell])}, the student is held to {how}."
             yield in_row(rollouts, row, cell, "teacher misplaced", message)
+
+
+@length_bounded.also(when=lambda prompts: prompts.positions)
+def _completions_have_room(prompts: Prompts) -> Iterator[Violation]:
+    text = (
+        f"with max_completion_length={prompts.longest_completion:,}, they may run past the "
+        f"model's {prompts.positions:,} positions. TRL does not cut a prompt."
+    )
+    overlong = prompts.lengths + prompts.longest_completion > (prompts.positions or 0)
+    yield from in_records(overlong, "no room to complete", text)

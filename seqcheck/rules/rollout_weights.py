@@ -11,7 +11,7 @@ from typing import NamedTuple
 import numpy as np
 
 from seqcheck.core.result import Line
-from seqcheck.core.rollouts import Rollouts, Sample, ScoredRow
+from seqcheck.core.rollouts import ESTIMATE, Rollouts, Sample, ScoredRow
 from seqcheck.core.spec import Observes
 from seqcheck.rules.batch_fields import fields_aligned
 from seqcheck.rules.model import gradient_matches
@@ -22,8 +22,6 @@ from seqcheck.rules.violation import Violation, first
 from seqcheck.trace.run import Comparison
 
 TOLERANCE = 3e-3
-ESTIMATE = "generation"
-"""The divisor that takes the step's tokens to be an even share of its generation batch's."""
 _DIVIDES_BY = {
     "token": "the sampled tokens of the whole step",
     "sequence": "each completion's length, and the step's completions",
@@ -111,7 +109,7 @@ def _table(step: list[Weighed], divisor: str) -> tuple[Line, ...]:
 
 @gradient_matches.also(when=_steps)
 def _divided_as_documented(rollouts: Rollouts) -> Iterator[Violation]:
-    assert (divisor := rollouts.divisor)
+    divisor = str(rollouts.divisor)
     for step in _steps(rollouts):
         fitting, number = _fitting(step), step[0].row.step + 1
         if divisor in fitting or not _is_of_the_divisor(rollouts, step):
@@ -145,7 +143,7 @@ def advantage_own(rollouts: Rollouts) -> Iterator[Violation]:
     """
     yield from (Violation("reward", message) for message in rollouts.wrong_rewards[:1])
     for step in _steps(rollouts):
-        assert (divisor := rollouts.divisor)
+        divisor = str(rollouts.divisor)
         if _is_of_the_divisor(rollouts, step):
             continue
         each = next(each for each in step if not _close(each.weight, each.due(divisor)))

@@ -170,7 +170,7 @@ def _kept_together(run: Run) -> Iterator[Violation]:
 
 @tokens_conserved.also()
 def _one_start_token(records: Records) -> Iterator[Violation]:
-    text = "they begin with two start tokens: their own, and one that the tokenizer adds."
+    text = "they begin with two start tokens, as when both the text and the tokenizer give one."
     yield from in_records(records.having(RecordFlag.TWO_STARTS), "two start tokens", text)
 
 

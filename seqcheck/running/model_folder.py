@@ -13,14 +13,14 @@ import numpy as np
 
 from seqcheck.core.observation import Array
 from seqcheck.targets.hf.tiny import CHAT_TEMPLATE
-from seqcheck.trace.vocabulary import BOS, EOS, PAD, SPECIAL_WORDS, UNK, word
+from seqcheck.trace.vocabulary import BOS, EOS, FIRST_TRACED, PAD, SPECIAL_WORDS, UNK, word
 
 WIDTH, LAYERS, HEADS = 64, 2, 4
 _SPREAD = 0.15
 """With the usual 0.02, attention is nearly uniform, and a leak hardly moves anything."""
 
 
-def write(folder: Path, largest_id: int, *, bos: bool, seed: int) -> None:
+def write(folder: Path, largest_id: int, *, bos: bool, seed: int, samples: bool) -> None:
     vocabulary = largest_id + 256 - largest_id % 256
     folder.mkdir()
     ids = {"bos_token_id": BOS, "eos_token_id": EOS, "pad_token_id": PAD}
@@ -40,7 +40,10 @@ def write(folder: Path, largest_id: int, *, bos: bool, seed: int) -> None:
     }
     for name, content in files.items():
         (folder / name).write_text(json.dumps(content))
-    (folder / "model.safetensors").write_bytes(_safetensors(_weights(vocabulary, seed)))
+    weights = _weights(vocabulary, seed)
+    if samples:
+        _end_after_a_few_tokens(weights)
+    (folder / "model.safetensors").write_bytes(_safetensors(weights))
 
 
 def _config(vocabulary: int) -> dict[str, Any]:
@@ -105,6 +108,19 @@ def _weights(vocabulary: int, seed: int) -> dict[str, Array]:
         weights |= {f"{layer}.mlp.{name}_proj": matrix(WIDTH) for name in ("gate", "up", "down")}
         weights |= {f"{layer}.{n}_layernorm": np.ones(WIDTH) for n in ("input", "post_attention")}
     return {f"{name}.weight": values.astype("<f4") for name, values in weights.items()}
+
+
+def _end_after_a_few_tokens(weights: dict[str, Array]) -> None:
+    """A Llama's head has no bias. So one feature is made constant, and stands in for one: it makes
+    the end token likely, and the other special tokens not."""
+    for name, values in weights.items():
+        if name.endswith(("o_proj.weight", "down_proj.weight")):
+            values[0] = 0
+    weights["model.embed_tokens.weight"][:, 0] = 8
+    bias = weights["lm_head.weight"][:, 0]
+    bias[:], bias[:FIRST_TRACED] = 0, -4
+    weights["lm_head.weight"][EOS] = 0
+    bias[EOS] = np.log(len(bias) / 4) / 4
 
 
 def _safetensors(weights: dict[str, Array]) -> bytes:

@@ -7,7 +7,7 @@ from typing import Any
 
 from seqcheck.core.case import Case, Example, Kind
 from seqcheck.core.observation import Encoding
-from seqcheck.running.settings import Settings
+from seqcheck.running.settings import PROMPTS, Settings
 from seqcheck.trace.source import Message, Row, Source
 from seqcheck.trace.vocabulary import EOS, is_desirable, word
 
@@ -26,8 +26,10 @@ def generate(settings: Settings, seed: int) -> Source:
         elif form in _CHATS and settings.turns > 1 and index % 4 == 1:
             lengths |= {"second_prompt": draw(1, 3), "second_completion": draw(1, 3)}
         examples.append(Example(**lengths))  # type: ignore[arg-type]
+    chat = form in (*_CHATS, "conversational_prompt")
+    bos = settings.bos and form in PROMPTS
     encoding = Encoding(
-        eos_token_id=EOS, adds_eos=True, chat=form in _CHATS, supervise=settings.supervise
+        eos_token_id=EOS, adds_eos=True, chat=chat, bos=bos, supervise=settings.supervise
     )
     case = Case(examples=tuple(examples), kind=kinds.get(form, "sft"))
     return Source(case, encoding, settings.policy)
@@ -49,6 +51,8 @@ def _record(row: Row, index: int, settings: Settings) -> dict[str, Any]:
     speakers = {"user": "human", "assistant": "gpt"}
     records: dict[str, dict[str, Any]] = {
         "prompt_completion": {"prompt": prompt, "completion": completion},
+        "prompt": {"prompt": prompt},
+        "conversational_prompt": {"prompt": chat[:1]},
         "text": {"text": prompt + completion},
         "messages": {"messages": chat},
         "conversational_prompt_completion": {"prompt": chat[:1], "completion": chat[1:]},

@@ -20,9 +20,9 @@ from seqcheck.core.result import COMMAND, Result
 from seqcheck.environments.building import Environment, environment
 from seqcheck.environments.pins import ML_LIBRARIES, imported_by, parse_pins
 from seqcheck.rules.training_splits import OTHER_ROWS, obstacle
-from seqcheck.running import verdicts, views
+from seqcheck.running import rollouts, verdicts, views
 from seqcheck.running.command import execute, tail
-from seqcheck.running.settings import Settings
+from seqcheck.running.settings import PROMPTS, Settings
 from seqcheck.running.workspace import PLACEHOLDERS, Workspace
 from seqcheck.trace.events import Process, jobs_of
 from seqcheck.trace.training import Splits, Training
@@ -153,20 +153,27 @@ class _Runner:
             self.announce(f"running {variant.name and 'with '}{variant.name or name_of(words)}")
             variables = space.variables(self.environment)
             ending = execute(words, variables, space.log, self.deadline, space.has_stopped)
-            processes, output = space.processes(), tail(space.log)
+            processes, output, calls = space.processes(), tail(space.log), space.reward_calls()
+        # A model samples the records' ids too, so such a job's tokens cannot be traced by id.
+        samples = self.settings.format in PROMPTS and space.names_records
         trainings = [
             Training(
                 job,
                 self.settings.policy,
                 self.settings.loss,
-                space.source,
-                named=space.names_records,
+                None if samples else space.source,
+                named=space.names_records and not samples,
                 whole=ending.is_whole,
             )
             for job in jobs_of(processes)
         ]
         base = self._base(variant, processes, trainings)
-        results = [r for training in trainings for r in verdicts.results_of(training, base)]
+        results = []
+        for job in trainings:
+            if samples and job.steps:
+                results += rollouts.results_of(job, space.source, calls, self.settings.loss, base)
+            else:
+                results += verdicts.results_of(job, base)
         error = replace(base, status="error")
         troubles = [event["message"] for process in processes for event in process.all("trouble")]
         if ending.problem:

@@ -18,7 +18,11 @@ Format = Literal[
     "sharegpt",
     "preference",
     "unpaired",
+    "prompt",
+    "conversational_prompt",
 ]
+PROMPTS = ("prompt", "conversational_prompt")
+"""The formats for a command that samples its own completions."""
 MOST_RECORDS = 5_000
 _POLICIES = (
     "max_length", "truncation_mode", "overflow", "keeps_eos", "pads_only", "cross_documents",
@@ -61,7 +65,7 @@ class Settings:
         usual = cls(policy=policy)
         if given.get("format") == "text":
             usual = replace(usual, supervise="all")
-        elif given.get("format") in ("preference", "unpaired"):
+        elif given.get("format") in ("preference", "unpaired", *PROMPTS):
             usual = replace(usual, loss="any")
         chosen: dict[str, Any] = {name: value for name, value in given.items() if name in own}
         return replace(usual, **chosen)

@@ -70,7 +70,7 @@ class Tally:
 def results_of(training: Training, base: Result) -> list[Result]:
     rules = (*ON_TARGETS, *ON_TOKENS, *ON_THE_JOB)
     tally = Tally(base)
-    if obstacle := _obstacle(training):
+    if obstacle := obstacle_in(training):
         return [result for rule in rules for result in tally.results(rule, obstacle)]
     # RL and DPO give some completions no weight, on purpose.
     on_targets = [r for r in ON_TARGETS if r != "has-supervision" or not training.unknown_loss]
@@ -107,7 +107,7 @@ def _with_hint(result: Result, training: Training) -> Result:
     return result
 
 
-def _obstacle(training: Training) -> str:
+def obstacle_in(training: Training) -> str:
     """Why no rule can be trusted."""
     if any(each.seen.tensor_parallel for each in training.batches):
         return "The model is split by tensor parallelism, which the observer cannot read."
@@ -170,7 +170,7 @@ def _doubt_of_records(training: Training) -> str:
 
 def results_of_splits(splits: Splits, base: Result) -> list[Result]:
     tally, trainings = Tally(base), (splits.one, splits.other)
-    if obstacle := _obstacle(splits.one) or _obstacle(splits.other):
+    if obstacle := obstacle_in(splits.one) or obstacle_in(splits.other):
         return list(tally.results(SPLIT, obstacle))
     tally.judge(splits, [SPLIT], len(training_splits.comparable(splits)))
     why = training_splits.obstacle(*(training.steps[0] for training in trainings))

@@ -7,14 +7,15 @@ import sys
 import tempfile
 from collections.abc import Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
 from seqcheck import observer
 from seqcheck.core.errors import CannotCheck
 from seqcheck.environments import activating
 from seqcheck.environments.building import Environment
 from seqcheck.observer.startup import VARIABLE
-from seqcheck.running import model_folder, records
-from seqcheck.running.settings import Settings
+from seqcheck.running import model_folder, records, reward
+from seqcheck.running.settings import PROMPTS, Settings
 from seqcheck.trace.events import Process
 from seqcheck.trace.vocabulary import EOS, PAD
 
@@ -69,7 +70,11 @@ class Workspace:
             each.mkdir()
         self.source = records.generate(settings, seed)
         records.write(self.source, settings, data)
-        model_folder.write(self.model, int(self.source.tokens.max()), bos=settings.bos, seed=seed)
+        samples, largest = settings.format in PROMPTS, int(self.source.tokens.max())
+        model_folder.write(self.model, largest, bos=settings.bos, seed=seed, samples=samples)
+        if samples:
+            self._values.setdefault("reward", "seqcheck_reward.reward")
+            (self._site / "seqcheck_reward.py").symlink_to(reward.__file__)
         # Under these names, they bring no other package of seqcheck's environment with them.
         (self._site / "seqcheck_activating.py").symlink_to(activating.__file__)
         (self._site / "seqcheck_observer").symlink_to(Path(observer.__file__).parent)
@@ -128,6 +133,7 @@ class Workspace:
             # Otherwise every run would leave its records in the user's cache.
             **({"HF_DATASETS_CACHE": str(self._folder / "cache")} if self.names_records else {}),
             VARIABLE: json.dumps(arguments),
+            reward.FOLDER: str(self._events),
             "PYTHONPATH": os.pathsep.join(str(path) for path in paths if path),
             "PYTHONUNBUFFERED": "1",
             "PATH": os.pathsep.join(programs),
@@ -139,6 +145,11 @@ class Workspace:
         # A process that was killed may have left half a line.
         lines = (file.read_text().split("\n")[:-1] for file in files)
         return [Process(list(map(json.loads, each))) for each in lines]
+
+    def reward_calls(self) -> list[list[Any]]:
+        """Those of each process that called `{reward}`."""
+        lines = (file.read_text().split("\n")[:-1] for file in self._events.glob("*.rewards"))
+        return [list(map(json.loads, each)) for each in lines]
 
     def has_stopped(self) -> bool:
         """Whether every rank of a job has taken the steps that were asked for."""

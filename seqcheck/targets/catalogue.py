@@ -15,6 +15,7 @@ from seqcheck.targets.user.distributed import GetBatchDriver, SharderDriver
 from seqcheck.targets.user.loader import LoaderDriver
 from seqcheck.targets.user.loading import as_target, import_target
 from seqcheck.targets.user.probes import Probe, ProbedCollator
+from seqcheck.targets.user.rollout_collator import RolloutCollator
 
 
 @cache
@@ -82,6 +83,8 @@ def user_driver(code: Any, job: Job, probe: Probe | None = None) -> Driver:
             f"A collator or a packer runs on one rank, not on {job.layout}. "
             "Give it no layout, or say that its kind is sharder or loader."
         )
+    if target.kind == "rollout":
+        return RolloutCollator(target, job)
     return ProbedCollator(target, job, probe)
 
 

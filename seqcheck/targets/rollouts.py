@@ -7,8 +7,9 @@ from typing import get_args
 
 import numpy as np
 
-from seqcheck.core.rollouts import Sample, ScoredRow
+from seqcheck.core.rollouts import ESTIMATE, Sample, ScoredRow
 from seqcheck.reference.rollouts import Divisor, rollout_weights
+from seqcheck.trace.source import Source
 from seqcheck.trace.vocabulary import FIRST_TRACED, SPECIAL_WORDS, example_name
 
 
@@ -41,7 +42,7 @@ def with_shares(
         steps[row.step][row.batch].append(row)
     found = []
     for step in steps.values():
-        counts = [[trained_tokens(samples, row) for row in batch] for batch in step.values()]
+        counts = [[_trained_tokens(samples, row) for row in batch] for batch in step.values()]
         masks = [{"completion_mask": np.arange(max(n) + 1) < np.c_[n]} for n in counts]
         weights = {
             divisor: rollout_weights(masks, divisor=divisor, constant=constant)
@@ -54,7 +55,28 @@ def with_shares(
     return found
 
 
-def trained_tokens(samples: Sequence[Sample], row: ScoredRow) -> int:
+def with_estimate(
+    rows: Sequence[ScoredRow], batches: Sequence[Sequence[Sample]]
+) -> list[ScoredRow]:
+    """With the divisor that takes each completion of a step to have the mean length of its
+    generation batch. `batches` are those, with the samples in their order."""
+    means = [
+        max(sum(sum(s.sampled) for s in batch if not s.is_masked), 1) / len(batch)
+        for batch in batches
+        for _ in batch
+    ] or [1.0]
+    sizes = Counter(row.step for row in rows)
+    return [
+        replace(row, shares=row.shares | {ESTIMATE: 1 / sizes[row.step] / means[row.sample or 0]})
+        for row in rows
+    ]
+
+
+def prompts_of(source: Source) -> list[tuple[int, ...]]:
+    return [tuple(side.tokens[: side.prompt].tolist()) for side, *_ in source.given]
+
+
+def _trained_tokens(samples: Sequence[Sample], row: ScoredRow) -> int:
     is_trained = row.sample is not None and not samples[row.sample].is_masked
     return sum(samples[row.sample or 0].sampled) if is_trained else 0
 

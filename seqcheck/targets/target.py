@@ -10,7 +10,9 @@ from seqcheck.core.layout import Layout
 from seqcheck.core.observation import Cut
 from seqcheck.core.policy import Policy
 
-TargetKind = Literal["sft", "preference", "sharder", "get_batch", "trainer", "loader", "packer"]
+TargetKind = Literal[
+    "sft", "preference", "sharder", "get_batch", "trainer", "loader", "packer", "rollout"
+]
 KINDS = get_args(TargetKind)
 TAKE_ROWS = ("sft", "preference", "packer")
 

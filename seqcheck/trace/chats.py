@@ -128,6 +128,9 @@ class ChatReader:
             masking=self.masking,
             prompt_messages=len(prompt),
             unknown_roles=tuple(role for role in roles if not self._knows(role)),
+            ignored=tuple(_ignored(record, messages)),
+            inner_markup=tuple(self._inner_markup(twin)) if is_templated else (),
+            generates=self.generates,
             endings=self.endings,
             is_templated=is_templated,
         )
@@ -136,14 +139,23 @@ class ChatReader:
         turns = self._turns(chat, messages, twin, lambda i: render(messages[:i], tools, True))
         return replace(chat, turns=tuple(turns))
 
+    def _inner_markup(self, twin: Twin) -> Iterator[str]:
+        for message in twin.messages:
+            # An end token that comes last is one too many, which another rule says.
+            for tag in self.tags.findall(str(message.get("content")).rstrip()[:-1]):
+                id = self.tokenizer.convert_tokens_to_ids(tag)
+                opens = id in self.endings.special and re.search("im_start|header|turn", tag)
+                if opens or id in self.endings.turn:
+                    yield tag
+
     def _knows(self, role: str) -> bool:
         return role in USUAL_ROLES or f"'{role}'" in self.source or f'"{role}"' in self.source
 
     def _renderer(self, arguments: Mapping[str, Any]) -> Render:
         def render(messages: list[Message], tools: Any, for_inference: bool = False) -> str:
             template = None if for_inference else self.template
-            options = {"chat_template": template, "tools": tools, **arguments}
-            options |= {"tokenize": False, "add_generation_prompt": for_inference}
+            options = {"chat_template": template, "tools": tools, **arguments, "tokenize": False}
+            options.setdefault("add_generation_prompt", for_inference)
             return str(self.tokenizer.apply_chat_template(messages, **options))
 
         return render
@@ -194,6 +206,13 @@ class ChatReader:
         tail = prompt if last is None else prompt[chat.offsets[last, 0] :]
         ids = self.tokenizer(tail, add_special_tokens=not chat.is_templated)["input_ids"]
         return (*chat.ids[: last or 0], *ids)
+
+
+def _ignored(record: Mapping[str, Any], messages: list[Message]) -> Iterator[str]:
+    if record.get("system") and messages and messages[0]["role"] != "system":
+        yield "the `system` column, so make it the first message"
+    if any(message.get(key) in (0, False) for message in messages for key in ("weight", "loss")):
+        yield "a message's `weight` or `loss` of 0, so that message is not masked"
 
 
 def _joined(messages: list[Message], *_: object) -> str:

@@ -58,6 +58,18 @@ class EpochTotals:
 
 
 @dataclass(frozen=True)
+class Prompts:
+    """The data of a job that samples its completions."""
+
+    lengths: Array
+    in_a_batch: int
+    """The prompts of one generation batch."""
+    longest_completion: int
+    positions: int | None
+    """The most tokens that the model takes."""
+
+
+@dataclass(frozen=True)
 class Overlap:
     """Whether each record of the evaluation data has the tokens of a training record."""
 

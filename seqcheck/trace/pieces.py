@@ -19,7 +19,7 @@ REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")
 REASONING_TAG = re.compile(
     r"[<\[][^<>\[\]\s]*(?:think|thought|channel|reason)[^<>\[\]\s]*[>\]]", re.I
 )
-_STAND_IN = re.compile(r"Zq(\d+)qZ")
+_STAND_IN = re.compile(r"Zq(\d+)qZ", re.I)
 _LITERAL = re.compile(r"""(['"])(<[^<>\s'"]{2,40}>|\[/?[A-Z_]{2,30}\]|/\w{3,30})(?:\\n)*\1""")
 
 
@@ -109,6 +109,8 @@ class Twin:
             twin["tool_calls"] = [self._function(call, "call") for call in calls]
         elif isinstance(calls, str) and calls.strip() not in ("", "[]"):
             twin["tool_calls"] = self._word(calls, "call")
+        if message.get("function_call"):  # OpenAI's older form
+            twin["function_call"] = self._function(message["function_call"], "call")
         return twin
 
     def written(self, twin_text: str) -> Counter[int]:
@@ -121,13 +123,15 @@ class Twin:
         located = []
         for index, piece in enumerate(self.pieces):
             span = found.get(index)
-            is_there = span or any(_letters(form) in _letters(text) for form in _forms(piece.text))
+            is_exact = span or not counts[index] or any(f in text for f in _forms(piece.text))
+            is_there = is_exact or any(_letters(f) in _letters(text) for f in _forms(piece.text))
             located.append(
                 replace(
                     piece,
                     count=counts[index],
                     span=span,
-                    is_changed=bool(counts[index] and not is_there),
+                    is_changed=not is_there,
+                    is_respaced=bool(is_there and not is_exact),
                     is_escaped=bool(span and text[span[0] : span[1]] != piece.text),
                 )
             )

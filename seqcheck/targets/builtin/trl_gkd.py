@@ -15,7 +15,6 @@ from seqcheck.targets.hf import TRL_LIBRARIES
 from seqcheck.targets.hf.rollout_driver import (
     RolloutDriver,
     RolloutOptions,
-    prompts_of,
     samples_of,
     source_of,
 )
@@ -23,7 +22,13 @@ from seqcheck.targets.hf.rollout_training import run_on_rollouts
 from seqcheck.targets.hf.sampling import Script
 from seqcheck.targets.hf.tiny import tiny_model
 from seqcheck.targets.recipe import Record
-from seqcheck.targets.rollouts import completion_name, matched, token_names, with_shares
+from seqcheck.targets.rollouts import (
+    completion_name,
+    matched,
+    prompts_of,
+    token_names,
+    with_shares,
+)
 from seqcheck.trace.rows import text_rows
 from seqcheck.trace.source import Source
 

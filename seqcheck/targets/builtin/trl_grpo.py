@@ -1,7 +1,7 @@
 """TRL's GRPOTrainer, from scripted completions to each token's weight."""
 
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal
 
 from seqcheck.core.observation import Array
 from seqcheck.core.options import option
@@ -27,7 +27,7 @@ DIVISORS = {
 @dataclass(frozen=True, kw_only=True)
 class GrpoOptions(PolicyOptions):
     loss_type: str = option(*DIVISORS)
-    scale_rewards: Any = option("group", "batch", "none")
+    scale_rewards: Literal["group", "batch", "none"] = option("group", "batch", "none")
     importance_sampling_level: str = option("token", "sequence")
 
 

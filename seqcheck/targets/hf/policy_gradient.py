@@ -7,25 +7,22 @@ from math import lcm
 from typing import Any
 from unittest.mock import patch
 
-import numpy as np
-
 from seqcheck.core.case import Case
 from seqcheck.core.observation import Array, Observation, Recipe
 from seqcheck.core.options import Option, like, option, pad_to_multiple_of
-from seqcheck.core.rollouts import Rollouts, Sample, ScoredRow
+from seqcheck.core.rollouts import Rollouts, Sample
 from seqcheck.core.spec import Observes
 from seqcheck.targets.driver import Job
 from seqcheck.targets.hf.rollout_driver import (
     RolloutDriver,
     RolloutOptions,
-    prompts_of,
     samples_of,
     source_of,
 )
 from seqcheck.targets.hf.rollout_training import run_on_rollouts
 from seqcheck.targets.hf.sampling import Script, reward_function, reward_of
 from seqcheck.targets.recipe import Record
-from seqcheck.targets.rollouts import matched, token_names, with_shares
+from seqcheck.targets.rollouts import matched, prompts_of, token_names, with_estimate, with_shares
 from seqcheck.trace.rows import text_rows
 from seqcheck.trace.source import Source
 from seqcheck.trace.vocabulary import EOS, FIRST_TRACED
@@ -152,26 +149,22 @@ class PolicyGradient(RolloutDriver):
 
         if not (ranks := self.recorded(seen, others)):
             return
-        options, source, batch_size = self._prepared(case)
+        options, source, _ = self._prepared(case)
         prompts, wrong = prompts_of(source), list[str]()
         rounds = defaultdict(list)
         for sample, example, number in samples_of(
             ranks, prompts, options.max_completion_length, wrong
         ):
             rounds[number].append((sample, example))
-        samples, round_tokens = list[Sample](), list[int]()
-        for members in rounds.values():
-            made = self._rewarded(options, members)
-            samples += made
-            round_tokens += [sum(sum(s.sampled) for s in made if not s.is_masked)] * len(made)
+        batches = [self._rewarded(options, members) for members in rounds.values()]
+        samples = [sample for batch in batches for sample in batch]
         rows = matched(
             scoring.scored_rows(ranks, scoring.of_policy_gradient(options.temperature)), samples
         )
         rows = with_shares(rows, samples, options.max_completion_length)
-        size = batch_size * options.micro_batches * len(ranks)
         seen.rollouts = Rollouts(
             samples=tuple(samples),
-            rows=tuple(_with_estimate(rows, round_tokens, size)),
+            rows=tuple(with_estimate(rows, batches)),
             divisor=self.divisor(options),
             names=token_names(prompts, samples, options.pad_id),
             wrong_prompts=tuple(wrong),
@@ -213,15 +206,4 @@ def _wrongly_rewarded(ranks: list[dict[str, Any]], samples: list[Sample]) -> lis
         for rank in ranks
         for prompt, completion, answer in rank["rewarded"]
         if answer != prompt or (prompt, completion) not in own
-    ]
-
-
-def _with_estimate(rows: list[ScoredRow], round_tokens: list[int], size: int) -> list[ScoredRow]:
-    """With the divisor that takes every completion of a step to have the mean length of its
-    generation batch, which has `size` of them."""
-    in_step = np.bincount([row.step for row in rows])
-    return [
-        replace(row, shares=row.shares | {"generation": size / in_step[row.step] / max(tokens, 1)})
-        for row in rows
-        for tokens in [round_tokens[row.sample or 0]]
     ]

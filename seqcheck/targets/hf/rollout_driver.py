@@ -87,7 +87,7 @@ class RolloutDriver(RecipeDriver):
         **own: Any,
     ) -> tuple[Observation, Recipe]:
         """`config` is for the trainer's config, beside the options of the same names."""
-        given = asdict(options) | config | unknown_settings(self.spec, case.options)
+        given: dict[str, Any] = asdict(options) | config | unknown_settings(self.spec, case.options)
         if options.one_micro_batch:
             given["per_device_train_batch_size"] *= given.pop("gradient_accumulation_steps")
         on_ranks = self.engine.is_distributed
@@ -127,10 +127,6 @@ class RolloutDriver(RecipeDriver):
 def source_of(case: Case, options: RolloutOptions, *, chat: bool) -> Source:
     encoding = Encoding(eos_token_id=EOS, adds_eos=True, chat=chat, pad_ids=(options.pad_id,))
     return Source(case, encoding, Policy())
-
-
-def prompts_of(source: Source) -> list[tuple[int, ...]]:
-    return [tuple(side.tokens[: side.prompt].tolist()) for side, *_ in source.given]
 
 
 def samples_of(

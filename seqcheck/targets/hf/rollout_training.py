@@ -67,7 +67,7 @@ def watch_gradients(trainer: Any, model: Any) -> list[dict[str, Any]]:
     def after_backbone(_: Any, args: tuple[Any, ...], kwargs: dict[str, Any], output: Any) -> None:
         if not (hidden := output[0]).requires_grad:
             return
-        tokens, mask = kwargs.get("input_ids", (*args, None)[0]), kwargs.get("attention_mask")
+        tokens, mask = args[0] if args else kwargs["input_ids"], kwargs.get("attention_mask")
         seen = {
             "step": trainer.state.global_step,
             "tokens": tokens.cpu().clone(),

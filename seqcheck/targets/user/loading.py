@@ -143,7 +143,7 @@ def default_layouts(target: Target) -> list[Layout]:
 def import_ahead(target: Target) -> None:
     """Import what seqcheck needs to call the target, so that a restarted process has it at once."""
     with suppress(ImportError):  # The driver says what is missing.
-        if target.kind not in TAKE_ROWS:
+        if target.kind not in (*TAKE_ROWS, "rollout"):
             importlib.import_module("torch")
         elif "tokenizer" in Parameters(target.function).recognising(OF_COLLATORS, {}):
             from seqcheck.targets.hf.tiny import tiny_tokenizer
