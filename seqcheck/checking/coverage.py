@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from seqcheck.core.case import Case
-from seqcheck.core.fields import unnamed
+from seqcheck.core.fields import IMAGE_KEYS, unnamed
 from seqcheck.core.options import spell
 from seqcheck.core.result import NOT_USED, Result
 from seqcheck.search.findings import Search
@@ -24,7 +24,7 @@ def with_blind_spots(base: Result, search: Search) -> Result:
         and not option.neutral
         and option.name not in {*search.fixed, *search.spec.unclassified}
     ]
-    unread = [key for key in unnamed(search.trials.keys) if key != "label"]
+    unread = [key for key in unnamed(search.trials.keys) if key not in ("label", *IMAGE_KEYS)]
     unknown = tuple(name for name in search.spec.unclassified if name not in search.fixed)
     return replace(base, unvaried=tuple(unvaried), unread=tuple(unread), unclassified=unknown)
 

@@ -131,9 +131,12 @@ FIELDS = (
     ),
     Field("advantages", per="token or row", holds="floats", stages="last", pad=0.0),
     Field("token_type_ids"),
+    TOKEN_TYPES := Field("mm_token_type_ids"),
     Field("local_cp_size", per="batch", stages="all", sharded=False),
 )
 BY_KEY = {key: field for field in FIELDS for key in field.keys}
+IMAGE_KEYS = ("pixel_values", "image_grid_thw")
+"""They are in no row of the table, since a real job's are too large to copy."""
 SIDES = ("chosen", "rejected", "completion")
 """The prefixes of a batch that has a set of fields for each side of a pair."""
 

@@ -29,7 +29,8 @@ class Encoding:
     """The rows lack the end token, and the target or its chat template must add it."""
     bos: bool = False
     chat: bool = False
-    image: bool = False
+    images: Literal["", "single", "fixed", "grid"] = ""
+    """How many tokens the model spends on an image: one, four, or as many as its size asks."""
     supervise: Literal["all", "completions", "last_completion"] = "completions"
     pad_ids: tuple[int, ...] = (0,)
     headers: tuple[tuple[int, ...], ...] = ()

@@ -97,6 +97,6 @@ def _token_class(cell: str) -> str:
     """All the tokens of one example have one colour."""
     if token := _TOKEN.fullmatch(cell):
         return f"token e{(ord(token[1][-1]) - ord('a')) % COLOURS}"
-    if cell in ("eos", "bos", "user", "asst", "image") or cell.startswith("#"):
+    if cell in ("eos", "bos", "user", "asst", "image", "vision") or cell.startswith("#"):
         return "token special"
     return "token pad" if cell == "pad" else "value"

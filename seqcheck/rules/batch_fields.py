@@ -4,7 +4,15 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from seqcheck.core.fields import ATTENTION_MASK, BOUNDARY_KEYS, IGNORE, POSITIONS, SEQ_IDX
+from seqcheck.core.fields import (
+    ATTENTION_MASK,
+    BOUNDARY_KEYS,
+    IGNORE,
+    IMAGE_KEYS,
+    POSITIONS,
+    SEQ_IDX,
+    TOKEN_TYPES,
+)
 from seqcheck.core.observation import Crash
 from seqcheck.core.spec import Observes
 from seqcheck.rules.rule import rule
@@ -14,6 +22,7 @@ from seqcheck.trace.dataset import RecordFlag, Records
 from seqcheck.trace.grid import Misaligned
 from seqcheck.trace.run import OtherRows, Run
 from seqcheck.trace.traced import TracedBatch
+from seqcheck.trace.vocabulary import IMAGE
 
 _STRUCTURE_KEYS = (*ATTENTION_MASK.keys, *POSITIONS.keys, *SEQ_IDX.keys, *BOUNDARY_KEYS)
 
@@ -136,7 +145,8 @@ def _lost(batches: Sequence[TracedBatch], others: Sequence[TracedBatch]) -> Iter
     for batch in (batch for batch in batches if len(batch.cells)):
         # With one document a row and no padding, these fields would say only what is assumed.
         trivial = not (batch.padding.any() or batch.shares_rows)
-        for key in keys:
+        has_images = IMAGE in batch.tokens
+        for key in (k for k in keys if has_images or k not in (*IMAGE_KEYS, TOKEN_TYPES.name)):
             if key not in batch.snapshot.keys and not (trivial and key.endswith(_STRUCTURE_KEYS)):
                 rows = f"{batch.rows} row{'' if batch.rows == 1 else 's'}"
                 message = f"A batch of {rows} has no {key}, which the batch of other rows has."

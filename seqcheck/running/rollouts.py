@@ -52,7 +52,10 @@ def results_of(
     # Only the first step is surely on policy, and level with the reference model.
     first = [row for row in rows if row.step == 0]
     divisors = [_DIVISORS[loss]] if loss in _DIVISORS else _USUAL
-    readings = product((False, True), _ADVANTAGES, divisors if rounds else [None])
+    masks = min(
+        (False, True), key=lambda way: _faults(_evidence(rows, made, prompts, way, {}, None))
+    )
+    readings = product([masks], _ADVANTAGES, divisors if rounds else [None])
     best = min(readings, key=lambda way: _faults(_evidence(first, made, prompts, *way)))
     tally.judge(_evidence(rows, made, prompts, *best), ON_TOKENS, len(training.batches))
     if rounds and not training.steps[0].doubt:

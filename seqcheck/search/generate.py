@@ -216,6 +216,8 @@ def _each_option_alone(
     else:
         rows = tuple(examples_of(kind, (length,))[0] for length in range(2, 10))
         tries = [(o, rows) for o in spec.options if o.unusual or (o.neutral and o.needs)]
+        # A drawn case seldom meets so many needs.
+        tries += [(o, rows[:3]) for o in spec.options if len(o.needs) > 6 and not o.slow]
         if spec.inputs.batch_options and template.layout.dp > 1:
             # Too few cases run on ranks to cover the pairs, so each other path comes first.
             paths = (
@@ -224,8 +226,10 @@ def _each_option_alone(
             tries += [(option, rows) for option in paths]
     for option, examples in tries:
         needed = {name: allowed[0] for name, allowed in option.needs.items()}
-        for value in unique(*option.choices)[1:] if option.name not in fixed else ():
-            options = {**needed, option.name: value, **fixed}
+        formats = [{"format": each} for each in option.needs.get("format", ())] or [{}]
+        values = unique(*option.choices)[1:] if option.name not in fixed else ()
+        for value, form in product(values, formats):
+            options = {**needed, **form, option.name: value, **fixed}
             case = spec.normalise(replace(template, kind=kind, examples=examples, options=options))
             if option.name in case.options:
                 yield case
@@ -245,8 +249,9 @@ def _plain_tails(spec: TargetSpec, template: Case, fixed: Mapping[str, Value]) -
 
 
 def _kept_in_force(spec: TargetSpec, fixed: Mapping[str, Value]) -> Values:
-    """What is fixed, and the default of each rare option whose other values would undo that."""
+    """What is fixed, and the default of each option whose other values would undo that."""
     needs = [o.needs for o in spec.options if fixed.get(o.name, o.default) != o.default]
-    rare = (option for option in spec.options if option.is_rare)
-    kept = {o.name: o.default for o in rare if any(n.get(o.name) == (o.default,) for n in needs)}
+    kept = {
+        o.name: o.default for o in spec.options if any(n.get(o.name) == (o.default,) for n in needs)
+    }
     return {**kept, **fixed}

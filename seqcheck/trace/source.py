@@ -1,6 +1,7 @@
 """The token sequences that a case stands for, and the part of each that should be trained on."""
 
 from dataclasses import dataclass
+from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
@@ -16,9 +17,12 @@ from seqcheck.trace.vocabulary import (
     HEADERS,
     IGNORE,
     IMAGE,
+    OPENS_IMAGE,
     UNK,
     example_name,
 )
+
+_GRIDS = ((1, 1), (1, 2), (2, 1), (2, 3))
 
 
 class Message(NamedTuple):
@@ -102,7 +106,7 @@ class Source:
         self.given: list[list[Side]] = []
         pieces = [(np.empty(0, np.int64), np.empty(0, bool))]
         for index, row in enumerate(self.rows):
-            self.given.append(self._sides(row))
+            self.given.append(self._sides(row, index))
             sides = [self._keep_eos(side) for side in self.given[-1]]
             pieces += [(side.tokens, side.supervised) for side in sides]
             self._add(index, sides)
@@ -110,19 +114,41 @@ class Source:
         self.supervised = np.concatenate([supervised for _, supervised in pieces])
         self._index(eos)
 
-    def _sides(self, row: Row) -> list[Side]:
+    def _sides(self, row: Row, example: int) -> list[Side]:
         if self.case.kind != "preference":
-            return [Side("", *self._encode(row.messages))]
-        chosen, rejected = self._encode(row.messages), self._encode(row.rejected)
+            return [Side("", *self._encode(row.messages, example))]
+        chosen, rejected = (self._encode(side, example) for side in (row.messages, row.rejected))
         return [Side("chosen", *chosen), Side("rejected", *rejected)]
 
-    def _encode(self, messages: list[Message]) -> tuple[Array, Array, int]:
+    def images_of(self, example: int) -> list[tuple[int, int, int]]:
+        """Each image's number, and its rows and columns of tokens. Examples have one, two and
+        none in turn."""
+        style = self.encoding.images
+        if style in ("", "single"):
+            return [(example + 1, 1, 1)] if style else []
+        numbers = range(2 * example + 1, 2 * example + 1 + (example + 1) % 3)
+        return [(n, *((2, 2) if style == "fixed" else _GRIDS[n % len(_GRIDS)])) for n in numbers]
+
+    @cached_property
+    def image_numbers(self) -> Array:
+        """For each placeholder, its image's number."""
+        numbers = np.zeros(len(self.tokens), int)
+        images = (
+            image for sequence in self.sequences for image in self.images_of(sequence.example)
+        )
+        numbers[self.tokens == IMAGE] = [
+            n for n, rows, columns in images for _ in range(rows * columns)
+        ]
+        return numbers
+
+    def _encode(self, messages: list[Message], example: int) -> tuple[Array, Array, int]:
         """A sequence's tokens, which of them are targets, and how many precede its last message."""
         encoding, eos = self.encoding, self.encoding.eos_token_id
         # In a pre-tokenised row the end token takes the last place, so one-token rows stay so.
         in_place = self.case.kind == "sft" and not encoding.adds_eos
-        start = [token for token, used in ((BOS, encoding.bos), (IMAGE, encoding.image)) if used]
-        parts: list[tuple[Array | list[int], bool]] = [(start, False)]
+        parts: list[tuple[Array | list[int], bool]] = [([BOS] if encoding.bos else [], False)]
+        opening = [] if encoding.images == "single" else [OPENS_IMAGE]
+        images = [t for _, r, c in self.images_of(example) for t in (*opening, *[IMAGE] * (r * c))]
         for number, (role, ids, trained) in enumerate(messages, start=1):
             last = number == len(messages)
             live = trained and (last or encoding.supervise != "last_completion")
@@ -130,6 +156,9 @@ class Source:
                 parts.append((list(encoding.headers[number - 1]), False))
             elif encoding.chat:
                 parts.append(([HEADERS[role]], False))
+            if images and role == "user":
+                parts.append((images, False))
+                images = []
             before_last = len(parts)
             parts.append((ids, live))
             if (
@@ -141,6 +170,8 @@ class Source:
         lengths = [len(part) for part, _ in parts]
         tokens = np.concatenate([part for part, _ in parts if len(part)] or [np.empty(0, np.int64)])
         supervised = np.repeat([live or encoding.supervise == "all" for _, live in parts], lengths)
+        if encoding.images:
+            supervised &= tokens != IMAGE
         if eos is not None and in_place:
             tokens[-1:] = eos
         return tokens, supervised, sum(lengths[:before_last])
@@ -245,8 +276,8 @@ class Source:
             names[UNK] = "other"
         if self.encoding.bos or self.encoding.headers:
             names[BOS] = "bos"
-        if self.encoding.image:
-            names[IMAGE] = "image"
+        if self.encoding.images:
+            names |= {IMAGE: "image", OPENS_IMAGE: "vision"}
         if self.encoding.chat or self.encoding.headers:
             names |= {token: role for role, token in HEADERS.items()} | {ASSISTANT: "asst"}
         return "eos" if token == self.encoding.eos_token_id else names.get(token, f"#{token}")

@@ -3,6 +3,9 @@
 from seqcheck.core.fields import IGNORE as IGNORE
 
 PAD, EOS, BOS, UNK, USER, ASSISTANT, IMAGE, OTHER_PAD, OTHER_EOS, SYSTEM, TOOL = range(11)
+OPENS_IMAGE = 11
+SHADES = 256
+"""An image is of one shade, which is its number."""
 FIRST_TRACED = 16
 
 SPECIAL_WORDS = {
@@ -13,6 +16,7 @@ SPECIAL_WORDS = {
     USER: "<user>",
     ASSISTANT: "<assistant>",
     IMAGE: "<image>",
+    OPENS_IMAGE: "<vision>",
     SYSTEM: "<system>",
     TOOL: "<tool>",
 }

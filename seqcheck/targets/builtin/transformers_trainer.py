@@ -11,9 +11,11 @@ from seqcheck.core.options import like, option
 from seqcheck.core.policy import Policy
 from seqcheck.targets.driver import BuiltIn, Job, at_least
 from seqcheck.targets.hf.engines import cut_multiple, pad_multiple_for
+from seqcheck.targets.hf.image_cases import images_option
 from seqcheck.targets.hf.trainer_driver import TrainerDriver
-from seqcheck.targets.hf.trainer_options import RESUMES, LoopOptions, trainer_spec
+from seqcheck.targets.hf.trainer_options import RESUMES, LoopOptions, Needs, trainer_spec
 from seqcheck.targets.hf.training import run_trainer
+from seqcheck.targets.hf.vision import image_inputs
 from seqcheck.targets.recipe import Record
 from seqcheck.trace.rows import Row, token_rows
 from seqcheck.trace.source import Source
@@ -23,6 +25,7 @@ POSITIONS_AND_PADDING = (
     "seqcheck adds position_ids to padded batches and pads flattened ones, since CP and SP need "
     "both and each collator gives only one"
 )
+PIXELS_ADDED = "with images, seqcheck adds the pixels and token types to each batch"
 FIRST_LABELS_MASKED = "with first_label_live=false, seqcheck masks each row's first label"
 EVALUATES = {"do_eval": (True,)}
 GATHERS = EVALUATES | {"prediction_loss_only": (False,)}
@@ -57,13 +60,17 @@ def build_trainer(
     all_ones_mask: bool,
     use_cache: bool,
     takes_loss_kwargs: bool,
+    style: str | None = None,
 ) -> Any:
     import transformers
 
+    tokenizer = getattr(tokenizer, "tokenizer", tokenizer)
     if collator == "flattening":
         collate = transformers.DataCollatorWithFlattening()
     else:
         collate = transformers.DataCollatorForSeq2Seq(tokenizer, pad_to_multiple_of=multiple)
+    if style:
+        collate = with_pixels(collate, style)
     if cut:
         collate = with_positions_and_padding(collate, multiple or 1)
     if not takes_loss_kwargs:
@@ -108,6 +115,15 @@ def with_positions_and_padding(collator: Any, multiple: int) -> Any:
     return collate
 
 
+def with_pixels(collator: Any, style: str) -> Any:
+    def collate(rows: list[Row]) -> Any:
+        batch = dict(collator([{key: row[key] for key in ("input_ids", "labels")} for row in rows]))
+        images = [image for row in rows for image in row["images"]]
+        return batch | image_inputs(style, batch["input_ids"], images)
+
+    return collate
+
+
 def with_all_ones_mask(collator: Any) -> Any:
     """Many pipelines pass the tokenizer's mask along, which for a flat batch is all ones."""
 
@@ -147,12 +163,16 @@ class Trainer(TrainerDriver):
         own_stand_ins = [POSITIONS_AND_PADDING] if cut else []
         if job.settings.get("first_label_live") is False:  # Otherwise the search tries both.
             own_stand_ins.append(FIRST_LABELS_MASKED)
+        plain: Needs = {"collator": ("seq2seq",), "model_takes_loss_kwargs": (True,)}
+        if images := images_option(job, label_smoothing_factor=(0.0,), **plain):
+            own_stand_ins.append(PIXELS_ADDED)
         self.spec = trainer_spec(
             job,
             self.config,
             TrainerOptions,
             {
                 "all_ones_mask": not cut,
+                "images": images,
                 # Loss arguments came with 4.46.0. CP and SP pass `shift_labels` as one.
                 "model_takes_loss_kwargs": at_least("transformers", "4.46.0") and not cut,
                 "pad_to_multiple_of": pad_multiple_for(job.layout) if cut else True,
@@ -171,7 +191,8 @@ class Trainer(TrainerDriver):
             loss="token_mean" if options.model_takes_loss_kwargs else "batch_mean",
         )
         # With no end token, even a row of one token says which example it is.
-        encoding = Encoding(eos_token_id=None if options.resume_from_checkpoint else EOS)
+        eos = None if options.resume_from_checkpoint else EOS
+        encoding = Encoding(eos_token_id=eos, images=options.images or "")
         seen = Observation(policy=policy, encoding=encoding)
 
         def rows(source: Source) -> list[Row]:
@@ -193,7 +214,9 @@ class Trainer(TrainerDriver):
         }
         if options.do_eval:
             own["with_metrics"] = True
-        return self.planned(train_with_trainer, case, seen, options, rows, {}, **own)
+        own["choices"] |= {"style": options.images} if options.images else {}
+        config = {"remove_unused_columns": False} if options.images else {}
+        return self.planned(train_with_trainer, case, seen, options, rows, config, **own)
 
 
 TARGET = BuiltIn(

@@ -13,6 +13,7 @@ from seqcheck.core.spec import Inputs
 from seqcheck.targets.driver import BuiltIn, Job, at_least, versions
 from seqcheck.targets.hf import TRL_LIBRARIES
 from seqcheck.targets.hf.engines import Engine
+from seqcheck.targets.hf.image_cases import images_option
 from seqcheck.targets.hf.trainer_driver import TrainerDriver
 from seqcheck.targets.hf.trainer_options import (
     SIZED,
@@ -23,9 +24,8 @@ from seqcheck.targets.hf.trainer_options import (
 )
 from seqcheck.targets.hf.training import run_trainer
 from seqcheck.targets.hf.trl_options import DEFAULT_MAX_LENGTH
-from seqcheck.targets.hf.vision import llava_processor, llava_prototype, with_image
 from seqcheck.targets.recipe import Record
-from seqcheck.trace.rows import Row, text_rows
+from seqcheck.trace.rows import text_rows
 from seqcheck.trace.vocabulary import EOS
 
 TEXT_FORMATS = ("text", "conversational")
@@ -36,6 +36,7 @@ OTHER_LOSS: Needs = {"loss_type": ("ipo", "robust")}
 @dataclass(frozen=True, kw_only=True)
 class DpoOptions(LoopOptions):
     format: str = option(*TEXT_FORMATS, "vision")
+    """`vision` only collates, with one image of one token in each row. `images` trains."""
     max_length: int | None = like(max_length(DEFAULT_MAX_LENGTH))
     truncation_mode: Literal["keep_start", "keep_end"] = like(
         TRUNCATION_MODE, needs={"format": TEXT_FORMATS}
@@ -73,17 +74,6 @@ def train_dpo(record: Record, trainer_class: Any = None, **job: Any) -> None:
     run_trainer(record, partial(build_dpo, trainer_class=trainer_class), **job)
 
 
-def train_dpo_on_images(
-    record: Record, rows: list[Row], trainer_class: Any = None, **job: Any
-) -> None:
-    llava = copy.deepcopy(llava_prototype())
-
-    def build(_: Any, tokenizer: Any, data: dict[str, Any], arguments: dict[str, Any]) -> Any:
-        return build_dpo(llava, llava_processor(tokenizer), data, arguments, trainer_class)
-
-    run_trainer(record, build, rows=[with_image(row) for row in rows], **job)
-
-
 class Dpo(TrainerDriver):
     def __init__(self, job: Job, trainer: Any = None) -> None:
         from trl import DPOConfig, DPOTrainer  # noqa: F401
@@ -99,6 +89,15 @@ class Dpo(TrainerDriver):
                 "padding_free": self.has("padding_free") and not rewritten,
                 "pad_to_multiple_of": self.pad_multiple(job),
                 "add_bos_token": rewritten,
+                "images": images_option(
+                    job,
+                    rewritten,
+                    **ONLY_TEXT,
+                    truncation_mode=("keep_start",),
+                    add_bos_token=(False,),
+                    precompute_ref_log_probs=(False,),
+                    loss_type=("sigmoid",),
+                ),
                 # A loss with no formula here is compared with itself, on one rank.
                 "loss_type": one_rank or ("sigmoid",),
                 "one_micro_batch": one_rank and for_other_losses(OTHER_LOSS["loss_type"], ()),
@@ -126,18 +125,18 @@ class Dpo(TrainerDriver):
             adds_eos=True,
             bos=options.add_bos_token,
             chat=options.format == "conversational",
-            image=vision,
+            images="single" if vision else options.images or "",
         )
         config: dict[str, Any] = {"beta": DPO_BETA, "max_prompt_length": None}
         for name in {"loss_type", "f_divergence_type"} - case.options.keys():
             config[name] = self.config[name].default  # Some releases have a list or an enum here.
         return self.planned(
-            train_dpo_on_images if vision else train_dpo,
+            train_dpo,
             case,
             Observation(policy=policy, encoding=encoding),
             options,
             # The vision collator takes its text as it is, so the rows bring their own end token.
-            partial(text_rows, split=True, terminated=vision),
+            partial(text_rows, split=True, terminated=bool(encoding.images)),
             config,
             collate_only=vision,
         )
@@ -154,7 +153,7 @@ class Dpo(TrainerDriver):
         options = DpoOptions.of(self.spec.values(case))
         if options.padding_free and "flash" not in options.attn_implementation:
             seen.steps = []  # It is documented to need flash attention.
-        if not (seen.model_input or seen.encoding.image or at_least("trl", "1.0.0")):
+        if not (seen.model_input or seen.encoding.images or at_least("trl", "1.0.0")):
             # Before 1.0.0 it truncates in the forward pass, which a very large case does not reach.
             seen.policy = replace(seen.policy, truncation_mode="any")
 

@@ -18,6 +18,7 @@ from seqcheck.core.spec import Inputs
 from seqcheck.targets import stand_ins
 from seqcheck.targets.driver import BuiltIn, Job, at_least
 from seqcheck.targets.hf import TRL_LIBRARIES
+from seqcheck.targets.hf.image_cases import images_option
 from seqcheck.targets.hf.trainer_driver import TrainerDriver
 from seqcheck.targets.hf.trainer_options import (
     ONE_RUN,
@@ -121,6 +122,15 @@ class Sft(TrainerDriver):
                 "pad_to_multiple_of": self.pad_multiple(job),
                 **{name: self.has(name) for name in (*later, "shuffle_dataset")},
                 "loss_type": losses,
+                "images": images_option(
+                    job,
+                    at_least("trl", "1.0.0"),
+                    format=(*TEXT, *CHAT),
+                    truncation_mode=("keep_start",),
+                    label_smoothing_factor=(0.0,),
+                    dataset_text_field=("text",),
+                    **dict.fromkeys(("packing", "padding_free", "add_bos_token"), (False,)),
+                ),
                 "one_micro_batch": for_other_losses(losses, CROSS_ENTROPY),
                 "label_smoothing_factor": job.layout.world_size == job.layout.dp,
                 "dataset_num_proc": job.layout.world_size == 1,
@@ -154,11 +164,14 @@ class Sft(TrainerDriver):
             bos=options.add_bos_token,
             chat=form in CHAT,
             supervise=self._supervised(options),
+            images=options.images or "",
         )
 
         def rows(source: Source) -> list[Row]:
             if encoding.adds_eos:
-                made = text_rows(source, split=form in SPLIT, terminated=options.ends_with_eos)
+                # The vision collator takes a text as it is, so those rows bring their end token.
+                terminated = options.ends_with_eos or bool(options.images)
+                made = text_rows(source, split=form in SPLIT, terminated=terminated)
             else:
                 made = token_rows(source, None if form == "input_ids" else form)
             if options.dataset_text_field != "text":

@@ -8,14 +8,17 @@ import numpy as np
 import torch
 
 from seqcheck.core.fields import BY_KEY
-from seqcheck.core.observation import Snapshot, Step, Tolerance
+from seqcheck.core.observation import Array, Snapshot, Step, Tolerance
+from seqcheck.reference.images import image_positions
 from seqcheck.targets.gradients import with_gradient
 from seqcheck.targets.hf import per_document
 from seqcheck.targets.hf.gathering import Forward, gather
 from seqcheck.targets.hf.per_document import Document, Objective
+from seqcheck.targets.hf.vision import image_inputs
 from seqcheck.trace.source import Source
 from seqcheck.trace.stage import Stage
 from seqcheck.trace.traced import TracedBatch
+from seqcheck.trace.vocabulary import IMAGE
 
 
 def measure(
@@ -74,11 +77,27 @@ def _documents(batch: TracedBatch, forward: Forward) -> list[Document]:
             torch.tensor(batch.tokens[cells]),
             torch.tensor(targets[cells]),
             hidden[cells],
+            images=_images(batch, cells),
         )
         for index, cells in enumerate(batch.documents())
         # A lone end token that is also the pad id could be any of the batch's end tokens.
         if not np.isin(batch.tokens[cells], batch.source.encoding.pad_ids).all()
     ]
+
+
+def _images(batch: TracedBatch, cells: Array) -> dict[str, Any]:
+    """A document's own images, whatever the batch's pixels are, and the reference's positions."""
+    source, tokens = batch.source, batch.tokens[cells]
+    if not source.encoding.images or IMAGE not in tokens:
+        return {}
+    example = source.sequence_at(batch.origin[cells].max()).example
+    images = [list(image) for image in source.images_of(example)]
+    inputs = image_inputs(source.encoding.images, torch.tensor(tokens)[None], images)
+    if source.encoding.images == "grid":
+        grids = [(rows, columns) for _, rows, columns in images]
+        positions = image_positions(tokens.tolist(), grids, image_token_id=IMAGE)
+        inputs["position_ids"] = torch.tensor(positions)[:, None]
+    return inputs
 
 
 def _with_gradient(

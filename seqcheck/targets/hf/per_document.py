@@ -28,6 +28,9 @@ class Document:
     loss: Any = None
     """Its summed cross-entropy when run alone. `logit_errors` fills this in."""
 
+    images: Any = None
+    """The model's other inputs, if the document has images."""
+
     @property
     def count(self) -> int:
         return int((self.targets >= 0).sum())
@@ -41,7 +44,7 @@ Objective = Callable[[list[list[Document]]], LossTerms]
 
 def run_alone(model: Any, document: Document) -> tuple[Any, Any]:
     """Its last hidden states, and for a causal model its summed cross-entropy."""
-    given = {"input_ids": document.tokens[None], "use_cache": False}
+    given = {"input_ids": document.tokens[None], "use_cache": False, **(document.images or {})}
     if hasattr(model, "score"):
         return backbone_of(model)(**given)[0][0], None
     # The whole model runs, since some architectures scale or cap what the head returns.

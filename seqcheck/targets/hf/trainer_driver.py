@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from seqcheck.core.case import Case
 from seqcheck.core.errors import SetupFailed
-from seqcheck.core.fields import BY_KEY
+from seqcheck.core.fields import BY_KEY, IMAGE_KEYS
 from seqcheck.core.observation import FULL_PRECISION, HALF_PRECISION, Observation, Recipe, Snapshot
 from seqcheck.core.options import ONE_MICRO_BATCH, Option
 from seqcheck.core.policy import Policy
@@ -19,6 +19,7 @@ from seqcheck.targets.hf import passes, zero
 from seqcheck.targets.hf.architectures import tiny_architecture
 from seqcheck.targets.hf.attention import FLASH, is_flash
 from seqcheck.targets.hf.engines import ULYSSES_ATTENTION, Engine, pad_multiple_for
+from seqcheck.targets.hf.image_cases import cuts_an_image, with_images
 from seqcheck.targets.hf.reuse import as_if_first
 from seqcheck.targets.hf.tensor_parallel import can_shard_beside_tp
 from seqcheck.targets.hf.tiny import CAUSAL, VOCABULARY, heads_for
@@ -92,6 +93,12 @@ class TrainerDriver(RecipeDriver):
             given = zero.users_config({"deepspeed_config": options.deepspeed_config})
             stage = int(engine.name[-1])
             own["deepspeed"] = zero.for_tiny_model(given, stage, options.offload)
+        source, environment = Source(case, seen.encoding, seen.policy), _environment(case, options)
+        if seen.encoding.images:
+            own["images"], collate_only = (
+                seen.encoding.images,
+                collate_only or cuts_an_image(source),
+            )
         fits, flash = fits_model(case, options), is_flash(options.attn_implementation)
         if collate_only or needs_triton() or not (fits or layout.sp > 1):
             own["extent"] = "collate"
@@ -100,7 +107,6 @@ class TrainerDriver(RecipeDriver):
         elif options.do_eval:
             # KTO's second forward pass is told from its first only by having no gradient.
             own |= {"extent": "evaluate", "watches_model": case.kind != "unpaired"}
-        source, environment = Source(case, seen.encoding, seen.policy), _environment(case, options)
         if own.get("extent", "evaluate") == "evaluate" and not engine.sharding:
             own["spans"], seen.loading = passes.planned(source, options)
         is_cut_short = options.max_steps > 0 and own.get("extent") != "collate"
@@ -119,7 +125,7 @@ class TrainerDriver(RecipeDriver):
         given |= unknown_settings(self.spec, case.options)
         call = Recipe.of(
             recipe,
-            rows=rows(source),
+            rows=with_images(rows(source), source) if seen.encoding.images else rows(source),
             arguments={
                 name: value
                 for name, value in given.items()
@@ -225,7 +231,7 @@ def _known_fields(batch: Snapshot) -> Snapshot:
     """A model is also given arguments that are no part of the batch, such as `use_cache`."""
 
     def known(by_key: dict[str, Any]) -> dict[str, Any]:
-        return {key: value for key, value in by_key.items() if key in BY_KEY}
+        return {key: value for key, value in by_key.items() if key in (*BY_KEY, *IMAGE_KEYS)}
 
     return Snapshot(known(batch.arrays), known(batch.storage), known(batch.unreadable))
 

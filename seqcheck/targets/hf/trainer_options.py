@@ -6,7 +6,7 @@ import tempfile
 from collections.abc import Mapping
 from dataclasses import Field, dataclass, fields, replace
 from importlib import import_module
-from typing import Any
+from typing import Any, Literal
 
 from seqcheck.core.case import Value
 from seqcheck.core.errors import SetupFailed, Unsupported
@@ -98,6 +98,8 @@ class LoopOptions(Options):
     offload: str = option(*zero.OFFLOADED)
     deepspeed_config: str | None = option(None, open=True, at_load=True)
     """A user's own DeepSpeed config."""
+    images: Literal["fixed", "grid"] | None = option(None)
+    """`images_option` offers it."""
     engine: str = option("ddp")
     """`Engine.added_to` offers it, with the layout's default."""
 
@@ -163,6 +165,7 @@ def trainer_spec(
         "deepspeed_config": layout.tp * layout.cp == 1,
         "one_micro_batch": not knows_loss,
         "engine": False,
+        "images": False,
     }
     order = Observes.FIRST_EPOCH | Observes.EPOCHS if whole_batches else Observes(0)
     order |= Observes.COLLECTIVES if layout.dp > 1 else Observes(0)

@@ -5,6 +5,7 @@ import os
 import tempfile
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from itertools import islice
 from pathlib import Path
 from typing import Any, Literal
@@ -16,6 +17,7 @@ from seqcheck.targets.hf.recording import RecordedCollator, named_inputs, record
 from seqcheck.targets.hf.resuming import rerun, resume
 from seqcheck.targets.hf.tensor_parallel import split_over_tp
 from seqcheck.targets.hf.tiny import tiny_model, tiny_tokenizer
+from seqcheck.targets.hf.vision import pictures, vision_model, vision_processor
 from seqcheck.targets.recipe import Record
 from seqcheck.targets.stand_ins import claim_flash_attention
 
@@ -47,8 +49,10 @@ def run_trainer(
     launch: dict[str, Any] | None = None,
     tp: dict[str, int] | None = None,
     deepspeed: dict[str, Any] | None = None,
+    images: str | None = None,
 ) -> None:
     """Build a trainer on a tiny model and run it. With `shards`, its dataset is a stream.
+    With `images`, the model is one of `vision.py`.
 
     Beside the batches and, given `spans`, the loader's passes, it records:
 
@@ -64,6 +68,9 @@ def run_trainer(
 
     if launch:
         launch_rank(**launch)
+    new_model: Any = partial(vision_model, images) if images else tiny_model
+    if images and "input_ids" not in rows[0]:
+        rows = [row | {"images": pictures(row["images"])} for row in rows]
     dataset = datasets.Dataset.from_list(rows)
     dataset = dataset.to_iterable_dataset(min(shards, len(rows))) if shards else dataset
     evaluates = extent == "evaluate"
@@ -72,13 +79,14 @@ def run_trainer(
         if deepspeed:
             Path(folder, "deepspeed.json").write_text(json.dumps(deepspeed))
             os.environ["ACCELERATE_DEEPSPEED_CONFIG_FILE"] = f"{folder}/deepspeed.json"
-        model, tokenizer = tiny_model(**model_options), tiny_tokenizer(**tokenizer_options)
+        model, tokenizer = new_model(**model_options), tiny_tokenizer(**tokenizer_options)
+        tokenizer = vision_processor(images, tokenizer) if images else tokenizer
         shapes = {name: weight.shape for name, weight in model.named_parameters()}
         if tp:
             model = split_over_tp(model, folder, **tp)
 
         def new_trainer(changes: dict[str, Any], model: Any = None) -> Any:
-            model = tiny_model(**model_options) if model is None else model
+            model = new_model(**model_options) if model is None else model
             if claims_flash:
                 claim_flash_attention(model, claims_flash)
             made = build(model, tokenizer, data, arguments | {"output_dir": folder} | changes)
@@ -87,7 +95,7 @@ def run_trainer(
 
         # Built first: once ZeRO-3 is configured, transformers shards every new model.
         eager: dict[str, Any] = model_options | {"attention": "eager"}
-        reference = tiny_model(**eager)
+        reference = new_model(**eager)
         reference.label_smoothing = arguments.get("label_smoothing_factor", 0.0)
         record("reference_model", reference)
         record("building", None)

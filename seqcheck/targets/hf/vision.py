@@ -1,54 +1,129 @@
-"""A tiny Llava with its processor. These are plain, since `seqcheck script` pastes them."""
+"""Tiny models that take images, with their processors. `seqcheck script` pastes all of this.
 
+A `fixed` model is a Llava, which spends four tokens on any image, and a `single` one spends one.
+A `grid` model is a Qwen2-VL, whose tokens follow the image's size, with positions on three axes.
+Each image is of one shade, which is its number, so its pixels say whose it is.
+"""
+
+import copy
 from functools import cache
 from typing import Any
+from unittest.mock import patch
 
-from seqcheck.targets.hf.tiny import tiny_config
-from seqcheck.trace.vocabulary import IMAGE, word
+from seqcheck.targets.hf.tiny import CHAT_TEMPLATE, tiny_config
+from seqcheck.trace.vocabulary import IMAGE, OPENS_IMAGE, SHADES, word
 
-IMAGE_SIZE = 8
+SIDE = 4
+"""The pixels along each side of one token's part of an image."""
+NO_VIDEO = 12
+PARTS_TEMPLATE = (
+    "{% macro text(parts) %}{% if parts is string %}{{ parts }}{% else %}{% for part in parts %}"
+    f"{{{{ part.text if part.type == 'text' else '{word(OPENS_IMAGE)}{word(IMAGE)}' }}}}"
+    "{% endfor %}{% endif %}{% endmacro %}"
+) + CHAT_TEMPLATE.replace("message['content']", "text(message['content'])")
+
+
+def vision_model(style: str, attention: str = "sdpa", **_: Any) -> Any:
+    return copy.deepcopy(vision_prototype(style, attention))
 
 
 @cache
-def llava_prototype() -> Any:
-    """Callers copy it."""
+def vision_prototype(style: str, attention: str) -> Any:
     import torch
     import transformers
 
-    vision = transformers.CLIPVisionConfig(
-        hidden_size=8,
-        intermediate_size=8,
-        num_hidden_layers=2,
-        num_attention_heads=1,
-        image_size=IMAGE_SIZE,
-        patch_size=IMAGE_SIZE,
-    )
-    config = transformers.LlavaConfig(
-        vision_config=vision, text_config=tiny_config(), image_token_index=IMAGE, image_seq_length=1
-    )
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(0)
-        return transformers.LlavaForConditionalGeneration(config)
+        config = qwen_config() if style == "grid" else llava_config(1 if style == "single" else 2)
+        model_class = transformers.AutoModelForImageTextToText
+        return model_class.from_config(config, attn_implementation=attention)
 
 
-def llava_processor(tokenizer: Any) -> Any:
-    """It spends one token on an image."""
+def llava_config(across: int) -> Any:
     import transformers
 
-    pil = getattr(transformers, "CLIPImageProcessorPil", None) or transformers.CLIPImageProcessor
-    crop = {"height": IMAGE_SIZE, "width": IMAGE_SIZE}
+    sizes = {"hidden_size": 8, "intermediate_size": 8, "num_attention_heads": 1}
+    vision = transformers.CLIPVisionConfig(
+        **sizes, num_hidden_layers=2, image_size=across * SIDE, patch_size=SIDE
+    )
+    return transformers.LlavaConfig(
+        vision_config=vision,
+        text_config=tiny_config(),
+        image_token_index=IMAGE,
+        image_seq_length=across**2,
+    )
+
+
+def qwen_config() -> Any:
+    import transformers
+
+    text = tiny_config().to_diff_dict()
+    del text["model_type"]
+    text["rope_parameters"] |= {"mrope_section": [2, 1, 1]}
+    vision = {"depth": 1, "embed_dim": 8, "num_heads": 1, "mlp_ratio": 1}
+    vision |= {"hidden_size": text["hidden_size"], "patch_size": SIDE // 2}
+    return transformers.Qwen2VLConfig(
+        text_config=text,
+        vision_config=vision,
+        image_token_id=IMAGE,
+        vision_start_token_id=OPENS_IMAGE,
+        video_token_id=NO_VIDEO,
+        vision_end_token_id=NO_VIDEO,
+    )
+
+
+def vision_processor(style: str, tokenizer: Any) -> Any:
+    import transformers
+
+    def class_of(name: str) -> Any:
+        return getattr(transformers, f"{name}Pil", None) or getattr(transformers, name)
+
+    if style == "grid":
+        size = {"shortest_edge": SIDE**2, "longest_edge": 64 * SIDE**2}
+        images = class_of("Qwen2VLImageProcessor")(
+            size=size, patch_size=SIDE // 2, do_normalize=False
+        )
+        tokenizer.image_token, tokenizer.video_token = word(IMAGE), word(NO_VIDEO)
+        # Its video processor would need torchvision.
+        with patch.object(transformers.Qwen2VLProcessor, "check_argument_for_proper_class"):
+            return transformers.Qwen2VLProcessor(images, tokenizer, chat_template=PARTS_TEMPLATE)
+    side = SIDE if style == "single" else 2 * SIDE
+    sizes = {"size": {"shortest_edge": side}, "crop_size": {"height": side, "width": side}}
     return transformers.LlavaProcessor(
-        pil(size={"shortest_edge": IMAGE_SIZE}, crop_size=crop),
+        class_of("CLIPImageProcessor")(**sizes, do_normalize=False),
         tokenizer,
-        patch_size=IMAGE_SIZE,
+        patch_size=SIDE,
         vision_feature_select_strategy="default",
         num_additional_image_tokens=1,
         image_token=word(IMAGE),
+        chat_template=PARTS_TEMPLATE,
     )
 
 
-def with_image(row: dict[str, Any]) -> dict[str, Any]:
+def pictures(images: list[list[int]]) -> list[Any]:
+    """Each is given as its number, and its rows and columns of tokens."""
     from PIL import Image
 
-    images = [Image.new("RGB", (IMAGE_SIZE, IMAGE_SIZE))]
-    return row | {"prompt": word(IMAGE) + row["prompt"], "images": images}
+    return [
+        Image.new("RGB", (columns * SIDE, rows * SIDE), (number % SHADES,) * 3)
+        for number, rows, columns in images
+    ]
+
+
+def image_inputs(style: str, input_ids: Any, images: list[list[int]]) -> dict[str, Any]:
+    """What the model needs beside these tokens, made without its processor."""
+    import torch
+
+    if not images:
+        return {}
+    shades = torch.tensor([number % SHADES / 255 for number, _, _ in images])
+    if style != "grid":
+        side = SIDE if style == "single" else 2 * SIDE
+        return {"pixel_values": shades.view(-1, 1, 1, 1).expand(-1, 3, side, side)}
+    grids = torch.tensor([[1, 2 * rows, 2 * columns] for _, rows, columns in images])
+    patches = shades.repeat_interleave(grids.prod(1))[:, None]
+    return {
+        "pixel_values": patches.expand(-1, 3 * 2 * (SIDE // 2) ** 2),
+        "image_grid_thw": grids,
+        "mm_token_type_ids": (input_ids == IMAGE).long(),
+    }

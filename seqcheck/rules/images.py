@@ -1,0 +1,90 @@
+"""The rule that pairs each image placeholder with its image."""
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from seqcheck.core.fields import IMAGE_KEYS, TOKEN_TYPES
+from seqcheck.core.observation import Array
+from seqcheck.rules.batch_fields import fields_aligned
+from seqcheck.rules.rule import rule
+from seqcheck.rules.violation import Violation, at, first, in_batch
+from seqcheck.trace.run import Run
+from seqcheck.trace.traced import TracedBatch
+from seqcheck.trace.vocabulary import IMAGE, SHADES
+
+
+def _has_images(batch: TracedBatch) -> bool:
+    return bool(batch.source.encoding.images)
+
+
+def _features(batch: TracedBatch) -> Array:
+    """The shade of each feature that the model will make of the pixels, in its order."""
+    pixels = batch.snapshot.arrays.get("pixel_values", np.zeros((0, 1)))
+    shades = (
+        np.rint(255 * pixels.reshape(len(pixels), -1)[:, 0]).astype(int)
+        if len(pixels)
+        else np.zeros(0, int)
+    )
+    if pixels.ndim == 2:  # Patches, of which four are merged into a feature.
+        return shades[::4]
+    return np.repeat(shades, 1 if batch.source.encoding.images == "single" else 4)
+
+
+@rule(
+    "images-aligned",
+    "tokens",
+    needs="It needs a case with images: --set images=grid.",
+    when=_has_images,
+    concerns=lambda spec: any(option.name == "images" for option in spec.options),
+)
+def images_aligned(batch: TracedBatch) -> Iterator[Violation]:
+    """Each image placeholder meets its own image's features, and truncation never splits an image.
+
+    The model deals features to placeholders in order, over the whole batch. With a placeholder too
+    few it stops, at whichever step has the first long row. In another order it trains in silence.
+    """
+    source, features = batch.source, _features(batch)
+    cells = np.flatnonzero((batch.tokens == IMAGE) & batch.real)
+    if len(features) != len(cells):
+        is_cut = len(features) > len(cells) and any(s.overlong for s in source.sequences)
+        message = f"The batch has {len(cells)} image placeholders, and pixels for {len(features)}."
+        message += (
+            " Truncation has cut an image's placeholders, and kept the image." if is_cut else ""
+        )
+        yield in_batch(batch, "split" if is_cut else "count", message, field="pixel_values")
+        return
+    # Only a word of its own says for sure which example a row is.
+    worded = np.bincount(
+        np.flatnonzero((batch.origin >= 0) & ~source.special[batch.origin]) // batch.width,
+        minlength=batch.rows,
+    )
+    due = source.image_numbers[batch.origin[cells]] % SHADES
+    known = (batch.origin[cells] >= 0) & (worded[cells // batch.width] > 0)
+    for index in first(known & (features != due)):
+        message = (
+            f"A placeholder of image {due[index]} meets the features of image {features[index]}."
+        )
+        yield at(batch, cells[index], "other image", message, field="pixel_values")
+
+
+@fields_aligned.also(when=_has_images)
+def _token_types_mark_the_images(batch: TracedBatch) -> Iterator[Violation]:
+    types = batch.fields.others.get(TOKEN_TYPES.name)
+    for cell in (
+        ()
+        if types is None
+        else first(batch.real & ((types.ravel() != 0) != (batch.tokens == IMAGE)))
+    ):
+        what = "text" if batch.tokens[cell] == IMAGE else "an image"
+        message = f"{TOKEN_TYPES.name} marks {batch.name(cell)} as {what}."
+        lines = {"type": np.asarray(types).ravel()}
+        yield at(batch, cell, "token type", message, field=TOKEN_TYPES.name, lines=lines)
+
+
+@fields_aligned.also(when=lambda run: run.encoding.images and len(run.stages) > 1)
+def _image_fields_reach_the_model(run: Run) -> Iterator[Violation]:
+    given = {key for batch in run.final.batches for key in batch.snapshot.keys}
+    for key in sorted(run.keys & {*IMAGE_KEYS, TOKEN_TYPES.name} - given) if given else ():
+        message = f"The collator makes {key}, and the model is never given it."
+        yield in_batch(run.final.batches[0], "field not passed on", message, field=key)
