@@ -49,15 +49,17 @@ bench-release: setup
 	$(BIN)/pytest benchmarks/test_release.py --benchmark-only --benchmark-columns=min $(ARGS)
 
 # These shadow some of .venv's packages, whose pytest plugins then cannot load.
-.downstream/.installed: examples/downstream/requirements.txt
+.downstream/.installed: examples/downstream/requirements.txt examples/downstream/verl-requirements.txt
 	rm -rf .downstream
 	$(BIN)/pip install --quiet --no-deps --no-compile --target .downstream --requirement $<
 	$(BIN)/pip install --quiet --no-deps --no-compile --target .downstream/for-axolotl triton==3.7.1
 	$(BIN)/pip install --quiet --no-deps --no-compile --target .downstream/for-torchtune torchao==0.15.0
+	$(BIN)/pip install --quiet --no-deps --no-compile --target .downstream/for-verl --requirement $(word 2,$^)
 	touch $@
 
 DOWNSTREAM := PYTHONPATH=$(CURDIR):$(CURDIR)/.downstream
 TORCHTUNE := $(DOWNSTREAM):$(CURDIR)/.downstream/for-torchtune
+VERL := $(DOWNSTREAM):$(CURDIR)/.downstream/for-verl
 PYTEST_ALONE := PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 $(BIN)/pytest
 
 downstream: setup .downstream/.installed
@@ -67,8 +69,10 @@ downstream: setup .downstream/.installed
 		--out seqcheck-results/downstream
 	$(TORCHTUNE) $(BIN)/seqcheck matrix examples/downstream/torchtune.toml \
 		--out seqcheck-results/torchtune
-	$(DOWNSTREAM) $(PYTEST_ALONE) examples/downstream --ignore-glob '*torchtune.py'
+	$(DOWNSTREAM) $(PYTEST_ALONE) examples/downstream --ignore-glob '*torchtune.py' --ignore-glob '*verl.py'
 	$(TORCHTUNE) $(PYTEST_ALONE) examples/downstream/test_torchtune.py
+	$(VERL) $(BIN)/seqcheck matrix examples/downstream/verl.toml --out seqcheck-results/verl
+	$(VERL) $(PYTEST_ALONE) examples/downstream/test_verl.py
 
 mutants: setup
 	$(BIN)/python benchmarks/mutants/run.py

@@ -20,7 +20,7 @@ def assert_gives(found, expected):
     if isinstance(expected, dict):
         for key, value in expected.items():
             assert_gives(found[key], value)
-    elif isinstance(found, list):
+    elif isinstance(found, list | tuple):
         for item, value in zip(found, expected, strict=True):
             assert_gives(item, value)
     else:

@@ -4,32 +4,16 @@ import pytest
 import torch
 import trl
 from trl.experimental.gkd import GKDTrainer
+from verdicts import found_in
 
 from seqcheck.core.case import Case, Example
-from seqcheck.rules.rule import rules_for
-from seqcheck.search.trials import Trials
-from seqcheck.targets import catalogue
-from seqcheck.targets.driver import Job
 
 EXAMPLES = (Example(prompt=1, completion=2), Example(prompt=3, completion=1))
 
 
-class InProcess:
-    def __init__(self, driver):
-        self.driver, self.spec = driver, driver.spec
-
-    def run(self, case):
-        return [self.driver.observe(case)]
-
-
 def findings(trainer, **options):
-    runner = InProcess(catalogue.user_driver(trainer, Job(target="twin")))
-    case = Case(
-        examples=EXAMPLES, kind="rollout", options={"per_device_train_batch_size": 4} | options
-    )
-    trial = Trials(runner, rules_for(runner.spec), frozenset()).of(case)
-    assert trial.real, trial.crash
-    return {f"{rule}: {v.cause}" for rule, each in trial.verdicts.items() for v in each}
+    options = {"per_device_train_batch_size": 4} | options
+    return found_in(trainer, Case(examples=EXAMPLES, kind="rollout", options=options))
 
 
 def changing(change, base=trl.GRPOTrainer):

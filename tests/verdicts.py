@@ -1,6 +1,12 @@
 """Short ways to ask what a report says."""
 
 from pathlib import Path
+from types import SimpleNamespace
+
+from seqcheck.rules.rule import rules_for
+from seqcheck.search.trials import Trials
+from seqcheck.targets import catalogue
+from seqcheck.targets.driver import Job
 
 ROOT = Path(__file__).parents[1]
 
@@ -19,3 +25,12 @@ def assert_clean(report, may_warn=()):
     report.raise_for_failures()
     warnings = [r for r in report.results if r.status == "warned" and r.rule not in may_warn]
     assert [(r.rule, r.message, r.witness) for r in warnings] == []
+
+
+def found_in(trainer, case):
+    """Each rule and cause that one case shows in a trainer, in this process."""
+    driver = catalogue.user_driver(trainer, Job(target="twin"))
+    runner = SimpleNamespace(spec=driver.spec, run=lambda case: [driver.observe(case)])
+    trial = Trials(runner, rules_for(driver.spec), frozenset()).of(case)
+    assert trial.real, trial.crash
+    return {f"{rule}: {v.cause}" for rule, each in trial.verdicts.items() for v in each}

@@ -7,7 +7,7 @@ from typing import Any
 
 from seqcheck.core.case import Case, Example, Kind
 from seqcheck.core.observation import Encoding
-from seqcheck.running.settings import PROMPTS, Settings
+from seqcheck.running.settings import Settings
 from seqcheck.trace.source import Message, Row, Source
 from seqcheck.trace.vocabulary import EOS, is_desirable, word
 
@@ -27,10 +27,7 @@ def generate(settings: Settings, seed: int) -> Source:
             lengths |= {"second_prompt": draw(1, 3), "second_completion": draw(1, 3)}
         examples.append(Example(**lengths))  # type: ignore[arg-type]
     chat = form in (*_CHATS, "conversational_prompt")
-    bos = settings.bos and form in PROMPTS
-    encoding = Encoding(
-        eos_token_id=EOS, adds_eos=True, chat=chat, bos=bos, supervise=settings.supervise
-    )
+    encoding = Encoding(eos_token_id=EOS, adds_eos=True, chat=chat, supervise=settings.supervise)
     case = Case(examples=tuple(examples), kind=kinds.get(form, "sft"))
     return Source(case, encoding, settings.policy)
 

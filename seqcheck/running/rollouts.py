@@ -24,7 +24,7 @@ from seqcheck.targets.rollouts import (
 )
 from seqcheck.trace.source import Source
 from seqcheck.trace.training import Loss, Training
-from seqcheck.trace.vocabulary import EOS, FIRST_TRACED, PAD
+from seqcheck.trace.vocabulary import BOS, EOS, FIRST_TRACED, PAD
 
 ON_TOKENS = ("rollout-intact", "supervision-exact", "shift-exactly-once")
 ON_WEIGHTS = ("fields-aligned", "advantage-own", "gradient-matches")
@@ -46,7 +46,9 @@ def results_of(
     usual = verdicts.results_of(training, base)
     if verdicts.obstacle_in(training) or not all(each.seen.is_decoded for each in training.batches):
         return usual
-    prompts, rows, tally = prompts_of(source), list(_rows(training)), verdicts.Tally(base)
+    rows, tally = list(_rows(training)), verdicts.Tally(base)
+    start = (BOS,) if any(BOS in row.tokens for row in rows) else ()
+    prompts = [start + prompt for prompt in prompts_of(source)]
     rounds = [[c for c in together if c] for together in zip_longest(*calls)]
     made = [_samples(each, prompts, rows) for each in rounds] or [_as_trained(rows, prompts)]
     # Only the first step is surely on policy, and level with the reference model.

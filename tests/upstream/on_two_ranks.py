@@ -16,8 +16,10 @@ import torch.distributed as dist
 import transformers
 from accelerate.data_loader import prepare_data_loader
 from deepspeed.runtime.sequence_parallel.ulysses_sp import UlyssesSPDataLoaderAdapter
+from tokenizers import Tokenizer, models
 from torch.distributed.device_mesh import init_device_mesh
 from torch.utils.data import BatchSampler, DataLoader, DistributedSampler, IterableDataset
+from trl.experimental.gkd import GKDConfig, GKDTrainer
 from trl.trainer.sft_trainer import DataCollatorForLanguageModeling
 
 FOLDER, RANK = sys.argv[1], int(os.environ["RANK"])
@@ -316,6 +318,31 @@ def under_ulysses():
     return [entry["loss"] for entry in trainer.state.log_history[:2]], alone
 
 
+def distilled():
+    """The same row on both ranks. Its loss in the step, as a share of its loss alone."""
+    words = Tokenizer(models.WordLevel({str(token): token for token in range(8)}, "0"))
+    tokenizer = transformers.PreTrainedTokenizerFast(
+        tokenizer_object=words, pad_token="0", eos_token="1"
+    )
+    row = {"prompt": "", "input_ids": [2, 3, 4, 1], "completion_mask": [0, 1, 1, 1]}
+
+    def share(**options):
+        student, teacher = llama(), llama()
+        teacher.lm_head.weight.data.neg_()
+        ids = torch.tensor([row["input_ids"]])
+        scores = (model(ids).logits[0, :-1] for model in (student, teacher))
+        alone = GKDTrainer.generalized_jsd_loss(*scores, reduction="sum").item() / 3
+        plain = {"use_cpu": True, "bf16": False, "save_strategy": "no", "ddp_backend": "gloo"}
+        arguments = GKDConfig(FOLDER, lmbda=0.0, max_steps=1, **plain, **options)
+        dataset = datasets.Dataset.from_list([row] * 16)
+        trainer = GKDTrainer(
+            student, teacher, arguments, train_dataset=dataset, processing_class=tokenizer
+        )
+        return round(trainer.train().training_loss / alone, 3)
+
+    return share(), share(average_tokens_across_devices=False)
+
+
 if __name__ == "__main__":
     deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
     dist.init_process_group("gloo", f"file://{FOLDER}/store", rank=RANK, world_size=2)
@@ -324,7 +351,7 @@ if __name__ == "__main__":
         seedable_sampler, peers_shuffle, batch_sampler, dispatched_resume, sharded_stream, lengths,
         stream_under_cp, stream_under_dp_and_tp, short_stream, second_epoch, flat_batches,
         dispatched_workers, trainer_on_a_stream, flat_metrics, gathered_objects, rebalanced_resume,
-        trainer_on_shards, under_ulysses,
+        trainer_on_shards, distilled, under_ulysses,
     )  # fmt: skip
     with open(f"{FOLDER}/{RANK}.json", "w") as file:
         json.dump({show.__name__: show() for show in shown}, file)

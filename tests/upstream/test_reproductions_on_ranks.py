@@ -120,3 +120,7 @@ def test_batch_rebalance_resumes_a_later_epoch_in_another_order(seen):
 
 def test_a_trainers_ranks_get_unequal_batches_of_shards_that_they_do_not_divide(seen):
     assert seen["trainer_on_shards"] == [([8, 8], [4, 4]), ([6, 6], [6, 6])]
+
+
+def test_gkd_divides_by_the_ranks_twice(seen):
+    assert seen["distilled"] == [(0.5, 0.5), (1, 1)]

@@ -67,7 +67,9 @@ def train_policy(
     def build(model: Any, script: Script, given: dict[str, Any], arguments: dict[str, Any]) -> Any:
         stock = getattr(trl, f"{name}Trainer")
         if script.calls_tools:
-            undo.enter_context(patch(f"{stock.__module__}.parse_response", script.parse))
+            # In 1.8.0, among others, its parser needs jmespath.
+            parsing: Any = {"parse_response": script.parse, "is_jmespath_available": lambda: True}
+            undo.enter_context(patch.multiple(stock.__module__, create=True, **parsing))
             given["tools"] = [script.tool()]
         return (trainer_class or stock)(
             model=model,
