@@ -27,6 +27,10 @@ class Option:
     """Only custom code would set it, so a violation under it is only a warning."""
     slow: bool = False
     """Any value but its default makes a case several times slower."""
+    alike: bool = False
+    """Its other values are variants of one thing, so triggers that differ in them are one."""
+    crossed_with: tuple[str, ...] = ()
+    """If it names any, only their values are paired with its own."""
     at_load: bool = False
     """It is read when the target is loaded, so one search cannot vary it."""
 

@@ -50,7 +50,9 @@ class Search:
         self.checked: dict[str, bool] = {}
         """For each case examined, whether it was a real one, itself or without a trigger."""
         self._sizes = {
-            option.name for option in self.spec.options if option.size and not option.neutral
+            option.name
+            for option in self.spec.options
+            if option.alike or (option.size and not option.neutral)
         }
 
     def examine(self, case: Case) -> Trial | None:

@@ -200,8 +200,8 @@ def _each_option_alone(
     spec: TargetSpec, template: Case, fixed: Mapping[str, Value]
 ) -> Iterator[Case]:
     """Loaders as most people set them up: each kind with fewer examples than ranks, and each option
-    with enough for an order to show. Of any other target, the unusual options and the comparisons
-    that need a second option, on enough rows for a whole step.
+    with enough for an order to show. Of any other target, the unusual options, those that are
+    crossed with few, and the comparisons that need a second option.
 
     Drawn cases cross so many options that they seldom leave a plain path in use.
     """
@@ -216,8 +216,7 @@ def _each_option_alone(
     else:
         rows = tuple(examples_of(kind, (length,))[0] for length in range(2, 10))
         tries = [(o, rows) for o in spec.options if o.unusual or (o.neutral and o.needs)]
-        # A drawn case seldom meets so many needs.
-        tries += [(o, rows[:3]) for o in spec.options if len(o.needs) > 6 and not o.slow]
+        tries += [(option, rows[:3]) for option in spec.options if option.crossed_with]
         if spec.inputs.batch_options and template.layout.dp > 1:
             # Too few cases run on ranks to cover the pairs, so each other path comes first.
             paths = (

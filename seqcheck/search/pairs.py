@@ -54,7 +54,10 @@ class Pairs:
         with slow ones, since each of its values would need a slow case for every other value."""
         if one is other or (one.neutral and other.neutral):
             return False
-        return all(b.slow or not self._refines_slow(a) for a, b in ((one, other), (other, one)))
+        return all(
+            (b.slow or not self._refines_slow(a)) and b.name in (a.crossed_with or [b.name])
+            for a, b in ((one, other), (other, one))
+        )
 
     def _refines_slow(self, option: Option) -> bool:
         needed = ((self._options[name], allowed) for name, allowed in option.needs.items())

@@ -10,6 +10,9 @@ from seqcheck.trace.rows import Row
 from seqcheck.trace.source import Source
 from seqcheck.trace.vocabulary import IMAGE, OPENS_IMAGE, word
 
+_SHAPES_A_BATCH = (
+    "max_length", "pad_to_multiple_of", "assistant_only_loss", "gradient_accumulation_steps",
+)  # fmt: skip
 _PLAIN_LOOP: dict[str, tuple[Value, ...]] = {
     "streaming": (False,),
     "do_eval": (False,),
@@ -29,7 +32,9 @@ def images_option(
     is_plain = job.layout == Layout() and model == ("ddp", "llama")
     if not (is_supported and is_plain and versions("pillow") and at_least("transformers", "5.3.0")):
         return False
-    return Option("images", (None, None, None, "grid", "fixed"), needs=_PLAIN_LOOP | needs)
+    choices = (None, None, None, "grid", "fixed")
+    needs |= _PLAIN_LOOP
+    return Option("images", choices, needs=needs, alike=True, crossed_with=_SHAPES_A_BATCH)
 
 
 def with_images(rows: list[Row], source: Source) -> list[Row]:
