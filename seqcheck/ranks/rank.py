@@ -3,7 +3,6 @@
 import faulthandler
 import os
 import pickle
-import random
 import signal
 import socket
 import sys
@@ -16,8 +15,6 @@ from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-import numpy as np
-
 from seqcheck.core.case import Case
 from seqcheck.core.errors import CannotCheck, SetupFailed
 from seqcheck.core.observation import Crash, Observation
@@ -25,7 +22,7 @@ from seqcheck.ranks import channel
 from seqcheck.ranks.lifetime import flush_output
 from seqcheck.ranks.messages import Probing
 from seqcheck.targets import device
-from seqcheck.targets.driver import Driver
+from seqcheck.targets.driver import Driver, seed_globally
 from seqcheck.targets.stopwatch import Stopwatch, counted
 from seqcheck.targets.user.probes import Probe
 
@@ -146,11 +143,9 @@ def _log_case(log: int, setup: RankSetup, case: Case) -> None:
 
 def _seed(rank: int) -> None:
     """Real ranks start with different random states. Forks share one, which would hide faults."""
-    random.seed(rank)
-    np.random.seed(rank)
+    seed_globally(rank)
     if torch := sys.modules.get("torch"):
         torch.set_num_threads(1)
-        torch.default_generator.manual_seed(rank)
 
 
 def _meet_peers(

@@ -2,17 +2,18 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
-from itertools import accumulate, islice, product
+from itertools import accumulate, islice
 from math import prod
 from operator import mul
 from random import Random
-from typing import Any, TypeVar
+from typing import TypeVar
 
 from seqcheck.core.case import Case, Example, Value
 from seqcheck.core.example_shapes import as_conversation, examples_of
 from seqcheck.core.options import Option, unique
 from seqcheck.core.spec import TargetSpec
 from seqcheck.search.pairs import Pairs, Values
+from seqcheck.search.plain_cases import each_option_alone, plain_tails
 
 T = TypeVar("T")
 SPARE_DRAWS = 4
@@ -58,9 +59,9 @@ class Cases:
         spec, random = self.spec, self._random
         yield self._case(self._options(_FirstChoice()), _FirstChoice())
         if spec.slow or spec.inputs.sampler_examples:
-            plain = [*_each_option_alone(spec, self.template, self.fixed)]
+            plain = [*each_option_alone(spec, self.template, self.fixed)]
             if not spec.needs_ranks and self.count >= spec.max_examples:
-                plain += _plain_tails(spec, self.template, self.fixed)
+                plain += plain_tails(spec, self.template, self.fixed)
             yield from plain[: self.count // 3]
         while True:
             if self.pairs.is_open and (spec.slow or 2 * len(self._keys) >= self.count):
@@ -194,57 +195,6 @@ def _stretched(examples: list[Example], tokens: int) -> list[Example]:
         )
         for index, example in enumerate(examples)
     ]
-
-
-def _each_option_alone(
-    spec: TargetSpec, template: Case, fixed: Mapping[str, Value]
-) -> Iterator[Case]:
-    """Loaders as most people set them up: each kind with fewer examples than ranks, and each option
-    with enough for an order to show. Of any other target, the unusual options, those that are
-    crossed with few, and the comparisons that need a second option.
-
-    Drawn cases cross so many options that they seldom leave a plain path in use.
-    """
-    kind, most = spec.inputs.kinds[0], spec.inputs.sampler_examples
-    gates = {name for option in spec.options for name in option.needs}
-    tries: list[tuple[Option, tuple[Example, ...]]]
-    if most:
-        tries = [
-            (o, (Example(completion=1),)) for o in spec.options if o.name in gates and not o.needs
-        ]
-        tries += [(option, (Example(completion=1, copies=most - 1),)) for option in spec.options]
-    else:
-        rows = tuple(examples_of(kind, (length,))[0] for length in range(2, 10))
-        tries = [(o, rows) for o in spec.options if o.unusual or (o.neutral and o.needs)]
-        tries += [(option, rows[:3]) for option in spec.options if option.crossed_with]
-        if spec.inputs.batch_options and template.layout.dp > 1:
-            # Too few cases run on ranks to cover the pairs, so each other path comes first.
-            paths = (
-                o for o in spec.options if o.name in gates and o.default is False and not o.slow
-            )
-            tries += [(option, rows) for option in paths]
-    for option, examples in tries:
-        needed = {name: allowed[0] for name, allowed in option.needs.items()}
-        formats = [{"format": each} for each in option.needs.get("format", ())] or [{}]
-        values = unique(*option.choices)[1:] if option.name not in fixed else ()
-        for value, form in product(values, formats):
-            options = {**needed, **form, option.name: value, **fixed}
-            case = spec.normalise(replace(template, kind=kind, examples=examples, options=options))
-            if option.name in case.options:
-                yield case
-
-
-def _plain_tails(spec: TargetSpec, template: Case, fixed: Mapping[str, Value]) -> Iterator[Case]:
-    """Each batch size with each accumulation, on one row more than a batch and than a window.
-    Options that stream, drop or stop early would hide how such an epoch ends."""
-    kind, names = spec.inputs.kinds[0], spec.inputs.batch_options
-    choices = {option.name: unique(*option.choices) for option in spec.options}
-    sizes: Any = ((fixed[name],) if name in fixed else choices[name] for name in names)
-    for batch, accumulation in product(*sizes) if len(names) == 2 else ():
-        options = {**dict(zip(names, (batch, accumulation), strict=True)), **fixed}
-        for rows in (batch + 1, batch * accumulation + 1) if accumulation > 1 else ():
-            examples = tuple(examples_of(kind, (2 + row % 3,))[0] for row in range(rows))
-            yield spec.normalise(replace(template, kind=kind, examples=examples, options=options))
 
 
 def _kept_in_force(spec: TargetSpec, fixed: Mapping[str, Value]) -> Values:

@@ -1,6 +1,7 @@
 """What the search needs of a target, and what a target is told."""
 
 import errno
+import random
 import re
 import sys
 import traceback
@@ -11,6 +12,7 @@ from functools import cache
 from importlib import metadata
 from typing import Protocol
 
+import numpy as np
 from packaging.version import Version
 
 from seqcheck.core.case import Case, Value
@@ -103,6 +105,13 @@ def keeping_recursion_limit() -> Iterator[None]:
         yield
     finally:
         sys.setrecursionlimit(max(limit, sys.getrecursionlimit()))
+
+
+def seed_globally(seed: int) -> None:
+    random.seed(seed)
+    np.random.seed(seed)
+    if torch := sys.modules.get("torch"):
+        torch.default_generator.manual_seed(seed)
 
 
 @contextmanager

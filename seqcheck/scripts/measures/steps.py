@@ -74,9 +74,7 @@ def due_losses(
         if objective == "dpo":
             terms = dpo_terms(batches, frozen)
         else:
-            terms = cross_entropy_terms(
-                batches, {"token_mean": 1, "rank_mean": len(groups)}.get(objective)
-            )
+            terms = cross_entropy_terms(batches, objective, len(groups))
         if terms:
             yield steps[0], model, sum(term for _, term in terms)
 

@@ -8,6 +8,7 @@ import torch.distributed as dist
 from seqcheck import reference
 from seqcheck.core.layout import Layout
 from seqcheck.core.observation import Array, Snapshot
+from seqcheck.targets.hf.ordering import from_every_rank
 
 
 class Forward(NamedTuple):
@@ -20,8 +21,7 @@ def gather(steps: list[list[Forward]], layout: Layout) -> list[list[Forward]]:
     """On rank 0, each step with the whole micro-batches of all ranks. Elsewhere, nothing."""
     if layout.world_size == 1:
         return steps
-    everyone: list[Any] = [None] * layout.world_size
-    dist.all_gather_object(everyone, steps)
+    everyone = from_every_rank(steps)
     if dist.get_rank():
         return []
     groups = [layout.group(first, "cp", "sp") for first in layout.group(0, "dp")]

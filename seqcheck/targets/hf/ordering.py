@@ -7,6 +7,7 @@ and last token id, or None for one that its ids do not tell from the others.
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+from seqcheck.targets.hf.recording import before_each
 from seqcheck.targets.recipe import Record
 
 Spans = list[tuple[int, int] | None]
@@ -33,9 +34,8 @@ def watch_epochs(trainer: Any, spans: Spans, epochs: int) -> list[dict[str, Any]
 
     passes: list[dict[str, Any]] = []
 
-    def training_step(model: Any, inputs: dict[str, Any], *args: Any, **kwargs: Any) -> Any:
+    def note(inputs: dict[str, Any]) -> None:
         passes[-1]["batches"].append(examples_in(inputs, spans))
-        return real_step(model, inputs, *args, **kwargs)
 
     class Watcher(TrainerCallback):  # type: ignore[misc]
         def on_epoch_begin(self, *_: Any, train_dataloader: Any, **__: Any) -> None:
@@ -48,22 +48,27 @@ def watch_epochs(trainer: Any, spans: Spans, epochs: int) -> list[dict[str, Any]
         def on_epoch_end(self, _: Any, __: Any, control: Any, **___: Any) -> None:
             control.should_training_stop |= len(passes) == epochs
 
-    real_step, trainer.training_step = trainer.training_step, training_step
+    before_each(trainer, "training_step", note)
     trainer.add_callback(Watcher())
     return passes
+
+
+def from_every_rank(value: Any) -> list[Any]:
+    import torch.distributed as dist
+
+    values = [value] * (dist.get_world_size() if dist.is_initialized() else 1)
+    if len(values) > 1:
+        dist.all_gather_object(values, value)
+    return values
 
 
 def is_uneven(record: Record, trainer: Any, spans: Spans) -> bool:
     """Whether a stream gives the ranks unequal numbers of batches. If so, that pass is recorded
     and is not to be trained on: DDP would wait for the missing batch until its timeout."""
-    import torch.distributed as dist
-
     batches = [examples_in(batch, spans) for batch in trainer.get_train_dataloader()]
-    counts: list[Any] = [None] * dist.get_world_size()
-    dist.all_gather_object(counts, len(batches))
-    if len(set(counts)) > 1:
+    if differ := len({*from_every_rank(len(batches))}) > 1:
         record("loader_pass", {"batches": batches})
-    return len(set(counts)) > 1
+    return differ
 
 
 def evaluate(record: Record, trainer: Any, spans: Spans, with_metrics: bool) -> float | None:
@@ -77,15 +82,11 @@ def evaluate(record: Record, trainer: Any, spans: Spans, with_metrics: bool) -> 
     record("new_epoch", None)
     batches: list[list[int]] = []
 
-    def prediction_step(model: Any, inputs: dict[str, Any], *args: Any, **kwargs: Any) -> Any:
-        batches.append(examples_in(inputs, spans))
-        return real_step(model, inputs, *args, **kwargs)
-
     def compute_metrics(prediction: Any, compute_result: bool = True) -> dict[str, float]:
         record("metric_labels", [label for label in flattened(prediction.label_ids) if label >= 0])
         return {}
 
-    real_step, trainer.prediction_step = trainer.prediction_step, prediction_step
+    before_each(trainer, "prediction_step", lambda each: batches.append(examples_in(each, spans)))
     if with_metrics:
         trainer.compute_metrics = compute_metrics
     loss: float | None = trainer.evaluate().get("eval_loss")

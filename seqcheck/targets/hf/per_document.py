@@ -72,11 +72,12 @@ def logit_errors(model: Any, step: dict[str, Any], documents: Sequence[Document]
     return errors
 
 
-def cross_entropy_terms(batches: list[list[Document]], parts: int | None = 1) -> LossTerms:
-    """The mean of the token means of so many equal runs of micro-batches. With None, each
-    micro-batch is one."""
+def cross_entropy_terms(
+    batches: list[list[Document]], loss: str = "token_mean", ranks: int = 1
+) -> LossTerms:
+    """The mean of the token means of the whole step, of each rank, or of each micro-batch."""
     counts = [sum(document.count for document in batch) for batch in batches]
-    parts = min(parts or len(batches), len(batches))
+    parts = min({"token_mean": 1, "rank_mean": ranks}.get(loss, len(batches)), len(batches))
     size = len(batches) // parts
     divisors = [sum(counts[at - at % size :][:size]) * parts for at in range(len(batches))]
     if not all(divisors):

@@ -3,7 +3,7 @@
 Everything here is plain, since `seqcheck script` pastes it.
 """
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from seqcheck.targets.hf.weights import unsharded, whole_weights
@@ -25,12 +25,12 @@ class RecordedCollator:
         return getattr(self.__dict__["_collator"], name)
 
 
-def record_inputs(record: Record, trainer: Any, method: str) -> None:
-    """Record as collated what the trainer's step of this name is given."""
+def before_each(trainer: Any, method: str, note: Callable[[Any], None]) -> None:
+    """Call `note` with each batch that the trainer's step of this name is given."""
     real = getattr(trainer, method)
 
     def step(model: Any, inputs: Any, *args: Any, **kwargs: Any) -> Any:
-        record("collated", inputs)
+        note(inputs)
         return real(model, inputs, *args, **kwargs)
 
     setattr(trainer, method, step)

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from itertools import accumulate, pairwise
 from typing import Any
 
-from seqcheck.targets.hf.ordering import Spans, watch_epochs
+from seqcheck.targets.hf.ordering import Spans, from_every_rank, watch_epochs
 from seqcheck.targets.recipe import Record
 
 RESUMED_EPOCHS = 2
@@ -66,20 +66,9 @@ def resume(record: Record, new_trainer: NewTrainer, spans: Spans, save_step: int
                 batches = rest[max(first - done, 0) : None if stop == bounds[-1] else stop - done]
                 place = {"epoch": epoch, "skipped": max(done - first, 0), "resumed_from": step}
                 record("loader_pass", {"batches": batches, "weight_error": error, **place})
-        if is_wrong_anywhere(
-            rest != [batch for each in passes for batch in each["batches"]][done:]
-        ):
+        is_wrong = rest != [batch for each in passes for batch in each["batches"]][done:]
+        if any(from_every_rank(is_wrong)):  # Every rank must make the same runs.
             return
-
-
-def is_wrong_anywhere(is_wrong: bool) -> bool:
-    """Every rank must make the same runs."""
-    import torch.distributed as dist
-
-    answers: list[Any] = [is_wrong] * (dist.get_world_size() if dist.is_initialized() else 1)
-    if len(answers) > 1:
-        dist.all_gather_object(answers, is_wrong)
-    return any(answers)
 
 
 def save_checkpoints(trainer: Any, passes: list[dict[str, Any]], save_step: int) -> dict[int, int]:

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 from seqcheck.targets.hf.engines import launch_rank
+from seqcheck.targets.hf.ordering import from_every_rank
 from seqcheck.targets.hf.recording import backbone_of
 from seqcheck.targets.hf.sampling import TOOL_TEMPLATE, Script
 from seqcheck.targets.hf.tiny import VOCABULARY, tiny_model, tiny_tokenizer
@@ -56,10 +57,8 @@ def run_on_rollouts(
         model.generate = script.generate
         passes = watch_gradients(trainer, model)
         trainer.train()
-    everyone = [{"samples": script.samples, "passes": passes, "rewarded": script.rewarded}] * ranks
-    if ranks > 1:
-        dist.all_gather_object(everyone, everyone[0])
-    record("ranks", everyone)
+    own = {"samples": script.samples, "passes": passes, "rewarded": script.rewarded}
+    record("ranks", from_every_rank(own))
 
 
 def watch_gradients(trainer: Any, model: Any) -> list[dict[str, Any]]:

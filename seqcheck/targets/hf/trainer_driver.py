@@ -49,8 +49,8 @@ class TrainerDriver(RecipeDriver):
         """The loss that the trainer's steps are held to, if seqcheck knows it."""
         from seqcheck.targets.hf.per_document import cross_entropy_terms
 
-        parts = {"token_mean": 1, "rank_mean": case.layout.dp}.get(seen.policy.loss)
-        return partial(cross_entropy_terms, parts=parts) if case.kind == "sft" else None
+        terms = partial(cross_entropy_terms, loss=seen.policy.loss, ranks=case.layout.dp)
+        return terms if case.kind == "sft" else None
 
     def _compares_splits(self, case: Case) -> bool:
         """Whether the case's loss is one that can only be compared with itself."""

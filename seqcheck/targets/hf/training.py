@@ -13,7 +13,7 @@ from unittest.mock import patch
 
 from seqcheck.targets.hf.engines import launch_rank
 from seqcheck.targets.hf.ordering import Spans, evaluate, is_uneven, watch_epochs
-from seqcheck.targets.hf.recording import RecordedCollator, named_inputs, record_inputs, watch_steps
+from seqcheck.targets.hf.recording import RecordedCollator, before_each, named_inputs, watch_steps
 from seqcheck.targets.hf.resuming import rerun, resume
 from seqcheck.targets.hf.tensor_parallel import split_over_tp
 from seqcheck.targets.hf.tiny import tiny_model, tiny_tokenizer
@@ -111,7 +111,8 @@ def run_trainer(
             return
         has_workers = bool(arguments.get("dataloader_num_workers"))
         if has_workers:  # They collate in other processes.
-            record_inputs(record, trainer, "prediction_step" if evaluates else "training_step")
+            method = "prediction_step" if evaluates else "training_step"
+            before_each(trainer, method, partial(record, "collated"))
         else:
             trainer.data_collator = RecordedCollator(trainer.data_collator, record)
         steps = watch_steps(record, trainer, model, shapes, evaluates) if watches_model else []

@@ -1,7 +1,5 @@
 """Drives a user's sampler or loader: a class or a factory, whose parameters are filled by name."""
 
-import random
-import sys
 from collections import Counter
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
@@ -18,7 +16,7 @@ from seqcheck.core.options import Option, flag
 from seqcheck.core.policy import Policy
 from seqcheck.core.spec import Inputs, Observes, Process, TargetSpec
 from seqcheck.targets.calls import in_container
-from seqcheck.targets.driver import Job, catching_crash
+from seqcheck.targets.driver import Job, catching_crash, seed_globally
 from seqcheck.targets.target import Target
 from seqcheck.targets.user import outputs
 from seqcheck.targets.user.libraries import imported_versions
@@ -158,7 +156,7 @@ class LoaderDriver:
         with catching_crash(seen, building=lambda: self._is_building):
             for run, (seed, rerun) in enumerate(((0, False), (0, True), (1, False))):
                 # One that takes a seed must not lean on the global state, which differs by rank.
-                _seed_globally(1 + 3 * rank + run if "seed" in self.parameters else seed)
+                seed_globally(1 + 3 * rank + run if "seed" in self.parameters else seed)
                 # Seeds lie far apart, since some samplers add the epoch to theirs.
                 for epoch, loader in enumerate(self._epochs({"seed": 1000 * seed} | given)):
                     read.append(
@@ -202,13 +200,6 @@ def _set_epoch(loader: Any, epoch: int) -> bool:
         inner = (getattr(part, name, None) for name in ("batch_sampler", "sampler", "dataset"))
         parts += [each for each in inner if each is not None and len(parts) < 16]
     return False
-
-
-def _seed_globally(seed: int) -> None:
-    random.seed(seed)
-    np.random.seed(seed)
-    if torch := sys.modules.get("torch"):
-        torch.default_generator.manual_seed(seed)
 
 
 def _read(loader: Any, size: int) -> dict[str, Any]:
