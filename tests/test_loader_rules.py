@@ -9,7 +9,7 @@ from seqcheck.rules.judge import judge
 from seqcheck.rules.rule import all_rules
 from seqcheck.trace.run import Run
 
-RULES = [rule for rule in all_rules() if rule.group == "loader"]
+RULES = [rule for rule in all_rules() if rule.group == "loader" and rule.reads]
 RANKS, BATCH = 2, 2
 
 

@@ -10,6 +10,8 @@ from pathlib import Path
 from seqcheck import reference
 
 FOLDER = Path(reference.__file__).parent
+ORACLES = ("rollouts.py", "images.py")
+"""No target runs these. The rules hold trainers to them, and `properties/` tests them."""
 OPERATORS = {
     ast.Add: [ast.Sub], ast.Sub: [ast.Add], ast.Mult: [ast.Add], ast.Div: [ast.Mult],
     ast.FloorDiv: [ast.Mod], ast.Mod: [ast.FloorDiv], ast.BitAnd: [ast.BitOr],
@@ -37,6 +39,8 @@ class Mutant:
 
 def mutants():
     for file in sorted(FOLDER.glob("[!_]*.py")):
+        if file.name in ORACLES:
+            continue
         for node, path, lines in _nodes(tree(file.name), (), None):
             for new in _replacements(node):
                 change = f"{_brief(node)}  ->  {_brief(new)}"

@@ -12,7 +12,7 @@ import mutating
 import probes
 import torch
 from forking import Died, forked, on_ranks
-from searches import NEED_TP, Recording
+from searches import CRASH, NEED_TP, Recording
 
 GOAL = 0.95
 
@@ -65,7 +65,7 @@ def fate(mutant, recording, outputs, *, always_judge=False):
     for probing in (True, False):
         with suppress(Died):
             return forked(partial(run, probing))[0]
-    return "output", "failed", "no-crash"
+    return "output", "failed", CRASH
 
 
 def _require_sound(recording, outputs):
@@ -123,6 +123,8 @@ def summarise(rows):
     caught = effects["output"] - verdicts["survived"]
     score = caught / max(effects["output"], 1)
     click.echo(f"Caught {caught} of the {effects['output']} that change an output: {score:.1%}")
+    meant, silent = caught - rules[CRASH], effects["output"] - rules[CRASH]
+    click.echo(f"Without those that only crash, {meant} of {silent}: {meant / max(silent, 1):.1%}")
     return score
 
 

@@ -20,6 +20,7 @@ from seqcheck.targets.driver import Job
 
 NEED_TP = ("broadcast.py", "tp_sequence_parallel.py")
 """Mutants of these files run on real ranks. For the others, one TP rank stands for its group."""
+CRASH = "no-crash"
 MOST_ON_RANKS = 20
 MOST_TOKENS = 5_000
 MOST_JUDGED = 50
@@ -77,16 +78,19 @@ class Recording(Session):
         yield runner
 
     def verdict(self, mutant):
-        """The first failure as (`failed`, rule), or else a warning that is not a usual one."""
-        warned = None
+        """The first failure by meaning as (`failed`, rule), or else a crash, or else a warning
+        that is not a usual one."""
+        crashed = warned = None
         for trial in self._on_ranks() if mutant.file in NEED_TP else self._in_turn(mutant):
             for rule, violations in trial.verdicts.items():
                 for violation in violations:
-                    if not violation.warning:
+                    if not violation.warning and rule != CRASH:
                         return "failed", rule
-                    if (rule, violation.cause) not in self.usual:
+                    if not violation.warning:
+                        crashed = "failed", rule
+                    elif (rule, violation.cause) not in self.usual:
                         warned = "warned", rule
-        return warned
+        return crashed or warned
 
     def _in_turn(self, mutant):
         runners = {layout: _runner(layout) for layout in self.in_turn}

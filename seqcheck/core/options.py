@@ -122,7 +122,7 @@ class Options:
             for other in found:
                 if other.name in each.needs and other.name not in ordered:
                     add(other)
-            ordered.setdefault(each.name, each)
+            ordered.setdefault(each.name, replace(each, needs=_open_needs(each, found, declared)))
 
         for each in found:
             add(each)
@@ -132,6 +132,18 @@ class Options:
     def of(cls, values: Mapping[str, Value]) -> Self:
         """From `TargetSpec.values`. An option that is not offered has its declared default."""
         return cls(**{f.name: values[f.name] for f in fields(cls) if f.name in values})
+
+
+def _open_needs(
+    one: Option, offered: list[Option], declared: Mapping[str, Option]
+) -> dict[str, tuple[Value, ...]]:
+    """Its needs, less those that the default of an option that is not offered always meets."""
+    absent = declared.keys() - {option.name for option in offered}
+    return {
+        name: allowed
+        for name, allowed in one.needs.items()
+        if name not in absent or declared[name].default not in allowed
+    }
 
 
 def spell(options: Mapping[str, Value]) -> str:

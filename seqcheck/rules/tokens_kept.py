@@ -26,15 +26,14 @@ def _missing(run: Run) -> Array:
         missing &= ~(source.closes | (stage.trained & run.policy.splits))
     if not missing.any():
         return missing
-    whole_rows_may_go = run.policy.allows_tail("drop") or run.is_excerpt
-    if whole_rows_may_go and run.policy.splits:
+    if run.may_leave_rows and run.policy.splits:
         return np.zeros_like(missing)  # The rest of an example may be in another batch.
     if run.policy.drops_last_pack and _could_be_last_pack(run, missing):
         return np.zeros_like(missing)
     for sequence in source.sequences:
         span = slice(sequence.start, sequence.stop)
         gone = not stage.seen[span].any()
-        if (gone and (sequence.droppable or whole_rows_may_go)) or (
+        if (gone and (sequence.droppable or run.may_leave_rows)) or (
             run.policy.truncation_mode == "any" and sequence.overlong and not gone
         ):
             missing[span] = False

@@ -71,6 +71,9 @@ class Pairs:
             (self.fixed[name],) if name in self.fixed else unique(*self._options[name].choices)
             for name in needed
         ]
+        # Without this, the product would double with each option that is needed.
+        for index, allowed in enumerate(option.needs.values()):
+            choices[index] = tuple(choice for choice in choices[index] if choice in allowed)
         ways = (dict(zip(needed, each, strict=True)) for each in product(*choices))
         return [
             way | {option.name: value}

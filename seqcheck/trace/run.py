@@ -40,6 +40,11 @@ class Run:
             return len(self.source.rows) < self.loading.step_size
         return bool(self.crash) and all(s.droppable or not s.kept for s in self.source.sequences)
 
+    @property
+    def may_leave_rows(self) -> bool:
+        """Whether some rows of the trainer's dataset need not be in any batch."""
+        return self.policy.allows_tail("drop") or self.is_excerpt
+
     @cached_property
     def source(self) -> Source:
         return Source(self.case, self.encoding, self.policy)

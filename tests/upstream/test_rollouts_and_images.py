@@ -89,3 +89,8 @@ def test_a_pad_multiple_must_divide_max_length_with_images(first_batch):
     assert (
         first_batch(TEXT, pad_to_multiple_of=48, max_length=None, **KEPT)["labels"].shape[1] == 48
     )
+
+
+def test_a_row_with_an_image_is_built_whole_and_then_sliced(first_batch):
+    ids = first_batch(SPLIT | {"completion": " b" * 100}, max_length=8)["input_ids"]
+    assert ids.numel() == 8 and ids.untyped_storage().nbytes() > 100 * ids.element_size()

@@ -192,7 +192,7 @@ class Trainer(TrainerDriver):
         )
         # With no end token, even a row of one token says which example it is.
         eos = None if options.resume_from_checkpoint else EOS
-        encoding = Encoding(eos_token_id=eos, images=options.images or "")
+        encoding = Encoding(eos_token_id=eos, images=options.image_style)
         seen = Observation(policy=policy, encoding=encoding)
 
         def rows(source: Source) -> list[Row]:

@@ -7,12 +7,18 @@ from typing import Any, Literal
 
 from seqcheck.core.case import Case
 from seqcheck.core.observation import Encoding, Observation, Recipe
-from seqcheck.core.options import TRUNCATION_MODE, like, max_length, option, pad_to_multiple_of
+from seqcheck.core.options import (
+    EXTRA_KEY,
+    TRUNCATION_MODE,
+    like,
+    max_length,
+    option,
+    pad_to_multiple_of,
+)
 from seqcheck.core.policy import Policy
 from seqcheck.core.spec import Inputs
 from seqcheck.targets.driver import BuiltIn, Job, at_least, versions
 from seqcheck.targets.hf import TRL_LIBRARIES
-from seqcheck.targets.hf.engines import Engine
 from seqcheck.targets.hf.image_cases import images_option
 from seqcheck.targets.hf.trainer_driver import TrainerDriver
 from seqcheck.targets.hf.trainer_options import (
@@ -48,6 +54,9 @@ class DpoOptions(LoopOptions):
     precompute_ref_batch_size: int | None = option(
         None, 3, size=True, needs={"precompute_ref_log_probs": (True,)}
     )
+    ref_model: bool = option(True, False, needs={"precompute_ref_log_probs": (True,)})
+    """Without one, the model itself gives the reference's log-probabilities before it trains."""
+    extra_key: bool = like(EXTRA_KEY, crossed_with=("format",))
     loss_type: str = option("sigmoid", "sigmoid", "sigmoid", "ipo", "robust", needs=ONLY_TEXT)
     """The config lists no choices. `ipo` stands for the losses that divide by a length."""
     ld_alpha: float | None = option(None, 0.5, needs=OTHER_LOSS)
@@ -56,22 +65,19 @@ class DpoOptions(LoopOptions):
     label_smoothing: float = option(0.0, 0.25, needs={"loss_type": ("robust",)})
 
 
-def build_dpo(
-    model: Any, processor: Any, data: dict[str, Any], arguments: dict[str, Any], trainer_class: Any
-) -> Any:
+def train_dpo(record: Record, ref_model: bool, trainer_class: Any = None, **job: Any) -> None:
     import trl
 
-    return (trainer_class or trl.DPOTrainer)(
-        model=model,
-        ref_model=copy.deepcopy(model),
-        args=trl.DPOConfig(**arguments),
-        processing_class=processor,
-        **data,
-    )
+    def build(model: Any, processor: Any, data: dict[str, Any], arguments: dict[str, Any]) -> Any:
+        return (trainer_class or trl.DPOTrainer)(
+            model=model,
+            ref_model=copy.deepcopy(model) if ref_model else None,
+            args=trl.DPOConfig(**arguments),
+            processing_class=processor,
+            **data,
+        )
 
-
-def train_dpo(record: Record, trainer_class: Any = None, **job: Any) -> None:
-    run_trainer(record, partial(build_dpo, trainer_class=trainer_class), **job)
+    run_trainer(record, build, **job)
 
 
 class Dpo(TrainerDriver):
@@ -91,7 +97,7 @@ class Dpo(TrainerDriver):
                 "add_bos_token": rewritten,
                 "images": images_option(
                     job,
-                    rewritten,
+                    ("grid", "fixed", "unused") if rewritten else (),
                     **ONLY_TEXT,
                     truncation_mode=("keep_start",),
                     add_bos_token=(False,),
@@ -102,7 +108,6 @@ class Dpo(TrainerDriver):
                 "loss_type": one_rank or ("sigmoid",),
                 "one_micro_batch": one_rank and for_other_losses(OTHER_LOSS["loss_type"], ()),
                 "ld_alpha": self.has("ld_alpha"),
-                "precompute_ref_log_probs": Engine.of(job).name == "ddp" or (False,),
             },
             streams=rewritten,
             inputs=Inputs(kinds=("preference",), adds_eos=True),
@@ -125,7 +130,7 @@ class Dpo(TrainerDriver):
             adds_eos=True,
             bos=options.add_bos_token,
             chat=options.format == "conversational",
-            images="single" if vision else options.images or "",
+            images="single" if vision else options.image_style,
         )
         config: dict[str, Any] = {"beta": DPO_BETA, "max_prompt_length": None}
         for name in {"loss_type", "f_divergence_type"} - case.options.keys():
@@ -139,6 +144,7 @@ class Dpo(TrainerDriver):
             partial(text_rows, split=True, terminated=bool(encoding.images)),
             config,
             collate_only=vision,
+            ref_model=options.ref_model,
         )
 
     def objective(self, case: Case, seen: Observation, reference_model: Any) -> Any:

@@ -2,13 +2,12 @@
 
 import copy
 from dataclasses import dataclass
-from functools import partial
 from importlib import import_module
 from typing import Any
 
 from seqcheck.core.case import Case
 from seqcheck.core.observation import Encoding, Observation, Recipe
-from seqcheck.core.options import Option, like, max_length, option, pad_to_multiple_of
+from seqcheck.core.options import EXTRA_KEY, Option, like, max_length, option, pad_to_multiple_of
 from seqcheck.core.policy import Policy
 from seqcheck.core.spec import Inputs
 from seqcheck.targets.driver import BuiltIn, Job, at_least
@@ -18,13 +17,19 @@ from seqcheck.targets.hf.trainer_options import LoopOptions, choices_of, trainer
 from seqcheck.targets.hf.training import run_trainer
 from seqcheck.targets.hf.trl_options import DEFAULT_MAX_LENGTH
 from seqcheck.targets.recipe import Record
-from seqcheck.trace.rows import text_rows
+from seqcheck.trace.rows import Row, text_rows
+from seqcheck.trace.source import Source
 from seqcheck.trace.vocabulary import EOS
 
 
 @dataclass(frozen=True, kw_only=True)
 class KtoOptions(LoopOptions):
     format: str = option("text", "conversational")
+    paired: bool = option(
+        False, False, False, True, crossed_with=("format", "streaming", "extra_key")
+    )
+    """Rows of `chosen` and `rejected`, which the trainer takes apart. Only a crash is judged."""
+    extra_key: bool = like(EXTRA_KEY, neutral=False, crossed_with=("format", "paired"))
     max_length: int = like(max_length(DEFAULT_MAX_LENGTH, optional=False))
     pad_to_multiple_of: int | None = like(pad_to_multiple_of())
     add_bos_token: bool = option(False, True)
@@ -72,7 +77,7 @@ class Kto(TrainerDriver):
                 "loss_type": choices_of(self.config, "loss_type"),
                 "precompute_ref_batch_size": self.has("precompute_ref_batch_size"),
             },
-            streams=False,
+            streams=self.rewritten,
             knows_loss=False,
             inputs=Inputs(kinds=("unpaired",), adds_eos=True),
         )
@@ -93,9 +98,29 @@ class Kto(TrainerDriver):
             bos=options.add_bos_token or not self.rewritten,  # Before 1.8.0 it always adds one.
             chat=options.format == "conversational",
         )
-        seen, rows = Observation(policy=policy, encoding=encoding), partial(text_rows, split=True)
+        seen = Observation(policy=policy, encoding=encoding)
+
+        def rows(source: Source) -> list[Row]:
+            made = text_rows(source, split=True)
+            if not options.paired:
+                return made
+            return [
+                {
+                    "prompt": row["prompt"],
+                    "chosen": row["completion"],
+                    "rejected": other["completion"],
+                }
+                for row, other in zip(made, made[::-1], strict=True)
+            ]
+
         config = {"max_prompt_length": options.max_length // 2}
         return self.planned(train_kto, case, seen, options, rows, config, module=self.module)
+
+    def finish(self, case: Case, seen: Observation, others: dict[str, list[Any]]) -> None:
+        super().finish(case, seen, others)
+        if case.options.get("paired"):
+            seen.collated, seen.model_input, seen.steps, seen.events = [], [], [], []
+            seen.loading, seen.is_excerpt = None, True
 
 
 TARGET = BuiltIn(

@@ -6,7 +6,7 @@ from typing import Any
 from seqcheck.core.case import Case
 from seqcheck.core.fields import split_side
 from seqcheck.core.observation import Encoding, Observation, Recipe
-from seqcheck.core.options import like, max_length, option, pad_to_multiple_of
+from seqcheck.core.options import EXTRA_KEY, like, max_length, option, pad_to_multiple_of
 from seqcheck.core.policy import Policy
 from seqcheck.core.spec import Inputs
 from seqcheck.targets.driver import BuiltIn, Job, at_least
@@ -29,6 +29,7 @@ class RewardOptions(LoopOptions):
     pad_to_multiple_of: int | None = like(pad_to_multiple_of())
     implicit_prompt: bool = option(False, True)
     add_bos_token: bool = option(False, True)
+    extra_key: bool = like(EXTRA_KEY, crossed_with=("format",))
     center_rewards_coefficient: float | None = option(None, 0.5)
 
 

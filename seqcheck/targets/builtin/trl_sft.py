@@ -21,6 +21,7 @@ from seqcheck.targets.hf import TRL_LIBRARIES
 from seqcheck.targets.hf.image_cases import images_option
 from seqcheck.targets.hf.trainer_driver import TrainerDriver
 from seqcheck.targets.hf.trainer_options import (
+    EVALUATES,
     ONE_RUN,
     PLAIN_LOADER,
     TRAINS,
@@ -73,7 +74,7 @@ class SftOptions(LoopOptions):
     shuffle_dataset: bool = option(False, False, True)
     dataset_num_proc: int | None = option(None, 2, size=True, slow=True, needs=PACKS_IDS_ONCE)
     """Each process packs its own part of the dataset."""
-    eval_packing: bool | None = option(None, False, True, needs={"do_eval": (True,)})
+    eval_packing: bool | None = option(None, False, True, needs=EVALUATES)
     loss_type: str = option("nll")
     label_smoothing_factor: float = option(0.0, 0.0, 0.0, 0.0, 0.25)
 
@@ -124,7 +125,7 @@ class Sft(TrainerDriver):
                 "loss_type": losses,
                 "images": images_option(
                     job,
-                    at_least("trl", "1.0.0"),
+                    ("grid", "fixed", "single", "unused") if at_least("trl", "0.24.0") else (),
                     format=(*TEXT, *CHAT),
                     truncation_mode=("keep_start",),
                     label_smoothing_factor=(0.0,),
@@ -164,20 +165,18 @@ class Sft(TrainerDriver):
             bos=options.add_bos_token,
             chat=form in CHAT,
             supervise=self._supervised(options),
-            images=options.images or "",
+            images=options.image_style,
         )
 
         def rows(source: Source) -> list[Row]:
             if encoding.adds_eos:
                 # The vision collator takes a text as it is, so those rows bring their end token.
-                terminated = options.ends_with_eos or bool(options.images)
+                terminated = options.ends_with_eos or bool(encoding.images)
                 made = text_rows(source, split=form in SPLIT, terminated=terminated)
             else:
                 made = token_rows(source, None if form == "input_ids" else form)
             if options.dataset_text_field != "text":
-                made = [{options.dataset_text_field: row["text"]} for row in made]
-            if options.extra_key:
-                return [row | {"example_id": index} for index, row in enumerate(made)]
+                return [{options.dataset_text_field: row["text"]} for row in made]
             return made
 
         config: dict[str, Any] = {"packing_strategy": self.strategies[options.packing_strategy]}

@@ -6,15 +6,17 @@ from seqcheck.core.case import Value
 from seqcheck.core.layout import Layout
 from seqcheck.core.options import Option
 from seqcheck.targets.driver import Job, at_least, versions
+from seqcheck.targets.hf.vision import image_mark
 from seqcheck.trace.rows import Row
 from seqcheck.trace.source import Source
-from seqcheck.trace.vocabulary import IMAGE, OPENS_IMAGE, word
+from seqcheck.trace.vocabulary import IMAGE
 
 _SHAPES_A_BATCH = (
     "max_length", "pad_to_multiple_of", "assistant_only_loss", "gradient_accumulation_steps",
 )  # fmt: skip
 _PLAIN_LOOP: dict[str, tuple[Value, ...]] = {
     "streaming": (False,),
+    "dataset_storage": ("memory",),
     "do_eval": (False,),
     "resume_from_checkpoint": (False,),
     "train_sampling_strategy": ("random", "sequential"),
@@ -25,25 +27,27 @@ _PLAIN_LOOP: dict[str, tuple[Value, ...]] = {
 
 
 def images_option(
-    job: Job, is_supported: bool = True, /, **needs: tuple[Value, ...]
+    job: Job, styles: tuple[str, ...] = ("grid", "fixed"), /, **needs: tuple[Value, ...]
 ) -> Option | bool:
     """On one rank, in a plain loop. Qwen2-VL has read token types since transformers 5.3.0."""
     model = job.settings.get("engine", "ddp"), job.settings.get("model_type", "llama")
     is_plain = job.layout == Layout() and model == ("ddp", "llama")
-    if not (is_supported and is_plain and versions("pillow") and at_least("transformers", "5.3.0")):
+    if not (styles and is_plain and versions("pillow") and at_least("transformers", "5.3.0")):
         return False
-    choices = (None, None, None, "grid", "fixed")
+    choices = (None, None, None, *styles)
     needs |= _PLAIN_LOOP
     return Option("images", choices, needs=needs, alike=True, crossed_with=_SHAPES_A_BATCH)
 
 
 def with_images(rows: list[Row], source: Source) -> list[Row]:
     """A chat's images are put before its first question by the trainer. A text must mark each."""
-    mark = word(IMAGE) if source.encoding.images == "single" else word(OPENS_IMAGE) + word(IMAGE)
+    mark = image_mark(source.encoding.images)
     for example, row in enumerate(rows):
         row["images"] = [list(image) for image in source.images_of(example)]
         for key in row.keys() & {"prompt", "text"} if not source.encoding.chat else ():
             row[key] = mark * len(row["images"]) + row[key]
+        if source.encoding.images == "single":
+            (row["image"],) = row.pop("images")
     return rows
 
 

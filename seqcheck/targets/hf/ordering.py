@@ -1,10 +1,10 @@
-"""Follows which examples a real trainer takes, in training and in evaluation.
+"""Follows which examples a real trainer takes.
 
 Everything here is plain, since `seqcheck script` pastes it. `spans` gives each example's first
 and last token id, or None for one that its ids do not tell from the others.
 """
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 from seqcheck.targets.hf.recording import before_each
@@ -69,35 +69,3 @@ def is_uneven(record: Record, trainer: Any, spans: Spans) -> bool:
     if differ := len({*from_every_rank(len(batches))}) > 1:
         record("loader_pass", {"batches": batches})
     return differ
-
-
-def evaluate(record: Record, trainer: Any, spans: Spans, with_metrics: bool) -> float | None:
-    """Returns the loss. It records the evaluation's order, that of a second pass over its loader,
-    and as `metric_labels` the labels that `compute_metrics` is given."""
-    import torch
-
-    torch.rand(1)  # Training would have moved the global random state by now.
-    loader = trainer.get_eval_dataloader()
-    earlier = [examples_in(batch, spans) for batch in loader]
-    record("new_epoch", None)
-    batches: list[list[int]] = []
-
-    def compute_metrics(prediction: Any, compute_result: bool = True) -> dict[str, float]:
-        record("metric_labels", [label for label in flattened(prediction.label_ids) if label >= 0])
-        return {}
-
-    before_each(trainer, "prediction_step", lambda each: batches.append(examples_in(each, spans)))
-    if with_metrics:
-        trainer.compute_metrics = compute_metrics
-    loss: float | None = trainer.evaluate().get("eval_loss")
-    record("loader_pass", {"batches": batches, "promised": length_of(loader)})
-    record("loader_pass", {"batches": earlier, "rerun": True})
-    return loss
-
-
-def flattened(nested: Any) -> Iterator[int]:
-    if isinstance(nested, list | tuple):
-        for part in nested:
-            yield from flattened(part)
-    else:
-        yield from nested.flatten().tolist()

@@ -49,6 +49,8 @@ class PolicyOptions(RolloutOptions):
     tools: bool = option(False, True, needs=_CHATS)
     pad_to_multiple_of: int | None = like(pad_to_multiple_of(), choices=(None, 4))
     shuffle_dataset: bool = option(True, False)
+    do_eval: bool = option(False, False, False, True)
+    """A prompt is evaluated before training, which must neither crash nor change the training."""
 
     @property
     def micro_batches(self) -> int:
@@ -129,6 +131,7 @@ class PolicyGradient(RolloutDriver):
         options, source, batch_size = self._prepared(case)
         config: dict[str, Any] = {"per_device_train_batch_size": batch_size}
         config["reward_weights"] = list(REWARD_WEIGHTS[: options.reward_funcs])
+        config["per_device_eval_batch_size"] = options.num_generations
         if options.one_micro_batch and options.steps_per_generation:
             options = replace(options, one_micro_batch=False)
         rows = [
@@ -139,6 +142,7 @@ class PolicyGradient(RolloutDriver):
             "name": self.name,
             "reward_funcs": options.reward_funcs,
             "calls_tools": options.tools,
+            "evaluates_first": options.do_eval,
         }
         own |= {"trainer_class": self.trainer_class} if self.trainer_class else {}
         limit = options.max_completion_length

@@ -26,6 +26,7 @@ def run_on_rollouts(
     first_sampled: int,
     pad_token_id: int,
     calls_tools: bool = False,
+    evaluates_first: bool = False,
     launch: dict[str, Any] | None = None,
 ) -> None:
     """Train for an epoch. It records the `trainer`, and then `ranks`: for each rank, the script's
@@ -41,7 +42,7 @@ def run_on_rollouts(
     script = Script(lengths, iter(range(first_sampled + rank, VOCABULARY, ranks)), calls_tools)
     script.pad_token_id, script.limit = pad_token_id, limit
     if calls_tools:
-        tokenizer.chat_template, tokenizer.response_schema = TOOL_TEMPLATE, {}
+        tokenizer.chat_template, tokenizer.response_schema = TOOL_TEMPLATE, {"type": "object"}
     with shared_folder(True) as folder:
         if arguments.get("beta"):  # TRL loads its reference model from the policy's path.
             model.save_pretrained(folder, is_main_process=rank == 0)
@@ -55,6 +56,9 @@ def run_on_rollouts(
         record("trainer", trainer)
         silence(trainer)
         model.generate = script.generate
+        if evaluates_first:
+            trainer.evaluate(given["train_dataset"].take(1))
+            script.forget()
         passes = watch_gradients(trainer, model)
         trainer.train()
     own = {"samples": script.samples, "passes": passes, "rewarded": script.rewarded}

@@ -29,6 +29,11 @@ class Script:
         self.rewarded: list[tuple[int, int, int]] = []
         self.pad_token_id = self.limit = 0
 
+    def forget(self) -> None:
+        self.samples.clear()
+        self.rewarded.clear()
+        self.rounds = 0
+
     def _word(self) -> int:
         if (token := next(self.fresh, None)) is None:
             raise OverflowError("Every id of the tiny model has been sampled.")

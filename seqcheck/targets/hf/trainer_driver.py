@@ -1,7 +1,7 @@
 """What every trainer's driver shares: the arguments of `run_trainer`, and reading its records."""
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import asdict, fields, replace
 from functools import partial
 from typing import TYPE_CHECKING, Any
@@ -10,7 +10,7 @@ from seqcheck.core.case import Case
 from seqcheck.core.errors import SetupFailed
 from seqcheck.core.fields import BY_KEY, IMAGE_KEYS
 from seqcheck.core.observation import FULL_PRECISION, HALF_PRECISION, Observation, Recipe, Snapshot
-from seqcheck.core.options import ONE_MICRO_BATCH, Option
+from seqcheck.core.options import EXTRA_KEY, ONE_MICRO_BATCH, Option
 from seqcheck.core.policy import Policy
 from seqcheck.targets import device, stand_ins
 from seqcheck.targets.config_fields import unknown_settings
@@ -20,7 +20,7 @@ from seqcheck.targets.hf.architectures import tiny_architecture
 from seqcheck.targets.hf.attention import FLASH, is_flash
 from seqcheck.targets.hf.engines import ULYSSES_ATTENTION, Engine, pad_multiple_for
 from seqcheck.targets.hf.image_cases import cuts_an_image, with_images
-from seqcheck.targets.hf.reuse import as_if_first
+from seqcheck.targets.hf.reuse import as_if_first, real_fingerprints
 from seqcheck.targets.hf.tensor_parallel import can_shard_beside_tp
 from seqcheck.targets.hf.tiny import CAUSAL, VOCABULARY, heads_for
 from seqcheck.targets.hf.trainer_options import PRECISION, LoopOptions, is_half, needs_triton
@@ -31,6 +31,8 @@ from seqcheck.trace.vocabulary import EOS, FIRST_TRACED
 
 if TYPE_CHECKING:
     from seqcheck.targets.hf.per_document import Objective
+
+_OF_EVALUATION = ("eval_dataset", "only_eval_streams")
 
 
 class TrainerDriver(RecipeDriver):
@@ -95,10 +97,10 @@ class TrainerDriver(RecipeDriver):
             own["deepspeed"] = zero.for_tiny_model(given, stage, options.offload)
         source, environment = Source(case, seen.encoding, seen.policy), _environment(case, options)
         if seen.encoding.images:
-            own["images"], collate_only = (
-                seen.encoding.images,
-                collate_only or cuts_an_image(source),
-            )
+            own["images"] = seen.encoding.images
+            collate_only |= cuts_an_image(source)
+        elif options.images:
+            own["images"] = "grid"
         fits, flash = fits_model(case, options), is_flash(options.attn_implementation)
         if collate_only or needs_triton() or not (fits or layout.sp > 1):
             own["extent"] = "collate"
@@ -107,12 +109,15 @@ class TrainerDriver(RecipeDriver):
         elif options.do_eval:
             # KTO's second forward pass is told from its first only by having no gradient.
             own |= {"extent": "evaluate", "watches_model": case.kind != "unpaired"}
+        if own.get("extent") == "evaluate":
+            own |= {name: case.options[name] for name in _OF_EVALUATION if name in case.options}
         if own.get("extent", "evaluate") == "evaluate" and not engine.sharding:
             own["spans"], seen.loading = passes.planned(source, options)
         is_cut_short = options.max_steps > 0 and own.get("extent") != "collate"
         seen.is_excerpt = is_cut_short
         optional = {
             "shards": options.streaming and options.shards,
+            "storage": options.dataset_storage != "memory" and options.dataset_storage,
             "least_rows": options.dataloader_drop_last
             and passes.largest_dropped(options, layout) + 1,
             "reruns": options.resume_from_checkpoint and seen.loading and seen.loading.shuffles,
@@ -123,9 +128,12 @@ class TrainerDriver(RecipeDriver):
         }
         given = asdict(options) | _loop_arguments(options, engine, environment) | config
         given |= unknown_settings(self.spec, case.options)
+        made = with_images(rows(source), source) if seen.encoding.images else rows(source)
+        if case.options.get(EXTRA_KEY.name):
+            made = [row | {"example_id": index} for index, row in enumerate(made)]
         call = Recipe.of(
             recipe,
-            rows=with_images(rows(source), source) if seen.encoding.images else rows(source),
+            rows=made,
             arguments={
                 name: value
                 for name, value in given.items()
@@ -156,16 +164,25 @@ class TrainerDriver(RecipeDriver):
         """The observer reads the updates of the cases that may be compared with another split."""
         from seqcheck.observer.observer import observing
 
-        if self._compares_splits(case):
-            with observing(seen.events.append):
-                yield
-        else:
+        with ExitStack() as undo:
+            if self._compares_splits(case):
+                undo.enter_context(observing(seen.events.append))
+            if case.options.get("dataset_storage") == "files":
+                undo.enter_context(real_fingerprints())
             yield
 
     def finish(self, case: Case, seen: Observation, others: dict[str, list[Any]]) -> None:
         from seqcheck.targets.hf.measuring import measure
 
-        engine = _engine(case, LoopOptions.of(self.spec.values(case)))
+        options = LoopOptions.of(self.spec.values(case))
+        engine = _engine(case, options)
+        if (
+            seen.crash
+            and "precompute_ref_log_probs" in case.options
+            and not fits_model(case, options)
+        ):
+            why = "The tiny model has too few ids to give this case's reference log-probabilities."
+            seen.crash = replace(seen.crash, message=why, refusal=True)
         # The trainer's own code runs only while it is built and while it trains.
         building = others["reference_model"] and not others["trainer"]
         if seen.crash and not (building or others["training"]):
@@ -175,7 +192,7 @@ class TrainerDriver(RecipeDriver):
             seen.loading = None  # Only whole runs can be compared.
         if not others["training"]:
             return
-        if seen.loading and not (others["step"] or LoopOptions.of(self.spec.values(case)).do_eval):
+        if seen.loading and not (others["step"] or options.do_eval):
             # It stopped at a stream's uneven pass, which is all that there is to judge.
             seen.loading, seen.is_excerpt = replace(seen.loading, max_steps=None), True
         if others["metric_labels"]:

@@ -1,6 +1,7 @@
 """What every trainer's search varies, and what this release, layout and device allow."""
 
 import os
+import re
 import sys
 import tempfile
 from collections.abc import Mapping
@@ -38,6 +39,7 @@ _OFFLOADS = {
     "zero3": ("none", *zero.OFFLOADED),
 }
 TRAINS: Needs = {"do_eval": (False,)}
+EVALUATES: Needs = {"do_eval": (True,)}
 SIZED: Needs = {"streaming": (False,)}
 ONE_RUN: Needs = {"resume_from_checkpoint": (False,)}
 WORKERS: Needs = {"dataloader_num_workers": tuple(range(1, 65))}
@@ -50,6 +52,7 @@ PLAIN_LOADER: Needs = {
     "dataloader_num_workers": (0,),
 }
 ACCUMULATED = (2, 3, 4, 8, 16)
+_PREPARES_ROWS = ("collator", "packing", "precompute_ref_log_probs", "implicit_prompt")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -91,6 +94,21 @@ class LoopOptions(Options):
     shards: int = option(1, 1, 1, 1, 3, size=True, needs={"streaming": (True,)})
     attn_implementation: str = option("sdpa")
     streaming: bool = option(False, False, False, True)
+    dataset_storage: str = option(
+        *["memory"] * 8, "files", "transform", needs=SIZED, crossed_with=_PREPARES_ROWS
+    )
+    eval_dataset: str = option(
+        *["given"] * 4,
+        "named",
+        "passed",
+        "passed_named",
+        needs=EVALUATES,
+        crossed_with=_PREPARES_ROWS,
+    )
+    """Given to the trainer or passed to `evaluate`, alone or under a name in a dict."""
+    only_eval_streams: bool = option(
+        False, True, needs=EVALUATES | {"streaming": (True,)}, crossed_with=_PREPARES_ROWS
+    )
     pad_token_id: int | str = like(PAD_TOKEN_ID)
     with_parallelism_config: bool = option(False, True)
     bf16: bool = option(False, True, open=True)
@@ -98,10 +116,15 @@ class LoopOptions(Options):
     offload: str = option(*zero.OFFLOADED)
     deepspeed_config: str | None = option(None, open=True, at_load=True)
     """A user's own DeepSpeed config."""
-    images: Literal["fixed", "grid"] | None = option(None)
+    images: Literal["fixed", "grid", "single", "unused"] | None = option(None)
     """`images_option` offers it."""
     engine: str = option("ddp")
     """`Engine.added_to` offers it, with the layout's default."""
+
+    @property
+    def image_style(self) -> Literal["", "fixed", "grid", "single"]:
+        """With `unused`, a model that takes images is given rows that have none."""
+        return "" if self.images is None or self.images == "unused" else self.images
 
     @property
     def packs(self) -> bool:
@@ -158,6 +181,7 @@ def trainer_spec(
         "dispatch_batches": plain_model and not one_rank,
         "per_device_train_batch_size": True if one_rank else (1, 2, 3),
         "attn_implementation": ("sdpa", *attentions),
+        "dataset_storage": whole_batches or ("memory",),
         "streaming": (streams and whole_batches) or (False,),
         "with_parallelism_config": one_rank and at_least("accelerate", "1.10.0"),
         "bf16": device.as_on_gpu() or (False,),
@@ -195,11 +219,13 @@ def trainer_spec(
 
 
 def choices_of(config: Mapping[str, Field[Any]], name: str) -> tuple[Value, ...] | bool:
-    """The values that a field says it takes, with its default first and likeliest."""
-    if name not in config or not config[name].metadata.get("choices"):
+    """The values that a field lists or its help quotes, with its default first and likeliest."""
+    about = config[name].metadata if name in config else {}
+    choices = about.get("choices") or re.findall(r"`'(\w+)'`", about.get("help", ""))
+    if not choices:
         return False
     default: Any = config[name].default
-    others = [choice for choice in config[name].metadata["choices"] if choice != default]
+    others = [choice for choice in dict.fromkeys(choices) if choice != default]
     return (*[default] * max(len(others), 1), *others)
 
 

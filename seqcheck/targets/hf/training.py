@@ -11,13 +11,15 @@ from pathlib import Path
 from typing import Any, Literal
 from unittest.mock import patch
 
+from seqcheck.targets.hf.data_sources import dataset_of
 from seqcheck.targets.hf.engines import launch_rank
-from seqcheck.targets.hf.ordering import Spans, evaluate, is_uneven, watch_epochs
+from seqcheck.targets.hf.evaluating import EVAL_NAME, evaluate, evaluation_arguments
+from seqcheck.targets.hf.ordering import Spans, is_uneven, watch_epochs
 from seqcheck.targets.hf.recording import RecordedCollator, before_each, named_inputs, watch_steps
 from seqcheck.targets.hf.resuming import rerun, resume
 from seqcheck.targets.hf.tensor_parallel import split_over_tp
 from seqcheck.targets.hf.tiny import tiny_model, tiny_tokenizer
-from seqcheck.targets.hf.vision import pictures, vision_model, vision_processor
+from seqcheck.targets.hf.vision import vision_model, vision_processor, with_pictures
 from seqcheck.targets.recipe import Record
 from seqcheck.targets.stand_ins import claim_flash_attention
 
@@ -36,7 +38,10 @@ def run_trainer(
     model_options: dict[str, Any],
     tokenizer_options: dict[str, Any],
     epochs: int = 1,
+    storage: str = "memory",
     shards: int = 0,
+    only_eval_streams: bool = False,
+    eval_dataset: str = "given",
     least_rows: int = 1,
     extent: Extent = "train",
     spans: Spans | None = None,
@@ -63,19 +68,21 @@ def run_trainer(
       last `hidden` states. The final one holds the forwards that no step followed, if any. A whole
       evaluation is one such step.
     """
-    import datasets
     import torch
 
     if launch:
         launch_rank(**launch)
     new_model: Any = partial(vision_model, images) if images else tiny_model
     if images and "input_ids" not in rows[0]:
-        rows = [row | {"images": pictures(row["images"])} for row in rows]
-    dataset = datasets.Dataset.from_list(rows)
-    dataset = dataset.to_iterable_dataset(min(shards, len(rows))) if shards else dataset
-    evaluates = extent == "evaluate"
-    data = {"train_dataset": dataset} | ({"eval_dataset": dataset} if evaluates else {})
-    with shared_folder(bool(resumed_step)) as folder, patch.dict(os.environ, environment or {}):
+        rows = [*map(with_pictures, rows)]
+    evaluates, is_named = extent == "evaluate", eval_dataset == "named"
+    is_shared = bool(resumed_step) or storage == "files"
+    with shared_folder(is_shared) as folder, patch.dict(os.environ, environment or {}):
+        sized = dataset_of(rows, storage, folder)
+        dataset = sized.to_iterable_dataset(min(shards, len(rows))) if shards else sized
+        data = {"train_dataset": sized if only_eval_streams else dataset}
+        if evaluates:
+            data["eval_dataset"] = {EVAL_NAME: dataset} if is_named else dataset
         if deepspeed:
             Path(folder, "deepspeed.json").write_text(json.dumps(deepspeed))
             os.environ["ACCELERATE_DEEPSPEED_CONFIG_FILE"] = f"{folder}/deepspeed.json"
@@ -101,10 +108,12 @@ def run_trainer(
         record("building", None)
         trainer = new_trainer({}, model)
         used = trainer.eval_dataset if evaluates else trainer.train_dataset
+        get_loader = trainer.get_eval_dataloader if evaluates else trainer.get_train_dataloader
+        if is_named:
+            used, get_loader = used[EVAL_NAME], partial(get_loader, EVAL_NAME)
         is_empty = has_fewer_rows(used, least_rows)
         if arguments.keys() & {"train_sampling_strategy", "group_by_length"} and not is_empty:
-            # A sampler may refuse rows that it cannot measure.
-            getattr(trainer, "get_eval_dataloader" if evaluates else "get_train_dataloader")()
+            get_loader()  # A sampler may refuse rows that it cannot measure.
         record("built", None)
         record("trainer", trainer)
         if is_empty:
@@ -129,9 +138,8 @@ def run_trainer(
                 if has_workers:
                     record("collated", batch)
         elif evaluates:
-            loss = evaluate(record, trainer, spans or [], with_metrics)
-            for step in steps:
-                record("step", step | {"loss": loss, "is_evaluation": True})
+            passed = evaluation_arguments(trainer, eval_dataset, dataset)
+            evaluate(record, trainer, get_loader, passed, spans or [], steps, with_metrics)
         elif not (shards > 1 and launch and is_uneven(record, trainer, spans or [])):
             passes = watch_epochs(trainer, spans or [], epochs)
             trainer.train()

@@ -1,6 +1,7 @@
 """Tiny models that take images, with their processors. `seqcheck script` pastes all of this.
 
 A `fixed` model is a Llava, which spends four tokens on any image, and a `single` one spends one.
+Like SmolVLM's, their template takes a message's content only as a list of parts.
 A `grid` model is a Qwen2-VL, whose tokens follow the image's size, with positions on three axes.
 Each image is of one shade, which is its number, so its pixels say whose it is.
 """
@@ -16,11 +17,20 @@ from seqcheck.trace.vocabulary import IMAGE, OPENS_IMAGE, SHADES, word
 SIDE = 4
 """The pixels along each side of one token's part of an image."""
 NO_VIDEO = 12
-PARTS_TEMPLATE = (
-    "{% macro text(parts) %}{% if parts is string %}{{ parts }}{% else %}{% for part in parts %}"
-    f"{{{{ part.text if part.type == 'text' else '{word(OPENS_IMAGE)}{word(IMAGE)}' }}}}"
-    "{% endfor %}{% endif %}{% endmacro %}"
-) + CHAT_TEMPLATE.replace("message['content']", "text(message['content'])")
+
+
+def image_mark(style: str) -> str:
+    return word(IMAGE) if style == "single" else word(OPENS_IMAGE) + word(IMAGE)
+
+
+def parts_template(style: str) -> str:
+    whole = "parts" if style == "grid" else "raise_exception('Content must be a list of parts.')"
+    return (
+        f"{{% macro text(parts) %}}{{% if parts is string %}}{{{{ {whole} }}}}{{% else %}}"
+        "{% for part in parts %}"
+        f"{{{{ part.text if part.type == 'text' else '{image_mark(style)}' }}}}"
+        "{% endfor %}{% endif %}{% endmacro %}"
+    ) + CHAT_TEMPLATE.replace("message['content']", "text(message['content'])")
 
 
 def vision_model(style: str, attention: str = "sdpa", **_: Any) -> Any:
@@ -78,6 +88,7 @@ def vision_processor(style: str, tokenizer: Any) -> Any:
     def class_of(name: str) -> Any:
         return getattr(transformers, f"{name}Pil", None) or getattr(transformers, name)
 
+    template = parts_template(style)
     if style == "grid":
         size = {"shortest_edge": SIDE**2, "longest_edge": 64 * SIDE**2}
         images = class_of("Qwen2VLImageProcessor")(
@@ -86,7 +97,7 @@ def vision_processor(style: str, tokenizer: Any) -> Any:
         tokenizer.image_token, tokenizer.video_token = word(IMAGE), word(NO_VIDEO)
         # Its video processor would need torchvision.
         with patch.object(transformers.Qwen2VLProcessor, "check_argument_for_proper_class"):
-            return transformers.Qwen2VLProcessor(images, tokenizer, chat_template=PARTS_TEMPLATE)
+            return transformers.Qwen2VLProcessor(images, tokenizer, chat_template=template)
     side = SIDE if style == "single" else 2 * SIDE
     sizes = {"size": {"shortest_edge": side}, "crop_size": {"height": side, "width": side}}
     return transformers.LlavaProcessor(
@@ -96,18 +107,20 @@ def vision_processor(style: str, tokenizer: Any) -> Any:
         vision_feature_select_strategy="default",
         num_additional_image_tokens=1,
         image_token=word(IMAGE),
-        chat_template=PARTS_TEMPLATE,
+        chat_template=template,
     )
 
 
-def pictures(images: list[list[int]]) -> list[Any]:
-    """Each is given as its number, and its rows and columns of tokens."""
+def with_pictures(row: dict[str, Any]) -> dict[str, Any]:
+    """Each comes as its number, and its rows and columns of tokens."""
     from PIL import Image
 
-    return [
-        Image.new("RGB", (columns * SIDE, rows * SIDE), (number % SHADES,) * 3)
-        for number, rows, columns in images
-    ]
+    def picture(number: int, rows: int, columns: int) -> Any:
+        return Image.new("RGB", (columns * SIDE, rows * SIDE), (number % SHADES,) * 3)
+
+    if "image" in row:
+        return row | {"image": picture(*row["image"])}
+    return row | {"images": [picture(*each) for each in row["images"]]} if "images" in row else row
 
 
 def image_inputs(style: str, input_ids: Any, images: list[list[int]]) -> dict[str, Any]:

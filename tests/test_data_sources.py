@@ -1,0 +1,51 @@
+"""Rows in files, behind a transform, or passed to `evaluate` reach a trainer as the case's own."""
+
+import pytest
+import transformers
+
+from seqcheck import Case, Example
+from seqcheck.rules.judge import judge
+from seqcheck.rules.rule import all_rules
+from seqcheck.targets.catalogue import load
+from seqcheck.targets.driver import Job
+from seqcheck.trace.run import Run
+
+PAIRS = (Example(prompt=2, completion=2, rejected=3), Example(prompt=3, completion=1, rejected=2))
+ROWS = (Example(completion=5), Example(completion=5), Example(completion=5))
+PRECOMPUTED = {"precompute_ref_log_probs": True, "ref_model": False}
+
+
+def verdicts(target, examples, **options):
+    kind = "preference" if examples is PAIRS else "sft"
+    case = Case(kind=kind, examples=examples, options=options)
+    found = judge(Run(case, [load(Job(target=target)).observe(case)]), all_rules())
+    assert "tokens-conserved" in found
+    return {rule for rule, violations in found.items() if violations}
+
+
+@pytest.mark.parametrize("storage", ["files", "transform"])
+def test_a_trainer_that_reads_its_rows_once_passes(storage):
+    assert verdicts("transformers.trainer", ROWS, dataset_storage=storage) == set()
+
+
+def test_a_trainer_that_maps_through_a_transform_is_caught(monkeypatch):
+    real = transformers.Trainer.get_train_dataloader
+
+    def mapping(self):
+        self.train_dataset = self.train_dataset.map(dict)
+        return real(self)
+
+    monkeypatch.setattr(transformers.Trainer, "get_train_dataloader", mapping)
+    assert verdicts("transformers.trainer", ROWS) == set()
+    assert "tokens-conserved" in verdicts("transformers.trainer", ROWS, dataset_storage="transform")
+
+
+@pytest.mark.parametrize("how", ["named", "passed", "passed_named"])
+def test_a_reference_pass_is_not_taken_for_the_evaluation(how):
+    assert verdicts("trl.dpo", PAIRS, do_eval=True, eval_dataset=how, **PRECOMPUTED) == set()
+
+
+def test_an_end_token_in_a_row_that_was_never_dealt_is_not_missed():
+    wrapped = {"packing": True, "packing_strategy": "wrapped", "max_length": 8}
+    rows = (Example(completion=2),) * 3
+    assert verdicts("trl.sft", rows, **wrapped, max_steps=3, per_device_train_batch_size=1) == set()
