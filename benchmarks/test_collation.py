@@ -87,9 +87,10 @@ def test_collate(compare, work, form):
         # transformers and TRL do not mask a padded row's first label. Nothing predicts it.
         assert torch.equal(mine[key][:, key == "labels" :], theirs[key][:, key == "labels" :])
     arrays = [value.numpy() for value in mine.values() if torch.is_tensor(value)]
-    peers = {"the library": (lambda: peer(peer_rows), {"lists": 10, "arrow": 40}.get(form))}
+    targets = {"lists": 12 if work == "transformers_flattening" else 10, "arrow": 40}
+    peers = {"the library": (lambda: peer(peer_rows), targets.get(form))}
     if form == "arrow":
-        peers["a plain copy"] = (lambda: [array.copy() for array in arrays], 1 / 4)
+        peers["a plain copy"] = (lambda: [array.copy() for array in arrays], 1 / 3)
     compare(ours, **peers)
 
 

@@ -158,19 +158,18 @@ def _prompted(
     multiple: int | None,
 ) -> Batch:
     one_of("padding_side", side, "right", "left")
-    prompts = np.tile(prompt.lengths, len(sides))
+    owners = np.concatenate([np.arange(len(prompt.lengths))] * len(sides))
+    prompts = prompt.lengths[owners]
     starts, counts = _kept(prompts + np.concatenate([s.lengths for s in sides]), max_length, mode)
-    of_prompt = np.clip(prompts - starts, 0, counts)
+    of_prompt = np.minimum(np.maximum(prompts - starts, 0), counts)
     shape, at = _rectangle(counts, multiple, side)
     grid = _Grid(shape, at, counts)
     input_ids = grid.blank(pad)
+    prompt.copy(input_ids, at, starts, of_prompt, owners)
+    to, skipped, rest = at + of_prompt, np.maximum(starts - prompts, 0), counts - of_prompt
     for index, completion in enumerate(sides):
         part = slice(index * len(prompt.lengths), (index + 1) * len(prompt.lengths))
-        kept = of_prompt[part]
-        prompt.copy(input_ids, at[part], starts[part], kept)
-        completion.copy(
-            input_ids, at[part] + kept, np.maximum(starts - prompts, 0)[part], counts[part] - kept
-        )
+        completion.copy(input_ids, to[part], skipped[part], rest[part])
     # A row's first token has nothing to be predicted from.
     unscored = np.minimum(np.maximum(of_prompt, 1), counts)
     return {
@@ -239,13 +238,13 @@ class _Grid:
         return out
 
     def mask(self) -> Array:
-        return self._each_span(np.ones(self.counts.max(initial=0), np.int64))
+        """Runs of 0 and 1 in turn, so each cell is written once."""
+        edges = np.zeros(2 * len(self.at) + 2, np.int64)
+        edges[1:-1:2], edges[2::2], edges[-1] = self.at, self.at + self.counts, self.size
+        return (np.arange(len(edges) - 1) & 1).repeat(edges[1:] - edges[:-1]).reshape(self.shape)
 
     def positions(self) -> Array:
-        return self._each_span(np.arange(self.counts.max(initial=0)))
-
-    def _each_span(self, pattern: Array) -> Array:
-        out = self.blank(0)
+        out, pattern = self.blank(0), np.arange(self.counts.max(initial=0))
         copy_spans(out, self.at, pattern, np.zeros_like(self.at), self.counts)
         return out.reshape(self.shape)
 

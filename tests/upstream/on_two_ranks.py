@@ -19,10 +19,12 @@ from deepspeed.runtime.sequence_parallel.ulysses_sp import UlyssesSPDataLoaderAd
 from tokenizers import Tokenizer, models
 from torch.distributed.device_mesh import init_device_mesh
 from torch.utils.data import BatchSampler, DataLoader, DistributedSampler, IterableDataset
+from trl import DPOConfig, DPOTrainer
 from trl.experimental.gkd import GKDConfig, GKDTrainer
 from trl.trainer.sft_trainer import DataCollatorForLanguageModeling
 
 FOLDER, RANK = sys.argv[1], int(os.environ["RANK"])
+PLAIN = {"use_cpu": True, "bf16": False, "save_strategy": "no", "ddp_backend": "gloo"}
 
 
 class Stream(IterableDataset):
@@ -137,7 +139,7 @@ def trainer_on(lengths, *, flat=False, streams=0, metrics=None, **options):
 def raised(call):
     try:
         call()
-    except (RuntimeError, ValueError) as error:
+    except (RuntimeError, ValueError, FileNotFoundError) as error:
         return type(error).__name__
     return None
 
@@ -318,12 +320,28 @@ def under_ulysses():
     return [entry["loss"] for entry in trainer.state.log_history[:2]], alone
 
 
-def distilled():
-    """The same row on both ranks. Its loss in the step, as a share of its loss alone."""
+def digits():
     words = Tokenizer(models.WordLevel({str(token): token for token in range(8)}, "0"))
-    tokenizer = transformers.PreTrainedTokenizerFast(
+    return transformers.PreTrainedTokenizerFast(
         tokenizer_object=words, pad_token="0", eos_token="1"
     )
+
+
+def precomputed():
+    def outcome(rows):
+        arguments = DPOConfig(FOLDER, precompute_ref_log_probs=True, **PLAIN)
+        given = {"train_dataset": rows, "processing_class": digits()}
+        return raised(lambda: DPOTrainer(llama(), llama(), arguments, **given))
+
+    pairs = datasets.Dataset.from_list([{"prompt": "2", "chosen": "3", "rejected": "4"}] * 2)
+    if RANK == 0:
+        pairs.save_to_disk(f"{FOLDER}/pairs")
+    dist.barrier()
+    return outcome(pairs), outcome(datasets.load_from_disk(f"{FOLDER}/pairs"))
+
+
+def distilled():
+    """The same row on both ranks. Its loss in the step, as a share of its loss alone."""
     row = {"prompt": "", "input_ids": [2, 3, 4, 1], "completion_mask": [0, 1, 1, 1]}
 
     def share(**options):
@@ -332,11 +350,10 @@ def distilled():
         ids = torch.tensor([row["input_ids"]])
         scores = (model(ids).logits[0, :-1] for model in (student, teacher))
         alone = GKDTrainer.generalized_jsd_loss(*scores, reduction="sum").item() / 3
-        plain = {"use_cpu": True, "bf16": False, "save_strategy": "no", "ddp_backend": "gloo"}
-        arguments = GKDConfig(FOLDER, lmbda=0.0, max_steps=1, **plain, **options)
+        arguments = GKDConfig(FOLDER, lmbda=0.0, max_steps=1, **PLAIN, **options)
         dataset = datasets.Dataset.from_list([row] * 16)
         trainer = GKDTrainer(
-            student, teacher, arguments, train_dataset=dataset, processing_class=tokenizer
+            student, teacher, arguments, train_dataset=dataset, processing_class=digits()
         )
         return round(trainer.train().training_loss / alone, 3)
 
@@ -351,7 +368,7 @@ if __name__ == "__main__":
         seedable_sampler, peers_shuffle, batch_sampler, dispatched_resume, sharded_stream, lengths,
         stream_under_cp, stream_under_dp_and_tp, short_stream, second_epoch, flat_batches,
         dispatched_workers, trainer_on_a_stream, flat_metrics, gathered_objects, rebalanced_resume,
-        trainer_on_shards, distilled, under_ulysses,
+        trainer_on_shards, precomputed, distilled, under_ulysses,
     )  # fmt: skip
     with open(f"{FOLDER}/{RANK}.json", "w") as file:
         json.dump({show.__name__: show() for show in shown}, file)

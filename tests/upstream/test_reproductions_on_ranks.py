@@ -124,3 +124,7 @@ def test_a_trainers_ranks_get_unequal_batches_of_shards_that_they_do_not_divide(
 
 def test_gkd_divides_by_the_ranks_twice(seen):
     assert seen["distilled"] == [(0.5, 0.5), (1, 1)]
+
+
+def test_only_rank_0_finds_what_was_precomputed_for_rows_in_memory(seen):
+    assert seen["precomputed"] == [(None, "FileNotFoundError"), (None, None)]
