@@ -4,6 +4,7 @@ import pytest
 import transformers
 
 from seqcheck import Case, Example
+from seqcheck.core.case import Segment
 from seqcheck.rules.judge import judge
 from seqcheck.rules.rule import all_rules
 from seqcheck.targets.catalogue import load
@@ -49,3 +50,9 @@ def test_an_end_token_in_a_row_that_was_never_dealt_is_not_missed():
     wrapped = {"packing": True, "packing_strategy": "wrapped", "max_length": 8}
     rows = (Example(completion=2),) * 3
     assert verdicts("trl.sft", rows, **wrapped, max_steps=3, per_device_train_batch_size=1) == set()
+
+
+def test_an_image_opens_a_text_that_has_a_system_prompt():
+    turns = [Segment(role, 1, role == "assistant") for role in ("system", "user", "assistant")]
+    found = verdicts("trl.sft", (Example.of(*turns),), format="prompt_completion", images="fixed")
+    assert found == set()

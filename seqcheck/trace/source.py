@@ -156,7 +156,7 @@ class Source:
                 parts.append((list(encoding.headers[number - 1]), False))
             elif encoding.chat:
                 parts.append(([HEADERS[role]], False))
-            if images and role == "user":
+            if images and (role == "user" or not encoding.chat):
                 parts.append((images, False))
                 images = []
             before_last = len(parts)

@@ -181,6 +181,18 @@ def flat_metrics():
     return targets(True), targets(False)
 
 
+def filled_evaluation():
+    """The evaluation loss, over the largest loss that any row has."""
+    rows = [torch.tensor([[1 + i % 7 for i in range(n)]]) for n in (2, 2, 40)]
+    largest = max(llama()(ids, labels=ids).loss.item() for ids in rows)
+
+    def share(**options):
+        made, _ = trainer_on([2, 2, 40], per_device_eval_batch_size=1, **options)
+        return made.evaluate()["eval_loss"] / largest
+
+    return share(), share(average_tokens_across_devices=False)
+
+
 def gathered_objects():
     def outcome(as_objects):
         made, _ = trainer_on(
@@ -368,7 +380,7 @@ if __name__ == "__main__":
         seedable_sampler, peers_shuffle, batch_sampler, dispatched_resume, sharded_stream, lengths,
         stream_under_cp, stream_under_dp_and_tp, short_stream, second_epoch, flat_batches,
         dispatched_workers, trainer_on_a_stream, flat_metrics, gathered_objects, rebalanced_resume,
-        trainer_on_shards, precomputed, distilled, under_ulysses,
+        trainer_on_shards, filled_evaluation, precomputed, distilled, under_ulysses,
     )  # fmt: skip
     with open(f"{FOLDER}/{RANK}.json", "w") as file:
         json.dump({show.__name__: show() for show in shown}, file)

@@ -59,3 +59,26 @@ def test_dispatching_a_stream_cuts_a_flat_batchs_offsets(dispatch_batches, offse
     )
     for loader in (sft.get_eval_dataloader(), plain.get_train_dataloader()):
         assert next(iter(loader))["cu_seq_lens_q"].unique().tolist() == offsets
+
+
+def test_a_dict_that_is_passed_to_evaluate_is_packed_twice(tmp_path):
+    def positions(given):
+        trainer.evaluate(given)
+        return seen.pop()
+
+    rows, seen = datasets.Dataset.from_list(ROWS), []
+    config = trl.SFTConfig(tmp_path, packing=True, **PLAIN)
+    trainer = trl.SFTTrainer(model(), config, None, rows, processing_class=tokenizer())
+    trainer.model.model.register_forward_pre_hook(
+        lambda _, __, inputs: seen.append(inputs["position_ids"].tolist()), with_kwargs=True
+    )
+    assert positions({"held_out": rows}) == [[0, 1, 2, 3, 4]]
+    assert positions(rows) == [[0, 1, 2, 0, 1]]
+
+
+@pytest.mark.parametrize(("processes", "packs"), [(2, 2), (None, 1)])
+def test_each_process_packs_its_own_part(processes, packs, tmp_path):
+    config = trl.SFTConfig(tmp_path, packing=True, dataset_num_proc=processes, **PLAIN)
+    rows = datasets.Dataset.from_list(ROWS)
+    trainer = trl.SFTTrainer(model(), config, None, rows, processing_class=tokenizer())
+    assert len(trainer.train_dataset) == packs

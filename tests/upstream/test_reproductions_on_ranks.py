@@ -128,3 +128,7 @@ def test_gkd_divides_by_the_ranks_twice(seen):
 
 def test_only_rank_0_finds_what_was_precomputed_for_rows_in_memory(seen):
     assert seen["precomputed"] == [(None, "FileNotFoundError"), (None, None)]
+
+
+def test_a_filled_last_step_lifts_the_evaluation_loss_above_every_rows(seen):
+    assert [share > 1 for share, _ in seen["filled_evaluation"]] == [True, False]

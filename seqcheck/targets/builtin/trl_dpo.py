@@ -19,6 +19,7 @@ from seqcheck.core.policy import Policy
 from seqcheck.core.spec import Inputs
 from seqcheck.targets.driver import BuiltIn, Job, at_least, versions
 from seqcheck.targets.hf import TRL_LIBRARIES
+from seqcheck.targets.hf.engines import Engine
 from seqcheck.targets.hf.image_cases import images_option
 from seqcheck.targets.hf.trainer_driver import TrainerDriver
 from seqcheck.targets.hf.trainer_options import (
@@ -107,6 +108,8 @@ class Dpo(TrainerDriver):
                 # A loss with no formula here is compared with itself, on one rank.
                 "loss_type": one_rank or ("sigmoid",),
                 "one_micro_batch": one_rank and for_other_losses(OTHER_LOSS["loss_type"], ()),
+                # Under FSDP, TRL would load a reference from the model's path, and it has none.
+                "ref_model": "fsdp" not in Engine.of(job).name,
                 "ld_alpha": self.has("ld_alpha"),
             },
             streams=rewritten,
