@@ -1,5 +1,7 @@
 """Rows in files, behind a transform, or passed to `evaluate` reach a trainer as the case's own."""
 
+from dataclasses import replace
+
 import pytest
 import transformers
 
@@ -7,6 +9,7 @@ from seqcheck import Case, Example
 from seqcheck.core.case import Segment
 from seqcheck.rules.judge import judge
 from seqcheck.rules.rule import all_rules
+from seqcheck.search.generate import drawn
 from seqcheck.targets.catalogue import load
 from seqcheck.targets.driver import Job
 from seqcheck.trace.run import Run
@@ -56,3 +59,10 @@ def test_an_image_opens_a_text_that_has_a_system_prompt():
     turns = [Segment(role, 1, role == "assistant") for role in ("system", "user", "assistant")]
     found = verdicts("trl.sft", (Example.of(*turns),), format="prompt_completion", images="fixed")
     assert found == set()
+
+
+def test_an_option_is_not_tried_where_what_it_needs_is_not_offered():
+    spec = load(Job(target="transformers.trainer")).spec
+    options = [replace(o, choices=(False,)) if o.name == "do_eval" else o for o in spec.options]
+    cases = drawn(replace(spec, options=tuple(options)), Case(examples=()), {}, 50, 0)
+    assert not any("do_eval" in case.options for case in cases)

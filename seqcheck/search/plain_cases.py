@@ -40,6 +40,8 @@ def each_option_alone(
             tries += [(option, rows) for option in paths]
     for option, examples in tries:
         needed = {name: allowed[0] for name, allowed in option.needs.items()}
+        if spec.lacks(replace(template, kind=kind, options=needed)):
+            continue
         formats = [{"format": each} for each in option.needs.get("format", ())] or [{}]
         values = unique(*option.choices)[1:] if option.name not in fixed else ()
         for value, form in product(values, formats):

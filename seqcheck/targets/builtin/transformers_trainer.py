@@ -70,16 +70,16 @@ def build_trainer(
     else:
         collate = transformers.DataCollatorForSeq2Seq(tokenizer, pad_to_multiple_of=multiple)
     if style:
-        collate = with_pixels(collate, style)
+        collate = partial(with_pixels, collate, style)
     if cut:
-        collate = with_positions_and_padding(collate, multiple or 1)
+        collate = partial(with_positions_and_padding, collate, multiple or 1)
     if not takes_loss_kwargs:
         refuse_loss_kwargs(model)
     model.config.use_cache = use_cache
     return (trainer_class or transformers.Trainer)(
         model=model,
         args=transformers.TrainingArguments(**arguments),
-        data_collator=with_all_ones_mask(collate) if all_ones_mask else collate,
+        data_collator=partial(with_all_ones_mask, collate) if all_ones_mask else collate,
         **data,
         # `batch_eval_metrics` needs one from the start. The evaluation puts its own in its place.
         **({"compute_metrics": no_metrics} if arguments.get("batch_eval_metrics") else {}),
@@ -96,42 +96,32 @@ def train_with_trainer(
     run_trainer(record, partial(build_trainer, trainer_class=trainer_class, **choices), **job)
 
 
-def with_positions_and_padding(collator: Any, multiple: int) -> Any:
+def with_positions_and_padding(collator: Any, multiple: int, rows: list[Row]) -> Any:
     """CP and SP need `position_ids`, and a length divisible by the number of shards."""
     import torch
 
-    def collate(rows: list[Row]) -> Any:
-        batch = dict(collator(rows))
-        count, width = batch["input_ids"].shape
-        batch.setdefault("position_ids", torch.arange(width).repeat(count, 1))
-        more = torch.arange(1, 1 + -width % multiple).repeat(count, 1)
-        filler = {
-            "input_ids": torch.full_like(more, PAD),
-            "labels": torch.full_like(more, IGNORE),
-            "position_ids": batch["position_ids"][:, -1:] + more,
-        }
-        return batch | {key: torch.cat([batch[key], tail], 1) for key, tail in filler.items()}
-
-    return collate
+    batch = dict(collator(rows))
+    count, width = batch["input_ids"].shape
+    batch.setdefault("position_ids", torch.arange(width).repeat(count, 1))
+    more = torch.arange(1, 1 + -width % multiple).repeat(count, 1)
+    filler = {
+        "input_ids": torch.full_like(more, PAD),
+        "labels": torch.full_like(more, IGNORE),
+        "position_ids": batch["position_ids"][:, -1:] + more,
+    }
+    return batch | {key: torch.cat([batch[key], tail], 1) for key, tail in filler.items()}
 
 
-def with_pixels(collator: Any, style: str) -> Any:
-    def collate(rows: list[Row]) -> Any:
-        batch = dict(collator([{key: row[key] for key in ("input_ids", "labels")} for row in rows]))
-        images = [image for row in rows for image in row["images"]]
-        return batch | image_inputs(style, batch["input_ids"], images)
-
-    return collate
+def with_pixels(collator: Any, style: str, rows: list[Row]) -> Any:
+    batch = dict(collator([{key: row[key] for key in ("input_ids", "labels")} for row in rows]))
+    images = [image for row in rows for image in row["images"]]
+    return batch | image_inputs(style, batch["input_ids"], images)
 
 
-def with_all_ones_mask(collator: Any) -> Any:
+def with_all_ones_mask(collator: Any, rows: list[Row]) -> Any:
     """Many pipelines pass the tokenizer's mask along, which for a flat batch is all ones."""
-
-    def collate(rows: list[Row]) -> Any:
-        batch = collator(rows)
-        return batch | {"attention_mask": batch["input_ids"].new_ones(batch["input_ids"].shape)}
-
-    return collate
+    batch = collator(rows)
+    return batch | {"attention_mask": batch["input_ids"].new_ones(batch["input_ids"].shape)}
 
 
 def refuse_loss_kwargs(model: Any) -> None:

@@ -60,12 +60,14 @@ def resume(record: Record, new_trainer: NewTrainer, spans: Spans, save_step: int
         trainer.train(resume_from_checkpoint=f"{whole.args.output_dir}/checkpoint-{step}")
         rest = [batch for each in resumed for batch in each["batches"]]
         error = float((weights_of(trainer) - end).norm() / (end - start).norm().clamp(min=1e-6))
+        # A run that ends in NaN by itself says nothing about resuming.
+        weights = {"weight_error": error} if end.isfinite().all() else {}
         # Split where the whole run's epochs end. A resumed run's own count does not matter.
         for epoch, (first, stop) in enumerate(pairwise(bounds)):
             if done < stop:
                 batches = rest[max(first - done, 0) : None if stop == bounds[-1] else stop - done]
                 place = {"epoch": epoch, "skipped": max(done - first, 0), "resumed_from": step}
-                record("loader_pass", {"batches": batches, "weight_error": error, **place})
+                record("loader_pass", {"batches": batches, **place, **weights})
         is_wrong = rest != [batch for each in passes for batch in each["batches"]][done:]
         if any(from_every_rank(is_wrong)):  # Every rank must make the same runs.
             return

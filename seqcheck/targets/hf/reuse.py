@@ -9,6 +9,7 @@ from functools import cache, wraps
 from importlib import import_module
 from inspect import unwrap
 from itertools import count
+from multiprocessing import get_start_method, set_start_method
 from typing import Any
 from unittest.mock import patch
 
@@ -79,6 +80,9 @@ def stopping_workers() -> Iterator[None]:
 
     real: Any = Workers.__init__
     with ExitStack() as undo:
+        # From Python 3.14 they are not forked by default, and each would import torch anew.
+        undo.callback(set_start_method, get_start_method(allow_none=True), force=True)
+        set_start_method("fork" if sys.platform == "linux" else None, force=True)
 
         def start(self: Any, *args: Any) -> None:
             real(self, *args)
