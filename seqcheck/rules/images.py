@@ -52,7 +52,8 @@ def images_aligned(batch: TracedBatch) -> Iterator[Violation]:
         message += (
             " Truncation has cut an image's placeholders, and kept the image." if is_cut else ""
         )
-        yield in_batch(batch, "split" if is_cut else "count", message, field="pixel_values")
+        violation = in_batch(batch, "split" if is_cut else "count", message, field="pixel_values")
+        yield violation.placed(token=IMAGE).measuring("count", len(features), len(cells))
         return
     # Only a word of its own says for sure which example a row is.
     worded = np.bincount(

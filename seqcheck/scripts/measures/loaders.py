@@ -73,9 +73,11 @@ def orders_by_seed(passes: Passes) -> list[int]:
 
 def resumed_order(passes: Passes, epoch: int) -> list[Any]:
     """A rank's batches after resuming in that epoch, beside those that were left."""
+    # A trainer's checkpoints come from a second run, which may be the only one of two epochs.
+    epochs = max(whole_epochs(passes), whole_epochs(passes, rerun=True), key=len)
     return [
         (seen["batches"], whole[seen["skipped"] :])
-        for own, whole in zip(passes, whole_epochs(passes)[epoch], strict=True)
+        for own, whole in zip(passes, epochs[epoch], strict=True)
         for seen in own
         if seen.get("skipped") is not None and seen.get("epoch", 0) == epoch
     ]
