@@ -121,6 +121,7 @@ class Crash:
         line = linecache.getline(last.filename, last.lineno or 0).lstrip()
         # If a library underneath raises, the target has called it wrongly: that is no refusal.
         is_own = not short_path(last.filename).startswith(("torch/", "numpy/", "datasets/"))
+        is_own &= not last.name.startswith("pyarrow.")  # Newer Pythons find its Cython source.
         # A loader raises again what its worker did, and the worker's frames are lost.
         on_purpose = (is_own or last.name == "reraise") and line.startswith("raise")
         kind = type(error).__name__
