@@ -47,6 +47,7 @@ def begin() -> None:
     cuda.set_device = _set_device
     cuda.synchronize = lambda *_, **__: None
     cuda.is_bf16_supported = lambda *_, **__: True
+    cuda.get_device_capability = lambda *_: (8, 0)
     cuda.is_available = _for_the_user(cuda.is_available, lambda: True)
     dist.get_backend = _for_the_user(dist.get_backend, _backend_of)
     barrier, from_numpy, new_group = dist.barrier, torch.from_numpy, c10d._new_group_with_tag
