@@ -35,7 +35,7 @@ def test_template_sweep(benchmark, record):
 
     def both():
         for work in (sweep, render):
-            chat_template_utils._cached_compile_jinja_template.cache_clear()
+            chat_template_utils._compile_jinja_template.cache_clear()
             began = time.process_time()
             for case in driver.spec.inputs.cases:
                 work(case)

@@ -1,7 +1,9 @@
 """Reads ragged columns from lists, arrays or Arrow, and copies only the spans that are kept."""
 
 import struct
+from array import array
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -146,8 +148,14 @@ class Column:
             self._check_integers(row)
             out[:] = row
             return
+        # These read Python integers several times faster than NumPy or torch does. The first is
+        # the faster, and stops at a negative label.
+        with suppress(OverflowError, TypeError):
+            ids = array("I")
+            ids.fromlist(row)  # type: ignore[arg-type]
+            out[:] = np.frombuffer(ids, np.uint32)
+            return
         try:
-            # struct reads Python integers several times faster than NumPy or torch does.
             out[:] = np.frombuffer(struct.Struct(f"{len(row)}q").pack(*row), np.int64)
         except struct.error:
             raise ValueError(f"{self.name!r} must hold a list of integers in every row") from None

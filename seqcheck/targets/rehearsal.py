@@ -46,9 +46,8 @@ def begin() -> None:
     cuda.init = cuda.current_device = _initialise
     cuda.set_device = _set_device
     cuda.synchronize = lambda *_, **__: None
-    cuda.is_bf16_supported = lambda *_, **__: True
-    cuda.get_device_capability = lambda *_: (8, 0)
-    cuda.is_available = _for_the_user(cuda.is_available, lambda: True)
+    # A CUDA build of torch would answer from the pretended count.
+    cuda.is_available = _for_the_user(lambda: False, lambda: True)
     dist.get_backend = _for_the_user(dist.get_backend, _backend_of)
     barrier, from_numpy, new_group = dist.barrier, torch.from_numpy, c10d._new_group_with_tag
 
