@@ -4,7 +4,8 @@ import numpy as np
 from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
-from seqcheck import Policy, strategies
+from seqcheck import Case, Example, Policy, strategies
+from seqcheck.core.case import Segment
 from seqcheck.core.observation import Encoding, Observation, Snapshot
 from seqcheck.reference import collate_sft, pack
 from seqcheck.rules.judge import judge
@@ -114,3 +115,15 @@ def test_surplus_is_multiset_difference(these, those):
     for pair in set(these):
         kept = sum(mark for mark, other in zip(left, these, strict=True) if other == pair)
         assert kept == max(these.count(pair) - those.count(pair), 0)
+
+
+def test_a_repeated_row_of_headers_is_not_the_uncut_rest_of_its_neighbour():
+    turns = Segment("system", 1, False), Segment("user", 0, False), Segment("assistant", 0, True)
+    case = Case(examples=(Example(completion=1), Example.of(*turns)))
+    encoding = Encoding(eos_token_id=1, adds_eos=True, chat=True)
+    policy = Policy(max_length=2, dp_tail="repeat")
+    source = Source(case, encoding, policy)
+    first, second = (source.tokens[s.start : s.start + 2].tolist() for s in source.sequences)
+    batch = {"input_ids": [first + second + first], "position_ids": [[0, 1] * 3]}
+    seen = Observation(policy=policy, encoding=encoding, collated=[Snapshot.of(batch)])
+    assert not Run(case, [seen]).final.seen[~source.kept].any()

@@ -172,11 +172,18 @@ def align(grids: list[Fields], source: Source) -> list[Alignment]:
     unplaced = sorted(_unplaced_runs(source, seen), key=lambda run: (may_be_gone(run), -len(run)))
     for run in unplaced:
         _place_run(run, alignments, source, surely=may_be_gone(run))
+
+    def place_repeats() -> None:
+        for run in unplaced:
+            while _place_run(run, alignments, source, surely=True):
+                pass
+
+    # Where repeats fill a step, one is likelier than the same tokens left uncut.
+    if source.policy.allows_tail("repeat"):
+        place_repeats()
     for alignment in alignments:
         alignment.spread(beyond=True)
-    for run in unplaced:
-        while _place_run(run, alignments, source, surely=True):
-            pass
+    place_repeats()
     return alignments
 
 
