@@ -25,5 +25,5 @@ def test_the_examples_run(pytester):
 
 @pytest.mark.parametrize("page", PAGES + FOLDER_PAGES, ids=lambda p: str(p.relative_to(ROOT)))
 def test_links_lead_somewhere(page):
-    links = re.findall(r"\]\(([^)#]+)", page.read_text())
+    links = re.findall(r"\]\((?!https:)([^)#]+)", page.read_text())
     assert [link for link in links if not (page.parent / link).exists()] == []
