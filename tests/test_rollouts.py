@@ -7,6 +7,9 @@ from trl.experimental.gkd import GKDTrainer
 from verdicts import found_in
 
 from seqcheck.core.case import Case, Example
+from seqcheck.core.errors import BadSetting
+from seqcheck.targets.catalogue import load
+from seqcheck.targets.driver import Job
 
 EXAMPLES = (Example(prompt=1, completion=2), Example(prompt=3, completion=1))
 
@@ -131,3 +134,9 @@ def test_leave_one_out_is_told_from_the_groups_mean():
 def test_a_divisor_that_is_only_an_estimate_is_named():
     options = {"per_device_train_batch_size": 2, "steps_per_generation": 2}
     assert findings(trl.GRPOTrainer, **options) == {"gradient-matches: estimated divisor"}
+
+
+@pytest.mark.parametrize("target", ["trl.grpo", "trl.rloo", "trl.gkd"])
+def test_an_engine_that_would_not_be_run_is_refused(target):
+    with pytest.raises(BadSetting, match='Use "ddp"'):
+        load(Job(target=target)).spec.fix({"engine": "zero3"})

@@ -154,6 +154,7 @@ def test_a_tokenizer_that_does_not_stop_at_the_end_of_a_turn(tmp_path):
     [
         ("absent.jinja", None, "no template file"),
         ("qwen33", None, "Did you mean 'qwen3'"),
+        ("empty.jinja", b"\n", "is empty"),
         ("broken.jinja", b"\n{% for %}", "Line 2 of the template"),
         ("wide.jinja", SOUND.encode("utf-16"), "as UTF-8"),
     ],

@@ -53,5 +53,5 @@ def preflight(config: Path, json_path: Path | None, **options: Any) -> None:
     echo(data_render.overview(report.data))
     terminal.show_findings(report.results)
     echo(data_render.advice(report.data))
-    terminal.show_tallies(report.results)
+    terminal.show_tallies(report.results, with_remedies=False)
     finish(report, json_path)

@@ -44,7 +44,8 @@ def tally(results: Sequence[Result]) -> Text:
     return parts[1:]
 
 
-def show_tallies(results: Sequence[Result]) -> None:
+def show_tallies(results: Sequence[Result], *, with_remedies: bool = True) -> None:
+    """The remedies are flags of `seqcheck check`."""
     by_subject: dict[str, list[Result]] = {}
     for result in results:
         if not is_unfinished(result):
@@ -63,15 +64,15 @@ def show_tallies(results: Sequence[Result]) -> None:
             earlier = stand_ins
         for stand_in in stand_ins:
             echo(f"  stand-in: {one_line(stand_in)}")
-    show_coverage(results)
+    show_coverage(results, with_remedies=with_remedies)
 
 
-def show_coverage(results: Sequence[Result]) -> None:
+def show_coverage(results: Sequence[Result], *, with_remedies: bool = True) -> None:
     for target, kinds in coverage.gaps(results).items():
         wrapped(f"Not covered in {target}:")
         for kind, names in kinds.items():
             wrapped(f"{kind}: {', '.join(names)}", indent=2)
-    if remedies := coverage.remedies(results):
+    if with_remedies and (remedies := coverage.remedies(results)):
         echo("To cover more:")
         for gap, how in remedies:
             wrapped(f"{gap}: {how}", indent=2)

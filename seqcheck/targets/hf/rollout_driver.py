@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Callable, Iterator
-from dataclasses import asdict, dataclass, fields
+from dataclasses import asdict, dataclass, fields, replace
 from typing import Any
 
 from seqcheck.core.case import Case
@@ -75,7 +75,10 @@ class RolloutDriver(RecipeDriver):
             versions=versions(*TRL_LIBRARIES),
         )
         reasons = {**OF_TRAINERS, **OF_ROLLOUTS}
-        self.spec = with_fields(self.engine.added_to(spec), self.config, options, reasons)
+        spec = self.engine.added_to(spec)
+        # Only DDP is run, so another engine must be refused and not passed.
+        closed = (replace(o, open=False) if o.name == "engine" else o for o in spec.options)
+        self.spec = with_fields(replace(spec, options=tuple(closed)), self.config, options, reasons)
 
     def planned(
         self,

@@ -83,6 +83,8 @@ def _of_tokenizer(name: str) -> Template:
 
 
 def _without_tokenizer(name: str, text: str, for_inference: str | None = None) -> Template:
+    if not text.strip():
+        raise BadSetting(f"The template {name} is empty.")
     probe = _probe()
     probe.chat_template = text
     needs_parts, after = _needs_parts(name, probe), after_an_answer(probe)
