@@ -6,6 +6,7 @@ import torch
 import transformers
 import trl
 from PIL import Image
+from trl.trainer.dpo_trainer import DataCollatorForVisionPreference
 from upstream.test_reproductions import model, tokenizer
 
 PLAIN = {"use_cpu": True, "bf16": False, "report_to": [], "save_strategy": "no"}
@@ -94,3 +95,17 @@ def test_a_pad_multiple_must_divide_max_length_with_images(first_batch):
 def test_a_row_with_an_image_is_built_whole_and_then_sliced(first_batch):
     ids = first_batch(SPLIT | {"completion": " b" * 100}, max_length=8)["input_ids"]
     assert ids.numel() == 8 and ids.untyped_storage().nbytes() > 100 * ids.element_size()
+
+
+def test_the_pair_collator_takes_the_image_out_of_a_row_that_may_be_repeated():
+    images = transformers.CLIPImageProcessorPil(size={"shortest_edge": 8}, crop_size=8)
+    words = tokenizer(extra_special_tokens={"image_token": "<image>"})
+    processor = transformers.LlavaProcessor(images, words, patch_size=4)
+    collate = DataCollatorForVisionPreference(processor)
+    pair, image = (
+        {"prompt": "<image> a", "chosen": " b", "rejected": " c"},
+        Image.new("RGB", (8, 8)),
+    )
+    with pytest.raises(KeyError, match="image"):
+        collate([pair | {"image": image}] * 2)
+    assert len(collate([pair | {"images": [image]}] * 2)["input_ids"]) == 4
