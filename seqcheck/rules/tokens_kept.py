@@ -26,7 +26,7 @@ def _missing(run: Run) -> Array:
         missing &= ~(source.closes | (stage.trained & run.policy.splits))
     if not missing.any():
         return missing
-    if run.may_leave_rows and run.policy.splits:
+    if run.may_leave_parts:
         return np.zeros_like(missing)  # The rest of an example may be in another batch.
     if run.policy.drops_last_pack and _could_be_last_pack(run, missing):
         return np.zeros_like(missing)

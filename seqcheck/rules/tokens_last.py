@@ -26,9 +26,8 @@ def one_terminator(run: Run) -> Iterator[Violation]:
     goes for every answer, and the token must be one that generation stops at.
     """
     source, stage, eos = run.source, run.final, run.encoding.eos_token_id
-    # An end token may then open a row that was never dealt.
-    ends_may_go = run.may_leave_rows and run.policy.splits
-    for sequence in () if ends_may_go else source.sequences:
+    # An end token may open a row that was never dealt.
+    for sequence in () if run.may_leave_parts else source.sequences:
         last = sequence.stop - 1
         if sequence.overlong or last == sequence.start or not stage.seen[last - 1]:
             continue

@@ -45,6 +45,11 @@ class Run:
         """Whether some rows of the trainer's dataset need not be in any batch."""
         return self.policy.allows_tail("drop") or self.is_excerpt
 
+    @property
+    def may_leave_parts(self) -> bool:
+        """Whether part of an example may be in such a row."""
+        return self.may_leave_rows and self.policy.splits
+
     @cached_property
     def source(self) -> Source:
         return Source(self.case, self.encoding, self.policy)

@@ -103,10 +103,12 @@ class Engine:
         cut: Any = "zigzag" if self.layout.cp > 1 else "contiguous"
         return Sharding(cut=cut, own_batches=self.layout.sp > 1)
 
-    def added_to(self, spec: TargetSpec, default: str | None = None) -> TargetSpec:
+    def added_to(
+        self, spec: TargetSpec, default: str | None = None, *, is_settable: bool = True
+    ) -> TargetSpec:
         """The spec, with what this engine needs. It imports that now, before ranks are forked."""
         layout, described = self.layout, spec.stand_ins
-        option = Option("engine", (default or _usual(layout),), open=True, at_load=True)
+        option = Option("engine", (default or _usual(layout),), open=is_settable, at_load=True)
         spec = replace(spec, options=(*spec.options, option), uses_device=True)
         if not self.is_distributed:
             return spec

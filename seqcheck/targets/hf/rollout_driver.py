@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Callable, Iterator
-from dataclasses import asdict, dataclass, fields, replace
+from dataclasses import asdict, dataclass, fields
 from typing import Any
 
 from seqcheck.core.case import Case
@@ -75,10 +75,9 @@ class RolloutDriver(RecipeDriver):
             versions=versions(*TRL_LIBRARIES),
         )
         reasons = {**OF_TRAINERS, **OF_ROLLOUTS}
-        spec = self.engine.added_to(spec)
         # Only DDP is run, so another engine must be refused and not passed.
-        closed = (replace(o, open=False) if o.name == "engine" else o for o in spec.options)
-        self.spec = with_fields(replace(spec, options=tuple(closed)), self.config, options, reasons)
+        spec = self.engine.added_to(spec, is_settable=False)
+        self.spec = with_fields(spec, self.config, options, reasons)
 
     def planned(
         self,

@@ -109,7 +109,6 @@ class TrainerDriver(RecipeDriver):
         elif options.do_eval:
             # KTO's second forward pass is told from its first only by having no gradient.
             own |= {"extent": "evaluate", "watches_model": case.kind != "unpaired"}
-        if own.get("extent") == "evaluate":
             own |= {name: case.options[name] for name in _OF_EVALUATION if name in case.options}
         if own.get("extent", "evaluate") == "evaluate" and not engine.sharding:
             own["spans"], seen.loading = passes.planned(source, options)
