@@ -61,6 +61,9 @@ require_option = click.option(
     callback=lambda _, __, names: known_rules(names),
     help="Fail if this rule never applies to a target.",
 )
+keep_text_option = click.option(
+    "--keep-text", is_flag=True, help="Keep your own text in the stored report."
+)
 strict_option = click.option("--strict", is_flag=True, help="Fail on warnings that are not known.")
 
 

@@ -1,9 +1,10 @@
 """What a preflight saw happen to a dataset, as plain data in its report."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from typing import Literal
 
 from seqcheck.core.case import Value
+from seqcheck.core.user_text import without_quotations
 
 Role = Literal["trained", "context", "cut", "padding"]
 
@@ -25,6 +26,12 @@ class View:
 
     title: str
     spans: tuple[Span, ...]
+    private: bool = field(default=False, compare=False)
+    """The text of its spans is not stored."""
+
+    def without_text(self) -> "View":
+        spans = tuple(replace(span, text="") for span in self.spans)
+        return replace(self, spans=spans, private=False)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -80,3 +87,14 @@ class DataSummary:
     """How the job was read, what it does on purpose that may surprise, and TRL's own warnings."""
     unchecked: tuple[str, ...] = ()
     """What the job has that this preflight could not check."""
+    private: bool = field(default=False, compare=False)
+    """The text of its views, and what its notes quote, are not stored."""
+
+    def without_text(self) -> "DataSummary":
+        return replace(
+            self,
+            views=tuple(view.without_text() for view in self.views),
+            notes=tuple(map(without_quotations, self.notes)),
+            unchecked=tuple(map(without_quotations, self.unchecked)),
+            private=False,
+        )

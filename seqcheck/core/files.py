@@ -148,11 +148,15 @@ def _describe(problem: Any, adapter: Any) -> str:
 
 
 def plain(value: Any) -> Any:
-    """Dataclasses as JSON values. A class with `to_json` chooses its own form."""
+    """Dataclasses as JSON values. A class with `to_json` chooses its own form, and an object that
+    is `private` gives up the user's text in it."""
     if hasattr(value, "to_json"):
         return value.to_json()
     if is_dataclass(value):
-        return {field.name: plain(getattr(value, field.name)) for field in fields(value)}
+        if getattr(value, "private", False):
+            value = value.without_text()
+        names = [field.name for field in fields(value) if field.name != "private"]
+        return {name: plain(getattr(value, name)) for name in names}
     if isinstance(value, dict):
         return {key: plain(item) for key, item in value.items()}
     if isinstance(value, list | tuple):

@@ -1,10 +1,11 @@
 """The outcome of one rule on one target, as plain data."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Literal
 
 from seqcheck.core.case import Case, Value
 from seqcheck.core.layout import Layout
+from seqcheck.core.user_text import without_quotations
 
 Status = Literal["passed", "failed", "warned", "skipped", "inconclusive", "error"]
 NOT_USED = "not used"
@@ -76,6 +77,11 @@ class Result:
     """The fields of the library's config that seqcheck neither searches nor knows to leave out."""
     pairs: tuple[int, int] | None = None
     """How many pairs of option values some real case had, and how many there are."""
+    private: bool = field(default=False, compare=False)
+    """Its table, and what its message quotes, are the user's own text, and are not stored."""
+
+    def without_text(self) -> "Result":
+        return replace(self, message=without_quotations(self.message), table=(), private=False)
 
     @property
     def is_finding(self) -> bool:
