@@ -35,6 +35,17 @@ def get_batch(loader, layout):
 target = seqcheck.Target(get_batch, kind="get_batch")
 """
 
+SPOILS_ITS_CONTEXT = """
+errors = []
+
+def sharder(batch, rank, world_size):
+    if batch["input_ids"].shape[1] >= 40:
+        errors.append(IndexError("index out of bounds"))
+    if errors:  # After a device-side assert, every later call on the GPU raises it again.
+        raise errors[0]
+    return batch
+"""
+
 
 @pytest.fixture(scope="module")
 def session():
@@ -82,6 +93,21 @@ def test_what_is_legal_on_a_gpu_passes_and_says_that_it_was_rehearsed(session):
     assert "replicas-agree" in rules(report, "passed")
     for result in report.results:
         assert (result.device, result.stand_ins[0]) == ("rehearsal", stand_ins.PRETENDED_GPUS)
+
+
+def test_receives_in_another_order_than_the_sends_fail_under_nccl(session):
+    found = finding(check(session, PLANTED, mistake="receives_swapped"), "collectives-match")
+    assert found.cause == "order" and "NCCL ignores tags" in found.message
+
+
+def test_a_worker_is_not_used_again_after_a_crash(session, tmp_path):
+    (tmp_path / "mine.py").write_text(SPOILS_ITS_CONTEXT)
+    target = GivenTarget(f"{tmp_path}/mine.py:sharder")
+    with session.runner(target, Job(target=target.name, kind="sharder"), (), None) as worker:
+        (crashed,) = worker.run(Case(examples=(Example(completion=40),)))
+        (after,) = worker.run(Case(examples=UNEVEN))
+    assert worker.launcher is None and "index out of bounds" in crashed.crash.message
+    assert after.crash is None
 
 
 def test_a_target_that_left_its_gpu_alone_ran_on_the_cpu(session):

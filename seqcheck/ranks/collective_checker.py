@@ -5,7 +5,7 @@ the matching call. So the verdict does not depend on timing or on what the backe
 deadlock is known as soon as no rank can move, with no timeout.
 """
 
-from collections import Counter, deque
+from collections import Counter, defaultdict, deque
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 
@@ -37,6 +37,8 @@ class CollectiveChecker:
         self._waiting: dict[int, _Collective] = {}
         self._finished: set[int] = set()
         self._any_source_receivers: set[int] = set()
+        self._unmet_tags: dict[object, set[int]] = defaultdict(set)
+        """For each sender and receiver, the tags of receives that were paired with another tag."""
 
     def record(self, rank: int, event: Call | Wait | None) -> None:
         """Take a rank's next event. None means that the rank has finished the case."""
@@ -65,16 +67,35 @@ class CollectiveChecker:
         if event.operation in ("send", "recv"):
             assert event.root is not None
             members = (rank, event.root) if event.operation == "send" else (event.root, rank)
-            channel = (f"{event.group} to", members, event.tag)
+            channel = (f"{event.group} to", members, 0 if event.by_order else event.tag)
         self._call_counts[channel, rank] += 1
         key = channel, self._call_counts[channel, rank]
         collective = self._collectives.setdefault(key, _Collective(members))
         collective.disagreement = collective.disagreement or _disagreement(collective, rank, event)
         collective.calls[rank] = event
+        if event.by_order and len(collective.calls) == 2:
+            collective.disagreement = collective.disagreement or self._misorder(channel, collective)
         self._by_call[rank, event.number] = collective
         if event.blocking:
             self._waiting[rank] = collective
         return members if collective.complete else ()
+
+    def _misorder(self, channel: object, pair: _Collective) -> str | None:
+        """Say so if an earlier receive asked for this send's tag, and was given another message.
+
+        Tags that differ are harmless by themselves, as when each rank gives its own number.
+        """
+        sender, receiver = pair.members
+        sent, received = pair.calls[sender].tag, pair.calls[receiver].tag
+        if sent == received:
+            return None
+        self._unmet_tags[channel].add(received)
+        if sent not in self._unmet_tags[channel]:
+            return None
+        return (
+            f"order: Rank {receiver} receives tag {sent} in another order than rank {sender} sends "
+            "it. NCCL ignores tags, and pairs sends with receives in the order of the calls."
+        )
 
     def _blocks(self, collective: _Collective) -> bool:
         # The backend picks the sender for a receive from any source, so no such send has to block.
@@ -185,6 +206,7 @@ def _format_calls(calls: dict[int, Call]) -> tuple[str, ...]:
         named = {
             "peer" if call.operation in ("send", "recv") else "root": call.root,
             "op": call.reduction,
+            "tag": call.tag or None,
             "strides": call.strides,
         }
         parts += [f"{name}={value}" for name, value in named.items() if value is not None]

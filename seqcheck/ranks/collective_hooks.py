@@ -121,6 +121,11 @@ class CollectiveHooks:
         count, self.count = self.count, 0
         return count
 
+    def _goes_over_nccl(self, group: Any, tensors: Any) -> bool:
+        if self._device == device.REHEARSAL:
+            return rehearsal.backend_of(group) == "nccl"
+        return device.has_gpu_tensor(_flatten(tensors)) and dist.get_backend(group) != "gloo"
+
     def _hook(
         self, real: Callable[..., Any], operation: str, describe: Callable[..., _CallFields]
     ) -> Callable[..., Any]:
@@ -143,6 +148,10 @@ class CollectiveHooks:
             if operation in ("send", "recv"):
                 fields["root"] = members[arguments[1]]
                 fields["tag"] = arguments[2] if len(arguments) > 2 else 0
+                fields["by_order"] = self._goes_over_nccl(group, arguments[0])
+                if fields["by_order"] and self._device == device.REHEARSAL:
+                    # gloo does the work, and with a single tag it too goes by order.
+                    args, kwargs = (*arguments[:2], 0), {}
             elif hasattr(options, "rootRank"):
                 fields["root"] = members[options.rootRank]
             if hasattr(options, "reduceOp"):

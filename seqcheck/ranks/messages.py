@@ -25,6 +25,8 @@ class Call(NamedTuple):
     """The source of a broadcast, the destination of a gather, or the peer of a send."""
     reduction: str | None = None
     tag: int = 0
+    by_order: bool = False
+    """The backend is NCCL, which ignores tags and pairs sends with receives in their order."""
     strides: tuple[int, ...] | None = None
     """Given for a tensor that is not contiguous."""
     has_gaps: bool = False

@@ -145,7 +145,9 @@ class World:
             seen[crashed[0]].crash if crashed else fault or checker.deadlock()
         )
         finished = len(seen) == self.size and checker.all_matched
-        if not finished or (crashed and self.distributed):
+        # A crash can break a process group, and an error on a GPU spoils the CUDA context for good.
+        is_fragile = self.distributed or self.launch.hardware.device != "cpu"
+        if not finished or (crashed and is_fragile):
             self.stop()
         if fault is None:
             self._seen_on_gpu.add(any(each.on_gpu for each in seen.values()))

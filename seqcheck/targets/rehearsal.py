@@ -48,7 +48,7 @@ def begin() -> None:
     cuda.synchronize = lambda *_, **__: None
     # A CUDA build of torch would answer from the pretended count.
     cuda.is_available = _for_the_user(lambda: False, lambda: True)
-    dist.get_backend = _for_the_user(dist.get_backend, _backend_of)
+    dist.get_backend = _for_the_user(dist.get_backend, backend_of)
     barrier, from_numpy, new_group = dist.barrier, torch.from_numpy, c10d._new_group_with_tag
 
     def group(
@@ -79,6 +79,11 @@ def tell_deepspeed() -> None:
     from deepspeed.accelerator import get_accelerator
 
     get_accelerator().on_accelerator = lambda tensor: _place(tensor) != _CPU
+
+
+def backend_of(group: Any = None) -> str:
+    """Return the backend that the group would have on a GPU node."""
+    return "gloo" if group is not None and group.group_name in _gloo_groups else "nccl"
 
 
 def check_collective(group: Any, operation: str, arguments: Iterable[Any]) -> None:
@@ -201,10 +206,6 @@ def _initialise() -> int:
 def _set_device(gpu: Any) -> None:
     _initialise()
     _state["gpu"] = gpu if isinstance(gpu, int) else torch.device(gpu).index or 0
-
-
-def _backend_of(group: Any = None) -> str:
-    return "gloo" if group is not None and group.group_name in _gloo_groups else "nccl"
 
 
 def _for_the_user(real: Callable[..., Any], pretended: Callable[..., Any]) -> Callable[..., Any]:
