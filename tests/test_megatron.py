@@ -15,6 +15,7 @@ PINS = ("megatron-core==0.21.0",)
 ROWS = tuple(Example(prompt=p, completion=c) for p, c in [(1, 2), (2, 4), (0, 3), (3, 1), (1, 6)])
 SFT = {"mode": "sft", "micro_batches": 2}
 MODEL_RULES = {"gradient-matches", "documents-isolated"}
+FIRST_LINE = "    batch = {key"
 
 
 @pytest.fixture(scope="module")
@@ -86,6 +87,26 @@ def test_a_mean_of_means_depends_on_the_split_and_names_its_examples(session, tm
     ((found, _),) = judged(session, "dp=1", options, forward_step=own_step(tmp_path, mean))
     assert found.keys() == {"gradient-matches", "split-irrelevant"}
     assert "Misweighted: example" in found["gradient-matches"].message
+
+
+def test_the_rng_tracker_is_real_and_has_been_seeded(session, tmp_path):
+    """The passing layouts above fork it in every attention layer."""
+    forgets = (
+        "    __import__('megatron.core').core.tensor_parallel.get_cuda_rng_tracker().reset()\n"
+    )
+    step = own_step(tmp_path, (FIRST_LINE, forgets + FIRST_LINE))
+    ((found, _),) = judged(session, "dp=1", {}, forward_step=step)
+    assert "model-parallel-rng is not added" in found["no-crash"].message
+
+
+@pytest.mark.parametrize("is_on_gpu", [False, True])
+def test_the_device_is_read_off_the_weights(session, tmp_path, is_on_gpu):
+    pretends = f"    __import__('seqcheck').targets.device.is_on_gpu = lambda _: {is_on_gpu}\n"
+    settings = {"forward_step": own_step(tmp_path, (FIRST_LINE, pretends + FIRST_LINE))}
+    job = Job(target="megatron.train", settings=settings)
+    with session.runner(GivenTarget(job.target), job, PINS, None) as ranks:
+        (seen,) = ranks.run(Case(examples=ROWS, options=settings))
+    assert seen.steps and seen.on_gpu == is_on_gpu
 
 
 def check(layout, max_examples, **settings):

@@ -1,9 +1,9 @@
 """Everything that is replaced so that GPU libraries run on CPU ranks.
 
-A stand-in replaces device plumbing and never the code under test. On a GPU none is applied.
-Each is a plain function that `seqcheck script` can paste, and has a description that every result
-which relied on it carries. The `for_*` functions apply what a library needs, once, and return the
-descriptions. `setup` turns descriptions into the calls for a recipe.
+A stand-in replaces plumbing and never the code under test. On a GPU, only the one for an older
+Python is applied. Each is a plain function that `seqcheck script` can paste, and has a description
+that every result which relied on it carries. The `for_*` functions apply what a library needs,
+once, and return the descriptions. `setup` turns descriptions into the calls for a recipe.
 """
 
 import builtins
@@ -13,7 +13,6 @@ import sys
 import typing
 import warnings
 from collections.abc import Callable, Iterable
-from contextlib import nullcontext
 from functools import cache
 from importlib.machinery import PathFinder
 from importlib.util import find_spec, module_from_spec
@@ -41,12 +40,16 @@ ULYSSES_GATHER = (
     "uneven lengths"
 )
 ULYSSES_SHARDS = "its shards are made contiguous, as the copy from a GPU makes them"
+NEWER_PYTHON = (
+    "for Megatron, Python 3.11 is given typing.override, and a warnings.warn that ignores "
+    "skip_file_prefixes"
+)
 CUDA_IS_CPU = "the current CUDA device is the CPU, and `.cuda()` moves nothing"
 FAKE_TRITON = "Megatron imports a fake Triton, whose kernels never run"
 THD_INDEX = "TransformerEngine's THD index is seqcheck's own, so that kernel itself is not tested"
 CUDA_FOR_MODEL = (
-    "what Megatron's model allocates on CUDA goes to the CPU, its CUDA streams and random state "
-    "do nothing, and what it would compile runs uncompiled"
+    "what Megatron's model allocates on CUDA goes to the CPU, its CUDA streams and the "
+    "generator under its RNG tracker do nothing, and what it would compile runs uncompiled"
 )
 PLAIN_ATTENTION = "for packed rows and under CP, TransformerEngine's attention is plain torch"
 PLAIN_NORM = "torch's norm is marked for sequence parallelism, as TransformerEngine's is"
@@ -197,7 +200,9 @@ def run_megatron_models_on_cpu() -> None:
     torch.cuda.is_current_stream_capturing = lambda: False
     stream = SimpleNamespace(synchronize=lambda: None, wait_stream=lambda _: None)
     torch.cuda.current_stream = lambda *_: stream
-    type(tensor_parallel.get_cuda_rng_tracker()).fork = lambda *_, **__: nullcontext()
+    # Only the generator is replaced. The tracker is real, and raises unless it has been seeded.
+    torch.cuda.get_rng_state = torch.cuda.random.get_rng_state = lambda *_, **__: torch.zeros(0)
+    tensor_parallel.random._set_cuda_rng_state = lambda *_, **__: None
     torch.compiler.set_stance("force_eager")
 
 
@@ -302,8 +307,9 @@ def for_ulysses() -> tuple[str, ...]:
 def for_megatron() -> tuple[str, ...]:
     """Call this before Megatron is imported."""
     add_typing_override()
+    python = (NEWER_PYTHON,) if sys.version_info < (3, 12) else ()
     cuda = () if device.rehearsing() else _apply_on_cpu(CUDA_IS_CPU)
-    return cuda + (() if find_spec("triton") else _apply_on_cpu(FAKE_TRITON))
+    return python + cuda + (() if find_spec("triton") else _apply_on_cpu(FAKE_TRITON))
 
 
 def for_megatron_models() -> tuple[str, ...]:

@@ -122,10 +122,11 @@ class Training(RecipeDriver):
             mtp_before_last_stage=options.mtp == "middle",
             **{"loads_on_every_rank": bool(options.loads_on_every_rank)} | self.source.given,
         )
-        seen = Observation(policy=policy, encoding=encoding, on_gpu=device.as_on_gpu())
+        seen = Observation(policy=policy, encoding=encoding)
         return seen, recipe.after(*loading.megatron_setup(self.spec.stand_ins))
 
     def finish(self, case: Case, seen: Observation, others: dict[str, list[Any]]) -> None:
+        seen.on_gpu = any(map(device.has_gpu_tensor, others["weights"]))
         tolerance = HALF_PRECISION if self.uses_engine else FULL_PRECISION
         for compared in others["step"]:
             seen.steps.append(

@@ -10,6 +10,7 @@ import torch
 import torch.distributed as dist
 from megatron.core.distributed import DistributedDataParallel, DistributedDataParallelConfig
 from megatron.core.pipeline_parallel import get_forward_backward_func
+from megatron.core.tensor_parallel import model_parallel_cuda_manual_seed
 from megatron.core.transformer.multi_token_prediction import MTPLossLoggingHelper
 from megatron.core.utils import get_attr_wrapped_model
 
@@ -76,13 +77,16 @@ def train_step(
     forward_step: ForwardStep = forward_step,
     setup: Callable[[], object] = lambda: None,
 ) -> None:
-    """The first rank records the `step`, as `compare_with_documents_alone` gives it."""
+    """Each rank records the `weights` of its part of the model. The first also records the `step`,
+    as `compare_with_documents_alone` gives it."""
     args = job_arguments(arguments, mtp_before_last_stage)
     start_groups(args, for_model=True)
+    model_parallel_cuda_manual_seed(1234)  # Megatron's own start-up does this, with this seed.
     setup()
     record("building", None)
     model = model_for(args)
     record("built", None)
+    record("weights", [weight for chunk in model.chunks for weight in chunk.parameters()])
     MTPLossLoggingHelper.tracker.clear()  # As logging the last step would have.
     stage, peer, tp_rank = place_of(args)
     replica, cp_rank = divmod(peer, args.context_parallel_size)
