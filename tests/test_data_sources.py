@@ -4,12 +4,15 @@ from dataclasses import replace
 
 import pytest
 import transformers
+from datasets.fingerprint import Hasher
 
-from seqcheck import Case, Example
+from seqcheck import Case, Example, Layout
+from seqcheck.checking.session import GivenTarget, Session
 from seqcheck.core.case import Segment
 from seqcheck.rules.judge import judge
 from seqcheck.rules.rule import all_rules
 from seqcheck.search.generate import drawn
+from seqcheck.targets.builtin.transformers_trainer import Trainer
 from seqcheck.targets.catalogue import load
 from seqcheck.targets.driver import Job
 from seqcheck.trace.run import Run
@@ -17,6 +20,24 @@ from seqcheck.trace.run import Run
 PAIRS = (Example(prompt=2, completion=2, rejected=3), Example(prompt=3, completion=1, rejected=2))
 ROWS = (Example(completion=5), Example(completion=5), Example(completion=5))
 PRECOMPUTED = {"precompute_ref_log_probs": True, "ref_model": False}
+ON_NODES = """
+import os, pathlib, tempfile, torch, transformers
+
+def join(*args, real=torch.distributed.init_process_group, **options):
+    node = pathlib.Path({root!r}, {nodes!r}[options["rank"]])
+    node.mkdir(exist_ok=True)
+    os.chdir(node)
+    tempfile.tempdir = "/proc/self/cwd"  # One path, and on each node another folder.
+    real(*args, **options)
+
+torch.distributed.init_process_group = join
+
+class OnNodes(transformers.Trainer):
+    def train(self):
+        file = os.path.realpath(self.train_dataset.cache_files[0]["filename"])
+        pathlib.Path({root!r}, "rank-" + os.environ["RANK"]).write_text(file)
+        return super().train()
+"""
 
 
 def verdicts(target, examples, **options):
@@ -30,6 +51,31 @@ def verdicts(target, examples, **options):
 @pytest.mark.parametrize("storage", ["files", "transform"])
 def test_a_trainer_that_reads_its_rows_once_passes(storage):
     assert verdicts("transformers.trainer", ROWS, dataset_storage=storage) == set()
+
+
+@pytest.mark.parametrize("nodes", [("a", "a"), ("a", "b")])
+def test_rows_in_files_reach_nodes_that_share_no_temporary_folder(tmp_path, nodes):
+    (tmp_path / "nodes.py").write_text(ON_NODES.format(root=str(tmp_path), nodes=nodes))
+    target = GivenTarget(f"{tmp_path}/nodes.py:OnNodes")
+    job = Job(target=target.name, layout=Layout(dp=2))
+    case = Case(examples=ROWS[:2] * 2, layout=job.layout, options={"dataset_storage": "files"})
+    with Session() as session, session.runner(target, job, (), None) as ranks:
+        found = judge(Run(case, ranks.run(case)), all_rules())
+    assert not any(found.values()) and "gradient-matches" in found
+    files = {(tmp_path / f"rank-{rank}").read_text() for rank in (0, 1)}
+    assert len(files) == len(set(nodes))
+
+
+def test_datasets_are_fingerprinted_by_their_content():
+    hashes = []
+
+    class Hashing(transformers.Trainer):
+        def get_train_dataloader(self):
+            hashes.extend(Hasher.hash(text) for text in ("same", "same"))
+            return super().get_train_dataloader()
+
+    Trainer(Job(target="mine"), Hashing).observe(Case(examples=ROWS))
+    assert set(hashes) == {Hasher.hash("same")}
 
 
 def test_a_trainer_that_maps_through_a_transform_is_caught(monkeypatch):

@@ -4,6 +4,7 @@ import json
 import runpy
 
 import pytest
+from trl.trainer.sft_trainer import DataCollatorForLanguageModeling
 from verdicts import ROOT
 
 import seqcheck
@@ -13,7 +14,7 @@ from seqcheck.rules.rule import rules_for
 from seqcheck.targets.builtin.transformers_templates import Templates
 from seqcheck.targets.driver import Job
 from seqcheck.targets.hf import templates
-from seqcheck.targets.hf.conversations import conversations
+from seqcheck.targets.hf.conversations import as_record, conversations
 from seqcheck.trace.run import Run
 
 SOUND = (
@@ -136,6 +137,40 @@ def test_a_finding_has_one_conversation_as_its_witness_and_can_be_accepted(cli):
 def test_a_processors_template_is_given_only_parts():
     assert templates.named("idefics3").needs_parts
     assert "record-rendered: text lost" not in findings("idefics3", format="messages")
+
+
+def test_the_report_counts_the_conversations_that_a_template_raised_on(tmp_path):
+    strict = "{% if tools %}{{ raise_exception('No tools.') }}{% endif %}"
+    (tmp_path / "strict.jinja").write_text(strict + SOUND)
+    settings = {"template": str(tmp_path / "strict.jinja")}
+    report = seqcheck.check("transformers.templates", settings=settings, isolate=False)
+    examples = conversations(crossed=True)
+    rows = [as_record(example, "reasoning_content", all_parts=False) for example in examples]
+    with_tools = sum(bool(row["tools"]) for row in rows)
+    (left_out,) = (result for result in report.results if result.status == "skipped")
+    assert left_out.message.startswith(f"{3 * with_tools} of {3 * len(rows):,} conversations were")
+    assert left_out.message.endswith("TemplateError: No tools.")
+
+
+def crash_of(template):
+    driver = Templates(Job(target="transformers.templates", settings={"template": template}))
+    return driver.observe(driver.spec.inputs.cases[0]).crash
+
+
+def out_of_order(*_, **__):
+    raise KeyError("out of order")
+
+
+def test_a_crash_outside_the_template_is_not_left_out(monkeypatch):
+    monkeypatch.setattr(DataCollatorForLanguageModeling, "torch_call", out_of_order)
+    assert crash_of("qwen3").error == "KeyError"
+
+
+def test_only_its_own_error_makes_a_processors_template_a_refusal(monkeypatch):
+    assert crash_of("llava_next").refusal
+    monkeypatch.setattr("transformers.Trainer.__init__", out_of_order)
+    crash = crash_of("idefics3")
+    assert (crash.error, crash.refusal) == ("KeyError", False)
 
 
 def test_a_tokenizer_that_does_not_stop_at_the_end_of_a_turn(tmp_path):

@@ -1,5 +1,6 @@
 """What a search did not cover: too few real cases, rules that never applied, unused settings."""
 
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
@@ -8,8 +9,10 @@ from seqcheck.core.fields import IMAGE_KEYS, unnamed
 from seqcheck.core.options import spell
 from seqcheck.core.result import NOT_USED, Result
 from seqcheck.search.findings import Search
+from seqcheck.search.trials import UNEXPECTED
 
 TOO_FEW = "too few cases"
+LEFT_OUT = "left out"
 _NEED_A_LIMIT = ("truncation_mode", "overflow", "keeps_eos", "pads_only")
 
 
@@ -52,13 +55,30 @@ def unused_settings(base: Result, search: Search, template: Case) -> Iterator[Re
         yield replace(base, status="skipped", cause=NOT_USED, message=message)
 
 
+def left_out(base: Result, search: Search) -> Iterator[Result]:
+    """Yield a skipped result that counts the conversations which a chat template raised on."""
+    trials = [search.trials.done[key] for key in search.checked]
+    errors = Counter(error for trial in trials for error in trial.stopped)
+    if errors:
+        given = sum(len(trial.case.examples) for trial in trials if not trial.crash)
+        lines = [
+            f"{errors.total():,} of {given:,} conversations were not judged, since the template "
+            "raised on them. A job would stop there too.",
+            *(f"{count:,} with {error}" for error, count in errors.most_common(5)),
+        ]
+        yield replace(base, status="skipped", cause=LEFT_OUT, message="\n".join(lines))
+
+
 def too_few_cases(base: Result, search: Search, drawn: Sequence[Case]) -> Iterator[Result]:
     """An error, unless most of the drawn cases were real ones that ran, or none ran at all.
 
-    A target that refuses everything is skipped, and a new failure has its own exit code.
+    A target that rightly refuses everything is skipped, and a new failure has its own exit code.
     """
     done = search.trials.done
-    if all(trial.refusal for trial in done.values()) or any(
+    is_skipped = all(trial.refusal for trial in done.values()) and not any(
+        finding.violation.cause.startswith(UNEXPECTED) for finding in search.findings
+    )
+    if is_skipped or any(
         finding.reason is None and not finding.violation.warning for finding in search.findings
     ):
         return

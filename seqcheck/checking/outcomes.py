@@ -8,10 +8,14 @@ from seqcheck.core.case import Case, Value
 from seqcheck.core.errors import SetupFailed, Unsupported
 from seqcheck.core.result import Result
 from seqcheck.rules.violation import Violation
-from seqcheck.search.trials import REFUSAL, Runner
+from seqcheck.search.trials import REFUSAL, UNEXPECTED, Runner
 from seqcheck.targets.driver import Job
 
 NO_CRASH = "no-crash"
+_UNEXPECTED_REFUSAL = (
+    "This release refuses input that seqcheck takes to be valid. If it is right to, accept this as "
+    "a known finding."
+)
 
 
 def blank(job: Job, pins: tuple[str, ...], runner: Runner | None = None) -> Result:
@@ -43,16 +47,32 @@ def blank(job: Job, pins: tuple[str, ...], runner: Runner | None = None) -> Resu
 def of_violation(
     base: Result, rule: str, violation: Violation, witness: Case, trigger: dict[str, Value]
 ) -> Result:
-    refused = rule == REFUSAL
+    """Return the finding for a violation. A refusal is a finding only if it is unexpected."""
+    message = violation.message
+    if rule == REFUSAL:
+        rule, message = NO_CRASH, f"{_UNEXPECTED_REFUSAL}\n{message}"
     return replace(
         base,
-        rule=NO_CRASH if refused else rule,
-        status="skipped" if refused else "warned" if violation.warning else "failed",
+        rule=rule,
+        status="warned" if violation.warning else "failed",
         trigger=trigger,
         witness=witness,
-        message=f"Refused. {violation.message}" if refused else violation.message,
+        message=message,
         cause=violation.cause,
         table=violation.table,
+    )
+
+
+def refused(base: Result, refusal: Violation, witness: Case, trigger: dict[str, Value]) -> Result:
+    """Return the result which says that these options were not judged, rightly refused or not."""
+    return replace(
+        base,
+        rule=NO_CRASH,
+        status="skipped",
+        trigger=trigger,
+        witness=witness,
+        message=f"Refused. {refusal.message}",
+        cause=refusal.cause.removeprefix(UNEXPECTED),
     )
 
 

@@ -14,7 +14,7 @@ from seqcheck.core.layout import check_ranks
 from seqcheck.core.result import Result, Status
 from seqcheck.rules.rule import RULES, Rule, rules_for
 from seqcheck.search.repeats import RERUNS
-from seqcheck.search.trials import Runner, Trial, Trials
+from seqcheck.search.trials import Runner, Trial, Trials, rule_behind
 from seqcheck.targets import catalogue
 from seqcheck.targets.driver import Job
 
@@ -146,12 +146,12 @@ def _again(runner: Runner, trials: Trials, base: Result, old: Result) -> Result:
     for _ in range(RERUNS if old.flaky else 0):
         if not trial.violations(base.rule):
             trial = trials.again(old.witness)
-    violations = sorted(
-        trial.violations(base.rule), key=lambda v: (v.warning, v.cause != old.cause)
-    )
+    is_refused_again = any(refusal.cause == old.cause for refusal in trial.refusal)
+    rule = rule_behind(base.rule, old.cause) if is_refused_again else base.rule
+    violations = sorted(trial.violations(rule), key=lambda v: (v.warning, v.cause != old.cause))
     if violations:
         result = outcomes.of_violation(
-            replace(base, cases=1), base.rule, violations[0], old.witness, old.trigger
+            replace(base, cases=1), rule, violations[0], old.witness, old.trigger
         )
         known = old.known and violations[0].cause == old.cause
         result = replace(result, known=known, reason=old.reason)

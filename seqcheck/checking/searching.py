@@ -18,7 +18,7 @@ from seqcheck.rules.rule import rules_for
 from seqcheck.rules.violation import Violation
 from seqcheck.search import generate, repeats, sizes
 from seqcheck.search.findings import Finding, Moved, Search
-from seqcheck.search.trials import REFUSAL, Runner
+from seqcheck.search.trials import REFUSAL, UNEXPECTED, Runner, rule_behind
 from seqcheck.targets.driver import Job
 
 
@@ -47,8 +47,10 @@ def search_results(
         progress(f"{label}{doing}", len(cases), max(count, len(cases) + 1))
 
     def has_enough() -> bool:
-        is_enough = request.is_enough
-        return bool(is_enough and is_enough([_as_found(base, f) for f in search.distinct()]))
+        if not request.is_enough:
+            return False
+        broken = [finding for finding in search.distinct() if finding.rule != REFUSAL]
+        return request.is_enough([_as_found(base, finding) for finding in broken])
 
     def examine_until(most: float, is_wanted: Callable[[], bool] = lambda: True) -> None:
         nonlocal noted
@@ -93,11 +95,15 @@ def search_results(
             counted, status="inconclusive", message=f"It applied to no case. {rule.needs}".strip()
         )
         results += found or [counted if counted.cases else never]
-    results += [_result(base, search, finding) for finding in findings if finding.rule == REFUSAL]
+    for refusal in (finding for finding in findings if finding.rule == REFUSAL):
+        results.append(outcomes.refused(base, refusal.violation, refusal.witness, refusal.trigger))
+        if refusal.violation.cause.startswith(UNEXPECTED):
+            results.append(_result(base, search, refusal))
     return [
         *stale,
         *results,
         *coverage.unused_settings(base, search, template),
+        *coverage.left_out(base, search),
         *coverage.too_few_cases(base, search, cases),
     ]
 
@@ -176,15 +182,16 @@ def _replay_known(
         ):
             continue
         trial = search.trials.of(witness)
-        shown = [v for v in trial.violations(entry.rule) if entry.cause in ("", v.cause)]
+        rule = rule_behind(entry.rule, entry.cause)
+        shown = [v for v in trial.violations(rule) if entry.cause in ("", v.cause)]
         if shown or entry.flaky:
             violation = shown[0] if shown else Violation(entry.cause, "It did not show this time.")
-            finding = Finding(entry.rule, witness, violation, entry.trigger, entry.reason)
+            finding = Finding(rule, witness, violation, entry.trigger, entry.reason)
             accepted.append((finding, entry))
             search.findings.append(finding)
-            search.applied[entry.rule] += 1
+            search.applied[rule] += 1
         # Another `Target` over the same function may well lack the fault.
-        elif not (trial.crash or trial.violations(entry.rule)) and entry.is_named(base.target):
+        elif not (trial.crash or trial.violations(rule)) and entry.is_named(base.target):
             message = "This known finding no longer shows. Remove it with `seqcheck accept`."
             stale.append(
                 replace(

@@ -281,6 +281,9 @@ class Observation:
 
     policy: Policy = field(default_factory=Policy)
     encoding: Encoding = field(default_factory=Encoding)
+    judges: Literal["everything", "batches", "crashes"] = "everything"
+    """How much of the case can be judged. A driver says so in its plan, before anything has run.
+    With `batches` the model's steps are not measured, and with `crashes` no batch is kept."""
     collated: list[Snapshot] = field(default_factory=list)
     model_input: list[Snapshot] = field(default_factory=list)
     """The real arguments of each forward call. On a sharded layout, this rank's shards."""

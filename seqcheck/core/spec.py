@@ -1,6 +1,7 @@
 """What a loaded target tells the search about itself."""
 
 import json
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field, fields, replace
 from enum import Flag, IntEnum, auto
@@ -100,6 +101,20 @@ class PerTokenKey(NamedTuple):
     """Its first axis was seen to follow the batch's rows."""
 
 
+@dataclass(frozen=True)
+class Refusal:
+    """A refusal that a built-in target's library is right to make."""
+
+    says: str
+    """A pattern that is found in the error's message."""
+    when: Mapping[str, tuple[Value, ...]] = field(default_factory=dict)
+    """The values that options must have. With others, the same words reject valid options."""
+
+    def covers(self, message: str, values: Mapping[str, Value]) -> bool:
+        applies = all(values.get(name) in allowed for name, allowed in self.when.items())
+        return applies and re.search(self.says, message) is not None
+
+
 @dataclass(frozen=True, kw_only=True)
 class TargetSpec:
     """A loaded target's description of itself, in one environment and layout."""
@@ -116,6 +131,8 @@ class TargetSpec:
     per_token_keys: tuple[PerTokenKey, ...] = ()
     crashed_probes: tuple[tuple[Case, Crash], ...] = ()
     """The cases on which it crashed while its driver was learning its conventions."""
+    refusals: tuple[Refusal, ...] | None = None
+    """The refusals that a built-in target expects. A user's target has None, and may make any."""
     definition: str = ""
     """For a user's code, where it is defined: `file.py:name`."""
     calls: tuple[Call, ...] = ()
@@ -142,6 +159,12 @@ class TargetSpec:
     def values(self, case: Case) -> dict[str, Value]:
         """Every option's value in the case, defaults included."""
         return {option.name: option.default for option in self.options} | case.options
+
+    def expects(self, refusal: Crash, case: Case) -> bool:
+        """Return whether the target is right to refuse this case with this error."""
+        if self.refusals is None:
+            return True
+        return any(each.covers(refusal.message, self.values(case)) for each in self.refusals)
 
     def normalise(self, case: Case) -> Case:
         """Drop the options that are at their default, or that nothing would read."""

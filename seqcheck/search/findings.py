@@ -8,7 +8,7 @@ from seqcheck.core.case import Case, Value
 from seqcheck.rules.rule import Rule
 from seqcheck.rules.violation import Violation
 from seqcheck.search.shrink import complexity, shrink
-from seqcheck.search.trials import REFUSAL, Runner, Trial, Trials
+from seqcheck.search.trials import REFUSAL, UNEXPECTED, Runner, Trial, Trials
 
 SHRINK_RUNS = 250
 """The most runs for shrinking one finding."""
@@ -204,6 +204,8 @@ class Search:
             return False
         if one.violation.warning and not other.violation.warning:
             return False
+        if one.rule == REFUSAL and other.violation.cause.startswith(UNEXPECTED):
+            return one.violation.cause == other.violation.cause  # No expected one stands for it.
         same = len(one.trigger) == len(other.trigger) and one.reason is None
         return same or one.violation.cause == other.violation.cause
 

@@ -16,6 +16,8 @@ from seqcheck.trace.run import Comparison, OtherRows, Run
 
 REFUSAL = "refusal"
 """Takes the place of a rule's id where the target refused the case."""
+UNEXPECTED = "unexpected refusal, "
+"""Begins the cause of a refusal that a built-in target does not declare."""
 
 
 class Runner(Protocol):
@@ -44,9 +46,17 @@ class Trial:
     crash: str | None = None
     hung: bool = False
     refusal: list[Violation] = field(default_factory=list)
+    stopped: list[str] = field(default_factory=list)
+    """For each conversation that a chat template raised on, the error."""
 
     def violations(self, rule: str) -> list[Violation]:
         return self.refusal if rule == REFUSAL else self.verdicts.get(rule, [])
+
+
+def rule_behind(rule: str, cause: str) -> str:
+    """Return the rule whose violations a stored finding is among. A warning of an unexpected
+    refusal is stored under `no-crash`, and shows as a refusal."""
+    return REFUSAL if rule == "no-crash" and cause.startswith(UNEXPECTED) else rule
 
 
 def _hung(run: Run) -> bool:
@@ -109,15 +119,18 @@ class Trials:
             return replace(base, case=case, hung=_hung(variant), verdicts=base.verdicts | found)
         run = self._run(case)
         verdicts = judge(run, self.rules)
+        if run.observations[0].judges == "crashes" and not run.crash:
+            verdicts = {"no-crash": []}  # With no batch to read, other rules would hold vacuously.
         if other := self._on_other_rows(run):
             for id, violations in judge([OtherRows(run, other)], self.rules).items():
                 verdicts[id] = verdicts.get(id, []) + violations
         trial = Trial(case, {id: self._softened(each, run) for id, each in verdicts.items()})
         if crash := run.crash:
             trial.crash, trial.hung = crash.message, _hung(run)
-            trial.refusal = (
-                [Violation(crash.cause, crash.message, warning=True)] if crash.refusal else []
-            )
+            if crash.refusal:
+                is_expected = self.runner.spec.expects(crash, case) or run.is_empty
+                cause = crash.cause if is_expected else UNEXPECTED + crash.cause
+                trial.refusal = [Violation(cause, crash.message, warning=True)]
         else:
             trial.dense = any(
                 a.ndim > 2
@@ -130,6 +143,7 @@ class Trials:
             reached = run.loading or any(len(batch.cells) > 1 for batch in run.batches)
             first = run.observations[0]
             trial.real = bool(reached or first.chats or first.rollouts) and not run.is_empty
+            trial.stopped = list(first.stopped.values())
             self.keys |= run.keys
         self.obeyed |= {n for n, value in case.declared.items() if getattr(run.policy, n) == value}
         self.had_limit |= run.policy.max_length is not None

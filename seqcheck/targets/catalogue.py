@@ -3,6 +3,7 @@
 import importlib
 import pkgutil
 from collections.abc import Mapping
+from dataclasses import replace
 from functools import cache
 from typing import Any
 
@@ -65,7 +66,11 @@ def check_layout(target: BuiltIn, layout: Layout) -> None:
 
 def load(job: Job) -> Driver:
     target = built_in(job.target)
-    return target.load(job) if target else user_driver(import_target(job.target), job)
+    if target is None:
+        return user_driver(import_target(job.target), job)
+    driver = target.load(job)
+    driver.spec = replace(driver.spec, refusals=target.refusals)
+    return driver
 
 
 def user_driver(code: Any, job: Job, probe: Probe | None = None) -> Driver:

@@ -19,7 +19,7 @@ from seqcheck.core.case import Case, Value
 from seqcheck.core.errors import CannotCheck, SetupFailed
 from seqcheck.core.layout import Layout
 from seqcheck.core.observation import Crash, Observation
-from seqcheck.core.spec import TargetSpec
+from seqcheck.core.spec import Refusal, TargetSpec
 from seqcheck.targets import device
 from seqcheck.targets.stopwatch import counted
 
@@ -64,6 +64,8 @@ class BuiltIn:
     """The axes of a layout that may be larger than 1."""
     code_settings: tuple[str, ...] = ()
     """Settings that name code to import in place of the libraries. No stored file may give them."""
+    refusals: tuple[Refusal, ...] = ()
+    """What some release is right to refuse. Any other refusal is reported as a warning."""
 
     def needs(self, layout: Layout, settings: Mapping[str, Value] | None = None) -> tuple[str, ...]:
         extra = self.runs_deepspeed and uses_deepspeed(layout, settings or {})

@@ -45,13 +45,15 @@ class Recording:
 
     def __call__(self, kind: str, value: Any) -> None:
         seen = self.seen
+        if kind == "model_input":
+            seen.on_gpu |= has_gpu_tensor(value.values())
         match kind:
+            case "collated" | "model_input" | "loader_pass" if seen.judges == "crashes":
+                pass
             case "building" | "built":
                 self.building = kind == "building"
             case "collated" | "model_input":
                 getattr(seen, kind).extend(self.snapshots(value))
-                if kind == "model_input":
-                    seen.on_gpu |= has_gpu_tensor(value.values())
             case "collated_later":
                 if not all(map(Snapshot.same_as, self.snapshots(value)[::-1], seen.collated[::-1])):
                     seen.side_effect = (

@@ -11,7 +11,7 @@ from seqcheck.core.layout import Layout
 from seqcheck.core.observation import FULL_PRECISION, LoaderRun, Observation, Recipe, Sharding
 from seqcheck.core.options import Options, option
 from seqcheck.core.policy import Policy
-from seqcheck.core.spec import Inputs, Observes, Process, TargetSpec
+from seqcheck.core.spec import Inputs, Observes, Process, Refusal, TargetSpec
 from seqcheck.targets import device, stand_ins
 from seqcheck.targets.driver import BuiltIn, Job, versions
 from seqcheck.targets.hf.engines import require
@@ -205,4 +205,5 @@ TARGET = BuiltIn(
     extra="hf,deepspeed",
     layouts=(Layout(sp=2), Layout(dp=2, sp=2)),
     axes=("dp", "sp"),
+    refusals=(Refusal("position_ids", {"position_ids": (False,)}),),
 )

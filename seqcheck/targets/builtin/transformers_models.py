@@ -13,7 +13,7 @@ from seqcheck.core.observation import Crash, Encoding, Observation, Recipe
 from seqcheck.core.options import Options, option
 from seqcheck.core.policy import Policy
 from seqcheck.core.probes import PACKED, PADDED, LogitProbe, LossProbe
-from seqcheck.core.spec import Inputs, Observes, Process, TargetSpec
+from seqcheck.core.spec import Inputs, Observes, Process, Refusal, TargetSpec
 from seqcheck.targets.driver import BuiltIn, Job, at_least, versions
 from seqcheck.targets.flash_kernels import use_plain_flash_kernels
 from seqcheck.targets.hf.architectures import causal_types, shrunk
@@ -193,4 +193,6 @@ TARGET = BuiltIn(
     load=Models,
     libraries=("transformers", "accelerate"),
     trains=False,
+    # Any architecture may lack a way to take packed rows. Each must take padded ones.
+    refusals=(Refusal("No tiny model of type"), Refusal("", {"boundaries": tuple(PACKED)})),
 )

@@ -10,17 +10,19 @@ from seqcheck.core.errors import Unsupported
 from seqcheck.core.fields import IGNORE
 from seqcheck.core.observation import Observation, Recipe
 from seqcheck.core.options import Options, option
-from seqcheck.core.spec import Inputs, Observes, Process, TargetSpec
+from seqcheck.core.spec import Inputs, Observes, Process, Refusal, TargetSpec
 from seqcheck.targets.driver import BuiltIn, Job, at_least, versions
 from seqcheck.targets.hf import TRL_LIBRARIES, templates
 from seqcheck.targets.hf.conversations import as_record, conversations
 from seqcheck.targets.hf.reuse import as_if_first
 from seqcheck.targets.hf.template_tokenizer import byte_tokenizer
+from seqcheck.targets.hf.templates import is_from_template
 from seqcheck.targets.hf.tiny import tiny_model
 from seqcheck.targets.recipe import RecipeDriver, Record
 from seqcheck.trace.chats import ChatReader, endings_of, stop_ids
 
 SPLIT = "conversational_prompt_completion"
+NEEDS_PROCESSOR = "It needs its processor: TRL tries a tokenizer's template on plain strings."
 BYTES = (
     "a template with no tokenizer gets one of bytes, with the template's tags as its tokens, so "
     "what a real one merges, and which tokens the model stops at, are not known"
@@ -37,7 +39,8 @@ class TemplateOptions(Options):
 def run_template(
     record: Record, source: dict[str, Any] | str, rows: list[dict[str, Any]], only_answers: bool
 ) -> None:
-    """It records the `trainer`, and for each row that the template takes, a `chat`."""
+    """It records the `trainer`, a `chat` for each row that the template takes, and that each other
+    row `stopped`. If the template raises as the trainer is built, it records `template_raised`."""
     import tempfile
 
     import datasets
@@ -57,12 +60,18 @@ def run_template(
     record("building", None)
     with tempfile.TemporaryDirectory() as folder:
         on_cpu = {"use_cpu": True, "bf16": False, "report_to": [], "max_steps": 1}
-        trainer = trl.SFTTrainer(
-            model=tiny_model(),
-            args=trl.SFTConfig(folder, max_length=None, assistant_only_loss=only_answers, **on_cpu),
-            train_dataset=datasets.IterableDataset.from_generator(remaining),
-            processing_class=tokenizer,
-        )
+        config = trl.SFTConfig(folder, max_length=None, assistant_only_loss=only_answers, **on_cpu)
+        try:
+            trainer = trl.SFTTrainer(
+                model=tiny_model(),
+                args=config,
+                train_dataset=datasets.IterableDataset.from_generator(remaining),
+                processing_class=tokenizer,
+            )
+        except Exception as error:
+            if is_from_template(error):
+                record("template_raised", None)
+            raise
     record("built", None)
     record("trainer", trainer)
     while waiting:
@@ -72,7 +81,10 @@ def run_template(
                 tokens = {key: batch[key][0].tolist() for key in ("input_ids", "labels")}
                 record("chat", {"row": waiting.pop(0), **tokens})
             return
-        except Exception as error:  # It stops the job at once, so it is no silent fault.
+        except Exception as error:
+            # TRL raises for the template, if that marks none of a conversation as an answer.
+            if not (is_from_template(error) or "has no assistant tokens" in str(error)):
+                raise
             record("stopped", {"row": waiting.pop(0), "error": f"{type(error).__name__}: {error}"})
 
 
@@ -84,6 +96,10 @@ def _ways(text: str, *, every: bool) -> Iterator[dict[str, Value]]:
         yield {"format": "messages"}
     if templates.marks_answers(text) or (every and templates.has_training_variant(text)):
         yield {"format": "messages", "assistant_only_loss": True}
+
+
+def _template_of(options: TemplateOptions) -> templates.Template:
+    return templates.named(options.template or next(iter(templates.shipped())))
 
 
 class Templates(RecipeDriver):
@@ -120,7 +136,7 @@ class Templates(RecipeDriver):
 
     def plan(self, case: Case) -> tuple[Observation, Recipe]:
         chosen = TemplateOptions.of(self.spec.values(case))
-        template = templates.named(chosen.template or next(iter(templates.shipped())))
+        template = _template_of(chosen)
         rows = [
             as_record(example, template.reasoning_key, all_parts=template.needs_parts)
             for example in case.examples
@@ -135,9 +151,10 @@ class Templates(RecipeDriver):
 
     def finish(self, case: Case, seen: Observation, others: dict[str, list[Any]]) -> None:
         if not others["trainer"]:
-            if seen.crash and templates.named(str(case.options["template"])).needs_parts:
-                why = "It needs its processor: TRL tries a tokenizer's template on plain strings."
-                seen.crash = replace(seen.crash, message=why, refusal=True)
+            needs_parts = _template_of(TemplateOptions.of(self.spec.values(case))).needs_parts
+            if seen.crash and needs_parts and others["template_raised"]:
+                message = f"{NEEDS_PROCESSOR} {seen.crash.message}"
+                seen.crash = replace(seen.crash, message=message, refusal=True)
             return
         (trainer,), given = others["trainer"], self.plan(case)[1].arguments
         tokenizer, swapped = trainer.processing_class, getattr(trainer, "chat_template", None)
@@ -166,4 +183,5 @@ TARGET = BuiltIn(
     load=Templates,
     libraries=TRL_LIBRARIES,
     trains=False,
+    refusals=(Refusal(NEEDS_PROCESSOR),),
 )

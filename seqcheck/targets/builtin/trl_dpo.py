@@ -1,7 +1,7 @@
 """TRL's DPOTrainer, on text and on images."""
 
 import copy
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
 from typing import Any, Literal
 
@@ -19,9 +19,11 @@ from seqcheck.core.policy import Policy
 from seqcheck.core.spec import Inputs
 from seqcheck.targets.driver import BuiltIn, Job, at_least, versions
 from seqcheck.targets.hf import TRL_LIBRARIES
+from seqcheck.targets.hf.attention import is_flash
 from seqcheck.targets.hf.engines import Engine
 from seqcheck.targets.hf.image_cases import images_option
-from seqcheck.targets.hf.trainer_driver import TrainerDriver
+from seqcheck.targets.hf.refusals import OF_PAIRED_ROWS, OF_PRECOMPUTED_STREAMS
+from seqcheck.targets.hf.trainer_driver import TrainerDriver, fits_model
 from seqcheck.targets.hf.trainer_options import (
     SIZED,
     LoopOptions,
@@ -121,9 +123,12 @@ class Dpo(TrainerDriver):
 
         options = DpoOptions.of(self.spec.values(case))
         vision = options.format == "vision"
+        has_images = vision or options.image_style
+        # Before 1.0.0 it truncates text in the forward pass, which a large case does not reach.
+        shows_truncation = at_least("trl", "1.0.0") or has_images or fits_model(case, options)
         policy = Policy(
             max_length=options.max_length,
-            truncation_mode=options.truncation_mode,
+            truncation_mode=options.truncation_mode if shows_truncation else "any",
             pad_to_multiple_of=options.pad_to_multiple_of,
             drops_unsupervised=at_least("trl", "1.9.0"),
             loss="batch_mean",
@@ -135,13 +140,16 @@ class Dpo(TrainerDriver):
             chat=options.format == "conversational",
             images="single" if vision else options.image_style,
         )
+        seen = Observation(policy=policy, encoding=encoding)
+        if options.padding_free and not is_flash(options.attn_implementation):
+            seen.judges = "batches"  # It is documented to need flash attention.
         config: dict[str, Any] = {"beta": DPO_BETA, "max_prompt_length": None}
         for name in {"loss_type", "f_divergence_type"} - case.options.keys():
             config[name] = self.config[name].default  # Some releases have a list or an enum here.
         return self.planned(
             train_dpo,
             case,
-            Observation(policy=policy, encoding=encoding),
+            seen,
             options,
             # The vision collator takes its text as it is, so the rows bring their own end token.
             partial(text_rows, split=True, terminated=bool(encoding.images)),
@@ -157,15 +165,6 @@ class Dpo(TrainerDriver):
             return None
         return partial(dpo_terms, frozen=copy.deepcopy(reference_model))
 
-    def finish(self, case: Case, seen: Observation, others: dict[str, list[Any]]) -> None:
-        super().finish(case, seen, others)
-        options = DpoOptions.of(self.spec.values(case))
-        if options.padding_free and "flash" not in options.attn_implementation:
-            seen.steps = []  # It is documented to need flash attention.
-        if not (seen.model_input or seen.encoding.images or at_least("trl", "1.0.0")):
-            # Before 1.0.0 it truncates in the forward pass, which a very large case does not reach.
-            seen.policy = replace(seen.policy, truncation_mode="any")
-
 
 TARGET = BuiltIn(
     name="trl.dpo",
@@ -174,4 +173,5 @@ TARGET = BuiltIn(
     libraries=TRL_LIBRARIES,
     runs_deepspeed=True,
     axes=("dp",),
+    refusals=(*OF_PAIRED_ROWS, OF_PRECOMPUTED_STREAMS),
 )

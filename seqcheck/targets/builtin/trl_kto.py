@@ -9,9 +9,10 @@ from seqcheck.core.case import Case
 from seqcheck.core.observation import Encoding, Observation, Recipe
 from seqcheck.core.options import EXTRA_KEY, Option, like, max_length, option, pad_to_multiple_of
 from seqcheck.core.policy import Policy
-from seqcheck.core.spec import Inputs
+from seqcheck.core.spec import Inputs, Refusal
 from seqcheck.targets.driver import BuiltIn, Job, at_least
 from seqcheck.targets.hf import TRL_LIBRARIES
+from seqcheck.targets.hf.refusals import OF_PAIRED_ROWS, OF_PRECOMPUTED_STREAMS
 from seqcheck.targets.hf.trainer_driver import TrainerDriver
 from seqcheck.targets.hf.trainer_options import LoopOptions, choices_of, trainer_spec
 from seqcheck.targets.hf.training import run_trainer
@@ -99,6 +100,8 @@ class Kto(TrainerDriver):
             chat=options.format == "conversational",
         )
         seen = Observation(policy=policy, encoding=encoding)
+        if options.paired:  # Each prompt and completion is then trained twice, so none is traced.
+            seen.judges = "crashes"
 
         def rows(source: Source) -> list[Row]:
             made = text_rows(source, split=True)
@@ -116,16 +119,21 @@ class Kto(TrainerDriver):
         config = {"max_prompt_length": options.max_length // 2}
         return self.planned(train_kto, case, seen, options, rows, config, module=self.module)
 
-    def finish(self, case: Case, seen: Observation, others: dict[str, list[Any]]) -> None:
-        super().finish(case, seen, others)
-        if case.options.get("paired"):
-            seen.collated, seen.model_input, seen.steps, seen.events = [], [], [], []
-            seen.loading, seen.is_excerpt = None, True
-
 
 TARGET = BuiltIn(
     name="trl.kto",
     summary="KTOTrainer: unpaired rows, their labels and truncation",
     load=Kto,
     libraries=TRL_LIBRARIES,
+    refusals=(
+        *OF_PAIRED_ROWS,
+        OF_PRECOMPUTED_STREAMS,
+        Refusal(
+            "requires `train_sampling_strategy='sequential'`",
+            {
+                "loss_type": ("kto",),
+                "train_sampling_strategy": ("random", "group_by_length", "batch_rebalance"),
+            },
+        ),
+    ),
 )

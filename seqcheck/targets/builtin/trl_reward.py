@@ -11,6 +11,7 @@ from seqcheck.core.policy import Policy
 from seqcheck.core.spec import Inputs
 from seqcheck.targets.driver import BuiltIn, Job, at_least
 from seqcheck.targets.hf import TRL_LIBRARIES
+from seqcheck.targets.hf.refusals import OF_PAIRED_ROWS
 from seqcheck.targets.hf.tiny import CLASSIFIER
 from seqcheck.targets.hf.trainer_driver import TrainerDriver
 from seqcheck.targets.hf.trainer_options import LoopOptions, trainer_spec
@@ -113,4 +114,5 @@ TARGET = BuiltIn(
     summary="RewardTrainer: pairs, and the filter on their length",
     load=Reward,
     libraries=TRL_LIBRARIES,
+    refusals=OF_PAIRED_ROWS,
 )

@@ -14,7 +14,7 @@ from seqcheck.core.options import (
     pad_to_multiple_of,
 )
 from seqcheck.core.policy import Policy
-from seqcheck.core.spec import Inputs
+from seqcheck.core.spec import Inputs, Refusal
 from seqcheck.targets import stand_ins
 from seqcheck.targets.driver import BuiltIn, Job, at_least
 from seqcheck.targets.hf import TRL_LIBRARIES
@@ -222,4 +222,8 @@ TARGET = BuiltIn(
     libraries=TRL_LIBRARIES,
     runs_deepspeed=True,
     axes=("dp", "tp", "cp", "sp"),
+    refusals=(
+        Refusal("with_transform", {"dataset_storage": ("transform",)}),
+        Refusal("Packing is not compatible with context parallelism", {"packing": (True,)}),
+    ),
 )

@@ -4,8 +4,9 @@ from functools import partial
 from typing import Any
 
 
-def dataset_of(rows: list[dict[str, Any]], storage: str, folder: str) -> Any:
-    """Rows in `memory`, in Arrow `files` that the ranks share, or behind a `transform`."""
+def dataset_of(rows: list[dict[str, Any]], storage: str, folder: str, writes: bool) -> Any:
+    """Rows in `memory`, in Arrow `files`, or behind a `transform`. Of the ranks that share the
+    files' folder, one `writes` them."""
     import datasets
     import torch.distributed as dist
 
@@ -15,7 +16,7 @@ def dataset_of(rows: list[dict[str, Any]], storage: str, folder: str) -> Any:
     dataset = datasets.Dataset.from_list(rows)
     if storage == "memory":
         return dataset
-    if not dist.is_initialized() or dist.get_rank() == 0:
+    if writes:
         dataset.save_to_disk(f"{folder}/rows")
     if dist.is_initialized():
         dist.barrier()

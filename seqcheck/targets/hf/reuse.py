@@ -5,10 +5,8 @@ import sys
 from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
-from functools import cache, wraps
+from functools import cache
 from importlib import import_module
-from inspect import unwrap
-from itertools import count
 from multiprocessing import get_start_method, set_start_method
 from typing import Any
 from unittest.mock import patch
@@ -22,7 +20,6 @@ _MAKE_GROUPS = {
     "torch.distributed.device_mesh": "split_group",
 }
 _groups: dict[tuple[str, int], Any] = {}
-_fingerprints = count()
 _frozen_modules: set[str] = set()
 _remembering = cache(cache)
 
@@ -52,24 +49,11 @@ def as_if_first() -> Iterator[None]:
         for name, function in _MAKE_GROUPS.items():
             if real := getattr(sys.modules.get(name), function, None):
                 undo.enter_context(patch(f"{name}.{function}", _reusing(real, made)))
-        if fingerprint := sys.modules.get("datasets.fingerprint"):
-            # A fingerprint names a cache file, which a dataset in memory never has.
-            unique = wraps(fingerprint.Hasher.hash)(lambda _: str(next(_fingerprints)))
-            undo.enter_context(patch.object(fingerprint.Hasher, "hash", staticmethod(unique)))
         yield
     if not _frozen_modules.issuperset(sys.modules):
         # Accelerate collects garbage in each job, and would scan all that this case has imported.
         _frozen_modules.update(sys.modules)
         gc.freeze()
-
-
-@contextmanager
-def real_fingerprints() -> Iterator[None]:
-    """Inside `as_if_first`, for a dataset that has cache files."""
-    from datasets.fingerprint import Hasher
-
-    with patch.object(Hasher, "hash", staticmethod(unwrap(Hasher.hash))):
-        yield
 
 
 @contextmanager

@@ -19,6 +19,7 @@ from seqcheck.targets.hf import TRL_LIBRARIES
 from seqcheck.targets.hf.engines import Engine
 from seqcheck.targets.hf.excluded import OF_ROLLOUTS, OF_TRAINERS
 from seqcheck.targets.hf.reuse import as_if_first
+from seqcheck.targets.hf.tiny import VOCABULARY
 from seqcheck.targets.hf.trainer_options import ACCUMULATED, needs_triton, prove_set_up
 from seqcheck.targets.recipe import RecipeDriver
 from seqcheck.targets.rollouts import completion_name
@@ -89,6 +90,10 @@ class RolloutDriver(RecipeDriver):
         **own: Any,
     ) -> tuple[Observation, Recipe]:
         """`config` is for the trainer's config, beside the options of the same names."""
+        if max(FIRST_TRACED + source.case.size, options.pad_id) >= VOCABULARY:
+            raise SetupFailed(
+                f"The tiny model has only {VOCABULARY} ids. Use smaller sizes, and a lower pad id."
+            )
         given: dict[str, Any] = asdict(options) | config | unknown_settings(self.spec, case.options)
         if options.one_micro_batch:
             given["per_device_train_batch_size"] *= given.pop("gradient_accumulation_steps")

@@ -1,5 +1,6 @@
 """The part of a recipe that the trainers on rollouts share. `seqcheck script` pastes it."""
 
+import tempfile
 from collections.abc import Callable
 from typing import Any
 
@@ -7,8 +8,8 @@ from seqcheck.targets.hf.engines import launch_rank
 from seqcheck.targets.hf.ordering import from_every_rank
 from seqcheck.targets.hf.recording import backbone_of
 from seqcheck.targets.hf.sampling import TOOL_TEMPLATE, Script
-from seqcheck.targets.hf.tiny import VOCABULARY, tiny_model, tiny_tokenizer
-from seqcheck.targets.hf.training import shared_folder, silence
+from seqcheck.targets.hf.tiny import VOCABULARY, save_on_this_rank, tiny_model, tiny_tokenizer
+from seqcheck.targets.hf.training import silence
 from seqcheck.targets.recipe import Record
 
 Build = Callable[[Any, Script, dict[str, Any], dict[str, Any]], Any]
@@ -43,11 +44,9 @@ def run_on_rollouts(
     script.pad_token_id, script.limit = pad_token_id, limit
     if calls_tools:
         tokenizer.chat_template, tokenizer.response_schema = TOOL_TEMPLATE, {"type": "object"}
-    with shared_folder(True) as folder:
+    with tempfile.TemporaryDirectory() as folder:
         if arguments.get("beta"):  # TRL loads its reference model from the policy's path.
-            model.save_pretrained(folder, is_main_process=rank == 0)
-            if ranks > 1:
-                dist.barrier()
+            save_on_this_rank(model, folder)
             model.config._name_or_path = folder
         given = {"train_dataset": datasets.Dataset.from_list(rows), "processing_class": tokenizer}
         record("building", None)

@@ -1,6 +1,7 @@
 """Finds a chat template by name, file or tokenizer, and learns what it expects of a record."""
 
 import re
+import traceback
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache
@@ -103,6 +104,12 @@ def _probe() -> Any:
     return byte_tokenizer("", [], [], "<eos>")
 
 
+def is_from_template(error: BaseException) -> bool:
+    """Return whether the error was raised while Jinja ran a template's own code."""
+    frames = traceback.extract_tb(error.__traceback__)
+    return any(frame.filename == "<template>" for frame in frames)
+
+
 def _needs_parts(name: str, tokenizer: Any) -> bool:
     from jinja2 import TemplateSyntaxError
 
@@ -112,8 +119,10 @@ def _needs_parts(name: str, tokenizer: Any) -> bool:
             return "probed" in tokenizer.apply_chat_template(chat, tokenize=False)
         except TemplateSyntaxError as error:
             raise BadSetting(f"Line {error.lineno} of the template {name}: {error}") from None
-        except Exception:
-            return False
+        except Exception as error:
+            if is_from_template(error):  # It does not take content of this form.
+                return False
+            raise BadSetting(f"Cannot apply the template {name}: {error}") from None
 
     return not writes("probed") and writes([{"type": "text", "text": "probed"}])
 

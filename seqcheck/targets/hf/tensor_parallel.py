@@ -3,6 +3,8 @@
 import os
 from typing import Any
 
+from seqcheck.targets.hf.tiny import save_on_this_rank
+
 
 def split_over_tp(model: Any, folder: str, tp_size: int, fsdp_size: int | None = None) -> Any:
     """`fsdp_size` is None for a release whose `DistributedConfig` lacks it."""
@@ -22,11 +24,7 @@ def split_over_tp(model: Any, folder: str, tp_size: int, fsdp_size: int | None =
 
 def reloaded(model: Any, folder: str, **how: Any) -> Any:
     """transformers splits a model only as it loads one."""
-    import torch
-
-    # `save_pretrained` would write the weights on the first rank alone.
-    model.config.save_pretrained(folder)
-    torch.save(model.state_dict(), f"{folder}/pytorch_model.bin")
+    save_on_this_rank(model, folder)
     attention = model.config._attn_implementation
     return type(model).from_pretrained(folder, attn_implementation=attention, **how)
 

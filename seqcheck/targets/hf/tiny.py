@@ -13,6 +13,8 @@ CAUSAL = "LlamaForCausalLM"
 CLASSIFIER = "LlamaForSequenceClassification"
 VOCABULARY = 768
 """The model's vocabulary. A case with more tokens than this is judged without a model."""
+LARGEST_VOCABULARY = 3072
+"""For a trainer that runs its model on such a case all the same. Logits grow with its square."""
 
 CHAT_TEMPLATE = (
     "{% if bos_token %}{{ bos_token }}{% endif %}"
@@ -87,13 +89,33 @@ def tiny_config(attention: str = "sdpa", heads: int = 4, **overrides: Any) -> An
 
 
 def tiny_model(
-    head: str = CAUSAL, attention: str = "sdpa", heads: int = 4, architecture: str | None = None
+    head: str = CAUSAL,
+    attention: str = "sdpa",
+    heads: int = 4,
+    architecture: str | None = None,
+    vocabulary: int | None = None,
 ) -> Any:
     """A new copy, with the same weights every time and on every rank.
 
     It is a Llama unless `architecture` gives another model type and its sizes, as JSON.
     """
-    return copy.deepcopy(_prototype(head, attention, heads, architecture))
+    import torch
+
+    model = copy.deepcopy(_prototype(head, attention, heads, architecture))
+    if vocabulary:
+        with torch.random.fork_rng(devices=[]):
+            torch.default_generator.manual_seed(0)
+            model.resize_token_embeddings(vocabulary)
+    return model
+
+
+def save_on_this_rank(model: Any, folder: str) -> None:
+    """Save the model for `from_pretrained`. `save_pretrained` writes on the first rank alone."""
+    import torch
+
+    model.config.architectures = [type(model).__name__]
+    model.config.save_pretrained(folder)
+    torch.save(model.state_dict(), f"{folder}/pytorch_model.bin")
 
 
 def heads_for(layout: Layout) -> int:

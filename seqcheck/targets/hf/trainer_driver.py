@@ -1,7 +1,7 @@
 """What every trainer's driver shares: the arguments of `run_trainer`, and reading its records."""
 
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import asdict, fields, replace
 from functools import partial
 from typing import TYPE_CHECKING, Any
@@ -20,9 +20,9 @@ from seqcheck.targets.hf.architectures import tiny_architecture
 from seqcheck.targets.hf.attention import FLASH, is_flash
 from seqcheck.targets.hf.engines import ULYSSES_ATTENTION, Engine, pad_multiple_for
 from seqcheck.targets.hf.image_cases import cuts_an_image, with_images
-from seqcheck.targets.hf.reuse import as_if_first, real_fingerprints
+from seqcheck.targets.hf.reuse import as_if_first
 from seqcheck.targets.hf.tensor_parallel import can_shard_beside_tp
-from seqcheck.targets.hf.tiny import CAUSAL, VOCABULARY, heads_for
+from seqcheck.targets.hf.tiny import CAUSAL, LARGEST_VOCABULARY, VOCABULARY, heads_for
 from seqcheck.targets.hf.trainer_options import PRECISION, LoopOptions, is_half, needs_triton
 from seqcheck.targets.recipe import RecipeDriver
 from seqcheck.trace.rows import Row
@@ -114,6 +114,8 @@ class TrainerDriver(RecipeDriver):
             own["spans"], seen.loading = passes.planned(source, options)
         is_cut_short = options.max_steps > 0 and own.get("extent") != "collate"
         seen.is_excerpt = is_cut_short
+        if seen.judges == "crashes":
+            seen.loading, seen.is_excerpt = None, True
         optional = {
             "shards": options.streaming and options.shards,
             "storage": options.dataset_storage != "memory" and options.dataset_storage,
@@ -127,6 +129,17 @@ class TrainerDriver(RecipeDriver):
         }
         given = asdict(options) | _loop_arguments(options, engine, environment) | config
         given |= unknown_settings(self.spec, case.options)
+        model_options = {
+            "head": head,
+            "attention": "sdpa" if flash else options.attn_implementation,
+            "heads": heads_for(layout),
+            "architecture": tiny_architecture(options.model_type, heads_for(layout)),
+        }
+        # A trainer may run its model as it is built, even on a case that is only to be collated.
+        if not fits_model(case, options, LARGEST_VOCABULARY):
+            given["precompute_ref_log_probs"] = False
+        elif not fits and "images" not in own:
+            model_options["vocabulary"] = LARGEST_VOCABULARY
         made = with_images(rows(source), source) if seen.encoding.images else rows(source)
         if case.options.get(EXTRA_KEY.name):
             made = [row | {"example_id": index} for index, row in enumerate(made)]
@@ -138,12 +151,7 @@ class TrainerDriver(RecipeDriver):
                 for name, value in given.items()
                 if self.has(name) and value != self.config[name].default
             },
-            model_options={
-                "head": head,
-                "attention": "sdpa" if flash else options.attn_implementation,
-                "heads": heads_for(layout),
-                "architecture": tiny_architecture(options.model_type, heads_for(layout)),
-            },
+            model_options=model_options,
             tokenizer_options={
                 "pad_token_id": _pad_id(options),
                 "bos": seen.encoding.bos,
@@ -158,30 +166,19 @@ class TrainerDriver(RecipeDriver):
         needed = [s for s in self.spec.stand_ins if flash or s != stand_ins.FLASH_KERNELS]
         return seen, call.after(*stand_ins.setup(needed))
 
-    @contextmanager
-    def watching(self, case: Case, seen: Observation) -> Iterator[None]:
+    def watching(self, case: Case, seen: Observation) -> AbstractContextManager[None]:
         """The observer reads the updates of the cases that may be compared with another split."""
         from seqcheck.observer.observer import observing
 
-        with ExitStack() as undo:
-            if self._compares_splits(case):
-                undo.enter_context(observing(seen.events.append))
-            if case.options.get("dataset_storage") == "files":
-                undo.enter_context(real_fingerprints())
-            yield
+        if self._compares_splits(case) and seen.judges != "crashes":
+            return observing(seen.events.append)
+        return nullcontext()
 
     def finish(self, case: Case, seen: Observation, others: dict[str, list[Any]]) -> None:
         from seqcheck.targets.hf.measuring import measure
 
         options = LoopOptions.of(self.spec.values(case))
         engine = _engine(case, options)
-        if (
-            seen.crash
-            and "precompute_ref_log_probs" in case.options
-            and not fits_model(case, options)
-        ):
-            why = "The tiny model has too few ids to give this case's reference log-probabilities."
-            seen.crash = replace(seen.crash, message=why, refusal=True)
         # The trainer's own code runs only while it is built and while it trains.
         building = others["reference_model"] and not others["trainer"]
         if seen.crash and not (building or others["training"]):
@@ -204,15 +201,16 @@ class TrainerDriver(RecipeDriver):
         seen.model_input = [_known_fields(batch) for batch in seen.model_input]
         if seen.model_input or others["step"]:
             seen.sharding = engine.sharding
-        if others["step"]:
+        if others["step"] and seen.judges == "everything":
             source, (model,) = Source(case, seen.encoding, seen.policy), others["reference_model"]
             tolerance = FULL_PRECISION if others["training"] == ["no"] else HALF_PRECISION
             objective = self.objective(case, seen, model)
             seen.steps = list(measure(others["step"], source, model, objective, tolerance))
 
 
-def fits_model(case: Case, options: LoopOptions) -> bool:
-    return max(_vocabulary_size(case), _pad_id(options)) < VOCABULARY
+def fits_model(case: Case, options: LoopOptions, vocabulary: int = VOCABULARY) -> bool:
+    """Return whether a model with this vocabulary has every id of the case."""
+    return max(_vocabulary_size(case), _pad_id(options)) < vocabulary
 
 
 def _vocabulary_size(case: Case) -> int:

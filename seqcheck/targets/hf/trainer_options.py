@@ -22,7 +22,7 @@ from seqcheck.targets.hf.attention import flash_attentions, is_flash
 from seqcheck.targets.hf.engines import Engine, cut_multiple, require
 from seqcheck.targets.hf.excluded import OF_TRAINERS
 from seqcheck.targets.hf.tensor_parallel import can_shard_beside_tp, reloaded
-from seqcheck.targets.hf.tiny import heads_for, tiny_model, tiny_tokenizer
+from seqcheck.targets.hf.tiny import LARGEST_VOCABULARY, heads_for, tiny_model, tiny_tokenizer
 from seqcheck.trace.vocabulary import EOS, FIRST_TRACED, word
 
 Needs = dict[str, tuple[Value, ...]]
@@ -32,6 +32,10 @@ TOKENS_AVERAGED = "seqcheck turns on average_tokens_across_devices, which this r
 STEP_SKIPPED = (
     "in a case too large for the tiny model, the training step is replaced by one that only "
     "records its inputs"
+)
+NOT_PRECOMPUTED = (
+    f"a case that needs over {LARGEST_VOCABULARY:,} token ids is run without "
+    "precompute_ref_log_probs, since no tiny model has so many"
 )
 _OFFLOADS = {
     "zero1": ("none", "optimizer"),
@@ -159,6 +163,9 @@ def trainer_spec(
     attentions = [*(flash or ["sdpa"]), "eager"] if layout.cp * layout.sp == 1 else flash
     if flash and is_flash(str(job.settings.get("attn_implementation", flash[0]))):
         own_stand_ins += stand_ins.for_flash_attention()
+    may_precompute = job.settings.get("precompute_ref_log_probs", True)
+    if "precompute_ref_log_probs" in config and may_precompute:
+        own_stand_ins += (NOT_PRECOMPUTED,)
     own = zero.users_config(job.settings)
     # Shards are matched with the batch that was collated, and other engines need more stand-ins.
     whole_batches = engine.sharding is None

@@ -14,7 +14,7 @@ from unittest.mock import patch
 from seqcheck.targets.hf.data_sources import dataset_of
 from seqcheck.targets.hf.engines import launch_rank
 from seqcheck.targets.hf.evaluating import EVAL_NAME, evaluate, evaluation_arguments
-from seqcheck.targets.hf.ordering import Spans, is_uneven, watch_epochs
+from seqcheck.targets.hf.ordering import Spans, from_every_rank, is_uneven, watch_epochs
 from seqcheck.targets.hf.recording import RecordedCollator, before_each, named_inputs, watch_steps
 from seqcheck.targets.hf.resuming import rerun, resume
 from seqcheck.targets.hf.tensor_parallel import split_over_tp
@@ -77,20 +77,20 @@ def run_trainer(
         rows = [*map(with_pictures, rows)]
     evaluates, is_named = extent == "evaluate", eval_dataset == "named"
     is_shared = bool(resumed_step) or storage == "files"
-    with shared_folder(is_shared) as folder, patch.dict(os.environ, environment or {}):
-        sized = dataset_of(rows, storage, folder)
+    with folders(is_shared) as (own, folder), patch.dict(os.environ, environment or {}):
+        sized = dataset_of(rows, storage, folder, writes=folder == own)
         dataset = sized.to_iterable_dataset(min(shards, len(rows))) if shards else sized
         data = {"train_dataset": sized if only_eval_streams else dataset}
         if evaluates:
             data["eval_dataset"] = {EVAL_NAME: dataset} if is_named else dataset
         if deepspeed:
-            Path(folder, "deepspeed.json").write_text(json.dumps(deepspeed))
-            os.environ["ACCELERATE_DEEPSPEED_CONFIG_FILE"] = f"{folder}/deepspeed.json"
+            Path(own, "deepspeed.json").write_text(json.dumps(deepspeed))
+            os.environ["ACCELERATE_DEEPSPEED_CONFIG_FILE"] = f"{own}/deepspeed.json"
         model, tokenizer = new_model(**model_options), tiny_tokenizer(**tokenizer_options)
         tokenizer = vision_processor(images, tokenizer) if images else tokenizer
         shapes = {name: weight.shape for name, weight in model.named_parameters()}
         if tp:
-            model = split_over_tp(model, folder, **tp)
+            model = split_over_tp(model, own, **tp)
 
         def new_trainer(changes: dict[str, Any], model: Any = None) -> Any:
             model = new_model(**model_options) if model is None else model
@@ -157,17 +157,20 @@ def run_trainer(
 
 
 @contextmanager
-def shared_folder(is_shared: bool) -> Iterator[str]:
-    """A temporary folder. If it `is_shared`, it has the same path on every rank."""
+def folders(is_shared: bool) -> Iterator[tuple[str, str]]:
+    """Yield this rank's own temporary folder, and the folder for the job's files.
+
+    If the second `is_shared`, it is the first of all the ranks' own that this rank can see. So the
+    ranks of a node share one, and nodes do only if they share their temporary folders.
+    """
     import torch.distributed as dist
 
-    with tempfile.TemporaryDirectory() as folder:
-        paths, on_ranks = [folder], is_shared and dist.is_initialized()
-        if on_ranks:
-            dist.broadcast_object_list(paths)
-        yield paths[0]
-        if on_ranks:
+    with tempfile.TemporaryDirectory() as own:
+        if is_shared and dist.is_initialized():
+            yield own, next(filter(os.path.isdir, from_every_rank(own)))
             dist.barrier()
+        else:
+            yield own, own
 
 
 def silence(trainer: Any) -> None:
