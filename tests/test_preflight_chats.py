@@ -74,9 +74,9 @@ def test_a_finding_shows_the_record_and_its_tokens(tmp_path):
     records = [{"prompt": "Q:", "completion": " A"}, {"prompt": "Q: ", "completion": "A"}]
     report = data_pass(tmp_path, records, options={"tokenizer": tokenizer()})
     (merged,) = [result for result in report.results if result.is_finding]
-    assert merged.rows == (2,) and "'Q: '" in merged.message
+    assert merged.rows == (2,) and "“Q: ”" in merged.message
     assert merged.table[0].cells[merged.table[0].marks[0]] == "·A"
-    assert any(note.startswith("TRL warns: The tokenized prompt") for note in report.data.notes)
+    assert any(note.startswith("TRL warns: “The tokenized prompt") for note in report.data.notes)
 
 
 def test_both_sides_of_a_pair_are_read(tmp_path):

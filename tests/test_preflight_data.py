@@ -44,7 +44,7 @@ def test_every_token_is_accounted_for(tmp_path, config, found, trained, cut):
 
 
 def test_the_summary_the_views_and_a_suggestion_that_works(tmp_path):
-    report = data_pass(tmp_path, MIXED, max_length=8, options={"rows": [4, 2]})
+    report = data_pass(tmp_path, MIXED, max_length=8, options={"rows": [4, 2], "keep_text": True})
     data = report.data
     assert (data.records, data.batches, data.padding) == (5, 1, 3)
     assert (data.largest_batch.width, data.largest_batch.records) == (8, (1, 3, 4))
@@ -63,6 +63,29 @@ def test_the_summary_the_views_and_a_suggestion_that_works(tmp_path):
     assert flagged(data_pass(tmp_path, MIXED, **suggestion.changes)) == {}
     report.save(tmp_path / "report.json")
     assert seqcheck.Report.load(tmp_path / "report.json") == report
+
+
+@pytest.mark.parametrize(("idle", "code"), [(50, 0), (51, 1), (99, 1)])
+def test_a_job_in_which_most_records_train_nothing_fails(tmp_path, idle, code):
+    report = data_pass(tmp_path, [split(9, 1)] * idle + [split(2, 2)] * (100 - idle), max_length=8)
+    assert (report.exit_code, flagged(report)) == (code, {NO_TARGET: tuple(range(1, idle + 1))})
+    assert [s.changes for s in report.data.suggestions] == [{"max_length": 64}]
+
+
+PAIR = {"prompt": words(1), "chosen": words(1, 50), "rejected": words(1, 60)}
+
+
+@pytest.mark.parametrize(
+    "records",
+    [
+        [split(2, 2), split(2, 0), split(9, 1)],
+        [PAIR, PAIR | {"rejected": PAIR["chosen"]}, PAIR | {"prompt": words(9)}],
+    ],
+    ids=["empty answers", "equal sides"],
+)
+def test_the_ways_of_teaching_nothing_add_up(tmp_path, records):
+    report = data_pass(tmp_path, records, max_length=8)
+    assert sorted(failure.rows for failure in report.failures) == [(2,), (3,)]
 
 
 def test_records_are_named_across_map_batches_shuffling_and_workers(tmp_path):
@@ -135,14 +158,14 @@ def test_a_hazard_is_found_in_the_second_record_alone(tmp_path, records, found):
     assert changes == [{"completion_only_loss": True}] * ("mask ignored" in found)
 
 
-def test_a_record_that_the_template_refuses_is_named_by_line(tmp_path):
+def test_a_record_that_the_template_refuses_is_named(tmp_path):
     tokenizer = tiny_tokenizer()
     tokenizer.chat_template += (
         "{% if messages | length > 2 %}{{ raise_exception('No.') }}{% endif %}"
     )
     records = [chat(1, 1)] * 5 + [chat(1, 1, 1, 1)] + [chat(1, 1)] * 3
     (failure,) = data_pass(tmp_path, records, options={"tokenizer": tokenizer}).failures
-    assert failure.rows == (6,) and "line 6 of" in failure.message and "No." in failure.message
+    assert failure.rows == (6,) and "record 6" in failure.message and "No." in failure.message
 
 
 def test_a_config_that_the_trainer_refuses_fails_with_a_change_that_passes(tmp_path):

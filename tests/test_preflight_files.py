@@ -4,6 +4,9 @@ import csv
 import gzip
 import io
 import json
+import os
+import subprocess
+import sys
 from pathlib import Path
 
 import datasets
@@ -13,7 +16,7 @@ from jobs import chat, data_pass, flagged, jsonl, split, words, write_job
 import seqcheck
 from seqcheck import Layout
 from seqcheck.core import accelerate_config
-from seqcheck.preflighting import config, data_files
+from seqcheck.preflighting import config
 from seqcheck.preflighting.problems import Problems
 from seqcheck.targets.hf.tiny import tiny_tokenizer
 
@@ -31,16 +34,15 @@ def table(delimiter=","):
 
 SAVED = {
     "bom.jsonl": CLEAN.encode("utf-8-sig"),
-    "utf16.jsonl": CLEAN.encode("utf-16"),
     "blank [lines].jsonl": ("\r\n" + CLEAN.replace("}\n", "}\r\n  \r\n")).encode(),
     "data.jsonl.gz": gzip.compress(CLEAN.encode("utf-8-sig")),
+    "no suffix": CLEAN.encode(),
     "array.json": json.dumps(RECORDS, indent=2).encode(),
     "objects.json": "\n".join(json.dumps(record, indent=1) for record in RECORDS).encode(),
-    "data.csv": table().encode("utf-8-sig"),
-    "excel.csv": ("sep=;\r\n" + table(";") + ";\r\n").encode(),
+    "data.CSV": table().encode("utf-8-sig"),
+    "data.csv.gz": gzip.compress(table().encode()),
 }
-NOT_LOADED, MISREAD = ("no-crash", "file not loaded"), ("no-crash", "file misread")
-IN_TRL = {"utf16.jsonl": NOT_LOADED, "excel.csv": MISREAD}
+NOT_LOADED, MISREAD, BROKEN = "file not loaded", "file misread", "broken record"
 
 
 def read(folder, data):
@@ -59,9 +61,7 @@ def expected(tmp_path_factory):
 @pytest.mark.parametrize("name", SAVED)
 def test_a_file_as_it_is_saved(tmp_path, expected, name):
     (tmp_path / name).write_bytes(SAVED[name])
-    assert [record for _, record in data_files.records(tmp_path / name)] == RECORDS
-    warned = {IN_TRL[name]: ()} if name in IN_TRL else {}
-    assert read(tmp_path, tmp_path / name) == (expected[0] | warned, *expected[1:])
+    assert read(tmp_path, tmp_path / name) == expected
 
 
 def entry(loader, name, **more):
@@ -72,17 +72,12 @@ def named(name):
     return {"datasets": [], "dataset_name": name}
 
 
-WORDS = "prompt,completion\n t20;, t21;\n"
 FILES = {
     "a.jsonl": CLEAN.encode(),
     "a[1].jsonl": CLEAN.encode(),
+    "a1.jsonl": CLEAN.encode(),
     "b.jsonl": jsonl([split(1, 1) | {"source": "b"}]).encode(),
-    "utf16.jsonl": SAVED["utf16.jsonl"],
-    "numbers.csv": b"prompt,completion\n t20;,007\n",
     "tabs/train.tsv": table("\t").encode(),
-    "lists.csv": b'input_ids\n"[20, 21, 1]"\n',
-    "none.csv": f"{WORDS} t20;,None\n".encode(),
-    "rows.csv": f"{WORDS},\n".encode(),
 }
 
 
@@ -97,27 +92,34 @@ def saved(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("source", "finding", "says"),
+    ("source", "says"),
     [
-        (entry("json", "utf16.jsonl"), NOT_LOADED, "utf16.jsonl is saved as UTF-16"),
-        (entry("json", "a[1].jsonl"), NOT_LOADED, "brackets"),
-        (entry("json", ["a.jsonl", "b.jsonl"]), NOT_LOADED, "source"),
-        (entry("json", "a.parquet"), NOT_LOADED, "a.parquet"),
-        (entry("json", "a.jsonl", columns=[*RECORDS[0], "id"]), NOT_LOADED, "['id']"),
-        (named("a.jsonl"), NOT_LOADED, "FileNotFoundError"),
-        (named("saved"), NOT_LOADED, "save_to_disk"),
-        (entry("csv", "numbers.csv"), MISREAD, "'007'. TRL gets a number, 7"),
-        (entry("csv", "tabs/train.tsv"), MISREAD, "no column 'prompt'"),
-        (entry("csv", "lists.csv"), MISREAD, "TRL gets text"),
-        (entry("csv", "none.csv"), MISREAD, "On line 3 of none.csv, the completion"),
-        (entry("csv", "rows.csv"), MISREAD, "2 records, and preflight finds 1"),
+        (entry("json", "a[1].jsonl"), "brackets"),
+        (entry("json", ["a.jsonl", "b.jsonl"]), "other columns"),
+        (entry("json", "a.parquet"), "a.parquet"),
+        (entry("json", "a.jsonl", columns=[*RECORDS[0], "id"]), "no column 'id'"),
+        (named("a.jsonl"), "data_files: FILE"),
+        (named("saved"), "to_parquet"),
     ],
 )
-def test_a_file_that_trl_cannot_read_gets_a_warning(saved, source, finding, says):
-    report = data_pass(saved, [], **source)
-    (result,) = [result for result in report.results if result.rule == "no-crash"]
-    assert (result.rule, result.cause, result.status, report.exit_code) == (*finding, "warned", 0)
-    assert says in result.message and "as JSONL in UTF-8" in result.message
+def test_files_that_are_named_wrongly_for_trl(saved, source, says):
+    (failure,) = data_pass(saved, [], **source).failures
+    assert (failure.rule, failure.cause) == ("no-crash", NOT_LOADED) and says in failure.message
+
+
+def test_the_library_does_not_find_the_files_that_preflight_refuses_by_name(saved):
+    options = {"split": "train", "cache_dir": saved / "cache"}
+    with pytest.raises(FileNotFoundError):
+        datasets.load_dataset(str(saved / "a.jsonl"), **options)
+    found = datasets.data_files.resolve_pattern("a[1].jsonl", str(saved))
+    assert [Path(name).name for name in found] == ["a1.jsonl"]
+
+
+def test_a_mixture_is_made_as_trl_makes_it(saved):
+    (saved / "c.jsonl").write_text(jsonl([split(1, 1)] * 5 + [{"prompt": None}]))
+    parts = [{"path": "json", "data_files": name, "fraction": 1} for name in ("a.jsonl", "c.jsonl")]
+    report = data_pass(saved, [], datasets=parts)
+    assert (report.data.records, report.exit_code) == (6, 0)
 
 
 @pytest.mark.parametrize(
@@ -128,11 +130,26 @@ def test_a_file_that_trl_reads_gets_no_warning(saved, source, monkeypatch):
     assert flagged(data_pass(saved, [], **source)) == {}
 
 
-def test_a_config_in_utf16_gets_a_warning(tmp_path):
-    job = write_job(tmp_path, RECORDS)
-    job.write_text(job.read_text(), encoding="utf-16")
-    report = seqcheck.preflight(job, tokenizer=tiny_tokenizer(), data_only=True)
-    assert (flagged(report), report.exit_code) == ({("no-crash", "config not loaded"): ()}, 0)
+@pytest.mark.parametrize(
+    ("name", "encoding", "says"),
+    [
+        ("job.yaml", "utf-16", "is UTF-16"),
+        ("job.yaml", "cp1252", "not UTF-8"),
+        ("ranks.yaml", "utf-16", "is UTF-16"),
+        ("ds.json", "utf-8-sig", "byte-order mark"),
+    ],
+)
+def test_a_config_that_cannot_be_decoded_fails(tmp_path, name, encoding, says):
+    job = write_job(tmp_path, RECORDS, accelerate_config="ranks.yaml")
+    job.write_text(job.read_text() + "# café")
+    (tmp_path / "ds.json").write_text("{}")
+    (tmp_path / "ranks.yaml").write_text(
+        "distributed_type: DEEPSPEED\ndeepspeed_config: {deepspeed_config_file: ds.json}"
+    )
+    (tmp_path / name).write_text((tmp_path / name).read_text(), encoding=encoding)
+    (failure,) = seqcheck.preflight(job, tokenizer=tiny_tokenizer(), data_only=True).failures
+    assert failure.cause == "config not loaded"
+    assert name in failure.message and says in failure.message
 
 
 def test_parquet_folders_and_saved_datasets(tmp_path, expected):
@@ -149,8 +166,7 @@ def test_parquet_folders_and_saved_datasets(tmp_path, expected):
     assert sorted((tmp_path / "saved").rglob("*")) == before
 
 
-def test_a_dataset_repository_is_loaded_by_name_and_config(tmp_path, monkeypatch):
-    monkeypatch.setattr(datasets.config, "HF_DATASETS_CACHE", tmp_path / "cache")
+def test_a_dataset_repository_is_loaded_by_name_and_config(tmp_path):
     (tmp_path / "repository").mkdir()
     (tmp_path / "repository/rows.jsonl").write_text(CLEAN)
     card = "---\nconfigs:\n- config_name: small\n  data_files: rows.jsonl\n---\n"
@@ -160,60 +176,110 @@ def test_a_dataset_repository_is_loaded_by_name_and_config(tmp_path, monkeypatch
         assert data_pass(tmp_path, [], dataset_streaming=streaming, **source).data.records == 3
 
 
-def test_a_long_json_array_is_read_in_pieces_with_its_lines(tmp_path):
-    records = [{"text": "é" * n, "n": 1.5e3} for n in range(0, 900_000, 30_001)]
-    (tmp_path / "data.json").write_text(json.dumps(records, indent=1))
-    assert (tmp_path / "data.json").stat().st_size > 2 * data_files.LONGEST_RECORD
-    assert list(data_files.records(tmp_path / "data.json")) == [
-        (2 + 4 * index, record) for index, record in enumerate(records)
-    ]
+NO_TRACE = """
+import gzip, os, pathlib, sys, datasets, seqcheck
+from jobs import jsonl, split, write_job
+from seqcheck.targets.hf.tiny import tiny_tokenizer
+
+records = [split(2, 2)] * 3
+os.mkdir("folder")
+pathlib.Path("folder/train.csv").write_text("prompt,completion\\n t20;, t21;\\n")
+pathlib.Path("a.jsonl.gz").write_bytes(gzip.compress(jsonl(records).encode()))
+datasets.Dataset.from_list(records).save_to_disk("saved")
+part = {"path": "json", "data_files": "a.jsonl.gz", "fraction": 1}
+folder = {"datasets": [], "dataset_name": "folder"}
+stream = folder | {"dataset_streaming": True, "max_steps": 1}
+for config, data in [({"datasets": [part]}, None), (folder, None), (stream, None), ({}, "saved")]:
+    job = write_job(".", records, **config)
+    before = {*pathlib.Path().rglob("*")}
+    report = seqcheck.preflight(job, data=data, tokenizer=tiny_tokenizer(), data_only=True)
+    assert report.exit_code == 0 and report.data.trained
+    added = [path for path in {*pathlib.Path().rglob("*")} - before if path.is_file()]
+    assert not added, added
+"""
+
+
+def test_nothing_is_left_beside_the_data_or_in_a_cache(tmp_path):
+    """It takes a process of its own, since the libraries find their caches as they are imported."""
+    folders = {name: str(tmp_path) for name in ("HF_HOME", "XDG_CACHE_HOME", "TMPDIR")}
+    kept = {name: value for name, value in os.environ.items() if not name.endswith("_CACHE")}
+    env = kept | folders | {"PYTHONPATH": str(Path(__file__).parent)}
+    subprocess.run([sys.executable, "-c", NO_TRACE], cwd=tmp_path, env=env, check=True, timeout=200)
 
 
 GOOD = json.dumps(split(1, 1))
 TOKENS = json.dumps({"input_ids": [20, 1], "labels": [20, 1]})
+ROWS = "prompt,completion\n t20;, t21;\n"
+BAD = [
+    ("a.jsonl", CLEAN.encode("utf-16"), NOT_LOADED, "encoding is UTF-16. Save it as UTF-8"),
+    ("a.jsonl", GOOD.encode("utf-16-le"), NOT_LOADED, "UTF-16"),
+    ("a.jsonl", '{"text": "café"}'.encode("cp1252"), NOT_LOADED, "encoding is not UTF-8"),
+    ("a.jsonl", f"{GOOD}\n{GOOD[:-1]}\n{GOOD}", NOT_LOADED, "not valid JSON"),
+    ("a.jsonl", f'{GOOD[:-1]}, "x": {"[" * 900}{"]" * 900}}}', NOT_LOADED, "nested too deeply"),
+    ("a.jsonl", "", NOT_LOADED, "no records"),
+    ("a.jsonl.gz", SAVED["data.jsonl.gz"][:-20], NOT_LOADED, "cut short"),
+    ("a.json", f"[{GOOD},]", NOT_LOADED, "trailing comma"),
+    ("a.json", f'{{"rows": [{GOOD}]}}', MISREAD, "inside the key “rows”"),
+    ("a.jsonl", '{"mesages": []}', "unknown format", "“mesages” be 'messages'"),
+    ("a.jsonl", '{"prompt": "a"}', "unknown format", "GRPO or RLOO"),
+    ("a.jsonl", '{"instruction": "a", "output": "b"}', "unknown format", "Alpaca form. Convert"),
+    ("a.jsonl", '{"prompt": "a", "completion": [{}]}', "unknown format", "both as text"),
+    ("a.jsonl", f"{GOOD}\n{GOOD.replace('prompt', 'promt')}", BROKEN, "record 2. Its prompt is"),
+    ("a.jsonl", f'{GOOD}\n{{"prompt": 4, "completion": ""}}', BROKEN, "is a number"),
+    ("a.jsonl", '{"text": "2024-01-01"}', BROKEN, "read as a date"),
+    ("a.jsonl", f'{GOOD[:-1]}, "label": -1}}', BROKEN, "label is a number"),
+    ("a.jsonl", jsonl([chat(1, 1)]).replace("content", "contnet", 1), BROKEN, "“contnet” be"),
+    ("a.jsonl", f"{TOKENS}\n{TOKENS.replace('20, ', '', 1)}", BROKEN, "1 input_ids"),
+    ("a.csv", ROWS.encode("utf-16"), NOT_LOADED, "encoding is UTF-16"),
+    ("a.csv", "prompt;completion\na;b\n", MISREAD, "separator is a semicolon"),
+    ("a.csv", "prompt;completion\na;b\nc, d;e\n", NOT_LOADED, "separator is a semicolon"),
+    ("a.tsv", table("\t"), MISREAD, "separator is a tab"),
+    ("a.csv", f"sep=,\n{ROWS}", MISREAD, "sep="),
+    ("a.csv", f"My data\n{ROWS}", MISREAD, "title row"),
+    ("a.csv", f"My data\nMay\n{ROWS}", NOT_LOADED, "title row"),
+    ("a.csv", "chosen,rejected, prompt\na,b,c\n", MISREAD, "spaces around"),
+    ("a.csv", "text,text\na,b\n", MISREAD, "twice"),
+    ("a.csv", "text\nyes, and\nno, but\n", MISREAD, "wrong column"),
+    ("a.csv", f"{ROWS}d,e,f\n", NOT_LOADED, "Line 3 has 3 cells"),
+    ("a.csv", f'{ROWS}"c,d\n', NOT_LOADED, "quote is never closed"),
+    ("a.csv", f'{ROWS}a,"b\nc,"d\n', MISREAD, "records are merged"),
+    ("a.csv", "text\n007\n", MISREAD, "is a number, “7”"),
+    ("a.csv", "text\n" + "a\n" * 10_000 + "007\n", MISREAD, "10,001 is “007”, and is read as “7”"),
+    ("a.csv", f"{ROWS}a,None\n", MISREAD, "record 2. Its completion is null"),
+    ("a.csv", f"{ROWS},\n", MISREAD, "Delete empty rows"),
+    ("a.csv", 'input_ids\n"[20, 21, 1]"\n', MISREAD, "CSV has no lists"),
+    ("a.csv", "a,b\nc,d\n", "unknown format", "the first line"),
+    ("a.parquet", "text", NOT_LOADED, "not a whole Parquet file"),
+]
 
 
 @pytest.mark.parametrize(
-    ("name", "text", "says"),
-    [
-        ("a.jsonl", f"{GOOD}\n\n{GOOD[:-1]}\n", "Line 3 .* not valid JSON"),
-        ("a.jsonl", f"{GOOD}\n[1]\n", "Line 2 .* It is a list"),
-        ("a.jsonl", f"{GOOD}\n{GOOD.replace('prompt', 'promt')}", "Line 2 .* 'promt' be 'prompt'"),
-        ("a.jsonl", '{"mesages": []}', "Line 1 .* 'mesages' be 'messages'"),
-        ("a.jsonl", f'{GOOD}\n{{"prompt": "a", "completion": null}}', "Line 2 .* is null"),
-        ("a.jsonl", f'{GOOD}\n{{"prompt": 4, "completion": ""}}', "Line 2 .* is a number"),
-        ("a.jsonl", jsonl([chat(1, 1)]).replace("content", "contnet", 1), "1 .* 'contnet' be"),
-        ("a.jsonl", f"{TOKENS}\n{TOKENS.replace('20, ', '', 1)}", "Line 2 .* 1 input_ids"),
-        ("a.jsonl", f'{GOOD}\n{{"prompt": "\udce9", "completion": ""}}', "Line 2 .* not UTF-8"),
-        ("a.jsonl", f'{GOOD[:-1]}, "x": {"[" * 40}{"]" * 40}}}', "Line 1 .* nested more than 32"),
-        ("a.jsonl", f"{GOOD}\n{'[' * 100_000}", "Line 2 .* nested more than 32"),
-        ("a.jsonl", "\n", "no records"),
-        ("a.json", f"[\n{GOOD},\n{GOOD}", "Line 3 .* cut short"),
-        ("a.json", f"[\n{GOOD},\n{{oops}}]", "Line 3 .* not valid JSON"),
-        ("a.csv", 'prompt,completion\n"a\nb",c\nd,e,f\n', "Line 4 .* 3 cells"),
-        ("a.csv", 'prompt,completion\na,b\n"c,d\n', "Line 3 .* quote"),
-        ("a.parquet", "text", "Cannot load the data"),
-    ],
-    ids=lambda value: value[:30],
+    ("name", "content", "cause", "says"), BAD, ids=[f"{case[0]} {case[3]}" for case in BAD]
 )
-def test_a_broken_record_is_named_by_line_and_cause(tmp_path, name, text, says):
-    (tmp_path / name).write_bytes(text.encode(errors="surrogateescape"))
-    with pytest.raises(seqcheck.CannotCheck, match=says):
-        read(tmp_path, tmp_path / name)
+def test_a_file_that_trl_would_stop_on_or_misread(tmp_path, name, content, cause, says):
+    (tmp_path / name).write_bytes(content if isinstance(content, bytes) else content.encode())
+    report = data_pass(tmp_path, [], options={"data": tmp_path / name})
+    (failure,) = report.results
+    assert (failure.status, failure.rule, failure.cause) == ("failed", "no-crash", cause)
+    assert says in failure.message and report.exit_code == 1
 
 
-@pytest.mark.parametrize("start", [b'{"text": "', b'[{"text": "', b"text\n"])
-def test_a_record_past_the_limit_is_refused_before_it_is_all_read(tmp_path, start):
-    piece = gzip.compress(b"a" * 10_000_000)
-    (tmp_path / "bomb.gz").write_bytes(gzip.compress(start) + piece * 300)
+def test_every_broken_record_is_named_under_the_verdict(cli):
+    tiny_tokenizer().save_pretrained("words")
+    write_job(".", [split(1, 1), {"prompt": "a"}] * 2)
+    done = cli("preflight", "--config", "job.yaml", "--tokenizer", "words", "--json", "r.json")
+    assert done.exit_code == 1 and done.stdout.startswith("DO NOT LAUNCH.")
+    assert flagged(seqcheck.Report.load("r.json")) == {("no-crash", BROKEN): (2, 4)}
+
+
+def test_a_script_of_the_users_may_convert_its_records(tmp_path):
+    with pytest.raises(seqcheck.CannotCheck, match="If your script converts"):
+        data_pass(tmp_path, [{"instruction": "a", "output": "b"}], my_own_flag=1)
+
+
+def test_a_record_past_seqchecks_own_limit_is_no_fault_of_the_job(tmp_path):
     with pytest.raises(seqcheck.CannotCheck, match="longer than 32,000,000"):
-        list(data_files.records(tmp_path / "bomb.gz"))
-
-
-def test_a_cut_gzip_file(tmp_path):
-    (tmp_path / "a.jsonl.gz").write_bytes(SAVED["data.jsonl.gz"][:-20])
-    with pytest.raises(seqcheck.CannotCheck, match="Cannot read the data file"):
-        list(data_files.records(tmp_path / "a.jsonl.gz"))
+        read(tmp_path, datasets.Dataset.from_list([{"text": "a" * 32_000_001}]))
 
 
 def test_yaml_values_take_the_types_that_trl_gives_them(tmp_path):

@@ -213,12 +213,8 @@ def test_their_own_trainers_run(tmp_path, kind, records):
         ([split(1, 1)], {"lmbda": 0.5, "seq_kd": False, "packing": True}, "for GKD"),
         ([PAIR], {"simpo_gamma": 0.5, "beta": 2.0}, "for CPO"),
         ([PAIR], {"beta": 0.1, "output_dir": "zephyr-orpo"}, "for ORPO"),
-        ([split(1, 1) | {"label": -1}], {}, "label is a number, -1"),
-        ([{"prompt": "a"}], {}, "GRPO or RLOO"),
-        ([{"instruction": "a", "input": "", "output": "b"}], {}, "Alpaca form. Convert"),
         ([PAIR], {"base_model": "a", "sequence_len": 8}, "Axolotl.*\n.*axolotl train"),
         ([PAIR], {"stage": "dpo", "cutoff_len": 8}, "LLaMA-Factory.*\n.*seqcheck run"),
-        ([PAIR | {"chosen": chat(1, 1)["messages"][1:]}], {}, "both as text, or both as messages"),
     ],
     ids=lambda value: value[:20] if isinstance(value, str) else "",
 )

@@ -5,7 +5,13 @@ from typing import Any
 
 import click
 
-from seqcheck.cli.common import deadline_option, finish, json_option, strict_option
+from seqcheck.cli.common import (
+    deadline_option,
+    finish,
+    json_option,
+    keep_text_option,
+    strict_option,
+)
 from seqcheck.preflighting import run
 from seqcheck.report import data as data_render
 from seqcheck.report import terminal
@@ -42,6 +48,7 @@ from seqcheck.report.console import echo
 @strict_option
 @deadline_option
 @json_option
+@keep_text_option
 def preflight(config: Path, json_path: Path | None, **options: Any) -> None:
     """Check your own job before it runs: its config, its layout and its whole dataset.
 

@@ -8,6 +8,7 @@ from numpy.typing import NDArray
 
 PieceKind = Literal["content", "reasoning", "call", "argument", "json arguments", "tool"]
 Masking = Literal["nothing", "prompt", "all but answers"]
+USUAL_ROLES = ("system", "user", "assistant", "tool")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -40,6 +41,8 @@ class Turn:
     message: int
     prompt: str | None
     """What inference gives the model before this turn. None if it would never build one."""
+    prompt_error: str = ""
+    """The error with which the template refuses to build that prompt."""
     prompt_ids: tuple[int, ...]
     """Empty unless the text starts with the prompt."""
     own: tuple[int, int] | None

@@ -14,8 +14,8 @@ from pydantic import TypeAdapter, ValidationError
 
 from seqcheck.core import files
 from seqcheck.core.errors import CannotCheck, unknown
-from seqcheck.preflighting import job_kinds, launcher_keys, removed_keys
-from seqcheck.preflighting.problems import Problems
+from seqcheck.preflighting import diagnosis, job_kinds, launcher_keys, removed_keys
+from seqcheck.preflighting.problems import Problems, WouldStop
 from seqcheck.targets.driver import versions
 
 _OF_LAUNCHERS = {"num_processes": int, "use_deepspeed": bool, "use_fsdp": bool, "zero_stage": int}
@@ -49,6 +49,7 @@ class TrlConfig:
 
 def read(path: files.PathLike, problems: Problems, trainer: str | None = None) -> TrlConfig:
     path = Path(path)
+    require_utf_8(path, "TRL")
     given = {str(key): value for key, value in files.read_yaml(path, "TRL config").items()}
     if "distributed_type" in given:
         raise CannotCheck(f"{path} is an Accelerate config. Give it as --accelerate.")
@@ -88,6 +89,21 @@ def read(path: files.PathLike, problems: Problems, trainer: str | None = None) -
         except CannotCheck as error:
             problems.bad_input.append(f"In the TRL config {path}: {error}")
     return TrlConfig(path=path, entries=entries, kinds=kinds, foreign=foreign)
+
+
+def require_utf_8(path: Path, reader: str, *, is_json: bool = False) -> None:
+    """TRL and its launchers open their configs as UTF-8, so PowerShell's UTF-16 stops them."""
+    if not os.path.isfile(path) or not os.access(path, os.R_OK):
+        return  # A pipe can be read only once, and the config's own reader names other errors.
+    try:
+        with path.open(encoding="utf-8") as file:
+            text = file.read(files.MOST_BYTES["YAML"])
+    except UnicodeDecodeError as error:
+        message = f"{reader} would stop on {path}. {diagnosis.of_error(error)}"
+        raise WouldStop("config not loaded", message) from None
+    if is_json and text.startswith("\ufeff"):
+        message = f"{reader} would stop on the byte-order mark of {path}. Save it without one."
+        raise WouldStop("config not loaded", message)
 
 
 def _check_foreign(

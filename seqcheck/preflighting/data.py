@@ -1,29 +1,39 @@
-"""Finds a job's training data, checks every record, and loads it as a `Dataset`."""
+"""Loads a job's data as TRL does, with `datasets.load_dataset`, and checks every record."""
 
 import glob
+import logging
 import re
-import tempfile
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, fields
+from functools import partial
 from itertools import islice
 from pathlib import Path
 from typing import Any
+from unittest.mock import patch
 
 import datasets
-from datasets.data_files import DataFilesDict, get_data_patterns
+from datasets.exceptions import DatasetGenerationError
 
 from seqcheck.checking.session import Progress
 from seqcheck.core.errors import CannotCheck, unknown
-from seqcheck.core.result import Result
-from seqcheck.preflighting import data_files, trl_loading
+from seqcheck.preflighting import csv_faults, diagnosis
 from seqcheck.preflighting.config import TrlConfig
-from seqcheck.preflighting.problems import WouldStop
-from seqcheck.preflighting.record_formats import BadRecord, Form, as_json, described
+from seqcheck.preflighting.problems import BadData, WouldStop
+from seqcheck.preflighting.record_formats import BadRecord, Form, TooLong, columns_of
 from seqcheck.targets.driver import at_least
 
 MOST_STREAMED = 100_000
-_SUFFIXES = {".json", ".jsonl", ".csv", ".tsv", ".parquet"}
+NOT_LOADED = "file not loaded"
+MISREAD = "file misread"
+UNKNOWN_FORMAT = "unknown format"
+_BUILDERS = ("json", "csv", "parquet", "arrow", "text")
+_BY_SUFFIX = {".csv": "csv", ".tsv": "csv", ".parquet": "parquet", ".arrow": "arrow"}
+_SUFFIXES = {".json", ".jsonl", ".gz", *_BY_SUFFIX}
+_CSV_TYPES = (
+    " In CSV, an empty cell and words such as None or NA are read as null, and a column of digits "
+    "as numbers. Delete empty rows, or save it as JSONL."
+)
 
 
 @dataclass(frozen=True)
@@ -33,58 +43,49 @@ class Data:
     name: str
     streamed: bool = False
     """These are only the first records of a stream."""
-    file: Path | None = None
-    """The text file that holds all the records, if one does."""
-
-    def place(self, index: int) -> str:
-        """Lines are not kept for every record, so the file is read again to find this one's."""
-        if self.file is None:
-            return f"record {index + 1}"
-        line, _ = next(islice(data_files.records(self.file), index, None))
-        return f"line {line} of {self.file}"
 
 
 class Loader:
     def __init__(self, kinds: Sequence[str], text_field: str, scratch: Path, progress: Progress):
-        self.kinds, self.text_field = kinds, text_field
-        self.scratch, self.progress = scratch, progress
+        self.kinds = kinds
+        self.text_field = text_field
+        self.wanted = columns_of(kinds, text_field)
+        self.scratch = scratch
+        self.progress = progress
         self.form: Form | None = None
         self.streamed = False
-        self.counts: dict[Path, int] = {}
-        """The number of records in each text file."""
-        self.warnings: list[Result] = []
-        """Of the files that TRL would stop on or misread."""
 
     def given(self, data: Any, split: str = "train") -> Data:
         """`data` is a file, a folder, a pattern, a hub name, or a dataset that is loaded."""
         if isinstance(data, datasets.Dataset | datasets.IterableDataset | dict):
-            return self._data([self._checked(data, "the dataset", split)], "the dataset")
-        if not isinstance(data, str | Path):
+            name = "the dataset"
+            dataset = self._records(data, name, split)
+        elif isinstance(data, str | Path):
+            name = str(data)
+            dataset = self._records(self._by_name(name, name), name, split)
+        else:
             raise CannotCheck(f"data is a path or a Dataset, not a {type(data).__name__}.")
-        try:
-            return self._data([self._named(str(data), split, in_config=False)], str(data))
-        except WouldStop as error:  # TRL never sees this data.
-            raise CannotCheck(str(error)) from None
+        self._check(dataset, name)
+        return self._data(dataset, name)
 
-    def configured(self, config: TrlConfig, split: str) -> Data:
+    def configured(self, config: TrlConfig, split: str, *, by_trl: bool = True) -> Data:
+        """Without `by_trl`, a script of the user's loads the data, and a name may be any path."""
         entries = config.entries
         if mixture := entries.get("datasets"):
-            return self._mixture(config, mixture)
+            return self._mixture(config, mixture, by_trl)
         if not (name := entries.get("dataset_name")):
             raise CannotCheck(f"{config.path} has no dataset_name or datasets. Give --data PATH.")
         if not re.fullmatch(r"[\w.]+", split):
             raise WouldStop(
                 "missing split", f"TRL takes a split by its name, and not as {split!r}."
             )
-        dataset = self._named(
-            str(config.find(name)),
-            split,
-            name=entries.get("dataset_config"),
-            streaming=entries.get("dataset_streaming"),
-        )
-        return self._data([dataset], name)
+        options = {"name": entries.get("dataset_config")}
+        options["streaming"] = entries.get("dataset_streaming")
+        dataset = self._records(self._load(name, str(config.find(name)), options), name, split)
+        self._check(dataset, name)
+        return self._data(dataset, name)
 
-    def _mixture(self, config: TrlConfig, mixture: Any) -> Data:
+    def _mixture(self, config: TrlConfig, mixture: Any, by_trl: bool) -> Data:
         import trl
         from trl.scripts.utils import DatasetConfig
 
@@ -92,171 +93,207 @@ class Loader:
             isinstance(part, dict) and isinstance(part.get("path"), str) for part in mixture
         ):
             raise CannotCheck(f"In {config.path}, datasets must list entries that have a path.")
-        names = [field.name for field in fields(DatasetConfig)]
-        for key in {key for part in mixture for key in part}.difference(names):
-            raise unknown(f"key of a dataset in {config.path},", str(key), names)
-        label = " and ".join(str(part.get("data_files") or part["path"]) for part in mixture)
-        if any(part.get("fraction") is not None for part in mixture):
-            with _loading(label):
-                mixed = trl.get_dataset(trl.DatasetMixtureConfig(datasets=list(mixture)))
-            return self._data([self._checked(mixed, label)], label)
-        return self._data([self._mixture_part(config, part) for part in mixture], label)
+        keys = [field.name for field in fields(DatasetConfig)]
+        for key in {key for part in mixture for key in part}.difference(keys):
+            raise unknown(f"key of a dataset in {config.path},", str(key), keys)
+        names = [str(part.get("data_files") or part["path"]) for part in mixture]
+        # With fractions, TRL never reads some records, so only those of the mixture are checked.
+        has_fractions = any(part.get("fraction") is not None for part in mixture)
+        parts = []
+        for name, part in zip(names, mixture, strict=True):
+            parts.append(self._mixture_part(config, part, name, by_trl))
+            if not has_fractions:
+                self._check(parts[-1], name)
+        label = " and ".join(names)
+        streams = bool(config.entries.get("streaming"))
+        # TRL's own function mixes them. It is handed the parts, since it takes no cache_dir.
+        with _loading(label), patch.object(datasets, "load_dataset", side_effect=parts):
+            mixed = trl.get_dataset(trl.DatasetMixtureConfig(list(mixture), streaming=streams))
+        if has_fractions:
+            self._check(mixed["train"], label)
+        return self._data(mixed["train"], label)
 
-    def _mixture_part(self, config: TrlConfig, part: dict[str, Any]) -> Any:
-        path, split, given = part["path"], part.get("split", "train"), part.get("data_files")
-        if path not in ("json", "csv", "parquet") or not given or "://" in str(given):
-            options: Any = {key: part.get(key) for key in ("name", "data_dir", "data_files")}
-            options["streaming"] = config.entries.get("streaming")
-            return self._named(str(config.find(path)), split, part.get("columns"), **options)
-        given = _split_of(given, split, path) if isinstance(given, dict) else given
-        listed = given if isinstance(given, list) else [given]
-        patterns = [str(config.find(str(Path(part.get("data_dir") or "", n)))) for n in listed]
-        paths = [file for pattern in patterns for file in _matching(pattern)]
-        return self._files(paths, part.get("columns"), path=path, data_files=patterns)
-
-    def _data(self, parts: list[Any], name: str) -> Data:
-        dataset = _joined(parts, name)
-        if self.form is None or not dataset:
-            raise CannotCheck(f"There are no records in {name}.")
-        if self.form.has_stray_prompt:
-            dataset = dataset.remove_columns("prompt")
-        file = next((path for path, count in self.counts.items() if count == len(dataset)), None)
-        return Data(dataset, self.form, name, self.streamed, file)
-
-    def _named(
-        self, source: str, split: str, columns: Any = None, in_config: bool = True, **options: Any
+    def _mixture_part(
+        self, config: TrlConfig, part: dict[str, Any], name: str, by_trl: bool
     ) -> Any:
-        """TRL passes a name in its config to `load_dataset` as it is. It never sees `--data`."""
-        path, options = Path(source), {key: value for key, value in options.items() if value}
-        if path.is_file() or (glob.has_magic(source) and not path.exists()):
-            paths = _matching(source)
-            if in_config:
-                _split_of({"train": paths}, split, source)
-                return self._files(paths, columns, path=source, split=split)
-            names = [glob.escape(str(file)) for file in paths]
-            return self._files(paths, None, path=data_files.format_of(paths[0]), data_files=names)
+        path = part["path"] if part["path"] in _BUILDERS else str(config.find(part["path"]))
+        options = {key: part.get(key) for key in ("name", "data_dir", "data_files")}
+        options["split"] = part.get("split", "train")
+        if path in _BUILDERS and options["data_files"] and "://" not in name:
+            folder = options.pop("data_dir") or ""
+            options["data_files"] = _found(config, folder, options["data_files"])
+        else:
+            options["streaming"] = config.entries.get("streaming")
+        loaded = self._load(name, path, options) if by_trl else self._by_name(name, path, options)
+        return self._records(loaded, name, options["split"], part.get("columns"))
+
+    def _by_name(self, name: str, source: str, options: dict[str, Any] | None = None) -> Any:
+        """Load a name that TRL is not given. Files are loaded as if a config listed them."""
+        path = Path(source)
         if (path / "state.json").is_file() or (path / "dataset_dict.json").is_file():
-            with _loading(source):
-                saved = self._checked(datasets.load_from_disk(source), source, split, columns)
-            if in_config:
-                loaded = trl_loading.load(self.scratch, columns, path=source, split=split)
-                self._agrees(loaded, source, len(saved), [])
-            return saved
-        if path.is_dir() and not options and not (path / "README.md").exists():
-            with _loading(source):
-                root = str(path.resolve())
-                splits = DataFilesDict.from_patterns(get_data_patterns(root), root)
-            if paths := [p for p in map(Path, splits.get(split, ())) if _SUFFIXES & {*p.suffixes}]:
-                return self._files(paths, columns, path=root, split=split)
-        looks_local = {*_SUFFIXES, ".gz"} & {*path.suffixes}
-        if not path.exists() and (looks_local or path.is_absolute() or source.count("/") > 1):
-            raise CannotCheck(f"There is no file or folder {source}.")
+            with _loading(name):
+                return datasets.load_from_disk(source)
+        if not path.is_file() and (path.exists() or not glob.has_magic(source)):
+            return self._load(name, source, options or {})
+        files = _matching(source)
+        suffixes = [suffix.lower() for suffix in Path(files[0]).suffixes[-2:]]
+        builder = next((_BY_SUFFIX[each] for each in suffixes if each in _BY_SUFFIX), "json")
+        return self._load(name, builder, {"data_files": [*map(glob.escape, files)]})["train"]
+
+    def _load(self, name: str, path: str, options: dict[str, Any]) -> Any:
+        """Call `load_dataset` as TRL's scripts do."""
+        options = {key: value for key, value in options.items() if value}
+        if path not in _BUILDERS:
+            _require_a_dataset(path)
+        is_local = (path in _BUILDERS or Path(path).exists()) and "://" not in name
+        if is_local:
+            # The library keeps a copy of the records. Only a download belongs in its usual cache.
+            options["cache_dir"] = str(self.scratch)
         if not at_least("datasets", "4.0.0"):  # 4.0.0 dropped datasets that bring code.
             options["trust_remote_code"] = False
-        self.progress(f"loading {source}", 0, 0)
-        with _loading(source):
-            loaded = datasets.load_dataset(source, split=split, **options)
-            return self._checked(loaded, source, split, columns)
+        self.progress(f"loading {name}", 0, 0)
+        with _loading(name, is_local=is_local):
+            try:
+                loaded = datasets.load_dataset(path, **options)
+            except DatasetGenerationError as error:
+                if is_local and "fields in line" in str(error.__cause__):
+                    self._check_header(name, path, options)
+                raise
+            if is_local and not options.get("streaming"):
+                self._check_text(loaded, name, path, options)
+        return loaded
 
-    def _files(self, paths: list[Path], columns: Any, **call: Any) -> Any:
-        """`call` holds the arguments that TRL would pass to `load_dataset` for these files."""
-        name, formats = " and ".join(map(str, paths[:3])), [*map(data_files.format_of, paths)]
-        # The records are checked first, since `datasets` has no limits and names no line.
-        copies = [self._checked_copy(path, columns) for path in paths]
-        texts = [path for path in paths if path in self.counts]
-        loaded = trl_loading.load(self.scratch, columns, **call)
-        # TRL's dataset saves a second load. Not for CSV, where it guesses the type of each column.
-        usable = {*formats} == {getattr(loaded, "builder_name", None)} != {"csv"}
-        if usable and not texts:
-            return self._checked(loaded, name)
-        parts = (self._read(path, copy, columns) for path, copy in zip(paths, copies, strict=True))
-        if texts == paths:
-            agrees = self._agrees(loaded, name, sum(self.counts[path] for path in paths), texts)
-            return loaded if usable and agrees else _joined([*parts], name)
-        dataset = _joined([*parts], name)
-        self._agrees(loaded, name, len(dataset), texts)
-        return dataset
+    def _check_header(self, name: str, path: str, options: dict[str, Any]) -> None:
+        """The lines of a CSV file differ in width. Its first lines may show why."""
+        with suppress(DatasetGenerationError, ValueError):
+            lenient = options | {"on_bad_lines": "skip", "nrows": csv_faults.FIRST_ROWS}
+            loaded = datasets.load_dataset(path, **lenient)
+            head = next(iter(loaded.values())) if isinstance(loaded, dict) else loaded
+            if why := csv_faults.in_header(head, self.wanted):
+                raise BadData(NOT_LOADED, f"TRL would stop on {name}. {why}")
 
-    def _agrees(self, loaded: Any, name: str, count: int, texts: list[Path]) -> bool:
-        warning = self.form and trl_loading.compare(loaded, name, count, self.form, texts)
-        self.warnings += [warning] if warning else []
-        return not warning
+    def _check_text(self, loaded: Any, name: str, path: str, options: dict[str, Any]) -> None:
+        splits = loaded if isinstance(loaded, dict) else {options["split"]: loaded}
+        for split, dataset in splits.items():
+            # Another fault of the file is named when its split is used.
+            if dataset.builder_name == "csv" and not self._misreading(dataset):
+                load = partial(datasets.load_dataset, path, **options | {"split": split})
+                if why := csv_faults.in_text(dataset, self.wanted, load):
+                    raise BadData(MISREAD, f"TRL would misread {name}. {why}")
 
-    def _checked_copy(self, path: Path, columns: Any) -> Path:
-        """A copy that `datasets` can read, whatever the file's name, encoding or separator."""
-        copy, count = Path(tempfile.mkdtemp(dir=self.scratch), "data"), 0
-        if data_files.format_of(path) == "parquet":
-            copy.symlink_to(path.resolve())
-            return copy
-        with copy.open("wb") as file:
-            for count, (line, record) in enumerate(data_files.records(path), start=1):
-                try:
-                    if not isinstance(record, dict):
-                        raise BadRecord(f"It is {described(record)}. A record is an object.")
-                    if columns:
-                        record = {key: record[key] for key in columns if key in record}
-                    file.write(as_json(record))
-                    self._check(record)
-                except BadRecord as error:
-                    raise data_files.broken(path, line, error) from None
-                if count % 1000 == 0:
-                    self.progress(f"reading {path}", count, 0)
-        self.counts[path] = count
-        return copy
-
-    def _read(self, path: Path, copy: Path, columns: Any) -> Any:
-        with _loading(str(path), path if path in self.counts else None):
-            if path not in self.counts:
-                loaded = datasets.Dataset.from_parquet(str(copy), cache_dir=str(self.scratch))
-                return self._checked(loaded, str(path), columns=columns)
-            if self.counts[path]:
-                return datasets.Dataset.from_json(str(copy), cache_dir=str(self.scratch))
-        return None
-
-    def _checked(self, dataset: Any, name: str, split: str = "train", columns: Any = None) -> Any:
+    def _records(self, dataset: Any, name: str, split: str, columns: Any = None) -> Any:
+        """Return the split as a `Dataset`, once its first records look as their author meant."""
         if isinstance(dataset, dict):
-            dataset = _split_of(dataset, split, name)
-        if columns:
-            dataset = dataset.select_columns(columns)
+            if split not in dataset:
+                message = f"{name} has no split {split!r}, only {[*dataset]}."
+                raise WouldStop("missing split", message)
+            dataset = dataset[split]
         if isinstance(dataset, datasets.IterableDataset):
-            dataset = datasets.Dataset.from_list(list(islice(dataset, MOST_STREAMED)))
+            # A stream is read only now, and may be far away.
+            with _loading(name, is_local=Path(name).exists()):
+                info = datasets.DatasetInfo(builder_name=dataset.builder_name)
+                rows = list(islice(dataset, MOST_STREAMED))
+                dataset = datasets.Dataset.from_list(rows, info=info)
             self.streamed |= len(dataset) == MOST_STREAMED
         dataset = dataset.with_format(None)
-        for number, record in enumerate(dataset, start=1):
-            try:
-                self._check(record)
-            except BadRecord as error:
-                raise CannotCheck(f"Record {number} of {name} is broken. {error}") from None
-            if number % 1000 == 0:
-                self.progress(f"reading {name}", number, len(dataset))
-        return dataset
+        with _loading(name):
+            if why := self._misreading(dataset):
+                raise BadData(MISREAD, f"TRL would misread {name}. {why}")
+        if missing := [each for each in columns or () if each not in dataset.column_names]:
+            message = f"TRL would stop on {name}. It has no column {missing[0]!r}. Mend `columns`."
+            raise BadData(NOT_LOADED, message)
+        return dataset.select_columns(columns) if columns else dataset
 
-    def _check(self, record: dict[str, Any]) -> None:
-        self.form = self.form or Form.of(record, self.kinds, self.text_field)
-        self.form.check(record)
+    def _misreading(self, dataset: Any) -> str:
+        if dataset.builder_name == "json" and len(dataset) == 1:
+            return diagnosis.of_nesting(dataset[0], self.wanted)
+        if dataset.builder_name != "csv" or not len(dataset):
+            return ""
+        why = csv_faults.in_header(dataset, self.wanted)
+        return why or csv_faults.in_first_record(dataset, self.wanted)
+
+    def _check(self, dataset: Any, name: str) -> None:
+        broken = []
+        why = ""
+        with _loading(name):
+            for number, record in enumerate(dataset, start=1):
+                self.form = self.form or self._form_of(record, name)
+                try:
+                    self.form.check(record)
+                except TooLong as error:  # That limit is seqcheck's, and not TRL's.
+                    raise CannotCheck(f"Record {number:,} of {name}: {error}") from None
+                except BadRecord as error:
+                    broken.append(number)
+                    why = why or str(error)
+                if number % 1000 == 0:
+                    self.progress(f"reading {name}", number, len(dataset))
+        if broken:
+            is_csv = dataset.builder_name == "csv"
+            remedy = _CSV_TYPES if is_csv else " Mend or remove each such record."
+            message = (
+                f"TRL would stop on or misread {len(broken):,} of the {len(dataset):,} records of "
+                f"{name}. The first is record {broken[0]:,}. {why}{remedy}"
+            )
+            raise BadData(MISREAD if is_csv else "broken record", message, tuple(broken))
+
+    def _form_of(self, record: dict[str, Any], name: str) -> Form:
+        try:
+            return Form.of(record, self.kinds, self.text_field)
+        except BadRecord as error:
+            message = f"TRL would stop on the columns of {name}. {error}"
+            raise BadData(UNKNOWN_FORMAT, message) from None
+
+    def _data(self, dataset: Any, name: str) -> Data:
+        if self.form is None or not len(dataset):
+            raise BadData(NOT_LOADED, f"TRL would stop on {name}. It has no records.")
+        if self.form.has_stray_prompt:
+            dataset = dataset.remove_columns("prompt")
+        return Data(dataset, self.form, name, self.streamed)
 
 
-def _split_of(splits: dict[str, Any], split: str, name: str) -> Any:
-    if split not in splits:
-        raise WouldStop("missing split", f"{name} has no split {split!r}, only {[*splits]}.")
-    return splits[split]
+def _found(config: TrlConfig, folder: str, given: Any) -> Any:
+    """Return `data_files` in the shape in which it was given, with each name as it is found."""
+    if isinstance(given, dict):
+        return {split: _found(config, folder, names) for split, names in given.items()}
+    if isinstance(given, list):
+        return [_found(config, folder, name) for name in given]
+    path = config.find(str(Path(folder, str(given))))
+    if not path.is_file():
+        _matching(str(path))
+        return str(path)
+    if re.search(r"\[.+\]", str(given)):
+        why = "The brackets in its name are read as a pattern. Rename it."
+        raise BadData(NOT_LOADED, f"TRL would not find {given}. {why}")
+    return glob.escape(str(path))
 
 
-def _matching(pattern: str) -> list[Path]:
+def _matching(pattern: str) -> list[str]:
     found = [pattern] if Path(pattern).is_file() else glob.glob(pattern, recursive=True)
     if not found:
         raise CannotCheck(f"There is no file {pattern}.")
-    return sorted(map(Path, found))
+    return sorted(found)
 
 
-def _joined(parts: list[Any], name: str) -> Any:
-    parts = [part for part in parts if part is not None]
-    with _loading(name):
-        return datasets.concatenate_datasets(parts) if parts[1:] else next(iter(parts), None)
+def _require_a_dataset(source: str) -> None:
+    """Refuse a path that is no folder. The library would take it for a name on the hub."""
+    path = Path(source)
+    if path.is_file() or (not path.exists() and glob.glob(source, recursive=True)):
+        raise BadData(
+            NOT_LOADED,
+            f"TRL would stop on {source}. It takes a folder or a hub name there, and not a file. "
+            "Write `datasets: [{path: json, data_files: FILE}]`, with csv or parquet for json if "
+            "it is one. If a script of your own loads it, give it as --data.",
+        )
+    looks_local = _SUFFIXES.intersection(path.suffixes) or path.is_absolute()
+    if not path.exists() and (looks_local or source.count("/") > 1):
+        raise CannotCheck(f"There is no file or folder {source}.")
 
 
 @contextmanager
-def _loading(name: str, text_file: Path | None = None) -> Iterator[None]:
+def _loading(name: str, *, is_local: bool = True) -> Iterator[None]:
+    """Turn the library's error into a failure of the job, unless this machine is at fault."""
+    level = logging.root.manager.disable
+    logging.disable(logging.ERROR)  # The library logs each error before it raises it.
     try:
         yield
     except CannotCheck:
@@ -265,17 +302,18 @@ def _loading(name: str, text_file: Path | None = None) -> Iterator[None]:
         if found := re.match(r"(?:Unknown|Bad) split\W+(\w+)\W.*(\[.*\])", str(error)):
             message = f"{name} has no split {found[1]!r}, only {found[2]}."
             raise WouldStop("missing split", message) from None
-        hint = _type_change(text_file) if text_file else ""
-        raise CannotCheck(
-            f"Cannot load the data {name}.{hint} {trl_loading.one_line(error)}"
-        ) from None
+        said = diagnosis.library_said(error)
+        is_read = is_local or isinstance(error, DatasetGenerationError)
+        if not is_read or any(map(_is_of_the_machine, diagnosis.chain_of(error))):
+            raise CannotCheck(f"Cannot load the data {name}. {said}") from None
+        message = f"TRL would stop on {name}. {diagnosis.of_error(error)}\n{said}"
+        raise BadData(NOT_LOADED, message) from None
+    finally:
+        logging.disable(level)
 
 
-def _type_change(path: Path) -> str:
-    """The usual reason why Arrow refuses a file of valid records."""
-    types: dict[str, type] = {}
-    for line, record in data_files.records(path):
-        for key, value in record.items():
-            if value is not None and types.setdefault(key, type(value)) is not type(value):
-                return f" On line {line}, {key!r:.40} changes its type."
-    return ""
+def _is_of_the_machine(error: BaseException) -> bool:
+    """True for a full disk, a denied permission, a lack of memory or a missing package."""
+    if isinstance(error, OSError):
+        return error.errno is not None or "disk space" in str(error)
+    return isinstance(error, MemoryError | ImportError)

@@ -17,9 +17,10 @@ from seqcheck.preflighting.conversations import Conversations
 from seqcheck.preflighting.dataset_scan import DatasetScan
 from seqcheck.preflighting.plan import Plan
 from seqcheck.preflighting.preparation import Prepared, as_prepared, prepare, processes
+from seqcheck.rules.violation import of_crash, on_users_text
 from seqcheck.targets.driver import versions
 from seqcheck.targets.hf import TRL_LIBRARIES
-from seqcheck.trace.chats import endings_of, stop_ids
+from seqcheck.trace.chats import after_an_answer, endings_of, stop_ids
 from seqcheck.trace.untraced import Context
 from seqcheck.trace.vocabulary import EOS
 
@@ -83,8 +84,13 @@ def _endings(plan: Plan, trainer: Any, tokenizer: Any) -> Endings | None:
     stops = plan.stops | stop_ids(tokenizer)
     # TRL makes the head trainable when a template that it clones brings new tokens.
     has_grown = plan.vocabulary and len(tokenizer) > plan.vocabulary
+    template = getattr(trainer, "chat_template", None)
+    if plan.data and plan.data.form.chat and not after_an_answer(tokenizer, template):
+        plan.unchecked.append(
+            "the template's own end token: it refuses a plain exchange, or writes nothing after one"
+        )
     return replace(
-        endings_of(tokenizer, stops, getattr(trainer, "chat_template", None)),
+        endings_of(tokenizer, stops, template),
         added=stop_ids(getattr(trainer.model, "generation_config", None)) - {EOS},
         learnable=None if has_grown else plan.learnable,
     )
@@ -114,7 +120,8 @@ def _prepared(
     total = len(dataset)
     if isinstance(crash := attempt(0, total), Prepared):
         return crash
-    message = "\n".join([f"The trainer stops as it is built. {crash.message}", *crash.frames])
+    said = of_crash(on_users_text(crash)).message
+    message = f"The trainer stops as it is built. {said}"
     failed = replace(base, status="failed", cause=crash.cause, message=message, cases=total)
     spread = sorted({(total - 1) * quarter // 4 for quarter in range(5)})
     if records is not None or all(isinstance(attempt(at, at + 1), Crash) for at in spread):
@@ -127,5 +134,5 @@ def _prepared(
         )
     if isinstance(attempt(first, stop), Prepared):
         return failed  # It takes several records together.
-    text = f"the trainer stops at {plan.data.place(first)}, and there may be more like it.\n"
-    return findings.about(failed, [first], total, text + message.partition(". ")[2])
+    text = f"the trainer stops at record {first + 1:,}, and there may be more like it.\n"
+    return findings.about(failed, [first], total, text + said)

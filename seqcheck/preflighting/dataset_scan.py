@@ -21,7 +21,7 @@ from seqcheck.preflighting.preparation import Prepared
 from seqcheck.preflighting.record_flags import RecordFlagger
 from seqcheck.rules.judge import judge
 from seqcheck.rules.rule import all_rules
-from seqcheck.rules.violation import Violation, of_crash
+from seqcheck.rules.violation import Violation, of_crash, on_users_text
 from seqcheck.trace.dataset import EpochTotals, Prompts, Records
 from seqcheck.trace.untraced import Context
 
@@ -165,7 +165,7 @@ class DatasetScan:
             return None
 
     def _crashed(self, what: str, error: Exception, rows: list[int], index: int) -> None:
-        crash, self.crashed = Crash.of(error), True
+        crash, self.crashed = on_users_text(Crash.of(error)), True
         violation = of_crash(replace(crash, message=f"{what} {crash.message}"))
         self._note("no-crash", violation, rows, index)
 

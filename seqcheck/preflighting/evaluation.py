@@ -14,9 +14,8 @@ from seqcheck.core.result import Result
 from seqcheck.preflighting import data_pass, findings, views
 from seqcheck.preflighting.dataset_scan import CHUNK, DatasetScan
 from seqcheck.preflighting.plan import Plan
+from seqcheck.preflighting.sources import EVALUATION
 from seqcheck.trace.dataset import Overlap
-
-TARGET = "evaluation data"
 
 
 def judged(
@@ -50,14 +49,14 @@ def judged(
 def _plans(plan: Plan) -> Iterator[tuple[str, Plan]]:
     """The job with its evaluation data in place of its training data."""
     if plan.evaluation:
-        yield TARGET, replace(plan, data=plan.evaluation, runs=False, unchecked=[])
+        yield EVALUATION, replace(plan, data=plan.evaluation, runs=False, unchecked=[])
     given = getattr(plan.trainer, "eval_dataset", None)
     for name, dataset in given.items() if isinstance(given, dict) else [("", given)]:
         if hasattr(dataset, "__len__"):
             trainer = copy.copy(plan.trainer)
             trainer.train_dataset = dataset
             own = replace(plan, data=None, trainer=trainer, runs=False, unchecked=[])
-            yield f"{TARGET} {name}".strip(), own
+            yield f"{EVALUATION} {name}".strip(), own
         elif dataset is not None:
             plan.unchecked.append("the evaluation data, which is a stream")
 

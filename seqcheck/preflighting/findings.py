@@ -12,6 +12,13 @@ from seqcheck.rules.rule import all_rules
 from seqcheck.rules.violation import Violation
 from seqcheck.trace.dataset import Prompts, Records
 
+_TEACH_NOTHING = {
+    ("has-supervision", "no target"),
+    ("has-supervision", "empty answer"),
+    ("pairs-aligned", "equal"),
+    ("pairs-aligned", "identical"),
+}
+
 
 def results(scan: DatasetScan, chats: Verdicts | None, base: Result) -> list[Result]:
     """One result for each finding, and one for each rule that applied and had none."""
@@ -33,6 +40,24 @@ def about(base: Result, records: Sequence[int], total: int, text: str) -> Result
     """A finding about these records. `text` goes on from "3 of 100 records (3.0%):"."""
     message = f"{len(records):,} of {total:,} records ({share(len(records), total)}): {text}"
     return replace(base, rows=tuple(record + 1 for record in records), cases=total, message=message)
+
+
+def failed_if_most_teach_nothing(found: list[Result], total: int) -> list[Result]:
+    """Turn the warnings of records that teach nothing into failures, if those are most records.
+
+    It is for the whole training data. A rule also sees samples of that, and the evaluation data.
+    """
+    idle = [result for result in found if (result.rule, result.cause) in _TEACH_NOTHING]
+    count = len({row for result in idle for row in result.rows})
+    if 2 * count <= total:
+        return found
+    text = f"\nMost records teach nothing: {count:,} of {total:,}. Mend or remove them."
+    return [
+        replace(result, status="failed", message=result.message + text)
+        if result.rows and result in idle
+        else result
+        for result in found
+    ]
 
 
 def _finding(base: Result, violation: Violation) -> Result:

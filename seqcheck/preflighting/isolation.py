@@ -8,6 +8,7 @@ import traceback
 import warnings
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
+from pathlib import Path
 from typing import Any
 from unittest.mock import patch
 
@@ -27,7 +28,7 @@ _LAUNCHER_VARIABLE = re.compile(
 
 
 @contextmanager
-def no_side_effects(progress: Progress) -> Iterator[dict[str, None]]:
+def no_side_effects(scratch: Path, progress: Progress) -> Iterator[dict[str, None]]:
     """No log lines, no cache files beside the user's data, and every random state as it was.
 
     It gives the warnings of TRL's own that are held back, in order, as they come.
@@ -82,6 +83,9 @@ def no_side_effects(progress: Progress) -> Iterator[dict[str, None]]:
         )
         # `load_dataset("json")` reports each call over the network, even for a local file.
         undo.enter_context(patch.object(datasets.config, "HF_UPDATE_DOWNLOAD_COUNTS", False))
+        # With no cache, each map writes its records to a folder that lasts as long as the process.
+        temporary = "get_temporary_cache_files_directory"
+        undo.enter_context(patch.object(datasets.arrow_dataset, temporary, lambda: str(scratch)))
         if datasets.is_caching_enabled():
             undo.callback(datasets.enable_caching)
             datasets.disable_caching()

@@ -10,7 +10,7 @@ from seqcheck.core import accelerate_config, files
 from seqcheck.core.errors import CannotCheck
 from seqcheck.core.layout import Layout
 from seqcheck.guarding import trainer as trainers
-from seqcheck.preflighting.config import TrlConfig
+from seqcheck.preflighting.config import TrlConfig, require_utf_8
 from seqcheck.preflighting.problems import Problems
 from seqcheck.targets.driver import at_least
 
@@ -26,10 +26,14 @@ def read(
 ) -> tuple[Layout, str]:
     entries, deepspeed = config.entries, None
     if path := accelerate or _accelerate_file(config):
+        require_utf_8(Path(path), "Accelerate")
         # An option on Accelerate's command line wins over its file.
         counted = {key: entries[key] for key in ("num_processes",) if entries.get(key)}
         launch = accelerate_config.read(path, counted)
         layout, engine, deepspeed = launch.layout, launch.engine, launch.deepspeed
+        if deepspeed is not None:
+            name = launch.entries["deepspeed_config"]["deepspeed_config_file"]
+            require_utf_8(config.find(str(name)), "Accelerate", is_json=True)
         if str(launch.entries.get("mixed_precision") or "no") != "no":
             unchecked.append("mixed precision: the tiny model trains in fp32")
     else:
@@ -89,7 +93,11 @@ def _fsdp_version(config: TrlConfig) -> int:
 
 
 def _inline_or_file(config: TrlConfig, given: Any, what: str) -> dict[str, Any]:
-    return given if isinstance(given, dict) else files.read_json(config.find(str(given)), what)
+    if isinstance(given, dict):
+        return given
+    path = config.find(str(given))
+    require_utf_8(path, "transformers", is_json=True)
+    return files.read_json(path, what)
 
 
 def _accelerate_file(config: TrlConfig) -> Path | None:

@@ -26,7 +26,6 @@ from seqcheck.preflighting import (
     pretrained,
     prompts,
     sources,
-    trl_loading,
 )
 from seqcheck.preflighting import config as configs
 from seqcheck.preflighting.config import TrlConfig
@@ -95,7 +94,6 @@ def of_files(
     problems, unchecked, notes = Problems(), list[str](), list[str]()
     config = configs.read(path, problems, trainer)
     entries, layout, engine = config.entries, Layout(), "ddp"
-    problems.results += trl_loading.config_warnings(config.path)
     with problems.noted():
         layout, engine = launch.read(config, accelerate, unchecked, problems)
     found = sources.load(config, data, scratch, progress, problems)

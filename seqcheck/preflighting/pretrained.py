@@ -8,8 +8,8 @@ import transformers
 
 from seqcheck.core.errors import CannotCheck
 from seqcheck.preflighting.config import TrlConfig
+from seqcheck.preflighting.diagnosis import library_said
 from seqcheck.preflighting.problems import Problems
-from seqcheck.preflighting.trl_loading import one_line
 from seqcheck.targets.hf.templates import stop_settings
 from seqcheck.trace.chats import stop_ids
 
@@ -30,7 +30,8 @@ def tokenizer(config: TrlConfig, given: Any, trust_remote_code: bool) -> Any:
         remedy = "Name a folder or a hub model with --tokenizer."
         if "trust_remote_code" in str(error):
             remedy = "It comes with code of its own. If you trust that, pass --trust-remote-code."
-        raise CannotCheck(f"Cannot load the tokenizer {name}. {remedy} {one_line(error)}") from None
+        message = f"Cannot load the tokenizer {name}. {remedy} {library_said(error)}"
+        raise CannotCheck(message) from None
 
 
 def whole_config(config: TrlConfig, unchecked: list[str]) -> Any:

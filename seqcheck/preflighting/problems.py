@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from seqcheck.core.errors import CannotCheck
 from seqcheck.core.result import Result
@@ -16,16 +16,25 @@ class WouldStop(CannotCheck):
         self.cause = cause
 
 
+class BadData(WouldStop):
+    """TRL would stop on the data or misread it. `rows` are the records at fault, if known."""
+
+    def __init__(self, cause: str, message: str, rows: tuple[int, ...] = ()) -> None:
+        super().__init__(cause, message)
+        self.rows = rows
+
+
 @dataclass
 class Problems:
     bad_input: list[str] = field(default_factory=list)
     results: list[Result] = field(default_factory=list)
     """Failures that would stop TRL, and warnings about the config."""
 
-    def stop(self, cause: str, message: str) -> None:
-        self.results.append(
-            Result(target="config", rule="no-crash", status="failed", cause=cause, message=message)
-        )
+    def stop(
+        self, cause: str, message: str, target: str = "config", rows: tuple[int, ...] = ()
+    ) -> None:
+        failure = Result(target=target, rule="no-crash", status="failed", cause=cause, rows=rows)
+        self.results.append(replace(failure, message=message))
 
     def warn(self, cause: str, message: str) -> None:
         self.results.append(

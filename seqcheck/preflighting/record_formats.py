@@ -2,20 +2,18 @@
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from datetime import date
 from difflib import get_close_matches
 from functools import cached_property
 from typing import Annotated, Any, NotRequired
 
 from pydantic import AfterValidator, ConfigDict, Field, TypeAdapter, ValidationError, with_config
-from pydantic_core import PydanticSerializationError, to_json
 from typing_extensions import TypedDict  # pydantic takes the standard one only from Python 3.12.
+
+from seqcheck.core.user_text import quoted
 
 LONGEST_RECORD = 32_000_000
 """Characters. A million tokens take about 4 million as text, and 17 with labels and a mask."""
-DEEPEST_RECORD = 32
-"""Levels of lists and objects. A conversation with the schemas of its tools has about 10."""
-TOO_LONG = f"It is longer than {LONGEST_RECORD:,} characters, the most that is read."
-TOO_DEEP = f"It is nested more than {DEEPEST_RECORD} deep, the most that is read."
 
 _PER_TOKEN = ("labels", "attention_mask", "completion_mask", "assistant_masks")
 LIST_COLUMNS = frozenset(
@@ -27,7 +25,12 @@ _NAMES = {str: "text", list: "a list", dict: "an object", bool: "a boolean"}
 
 
 class BadRecord(Exception):
-    """Says what is wrong with a record. The caller adds its line or its number."""
+    """Says what is wrong with a record. The caller adds its number."""
+
+
+class TooLong(BadRecord):
+    def __init__(self) -> None:
+        super().__init__(f"It is longer than {LONGEST_RECORD:,} characters, the most that is read.")
 
 
 @dataclass(frozen=True)
@@ -51,17 +54,7 @@ class Form:
     @classmethod
     def of(cls, record: dict[str, Any], kinds: Sequence[str], text_field: str) -> "Form":
         """`kinds` are the trainers that the job may be for."""
-        pairs = [("prompt", "chosen", "rejected"), ("chosen", "rejected")]
-        sft = [("input_ids",), ("prompt", "completion"), ("messages",), ("conversations",)]
-        takes: dict[str, Sequence[tuple[str, ...]]] = {
-            "dpo": pairs,
-            "reward": [("chosen_ids", "rejected_ids"), *pairs],
-            "kto": [("prompt", "completion", "label"), *pairs],
-            "sft": [*sft, (text_field,)],
-            "grpo": [("prompt",)],
-            "rloo": [("prompt",)],
-        }
-        candidates = [(kind, keys) for kind in takes if kind in kinds for keys in takes[kind]]
+        candidates = _candidates(kinds, text_field)
         for kind, keys in candidates:
             is_labelled = "label" not in keys or str(record.get("label")).lower() in _LABELS
             if record.keys() >= set(keys) and is_labelled:
@@ -70,7 +63,8 @@ class Form:
         wanted = [key for _, keys in candidates for key in keys]
         who = kinds[0].upper() if len(kinds) == 1 else "TRL"
         raise BadRecord(
-            f"{_has(record, wanted)} {_other_form(record)}{who} takes one of: {'; '.join(names)}."
+            f"{_has(record, wanted)} {_other_form(record)}{who} takes one of: {'; '.join(names)}. "
+            "Name the columns so, which in CSV the first line does."
         )
 
     @classmethod
@@ -112,28 +106,31 @@ class Form:
                 raise BadRecord(f"It has {tokens} input_ids, and its {key} has {len(record[key])}.")
 
 
-def as_json(record: dict[str, Any]) -> bytes:
-    """One line of JSONL. Refuses deep nesting and invalid text."""
-    try:
-        text = to_json(record)
-    except PydanticSerializationError:
-        text = b""
-    if not text or text.count(b"[") + text.count(b"{") > DEEPEST_RECORD:
-        level: list[Any] = [record]
-        for _ in range(DEEPEST_RECORD):
-            children = (c for v in level for c in (v.values() if isinstance(v, dict) else v))
-            if not (level := [child for child in children if isinstance(child, dict | list)]):
-                break
-        else:
-            raise BadRecord(TOO_DEEP)
-    if not text:
-        raise BadRecord("It is not UTF-8, or has half of a \\u pair. Save it as UTF-8.")
-    return text + b"\n"
+def columns_of(kinds: Sequence[str], text_field: str) -> set[str]:
+    """Return the columns by which these trainers know a format."""
+    return {key for _, keys in _candidates(kinds, text_field) for key in keys}
+
+
+def _candidates(kinds: Sequence[str], text_field: str) -> list[tuple[str, tuple[str, ...]]]:
+    """Return each trainer with the columns of each of its formats, in the order they are tried."""
+    pairs = [("prompt", "chosen", "rejected"), ("chosen", "rejected")]
+    sft = [("input_ids",), ("prompt", "completion"), ("messages",), ("conversations",)]
+    takes: dict[str, Sequence[tuple[str, ...]]] = {
+        "dpo": pairs,
+        "reward": [("chosen_ids", "rejected_ids"), *pairs],
+        "kto": [("prompt", "completion", "label"), *pairs],
+        "sft": [*sft, (text_field,)],
+        "grpo": [("prompt",)],
+        "rloo": [("prompt",)],
+    }
+    return [(kind, keys) for kind in takes if kind in kinds for keys in takes[kind]]
 
 
 def described(value: Any) -> str:
     name = _NAMES.get(type(value), "a number" if isinstance(value, int | float) else "a value")
-    return "null or blank" if value is None else f"{name}, {value!r:.60}"
+    if isinstance(value, date):
+        name = "read as a date"
+    return "null or missing" if value is None else f"{name}, {quoted(str(value)[:60])}"
 
 
 def _schema(key: str, kind: type, tokenised: bool) -> Any:
@@ -150,7 +147,7 @@ def _schema(key: str, kind: type, tokenised: bool) -> Any:
             if message.get(content) is None and not message.get("tool_calls"):
                 raise BadRecord(f"Message {number} has no {content}. {_has(message, [content])}")
         if sum(len(message.get(content) or "") for message in messages) > LONGEST_RECORD:
-            raise BadRecord(TOO_LONG)
+            raise TooLong
 
     fields = {role: str, content: NotRequired[str | list[Any] | dict[str, Any] | None]}
     item = with_config(ConfigDict(extra="allow"))(TypedDict("Message", fields))  # type: ignore[operator]
@@ -167,7 +164,9 @@ def _cause(problem: Any) -> str:
         key = problem["loc"][-1]
         return f"{place if inside else 'It'} has no {key}. {_has(value, [key])}"
     if problem["type"].endswith(("too_long", "too_short")):
-        return TOO_LONG if value else f"{place} is an empty list."
+        if value:
+            raise TooLong
+        return f"{place} is an empty list."
     if inside[1:] and inside[1] != "int":
         place += f" has a {inside[1]} that"
     return f"{place} is {described(value)}. {problem['msg'].replace('Input', 'It')}."
@@ -188,9 +187,9 @@ def _other_form(record: dict[str, Any]) -> str:
 
 def _has(record: dict[str, Any], wanted: Iterable[str]) -> str:
     """Lists the keys of a record, and points out one that looks like a wanted key misspelt."""
-    listed = ", ".join(f"{key!r:.40}" for key in list(record)[:12]) or "no keys"
+    listed = ", ".join(quoted(key[:40]) for key in list(record)[:12]) or "no keys"
     filled = [key for key, value in record.items() if value is not None]
     for key in filled:
         if near := get_close_matches(key[:40].lower().strip(), {*wanted} - {*filled}, 1, 0.75):
-            return f"It has {listed}. Should {key!r:.40} be {near[0]!r}?"
+            return f"It has {listed}. Should {quoted(key[:40])} be {near[0]!r}?"
     return f"It has {listed}."

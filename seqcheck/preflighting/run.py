@@ -15,6 +15,8 @@ from seqcheck.core.errors import CannotCheck
 from seqcheck.core.files import PathLike
 from seqcheck.core.report import Report
 from seqcheck.core.result import Result
+from seqcheck.core.user_text import quoted
+from seqcheck.preflighting.problems import Problems, WouldStop
 from seqcheck.targets.driver import at_least, versions
 from seqcheck.targets.hf import TRL_LIBRARIES
 
@@ -37,12 +39,14 @@ def preflight(
     deadline: float | None = None,
     trainer: str | None = None,
     strict: bool = False,
+    keep_text: bool = False,
 ) -> Report:
     """Check a job before it runs. `job` is the path of a TRL config, or a trainer that is built.
 
     The options are those of `seqcheck preflight`; `data` may be a `Dataset`, and `tokenizer` one
     that is loaded. Bad input raises `CannotCheck`. Findings raise nothing until
-    `raise_for_failures` is called.
+    `raise_for_failures` is called. The report holds the data's text, and its `save` leaves that out
+    unless `keep_text` is true.
     """
     from seqcheck.report import terminal
 
@@ -61,29 +65,53 @@ def preflight(
         from seqcheck.preflighting import plan as plans
 
         scratch = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="seqcheck-")))
-        said = stack.enter_context(isolation.no_side_effects(progress))
+        said = stack.enter_context(isolation.no_side_effects(scratch, progress))
         given = {"accelerate": accelerate, "data": data, "scratch": scratch, "progress": progress}
-        if from_files:
-            stack.enter_context(isolation.single_process())
-            plan = plans.of_files(
-                job,
-                tokenizer=tokenizer,
-                trainer=trainer,
-                trust_remote_code=trust_remote_code,
-                **given,
-            )
-        else:
-            plan = plans.of_trainer(job, **given)
+        try:
+            if from_files:
+                stack.enter_context(isolation.single_process())
+                plan = plans.of_files(
+                    job,
+                    tokenizer=tokenizer,
+                    trainer=trainer,
+                    trust_remote_code=trust_remote_code,
+                    **given,
+                )
+            else:
+                plan = plans.of_trainer(job, **given)
+        except WouldStop as error:
+            if not from_files:  # The trainer is built, so TRL did not stop on its data.
+                raise
+            problems = Problems()
+            problems.stop(error.cause, str(error))
+            return _finished(_without_data(problems.results, []), strict, keep_text)
         plan.runs = not data_only
         session = stack.enter_context(Session(deadline=deadline, progress=progress))
         if plan.data is None and plan.trainer is None:
-            unchecked = ("the data and the job, since TRL would stop before it has any",)
-            summary = DataSummary(records=0, notes=tuple(plan.notes), unchecked=unchecked)
-            report = Report(results=tuple(plan.about_files), data=summary)
+            report = _without_data(plan.about_files, plan.notes)
         else:
             shown = [*rows], [*batches], rank
             report = _report(plan, None if data_only else session, progress, said, *shown)
-    return replace(report, results=demands.apply(report.results, (), strict), strict=strict)
+    return _finished(report, strict, keep_text)
+
+
+def _without_data(results: list[Result], notes: list[str]) -> Report:
+    unchecked = ("the data and the job, until TRL can load the records",)
+    summary = DataSummary(records=0, notes=tuple(notes), unchecked=unchecked)
+    return Report(results=tuple(results), data=summary)
+
+
+def _finished(report: Report, strict: bool, keep_text: bool) -> Report:
+    assert report.data is not None
+    private = not keep_text
+    results = demands.apply(report.results, (), strict)
+    views = tuple(replace(view, private=private) for view in report.data.views)
+    return replace(
+        report,
+        results=tuple(replace(result, private=private) for result in results),
+        data=replace(report.data, views=views, private=private),
+        strict=strict,
+    )
 
 
 def _require_libraries(needs_trl: bool) -> None:
@@ -109,7 +137,7 @@ def _report(
     rank: int,
 ) -> Report:
     from seqcheck.guarding import architecture
-    from seqcheck.preflighting import data_pass, evaluation, views
+    from seqcheck.preflighting import data_pass, evaluation, findings, views
     from seqcheck.preflighting.job import JobCheck, settings_of
     from seqcheck.preflighting.suggestions import Suggester
 
@@ -135,7 +163,7 @@ def _report(
         shown = (*_views(plan, scan, results, rows, wanted, rank), *others)
         summary = replace(summary, views=shown)
     # Suggestions build trainers with other settings, whose warnings are not about this job.
-    notes = (*plan.notes, *(f"TRL warns: {text}" for text in said_by_trl))
+    notes = (*plan.notes, *(f"TRL warns: {quoted(text)}" for text in said_by_trl))
     if job and scan:
         answered = {result.rule for result in results if result.is_finding}
         searched = job.run(settings_of(plan, scan.prepared.trainer, scan.batches))
@@ -143,6 +171,7 @@ def _report(
     else:
         plan.unchecked.append("whether the job trains: no model was run")
     suggestions = tuple(Suggester(plan, outcome, job, progress).suggestions(results))
+    results = findings.failed_if_most_teach_nothing(results, records)
     if any(result.target == "data" for result in plan.about_files):
         passed = ("data", "no-crash", "passed")
         results = [r for r in results if (r.target, r.rule, r.status) != passed]

@@ -7,9 +7,11 @@ from typing import Any
 from seqcheck.checking.session import Progress
 from seqcheck.core.errors import CannotCheck
 from seqcheck.preflighting.config import TrlConfig
-from seqcheck.preflighting.data import Data, Loader
-from seqcheck.preflighting.problems import Problems, WouldStop
+from seqcheck.preflighting.data import UNKNOWN_FORMAT, Data, Loader
+from seqcheck.preflighting.problems import BadData, Problems, WouldStop
 
+EVALUATION = "evaluation data"
+"""The target of the results about it."""
 _IN_A_MIXTURE = {"id": "path", "config": "name", "split": "split", "columns": "columns"}
 
 
@@ -37,22 +39,27 @@ def load(
     entries = config.entries
     train, test = (entries.get(f"dataset_{use}_split") or use for use in ("train", "test"))
 
-    def loaded(kinds: tuple[str, ...], split: str, use: str) -> Data | None:
+    def loaded(kinds: tuple[str, ...], split: str, target: str, remedy: str) -> Data | None:
+        """`remedy` is for a split that is missing."""
         loader = Loader(kinds, entries.get("dataset_text_field", "text"), scratch, progress)
         with problems.noted():
             try:
-                data = (
-                    loader.configured(config, split)
-                    if given is None
-                    else loader.given(given, split)
-                )
+                if given is not None:
+                    return loader.given(given, split)
+                return loader.configured(config, split, by_trl=not is_own)
+            except BadData as error:
+                if error.cause == UNKNOWN_FORMAT and config.foreign:
+                    raise CannotCheck(
+                        f"{error} If your script converts the records, give the result as --data."
+                    ) from None
+                problems.stop(error.cause, str(error), target, error.rows)
             except WouldStop as error:
-                raise WouldStop(error.cause, f"{error} {use}") from None
-            problems.results += [] if is_own else loader.warnings
-            return data
+                if given is not None:  # TRL never sees this data.
+                    raise CannotCheck(str(error)) from None
+                problems.stop(error.cause, f"{error} {remedy}")
         return None
 
-    found.training = data = loaded(config.kinds, train, "Set dataset_train_split.")
+    found.training = data = loaded(config.kinds, train, "data", "Set dataset_train_split.")
     if data and data.form.has_stray_prompt and not is_own:
         problems.stop(
             "prompt beside chats",
@@ -75,7 +82,7 @@ def load(
     elif evaluates and entries.get("dataset_name"):
         kinds = (data.form.kind,) if data else config.kinds
         remedy = "TRL stops on that. Set dataset_test_split, or eval_strategy: 'no'."
-        found.evaluation = loaded(kinds, test, remedy)
+        found.evaluation = loaded(kinds, test, EVALUATION, remedy)
     return found
 
 

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterator
 
-from seqcheck.core.chat import Chat, Piece
+from seqcheck.core.chat import USUAL_ROLES, Chat, Piece
 from seqcheck.core.spec import Observes
 from seqcheck.rules.rule import rule
 from seqcheck.rules.targets_supervised import has_supervision
@@ -23,9 +23,8 @@ _KEY_OF_A_PART = re.compile(r"""['"]text['"]: ['"]\s*$""")
 def named(piece: Piece) -> str:
     if piece.kind == "tool":
         return f"the definition of the tool {excerpt(piece.text)}"
-    return (
-        f"{_NAMES[piece.kind]} {excerpt(piece.text)} in message {piece.message + 1} ({piece.role})"
-    )
+    role = piece.role if piece.role in USUAL_ROLES else excerpt(piece.role)
+    return f"{_NAMES[piece.kind]} {excerpt(piece.text)} in message {piece.message + 1} ({role})"
 
 
 @rule(

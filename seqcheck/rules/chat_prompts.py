@@ -56,6 +56,16 @@ def prompt_is_prefix(chat: Chat) -> Iterator[Violation]:
             yield in_chat(chat, place, "other prompt", message)
 
 
+@prompt_is_prefix.also(when=lambda chat: any(turn.prompt_error for turn in chat.turns))
+def _inference_can_ask(chat: Chat) -> Iterator[Violation]:
+    turn = next(turn for turn in chat.turns if turn.prompt_error)
+    message = (
+        f"Inference cannot ask for message {turn.message + 1}. Given the messages before it, the "
+        f"template stops with {excerpt(turn.prompt_error, 200)}."
+    )
+    yield in_chat(chat, None, "prompt refused", message, warning=True)
+
+
 def _opens_the_turn(chat: Chat, given: int, turn: Turn) -> Iterator[Violation]:
     left = chat.text[given : turn.own[0]] if turn.own and turn.is_plain and not turn.tags else ""
     if _ROLE_NAME.search(left):

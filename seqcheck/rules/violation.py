@@ -9,6 +9,7 @@ import numpy as np
 from seqcheck.core.chat import Chat
 from seqcheck.core.observation import Array, Crash
 from seqcheck.core.result import Line
+from seqcheck.core.user_text import quoted
 from seqcheck.trace.batch import Batch
 from seqcheck.trace.shard_table import across_ranks
 from seqcheck.trace.shards import ShardedBatch
@@ -153,7 +154,8 @@ def in_records(
 
 
 def excerpt(text: str, most: int = 48) -> str:
-    return repr(text[:most]) + ("..." if len(text) > most else "")
+    """Return the start of a record's text, escaped and marked as the user's own."""
+    return quoted(repr(text[:most])[1:-1]) + ("..." if len(text) > most else "")
 
 
 def in_chat(
@@ -170,6 +172,12 @@ def in_chat(
             trained = tuple("yes" if chat.trained[at] else "-" for at in shown)
             table += (Line(label="trained", cells=trained),)
     return Violation(cause, message, table, warning).placed(records=(chat.record,))
+
+
+def on_users_text(crash: Crash) -> Crash:
+    """Return the crash with its error's text quoted, since that may repeat a record."""
+    text = crash.message.removeprefix(f"{crash.error}: ")
+    return replace(crash, message=f"{crash.error}: {quoted(text)}")
 
 
 def of_crash(crash: Crash) -> Violation:

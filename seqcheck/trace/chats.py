@@ -8,12 +8,12 @@ from dataclasses import replace
 from typing import Any
 
 import numpy as np
+from jinja2 import TemplateError
 
-from seqcheck.core.chat import Chat, Endings, Masking, Piece, Turn
+from seqcheck.core.chat import USUAL_ROLES, Chat, Endings, Masking, Piece, Turn
 from seqcheck.trace.pieces import Message, Twin, tag_pattern
 
 Render = Callable[..., str]
-USUAL_ROLES = ("system", "user", "assistant", "tool")
 _NAMED_AS_AN_END = re.compile(r"end|eo[stm]|stop|return|turn|/s>|/assistant", re.I)
 _ENDING_TAG = re.compile(r"[<\[].*(im_end|end_of|eo[st]|\|end\|)", re.I)
 
@@ -24,7 +24,8 @@ def after_an_answer(tokenizer: Any, template: str | None = None) -> str:
         chat = [
             {"role": role, "content": content(f"{role} says")} for role in ("user", "assistant")
         ]
-        with suppress(Exception):  # There may be no template, or one that wants other messages.
+        # In turn: it wants other messages, it takes the other kind of content, or there is none.
+        with suppress(TemplateError, TypeError, ValueError):
             text = tokenizer.apply_chat_template(chat, tokenize=False, chat_template=template)
             if "assistant says" in text:
                 return str(text.rpartition("assistant says")[2])
@@ -107,7 +108,8 @@ class ChatReader:
         pieces = twin.located(render(twin.messages, twin.tools), text)
         for index, piece in enumerate(pieces):
             if piece.kind == "reasoning" and not piece.count and piece.message < len(messages) - 1:
-                with suppress(Exception):  # A template may refuse a chat that ends there.
+                # A template may refuse a chat that ends there. The piece is then reported as lost.
+                with suppress(TemplateError):
                     shown = twin.written(render(twin.messages[: piece.message + 1], twin.tools))
                     pieces[index] = replace(piece, shows_when_last=index in shown)
         encoded = self.tokenizer(
@@ -169,9 +171,12 @@ class ChatReader:
                 continue
             is_due = chat.masking == "nothing" or index >= chat.prompt_messages
             prompt, mine = None, [piece for piece in chat.pieces if piece.message == index]
+            prompt_error = ""
             if is_due and index and messages[index - 1]["role"] != "assistant":
-                with suppress(Exception):  # Then inference cannot ask for this turn.
+                try:
                     prompt = prompt_for(index)
+                except Exception as error:  # A template is a program, and may raise anything.
+                    prompt_error = f"{type(error).__name__}: {error}"
             own = _extent(mine)
             if not mine and prompt is not None and chat.text.startswith(prompt):
                 own = len(prompt), len(prompt)
@@ -180,6 +185,7 @@ class ChatReader:
             yield Turn(
                 message=index,
                 prompt=prompt,
+                prompt_error=prompt_error,
                 prompt_ids=self._prompt_ids(chat, prompt),
                 own=own,
                 around=(
