@@ -80,7 +80,7 @@ def guards_share(benchmark, record, monkeypatch):
 
     clock(Guard, "_on_call")
     clock(GradientReader, "_after_backward")
-    for hook in ("_before_module", "_after_module", "_close", "_after_backward"):
+    for hook in ("before_module", "after_module", "_close", "_after_backward"):
         clock(Observer, hook)
 
     def measure(guarded, train):

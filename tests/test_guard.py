@@ -89,7 +89,7 @@ def test_the_cache_undoes_packing_in_a_trainer_and_is_warned_of_once(tmp_path, r
         transformers.DataCollatorWithFlattening(),
         [{"input_ids": [20, 21, 22], "labels": [20, 21, 22]}] * 8,
     )
-    guarded = seqcheck.guard(trainer)
+    guarded = seqcheck.guard(trainer, pad_token_id=0)
     trainer.train()
     (alarm,) = alarms(recwarn)
     assert "documents-isolated" in alarm and "use_cache=False" in alarm
@@ -129,7 +129,7 @@ def test_a_plain_loop_is_checked_at_first_and_then_now_and_again():
     model = tiny_model()
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
-        with seqcheck.guard(model, first=2, every=5) as guarded:
+        with seqcheck.guard(model, first=2, every=5, pad_token_id=0) as guarded:
             for _ in range(11):
                 model(CROSSING["labels"], **CROSSING)
                 with torch.no_grad():
@@ -143,8 +143,10 @@ def test_a_plain_loop_is_checked_at_first_and_then_now_and_again():
 
 def test_it_can_raise():
     model = tiny_model()
-    seqcheck.guard(model, on_failure="raise")
-    with pytest.raises(AssertionError, match="row 0, column 2 starts a document"):
+    with (
+        seqcheck.guard(model, on_failure="raise"),
+        pytest.raises(AssertionError, match="row 0, column 2 starts a document"),
+    ):
         model(CROSSING["labels"], **CROSSING)
 
 

@@ -10,6 +10,7 @@ import torch.nn.functional as F
 from verdicts import rules
 
 import seqcheck
+from seqcheck.guarding.gaps import ON_TARGETS
 from seqcheck.targets.hf.tiny import CLASSIFIER, tiny_model
 
 EOS = 1
@@ -49,7 +50,8 @@ def beside_labels(model, targets, **inputs):
 def guarded(loop, targets, model=None, calls=3, **inputs):
     model = tiny_model() if model is None else model
     inputs = inputs or {"input_ids": IDS, "attention_mask": MASK}
-    with warnings.catch_warnings(record=True) as caught, seqcheck.guard(model, first=2) as guard:
+    guard = seqcheck.guard(model, first=2, pad_token_id=0)
+    with warnings.catch_warnings(record=True) as caught, guard:
         warnings.simplefilter("always")
         for _ in range(calls):
             loop(model, targets, **inputs, use_cache=False)
@@ -124,14 +126,14 @@ def test_a_model_of_ones_own_with_backward_passes_in_another_order(ahead, says, 
             for each in [model(text[:10], text[ahead : ahead + 10]) for _ in range(2)][::-1]:
                 each.backward()
             optimizer.step()
-    (result,) = guard.report.results
+    (result,) = (result for result in guard.report.results if result.status != "inconclusive")
     assert (result.rule, result.cases) == ("shift-exactly-once", 4)
     assert says in result.message if says else result.status == "passed"
 
 
 def test_it_can_raise_from_the_backward_pass_and_minds_only_its_own_model():
     model, other = tiny_model(), tiny_model()
-    with seqcheck.guard(model, on_failure="raise"):
+    with seqcheck.guard(model, on_failure="raise", pad_token_id=0):
         model.model(IDS)
         on_logits(other, IDS, input_ids=IDS)
         on_logits(copy.deepcopy(model), IDS, input_ids=IDS)
@@ -168,7 +170,8 @@ def test_it_says_so_when_it_has_checked_no_target(loop, compiled, why):
     model = tiny_model()
     model = torch.compile(model, backend="eager", fullgraph=True) if compiled else model
     report, (alarm,) = guarded(loop, NEXT, model, calls=5)
-    assert why in alarm and rules(report, "inconclusive") == {"shift-exactly-once"}
+    assert why in alarm and rules(report, "inconclusive") == set(ON_TARGETS)
+    assert all(rule in alarm for rule in ON_TARGETS)
 
 
 @pytest.mark.parametrize("part", ["model", "layer"])

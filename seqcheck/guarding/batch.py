@@ -1,6 +1,7 @@
 """`check_batch`: the batch rules on one real batch."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 from seqcheck.core.errors import CannotCheck
@@ -33,24 +34,32 @@ def check_batch(
         raise CannotCheck(
             f"check_batch takes a mapping with input_ids, not a {type(batch).__name__}."
         )
-    if not any(str(key).endswith(TOKENS.keys) for key in batch):
-        keys = f", only {', '.join(map(str, batch))}" if batch else ""
-        raise CannotCheck(f"The batch has no input_ids or tokens{keys}.")
+    evidence = evidence_of(batch, model, context_of(policy, sharded, pad_token_id))
+    return Report(results=results_of(judge(evidence, all_rules())))
+
+
+def context_of(policy: Policy | None, sharded: bool | None, pad_token_id: int | None) -> Context:
     if not isinstance(policy, Policy | None):
         raise CannotCheck(f"policy must be a seqcheck.Policy, not a {type(policy).__name__}.")
-    context = Context(
-        policy=policy or Policy(),
-        sharded=sharded,
-        pad_token_id=pad_token_id,
-        attention=_attention(batch, model),
-        cache=_caches(batch, model),
+    return Context(
+        policy=policy or Policy(), sharded=sharded, pad_token_id=pad_token_id, attention=None
     )
-    evidence: list[object]
+
+
+def has_tokens(batch: Mapping[str, Any]) -> bool:
+    return any(str(key).endswith(TOKENS.keys) for key in batch)
+
+
+def evidence_of(batch: Mapping[str, Any], model: Any, context: Context) -> list[object]:
+    """Return the batch's grids of tokens, or else what keeps its fields from forming any."""
+    if not has_tokens(batch):
+        keys = f", only {', '.join(map(str, batch))}" if batch else ""
+        raise CannotCheck(f"The batch has no input_ids or tokens{keys}.")
+    context = replace(context, attention=_attention(batch, model), cache=_caches(batch, model))
     try:
-        evidence = [part for part in read_untraced(batch, context) if part.tokens.size]
+        return [part for part in read_untraced(batch, context) if part.tokens.size]
     except Misaligned as problem:
-        evidence = [problem]
-    return Report(results=results_of(judge(evidence, all_rules())))
+        return [problem]
 
 
 def results_of(verdicts: Verdicts) -> tuple[Result, ...]:

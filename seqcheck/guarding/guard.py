@@ -1,26 +1,39 @@
 """`guard`: the batch rules on a running job, from its model's arguments and from its gradient."""
 
+import atexit
 import inspect
-import warnings
-from dataclasses import replace
+import weakref
+from collections.abc import Callable
+from functools import partial
 from typing import Any, Literal
 
 import torch
+from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from seqcheck.core.errors import CannotCheck, unknown
-from seqcheck.core.explain import explain
-from seqcheck.core.fields import TOKENS
 from seqcheck.core.policy import Policy
 from seqcheck.core.report import Report
 from seqcheck.core.result import Result
 from seqcheck.guarding import architecture
 from seqcheck.guarding import trainer as trainers
-from seqcheck.guarding.batch import check_batch, result_of, text_config
-from seqcheck.guarding.gradient import ON_TARGETS, GradientReader, unread
+from seqcheck.guarding.batch import (
+    context_of,
+    evidence_of,
+    has_tokens,
+    result_of,
+    results_of,
+    text_config,
+)
+from seqcheck.guarding.findings import Failure, Findings
+from seqcheck.guarding.gaps import ON_TARGETS, batch_rules, gaps_in
+from seqcheck.guarding.gradient import NO_GRADIENT, GradientReader
+from seqcheck.guarding.hooks import Hooks
 from seqcheck.observer.calls import ModelCalls
-from seqcheck.observer.patches import is_compiling
 from seqcheck.rules.judge import judge
 from seqcheck.rules.rule import all_rules
+from seqcheck.trace.untraced import Context, UntracedBatch
+
+_NEVER_CALLED = "the model was never called with gradients on, or only from inside a compiled graph"
 
 
 def guard(
@@ -62,7 +75,7 @@ def guard(
             "pad_token_id": getattr(trainers.tokenizer_of(trainer), "pad_token_id", None),
         }
     known |= {} if pad_token_id is None else {"pad_token_id": pad_token_id}
-    guarded = Guard(model, first, every, on_failure == "raise", known)
+    guarded = Guard(model, first, every, on_failure == "raise", context_of(**known))
     guarded._check_loader(loader)
     if not plain:
         trainer.add_callback(_callback(guarded))
@@ -72,39 +85,41 @@ def guard(
 class Guard:
     """What `guard` returns. As a context manager, it removes itself at the end."""
 
-    def __init__(
-        self, model: Any, first: int, every: int, raises: bool, known: dict[str, Any]
-    ) -> None:
-        self._first, self._every, self._raises, self._known = first, every, raises, known
+    def __init__(self, model: Any, first: int, every: int, raises: bool, context: Context) -> None:
+        self._model = model
+        self._first = first
+        self._every = every
+        self._context = context
         self._calls = 0
-        self._results: dict[tuple[str, str], Result] = {}
-        self._places: dict[tuple[str, str], set[str]] = {}
-        self._model, path = model, _path_to_tokens(model)
+        path = _path_to_tokens(model)
         self._embedding = path[-1] if len(path) > 1 else None
-        self._embedded = False
-        """The latest call was one of the embedding alone."""
+        self._embedded: Any = None
+        """The token ids, if the latest call was one of the embedding alone."""
         self._is_causal = not hasattr(model, "score")
         """A reward model has no targets to read."""
         self._isolation: dict[tuple[str, ...], Result] = {}
         """The verdict on the architecture, for each set of boundaries that it has been given."""
-        self._gradient = GradientReader(model, self._note, **known)
-        self._watching = ModelCalls(path, self._on_call)
+        self._findings = Findings(raises)
+        self._findings.awaited = dict.fromkeys(batch_rules(), _NEVER_CALLED)
+        on_error = partial(_note_error, self._findings)
+        self._hooks = Hooks(on_error)
+        self._gradient = GradientReader(model, self._findings, context, on_error)
+        self._watching = ModelCalls(path, self._on_call, hook=self._hook)
+        # Neither of these keeps the model alive.
+        on_step = partial(_settle_if_trained, self._findings, weakref.ref(model))
+        self._until_called = register_optimizer_step_post_hook(self._hooks.eager(on_step))
+        atexit.register(self._findings.settle)
 
     @property
     def report(self) -> Report:
         """All that this rank has seen so far. `cases` counts the batches behind each result."""
-        results = [*self._results.values(), *self._if_blind()]
-        broken = {result.rule for result in results if result.is_finding}
-        return Report(
-            results=tuple(r for r in results if r.status != "passed" or r.rule not in broken)
-        )
+        return self._findings.report
 
     def remove(self) -> None:
-        for hook in self._watching.hooks:
+        for hook in (*self._watching.hooks, self._until_called):
             hook.remove()
-        self._gradient.stop()
-        for result in self._if_blind() if self._calls else ():
-            self._note(result, "the model")
+        atexit.unregister(self._findings.settle)
+        self._finish()
 
     def __enter__(self) -> "Guard":
         return self
@@ -112,53 +127,72 @@ class Guard:
     def __exit__(self, *_: object) -> None:
         self.remove()
 
-    def _on_call(self, module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        self._before_forward(module, args, kwargs, is_compiling())
+    def _finish(self) -> None:
+        self._gradient.stop()
+        self._findings.settle()
 
-    @torch.compiler.disable  # type: ignore[untyped-decorator]
-    def _before_forward(
-        self, module: Any, args: tuple[Any, ...], kwargs: dict[str, Any], compiled: bool
-    ) -> None:
+    def _hook(self, module: Any, enter: Callable[..., None], leave: Any) -> list[Any]:
+        return [self._hooks.around(enter, leave)(module)]
+
+    def _is_checked(self) -> bool:
+        return self._calls <= self._first or not self._calls % self._every
+
+    def _on_call(self, module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         # A loop may look its tokens up itself, and hand the model their embeddings.
-        continues = self._embedded and kwargs.get("inputs_embeds") is not None
-        self._embedded = module is self._embedding
-        if continues:
+        ids = self._embedded
+        self._embedded = args[0] if module is self._embedding and args else None
+        if ids is not None and (embeddings := kwargs.get("inputs_embeds")) is not None:
+            if self._is_checked():
+                tokens = {"input_ids": ids} if ids.shape == embeddings.shape[:-1] else {}
+                self._judge_arguments(kwargs | tokens)
             return
         self._calls += 1
-        where, is_periodic = f"forward call {self._calls}", not self._calls % self._every
-        if self._calls > self._first and not is_periodic:
+        if self._calls == 1:
+            self._until_called.remove()
+            self._findings.awaited = dict.fromkeys(batch_rules(), "no call was due to be checked")
+        # Two calls may share a backward pass, so the last checked one has had its own by now.
+        if self._calls == (self._first or self._every) + 2:
+            self._findings.settle()
+        if not self._is_checked():
             self._gradient.pause()
-            # Two calls may share a backward pass, so the last checked one has had its own by now.
-            if self._first and self._calls == self._first + 2:
-                for result in self._if_blind():
-                    self._note(result, "the model")
             return
-        results = () if self._embedded else self._judge_arguments(module, args, kwargs)
-        has_labels = any(result.rule in ON_TARGETS for result in results)
+        self._findings.awaited = dict.fromkeys(ON_TARGETS if self._is_causal else (), NO_GRADIENT)
+        has_labels = self._judge_arguments(_named(module, args) | kwargs, module)
         # Labels say what should be trained. The gradient says what is, and costs more to read.
-        if self._is_causal and (not has_labels or is_periodic or self._calls == 1):
+        is_due = not has_labels or self._calls == 1 or not self._calls % self._every
+        if self._is_causal and is_due:
+            compiled = self._hooks.before_compiled_code
+            where = f"forward call {self._calls}"
             self._gradient.follow(module, where, compiled=compiled, is_needed=not has_labels)
         else:
             self._gradient.pause()
-        for result in results:
-            self._note(result, where)
 
-    def _judge_arguments(
-        self, module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]
-    ) -> tuple[Result, ...]:
+    def _judge_arguments(self, arguments: dict[str, Any], module: Any = None) -> bool:
+        """Note the verdicts on a call's arguments, and return whether those hold labels."""
+        if self._embedding is not None and not has_tokens(arguments):
+            if module is not self._embedding:  # Its names are its own, as nanoGPT's are.
+                rules = [rule for rule in batch_rules() if rule not in ON_TARGETS]
+                why = "no argument of the model is named input_ids or tokens"
+                self._findings.note_gaps(dict.fromkeys(rules, why))
+            return False
+        where = f"forward call {self._calls}"
         try:
-            arguments = _named(module, args) | kwargs
-            if self._embedding is not None and not any(
-                str(key).endswith(TOKENS.keys) for key in arguments
-            ):
-                return ()  # Its names are its own, as nanoGPT's are. The gradient will tell.
-            results = check_batch(arguments, model=self._model, **self._known).results
-            return tuple(self._on_tiny_copy(result, arguments) for result in results)
+            evidence = evidence_of(arguments, self._model, self._context)
         except Exception as error:
-            # Whatever is wrong with the guard, the job must go on.
             why = str(error) if isinstance(error, CannotCheck) else type(error).__name__
             message = f"The guard cannot read the model's arguments. {why}"
-            return (Result(target="", rule="fields-aligned", status="error", message=message),)
+            unread = Result(target="", rule="fields-aligned", status="error", message=message)
+            self._findings.note(unread, where)
+            return False
+        results = results_of(judge(evidence, all_rules()))
+        for result in results:
+            self._findings.note(self._on_tiny_copy(result, arguments), where)
+        for batch in evidence:
+            if isinstance(batch, UntracedBatch):
+                self._findings.note_gaps(gaps_in(batch))
+        if getattr(arguments.get("attention_mask"), "ndim", 2) > 2:
+            self._findings.note_gaps({architecture.RULE: "it does not read a dense mask"})
+        return any(result.rule in ON_TARGETS for result in results)
 
     def _on_tiny_copy(self, result: Result, arguments: dict[str, Any]) -> Result:
         """A packed batch that is sound still needs an architecture that reads its boundaries."""
@@ -179,29 +213,28 @@ class Guard:
             self._isolation[given] = found
         return self._isolation[given]
 
-    def _if_blind(self) -> list[Result]:
-        if not self._is_causal or any(rule in ON_TARGETS for rule, _ in self._results):
-            return []
-        return [unread(self._gradient.doubt if self._calls else "the model was never called")]
-
     def _check_loader(self, loader: Any) -> None:
         for rule, found in judge([trainers.samplers_of(loader)], all_rules()).items():
             for violation in found:
-                self._note(result_of(rule, violation), "the loader")
+                self._findings.note(result_of(rule, violation), "the loader")
 
-    def _note(self, result: Result, where: str) -> None:
-        key = (result.rule, result.cause or result.status)
-        distributed = torch.distributed.is_available() and torch.distributed.is_initialized()
-        rank = f" on rank {torch.distributed.get_rank()}" if distributed else ""
-        result = replace(result, target=where + rank if result.status != "passed" else "batch")
-        earlier, places = self._results.get(key), self._places.setdefault(key, set())
-        places.add(where)  # A call's labels and its gradient are one case.
-        self._results[key] = replace(earlier or result, cases=len(places) if result.cases else 0)
-        if self._raises and result.status == "failed":
-            raise AssertionError("\n" + explain(result))
-        # A job that is sound on its GPU kernels should not be told at each start that a CPU is not.
-        if not earlier and result.status != "passed" and result.cause != architecture.NEEDS_KERNELS:
-            warnings.warn(f"seqcheck: {explain(result)}", stacklevel=2)
+
+def _note_error(findings: Findings, error: Exception) -> None:
+    """Whatever is wrong with the guard, the job must go on."""
+    if isinstance(error, Failure):
+        raise error
+    message = f"The guard failed with {type(error).__name__}, so it applied no rule there."
+    findings.note(Result(target="", rule="no-crash", status="error", message=message), "the guard")
+
+
+def _settle_if_trained(
+    findings: Findings, reference: weakref.ref[Any], optimizer: Any, *_: Any
+) -> None:
+    """An optimizer that updates a model which the guard has not seen run shows a blind guard."""
+    if (model := reference()) is not None:
+        stepped = {id(weight) for group in optimizer.param_groups for weight in group["params"]}
+        if any(id(weight) in stepped and weight.grad is not None for weight in model.parameters()):
+            findings.settle()
 
 
 def _path_to_tokens(model: Any) -> list[Any]:
@@ -229,12 +262,9 @@ def _callback(guarded: Guard) -> Any:
 
     class SeqcheckGuard(TrainerCallback):  # type: ignore[misc]
         def on_train_begin(self, *_: Any, train_dataloader: Any = None, **__: Any) -> None:
-            guarded._check_loader(train_dataloader)
+            guarded._hooks.eager(guarded._check_loader)(train_dataloader)
 
         def on_train_end(self, *_: Any, **__: Any) -> None:
-            guarded._gradient.stop()
-            if not guarded._calls:
-                message = "seqcheck: the trainer never called its model, so nothing was guarded."
-                warnings.warn(message, stacklevel=2)
+            guarded._hooks.eager(guarded._finish)()
 
     return SeqcheckGuard()

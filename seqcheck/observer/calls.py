@@ -16,16 +16,28 @@ class ModelCalls:
 
     A fused loss may call a model's trunk and never the model, so the outermost of `modules` counts.
     Evaluation, generation and a reference policy train nothing, and are left out unless `always`.
+    `hook` puts two functions before and after a module's calls, and returns their handles.
     """
 
-    def __init__(self, modules: Sequence[Any], on_call: OnCall, always: bool = False) -> None:
+    def __init__(
+        self,
+        modules: Sequence[Any],
+        on_call: OnCall,
+        always: bool = False,
+        hook: Callable[[Any, Any, Any], list[Any]] | None = None,
+    ) -> None:
         self._on_call, self._always = on_call, always
         self._outermost = -1  # An index, since torch.compile cannot follow a stored module.
-        self.hooks = []
+        self.hooks: list[Any] = []
         for index, module in enumerate(modules):
             enter, leave = partial(self._enter, index), partial(self._leave, index)
-            self.hooks.append(module.register_forward_pre_hook(enter, with_kwargs=True))
-            self.hooks.append(module.register_forward_hook(leave, always_call=True))
+            self.hooks += (hook or self._hook)(module, enter, leave)
+
+    def _hook(self, module: Any, enter: Any, leave: Any) -> list[Any]:
+        return [
+            module.register_forward_pre_hook(enter, with_kwargs=True),
+            module.register_forward_hook(leave, always_call=True),
+        ]
 
     def _enter(self, index: int, *call: Any) -> None:
         if self._outermost < 0:

@@ -33,35 +33,34 @@ class Observer:
         self._module_hooks: list[Any] = []
         self._handles: list[Any] = []
         self._backward_depth = 0
-        self._model: Any = None
-        self._members: set[Any] | None = None
 
-    def attach(self, model: Any = None, inside: Any = None) -> None:
-        """With a `model`, only its modules are followed. `inside` is one whose call has begun: if
-        it is the model, the observer pauses when that returns. Attaching twice does no harm."""
-        self._members = None if model is None else set(model.modules())
-        self._model = model if inside is model else None
-        self._passes.running = [] if inside is None else [inside]
-        self._module_hooks = self._module_hooks or [
-            modules.register_module_forward_pre_hook(self._before_module),
-            modules.register_module_forward_hook(
-                self._after_module, with_kwargs=True, always_call=True
-            ),
-        ]
+    def attach(self, hook_modules: Callable[[], list[Any]] | None = None) -> None:
+        """Follow all modules, or those to which `hook_modules` gives `before_module` and
+        `after_module`. That function returns their handles. Attaching twice does no harm."""
+        self._module_hooks = self._module_hooks or (hook_modules or self._hook_all_modules)()
         if not self._handles:
             self._handles = [Patch(torch.autograd, n, self._backward) for n in ("backward", "grad")]
             if self._steps:
                 self._steps.attach()
                 self._handles.append(self._steps)
 
+    def _hook_all_modules(self) -> list[Any]:
+        return [
+            modules.register_module_forward_pre_hook(self.before_module),
+            modules.register_module_forward_hook(
+                self.after_module, with_kwargs=True, always_call=True
+            ),
+        ]
+
     def pause(self) -> None:
         """Follows no new forward pass, and still waits for the gradients of those it has seen."""
         self._close()
         while self._module_hooks:
-            hook = self._module_hooks.pop()
-            hook.remove()
-            # torch leaves this behind, and torch.compile takes it for a hook that is still there.
-            modules._global_forward_hooks_with_kwargs.pop(hook.id, None)
+            self._module_hooks.pop().remove()
+        # torch leaves these behind, and torch.compile takes them for hooks that are still there.
+        marks = modules._global_forward_hooks_with_kwargs
+        for key in marks.keys() - modules._global_forward_hooks.keys():
+            del marks[key]
 
     def detach(self) -> None:
         self.pause()
@@ -75,21 +74,19 @@ class Observer:
             self.emit({"event": "finished"})
 
     @safely
-    def _before_module(self, module: Any, _: Any) -> None:
+    def before_module(self, module: Any, *_: Any) -> None:
         passes = self._passes
-        if passes.replay or (self._members and module not in self._members):
+        if passes.replay:
             return
         if self._steps and not passes.running and not self._backward_depth:
             self._steps.before_model(module)
         passes.running.append(module)
 
     @safely
-    def _after_module(self, module: Any, args: tuple[Any, ...], *rest: Any) -> Any:
+    def after_module(self, module: Any, args: tuple[Any, ...], *rest: Any) -> Any:
         # If the module raised, torch passes no keyword arguments.
         kwargs, output = rest if len(rest) == 2 else ({}, None)
         passes = self._passes
-        if self._members and module not in self._members:
-            return None
         if passes.replay:
             return passes.replay.note(module, output)
         passes.leave(module)
@@ -99,8 +96,6 @@ class Observer:
             ended = passes.note(module, args, kwargs, output)
             if ended and not self._backward_depth:
                 passes.probe(ended, args, kwargs)
-        if module is self._model:
-            self.pause()
         return None
 
     @safely

@@ -12,6 +12,8 @@ from seqcheck.core.observation import Array
 
 UNKNOWN = -1
 """The target of a position that has a gradient, which could not be decoded."""
+NOT_FINITE = "the gradient is not finite"
+"""The observer's doubt of such a forward pass."""
 Event = dict[str, Any]
 Samples = dict[str, Array]
 """A few elements of each of some parameters, or of their gradients."""
@@ -61,6 +63,11 @@ class Pass:
     @property
     def is_half(self) -> bool:
         return self.dtype.endswith("float16")
+
+    @property
+    def may_have_overflowed(self) -> bool:
+        """True if it ran in fp16 and its gradient is not finite, as a loss scaler expects."""
+        return self.dtype == "float16" and self.doubt == NOT_FINITE
 
     @property
     def is_decoded(self) -> bool:
