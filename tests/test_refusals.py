@@ -5,7 +5,6 @@ from dataclasses import replace
 import pytest
 import transformers
 import trl
-from verdicts import finding
 
 import seqcheck
 from seqcheck import Case, Example, Report
@@ -32,25 +31,26 @@ ROWS = (Example(prompt=2, completion=2), Example(prompt=1, completion=3))
 class StopsOnLongRows(trl.DPOTrainer):
     def compute_ref_log_probs(self, model, inputs):
         if inputs["input_ids"].shape[1] > 1000:
-            raise RuntimeError("The row is too long.")
+            raise ValueError("The row is too long.")
         return super().compute_ref_log_probs(model, inputs)
 
 
-def long_pair(length):
+def long_pair(length, **options):
     pair = Example(prompt=1, completion=length, rejected=1)
-    options = PRECOMPUTED | {"max_length": length + 16}
+    options |= PRECOMPUTED | {"max_length": length + 16}
     return Case(kind="preference", examples=(pair,), options=options)
 
 
 def test_a_crash_on_long_rows_fails_though_reference_log_probs_are_precomputed():
     report = seqcheck.check(StopsOnLongRows, settings=PRECOMPUTED, max_examples=1)
+    (failure,) = (result for result in report.results if result.status == "failed")
     assert report.exit_code == 1
-    assert "The row is too long" in finding(report, "no-crash").message
+    assert failure.rule == "no-crash" and "The row is too long" in failure.message
 
 
 @pytest.mark.parametrize(("length", "precomputes"), [(1000, True), (4000, False)])
 def test_the_model_is_given_no_id_past_its_vocabulary(length, precomputes):
-    driver, case = Dpo(Job(target="trl.dpo")), long_pair(length)
+    driver, case = Dpo(Job(target="trl.dpo")), long_pair(length, ref_model=False)
     seen = driver.observe(case)
     verdicts = judge(Run(case, [seen]), all_rules())
     assert "tokens-conserved" in verdicts and not any(verdicts.values())

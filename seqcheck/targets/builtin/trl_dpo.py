@@ -23,7 +23,7 @@ from seqcheck.targets.hf.attention import is_flash
 from seqcheck.targets.hf.engines import Engine
 from seqcheck.targets.hf.image_cases import images_option
 from seqcheck.targets.hf.refusals import OF_PAIRED_ROWS, OF_PRECOMPUTED_STREAMS
-from seqcheck.targets.hf.trainer_driver import TrainerDriver, fits_model
+from seqcheck.targets.hf.trainer_driver import TrainerDriver, can_precompute, fits_model
 from seqcheck.targets.hf.trainer_options import (
     SIZED,
     LoopOptions,
@@ -155,7 +155,8 @@ class Dpo(TrainerDriver):
             partial(text_rows, split=True, terminated=bool(encoding.images)),
             config,
             collate_only=vision,
-            ref_model=options.ref_model,
+            # Unless it precomputes, TRL loads a missing reference from a path, and there is none.
+            ref_model=options.ref_model or not can_precompute(case, options),
         )
 
     def objective(self, case: Case, seen: Observation, reference_model: Any) -> Any:

@@ -136,7 +136,7 @@ class TrainerDriver(RecipeDriver):
             "architecture": tiny_architecture(options.model_type, heads_for(layout)),
         }
         # A trainer may run its model as it is built, even on a case that is only to be collated.
-        if not fits_model(case, options, LARGEST_VOCABULARY):
+        if not can_precompute(case, options):
             given["precompute_ref_log_probs"] = False
         elif not fits and "images" not in own:
             model_options["vocabulary"] = LARGEST_VOCABULARY
@@ -211,6 +211,11 @@ class TrainerDriver(RecipeDriver):
 def fits_model(case: Case, options: LoopOptions, vocabulary: int = VOCABULARY) -> bool:
     """Return whether a model with this vocabulary has every id of the case."""
     return max(_vocabulary_size(case), _pad_id(options)) < vocabulary
+
+
+def can_precompute(case: Case, options: LoopOptions) -> bool:
+    """Return whether any tiny model can give the case's reference log-probabilities."""
+    return fits_model(case, options, LARGEST_VOCABULARY)
 
 
 def _vocabulary_size(case: Case) -> int:

@@ -106,7 +106,8 @@ def run_trainer(
         reference.label_smoothing = arguments.get("label_smoothing_factor", 0.0)
         record("reference_model", reference)
         record("building", None)
-        trainer = new_trainer({}, model)
+        with built_by_first_batch(record):
+            trainer = new_trainer({}, model)
         used = trainer.eval_dataset if evaluates else trainer.train_dataset
         get_loader = trainer.get_eval_dataloader if evaluates else trainer.get_train_dataloader
         if is_named:
@@ -171,6 +172,24 @@ def folders(is_shared: bool) -> Iterator[tuple[str, str]]:
             dist.barrier()
         else:
             yield own, own
+
+
+@contextmanager
+def built_by_first_batch(record: Record) -> Iterator[None]:
+    """Record `built` as soon as a loader is iterated, as it is to precompute log-probabilities.
+
+    The trainer has then accepted its options, so an error on a batch is a crash, as in training.
+    """
+    from torch.utils.data import DataLoader
+
+    real = DataLoader.__iter__
+
+    def iterate(loader: Any) -> Any:
+        record("built", None)
+        return real(loader)
+
+    with patch.object(DataLoader, "__iter__", iterate):
+        yield
 
 
 def silence(trainer: Any) -> None:
