@@ -58,6 +58,11 @@ def test_the_model_is_given_no_id_past_its_vocabulary(length, precomputes):
     assert NOT_PRECOMPUTED in driver.spec.stand_ins
 
 
+def test_a_sampler_may_still_refuse_rows_that_were_precomputed():
+    case = long_pair(2, train_sampling_strategy="group_by_length")
+    assert Dpo(Job(target="trl.dpo")).observe(case).crash.refusal
+
+
 def test_a_rollout_with_ids_past_the_vocabulary_is_not_run():
     case = Case(kind="rollout", examples=ROWS, options={"pad_token_id": 1000})
     with pytest.raises(SetupFailed, match="has only 768 ids"):

@@ -105,8 +105,7 @@ def run_trainer(
         reference = new_model(**eager)
         reference.label_smoothing = arguments.get("label_smoothing_factor", 0.0)
         record("reference_model", reference)
-        record("building", None)
-        with built_by_first_batch(record):
+        with building_until_a_batch(record):
             trainer = new_trainer({}, model)
         used = trainer.eval_dataset if evaluates else trainer.train_dataset
         get_loader = trainer.get_eval_dataloader if evaluates else trainer.get_train_dataloader
@@ -114,7 +113,8 @@ def run_trainer(
             used, get_loader = used[EVAL_NAME], partial(get_loader, EVAL_NAME)
         is_empty = has_fewer_rows(used, least_rows)
         if arguments.keys() & {"train_sampling_strategy", "group_by_length"} and not is_empty:
-            get_loader()  # A sampler may refuse rows that it cannot measure.
+            record("building", None)  # A sampler may refuse rows that it cannot measure.
+            get_loader()
         record("built", None)
         record("trainer", trainer)
         if is_empty:
@@ -175,8 +175,8 @@ def folders(is_shared: bool) -> Iterator[tuple[str, str]]:
 
 
 @contextmanager
-def built_by_first_batch(record: Record) -> Iterator[None]:
-    """Record `built` as soon as a loader is iterated, as it is to precompute log-probabilities.
+def building_until_a_batch(record: Record) -> Iterator[None]:
+    """Record `building`, and `built` as soon as a loader is iterated, as it is to precompute.
 
     The trainer has then accepted its options, so an error on a batch is a crash, as in training.
     """
@@ -188,6 +188,7 @@ def built_by_first_batch(record: Record) -> Iterator[None]:
         record("built", None)
         return real(loader)
 
+    record("building", None)
     with patch.object(DataLoader, "__iter__", iterate):
         yield
 
