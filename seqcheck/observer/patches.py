@@ -12,6 +12,7 @@ import torch
 
 Emit = Callable[["dict[str, Any]"], None]
 Method = TypeVar("Method", bound=Callable[..., Any])
+is_compiling = getattr(torch.compiler, "is_compiling", bool)  # It is new in torch 2.3.
 
 
 class Reporter:
@@ -35,7 +36,7 @@ def safely(method: Method) -> Method:
 
     @functools.wraps(method)
     def call(self: Any, *args: Any) -> Any:
-        if torch.compiler.is_compiling():
+        if is_compiling():
             return None
         try:
             return method(self, *args)
@@ -75,7 +76,9 @@ def run_eagerly(emit: Emit) -> None:
         # Libraries compile helpers of their own as they are imported, and may never call them.
         if code is None or "site-packages" not in code.co_filename or hasattr(args[0], "__self__"):
             emit({"event": "eager"})
-        if not torch.compiler.is_compiling():
+        if not hasattr(torch.compiler, "set_stance"):  # It is new in torch 2.6.
+            return original(*args, **{**kwargs, "disable": True})
+        if not is_compiling():
             torch.compiler.set_stance("force_eager")
         warnings.filterwarnings("ignore", r"Using `torch.compile\(module\)` when there are global")
         return original(*args, **kwargs)

@@ -40,6 +40,7 @@ class Steps:
                 Patch(home, name, self._clip)
                 for home in (torch.nn.utils, torch.nn.utils.clip_grad)
                 for name in _CLIPPERS
+                if hasattr(home, name)
             ),
             self.gradients,
         ]
