@@ -58,9 +58,22 @@ def test_the_model_is_given_no_id_past_its_vocabulary(length, precomputes):
     assert NOT_PRECOMPUTED in driver.spec.stand_ins
 
 
-def test_a_sampler_may_still_refuse_rows_that_were_precomputed():
-    case = long_pair(2, train_sampling_strategy="group_by_length")
-    assert Dpo(Job(target="trl.dpo")).observe(case).crash.refusal
+@pytest.mark.parametrize("dispatches", [False, True])
+def test_an_error_on_the_last_precomputed_batch_is_a_crash(dispatches):
+    case = long_pair(1001, dispatch_batches=dispatches)
+    crash = Dpo(Job(target="mine"), StopsOnLongRows).observe(case).crash
+    assert "The row is too long" in crash.message and not crash.refusal
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"train_sampling_strategy": "group_by_length"},
+        {"do_eval": True, "streaming": True, "only_eval_streams": True},
+    ],
+)
+def test_options_may_still_be_refused_after_rows_were_precomputed(options):
+    assert Dpo(Job(target="trl.dpo")).observe(long_pair(2, **options)).crash.refusal
 
 
 def test_a_rollout_with_ids_past_the_vocabulary_is_not_run():

@@ -4,7 +4,7 @@ import json
 import os
 import tempfile
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from itertools import islice
 from pathlib import Path
@@ -105,7 +105,8 @@ def run_trainer(
         reference = new_model(**eager)
         reference.label_smoothing = arguments.get("label_smoothing_factor", 0.0)
         record("reference_model", reference)
-        with building_until_a_batch(record):
+        record("building", None)
+        with batches_outside_building(record):
             trainer = new_trainer({}, model)
         used = trainer.eval_dataset if evaluates else trainer.train_dataset
         get_loader = trainer.get_eval_dataloader if evaluates else trainer.get_train_dataloader
@@ -113,8 +114,7 @@ def run_trainer(
             used, get_loader = used[EVAL_NAME], partial(get_loader, EVAL_NAME)
         is_empty = has_fewer_rows(used, least_rows)
         if arguments.keys() & {"train_sampling_strategy", "group_by_length"} and not is_empty:
-            record("building", None)  # A sampler may refuse rows that it cannot measure.
-            get_loader()
+            get_loader()  # A sampler may refuse rows that it cannot measure.
         record("built", None)
         record("trainer", trainer)
         if is_empty:
@@ -175,22 +175,33 @@ def folders(is_shared: bool) -> Iterator[tuple[str, str]]:
 
 
 @contextmanager
-def building_until_a_batch(record: Record) -> Iterator[None]:
-    """Record `building`, and `built` as soon as a loader is iterated, as it is to precompute.
+def batches_outside_building(record: Record) -> Iterator[None]:
+    """Record `built` as a pass over a loader starts, and `building` again as it ends.
 
-    The trainer has then accepted its options, so an error on a batch is a crash, as in training.
+    A constructor makes such a pass to precompute log-probabilities. An error on one of its batches
+    is then a crash, as it is in training, and no refusal of the options.
     """
+    from accelerate.data_loader import DataLoaderDispatcher, DataLoaderShard
     from torch.utils.data import DataLoader
 
-    real = DataLoader.__iter__
+    open_passes: list[Any] = []
 
-    def iterate(loader: Any) -> Any:
-        record("built", None)
-        return real(loader)
+    def watched(real: Callable[[Any], Any]) -> Callable[[Any], Iterator[Any]]:
+        def iterate(loader: Any) -> Iterator[Any]:
+            open_passes.append(loader)
+            record("built", None)
+            yield from real(loader)
+            open_passes.pop()
+            if not open_passes:  # Accelerate's loaders read a batch ahead in torch's.
+                record("building", None)
 
-    record("building", None)
-    with patch.object(DataLoader, "__iter__", iterate):
+        return iterate
+
+    with ExitStack() as undo:
+        for kind in (DataLoader, DataLoaderShard, DataLoaderDispatcher):
+            undo.enter_context(patch.object(kind, "__iter__", watched(kind.__iter__)))
         yield
+    open_passes.append(None)  # A pass that outlives the constructor must not reopen the building.
 
 
 def silence(trainer: Any) -> None:
