@@ -80,8 +80,8 @@ class GradientReader:
 
     def _after_module(self, module: Any, args: tuple[Any, ...], *rest: Any) -> None:
         self._observer.after_module(module, args, *rest)
-        # If the model raised, torch is going through its hooks, and none may be removed.
-        if module is self._model and len(rest) == 2:
+        # With no output the model raised. torch then goes through its hooks, and none may go.
+        if module is self._model and rest[-1] is not None:
             self.pause()
 
     def _give_up(self, why: str) -> None:

@@ -6,7 +6,7 @@ from functools import partial
 from typing import Any
 
 import torch
-from torch._C._dynamo.eval_frame import get_eval_frame_callback
+from torch._C._dynamo.eval_frame import set_eval_frame
 from torch._dynamo.eval_frame import skip_code
 
 Hook = Callable[..., None]
@@ -55,7 +55,10 @@ class Hooks:
             if torch.compiler.is_compiling():
                 while_tracing()
             else:
-                self.before_compiled_code = get_eval_frame_callback() is not None
+                # torch 2.6 crashes after `get_eval_frame_callback`, so it is read by replacing it.
+                compiler = set_eval_frame(None)
+                set_eval_frame(compiler)
+                self.before_compiled_code = compiler is not None
                 uncompiled(*args)
 
         # The hooks of a module that is compiled as a whole then run before and after its graph.
