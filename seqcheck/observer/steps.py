@@ -36,6 +36,7 @@ class Steps:
         self._handles = [
             before_each_step(self._before_step),
             after_each_step(self._after_step),
+            Patch(torch.amp.GradScaler, "step", self._scaler_step),
             *(
                 Patch(home, name, self._clip)
                 for home in (torch.nn.utils, torch.nn.utils.clip_grad)
@@ -104,9 +105,35 @@ class Steps:
             norm=None if self.gradients.unclipping else total_norm(parameters),
         )
 
+    def _scaler_step(
+        self, original: Any, scaler: Any, optimizer: Any, *args: Any, **kwargs: Any
+    ) -> Any:
+        result = original(scaler, optimizer, *args, **kwargs)
+        self._note_scaler(scaler, optimizer)
+        return result
+
+    @safely
+    def _note_scaler(self, scaler: Any, optimizer: Any) -> None:
+        """On an overflow, a fused optimizer is called and does nothing. No other is called."""
+        if scaler.is_enabled() and any(scaler._found_inf_per_device(optimizer).values()):
+            self._note_skipped()
+
+    def _note_skipped(self) -> None:
+        """A skipped step counts as taken, as it does in a trainer's own count."""
+        self._taken += self._pending is not None
+        self._pending = None
+        self.emit({"event": "skipped", **place()})
+
     def _deepspeed_step(self, original: Any, *args: Any, **kwargs: Any) -> Any:
         self._note_deepspeed()
-        return original(*args, **kwargs)
+        result = original(*args, **kwargs)
+        self._note_deepspeeds_scaler()
+        return result
+
+    @safely
+    def _note_deepspeeds_scaler(self) -> None:
+        if self._engine.fp16_enabled() and not self._engine.was_step_applied():
+            self._note_skipped()
 
     @safely
     def _note_deepspeed(self) -> None:

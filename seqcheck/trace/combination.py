@@ -11,6 +11,7 @@ from seqcheck.trace.events import Applied, Backward, Samples, Window
 
 _LARGEST_RESIDUAL = 0.03
 """Sums in bf16 leave about a third of this."""
+_OVERFLOWED = "fp16 overflowed"
 
 
 @dataclass(frozen=True)
@@ -41,12 +42,16 @@ def distance(one: Samples, other: Samples) -> float:
 def combination_of(windows: Sequence[Window], index: int, world: int) -> Combination:
     window = windows[index]
     fp16 = any(each.dtype == "float16" for each in window.passes)
+    if fp16 and (window.skipped or any(each.may_have_overflowed for each in window.passes)):
+        return Combination(doubt=_OVERFLOWED)
+    if window.skipped:  # Outside fp16, an overflow does not come of the loss scale alone.
+        return Combination(fault="not finite")
     if not window.applied:
         return Combination(fault="never applied")
     rank, applied = min(window.applied.items())
-    if not np.isfinite(flat(applied.gradient, applied.gradient)).all():
-        return Combination(doubt="fp16 overflowed") if fp16 else Combination(fault="not finite")
-    if not all(np.isfinite(flat(given, given)).all() for given in window.given.values()):
+    if not _is_finite(applied.gradient):
+        return Combination(doubt=_OVERFLOWED) if fp16 else Combination(fault="not finite")
+    if not all(map(_is_finite, window.given.values())):
         return Combination(doubt="a backward pass gave a gradient that is not finite")
     if len({backward.rank for w in windows for backward in w.given}) < world:
         return Combination(doubt=f"not all {world} ranks were seen to take a backward pass here")
@@ -64,7 +69,11 @@ def combination_of(windows: Sequence[Window], index: int, world: int) -> Combina
     if not applied.gradient:
         return Combination(alike.factors, doubt="the optimizer's gradients could not be read")
     earlier = windows[index - 1].applied.values() if index else ()
-    return _fitted(window, applied, [each.left for each in earlier], rank)
+    return _fitted(window, applied, [each.left for each in earlier if _is_finite(each.left)], rank)
+
+
+def _is_finite(samples: Samples) -> bool:
+    return bool(np.isfinite(flat(samples, samples)).all())
 
 
 def _differing(window: Window) -> str:

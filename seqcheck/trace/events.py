@@ -118,6 +118,8 @@ class Window:
     given: dict[Backward, Samples] = field(default_factory=dict)
     applied: dict[int, Applied] = field(default_factory=dict)
     """By rank."""
+    skipped: bool = False
+    """A loss scaler found an overflow, and left the weights as they were."""
 
 
 @dataclass
@@ -137,13 +139,16 @@ class Process:
             stepping = event["event"] == "step"
             # Several optimizers may share a step, each with its own parameters.
             again = stepping and event.get("optimizer", 0) in optimizers
-            if optimizers and (again or event["event"] == "backward"):
+            has_ended = bool(optimizers) or self.windows[-1].skipped
+            if has_ended and (again or event["event"] == "backward"):
                 self.windows.append(Window())
                 passes, optimizers = {}, set()
             window = self.windows[-1]
             if stepping:
                 optimizers.add(event.get("optimizer", 0))
                 window.applied[self.rank] = _applied(event, window.applied.get(self.rank))
+            elif event["event"] == "skipped":
+                window.skipped = True
             elif event["event"] == "backward":
                 backward = Backward(self.rank, number)
                 window.given[backward] = _samples(event["given"])
@@ -222,4 +227,5 @@ def windows_of(job: Sequence[Process]) -> list[Window]:
             window.passes += own.passes
             window.given |= own.given
             window.applied |= own.applied
+            window.skipped |= own.skipped
     return windows
