@@ -22,7 +22,7 @@ from seqcheck.targets.hf import TRL_LIBRARIES
 from seqcheck.targets.hf.attention import is_flash
 from seqcheck.targets.hf.engines import Engine
 from seqcheck.targets.hf.image_cases import images_option
-from seqcheck.targets.hf.refusals import OF_PAIRED_ROWS, OF_PRECOMPUTED_STREAMS
+from seqcheck.targets.hf.refusals import OF_PAIRED_ROWS, OF_PRECOMPUTING
 from seqcheck.targets.hf.trainer_driver import TrainerDriver, can_precompute, fits_model
 from seqcheck.targets.hf.trainer_options import (
     SIZED,
@@ -174,5 +174,5 @@ TARGET = BuiltIn(
     libraries=TRL_LIBRARIES,
     runs_deepspeed=True,
     axes=("dp",),
-    refusals=(*OF_PAIRED_ROWS, OF_PRECOMPUTED_STREAMS),
+    refusals=(*OF_PAIRED_ROWS, *OF_PRECOMPUTING),
 )

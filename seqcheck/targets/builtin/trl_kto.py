@@ -12,7 +12,7 @@ from seqcheck.core.policy import Policy
 from seqcheck.core.spec import Inputs, Refusal
 from seqcheck.targets.driver import BuiltIn, Job, at_least
 from seqcheck.targets.hf import TRL_LIBRARIES
-from seqcheck.targets.hf.refusals import OF_PAIRED_ROWS, OF_PRECOMPUTED_STREAMS
+from seqcheck.targets.hf.refusals import OF_PAIRED_ROWS, OF_PRECOMPUTING
 from seqcheck.targets.hf.trainer_driver import TrainerDriver
 from seqcheck.targets.hf.trainer_options import LoopOptions, choices_of, trainer_spec
 from seqcheck.targets.hf.training import run_trainer
@@ -127,7 +127,7 @@ TARGET = BuiltIn(
     libraries=TRL_LIBRARIES,
     refusals=(
         *OF_PAIRED_ROWS,
-        OF_PRECOMPUTED_STREAMS,
+        *OF_PRECOMPUTING,
         Refusal(
             "requires `train_sampling_strategy='sequential'`",
             {

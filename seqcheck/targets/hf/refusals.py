@@ -10,7 +10,14 @@ OF_PAIRED_ROWS = (
     Refusal(_NO_LENGTHS, {"group_by_length": (True,)}),
 )
 """A sampler measures a row by its `input_ids`, and a preference has two sequences instead."""
-OF_PRECOMPUTED_STREAMS = Refusal(
-    "precompute_ref_log_probs.* not supported with IterableDataset",
-    {"precompute_ref_log_probs": (True,), "streaming": (True,)},
+OF_PRECOMPUTING = (
+    Refusal(
+        "precompute_ref_log_probs.* not supported with IterableDataset",
+        {"precompute_ref_log_probs": (True,), "streaming": (True,)},
+    ),
+    Refusal(
+        "needs to be a round multiple of the number of processes",
+        {"precompute_ref_log_probs": (True,), "split_batches": (True,)},
+    ),
 )
+"""A stream has nowhere to keep the results, and ranks cannot split a batch that is uneven."""
