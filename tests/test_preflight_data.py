@@ -88,6 +88,12 @@ def test_the_ways_of_teaching_nothing_add_up(tmp_path, records):
     assert sorted(failure.rows for failure in report.failures) == [(2,), (3,)]
 
 
+@pytest.mark.parametrize("record", [chat(1, 0, 1, 1), PAIR | {"rejected": ""}])
+def test_a_record_with_one_empty_answer_of_two_teaches_something(tmp_path, record):
+    report = data_pass(tmp_path, [record] * 2)
+    assert report.exit_code == 0 and ("has-supervision", "empty answer") in flagged(report)
+
+
 def test_records_are_named_across_map_batches_shuffling_and_workers(tmp_path):
     records = [split(9 if n in (1, 1000, 1001, 1100) else 2, 1) for n in range(1, 1101)]
     config = {"shuffle_dataset": True, "dataset_num_proc": 2, "dataloader_drop_last": True}

@@ -240,6 +240,7 @@ BAD = [
     ("a.csv", "chosen,rejected, prompt\na,b,c\n", MISREAD, "spaces around"),
     ("a.csv", "text,text\na,b\n", MISREAD, "twice"),
     ("a.csv", "text\nyes, and\nno, but\n", MISREAD, "wrong column"),
+    ("a.csv", "id,text\n1,yes, and\n2,no, but\n", MISREAD, "wrong column"),
     ("a.csv", f"{ROWS}d,e,f\n", NOT_LOADED, "Line 3 has 3 cells"),
     ("a.csv", f'{ROWS}"c,d\n', NOT_LOADED, "quote is never closed"),
     ("a.csv", f'{ROWS}a,"b\nc,"d\n', MISREAD, "records are merged"),
@@ -262,6 +263,35 @@ def test_a_file_that_trl_would_stop_on_or_misread(tmp_path, name, content, cause
     (failure,) = report.results
     assert (failure.status, failure.rule, failure.cause) == ("failed", "no-crash", cause)
     assert says in failure.message and report.exit_code == 1
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        "text,text.1\na,b\nc,d\n",
+        "text,__index_level_0__\na,b\nc,d\n",
+        "prompt,completion, text\na,b,c\nd,e,f\n",
+        'text\n"  "\na\n',
+    ],
+)
+def test_a_csv_file_that_only_looks_misread(tmp_path, content):
+    (tmp_path / "a.csv").write_text(content)
+    report = data_pass(tmp_path, [], options={"data": tmp_path / "a.csv"})
+    assert (report.exit_code, report.data.records) == (0, 2)
+
+
+@pytest.mark.parametrize(
+    ("streaming", "misread"),
+    [(False, 'text\n"a" b\n'), (True, 'text\n"a" b\n'), (True, "text\n1,000 men\n")],
+)
+def test_only_the_splits_in_use_must_be_read_rightly(tmp_path, streaming, misread):
+    (tmp_path / "folder").mkdir()
+    (tmp_path / "folder/train.csv").write_text("text\n t20;\n")
+    (tmp_path / "folder/test.csv").write_text(misread)
+    job = named("folder") | {"dataset_streaming": streaming, "max_steps": 1}
+    assert data_pass(tmp_path, [], **job).exit_code == 0
+    (failure,) = data_pass(tmp_path, [], eval_strategy="steps", **job).failures
+    assert (failure.target, failure.cause) == ("evaluation data", MISREAD)
 
 
 def test_every_broken_record_is_named_under_the_verdict(cli):

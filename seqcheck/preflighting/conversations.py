@@ -32,12 +32,25 @@ Found = dict[tuple[str, str], Violation]
 """By rule and cause."""
 
 
+@dataclass(frozen=True)
+class Reading:
+    """What one row was found to break."""
+
+    found: Found
+    is_wordless: bool
+
+    def is_like(self, other: "Reading") -> bool:
+        return self.found.keys() == other.found.keys() and self.is_wordless == other.is_wordless
+
+
 @dataclass
 class Verdicts:
     applied: set[str] = field(default_factory=set)
     first: Found = field(default_factory=dict)
     """For each finding, its violation in the first record that has it."""
     records: dict[tuple[str, str], list[int]] = field(default_factory=lambda: defaultdict(list))
+    wordless: list[int] = field(default_factory=list)
+    """The records in which every answer that is trained on is empty."""
     read: int = 0
     unread: int = 0
     """Records that were judged by others of their shape."""
@@ -64,7 +77,7 @@ class Conversations:
         for rows in np.split(by_shape, np.flatnonzero(np.diff(shapes[by_shape])) + 1):
             sample = np.unique(rows[np.linspace(0, len(rows) - 1, SAMPLE).astype(int)]).tolist()
             found = dict(self._each(sample, verdicts, progress))
-            if all(each.keys() == found[sample[0]].keys() for each in found.values()):
+            if all(each.is_like(found[sample[0]]) for each in found.values()):
                 self._note(verdicts, found[sample[0]], numbers[rows].tolist())
                 verdicts.unread += len(rows) - len(sample)
                 continue
@@ -73,15 +86,17 @@ class Conversations:
                 self._note(verdicts, each, [int(numbers[row])])
         return verdicts
 
-    def _note(self, verdicts: Verdicts, found: Found, records: list[int]) -> None:
-        for key, violation in found.items():
+    def _note(self, verdicts: Verdicts, reading: Reading, records: list[int]) -> None:
+        if reading.is_wordless:
+            verdicts.wordless += records
+        for key, violation in reading.found.items():
             verdicts.records[key] += records
             earlier = verdicts.first.setdefault(key, violation)
             verdicts.first[key] = min(earlier, violation, key=lambda one: one.place.records)
 
     def _each(
         self, rows: list[int], verdicts: Verdicts, progress: Progress
-    ) -> Iterator[tuple[int, Found]]:
+    ) -> Iterator[tuple[int, Reading]]:
         for index in rows:
             progress("reading conversations", verdicts.read + verdicts.unread, len(self.rows))
             row, made = self.rows[index], self.scan.documents_of(self.scan.uncut[index : index + 1])
@@ -94,7 +109,9 @@ class Conversations:
             judged = judge(chats, self.rules)
             verdicts.applied.update(judged)
             verdicts.read += 1
-            yield index, {(rule, v.cause): v for rule, each in judged.items() for v in each}
+            found = {(rule, v.cause): v for rule, each in judged.items() for v in each}
+            answers = [turn for chat in chats for turn in chat.turns if turn.is_due]
+            yield index, Reading(found, bool(answers) and all(turn.is_empty for turn in answers))
 
     def _sides(self, row: Mapping[str, Any]) -> list[tuple[Any, Any]]:
         """The prompt and the answer of each sequence that the trainer makes of a row."""

@@ -49,7 +49,6 @@ class Loader:
     def __init__(self, kinds: Sequence[str], text_field: str, scratch: Path, progress: Progress):
         self.kinds = kinds
         self.text_field = text_field
-        self.wanted = columns_of(kinds, text_field)
         self.scratch = scratch
         self.progress = progress
         self.form: Form | None = None
@@ -62,7 +61,7 @@ class Loader:
             dataset = self._records(data, name, split)
         elif isinstance(data, str | Path):
             name = str(data)
-            dataset = self._records(self._by_name(name, name), name, split)
+            dataset = self._by_name(name, name, {}, split)
         else:
             raise CannotCheck(f"data is a path or a Dataset, not a {type(data).__name__}.")
         self._check(dataset, name)
@@ -81,7 +80,7 @@ class Loader:
             )
         options = {"name": entries.get("dataset_config")}
         options["streaming"] = entries.get("dataset_streaming")
-        dataset = self._records(self._load(name, str(config.find(name)), options), name, split)
+        dataset = self._load(name, str(config.find(name)), options, split)
         self._check(dataset, name)
         return self._data(dataset, name)
 
@@ -118,30 +117,36 @@ class Loader:
     ) -> Any:
         path = part["path"] if part["path"] in _BUILDERS else str(config.find(part["path"]))
         options = {key: part.get(key) for key in ("name", "data_dir", "data_files")}
-        options["split"] = part.get("split", "train")
+        split = part.get("split", "train")
+        options["split"] = split
         if path in _BUILDERS and options["data_files"] and "://" not in name:
             folder = options.pop("data_dir") or ""
             options["data_files"] = _found(config, folder, options["data_files"])
         else:
             options["streaming"] = config.entries.get("streaming")
-        loaded = self._load(name, path, options) if by_trl else self._by_name(name, path, options)
-        return self._records(loaded, name, options["split"], part.get("columns"))
+        load = self._load if by_trl else self._by_name
+        dataset = load(name, path, options, split)
+        columns = part.get("columns")
+        if missing := [each for each in columns or () if each not in dataset.column_names]:
+            message = f"TRL would stop on {name}. It has no column {missing[0]!r}. Mend `columns`."
+            raise BadData(NOT_LOADED, message)
+        return dataset.select_columns(columns) if columns else dataset
 
-    def _by_name(self, name: str, source: str, options: dict[str, Any] | None = None) -> Any:
+    def _by_name(self, name: str, source: str, options: dict[str, Any], split: str) -> Any:
         """Load a name that TRL is not given. Files are loaded as if a config listed them."""
         path = Path(source)
         if (path / "state.json").is_file() or (path / "dataset_dict.json").is_file():
             with _loading(name):
-                return datasets.load_from_disk(source)
+                return self._records(datasets.load_from_disk(source), name, split)
         if not path.is_file() and (path.exists() or not glob.has_magic(source)):
-            return self._load(name, source, options or {})
+            return self._load(name, source, options, split)
         files = _matching(source)
         suffixes = [suffix.lower() for suffix in Path(files[0]).suffixes[-2:]]
         builder = next((_BY_SUFFIX[each] for each in suffixes if each in _BY_SUFFIX), "json")
-        return self._load(name, builder, {"data_files": [*map(glob.escape, files)]})["train"]
+        return self._load(name, builder, {"data_files": [*map(glob.escape, files)]}, "train")
 
-    def _load(self, name: str, path: str, options: dict[str, Any]) -> Any:
-        """Call `load_dataset` as TRL's scripts do."""
+    def _load(self, name: str, path: str, options: dict[str, Any], split: str) -> Any:
+        """Call `load_dataset` as TRL's scripts do, and return the records of `split`."""
         options = {key: value for key, value in options.items() if value}
         if path not in _BUILDERS:
             _require_a_dataset(path)
@@ -159,9 +164,15 @@ class Loader:
                 if is_local and "fields in line" in str(error.__cause__):
                     self._check_header(name, path, options)
                 raise
-            if is_local and not options.get("streaming"):
-                self._check_text(loaded, name, path, options)
-        return loaded
+        dataset = self._records(loaded, name, split)
+        if is_local and dataset.builder_name == "csv":
+            # A stream reads no other split, and writes no second copy.
+            again = options | {"split": split, "streaming": True}
+            load = partial(datasets.load_dataset, path, **again)
+            with _loading(name):
+                if why := csv_faults.in_text(dataset, self._wanted(dataset), load):
+                    raise BadData(MISREAD, f"TRL would misread {name}. {why}")
+        return dataset
 
     def _check_header(self, name: str, path: str, options: dict[str, Any]) -> None:
         """The lines of a CSV file differ in width. Its first lines may show why."""
@@ -169,19 +180,10 @@ class Loader:
             lenient = options | {"on_bad_lines": "skip", "nrows": csv_faults.FIRST_ROWS}
             loaded = datasets.load_dataset(path, **lenient)
             head = next(iter(loaded.values())) if isinstance(loaded, dict) else loaded
-            if why := csv_faults.in_header(head, self.wanted):
+            if why := csv_faults.in_header(head, self._wanted(head)):
                 raise BadData(NOT_LOADED, f"TRL would stop on {name}. {why}")
 
-    def _check_text(self, loaded: Any, name: str, path: str, options: dict[str, Any]) -> None:
-        splits = loaded if isinstance(loaded, dict) else {options["split"]: loaded}
-        for split, dataset in splits.items():
-            # Another fault of the file is named when its split is used.
-            if dataset.builder_name == "csv" and not self._misreading(dataset):
-                load = partial(datasets.load_dataset, path, **options | {"split": split})
-                if why := csv_faults.in_text(dataset, self.wanted, load):
-                    raise BadData(MISREAD, f"TRL would misread {name}. {why}")
-
-    def _records(self, dataset: Any, name: str, split: str, columns: Any = None) -> Any:
+    def _records(self, dataset: Any, name: str, split: str) -> Any:
         """Return the split as a `Dataset`, once its first records look as their author meant."""
         if isinstance(dataset, dict):
             if split not in dataset:
@@ -199,18 +201,21 @@ class Loader:
         with _loading(name):
             if why := self._misreading(dataset):
                 raise BadData(MISREAD, f"TRL would misread {name}. {why}")
-        if missing := [each for each in columns or () if each not in dataset.column_names]:
-            message = f"TRL would stop on {name}. It has no column {missing[0]!r}. Mend `columns`."
-            raise BadData(NOT_LOADED, message)
-        return dataset.select_columns(columns) if columns else dataset
+        return dataset
 
     def _misreading(self, dataset: Any) -> str:
+        wanted = self._wanted(dataset)
         if dataset.builder_name == "json" and len(dataset) == 1:
-            return diagnosis.of_nesting(dataset[0], self.wanted)
+            return diagnosis.of_nesting(dataset[0], wanted)
         if dataset.builder_name != "csv" or not len(dataset):
             return ""
-        why = csv_faults.in_header(dataset, self.wanted)
-        return why or csv_faults.in_first_record(dataset, self.wanted)
+        return csv_faults.in_header(dataset, wanted) or csv_faults.in_lists(dataset, wanted)
+
+    def _wanted(self, dataset: Any) -> set[str]:
+        """Return the columns that the trainer would use. A fault in any other does no harm."""
+        if self.form:
+            return set(self.form.types)
+        return columns_of(self.kinds, self.text_field, dataset.column_names)
 
     def _check(self, dataset: Any, name: str) -> None:
         broken = []

@@ -30,6 +30,8 @@ class Outcome:
     results: list[Result]
     scan: DatasetScan | None = None
     """None if the trainer could not be built."""
+    wordless: Sequence[int] = ()
+    """The records, counted from 0, in which every answer is empty."""
 
 
 def run(
@@ -68,7 +70,9 @@ def run(
             f"{chats.unread:,} are judged as those of their shape are"
         )
     results = findings.results(scan, chats, base)
-    return Outcome(with_isolation(results, plan, scan, progress) if plan.runs else results, scan)
+    if plan.runs:
+        results = with_isolation(results, plan, scan, progress)
+    return Outcome(results, scan, chats.wordless if chats else ())
 
 
 def blank(plan: Plan) -> Result:

@@ -14,10 +14,10 @@ from seqcheck.trace.dataset import Prompts, Records
 
 _TEACH_NOTHING = {
     ("has-supervision", "no target"),
-    ("has-supervision", "empty answer"),
     ("pairs-aligned", "equal"),
     ("pairs-aligned", "identical"),
 }
+_EMPTY_ANSWER = ("has-supervision", "empty answer")
 
 
 def results(scan: DatasetScan, chats: Verdicts | None, base: Result) -> list[Result]:
@@ -42,13 +42,18 @@ def about(base: Result, records: Sequence[int], total: int, text: str) -> Result
     return replace(base, rows=tuple(record + 1 for record in records), cases=total, message=message)
 
 
-def failed_if_most_teach_nothing(found: list[Result], total: int) -> list[Result]:
+def failed_if_most_teach_nothing(
+    found: list[Result], wordless: Sequence[int], total: int
+) -> list[Result]:
     """Turn the warnings of records that teach nothing into failures, if those are most records.
 
     It is for the whole training data. A rule also sees samples of that, and the evaluation data.
+    A record with an empty answer still teaches its others, unless it is among `wordless`.
     """
     idle = [result for result in found if (result.rule, result.cause) in _TEACH_NOTHING]
-    count = len({row for result in idle for row in result.rows})
+    count = len({row for result in idle for row in result.rows} | {at + 1 for at in wordless})
+    if wordless:
+        idle += [result for result in found if (result.rule, result.cause) == _EMPTY_ANSWER]
     if 2 * count <= total:
         return found
     text = f"\nMost records teach nothing: {count:,} of {total:,}. Mend or remove them."

@@ -106,9 +106,11 @@ class Form:
                 raise BadRecord(f"It has {tokens} input_ids, and its {key} has {len(record[key])}.")
 
 
-def columns_of(kinds: Sequence[str], text_field: str) -> set[str]:
-    """Return the columns by which these trainers know a format."""
-    return {key for _, keys in _candidates(kinds, text_field) for key in keys}
+def columns_of(kinds: Sequence[str], text_field: str, names: Iterable[str]) -> set[str]:
+    """Return the columns of the first format that `names` fit, spaces aside, or else of all."""
+    meant = {name.strip() for name in names}
+    formats = [set(keys) for _, keys in _candidates(kinds, text_field)]
+    return next((keys for keys in formats if keys <= meant), set().union(*formats))
 
 
 def _candidates(kinds: Sequence[str], text_field: str) -> list[tuple[str, tuple[str, ...]]]:

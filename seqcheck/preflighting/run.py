@@ -171,7 +171,7 @@ def _report(
     else:
         plan.unchecked.append("whether the job trains: no model was run")
     suggestions = tuple(Suggester(plan, outcome, job, progress).suggestions(results))
-    results = findings.failed_if_most_teach_nothing(results, records)
+    results = findings.failed_if_most_teach_nothing(results, outcome.wordless, records)
     if any(result.target == "data" for result in plan.about_files):
         passed = ("data", "no-crash", "passed")
         results = [r for r in results if (r.target, r.rule, r.status) != passed]
