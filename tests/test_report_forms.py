@@ -114,7 +114,8 @@ def test_junit_counts_each_result_once(cli):
     assert len({(t.get("classname"), t.get("name")) for t in tests}) == len(tests) == 7
     # CI servers make a package and a class of the dotted parts.
     assert all(re.fullmatch(r"seqcheck(\.[\w=,-]+){2,3}", t.get("classname")) for t in tests)
-    assert [root.get(key) for key in ("tests", "failures", "errors", "skipped")] == list("7202")
+    assert [root.get(key) for key in ("tests", "failures", "errors", "skipped")] == [*"720", None]
+    assert sum(int(suite.get("skipped")) for suite in root) == 2
     assert "predicts   b0" in root.find(".//failure").text
 
 

@@ -26,6 +26,7 @@ def document(shown: Overview) -> str:
         name = f"{result.cell}: {subject(result)}" if result.cell else subject(result)
         suites.setdefault(visible(name), []).append(result)
     root = Element("testsuites", _totals(results), name="seqcheck")
+    del root.attrib["skipped"]  # The xUnit schema, junit-10.xsd, allows it on a suite alone.
     names: Counter[tuple[str, str]] = Counter()
     for name, members in suites.items():
         suite = SubElement(root, "testsuite", _totals(members), name=name)
