@@ -13,7 +13,8 @@ set -euo pipefail
 SEQCHECK_SECRET=$(openssl rand -hex 16)
 FIRST_NODE=$(scontrol show hostnames "$SLURM_JOB_NODELIST" | head -n 1)
 # By address: a node's own name often resolves, on that node, to loopback.
-FIRST_ADDRESS=$(srun --nodes=1 --nodelist="$FIRST_NODE" hostname -I | cut -d ' ' -f 1)
+# Without --ntasks, srun takes the job's SLURM_NTASKS, and prints the address once for each.
+FIRST_ADDRESS=$(srun --nodes=1 --ntasks=1 --nodelist="$FIRST_NODE" hostname -I | cut -d ' ' -f 1)
 export SEQCHECK_SECRET FIRST_ADDRESS SEQCHECK_CACHE=$PWD/seqcheck-cache
 
 # Some releases of Slurm do not pass the number of CPUs on to srun.
