@@ -17,6 +17,7 @@ from verdicts import ROOT
 from seqcheck.core.errors import CannotCheck
 from seqcheck.environments.activating import HIDDEN
 from seqcheck.environments.building import Environment, environment
+from seqcheck.environments.pins import mentioned_in
 
 COLLATOR = """
 import requests, urllib3
@@ -119,17 +120,37 @@ def test_an_index_that_refuses_is_not_taken_for_a_missing_one(monkeypatch, statu
         environment(("toybase==1",), (), print)
 
 
-def test_a_pin_hides_transformer_engine_only_where_there_is_no_gpu(tmp_path, monkeypatch):
-    for folder, name, needs in [
-        ("overlay", "megatron_core", 'transformer-engine; extra == "dev"'),
-        ("installed", "transformer_engine", "torch"),
-    ]:
-        (info := tmp_path / folder / f"{name}-1.dist-info").mkdir(parents=True)
-        (info / "METADATA").write_text(f"Name: {name}\nVersion: 1\nRequires-Dist: {needs}\n")
-        (info / "RECORD").write_text(f"{name}/__init__.py,,\n")
-        (info.parent / name).mkdir()
-        (info.parent / name / "__init__.py").touch()
+def distribution(folder, name, version, *needs):
+    (info := folder / f"{name}-{version}.dist-info").mkdir(parents=True)
+    lines = [f"Name: {name}", f"Version: {version}", *(f"Requires-Dist: {n}" for n in needs)]
+    (info / "METADATA").write_text("\n".join(lines))
+    (info / "RECORD").write_text(f"{name}/__init__.py,,\n")
+    (folder / name).mkdir()
+    (folder / name / "__init__.py").touch()
+
+
+@pytest.mark.parametrize(
+    ("version", "needs", "is_kept"),
+    [
+        ("9", "torch", True),
+        ("1", "transformers>=4,<5", True),
+        ("1", "transformers>=5", False),
+        ("1", "transformers", False),
+        ("9", "transformers>=4,<5", False),
+    ],
+)
+def test_a_pin_hides_no_package_that_fits_it_on_a_gpu(
+    tmp_path, monkeypatch, version, needs, is_kept
+):
+    distribution(tmp_path / "overlay", "transformers", "4.50", 'fast-kernel<2; extra == "fast"')
+    distribution(tmp_path / "installed", "fast_kernel", version, needs)
     monkeypatch.syspath_prepend(tmp_path / "installed")
     pinned = Environment(overlay=tmp_path / "overlay")
     hidden = [pinned.variables(on_gpu=on_gpu)[HIDDEN] for on_gpu in (False, True)]
-    assert hidden == ["transformer_engine", ""]
+    assert hidden == ["fast_kernel", "" if is_kept else "fast_kernel"]
+
+
+def test_an_option_names_the_library_that_it_turns_on():
+    assert mentioned_in("trl sft --use_peft") == {"peft"}
+    assert mentioned_in("distributed_type: DEEPSPEED") == {"deepspeed"}
+    assert mentioned_in("trl sft --packing") == set()

@@ -78,6 +78,11 @@ def imported_by(file: Path) -> tuple[str, ...]:
     return tuple(sorted(ML_LIBRARIES[name] for name in names & ML_LIBRARIES.keys()))
 
 
+def mentioned_in(text: str) -> set[str]:
+    """Those of ML_LIBRARIES that an option such as `--use_peft` or `deepspeed:` turns on."""
+    return {name for name in ("peft", "deepspeed") if name in text.lower()}
+
+
 def requirements(distribution: metadata.Distribution) -> list[Requirement]:
     parsed = []
     for text in distribution.requires or ():
