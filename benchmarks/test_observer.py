@@ -52,7 +52,8 @@ def test_steps_of_a_real_model(benchmark, record, tmp_path, vocabulary):
         execute(*runner, sys.executable, script, SMOL, vocabulary, figures)
         return json.loads(figures.read_text())
 
-    runner = (sys.executable, "-m", "seqcheck", "run", "--deadline", "1200", "--")
+    runner = (sys.executable, "-m", "seqcheck", "run", "--deadline", "1200")
+    runner += ("--allow-write", tmp_path, "--")
     pairs = []
     benchmark.pedantic(lambda: pairs.append((measured(), measured(*runner))), rounds=3)
     for figure, unit, limit in (("seconds", "s", 1.5), ("megabytes", "MB", 1.1)):

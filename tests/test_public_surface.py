@@ -6,11 +6,13 @@ import sys
 from dataclasses import fields, is_dataclass
 from pathlib import Path
 
+import causes
 import click
 
 import seqcheck
 from seqcheck.cli import seqcheck as command_line
 from seqcheck.core import known_findings
+from seqcheck.core.version import __version__
 from seqcheck.matrix import definition
 from seqcheck.rules.rule import RULES
 from seqcheck.targets import catalogue
@@ -34,7 +36,7 @@ def parameters(name, function):
             continue
         how = "keyword" if parameter.kind is parameter.KEYWORD_ONLY else f"position {place}"
         default = parameter.default
-        plain = isinstance(default, str | int | float | tuple | None)
+        plain = isinstance(default, str | int | float | tuple | None) and default != __version__
         optional = "" if default is parameter.empty else f" = {default!r}" if plain else " optional"
         yield f"{name}({parameter.name}) {how}{optional}"
 
@@ -75,6 +77,7 @@ def surface():
         *python_names(),
         *commands(),
         *(f"rule {rule}" for rule in RULES),
+        *(f"cause {cause}" for cause in causes.of_rules()),
         *(f"target {target}" for target in catalogue.built_ins()),
         *(f"kind {kind}" for kind in KINDS),
         *(f"{file} key {field.name}" for file, keys in stored.items() for field in fields(keys)),

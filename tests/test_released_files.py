@@ -1,7 +1,9 @@
-"""Files that release 0.1.0 wrote, or ran, mean the same today. Never regenerate them."""
+"""Files that earlier releases wrote, or ran, mean the same today. Never regenerate them."""
 
 import json
+import os
 import shutil
+import sys
 
 import pytest
 from verdicts import ROOT
@@ -9,6 +11,7 @@ from verdicts import ROOT
 from seqcheck import Report
 
 RELEASED = ROOT / "tests/data/release-0.1.0"
+WITH_COMMANDS = ROOT / "tests/data/release-6b1902e"
 STORED = Report.load(RELEASED / "report.json")
 FINDINGS = [result for result in STORED.results if result.is_finding]
 TARGETS = list(dict.fromkeys(result.target for result in FINDINGS))
@@ -71,3 +74,19 @@ def test_the_matrix_file_still_runs_as_it_expects(cli):
     done = cli("matrix", "matrix.toml", "--json", "r.json")
     assert done.exit_code == 0, done.output
     assert len({result.cell for result in Report.load("r.json").results}) == 4
+
+
+@pytest.mark.parametrize("name", ["run.json", "preflight.json"])
+def test_the_reports_of_a_command_and_of_a_preflight_open_whole(cli, tmp_path, name):
+    stored = Report.load(WITH_COMMANDS / name)
+    stored.save(tmp_path / "again.json")
+    then, now = (json.loads(p.read_text()) for p in (WITH_COMMANDS / name, tmp_path / "again.json"))
+    assert contains(now, then)
+    assert cli("report", WITH_COMMANDS / name, "--html", "r.html").exit_code == stored.exit_code
+
+
+def test_a_commands_known_finding_is_still_known_to_its_matrix_file(cli, monkeypatch):
+    monkeypatch.setenv("PATH", os.path.dirname(sys.executable), prepend=os.pathsep)
+    done = cli("matrix", WITH_COMMANDS / "matrix.toml", "--json", "r.json")
+    found = [(r.cause, r.known) for r in Report.load("r.json").results if r.is_finding]
+    assert (done.exit_code, found) == (0, [("rescaled", True)]), done.output

@@ -65,7 +65,8 @@ def test_the_schema_describes_what_is_written(cli):
         for kind in (Result, Case, Example, Layout, Line)
     }
     for kind, part in described.items():
-        assert {field.name.lstrip("_") for field in fields(kind)} == part["properties"].keys()
+        written = {field.name.lstrip("_") for field in fields(kind)} - {"private"}
+        assert written == part["properties"].keys()
 
 
 @pytest.mark.parametrize(

@@ -50,7 +50,17 @@ def test_bad_input_is_named(cli, words, message):
 )
 def test_a_command_that_trains_nothing_says_why_and_leaves_no_process(cli, then, message):
     deadline = 3 if "sleep" in then else 60
-    done = cli("run", "--deadline", deadline, "--", PYTHON, "-c", LEAVES_A_CHILD + then)
+    done = cli(
+        "run",
+        "--deadline",
+        deadline,
+        "--allow-write",
+        "pid",
+        "--",
+        PYTHON,
+        "-c",
+        LEAVES_A_CHILD + then,
+    )
     assert done.exit_code == 2
     assert message in done.output
     assert "the last words" in done.output
@@ -63,7 +73,7 @@ def test_a_config_is_filled_in_on_a_copy(cli, given):
     Path("configs").mkdir()
     Path("configs/job.json").write_text(text)
     copy = 'cp "$(find "$0" -type f)" seen.json; head -1 "$SEQCHECK_DATA" > record.json'
-    cli("run", "--", "sh", "-c", copy, f"{{config:{given}}}")
+    cli("run", "--allow-write", ".", "--", "sh", "-c", copy, f"{{config:{given}}}")
     seen = json.loads(Path("seen.json").read_text())
     assert seen.pop("data").endswith("/data.jsonl")
     assert seen == {"shell": "${model}", "other": "{name}"}
@@ -90,7 +100,7 @@ def test_steps_ends_a_job_on_its_own_data_and_shows_what_it_trains(cli):
 @pytest.mark.long
 def test_text_is_decoded_with_the_jobs_own_tokenizer(cli):
     Path("mine.jsonl").write_text('{"prompt": "t90; t40;", "completion": "t77; t21;"}\n')
-    cli("run", "--json", "run.json", "--", *EXAMPLE, "{model}", "mine.jsonl")
+    cli("run", "--keep-text", "--json", "run.json", "--", *EXAMPLE, "{model}", "mine.jsonl")
     context, trained = Report.load("run.json").views[0].spans
     assert context.text.split() == ["t90;", "t40;"]
     assert (trained.text.split()[:2], trained.weight) == (["t77;", "t21;"], "1/3")
@@ -102,7 +112,8 @@ def test_the_observer_leaves_training_bit_identical(cli, loop):
     saves = "\ntorch.save(model.state_dict(), sys.argv[3])\n"
     Path("train.py").write_text("import sys\n" + OWN_DATA.with_stem(loop).read_text() + saves)
     both = '"$0" train.py "$@" observed.pt && env -u SEQCHECK_OBSERVER "$0" train.py "$@" alone.pt'
-    assert cli("run", "--", "sh", "-c", both, PYTHON, "{model}", "{data}").exit_code == 0
+    command = ("sh", "-c", both, PYTHON, "{model}", "{data}")
+    assert cli("run", "--allow-write", ".", "--", *command).exit_code == 0
     import torch
 
     torch.testing.assert_close(torch.load("observed.pt"), torch.load("alone.pt"), rtol=0, atol=0)

@@ -38,8 +38,11 @@ def use_forks(monkeypatch):
     monkeypatch.setattr(running, "execute", _execute)
 
 
-def _execute(words, variables, log, deadline, is_done):
-    world, *argv = words
+def _execute(command, deadline, is_done):
+    world, *argv = command.words
+    variables = command.variables
+    log = Path(command.scratch.name, "log")
+    log.touch()
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
     place = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(port), "GLOO_SOCKET_IFNAME": "lo"}
@@ -68,4 +71,5 @@ def _execute(words, variables, log, deadline, is_done):
 
     ranks = [fork(lambda rank=rank: as_rank(rank)) for rank in range(int(world))]
     codes = [os.waitpid(pid, 0)[1] for pid in ranks]
-    return Ending(f"The ranks ended with {codes}.", "failed") if any(codes) else Ending()
+    problem = f"The ranks ended with {codes}." if any(codes) else ""
+    return Ending(problem, problem and "failed", output=log.read_text())

@@ -2,11 +2,10 @@
 
 import gc
 import io
-import signal
 import sys
 import traceback
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any
 
 import click
@@ -24,6 +23,7 @@ from seqcheck.cli import (
 )
 from seqcheck.core.errors import CannotCheck
 from seqcheck.core.version import __version__
+from seqcheck.ranks.lifetime import interrupt_on_signals
 from seqcheck.report.console import Styled, echo
 
 
@@ -45,7 +45,8 @@ def _exit_codes(ctx: click.Context) -> Iterator[None]:
         echo(Styled("Cannot check.", "red", bold=True), f" {error}", err=True)
         ctx.exit(2)
     except KeyboardInterrupt:
-        echo("Interrupted.", err=True)
+        with suppress(OSError):  # The terminal may have hung up.
+            echo("Interrupted.", err=True)
         ctx.exit(130)
     except click.ClickException as error:
         usage = io.StringIO()  # It quotes the user's words.
@@ -93,8 +94,7 @@ for _command in (
 
 
 def main() -> None:
-    # Turn SIGTERM into an exception, so that ranks are killed and scratch folders removed.
-    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    interrupt_on_signals()
     # With the default threshold, the collector scans all of torch's objects again and again.
     gc.set_threshold(50_000)
     if isinstance(sys.stdout, io.TextIOWrapper):  # Its encoding may lack a character of a name.

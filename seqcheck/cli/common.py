@@ -64,6 +64,18 @@ require_option = click.option(
 keep_text_option = click.option(
     "--keep-text", is_flag=True, help="Keep your own text in the stored report."
 )
+allow_write_option = click.option(
+    "--allow-write",
+    multiple=True,
+    metavar="PATH",
+    help="Keep the command's changes under PATH. No others last.",
+)
+allow_host_option = click.option(
+    "--allow-host",
+    multiple=True,
+    metavar="HOST[:PORT]",
+    help="Let the command send to this server. Otherwise it may only download.",
+)
 strict_option = click.option("--strict", is_flag=True, help="Fail on warnings that are not known.")
 
 

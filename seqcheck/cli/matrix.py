@@ -135,17 +135,20 @@ def matrix(
         with suppress(CannotCheck):  # The first error is the one to show.
             _write_page(recording.report, page)
         raise
-    shown = _write_page(recording.report, page)
+    _write_page(recording.report, page)
+    shown = _overview(recording.report, page)
     show_summary(outcomes, shown, Page=page, Report=json_path or store.report, Logs=out / "logs")
     click.get_current_context().exit(recording.report.exit_code)
 
 
-def _write_page(report: Report, page: Path) -> Overview:
+def _write_page(report: Report, page: Path) -> None:
     from seqcheck.report import html  # Imported late: other commands do not need jinja2.
 
-    shown = replace(overview_of({str(page.with_suffix(".json")): report}), partial=True)
-    files.write_text(page, html.page(shown))
-    return shown
+    files.write_text(page, html.page(_overview(report.as_stored(), page)))
+
+
+def _overview(report: Report, page: Path) -> Overview:
+    return replace(overview_of({str(page.with_suffix(".json")): report}), partial=True)
 
 
 def _replace_earlier_reports(file: Path, page: Path, *paths: Path | None) -> None:

@@ -78,7 +78,7 @@ def report(
         (junit_path, junit.document),
     )
     check_outputs((path for path, _ in outputs), reports)
-    shown = overview_of({str(path): Report.load(path) for path in reports})
+    shown = overview_of({str(path): Report.load(path).as_stored() for path in reports})
     shown = replace(shown, partial=partial)
     if not any(path for path, _ in outputs):
         terminal.show_findings(shown.results)

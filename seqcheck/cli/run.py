@@ -7,8 +7,11 @@ from typing import Any
 import click
 
 from seqcheck.cli.common import (
+    allow_host_option,
+    allow_write_option,
     command_option,
     json_option,
+    keep_text_option,
     pins_option,
     require_option,
     strict_option,
@@ -50,6 +53,9 @@ from seqcheck.running import run as running
     metavar="SECONDS",
     help=f"The time that the command may take. Default: {running.DEADLINE:g}.",
 )
+@allow_write_option
+@allow_host_option
+@keep_text_option
 @require_option
 @strict_option
 @json_option
@@ -65,6 +71,8 @@ def run(
     In its words, {model} becomes a tiny model's folder, {data} a JSONL file of prompts and
     completions, {data_folder} its folder, {output} a scratch folder, and {config:FILE} a copy of
     FILE with those filled in. Without them, the command keeps its own model and data.
+
+    Its changes to other files do not last, and it can publish nothing.
     """
     name = running.name_of(command or ["the command"])
     blank = Result(target=name, rule="no-crash", status="error", kind=COMMAND)

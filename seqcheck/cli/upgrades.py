@@ -13,7 +13,14 @@ from seqcheck.checking.check import check_in
 from seqcheck.checking.request import Request
 from seqcheck.checking.session import GivenTarget
 from seqcheck.cli import checks
-from seqcheck.cli.common import command_option, deadline_option, open_session, pins_option
+from seqcheck.cli.common import (
+    allow_host_option,
+    allow_write_option,
+    command_option,
+    deadline_option,
+    open_session,
+    pins_option,
+)
 from seqcheck.cli.recording import holds_a_file
 from seqcheck.cli.reports import (
     check_outputs,
@@ -77,7 +84,9 @@ def _finish(old: Report, new: Report, markdown_path: Path | None, *, replayed: b
     cut_short = [side for side, report in sides.items() if any(map(is_unfinished, report.results))]
     found = replace(diffing.diff(old, new), unfinished=tuple(cut_short))
     if markdown_path:
-        files.write_text(markdown_path, changes.as_markdown(found))
+        stored = diffing.diff(old.as_stored(), new.as_stored())
+        text = changes.as_markdown(replace(stored, unfinished=found.unfinished))
+        files.write_text(markdown_path, text)
     for kind, paragraph in changes.as_text(found):
         text = paragraph if kind else f"{paragraph}\n"
         echo(Styled(text, _COLOURS.get(kind or ""), bold=bool(kind)))
@@ -95,6 +104,8 @@ def _finish(old: Report, new: Report, markdown_path: Path | None, *, replayed: b
     "--new", multiple=True, metavar="PKG[==VERSION]", help="One to move to. Default: the newest."
 )
 @command_option("--command", "In place of targets: a command, as `seqcheck run` takes it.")
+@allow_write_option
+@allow_host_option
 @out_option("old.json and new.json")
 @markdown_option
 def compare(
@@ -102,6 +113,8 @@ def compare(
     old: Sequence[str],
     new: Sequence[str],
     command: list[str] | None,
+    allow_write: Sequence[str],
+    allow_host: Sequence[str],
     out: Path,
     markdown_path: Path | None,
     device: str,
@@ -110,6 +123,7 @@ def compare(
 ) -> None:
     """Check each TARGET on two sets of releases, replay each side's witnesses on the other, and
     say what the upgrade changes, as `diff` does."""
+    allowed = _allowed(command, allow_write, allow_host)
     paths = (out / "old.json", out / "new.json")
     check_outputs([*paths, markdown_path], [])
     requests = [
@@ -123,7 +137,9 @@ def compare(
         unused = ("kind", "layouts", "launcher", "max_examples")
         if targets or device != "cpu" or any(options[name] for name in unused):
             raise CannotCheck("--command takes no target, kind, layout, launcher, device or size.")
-        ran = _run_on_both(command, requests, paths, options["known_path"], deadline)
+        ran = _run_on_both(
+            command, requests, paths, known=options["known_path"], deadline=deadline, **allowed
+        )
         _finish(ran[0], ran[1], markdown_path, replayed=True)
     either = replace(requests[0], pins=(*requests[0].pins, *requests[1].pins))
     given_targets = [
@@ -161,22 +177,27 @@ def compare(
     _finish(reports[0], reports[1], markdown_path, replayed=True)
 
 
+def _allowed(
+    command: Sequence[str] | None, paths: Sequence[str], hosts: Sequence[str]
+) -> dict[str, Sequence[str]]:
+    if (paths or hosts) and not command:
+        raise CannotCheck("--allow-write and --allow-host are for a command. Give --command.")
+    return {"allow_write": paths, "allow_host": hosts}
+
+
 def _run_on_both(
     command: Sequence[str],
     requests: Sequence[Request],
     paths: Sequence[Path],
-    known: Path | None,
-    deadline: float | None,
+    **options: Any,
 ) -> list[Report]:
     blank = Result(target=running.name_of(command), rule="no-crash", status="error")
     for path in filter(holds_a_file, paths):
         Report(results=(unfinished(blank),)).save(path)
     reports = []
     for each, path in zip(requests, paths, strict=True):
-        options: dict[str, Any] = {"settings": each.settings, "pins": each.pins, "seed": each.seed}
-        reports.append(
-            running.run(command, known=known, deadline=deadline, announce=note, **options)
-        )
+        options |= {"settings": each.settings, "pins": each.pins, "seed": each.seed}
+        reports.append(running.run(command, announce=note, **options))
         reports[-1].save(path)
     echo(f"Reports: {paths[0]} and {paths[1]}")
     return reports
@@ -192,6 +213,8 @@ def _run_on_both(
 @only_option
 @target_option
 @command_option("--command", "For a report of `seqcheck run`: its command.")
+@allow_write_option
+@allow_host_option
 @code_option
 @pins_option
 @deadline_option
@@ -203,6 +226,8 @@ def bisect(
     only: Sequence[str],
     target: str | None,
     command: list[str] | None,
+    allow_write: Sequence[str],
+    allow_host: Sequence[str],
     code: Sequence[str],
     pins: Sequence[str],
     deadline: float | None,
@@ -211,6 +236,7 @@ def bisect(
 
     Exits 0 if it names one, and 2 if no finding differs between the two releases.
     """
+    allowed = _allowed(command, allow_write, allow_host)
     stored = Report.load(report)
     findings = replayable(stored, report, only, of_command=bool(command))
     ends = _version("--good", good), _version("--bad", bad)
@@ -222,7 +248,11 @@ def bisect(
     with open_session(deadline) as session:
         bisection: Any = bisecting.Bisection
         if command:
-            bisection = partial(bisecting.CommandBisection, command=command, seed=stored.seed)
+            bisection = partial(
+                bisecting.CommandBisection,
+                command=command,
+                options={"seed": stored.seed, **allowed},
+            )
         histories = bisection(
             session=session,
             package=package,

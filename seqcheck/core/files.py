@@ -11,6 +11,7 @@ from itertools import chain
 from pathlib import Path
 from typing import Any, TypeVar
 
+from seqcheck.core import secrets
 from seqcheck.core.errors import CannotCheck
 
 T = TypeVar("T")
@@ -89,7 +90,8 @@ def _read(path: Path, what: str, parse: Callable[[str], Any], language: str) -> 
     raw = _bytes_of(path, what, MOST_BYTES[language])
     try:
         # PowerShell redirects into UTF-16, and Notepad puts a byte-order mark before UTF-8.
-        data = parse(raw.decode(json.detect_encoding(raw)))
+        text = raw.decode(json.detect_encoding(raw))
+        data = parse(text)
         if _is_too_deep(data):
             raise RecursionError
     except RecursionError:
@@ -103,6 +105,8 @@ def _read(path: Path, what: str, parse: Callable[[str], Any], language: str) -> 
         raise CannotCheck(
             f"The {what} {path} is not valid {language}, or was cut short: {error}."
         ) from None
+    if language != "JSON":  # It is a config.
+        secrets.remember_text(text)
     if not isinstance(data, dict):
         raise CannotCheck(f"The {what} {path} holds no {language} object of keys and values.")
     schema = data.get("schema", SCHEMA)
@@ -152,9 +156,9 @@ def plain(value: Any) -> Any:
     is `private` gives up the user's text in it."""
     if hasattr(value, "to_json"):
         return value.to_json()
+    if getattr(value, "private", False):
+        value = value.without_text()
     if is_dataclass(value):
-        if getattr(value, "private", False):
-            value = value.without_text()
         names = [field.name for field in fields(value) if field.name != "private"]
         return {name: plain(getattr(value, name)) for name in names}
     if isinstance(value, dict):
@@ -162,6 +166,11 @@ def plain(value: Any) -> Any:
     if isinstance(value, list | tuple):
         return [plain(item) for item in value]
     return value
+
+
+def stored(value: Any) -> Any:
+    """Return the JSON values that may be written of a report or a known-findings file."""
+    return secrets.masked(plain(value))
 
 
 def check_writable(path: PathLike) -> None:

@@ -6,11 +6,11 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path, PurePath
 from typing import ClassVar, TypeVar
 
-from seqcheck.core import files
+from seqcheck.core import files, secrets
 from seqcheck.core.case import Case, Value, check_size
 from seqcheck.core.errors import CannotCheck
 from seqcheck.core.layout import Layout
-from seqcheck.core.result import COMMAND, Result
+from seqcheck.core.result import COMMAND, Extent, Result
 
 T = TypeVar("T")
 
@@ -28,8 +28,9 @@ class Known:
     witness: Case
     flaky: bool = False
     passed_cases: str | None = None
+    extent: Extent | None = None
     definition: str = ""
-    """These three are as in a `Result`."""
+    """These four are as in a `Result`."""
 
     def is_named(self, target: str) -> bool:
         return _same_code(self.target, target)
@@ -37,7 +38,7 @@ class Known:
     def is_about(self, result: Result) -> bool:
         """Whether both are about one piece of code, however each named it."""
         if result.kind == COMMAND:
-            return self.definition == result.definition
+            return (self.definition, self.trigger) == (result.definition, result.trigger)
         ours, theirs = ({each.target, each.definition} - {""} for each in (self, result))
         return any(_same_code(one, other) for one in ours for other in theirs)
 
@@ -82,7 +83,8 @@ def load(path: files.PathLike) -> tuple[Known, ...]:
     findings = files.validate(_File, data, f"The known-findings file {path}").findings
     for known in findings:
         check_size(known.witness, known.rule)
-    return findings
+    mask = secrets.masker()  # A command is known by its masked words.
+    return tuple(replace(known, definition=mask(known.definition)) for known in findings)
 
 
 def _fault(each: Known | Result) -> object:
@@ -109,39 +111,50 @@ def _grouped(items: Iterable[T], key: Callable[[T], object]) -> defaultdict[obje
     return groups
 
 
+def _has_outgrown(result: Result, known: Known) -> bool:
+    """An entry with no extent covers any, and so gives way to the first that is measured."""
+    return not (known.extent and result.extent and known.extent.covers(result.extent))
+
+
 def accept(path: files.PathLike, results: Iterable[Result], reason: str) -> tuple[int, int]:
     """Add the new findings and remove the stale ones. Returns how many of each there were."""
     before = load(path) if Path(path).exists() else ()
-    results = list(results)
+    mask = secrets.masker()
+    results = [replace(result, definition=mask(result.definition)) for result in results]
 
     stale = _grouped((r for r in results if r.stale), _fault)
     grown = _grouped((r for r in results if r.grown and not r.known), _kind)
+    measured = _grouped((r for r in results if r.extent), _fault)
 
     def is_outdated(known: Known) -> bool:
         """A finding that has grown is accepted anew, in place of its old entry."""
         successors = [r for r in grown[_kind(known)] if known.cause in ("", r.cause)]
         # Not by this very entry, as when one report is accepted twice.
         successors = [r for r in successors if _fault(r) != _fault(known)]
-        return any(map(known.is_about, [*stale[_fault(known)], *successors]))
+        resized = [r for r in measured[_fault(known)] if _has_outgrown(r, known)]
+        return any(map(known.is_about, [*stale[_fault(known)], *successors, *resized]))
 
     kept = [known for known in before if not is_outdated(known)]
     stored = _grouped(kept, _fault)
+    replaced = _grouped(filter(is_outdated, before), _fault)
     added = [
         Known(
             target=r.target,
             rule=r.rule,
-            reason=reason,
+            reason=r.reason if r.known and r.reason else reason,
             cause=r.cause,
             layout=r.layout,
             trigger=r.trigger,
             witness=witness,
             flaky=r.flaky,
             passed_cases=r.passed_cases,
+            extent=r.extent,
             definition=r.definition,
         )
         for r in results
-        if r.is_finding and (witness := _witness(r)) and not r.known
+        if r.is_finding and (witness := _witness(r))
+        if not r.known or any(known.is_about(r) for known in replaced[_fault(r)] if r.extent)
         if not any(known.is_about(r) for known in stored[_fault(r)])
     ]
-    files.write_json(path, _File(schema=files.SCHEMA, findings=(*kept, *added)))
+    files.write_json(path, files.stored(_File(schema=files.SCHEMA, findings=(*kept, *added))))
     return len(added), len(before) - len(kept)

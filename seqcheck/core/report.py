@@ -66,7 +66,11 @@ class Report:
             raise CannotCheck(visible("\n".join(reasons)) or "No rule applied to any case.")
 
     def save(self, path: files.PathLike) -> None:
-        files.write_json(path, self)
+        files.write_json(path, files.stored(self))
+
+    def as_stored(self) -> "Report":
+        """Return it as `save` writes it, with no secret and no private text, for other formats."""
+        return files.validate(Report, files.stored(self), "The report")
 
     @classmethod
     def load(cls, path: files.PathLike) -> "Report":

@@ -12,6 +12,7 @@ NOT_USED = "not used"
 """The cause of the skipped result that names a setting which had no effect."""
 COMMAND = "command"
 """The kind of the results of `seqcheck run`. Their `definition` is the whole command."""
+_SLACK = 1.25
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -21,6 +22,23 @@ class Line:
     label: str
     cells: tuple[str, ...]
     marks: tuple[int, ...] = ()
+
+
+@dataclass(frozen=True, kw_only=True)
+class Extent:
+    """How much of a command's run shows a finding."""
+
+    share: float
+    """Its violations per case that was judged."""
+    least: float = 1.0
+    most: float = 1.0
+    """The range of its size, which is a factor or a count, such as the gradient's scale."""
+
+    def covers(self, other: "Extent") -> bool:
+        """A job that shuffles shows one fault a little differently in each run."""
+        lowest = min(self.least - abs(self.least) * (1 - 1 / _SLACK), 1)
+        highest = max(self.most + abs(self.most) * (_SLACK - 1), 1)
+        return other.share <= self.share * _SLACK and lowest <= other.least <= other.most <= highest
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -65,6 +83,8 @@ class Result:
     passed_cases: str | None = None
     """Digests of the cases with this trigger in which the finding did not show. If it is accepted
     and later shows in one of them, it is new again."""
+    extent: Extent | None = None
+    """Of a command's finding. If it is accepted and later goes beyond this, it is new again."""
     definition: str = ""
     """For a user's code, where it is defined, however the target was named."""
     unvaried: tuple[str, ...] = ()

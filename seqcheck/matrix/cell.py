@@ -48,6 +48,8 @@ def _observe(session: Session, planned: Planned) -> list[Result]:
                 steps=cell.steps,
                 vary=cell.vary,
                 known=cell.known,
+                allow_write=cell.allow_write,
+                allow_host=cell.allow_host,
                 deadline=session.given_deadline,
                 announce=lambda step: session.progress(step, 0, 0),
             )

@@ -22,6 +22,7 @@ from seqcheck.core.result import Result
 from seqcheck.environments.pins import ML_LIBRARIES, parse_pins
 from seqcheck.running import run as running
 from seqcheck.running.settings import Settings
+from seqcheck.sandbox.access import Access
 from seqcheck.targets import catalogue
 from seqcheck.targets.target import TargetKind
 from seqcheck.targets.user.loading import is_file
@@ -35,6 +36,7 @@ MOST_EXCLUSIONS = 100
 MOST_FILES = 1_000
 DEEPEST_INCLUDE = 32
 _RELEASES_IN_GATES = 7
+_OF_A_COMMAND = ("directory", "steps", "vary", "allow_write", "allow_host")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -81,6 +83,8 @@ class Cell:
     """Where the command runs."""
     steps: int | None = None
     vary: dict[str, list[Value]] = field(default_factory=dict)
+    allow_write: tuple[str, ...] = ()
+    allow_host: tuple[str, ...] = ()
     kind: TargetKind | None = None
     settings: dict[str, Value] = field(default_factory=dict)
     each: tuple[dict[str, list[Value]], ...] = ()
@@ -213,7 +217,7 @@ def _validated(
         raise CannotCheck("Another cell has that name.")
     if sum((cell.target is not None, cell.replays is not None, bool(cell.command))) != 1:
         raise CannotCheck("Give it either a target, a command, or an earlier cell that it replays.")
-    for key in () if cell.command else ("directory", "steps", "vary"):
+    for key in () if cell.command else _OF_A_COMMAND:
         if getattr(cell, key) != getattr(Cell(name=""), key):
             raise CannotCheck(f"Remove `{key}`: only a cell with a `command` takes it.")
     check_max_examples(cell.max_examples)
@@ -243,7 +247,7 @@ def _validated(
             if getattr(cell, key):
                 raise CannotCheck(f"Remove `{key}`: a replay takes it from {source.name}.")
         if source.command:  # A command has no witness, so it is run again.
-            shared = ("command", "directory", "steps", "vary", "settings", "each", "seed")
+            shared = ("command", *_OF_A_COMMAND, "settings", "each", "seed")
             return replace(cell, **{key: getattr(source, key) for key in shared})
         return replace(
             cell,
@@ -278,7 +282,13 @@ def _as_command(cell: Cell, folder: Path) -> Cell:
     for point in cell.points:
         Settings.of(cell.settings | point)
     known = cell.known and os.path.abspath(cell.known)
-    return replace(cell, directory=os.path.relpath(folder / cell.directory), known=known)
+    Access.of(cell.allow_write, cell.allow_host)
+    return replace(
+        cell,
+        directory=os.path.relpath(folder / cell.directory),
+        known=known,
+        allow_write=tuple(os.path.abspath(folder / Path(p).expanduser()) for p in cell.allow_write),
+    )
 
 
 def _check_exclusions(cell: Cell) -> None:

@@ -16,7 +16,7 @@ from seqcheck.environments.building import Environment
 from seqcheck.matrix import cell
 from seqcheck.matrix.store import note_imports
 from seqcheck.ranks.hardware import Hardware
-from seqcheck.ranks.lifetime import die_with_parent, kill_tree, require_fork
+from seqcheck.ranks.lifetime import die_with_parent, interrupt_on_signals, kill_tree, require_fork
 
 _EXIT_SECONDS = 10
 
@@ -52,15 +52,8 @@ class Worker:
         return self._process.wait()
 
 
-def _stop(*_: object) -> None:
-    """Turns SIGTERM into an exception, so that ranks are killed and scratch folders removed."""
-    # A killed runner sends one for each of its threads, and a second would cut that short.
-    signal.signal(signal.SIGTERM, signal.SIG_IGN)
-    raise KeyboardInterrupt
-
-
 def main() -> None:
-    signal.signal(signal.SIGTERM, _stop)
+    interrupt_on_signals()
     gc.set_threshold(50_000)
     connection = Connection(int(sys.argv[1]))
     with suppress(EOFError, ConnectionError, KeyboardInterrupt):

@@ -5,14 +5,23 @@ from __future__ import annotations
 import atexit
 import json
 import os
+import re
 import sys
 import time
+import traceback
 from collections.abc import Callable
+from contextlib import suppress
 from importlib.machinery import PathFinder
 from typing import Any
 
 VARIABLE = "SEQCHECK_OBSERVER"
 """It holds the arguments of `start`, as JSON."""
+INTACT = "intact"
+"""A file beside the events, which is there for as long as none has been lost."""
+_LOST_PEER = re.compile(
+    r"(?i)connection (closed|reset)|broken pipe|socket closed|remote process|failed to recv"
+    r"|timed out waiting|ncclRemoteError|collective operation timeout"
+)
 
 
 def at_startup() -> None:
@@ -26,16 +35,25 @@ def start(folder: str, steps: int | None, end_ids: list[int], wants_text: bool) 
     """Each process appends its events to a file of its own, as they happen: it may be killed."""
 
     def emit(event: dict[str, Any]) -> None:
-        with open(os.path.join(folder, f"{os.getpid()}.jsonl"), "a") as file:
-            file.write(json.dumps(event) + "\n")
+        append("jsonl", json.dumps(event) + "\n")
+
+    def append(suffix: str, text: str) -> None:
+        try:
+            with open(os.path.join(folder, f"{os.getpid()}.{suffix}"), "a") as file:
+                file.write(text)
+        except OSError:
+            # Removing a file is the one sign that a full disk still allows.
+            with suppress(OSError):
+                os.remove(os.path.join(folder, INTACT))
 
     def stop() -> None:
         emit({"event": "stopped"})
-        open(os.path.join(folder, f"{os.getpid()}.stopped"), "w").close()
+        append("stopped", "")
         # Exiting could break a collective that a slower rank is still in. seqcheck ends them all.
         while True:
             time.sleep(60)
 
+    atexit.register(_report_crash, emit)
     try:
         from .heads import Reader
         from .observer import Observer
@@ -53,6 +71,28 @@ def start(folder: str, steps: int | None, end_ids: list[int], wants_text: bool) 
         atexit.register(observer.finish)
     except Exception as error:
         emit({"event": "trouble", "message": f"{type(error).__name__}: {error}"})
+
+
+def _report_crash(emit: Callable[[dict[str, Any]], None]) -> None:
+    """Python keeps the error that ends a process, whichever hook has printed it."""
+    error = getattr(sys, "last_value", None)
+    frames = traceback.extract_tb(error.__traceback__) if error else None
+    if error is None or not frames:
+        return
+    last = frames[-1]
+    emit(
+        {
+            "event": "crash",
+            "time": time.time(),
+            "own_rank": os.environ.get("RANK"),
+            "error": type(error).__name__,
+            "place": f"{os.path.basename(last.filename)}:{last.lineno}",
+            "traceback": "".join(
+                traceback.format_exception(type(error), error, error.__traceback__)
+            ),
+            "lost_peer": isinstance(error, RuntimeError) and bool(_LOST_PEER.search(str(error))),
+        }
+    )
 
 
 def _after_import(name: str, then: Callable[[], None]) -> None:

@@ -150,13 +150,14 @@ class ForkServer:
     def fork(self, ranks: list[int], size: int, distributed: bool, logs: Path | None) -> Any:
         assert self.driver is not None
         self.setups = {
-            r: RankSetup(r, size, distributed, self.probes, self.folder, logs or self.folder)
-            for r in ranks
+            r: RankSetup(r, size, distributed, self.probes, self.folder, logs) for r in ranks
         }
         for rank, setup in self.setups.items():
             try:
-                setup.log.parent.mkdir(parents=True, exist_ok=True)
-                setup.log.touch()
+                if logs:
+                    logs.mkdir(parents=True, exist_ok=True)
+                    (logs / setup.log.name).touch()
+                setup.log.write_bytes(b"")
                 setup.stack.write_bytes(b"")
             except OSError as error:
                 return SetupFailed(f"Cannot write {error.filename}: {error.strerror}.")
@@ -183,6 +184,9 @@ class ForkServer:
             with suppress(ProcessLookupError, PermissionError):
                 os.killpg(pid, signal.SIGKILL)
         self._wait(0)
+        for rank in self.children:
+            with suppress(OSError):  # The verdict does not rest on a log.
+                self.setups[rank].keep_log()
         codes, self.children, self.exit_codes = self.exit_codes, {}, {}
         return codes
 

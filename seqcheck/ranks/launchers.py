@@ -13,6 +13,7 @@ from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
+from seqcheck.core import secrets
 from seqcheck.core.errors import SetupFailed
 from seqcheck.environments.building import Environment
 from seqcheck.ranks import channel
@@ -167,6 +168,6 @@ def _launcher_arguments(plan: LaunchPlan) -> list[str]:
 def last_lines(path: Path, count: int = 6) -> list[str]:
     with suppress(OSError), path.open("rb") as file:
         file.seek(max(0, path.stat().st_size - 4000))
-        text = file.read(4000).decode(errors="replace")
+        text = secrets.masker()(file.read(4000).decode(errors="replace"))
         return [line[:200] for line in text.splitlines() if line.strip()][-count:]
     return []

@@ -41,7 +41,8 @@ def fork(run: Callable[[], object]) -> int:
         die_with_parent(parent)
         # Ctrl-C then reaches only the controller, and what the child starts can be found by group.
         os.setsid()
-        signal.signal(signal.SIGTERM, signal.SIG_DFL)
+        for number in (signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT):
+            signal.signal(number, signal.SIG_DFL)
         run()
         os._exit(0)
     except BaseException:
@@ -49,6 +50,21 @@ def fork(run: Callable[[], object]) -> int:
         flush_output()
     finally:
         os._exit(1)
+
+
+def interrupt_on_signals() -> None:
+    """Turn a request to end into KeyboardInterrupt, so that children are killed, the report is
+    written and scratch folders are removed. A signal that is ignored, as by nohup, stays so."""
+    known = (getattr(signal, name, None) for name in ("SIGTERM", "SIGHUP", "SIGQUIT"))
+    numbers = [each for each in known if each and signal.getsignal(each) != signal.SIG_IGN]
+
+    def interrupt(*_: object) -> None:
+        for number in numbers:  # They often come twice, and a second would cut the clean-up short.
+            signal.signal(number, lambda *_: None)
+        raise KeyboardInterrupt
+
+    for number in numbers:
+        signal.signal(number, interrupt)
 
 
 def other_threads() -> list[str]:

@@ -15,6 +15,7 @@ from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from seqcheck.core import secrets
 from seqcheck.core.case import Case
 from seqcheck.core.errors import CannotCheck, SetupFailed
 from seqcheck.core.observation import Crash, Observation
@@ -43,12 +44,21 @@ class RankSetup:
     probes: bool
     """Building its driver imports or calls the target, so the controller must watch that too."""
     scratch: Path
-    logs: Path
+    logs: Path | None
+    """Where its log is kept, once the secrets in it are masked."""
     stopwatch: Stopwatch = field(default_factory=Stopwatch)
 
     @property
     def log(self) -> Path:
-        return self.logs / f"rank-{self.rank}.log"
+        return self.scratch / f"rank-{self.rank}.log"
+
+    def keep_log(self) -> None:
+        if self.logs is None:
+            return
+        kept = self.logs / self.log.name
+        text = secrets.masker()(self.log.read_text(errors="replace"))
+        with kept.open("a" if kept.stat().st_size <= LOG_RESET_SIZE else "w") as file:
+            file.write(text)
 
     @property
     def stack(self) -> Path:

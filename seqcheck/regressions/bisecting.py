@@ -146,7 +146,8 @@ class CommandBisection(Bisection):
     """A command has no witness, so all of it is run on each release."""
 
     command: Sequence[str]
-    seed: int
+    options: Mapping[str, Any]
+    """Those of `running.run` that are the same on each release."""
 
     def _named(self, findings: Mapping[int, Result]) -> dict[int, Result]:
         return dict(findings)
@@ -155,10 +156,10 @@ class CommandBisection(Bisection):
         return running.libraries(self.command)
 
     def _probe(self, findings: Sequence[Result], pins: tuple[str, ...]) -> list[Probe]:
-        options: dict[str, Any] = {"pins": pins, "deadline": self.session.given_deadline}
+        options = {**self.options, "pins": pins, "deadline": self.session.given_deadline}
         try:
             reports = {
-                key: running.run(self.command, settings=settings, seed=self.seed, **options)
+                key: running.run(self.command, settings=settings, **options)
                 for key, settings in {repr(f.settings): f.settings for f in findings}.items()
             }
         except CannotCheck as error:

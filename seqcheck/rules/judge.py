@@ -1,6 +1,6 @@
 """Applies rules to evidence."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 
 from seqcheck.rules.rule import Rule
@@ -20,14 +20,21 @@ def judge(evidence: Run | Iterable[object], rules: Iterable[Rule]) -> Verdicts:
         ]
         probes += [seen.rollouts for seen in run.observations[:1] if seen.rollouts]
         evidence = [run.crash] if run.crash else [*run.unreadable, *run.batches, *probes, run]
-    pieces = list(evidence)
     verdicts: dict[str, dict[str, Violation]] = {}
+    for id, violations in applied(list(evidence), rules):
+        found = verdicts.setdefault(id, {})
+        for violation in violations:
+            found.setdefault(violation.cause, violation)
+    return {id: list(found.values()) for id, found in verdicts.items()}
+
+
+def applied(
+    pieces: Sequence[object], rules: Iterable[Rule]
+) -> Iterator[tuple[str, list[Violation]]]:
+    """For each check that applies to a piece, yield its rule's id and all of its violations."""
     for rule in rules:
         for piece in pieces:
             for check in rule.checks:
                 if isinstance(piece, check.evidence) and check.when(piece):
-                    found = verdicts.setdefault(rule.id, {})
-                    for violation in check.function(piece):
-                        warned = replace(violation, warning=True) if rule.warning else violation
-                        found.setdefault(violation.cause, warned)
-    return {id: list(found.values()) for id, found in verdicts.items()}
+                    found = check.function(piece)
+                    yield rule.id, [replace(v, warning=True) if rule.warning else v for v in found]

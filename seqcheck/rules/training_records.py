@@ -117,11 +117,12 @@ def _each_record_once(training: Training) -> Iterator[Violation]:
             Line(label="rank", cells=tuple(str(use.rank) for use in shown)),
             Line(label="example", cells=tuple(example_name(u.example) for u in shown), marks=marks),
         )
-        yield Violation("repeated", message, table, warning=drawn)
+        yield Violation("repeated", message, table, warning=drawn, size=len(repeats))
     elif missing and not stops_early(training):
         message = f"{len(missing)} of {records} records are never trained on: {_names(missing)}."
         is_tail = len(missing) < _step_size(training) and not _has_gaps(training)
         if is_tail:
             message += " That is less than a step. If it is meant, declare it: --set dp_tail=drop."
         if not (is_tail and training.policy.allows_tail("drop")):
-            yield Violation("tail lost" if is_tail else "lost", message, warning=is_tail)
+            cause = "tail lost" if is_tail else "lost"
+            yield Violation(cause, message, warning=is_tail, size=len(missing))

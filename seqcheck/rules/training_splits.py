@@ -98,7 +98,8 @@ def _difference(
     message = (
         f"On the same rows, the gradient of step {step} with {names[1]} {how} with {names[0]}."
     )
-    violation = Violation("rescaled" if rescaled else "differs", message).placed(step=step)
+    cause = "rescaled" if rescaled else "differs"
+    violation = Violation(cause, message, size=float(error / tolerance)).placed(step=step)
     yield violation.measuring("split error", Bound("at most", tolerance), error)
 
 

@@ -50,6 +50,15 @@ def _uneven(step: OptimizerStep, loss: Loss) -> Array:
     return np.asarray(abs(ratios - usual) > abs(usual) * (_tolerance(step) + 5 * errors))
 
 
+def _worst(step: OptimizerStep, loss: Loss) -> float:
+    """Return how many times its due the weight is that is furthest from it, with its sign."""
+    ratios = step.weights / _due(step, loss)
+    ratios = ratios[np.isfinite(ratios) & (ratios != 0)]
+    if (ratios < 0).any():
+        return float(ratios.min())
+    return float(np.maximum(ratios, 1 / ratios).max(initial=1))
+
+
 def _by_batch(step: OptimizerStep, due: Array) -> tuple[Line, ...]:
     """A column for each micro-batch."""
     cuts = np.cumsum([each.live.sum() for each in step.batches])[:-1]
@@ -140,7 +149,7 @@ def _broken_updates(training: Training) -> Iterator[Violation]:
             )
             known = not step.doubt and not training.unknown_loss
             table = _by_batch(step, _due(step, training.loss)) if known else ()
-            yield Violation("dropped", message, table).placed(step=number)
+            yield Violation("dropped", message, table, size=len(dropped)).placed(step=number)
 
 
 @gradient_matches.also(when=lambda job: weighed_steps(job) or any(_broken_updates(job)))
@@ -151,7 +160,8 @@ def _targets_weigh_their_share(training: Training) -> Iterator[Violation]:
         if not _uneven(step, training.loss).any():
             even.append(step)
         elif not _dropped(step):
-            yield _misweighted(step, training.loss).placed(step=step.number)
+            violation = replace(_misweighted(step, training.loss), size=_worst(step, training.loss))
+            yield violation.placed(step=step.number)
     # One micro-batch of a wrongly weighted run is even by itself, and would be reported twice.
     if len(even) == len(weighed_steps(training)):
         yield from _rescaled(training, [step for step in even if not _dropped(step)])
@@ -183,7 +193,7 @@ def _rescaled(training: Training, steps: list[OptimizerStep]) -> Iterator[Violat
                 f"{as_share(scale * np.median(due))}, not {as_share(np.median(due))}. "
                 f"The gradient is {scale:.3g} times what it should be."
             )
-            violation = Violation("rescaled", message, _by_batch(step, due))
+            violation = Violation("rescaled", message, _by_batch(step, due), size=float(scale))
             if summed:
                 note = " The loss is a sum, so the size of an update follows its number of targets."
                 violation = replace(

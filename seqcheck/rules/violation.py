@@ -65,6 +65,8 @@ class Violation:
     """What `expected` and `found` are values of. `scripts/measures` defines each by a function."""
     expected: Any = field(default=None, kw_only=True)
     found: Any = field(default=None, kw_only=True)
+    size: float = field(default=1.0, kw_only=True)
+    """How bad it is, as a factor or a count. A command's known finding covers a range of sizes."""
 
     def measuring(self, quantity: str, expected: Any, found: Any) -> "Violation":
         return replace(self, quantity=quantity, expected=_plain(expected), found=_plain(found))

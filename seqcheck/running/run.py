@@ -2,28 +2,30 @@
 
 import os
 import shlex
-import tempfile
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import dropwhile, takewhile
 from pathlib import Path
+from typing import Any, NamedTuple
 
 from seqcheck.checking import demands
-from seqcheck.core import known_findings
+from seqcheck.core import known_findings, secrets
 from seqcheck.core.case import Value
-from seqcheck.core.errors import CannotCheck
+from seqcheck.core.errors import CannotCheck, SetupFailed
 from seqcheck.core.files import PathLike
 from seqcheck.core.layout import Layout
 from seqcheck.core.options import spell
 from seqcheck.core.report import RAN, Report
 from seqcheck.core.result import COMMAND, Result
-from seqcheck.environments.building import Environment, environment
+from seqcheck.core.user_text import quoted
+from seqcheck.environments.building import Environment, cache_folder, environment
 from seqcheck.environments.pins import ML_LIBRARIES, imported_by, parse_pins
 from seqcheck.rules.training_splits import OTHER_ROWS, obstacle
-from seqcheck.running import rollouts, verdicts, views
-from seqcheck.running.command import execute, tail
+from seqcheck.running import failures, rollouts, verdicts, views
+from seqcheck.running.command import Command, Ending, execute
 from seqcheck.running.settings import PROMPTS, Settings
-from seqcheck.running.workspace import PLACEHOLDERS, Workspace
+from seqcheck.running.workspace import PLACEHOLDERS, Workspace, files_named, scratch_folder
+from seqcheck.sandbox.access import Access
 from seqcheck.trace.events import Process, jobs_of
 from seqcheck.trace.training import Splits, Training
 
@@ -44,6 +46,9 @@ def run(
     deadline: float | None = None,
     require: Iterable[str] = (),
     strict: bool = False,
+    allow_write: Iterable[PathLike] = (),
+    allow_host: Iterable[str] = (),
+    keep_text: bool = False,
     announce: Callable[[str], None] = lambda _: None,
 ) -> Report:
     """Check a training command, given as its words. The options are those of `seqcheck run`.
@@ -54,9 +59,13 @@ def run(
         raise CannotCheck("Give the command as its words: seqcheck run -- python train.py {data}")
     if steps is not None and steps < 1:
         raise CannotCheck(f"steps must be at least 1, not {steps}.")
+    access = Access.of(allow_write, allow_host)
     required, pinned = demands.known_rules(require), parse_pins(pins)
-    accepted = known_findings.load(known) if known else ()
     variants = _variants(list(map(str, command)), vary or {}, versus)
+    for variant in variants:
+        words = [*variant.words, *(f"{name}={value}" for name, value in variant.values.items())]
+        secrets.remember_command(words, files_named(words, Path()))
+    accepted = known_findings.load(known) if known else ()
     runner = _Runner(
         Settings.of(settings or {}),
         environment(pinned, libraries([w for v in variants for w in v.words]), announce),
@@ -64,6 +73,7 @@ def run(
         seed,
         steps,
         deadline or DEADLINE,
+        access,
         announce,
     )
     outcomes = [runner.observe(variant) for variant in variants]
@@ -74,13 +84,23 @@ def run(
         needs = "Give `seqcheck run` a second split of the same rows, with --vary or --versus."
         results += verdicts.Tally(outcomes[0].base).results(verdicts.SPLIT, needs)
     results += _unless_the_loss_was_judged(results, outcomes[0].base)
-    results = [replace(result, settings=dict(settings or {})) for result in results]
+    mask = secrets.masker()
+    results = [
+        replace(
+            result,
+            settings=dict(settings or {}),
+            message=mask(result.message),
+            private=result.status == "error" and not keep_text,
+        )
+        for result in results
+    ]
     results = verdicts.with_known(results, accepted)
+    shown = (view for job in outcomes[0].trainings[:1] for view in views.of_training(job))
     return Report(
         seed=seed,
         results=demands.apply(results, required, strict),
         strict=strict,
-        views=tuple(v for job in outcomes[0].trainings[:1] for v in views.of_training(job)),
+        views=tuple(replace(view, private=not keep_text) for view in shown),
     )
 
 
@@ -126,6 +146,13 @@ def name_of(words: Sequence[str]) -> str:
     return " ".join(map(os.path.basename, [words[0], *(scripts or modules or plain)]))
 
 
+class _Seen(NamedTuple):
+    space: Workspace
+    ending: Ending
+    processes: list[Process]
+    reward_calls: list[list[Any]]
+
+
 @dataclass(frozen=True)
 class _Outcome:
     variant: _Variant
@@ -142,18 +169,40 @@ class _Runner:
     seed: int
     steps: int | None
     deadline: float
+    access: Access
     announce: Callable[[str], None]
 
-    def observe(self, variant: _Variant) -> _Outcome:
-        with tempfile.TemporaryDirectory(prefix="seqcheck-", ignore_cleanup_errors=True) as folder:
-            space = Workspace(Path(folder), self.settings, self.seed, variant.values, self.steps)
+    def _execute(self, variant: _Variant) -> _Seen:
+        scratch = scratch_folder()
+        with scratch:
+            folder = Path(scratch.name, "work").resolve()
+            space = Workspace(folder, self.settings, self.seed, variant.values, self.steps)
             words = space.filled(variant.words)
             for name in variant.values.keys() - space.named:
                 raise CannotCheck(f"--vary {name} changes nothing: the command has no {{{name}}}.")
-            self.announce(f"running {variant.name and 'with '}{variant.name or name_of(words)}")
-            variables = space.variables(self.environment)
-            ending = execute(words, variables, space.log, self.deadline, space.has_stopped)
-            processes, output, calls = space.processes(), tail(space.log), space.reward_calls()
+            step = f"running {variant.name and 'with '}{variant.name or name_of(words)}"
+            self.announce(secrets.masker()(step))
+            access = replace(
+                self.access,
+                paths=(folder, *self.access.paths),
+                caches=((cache_folder() / "bytecode").resolve(),),
+            )
+            command = Command(words, space.variables(self.environment), access, scratch)
+            ending = execute(command, self.deadline, space.is_done)
+            if not space.is_intact:
+                ending = replace(ending, problem=failures.EVENTS_LOST, cause="events lost")
+            processes = space.processes()
+            if ending.is_whole and (problem := failures.hidden_problem(ending.account, processes)):
+                ending = replace(ending, problem=problem, cause="failed")
+            return _Seen(space, ending, list(processes.values()), space.reward_calls())
+
+    def observe(self, variant: _Variant) -> _Outcome:
+        try:
+            space, ending, processes, calls = self._execute(variant)
+        except OSError as failure:
+            raise SetupFailed(
+                f"Cannot use the scratch folder: {failure}. Set TMPDIR to a folder with room."
+            ) from None
         # A model samples the records' ids too, so such a job's tokens cannot be traced by id.
         samples = self.settings.format in PROMPTS and space.names_records
         trainings = [
@@ -167,7 +216,7 @@ class _Runner:
             )
             for job in jobs_of(processes)
         ]
-        base = self._base(variant, processes, trainings)
+        base = self._base(variant, ending, processes, trainings)
         results = []
         for job in trainings:
             if samples and job.steps:
@@ -176,9 +225,11 @@ class _Runner:
                 results += verdicts.results_of(job, base)
         error = replace(base, status="error")
         troubles = [event["message"] for process in processes for event in process.all("trouble")]
+        output = failures.details(ending, processes)
         if ending.problem:
             taken = max((len(process.all("step")) for process in processes), default=0)
-            message = f"{ending.problem} It had taken {taken} optimizer steps.\n{output}"
+            progress = f" It had taken {taken} optimizer steps." if processes else ""
+            message = f"{ending.problem}{progress}\n{output}"
             results.append(replace(error, cause=ending.cause, message=message))
         elif not trainings and not troubles:
             message = f"The command never called backward. {_why_not(processes)}\n{output}"
@@ -186,24 +237,27 @@ class _Runner:
         if troubles:
             # Whatever it missed could look like a fault, or hide one.
             results = [result for result in results if result.status == "error"]
-            message = f"The observer failed, so nothing is judged. Please report it.\n{troubles[0]}"
+            message = "The observer failed, so nothing is judged. Please report it."
+            message += f"\n{quoted(troubles[0])}"
             results.append(replace(error, cause="observer", message=message))
         return _Outcome(variant, base, trainings, results)
 
     def _base(
-        self, variant: _Variant, processes: list[Process], trainings: list[Training]
+        self, variant: _Variant, ending: Ending, processes: list[Process], trainings: list[Training]
     ) -> Result:
         seen = next((event for process in processes for event in process.all("setting")), {})
+        eager = [EAGER] if any(process.all("eager") for process in processes) else []
+        mask = secrets.masker()
         return replace(
             self.blank,
-            target=name_of(variant.words),
-            definition=shlex.join(variant.words),
-            trigger=dict(variant.values),
+            target=mask(name_of(variant.words)),
+            definition=mask(shlex.join(variant.words)),
+            trigger={name: mask(value) for name, value in variant.values.items()},
             layout=max((t.layout for t in trainings), key=lambda x: x.world_size, default=Layout()),
             versions=seen.get("versions", {}),
             device=seen.get("device", "cpu"),
             backend=seen.get("backend"),
-            stand_ins=(EAGER,) if any(process.all("eager") for process in processes) else (),
+            stand_ins=tuple(map(mask, [*eager, *failures.stand_ins(ending.account)])),
         )
 
     def compare(self, one: _Outcome, other: _Outcome) -> list[Result]:

@@ -5,9 +5,9 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 
 from seqcheck.core.known_findings import Known
-from seqcheck.core.result import Result
+from seqcheck.core.result import Extent, Result
 from seqcheck.rules import training_attention, training_records, training_splits, training_weights
-from seqcheck.rules.judge import judge
+from seqcheck.rules.judge import applied
 from seqcheck.rules.rule import RULES
 from seqcheck.rules.violation import Violation
 from seqcheck.trace.training import Splits, Training
@@ -41,23 +41,29 @@ class Tally:
     def __init__(self, base: Result) -> None:
         self._base, self.cases = base, Counter[str]()
         self._found: dict[str, dict[str, Violation]] = {}
+        self._sizes: dict[tuple[str, str], list[float]] = {}
+        """For each rule and cause, of every violation."""
 
     def judge(self, piece: object, rules: Iterable[str], cases: int = 1) -> None:
-        for rule, violations in judge([piece], [RULES[rule] for rule in rules]).items():
-            self.cases[rule] += cases
+        checks = list(applied([piece], [RULES[rule] for rule in rules]))
+        self.cases.update(dict.fromkeys((rule for rule, _ in checks), cases))
+        for rule, violations in checks:
             for violation in violations:
                 self._found.setdefault(rule, {}).setdefault(violation.cause, violation)
+                self._sizes.setdefault((rule, violation.cause), []).append(violation.size)
 
     def results(self, rule: str, doubt: str, otherwise: str = "") -> Iterator[Result]:
         """`doubt` says why the rule was not applied to all that it could have been."""
         base = replace(self._base, rule=rule, cases=self.cases[rule])
         for found in self._found.get(rule, {}).values():
+            sizes = self._sizes[rule, found.cause]
             yield replace(
                 base,
                 status="warned" if found.warning else "failed",
                 cause=found.cause,
                 message=found.message,
                 table=found.table,
+                extent=Extent(share=len(sizes) / base.cases, least=min(sizes), most=max(sizes)),
             )
         if not base.cases:
             yield replace(base, status="inconclusive", message=doubt or otherwise)
@@ -182,13 +188,28 @@ def with_known(results: Sequence[Result], known: Sequence[Known]) -> list[Result
     marked = []
     for result in results:
         entries = [k for k in known if k.is_about(result) and k.rule == result.rule]
-        entries = [entry for entry in entries if entry.trigger == result.trigger]
         same = [entry for entry in entries if entry.cause == result.cause]
-        if result.is_finding and same:
-            result = replace(result, known=True, reason=same[0].reason)
-        marked.append(result)
+        marked.append(_as_accepted(result, same) if result.is_finding and same else result)
         for entry in entries if result.status == "passed" else ():
             message = "This known finding no longer shows. Remove it with `seqcheck accept`."
             gone = replace(result, cause=entry.cause, reason=entry.reason, message=message)
             marked.append(replace(gone, known=True, stale=True))
     return marked
+
+
+def _as_accepted(finding: Result, entries: Sequence[Known]) -> Result:
+    for entry in entries:
+        if not entry.extent or not finding.extent or entry.extent.covers(finding.extent):
+            return replace(finding, known=True, reason=entry.reason)
+    note = (
+        f"A known finding has grown. It was accepted {_spelt(entries[0].extent)}, "
+        f"and now shows {_spelt(finding.extent)}."
+    )
+    return replace(finding, grown=True, message=f"{finding.message}\n{note}")
+
+
+def _spelt(extent: Extent | None) -> str:
+    assert extent is not None
+    ends = " to ".join(dict.fromkeys(f"{end:.3g}" for end in (extent.least, extent.most)))
+    size = "" if ends == "1" else f" with a size of {ends}"
+    return f"{extent.share:.2g} times per case{size}"

@@ -13,14 +13,16 @@ from seqcheck import observer
 from seqcheck.core.errors import CannotCheck
 from seqcheck.environments import activating
 from seqcheck.environments.building import Environment
-from seqcheck.observer.startup import VARIABLE
+from seqcheck.observer.startup import INTACT, VARIABLE
 from seqcheck.running import model_folder, records, reward
 from seqcheck.running.settings import PROMPTS, Settings
+from seqcheck.sandbox import linux
 from seqcheck.trace.events import Process
 from seqcheck.trace.vocabulary import EOS, PAD
 
 PLACEHOLDERS = ("model", "data", "data_folder", "output")
 LARGEST_CONFIG = 16_000_000
+_GPU_DEVICES = ("/dev/nvidiactl", "/dev/kfd", "/dev/dxg")
 _PLACEHOLDER = re.compile(r"(?<!\$)\{(?:config:([^{}]+)|(\w+))\}")
 _SITECUSTOMIZE = """\
 import importlib.machinery, importlib.util, os, sys
@@ -39,11 +41,21 @@ if _spec:
 """
 
 
+def scratch_folder() -> tempfile.TemporaryDirectory[str]:
+    """It takes all that the command writes, so it is on a disk unless the user has chosen it."""
+    is_chosen = "TMPDIR" in os.environ or sys.platform != "linux"
+    on_disk = None
+    if not is_chosen and linux.is_in_memory(Path(tempfile.gettempdir()), linux.mounts()):
+        on_disk = "/var/tmp" if os.access("/var/tmp", os.W_OK) else None
+    return tempfile.TemporaryDirectory(prefix="seqcheck-", dir=on_disk, ignore_cleanup_errors=True)
+
+
 def files_named(words: Sequence[str], folder: Path) -> list[Path]:
     """The files that a command's words name, as scripts or as configs."""
     configs = [folder / m[1] for word in words for m in _PLACEHOLDER.finditer(word) if m[1]]
     inside = [file for path in configs if os.path.isdir(path) for file in sorted(path.iterdir())]
-    paths = (*(folder / word for word in words), *configs, *inside)
+    names = dict.fromkeys(name for word in words for name in (word, word.rpartition("=")[2]))
+    paths = (*(folder / name for name in names), *configs, *inside)
     return [p for p in paths if os.path.isfile(p) and p.stat().st_size <= LARGEST_CONFIG]
 
 
@@ -58,16 +70,19 @@ class Workspace:
         values: Mapping[str, str],
         steps: int | None,
     ) -> None:
-        self.model, self.log = folder / "model", folder / "output.log"
-        self._folder, self._site, self._events = folder, folder / "site", folder / "events"
+        self.model = folder / "model"
+        self.folder = folder
+        self._site = folder / "site"
+        self._events = folder / "events"
         data, output = folder / "data" / "data.jsonl", folder / "output"
         paths = (self.model, data, data.parent, output)
         self._values = {**values, **dict(zip(PLACEHOLDERS, map(str, paths), strict=True))}
         self._steps = steps
         self.named: set[str] = set()
         """The placeholders that have been filled in."""
-        for each in (self._site, self._events, data.parent, output):
-            each.mkdir()
+        for each in (folder, self._site, self._events, data.parent, output):
+            each.mkdir(exist_ok=True)
+        (self._events / INTACT).touch()
         self.source = records.generate(settings, seed)
         records.write(self.source, settings, data)
         samples, largest = settings.format in PROMPTS, int(self.source.tokens.max())
@@ -97,7 +112,7 @@ class Workspace:
 
     def _copy(self, path: Path) -> Path:
         """A folder is copied with the files that lie directly in it."""
-        home = Path(tempfile.mkdtemp(prefix="config-", dir=self._folder))
+        home = Path(tempfile.mkdtemp(prefix="config-", dir=self.folder))
         try:
             given = path.expanduser()
             files = [f for f in given.iterdir() if f.is_file()] if given.is_dir() else [given]
@@ -128,10 +143,10 @@ class Workspace:
         }
         return {
             **os.environ,
-            **environment.variables(),
+            **environment.variables(on_gpu=any(map(os.path.exists, _GPU_DEVICES))),
             **{f"SEQCHECK_{name.upper()}": self._values[name] for name in PLACEHOLDERS},
             # Otherwise every run would leave its records in the user's cache.
-            **({"HF_DATASETS_CACHE": str(self._folder / "cache")} if self.names_records else {}),
+            **({"HF_DATASETS_CACHE": str(self.folder / "cache")} if self.names_records else {}),
             VARIABLE: json.dumps(arguments),
             reward.FOLDER: str(self._events),
             "PYTHONPATH": os.pathsep.join(str(path) for path in paths if path),
@@ -139,21 +154,30 @@ class Workspace:
             "PATH": os.pathsep.join(programs),
         }
 
-    def processes(self) -> list[Process]:
-        """In the order in which they last reported."""
+    @property
+    def is_intact(self) -> bool:
+        """Whether every event of the observer was written, and is still there."""
+        return (self._events / INTACT).exists()
+
+    def processes(self) -> dict[int, Process]:
+        """By process id, in the order in which they last reported."""
+        if not self.is_intact:
+            return {}
         files = sorted(self._events.glob("*.jsonl"), key=lambda file: file.stat().st_mtime_ns)
         # A process that was killed may have left half a line.
-        lines = (file.read_text().split("\n")[:-1] for file in files)
-        return [Process(list(map(json.loads, each))) for each in lines]
+        lines = {int(file.stem): file.read_text().split("\n")[:-1] for file in files}
+        return {pid: Process(list(map(json.loads, each))) for pid, each in lines.items()}
 
     def reward_calls(self) -> list[list[Any]]:
         """Those of each process that called `{reward}`."""
         lines = (file.read_text().split("\n")[:-1] for file in self._events.glob("*.rewards"))
         return [list(map(json.loads, each)) for each in lines]
 
-    def has_stopped(self) -> bool:
-        """Whether every rank of a job has taken the steps that were asked for."""
+    def is_done(self) -> bool:
+        """Whether every rank has taken the steps that were asked for, or events have been lost."""
+        if not self.is_intact:
+            return True
         if not any(self._events.glob("*.stopped")):
             return False
-        stopped = [process for process in self.processes() if process.all("stopped")]
+        stopped = [process for process in self.processes().values() if process.all("stopped")]
         return bool(stopped) and len(stopped) >= stopped[0].world

@@ -1,0 +1,57 @@
+"""What a command is allowed to do for real, and the account of what it tried."""
+
+import os
+from collections.abc import Iterable
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from urllib.parse import urlsplit
+
+from seqcheck.core.errors import CannotCheck
+from seqcheck.core.files import PathLike
+
+
+class Unprotected(Exception):
+    """The system does not offer this way of protecting files. Nothing has been started."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Access:
+    """Its paths are absolute, and hold no link."""
+
+    paths: tuple[Path, ...] = ()
+    hosts: tuple[tuple[str, int | None], ...] = ()
+    caches: tuple[Path, ...] = ()
+    """Folders to which it may add files, beside the usual caches of downloads."""
+
+    @classmethod
+    def of(cls, paths: Iterable[PathLike], hosts: Iterable[str]) -> "Access":
+        """Read the values of `--allow-write` and `--allow-host`."""
+        return cls(paths=tuple(map(_path, paths)), hosts=tuple(map(_host, hosts)))
+
+
+def _path(given: PathLike) -> Path:
+    # An unset shell variable would otherwise open the whole working folder.
+    if not os.fspath(given) or "\0" in os.fspath(given):
+        raise CannotCheck(f"Cannot allow writes to {os.fspath(given)!r}. Name a file or a folder.")
+    return Path(os.path.realpath(os.path.expanduser(given)))
+
+
+def _host(text: str) -> tuple[str, int | None]:
+    with suppress(ValueError):
+        parts = urlsplit(f"//{text}")
+        if parts.hostname and parts.netloc == text and "@" not in text:
+            return parts.hostname, parts.port
+    raise CannotCheck(f"Cannot allow the host {text!r}. Write HOST or HOST:PORT, as in node2:8000.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Account:
+    """What the sandbox saw of a command."""
+
+    discarded: tuple[Path, ...] = ()
+    """The user's files and folders that it changed in its private view."""
+    refused_paths: tuple[Path, ...] = ()
+    refused_hosts: tuple[str, ...] = ()
+    exit_codes: dict[int, int] | None = None
+    """Of each process that exited, and was not killed. None if the system does not tell."""
