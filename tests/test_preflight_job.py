@@ -45,7 +45,8 @@ def test_a_job_trains_its_own_architecture_and_is_shown_in_the_terminal_and_a_pa
     assert "trained      3  t100; t101; <eos>" in done.output
     assert json.loads(Path("report.json").read_text())["results"][0]["rows"] == [2]
     cli("report", "report.json", "--html", "report.html")
-    assert 'title="trained: 3">t100; t101; &lt;eos&gt;</span>' in Path("report.html").read_text()
+    page = Path("report.html").read_text()
+    assert 'title="trained: 3">[trained: 3]</span>' in page and "t101;" not in page
 
 
 @pytest.mark.long
