@@ -5,7 +5,7 @@ import re
 import pytest
 from verdicts import ROOT
 
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted(ROOT.glob("docs/*.md"))]
 FOLDER_PAGES = sorted(
     page for name in ("matrix", "properties", "reference") for page in ROOT.glob(f"{name}/*.md")
 )

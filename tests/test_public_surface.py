@@ -10,6 +10,7 @@ import causes
 import click
 
 import seqcheck
+from seqcheck.checking.coverage import LEFT_OUT
 from seqcheck.cli import seqcheck as command_line
 from seqcheck.core import known_findings
 from seqcheck.core.version import __version__
@@ -77,7 +78,7 @@ def surface():
         *python_names(),
         *commands(),
         *(f"rule {rule}" for rule in RULES),
-        *(f"cause {cause}" for cause in causes.of_rules()),
+        *(f"cause {cause}" for cause in {*causes.of_rules(), LEFT_OUT}),
         *(f"target {target}" for target in catalogue.built_ins()),
         *(f"kind {kind}" for kind in KINDS),
         *(f"{file} key {field.name}" for file, keys in stored.items() for field in fields(keys)),

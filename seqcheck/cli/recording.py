@@ -7,7 +7,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any, Self
 
-from seqcheck.core.errors import CannotCheck
+from seqcheck.core.errors import CannotCheck, SetupFailed
 from seqcheck.core.report import Report, unfinished
 from seqcheck.core.result import Result
 from seqcheck.report import terminal
@@ -16,6 +16,10 @@ from seqcheck.report import terminal
 def holds_a_file(path: Path | None) -> bool:
     """Whether an earlier run may have left a report there. A pipe can be written only once."""
     return path is not None and path.is_file() and path.stat().st_size > 0
+
+
+def _is_bad_input(kind: type[BaseException]) -> bool:
+    return issubclass(kind, CannotCheck) and not issubclass(kind, SetupFailed)
 
 
 class Recording:
@@ -62,7 +66,7 @@ class Recording:
     def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
         if kind is None:
             self._save(self._paths)
-        elif self._any_finished or kind is KeyboardInterrupt:
+        elif self._any_finished or not _is_bad_input(kind):
             with suppress(CannotCheck):  # The first error is the one to show.
                 self._save(self._paths)
 

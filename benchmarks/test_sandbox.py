@@ -1,0 +1,51 @@
+"""What protecting files and the network adds to an observed command."""
+
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import pytest
+
+from seqcheck.environments.building import Environment
+from seqcheck.running import command
+from seqcheck.running.settings import Settings
+from seqcheck.running.workspace import Workspace, scratch_folder
+from seqcheck.sandbox.access import Access
+
+ROOT = Path(__file__).parents[1]
+TRL = ["trl", "sft", "--config", f"{{config:{ROOT}/examples/run/trl.yaml}}"]
+COMMANDS = {
+    "torch alone": [sys.executable, f"{ROOT}/tests/loops/own_data.py"],
+    "loop": [sys.executable, f"{ROOT}/examples/run/loop.py", "{model}", "{data}"],
+    "trl": TRL,
+}
+
+
+def seconds(words, is_protected):
+    began = time.perf_counter()
+    scratch = scratch_folder()
+    with scratch:
+        space = Workspace(Path(scratch.name, "work"), Settings(), 0, {}, None)
+        words = space.filled(words)
+        variables = space.variables(Environment())
+        if is_protected:
+            job = command.Command(words, variables, Access(paths=(space.folder,)), scratch)
+            assert command.execute(job, 600, space.is_done).is_whole
+        else:
+            subprocess.run(words, env=variables, check=True, capture_output=True, timeout=600)
+    return time.perf_counter() - began
+
+
+@pytest.mark.parametrize("way", ["view", "refusing"])
+@pytest.mark.parametrize("name", COMMANDS)
+def test_protection(benchmark, record, monkeypatch, name, way):
+    """The two take turns, so that a busy machine slows both."""
+    monkeypatch.setattr(command, "WAYS", (way == "view",))
+    pairs = []
+
+    def both():
+        pairs.append([seconds(COMMANDS[name], is_protected) for is_protected in (False, True)])
+
+    benchmark.pedantic(both, rounds=7)
+    record("unprotected", *map(min, zip(*pairs, strict=True)), 1 / 1.05)
