@@ -4,8 +4,11 @@ import ast
 import importlib
 import inspect
 import pkgutil
+import re
+from pathlib import Path
 
 import seqcheck.rules
+from seqcheck.ranks import collective_checker
 
 
 def of_rules():
@@ -18,6 +21,16 @@ def of_rules():
                 for cause in _given_as_cause(call, module, function):
                     found.update(_values(cause, function, tree))
     return found
+
+
+def of_crashes():
+    """Those that seqcheck names. Any other is the name of an error and of the place of it."""
+    found = set()
+    for file in Path(seqcheck.__file__).parent.rglob("*.py"):
+        for call in re.findall(r"\bCrash\([^()]*(?:\([^()]*\)[^()]*)*\)", file.read_text()):
+            found.update(re.findall(r'cause="([^"]+)"', call))
+    disagreements = inspect.getsource(collective_checker)
+    return found | set(re.findall(r'f"([a-z ]+): (?:Rank|\{pair)', disagreements)) | {"dtype"}
 
 
 def _given_as_cause(call, module, function):

@@ -78,7 +78,7 @@ def surface():
         *python_names(),
         *commands(),
         *(f"rule {rule}" for rule in RULES),
-        *(f"cause {cause}" for cause in {*causes.of_rules(), LEFT_OUT}),
+        *(f"cause {cause}" for cause in {*causes.of_rules(), *causes.of_crashes(), LEFT_OUT}),
         *(f"target {target}" for target in catalogue.built_ins()),
         *(f"kind {kind}" for kind in KINDS),
         *(f"{file} key {field.name}" for file, keys in stored.items() for field in fields(keys)),

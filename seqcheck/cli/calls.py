@@ -8,7 +8,7 @@ from pathlib import Path
 
 import click
 
-from seqcheck.cli.common import finish, json_option
+from seqcheck.cli.common import finishing, json_option
 from seqcheck.core.downstream import RULE
 from seqcheck.core.errors import CannotCheck
 from seqcheck.core.report import Report
@@ -38,7 +38,7 @@ def calls(downstream: str, upstreams: Sequence[str], json_path: Path | None) -> 
     # Imported late, so that other commands do not pay for importing griffe.
     from seqcheck.compatibility import binding
 
-    results: list[Result] = []
+    parts: list[tuple[str, list[Result]]] = []
     if "==" not in downstream and not Path(downstream).exists():
         # A mistyped folder must not fetch a stranger's package of that name.
         raise CannotCheck(f"There is no folder {downstream}. Name a release as PKG==VERSION.")
@@ -55,9 +55,11 @@ def calls(downstream: str, upstreams: Sequence[str], json_path: Path | None) -> 
             upstream = binding.upstream_in(root, read.imports)
             against = replace(base, pins=pins, versions=base.versions | versions_of(pins))
             found = binding.check(read, upstream, against if pins else replace(against, cell=name))
-            _show(f"{downstream} against {pins[0] if pins else name}", found)
-            results += found
-    finish(Report(results=tuple(results)), json_path)
+            parts.append((f"{downstream} against {pins[0] if pins else name}", found))
+    results = tuple(result for _, found in parts for result in found)
+    with finishing(Report(results=results), json_path):
+        for title, found in parts:
+            _show(title, found)
 
 
 def _source(name: str, scratch: ExitStack) -> tuple[Path, tuple[str, ...]]:

@@ -17,7 +17,6 @@ from seqcheck.checking.session import GivenTarget, Session
 from seqcheck.cli.common import (
     deadline_option,
     device_option,
-    finish,
     json_option,
     launcher_option,
     open_session,
@@ -238,7 +237,9 @@ def replay(
             for number, result in zip(numbers, results, strict=True):
                 strict = old.strict and findings[number].status == "failed"
                 recording.add(number, [demands.strictly(result) if strict else result])
-    finish(recording.report, json_path if in_place else None)
+    if in_place:
+        recording.report.save(report)
+    click.get_current_context().exit(recording.report.exit_code)
 
 
 def _parts(findings: dict[int, Result], target: str | None) -> list[tuple[str | None, list[int]]]:

@@ -4,7 +4,7 @@ import shlex
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import Any
 
 import click
 from click.decorators import FC
@@ -88,9 +88,13 @@ def open_session(deadline: float | None = None, device: str = "cpu") -> Iterator
         yield session
 
 
-def finish(report: Report, json_path: Path | None) -> NoReturn:
+@contextmanager
+def finishing(report: Report, json_path: Path | None) -> Iterator[None]:
+    """Save the report, let the block print it, and exit with its code. Saving comes first, since
+    a closed pipe or terminal ends the printing."""
     if json_path:
         report.save(json_path)
+    yield
     click.get_current_context().exit(report.exit_code)
 
 

@@ -7,7 +7,7 @@ import click
 
 from seqcheck.cli.common import (
     deadline_option,
-    finish,
+    finishing,
     json_option,
     keep_text_option,
     strict_option,
@@ -56,9 +56,9 @@ def preflight(config: Path, json_path: Path | None, **options: Any) -> None:
     """
     report = run.preflight(config, **options)
     assert report.data is not None
-    echo(data_render.opening(report))
-    echo(data_render.overview(report.data))
-    terminal.show_findings(report.results)
-    echo(data_render.advice(report.data))
-    terminal.show_tallies(report.results, with_remedies=False)
-    finish(report, json_path)
+    with finishing(report, json_path):
+        echo(data_render.opening(report))
+        echo(data_render.overview(report.data))
+        terminal.show_findings(report.results)
+        echo(data_render.advice(report.data))
+        terminal.show_tallies(report.results, with_remedies=False)
