@@ -27,11 +27,11 @@ _OF_TRAINING = re.compile(
 )
 """Training has tokens, keys and passes of its own."""
 _NO_SECRET = re.compile(r"(?i)true|false|none|null|auto|\d{0,5}|\W*|<.*>|\{\w*\}?|\$\{?[a-z_]+\}?")
-_VALUE = r"""(?P<value>(?<=")[^"\n]+(?=")|(?<=')[^'\n]+(?=')|[^\s"']*[^\s"',;)\]}])"""
-_NAMED = re.compile(
-    r"(?<![\w.-])(?=(?P<name>--?[\w.-]{1,80}+(?=[\s\"'])|[\w.-]{1,80}+(?=\\?[\"']?[ \t]*[=:]))"
-    rf"""(?P<between>\\?["']?[ \t]*[=:, ][ \t]*\\?["']?)(?!--){_VALUE})"""
+_NAME = re.compile(
+    r"(?<![\w.-])(?P<name>--?[\w.-]{1,80}+(?=[\s\"'])|[\w.-]{1,80}+(?=\\?[\"']?[ \t]*[=:]))"
+    r"""(?=(?P<between>\\?["']?[ \t]*[=:, ][ \t]*\\?["']?))"""
 )
+_VALUE = re.compile(r"""(?<=")[^"\n]+(?=")|(?<=')[^'\n]+(?=')|[^\s"']*[^\s"',;)\]}]""")
 _PLACED = re.compile(
     r"://(?:[^/\s:@]*:)?([^/\s\"']+)@"
     r"|\b(?:Bearer|Basic) +([\w+/=.~-]{8,})"
@@ -129,12 +129,16 @@ def _is_secret(name: str, value: str) -> bool:
 
 def _places(text: str, *, is_prose: bool) -> Iterator[tuple[int, int]]:
     """In prose, `unknown key: labels` names no secret, though it would in a config."""
-    for found in _NAMED.finditer(text):
-        is_sentence = is_prose and found["between"].startswith(": ") and found["name"].isalpha()
-        if is_sentence and not _ALWAYS.search(found["name"].lower()):
+    for found in _NAME.finditer(text):
+        name = found["name"]
+        if not _is_secret_name(name):
             continue
-        if _is_secret(found["name"], found["value"]):
-            yield found.span("value")
+        is_sentence = is_prose and found["between"].startswith(": ") and name.isalpha()
+        if is_sentence and not _ALWAYS.search(name.lower()):
+            continue
+        value = _VALUE.match(text, found.end("between"))
+        if value and _is_secret(name, value[0]):
+            yield value.span()
     for found in _PLACED.finditer(text):
         yield found.span(found.lastindex or 0)
     for found in _LONG_WORD.finditer(text):
