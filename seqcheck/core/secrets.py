@@ -37,7 +37,7 @@ _PLACED = re.compile(
     r"|\b(?:Bearer|Basic) +([\w+/=.~-]{8,})"
     r"|(?:^|\s)(?:-u|--user)[ =]['\"]?[^\s:]+:([^\s\"']+)"
     r"|(-----BEGIN [A-Z ]*PRIVATE KEY-----[^-]*)"
-    r"|\b((?:hf|gh[opsur]|github_pat|glpat|sk|xox[a-z]|wandb_v1)[_-](?=[\w-]*[A-Za-z\d]{16})[\w-]+"
+    r"|\b((?:hf|gh[opsur]|github_pat|glpat|sk|xox[a-z]|wandb_v1)[_-](?=[\w-]{0,60}[A-Za-z\d]{16})[\w-]+"
     r"|A[KS]IA[A-Z\d]{16}|eyJ[\w-]{8,}\.[\w.-]+)"
 )
 _LONG_WORD = re.compile(r"(?<![\w/@+-])[\w+-]{20,}+(?![/\\]|\.\w)")
@@ -129,15 +129,17 @@ def _is_secret(name: str, value: str) -> bool:
 
 def _places(text: str, *, is_prose: bool) -> Iterator[tuple[int, int]]:
     """In prose, `unknown key: labels` names no secret, though it would in a config."""
+    done = 0
     for found in _NAME.finditer(text):
         name = found["name"]
-        if not _is_secret_name(name):
+        if found.start() < done or not _is_secret_name(name):
             continue
         is_sentence = is_prose and found["between"].startswith(": ") and name.isalpha()
         if is_sentence and not _ALWAYS.search(name.lower()):
             continue
         value = _VALUE.match(text, found.end("between"))
         if value and _is_secret(name, value[0]):
+            done = value.end()
             yield value.span()
     for found in _PLACED.finditer(text):
         yield found.span(found.lastindex or 0)
