@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: setup test long lint matrix rehearsal gpu regressions grid bench bench-release downstream mutants models templates
+.PHONY: setup test long beside-torch lint matrix rehearsal gpu gpu-wheels regressions grid bench bench-release downstream mutants models templates
 
 setup: .venv/.installed
 
@@ -18,6 +18,13 @@ test: setup
 long: setup
 	$(BIN)/pytest -m long
 
+# Installs seqcheck beside the torch that $(PYTHON) has, which must stay, and tests the guard on it.
+beside-torch:
+	$(PYTHON) -m venv --clear --system-site-packages build/beside-torch
+	build/beside-torch/bin/pip install --quiet --no-compile . pytest
+	test ! -e build/beside-torch/lib/python*/site-packages/torch
+	build/beside-torch/bin/python -m pytest tests/test_guard_harmless.py
+
 lint: setup
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
@@ -28,12 +35,48 @@ matrix: setup
 	$(BIN)/seqcheck matrix
 
 rehearsal: setup
-	$(BIN)/seqcheck matrix matrix/gpu.toml --device rehearsal --out seqcheck-results/rehearsal $(ARGS)
+	PATH="$(abspath $(BIN)):$$PATH" seqcheck matrix matrix/gpu.toml --device rehearsal \
+		--out seqcheck-results/rehearsal $(ARGS)
 
-# A GPU machine may have no network, so this installs nothing. Without .venv it uses $(PYTHON).
-gpu:
-	timeout 590 $(firstword $(wildcard $(BIN)/python) $(PYTHON)) -m seqcheck matrix \
-		matrix/one-gpu.toml --device cuda --out seqcheck-results/gpu $(ARGS)
+# What `make gpu` needs beside Python, torch, NumPy, pandas and pyarrow. Nor does it use uv, griffe
+# or hf-xet.
+WHEELS := .gpu-wheels
+GPU_PYTHON_VERSION ?= 3.12
+GPU_ARCH ?= x86_64
+GPU_PLATFORMS := manylinux2014 $(addprefix manylinux_2_,17 24 27 28)
+
+gpu-wheels: setup
+	rm -rf $(WHEELS) && mkdir $(WHEELS)
+	printf '%s\n' torch numpy pandas pyarrow uv griffe hf-xet > $(WHEELS)/left-out.txt
+	DS_BUILD_OPS=0 $(BIN)/uv pip compile --quiet pyproject.toml --extra hf --extra deepspeed \
+		--constraints constraints.txt --excludes $(WHEELS)/left-out.txt \
+		--python-version $(GPU_PYTHON_VERSION) --python-platform $(GPU_ARCH)-manylinux_2_28 \
+		--output-file $(WHEELS)/requirements.txt
+	DS_BUILD_OPS=0 $(BIN)/pip wheel --quiet --no-deps --constraint constraints.txt \
+		--wheel-dir $(WHEELS) deepspeed
+	$(BIN)/pip download --quiet --no-deps --only-binary :all: --find-links $(WHEELS) \
+		--python-version $(GPU_PYTHON_VERSION) $(GPU_PLATFORMS:%=--platform %_$(GPU_ARCH)) \
+		--dest $(WHEELS) --requirement $(WHEELS)/requirements.txt pip
+	du -sh $(WHEELS)
+
+# Under any other name than site-packages, dill pickles modules by value and `datasets` crashes.
+UNPACKED := build/gpu/site-packages
+
+$(UNPACKED)/.installed: $(WHEELS)/requirements.txt
+	rm -rf $(UNPACKED)
+	$(PYTHON) $(wildcard $(WHEELS)/pip-*.whl)/pip install --quiet --no-index --no-deps --no-compile \
+		--find-links $(WHEELS) --requirement $< --target $(UNPACKED)
+	touch $@
+
+# A GPU machine may have no network. Without .venv this uses $(PYTHON), and the wheels if it has them.
+GPU_PYTHON := $(firstword $(wildcard $(BIN)/python) $(PYTHON))
+GPU_PACKAGES := $(if $(wildcard $(BIN)/python),,$(if $(wildcard $(WHEELS)),$(abspath $(UNPACKED))))
+
+gpu: $(if $(GPU_PACKAGES),$(UNPACKED)/.installed)
+	PATH="$$($(GPU_PYTHON) -c 'import os, sys; print(os.path.dirname(sys.executable))'):$$PATH" \
+	$(if $(GPU_PACKAGES),PYTHONPATH="$(GPU_PACKAGES)$${PYTHONPATH:+:$$PYTHONPATH}") \
+	timeout 450 $(GPU_PYTHON) -m seqcheck matrix matrix/one-gpu.toml --device cuda \
+		--out seqcheck-results/gpu $(ARGS)
 
 regressions: setup
 	$(BIN)/seqcheck matrix matrix/regressions.toml --out seqcheck-results/regressions $(ARGS)
