@@ -1,6 +1,7 @@
 """The guard, in real trainers and in a plain loop."""
 
 import copy
+import pickle
 import random
 import warnings
 
@@ -94,6 +95,22 @@ def test_the_cache_undoes_packing_in_a_trainer_and_is_warned_of_once(tmp_path, r
     (alarm,) = alarms(recwarn)
     assert "documents-isolated" in alarm and "use_cache=False" in alarm
     assert [(r.rule, r.cases) for r in guarded.report.failures] == [("documents-isolated", 4)]
+
+
+def test_a_trainer_compiles_a_full_graph_and_its_model_is_saved_without_the_guard(
+    tmp_path, recwarn, monkeypatch
+):
+    torch.compiler.reset()
+    monkeypatch.setenv("ACCELERATE_DYNAMO_USE_FULLGRAPH", "True")
+    monkeypatch.setenv("ACCELERATE_DYNAMO_BACKEND", "no")  # The arguments set it. This undoes that.
+    row = {"input_ids": [20, 21, 22], "attention_mask": [1, 1, 1], "labels": [20, 21, 22]}
+    config = transformers.TrainingArguments(**arguments(tmp_path, torch_compile_backend="eager"))
+    trainer = transformers.Trainer(tiny_model(), config, train_dataset=[row] * 8)
+    assert trainer.accelerator.state.dynamo_plugin.fullgraph
+    guarded = seqcheck.guard(trainer)
+    trainer.train()
+    assert alarms(recwarn) == [] and "shift-exactly-once" in rules(guarded.report, "passed")
+    assert b"seqcheck" not in pickle.dumps(trainer.model)
 
 
 GUARDED = """
