@@ -6,6 +6,7 @@ from dataclasses import replace
 from packaging.version import InvalidVersion, Version
 
 from seqcheck.checking import outcomes
+from seqcheck.core import known_findings
 from seqcheck.core.case import Case, Value
 from seqcheck.core.downstream import CALL, RULE, SETTING, Call
 from seqcheck.core.errors import CannotCheck
@@ -19,11 +20,6 @@ from seqcheck.rules.judge import judge
 def judge_calls(base: Result, calls: Sequence[Call], known: Iterable[Known] = ()) -> list[Result]:
     """One result for each form of call."""
     needed = _made_by(base.settings[SETTING], calls) if calls and SETTING in base.settings else []
-    reasons = {
-        entry.trigger.get(CALL): entry.reason
-        for entry in known
-        if entry.rule == RULE and entry.is_about(base)
-    }
     results = []
     for call in calls:
         trigger: dict[str, Value] = {CALL: call.name}
@@ -34,11 +30,8 @@ def judge_calls(base: Result, calls: Sequence[Call], known: Iterable[Known] = ()
         for violation in judge([call], [call_compatible])[RULE]:
             violation = replace(violation, warning=call not in needed)
             result = outcomes.of_violation(result, RULE, violation, witness, trigger)
-        if call.name in reasons:
-            stale = not result.is_finding
-            result = replace(result, known=True, stale=stale, reason=reasons[call.name])
         results.append(result)
-    return results
+    return known_findings.marked(results, known)
 
 
 def _made_by(release: Value, calls: Sequence[Call]) -> list[Call]:

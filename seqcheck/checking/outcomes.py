@@ -7,6 +7,7 @@ from dataclasses import replace
 from seqcheck.core.case import Case, Value
 from seqcheck.core.errors import SetupFailed, Unsupported
 from seqcheck.core.result import Result
+from seqcheck.rules.tally import finding_of
 from seqcheck.rules.violation import Violation
 from seqcheck.search.trials import REFUSAL, UNEXPECTED, Runner
 from seqcheck.targets.driver import Job
@@ -48,19 +49,10 @@ def of_violation(
     base: Result, rule: str, violation: Violation, witness: Case, trigger: dict[str, Value]
 ) -> Result:
     """Return the finding for a violation. A refusal is a finding only if it is unexpected."""
-    message = violation.message
     if rule == REFUSAL:
-        rule, message = NO_CRASH, f"{_UNEXPECTED_REFUSAL}\n{message}"
-    return replace(
-        base,
-        rule=rule,
-        status="warned" if violation.warning else "failed",
-        trigger=trigger,
-        witness=witness,
-        message=message,
-        cause=violation.cause,
-        table=violation.table,
-    )
+        rule = NO_CRASH
+        violation = replace(violation, message=f"{_UNEXPECTED_REFUSAL}\n{violation.message}")
+    return finding_of(replace(base, rule=rule, trigger=trigger, witness=witness), violation)
 
 
 def refused(base: Result, refusal: Violation, witness: Case, trigger: dict[str, Value]) -> Result:

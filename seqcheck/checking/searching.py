@@ -15,6 +15,7 @@ from seqcheck.core.known_findings import Known
 from seqcheck.core.result import Result
 from seqcheck.core.spec import TargetSpec
 from seqcheck.rules.rule import rules_for
+from seqcheck.rules.tally import outcome
 from seqcheck.rules.violation import Violation
 from seqcheck.search import generate, repeats, sizes
 from seqcheck.search.findings import Finding, Moved, Search
@@ -91,10 +92,7 @@ def search_results(
     for rule in rules:
         counted = replace(base, rule=rule.id, cases=search.applied[rule.id])
         found = [_result(counted, search, f) for f in findings if f.rule == rule.id]
-        never = replace(
-            counted, status="inconclusive", message=f"It applied to no case. {rule.needs}".strip()
-        )
-        results += found or [counted if counted.cases else never]
+        results += outcome(counted, found, f"It applied to no case. {rule.needs}".strip())
     for refusal in (finding for finding in findings if finding.rule == REFUSAL):
         results.append(outcomes.refused(base, refusal.violation, refusal.witness, refusal.trigger))
         if refusal.violation.cause.startswith(UNEXPECTED):
@@ -160,8 +158,7 @@ def _result(base: Result, search: Search, finding: Finding) -> Result:
     if repeats.is_flaky(search, finding):
         return outcomes.flaky(result)
     if finding.grown:
-        note = "A known finding has grown: it did not show on this input when it was accepted."
-        result = replace(result, grown=True, message=f"{result.message}\n{note}")
+        result = result.as_grown("It did not show on this input when it was accepted.")
     return replace(result, passed_cases=repeats.passed_cases(search, finding))
 
 
@@ -192,20 +189,7 @@ def _replay_known(
             search.applied[rule] += 1
         # Another `Target` over the same function may well lack the fault.
         elif not (trial.crash or trial.violations(rule)) and entry.is_named(base.target):
-            message = "This known finding no longer shows. Remove it with `seqcheck accept`."
-            stale.append(
-                replace(
-                    base,
-                    rule=entry.rule,
-                    known=True,
-                    stale=True,
-                    cases=1,
-                    reason=entry.reason,
-                    trigger=entry.trigger,
-                    witness=witness,
-                    message=message,
-                )
-            )
+            stale.append(entry.as_stale(replace(base, cases=1, witness=witness)))
     return stale, accepted
 
 

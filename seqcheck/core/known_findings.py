@@ -42,6 +42,56 @@ class Known:
         ours, theirs = ({each.target, each.definition} - {""} for each in (self, result))
         return any(_same_code(one, other) for one in ours for other in theirs)
 
+    def covers(self, finding: Result) -> bool:
+        """Whether a finding of this rule and trigger goes no further than what was accepted."""
+        if self.cause not in ("", finding.cause):
+            return False
+        return not (self.extent and finding.extent) or self.extent.covers(finding.extent)
+
+    def as_stale(self, base: Result) -> Result:
+        """Return the result which says that this entry no longer shows."""
+        return replace(
+            base,
+            rule=self.rule,
+            cause=self.cause,
+            trigger=self.trigger,
+            known=True,
+            stale=True,
+            reason=self.reason,
+            message="This known finding no longer shows. Remove it with `seqcheck accept`.",
+        )
+
+
+def marked(results: Iterable[Result], known: Iterable[Known]) -> list[Result]:
+    """Mark the findings that were accepted, and add a stale result for each that is gone.
+
+    A search does not come here, since it runs each entry's witness before it draws any case.
+    """
+    known = list(known)
+    marked = []
+    for result in results:
+        entries = [
+            entry
+            for entry in known
+            if (entry.rule, entry.trigger) == (result.rule, result.trigger)
+            and entry.is_about(result)
+        ]
+        marked.append(_as_accepted(result, entries) if result.is_finding else result)
+        if result.status == "passed":
+            marked += [entry.as_stale(result) for entry in entries]
+    return marked
+
+
+def _as_accepted(finding: Result, entries: list[Known]) -> Result:
+    for entry in entries:
+        if entry.covers(finding):
+            return replace(finding, known=True, reason=entry.reason)
+    for entry in entries:
+        if entry.cause == finding.cause:
+            note = f"It was accepted {entry.extent}, and now shows {finding.extent}."
+            return finding.as_grown(note)
+    return finding
+
 
 def _same_code(stored: str, given: str) -> bool:
     """Tests and commands run from different folders, and name a file by its path or as a module.
@@ -113,7 +163,7 @@ def _grouped(items: Iterable[T], key: Callable[[T], object]) -> defaultdict[obje
 
 def _has_outgrown(result: Result, known: Known) -> bool:
     """An entry with no extent covers any, and so gives way to the first that is measured."""
-    return not (known.extent and result.extent and known.extent.covers(result.extent))
+    return not (known.extent and known.covers(result))
 
 
 def accept(path: files.PathLike, results: Iterable[Result], reason: str) -> tuple[int, int]:

@@ -4,6 +4,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any, Literal, get_args, get_type_hints
 
+from seqcheck.core.loss import Loss
+
 
 @dataclass(frozen=True, kw_only=True)
 class Policy:
@@ -40,8 +42,8 @@ class Policy:
     """A later part of a split example goes on from the positions of the part before it."""
     dp_tail: Literal["exact", "repeat", "drop", "either"] = "exact"
     """Examples may be repeated or dropped to give every rank as many batches."""
-    loss: Literal["token_mean", "batch_mean", "rank_mean"] = "token_mean"
-    """A step's loss is the mean over its targets, or of its micro-batches' or its ranks' means."""
+    loss: Loss = "token_mean"
+    """How a step's loss weighs its labels."""
 
     def __post_init__(self) -> None:
         for name, choices in CHOICES.items():

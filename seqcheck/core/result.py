@@ -34,6 +34,11 @@ class Extent:
     most: float = 1.0
     """The range of its size, which is a factor or a count, such as the gradient's scale."""
 
+    def __str__(self) -> str:
+        ends = " to ".join(dict.fromkeys(f"{end:.3g}" for end in (self.least, self.most)))
+        size = "" if ends == "1" else f" with a size of {ends}"
+        return f"{self.share:.2g} times per case{size}"
+
     def covers(self, other: "Extent") -> bool:
         """A job that shuffles shows one fault a little differently in each run."""
         lowest = min(self.least - abs(self.least) * (1 - 1 / _SLACK), 1)
@@ -102,6 +107,11 @@ class Result:
 
     def without_text(self) -> "Result":
         return replace(self, message=without_quotations(self.message), table=(), private=False)
+
+    def as_grown(self, how: str) -> "Result":
+        return replace(
+            self, grown=True, message=f"{self.message}\nA known finding has grown. {how}"
+        )
 
     @property
     def is_finding(self) -> bool:

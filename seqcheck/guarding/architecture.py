@@ -9,10 +9,10 @@ import torch
 
 from seqcheck.core.observation import Crash
 from seqcheck.core.result import Result
-from seqcheck.guarding.batch import results_of
+from seqcheck.guarding.batch import BLANK
 from seqcheck.guarding.tiny_copy import probe_of
-from seqcheck.rules.judge import judge
 from seqcheck.rules.model import documents_isolated
+from seqcheck.rules.tally import results_of
 from seqcheck.targets.hf.attention import FLASH
 
 RULE = documents_isolated.id
@@ -38,7 +38,7 @@ def isolation(
     probe = probe_of(json.dumps(config.to_dict(), default=str), attention, boundaries)
     if isinstance(probe, Crash):
         return untold(probe.message, NEEDS_KERNELS if probe.refusal else "")
-    (result,) = results_of(judge([probe], [documents_isolated]))
+    (result,) = results_of([probe], [documents_isolated], BLANK)
     if not result.is_finding:
         return result
     # Those kernels take cu_seqlens and seq_idx. None of them is given positions.

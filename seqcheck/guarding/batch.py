@@ -9,11 +9,12 @@ from seqcheck.core.fields import TOKENS
 from seqcheck.core.policy import Policy
 from seqcheck.core.report import Report
 from seqcheck.core.result import Result
-from seqcheck.rules.judge import Verdicts, judge
 from seqcheck.rules.rule import all_rules
-from seqcheck.rules.violation import Violation
+from seqcheck.rules.tally import results_of
 from seqcheck.trace.grid import Misaligned
 from seqcheck.trace.untraced import Context, read_untraced
+
+BLANK = Result(target="batch", rule="no-crash", status="passed")
 
 
 def check_batch(
@@ -35,7 +36,7 @@ def check_batch(
             f"check_batch takes a mapping with input_ids, not a {type(batch).__name__}."
         )
     evidence = evidence_of(batch, model, context_of(policy, sharded, pad_token_id))
-    return Report(results=results_of(judge(evidence, all_rules())))
+    return Report(results=tuple(results_of(evidence, all_rules(), BLANK)))
 
 
 def context_of(policy: Policy | None, sharded: bool | None, pad_token_id: int | None) -> Context:
@@ -60,26 +61,6 @@ def evidence_of(batch: Mapping[str, Any], model: Any, context: Context) -> list[
         return [part for part in read_untraced(batch, context) if part.tokens.size]
     except Misaligned as problem:
         return [problem]
-
-
-def results_of(verdicts: Verdicts) -> tuple[Result, ...]:
-    results = []
-    for rule, found in verdicts.items():
-        results += [result_of(rule, violation) for violation in found] or [
-            Result(target="batch", rule=rule, status="passed", cases=1)
-        ]
-    return tuple(results)
-
-
-def result_of(rule: str, violation: Violation) -> Result:
-    return Result(
-        target="batch",
-        rule=rule,
-        status="warned" if violation.warning else "failed",
-        cases=1,
-        message=violation.message,
-        cause=violation.cause,
-    )
 
 
 def text_config(model: Any) -> Any:

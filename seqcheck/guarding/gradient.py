@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
-from seqcheck.guarding.batch import results_of
+from seqcheck.guarding.batch import BLANK
 from seqcheck.guarding.findings import Findings
 from seqcheck.guarding.gaps import ON_TARGETS, gaps_in
 from seqcheck.guarding.hooks import Hooks
@@ -12,8 +12,8 @@ from seqcheck.observer.heads import Reader
 from seqcheck.observer.observer import Observer
 from seqcheck.observer.passes import Passes
 from seqcheck.observer.patches import Reporter
-from seqcheck.rules.judge import judge
 from seqcheck.rules.rule import RULES
+from seqcheck.rules.tally import results_of
 from seqcheck.trace import tracing
 from seqcheck.trace.events import Backward, Event, Window, read_pass
 from seqcheck.trace.joining import with_rows_first
@@ -117,7 +117,7 @@ class GradientReader:
         if self._is_needed:
             self._findings.note_gaps(gaps)
         rules = [RULES[rule] for rule in ON_TARGETS if rule not in gaps]
-        for result in results_of(judge([batch], rules)):
+        for result in results_of([batch], rules, BLANK):
             self._findings.note(result, call)
 
 

@@ -17,11 +17,10 @@ from seqcheck.core.result import Result
 from seqcheck.guarding import architecture
 from seqcheck.guarding import trainer as trainers
 from seqcheck.guarding.batch import (
+    BLANK,
     context_of,
     evidence_of,
     has_tokens,
-    result_of,
-    results_of,
     text_config,
 )
 from seqcheck.guarding.findings import Failure, Findings
@@ -29,8 +28,8 @@ from seqcheck.guarding.gaps import ON_TARGETS, batch_rules, gaps_in
 from seqcheck.guarding.gradient import NO_GRADIENT, GradientReader
 from seqcheck.guarding.hooks import Hooks
 from seqcheck.observer.calls import ModelCalls
-from seqcheck.rules.judge import judge
 from seqcheck.rules.rule import all_rules
+from seqcheck.rules.tally import results_of
 from seqcheck.trace.untraced import Context, UntracedBatch
 
 _NEVER_CALLED = "the model was never called with gradients on, or only from inside a compiled graph"
@@ -184,7 +183,7 @@ class Guard:
             unread = Result(target="", rule="fields-aligned", status="error", message=message)
             self._findings.note(unread, where)
             return False
-        results = results_of(judge(evidence, all_rules()))
+        results = results_of(evidence, all_rules(), BLANK)
         for result in results:
             self._findings.note(self._on_tiny_copy(result, arguments), where)
         for batch in evidence:
@@ -214,9 +213,9 @@ class Guard:
         return self._isolation[given]
 
     def _check_loader(self, loader: Any) -> None:
-        for rule, found in judge([trainers.samplers_of(loader)], all_rules()).items():
-            for violation in found:
-                self._findings.note(result_of(rule, violation), "the loader")
+        for result in results_of([trainers.samplers_of(loader)], all_rules(), BLANK):
+            if result.is_finding:
+                self._findings.note(result, "the loader")
 
 
 def _note_error(findings: Findings, error: Exception) -> None:

@@ -6,7 +6,7 @@ every record of that shape is.
 """
 
 import re
-from collections import defaultdict
+from collections import Counter
 from collections.abc import Hashable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
@@ -19,6 +19,7 @@ from seqcheck.preflighting.dataset_scan import DatasetScan
 from seqcheck.preflighting.preparation import RECORD
 from seqcheck.rules.judge import judge
 from seqcheck.rules.rule import all_rules
+from seqcheck.rules.tally import Tally
 from seqcheck.rules.violation import Violation
 from seqcheck.trace.chats import ChatReader
 
@@ -45,10 +46,8 @@ class Reading:
 
 @dataclass
 class Verdicts:
-    applied: set[str] = field(default_factory=set)
-    first: Found = field(default_factory=dict)
-    """For each finding, its violation in the first record that has it."""
-    records: dict[tuple[str, str], list[int]] = field(default_factory=lambda: defaultdict(list))
+    tally: Tally = field(default_factory=Tally)
+    """A fault's violation is that of the first record which has it."""
     wordless: list[int] = field(default_factory=list)
     """The records in which every answer that is trained on is empty."""
     read: int = 0
@@ -89,10 +88,10 @@ class Conversations:
     def _note(self, verdicts: Verdicts, reading: Reading, records: list[int]) -> None:
         if reading.is_wordless:
             verdicts.wordless += records
-        for key, violation in reading.found.items():
-            verdicts.records[key] += records
-            earlier = verdicts.first.setdefault(key, violation)
-            verdicts.first[key] = min(earlier, violation, key=lambda one: one.place.records)
+        for (rule, _), violation in reading.found.items():
+            fault = verdicts.tally.note(rule, violation)
+            fault.records.update(records)
+            fault.violation = min(fault.violation, violation, key=lambda one: one.place.records)
 
     def _each(
         self, rows: list[int], verdicts: Verdicts, progress: Progress
@@ -107,7 +106,7 @@ class Conversations:
                 for side, a, b in zip(self._sides(row), made.starts, made.stops, strict=False)
             ]
             judged = judge(chats, self.rules)
-            verdicts.applied.update(judged)
+            verdicts.tally.cases |= Counter(dict.fromkeys(judged, self.scan.prepared.records))
             verdicts.read += 1
             found = {(rule, v.cause): v for rule, each in judged.items() for v in each}
             answers = [turn for chat in chats for turn in chat.turns if turn.is_due]

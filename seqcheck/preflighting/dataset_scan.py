@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Collection
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
@@ -21,7 +21,8 @@ from seqcheck.preflighting.preparation import Prepared
 from seqcheck.preflighting.record_flags import RecordFlagger
 from seqcheck.rules.judge import judge
 from seqcheck.rules.rule import all_rules
-from seqcheck.rules.violation import Violation, of_crash, on_users_text
+from seqcheck.rules.tally import Tally
+from seqcheck.rules.violation import of_crash, on_users_text
 from seqcheck.trace.dataset import EpochTotals, Prompts, Records
 from seqcheck.trace.untraced import Context
 
@@ -29,16 +30,6 @@ CHUNK = 256
 LONGEST_KEPT = 32
 # These rules are judged on the records, which says more than judging each batch would.
 _BY_RECORD = ("has-supervision", "one-terminator")
-
-
-@dataclass
-class Fault:
-    """One way in which a batch rule broke, over the whole epoch."""
-
-    violation: Violation
-    first_batch: int
-    batches: int = 0
-    records: set[int] = field(default_factory=set)
 
 
 class DatasetScan:
@@ -76,10 +67,9 @@ class DatasetScan:
         """The count and the sum of the token ids that packing should leave, and that it left."""
         self.widths: Counter[int] = Counter()
         self.largest: LargestBatch | None = None
-        self.applied: Counter[str] = Counter()
+        self.tally = Tally()
         self.boundaries: set[str] = set()
         """The keys that mark documents in its packed batches."""
-        self.faults: dict[tuple[str, str], Fault] = {}
         self.crashed = False
         """Some batches were never made, so nothing is known of their records."""
         self.shown: dict[int, Collated] = {}
@@ -143,7 +133,8 @@ class DatasetScan:
             if batch is None:
                 continue
             self._count(batch, index)
-            self._judge(batch, index)
+            self.tally.place = index + 1
+            self._judge(batch)
             if index in show and index < total:
                 self.shown[index] = batch
             if self.by_batch:
@@ -167,7 +158,9 @@ class DatasetScan:
     def _crashed(self, what: str, error: Exception, rows: list[int], index: int) -> None:
         crash, self.crashed = on_users_text(Crash.of(error)), True
         violation = of_crash(replace(crash, message=f"{what} {crash.message}"))
-        self._note("no-crash", violation, rows, index)
+        self.tally.place = index + 1
+        self.tally.note("no-crash", violation).records.update(self.records_of(rows).tolist())
+        self.tally.cases["no-crash"] += 1
 
     def _flag(self, waiting: list[Documents]) -> None:
         """Batches are flagged many at a time, since NumPy's cost is by the call."""
@@ -199,9 +192,8 @@ class DatasetScan:
                 number=index + 1, rows=grid.rows, width=grid.width, records=records
             )
 
-    def _judge(self, batch: Collated, index: int) -> None:
-        verdicts = judge([batch.grid] if batch.grid.tokens.size else [], self.rules)
-        self.applied.update(verdicts.keys())
+    def _judge(self, batch: Collated) -> None:
+        verdicts = self.tally.judge([batch.grid] if batch.grid.tokens.size else [], self.rules)
         if "documents-isolated" in verdicts:
             self.boundaries.update(batch.grid.declared)
         if not any(verdicts.values()):
@@ -214,12 +206,9 @@ class DatasetScan:
             # The rows that break it by themselves; or, if it takes neighbours, all of them.
             rows = [i for i, own in alone.items() if own.get(rule)] or batch.indices
             for violation in violations:
-                self._note(rule, violation, rows, index)
-
-    def _note(self, rule: str, violation: Violation, rows: list[int], index: int) -> None:
-        fault = self.faults.setdefault((rule, violation.cause), Fault(violation, index + 1))
-        fault.batches += 1
-        fault.records.update(self.records_of(rows).tolist())
+                self.tally.faults[rule][violation.cause].records.update(
+                    self.records_of(rows).tolist()
+                )
 
     def evidence(self, layout: Layout) -> list[object]:
         """What the rules can judge once the whole epoch has been seen."""

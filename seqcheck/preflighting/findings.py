@@ -2,14 +2,14 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from functools import partial
 
 from seqcheck.core.explain import share
 from seqcheck.core.result import Result
 from seqcheck.preflighting.conversations import Verdicts
 from seqcheck.preflighting.dataset_scan import DatasetScan
-from seqcheck.rules.judge import judge
 from seqcheck.rules.rule import all_rules
-from seqcheck.rules.violation import Violation
+from seqcheck.rules.tally import Fault, results_of
 from seqcheck.trace.dataset import Prompts, Records
 
 _TEACH_NOTHING = {
@@ -22,12 +22,12 @@ _EMPTY_ANSWER = ("has-supervision", "empty answer")
 
 def results(scan: DatasetScan, chats: Verdicts | None, base: Result) -> list[Result]:
     """One result for each finding, and one for each rule that applied and had none."""
-    found = [*_of_epoch(scan, base), *_of_batches(scan, base)]
+    found = [*_of_epoch(scan, base), *scan.tally.results(base, partial(_of_batches, scan))]
     if chats:
         named = {(result.rule, result.cause): set(result.rows) for result in found}
         found += [
             result
-            for result in _of_chats(chats, base, scan.prepared.records)
+            for result in chats.tally.results(base, _of_chats)
             if not result.rows
             or not named.get((result.rule, result.cause), set()) >= {*result.rows}
         ]
@@ -65,15 +65,6 @@ def failed_if_most_teach_nothing(
     ]
 
 
-def _finding(base: Result, violation: Violation) -> Result:
-    return replace(
-        base,
-        status="warned" if violation.warning else "failed",
-        cause=violation.cause,
-        message=violation.message,
-    )
-
-
 def _of_epoch(scan: DatasetScan, base: Result) -> Iterator[Result]:
     for evidence in scan.evidence(base.layout):
         cases = (
@@ -84,36 +75,26 @@ def _of_epoch(scan: DatasetScan, base: Result) -> Iterator[Result]:
         yield from of_evidence(evidence, base, cases)
 
 
-def of_evidence(evidence: object, base: Result, cases: int) -> Iterator[Result]:
-    for rule, violations in judge([evidence], all_rules()).items():
-        held = replace(base, rule=rule, cases=cases)
-        for violation in violations:
-            found, records = _finding(held, violation), violation.place.records
-            yield about(found, records, cases, found.message) if records else found
-        if not violations:
-            yield held
+def of_evidence(evidence: object, base: Result, cases: int) -> list[Result]:
+    def describe(finding: Result, fault: Fault) -> Result:
+        records = fault.violation.place.records
+        return about(finding, records, cases, finding.message) if records else finding
+
+    return results_of([evidence], all_rules(), base, cases, describe)
 
 
-def _of_chats(chats: Verdicts, base: Result, total: int) -> Iterator[Result]:
-    yield from (replace(base, rule=rule, cases=total) for rule in sorted(chats.applied))
-    for (rule, cause), violation in chats.first.items():
-        found = replace(_finding(replace(base, rule=rule), violation), table=violation.table)
-        text = f"{violation.message[0].lower()}{violation.message[1:]}"
-        text += f"\nThat is record {violation.place.records[0] + 1:,}."
-        yield about(found, sorted(set(chats.records[rule, cause])), total, text)
+def _of_chats(finding: Result, fault: Fault) -> Result:
+    text = f"{finding.message[0].lower()}{finding.message[1:]}"
+    text += f"\nThat is record {fault.violation.place.records[0] + 1:,}."
+    return about(finding, sorted(fault.records), finding.cases, text)
 
 
-def _of_batches(scan: DatasetScan, base: Result) -> Iterator[Result]:
-    for rule, cases in scan.applied.items():
-        yield replace(base, rule=rule, cases=cases)
-    for (rule, _), fault in scan.faults.items():
-        found = _finding(replace(base, rule=rule, cases=scan.widths.total()), fault.violation)
-        text = (
-            f"{found.message}\nThat is in batch {fault.first_batch:,}, the first of "
-            f"{fault.batches:,} with this fault."
-        )
-        if fault.records:
-            text = f"their batches are wrong.\n{text}"
-            yield about(found, sorted(fault.records), scan.prepared.records, text)
-        else:
-            yield replace(found, message=text)
+def _of_batches(scan: DatasetScan, finding: Result, fault: Fault) -> Result:
+    text = (
+        f"{finding.message}\nThat is in batch {fault.place:,}, the first of "
+        f"{fault.count:,} with this fault."
+    )
+    if not fault.records:
+        return replace(finding, message=text, cases=scan.widths.total())
+    text = f"their batches are wrong.\n{text}"
+    return about(finding, sorted(fault.records), scan.prepared.records, text)

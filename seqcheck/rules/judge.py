@@ -20,8 +20,12 @@ def judge(evidence: Run | Iterable[object], rules: Iterable[Rule]) -> Verdicts:
         ]
         probes += [seen.rollouts for seen in run.observations[:1] if seen.rollouts]
         evidence = [run.crash] if run.crash else [*run.unreadable, *run.batches, *probes, run]
+    return first_of_each_cause(applied(list(evidence), rules))
+
+
+def first_of_each_cause(checks: Iterable[tuple[str, list[Violation]]]) -> Verdicts:
     verdicts: dict[str, dict[str, Violation]] = {}
-    for id, violations in applied(list(evidence), rules):
+    for id, violations in checks:
         found = verdicts.setdefault(id, {})
         for violation in violations:
             found.setdefault(violation.cause, violation)

@@ -111,7 +111,7 @@ def _first_steps(runs: Comparison) -> Splits | None:
         ends = [n for n, event in enumerate(events) if event["event"] == "step"]
         if run.crash or not ends or any(event["event"] == "trouble" for event in events):
             return None
-        jobs.append(Training([Process(events[: ends[0] + 1])], run.policy, "any"))
+        jobs.append(Training([Process(events[: ends[0] + 1])], replace(run.policy, loss="any")))
     sizes = [each.batch.rows for each in jobs[0].batches]
     # A mean of micro-batches' means is the mean of their rows only if they are equally large.
     if len(sizes) < 2 or (runs.base.policy.loss == "batch_mean" and len(set(sizes)) > 1):

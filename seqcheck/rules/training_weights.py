@@ -2,18 +2,21 @@
 
 from collections.abc import Iterator
 from dataclasses import replace
+from itertools import groupby
 
 import numpy as np
 
+from seqcheck.core.loss import Loss, due_weights
 from seqcheck.core.observation import Array
 from seqcheck.core.result import Line
 from seqcheck.rules.model import gradient_matches
 from seqcheck.rules.violation import Violation, at
-from seqcheck.trace.training import Loss, MicroBatch, OptimizerStep, Training, as_share
+from seqcheck.trace.training import MicroBatch, OptimizerStep, Training, as_share
 
 _MEANS: dict[Loss, str] = {
     "batch_mean": "the mean of its micro-batches' means",
     "example_mean": "the mean of its examples' means",
+    "rank_mean": "the mean of its ranks' means",
 }
 
 
@@ -25,17 +28,12 @@ def weighed_steps(training: Training) -> list[OptimizerStep]:
 
 def _due(step: OptimizerStep, loss: Loss) -> Array:
     """The weight that each target should have."""
-    if loss == "sum":
-        return np.ones(len(step.weights))
-    groups = []
-    for number, each in enumerate(step.batches):
-        documents = each.documents[each.live] + 1
-        groups.append(
-            {"batch_mean": number, "example_mean": (number << 32) + documents}.get(loss, 0)
-            + np.zeros_like(documents)
-        )
-    _, group, sizes = np.unique(np.concatenate(groups), return_inverse=True, return_counts=True)
-    return np.asarray(1 / (sizes[group] * len(sizes)))
+    examples = [
+        (each.seen.rank, number, len(list(labels)))
+        for number, each in enumerate(step.batches)
+        for _, labels in groupby(each.documents[each.live].tolist())
+    ]
+    return np.repeat(due_weights(examples, loss), [count for _, _, count in examples])
 
 
 def _tolerance(step: OptimizerStep) -> float:
@@ -148,7 +146,7 @@ def _broken_updates(training: Training) -> Iterator[Violation]:
                 "reaches the optimizer. It was cleared or overwritten before the step."
             )
             known = not step.doubt and not training.unknown_loss
-            table = _by_batch(step, _due(step, training.loss)) if known else ()
+            table = _by_batch(step, _due(step, training.policy.loss)) if known else ()
             yield Violation("dropped", message, table, size=len(dropped)).placed(step=number)
 
 
@@ -157,10 +155,12 @@ def _targets_weigh_their_share(training: Training) -> Iterator[Violation]:
     yield from _broken_updates(training)
     even = []
     for step in weighed_steps(training):
-        if not _uneven(step, training.loss).any():
+        if not _uneven(step, training.policy.loss).any():
             even.append(step)
         elif not _dropped(step):
-            violation = replace(_misweighted(step, training.loss), size=_worst(step, training.loss))
+            violation = replace(
+                _misweighted(step, training.policy.loss), size=_worst(step, training.policy.loss)
+            )
             yield violation.placed(step=step.number)
     # One micro-batch of a wrongly weighted run is even by itself, and would be reported twice.
     if len(even) == len(weighed_steps(training)):
@@ -170,7 +170,7 @@ def _targets_weigh_their_share(training: Training) -> Iterator[Violation]:
 def _rescaled(training: Training, steps: list[OptimizerStep]) -> Iterator[Violation]:
     if not steps:
         return
-    scales = np.array([np.nanmedian(s.weights / _due(s, training.loss)) for s in steps])
+    scales = np.array([np.nanmedian(s.weights / _due(s, training.policy.loss)) for s in steps])
     weights = np.array([np.nanmedian(step.weights) for step in steps])
     tolerance = max(map(_tolerance, steps))
     alike = np.ptp(weights) <= 2 * tolerance * weights.min()
@@ -187,7 +187,7 @@ def _rescaled(training: Training, steps: list[OptimizerStep]) -> Iterator[Violat
         slack = 0.15 if step.is_half and not training.source else tolerance
         unread = sum((each.seen.targets == -1).sum() for each in step.batches)
         if abs(scale - 1) > slack + unread / len(step.weights):
-            due = _due(step, training.loss)
+            due = _due(step, training.policy.loss)
             message = (
                 f"In step {step.number}, each of {len(due)} targets weighs "
                 f"{as_share(scale * np.median(due))}, not {as_share(np.median(due))}. "
@@ -202,5 +202,5 @@ def _rescaled(training: Training, steps: list[OptimizerStep]) -> Iterator[Violat
                     message=f"{message}{note} If that is meant, declare it: --set loss=sum.",
                     warning=True,
                 )
-            if not (summed and training.loss == "sum"):
+            if not (summed and training.policy.loss == "sum"):
                 yield violation.placed(step=step.number)

@@ -11,9 +11,10 @@ from seqcheck.core.result import Result
 from seqcheck.core.rollouts import Rollouts, Sample, ScoredRow
 from seqcheck.reference.rollouts import group_advantages
 from seqcheck.rules.judge import judge
-from seqcheck.rules.rule import RULES
+from seqcheck.rules.tally import Tally
 from seqcheck.running import verdicts
 from seqcheck.running.reward import reward_of
+from seqcheck.running.verdicts import rules_named
 from seqcheck.targets.rollouts import (
     completion_name,
     matched,
@@ -23,7 +24,7 @@ from seqcheck.targets.rollouts import (
     with_shares,
 )
 from seqcheck.trace.source import Source
-from seqcheck.trace.training import Loss, Training
+from seqcheck.trace.training import Training
 from seqcheck.trace.vocabulary import BOS, EOS, FIRST_TRACED, PAD
 
 ON_TOKENS = ("rollout-intact", "supervision-exact", "shift-exactly-once")
@@ -40,33 +41,41 @@ Call = dict[str, list[list[int]]]
 
 
 def results_of(
-    training: Training, source: Source, calls: Sequence[list[Call]], loss: Loss, base: Result
+    training: Training, source: Source, calls: Sequence[list[Call]], base: Result
 ) -> list[Result]:
     """`calls` are those of seqcheck's reward function, for each process."""
     usual = verdicts.results_of(training, base)
     if verdicts.obstacle_in(training) or not all(each.seen.is_decoded for each in training.batches):
         return usual
-    rows, tally = list(_rows(training)), verdicts.Tally(base)
+    rows = list(_rows(training))
+    tally = Tally()
     start = (BOS,) if any(BOS in row.tokens for row in rows) else ()
     prompts = [start + prompt for prompt in prompts_of(source)]
     rounds = [[c for c in together if c] for together in zip_longest(*calls)]
     made = [_samples(each, prompts, rows) for each in rounds] or [_as_trained(rows, prompts)]
     # Only the first step is surely on policy, and level with the reference model.
     first = [row for row in rows if row.step == 0]
+    loss = training.policy.loss
     divisors = [_DIVISORS[loss]] if loss in _DIVISORS else _USUAL
     masks = min(
         (False, True), key=lambda way: _faults(_evidence(rows, made, prompts, way, {}, None))
     )
     readings = product([masks], _ADVANTAGES, divisors if rounds else [None])
     best = min(readings, key=lambda way: _faults(_evidence(first, made, prompts, *way)))
-    tally.judge(_evidence(rows, made, prompts, *best), ON_TOKENS, len(training.batches))
+    tally.judge(
+        [_evidence(rows, made, prompts, *best)], rules_named(ON_TOKENS), len(training.batches)
+    )
     if rounds and not training.steps[0].doubt:
-        tally.judge(_evidence(first, made, prompts, *best), ON_WEIGHTS)
+        tally.judge([_evidence(first, made, prompts, *best)], rules_named(ON_WEIGHTS))
     needs = (
         "It needs rewards that seqcheck knows: give the command {reward} as its reward function."
     )
     needs = training.steps[0].doubt if rounds else needs
-    found = [r for rule in (*ON_TOKENS, *ON_WEIGHTS) for r in tally.results(rule, "", needs)]
+    found = [
+        r
+        for rule in (*ON_TOKENS, *ON_WEIGHTS)
+        for r in verdicts.results_for(tally, rule, base, "", needs)
+    ]
     # These know nothing of advantages, but see a leak, and a backward pass that is lost.
     kept = (
         r
@@ -77,7 +86,7 @@ def results_of(
 
 
 def _faults(rollouts: Rollouts) -> tuple[int, int]:
-    found = judge([rollouts], [RULES[rule] for rule in (*ON_TOKENS, *ON_WEIGHTS)])
+    found = judge([rollouts], rules_named((*ON_TOKENS, *ON_WEIGHTS)))
     weights = (found.get(rule, ()) for rule in ON_WEIGHTS)
     # A reading under which only the divisor is wrong has the advantages right.
     wrong = sum(0.1 if v.warning else 1 for each in weights for v in each) + len(

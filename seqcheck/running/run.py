@@ -20,6 +20,7 @@ from seqcheck.core.result import COMMAND, Result
 from seqcheck.core.user_text import quoted
 from seqcheck.environments.building import Environment, cache_folder, environment
 from seqcheck.environments.pins import ML_LIBRARIES, imported_by, parse_pins
+from seqcheck.rules.tally import Tally
 from seqcheck.rules.training_splits import OTHER_ROWS, obstacle
 from seqcheck.running import failures, rollouts, verdicts, views
 from seqcheck.running.command import Command, Ending, execute
@@ -82,7 +83,7 @@ def run(
         results += runner.compare(outcomes[0], other)
     if len(outcomes) == 1 and outcomes[0].trainings:
         needs = "Give `seqcheck run` a second split of the same rows, with --vary or --versus."
-        results += verdicts.Tally(outcomes[0].base).results(verdicts.SPLIT, needs)
+        results += Tally().results_of(verdicts.SPLIT, outcomes[0].base, why_not=needs)
     results += _unless_the_loss_was_judged(results, outcomes[0].base)
     mask = secrets.masker()
     results = [
@@ -94,7 +95,7 @@ def run(
         )
         for result in results
     ]
-    results = verdicts.with_known(results, accepted)
+    results = known_findings.marked(results, accepted)
     shown = (view for job in outcomes[0].trainings[:1] for view in views.of_training(job))
     return Report(
         seed=seed,
@@ -209,7 +210,6 @@ class _Runner:
             Training(
                 job,
                 self.settings.policy,
-                self.settings.loss,
                 None if samples else space.source,
                 named=space.names_records and not samples,
                 whole=ending.is_whole,
@@ -220,7 +220,7 @@ class _Runner:
         results = []
         for job in trainings:
             if samples and job.steps:
-                results += rollouts.results_of(job, space.source, calls, self.settings.loss, base)
+                results += rollouts.results_of(job, space.source, calls, base)
             else:
                 results += verdicts.results_of(job, base)
         error = replace(base, status="error")

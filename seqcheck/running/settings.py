@@ -7,7 +7,6 @@ from typing import Any, Literal, get_args, get_type_hints
 from seqcheck.core.case import Value
 from seqcheck.core.errors import BadSetting, unknown
 from seqcheck.core.policy import Policy
-from seqcheck.trace.training import Loss
 
 Format = Literal[
     "prompt_completion",
@@ -26,7 +25,7 @@ PROMPTS = ("prompt", "conversational_prompt")
 MOST_RECORDS = 5_000
 _POLICIES = (
     "max_length", "truncation_mode", "overflow", "keeps_eos", "pads_only", "cross_documents",
-    "drops_unsupervised", "first_position", "positions_run_on", "dp_tail",
+    "drops_unsupervised", "first_position", "positions_run_on", "dp_tail", "loss",
 )  # fmt: skip
 """The others describe a batch's fields, and a command is judged by what they come to."""
 
@@ -42,7 +41,6 @@ class Settings:
     bos: bool = False
     """The tokenizer adds a start token."""
     supervise: Literal["completions", "last_completion", "all"] = "completions"
-    loss: Loss = "token_mean"
     policy: Policy = Policy()  # noqa: RUF009
 
     @classmethod
@@ -58,14 +56,14 @@ class Settings:
             elif name in own and value not in (choices := get_args(hints[name]) or (False, True)):
                 allowed = " or ".join(str(choice).lower() for choice in choices)
                 raise BadSetting(f"Cannot set {name}={value}. Use {allowed}.")
+        has_own_weights = given.get("format") in ("preference", "unpaired", *PROMPTS)
+        policy = Policy(loss="any") if has_own_weights else Policy()
         try:
-            policy = Policy().declaring({k: v for k, v in given.items() if k in _POLICIES})
+            policy = policy.declaring({k: v for k, v in given.items() if k in _POLICIES})
         except ValueError as error:
             raise BadSetting(f"Cannot declare that policy: {error}.") from None
         usual = cls(policy=policy)
         if given.get("format") == "text":
             usual = replace(usual, supervise="all")
-        elif given.get("format") in ("preference", "unpaired", *PROMPTS):
-            usual = replace(usual, loss="any")
         chosen: dict[str, Any] = {name: value for name, value in given.items() if name in own}
         return replace(usual, **chosen)

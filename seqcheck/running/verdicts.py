@@ -1,15 +1,12 @@
 """Applies the rules to an observed job, and says why any of them could not be applied."""
 
-from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable
 from dataclasses import replace
 
-from seqcheck.core.known_findings import Known
-from seqcheck.core.result import Extent, Result
+from seqcheck.core.result import Result
 from seqcheck.rules import training_attention, training_records, training_splits, training_weights
-from seqcheck.rules.judge import applied
-from seqcheck.rules.rule import RULES
-from seqcheck.rules.violation import Violation
+from seqcheck.rules.rule import RULES, Rule
+from seqcheck.rules.tally import Fault, Tally
 from seqcheck.trace.training import Splits, Training
 
 ON_TARGETS = (
@@ -35,60 +32,43 @@ _NEEDS = {
 _UNTRACED = "It needs the generated records: put {model} and {data} in the command."
 
 
-class Tally:
-    """The verdicts on pieces of evidence, as one result for each finding or rule."""
+def rules_named(ids: Iterable[str]) -> list[Rule]:
+    return [RULES[id] for id in ids]
 
-    def __init__(self, base: Result) -> None:
-        self._base, self.cases = base, Counter[str]()
-        self._found: dict[str, dict[str, Violation]] = {}
-        self._sizes: dict[tuple[str, str], list[float]] = {}
-        """For each rule and cause, of every violation."""
 
-    def judge(self, piece: object, rules: Iterable[str], cases: int = 1) -> None:
-        checks = list(applied([piece], [RULES[rule] for rule in rules]))
-        self.cases.update(dict.fromkeys((rule for rule, _ in checks), cases))
-        for rule, violations in checks:
-            for violation in violations:
-                self._found.setdefault(rule, {}).setdefault(violation.cause, violation)
-                self._sizes.setdefault((rule, violation.cause), []).append(violation.size)
+def results_for(
+    tally: Tally, rule: str, base: Result, doubt: str, otherwise: str = ""
+) -> list[Result]:
+    """Return one rule's results. `doubt` says why it was not applied to all that it could have
+    been, and `otherwise` why it may not have applied at all."""
+    results = tally.results_of(rule, base, _with_extent, doubt or otherwise)
+    if doubt and results[0].status == "passed":
+        results.append(replace(results[0], status="skipped", cause="in part", message=doubt))
+    return results
 
-    def results(self, rule: str, doubt: str, otherwise: str = "") -> Iterator[Result]:
-        """`doubt` says why the rule was not applied to all that it could have been."""
-        base = replace(self._base, rule=rule, cases=self.cases[rule])
-        for found in self._found.get(rule, {}).values():
-            sizes = self._sizes[rule, found.cause]
-            yield replace(
-                base,
-                status="warned" if found.warning else "failed",
-                cause=found.cause,
-                message=found.message,
-                table=found.table,
-                extent=Extent(share=len(sizes) / base.cases, least=min(sizes), most=max(sizes)),
-            )
-        if not base.cases:
-            yield replace(base, status="inconclusive", message=doubt or otherwise)
-        elif rule not in self._found:
-            yield base
-            if doubt:
-                yield replace(base, status="skipped", cause="in part", message=doubt)
+
+def _with_extent(finding: Result, fault: Fault) -> Result:
+    return replace(finding, extent=fault.extent(finding.cases))
 
 
 def results_of(training: Training, base: Result) -> list[Result]:
     rules = (*ON_TARGETS, *ON_TOKENS, *ON_THE_JOB)
-    tally = Tally(base)
+    tally = Tally()
     if obstacle := obstacle_in(training):
-        return [result for rule in rules for result in tally.results(rule, obstacle)]
+        return [result for rule in rules for result in results_for(tally, rule, base, obstacle)]
     # RL and DPO give some completions no weight, on purpose.
     on_targets = [r for r in ON_TARGETS if r != "has-supervision" or not training.unknown_loss]
+    on_tokens = rules_named(ON_TOKENS)
+    on_both = on_tokens + rules_named(on_targets)
     for each in training.batches:
-        tally.judge(each.batch, [*ON_TOKENS, *(on_targets if each.seen.is_decoded else ())])
-        tally.judge(each, ["documents-isolated"])
+        tally.judge([each.batch], on_both if each.seen.is_decoded else on_tokens)
+        tally.judge([each], [RULES["documents-isolated"]])
     for run, passes in training.excerpts:
         decoded = all(each.is_decoded for each in passes)
-        tally.judge(run, [*ON_TOKENS, *(on_targets if decoded else ())], len(passes))
+        tally.judge([run], on_both if decoded else on_tokens, len(passes))
     weighed = len(training_weights.weighed_steps(training))
-    tally.judge(training, ["gradient-matches"], max(weighed, 1))
-    tally.judge(training, ["dp-partition"])
+    tally.judge([training], [RULES["gradient-matches"]], max(weighed, 1))
+    tally.judge([training], [RULES["dp-partition"]])
     doubts = dict.fromkeys(ON_TARGETS, _doubt_of_targets(training)) | {
         "documents-isolated": _doubt_of_attention(training),
         "gradient-matches": _doubt_of_weights(training),
@@ -98,7 +78,7 @@ def results_of(training: Training, base: Result) -> list[Result]:
     for rule in rules:
         untraced = training.source is None and rule in _NEED_RECORDS
         otherwise = _UNTRACED if untraced else _NEEDS.get(rule, "It applied to no batch.")
-        results += tally.results(rule, doubts.get(rule, ""), otherwise)
+        results += results_for(tally, rule, base, doubts.get(rule, ""), otherwise)
     return [_with_hint(result, training) for result in results]
 
 
@@ -175,41 +155,9 @@ def _doubt_of_records(training: Training) -> str:
 
 
 def results_of_splits(splits: Splits, base: Result) -> list[Result]:
-    tally, trainings = Tally(base), (splits.one, splits.other)
+    tally = Tally()
     if obstacle := obstacle_in(splits.one) or obstacle_in(splits.other):
-        return list(tally.results(SPLIT, obstacle))
-    tally.judge(splits, [SPLIT], len(training_splits.comparable(splits)))
-    why = training_splits.obstacle(*(training.steps[0] for training in trainings))
-    return list(tally.results(SPLIT, "", f"The runs cannot be compared: {why}."))
-
-
-def with_known(results: Sequence[Result], known: Sequence[Known]) -> list[Result]:
-    """Marks the findings that were accepted, and adds a result for each that is gone."""
-    marked = []
-    for result in results:
-        entries = [k for k in known if k.is_about(result) and k.rule == result.rule]
-        same = [entry for entry in entries if entry.cause == result.cause]
-        marked.append(_as_accepted(result, same) if result.is_finding and same else result)
-        for entry in entries if result.status == "passed" else ():
-            message = "This known finding no longer shows. Remove it with `seqcheck accept`."
-            gone = replace(result, cause=entry.cause, reason=entry.reason, message=message)
-            marked.append(replace(gone, known=True, stale=True))
-    return marked
-
-
-def _as_accepted(finding: Result, entries: Sequence[Known]) -> Result:
-    for entry in entries:
-        if not entry.extent or not finding.extent or entry.extent.covers(finding.extent):
-            return replace(finding, known=True, reason=entry.reason)
-    note = (
-        f"A known finding has grown. It was accepted {_spelt(entries[0].extent)}, "
-        f"and now shows {_spelt(finding.extent)}."
-    )
-    return replace(finding, grown=True, message=f"{finding.message}\n{note}")
-
-
-def _spelt(extent: Extent | None) -> str:
-    assert extent is not None
-    ends = " to ".join(dict.fromkeys(f"{end:.3g}" for end in (extent.least, extent.most)))
-    size = "" if ends == "1" else f" with a size of {ends}"
-    return f"{extent.share:.2g} times per case{size}"
+        return results_for(tally, SPLIT, base, obstacle)
+    tally.judge([splits], [RULES[SPLIT]], len(training_splits.comparable(splits)))
+    why = training_splits.obstacle(splits.one.steps[0], splits.other.steps[0])
+    return results_for(tally, SPLIT, base, "", f"The runs cannot be compared: {why}.")

@@ -3,7 +3,6 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Literal
 
 import numpy as np
 
@@ -19,7 +18,6 @@ from seqcheck.trace.source import Source
 from seqcheck.trace.traced import TracedBatch
 from seqcheck.trace.untraced import Context, UntracedBatch
 
-Loss = Literal["token_mean", "batch_mean", "example_mean", "sum", "any"]
 LARGEST_ERROR = 0.05
 """A weight that may be off by more than this share is not judged."""
 
@@ -119,13 +117,14 @@ class Training:
         self,
         job: Sequence[Process],
         policy: Policy,
-        loss: Loss = "token_mean",
         source: Source | None = None,
         *,
         named: bool = False,
         whole: bool = True,
     ) -> None:
-        self.job, self.policy, self.loss, self.whole = job, policy, loss, whole
+        self.job = job
+        self.policy = policy
+        self.whole = whole
         self.world = job[0].world
         windows = windows_of(job)
         with_rows_first(windows)
@@ -171,7 +170,7 @@ class Training:
     @cached_property
     def unknown_loss(self) -> str:
         """Why nothing is expected of the weights, if nothing is."""
-        if self.loss == "any":
+        if self.policy.loss == "any":
             return "loss=any expects nothing of the weights"
         grids = [grid for each in self.batches for grid in each.seen.weights.values()]
         if any((grid < 0).any() for grid in grids) and any((grid > 0).any() for grid in grids):

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch.nn import functional
 
+from seqcheck.core.loss import due_weights
 from seqcheck.targets.hf.recording import backbone_of
 
 LEARNING_RATE = 1 / 16
@@ -75,19 +76,16 @@ def logit_errors(model: Any, step: dict[str, Any], documents: Sequence[Document]
 def cross_entropy_terms(
     batches: list[list[Document]], loss: str = "token_mean", ranks: int = 1
 ) -> LossTerms:
-    """The mean of the token means of the whole step, of each rank, or of each micro-batch."""
-    counts = [sum(document.count for document in batch) for batch in batches]
-    parts = min({"token_mean": 1, "rank_mean": ranks}.get(loss, len(batches)), len(batches))
-    size = len(batches) // parts
-    divisors = [sum(counts[at - at % size :][:size]) * parts for at in range(len(batches))]
-    if not all(divisors):
+    """Return each document's term in the loss. Each rank's micro-batches come together."""
+    per_rank = max(len(batches) // ranks, 1)
+    counted = [(at, each) for at, batch in enumerate(batches) for each in batch if each.count]
+    examples = [(at // per_rank, at, document.count) for at, document in counted]
+    # The mean of a rank or a micro-batch that has no label is undefined.
+    size = {"rank_mean": per_rank, "batch_mean": 1}.get(loss, len(batches))
+    if len({at // size for at, _ in counted}) < len(batches) // size:
         return None
-    return [
-        (document.name, document.loss / divisor)
-        for batch, divisor in zip(batches, divisors, strict=True)
-        for document in batch
-        if document.count
-    ]
+    weights = due_weights(examples, loss)
+    return [(each.name, each.loss * w) for (_, each), w in zip(counted, weights, strict=True)]
 
 
 def dpo_terms(batches: list[list[Document]], frozen: Any) -> LossTerms:

@@ -52,7 +52,7 @@ class TrainerDriver(RecipeDriver):
         from seqcheck.targets.hf.per_document import cross_entropy_terms
 
         terms = partial(cross_entropy_terms, loss=seen.policy.loss, ranks=case.layout.dp)
-        return terms if case.kind == "sft" else None
+        return terms if case.kind == "sft" and seen.policy.loss != "any" else None
 
     def _compares_splits(self, case: Case) -> bool:
         """Whether the case's loss is one that can only be compared with itself."""
