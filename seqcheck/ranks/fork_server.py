@@ -184,7 +184,7 @@ class ForkServer:
             with suppress(ProcessLookupError, PermissionError):
                 os.killpg(pid, signal.SIGKILL)
         self._wait(0)
-        for rank in self.children:
+        for rank in self.setups.keys() & self.children:  # A child may also be a server.
             with suppress(OSError):  # The verdict does not rest on a log.
                 self.setups[rank].keep_log()
         codes, self.children, self.exit_codes = self.exit_codes, {}, {}
