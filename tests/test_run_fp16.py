@@ -2,7 +2,7 @@
 
 import pytest
 from verdicts import ROOT, assert_clean, finding, rules
-from warm_loops import use_forks
+from warm_loops import edited, use_forks
 
 from seqcheck.running.run import run
 
@@ -46,6 +46,7 @@ def test_skipped_steps_are_no_fault_and_the_others_are_judged(check, edits):
     report = check(*edits)
     assert_clean(report)
     assert rules(report, "passed") >= {"gradient-matches", "supervision-exact", "dp-partition"}
+    assert "gradient-matches" in rules(report, "skipped")
 
 
 def test_a_wrong_loss_is_found_beside_skipped_steps(check):
@@ -56,3 +57,18 @@ def test_a_wrong_loss_is_found_beside_skipped_steps(check):
 def test_a_run_in_which_every_step_is_skipped_passes_no_gradient(check):
     report = check(NOT_FUSED, scale(60))
     assert not report.failures and "gradient-matches" not in rules(report, "passed")
+
+
+@pytest.mark.long
+def test_steps_that_deepspeeds_scaler_skips_are_no_fault(tmp_path, monkeypatch):
+    use_forks(monkeypatch)
+    fp16 = '"fp16": {"enabled": True, "initial_scale_power": 19, "hysteresis": 1},'
+    edits = ('"gradient_clipping"', f'{fp16} "gradient_clipping"', "0, 48, 16", "0, 144, 16")
+    # DeepSpeed asks for native fp16, which torch emulates on any CPU.
+    pretend = "deepspeed.get_accelerator().is_fp16_supported = lambda: True"
+    edits += ("    config = {", f"    {pretend}\n    config = {{")
+    command = ["2", edited("sharded", tmp_path, *edits), "{model}", "{data}", "zero2"]
+    report = run(command, settings={"records": 144})
+    assert_clean(report)
+    assert "gradient-matches" in rules(report, "passed")
+    assert "gradient-matches" in rules(report, "skipped")
