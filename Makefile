@@ -23,7 +23,7 @@ beside-torch:
 	$(PYTHON) -m venv --clear --system-site-packages build/beside-torch
 	build/beside-torch/bin/pip install --quiet --no-compile . pytest
 	test ! -e build/beside-torch/lib/python*/site-packages/torch
-	build/beside-torch/bin/python -m pytest tests/test_guard_harmless.py
+	build/beside-torch/bin/python -m pytest tests/guarding/test_hooks.py
 
 lint: setup
 	$(BIN)/ruff check .

@@ -21,7 +21,7 @@ import yaml
 import seqcheck
 import seqcheck.preflighting.suggestions
 from seqcheck.preflighting.preparation import processes
-from seqcheck.targets.hf.tiny import tiny_model, tiny_tokenizer
+from seqcheck.tiny.models import tiny_model, tiny_tokenizer
 
 
 def ours(job, tokenizer):

@@ -13,19 +13,21 @@ for call in recipe.setup:
 
 import torch  # noqa: E402
 
-from seqcheck.targets.megatron import training  # noqa: E402
+from seqcheck.targets.megatron import train_recipe  # noqa: E402
 
 
 def bare_steps(record, data, arguments, **_):
-    args = training.job_arguments(arguments, False)
-    training.start_groups(args, for_model=True)
-    models, times = training.model_for(args).wrapped, []
-    batches = training.micro_batches(training.sft_samples(args, **data), args.micro_batch_size)
-    loaded = None if training.place_of(args)[2] else batches
+    args = train_recipe.job_arguments(arguments, False)
+    train_recipe.start_groups(args, for_model=True)
+    models, times = train_recipe.model_for(args).wrapped, []
+    batches = train_recipe.micro_batches(
+        train_recipe.sft_samples(args, **data), args.micro_batch_size
+    )
+    loaded = None if train_recipe.place_of(args)[2] else batches
     for _ in range(steps):
         torch.distributed.barrier()
         began = time.perf_counter()
-        training.forward_backward(args, models, loaded, training.forward_step)
+        train_recipe.forward_backward(args, models, loaded, train_recipe.forward_step)
         torch.distributed.barrier()
         times.append(time.perf_counter() - began)
     record("step", min(times))

@@ -7,10 +7,10 @@ import sys
 from pathlib import Path
 
 from seqcheck import Case, Example, Layout
-from seqcheck.checking.session import GivenTarget, Session
 from seqcheck.environments.building import environment
 from seqcheck.rules.judge import judge
 from seqcheck.rules.rule import rules_for
+from seqcheck.search.session import GivenTarget, Session
 from seqcheck.targets.driver import Job
 from seqcheck.targets.recipe import DRY_RUN
 from seqcheck.trace.run import Run

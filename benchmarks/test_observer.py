@@ -14,12 +14,12 @@ import transformers
 import trl
 
 import seqcheck
+from seqcheck.command.settings import Settings
+from seqcheck.command.workspace import Workspace
 from seqcheck.guarding.gradient import GradientReader
 from seqcheck.guarding.guard import Guard
 from seqcheck.observer.observer import Observer
-from seqcheck.running.settings import Settings
-from seqcheck.running.workspace import Workspace
-from seqcheck.targets.hf.tiny import tiny_model, tiny_tokenizer
+from seqcheck.tiny.models import tiny_model, tiny_tokenizer
 
 ROOT, BIN = Path(__file__).parents[1], Path(sys.executable).parent
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"

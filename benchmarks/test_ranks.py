@@ -11,9 +11,9 @@ import numpy as np
 import psutil
 
 from seqcheck import Case, Example, Layout, reference
-from seqcheck.checking.session import GivenTarget, Session
 from seqcheck.rules.judge import judge
 from seqcheck.rules.rule import all_rules
+from seqcheck.search.session import GivenTarget, Session
 from seqcheck.targets.driver import Job
 from seqcheck.trace.run import Run
 

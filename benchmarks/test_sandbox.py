@@ -7,10 +7,10 @@ from pathlib import Path
 
 import pytest
 
+from seqcheck.command import execution
+from seqcheck.command.settings import Settings
+from seqcheck.command.workspace import Workspace, scratch_folder
 from seqcheck.environments.building import Environment
-from seqcheck.running import command
-from seqcheck.running.settings import Settings
-from seqcheck.running.workspace import Workspace, scratch_folder
 from seqcheck.sandbox.access import Access
 
 ROOT = Path(__file__).parents[1]
@@ -30,8 +30,8 @@ def seconds(words, is_protected):
         words = space.filled(words)
         variables = space.variables(Environment())
         if is_protected:
-            job = command.Command(words, variables, Access(paths=(space.folder,)), scratch)
-            assert command.execute(job, 600, space.is_done).is_whole
+            job = execution.Command(words, variables, Access(paths=(space.folder,)), scratch)
+            assert execution.execute(job, 600, space.is_done).is_whole
         else:
             subprocess.run(words, env=variables, check=True, capture_output=True, timeout=600)
     return time.perf_counter() - began
@@ -41,7 +41,7 @@ def seconds(words, is_protected):
 @pytest.mark.parametrize("name", COMMANDS)
 def test_protection(benchmark, record, monkeypatch, name, way):
     """The two take turns, so that a busy machine slows both."""
-    monkeypatch.setattr(command, "WAYS", (way == "view",))
+    monkeypatch.setattr(execution, "WAYS", (way == "view",))
     pairs = []
 
     def both():

@@ -10,8 +10,8 @@ from seqcheck.core.case import Case
 from seqcheck.core.observation import Crash
 from seqcheck.rules.judge import judge
 from seqcheck.rules.rule import rules_for
-from seqcheck.targets.builtin.transformers_models import Models, architecture_of
 from seqcheck.targets.driver import Job
+from seqcheck.targets.transformers.models import Models, architecture_of
 from seqcheck.trace.run import Run
 
 PAGE = Path(__file__).with_suffix(".md")

@@ -6,8 +6,8 @@ from pathlib import Path
 from seqcheck.core.case import Case
 from seqcheck.rules.judge import judge
 from seqcheck.rules.rule import rules_for
-from seqcheck.targets.builtin.transformers_templates import Templates
 from seqcheck.targets.driver import Job
+from seqcheck.targets.transformers.templates import Templates
 from seqcheck.trace.run import Run
 
 PAGE = Path(__file__).with_suffix(".md")

@@ -112,10 +112,10 @@ def serve(rank, pipe, store, megatron):
     )
     torch.set_num_threads(1)
     if megatron:
-        from seqcheck.targets import stand_ins
+        from seqcheck.stand_ins import cpu_patches
 
         sys.path.insert(0, megatron)
-        stand_ins.for_megatron()
+        cpu_patches.for_megatron()
         # Megatron replaces the function that unpickles a tensor, and pytest cannot import it.
         copyreg.pickle(torch.Tensor, lambda tensor: (torch.from_numpy, (tensor.numpy(),)))
     timeout = timedelta(seconds=DEADLINE)

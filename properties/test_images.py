@@ -5,7 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from seqcheck import reference
-from seqcheck.targets.hf.vision import vision_prototype
+from seqcheck.tiny.vision import vision_prototype
 from seqcheck.trace.vocabulary import IMAGE
 
 grids = st.tuples(st.integers(1, 3), st.integers(1, 3))

@@ -7,17 +7,17 @@ from seqcheck.core.version import __version__
 
 if TYPE_CHECKING:
     from seqcheck import reference, strategies
-    from seqcheck.checking.check import check
-    from seqcheck.checking.parametrize import parametrize
     from seqcheck.core.case import Case, Example
     from seqcheck.core.errors import CannotCheck
     from seqcheck.core.layout import Layout
     from seqcheck.core.policy import Policy
     from seqcheck.core.report import Report
     from seqcheck.core.result import Result
-    from seqcheck.guarding.batch import check_batch
+    from seqcheck.guarding.check_batch import check_batch
     from seqcheck.guarding.guard import Guard, guard
-    from seqcheck.preflighting.run import preflight
+    from seqcheck.preflighting.preflight import preflight
+    from seqcheck.search.check import check
+    from seqcheck.search.parametrize import parametrize
     from seqcheck.targets.target import Target
 
 __all__ = [
@@ -51,11 +51,11 @@ _HOMES = {
     "Report": "core.report",
     "Result": "core.result",
     "Target": "targets.target",
-    "check": "checking.check",
-    "check_batch": "guarding.batch",
+    "check": "search.check",
+    "check_batch": "guarding.check_batch",
     "guard": "guarding.guard",
-    "parametrize": "checking.parametrize",
-    "preflight": "preflighting.run",
+    "parametrize": "search.parametrize",
+    "preflight": "preflighting.preflight",
 }
 
 

@@ -10,12 +10,12 @@ import causes
 import click
 
 import seqcheck
-from seqcheck.checking.coverage import LEFT_OUT
 from seqcheck.cli import seqcheck as command_line
 from seqcheck.core import known_findings
 from seqcheck.core.version import __version__
 from seqcheck.matrix import definition
 from seqcheck.rules.rule import RULES
+from seqcheck.search.coverage import LEFT_OUT
 from seqcheck.targets import catalogue
 from seqcheck.targets.target import KINDS
 

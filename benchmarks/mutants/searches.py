@@ -8,15 +8,15 @@ from forking import on_ranks
 from mutating import covering, reaches
 from probes import exactly
 
-from seqcheck.checking.check import Request, check_in
-from seqcheck.checking.session import GivenTarget, Session
 from seqcheck.core.case import Case
-from seqcheck.ranks.local import Local
+from seqcheck.processes.local import Local
 from seqcheck.rules.rule import rules_for
 from seqcheck.search import generate
+from seqcheck.search.check import Request, check_in
+from seqcheck.search.session import GivenTarget, Session
 from seqcheck.search.trials import Trials
-from seqcheck.targets.builtin import reference as target
 from seqcheck.targets.driver import Job
+from seqcheck.targets.reference import target as target
 
 NEED_TP = ("broadcast.py", "tp_sequence_parallel.py")
 """Mutants of these files run on real ranks. For the others, one TP rank stands for its group."""

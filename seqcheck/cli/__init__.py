@@ -23,7 +23,7 @@ from seqcheck.cli import (
 )
 from seqcheck.core.errors import CannotCheck
 from seqcheck.core.version import __version__
-from seqcheck.ranks.lifetime import interrupt_on_signals
+from seqcheck.processes.lifetime import interrupt_on_signals
 from seqcheck.report.console import Styled, echo
 
 

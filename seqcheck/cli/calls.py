@@ -36,7 +36,7 @@ def calls(downstream: str, upstreams: Sequence[str], json_path: Path | None) -> 
     It reads the source of both, and runs neither.
     """
     # Imported late, so that other commands do not pay for importing griffe.
-    from seqcheck.compatibility import binding
+    from seqcheck.upgrades import binding
 
     parts: list[tuple[str, list[Result]]] = []
     if "==" not in downstream and not Path(downstream).exists():

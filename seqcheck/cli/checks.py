@@ -9,11 +9,6 @@ from typing import Any
 
 import click
 
-from seqcheck.checking import demands
-from seqcheck.checking.check import check_in
-from seqcheck.checking.replay import jobs_for, replay_each
-from seqcheck.checking.request import Request
-from seqcheck.checking.session import GivenTarget, Session
 from seqcheck.cli.common import (
     deadline_option,
     device_option,
@@ -24,7 +19,7 @@ from seqcheck.cli.common import (
     require_option,
     strict_option,
 )
-from seqcheck.cli.recording import Recording
+from seqcheck.cli.recording import ReportOnDisk
 from seqcheck.cli.reports import code_option, only_option, target_option
 from seqcheck.core import known_findings
 from seqcheck.core.errors import CannotCheck
@@ -34,11 +29,16 @@ from seqcheck.core.options import parse_setting
 from seqcheck.core.report import RAN, Report
 from seqcheck.core.result import COMMAND, Result
 from seqcheck.environments.pins import name_of, parse_pins
-from seqcheck.regressions.selection import replayable
 from seqcheck.report.console import echo
 from seqcheck.report.overview import plural
+from seqcheck.search import demands
+from seqcheck.search.check import check_in
+from seqcheck.search.replay import jobs_for, replay_each
+from seqcheck.search.request import Request
+from seqcheck.search.session import GivenTarget, Session
 from seqcheck.targets import catalogue
 from seqcheck.targets.target import KINDS
+from seqcheck.upgrades.selection import replayable
 
 
 @click.command()
@@ -90,7 +90,9 @@ def check(
     names = list(dict.fromkeys(targets or installed(request)))
     request = request.shared_by(len(names))
     blanks = {name: Result(target=name, rule="no-crash", status="error") for name in names}
-    recording = Recording(Report(seed=request.seed, results=(), strict=strict), blanks, json_path)
+    recording = ReportOnDisk(
+        Report(seed=request.seed, results=(), strict=strict), blanks, json_path
+    )
     with recording, recording.shown(), open_session(deadline, device) as session:
         for name in names:
             if len(names) == 1:
@@ -217,7 +219,7 @@ def replay(
     # A replay's own input is replaced only at the end, so that an interruption cannot lose it.
     in_place = json_path is not None and json_path.resolve() == report.resolve()
     blank = Report(seed=old.seed, results=(), strict=old.strict)
-    recording = Recording(blank, blanks, None if in_place else json_path)
+    recording = ReportOnDisk(blank, blanks, None if in_place else json_path)
     parts = _parts(findings, target)
     with recording, recording.shown(everything=True), open_session(deadline, device) as session:
         for named, numbers in parts:

@@ -9,13 +9,13 @@ from typing import Any
 import click
 from click.decorators import FC
 
-from seqcheck.checking.demands import known_rules
-from seqcheck.checking.session import Session
 from seqcheck.core import files
 from seqcheck.core.errors import CannotCheck
 from seqcheck.core.report import Report
-from seqcheck.ranks.hardware import DEVICES, Hardware
+from seqcheck.processes.hardware import DEVICES, Hardware
 from seqcheck.report import console
+from seqcheck.search.demands import known_rules
+from seqcheck.search.session import Session
 
 
 def _writable(_: Any, __: Any, path: Path | None) -> Path | None:

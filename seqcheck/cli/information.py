@@ -2,12 +2,12 @@
 
 import click
 
-from seqcheck.checking.session import GivenTarget
 from seqcheck.cli.common import open_session
 from seqcheck.core.errors import unknown
 from seqcheck.core.options import unique
 from seqcheck.report.console import Styled, echo, table, wrapped
 from seqcheck.rules.rule import RULES, all_rules
+from seqcheck.search.session import GivenTarget
 from seqcheck.targets import catalogue
 from seqcheck.targets.driver import Job, versions
 

@@ -9,7 +9,6 @@ from typing import Literal
 
 import click
 
-from seqcheck.checking import demands
 from seqcheck.cli.common import (
     deadline_option,
     device_option,
@@ -18,7 +17,7 @@ from seqcheck.cli.common import (
     strict_option,
 )
 from seqcheck.cli.matrix_output import CellProgress, show_summary
-from seqcheck.cli.recording import Recording, holds_a_file
+from seqcheck.cli.recording import ReportOnDisk, holds_a_file
 from seqcheck.cli.reports import check_outputs, out_option
 from seqcheck.core import files
 from seqcheck.core.errors import CannotCheck
@@ -28,14 +27,15 @@ from seqcheck.environments.building import environment
 from seqcheck.matrix import definition
 from seqcheck.matrix.cell import cell_result
 from seqcheck.matrix.plan import Planned, plan, shard
-from seqcheck.matrix.runner import Outcome, Runner, default_jobs
+from seqcheck.matrix.runner import CellOutcome, CellRunner, default_jobs
 from seqcheck.matrix.store import Store
-from seqcheck.ranks import channel, nodes
-from seqcheck.ranks.hardware import Hardware
-from seqcheck.regressions.selection import overview_of
+from seqcheck.processes import channel, nodes
+from seqcheck.processes.hardware import Hardware
 from seqcheck.report import console
 from seqcheck.report.console import note
 from seqcheck.report.overview import Overview
+from seqcheck.search import demands
+from seqcheck.upgrades.selection import overview_of
 
 _COUNT = click.IntRange(1)
 
@@ -116,10 +116,10 @@ def matrix(
         left_out=_left_out(defined, chosen, cells),
     )
     blanks = {p.name: replace(cell_result(p.cell, "error", ""), cell=p.name) for p in cells}
-    recording = Recording(blank, blanks, json_path, always=store.report)
+    recording = ReportOnDisk(blank, blanks, json_path, always=store.report)
     check_outputs((page, json_path), (file,))
     progress = CellProgress(len(cells))
-    runner = Runner(
+    runner = CellRunner(
         hardware=hardware,
         store=store,
         progress=progress.step,
@@ -185,14 +185,14 @@ def _cluster(count: int, rank: int | None, endpoint: str | None) -> nodes.Cluste
 
 
 def _run(
-    runner: Runner,
+    runner: CellRunner,
     cells: Sequence[Planned],
-    recording: Recording,
+    recording: ReportOnDisk,
     require: Sequence[str],
     progress: CellProgress,
-) -> list[Outcome]:
+) -> list[CellOutcome]:
     """In the file's order. A target's last cell fails for each required rule that never applied."""
-    done: dict[str, Outcome] = {}
+    done: dict[str, CellOutcome] = {}
     cells_left = Counter(planned.cell.subject for planned in cells)
     try:
         with recording, closing(runner.run(cells)) as running:

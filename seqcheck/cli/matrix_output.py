@@ -7,9 +7,9 @@ from dataclasses import replace
 from pathlib import Path
 
 from seqcheck.core.explain import explain, listed, one_line, releases
-from seqcheck.matrix.runner import Outcome
+from seqcheck.matrix.runner import CellOutcome
 from seqcheck.report import console, terminal
-from seqcheck.report.console import Step, Styled, echo
+from seqcheck.report.console import Activity, Styled, echo
 from seqcheck.report.overview import Overview
 
 
@@ -17,24 +17,24 @@ class CellProgress:
     """A line for each cell that ends, and in a log for each that starts."""
 
     def __init__(self, cells: int) -> None:
-        self._whole = Step("", total=cells)
-        self._running: dict[str, Step] = {}
+        self._whole = Activity("", total=cells)
+        self._running: dict[str, Activity] = {}
 
     def step(self, cell: str, doing: str, done: int, total: int) -> None:
         before = self._running.get(cell)
         self._running[cell] = replace(
-            before or Step(""), text=f"  {cell}: {doing}", done=done, total=total
+            before or Activity(""), text=f"  {cell}: {doing}", done=done, total=total
         )
         if before is None and not sys.stderr.isatty():
             self._say(cell, "started")
 
-    def finish(self, outcome: Outcome) -> None:
+    def finish(self, outcome: CellOutcome) -> None:
         self._running.pop(outcome.planned.name, None)
         self._whole = replace(self._whole, done=self._whole.done + 1)
         time = _time(outcome)
         self._say(outcome.planned.name, (_verdict(outcome), f" ({time})" if time else ""))
 
-    def steps(self) -> list[Step]:
+    def steps(self) -> list[Activity]:
         return [replace(self._whole, text=self._counts()), *self._running.values()]
 
     def _counts(self) -> str:
@@ -45,7 +45,7 @@ class CellProgress:
         echo(f"[{self._counts()}] {one_line(cell)}: ", what, err=True)
 
 
-def show_summary(outcomes: Sequence[Outcome], shown: Overview, **files: Path) -> None:
+def show_summary(outcomes: Sequence[CellOutcome], shown: Overview, **files: Path) -> None:
     found = Counter(
         cell for group in shown.findings for cell in {r.cell for r in group if r.is_finding}
     )
@@ -68,7 +68,7 @@ def show_summary(outcomes: Sequence[Outcome], shown: Overview, **files: Path) ->
         echo(f"{name + ':':<8}{one_line(path)}")
 
 
-def _row(outcome: Outcome, found: int) -> tuple[str | Styled, ...]:
+def _row(outcome: CellOutcome, found: int) -> tuple[str | Styled, ...]:
     cell = outcome.planned.cell
     # The releases that such a name ends in have a column of their own.
     name = cell.name.rpartition("[")[0] if cell.versions else None
@@ -76,12 +76,12 @@ def _row(outcome: Outcome, found: int) -> tuple[str | Styled, ...]:
     return (name or cell.name, *where, _verdict(outcome), str(found or ""), _time(outcome))
 
 
-def _layouts(outcome: Outcome) -> str:
+def _layouts(outcome: CellOutcome) -> str:
     first, *others = dict.fromkeys(result.layout for result in outcome.results)
     return f"{len(others) + 1} layouts" if others else str(first)
 
 
-def _releases(outcome: Outcome) -> str:
+def _releases(outcome: CellOutcome) -> str:
     """Where packages vary, it leaves out what is held fixed but the target's own library."""
     named = [text.partition(" ")[::2] for text in max(map(releases, outcome.results), key=len)]
     if varied := outcome.planned.cell.versions:
@@ -89,13 +89,13 @@ def _releases(outcome: Outcome) -> str:
     return " ".join(map("==".join, named)) or "installed"
 
 
-def _time(outcome: Outcome) -> str:
+def _time(outcome: CellOutcome) -> str:
     if outcome.seconds is None:
         return "kept" if outcome.planned.runs else ""
     return f"{outcome.seconds:.0f} s"
 
 
-def _verdict(outcome: Outcome) -> Styled:
+def _verdict(outcome: CellOutcome) -> Styled:
     if outcome.unexpected:
         return Styled("UNEXPECTED", "red")
     return Styled("skipped", "yellow") if outcome.is_skipped else Styled("as expected", "green")

@@ -12,9 +12,8 @@ from seqcheck.cli.common import (
     keep_text_option,
     strict_option,
 )
-from seqcheck.preflighting import run
-from seqcheck.report import data as data_render
-from seqcheck.report import terminal
+from seqcheck.preflighting import preflight as preflighting
+from seqcheck.report import data_summary, terminal
 from seqcheck.report.console import echo
 
 
@@ -54,11 +53,11 @@ def preflight(config: Path, json_path: Path | None, **options: Any) -> None:
 
     It uses your tokenizer and a tiny model of your architecture, and downloads no weights.
     """
-    report = run.preflight(config, **options)
+    report = preflighting.preflight(config, **options)
     assert report.data is not None
     with finishing(report, json_path):
-        echo(data_render.opening(report))
-        echo(data_render.overview(report.data))
+        echo(data_summary.opening(report))
+        echo(data_summary.overview(report.data))
         terminal.show_findings(report.results)
-        echo(data_render.advice(report.data))
+        echo(data_summary.advice(report.data))
         terminal.show_tallies(report.results, with_remedies=False)

@@ -22,7 +22,7 @@ def _is_bad_input(kind: type[BaseException]) -> bool:
     return issubclass(kind, CannotCheck) and not issubclass(kind, SetupFailed)
 
 
-class Recording:
+class ReportOnDisk:
     """A report made of parts, such as targets or cells. Each is an error until it has finished.
 
     `always` is kept up to date from the start. So is `json_path` if it holds an older file, which

@@ -10,9 +10,9 @@ import click
 from seqcheck.core import files
 from seqcheck.core.errors import CannotCheck
 from seqcheck.core.report import Report
-from seqcheck.regressions.selection import overview_of
 from seqcheck.report import junit, markdown, terminal
 from seqcheck.report.console import echo, note
+from seqcheck.upgrades.selection import overview_of
 
 only_option = click.option(
     "--only", multiple=True, metavar="N|RULE", help="Only the Nth finding, or those of this rule."

@@ -16,13 +16,13 @@ from seqcheck.cli.common import (
     require_option,
     strict_option,
 )
-from seqcheck.cli.recording import Recording
+from seqcheck.cli.recording import ReportOnDisk
+from seqcheck.command import runner
 from seqcheck.core.errors import CannotCheck
 from seqcheck.core.options import parse_setting
 from seqcheck.core.report import Report
 from seqcheck.core.result import COMMAND, Result
-from seqcheck.report import console, data, terminal
-from seqcheck.running import run as running
+from seqcheck.report import console, data_summary, terminal
 
 
 @click.command(context_settings={"allow_interspersed_args": False})
@@ -51,7 +51,7 @@ from seqcheck.running import run as running
     "--deadline",
     type=click.FloatRange(0, 1e6, min_open=True),
     metavar="SECONDS",
-    help=f"The time that the command may take. Default: {running.DEADLINE:g}.",
+    help=f"The time that the command may take. Default: {runner.DEADLINE:g}.",
 )
 @allow_write_option
 @allow_host_option
@@ -74,11 +74,11 @@ def run(
 
     Its changes to other files do not last, and it can publish nothing.
     """
-    name = running.name_of(command or ["the command"])
+    name = runner.name_of(command or ["the command"])
     blank = Result(target=name, rule="no-crash", status="error", kind=COMMAND)
-    recording = Recording(Report(results=()), {name: blank}, json_path)
+    recording = ReportOnDisk(Report(results=()), {name: blank}, json_path)
     with recording, console.progress() as progress:
-        report = running.run(
+        report = runner.run(
             command,
             settings=dict(map(parse_setting, settings)),
             vary=dict(map(_values, vary)),
@@ -87,7 +87,7 @@ def run(
         )
         recording.finish(report)
     if report.views:
-        console.echo(data.views(report.views))
+        console.echo(data_summary.views(report.views))
     terminal.show_findings(report.results)
     terminal.show_tallies(report.results)
     click.get_current_context().exit(report.exit_code)

@@ -5,7 +5,6 @@ from pathlib import Path
 
 import click
 
-from seqcheck.checking.session import Session
 from seqcheck.cli.common import deadline_option, pins_option
 from seqcheck.cli.reports import only_option, out_option
 from seqcheck.core import files
@@ -13,9 +12,10 @@ from seqcheck.core.errors import SetupFailed, Unsupported
 from seqcheck.core.explain import visible
 from seqcheck.core.report import Report
 from seqcheck.environments.pins import parse_pins
-from seqcheck.regressions.selection import replayable
 from seqcheck.report import terminal
 from seqcheck.report.changes import heading
+from seqcheck.search.session import Session
+from seqcheck.upgrades.selection import replayable
 
 
 @click.command()

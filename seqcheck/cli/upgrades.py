@@ -9,9 +9,6 @@ from typing import Any, NoReturn
 import click
 from packaging.version import InvalidVersion, Version
 
-from seqcheck.checking.check import check_in
-from seqcheck.checking.request import Request
-from seqcheck.checking.session import GivenTarget
 from seqcheck.cli import checks
 from seqcheck.cli.common import (
     allow_host_option,
@@ -30,6 +27,7 @@ from seqcheck.cli.reports import (
     output_option,
     target_option,
 )
+from seqcheck.command import runner
 from seqcheck.core import files
 from seqcheck.core.errors import CannotCheck
 from seqcheck.core.layout import Layout
@@ -39,11 +37,13 @@ from seqcheck.core.result import Result
 from seqcheck.environments import releases
 from seqcheck.environments.building import environment
 from seqcheck.environments.pins import name_of, parse_pins
-from seqcheck.regressions import bisecting, cross_replay, diffing
-from seqcheck.regressions.selection import replayable
 from seqcheck.report import changes
 from seqcheck.report.console import Styled, echo, note
-from seqcheck.running import run as running
+from seqcheck.search.check import check_in
+from seqcheck.search.request import Request
+from seqcheck.search.session import GivenTarget
+from seqcheck.upgrades import bisecting, cross_replay, diffing
+from seqcheck.upgrades.selection import replayable
 
 _COLOURS = {"broke": "red", "coverage lost": "red", "fixed": "green"}
 _OPTIONS_OF_CHECK = (
@@ -191,13 +191,13 @@ def _run_on_both(
     paths: Sequence[Path],
     **options: Any,
 ) -> list[Report]:
-    blank = Result(target=running.name_of(command), rule="no-crash", status="error")
+    blank = Result(target=runner.name_of(command), rule="no-crash", status="error")
     for path in filter(holds_a_file, paths):
         Report(results=(unfinished(blank),)).save(path)
     reports = []
     for each, path in zip(requests, paths, strict=True):
         options |= {"settings": each.settings, "pins": each.pins, "seed": each.seed}
-        reports.append(running.run(command, announce=note, **options))
+        reports.append(runner.run(command, announce=note, **options))
         reports[-1].save(path)
     echo(f"Reports: {paths[0]} and {paths[1]}")
     return reports

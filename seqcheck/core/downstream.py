@@ -12,7 +12,7 @@ SETTING = "downstream"
 
 
 @dataclass(frozen=True, kw_only=True)
-class Call:
+class DownstreamCall:
     package: str
     first: str
     last: str

@@ -8,7 +8,7 @@ from enum import Flag, IntEnum, auto
 from typing import NamedTuple
 
 from seqcheck.core.case import Case, Kind, Value
-from seqcheck.core.downstream import Call
+from seqcheck.core.downstream import DownstreamCall
 from seqcheck.core.errors import BadSetting, CannotCheck, unknown
 from seqcheck.core.observation import Crash
 from seqcheck.core.options import Option, spell
@@ -49,7 +49,7 @@ class Observes(Flag):
     MODEL = LOGITS | GRADIENTS
 
 
-class Process(IntEnum):
+class RunsIn(IntEnum):
     """Where a target can run. Each step costs more than the one before it."""
 
     ANY = auto()
@@ -122,7 +122,7 @@ class TargetSpec:
     options: tuple[Option, ...]
     observes: Observes = Observes.BATCHES
     inputs: Inputs = Inputs()
-    process: Process = Process.ANY
+    process: RunsIn = RunsIn.ANY
     uses_device: bool = False
     """It runs on the GPU, if it is given one, even without torch.distributed."""
     max_examples: int = 250
@@ -135,7 +135,7 @@ class TargetSpec:
     """The refusals that a built-in target expects. A user's target has None, and may make any."""
     definition: str = ""
     """For a user's code, where it is defined: `file.py:name`."""
-    calls: tuple[Call, ...] = ()
+    calls: tuple[DownstreamCall, ...] = ()
     """The calls that downstream code makes into its library."""
     versions: dict[str, str] = field(default_factory=dict)
     stand_ins: tuple[str, ...] = ()
@@ -154,7 +154,7 @@ class TargetSpec:
 
     @property
     def needs_ranks(self) -> bool:
-        return self.process >= Process.RANKS
+        return self.process >= RunsIn.RANKS
 
     def values(self, case: Case) -> dict[str, Value]:
         """Every option's value in the case, defaults included."""

@@ -34,18 +34,18 @@ def activate() -> None:
 def _hide(modules: Collection[str]) -> None:
     """Make these top-level modules look as if they were not installed."""
 
-    class Finder(machinery.PathFinder):
+    class HidingFinder(machinery.PathFinder):
         @classmethod
         def find_spec(cls, fullname: str, path: Any = None, target: Any = None) -> Any:
             return None if fullname in modules else super().find_spec(fullname, path, target)
 
-    sys.meta_path[:] = [Finder if f is machinery.PathFinder else f for f in sys.meta_path]
+    sys.meta_path[:] = [HidingFinder if f is machinery.PathFinder else f for f in sys.meta_path]
 
 
 def _share_bytecode(overlay: str, folder: Path) -> None:
     """Compiling takes longer than importing, and most files are the same in many overlays."""
 
-    class Loader(machinery.SourceFileLoader):
+    class SharedBytecodeLoader(machinery.SourceFileLoader):
         def get_code(self, fullname: str) -> CodeType:
             source = self.get_data(self.path)
             key = hashlib.sha256(MAGIC_NUMBER + bytes([sys.flags.optimize]) + source).hexdigest()
@@ -60,7 +60,7 @@ def _share_bytecode(overlay: str, folder: Path) -> None:
 
     finder = machinery.FileFinder.path_hook(
         (machinery.ExtensionFileLoader, machinery.EXTENSION_SUFFIXES),
-        (Loader, machinery.SOURCE_SUFFIXES),
+        (SharedBytecodeLoader, machinery.SOURCE_SUFFIXES),
         (machinery.SourcelessFileLoader, machinery.BYTECODE_SUFFIXES),
     )
 

@@ -9,11 +9,11 @@ import torch
 
 from seqcheck.core.observation import Crash
 from seqcheck.core.result import Result
-from seqcheck.guarding.batch import BLANK
+from seqcheck.guarding.check_batch import BLANK
 from seqcheck.guarding.tiny_copy import probe_of
 from seqcheck.rules.model import documents_isolated
 from seqcheck.rules.tally import results_of
-from seqcheck.targets.hf.attention import FLASH
+from seqcheck.targets.trainer.attention import FLASH
 
 RULE = documents_isolated.id
 NEEDS_KERNELS = "needs GPU kernels"

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
-from seqcheck.guarding.batch import BLANK
+from seqcheck.guarding.check_batch import BLANK
 from seqcheck.guarding.findings import Findings
 from seqcheck.guarding.gaps import ON_TARGETS, gaps_in
 from seqcheck.guarding.hooks import Hooks
@@ -14,7 +14,7 @@ from seqcheck.observer.passes import Passes
 from seqcheck.observer.patches import Reporter
 from seqcheck.rules.rule import RULES
 from seqcheck.rules.tally import results_of
-from seqcheck.trace import tracing
+from seqcheck.trace import observed_passes
 from seqcheck.trace.events import Backward, Event, Window, read_pass
 from seqcheck.trace.joining import with_rows_first
 from seqcheck.trace.untraced import Context
@@ -112,7 +112,7 @@ class GradientReader:
         # Targets that are read this way come shifted, which on one rank is no sign of a shard.
         context = self._context if world > 1 else replace(self._context, sharded=False)
         with_rows_first([window := Window(passes=[seen])])
-        batch = tracing.untraced(window.passes[0], context)
+        batch = observed_passes.untraced(window.passes[0], context)
         gaps = {rule: why for rule, why in gaps_in(batch).items() if rule in ON_TARGETS}
         if self._is_needed:
             self._findings.note_gaps(gaps)

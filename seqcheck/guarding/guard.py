@@ -16,7 +16,7 @@ from seqcheck.core.report import Report
 from seqcheck.core.result import Result
 from seqcheck.guarding import architecture
 from seqcheck.guarding import trainer as trainers
-from seqcheck.guarding.batch import (
+from seqcheck.guarding.check_batch import (
     BLANK,
     context_of,
     evidence_of,
@@ -27,7 +27,7 @@ from seqcheck.guarding.findings import Failure, Findings
 from seqcheck.guarding.gaps import ON_TARGETS, batch_rules, gaps_in
 from seqcheck.guarding.gradient import NO_GRADIENT, GradientReader
 from seqcheck.guarding.hooks import Hooks
-from seqcheck.observer.calls import ModelCalls
+from seqcheck.observer.model_calls import ModelCalls
 from seqcheck.rules.rule import all_rules
 from seqcheck.rules.tally import results_of
 from seqcheck.trace.untraced import Context, UntracedBatch

@@ -15,7 +15,7 @@ from typing import Any
 from seqcheck.core.errors import Unsupported
 from seqcheck.core.observation import Crash
 from seqcheck.core.probes import LogitProbe
-from seqcheck.targets.hf.attention import FLASH
+from seqcheck.targets.trainer.attention import FLASH
 
 DEADLINE = 120
 _OF_THE_JOB = re.compile(r"(ACCELERATE|PARALLELISM_CONFIG|FSDP)_|(LOCAL_)?(RANK|WORLD_SIZE)$")
@@ -46,10 +46,10 @@ def probe_of(config: str, attention: str, boundaries: tuple[str, ...]) -> LogitP
 
 
 def _measure(config: dict[str, Any], attention: str, boundaries: list[str]) -> LogitProbe | Crash:
-    from seqcheck.targets.builtin import transformers_models as models
-    from seqcheck.targets.flash_kernels import use_plain_flash_kernels
-    from seqcheck.targets.hf.architectures import shrunk
-    from seqcheck.targets.hf.probing import probe_logits, random_model
+    from seqcheck.stand_ins.flash_attention_kernels import use_plain_flash_kernels
+    from seqcheck.targets.transformers import models as models
+    from seqcheck.targets.transformers.probing import probe_logits, random_model
+    from seqcheck.tiny.architectures import shrunk
 
     try:
         architecture = shrunk(config["model_type"], config)

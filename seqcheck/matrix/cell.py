@@ -4,12 +4,7 @@ from collections.abc import Sequence
 from contextlib import chdir
 from dataclasses import replace
 
-from seqcheck.checking import demands
-from seqcheck.checking.check import check_in
-from seqcheck.checking.coverage import TOO_FEW
-from seqcheck.checking.replay import replay_in
-from seqcheck.checking.request import Request
-from seqcheck.checking.session import GivenTarget, Session
+from seqcheck.command import runner
 from seqcheck.core import known_findings
 from seqcheck.core.case import Value
 from seqcheck.core.errors import CannotCheck
@@ -17,7 +12,12 @@ from seqcheck.core.layout import Layout
 from seqcheck.core.result import NOT_USED, Result, Status
 from seqcheck.matrix.definition import Cell
 from seqcheck.matrix.plan import Planned
-from seqcheck.running import run as running
+from seqcheck.search import demands
+from seqcheck.search.check import check_in
+from seqcheck.search.coverage import TOO_FEW
+from seqcheck.search.replay import replay_in
+from seqcheck.search.request import Request
+from seqcheck.search.session import GivenTarget, Session
 
 ToReplay = tuple[Sequence[Result], dict[str, Value]]
 """The findings that a cell replays, and the settings of the cell that found them."""
@@ -40,7 +40,7 @@ def _observe(session: Session, planned: Planned) -> list[Result]:
     cell = planned.cell
     with chdir(cell.directory):
         reports = [
-            running.run(
+            runner.run(
                 cell.command,
                 settings=cell.settings | point,
                 pins=cell.pins,

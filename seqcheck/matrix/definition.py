@@ -11,8 +11,8 @@ from typing import ClassVar, Literal, TypeVar
 
 from packaging.requirements import InvalidRequirement, Requirement
 
-from seqcheck.checking.demands import known_rules
-from seqcheck.checking.request import check_max_examples
+from seqcheck.command import runner
+from seqcheck.command.settings import Settings
 from seqcheck.core import accelerate_config, files, known_findings
 from seqcheck.core.case import Value
 from seqcheck.core.errors import CannotCheck, unknown
@@ -20,9 +20,9 @@ from seqcheck.core.layout import Layout
 from seqcheck.core.options import spell
 from seqcheck.core.result import Result
 from seqcheck.environments.pins import ML_LIBRARIES, parse_pins
-from seqcheck.running import run as running
-from seqcheck.running.settings import Settings
 from seqcheck.sandbox.access import Access
+from seqcheck.search.demands import known_rules
+from seqcheck.search.request import check_max_examples
 from seqcheck.targets import catalogue
 from seqcheck.targets.target import TargetKind
 from seqcheck.targets.user.loading import is_file
@@ -117,7 +117,7 @@ class Cell:
     @property
     def subject(self) -> str:
         """What its results call the code that it checks."""
-        return running.name_of(self.command) if self.command else self.target or ""
+        return runner.name_of(self.command) if self.command else self.target or ""
 
     @property
     def searches(self) -> int:

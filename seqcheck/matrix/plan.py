@@ -8,15 +8,15 @@ from fnmatch import fnmatchcase
 from packaging.requirements import Requirement
 from packaging.specifiers import InvalidSpecifier, SpecifierSet
 
-from seqcheck.checking.session import GivenTarget
+from seqcheck.command import runner
 from seqcheck.core.case import Value
 from seqcheck.core.errors import CannotCheck
 from seqcheck.core.layout import Layout, check_ranks
 from seqcheck.environments.pins import versions_of
 from seqcheck.matrix import version_gates
 from seqcheck.matrix.definition import Cell, Expected
-from seqcheck.ranks.hardware import Hardware
-from seqcheck.running import run as running
+from seqcheck.processes.hardware import Hardware
+from seqcheck.search.session import GivenTarget
 from seqcheck.targets import catalogue
 from seqcheck.targets.driver import versions
 
@@ -63,7 +63,7 @@ class Planned:
     def libraries(self) -> list[tuple[str, ...]]:
         """Each set of libraries that it needs an environment for."""
         if self.cell.command:
-            return [running.libraries(self.cell.command, self.cell.directory)]
+            return [runner.libraries(self.cell.command, self.cell.directory)]
         given, settings = GivenTarget(self.cell.target), self.cell.settings
         points = {repr(point): point for _, points in self.runs for point in points}
         return sorted(

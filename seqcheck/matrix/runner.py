@@ -10,20 +10,20 @@ from multiprocessing.connection import wait
 
 import psutil
 
-from seqcheck.checking import demands
 from seqcheck.core.errors import CannotCheck
 from seqcheck.core.result import Result
 from seqcheck.matrix.cell import ToReplay, cell_result
 from seqcheck.matrix.plan import Planned
 from seqcheck.matrix.store import Store
 from seqcheck.matrix.worker import Worker
-from seqcheck.ranks.hardware import Hardware
+from seqcheck.processes.hardware import Hardware
+from seqcheck.search import demands
 
 _BYTES_PER_RANK = 1 << 30
 
 
 @dataclass(frozen=True)
-class Outcome:
+class CellOutcome:
     planned: Planned
     results: list[Result]
     seconds: float | None
@@ -50,7 +50,7 @@ def default_jobs(cells: Sequence[Planned], hardware: Hardware) -> int:
 
 
 @dataclass(kw_only=True)
-class Runner:
+class CellRunner:
     hardware: Hardware
     store: Store
     progress: Callable[[str, str, int, int], None]
@@ -61,7 +61,7 @@ class Runner:
     resume: bool = False
 
     def __post_init__(self) -> None:
-        self._done: dict[str, Outcome] = {}
+        self._done: dict[str, CellOutcome] = {}
         self._idle: list[Worker] = []
         self._busy: dict[Worker, tuple[Planned, float]] = {}
         self._ready: dict[tuple[object, int], list[tuple[int, Planned]]] = {}
@@ -69,13 +69,13 @@ class Runner:
         self._replays: dict[str, list[tuple[int, Planned]]] = {}
         """The cells that wait for each cell, to replay its findings."""
 
-    def run(self, cells: Sequence[Planned]) -> Generator[Outcome, None, None]:
+    def run(self, cells: Sequence[Planned]) -> Generator[CellOutcome, None, None]:
         """Yields each outcome as its cell finishes, after saving it."""
         try:
             for place, planned in enumerate(cells):
                 saved = self.store.load(planned) if self.resume else None
                 if saved is not None:
-                    self._done[planned.name] = Outcome(planned, saved, None)
+                    self._done[planned.name] = CellOutcome(planned, saved, None)
                     yield self._done[planned.name]
                 elif planned.runs:
                     self._queue(place, planned)
@@ -162,7 +162,7 @@ class Runner:
         found = [r for r in earlier.results if r.witness and any(e.matches(r) for e in cell.finds)]
         return found, cell.settings
 
-    def _collect(self) -> Iterator[Outcome]:
+    def _collect(self) -> Iterator[CellOutcome]:
         ready = wait([worker.connection for worker in self._busy])
         for worker in [worker for worker in self._busy if worker.connection in ready]:
             planned, began = self._busy[worker]
@@ -183,7 +183,9 @@ class Runner:
                 self._idle.append(worker)
             yield self._finish(planned, message, time.monotonic() - began)
 
-    def _finish(self, planned: Planned, results: list[Result], seconds: float | None) -> Outcome:
+    def _finish(
+        self, planned: Planned, results: list[Result], seconds: float | None
+    ) -> CellOutcome:
         cell = planned.cell
         skips = []
         for skip in planned.skips:
@@ -201,7 +203,7 @@ class Runner:
         unsupported = cell.versions and all(r.status == "skipped" for r in results)
         results = list(demands.apply(results, () if unsupported else cell.require, cell.strict))
         self.store.save(planned, results)
-        self._done[cell.name] = Outcome(planned, results, seconds)
+        self._done[cell.name] = CellOutcome(planned, results, seconds)
         for place, replay in self._replays.pop(cell.name, ()):
             self._queue(place, replay)
         return self._done[cell.name]

@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 
+from seqcheck.command.workspace import files_named
 from seqcheck.core import files
 from seqcheck.core.errors import CannotCheck
 from seqcheck.core.report import Report
@@ -15,7 +16,6 @@ from seqcheck.core.result import Result
 from seqcheck.core.version import __version__
 from seqcheck.environments.pins import ML_LIBRARIES
 from seqcheck.matrix.plan import Planned
-from seqcheck.running.workspace import files_named
 from seqcheck.targets.driver import versions
 from seqcheck.targets.user.libraries import file_digest
 

@@ -7,13 +7,13 @@ from pathlib import Path
 from packaging.utils import canonicalize_name
 from packaging.version import InvalidVersion, Version
 
+from seqcheck.command.workspace import files_named
 from seqcheck.core.errors import CannotCheck
 from seqcheck.environments import declared
 from seqcheck.environments.declared import Declaration
 from seqcheck.environments.pins import name_of, parse_pins
 from seqcheck.matrix.definition import Cell, combinations
 from seqcheck.matrix.version_checks import VersionCheck, own_files, version_checks
-from seqcheck.running.workspace import files_named
 from seqcheck.targets import catalogue
 
 GATES = {"accelerate": ("1.4.0", "1.9.0", "1.10.1", "1.11.0", "1.12.0")}

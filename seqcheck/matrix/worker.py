@@ -10,13 +10,18 @@ from contextlib import suppress
 from functools import partial
 from multiprocessing.connection import Connection
 
-from seqcheck.checking.session import Session
 from seqcheck.core.errors import CannotCheck
 from seqcheck.environments.building import Environment
 from seqcheck.matrix import cell
 from seqcheck.matrix.store import note_imports
-from seqcheck.ranks.hardware import Hardware
-from seqcheck.ranks.lifetime import die_with_parent, interrupt_on_signals, kill_tree, require_fork
+from seqcheck.processes.hardware import Hardware
+from seqcheck.processes.lifetime import (
+    die_with_parent,
+    interrupt_on_signals,
+    kill_tree,
+    require_fork,
+)
+from seqcheck.search.session import Session
 
 _EXIT_SECONDS = 10
 

@@ -2,11 +2,11 @@
 
 from dataclasses import replace
 
-from seqcheck.checking.session import Progress
 from seqcheck.core.result import Result
 from seqcheck.guarding.architecture import RULE, boundaries_in, isolation
 from seqcheck.preflighting.dataset_scan import DatasetScan
 from seqcheck.preflighting.plan import Plan
+from seqcheck.search.session import Progress
 
 
 def with_isolation(

@@ -14,7 +14,7 @@ from seqcheck.preflighting import prompts
 from seqcheck.preflighting.job_kinds import SAMPLING, trl_class
 from seqcheck.preflighting.preparation import Build
 from seqcheck.preflighting.problems import Problems
-from seqcheck.targets.hf.tiny import CAUSAL, CLASSIFIER, tiny_model
+from seqcheck.tiny.models import CAUSAL, CLASSIFIER, tiny_model
 
 # Of transformers' own arguments, only these affect batches.
 _LOADER_ARGUMENTS = (

@@ -60,7 +60,7 @@ class Collated:
         )
 
 
-class Epoch:
+class EpochOfBatches:
     def __init__(self, prepared: Prepared, context: Context) -> None:
         self.trainer, self.context = prepared.trainer, context
         self.loader = self.trainer.get_train_dataloader()

@@ -13,7 +13,6 @@ from typing import Any
 
 import numpy as np
 
-from seqcheck.checking.session import Progress
 from seqcheck.core.chat import Endings, Masking
 from seqcheck.preflighting.dataset_scan import DatasetScan
 from seqcheck.preflighting.preparation import RECORD
@@ -21,6 +20,7 @@ from seqcheck.rules.judge import judge
 from seqcheck.rules.rule import all_rules
 from seqcheck.rules.tally import Tally
 from seqcheck.rules.violation import Violation
+from seqcheck.search.session import Progress
 from seqcheck.trace.chats import ChatReader
 
 SAMPLE = 4

@@ -4,29 +4,29 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from seqcheck.checking.session import Progress
 from seqcheck.core.case import Value
 from seqcheck.core.chat import Endings
 from seqcheck.core.errors import CannotCheck
 from seqcheck.core.observation import Crash
 from seqcheck.core.result import Result
 from seqcheck.guarding import trainer as trainers
-from seqcheck.preflighting import findings
+from seqcheck.preflighting import data_results
 from seqcheck.preflighting.architecture import with_isolation
 from seqcheck.preflighting.conversations import Conversations
 from seqcheck.preflighting.dataset_scan import DatasetScan
 from seqcheck.preflighting.plan import Plan
 from seqcheck.preflighting.preparation import Prepared, as_prepared, prepare, processes
 from seqcheck.rules.violation import of_crash, on_users_text
+from seqcheck.search.session import Progress
 from seqcheck.targets.driver import versions
-from seqcheck.targets.hf import TRL_LIBRARIES
+from seqcheck.targets.trainer import TRL_LIBRARIES
 from seqcheck.trace.chats import after_an_answer, endings_of, stop_ids
 from seqcheck.trace.untraced import Context
 from seqcheck.trace.vocabulary import EOS
 
 
 @dataclass(frozen=True)
-class Outcome:
+class DataOutcome:
     results: list[Result]
     scan: DatasetScan | None = None
     """None if the trainer could not be built."""
@@ -41,12 +41,12 @@ def run(
     changes: Mapping[str, Value] | None = None,
     records: Sequence[int] | None = None,
     show: Collection[int] = (),
-) -> Outcome:
+) -> DataOutcome:
     """`changes` are to the config, and `records` narrows the data. `show` are batches to keep."""
     base = blank(plan)
     prepared = _prepared(plan, changes or {}, records, base)
     if isinstance(prepared, Result):
-        return Outcome([prepared])
+        return DataOutcome([prepared])
     trainer = prepared.trainer
     tokenizer = trainers.tokenizer_of(trainer)
     context = Context(
@@ -69,10 +69,10 @@ def run(
             f"the template on each record: {chats.read:,} were read, and the other "
             f"{chats.unread:,} are judged as those of their shape are"
         )
-    results = findings.results(scan, chats, base)
+    results = data_results.results(scan, chats, base)
     if plan.runs:
         results = with_isolation(results, plan, scan, progress)
-    return Outcome(results, scan, chats.wordless if chats else ())
+    return DataOutcome(results, scan, chats.wordless if chats else ())
 
 
 def blank(plan: Plan) -> Result:
@@ -139,4 +139,4 @@ def _prepared(
     if isinstance(attempt(first, stop), Prepared):
         return failed  # It takes several records together.
     text = f"the trainer stops at record {first + 1:,}, and there may be more like it.\n"
-    return findings.about(failed, [first], total, text + said)
+    return data_results.about(failed, [first], total, text + said)

@@ -8,14 +8,13 @@ from typing import Any
 
 import numpy as np
 
-from seqcheck.checking.session import Progress
 from seqcheck.core.data_summary import Bin, LargestBatch
 from seqcheck.core.errors import CannotCheck
 from seqcheck.core.layout import Layout
 from seqcheck.core.observation import Array, Crash
 from seqcheck.guarding import trainer as trainers
 from seqcheck.preflighting import documents
-from seqcheck.preflighting.batches import Collated, Epoch
+from seqcheck.preflighting.batches import Collated, EpochOfBatches
 from seqcheck.preflighting.documents import Documents
 from seqcheck.preflighting.preparation import Prepared
 from seqcheck.preflighting.record_flags import RecordFlagger
@@ -23,6 +22,7 @@ from seqcheck.rules.judge import judge
 from seqcheck.rules.rule import all_rules
 from seqcheck.rules.tally import Tally
 from seqcheck.rules.violation import of_crash, on_users_text
+from seqcheck.search.session import Progress
 from seqcheck.trace.dataset import EpochTotals, Prompts, Records
 from seqcheck.trace.untraced import Context
 
@@ -75,8 +75,8 @@ class DatasetScan:
         self.shown: dict[int, Collated] = {}
 
     @cached_property
-    def epoch(self) -> Epoch:
-        return Epoch(self.prepared, self.context)
+    def epoch(self) -> EpochOfBatches:
+        return EpochOfBatches(self.prepared, self.context)
 
     def take(self, show: Collection[int] = ()) -> "DatasetScan":
         """`show` are the indices of batches to keep."""

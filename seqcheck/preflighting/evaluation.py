@@ -7,14 +7,14 @@ from dataclasses import replace
 
 import numpy as np
 
-from seqcheck.checking.session import Progress
 from seqcheck.core.case import Value
 from seqcheck.core.data_summary import View
 from seqcheck.core.result import Result
-from seqcheck.preflighting import data_pass, findings, views
+from seqcheck.preflighting import data_pass, data_results, views
 from seqcheck.preflighting.dataset_scan import CHUNK, DatasetScan
 from seqcheck.preflighting.plan import Plan
 from seqcheck.preflighting.sources import EVALUATION
+from seqcheck.search.session import Progress
 from seqcheck.trace.dataset import Overlap
 
 
@@ -25,7 +25,7 @@ def judged(
     if plan.splits_at_random:
         seen = Counter(digest for _, digest in _digests(training))
         repeated = _flags(training, {digest for digest, count in seen.items() if count > 1})
-        results += findings.of_evidence(Overlap(repeated, is_drawn=True), base, len(repeated))
+        results += data_results.of_evidence(Overlap(repeated, is_drawn=True), base, len(repeated))
     args = training.prepared.trainer.args
     changes: dict[str, Value] = {"per_device_train_batch_size": args.per_device_eval_batch_size}
     if getattr(args, "eval_packing", None) is not None:
@@ -38,7 +38,7 @@ def judged(
             shared = {digest for _, digest in _digests(training) if digest in digests}
             if digests:
                 overlap = Overlap(_flags(scan, shared), is_drawn=False)
-                found = [*found, *findings.of_evidence(overlap, base, scan.prepared.records)]
+                found = [*found, *data_results.of_evidence(overlap, base, scan.prepared.records)]
             for row, rule in sorted({r.rows[0]: r.rule for r in found if r.rows}.items()):
                 for view in views.of_record(scan, row - 1, views.BRIEF, f" ({rule})"):
                     shown.append(replace(view, title=f"Evaluation {view.title.lower()}"))

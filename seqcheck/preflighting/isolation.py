@@ -19,7 +19,7 @@ import torch
 from accelerate import state
 from accelerate.logging import MultiProcessAdapter
 
-from seqcheck.checking.session import Progress
+from seqcheck.search.session import Progress
 
 MOST_WARNINGS = 12
 _LAUNCHER_VARIABLE = re.compile(

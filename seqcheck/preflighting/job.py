@@ -7,10 +7,6 @@ from typing import Any
 
 import psutil
 
-from seqcheck.checking import outcomes
-from seqcheck.checking.check import check_in
-from seqcheck.checking.request import Request
-from seqcheck.checking.session import GivenTarget, Session
 from seqcheck.core.case import Value
 from seqcheck.core.errors import CannotCheck, Unsupported
 from seqcheck.core.layout import Layout, width_multiple
@@ -21,6 +17,10 @@ from seqcheck.guarding import trainer as trainers
 from seqcheck.preflighting.job_kinds import SAMPLING
 from seqcheck.preflighting.plan import Plan
 from seqcheck.preflighting.preparation import cores
+from seqcheck.search import outcomes
+from seqcheck.search.check import check_in
+from seqcheck.search.request import Request
+from seqcheck.search.session import GivenTarget, Session
 from seqcheck.targets.driver import Job
 
 MAX_LENGTH = 12

@@ -4,7 +4,7 @@ import inspect
 from collections.abc import Iterator
 
 from seqcheck.preflighting.config import TrlConfig
-from seqcheck.preflighting.data import Data
+from seqcheck.preflighting.data_loading import Data
 from seqcheck.preflighting.job_kinds import NAMES, trl_class
 from seqcheck.preflighting.lora import names_in
 

@@ -10,7 +10,6 @@ from typing import Any
 
 import datasets
 
-from seqcheck.checking.session import Progress
 from seqcheck.core.case import Value
 from seqcheck.core.errors import CannotCheck
 from seqcheck.core.files import PathLike
@@ -29,12 +28,13 @@ from seqcheck.preflighting import (
 )
 from seqcheck.preflighting import config as configs
 from seqcheck.preflighting.config import TrlConfig
-from seqcheck.preflighting.data import MOST_STREAMED, Data, Loader
+from seqcheck.preflighting.data_loading import MOST_STREAMED, Data, DataReader
 from seqcheck.preflighting.preparation import Build
 from seqcheck.preflighting.problems import Problems
 from seqcheck.preflighting.record_formats import Form
-from seqcheck.targets.builtin.trl_grpo import DIVISORS
-from seqcheck.targets.hf.templates import stop_settings
+from seqcheck.search.session import Progress
+from seqcheck.targets.transformers.template_sources import stop_settings
+from seqcheck.targets.trl.grpo import DIVISORS
 from seqcheck.trace.chats import stop_ids
 
 _NOT_RUN = (
@@ -224,7 +224,7 @@ def of_trainer(
         if not kind:
             raise CannotCheck("data is for TRL's trainers. A Trainer keeps all of its records.")
         text_field = getattr(trainer.args, "dataset_text_field", "text")
-        loader = Loader((kind,), text_field, scratch, progress)
+        loader = DataReader((kind,), text_field, scratch, progress)
         if getattr(trainer, "_formatting_func", None) is not None:
             loader.form = Form("sft", {})  # The function decides which columns are needed.
         plan.data = loader.given(data)

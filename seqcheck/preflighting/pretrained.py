@@ -10,7 +10,7 @@ from seqcheck.core.errors import CannotCheck
 from seqcheck.preflighting.config import TrlConfig
 from seqcheck.preflighting.diagnosis import library_said
 from seqcheck.preflighting.problems import Problems
-from seqcheck.targets.hf.templates import stop_settings
+from seqcheck.targets.transformers.template_sources import stop_settings
 from seqcheck.trace.chats import stop_ids
 
 

@@ -4,11 +4,11 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from seqcheck.checking.session import Progress
 from seqcheck.core.errors import CannotCheck
 from seqcheck.preflighting.config import TrlConfig
-from seqcheck.preflighting.data import UNKNOWN_FORMAT, Data, Loader
+from seqcheck.preflighting.data_loading import UNKNOWN_FORMAT, Data, DataReader
 from seqcheck.preflighting.problems import BadData, Problems, WouldStop
+from seqcheck.search.session import Progress
 
 EVALUATION = "evaluation data"
 """The target of the results about it."""
@@ -41,7 +41,7 @@ def load(
 
     def loaded(kinds: tuple[str, ...], split: str, target: str, remedy: str) -> Data | None:
         """`remedy` is for a split that is missing."""
-        loader = Loader(kinds, entries.get("dataset_text_field", "text"), scratch, progress)
+        loader = DataReader(kinds, entries.get("dataset_text_field", "text"), scratch, progress)
         with problems.noted():
             try:
                 if given is not None:

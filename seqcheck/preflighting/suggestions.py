@@ -4,15 +4,15 @@ import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from seqcheck.checking.session import Progress
 from seqcheck.core.case import Value
 from seqcheck.core.data_summary import Suggestion
 from seqcheck.core.layout import width_multiple
 from seqcheck.core.result import Result
 from seqcheck.preflighting import data_pass
-from seqcheck.preflighting.data_pass import Outcome
+from seqcheck.preflighting.data_pass import DataOutcome
 from seqcheck.preflighting.job import JobCheck, settings_of
 from seqcheck.preflighting.plan import Plan
+from seqcheck.search.session import Progress
 
 SAMPLE = 200
 ROUNDS = 3
@@ -31,7 +31,7 @@ _FROM_TRUNCATION = ("has-supervision", "truncation-per-example", "one-terminator
 @dataclass(frozen=True)
 class Suggester:
     plan: Plan
-    first: Outcome
+    first: DataOutcome
     job: JobCheck | None
     progress: Progress
 

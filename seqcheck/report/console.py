@@ -80,7 +80,7 @@ def table(rows: Sequence[Sequence[str | Styled]], *, fitted: bool = False) -> No
 
 
 @dataclass(frozen=True)
-class Step:
+class Activity:
     """Something under way. A total of 0 is one that is not known."""
 
     text: str
@@ -101,11 +101,11 @@ class Step:
 def progress() -> Iterator[Callable[[str, int, int], None]]:
     """Shows one step at a time. A log also gets a line for each step of unknown length."""
     # Keep the real stderr, since a target's own output is discarded as it runs.
-    stream, logged, current = sys.stderr, set(), Step("starting")
+    stream, logged, current = sys.stderr, set(), Activity("starting")
 
     def update(step: str, done: int, total: int) -> None:
         nonlocal current
-        current = Step(step, done, total, current.began)
+        current = Activity(step, done, total, current.began)
         if not (total or step in logged or stream.isatty()):
             logged.add(step)
             click.echo(f"{one_line(step)} ...", stream)
@@ -114,13 +114,13 @@ def progress() -> Iterator[Callable[[str, int, int], None]]:
         yield update
 
 
-def live(steps: Callable[[], Sequence[Step]]) -> AbstractContextManager[object]:
+def live(steps: Callable[[], Sequence[Activity]]) -> AbstractContextManager[object]:
     """A moving bar for each step on a terminal. In a log, a line for each after a silence."""
     return _bars(steps) if sys.stderr.isatty() else _log(steps)
 
 
 @contextmanager
-def _log(steps: Callable[[], Sequence[Step]]) -> Iterator[None]:
+def _log(steps: Callable[[], Sequence[Activity]]) -> Iterator[None]:
     stream, ended = sys.stderr, threading.Event()
 
     def break_silences() -> None:
@@ -140,7 +140,7 @@ def _log(steps: Callable[[], Sequence[Step]]) -> Iterator[None]:
         thread.join()
 
 
-def _bars(steps: Callable[[], Sequence[Step]]) -> AbstractContextManager[object]:
+def _bars(steps: Callable[[], Sequence[Activity]]) -> AbstractContextManager[object]:
     from rich import text
     from rich.console import Console
     from rich.live import Live

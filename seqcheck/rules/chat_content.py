@@ -5,8 +5,8 @@ from collections.abc import Iterator
 
 from seqcheck.core.chat import USUAL_ROLES, Chat, Piece
 from seqcheck.core.spec import Observes
+from seqcheck.rules.labels_supervised import has_supervision
 from seqcheck.rules.rule import rule
-from seqcheck.rules.targets_supervised import has_supervision
 from seqcheck.rules.violation import Violation, excerpt, in_chat
 
 _NAMES = {

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from seqcheck.core.downstream import RULE, Call
+from seqcheck.core.downstream import RULE, DownstreamCall
 from seqcheck.core.observation import Crash
 from seqcheck.core.spec import Observes
 from seqcheck.rules.rule import rule
@@ -45,7 +45,7 @@ def _fills_a_generation_batch(prompts: Prompts) -> Iterator[Violation]:
 
 # It judges the loaded library's signatures, and so takes no part in the search.
 @rule(RULE, "contract", reads=Observes(0))
-def call_compatible(call: Call) -> Iterator[Violation]:
+def call_compatible(call: DownstreamCall) -> Iterator[Violation]:
     """Calls that downstream code makes still bind.
 
     A new required argument, or a renamed one, is a TypeError in every trainer built on the library.

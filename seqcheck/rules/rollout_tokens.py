@@ -11,9 +11,9 @@ from seqcheck.core.rollouts import Rollouts, Sample, ScoredRow
 from seqcheck.core.spec import Observes
 from seqcheck.rules.batch_fields import fields_aligned
 from seqcheck.rules.batch_lengths import length_bounded
+from seqcheck.rules.labels import shift_exactly_once
+from seqcheck.rules.labels_supervised import supervision_exact
 from seqcheck.rules.rule import rule
-from seqcheck.rules.targets import shift_exactly_once
-from seqcheck.rules.targets_supervised import supervision_exact
 from seqcheck.rules.violation import Violation, first, in_records
 from seqcheck.trace.dataset import Prompts
 from seqcheck.trace.table import window

@@ -3,8 +3,8 @@
 from collections.abc import Iterator
 
 from seqcheck.core.spec import Observes
+from seqcheck.rules.labels import wrong_target
 from seqcheck.rules.rule import rule
-from seqcheck.rules.targets import wrong_target
 from seqcheck.rules.violation import Violation, at, first, in_records, in_sequence
 from seqcheck.trace.dataset import RecordFlag, Records
 from seqcheck.trace.run import Run

@@ -6,7 +6,7 @@ from itertools import pairwise
 from typing import NamedTuple
 
 from seqcheck.core.result import Line
-from seqcheck.rules.loader import dp_partition
+from seqcheck.rules.data_order import dp_partition
 from seqcheck.rules.violation import Violation
 from seqcheck.trace.training import Training
 from seqcheck.trace.vocabulary import example_name

@@ -13,7 +13,7 @@ from seqcheck.core.spec import Observes
 from seqcheck.rules.rule import rule
 from seqcheck.rules.violation import Bound, Violation
 from seqcheck.trace.combination import distance, flat
-from seqcheck.trace.events import Process, Samples
+from seqcheck.trace.events import ObservedProcess, Samples
 from seqcheck.trace.run import Comparison
 from seqcheck.trace.training import OptimizerStep, Splits, Training
 from seqcheck.trace.vocabulary import example_name
@@ -111,7 +111,9 @@ def _first_steps(runs: Comparison) -> Splits | None:
         ends = [n for n, event in enumerate(events) if event["event"] == "step"]
         if run.crash or not ends or any(event["event"] == "trouble" for event in events):
             return None
-        jobs.append(Training([Process(events[: ends[0] + 1])], replace(run.policy, loss="any")))
+        jobs.append(
+            Training([ObservedProcess(events[: ends[0] + 1])], replace(run.policy, loss="any"))
+        )
     sizes = [each.batch.rows for each in jobs[0].batches]
     # A mean of micro-batches' means is the mean of their rows only if they are equally large.
     if len(sizes) < 2 or (runs.base.policy.loss == "batch_mean" and len(set(sizes)) > 1):

@@ -16,7 +16,7 @@ from seqcheck.sandbox.access import Access, Account, Unprotected
 from seqcheck.sandbox.gateway import Gateway
 from seqcheck.sandbox.peers import Peers
 from seqcheck.sandbox.system_calls import SystemCall
-from seqcheck.sandbox.view import View
+from seqcheck.sandbox.view import PrivateView
 from seqcheck.sandbox.writes import Writes
 
 _NAME_SERVICE = 53
@@ -37,7 +37,7 @@ class Sandbox:
         self._writable = [self._scratch, *access.paths]
         self._has_view = has_view and Path("/") not in access.paths
         self._is_refusing = not has_view and Path("/") not in access.paths
-        self._view: View | None = None
+        self._view: PrivateView | None = None
         self._exit_codes: dict[int, int] | None = None
         self._obstacle = ""
 
@@ -82,11 +82,11 @@ class Sandbox:
         Thread(target=gateway.serve_forever, daemon=True).start()
         return process
 
-    def _build_view(self, words: Sequence[str]) -> View:
+    def _build_view(self, words: Sequence[str]) -> PrivateView:
         named = [word.rpartition("=")[2] for word in words]
         used = [os.path.realpath(path) for path in (".", os.path.expanduser("~"), *named)]
         try:
-            return View(
+            return PrivateView(
                 self._folder / "view",
                 self._writable,
                 [*map(Path, used), *self._writable, *self._caches],

@@ -33,7 +33,7 @@ _LARGEST_COPY = 1 << 20
 """In a rebuilt folder, a file of more bytes is read-only."""
 
 
-class View:
+class PrivateView:
     """Building one moves this process into a mount namespace of its own, and raises OSError if
     the system forbids that. The process keeps the real files: only a child that calls `enter`
     gets the view.

@@ -15,7 +15,7 @@ from seqcheck.scripts import measures
 from seqcheck.scripts.measures import batches
 from seqcheck.scripts.pasting import Name
 from seqcheck.scripts.source import Definition, top_level
-from seqcheck.scripts.writing import Call, Code, call, literal
+from seqcheck.scripts.writing import Code, PastedCall, call, literal
 from seqcheck.trace.run import Run
 from seqcheck.trace.shards import loading_ranks
 from seqcheck.trace.vocabulary import FIRST_TRACED, IGNORE
@@ -46,7 +46,7 @@ class Facts:
         return list(self.violation.place.ranks or loading_ranks(run.case.layout, run.observations))
 
     @property
-    def batches(self) -> Call:
+    def batches(self) -> PastedCall:
         place, layout = self.violation.place, self.run.case.layout
         if layout.pp > 1 and place.stage == "model_input" and place.batch is None:
             ends = [(rank, layout.group(rank, "pp")[-1]) for rank in self.readers]
@@ -105,7 +105,7 @@ class Facts:
         return bool(np.count_nonzero(source.tokens == token) != 1 or token == self.pad)
 
 
-def assertion(facts: Facts) -> tuple[Call, str]:
+def assertion(facts: Facts) -> tuple[PastedCall, str]:
     """The call that gives `found`, and the statement that asserts what it should be."""
     violation, place = facts.violation, facts.violation.place
     steps = (step for seen in facts.run.observations for step in seen.steps)
@@ -121,7 +121,7 @@ def assertion(facts: Facts) -> tuple[Call, str]:
         found = call(batches.at_token, measure, facts.batches, token=place.token, **cell)
     else:
         given = {n: getattr(facts if hasattr(Facts, n) else place, n) for n in parameters}
-        found = Call(measure, (), given)
+        found = PastedCall(measure, (), given)
     if violation.quantity in COMPARED:
         failure = literal(f"The {violation.quantity} is {{value}}, and should be {{due}}.")
         return found, f"for value, due in found:\n    assert value == due, f{failure}"

@@ -11,8 +11,6 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from seqcheck.checking.replay import jobs_for
-from seqcheck.checking.session import GivenTarget, Session
 from seqcheck.core import downstream
 from seqcheck.core.case import Case
 from seqcheck.core.errors import Unsupported
@@ -26,8 +24,11 @@ from seqcheck.scripts import running, writing
 from seqcheck.scripts.assertion import Facts, assertion
 from seqcheck.scripts.pasting import Name
 from seqcheck.scripts.writing import call
+from seqcheck.search.replay import jobs_for
+from seqcheck.search.session import GivenTarget, Session
 from seqcheck.search.trials import Runner, Trials
-from seqcheck.targets import catalogue, downstream_calls, stand_ins
+from seqcheck.stand_ins import cpu_patches
+from seqcheck.targets import catalogue, downstream_calls
 from seqcheck.targets.recipe import DRY_RUN
 from seqcheck.trace.run import Run
 
@@ -71,8 +72,8 @@ def _of_call(runner: Runner, finding: Result) -> tuple[str, str]:
             summary = f"The call {made} of {made.name} does not bind. {made.problem}"
             bind = call(downstream_calls.bind, made.function, made.positional, made.keywords)
             # Every listed call is into Megatron, and its import needs no more than these.
-            fakes = stand_ins.setup({stand_ins.FAKE_TRITON} & {*runner.spec.stand_ins})
-            setup = [Recipe.of(stand_ins.add_typing_override), *fakes]
+            fakes = cpu_patches.setup({cpu_patches.FAKE_TRITON} & {*runner.spec.stand_ins})
+            setup = [Recipe.of(cpu_patches.add_typing_override), *fakes]
             text = writing.script(
                 summary, runner.spec.versions, setup, {"bound": bind}, 'print("It binds:", bound)'
             )

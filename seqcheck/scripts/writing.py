@@ -20,7 +20,7 @@ class Code(str):
 
 
 @dataclass(frozen=True)
-class Call:
+class PastedCall:
     """A call of a function that is to be pasted."""
 
     function: Name
@@ -28,8 +28,8 @@ class Call:
     keywords: dict[str, Any]
 
 
-def call(function: Callable[..., Any], /, *positional: Any, **keywords: Any) -> Call:
-    return Call(Name(function.__module__, function.__name__), positional, keywords)
+def call(function: Callable[..., Any], /, *positional: Any, **keywords: Any) -> PastedCall:
+    return PastedCall(Name(function.__module__, function.__name__), positional, keywords)
 
 
 def script(
@@ -42,7 +42,7 @@ def script(
     """A report's values reach the code only as literals, and its text only as the docstring."""
     paster, blocks = Paster(reserved=(*variables, "expected", "due")), []
     for step in setup:
-        first = Call(Name(step.module, step.name), (), step.arguments)
+        first = PastedCall(Name(step.module, step.name), (), step.arguments)
         blocks += [*paster.paste(first.function), literal(first)]
     blocks += paster.paste(*_functions(list(variables.values())))
     blocks += [f"{name} = {literal(value)}" for name, value in variables.items()]
@@ -58,7 +58,7 @@ def _functions(value: Any) -> list[Name]:
     """The functions that a value calls or names."""
     if isinstance(value, Name):
         return [value]
-    if isinstance(value, Call):
+    if isinstance(value, PastedCall):
         return [*_functions([*value.positional, *value.keywords.values()]), value.function]
     return [name for item in value for name in _functions(item)] if type(value) is list else []
 
@@ -87,7 +87,7 @@ def literal(value: Any, room: int = WIDTH - 8) -> str:
             return str(value)
         case Name(_, name):
             return str(name)
-        case Call(function, positional, keywords):
+        case PastedCall(function, positional, keywords):
             parts = [*map(inner, positional), *(f"{k}={inner(v)}" for k, v in keywords.items())]
             return _bracketed(f"{inner(function)}(", parts, ")", room)
         case str(text):

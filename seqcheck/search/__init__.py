@@ -1,1 +1,1 @@
-"""Generates cases, judges them, and shrinks what fails into distinct findings."""
+"""`seqcheck check` and `replay`: generates cases, judges them, and shrinks what fails."""

@@ -11,7 +11,7 @@ from seqcheck.rules.judge import Verdicts, judge
 from seqcheck.rules.rule import Rule
 from seqcheck.rules.violation import Violation
 from seqcheck.search.hangs import Hangs
-from seqcheck.targets.calls import earlier_cases
+from seqcheck.targets.collator_calls import earlier_cases
 from seqcheck.trace.run import Comparison, OtherRows, Run
 
 REFUSAL = "refusal"

@@ -1,7 +1,6 @@
 """Finds a target by name, and loads its driver."""
 
 import importlib
-import pkgutil
 from collections.abc import Mapping
 from dataclasses import replace
 from functools import cache
@@ -10,7 +9,6 @@ from typing import Any
 from seqcheck.core.case import Value
 from seqcheck.core.errors import CannotCheck, unknown
 from seqcheck.core.layout import Layout
-from seqcheck.targets import builtin
 from seqcheck.targets.driver import BuiltIn, Driver, Job, versions
 from seqcheck.targets.user.distributed import GetBatchDriver, SharderDriver
 from seqcheck.targets.user.loader import LoaderDriver
@@ -18,14 +16,21 @@ from seqcheck.targets.user.loading import as_target, import_target
 from seqcheck.targets.user.probes import Probe, ProbedCollator
 from seqcheck.targets.user.rollout_collator import RolloutCollator
 
+_MODULES = (
+    "accelerate.loader", "accelerate.parallel", "deepspeed.ulysses", "megatron.batch",
+    "megatron.dataset", "megatron.train", "transformers.collators", "transformers.models",
+    "transformers.templates", "transformers.trainer", "trl.dpo", "trl.gkd", "trl.grpo", "trl.kto",
+    "trl.pack", "trl.reward", "trl.rloo", "trl.sft",
+)  # fmt: skip
+"""A built-in target's name is also its module's. Each defines `TARGET`, and imports its library
+only inside functions."""
+
 
 @cache
 def built_ins() -> dict[str, BuiltIn]:
-    names = [module.name for module in pkgutil.iter_modules(builtin.__path__)]
-    targets = [importlib.import_module(f"{builtin.__name__}.{name}").TARGET for name in names]
-    return {
-        target.name: target for target in sorted(targets, key=lambda t: (bool(t.libraries), t.name))
-    }
+    names = ("reference.target", *_MODULES)
+    targets = [importlib.import_module(f"seqcheck.targets.{name}").TARGET for name in names]
+    return {target.name: target for target in targets}
 
 
 def built_in(name: str) -> BuiltIn | None:
@@ -95,14 +100,8 @@ def user_driver(code: Any, job: Job, probe: Probe | None = None) -> Driver:
 
 def _trainer_driver(trainer: Any, job: Job) -> Driver:
     """A trainer is driven as the built-in target of the class that it derives from is."""
-    from seqcheck.targets.builtin import (
-        transformers_trainer,
-        trl_dpo,
-        trl_gkd,
-        trl_grpo,
-        trl_rloo,
-        trl_sft,
-    )
+    from seqcheck.targets.transformers import trainer as transformers_trainer
+    from seqcheck.targets.trl import dpo, gkd, grpo, rloo, sft
 
     if job.layout.pp > 1:
         raise CannotCheck("A trainer has no pp axis: it has dp, tp, cp and sp. Change the layout.")
@@ -110,11 +109,11 @@ def _trainer_driver(trainer: Any, job: Job) -> Driver:
         base.__name__ for base in getattr(trainer, "__mro__", ()) if base.__module__[:4] == "trl."
     }
     drivers: dict[str, Any] = {
-        "GKDTrainer": trl_gkd.Gkd,  # It derives from SFTTrainer.
-        "SFTTrainer": trl_sft.Sft,
-        "DPOTrainer": trl_dpo.Dpo,
-        "GRPOTrainer": trl_grpo.Grpo,
-        "RLOOTrainer": trl_rloo.Rloo,
+        "GKDTrainer": gkd.Gkd,  # It derives from SFTTrainer.
+        "SFTTrainer": sft.Sft,
+        "DPOTrainer": dpo.Dpo,
+        "GRPOTrainer": grpo.Grpo,
+        "RLOOTrainer": rloo.Rloo,
     }
     for name in (name for name in drivers if name in bases):
         driver: Driver = drivers[name](job, trainer)

@@ -5,10 +5,10 @@ from collections.abc import Iterable
 from dataclasses import replace
 from pkgutil import resolve_name
 
-from seqcheck.core.downstream import Call
+from seqcheck.core.downstream import DownstreamCall
 
 INTO_MEGATRON = tuple(
-    Call(
+    DownstreamCall(
         package="megatron-bridge",
         first=first,
         last=last,
@@ -25,7 +25,7 @@ INTO_MEGATRON = tuple(
 )
 
 
-def bound(calls: Iterable[Call]) -> tuple[Call, ...]:
+def bound(calls: Iterable[DownstreamCall]) -> tuple[DownstreamCall, ...]:
     return tuple(replace(call, problem=_problem(call)) for call in calls)
 
 
@@ -36,7 +36,7 @@ def bind(
     return inspect.signature(resolve_name(function)).bind(*positional, **dict.fromkeys(keywords))
 
 
-def _problem(call: Call) -> str | None:
+def _problem(call: DownstreamCall) -> str | None:
     try:
         bind(call.function, call.positional, call.keywords)
     except (ImportError, AttributeError):

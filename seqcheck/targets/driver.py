@@ -20,7 +20,7 @@ from seqcheck.core.errors import CannotCheck, SetupFailed
 from seqcheck.core.layout import Layout
 from seqcheck.core.observation import Crash, Observation
 from seqcheck.core.spec import Refusal, TargetSpec
-from seqcheck.targets import device
+from seqcheck.stand_ins import device
 from seqcheck.targets.stopwatch import counted
 
 _ABOUT_A_GPU = re.compile("cuda|nccl|nvidia|cublas|cudnn|accelerator device|triton", re.I)

@@ -24,7 +24,7 @@ from typing import Any
 from seqcheck.core.case import Case
 from seqcheck.core.observation import LoaderPass, Observation, Recipe, Snapshot
 from seqcheck.core.spec import TargetSpec
-from seqcheck.targets.device import has_gpu_tensor
+from seqcheck.stand_ins.device import has_gpu_tensor
 from seqcheck.targets.driver import catching_crash
 
 Record = Callable[[str, Any], None]

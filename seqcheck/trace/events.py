@@ -123,7 +123,7 @@ class Window:
 
 
 @dataclass
-class Process:
+class ObservedProcess:
     """All that one process reported."""
 
     events: list[Event]
@@ -206,9 +206,9 @@ def _add(earlier: Pass, later: Pass) -> None:
     earlier.doubt = earlier.doubt or later.doubt
 
 
-def jobs_of(processes: Iterable[Process]) -> list[list[Process]]:
+def jobs_of(processes: Iterable[ObservedProcess]) -> list[list[ObservedProcess]]:
     """A command may train several times. The nth process to have a rank belongs to the nth job."""
-    by_place: dict[int, dict[int, list[Process]]] = {}
+    by_place: dict[int, dict[int, list[ObservedProcess]]] = {}
     for process in processes:
         if process.all("backward"):
             by_place.setdefault(process.world, {}).setdefault(process.rank, []).append(process)
@@ -219,7 +219,7 @@ def jobs_of(processes: Iterable[Process]) -> list[list[Process]]:
     ]
 
 
-def windows_of(job: Sequence[Process]) -> list[Window]:
+def windows_of(job: Sequence[ObservedProcess]) -> list[Window]:
     windows = []
     for of_ranks in zip_longest(*(process.windows for process in job), fillvalue=Window()):
         windows.append(window := Window())

@@ -8,10 +8,10 @@ import numpy as np
 
 from seqcheck.core.observation import Array
 from seqcheck.core.policy import Policy
-from seqcheck.trace import tracing
+from seqcheck.trace import observed_passes
 from seqcheck.trace.batch import Batch
 from seqcheck.trace.combination import Combination, combination_of
-from seqcheck.trace.events import UNKNOWN, Pass, Process, Window, windows_of
+from seqcheck.trace.events import UNKNOWN, ObservedProcess, Pass, Window, windows_of
 from seqcheck.trace.joining import join_shards, with_rows_first
 from seqcheck.trace.run import Run
 from seqcheck.trace.source import Source
@@ -115,7 +115,7 @@ class Training:
 
     def __init__(
         self,
-        job: Sequence[Process],
+        job: Sequence[ObservedProcess],
         policy: Policy,
         source: Source | None = None,
         *,
@@ -128,14 +128,14 @@ class Training:
         self.world = job[0].world
         windows = windows_of(job)
         with_rows_first(windows)
-        if source and not tracing.holds_records(_passes(windows), source, named=named):
+        if source and not observed_passes.holds_records(_passes(windows), source, named=named):
             source = None
         self.layout = join_shards(windows, self.world, consecutive_ids=source is not None)
         self.source = source
         self.excerpts: list[tuple[Run, list[Pass]]] = []
         passes = _passes(windows)
         context = Context(policy=policy, sharded=False, attention=None)
-        untraced = (tracing.untraced(each, context) for each in passes)
+        untraced = (observed_passes.untraced(each, context) for each in passes)
         batches = iter(list(self._traced(passes, source) if source else untraced))
         self.steps = [
             OptimizerStep(
@@ -150,11 +150,11 @@ class Training:
         self.batches = [each for step in self.steps for each in step.batches]
 
     def _traced(self, passes: list[Pass], source: Source) -> Iterator[Batch]:
-        tracing.tidied(passes, source)
-        tracing.without_fillers(passes, source)
-        encoding = tracing.with_template(passes, source)
-        for stretch in tracing.excerpts(passes, source):
-            run = tracing.traced(stretch, source.case, encoding, self.policy)
+        observed_passes.tidied(passes, source)
+        observed_passes.without_fillers(passes, source)
+        encoding = observed_passes.with_template(passes, source)
+        for stretch in observed_passes.excerpts(passes, source):
+            run = observed_passes.traced(stretch, source.case, encoding, self.policy)
             self.excerpts.append((run, stretch))
             yield from run.final.batches
 

@@ -10,16 +10,16 @@ from datasets import Dataset
 from trl import SFTConfig, SFTTrainer
 
 from seqcheck import Layout
-from seqcheck.targets import stand_ins
-from seqcheck.targets.hf.engines import Engine, launch_rank
+from seqcheck.stand_ins import cpu_patches
+from seqcheck.targets.trainer.engines import Engine, launch_rank
 
 dist.init_process_group("gloo")
 model, data, name, layout, config = sys.argv[1:]
 engine = Engine(name, Layout.parse(layout))
 if engine.is_deepspeed:
-    stand_ins.for_ulysses()
+    cpu_patches.for_ulysses()
 if engine.layout.cp > 1:
-    stand_ins.for_ring_attention()
+    cpu_patches.for_ring_attention()
 launch_rank(**engine.launch())
 with open(data) as file:
     records = Dataset.from_list([json.loads(line) for line in file])

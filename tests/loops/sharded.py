@@ -32,7 +32,7 @@ optimizer = torch.optim.AdamW(model.parameters(), lr=1e-3)
 if engine.startswith("zero"):
     import deepspeed
 
-    from seqcheck.targets.stand_ins import disable_shared_memory_collectives
+    from seqcheck.stand_ins.cpu_patches import disable_shared_memory_collectives
 
     disable_shared_memory_collectives()
     config = {

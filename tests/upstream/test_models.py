@@ -11,7 +11,7 @@ import torch
 import transformers
 from torch.nn import functional
 
-from seqcheck.targets.hf.architectures import shrunk
+from seqcheck.tiny.architectures import shrunk
 
 pytestmark = pytest.mark.long
 TABLE = (Path(__file__).parents[2] / "docs/models.md").read_text().partition("## The table")[2]

@@ -1,7 +1,7 @@
 """Measures of a Megatron step. Its recipe has run each document alone already."""
 
+from seqcheck.exact.gradients import gradient_distance
 from seqcheck.scripts.running import Recorded
-from seqcheck.targets.gradients import gradient_distance
 
 
 def logit_error(ranks: list[Recorded]) -> list[float]:

@@ -12,9 +12,7 @@ from typing import Any
 
 import torch
 
-from seqcheck.scripts.running import Recorded
-from seqcheck.targets.gradients import gradient_distance
-from seqcheck.targets.hf.per_document import (
+from seqcheck.exact.documents_alone import (
     Document,
     applied_gradient,
     cross_entropy_terms,
@@ -23,6 +21,8 @@ from seqcheck.targets.hf.per_document import (
     gradient_of,
     run_alone,
 )
+from seqcheck.exact.gradients import gradient_distance
+from seqcheck.scripts.running import Recorded
 
 Documents = list[tuple[list[int], list[int]]]
 """The tokens of each, and the id that each token predicts."""

@@ -10,7 +10,7 @@ from seqcheck.targets.driver import Job
 from seqcheck.targets.megatron import bridge, checkout
 from seqcheck.targets.megatron.entry import Batch, GetBatch
 from seqcheck.targets.megatron.loading import checkout_of
-from seqcheck.targets.megatron.training import ForwardStep, forward_step
+from seqcheck.targets.megatron.train_recipe import ForwardStep, forward_step
 from seqcheck.targets.target import Target
 from seqcheck.targets.user.loading import import_target
 from seqcheck.targets.user.parameters import Parameters

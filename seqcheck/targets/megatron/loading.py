@@ -10,15 +10,15 @@ from packaging.version import Version
 
 from seqcheck.core.errors import CannotCheck, Unsupported
 from seqcheck.core.observation import Recipe
-from seqcheck.targets import device, stand_ins
+from seqcheck.stand_ins import cpu_patches, device
 from seqcheck.targets.driver import Job, versions
 
 _KERNELS = {
-    stand_ins.PLAIN_MAMBA: Recipe(
-        "seqcheck.targets.megatron.kernels", "use_plain_mamba_kernels", {}
+    cpu_patches.PLAIN_MAMBA: Recipe(
+        "seqcheck.stand_ins.megatron_kernels", "use_plain_mamba_kernels", {}
     ),
-    stand_ins.PLAIN_NORM: Recipe(
-        "seqcheck.targets.megatron.kernels", "mark_norms_for_sequence_parallel", {}
+    cpu_patches.PLAIN_NORM: Recipe(
+        "seqcheck.stand_ins.megatron_kernels", "mark_norms_for_sequence_parallel", {}
     ),
 }
 """By name, since their module imports torch."""
@@ -40,9 +40,9 @@ def import_megatron(
     checkout = checkout_of(job)
     if checkout and str(checkout) not in sys.path:
         sys.path.insert(0, str(checkout))
-    described = stand_ins.for_megatron()
+    described = cpu_patches.for_megatron()
     if for_models and not (uses_transformer_engine() and find_spec("mamba_ssm")):
-        described += _apply(stand_ins.PLAIN_MAMBA)
+        described += _apply(cpu_patches.PLAIN_MAMBA)
     version = import_module("megatron.core.package_info").__version__
     if Version(Version(version).base_version) < Version(oldest):
         raise Unsupported(
@@ -50,14 +50,14 @@ def import_megatron(
             "Pin one: --with megatron-core==VERSION."
         )
     if checkout:
-        described += stand_ins.for_dataset_helpers()
+        described += cpu_patches.for_dataset_helpers()
     import_module("megatron.core.datasets.helpers")
     if job.layout.cp > 1:
-        described += stand_ins.for_thd_cut()
+        described += cpu_patches.for_thd_cut()
     if for_models:
-        described += stand_ins.for_megatron_models()
+        described += cpu_patches.for_megatron_models()
     if for_models and not uses_transformer_engine():
-        described += (stand_ins.PLAIN_ATTENTION, *_apply(stand_ins.PLAIN_NORM))
+        described += (cpu_patches.PLAIN_ATTENTION, *_apply(cpu_patches.PLAIN_NORM))
     return {"megatron-core": version} | versions("torch"), described
 
 
@@ -84,6 +84,8 @@ def import_sft_dataset() -> bool:
 
 def megatron_setup(described: tuple[str, ...]) -> tuple[Recipe, ...]:
     if device.as_on_gpu():  # A script runs on the CPU.
-        described = (stand_ins.CUDA_IS_CPU, *described)
-    calls = [_KERNELS.get(text) or next(iter(stand_ins.setup([text])), None) for text in described]
-    return (Recipe.of(stand_ins.add_typing_override), *filter(None, calls))
+        described = (cpu_patches.CUDA_IS_CPU, *described)
+    calls = [
+        _KERNELS.get(text) or next(iter(cpu_patches.setup([text])), None) for text in described
+    ]
+    return (Recipe.of(cpu_patches.add_typing_override), *filter(None, calls))

@@ -12,7 +12,7 @@ import numpy as np
 from megatron.core.datasets.indexed_dataset import IndexedDatasetBuilder
 from torch.utils.data import default_collate
 
-from seqcheck.targets.megatron.data import add_documents, open_gpt_dataset, read_samples
+from seqcheck.targets.megatron.dataset_recipes import add_documents, open_gpt_dataset, read_samples
 from seqcheck.targets.megatron.sparse import holes_are_free
 from seqcheck.targets.recipe import Record
 

@@ -13,7 +13,7 @@ from seqcheck.core.options import Options, like, option
 from seqcheck.core.policy import Policy
 from seqcheck.core.spec import Inputs, Observes, TargetSpec
 from seqcheck.reference.arguments import Batch
-from seqcheck.targets.calls import observe_call, pad_id
+from seqcheck.targets.collator_calls import observe_call, pad_id
 from seqcheck.targets.driver import versions
 from seqcheck.targets.reference import loss_weights
 from seqcheck.targets.reference.row_containers import FORMS, in_form

@@ -11,9 +11,9 @@ from seqcheck.core.layout import Layout
 from seqcheck.core.observation import Observation, Sharding, Snapshot
 from seqcheck.core.options import Options, like, option
 from seqcheck.core.policy import Policy
-from seqcheck.core.spec import Inputs, Observes, Process, TargetSpec
+from seqcheck.core.spec import Inputs, Observes, RunsIn, TargetSpec
 from seqcheck.reference.arguments import IGNORE, Batch
-from seqcheck.targets import device
+from seqcheck.stand_ins import device
 from seqcheck.targets.driver import catching_crash, versions
 from seqcheck.targets.reference import loss_weights
 from seqcheck.targets.whole_batches import dealt_rows, megatron_style, repeating, whole_batch
@@ -61,7 +61,7 @@ class Distribution:
             observes=Observes.BATCHES | Observes.RANKS | Observes.GRADIENTS,
             max_examples=60,
             inputs=Inputs(empty_rows=False),
-            process=Process.RANKS,
+            process=RunsIn.RANKS,
             versions=versions("numpy", "torch"),
         )
 

@@ -13,7 +13,7 @@ from seqcheck.core.fields import IGNORE
 from seqcheck.core.observation import Encoding, Observation, Snapshot
 from seqcheck.core.options import CONTAINER, PAD_TOKEN_ID, Option, Options, flag, like, option
 from seqcheck.core.spec import Inputs, TargetSpec
-from seqcheck.targets.calls import CALL_OPTIONS, Collate, observe_call
+from seqcheck.targets.collator_calls import CALL_OPTIONS, Collate, observe_call
 from seqcheck.targets.driver import Job, versions
 from seqcheck.targets.stopwatch import counted
 from seqcheck.targets.target import Target
@@ -294,6 +294,6 @@ def _tokenizer(pad_token_id: int, eos_token_id: int) -> Any:
         raise CannotCheck(
             "The target takes a tokenizer, which needs transformers. Install seqcheck's [hf] extra."
         )
-    from seqcheck.targets.hf.tiny import tiny_tokenizer
+    from seqcheck.tiny.models import tiny_tokenizer
 
     return tiny_tokenizer(pad_token_id=pad_token_id, eos_token_id=eos_token_id)

@@ -12,9 +12,9 @@ from seqcheck.core.errors import CannotCheck
 from seqcheck.core.fields import TOKENS
 from seqcheck.core.observation import Observation, Sharding, Snapshot
 from seqcheck.core.options import Options, flag, option
-from seqcheck.core.spec import Inputs, Observes, Process, TargetSpec
+from seqcheck.core.spec import Inputs, Observes, RunsIn, TargetSpec
 from seqcheck.reference.arguments import Batch, returned
-from seqcheck.targets.device import has_gpu_tensor
+from seqcheck.stand_ins.device import has_gpu_tensor
 from seqcheck.targets.driver import Job, catching_crash
 from seqcheck.targets.packed_params import with_params_as_fields
 from seqcheck.targets.target import Target
@@ -80,7 +80,7 @@ class SharderDriver:
             options=self.parameters.options(target, SharderOptions.offered(), ["pad_token_id"]),
             observes=Observes.RANKS if target.setup else Observes.SHARDS,
             max_examples=100,
-            process=Process.RANKS if target.setup else Process.ANY,
+            process=RunsIn.RANKS if target.setup else RunsIn.ANY,
             inputs=Inputs(empty_rows=False, constants=constants_of(target.function)),
             versions=imported_versions(target.function),
             definition=definition_of(target.function),
@@ -130,7 +130,7 @@ class GetBatchDriver:
             observes=Observes.RANKS,
             max_examples=40,
             inputs=Inputs(longest_row=0, empty_rows=False),
-            process=Process.RANKS,
+            process=RunsIn.RANKS,
             versions=imported_versions(target.function),
             definition=definition_of(target.function),
         )

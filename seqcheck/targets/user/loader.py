@@ -14,8 +14,8 @@ from seqcheck.core.errors import CannotCheck
 from seqcheck.core.observation import Crash, LoaderPass, LoaderRun, Observation
 from seqcheck.core.options import Option, flag
 from seqcheck.core.policy import Policy
-from seqcheck.core.spec import Inputs, Observes, Process, TargetSpec
-from seqcheck.targets.calls import in_container
+from seqcheck.core.spec import Inputs, Observes, RunsIn, TargetSpec
+from seqcheck.targets.collator_calls import in_container
 from seqcheck.targets.driver import Job, catching_crash, seed_globally
 from seqcheck.targets.target import Target
 from seqcheck.targets.user import outputs
@@ -90,7 +90,7 @@ class LoaderDriver:
                 empty_rows=False,
             ),
             max_examples=60,
-            process=Process.RANKS if on_ranks else Process.ANY,
+            process=RunsIn.RANKS if on_ranks else RunsIn.ANY,
             versions=imported_versions(target.function),
             definition=definition_of(target.function),
             readings=tuple(parameters.described()),

@@ -146,6 +146,6 @@ def import_ahead(target: Target) -> None:
         if target.kind not in (*TAKE_ROWS, "rollout"):
             importlib.import_module("torch")
         elif "tokenizer" in Parameters(target.function).recognising(OF_COLLATORS, {}):
-            from seqcheck.targets.hf.tiny import tiny_tokenizer
+            from seqcheck.tiny.models import tiny_tokenizer
 
             tiny_tokenizer()

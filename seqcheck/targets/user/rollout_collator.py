@@ -15,9 +15,9 @@ from seqcheck.core.options import PAD_TOKEN_ID, Options, like, option
 from seqcheck.core.policy import Policy
 from seqcheck.core.rollouts import Rollouts, Sample
 from seqcheck.core.spec import Inputs, Observes, TargetSpec
-from seqcheck.targets.calls import pad_id
+from seqcheck.targets.collator_calls import pad_id
 from seqcheck.targets.driver import Job, catching_crash
-from seqcheck.targets.rollouts import completion_name, matched, token_names
+from seqcheck.targets.rollout_matching import completion_name, matched, token_names
 from seqcheck.targets.target import Target
 from seqcheck.targets.user import outputs
 from seqcheck.targets.user.libraries import imported_versions
@@ -35,7 +35,7 @@ from seqcheck.trace.source import Source
 from seqcheck.trace.vocabulary import EOS, FIRST_TRACED
 
 
-class Row(dict[str, Any]):
+class AliasedRow(dict[str, Any]):
     """A row that also answers to the other usual names of its keys."""
 
     def __missing__(self, key: str) -> Any:
@@ -132,7 +132,7 @@ class RolloutCollator:
             return None
         for container in (self.container,) if self.container else ("list", "tensor"):
             with catching_crash(attempt := Observation()):
-                batch = collate([Row(row) for row in _in(rows, container)])
+                batch = collate([AliasedRow(row) for row in _in(rows, container)])
             if (crash := attempt.crash) is None:
                 self.container = container
                 return batch

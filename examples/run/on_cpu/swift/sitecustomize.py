@@ -2,7 +2,7 @@
 
 from transformers import PreTrainedModel
 
-from seqcheck.targets.flash_kernels import use_plain_flash_kernels
+from seqcheck.stand_ins.flash_attention_kernels import use_plain_flash_kernels
 
 use_plain_flash_kernels()
 PreTrainedModel._flash_attn_can_dispatch = lambda *_, **__: True

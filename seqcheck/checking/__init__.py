@@ -1,1 +1,0 @@
-"""Checks and replays: from a user's request to a report."""

@@ -1,0 +1,67 @@
+"""The traceable records behind `{data}`."""
+
+import json
+import random
+from pathlib import Path
+from typing import Any
+
+from seqcheck.command.settings import Settings
+from seqcheck.core.case import Case, Example, Kind
+from seqcheck.core.observation import Encoding
+from seqcheck.trace.source import Message, Row, Source
+from seqcheck.trace.vocabulary import EOS, is_desirable, word
+
+_CHATS = ("messages", "sharegpt")
+
+
+def generate(settings: Settings, seed: int) -> Source:
+    """Completions vary widely, so that micro-batches seldom have equally many targets."""
+    draw, form = random.Random(seed).randint, settings.format
+    kinds: dict[str, Kind] = {"preference": "preference", "unpaired": "unpaired"}
+    examples = []
+    for index in range(settings.records):
+        lengths = {"prompt": draw(2, 6), "completion": draw(1, 10)}
+        if form == "preference":
+            lengths["rejected"] = draw(1, 10)
+        elif form in _CHATS and settings.turns > 1 and index % 4 == 1:
+            lengths |= {"second_prompt": draw(1, 3), "second_completion": draw(1, 3)}
+        examples.append(Example(**lengths))  # type: ignore[arg-type]
+    chat = form in (*_CHATS, "conversational_prompt")
+    encoding = Encoding(eos_token_id=EOS, adds_eos=True, chat=chat, supervise=settings.supervise)
+    case = Case(examples=tuple(examples), kind=kinds.get(form, "sft"))
+    return Source(case, encoding, settings.policy)
+
+
+def write(source: Source, settings: Settings, path: Path) -> None:
+    records = (_record(row, index, settings) for index, row in enumerate(source.rows))
+    path.write_text("".join(json.dumps(record) + "\n" for record in records))
+
+
+def _text(message: Message) -> str:
+    return " ".join(map(word, message.tokens.tolist()))
+
+
+def _record(row: Row, index: int, settings: Settings) -> dict[str, Any]:
+    chat = [{"role": message.role, "content": _text(message)} for message in row.messages]
+    # The space lets a prompt and its completion be joined as they are.
+    prompt, completion = chat[0]["content"], f" {chat[1]['content']}"
+    speakers = {"user": "human", "assistant": "gpt"}
+    records: dict[str, dict[str, Any]] = {
+        "prompt_completion": {"prompt": prompt, "completion": completion},
+        "prompt": {"prompt": prompt},
+        "conversational_prompt": {"prompt": chat[:1]},
+        "text": {"text": prompt + completion},
+        "messages": {"messages": chat},
+        "conversational_prompt_completion": {"prompt": chat[:1], "completion": chat[1:]},
+        "alpaca": {"instruction": prompt, "input": "", "output": completion.strip()},
+        "sharegpt": {
+            "conversations": [{"from": speakers[m["role"]], "value": m["content"]} for m in chat]
+        },
+        "preference": {
+            "prompt": prompt,
+            "chosen": completion,
+            "rejected": f" {_text(row.rejected[-1])}",
+        },
+        "unpaired": {"prompt": prompt, "completion": completion, "label": is_desirable(index)},
+    }
+    return records[settings.format]

@@ -1,0 +1,174 @@
+"""Judges a command that samples its own completions, as GRPO does."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from itertools import product, zip_longest
+from typing import Any
+
+import numpy as np
+
+from seqcheck.command import verdicts
+from seqcheck.command.reward import reward_of
+from seqcheck.command.verdicts import rules_named
+from seqcheck.core.result import Result
+from seqcheck.core.rollouts import Rollouts, Sample, ScoredRow
+from seqcheck.reference.rollouts import group_advantages
+from seqcheck.rules.judge import judge
+from seqcheck.rules.tally import Tally
+from seqcheck.targets.rollout_matching import (
+    completion_name,
+    matched,
+    prompts_of,
+    token_names,
+    with_estimate,
+    with_shares,
+)
+from seqcheck.trace.source import Source
+from seqcheck.trace.training import Training
+from seqcheck.trace.vocabulary import BOS, EOS, FIRST_TRACED, PAD
+
+ON_TOKENS = ("rollout-intact", "supervision-exact", "shift-exactly-once")
+ON_WEIGHTS = ("fields-aligned", "advantage-own", "gradient-matches")
+_DIVISORS = {"token_mean": "token", "example_mean": "sequence", "batch_mean": "micro_batch"}
+_USUAL = (*_DIVISORS.values(), "constant", "completion")
+_ADVANTAGES: tuple[dict[str, Any], ...] = (
+    {"scale": "group"},
+    {"scale": "none"},
+    {"scale": "batch"},
+    {"scale": "none", "baseline": "leave_one_out"},
+)
+Call = dict[str, list[list[int]]]
+
+
+def results_of(
+    training: Training, source: Source, calls: Sequence[list[Call]], base: Result
+) -> list[Result]:
+    """`calls` are those of seqcheck's reward function, for each process."""
+    usual = verdicts.results_of(training, base)
+    if verdicts.obstacle_in(training) or not all(each.seen.is_decoded for each in training.batches):
+        return usual
+    rows = list(_rows(training))
+    tally = Tally()
+    start = (BOS,) if any(BOS in row.tokens for row in rows) else ()
+    prompts = [start + prompt for prompt in prompts_of(source)]
+    rounds = [[c for c in together if c] for together in zip_longest(*calls)]
+    made = [_samples(each, prompts, rows) for each in rounds] or [_as_trained(rows, prompts)]
+    # Only the first step is surely on policy, and level with the reference model.
+    first = [row for row in rows if row.step == 0]
+    loss = training.policy.loss
+    divisors = [_DIVISORS[loss]] if loss in _DIVISORS else _USUAL
+    masks = min(
+        (False, True), key=lambda way: _faults(_evidence(rows, made, prompts, way, {}, None))
+    )
+    readings = product([masks], _ADVANTAGES, divisors if rounds else [None])
+    best = min(readings, key=lambda way: _faults(_evidence(first, made, prompts, *way)))
+    tally.judge(
+        [_evidence(rows, made, prompts, *best)], rules_named(ON_TOKENS), len(training.batches)
+    )
+    if rounds and not training.steps[0].doubt:
+        tally.judge([_evidence(first, made, prompts, *best)], rules_named(ON_WEIGHTS))
+    needs = (
+        "It needs rewards that seqcheck knows: give the command {reward} as its reward function."
+    )
+    needs = training.steps[0].doubt if rounds else needs
+    found = [
+        r
+        for rule in (*ON_TOKENS, *ON_WEIGHTS)
+        for r in verdicts.results_for(tally, rule, base, "", needs)
+    ]
+    # These know nothing of advantages, but see a leak, and a backward pass that is lost.
+    kept = (
+        r
+        for r in usual
+        if r.rule == "documents-isolated" or (r.rule == "gradient-matches" and r.is_finding)
+    )
+    return [*found, *kept]
+
+
+def _faults(rollouts: Rollouts) -> tuple[int, int]:
+    found = judge([rollouts], rules_named((*ON_TOKENS, *ON_WEIGHTS)))
+    weights = (found.get(rule, ()) for rule in ON_WEIGHTS)
+    # A reading under which only the divisor is wrong has the advantages right.
+    wrong = sum(0.1 if v.warning else 1 for each in weights for v in each) + len(
+        found.get("advantage-own", ())
+    )
+    return sum(len(found.get(rule, ())) for rule in ON_TOKENS), round(10 * wrong)
+
+
+def _rows(training: Training) -> Iterator[ScoredRow]:
+    for number, step in enumerate(training.steps):
+        for batch, each in enumerate(step.batches):
+            seen = each.seen
+            weights = np.nan_to_num(each.weights(step.combination).reshape(seen.tokens.shape))
+            mask = seen.tokens != PAD if seen.mask is None else seen.mask != 0
+            for row, tokens in enumerate(seen.tokens):
+                own, targets = np.roll(weights[row], 1), np.roll(seen.targets[row], 1)
+                place: dict[str, Any] = {"step": number, "batch": batch, "rank": seen.rank}
+                yield ScoredRow(
+                    tokens=tokens, visible=mask[row], weights=own, targets=targets, **place
+                )
+
+
+def _sample(prompts: list[tuple[int, ...]], example: int, number: int, tokens: list[int]) -> Sample:
+    name, sampled = completion_name(example, number), (True,) * len(tokens)
+    return Sample(name=name, prompt=prompts[example], tokens=tuple(tokens), sampled=sampled)
+
+
+def _samples(
+    calls: list[Call], prompts: list[tuple[int, ...]], rows: list[ScoredRow]
+) -> list[Sample]:
+    """Of one generation batch. Text has no end token, so without ids the rows tell of that."""
+    examples = {token: example for example, ids in enumerate(prompts) for token in ids}
+    held = {tuple(row.tokens[row.visible].tolist()) for row in rows}
+    found: list[Sample] = []
+    for call in calls:
+        for prompt, words, ids in zip_longest(call["prompts"], call["completions"], call["ids"]):
+            example = examples.get(next(iter(prompt), 0), 0)
+            ended = [*words, EOS]
+            tokens = ids or (ended if (*prompts[example], *ended) in held else words)
+            number = 1 + sum(sample.prompt == prompts[example] for sample in found)
+            found.append(_sample(prompts, example, number, tokens))
+    return found
+
+
+def _as_trained(rows: list[ScoredRow], prompts: list[tuple[int, ...]]) -> list[Sample]:
+    """With a reward of the command's own, a completion is what follows a prompt, up to its end."""
+    found: list[Sample] = []
+    for shown in (row.tokens[row.visible].tolist() for row in rows):
+        for example, prompt in enumerate(prompts):
+            if tuple(shown[: len(prompt)]) == prompt:
+                rest = shown[len(prompt) :]
+                tokens = rest[: rest.index(EOS) + 1] if EOS in rest else rest
+                number = 1 + sum(sample.prompt == prompt for sample in found)
+                found.append(_sample(prompts, example, number, tokens))
+    return found
+
+
+def _evidence(
+    rows: list[ScoredRow],
+    rounds: list[list[Sample]],
+    prompts: list[tuple[int, ...]],
+    masks_truncated: bool,
+    advantage: dict[str, Any],
+    divisor: str | None,
+) -> Rollouts:
+    made = []
+    for own in rounds:
+        rewards = [reward_of([t for t in s.tokens if t >= FIRST_TRACED]) for s in own]
+        advantages = group_advantages(rewards, [sample.prompt for sample in own], **advantage)
+        made.append(
+            [
+                replace(s, advantage=float(a), is_masked=masks_truncated and EOS not in s.tokens)
+                for s, a in zip(own, advantages, strict=True)
+            ]
+        )
+    samples = [sample for own in made for sample in own]
+    longest = max((len(sample.tokens) for sample in samples), default=1)
+    shared = with_shares(matched(rows, samples), samples, max(longest, 1))
+    return Rollouts(
+        samples=tuple(samples),
+        rows=tuple(with_estimate(shared, made)),
+        divisor=divisor,
+        # The model samples ids that prompts have too, so no id has a name of its own.
+        names=token_names((), (), PAD),
+    )

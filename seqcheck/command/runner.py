@@ -1,0 +1,303 @@
+"""Runs a command under the observer, once or in several splits, and gives the report."""
+
+import os
+import shlex
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from itertools import dropwhile, takewhile
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from seqcheck.command import failures, rollout_verdicts, verdicts, views
+from seqcheck.command.execution import Command, Ending, execute
+from seqcheck.command.settings import PROMPTS, Settings
+from seqcheck.command.workspace import PLACEHOLDERS, Workspace, files_named, scratch_folder
+from seqcheck.core import known_findings, secrets
+from seqcheck.core.case import Value
+from seqcheck.core.errors import CannotCheck, SetupFailed
+from seqcheck.core.files import PathLike
+from seqcheck.core.layout import Layout
+from seqcheck.core.options import spell
+from seqcheck.core.report import RAN, Report
+from seqcheck.core.result import COMMAND, Result
+from seqcheck.core.user_text import quoted
+from seqcheck.environments.building import Environment, cache_folder, environment
+from seqcheck.environments.pins import ML_LIBRARIES, imported_by, parse_pins
+from seqcheck.rules.tally import Tally
+from seqcheck.rules.training_splits import OTHER_ROWS, obstacle
+from seqcheck.sandbox.access import Access
+from seqcheck.search import demands
+from seqcheck.trace.events import ObservedProcess, jobs_of
+from seqcheck.trace.training import Splits, Training
+
+DEADLINE = 600.0
+EAGER = "what is given to torch.compile runs uncompiled, since no hook sees inside a graph"
+
+
+def run(
+    command: Sequence[str],
+    *,
+    settings: Mapping[str, Value] | None = None,
+    pins: Iterable[str] = (),
+    seed: int = 0,
+    steps: int | None = None,
+    vary: Mapping[str, Sequence[object]] | None = None,
+    versus: Sequence[str] | None = None,
+    known: PathLike | None = None,
+    deadline: float | None = None,
+    require: Iterable[str] = (),
+    strict: bool = False,
+    allow_write: Iterable[PathLike] = (),
+    allow_host: Iterable[str] = (),
+    keep_text: bool = False,
+    announce: Callable[[str], None] = lambda _: None,
+) -> Report:
+    """Check a training command, given as its words. The options are those of `seqcheck run`.
+
+    Bad input raises `CannotCheck`. A command that fails or hangs gives an `error` in the report.
+    """
+    if isinstance(command, str) or not command:
+        raise CannotCheck("Give the command as its words: seqcheck run -- python train.py {data}")
+    if steps is not None and steps < 1:
+        raise CannotCheck(f"steps must be at least 1, not {steps}.")
+    access = Access.of(allow_write, allow_host)
+    required, pinned = demands.known_rules(require), parse_pins(pins)
+    variants = _variants(list(map(str, command)), vary or {}, versus)
+    for variant in variants:
+        words = [*variant.words, *(f"{name}={value}" for name, value in variant.values.items())]
+        secrets.remember_command(words, files_named(words, Path()))
+    accepted = known_findings.load(known) if known else ()
+    runner = _Runner(
+        Settings.of(settings or {}),
+        environment(pinned, libraries([w for v in variants for w in v.words]), announce),
+        Result(target="", rule="no-crash", status="passed", kind=COMMAND, pins=pinned),
+        seed,
+        steps,
+        deadline or DEADLINE,
+        access,
+        announce,
+    )
+    outcomes = [runner.observe(variant) for variant in variants]
+    results = [result for outcome in outcomes for result in outcome.results]
+    for other in outcomes[1:]:
+        results += runner.compare(outcomes[0], other)
+    if len(outcomes) == 1 and outcomes[0].trainings:
+        needs = "Give `seqcheck run` a second split of the same rows, with --vary or --versus."
+        results += Tally().results_of(verdicts.SPLIT, outcomes[0].base, why_not=needs)
+    results += _unless_the_loss_was_judged(results, outcomes[0].base)
+    mask = secrets.masker()
+    results = [
+        replace(
+            result,
+            settings=dict(settings or {}),
+            message=mask(result.message),
+            private=result.status == "error" and not keep_text,
+        )
+        for result in results
+    ]
+    results = known_findings.marked(results, accepted)
+    shown = (view for job in outcomes[0].trainings[:1] for view in views.of_training(job))
+    return Report(
+        seed=seed,
+        results=demands.apply(results, required, strict),
+        strict=strict,
+        views=tuple(replace(view, private=not keep_text) for view in shown),
+    )
+
+
+@dataclass(frozen=True)
+class _Variant:
+    words: list[str]
+    values: dict[str, str]
+    name: str
+
+
+def _variants(
+    command: list[str], vary: Mapping[str, Sequence[object]], versus: Sequence[str] | None
+) -> list[_Variant]:
+    if vary and versus is not None:
+        raise CannotCheck("Give --vary or --versus, and not both.")
+    if versus is not None:
+        pair = (("the first command", command), ("the second command", list(versus)))
+        return [_Variant(words, {}, name) for name, words in pair]
+    if len({len(values) for values in vary.values()}) > 1 or any(len(v) < 2 for v in vary.values()):
+        raise CannotCheck("Give each --vary as many values, two or more: batch=4,2 accum=1,2.")
+    for name in vary.keys() & PLACEHOLDERS:
+        raise CannotCheck(f"{{{name}}} is seqcheck's own placeholder. Vary another name.")
+    points = [
+        dict(zip(vary, map(str, row), strict=True)) for row in zip(*vary.values(), strict=True)
+    ]
+    return [_Variant(command, point, spell(point)) for point in points or [{}]]
+
+
+def libraries(words: Sequence[str], folder: PathLike = ".") -> tuple[str, ...]:
+    """Those that a command names or its scripts import. They are installed as of a pin's date."""
+    scripts = [Path(folder, word) for word in words if word.endswith(".py")]
+    named = {os.path.basename(word).partition(".")[0] for word in words} & ML_LIBRARIES.keys()
+    return tuple(sorted({ML_LIBRARIES[name] for name in named}.union(*map(imported_by, scripts))))
+
+
+def name_of(words: Sequence[str]) -> str:
+    """A command in a few words, such as `torchrun train.py` or `trl sft`."""
+    if words[0] == "env":
+        words = list(dropwhile(lambda word: "=" in word, words[1:])) or words
+    scripts = [word for word in words[1:] if word.endswith((".py", ".sh"))][:1]
+    modules = words[words.index("-m") + 1 :][:1] if "-m" in words else []
+    plain = takewhile(lambda word: word.replace("_", "").isalnum(), words[1:3])
+    return " ".join(map(os.path.basename, [words[0], *(scripts or modules or plain)]))
+
+
+class _Seen(NamedTuple):
+    space: Workspace
+    ending: Ending
+    processes: list[ObservedProcess]
+    reward_calls: list[list[Any]]
+
+
+@dataclass(frozen=True)
+class _Outcome:
+    variant: _Variant
+    base: Result
+    trainings: list[Training]
+    results: list[Result]
+
+
+@dataclass(frozen=True)
+class _Runner:
+    settings: Settings
+    environment: Environment
+    blank: Result
+    seed: int
+    steps: int | None
+    deadline: float
+    access: Access
+    announce: Callable[[str], None]
+
+    def _execute(self, variant: _Variant) -> _Seen:
+        scratch = scratch_folder()
+        with scratch:
+            folder = Path(scratch.name, "work").resolve()
+            space = Workspace(folder, self.settings, self.seed, variant.values, self.steps)
+            words = space.filled(variant.words)
+            for name in variant.values.keys() - space.named:
+                raise CannotCheck(f"--vary {name} changes nothing: the command has no {{{name}}}.")
+            step = f"running {variant.name and 'with '}{variant.name or name_of(words)}"
+            self.announce(secrets.masker()(step))
+            access = replace(
+                self.access,
+                paths=(folder, *self.access.paths),
+                caches=((cache_folder() / "bytecode").resolve(),),
+            )
+            command = Command(words, space.variables(self.environment), access, scratch)
+            ending = execute(command, self.deadline, space.is_done)
+            if not space.is_intact:
+                ending = replace(ending, problem=failures.EVENTS_LOST, cause="events lost")
+            processes = space.processes()
+            if ending.is_whole and (problem := failures.hidden_problem(ending.account, processes)):
+                ending = replace(ending, problem=problem, cause="failed")
+            return _Seen(space, ending, list(processes.values()), space.reward_calls())
+
+    def observe(self, variant: _Variant) -> _Outcome:
+        try:
+            space, ending, processes, calls = self._execute(variant)
+        except OSError as failure:
+            raise SetupFailed(
+                f"Cannot use the scratch folder: {failure}. Set TMPDIR to a folder with room."
+            ) from None
+        # A model samples the records' ids too, so such a job's tokens cannot be traced by id.
+        samples = self.settings.format in PROMPTS and space.names_records
+        trainings = [
+            Training(
+                job,
+                self.settings.policy,
+                None if samples else space.source,
+                named=space.names_records and not samples,
+                whole=ending.is_whole,
+            )
+            for job in jobs_of(processes)
+        ]
+        base = self._base(variant, ending, processes, trainings)
+        results = []
+        for job in trainings:
+            if samples and job.steps:
+                results += rollout_verdicts.results_of(job, space.source, calls, base)
+            else:
+                results += verdicts.results_of(job, base)
+        error = replace(base, status="error")
+        troubles = [event["message"] for process in processes for event in process.all("trouble")]
+        output = failures.details(ending, processes)
+        if ending.problem:
+            taken = max((len(process.all("step")) for process in processes), default=0)
+            progress = f" It had taken {taken} optimizer steps." if processes else ""
+            message = f"{ending.problem}{progress}\n{output}"
+            results.append(replace(error, cause=ending.cause, message=message))
+        elif not trainings and not troubles:
+            message = f"The command never called backward. {_why_not(processes)}\n{output}"
+            results.append(replace(error, cause="no backward", message=message))
+        if troubles:
+            # Whatever it missed could look like a fault, or hide one.
+            results = [result for result in results if result.status == "error"]
+            message = "The observer failed, so nothing is judged. Please report it."
+            message += f"\n{quoted(troubles[0])}"
+            results.append(replace(error, cause="observer", message=message))
+        return _Outcome(variant, base, trainings, results)
+
+    def _base(
+        self,
+        variant: _Variant,
+        ending: Ending,
+        processes: list[ObservedProcess],
+        trainings: list[Training],
+    ) -> Result:
+        seen = next((event for process in processes for event in process.all("setting")), {})
+        eager = [EAGER] if any(process.all("eager") for process in processes) else []
+        mask = secrets.masker()
+        return replace(
+            self.blank,
+            target=mask(name_of(variant.words)),
+            definition=mask(shlex.join(variant.words)),
+            trigger={name: mask(value) for name, value in variant.values.items()},
+            layout=max((t.layout for t in trainings), key=lambda x: x.world_size, default=Layout()),
+            versions=seen.get("versions", {}),
+            device=seen.get("device", "cpu"),
+            backend=seen.get("backend"),
+            stand_ins=tuple(map(mask, [*eager, *failures.stand_ins(ending.account)])),
+        )
+
+    def compare(self, one: _Outcome, other: _Outcome) -> list[Result]:
+        if not all(
+            o.trainings and all(r.status != "error" for r in o.results) for o in (one, other)
+        ):
+            return []
+        jobs = (one.trainings[0], other.trainings[0])
+        firsts = [job.steps[0] for job in jobs if job.steps and job.source]
+        if len(firsts) == 2 and obstacle(*firsts) == OTHER_ROWS:
+            # However they shuffle, a dataset of one step gives both the same rows.
+            size = min(len({e for each in step.batches for e in each.examples}) for step in firsts)
+            if 1 < size < self.settings.records:
+                smaller = replace(self, settings=replace(self.settings, records=size), steps=1)
+                again = [smaller.observe(outcome.variant).trainings for outcome in (one, other)]
+                jobs = (again[0][0], again[1][0]) if all(again) else jobs
+        splits = Splits(*jobs, (one.variant.name, other.variant.name))
+        return verdicts.results_of_splits(splits, other.base)
+
+
+def _why_not(processes: list[ObservedProcess]) -> str:
+    if any(process.all("setting") for process in processes):
+        return "It ran a model, and trained nothing."
+    if processes:
+        return "It imported torch, and ran no model with gradients."
+    return (
+        "No process of it imported torch with the observer loaded. That needs Python to read the "
+        "PYTHONPATH that seqcheck sets: no -I, -E or -S, no container and no other machine."
+    )
+
+
+def _unless_the_loss_was_judged(results: Sequence[Result], base: Result) -> list[Result]:
+    """That the right tokens went in is no pass, if nothing is known of what came of them."""
+    on_loss = (*verdicts.ON_TARGETS, "gradient-matches", verdicts.SPLIT)
+    if any(r.status == "error" or (r.rule in on_loss and r.status in RAN) for r in results):
+        return []
+    reason = next(result.message for result in results if result.rule == "shift-exactly-once")
+    message = f"Nothing is known of what the command trains. {reason}"
+    return [replace(base, status="error", cause="not decoded", message=message)]

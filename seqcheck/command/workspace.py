@@ -1,0 +1,184 @@
+"""The scratch folder of one run of a command: its model, its data and the observer's events."""
+
+import json
+import os
+import re
+import sys
+import tempfile
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from seqcheck import observer
+from seqcheck.command import records, reward
+from seqcheck.command.settings import PROMPTS, Settings
+from seqcheck.core.errors import CannotCheck
+from seqcheck.environments import activating
+from seqcheck.environments.building import Environment
+from seqcheck.observer.startup import INTACT, VARIABLE
+from seqcheck.sandbox import linux
+from seqcheck.tiny import model_folder
+from seqcheck.trace.events import ObservedProcess
+from seqcheck.trace.vocabulary import EOS, PAD
+
+PLACEHOLDERS = ("model", "data", "data_folder", "output")
+LARGEST_CONFIG = 16_000_000
+_GPU_DEVICES = ("/dev/nvidiactl", "/dev/kfd", "/dev/dxg")
+_PLACEHOLDER = re.compile(r"(?<!\$)\{(?:config:([^{}]+)|(\w+))\}")
+_SITECUSTOMIZE = """\
+import importlib.machinery, importlib.util, os, sys
+
+from seqcheck_activating import activate
+from seqcheck_observer.startup import at_startup
+
+activate()
+at_startup()
+# This file takes the place of any that the environment has, so it runs that one too.
+_others = [path for path in sys.path if path != os.path.dirname(__file__)]
+_spec = importlib.machinery.PathFinder.find_spec("sitecustomize", _others)
+if _spec:
+    sys.modules["sitecustomize"] = importlib.util.module_from_spec(_spec)
+    _spec.loader.exec_module(sys.modules["sitecustomize"])
+"""
+
+
+def scratch_folder() -> tempfile.TemporaryDirectory[str]:
+    """It takes all that the command writes, so it is on a disk unless the user has chosen it."""
+    is_chosen = "TMPDIR" in os.environ or sys.platform != "linux"
+    on_disk = None
+    if not is_chosen and linux.is_in_memory(Path(tempfile.gettempdir()), linux.mounts()):
+        on_disk = "/var/tmp" if os.access("/var/tmp", os.W_OK) else None
+    return tempfile.TemporaryDirectory(prefix="seqcheck-", dir=on_disk, ignore_cleanup_errors=True)
+
+
+def files_named(words: Sequence[str], folder: Path) -> list[Path]:
+    """The files that a command's words name, as scripts or as configs."""
+    configs = [folder / m[1] for word in words for m in _PLACEHOLDER.finditer(word) if m[1]]
+    inside = [file for path in configs if os.path.isdir(path) for file in sorted(path.iterdir())]
+    names = dict.fromkeys(name for word in words for name in (word, word.rpartition("=")[2]))
+    paths = (*(folder / name for name in names), *configs, *inside)
+    return [p for p in paths if os.path.isfile(p) and p.stat().st_size <= LARGEST_CONFIG]
+
+
+class Workspace:
+    """`values` are further placeholders, and `steps` is when the observer stops the command."""
+
+    def __init__(
+        self,
+        folder: Path,
+        settings: Settings,
+        seed: int,
+        values: Mapping[str, str],
+        steps: int | None,
+    ) -> None:
+        self.model = folder / "model"
+        self.folder = folder
+        self._site = folder / "site"
+        self._events = folder / "events"
+        data, output = folder / "data" / "data.jsonl", folder / "output"
+        paths = (self.model, data, data.parent, output)
+        self._values = {**values, **dict(zip(PLACEHOLDERS, map(str, paths), strict=True))}
+        self._steps = steps
+        self.named: set[str] = set()
+        """The placeholders that have been filled in."""
+        for each in (folder, self._site, self._events, data.parent, output):
+            each.mkdir(exist_ok=True)
+        (self._events / INTACT).touch()
+        self.source = records.generate(settings, seed)
+        records.write(self.source, settings, data)
+        samples, largest = settings.format in PROMPTS, int(self.source.tokens.max())
+        model_folder.write(self.model, largest, bos=settings.bos, seed=seed, samples=samples)
+        if samples:
+            self._values.setdefault("reward", "seqcheck_reward.reward")
+            (self._site / "seqcheck_reward.py").symlink_to(reward.__file__)
+        # Under these names, they bring no other package of seqcheck's environment with them.
+        (self._site / "seqcheck_activating.py").symlink_to(activating.__file__)
+        (self._site / "seqcheck_observer").symlink_to(Path(observer.__file__).parent)
+        (self._site / "sitecustomize.py").write_text(_SITECUSTOMIZE)
+
+    @property
+    def names_records(self) -> bool:
+        return not self.named.isdisjoint(("data", "data_folder"))
+
+    def filled(self, words: Sequence[str]) -> list[str]:
+        words = [_PLACEHOLDER.sub(self._value, word) for word in words]
+        # `env PYTHONPATH=src python train.py` would leave the observer out.
+        return [re.sub("^PYTHONPATH=", lambda m: f"{m[0]}{self._site}:", word) for word in words]
+
+    def _value(self, found: re.Match[str]) -> str:
+        if found[1]:
+            return str(self._copy(Path(found[1])))
+        self.named.add(found[2])
+        return self._values.get(found[2], found[0])
+
+    def _copy(self, path: Path) -> Path:
+        """A folder is copied with the files that lie directly in it."""
+        home = Path(tempfile.mkdtemp(prefix="config-", dir=self.folder))
+        try:
+            given = path.expanduser()
+            files = [f for f in given.iterdir() if f.is_file()] if given.is_dir() else [given]
+            if sum(file.stat().st_size for file in files) > LARGEST_CONFIG:
+                raise CannotCheck(f"The config {path} is past the limit of 16 MB.")
+            for file in files:
+                with file.open(errors="surrogateescape", newline="") as source:
+                    text = source.read(LARGEST_CONFIG)
+                text = _PLACEHOLDER.sub(lambda m: m[0] if m[1] else self._value(m), text)
+                (home / file.name).write_text(text, errors="surrogateescape", newline="")
+        except OSError as error:
+            raise CannotCheck(f"Cannot read the config {path}: {error.strerror}.") from None
+        return home if given.is_dir() else home / given.name
+
+    def variables(self, environment: Environment) -> dict[str, str]:
+        """The command's environment."""
+        paths = (self._site, environment.overlay, os.environ.get("PYTHONPATH"))
+        # `trl` and `torchrun` are found even if seqcheck's environment was not activated.
+        ours = str(Path(sys.executable).parent)
+        programs = [*os.get_exec_path(), ours]
+        if environment.overlay:  # It was built for this Python.
+            programs[:0] = [str(environment.overlay / "bin"), ours]
+        arguments = {
+            "folder": str(self._events),
+            "steps": self._steps,
+            "end_ids": [PAD, EOS],
+            "wants_text": not self.names_records,
+        }
+        return {
+            **os.environ,
+            **environment.variables(on_gpu=any(map(os.path.exists, _GPU_DEVICES))),
+            **{f"SEQCHECK_{name.upper()}": self._values[name] for name in PLACEHOLDERS},
+            # Otherwise every run would leave its records in the user's cache.
+            **({"HF_DATASETS_CACHE": str(self.folder / "cache")} if self.names_records else {}),
+            VARIABLE: json.dumps(arguments),
+            reward.FOLDER: str(self._events),
+            "PYTHONPATH": os.pathsep.join(str(path) for path in paths if path),
+            "PYTHONUNBUFFERED": "1",
+            "PATH": os.pathsep.join(programs),
+        }
+
+    @property
+    def is_intact(self) -> bool:
+        """Whether every event of the observer was written, and is still there."""
+        return (self._events / INTACT).exists()
+
+    def processes(self) -> dict[int, ObservedProcess]:
+        """By process id, in the order in which they last reported."""
+        if not self.is_intact:
+            return {}
+        files = sorted(self._events.glob("*.jsonl"), key=lambda file: file.stat().st_mtime_ns)
+        # A process that was killed may have left half a line.
+        lines = {int(file.stem): file.read_text().split("\n")[:-1] for file in files}
+        return {pid: ObservedProcess(list(map(json.loads, each))) for pid, each in lines.items()}
+
+    def reward_calls(self) -> list[list[Any]]:
+        """Those of each process that called `{reward}`."""
+        lines = (file.read_text().split("\n")[:-1] for file in self._events.glob("*.rewards"))
+        return [list(map(json.loads, each)) for each in lines]
+
+    def is_done(self) -> bool:
+        """Whether every rank has taken the steps that were asked for, or events have been lost."""
+        if not self.is_intact:
+            return True
+        if not any(self._events.glob("*.stopped")):
+            return False
+        stopped = [process for process in self.processes().values() if process.all("stopped")]
+        return bool(stopped) and len(stopped) >= stopped[0].world

@@ -1,1 +1,0 @@
-"""Checks a downstream package's imports and calls against an upstream's source, statically."""

@@ -1,0 +1,324 @@
+"""Loads a job's data as TRL does, with `datasets.load_dataset`, and checks every record."""
+
+import glob
+import logging
+import re
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, fields
+from functools import partial
+from itertools import islice
+from pathlib import Path
+from typing import Any
+from unittest.mock import patch
+
+import datasets
+from datasets.exceptions import DatasetGenerationError
+
+from seqcheck.core.errors import CannotCheck, unknown
+from seqcheck.preflighting import csv_faults, diagnosis
+from seqcheck.preflighting.config import TrlConfig
+from seqcheck.preflighting.problems import BadData, WouldStop
+from seqcheck.preflighting.record_formats import BadRecord, Form, TooLong, columns_of
+from seqcheck.search.session import Progress
+from seqcheck.targets.driver import at_least
+
+MOST_STREAMED = 100_000
+NOT_LOADED = "file not loaded"
+MISREAD = "file misread"
+UNKNOWN_FORMAT = "unknown format"
+_BUILDERS = ("json", "csv", "parquet", "arrow", "text")
+_BY_SUFFIX = {".csv": "csv", ".tsv": "csv", ".parquet": "parquet", ".arrow": "arrow"}
+_SUFFIXES = {".json", ".jsonl", ".gz", *_BY_SUFFIX}
+_CSV_TYPES = (
+    " In CSV, an empty cell and words such as None or NA are read as null, and a column of digits "
+    "as numbers. Delete empty rows, or save it as JSONL."
+)
+
+
+@dataclass(frozen=True)
+class Data:
+    dataset: Any
+    form: Form
+    name: str
+    streamed: bool = False
+    """These are only the first records of a stream."""
+
+
+class DataReader:
+    def __init__(self, kinds: Sequence[str], text_field: str, scratch: Path, progress: Progress):
+        self.kinds = kinds
+        self.text_field = text_field
+        self.scratch = scratch
+        self.progress = progress
+        self.form: Form | None = None
+        self.streamed = False
+
+    def given(self, data: Any, split: str = "train") -> Data:
+        """`data` is a file, a folder, a pattern, a hub name, or a dataset that is loaded."""
+        if isinstance(data, datasets.Dataset | datasets.IterableDataset | dict):
+            name = "the dataset"
+            dataset = self._records(data, name, split)
+        elif isinstance(data, str | Path):
+            name = str(data)
+            dataset = self._by_name(name, name, {}, split)
+        else:
+            raise CannotCheck(f"data is a path or a Dataset, not a {type(data).__name__}.")
+        self._check(dataset, name)
+        return self._data(dataset, name)
+
+    def configured(self, config: TrlConfig, split: str, *, by_trl: bool = True) -> Data:
+        """Without `by_trl`, a script of the user's loads the data, and a name may be any path."""
+        entries = config.entries
+        if mixture := entries.get("datasets"):
+            return self._mixture(config, mixture, by_trl)
+        if not (name := entries.get("dataset_name")):
+            raise CannotCheck(f"{config.path} has no dataset_name or datasets. Give --data PATH.")
+        if not re.fullmatch(r"[\w.]+", split):
+            raise WouldStop(
+                "missing split", f"TRL takes a split by its name, and not as {split!r}."
+            )
+        options = {"name": entries.get("dataset_config")}
+        options["streaming"] = entries.get("dataset_streaming")
+        dataset = self._load(name, str(config.find(name)), options, split)
+        self._check(dataset, name)
+        return self._data(dataset, name)
+
+    def _mixture(self, config: TrlConfig, mixture: Any, by_trl: bool) -> Data:
+        import trl
+        from trl.scripts.utils import DatasetConfig
+
+        if not isinstance(mixture, list) or not all(
+            isinstance(part, dict) and isinstance(part.get("path"), str) for part in mixture
+        ):
+            raise CannotCheck(f"In {config.path}, datasets must list entries that have a path.")
+        keys = [field.name for field in fields(DatasetConfig)]
+        for key in {key for part in mixture for key in part}.difference(keys):
+            raise unknown(f"key of a dataset in {config.path},", str(key), keys)
+        names = [str(part.get("data_files") or part["path"]) for part in mixture]
+        # With fractions, TRL never reads some records, so only those of the mixture are checked.
+        has_fractions = any(part.get("fraction") is not None for part in mixture)
+        parts = []
+        for name, part in zip(names, mixture, strict=True):
+            parts.append(self._mixture_part(config, part, name, by_trl))
+            if not has_fractions:
+                self._check(parts[-1], name)
+        label = " and ".join(names)
+        streams = bool(config.entries.get("streaming"))
+        # TRL's own function mixes them. It is handed the parts, since it takes no cache_dir.
+        with _loading(label), patch.object(datasets, "load_dataset", side_effect=parts):
+            mixed = trl.get_dataset(trl.DatasetMixtureConfig(list(mixture), streaming=streams))
+        if has_fractions:
+            self._check(mixed["train"], label)
+        return self._data(mixed["train"], label)
+
+    def _mixture_part(
+        self, config: TrlConfig, part: dict[str, Any], name: str, by_trl: bool
+    ) -> Any:
+        path = part["path"] if part["path"] in _BUILDERS else str(config.find(part["path"]))
+        options = {key: part.get(key) for key in ("name", "data_dir", "data_files")}
+        split = part.get("split", "train")
+        options["split"] = split
+        if path in _BUILDERS and options["data_files"] and "://" not in name:
+            folder = options.pop("data_dir") or ""
+            options["data_files"] = _found(config, folder, options["data_files"])
+        else:
+            options["streaming"] = config.entries.get("streaming")
+        load = self._load if by_trl else self._by_name
+        dataset = load(name, path, options, split)
+        columns = part.get("columns")
+        if missing := [each for each in columns or () if each not in dataset.column_names]:
+            message = f"TRL would stop on {name}. It has no column {missing[0]!r}. Mend `columns`."
+            raise BadData(NOT_LOADED, message)
+        return dataset.select_columns(columns) if columns else dataset
+
+    def _by_name(self, name: str, source: str, options: dict[str, Any], split: str) -> Any:
+        """Load a name that TRL is not given. Files are loaded as if a config listed them."""
+        path = Path(source)
+        if (path / "state.json").is_file() or (path / "dataset_dict.json").is_file():
+            with _loading(name):
+                return self._records(datasets.load_from_disk(source), name, split)
+        if not path.is_file() and (path.exists() or not glob.has_magic(source)):
+            return self._load(name, source, options, split)
+        files = _matching(source)
+        suffixes = [suffix.lower() for suffix in Path(files[0]).suffixes[-2:]]
+        builder = next((_BY_SUFFIX[each] for each in suffixes if each in _BY_SUFFIX), "json")
+        return self._load(name, builder, {"data_files": [*map(glob.escape, files)]}, "train")
+
+    def _load(self, name: str, path: str, options: dict[str, Any], split: str) -> Any:
+        """Call `load_dataset` as TRL's scripts do, and return the records of `split`."""
+        options = {key: value for key, value in options.items() if value}
+        if path not in _BUILDERS:
+            _require_a_dataset(path)
+        is_local = (path in _BUILDERS or Path(path).exists()) and "://" not in name
+        if is_local:
+            # The library keeps a copy of the records. Only a download belongs in its usual cache.
+            options["cache_dir"] = str(self.scratch)
+        if not at_least("datasets", "4.0.0"):  # 4.0.0 dropped datasets that bring code.
+            options["trust_remote_code"] = False
+        self.progress(f"loading {name}", 0, 0)
+        with _loading(name, is_local=is_local):
+            try:
+                loaded = datasets.load_dataset(path, **options)
+            except DatasetGenerationError as error:
+                if is_local and "fields in line" in str(error.__cause__):
+                    self._check_header(name, path, options)
+                raise
+        dataset = self._records(loaded, name, split)
+        if is_local and dataset.builder_name == "csv":
+            # A stream reads no other split, and writes no second copy.
+            again = options | {"split": split, "streaming": True}
+            load = partial(datasets.load_dataset, path, **again)
+            with _loading(name):
+                if why := csv_faults.in_text(dataset, self._wanted(dataset), load):
+                    raise BadData(MISREAD, f"TRL would misread {name}. {why}")
+        return dataset
+
+    def _check_header(self, name: str, path: str, options: dict[str, Any]) -> None:
+        """The lines of a CSV file differ in width. Its first lines may show why."""
+        with suppress(DatasetGenerationError, ValueError):
+            lenient = options | {"on_bad_lines": "skip", "nrows": csv_faults.FIRST_ROWS}
+            loaded = datasets.load_dataset(path, **lenient)
+            head = next(iter(loaded.values())) if isinstance(loaded, dict) else loaded
+            if why := csv_faults.in_header(head, self._wanted(head)):
+                raise BadData(NOT_LOADED, f"TRL would stop on {name}. {why}")
+
+    def _records(self, dataset: Any, name: str, split: str) -> Any:
+        """Return the split as a `Dataset`, once its first records look as their author meant."""
+        if isinstance(dataset, dict):
+            if split not in dataset:
+                message = f"{name} has no split {split!r}, only {[*dataset]}."
+                raise WouldStop("missing split", message)
+            dataset = dataset[split]
+        if isinstance(dataset, datasets.IterableDataset):
+            # A stream is read only now, and may be far away.
+            with _loading(name, is_local=Path(name).exists()):
+                info = datasets.DatasetInfo(builder_name=dataset.builder_name)
+                rows = list(islice(dataset, MOST_STREAMED))
+                dataset = datasets.Dataset.from_list(rows, info=info)
+            self.streamed |= len(dataset) == MOST_STREAMED
+        dataset = dataset.with_format(None)
+        with _loading(name):
+            if why := self._misreading(dataset):
+                raise BadData(MISREAD, f"TRL would misread {name}. {why}")
+        return dataset
+
+    def _misreading(self, dataset: Any) -> str:
+        wanted = self._wanted(dataset)
+        if dataset.builder_name == "json" and len(dataset) == 1:
+            return diagnosis.of_nesting(dataset[0], wanted)
+        if dataset.builder_name != "csv" or not len(dataset):
+            return ""
+        return csv_faults.in_header(dataset, wanted) or csv_faults.in_lists(dataset, wanted)
+
+    def _wanted(self, dataset: Any) -> set[str]:
+        """Return the columns that the trainer would use. A fault in any other does no harm."""
+        if self.form:
+            return set(self.form.types)
+        return columns_of(self.kinds, self.text_field, dataset.column_names)
+
+    def _check(self, dataset: Any, name: str) -> None:
+        broken = []
+        why = ""
+        with _loading(name):
+            for number, record in enumerate(dataset, start=1):
+                self.form = self.form or self._form_of(record, name)
+                try:
+                    self.form.check(record)
+                except TooLong as error:  # That limit is seqcheck's, and not TRL's.
+                    raise CannotCheck(f"Record {number:,} of {name}: {error}") from None
+                except BadRecord as error:
+                    broken.append(number)
+                    why = why or str(error)
+                if number % 1000 == 0:
+                    self.progress(f"reading {name}", number, len(dataset))
+        if broken:
+            is_csv = dataset.builder_name == "csv"
+            remedy = _CSV_TYPES if is_csv else " Mend or remove each such record."
+            message = (
+                f"TRL would stop on or misread {len(broken):,} of the {len(dataset):,} records of "
+                f"{name}. The first is record {broken[0]:,}. {why}{remedy}"
+            )
+            raise BadData(MISREAD if is_csv else "broken record", message, tuple(broken))
+
+    def _form_of(self, record: dict[str, Any], name: str) -> Form:
+        try:
+            return Form.of(record, self.kinds, self.text_field)
+        except BadRecord as error:
+            message = f"TRL would stop on the columns of {name}. {error}"
+            raise BadData(UNKNOWN_FORMAT, message) from None
+
+    def _data(self, dataset: Any, name: str) -> Data:
+        if self.form is None or not len(dataset):
+            raise BadData(NOT_LOADED, f"TRL would stop on {name}. It has no records.")
+        if self.form.has_stray_prompt:
+            dataset = dataset.remove_columns("prompt")
+        return Data(dataset, self.form, name, self.streamed)
+
+
+def _found(config: TrlConfig, folder: str, given: Any) -> Any:
+    """Return `data_files` in the shape in which it was given, with each name as it is found."""
+    if isinstance(given, dict):
+        return {split: _found(config, folder, names) for split, names in given.items()}
+    if isinstance(given, list):
+        return [_found(config, folder, name) for name in given]
+    path = config.find(str(Path(folder, str(given))))
+    if not path.is_file():
+        _matching(str(path))
+        return str(path)
+    if re.search(r"\[.+\]", str(given)):
+        why = "The brackets in its name are read as a pattern. Rename it."
+        raise BadData(NOT_LOADED, f"TRL would not find {given}. {why}")
+    return glob.escape(str(path))
+
+
+def _matching(pattern: str) -> list[str]:
+    found = [pattern] if Path(pattern).is_file() else glob.glob(pattern, recursive=True)
+    if not found:
+        raise CannotCheck(f"There is no file {pattern}.")
+    return sorted(found)
+
+
+def _require_a_dataset(source: str) -> None:
+    """Refuse a path that is no folder. The library would take it for a name on the hub."""
+    path = Path(source)
+    if path.is_file() or (not path.exists() and glob.glob(source, recursive=True)):
+        raise BadData(
+            NOT_LOADED,
+            f"TRL would stop on {source}. It takes a folder or a hub name there, and not a file. "
+            "Write `datasets: [{path: json, data_files: FILE}]`, with csv or parquet for json if "
+            "it is one. If a script of your own loads it, give it as --data.",
+        )
+    looks_local = _SUFFIXES.intersection(path.suffixes) or path.is_absolute()
+    if not path.exists() and (looks_local or source.count("/") > 1):
+        raise CannotCheck(f"There is no file or folder {source}.")
+
+
+@contextmanager
+def _loading(name: str, *, is_local: bool = True) -> Iterator[None]:
+    """Turn the library's error into a failure of the job, unless this machine is at fault."""
+    level = logging.root.manager.disable
+    logging.disable(logging.ERROR)  # The library logs each error before it raises it.
+    try:
+        yield
+    except CannotCheck:
+        raise
+    except Exception as error:
+        if found := re.match(r"(?:Unknown|Bad) split\W+(\w+)\W.*(\[.*\])", str(error)):
+            message = f"{name} has no split {found[1]!r}, only {found[2]}."
+            raise WouldStop("missing split", message) from None
+        said = diagnosis.library_said(error)
+        is_read = is_local or isinstance(error, DatasetGenerationError)
+        if not is_read or any(map(_is_of_the_machine, diagnosis.chain_of(error))):
+            raise CannotCheck(f"Cannot load the data {name}. {said}") from None
+        message = f"TRL would stop on {name}. {diagnosis.of_error(error)}\n{said}"
+        raise BadData(NOT_LOADED, message) from None
+    finally:
+        logging.disable(level)
+
+
+def _is_of_the_machine(error: BaseException) -> bool:
+    """True for a full disk, a denied permission, a lack of memory or a missing package."""
+    if isinstance(error, OSError):
+        return error.errno is not None or "disk space" in str(error)
+    return isinstance(error, MemoryError | ImportError)

@@ -1,0 +1,58 @@
+"""Where ranks run: on which device, on which GPUs, and on how many nodes."""
+
+import os
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+from seqcheck.core.errors import CannotCheck, unknown
+from seqcheck.stand_ins.device import REHEARSAL
+
+if TYPE_CHECKING:
+    from seqcheck.processes.nodes import Cluster
+
+DEVICES = ("cpu", "cuda", REHEARSAL)
+_REHEARSED_GPUS = "0,1,2,3"
+
+
+@dataclass(frozen=True)
+class Hardware:
+    device: str = "cpu"
+    gpus: tuple[str, ...] = ()
+    """This node's GPUs, as CUDA_VISIBLE_DEVICES names them. Every node has as many."""
+    cluster: "Cluster | None" = None
+
+    @classmethod
+    def here(cls, device: str, cluster: "Cluster | None" = None) -> "Hardware":
+        if device not in DEVICES:
+            raise unknown("device", device, DEVICES)
+        if device == "cpu":
+            return cls(cluster=cluster)
+        if device == REHEARSAL:
+            pretended = os.environ.get("CUDA_VISIBLE_DEVICES") or _REHEARSED_GPUS
+            return cls(device, tuple(pretended.split(",")), cluster)
+        import torch
+
+        count, visible = torch.cuda.device_count(), os.environ.get("CUDA_VISIBLE_DEVICES")
+        names = visible.split(",") if visible else [str(index) for index in range(count)]
+        return cls(device, tuple(names[:count]), cluster)
+
+    def require_device(self) -> None:
+        if self.device == "cuda" and not self.gpus:
+            raise CannotCheck(
+                "--device cuda needs a GPU, and torch finds none here. Check that torch is a CUDA "
+                "build, and CUDA_VISIBLE_DEVICES."
+            )
+
+    def nodes_for(self, world_size: int, launcher: str | None) -> int:
+        """A launcher's ranks use all the nodes, if the world size is divisible by their number."""
+        if not self.cluster or launcher in (None, "fork") or world_size % self.cluster.nodes:
+            return 1
+        return self.cluster.nodes
+
+    def gpu_shortage(self, world_size: int, launcher: str | None) -> str | None:
+        """A message if there are too few GPUs for these ranks. NCCL needs a GPU for each rank."""
+        needed = world_size // self.nodes_for(world_size, launcher)
+        if self.device == "cpu" or needed <= len(self.gpus):
+            return None
+        gpus = "GPUs" if needed > 1 else "GPU"
+        return f"It needs {needed} {gpus} on a node, which has {len(self.gpus)}."

@@ -1,0 +1,205 @@
+"""The running fork servers, on one node or several, and how the controller talks to them."""
+
+import socket
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from functools import partial
+from multiprocessing.connection import Connection
+from typing import Any
+
+from seqcheck.core.errors import CannotCheck, SetupFailed
+from seqcheck.environments.building import Environment
+from seqcheck.processes import channel, user_files
+from seqcheck.processes.fork_server import serve_as_parent
+from seqcheck.processes.hardware import Hardware
+from seqcheck.processes.launchers import LaunchPlan, NodeLauncher
+from seqcheck.processes.lifetime import how_it_ended, other_threads
+from seqcheck.processes.nodes import Nodes
+from seqcheck.processes.waiting import Waiting
+from seqcheck.targets.driver import Job
+
+START_DEADLINE = 600.0
+"""Seconds for a launch and its imports. Many ranks importing on few cores need minutes."""
+LOG_LIMIT = 64 << 20
+"""Bytes that a target may print in one case, or as it is imported."""
+
+
+class Launch:
+    def __init__(
+        self,
+        plan: LaunchPlan,
+        environment: Environment,
+        hardware: Hardware,
+        nodes: Nodes | None,
+        code: Any = None,
+    ) -> None:
+        """`nodes` is given if the launch spans several nodes. A forked one takes `code` along."""
+        self.plan, self.hardware, self._nodes = plan, hardware, nodes
+        self._launcher = NodeLauncher()
+        self._listener = nodes.listener if nodes else socket.socket(socket.AF_UNIX)
+        self._parent_servers: list[Connection] = []
+        self._servers: list[Connection] = []
+        self._library: object = None
+        self._overlay: Environment | None = None
+        self.preloads = True
+        """Whether its servers import the target. Otherwise each rank does, whenever it starts."""
+        self.lost_threads = other_threads() if code is not None else []
+        """The threads that `code` had beside it, and does not have in the fork."""
+        try:
+            if not nodes:
+                self._listener.bind(str(self._launcher.folder / "socket"))
+                self._listener.listen(1024)
+                self._listener.settimeout(0.2)
+            if plan.forked:
+                address = self._listener.getsockname()
+                self._launcher.fork(partial(serve_as_parent, self._launcher.folder, address, code))
+            else:
+                addresses = nodes.start(plan, environment) if nodes else None
+                self._launcher.start(plan, environment, hardware.gpus, addresses)
+            self._parent_servers = self._accept_servers()
+        except OSError as error:
+            self.close()
+            raise SetupFailed(f"Cannot start ranks in {self._launcher.folder}: {error}.") from None
+        except BaseException:
+            self.close()
+            raise
+
+    def use_library(self, library: object, overlay: Environment | None = None) -> None:
+        """A fork server keeps what it has imported and patched, so each library gets new ones.
+
+        `overlay` takes the place of the environment that was launched, which must then be plain.
+        """
+        if not self._servers or (library, overlay) != (self._library, self._overlay):
+            self._overlay = overlay
+            self._renew_servers()
+            user_files.forget(self._launcher.folder)
+            self._library, self.preloads = library, True
+
+    def load(self, job: Job, distributed: bool) -> Any:
+        """The target's spec, or None if it is left to the ranks."""
+        spec = self.ask(("load", job, distributed, self.preloads))[0]
+        if self.plan.device == "cpu" or not self.preloads or all(self.ask(("forks_have_gpu",))):
+            return spec
+        self.preloads = False
+        self._renew_servers()
+        return self.load(job, distributed)
+
+    def import_torch(self) -> None:
+        """Import torch's slow parts once, for all the libraries that this launch will serve."""
+        if self.plan.device == "cpu":  # They might initialise CUDA, which no fork could then use.
+            self._ask(self._parent_servers, ("import_torch",))
+
+    def _renew_servers(self) -> None:
+        for server in self._servers:
+            server.close()
+        self._servers = []
+        on_gpu = self.plan.device == "cuda"
+        variables = self._overlay.variables(on_gpu=on_gpu) if self._overlay else {}
+        self._ask(self._parent_servers, ("new_server", variables))
+        self._servers = self._accept_servers()
+
+    def user_files(self) -> dict[str, str]:
+        """The digest of each file of the user's that has run since the library was chosen."""
+        return user_files.listed(self._launcher.folder)
+
+    def import_target(self, address: str, limit: float, announce: Callable[[str], None]) -> None:
+        """Have each server import a user's target, which may exit, crash or hang as it does."""
+        if not self.preloads:
+            return
+        for server in self._servers:
+            server.send(("import_target", address))
+        waiting = Waiting(f"the import of {address}", announce)
+        for server, parent in zip(self._servers, self._parent_servers, strict=True):
+            if problem := self._wait_for_import(server, parent, lambda: waiting.seconds() > limit):
+                output = self._launcher.output()
+                heading = f"{address.rpartition(':')[0]} does not import. {problem}"
+                lines = [f"{heading} Its last output:", *output] if output else [heading]
+                raise CannotCheck("\n".join(lines))
+        if not self.preloads:
+            self._renew_servers()
+
+    def _wait_for_import(
+        self, server: Connection, parent: Connection, too_late: Callable[[], bool]
+    ) -> str | None:
+        def ask_parent(command: str) -> Any:
+            parent.send((command,))
+            return self.receive(parent, time.monotonic() + START_DEADLINE)
+
+        # A child that the target started may keep a dead server's connection open.
+        while not (answered := server.poll(0.2)) and not ask_parent("ended"):
+            if too_late():
+                return "It was still running at the limit. If it is merely slow, raise --deadline."
+            if self._launcher.log.stat().st_size > LOG_LIMIT:
+                return f"It printed more than {LOG_LIMIT >> 20} MB."
+        with suppress(EOFError, ConnectionError):
+            if answered:
+                if isinstance(can_fork := server.recv(), CannotCheck):
+                    raise can_fork
+                self.preloads &= can_fork
+                return None
+        return f"Its process {how_it_ended(ask_parent('reap')[0])}."
+
+    def _accept_servers(self) -> list[Connection]:
+        """One connection for each server, in the order of the ranks that they send first."""
+        deadline = time.monotonic() + START_DEADLINE
+        count = (self.plan.ranks or 1) * self.plan.nodes
+        connections = [self.accept(deadline) for _ in range(count)]
+        return sorted(connections, key=lambda server: self.receive(server, deadline))
+
+    def accept(self, deadline: float) -> Connection:
+        while (connection := channel.accept(self._listener)) is None:
+            self._check_alive(deadline)
+        return connection
+
+    def receive(self, connection: Connection, deadline: float) -> Any:
+        try:
+            while not connection.poll(0.2):
+                self._check_alive(deadline)
+            return connection.recv()
+        except (EOFError, ConnectionError):
+            raise self._failure("ended before it was ready") from None
+
+    def ask(self, *commands: tuple[Any, ...]) -> list[Any]:
+        """Send each server its command, or all of them the same one, and return their answers."""
+        return self._ask(self._servers, *commands)
+
+    def _ask(self, servers: list[Connection], *commands: tuple[Any, ...]) -> list[Any]:
+        try:
+            for server, command in zip(servers, commands * len(servers), strict=False):
+                server.send(command)
+        except ConnectionError:
+            raise self._failure("ended") from None
+        deadline = time.monotonic() + START_DEADLINE
+        answers = [self.receive(server, deadline) for server in servers]
+        for answer in answers:
+            if isinstance(answer, CannotCheck):
+                raise answer
+        return answers
+
+    def by_rank(self, *commands: tuple[Any, ...]) -> dict[int, Any]:
+        """Like `ask`, for commands that each server answers with a dict of its own ranks."""
+        return {rank: value for answer in self.ask(*commands) for rank, value in answer.items()}
+
+    def _check_alive(self, deadline: float) -> None:
+        if (code := self._launcher.exit_code()) is not None:
+            raise self._failure(f"ended with exit code {code}")
+        if self._nodes and (failure := self._nodes.launcher_failure()):
+            raise SetupFailed(failure)
+        if time.monotonic() > deadline:
+            raise self._failure(f"was not ready after {START_DEADLINE:.0f} s")
+
+    def _failure(self, what: str) -> SetupFailed:
+        launcher = "accelerate launch" if self.plan.accelerate_config else "torchrun"
+        who, output = launcher if self.plan.ranks else "The worker process", self._launcher.output()
+        heading = f"{who} {what}. Its last output:" if output else f"{who} {what}."
+        return SetupFailed("\n".join([heading, *output]))
+
+    def close(self) -> None:
+        self._launcher.close()
+        for connection in (*self._servers, *self._parent_servers):
+            connection.close()
+        if self._nodes:
+            self._nodes.stop()
+        else:
+            self._listener.close()

@@ -1,0 +1,173 @@
+"""Starts one node's fork servers: by a fork, directly, under torchrun or `accelerate launch`."""
+
+import os
+import re
+import shutil
+import signal
+import subprocess
+import sys
+import tempfile
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+
+from seqcheck.core import secrets
+from seqcheck.core.errors import SetupFailed
+from seqcheck.environments.building import Environment
+from seqcheck.processes import channel
+from seqcheck.processes.forked import ForkedProcess
+from seqcheck.processes.lifetime import die_with_parent, kill_tree, require_fork
+from seqcheck.stand_ins import device
+
+_INHERITED_JOB = re.compile(
+    r"(LOCAL_)?(RANK|WORLD_SIZE)$|MASTER_(ADDR|PORT)$"
+    r"|(TORCHELASTIC|PET|ACCELERATE|PARALLELISM_CONFIG|FSDP|SLURM|OMPI|PMI)_"
+)
+"""Variables of a job that seqcheck may itself be running in, which its ranks must not join."""
+_ONE_THREAD = {
+    "OMP_NUM_THREADS": "1",
+    "MKL_NUM_THREADS": "1",
+    "OPENBLAS_NUM_THREADS": "1",
+    "TOKENIZERS_PARALLELISM": "false",
+}
+_QUIET = _ONE_THREAD | {
+    "HF_HUB_DISABLE_TELEMETRY": "1",
+    "PYTHONSAFEPATH": "1",
+    # With this, and a rendezvous store that it does not host, torchrun listens on no port.
+    "TORCH_DISABLE_SHARE_RDZV_TCP_STORE": "1",
+}
+_FORKABLE = {"PYTORCH_NVML_BASED_CUDA_CHECK": "1"}
+"""With this, `torch.cuda.is_available()` leaves CUDA usable in a later fork."""
+_NO_TF32 = {
+    "NVIDIA_TF32_OVERRIDE": "0",
+    "TORCH_ALLOW_TF32_CUBLAS_OVERRIDE": "0",
+    "TRITON_F32_DEFAULT": "ieee",
+}
+"""TF32's rounding is as large as the tolerance in fp32. The first holds whatever a target sets."""
+_LOOPBACK_INTERFACE = "lo0" if sys.platform == "darwin" else "lo"
+
+
+@dataclass(frozen=True, kw_only=True)
+class LaunchPlan:
+    """What to start on each node."""
+
+    ranks: int | None = None
+    """How many fork servers torchrun starts. With None, a single one is started directly."""
+    accelerate_config: str | None = None
+    device: str = "cpu"
+    nodes: int = 1
+    forked: bool = False
+    """The one server is a fork of the controller, and its ranks have no process group."""
+
+
+@dataclass(frozen=True)
+class Addresses:
+    """Where the nodes of one launch find the controller, and torchrun's rendezvous."""
+
+    controller: str
+    rendezvous: str
+    own_address: str
+
+
+class NodeLauncher:
+    """One node's launcher process, and the scratch folder that its children share."""
+
+    def __init__(self) -> None:
+        require_fork()
+        try:
+            # A socket's path is limited to about 100 bytes.
+            short = None if len(tempfile.gettempdir()) < 70 else "/tmp"
+            self.folder = Path(tempfile.mkdtemp(prefix="seqcheck-", dir=short)).absolute()
+        except OSError as error:
+            raise SetupFailed(f"Cannot make a scratch folder: {error}. Set TMPDIR.") from None
+        self._process: subprocess.Popen[bytes] | ForkedProcess | None = None
+        self.log = self.folder / "launcher.log"
+
+    def fork(self, serve: Callable[[], None]) -> None:
+        self._process = ForkedProcess(serve, self.log, _ONE_THREAD | _FORKABLE)
+
+    def start(
+        self,
+        plan: LaunchPlan,
+        environment: Environment,
+        gpus: Sequence[str],
+        addresses: Addresses | None,
+    ) -> None:
+        addresses = addresses or Addresses(
+            str(self.folder / "socket"), str(self.folder / "rendezvous"), channel.LOOPBACK
+        )
+        variables = {k: v for k, v in os.environ.items() if not _INHERITED_JOB.match(k)}
+        variables |= _QUIET | environment.variables(on_gpu=plan.device == "cuda")
+        variables |= _device_variables(plan, ",".join(gpus)) | {"TMPDIR": str(self.folder)}
+        variables[channel.CONTROLLER] = addresses.controller
+        if addresses.own_address.startswith("127."):
+            variables |= {f"{name}_SOCKET_IFNAME": _LOOPBACK_INTERFACE for name in ("GLOO", "NCCL")}
+        # `accelerate launch` passes few of torchrun's flags on, and torchrun also reads these.
+        variables |= {
+            "PET_NNODES": str(plan.nodes),
+            "PET_LOCAL_ADDR": addresses.own_address,
+            "PET_RDZV_ENDPOINT": addresses.rendezvous,
+        }
+        server = ("-m", "seqcheck.processes.fork_server", str(self.folder))
+        with self.log.open("wb") as log:
+            self._process = subprocess.Popen(
+                [sys.executable, *_launcher_arguments(plan), *server],
+                env=variables,
+                stdin=subprocess.DEVNULL,
+                stdout=log,
+                stderr=subprocess.STDOUT,
+                start_new_session=True,
+                preexec_fn=partial(die_with_parent, os.getpid(), signal.SIGKILL),
+            )
+
+    def exit_code(self) -> int | None:
+        return self._process.poll() if self._process else None
+
+    def output(self) -> list[str]:
+        logs = sorted(self.folder.glob("*.log"), key=lambda path: path.stat().st_mtime)
+        return [line for path in logs for line in last_lines(path)][-6:]
+
+    def close(self) -> None:
+        if isinstance(self._process, ForkedProcess):
+            self._process.end()
+        elif self._process:
+            if self._process.poll() is None:
+                kill_tree(self._process.pid)
+            self._process.wait()
+        shutil.rmtree(self.folder, ignore_errors=True)
+
+
+def _device_variables(plan: LaunchPlan, gpus: str) -> dict[str, str]:
+    variables = {device.VARIABLE: plan.device, "CUDA_VISIBLE_DEVICES": gpus}
+    if plan.device != "cpu":
+        variables |= _FORKABLE | _NO_TF32
+    if plan.device != "cuda":
+        variables["DS_ACCELERATOR"] = "cpu"  # Left to itself, DeepSpeed chooses MPS on a Mac.
+    if plan.device == device.REHEARSAL:
+        variables |= {device.GPUS: gpus, "CUDA_VISIBLE_DEVICES": ""}
+    return variables
+
+
+def _launcher_arguments(plan: LaunchPlan) -> list[str]:
+    if plan.ranks is None:
+        return []
+    store = "store_type=file" if plan.nodes == 1 else "is_host=false"
+    shared = ["--rdzv_backend=c10d", f"--rdzv_conf={store}", "--max_restarts=0"]
+    if plan.accelerate_config is None:
+        return ["-m", "torch.distributed.run", f"--nproc_per_node={plan.ranks}", *shared]
+    # Override the config's machines, GPUs and port, which describe the user's cluster.
+    overrides = ["--num_machines=1", "--machine_rank=0", "--gpu_ids=all", "--main_process_port=0"]
+    return [
+        *("-m", "accelerate.commands.launch", f"--config_file={plan.accelerate_config}"),
+        *(f"--num_processes={plan.ranks}", *overrides, *shared),
+    ]
+
+
+def last_lines(path: Path, count: int = 6) -> list[str]:
+    with suppress(OSError), path.open("rb") as file:
+        file.seek(max(0, path.stat().st_size - 4000))
+        text = secrets.masker()(file.read(4000).decode(errors="replace"))
+        return [line[:200] for line in text.splitlines() if line.strip()][-count:]
+    return []

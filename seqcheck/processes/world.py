@@ -1,0 +1,250 @@
+"""The controller's side of the ranks: send a case to each, and collect their observations."""
+
+import math
+import re
+import selectors
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import replace
+from functools import partial
+from multiprocessing.connection import Connection
+from pathlib import Path
+from typing import Any
+
+from seqcheck.core.case import Case
+from seqcheck.core.errors import CannotCheck, SetupFailed
+from seqcheck.core.observation import Crash, Observation, short_path
+from seqcheck.core.spec import TargetSpec
+from seqcheck.processes.collective_checker import CollectiveChecker
+from seqcheck.processes.launch import LOG_LIMIT, START_DEADLINE, Launch
+from seqcheck.processes.lifetime import how_it_ended
+from seqcheck.processes.messages import Probing
+from seqcheck.processes.waiting import Waiting, import_limit
+from seqcheck.stand_ins.cpu_patches import PRETENDED_GPUS
+from seqcheck.stand_ins.device import BACKENDS, REHEARSAL
+from seqcheck.targets.driver import Job
+
+GRACE_SECONDS = 2.0
+"""Seconds that the other ranks get to finish after one has crashed, unless they wait for it."""
+
+
+class World:
+    """Ranks that stay up between cases, and are forked again after a crash or a deadlock.
+
+    On a forked launch there is one process, which plays the layout's ranks in turn.
+    """
+
+    def __init__(
+        self,
+        launch: Launch,
+        job: Job,
+        *,
+        launcher: str | None,
+        deadline: float,
+        logs: Path | None,
+        announce: Callable[[str], None],
+    ) -> None:
+        self.launch, self.deadline, self.logs = launch, deadline, logs and logs.absolute()
+        self._name, self._announce, self._in_turn = job.target, announce, launch.plan.forked
+        self.size = 1 if self._in_turn else job.layout.world_size
+        self.pids: dict[int, int] = {}
+        self._ranks: list[Connection] = []
+        self._selector = selectors.PollSelector()
+        self._fatal_probes: dict[str, Crash] = {}
+        """The driver's own calls that the process did not survive, by the key of their case."""
+        self._probe: Case | None = None
+        self._seen_on_gpu: set[bool] = set()
+        self.distributed = bool(launcher) or self.size > 1
+        spec: TargetSpec | None = launch.load(job, self.distributed)
+        self._probes = spec is None
+        self.spec: TargetSpec = spec or self.start()
+        if self.spec.needs_ranks and not (self.distributed or self._in_turn):
+            self.stop()
+            self.distributed = True
+        if launch.plan.device == REHEARSAL:
+            self.spec = replace(self.spec, stand_ins=(PRETENDED_GPUS, *self.spec.stand_ins))
+        self._unjudged = {case.key: crash for case, crash in self.spec.crashed_probes}
+        self.launcher = (launcher or "fork") if self.distributed else None
+        self.backend = BACKENDS[launch.plan.device] if self.distributed else None
+
+    @property
+    def device(self) -> str:
+        """A target that was given GPUs, and had all its tensors on the CPU, ran on the CPU."""
+        given = self.distributed or self.spec.uses_device
+        return self.launch.plan.device if given and self._seen_on_gpu != {False} else "cpu"
+
+    def start(self) -> Any:
+        """Fork the ranks. If the driver is left to them, they build it and return its spec."""
+        self._fork()
+        while self._probes:
+            answers: dict[int, Any] = {}
+            self._probe = None
+            for connection in self._ranks:
+                connection.send(self._fatal_probes)
+            crash = self._collect(CollectiveChecker(self.size), answers)
+            if crash is None:
+                return answers[0]
+            self.stop()
+            if self._probe is None:
+                raise SetupFailed(f"{self._name} could not be set up. {crash.message}")
+            # Start again, and let the driver take that call for one that raised.
+            self._fatal_probes[self._probe.key] = crash
+            self._fork()
+        return None
+
+    def _fork(self) -> None:
+        launch, all_ranks = self.launch, list(range(self.size))
+        ranks_by_server = [[rank] for rank in all_ranks] if launch.plan.ranks else [all_ranks]
+        self.pids = launch.by_rank(
+            *(("fork", ranks, self.size, self.distributed, self.logs) for ranks in ranks_by_server)
+        )
+        deadline = time.monotonic() + START_DEADLINE
+        connections = [launch.accept(deadline) for _ in all_ranks]
+        hellos = {launch.receive(c, deadline): c for c in connections}
+        (_, store), *_ = order = sorted(hellos)
+        self._ranks = [hellos[hello] for hello in order]
+        for rank, connection in enumerate(self._ranks):
+            connection.send(store)
+            self._selector.register(connection, selectors.EVENT_READ, rank)
+        for connection in self._ranks:
+            launch.receive(connection, deadline)
+
+    def stop(self) -> dict[int, int]:
+        """Kill the ranks, and return their exit codes."""
+        codes = self.launch.by_rank(("reap",)) if self.pids else {}
+        for connection in self._ranks:
+            self._selector.unregister(connection)
+            connection.close()
+        self._ranks, self.pids = [], {}
+        return codes
+
+    def run(self, case: Case) -> list[Observation]:
+        if self._unjudged and (crash := self._unjudged.pop(case.key, None)):
+            return [Observation(crash=crash)]  # It might not crash a second time.
+        if not self._in_turn:
+            return self._run(case, range(self.size))
+        seen: list[Observation] = []
+        for rank in range(case.layout.world_size):
+            seen += self._run(case, range(rank, rank + 1))
+            if seen[-1].crash:
+                return seen[-1:]
+        return seen
+
+    def _run(self, case: Case, played: range) -> list[Observation]:
+        if not self._ranks:
+            self.start()
+        for connection, rank in zip(self._ranks, played, strict=True):
+            with suppress(ConnectionError):  # _collect finds a dead rank.
+                connection.send((case, rank))
+        checker = CollectiveChecker(self.size)
+        seen: dict[int, Observation] = {}
+        fault = self._collect(checker, seen)
+        crashed = [rank for rank in sorted(seen) if seen[rank].crash]
+        fault = checker.mismatch() or (
+            seen[crashed[0]].crash if crashed else fault or checker.deadlock()
+        )
+        finished = len(seen) == self.size and checker.all_matched
+        # A crash can break a process group, and an error on a GPU spoils the CUDA context for good.
+        is_fragile = self.distributed or self.launch.hardware.device != "cpu"
+        if not finished or (crashed and is_fragile):
+            self.stop()
+        if fault is None:
+            self._seen_on_gpu.add(any(each.on_gpu for each in seen.values()))
+            return [seen[rank] for rank in range(self.size)]
+        first = seen[crashed[0]] if crashed else Observation()
+        if fault is first.crash and len(crashed) < self.size:
+            fault = replace(fault, message=f"On rank {crashed[0]}, {fault.message}")
+        return [replace(first, crash=fault)]
+
+    def _collect(self, checker: CollectiveChecker, seen: dict[int, Any]) -> Crash | None:
+        """Fill `seen` until every rank has finished or is blocked. Returns a crash if a rank dies,
+        hangs or prints too much."""
+        new_wait = partial(Waiting, f"a case of {self._name}", self._announce)
+        waiting, next_check, end_of_grace = new_wait(), time.monotonic() + 0.1, math.inf
+        while len(seen) < self.size:
+            for key, _ in self._selector.select(0.1):
+                rank = key.data
+                try:
+                    message = self._ranks[rank].recv()
+                except (EOFError, OSError):
+                    return self._death(rank, seen)
+                match message:
+                    case CannotCheck():
+                        self.stop()
+                        raise message
+                    case Probing(probe):
+                        self._probe, waiting = probe, new_wait()
+                    case Observation() | TargetSpec():
+                        seen[rank] = message
+                        checker.record(rank, None)
+                        if isinstance(message, Observation) and message.crash:
+                            end_of_grace = min(end_of_grace, time.monotonic() + GRACE_SECONDS)
+                    case _:
+                        checker.record(rank, message)
+            if not checker.running():
+                return None
+            if time.monotonic() > next_check:
+                next_check = time.monotonic() + 0.1
+                if flood := self._flood():
+                    return flood
+                # A child that the target started may keep a dead rank's connection open.
+                for rank in self.launch.by_rank(("ended",)):
+                    if not self._ranks[rank].poll():
+                        return self._death(rank, seen)
+                running = [rank for rank in checker.running() if rank not in seen]
+                if time.monotonic() > end_of_grace or self._overdue(waiting.seconds(), seen):
+                    return self._hang(running)
+        return None
+
+    def _overdue(self, waited: float, seen: dict[int, Any]) -> bool:
+        """The least time of any rank counts, since the others may have waited for its imports."""
+        if waited <= self.deadline:
+            return False
+        spent = [s for rank, s in self.launch.by_rank(("seconds",)).items() if rank not in seen]
+        return min(spent) > self.deadline or waited > self.deadline + import_limit(self.deadline)
+
+    def _who(self, rank: int) -> str:
+        return f"Rank {rank}" if self.distributed else "The target's process"
+
+    def _death(self, rank: int, seen: dict[int, Observation]) -> Crash:
+        # Its peers may have crashed only because they lost their connections to it.
+        for other in [r for r, observation in seen.items() if observation.crash]:
+            del seen[other]
+        how = how_it_ended(self.stop().get(rank, 0))
+        output = self._stacks([])[rank] or self.launch.by_rank(("output",))[rank]
+        return Crash(cause="died", message=f"{self._who(rank)} {how}.", frames=tuple(output))
+
+    def _hang(self, ranks: list[int]) -> Crash:
+        stacks = self._stacks(ranks)
+        # A rank inside a collective is waiting for the one that is not.
+        rank = min(ranks, key=lambda r: any("torch/distributed" in frame for frame in stacks[r]))
+        message = (
+            f"{self._who(rank)} was still running after {self.deadline:g} s. If it is merely "
+            "slow, raise --deadline."
+        )
+        if self.launch.lost_threads:
+            message += (
+                " It ran in a fork, which lacks the caller's other threads. If it waits for one of "
+                "them, pass isolate=False."
+            )
+        return Crash(cause="hung", message=message, frames=stacks[rank])
+
+    def _flood(self) -> Crash | None:
+        # A collator may well print its rows, and some batches are large.
+        floods = self.launch.by_rank(("trim_logs", LOG_LIMIT, not self._in_turn))
+        for rank, last in () if self._in_turn else floods.items():
+            self.stop()
+            message = f"{self._who(rank)} printed more than {LOG_LIMIT >> 20} MB. Its last line:"
+            return Crash(cause="flood", message=message, frames=tuple(last))
+        return None
+
+    def _stacks(self, running: list[int]) -> dict[int, tuple[str, ...]]:
+        return {r: _frames(text) for r, text in self.launch.by_rank(("stacks", running)).items()}
+
+
+def _frames(dump: str) -> tuple[str, ...]:
+    frames = re.findall(r'File "(.+)", line (\d+) in (.+)', dump)
+    return tuple(
+        f"{short_path(file)}:{line} in {name}" for file, line, name in reversed(frames[:3])
+    )

@@ -1,1 +1,0 @@
-"""Compares two runs, and finds the release in which a difference began."""

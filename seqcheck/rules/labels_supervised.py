@@ -1,0 +1,112 @@
+"""Rules on which of an example's tokens are targets."""
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from seqcheck.core.fields import IGNORE
+from seqcheck.core.spec import Observes
+from seqcheck.rules.labels import wrong_target
+from seqcheck.rules.rule import rule
+from seqcheck.rules.violation import Bound, Violation, at, first, in_records
+from seqcheck.trace.dataset import RecordFlag, Records
+from seqcheck.trace.run import Run
+from seqcheck.trace.traced import TracedBatch
+from seqcheck.trace.untraced import UntracedBatch
+
+
+@rule(
+    "supervision-exact",
+    "tokens",
+    needs="It needs labels or a loss mask. Name yours: --set labels_key=NAME.",
+    reads=Observes.BATCHES | Observes.CHATS | Observes.ROLLOUTS,
+    when=lambda batch: batch.has_targets,
+)
+def supervision_exact(batch: TracedBatch) -> Iterator[Violation]:
+    """Exactly the intended tokens are targets.
+
+    Prompts that are trained on, and completions that are not, leave the loss curve looking normal.
+    What a chat template adds to an answer and trains on, such as an empty think block, warns.
+    """
+    source, due = batch.source, batch.expected != IGNORE
+    for cell in first(due & ~batch.live):
+        message = f"{source.name_of(int(batch.expected[cell]))} should be a target, and is masked."
+        yield wrong_target(batch, cell, "not trained", message)
+    extra = batch.live & ~due & batch.in_order
+    extra[:-1] &= batch.predicts[:-1] == batch.tokens[1:]
+    if batch.fields.shifted and len(source.tokens):
+        last = batch.live & ~due & ~batch.continues & (batch.origin >= 0)
+        last &= batch.predicts == source.tokens.take(batch.origin + 1, mode="clip")
+        extra |= last & ~source.opens.take(batch.origin + 1, mode="clip")
+    for cell in first(extra):
+        message = f"{source.name_of(int(batch.predicts[cell]))} should be masked, and is a target."
+        yield wrong_target(batch, cell, "trained", message)
+
+
+@supervision_exact.also()
+def _stored_masks_applied(records: Records) -> Iterator[Violation]:
+    text = "the prompt is trained on, though their completion_mask leaves it out."
+    yield from in_records(records.having(RecordFlag.PROMPT_TRAINED), "mask ignored", text)
+
+
+def _targets_known(run: Run) -> bool:
+    if run.policy.splits:
+        return False  # Each split costs one target, and it may be an example's only one.
+    all_dropped = not run.batches and run.policy.drops_unsupervised and bool(run.source.sequences)
+    return all_dropped or any(stage.has_targets for stage in run.stages)
+
+
+@rule(
+    "has-supervision",
+    "batch",
+    needs="It needs labels, and examples that are not split or wrapped.",
+    warning=True,
+    when=_targets_known,
+)
+def has_supervision(run: Run) -> Iterator[Violation]:
+    """Every example keeps at least one target.
+
+    An example whose targets were all truncated costs compute and teaches nothing, and a batch of
+    such examples has a loss of 0/0. One that never had a target is not held against the code.
+    """
+    source = run.source
+    stage = next((stage for stage in reversed(run.stages) if stage.has_targets), run.final)
+    for sequence in source.sequences:
+        span = slice(sequence.start, sequence.stop)
+        had = source.supervised[sequence.start + 1 : sequence.stop].any()
+        if had and stage.seen[span].any() and not stage.trained[span].any():
+            for batch in stage.batches:
+                own = np.flatnonzero((batch.origin >= span.start) & (batch.origin < span.stop))
+                for cell in own[-1:]:
+                    message = f"No target is left of {sequence.name}."
+                    ids = tuple(batch.tokens[own].tolist())
+                    violation = at(batch, cell, "no target", message).placed(document=ids)
+                    yield violation.measuring("targets", Bound("at least", 1), 0)
+                    return
+
+
+@has_supervision.also(when=lambda b: b.has_targets and not (b.is_shard or b.policy.cross_documents))
+def _each_segment_has_a_target(batch: UntracedBatch) -> Iterator[Violation]:
+    bare = ~batch.per_segment(batch.live)
+    if not bare.any():
+        return
+    # A segment of one repeated id is padding, or a lone token that could never have a target.
+    varied = np.append(batch.tokens[1:] != batch.tokens[:-1], False)
+    varied[batch.segments[1:] - 1] = False
+    if batch.fields.mask is not None:
+        varied[:-1] &= batch.real[:-1] & batch.real[1:]
+    for cell in batch.segments[bare & batch.per_segment(varied)][:1]:
+        message = f"The example that starts at {batch.name(cell)} has no target."
+        yield at(batch, cell, "no target", message)
+
+
+@has_supervision.also()
+def _each_record_has_a_target(records: Records) -> Iterator[Violation]:
+    untrained, kept = ~records.having(RecordFlag.TRAINED), records.having(RecordFlag.KEPT)
+    overlong = records.having(RecordFlag.OVERLONG)
+    reasons = {
+        f"longer than max_length={records.policy.limit}": untrained & overlong,
+        "dropped by the trainer": ~kept,
+        "kept in the batches all the same": untrained & kept,
+    }
+    yield from in_records(untrained, "no target", "no token is trained on.", reasons)

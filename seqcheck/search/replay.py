@@ -1,0 +1,202 @@
+"""Runs the witnesses of a report's findings again."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+from seqcheck.core import downstream
+from seqcheck.core.case import Value, check_size
+from seqcheck.core.errors import CannotCheck
+from seqcheck.core.layout import check_ranks
+from seqcheck.core.result import Result, Status
+from seqcheck.rules.rule import RULES, Rule, rules_for
+from seqcheck.search import outcomes
+from seqcheck.search.downstream_calls import judge_calls
+from seqcheck.search.repeats import RERUNS
+from seqcheck.search.session import GivenTarget, Session
+from seqcheck.search.trials import Runner, Trial, Trials, rule_behind
+from seqcheck.targets import catalogue
+from seqcheck.targets.driver import Job
+
+NOT_OFFERED = "not offered"
+"""The cause of a skip where the target lacks one of the witness's options, or refuses them."""
+
+
+def replay_in(session: Session, results: Iterable[Result], **options: Any) -> list[Result]:
+    """Replay the findings among the results. The options are those of `replay_each`."""
+    findings = [result for result in results if result.is_finding and result.witness]
+    return replay_each(session, findings, **options)
+
+
+def replay_each(
+    session: Session,
+    results: Sequence[Result],
+    *,
+    target: str | None = None,
+    code: Mapping[str, Value] | None = None,
+    pins: tuple[str, ...] = (),
+    launcher: str | None = None,
+    also: Iterable[str] = (),
+) -> list[Result]:
+    """One result for each witness, in order. `also` names more rules to report on each.
+
+    A report is data. It chooses no package to install, and no code to import beyond the built-in
+    targets: the user names that, as `target` or, for a checkout, in `code`.
+    """
+    answers: dict[int, list[Result]] = {}
+    groups: dict[str, tuple[Job, str | None, list[int]]] = {}
+    jobs = jobs_for(results, target, code or {})
+    for index, (old, job) in enumerate(zip(results, jobs, strict=True)):
+        if job is None:
+            message = f"It was not named, so it was not run. Name it: --target {old.target}"
+            unnamed = Result(target=old.target, rule=old.rule, status="skipped", message=message)
+            answers[index] = [_about(old, unnamed)]
+            continue
+        chosen = launcher or (old.launcher if old.launcher == "torchrun" else None)
+        groups.setdefault(repr((job, chosen)), (job, chosen, []))[2].append(index)
+    for job, chosen, group in groups.values():
+        unrun: list[Result] = []
+        with (
+            outcomes.unless_set_up_fails(unrun, [outcomes.blank(job, pins)]),
+            session.runner(GivenTarget(job.target), job, pins, chosen) as runner,
+        ):
+            trials = Trials(runner, rules_for(runner.spec), frozenset(job.settings))
+            for done, index in enumerate(group):
+                session.progress(f"replaying on {job.target}", done, len(group))
+                old = results[index]
+                base = _about(old, outcomes.blank(job, pins, runner))
+                answers[index] = [
+                    replace(
+                        _again(runner, trials, replace(base, rule=rule), old), device=runner.device
+                    )
+                    for rule in dict.fromkeys((old.rule, *also))
+                ]
+        for index in group:
+            answers.setdefault(index, [_about(results[index], result) for result in unrun])
+    return [result for index in sorted(answers) for result in answers[index]]
+
+
+def jobs_for(
+    results: Sequence[Result], target: str | None, code: Mapping[str, Value]
+) -> list[Job | None]:
+    """What each result's replay loads, or None for code of the user's that was not named."""
+    names = {result.target for result in results}
+    runs = {name: _target_for(name, names, target) for name in names}
+    if target and names and target not in runs.values():
+        raise CannotCheck(
+            f"--target {target} is none of the report's targets: {', '.join(sorted(names))}."
+        )
+    return [_job(r, name, code) if (name := runs[r.target]) else None for r in results]
+
+
+def _about(old: Result, blank: Result) -> Result:
+    return replace(blank, rule=old.rule, trigger=old.trigger, witness=old.witness)
+
+
+def _target_for(name: str, names: set[str], named: str | None) -> str | None:
+    """The named target takes the place of the report's own, or of its only target."""
+    own = {name for name in names if ":" in name}
+    if named and (len(names) == 1 or own == {name}):
+        return named
+    if name not in own:
+        return name
+    if not named:
+        raise CannotCheck(
+            f"The report is about {name}, and a report alone never makes seqcheck import "
+            f"a file. If you trust that code, name it: --target {name}"
+        )
+    # Looking up the others in the named file would let a report call whatever that file imports.
+    moved = named not in own and named.rpartition(":")[2] == name.rpartition(":")[2]
+    return named if named == name or moved else None
+
+
+def _job(result: Result, target: str, code: Mapping[str, Value]) -> Job:
+    witness, built_in = result.witness, catalogue.built_in(target)
+    assert witness is not None
+    check_size(witness, result.rule)
+    check_ranks(witness.layout)
+    settings = dict(result.settings)
+    for name in built_in.code_settings if built_in else ():
+        if name in code:
+            settings[name] = code[name]
+        elif name in settings:
+            raise CannotCheck(
+                f"The report was made with {name}={settings[name]}, and a report alone never makes "
+                "seqcheck import a file. If you trust that code, name it: --set "
+                f"{name}={settings[name]}"
+            )
+    return Job(target=target, kind=result.kind, layout=witness.layout, settings=settings)
+
+
+def _again(runner: Runner, trials: Trials, base: Result, old: Result) -> Result:
+    assert old.witness is not None
+    if base.rule not in RULES:
+        return replace(
+            base, status="error", message=f"This seqcheck has no rule {base.rule}. Upgrade it."
+        )
+    if base.rule == downstream.RULE:
+        calls = [r for r in judge_calls(base, runner.spec.calls) if r.trigger == old.trigger]
+        if calls:
+            known = old.known and calls[0].is_finding
+            return replace(calls[0], known=known, reason=old.reason if known else None)
+    if lacking := runner.spec.lacks(old.witness):
+        message = f"This target has no {lacking}."
+        return replace(base, status="skipped", cause=NOT_OFFERED, message=message)
+    trial = trials.of(old.witness)
+    for _ in range(RERUNS if old.flaky else 0):
+        if not trial.violations(base.rule):
+            trial = trials.again(old.witness)
+    is_refused_again = any(refusal.cause == old.cause for refusal in trial.refusal)
+    rule = rule_behind(base.rule, old.cause) if is_refused_again else base.rule
+    violations = sorted(trial.violations(rule), key=lambda v: (v.warning, v.cause != old.cause))
+    if violations:
+        result = outcomes.of_violation(
+            replace(base, cases=1), rule, violations[0], old.witness, old.trigger
+        )
+        known = old.known and violations[0].cause == old.cause
+        result = replace(result, known=known, reason=old.reason)
+        return outcomes.flaky(result) if old.flaky else result
+    if trial.refusal:
+        return replace(base, status="skipped", cause=NOT_OFFERED, message=f"Refused. {trial.crash}")
+    if trial.crash:
+        crash = trial.violations(outcomes.NO_CRASH)
+        status: Status = "warned" if crash and crash[0].warning else "failed"
+        return replace(
+            base, status=status, cases=1, message=f"The witness now crashes. {trial.crash}"
+        )
+    if old.flaky:
+        message = (
+            f"It is flaky, and did not show in {RERUNS + 1} runs, which does not prove it fixed. "
+            "Search again with `seqcheck check`."
+        )
+        return replace(base, status="error", flaky=True, message=message)
+    if base.rule not in trial.verdicts and not _nothing_left_to_judge(
+        RULES[base.rule], trials, trial
+    ):
+        return replace(
+            base, status="inconclusive", message="The rule no longer applies to this witness."
+        )
+    return replace(base, cases=1, message=_others(trial))
+
+
+def _nothing_left_to_judge(rule: Rule, trials: Trials, trial: Trial) -> bool:
+    """Whether a rule stopped applying because the fault is gone, as when two bins have become one.
+
+    That needs real batches that break no other rule. A model rule stops when no model is run, which
+    proves nothing.
+    """
+    if rule.id == "collectives-match":
+        return True
+    broken = any(not v.warning for found in trial.verdicts.values() for v in found)
+    on_batches = rule.group in ("batch", "tokens") and rule in trials.rules and not rule.neutral
+    return on_batches and "fields-aligned" in trial.verdicts and not broken
+
+
+def _others(trial: Trial) -> str:
+    broken = [rule for rule, found in trial.verdicts.items() if any(not v.warning for v in found)]
+    held = [rule for rule, found in trial.verdicts.items() if not found]
+    return (
+        f"The witness passes, but breaks {', '.join(broken)}."
+        if broken
+        else f"The witness passes {', '.join(held)}."
+    )

@@ -1,0 +1,203 @@
+"""One search on a loaded target: replays what is known, then looks for what is not."""
+
+import math
+import time
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import replace
+from functools import cache
+from itertools import islice
+
+from seqcheck.core.case import Case
+from seqcheck.core.known_findings import Known
+from seqcheck.core.result import Result
+from seqcheck.core.spec import TargetSpec
+from seqcheck.rules.rule import rules_for
+from seqcheck.rules.tally import outcome
+from seqcheck.rules.violation import Violation
+from seqcheck.search import coverage, generate, outcomes, repeats, sizes
+from seqcheck.search.findings import Finding, Moved, Search
+from seqcheck.search.request import MOST_EXAMPLES, Request
+from seqcheck.search.session import Progress
+from seqcheck.search.trials import REFUSAL, UNEXPECTED, Runner, rule_behind
+from seqcheck.targets.driver import Job
+
+
+def search_results(
+    runner: Runner,
+    job: Job,
+    request: Request,
+    progress: Progress,
+    smaller: Callable[[frozenset[str]], Moved | None],
+) -> list[Result]:
+    """`smaller` starts fewer ranks to shrink on, given the options that are fixed."""
+    spec, base = runner.spec, outcomes.blank(job, request.pins, runner)
+    fixed, declared = spec.fix(job.settings)
+    if job.kind in spec.inputs.kinds:
+        spec = replace(spec, inputs=replace(spec.inputs, kinds=(job.kind,)))
+    template = Case(
+        examples=(), declared=declared, layout=job.layout, avoid=spec.inputs.reserved_ids
+    )
+    count = request.max_examples or spec.max_examples
+    end = time.monotonic() + (request.budget or math.inf)
+    supply, cases = generate.Cases(spec, template, fixed, count, request.seed), list[Case]()
+    coming, pairs, noted = iter(supply), supply.pairs, 0
+    label = job.target + (f" on {job.layout}" if job.layout.world_size > 1 else "")
+
+    def step(doing: str) -> None:
+        progress(f"{label}{doing}", len(cases), max(count, len(cases) + 1))
+
+    def has_enough() -> bool:
+        if not request.is_enough:
+            return False
+        broken = [finding for finding in search.distinct() if finding.rule != REFUSAL]
+        return request.is_enough([_as_found(base, finding) for finding in broken])
+
+    def examine_until(most: float, is_wanted: Callable[[], bool] = lambda: True) -> None:
+        nonlocal noted
+        while len(cases) < most and is_wanted() and not (cases and time.monotonic() > end):
+            if has_enough() or (case := next(coming, None)) is None:
+                return
+            step("")
+            search.examine(case)
+            cases.append(case)
+            done = search.trials.done
+            for trial in islice(reversed(done.values()), len(done) - noted):
+                if trial.real:
+                    pairs.cover(trial.case)
+            noted = len(done)
+
+    rules = rules_for(spec)
+    search = Search(
+        runner, rules, fixed, lambda: step(": shrinking"), cache(lambda: smaller(frozenset(fixed)))
+    )
+    stale, accepted = _replay_known(search, request.known, base)
+    examine_until(count)
+    if not spec.needs_ranks:
+        examine_until(request.max_examples or 2 * count, lambda: pairs.is_open)
+    if not has_enough():
+        _try_other_sizes(search, spec, cases, request.seed, end, lambda: step(": other sizes"))
+    if request.budget:
+        examine_until(request.max_examples or MOST_EXAMPLES)
+    for case, _ in spec.crashed_probes:
+        search.examine(case)
+    for finding, entry in accepted:
+        if not entry.flaky and (new := repeats.grown(search, finding, entry.passed_cases)):
+            search.findings.append(new)
+
+    base = replace(base, device=runner.device)  # The cases have shown where the tensors were.
+    base = replace(base, pairs=pairs.counts if pairs.counts[1] else None)
+    base, findings = coverage.with_blind_spots(base, search), search.distinct()
+    results = []
+    for rule in rules:
+        counted = replace(base, rule=rule.id, cases=search.applied[rule.id])
+        found = [_result(counted, search, f) for f in findings if f.rule == rule.id]
+        results += outcome(counted, found, f"It applied to no case. {rule.needs}".strip())
+    for refusal in (finding for finding in findings if finding.rule == REFUSAL):
+        results.append(outcomes.refused(base, refusal.violation, refusal.witness, refusal.trigger))
+        if refusal.violation.cause.startswith(UNEXPECTED):
+            results.append(_result(base, search, refusal))
+    return [
+        *stale,
+        *results,
+        *coverage.unused_settings(base, search, template),
+        *coverage.left_out(base, search),
+        *coverage.too_few_cases(base, search, cases),
+    ]
+
+
+def _try_other_sizes(
+    search: Search,
+    spec: TargetSpec,
+    drawn: Sequence[Case],
+    seed: int,
+    end: float,
+    step: Callable[[], None],
+) -> None:
+    fixed, done = search.fixed, search.trials.done
+
+    def examine(case: Case) -> bool:
+        """Returns whether a larger case is worth trying."""
+        is_large = case.size > sizes.MOST_WHEN_DENSE
+        if time.monotonic() > end or (is_large and any(trial.dense for trial in done.values())):
+            return False
+        step()
+        trial = search.examine(case)
+        return trial is not None and not trial.crash
+
+    ran = [case for case in drawn[1:] if case.key in done and not done[case.key].crash]
+    for series in sizes.extremes(spec, [drawn[0], *ran[: 1 if spec.slow else 3]], fixed):
+        all(map(examine, series))
+    models = [
+        case
+        for case in (drawn[0], *ran)
+        if case.key in done and done[case.key].real and len(case.examples) > 1
+    ]
+
+    def longest_row_of(case: Case) -> int:
+        trial = search.examine(case) if time.monotonic() < end else None
+        return trial.longest if trial else 0
+
+    count = len(drawn) // (10 if spec.slow or spec.needs_ranks else 2)
+    for case in sizes.middles(spec, models, longest_row_of, fixed, count, seed) if models else ():
+        examine(case)
+
+
+def _as_found(base: Result, finding: Finding) -> Result:
+    return outcomes.of_violation(
+        base, finding.rule, finding.violation, finding.witness, finding.trigger
+    )
+
+
+def _result(base: Result, search: Search, finding: Finding) -> Result:
+    result = _as_found(base, finding)
+    if finding.reason is not None:
+        return replace(result, known=True, reason=finding.reason)
+    if not result.is_finding:
+        return result
+    if repeats.is_flaky(search, finding):
+        return outcomes.flaky(result)
+    if finding.grown:
+        result = result.as_grown("It did not show on this input when it was accepted.")
+    return replace(result, passed_cases=repeats.passed_cases(search, finding))
+
+
+def _replay_known(
+    search: Search, known: Iterable[Known], base: Result
+) -> tuple[list[Result], list[tuple[Finding, Known]]]:
+    """Teach the search the known findings that still show. Returns a result for each stale entry,
+    and each other entry with its finding."""
+    stale, accepted = [], []
+    for entry in known:
+        # Its rows were shrunk on the layout that it was found on, and fail there too.
+        witness = replace(entry.witness, layout=entry.layout)
+        if (
+            not entry.is_about(base)
+            or entry.layout != base.layout
+            or search.spec.lacks(witness)
+            or _under_other_settings(search, entry, witness)
+        ):
+            continue
+        trial = search.trials.of(witness)
+        rule = rule_behind(entry.rule, entry.cause)
+        shown = [v for v in trial.violations(rule) if entry.cause in ("", v.cause)]
+        if shown or entry.flaky:
+            violation = shown[0] if shown else Violation(entry.cause, "It did not show this time.")
+            finding = Finding(rule, witness, violation, entry.trigger, entry.reason)
+            accepted.append((finding, entry))
+            search.findings.append(finding)
+            search.applied[rule] += 1
+        # Another `Target` over the same function may well lack the fault.
+        elif not (trial.crash or trial.violations(rule)) and entry.is_named(base.target):
+            stale.append(entry.as_stale(replace(base, cases=1, witness=witness)))
+    return stale, accepted
+
+
+def _under_other_settings(search: Search, entry: Known, witness: Case) -> bool:
+    """A finding is accepted for its trigger, and for the settings that no search varies."""
+    values = search.spec.values(witness)
+    return any(
+        values[option.name] != search.fixed.get(option.name, option.default)
+        for option in search.spec.options
+        if len(option.choices) == 1
+        or (option.name in search.fixed and option.name in entry.trigger and not option.size)
+    )

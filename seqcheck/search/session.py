@@ -1,0 +1,289 @@
+"""Opens a runner for a job: in a fork of this process, in a new worker, or on ranks."""
+
+import os
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from functools import cached_property
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Self
+
+from seqcheck.core.case import Value
+from seqcheck.core.errors import BadSetting, CannotCheck, Unsupported, unknown
+from seqcheck.core.layout import Layout
+from seqcheck.core.spec import RunsIn
+from seqcheck.environments.pins import imported_by
+from seqcheck.processes.hardware import Hardware
+from seqcheck.processes.local import Local, quiet_with_deadline
+from seqcheck.processes.waiting import import_limit
+from seqcheck.report.console import note
+from seqcheck.search.trials import Runner
+from seqcheck.targets import catalogue
+from seqcheck.targets.driver import Job, uses_deepspeed
+from seqcheck.targets.user.loading import (
+    address_of,
+    as_target,
+    default_layouts,
+    import_target,
+    is_file,
+)
+
+if TYPE_CHECKING:
+    from seqcheck.processes.launch import Launch
+    from seqcheck.processes.nodes import Nodes
+
+LAUNCHERS = ("fork", "torchrun")
+DEADLINE = 120.0
+"""Seconds that one case may take, unless the user says otherwise."""
+
+Progress = Callable[[str, int, int], None]
+"""Called with the current step, the number of cases done, and their total (0 if unknown)."""
+
+
+class GivenTarget:
+    """A target as the user gave it: a built-in's name, `file.py:name`, or a Python object."""
+
+    def __init__(self, given: Any) -> None:
+        self.code = None if isinstance(given, str) else given
+        self.name, self.importable = (given, True) if isinstance(given, str) else address_of(given)
+        self.built_in = catalogue.built_in(self.name)
+
+    @cached_property
+    def can_be_forked(self) -> bool:
+        from seqcheck.processes.forked import holds_threads
+
+        return hasattr(os, "fork") and not holds_threads(self.code)
+
+    def libraries(
+        self, layout: Layout, settings: Mapping[str, Value] | None = None
+    ) -> tuple[str, ...]:
+        if self.built_in:
+            return self.built_in.needs(layout, settings) + self.built_in.optional
+        file = self.name.rpartition(":")[0]
+        imported = imported_by(Path(file)) if is_file(file) else ()
+        on_deepspeed = "accelerate" in imported and uses_deepspeed(layout, settings or {})
+        if on_deepspeed and "deepspeed" not in imported:
+            return (*imported, "deepspeed")
+        return imported
+
+    def import_key(self, job: Job) -> object:
+        """A key that is equal for jobs that import the same code, and can share a fork server."""
+        if self.built_in is None:
+            return self.name
+        return self.built_in.libraries[:1], [
+            job.settings.get(n) for n in self.built_in.code_settings
+        ]
+
+
+class Session:
+    """Keeps one fork of this process and one other launch open, for the next job to reuse."""
+
+    def __init__(
+        self,
+        *,
+        deadline: float | None = None,
+        progress: Progress | None = None,
+        hardware: Hardware | None = None,
+        isolate: bool = True,
+    ) -> None:
+        self.hardware = hardware or Hardware()
+        self.hardware.require_device()
+        self.logs: Path | None = None
+        """The folder in which each rank's log is kept."""
+        self.accelerate_config: str | None = None
+        """The file that the launcher `accelerate` starts ranks with."""
+        self._nodes: Nodes | None = None
+        self.deadline, self._isolate = deadline or DEADLINE, isolate
+        self.given_deadline = deadline
+        self.progress: Progress = progress or (lambda *_: None)
+        self._still_waiting = self._announce if progress else note
+        """Even a caller that shows no progress is not left in silence by a slow target."""
+        self.user_files: dict[str, str] = {}
+        """The digest of each file of the user's that a job has run in another process."""
+        self._launches: dict[bool, tuple[object, Launch]] = {}
+
+    def __enter__(self) -> Self:
+        if self.hardware.cluster:
+            from seqcheck.processes.nodes import Nodes
+
+            self.progress("waiting for the other nodes", 0, 0)
+            self._nodes = Nodes(self.hardware.cluster)
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+        if self._nodes:
+            self._nodes.close()
+
+    def close(self) -> None:
+        while self._launches:
+            _, (_, launch) = self._launches.popitem()
+            launch.close()
+
+    def layouts(self, target: GivenTarget, kind: str | None, pins: tuple[str, ...]) -> list[Layout]:
+        """The layouts that a target runs on when none is asked for."""
+        if target.built_in:
+            return list(target.built_in.layouts)
+        launched = self._needs_launch(target, pins)
+        if target.code is not None or not (launched or self._forks(target)):
+            return default_layouts(as_target(self._imported(target), kind))
+        with self._closing_on_error():
+            job = Job(target=target.name)
+            launch = (
+                self._launch_for(target, job, pins, None) if launched else self._fork_for(target)
+            )
+            launch.import_target(target.name, import_limit(self.deadline), self._still_waiting)
+            layouts: list[Layout] = launch.ask(("layouts", target.name, kind, launch.preloads))[0]
+        return layouts
+
+    @contextmanager
+    def runner(
+        self, target: GivenTarget, job: Job, pins: tuple[str, ...], launcher: str | None
+    ) -> Iterator[Runner]:
+        if launcher not in (None, *LAUNCHERS) and not self.accelerate_config:
+            raise unknown("launcher", str(launcher), LAUNCHERS)
+        if target.built_in:
+            catalogue.check_layout(target.built_in, job.layout)
+            if not pins and not job.settings.keys() & target.built_in.code_settings:
+                catalogue.require_libraries(target.built_in, job.layout, job.settings)
+        if not (launcher or self._needs_launch(target, pins)):
+            with self._without_launcher(target, job) as runner:
+                spec = runner.spec
+                if not (spec.needs_ranks or (spec.process is RunsIn.WORKER and target.importable)):
+                    yield runner
+                    return
+        if shortage := self.hardware.gpu_shortage(job.layout.world_size, launcher):
+            raise Unsupported(shortage)
+        with self._closing_on_error():
+            launch = self._launch_for(target, job, pins, launcher)
+            self._announce(f"loading {job.target}")
+            with self._world(launch, target, job, launcher) as world:
+                yield world
+
+    def _needs_launch(self, target: GivenTarget, pins: tuple[str, ...]) -> bool:
+        """Trainer libraries set global state, and a GPU is given only to a process that is new."""
+        if target.built_in:
+            return bool(pins or target.built_in.libraries)
+        return bool(pins) or (self.hardware.device != "cpu" and target.importable)
+
+    @contextmanager
+    def _without_launcher(self, target: GivenTarget, job: Job) -> Iterator[Runner]:
+        """A runner with no process group, which plays the ranks in turn."""
+        if self._forks(target):
+            with (
+                self._closing_on_error(),
+                self._world(self._fork_for(target), target, job) as world,
+            ):
+                yield world
+            return
+        code = None if target.built_in else self._imported(target)
+        with quiet_with_deadline(self.deadline):
+            driver = catalogue.load(job) if target.built_in else catalogue.user_driver(code, job)
+        yield Local(driver, self.deadline)
+
+    def _forks(self, target: GivenTarget) -> bool:
+        return self._isolate and not target.built_in and target.can_be_forked
+
+    @contextmanager
+    def _world(
+        self, launch: "Launch", target: GivenTarget, job: Job, launcher: str | None = None
+    ) -> Iterator[Runner]:
+        from seqcheck.processes.world import World
+
+        world = None
+        try:
+            if not target.built_in:
+                launch.import_target(target.name, import_limit(self.deadline), self._still_waiting)
+            world = World(
+                launch,
+                job,
+                launcher=launcher,
+                deadline=self.deadline,
+                logs=self.logs,
+                announce=self._still_waiting,
+            )
+            yield world
+            world.stop()
+        except (BadSetting, Unsupported):
+            if world:
+                world.stop()
+            raise
+        finally:
+            self.user_files |= launch.user_files()
+
+    @contextmanager
+    def _closing_on_error(self) -> Iterator[None]:
+        try:
+            yield
+        except (BadSetting, Unsupported):
+            raise  # After a refusal, the next job can still use the launch.
+        except BaseException:
+            self.close()
+            raise
+
+    def _announce(self, step: str) -> None:
+        self.progress(step, 0, 0)
+
+    def _fork_for(self, target: GivenTarget) -> "Launch":
+        from seqcheck.environments.building import Environment
+        from seqcheck.processes.launch import Launch
+        from seqcheck.processes.launchers import LaunchPlan
+
+        # An object may have changed since an earlier fork, and a name alone does not identify it.
+        key = (target.name, os.getcwd()) if target.code is None else target
+        launch = self._reuse(
+            True,
+            key,
+            lambda: Launch(
+                LaunchPlan(forked=True), Environment(), self.hardware, None, target.code
+            ),
+        )
+        launch.use_library(key)
+        return launch
+
+    def _reuse(self, forked: bool, key: object, start: Callable[[], "Launch"]) -> "Launch":
+        if forked in self._launches and self._launches[forked][0] != key:
+            self._launches.pop(forked)[1].close()
+        if forked not in self._launches:
+            self._launches[forked] = (key, start())
+        return self._launches[forked][1]
+
+    def _imported(self, target: GivenTarget) -> Any:
+        if target.code is None:
+            with quiet_with_deadline(self.deadline):
+                target.code = import_target(target.name)
+        return target.code
+
+    def _launch_for(
+        self, target: GivenTarget, job: Job, pins: tuple[str, ...], launcher: str | None
+    ) -> "Launch":
+        from seqcheck.environments.building import Environment, environment
+        from seqcheck.processes.launch import Launch
+        from seqcheck.processes.launchers import LaunchPlan
+
+        if not target.importable:
+            raise CannotCheck(
+                f"{target.name} must run in other processes, which cannot import it. "
+                "Define it at the top level of a file, and pass it as 'file.py:name'."
+            )
+        libraries = target.libraries(job.layout, job.settings)
+        built = environment(pins, libraries, self._announce)
+        nodes = self.hardware.nodes_for(job.layout.world_size, launcher)
+        plan = LaunchPlan(
+            ranks=None if launcher in (None, "fork") else job.layout.world_size // nodes,
+            accelerate_config=self.accelerate_config if launcher == "accelerate" else None,
+            device=self.hardware.device,
+            nodes=nodes,
+        )
+
+        # `accelerate launch` is itself under test, and each node has overlays of its own.
+        launched = built if plan.accelerate_config or nodes > 1 else Environment()
+
+        def start() -> Launch:
+            self._announce(f"starting {launcher if plan.ranks else 'a worker'}")
+            return Launch(plan, launched, self.hardware, self._nodes if nodes > 1 else None)
+
+        launch = self._reuse(False, (launched, plan), start)
+        if target.built_in and libraries and not launched.pins:
+            launch.import_torch()
+        launch.use_library(target.import_key(job), None if launched == built else built)
+        return launch

@@ -1,0 +1,344 @@
+"""Everything that is replaced so that GPU libraries run on CPU ranks.
+
+A stand-in replaces plumbing and never the code under test. On a GPU, only the one for an older
+Python is applied. Each is a plain function that `seqcheck script` can paste, and has a description
+that every result which relied on it carries. The `for_*` functions apply what a library needs,
+once, and return the descriptions. `setup` turns descriptions into the calls for a recipe.
+"""
+
+import builtins
+import linecache
+import os
+import sys
+import typing
+import warnings
+from collections.abc import Callable, Iterable
+from functools import cache
+from importlib.machinery import PathFinder
+from importlib.util import find_spec, module_from_spec
+from types import SimpleNamespace
+from typing import Any
+from unittest.mock import MagicMock
+
+from seqcheck.core.errors import CannotCheck, Unsupported
+from seqcheck.core.observation import Recipe
+from seqcheck.stand_ins import device
+from seqcheck.stand_ins.flash_attention_kernels import use_plain_flash_kernels
+
+PRETENDED_GPUS = "this is a rehearsal: the GPUs are pretended, and the CPU and gloo do all the work"
+FLASH_KERNELS = "flash attention's kernels are plain torch, under transformers' real flash path"
+FLASH_ATTENTION = "for flat batches the model claims to have flash attention, and is not run"
+NO_TRITON = "trl 1.15 trains only with Triton, so its batches are collated and no model is run"
+MESH = "Accelerate is told that the CPU ranks are GPUs on gloo, as it gives CPUs no device mesh"
+SDPA_FOR_FLASH = "sdpa takes the place of the flash attention that the Accelerate config names"
+BF16 = "transformers is told that the CPU ranks are GPUs that have bf16"
+RING_ATTENTION = "torch's ring attention calls the CPU's attention kernel, in place of a GPU's"
+PADDED_RING_ATTENTION = f"{RING_ATTENTION}, and pads its log-sum-exp in fp32 as that one does"
+NO_SHARED_MEMORY = "DeepSpeed's shared-memory collectives are off, so gloo moves all data"
+ULYSSES_GATHER = (
+    "the Ulysses adapter's all_gather is a broadcast from each rank, since gloo takes no "
+    "uneven lengths"
+)
+ULYSSES_SHARDS = "its shards are made contiguous, as the copy from a GPU makes them"
+NEWER_PYTHON = (
+    "for Megatron, Python 3.11 is given typing.override, and a warnings.warn that ignores "
+    "skip_file_prefixes"
+)
+CUDA_IS_CPU = "the current CUDA device is the CPU, and `.cuda()` moves nothing"
+FAKE_TRITON = "Megatron imports a fake Triton, whose kernels never run"
+THD_INDEX = "TransformerEngine's THD index is seqcheck's own, so that kernel itself is not tested"
+CUDA_FOR_MODEL = (
+    "what Megatron's model allocates on CUDA goes to the CPU, its CUDA streams and the "
+    "generator under its RNG tracker do nothing, and what it would compile runs uncompiled"
+)
+PLAIN_ATTENTION = "for packed rows and under CP, TransformerEngine's attention is plain torch"
+PLAIN_NORM = "torch's norm is marked for sequence parallelism, as TransformerEngine's is"
+PLAIN_MAMBA = "mamba_ssm's convolution, scan and gated norm are plain torch"
+
+
+def claim_bf16() -> None:
+    """transformers allows bf16 on several ranks only if they are GPUs."""
+    from transformers import training_args
+
+    training_args.is_torch_bf16_gpu_available = lambda: True
+
+
+def claim_gpus() -> None:
+    """Accelerate gives CPU ranks no device mesh. This lasts as long as the process."""
+    from accelerate import DistributedType, PartialState
+
+    PartialState._prepare_backend = lambda *_, **__: ("gloo", DistributedType.MULTI_GPU)
+    os.environ.update(ACCELERATE_TORCH_DEVICE="cpu", ACCELERATE_BYPASS_DEVICE_MAP="true")
+
+
+def claim_flash_attention(model: Any, name: str) -> None:
+    """A model with flash attention refuses to be built on the CPU."""
+    model.config._attn_implementation = name
+
+
+def run_ring_attention_on_cpu(fp32_block: int = 1) -> None:
+    """torch's CP knows only the GPU attention kernels. Give the CPU's to the same ring."""
+    import torch
+    from torch.distributed.tensor import DTensor, Shard
+    from torch.distributed.tensor.experimental._context_parallel import _attention as ring
+
+    kernel = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu.default
+    backward = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward.default
+
+    def padding(query: Any, *args: Any, **kwargs: Any) -> Any:
+        out, sums = kernel(query, *args, **kwargs)
+        more = -sums.shape[2] % fp32_block if query.dtype == torch.float32 else 0
+        return out, torch.nn.functional.pad(sums, (0, more))
+
+    def handle(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, ...]:
+        mesh, names = args[0].device_mesh, [argument.name for argument in op._schema.arguments]
+        given = dict(zip(names, args, strict=False)) | kwargs
+        local = {k: v._local_tensor if isinstance(v, DTensor) else v for k, v in given.items()}
+        if op is kernel:
+            results = ring._templated_ring_attention(mesh.get_group(), 2, padding, **local)
+        else:
+            results = ring._templated_ring_attention_backward(
+                mesh.get_group(), 2, op, grad_out_name="grad_out", **local
+            )
+        return tuple(DTensor.from_local(r, mesh, [Shard(2)], run_check=False) for r in results)
+
+    ring.custom_ops.update({kernel: handle, backward: handle})
+
+
+def run_ring_attention_as_on_gpu() -> None:
+    """In fp32 a GPU runs the memory-efficient kernel, which pads its log-sum-exp to 32 queries."""
+    run_ring_attention_on_cpu(32)
+
+
+def disable_shared_memory_collectives() -> None:
+    """Building them takes minutes, and an interrupted build leaves a lock that hangs later runs."""
+    import deepspeed
+    import torch.distributed as dist
+
+    deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
+    gather = dist.all_gather_into_tensor
+
+    def gather_outside_autograd(
+        output_tensor: Any, input_tensor: Any, *rest: Any, **options: Any
+    ) -> Any:
+        # Unlike NCCL, gloo copies into views of the output, which autograd forbids for weights.
+        return gather(output_tensor.detach(), input_tensor.detach(), *rest, **options)
+
+    dist.all_gather_into_tensor = gather_outside_autograd
+
+
+def gather_by_broadcast() -> None:
+    """The Ulysses adapter gathers tensors of uneven length, which NCCL can do and gloo cannot."""
+    import torch.distributed as dist
+    from deepspeed.runtime.sequence_parallel import ulysses_sp
+
+    def all_gather(outputs: list[Any], tensor: Any, group: Any = None, **_: Any) -> None:
+        for index, output in enumerate(outputs):
+            source = index if group is None else dist.get_global_rank(group, index)
+            if source == dist.get_rank():
+                output.copy_(tensor.reshape(output.shape))
+            dist.broadcast(output, source, group=group)
+
+    class Patched(SimpleNamespace):
+        def __getattr__(self, name: str) -> Any:
+            return getattr(self.module, name)
+
+    ulysses_sp.dist = Patched(module=ulysses_sp.dist, all_gather=all_gather)
+
+
+def make_shards_contiguous() -> None:
+    """On a GPU, the Ulysses adapter's copy of each shard to the CPU does this."""
+    import torch
+    from deepspeed.runtime.sequence_parallel.ulysses_sp import UlyssesSPDataLoaderAdapter
+
+    def copied(adapter: Any) -> dict[str, Any]:
+        batch = next_batch(adapter)
+        return {k: v.contiguous() if torch.is_tensor(v) else v for k, v in batch.items()}
+
+    next_batch = UlyssesSPDataLoaderAdapter.__next__
+    UlyssesSPDataLoaderAdapter.__next__ = copied
+
+
+def add_typing_override() -> None:
+    """megatron-core uses it from 0.17.1. It is new in Python 3.12, as `skip_file_prefixes` is."""
+    if not hasattr(typing, "override"):
+        typing.override = lambda method: method  # type: ignore[attr-defined]
+        real = warnings.warn
+
+        def warn(text: Any, kind: Any = None, stacklevel: int = 1, *rest: Any, **more: Any) -> None:
+            more.pop("skip_file_prefixes", None)
+            real(text, more.pop("category", kind), stacklevel + 1, *rest, **more)
+
+        warnings.warn = warn  # type: ignore[assignment]
+
+
+def treat_cpu_as_cuda() -> None:
+    """Megatron puts every batch on the current CUDA device."""
+    import torch
+
+    torch.cuda.current_device = lambda: "cpu"
+    torch.cuda.synchronize = lambda *_, **__: None
+    torch.Tensor.cuda = lambda tensor, *_, **__: tensor
+    barrier = torch.distributed.barrier
+    torch.distributed.barrier = lambda *args, device_ids=None, **kwargs: barrier(*args, **kwargs)
+
+
+def run_megatron_models_on_cpu() -> None:
+    import torch
+    from megatron.core import tensor_parallel
+
+    def on_cpu(make: Callable[..., Any]) -> Callable[..., Any]:
+        def made(*args: Any, device: Any = None, pin_memory: bool = False, **kwargs: Any) -> Any:
+            return make(*args, device="cpu" if "cuda" in str(device) else device, **kwargs)
+
+        return made
+
+    for name in ("tensor", "zeros", "ones", "empty", "full", "arange"):
+        setattr(torch, name, on_cpu(getattr(torch, name)))
+    # RoPE's cache is keyed by the device's index.
+    torch.cuda.current_device = lambda: 0 if "cached" in sys._getframe(1).f_code.co_name else "cpu"
+    torch.cuda.is_current_stream_capturing = lambda: False
+    stream = SimpleNamespace(synchronize=lambda: None, wait_stream=lambda _: None)
+    torch.cuda.current_stream = lambda *_: stream
+    # Only the generator is replaced. The tracker is real, and raises unless it has been seeded.
+    torch.cuda.get_rng_state = torch.cuda.random.get_rng_state = lambda *_, **__: torch.zeros(0)
+    tensor_parallel.random._set_cuda_rng_state = lambda *_, **__: None
+    torch.compiler.set_stance("force_eager")
+
+
+def fake_triton() -> None:
+    """torch breaks on a fake in sys.modules, so only Megatron's own import statements get one."""
+    real_import, fake = builtins.__import__, MagicMock(__version__="3.0.0")
+
+    def importing(name: str, globals: Any = None, *args: Any, **kwargs: Any) -> Any:
+        importer = (globals or {}).get("__name__", "")
+        if name.partition(".")[0] == "triton" and importer.startswith("megatron."):
+            caller = sys._getframe(1)
+            # An indented import stands in a `try`, and Megatron copes with its failure.
+            if not linecache.getline(caller.f_code.co_filename, caller.f_lineno).startswith(" "):
+                return fake
+        return real_import(name, globals, *args, **kwargs)
+
+    builtins.__import__ = importing
+
+
+def replace_thd_kernel() -> None:
+    """Megatron cuts packed batches with a TransformerEngine kernel, which needs a GPU."""
+    from megatron.core import utils
+
+    utils.tex = SimpleNamespace(thd_get_partitioned_indices=thd_indices)
+    utils.is_te_min_version = lambda *_, **__: True
+
+
+def thd_indices(cu_seqlens: Any, total: int, size: int, rank: int) -> Any:
+    """The per-document zigzag as the kernel computes it, which does not check the boundaries."""
+    import torch
+
+    if (
+        cu_seqlens is None
+        or cu_seqlens.dim() != 1
+        or cu_seqlens.dtype != torch.int32
+        or total % (2 * size)
+    ):
+        raise RuntimeError(
+            "the THD index needs 1-D int32 boundaries, and a total that 2 * cp divides"
+        )
+    local, slots = cu_seqlens.long() // size, torch.arange(total // size, device=cu_seqlens.device)
+    document = torch.searchsorted(local[1:-1], slots, right=True)  # It never compares the last.
+    half, offset = local.diff()[document] // 2, slots - local[document]
+    chunk = torch.where(offset < half, rank, 2 * (size - 1) - rank)
+    return (offset + local[document] * size + half * chunk).int()
+
+
+_FUNCTIONS: dict[str, Callable[[], None]] = {
+    MESH: claim_gpus,
+    BF16: claim_bf16,
+    RING_ATTENTION: run_ring_attention_on_cpu,
+    PADDED_RING_ATTENTION: run_ring_attention_as_on_gpu,
+    FLASH_KERNELS: use_plain_flash_kernels,
+    NO_SHARED_MEMORY: disable_shared_memory_collectives,
+    ULYSSES_GATHER: gather_by_broadcast,
+    ULYSSES_SHARDS: make_shards_contiguous,
+    CUDA_IS_CPU: treat_cpu_as_cuda,
+    FAKE_TRITON: fake_triton,
+    THD_INDEX: replace_thd_kernel,
+    CUDA_FOR_MODEL: run_megatron_models_on_cpu,
+}
+
+
+def setup(described: Iterable[str]) -> tuple[Recipe, ...]:
+    """The calls behind a spec's `stand_ins`, for `Recipe.after`. Not every description has one."""
+    return tuple(Recipe.of(_FUNCTIONS[text]) for text in described if text in _FUNCTIONS)
+
+
+@cache
+def _apply_on_cpu(description: str) -> tuple[str, ...]:
+    if not device.on_cpu():
+        return ()
+    _FUNCTIONS[description]()
+    return (description,)
+
+
+def for_ring_attention() -> tuple[str, ...]:
+    import torch
+
+    try:
+        return _apply_on_cpu(PADDED_RING_ATTENTION if device.rehearsing() else RING_ATTENTION)
+    except (ImportError, AttributeError):
+        raise Unsupported(f"CP cannot be run on CPU with torch {torch.__version__}.") from None
+
+
+def for_flash_attention() -> tuple[str, ...]:
+    return _apply_on_cpu(FLASH_KERNELS)
+
+
+def for_deepspeed() -> tuple[str, ...]:
+    if device.rehearsing():
+        from seqcheck.stand_ins.rehearsal import tell_deepspeed
+
+        tell_deepspeed()
+    return _apply_on_cpu(NO_SHARED_MEMORY)
+
+
+def for_ulysses() -> tuple[str, ...]:
+    return for_deepspeed() + _apply_on_cpu(ULYSSES_GATHER) + _apply_on_cpu(ULYSSES_SHARDS)
+
+
+def for_megatron() -> tuple[str, ...]:
+    """Call this before Megatron is imported."""
+    add_typing_override()
+    python = (NEWER_PYTHON,) if sys.version_info < (3, 12) else ()
+    cuda = () if device.rehearsing() else _apply_on_cpu(CUDA_IS_CPU)
+    return python + cuda + (() if find_spec("triton") else _apply_on_cpu(FAKE_TRITON))
+
+
+def for_megatron_models() -> tuple[str, ...]:
+    return _apply_on_cpu(CUDA_FOR_MODEL)
+
+
+@cache
+def for_thd_cut() -> tuple[str, ...]:
+    from megatron.core import utils
+
+    if not device.on_cpu() and getattr(utils, "tex", None) is None:
+        raise Unsupported("On a GPU, Megatron's CP cut needs TransformerEngine. Install it.")
+    return _apply_on_cpu(THD_INDEX)
+
+
+def for_dataset_helpers() -> tuple[str, ...]:
+    """A checkout holds these helpers as C++ source. Use those of an installed or pinned wheel."""
+    name = "megatron.core.datasets.helpers_cpp"
+    if find_spec(name) is not None:
+        return ()
+    for folder in sys.path:
+        spec = PathFinder.find_spec(name, [f"{folder}/megatron/core/datasets"])
+        if spec is not None and spec.loader is not None:
+            sys.modules[name] = module_from_spec(spec)
+            spec.loader.exec_module(sys.modules[name])
+            return (
+                "the datasets' compiled helpers are a wheel's, since the checkout's are not built",
+            )
+    raise CannotCheck(
+        "The checkout's dataset helpers are not built. Run `make` in megatron/core/datasets, or "
+        "borrow a wheel's: --with megatron-core==VERSION."
+    )

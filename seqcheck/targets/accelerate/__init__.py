@@ -1,0 +1,1 @@
+"""Accelerate's targets: its loaders and its parallelism."""

@@ -1,0 +1,241 @@
+"""The recipes that run Accelerate's loaders, with datasets and samplers such as its users write."""
+
+import copy
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import accelerate
+import numpy as np
+import torch
+from accelerate.state import AcceleratorState, GradientState
+from torch.utils import data
+
+from seqcheck.targets.recipe import Record
+from seqcheck.targets.trainer.engines import launch_rank
+from seqcheck.targets.trainer.ordering import length_of
+from seqcheck.targets.whole_batches import collate_rows
+from seqcheck.tiny.models import tiny_model
+from seqcheck.trace.rows import Row
+
+
+def new_accelerator(launch: dict[str, Any], backend: str, **loader_config: Any) -> Any:
+    """One that remembers no earlier accelerator of this process."""
+    launch_rank(**launch)
+    AcceleratorState._reset_state(reset_partial_state=True)
+    GradientState._reset_state()
+    return accelerate.Accelerator(
+        dataloader_config=accelerate.DataLoaderConfiguration(**loader_config),
+        kwargs_handlers=[accelerate.InitProcessGroupKwargs(backend=backend)],
+    )
+
+
+class Stream(data.IterableDataset):  # type: ignore[misc]
+    def __init__(self, rows: Sequence[Any]) -> None:
+        self.rows = rows
+
+    def __iter__(self) -> Iterator[Any]:
+        return iter(self.rows)
+
+
+class SizedStream(Stream):
+    def __len__(self) -> int:
+        return len(self.rows)
+
+
+class EpochSampler(data.Sampler):  # type: ignore[misc]
+    """Shuffles by seed and epoch, as `DistributedSampler` does."""
+
+    def __init__(self, size: int, seed: int) -> None:
+        self.size, self.seed, self.epoch = size, seed, 0
+
+    def set_epoch(self, epoch: int) -> None:
+        self.epoch = epoch
+
+    def __len__(self) -> int:
+        return self.size
+
+    def __iter__(self) -> Iterator[int]:
+        yield from np.random.default_rng([self.seed, self.epoch]).permutation(self.size).tolist()
+
+
+class EpochBatchSampler(data.Sampler):  # type: ignore[misc]
+    """A batch sampler that is told the epoch itself, as those that group by length are."""
+
+    def __init__(self, size: int, seed: int, batch_size: int, drop_last: bool) -> None:
+        self.batch_size, self.drop_last = batch_size, drop_last
+        self._order = EpochSampler(size, seed)
+        self._batches = data.BatchSampler(self._order, batch_size, drop_last)
+
+    def set_epoch(self, epoch: int) -> None:
+        self._order.set_epoch(epoch)
+
+    def __len__(self) -> int:
+        return len(self._batches)
+
+    def __iter__(self) -> Iterator[list[int]]:
+        yield from self._batches
+
+
+def prepared_loader(
+    accelerator: Any,
+    seed: int,
+    *,
+    size: int,
+    source: str,
+    batch_size: int,
+    drop_last: bool,
+    sampler: str | None,
+    seed_per_rank: bool,
+    shards: int,
+    shuffles_stream: bool,
+    workers: dict[str, Any],
+) -> Any:
+    """A loader of the rows `{"index": 0}` to `{"index": size - 1}`."""
+    import datasets
+
+    # Seeds lie far apart, since some samplers add the epoch to theirs.
+    accelerate.utils.set_seed(1000 * seed, device_specific=seed_per_rank)
+    rows: Any = [{"index": index} for index in range(size)]
+    if source == "datasets_stream":
+        rows = datasets.Dataset.from_list(rows).to_iterable_dataset(min(shards, size))
+        rows = rows.shuffle(seed=1000 * seed, buffer_size=size) if shuffles_stream else rows
+    elif source != "list":
+        rows = Stream(rows) if source == "stream" else SizedStream(rows)
+    batching: dict[str, Any] = {"batch_size": batch_size, "drop_last": drop_last}
+    if sampler == "batch_set_epoch":
+        batching = {"batch_sampler": EpochBatchSampler(size, seed, **batching)}
+    elif sampler == "set_epoch":
+        batching["sampler"] = EpochSampler(size, seed)
+    elif sampler == "random":
+        batching["shuffle"] = True
+    return accelerator.prepare(data.DataLoader(rows, **batching, **workers))
+
+
+def read_epochs(
+    record: Record,
+    accelerator_arguments: dict[str, Any],
+    loader_arguments: dict[str, Any],
+    calls_set_epoch: bool,
+    is_brief: bool,
+    resumed_epochs: int,
+    skipped: int,
+) -> None:
+    """Three epochs, a rerun, a run with another seed, and epochs resumed after `skipped` steps.
+    If it `is_brief`, only two epochs, one rerun and one resumed."""
+
+    def new_loader(seed: int = 0, epoch: int | None = None) -> Any:
+        loader = prepared_loader(accelerator, seed, **loader_arguments)
+        if epoch is not None:
+            loader.set_epoch(epoch)
+        return loader
+
+    def read(loader: Any, **which: Any) -> None:
+        batches = [batch["index"].tolist() for batch in loader]
+        record("loader_pass", {"batches": batches, "promised": length_of(loader), **which})
+
+    record("building", None)
+    accelerator = new_accelerator(**accelerator_arguments)
+    new_loader()
+    record("built", None)
+    record("accelerator", accelerator)
+    # A data_seed takes the place of the seed that is varied here.
+    others = () if "data_seed" in accelerator_arguments else ((1, False, 2),)
+    runs = ((0, False, 2), (0, True, 1)) if is_brief else ((0, False, 3), (0, True, 2), *others)
+    for seed, rerun, epochs in runs:
+        loader = new_loader(seed)
+        for epoch in range(epochs):
+            if calls_set_epoch:
+                loader.set_epoch(epoch)
+            read(loader, epoch=epoch, seed=seed, rerun=rerun)
+    for epoch in range(min(resumed_epochs, 1) if is_brief else resumed_epochs):
+        earlier = new_loader(epoch=epoch)
+        if accelerator_arguments["use_stateful_dataloader"]:
+            states = [copy.deepcopy(earlier.state_dict()) for _ in earlier]
+            resumed = new_loader(epoch=epoch)
+            resumed.load_state_dict(states[min(skipped, len(states)) - 1])
+        else:
+            resumed = accelerator.skip_first_batches(earlier, skipped)
+        read(resumed, epoch=epoch, skipped=skipped)
+
+
+def split_indices(
+    record: Record,
+    accelerator_arguments: dict[str, Any],
+    size: int,
+    container: str,
+    apply_padding: bool,
+) -> None:
+    import datasets
+
+    record("building", None)
+    accelerator = new_accelerator(**accelerator_arguments)
+    record("built", None)
+    record("accelerator", accelerator)
+    indices = list(range(size))
+    given = {
+        "list": indices,
+        "tuple": tuple(indices),
+        "dict": {"index": indices},
+        "tensor": torch.tensor(indices),
+        "dataset": datasets.Dataset.from_dict({"index": indices}),
+    }[container]
+    with accelerator.split_between_processes(given, apply_padding=apply_padding) as mine:
+        held = mine["index"] if container in ("dict", "dataset") else mine
+        record("loader_pass", {"batches": [[int(index)] for index in held]})
+
+
+def load_and_shard(
+    record: Record,
+    accelerator_arguments: dict[str, Any],
+    rows: list[Row],
+    streaming: bool,
+    collator_arguments: dict[str, Any],
+    loader_arguments: dict[str, Any],
+    seed_per_rank: bool,
+    epochs: int,
+    cp: int,
+    sp: int,
+    model_heads: int | None,
+) -> None:
+    """Records the last epoch. DeepSpeed needs a model beside the loader: give `model_heads`."""
+    example_of = {token: index for index, row in enumerate(rows) for token in row["input_ids"][:1]}
+    loaded: list[list[int]] = []
+
+    def record_whole(batch: dict[str, Any]) -> None:
+        record("collated", batch)
+        tokens = batch["input_ids"].flatten().tolist()
+        loaded.append([example_of[token] for token in tokens if token in example_of])
+
+    def collate(rows: list[Row]) -> dict[str, Any]:
+        batch = collate_rows(rows, **collator_arguments)
+        if sp > 1:  # The prepared loader then yields only shards.
+            record_whole(batch)
+        return batch
+
+    record("building", None)
+    accelerator = new_accelerator(**accelerator_arguments)
+    accelerate.utils.set_seed(0, device_specific=seed_per_rank)
+    dataset = Stream(rows) if streaming else rows
+    loader = data.DataLoader(dataset, collate_fn=collate, **loader_arguments)
+    if model_heads:
+        model = tiny_model(heads=model_heads)
+        loader = accelerator.prepare(model, torch.optim.SGD(model.parameters()), loader)[-1]
+    else:
+        loader = accelerator.prepare(loader)
+    record("built", None)
+    record("accelerator", accelerator)
+    for _ in range(epochs):
+        record("new_epoch", None)
+        loaded.clear()
+        for batch in loader:
+            if sp == 1:
+                record_whole(batch)
+            if cp == 1:
+                record("model_input", batch)
+                continue
+            buffers = [batch[key].clone() for key in batch]
+            dims = [1] * len(buffers)
+            with accelerator.maybe_context_parallel(buffers=buffers, buffer_seq_dims=dims):
+                record("model_input", dict(zip(batch, buffers, strict=True)))
+    length = length_of(loader)
+    record("loader_pass", {"batches": loaded, "promised": length and length // sp})

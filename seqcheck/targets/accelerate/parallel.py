@@ -1,0 +1,122 @@
+"""Accelerate's `ParallelismConfig`: which rank loads what, and how CP and Ulysses cut it."""
+
+from dataclasses import dataclass, replace
+from typing import Any
+
+from seqcheck.core.case import Case
+from seqcheck.core.layout import Layout
+from seqcheck.core.observation import Encoding, LoaderRun, Observation, Recipe
+from seqcheck.core.options import Options, option
+from seqcheck.core.policy import Policy
+from seqcheck.core.spec import Inputs, Observes, TargetSpec
+from seqcheck.stand_ins import cpu_patches, device
+from seqcheck.stand_ins.reuse import as_if_first
+from seqcheck.targets.driver import BuiltIn, Job, versions
+from seqcheck.targets.recipe import RecipeDriver
+from seqcheck.targets.trainer.engines import Engine, cut_multiple
+from seqcheck.targets.whole_batches import COLLATOR
+from seqcheck.tiny.models import heads_for, tiny_model
+from seqcheck.trace.rows import token_rows
+from seqcheck.trace.source import Source
+
+SHIFTED_LABELS = "that collator also shifts the labels before the CP cut, as a user's must"
+
+
+@dataclass(frozen=True, kw_only=True)
+class ParallelOptions(Options):
+    batch_size: int = option(1, 2, 3, size=True)
+    streaming: bool = option(False, True)
+    dispatch_batches: bool | None = option(False, None, needs={"streaming": (True,)})
+    packed: bool = option(False, True, needs={"streaming": (False,)})
+    shuffle: bool = option(False, True, needs={"streaming": (False,)})
+    use_seedable_sampler: bool = option(False, True, needs={"shuffle": (True,)})
+    seed_per_rank: bool = option(False, True, needs={"shuffle": (True,)})
+    drop_last: bool = option(False, True)
+    epochs: int = option(1, 1, 2, size=True)
+
+
+class Parallel(RecipeDriver):
+    around_each_case = staticmethod(as_if_first)
+
+    def __init__(self, job: Job) -> None:
+        from seqcheck.targets.accelerate import loader_recipes  # noqa: F401
+
+        self.engine = replace(Engine.of(job), configured=True)
+        if self.engine.is_deepspeed:
+            # Built now: once ZeRO-3 is configured, transformers would shard every new model.
+            tiny_model(heads=heads_for(job.layout))
+        spec = TargetSpec(
+            options=ParallelOptions.offered(streaming=job.layout.sp == 1 or (False,)),
+            observes=Observes.TOKENS
+            | Observes.FIRST_EPOCH
+            | Observes.EPOCHS
+            | Observes.COLLECTIVES,
+            max_examples=30,
+            inputs=Inputs(longest_row=0, empty_rows=False),
+            slow=True,
+            versions=versions("accelerate", "transformers", "torch"),
+            stand_ins=(COLLATOR, SHIFTED_LABELS) if job.layout.cp > 1 else (COLLATOR,),
+        )
+        self.spec = self.engine.added_to(spec)
+
+    def plan(self, case: Case) -> tuple[Observation, Recipe]:
+        from seqcheck.targets.accelerate import loader_recipes
+
+        layout, options = case.layout, ParallelOptions.of(self.spec.values(case))
+        seen = Observation(
+            policy=Policy(dp_tail="drop" if options.drop_last else "repeat").declaring(
+                case.declared
+            ),
+            sharding=self.engine.sharding,
+            loading=LoaderRun(passes=[], step_size=options.batch_size * layout.dp * layout.sp),
+        )
+        rows, multiple = token_rows(Source(case, Encoding(), Policy())), cut_multiple(layout)
+        if options.streaming:  # Dispatching joins batches, which must then be of one width.
+            multiple *= max(len(row["input_ids"]) for row in rows)
+        recipe = Recipe.of(
+            loader_recipes.load_and_shard,
+            accelerator_arguments={
+                "launch": self.engine.launch(),
+                "backend": device.backend(),
+                "dispatch_batches": options.dispatch_batches,
+                "use_seedable_sampler": options.use_seedable_sampler,
+            },
+            rows=rows,
+            streaming=options.streaming,
+            collator_arguments={
+                "multiple": multiple,
+                "packed": options.packed,
+                "shifted": layout.cp > 1,  # The Ulysses adapter shifts the labels itself.
+            },
+            loader_arguments={
+                "batch_size": options.batch_size,
+                "shuffle": options.shuffle,
+                "drop_last": options.drop_last,
+            },
+            seed_per_rank=options.seed_per_rank,
+            epochs=options.epochs,
+            cp=layout.cp,
+            sp=layout.sp,
+            model_heads=heads_for(layout) if self.engine.is_deepspeed else None,
+        )
+        # No attention is run, and `launch_rank` applies the mesh's stand-in itself.
+        unused = (cpu_patches.RING_ATTENTION, cpu_patches.PADDED_RING_ATTENTION, cpu_patches.MESH)
+        return seen, recipe.after(
+            *cpu_patches.setup(s for s in self.spec.stand_ins if s not in unused)
+        )
+
+    def finish(self, case: Case, seen: Observation, others: dict[str, list[Any]]) -> None:
+        for accelerator in others["accelerator"]:
+            self.engine.confirm(accelerator)
+
+
+TARGET = BuiltIn(
+    name="accelerate.parallel",
+    summary="ParallelismConfig: the loader and the cut, under DP, TP, CP and SP",
+    load=Parallel,
+    libraries=("accelerate", "transformers"),
+    runs_deepspeed=True,
+    trains=False,
+    layouts=tuple(map(Layout.parse, ("tp=2", "cp=2", "sp=2", "dp=2,tp=2"))),
+    axes=("dp", "tp", "cp", "sp"),
+)

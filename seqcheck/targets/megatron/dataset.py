@@ -1,0 +1,165 @@
+"""Megatron's GPTDataset and SFTDataset, over real data files."""
+
+from dataclasses import dataclass, fields
+
+from seqcheck.core.case import Case
+from seqcheck.core.observation import Encoding, Observation, Recipe
+from seqcheck.core.options import PAD_TOKEN_ID, REUSED, Options, like, option
+from seqcheck.core.policy import Policy
+from seqcheck.core.spec import Inputs, TargetSpec
+from seqcheck.targets.collator_calls import pad_id
+from seqcheck.targets.config_fields import unknown_settings, with_fields
+from seqcheck.targets.driver import BuiltIn, Job, versions
+from seqcheck.targets.megatron.loading import import_megatron, import_sft_dataset, megatron_setup
+from seqcheck.targets.megatron.sft_samples import SFT_TOKENIZER, fitting_packs, messages_of
+from seqcheck.targets.megatron.sparse import holes_are_free
+from seqcheck.targets.recipe import RecipeDriver
+from seqcheck.trace.rows import token_rows
+from seqcheck.trace.source import Source
+from seqcheck.trace.vocabulary import EOS, PAD
+
+GPT, SFT = {"dataset": ("gpt",)}, {"dataset": ("sft",)}
+FIRST_READS = 24
+"""For `pure`, each of so many samples is tried as the one that is read first."""
+PACKING = "for SFT, seqcheck packs the conversations into samples that fit"
+FILLER = "filler is a hole in the data file; in an epoch, only the traced part of a sample is read"
+NO_FILLER = "no documents lie at large offsets, since the temporary folder has no sparse files"
+MARKS = tuple((1 << bits) - 3 for bits in (30, 31, 32))
+"""Documents that start here straddle 2^31 or 2^32: in tokens, or in bytes of either dtype."""
+WIDE_SAMPLES = {"create_attention_mask": (False,), "inter_document_masking": (False,)}
+"""A dense mask of a wide sample would not fit in memory, and its boundaries cannot be cropped."""
+EXCLUDED = {
+    "another option varies it": """
+        sequence_length tokenizer reset_position_ids reset_attention_mask token_dtype_code
+    """,
+    "it chooses among datasets and splits, and seqcheck reads one split of one": """
+        blend blend_per_split split split_matrix multiple_validation_sets full_validation
+        mid_level_dataset_surplus sequences_per_dataset random_seed
+    """,
+    "it is about caches and threads while indexes are built": """
+        path_to_cache object_storage_cache_path fast_cache_load defer_npy_index_mmap
+        num_dataset_builder_threads
+    """,
+    "it is for mock data": """
+        mock sft_mock_dataset_config_json varlen_mock_dataset_config_json varlen_sbhd_validation
+    """,
+    "it sets the multiple that documents are padded to for a layout, which megatron.batch runs": """
+        data_parallel_size sequence_parallel_size hybrid_context_parallel dynamic_context_parallel
+    """,
+    "its other value is documented to give up tokens or targets": """
+        drop_last_partial_validation_sequence add_extra_token_to_sequence allow_ambiguous_pad_tokens
+    """,
+}
+
+
+@dataclass(frozen=True, kw_only=True)
+class DatasetOptions(Options):
+    dataset: str = option("gpt", "sft")
+    seq_length: int = option(8, 4, 12, 16, size=True)
+    create_attention_mask: bool = option(False, True, needs=GPT)
+    reset_at_eod: bool = option(False, True, needs=GPT)
+    eod_mask_loss: bool = option(False, True, needs=GPT)
+    inter_document_masking: bool = option(False, True, needs=GPT | {"reset_at_eod": (False,)})
+    tokens_before: int = option(0, *MARKS, size=True, needs=GPT)
+    filler: str = option("other_split", "before", "around", needs=GPT | WIDE_SAMPLES)
+    token_dtype: str = option("int32", "uint16", needs=GPT)
+    merged: bool = option(False, True, needs=GPT)
+    mmap_bin_files: bool = option(True, False, needs=GPT)
+    context_parallel_size: int = option(1, 2, needs=SFT)
+    pad_token_id: int | str = like(PAD_TOKEN_ID)
+    reused: bool = like(REUSED)
+    checkout: str | None = option(None, open=True)
+
+
+class Datasets(RecipeDriver):
+    def __init__(self, job: Job) -> None:
+        found, described = import_megatron(job, "0.14.0")
+        from megatron.core.datasets.gpt_dataset import GPTDatasetConfig
+
+        from seqcheck.targets.megatron import offsets  # noqa: F401
+
+        has_sft = import_sft_dataset()
+        masks_documents = any(f.name == "inter_document_masking" for f in fields(GPTDatasetConfig))
+        sparse = holes_are_free(4 * max(MARKS))
+        described += (FILLER if sparse else NO_FILLER,)
+        spec = TargetSpec(
+            options=DatasetOptions.offered(
+                dataset=has_sft or ("gpt",),
+                inter_document_masking=masks_documents or (False,),
+                tokens_before=sparse,
+            ),
+            max_examples=120,
+            inputs=Inputs(longest_row=0, empty_rows=False),
+            versions=found | versions("datasets"),
+            stand_ins=described + ((SFT_TOKENIZER, PACKING) if has_sft else ()),
+        )
+        names = [field.name for field in fields(GPTDatasetConfig)]
+        self.spec = with_fields(spec, names, DatasetOptions, EXCLUDED)
+
+    def plan(self, case: Case) -> tuple[Observation, Recipe]:
+        from seqcheck.targets.megatron import dataset_recipes, offsets
+
+        options = DatasetOptions.of(self.spec.values(case))
+        gpt, pad = options.dataset == "gpt", pad_id(case.options, EOS)
+        policy = Policy(
+            # With filler in the epoch, all the documents are in one wide sample.
+            max_length=options.seq_length if options.filler == "other_split" else case.size,
+            cross_documents=gpt,
+            packs=False,
+            # A stream of one token predicts nothing, and makes no sample.
+            drops_unsupervised=gpt and case.size == 1,
+        )
+        encoding = Encoding(
+            eos_token_id=EOS,
+            supervise="all" if gpt else "completions",
+            # GPTDataset hands its padding on as 0, whatever the tokenizer's pad id.
+            pad_ids=(pad, PAD) if gpt else (pad,),
+        )
+        rows = token_rows(Source(case, encoding, policy))
+        first_reads = FIRST_READS if options.reused else 0
+        unknown = unknown_settings(self.spec, case.options)
+        if gpt:
+            documents = [row["input_ids"] for row in rows]
+            fits_uint16 = max(map(max, documents)) < 1 << 16
+            recipe = Recipe.of(
+                offsets.read_gpt_dataset,
+                documents=documents,
+                first_reads=first_reads,
+                tokens_before=options.tokens_before,
+                filler=options.filler,
+                token_dtype=options.token_dtype if fits_uint16 else "int32",
+                merged=options.merged,
+                mmap_bin_files=options.mmap_bin_files,
+                seq_length=options.seq_length,
+                # Most pretraining tokenizers have no pad token, so that stands for the default.
+                pad=None if pad == PAD else pad,
+                reset_position_ids=options.reset_at_eod,
+                reset_attention_mask=options.reset_at_eod,
+                create_attention_mask=options.create_attention_mask,
+                eod_mask_loss=options.eod_mask_loss,
+                inter_document_masking=options.inter_document_masking,
+                **unknown,
+            )
+        else:
+            packs = fitting_packs(rows, options.seq_length, options.context_parallel_size)
+            recipe = Recipe.of(
+                dataset_recipes.read_sft_dataset,
+                samples=[messages_of(pack) for pack in packs],
+                first_reads=first_reads,
+                seq_length=options.seq_length,
+                pad=pad,
+                context_parallel_size=options.context_parallel_size,
+                **unknown,
+            )
+        seen = Observation(policy=policy.declaring(case.declared), encoding=encoding)
+        return seen, recipe.after(*megatron_setup(self.spec.stand_ins))
+
+
+TARGET = BuiltIn(
+    name="megatron.dataset",
+    summary="GPTDataset and SFTDataset, over real data files",
+    load=Datasets,
+    libraries=("megatron-core", "datasets"),
+    extra="megatron",
+    code_settings=("checkout",),
+)

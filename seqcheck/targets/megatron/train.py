@@ -1,0 +1,156 @@
+"""One training step of a real Megatron-Core model, against each document run alone on one rank."""
+
+from dataclasses import dataclass, replace
+from importlib.util import find_spec
+from itertools import cycle, islice
+from typing import Any
+
+from seqcheck.core.case import Case
+from seqcheck.core.errors import Unsupported
+from seqcheck.core.layout import Layout
+from seqcheck.core.observation import (
+    FULL_PRECISION,
+    HALF_PRECISION,
+    Encoding,
+    Observation,
+    Recipe,
+)
+from seqcheck.core.options import ONE_MICRO_BATCH, like, option
+from seqcheck.core.policy import Policy
+from seqcheck.core.spec import Inputs, Observes, RunsIn, TargetSpec
+from seqcheck.exact.megatron_steps import step_of
+from seqcheck.stand_ins import device
+from seqcheck.targets.driver import BuiltIn, Job
+from seqcheck.targets.megatron import loading
+from seqcheck.targets.megatron.jobs import PLURAL_CUT, PRETRAINING, SAMPLER, JobOptions, stream_of
+from seqcheck.targets.megatron.sft_samples import SFT_TOKENIZER, messages_of
+from seqcheck.targets.recipe import RecipeDriver
+from seqcheck.trace.rows import Row, token_rows
+from seqcheck.trace.source import Source
+from seqcheck.trace.vocabulary import EOS
+
+_SPLIT_FREELY = {
+    "micro_batches": (2, 3, 4, 8),
+    "virtual_stages": (1,),
+    # These two divide within each micro-batch, and are documented to.
+    "calculate_per_token_loss": (True,),
+    "mtp": (None,),
+}
+
+
+@dataclass(frozen=True, kw_only=True)
+class StepOptions(JobOptions):
+    micro_batches: int = option(1, 2, 3, size=True)
+    """For each DP rank. Virtual stages round it up to a multiple of the pipeline's length."""
+    calculate_per_token_loss: bool = option(True, False)
+    """Megatron's own default is false. A finding that needs that then says so in its trigger."""
+    eod_mask_loss: bool = option(False, True, needs=PRETRAINING)
+    one_micro_batch: bool = like(ONE_MICRO_BATCH, needs=_SPLIT_FREELY)
+    forward_step: str | None = option(None, open=True, at_load=True)
+    get_batch: str | None = option(None, open=True, at_load=True)
+    bridge: bool | None = option(None, open=True, at_load=True)
+    loads_on_every_rank: bool | None = option(None, open=True)
+    """For a user's code that broadcasts nothing over TP."""
+
+
+class TrainDriver(RecipeDriver):
+    def __init__(self, job: Job) -> None:
+        if device.rehearsing():
+            raise Unsupported("A Megatron model needs more of a GPU than a rehearsal can pretend.")
+        layout = job.layout
+        versions, described = loading.import_megatron(job, "0.17.0", for_models=True)
+        from seqcheck.targets.megatron import (
+            forward_steps,
+            train_recipe,  # noqa: F401
+        )
+
+        loading.import_sft_dataset()
+        self.source = forward_steps.source_of(job)
+        self.uses_engine = loading.uses_transformer_engine()
+        step = 2 * layout.cp * layout.tp
+        options = StepOptions.offered(
+            **StepOptions.on(layout, is_glue=self.source.is_glue)
+            | {"seq_length": tuple(step * (-(-length // step)) for length in (16, 8, 24))}
+            | {"model": all(map(find_spec, ("megatron.core.models.hybrid", "einops")))}
+            | self.source.changes
+        )
+        self.spec = TargetSpec(
+            options=options,
+            observes=Observes.MODEL | Observes.COLLECTIVES,
+            max_examples=40,
+            slow=True,
+            inputs=Inputs(longest_row=0, many_rows=False, empty_rows=False),
+            process=RunsIn.RANKS,
+            versions=versions | self.source.versions,
+            stand_ins=(*described, *self.source.stand_ins, SFT_TOKENIZER, SAMPLER),
+        )
+
+    def plan(self, case: Case) -> tuple[Observation, Recipe]:
+        from seqcheck.targets.megatron import train_recipe
+
+        layout, options = case.layout, StepOptions.of(self.spec.values(case))
+        pretraining, count = options.mode == "pretraining", options.micro_batches
+        count += -count % layout.pp if options.virtual_stages > 1 else 0
+        samples = layout.dp * count * options.micro_batch_size
+        if options.one_micro_batch:
+            options, count = replace(options, micro_batch_size=samples // layout.dp), 1
+        policy = Policy(
+            cross_documents=pretraining,
+            dp_tail="repeat",
+            loss="token_mean" if options.calculate_per_token_loss else "batch_mean",
+        )
+        encoding = Encoding(eos_token_id=EOS, supervise="all" if pretraining else "completions")
+        source = Source(case, encoding, policy)
+        rows, padding = token_rows(source), options.padding(layout, layout.cp)
+        stream = {
+            "documents": stream_of(rows),
+            "count": samples,
+            "eod_mask_loss": options.eod_mask_loss,
+        }
+        vocabulary = 1 << max(int(source.tokens.max()), 255).bit_length()
+        arguments = options.arguments(layout) | {
+            "data_parallel_size": layout.dp,
+            "micro_batches": count,
+            "calculate_per_token_loss": options.calculate_per_token_loss,
+            "variable_seq_lengths": options.cp_cut == PLURAL_CUT,
+            "padded_vocab_size": vocabulary + -vocabulary % layout.tp,
+            "transformer_impl": "transformer_engine" if self.uses_engine else "local",
+            "bf16": self.uses_engine,  # Its attention takes packed rows only in half precision.
+            "device": device.for_tensors(),
+        }
+        recipe = Recipe.of(
+            train_recipe.train_step,
+            data=stream if pretraining else {"packs": _packs(rows, samples), **padding},
+            arguments=arguments,
+            mtp_before_last_stage=options.mtp == "middle",
+            **{"loads_on_every_rank": bool(options.loads_on_every_rank)} | self.source.given,
+        )
+        seen = Observation(policy=policy, encoding=encoding)
+        return seen, recipe.after(*loading.megatron_setup(self.spec.stand_ins))
+
+    def finish(self, case: Case, seen: Observation, others: dict[str, list[Any]]) -> None:
+        seen.on_gpu = any(map(device.has_gpu_tensor, others["weights"]))
+        tolerance = HALF_PRECISION if self.uses_engine else FULL_PRECISION
+        for compared in others["step"]:
+            seen.steps.append(
+                step_of(compared, Source(case, seen.encoding, seen.policy), tolerance)
+            )
+
+
+def _packs(rows: list[Row], samples: int) -> list[Any]:
+    """Rows are used again rather than leave a sample with one document."""
+    each, dealt = max(-(-len(rows) // samples), min(len(rows), 2)), cycle(rows)
+    return [messages_of(list(islice(dealt, each))) for _ in range(samples)]
+
+
+TARGET = BuiltIn(
+    name="megatron.train",
+    summary="A real model, schedule and gradient reduction: isolation, loss and gradient",
+    load=TrainDriver,
+    libraries=("megatron-core",),
+    optional=("einops",),
+    extra="megatron",
+    layouts=(Layout(tp=2), Layout(pp=3), Layout(cp=2), Layout(dp=2)),
+    axes=("dp", "tp", "pp", "cp"),
+    code_settings=("checkout", "script", "forward_step", "get_batch"),
+)

@@ -1,0 +1,147 @@
+"""The recipe of megatron.train: one step of a real model, under the real schedule."""
+
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack
+from functools import partial
+from types import SimpleNamespace
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from megatron.core.distributed import DistributedDataParallel, DistributedDataParallelConfig
+from megatron.core.pipeline_parallel import get_forward_backward_func
+from megatron.core.tensor_parallel import model_parallel_cuda_manual_seed
+from megatron.core.transformer.multi_token_prediction import MTPLossLoggingHelper
+from megatron.core.utils import get_attr_wrapped_model
+
+from seqcheck.exact.megatron_documents_alone import compare_with_documents_alone
+from seqcheck.targets.megatron.entry import Batch, GetBatch, get_batch, with_packed_seq_params
+from seqcheck.targets.megatron.groups import on_one_rank, place_of, start_groups
+from seqcheck.targets.megatron.micro_batches import (
+    job_arguments,
+    micro_batches,
+    pretraining_samples,
+    sft_samples,
+)
+from seqcheck.targets.recipe import Record
+from seqcheck.tiny.megatron_models import checkpoint_pieces, set_weights, tiny_chunks
+
+ForwardStep = Callable[[Any, Iterator[Batch] | None, Any], tuple[Any, Callable[..., Any]]]
+"""Megatron's `forward_step(data_iterator, model)`, after the job's arguments."""
+MODELS: dict[str, Any] = {}
+"""No optimizer steps them, so they are kept from case to case."""
+
+
+def forward_step(
+    args: Any, loader: Iterator[Batch] | None, model: Any, get_batch: GetBatch = get_batch
+) -> tuple[Any, Callable[..., Any]]:
+    """What pretrain_gpt.py and pretrain_hybrid.py do with a micro-batch."""
+    vp_stage = get_attr_wrapped_model(model, "vp_stage")
+    batch = with_packed_seq_params(get_batch(loader, args, vp_stage), args)
+    inputs = (batch.get(key) for key in ("tokens", "position_ids", "attention_mask"))
+    named = {key: batch.get(key) for key in ("labels", "loss_mask", "packed_seq_params")}
+    return model(*inputs, **named), partial(masked_loss, named["loss_mask"])
+
+
+def masked_loss(mask: Any, losses: Any) -> tuple[Any, Any, dict[str, Any]]:
+    total, count = (losses.float().ravel() * mask.ravel()).sum(), mask.sum().int()
+    return total, count, {"lm loss": torch.stack([total.detach(), count])}
+
+
+def model_for(args: Any) -> Any:
+    """This rank's `chunks`, `wrapped` in Megatron's DDP, and on the first rank the `whole`."""
+    key = repr([v for k, v in vars(args).items() if k not in ("seq_length", "micro_batch_size")])
+    if key not in MODELS:
+        model = MODELS[key] = SimpleNamespace(chunks=tiny_chunks(args), whole=None)
+        shapes: list[dict[str, Any]] = [{}]
+        if dist.get_rank() == 0:
+            with on_one_rank():
+                (model.whole,) = tiny_chunks(args, alone=True)
+                shapes[0] = {p.key: p.global_shape for p in checkpoint_pieces([model.whole])}
+                model.whole_places = set_weights([model.whole], shapes[0])
+        dist.broadcast_object_list(shapes)
+        model.shapes, places = shapes[0], set_weights(model.chunks, shapes[0])
+        model.places = [None] * dist.get_world_size() if model.whole else None
+        dist.gather_object(torch.cat([place.ravel() for place in places]).numpy(), model.places)
+        reduction = DistributedDataParallelConfig(grad_reduce_in_fp32=True)
+        model.wrapped = [DistributedDataParallel(c.config, reduction, c) for c in model.chunks]
+    return MODELS[key]
+
+
+def train_step(
+    record: Record,
+    data: dict[str, Any],
+    arguments: dict[str, Any],
+    mtp_before_last_stage: bool,
+    loads_on_every_rank: bool = False,
+    forward_step: ForwardStep = forward_step,
+    setup: Callable[[], object] = lambda: None,
+) -> None:
+    """Each rank records the `weights` of its part of the model. The first also records the `step`,
+    as `compare_with_documents_alone` gives it."""
+    args = job_arguments(arguments, mtp_before_last_stage)
+    start_groups(args, for_model=True)
+    model_parallel_cuda_manual_seed(1234)  # Megatron's own start-up does this, with this seed.
+    setup()
+    record("building", None)
+    model = model_for(args)
+    record("built", None)
+    record("weights", [weight for chunk in model.chunks for weight in chunk.parameters()])
+    MTPLossLoggingHelper.tracker.clear()  # As logging the last step would have.
+    stage, peer, tp_rank = place_of(args)
+    replica, cp_rank = divmod(peer, args.context_parallel_size)
+    batches: Any = None
+    if tp_rank == 0 or loads_on_every_rank:
+        samples = sft_samples(args, **data) if args.sft else pretraining_samples(args, **data)
+        batches = micro_batches(samples, args.micro_batch_size)
+    own = batches and batches[replica :: args.data_parallel_size]
+    for batch in own if own and not (stage or cp_rank or tp_rank) else ():
+        record("collated", batch)
+    seen = run_schedule(args, model, own, forward_step)
+    everyone: Any = [None] * dist.get_world_size() if model.whole else None
+    dist.gather_object(seen | {"place": (stage, replica, cp_rank, tp_rank)}, everyone)
+    if model.whole:
+        with on_one_rank():
+            record("step", compare_with_documents_alone(args, model, batches, everyone))
+
+
+def run_schedule(args: Any, model: Any, batches: Any, forward_step: ForwardStep) -> dict[str, Any]:
+    """This rank's `gradient`, and for each micro-batch its `tokens`, its `losses`, and the
+    `hidden` states after each chunk's last layer."""
+    seen: dict[str, Any] = {"tokens": [], "hidden": {}}
+
+    def note_tokens(_: Any, given: tuple[Any, ...], named: dict[str, Any]) -> None:
+        seen["tokens"].append((given[0] if given else named["input_ids"]).cpu().numpy())
+
+    def note_hidden(layer: Any, _: Any, output: Any) -> None:
+        hidden = (output[0] if isinstance(output, tuple) else output).detach().float().cpu()
+        seen["hidden"].setdefault(layer.layer_number, []).append(hidden.numpy().copy())
+
+    with ExitStack() as hooks:
+        for chunk in model.chunks:
+            if chunk.pre_process:
+                hooks.enter_context(chunk.register_forward_pre_hook(note_tokens, with_kwargs=True))
+            for layer in chunk.decoder.layers[-1:]:
+                hooks.enter_context(layer.register_forward_hook(note_hidden))
+        reports = forward_backward(args, model.wrapped, batches, forward_step)
+    losses: list[Any] = [report.get("lm loss") for report in reports if isinstance(report, dict)]
+    seen["losses"] = [
+        each.tolist() for each in losses if torch.is_tensor(each) and each.numel() == 2
+    ]
+    gradients = [p.main_grad.ravel() for chunk in model.chunks for p in chunk.parameters()]
+    return seen | {"gradient": torch.cat(gradients).cpu().numpy()}
+
+
+def forward_backward(args: Any, wrapped: list[Any], batches: Any, forward_step: ForwardStep) -> Any:
+    """Megatron's schedule, from zeroed gradients. `batches` is None on a rank that loads none."""
+    for chunk in wrapped:
+        chunk.zero_grad_buffer()
+    return get_forward_backward_func()(
+        forward_step_func=partial(forward_step, args),
+        data_iterator=[batches and map(dict, batches) for _ in wrapped],
+        model=wrapped,
+        num_microbatches=args.micro_batches,
+        seq_length=args.seq_length,
+        micro_batch_size=args.micro_batch_size,
+        forward_only=False,
+    )

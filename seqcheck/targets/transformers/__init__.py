@@ -1,0 +1,1 @@
+"""The targets of transformers: its collators, Trainer, architectures and chat templates."""

@@ -1,0 +1,168 @@
+"""transformers' collators for causal language models."""
+
+import copy
+import inspect
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from seqcheck.core import options
+from seqcheck.core.case import Case
+from seqcheck.core.observation import Encoding, Observation, Recipe
+from seqcheck.core.options import Options, like, option
+from seqcheck.core.policy import Policy
+from seqcheck.core.spec import TargetSpec
+from seqcheck.targets.collator_calls import (
+    call_after_others,
+    given_rows,
+    in_container,
+    other_batches,
+    pad_id,
+)
+from seqcheck.targets.config_fields import unknown_settings, with_fields
+from seqcheck.targets.driver import BuiltIn, Job, versions
+from seqcheck.targets.recipe import RecipeDriver, Record
+from seqcheck.tiny.models import tiny_tokenizer
+from seqcheck.trace.rows import Row, token_rows
+from seqcheck.trace.source import Source
+from seqcheck.trace.vocabulary import EOS
+
+SEQ2SEQ = {"collator": ("seq2seq",)}
+PADDED = {"collator": ("seq2seq", "language_modeling")}
+FLAT = {"collator": ("flattening",)}
+FLATTENING_ARGUMENTS = ("return_flash_attn_kwargs", "return_seq_idx", "position_ids_start")
+"""Each is an option only in the releases whose flattening collator takes it."""
+COLLATORS = (
+    "DataCollatorForSeq2Seq",
+    "DataCollatorForLanguageModeling",
+    "DataCollatorWithFlattening",
+)
+EXCLUDED = {
+    "another option varies it": "tokenizer padding",
+    "it is for masked language models or encoder-decoders": """
+        model mlm whole_word_mask mlm_probability mask_replace_prob random_replace_prob seed
+        tf_experimental_compile
+    """,
+    "the loss ignores only -100": "label_pad_token_id separator_id",
+    "without positions, nothing need mark the documents": "return_position_ids",
+}
+
+
+@dataclass(frozen=True, kw_only=True)
+class BuiltInCollatorOptions(Options):
+    collator: str = option("seq2seq", "language_modeling", "flattening")
+    padding_side: Literal["right", "left"] = option("right", "left", needs=PADDED)
+    pad_to_multiple_of: int | None = like(options.pad_to_multiple_of(), needs=PADDED)
+    max_length: int | None = option(None, 12, 16, size=True, needs=SEQ2SEQ)
+    without_labels: bool = option(False, True, needs=FLAT)
+    return_flash_attn_kwargs: bool = option(False, True, needs=FLAT)
+    return_seq_idx: bool = option(False, True, needs=FLAT)
+    position_ids_start: int = option(0, 2, needs=FLAT)
+    return_tensors: str = option("pt", "np")
+    # The language-modelling collator is documented to mask whatever has the pad id.
+    pad_token_id: int | str = like(options.PAD_TOKEN_ID, needs=SEQ2SEQ)
+    container: str = like(options.CONTAINER)
+    extra_key: bool = like(options.EXTRA_KEY)
+    reused: bool = like(options.REUSED)
+
+
+def build_collator(
+    record: Record, name: str, arguments: dict[str, Any], tokenizer: dict[str, Any] | None = None
+) -> Any:
+    import transformers
+
+    record("building", None)
+    first = [tiny_tokenizer(**tokenizer)] if tokenizer else []
+    collate = getattr(transformers, name)(*first, **arguments)
+    record("built", None)
+    return collate
+
+
+def collate_once(record: Record, rows: list[Row], container: str, **collator: Any) -> None:
+    collate = build_collator(record, **collator)
+    record("collated", collate(in_container(rows, container)))
+
+
+def collate_reused(
+    record: Record, rows: list[Row], others: list[list[Row]], container: str, **collator: Any
+) -> None:
+    call_after_others(
+        record,
+        build_collator(record, **collator),
+        fresh=lambda: in_container(copy.deepcopy(rows), container),
+        others=[in_container(other, container) for other in others],
+    )
+
+
+class Collators(RecipeDriver):
+    def __init__(self, job: Job) -> None:
+        import transformers
+
+        tiny_tokenizer()
+        self.parameters = {
+            name: [
+                parameter.name
+                for parameter in inspect.signature(getattr(transformers, name)).parameters.values()
+                if parameter.kind not in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD)
+            ]
+            for name in COLLATORS
+        }
+        self.takes = {name: name in self.parameters[COLLATORS[2]] for name in FLATTENING_ARGUMENTS}
+        spec = TargetSpec(
+            options=BuiltInCollatorOptions.offered(**self.takes),
+            versions=versions("transformers", "torch", "numpy"),
+        )
+        names = [name for own in self.parameters.values() for name in own]
+        self.spec = with_fields(spec, names, BuiltInCollatorOptions, EXCLUDED)
+
+    def plan(self, case: Case) -> tuple[Observation, Recipe]:
+        values = self.spec.values(case)
+        chosen, pad = BuiltInCollatorOptions.of(values), pad_id(values, EOS)
+        labelled = chosen.collator != "language_modeling" and not chosen.without_labels
+        encoding = Encoding(
+            eos_token_id=EOS, supervise="completions" if labelled else "all", pad_ids=(pad,)
+        )
+        policy = Policy(
+            pad_to_multiple_of=chosen.pad_to_multiple_of,
+            padding_side=chosen.padding_side,
+            first_position=chosen.position_ids_start,
+        )
+
+        def rows_of(case: Case) -> list[Row]:
+            return token_rows(Source(case, encoding, policy), "labels" if labelled else None)
+
+        seen = Observation(policy=policy.declaring(case.declared), encoding=encoding)
+        given = self._collator(case, chosen, pad)
+        unknown = unknown_settings(self.spec, case.options)
+        given["arguments"] |= {
+            n: unknown[n] for n in self.parameters[given["name"]] if n in unknown
+        }
+        given |= {"rows": given_rows(case, rows_of), "container": chosen.container}
+        if chosen.reused:
+            others = other_batches(case, rows_of)
+            return seen, Recipe.of(collate_reused, **given, others=others)
+        return seen, Recipe.of(collate_once, **given)
+
+    def _collator(self, case: Case, chosen: BuiltInCollatorOptions, pad: int) -> dict[str, Any]:
+        """The arguments of `build_collator`."""
+        arguments: dict[str, Any] = {"return_tensors": chosen.return_tensors}
+        if chosen.collator == "flattening":
+            arguments |= {name: getattr(chosen, name) for name, has in self.takes.items() if has}
+            return {"name": "DataCollatorWithFlattening", "arguments": arguments}
+        arguments["pad_to_multiple_of"] = chosen.pad_to_multiple_of
+        if chosen.collator == "language_modeling":
+            name, arguments["mlm"] = "DataCollatorForLanguageModeling", False
+        else:
+            name, width = "DataCollatorForSeq2Seq", chosen.max_length
+            # It pads to max_length and never truncates, so longer rows are not valid input.
+            if width and all(row.length <= width for row in case.examples):
+                arguments |= {"padding": "max_length", "max_length": width}
+        tokenizer = {"pad_token_id": pad, "padding_side": chosen.padding_side}
+        return {"name": name, "arguments": arguments, "tokenizer": tokenizer}
+
+
+TARGET = BuiltIn(
+    name="transformers.collators",
+    summary="the Seq2Seq, language-modelling and flattening collators",
+    load=Collators,
+    libraries=("transformers",),
+)

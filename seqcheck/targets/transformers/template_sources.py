@@ -1,0 +1,139 @@
+"""Finds a chat template by name, file or tokenizer, and learns what it expects of a record."""
+
+import re
+import traceback
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import cache
+from importlib import resources
+from pathlib import Path
+from typing import Any
+
+from seqcheck.core.errors import BadSetting, unknown
+from seqcheck.tiny.template_tokenizer import byte_tokenizer
+from seqcheck.trace.chats import after_an_answer, likeliest_end
+from seqcheck.trace.pieces import REASONING_KEYS
+
+_TAG = re.compile(r"<[|｜/]?[\w▁:｜/]+[|｜]?>|\[/?[A-Z_]{3,}\]")  # noqa: RUF001
+_PLAIN_TAG = re.compile(r"</?[a-z_:]+>")
+
+
+@dataclass(frozen=True)
+class Template:
+    text: str
+    source: dict[str, Any] | str
+    """The name of its tokenizer, or else the arguments of `byte_tokenizer`."""
+    needs_parts: bool
+    """It is a processor's, which is only ever given content as a list of parts."""
+
+    @property
+    def reasoning_key(self) -> str:
+        """The key that it reads a message's reasoning from, or else the most usual."""
+        read = (k for k in REASONING_KEYS if re.search(rf"""(?:\.|['"]){k}\b""", self.text))
+        return next(read, REASONING_KEYS[0])
+
+
+@cache
+def shipped() -> dict[str, str]:
+    """The templates of the installed TRL, by the names of their files."""
+    files = sorted(Path(str(resources.files("trl")), "chat_templates").glob("*.jinja"))
+    return {file.stem: file.read_text(encoding="utf-8") for file in files}
+
+
+def marks_answers(text: str) -> bool:
+    return bool(re.search(r"\{%[-+]?\s*generation\s*[-+]?%\}", text))
+
+
+def has_training_variant(text: str) -> bool:
+    """TRL knows it, and under `assistant_only_loss` trains with another in its place."""
+    files = shipped()
+    return any(files[n].strip() == text.strip() for n in files if f"{n}_training" in files)
+
+
+@cache
+def named(name: str) -> Template:
+    path = Path(name)
+    if path.is_file():
+        try:
+            return _without_tokenizer(name, path.read_text(encoding="utf-8-sig"))
+        except (OSError, UnicodeError) as error:
+            raise BadSetting(f"Cannot read the template {name} as UTF-8: {error}.") from None
+    if name in shipped():
+        # TRL swaps a training variant in for its stock template, which inference goes on using.
+        stock = shipped().get(name.removesuffix("_training"))
+        return _without_tokenizer(name, shipped()[name], stock)
+    if path.suffix in (".jinja", ".j2"):
+        raise BadSetting(f"There is no template file {name}.")
+    if "/" not in name and not path.is_dir():
+        raise BadSetting(*unknown("template", name, shipped()).args)
+    return _of_tokenizer(name)
+
+
+def _of_tokenizer(name: str) -> Template:
+    from transformers import AutoTokenizer
+
+    try:
+        tokenizer = AutoTokenizer.from_pretrained(name, trust_remote_code=False)
+        text = tokenizer.get_chat_template()
+    except Exception as error:
+        cause = " ".join(str(error).split())[:300]
+        raise BadSetting(
+            f"Cannot load a tokenizer with a chat template from {name}. {cause}"
+        ) from None
+    return Template(text, name, _needs_parts(name, tokenizer))
+
+
+def _without_tokenizer(name: str, text: str, for_inference: str | None = None) -> Template:
+    if not text.strip():
+        raise BadSetting(f"The template {name} is empty.")
+    probe = _probe()
+    probe.chat_template = text
+    needs_parts, after = _needs_parts(name, probe), after_an_answer(probe)
+    # Some are put together from the role's name, so the source does not spell them out.
+    roles = [f"<|{role}|>" for role in ("system", "user", "assistant", "tool") if "<|" in text]
+    tags = list(dict.fromkeys([*_TAG.findall(text + after), *roles, "<think>", "</think>"]))
+    end = likeliest_end(_TAG.findall(after)) or "<eos>"
+    plain = [tag for tag in tags if _PLAIN_TAG.fullmatch(tag) and not likeliest_end([tag, ""])]
+    special = [tag for tag in tags if tag not in plain]
+    source = {"template": for_inference or text, "special": special, "tags": plain, "end": end}
+    return Template(text, source, needs_parts)
+
+
+@cache
+def _probe() -> Any:
+    return byte_tokenizer("", [], [], "<eos>")
+
+
+def is_from_template(error: BaseException) -> bool:
+    """Return whether the error was raised while Jinja ran a template's own code."""
+    frames = traceback.extract_tb(error.__traceback__)
+    return any(frame.filename == "<template>" for frame in frames)
+
+
+def _needs_parts(name: str, tokenizer: Any) -> bool:
+    from jinja2 import TemplateSyntaxError
+
+    def writes(content: Any) -> bool:
+        try:
+            chat = [{"role": role, "content": content} for role in ("user", "assistant")]
+            return "probed" in tokenizer.apply_chat_template(chat, tokenize=False)
+        except TemplateSyntaxError as error:
+            raise BadSetting(f"Line {error.lineno} of the template {name}: {error}") from None
+        except Exception as error:
+            if is_from_template(error):  # It does not take content of this form.
+                return False
+            raise BadSetting(f"Cannot apply the template {name}: {error}") from None
+
+    return not writes("probed") and writes([{"type": "text", "text": "probed"}])
+
+
+def stop_settings(name: str, revision: str | None = None) -> list[Any]:
+    """A model's generation config or, if it has none, its config. Either says where it stops."""
+    from transformers import AutoConfig, GenerationConfig
+
+    with suppress(Exception):  # A tokenizer may come alone.
+        return [GenerationConfig.from_pretrained(name, revision=revision)]
+    with suppress(Exception):
+        config = AutoConfig.from_pretrained(name, revision=revision, trust_remote_code=False)
+        return [config.get_text_config()]
+    return []

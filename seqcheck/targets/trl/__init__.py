@@ -1,0 +1,1 @@
+"""TRL's targets. Each module that is named for a target imports TRL only inside functions."""

@@ -1,0 +1,178 @@
+"""TRL's DPOTrainer, on text and on images."""
+
+import copy
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, Literal
+
+from seqcheck.core.case import Case
+from seqcheck.core.observation import Encoding, Observation, Recipe
+from seqcheck.core.options import (
+    EXTRA_KEY,
+    TRUNCATION_MODE,
+    like,
+    max_length,
+    option,
+    pad_to_multiple_of,
+)
+from seqcheck.core.policy import Policy
+from seqcheck.core.spec import Inputs
+from seqcheck.targets.driver import BuiltIn, Job, at_least, versions
+from seqcheck.targets.recipe import Record
+from seqcheck.targets.trainer import TRL_LIBRARIES
+from seqcheck.targets.trainer.attention import is_flash
+from seqcheck.targets.trainer.driver import TrainerDriver, can_precompute, fits_model
+from seqcheck.targets.trainer.engines import Engine
+from seqcheck.targets.trainer.image_cases import images_option
+from seqcheck.targets.trainer.options import (
+    SIZED,
+    LoopOptions,
+    Needs,
+    for_other_losses,
+    trainer_spec,
+)
+from seqcheck.targets.trainer.recipe import run_trainer
+from seqcheck.targets.trainer.refusals import OF_PAIRED_ROWS, OF_PRECOMPUTING
+from seqcheck.targets.trl.trl_releases import DEFAULT_MAX_LENGTH
+from seqcheck.trace.rows import text_rows
+from seqcheck.trace.vocabulary import EOS
+
+TEXT_FORMATS = ("text", "conversational")
+ONLY_TEXT: Needs = {"format": TEXT_FORMATS}
+OTHER_LOSS: Needs = {"loss_type": ("ipo", "robust")}
+
+
+@dataclass(frozen=True, kw_only=True)
+class DpoOptions(LoopOptions):
+    format: str = option(*TEXT_FORMATS, "vision")
+    """`vision` only collates, with one image of one token in each row. `images` trains."""
+    max_length: int | None = like(max_length(DEFAULT_MAX_LENGTH))
+    truncation_mode: Literal["keep_start", "keep_end"] = like(
+        TRUNCATION_MODE, needs={"format": TEXT_FORMATS}
+    )
+    padding_free: bool = option(False, True)
+    pad_to_multiple_of: int | None = like(pad_to_multiple_of())
+    add_bos_token: bool = option(False, True, needs={"format": TEXT_FORMATS})
+    precompute_ref_log_probs: bool = option(False, False, True, needs=ONLY_TEXT | SIZED)
+    precompute_ref_batch_size: int | None = option(
+        None, 3, size=True, needs={"precompute_ref_log_probs": (True,)}
+    )
+    ref_model: bool = option(True, False, needs={"precompute_ref_log_probs": (True,)})
+    """Without one, the model itself gives the reference's log-probabilities before it trains."""
+    extra_key: bool = like(EXTRA_KEY, crossed_with=("format",))
+    loss_type: str = option("sigmoid", "sigmoid", "sigmoid", "ipo", "robust", needs=ONLY_TEXT)
+    """The config lists no choices. `ipo` stands for the losses that divide by a length."""
+    ld_alpha: float | None = option(None, 0.5, needs=OTHER_LOSS)
+    use_weighting: bool = option(False, True, needs=OTHER_LOSS)
+    f_divergence_type: str = option("reverse_kl", "js_divergence", needs=OTHER_LOSS)
+    label_smoothing: float = option(0.0, 0.25, needs={"loss_type": ("robust",)})
+
+
+def train_dpo(record: Record, ref_model: bool, trainer_class: Any = None, **job: Any) -> None:
+    import trl
+
+    def build(model: Any, processor: Any, data: dict[str, Any], arguments: dict[str, Any]) -> Any:
+        return (trainer_class or trl.DPOTrainer)(
+            model=model,
+            ref_model=copy.deepcopy(model) if ref_model else None,
+            args=trl.DPOConfig(**arguments),
+            processing_class=processor,
+            **data,
+        )
+
+    run_trainer(record, build, **job)
+
+
+class Dpo(TrainerDriver):
+    def __init__(self, job: Job, trainer: Any = None) -> None:
+        from trl import DPOConfig, DPOTrainer  # noqa: F401
+
+        super().__init__(DPOConfig, trainer)
+        rewritten, one_rank = at_least("trl", "0.29.0"), job.layout.world_size == 1
+        self.spec = trainer_spec(
+            job,
+            self.config,
+            DpoOptions,
+            {
+                "format": True if rewritten and versions("pillow") else TEXT_FORMATS,
+                "padding_free": self.has("padding_free") and not rewritten,
+                "pad_to_multiple_of": self.pad_multiple(job),
+                "add_bos_token": rewritten,
+                "images": images_option(
+                    job,
+                    ("grid", "fixed", "unused") if rewritten else (),
+                    **ONLY_TEXT,
+                    truncation_mode=("keep_start",),
+                    add_bos_token=(False,),
+                    precompute_ref_log_probs=(False,),
+                    loss_type=("sigmoid",),
+                ),
+                # A loss with no formula here is compared with itself, on one rank.
+                "loss_type": one_rank or ("sigmoid",),
+                "one_micro_batch": one_rank and for_other_losses(OTHER_LOSS["loss_type"], ()),
+                # Under FSDP, TRL would load a reference from the model's path, and it has none.
+                "ref_model": "fsdp" not in Engine.of(job).name,
+                "ld_alpha": self.has("ld_alpha"),
+            },
+            streams=rewritten,
+            inputs=Inputs(kinds=("preference",), adds_eos=True),
+        )
+
+    def plan(self, case: Case) -> tuple[Observation, Recipe]:
+        from seqcheck.exact.documents_alone import DPO_BETA
+
+        options = DpoOptions.of(self.spec.values(case))
+        vision = options.format == "vision"
+        has_images = vision or options.image_style
+        # Before 1.0.0 it truncates text in the forward pass, which a large case does not reach.
+        shows_truncation = at_least("trl", "1.0.0") or has_images or fits_model(case, options)
+        policy = Policy(
+            max_length=options.max_length,
+            truncation_mode=options.truncation_mode if shows_truncation else "any",
+            pad_to_multiple_of=options.pad_to_multiple_of,
+            drops_unsupervised=at_least("trl", "1.9.0"),
+            loss="batch_mean",
+        )
+        encoding = Encoding(
+            eos_token_id=EOS,
+            adds_eos=True,
+            bos=options.add_bos_token,
+            chat=options.format == "conversational",
+            images="single" if vision else options.image_style,
+        )
+        seen = Observation(policy=policy, encoding=encoding)
+        if options.padding_free and not is_flash(options.attn_implementation):
+            seen.judges = "batches"  # It is documented to need flash attention.
+        config: dict[str, Any] = {"beta": DPO_BETA, "max_prompt_length": None}
+        for name in {"loss_type", "f_divergence_type"} - case.options.keys():
+            config[name] = self.config[name].default  # Some releases have a list or an enum here.
+        return self.planned(
+            train_dpo,
+            case,
+            seen,
+            options,
+            # The vision collator takes its text as it is, so the rows bring their own end token.
+            partial(text_rows, split=True, terminated=bool(encoding.images)),
+            config,
+            collate_only=vision,
+            # Unless it precomputes, TRL loads a missing reference from a path, and there is none.
+            ref_model=options.ref_model or not can_precompute(case, options),
+        )
+
+    def objective(self, case: Case, seen: Observation, reference_model: Any) -> Any:
+        from seqcheck.exact.documents_alone import dpo_terms
+
+        if "loss_type" in case.options:
+            return None
+        return partial(dpo_terms, frozen=copy.deepcopy(reference_model))
+
+
+TARGET = BuiltIn(
+    name="trl.dpo",
+    summary="DPOTrainer: pairs of text or with images, truncation and loss",
+    load=Dpo,
+    libraries=TRL_LIBRARIES,
+    runs_deepspeed=True,
+    axes=("dp",),
+    refusals=(*OF_PAIRED_ROWS, *OF_PRECOMPUTING),
+)

@@ -1,0 +1,134 @@
+"""TRL's GKDTrainer: where the student is held to the teacher, and with what weight."""
+
+from dataclasses import dataclass, replace
+from functools import cache
+from importlib import import_module
+from typing import Any
+
+from seqcheck.core.case import Case
+from seqcheck.core.observation import Observation, Recipe
+from seqcheck.core.options import option
+from seqcheck.core.rollouts import Rollouts, Sample
+from seqcheck.core.spec import Observes
+from seqcheck.targets.driver import BuiltIn, Job, at_least
+from seqcheck.targets.recipe import Record
+from seqcheck.targets.rollout_matching import (
+    completion_name,
+    matched,
+    prompts_of,
+    token_names,
+    with_shares,
+)
+from seqcheck.targets.trainer import TRL_LIBRARIES
+from seqcheck.targets.trl.rollout_driver import (
+    RolloutDriver,
+    RolloutOptions,
+    samples_of,
+    source_of,
+)
+from seqcheck.targets.trl.rollout_training import run_on_rollouts
+from seqcheck.targets.trl.sampling import ScriptedGeneration
+from seqcheck.tiny.models import tiny_model
+from seqcheck.trace.rows import text_rows
+from seqcheck.trace.source import Source
+
+
+@dataclass(frozen=True, kw_only=True)
+class GkdOptions(RolloutOptions):
+    lmbda: float = option(0.0, 1.0, 0.5, open=True)
+    seq_kd: bool = option(False, True, needs={"lmbda": (0.0,)})
+    beta: float = option(0.5, 0.0, 1.0, 0.25, open=True)
+    max_new_tokens: int = option(16, 2, 3, size=True)
+    cuts_prompts: bool = option(False, True)
+    """`max_length` leaves the longest answer two tokens of its prompt. It refuses to leave none."""
+
+
+def tiny_teacher() -> Any:
+    teacher = tiny_model()
+    teacher.lm_head.weight.data = teacher.lm_head.weight.data.roll(1, dims=1)
+    return teacher.eval()
+
+
+def train_gkd(record: Record, module: str, trainer_class: Any = None, **job: Any) -> None:
+    gkd = import_module(module)
+
+    def build(
+        model: Any, script: ScriptedGeneration, given: dict[str, Any], arguments: dict[str, Any]
+    ) -> Any:
+        teacher = tiny_teacher()
+        teacher.generate = script.generate
+        return (trainer_class or gkd.GKDTrainer)(
+            model=model, teacher_model=teacher, args=gkd.GKDConfig(**arguments), **given
+        )
+
+    run_on_rollouts(record, build, **job)
+
+
+class Gkd(RolloutDriver):
+    def __init__(self, job: Job, trainer: Any = None) -> None:
+        self.module = "trl.experimental.gkd" if at_least("trl", "0.26.0") else "trl"
+        super().__init__(job, import_module(self.module).GKDConfig, GkdOptions, {}, Observes(0))
+        self.trainer_class, self.teacher = trainer, cache(tiny_teacher)
+
+    def _prepared(self, case: Case) -> tuple[GkdOptions, Source, int | None]:
+        options = GkdOptions.of(self.spec.values(case))
+        source = source_of(case, options, chat=True)
+        longest = max(len(side.tokens) - side.prompt for side, *_ in source.given)
+        return options, source, longest + 2 if options.cuts_prompts else None
+
+    def plan(self, case: Case) -> tuple[Observation, Recipe]:
+        options, source, max_length = self._prepared(case)
+        # Releases differ in whether the temperature is in the loss too.
+        config = {"temperature": 1.0} | ({"max_length": max_length} if max_length else {})
+        own = {"rows": text_rows(source, split=False), "limit": options.max_new_tokens}
+        own |= {"trainer_class": self.trainer_class} if self.trainer_class else {}
+        return self.planned(train_gkd, case, options, source, config, module=self.module, **own)
+
+    def finish(self, case: Case, seen: Observation, others: dict[str, list[Any]]) -> None:
+        from seqcheck.targets.trl import scoring
+
+        if not (ranks := self.recorded(seen, others)):
+            return
+        options, source, max_length = self._prepared(case)
+        answers = [tuple(side.tokens[side.prompt :].tolist()) for side, *_ in source.given]
+        prompts = [
+            prompt[len(answer) - max_length :] if max_length else prompt
+            for prompt, answer in zip(prompts_of(source), answers, strict=True)
+        ]
+        wrong = list[str]()
+        samples = [
+            replace(s, uses=1)
+            for s, *_ in samples_of(ranks, prompts, options.max_new_tokens, wrong)
+        ]
+        if options.lmbda < 1 and not options.seq_kd:
+            # Ranks repeat records to fill their last batch.
+            uses = 1 if options.lmbda == 0 and len(ranks) == 1 else None
+            samples += [
+                Sample(
+                    name=completion_name(index, 0),
+                    prompt=prompt,
+                    tokens=answer,
+                    sampled=(True,) * len(answer),
+                    uses=uses,
+                )
+                for index, (prompt, answer) in enumerate(zip(prompts, answers, strict=True))
+            ]
+        rows = scoring.scored_rows(ranks, scoring.of_distillation(self.teacher(), options.beta))
+        seen.rollouts = Rollouts(
+            samples=tuple(samples),
+            rows=tuple(with_shares(matched(rows, samples), samples, options.max_new_tokens)),
+            divisor="token",
+            names=token_names(prompts_of(source), samples, options.pad_id),
+            wrong_prompts=tuple(wrong),
+            has_advantages=False,
+        )
+
+
+TARGET = BuiltIn(
+    name="trl.gkd",
+    summary="GKDTrainer: student and teacher at the same places, on and off policy",
+    load=Gkd,
+    libraries=TRL_LIBRARIES,
+    trains=False,
+    axes=("dp",),
+)

@@ -1,0 +1,1 @@
+"""Real models and tokenizers that are small enough to build in a moment."""

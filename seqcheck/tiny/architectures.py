@@ -1,0 +1,96 @@
+"""Finds the causal architectures of transformers, and a tiny form of each that runs."""
+
+import json
+from collections.abc import Iterator
+from functools import cache
+from typing import Any
+
+from seqcheck.core.errors import Unsupported
+from seqcheck.tiny.config_sizes import tiny_fields
+from seqcheck.tiny.models import model_of_type, tiny_model
+from seqcheck.trace.vocabulary import FIRST_TRACED
+
+MOST_PARAMETERS = 3_000_000
+
+
+def causal_types() -> list[str]:
+    from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
+
+    return sorted(MODEL_FOR_CAUSAL_LM_MAPPING_NAMES)
+
+
+@cache
+def tiny_architecture(model_type: str, heads: int) -> str | None:
+    """The `architecture` to give `tiny_model`: a text model about as large as the tiny Llama."""
+    if model_type == "llama":
+        return None
+    architecture = shrunk(model_type, heads=heads, text_only=True)
+    model = tiny_model(heads=heads, architecture=architecture)
+    # A trainer's step is read off all the weights, and its logits off the model under the head.
+    if model.base_model is model or not all(w.requires_grad for w in model.parameters()):
+        raise Unsupported(
+            f"A trainer's steps cannot be measured on {model_type}: it has frozen weights, or no "
+            "base model."
+        )
+    return architecture
+
+
+def shrunk(
+    model_type: str, own: dict[str, Any] | None = None, *, heads: int = 4, text_only: bool = False
+) -> str:
+    """The type and sizes of a tiny model, as JSON. `own` is a user's config, as a dict."""
+    import torch
+
+    errors = []
+    try:
+        for sizes in _candidates(model_type, own, heads, text_only):
+            try:
+                with torch.random.fork_rng(devices=[]):
+                    _prove(architecture := json.dumps(sizes))
+                return architecture
+            except Exception as error:
+                errors.append(error)
+    except Exception as error:
+        errors.append(error)
+    reason = " ".join(str(errors[0]).split())[:160]
+    raise Unsupported(f"No tiny model of type {model_type} can be built: {reason}")
+
+
+def _candidates(
+    model_type: str, own: dict[str, Any] | None, heads: int, text_only: bool
+) -> Iterator[dict[str, Any]]:
+    """A model with vision or audio parts is tried whole, and as its text model alone."""
+    from transformers import AutoConfig
+
+    whole = AutoConfig.for_model(**(own or {}) | {"model_type": model_type})
+    text = whole if whole.is_encoder_decoder else whole.get_text_config()
+    configs = [whole] if text is whole else [text, whole] if text_only else [whole, text]
+    for config in configs:
+        for repeats in (1, 2):  # Layers that share their weights come in twos at least.
+            sizes = tiny_fields(config, heads, is_default=own is None, repeats=repeats)
+            yield (sizes := sizes | {"model_type": config.model_type})
+        if "num_key_value_heads" in sizes:  # Some kinds of layer double them.
+            yield sizes | {"num_key_value_heads": heads // 2}
+        if own:  # Scaled RoPE may list a factor for each dimension. It moves no boundary.
+            sizes = {name: value for name, value in sizes.items() if not name.startswith("rope_")}
+            yield sizes
+
+
+def _prove(architecture: str) -> None:
+    import torch
+
+    with torch.device("meta"):
+        size = model_of_type("sdpa", **json.loads(architecture)).num_parameters()
+    if size > MOST_PARAMETERS:
+        raise ValueError(f"it still has {size:,} parameters")
+    model = model_of_type("sdpa", **json.loads(architecture))
+    ids = torch.arange(FIRST_TRACED, FIRST_TRACED + 8)[None]
+    with torch.no_grad():
+        # A model that keeps a state from call to call shows it after a batch of another size.
+        one, _, other = (
+            model(input_ids=ids.repeat(rows, 1), use_cache=False).logits for rows in (1, 2, 1)
+        )
+    if one.shape[:-1] != ids.shape:
+        raise ValueError("it does not give one row of logits for each token")
+    if not torch.equal(one, other):
+        raise ValueError("two passes over the same tokens differ")

@@ -1,0 +1,177 @@
+"""Rules on the names of a config's fields, which give the sizes of a tiny model of its kind."""
+
+import inspect
+import re
+from collections.abc import Iterator
+from importlib import import_module
+from typing import Any
+
+from seqcheck.tiny.models import VOCABULARY
+from seqcheck.trace.vocabulary import BOS, EOS, PAD, UNK
+
+Fields = dict[str, Any]
+HEAD = 8
+"""The size of an attention head."""
+_DEPTH = re.compile(r"(num_(hidden_|..coder_)?|n_|..coder_)layers?|depth|num_blocks")
+_LAYER_NUMBERS = re.compile(r".*(layer_ids|_idxs|layer_indices|(?<!no_rope)_layers)")
+_MIXERS = ("conv", "linear_attention", "full_attention")
+_NOISE = re.compile(r"drop|jitter|noise|aux_loss|z_loss")
+"""Randomness and extra losses, either of which would make a sound step differ from a rerun."""
+_NEEDED = re.compile(r"head_dim|num_key_value_heads|.*experts(_per_tok)?|indexer_.*")
+"""Some configs leave these to a checkpoint, and their models cannot do without them."""
+_NOT_ARCHITECTURE = re.compile(r"_.*|.*dtype|quantization_config|auto_map|transformers_version")
+_ALWAYS = {
+    "use_cache": False, "output_router_logits": False, "disable_ngram_loss": True,
+    "use_mamba_kernels": False, "initializer_range": 0.3,
+}  # fmt: skip
+_CAUSAL = {"is_decoder": (False, True), "causal": (False, True), "attn_type": ("bi", "uni")}
+"""The value that lets a model see ahead, and the one that makes it causal."""
+_TOKENS = {"pad": PAD, "bos": BOS, "eos": EOS}
+
+
+def _numbers(heads: int) -> dict[str, int]:
+    """The value of each size. The first pattern that matches all of its name counts."""
+    width = HEAD * heads
+    return {
+        r".*vocab.*": VOCABULARY,
+        r".*(experts_per_tok(en)?|moe_(top_?)?k)|top_k_experts": 2,
+        r".*shared_experts?|(.*_)?n_groups?|topk_group|num_expert_group|indexer_kv_heads": 1,
+        r".*experts|zero_expert_num": 4,
+        r"qk_head_dim": 2 * HEAD,
+        r".*(head_?dim|head_size|d_head)|dim_head|kv_channels|query_pre_attn_scalar": HEAD,
+        r".*heads?|num_query_groups|o_groups": heads,
+        r"rotary_dim": HEAD // 2,
+        r".*(rank|d_state|state_size|chunk_size|_budget)": 16,
+        r".*compress(ion|_ratio)": 4,
+        r"attention_hidden_size": 2 * width,
+        r".*(hidden_size|intermediate_size|ffn_dim|embed(ding)?_(dim|size)|_width).*": width,
+        r"d_model|n_embd|emb_dim|d_inner|dff|dim_ff|feed_forward_size|.*_(proj|mid)_dim": width,
+        r"first_k_dense_replace|num_dense_layers|.*_layer_(offset|start_index|index_start)": 1,
+        r"n_layers_per_.*": 1,
+        r".*_layer_(period|index_end)|.*layers_per_stack": 2,
+        r"num_kv_shared_layers|num_nextn_predict_layers": 0,
+    }
+
+
+def tiny_fields(config: Any, heads: int, *, is_default: bool, repeats: int = 1) -> Fields:
+    """What to give the config's class. Fields that hold no size keep their values.
+
+    A default config stands for all checkpoints, so it is made causal, and gets the kinds of layer
+    that it leaves out. Each kind of layer comes `repeats` times.
+    """
+    stored = config.to_dict()
+    fields = _unusual(config) | _sized(stored, heads)
+    for name, part in vars(config).items():
+        if hasattr(part, "to_diff_dict"):
+            named = {"model_type": part.model_type} if part.model_type else {}
+            fields[name] = named | tiny_fields(part, heads, is_default=is_default, repeats=repeats)
+    fields |= _fewer_layers(stored | fields, stored, heads, repeats)
+    if is_default:
+        source = modeling_source(config)
+        for name, (off, on) in _CAUSAL.items():
+            if vars(config).get(name) == off and f"config.{name}" in source:
+                fields[name] = on
+        fields |= _other_mixers(stored | fields, source)
+    return fields | dict(_related(stored, heads))
+
+
+def _unusual(config: Any) -> Fields:
+    """What a user's config changes. The rest is left for the class to derive from the new sizes."""
+    try:
+        usual = type(config)().to_dict()
+    except Exception:
+        usual = {}
+    return {
+        name: value
+        for name, value in config.to_dict().items()
+        if value != usual.get(name) and not _NOT_ARCHITECTURE.fullmatch(name)
+    }
+
+
+def _sized(stored: Fields, heads: int) -> Fields:
+    numbers = _numbers(heads)
+    fields: Fields = {}
+    for name, value in stored.items():
+        size = next((size for rule, size in numbers.items() if re.fullmatch(rule, name)), None)
+        if name in _ALWAYS:
+            fields[name] = _ALWAYS[name]
+        elif re.search(r"_token_(id|index)$", name) and value is not None:
+            fields[name] = _TOKENS.get(name.partition("_")[0], UNK)
+        elif _NOISE.search(name) and type(value) is float:
+            fields[name] = 0.0
+        elif size is None:
+            continue
+        elif (type(value) is int and value > 1) or (value is None and _NEEDED.fullmatch(name)):
+            fields[name] = size
+        elif isinstance(value, list):
+            fields[name] = [size] * len(value)
+    return fields
+
+
+def _fewer_layers(sized: Fields, stored: Fields, heads: int, repeats: int) -> Fields:
+    """Keeps the first layer of each kind, and two layers at least."""
+    depths = {n: v for n, v in stored.items() if _DEPTH.fullmatch(n) and type(v) is int}
+    depth = depths.get("num_hidden_layers") or max(depths.values(), default=0)
+    lists = {name: value for name, value in sized.items() if isinstance(value, list | tuple)}
+    numbered = {
+        name: value
+        for name, value in lists.items()
+        if _LAYER_NUMBERS.fullmatch(name) and all(type(item) is int for item in value)
+    }
+    each = {n: v for n, v in lists.items() if len(v) == depth > 0 and n not in numbered}
+    kinds = [
+        [values[layer] for values in each.values() if type(values[layer]) is not float]
+        + [layer in layers for layers in numbered.values()]
+        for layer in range(depth)
+    ]
+    kept = sorted({kinds.index(kind) for kind in kinds}) or [0]
+    kept = (kept if len(kept) > 1 else kept * 2) * repeats
+    fields: Fields = {name: [values[layer] for layer in kept] for name, values in each.items()}
+    for name, layers in numbered.items():
+        # One number for each layer names the layer that it shares with. Here each has its own.
+        every = len(layers) == depth
+        fields[name] = [new for new, old in enumerate(kept) if every or old in layers]
+    if own := {int(at): values for at, values in (stored.get("per_layer_config") or {}).items()}:
+        fields["per_layer_config"] = {
+            new: own[old] | _sized(own[old], heads) | dict(_related(own[old], heads))
+            for new, old in enumerate(kept)
+            if old in own
+        }
+    return fields | dict.fromkeys(depths, len(kept))
+
+
+def _other_mixers(fields: Fields, source: str) -> Fields:
+    """A hybrid's default config may have only attention, or none, where checkpoints have both."""
+    if "attn_layer_indices" in fields:
+        return {"attn_layer_indices": [1]}
+    kinds = set(fields.get("layer_types") or ())
+    if "layer_types" not in fields or len(kinds) > 1 or not kinds <= set(_MIXERS):
+        return {}
+    known = [kind for kind in _MIXERS[:-1] if f'"{kind}"' in source]
+    return {"layer_types": [known[0], _MIXERS[-1]]} if known else {}
+
+
+def modeling_source(config: Any) -> str:
+    try:
+        module = import_module(type(config).__module__.replace(".configuration_", ".modeling_"))
+        return inspect.getsource(module)
+    except (ImportError, OSError):
+        return ""
+
+
+def _related(stored: Fields, heads: int) -> Iterator[tuple[str, Any]]:
+    """The fields that must agree with others."""
+    # A state-space layer widens its input, and then splits it over its heads.
+    if expand := stored.get("mamba_expand", stored.get("expand")):
+        head = r"mamba_(d_head|head_?dim)" + ("|head_dim" if "expand" in stored else "")
+        yield from ((name, expand * HEAD) for name in stored if re.fullmatch(head, name))
+        if stored.get("mamba_d_ssm"):
+            yield "mamba_d_ssm", expand * HEAD * heads
+    if stored.get("num_key_value_heads") == 1:  # TP and Ulysses split these over their ranks.
+        yield "num_key_value_heads", heads
+    if 0 < (stored.get("qk_nope_head_dim") or 0) < (stored.get("head_dim") or 0):
+        yield "head_dim", 2 * HEAD  # Latent attention's has a part with RoPE and a part without.
+    if runs := stored.get("attention_types"):  # Each is some kinds, and how often they repeat.
+        yield "attention_types", [[(runs[0][0] * 2)[:2], 1]]
+    if stored.get("languages"):
+        yield "default_language", stored["languages"][0]

@@ -1,0 +1,134 @@
+"""The tiny Llama and its tokenizer behind `{model}`.
+
+The files are written here, not saved by transformers. It takes longer to import than a tiny run
+takes, seqcheck's environment may lack it, and what its release 5 saves its release 4 cannot load.
+"""
+
+import json
+import struct
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from seqcheck.core.observation import Array
+from seqcheck.tiny.models import CHAT_TEMPLATE
+from seqcheck.trace.vocabulary import BOS, EOS, FIRST_TRACED, PAD, SPECIAL_WORDS, UNK, word
+
+WIDTH, LAYERS, HEADS = 64, 2, 4
+_SPREAD = 0.15
+"""With the usual 0.02, attention is nearly uniform, and a leak hardly moves anything."""
+
+
+def write(folder: Path, largest_id: int, *, bos: bool, seed: int, samples: bool) -> None:
+    vocabulary = largest_id + 256 - largest_id % 256
+    folder.mkdir()
+    ids = {"bos_token_id": BOS, "eos_token_id": EOS, "pad_token_id": PAD}
+    files = {
+        "config.json": _config(vocabulary) | ids,
+        "generation_config.json": ids,
+        "tokenizer.json": _tokenizer(vocabulary, bos),
+        "tokenizer_config.json": {
+            "tokenizer_class": "PreTrainedTokenizerFast",
+            **{name.removesuffix("_id"): word(token) for name, token in ids.items()},
+            "unk_token": word(UNK),
+            "model_max_length": 4096,
+            "model_input_names": ["input_ids", "attention_mask"],
+            "padding_side": "right",
+            "chat_template": CHAT_TEMPLATE,
+        },
+    }
+    for name, content in files.items():
+        (folder / name).write_text(json.dumps(content))
+    weights = _weights(vocabulary, seed)
+    if samples:
+        _end_after_a_few_tokens(weights)
+    (folder / "model.safetensors").write_bytes(_safetensors(weights))
+
+
+def _config(vocabulary: int) -> dict[str, Any]:
+    return {
+        "architectures": ["LlamaForCausalLM"],
+        "model_type": "llama",
+        "vocab_size": vocabulary,
+        "hidden_size": WIDTH,
+        "intermediate_size": WIDTH,
+        "num_hidden_layers": LAYERS,
+        "num_attention_heads": HEADS,
+        "num_key_value_heads": HEADS,
+        "max_position_embeddings": 4096,
+        "initializer_range": _SPREAD,
+        "tie_word_embeddings": False,
+        "torch_dtype": "float32",
+        "use_cache": False,
+    }
+
+
+def _tokenizer(vocabulary: int, bos: bool) -> dict[str, Any]:
+    """Each generated word is one token, whatever is written next to it."""
+    flags = dict.fromkeys(("single_word", "lstrip", "rstrip", "normalized"), False)
+    words = {"type": "Split", "pattern": {"Regex": r"t\d+;"}, "behavior": "Isolated"}
+    start = {"SpecialToken": {"id": word(BOS), "type_id": 0}}
+    one, two = ({"Sequence": {"id": name, "type_id": 0}} for name in "AB")
+    adds_bos = {
+        "type": "TemplateProcessing",
+        "single": [start, one],
+        "pair": [start, one, two],
+        "special_tokens": {word(BOS): {"id": word(BOS), "ids": [BOS], "tokens": [word(BOS)]}},
+    }
+    return {
+        "version": "1.0",
+        "added_tokens": [
+            {"id": token, "content": text, "special": True, **flags}
+            for token, text in SPECIAL_WORDS.items()
+        ],
+        "pre_tokenizer": {
+            "type": "Sequence",
+            "pretokenizers": [{"type": "WhitespaceSplit"}, words | {"invert": False}],
+        },
+        "post_processor": adds_bos if bos else None,
+        "model": {
+            "type": "WordLevel",
+            "vocab": {word(token): token for token in range(vocabulary)},
+            "unk_token": word(UNK),
+        },
+    }
+
+
+def _weights(vocabulary: int, seed: int) -> dict[str, Array]:
+    generator = np.random.default_rng(abs(seed))
+
+    def matrix(rows: int) -> Array:
+        return generator.normal(0, _SPREAD, (rows, WIDTH))
+
+    weights = {"model.embed_tokens": matrix(vocabulary), "lm_head": matrix(vocabulary)}
+    weights["model.norm"] = np.ones(WIDTH)
+    for layer in (f"model.layers.{number}" for number in range(LAYERS)):
+        weights |= {f"{layer}.self_attn.{name}_proj": matrix(WIDTH) for name in "qkvo"}
+        weights |= {f"{layer}.mlp.{name}_proj": matrix(WIDTH) for name in ("gate", "up", "down")}
+        weights |= {f"{layer}.{n}_layernorm": np.ones(WIDTH) for n in ("input", "post_attention")}
+    return {f"{name}.weight": values.astype("<f4") for name, values in weights.items()}
+
+
+def _end_after_a_few_tokens(weights: dict[str, Array]) -> None:
+    """A Llama's head has no bias. So one feature is made constant, and stands in for one: it makes
+    the end token likely, and the other special tokens not."""
+    for name, values in weights.items():
+        if name.endswith(("o_proj.weight", "down_proj.weight")):
+            values[0] = 0
+    weights["model.embed_tokens.weight"][:, 0] = 8
+    bias = weights["lm_head.weight"][:, 0]
+    bias[:], bias[:FIRST_TRACED] = 0, -4
+    weights["lm_head.weight"][EOS] = 0
+    bias[EOS] = np.log(len(bias) / 4) / 4
+
+
+def _safetensors(weights: dict[str, Array]) -> bytes:
+    header: dict[str, Any] = {"__metadata__": {"format": "pt"}}
+    end = 0
+    for name, values in weights.items():
+        start, end = end, end + values.nbytes
+        header[name] = {"dtype": "F32", "shape": values.shape, "data_offsets": [start, end]}
+    text = json.dumps(header).encode()
+    text += b" " * (-len(text) % 8)
+    return struct.pack("<Q", len(text)) + text + b"".join(v.tobytes() for v in weights.values())

@@ -1,0 +1,150 @@
+"""A real tokenizer and real models, small enough to build in memory. Recipes may call these."""
+
+import copy
+import json
+import math
+from functools import cache
+from typing import Any
+
+from seqcheck.core.layout import Layout
+from seqcheck.trace.vocabulary import BOS, EOS, PAD, SPECIAL_WORDS, UNK, word
+
+CAUSAL = "LlamaForCausalLM"
+CLASSIFIER = "LlamaForSequenceClassification"
+VOCABULARY = 768
+"""The model's vocabulary. A case with more tokens than this is judged without a model."""
+LARGEST_VOCABULARY = 3072
+"""For a trainer that runs its model on such a case all the same. Logits grow with its square."""
+
+CHAT_TEMPLATE = (
+    "{% if bos_token %}{{ bos_token }}{% endif %}"
+    "{% for message in messages %}"
+    "{% if message['role'] != 'assistant' %} <{{ message['role'] }}>{{ message['content'] }}"
+    "{% else %} <assistant> {% generation %}"
+    # A span that began with a space would begin in no token, and be left out of the mask.
+    "{{ (message['content'] ~ ' ' ~ eos_token) | trim }}{% endgeneration %}"
+    "{% endif %}{% endfor %}"
+    "{% if add_generation_prompt %} <assistant>{% endif %}"
+)
+
+
+def tiny_tokenizer(
+    *,
+    pad_token_id: int = PAD,
+    eos_token_id: int = EOS,
+    bos: bool = False,
+    size: int = 0,
+    padding_side: str = "right",
+) -> Any:
+    """A word-level tokenizer for ids below `size`. It adds no end token, as most do not."""
+    from tokenizers import Tokenizer
+    from transformers import PreTrainedTokenizerFast
+
+    size = max(size, pad_token_id + 1, eos_token_id + 1)
+    size = VOCABULARY if size <= VOCABULARY else 1 << size.bit_length()
+    return PreTrainedTokenizerFast(
+        tokenizer_object=Tokenizer.from_str(_word_level_json(size, bos)),
+        pad_token=word(pad_token_id),
+        eos_token=word(eos_token_id),
+        unk_token=word(UNK),
+        padding_side=padding_side,
+        chat_template=CHAT_TEMPLATE,
+        model_input_names=["input_ids", "attention_mask"],
+        **({"bos_token": word(BOS)} if bos else {}),
+    )
+
+
+@cache
+def _word_level_json(size: int, bos: bool) -> str:
+    from tokenizers import Tokenizer, models, pre_tokenizers, processors
+
+    built = Tokenizer(models.WordLevel({word(token): token for token in range(size)}, word(UNK)))
+    built.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
+    built.add_special_tokens(list(SPECIAL_WORDS.values()))
+    if bos:
+        built.post_processor = processors.TemplateProcessing(
+            single=f"{word(BOS)} $A", special_tokens=[(word(BOS), BOS)]
+        )
+    return str(built.to_str())
+
+
+def tiny_config(attention: str = "sdpa", heads: int = 4, **overrides: Any) -> Any:
+    from transformers import LlamaConfig
+
+    return LlamaConfig(
+        vocab_size=VOCABULARY,
+        hidden_size=8 * heads,
+        intermediate_size=8 * heads,
+        num_hidden_layers=1,
+        num_attention_heads=heads,
+        num_key_value_heads=heads,
+        # With the usual 0.02, attention is nearly uniform and a leak hardly moves the logits.
+        initializer_range=0.3,
+        bos_token_id=BOS,
+        eos_token_id=EOS,
+        use_cache=False,
+        attn_implementation=attention,
+        **overrides,
+    )
+
+
+def tiny_model(
+    head: str = CAUSAL,
+    attention: str = "sdpa",
+    heads: int = 4,
+    architecture: str | None = None,
+    vocabulary: int | None = None,
+) -> Any:
+    """A new copy, with the same weights every time and on every rank.
+
+    It is a Llama unless `architecture` gives another model type and its sizes, as JSON.
+    """
+    import torch
+
+    model = copy.deepcopy(_prototype(head, attention, heads, architecture))
+    if vocabulary:
+        with torch.random.fork_rng(devices=[]):
+            torch.default_generator.manual_seed(0)
+            model.resize_token_embeddings(vocabulary)
+    return model
+
+
+def save_on_this_rank(model: Any, folder: str) -> None:
+    """Save the model for `from_pretrained`. `save_pretrained` writes on the first rank alone."""
+    import torch
+
+    model.config.architectures = [type(model).__name__]
+    model.config.save_pretrained(folder)
+    torch.save(model.state_dict(), f"{folder}/pytorch_model.bin")
+
+
+def heads_for(layout: Layout) -> int:
+    """Ulysses and TP both split the attention heads over their ranks."""
+    return math.lcm(4, layout.sp * layout.tp)
+
+
+@cache
+def _prototype(head: str, attention: str, heads: int, architecture: str | None) -> Any:
+    import torch
+    import transformers
+
+    with torch.random.fork_rng(devices=[]):
+        torch.default_generator.manual_seed(0)
+        if head == CAUSAL and architecture:
+            return model_of_type(attention, **json.loads(architecture))
+        labels = {"num_labels": 1, "pad_token_id": PAD} if head == CLASSIFIER else {}
+        return getattr(transformers, head)(tiny_config(attention, heads, **labels))
+
+
+def model_of_type(attention: str, model_type: str, **sizes: Any) -> Any:
+    from transformers import AutoConfig, AutoModelForCausalLM
+
+    config = AutoConfig.for_model(model_type, **sizes)
+    if not getattr(AutoModelForCausalLM._model_mapping[type(config)], "_supports_sdpa", True):
+        attention = "eager"
+    return AutoModelForCausalLM.from_config(config, attn_implementation=attention)
+
+
+def backbone_of(model: Any) -> Any:
+    """The module whose output the head reads."""
+    return getattr(model.base_model, "decoder", model.base_model)

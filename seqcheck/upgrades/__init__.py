@@ -1,0 +1,1 @@
+"""What an upgrade changes: `diff`, `compare`, `bisect`, and the static check of `calls`."""

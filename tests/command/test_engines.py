@@ -1,0 +1,69 @@
+"""`seqcheck run` on two ranks, under each way to shard a model or a row."""
+
+import json
+
+import pytest
+from verdicts import assert_clean, finding, rules
+from warm_loops import edited, use_forks
+
+from seqcheck.command.runner import EAGER, run
+
+pytestmark = pytest.mark.long
+JUDGED = {"supervision-exact", "documents-isolated", "gradient-matches", "dp-partition"}
+
+
+@pytest.fixture
+def check(tmp_path, monkeypatch):
+    use_forks(monkeypatch)
+
+    def check(loop, *words, edits=(), **settings):
+        command = ["2", edited(loop, tmp_path, *edits), "{model}", "{data}", *words]
+        return run(command, settings=settings)
+
+    return check
+
+
+def assert_judged(report, layout):
+    assert_clean(report)
+    assert rules(report, "passed") >= JUDGED
+    assert not rules(report, "skipped")
+    assert {str(result.layout) for result in report.results} == {layout}
+
+
+@pytest.mark.parametrize("engine", ["fsdp1", "fsdp2", "zero1", "zero2", "zero3"])
+def test_a_sharded_model(check, engine):
+    assert_judged(check("sharded", engine, records=48), "dp=2")
+    wrong = check("sharded", engine, edits=(".loss * world", ".loss"), records=48)
+    assert "0.5 times" in finding(wrong, "gradient-matches").message
+
+
+@pytest.mark.parametrize(
+    ("engine", "layout", "config"),
+    [
+        ("ddp", "dp=2", {"torch_compile": True}),
+        ("ddp", "dp=2", {"packing": True, "max_length": 48}),
+        ("fsdp2", "dp=2", {}),
+        ("zero3", "dp=2", {}),
+        ("fsdp2", "cp=2", {"pad_to_multiple_of": 4}),
+    ],
+)
+def test_trl_with_gradient_checkpointing(check, engine, layout, config):
+    config = {"gradient_checkpointing": True, **config}
+    report = check("sft_trainer", engine, layout, json.dumps(config))
+    assert_judged(report, layout)
+    assert (EAGER in report.results[0].stand_ins) == ("torch_compile" in config)
+
+
+@pytest.mark.parametrize("engine", ["zero1", "zero3"])
+def test_ulysses_takes_the_mean_of_its_micro_batches_means(check, engine):
+    words = ("sft_trainer", engine, "sp=2", '{"pad_to_multiple_of": 2}')
+    assert "--set loss=batch_mean" in finding(check(*words), "gradient-matches").message
+    assert_judged(check(*words, loss="batch_mean"), "sp=2")
+
+
+@pytest.mark.parametrize(("kind", "reason"), [("tp", "tensor"), ("pp", "pipeline")])
+def test_model_parallelism_is_neither_passed_nor_failed(check, kind, reason):
+    report = check("model_parallel", kind)
+    assert report.exit_code == 2
+    assert {result.status for result in report.results} == {"inconclusive", "error"}
+    assert f"{reason} parallelism" in report.results[0].message

@@ -1,0 +1,75 @@
+"""Runs the scripts in loops/ under the observer, forked from a process that has imported torch.
+
+Only the start of the processes differs from a real `seqcheck run`.
+"""
+
+import json
+import os
+import runpy
+import signal
+import socket
+import sys
+import traceback
+from pathlib import Path
+
+from seqcheck.command import runner
+from seqcheck.command.execution import Ending
+from seqcheck.observer import startup
+from seqcheck.processes.lifetime import fork
+
+LOOPS = Path(__file__).parents[1] / "loops"
+
+
+def edited(name, folder, *edits):
+    """A copy of a loop, in which each old text has become the new one that follows it."""
+    text = (LOOPS / f"{name}.py").read_text()
+    for old, new in zip(edits[::2], edits[1::2], strict=True):
+        assert old in text
+        text = text.replace(old, new)
+    (folder / f"{name}.py").write_text(text)
+    return str(folder / f"{name}.py")
+
+
+def use_forks(monkeypatch):
+    """A command is then `RANKS SCRIPT ARGUMENT...`."""
+    import torch._dynamo  # noqa: F401
+    from transformers import AutoModelForCausalLM, AutoTokenizer, LlamaForCausalLM  # noqa: F401
+
+    monkeypatch.setattr(runner, "execute", _execute)
+
+
+def _execute(command, deadline, is_done):
+    world, *argv = command.words
+    variables = command.variables
+    log = Path(command.scratch.name, "log")
+    log.touch()
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port = free.getsockname()[1]
+    place = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(port), "GLOO_SOCKET_IFNAME": "lo"}
+
+    def as_rank(rank):
+        import atexit
+
+        import torch
+
+        signal.signal(signal.SIGALRM, signal.SIG_DFL)
+        signal.alarm(120)
+        torch.set_num_threads(1)
+        sys.stdout = sys.stderr = log.open("a", buffering=1)
+        os.environ.update(variables)
+        if world != "1":
+            os.environ.update(place, RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE=world)
+        atexit._clear()
+        startup.start(**json.loads(variables[startup.VARIABLE]))
+        sys.argv = argv
+        try:
+            runpy.run_path(argv[0], run_name="__main__")
+        except BaseException:
+            traceback.print_exc()
+            os._exit(1)
+        atexit._run_exitfuncs()
+
+    ranks = [fork(lambda rank=rank: as_rank(rank)) for rank in range(int(world))]
+    codes = [os.waitpid(pid, 0)[1] for pid in ranks]
+    problem = f"The ranks ended with {codes}." if any(codes) else ""
+    return Ending(problem, problem and "failed", output=log.read_text())
