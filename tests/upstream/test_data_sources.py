@@ -4,8 +4,9 @@ import datasets
 import pytest
 import transformers
 import trl
-from upstream.test_reproductions import WORDS, model, tokenizer
-from upstream.test_rollouts_and_images import PLAIN
+
+from tests.upstream.test_reproductions import WORDS, model, tokenizer
+from tests.upstream.test_rollouts_and_images import PLAIN
 
 PAIR = {"prompt": "b", "chosen": " c", "rejected": " d"}
 

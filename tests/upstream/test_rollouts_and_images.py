@@ -7,7 +7,8 @@ import transformers
 import trl
 from PIL import Image
 from trl.trainer.dpo_trainer import DataCollatorForVisionPreference
-from upstream.test_reproductions import model, tokenizer
+
+from tests.upstream.test_reproductions import model, tokenizer
 
 PLAIN = {"use_cpu": True, "bf16": False, "report_to": [], "save_strategy": "no"}
 IMAGE = 2
