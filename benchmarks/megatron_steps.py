@@ -21,7 +21,7 @@ def bare_steps(record, data, arguments, **_):
     train_recipe.start_groups(args, for_model=True)
     models, times = train_recipe.model_for(args).wrapped, []
     batches = train_recipe.micro_batches(
-        train_recipe.sft_samples(args, **data), args.micro_batch_size
+        train_recipe.load_samples(args, data), args.micro_batch_size
     )
     loaded = None if train_recipe.place_of(args)[2] else batches
     for _ in range(steps):

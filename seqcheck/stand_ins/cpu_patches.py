@@ -91,7 +91,8 @@ def run_ring_attention_on_cpu(fp32_block: int = 1) -> None:
         return out, torch.nn.functional.pad(sums, (0, more))
 
     def handle(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, ...]:
-        mesh, names = args[0].device_mesh, [argument.name for argument in op._schema.arguments]
+        mesh = args[0].device_mesh
+        names = [argument.name for argument in op._schema.arguments]
         given = dict(zip(names, args, strict=False)) | kwargs
         local = {k: v._local_tensor if isinstance(v, DTensor) else v for k, v in given.items()}
         if op is kernel:
@@ -103,11 +104,6 @@ def run_ring_attention_on_cpu(fp32_block: int = 1) -> None:
         return tuple(DTensor.from_local(r, mesh, [Shard(2)], run_check=False) for r in results)
 
     ring.custom_ops.update({kernel: handle, backward: handle})
-
-
-def run_ring_attention_as_on_gpu() -> None:
-    """In fp32 a GPU runs the memory-efficient kernel, which pads its log-sum-exp to 32 queries."""
-    run_ring_attention_on_cpu(32)
 
 
 def disable_shared_memory_collectives() -> None:
@@ -208,7 +204,8 @@ def run_megatron_models_on_cpu() -> None:
 
 def fake_triton() -> None:
     """torch breaks on a fake in sys.modules, so only Megatron's own import statements get one."""
-    real_import, fake = builtins.__import__, MagicMock(__version__="3.0.0")
+    real_import = builtins.__import__
+    fake = MagicMock(__version__="3.0.0")
 
     def importing(name: str, globals: Any = None, *args: Any, **kwargs: Any) -> Any:
         importer = (globals or {}).get("__name__", "")
@@ -243,40 +240,51 @@ def thd_indices(cu_seqlens: Any, total: int, size: int, rank: int) -> Any:
         raise RuntimeError(
             "the THD index needs 1-D int32 boundaries, and a total that 2 * cp divides"
         )
-    local, slots = cu_seqlens.long() // size, torch.arange(total // size, device=cu_seqlens.device)
+    local = cu_seqlens.long() // size
+    slots = torch.arange(total // size, device=cu_seqlens.device)
     document = torch.searchsorted(local[1:-1], slots, right=True)  # It never compares the last.
-    half, offset = local.diff()[document] // 2, slots - local[document]
+    half = local.diff()[document] // 2
+    offset = slots - local[document]
     chunk = torch.where(offset < half, rank, 2 * (size - 1) - rank)
     return (offset + local[document] * size + half * chunk).int()
 
 
-_FUNCTIONS: dict[str, Callable[[], None]] = {
-    MESH: claim_gpus,
-    BF16: claim_bf16,
-    RING_ATTENTION: run_ring_attention_on_cpu,
-    PADDED_RING_ATTENTION: run_ring_attention_as_on_gpu,
-    FLASH_KERNELS: use_plain_flash_kernels,
-    NO_SHARED_MEMORY: disable_shared_memory_collectives,
-    ULYSSES_GATHER: gather_by_broadcast,
-    ULYSSES_SHARDS: make_shards_contiguous,
-    CUDA_IS_CPU: treat_cpu_as_cuda,
-    FAKE_TRITON: fake_triton,
-    THD_INDEX: replace_thd_kernel,
-    CUDA_FOR_MODEL: run_megatron_models_on_cpu,
+_MEGATRON_KERNELS = "seqcheck.stand_ins.megatron_kernels"
+"""Named and not imported, since that module imports torch."""
+_CALLS = {
+    MESH: Recipe.of(claim_gpus),
+    BF16: Recipe.of(claim_bf16),
+    RING_ATTENTION: Recipe.of(run_ring_attention_on_cpu),
+    # In fp32 a GPU runs the memory-efficient kernel, which pads its log-sum-exp to 32 queries.
+    PADDED_RING_ATTENTION: Recipe.of(run_ring_attention_on_cpu, fp32_block=32),
+    FLASH_KERNELS: Recipe.of(use_plain_flash_kernels),
+    NO_SHARED_MEMORY: Recipe.of(disable_shared_memory_collectives),
+    ULYSSES_GATHER: Recipe.of(gather_by_broadcast),
+    ULYSSES_SHARDS: Recipe.of(make_shards_contiguous),
+    CUDA_IS_CPU: Recipe.of(treat_cpu_as_cuda),
+    FAKE_TRITON: Recipe.of(fake_triton),
+    THD_INDEX: Recipe.of(replace_thd_kernel),
+    CUDA_FOR_MODEL: Recipe.of(run_megatron_models_on_cpu),
+    PLAIN_MAMBA: Recipe(_MEGATRON_KERNELS, "use_plain_mamba_kernels", {}),
+    PLAIN_NORM: Recipe(_MEGATRON_KERNELS, "mark_norms_for_sequence_parallel", {}),
 }
+"""The registry: the call that applies each stand-in. One that a driver builds in has no entry."""
 
 
 def setup(described: Iterable[str]) -> tuple[Recipe, ...]:
-    """The calls behind a spec's `stand_ins`, for `Recipe.after`. Not every description has one."""
-    return tuple(Recipe.of(_FUNCTIONS[text]) for text in described if text in _FUNCTIONS)
+    """Return the calls that apply a spec's `stand_ins`, for `Recipe.after`."""
+    return tuple(_CALLS[text] for text in described if text in _CALLS)
 
 
 @cache
-def _apply_on_cpu(description: str) -> tuple[str, ...]:
-    if not device.on_cpu():
-        return ()
-    _FUNCTIONS[description]()
+def apply(description: str) -> tuple[str, ...]:
+    """Apply a stand-in, at most once in a process, and return its description for `stand_ins`."""
+    _CALLS[description]()
     return (description,)
+
+
+def _apply_on_cpu(description: str) -> tuple[str, ...]:
+    return apply(description) if device.on_cpu() else ()
 
 
 def for_ring_attention() -> tuple[str, ...]:
@@ -316,7 +324,6 @@ def for_megatron_models() -> tuple[str, ...]:
     return _apply_on_cpu(CUDA_FOR_MODEL)
 
 
-@cache
 def for_thd_cut() -> tuple[str, ...]:
     from megatron.core import utils
 

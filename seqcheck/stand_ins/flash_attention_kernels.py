@@ -52,7 +52,8 @@ def flash_attn_func(
         scale = softmax_scale or q.shape[-1] ** -0.5
         scores = torch.einsum("bqhd,bkhd->bhqk", q.float(), k) * scale
         scores = softcap * torch.tanh(scores / softcap) if softcap else scores
-        queries, keys = q.shape[1], k.shape[1]
+        queries = q.shape[1]
+        keys = k.shape[1]
         places = torch.arange(keys, device=q.device)
         ahead = places - places[keys - queries :, None]
         left, right = (side if side >= 0 else keys + queries for side in window_size)
@@ -82,7 +83,8 @@ def flash_attn_varlen_func(
 
     if {cu_seqlens_q.dtype, cu_seqlens_k.dtype} != {torch.int32}:
         raise RuntimeError("flash attention takes only int32 boundaries")
-    out, how = q * 0, (dropout_p, softmax_scale, causal, window_size, softcap)
+    out = q * 0
+    how = (dropout_p, softmax_scale, causal, window_size, softcap)
     bounds = zip(pairwise(cu_seqlens_q.tolist()), pairwise(cu_seqlens_k.tolist()), strict=True)
     for (start, end), (first, last) in bounds:
         whole = flash_attn_func(q[None, start:end], k[None, first:last], v[None, first:last], *how)

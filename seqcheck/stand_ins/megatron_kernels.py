@@ -24,17 +24,20 @@ class PlainAttention(torch.nn.Module):  # type: ignore[misc]
 
         # Each is [tokens, rows, heads, size]. Packed, it has no axis for rows.
         query, key, value = (each[:, None] if each.ndim == 3 else each for each in given[:3])
-        told, ranks = packed_seq_params, self.cp_group.size()
+        told = packed_seq_params
+        ranks = self.cp_group.size()
         total = len(query) * ranks
         starts = lengths = torch.tensor([0, total], dtype=torch.int32, device=query.device)
         if told is not None and told.qkv_format == "thd":
-            lengths, padded = told.cu_seqlens_q, told.cu_seqlens_q_padded
+            lengths = told.cu_seqlens_q
+            padded = told.cu_seqlens_q_padded
             starts = lengths if padded is None else padded
         held = [torch.arange(total, device=query.device)]
         if ranks > 1:
             held = [thd_indices(starts, total, ranks, rank).long() for rank in range(ranks)]
             key, value = (gather(each, group=self.cp_group) for each in (key, value))
-        queries, keys = held[self.cp_group.rank()][:, None], torch.cat(held)
+        queries = held[self.cp_group.rank()][:, None]
+        keys = torch.cat(held)
         first = starts[torch.searchsorted(starts, queries, right=True) - 1]
         sees = (first <= keys) & (keys <= queries)
         document = torch.searchsorted(starts, queries, right=True).clamp(max=len(starts) - 1) - 1
@@ -57,7 +60,8 @@ def mark_norms_for_sequence_parallel() -> None:
         norm.weight.sequence_parallel = config.sequence_parallel
         return norm
 
-    make, WrappedTorchNorm.__new__ = WrappedTorchNorm.__new__, marked
+    make = WrappedTorchNorm.__new__
+    WrappedTorchNorm.__new__ = marked
     # Without TransformerEngine, 0.21.0's MTP layer asks whether a module is an instance of a mock.
     multi_token_prediction.is_inference_column_parallel_linear = lambda _: False
 
@@ -66,7 +70,8 @@ class PlainGatedNorm(torch.nn.Module):  # type: ignore[misc]
     def __init__(self, size: int, eps: float, group_size: int, device: Any, **_: Any) -> None:
         super().__init__()
         self.weight = torch.nn.Parameter(torch.ones(size, device=device))
-        self.eps, self.group_size = eps, group_size
+        self.eps = eps
+        self.group_size = group_size
 
     def forward(self, gated: Any) -> Any:
         groups = gated.unflatten(-1, (-1, self.group_size))
@@ -77,7 +82,8 @@ class PlainGatedNorm(torch.nn.Module):  # type: ignore[misc]
 
 def plain_mamba_scan(*given: Any, seq_idx: Any = None, **named: Any) -> Any:
     """Each stretch of one `seq_idx` starts with no state."""
-    projected, length = given[0], given[0].shape[1]
+    projected = given[0]
+    length = given[0].shape[1]
     changes = [] if seq_idx is None else (seq_idx[0].diff().nonzero()[:, 0] + 1).tolist()
     parts = (projected[:, start:stop] for start, stop in pairwise([0, *changes, length]))
     sizes = (named["D"], named["headdim"], named["ngroups"])

@@ -20,10 +20,12 @@ from torch.overrides import TorchFunctionMode
 
 from seqcheck.stand_ins import device
 
-_CPU, _GPU = "CPU", "GPU"
+_CPU = "CPU"
+_GPU = "GPU"
 _REAL_CPU = torch.device("cpu", 0)
 _PLAIN = (torch.Tensor, torch.nn.Parameter)
-_DEVICE, _IS_CUDA = torch.Tensor.device.__get__, torch.Tensor.is_cuda.__get__
+_DEVICE = torch.Tensor.device.__get__
+_IS_CUDA = torch.Tensor.is_cuda.__get__
 _LIBRARIES = ("torch", "transformers", "accelerate", "deepspeed", "trl", "megatron", "seqcheck")
 _PASSING_ON = ("torch.overrides", "torch._tensor", "torch.nn.functional")
 _MODELS = ("torch.nn.modules.", "transformers.models.", "seqcheck.")
@@ -41,7 +43,8 @@ _state = {"gpu": 0, "initialised_in": 0}
 
 def begin() -> None:
     """This lasts as long as the process, and its forks inherit it."""
-    cuda, c10d = torch.cuda, dist.distributed_c10d
+    cuda = torch.cuda
+    c10d = dist.distributed_c10d
     cuda.device_count = lambda: len(os.environ[device.GPUS].split(","))
     cuda.init = cuda.current_device = _initialise
     cuda.set_device = _set_device
@@ -49,7 +52,9 @@ def begin() -> None:
     # A CUDA build of torch would answer from the pretended count.
     cuda.is_available = _for_the_user(lambda: False, lambda: True)
     dist.get_backend = _for_the_user(dist.get_backend, backend_of)
-    barrier, from_numpy, new_group = dist.barrier, torch.from_numpy, c10d._new_group_with_tag
+    barrier = dist.barrier
+    from_numpy = torch.from_numpy
+    new_group = c10d._new_group_with_tag
 
     def group(
         ranks: Any = None, timeout: Any = None, backend: Any = None, *a: Any, **k: Any
@@ -98,7 +103,8 @@ class _Marking(TorchFunctionMode):  # type: ignore[misc]
     def __torch_function__(
         self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
     ) -> Any:
-        name, kwargs = getattr(func, "__name__", ""), dict(kwargs or {})
+        name = getattr(func, "__name__", "")
+        kwargs = dict(kwargs or {})
         if name == "__get__":
             return _attribute(func, args[0])
         if name == "pin_memory":
@@ -127,7 +133,8 @@ class _Marking(TorchFunctionMode):  # type: ignore[misc]
 
 def _attribute(getter: Any, tensor: Any) -> Any:
     if getter in (_DEVICE, _IS_CUDA) and tensor.is_cpu:
-        place, users = _place(tensor), _is_the_users(_caller())
+        place = _place(tensor)
+        users = _is_the_users(_caller())
         if place == _GPU and users:
             return getter == _IS_CUDA or torch.device("cuda", _state["gpu"])
         if place == _CPU and not users and getter == _DEVICE:
@@ -184,8 +191,8 @@ def _place(tensor: Any) -> str | None:
 
 
 def _marked(result: Any, place: str | None) -> Any:
-    for tensor in _tensors([result]) if place else ():
-        if (storage := _storage(tensor)) is not None:
+    for tensor in _tensors([result]):
+        if place and (storage := _storage(tensor)) is not None:
             vars(storage).setdefault("would_be_on", place)
     return result
 

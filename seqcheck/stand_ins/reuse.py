@@ -29,9 +29,10 @@ def as_if_first() -> Iterator[None]:
     """Undo what Accelerate, DeepSpeed and transformers keep of a job in their globals."""
     with ExitStack() as undo:
         undo.enter_context(stopping_workers())
-        for name in _KEEP_GROUPS_IN_GLOBALS if "deepspeed" in sys.modules else ():
-            with suppress(ImportError):  # Ulysses came with deepspeed 0.17.0.
-                undo.enter_context(_restoring(vars(import_module(name))))
+        if "deepspeed" in sys.modules:
+            for name in _KEEP_GROUPS_IN_GLOBALS:
+                with suppress(ImportError):  # Ulysses came with deepspeed 0.17.0.
+                    undo.enter_context(_restoring(vars(import_module(name))))
         if modeling := sys.modules.get("transformers.modeling_utils"):
             # Ulysses registers its attention in place of the model's.
             registry = getattr(modeling, "ALL_ATTENTION_FUNCTIONS", {})

@@ -10,7 +10,9 @@ from seqcheck.core.case import Value
 from seqcheck.core.errors import CannotCheck, unknown
 from seqcheck.core.layout import Layout
 from seqcheck.targets.driver import BuiltIn, Driver, Job, versions
+from seqcheck.targets.target import Target
 from seqcheck.targets.user.distributed import GetBatchDriver, SharderDriver
+from seqcheck.targets.user.libraries import definition_of, imported_versions
 from seqcheck.targets.user.loader import LoaderDriver
 from seqcheck.targets.user.loading import as_target, import_target
 from seqcheck.targets.user.probes import Probe, ProbedCollator
@@ -80,14 +82,25 @@ def load(job: Job) -> Driver:
 
 def user_driver(code: Any, job: Job, probe: Probe | None = None) -> Driver:
     target = as_target(code, job.kind)
+    if target.kind == "trainer":
+        return _trainer_driver(target.function, job)
+    driver = _function_driver(target, job, probe)
+    # The versions are read last, since probing the function may import more libraries.
+    driver.spec = replace(
+        driver.spec,
+        versions=imported_versions(target.function),
+        definition=definition_of(target.function),
+    )
+    return driver
+
+
+def _function_driver(target: Target, job: Job, probe: Probe | None) -> Driver:
     if target.kind == "sharder":
         return SharderDriver(target, job)
     if target.kind == "get_batch":
         return GetBatchDriver(target, job)
     if target.kind == "loader":
         return LoaderDriver(target, job)
-    if target.kind == "trainer":
-        return _trainer_driver(target.function, job)
     if job.layout.world_size > 1:
         raise CannotCheck(
             f"A collator or a packer runs on one rank, not on {job.layout}. "

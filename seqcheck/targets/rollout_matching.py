@@ -20,7 +20,8 @@ def matched(rows: Iterable[ScoredRow], samples: Sequence[Sample]) -> list[Scored
         equal[sample.prompt + sample.tokens].append(index)
         if sample.is_masked:  # A trainer may hide such a completion from the model too.
             equal[sample.prompt].append(index)
-    uses, found = Counter[int](), []
+    uses = Counter[int]()
+    found = []
     for row in rows:
         if candidates := equal.get(tuple(row.tokens[row.visible].tolist())):
             best: int | None = min(candidates, key=uses.__getitem__)
@@ -28,7 +29,8 @@ def matched(rows: Iterable[ScoredRow], samples: Sequence[Sample]) -> list[Scored
             held = {token for token in row.tokens.tolist() if token >= FIRST_TRACED}
             shared = [(len(held & {*s.tokens}), len(held & {*s.prompt})) for s in samples]
             best = shared.index(max(shared)) if any(map(any, shared)) else None
-        uses.update([] if best is None else [best])
+        if best is not None:
+            uses[best] += 1
         found.append(replace(row, sample=best))
     return found
 

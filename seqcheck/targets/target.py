@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field
+from functools import cache
 from typing import Any, Literal, get_args
 
 from seqcheck.core.case import Value
@@ -49,3 +50,8 @@ class Target:
             raise CannotCheck(
                 'setup= makes process groups. It needs kind="sharder" or "get_batch".'
             )
+
+
+def setup_once(target: Target, layout: Layout) -> Callable[[], object]:
+    """Return a function that runs the target's `setup`, if any, until that has succeeded once."""
+    return cache(lambda: target.setup and target.setup(layout))

@@ -18,9 +18,14 @@ from seqcheck.trace.vocabulary import IGNORE, PAD
 COLLATOR = "seqcheck's own collator pads or packs the rows, and makes their position_ids"
 
 
+def plain_rows(case: Case) -> list[Row]:
+    """Return the case's tokenised rows, with no EOS and no length limit."""
+    return token_rows(Source(case, Encoding(), Policy()))
+
+
 def dealt_rows(case: Case, replica: int, replicas: int) -> list[Row]:
     """A replica's share of the rows. One that would get none repeats a row."""
-    rows = token_rows(Source(case, Encoding(), Policy()))
+    rows = plain_rows(case)
     return rows[replica::replicas] or rows[:1]
 
 
@@ -69,7 +74,8 @@ def collate_rows(rows: list[Row], multiple: int, packed: bool, shifted: bool = F
 def megatron_style(batch: Batch) -> Batch:
     """`tokens`, shifted `labels` and a `loss_mask`, with boundaries as [1, n] and [1] arrays."""
     batch = reference.shift_labels(batch)
-    tokens, labels = batch.pop("input_ids"), batch.pop("shift_labels")
+    tokens = batch.pop("input_ids")
+    labels = batch.pop("shift_labels")
     live = labels != IGNORE
     styled: dict[str, Any] = {
         "tokens": tokens,

@@ -7,7 +7,7 @@ from typing import Any
 
 from seqcheck.core.errors import Unsupported
 from seqcheck.tiny.config_sizes import tiny_fields
-from seqcheck.tiny.models import model_of_type, tiny_model
+from seqcheck.tiny.models import fixed_seed, model_of_type, tiny_model
 from seqcheck.trace.vocabulary import FIRST_TRACED
 
 MOST_PARAMETERS = 3_000_000
@@ -39,14 +39,12 @@ def shrunk(
     model_type: str, own: dict[str, Any] | None = None, *, heads: int = 4, text_only: bool = False
 ) -> str:
     """The type and sizes of a tiny model, as JSON. `own` is a user's config, as a dict."""
-    import torch
-
     errors = []
     try:
         for sizes in _candidates(model_type, own, heads, text_only):
             try:
-                with torch.random.fork_rng(devices=[]):
-                    _prove(architecture := json.dumps(sizes))
+                architecture = json.dumps(sizes)
+                _prove(architecture)
                 return architecture
             except Exception as error:
                 errors.append(error)
@@ -68,14 +66,15 @@ def _candidates(
     for config in configs:
         for repeats in (1, 2):  # Layers that share their weights come in twos at least.
             sizes = tiny_fields(config, heads, is_default=own is None, repeats=repeats)
-            yield (sizes := sizes | {"model_type": config.model_type})
+            sizes["model_type"] = config.model_type
+            yield sizes
         if "num_key_value_heads" in sizes:  # Some kinds of layer double them.
             yield sizes | {"num_key_value_heads": heads // 2}
         if own:  # Scaled RoPE may list a factor for each dimension. It moves no boundary.
-            sizes = {name: value for name, value in sizes.items() if not name.startswith("rope_")}
-            yield sizes
+            yield {name: value for name, value in sizes.items() if not name.startswith("rope_")}
 
 
+@fixed_seed()
 def _prove(architecture: str) -> None:
     import torch
 

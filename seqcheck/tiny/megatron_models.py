@@ -16,16 +16,24 @@ from seqcheck.stand_ins.megatron_kernels import PlainAttention
 LONGEST = 1 << 16
 
 
+def stage_count(args: Any) -> Any:
+    """Return the number of pipeline stages, virtual ones included, of a job or a config."""
+    return args.pipeline_model_parallel_size * (args.virtual_pipeline_model_parallel_size or 1)
+
+
 def tiny_config(args: Any, *, alone: bool = False) -> Any:
     """One layer for each stage. `alone` is the same model with no parallelism."""
-    tp, cp = args.tensor_model_parallel_size, args.context_parallel_size
-    stages = args.pipeline_model_parallel_size * (args.virtual_pipeline_model_parallel_size or 1)
+    tp = args.tensor_model_parallel_size
+    cp = args.context_parallel_size
+    stages = stage_count(args)
     dtype = torch.bfloat16 if args.bf16 else torch.float32
-    shared = (
-        "tensor_model_parallel_size", "pipeline_model_parallel_size", "context_parallel_size",
-        "virtual_pipeline_model_parallel_size", "sequence_parallel",
-        "pipeline_model_parallel_layout", "variable_seq_lengths",
-    )  # fmt: skip
+    copied = ["mtp_num_layers", "calculate_per_token_loss", "transformer_impl", "is_hybrid_model"]
+    if not alone:
+        copied += [
+            "tensor_model_parallel_size", "pipeline_model_parallel_size", "context_parallel_size",
+            "virtual_pipeline_model_parallel_size", "sequence_parallel",
+            "pipeline_model_parallel_layout", "variable_seq_lengths",
+        ]  # fmt: skip
     given = {
         "num_layers": 2 * stages if args.is_hybrid_model else max(stages, 2),
         "hidden_size": 16 * tp,
@@ -47,9 +55,7 @@ def tiny_config(args: Any, *, alone: bool = False) -> Any:
         "params_dtype": dtype,
         "pipeline_dtype": dtype,
         "finalize_model_grads_func": finalize_model_grads,
-        **{name: getattr(args, name) for name in (() if alone else shared)},
-        **{name: getattr(args, name) for name in ("mtp_num_layers", "calculate_per_token_loss")},
-        **{name: getattr(args, name) for name in ("transformer_impl", "is_hybrid_model")},
+        **{name: getattr(args, name) for name in copied},
     }
     if given.get("virtual_pipeline_model_parallel_size"):  # As Megatron's own arguments have it.
         given |= {"overlap_p2p_comm": True, "batch_p2p_comm": False}
@@ -60,10 +66,8 @@ def tiny_config(args: Any, *, alone: bool = False) -> Any:
 def tiny_chunks(args: Any, *, alone: bool = False) -> list[Any]:
     """This rank's part of the model: one chunk for each of its virtual stages."""
     config = tiny_config(args, alone=alone)
-    virtual, uses_engine = (
-        config.virtual_pipeline_model_parallel_size,
-        args.transformer_impl != "local",
-    )
+    virtual = config.virtual_pipeline_model_parallel_size
+    uses_engine = args.transformer_impl != "local"
     if uses_engine:
         layer = gpt_layer_specs.get_gpt_layer_with_transformer_engine_spec()
     else:
@@ -99,7 +103,8 @@ def hybrid_chunk(config: Any, layer: Any, common: dict[str, Any]) -> Any:
 
     stack = hybrid_layer_specs.hybrid_stack_spec
     if layer is not None:
-        parts, attention = layer.submodules, layer.submodules.self_attention.submodules
+        parts = layer.submodules
+        attention = layer.submodules.self_attention.submodules
         linears = mamba_mixer.MambaMixerSubmodules(attention.linear_qkv, attention.linear_proj)
         mixer = ModuleSpec(mamba_mixer.MambaMixer, submodules=linears)
         mamba = mamba_layer.MambaLayerSubmodules(parts.input_layernorm, mixer, parts.self_attn_bda)
@@ -114,9 +119,7 @@ def hybrid_chunk(config: Any, layer: Any, common: dict[str, Any]) -> Any:
         else:
             hybrid_block.TENorm = parts.input_layernorm
         stack = ModuleSpec(hybrid_block.HybridStack, submodules=layers)
-    stages = config.pipeline_model_parallel_size * (
-        config.virtual_pipeline_model_parallel_size or 1
-    )
+    stages = stage_count(config)
     pattern = "|".join(["M*" * (config.num_layers // 2 // stages)] * stages)
     return hybrid_model.HybridModel(config, stack, hybrid_layer_pattern=pattern, **common)
 
@@ -146,8 +149,9 @@ def set_weights(chunks: list[Any], shapes: dict[str, tuple[int, ...]]) -> list[A
     sizes = [torch.Size(shape).numel() for shape in shapes.values()]
     numbers = dict(zip(shapes, torch.arange(sum(sizes)).split(sizes), strict=True))
     values = 0.2 * torch.randn(sum(sizes), generator=torch.Generator().manual_seed(0))
-    for name in (name for name in shapes if "norm" in name):
-        values[numbers[name]] += 1
+    for name in shapes:
+        if "norm" in name:
+            values[numbers[name]] += 1
     parameters = [parameter for chunk in chunks for parameter in chunk.parameters()]
     own = [parameter.data for parameter in parameters]
     for parameter in parameters:

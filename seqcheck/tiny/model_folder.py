@@ -12,22 +12,30 @@ from typing import Any
 import numpy as np
 
 from seqcheck.core.observation import Array
-from seqcheck.tiny.models import CHAT_TEMPLATE
-from seqcheck.trace.vocabulary import BOS, EOS, FIRST_TRACED, PAD, SPECIAL_WORDS, UNK, word
+from seqcheck.tiny.models import CAUSAL, CHAT_TEMPLATE, llama_fields, word_level_tokenizer
+from seqcheck.trace.vocabulary import BOS, EOS, FIRST_TRACED, PAD, UNK, word
 
-WIDTH, LAYERS, HEADS = 64, 2, 4
+WIDTH = 64
+LAYERS = 2
+HEADS = 4
 _SPREAD = 0.15
-"""With the usual 0.02, attention is nearly uniform, and a leak hardly moves anything."""
 
 
 def write(folder: Path, largest_id: int, *, bos: bool, seed: int, samples: bool) -> None:
     vocabulary = largest_id + 256 - largest_id % 256
     folder.mkdir()
     ids = {"bos_token_id": BOS, "eos_token_id": EOS, "pad_token_id": PAD}
+    config = llama_fields(vocabulary, WIDTH, LAYERS, HEADS, _SPREAD) | {
+        "architectures": [CAUSAL],
+        "model_type": "llama",
+        "max_position_embeddings": 4096,
+        "tie_word_embeddings": False,
+        "torch_dtype": "float32",
+    }
     files = {
-        "config.json": _config(vocabulary) | ids,
+        "config.json": config | ids,
         "generation_config.json": ids,
-        "tokenizer.json": _tokenizer(vocabulary, bos),
+        "tokenizer.json": word_level_tokenizer(vocabulary, bos, splits_words=True),
         "tokenizer_config.json": {
             "tokenizer_class": "PreTrainedTokenizerFast",
             **{name.removesuffix("_id"): word(token) for name, token in ids.items()},
@@ -44,55 +52,6 @@ def write(folder: Path, largest_id: int, *, bos: bool, seed: int, samples: bool)
     if samples:
         _end_after_a_few_tokens(weights)
     (folder / "model.safetensors").write_bytes(_safetensors(weights))
-
-
-def _config(vocabulary: int) -> dict[str, Any]:
-    return {
-        "architectures": ["LlamaForCausalLM"],
-        "model_type": "llama",
-        "vocab_size": vocabulary,
-        "hidden_size": WIDTH,
-        "intermediate_size": WIDTH,
-        "num_hidden_layers": LAYERS,
-        "num_attention_heads": HEADS,
-        "num_key_value_heads": HEADS,
-        "max_position_embeddings": 4096,
-        "initializer_range": _SPREAD,
-        "tie_word_embeddings": False,
-        "torch_dtype": "float32",
-        "use_cache": False,
-    }
-
-
-def _tokenizer(vocabulary: int, bos: bool) -> dict[str, Any]:
-    """Each generated word is one token, whatever is written next to it."""
-    flags = dict.fromkeys(("single_word", "lstrip", "rstrip", "normalized"), False)
-    words = {"type": "Split", "pattern": {"Regex": r"t\d+;"}, "behavior": "Isolated"}
-    start = {"SpecialToken": {"id": word(BOS), "type_id": 0}}
-    one, two = ({"Sequence": {"id": name, "type_id": 0}} for name in "AB")
-    adds_bos = {
-        "type": "TemplateProcessing",
-        "single": [start, one],
-        "pair": [start, one, two],
-        "special_tokens": {word(BOS): {"id": word(BOS), "ids": [BOS], "tokens": [word(BOS)]}},
-    }
-    return {
-        "version": "1.0",
-        "added_tokens": [
-            {"id": token, "content": text, "special": True, **flags}
-            for token, text in SPECIAL_WORDS.items()
-        ],
-        "pre_tokenizer": {
-            "type": "Sequence",
-            "pretokenizers": [{"type": "WhitespaceSplit"}, words | {"invert": False}],
-        },
-        "post_processor": adds_bos if bos else None,
-        "model": {
-            "type": "WordLevel",
-            "vocab": {word(token): token for token in range(vocabulary)},
-            "unk_token": word(UNK),
-        },
-    }
 
 
 def _weights(vocabulary: int, seed: int) -> dict[str, Array]:
@@ -118,7 +77,8 @@ def _end_after_a_few_tokens(weights: dict[str, Array]) -> None:
             values[0] = 0
     weights["model.embed_tokens.weight"][:, 0] = 8
     bias = weights["lm_head.weight"][:, 0]
-    bias[:], bias[:FIRST_TRACED] = 0, -4
+    bias[:] = 0
+    bias[:FIRST_TRACED] = -4
     weights["lm_head.weight"][EOS] = 0
     bias[EOS] = np.log(len(bias) / 4) / 4
 
@@ -127,7 +87,8 @@ def _safetensors(weights: dict[str, Array]) -> bytes:
     header: dict[str, Any] = {"__metadata__": {"format": "pt"}}
     end = 0
     for name, values in weights.items():
-        start, end = end, end + values.nbytes
+        start = end
+        end += values.nbytes
         header[name] = {"dtype": "F32", "shape": values.shape, "data_offsets": [start, end]}
     text = json.dumps(header).encode()
     text += b" " * (-len(text) % 8)

@@ -3,6 +3,8 @@
 import copy
 import json
 import math
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import cache
 from typing import Any
 
@@ -56,36 +58,82 @@ def tiny_tokenizer(
 
 @cache
 def _word_level_json(size: int, bos: bool) -> str:
-    from tokenizers import Tokenizer, models, pre_tokenizers, processors
+    return json.dumps(word_level_tokenizer(size, bos))
 
-    built = Tokenizer(models.WordLevel({word(token): token for token in range(size)}, word(UNK)))
-    built.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
-    built.add_special_tokens(list(SPECIAL_WORDS.values()))
-    if bos:
-        built.post_processor = processors.TemplateProcessing(
-            single=f"{word(BOS)} $A", special_tokens=[(word(BOS), BOS)]
+
+def word_level_tokenizer(size: int, bos: bool, splits_words: bool = False) -> dict[str, Any]:
+    """Return the `tokenizer.json` of a tokenizer that has one word for each id below `size`.
+
+    With `splits_words`, a generated word is one token even if no space parts it from other text.
+    """
+    flags = dict.fromkeys(("single_word", "lstrip", "rstrip", "normalized"), False)
+    splitters: list[Any] = [{"type": "WhitespaceSplit"}]
+    if splits_words:
+        words = {"Regex": r"t\d+;"}
+        splitters.append(
+            {"type": "Split", "pattern": words, "behavior": "Isolated", "invert": False}
         )
-    return str(built.to_str())
+    start = {"SpecialToken": {"id": word(BOS), "type_id": 0}}
+    one, two = ({"Sequence": {"id": name, "type_id": 0}} for name in "AB")
+    adds_bos = {
+        "type": "TemplateProcessing",
+        "single": [start, one],
+        "pair": [start, one, two],
+        "special_tokens": {word(BOS): {"id": word(BOS), "ids": [BOS], "tokens": [word(BOS)]}},
+    }
+    return {
+        "version": "1.0",
+        "added_tokens": [
+            {"id": token, "content": text, "special": True, **flags}
+            for token, text in SPECIAL_WORDS.items()
+        ],
+        "pre_tokenizer": {"type": "Sequence", "pretokenizers": splitters},
+        "post_processor": adds_bos if bos else None,
+        "model": {
+            "type": "WordLevel",
+            "vocab": {word(token): token for token in range(size)},
+            "unk_token": word(UNK),
+        },
+    }
+
+
+def llama_fields(
+    vocabulary: int, width: int, layers: int, heads: int, spread: float
+) -> dict[str, Any]:
+    """Return the config fields of a tiny Llama.
+
+    `spread` is the weights' standard deviation. It must be far above the usual 0.02, at which
+    attention is nearly uniform and a leak hardly moves the logits.
+    """
+    return {
+        "vocab_size": vocabulary,
+        "hidden_size": width,
+        "intermediate_size": width,
+        "num_hidden_layers": layers,
+        "num_attention_heads": heads,
+        "num_key_value_heads": heads,
+        "initializer_range": spread,
+        "bos_token_id": BOS,
+        "eos_token_id": EOS,
+        "use_cache": False,
+    }
 
 
 def tiny_config(attention: str = "sdpa", heads: int = 4, **overrides: Any) -> Any:
     from transformers import LlamaConfig
 
-    return LlamaConfig(
-        vocab_size=VOCABULARY,
-        hidden_size=8 * heads,
-        intermediate_size=8 * heads,
-        num_hidden_layers=1,
-        num_attention_heads=heads,
-        num_key_value_heads=heads,
-        # With the usual 0.02, attention is nearly uniform and a leak hardly moves the logits.
-        initializer_range=0.3,
-        bos_token_id=BOS,
-        eos_token_id=EOS,
-        use_cache=False,
-        attn_implementation=attention,
-        **overrides,
-    )
+    fields = llama_fields(VOCABULARY, width=8 * heads, layers=1, heads=heads, spread=0.3)
+    return LlamaConfig(**fields, attn_implementation=attention, **overrides)
+
+
+@contextmanager
+def fixed_seed() -> Iterator[None]:
+    """Seed torch's CPU generator with 0 inside the block, and restore its state afterwards."""
+    import torch
+
+    with torch.random.fork_rng(devices=[]):
+        torch.default_generator.manual_seed(0)
+        yield
 
 
 def tiny_model(
@@ -99,12 +147,9 @@ def tiny_model(
 
     It is a Llama unless `architecture` gives another model type and its sizes, as JSON.
     """
-    import torch
-
     model = copy.deepcopy(_prototype(head, attention, heads, architecture))
     if vocabulary:
-        with torch.random.fork_rng(devices=[]):
-            torch.default_generator.manual_seed(0)
+        with fixed_seed():
             model.resize_token_embeddings(vocabulary)
     return model
 
@@ -125,11 +170,9 @@ def heads_for(layout: Layout) -> int:
 
 @cache
 def _prototype(head: str, attention: str, heads: int, architecture: str | None) -> Any:
-    import torch
     import transformers
 
-    with torch.random.fork_rng(devices=[]):
-        torch.default_generator.manual_seed(0)
+    with fixed_seed():
         if head == CAUSAL and architecture:
             return model_of_type(attention, **json.loads(architecture))
         labels = {"num_labels": 1, "pad_token_id": PAD} if head == CLASSIFIER else {}

@@ -11,7 +11,7 @@ from functools import cache
 from typing import Any
 from unittest.mock import patch
 
-from seqcheck.tiny.models import CHAT_TEMPLATE, tiny_config
+from seqcheck.tiny.models import CHAT_TEMPLATE, fixed_seed, tiny_config
 from seqcheck.trace.vocabulary import IMAGE, OPENS_IMAGE, SHADES, word
 
 SIDE = 4
@@ -39,11 +39,9 @@ def vision_model(style: str, attention: str = "sdpa", **_: Any) -> Any:
 
 @cache
 def vision_prototype(style: str, attention: str) -> Any:
-    import torch
     import transformers
 
-    with torch.random.fork_rng(devices=[]):
-        torch.default_generator.manual_seed(0)
+    with fixed_seed():
         config = qwen_config() if style == "grid" else llava_config(1 if style == "single" else 2)
         model_class = transformers.AutoModelForImageTextToText
         return model_class.from_config(config, attn_implementation=attention)
@@ -94,7 +92,8 @@ def vision_processor(style: str, tokenizer: Any) -> Any:
         images = class_of("Qwen2VLImageProcessor")(
             size=size, patch_size=SIDE // 2, do_normalize=False
         )
-        tokenizer.image_token, tokenizer.video_token = word(IMAGE), word(NO_VIDEO)
+        tokenizer.image_token = word(IMAGE)
+        tokenizer.video_token = word(NO_VIDEO)
         # Its video processor would need torchvision.
         with patch.object(transformers.Qwen2VLProcessor, "check_argument_for_proper_class"):
             return transformers.Qwen2VLProcessor(images, tokenizer, chat_template=template)

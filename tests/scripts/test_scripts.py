@@ -61,7 +61,7 @@ def test_every_library_target_has_a_recipe():
 
 def pasted_functions():
     """Whatever takes a `record`, the stand-ins, and the measures."""
-    yield from (Name(f.__module__, f.__name__) for f in cpu_patches._FUNCTIONS.values())
+    yield from (Name(call.module, call.name) for call in cpu_patches._CALLS.values())
     rules = "".join(path.read_text() for path in (ROOT / "seqcheck/rules").glob("*.py"))
     for quantity in {*re.findall(r'measuring\(\s*"(.*?)"', rules), "shape", "dtype"} - {"crash"}:
         yield measure_of(quantity)[0]

@@ -6,7 +6,7 @@ from torch.utils.data import DistributedSampler
 
 from seqcheck import reference
 from seqcheck.targets.deepspeed.ulysses import deal_rows
-from seqcheck.targets.megatron.sft_samples import fitting_packs, messages_of
+from seqcheck.targets.megatron.jobs import fitting_packs, messages_of
 from seqcheck.targets.whole_batches import collate_rows
 
 TOKENS = st.lists(st.tuples(st.integers(16, 99), st.booleans()), min_size=1, max_size=6)

@@ -19,8 +19,10 @@ from seqcheck.targets.trainer.engines import Engine, require
 
 LOADERS = ("list", "stream", "sized_stream", "datasets_stream")
 SPLIT = "split_between_processes"
-ANY_LOADER, LIST = {"source": LOADERS}, {"source": ("list",)}
-DATASETS_STREAM, RANDOM_SAMPLER = {"source": ("datasets_stream",)}, {"sampler": ("random",)}
+ANY_LOADER = {"source": LOADERS}
+LIST = {"source": ("list",)}
+DATASETS_STREAM = {"source": ("datasets_stream",)}
+RANDOM_SAMPLER = {"sampler": ("random",)}
 WORKERS = {"num_workers": tuple(range(1, 65))}
 EXCLUDED = {
     "it is about copies to a GPU": "non_blocking pin_memory pin_memory_device",
@@ -78,7 +80,7 @@ class Loader(RecipeDriver):
         config = [field.name for field in fields(accelerate.DataLoaderConfiguration)]
         spec = TargetSpec(
             options=LoaderOptions.offered(
-                use_stateful_dataloader=True if versions("torchdata") else (False,),
+                use_stateful_dataloader=bool(versions("torchdata")) or (False,),
                 data_seed="data_seed" in config,
                 # Each rank forks workers for each pass, so on more ranks only --set gives them.
                 num_workers=job.layout.dp <= 2 or (0,),
@@ -107,8 +109,8 @@ class Loader(RecipeDriver):
         size = sum(example.copies for example in case.examples)
         step_size = options.batch_size * case.layout.dp
         # A stream of our own is not shared out among workers. One of `datasets` is, by shards.
-        readers = {"list": options.num_workers, "datasets_stream": options.num_workers}
-        workers = {"num_workers": readers.get(options.source, min(options.num_workers, 1))}
+        is_shared = options.source in ("list", "datasets_stream")
+        workers = {"num_workers": options.num_workers if is_shared else min(options.num_workers, 1)}
         if options.num_workers:
             workers |= {n: getattr(options, n) for n in ("prefetch_factor", "persistent_workers")}
         tails = min(options.num_workers, options.shards) or 1  # Each worker has a last batch.

@@ -46,7 +46,9 @@ class EpochSampler(data.Sampler):  # type: ignore[misc]
     """Shuffles by seed and epoch, as `DistributedSampler` does."""
 
     def __init__(self, size: int, seed: int) -> None:
-        self.size, self.seed, self.epoch = size, seed, 0
+        self.size = size
+        self.seed = seed
+        self.epoch = 0
 
     def set_epoch(self, epoch: int) -> None:
         self.epoch = epoch
@@ -62,7 +64,8 @@ class EpochBatchSampler(data.Sampler):  # type: ignore[misc]
     """A batch sampler that is told the epoch itself, as those that group by length are."""
 
     def __init__(self, size: int, seed: int, batch_size: int, drop_last: bool) -> None:
-        self.batch_size, self.drop_last = batch_size, drop_last
+        self.batch_size = batch_size
+        self.drop_last = drop_last
         self._order = EpochSampler(size, seed)
         self._batches = data.BatchSampler(self._order, batch_size, drop_last)
 

@@ -5,7 +5,7 @@ from typing import Any
 
 from seqcheck.core.case import Case
 from seqcheck.core.layout import Layout
-from seqcheck.core.observation import Encoding, LoaderRun, Observation, Recipe
+from seqcheck.core.observation import LoaderRun, Observation, Recipe
 from seqcheck.core.options import Options, option
 from seqcheck.core.policy import Policy
 from seqcheck.core.spec import Inputs, Observes, TargetSpec
@@ -14,10 +14,8 @@ from seqcheck.stand_ins.reuse import as_if_first
 from seqcheck.targets.driver import BuiltIn, Job, versions
 from seqcheck.targets.recipe import RecipeDriver
 from seqcheck.targets.trainer.engines import Engine, cut_multiple
-from seqcheck.targets.whole_batches import COLLATOR
+from seqcheck.targets.whole_batches import COLLATOR, plain_rows
 from seqcheck.tiny.models import heads_for, tiny_model
-from seqcheck.trace.rows import token_rows
-from seqcheck.trace.source import Source
 
 SHIFTED_LABELS = "that collator also shifts the labels before the CP cut, as a user's must"
 
@@ -62,7 +60,8 @@ class Parallel(RecipeDriver):
     def plan(self, case: Case) -> tuple[Observation, Recipe]:
         from seqcheck.targets.accelerate import loader_recipes
 
-        layout, options = case.layout, ParallelOptions.of(self.spec.values(case))
+        layout = case.layout
+        options = ParallelOptions.of(self.spec.values(case))
         seen = Observation(
             policy=Policy(dp_tail="drop" if options.drop_last else "repeat").declaring(
                 case.declared
@@ -70,7 +69,8 @@ class Parallel(RecipeDriver):
             sharding=self.engine.sharding,
             loading=LoaderRun(passes=[], step_size=options.batch_size * layout.dp * layout.sp),
         )
-        rows, multiple = token_rows(Source(case, Encoding(), Policy())), cut_multiple(layout)
+        rows = plain_rows(case)
+        multiple = cut_multiple(layout)
         if options.streaming:  # Dispatching joins batches, which must then be of one width.
             multiple *= max(len(row["input_ids"]) for row in rows)
         recipe = Recipe.of(

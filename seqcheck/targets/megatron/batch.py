@@ -17,16 +17,13 @@ from seqcheck.targets.megatron.jobs import (
     PRETRAINING,
     SAMPLER,
     SFT,
+    SFT_TOKENIZER,
     JobOptions,
+    messages_of,
     stream_of,
 )
-from seqcheck.targets.megatron.loading import (
-    checkout_of,
-    import_megatron,
-    import_sft_dataset,
-    megatron_setup,
-)
-from seqcheck.targets.megatron.sft_samples import SFT_TOKENIZER, messages_of
+from seqcheck.targets.megatron.loading import import_megatron, megatron_setup, script_of
+from seqcheck.targets.megatron.releases import BROADCAST_IN_CORE, has_trait
 from seqcheck.targets.recipe import RecipeDriver
 from seqcheck.trace.rows import token_rows
 from seqcheck.trace.source import Source
@@ -60,25 +57,23 @@ def mark_new_buffers() -> None:
 class Batches(RecipeDriver):
     def __init__(self, job: Job) -> None:
         versions, described = import_megatron(job, "0.17.0")
-        from seqcheck.targets.megatron import checkout, entry
+        from seqcheck.targets.megatron import checkout
 
-        import_sft_dataset()
         mark_new_buffers()
         self.from_checkout: dict[str, Any] = {}
-        if folder := checkout_of(job):
-            script = folder / str(job.settings.get("script", "pretrain_gpt.py"))
+        if script := script_of(job):
             self.from_checkout["get_batch"] = checkout.get_batch_of(script)
         else:
             described += (GET_BATCH,)
         layout = job.layout
         peers = layout.dp * layout.cp
-        self.hybrid = entry.broadcast_is_in_core() and layout.pp == 1 and peers % 2 == 0
+        self.hybrid = has_trait(BROADCAST_IN_CORE) and layout.pp == 1 and peers % 2 == 0
         step = 2 * (peers if self.hybrid else layout.cp) * layout.tp
         group_sizes = {1 << n for n in range(peers.bit_length()) if peers % (1 << n) == 0}
         self.spec = TargetSpec(
             options=BatchOptions.offered(
                 **BatchOptions.on(layout, is_glue=not self.from_checkout),
-                model=checkout.models_of(script) if folder else True,
+                model=checkout.models_of(script) if script else True,
                 mode=not self.hybrid or (*NOT_HYBRID["mode"], "hybrid"),
                 seq_length=(2 * step, step, 3 * step, 5 * step),
                 local_cp_size=tuple(sorted({peers, *group_sizes}, reverse=True)),
@@ -100,8 +95,10 @@ class Batches(RecipeDriver):
     def plan(self, case: Case) -> tuple[Observation, Recipe]:
         from seqcheck.targets.megatron import batch_recipe
 
-        layout, options = case.layout, BatchOptions.of(self.spec.values(case))
-        pretraining, hybrid = options.mode == "pretraining", options.mode == "hybrid"
+        layout = case.layout
+        options = BatchOptions.of(self.spec.values(case))
+        pretraining = options.mode == "pretraining"
+        hybrid = options.mode == "hybrid"
         ranks_per_sample = options.local_cp_size if hybrid else layout.cp
         padding = options.padding(layout, ranks_per_sample)
         policy = Policy(cross_documents=pretraining, drops_unsupervised=True)

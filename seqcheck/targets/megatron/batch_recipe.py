@@ -5,12 +5,12 @@ from typing import Any
 import torch
 
 from seqcheck.targets.megatron.entry import BATCH_KEYS, GetBatch, get_batch, stage_roles
-from seqcheck.targets.megatron.groups import place_of, start_groups
-from seqcheck.targets.megatron.micro_batches import (
+from seqcheck.targets.megatron.rank_setup import (
     job_arguments,
+    load_samples,
     micro_batches,
-    pretraining_samples,
-    sft_samples,
+    place_of,
+    start_groups,
 )
 from seqcheck.targets.packed_params import with_params_as_fields
 from seqcheck.targets.recipe import Record
@@ -34,11 +34,12 @@ def distribute_batch(
     vp_stages = list(range(virtual)) if virtual else [None]
     roles = tuple(stage_roles(args, vp_stage) for vp_stage in vp_stages)
     stage, peer, tp_rank = place_of(args)
-    replica, size = peer // ranks_per_sample, args.micro_batch_size
+    replica = peer // ranks_per_sample
+    size = args.micro_batch_size
     record("place", (replica, roles))
     batch = None
     if tp_rank == 0 and (args.sft or any(roles)):
-        samples = sft_samples(args, **data) if args.sft else pretraining_samples(args, **data)
+        samples = load_samples(args, data)
         (batch,) = micro_batches(samples[replica * size : (replica + 1) * size], size)
         if args.hybrid_context_parallel:
             batch["local_cp_size"] = torch.tensor([ranks_per_sample], dtype=torch.int32)

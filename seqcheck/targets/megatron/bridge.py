@@ -2,7 +2,7 @@
 
 import sys
 from collections.abc import Iterator
-from importlib import import_module, metadata
+from importlib import import_module
 from importlib.util import find_spec, module_from_spec
 from types import SimpleNamespace
 from typing import Any
@@ -12,6 +12,7 @@ import torch
 from megatron.core import utils
 
 from seqcheck.core.errors import CannotCheck
+from seqcheck.targets.driver import versions
 from seqcheck.targets.megatron.entry import Batch
 from seqcheck.targets.megatron.jobs import ONE_PACKED_ROW
 
@@ -24,14 +25,13 @@ CHANGES = {"micro_batch_size": ONE_PACKED_ROW}
 
 
 def load() -> dict[str, str]:
-    try:
-        version = metadata.version("megatron-bridge")
-    except metadata.PackageNotFoundError:
+    found = versions("megatron-bridge")
+    if not found:
         raise CannotCheck(
             "bridge=true needs megatron-bridge. Pin it: --with megatron-bridge==VERSION."
-        ) from None
+        )
     import_bridge()
-    return {"megatron-bridge": version}
+    return found
 
 
 def import_bridge() -> Any:
@@ -47,7 +47,8 @@ def import_bridge() -> Any:
     # Before 0.6.0 it imports the THD index itself, so it is lent the stand-in that Megatron has.
     if hasattr(step, "is_te_min_version") and isinstance(utils.tex, SimpleNamespace):
         index: Any = utils.tex
-        sys.modules["transformer_engine_torch"], step.is_te_min_version = index, lambda _: True
+        sys.modules["transformer_engine_torch"] = index
+        step.is_te_min_version = lambda _: True
     return step
 
 

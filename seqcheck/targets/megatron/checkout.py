@@ -55,7 +55,8 @@ def models_of(script: Path) -> tuple[str, ...]:
 
 
 def get_batch_of(script: Path) -> GetBatch:
-    own, names = function_of(script, "get_batch"), _result_names(script)
+    own = function_of(script, "get_batch")
+    names = _result_names(script)
 
     def get_batch(loader: Iterator[Batch] | None, args: Any, vp_stage: int | None) -> Batch:
         set_arguments(args)

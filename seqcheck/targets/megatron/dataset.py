@@ -10,15 +10,17 @@ from seqcheck.core.spec import Inputs, TargetSpec
 from seqcheck.targets.collator_calls import pad_id
 from seqcheck.targets.config_fields import unknown_settings, with_fields
 from seqcheck.targets.driver import BuiltIn, Job, versions
-from seqcheck.targets.megatron.loading import import_megatron, import_sft_dataset, megatron_setup
-from seqcheck.targets.megatron.sft_samples import SFT_TOKENIZER, fitting_packs, messages_of
+from seqcheck.targets.megatron.jobs import SFT_TOKENIZER, fitting_packs, messages_of
+from seqcheck.targets.megatron.loading import import_megatron, megatron_setup
+from seqcheck.targets.megatron.releases import TRAINING_PACKAGE, has_trait
 from seqcheck.targets.megatron.sparse import holes_are_free
 from seqcheck.targets.recipe import RecipeDriver
 from seqcheck.trace.rows import token_rows
 from seqcheck.trace.source import Source
 from seqcheck.trace.vocabulary import EOS, PAD
 
-GPT, SFT = {"dataset": ("gpt",)}, {"dataset": ("sft",)}
+GPT = {"dataset": ("gpt",)}
+SFT = {"dataset": ("sft",)}
 FIRST_READS = 24
 """For `pure`, each of so many samples is tried as the one that is read first."""
 PACKING = "for SFT, seqcheck packs the conversations into samples that fit"
@@ -76,16 +78,16 @@ class Datasets(RecipeDriver):
         found, described = import_megatron(job, "0.14.0")
         from megatron.core.datasets.gpt_dataset import GPTDatasetConfig
 
-        from seqcheck.targets.megatron import offsets  # noqa: F401
+        from seqcheck.targets.megatron import dataset_recipes  # noqa: F401
 
-        has_sft = import_sft_dataset()
-        masks_documents = any(f.name == "inter_document_masking" for f in fields(GPTDatasetConfig))
+        has_sft = has_trait(TRAINING_PACKAGE)
+        names = [field.name for field in fields(GPTDatasetConfig)]
         sparse = holes_are_free(4 * max(MARKS))
         described += (FILLER if sparse else NO_FILLER,)
         spec = TargetSpec(
             options=DatasetOptions.offered(
                 dataset=has_sft or ("gpt",),
-                inter_document_masking=masks_documents or (False,),
+                inter_document_masking="inter_document_masking" in names or (False,),
                 tokens_before=sparse,
             ),
             max_examples=120,
@@ -93,14 +95,14 @@ class Datasets(RecipeDriver):
             versions=found | versions("datasets"),
             stand_ins=described + ((SFT_TOKENIZER, PACKING) if has_sft else ()),
         )
-        names = [field.name for field in fields(GPTDatasetConfig)]
         self.spec = with_fields(spec, names, DatasetOptions, EXCLUDED)
 
     def plan(self, case: Case) -> tuple[Observation, Recipe]:
-        from seqcheck.targets.megatron import dataset_recipes, offsets
+        from seqcheck.targets.megatron import dataset_recipes
 
         options = DatasetOptions.of(self.spec.values(case))
-        gpt, pad = options.dataset == "gpt", pad_id(case.options, EOS)
+        gpt = options.dataset == "gpt"
+        pad = pad_id(case.options, EOS)
         policy = Policy(
             # With filler in the epoch, all the documents are in one wide sample.
             max_length=options.seq_length if options.filler == "other_split" else case.size,
@@ -122,7 +124,7 @@ class Datasets(RecipeDriver):
             documents = [row["input_ids"] for row in rows]
             fits_uint16 = max(map(max, documents)) < 1 << 16
             recipe = Recipe.of(
-                offsets.read_gpt_dataset,
+                dataset_recipes.read_gpt_dataset,
                 documents=documents,
                 first_reads=first_reads,
                 tokens_before=options.tokens_before,

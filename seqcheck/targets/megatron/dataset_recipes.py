@@ -1,9 +1,11 @@
 """Megatron's real datasets over given tokens, and the recipes that read them."""
 
 import copy
+import gc
 import json
 import tempfile
 from dataclasses import fields
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -14,10 +16,13 @@ from megatron.core.datasets.indexed_dataset import IndexedDatasetBuilder
 from megatron.core.datasets.utils import Split
 from torch.utils.data import default_collate
 
+from seqcheck.targets.megatron.sparse import holes_are_free
 from seqcheck.targets.recipe import Record
 from seqcheck.trace.vocabulary import EOS, IGNORE, PAD
 
 Messages = list[dict[str, str]]
+LONGEST_FILLER = (1 << 31) - (1 << 24)
+"""An index holds each length as an int32, and a traced document may be added to this one."""
 
 
 class IdTokenizer:
@@ -92,7 +97,8 @@ def sft_dataset(
 
     kind = getattr(sft, "SFTDatasetConfig", GPTDatasetConfig)
     config = dataset_config(kind, seq_length, pad, **settings)
-    path, count = folder and f"{folder}/data.jsonl", len(samples)
+    path = folder and f"{folder}/data.jsonl"
+    count = len(samples)
     if path:
         Path(path).write_text("".join(json.dumps({"messages": line}) + "\n" for line in samples))
         samples = sft.SFTDataset.build_low_level_dataset(path, config)
@@ -124,3 +130,78 @@ def read_samples(record: Record, unread: Any, first_reads: int) -> None:
             break
     for batch in batches:
         record("collated", batch)
+
+
+def read_gpt_dataset(
+    record: Record,
+    documents: list[list[int]],
+    first_reads: int,
+    tokens_before: int,
+    filler: str,
+    token_dtype: str,
+    merged: bool,
+    **settings: Any,
+) -> None:
+    with tempfile.TemporaryDirectory() as folder:
+        prefix = f"{folder}/data"
+        dtype = np.dtype(token_dtype).type
+        write = partial(write_after_filler, prefix, dtype=dtype, merged=merged)
+        if filler == "other_split":
+            count = write(documents, tokens_before, joined=False)
+            indices = np.arange(count - len(documents), count, dtype=np.int32)
+            read_samples(record, open_gpt_dataset(prefix, indices, None, **settings), first_reads)
+            return
+        # The sample index has a row for each sample, so only wide samples keep it small.
+        size = sum(map(len, documents))
+        width = 1 << max(16, size.bit_length(), tokens_before.bit_length() // 2)
+        samples_before = -(-tokens_before // width)
+        after: list[Any] = [np.zeros(width, np.int32)] if filler == "around" else []
+        count = write(documents + after, samples_before * width, joined=True)
+        dataset = in_file_order(prefix, count, **settings | {"seq_length": width})
+        # The documents start a sample. Their last token is only a label, so one token fills none.
+        if size < 2:
+            return
+        for index in np.flatnonzero(dataset.shuffle_index == samples_before):
+            sample = {key: row[: size - 1] for key, row in dataset[index].items()}
+            record("collated", default_collate([sample]))
+
+
+def write_after_filler(
+    prefix: str,
+    documents: list[list[int]],
+    tokens_before: int,
+    joined: bool,
+    dtype: Any,
+    merged: bool,
+) -> int:
+    """Returns how many documents the file has. If `joined`, the last filler document and the first
+    given one are one long document."""
+    hole = tokens_before * np.dtype(dtype).itemsize
+    if hole and not holes_are_free(hole):
+        raise OSError(f"{tempfile.gettempdir()} cannot hold a sparse file of {hole} bytes.")
+    whole = IndexedDatasetBuilder(f"{prefix}.bin", dtype=dtype)
+    whole.data_file.seek(hole)
+    # Merging copies a shard's .bin, and would fill a hole in it. So the hole is in the merged file.
+    builder = IndexedDatasetBuilder(f"{prefix}-shard.bin", dtype=dtype) if merged else whole
+    full, rest = divmod(tokens_before, LONGEST_FILLER)
+    lengths = ([rest] if rest else []) + [LONGEST_FILLER] * full
+    for number, length in enumerate(lengths, start=1):
+        tokens: list[int] = []
+        if joined and number == len(lengths):
+            tokens, *documents = documents
+        builder.add_document(tokens, [length + len(tokens)])
+    add_documents(builder, documents)
+    if merged:
+        builder.finalize(f"{prefix}-shard.idx")
+        whole.add_index(f"{prefix}-shard")
+        gc.freeze()  # add_index collects garbage. The next need not go through what survived.
+    whole.finalize(f"{prefix}.idx")
+    return len(lengths) + len(documents)
+
+
+def in_file_order(prefix: str, count: int, **settings: Any) -> Any:
+    """A GPTDataset that is given its documents in the order that its own shuffle undoes."""
+    # The order does not depend on the width, and the widest samples are the quickest to index.
+    shuffled = open_gpt_dataset(prefix, np.arange(count, dtype=np.int32), None, 1 << 30)
+    indices = np.argsort(shuffled.document_index).astype(np.int32)
+    return open_gpt_dataset(prefix, indices, None, **settings)

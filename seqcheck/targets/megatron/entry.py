@@ -1,6 +1,5 @@
 """seqcheck's version of the `get_batch` in pretrain_gpt.py, a script that no wheel ships."""
 
-import inspect
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -9,6 +8,14 @@ from megatron.core import parallel_state, utils
 from megatron.core.packed_seq_params import PackedSeqParams
 from megatron.core.transformer.multi_token_prediction import mtp_on_this_rank
 
+from seqcheck.targets.megatron.releases import (
+    BROADCAST_IN_CORE,
+    DYNAMIC_CP,
+    FLATTENED_PACKS,
+    accepted,
+    has_trait,
+)
+
 Batch = dict[str, Any]
 GetBatch = Callable[[Iterator[Batch] | None, Any, int | None], Batch]
 """Takes a data iterator, the job's arguments and a virtual stage. Returns the model's input."""
@@ -16,16 +23,6 @@ GetBatch = Callable[[Iterator[Batch] | None, Any, int | None], Batch]
 BOUNDARY_KEYS = ("cu_seqlens", "cu_seqlens_padded", "max_seqlen")
 TOKEN_KEYS = ("tokens", "labels", "loss_mask", "position_ids", "attention_mask")
 BATCH_KEYS = (*TOKEN_KEYS, "local_cp_size", *BOUNDARY_KEYS)
-
-
-def broadcast_is_in_core() -> bool:
-    """From 0.18.0 the TP broadcast is in Megatron-Core, and takes its settings as arguments."""
-    return hasattr(utils, "get_batch_on_this_tp_rank")
-
-
-def accepted(function: Callable[..., Any], **arguments: Any) -> dict[str, Any]:
-    """Those of the arguments that this release's function has."""
-    return {k: v for k, v in arguments.items() if k in inspect.signature(function).parameters}
 
 
 def stage_roles(args: Any, vp_stage: int | None) -> frozenset[str]:
@@ -51,7 +48,9 @@ def get_batch(loader: Iterator[Batch] | None, args: Any, vp_stage: int | None) -
     roles = stage_roles(args, vp_stage)
     if not roles and not args.sft:
         return {}
-    batch = (batch_from_core if broadcast_is_in_core() else batch_before_0_18)(loader, args, roles)
+    batch = (batch_from_core if has_trait(BROADCAST_IN_CORE) else batch_before_0_18)(
+        loader, args, roles
+    )
     return with_packed_seq_params(batch, args)
 
 
@@ -95,13 +94,14 @@ def batch_from_core(loader: Iterator[Batch] | None, args: Any, roles: frozenset[
         parallel_state.is_pipeline_first_stage(),
         parallel_state.is_pipeline_last_stage(),
     )
-    if hasattr(utils, "flatten_batch_for_packed_sequences"):  # new in 0.19.0
+    if has_trait(FLATTENED_PACKS):
         batch = utils.flatten_batch_for_packed_sequences(batch)
     if not roles and not args.pad_in_cut:  # That cut moves the boundaries, so every stage makes it.
         return {key: batch[key] for key in BOUNDARY_KEYS}
-    # Hybrid CP is called dynamic from 0.20.0.
-    groups = getattr(parallel_state, "get_dynamic_data_context_parallel_groups", None)
-    groups = groups or parallel_state.get_hybrid_data_context_parallel_groups
+    if has_trait(DYNAMIC_CP):
+        groups = parallel_state.get_dynamic_data_context_parallel_groups
+    else:
+        groups = parallel_state.get_hybrid_data_context_parallel_groups
     cp_group = parallel_state.get_context_parallel_group()
     if not args.pad_in_cut:
         batch = utils.get_batch_on_this_cp_rank(batch, hybrid, cp_group, groups)

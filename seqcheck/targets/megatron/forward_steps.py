@@ -2,16 +2,16 @@
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
-from functools import cache, partial
+from functools import partial
 from typing import Any
 
 from seqcheck.core.errors import CannotCheck
 from seqcheck.targets.driver import Job
 from seqcheck.targets.megatron import bridge, checkout
 from seqcheck.targets.megatron.entry import Batch, GetBatch
-from seqcheck.targets.megatron.loading import checkout_of
+from seqcheck.targets.megatron.loading import script_of
 from seqcheck.targets.megatron.train_recipe import ForwardStep, forward_step
-from seqcheck.targets.target import Target
+from seqcheck.targets.target import Target, setup_once
 from seqcheck.targets.user.loading import import_target
 from seqcheck.targets.user.parameters import Parameters
 
@@ -47,8 +47,7 @@ def source_of(job: Job) -> StepSource:
         return StepSource(given, (bridge.FAKED,), bridge.load(), bridge.CHANGES)
     if chosen:
         return _of_user(chosen[0], job)
-    if folder := checkout_of(job):
-        script = folder / str(job.settings.get("script", "pretrain_gpt.py"))
+    if script := script_of(job):
         step = _under_arguments(checkout.function_of(script, "forward_step"))
         return StepSource({"forward_step": step}, changes={"model": checkout.models_of(script)})
     return StepSource(stand_ins=(GLUE,))
@@ -62,9 +61,7 @@ def _of_user(name: str, job: Job) -> StepSource:
     if not (isinstance(code, Target) or callable(code)):
         raise CannotCheck(f"{address} is {code!r:.60}, and not a function.")
     target = code if isinstance(code, Target) else Target(code)
-    given: dict[str, Any] = (
-        {"setup": cache(partial(target.setup, job.layout))} if target.setup else {}
-    )
+    given: dict[str, Any] = {"setup": setup_once(target, job.layout)}
     if name == "forward_step":
         return StepSource(given | {name: _under_arguments(target.function)})
     parameters = Parameters(target.function, given=1)
@@ -78,7 +75,7 @@ def _of_user(name: str, job: Job) -> StepSource:
 
 def _under_arguments(function: Any) -> ForwardStep:
     """A script reads the job from Megatron's `get_args()`."""
-    if len(Parameters(function, given=2).required()) or len(Parameters(function).positional) < 2:
+    if Parameters(function, given=2).required() or len(Parameters(function).positional) < 2:
         raise CannotCheck("A forward_step takes (data_iterator, model), and needs nothing else.")
     checkout.parser_defaults()
 

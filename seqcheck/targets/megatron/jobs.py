@@ -1,16 +1,24 @@
 """What Megatron's two distributed targets share: their options, and the job that those describe."""
 
 from dataclasses import dataclass
-from importlib.util import find_spec
+from itertools import groupby
 from typing import Any
 
 from seqcheck.core.errors import CannotCheck
 from seqcheck.core.layout import Layout
 from seqcheck.core.options import Option, Options, option
+from seqcheck.targets.megatron.releases import BROADCAST_IN_CORE, PADDING_CUT, has_trait
+from seqcheck.trace.rows import Row
+from seqcheck.trace.vocabulary import IGNORE
 
-PRETRAINING, SFT = {"mode": ("pretraining",)}, {"mode": ("sft",)}
+PRETRAINING = {"mode": ("pretraining",)}
+SFT = {"mode": ("sft",)}
 NOT_HYBRID = {"mode": ("pretraining", "sft")}
 SAMPLER = "seqcheck packs the SFT samples and deals all samples to the DP ranks; no sampler is run"
+SFT_TOKENIZER = (
+    "for SFT, seqcheck's own tokenizer makes the labels, and masks each conversation's first "
+    "token as a chat template's header would"
+)
 ONE_PACKED_ROW = Option("micro_batch_size", (1, 2, 3), size=True, needs=PRETRAINING)
 PLURAL_CUT = "get_batches_on_this_cp_rank"
 
@@ -32,16 +40,12 @@ class JobOptions(Options):
     @classmethod
     def on(cls, layout: Layout, *, is_glue: bool) -> dict[str, Any]:
         """The changes to `offered` for this layout and release. Other code chooses its own cut."""
-        from seqcheck.targets.megatron.entry import broadcast_is_in_core
-
-        has_plural = find_spec("megatron.core.context_parallel") is not None  # from 0.20.0
-        # Before 0.18.0, Megatron refuses a packed micro-batch of several rows.
         return {
-            "micro_batch_size": broadcast_is_in_core() or ONE_PACKED_ROW,
+            "micro_batch_size": has_trait(BROADCAST_IN_CORE) or ONE_PACKED_ROW,
             "virtual_stages": layout.pp > 1 or (1,),
             "mtp": layout.pp > 2 or (None, "last"),
             "sequence_parallel": layout.tp > 1,
-            "cp_cut": is_glue and has_plural and layout.cp > 1,
+            "cp_cut": is_glue and has_trait(PADDING_CUT) and layout.cp > 1,
         }
 
     def arguments(self, layout: Layout) -> dict[str, Any]:
@@ -79,3 +83,29 @@ class JobOptions(Options):
 def stream_of(rows: list[dict[str, Any]]) -> list[list[int]]:
     documents = [row["input_ids"] for row in rows]
     return documents * (2 if sum(map(len, documents)) < 2 else 1)  # A sample needs two tokens.
+
+
+def messages_of(pack: list[Row]) -> list[dict[str, str]]:
+    """For each row, a system message, which starts a conversation, and then its turns."""
+    messages = []
+    for row in pack:
+        messages.append({"role": "system", "content": ""})
+        labelled = zip(row["input_ids"], row["labels"], strict=True)
+        for trained, turn in groupby(labelled, key=lambda pair: pair[1] != IGNORE):
+            content = " ".join(str(token) for token, _ in turn)
+            messages.append({"role": "assistant" if trained else "user", "content": content})
+    return messages
+
+
+def fitting_packs(rows: list[Row], seq_length: int, cp: int) -> list[list[Row]]:
+    """SFTDataset expects packs that were made to fit, and cuts only a conversation that cannot."""
+    packs: list[list[Row]] = []
+    room = 0
+    for row in rows:
+        padded = len(row["input_ids"]) + -len(row["input_ids"]) % (2 * cp if cp > 1 else 1)
+        if padded > room or not packs:
+            packs.append([])
+            room = seq_length
+        packs[-1].append(row)
+        room -= padded
+    return packs

@@ -22,8 +22,16 @@ from seqcheck.exact.megatron_steps import step_of
 from seqcheck.stand_ins import device
 from seqcheck.targets.driver import BuiltIn, Job
 from seqcheck.targets.megatron import loading
-from seqcheck.targets.megatron.jobs import PLURAL_CUT, PRETRAINING, SAMPLER, JobOptions, stream_of
-from seqcheck.targets.megatron.sft_samples import SFT_TOKENIZER, messages_of
+from seqcheck.targets.megatron.jobs import (
+    PLURAL_CUT,
+    PRETRAINING,
+    SAMPLER,
+    SFT_TOKENIZER,
+    JobOptions,
+    messages_of,
+    stream_of,
+)
+from seqcheck.targets.megatron.releases import HYBRID_MODEL, has_trait
 from seqcheck.targets.recipe import RecipeDriver
 from seqcheck.trace.rows import Row, token_rows
 from seqcheck.trace.source import Source
@@ -59,19 +67,15 @@ class TrainDriver(RecipeDriver):
             raise Unsupported("A Megatron model needs more of a GPU than a rehearsal can pretend.")
         layout = job.layout
         versions, described = loading.import_megatron(job, "0.17.0", for_models=True)
-        from seqcheck.targets.megatron import (
-            forward_steps,
-            train_recipe,  # noqa: F401
-        )
+        from seqcheck.targets.megatron import forward_steps
 
-        loading.import_sft_dataset()
         self.source = forward_steps.source_of(job)
         self.uses_engine = loading.uses_transformer_engine()
         step = 2 * layout.cp * layout.tp
         options = StepOptions.offered(
             **StepOptions.on(layout, is_glue=self.source.is_glue)
             | {"seq_length": tuple(step * (-(-length // step)) for length in (16, 8, 24))}
-            | {"model": all(map(find_spec, ("megatron.core.models.hybrid", "einops")))}
+            | {"model": has_trait(HYBRID_MODEL) and bool(find_spec("einops"))}
             | self.source.changes
         )
         self.spec = TargetSpec(
@@ -88,12 +92,15 @@ class TrainDriver(RecipeDriver):
     def plan(self, case: Case) -> tuple[Observation, Recipe]:
         from seqcheck.targets.megatron import train_recipe
 
-        layout, options = case.layout, StepOptions.of(self.spec.values(case))
-        pretraining, count = options.mode == "pretraining", options.micro_batches
+        layout = case.layout
+        options = StepOptions.of(self.spec.values(case))
+        pretraining = options.mode == "pretraining"
+        count = options.micro_batches
         count += -count % layout.pp if options.virtual_stages > 1 else 0
         samples = layout.dp * count * options.micro_batch_size
         if options.one_micro_batch:
-            options, count = replace(options, micro_batch_size=samples // layout.dp), 1
+            options = replace(options, micro_batch_size=samples // layout.dp)
+            count = 1
         policy = Policy(
             cross_documents=pretraining,
             dp_tail="repeat",
@@ -101,7 +108,8 @@ class TrainDriver(RecipeDriver):
         )
         encoding = Encoding(eos_token_id=EOS, supervise="all" if pretraining else "completions")
         source = Source(case, encoding, policy)
-        rows, padding = token_rows(source), options.padding(layout, layout.cp)
+        rows = token_rows(source)
+        padding = options.padding(layout, layout.cp)
         stream = {
             "documents": stream_of(rows),
             "count": samples,
@@ -139,7 +147,8 @@ class TrainDriver(RecipeDriver):
 
 def _packs(rows: list[Row], samples: int) -> list[Any]:
     """Rows are used again rather than leave a sample with one document."""
-    each, dealt = max(-(-len(rows) // samples), min(len(rows), 2)), cycle(rows)
+    each = max(-(-len(rows) // samples), min(len(rows), 2))
+    dealt = cycle(rows)
     return [messages_of(list(islice(dealt, each))) for _ in range(samples)]
 
 

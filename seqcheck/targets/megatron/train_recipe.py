@@ -16,12 +16,13 @@ from megatron.core.utils import get_attr_wrapped_model
 
 from seqcheck.exact.megatron_documents_alone import compare_with_documents_alone
 from seqcheck.targets.megatron.entry import Batch, GetBatch, get_batch, with_packed_seq_params
-from seqcheck.targets.megatron.groups import on_one_rank, place_of, start_groups
-from seqcheck.targets.megatron.micro_batches import (
+from seqcheck.targets.megatron.rank_setup import (
     job_arguments,
+    load_samples,
     micro_batches,
-    pretraining_samples,
-    sft_samples,
+    on_one_rank,
+    place_of,
+    start_groups,
 )
 from seqcheck.targets.recipe import Record
 from seqcheck.tiny.megatron_models import checkpoint_pieces, set_weights, tiny_chunks
@@ -44,7 +45,8 @@ def forward_step(
 
 
 def masked_loss(mask: Any, losses: Any) -> tuple[Any, Any, dict[str, Any]]:
-    total, count = (losses.float().ravel() * mask.ravel()).sum(), mask.sum().int()
+    total = (losses.float().ravel() * mask.ravel()).sum()
+    count = mask.sum().int()
     return total, count, {"lm loss": torch.stack([total.detach(), count])}
 
 
@@ -60,7 +62,8 @@ def model_for(args: Any) -> Any:
                 shapes[0] = {p.key: p.global_shape for p in checkpoint_pieces([model.whole])}
                 model.whole_places = set_weights([model.whole], shapes[0])
         dist.broadcast_object_list(shapes)
-        model.shapes, places = shapes[0], set_weights(model.chunks, shapes[0])
+        model.shapes = shapes[0]
+        places = set_weights(model.chunks, shapes[0])
         model.places = [None] * dist.get_world_size() if model.whole else None
         dist.gather_object(torch.cat([place.ravel() for place in places]).numpy(), model.places)
         reduction = DistributedDataParallelConfig(grad_reduce_in_fp32=True)
@@ -92,11 +95,11 @@ def train_step(
     replica, cp_rank = divmod(peer, args.context_parallel_size)
     batches: Any = None
     if tp_rank == 0 or loads_on_every_rank:
-        samples = sft_samples(args, **data) if args.sft else pretraining_samples(args, **data)
-        batches = micro_batches(samples, args.micro_batch_size)
+        batches = micro_batches(load_samples(args, data), args.micro_batch_size)
     own = batches and batches[replica :: args.data_parallel_size]
-    for batch in own if own and not (stage or cp_rank or tp_rank) else ():
-        record("collated", batch)
+    if own and not (stage or cp_rank or tp_rank):
+        for batch in own:
+            record("collated", batch)
     seen = run_schedule(args, model, own, forward_step)
     everyone: Any = [None] * dist.get_world_size() if model.whole else None
     dist.gather_object(seen | {"place": (stage, replica, cp_rank, tp_rank)}, everyone)

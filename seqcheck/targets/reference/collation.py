@@ -3,7 +3,10 @@
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from importlib.util import find_spec
 from typing import Any, Literal
+
+import numpy as np
 
 from seqcheck import reference
 from seqcheck.core import options as shared
@@ -16,11 +19,12 @@ from seqcheck.reference.arguments import Batch
 from seqcheck.targets.collator_calls import observe_call, pad_id
 from seqcheck.targets.driver import versions
 from seqcheck.targets.reference import loss_weights
-from seqcheck.targets.reference.row_containers import FORMS, in_form
 from seqcheck.trace.rows import Row, token_rows
 from seqcheck.trace.source import Source
 from seqcheck.trace.vocabulary import EOS
 
+ARROW = ("arrow", "arrow_slice", "arrow_chunks", "arrow_fixed_size")
+FORMS = ("rows", "rows", "rows", "columns", *(ARROW if find_spec("pyarrow") else ()))
 PACKINGS = ("best_fit", "wrapped")
 BEST_FIT = {"packing": ("best_fit",)}
 PACKED_SEQ_PARAMS = [
@@ -84,7 +88,8 @@ class Collation:
         if per_document := options.pad_documents_to_multiple_of:
             multiple = math.lcm(options.pad_to_multiple_of or 1, per_document)
             options = replace(options, pad_to_multiple_of=multiple)
-        packing, pad = options.packing if options.max_length else None, pad_id(case.options, EOS)
+        packing = options.packing if options.max_length else None
+        pad = pad_id(case.options, EOS)
         policy = Policy(
             max_length=options.max_length,
             truncation_mode="keep_start" if packing else options.truncation_mode,
@@ -106,7 +111,7 @@ class Collation:
         seen = Observation(policy=policy, encoding=encoding)
 
         def collate(rows: list[Row]) -> Batch:
-            batch = _collate(case.kind, in_form(rows, options.form), options)
+            batch = _collate(case.kind, _in_form(rows, options.form), options)
             if options.weights:
                 seen.steps.append(loss_weights.step(batch, options.weights))
             return batch
@@ -171,3 +176,31 @@ def _with_packed_seq_params(batch: Batch) -> Batch:
         | {key: params[key] for key in PACKED_SEQ_PARAMS if params[key] is not None}
         | {"seq_idx": params["seq_idx"].reshape(rows, params["total_tokens"] // (rows or 1))}
     )
+
+
+def _in_form(rows: list[Row], form: str) -> Any:
+    if form == "rows" or not rows:
+        return rows
+    columns = {key: [row[key] for row in rows] for key in rows[0]}
+    if form == "columns":
+        return columns
+    import pyarrow as pa
+
+    arrays = {key: _arrow(cells, form) for key, cells in columns.items()}
+    if form == "arrow_slice":
+        return pa.RecordBatch.from_pydict(arrays)
+    table = pa.table(arrays)
+    return pa.concat_tables([table[:1], table[1:]]) if form == "arrow_chunks" else table
+
+
+def _arrow(cells: list[Any], form: str) -> Any:
+    import pyarrow as pa
+
+    if not hasattr(cells[0], "__len__"):
+        return pa.array(cells)
+    lists = [np.asarray(cell).tolist() for cell in cells]
+    if form == "arrow_fixed_size" and lists[0] and len({*map(len, lists)}) == 1:
+        return pa.array(lists, pa.list_(pa.int64(), len(lists[0])))
+    # A slice shares its parent's values, with whatever lies outside it.
+    outside = [[0, None if len(lists) % 2 else 0]] if form == "arrow_slice" else []
+    return pa.array(outside + lists, pa.list_(pa.int32()))[len(outside) :]

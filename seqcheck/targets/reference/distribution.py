@@ -66,10 +66,12 @@ class Distribution:
         )
 
     def observe(self, case: Case, rank: int = 0) -> Observation:
-        layout, here = case.layout, case.layout.coordinates(rank)
+        layout = case.layout
+        here = case.layout.coordinates(rank)
         options = DistributionOptions.of(self.spec.values(case))
         cp_size = options.local_cp_size or layout.cp
-        replica, replicas = _replica(layout, rank, cp_size), layout.dp * layout.cp // cp_size
+        replica = _replica(layout, rank, cp_size)
+        replicas = layout.dp * layout.cp // cp_size
         chunks = range(options.virtual_stages)
         stages = [chunk * layout.pp + here.pp for chunk in chunks]
         ends = {"first": 0, "last": layout.pp * len(chunks) - 1, "mtp": options.mtp_stage}
@@ -129,7 +131,8 @@ def _replica(layout: Layout, rank: int, cp_size: int) -> int:
 
 def _load(rows: list[Row], multiple: int, options: DistributionOptions) -> Batch:
     per_document = options.cut == "per_document"
-    packed, left = options.packed or per_document, options.mask == "left_padded"
+    packed = options.packed or per_document
+    left = options.mask == "left_padded"
     if left:
         batch = reference.collate_sft(rows, padding_side="left", pad_to_multiple_of=multiple)
     else:
@@ -158,13 +161,15 @@ def _with_keys(batch: Batch, keys: str) -> Batch:
         return megatron_style(batch)
     if keys == "tokens":
         batch = reference.shift_labels(batch)
-        batch["tokens"], batch["labels"] = batch.pop("input_ids"), batch.pop("shift_labels")
+        batch["tokens"] = batch.pop("input_ids")
+        batch["labels"] = batch.pop("shift_labels")
     elif keys == "loss_mask":
         batch["loss_mask"] = batch.pop("labels") != IGNORE
     elif keys == "labels_and_mask":
         batch["loss_mask"] = np.ones_like(batch["labels"])
     elif keys == "transformers" and "cu_seqlens" in batch and "cu_seqlens_padded" not in batch:
-        offsets, longest = batch.pop("cu_seqlens"), batch.pop("max_seqlen")
+        offsets = batch.pop("cu_seqlens")
+        longest = batch.pop("max_seqlen")
         batch |= {"cu_seq_lens_q": offsets, "cu_seq_lens_k": offsets}
         batch |= {"max_length_q": longest, "max_length_k": longest}
         batch["seq_idx"] = reference.seq_idx(offsets, batch["input_ids"].size)

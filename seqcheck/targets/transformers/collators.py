@@ -1,7 +1,6 @@
 """transformers' collators for causal language models."""
 
 import copy
-import inspect
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -21,6 +20,7 @@ from seqcheck.targets.collator_calls import (
 from seqcheck.targets.config_fields import unknown_settings, with_fields
 from seqcheck.targets.driver import BuiltIn, Job, versions
 from seqcheck.targets.recipe import RecipeDriver, Record
+from seqcheck.targets.user.parameters import Parameters
 from seqcheck.tiny.models import tiny_tokenizer
 from seqcheck.trace.rows import Row, token_rows
 from seqcheck.trace.source import Source
@@ -31,11 +31,11 @@ PADDED = {"collator": ("seq2seq", "language_modeling")}
 FLAT = {"collator": ("flattening",)}
 FLATTENING_ARGUMENTS = ("return_flash_attn_kwargs", "return_seq_idx", "position_ids_start")
 """Each is an option only in the releases whose flattening collator takes it."""
-COLLATORS = (
-    "DataCollatorForSeq2Seq",
-    "DataCollatorForLanguageModeling",
-    "DataCollatorWithFlattening",
-)
+COLLATORS = {
+    "seq2seq": "DataCollatorForSeq2Seq",
+    "language_modeling": "DataCollatorForLanguageModeling",
+    "flattening": "DataCollatorWithFlattening",
+}
 EXCLUDED = {
     "another option varies it": "tokenizer padding",
     "it is for masked language models or encoder-decoders": """
@@ -49,7 +49,7 @@ EXCLUDED = {
 
 @dataclass(frozen=True, kw_only=True)
 class BuiltInCollatorOptions(Options):
-    collator: str = option("seq2seq", "language_modeling", "flattening")
+    collator: str = option(*COLLATORS)
     padding_side: Literal["right", "left"] = option("right", "left", needs=PADDED)
     pad_to_multiple_of: int | None = like(options.pad_to_multiple_of(), needs=PADDED)
     max_length: int | None = option(None, 12, 16, size=True, needs=SEQ2SEQ)
@@ -99,24 +99,20 @@ class Collators(RecipeDriver):
 
         tiny_tokenizer()
         self.parameters = {
-            name: [
-                parameter.name
-                for parameter in inspect.signature(getattr(transformers, name)).parameters.values()
-                if parameter.kind not in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD)
-            ]
-            for name in COLLATORS
+            kind: Parameters(getattr(transformers, name)) for kind, name in COLLATORS.items()
         }
-        self.takes = {name: name in self.parameters[COLLATORS[2]] for name in FLATTENING_ARGUMENTS}
+        self.takes = {name: name in self.parameters["flattening"] for name in FLATTENING_ARGUMENTS}
         spec = TargetSpec(
             options=BuiltInCollatorOptions.offered(**self.takes),
             versions=versions("transformers", "torch", "numpy"),
         )
-        names = [name for own in self.parameters.values() for name in own]
+        names = [name for own in self.parameters.values() for name in own.named]
         self.spec = with_fields(spec, names, BuiltInCollatorOptions, EXCLUDED)
 
     def plan(self, case: Case) -> tuple[Observation, Recipe]:
         values = self.spec.values(case)
-        chosen, pad = BuiltInCollatorOptions.of(values), pad_id(values, EOS)
+        chosen = BuiltInCollatorOptions.of(values)
+        pad = pad_id(values, EOS)
         labelled = chosen.collator != "language_modeling" and not chosen.without_labels
         encoding = Encoding(
             eos_token_id=EOS, supervise="completions" if labelled else "all", pad_ids=(pad,)
@@ -132,10 +128,6 @@ class Collators(RecipeDriver):
 
         seen = Observation(policy=policy.declaring(case.declared), encoding=encoding)
         given = self._collator(case, chosen, pad)
-        unknown = unknown_settings(self.spec, case.options)
-        given["arguments"] |= {
-            n: unknown[n] for n in self.parameters[given["name"]] if n in unknown
-        }
         given |= {"rows": given_rows(case, rows_of), "container": chosen.container}
         if chosen.reused:
             others = other_batches(case, rows_of)
@@ -145,19 +137,21 @@ class Collators(RecipeDriver):
     def _collator(self, case: Case, chosen: BuiltInCollatorOptions, pad: int) -> dict[str, Any]:
         """The arguments of `build_collator`."""
         arguments: dict[str, Any] = {"return_tensors": chosen.return_tensors}
+        arguments |= self.parameters[chosen.collator].pick(
+            unknown_settings(self.spec, case.options)
+        )
+        given = {"name": COLLATORS[chosen.collator], "arguments": arguments}
         if chosen.collator == "flattening":
             arguments |= {name: getattr(chosen, name) for name, has in self.takes.items() if has}
-            return {"name": "DataCollatorWithFlattening", "arguments": arguments}
+            return given
         arguments["pad_to_multiple_of"] = chosen.pad_to_multiple_of
+        width = chosen.max_length
         if chosen.collator == "language_modeling":
-            name, arguments["mlm"] = "DataCollatorForLanguageModeling", False
-        else:
-            name, width = "DataCollatorForSeq2Seq", chosen.max_length
-            # It pads to max_length and never truncates, so longer rows are not valid input.
-            if width and all(row.length <= width for row in case.examples):
-                arguments |= {"padding": "max_length", "max_length": width}
-        tokenizer = {"pad_token_id": pad, "padding_side": chosen.padding_side}
-        return {"name": name, "arguments": arguments, "tokenizer": tokenizer}
+            arguments["mlm"] = False
+        # The Seq2Seq collator pads to max_length and never truncates, so a longer row is invalid.
+        elif width and all(row.length <= width for row in case.examples):
+            arguments |= {"padding": "max_length", "max_length": width}
+        return given | {"tokenizer": {"pad_token_id": pad, "padding_side": chosen.padding_side}}
 
 
 TARGET = BuiltIn(

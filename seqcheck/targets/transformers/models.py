@@ -9,22 +9,21 @@ from typing import Any
 
 from seqcheck.core.case import Case, Example, Value
 from seqcheck.core.errors import BadSetting, Unsupported, unknown
-from seqcheck.core.observation import Crash, Encoding, Observation, Recipe
+from seqcheck.core.observation import Crash, Observation, Recipe
 from seqcheck.core.options import Options, option
-from seqcheck.core.policy import Policy
 from seqcheck.core.probes import PACKED, PADDED, LogitProbe, LossProbe
 from seqcheck.core.spec import Inputs, Observes, Refusal, RunsIn, TargetSpec
-from seqcheck.stand_ins.cpu_patches import FLASH_KERNELS
+from seqcheck.stand_ins import cpu_patches
 from seqcheck.stand_ins.flash_attention_kernels import use_plain_flash_kernels
 from seqcheck.stand_ins.reuse import as_if_first
 from seqcheck.targets.driver import BuiltIn, Job, at_least, versions
 from seqcheck.targets.recipe import RecipeDriver, Record
 from seqcheck.targets.trainer.attention import FLASH
 from seqcheck.targets.transformers.probing import as_inputs, probe_logits, probe_loss, random_model
+from seqcheck.targets.whole_batches import plain_rows
 from seqcheck.tiny.architectures import causal_types, shrunk
 from seqcheck.tiny.config_sizes import modeling_source
-from seqcheck.trace.rows import Row, token_rows
-from seqcheck.trace.source import Source
+from seqcheck.trace.rows import Row
 
 TINY = "each model is tiny, with random weights, and has no dropout or auxiliary loss"
 FALLBACKS = (
@@ -57,7 +56,8 @@ def run_model(
 ) -> None:
     """It records a `probe`: what `probe_logits` or `probe_loss` measured."""
     record("building", None)  # A model may refuse an attention backend, or a kind of boundary.
-    model, documents = random_model(architecture, attention), [row["input_ids"] for row in rows]
+    model = random_model(architecture, attention)
+    documents = [row["input_ids"] for row in rows]
     if accumulation:
         record("built", None)
         record("probe", probe_loss(model, rows, accumulation))
@@ -72,7 +72,7 @@ def run_model(
 
 
 def rows_of(examples: tuple[Example, ...]) -> list[Row]:
-    return token_rows(Source(Case(examples=examples), Encoding(), Policy()))
+    return plain_rows(Case(examples=examples))
 
 
 def has_flash_path(architecture: str) -> bool:
@@ -116,8 +116,9 @@ def _batches(flash: bool) -> Iterator[dict[str, Value]]:
         yield {"boundaries": kind}
     for steps in (1, 2):
         yield {"boundaries": "right_padding", "gradient_accumulation_steps": steps}
-    for kind in ("position_ids", "all") if flash else ():
-        yield {"boundaries": kind, "attn_implementation": FLASH}
+    if flash:
+        for kind in ("position_ids", "all"):
+            yield {"boundaries": kind, "attn_implementation": FLASH}
 
 
 class Models(RecipeDriver):
@@ -131,9 +132,8 @@ class Models(RecipeDriver):
             raise BadSetting(*unknown("model_type", str(chosen), types).args)
         # transformers has fetched its kernels through one function since 4.56.0.
         flash = at_least("transformers", "4.56.0")
-        self.setup = [Recipe.of(use_plain_flash_kernels)] if flash else []
-        for step in self.setup:
-            step()
+        if flash:
+            use_plain_flash_kernels()
         cases = tuple(
             Case(examples=EXAMPLES, options={"model_type": model_type, **batch})
             for model_type in ([chosen] if chosen else types)
@@ -149,7 +149,7 @@ class Models(RecipeDriver):
             max_examples=len(cases),
             slow=True,
             versions=versions("transformers", "accelerate", "torch"),
-            stand_ins=(TINY, FALLBACKS, *([FLASH_KERNELS] if flash else [])),
+            stand_ins=(TINY, FALLBACKS, *([cpu_patches.FLASH_KERNELS] if flash else [])),
         )
 
     def observe(self, case: Case, rank: int = 0) -> Observation:
@@ -172,13 +172,11 @@ class Models(RecipeDriver):
             boundaries=list(PACKED.get(kind, [kind])) if kind else [],
             accumulation=chosen.gradient_accumulation_steps,
         )
-        return Observation(), recipe.after(*self.setup)
+        return Observation(), recipe.after(*cpu_patches.setup(self.spec.stand_ins))
 
     def finish(self, case: Case, seen: Observation, others: dict[str, list[Any]]) -> None:
-        given, model_type = (
-            self.plan(case)[1].arguments,
-            str(case.options.get("model_type", "llama")),
-        )
+        given = self.plan(case)[1].arguments
+        model_type = str(case.options.get("model_type", "llama"))
         for measured in others["probe"]:
             if given["accumulation"]:
                 seen.probe = LossProbe(model_type=model_type, **measured)

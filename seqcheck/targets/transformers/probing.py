@@ -9,7 +9,7 @@ from typing import Any
 
 from seqcheck.core.probes import LOGIT_SHARE
 from seqcheck.targets.trainer.recipe import silence
-from seqcheck.tiny.models import VOCABULARY, model_of_type
+from seqcheck.tiny.models import VOCABULARY, fixed_seed, model_of_type
 from seqcheck.trace.vocabulary import FIRST_TRACED, IGNORE, OTHER_PAD, PAD
 
 Documents = list[list[int]]
@@ -21,8 +21,7 @@ def random_model(architecture: str, attention: str) -> Any:
     import torch
 
     flash = attention.startswith("flash")
-    with torch.random.fork_rng(devices=[]), torch.no_grad():
-        torch.default_generator.manual_seed(0)
+    with fixed_seed(), torch.no_grad():
         model = model_of_type("sdpa" if flash else attention, **json.loads(architecture))
         for weight in model.parameters():
             if weight.ndim > 1:
@@ -43,7 +42,8 @@ def as_inputs(model: Any, documents: Documents, boundaries: list[str], pad: int 
 
     lengths = list(map(len, documents))
     if {"right_padding", "left_padding"} & {*boundaries}:
-        width, left = max(lengths), "left_padding" in boundaries
+        width = max(lengths)
+        left = "left_padding" in boundaries
         starts = [(row, width - n if left else 0) for row, n in enumerate(lengths)]
         ids = torch.full((len(documents), width), pad)
         mask = torch.zeros_like(ids)
@@ -90,7 +90,8 @@ def is_rounding(errors: list[list[float]]) -> bool:
 
 def against_alone(model: Any, documents: Documents, boundaries: list[str]) -> list[list[float]]:
     if not boundaries:  # A causal model gives a document's start the same logits without its end.
-        start, other = documents[0][:-2], [*documents[0][:-2], OTHER_PAD, OTHER_PAD]
+        start = documents[0][:-2]
+        other = [*documents[0][:-2], OTHER_PAD, OTHER_PAD]
         found, due = (logits_of(model, [each], [])[0] for each in (documents[0], other))
         return differences([found], [due[: len(start)]])
     own = [kind for kind in boundaries if kind == "position_ids" or kind.endswith("padding")]
@@ -135,7 +136,9 @@ def trainer_step(model: Any, batches: list[dict[str, Any]]) -> tuple[Any, int | 
     import transformers
 
     # With no learning rate, the next case gets the same weights.
-    optimizer, gradients, counts = torch.optim.SGD(model.parameters(), lr=0), [], []
+    optimizer = torch.optim.SGD(model.parameters(), lr=0)
+    gradients = []
+    counts = []
     optimizer.register_step_pre_hook(lambda *_: gradients.append(flat_gradient(model)))
     hook = model.register_forward_pre_hook(
         lambda _, __, given: counts.append(given.get("num_items_in_batch")), with_kwargs=True

@@ -13,7 +13,9 @@ def _says(role: Role, form: Form = "text", length: int = 2) -> Segment:
     return Segment(role, length, role == "assistant", form)
 
 
-USER, ANSWER, RESULT = _says("user"), _says("assistant"), _says("tool")
+USER = _says("user")
+ANSWER = _says("assistant")
+RESULT = _says("tool")
 _OPENINGS = [(), (_says("system"),), (_says("system", "parts"),), (_says("system", length=0),)]
 _QUESTIONS = [USER, _says("user", "parts"), _says("user", "spaced"), _says("user", length=0)]
 _FORMS: tuple[Form, ...] = ("text", "parts", "spaced", "reasoning", "think block", "think end")
@@ -60,7 +62,9 @@ def conversations(*, crossed: bool) -> tuple[Example, ...]:
 
 def as_record(example: Example, reasoning_key: str, *, all_parts: bool) -> dict[str, Any]:
     """Its `messages`, in which no word is used twice, and its `tools` if it calls any."""
-    numbers, names, waiting = count(), list[str](), list[dict[str, str]]()
+    numbers = count()
+    names = list[str]()
+    waiting = list[dict[str, str]]()
 
     def words(length: int) -> str:
         return " ".join(f"w{next(numbers)}" for _ in range(length))
@@ -73,7 +77,8 @@ def as_record(example: Example, reasoning_key: str, *, all_parts: bool) -> dict[
         return {"id": waiting[-1]["tool_call_id"], "type": "function", "function": function}
 
     def message(segment: Segment) -> Message:
-        form, made = segment.form, dict[str, Any](role=segment.role)
+        form = segment.form
+        made = dict[str, Any](role=segment.role)
         if form in ("reasoning", "reasoned call"):
             made[reasoning_key] = words(2)
         opening = {"think block": "<think>\n", "think end": ""}.get(form)

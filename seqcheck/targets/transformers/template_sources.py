@@ -88,7 +88,8 @@ def _without_tokenizer(name: str, text: str, for_inference: str | None = None) -
         raise BadSetting(f"The template {name} is empty.")
     probe = _probe()
     probe.chat_template = text
-    needs_parts, after = _needs_parts(name, probe), after_an_answer(probe)
+    needs_parts = _needs_parts(name, probe)
+    after = after_an_answer(probe)
     # Some are put together from the role's name, so the source does not spell them out.
     roles = [f"<|{role}|>" for role in ("system", "user", "assistant", "tool") if "<|" in text]
     tags = list(dict.fromkeys([*_TAG.findall(text + after), *roles, "<think>", "</think>"]))

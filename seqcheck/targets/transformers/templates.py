@@ -91,13 +91,12 @@ def run_template(
 
 def _ways(text: str, *, every: bool) -> Iterator[dict[str, Value]]:
     """In a sweep, each template is trained in the one way that masks the most."""
-    if every or not template_sources.marks_answers(text):
+    marks_answers = template_sources.marks_answers(text)
+    if every or not marks_answers:
         yield {}
     if every:
         yield {"format": "messages"}
-    if template_sources.marks_answers(text) or (
-        every and template_sources.has_training_variant(text)
-    ):
+    if marks_answers or (every and template_sources.has_training_variant(text)):
         yield {"format": "messages", "assistant_only_loss": True}
 
 
@@ -144,9 +143,10 @@ class Templates(RecipeDriver):
             as_record(example, template.reasoning_key, all_parts=template.needs_parts)
             for example in case.examples
         ]
-        for row in rows if chosen.format == SPLIT else ():
-            *row["prompt"], last = row.pop("messages")
-            row["completion"] = [last]
+        if chosen.format == SPLIT:
+            for row in rows:
+                *row["prompt"], last = row.pop("messages")
+                row["completion"] = [last]
         recipe = Recipe.of(
             run_template, source=template.source, rows=rows, only_answers=chosen.assistant_only_loss
         )
@@ -159,8 +159,10 @@ class Templates(RecipeDriver):
                 message = f"{NEEDS_PROCESSOR} {seen.crash.message}"
                 seen.crash = replace(seen.crash, message=message, refusal=True)
             return
-        (trainer,), given = others["trainer"], self.plan(case)[1].arguments
-        tokenizer, swapped = trainer.processing_class, getattr(trainer, "chat_template", None)
+        (trainer,) = others["trainer"]
+        given = self.plan(case)[1].arguments
+        tokenizer = trainer.processing_class
+        swapped = getattr(trainer, "chat_template", None)
         is_real = isinstance(given["source"], str)
         stops = stop_ids(
             tokenizer, *(template_sources.stop_settings(given["source"]) if is_real else ())
@@ -175,7 +177,8 @@ class Templates(RecipeDriver):
         reader = ChatReader(tokenizer, swapped, endings, masking)
         for made in others["chat"]:
             row = given["rows"][made["row"]]
-            prompt, answer = row.get("prompt", []), row.get("completion") or row["messages"]
+            prompt = row.get("prompt", [])
+            answer = row.get("completion") or row["messages"]
             trained = [label != IGNORE for label in made["labels"]]
             chat = reader.read(made["row"], row, prompt, answer, made["input_ids"], trained)
             seen.chats.append(chat)

@@ -26,8 +26,10 @@ from seqcheck.targets.user.parameters import (
     arguments,
     naming_options,
     policy_of,
+    settable,
 )
 from seqcheck.targets.user.rows import COLUMN, RowForm
+from seqcheck.tiny.models import tiny_tokenizer
 from seqcheck.trace.rows import Row
 from seqcheck.trace.source import Source
 from seqcheck.trace.vocabulary import EOS
@@ -71,7 +73,8 @@ class Conventions:
 
 class CollatorDriver:
     def __init__(self, target: Target, job: Job) -> None:
-        self.target, self.packs = target, target.kind == "packer"
+        self.target = target
+        self.packs = target.kind == "packer"
         self.kind: Kind = "preference" if target.kind == "preference" else "sft"
         self.is_factory = _is_factory(target, job)
         self.parameters = _parameters(target, job, given=0 if self.is_factory else 1)
@@ -96,15 +99,8 @@ class CollatorDriver:
         ):
             ours.append(flag("ends_with_eos"))
         columns = [name for name in job.settings if name.startswith(COLUMN)]
-        fixed_only = (
-            *KEY_OPTIONS,
-            "row",
-            "first_label_live",
-            "masks_prompts",
-            "ignore_index",
-            *columns,
-        )
-        ours += [Option(n, (None,), open=True) for n in fixed_only if n not in self.parameters]
+        fixed_only = (*KEY_OPTIONS, "row", "first_label_live", "masks_prompts", "ignore_index")
+        ours += settable(name for name in (*fixed_only, *columns) if name not in self.parameters)
         ours += naming_options(job.settings, OF_COLLATORS)
         if "eos_token_id" not in names:
             ours.append(Option("eos_token_id", (None,), size=True))
@@ -120,7 +116,8 @@ class CollatorDriver:
         return self.parameters.understood(self.spec.values(case or Case(examples=())))
 
     def encoding(self, values: Mapping[str, Value]) -> Encoding:
-        chosen, learned = CollatorOptions.of(values), self.learned
+        chosen = CollatorOptions.of(values)
+        learned = self.learned
         eos = chosen.eos_token_id if isinstance(chosen.eos_token_id, int) else EOS
         pad = chosen.pad_token_id if isinstance(chosen.pad_token_id, int) else eos
         ends = chosen.ends_with_eos
@@ -138,7 +135,8 @@ class CollatorDriver:
 
     def observe(self, case: Case, rank: int = 0) -> Observation:
         seen = self._called(case)
-        limit, crash = seen.policy.limit, seen.crash
+        limit = seen.policy.limit
+        crash = seen.crash
         if crash is None or not crash.deliberate:
             return seen
         is_long = max(_lengths(case, seen), default=0) > (limit or LONGEST_PROBE)
@@ -151,8 +149,10 @@ class CollatorDriver:
         return seen
 
     def _called(self, case: Case, *, without_overlong: bool = False) -> Observation:
-        values, form = self._values(case), self.learned.form
-        encoding, policy = self.encoding(values), policy_of(self.target, values, case.declared)
+        values = self._values(case)
+        form = self.learned.form
+        encoding = self.encoding(values)
+        policy = policy_of(self.target, values, case.declared)
         if self.learned.keeps_eos and policy.truncation_mode == "keep_start":
             policy = replace(policy, keeps_eos=True)
         seen = Observation(policy=policy, encoding=encoding)
@@ -191,14 +191,16 @@ class CollatorDriver:
         filled = self.parameters.pick(required | arguments(values) | ids)
         if "tokenizer" in self.parameters:
             filled |= self.parameters.pick({"tokenizer": _tokenizer(**ids)})
-        self._arguments, self._rows = filled, None
+        self._arguments = filled
+        self._rows = None
         function = partial(self.target.function, **filled)
         if self.is_factory:
             function = self._made_by(function)
 
         def call(rows: list[Row]) -> Any:
-            for row in rows if not all(map(_is_plain, rows[:1])) else ():
-                self._row_memory |= {address for address, _ in Snapshot.of(row).storage.values()}
+            if rows and _holds_arrays(rows[0]):
+                for row in rows:
+                    self._row_memory.update(at for at, _ in Snapshot.of(row).storage.values())
             self._rows = self.learned.form.typed(rows)
             output = function(self._rows)
             return self._all_packs(output, most_packs) if self.packs else output
@@ -237,15 +239,18 @@ class CollatorDriver:
         return [self._snapshot(encoding, each) for each in (output if self.packs else [output])]
 
     def _snapshot(self, encoding: Encoding, output: Any) -> Snapshot:
-        members, names = outputs.members(output, pairs=self.kind != "sft"), self.learned.names
+        members = outputs.members(output, pairs=self.kind != "sft")
+        names = self.learned.names
         named = {key: value for key, value in members.items() if key not in names}
         named |= {names[key]: value for key, value in members.items() if key in names}
         snapshot = Snapshot.of(outputs.with_masks(named, names.values(), encoding.pad_ids))
         if (ignored := self.learned.form.ignore_index) != IGNORE:
             for array in (a for a in snapshot.arrays.values() if a.dtype.kind == "i"):
                 # The two change places, since -100 is then a target like any other.
-                theirs, ours = array == ignored, array == IGNORE
-                array[theirs], array[ours] = IGNORE, ignored
+                theirs = array == ignored
+                ours = array == IGNORE
+                array[theirs] = IGNORE
+                array[ours] = ignored
         for key in self.learned.batched_keys & snapshot.arrays.keys():
             if snapshot.arrays[key].ndim < 2 and snapshot.arrays[key].size:
                 del snapshot.arrays[key]
@@ -262,12 +267,13 @@ def _lengths(case: Case, seen: Observation) -> list[int]:
     return [max(len(side.tokens) for side in sides) for sides in given]
 
 
-def _is_plain(row: Row) -> bool:
-    return not any(hasattr(value, "shape") for value in row.values())
+def _holds_arrays(row: Row) -> bool:
+    return any(hasattr(value, "shape") for value in row.values())
 
 
 def _parameters(target: Target, job: Job, given: int = 0) -> Parameters:
-    parameters, settings = Parameters(target.function, given), {**target.options, **job.settings}
+    parameters = Parameters(target.function, given)
+    settings = {**target.options, **job.settings}
     parameters.recognising(OF_COLLATORS, settings)
     if target.kind == "packer" and not parameters.has_meaning("max_length"):
         # Of `fn(rows, n)`, the second can only be the limit.
@@ -285,8 +291,7 @@ def _is_factory(target: Target, job: Job) -> bool:
     parameters = _parameters(target, job)
     if not parameters.positional:
         return not parameters.variadic or inspect.isclass(target.function)
-    first, known = parameters.positional[0], {*OF_COLLATORS, *target.options, *job.settings}
-    return first not in parameters.required() or first in known
+    return not parameters.first_takes_rows({*OF_COLLATORS, *target.options, *job.settings})
 
 
 def _tokenizer(pad_token_id: int, eos_token_id: int) -> Any:
@@ -294,6 +299,4 @@ def _tokenizer(pad_token_id: int, eos_token_id: int) -> Any:
         raise CannotCheck(
             "The target takes a tokenizer, which needs transformers. Install seqcheck's [hf] extra."
         )
-    from seqcheck.tiny.models import tiny_tokenizer
-
     return tiny_tokenizer(pad_token_id=pad_token_id, eos_token_id=eos_token_id)

@@ -31,7 +31,8 @@ def constants_of(*roots: Any) -> tuple[int, ...]:
 
 def reachable(*roots: Any) -> list[Any]:
     """What they refer to, breadth first. Installed code is entered only in a root's own module."""
-    values, visited = list(roots), set[int]()
+    values = list(roots)
+    visited = set[int]()
     code = (root.func if isinstance(root, partial) else root for root in roots)
     homes = {_module_of(root) for root in code if not isinstance(root, dict)} - {None, builtins}
     for value in values:
@@ -58,7 +59,8 @@ def _module_of(value: Any) -> ModuleType | None:
 
 def _is_installed(value: Any) -> bool:
     module = _module_of(value)
-    name, file = getattr(module, "__name__", ""), getattr(module, "__file__", None)
+    name = getattr(module, "__name__", "")
+    file = getattr(module, "__file__", None)
     return name.partition(".")[0] in ("builtins", "seqcheck") or str(file).startswith(_INSTALLED)
 
 
@@ -92,7 +94,9 @@ def _parts(value: Any) -> Iterator[Any]:
 
 
 def _in_slots(value: Any) -> Iterator[Any]:
-    for base in () if inspect.isclass(value) else type(value).__mro__:
+    if inspect.isclass(value):
+        return
+    for base in type(value).__mro__:
         for slot in filter(inspect.ismemberdescriptor, vars(base).values()):
             with suppress(AttributeError):  # It is empty.
                 yield slot.__get__(value)
@@ -100,7 +104,8 @@ def _in_slots(value: Any) -> Iterator[Any]:
 
 def _named_by(function: FunctionType) -> Iterator[Any]:
     """Its closure, the globals that it names, and those attributes of the modules among them."""
-    codes, names = [function.__code__], list[str]()
+    codes = [function.__code__]
+    names = list[str]()
     for code in codes:
         names += code.co_names
         codes += [constant for constant in code.co_consts if isinstance(constant, CodeType)]

@@ -17,10 +17,9 @@ from seqcheck.reference.arguments import Batch, returned
 from seqcheck.stand_ins.device import has_gpu_tensor
 from seqcheck.targets.driver import Job, catching_crash
 from seqcheck.targets.packed_params import with_params_as_fields
-from seqcheck.targets.target import Target
+from seqcheck.targets.target import Target, setup_once
 from seqcheck.targets.user.constants import constants_of
-from seqcheck.targets.user.libraries import imported_versions
-from seqcheck.targets.user.parameters import Parameters, arguments, definition_of
+from seqcheck.targets.user.parameters import Parameters, arguments
 from seqcheck.targets.whole_batches import (
     cut_multiple,
     dealt_rows,
@@ -48,7 +47,8 @@ def _snapshot(
 
 def _without_whole_mask(shard: Snapshot, size: int) -> Snapshot:
     """Ulysses gathers the sequence for attention, so its mask may cover every shard's columns."""
-    mask, tokens = shard.arrays.get("attention_mask"), shard.arrays.get("input_ids")
+    mask = shard.arrays.get("attention_mask")
+    tokens = shard.arrays.get("input_ids")
     if size > 1 and mask is not None and tokens is not None and tokens.ndim == 2:
         whole = (len(tokens), tokens.shape[1] * size)
         if mask.shape == whole:
@@ -67,7 +67,8 @@ class SharderDriver:
     """`fn(batch, rank, world_size) -> batch`. Ranks take turns, unless it needs process groups."""
 
     def __init__(self, target: Target, job: Job) -> None:
-        self.target, self.ready = target, False
+        self.target = target
+        self.set_up = setup_once(target, job.layout)
         if job.layout.world_size != job.layout.cp * job.layout.sp:
             raise CannotCheck(f"A sharder cuts along cp or sp, so it cannot run on {job.layout}.")
         self.parameters = Parameters(target.function, given=3)
@@ -82,12 +83,11 @@ class SharderDriver:
             max_examples=100,
             process=RunsIn.RANKS if target.setup else RunsIn.ANY,
             inputs=Inputs(empty_rows=False, constants=constants_of(target.function)),
-            versions=imported_versions(target.function),
-            definition=definition_of(target.function),
         )
 
     def observe(self, case: Case, rank: int = 0) -> Observation:
-        values, size = self.spec.values(case), case.layout.world_size
+        values = self.spec.values(case)
+        size = case.layout.world_size
         chosen = SharderOptions.of(values)
         multiple = 1 if chosen.any_width else 2 * size
         batch = whole_batch(dealt_rows(case, 0, 1), multiple, packed=bool(chosen.packed))
@@ -97,9 +97,7 @@ class SharderDriver:
         seen = Observation(collated=[Snapshot.of(batch)], sharding=Sharding(cut=self.target.cut))
         filled = self.parameters.pick(arguments(values) | {"pad_token_id": 0})
         with catching_crash(seen):
-            if self.target.setup and not self.ready:
-                self.target.setup(case.layout)
-                self.ready = True
+            self.set_up()
             shard = _snapshot(
                 seen,
                 self.target.function(batch, rank, size, **filled),
@@ -120,7 +118,8 @@ class GetBatchDriver:
     """`fn(loader, layout) -> batch`, on real ranks. Only the first TP rank has a loader."""
 
     def __init__(self, target: Target, job: Job) -> None:
-        self.target, self.ready = target, False
+        self.target = target
+        self.set_up = setup_once(target, job.layout)
         self.parameters = Parameters(target.function, given=2)
         filled = ("seq_length", "micro_batch_size", "packed")
         self.parameters.require({*filled, *target.options, *job.settings})
@@ -131,13 +130,13 @@ class GetBatchDriver:
             max_examples=40,
             inputs=Inputs(longest_row=0, empty_rows=False),
             process=RunsIn.RANKS,
-            versions=imported_versions(target.function),
-            definition=definition_of(target.function),
         )
 
     def observe(self, case: Case, rank: int = 0) -> Observation:
-        layout, values = case.layout, self.spec.values(case)
-        here, packed = layout.coordinates(rank), bool(values.get("packed"))
+        layout = case.layout
+        values = self.spec.values(case)
+        here = layout.coordinates(rank)
+        packed = bool(values.get("packed"))
         rows = dealt_rows(case, here.dp, layout.dp)
         batch = megatron_style(
             whole_batch(rows, cut_multiple(layout), packed=packed, pad_documents=True)
@@ -152,9 +151,7 @@ class GetBatchDriver:
             seen.collated.append(Snapshot.of(batch))
             loader = iter([returned(batch, "pt")])
         with catching_crash(seen):
-            if self.target.setup and not self.ready:
-                self.target.setup(layout)
-                self.ready = True
+            self.set_up()
             output: Batch = self.target.function(loader, layout, **self.parameters.pick(filled))
             seen.model_input.append(_snapshot(seen, output, self.parameters.name))
         return seen

@@ -14,7 +14,7 @@ from seqcheck.targets.user.rows import LENGTH, SPELLINGS
 from seqcheck.trace.source import Source
 from seqcheck.trace.vocabulary import IGNORE
 
-_TARGETS = {"labels", "shift_labels"}
+_LABELS = {"labels", "shift_labels"}
 _LENGTHS = {
     outputs.PROMPT_LENGTHS: SPELLINGS["prompt_length"],
     outputs.COMPLETION_LENGTHS: SPELLINGS["completion_length"],
@@ -68,10 +68,13 @@ def per_token(snapshots: Sequence[Snapshot], fewer: int) -> list[PerTokenKey]:
     Lists beside tensors are left out: they are the rows themselves, passed on unpadded.
     """
     shared = set.intersection(*({*snapshot.arrays} for snapshot in snapshots))
-    first, found = snapshots[0], []
+    first = snapshots[0]
+    found = []
     for name in sorted(key for key in shared if key.endswith(TOKENS.keys) and not unnamed([key])):
+        if name.startswith("prompt_"):
+            continue
         widths = [snapshot.arrays[name].shape[-1] for snapshot in snapshots]
-        for key in unnamed(shared) if not name.startswith("prompt_") else ():
+        for key in unnamed(shared):
             if name in first.storage and key not in first.storage:
                 continue
             shapes = [snapshot.arrays[key].shape for snapshot in snapshots]
@@ -115,8 +118,9 @@ def _roles(arrays: Mapping[str, Array], source: Source) -> dict[str, str]:
     for key in others:
         array = arrays[key]
         if key in holders:
-            if key not in roles.values() and array.shape == tokens.shape:
-                roles |= {} if roles.keys() & _TARGETS else {"labels": key}
+            is_free = key not in roles.values() and not roles.keys() & _LABELS
+            if is_free and array.shape == tokens.shape:
+                roles["labels"] = key
         elif field := spelt.get(key):
             if field.per == "batch" or array.size >= tokens.size:
                 roles.setdefault(field.name, key)
@@ -136,8 +140,9 @@ def _roles(arrays: Mapping[str, Array], source: Source) -> dict[str, str]:
             # Beside shifted targets, a length may count the last token or not.
             said = bool(roles.keys() & {"attention_mask", "shift_labels", "tokens"})
         else:
-            said = bool(roles.keys() & {*_TARGETS, *LOSS_MASK.keys})
-        roles |= {} if said else {role: key}
+            said = bool(roles.keys() & {*_LABELS, *LOSS_MASK.keys})
+        if not said:
+            roles[role] = key
     if "attention_mask" in roles:
         roles.pop(outputs.PADDING_MASK, None)
     return roles
@@ -149,7 +154,8 @@ def _with_shift(
     """`labels` is unshifted beside `input_ids`, and shifted beside `tokens` and a `loss_mask`.
     Under any other names, the tokens say which."""
     name = "input_ids" if "input_ids" in roles else "tokens"
-    labels, tokens = arrays.get(roles.get("labels", ""), np.empty(0)), arrays[roles[name]]
+    labels = arrays.get(roles.get("labels", ""), np.empty(0))
+    tokens = arrays[roles[name]]
     is_usual = roles[name] == "input_ids" or {"tokens", "loss_mask"} <= arrays.keys()
     if "shift_labels" in roles or labels.shape != tokens.shape or labels.dtype.kind not in "iu":
         return roles
@@ -212,7 +218,8 @@ def _first_origin(array: Array, source: Source) -> int:
 
 def _mask_role(mask: Array, tokens: Array, source: Source) -> str:
     origins = source.origin(tokens)
-    on_tokens, supervised = mask[origins >= 0], source.supervised[origins[origins >= 0]]
+    on_tokens = mask[origins >= 0]
+    supervised = source.supervised[origins[origins >= 0]]
     if on_tokens.all():
         return "attention_mask"
     if not on_tokens.any():

@@ -33,6 +33,13 @@ def imported_versions(function: Callable[..., Any]) -> dict[str, str]:
     return versions(*names)
 
 
+def definition_of(function: Callable[..., Any]) -> str:
+    """`file.py:name` of a top-level function or class. One that is made by a call has none."""
+    name = getattr(function, "__qualname__", "<an instance or a partial>")
+    file = getattr(sys.modules.get(getattr(function, "__module__", "")), "__file__", None)
+    return f"{Path(os.path.relpath(file)).as_posix()}:{name}" if file and "<" not in name else ""
+
+
 def uses_torch(function: Callable[..., Any]) -> bool:
     """Whether its module imports torch or a trainer library, or uses another of its author's that
     does. The source is read, so the answer does not depend on what else has been imported."""

@@ -19,14 +19,13 @@ from seqcheck.targets.collator_calls import in_container
 from seqcheck.targets.driver import Job, catching_crash, seed_globally
 from seqcheck.targets.target import Target
 from seqcheck.targets.user import outputs
-from seqcheck.targets.user.libraries import imported_versions
 from seqcheck.targets.user.parameters import (
     Parameters,
     arguments,
-    definition_of,
     is_wrong_call,
     naming_options,
     policy_of,
+    settable,
     wrong_call,
 )
 from seqcheck.targets.user.rows import COLUMN, RowForm, content_of
@@ -58,7 +57,8 @@ class LoaderDriver:
     """Ranks take turns. One that is not told its rank asks torch.distributed, on real ranks."""
 
     def __init__(self, target: Target, job: Job) -> None:
-        self.target, layout = target, job.layout
+        self.target = target
+        layout = job.layout
         if layout.world_size != layout.dp:
             raise CannotCheck(f"A loader deals along dp, so it cannot run on {layout}.")
         self.parameters = parameters = loader_parameters(target, job.settings)
@@ -77,8 +77,9 @@ class LoaderDriver:
             drops = parameters.named["drop_last"].default is True
             ours.append(Option("drop_last", (True,), open=True) if drops else flag("drop_last"))
         ours += naming_options(job.settings, OF_LOADERS)
-        ours += [Option(name, (None,), open=True) for name in job.settings if COLUMN in name]
-        self.form, self.has_equal_rows = RowForm.declared("sft", job.settings), False
+        ours += settable(name for name in job.settings if COLUMN in name)
+        self.form = RowForm.declared("sft", job.settings)
+        self.has_equal_rows = False
         on_ranks = layout.dp > 1 and "rank" not in parameters
         self.spec = TargetSpec(
             options=parameters.options(target, ours, OF_LOADERS.keys() - job.settings.keys()),
@@ -91,8 +92,6 @@ class LoaderDriver:
             ),
             max_examples=60,
             process=RunsIn.RANKS if on_ranks else RunsIn.ANY,
-            versions=imported_versions(target.function),
-            definition=definition_of(target.function),
             readings=tuple(parameters.described()),
         )
         fixed, declared = self.spec.fix(job.settings)
@@ -123,11 +122,13 @@ class LoaderDriver:
         if first is None or crash is None or first.refusal:
             return
         form = self.form
-        for self.has_equal_rows, container in ((False, "tensor"), (True, "tensor"), (True, "list")):
+        for equal_rows, container in ((False, "tensor"), (True, "tensor"), (True, "list")):
+            self.has_equal_rows = equal_rows
             self.form = replace(form, container=container)
             if self._observe(self._probe, rank).crash is None:
                 return
-        self.form, self.has_equal_rows = form, False
+        self.form = form
+        self.has_equal_rows = False
         if is_wrong_call(crash) or crash.error == "KeyError":
             advice = (
                 "Say which parameter is which with --set rank_parameter=NAME and the like, or what "
@@ -142,7 +143,8 @@ class LoaderDriver:
             policy = replace(policy, dp_tail="either" if policy.allows_tail("repeat") else "drop")
         batch_size = values.get("batch_size")
         step_size = batch_size * case.layout.dp if type(batch_size) is int else 0
-        seen, read = Observation(policy=policy), list[dict[str, Any]]()
+        seen = Observation(policy=policy)
+        read = list[dict[str, Any]]()
         size = sum(example.copies for example in case.examples)
         lengths = [_EQUAL_LENGTH if self.has_equal_rows else 2 + 7 * i % 5 for i in range(size)]
         examples = tuple(Example(completion=length) for length in lengths)
@@ -166,8 +168,8 @@ class LoaderDriver:
             each["batches"] = tuple(_examples_in(batch, source) for batch in each["batches"])
         passes = [LoaderPass(**each) for each in read]
         indices = {index for seen_pass in passes for batch in seen_pass.batches for index in batch}
-        for index in sorted(indices.difference(range(size)))[:1]:
-            message = f"It gave the index {index}, and the dataset has {size} examples."
+        if outside := indices.difference(range(size)):
+            message = f"It gave the index {min(outside)}, and the dataset has {size} examples."
             seen.crash = seen.crash or Crash(message=message, cause="index out of range")
         shuffles = values.get("shuffle", "seed" in self.parameters) is True
         shuffles &= bool(passes) and len(passes[0].batches) >= ENOUGH_BATCHES

@@ -19,6 +19,7 @@ from seqcheck.targets.target import TAKE_ROWS, Target
 from seqcheck.targets.user.libraries import is_users, users_file
 from seqcheck.targets.user.loader import loader_parameters
 from seqcheck.targets.user.parameters import OF_COLLATORS, Parameters
+from seqcheck.tiny.models import tiny_tokenizer
 
 
 def is_file(place: str) -> bool:
@@ -82,7 +83,8 @@ def _prefer_modules_in(root: Path) -> None:
     if _Beside not in sys.meta_path:
         sys.meta_path.insert(0, _Beside)
     for name in list(sys.modules):
-        file, top = users_file(name), name.partition(".")[0]
+        file = users_file(name)
+        top = name.partition(".")[0]
         if file and top != "__main__" and (beside := _Beside.find_spec(top)):
             home = Path(str(beside.origin))
             home = home.parent if beside.submodule_search_locations else home
@@ -146,6 +148,4 @@ def import_ahead(target: Target) -> None:
         if target.kind not in (*TAKE_ROWS, "rollout"):
             importlib.import_module("torch")
         elif "tokenizer" in Parameters(target.function).recognising(OF_COLLATORS, {}):
-            from seqcheck.tiny.models import tiny_tokenizer
-
             tiny_tokenizer()

@@ -13,8 +13,11 @@ from seqcheck.core.observation import Array, Snapshot
 from seqcheck.core.policy import Policy
 from seqcheck.trace.grid import Misaligned, read
 
-LENGTHS, LEFT_LENGTHS, DOCUMENT_LENGTHS = "lengths", "left_lengths", "document_lengths"
-PROMPT_LENGTHS, COMPLETION_LENGTHS = "prompt_lengths", "completion_lengths"
+LENGTHS = "lengths"
+LEFT_LENGTHS = "left_lengths"
+DOCUMENT_LENGTHS = "document_lengths"
+PROMPT_LENGTHS = "prompt_lengths"
+COMPLETION_LENGTHS = "completion_lengths"
 PADDING_MASK = "padding_mask"
 """These say what a mask or `cu_seqlens` would. `LEFT_LENGTHS` goes with padding on the left."""
 MASKS = (LENGTHS, LEFT_LENGTHS, PADDING_MASK, PROMPT_LENGTHS, COMPLETION_LENGTHS)
@@ -71,8 +74,10 @@ def with_masks(
             batch[CU_SEQLENS.name] = _offsets(batch[DOCUMENT_LENGTHS])
             del batch[DOCUMENT_LENGTHS]
     given = Snapshot.of({key: batch.get(key) for key in learned if key.endswith(MASKS)}).arrays
-    used = set()
-    for key in [key for key in batch if key.endswith(TOKENS.keys)] if given else ():
+    if not given:
+        return batch
+    used: set[str] = set()
+    for key in [key for key in batch if key.endswith(TOKENS.keys)]:
         side = key.removesuffix("input_ids").removesuffix("tokens")
         own = {name.removeprefix(side): batch[name] for name in batch if name.startswith(side)}
         found = {n: side + n if side + n in given else n for n in MASKS}
@@ -80,7 +85,8 @@ def with_masks(
         with suppress(Misaligned, ValueError):
             made = _masks(own, {name: given[key] for name, key in found.items()}, pad_ids)
             batch |= {side + name: mask for name, mask in made.items()}
-            used |= {*found.values()} if made else set()
+            if made:
+                used.update(found.values())
     return {key: value for key, value in batch.items() if key not in used}
 
 
@@ -97,7 +103,8 @@ def _masks(
 ) -> dict[str, Any]:
     (grid,) = read(Snapshot.of(batch), Policy())
     rows, width = grid.tokens.shape
-    columns, made = np.arange(width), {}
+    columns = np.arange(width)
+    made = {}
     if PADDING_MASK in given:
         made["attention_mask"] = given[PADDING_MASK] == 0
     for name, places in ((LENGTHS, columns), (LEFT_LENGTHS, columns[::-1])):

@@ -1,14 +1,12 @@
 """Reads a callable's signature: which of its parameters seqcheck fills, and with what values."""
 
 import inspect
-import os
 import re
-import sys
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import fields, replace
 from enum import Enum
 from inspect import Parameter
-from pathlib import Path
 from typing import Any, Self
 
 from seqcheck.core import options
@@ -108,6 +106,11 @@ class Parameters:
     def required(self) -> list[str]:
         return [name for name, p in self.named.items() if p.default is p.empty]
 
+    def first_takes_rows(self, known: Collection[str]) -> bool:
+        """Return whether the first parameter is required, and has none of the `known` names."""
+        first = next(iter(self.positional), None)
+        return first in self.required() and first not in known
+
     def require(self, fillable: Collection[str], advice: str = "") -> None:
         for name in self.required():
             if name not in fillable:
@@ -121,13 +124,13 @@ class Parameters:
                 )
 
     def pick(self, values: Mapping[str, Any]) -> dict[str, Any]:
-        named = ((name, value) for name, value in values.items() if name in self.named)
-        return {
-            self.named[name].name: self._given.get((name, repr(value)), value)
-            if self._given
-            else value
-            for name, value in named
-        }
+        picked = {}
+        for name, value in values.items():
+            if name in self.named:
+                if self._given:
+                    value = self._given.get((name, repr(value)), value)
+                picked[self.named[name].name] = value
+        return picked
 
     def known_options(self) -> list[Option]:
         """The options that parameters of these names ask for. None is passed only where allowed."""
@@ -194,10 +197,14 @@ def _is_called(parameter: Parameter, spelling: str, ours: str) -> bool:
     return bool(re.fullmatch(spelling, parameter.name)) and not (is_number and other)
 
 
+def settable(names: Iterable[str]) -> list[Option]:
+    """Return options of these names that the search leaves at None, and `--set` may change."""
+    return [Option(name, (None,), open=True) for name in names]
+
+
 def naming_options(settings: Mapping[str, Value], spellings: Collection[str]) -> list[Option]:
     """The settings that say which parameter is which, as options that a spec then accepts."""
-    names = [name + PARAMETER for name in spellings]
-    return [Option(name, (None,), open=True) for name in names if name in settings]
+    return settable(name + PARAMETER for name in spellings if name + PARAMETER in settings)
 
 
 def is_wrong_call(crash: Crash) -> bool:
@@ -214,13 +221,6 @@ def wrong_call(call: str, crash: Crash, advice: str) -> CannotCheck:
     )
 
 
-def definition_of(function: Callable[..., Any]) -> str:
-    """`file.py:name` of a top-level function or class. One that is made by a call has none."""
-    name = getattr(function, "__qualname__", "<an instance or a partial>")
-    file = getattr(sys.modules.get(getattr(function, "__module__", "")), "__file__", None)
-    return f"{Path(os.path.relpath(file)).as_posix()}:{name}" if file and "<" not in name else ""
-
-
 def arguments(values: Mapping[str, Value]) -> dict[str, Any]:
     return {name: value for name, value in values.items() if value != UNSET}
 
@@ -230,8 +230,6 @@ def policy_of(target: Target, values: Mapping[str, Value], declared: Mapping[str
     policy = target.policy
     for name, value in {**arguments(values), **declared}.items():
         if name in {field.name for field in fields(Policy)}:
-            try:
+            with suppress(ValueError):
                 policy = policy.declaring({name: value})
-            except ValueError:
-                continue
     return policy

@@ -25,10 +25,8 @@ from seqcheck.targets.user.collator import (
     Conventions,
 )
 from seqcheck.targets.user.constants import constants_of
-from seqcheck.targets.user.libraries import imported_versions
 from seqcheck.targets.user.parameters import (
     DEFAULT_MAX_LENGTH,
-    definition_of,
     is_wrong_call,
     wrong_call,
 )
@@ -56,7 +54,8 @@ class ProbedCollator(CollatorDriver):
         template = Case(examples=(), kind=self.kind, options=fixed, declared=declared)
         self._may_convert = CONTAINER.name not in {*fixed, *target.options}
         self._learn(template.without(CONTAINER.name), fixed.get(CONTAINER.name))
-        self._through, learned = None, self.learned
+        self._through = None
+        learned = self.learned
         options = self.spec.options
         if self._may_convert and learned.form.container != "list":
             only = replace(CONTAINER, choices=(learned.form.container,), open=True)
@@ -77,8 +76,6 @@ class ProbedCollator(CollatorDriver):
                     sorted({t for t in ids if type(t) is int and t >= FIRST_TRACED})
                 ),
             ),
-            versions=imported_versions(target.function),
-            definition=definition_of(target.function),
             per_token_keys=tuple(dict.fromkeys(self._per_token_keys)),
             readings=(*self.parameters.described(), *learned.form.described(), *self._read_as()),
         )
@@ -123,7 +120,8 @@ class ProbedCollator(CollatorDriver):
             if own.name in self.target.options and own.name not in case.options:
                 for value in own.choices[1:_MOST_PROBED_VALUES]:
                     self._find_per_token_keys(case.with_options({own.name: value}))
-        learned, grids = self.learned, self._grids(case)
+        learned = self.learned
+        grids = self._grids(case)
         learned.batched_keys = {key for g in grids if len(g.tokens) > 1 for key in g.shapes}
         values = self._values(case)
         source = Source(case, self.encoding(values), self.target.policy)
@@ -148,7 +146,8 @@ class ProbedCollator(CollatorDriver):
         """Settle on a form of rows from which it makes a batch that can be read, and return the
         case that showed so. Returns None if it crashes by its own fault, or gives nothing."""
         case, seen = self._try(first, template)
-        taken, call = self.learned, self.call()
+        taken = self.learned
+        call = self.call()
         crash = seen.crash
         has_raised = crash and crash.error not in ("", "TimeoutError") and not crash.refusal
         # A packer that goes through a dict's keys for tokens may never fill a row.
@@ -161,18 +160,21 @@ class ProbedCollator(CollatorDriver):
                 self.learned = self.learned if self._is_right(*apart) else taken
             return case
         lacking: CannotCheck | None = None
-        for form in taken.form.others(packs=self.packs) if not self.target.prepare else ():
-            if self._may_convert or form.container == first.container:
-                try:
-                    case, other = self._try(form, template)
-                    # What a tuple's members mean is a guess, unless the batch comes out right.
-                    is_guess = len(form.columns) > len(first.columns) + 1 and form.type == "tuple"
-                    is_read = other.collated and not self._unreadable(other)
-                    if is_read and (not is_guess or self._is_right(case, other)):
-                        return case
-                except CannotCheck as error:
-                    if form.type == "dict":  # It took this form, up to a key that it lacks.
-                        lacking = lacking or error
+        for form in taken.form.others(packs=self.packs):
+            if self.target.prepare or not (self._may_convert or form.container == first.container):
+                continue
+            try:
+                case, other = self._try(form, template)
+                # What a tuple's members mean is a guess, unless the batch comes out right.
+                is_guess = len(form.columns) > len(first.columns) + 1 and form.type == "tuple"
+                is_read = other.collated and not self._unreadable(other)
+                if is_read and (not is_guess or self._is_right(case, other)):
+                    return case
+            except CannotCheck as error:
+                if (
+                    form.type == "dict"
+                ):  # The collator took this form, but read a key that it lacks.
+                    lacking = lacking or error
         self.learned = taken
         if lacking and crash and is_wrong_call(crash):
             raise lacking
@@ -193,28 +195,31 @@ class ProbedCollator(CollatorDriver):
             asks = seen.crash.error == ("AttributeError" if form.type == "object" else "KeyError")
             if not asks or form.type == "tuple" or key in form.holds or key.isdigit():
                 break
-            call, content = self.call(), rows.content_of(key, self.kind)
+            call = self.call()
+            content = rows.content_of(key, self.kind)
             case, then = self._first_output(form.with_key(key, content or "length"), template)
             if then.crash and then.crash.missing_key == key:  # It is a key of something else.
                 return self._first_output(form, template)
             if content is None:
                 raise self._lacks(key, call)
-            form, seen = self.learned.form, then
+            form = self.learned.form
+            seen = then
         if not seen.collated:
             return case, seen
         names = keys.learn(seen.collated[0], Source(case, seen.encoding, seen.policy))
         declared = {
             str(case.options[n]): role for n, role in KEY_OPTIONS.items() if n in case.options
         }
-        for key in declared.keys() - seen.collated[0].keys:
-            raise unknown("output key", key, seen.collated[0].keys)
+        if absent := declared.keys() - seen.collated[0].keys:
+            raise unknown("output key", min(absent), seen.collated[0].keys)
         names = {key: name for key, name in names.items() if name not in declared.values()}
         self.learned.names = names | declared
         return case, self.observe(case) if self.learned.names else seen
 
     def _first_output(self, form: RowForm, template: Case) -> tuple[Case, Observation]:
         self.learned = Conventions(form)
-        short, long = self._shaped(1, 2, 1), self._shaped(2, LONGEST_PROBE - 2, 3)
+        short = self._shaped(1, 2, 1)
+        long = self._shaped(2, LONGEST_PROBE - 2, 3)
         for examples in ((short, long) * (4 if self.packs else 1), (long, long), (short,)):
             seen = self.observe(case := replace(template, examples=examples))
             if seen.collated:
@@ -279,7 +284,8 @@ class ProbedCollator(CollatorDriver):
             self._per_token_keys += keys.per_token(snapshots, fewer=5)
 
     def _grids(self, case: Case) -> list[Fields]:
-        seen, grids = self.observe(case), []
+        seen = self.observe(case)
+        grids = []
         for snapshot in seen.collated:
             with suppress(Misaligned):
                 grids += read(snapshot, seen.policy)
@@ -287,16 +293,19 @@ class ProbedCollator(CollatorDriver):
 
     def _ends_in(self, eos: int, case: Case) -> bool:
         """Whether an example's last token is followed by an end token that is not mere padding."""
-        for grid in self._grids(case)[:1]:
-            tokens = grid.tokens[0]
-            ordinary = (tokens >= FIRST_TRACED) & ~np.isin(tokens, (eos, *self.learned.seen_pads))
-            for column in np.flatnonzero(ordinary & ~np.append(ordinary[1:], False)) + 1:
-                scored = grid.predicts is not None and grid.predicts[0, column - 1] == eos
-                is_there = tokens[column : column + 1].tolist() == [eos]
-                shown = is_there and grid.mask is not None and grid.mask[0, column]
-                between = is_there and ordinary[column + 1 : column + 2].any()
-                if shown or between or (scored and (grid.mask is None or grid.shifted)):
-                    return True
+        grids = self._grids(case)
+        if not grids:
+            return False
+        grid = grids[0]
+        tokens = grid.tokens[0]
+        ordinary = (tokens >= FIRST_TRACED) & ~np.isin(tokens, (eos, *self.learned.seen_pads))
+        for column in np.flatnonzero(ordinary & ~np.append(ordinary[1:], False)) + 1:
+            scored = grid.predicts is not None and grid.predicts[0, column - 1] == eos
+            is_there = tokens[column : column + 1].tolist() == [eos]
+            shown = is_there and grid.mask is not None and grid.mask[0, column]
+            between = is_there and ordinary[column + 1 : column + 2].any()
+            if shown or between or (scored and (grid.mask is None or grid.shifted)):
+                return True
         return False
 
 

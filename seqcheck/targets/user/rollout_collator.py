@@ -20,12 +20,10 @@ from seqcheck.targets.driver import Job, catching_crash
 from seqcheck.targets.rollout_matching import completion_name, matched, token_names
 from seqcheck.targets.target import Target
 from seqcheck.targets.user import outputs
-from seqcheck.targets.user.libraries import imported_versions
 from seqcheck.targets.user.parameters import (
     OF_COLLATORS,
     Parameters,
     arguments,
-    definition_of,
     is_wrong_call,
     wrong_call,
 )
@@ -63,12 +61,12 @@ class RolloutCollatorOptions(Options):
 
 class RolloutCollator:
     def __init__(self, target: Target, job: Job) -> None:
-        self.target, self.container = target, ""
+        self.target = target
+        self.container = ""
         """Whether it takes lists or tensors, once a call has shown that."""
         settings = {**target.options, **job.settings}
         whole = Parameters(target.function).recognising(OF_COLLATORS, settings)
-        first = next(iter(whole.positional), None)
-        takes_rows = first in whole.required() and first not in {*OF_COLLATORS, *settings}
+        takes_rows = whole.first_takes_rows({*OF_COLLATORS, *settings})
         self.is_factory = inspect.isclass(target.function) or not takes_rows
         self.parameters = Parameters(target.function, 0 if self.is_factory else 1)
         self.parameters.recognising(OF_COLLATORS, settings)
@@ -83,8 +81,6 @@ class RolloutCollator:
             options=self.parameters.options(target, [*ours, *sizes], ["eos_token_id"]),
             observes=Observes.ROLLOUTS | Observes.ADVANTAGES,
             inputs=Inputs(kinds=("rollout",), longest_row=0, empty_rows=False),
-            versions=imported_versions(target.function),
-            definition=definition_of(target.function),
         )
 
     def _reads_a_tool_mask(self) -> bool:
@@ -105,7 +101,7 @@ class RolloutCollator:
             return seen
         try:
             scored = matched(
-                rows_of(Snapshot.of(outputs.members(batch, pairs=False)), pad, seen.policy), samples
+                rows_of(Snapshot.of(outputs.members(batch)), pad, seen.policy), samples
             )
         except Misaligned as problem:
             seen.crash = Crash(message=str(problem), cause="shape", rule="fields-aligned")
@@ -158,7 +154,8 @@ def _rollouts(
     case: Case, options: RolloutCollatorOptions, pad: int, masks_truncated: bool
 ) -> tuple[list[Sample], list[dict[str, Any]]]:
     """Every number in a row is one of its own, so a value that is out of place shows."""
-    samples, rows = [], []
+    samples = []
+    rows = []
     source = Source(case, Encoding(pad_ids=(pad,)), Policy())
     for index, example in enumerate(source.rows):
         prompt, words = (message.tokens.tolist() for message in example.messages[:2])

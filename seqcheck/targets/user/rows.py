@@ -77,8 +77,8 @@ class RowForm:
     def declared(cls, kind: Kind, settings: Mapping[str, Value]) -> "RowForm":
         if members := settings.get("row"):
             names = [name.strip() for name in str(members).split(",")]
-            for name in sorted({*names} - {*contents(kind)}):
-                raise unknown("member of a row", name, contents(kind))
+            if strange := {*names} - {*contents(kind)}:
+                raise unknown("member of a row", min(strange), contents(kind))
             return cls(kind, tuple(zip(names, names, strict=True)), "tuple")
         keys = (name for name in settings if name.startswith(COLUMN))
         columns = tuple((key.removeprefix(COLUMN), settings[key]) for key in keys)
@@ -128,7 +128,9 @@ class RowForm:
 
     def rows(self, source: Source, *, first_label_live: bool = True) -> list[Row]:
         """As dicts. A key with dots in it is nested."""
-        rows, holds, known = [], self.holds, contents(self.kind)
+        rows = []
+        holds = self.holds
+        known = contents(self.kind)
         for sides in source.given:
             row: Row = {}
             for key, content in holds.items():
@@ -147,7 +149,8 @@ class RowForm:
         _, tokens, trained, prompt = sides[content.startswith("rejected_")]
         name = content.removeprefix("chosen_").removeprefix("rejected_")
         if name != content and (name == "ids" or not self.whole_sides):
-            tokens, trained = tokens[prompt:], trained[prompt:]
+            tokens = tokens[prompt:]
+            trained = trained[prompt:]
         if not first_label_live:
             trained = trained & (np.arange(len(trained)) > 0)
         values: dict[str, Any] = {

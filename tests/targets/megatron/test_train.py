@@ -101,7 +101,7 @@ def test_the_rng_tracker_is_real_and_has_been_seeded(session, tmp_path):
 
 @pytest.mark.parametrize("is_on_gpu", [False, True])
 def test_the_device_is_read_off_the_weights(session, tmp_path, is_on_gpu):
-    pretends = f"    __import__('seqcheck').targets.device.is_on_gpu = lambda _: {is_on_gpu}\n"
+    pretends = f"    __import__('seqcheck').stand_ins.device.is_on_gpu = lambda _: {is_on_gpu}\n"
     settings = {"forward_step": own_step(tmp_path, (FIRST_LINE, pretends + FIRST_LINE))}
     job = Job(target="megatron.train", settings=settings)
     with session.runner(GivenTarget(job.target), job, PINS, None) as ranks:

@@ -1,21 +1,31 @@
 """Megatron's process groups: those of the layout, and a second set for running on one rank."""
 
-from collections.abc import Callable, Iterator
+import tempfile
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from types import SimpleNamespace
 from typing import Any
 from unittest.mock import patch
 
+import torch
 import torch.distributed as dist
 from megatron.core import parallel_state
+from megatron.core.datasets.blended_dataset import BlendedDataset
+from megatron.core.transformer.pipeline_parallel_layer_layout import PipelineParallelLayerLayout
+from torch.utils.data import default_collate
 
-from seqcheck.targets.megatron.entry import accepted
+from seqcheck.targets.megatron.dataset_recipes import Messages, gpt_dataset, sft_dataset
+from seqcheck.targets.megatron.entry import Batch
+from seqcheck.targets.megatron.releases import accepted
+from seqcheck.trace.vocabulary import PAD
 
 STATES: dict[str, dict[str, Any]] = {}
 """What `parallel_state` holds for each use. Groups are made once in a process."""
 
 
 def start_groups(args: Any, *, hybrid: bool = False, for_model: bool = False) -> None:
-    start, pp = parallel_state.initialize_model_parallel, args.pipeline_model_parallel_size
+    start = parallel_state.initialize_model_parallel
+    pp = args.pipeline_model_parallel_size
     # An MTP layer has a copy of the embedding, so its stage joins the group that sums those.
     early_mtp = for_model and args.pipeline_model_parallel_layout is not None
     stages = sorted({0, pp - 2, pp - 1} if early_mtp else {0, pp - 1})
@@ -72,3 +82,52 @@ def place_of(args: Any) -> tuple[int, int, int]:
     per_stage = dist.get_world_size() // args.pipeline_model_parallel_size
     stage, rank_in_stage = divmod(dist.get_rank(), per_stage)
     return stage, *divmod(rank_in_stage, args.tensor_model_parallel_size)
+
+
+def job_arguments(arguments: dict[str, Any], mtp_before_last_stage: bool) -> Any:
+    """`arguments` are Megatron's own."""
+    args = SimpleNamespace(**arguments, pipeline_model_parallel_layout=None)
+    if mtp_before_last_stage:
+        pp = args.pipeline_model_parallel_size
+        virtual = args.virtual_pipeline_model_parallel_size
+        layers = [["decoder"] for _ in range(pp * (virtual or 1))]
+        layers[0] = ["embedding", "decoder"]
+        layers[-2:] = [["decoder", "decoder", "mtp"], ["loss"]]
+        args.pipeline_model_parallel_layout = PipelineParallelLayerLayout(layers, pp)
+    return args
+
+
+def pretraining_samples(
+    args: Any, documents: list[list[int]], count: int, blended: bool = False, **settings: Any
+) -> list[Batch]:
+    mask = args.create_attention_mask_in_dataloader
+    with tempfile.TemporaryDirectory() as folder:
+        data = gpt_dataset(
+            documents, folder, count, args.seq_length, create_attention_mask=mask, **settings
+        )
+        if blended:  # As with several data paths. Each sample then carries a `dataset_id`.
+            data = BlendedDataset([data], [1.0], len(data), data.config)
+        return [data[index] for index in range(count)]
+
+
+def sft_samples(
+    args: Any, packs: list[Messages], pad_for_cp: int, pad_for_tp: int = 0, both: bool = False
+) -> list[Batch]:
+    """With `both`, a sample has its boundaries without padding too, as a custom loader's may."""
+    padding = {"context_parallel_size": pad_for_cp, "sequence_parallel_size": pad_for_tp}
+    data = sft_dataset(packs, None, args.seq_length, **padding)
+    samples = [data[index] for index in range(len(packs))]
+    if both:
+        for sample in samples:
+            before = torch.nn.functional.pad(sample["tokens"].ne(PAD).cumsum(0), (1, 0))
+            padded = sample["cu_seqlens_padded"] = sample["cu_seqlens"]
+            sample["cu_seqlens"] = before[padded].int()
+    return samples
+
+
+def load_samples(args: Any, data: dict[str, Any]) -> list[Batch]:
+    return sft_samples(args, **data) if args.sft else pretraining_samples(args, **data)
+
+
+def micro_batches(samples: Sequence[Batch], size: int) -> list[Batch]:
+    return [default_collate(samples[at : at + size]) for at in range(0, len(samples), size)]
