@@ -6,7 +6,6 @@ the attention that CP or SP has put in place, which waits for the other ranks.
 
 import json
 import os
-import re
 import subprocess
 import sys
 from functools import cache
@@ -15,17 +14,17 @@ from typing import Any
 from seqcheck.core.errors import Unsupported
 from seqcheck.core.observation import Crash
 from seqcheck.core.probes import LogitProbe
+from seqcheck.processes.launchers import variables_outside_any_job
 from seqcheck.targets.trainer.attention import FLASH
 
 DEADLINE = 120
-_OF_THE_JOB = re.compile(r"(ACCELERATE|PARALLELISM_CONFIG|FSDP)_|(LOCAL_)?(RANK|WORLD_SIZE)$")
 _MARK = "probe: "
 
 
 @cache
 def probe_of(config: str, attention: str, boundaries: tuple[str, ...]) -> LogitProbe | Crash:
     """`config` is JSON. A crash says why there is no measurement."""
-    variables = {name: value for name, value in os.environ.items() if not _OF_THE_JOB.match(name)}
+    variables = variables_outside_any_job()
     variables |= {"CUDA_VISIBLE_DEVICES": "", "OMP_NUM_THREADS": "1", "HF_HUB_OFFLINE": "1"}
     try:
         done = subprocess.run(

@@ -3,7 +3,6 @@
 import logging
 import os
 import random
-import re
 import traceback
 import warnings
 from collections.abc import Iterator
@@ -19,12 +18,10 @@ import torch
 from accelerate import state
 from accelerate.logging import MultiProcessAdapter
 
+from seqcheck.processes.launchers import variables_outside_any_job
 from seqcheck.search.session import Progress
 
 MOST_WARNINGS = 12
-_LAUNCHER_VARIABLE = re.compile(
-    r"(ACCELERATE|PARALLELISM_CONFIG|FSDP|PMI|OMPI|MV2)_|(LOCAL_)?(RANK|WORLD_SIZE)$|MASTER_"
-)
 
 
 @contextmanager
@@ -99,10 +96,7 @@ def no_side_effects(scratch: Path, progress: Progress) -> Iterator[dict[str, Non
 def single_process() -> Iterator[None]:
     """A trainer built in here runs on one CPU, even if this process is a rank of a larger job."""
     with ExitStack() as undo:
-        kept = {
-            name: value for name, value in os.environ.items() if not _LAUNCHER_VARIABLE.match(name)
-        }
-        undo.enter_context(patch.dict(os.environ, kept, clear=True))
+        undo.enter_context(patch.dict(os.environ, variables_outside_any_job(), clear=True))
         for shared in (state.PartialState, state.AcceleratorState, state.GradientState):
             undo.enter_context(patch.dict(shared._shared_state, clear=True))
         yield

@@ -23,7 +23,7 @@ from seqcheck.stand_ins import device
 
 _INHERITED_JOB = re.compile(
     r"(LOCAL_)?(RANK|WORLD_SIZE)$|MASTER_(ADDR|PORT)$"
-    r"|(TORCHELASTIC|PET|ACCELERATE|PARALLELISM_CONFIG|FSDP|SLURM|OMPI|PMI)_"
+    r"|(TORCHELASTIC|PET|ACCELERATE|PARALLELISM_CONFIG|FSDP|SLURM|OMPI|PMI|MV2)_"
 )
 """Variables of a job that seqcheck may itself be running in, which its ranks must not join."""
 _ONE_THREAD = {
@@ -98,7 +98,7 @@ class NodeLauncher:
         addresses = addresses or Addresses(
             str(self.folder / "socket"), str(self.folder / "rendezvous"), channel.LOOPBACK
         )
-        variables = {k: v for k, v in os.environ.items() if not _INHERITED_JOB.match(k)}
+        variables = variables_outside_any_job()
         variables |= _QUIET | environment.variables(on_gpu=plan.device == "cuda")
         variables |= _device_variables(plan, ",".join(gpus)) | {"TMPDIR": str(self.folder)}
         variables[channel.CONTROLLER] = addresses.controller
@@ -171,3 +171,8 @@ def last_lines(path: Path, count: int = 6) -> list[str]:
         text = secrets.masker()(file.read(4000).decode(errors="replace"))
         return [line[:200] for line in text.splitlines() if line.strip()][-count:]
     return []
+
+
+def variables_outside_any_job() -> dict[str, str]:
+    """Return this process's environment without the variables of its distributed job."""
+    return {k: v for k, v in os.environ.items() if not _INHERITED_JOB.match(k)}
