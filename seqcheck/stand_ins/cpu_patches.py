@@ -1,9 +1,10 @@
-"""Everything that is replaced so that GPU libraries run on CPU ranks.
+"""The registry of stand-ins: everything that is replaced so that GPU libraries run on CPU ranks.
 
-A stand-in replaces plumbing and never the code under test. On a GPU, only the one for an older
-Python is applied. Each is a plain function that `seqcheck script` can paste, and has a description
-that every result which relied on it carries. The `for_*` functions apply what a library needs,
-once, and return the descriptions. `setup` turns descriptions into the calls for a recipe.
+A stand-in replaces plumbing and never the code under test. A GPU needs only those for an older
+Python and for kernels that Megatron's model lacks there. Each stand-in is a plain function that
+`seqcheck script` can paste, and has a description that every result which relied on it carries. The
+`for_*` functions apply what a library needs, once, and return the descriptions. `setup` turns
+descriptions into the calls for a recipe.
 """
 
 import builtins
@@ -57,14 +58,17 @@ PLAIN_MAMBA = "mamba_ssm's convolution, scan and gated norm are plain torch"
 
 
 def claim_bf16() -> None:
-    """transformers allows bf16 on several ranks only if they are GPUs."""
+    """Tell transformers that it has GPUs with bf16. It refuses bf16 on several CPU ranks."""
     from transformers import training_args
 
     training_args.is_torch_bf16_gpu_available = lambda: True
 
 
 def claim_gpus() -> None:
-    """Accelerate gives CPU ranks no device mesh. This lasts as long as the process."""
+    """Tell Accelerate, for the life of the process, that its ranks are GPUs on gloo.
+
+    Accelerate gives CPU ranks no device mesh.
+    """
     from accelerate import DistributedType, PartialState
 
     PartialState._prepare_backend = lambda *_, **__: ("gloo", DistributedType.MULTI_GPU)
@@ -72,12 +76,16 @@ def claim_gpus() -> None:
 
 
 def claim_flash_attention(model: Any, name: str) -> None:
-    """A model with flash attention refuses to be built on the CPU."""
+    """Switch a built model to flash attention. On the CPU, it refuses to be built with that."""
     model.config._attn_implementation = name
 
 
 def run_ring_attention_on_cpu(fp32_block: int = 1) -> None:
-    """torch's CP knows only the GPU attention kernels. Give the CPU's to the same ring."""
+    """Register the CPU's attention kernel with torch's ring attention, which knows only GPU
+    kernels.
+
+    In fp32, the log-sum-exp is padded to a multiple of `fp32_block` queries.
+    """
     import torch
     from torch.distributed.tensor import DTensor, Shard
     from torch.distributed.tensor.experimental._context_parallel import _attention as ring
@@ -107,7 +115,11 @@ def run_ring_attention_on_cpu(fp32_block: int = 1) -> None:
 
 
 def disable_shared_memory_collectives() -> None:
-    """Building them takes minutes, and an interrupted build leaves a lock that hangs later runs."""
+    """Make DeepSpeed move all data through gloo.
+
+    Its shared-memory collectives take minutes to build, and an interrupted build leaves a lock that
+    hangs later runs.
+    """
     import deepspeed
     import torch.distributed as dist
 
@@ -124,7 +136,10 @@ def disable_shared_memory_collectives() -> None:
 
 
 def gather_by_broadcast() -> None:
-    """The Ulysses adapter gathers tensors of uneven length, which NCCL can do and gloo cannot."""
+    """Replace the Ulysses adapter's `all_gather` with one broadcast from each rank.
+
+    The adapter gathers tensors of uneven length, which NCCL can do and gloo cannot.
+    """
     import torch.distributed as dist
     from deepspeed.runtime.sequence_parallel import ulysses_sp
 
@@ -143,7 +158,7 @@ def gather_by_broadcast() -> None:
 
 
 def make_shards_contiguous() -> None:
-    """On a GPU, the Ulysses adapter's copy of each shard to the CPU does this."""
+    """Make the Ulysses adapter's shards contiguous, as its copy from a GPU to the CPU would."""
     import torch
     from deepspeed.runtime.sequence_parallel.ulysses_sp import UlyssesSPDataLoaderAdapter
 
@@ -156,7 +171,10 @@ def make_shards_contiguous() -> None:
 
 
 def add_typing_override() -> None:
-    """megatron-core uses it from 0.17.1. It is new in Python 3.12, as `skip_file_prefixes` is."""
+    """Give Python 3.11 `typing.override`, and a `warnings.warn` that takes `skip_file_prefixes`.
+
+    Both are new in Python 3.12. megatron-core has used `override` since 0.17.1.
+    """
     if not hasattr(typing, "override"):
         typing.override = lambda method: method  # type: ignore[attr-defined]
         real = warnings.warn
@@ -169,7 +187,7 @@ def add_typing_override() -> None:
 
 
 def treat_cpu_as_cuda() -> None:
-    """Megatron puts every batch on the current CUDA device."""
+    """Make the CPU the current CUDA device, on which Megatron puts every batch."""
     import torch
 
     torch.cuda.current_device = lambda: "cpu"
@@ -180,6 +198,8 @@ def treat_cpu_as_cuda() -> None:
 
 
 def run_megatron_models_on_cpu() -> None:
+    """Send CUDA allocations to the CPU, and turn off CUDA's streams, its generator and
+    compiling."""
     import torch
     from megatron.core import tensor_parallel
 
@@ -203,7 +223,10 @@ def run_megatron_models_on_cpu() -> None:
 
 
 def fake_triton() -> None:
-    """torch breaks on a fake in sys.modules, so only Megatron's own import statements get one."""
+    """Give Megatron's own import statements a mock of Triton.
+
+    The mock stays out of `sys.modules`, where it would break torch.
+    """
     real_import = builtins.__import__
     fake = MagicMock(__version__="3.0.0")
 
@@ -220,7 +243,7 @@ def fake_triton() -> None:
 
 
 def replace_thd_kernel() -> None:
-    """Megatron cuts packed batches with a TransformerEngine kernel, which needs a GPU."""
+    """Replace the TransformerEngine kernel that cuts packed batches for CP. It needs a GPU."""
     from megatron.core import utils
 
     utils.tex = SimpleNamespace(thd_get_partitioned_indices=thd_indices)
@@ -228,7 +251,10 @@ def replace_thd_kernel() -> None:
 
 
 def thd_indices(cu_seqlens: Any, total: int, size: int, rank: int) -> Any:
-    """The per-document zigzag as the kernel computes it, which does not check the boundaries."""
+    """Return the indices of the tokens that a CP rank holds, when each document is cut in a zigzag.
+
+    Like the real kernel, this does not check that the boundaries can be cut.
+    """
     import torch
 
     if (
@@ -242,7 +268,8 @@ def thd_indices(cu_seqlens: Any, total: int, size: int, rank: int) -> Any:
         )
     local = cu_seqlens.long() // size
     slots = torch.arange(total // size, device=cu_seqlens.device)
-    document = torch.searchsorted(local[1:-1], slots, right=True)  # It never compares the last.
+    # The kernel never compares a slot with the last boundary.
+    document = torch.searchsorted(local[1:-1], slots, right=True)
     half = local.diff()[document] // 2
     offset = slots - local[document]
     chunk = torch.where(offset < half, rank, 2 * (size - 1) - rank)
@@ -333,7 +360,7 @@ def for_thd_cut() -> tuple[str, ...]:
 
 
 def for_dataset_helpers() -> tuple[str, ...]:
-    """A checkout holds these helpers as C++ source. Use those of an installed or pinned wheel."""
+    """Load Megatron's compiled dataset helpers from a wheel, if the checkout has only their C++."""
     name = "megatron.core.datasets.helpers_cpp"
     if find_spec(name) is not None:
         return ()

@@ -6,12 +6,12 @@ from typing import Any
 
 VARIABLE = "SEQCHECK_DEVICE"
 GPUS = "SEQCHECK_GPUS"
-"""In a rehearsal, this takes the place of CUDA_VISIBLE_DEVICES."""
+"""The variable that lists the pretended GPUs in a rehearsal, as CUDA_VISIBLE_DEVICES would."""
 REHEARSAL = "rehearsal"
 BACKENDS = {"cpu": "gloo", "cuda": "nccl", REHEARSAL: "gloo"}
 
 is_on_gpu: Callable[[Any], bool] = lambda value: getattr(value, "is_cuda", False)  # noqa: E731
-"""A rehearsal puts its own test here."""
+"""Return whether a value is a tensor on a GPU. A rehearsal replaces this function."""
 
 
 def has_gpu_tensor(values: Iterable[Any]) -> bool:
@@ -19,7 +19,7 @@ def has_gpu_tensor(values: Iterable[Any]) -> bool:
 
 
 def current() -> str:
-    """`cpu`, `cuda` or `rehearsal`."""
+    """Return the name of this worker's device: `cpu`, `cuda` or `rehearsal`."""
     return os.environ.get(VARIABLE, "cpu")
 
 
@@ -28,12 +28,12 @@ def rehearsing() -> bool:
 
 
 def on_cpu() -> bool:
-    """Whether the CPU does the work, as in a rehearsal too. The libraries then need stand-ins."""
+    """Return whether the CPU does the work, so that stand-ins are needed. True in a rehearsal."""
     return current() != "cuda"
 
 
 def as_on_gpu() -> bool:
-    """Whether seqcheck makes the choices that it makes for a GPU, as in a rehearsal too."""
+    """Return whether seqcheck takes its code paths for a GPU. True in a rehearsal."""
     return current() != "cpu"
 
 
@@ -46,7 +46,10 @@ def backend() -> str:
 
 
 def take_gpu(local_rank: int | None) -> None:
-    """Call this before a target is imported. `local_rank` is None with no process group."""
+    """Select this rank's GPU. Call this before a target is imported.
+
+    `local_rank` is None if there is no process group.
+    """
     if not as_on_gpu():
         return
     import torch
@@ -60,7 +63,7 @@ def take_gpu(local_rank: int | None) -> None:
 
 
 def can_initialise() -> bool:
-    """False in a fork of a process that has initialised CUDA."""
+    """Return whether CUDA can start here. It cannot in a fork of a process that has used it."""
     import torch
 
     try:

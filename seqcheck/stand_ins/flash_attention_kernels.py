@@ -11,7 +11,10 @@ from unittest.mock import patch
 
 
 def use_plain_flash_kernels() -> None:
-    """flash_attn exists only while transformers fetches its kernels, so nothing else finds it."""
+    """Make transformers fetch these kernels in place of flash-attn's.
+
+    The fake `flash_attn` module exists only during that fetch, so no other code finds it.
+    """
     from transformers import modeling_flash_attention_utils as flash
 
     kernels: Any = SimpleNamespace(
@@ -44,7 +47,10 @@ def flash_attn_func(
     window_size: tuple[int, int] = (-1, -1),
     softcap: float = 0.0,
 ) -> Any:
-    """The tensors are [rows, tokens, heads, size]. Masks align with the last key."""
+    """Compute attention on tensors of shape [rows, tokens, heads, size].
+
+    As in flash-attn, the causal mask and the window align the last query with the last key.
+    """
     import torch
 
     with torch.autocast("cpu", enabled=False):
@@ -77,8 +83,11 @@ def flash_attn_varlen_func(
     window_size: tuple[int, int] = (-1, -1),
     softcap: float = 0.0,
 ) -> Any:
-    """The tensors are [tokens, heads, size]. Where the real kernel may write nothing, past the last
-    boundary or past `max_seqlen_q` in a sequence, this gives zeros."""
+    """Compute attention within each packed sequence, on tensors of shape [tokens, heads, size].
+
+    The output is zero where the real kernel may write nothing: past the last boundary, and past
+    `max_seqlen_q` tokens of a sequence.
+    """
     import torch
 
     if {cu_seqlens_q.dtype, cu_seqlens_k.dtype} != {torch.int32}:

@@ -13,7 +13,7 @@ from seqcheck.stand_ins.cpu_patches import thd_indices
 
 
 class PlainAttention(torch.nn.Module):  # type: ignore[misc]
-    """Causal attention that knows of its tokens only what TransformerEngine's is told."""
+    """Causal attention that reads only the packing metadata that TransformerEngine's is given."""
 
     def __init__(self, *_: Any, **given: Any) -> None:
         super().__init__()
@@ -22,7 +22,7 @@ class PlainAttention(torch.nn.Module):  # type: ignore[misc]
     def forward(self, *given: Any, packed_seq_params: Any = None, **_: Any) -> Any:
         from megatron.core.tensor_parallel import gather_from_sequence_parallel_region as gather
 
-        # Each is [tokens, rows, heads, size]. Packed, it has no axis for rows.
+        # The query, key and value are [tokens, rows, heads, size]. Packed ones lack the row axis.
         query, key, value = (each[:, None] if each.ndim == 3 else each for each in given[:3])
         told = packed_seq_params
         ranks = self.cp_group.size()
@@ -49,7 +49,11 @@ class PlainAttention(torch.nn.Module):  # type: ignore[misc]
 
 
 def mark_norms_for_sequence_parallel() -> None:
-    """Megatron refuses torch's norm there, as nothing would sum its gradient over the TP ranks."""
+    """Let Megatron use torch's norm under sequence parallelism.
+
+    Megatron refuses that norm, since nothing would sum its gradient over the TP ranks. Marking its
+    weight, as TransformerEngine does, gets the gradient summed.
+    """
     from megatron.core.transformer import multi_token_prediction
     from megatron.core.transformer.torch_norm import WrappedTorchNorm
 
@@ -81,7 +85,7 @@ class PlainGatedNorm(torch.nn.Module):  # type: ignore[misc]
 
 
 def plain_mamba_scan(*given: Any, seq_idx: Any = None, **named: Any) -> Any:
-    """Each stretch of one `seq_idx` starts with no state."""
+    """Run Mamba-2 over a row. The state is reset wherever `seq_idx` changes."""
     projected = given[0]
     length = given[0].shape[1]
     changes = [] if seq_idx is None else (seq_idx[0].diff().nonzero()[:, 0] + 1).tolist()
@@ -91,7 +95,7 @@ def plain_mamba_scan(*given: Any, seq_idx: Any = None, **named: Any) -> Any:
 
 
 def plain_mamba(projected: Any, *parameters: Any) -> Any:
-    """Mamba-2 on one document, in its quadratic form: attention whose scores decay."""
+    """Run Mamba-2 on one document, in its quadratic form: attention whose scores decay."""
     taps, bias, step_bias, rate, skip, head_size, groups = parameters
     heads = len(rate)
     inner = heads * head_size
@@ -109,7 +113,7 @@ def plain_mamba(projected: Any, *parameters: Any) -> Any:
 
 
 def use_plain_mamba_kernels() -> None:
-    """Call this before Megatron is imported."""
+    """Put the plain kernels in the place of mamba_ssm's. Call this before Megatron is imported."""
     scans = ("mamba_chunk_scan_combined", "mamba_split_conv1d_scan_combined")
     fakes: dict[str, Any] = {
         "layernorm_gated": SimpleNamespace(RMSNorm=PlainGatedNorm),

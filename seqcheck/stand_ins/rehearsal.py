@@ -1,11 +1,12 @@
 """Pretends that this process has GPUs, so that the code paths of `--device cuda` run on the CPU.
 
-Every tensor stays on the CPU, and is marked with where it would be on a GPU node. One that is made
-with no device would be on the CPU, one that is given a device on the GPU, and a result is where its
-inputs are. A tensor whose place is not known has no mark, and is never blamed.
+Every tensor stays on the CPU, and is marked with its *place*: where it would be on a GPU node. A
+tensor made with no device would be on the CPU, a tensor that is given a device would be on the GPU,
+and a result is where its inputs are. A tensor whose place is not known has no mark, and causes no
+error.
 
-The user's code sees `cuda`. Installed libraries would then load kernels that are not there, so they
-see the GPU as `cpu`, and the real CPU as `cpu:0`.
+The user's code sees the device `cuda`. Installed libraries would then load kernels that are not
+there, so they see the GPU as `cpu`, and the real CPU as `cpu:0`.
 """
 
 import os
@@ -29,7 +30,7 @@ _IS_CUDA = torch.Tensor.is_cuda.__get__
 _LIBRARIES = ("torch", "transformers", "accelerate", "deepspeed", "trl", "megatron", "seqcheck")
 _PASSING_ON = ("torch.overrides", "torch._tensor", "torch.nn.functional")
 _MODELS = ("torch.nn.modules.", "transformers.models.", "seqcheck.")
-"""Beside the user's, the code that may not mix places. Elsewhere `cpu` may mean the real CPU."""
+"""The modules that, like the user's, may not mix places. In others `cpu` may mean the real CPU."""
 _ONE_PLACE = {
     "add", "sub", "mul", "div", "eq", "ne", "lt", "le", "gt", "ge", "and", "or", "cat", "stack",
     "where", "gather", "masked_fill", "matmul", "bmm", "einsum", "linear", "embedding",
@@ -37,12 +38,12 @@ _ONE_PLACE = {
 }  # fmt: skip
 """Operations whose tensors must be in one place, unless they are scalars."""
 _gloo_groups: set[str] = set()
-"""The groups that were asked for with gloo by name, which takes CPU tensors on any node."""
+"""The groups that were created with gloo by name. They take CPU tensors even on a GPU node."""
 _state = {"gpu": 0, "initialised_in": 0}
 
 
 def begin() -> None:
-    """This lasts as long as the process, and its forks inherit it."""
+    """Start the rehearsal. It lasts as long as the process, and forks inherit it."""
     cuda = torch.cuda
     c10d = dist.distributed_c10d
     cuda.device_count = lambda: len(os.environ[device.GPUS].split(","))
@@ -67,7 +68,8 @@ def begin() -> None:
     run_backward = torch.autograd._engine_run_backward
 
     def marking_backward(*args: Any, **kwargs: Any) -> Any:
-        # A mode is off within the call that it handles, and hooks move tensors within this one.
+        # torch turns a mode off inside the call that it handles. Turn it on again, since hooks move
+        # tensors during the backward pass.
         with _Marking():
             return run_backward(*args, **kwargs)
 
@@ -80,7 +82,10 @@ def begin() -> None:
 
 
 def tell_deepspeed() -> None:
-    """Its CPU accelerator claims every tensor, so it would never fetch what it has offloaded."""
+    """Make DeepSpeed's accelerator answer from the marks whether it holds a tensor.
+
+    Its CPU accelerator claims every tensor, so DeepSpeed would never fetch what it has offloaded.
+    """
     from deepspeed.accelerator import get_accelerator
 
     get_accelerator().on_accelerator = lambda tensor: _place(tensor) != _CPU
@@ -92,6 +97,7 @@ def backend_of(group: Any = None) -> str:
 
 
 def check_collective(group: Any, operation: str, arguments: Iterable[Any]) -> None:
+    """Raise if a collective that would run on NCCL is given a CPU tensor."""
     if group.group_name not in _gloo_groups and _CPU in map(_place, _tensors(arguments)):
         raise RuntimeError(
             f"{operation} was given a CPU tensor. Between GPUs, a collective takes only tensors "
@@ -156,7 +162,7 @@ def _check(operation: str, inputs: list[Any]) -> None:
 
 
 def _meaning(named: Any) -> tuple[Any, str | None]:
-    """The real device for one that was named, and the place that it stands for."""
+    """Return the real device to use for a named one, and the place that the name stands for."""
     if isinstance(named, int) or str(named).startswith("cuda"):
         _initialise()
         return "cpu", _GPU
@@ -166,7 +172,8 @@ def _meaning(named: Any) -> tuple[Any, str | None]:
     users = _is_the_users(caller)
     if isinstance(named, str) and (users or _module(caller).startswith("seqcheck.")):
         return named, _CPU
-    # The user may have made this one, or have it from a library, as `trainer.args.device`.
+    # In the user's code the place is unknown: the user may have written `torch.device("cpu")`, or
+    # have got it from a library that means the GPU, as with `trainer.args.device`.
     return named, None if users else _GPU
 
 
@@ -179,7 +186,10 @@ def _tensors(values: Iterable[Any]) -> Iterator[Any]:
 
 
 def _storage(tensor: Any) -> Any:
-    """The mark is on the storage, which views share and `parameter.data = ...` replaces."""
+    """Return the tensor's storage, which carries the mark, or None if it has none.
+
+    Views share a storage, and `parameter.data = ...` replaces it, so the mark follows both.
+    """
     try:
         return tensor.untyped_storage() if type(tensor) in _PLAIN else None
     except RuntimeError:  # A sparse tensor has none, nor has one inside `vmap`.
@@ -198,12 +208,15 @@ def _marked(result: Any, place: str | None) -> Any:
 
 
 def _moved(tensor: Any, place: str | None) -> Any:
-    """A copy, unless the tensor may be there already. Code may rely on that being the same one."""
+    """Return a copy marked with the place, or the tensor itself if it may be there already.
+
+    Code may rely on `.to()` returning the same tensor when nothing moves.
+    """
     return tensor if _place(tensor) in (place, None) else _marked(tensor.clone(), place)
 
 
 def _initialise() -> int:
-    """As with CUDA, no fork of a process that has used a GPU can. Returns the current GPU."""
+    """Return the current GPU. As CUDA does, raise in a fork of a process that has used a GPU."""
     if _state["initialised_in"] not in (0, os.getpid()):
         raise RuntimeError("Cannot re-initialize CUDA in forked subprocess.")
     _state["initialised_in"] = os.getpid()
@@ -216,6 +229,8 @@ def _set_device(gpu: Any) -> None:
 
 
 def _for_the_user(real: Callable[..., Any], pretended: Callable[..., Any]) -> Callable[..., Any]:
+    """Return a function that runs `pretended` for the user's code, and `real` for libraries."""
+
     def either(*args: Any, **kwargs: Any) -> Any:
         return (pretended if _is_the_users(_caller()) else real)(*args, **kwargs)
 

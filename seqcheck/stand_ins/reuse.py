@@ -43,7 +43,8 @@ def as_if_first() -> Iterator[None]:
             undo.callback(state.AcceleratorState._reset_state, reset_partial_state=True)
             undo.callback(state.GradientState._reset_state)
         if imports := sys.modules.get("accelerate.utils.imports"):
-            # It reads a package's metadata each time that it asks whether that is installed.
+            # Accelerate would read a package's metadata each time it asks whether that is
+            # installed.
             remembering = _remembering(imports._is_package_available)
             undo.enter_context(patch.object(imports, "_is_package_available", remembering))
         made: Counter[str] = Counter()
@@ -52,20 +53,22 @@ def as_if_first() -> Iterator[None]:
                 undo.enter_context(patch(f"{name}.{function}", _reusing(real, made)))
         yield
     if not _frozen_modules.issuperset(sys.modules):
-        # Accelerate collects garbage in each job, and would scan all that this case has imported.
+        # Accelerate collects garbage in each job. Freezing spares it a scan of the new modules.
         _frozen_modules.update(sys.modules)
         gc.freeze()
 
 
 @contextmanager
 def stopping_workers() -> Iterator[None]:
-    """End the loader workers that a case leaves. Left to the garbage collector, they lose their
-    queues first, and each is then waited for for 5 s."""
+    """Stop the DataLoader workers that a case leaves running.
+
+    Left to the garbage collector, they lose their queues first, and torch then waits 5 s for each.
+    """
     from torch.utils.data.dataloader import _MultiProcessingDataLoaderIter as Workers
 
     real: Any = Workers.__init__
     with ExitStack() as undo:
-        # From Python 3.14 they are not forked by default, and each would import torch anew.
+        # From Python 3.14 workers are not forked by default, and each would import torch anew.
         undo.callback(set_start_method, get_start_method(allow_none=True), force=True)
         set_start_method("fork" if sys.platform == "linux" else None, force=True)
 
@@ -79,6 +82,7 @@ def stopping_workers() -> Iterator[None]:
 
 @contextmanager
 def _restoring(names: dict[str, Any]) -> Iterator[None]:
+    """Restore a namespace after the block. A dict in it that was empty is made empty again."""
     before = dict(names)
     before |= {name: {} for name, value in names.items() if type(value) is dict and not value}
     try:
@@ -90,8 +94,11 @@ def _restoring(names: dict[str, Any]) -> Iterator[None]:
 
 
 def _reusing(make_group: Callable[..., Any], made: Counter[str]) -> Callable[..., Any]:
-    """Each case gets the process groups that the first one made. New ones would pile up, with
-    their sockets or GPU buffers, and torch's caches break if old ones are destroyed."""
+    """Wrap a function that makes process groups, so that later cases get the first case's groups.
+
+    New groups would pile up, with their sockets or GPU buffers, and torch's caches break if old
+    ones are destroyed.
+    """
 
     def group(*args: Any, **options: Any) -> Any:
         request = repr((args, {k: v for k, v in options.items() if "options" not in k}))

@@ -24,8 +24,8 @@ _MODULES = (
     "transformers.templates", "transformers.trainer", "trl.dpo", "trl.gkd", "trl.grpo", "trl.kto",
     "trl.pack", "trl.reward", "trl.rloo", "trl.sft",
 )  # fmt: skip
-"""A built-in target's name is also its module's. Each defines `TARGET`, and imports its library
-only inside functions."""
+"""The built-in targets, whose names are also their modules'. Each module defines `TARGET`, and
+imports its library only inside functions."""
 
 
 @cache
@@ -36,7 +36,7 @@ def built_ins() -> dict[str, BuiltIn]:
 
 
 def built_in(name: str) -> BuiltIn | None:
-    """The built-in target of that name, or None for a user's `file.py:name` or `module:name`."""
+    """Return the built-in target of that name, or None for `file.py:name` or `module:name`."""
     if ":" in name:
         return None
     if name.endswith(".py"):
@@ -81,6 +81,7 @@ def load(job: Job) -> Driver:
 
 
 def user_driver(code: Any, job: Job, probe: Probe | None = None) -> Driver:
+    """Return the driver for a user's code, chosen by its kind."""
     target = as_target(code, job.kind)
     if target.kind == "trainer":
         return _trainer_driver(target.function, job)
@@ -112,7 +113,7 @@ def _function_driver(target: Target, job: Job, probe: Probe | None) -> Driver:
 
 
 def _trainer_driver(trainer: Any, job: Job) -> Driver:
-    """A trainer is driven as the built-in target of the class that it derives from is."""
+    """Return the driver of the built-in target whose trainer the user's class derives from."""
     from seqcheck.targets.transformers import trainer as transformers_trainer
     from seqcheck.targets.trl import dpo, gkd, grpo, rloo, sft
 
@@ -122,7 +123,7 @@ def _trainer_driver(trainer: Any, job: Job) -> Driver:
         base.__name__ for base in getattr(trainer, "__mro__", ()) if base.__module__[:4] == "trl."
     }
     drivers: dict[str, Any] = {
-        "GKDTrainer": gkd.Gkd,  # It derives from SFTTrainer.
+        "GKDTrainer": gkd.Gkd,  # It comes first, since it derives from SFTTrainer.
         "SFTTrainer": sft.Sft,
         "DPOTrainer": dpo.Dpo,
         "GRPOTrainer": grpo.Grpo,

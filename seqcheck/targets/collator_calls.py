@@ -27,6 +27,7 @@ CALL_OPTIONS = (CONTAINER, EXTRA_KEY, REUSED)
 
 
 def pad_id(values: Mapping[str, Value], eos_token_id: int) -> int:
+    """Return the pad id that the options ask for. The value "eos" means the EOS id."""
     pad = values.get(PAD_TOKEN_ID.name, PAD)
     return pad if isinstance(pad, int) else eos_token_id
 
@@ -75,8 +76,11 @@ def other_batches(case: Case, rows_of: RowsOf) -> list[list[Row]]:
 
 
 def earlier_cases(case: Case) -> list[Case]:
-    """What a reused collator is given first: a larger batch, then some that a cache keyed by shape
-    would take for the case's. The last has the case's own shape, with other ids."""
+    """Return the cases that a reused collator is called on before this one.
+
+    The first is a larger batch. The others are batches that a cache keyed by shape would mistake
+    for the case's, and the last has exactly the case's shape, with other ids.
+    """
     longest = max((row.length for row in case.examples), default=0)
     rejected = 1 if case.kind == "preference" else 0
     longer = Example(prompt=2, completion=longest + 1, rejected=rejected)
@@ -88,7 +92,7 @@ def earlier_cases(case: Case) -> list[Case]:
 
 
 def in_container(rows: list[Row], container: str) -> list[Row]:
-    """The rows with lists, NumPy arrays or tensors as their values."""
+    """Return the rows with lists, NumPy arrays or tensors as their values."""
     if container == "list":
         return rows
 
@@ -105,7 +109,10 @@ def in_container(rows: list[Row], container: str) -> list[Row]:
 def call_after_others(
     record: Record, collate: Collate, fresh: Callable[[], list[Row]], others: list[list[Row]]
 ) -> None:
-    """Collate `fresh()` rows with a collator that was used before, and that is then used again."""
+    """Record the batch of `fresh()` rows, from a collator that is called before and after it.
+
+    Also record whether the call changed its rows, and the batch as it is after the later call.
+    """
 
     def call_and_ignore(batch: list[Row]) -> None:
         with suppress(Exception, SystemExit):  # Only the recorded call is judged.
@@ -123,6 +130,7 @@ def call_after_others(
 
 
 def input_change(rows: list[Row], before: list[Row]) -> str | None:
+    """Describe the first difference between the rows and an earlier copy, or return None."""
     if len(rows) != len(before):
         return f"it was given {len(before)} rows, and left {len(rows)}"
     for index, (row, old) in enumerate(zip(rows, before, strict=True)):

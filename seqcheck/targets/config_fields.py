@@ -7,16 +7,17 @@ from seqcheck.core.options import Option, Options
 from seqcheck.core.spec import TargetSpec
 
 UNSET = "<unset>"
-"""Stands for a field's or a parameter's own default, which need not be plain data."""
+"""The value that means "leave it at its own default". A real default need not be plain data."""
 
 
 def with_fields(
     spec: TargetSpec, names: Iterable[str], options: type[Options], reasons: Mapping[str, str]
 ) -> TargetSpec:
-    """`reasons` gives, for each reason to exclude fields, their names with spaces between.
+    """Return the spec with the config's fields, `names`, sorted into excluded and unknown ones.
 
-    A field of `options` counts as searched, though some layouts may not offer it. An unknown field
-    becomes an option that only `--set` changes.
+    `reasons` maps each reason for an exclusion to field names, with spaces between. A field of
+    `options` counts as searched, though some layouts may not offer it. An unknown field becomes an
+    option that only `--set` changes.
     """
     why = {name: reason for reason, these in reasons.items() for name in these.split()}
     searched = {field.name for field in fields(options)} | {o.name for o in spec.options}
@@ -31,5 +32,5 @@ def with_fields(
 
 
 def unknown_settings(spec: TargetSpec, given: Mapping[str, object]) -> dict[str, object]:
-    """The values that a case gives to fields that seqcheck does not know."""
+    """Return the values that a case gives to fields that seqcheck does not know."""
     return {name: given[name] for name in spec.unclassified if name in given}

@@ -26,13 +26,14 @@ INTO_MEGATRON = tuple(
 
 
 def bound(calls: Iterable[DownstreamCall]) -> tuple[DownstreamCall, ...]:
+    """Return the calls, each with the `problem` that it has with the loaded library, if any."""
     return tuple(replace(call, problem=_problem(call)) for call in calls)
 
 
 def bind(
     function: str, positional: tuple[str, ...], keywords: tuple[str, ...]
 ) -> inspect.BoundArguments:
-    """Raises what a call with these arguments would, without running the function."""
+    """Bind the arguments to the function without running it. Raise as a real call would."""
     return inspect.signature(resolve_name(function)).bind(*positional, **dict.fromkeys(keywords))
 
 

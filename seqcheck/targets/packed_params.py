@@ -5,7 +5,7 @@ from typing import Any
 
 
 def with_params_as_fields(batch: Mapping[str, Any]) -> dict[str, Any]:
-    """The batch, with the boundaries as its layers will read them."""
+    """Return the batch with its `packed_seq_params` spread into the fields that layers read."""
     fields = dict(batch)
     if (params := fields.pop("packed_seq_params", None)) is not None:
         fields |= {

@@ -14,7 +14,11 @@ from seqcheck.trace.vocabulary import FIRST_TRACED, SPECIAL_WORDS, example_name
 
 
 def matched(rows: Iterable[ScoredRow], samples: Sequence[Sample]) -> list[ScoredRow]:
-    """Equal samples take turns. A row that equals none gets the one that it shares most with."""
+    """Return the rows, each with the index of the sample that it holds.
+
+    Identical samples are matched in turn. A row that equals no sample is matched with the sample
+    that shares the most tokens with it.
+    """
     equal: dict[tuple[int, ...], list[int]] = defaultdict(list)
     for index, sample in enumerate(samples):
         equal[sample.prompt + sample.tokens].append(index)
@@ -38,7 +42,10 @@ def matched(rows: Iterable[ScoredRow], samples: Sequence[Sample]) -> list[Scored
 def with_shares(
     rows: Sequence[ScoredRow], samples: Sequence[Sample], constant: int
 ) -> list[ScoredRow]:
-    """`constant` is the longest that a completion may be."""
+    """Return the rows, each with the weight that its tokens should have under every divisor.
+
+    `constant` is the longest that a completion may be.
+    """
     steps: dict[int, dict[int, list[ScoredRow]]] = defaultdict(lambda: defaultdict(list))
     for row in rows:
         steps[row.step][row.batch].append(row)
@@ -60,8 +67,11 @@ def with_shares(
 def with_estimate(
     rows: Sequence[ScoredRow], batches: Sequence[Sequence[Sample]]
 ) -> list[ScoredRow]:
-    """With the divisor that takes each completion of a step to have the mean length of its
-    generation batch. `batches` are those, with the samples in their order."""
+    """Return the rows with one more share, whose divisor is an estimate of the step's tokens.
+
+    The estimate takes each completion to have the mean length of its generation batch. `batches`
+    are the generation batches, with the samples in their order.
+    """
     means = [
         max(sum(sum(s.sampled) for s in batch if not s.is_masked), 1) / len(batch)
         for batch in batches
@@ -84,14 +94,14 @@ def _trained_tokens(samples: Sequence[Sample], row: ScoredRow) -> int:
 
 
 def completion_name(example: int, number: int) -> str:
-    """`completion b2` is the second of prompt b."""
+    """Return a name such as `completion b2`, the second completion of prompt b."""
     return f"completion {example_name(example)}{number}"
 
 
 def token_names(
     prompts: Sequence[Sequence[int]], samples: Iterable[Sample], pad_token_id: int
 ) -> dict[int, str]:
-    """`b.1` is in prompt b, and `b2.1` in its second completion, each at offset 1."""
+    """Name each token id. `b.1` is at offset 1 of prompt b, and `b2.1` of its completion 2."""
     names = {
         token: f"{sample.name.removeprefix('completion ')}.{offset}"
         for sample in samples

@@ -10,15 +10,16 @@ from contextlib import contextmanager
 from typing import Any
 
 _in_use: dict[tuple[int, int], "Stopwatch"] = {}
-"""By process and thread, since a target may start others of either."""
+"""The stopwatches by process and thread, since a target may start more of either."""
 
 
 class Stopwatch:
-    """A process that makes one before it forks can read it, even while the child is stuck in C."""
+    """A stopwatch in shared memory. A parent can read it even while its fork is stuck in C."""
 
     def __init__(self) -> None:
-        # One number, so that a reader never sees half an update. While it runs, that is the time
-        # at which it would have read 0. While it stands, it is minus its reading.
+        # The state is one number, so that a reader never sees half an update. While the stopwatch
+        # runs, the number is the time at which it would have read 0. While it is stopped, the
+        # number is minus its reading.
         self._shared: Any = memoryview(mmap.mmap(-1, 8)).cast("d")
 
     @property
@@ -34,7 +35,10 @@ class Stopwatch:
 
     @contextmanager
     def timing(self) -> Iterator[None]:
-        """Let it run wherever this thread is in a `counted` block, and is not importing."""
+        """Within the block, count the time that this thread spends in `counted` blocks.
+
+        The time that imports take is left out.
+        """
         # Python has no public hook for the end of an import. `import` and `import_module` both
         # call this function for a module that is not loaded yet.
         machinery: Any = sys.modules["_frozen_importlib"]
@@ -56,7 +60,7 @@ class Stopwatch:
 
 @contextmanager
 def counted(counts: bool = True) -> Iterator[None]:
-    """Marks the target's own code, or with False, what it is not to blame for."""
+    """Count the block as the target's own time or, given False, leave it out of that."""
     if not (stopwatch := _in_use.get(_thread())):
         yield
         return

@@ -24,20 +24,20 @@ def plain_rows(case: Case) -> list[Row]:
 
 
 def dealt_rows(case: Case, replica: int, replicas: int) -> list[Row]:
-    """A replica's share of the rows. One that would get none repeats a row."""
+    """Return a replica's share of the rows. A replica that would get none repeats the first."""
     rows = plain_rows(case)
     return rows[replica::replicas] or rows[:1]
 
 
 def cut_multiple(layout: Layout) -> int:
-    """A sequence length that this divides suits every CP and SP cut of the layout."""
+    """Return a number whose multiples are lengths that suit every CP and SP cut of the layout."""
     return 2 * layout.cp * layout.sp
 
 
 def whole_batch(
     rows: list[Row], multiple: int, *, packed: bool, pad_documents: bool = False
 ) -> Batch:
-    """`input_ids`, unshifted `labels` and `position_ids`, with boundaries if packed."""
+    """Collate `input_ids`, unshifted `labels` and `position_ids`, and boundaries if packed."""
     batch = reference.collate_sft(
         rows,
         padding_free=packed,
@@ -49,7 +49,7 @@ def whole_batch(
 
 
 def collate_rows(rows: list[Row], multiple: int, packed: bool, shifted: bool = False) -> Batch:
-    """Padded rows or one packed row, as a transformers model takes them."""
+    """Collate padded rows or one packed row, as a transformers model takes them."""
     import torch
 
     lines: list[dict[str, list[int]]] = []
@@ -72,7 +72,10 @@ def collate_rows(rows: list[Row], multiple: int, packed: bool, shifted: bool = F
 
 
 def megatron_style(batch: Batch) -> Batch:
-    """`tokens`, shifted `labels` and a `loss_mask`, with boundaries as [1, n] and [1] arrays."""
+    """Convert a batch to Megatron's `tokens`, shifted `labels` and `loss_mask`.
+
+    The boundaries become an array of shape [1, n], and the longest length one of shape [1].
+    """
     batch = reference.shift_labels(batch)
     tokens = batch.pop("input_ids")
     labels = batch.pop("shift_labels")
@@ -88,5 +91,5 @@ def megatron_style(batch: Batch) -> Batch:
 
 
 def repeating(policy: Policy, replicas: int) -> Policy:
-    """The policy, allowing for the row that `dealt_rows` may repeat."""
+    """Return the policy, changed to allow the row that `dealt_rows` may repeat."""
     return replace(policy, dp_tail="repeat") if replicas > 1 else policy

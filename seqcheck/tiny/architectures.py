@@ -21,12 +21,12 @@ def causal_types() -> list[str]:
 
 @cache
 def tiny_architecture(model_type: str, heads: int) -> str | None:
-    """The `architecture` to give `tiny_model`: a text model about as large as the tiny Llama."""
+    """Return the `architecture` to give `tiny_model`: a text model of the tiny Llama's size."""
     if model_type == "llama":
         return None
     architecture = shrunk(model_type, heads=heads, text_only=True)
     model = tiny_model(heads=heads, architecture=architecture)
-    # A trainer's step is read off all the weights, and its logits off the model under the head.
+    # Measuring a step needs the update of every weight, and the base model's hidden states.
     if model.base_model is model or not all(w.requires_grad for w in model.parameters()):
         raise Unsupported(
             f"A trainer's steps cannot be measured on {model_type}: it has frozen weights, or no "
@@ -38,7 +38,10 @@ def tiny_architecture(model_type: str, heads: int) -> str | None:
 def shrunk(
     model_type: str, own: dict[str, Any] | None = None, *, heads: int = 4, text_only: bool = False
 ) -> str:
-    """The type and sizes of a tiny model, as JSON. `own` is a user's config, as a dict."""
+    """Return the type and sizes of a tiny model that runs, as JSON, or raise `Unsupported`.
+
+    `own` is a user's config, as a dict.
+    """
     errors = []
     try:
         for sizes in _candidates(model_type, own, heads, text_only):
@@ -57,7 +60,7 @@ def shrunk(
 def _candidates(
     model_type: str, own: dict[str, Any] | None, heads: int, text_only: bool
 ) -> Iterator[dict[str, Any]]:
-    """A model with vision or audio parts is tried whole, and as its text model alone."""
+    """Yield the sizes to try. A multimodal model is tried both whole and as its text model."""
     from transformers import AutoConfig
 
     whole = AutoConfig.for_model(**(own or {}) | {"model_type": model_type})
@@ -68,14 +71,15 @@ def _candidates(
             sizes = tiny_fields(config, heads, is_default=own is None, repeats=repeats)
             sizes["model_type"] = config.model_type
             yield sizes
-        if "num_key_value_heads" in sizes:  # Some kinds of layer double them.
+        if "num_key_value_heads" in sizes:  # Some kinds of layer double the KV heads.
             yield sizes | {"num_key_value_heads": heads // 2}
-        if own:  # Scaled RoPE may list a factor for each dimension. It moves no boundary.
+        if own:  # Scaled RoPE may list a factor for each dimension. Dropping it moves no boundary.
             yield {name: value for name, value in sizes.items() if not name.startswith("rope_")}
 
 
 @fixed_seed()
 def _prove(architecture: str) -> None:
+    """Raise unless the model is small, gives logits for each token, and is deterministic."""
     import torch
 
     with torch.device("meta"):

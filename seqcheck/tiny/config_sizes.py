@@ -1,4 +1,4 @@
-"""Rules on the names of a config's fields, which give the sizes of a tiny model of its kind."""
+"""Shrinks a transformers config to a tiny model's, by rules on the names of its fields."""
 
 import inspect
 import re
@@ -16,21 +16,21 @@ _DEPTH = re.compile(r"(num_(hidden_|..coder_)?|n_|..coder_)layers?|depth|num_blo
 _LAYER_NUMBERS = re.compile(r".*(layer_ids|_idxs|layer_indices|(?<!no_rope)_layers)")
 _MIXERS = ("conv", "linear_attention", "full_attention")
 _NOISE = re.compile(r"drop|jitter|noise|aux_loss|z_loss")
-"""Randomness and extra losses, either of which would make a sound step differ from a rerun."""
+"""The fields for randomness and extra losses, which would make a sound step differ from a rerun."""
 _NEEDED = re.compile(r"head_dim|num_key_value_heads|.*experts(_per_tok)?|indexer_.*")
-"""Some configs leave these to a checkpoint, and their models cannot do without them."""
+"""The fields that a model needs, though its default config may leave them at None."""
 _NOT_ARCHITECTURE = re.compile(r"_.*|.*dtype|quantization_config|auto_map|transformers_version")
 _ALWAYS = {
     "use_cache": False, "output_router_logits": False, "disable_ngram_loss": True,
     "use_mamba_kernels": False, "initializer_range": 0.3,
 }  # fmt: skip
 _CAUSAL = {"is_decoder": (False, True), "causal": (False, True), "attn_type": ("bi", "uni")}
-"""The value that lets a model see ahead, and the one that makes it causal."""
+"""For each field, the value that lets a model see ahead, and the one that makes it causal."""
 _TOKENS = {"pad": PAD, "bos": BOS, "eos": EOS}
 
 
 def _numbers(heads: int) -> dict[str, int]:
-    """The value of each size. The first pattern that matches all of its name counts."""
+    """Map patterns of field names to tiny sizes. The first that matches a whole name counts."""
     width = HEAD * heads
     return {
         r".*vocab.*": VOCABULARY,
@@ -54,10 +54,11 @@ def _numbers(heads: int) -> dict[str, int]:
 
 
 def tiny_fields(config: Any, heads: int, *, is_default: bool, repeats: int = 1) -> Fields:
-    """What to give the config's class. Fields that hold no size keep their values.
+    """Return the arguments for the config's class that give a tiny model of the same kind.
 
-    A default config stands for all checkpoints, so it is made causal, and gets the kinds of layer
-    that it leaves out. Each kind of layer comes `repeats` times.
+    Fields that hold no size keep their values. A default config stands for all checkpoints, so it
+    is made causal, and gets the kinds of layer that it leaves out. Each kind of layer comes
+    `repeats` times.
     """
     stored = config.to_dict()
     fields = _unusual(config) | _sized(stored, heads)
@@ -76,7 +77,10 @@ def tiny_fields(config: Any, heads: int, *, is_default: bool, repeats: int = 1) 
 
 
 def _unusual(config: Any) -> Fields:
-    """What a user's config changes. The rest is left for the class to derive from the new sizes."""
+    """Return the fields in which a config differs from its class's default.
+
+    The class derives the other fields from the new sizes.
+    """
     try:
         usual = type(config)().to_dict()
     except Exception:
@@ -89,6 +93,7 @@ def _unusual(config: Any) -> Fields:
 
 
 def _sized(stored: Fields, heads: int) -> Fields:
+    """Return new values for the fields that hold a size, a token id or a source of noise."""
     numbers = _numbers(heads)
     fields: Fields = {}
     for name, value in stored.items():
@@ -109,7 +114,7 @@ def _sized(stored: Fields, heads: int) -> Fields:
 
 
 def _fewer_layers(sized: Fields, stored: Fields, heads: int, repeats: int) -> Fields:
-    """Keeps the first layer of each kind, and two layers at least."""
+    """Return the fields that keep only the first layer of each kind, and two layers at least."""
     depths = {n: v for n, v in stored.items() if _DEPTH.fullmatch(n) and type(v) is int}
     depth = depths.get("num_hidden_layers") or max(depths.values(), default=0)
     lists = {name: value for name, value in sized.items() if isinstance(value, list | tuple)}
@@ -128,7 +133,8 @@ def _fewer_layers(sized: Fields, stored: Fields, heads: int, repeats: int) -> Fi
     kept = (kept if len(kept) > 1 else kept * 2) * repeats
     fields: Fields = {name: [values[layer] for layer in kept] for name, values in each.items()}
     for name, layers in numbered.items():
-        # One number for each layer names the layer that it shares with. Here each has its own.
+        # A list with an entry for every layer says which layer each shares weights with. In the
+        # tiny model, each layer has its own.
         every = len(layers) == depth
         fields[name] = [new for new, old in enumerate(kept) if every or old in layers]
     if own := {int(at): values for at, values in (stored.get("per_layer_config") or {}).items()}:
@@ -141,7 +147,10 @@ def _fewer_layers(sized: Fields, stored: Fields, heads: int, repeats: int) -> Fi
 
 
 def _other_mixers(fields: Fields, source: str) -> Fields:
-    """A hybrid's default config may have only attention, or none, where checkpoints have both."""
+    """Return the fields that give a hybrid model both attention and its other kind of layer.
+
+    Its checkpoints have both, but its default config may have only one.
+    """
     if "attn_layer_indices" in fields:
         return {"attn_layer_indices": [1]}
     kinds = set(fields.get("layer_types") or ())
@@ -152,6 +161,7 @@ def _other_mixers(fields: Fields, source: str) -> Fields:
 
 
 def modeling_source(config: Any) -> str:
+    """Return the source of the module that defines the config's model, or "" if there is none."""
     try:
         module = import_module(type(config).__module__.replace(".configuration_", ".modeling_"))
         return inspect.getsource(module)
@@ -160,18 +170,19 @@ def modeling_source(config: Any) -> str:
 
 
 def _related(stored: Fields, heads: int) -> Iterator[tuple[str, Any]]:
-    """The fields that must agree with others."""
+    """Yield the fields whose values must agree with other sizes."""
     # A state-space layer widens its input, and then splits it over its heads.
     if expand := stored.get("mamba_expand", stored.get("expand")):
         head = r"mamba_(d_head|head_?dim)" + ("|head_dim" if "expand" in stored else "")
         yield from ((name, expand * HEAD) for name in stored if re.fullmatch(head, name))
         if stored.get("mamba_d_ssm"):
             yield "mamba_d_ssm", expand * HEAD * heads
-    if stored.get("num_key_value_heads") == 1:  # TP and Ulysses split these over their ranks.
+    if stored.get("num_key_value_heads") == 1:  # TP and Ulysses split the KV heads.
         yield "num_key_value_heads", heads
     if 0 < (stored.get("qk_nope_head_dim") or 0) < (stored.get("head_dim") or 0):
-        yield "head_dim", 2 * HEAD  # Latent attention's has a part with RoPE and a part without.
-    if runs := stored.get("attention_types"):  # Each is some kinds, and how often they repeat.
+        # A latent attention head has a part with RoPE and a part without.
+        yield "head_dim", 2 * HEAD
+    if runs := stored.get("attention_types"):  # Each run is a list of kinds, and its repeat count.
         yield "attention_types", [[(runs[0][0] * 2)[:2], 1]]
     if stored.get("languages"):
         yield "default_language", stored["languages"][0]

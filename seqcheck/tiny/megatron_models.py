@@ -22,7 +22,7 @@ def stage_count(args: Any) -> Any:
 
 
 def tiny_config(args: Any, *, alone: bool = False) -> Any:
-    """One layer for each stage. `alone` is the same model with no parallelism."""
+    """Return a config with a layer or two for each stage. `alone` leaves out the parallelism."""
     tp = args.tensor_model_parallel_size
     cp = args.context_parallel_size
     stages = stage_count(args)
@@ -57,14 +57,14 @@ def tiny_config(args: Any, *, alone: bool = False) -> Any:
         "finalize_model_grads_func": finalize_model_grads,
         **{name: getattr(args, name) for name in copied},
     }
-    if given.get("virtual_pipeline_model_parallel_size"):  # As Megatron's own arguments have it.
+    if given.get("virtual_pipeline_model_parallel_size"):  # Megatron's parser sets these too.
         given |= {"overlap_p2p_comm": True, "batch_p2p_comm": False}
     known = {field.name for field in fields(TransformerConfig)}
     return TransformerConfig(**{name: value for name, value in given.items() if name in known})
 
 
 def tiny_chunks(args: Any, *, alone: bool = False) -> list[Any]:
-    """This rank's part of the model: one chunk for each of its virtual stages."""
+    """Build this rank's part of the model: one chunk for each of its virtual stages."""
     config = tiny_config(args, alone=alone)
     virtual = config.virtual_pipeline_model_parallel_size
     uses_engine = args.transformer_impl != "local"
@@ -96,8 +96,10 @@ def tiny_chunks(args: Any, *, alone: bool = False) -> list[Any]:
 
 
 def hybrid_chunk(config: Any, layer: Any, common: dict[str, Any]) -> Any:
-    """Each stage has a Mamba layer and an attention layer. Megatron's own spec needs
-    TransformerEngine, and without it the parts are taken from the GPT `layer`."""
+    """Build a chunk of a hybrid model, in which each stage has a Mamba and an attention layer.
+
+    Megatron's own spec needs TransformerEngine. Without that, the parts come from the GPT `layer`.
+    """
     from megatron.core.models.hybrid import hybrid_block, hybrid_layer_specs, hybrid_model
     from megatron.core.ssm import mamba_layer, mamba_mixer
 
@@ -114,7 +116,7 @@ def hybrid_chunk(config: Any, layer: Any, common: dict[str, Any]) -> Any:
             mamba_layer=ModuleSpec(mamba_layer.MambaLayer, submodules=mamba),
             attention_layer=ModuleSpec(layer.module, submodules=attending),
         )
-        if hasattr(layers, "final_norm"):  # It is new in 0.21.0.
+        if hasattr(layers, "final_norm"):  # The field is new in 0.21.0.
             layers.final_norm = parts.input_layernorm
         else:
             hybrid_block.TENorm = parts.input_layernorm
@@ -125,7 +127,7 @@ def hybrid_chunk(config: Any, layer: Any, common: dict[str, Any]) -> Any:
 
 
 def checkpoint_pieces(chunks: list[Any]) -> list[Any]:
-    """The parts of whole tensors that these chunks would write to a distributed checkpoint."""
+    """Return the pieces of whole tensors that these chunks would write to a checkpoint."""
     from megatron.core.dist_checkpointing.dict_utils import nested_values
     from megatron.core.dist_checkpointing.mapping import ShardedTensor, apply_factories
 
@@ -141,10 +143,11 @@ def checkpoint_pieces(chunks: list[Any]) -> list[Any]:
 
 
 def set_weights(chunks: list[Any], shapes: dict[str, tuple[int, ...]]) -> list[Any]:
-    """Gives each element the weight of its place in the whole model, whose tensors have `shapes`.
+    """Set the chunks' weights so that they are slices of one fixed whole model.
 
-    Returns those places for each parameter, as indices into all the whole tensors laid end to
-    end. One that is in no checkpoint is unused, and has -1.
+    `shapes` are those of the whole model's tensors. Return, for each parameter, the index of each
+    of its elements in all those tensors laid end to end. An element that is in no checkpoint is
+    unused, and has the index -1.
     """
     sizes = [torch.Size(shape).numel() for shape in shapes.values()]
     numbers = dict(zip(shapes, torch.arange(sum(sizes)).split(sizes), strict=True))

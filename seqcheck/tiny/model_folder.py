@@ -1,7 +1,8 @@
-"""The tiny Llama and its tokenizer behind `{model}`.
+"""Writes the tiny Llama and its tokenizer that `{model}` names in a command.
 
-The files are written here, not saved by transformers. It takes longer to import than a tiny run
-takes, seqcheck's environment may lack it, and what its release 5 saves its release 4 cannot load.
+The files are written by hand, and not saved by transformers: importing transformers takes longer
+than a tiny run, seqcheck's environment may lack it, and its release 4 cannot load what its release
+5 saves.
 """
 
 import json
@@ -22,6 +23,7 @@ _SPREAD = 0.15
 
 
 def write(folder: Path, largest_id: int, *, bos: bool, seed: int, samples: bool) -> None:
+    """Write a model that knows ids up to `largest_id`. With `samples`, it soon generates EOS."""
     vocabulary = largest_id + 256 - largest_id % 256
     folder.mkdir()
     ids = {"bos_token_id": BOS, "eos_token_id": EOS, "pad_token_id": PAD}
@@ -70,8 +72,10 @@ def _weights(vocabulary: int, seed: int) -> dict[str, Array]:
 
 
 def _end_after_a_few_tokens(weights: dict[str, Array]) -> None:
-    """A Llama's head has no bias. So one feature is made constant, and stands in for one: it makes
-    the end token likely, and the other special tokens not."""
+    """Change the weights so that sampling soon gives EOS, and hardly any other special token.
+
+    A Llama's head has no bias, so one hidden feature is made constant and serves as one.
+    """
     for name, values in weights.items():
         if name.endswith(("o_proj.weight", "down_proj.weight")):
             values[0] = 0

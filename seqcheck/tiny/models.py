@@ -16,7 +16,7 @@ CLASSIFIER = "LlamaForSequenceClassification"
 VOCABULARY = 768
 """The model's vocabulary. A case with more tokens than this is judged without a model."""
 LARGEST_VOCABULARY = 3072
-"""For a trainer that runs its model on such a case all the same. Logits grow with its square."""
+"""The limit for a trainer that must run its model on a larger case. Logits grow with its square."""
 
 CHAT_TEMPLATE = (
     "{% if bos_token %}{{ bos_token }}{% endif %}"
@@ -38,7 +38,7 @@ def tiny_tokenizer(
     size: int = 0,
     padding_side: str = "right",
 ) -> Any:
-    """A word-level tokenizer for ids below `size`. It adds no end token, as most do not."""
+    """Return a word-level tokenizer for ids below `size`. Like most tokenizers, it adds no EOS."""
     from tokenizers import Tokenizer
     from transformers import PreTrainedTokenizerFast
 
@@ -143,7 +143,7 @@ def tiny_model(
     architecture: str | None = None,
     vocabulary: int | None = None,
 ) -> Any:
-    """A new copy, with the same weights every time and on every rank.
+    """Return a new tiny model, with the same weights every time and on every rank.
 
     It is a Llama unless `architecture` gives another model type and its sizes, as JSON.
     """
@@ -164,7 +164,7 @@ def save_on_this_rank(model: Any, folder: str) -> None:
 
 
 def heads_for(layout: Layout) -> int:
-    """Ulysses and TP both split the attention heads over their ranks."""
+    """Return a number of attention heads that Ulysses and TP can split over the layout's ranks."""
     return math.lcm(4, layout.sp * layout.tp)
 
 
@@ -189,5 +189,5 @@ def model_of_type(attention: str, model_type: str, **sizes: Any) -> Any:
 
 
 def backbone_of(model: Any) -> Any:
-    """The module whose output the head reads."""
+    """Return the module whose output the model's head reads."""
     return getattr(model.base_model, "decoder", model.base_model)

@@ -8,7 +8,10 @@ WORDS = r"[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s
 
 
 def byte_tokenizer(template: str, special: list[str], tags: list[str], end: str) -> Any:
-    """Each byte is a token. A space merges with the letter after it, and so do two line breaks."""
+    """Return a tokenizer in which each byte is a token, and which has a few typical merges.
+
+    A space merges with the letter after it, and two line breaks merge with each other.
+    """
     from tokenizers import Regex, Tokenizer, decoders, models, pre_tokenizers
     from transformers import PreTrainedTokenizerFast
 

@@ -1,9 +1,10 @@
 """Tiny models that take images, with their processors. `seqcheck script` pastes all of this.
 
-A `fixed` model is a Llava, which spends four tokens on any image, and a `single` one spends one.
-Like SmolVLM's, their template takes a message's content only as a list of parts.
-A `grid` model is a Qwen2-VL, whose tokens follow the image's size, with positions on three axes.
-Each image is of one shade, which is its number, so its pixels say whose it is.
+There are three styles. `fixed` is a Llava that spends four tokens on any image, and `single` is a
+Llava that spends one. Like SmolVLM's, their template takes a message's content only as a list of
+parts. `grid` is a Qwen2-VL, whose tokens follow the image's size, with positions on three axes.
+
+All the pixels of an image have the image's number as their value, so each can be traced.
 """
 
 import copy
@@ -94,7 +95,7 @@ def vision_processor(style: str, tokenizer: Any) -> Any:
         )
         tokenizer.image_token = word(IMAGE)
         tokenizer.video_token = word(NO_VIDEO)
-        # Its video processor would need torchvision.
+        # Skip the check for a video processor, which would need torchvision.
         with patch.object(transformers.Qwen2VLProcessor, "check_argument_for_proper_class"):
             return transformers.Qwen2VLProcessor(images, tokenizer, chat_template=template)
     side = SIDE if style == "single" else 2 * SIDE
@@ -111,7 +112,7 @@ def vision_processor(style: str, tokenizer: Any) -> Any:
 
 
 def with_pictures(row: dict[str, Any]) -> dict[str, Any]:
-    """Each comes as its number, and its rows and columns of tokens."""
+    """Return the row with a real image in place of each (number, token rows, token columns)."""
     from PIL import Image
 
     def picture(number: int, rows: int, columns: int) -> Any:
@@ -123,7 +124,7 @@ def with_pictures(row: dict[str, Any]) -> dict[str, Any]:
 
 
 def image_inputs(style: str, input_ids: Any, images: list[list[int]]) -> dict[str, Any]:
-    """What the model needs beside these tokens, made without its processor."""
+    """Return the image tensors that the model needs beside these tokens, without its processor."""
     import torch
 
     if not images:

@@ -108,7 +108,8 @@ class Loader(RecipeDriver):
         options = LoaderOptions.of(self.spec.values(case))
         size = sum(example.copies for example in case.examples)
         step_size = options.batch_size * case.layout.dp
-        # A stream of our own is not shared out among workers. One of `datasets` is, by shards.
+        # Workers share out a list, and a `datasets` stream by its shards. Each worker would read
+        # the whole of any other stream.
         is_shared = options.source in ("list", "datasets_stream")
         workers = {"num_workers": options.num_workers if is_shared else min(options.num_workers, 1)}
         if options.num_workers:

@@ -19,7 +19,7 @@ from seqcheck.trace.rows import Row
 
 
 def new_accelerator(launch: dict[str, Any], backend: str, **loader_config: Any) -> Any:
-    """One that remembers no earlier accelerator of this process."""
+    """Return an Accelerator that keeps no state from an earlier one in this process."""
     launch_rank(**launch)
     AcceleratorState._reset_state(reset_partial_state=True)
     GradientState._reset_state()
@@ -61,7 +61,7 @@ class EpochSampler(data.Sampler):  # type: ignore[misc]
 
 
 class EpochBatchSampler(data.Sampler):  # type: ignore[misc]
-    """A batch sampler that is told the epoch itself, as those that group by length are."""
+    """A batch sampler with its own `set_epoch`, as samplers that group by length have."""
 
     def __init__(self, size: int, seed: int, batch_size: int, drop_last: bool) -> None:
         self.batch_size = batch_size
@@ -93,7 +93,7 @@ def prepared_loader(
     shuffles_stream: bool,
     workers: dict[str, Any],
 ) -> Any:
-    """A loader of the rows `{"index": 0}` to `{"index": size - 1}`."""
+    """Return a prepared loader of the rows `{"index": 0}` to `{"index": size - 1}`."""
     import datasets
 
     # Seeds lie far apart, since some samplers add the epoch to theirs.
@@ -123,8 +123,11 @@ def read_epochs(
     resumed_epochs: int,
     skipped: int,
 ) -> None:
-    """Three epochs, a rerun, a run with another seed, and epochs resumed after `skipped` steps.
-    If it `is_brief`, only two epochs, one rerun and one resumed."""
+    """Record three epochs, a rerun, a run with another seed, and epochs resumed part way.
+
+    Resuming skips `skipped` steps. With `is_brief`, record only two epochs, one epoch of a rerun
+    and one resumed epoch.
+    """
 
     def new_loader(seed: int = 0, epoch: int | None = None) -> Any:
         loader = prepared_loader(accelerator, seed, **loader_arguments)
@@ -168,6 +171,7 @@ def split_indices(
     container: str,
     apply_padding: bool,
 ) -> None:
+    """Record this rank's part of the indices below `size`, from `split_between_processes`."""
     import datasets
 
     record("building", None)
@@ -200,7 +204,10 @@ def load_and_shard(
     sp: int,
     model_heads: int | None,
 ) -> None:
-    """Records the last epoch. DeepSpeed needs a model beside the loader: give `model_heads`."""
+    """Record the last epoch's whole batches and this rank's shards of them.
+
+    DeepSpeed prepares a loader only beside a model, so under DeepSpeed give `model_heads`.
+    """
     example_of = {token: index for index, row in enumerate(rows) for token in row["input_ids"][:1]}
     loaded: list[list[int]] = []
 

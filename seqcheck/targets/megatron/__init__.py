@@ -1,1 +1,5 @@
-"""What the Megatron targets share. These modules import Megatron-Core, so they load late."""
+"""Megatron's targets: its datasets, its `get_batch` and a training step.
+
+A module here that imports Megatron at its top is imported only once a driver has applied the
+stand-ins.
+"""

@@ -48,7 +48,7 @@ class BatchOptions(JobOptions):
 
 
 def mark_new_buffers() -> None:
-    """torch then fills each new buffer with a marker, so what was never sent always shows."""
+    """Make torch fill each new buffer with a marker, so that data that was never sent shows."""
     import torch
 
     torch.use_deterministic_algorithms(True)

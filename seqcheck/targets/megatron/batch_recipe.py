@@ -27,7 +27,10 @@ def distribute_batch(
     omit_mask: bool,
     get_batch: GetBatch = get_batch,
 ) -> None:
-    """`as_int32` and `omit_mask` imitate a custom loader."""
+    """Record a replica's micro-batch, and what `get_batch` gives each of this rank's stages.
+
+    `as_int32` and `omit_mask` imitate a custom loader.
+    """
     args = job_arguments(arguments, mtp_before_last_stage)
     start_groups(args, hybrid=hybrid_groups)
     virtual = args.virtual_pipeline_model_parallel_size

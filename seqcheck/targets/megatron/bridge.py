@@ -21,10 +21,12 @@ FAKED = (
     "job does not run; its batches are Megatron's, with the boundaries under Bridge's keys"
 )
 CHANGES = {"micro_batch_size": ONE_PACKED_ROW}
-"""Bridge packs a micro-batch into one row itself, in a collator that is not run here."""
+"""The changes to the options. Bridge packs a micro-batch into one row, in a collator not run
+here."""
 
 
 def load() -> dict[str, str]:
+    """Import Megatron-Bridge, and return its version."""
     found = versions("megatron-bridge")
     if not found:
         raise CannotCheck(
@@ -35,7 +37,10 @@ def load() -> dict[str, str]:
 
 
 def import_bridge() -> Any:
-    """The package's own `__init__` imports every model that it has, so that is not run."""
+    """Return Bridge's `gpt_step` module, with mocks for the modules that it does not need.
+
+    The package's own `__init__` is not run, since it imports every model that Bridge has.
+    """
     if "megatron.bridge" not in sys.modules:
         spec: Any = find_spec("megatron.bridge")
         sys.modules["megatron.bridge"] = module_from_spec(spec)
@@ -44,7 +49,7 @@ def import_bridge() -> Any:
         for name in (*names, "modelopt", "modelopt.torch", "modelopt.torch.distill"):
             sys.modules[name] = MagicMock(GPTDatasetConfig=type("GPTDatasetConfig", (), {}))
     step: Any = import_module("megatron.bridge.training.gpt_step")
-    # Before 0.6.0 it imports the THD index itself, so it is lent the stand-in that Megatron has.
+    # Before 0.6.0 Bridge imports the THD index itself, so give it the stand-in that Megatron has.
     if hasattr(step, "is_te_min_version") and isinstance(utils.tex, SimpleNamespace):
         index: Any = utils.tex
         sys.modules["transformer_engine_torch"] = index
@@ -66,7 +71,10 @@ def bridge_step(args: Any, loader: Iterator[Batch], model: Any) -> Any:
 
 
 def under_bridge_keys(batch: Batch) -> Batch:
-    """Its packed dataset ends the boundaries with -1, and says where."""
+    """Return the batch with its boundaries as Bridge's packed dataset gives them.
+
+    They end with -1, and `cu_seqlens_argmin` holds the index of that.
+    """
     if "cu_seqlens" not in batch:
         return batch
     offsets = batch["cu_seqlens"].unique_consecutive()

@@ -24,7 +24,7 @@ def parser_defaults() -> dict[str, Any]:
 
 
 def set_arguments(args: Any) -> None:
-    """What `get_args()` and `get_timers()` return: the job, over the parser's defaults."""
+    """Make Megatron's `get_args()` return the job over the parser's defaults. Set its timers."""
     global_vars.set_args(SimpleNamespace(**parser_defaults() | vars(args)))
     global_vars._GLOBAL_TIMERS = Timers(0, "minmax")
 
@@ -35,6 +35,7 @@ class _CurrentArguments:
 
 
 def function_of(script: Path, name: str) -> Any:
+    """Import an entry script, and return its function of that name."""
     if not script.is_file():
         raise CannotCheck(f"There is no {script}. Name the entry script: --set script=NAME.py.")
     module: Any = import_module(script.stem)
@@ -43,13 +44,13 @@ def function_of(script: Path, name: str) -> Any:
     # Building a whole TransformerConfig takes a model's worth of settings; get_batch reads two.
     module.core_transformer_config_from_args = lambda args, *_: args
     parser_defaults()
-    if not hasattr(module, "args"):  # Run as a script, it would have set this at its end.
+    if not hasattr(module, "args"):  # Run as `__main__`, the script would have set this.
         module.args = _CurrentArguments()
     return getattr(module, name)
 
 
 def models_of(script: Path) -> tuple[str, ...]:
-    """A script is written for one kind of model."""
+    """Return the choices of the option `model`: the one kind that the script is written for."""
     module = vars(import_module(script.stem))
     return ("mamba",) if module.keys() & {"HybridModel", "MambaModel"} else ("gpt",)
 
@@ -66,7 +67,7 @@ def get_batch_of(script: Path) -> GetBatch:
 
 
 def _result_names(script: Path) -> list[str]:
-    """`get_batch` returns a tuple. The script's own caller says what is in it."""
+    """Return the names into which the script unpacks the tuple that its `get_batch` returns."""
     for node in ast.walk(ast.parse(script.read_bytes())):
         match node:
             case ast.Assign(

@@ -22,7 +22,7 @@ from seqcheck.trace.vocabulary import EOS, PAD
 GPT = {"dataset": ("gpt",)}
 SFT = {"dataset": ("sft",)}
 FIRST_READS = 24
-"""For `pure`, each of so many samples is tried as the one that is read first."""
+"""How many samples are each tried as the first to be read, for the rule `pure`."""
 PACKING = "for SFT, seqcheck packs the conversations into samples that fit"
 FILLER = "filler is a hole in the data file; in an epoch, only the traced part of a sample is read"
 NO_FILLER = "no documents lie at large offsets, since the temporary folder has no sparse files"

@@ -1,4 +1,8 @@
-"""Megatron's real datasets over given tokens, and the recipes that read them."""
+"""Megatron's real datasets over given tokens, and the recipes that read them.
+
+GPTDataset's documents can lie at any offset of the data file. The tokens before them are *filler*:
+a hole in the .bin file, which Megatron's own builder indexes.
+"""
 
 import copy
 import gc
@@ -22,11 +26,12 @@ from seqcheck.trace.vocabulary import EOS, IGNORE, PAD
 
 Messages = list[dict[str, str]]
 LONGEST_FILLER = (1 << 31) - (1 << 24)
-"""An index holds each length as an int32, and a traced document may be added to this one."""
+"""The limit of a filler document. Its length is an int32, and a traced document may be joined
+on."""
 
 
 class IdTokenizer:
-    """What the datasets ask of a tokenizer. A message's text is its token ids."""
+    """The least tokenizer that the datasets accept. A message's text is its token ids."""
 
     eod = eos = EOS
     vocab_size = 1 << 30
@@ -41,13 +46,13 @@ class IdTokenizer:
         trained = np.repeat(
             [message["role"] == "assistant" for message in conversation], list(map(len, parts))
         )
-        trained[:1] = False  # A real template opens with a header, which is never a target.
+        trained[:1] = False  # A real template opens with a header, which is never a label.
         tokens = np.concatenate(parts)
         return tokens, np.where(trained, tokens, IGNORE)
 
 
 def dataset_config(kind: Any, seq_length: int, pad: int | None, **settings: Any) -> Any:
-    """Settings that this release lacks are left out."""
+    """Build a dataset config of this class, without the settings that this release lacks."""
     off = ("reset_position_ids", "reset_attention_mask", "eod_mask_loss", "create_attention_mask")
     names = {field.name for field in fields(kind)}
     given = {k: v for k, v in (dict.fromkeys(off, False) | settings).items() if k in names}
@@ -80,7 +85,7 @@ def open_gpt_dataset(
     pad: int | None = None,
     **settings: Any,
 ) -> Any:
-    """A training split of so many samples; or, with None, one pass with a padded last sample."""
+    """Open a training split of so many samples or, given None, one pass with a padded end."""
     config = dataset_config(
         GPTDatasetConfig, seq_length, pad, drop_last_partial_validation_sequence=False, **settings
     )
@@ -92,7 +97,7 @@ def open_gpt_dataset(
 def sft_dataset(
     samples: list[Messages], folder: str | None, seq_length: int, pad: int = PAD, **settings: Any
 ) -> Any:
-    """The samples are read back from a JSONL file in the folder, if there is one."""
+    """Build an SFTDataset. Given a folder, it reads the samples back from a JSONL file there."""
     from megatron.training.datasets import sft_dataset as sft
 
     kind = getattr(sft, "SFTDatasetConfig", GPTDatasetConfig)
@@ -117,8 +122,11 @@ def read_sft_dataset(
 
 
 def read_samples(record: Record, unread: Any, first_reads: int) -> None:
-    """Record each sample as an unused dataset gives it. If reading one of the first few samples
-    beforehand changes any of them, record the changed ones instead."""
+    """Record each sample as a dataset that was never read before gives it.
+
+    If reading one of the first `first_reads` samples beforehand changes any sample, record the
+    changed samples instead.
+    """
     indices = range(len(unread))
     batches = [default_collate([copy.copy(unread)[index]]) for index in indices]
     for first in indices[:first_reads]:
@@ -142,6 +150,7 @@ def read_gpt_dataset(
     merged: bool,
     **settings: Any,
 ) -> None:
+    """Record the samples of documents that follow `tokens_before` tokens of filler."""
     with tempfile.TemporaryDirectory() as folder:
         prefix = f"{folder}/data"
         dtype = np.dtype(token_dtype).type
@@ -174,8 +183,10 @@ def write_after_filler(
     dtype: Any,
     merged: bool,
 ) -> int:
-    """Returns how many documents the file has. If `joined`, the last filler document and the first
-    given one are one long document."""
+    """Write a data file of filler and then the documents. Return how many documents it has.
+
+    If `joined`, the last filler document and the first given one are one long document.
+    """
     hole = tokens_before * np.dtype(dtype).itemsize
     if hole and not holes_are_free(hole):
         raise OSError(f"{tempfile.gettempdir()} cannot hold a sparse file of {hole} bytes.")
@@ -194,13 +205,13 @@ def write_after_filler(
     if merged:
         builder.finalize(f"{prefix}-shard.idx")
         whole.add_index(f"{prefix}-shard")
-        gc.freeze()  # add_index collects garbage. The next need not go through what survived.
+        gc.freeze()  # add_index collects garbage. Spare later calls a scan of what survived.
     whole.finalize(f"{prefix}.idx")
     return len(lengths) + len(documents)
 
 
 def in_file_order(prefix: str, count: int, **settings: Any) -> Any:
-    """A GPTDataset that is given its documents in the order that its own shuffle undoes."""
+    """Open a GPTDataset that reads in file order, by giving it the inverse of its own shuffle."""
     # The order does not depend on the width, and the widest samples are the quickest to index.
     shuffled = open_gpt_dataset(prefix, np.arange(count, dtype=np.int32), None, 1 << 30)
     indices = np.argsort(shuffled.document_index).astype(np.int32)

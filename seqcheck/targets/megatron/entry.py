@@ -26,7 +26,7 @@ BATCH_KEYS = (*TOKEN_KEYS, "local_cp_size", *BOUNDARY_KEYS)
 
 
 def stage_roles(args: Any, vp_stage: int | None) -> frozenset[str]:
-    """Whether this pipeline stage is the first, is the last, and has the MTP layers."""
+    """Return which of the roles `first`, `last` and `mtp` this pipeline stage has."""
     place = {"ignore_virtual": False, "vp_stage": vp_stage}
     layers = accepted(
         mtp_on_this_rank,
@@ -44,7 +44,7 @@ def stage_roles(args: Any, vp_stage: int | None) -> frozenset[str]:
 
 
 def get_batch(loader: Iterator[Batch] | None, args: Any, vp_stage: int | None) -> Batch:
-    """What the entry script gives the model."""
+    """Return the model's input on this rank, as the entry script would."""
     roles = stage_roles(args, vp_stage)
     if not roles and not args.sft:
         return {}
@@ -55,7 +55,10 @@ def get_batch(loader: Iterator[Batch] | None, args: Any, vp_stage: int | None) -
 
 
 def with_packed_seq_params(batch: Batch, args: Any) -> Batch:
-    """The scripts read the first row of the boundaries, and prefer the padded ones."""
+    """Return a packed batch with `packed_seq_params`, made as the entry scripts make them.
+
+    The scripts read the first row of the boundaries, and prefer the padded ones.
+    """
     if batch.get("cu_seqlens") is None or batch.get("packed_seq_params") is not None:
         return batch
     offsets, padded, local = (batch.get(key) for key in (*BOUNDARY_KEYS[:2], "local_cp_size"))
@@ -66,7 +69,8 @@ def with_packed_seq_params(batch: Batch, args: Any) -> Batch:
         PackedSeqParams,
         local_cp_size=None if local is None else int(local),
         cp_group=batch.get("dynamic_cp_group") or batch.get("hybrid_cp_group"),
-        total_tokens=int(offsets[-1]) if args.is_hybrid_model else None,  # It gives `seq_idx`.
+        # Megatron derives `seq_idx` from this.
+        total_tokens=int(offsets[-1]) if args.is_hybrid_model else None,
         tokens_per_sample=args.seq_length,
     )
     params = PackedSeqParams("thd", offsets, offsets, padded, padded, longest, longest, **optional)
@@ -96,7 +100,8 @@ def batch_from_core(loader: Iterator[Batch] | None, args: Any, roles: frozenset[
     )
     if has_trait(FLATTENED_PACKS):
         batch = utils.flatten_batch_for_packed_sequences(batch)
-    if not roles and not args.pad_in_cut:  # That cut moves the boundaries, so every stage makes it.
+    # The padding cut moves the boundaries, so with that cut a middle stage must cut too.
+    if not roles and not args.pad_in_cut:
         return {key: batch[key] for key in BOUNDARY_KEYS}
     if has_trait(DYNAMIC_CP):
         groups = parallel_state.get_dynamic_data_context_parallel_groups

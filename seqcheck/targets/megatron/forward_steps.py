@@ -1,4 +1,4 @@
-"""Whose `forward_step` trains: seqcheck's, a checkout's, Megatron-Bridge's or a user's."""
+"""Chooses the `forward_step` to train with: seqcheck's, a checkout's, Bridge's or a user's."""
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
@@ -26,12 +26,14 @@ _FROM_ARGUMENTS = {
 
 @dataclass(frozen=True)
 class StepSource:
+    """Where the `forward_step` comes from. seqcheck's own is called the glue."""
+
     given: dict[str, Any] = field(default_factory=dict)
-    """The recipe's arguments that put it in the place of the glue."""
+    """The arguments of `train_step` that replace the glue."""
     stand_ins: tuple[str, ...] = ()
     versions: dict[str, str] = field(default_factory=dict)
     changes: dict[str, Any] = field(default_factory=dict)
-    """To the options, for those that it does not accept."""
+    """The changes to the offered options, which leave out what this step cannot take."""
 
     @property
     def is_glue(self) -> bool:
@@ -66,7 +68,7 @@ def _of_user(name: str, job: Job) -> StepSource:
         return StepSource(given | {name: _under_arguments(target.function)})
     parameters = Parameters(target.function, given=1)
     given["forward_step"] = partial(forward_step, get_batch=_by_name(target, parameters, job))
-    # What a function cannot be told of is not searched.
+    # An option is searched only if the function has a parameter through which to learn of it.
     changes: dict[str, Any] = {} if "vp_stage" in parameters else {"virtual_stages": (1,)}
     if "layout" in parameters:
         changes |= {"mtp": (None,), "mode": "packed" in parameters or ("pretraining",)}
@@ -74,7 +76,7 @@ def _of_user(name: str, job: Job) -> StepSource:
 
 
 def _under_arguments(function: Any) -> ForwardStep:
-    """A script reads the job from Megatron's `get_args()`."""
+    """Wrap a script's `forward_step`, so that Megatron's `get_args()` gives it the job."""
     if Parameters(function, given=2).required() or len(Parameters(function).positional) < 2:
         raise CannotCheck("A forward_step takes (data_iterator, model), and needs nothing else.")
     checkout.parser_defaults()
@@ -87,7 +89,7 @@ def _under_arguments(function: Any) -> ForwardStep:
 
 
 def _by_name(target: Target, parameters: Parameters, job: Job) -> GetBatch:
-    """It takes the loader first, as for `kind="get_batch"`, and the rest by name."""
+    """Wrap a user's `get_batch`, which takes the loader and then arguments filled by name."""
     filled = ("layout", "vp_stage", *_FROM_ARGUMENTS)
     parameters.require(filled, f"After the loader, it may take {', '.join(filled)}.")
     checkout.parser_defaults()

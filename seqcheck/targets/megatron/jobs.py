@@ -1,4 +1,4 @@
-"""What Megatron's two distributed targets share: their options, and the job that those describe."""
+"""What Megatron's targets share without importing it: a job's options, and its rows as samples."""
 
 from dataclasses import dataclass
 from itertools import groupby
@@ -33,13 +33,17 @@ class JobOptions(Options):
     sequence_parallel: bool = option(False, True)
     model: str = option("gpt", "mamba", needs={"mtp": (None,)})
     cp_cut: str = option("get_batch_on_this_cp_rank", PLURAL_CUT, needs=SFT)
-    """The plural one pads each document itself, so the dataset does not."""
+    """The function that cuts for CP. The second pads each document itself, so the dataset does
+    not."""
     checkout: str | None = option(None, open=True)
     script: str | None = option(None, open=True)
 
     @classmethod
     def on(cls, layout: Layout, *, is_glue: bool) -> dict[str, Any]:
-        """The changes to `offered` for this layout and release. Other code chooses its own cut."""
+        """Return the changes to `offered` for this layout and release.
+
+        `cp_cut` is offered only for seqcheck's own glue, since other code chooses its own cut.
+        """
         return {
             "micro_batch_size": has_trait(BROADCAST_IN_CORE) or ONE_PACKED_ROW,
             "virtual_stages": layout.pp > 1 or (1,),
@@ -49,7 +53,7 @@ class JobOptions(Options):
         }
 
     def arguments(self, layout: Layout) -> dict[str, Any]:
-        """Megatron's own, but for `pad_in_cut`."""
+        """Return the job's arguments. All but `pad_in_cut` are Megatron's own."""
         return {
             "sft": self.mode != "pretraining",
             "hybrid_context_parallel": self.mode == "hybrid",
@@ -70,7 +74,10 @@ class JobOptions(Options):
         }
 
     def padding(self, layout: Layout, cp: int) -> dict[str, int]:
-        """What SFTDataset is told to pad each document for. Refuses a length that cannot be cut."""
+        """Return the CP and TP sizes for which SFTDataset pads each document.
+
+        Raise if `seq_length` cannot be cut over those ranks.
+        """
         tp = layout.tp if self.sequence_parallel else 1
         multiple = tp * (2 * cp if cp > 1 else 1)
         if self.seq_length % multiple:
@@ -81,12 +88,13 @@ class JobOptions(Options):
 
 
 def stream_of(rows: list[dict[str, Any]]) -> list[list[int]]:
+    """Return the rows as pretraining documents."""
     documents = [row["input_ids"] for row in rows]
     return documents * (2 if sum(map(len, documents)) < 2 else 1)  # A sample needs two tokens.
 
 
 def messages_of(pack: list[Row]) -> list[dict[str, str]]:
-    """For each row, a system message, which starts a conversation, and then its turns."""
+    """Return a pack as SFTDataset's messages. A system message starts each row's conversation."""
     messages = []
     for row in pack:
         messages.append({"role": "system", "content": ""})
@@ -98,7 +106,10 @@ def messages_of(pack: list[Row]) -> list[dict[str, str]]:
 
 
 def fitting_packs(rows: list[Row], seq_length: int, cp: int) -> list[list[Row]]:
-    """SFTDataset expects packs that were made to fit, and cuts only a conversation that cannot."""
+    """Pack the rows, in order, into samples that fit `seq_length` when padded for CP.
+
+    SFTDataset expects packs that were made to fit, and cuts only a conversation that cannot.
+    """
     packs: list[list[Row]] = []
     room = 0
     for row in rows:

@@ -15,6 +15,7 @@ from seqcheck.targets.megatron.releases import TRAINING_PACKAGE, has_trait
 
 
 def checkout_of(job: Job) -> Path | None:
+    """Return the Megatron-LM checkout that the job names, or None."""
     if "checkout" not in job.settings:
         return None
     folder = Path(str(job.settings["checkout"])).expanduser().resolve()
@@ -32,7 +33,10 @@ def script_of(job: Job) -> Path | None:
 def import_megatron(
     job: Job, oldest: str, *, for_models: bool = False
 ) -> tuple[dict[str, str], tuple[str, ...]]:
-    """Returns the versions, and the stand-ins that are now in force."""
+    """Apply Megatron's stand-ins and import it. Return its versions, and those stand-ins.
+
+    A release before `oldest` is unsupported.
+    """
     checkout = checkout_of(job)
     if checkout and str(checkout) not in sys.path:
         sys.path.insert(0, str(checkout))
@@ -64,6 +68,7 @@ def uses_transformer_engine() -> bool:
 
 
 def megatron_setup(described: tuple[str, ...]) -> tuple[Recipe, ...]:
+    """Return the calls that a script makes before it imports Megatron."""
     if device.as_on_gpu():  # A script runs on the CPU.
         described = (cpu_patches.CUDA_IS_CPU, *described)
     return (Recipe.of(cpu_patches.add_typing_override), *cpu_patches.setup(described))

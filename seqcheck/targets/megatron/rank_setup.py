@@ -1,4 +1,4 @@
-"""Megatron's process groups: those of the layout, and a second set for running on one rank."""
+"""What each rank sets up for a Megatron job: process groups, arguments and micro-batches."""
 
 import tempfile
 from collections.abc import Callable, Iterator, Sequence
@@ -20,10 +20,11 @@ from seqcheck.targets.megatron.releases import accepted
 from seqcheck.trace.vocabulary import PAD
 
 STATES: dict[str, dict[str, Any]] = {}
-"""What `parallel_state` holds for each use. Groups are made once in a process."""
+"""The saved globals of `parallel_state`, by use. Groups are made only once in a process."""
 
 
 def start_groups(args: Any, *, hybrid: bool = False, for_model: bool = False) -> None:
+    """Put the layout's process groups in force. `for_model` also makes those of `on_one_rank`."""
     start = parallel_state.initialize_model_parallel
     pp = args.pipeline_model_parallel_size
     # An MTP layer has a copy of the embedding, so its stage joins the group that sums those.
@@ -54,8 +55,11 @@ def start_groups(args: Any, *, hybrid: bool = False, for_model: bool = False) ->
 
 
 def once(create_group: Callable[..., Any]) -> Callable[..., Any]:
-    """Megatron makes some 20 groups for each rank, and gloo gives each a thread that polls. With
-    no model, all collectives block, so groups of the same ranks can be one."""
+    """Wrap `create_group`, so that groups of the same ranks are one group.
+
+    Megatron makes some 20 groups for each rank, and gloo gives each a thread that polls. Sharing is
+    safe with no model, since all collectives then block.
+    """
     made: dict[tuple[int, ...], Any] = {}
 
     def shared(ranks: list[int], *args: Any, **kwargs: Any) -> Any:
@@ -72,20 +76,20 @@ def state_now() -> dict[str, Any]:
 
 @contextmanager
 def on_one_rank() -> Iterator[None]:
-    """No TP, PP or CP is in force."""
+    """Within the block, make Megatron see no TP, PP or CP."""
     with patch.multiple(parallel_state, **STATES["alone"]):
         yield
 
 
 def place_of(args: Any) -> tuple[int, int, int]:
-    """This rank's pipeline stage, its index among the DP and CP ranks, and its TP rank."""
+    """Return this rank's pipeline stage, its index among the DP and CP ranks, and its TP rank."""
     per_stage = dist.get_world_size() // args.pipeline_model_parallel_size
     stage, rank_in_stage = divmod(dist.get_rank(), per_stage)
     return stage, *divmod(rank_in_stage, args.tensor_model_parallel_size)
 
 
 def job_arguments(arguments: dict[str, Any], mtp_before_last_stage: bool) -> Any:
-    """`arguments` are Megatron's own."""
+    """Return Megatron's `args`, with a pipeline layout if MTP comes before the last stage."""
     args = SimpleNamespace(**arguments, pipeline_model_parallel_layout=None)
     if mtp_before_last_stage:
         pp = args.pipeline_model_parallel_size
@@ -113,7 +117,10 @@ def pretraining_samples(
 def sft_samples(
     args: Any, packs: list[Messages], pad_for_cp: int, pad_for_tp: int = 0, both: bool = False
 ) -> list[Batch]:
-    """With `both`, a sample has its boundaries without padding too, as a custom loader's may."""
+    """Return SFTDataset's samples of the packs.
+
+    With `both`, a sample has unpadded boundaries beside the padded ones, as a custom loader's may.
+    """
     padding = {"context_parallel_size": pad_for_cp, "sequence_parallel_size": pad_for_tp}
     data = sft_dataset(packs, None, args.seq_length, **padding)
     samples = [data[index] for index in range(len(packs))]

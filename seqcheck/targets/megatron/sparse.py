@@ -8,7 +8,7 @@ SMALL_HOLE = 1 << 22
 
 
 def holes_are_free(size: int) -> bool:
-    """Whether a temporary file can start with a hole of so many bytes, and take no room for it."""
+    """Return whether a temporary file can start with a hole of so many bytes that takes no room."""
     try:
         with tempfile.TemporaryFile(buffering=0) as file:
             return stays_sparse(file, size)

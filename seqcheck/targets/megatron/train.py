@@ -40,7 +40,7 @@ from seqcheck.trace.vocabulary import EOS
 _SPLIT_FREELY = {
     "micro_batches": (2, 3, 4, 8),
     "virtual_stages": (1,),
-    # These two divide within each micro-batch, and are documented to.
+    # Under the other values of these two, the loss is documented to divide in each micro-batch.
     "calculate_per_token_loss": (True,),
     "mtp": (None,),
 }
@@ -49,16 +49,16 @@ _SPLIT_FREELY = {
 @dataclass(frozen=True, kw_only=True)
 class StepOptions(JobOptions):
     micro_batches: int = option(1, 2, 3, size=True)
-    """For each DP rank. Virtual stages round it up to a multiple of the pipeline's length."""
+    """The number on each DP rank. Virtual stages round it up to a multiple of the PP size."""
     calculate_per_token_loss: bool = option(True, False)
-    """Megatron's own default is false. A finding that needs that then says so in its trigger."""
+    """Megatron's own default is false. Here it is true, so a finding that needs false says so."""
     eod_mask_loss: bool = option(False, True, needs=PRETRAINING)
     one_micro_batch: bool = like(ONE_MICRO_BATCH, needs=_SPLIT_FREELY)
     forward_step: str | None = option(None, open=True, at_load=True)
     get_batch: str | None = option(None, open=True, at_load=True)
     bridge: bool | None = option(None, open=True, at_load=True)
     loads_on_every_rank: bool | None = option(None, open=True)
-    """For a user's code that broadcasts nothing over TP."""
+    """Give every TP rank a loader, for a user's code that broadcasts nothing over TP."""
 
 
 class TrainDriver(RecipeDriver):
@@ -123,7 +123,8 @@ class TrainDriver(RecipeDriver):
             "variable_seq_lengths": options.cp_cut == PLURAL_CUT,
             "padded_vocab_size": vocabulary + -vocabulary % layout.tp,
             "transformer_impl": "transformer_engine" if self.uses_engine else "local",
-            "bf16": self.uses_engine,  # Its attention takes packed rows only in half precision.
+            # TransformerEngine's attention takes packed rows only in half precision.
+            "bf16": self.uses_engine,
             "device": device.for_tensors(),
         }
         recipe = Recipe.of(
@@ -146,7 +147,7 @@ class TrainDriver(RecipeDriver):
 
 
 def _packs(rows: list[Row], samples: int) -> list[Any]:
-    """Rows are used again rather than leave a sample with one document."""
+    """Deal the rows into so many packs. Rows are repeated sooner than leave a pack with one."""
     each = max(-(-len(rows) // samples), min(len(rows), 2))
     dealt = cycle(rows)
     return [messages_of(list(islice(dealt, each))) for _ in range(samples)]

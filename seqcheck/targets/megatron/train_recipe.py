@@ -28,15 +28,15 @@ from seqcheck.targets.recipe import Record
 from seqcheck.tiny.megatron_models import checkpoint_pieces, set_weights, tiny_chunks
 
 ForwardStep = Callable[[Any, Iterator[Batch] | None, Any], tuple[Any, Callable[..., Any]]]
-"""Megatron's `forward_step(data_iterator, model)`, after the job's arguments."""
+"""Megatron's `forward_step(data_iterator, model)`, with the job's arguments put first."""
 MODELS: dict[str, Any] = {}
-"""No optimizer steps them, so they are kept from case to case."""
+"""The models built so far. No optimizer changes them, so they are kept from case to case."""
 
 
 def forward_step(
     args: Any, loader: Iterator[Batch] | None, model: Any, get_batch: GetBatch = get_batch
 ) -> tuple[Any, Callable[..., Any]]:
-    """What pretrain_gpt.py and pretrain_hybrid.py do with a micro-batch."""
+    """Run the model on one micro-batch, as pretrain_gpt.py and pretrain_hybrid.py do."""
     vp_stage = get_attr_wrapped_model(model, "vp_stage")
     batch = with_packed_seq_params(get_batch(loader, args, vp_stage), args)
     inputs = (batch.get(key) for key in ("tokens", "position_ids", "attention_mask"))
@@ -51,7 +51,11 @@ def masked_loss(mask: Any, losses: Any) -> tuple[Any, Any, dict[str, Any]]:
 
 
 def model_for(args: Any) -> Any:
-    """This rank's `chunks`, `wrapped` in Megatron's DDP, and on the first rank the `whole`."""
+    """Return the job's model, which is built once.
+
+    It has this rank's `chunks`, the same `wrapped` in Megatron's DDP, and on the first rank the
+    `whole` model with no parallelism.
+    """
     key = repr([v for k, v in vars(args).items() if k not in ("seq_length", "micro_batch_size")])
     if key not in MODELS:
         model = MODELS[key] = SimpleNamespace(chunks=tiny_chunks(args), whole=None)
@@ -80,8 +84,10 @@ def train_step(
     forward_step: ForwardStep = forward_step,
     setup: Callable[[], object] = lambda: None,
 ) -> None:
-    """Each rank records the `weights` of its part of the model. The first also records the `step`,
-    as `compare_with_documents_alone` gives it."""
+    """Run one step, and record the `weights` of this rank's part of the model.
+
+    The first rank also records the `step`, as `compare_with_documents_alone` gives it.
+    """
     args = job_arguments(arguments, mtp_before_last_stage)
     start_groups(args, for_model=True)
     model_parallel_cuda_manual_seed(1234)  # Megatron's own start-up does this, with this seed.
@@ -109,8 +115,11 @@ def train_step(
 
 
 def run_schedule(args: Any, model: Any, batches: Any, forward_step: ForwardStep) -> dict[str, Any]:
-    """This rank's `gradient`, and for each micro-batch its `tokens`, its `losses`, and the
-    `hidden` states after each chunk's last layer."""
+    """Run the step, and return what this rank saw.
+
+    That is its `gradient` and, for each micro-batch, the `tokens`, the `losses`, and the `hidden`
+    states after each chunk's last layer.
+    """
     seen: dict[str, Any] = {"tokens": [], "hidden": {}}
 
     def note_tokens(_: Any, given: tuple[Any, ...], named: dict[str, Any]) -> None:
@@ -136,7 +145,7 @@ def run_schedule(args: Any, model: Any, batches: Any, forward_step: ForwardStep)
 
 
 def forward_backward(args: Any, wrapped: list[Any], batches: Any, forward_step: ForwardStep) -> Any:
-    """Megatron's schedule, from zeroed gradients. `batches` is None on a rank that loads none."""
+    """Run Megatron's schedule from zeroed gradients. A rank with no loader has no `batches`."""
     for chunk in wrapped:
         chunk.zero_grad_buffer()
     return get_forward_backward_func()(

@@ -56,7 +56,7 @@ class CollationOptions(Options):
     packed_seq_params: bool = option(False, True)
     shift_labels: bool = option(False, True)
     weights: str | None = like(loss_weights.LOSS)
-    # Long spans are copied by other code than short ones.
+    # The reference copies long spans with other code than short ones.
     least_tokens: int = option(0, 0, 0, 0, 0, 1200)
     ends_with_eos: bool = option(False, True)
     pad_token_id: int | str = like(shared.PAD_TOKEN_ID)
@@ -65,8 +65,10 @@ class CollationOptions(Options):
     reused: bool = like(shared.REUSED)
 
     def changed(self, *names: str) -> dict[str, Any]:
-        """Those that are not at their default. The rest is left to the function's own defaults,
-        so that these are checked too."""
+        """Return those of the named options that are not at their default.
+
+        The others are not passed, so that the reference's own defaults are checked too.
+        """
         return {n: getattr(self, n) for n in names if getattr(self, n) != getattr(type(self), n)}
 
 
@@ -117,7 +119,10 @@ class Collation:
             return batch
 
         def rows_of(case: Case) -> list[Row]:
-            """A sound pipeline filters out the rows that truncation would leave with no target."""
+            """Return the rows, less those that truncation would leave with no label.
+
+            A sound pipeline filters those out.
+            """
             source = Source(case, encoding, policy)
             useless = {s.example for s in source.sequences if s.droppable and s.kept}
             rows = token_rows(source, options.targets)
@@ -157,7 +162,10 @@ def _collate(kind: str, rows: Any, options: CollationOptions) -> Batch:
 
 
 def _promised_keys(kind: str, batch: Batch, options: CollationOptions) -> list[str]:
-    """The rules allow a field to be absent, so reading these is what catches a missing one."""
+    """Return the keys that the batch must have, and any others that an SFT batch does have.
+
+    The rules allow a field to be absent, so a missing one is caught only by reading these keys.
+    """
     if kind != "sft":
         label = ["label"] if kind == "unpaired" else []
         return ["input_ids", "attention_mask", "completion_mask", *label]
@@ -168,7 +176,7 @@ def _promised_keys(kind: str, batch: Batch, options: CollationOptions) -> list[s
 
 
 def _with_packed_seq_params(batch: Batch) -> Batch:
-    """The boundaries as Megatron's attention and Mamba layers are given them."""
+    """Return the batch with its boundaries as Megatron's attention and Mamba layers get them."""
     rows, width = batch["input_ids"].shape
     params = reference.packed_seq_params(batch, total_tokens=rows * width)
     return (
@@ -179,6 +187,7 @@ def _with_packed_seq_params(batch: Batch) -> Batch:
 
 
 def _in_form(rows: list[Row], form: str) -> Any:
+    """Return the rows in one of the `FORMS` that the reference takes: rows, columns or Arrow."""
     if form == "rows" or not rows:
         return rows
     columns = {key: [row[key] for row in rows] for key in rows[0]}

@@ -99,7 +99,8 @@ class Distribution:
                 if layout.pp > 1 and "loss_mask" in whole:
                     whole = reference.shift_labels(whole)
             for chunk, role in zip(chunks, roles, strict=True):
-                # The rest is left to the function's own defaults, so that these are checked too.
+                # Pass only what differs from the reference's defaults, so that those are checked
+                # too.
                 stage: dict[str, Any] = {"mtp": True} if "mtp" in role else {}
                 if len(chunks) > 1:
                     stage |= {"virtual_stage": chunk, "virtual_stages": len(chunks)}
@@ -156,7 +157,7 @@ def _load(rows: list[Row], multiple: int, options: DistributionOptions) -> Batch
 
 
 def _with_keys(batch: Batch, keys: str) -> Batch:
-    """The same batch, with the field names and conventions of another library."""
+    """Return the same batch, with the field names and conventions of another library."""
     if keys == "megatron":
         return megatron_style(batch)
     if keys == "tokens":
@@ -177,7 +178,7 @@ def _with_keys(batch: Batch, keys: str) -> Batch:
 
 
 def _cut(batch: Batch, layout: Layout, rank: int, options: DistributionOptions) -> Batch:
-    """This rank's shard. `unshard` and `gather_activations` are checked by a round trip."""
+    """Return this rank's shard. `unshard` and `gather_activations` are checked by a round trip."""
     cut = {} if options.cut == "zigzag" else {"cut": options.cut}
     if options.lists:
         batch = {key: np.asarray(value).tolist() for key, value in batch.items()}

@@ -30,7 +30,7 @@ SEQ2SEQ = {"collator": ("seq2seq",)}
 PADDED = {"collator": ("seq2seq", "language_modeling")}
 FLAT = {"collator": ("flattening",)}
 FLATTENING_ARGUMENTS = ("return_flash_attn_kwargs", "return_seq_idx", "position_ids_start")
-"""Each is an option only in the releases whose flattening collator takes it."""
+"""The arguments that are options only in releases whose flattening collator takes them."""
 COLLATORS = {
     "seq2seq": "DataCollatorForSeq2Seq",
     "language_modeling": "DataCollatorForLanguageModeling",
@@ -135,7 +135,7 @@ class Collators(RecipeDriver):
         return seen, Recipe.of(collate_once, **given)
 
     def _collator(self, case: Case, chosen: BuiltInCollatorOptions, pad: int) -> dict[str, Any]:
-        """The arguments of `build_collator`."""
+        """Return the arguments of `build_collator`."""
         arguments: dict[str, Any] = {"return_tensors": chosen.return_tensors}
         arguments |= self.parameters[chosen.collator].pick(
             unknown_settings(self.spec, case.options)

@@ -31,12 +31,13 @@ FALLBACKS = (
     "that their GPU kernels read"
 )
 EXAMPLES = (Example(prompt=2, completion=4), Example(completion=3), Example(completion=5))
-"""Of unequal lengths, so that there is padding, and micro-batches differ in their targets."""
+"""Their lengths differ, so that there is padding, and micro-batches differ in their label
+counts."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class ModelOptions(Options):
-    """Each default is None, so that a trigger names all that its case sets."""
+    """Options whose default is None appear in the trigger whenever a case sets them."""
 
     model_type: str | None = option(None)
     boundaries: str | None = option(None, *PACKED, *PADDED)
@@ -76,7 +77,7 @@ def rows_of(examples: tuple[Example, ...]) -> list[Row]:
 
 
 def has_flash_path(architecture: str) -> bool:
-    """Whether it chooses its kernel as it runs. Older models are built around one."""
+    """Return whether the model chooses its attention kernel as it runs. Older models cannot."""
     model = random_model(architecture, "sdpa")
     flags = ("_supports_attention_backend", "_supports_flash_attn")
     return all(getattr(model, flag, False) for flag in flags)
@@ -98,6 +99,7 @@ def logit_probe(
 
 @cache
 def architecture_of(model_type: str) -> str | Crash:
+    """Return a tiny form of the model type, or a refusal if none can be built."""
     try:
         return shrunk(model_type)
     except Unsupported as error:
@@ -110,7 +112,10 @@ def architecture_of(model_type: str) -> str | Crash:
 
 
 def _batches(flash: bool) -> Iterator[dict[str, Value]]:
-    """The simplest come first, since a finding accounts for later cases that have its options."""
+    """Yield the options of each kind of batch to try.
+
+    The simplest come first, since a finding accounts for later cases that have its options.
+    """
     yield {}
     for kind in (*PACKED, *PADDED):
         yield {"boundaries": kind}

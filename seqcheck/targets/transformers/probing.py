@@ -17,7 +17,7 @@ Documents = list[list[int]]
 
 @lru_cache(maxsize=2)
 def random_model(architecture: str, attention: str) -> Any:
-    """It has no weight that is constant: a layer that starts at zero would hide its leak."""
+    """Return a tiny model with all its weights random. A layer of zeros would hide its leak."""
     import torch
 
     flash = attention.startswith("flash")
@@ -28,7 +28,7 @@ def random_model(architecture: str, attention: str) -> Any:
                 weight.normal_(std=weight.shape[-1] ** -0.5)
             elif weight.is_floating_point():
                 weight += 0.2 * torch.randn_like(weight)
-    if flash:  # A model refuses to be built with it on the CPU.
+    if flash:  # On the CPU, a model refuses to be built with flash attention.
         model.config._attn_implementation = attention
         # In fp32, transformers asks a Linear for the dtype, and GPT-2's attention has none.
         for module in [module for module in model.modules() if hasattr(module, "c_attn")]:
@@ -37,7 +37,7 @@ def random_model(architecture: str, attention: str) -> Any:
 
 
 def as_inputs(model: Any, documents: Documents, boundaries: list[str], pad: int = PAD) -> Any:
-    """The batch that transformers' collators would make, and where each document starts in it."""
+    """Return the batch that transformers' collators would make, and each document's start in it."""
     import torch
 
     lengths = list(map(len, documents))
@@ -79,7 +79,10 @@ def logits_of(model: Any, documents: Documents, boundaries: list[str], pad: int 
 
 
 def differences(found: list[Any], due: list[Any]) -> list[list[float]]:
-    """As a share of the logits' spread, since some architectures scale them down."""
+    """Return the largest difference at each position, as a share of the logits' spread.
+
+    An absolute difference would not do, since some architectures scale their logits down.
+    """
     pairs = zip(found, due, strict=True)
     return [((a[: len(b)] - b).abs().amax(-1) / b.std()).tolist() for a, b in pairs]
 
@@ -89,6 +92,7 @@ def is_rounding(errors: list[list[float]]) -> bool:
 
 
 def against_alone(model: Any, documents: Documents, boundaries: list[str]) -> list[list[float]]:
+    """Return how far each document's logits in the batch are from its logits when run alone."""
     if not boundaries:  # A causal model gives a document's start the same logits without its end.
         start = documents[0][:-2]
         other = [*documents[0][:-2], OTHER_PAD, OTHER_PAD]
@@ -114,7 +118,7 @@ def probe_logits(model: Any, documents: Documents, boundaries: list[str]) -> dic
 
 
 def summed_loss(model: Any, batch: dict[str, Any], shift: int = 1) -> tuple[Any, int]:
-    """The cross-entropy of the labels that lie `shift` places ahead, and how many those are."""
+    """Return the summed cross-entropy of the labels `shift` places ahead, and their count."""
     from torch.nn.functional import cross_entropy
 
     logits = model(batch["input_ids"], attention_mask=batch["attention_mask"]).logits
@@ -131,7 +135,7 @@ def flat_gradient(model: Any) -> Any:
 
 
 def trainer_step(model: Any, batches: list[dict[str, Any]]) -> tuple[Any, int | None]:
-    """The gradient of a real Trainer's step over the batches, and the count that it passed."""
+    """Run one real Trainer step. Return its gradient, and the `num_items_in_batch` it passed."""
     import torch
     import transformers
 

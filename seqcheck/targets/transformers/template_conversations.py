@@ -32,7 +32,11 @@ _CALLS = [
 
 
 def _each_alone() -> Iterator[tuple[Segment, ...]]:
-    """Templates treat the last turn differently, so each kind of answer is tried earlier too."""
+    """Yield one conversation for each feature.
+
+    Templates treat the last turn differently, so each kind of answer is also tried in an earlier
+    turn.
+    """
     yield from ((USER, *answer) for answer in _ANSWERS)
     yield from ((*opening, USER, ANSWER) for opening in _OPENINGS)
     yield from ((question, ANSWER) for question in _QUESTIONS)
@@ -54,14 +58,14 @@ def _crossed() -> Iterator[tuple[Segment, ...]]:
 
 
 def conversations(*, crossed: bool) -> tuple[Example, ...]:
-    """The simplest come first. Those that are `crossed` also have each feature with each other."""
+    """Return the conversations, simplest first. `crossed` adds combinations of their features."""
     shapes = [*_each_alone(), *(_crossed() if crossed else ())]
     examples = (Example.of(*segments) for segments in dict.fromkeys(shapes))
     return tuple(example for example in examples if example.length)
 
 
 def as_record(example: Example, reasoning_key: str, *, all_parts: bool) -> dict[str, Any]:
-    """Its `messages`, in which no word is used twice, and its `tools` if it calls any."""
+    """Return the example as a record: `messages` that use no word twice, and any `tools`."""
     numbers = count()
     names = list[str]()
     waiting = list[dict[str, str]]()

@@ -22,20 +22,20 @@ _PLAIN_TAG = re.compile(r"</?[a-z_:]+>")
 class Template:
     text: str
     source: dict[str, Any] | str
-    """The name of its tokenizer, or else the arguments of `byte_tokenizer`."""
+    """The name of the template's tokenizer, or else the arguments of `byte_tokenizer`."""
     needs_parts: bool
-    """It is a processor's, which is only ever given content as a list of parts."""
+    """True for a processor's template, which takes content only as a list of parts."""
 
     @property
     def reasoning_key(self) -> str:
-        """The key that it reads a message's reasoning from, or else the most usual."""
+        """The key from which the template reads a message's reasoning, or else the most usual."""
         read = (k for k in REASONING_KEYS if re.search(rf"""(?:\.|['"]){k}\b""", self.text))
         return next(read, REASONING_KEYS[0])
 
 
 @cache
 def shipped() -> dict[str, str]:
-    """The templates of the installed TRL, by the names of their files."""
+    """Return the templates of the installed TRL, by the names of their files."""
     files = sorted(Path(str(resources.files("trl")), "chat_templates").glob("*.jinja"))
     return {file.stem: file.read_text(encoding="utf-8") for file in files}
 
@@ -45,13 +45,14 @@ def marks_answers(text: str) -> bool:
 
 
 def has_training_variant(text: str) -> bool:
-    """TRL knows it, and under `assistant_only_loss` trains with another in its place."""
+    """Return whether TRL swaps this template for another under `assistant_only_loss`."""
     files = shipped()
     return any(files[n].strip() == text.strip() for n in files if f"{n}_training" in files)
 
 
 @cache
 def named(name: str) -> Template:
+    """Load the template of a file, of a name that TRL ships, or of a tokenizer."""
     path = Path(name)
     if path.is_file():
         try:
@@ -90,7 +91,7 @@ def _without_tokenizer(name: str, text: str, for_inference: str | None = None) -
     probe.chat_template = text
     needs_parts = _needs_parts(name, probe)
     after = after_an_answer(probe)
-    # Some are put together from the role's name, so the source does not spell them out.
+    # A template may build a tag from the role's name, so that its source does not spell it out.
     roles = [f"<|{role}|>" for role in ("system", "user", "assistant", "tool") if "<|" in text]
     tags = list(dict.fromkeys([*_TAG.findall(text + after), *roles, "<think>", "</think>"]))
     end = likeliest_end(_TAG.findall(after)) or "<eos>"
@@ -121,7 +122,7 @@ def _needs_parts(name: str, tokenizer: Any) -> bool:
         except TemplateSyntaxError as error:
             raise BadSetting(f"Line {error.lineno} of the template {name}: {error}") from None
         except Exception as error:
-            if is_from_template(error):  # It does not take content of this form.
+            if is_from_template(error):  # The template refuses content of this form.
                 return False
             raise BadSetting(f"Cannot apply the template {name}: {error}") from None
 
@@ -129,7 +130,10 @@ def _needs_parts(name: str, tokenizer: Any) -> bool:
 
 
 def stop_settings(name: str, revision: str | None = None) -> list[Any]:
-    """A model's generation config or, if it has none, its config. Either says where it stops."""
+    """Return the config that says at which tokens a model stops, in a list of one or none.
+
+    That is its generation config or, if it has none, its model config.
+    """
     from transformers import AutoConfig, GenerationConfig
 
     with suppress(Exception):  # A tokenizer may come alone.

@@ -40,8 +40,11 @@ class TemplateOptions(Options):
 def run_template(
     record: Record, source: dict[str, Any] | str, rows: list[dict[str, Any]], only_answers: bool
 ) -> None:
-    """It records the `trainer`, a `chat` for each row that the template takes, and that each other
-    row `stopped`. If the template raises as the trainer is built, it records `template_raised`."""
+    """Prepare and collate each row with an SFTTrainer.
+
+    Record the `trainer`, a `chat` for each row that the template takes, and `stopped` for each
+    other row. If the template raises as the trainer is built, record `template_raised`.
+    """
     import tempfile
 
     import datasets
@@ -83,14 +86,17 @@ def run_template(
                 record("chat", {"row": waiting.pop(0), **tokens})
             return
         except Exception as error:
-            # TRL raises for the template, if that marks none of a conversation as an answer.
+            # TRL itself raises if the template marks no part of a conversation as an answer.
             if not (is_from_template(error) or "has no assistant tokens" in str(error)):
                 raise
             record("stopped", {"row": waiting.pop(0), "error": f"{type(error).__name__}: {error}"})
 
 
 def _ways(text: str, *, every: bool) -> Iterator[dict[str, Value]]:
-    """In a sweep, each template is trained in the one way that masks the most."""
+    """Yield the options of each way to train with a template.
+
+    Without `every`, as in a sweep of all templates, yield only the way that masks the most.
+    """
     marks_answers = template_sources.marks_answers(text)
     if every or not marks_answers:
         yield {}

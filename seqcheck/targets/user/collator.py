@@ -52,18 +52,18 @@ class CollatorOptions(Options):
     pad_token_id: int | str = like(PAD_TOKEN_ID)
     eos_token_id: int | None = option(None, size=True)
     ends_with_eos: bool | None = option(None)
-    """None if the collator takes no pad id, or is told the end token."""
+    """Whether rows end in EOS. None if the collator takes no pad id, or is told the EOS id."""
     first_label_live: bool | None = option(None)
     masks_prompts: bool | None = option(None)
 
 
 @dataclass
 class Conventions:
-    """What is known of how it takes its rows and gives its batches. `probes.py` finds that out."""
+    """How a collator takes its rows and gives its batches, as far as `probes.py` has learned."""
 
     form: RowForm
     names: dict[str, str] = field(default_factory=dict)
-    """The usual name of each key of the output that has another, or that holds lengths."""
+    """The usual name of each output key that has another name, or that holds lengths."""
     batched_keys: set[str] = field(default_factory=set)
     seen_pads: tuple[int, ...] = ()
     pads_with_eos: bool = False
@@ -72,6 +72,8 @@ class Conventions:
 
 
 class CollatorDriver:
+    """Calls a collator by its `learned` conventions. `ProbedCollator` learns them."""
+
     def __init__(self, target: Target, job: Job) -> None:
         self.target = target
         self.packs = target.kind == "packer"
@@ -107,7 +109,7 @@ class CollatorDriver:
         ours += CALL_OPTIONS
         asked = CONTAINER.name in {*job.settings, *self.target.options}
         if not asked and not uses_torch(self.target.function):
-            # Tensor rows would import torch. It stays open, for a stored witness that has them.
+            # Tensor rows would import torch. The option stays open, for a stored witness with them.
             ours[ours.index(CONTAINER)] = replace(CONTAINER, choices=("list", "numpy"), open=True)
         is_set = "ignore_index" in job.settings
         return self.parameters.options(self.target, ours, [] if is_set else ["ignore_index"])
@@ -229,7 +231,7 @@ class CollatorDriver:
         return packs
 
     def call(self) -> str:
-        """The latest call, as Python source."""
+        """Return the latest call, as Python source."""
         if not self.is_factory:
             return self.parameters.call(self._arguments, self._rows)
         made = self.parameters.call(self._arguments)
@@ -246,7 +248,8 @@ class CollatorDriver:
         snapshot = Snapshot.of(outputs.with_masks(named, names.values(), encoding.pad_ids))
         if (ignored := self.learned.form.ignore_index) != IGNORE:
             for array in (a for a in snapshot.arrays.values() if a.dtype.kind == "i"):
-                # The two change places, since -100 is then a target like any other.
+                # Swap the collator's ignore index with -100, which for it is a label like any
+                # other.
                 theirs = array == ignored
                 ours = array == IGNORE
                 array[theirs] = IGNORE
@@ -262,7 +265,7 @@ class CollatorDriver:
 
 
 def _lengths(case: Case, seen: Observation) -> list[int]:
-    """Of each row, or of a pair's longer side."""
+    """Return the length of each row, or of each pair's longer side."""
     given = Source(case, seen.encoding, seen.policy).given
     return [max(len(side.tokens) for side in sides) for sides in given]
 
@@ -284,8 +287,11 @@ def _parameters(target: Target, job: Job, given: int = 0) -> Parameters:
 
 
 def _is_factory(target: Target, job: Job) -> bool:
-    """A collate function's first parameter takes the rows: it is required, and of no known name.
-    So may that of a packer's class."""
+    """Return whether the target makes a collate function, as opposed to being one.
+
+    A collate function's first parameter takes the rows, so it is required and has no known name. A
+    packer's class may take the rows in the same way.
+    """
     if inspect.isclass(target.function) and target.kind != "packer":
         return True
     parameters = _parameters(target, job)

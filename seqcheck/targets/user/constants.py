@@ -1,4 +1,4 @@
-"""The integers in a user's own code and arguments. A fault often lies at or beside one of them."""
+"""Finds the integers in a user's code and arguments, since faults often lie at such sizes."""
 
 import builtins
 import inspect
@@ -24,13 +24,17 @@ _HOLDERS = (
 
 
 def constants_of(*roots: Any) -> tuple[int, ...]:
-    """Those nearest to the target are kept."""
+    """Return up to `MOST` integers that the roots refer to and that could be sizes, nearest
+    first."""
     found = (int(value) for value in reachable(*roots) if _is_integer(value))
     return tuple(dict.fromkeys(n for n in found if 8 < n <= LARGEST))[:MOST]
 
 
 def reachable(*roots: Any) -> list[Any]:
-    """What they refer to, breadth first. Installed code is entered only in a root's own module."""
+    """Return the roots and every value that they refer to, breadth first.
+
+    Installed code is entered only if it is in a root's own module.
+    """
     values = list(roots)
     visited = set[int]()
     code = (root.func if isinstance(root, partial) else root for root in roots)
@@ -48,7 +52,7 @@ def _is_integer(value: Any) -> bool:
 
 
 def _holds_values(value: Any) -> bool:
-    """Whether it only holds or wraps what may be the user's, wherever its type is from."""
+    """Return whether the value is a container or wrapper, which may hold the user's values."""
     return isinstance(value, _HOLDERS) or is_dataclass(type(value))
 
 
@@ -65,6 +69,7 @@ def _is_installed(value: Any) -> bool:
 
 
 def _parts(value: Any) -> Iterator[Any]:
+    """Yield the values that a value refers to directly."""
     match value:
         case tuple() | list():
             yield from value[:100]
@@ -98,12 +103,12 @@ def _in_slots(value: Any) -> Iterator[Any]:
         return
     for base in type(value).__mro__:
         for slot in filter(inspect.ismemberdescriptor, vars(base).values()):
-            with suppress(AttributeError):  # It is empty.
+            with suppress(AttributeError):  # The slot is empty.
                 yield slot.__get__(value)
 
 
 def _named_by(function: FunctionType) -> Iterator[Any]:
-    """Its closure, the globals that it names, and those attributes of the modules among them."""
+    """Yield a function's closure, the globals that it names, and the module attributes it names."""
     codes = [function.__code__]
     names = list[str]()
     for code in codes:

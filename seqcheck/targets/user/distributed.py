@@ -46,7 +46,10 @@ def _snapshot(
 
 
 def _without_whole_mask(shard: Snapshot, size: int) -> Snapshot:
-    """Ulysses gathers the sequence for attention, so its mask may cover every shard's columns."""
+    """Return the shard without its attention mask, if that covers every shard's columns.
+
+    Such a mask is right under Ulysses, which gathers the sequence for attention.
+    """
     mask = shard.arrays.get("attention_mask")
     tokens = shard.arrays.get("input_ids")
     if size > 1 and mask is not None and tokens is not None and tokens.ndim == 2:
@@ -64,7 +67,7 @@ class SharderOptions(Options):
 
 
 class SharderDriver:
-    """`fn(batch, rank, world_size) -> batch`. Ranks take turns, unless it needs process groups."""
+    """Drives `fn(batch, rank, world_size) -> batch`. Ranks take turns, unless it has a `setup`."""
 
     def __init__(self, target: Target, job: Job) -> None:
         self.target = target
@@ -115,7 +118,7 @@ class SharderDriver:
 
 
 class GetBatchDriver:
-    """`fn(loader, layout) -> batch`, on real ranks. Only the first TP rank has a loader."""
+    """Drives `fn(loader, layout) -> batch` on real ranks. Only the first TP rank has a loader."""
 
     def __init__(self, target: Target, job: Job) -> None:
         self.target = target

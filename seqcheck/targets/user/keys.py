@@ -23,7 +23,7 @@ _LENGTHS = {
 
 
 def learn(snapshot: Snapshot, source: Source) -> dict[str, str]:
-    """The conventional name of each key that has another, given a batch of traced tokens."""
+    """Return the usual name of each key that has another, given a batch of traced tokens."""
     groups: dict[str, dict[str, str]] = defaultdict(dict)
     by_place = _sides_by_place(snapshot.arrays, source) if source.case.kind == "preference" else {}
     for key in [*snapshot.arrays, *snapshot.unreadable]:
@@ -40,7 +40,11 @@ def learn(snapshot: Snapshot, source: Source) -> dict[str, str]:
 
 
 def _sides_by_place(arrays: Mapping[str, Array], source: Source) -> dict[str, str]:
-    """In a plain tuple, chosen comes before rejected. A mask or labels end where its tokens do."""
+    """Return the side of a pair that each member of a plain tuple belongs to.
+
+    The chosen tokens come before the rejected ones. A mask or labels belong to the side whose
+    tokens end nearest to where they do.
+    """
     members = {key: array for key, array in arrays.items() if key.isdigit() and array.ndim == 2}
     inputs = [k for k, a in members.items() if _holds_tokens(a, source) and IGNORE not in a]
     if len(inputs) not in (2, 3):
@@ -62,10 +66,11 @@ def _distance(these: Sequence[int], those: Sequence[int]) -> int:
 
 
 def per_token(snapshots: Sequence[Snapshot], fewer: int) -> list[PerTokenKey]:
-    """The unnamed keys with an axis that grows as the tokens do. The second batch's rows have
-    `fewer` tokens less than the first's, and any other batch has more rows, of another length.
+    """Return the keys of unknown meaning that have an axis which grows as the tokens do.
 
-    Lists beside tensors are left out: they are the rows themselves, passed on unpadded.
+    The second batch's rows are `fewer` tokens shorter than the first's. Any other batch has more
+    rows, of another length. Lists beside tensors are left out: they are the rows themselves, passed
+    on unpadded.
     """
     shared = set.intersection(*({*snapshot.arrays} for snapshot in snapshots))
     first = snapshots[0]
@@ -82,7 +87,7 @@ def per_token(snapshots: Sequence[Snapshot], fewer: int) -> list[PerTokenKey]:
             rows = [snapshot.arrays[name].shape[:1] for snapshot in snapshots]
             has_rows = len({*rows}) > 1 and rows == [shape[:1] for shape in shapes]
             for axis, sizes in enumerate(zip(*shapes, strict=False)):
-                # The tokens may be padded to a multiple or a limit, where it is not.
+                # The tokens may be padded to a multiple or a limit, while this key is not.
                 unpadded = widths[0] == widths[1] and sizes[0] - sizes[1] == fewer and same_rows
                 if unpadded or _follows(sizes, widths):
                     found.append(PerTokenKey(key, len(shapes[0]), axis, has_rows and axis > 0))
@@ -90,6 +95,7 @@ def per_token(snapshots: Sequence[Snapshot], fewer: int) -> list[PerTokenKey]:
 
 
 def _follows(sizes: Sequence[int], widths: Sequence[int]) -> bool:
+    """Return whether an axis of these sizes grows with tokens of these widths."""
     for size, width in zip(sizes, widths, strict=True):
         if width != widths[0]:
             return size - sizes[0] == width - widths[0]
@@ -98,6 +104,7 @@ def _follows(sizes: Sequence[int], widths: Sequence[int]) -> bool:
 
 
 def _roles(arrays: Mapping[str, Array], source: Source) -> dict[str, str]:
+    """Map each role that the arrays fill, such as `labels`, to the key that fills it."""
     roles = {key: key for key in arrays if key in BY_KEY}
     others = [key for key in arrays if key not in roles]
     spelt = {
@@ -109,7 +116,7 @@ def _roles(arrays: Mapping[str, Array], source: Source) -> dict[str, str]:
         if not inputs:
             shared = {key: arrays[key] for key in others if source.case.kind == "preference"}
             return roles | _lengths(shared, None, source)
-        # Inputs start a token earlier than shifted targets do.
+        # Inputs start a token earlier than shifted labels do.
         roles["input_ids"] = min(inputs, key=lambda key: _first_origin(arrays[key], source))
     tokens = arrays[roles["input_ids" if "input_ids" in roles else "tokens"]]
     if tokens.dtype.kind not in "iu" or not tokens.size:
@@ -137,7 +144,7 @@ def _roles(arrays: Mapping[str, Array], source: Source) -> dict[str, str]:
         if role == outputs.DOCUMENT_LENGTHS:
             said = any(name.startswith("cu_") for name in roles)
         elif role in (outputs.LENGTHS, outputs.LEFT_LENGTHS):
-            # Beside shifted targets, a length may count the last token or not.
+            # Beside shifted labels, a length may count the last token or not.
             said = bool(roles.keys() & {"attention_mask", "shift_labels", "tokens"})
         else:
             said = bool(roles.keys() & {*_LABELS, *LOSS_MASK.keys})
@@ -151,8 +158,11 @@ def _roles(arrays: Mapping[str, Array], source: Source) -> dict[str, str]:
 def _with_shift(
     roles: dict[str, str], arrays: Mapping[str, Array], source: Source
 ) -> dict[str, str]:
-    """`labels` is unshifted beside `input_ids`, and shifted beside `tokens` and a `loss_mask`.
-    Under any other names, the tokens say which."""
+    """Return the roles, with the labels named for whether they are shifted.
+
+    By convention, `labels` is unshifted beside `input_ids`, and shifted beside `tokens` and a
+    `loss_mask`. Under any other names, the labels are compared with the tokens.
+    """
     name = "input_ids" if "input_ids" in roles else "tokens"
     labels = arrays.get(roles.get("labels", ""), np.empty(0))
     tokens = arrays[roles[name]]
@@ -167,7 +177,10 @@ def _with_shift(
 
 
 def _lengths(arrays: Mapping[str, Array], tokens: Array | None, source: Source) -> dict[str, str]:
-    """The keys that hold lengths. Without `tokens`, only those that a pair's sides share."""
+    """Map each kind of length to the key that holds it.
+
+    Without `tokens`, look only for the prompt lengths, which a pair's sides share.
+    """
     real = (
         np.atleast_2d(source.origin(tokens) >= 0) if tokens is not None else np.ones((1, 1), bool)
     )
@@ -191,6 +204,7 @@ def _lengths(arrays: Mapping[str, Array], tokens: Array | None, source: Source) 
 
 
 def _role_by_content(array: Array, tokens: Array, source: Source) -> str:
+    """Return the role that an array's shape and values suggest, or "" if they suggest none."""
     width = tokens.shape[-1]
     if array.ndim > 2:
         return "attention_mask" if array.shape[-2:] == (width, width) else ""
@@ -203,7 +217,10 @@ def _role_by_content(array: Array, tokens: Array, source: Source) -> str:
 
 
 def _holds_tokens(array: Array, source: Source) -> bool:
-    """Most of what it holds, fill aside, is traced ids. Positions and lengths start below those."""
+    """Return whether the array's values, padding aside, are mostly traced ids.
+
+    Positions and lengths may reach such values too, but they start lower.
+    """
     if array.dtype.kind not in "iu" or array.ndim not in (1, 2):
         return False
     values = np.unique(array)
@@ -217,6 +234,7 @@ def _first_origin(array: Array, source: Source) -> int:
 
 
 def _mask_role(mask: Array, tokens: Array, source: Source) -> str:
+    """Return the role of an array of zeros and ones, from which tokens it covers, or ""."""
     origins = source.origin(tokens)
     on_tokens = mask[origins >= 0]
     supervised = source.supervised[origins[origins >= 0]]

@@ -1,4 +1,4 @@
-"""What a user's target stands on: the versions of its libraries, and its own modules."""
+"""Finds what a user's target depends on: the versions of its libraries, and its own modules."""
 
 import hashlib
 import os
@@ -20,13 +20,16 @@ _NOT_THE_USERS = (os.path.dirname(os.__file__) + os.sep, str(Path(__file__).pare
 
 
 def imported_versions(function: Callable[..., Any]) -> dict[str, str]:
-    """Of the usual libraries, of the one that defines the function, and of those its file uses."""
+    """Return the versions of the libraries that a function may depend on.
+
+    They are the `WATCHED` ones that are loaded, the function's own, and those that its file uses.
+    """
     home = sys.modules.get(_module_of(getattr(function, "func", function)))
     modules = [home, *vars(home).values()] if home else []
     packages = {_module_of(module).partition(".")[0] for module in modules}
     others = packages - {*WATCHED, *sys.stdlib_module_names, "seqcheck"}
     names = [name for name in WATCHED if name in sys.modules]
-    # Mapping packages to distributions reads every installed one's file list, so it can wait.
+    # Mapping packages to distributions reads every installed file list, so do it only if needed.
     if installed := [name for name in sorted(others) if _is_package(name)]:
         owners = metadata.packages_distributions()
         names += [owner for name in installed for owner in owners.get(name, ())]
@@ -34,15 +37,18 @@ def imported_versions(function: Callable[..., Any]) -> dict[str, str]:
 
 
 def definition_of(function: Callable[..., Any]) -> str:
-    """`file.py:name` of a top-level function or class. One that is made by a call has none."""
+    """Return `file.py:name` for a top-level function or class, or "" for one made by a call."""
     name = getattr(function, "__qualname__", "<an instance or a partial>")
     file = getattr(sys.modules.get(getattr(function, "__module__", "")), "__file__", None)
     return f"{Path(os.path.relpath(file)).as_posix()}:{name}" if file and "<" not in name else ""
 
 
 def uses_torch(function: Callable[..., Any]) -> bool:
-    """Whether its module imports torch or a trainer library, or uses another of its author's that
-    does. The source is read, so the answer does not depend on what else has been imported."""
+    """Return whether the function's module imports torch or a trainer library.
+
+    An import through another module of the same author counts. The source is read, so the answer
+    does not depend on what else has been imported.
+    """
     home = _module_of(getattr(function, "func", function))
     if not _file_of(home).endswith(".py"):
         return True
@@ -60,13 +66,13 @@ def uses_torch(function: Callable[..., Any]) -> bool:
 
 
 def is_users(file: str) -> bool:
-    """Whether it is a file, and neither installed, nor Python's, nor seqcheck's."""
+    """Return whether the file exists, and is neither installed, nor Python's, nor seqcheck's."""
     installed = "site-packages" in file or "dist-packages" in file
     return not installed and not file.startswith(_NOT_THE_USERS) and os.path.isfile(file)
 
 
 def users_file(module: str) -> str | None:
-    """The file of a loaded module, if it is the user's own."""
+    """Return the file of a loaded module, if it is the user's own."""
     return file if is_users(file := _file_of(module)) else None
 
 

@@ -45,7 +45,7 @@ OF_LOADERS = {
     "epoch": "",
 }
 ENOUGH_BATCHES = 8
-"""A sampler may shuffle only its batches, and fewer than these may come in one order by chance."""
+"""The fewest batches on which shuffling is judged. Fewer may come in one order by chance."""
 _EQUAL_LENGTH = 3
 
 
@@ -54,7 +54,10 @@ def loader_parameters(target: Target, settings: Mapping[str, Value]) -> Paramete
 
 
 class LoaderDriver:
-    """Ranks take turns. One that is not told its rank asks torch.distributed, on real ranks."""
+    """Drives a loader on each DP rank in turn.
+
+    A loader with no rank parameter asks torch.distributed, so it runs on real ranks.
+    """
 
     def __init__(self, target: Target, job: Job) -> None:
         self.target = target
@@ -72,7 +75,8 @@ class LoaderDriver:
         if "shuffle" in parameters:
             default = parameters.named["shuffle"].default is not False
             ours.append(Option("shuffle", (default, not default)))
-        # Without its drop_last, a loader may have a tail that the user has not declared.
+        # If drop_last is on by default, leave it on: turning it off may give a tail that the user
+        # has not declared.
         if "drop_last" in parameters:
             drops = parameters.named["drop_last"].default is True
             ours.append(Option("drop_last", (True,), open=True) if drops else flag("drop_last"))
@@ -105,13 +109,17 @@ class LoaderDriver:
         self._call = ""
 
     def observe(self, case: Case, rank: int = 0) -> Observation:
-        if not self._has_probed:  # Not sooner, since it may hang, or need its process group.
+        # Probing waits until now, since the loader may hang, or need its process group.
+        if not self._has_probed:
             self._has_probed = True
             self._find_rows(rank)
         return self._observe(case, rank)
 
     def _find_rows(self, rank: int) -> None:
-        """A loader that collates may need rows of one length, or tensors, or other keys."""
+        """Find a form of rows that the loader takes.
+
+        A loader that collates may need rows of one length, or tensors, or other keys.
+        """
         first = crash = self._observe(self._probe, rank).crash
         call = self._call
         while crash and crash.error == "KeyError" and crash.missing_key not in self.form.holds:
@@ -157,7 +165,8 @@ class LoaderDriver:
         self._is_building = True
         with catching_crash(seen, building=lambda: self._is_building):
             for run, (seed, rerun) in enumerate(((0, False), (0, True), (1, False))):
-                # One that takes a seed must not lean on the global state, which differs by rank.
+                # A loader that takes a seed must not depend on the global one, so vary that by
+                # rank.
                 seed_globally(1 + 3 * rank + run if "seed" in self.parameters else seed)
                 # Seeds lie far apart, since some samplers add the epoch to theirs.
                 for epoch, loader in enumerate(self._epochs({"seed": 1000 * seed} | given)):
@@ -179,7 +188,7 @@ class LoaderDriver:
         return seen
 
     def _epochs(self, given: dict[str, Any]) -> Iterator[Any]:
-        """Three epochs if it can be told the epoch. Otherwise two, which may have one order."""
+        """Yield the loader for each epoch: three if it can be told the epoch, and otherwise two."""
         loader = None
         for epoch in range(3):
             if loader is None or isinstance(loader, Iterator) or "epoch" in self.parameters:
@@ -193,7 +202,7 @@ class LoaderDriver:
 
 
 def _set_epoch(loader: Any, epoch: int) -> bool:
-    """On the outermost part that has it, as a training loop would."""
+    """Call `set_epoch` on the outermost part that has it, and return whether any part has."""
     parts = [loader]
     for part in parts:
         if hasattr(part, "set_epoch"):
@@ -205,7 +214,7 @@ def _set_epoch(loader: Any, epoch: int) -> bool:
 
 
 def _read(loader: Any, size: int) -> dict[str, Any]:
-    """One pass, as the loader gives it. It may fill one list again for each batch."""
+    """Read one pass. Each list is copied, since a loader may refill one list for every batch."""
     promised = None
     with suppress(TypeError, NotImplementedError):
         promised = len(loader)
@@ -220,7 +229,10 @@ def _read(loader: Any, size: int) -> dict[str, Any]:
 
 
 def _examples_in(item: Any, source: Source) -> tuple[int, ...]:
-    """An index, a list of them, or rows or a batch, whose tokens say which examples they hold."""
+    """Return the examples in a loader's item: an index, a list of indices, rows or a batch.
+
+    The examples in rows or a batch are told from their tokens.
+    """
     plain = item.tolist() if hasattr(item, "tolist") else item
     flat = plain if isinstance(plain, list | tuple | range) else [plain]
     if all(np.ndim(each) == 0 and hasattr(each, "__index__") for each in flat[:1]):

@@ -27,6 +27,7 @@ def is_file(place: str) -> bool:
 
 
 def import_target(address: str) -> Any:
+    """Import and return the object at `file.py:name` or `module:name`."""
     place, _, name = address.rpartition(":")
     if is_file(place) and not Path(place).is_file():
         raise CannotCheck(f"There is no file {place}. Give its path from {Path.cwd()}.")
@@ -58,7 +59,7 @@ def _import_module(name: str) -> ModuleType:
 
 
 def _import_file(path: Path) -> ModuleType:
-    """As Python would run it, with its folder on the path; inside a package, as part of that."""
+    """Import a file with its folder on the path or, inside a package, as part of that package."""
     root = path.parent
     while (root / "__init__.py").exists():
         root = root.parent
@@ -70,13 +71,13 @@ def _import_file(path: Path) -> ModuleType:
     if spec is None or spec.loader is None:
         raise ImportError("it is not a .py file")
     module = sys.modules[name] = importlib.util.module_from_spec(spec)
-    # Not through cached bytecode, which can miss an edit made within the same second.
+    # Compile the source, since cached bytecode can miss an edit made within the same second.
     exec(compile(path.read_bytes(), path, "exec", dont_inherit=True), vars(module))
     return module
 
 
 def _prefer_modules_in(root: Path) -> None:
-    """Put the folder's modules ahead of the user's others of one name, but behind libraries."""
+    """Make imports prefer this folder to the user's other folders, but not to libraries."""
     if str(root) not in sys.path:
         sys.path.append(str(root))
     _Beside.folder = str(root)
@@ -107,7 +108,7 @@ class _Beside:
 
 
 def address_of(code: Any) -> tuple[str, bool]:
-    """A name for the object, and whether another process could import it by that name."""
+    """Return an address for the object, and whether another process could import it from there."""
     inner = code.function if isinstance(code, Target) else code
     inner = getattr(inner, "func", inner)
     named = inner if hasattr(inner, "__qualname__") else type(inner)

@@ -19,12 +19,12 @@ DOCUMENT_LENGTHS = "document_lengths"
 PROMPT_LENGTHS = "prompt_lengths"
 COMPLETION_LENGTHS = "completion_lengths"
 PADDING_MASK = "padding_mask"
-"""These say what a mask or `cu_seqlens` would. `LEFT_LENGTHS` goes with padding on the left."""
+"""These roles give what a mask or `cu_seqlens` would. `LEFT_LENGTHS` goes with left padding."""
 MASKS = (LENGTHS, LEFT_LENGTHS, PADDING_MASK, PROMPT_LENGTHS, COMPLETION_LENGTHS)
 
 
 def members(output: Any, *, pairs: bool = False) -> dict[str, Any]:
-    """One flat mapping. The members of a plain tuple are named by their places."""
+    """Return a collator's output as one flat mapping. A tuple's members are named by index."""
     if type(output) is list and output and all(isinstance(row, Mapping) for row in output):
         output = {key: [row.get(key) for row in output] for key in output[0]}
     found: dict[str, Any] = {}
@@ -41,6 +41,7 @@ def members(output: Any, *, pairs: bool = False) -> dict[str, Any]:
 
 
 def _parts(value: Any) -> dict[str, Any] | None:
+    """Return the named parts of a container or an object, or None if the value has none."""
     if hasattr(value, "_asdict"):
         value = value._asdict()
     elif is_dataclass(value) and not isinstance(value, type | Mapping):
@@ -53,7 +54,7 @@ def _parts(value: Any) -> dict[str, Any] | None:
 
 
 def packed_rows(output: Any) -> Iterator[Any]:
-    """From a generator, a list, a dataset, or a mapping of columns."""
+    """Yield the rows of a generator, a list, a dataset, or a mapping of columns."""
     if isinstance(output, Mapping):
         columns = {key: value for key, value in output.items() if hasattr(value, "__len__")}
         for index in range(max(map(len, columns.values()), default=0)):
@@ -67,10 +68,9 @@ def packed_rows(output: Any) -> Iterator[Any]:
 def with_masks(
     batch: dict[str, Any], learned: Collection[str], pad_ids: Sequence[int]
 ) -> dict[str, Any]:
-    """The batch, with masks and boundaries in place of the lengths that were `learned` to
-    stand for them."""
+    """Return the batch with masks and boundaries in place of the `learned` keys of lengths."""
     if DOCUMENT_LENGTHS in learned and DOCUMENT_LENGTHS in batch:
-        with suppress(TypeError, ValueError):  # It then stays, as a key that was not read.
+        with suppress(TypeError, ValueError):  # On failure the lengths stay, as an unread key.
             batch[CU_SEQLENS.name] = _offsets(batch[DOCUMENT_LENGTHS])
             del batch[DOCUMENT_LENGTHS]
     given = Snapshot.of({key: batch.get(key) for key in learned if key.endswith(MASKS)}).arrays
@@ -91,6 +91,7 @@ def with_masks(
 
 
 def _offsets(lengths: Any) -> Array:
+    """Return the `cu_seqlens` of one list of document lengths, or of a list for each row."""
     rows = [np.ravel(row) for row in lengths] if len(lengths) and np.ndim(lengths[0]) else None
     if rows is None:
         return np.array([0, *accumulate(map(int, lengths))])
@@ -101,6 +102,7 @@ def _offsets(lengths: Any) -> Array:
 def _masks(
     batch: dict[str, Any], given: dict[str, Array], pad_ids: Sequence[int]
 ) -> dict[str, Any]:
+    """Return the attention and completion masks that the `given` lengths describe."""
     (grid,) = read(Snapshot.of(batch), Policy())
     rows, width = grid.tokens.shape
     columns = np.arange(width)

@@ -57,12 +57,16 @@ class Parameters:
         named = [p for p in everything if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)]
         self.named = {p.name: p for p in named if p not in positional[:given]}
         self._given: dict[tuple[str, str], Value] = {}
-        """A case holds an enum's value and not its member, whose class the controller may lack."""
+        """The real value to pass, by a parameter's name and the `repr` of its value in a case. A
+        case holds an enum's value and not its member, whose class the controller may lack."""
         self._meanings: dict[str, str] = {}
-        """Of the parameters that the user sets, by their own names."""
+        """seqcheck's name for each parameter that the user sets by its own name."""
 
     def recognising(self, spellings: Mapping[str, str], settings: Mapping[str, Any]) -> Self:
-        """From now on, know parameters of these other names by seqcheck's."""
+        """Rename the parameters that match the spellings to seqcheck's names, and return self.
+
+        A parameter that the user sets keeps its name, and only its meaning is noted.
+        """
         for ours, spelling in spellings.items():
             fitting = [name for name, p in self.named.items() if _is_called(p, spelling, ours)]
             theirs = settings.get(ours + PARAMETER)
@@ -82,7 +86,7 @@ class Parameters:
         return ours in self.named or ours in self._meanings.values()
 
     def understood(self, values: Mapping[str, Value]) -> dict[str, Value]:
-        """With what the user has set under another name under seqcheck's too."""
+        """Return the values, with each that was set under another name also under seqcheck's."""
         modes: dict[Value, str] = {side: mode for mode, side in _SIDES.items()}
         found = dict(values)
         for theirs, value in arguments(values).items():
@@ -95,7 +99,7 @@ class Parameters:
         return [f"the parameter {theirs} as {ours}" for theirs, ours in named.items()]
 
     def call(self, arguments: Mapping[str, Any], *first: Any) -> str:
-        """The call as Python source, for a message."""
+        """Return the call as Python source, for a message."""
         words = [f"{value!r:.300}" for value in first]
         words += [f"{name}={value!r:.80}" for name, value in arguments.items()]
         return f"{self.name}({', '.join(words)})"
@@ -112,6 +116,7 @@ class Parameters:
         return first in self.required() and first not in known
 
     def require(self, fillable: Collection[str], advice: str = "") -> None:
+        """Raise if the callable has a required parameter that is not among the `fillable`."""
         for name in self.required():
             if name not in fillable:
                 theirs = self.named[name].name
@@ -124,6 +129,7 @@ class Parameters:
                 )
 
     def pick(self, values: Mapping[str, Any]) -> dict[str, Any]:
+        """Return the keyword arguments for those values that the callable has a parameter for."""
         picked = {}
         for name, value in values.items():
             if name in self.named:
@@ -133,7 +139,7 @@ class Parameters:
         return picked
 
     def known_options(self) -> list[Option]:
-        """The options that parameters of these names ask for. None is passed only where allowed."""
+        """Return an option for each parameter of a known name. None is tried only where allowed."""
         found = []
         if "pad_token_id" in self or "tokenizer" in self:
             found.append(options.PAD_TOKEN_ID)
@@ -167,9 +173,10 @@ class Parameters:
     def options(
         self, target: Target, ours: Sequence[Option], filled: Collection[str] = ()
     ) -> tuple[Option, ...]:
-        """seqcheck's options, those of a `Target`, and every other parameter, for `--set` to fix.
+        """Return `ours`, the `Target`'s options, and one for `--set` for each other parameter.
 
-        A `Target` may give other values to an option of seqcheck's.
+        A `Target` may give other values to an option of seqcheck's. The `filled` parameters get no
+        option.
         """
         found = {option.name: option for option in ours}
         for name, values in target.options.items():
@@ -191,7 +198,10 @@ class Parameters:
 
 
 def _is_called(parameter: Parameter, spelling: str, ours: str) -> bool:
-    """A name such as `pad_token` or `eos` may as well be for a string or a flag."""
+    """Return whether the parameter's name matches the spelling, and its type fits the meaning.
+
+    A name such as `pad_token` or `eos` may be for a string or a flag, and not for an id.
+    """
     is_number = ours.endswith(("_id", "_length"))
     other = isinstance(parameter.default, str | bool) or parameter.annotation in (str, bool)
     return bool(re.fullmatch(spelling, parameter.name)) and not (is_number and other)
@@ -203,12 +213,12 @@ def settable(names: Iterable[str]) -> list[Option]:
 
 
 def naming_options(settings: Mapping[str, Value], spellings: Collection[str]) -> list[Option]:
-    """The settings that say which parameter is which, as options that a spec then accepts."""
+    """Return an option for each given setting that names a parameter, so the spec accepts it."""
     return settable(name + PARAMETER for name in spellings if name + PARAMETER in settings)
 
 
 def is_wrong_call(crash: Crash) -> bool:
-    """Whether a crash on the plainest input is of a kind that arguments of another form cause."""
+    """Return whether a crash on plain input suggests that the arguments had the wrong form."""
     is_tuple_wanted = crash.missing_key.isdigit() or "values to unpack" in crash.message
     return is_tuple_wanted or crash.error in ("TypeError", "AttributeError")
 
@@ -222,11 +232,12 @@ def wrong_call(call: str, crash: Crash, advice: str) -> CannotCheck:
 
 
 def arguments(values: Mapping[str, Value]) -> dict[str, Any]:
+    """Return the values to pass, leaving out those that stay at the callable's own default."""
     return {name: value for name, value in values.items() if value != UNSET}
 
 
 def policy_of(target: Target, values: Mapping[str, Value], declared: Mapping[str, Value]) -> Policy:
-    """A parameter named as a policy declares that policy, if it has a value that one can have."""
+    """Return the target's policy, changed by each valid value that is named as a policy is."""
     policy = target.policy
     for name, value in {**arguments(values), **declared}.items():
         if name in {field.name for field in fields(Policy)}:

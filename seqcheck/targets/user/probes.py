@@ -37,13 +37,13 @@ from seqcheck.trace.stage import Stage
 from seqcheck.trace.vocabulary import FIRST_TRACED
 
 Probe = Callable[[Case, Callable[[], Observation]], Observation]
-"""Makes one such call, or answers for it if it has already cost a process."""
+"""Makes one probing call. If that call has killed a process before, it gives the crash instead."""
 _MOST_PROBED_VALUES = 4
 _MOST_COLUMNS = 24
 
 
 class ProbedCollator(CollatorDriver):
-    """Its spec names the probes that crashed, so that the search reports them."""
+    """A driver that learns its collator's conventions. Probes that crash are kept, as findings."""
 
     def __init__(self, target: Target, job: Job, probe: Probe | None) -> None:
         super().__init__(target, job)
@@ -108,7 +108,8 @@ class ProbedCollator(CollatorDriver):
         return Example(prompt=prompt, completion=completion, rejected=rejected)
 
     def _learn(self, template: Case, container: Value) -> None:
-        """The form of its rows, its key names, its pad id and whether it adds an end token."""
+        """Learn the form of the collator's rows, its key names, its pad id and whether it adds
+        EOS."""
         if "max_length" in self.parameters:
             template = template.with_options({"max_length": DEFAULT_MAX_LENGTH})
         form = self.learned.form
@@ -143,8 +144,11 @@ class ProbedCollator(CollatorDriver):
                 learned.keeps_eos = learned.adds_eos and self._ends_in(eos, cut_case)
 
     def _find_form(self, first: RowForm, template: Case) -> Case | None:
-        """Settle on a form of rows from which it makes a batch that can be read, and return the
-        case that showed so. Returns None if it crashes by its own fault, or gives nothing."""
+        """Find a form of rows from which the collator makes a readable batch.
+
+        Return the case that gave that batch. Return None if the collator crashes by its own fault,
+        or gives nothing.
+        """
         case, seen = self._try(first, template)
         taken = self.learned
         call = self.call()
@@ -189,7 +193,10 @@ class ProbedCollator(CollatorDriver):
         raise wrong_call(call, crash, advice)
 
     def _try(self, form: RowForm, template: Case) -> tuple[Case, Observation]:
-        """Call it on rows of this form, with the keys that it asks for, and name its output's."""
+        """Call the collator on rows of this form, and learn the names of its output's keys.
+
+        Any key that the collator asks for is added to the rows.
+        """
         case, seen = self._first_output(form, template)
         while seen.crash and (key := seen.crash.missing_key) and len(form.columns) < _MOST_COLUMNS:
             asks = seen.crash.error == ("AttributeError" if form.type == "object" else "KeyError")
@@ -198,7 +205,7 @@ class ProbedCollator(CollatorDriver):
             call = self.call()
             content = rows.content_of(key, self.kind)
             case, then = self._first_output(form.with_key(key, content or "length"), template)
-            if then.crash and then.crash.missing_key == key:  # It is a key of something else.
+            if then.crash and then.crash.missing_key == key:  # The key is not one of a row's.
                 return self._first_output(form, template)
             if content is None:
                 raise self._lacks(key, call)
@@ -242,6 +249,7 @@ class ProbedCollator(CollatorDriver):
         )
 
     def _unreadable(self, seen: Observation) -> str | None:
+        """Return why the batch's tokens or labels cannot be found, or None if they can."""
         snapshot = seen.collated[0]
         shown = ", ".join([*snapshot.arrays, *snapshot.unreadable]) or "none"
         if not any(key.endswith(TOKENS.keys) for key in snapshot.keys):
@@ -261,7 +269,7 @@ class ProbedCollator(CollatorDriver):
         return None
 
     def _is_right(self, case: Case, seen: Observation) -> bool:
-        """Whether no token is repeated or foreign, and the targets are those that are due."""
+        """Return whether no token is repeated or foreign, and the labels are the expected ones."""
         stage = Stage("", [seen.collated], Source(case, seen.encoding, seen.policy))
         return bool(stage.seen.max() == 1 and stage.seen.mean() > 0.8) and all(
             not batch.strays.size
@@ -270,7 +278,8 @@ class ProbedCollator(CollatorDriver):
         )
 
     def _find_per_token_keys(self, case: Case) -> None:
-        """Call it on rows of three lengths, unless the field table has all of its keys."""
+        """Find which unknown output keys have a value for each token, from rows of three
+        lengths."""
         snapshots = []
         # The last is long, so that padding to a multiple or to the limit gives another width.
         for count, prompt, completion in ((2, 2, 12), (2, 4, 5), (3, 100, 203)):
@@ -292,7 +301,7 @@ class ProbedCollator(CollatorDriver):
         return grids
 
     def _ends_in(self, eos: int, case: Case) -> bool:
-        """Whether an example's last token is followed by an end token that is not mere padding."""
+        """Return whether an example's last token is followed by an EOS that is not padding."""
         grids = self._grids(case)
         if not grids:
             return False
@@ -310,7 +319,7 @@ class ProbedCollator(CollatorDriver):
 
 
 def _allowed(option: Option, case: Case, fixed: Mapping[str, Value]) -> bool:
-    """Whether the search could have given the option the value that it has in the case."""
+    """Return whether the search could have given the option the value that it has in the case."""
     value = case.options.get(option.name, option.default)
     if option.name in fixed:
         return value == fixed[option.name]

@@ -52,9 +52,9 @@ class AliasedRow(dict[str, Any]):
 class RolloutCollatorOptions(Options):
     pad_token_id: int | str = like(PAD_TOKEN_ID, neutral=False)
     ends_with_eos: bool = option(True, False)
-    """Otherwise every other completion was truncated."""
+    """If False, every other completion is truncated, and has no EOS."""
     after_eos: bool = option(False, True)
-    """Tokens follow the end token. Only a collator that is told its id is given such rows."""
+    """Tokens follow the EOS. Only a collator that is told the EOS id is given such rows."""
     tool_output: bool = option(False, open=True)
     """Rows have a `tool_mask`. It is varied if the collator's source names one."""
 
@@ -63,7 +63,7 @@ class RolloutCollator:
     def __init__(self, target: Target, job: Job) -> None:
         self.target = target
         self.container = ""
-        """Whether it takes lists or tensors, once a call has shown that."""
+        """`list` or `tensor`, once a call has shown which the collator takes."""
         settings = {**target.options, **job.settings}
         whole = Parameters(target.function).recognising(OF_COLLATORS, settings)
         takes_rows = whole.first_takes_rows({*OF_COLLATORS, *settings})
@@ -153,7 +153,10 @@ def _in(rows: list[dict[str, Any]], container: str) -> list[dict[str, Any]]:
 def _rollouts(
     case: Case, options: RolloutCollatorOptions, pad: int, masks_truncated: bool
 ) -> tuple[list[Sample], list[dict[str, Any]]]:
-    """Every number in a row is one of its own, so a value that is out of place shows."""
+    """Return the case's samples, and the rows that hold them.
+
+    No two numbers in the rows are equal, so a value that is out of place shows.
+    """
     samples = []
     rows = []
     source = Source(case, Encoding(pad_ids=(pad,)), Policy())

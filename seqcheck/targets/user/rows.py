@@ -1,4 +1,4 @@
-"""The form in which a user's code takes its rows: their keys, their type, and their values'."""
+"""The form in which a user's code takes its rows: their keys, their type and their values' type."""
 
 import re
 from collections.abc import Iterator, Mapping
@@ -45,6 +45,7 @@ _TUPLES = (
 
 
 def contents(kind: Kind) -> list[str]:
+    """Return the names of everything that a row of this kind can hold."""
     if kind == "sft":
         return list(SPELLINGS)
     sides = [f"{side}_{name}" for side in ("chosen", "rejected") for name in SPELLINGS]
@@ -53,7 +54,7 @@ def contents(kind: Kind) -> list[str]:
 
 
 def content_of(key: str, kind: Kind) -> str | None:
-    """What a key of this name usually holds."""
+    """Return what a key of this name usually holds, or None if the name is not known."""
     for side, rest in (("", key), split_side(key)):
         for name, spelling in SPELLINGS.items():
             if re.fullmatch(spelling, rest) and side + name in contents(kind):
@@ -75,6 +76,7 @@ class RowForm:
 
     @classmethod
     def declared(cls, kind: Kind, settings: Mapping[str, Value]) -> "RowForm":
+        """Return the form that the settings `row` or `row.KEY` describe."""
         if members := settings.get("row"):
             names = [name.strip() for name in str(members).split(",")]
             if strange := {*names} - {*contents(kind)}:
@@ -93,7 +95,7 @@ class RowForm:
         return replace(self, columns=(*self.columns, (key, content)))
 
     def others(self, *, packs: bool) -> Iterator["RowForm"]:
-        """The forms to try if this one is not taken."""
+        """Yield the forms to try if the user's code does not take this one."""
         types: Any = ("dict", "object", "columns") if packs else ("dict", "object")
         forms = [replace(self, type=each) for each in types] if self.type == "dict" else [self]
         if not self.columns:
@@ -107,7 +109,7 @@ class RowForm:
 
     @property
     def holds(self) -> dict[str, Value]:
-        """Every key. A usual one goes once another says the same."""
+        """The content of every key. A usual key is left out if a column says the same."""
         given = {content for _, content in self.columns}
         if self.type == "tuple":
             usual = []
@@ -120,14 +122,14 @@ class RowForm:
 
     @property
     def supervise(self) -> Literal["all", "completions", "last_completion"]:
-        """The targets that such rows can describe."""
+        """Which tokens such rows can mark as labels."""
         held = {*self.holds.values()}
         if self.kind != "sft" or not held & {"labels", "loss_mask", *_SPLIT}:
             return "all" if self.kind == "sft" else "completions"
         return "last_completion" if held & {*_SPLIT} else "completions"
 
     def rows(self, source: Source, *, first_label_live: bool = True) -> list[Row]:
-        """As dicts. A key with dots in it is nested."""
+        """Return the source's rows as dicts. A key with dots in it gives nested dicts."""
         rows = []
         holds = self.holds
         known = contents(self.kind)
@@ -168,7 +170,7 @@ class RowForm:
         return values.get(name, tokens.tolist)()
 
     def typed(self, rows: list[Row]) -> Any:
-        """What the code is given, from dicts."""
+        """Convert dict rows to the type that the user's code takes."""
         if self.type == "columns":
             return {key: [row[key] for row in rows] for key in self.holds}
         if self.type == "object":
@@ -179,7 +181,7 @@ class RowForm:
         return rows
 
     def described(self) -> list[str]:
-        """How the rows differ from the usual ones."""
+        """Say how the rows differ from the usual ones, in a list of one sentence or none."""
         said = {"tensor": ["as tensors"], "numpy": ["as arrays"]}.get(self.container, [])
         if self.type == "tuple":
             said.append(f"each as ({', '.join(self.holds)})")
