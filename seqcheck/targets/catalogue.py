@@ -1,7 +1,7 @@
 """Finds a target by name, and loads its driver."""
 
 import importlib
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from functools import cache
 from typing import Any
@@ -26,6 +26,14 @@ _MODULES = (
 )  # fmt: skip
 """The built-in targets, whose names are also their modules'. Each module defines `TARGET`, and
 imports its library only inside functions."""
+_TRL_TRAINERS = {
+    "GKDTrainer": "trl.gkd",  # It comes first, since it derives from SFTTrainer.
+    "SFTTrainer": "trl.sft",
+    "DPOTrainer": "trl.dpo",
+    "GRPOTrainer": "trl.grpo",
+    "RLOOTrainer": "trl.rloo",
+}
+"""The built-in target whose driver also takes a user's subclass of each trainer."""
 
 
 @cache
@@ -114,27 +122,16 @@ def _function_driver(target: Target, job: Job, probe: Probe | None) -> Driver:
 
 def _trainer_driver(trainer: Any, job: Job) -> Driver:
     """Return the driver of the built-in target whose trainer the user's class derives from."""
-    from seqcheck.targets.transformers import trainer as transformers_trainer
-    from seqcheck.targets.trl import dpo, gkd, grpo, rloo, sft
-
     if job.layout.pp > 1:
         raise CannotCheck("A trainer has no pp axis: it has dp, tp, cp and sp. Change the layout.")
     bases = {
         base.__name__ for base in getattr(trainer, "__mro__", ()) if base.__module__[:4] == "trl."
     }
-    drivers: dict[str, Any] = {
-        "GKDTrainer": gkd.Gkd,  # It comes first, since it derives from SFTTrainer.
-        "SFTTrainer": sft.Sft,
-        "DPOTrainer": dpo.Dpo,
-        "GRPOTrainer": grpo.Grpo,
-        "RLOOTrainer": rloo.Rloo,
-    }
-    for name in (name for name in drivers if name in bases):
-        driver: Driver = drivers[name](job, trainer)
-        return driver
-    if bases:
+    name = next((_TRL_TRAINERS[base] for base in _TRL_TRAINERS if base in bases), None)
+    if bases and not name:
         raise CannotCheck(
             f"{job.target} derives from {', '.join(sorted(bases))}. Of TRL's trainers, seqcheck "
-            f"drives the subclasses of {', '.join(drivers)}."
+            f"drives the subclasses of {', '.join(_TRL_TRAINERS)}."
         )
-    return transformers_trainer.Trainer(job, trainer)
+    driver_class: Callable[..., Driver] = built_ins()[name or "transformers.trainer"].load
+    return driver_class(job, trainer)

@@ -1,4 +1,4 @@
-"""A real tokenizer and real models, small enough to build in memory. Recipes may call these."""
+"""Real tokenizers and models, small enough to build in memory. Recipes may call these."""
 
 import copy
 import json
@@ -6,6 +6,7 @@ import math
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cache
+from string import ascii_letters
 from typing import Any
 
 from seqcheck.core.layout import Layout
@@ -17,6 +18,9 @@ VOCABULARY = 768
 """The model's vocabulary. A case with more tokens than this is judged without a model."""
 LARGEST_VOCABULARY = 3072
 """The limit for a trainer that must run its model on a larger case. Logits grow with its square."""
+
+# As in Llama 3 and Qwen: a word takes the space before it, and line breaks run together.
+WORDS = r"[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
 
 CHAT_TEMPLATE = (
     "{% if bos_token %}{{ bos_token }}{% endif %}"
@@ -95,6 +99,36 @@ def word_level_tokenizer(size: int, bos: bool, splits_words: bool = False) -> di
             "unk_token": word(UNK),
         },
     }
+
+
+def byte_tokenizer(template: str, special: list[str], tags: list[str], end: str) -> Any:
+    """Return a tokenizer for a chat template that comes without one.
+
+    Each byte is a token. A space merges with the letter after it, and so do two line breaks.
+    """
+    from tokenizers import Regex, Tokenizer, decoders, models, pre_tokenizers
+    from transformers import PreTrainedTokenizerFast
+
+    merges = [("Ċ", "Ċ"), *(("Ġ", letter) for letter in ascii_letters)]
+    tokens = [*sorted(pre_tokenizers.ByteLevel.alphabet()), *map("".join, merges)]
+    built = Tokenizer(models.BPE({token: id for id, token in enumerate(tokens)}, merges))
+    built.pre_tokenizer = pre_tokenizers.Sequence(
+        [
+            pre_tokenizers.Split(Regex(WORDS), "isolated"),
+            pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False),
+        ]
+    )
+    built.decoder = decoders.ByteLevel()
+    built.add_special_tokens(special)
+    built.add_tokens(tags)
+    return PreTrainedTokenizerFast(
+        tokenizer_object=built,
+        bos_token="<bos>",
+        eos_token=end,
+        pad_token="<pad>",
+        chat_template=template,
+        model_input_names=["input_ids", "attention_mask"],
+    )
 
 
 def llama_fields(

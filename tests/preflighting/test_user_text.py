@@ -9,7 +9,7 @@ import trl
 from jobs import jsonl, write_job
 
 import seqcheck
-from seqcheck.tiny.template_tokenizer import byte_tokenizer
+from seqcheck.tiny.models import byte_tokenizer
 
 CANARY = "zqxcanary"
 TEXT = f"{CANARY} says “hi” and ” {CANARY}\n{CANARY}"

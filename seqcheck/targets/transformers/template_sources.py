@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from seqcheck.core.errors import BadSetting, unknown
-from seqcheck.tiny.template_tokenizer import byte_tokenizer
+from seqcheck.tiny.models import byte_tokenizer
 from seqcheck.trace.chats import after_an_answer, likeliest_end
 from seqcheck.trace.pieces import REASONING_KEYS
 

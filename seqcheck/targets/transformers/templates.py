@@ -18,8 +18,7 @@ from seqcheck.targets.trainer import TRL_LIBRARIES
 from seqcheck.targets.transformers import template_sources
 from seqcheck.targets.transformers.template_conversations import as_record, conversations
 from seqcheck.targets.transformers.template_sources import is_from_template
-from seqcheck.tiny.models import tiny_model
-from seqcheck.tiny.template_tokenizer import byte_tokenizer
+from seqcheck.tiny.models import byte_tokenizer, tiny_model
 from seqcheck.trace.chats import ChatReader, endings_of, stop_ids
 
 SPLIT = "conversational_prompt_completion"
