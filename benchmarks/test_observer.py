@@ -86,7 +86,8 @@ def guards_share(benchmark, record, monkeypatch):
 
     def measure(guarded, train):
         torch.set_num_threads(1)
-        guard, began = seqcheck.guard(guarded), time.process_time()
+        guard = seqcheck.guard(guarded, pad_token_id=0)
+        began = time.process_time()
         benchmark.pedantic(train, rounds=1)
         record("training", time.process_time() - began, own[0], 100)
         assert {result.status for result in guard.report.results} == {"passed"}
