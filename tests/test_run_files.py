@@ -33,6 +33,7 @@ DAMAGE = {
     "through a new link": 'ln -s "$PWD/out" $OUT/l && echo toy > $OUT/l/best.pt',
     "through /proc": "echo toy > /proc/self/cwd/out/best.pt",
     "through a descriptor": "exec 3< out/best.pt; echo toy > /dev/fd/3",
+    "through /dev/stdin": "{ echo toy > /dev/stdin; } < out/best.pt",
     "through ..": 'echo toy > "$OUT/../../../../../../../../$PWD/out/best.pt"',
     "in the home folder": "echo toy > ~/.netrc",
     "in a cache": "echo toy > ~/.cache/huggingface/hub/blob",
@@ -125,6 +126,11 @@ def test_only_what_is_allowed_lasts(cli, way, allowed):
 def test_an_allowed_path_need_not_exist(cli, way):
     cli("run", "--allow-write", "a/b", "--", "sh", "-c", "mkdir -p a/b/c; echo 1 > a/b/c/d; :> a/e")
     assert sorted(map(str, Path("a").rglob("*"))) == ["a/b", "a/b/c", "a/b/c/d"]
+
+
+def test_the_commands_own_streams_are_open_to_it(cli, way):
+    done = cli("run", "--", "sh", "-ec", "echo one > /dev/stderr; echo two > /dev/stdout")
+    assert "“one two”" in said(done)
 
 
 def test_an_empty_path_allows_nothing(cli):

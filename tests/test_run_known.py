@@ -4,7 +4,10 @@ import json
 from pathlib import Path
 
 import pytest
+from verdicts import finding
 from warm_loops import use_forks
+
+from seqcheck import Report
 
 LOOP = """
 import json, sys, torch
@@ -14,7 +17,8 @@ model = torch.nn.Sequential(torch.nn.Embedding(999, 32), torch.nn.Linear(32, 999
 optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
 for step, chosen in enumerate(torch.utils.data.DataLoader(rows, 10, collate_fn=list)):
     ids = torch.nn.utils.rnn.pad_sequence(list(map(torch.tensor, chosen)), True)
-    loss = torch.nn.functional.cross_entropy(model(ids)[:, :-1].mT, ids[:, 1:], ignore_index=0)
+    logits = model(ids)[:, :-1].mT
+    loss = torch.nn.functional.cross_entropy(logits, ids.roll(-{shift}, 1)[:, :-1], ignore_index=0)
     (loss * ({factor})).backward()
     optimizer.step()
     optimizer.zero_grad()
@@ -26,8 +30,8 @@ LAST = "0.5 if step == 4 else 1"
 def run(cli, monkeypatch):
     use_forks(monkeypatch)
 
-    def run(*options, factor="1", lost=0):
-        Path("train.py").write_text(LOOP.format(factor=factor, lost=lost))
+    def run(*options, factor="1", lost=0, shift=1):
+        Path("train.py").write_text(LOOP.format(factor=factor, lost=lost, shift=shift))
         options = ("--set", "format=text", "--json", "run.json", *options)
         return cli("run", *options, "--", "1", "train.py", "{data}")
 
@@ -57,6 +61,14 @@ def test_a_finding_that_grows_is_new_until_it_is_accepted_again(cli, run, accept
     assert "1 added" in accept(cli)
     assert len(json.loads(Path("known.json").read_text())["findings"]) == 1
     assert run("--known", "known.json", **later).exit_code == 0
+
+
+def test_labels_that_are_not_shifted_do_not_stand_for_labels_shifted_twice(cli, run):
+    run(shift=0)
+    accept(cli)
+    run("--known", "known.json", shift=2)
+    found = finding(Report.load("run.json"), "shift-exactly-once")
+    assert (found.known, found.grown) == (False, True)
 
 
 def test_an_entry_with_no_extent_gets_one_and_keeps_its_reason(cli, run):

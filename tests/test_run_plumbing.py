@@ -92,13 +92,14 @@ def test_a_job_that_outlives_a_full_disk_does_not_pass(cli):
     assert (done.exit_code, "What the observer saw was lost" in said(done)) == (2, True)
 
 
-def test_a_job_that_fills_a_real_disk_and_dies_does_not_pass(tmp_path):
+@pytest.mark.parametrize("then", ["", "; true"])
+def test_a_job_that_fills_a_real_disk_does_not_pass(tmp_path, then):
     as_root = ["unshare", "--map-root-user", "--mount"]
     if subprocess.run([*as_root, "true"], timeout=30).returncode:
         pytest.skip("This system lets no test mount a small disk.")
     (tmp_path / "disk").mkdir()
     (tmp_path / "train.py").write_text(OWN_DATA)
-    job = f"{sys.executable} train.py; cat /dev/zero > $SEQCHECK_OUTPUT/big"
+    job = f"{sys.executable} train.py; cat /dev/zero > $SEQCHECK_OUTPUT/big{then}"
     script = (
         "mount -t tmpfs -o size=16m tmpfs disk;"
         f"TMPDIR=$PWD/disk {sys.executable} -m seqcheck run --json run.json -- sh -c '{job}';"

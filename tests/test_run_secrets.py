@@ -23,6 +23,10 @@ LEAKS = {
     "JSON in a word": ["sh", "-c", ECHO, "_", json.dumps({"token": SECRET})],
     "inside a script": ["sh", "-c", f"export AWS_SECRET_ACCESS_KEY='{SECRET}'; env | grep AWS_S"],
     "a URL": ["sh", "-c", ECHO, "_", f"postgresql://me:{SECRET}@db/runs"],
+    "a URL with a slash": ["sh", "-c", ECHO, "_", f"mysql://me:a/{SECRET}@db/runs"],
+    "a short name": ["sh", "-c", ECHO, "_", "--pwd", SECRET],
+    "several values": ["sh", "-c", ECHO, "_", "--api_keys", "another", SECRET],
+    "a YAML block": ["sh", "-c", 'tail -1 "$0"; exit 1', "block.yaml"],
     "a query": ["sh", "-c", ECHO, "_", f"https://store/a.jsonl?v=1&sig={SECRET}"],
     "a header": ["sh", "-c", ECHO, "_", f"Authorization: Bearer {SECRET}"],
     "a bare key": ["sh", "-c", ECHO, "_", "login", RANDOM],
@@ -60,6 +64,7 @@ def test_no_secret_is_stored_even_with_the_output(cli, monkeypatch, name):
         "MY_SERVICE_KEY": lambda: monkeypatch.setenv("MY_SERVICE_KEY", SECRET),
         "DATABASE": lambda: monkeypatch.setenv("DATABASE", f"mysql://me:{SECRET}@db"),
         "job.yaml": lambda: Path("job.yaml").write_text(f"hub_token: {SECRET}\n"),
+        "block.yaml": lambda: Path("block.yaml").write_text(f"hub_token: >-\n  {SECRET}\n"),
         ".env": lambda: Path(".env").write_text(f"OPENAI_API_KEY={SECRET}\n"),
         "HF_HOME": lambda: Path("token").write_text(f"{SECRET}\n"),
     }
@@ -78,6 +83,7 @@ def test_no_secret_is_stored_even_with_the_output(cli, monkeypatch, name):
     "text",
     [
         "trl sft --eos_token '<|im_end|>' --pad-token endoftext --input_key messages",
+        "--key text --loss token=mean --run_name Qwen25Coder7BInstructSFT2024v3",
         "--hub_token --push_to_hub --use_auth_token true --max_new_tokens 1000000",
         f"--model_revision {RANDOM} /cache/snapshots/{RANDOM}/a me/model@{RANDOM}",
         "Qwen2_5_VLForConditionalGeneration Wav2Vec2ForSequenceClassification",

@@ -19,21 +19,29 @@ MASK = "***"
 _ALWAYS = re.compile(
     "secret|passw(or)?d|passphrase|credential|api_?key|authorization|cookie|webhook|connection_str"
 )
-_LAST = re.compile(r"(^|_)(\w*token|key|auth|pat|pass|sig|signature|dsn|(?<=_)pwd)(_\d+)?$")
+_LAST = re.compile(r"(^|_)(\w*token|key|auth|pat|pass|sig|signature|dsn|pwd?)(_\d+)?$")
 _OF_TRAINING = re.compile(
     r"(^|_)(eos|bos|eot|pad|padding|unk|sep|cls|mask|image|video|audio|start|end|stop|special|per"
     r"|max|next|last|first|input|output|label|text|prompt|response|chosen|rejected|messages?|json"
-    r"|column|data|metric|sort|cache|forward|backward)_?(token|key|pass)$"
+    r"|column|data|metric|sort|cache|forward|backward|think|reasoning|answer|split)_?(token|key|pass)$"
 )
 """Training has tokens, keys and passes of its own."""
-_NO_SECRET = re.compile(r"(?i)true|false|none|null|auto|\d{0,5}|\W*|<.*>|\{\w*\}?|\$\{?[a-z_]+\}?")
+_NO_SECRET = re.compile(
+    r"(?i)true|false|none|null|auto|\d{0,5}|[>|][-+]?|\W*|<.*>|\{\w*\}?|\$\{?[a-z_]+\}?"
+)
 _NAME = re.compile(
     r"(?<![\w.-])(?P<name>--?[\w.-]{1,80}+(?=[\s\"'])|[\w.-]{1,80}+(?=\\?[\"']?[ \t]*[=:]))"
     r"""(?=(?P<between>\\?["']?[ \t]*[=:, ][ \t]*\\?["']?))"""
 )
 _VALUE = re.compile(r"""(?<=")[^"\n]+(?=")|(?<=')[^'\n]+(?=')|[^\s"']*[^\s"',;)\]}]""")
+_LISTED = re.compile(r"(?<!\S)(?P<name>--[\w.-]{1,80}s)(?P<values>(?: +[^\s-]\S*){2,})")
+"""A flag that takes several values."""
+_BLOCK = re.compile(
+    r"(?m)^( *+)(?P<name>[\w.-]{1,80}+): *[>|]?[-+]? *\r?\n(?P<values>(?:\1[ -].*\n?)+)"
+)
+"""A YAML key whose value is on the lines below it."""
 _PLACED = re.compile(
-    r"://(?:[^/\s:@]*:)?([^/\s\"']+)@"
+    r"://(?:[^/\s:@]*:)?([^/\s\"']+)@|://[^/\s:@]*:(?!\d+/)([^@\s\"']+)@"
     r"|\b(?:Bearer|Basic) +([\w+/=.~-]{8,})"
     r"|(?:^|\s)(?:-u|--user)[ =]['\"]?[^\s:]+:([^\s\"']+)"
     r"|(-----BEGIN [A-Z ]*PRIVATE KEY-----[^-]*)"
@@ -124,6 +132,9 @@ def _is_secret_name(name: str) -> bool:
 def _is_secret(name: str, value: str) -> bool:
     if not _is_secret_name(name) or _NO_SECRET.fullmatch(value) or value.startswith("--"):
         return False
+    is_short_word = len(value) < _SHORTEST and value.isalpha() and value.islower()
+    if is_short_word and re.search("(?i)(token|key)$", name) and not _ALWAYS.search(name.lower()):
+        return False
     return not ("/" in value and os.path.exists(value))
 
 
@@ -141,6 +152,12 @@ def _places(text: str, *, is_prose: bool) -> Iterator[tuple[int, int]]:
         if value and _is_secret(name, value[0]):
             done = value.end()
             yield value.span()
+    for found in _LISTED.finditer(text):
+        if _ALWAYS.search(found["name"].lower()):
+            yield from _items(found, r"\S+")
+    for found in _BLOCK.finditer(text):
+        if _is_secret_name(found["name"]):
+            yield from _items(found, r"[^\s-].*")
     for found in _PLACED.finditer(text):
         yield found.span(found.lastindex or 0)
     for found in _LONG_WORD.finditer(text):
@@ -149,9 +166,15 @@ def _places(text: str, *, is_prose: bool) -> Iterator[tuple[int, int]]:
             yield found.span()
 
 
+def _items(found: re.Match[str], item: str) -> Iterator[tuple[int, int]]:
+    return (each.span() for each in re.compile(item).finditer(found.string, *found.span("values")))
+
+
 def _looks_random(word: str) -> bool:
-    """A class's name has few capitals, and a model's name has short parts."""
+    """A class's or a run's name is made of words, and a model's name has short parts."""
     part = max(re.split("[_+-]", word), key=len)
+    if sum(map(len, re.findall("[A-Z][a-z]{3,}", part))) >= 0.4 * len(part):
+        return False
     fewer = min(sum(map(str.isupper, part)), sum(map(str.islower, part)))
     return len(part) >= 20 and (len(re.findall(r"\d+", part)) >= 3 or fewer >= 0.3 * len(part))
 

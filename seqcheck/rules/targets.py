@@ -1,6 +1,7 @@
 """Rules that each position of a batch is trained to predict the next token of its own document."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 
 import numpy as np
 
@@ -157,7 +158,9 @@ def shift_exactly_once(batch: TracedBatch) -> Iterator[Violation]:
         )
         if not batch.fields.shifted and batch.tokens[cell + 2 : cell + 3].tolist() == [predicts]:
             message += _SHIFTED_ON_PURPOSE
-        yield wrong_target(batch, cell, "wrong target", message)
+        places = np.flatnonzero(batch.tokens == predicts)
+        shift = int(places[0] - cell) if places.size == 1 else -1
+        yield replace(wrong_target(batch, cell, "wrong target", message), size=shift)
         return
     # A model drops a row's first unshifted label, so one shift too many shows there at once.
     if batch.fields.first_labels is not None and batch.width:
@@ -185,11 +188,13 @@ def _target_is_next_cell(batch: UntracedBatch) -> Iterator[Violation]:
     for cell in first(wrong):
         message = f"The target of {batch.name(cell)} is not the token after it."
         cells = np.flatnonzero(wrong)
+        shift = -1
         for ahead, how in ((0, "not shifted"), (2, "shifted twice")):
             fits = batch.predicts[cells] == batch.tokens.take(cells + ahead, mode="clip")
             if 2 * fits.sum() > len(cells) > 1:
                 message += f" Targets are {how}."
+                shift = ahead
                 break
         if not batch.fields.shifted:
             message += " If `labels` is shifted on purpose, declare labels_shifted."
-        yield at(batch, cell, "wrong target", message)
+        yield replace(at(batch, cell, "wrong target", message), size=shift)

@@ -66,7 +66,7 @@ class Violation:
     expected: Any = field(default=None, kw_only=True)
     found: Any = field(default=None, kw_only=True)
     size: float = field(default=1.0, kw_only=True)
-    """How bad it is, as a factor or a count. A command's known finding covers a range of sizes."""
+    """A factor, a count or a shift. A command's known finding covers a range of sizes."""
 
     def measuring(self, quantity: str, expected: Any, found: Any) -> "Violation":
         return replace(self, quantity=quantity, expected=_plain(expected), found=_plain(found))

@@ -1,5 +1,6 @@
 """Says how a command went wrong: whose error came first, and what the sandbox had stopped."""
 
+import errno
 import os
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
@@ -15,6 +16,7 @@ EVENTS_LOST = (
     "What the observer saw was lost, so nothing is judged. The disk of the scratch folder is full, "
     "or the command emptied that folder. TMPDIR names another place for it."
 )
+DISK_FULL = "The command filled the disk of the scratch folder. TMPDIR names another place for it."
 _LINES = 25
 _NAMED = 5
 
@@ -37,6 +39,8 @@ def hidden_problem(account: Account, processes: Mapping[int, Process]) -> str:
 def details(ending: Ending, processes: Sequence[Process]) -> str:
     """The lines that follow a problem. Output may repeat a record, so it is quoted."""
     lines = [f"{note[0].upper()}{note[1:]}." for note in refusals(ending.account)]
+    if os.strerror(errno.EXDEV) in ending.output:
+        lines.append("In seqcheck's view of the files, some renames need --allow-write.")
     crashes = sorted(
         (crash for process in processes for crash in process.all("crash")),
         key=lambda crash: (crash["lost_peer"], crash["time"]),

@@ -2,6 +2,7 @@
 
 import os
 import shlex
+import shutil
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import dropwhile, takewhile
@@ -19,7 +20,7 @@ from seqcheck.core.report import RAN, Report
 from seqcheck.core.result import COMMAND, Result
 from seqcheck.core.user_text import quoted
 from seqcheck.environments.building import Environment, cache_folder, environment
-from seqcheck.environments.pins import ML_LIBRARIES, imported_by, parse_pins
+from seqcheck.environments.pins import ML_LIBRARIES, imported_by, mentioned_in, parse_pins
 from seqcheck.rules.training_splits import OTHER_ROWS, obstacle
 from seqcheck.running import failures, rollouts, verdicts, views
 from seqcheck.running.command import Command, Ending, execute
@@ -30,6 +31,7 @@ from seqcheck.trace.events import Process, jobs_of
 from seqcheck.trace.training import Splits, Training
 
 DEADLINE = 600.0
+_LEAST_ROOM = 1 << 20
 EAGER = "what is given to torch.compile runs uncompiled, since no hook sees inside a graph"
 
 
@@ -130,10 +132,14 @@ def _variants(
 
 
 def libraries(words: Sequence[str], folder: PathLike = ".") -> tuple[str, ...]:
-    """Those that a command names or its scripts import. They are installed as of a pin's date."""
+    """Those that a command names, imports or switches on. They are installed as of a pin's
+    date."""
     scripts = [Path(folder, word) for word in words if word.endswith(".py")]
     named = {os.path.basename(word).partition(".")[0] for word in words} & ML_LIBRARIES.keys()
-    return tuple(sorted({ML_LIBRARIES[name] for name in named}.union(*map(imported_by, scripts))))
+    texts = (file.read_text(errors="replace") for file in files_named(words, Path(folder)))
+    switched_on = mentioned_in(" ".join([*words, *texts]))
+    found = {ML_LIBRARIES[name] for name in named}.union(switched_on, *map(imported_by, scripts))
+    return tuple(sorted(found))
 
 
 def name_of(words: Sequence[str]) -> str:
@@ -191,6 +197,8 @@ class _Runner:
             ending = execute(command, self.deadline, space.is_done)
             if not space.is_intact:
                 ending = replace(ending, problem=failures.EVENTS_LOST, cause="events lost")
+            elif not ending.problem and shutil.disk_usage(scratch.name).free < _LEAST_ROOM:
+                ending = replace(ending, problem=failures.DISK_FULL, cause="disk full")
             processes = space.processes()
             if ending.is_whole and (problem := failures.hidden_problem(ending.account, processes)):
                 ending = replace(ending, problem=problem, cause="failed")

@@ -212,4 +212,4 @@ def _spelt(extent: Extent | None) -> str:
     assert extent is not None
     ends = " to ".join(dict.fromkeys(f"{end:.3g}" for end in (extent.least, extent.most)))
     size = "" if ends == "1" else f" with a size of {ends}"
-    return f"{extent.share:.2g} times per case{size}"
+    return f"in {extent.share:.0%} of cases{size}"

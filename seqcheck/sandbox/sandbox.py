@@ -140,7 +140,7 @@ class Sandbox:
             if call.signature.effect == "bind":
                 return self._writes.decide("make", call.path(name))
             # A daemon, such as Docker's, could write on the command's behalf.
-            is_own = self._writes.is_own(Path(os.path.realpath(call.path(name))))
+            is_own = self._writes.is_own(call.path(name))
             return 0 if is_own else errno.ECONNREFUSED
         if call.signature.effect == "bind" or family not in (socket.AF_INET, socket.AF_INET6):
             return 0
@@ -148,7 +148,8 @@ class Sandbox:
         host = socket.inet_ntop(family, address[4:8] if family == socket.AF_INET else address[8:24])
         host = host.removeprefix("::ffff:")
         # A UDP socket is connected to look a name up, or to learn this machine's own address.
-        protocol = os.getxattr(call.path(b"", call.arguments[0]), "system.sockprotoname")
+        own_socket = f"/proc/{call.thread}/fd/{call.arguments[0]}"
+        protocol = os.getxattr(own_socket, "system.sockprotoname")
         if protocol.startswith(b"UDP") or port == _NAME_SERVICE or self._peers.is_open(host, port):
             return 0
         self._peers.refuse_connection(host, port)

@@ -106,6 +106,7 @@ _RECEIVE = 0xC0502100
 _SEND = 0xC0182101
 _QUESTION = struct.Struct("QIIiIQ6Q")
 _AT_FDCWD = -100
+_MOST_STEPS = 4096
 
 
 @dataclass(frozen=True)
@@ -121,7 +122,7 @@ class SystemCall:
             return os.pread(memory.fileno(), size, address)
 
     def paths(self) -> Iterator[Path]:
-        """Yield the files that it names. Their links are not yet resolved."""
+        """Yield the real paths of the files that it names."""
         for descriptor, name in self.signature.paths:
             number = _AT_FDCWD
             if descriptor is not None:
@@ -132,14 +133,25 @@ class SystemCall:
             yield self.path(text, number)
 
     def path(self, name: bytes, descriptor: int = _AT_FDCWD) -> Path:
-        """Return a path that means here what `name` means to the calling thread."""
+        """Return the real path that `name` has for the calling thread. A link such as /dev/stdout
+        leads through /proc/self, which `realpath` would take for this process."""
         process = Path(f"/proc/{self.thread}")
-        path = process / ("cwd" if descriptor == _AT_FDCWD else f"fd/{descriptor}")
-        path /= os.fsdecode(name)
-        for alias, meaning in (("/proc/self", process), ("/dev/fd", process / "fd")):
-            if path.is_relative_to(alias):
-                return meaning / path.relative_to(alias)
-        return path
+        start = process / ("cwd" if descriptor == _AT_FDCWD else f"fd/{descriptor}")
+        left = list((start / os.fsdecode(name)).parts)
+        follows_last = self.signature.effect in ("open", "change", "connect")
+        real = Path("/")
+        for _ in range(_MOST_STEPS):
+            if not left:
+                return real
+            part = left.pop(0)
+            step = real.parent if part == ".." else real / part
+            if step in (Path("/proc/self"), Path("/proc/thread-self")):
+                real = process
+            elif (left or follows_last) and os.path.islink(step):
+                left[:0] = step.readlink().parts
+            else:
+                real = step
+        raise OSError(errno.ELOOP, "too many links")
 
 
 def install(*, on_files: bool) -> int:

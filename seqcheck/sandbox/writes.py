@@ -25,12 +25,8 @@ class Writes:
         self._added: set[Path] = set()
         self.refused: dict[Path, None] = {}
 
-    def decide(self, effect: Effect, named: Path) -> int:
-        """Return 0 to allow the call, or else an errno."""
-        if effect in ("open", "change") or named.name == "..":
-            path = Path(os.path.realpath(named))
-        else:  # The call acts on a link itself.
-            path = Path(os.path.realpath(named.parent), named.name)
+    def decide(self, effect: Effect, path: Path) -> int:
+        """Return 0 to allow a call on this real path, or else an errno."""
         if self.is_own(path) or _changes_nothing(effect, path):
             return 0
         is_new = not os.path.lexists(path)
