@@ -37,7 +37,7 @@ class Extent:
     def __str__(self) -> str:
         ends = " to ".join(dict.fromkeys(f"{end:.3g}" for end in (self.least, self.most)))
         size = "" if ends == "1" else f" with a size of {ends}"
-        return f"{self.share:.2g} times per case{size}"
+        return f"in {self.share:.0%} of cases{size}"
 
     def covers(self, other: "Extent") -> bool:
         """A job that shuffles shows one fault a little differently in each run."""
