@@ -36,7 +36,7 @@ class AccelerateConfig:
 
     @property
     def settings(self) -> dict[str, Value]:
-        """What it fixes of a trainer's options."""
+        """The trainer options that this config fixes."""
         if not self.engine.startswith("zero"):
             return {} if self.engine == "ddp" else {"engine": self.engine}
         if file := _deepspeed_file(self.entries, self.path):
@@ -59,7 +59,8 @@ def read(path: files.PathLike, overrides: dict[str, Any] | None = None) -> Accel
         _refuse_misspelt(entries, _KEYS)
         file = _deepspeed_file(entries, path)
         deepspeed = files.read_json(file, "DeepSpeed config") if file else None
-        engine, layout = _engine(entries, deepspeed), _layout(entries)
+        engine = _engine(entries, deepspeed)
+        layout = _layout(entries)
         if str(entries["distributed_type"] or "NO").upper() == "NO" and layout.world_size > 1:
             raise CannotCheck(
                 f"distributed_type NO starts one process, and num_processes is {layout.world_size}."
@@ -80,7 +81,7 @@ def _section(entries: dict[str, Any], name: str) -> dict[str, Any]:
 
 
 def _refuse_misspelt(entries: dict[str, Any], keys: Sequence[str]) -> None:
-    """A misspelt key would be ignored, and so the wrong layout would be checked."""
+    """Raise if a key is nearly one of `keys`. Ignoring it would check the wrong layout."""
     for key in entries.keys() - keys:
         near = get_close_matches(str(key).lower(), keys, n=1, cutoff=0.88)
         if near and near[0] not in entries:
@@ -133,7 +134,10 @@ def _engine(entries: dict[str, Any], deepspeed: dict[str, Any] | None) -> str:
 
 
 def _deepspeed_file(entries: dict[str, Any], path: Path) -> Path | None:
-    """Accelerate looks in the working folder. The config's own folder is tried after that."""
+    """Return the path of the DeepSpeed config that these entries name, if any.
+
+    Accelerate looks in the working folder. The config's own folder is tried after that.
+    """
     name = _section(entries, "deepspeed_config").get("deepspeed_config_file")
     if name in (None, "none"):
         return None
@@ -142,7 +146,7 @@ def _deepspeed_file(entries: dict[str, Any], path: Path) -> Path | None:
 
 
 def zero_stage(deepspeed: dict[str, Any], auto: int) -> int:
-    """The stage that a DeepSpeed config sets, or `auto` if it leaves that open."""
+    """Return the stage that a DeepSpeed config sets, or `auto` if it leaves that open."""
     _refuse_misspelt(deepspeed, ("zero_optimization",))
     zero = _section(deepspeed, "zero_optimization")
     return auto if zero.get("stage") == "auto" else _number(zero, "stage", 0, least=0)

@@ -38,7 +38,7 @@ class Segment:
     form: Form = "text"
 
     def to_json(self) -> dict[str, Any]:
-        """Stored findings hold digests of cases, so a key that is new stays out by default."""
+        """Return the fields, less a default `form`, which would change cases' stored digests."""
         return {key: value for key, value in vars(self).items() if (key, value) != ("form", "text")}
 
 
@@ -83,7 +83,7 @@ class Example:
 
     @classmethod
     def of(cls, *segments: Segment, copies: int = 1) -> "Example":
-        """Equal segments give equal examples, however they were made."""
+        """Return the example with these segments, in the keyword form if that can hold them."""
         lengths = dict(
             zip(_SHORT_FORM, (s.length for s in segments if s.role != "rejected"), strict=False)
         )
@@ -106,7 +106,7 @@ class Example:
         )
 
     def resized(self, lengths: Mapping[int, int]) -> "Example":
-        """With other lengths for the segments at these indices. Empty segments at the end go."""
+        """Return a copy with new lengths at these segment indices, and no empty last turns."""
         segments = [
             replace(s, length=lengths.get(i, s.length)) for i, s in enumerate(self.segments)
         ]
@@ -122,7 +122,7 @@ class Example:
         return sum(segment.length for segment in self.segments if segment.role != "rejected")
 
     def empty_parts(self, kind: Kind) -> int:
-        """How many of the parts that its kind requires have no tokens. An SFT row is one part."""
+        """Return how many parts that this kind requires have no tokens. An SFT row is one part."""
         if kind == "sft":
             return int(not self.length)
         answer = [segment for segment in self.segments if segment.role != "rejected"][-1].length
@@ -159,12 +159,12 @@ class Case:
 
     @property
     def size(self) -> int:
-        """Ordinary tokens in the whole case."""
+        """The number of ordinary tokens in the whole case."""
         return sum(s.length * row.copies for row in self.examples for s in row.segments)
 
     @property
     def key(self) -> str:
-        """Equal for equal cases, and hashable."""
+        """A string that is equal for equal cases."""
         return json.dumps(self.to_json(), sort_keys=True)
 
     def with_options(self, options: Mapping[str, Value]) -> "Case":
@@ -184,7 +184,7 @@ class Case:
 
 
 def check_size(witness: Case, rule: str) -> None:
-    """A few bytes of a file can ask for any number of tokens."""
+    """Refuse a witness that is too large: a few bytes of a file can ask for any size."""
     if max(witness.size, sum(example.copies for example in witness.examples)) > LARGEST_WITNESS:
         raise CannotCheck(
             f"The witness of {rule} is past the limit of {LARGEST_WITNESS:,} tokens or rows."

@@ -21,17 +21,17 @@ class Piece:
     kind: PieceKind
     text: str
     count: int = 0
-    """How often the template writes it."""
+    """How often the template writes this text."""
     span: tuple[int, int] | None = None
-    """Where it first stands in the rendered text, if that is known."""
+    """Where the text first stands in the rendered conversation, if that is known."""
     is_changed: bool = False
     """The template writes other words in its place."""
     is_respaced: bool = False
-    """It keeps the words, and changes whitespace or punctuation between them."""
+    """The template keeps the words, and changes whitespace or punctuation between them."""
     is_escaped: bool = False
-    """It is written as the inside of a string literal."""
+    """The template writes the text as the inside of a string literal."""
     shows_when_last: bool = False
-    """It is lost, but would be written if its message ended the conversation."""
+    """The text is lost, but would be written if its message ended the conversation."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -46,9 +46,9 @@ class Turn:
     prompt_ids: tuple[int, ...]
     """Empty unless the text starts with the prompt."""
     own: tuple[int, int] | None
-    """From its first piece to its last, in the rendered text."""
+    """The span from the turn's first piece to its last, in the rendered text."""
     around: tuple[int, int]
-    """From the last piece before it to the first one after it."""
+    """The span from the last piece before the turn to the first piece after it."""
     tags: tuple[str, ...]
     """The tags in its own content, such as `</think>`."""
     is_last: bool
@@ -58,7 +58,7 @@ class Turn:
     is_plain: bool
     """It has no reasoning and no tool call, so it needs no markup."""
     is_due: bool
-    """It should be trained on."""
+    """The turn should be trained on."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -67,13 +67,13 @@ class Endings:
 
     special: frozenset[int]
     turn: frozenset[int]
-    """Those that the template ends a plain answer with, and those that generation stops at."""
+    """The ids that the template ends a plain answer with, and those that generation stops at."""
     stops: frozenset[int] | None
-    """Those that generation stops at, by the model's and the job's own settings, if known."""
+    """The ids that generation stops at, by the model's and the job's own settings, if known."""
     added: frozenset[int] = frozenset()
-    """Those that the trainer adds to the generation config."""
+    """The ids that the trainer adds to the generation config."""
     learnable: frozenset[int] | None = None
-    """If the embedding and the head are frozen, those that the model already ends with."""
+    """If the embedding and the head are frozen, the ids that the model already ends with."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -87,10 +87,10 @@ class Chat:
     """Where each of those tokens starts and stops in the text."""
     trainer_ids: list[int]
     trained: NDArray[np.bool_]
-    """Whether each of the trainer's ids is a target."""
+    """Whether each of the trainer's ids is trained on."""
     pieces: tuple[Piece, ...]
     turns: tuple[Turn, ...]
-    """Empty unless it `generates`: a reward model only scores, and a prompt has no answer yet."""
+    """Empty unless `generates`: a reward model only scores, and a prompt has no answer yet."""
     masking: Masking
     prompt_messages: int
     """How many messages the record's `prompt` has."""
@@ -98,7 +98,7 @@ class Chat:
     ignored: tuple[str, ...]
     """What the record has for other trainers, and TRL does not read."""
     inner_markup: tuple[str, ...]
-    """The tokens that open or end a turn, of those inside a message's own text."""
+    """The tokens that open or end a turn, and that stand inside a message's own text."""
     generates: bool
     endings: Endings
     is_templated: bool
@@ -106,11 +106,11 @@ class Chat:
 
     @property
     def is_aligned(self) -> bool:
-        """The trainer's tokens are those of the text, so each has a place in it."""
+        """True if the trainer's tokens are those of the text, so each has a place in the text."""
         return self.ids == self.trainer_ids
 
     def inside(self, start: int, stop: int) -> range:
-        """The tokens that lie wholly within this stretch of the text."""
+        """Return the indices of the tokens that lie wholly within this stretch of the text."""
         first = int(self.offsets[:, 0].searchsorted(start))
         return range(first, int(self.offsets[:, 1].searchsorted(stop, "right")))
 

@@ -74,7 +74,7 @@ class DataSummary:
     """Before any cut: `trained`, `context` and `cut` together."""
     trained: int = 0
     context: int = 0
-    """Given to the model, and no target."""
+    """Tokens that the model is given, and is not trained to predict."""
     cut: int = 0
     """Cut off, or in a record that the trainer drops."""
     padding: int = 0

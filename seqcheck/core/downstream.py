@@ -16,12 +16,12 @@ class DownstreamCall:
     package: str
     first: str
     last: str
-    """The releases of the package that were seen to make it."""
+    """The first and last releases of the package that were seen to make this call."""
     function: str
     positional: tuple[str, ...]
     keywords: tuple[str, ...]
     problem: str | None = None
-    """Why it does not bind to the library that is loaded."""
+    """Why the call does not bind to the loaded library, if it does not."""
 
     @property
     def name(self) -> str:

@@ -21,7 +21,7 @@ class Unsupported(CannotCheck):
 
 
 def unknown(what: str, name: str, known: Iterable[str]) -> CannotCheck:
-    """The error for a name that is not among the known ones, with the nearest as a suggestion."""
+    """Return the error for an unknown name, which suggests the nearest known one."""
     names = sorted(known)
     near = get_close_matches(name, names, n=1)
     guess = f" Did you mean {near[0]!r}?" if near else ""

@@ -13,15 +13,24 @@ _BEFORE_THE_ANSWER: list[list[tuple[Role, int]]] = [
 ]
 
 
+def plain_example(kind: Kind, completion: int, prompt: int = 1, copies: int = 1) -> Example:
+    """Return a single-turn example. A preference pair gets a rejected answer of one token."""
+    rejected = int(kind == "preference")
+    return Example(prompt=prompt, completion=completion, rejected=rejected, copies=copies)
+
+
 @cache
 def examples_of(kind: Kind, lengths: tuple[int, ...]) -> list[Example]:
-    """Examples to choose from. A length that is listed twice is twice as likely."""
+    """Return examples of these lengths to draw from. A length listed twice is twice as likely."""
     return [example for length in lengths for example in _shapes(kind, length, lengths)]
 
 
 def as_conversation(example: Example, turn: int) -> Example:
-    """The same tokens, by `turn`: as they are; after a system prompt; with a tool's result; or over
-    three turns, of which the first answer is empty."""
+    """Return the example's tokens rearranged as one of several conversations, chosen by `turn`.
+
+    The forms are: unchanged; after a system prompt; with a tool's result; and three turns, of which
+    the first answer is empty.
+    """
     before = _BEFORE_THE_ANSWER[turn % len(_BEFORE_THE_ANSWER)]
     left = example.length - sum(length for _, length in before)
     if not before or left < 1:

@@ -13,28 +13,24 @@ from seqcheck.core.result import NOT_USED, Line, Result
 _INVISIBLE = re.compile(
     "[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff\ufffe\uffff]"
 )
-_MAIN_LIBRARIES = {
-    "trl": "trl",
-    "transformers": "transformers",
-    "accelerate": "accelerate",
-    "deepspeed": "deepspeed",
-    "megatron": "megatron-core",
-}
+_MAIN_LIBRARIES = ("trl", "transformers", "accelerate", "deepspeed", "megatron-core")
 
 
 def visible(text: object) -> str:
-    """Escapes control characters, as in `\\x1b[31m`. XML cannot hold them, and they could
-    recolour or reorder the text around them. Line breaks and tabs stay."""
+    """Return the text with control characters escaped, as in `\\x1b[31m`, but for `\\n` and tabs.
+
+    XML cannot hold them, and they could recolour or reorder the text around them.
+    """
     return _INVISIBLE.sub(lambda found: ascii(found[0])[1:-1], str(text))
 
 
 def one_line(text: object) -> str:
-    """As `visible`, for a name, in which a line break could pass for a line of seqcheck's."""
+    """Like `visible`, but also escape line breaks, so a name cannot fake a line of the report."""
     return visible(text).replace("\n", "\\n").replace("\t", "\\t")
 
 
 def wrap(line: str, width: int, hang: int = 2) -> list[str]:
-    """A line as several that fit. A name or a flag is broken only if no line could hold it."""
+    """Split a line into several that fit. A word is broken only if no line could hold it."""
     if len(line) <= width:
         return [line]
     indent = " " * min(len(line) - len(line.lstrip()) + hang, width // 2)
@@ -48,15 +44,17 @@ def listed(names: Iterable[str], most: int = 8) -> str:
 
 
 def releases(result: Result) -> list[str]:
-    """The versions that identify a run: its target's own library, and whatever was pinned."""
+    """Return the versions that identify a run: its target's own library, and all that is pinned."""
     pinned = dict(pin.partition("==")[::2] for pin in result.pins)
     known = pinned | result.versions
-    shown = dict.fromkeys([_MAIN_LIBRARIES.get(result.target.partition(".")[0]), *pinned])
-    return [f"{name} {known[name]}" for name in shown if name in known]
+    library = result.target.partition(".")[0]
+    own = "megatron-core" if library == "megatron" else library
+    shown = [own] if own in _MAIN_LIBRARIES else []
+    return [f"{name} {known[name]}" for name in dict.fromkeys([*shown, *pinned]) if name in known]
 
 
 def subject(result: Result) -> str:
-    """The target, with the versions that identify it and where it ran."""
+    """Return the target's name, with the versions that identify it and where it ran."""
     details = releases(result)
     if result.layout.world_size > 1:
         details.append(str(result.layout))
@@ -73,12 +71,12 @@ def status_word(result: Result) -> str:
 
 
 def remark(result: Result) -> str:
-    """What a heading adds to the status."""
+    """Return what a heading adds after the rule's name."""
     return " (flaky)" if result.flaky else " (grown)" if result.grown else ""
 
 
 def explain(result: Result, also: Sequence[Result] = (), width: int = sys.maxsize) -> str:
-    """`also` are findings of the same cause, with other triggers or in other places."""
+    """Return a result as text. `also` are findings of the same cause, which get a line each."""
     when = f"   when {spell(result.trigger)}" if result.trigger else ""
     heading = f"{status_word(result)} {result.rule}{remark(result)}   {subject(result)}"
     first, *details = result.message.expandtabs(4).rstrip("\n").split("\n")
@@ -104,9 +102,9 @@ def _with(result: Result) -> str:
 
 
 def _also(result: Result, others: Sequence[Result]) -> list[str]:
-    """The lines that say where else a finding shows."""
+    """Return the lines that say where else, and with which other triggers, a finding shows."""
     here = (result.cell, result.versions)
-    for name in ("model_type", "template") if others else ():
+    for name in ("model_type", "template"):
         if all(name in r.trigger and (r.cell, r.versions) == here for r in others):
             return _also_by(name, others)
     places: dict[str, list[str]] = {}
@@ -124,7 +122,7 @@ def _also(result: Result, others: Sequence[Result]) -> list[str]:
 
 
 def _also_by(swept: str, others: Sequence[Result]) -> list[str]:
-    """Dozens of models or templates may share a cause. Each is named once, with its likes."""
+    """Return lines that list the models or templates which share a cause, grouped by trigger."""
     triggers: dict[str, dict[str, None]] = {}
     for other in others:
         rest = {name: value for name, value in other.trigger.items() if name != swept}
@@ -148,7 +146,7 @@ def records(rows: Sequence[int], most: int = 20) -> str:
 
 
 def grouped(results: Iterable[Result]) -> list[list[Result]]:
-    """Results that differ only in trigger or layout, together. Failures come last."""
+    """Group the results that differ only in trigger or layout. Failures come last."""
     groups: dict[object, list[Result]] = {}
     for result in results:
         key = (
@@ -168,11 +166,12 @@ def explain_all(results: Iterable[Result]) -> str:
 
 
 def table(lines: Sequence[Line], width: int = sys.maxsize) -> list[str]:
-    """Columns that do not fit go on in another table below."""
+    """Return a token table's rows. Columns that do not fit go on in another table below."""
     label = max(len(line.label) for line in lines) + 3
     cell = max((len(text) for line in lines for text in line.cells), default=0) + 2
     cell = max(cell, 5)
-    columns, most = max(len(line.cells) for line in lines), max((width - label) // cell, 1)
+    columns = max(len(line.cells) for line in lines)
+    most = max((width - label) // cell, 1)
     rows = []
     for start in range(0, max(columns, 1), most):
         rows += [""] if start else []

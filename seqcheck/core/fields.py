@@ -12,7 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 IGNORE = -100
-"""The label of a position that has no target."""
+"""The label of a position that is trained to predict nothing."""
 
 Stages = Literal["first", "last", "ends", "all"]
 
@@ -23,9 +23,9 @@ class Field:
     aliases: tuple[str, ...] = ()
     _: KW_ONLY
     per: Literal["token", "token or row", "token or column", "batch"] = "token"
-    """What it has one value for. A value for a row or a column holds for all of its tokens."""
+    """What the field has one value for. A row's or a column's value holds for all its tokens."""
     axes: tuple[int, ...] = ()
-    """The numbers of axes that it may have besides: [axes, rows, width] or [rows, axes, width]."""
+    """The sizes of an extra axis that it may have: [axes, rows, width] or [rows, axes, width]."""
     holds: Literal["token ids", "integers", "flags", "floats"] = "integers"
     stages: Stages = "ends"
     """The pipeline stages that read it. An MTP stage counts as the first and as the last."""
@@ -53,15 +53,18 @@ class Field:
         return shape in shapes
 
     def by_axis(self, array: NDArray[Any], tokens: tuple[int, ...]) -> NDArray[Any]:
-        """An array that fits, as [axes, rows, width]. Of two ways to read it, the one in which
-        the axes agree more is right, since they differ only on images."""
+        """Return an array that `fits`, as [axes, rows, width].
+
+        If it can be read in two ways, take the one in which the axes agree more, since they
+        differ only on images.
+        """
         stacks = (array, array.swapaxes(0, 1)) if array.ndim == 3 else ()
         fitting = [s for s in stacks if len(s) in self.axes and s.shape[1] in (1, tokens[0])]
         stack = min(fitting, key=lambda s: np.count_nonzero(s != s[0]), default=array[None])
         return np.broadcast_to(stack, (len(stack), *tokens))
 
     def as_grid(self, array: NDArray[Any], tokens: tuple[int, ...]) -> NDArray[Any] | None:
-        """An array that fits, with one value for each token, or None if its axes have no one value.
+        """Return an array that `fits` as [rows, width], or None if its axes disagree.
 
         M-RoPE's three axes are time, height and width. A fourth, put first, counts the tokens.
         """
@@ -73,7 +76,7 @@ class Field:
         return array if array.shape == tokens else np.broadcast_to(array, tokens)
 
     def is_read_by(self, roles: frozenset[str]) -> bool:
-        """Whether a stage needs it. `roles` says which of `first`, `last` and `mtp` it is."""
+        """True if a stage reads the field. `roles` holds any of `first`, `last` and `mtp`."""
         if self.stages in ("first", "last"):
             return bool(roles & {self.stages, "mtp"})
         return self.stages == "all" or bool(roles)
@@ -136,7 +139,7 @@ FIELDS = (
 )
 BY_KEY = {key: field for field in FIELDS for key in field.keys}
 IMAGE_KEYS = ("pixel_values", "image_grid_thw")
-"""They are in no row of the table, since a real job's are too large to copy."""
+"""The keys of images. They have no row in the table, since a real job's are too large to copy."""
 SIDES = ("chosen", "rejected", "completion")
 """The prefixes of a batch that has a set of fields for each side of a pair."""
 
@@ -152,7 +155,7 @@ LAST_STAGE_KEYS = keys_where(lambda field: field.stages == "last")
 
 
 def unnamed(keys: Iterable[str]) -> list[str]:
-    """The keys that are in no row of the table, with or without the prefix of a side."""
+    """Return the keys that are in no row of the table, with or without the prefix of a side."""
     prefixes = ("", "prompt_", *(f"{side}_" for side in SIDES))
     return sorted(k for k in keys if not any(k.removeprefix(p) in BY_KEY for p in prefixes))
 

@@ -42,7 +42,7 @@ def read_toml(path: PathLike, what: str) -> dict[str, Any]:
 
 
 def read_yaml(path: PathLike, what: str) -> dict[str, Any]:
-    """Plain data only: a tag that would build a Python object is refused."""
+    """Read a YAML file of plain data. A tag that would build a Python object is refused."""
     import yaml
 
     def parse(text: str) -> Any:
@@ -152,8 +152,10 @@ def _describe(problem: Any, adapter: Any) -> str:
 
 
 def plain(value: Any) -> Any:
-    """Dataclasses as JSON values. A class with `to_json` chooses its own form, and an object that
-    is `private` gives up the user's text in it."""
+    """Return dataclasses as JSON values.
+
+    A class with `to_json` chooses its own form. An object that is `private` loses the user's text.
+    """
     if hasattr(value, "to_json"):
         return value.to_json()
     if getattr(value, "private", False):
@@ -174,7 +176,7 @@ def stored(value: Any) -> Any:
 
 
 def check_writable(path: PathLike) -> None:
-    """Refuse an output path before the work is done, not after."""
+    """Raise if the path cannot be written. Call it before the work, so that none is wasted."""
     path = Path(path)
     folder = next(parent for parent in path.absolute().parents if parent.exists())
     if path.is_dir():

@@ -30,13 +30,13 @@ class Known:
     passed_cases: str | None = None
     extent: Extent | None = None
     definition: str = ""
-    """These four are as in a `Result`."""
+    """The last four fields are as in a `Result`."""
 
     def is_named(self, target: str) -> bool:
         return _same_code(self.target, target)
 
     def is_about(self, result: Result) -> bool:
-        """Whether both are about one piece of code, however each named it."""
+        """True if the entry and the result are about the same code, however each named it."""
         if result.kind == COMMAND:
             return (self.definition, self.trigger) == (result.definition, result.trigger)
         ours, theirs = ({each.target, each.definition} - {""} for each in (self, result))
@@ -94,11 +94,15 @@ def _as_accepted(finding: Result, entries: list[Known]) -> Result:
 
 
 def _same_code(stored: str, given: str) -> bool:
-    """Tests and commands run from different folders, and name a file by its path or as a module.
-    So it is enough that one name's folders are the last of the other's."""
+    """True if two names are of the same target.
+
+    Tests and commands run from different folders, and name a file by its path or as a module. So it
+    is enough that one name's parts are the last parts of the other.
+    """
     if ":" not in stored or ":" not in given:
         return stored == given
-    ours, theirs = _parts(stored), _parts(given)
+    ours = _parts(stored)
+    theirs = _parts(given)
     shared = min(len(ours), len(theirs))
     return ours[-shared:] == theirs[-shared:]
 
@@ -138,13 +142,13 @@ def load(path: files.PathLike) -> tuple[Known, ...]:
 
 
 def _fault(each: Known | Result) -> object:
-    """Equal for an entry and the result that it was made from, if they are about one target."""
+    """Return a key that is equal for an entry and its result, given that they share a target."""
     witness = _witness(each)
     return each.rule, witness and replace(witness, layout=each.layout).key
 
 
 def _witness(each: Known | Result) -> Case | None:
-    """A command has no input of its own, so its findings are told apart by their causes."""
+    """Return the witness. A command has none, so its findings get an empty case with the cause."""
     if isinstance(each, Result) and each.kind == COMMAND:
         return Case(examples=(), options={"cause": each.cause})
     return each.witness
@@ -162,12 +166,12 @@ def _grouped(items: Iterable[T], key: Callable[[T], object]) -> defaultdict[obje
 
 
 def _has_outgrown(result: Result, known: Known) -> bool:
-    """An entry with no extent covers any, and so gives way to the first that is measured."""
+    """True if the result's extent should replace the entry's: it is larger, or the first known."""
     return not (known.extent and known.covers(result))
 
 
 def accept(path: files.PathLike, results: Iterable[Result], reason: str) -> tuple[int, int]:
-    """Add the new findings and remove the stale ones. Returns how many of each there were."""
+    """Add the new findings to the file and remove the stale ones. Return both counts."""
     before = load(path) if Path(path).exists() else ()
     mask = secrets.masker()
     results = [replace(result, definition=mask(result.definition)) for result in results]
@@ -177,9 +181,9 @@ def accept(path: files.PathLike, results: Iterable[Result], reason: str) -> tupl
     measured = _grouped((r for r in results if r.extent), _fault)
 
     def is_outdated(known: Known) -> bool:
-        """A finding that has grown is accepted anew, in place of its old entry."""
+        """True if the entry is stale, or its finding has grown and is about to be added anew."""
         successors = [r for r in grown[_kind(known)] if known.cause in ("", r.cause)]
-        # Not by this very entry, as when one report is accepted twice.
+        # An entry does not succeed itself, as it would when one report is accepted twice.
         successors = [r for r in successors if _fault(r) != _fault(known)]
         resized = [r for r in measured[_fault(known)] if _has_outgrown(r, known)]
         return any(map(known.is_about, [*stale[_fault(known)], *successors, *resized]))

@@ -58,7 +58,7 @@ class Layout:
         return self.dp * self.tp * self.pp * self.cp * self.sp
 
     def coordinates(self, rank: int) -> Coordinates:
-        """Where a rank lies. Megatron and Accelerate both order their ranks this way.
+        """Return a rank's index along each axis, in the order that Megatron and Accelerate use.
 
         >>> Layout(tp=2, pp=2).coordinates(2)
         Coordinates(pp=1, dp=0, cp=0, sp=0, tp=0)
@@ -71,16 +71,19 @@ class Layout:
         return Coordinates(**indices)
 
     def group(self, rank: int, *axes: str) -> list[int]:
-        """The ranks that differ from this one only along the given axes, in order.
+        """Return the ranks that differ from this one only along the given axes, in order.
 
         >>> Layout(tp=2, cp=2).group(1, "cp")
         [1, 3]
         """
-        here, ranks, stride = self.coordinates(rank), [rank], 1
+        here = self.coordinates(rank)
+        ranks = [rank]
+        stride = 1
         if strange := set(axes).difference(Coordinates._fields):
             raise ValueError(f"{strange.pop()!r} is not one of {', '.join(Coordinates._fields)}")
         for axis in reversed(Coordinates._fields):
-            size, index = getattr(self, axis), getattr(here, axis)
+            size = getattr(self, axis)
+            index = getattr(here, axis)
             if axis in axes:
                 ranks = [r + (i - index) * stride for i in range(size) for r in ranks]
             stride *= size
@@ -99,5 +102,8 @@ def check_ranks(layout: Layout, machines: int = 1) -> None:
 
 
 def width_multiple(layout: Layout) -> int:
-    """Ulysses splits a width into equal parts, and CP's zigzag into two parts for each rank."""
+    """Return the number that a batch's width must be a multiple of, in this layout.
+
+    Ulysses splits a width into equal parts, and CP's zigzag into two parts for each rank.
+    """
     return layout.sp * (2 * layout.cp if layout.cp > 1 else 1)

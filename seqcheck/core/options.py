@@ -16,23 +16,23 @@ class Option:
     name: str
     choices: tuple[Value, ...]
     size: bool = False
-    """It is a size: any positive number is accepted, and triggers that differ in it are one."""
+    """Any positive number is accepted, and triggers that differ only in the number are one."""
     open: bool = False
     """The user may fix a value that is not among the choices."""
     needs: Mapping[str, tuple[Value, ...]] = field(default_factory=dict)
     """The values that other options must have for this one to mean anything."""
     neutral: bool = False
-    """It must change no meaning, so it is judged by comparison with a run without it."""
+    """The option must not change what is trained, so a run is compared with one without it."""
     unusual: bool = False
-    """Only custom code would set it, so a violation under it is only a warning."""
+    """Only custom code would set the option, so a violation under it is only a warning."""
     slow: bool = False
     """Any value but its default makes a case several times slower."""
     alike: bool = False
-    """Its other values are variants of one thing, so triggers that differ in them are one."""
+    """The non-default values are variants of one thing, so triggers that differ in them are one."""
     crossed_with: tuple[str, ...] = ()
-    """If it names any, only their values are paired with its own."""
+    """If given, only these options' values are paired with this option's."""
     at_load: bool = False
-    """It is read when the target is loaded, so one search cannot vary it."""
+    """The option is read when the target is loaded, so one search cannot vary it."""
 
     @property
     def default(self) -> Value:
@@ -40,7 +40,7 @@ class Option:
 
     @property
     def is_rare(self) -> bool:
-        """Its other values are slow to run, or leave less to judge, so they are seldom drawn."""
+        """True if other values are seldom drawn: they are slow, or the default weighs 4 or more."""
         return self.slow or self.choices.count(self.default) >= 4
 
     def accepts(self, value: Value) -> bool:
@@ -50,7 +50,7 @@ class Option:
 
 
 def max_length(default: int | None = None, *, optional: bool = True) -> Option:
-    """Limits that generated rows fall under, at and over."""
+    """Return the `max_length` option, with limits that generated rows fall under, at and over."""
     no_limit = (None,) if optional and default else ()
     return Option("max_length", unique(default, 2, 3, 4, 5, 7, 8, 12, *no_limit), size=True)
 
@@ -78,12 +78,12 @@ ONE_MICRO_BATCH = Option("one_micro_batch", (False, True), neutral=True)
 
 
 def option(*choices: Value, **traits: Any) -> Any:
-    """A field of an `Options` class. The traits are those of `Option`."""
+    """Return a field of an `Options` class. The traits are the fields of `Option`."""
     return like(Option("", choices, **traits))
 
 
 def like(shared: Option, **changes: Any) -> Any:
-    """A field of an `Options` class that is defined as another option is."""
+    """Return a field of an `Options` class that copies another option, with these changes."""
     changed = replace(shared, **changes)
     return field(default=changed.default, metadata={Option: changed})
 
@@ -102,11 +102,14 @@ class Options:
 
     @classmethod
     def offered(cls, **changes: Option | tuple[Value, ...] | bool) -> tuple[Option, ...]:
-        """The options to search, a subclass's first. A change says what this release, layout or
-        device has: another option, other choices, or whether it has the option at all."""
+        """Return the options to search, those of a subclass first.
+
+        Each change says what this release, layout or device has: another `Option`, a tuple of other
+        choices, or a bool for whether it has the option at all.
+        """
         declared = {f.name: f.metadata[Option] for f in fields(cls)}
-        for name in changes.keys() - declared.keys():
-            raise TypeError(f"{cls.__name__} has no option {name}")
+        if strange := changes.keys() - declared.keys():
+            raise TypeError(f"{cls.__name__} has no option {strange.pop()}")
         order = [name for base in cls.__mro__ for name in get_annotations(base)]
         found = []
         for name in dict.fromkeys(name for name in order if name in declared):
@@ -130,14 +133,14 @@ class Options:
 
     @classmethod
     def of(cls, values: Mapping[str, Value]) -> Self:
-        """From `TargetSpec.values`. An option that is not offered has its declared default."""
+        """Build the options from `TargetSpec.values`. One that is not offered keeps its default."""
         return cls(**{f.name: values[f.name] for f in fields(cls) if f.name in values})
 
 
 def _open_needs(
     one: Option, offered: list[Option], declared: Mapping[str, Option]
 ) -> dict[str, tuple[Value, ...]]:
-    """Its needs, less those that the default of an option that is not offered always meets."""
+    """Return the option's needs, less those that an absent option's default always meets."""
     absent = declared.keys() - {option.name for option in offered}
     return {
         name: allowed

@@ -31,7 +31,7 @@ class Policy:
     cross_documents: bool = False
     """Examples are joined into one stream and cut anywhere, as in wrapped packing."""
     drops_unsupervised: bool = False
-    """An example with no target left may be dropped."""
+    """An example with no label left may be dropped."""
     drops_last_pack: bool = False
     """What is left over for a last packed row may be dropped."""
     labels_shifted: bool = False
@@ -70,7 +70,7 @@ class Policy:
 
     @property
     def drops_overlong(self) -> bool:
-        """A driver leaves out the rows that are refused, once it has seen that they are."""
+        """True if overlong examples are absent. A driver leaves out those that are refused."""
         return self.overflow in ("drop", "refuse")
 
     def allows_tail(self, how: Literal["repeat", "drop"]) -> bool:

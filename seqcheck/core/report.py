@@ -16,7 +16,7 @@ _UNFINISHED = "unfinished"
 
 
 def unfinished(result: Result, why: str = "The run was stopped, or is still going.") -> Result:
-    """The error that holds the place of a target, a witness or a cell until it has a verdict."""
+    """Return the error that stands for a target, a witness or a cell until it has a verdict."""
     return replace(result, status="error", cause=_UNFINISHED, message=f"Unfinished. {why}")
 
 
@@ -69,7 +69,7 @@ class Report:
         files.write_json(path, files.stored(self))
 
     def as_stored(self) -> "Report":
-        """Return it as `save` writes it, with no secret and no private text, for other formats."""
+        """Return the report as `save` writes it, with no secret and no private text."""
         return files.validate(Report, files.stored(self), "The report")
 
     @classmethod

@@ -29,10 +29,10 @@ class Extent:
     """How much of a command's run shows a finding."""
 
     share: float
-    """Its violations per case that was judged."""
+    """The finding's violations for each case that was judged."""
     least: float = 1.0
     most: float = 1.0
-    """The range of its size, which is a factor or a count, such as the gradient's scale."""
+    """The range of the finding's size, which is a factor or a count, such as a gradient's scale."""
 
     def __str__(self) -> str:
         ends = " to ".join(dict.fromkeys(f"{end:.3g}" for end in (self.least, self.most)))
@@ -40,7 +40,10 @@ class Extent:
         return f"{self.share:.2g} times per case{size}"
 
     def covers(self, other: "Extent") -> bool:
-        """A job that shuffles shows one fault a little differently in each run."""
+        """True if `other` goes no further than this extent.
+
+        There is some slack, because a job that shuffles shows a fault differently in each run.
+        """
         lowest = min(self.least - abs(self.least) * (1 - 1 / _SLACK), 1)
         highest = max(self.most + abs(self.most) * (_SLACK - 1), 1)
         return other.share <= self.share * _SLACK and lowest <= other.least <= other.most <= highest
@@ -89,13 +92,13 @@ class Result:
     """Digests of the cases with this trigger in which the finding did not show. If it is accepted
     and later shows in one of them, it is new again."""
     extent: Extent | None = None
-    """Of a command's finding. If it is accepted and later goes beyond this, it is new again."""
+    """How far a command's finding goes. If it is accepted and later goes further, it is new."""
     definition: str = ""
     """For a user's code, where it is defined, however the target was named."""
     unvaried: tuple[str, ...] = ()
     """The target's own parameters that had one value throughout the search."""
     unread: tuple[str, ...] = ()
-    """The keys of its output that no rule read."""
+    """The keys of the target's output that no rule read."""
     readings: tuple[str, ...] = ()
     """What seqcheck took the target's own parameters, rows and output to mean."""
     unclassified: tuple[str, ...] = ()
@@ -103,7 +106,7 @@ class Result:
     pairs: tuple[int, int] | None = None
     """How many pairs of option values some real case had, and how many there are."""
     private: bool = field(default=False, compare=False)
-    """Its table, and what its message quotes, are the user's own text, and are not stored."""
+    """The table, and what the message quotes, are the user's own text, and are not stored."""
 
     def without_text(self) -> "Result":
         return replace(self, message=without_quotations(self.message), table=(), private=False)

@@ -5,25 +5,26 @@ import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field, fields, replace
 from enum import Flag, IntEnum, auto
+from functools import cached_property
 from typing import NamedTuple
 
 from seqcheck.core.case import Case, Kind, Value
 from seqcheck.core.downstream import DownstreamCall
 from seqcheck.core.errors import BadSetting, CannotCheck, unknown
 from seqcheck.core.observation import Crash
-from seqcheck.core.options import Option, spell
+from seqcheck.core.options import Option, spell, unique
 from seqcheck.core.policy import Policy
 
 
 class Observes(Flag):
-    """What a driver records of the target's own work. A rule concerns it if the rule reads that."""
+    """What a driver records of the target's work. A rule concerns a target if it reads some."""
 
     BATCHES = auto()
-    """The batches that it builds from rows."""
+    """The batches that the target builds from rows."""
     TOKENS = auto()
     """Which tokens reach the model, and at which positions, from batches that seqcheck built."""
     BOUNDARIES = auto()
-    """The document boundaries that it hands on with a packed batch."""
+    """The document boundaries that the target hands on with a packed batch."""
     SHARDS = auto()
     """Each rank's part of a batch."""
     PEERS = auto()
@@ -50,12 +51,12 @@ class Observes(Flag):
 
 
 class RunsIn(IntEnum):
-    """Where a target can run. Each step costs more than the one before it."""
+    """The kind of process that a target needs. Each costs more than the one before it."""
 
     ANY = auto()
     """In the controller or a fork of it, which then plays each rank in turn."""
     WORKER = auto()
-    """In a new process if it can be imported there, since it sets global state."""
+    """In a new process, because it sets global state, unless it cannot be imported there."""
     RANKS = auto()
     """Under torch.distributed, even on one rank."""
 
@@ -66,7 +67,7 @@ class Inputs:
 
     kinds: tuple[Kind, ...] = ("sft",)
     adds_eos: bool = False
-    """It is given text, or rows that it must end itself."""
+    """The target is given text, or rows to which it must add EOS itself."""
     chat_formats: tuple[str, ...] = ()
     """The values of its `format` option under which rows are conversations."""
     longest_row: int = 70_000
@@ -76,17 +77,17 @@ class Inputs:
     min_tokens_options: tuple[str, ...] = ()
     """The options whose product is the least number of tokens that each DP rank needs."""
     empty_rows: bool = True
-    """Rows with no tokens can reach it."""
+    """The target can be given rows with no tokens."""
     empty_dataset: bool = False
-    """It is given a whole dataset, which unlike a batch may be empty."""
+    """The target is given a whole dataset, which unlike a batch may be empty."""
     cases: tuple[Case, ...] = ()
-    """Cases to run in place of drawn ones, for a target whose options are to be gone through."""
+    """Cases to run in place of drawn ones, for a target that goes through a list."""
     batch_options: tuple[str, ...] = ()
     """The options that give a batch's rows and, after that, the batches in an optimizer step."""
     sampler_examples: int = 0
     """Largest dataset to generate for a sampler, in examples. 0 for all other targets."""
     constants: tuple[int, ...] = ()
-    """The integers in its own code. Widths and batch sizes are tried at and beside each."""
+    """The integers in the target's code. Widths and batch sizes are tried at and beside each."""
     reserved_ids: tuple[int, ...] = ()
     """Token ids that mean something to the target, so no ordinary token may have one."""
 
@@ -124,13 +125,13 @@ class TargetSpec:
     inputs: Inputs = Inputs()
     process: RunsIn = RunsIn.ANY
     uses_device: bool = False
-    """It runs on the GPU, if it is given one, even without torch.distributed."""
+    """The target runs on the GPU, if it is given one, even without torch.distributed."""
     max_examples: int = 250
     slow: bool = False
     """A case costs far more to run than to draw."""
     per_token_keys: tuple[PerTokenKey, ...] = ()
     crashed_probes: tuple[tuple[Case, Crash], ...] = ()
-    """The cases on which it crashed while its driver was learning its conventions."""
+    """The cases on which the target crashed while its driver was learning its conventions."""
     refusals: tuple[Refusal, ...] | None = None
     """The refusals that a built-in target expects. A user's target has None, and may make any."""
     definition: str = ""
@@ -144,20 +145,29 @@ class TargetSpec:
     excluded: dict[str, str] = field(default_factory=dict)
     """The fields of the library's config that are not searched, each with the reason."""
     unclassified: tuple[str, ...] = ()
-    """Those that are neither searched nor excluded, as a new release's may be."""
+    """The config fields that are neither searched nor excluded, as a new release's may be."""
 
     def __post_init__(self) -> None:
-        names = {option.name for option in self.options}
         for option in self.options:
-            for name in option.needs.keys() - names:
-                raise ValueError(f"{option.name} needs the option {name}, which is not offered")
+            if absent := option.needs.keys() - self.by_name:
+                raise ValueError(
+                    f"{option.name} needs the option {absent.pop()}, which is not offered"
+                )
+
+    @cached_property
+    def by_name(self) -> dict[str, Option]:
+        return {option.name: option for option in self.options}
+
+    def choices(self, name: str, fixed: Mapping[str, Value]) -> tuple[Value, ...]:
+        """Return the values that an option can take: the fixed one, or else each choice once."""
+        return (fixed[name],) if name in fixed else unique(*self.by_name[name].choices)
 
     @property
     def needs_ranks(self) -> bool:
         return self.process >= RunsIn.RANKS
 
     def values(self, case: Case) -> dict[str, Value]:
-        """Every option's value in the case, defaults included."""
+        """Return every option's value in the case, defaults included."""
         return {option.name: option.default for option in self.options} | case.options
 
     def expects(self, refusal: Crash, case: Case) -> bool:
@@ -167,32 +177,33 @@ class TargetSpec:
         return any(each.covers(refusal.message, self.values(case)) for each in self.refusals)
 
     def normalise(self, case: Case) -> Case:
-        """Drop the options that are at their default, or that nothing would read."""
+        """Return the case without the options that are at their default, or whose needs fail."""
         values = self.in_force(case.options)
         kept = (o.name for o in self.options if values.get(o.name, o.default) != o.default)
         return replace(case, options={name: values[name] for name in kept})
 
     def in_force(self, options: Mapping[str, Value]) -> dict[str, Value]:
-        """The value of each option that means something beside these, defaults included."""
-        values, found = {option.name: option.default for option in self.options}, {}
+        """Return the value of each option whose needs these options meet, defaults included."""
+        values = {option.name: option.default for option in self.options}
+        found = {}
         for option in self.options:
             if not option.needs or all(values[name] in ok for name, ok in option.needs.items()):
                 found[option.name] = values[option.name] = options.get(option.name, option.default)
         return found
 
     def lacks(self, case: Case) -> str | None:
-        """The first of a case's options that this target does not have."""
-        options = {option.name: option for option in self.options}
+        """Return the first option or kind of the case that this target does not have, as text."""
         for name, value in case.options.items():
-            if name not in options or not options[name].accepts(value):
+            if name not in self.by_name or not self.by_name[name].accepts(value):
                 return spell({name: value})
         return None if case.kind in self.inputs.kinds else f"{case.kind} rows"
 
     def fix(self, settings: Mapping[str, Value]) -> tuple[dict[str, Value], dict[str, Value]]:
         """Split `--set` values into fixed options and declared policy."""
-        options = {option.name: option for option in self.options}
+        options = self.by_name
         policies = [policy.name for policy in fields(Policy)]
-        fixed, declared = {}, {}
+        fixed = {}
+        declared = {}
         for name, value in settings.items():
             if name in options and options[name].accepts(value):
                 fixed[name] = value

@@ -43,7 +43,10 @@ def _hide(modules: Collection[str]) -> None:
 
 
 def _share_bytecode(overlay: str, folder: Path) -> None:
-    """Compiling takes longer than importing, and most files are the same in many overlays."""
+    """Cache the overlay's bytecode by each file's content, in one folder for all overlays.
+
+    Compiling takes longer than importing, and most files are the same in many overlays.
+    """
 
     class SharedBytecodeLoader(machinery.SourceFileLoader):
         def get_code(self, fullname: str) -> CodeType:

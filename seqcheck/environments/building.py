@@ -8,24 +8,34 @@ import site
 import sys
 import sysconfig
 from collections.abc import Callable, Iterable
+from contextlib import suppress
 from dataclasses import dataclass
 from datetime import timedelta
 from importlib import metadata
 from pathlib import Path
 
+from packaging.requirements import Requirement
 from packaging.specifiers import Specifier
 from packaging.utils import canonicalize_name
 
 from seqcheck.core.errors import CannotCheck
 from seqcheck.environments import uv
 from seqcheck.environments.activating import HIDDEN, OVERLAY
-from seqcheck.environments.hiding import too_new
-from seqcheck.environments.pins import ANY_PYTHON, SHARED, name_of, versions_of
+from seqcheck.environments.pins import (
+    ANY_PYTHON,
+    ML_LIBRARIES,
+    SHARED,
+    installed_in,
+    name_of,
+    requirements,
+    versions_of,
+)
 
 _PACKAGES = "site-packages"
 """dill pickles a module from a folder of any other name by value, and then `datasets` crashes."""
 _CACHE_VERSION = 1
 """Part of every cache key. Raise it when the same request should give other packages."""
+_VERSION_SENSITIVE = {"torch", "huggingface-hub", *ML_LIBRARIES.values()}
 
 
 @dataclass(frozen=True)
@@ -38,7 +48,7 @@ class Environment:
     """The target's other libraries, which are installed as of the latest pin's release date."""
 
     def variables(self, *, on_gpu: bool = False) -> dict[str, str]:
-        """The environment variables that make a process use the overlay."""
+        """Return the environment variables that make a process use the overlay."""
         paths = [str(self.overlay)] if self.overlay else []
         paths += [
             os.path.abspath(p) for p in os.environ.get("PYTHONPATH", "").split(os.pathsep) if p
@@ -89,7 +99,7 @@ def environment(
 
 
 def as_of_latest(pins: tuple[str, ...], work: Path) -> tuple[str, str]:
-    """uv's arguments for the index as it was when the latest of the pins came out."""
+    """Return uv's arguments for the index as it was when the latest of the pins came out."""
     dates = [uv.released(pin, work, ANY_PYTHON.get(name_of(pin))) for pin in pins]
     if None in dates:
         raise CannotCheck(
@@ -101,10 +111,8 @@ def as_of_latest(pins: tuple[str, ...], work: Path) -> tuple[str, str]:
 
 
 def _confirm(pins: tuple[str, ...], overlay: Path) -> None:
-    """uv obeys a user's overrides and excludes, even against a pin."""
-    found: dict[str, str] = {
-        canonicalize_name(d.name): d.version for d in metadata.distributions(path=[str(overlay)])
-    }
+    """Raise unless each pin was installed. uv obeys a user's overrides, even against a pin."""
+    found = {name: each.version for name, each in installed_in(overlay).items()}
     for name, wanted in versions_of(pins).items():
         if name not in found or not Specifier(f"=={wanted}").contains(
             found[name], prereleases=True
@@ -116,7 +124,7 @@ def _confirm(pins: tuple[str, ...], overlay: Path) -> None:
 
 
 def _build(pins: tuple[str, ...], unpinned: list[str], final: Path) -> None:
-    """The folder is renamed only once it is complete, so an interrupted build is never used."""
+    """Install into a scratch folder and then rename it, so an interrupted build is never used."""
     for abandoned in final.parent.glob(f"{final.name}.partial-*"):
         shutil.rmtree(abandoned, ignore_errors=True)
     work = final.with_name(f"{final.name}.partial-{os.getpid()}")
@@ -137,3 +145,56 @@ def _build(pins: tuple[str, ...], unpinned: list[str], final: Path) -> None:
         (work / "built").rename(final)
     finally:
         shutil.rmtree(work, ignore_errors=True)
+
+
+def too_new(overlay: Path, on_gpu: bool = False) -> list[str]:
+    """Return the installed modules that must be hidden from the overlay's libraries.
+
+    They are the libraries' optional dependencies that depend on such libraries in turn. For
+    example, an old transformers breaks on a new `kernels`. On a GPU, kernels and engines are under
+    test, so those that fit the overlay stay visible.
+    """
+    pinned = installed_in(overlay)
+    sensitive = pinned.keys() & _VERSION_SENSITIVE
+    optional = [r for name in sensitive for r in requirements(pinned[name].requires)]
+    hidden = set()
+    for name in {_name(r) for r in optional} - pinned.keys() - {*SHARED}:
+        with suppress(metadata.PackageNotFoundError):
+            installed = metadata.distribution(name)
+            needs = [
+                r
+                for r in requirements(installed.requires)
+                if "extra" not in str(r.marker) and _name(r) in _VERSION_SENSITIVE
+            ]
+            accepted = [r for r in optional if _name(r) == name]
+            if needs and not (on_gpu and _fits(installed, needs, accepted, pinned)):
+                hidden |= {
+                    file.parts[0]
+                    for file in installed.files or ()
+                    if file.parts[1:] == ("__init__.py",)
+                }
+    return sorted(hidden)
+
+
+def _fits(
+    installed: metadata.Distribution,
+    needs: list[Requirement],
+    accepted: list[Requirement],
+    pinned: dict[str, metadata.Distribution],
+) -> bool:
+    """True if the overlay replaces nothing that a package needs, as with one built for torch alone,
+    or if the package and the overlay declare ranges that admit each other."""
+    replaced = [r for r in needs if _name(r) in pinned]
+    if not replaced:
+        return True
+    # A need with no range, as peft's of transformers, says nothing of old releases.
+    admits = all(r.specifier and _admits(r, pinned[_name(r)]) for r in replaced)
+    return admits and all(_admits(r, installed) for r in accepted)
+
+
+def _admits(requirement: Requirement, distribution: metadata.Distribution) -> bool:
+    return requirement.specifier.contains(distribution.version, prereleases=True)
+
+
+def _name(requirement: Requirement) -> str:
+    return canonicalize_name(requirement.name)

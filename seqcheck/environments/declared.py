@@ -13,7 +13,6 @@ from dataclasses import dataclass
 from importlib import metadata
 from pathlib import Path
 
-from packaging.requirements import InvalidRequirement, Requirement
 from packaging.specifiers import SpecifierSet
 from packaging.utils import canonicalize_name
 from packaging.version import Version
@@ -22,7 +21,7 @@ from seqcheck.core import files
 from seqcheck.core.errors import CannotCheck
 from seqcheck.environments import releases, uv
 from seqcheck.environments.building import as_of_latest, cache_folder
-from seqcheck.environments.pins import SHARED, name_of, versions_of
+from seqcheck.environments.pins import SHARED, installed_in, name_of, requirements, versions_of
 
 
 @dataclass(frozen=True)
@@ -33,13 +32,8 @@ class Declaration:
     texts: tuple[str, ...]
 
     def ranges(self, package: str) -> list[SpecifierSet]:
-        """A release is in range if it is in any of these."""
-        about = []
-        for text in self.texts:
-            with suppress(InvalidRequirement):
-                requirement = Requirement(text)
-                if canonicalize_name(requirement.name) == package:
-                    about.append(requirement)
+        """Return the ranges declared for a package. A release need be in only one of them."""
+        about = [r for r in requirements(self.texts) if canonicalize_name(r.name) == package]
         plain = [r for r in about if "extra" not in str(r.marker)]
         plain = [r for r in plain if not r.marker or r.marker.evaluate()]
         return [requirement.specifier for requirement in plain or about]
@@ -62,20 +56,20 @@ class Declaration:
 def of_release(pin: str) -> Declaration:
     def ask(work: Path) -> list[str]:
         uv.run("install", "--no-deps", "--target", "alone", pin, wanted=pin, folder=work)
-        found = metadata.distributions(path=[str(work / "alone")])
+        found = installed_in(work / "alone").values()
         return [text for distribution in found for text in distribution.requires or ()]
 
-    with suppress(metadata.PackageNotFoundError):
-        if f"{name_of(pin)}=={metadata.version(name_of(pin))}" == pin:
-            return Declaration(pin.replace("==", " "), tuple(metadata.requires(name_of(pin)) or ()))
-    return Declaration(pin.replace("==", " "), tuple(_cached(["requires", pin], ask)))
+    name, _, version = pin.partition("==")
+    is_installed = _installed(name) == version
+    texts = metadata.requires(name) if is_installed else _cached(["requires", pin], ask)
+    return Declaration(f"{name} {version}", tuple(texts or ()))
 
 
 def of_own_code(location: str) -> Declaration | None:
-    """The requirements in a file's nearest pyproject.toml, or of the package that has a module."""
+    """Return the requirements in a file's nearest pyproject.toml, or of a module's package."""
     if not Path(location).is_file():
-        for name in metadata.packages_distributions().get(location.partition(".")[0], ()):
-            return Declaration(name, tuple(metadata.requires(name) or ()))
+        if names := metadata.packages_distributions().get(location.partition(".")[0]):
+            return Declaration(names[0], tuple(metadata.requires(names[0]) or ()))
         return None
     for folder in Path(location).resolve().parents:
         if (folder / "pyproject.toml").is_file():
@@ -95,7 +89,7 @@ def newest(package: str) -> str:
 
 
 def nearest(package: str, side: str, release: str) -> list[str]:
-    """The release that is closest to this one on a side (`<`, `>=` or `>`), if there is one."""
+    """Return the closest release on one side (`<`, `>=` or `>`) of this one, in a list, or `[]`."""
 
     def ask(_: Path) -> list[str]:
         return [str(found)] if (found := releases.nearest(package, side, release)) else []
@@ -104,7 +98,7 @@ def nearest(package: str, side: str, release: str) -> list[str]:
 
 
 def _latest_answer(query: list[str], ask: Callable[[Path], list[str]]) -> list[str]:
-    """For what a new release can change. The cache answers if the index cannot be reached."""
+    """Ask the index what a new release could change, and use the cache only if that fails."""
     try:
         return _cached(query, ask, refresh=True)
     except CannotCheck:
@@ -114,7 +108,7 @@ def _latest_answer(query: list[str], ask: Callable[[Path], list[str]]) -> list[s
 
 
 def resolved_versions(pins: tuple[str, ...], libraries: Iterable[str]) -> dict[str, str]:
-    """The releases of these libraries that a check with these pins would run on."""
+    """Return the releases of these libraries that a check with these pins would run on."""
     wanted = sorted({*libraries} - {name_of(pin) for pin in pins})
 
     def ask(work: Path) -> list[str]:

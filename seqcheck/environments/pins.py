@@ -31,7 +31,7 @@ megatron-bridge, only the training step is run."""
 
 
 def parse_pins(texts: Iterable[str]) -> tuple[str, ...]:
-    """Pins in one spelling and order, so that equal requests share an environment."""
+    """Return the pins in one spelling and order, so that equal requests share an environment."""
     pins: dict[str, str] = {}
     for text in texts:
         try:
@@ -64,7 +64,7 @@ def versions_of(pins: Iterable[str]) -> dict[str, str]:
 
 
 def imported_by(file: Path) -> tuple[str, ...]:
-    """Those of ML_LIBRARIES that a user's file imports, found without running it."""
+    """Return those of ML_LIBRARIES that a user's file imports, without running the file."""
     names: set[str] = set()
     with suppress(OSError, SyntaxError, ValueError):
         text = file.read_bytes()
@@ -83,9 +83,15 @@ def mentioned_in(text: str) -> set[str]:
     return {name for name in ("peft", "deepspeed") if name in text.lower()}
 
 
-def requirements(distribution: metadata.Distribution) -> list[Requirement]:
+def installed_in(folder: Path | None) -> dict[str, metadata.Distribution]:
+    """Return the distributions in a folder, by their canonical names."""
+    return {canonicalize_name(d.name): d for d in metadata.distributions(path=[str(folder)])}
+
+
+def requirements(texts: Iterable[str] | None) -> list[Requirement]:
+    """Parse these requirements, and leave out any that is not valid."""
     parsed = []
-    for text in distribution.requires or ():
+    for text in texts or ():
         with suppress(InvalidRequirement):
             parsed.append(Requirement(text))
     return parsed

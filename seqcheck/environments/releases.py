@@ -18,7 +18,7 @@ LATER_PYTHON = f"3.{sys.version_info.minor + 3}"
 
 
 def between(package: str, oldest: Version, newest: Version) -> list[Version]:
-    """The two given releases and all between them, in order."""
+    """Return the two given releases and all between them, in order."""
     found = {oldest, newest}
     for python in (OUR_PYTHON, LATER_PYTHON):
         release = oldest
@@ -39,7 +39,10 @@ def nearest(package: str, side: str, release: str) -> Version | None:
 
 
 def _resolve(requirement: str, python: str, resolution: str) -> Version | None:
-    """uv cannot list releases, but only it knows the user's indexes, so resolve one at a time."""
+    """Return the lowest or highest release that meets a requirement, or None.
+
+    uv cannot list releases, but only uv knows the user's indexes, so each is resolved in turn.
+    """
     with tempfile.TemporaryDirectory() as folder:
         try:
             choice = ("--resolution", resolution, "--prerelease", "disallow")
@@ -52,7 +55,7 @@ def _resolve(requirement: str, python: str, resolution: str) -> Version | None:
 
 
 def unpack(pin: str, folder: Path) -> Path:
-    """One release's own files, to be read and not run, whatever Python it needs."""
+    """Return a folder with one release's own files, for reading, whatever Python it needs."""
     install = ("install", "--target", "files", "--no-deps", pin)
     pythons = [f"3.{sys.version_info.minor + later}" for later in range(4)]
     for python in pythons:
@@ -66,7 +69,7 @@ def unpack(pin: str, folder: Path) -> Path:
 
 
 def pinned(text: str) -> str:
-    """A pin as it is, and a bare name as a pin of its newest release."""
+    """Return a pin as it is, and a bare name as a pin of its newest release."""
     try:
         name = canonicalize_name(text, validate=True)
     except InvalidName:

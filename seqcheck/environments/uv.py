@@ -18,6 +18,7 @@ _NO_NETWORK = re.compile(
 
 
 def run(*arguments: str, wanted: str, folder: Path) -> str:
+    """Run `uv pip` in `folder`, and return its output. `wanted` names the packages in errors."""
     from uv import find_uv_bin
 
     variables = {"DS_BUILD_OPS": "0"} | dict(os.environ)
@@ -63,8 +64,10 @@ def run(*arguments: str, wanted: str, folder: Path) -> str:
 
 
 def lock(requirement: str, folder: Path, python: str | None, *more: str) -> str:
-    """A lock file for one package alone. With `python`, it is resolved for that version, and
-    its `requires-python` is removed, so that this Python can install whichever wheel fits it."""
+    """Return a lock file for one package alone, resolved for the `python` version if one is given.
+
+    Its `requires-python` is removed, so that this Python can install whichever wheel fits it.
+    """
     (folder / "pin.in").write_text(requirement)
     command = ("compile", "pin.in", "--no-deps", "--format", "pylock.toml")
     for_python = ("--universal", "--python-version", python) if python else ()
@@ -73,7 +76,7 @@ def lock(requirement: str, folder: Path, python: str | None, *more: str) -> str:
 
 
 def released(pin: str, folder: Path, python: str | None) -> datetime | None:
-    """When a release's last file was uploaded, if the index says."""
+    """Return when a release's last file was uploaded, if the index says."""
     (package,) = tomllib.loads(lock(pin, folder, python))["packages"]
     files = [*package.get("wheels", ()), package.get("sdist", {})]
     return max((file["upload-time"] for file in files if "upload-time" in file), default=None)

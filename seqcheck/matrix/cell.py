@@ -15,7 +15,7 @@ from seqcheck.matrix.plan import Planned
 from seqcheck.search import demands
 from seqcheck.search.check import check_in
 from seqcheck.search.coverage import TOO_FEW
-from seqcheck.search.replay import replay_in
+from seqcheck.search.replay import replay_each
 from seqcheck.search.request import Request
 from seqcheck.search.session import GivenTarget, Session
 
@@ -24,6 +24,7 @@ ToReplay = tuple[Sequence[Result], dict[str, Value]]
 
 
 def run(session: Session, planned: Planned, to_replay: ToReplay | None) -> list[Result]:
+    """Run a cell's command, replay or search, and return its results as the matrix judges them."""
     cell = planned.cell
     session.accelerate_config = cell.accelerate
     try:
@@ -65,7 +66,7 @@ def _replay(session: Session, cell: Cell, to_replay: ToReplay) -> list[Result]:
         raise CannotCheck(
             f"There is nothing to replay: {cell.replays} did not find what it should."
         )
-    return replay_in(
+    return replay_each(
         session,
         [replace(finding, known=False, reason=None) for finding in findings],
         target=cell.target,
@@ -77,7 +78,8 @@ def _replay(session: Session, cell: Cell, to_replay: ToReplay) -> list[Result]:
 
 
 def _search(session: Session, planned: Planned) -> list[Result]:
-    cell, given = planned.cell, GivenTarget(planned.cell.target)
+    cell = planned.cell
+    given = GivenTarget(planned.cell.target)
 
     def has_all(found: list[Result]) -> bool:
         return all(any(map(expected.matches, found)) for expected in cell.finds)
@@ -106,7 +108,7 @@ def _search(session: Session, planned: Planned) -> list[Result]:
 
 
 def _apply_expectations(cell: Cell, results: list[Result]) -> list[Result]:
-    """Expected findings become known ones. An expectation that is not met becomes a failure."""
+    """Mark expected findings as known, and add a failure for each expectation that is not met."""
     unsupported = all(r.status == "skipped" and not r.witness for r in results)
     if unsupported and cell.versions and not cell.finds and cell.refuses is None:
         return results
@@ -146,12 +148,12 @@ def _is_expected_refusal(cell: Cell, result: Result) -> bool:
 
 
 def cell_result(cell: Cell, status: Status, message: str, rule: str = "no-crash") -> Result:
-    """A result about the cell itself: it was skipped, could not run, or missed an expectation."""
+    """Return a result about the cell itself: skipped, unable to run, or short of an expectation."""
     return Result(
         target=cell.subject,
         rule=rule,
         status=status,
-        layout=next(iter(cell.layouts), Layout()),
+        layout=cell.first_layout,
         pins=cell.pins,
         message=message,
     )

@@ -47,7 +47,7 @@ class Expected:
 
     rule: str
     when: dict[str, Value] | None = None
-    """Its whole trigger, with `*` for any value. If left out, any trigger matches."""
+    """The finding's whole trigger, with `*` for any value. If left out, any trigger matches."""
     unless: tuple[str, ...] = ()
     """Options that its trigger does not name."""
     says: str = ""
@@ -116,12 +116,12 @@ class Cell:
 
     @property
     def subject(self) -> str:
-        """What its results call the code that it checks."""
+        """The name that the cell's results give to the code under test."""
         return runner.name_of(self.command) if self.command else self.target or ""
 
     @property
     def searches(self) -> int:
-        """How many combinations it has, counted without listing them."""
+        """The number of combinations in the cell, counted without listing them."""
         axes = self.layout.values() if isinstance(self.layout, dict) else ()
         layouts = prod(len(sizes) for sizes in axes if isinstance(sizes, list))
         points = sum(prod(map(len, table.values())) for table in self.each)
@@ -136,6 +136,15 @@ class Cell:
             axes = {axis: [n] if isinstance(n, int) else n for axis, n in self.layout.items()}
             return [Layout.parse(spell(sizes)) for sizes in combinations(axes)]
         return [Layout.parse(self.layout)] if self.layout else []
+
+    @property
+    def first_layout(self) -> Layout:
+        return next(iter(self.layouts), Layout())
+
+    @property
+    def location(self) -> str:
+        """The file or module of a user's target. It is empty for any other cell."""
+        return (self.target or "").rpartition(":")[0]
 
     @property
     def points(self) -> list[dict[str, Value]]:
@@ -160,7 +169,7 @@ class _File:
 
 
 def load(path: Path) -> list[Cell]:
-    """The cells, validated as far as they can be without running anything."""
+    """Return a matrix's cells, validated as far as they can be without running anything."""
     defined = _read(path, set(), depth=0)
     if not defined:
         raise CannotCheck(f"The matrix {path} has no [[cell]].")
@@ -183,7 +192,7 @@ def load(path: Path) -> list[Cell]:
 
 
 def _read(path: Path, seen: set[str], depth: int) -> list[tuple[Cell, Path]]:
-    """Each cell with its file, those of included files first."""
+    """Return each cell with its file. Those of included files come first."""
     if "\0" in str(path):
         raise CannotCheck(f"There is no file {path}.")
     if os.path.realpath(path) in seen:
@@ -211,14 +220,15 @@ def _read(path: Path, seen: set[str], depth: int) -> list[tuple[Cell, Path]]:
 def _validated(
     cell: Cell, earlier: dict[str, Cell], folder: Path, read_known: Callable[[str], object]
 ) -> Cell:
+    """Check a cell, and return it with its paths resolved and what it inherits filled in."""
     if not cell.name.strip():
         raise CannotCheck("Give it a name.")
     if cell.name in earlier:
         raise CannotCheck("Another cell has that name.")
     if sum((cell.target is not None, cell.replays is not None, bool(cell.command))) != 1:
         raise CannotCheck("Give it either a target, a command, or an earlier cell that it replays.")
-    for key in () if cell.command else _OF_A_COMMAND:
-        if getattr(cell, key) != getattr(Cell(name=""), key):
+    for key in _OF_A_COMMAND:
+        if not cell.command and getattr(cell, key) != getattr(Cell(name=""), key):
             raise CannotCheck(f"Remove `{key}`: only a cell with a `command` takes it.")
     check_max_examples(cell.max_examples)
     known_rules([*cell.passes, *cell.require, *(expected.rule for expected in cell.finds)])
@@ -232,30 +242,7 @@ def _validated(
     if cell.known:
         read_known(cell.known)
     if cell.replays is not None:
-        if cell.replays not in earlier:
-            raise unknown("earlier cell", cell.replays, earlier)
-        source = earlier[cell.replays]
-        if source.versions:
-            raise CannotCheck(
-                "A cell with `versions` is several cells, and it can replay only one."
-            )
-        if not source.finds:
-            raise CannotCheck(
-                f"It replays {source.name}, which expects no finding. Give that `finds`."
-            )
-        for key in ("layout", "settings", "each", "kind", "accelerate"):
-            if getattr(cell, key):
-                raise CannotCheck(f"Remove `{key}`: a replay takes it from {source.name}.")
-        if source.command:  # A command has no witness, so it is run again.
-            shared = ("command", *_OF_A_COMMAND, "settings", "each", "seed")
-            return replace(cell, **{key: getattr(source, key) for key in shared})
-        return replace(
-            cell,
-            target=source.target,
-            layout=source.layout,
-            launcher=cell.launcher or source.launcher,
-            accelerate=source.accelerate,
-        )
+        return _as_replay(cell, cell.replays, earlier)
     if cell.command:
         return _as_command(cell, folder)
     cell = _with_deepspeed_configs(cell, folder)
@@ -266,11 +253,30 @@ def _validated(
     if built_in := catalogue.built_in(cell.target):
         for layout in layouts:
             catalogue.check_layout(built_in, layout)
-    elif is_file(file := cell.target.rpartition(":")[0]):
+    elif is_file(file := cell.location):
         if not (folder / file).is_file():
             raise CannotCheck(f"There is no file {folder / file}.")
         return replace(cell, target=os.path.relpath(folder / cell.target))
     return cell
+
+
+def _as_replay(cell: Cell, name: str, earlier: dict[str, Cell]) -> Cell:
+    """Return a cell with what it takes from the earlier cell that it replays."""
+    if name not in earlier:
+        raise unknown("earlier cell", name, earlier)
+    source = earlier[name]
+    if source.versions:
+        raise CannotCheck("A cell with `versions` is several cells, and it can replay only one.")
+    if not source.finds:
+        raise CannotCheck(f"It replays {name}, which expects no finding. Give that `finds`.")
+    for key in ("layout", "settings", "each", "kind", "accelerate"):
+        if getattr(cell, key):
+            raise CannotCheck(f"Remove `{key}`: a replay takes it from {name}.")
+    shared: tuple[str, ...] = ("target", "layout", "accelerate")
+    if source.command:  # A command has no witness, so it is run again.
+        shared = ("command", *_OF_A_COMMAND, "settings", "each", "seed")
+    cell = replace(cell, launcher=cell.launcher or source.launcher)
+    return replace(cell, **{key: getattr(source, key) for key in shared})
 
 
 def _as_command(cell: Cell, folder: Path) -> Cell:
@@ -296,13 +302,14 @@ def _check_exclusions(cell: Cell) -> None:
         raise CannotCheck(
             f"It has {len(cell.exclude):,} exclusions. The limit is {MOST_EXCLUSIONS}."
         )
-    layouts, points = cell.layouts or [Layout()], cell.points
+    layouts = cell.layouts or [Layout()]
+    points = cell.points
     options = {name for point in points for name in point}
     packages = cell.versions if isinstance(cell.versions, dict) else ML_LIBRARIES.values()
     names = {"reason", *vars(Layout()), *options, *packages}
     for exclusion in cell.exclude:
-        for name in exclusion.keys() - names:
-            raise unknown("axis to exclude by", name, names)
+        if strange := exclusion.keys() - names:
+            raise unknown("axis to exclude by", strange.pop(), names)
         if not exclusion.keys() - {"reason"}:
             raise CannotCheck("An exclusion names no axis.")
         wanted = {k: v for k, v in exclusion.items() if k not in ("reason", *packages)}
@@ -312,7 +319,7 @@ def _check_exclusions(cell: Cell) -> None:
 
 
 def _with_deepspeed_configs(cell: Cell, folder: Path) -> Cell:
-    """Like every path in a matrix file, these are read from the file's own folder."""
+    """Return the cell with its DeepSpeed configs' paths taken from the matrix file's folder."""
 
     def placed(name: str, value: Value) -> Value:
         is_path = name == "deepspeed_config" and value is not None

@@ -34,12 +34,12 @@ class Skip:
 @dataclass(frozen=True)
 class Planned:
     cell: Cell
-    """With one release of each package, and the findings that are expected on those."""
+    """The cell with one release of each package, and the findings that are expected on those."""
     runs: Sequence[tuple[Layout | None, Sequence[Point]]] = ()
     """Each layout with its settings. None stands for the target's default layouts."""
     skips: Sequence[Skip] = ()
     error: str | None = None
-    """Why its releases could not be resolved."""
+    """Why the cell's releases could not be resolved."""
 
     @property
     def name(self) -> str:
@@ -54,17 +54,18 @@ class Planned:
 
     @property
     def launch_key(self) -> object:
-        """Equal for cells that can share a launch."""
+        """A key that is equal for cells that can share a launch."""
         cell = self.cell
         spawned = cell.launcher not in (None, "fork")
         sizes = tuple(sorted({layout.world_size for layout in self.layouts})) if spawned else None
         return sizes, cell.launcher == "accelerate" and (cell.accelerate, cell.pins)
 
     def libraries(self) -> list[tuple[str, ...]]:
-        """Each set of libraries that it needs an environment for."""
+        """Return each set of libraries that the cell needs an environment for."""
         if self.cell.command:
             return [runner.libraries(self.cell.command, self.cell.directory)]
-        given, settings = GivenTarget(self.cell.target), self.cell.settings
+        given = GivenTarget(self.cell.target)
+        settings = self.cell.settings
         points = {repr(point): point for _, points in self.runs for point in points}
         return sorted(
             {
@@ -76,7 +77,7 @@ class Planned:
 
 
 def plan(cells: Sequence[Cell], hardware: Hardware, *patterns: str) -> list[Planned]:
-    """The cells whose names contain or match a pattern, with the cells that those replay."""
+    """Plan the cells whose names contain or match a pattern, and the cells that those replay."""
 
     def matches(name: str) -> bool:
         return not patterns or any(p in name or fnmatchcase(name, p) for p in patterns)
@@ -158,14 +159,16 @@ def _missing_library(cell: Cell) -> str | None:
 
 
 def _skipped(cell: Cell, reason: str) -> Planned:
-    return Planned(cell, skips=[Skip(next(iter(cell.layouts), Layout()), {}, reason)])
+    return Planned(cell, skips=[Skip(cell.first_layout, {}, reason)])
 
 
 def _runnable(cell: Cell, chosen: dict[str, str], hardware: Hardware) -> Planned:
-    """The cell's runs, without those that it excludes or that need more GPUs than there are."""
-    runs, skips = [], []
+    """Plan the cell's runs, and skip those that it excludes or that need too many GPUs."""
+    runs = []
+    skips = []
     for layout, points in _all_runs(cell):
-        kept, shown = [], layout or Layout()
+        kept = []
+        shown = layout or Layout()
         for point in points:
             reason = _exclusion_reason(cell, vars(shown) | point, chosen)
             if reason := reason or hardware.gpu_shortage(shown.world_size, cell.launcher):
@@ -195,7 +198,10 @@ def _exclusion_reason(
 
 
 def shard(cells: Sequence[Planned], text: str) -> list[Planned]:
-    """Part I of N. A cell stays with its replays, and if possible with cells of the same launch."""
+    """Return the cells of shard `I/N`.
+
+    A cell stays with its replays, and if possible with the cells that can share its launch.
+    """
     index, _, count = text.partition("/")
     if not (
         len(text) < 20 and index.isdecimal() and count.isdecimal() and 1 <= int(index) <= int(count)

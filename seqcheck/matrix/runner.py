@@ -41,7 +41,7 @@ class CellOutcome:
 
 
 def default_jobs(cells: Sequence[Planned], hardware: Hardware) -> int:
-    """One for each GPU, or else for each core, as far as the largest cell's ranks fit in memory."""
+    """Return how many cells to run at once: one a GPU, or else one a core while memory lasts."""
     process = psutil.Process()
     cores = len(process.cpu_affinity()) if hasattr(process, "cpu_affinity") else os.cpu_count()
     ranks = max((layout.world_size for each in cells for layout in each.layouts), default=1)
@@ -80,7 +80,8 @@ class CellRunner:
                 elif planned.runs:
                     self._queue(place, planned)
                 else:
-                    cell, error = planned.cell, planned.error
+                    cell = planned.cell
+                    error = planned.error
                     errors = [cell_result(cell, "error", error)] if error else []
                     yield self._finish(planned, errors, None)
             if self.hardware.cluster and not self._ready:
@@ -123,7 +124,7 @@ class CellRunner:
         return None
 
     def _gpus_needed(self, planned: Planned) -> int:
-        """A cell gets all the GPUs on a cluster, or if its layouts are not known before import."""
+        """Return a cell's GPU count: all on a cluster, or if its layouts are not yet known."""
         available = len(self.hardware.gpus)
         if self.hardware.cluster or not planned.layouts:
             return available
@@ -140,7 +141,7 @@ class CellRunner:
         return self._idle[-1]
 
     def _release_nodes(self) -> None:
-        """The other nodes wait for a controller, so start one even with nothing left to run."""
+        """Start a worker and end it. The other nodes wait for one, even if no cell has to run."""
         self._worker_on(self.hardware.gpus).connection.send(None)
         with suppress(EOFError):
             while True:
@@ -148,7 +149,8 @@ class CellRunner:
 
     def _assign(self, planned: Planned, worker: Worker) -> None:
         self._idle.remove(worker)
-        self._busy[worker], worker.launch_key = (planned, time.monotonic()), planned.launch_key
+        self._busy[worker] = (planned, time.monotonic())
+        worker.launch_key = planned.launch_key
         self.progress(planned.name, "starting", 0, 0)
         assignment = (planned, self._to_replay(planned), self.store.fresh_logs(planned))
         with suppress(ConnectionError):  # _collect finds a dead worker.

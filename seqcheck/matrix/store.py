@@ -24,7 +24,8 @@ _IMPORTS = "imports.json"
 
 class Store:
     def __init__(self, folder: Path, cells: Sequence[Planned], device: str) -> None:
-        self.folder, self.report = folder.absolute(), folder / "report.json"
+        self.folder = folder.absolute()
+        self.report = folder / "report.json"
         files.check_writable(self.report)
         installed = repr((__version__, device, versions("torch", *ML_LIBRARIES.values())))
         self._fingerprints: dict[str, str] = {}
@@ -35,7 +36,7 @@ class Store:
             self._fingerprints[planned.name] = _digest(repr(inputs))
 
     def load(self, planned: Planned) -> list[Result] | None:
-        """The saved results of this cell, unless its inputs have changed or it had an error."""
+        """Return the cell's saved results, or None if its inputs changed or it had an error."""
         if self._imports_changed(planned):
             return None
         with suppress(CannotCheck):
@@ -46,7 +47,7 @@ class Store:
     def save(self, planned: Planned, results: Sequence[Result]) -> None:
         file = self._file(planned)
         Report(seed=planned.cell.seed, results=tuple(results)).save(file)
-        # Only now, so that the list of an interrupted run never vouches for older results.
+        # The list of imports moves last, so an interrupted run's never vouches for older results.
         with suppress(OSError):
             self._imports(planned).parent.mkdir(exist_ok=True)
             (self._logs(planned) / _IMPORTS).replace(self._imports(planned))
@@ -60,7 +61,7 @@ class Store:
         return logs
 
     def _imports_changed(self, planned: Planned) -> bool:
-        """Whether a module of the user's differs from what it, or the cell it replays, imported."""
+        """True if a user's module has changed since the cell, or the one it replays, last ran."""
         source = self._cells.get(planned.cell.replays or "")
         if source and self._imports_changed(source):
             return True
@@ -89,9 +90,9 @@ def note_imports(logs: Path, digests: dict[str, str]) -> None:
 
 
 def _file_contents(planned: Planned) -> list[bytes]:
-    """The files that a cell names."""
+    """Return the contents of the files that a cell names."""
     cell = planned.cell
-    names = [(cell.target or "").rpartition(":")[0], cell.known, cell.accelerate]
+    names = [cell.location, cell.known, cell.accelerate]
     names += [str(point.get("deepspeed_config", "")) for point in (cell.settings, *cell.points)]
     names += map(str, files_named(cell.command, Path(cell.directory)))
     return [Path(name).read_bytes() for name in names if name and Path(name).is_file()]
@@ -102,6 +103,6 @@ def _digest(text: str) -> str:
 
 
 def _slug(name: str) -> str:
-    """A safe file name, which differs for different cell names."""
+    """Return a safe file name, which differs for different cell names."""
     plain = re.sub(r"[^\w.=,-]+", "-", name).strip(".-")[:80]
     return plain if plain == name else f"{plain}-{_digest(name)[:6]}"

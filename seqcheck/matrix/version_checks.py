@@ -27,7 +27,7 @@ class VersionCheck:
 
 
 def version_checks(files: Iterable[Path], packages: Iterable[str] = ()) -> list[VersionCheck]:
-    """The checks on a trainer library, on one of `packages`, or on any `name.__version__`."""
+    """Return the files' checks of a trainer library, `packages`, or any `name.__version__`."""
     nodes = [node for file in files for node in ast.walk(_parsed(file))]
     meanings = _meanings(nodes)
     known = {name.replace("-", "_"): str(canonicalize_name(name)) for name in packages}
@@ -48,19 +48,24 @@ def version_checks(files: Iterable[Path], packages: Iterable[str] = ()) -> list[
 
 
 def own_files(location: str) -> list[Path]:
-    """A target's file or module, and the modules beside it or in its package that it imports."""
+    """Return a target's file, and the files beside it or in its package that it imports."""
     if Path(location).is_file():
         first = Path(location).resolve()
         package = [p for p in first.parents if (p / "__init__.py").is_file()]
-        roots, prefix = [first.parent, *(p.parent for p in package)], ""
+        roots = [first.parent, *(p.parent for p in package)]
+        prefix = ""
         queue = [first]
     else:
-        roots, prefix = [Path(p) for p in ("", *sys.path)], location.partition(".")[0]
+        roots = [Path(p) for p in ("", *sys.path)]
+        prefix = location.partition(".")[0]
         queue = _module_files(location, roots)
     for file in queue:
-        for node in ast.walk(_parsed(file)) if len(queue) < MOST_FILES else ():
+        if len(queue) >= MOST_FILES:
+            break
+        for node in ast.walk(_parsed(file)):
             if isinstance(node, ast.Import | ast.ImportFrom):
-                level, base = getattr(node, "level", 0), getattr(node, "module", None)
+                level = getattr(node, "level", 0)
+                base = getattr(node, "module", None)
                 for name in (".".join(filter(None, (base, alias.name))) for alias in node.names):
                     if level or not prefix or name.partition(".")[0] == prefix:
                         places = list(file.parents)[level - 1 : level] if level else roots
@@ -69,7 +74,7 @@ def own_files(location: str) -> list[Path]:
 
 
 def _module_files(name: str, roots: list[Path]) -> list[Path]:
-    """The files that importing this dotted name runs."""
+    """Return the files that importing this dotted name runs."""
     parts = name.split(".")
     stems = [root.joinpath(*parts[: n + 1]) for root in roots for n in range(len(parts))]
     files = (file for stem in stems for file in (stem / "__init__.py", Path(f"{stem}.py")))
@@ -89,7 +94,7 @@ def _versioned_imports(nodes: list[ast.AST]) -> set[str]:
 
 
 def _meanings(nodes: list[ast.AST]) -> dict[str, list[ast.AST]]:
-    """What each name may stand for: what it is assigned, is imported as, or returns."""
+    """Map each name to what it may stand for: what it is assigned, is imported as, or returns."""
     meanings: dict[str, list[ast.AST]] = defaultdict(list)
     for node in nodes:
         match node:
@@ -109,7 +114,7 @@ def _meanings(nodes: list[ast.AST]) -> dict[str, list[ast.AST]]:
 
 
 def _texts(node: ast.AST, meanings: dict[str, list[ast.AST]], seen: set[str]) -> Iterator[str]:
-    """The names and strings in an expression and behind its names. `(1, 12)` gives `1.12`."""
+    """Yield the names and strings in an expression and behind its names. `(1, 12)` gives `1.12`."""
     for part in ast.walk(node):
         match part:
             case ast.Constant(str(text)):
@@ -122,8 +127,8 @@ def _texts(node: ast.AST, meanings: dict[str, list[ast.AST]], seen: set[str]) ->
                 yield name
                 # A name with several meanings is a local one, such as `v`, of unrelated functions.
                 behind = {ast.dump(meaning): meaning for meaning in meanings.get(name, ())}
-                for meaning in behind.values() if len(behind) == 1 else ():
-                    yield from _texts(meaning, meanings, seen)
+                if len(behind) == 1:
+                    yield from _texts(meanings[name][-1], meanings, seen)
 
 
 def _changes_after(node: ast.AST, texts: list[str], meanings: dict[str, list[ast.AST]]) -> bool:

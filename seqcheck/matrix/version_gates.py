@@ -26,7 +26,7 @@ _STACK = ("trl", "peft", "transformers", "deepspeed", "accelerate", "datasets")
 def releases(
     cell: Cell, libraries: Sequence[str]
 ) -> Iterator[tuple[dict[str, str], tuple[str, ...]]]:
-    """Each combination of the cell's versions, with all the pins that it runs on."""
+    """Yield each combination of the cell's versions, with all the pins that it runs on."""
     if not cell.versions:
         yield {}, cell.pins
         return
@@ -48,8 +48,8 @@ def _combined(
     cell: Cell, versions: Mapping[str, str | list[str]], libraries: Sequence[str]
 ) -> Iterator[tuple[dict[str, str], tuple[str, ...]]]:
     varied = {str(canonicalize_name(name)): words for name, words in versions.items()}
-    for package in varied.keys() & map(name_of, cell.pins):
-        raise CannotCheck(f"{package} is in both `pins` and `versions`. Keep one.")
+    if both := varied.keys() & map(name_of, cell.pins):
+        raise CannotCheck(f"{both.pop()} is in both `pins` and `versions`. Keep one.")
     dependents = {name for package in varied.keys() & _STACK for name in _dependents(package)}
     held = declared.resolved_versions(cell.pins, dependents.intersection(libraries) - varied.keys())
     fixed = (*cell.pins, *(f"{name}=={version}" for name, version in held.items()))
@@ -64,11 +64,11 @@ def _checks(cell: Cell, packages: Sequence[str]) -> list[VersionCheck]:
         return version_checks([each for f in scripts for each in own_files(str(f))], packages)
     if built_in := catalogue.built_in(cell.target or ""):
         return version_checks([Path(inspect.getfile(built_in.load))], packages)
-    return version_checks(own_files((cell.target or "").rpartition(":")[0]), packages)
+    return version_checks(own_files(cell.location), packages)
 
 
 def _both_sides(package: str, cell: Cell) -> Iterator[str]:
-    """The releases on each side of every comparison in the target's source."""
+    """Yield the releases on each side of every comparison in the target's source."""
     for check in _checks(cell, [package]):
         if check.package == package:
             for side in ("<", ">=", ">") if check.changes_after else ("<", ">="):
@@ -76,7 +76,7 @@ def _both_sides(package: str, cell: Cell) -> Iterator[str]:
 
 
 def conflict(cell: Cell, pins: tuple[str, ...]) -> str | None:
-    """A message if a pin is outside the range that the target's package or another pin declares."""
+    """Return a message if a pin is outside a range that the target or another pin declares."""
     found = (d.conflict(pin) for pin in pins for d in _declarations(cell, pins, name_of(pin)))
     return next(filter(None, found), None)
 
@@ -86,8 +86,7 @@ def _dependents(package: str) -> tuple[str, ...]:
 
 
 def _declarations(cell: Cell, pins: Sequence[str], package: str) -> list[Declaration]:
-    location = (cell.target or "").rpartition(":")[0]
-    own = declared.of_own_code(location) if location else None
+    own = declared.of_own_code(cell.location) if cell.location else None
     others = [declared.of_release(pin) for pin in pins if name_of(pin) in _dependents(package)]
     return [own, *others] if own else others
 
@@ -117,6 +116,6 @@ def _releases(package: str, given: str | list[str], cell: Cell, pins: Sequence[s
 
 
 def _full_version(version: Version) -> str:
-    """1.4 as 1.4.0, which is how the release names itself."""
+    """Return 1.4 as 1.4.0, which is how the release names itself."""
     short = str(version) == version.base_version and len(version.release) < 3
     return f"{version.major}.{version.minor}.0" if short else str(version)

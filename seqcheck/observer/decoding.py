@@ -1,8 +1,9 @@
-"""Reads each position's target and weight from the gradient at the last hidden state.
+"""Reads each position's label and weight from the gradient at the last hidden state.
 
-With head `W` and probabilities `p`, a cross-entropy of weight `w` on token `y` gives the hidden
+With head `W` and probabilities `p`, a cross-entropy of weight `w` on label `y` gives the hidden
 state the gradient `w * (pW - W[y])`. Label smoothing and a z-loss add multiples of `W`'s mean row
-and of `pW`. What the best fit leaves over, its residual, says whether to believe it.
+and of `pW`. The residual, which is the share of the gradient that the best fit leaves unexplained,
+says whether to trust the result.
 """
 
 from __future__ import annotations
@@ -13,7 +14,9 @@ from typing import Any, NamedTuple
 
 import torch
 
-NO_TARGET, UNKNOWN = -100, -1
+NO_LABEL = -100
+UNKNOWN = -1
+"""The labels of a position that is not trained, and of one whose label could not be read."""
 LARGEST_RESIDUAL = 0.05
 _CHUNK = 1 << 22
 """The most logits that are held at once."""
@@ -31,29 +34,32 @@ class Head:
 
     @property
     def noise(self) -> float:
-        """The largest residual at which a weight can be believed. It leaves room for TF32."""
+        """The largest residual at which a decoded weight is trusted. It leaves room for TF32."""
         return 0.02 if self.weight.element_size() < 4 else 0.002
 
     @property
     def rounding(self) -> float:
-        """A residual that no other head would improve on."""
+        """The residual that rounding alone leaves. No other head would fit better."""
         return 0.02 if self.weight.element_size() < 4 else 4e-5
 
 
 class Decoded(NamedTuple):
-    """One entry for each position."""
+    """The decoded values, with one entry for each position."""
 
-    targets: Any
+    labels: Any
     weights: Any
     errors: Any
     """How far each weight may be off, as a share of itself."""
     residuals: Any
     plain_residuals: Any
-    """What is left over if the loss is a cross-entropy and nothing else."""
+    """The residuals under a plain cross-entropy, with no label smoothing and no z-loss."""
 
 
 def decode(head: Head, hidden: Any, gradient: Any, guesses: Any) -> Decoded:
-    """`guesses` are the likely targets. One that fits saves a search of the vocabulary."""
+    """Return the label and weight of each position.
+
+    `guesses` are the likely labels. A guess that fits saves a search of the whole vocabulary.
+    """
     size = max(_CHUNK // len(head.weight), 1)
     mean = head.weight.mean(0).cpu().double()
     chunks = zip(hidden.split(size), gradient.split(size), guesses.split(size))
@@ -62,15 +68,20 @@ def decode(head: Head, hidden: Any, gradient: Any, guesses: Any) -> Decoded:
 
 
 def with_best_scale(head: Head, hidden: Any, gradient: Any, guesses: Any) -> Head:
-    """Finds a temperature, or a factor on the logits, on a few positions."""
+    """Return the head with the factor on its logits, such as a temperature, that fits best.
+
+    The head is returned unchanged unless a factor halves the residual. Pass only a few positions.
+    """
 
     def misfit(log_scale: float) -> float:
         scaled = replace(head, scale=math.exp(log_scale))
         return float(decode(scaled, hidden, gradient, guesses).plain_residuals.median())
 
-    best, step = min((n / 2 for n in range(-8, 5)), key=misfit), 0.25
+    best = min((n / 2 for n in range(-8, 5)), key=misfit)
+    step = 0.25
     while step > 1e-5:
-        best, step = min((best - step, best, best + step), key=misfit), step / 2
+        best = min((best - step, best, best + step), key=misfit)
+        step = step / 2
     to_beat = float(decode(head, hidden, gradient, guesses).residuals.median())
     return replace(head, scale=math.exp(best)) if misfit(best) < to_beat / 2 else head
 
@@ -80,7 +91,7 @@ def _dot(a: Any, b: Any) -> Any:
 
 
 def _without(vectors: Any, *directions: Any) -> Any:
-    """The part of each vector that is orthogonal to the directions."""
+    """Return the part of each vector that is orthogonal to all the directions."""
     if not directions:
         return vectors
     first, *others = directions
@@ -89,10 +100,14 @@ def _without(vectors: Any, *directions: Any) -> Any:
 
 
 class _Chunk:
-    """Vectors are in float64 on the CPU. Only products with the head run on its device."""
+    """Decodes as many positions as fit in memory at once.
+
+    Vectors are in float64 on the CPU. Only products with the head's weight run on its device.
+    """
 
     def __init__(self, head: Head, mean: Any, hidden: Any, gradient: Any) -> None:
-        self.head, self.mean = head, mean
+        self.head = head
+        self.mean = mean
         logits = torch.nn.functional.linear(hidden.to(head.weight.dtype), head.weight, head.bias)
         logits = logits.float().mul_(head.scale)
         self.slope = None
@@ -111,24 +126,28 @@ class _Chunk:
         self.gradient = gradient.cpu().double() / head.scale
 
     def _rows(self, tokens: Any) -> Any:
+        """Return the head's rows for these tokens, times the soft cap's slope if there is one."""
         rows = self.head.weight[tokens].cpu().double()
         if self.slope is not None:
             rows *= self.slope.gather(-1, tokens).cpu()[..., None]
         return rows
 
     def _fit(self, tokens: Any, plain: bool = False) -> tuple[Any, Any, Any]:
-        """The weight, its error and the residual, for each of each position's candidates."""
-        rows, expected = self._rows(tokens), self.expected[:, None]
+        """Return the weight, its error and the residual for each candidate of each position."""
+        rows = self._rows(tokens)
+        expected = self.expected[:, None]
         extra = () if plain else (self.mean - rows, expected)
-        gradient, size = self.gradient[:, None], self.gradient.norm(dim=-1, keepdim=True)
-        left, direction = _without(gradient, *extra), _without(expected - rows, *extra)
+        gradient = self.gradient[:, None]
+        size = self.gradient.norm(dim=-1, keepdim=True)
+        left = _without(gradient, *extra)
+        direction = _without(expected - rows, *extra)
         weight = _dot(left, direction) / _dot(direction, direction).clamp(min=1e-300)
         misfit = (left - weight * direction).norm(dim=-1)
         error = misfit / (weight * direction).norm(dim=-1).clamp(min=1e-300)
         return weight[..., 0], error, misfit / size
 
     def _search(self, guesses: Any) -> tuple[Any, Any]:
-        """The best token of all, and whether it is clearly better than the next."""
+        """Return the vocabulary's best-fitting token, and whether it clearly beats the next."""
         weight = self.head.weight
         left = _without(self.gradient, self.expected, self.mean)
         left = torch.nn.functional.normalize(left, dim=-1, eps=1e-300).to(weight)
@@ -146,13 +165,16 @@ class _Chunk:
         sure = self._fit(tokens)[2] < self.head.noise
         if not sure.all():
             best, clear = self._search(tokens)
-            tokens, sure = torch.where(sure.to(tokens.device), tokens, best), sure | clear
-        full, plain = self._fit(tokens), self._fit(tokens, plain=True)
-        # The extra terms cost precision, so they are used only where they explain something.
+            tokens = torch.where(sure.to(tokens.device), tokens, best)
+            sure = sure | clear
+        full = self._fit(tokens)
+        plain = self._fit(tokens, plain=True)
+        # The terms for smoothing and z-loss cost precision, so use them only if they fit better.
         weights, errors, _ = full if plain[2].median() > 2 * full[2].median() + 1e-6 else plain
-        targets = torch.where(sure, tokens.cpu(), UNKNOWN)
+        labels = torch.where(sure, tokens.cpu(), UNKNOWN)
         # A z-loss alone gives a gradient along `pW`. So does rounding, where the model is certain.
         alone = _without(self.gradient, self.expected).norm(dim=-1) / self.gradient.norm(dim=-1)
         idle = (alone[:, None] < self.head.noise) & (self.certainty < 0.99)
-        targets, weights = targets.masked_fill(idle, NO_TARGET), weights.masked_fill(idle, 0)
-        return Decoded(*(column[:, 0] for column in (targets, weights, errors, full[2], plain[2])))
+        labels = labels.masked_fill(idle, NO_LABEL)
+        weights = weights.masked_fill(idle, 0)
+        return Decoded(*(column[:, 0] for column in (labels, weights, errors, full[2], plain[2])))

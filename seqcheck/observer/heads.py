@@ -10,27 +10,35 @@ from typing import Any
 
 import torch
 
-from .decoding import LARGEST_RESIDUAL, NO_TARGET, UNKNOWN, Head, decode, with_best_scale
+from .decoding import LARGEST_RESIDUAL, NO_LABEL, UNKNOWN, Head, decode, with_best_scale
+from .distributed import is_sharded, shape_of, whole
 from .forward import Forward, Hidden, fits_vocabulary
-from .sharding import is_sharded, shape_of, whole
 
 _SAMPLE = 8
 _SEARCHES = 3
-"""How often a process looks for a scale. An unknown loss would make it look at every step."""
-_EDGE, _MOST_CELLS = 3, 256
+"""The most times that a process looks for a logit scale. Under an unknown loss, it would
+otherwise look at every step."""
+_EDGE = 3
+_MOST_CELLS = 256
 
 
 class Reader:
-    """`model` saves the search for a head. A `sparing` reader issues no collective, and reads only
-    the cells at the edges of each run of targets. It reports the others as having no target."""
+    """Decodes forward passes that a gradient has reached.
+
+    Giving `model` saves a search of all objects for its head. A `sparing` reader issues no
+    collective, and decodes only the cells at the edges of each run of labels. It reports the other
+    cells as having no label.
+    """
 
     def __init__(self, model: Any = None, *, sparing: bool = False) -> None:
-        self._model, self._sparing = model, sparing
+        self._model = model
+        self._sparing = sparing
         self._layers: dict[int, list[Any]] = {}
-        self._scale, self._searches = 1.0, 0
+        self._scale = 1.0
+        self._searches = 0
 
     def read(self, forward: Forward) -> dict[str, Any]:
-        """Each position's `targets`, `weights` and `errors`, and a `doubt` if some are unread."""
+        """Return each position's label, weight and error, and a `doubt` if some are unread."""
         ends = [end for end in forward.ends if end.gradient is not None]
         if self._sparing:
             for end in ends:
@@ -42,9 +50,10 @@ class Reader:
             options.close()
         gradient = ends[0].gradient
         live = gradient.ne(0).any(-1).cpu()
-        targets = torch.where(live, UNKNOWN, NO_TARGET)
+        labels = torch.where(live, UNKNOWN, NO_LABEL)
         weights = torch.zeros(len(live), dtype=torch.float64).masked_fill(live, math.nan)
-        errors, doubt = torch.zeros_like(weights), ""
+        errors = torch.zeros_like(weights)
+        doubt = ""
         if not gradient.isfinite().all():
             doubt = "the gradient is not finite"
         elif first is None:
@@ -52,7 +61,8 @@ class Reader:
             doubt = "the head is split over ranks" if sharded and self._sparing else doubt
         elif not live.any():
             if not first[1].weight.any():
-                targets[:], doubt = UNKNOWN, "the head is all zeros, so no gradient passes it"
+                labels[:] = UNKNOWN
+                doubt = "the head is all zeros, so no gradient passes it"
         else:
             guesses = forward.tokens.flatten().roll(-1)
             end, head, misfit = self._choose(chain([first], options), guesses)
@@ -60,8 +70,9 @@ class Reader:
                 live = end.gradient.ne(0).any(-1)
                 found = decode(head, end.value[live], end.gradient[live], guesses[live])
                 live = live.cpu()
-                targets[~live], weights[~live] = NO_TARGET, 0
-                targets[live], weights[live], errors[live] = found[:3]
+                labels[~live] = NO_LABEL
+                weights[~live] = 0
+                labels[live], weights[live], errors[live] = found[:3]
                 misfit = float(found.residuals.median())
             if not misfit < head.noise:
                 weights[live] = math.nan
@@ -69,14 +80,14 @@ class Reader:
                     "the gradient is not that of a cross-entropy on the model's head "
                     f"(residual {misfit:.2g})"
                 )
-            weights[targets == UNKNOWN] = math.nan
-        columns = {"targets": targets, "weights": weights, "errors": errors}
+            weights[labels == UNKNOWN] = math.nan
+        columns = {"targets": labels, "weights": weights, "errors": errors}
         return {**{name: column.tolist() for name, column in columns.items()}, "doubt": doubt}
 
     def _choose(
         self, options: Iterable[tuple[Hidden, Head]], guesses: Any
     ) -> tuple[Any, Head, float]:
-        """The hidden state and head that fit a few positions best, with their residual."""
+        """Return the hidden state and head that fit a few positions best, with their residual."""
         tried = []
         for end, head in options:
             cells = end.gradient.ne(0).any(-1).nonzero()[:, 0]
@@ -91,23 +102,30 @@ class Reader:
         if misfit > head.rounding / 4 and self._searches < _SEARCHES:
             self._searches += 1
             head = with_best_scale(head, *sample)
-            self._scale, misfit = head.scale, float(decode(head, *sample).residuals.median())
+            self._scale = head.scale
+            misfit = float(decode(head, *sample).residuals.median())
         return end, head, misfit
 
     def _heads(self, forward: Forward, end: Hidden) -> Iterator[Head]:
+        """Yield the heads that may have turned this hidden state into logits, likeliest first."""
         for layer, name in [end.layer] if end.layer else self._unseen_layers(forward.embedding):
-            weight, bias = getattr(layer, name), getattr(layer, "bias", None)
+            weight = getattr(layer, name)
+            bias = getattr(layer, "bias", None)
             needs_collective = self._sparing and is_sharded(weight)
             if shape_of(weight)[1:] == end.value.shape[1:] and not needs_collective:
-                weight, bias = whole(weight), whole(bias) if torch.is_tensor(bias) else None
+                weight = whole(weight)
+                bias = whole(bias) if torch.is_tensor(bias) else None
                 # Under autocast, a fused loss may multiply in either precision.
                 for dtype in dict.fromkeys([forward.autocast or end.value.dtype, end.value.dtype]):
                     cast = None if bias is None else bias.to(dtype)
                     yield Head(weight.to(dtype), cast, self._scale, forward.cap)
 
     def _unseen_layers(self, embedding: Any) -> list[Any]:
-        """A fused or functional loss takes a head's weight and never calls it. Nothing leads from
-        an embedding up to its model, so that is looked for among all objects, once."""
+        """Return the modules and weight names that could be the head, when none was seen to run.
+
+        A fused or functional loss takes the head's weight and never calls the head. An embedding
+        has no reference to its model, so the model is looked for among all objects, once.
+        """
         if id(embedding) not in self._layers:
             objects = gc.get_objects() if self._model is None else self._model.modules()
             modules = [each for each in objects if torch.nn.Module in type(each).__mro__]
@@ -128,7 +146,7 @@ class Reader:
 
 
 def _edges(forward: Forward, live: Any) -> Any:
-    """The cells near each place where targets begin or end, and near each end of a document."""
+    """Return a mask of the cells near where labels begin or end, and near a document's ends."""
     live = live.view(forward.tokens.shape)
     positions = torch.tensor(forward.facts.get("positions", 0)).to(live.device).expand(live.shape)
     breaks = (live[:, 1:] != live[:, :-1]) | (positions.diff() < 0)

@@ -1,4 +1,4 @@
-"""The calls of one known model. This is plain, since `seqcheck script` pastes it."""
+"""Watches the calls of one known model. It is plain Python, since `seqcheck script` pastes it."""
 
 from __future__ import annotations
 
@@ -12,11 +12,12 @@ OnCall = Callable[[Any, "tuple[Any, ...]", "dict[str, Any]"], None]
 
 
 class ModelCalls:
-    """Gives `on_call` the module and the arguments of each call that computes gradients.
+    """Calls `on_call` with the module and arguments of each call that computes gradients.
 
-    A fused loss may call a model's trunk and never the model, so the outermost of `modules` counts.
-    Evaluation, generation and a reference policy train nothing, and are left out unless `always`.
-    `hook` puts two functions before and after a module's calls, and returns their handles.
+    A fused loss may call a model's trunk and never the model, so several `modules` are watched,
+    and only the outermost call is reported. Evaluation, generation and a reference policy train
+    nothing, and are left out unless `always`. `hook` registers two functions, to run before and
+    after a module's calls, and returns their handles.
     """
 
     def __init__(
@@ -26,11 +27,13 @@ class ModelCalls:
         always: bool = False,
         hook: Callable[[Any, Any, Any], list[Any]] | None = None,
     ) -> None:
-        self._on_call, self._always = on_call, always
+        self._on_call = on_call
+        self._always = always
         self._outermost = -1  # An index, since torch.compile cannot follow a stored module.
         self.hooks: list[Any] = []
         for index, module in enumerate(modules):
-            enter, leave = partial(self._enter, index), partial(self._leave, index)
+            enter = partial(self._enter, index)
+            leave = partial(self._leave, index)
             self.hooks += (hook or self._hook)(module, enter, leave)
 
     def _hook(self, module: Any, enter: Any, leave: Any) -> list[Any]:
@@ -50,5 +53,5 @@ class ModelCalls:
             self._outermost = -1
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """A copy of the model is not watched."""
+        """Give a copy of the model an empty watcher, so that its calls are not reported."""
         return ModelCalls, ((), None)

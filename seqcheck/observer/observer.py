@@ -1,4 +1,4 @@
-"""The hooks, and the events that they give. `seqcheck.trace.events` reads them."""
+"""Hooks torch, and emits the events that `seqcheck.trace.events` reads."""
 
 from __future__ import annotations
 
@@ -9,18 +9,21 @@ from typing import Any
 import torch
 from torch.nn.modules import module as modules
 
+from .distributed import place
 from .forward import Forward
 from .heads import Reader
 from .passes import Passes
 from .patches import Emit, Patch, Reporter, safely
-from .process import place
 from .steps import Steps
 from .updates import plain
 
 
 class Observer:
-    """Without `steps`, it reads forward passes alone. `after_backward` is called once a backward
-    pass has been reported, and unlike all else here it may raise into the run."""
+    """Passes the calls of modules and of autograd on to `passes` and `steps`.
+
+    Without `steps`, only forward passes are read. `after_backward` is called once a backward pass
+    has been reported. Unlike the rest of the observer, it may raise into the user's code.
+    """
 
     def __init__(
         self,
@@ -29,14 +32,19 @@ class Observer:
         steps: Steps | None = None,
         after_backward: Callable[[], None] = lambda: None,
     ) -> None:
-        self.emit, self._passes, self._steps, self._then = emit, passes, steps, after_backward
+        self.emit = emit
+        self._passes = passes
+        self._steps = steps
+        self._then = after_backward
         self._module_hooks: list[Any] = []
         self._handles: list[Any] = []
         self._backward_depth = 0
 
     def attach(self, hook_modules: Callable[[], list[Any]] | None = None) -> None:
-        """Follow all modules, or those to which `hook_modules` gives `before_module` and
-        `after_module`. That function returns their handles. Attaching twice does no harm."""
+        """Hook all modules, or only those that `hook_modules` chooses. A second call does no harm.
+
+        `hook_modules` must register `before_module` and `after_module`, and return the handles.
+        """
         self._module_hooks = self._module_hooks or (hook_modules or self._hook_all_modules)()
         if not self._handles:
             self._handles = [Patch(torch.autograd, n, self._backward) for n in ("backward", "grad")]
@@ -53,11 +61,11 @@ class Observer:
         ]
 
     def pause(self) -> None:
-        """Follows no new forward pass, and still waits for the gradients of those it has seen."""
+        """Stop following new forward passes, but still wait for the gradients of earlier ones."""
         self._close()
         while self._module_hooks:
             self._module_hooks.pop().remove()
-        # torch leaves these behind, and torch.compile takes them for hooks that are still there.
+        # torch leaves these keys behind, and torch.compile takes them for hooks that still exist.
         marks = modules._global_forward_hooks_with_kwargs
         for key in marks.keys() - modules._global_forward_hooks.keys():
             del marks[key]
@@ -103,6 +111,7 @@ class Observer:
         self._passes.close()
 
     def _backward(self, original: Any, *args: Any, **kwargs: Any) -> Any:
+        """Run `torch.autograd.backward` or `grad`, and report the passes that it reached."""
         self._close()
         self._enter_backward(1)
         try:
@@ -121,7 +130,8 @@ class Observer:
 
     @safely
     def _after_backward(self) -> None:
-        reached, steps = self._passes.reached(), self._steps
+        reached = self._passes.reached()
+        steps = self._steps
         given, weights = (steps.gradients.take(), steps.gradients.weights) if steps else ({}, {})
         if not given and not reached and self._passes.count:
             return  # A fused loss took a gradient of its own.
@@ -138,7 +148,7 @@ class Observer:
 
 @contextmanager
 def observing(emit: Emit) -> Iterator[None]:
-    """Reports the passes and steps that this process takes meanwhile."""
+    """Emit the passes and steps that this process takes inside the `with` block."""
     report = Reporter(emit)
     observer = Observer(report, Passes(report, Reader()), Steps(report))
     observer.attach()

@@ -9,21 +9,24 @@ from typing import Any
 
 import torch
 
+from .distributed import place, setting, shape_of
 from .forward import Forward, counts_up, looks_up, random_state
 from .heads import Reader
 from .patches import Emit
 from .probing import Replay, cells_to_disturb
-from .process import place, setting
-from .sharding import shape_of
 from .text import text_of
 
 _SMALL_MODEL = 5_000_000
-"""Up to this many parameters a replay costs next to nothing, so the first passes are all probed."""
-_PROBED_IF_SMALL, _PROBED_EVERY = 32, 16
+"""Up to this many parameters a replay is cheap, so all of the first passes are probed."""
+_PROBED_IF_SMALL = 32
+_PROBED_EVERY = 16
 
 
 class Passes:
-    """Attention is probed if `end_ids` are given: the tokens that may end a document."""
+    """Groups the calls of modules into forward passes, of which one is open at a time.
+
+    Attention is probed only if `end_ids` are given. They are the tokens that may end a document.
+    """
 
     def __init__(
         self,
@@ -33,8 +36,10 @@ class Passes:
         end_ids: Sequence[int] | None = None,
         wants_text: bool = False,
     ) -> None:
-        self._emit, self._reader = emit, reader
-        self._end_ids, self._wants_text = end_ids, wants_text
+        self._emit = emit
+        self._reader = reader
+        self._end_ids = end_ids
+        self._wants_text = wants_text
         self.count = 0
         self.running: list[Any] = []
         """The modules that have been called and have not returned, outermost first."""
@@ -51,7 +56,7 @@ class Passes:
     def note(
         self, module: Any, args: tuple[Any, ...], kwargs: dict[str, Any], output: Any
     ) -> Forward | None:
-        """Takes in a module's call. Returns the open pass, if that module was its trunk."""
+        """Record a module's call. Return the open pass if that module was its trunk."""
         if looks_up(module, args, output):
             self._note_lookup(module, args[0], output)
         elif forward := self._open:
@@ -67,6 +72,7 @@ class Passes:
         return None
 
     def _note_lookup(self, module: Any, ids: Any, output: Any) -> None:
+        """Record an embedding lookup, which gives positions or else begins a new pass."""
         forward = self._open
         same = forward is not None and module is forward.embedding
         if forward and not same and not forward.mixed:
@@ -86,7 +92,7 @@ class Passes:
             self._early_positions = None
 
     def probe(self, forward: Forward, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        """Runs the trunk again on its arguments, if this pass is due for that."""
+        """Probe attention by running the trunk again on its arguments, if this pass is due."""
         if self._end_ids is None:
             return
         small = sum(math.prod(shape_of(p)) for p in forward.trunk.parameters()) <= _SMALL_MODEL
@@ -103,17 +109,21 @@ class Passes:
                 self.replay = None
 
     def close(self) -> None:
-        """The open pass has ended, and waits for its gradient."""
-        forward, self._open = self._open, None
+        """End the open pass, and wait for a gradient to reach it."""
+        forward = self._open
+        self._open = None
         if forward:
             forward.arm(lambda reached: self._reached.update({id(reached): reached}))
 
     def reached(self) -> list[Forward]:
-        """Those that a gradient has reached since this was last asked."""
-        reached, self._reached, self._open = self._reached, {}, None
+        """Return the passes that a gradient has reached since the last call."""
+        reached = self._reached
+        self._reached = {}
+        self._open = None
         return list(reached.values())
 
     def read(self, forward: Forward) -> dict[str, Any]:
+        """Decode a pass that a gradient has reached, and return its part of the event."""
         dtype = forward.autocast or forward.ends[0].value.dtype
         with torch.no_grad(), torch.autocast(forward.tokens.device.type, enabled=False):
             decoded = self._reader.read(forward)
@@ -132,7 +142,7 @@ class Passes:
 
 
 def _note_positions(forward: Forward, module: Any, ids: Any) -> None:
-    """A table of learned positions is given them even where the model is not."""
+    """Take position ids from a position-embedding lookup, for models not passed `position_ids`."""
     if type(module) is torch.nn.Embedding and counts_up(ids) and ids.min() == 0 < ids.max() - 1:
         _note_field(forward, "positions", ids)
 
@@ -144,6 +154,7 @@ def _note_field(forward: Forward, name: str, value: Any) -> None:
 
 
 def _note_trunk(forward: Forward, trunk: Any, kwargs: dict[str, Any]) -> None:
+    """Record the trunk's positions, mask and config, and whether it drew random numbers."""
     forward.trunk = trunk
     _note_field(forward, "positions", kwargs.get("position_ids"))
     _note_field(forward, "mask", kwargs.get("attention_mask"))

@@ -1,4 +1,4 @@
-"""Runs our code inside the user's: from hooks, and around functions of torch that have none."""
+"""Runs the observer's code inside the user's: from hooks, and around functions of torch."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ is_compiling = getattr(torch.compiler, "is_compiling", bool)  # It is new in tor
 
 
 class Reporter:
-    """Passes events on, and each trouble only once."""
+    """Emits events, and reports each distinct error of the observer only once."""
 
     def __init__(self, emit: Emit) -> None:
         self._emit = emit
@@ -32,7 +32,10 @@ class Reporter:
 
 
 def safely(method: Method) -> Method:
-    """Whatever goes wrong in the observer, the run goes on. `self.emit` is a `Reporter`."""
+    """Make a method report its errors in place of raising them, so that the user's run goes on.
+
+    The method's object must have a `Reporter` as `self.emit`.
+    """
 
     @functools.wraps(method)
     def call(self: Any, *args: Any) -> Any:
@@ -59,7 +62,9 @@ class Patch:
                 return original(*args, **kwargs)
             return around(original, *args, **kwargs)
 
-        self._removed, self._place, self._wrapper = False, (owner, name), wrapper
+        self._removed = False
+        self._place = (owner, name)
+        self._wrapper = wrapper
         setattr(owner, name, wrapper)
 
     def remove(self) -> None:
@@ -69,7 +74,7 @@ class Patch:
 
 
 def run_eagerly(emit: Emit) -> None:
-    """No hook sees inside a compiled graph, so compiled code runs as it is written."""
+    """Make `torch.compile` run code as it is written, since no hook sees inside a graph."""
 
     def compile(original: Any, *args: Any, **kwargs: Any) -> Any:
         code = getattr(args[0], "__code__", None) if args else None
@@ -87,7 +92,10 @@ def run_eagerly(emit: Emit) -> None:
 
 
 def watch_loaders(emit: Emit) -> None:
-    """A loader that was read to its end tells a lost record from a run that stopped early."""
+    """Emit an event whenever a DataLoader is read to its end.
+
+    That tells a lost record from a run that stopped early.
+    """
 
     def next_batch(original: Any, iterator: Any) -> Any:
         try:

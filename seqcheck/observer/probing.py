@@ -18,9 +18,10 @@ _PLUMBING = ("torch", "deepspeed", "accelerate", "transformers", "peft")
 
 
 def cells_to_disturb(forward: Forward, end_ids: list[int], thorough: bool) -> list[Any]:
-    """Sets of cells, of which the first is empty, as a control.
+    """Return a mask of cells for each probe. The first is empty, and serves as a control.
 
-    Where documents start is a guess here. A wrong one makes a probe tell less, and nothing false.
+    Where documents start is guessed from EOS, the attention mask and the positions. A wrong guess
+    makes a probe tell less, but never anything false.
     """
     tokens = forward.tokens.cpu()
     ends = torch.isin(tokens, torch.tensor(end_ids, dtype=tokens.dtype))
@@ -31,7 +32,7 @@ def cells_to_disturb(forward: Forward, end_ids: list[int], thorough: bool) -> li
     starts[:, 1:] |= (positions.diff() < 0) & shown[:, 1:]
     segment = starts.cumsum(-1)
     first = _first(~ends & shown)
-    # The last token of the first document, which the cell before it must not see, and all after.
+    # To test causality, disturb all the cells after the first document's last token.
     inside = shown & (segment == (segment * first).sum(-1, keepdim=True))
     inside[:, 1:] &= ~ends[:, :-1] | ~ends[:, 1:]
     future = inside.flip(-1).cumsum(-1).flip(-1) - inside.long() == 0
@@ -39,7 +40,7 @@ def cells_to_disturb(forward: Forward, end_ids: list[int], thorough: bool) -> li
     probes = [torch.zeros_like(ends), future, (segment < 1) & (last >= 1)]
     if thorough:
         probes += [_first(~ends) & (positions <= 2), (segment < last) & (last >= 2)]
-        # A template may end the prompt too with an end token. Then nothing trained precedes it.
+        # A template may end the prompt with EOS too, and then no trained token comes before it.
         probes.append(_first((~ends & shown & (last >= 1) & (segment >= 1)).flip(-1)).flip(-1))
     return probes
 
@@ -49,20 +50,23 @@ def _first(flags: Any) -> Any:
 
 
 class Replay:
-    """While it runs, the observer passes every module's output to `note`."""
+    """Runs a pass's trunk again. Meanwhile the observer gives every module's output to `note`."""
 
     def __init__(self, forward: Forward, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        self._forward, self._args, self._kwargs = forward, args, kwargs
+        self._forward = forward
+        self._args = args
+        self._kwargs = kwargs
         self._cells: Any = None
         self._latest: Any = None
 
     @property
     def is_possible(self) -> bool:
-        """A cache that is passed in would be written to again."""
+        """False if the trunk was passed a cache, which a replay would write to again."""
         given = (*self._args, *self._kwargs.values())
         return not any("Cache" in type(value).__name__ for value in given)
 
     def note(self, module: Any, output: Any) -> Any:
+        """Return the embedding's output, disturbed. Keep any other module's hidden state."""
         if module is self._forward.embedding:
             return self._disturbed(output)
         hidden = self._forward.hidden_in(output)
@@ -75,8 +79,9 @@ class Replay:
         return embedded + noise.to(embedded) * 2 * embedded.std()
 
     def run(self, probes: list[Any]) -> list[dict[str, Any]]:
-        """For each probe, the `cells` that were disturbed and how far each position `moved`."""
-        forward, found = self._forward, []
+        """Return, for each probe, the `cells` that it disturbed and how far each one `moved`."""
+        forward = self._forward
+        found = []
         real = forward.by_position(forward.latest).float()
         with torch.no_grad(), _undone(forward.trunk, real.device):
             for self._cells in probes:
@@ -98,9 +103,12 @@ def _set_random_state(state: list[Any], device: Any) -> None:
 
 @contextmanager
 def _undone(trunk: Any, device: Any) -> Iterator[None]:
-    """Keeps a replay from the user's hooks, and takes back what it leaves in the modules: an
-    auxiliary loss in an attribute, or running statistics in a buffer."""
-    state, modules = random_state(device), list(trunk.modules())
+    """Hide a replay from the user's hooks, and afterwards undo what it has left in the modules.
+
+    That may be an auxiliary loss in an attribute, or running statistics in a buffer.
+    """
+    state = random_state(device)
+    modules = list(trunk.modules())
     attributes = [(module.__dict__, dict(vars(module))) for module in modules]
     lists = [(v, list(v)) for _, kept in attributes for v in kept.values() if type(v) is list]
     buffers = [(module._buffers, dict(module._buffers)) for module in modules]

@@ -15,9 +15,9 @@ from importlib.machinery import PathFinder
 from typing import Any
 
 VARIABLE = "SEQCHECK_OBSERVER"
-"""It holds the arguments of `start`, as JSON."""
+"""The environment variable that holds the arguments of `start`, as JSON."""
 INTACT = "intact"
-"""A file beside the events, which is there for as long as none has been lost."""
+"""The name of a file beside the events, which exists for as long as no event has been lost."""
 _LOST_PEER = re.compile(
     r"(?i)connection (closed|reset)|broken pipe|socket closed|remote process|failed to recv"
     r"|timed out waiting|ncclRemoteError|collective operation timeout"
@@ -25,14 +25,17 @@ _LOST_PEER = re.compile(
 
 
 def at_startup() -> None:
-    """What `sitecustomize` calls."""
+    """Arrange to start the observer once torch is imported. `sitecustomize` calls this."""
     if VARIABLE in os.environ:
         settings = json.loads(os.environ[VARIABLE])
         _after_import("torch", lambda: start(**settings))
 
 
 def start(folder: str, steps: int | None, end_ids: list[int], wants_text: bool) -> None:
-    """Each process appends its events to a file of its own, as they happen: it may be killed."""
+    """Attach the observer, and append its events to this process's own file in `folder`.
+
+    Each event is written as it happens, because the process may be killed.
+    """
 
     def emit(event: dict[str, Any]) -> None:
         append("jsonl", json.dumps(event) + "\n")
@@ -42,7 +45,7 @@ def start(folder: str, steps: int | None, end_ids: list[int], wants_text: bool) 
             with open(os.path.join(folder, f"{os.getpid()}.{suffix}"), "a") as file:
                 file.write(text)
         except OSError:
-            # Removing a file is the one sign that a full disk still allows.
+            # Signal the lost event by removing a file, which works even on a full disk.
             with suppress(OSError):
                 os.remove(os.path.join(folder, INTACT))
 
@@ -74,7 +77,10 @@ def start(folder: str, steps: int | None, end_ids: list[int], wants_text: bool) 
 
 
 def _report_crash(emit: Callable[[dict[str, Any]], None]) -> None:
-    """Python keeps the error that ends a process, whichever hook has printed it."""
+    """Emit the error that is ending the process, if any.
+
+    It is read from `sys.last_value`, which is set whichever exception hook has printed it.
+    """
     error = getattr(sys, "last_value", None)
     frames = traceback.extract_tb(error.__traceback__) if error else None
     if error is None or not frames:
@@ -96,8 +102,11 @@ def _report_crash(emit: Callable[[dict[str, Any]], None]) -> None:
 
 
 def _after_import(name: str, then: Callable[[], None]) -> None:
-    """Importing torch at once would slow every helper process, and come before the variables
-    that a script sets for it."""
+    """Call `then` as soon as the module `name` has been imported.
+
+    Importing torch at startup would slow every helper process, and would come before the
+    environment variables that a script sets for torch.
+    """
 
     class Finder:
         @staticmethod

@@ -9,21 +9,25 @@ import torch
 from torch.optim.optimizer import register_optimizer_step_post_hook as after_each_step
 from torch.optim.optimizer import register_optimizer_step_pre_hook as before_each_step
 
+from .distributed import place
 from .patches import Patch, Reporter, safely
-from .process import place
 from .updates import Gradients, Samples, plain, total_norm
 
 _CLIPPERS = ("clip_grad_norm_", "clip_grad_value_", "clip_grads_with_norm_")
 
 
 class Steps:
-    """`limit` is a number of optimizer steps, and what to call instead of going on after them."""
+    """Emits an event for each optimizer step, with samples of the gradients that it applied.
+
+    `limit` is a number of steps, and a function that stops the run once they have been taken.
+    """
 
     def __init__(self, emit: Reporter, limit: tuple[int, Callable[[], None]] | None = None) -> None:
-        self.emit, self._limit = emit, limit
+        self.emit = emit
+        self._limit = limit
         self.gradients = Gradients()
         self.counts = False
-        """Whether a step now would be one of training: a model has run, and no backward pass is
+        """Whether a step now would be a training step: a model has run, and no backward pass is
         under way."""
         self._handles: list[Any] = []
         self._taken = 0
@@ -51,7 +55,7 @@ class Steps:
             handle.remove()
 
     def before_model(self, model: Any) -> None:
-        """`model` is any module that is called from outside all others."""
+        """Prepare for a call of `model`, which is any module called from outside all others."""
         self.note_step_by_hand()
         if self._limit and self._taken >= self._limit[0]:
             self._limit[1]()
@@ -64,9 +68,11 @@ class Steps:
     def after_backward(self) -> None:
         gradients = self.gradients
         gradients.unclipping = {}
-        self._pending, self._used_weights = gradients.held(gathering=False), dict(gradients.weights)
+        self._pending = gradients.held(gathering=False)
+        self._used_weights = dict(gradients.weights)
 
     def _clip(self, original: Any, *args: Any, **kwargs: Any) -> Any:
+        """Run one of torch's clipping functions, and record by how much it changed gradients."""
         before = self._held()
         result = original(*args, **kwargs)
         self._after_clip(before)
@@ -114,12 +120,16 @@ class Steps:
 
     @safely
     def _note_scaler(self, scaler: Any, optimizer: Any) -> None:
-        """On an overflow, a fused optimizer is called and does nothing. No other is called."""
+        """Report the step as skipped if the loss scaler found an overflow.
+
+        Hooks on the optimizer cannot tell: a fused one is then called and does nothing, and any
+        other is not called.
+        """
         if scaler.is_enabled() and any(scaler._found_inf_per_device(optimizer).values()):
             self._note_skipped()
 
     def _note_skipped(self) -> None:
-        """A skipped step counts as taken, as it does in a trainer's own count."""
+        """Emit a skipped step. It counts as taken, as it does in a trainer's own count."""
         self._taken += self._pending is not None
         self._pending = None
         self.emit({"event": "skipped", **place()})
@@ -137,7 +147,10 @@ class Steps:
 
     @safely
     def _note_deepspeed(self) -> None:
-        """ZeRO's inner optimizer sees only flat shards, and after clipping."""
+        """Emit DeepSpeed's step, with gradients read from its engine.
+
+        ZeRO's inner optimizer is of no use here: it sees only flat shards, and after clipping.
+        """
         applied: Samples = {}
         try:
             applied = self.gradients.held_by_deepspeed()
@@ -146,17 +159,22 @@ class Steps:
             self._note_step(applied, float(scale), exact=bool(applied))
 
     def note_step_by_hand(self) -> None:
-        """Weights that have changed show a step that no torch optimizer took."""
+        """Emit a step if most sampled weights have changed, though no torch optimizer stepped."""
         if self._pending is not None and self._engine is None:
-            used, now = self._used_weights, self.gradients.current_weights()
+            used = self._used_weights
+            now = self.gradients.current_weights()
             changed = [not torch.equal(used[name], now[name]) for name in used.keys() & now.keys()]
             if 2 * sum(changed) > len(changed):
                 self._note_step(self._pending, 1.0, exact=False)
 
     def _note_step(self, applied: Samples, scale: float, *, exact: bool, **facts: Any) -> None:
-        """Without `exact`, the gradients are as the last backward pass left them."""
+        """Emit a step, with its gradients both as found and without clipping or loss scale.
+
+        Without `exact`, `applied` is what the last backward pass left, not what the optimizer got.
+        """
         self._taken += self._pending is not None
-        self._pending, factors = None, self.gradients.unclipping if exact else {}
+        self._pending = None
+        factors = self.gradients.unclipping if exact else {}
         unclipped = {name: each * factors.get(name, 1) / scale for name, each in applied.items()}
         samples = {"applied": plain(unclipped), "left": plain(applied)}
         self.emit({"event": "step", **place(), **samples, "exact": exact, **facts})

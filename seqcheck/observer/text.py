@@ -9,10 +9,11 @@ from .forward import Forward
 
 _ROWS_AS_TEXT = 4
 _CONTEXT = 4
-"""A token's text can depend on those before it: a leading space, or part of a character."""
+"""The tokens decoded before each one, which may decide its leading space or start its character."""
 
 
 def text_of(forward: Forward) -> list[list[str]] | None:
+    """Return the text of each token in a pass's first rows, or None if there is no tokenizer."""
     rows = forward.tokens.tolist()
     tokenizer = tokenizer_for(forward.embedding.num_embeddings, int(forward.tokens.max()))
     if tokenizer is None:
@@ -22,7 +23,7 @@ def text_of(forward: Forward) -> list[list[str]] | None:
 
 
 def tokenizer_for(vocabulary: int, largest_id: int) -> Any:
-    """The one whose size is nearest to the model's, or None."""
+    """Return the process's tokenizer whose size is nearest to the model's vocabulary, or None."""
     objects = gc.get_objects()
     kinds = {
         kind
@@ -34,12 +35,13 @@ def tokenizer_for(vocabulary: int, largest_id: int) -> Any:
 
 
 def pieces(tokenizer: Any, row: list[int]) -> list[str]:
-    """What each token adds to the text. A character of several tokens goes to its last."""
+    """Return the text that each token adds. A character of several tokens goes to the last."""
 
     def decode(start: int, stop: int) -> str:
         return str(tokenizer.decode(row[start:stop], clean_up_tokenization_spaces=False))
 
-    found, settled = [], 0
+    found = []
+    settled = 0
     for stop in range(1, len(row) + 1):
         start = max(settled - _CONTEXT, 0)
         piece = decode(start, stop)[len(decode(start, settled)) :]

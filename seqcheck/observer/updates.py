@@ -14,9 +14,11 @@ from typing import Any
 import torch
 from torch.utils.weak import WeakIdKeyDictionary
 
-from .sharding import shape_of, whole
+from .distributed import shape_of, whole
 
-_PER_MODEL, _IN_ALL, _ELEMENTS = 24, 48, 96
+_PER_MODEL = 24
+_IN_ALL = 48
+_ELEMENTS = 96
 _WRAPPERS = re.compile(r"\b(module|_orig_mod|_checkpoint_wrapped_module|_fsdp_wrapped_module)\.")
 Samples = dict[str, Any]
 
@@ -27,12 +29,12 @@ class _Followed:
     parameter: Any
     attribute: str
     size: int = 0
-    """The elements that a backward pass gives. FSDP1 keeps fewer."""
+    """The number of elements in the whole gradient. Under FSDP1, the parameter keeps fewer."""
 
 
 def _sample(tensor: Any) -> Any:
     flat = (tensor.to_dense() if tensor.is_sparse else tensor).detach().reshape(-1)
-    # An odd stride does not stay in one column.
+    # An odd stride keeps the sample from falling in one column.
     return flat[:: len(flat) // _ELEMENTS | 1].to(torch.float32, copy=True)
 
 
@@ -41,10 +43,13 @@ def plain(samples: Samples) -> dict[str, list[float]]:
 
 
 class Gradients:
+    """Keeps samples of the values and gradients of a few dozen parameters."""
+
     def __init__(self) -> None:
         self._followed: dict[int, _Followed] = {}
         self._by_owner: dict[int, list[_Followed]] = {}
-        self._models, self._hooks = WeakIdKeyDictionary(), WeakIdKeyDictionary()
+        self._models = WeakIdKeyDictionary()
+        self._hooks = WeakIdKeyDictionary()
         self._given: Samples = {}
         self.weights: Samples = {}
         """The parameters' values, as the latest forward pass used them."""
@@ -52,6 +57,7 @@ class Gradients:
         """The factors that undo the clipping since the last backward pass."""
 
     def follow(self, model: Any) -> None:
+        """Hook some of a model's trainable parameters, spread evenly over its layers."""
         if model in self._models:
             return
         self._models[model] = True
@@ -61,7 +67,7 @@ class Gradients:
             for name, parameter in owner._parameters.items()
             if parameter is not None and parameter.requires_grad
         ]
-        # An odd stride takes both of LoRA's matrices.
+        # An odd stride takes both A and B matrices of LoRA, which alternate.
         for owner, each in found[:: len(found) // _PER_MODEL | 1]:
             if id(each.parameter) not in self._followed and len(self._followed) < _IN_ALL:
                 while any(each.name == other.name for other in self._followed.values()):
@@ -71,7 +77,10 @@ class Gradients:
                 self._hook(each, each.parameter)
 
     def note_use(self, module: Any) -> None:
-        """While its module runs, a sharded parameter is whole, and may be another tensor."""
+        """Sample and hook the followed parameters of a module that has just run.
+
+        Only while its module runs is a sharded parameter whole, and then it may be another tensor.
+        """
         for each in self._by_owner.get(id(module), ()):
             tensor = getattr(module, each.attribute, None)
             if tensor is not None and tensor.requires_grad and not hasattr(tensor, "full_tensor"):
@@ -88,8 +97,9 @@ class Gradients:
             self._hooks[tensor] = tensor.register_hook(torch.utils.hooks.unserializable_hook(add))
 
     def take(self) -> Samples:
-        """What backward passes have given since this was last asked."""
-        given, self._given = self._given, {}
+        """Return the gradients that backward passes have given since the last call."""
+        given = self._given
+        self._given = {}
         return given
 
     def remove(self) -> None:
@@ -97,7 +107,7 @@ class Gradients:
             handle.remove()
 
     def held(self, among: Any = None, *, gathering: bool = True) -> Samples:
-        """The accumulated gradients, of all followed parameters or of those `among` some."""
+        """Return the accumulated gradients of the followed parameters, or of those `among` some."""
         ids = self._followed if among is None else {id(parameter) for parameter in among}
         found = {}
         for key, each in self._followed.items():
@@ -116,6 +126,7 @@ class Gradients:
         return {name: _sample(each) for name, each in gradients.items() if each is not None}
 
     def note_clipping(self, before: Samples) -> None:
+        """Record the factors that undo a clipping, given the gradients from before it."""
         for name, after in self.held().items():
             factor = (before[name] / after).nan_to_num(1, 1, 1)
             self.unclipping[name] = self.unclipping.get(name, 1) * factor
@@ -130,7 +141,7 @@ class Gradients:
 
 
 def total_norm(parameters: list[Any]) -> float | None:
-    """A round norm betrays clipping that was written by hand."""
+    """Return the total gradient norm. A round value, such as 1.0, suggests manual clipping."""
     gradients = [p.grad for p in parameters if p.grad is not None]
     if not gradients or any(type(g) is not torch.Tensor or g.is_sparse for g in gradients):
         return None

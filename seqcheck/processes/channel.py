@@ -44,7 +44,7 @@ def connect(address: str) -> Connection:
 
 
 def accept(listener: socket.socket) -> Connection | None:
-    """The next peer, or None if the listener timed out or the peer did not know the secret."""
+    """Return the next peer, or None if the listener timed out or the peer lacked the secret."""
     try:
         accepted, _ = listener.accept()
     except TimeoutError:
@@ -66,7 +66,7 @@ def accept(listener: socket.socket) -> Connection | None:
 
 
 def own_address(connection: Connection) -> str:
-    """The address at which the controller's other peers can reach this one."""
+    """Return this end's address, at which the controller's other peers can reach it."""
     with socket.socket(fileno=os.dup(connection.fileno())) as view:
         return LOOPBACK if view.family == socket.AF_UNIX else str(view.getsockname()[0])
 

@@ -8,11 +8,44 @@ deadlock is known as soon as no rank can move, with no timeout.
 from collections import Counter, defaultdict, deque
 from collections.abc import Iterable
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from seqcheck.core.observation import Crash, short_path
-from seqcheck.processes.messages import CollectiveCall, TensorMeta, Wait
 
+TensorMeta = tuple[tuple[int, ...], str]
+"""A tensor's shape and dtype."""
 RULE = "collectives-match"
+
+
+class CollectiveCall(NamedTuple):
+    """The rank is about to issue a collective."""
+
+    number: int
+    group: str
+    members: tuple[int, ...]
+    operation: str
+    blocking: bool
+    line: tuple[str, int]
+    tensors: tuple[TensorMeta, ...] = ()
+    """The tensors whose shape and dtype must be the same on every member."""
+    sends: tuple[TensorMeta, ...] = ()
+    receives: tuple[TensorMeta, ...] = ()
+    root: int | None = None
+    """The source of a broadcast, the destination of a gather, or the peer of a send."""
+    reduction: str | None = None
+    tag: int = 0
+    by_order: bool = False
+    """The backend is NCCL, which ignores tags and pairs sends with receives in their order."""
+    strides: tuple[int, ...] | None = None
+    """Given for a tensor that is not contiguous."""
+    has_gaps: bool = False
+    """The tensor skips elements in memory, unlike a transposed one."""
+
+
+class Wait(NamedTuple):
+    """The rank now blocks until its call of that number is complete."""
+
+    number: int
 
 
 @dataclass
@@ -29,6 +62,8 @@ class _Collective:
 
 
 class CollectiveChecker:
+    """Replays the collectives of one case, as the ranks report them."""
+
     def __init__(self, world_size: int) -> None:
         self._queues: list[deque[CollectiveCall | Wait | None]] = [
             deque() for _ in range(world_size)
@@ -54,7 +89,7 @@ class CollectiveChecker:
                 ready += self._replay(rank, queue.popleft())
 
     def _replay(self, rank: int, event: CollectiveCall | Wait | None) -> Iterable[int]:
-        """Returns the ranks that this event may unblock."""
+        """Apply one event of a rank, and return the ranks that it may unblock."""
         if event is None:
             self._finished.add(rank)
             return ()
@@ -65,7 +100,8 @@ class CollectiveChecker:
         if event.operation == "recv_any":
             self._any_source_receivers.add(rank)
             return event.members
-        members, channel = event.members, (event.group, event.members, 0)
+        members = event.members
+        channel = (event.group, event.members, 0)
         if event.operation in ("send", "recv"):
             assert event.root is not None
             members = (rank, event.root) if event.operation == "send" else (event.root, rank)
@@ -83,12 +119,13 @@ class CollectiveChecker:
         return members if collective.complete else ()
 
     def _misorder(self, channel: object, pair: _Collective) -> str | None:
-        """Say so if an earlier receive asked for this send's tag, and was given another message.
+        """Return a disagreement if an earlier receive wanted this send's tag, and got another.
 
         Tags that differ are harmless by themselves, as when each rank gives its own number.
         """
         sender, receiver = pair.members
-        sent, received = pair.calls[sender].tag, pair.calls[receiver].tag
+        sent = pair.calls[sender].tag
+        received = pair.calls[receiver].tag
         if sent == received:
             return None
         self._unmet_tags[channel].add(received)
@@ -107,7 +144,7 @@ class CollectiveChecker:
         )
 
     def running(self) -> list[int]:
-        """The ranks that have neither finished nor are waiting for another."""
+        """Return the ranks that have not finished, and are not waiting for another."""
         stuck = {rank for rank, collective in self._waiting.items() if self._blocks(collective)}
         return [r for r in range(len(self._queues)) if r not in stuck and r not in self._finished]
 
@@ -116,7 +153,7 @@ class CollectiveChecker:
         return not any(map(self._blocks, self._collectives.values()))
 
     def mismatch(self) -> Crash | None:
-        """The first collective whose members disagree on its arguments."""
+        """Return a crash for the first collective whose members disagree on its arguments."""
         mismatched = [
             collective for collective in self._collectives.values() if collective.disagreement
         ]
@@ -131,7 +168,7 @@ class CollectiveChecker:
         )
 
     def deadlock(self) -> Crash | None:
-        """A call that some member will never make. Meaningful once no rank is running."""
+        """Return a crash for a call that some member never makes. Ask once no rank is running."""
         unmet = [
             collective for collective in self._collectives.values() if self._blocks(collective)
         ]
@@ -158,7 +195,7 @@ class CollectiveChecker:
 
 
 def _disagreement(collective: _Collective, rank: int, call: CollectiveCall) -> str | None:
-    """How a call disagrees with the other members' calls, as `cause: message`."""
+    """Return how a call disagrees with the other members' calls, as `cause: message`."""
     if call.has_gaps:
         return (
             f"not contiguous: Rank {rank} passed a tensor that is not contiguous to "
@@ -173,7 +210,8 @@ def _disagreement(collective: _Collective, rank: int, call: CollectiveCall) -> s
             return f"source: {pair} name different root ranks in a {call.operation}."
         if call.reduction != theirs.reduction:
             return f"reduction: {pair} reduce in different ways."
-        mine, its = collective.members.index(rank), collective.members.index(other)
+        mine = collective.members.index(rank)
+        its = collective.members.index(other)
         compared = [(call.tensors, theirs.tensors)]
         if call.sends and theirs.receives:
             compared.append((_for_member(call.sends, its), _for_member(theirs.receives, mine)))
@@ -200,7 +238,7 @@ def _format_ranks(ranks: Iterable[int]) -> str:
 
 
 def _format_calls(calls: dict[int, CollectiveCall]) -> tuple[str, ...]:
-    """One line for each distinct call, with the ranks that made it."""
+    """Return one line for each distinct call, with the ranks that made it."""
     ranks_by_text: dict[str, list[int]] = {}
     for rank, call in sorted(calls.items()):
         labelled = {"": call.tensors, "sends ": call.sends, "receives ": call.receives}

@@ -12,7 +12,7 @@ from typing import Any
 
 import torch.distributed as dist
 
-from seqcheck.processes.messages import CollectiveCall, TensorMeta, Wait
+from seqcheck.processes.collective_checker import CollectiveCall, TensorMeta, Wait
 from seqcheck.stand_ins import device, rehearsal
 
 _WRAPPERS = (
@@ -51,7 +51,7 @@ def _flat(output: Any, input: Any, *_: Any) -> _CallFields:
 
 
 def _exchange(outputs: Any, inputs: Any, *_: Any) -> _CallFields:
-    """What goes to each member and comes from each. A single tensor applies to every member."""
+    """Describe what goes to each member and comes from each. A single tensor applies to all."""
     return {
         "sends": tuple(map(_meta, _flatten(inputs))),
         "receives": tuple(map(_meta, _flatten(outputs))),
@@ -95,8 +95,11 @@ _DESCRIBE: dict[str, tuple[str, Callable[..., _CallFields]]] = {
 
 
 class CollectiveHooks:
+    """Wraps the methods of `ProcessGroup` for good, and gives each call and wait to `report`."""
+
     def __init__(self, report: Callable[[CollectiveCall | Wait], None]) -> None:
-        self.report, self.count = report, 0
+        self.report = report
+        self.count = 0
         self.on_gpu = False
         """Some collective has been given a tensor on a GPU."""
         self._device = device.current()
@@ -118,7 +121,8 @@ class CollectiveHooks:
     def reset(self) -> int:
         """Start a new case, and return the number of collectives in the last."""
         self._pending.clear()
-        count, self.count = self.count, 0
+        count = self.count
+        self.count = 0
         return count
 
     def _goes_over_nccl(self, group: Any, tensors: Any) -> bool:
@@ -151,7 +155,8 @@ class CollectiveHooks:
                 fields["by_order"] = self._goes_over_nccl(group, arguments[0])
                 if fields["by_order"] and self._device == device.REHEARSAL:
                     # gloo does the work, and with a single tag it too goes by order.
-                    args, kwargs = (*arguments[:2], 0), {}
+                    args = (*arguments[:2], 0)
+                    kwargs = {}
             elif hasattr(options, "rootRank"):
                 fields["root"] = members[options.rootRank]
             if hasattr(options, "reduceOp"):

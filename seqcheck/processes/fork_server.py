@@ -39,9 +39,13 @@ _GC_THRESHOLD = 50_000
 
 
 class ForkServer:
+    """Each public method is a command that the controller may send."""
+
     def __init__(self, folder: Path, controller: str, code: Any = None) -> None:
         """`code` is a user's target that came with a fork of the controller."""
-        self.folder, self.controller, self.code = folder, controller, code
+        self.folder = folder
+        self.controller = controller
+        self.code = code
         self.connection = channel.connect(controller)
         self.driver: Callable[[Probe | None], Driver] | None = None
         self.probes = False
@@ -72,7 +76,8 @@ class ForkServer:
             os.environ.update(variables)
             activate()
             # Trainers look the same few packages up some 30 times a case, and parse their READMEs.
-            metadata.version, metadata.metadata = cache(metadata.version), cache(metadata.metadata)
+            metadata.version = cache(metadata.version)
+            metadata.metadata = cache(metadata.metadata)
             ForkServer(self.folder, self.controller, self.code).serve()
 
         self.reap()
@@ -81,7 +86,7 @@ class ForkServer:
         self.children[0] = self._fork_child(serve)
 
     def import_target(self, address: str) -> bool:
-        """Returns whether ranks can still be forked from this process."""
+        """Import a user's target, and return whether ranks can still be forked from here."""
         if self.code is not None:
             return True
         del sys.argv[1:]  # A training script may parse them as it is imported.
@@ -91,14 +96,18 @@ class ForkServer:
         return not (lifetime.other_threads() or (cuda and cuda.is_initialized()))
 
     def layouts(self, address: str, kind: str | None, preload: bool) -> Any:
+        """Return a user's target's default layouts. Without `preload`, a child imports it."""
         if not preload:
             return self._in_child(self.layouts, address, kind, True)
         self.import_target(address)
         return loading.default_layouts(loading.as_target(self.code, kind))
 
     def load(self, job: Job, distributed: bool, preload: bool) -> Any:
-        """The target's spec, or None if it is left to the ranks: a collator must be called for it,
-        and without `preload` this process imports nothing."""
+        """Prepare to fork ranks for a job, and return the target's spec.
+
+        Return None if the ranks must build the driver. That is so for a collator, which has to be
+        called to learn its spec, and without `preload`, when this process imports nothing.
+        """
         self.driver = partial(self._driver, job)
         spec = self._preload(job, distributed) if preload else None
         self.probes = spec is None
@@ -107,7 +116,7 @@ class ForkServer:
         return spec
 
     def forks_have_gpu(self) -> Any:
-        """An import may initialise CUDA without torch, so this is tried and not looked up."""
+        """Return whether a fork can use CUDA, by trying. An import may have initialised it."""
         return self._in_child(device.can_initialise)
 
     def _preload(self, job: Job, distributed: bool) -> Any:
@@ -149,6 +158,7 @@ class ForkServer:
         return catalogue.user_driver(self.code, job, probe)
 
     def fork(self, ranks: list[int], size: int, distributed: bool, logs: Path | None) -> Any:
+        """Fork these ranks, and return their process ids."""
         assert self.driver is not None
         self.setups = {
             r: RankSetup(r, size, distributed, self.probes, self.folder, logs) for r in ranks
@@ -168,12 +178,12 @@ class ForkServer:
         return self.children
 
     def ended(self) -> dict[int, int]:
-        """The exit codes of the children that have ended."""
+        """Return the exit codes of the children that have ended."""
         self._wait(os.WNOHANG)
         return self.exit_codes
 
     def seconds(self) -> dict[int, float]:
-        """The time that each rank has spent in the target, in the case that it is running."""
+        """Return the time that each rank has spent in the target, in its current case."""
         return {rank: setup.stopwatch.seconds() for rank, setup in self.setups.items()}
 
     def reap(self) -> dict[int, int]:
@@ -188,7 +198,9 @@ class ForkServer:
         for rank in self.setups.keys() & self.children:  # A child may also be a server.
             with suppress(OSError):  # The verdict does not rest on a log.
                 self.setups[rank].keep_log()
-        codes, self.children, self.exit_codes = self.exit_codes, {}, {}
+        codes = self.exit_codes
+        self.children = {}
+        self.exit_codes = {}
         return codes
 
     def _wait(self, flags: int) -> None:
@@ -198,7 +210,7 @@ class ForkServer:
                 self.exit_codes[rank] = os.waitstatus_to_exitcode(status)
 
     def stacks(self, running: list[int]) -> dict[int, str]:
-        """The stack of each running rank, and of any rank that died of a fatal signal."""
+        """Return the stack of each running rank, and of any rank that died of a fatal signal."""
         asked = (self.children.keys() - self.exit_codes) & {*running}
         for rank in asked:
             os.kill(self.children[rank], signal.SIGUSR1)
@@ -212,7 +224,7 @@ class ForkServer:
         }
 
     def output(self) -> dict[int, list[str]]:
-        """The last lines that each rank printed in its latest case."""
+        """Return the last lines that each rank printed in its latest case."""
         lines = {rank: last_lines(setup.log, 3)[::-1] for rank, setup in self.setups.items()}
         return {
             rank: [*takewhile(lambda line: not line.startswith(CASE_HEADING), last)][::-1]

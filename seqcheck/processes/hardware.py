@@ -32,7 +32,8 @@ class Hardware:
             return cls(device, tuple(pretended.split(",")), cluster)
         import torch
 
-        count, visible = torch.cuda.device_count(), os.environ.get("CUDA_VISIBLE_DEVICES")
+        count = torch.cuda.device_count()
+        visible = os.environ.get("CUDA_VISIBLE_DEVICES")
         names = visible.split(",") if visible else [str(index) for index in range(count)]
         return cls(device, tuple(names[:count]), cluster)
 
@@ -44,13 +45,13 @@ class Hardware:
             )
 
     def nodes_for(self, world_size: int, launcher: str | None) -> int:
-        """A launcher's ranks use all the nodes, if the world size is divisible by their number."""
+        """Return how many nodes the ranks use: all under a launcher if they divide evenly, or 1."""
         if not self.cluster or launcher in (None, "fork") or world_size % self.cluster.nodes:
             return 1
         return self.cluster.nodes
 
     def gpu_shortage(self, world_size: int, launcher: str | None) -> str | None:
-        """A message if there are too few GPUs for these ranks. NCCL needs a GPU for each rank."""
+        """Return a message if there are too few GPUs. NCCL needs one for each rank."""
         needed = world_size // self.nodes_for(world_size, launcher)
         if self.device == "cpu" or needed <= len(self.gpus):
             return None

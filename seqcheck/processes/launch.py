@@ -16,16 +16,40 @@ from seqcheck.processes.hardware import Hardware
 from seqcheck.processes.launchers import LaunchPlan, NodeLauncher
 from seqcheck.processes.lifetime import how_it_ended, other_threads
 from seqcheck.processes.nodes import Nodes
-from seqcheck.processes.waiting import Waiting
 from seqcheck.targets.driver import Job
 
+LEAST_IMPORT_SECONDS = 60.0
+FIRST_NOTICE_SECONDS = 5
 START_DEADLINE = 600.0
 """Seconds for a launch and its imports. Many ranks importing on few cores need minutes."""
 LOG_LIMIT = 64 << 20
 """Bytes that a target may print in one case, or as it is imported."""
 
 
+def import_limit(deadline: float) -> float:
+    """Return the seconds that imports may take. A short deadline must leave time for torch."""
+    return max(LEAST_IMPORT_SECONDS, 5 * deadline)
+
+
+class Waiting:
+    def __init__(self, what: str, announce: Callable[[str], None]) -> None:
+        self._what = what
+        self._announce = announce
+        self._began = time.monotonic()
+        self._notice = FIRST_NOTICE_SECONDS
+
+    def seconds(self) -> float:
+        """Return the time waited so far, and announce it whenever it has doubled."""
+        waited = time.monotonic() - self._began
+        if waited > self._notice:
+            self._announce(f"still waiting for {self._what}, {self._notice} s")
+            self._notice *= 2
+        return waited
+
+
 class Launch:
+    """One launch: parent servers, each with a child server for the current library."""
+
     def __init__(
         self,
         plan: LaunchPlan,
@@ -34,8 +58,10 @@ class Launch:
         nodes: Nodes | None,
         code: Any = None,
     ) -> None:
-        """`nodes` is given if the launch spans several nodes. A forked one takes `code` along."""
-        self.plan, self.hardware, self._nodes = plan, hardware, nodes
+        """`nodes` is given if the launch spans several. A forked launch inherits `code`."""
+        self.plan = plan
+        self.hardware = hardware
+        self._nodes = nodes
         self._launcher = NodeLauncher()
         self._listener = nodes.listener if nodes else socket.socket(socket.AF_UNIX)
         self._parent_servers: list[Connection] = []
@@ -43,9 +69,9 @@ class Launch:
         self._library: object = None
         self._overlay: Environment | None = None
         self.preloads = True
-        """Whether its servers import the target. Otherwise each rank does, whenever it starts."""
+        """Whether the servers import the target. Otherwise each rank does, whenever it starts."""
         self.lost_threads = other_threads() if code is not None else []
-        """The threads that `code` had beside it, and does not have in the fork."""
+        """The controller's other threads, which `code` lacks in the fork."""
         try:
             if not nodes:
                 self._listener.bind(str(self._launcher.folder / "socket"))
@@ -66,18 +92,20 @@ class Launch:
             raise
 
     def use_library(self, library: object, overlay: Environment | None = None) -> None:
-        """A fork server keeps what it has imported and patched, so each library gets new ones.
+        """Start new child servers, unless the running ones are for this library and overlay.
 
-        `overlay` takes the place of the environment that was launched, which must then be plain.
+        A server keeps what it has imported and patched, so libraries cannot share one. `overlay`
+        replaces the environment that was launched, which must then have no pins.
         """
         if not self._servers or (library, overlay) != (self._library, self._overlay):
             self._overlay = overlay
             self._renew_servers()
             user_files.forget(self._launcher.folder)
-            self._library, self.preloads = library, True
+            self._library = library
+            self.preloads = True
 
     def load(self, job: Job, distributed: bool) -> Any:
-        """The target's spec, or None if it is left to the ranks."""
+        """Have the servers load the job. Return its spec, or None if the ranks must build it."""
         spec = self.ask(("load", job, distributed, self.preloads))[0]
         if self.plan.device == "cpu" or not self.preloads or all(self.ask(("forks_have_gpu",))):
             return spec
@@ -100,28 +128,29 @@ class Launch:
         self._servers = self._accept_servers()
 
     def user_files(self) -> dict[str, str]:
-        """The digest of each file of the user's that has run since the library was chosen."""
+        """Return the digest of each file of the user's that has run since `use_library`."""
         return user_files.listed(self._launcher.folder)
 
-    def import_target(self, address: str, limit: float, announce: Callable[[str], None]) -> None:
+    def import_target(self, address: str, deadline: float, announce: Callable[[str], None]) -> None:
         """Have each server import a user's target, which may exit, crash or hang as it does."""
         if not self.preloads:
             return
         for server in self._servers:
             server.send(("import_target", address))
         waiting = Waiting(f"the import of {address}", announce)
+        limit = import_limit(deadline)
         for server, parent in zip(self._servers, self._parent_servers, strict=True):
             if problem := self._wait_for_import(server, parent, lambda: waiting.seconds() > limit):
-                output = self._launcher.output()
                 heading = f"{address.rpartition(':')[0]} does not import. {problem}"
-                lines = [f"{heading} Its last output:", *output] if output else [heading]
-                raise CannotCheck("\n".join(lines))
+                raise CannotCheck(self._with_output(heading))
         if not self.preloads:
             self._renew_servers()
 
     def _wait_for_import(
         self, server: Connection, parent: Connection, too_late: Callable[[], bool]
     ) -> str | None:
+        """Wait for one server's import, and return what went wrong, if anything."""
+
         def ask_parent(command: str) -> Any:
             parent.send((command,))
             return self.receive(parent, time.monotonic() + START_DEADLINE)
@@ -141,7 +170,7 @@ class Launch:
         return f"Its process {how_it_ended(ask_parent('reap')[0])}."
 
     def _accept_servers(self) -> list[Connection]:
-        """One connection for each server, in the order of the ranks that they send first."""
+        """Return a connection for each server, in the order of the ranks that they send first."""
         deadline = time.monotonic() + START_DEADLINE
         count = (self.plan.ranks or 1) * self.plan.nodes
         connections = [self.accept(deadline) for _ in range(count)]
@@ -191,9 +220,12 @@ class Launch:
 
     def _failure(self, what: str) -> SetupFailed:
         launcher = "accelerate launch" if self.plan.accelerate_config else "torchrun"
-        who, output = launcher if self.plan.ranks else "The worker process", self._launcher.output()
-        heading = f"{who} {what}. Its last output:" if output else f"{who} {what}."
-        return SetupFailed("\n".join([heading, *output]))
+        who = launcher if self.plan.ranks else "The worker process"
+        return SetupFailed(self._with_output(f"{who} {what}."))
+
+    def _with_output(self, heading: str) -> str:
+        output = self._launcher.output()
+        return "\n".join([f"{heading} Its last output:", *output]) if output else heading
 
     def close(self) -> None:
         self._launcher.close()

@@ -1,5 +1,7 @@
 """Starts one node's fork servers: by a fork, directly, under torchrun or `accelerate launch`."""
 
+import faulthandler
+import gc
 import os
 import re
 import shutil
@@ -7,20 +9,26 @@ import signal
 import subprocess
 import sys
 import tempfile
-from collections.abc import Callable, Sequence
+import time
+import warnings
+from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import Executor
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
+from multiprocessing.pool import Pool
 from pathlib import Path
+from threading import Thread
 
 from seqcheck.core import secrets
 from seqcheck.core.errors import SetupFailed
 from seqcheck.environments.building import Environment
-from seqcheck.processes import channel
-from seqcheck.processes.forked import ForkedProcess
+from seqcheck.processes import channel, lifetime
 from seqcheck.processes.lifetime import die_with_parent, kill_tree, require_fork
 from seqcheck.stand_ins import device
+from seqcheck.targets.user.constants import reachable
 
+_EXIT_SECONDS = 10
 _INHERITED_JOB = re.compile(
     r"(LOCAL_)?(RANK|WORLD_SIZE)$|MASTER_(ADDR|PORT)$"
     r"|(TORCHELASTIC|PET|ACCELERATE|PARALLELISM_CONFIG|FSDP|SLURM|OMPI|PMI)_"
@@ -45,8 +53,71 @@ _NO_TF32 = {
     "TORCH_ALLOW_TF32_CUBLAS_OVERRIDE": "0",
     "TRITON_F32_DEFAULT": "ieee",
 }
-"""TF32's rounding is as large as the tolerance in fp32. The first holds whatever a target sets."""
+"""These turn TF32 off: its rounding is as large as the tolerance in fp32. The first of them holds
+whatever a target sets."""
 _LOOPBACK_INTERFACE = "lo0" if sys.platform == "darwin" else "lo"
+
+
+def holds_threads(code: object) -> bool:
+    """True if `code` refers to a thread or a pool, which a fork would wait for without end."""
+    values = reachable(code) if lifetime.other_threads() else []
+    return any(isinstance(value, Thread | Executor | Pool) for value in values)
+
+
+class ForkedProcess:
+    """A fork of the controller. It starts in milliseconds, and has objects that have no address."""
+
+    def __init__(self, run: Callable[[], object], log: Path, variables: Mapping[str, str]) -> None:
+        def start() -> None:
+            _detach(log)
+            os.environ.update(variables)
+            run()
+
+        self.pid = lifetime.fork(start)
+        self._code: int | None = None
+
+    def poll(self) -> int | None:
+        """Return the exit code, or None if the process is still running."""
+        if self._code is None:
+            try:
+                pid, status = os.waitpid(self.pid, os.WNOHANG)
+            except ChildProcessError:  # The user's program ignores SIGCHLD, so the code is lost.
+                pid = self.pid
+                status = 0
+            self._code = os.waitstatus_to_exitcode(status) if pid else None
+        return self._code
+
+    def end(self) -> None:
+        """Ask the process to kill its descendants and exit, and wait until it has."""
+        deadline = time.monotonic() + _EXIT_SECONDS
+        if self.poll() is None:
+            with suppress(ProcessLookupError):
+                os.kill(self.pid, signal.SIGTERM)
+        while self.poll() is None:
+            if time.monotonic() > deadline:
+                lifetime.kill_tree(self.pid)
+            time.sleep(0.002)
+
+
+def _detach(log: Path) -> None:
+    """Let go of the controller's terminal, and of settings that would change what a target does."""
+    # Collecting the controller's garbage here would run its finalizers, and remove its files.
+    gc.freeze()
+    os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
+    output = os.open(log, os.O_WRONLY | os.O_CREAT | os.O_APPEND)
+    os.dup2(output, 1)
+    os.dup2(output, 2)
+    sys.stdin = open(0, closefd=False)  # noqa: SIM115
+    sys.stdout, sys.stderr = (
+        open(number, "w", 1, "utf-8", "backslashreplace", closefd=False)  # noqa: SIM115
+        for number in (1, 2)
+    )
+    faulthandler.disable()  # Under pytest, it writes to a copy of the terminal's descriptor.
+    signal.set_wakeup_fd(-1)
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+    warnings.simplefilter("ignore")
+    if torch := sys.modules.get("torch"):
+        torch.set_num_threads(1)
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -68,7 +68,7 @@ def interrupt_on_signals() -> None:
 
 
 def other_threads() -> list[str]:
-    """The names of the threads that a fork would not copy, and that code might wait for."""
+    """Return the names of the threads that a fork would not copy, and that code might wait for."""
     others = (t for t in threading.enumerate() if t is not threading.current_thread())
     return [thread.name for thread in others if type(thread).__module__ != "tqdm._monitor"]
 

@@ -19,7 +19,9 @@ class Local:
     device = "cpu"
 
     def __init__(self, driver: Driver, deadline: float) -> None:
-        self.driver, self.spec, self.deadline = driver, driver.spec, deadline
+        self.driver = driver
+        self.spec = driver.spec
+        self.deadline = deadline
 
     def run(self, case: Case) -> list[Observation]:
         with quiet_with_deadline(self.deadline):
@@ -53,7 +55,8 @@ def _interrupted_after(deadline: float) -> Iterator[None]:
                 f"still running after {deadline:g} s. If it is merely slow, raise --deadline"
             )
 
-    began, handler = time.monotonic(), signal.signal(signal.SIGALRM, interrupt)
+    began = time.monotonic()
+    handler = signal.signal(signal.SIGALRM, interrupt)
     left, _ = signal.setitimer(signal.ITIMER_REAL, deadline, 0.1)
     try:
         with stopwatch.timing():

@@ -76,7 +76,7 @@ class Nodes:
         return addresses
 
     def launcher_failure(self) -> str | None:
-        """How the launcher of another node ended, if one has."""
+        """Return how the launcher of another node ended, if one has."""
         return next(filter(None, self._ask("launcher_failure")), None)
 
     def stop(self) -> None:
@@ -129,7 +129,8 @@ class _Node:
     """The commands that the controller sends to another node."""
 
     def __init__(self, address: str, announce: Callable[[str], None]) -> None:
-        self.address, self.announce = address, announce
+        self.address = address
+        self.announce = announce
         self.launcher: NodeLauncher | None = None
 
     def start(

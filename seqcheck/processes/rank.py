@@ -13,7 +13,7 @@ from dataclasses import dataclass, field
 from datetime import timedelta
 from multiprocessing.connection import Connection
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from seqcheck.core import secrets
 from seqcheck.core.case import Case
@@ -21,7 +21,6 @@ from seqcheck.core.errors import CannotCheck, SetupFailed
 from seqcheck.core.observation import Crash, Observation
 from seqcheck.processes import channel
 from seqcheck.processes.lifetime import flush_output
-from seqcheck.processes.messages import Probing
 from seqcheck.stand_ins import device
 from seqcheck.targets.driver import Driver, seed_globally
 from seqcheck.targets.stopwatch import Stopwatch, counted
@@ -36,16 +35,22 @@ CASE_HEADING = "== "
 _FEW_RANKS = 8
 
 
+class Probing(NamedTuple):
+    """A message that the driver is about to call a collator, to learn its conventions."""
+
+    case: Case
+
+
 @dataclass(frozen=True)
 class RankSetup:
     rank: int
     world_size: int
     distributed: bool
     probes: bool
-    """Building its driver imports or calls the target, so the controller must watch that too."""
+    """Building the driver imports or calls the target, so the controller must watch that too."""
     scratch: Path
     logs: Path | None
-    """Where its log is kept, once the secrets in it are masked."""
+    """The folder in which the rank's log is kept, once the secrets in it are masked."""
     stopwatch: Stopwatch = field(default_factory=Stopwatch)
 
     @property
@@ -67,7 +72,9 @@ class RankSetup:
 
 def run_rank(load: Callable[[Probe | None], Driver], setup: RankSetup, controller: str) -> None:
     log = _redirect_output(setup)
-    connection, rank, pid = channel.connect(controller), setup.rank, os.getpid()
+    connection = channel.connect(controller)
+    rank = setup.rank
+    pid = os.getpid()
     # torchrun has set this, and on several nodes it differs from the rank.
     local_rank = int(os.environ.setdefault("LOCAL_RANK", str(rank))) if setup.distributed else None
     device.take_gpu(local_rank)
@@ -108,7 +115,8 @@ def run_rank(load: Callable[[Probe | None], Driver], setup: RankSetup, controlle
                 if driver is None:
                     fatal: dict[str, Crash] = request
                     driver = load(probe)
-                    answer, hooks = driver.spec, join()
+                    answer = driver.spec
+                    hooks = join()
                     _seed(rank)
                 else:
                     case, played_rank = request
@@ -152,7 +160,7 @@ def _log_case(log: int, setup: RankSetup, case: Case) -> None:
 
 
 def _seed(rank: int) -> None:
-    """Real ranks start with different random states. Forks share one, which would hide faults."""
+    """Seed each rank differently, as real ranks are. The state that forks share hides faults."""
     seed_globally(rank)
     if torch := sys.modules.get("torch"):
         torch.set_num_threads(1)
@@ -162,7 +170,9 @@ def _meet_peers(
     connection: Connection, setup: RankSetup, send: Callable[[Any], None], *, is_local: bool
 ) -> Callable[[], "CollectiveHooks | None"]:
     """Learn where the ranks meet. Returns a call that joins them, once the target is loaded."""
-    rank, world_size, listener = setup.rank, setup.world_size, None
+    rank = setup.rank
+    world_size = setup.world_size
+    listener = None
     file = setup.scratch / "store"
     if setup.distributed and rank == 0:
         file.unlink(missing_ok=True)

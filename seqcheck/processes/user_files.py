@@ -14,7 +14,8 @@ _LIST = "user-files.jsonl"
 
 def start_listing(scratch: Path) -> None:
     """A file is listed before it runs, so even if it does not compile, or never returns."""
-    listing, seen = str(scratch / _LIST), set()
+    listing = str(scratch / _LIST)
+    seen = set()
 
     def audit(event: str, arguments: tuple[Any, ...]) -> None:
         if event not in {"exec", "compile", "import"}:

@@ -17,10 +17,9 @@ from seqcheck.core.errors import CannotCheck, SetupFailed
 from seqcheck.core.observation import Crash, Observation, short_path
 from seqcheck.core.spec import TargetSpec
 from seqcheck.processes.collective_checker import CollectiveChecker
-from seqcheck.processes.launch import LOG_LIMIT, START_DEADLINE, Launch
+from seqcheck.processes.launch import LOG_LIMIT, START_DEADLINE, Launch, Waiting, import_limit
 from seqcheck.processes.lifetime import how_it_ended
-from seqcheck.processes.messages import Probing
-from seqcheck.processes.waiting import Waiting, import_limit
+from seqcheck.processes.rank import Probing
 from seqcheck.stand_ins.cpu_patches import PRETENDED_GPUS
 from seqcheck.stand_ins.device import BACKENDS, REHEARSAL
 from seqcheck.targets.driver import Job
@@ -45,14 +44,18 @@ class World:
         logs: Path | None,
         announce: Callable[[str], None],
     ) -> None:
-        self.launch, self.deadline, self.logs = launch, deadline, logs and logs.absolute()
-        self._name, self._announce, self._in_turn = job.target, announce, launch.plan.forked
+        self.launch = launch
+        self.deadline = deadline
+        self.logs = logs and logs.absolute()
+        self._name = job.target
+        self._announce = announce
+        self._in_turn = launch.plan.forked
         self.size = 1 if self._in_turn else job.layout.world_size
         self.pids: dict[int, int] = {}
         self._ranks: list[Connection] = []
         self._selector = selectors.PollSelector()
         self._fatal_probes: dict[str, Crash] = {}
-        """The driver's own calls that the process did not survive, by the key of their case."""
+        """The crashes of the driver's probes that killed the process, by the key of their case."""
         self._probe: Case | None = None
         self._seen_on_gpu: set[bool] = set()
         self.distributed = bool(launcher) or self.size > 1
@@ -70,7 +73,7 @@ class World:
 
     @property
     def device(self) -> str:
-        """A target that was given GPUs, and had all its tensors on the CPU, ran on the CPU."""
+        """The device that the target ran on: the CPU, if it kept all its tensors there."""
         given = self.distributed or self.spec.uses_device
         return self.launch.plan.device if given and self._seen_on_gpu != {False} else "cpu"
 
@@ -88,13 +91,14 @@ class World:
             self.stop()
             if self._probe is None:
                 raise SetupFailed(f"{self._name} could not be set up. {crash.message}")
-            # Start again, and let the driver take that call for one that raised.
+            # Start again. The driver will treat that probe as one that raised.
             self._fatal_probes[self._probe.key] = crash
             self._fork()
         return None
 
     def _fork(self) -> None:
-        launch, all_ranks = self.launch, list(range(self.size))
+        launch = self.launch
+        all_ranks = list(range(self.size))
         ranks_by_server = [[rank] for rank in all_ranks] if launch.plan.ranks else [all_ranks]
         self.pids = launch.by_rank(
             *(("fork", ranks, self.size, self.distributed, self.logs) for ranks in ranks_by_server)
@@ -116,7 +120,8 @@ class World:
         for connection in self._ranks:
             self._selector.unregister(connection)
             connection.close()
-        self._ranks, self.pids = [], {}
+        self._ranks = []
+        self.pids = {}
         return codes
 
     def run(self, case: Case) -> list[Observation]:
@@ -158,10 +163,14 @@ class World:
         return [replace(first, crash=fault)]
 
     def _collect(self, checker: CollectiveChecker, seen: dict[int, Any]) -> Crash | None:
-        """Fill `seen` until every rank has finished or is blocked. Returns a crash if a rank dies,
-        hangs or prints too much."""
+        """Fill `seen` until every rank has finished or is blocked.
+
+        Return a crash if a rank dies, hangs or prints too much.
+        """
         new_wait = partial(Waiting, f"a case of {self._name}", self._announce)
-        waiting, next_check, end_of_grace = new_wait(), time.monotonic() + 0.1, math.inf
+        waiting = new_wait()
+        next_check = time.monotonic() + 0.1
+        end_of_grace = math.inf
         while len(seen) < self.size:
             for key, _ in self._selector.select(0.1):
                 rank = key.data
@@ -174,7 +183,8 @@ class World:
                         self.stop()
                         raise message
                     case Probing(probe):
-                        self._probe, waiting = probe, new_wait()
+                        self._probe = probe
+                        waiting = new_wait()
                     case Observation() | TargetSpec():
                         seen[rank] = message
                         checker.record(rank, None)
@@ -198,7 +208,11 @@ class World:
         return None
 
     def _overdue(self, waited: float, seen: dict[int, Any]) -> bool:
-        """The least time of any rank counts, since the others may have waited for its imports."""
+        """True if the case is past its deadline.
+
+        The rank that has spent the least time in the target counts, since the others may have
+        waited for its imports.
+        """
         if waited <= self.deadline:
             return False
         spent = [s for rank, s in self.launch.by_rank(("seconds",)).items() if rank not in seen]
@@ -208,7 +222,7 @@ class World:
         return f"Rank {rank}" if self.distributed else "The target's process"
 
     def _death(self, rank: int, seen: dict[int, Observation]) -> Crash:
-        # Its peers may have crashed only because they lost their connections to it.
+        # The dead rank's peers may have crashed only because they lost their connections to it.
         for other in [r for r, observation in seen.items() if observation.crash]:
             del seen[other]
         how = how_it_ended(self.stop().get(rank, 0))
@@ -231,13 +245,15 @@ class World:
         return Crash(cause="hung", message=message, frames=stacks[rank])
 
     def _flood(self) -> Crash | None:
-        # A collator may well print its rows, and some batches are large.
+        """Trim the logs, and return a crash if a rank has printed too much."""
         floods = self.launch.by_rank(("trim_logs", LOG_LIMIT, not self._in_turn))
-        for rank, last in () if self._in_turn else floods.items():
-            self.stop()
-            message = f"{self._who(rank)} printed more than {LOG_LIMIT >> 20} MB. Its last line:"
-            return Crash(cause="flood", message=message, frames=tuple(last))
-        return None
+        # A collator may well print its rows, and some batches are large.
+        if self._in_turn or not floods:
+            return None
+        rank = min(floods)
+        self.stop()
+        message = f"{self._who(rank)} printed more than {LOG_LIMIT >> 20} MB. Its last line:"
+        return Crash(cause="flood", message=message, frames=tuple(floods[rank]))
 
     def _stacks(self, running: list[int]) -> dict[int, tuple[str, ...]]:
         return {r: _frames(text) for r, text in self.launch.by_rank(("stacks", running)).items()}

@@ -23,7 +23,7 @@ def positive(**sizes: int | None) -> None:
 
 
 def as_arrays(batch: Mapping[str, Any]) -> Batch:
-    """Lists and CPU tensors as arrays. Python scalars stay, and what is None goes."""
+    """Return the batch with lists and CPU tensors as arrays, and without the values of None."""
     return {
         key: value if isinstance(value, int | float | str) else np.asarray(value)
         for key, value in batch.items()
@@ -41,5 +41,5 @@ def returned(batch: Batch, return_tensors: str) -> Batch:
 
 
 def like(batch: Batch, given: Mapping[str, Any]) -> Batch:
-    """As tensors if tensors were given."""
+    """Return `batch` as tensors if `given` holds any tensor, and otherwise as it is."""
     return returned(batch, "pt" if any(hasattr(v, "detach") for v in given.values()) else "np")

@@ -42,7 +42,8 @@ def collate_sft(
     """
     positive(pad_documents_to_multiple_of=pad_documents_to_multiple_of)
     one_of("padding_side", padding_side, "right", "left")
-    ids, names = Column(rows, "input_ids"), column_names(rows)
+    ids = Column(rows, "input_ids")
+    names = column_names(rows)
     packed = "seq_lengths" in names
     if packed:
         owners, starts, counts = _packed_documents(Column(rows, "seq_lengths"), ids, max_length)
@@ -54,7 +55,8 @@ def collate_sft(
 
     if padding_free:
         ends = offsets_of(_round_up(counts, pad_documents_to_multiple_of))
-        shape, at = (1, _width(ends[-1:], pad_to_multiple_of)), ends[:-1]
+        shape = (1, _width(ends[-1:], pad_to_multiple_of))
+        at = ends[:-1]
     else:
         filled = ids.lengths if packed else counts
         shape, at = _rectangle(filled, pad_to_multiple_of, padding_side)
@@ -105,15 +107,9 @@ def collate_preference(
     >>> collate_preference([pair], max_length=3, truncation_mode="keep_end")["input_ids"].tolist()
     [[6, 7, 8], [5, 6, 9]]
     """
-    sides = [Column(rows, "chosen_ids"), Column(rows, "rejected_ids")]
+    sides = ("chosen_ids", "rejected_ids")
     batch = _prompted(
-        Column(rows, "prompt_ids"),
-        sides,
-        pad_token_id,
-        max_length,
-        truncation_mode,
-        padding_side,
-        pad_to_multiple_of,
+        rows, sides, pad_token_id, max_length, truncation_mode, padding_side, pad_to_multiple_of
     )
     return returned(batch, return_tensors)
 
@@ -135,28 +131,25 @@ def collate_unpaired(
     >>> batch["completion_mask"].tolist(), batch["label"].tolist()
     ([[0, 1, 1]], [False])
     """
-    sides = [Column(rows, "completion_ids")]
+    sides = ("completion_ids",)
     batch = _prompted(
-        Column(rows, "prompt_ids"),
-        sides,
-        pad_token_id,
-        max_length,
-        truncation_mode,
-        padding_side,
-        pad_to_multiple_of,
+        rows, sides, pad_token_id, max_length, truncation_mode, padding_side, pad_to_multiple_of
     )
     return returned(batch | {"label": np.array(cells(rows, "label"), bool)}, return_tensors)
 
 
 def _prompted(
-    prompt: Column,
-    sides: list[Column],
+    rows: Rows,
+    names: tuple[str, ...],
     pad: int,
     max_length: int | None,
     mode: str,
     side: str,
     multiple: int | None,
 ) -> Batch:
+    """Collate each prompt with each of the named completions, one block of rows for each name."""
+    sides = [Column(rows, name) for name in names]
+    prompt = Column(rows, "prompt_ids")
     one_of("padding_side", side, "right", "left")
     owners = np.concatenate([np.arange(len(prompt.lengths))] * len(sides))
     prompts = prompt.lengths[owners]
@@ -166,7 +159,9 @@ def _prompted(
     grid = _Grid(shape, at, counts)
     input_ids = grid.blank(pad)
     prompt.copy(input_ids, at, starts, of_prompt, owners)
-    to, skipped, rest = at + of_prompt, np.maximum(starts - prompts, 0), counts - of_prompt
+    to = at + of_prompt
+    skipped = np.maximum(starts - prompts, 0)
+    rest = counts - of_prompt
     for index, completion in enumerate(sides):
         part = slice(index * len(prompt.lengths), (index + 1) * len(prompt.lengths))
         completion.copy(input_ids, to[part], skipped[part], rest[part])
@@ -180,7 +175,7 @@ def _prompted(
 
 
 def _kept(lengths: Array, max_length: int | None, mode: str) -> tuple[Array, Array]:
-    """Where the kept part of each example starts, and how long it is."""
+    """Return where the kept part of each example starts, and how long it is."""
     positive(max_length=max_length)
     one_of("truncation_mode", mode, "keep_start", "keep_end")
     counts = lengths if max_length is None else np.minimum(lengths, max_length)
@@ -190,7 +185,7 @@ def _kept(lengths: Array, max_length: int | None, mode: str) -> tuple[Array, Arr
 def _packed_documents(
     seq_lengths: Column, ids: Column, max_length: int | None
 ) -> tuple[Array, Array, Array]:
-    """Each document's row, its start in that row, and its length."""
+    """Return each document's row, its start in that row, and its length."""
     counts = seq_lengths.flat()
     owners = np.repeat(np.arange(len(ids.lengths)), seq_lengths.lengths)
     totals = np.bincount(owners, counts, len(ids.lengths))
@@ -213,7 +208,7 @@ def _width(lengths: Array, multiple: int | None) -> int:
 
 
 def _rectangle(lengths: Array, multiple: int | None, side: str) -> tuple[tuple[int, int], Array]:
-    """The shape that holds rows of these lengths, and the flat cell at which each begins."""
+    """Return the shape that holds rows of these lengths, and the flat cell at which each begins."""
     width = _width(lengths, multiple)
     at = np.arange(len(lengths)) * width
     return (len(lengths), width), (at + width - lengths if side == "left" else at)
@@ -223,11 +218,13 @@ class _Grid:
     """Spans of real tokens in a flat [rows, width] array; the gaps between them are padding."""
 
     def __init__(self, shape: tuple[int, int], at: Array, counts: Array) -> None:
-        self.shape, self.at, self.counts = shape, at, counts
+        self.shape = shape
+        self.at = at
+        self.counts = counts
         self.size = shape[0] * shape[1]
 
     def blank(self, pad: int) -> Array:
-        """Padding everywhere, unless the spans will leave none."""
+        """Return a flat array of padding. It is left unfilled if the spans will cover it all."""
         if self.counts.sum() == self.size:
             return np.empty(self.size, np.int64)
         return np.full(self.size, pad, np.int64) if pad else np.zeros(self.size, np.int64)
@@ -238,21 +235,28 @@ class _Grid:
         return out
 
     def mask(self) -> Array:
-        """Runs of 0 and 1 in turn, so each cell is written once."""
+        """Return 1 for real cells and 0 for padding. Built as runs, each cell is written once."""
         edges = np.zeros(2 * len(self.at) + 2, np.int64)
-        edges[1:-1:2], edges[2::2], edges[-1] = self.at, self.at + self.counts, self.size
+        edges[1:-1:2] = self.at
+        edges[2::2] = self.at + self.counts
+        edges[-1] = self.size
         return (np.arange(len(edges) - 1) & 1).repeat(edges[1:] - edges[:-1]).reshape(self.shape)
 
     def positions(self) -> Array:
-        out, pattern = self.blank(0), np.arange(self.counts.max(initial=0))
+        out = self.blank(0)
+        pattern = np.arange(self.counts.max(initial=0))
         copy_spans(out, self.at, pattern, np.zeros_like(self.at), self.counts)
         return out.reshape(self.shape)
 
 
 def _boundaries(grid: _Grid, *, joins_padding: bool) -> Batch:
-    """Padding is a segment of its own, unless it pads a document, whose segment it then extends."""
+    """Return the positions, `cu_seqlens` and `max_seqlen` of packed documents.
+
+    Padding is a segment of its own. With `joins_padding`, it extends the document before it.
+    """
     real = grid.counts > 0
-    at, counts = grid.at[real], grid.counts[real]
+    at = grid.at[real]
+    counts = grid.counts[real]
     rows = np.arange(grid.shape[0] + 1) * grid.shape[1]
     offsets = np.unique(np.concatenate([at, rows] if joins_padding else [at, at + counts, rows]))
     lengths = np.diff(offsets)

@@ -32,7 +32,7 @@ def is_arrow(rows: Rows) -> bool:
 
 
 def cells(rows: Rows, name: str) -> Any:
-    """One column, as an Arrow array or as a sequence with an entry for each row."""
+    """Return one column, as an Arrow array or as a sequence with an entry for each row."""
     try:
         if is_arrow(rows):
             column = rows.column(name)
@@ -51,7 +51,7 @@ def offsets_of(lengths: Array) -> Array:
 
 
 def spans(starts: Array, counts: Array) -> Array:
-    """Every index of every span, in order.
+    """Return every index of every span, in order.
 
     >>> spans(np.array([5, 0]), np.array([2, 3])).tolist()
     [5, 6, 0, 1, 2]
@@ -76,8 +76,9 @@ def copy_spans(out: Array, at: Array, values: Array, starts: Array, counts: Arra
 
 
 def carried(rows: Rows, name: str, lengths: Array) -> Array:
-    """A column with one number for each token, end to end. A row's single number is repeated."""
-    column, parts = cells(rows, name), []
+    """Return a column's numbers end to end, one for each token. A row's one number is repeated."""
+    column = cells(rows, name)
+    parts = []
     entries = column.to_pylist() if hasattr(column, "to_pylist") else column
     for row, (entry, length) in enumerate(zip(entries, lengths.tolist(), strict=True)):
         values = np.asarray(entry)
@@ -108,9 +109,11 @@ class Column:
                 raise ValueError(f"{name!r} has null entries; fill or drop them")
             if hasattr(column, "offsets") and not column.values.null_count:
                 # A slice's offsets point into its parent's values, which saves flattening.
-                values, offsets = column.values, column.offsets.to_numpy().astype(np.int64)
+                values = column.values
+                offsets = column.offsets.to_numpy().astype(np.int64)
             else:
-                values, offsets = column.flatten(), offsets_of(_arrow_lengths(column))
+                values = column.flatten()
+                offsets = offsets_of(_arrow_lengths(column))
             self._values = values.to_numpy(zero_copy_only=False)
             self._check_integers(self._values)
             self._firsts = offsets[:-1]
@@ -120,11 +123,14 @@ class Column:
             try:
                 self.lengths = np.fromiter(map(len, column), np.int64, len(column))
             except TypeError:
-                raise ValueError(f"{name!r} must hold a list of integers in every row") from None
+                raise self._not_integers() from None
+
+    def _not_integers(self) -> ValueError:
+        return ValueError(f"{self.name!r} must hold a list of integers in every row")
 
     def _check_integers(self, values: Array) -> None:
         if values.size and (values.dtype.kind not in "iub" or values.ndim != 1):
-            raise ValueError(f"{self.name!r} must hold a list of integers in every row")
+            raise self._not_integers()
 
     def copy(
         self, out: Array, at: Array, starts: Array, counts: Array, rows: Array | None = None
@@ -158,17 +164,18 @@ class Column:
         try:
             out[:] = np.frombuffer(struct.Struct(f"{len(row)}q").pack(*row), np.int64)
         except struct.error:
-            raise ValueError(f"{self.name!r} must hold a list of integers in every row") from None
+            raise self._not_integers() from None
 
     def flat(self) -> Array:
-        """All the entries, end to end."""
+        """Return all the entries, end to end."""
         offsets = offsets_of(self.lengths)
         out = np.empty(offsets[-1], np.int64)
         self.copy(out, offsets[:-1], np.zeros_like(self.lengths), self.lengths)
         return out
 
     def must_match(self, other: "Column") -> "Column":
-        for row in np.flatnonzero(self.lengths != other.lengths)[:1]:
+        if (differs := self.lengths != other.lengths).any():
+            row = differs.argmax()
             raise ValueError(
                 f"row {row} has {self.lengths[row]} {self.name} for {other.lengths[row]} "
                 f"{other.name}"

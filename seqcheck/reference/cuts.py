@@ -76,7 +76,8 @@ def unshard(
         return like(first, shards[some_rank])
     size = _cp_place(layout, some_rank, _local_cp_size(first))[1] * layout.sp
     shape = (local[0], local[1] * size)
-    whole, axes = dict(first), _axes(first, local[1])
+    whole = dict(first)
+    axes = _axes(first, local[1])
     for key, axis in axes.items():
         whole[key] = np.empty(
             (*first[key].shape[:axis], shape[1], *first[key].shape[axis + 1 :]), first[key].dtype
@@ -95,7 +96,7 @@ def unshard(
 
 
 def _shape(batch: Batch) -> tuple[int, int] | None:
-    """The [rows, width] of the per-token fields, if there are any. A mask may have other axes."""
+    """Return the [rows, width] of the per-token fields, if any. A mask may have other axes."""
     shapes = {
         key: np.shape(batch[key])
         for key, field in BY_KEY.items()
@@ -114,10 +115,11 @@ def _shape(batch: Batch) -> tuple[int, int] | None:
 
 
 def _axes(batch: Batch, width: int) -> dict[str, int]:
-    """The sequence axis of each field that has one. A dense mask is cut by its query rows."""
+    """Return the sequence axis of each field that has one. A dense mask is cut by query rows."""
     axes = {}
     for key, value in batch.items():
-        field, dimensions = BY_KEY.get(key), np.ndim(value)
+        field = BY_KEY.get(key)
+        dimensions = np.ndim(value)
         if field is ATTENTION_MASK:
             axis = 2 if dimensions == 4 else 1
         else:
@@ -156,7 +158,7 @@ def _columns(batch: Batch, shape: tuple[int, int], layout: Layout, rank: int, cu
 
 
 def _cp_place(layout: Layout, rank: int, local_cp_size: int | None) -> tuple[int, int]:
-    """A rank's index in its CP group, and that group's size."""
+    """Return a rank's index in its CP group, and that group's size."""
     here = layout.coordinates(rank)
     if local_cp_size is None:
         return here.cp, layout.cp
@@ -171,7 +173,7 @@ def _cp_place(layout: Layout, rank: int, local_cp_size: int | None) -> tuple[int
 def _chunks(
     width: int, index: int, size: int, sp: int, cut: Cut, cu_seqlens: Sequence[int] | Array | None
 ) -> tuple[Array, Array]:
-    """The starts and lengths of the chunks that CP rank `index` of `size` holds."""
+    """Return the starts and lengths of the chunks that CP rank `index` of `size` holds."""
     one_of("cut", cut, "zigzag", "per_document", "contiguous")
     parts = size if cut == "contiguous" or size == 1 else 2 * size
     multiple = int(np.lcm(parts, size * sp))
@@ -190,7 +192,8 @@ def _chunks(
                 f"cu_seqlens must rise from 0 to the width, {width}, not {offsets.tolist()}"
             )
     lengths = np.diff(offsets)
-    for document in np.flatnonzero(lengths % parts)[:1]:
+    if (uneven := lengths % parts != 0).any():
+        document = uneven.argmax()
         length = lengths[document]
         raise ValueError(
             f"cutting document {document}, of {length} tokens, {size} ways would lose tokens; "

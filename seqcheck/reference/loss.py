@@ -1,4 +1,4 @@
-"""Shifting labels, and the weight of each target in a step's loss."""
+"""Shifting labels, and the weight of each label in a step's loss."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any, Literal
@@ -27,7 +27,8 @@ def shift_labels(batch: Mapping[str, Any]) -> Batch:
         if "labels" in shifted:
             labels = shifted.pop("labels")
             shifted["shift_labels"] = out = np.empty_like(labels)
-            out[..., :-1], out[..., -1:] = labels[..., 1:], IGNORE
+            out[..., :-1] = labels[..., 1:]
+            out[..., -1:] = IGNORE
     return like(shifted, batch)
 
 
@@ -45,14 +46,14 @@ def loss_weights(
     [[[0.25, 0.0]], [[0.25, 0.25, 0.25, 0.0]]]
     """
     one_of("loss", loss, "token_mean", "batch_mean")
-    targets = [_targets(as_arrays(shift_labels(batch))) for batch in batches]
+    trained = [_trained(as_arrays(shift_labels(batch))) for batch in batches]
     if loss == "batch_mean":
-        return [live / max(live.sum(), 1) / len(targets) for live in targets]
-    total = sum(live.sum() for live in targets)
-    return [live / max(total, 1) for live in targets]
+        return [live / max(live.sum(), 1) / len(trained) for live in trained]
+    total = sum(live.sum() for live in trained)
+    return [live / max(total, 1) for live in trained]
 
 
-def _targets(batch: Batch) -> Array:
+def _trained(batch: Batch) -> Array:
     labels = batch.get("shift_labels", batch.get("labels"))
     if labels is None:
         raise ValueError(f"the batch has no labels, only {list(batch)}")

@@ -11,7 +11,7 @@ from seqcheck.reference.columns import Array
 
 
 def boundaries(batch: Batch) -> Array | None:
-    """Where the documents physically start."""
+    """Return the offsets at which documents start in memory, padding included, if there are any."""
     for key in (*PADDED_CU_SEQLENS.keys, *CU_SEQLENS.keys):
         if key in batch:
             return np.ravel(batch[key]).astype(np.int64)

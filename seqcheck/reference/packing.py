@@ -54,14 +54,18 @@ def pack(
     step = window or max(len(ids.lengths), 1)
     if strategy == "wrapped":
         owners = np.arange(len(ids.lengths))
-        starts, counts, per_bin = np.zeros_like(owners), ids.lengths, None
+        starts = np.zeros_like(owners)
+        counts = ids.lengths
+        per_bin = None
         edges = offsets_of(counts)[np.append(owners[::step], len(owners))].tolist()
         firsts = [np.arange(a, b, max_length) for a, b in pairwise(edges)]
         bins = np.concatenate([*firsts, edges[-1:]])
     else:
         owners, starts, counts = _pieces(ids.lengths, max_length, overflow)
         order, per_bin = _best_fit(counts, owners // step, max_length)
-        owners, starts, counts = owners[order], starts[order], counts[order]
+        owners = owners[order]
+        starts = starts[order]
+        counts = counts[order]
         bins = offsets_of(counts)[per_bin]
 
     packed = {}
@@ -83,7 +87,7 @@ def pack(
 
 
 def _pieces(lengths: Array, limit: int, overflow: str) -> tuple[Array, Array, Array]:
-    """The row, start and length of each piece that fits a bin. Empty rows give none."""
+    """Return the row, start and length of each piece that fits a bin. Empty rows give none."""
     if overflow == "split":
         per_row = -(-lengths // limit)
     else:
@@ -94,7 +98,7 @@ def _pieces(lengths: Array, limit: int, overflow: str) -> tuple[Array, Array, Ar
 
 
 def _best_fit(counts: Array, windows: Array, limit: int) -> tuple[Array, Array]:
-    """The pieces in the order of their bins, and the offsets of the bins in that order.
+    """Return the pieces in the order of their bins, and the offsets of the bins in that order.
 
     Longest first, each piece goes to the bin with the least room that takes it; of several, to
     the one that has waited longest.
@@ -108,7 +112,8 @@ def _best_fit(counts: Array, windows: Array, limit: int) -> tuple[Array, Array]:
         for length in lengths.tolist():
             at = bisect_left(rooms, length)
             if at == len(rooms):
-                room, chosen = limit, opened
+                room = limit
+                chosen = opened
                 opened += 1
             else:
                 room = rooms[at]
@@ -134,7 +139,7 @@ def _as_table(
     bins: Array,
     per_bin: Array | None,
 ) -> Any:
-    """The values keep their Arrow type, so they are copied once and never widened."""
+    """Return the bins as an Arrow table. Values keep their type, so none is widened."""
     import pyarrow as pa
 
     owners, starts, counts = pieces
@@ -144,14 +149,9 @@ def _as_table(
         if per_bin is not None and len(counts):
             firsts = offsets_of(column.lengths)[owners] + starts
             flat = values.to_numpy(zero_copy_only=False)
-            values = pa.array(
-                np.concatenate(
-                    [
-                        flat[a:b]
-                        for a, b in zip(firsts.tolist(), (firsts + counts).tolist(), strict=True)
-                    ]
-                )
-            )
+            ends = (firsts + counts).tolist()
+            parts = [flat[a:b] for a, b in zip(firsts.tolist(), ends, strict=True)]
+            values = pa.array(np.concatenate(parts))
         table[column.name] = pa.LargeListArray.from_arrays(bins, values)
     if per_bin is not None:
         table["seq_lengths"] = pa.LargeListArray.from_arrays(per_bin, counts)

@@ -66,8 +66,10 @@ def _sampled(row: Mapping[str, Any]) -> Array:
 
 
 def _first_end(row: Mapping[str, Any], index: int, eos: int | None) -> int | None:
-    """The length of the completion, if it ends. A tool's output follows an end token, so only one
-    in the last run of sampled tokens counts."""
+    """Return the completion's length up to and with its EOS, or None if it has none.
+
+    A tool's output follows an EOS, so only an EOS in the last run of sampled tokens counts.
+    """
     ids = np.asarray(row["completion_ids"])
     for key in ("tool_mask", *_LOG_PROBABILITIES):
         if key in row and len(row[key]) != len(ids):
@@ -125,7 +127,8 @@ def rollout_weights(
     if divisor == "constant" and constant is None:
         raise ValueError("divisor='constant' needs constant, the longest that a completion may be")
     masks = [np.asarray(batch["completion_mask"]) != 0 for batch in batches]
-    rows, tokens = sum(map(len, masks)), sum(mask.sum() for mask in masks)
+    rows = sum(map(len, masks))
+    tokens = sum(mask.sum() for mask in masks)
     weights = []
     for batch, mask in zip(batches, masks, strict=True):
         divisors: dict[str, Any] = {

@@ -16,7 +16,8 @@ def split_activations(activations: ArrayLike, layout: Layout, rank: int, *, axis
     [2, 9]
     """
     array = np.asarray(activations)
-    length, ways = array.shape[axis], layout.cp * layout.sp
+    length = array.shape[axis]
+    ways = layout.cp * layout.sp
     if length % layout.tp:
         multiple = int(np.lcm(ways * layout.tp, 2 * layout.cp if layout.cp > 1 else 1))
         whole = length * ways

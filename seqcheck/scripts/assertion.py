@@ -13,15 +13,14 @@ from seqcheck.core.options import ONE_MICRO_BATCH, REUSED
 from seqcheck.rules.violation import Bound, Violation
 from seqcheck.scripts import measures
 from seqcheck.scripts.measures import batches
-from seqcheck.scripts.pasting import Name
-from seqcheck.scripts.source import Definition, top_level
+from seqcheck.scripts.pasting import Definition, Name, top_level
 from seqcheck.scripts.writing import Code, PastedCall, call, literal
 from seqcheck.trace.run import Run
 from seqcheck.trace.shards import loading_ranks
 from seqcheck.trace.vocabulary import FIRST_TRACED, IGNORE
 
 COMPARED = ("peer value", "repeatability", "length", "rerun order", "resumed order")
-"""What these should be depends on the release, so each measure returns that beside the value."""
+"""The quantities whose due value depends on the release. Their measures return it as well."""
 _CONDITIONS = {
     "at most": "<= {}",
     "at least": ">= {}",
@@ -37,7 +36,7 @@ class Facts:
     run: Run
     violation: Violation
     running: Callable[[Case], Any]
-    """Gives the code that runs a case."""
+    """Returns the code that runs a case."""
     ranks = Code("ranks")
 
     @property
@@ -47,7 +46,8 @@ class Facts:
 
     @property
     def batches(self) -> PastedCall:
-        place, layout = self.violation.place, self.run.case.layout
+        place = self.violation.place
+        layout = self.run.case.layout
         if layout.pp > 1 and place.stage == "model_input" and place.batch is None:
             ends = [(rank, layout.group(rank, "pp")[-1]) for rank in self.readers]
             return call(batches.across_pipelines, self.ranks, ends)
@@ -61,7 +61,8 @@ class Facts:
     @property
     def peers(self) -> list[Any]:
         """The two ranks that the violation names, or else each rank and its first TP peer."""
-        layout, named = self.run.case.layout, self.violation.place.ranks
+        layout = self.run.case.layout
+        named = self.violation.place.ranks
         pairs = [(rank, layout.group(rank, "tp")[0]) for rank in range(layout.world_size)]
         return [named] if named else [pair for pair in pairs if pair[0] != pair[1]]
 
@@ -71,12 +72,12 @@ class Facts:
 
     @property
     def unused(self) -> Any:
-        """A first call on the same token ids. Dropping the option would give it other ids."""
+        """The code for a first call on the same token ids. Dropping the option would change ids."""
         return self.running(self.run.case.with_options({REUSED.name: False}))
 
     @property
     def accumulated(self) -> Any:
-        """The same step, in the micro-batches that the witness merges."""
+        """The code for the same step, in the micro-batches that the witness merges."""
         return self.running(self.run.case.without(ONE_MICRO_BATCH.name))
 
     @property
@@ -100,19 +101,22 @@ class Facts:
 
     @property
     def token_is_shared(self) -> bool:
-        """Padding, a special token or a pair's prompt: its id does not say which cell is meant."""
-        token, source = self.violation.place.token, self.run.source
+        """True if the id does not identify a cell: padding, a special token or a pair's prompt."""
+        token = self.violation.place.token
+        source = self.run.source
         return bool(np.count_nonzero(source.tokens == token) != 1 or token == self.pad)
 
 
 def assertion(facts: Facts) -> tuple[PastedCall, str]:
-    """The call that gives `found`, and the statement that asserts what it should be."""
-    violation, place = facts.violation, facts.violation.place
+    """Return the call that gives `found`, and the statement that asserts what it should be."""
+    violation = facts.violation
+    place = facts.violation.place
     steps = (step for seen in facts.run.observations for step in seen.steps)
     by_recipe = any(step.gradient is not None for step in steps)
     measure, parameters = measure_of(violation.quantity, "megatron" if by_recipe else "steps")
-    expected, quantifier = violation.expected, "all"
-    if parameters[0] == "ids":  # It reads a grid, and the token says where.
+    expected = violation.expected
+    quantifier = "all"
+    if parameters[0] == "ids":  # The measure reads a whole grid, and the token picks the cell.
         cell = {}
         if facts.token_is_shared and place.row is not None:
             cell = {"cell": (place.row, place.column)}
@@ -138,7 +142,7 @@ def assertion(facts: Facts) -> tuple[PastedCall, str]:
 
 
 def measure_of(quantity: str, of_steps: str = "steps") -> tuple[Name, list[str]]:
-    """The function of that name, and its parameters. It is not imported, as it may need torch."""
+    """Return a quantity's measure and its parameters, from source: importing it may need torch."""
     name = quantity.replace(" ", "_")
     for module in (f"{measures.__name__}.{part}" for part in ("batches", "loaders", of_steps)):
         if isinstance(definition := top_level(module).get(name), Definition):

@@ -1,4 +1,4 @@
-"""From a finding to a script, and from the script to proof that it shows the finding."""
+"""Writes the script for a finding, and runs it to prove that it shows the finding."""
 
 import os
 import re
@@ -41,12 +41,12 @@ _HANGS = r"Timed out|timed out|gloo|SIGABRT"
 class Script:
     text: str
     fails_with: str
-    """A pattern for what it prints when it shows the finding."""
+    """A pattern for what the script prints when it shows the finding."""
     environment: Environment
 
 
 def make(session: Session, finding: Result, pins: tuple[str, ...]) -> Script:
-    """Raises Unsupported, with the reason, where there is no script to write."""
+    """Return the script for a finding. Raise `Unsupported`, with the reason, if there is none."""
     built_in = catalogue.built_ins().get(finding.target)
     if built_in is None or not built_in.libraries:
         raise Unsupported("It is not in a library. `seqcheck replay` shows it.")
@@ -82,7 +82,8 @@ def _of_call(runner: Runner, finding: Result) -> tuple[str, str]:
 
 
 def _of_witness(runner: Runner, finding: Result, fixed: frozenset[str]) -> tuple[str, str]:
-    witness, spec = finding.witness, runner.spec
+    witness = finding.witness
+    spec = runner.spec
     assert witness is not None
     if finding.rule not in RULES or spec.lacks(witness):
         raise Unsupported(_GONE)
@@ -109,7 +110,7 @@ def _of_witness(runner: Runner, finding: Result, fixed: frozenset[str]) -> tuple
 
 
 def text_of(runner: Runner, run: Run, violation: Violation, summary: str) -> str:
-    """A script that runs the case's recipe, and asserts what the violation expected."""
+    """Return a script that runs the case's recipe, and asserts what the violation expected."""
     hangs = run.crash and run.crash.rule != "no-crash"
 
     def planned(case: Case) -> Recipe:
@@ -122,10 +123,12 @@ def text_of(runner: Runner, run: Run, violation: Violation, summary: str) -> str
         function = Name(recipe.module, recipe.name)
         if not runner.spec.needs_ranks:
             return [call(running.run, function, **recipe.arguments)]
-        size, timeout = case.layout.world_size, 20 if hangs else 300
+        size = case.layout.world_size
+        timeout = 20 if hangs else 300
         return call(running.run_on_ranks, size, timeout, function, **recipe.arguments)
 
-    variables, last_lines = {"ranks": code_to_run(run.case)}, 'print("It ran.")'
+    variables = {"ranks": code_to_run(run.case)}
+    last_lines = 'print("It ran.")'
     if violation.quantity != "crash":
         variables["found"], last_lines = assertion(Facts(run, violation, code_to_run))
     setup = planned(run.case).setup
@@ -135,7 +138,7 @@ def text_of(runner: Runner, run: Run, violation: Violation, summary: str) -> str
 
 
 def run_script(path: Path, place: Environment) -> tuple[int, str]:
-    """Its exit code and output, in the environment that the finding was replayed in."""
+    """Run a script in the environment of its finding, and return its exit code and output."""
     # What an overlay hides from its libraries must be hidden here too.
     start = (
         "import runpy, sys; from seqcheck.environments.activating import activate; "
@@ -163,7 +166,7 @@ def run_script(path: Path, place: Environment) -> tuple[int, str]:
 
 
 def failure_of(script: Script, path: Path) -> tuple[bool, str]:
-    """Whether it fails as the finding does, and the line that says how it ended."""
+    """Return whether the script fails as the finding does, and the line that says how it ended."""
     code, output = run_script(path, script.environment)
     lines = [line.strip()[:300] for line in output.splitlines() if line.strip()]
     errors = [line for line in lines if re.match(r"[\w.]*(Error|Exception)\b", line)]

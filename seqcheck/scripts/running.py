@@ -13,7 +13,7 @@ KINDS = """
     collated collated_later side_effect model_input loader_pass reference_model step
     metric_labels probe
 """
-"""Those that a measure reads. Others, such as a trainer, cannot be copied."""
+"""The kinds of record that a measure reads. Others, such as a trainer, cannot be copied."""
 
 
 def stay_on_this_cpu() -> None:
@@ -21,7 +21,7 @@ def stay_on_this_cpu() -> None:
 
 
 def run(recipe: Callable[..., None], /, **arguments: Any) -> Recorded:
-    """Copies of what the recipe records, by kind."""
+    """Run the recipe, and return copies of what it records, by kind."""
     recorded: Recorded = defaultdict(list)
 
     def record(kind: str, value: Any) -> None:
@@ -37,13 +37,14 @@ def run(recipe: Callable[..., None], /, **arguments: Any) -> Recorded:
 def run_on_ranks(
     size: int, timeout: int, recipe: Callable[..., None], /, **arguments: Any
 ) -> list[Recorded]:
-    """What it records on each of `size` forked CPU ranks, which talk over loopback."""
+    """Run the recipe on `size` forked CPU ranks, over loopback, and return what each records."""
     import torch
 
     def main(rank: int, folder: str) -> None:
         os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE=str(size))
         os.environ.update(LOCAL_WORLD_SIZE=str(size), MASTER_ADDR="127.0.0.1", MASTER_PORT="0")
-        store, patience = f"file://{folder}/store", timedelta(seconds=timeout)
+        store = f"file://{folder}/store"
+        patience = timedelta(seconds=timeout)
         torch.distributed.init_process_group("gloo", store, patience, size, rank)
         torch.manual_seed(rank)
         torch.save(run(recipe, **arguments), f"{folder}/{rank}")

@@ -16,7 +16,7 @@ WIDTH = 96
 
 
 class Code(str):
-    """An expression of ours, among literals."""
+    """Source that `literal` writes as it is, without quotes."""
 
 
 @dataclass(frozen=True)
@@ -39,8 +39,12 @@ def script(
     variables: dict[str, Any],
     last_lines: str,
 ) -> str:
-    """A report's values reach the code only as literals, and its text only as the docstring."""
-    paster, blocks = Paster(reserved=(*variables, "expected", "due")), []
+    """Return a script's text: the setup, an assignment for each variable, and `last_lines`.
+
+    A report's values reach the code only as literals, and its text only as the docstring.
+    """
+    paster = Paster(reserved=(*variables, "expected", "due"))
+    blocks = []
     for step in setup:
         first = PastedCall(Name(step.module, step.name), (), step.arguments)
         blocks += [*paster.paste(first.function), literal(first)]
@@ -55,7 +59,7 @@ def script(
 
 
 def _functions(value: Any) -> list[Name]:
-    """The functions that a value calls or names."""
+    """Return the functions that a value calls or names."""
     if isinstance(value, Name):
         return [value]
     if isinstance(value, PastedCall):
@@ -64,8 +68,9 @@ def _functions(value: Any) -> list[Name]:
 
 
 def _joined(blocks: list[str]) -> str:
-    """Two blank lines around each function or class, and one after a docstring or imports."""
-    text, gap = "", 0
+    """Join blocks, with two blank lines around a function or class, and one after imports."""
+    text = ""
+    gap = 0
     for block in blocks:
         node = ast.parse(block).body[0]
         wanted = 2 if isinstance(node, ast.FunctionDef | ast.ClassDef) else 0
@@ -77,7 +82,7 @@ def _joined(blocks: list[str]) -> str:
 
 
 def literal(value: Any, room: int = WIDTH - 8) -> str:
-    """Python source for plain data or a call: on one line if it fits, with runs of ids folded."""
+    """Return source for plain data or a call: on one line if it fits, with runs of ids folded."""
 
     def inner(item: Any) -> str:
         return literal(item, room - 4)

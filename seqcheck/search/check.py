@@ -1,30 +1,34 @@
-"""Checks a target in each of its layouts."""
+"""Checks a target in each layout, and moves each failure to the fewest ranks that show it."""
 
 from collections import deque
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, suppress
 from dataclasses import replace
 from typing import Any
 
 from seqcheck.core import known_findings
-from seqcheck.core.case import Value
+from seqcheck.core.case import Case, Value
 from seqcheck.core.errors import BadSetting, CannotCheck, SetupFailed, Unsupported
 from seqcheck.core.files import PathLike
 from seqcheck.core.layout import Layout, check_ranks
 from seqcheck.core.report import Report
 from seqcheck.core.result import Result
+from seqcheck.core.spec import TargetSpec
 from seqcheck.environments.pins import parse_pins
 from seqcheck.processes.hardware import Hardware
+from seqcheck.rules.rule import rules_for
 from seqcheck.search import demands, outcomes
-from seqcheck.search.downstream_calls import judge_calls
-from seqcheck.search.fewer_ranks import MANY_RANKS, moved_to, on_fewer_ranks, same_axes
 from seqcheck.search.findings import Moved
+from seqcheck.search.outcomes import judge_calls
 from seqcheck.search.request import Request
 from seqcheck.search.searching import search_results
 from seqcheck.search.session import GivenTarget, Session
-from seqcheck.search.trials import Runner
+from seqcheck.search.trials import Runner, Trials
 from seqcheck.targets import catalogue
 from seqcheck.targets.driver import Job
+
+OpenRunner = Callable[[Layout], AbstractContextManager[Runner]]
+MANY_RANKS = 8
 
 
 def check(
@@ -70,9 +74,10 @@ def check(
 
 
 def check_in(session: Session, target: GivenTarget, request: Request) -> list[Result]:
-    """A layout or a set of settings that cannot run gives an error, and the others still run.
+    """Search the target in each layout and with each set of settings, and return all results.
 
-    If bad input stops them all, that is raised.
+    A search that cannot run gives an error result, and the others still run. If bad input stops
+    them all, that error is raised.
     """
     layouts = request.layouts or session.layouts(target, request.kind, request.pins)
     for layout in layouts:
@@ -89,16 +94,20 @@ class _Searches:
     """The searches of one target: one for each layout and set of settings."""
 
     def __init__(self, session: Session, target: GivenTarget, request: Request) -> None:
-        self.session, self.target, self.request = session, target, request
+        self.session = session
+        self.target = target
+        self.request = request
         self.done: list[tuple[Job, list[Result] | CannotCheck]] = []
         self.calls: dict[str, list[Result]] = {}
 
     def run(
         self, layout: Layout, settings: dict[str, Value], points: Sequence[dict[str, Value]]
     ) -> None:
+        """Load the target in one layout, and search it at each point."""
         request = self.request
         loaded = Job(target=self.target.name, kind=request.kind, layout=layout, settings=settings)
-        waiting, need_reload = deque(points), []
+        waiting = deque(points)
+        need_reload = []
         while waiting:  # After an error, the target is loaded again for the points that are left.
             job = loaded
             try:
@@ -124,10 +133,12 @@ class _Searches:
             self.run(layout, others, [{}])
 
     def _search(self, runner: Runner, job: Job) -> list[Result]:
-        layout, session = same_axes(job.layout), self.session
+        layout = same_axes(job.layout)
+        session = self.session
         with ExitStack() as stack:
 
             def smaller(fixed: frozenset[str]) -> Moved | None:
+                """Open a smaller layout in which to shrink witnesses, if that would be faster."""
                 # On GPUs, the two worlds would share the first few.
                 many = job.layout.world_size > max(MANY_RANKS, layout.world_size)
                 if many and runner.launcher and session.hardware.device == "cpu":
@@ -169,7 +180,7 @@ class _Searches:
         return results + [result for judged in self.calls.values() for result in judged]
 
     def _only_loaded(self, job: Job) -> bool:
-        """Whether it stopped as it loaded, before any of several points was tried."""
+        """True if the job stopped while the target loaded, before any point was tried."""
         return job.settings == self.request.settings and {} not in self.request.points
 
     def _open(self, job: Job) -> AbstractContextManager[Runner]:
@@ -179,3 +190,59 @@ class _Searches:
         if self.request.launcher not in (None, "fork"):
             return result  # Each other layout would be a launch of its own.
         return on_fewer_ranks(result, lambda layout: self._open(replace(job, layout=layout)))
+
+
+def moved_to(small: Runner, layout: Layout, large: TargetSpec, fixed: frozenset[str]) -> Moved:
+    """Return what is needed to judge the cases of a large layout on the ranks of a small one."""
+    trials = Trials(small, rules_for(small.spec), fixed)
+
+    def move(case: Case) -> Case | None:
+        # The defaults of some options follow the layout.
+        moved = small.spec.normalise(replace(case, layout=layout, options=large.values(case)))
+        return None if small.spec.lacks(moved) else moved
+
+    return trials, move
+
+
+def same_axes(layout: Layout) -> Layout:
+    """Return a smaller layout with the same parallel axes.
+
+    Each size divides the old one, and a pipeline keeps a middle stage.
+    """
+    sizes = {
+        axis: next((n for n in range(2, size) if size % n == 0), size)
+        for axis, size in vars(layout).items()
+    }
+    return Layout(**sizes | {"pp": min(layout.pp, 3)})
+
+
+def on_fewer_ranks(result: Result, open_runner: OpenRunner) -> Result:
+    """Return the result with its witness on the smallest layout that fails in the same way."""
+    if result.status != "failed" or result.known or result.cause in ("hung", "flood"):
+        return result
+    assert result.witness is not None
+    for layout in _smaller(result.witness.layout):
+        witness = replace(result.witness, layout=layout)
+        # A target need not support the smaller layout.
+        with suppress(CannotCheck), open_runner(layout) as runner:
+            trials = Trials(runner, rules_for(runner.spec), frozenset(result.settings))
+            found = [] if runner.spec.lacks(witness) else trials.of(witness).violations(result.rule)
+            same = [v for v in found if v.cause == result.cause and not v.warning]
+            if same:
+                result = outcomes.of_violation(
+                    result, result.rule, same[0], witness, result.trigger
+                )
+        if result.witness == witness:
+            return on_fewer_ranks(result, open_runner)
+    return result
+
+
+def _smaller(layout: Layout) -> Iterator[Layout]:
+    """Yield the layouts that are smaller along one axis.
+
+    A single rank is left out, because a target takes other code paths there.
+    """
+    for axis, size in vars(layout).items():
+        for fewer in range(1, min(size, 4)):
+            if (smaller := replace(layout, **{axis: fewer})).world_size > 1:
+                yield smaller

@@ -17,6 +17,7 @@ _NEED_A_LIMIT = ("truncation_mode", "overflow", "keeps_eos", "pads_only")
 
 
 def with_blind_spots(base: Result, search: Search) -> Result:
+    """Return `base` with the parameters never varied, and the keys and config fields never read."""
     # An option whose only choice is None names a key or a file, and is no parameter.
     unvaried = [
         option.name
@@ -33,7 +34,9 @@ def with_blind_spots(base: Result, search: Search) -> Result:
 
 
 def unused_settings(base: Result, search: Search, template: Case) -> Iterator[Result]:
-    spec, trials = search.spec, search.trials
+    """Yield a skipped result for each setting of the user's that had no effect."""
+    spec = search.spec
+    trials = search.trials
     used = {name for trial in trials.done.values() for name in trial.case.options}
     reasons = {}
     for option in spec.options:
@@ -70,9 +73,10 @@ def left_out(base: Result, search: Search) -> Iterator[Result]:
 
 
 def too_few_cases(base: Result, search: Search, drawn: Sequence[Case]) -> Iterator[Result]:
-    """An error, unless most of the drawn cases were real ones that ran, or none ran at all.
+    """Yield an error if too few of the drawn cases were really checked.
 
-    A target that rightly refuses everything is skipped, and a new failure has its own exit code.
+    There is no error if the target rightly refused every case, which is a skip, or if there is a
+    new failure, which has an exit code of its own.
     """
     done = search.trials.done
     is_skipped = all(trial.refusal for trial in done.values()) and not any(

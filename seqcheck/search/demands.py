@@ -12,7 +12,7 @@ NEVER_APPLIED = "never applied"
 
 
 def known_rules(names: Iterable[str]) -> tuple[str, ...]:
-    """The rule ids, each once. An unknown one is refused."""
+    """Return the rule ids, each once. Raise `CannotCheck` for an unknown id."""
     rules = (names,) if isinstance(names, str) else tuple(dict.fromkeys(names))
     for rule in rules:
         if rule not in RULES:
@@ -21,16 +21,16 @@ def known_rules(names: Iterable[str]) -> tuple[str, ...]:
 
 
 def apply(results: Sequence[Result], required: Iterable[str], strict: bool) -> tuple[Result, ...]:
-    """One target's results, held to `--require` and `--strict`."""
+    """Return one target's results with `--require` and `--strict` applied."""
     return (*(map(strictly, results) if strict else results), *unmet(results, required))
 
 
 def unmet(
     results: Sequence[Result], required: Iterable[str], demand: str = "This rule is required"
 ) -> list[Result]:
-    """A failure for each required rule that never applied, given all the results of one target.
+    """Return a failure for each required rule that never applied, given one target's results.
 
-    After an error there is none, since the rule might have applied in what could not run.
+    If any result is an error, return none: the rule might have applied in what could not run.
     """
     if not results or any(result.status == "error" for result in results):
         return []
@@ -60,7 +60,7 @@ def unmet(
 
 
 def strictly(result: Result) -> Result:
-    """A warning that is not known becomes a failure."""
+    """Return the result as a failure, if it is a warning that is not a known finding."""
     if result.status != "warned" or result.known:
         return result
     message = f"{result.message}\nThis is a warning, which fails because the run is strict."

@@ -2,40 +2,43 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
-from itertools import accumulate, islice
+from itertools import accumulate, islice, product
 from math import prod
 from operator import mul
 from random import Random
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from seqcheck.core.case import Case, Example, Value
 from seqcheck.core.example_shapes import as_conversation, examples_of
 from seqcheck.core.options import Option, unique
 from seqcheck.core.spec import TargetSpec
 from seqcheck.search.pairs import Pairs, Values
-from seqcheck.search.plain_cases import each_option_alone, plain_tails
 
 T = TypeVar("T")
 SPARE_DRAWS = 4
-"""Where a case is slow to run, so many are drawn, and the one with the most new triples is kept."""
+"""For a slow target, this many cases are drawn, and the one with the most new triples is run."""
 MOST_REPEATS = 200
-"""After so many draws in a row that are not new, there is taken to be no other case."""
+"""After this many repeated draws in a row, the supply of cases is taken to be exhausted."""
 MOST_ROWS = 130
 
 
 class Cases:
-    """An endless supply. The search tells `pairs` what it has covered, which steers later cases."""
+    """An iterator of distinct cases. The search marks in `pairs` what it has covered, which steers
+    the later cases."""
 
     def __init__(
         self, spec: TargetSpec, template: Case, fixed: Mapping[str, Value], count: int, seed: int
     ) -> None:
-        """`count` is how many the search means to take at first."""
-        self.spec, self.template, self.count = spec, template, count
+        """`count` is the number of cases that the search plans to take."""
+        self.spec = spec
+        self.template = template
+        self.count = count
         self.fixed = fixed = _kept_in_force(spec, fixed)
         self.pairs = Pairs(replace(spec, options=()) if spec.inputs.cases else spec, fixed)
-        self._random, self._keys = Random(seed), set[str]()
+        self._random = Random(seed)
+        self._keys = set[str]()
         self._first_counts = iter((2, 3, 5, 1))
-        """So that even a short search has had batches of several sizes."""
+        """The row counts of the first cases, so that even a short search has several."""
         self._sizes: list[tuple[int, int]] = []
 
     def __iter__(self) -> Iterator[Case]:
@@ -56,12 +59,13 @@ class Cases:
             )
 
     def _drawn(self) -> Iterator[Case]:
-        spec, random = self.spec, self._random
+        spec = self.spec
+        random = self._random
         yield self._case(self._options(_FirstChoice()), _FirstChoice())
         if spec.slow or spec.inputs.sampler_examples:
-            plain = [*each_option_alone(spec, self.template, self.fixed)]
+            plain = [*self._each_option_alone()]
             if not spec.needs_ranks and self.count >= spec.max_examples:
-                plain += plain_tails(spec, self.template, self.fixed)
+                plain += self._plain_tails()
             yield from plain[: self.count // 3]
         while True:
             if self.pairs.is_open and (spec.slow or 2 * len(self._keys) >= self.count):
@@ -73,6 +77,63 @@ class Cases:
             else:
                 yield self._case(self._options(random), random)
 
+    def _plain(self, examples: tuple[Example, ...], options: Values) -> Case:
+        """Return a case of the target's first kind, with these options and the user's."""
+        case = replace(self.template, kind=self.spec.inputs.kinds[0], examples=examples)
+        return self.spec.normalise(replace(case, options={**options, **self.fixed}))
+
+    def _each_option_alone(self) -> Iterator[Case]:
+        """Yield cases in which one option, and those that it needs, differ from their defaults.
+
+        Drawn cases cross so many options that they seldom take the plain paths that most users do.
+        For a loader, each kind of loader gets fewer examples than ranks, and each option gets
+        enough for an order to show. For other targets, only some options are tried: the unusual
+        ones, those crossed with few others, and neutral ones that need a second option.
+        """
+        spec = self.spec
+        kind = spec.inputs.kinds[0]
+        needed_names = {name for option in spec.options for name in option.needs}
+        gates = [option for option in spec.options if option.name in needed_names]
+        tries: list[tuple[Option, tuple[Example, ...]]]
+        if most := spec.inputs.sampler_examples:
+            tries = [(o, (Example(completion=1),)) for o in gates if not o.needs]
+            tries += [(o, (Example(completion=1, copies=most - 1),)) for o in spec.options]
+        else:
+            rows = tuple(examples_of(kind, (length,))[0] for length in range(2, 10))
+            tries = [(o, rows) for o in spec.options if o.unusual or (o.neutral and o.needs)]
+            tries += [(o, rows[:3]) for o in spec.options if o.crossed_with]
+            if spec.inputs.batch_options and self.template.layout.dp > 1:
+                # Too few cases run on ranks to cover the pairs, so each other path comes first.
+                tries += [(o, rows) for o in gates if o.default is False and not o.slow]
+        for option, examples in tries:
+            needed = {name: allowed[0] for name, allowed in option.needs.items()}
+            lacking = spec.lacks(replace(self.template, kind=kind, options=needed))
+            if lacking or option.name in self.fixed:
+                continue
+            formats = [{"format": each} for each in option.needs.get("format", ())] or [{}]
+            for value, form in product(unique(*option.choices)[1:], formats):
+                case = self._plain(examples, {**needed, **form, option.name: value})
+                if option.name in case.options:
+                    yield case
+
+    def _plain_tails(self) -> Iterator[Case]:
+        """Yield cases whose epoch ends one row into a new batch, or a new accumulation window.
+
+        Every batch size is tried with every accumulation. The other options keep their defaults,
+        because streaming, dropping or stopping early would hide how such an epoch ends.
+        """
+        inputs = self.spec.inputs
+        names = inputs.batch_options
+        if len(names) != 2:
+            return
+        sizes: Any = (self.spec.choices(name, self.fixed) for name in names)
+        for batch, accumulation in product(*sizes):
+            if accumulation <= 1:
+                continue
+            for rows in (batch + 1, batch * accumulation + 1):
+                examples = (examples_of(inputs.kinds[0], (2 + row % 3,))[0] for row in range(rows))
+                yield self._plain(tuple(examples), {names[0]: batch, names[1]: accumulation})
+
     def _options(self, random: Random) -> Values:
         free = (option for option in self.spec.options if option.name not in self.fixed)
         return {**{option.name: random.choice(_weighted(option)) for option in free}, **self.fixed}
@@ -82,8 +143,9 @@ class Cases:
         return case.without(*self.pairs.too_costly(case.options))
 
     def _covering(self) -> Values:
-        """Options with one open pair, and then each set to bring the most others."""
-        random, pairs = self._random, self.pairs
+        """Return options that have one uncovered pair, and as many others as a greedy pass adds."""
+        random = self._random
+        pairs = self.pairs
         kept = pairs.an_open_one(random)
         options = self._options(random)
         free = [o for o in pairs.varied if o.name not in kept and not o.is_rare]
@@ -99,9 +161,12 @@ class Cases:
         return options
 
     def _case(self, options: Values, random: Random, *, is_real: bool = False) -> Case:
-        """Rows that fall under, at and over the limit. An empty one would turn every finding into
-        a warning, so a case that `is_real` has none."""
-        inputs, choose = self.spec.inputs, random.choice
+        """Return a case with these options, and rows that fall under, at and over the limit.
+
+        An empty row would turn every finding into a warning, so a case that `is_real` has none.
+        """
+        inputs = self.spec.inputs
+        choose = random.choice
         case = replace(self._normal(options), kind=choose(inputs.kinds))
         values = self.spec.values(case)
         limit = values.get("max_length", case.declared.get("max_length"))
@@ -122,14 +187,19 @@ class Cases:
                 examples, case.layout.dp * prod(n for n in sizes if type(n) is int)
             )
         if inputs.empty_rows and not is_real and choose(range(12)) == 11:
-            row, part = choose(range(len(examples))), choose((0, 1))
+            row = choose(range(len(examples)))
+            part = choose((0, 1))
             examples[row] = Example() if case.kind == "sft" else examples[row].resized({part: 0})
         return replace(case, examples=tuple(examples))
 
     def _rows(self, values: Values, random: Random) -> int:
-        """Mostly just under, at or just over a batch, an accumulation window, a step of all ranks,
-        or two steps. Each of those has its turn before any has another."""
-        inputs, layout = self.spec.inputs, self.template.layout
+        """Return the number of rows for a case.
+
+        Most counts are just under, at or just over a batch, an accumulation window, a step of all
+        ranks, or two steps. Each of those counts is used once before any is used again.
+        """
+        inputs = self.spec.inputs
+        layout = self.template.layout
         is_free = random.choice(range(2 if inputs.sampler_examples else 6)) == 0
         if inputs.batch_options and not is_free:
             factors = [n if type(n := values[name]) is int else 1 for name in inputs.batch_options]
@@ -146,7 +216,7 @@ class Cases:
             # Mostly enough for several steps and for two shuffles to differ, and at times very few.
             many = list(range(9, inputs.sampler_examples + 1))
             return random.choice([*many, *many, 1, 1, 2, 3, 4, 5, 7, 8])
-        # What packs a whole dataset shows more where it fills several rows.
+        # A target that packs a whole dataset shows more faults when it fills several rows.
         more = (12, 16) if inputs.empty_dataset else ()
         return next(self._first_counts, 0) or random.choice((2, 1, 2, 3, 3, 4, 5, 6, 7, 8, *more))
 
@@ -154,8 +224,9 @@ class Cases:
 def drawn(
     spec: TargetSpec, template: Case, fixed: Mapping[str, Value], count: int, seed: int
 ) -> list[Case]:
-    """The first cases of a search in which every case runs."""
-    cases, found = Cases(spec, template, fixed, count, seed), []
+    """Return the cases that a search would draw first, if every case ran to its end."""
+    cases = Cases(spec, template, fixed, count, seed)
+    found = []
     for case in islice(cases, count):
         cases.pairs.cover(case)
         found.append(case)
@@ -168,7 +239,10 @@ class _FirstChoice(Random):
 
 
 def _weighted(option: Option) -> tuple[Value, ...]:
-    """Choices are equally likely unless repeated. A size has its default a third of the time."""
+    """Return the values to draw an option from, with the default repeated to make it likelier.
+
+    An option that repeats its default has set its own weights, unless it is slow.
+    """
     others = option.choices[1:]
     if option.default in others and not option.slow:
         return option.choices
@@ -183,7 +257,7 @@ def _weighted(option: Option) -> tuple[Value, ...]:
 
 
 def _stretched(examples: list[Example], tokens: int) -> list[Example]:
-    """The examples, repeated and made longer until they hold more than this many tokens."""
+    """Return the examples, repeated and lengthened until they hold more than `tokens` tokens."""
     if sum(example.length for example in examples) > tokens:
         return examples
     examples = (examples * 9)[: max(len(examples), 9)]
@@ -198,7 +272,7 @@ def _stretched(examples: list[Example], tokens: int) -> list[Example]:
 
 
 def _kept_in_force(spec: TargetSpec, fixed: Mapping[str, Value]) -> Values:
-    """What is fixed, and the default of each option whose other values would undo that."""
+    """Return the fixed options, plus each default that a fixed option needs in order to count."""
     needs = [o.needs for o in spec.options if fixed.get(o.name, o.default) != o.default]
     kept = {
         o.name: o.default for o in spec.options if any(n.get(o.name) == (o.default,) for n in needs)

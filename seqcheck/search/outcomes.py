@@ -1,15 +1,24 @@
-"""Builds the results of a job: passed, from a violation, or not run."""
+"""Builds the results of a job: passed, from a violation, from a downstream call, or not run."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 
+from packaging.version import InvalidVersion, Version
+
+from seqcheck.core import known_findings
 from seqcheck.core.case import Case, Value
-from seqcheck.core.errors import SetupFailed, Unsupported
+from seqcheck.core.downstream import CALL, RULE, SETTING, DownstreamCall
+from seqcheck.core.errors import CannotCheck, SetupFailed, Unsupported
+from seqcheck.core.known_findings import Known
 from seqcheck.core.result import Result
+from seqcheck.environments.pins import parse_pins
+from seqcheck.rules.contract import call_compatible
+from seqcheck.rules.judge import judge
 from seqcheck.rules.tally import finding_of
 from seqcheck.rules.violation import Violation
-from seqcheck.search.trials import REFUSAL, UNEXPECTED, Runner
+from seqcheck.search import outcomes
+from seqcheck.search.trials import REFUSAL, Runner
 from seqcheck.targets.driver import Job
 
 NO_CRASH = "no-crash"
@@ -20,7 +29,7 @@ _UNEXPECTED_REFUSAL = (
 
 
 def blank(job: Job, pins: tuple[str, ...], runner: Runner | None = None) -> Result:
-    """A passed result, with the fields that all the results of this job share."""
+    """Return a passed result, with the fields that all the results of this job share."""
     result = Result(
         target=job.target,
         rule=NO_CRASH,
@@ -55,19 +64,6 @@ def of_violation(
     return finding_of(replace(base, rule=rule, trigger=trigger, witness=witness), violation)
 
 
-def refused(base: Result, refusal: Violation, witness: Case, trigger: dict[str, Value]) -> Result:
-    """Return the result which says that these options were not judged, rightly refused or not."""
-    return replace(
-        base,
-        rule=NO_CRASH,
-        status="skipped",
-        trigger=trigger,
-        witness=witness,
-        message=f"Refused. {refusal.message}",
-        cause=refusal.cause.removeprefix(UNEXPECTED),
-    )
-
-
 def flaky(result: Result) -> Result:
     note = "It is flaky: the same input does not always show it, or not in a new process."
     return replace(result, flaky=True, message=f"{result.message}\n{note}")
@@ -75,10 +71,54 @@ def flaky(result: Result) -> Result:
 
 @contextmanager
 def unless_set_up_fails(results: list[Result], instead: list[Result]) -> Iterator[None]:
-    """If the job cannot run, for a reason other than bad input, add `instead` with that reason."""
+    """Catch a job's failure to run, and add `instead` to `results` with the reason.
+
+    Bad input is not caught.
+    """
     try:
         yield
     except SetupFailed as error:
         results += [replace(result, status="error", message=str(error)) for result in instead]
     except Unsupported as error:
         results += [replace(result, status="skipped", message=str(error)) for result in instead]
+
+
+def judge_calls(
+    base: Result, calls: Sequence[DownstreamCall], known: Iterable[Known] = ()
+) -> list[Result]:
+    """Return a result for each call that downstream code makes into the target's library.
+
+    A call that does not bind only warns, unless the user has named the release that makes it.
+    """
+    needed = _made_by(base.settings[SETTING], calls) if calls and SETTING in base.settings else []
+    results = []
+    for call in calls:
+        trigger: dict[str, Value] = {CALL: call.name}
+        witness = Case(examples=(), options=trigger, layout=base.layout)
+        result = replace(
+            base, rule=RULE, cases=1, trigger=trigger, witness=witness, message=f"{call} binds."
+        )
+        for violation in judge([call], [call_compatible])[RULE]:
+            violation = replace(violation, warning=call not in needed)
+            result = outcomes.of_violation(result, RULE, violation, witness, trigger)
+        results.append(result)
+    return known_findings.marked(results, known)
+
+
+def _made_by(release: Value, calls: Sequence[DownstreamCall]) -> list[DownstreamCall]:
+    """Return the calls that the release in `--set downstream=PKG==VERSION` makes."""
+    try:
+        package, _, version = parse_pins([str(release)])[0].partition("==")
+        made = [call for call in calls if call.is_made_by(package, Version(version))]
+    except (CannotCheck, InvalidVersion):
+        raise CannotCheck(
+            f"Cannot set {SETTING}={release}. Name a release: "
+            f"--set {SETTING}={calls[-1].package}=={calls[-1].last}."
+        ) from None
+    if not made:
+        raise CannotCheck(
+            f"No call of {release} is recorded, only those of "
+            f"{'; '.join(call.name for call in calls)}. "
+            f"Read its source instead: seqcheck calls {release} --against PKG==VERSION."
+        )
+    return made

@@ -11,17 +11,22 @@ from seqcheck.core.spec import TargetSpec
 
 Values = dict[str, Value]
 MOST_SIZES = 4
-"""A size with more values than this counts as two: its default, and any other."""
+"""A size option with more values than this counts as having two: its default, and any other."""
 MOST_TRIES = 2
-"""A pair is given up once so many cases with it were refused, or crashed."""
+"""A pair is given up once this many cases with it were refused, or crashed."""
 
 
 class Pairs:
-    """A value counts only where its option means something. Sets of values are bit masks."""
+    """Tracks which pairs of option values the search has covered.
+
+    Each value is one bit, and a set of values is a bit mask. A value counts only in a case that
+    meets its option's needs.
+    """
 
     def __init__(self, spec: TargetSpec, fixed: Mapping[str, Value]) -> None:
-        self.spec, self.fixed = spec, fixed
-        self._options = {option.name: option for option in spec.options}
+        self.spec = spec
+        self.fixed = fixed
+        self._options = spec.by_name
         self.varied = [
             option
             for option in spec.options
@@ -29,7 +34,7 @@ class Pairs:
         ]
         self._bits: dict[tuple[str, Value], int] = {}
         self._ways: list[list[Values]] = []
-        """For each bit, the ways to set an option, and those that it needs, that give it."""
+        """For each bit, the settings that give that value: the option's, and those it needs."""
         owners: list[Option] = []
         for option in self.varied:
             values = unique(*option.choices)
@@ -45,13 +50,17 @@ class Pairs:
                 self._ways_to_both(one, other)
             ):
                 self._due[one] |= 1 << other
-        self._uncovered, self._open = list(self._due), list(self._due)
+        self._uncovered = list(self._due)
+        self._open = list(self._due)
         self._tries: Counter[tuple[int, int]] = Counter()
         self._triples: set[tuple[int, ...]] = set()
 
     def _are_crossed(self, one: Option, other: Option) -> bool:
-        """Neutral options are judged one at a time. One that refines a slow option is crossed only
-        with slow ones, since each of its values would need a slow case for every other value."""
+        """True if the values of these two options are to be paired.
+
+        Two neutral options are not, because they are judged one at a time. An option that needs a
+        slow one is paired only with slow ones, or every pair would cost a slow case.
+        """
         if one is other or (one.neutral and other.neutral):
             return False
         return all(
@@ -64,13 +73,11 @@ class Pairs:
         return any(o.slow and o.default not in ok and o.name not in self.fixed for o, ok in needed)
 
     def _ways_to(self, option: Option, value: Value) -> list[Values]:
+        """Return each setting of the needed options under which `option` has this value."""
         needed = list(option.needs)
         for name in needed:
             needed += [other for other in self._options[name].needs if other not in needed]
-        choices = [
-            (self.fixed[name],) if name in self.fixed else unique(*self._options[name].choices)
-            for name in needed
-        ]
+        choices = [self.spec.choices(name, self.fixed) for name in needed]
         # Without this, the product would double with each option that is needed.
         for index, allowed in enumerate(option.needs.values()):
             choices[index] = tuple(choice for choice in choices[index] if choice in allowed)
@@ -89,7 +96,10 @@ class Pairs:
                 yield first | second
 
     def too_costly(self, options: Mapping[str, Value]) -> list[str]:
-        """The neutral options that stand beside a rare value. Each would run that case again."""
+        """Return the neutral options that are set beside a rare value.
+
+        Each neutral option costs one more run of the case, which is too much for a rare one.
+        """
         free = (self._options[name] for name in options if name not in self.fixed)
         changed = [option for option in free if options[option.name] != option.default]
         is_rare = any(option.is_rare for option in changed)
@@ -101,7 +111,7 @@ class Pairs:
 
     @property
     def counts(self) -> tuple[int, int]:
-        """The pairs that are covered, and all of them."""
+        """The number of covered pairs, and the number of all pairs."""
         total, left = (sum(map(int.bit_count, masks)) for masks in (self._due, self._uncovered))
         return total - left, total
 
@@ -111,17 +121,19 @@ class Pairs:
         return any(self._open)
 
     def an_open_one(self, random: Random) -> Values:
+        """Return the settings that give a random pair which is still worth a case."""
         one = random.choice([bit for bit, mask in enumerate(self._open) if mask])
         other = random.choice([b for b in range(len(self._open)) if self._open[one] >> b & 1])
         return random.choice(list(self._ways_to_both(one, other)))
 
     def new_pairs(self, options: Mapping[str, Value]) -> int:
+        """Return how many open pairs these options would cover."""
         bits = [] if self.too_costly(options) else self._bits_of(options)
         mask = sum(1 << bit for bit in bits)
         return sum((self._open[bit] & mask).bit_count() for bit in bits)
 
     def new_triples(self, case: Case) -> float:
-        """The share of its triples that no case has had, of the values that are not defaults."""
+        """Return the share of the case's triples of non-default values that no case has had."""
         triples = self._triples_of(case)
         return len(triples - self._triples) / max(len(triples), 1)
 
@@ -130,7 +142,10 @@ class Pairs:
         return {*combinations(sorted(bits), 3)}
 
     def cover(self, case: Case) -> None:
-        """The case was really checked. Under an unusual option, a fault would only have warned."""
+        """Mark the pairs of a case that was really checked as covered.
+
+        A case with an unusual option covers nothing, because a fault in it would only have warned.
+        """
         if not any(self._options[name].unusual for name in case.options.keys() & self._options):
             bits = self._bits_of(case.options)
             mask = sum(1 << bit for bit in bits)
@@ -140,7 +155,7 @@ class Pairs:
             self._triples |= self._triples_of(case)
 
     def tried(self, case: Case) -> None:
-        """The case was drawn for its open pairs, and has been dealt with."""
+        """Count one try for each pair that the case was drawn for and did not cover."""
         for one, other in combinations(self._bits_of(case.options), 2):
             if self._open[one] >> other & 1:
                 self._tries[one, other] += 1

@@ -37,7 +37,8 @@ def parametrize(*targets: Any, **options: Any) -> Any:
     options["require"] = demands.known_rules(options.get("require", ()))
     tests = []
     for target in targets:
-        report, name = _cached_check(target, options), GivenTarget(target).name.rpartition(":")[2]
+        report = _cached_check(target, options)
+        name = GivenTarget(target).name.rpartition(":")[2]
         tests += [
             pytest.param(_test_of_rule(report, rule.id), id=f"{name}-{rule.id}")
             for rule in all_rules()
@@ -84,7 +85,7 @@ def _test_of_rule(get_report: Callable[[], Report | CannotCheck], rule: str) -> 
 
 
 def _other_gaps(report: Report) -> list[str]:
-    """The parameters that were never varied and the keys that were not read, with the remedies."""
+    """Return a sentence on the parameters never varied and one on the keys never read."""
     remedies = dict(coverage.remedies(report.results))
     return [
         f"Also {kind}: {', '.join(names)}. {remedies[kind]}"

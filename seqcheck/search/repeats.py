@@ -1,4 +1,4 @@
-"""Whether a finding repeats, and whether a known one has spread since it was accepted."""
+"""Checks whether a finding repeats, and whether a known one has spread since it was accepted."""
 
 from base64 import b64encode
 from dataclasses import replace
@@ -7,33 +7,30 @@ from itertools import islice
 
 from seqcheck.core.case import Case
 from seqcheck.core.spec import Observes
-from seqcheck.rules.violation import Violation
 from seqcheck.search.findings import Finding, Search
 from seqcheck.search.shrink import complexity, smaller_inputs
-from seqcheck.search.trials import Trial
 
 RERUNS = 20
-"""A fault that shows four times in five passes for steady about once in a hundred searches."""
+"""With this many, a fault that shows four times in five is called steady in 1% of searches."""
 _DIGEST = 8
 
 
-def _shown(finding: Finding, trial: Trial) -> Violation | None:
-    """A violation that only warns is not the failure that was found."""
-    due = finding.violation
-    found = trial.violations(finding.rule)
-    return next((v for v in found if v.cause == due.cause and v.warning <= due.warning), None)
-
-
 def is_flaky(search: Search, finding: Finding) -> bool:
-    """Run the witness again in a new process, as a replay will. A hang is too slow to repeat."""
-    trials, witness = search.trials, finding.witness
+    """True if the witness does not always show its finding in a new process, as a replay needs.
+
+    A hang is too slow to repeat, and is taken to be steady.
+    """
+    trials = search.trials
+    witness = finding.witness
     # Rendering draws nothing at random, and a sweep of templates has a thousand findings.
     if search.spec.observes == Observes.CHATS or trials.of(witness).hung:
         return False
     if not search.spec.inputs.cases:  # Listed cases may give hundreds of findings.
         trials.runner.stop()
     reruns = RERUNS if _is_cheap(search, witness) else 1
-    return not all(_shown(finding, trials.again(witness)) for _ in range(reruns))
+    return not all(
+        trials.again(witness).shows(finding.rule, finding.violation) for _ in range(reruns)
+    )
 
 
 def _is_cheap(search: Search, witness: Case) -> bool:
@@ -41,14 +38,20 @@ def _is_cheap(search: Search, witness: Case) -> bool:
 
 
 def _run_beside(search: Search, witness: Case) -> list[Case]:
-    """Run the inputs next to a witness, which no seed changes. Returns the smaller ones."""
-    trials, rows = search.trials, witness.examples
+    """Run inputs slightly smaller and larger than a witness, and return the smaller ones.
+
+    These inputs do not depend on the seed, so a later search runs the same ones.
+    """
+    trials = search.trials
+    rows = witness.examples
     if trials.of(witness).hung or search.spec.inputs.cases:
         return []
-    smaller, larger = list(islice(smaller_inputs(witness), 4 if search.spec.slow else 40)), []
-    for more in range(1, 8) if rows and _is_cheap(search, witness) else ():
-        longer = rows[0].resized({1: rows[0].completion + more})
-        larger += [(*rows, *[rows[-1]] * more), (longer, *rows[1:]), (*rows, longer)]
+    smaller = list(islice(smaller_inputs(witness), 4 if search.spec.slow else 40))
+    larger = []
+    if rows and _is_cheap(search, witness):
+        for more in range(1, 8):
+            longer = rows[0].resized({1: rows[0].completion + more})
+            larger += [(*rows, *[rows[-1]] * more), (longer, *rows[1:]), (*rows, longer)]
     for case in (*smaller, *(replace(witness, examples=examples) for examples in larger)):
         if not trials.hangs.likely(case):
             trials.of(case)
@@ -60,31 +63,33 @@ def _digest(case: Case) -> str:
 
 
 def passed_cases(search: Search, finding: Finding) -> str:
-    """The digests, end to end, of the cases with the trigger that ran and did not show it."""
+    """Return the joined digests of the cases that have the trigger and do not show the finding."""
     if _is_cheap(search, finding.witness):
         _run_beside(search, finding.witness)
     passed = [
         trial.case
         for trial in search.trials.done.values()
         if not trial.crash
-        and not _shown(finding, trial)
+        and not trial.shows(finding.rule, finding.violation)
         and search.covers(finding.trigger, trial.case.options)
     ]
     return "".join(sorted(map(_digest, passed)))
 
 
 def grown(search: Search, known: Finding, passed: str | None) -> Finding | None:
-    """The known finding, on the smallest case where it did not show when it was accepted.
+    """Return a known finding as a new one, if it shows on a case that passed when it was accepted.
 
-    An entry with no `passed` cases still has its witness, and shrinking had shown that the smaller
-    inputs pass. That of a large witness may have been cut short.
+    `passed` holds the digests of those cases. An entry without them still has its witness, whose
+    smaller inputs passed during shrinking, unless the witness is large and shrinking was cut short.
     """
-    trials, smaller = search.trials, _run_beside(search, known.witness)
+    trials = search.trials
+    smaller = _run_beside(search, known.witness)
     if passed is None:
         before = {_digest(case) for case in smaller if known.witness.size < 1000}
     else:
         before = {passed[at : at + _DIGEST] for at in range(0, len(passed), _DIGEST)}
     for trial in sorted(trials.done.values(), key=lambda trial: complexity(trial.case)):
-        if (violation := _shown(known, trial)) and _digest(trial.case) in before:
+        violation = trial.shows(known.rule, known.violation)
+        if violation and _digest(trial.case) in before:
             return replace(known, witness=trial.case, violation=violation, reason=None, grown=True)
     return None

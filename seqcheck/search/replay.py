@@ -2,7 +2,6 @@
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
-from typing import Any
 
 from seqcheck.core import downstream
 from seqcheck.core.case import Value, check_size
@@ -11,7 +10,7 @@ from seqcheck.core.layout import check_ranks
 from seqcheck.core.result import Result, Status
 from seqcheck.rules.rule import RULES, Rule, rules_for
 from seqcheck.search import outcomes
-from seqcheck.search.downstream_calls import judge_calls
+from seqcheck.search.outcomes import judge_calls
 from seqcheck.search.repeats import RERUNS
 from seqcheck.search.session import GivenTarget, Session
 from seqcheck.search.trials import Runner, Trial, Trials, rule_behind
@@ -20,12 +19,6 @@ from seqcheck.targets.driver import Job
 
 NOT_OFFERED = "not offered"
 """The cause of a skip where the target lacks one of the witness's options, or refuses them."""
-
-
-def replay_in(session: Session, results: Iterable[Result], **options: Any) -> list[Result]:
-    """Replay the findings among the results. The options are those of `replay_each`."""
-    findings = [result for result in results if result.is_finding and result.witness]
-    return replay_each(session, findings, **options)
 
 
 def replay_each(
@@ -38,7 +31,9 @@ def replay_each(
     launcher: str | None = None,
     also: Iterable[str] = (),
 ) -> list[Result]:
-    """One result for each witness, in order. `also` names more rules to report on each.
+    """Replay each result's witness, and return the new results in order.
+
+    `also` names more rules to report on for each witness.
 
     A report is data. It chooses no package to install, and no code to import beyond the built-in
     targets: the user names that, as `target` or, for a checkout, in `code`.
@@ -79,7 +74,7 @@ def replay_each(
 def jobs_for(
     results: Sequence[Result], target: str | None, code: Mapping[str, Value]
 ) -> list[Job | None]:
-    """What each result's replay loads, or None for code of the user's that was not named."""
+    """Return the job that replays each result, or None for a user's code that was not named."""
     names = {result.target for result in results}
     runs = {name: _target_for(name, names, target) for name in names}
     if target and names and target not in runs.values():
@@ -94,7 +89,10 @@ def _about(old: Result, blank: Result) -> Result:
 
 
 def _target_for(name: str, names: set[str], named: str | None) -> str | None:
-    """The named target takes the place of the report's own, or of its only target."""
+    """Return the target on which to replay the results of `name`, or None if there is none.
+
+    The target that the user `named` replaces a report's only target, or its only user's target.
+    """
     own = {name for name in names if ":" in name}
     if named and (len(names) == 1 or own == {name}):
         return named
@@ -111,12 +109,14 @@ def _target_for(name: str, names: set[str], named: str | None) -> str | None:
 
 
 def _job(result: Result, target: str, code: Mapping[str, Value]) -> Job:
-    witness, built_in = result.witness, catalogue.built_in(target)
+    witness = result.witness
+    built_in = catalogue.built_in(target)
     assert witness is not None
     check_size(witness, result.rule)
     check_ranks(witness.layout)
     settings = dict(result.settings)
-    for name in built_in.code_settings if built_in else ():
+    code_settings = built_in.code_settings if built_in else ()
+    for name in code_settings:
         if name in code:
             settings[name] = code[name]
         elif name in settings:
@@ -129,6 +129,7 @@ def _job(result: Result, target: str, code: Mapping[str, Value]) -> Job:
 
 
 def _again(runner: Runner, trials: Trials, base: Result, old: Result) -> Result:
+    """Run the witness of `old`, and return the result for the rule of `base`."""
     assert old.witness is not None
     if base.rule not in RULES:
         return replace(
@@ -143,9 +144,10 @@ def _again(runner: Runner, trials: Trials, base: Result, old: Result) -> Result:
         message = f"This target has no {lacking}."
         return replace(base, status="skipped", cause=NOT_OFFERED, message=message)
     trial = trials.of(old.witness)
-    for _ in range(RERUNS if old.flaky else 0):
-        if not trial.violations(base.rule):
-            trial = trials.again(old.witness)
+    if old.flaky:
+        for _ in range(RERUNS):
+            if not trial.violations(base.rule):
+                trial = trials.again(old.witness)
     is_refused_again = any(refusal.cause == old.cause for refusal in trial.refusal)
     rule = rule_behind(base.rule, old.cause) if is_refused_again else base.rule
     violations = sorted(trial.violations(rule), key=lambda v: (v.warning, v.cause != old.cause))
@@ -180,10 +182,10 @@ def _again(runner: Runner, trials: Trials, base: Result, old: Result) -> Result:
 
 
 def _nothing_left_to_judge(rule: Rule, trials: Trials, trial: Trial) -> bool:
-    """Whether a rule stopped applying because the fault is gone, as when two bins have become one.
+    """True if a rule stopped applying because the fault is gone, as when two bins have become one.
 
-    That needs real batches that break no other rule. A model rule stops when no model is run, which
-    proves nothing.
+    That needs real batches which break no other rule. A rule about the model also stops applying
+    when no model is run, which proves nothing.
     """
     if rule.id == "collectives-match":
         return True
@@ -193,6 +195,7 @@ def _nothing_left_to_judge(rule: Rule, trials: Trials, trial: Trial) -> bool:
 
 
 def _others(trial: Trial) -> str:
+    """Return a sentence on how a witness that now passes fares under the other rules."""
     broken = [rule for rule, found in trial.verdicts.items() if any(not v.warning for v in found)]
     held = [rule for rule, found in trial.verdicts.items() if not found]
     return (

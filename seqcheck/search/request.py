@@ -40,6 +40,7 @@ class Request:
             )
 
     def shared_by(self, searches: int) -> "Request":
+        """Return the request with its time budget divided among this many searches."""
         return replace(self, budget=self.budget and self.budget / max(searches, 1))
 
 

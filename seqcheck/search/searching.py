@@ -1,4 +1,4 @@
-"""One search on a loaded target: replays what is known, then looks for what is not."""
+"""One search on a loaded target: replays the known findings, then looks for new ones."""
 
 import math
 import time
@@ -29,8 +29,12 @@ def search_results(
     progress: Progress,
     smaller: Callable[[frozenset[str]], Moved | None],
 ) -> list[Result]:
-    """`smaller` starts fewer ranks to shrink on, given the options that are fixed."""
-    spec, base = runner.spec, outcomes.blank(job, request.pins, runner)
+    """Search a loaded target, and return a result for each finding and for each rule without one.
+
+    `smaller` opens a layout with fewer ranks to shrink on, given the names of the fixed options.
+    """
+    spec = runner.spec
+    base = outcomes.blank(job, request.pins, runner)
     fixed, declared = spec.fix(job.settings)
     if job.kind in spec.inputs.kinds:
         spec = replace(spec, inputs=replace(spec.inputs, kinds=(job.kind,)))
@@ -39,8 +43,11 @@ def search_results(
     )
     count = request.max_examples or spec.max_examples
     end = time.monotonic() + (request.budget or math.inf)
-    supply, cases = generate.Cases(spec, template, fixed, count, request.seed), list[Case]()
-    coming, pairs, noted = iter(supply), supply.pairs, 0
+    supply = generate.Cases(spec, template, fixed, count, request.seed)
+    cases = list[Case]()
+    coming = iter(supply)
+    pairs = supply.pairs
+    noted = 0
     label = job.target + (f" on {job.layout}" if job.layout.world_size > 1 else "")
 
     def step(doing: str) -> None:
@@ -86,14 +93,15 @@ def search_results(
 
     base = replace(base, device=runner.device)  # The cases have shown where the tensors were.
     base = replace(base, pairs=pairs.counts if pairs.counts[1] else None)
-    base, findings = coverage.with_blind_spots(base, search), search.distinct()
+    base = coverage.with_blind_spots(base, search)
+    findings = search.distinct()
     results = []
     for rule in rules:
         counted = replace(base, rule=rule.id, cases=search.applied[rule.id])
         found = [_result(counted, search, f) for f in findings if f.rule == rule.id]
         results += outcome(counted, found, f"It applied to no case. {rule.needs}".strip())
     for refusal in (finding for finding in findings if finding.rule == REFUSAL):
-        results.append(outcomes.refused(base, refusal.violation, refusal.witness, refusal.trigger))
+        results.append(_refused(base, refusal))
         if refusal.violation.cause.startswith(UNEXPECTED):
             results.append(_result(base, search, refusal))
     return [
@@ -113,10 +121,12 @@ def _try_other_sizes(
     end: float,
     step: Callable[[], None],
 ) -> None:
-    fixed, done = search.fixed, search.trials.done
+    """Examine very large cases, then cases at and beside the usual block sizes, until `end`."""
+    fixed = search.fixed
+    done = search.trials.done
 
     def examine(case: Case) -> bool:
-        """Returns whether a larger case is worth trying."""
+        """Examine the case, and return whether a larger one is worth trying."""
         is_large = case.size > sizes.MOST_WHEN_DENSE
         if time.monotonic() > end or (is_large and any(trial.dense for trial in done.values())):
             return False
@@ -137,9 +147,22 @@ def _try_other_sizes(
         trial = search.examine(case) if time.monotonic() < end else None
         return trial.longest if trial else 0
 
-    count = len(drawn) // (10 if spec.slow or spec.needs_ranks else 2)
-    for case in sizes.middles(spec, models, longest_row_of, fixed, count, seed) if models else ():
-        examine(case)
+    if models:
+        count = len(drawn) // (10 if spec.slow or spec.needs_ranks else 2)
+        for case in sizes.middles(spec, models, longest_row_of, fixed, count, seed):
+            examine(case)
+
+
+def _refused(base: Result, refusal: Finding) -> Result:
+    """Return the skip which says that these options were not judged, rightly refused or not."""
+    return replace(
+        base,
+        status="skipped",
+        trigger=refusal.trigger,
+        witness=refusal.witness,
+        message=f"Refused. {refusal.violation.message}",
+        cause=refusal.violation.cause.removeprefix(UNEXPECTED),
+    )
 
 
 def _as_found(base: Result, finding: Finding) -> Result:
@@ -149,6 +172,7 @@ def _as_found(base: Result, finding: Finding) -> Result:
 
 
 def _result(base: Result, search: Search, finding: Finding) -> Result:
+    """Return a finding's result, marked as known, flaky or grown."""
     result = _as_found(base, finding)
     if finding.reason is not None:
         return replace(result, known=True, reason=finding.reason)
@@ -164,11 +188,14 @@ def _result(base: Result, search: Search, finding: Finding) -> Result:
 def _replay_known(
     search: Search, known: Iterable[Known], base: Result
 ) -> tuple[list[Result], list[tuple[Finding, Known]]]:
-    """Teach the search the known findings that still show. Returns a result for each stale entry,
-    and each other entry with its finding."""
-    stale, accepted = [], []
+    """Run the witness of each known finding, and add those that still show to the search.
+
+    Return a result for each stale entry, and each other entry with its finding.
+    """
+    stale = []
+    accepted = []
     for entry in known:
-        # Its rows were shrunk on the layout that it was found on, and fail there too.
+        # The witness may have been moved to fewer ranks. It also fails on the entry's own layout.
         witness = replace(entry.witness, layout=entry.layout)
         if (
             not entry.is_about(base)
@@ -193,7 +220,10 @@ def _replay_known(
 
 
 def _under_other_settings(search: Search, entry: Known, witness: Case) -> bool:
-    """A finding is accepted for its trigger, and for the settings that no search varies."""
+    """True if the entry was accepted under settings that this search does not have.
+
+    An entry stands for its trigger, and for the values of the options that no search varies.
+    """
     values = search.spec.values(witness)
     return any(
         values[option.name] != search.fixed.get(option.name, option.default)

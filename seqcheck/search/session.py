@@ -14,7 +14,6 @@ from seqcheck.core.spec import RunsIn
 from seqcheck.environments.pins import imported_by
 from seqcheck.processes.hardware import Hardware
 from seqcheck.processes.local import Local, quiet_with_deadline
-from seqcheck.processes.waiting import import_limit
 from seqcheck.report.console import note
 from seqcheck.search.trials import Runner
 from seqcheck.targets import catalogue
@@ -49,13 +48,14 @@ class GivenTarget:
 
     @cached_property
     def can_be_forked(self) -> bool:
-        from seqcheck.processes.forked import holds_threads
+        from seqcheck.processes.launchers import holds_threads
 
         return hasattr(os, "fork") and not holds_threads(self.code)
 
     def libraries(
         self, layout: Layout, settings: Mapping[str, Value] | None = None
     ) -> tuple[str, ...]:
+        """Return the ML libraries that the target needs in this layout, without importing it."""
         if self.built_in:
             return self.built_in.needs(layout, settings) + self.built_in.optional
         file = self.name.rpartition(":")[0]
@@ -66,7 +66,7 @@ class GivenTarget:
         return imported
 
     def import_key(self, job: Job) -> object:
-        """A key that is equal for jobs that import the same code, and can share a fork server."""
+        """Return a key that is equal for jobs that import the same code, and can share a server."""
         if self.built_in is None:
             return self.name
         return self.built_in.libraries[:1], [
@@ -75,7 +75,10 @@ class GivenTarget:
 
 
 class Session:
-    """Keeps one fork of this process and one other launch open, for the next job to reuse."""
+    """Opens runners, and keeps their processes for the next job to reuse.
+
+    At most two launches stay open: one fork of this process, and one of any other kind.
+    """
 
     def __init__(
         self,
@@ -92,13 +95,14 @@ class Session:
         self.accelerate_config: str | None = None
         """The file that the launcher `accelerate` starts ranks with."""
         self._nodes: Nodes | None = None
-        self.deadline, self._isolate = deadline or DEADLINE, isolate
+        self.deadline = deadline or DEADLINE
+        self._isolate = isolate
         self.given_deadline = deadline
         self.progress: Progress = progress or (lambda *_: None)
         self._still_waiting = self._announce if progress else note
-        """Even a caller that shows no progress is not left in silence by a slow target."""
+        """Announces a long wait, even to a caller that shows no progress."""
         self.user_files: dict[str, str] = {}
-        """The digest of each file of the user's that a job has run in another process."""
+        """The digest of each of the user's files that a job has run in another process."""
         self._launches: dict[bool, tuple[object, Launch]] = {}
 
     def __enter__(self) -> Self:
@@ -120,7 +124,7 @@ class Session:
             launch.close()
 
     def layouts(self, target: GivenTarget, kind: str | None, pins: tuple[str, ...]) -> list[Layout]:
-        """The layouts that a target runs on when none is asked for."""
+        """Return the layouts that a target runs on when none is asked for."""
         if target.built_in:
             return list(target.built_in.layouts)
         launched = self._needs_launch(target, pins)
@@ -131,7 +135,7 @@ class Session:
             launch = (
                 self._launch_for(target, job, pins, None) if launched else self._fork_for(target)
             )
-            launch.import_target(target.name, import_limit(self.deadline), self._still_waiting)
+            launch.import_target(target.name, self.deadline, self._still_waiting)
             layouts: list[Layout] = launch.ask(("layouts", target.name, kind, launch.preloads))[0]
         return layouts
 
@@ -139,6 +143,7 @@ class Session:
     def runner(
         self, target: GivenTarget, job: Job, pins: tuple[str, ...], launcher: str | None
     ) -> Iterator[Runner]:
+        """Load the target in the cheapest kind of process that can run it, and yield its runner."""
         if launcher not in (None, *LAUNCHERS) and not self.accelerate_config:
             raise unknown("launcher", str(launcher), LAUNCHERS)
         if target.built_in:
@@ -160,14 +165,17 @@ class Session:
                 yield world
 
     def _needs_launch(self, target: GivenTarget, pins: tuple[str, ...]) -> bool:
-        """Trainer libraries set global state, and a GPU is given only to a process that is new."""
+        """True if the target needs a new process, and not a fork of this one.
+
+        Pins need one, trainer libraries set global state, and only a new process is given a GPU.
+        """
         if target.built_in:
             return bool(pins or target.built_in.libraries)
         return bool(pins) or (self.hardware.device != "cpu" and target.importable)
 
     @contextmanager
     def _without_launcher(self, target: GivenTarget, job: Job) -> Iterator[Runner]:
-        """A runner with no process group, which plays the ranks in turn."""
+        """Yield a runner with no process group, which plays the ranks in turn."""
         if self._forks(target):
             with (
                 self._closing_on_error(),
@@ -192,7 +200,7 @@ class Session:
         world = None
         try:
             if not target.built_in:
-                launch.import_target(target.name, import_limit(self.deadline), self._still_waiting)
+                launch.import_target(target.name, self.deadline, self._still_waiting)
             world = World(
                 launch,
                 job,
@@ -224,23 +232,22 @@ class Session:
         self.progress(step, 0, 0)
 
     def _fork_for(self, target: GivenTarget) -> "Launch":
+        """Return a launch that is a fork of this process, and so has the target's object."""
         from seqcheck.environments.building import Environment
         from seqcheck.processes.launch import Launch
         from seqcheck.processes.launchers import LaunchPlan
 
         # An object may have changed since an earlier fork, and a name alone does not identify it.
         key = (target.name, os.getcwd()) if target.code is None else target
+        plan = LaunchPlan(forked=True)
         launch = self._reuse(
-            True,
-            key,
-            lambda: Launch(
-                LaunchPlan(forked=True), Environment(), self.hardware, None, target.code
-            ),
+            True, key, lambda: Launch(plan, Environment(), self.hardware, None, target.code)
         )
         launch.use_library(key)
         return launch
 
     def _reuse(self, forked: bool, key: object, start: Callable[[], "Launch"]) -> "Launch":
+        """Return the open launch of this kind if it has this key, and otherwise replace it."""
         if forked in self._launches and self._launches[forked][0] != key:
             self._launches.pop(forked)[1].close()
         if forked not in self._launches:
@@ -256,6 +263,7 @@ class Session:
     def _launch_for(
         self, target: GivenTarget, job: Job, pins: tuple[str, ...], launcher: str | None
     ) -> "Launch":
+        """Return a launch of new processes, in the environment that the pins ask for."""
         from seqcheck.environments.building import Environment, environment
         from seqcheck.processes.launch import Launch
         from seqcheck.processes.launchers import LaunchPlan

@@ -9,10 +9,16 @@ from dataclasses import replace
 from itertools import chain
 
 from seqcheck.core.case import Case, Example, Kind, Value
+from seqcheck.core.example_shapes import plain_example
 from seqcheck.core.spec import TargetSpec
 
 
 def complexity(case: Case) -> tuple[int, ...]:
+    """Return a key that orders cases from the simplest. Shrinking only ever lowers it.
+
+    Fewer options come first, because the options of a witness become its trigger. Then come fewer
+    rows, fewer tokens, smaller sizes among the options, and fewer segments in the rows.
+    """
     sizes = sum(value for value in case.options.values() if type(value) is int)
     # The simplest example of a given length is one completion, which is its second segment.
     parts = sum(
@@ -55,7 +61,7 @@ def shrink(
 
 
 def smaller_inputs(case: Case) -> Iterator[Case]:
-    """The cases with fewer or shorter rows that shrinking tries. None fails if it is a witness."""
+    """Yield the cases with fewer or shorter rows that shrinking tries. A witness's all pass."""
     smaller = chain(_fewer_rows(case), _shorter_rows(case))
     return (other for other in smaller if complexity(other) < complexity(case))
 
@@ -63,28 +69,34 @@ def smaller_inputs(case: Case) -> Iterator[Case]:
 def _fewer_options(
     case: Case, names: list[str], fails: Callable[[Case], bool], spec: TargetSpec
 ) -> Case:
-    """Without all of these options if it then still fails, or else without each half in turn."""
+    """Return the case without these options if it still fails, or else try each half in turn."""
     simpler = spec.normalise(case.without(*names))
     if simpler == case or fails(simpler):
         return simpler
-    half = len(names) // 2
-    for part in (names[half:], names[:half]) if half else ():
-        case = _fewer_options(case, part, fails, spec)
+    if half := len(names) // 2:
+        for part in (names[half:], names[:half]):
+            case = _fewer_options(case, part, fails, spec)
     return case
 
 
 def _all_rows_shortest(case: Case) -> Iterator[Case]:
-    """A fault in the order of examples needs many rows, and each would be shrunk by itself."""
-    rejected = 1 if case.kind == "preference" else 0
-    for length in (1, 2) if len(case.examples) > 2 and not case.has_empty_rows else ():
-        prompt = 0 if case.kind == "sft" else 1
-        shortest = Example(prompt=prompt, completion=length, rejected=rejected)
+    """Yield the case with all its rows made short at once.
+
+    A fault in the order of examples needs many rows, and shrinking them one by one is slow.
+    """
+    if len(case.examples) <= 2 or case.has_empty_rows:
+        return
+    for length in (1, 2):
+        shortest = plain_example(case.kind, completion=length, prompt=int(case.kind != "sft"))
         rows = tuple(replace(shortest, copies=row.copies) for row in case.examples)
         yield replace(case, examples=rows)
 
 
 def _tokens_for_options(case: Case, free: list[str]) -> Iterator[Case]:
-    """An option may matter only because it makes short rows longer, as a start token does."""
+    """Yield the case with one option fewer and longer rows.
+
+    An option may matter only because it makes short rows longer, as a start token does.
+    """
     rows = tuple(
         row.resized({i: s.length + 2 for i, s in enumerate(row.segments[:2])})
         for row in case.examples
@@ -118,7 +130,7 @@ def _smaller_options(case: Case, spec: TargetSpec, free: list[str]) -> Iterator[
 
 
 def _below(number: int) -> list[int]:
-    """Smaller numbers to try, boldest first. Repeated, they bisect to the least that fails."""
+    """Return smaller numbers to try, boldest first. Repeated calls bisect to the least one."""
     steps = [number - (number >> shift) for shift in range(1, number.bit_length())]
     powers = [(1 << bits) + extra for bits in (7, 8, 11, 15, 16) for extra in (0, 1, 2)]
     return [
@@ -136,7 +148,7 @@ def _simpler(row: Example, kind: Kind) -> Iterator[Example]:
             for prompt in (row.segments[0].length, max(row.length - 1, 0)):
                 yield Example(prompt=prompt, completion=row.length - prompt, copies=row.copies)
     yield from (replace(row, copies=copies) for copies in _below(row.copies) if copies)
-    # Later turns first, since one that becomes empty goes altogether.
+    # Later turns come first, since one that becomes empty is removed.
     for index in (*turns[:1:-1], *turns[:2], *range(len(turns), len(row.segments))):
         yield from (row.resized({index: n}) for n in _below(row.segments[index].length))
 
@@ -150,13 +162,13 @@ def _shorter_rows(case: Case) -> Iterator[Case]:
 
 
 def _everything_shorter(case: Case, spec: TargetSpec, free: list[str]) -> Iterator[Case]:
-    """Some faults need rows to stay level with the limit, or with each other."""
+    """Yield the case with every row one token shorter, with and without a lower `max_length`.
+
+    Some faults need rows to stay level with the limit, or with each other.
+    """
     if case.size > 1000:
         return
     limit = case.options.get("max_length") if "max_length" in free else None
-    limits = [
-        c for o in spec.options if o.name == "max_length" for c in o.choices if type(c) is int
-    ]
     for index in (1, 0):
         rows = tuple(
             row.resized(
@@ -164,6 +176,8 @@ def _everything_shorter(case: Case, spec: TargetSpec, free: list[str]) -> Iterat
             )
             for row in case.examples
         )
-        if isinstance(limit, int) and limit > min(limits):
+        if isinstance(limit, int) and any(
+            type(other) is int and other < limit for other in spec.by_name["max_length"].choices
+        ):
             yield replace(case, examples=rows).with_options({"max_length": limit - 1})
         yield replace(case, examples=rows)

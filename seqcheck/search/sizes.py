@@ -6,13 +6,14 @@ from itertools import cycle
 from random import Random
 
 from seqcheck.core.case import Case, Example, Value
+from seqcheck.core.example_shapes import plain_example
 from seqcheck.core.spec import TargetSpec
 
 WIDTHS = (*(1 << k for k in range(3, 14)), *(3 << k for k in range(2, 12)), 100, 1000)
 """The powers of two up to 8,192, and the usual block sizes between them."""
 BATCH_SIZES = (10, *(width for width in WIDTHS if 8 < width <= 256))
 LONG_ROWS = (2_100, 66_000)
-"""Past where 8-bit integers, bf16 and fp16 stop counting exactly; then past int16 and uint16."""
+"""The first is past where int8, bf16 and fp16 count exactly, and the second is past uint16."""
 MANY_ROWS = 1_100
 """More than `Dataset.map` takes at a time."""
 MOST_WHEN_DENSE = 3_000
@@ -22,17 +23,16 @@ _MOST_MODELS = 12
 
 
 def _row(model: Case, length: int, copies: int = 1) -> Example:
-    rejected = 1 if model.kind == "preference" else 0
-    return Example(prompt=1, completion=length - 1, rejected=rejected, copies=copies)
+    return plain_example(model.kind, completion=length - 1, copies=copies)
 
 
 def _resized(
     spec: TargetSpec, model: Case, fixed: Mapping[str, Value], limit: int, *rows: Example
 ) -> Case:
-    """The model's options on these rows, with that `max_length` if the search may choose one."""
+    """Return `model` with these rows, and `limit` as its `max_length` if that is not fixed."""
     neutral = [o.name for o in spec.options if o.neutral and o.name not in fixed]
     case = replace(model.without(*neutral), examples=rows)
-    if "max_length" not in fixed and any(option.name == "max_length" for option in spec.options):
+    if "max_length" not in fixed and "max_length" in spec.by_name:
         case = case.with_options({"max_length": limit})
     return spec.normalise(case)
 
@@ -45,10 +45,11 @@ def middles(
     count: int,
     seed: int,
 ) -> Iterator[Case]:
-    """Widths and batch sizes at and beside the usual block sizes and the target's own constants.
+    """Yield cases whose width or row count is at or beside a block size or a target's constant.
 
-    `models` lend their options, and the first has the defaults. `longest_row_of` runs a case, and
-    counts the tokens of its output. Of the block sizes, `count` are tried, and every constant.
+    The cases take their options from `models`, of which the first has the defaults. `count` block
+    sizes are tried, and every constant. `longest_row_of` runs a case and returns the number of
+    tokens in its longest output row.
     """
     longest = spec.inputs.longest_row
     given = [*spec.inputs.constants, *(n for n in fixed.values() if type(n) is int)]
@@ -70,7 +71,7 @@ def middles(
         return _resized(spec, model, fixed, limit, _row(model, max(length, 2)), _row(model, _SHORT))
 
     def gained(model: Case) -> int:
-        """What the target adds to the longest row: special tokens, or other rows if it packs."""
+        """Return the tokens that the target adds to a row: special ones, or other packed rows."""
         return max(longest_row_of(of_length(model, 32, 5)) - 5, -1)
 
     for what, size in sorted(set(chosen)):
@@ -90,7 +91,7 @@ def middles(
 def extremes(
     spec: TargetSpec, models: Sequence[Case], fixed: Mapping[str, Value]
 ) -> Iterator[list[Case]]:
-    """Series of ever larger cases, with the options of the given ones. A crash ends a series."""
+    """Yield series of ever larger cases, with the options of `models`. A crash ends a series."""
     longest = spec.inputs.longest_row
     for index, model in enumerate(models):
         limit = fixed.get("max_length", model.declared.get("max_length"))

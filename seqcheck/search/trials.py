@@ -3,24 +3,68 @@
 from dataclasses import dataclass, field, replace
 from typing import Protocol
 
-from seqcheck.core.case import Case, Example
+from seqcheck.core.case import Case
+from seqcheck.core.example_shapes import plain_example
 from seqcheck.core.observation import Observation
 from seqcheck.core.options import REUSED
 from seqcheck.core.spec import Observes, TargetSpec
 from seqcheck.rules.judge import Verdicts, judge
 from seqcheck.rules.rule import Rule
 from seqcheck.rules.violation import Violation
-from seqcheck.search.hangs import Hangs
 from seqcheck.targets.collator_calls import earlier_cases
 from seqcheck.trace.run import Comparison, OtherRows, Run
 
+MOST_HANGS = 8
+"""After this many hangs, a search runs no new case."""
 REFUSAL = "refusal"
 """Takes the place of a rule's id where the target refused the case."""
 UNEXPECTED = "unexpected refusal, "
 """Begins the cause of a refusal that a built-in target does not declare."""
 
 
+def _traits(case: Case) -> set[object]:
+    lengths = [row.length for row in case.examples]
+    rows = sum(row.copies for row in case.examples)
+    return {
+        *case.options.items(),
+        ("empty row", case.has_empty_rows),
+        ("rows", rows),
+        *(("rows from", 1 << bits) for bits in range(rows.bit_length())),
+        *(("longest from", 1 << bits) for bits in range(max(lengths, default=0).bit_length())),
+    }
+
+
+class Hangs:
+    """Predicts which cases would hang as earlier ones did, since a hang costs a whole deadline."""
+
+    def __init__(self) -> None:
+        self.count = 0
+        self._harmless: set[object] = set()
+        self._suspects: list[set[object]] = []
+        """For each kind of hang, the traits that all its cases have and no finished case has."""
+
+    def note(self, case: Case, *, hung: bool) -> None:
+        traits = _traits(case)
+        if not hung:
+            self._harmless |= traits
+            return
+        self.count += 1
+        for suspects in self._suspects:
+            if (suspects & traits) - self._harmless:
+                suspects &= traits
+                return
+        self._suspects.append(traits)
+
+    def likely(self, case: Case) -> bool:
+        if self.count >= MOST_HANGS:
+            return True
+        left = filter(None, (suspects - self._harmless for suspects in self._suspects))
+        return any(suspects <= _traits(case) for suspects in left)
+
+
 class Runner(Protocol):
+    """A loaded target that runs cases: in this process, or on a world of ranks."""
+
     @property
     def spec(self) -> TargetSpec: ...
     @property
@@ -35,6 +79,8 @@ class Runner(Protocol):
 
 @dataclass
 class Trial:
+    """What running and judging one case showed."""
+
     case: Case
     verdicts: Verdicts
     dense: bool = False
@@ -42,7 +88,7 @@ class Trial:
     longest: int = 0
     """The most tokens in one row of the output."""
     real: bool = False
-    """It ran to the end on input with no empty row, and some of that reached the output."""
+    """The case ran to its end, had no empty row, and some of its tokens reached the output."""
     crash: str | None = None
     hung: bool = False
     refusal: list[Violation] = field(default_factory=list)
@@ -51,6 +97,15 @@ class Trial:
 
     def violations(self, rule: str) -> list[Violation]:
         return self.refusal if rule == REFUSAL else self.verdicts.get(rule, [])
+
+    def shows(self, rule: str, like: Violation) -> Violation | None:
+        """Return a violation of the rule that has the cause of `like`, and is as severe."""
+        return next((found for found in self.violations(rule) if is_like(found, like)), None)
+
+
+def is_like(found: Violation, like: Violation) -> bool:
+    """True if two violations have one cause, unless `found` only warns and `like` fails."""
+    return found.cause == like.cause and found.warning <= like.warning
 
 
 def rule_behind(rule: str, cause: str) -> str:
@@ -65,8 +120,12 @@ def _hung(run: Run) -> bool:
 
 
 class Trials:
+    """Runs and judges cases, and remembers each trial. `fixed` names the user's own settings."""
+
     def __init__(self, runner: Runner, rules: list[Rule], fixed: frozenset[str]) -> None:
-        self.runner, self.rules, self.fixed = runner, rules, fixed
+        self.runner = runner
+        self.rules = rules
+        self.fixed = fixed
         self.neutral = {
             r.neutral.name: r for r in rules if r.neutral and r.neutral.name not in fixed
         }
@@ -84,7 +143,7 @@ class Trials:
         self._usual_keys: set[object] = set()
 
     def of(self, case: Case) -> Trial:
-        """The case is judged without its neutral options, and then with each of them in turn."""
+        """Return the case's trial, and run the case if it is new."""
         key = case.key
         if key not in self.done:
             self.done[key] = self._judge(case)
@@ -95,6 +154,7 @@ class Trials:
         return Trials(self.runner, self.rules, self.fixed).of(case)
 
     def _judge(self, case: Case) -> Trial:
+        """Judge the case without its neutral options, then compare that with each of them set."""
         varied = [name for name in case.options if name in self.neutral]
         plain = case.without(*varied)
         if len(varied) > 1:
@@ -106,7 +166,8 @@ class Trials:
                 verdicts={k: v for p in parts for k, v in p.verdicts.items()},
             )
         if varied:
-            base, rule = self.of(plain), self.neutral[varied[0]]
+            base = self.of(plain)
+            rule = self.neutral[varied[0]]
             earlier = earlier_cases(case) if varied[0] == REUSED.name else []
             if base.crash or any(map(self.hangs.likely, earlier)):
                 return replace(base, case=case)
@@ -126,7 +187,8 @@ class Trials:
                 verdicts[id] = verdicts.get(id, []) + violations
         trial = Trial(case, {id: self._softened(each, run) for id, each in verdicts.items()})
         if crash := run.crash:
-            trial.crash, trial.hung = crash.message, _hung(run)
+            trial.crash = crash.message
+            trial.hung = _hung(run)
             if crash.refusal:
                 is_expected = self.runner.spec.expects(crash, case) or run.is_empty
                 cause = crash.cause if is_expected else UNEXPECTED + crash.cause
@@ -150,7 +212,10 @@ class Trials:
         return trial
 
     def _ended_in_one_of(self, earlier: list[Case], run: Run) -> bool:
-        """A call that dies or hangs by itself says nothing of what a collator remembers."""
+        """True if the run died or hung just as one of the `earlier` calls does by itself.
+
+        Such a run says nothing about what a collator remembers between calls.
+        """
         if run.crash and (run.crash.cause == "died" or _hung(run)):
             for case in earlier:
                 if self.of(case).crash == run.crash.message:
@@ -159,7 +224,10 @@ class Trials:
         return False
 
     def _on_other_rows(self, run: Run) -> Run | None:
-        """The same options on plain rows, unless this run's keys are known to be the usual ones."""
+        """Run the same options on plain rows, to see if the output's keys depend on the rows.
+
+        Return None if these keys are known to be the usual ones, or the plain rows cannot run.
+        """
         spec = self.runner.spec
         if run.crash or spec.slow or Observes.BATCHES not in spec.observes:
             return None
@@ -168,8 +236,7 @@ class Trials:
         usual = (run.keys, *flags.values())
         if usual in self._usual_keys or not any(len(batch.cells) for batch in run.batches):
             return None
-        rejected = 1 if run.case.kind == "preference" else 0
-        rows = tuple(Example(prompt=1, completion=n, rejected=rejected) for n in (1, 4))
+        rows = tuple(plain_example(run.case.kind, completion=n) for n in (1, 4))
         plain = replace(run.case, examples=rows)
         if self.hangs.likely(plain) or (plain.key in self.done and self.done[plain.key].crash):
             return None
@@ -181,7 +248,7 @@ class Trials:
         return other
 
     def _run(self, case: Case) -> Run:
-        """Traces are large, so only the latest few are kept."""
+        """Run the case, or return its recent run. Runs are large, so only a few are kept."""
         key = case.key
         if key not in self._recent:
             self.runs += 1
@@ -194,7 +261,7 @@ class Trials:
         return self._recent[key]
 
     def _softened(self, violations: list[Violation], run: Run) -> list[Violation]:
-        """A violation on empty or unusual input only warns. A real fault shows in other cases."""
+        """Turn violations on empty or unusual input into warnings. A real fault shows elsewhere."""
         unusual = any(o.unusual and o.name in run.case.options for o in self.runner.spec.options)
         if violations and (unusual or run.is_empty):
             return [replace(violation, warning=True) for violation in violations]

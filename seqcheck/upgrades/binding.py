@@ -18,6 +18,8 @@ _NOT_SOURCE = ("site-packages", "node_modules", "__pycache__")
 
 @dataclass(frozen=True)
 class Downstream:
+    """The uses that a downstream's source makes of other packages."""
+
     uses: dict[str, list[Use]]
     """By file."""
     unread: dict[str, str]
@@ -25,7 +27,8 @@ class Downstream:
 
     @classmethod
     def read(cls, path: Path, shown_from: Path) -> "Downstream":
-        uses, unread = {}, {}
+        uses = {}
+        unread = {}
         for file in _sources(path):
             name = os.path.relpath(file, shown_from)
             try:
@@ -51,7 +54,7 @@ def _sources(path: Path) -> Iterator[Path]:
 
 
 def upstream_in(root: Path, wanted: set[str]) -> Upstream:
-    """Those of the wanted packages that a checkout, an install or a package's own folder holds."""
+    """Load those of the wanted packages that a checkout, an install or a package's folder holds."""
     if root.is_file() or (root / "__init__.py").is_file():
         root, wanted = root.resolve().parent, wanted & {root.resolve().stem}
     elif (root / "src").is_dir() and not any((root / name).is_dir() for name in wanted):
@@ -61,7 +64,10 @@ def upstream_in(root: Path, wanted: set[str]) -> Upstream:
 
 
 def check(downstream: Downstream, upstream: Upstream, base: Result) -> list[Result]:
-    base, results, judged = replace(base, rule=RULE), [], 0
+    """Return a finding for each use that does not bind, or else one passed result."""
+    base = replace(base, rule=RULE)
+    results = []
+    judged = 0
     for file, uses in downstream.uses.items():
         reported: set[str | None] = set()
         for use in sorted(uses, key=lambda use: (not use.imported, use.line)):
@@ -88,7 +94,7 @@ def _finding(base: Result, file: str, use: Use, verdict: Verdict) -> Result:
     return replace(
         base,
         status="failed" if verdict.sure and not use.guard else "warned",
-        # No line, so that a diff of two reports survives edits to the file.
+        # The trigger has no line number, so that a diff of two reports survives edits to the file.
         trigger={"file": file, "name": name},
         cause="missing" if verdict.missing else "does not bind",
         message=f"{file}:{use.line}: {what} {name}. {verdict.problem}{guard}",

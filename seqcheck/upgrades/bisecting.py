@@ -2,11 +2,9 @@
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from importlib import metadata
 from itertools import pairwise
 from typing import Any, NamedTuple
 
-from packaging.utils import canonicalize_name
 from packaging.version import Version
 
 from seqcheck.command import runner
@@ -15,10 +13,10 @@ from seqcheck.core.errors import CannotCheck
 from seqcheck.core.result import Result
 from seqcheck.environments import releases
 from seqcheck.environments.building import environment
-from seqcheck.environments.pins import parse_pins
+from seqcheck.environments.pins import installed_in, parse_pins
 from seqcheck.search.replay import NOT_OFFERED, jobs_for, replay_each
 from seqcheck.search.session import GivenTarget, Session
-from seqcheck.upgrades.matching import same_cause
+from seqcheck.upgrades.diffing import same_cause
 
 
 class ReleaseVerdict(NamedTuple):
@@ -39,7 +37,7 @@ class History:
     changed: dict[str, tuple[str, str]] = field(default_factory=dict)
     """The other packages whose versions differ across the boundary."""
     confirmed: bool | None = None
-    """Whether the boundary stays with those held fixed. None if they cannot be."""
+    """Whether the boundary stays with those packages held fixed. None if they cannot be held."""
 
     @property
     def boundary(self) -> tuple[Version, Version] | None:
@@ -66,7 +64,7 @@ class Bisection:
     log: Callable[[str], None]
 
     def run(self, findings: Mapping[int, Result], good: Version, bad: Version) -> list[History]:
-        """Each release that is installed is tried for all the findings whose range it narrows."""
+        """Bisect all findings together, so each installed release serves all that it can narrow."""
         histories = [History(n, finding) for n, finding in self._named(findings).items()]
         candidates = releases.between(self.package, *sorted((good, bad)))
         self.log(
@@ -83,7 +81,7 @@ class Bisection:
         return histories
 
     def _named(self, findings: Mapping[int, Result]) -> dict[int, Result]:
-        """Those that may be run, each with the target that the user named."""
+        """Return the findings that may be run, each with the target that the user named."""
         jobs = zip(findings, jobs_for(list(findings.values()), self.target, self.code), strict=True)
         return {n: replace(findings[n], target=job.target) for n, job in jobs if job}
 
@@ -106,15 +104,21 @@ class Bisection:
                 )
 
     def _probe(self, findings: Sequence[Result], pins: tuple[str, ...]) -> list[ReleaseVerdict]:
-        target = findings[0].target
+        """Return whether each finding shows under these pins."""
         try:
-            replayed = replay_each(self.session, findings, target=target, code=self.code, pins=pins)
+            return list(map(_to_probe, findings, self._rerun(findings, pins)))
         except CannotCheck as error:
             return [ReleaseVerdict(None, str(error))] * len(findings)
-        return list(map(_to_probe, findings, replayed))
+
+    def _rerun(self, findings: Sequence[Result], pins: tuple[str, ...]) -> list[Result]:
+        target = findings[0].target
+        return replay_each(self.session, findings, target=target, code=self.code, pins=pins)
 
     def _confirm(self, history: History) -> None:
-        """Each release comes with the dependencies of its date, and one may be the real cause."""
+        """Check that the boundary stays when the dependencies are held fixed across it.
+
+        Each release comes with the dependencies of its date, and one of them may be the real cause.
+        """
         if history.boundary is None:
             return
         low, high = history.boundary
@@ -137,17 +141,16 @@ class Bisection:
 
     def _installed(self, finding: Result, version: Version) -> dict[str, str]:
         overlay = environment(self._pins(version), self._libraries(finding), self.log).overlay
-        found = metadata.distributions(path=[str(overlay)])
-        return {canonicalize_name(package.name): package.version for package in found}
+        return {name: each.version for name, each in installed_in(overlay).items()}
 
 
 @dataclass(frozen=True, kw_only=True)
 class CommandBisection(Bisection):
-    """A command has no witness, so all of it is run on each release."""
+    """Bisects a command's findings. They have no witness, so the command runs on each release."""
 
     command: Sequence[str]
     options: Mapping[str, Any]
-    """Those of `runner.run` that are the same on each release."""
+    """The arguments of `runner.run` that are the same on each release."""
 
     def _named(self, findings: Mapping[int, Result]) -> dict[int, Result]:
         return dict(findings)
@@ -155,23 +158,21 @@ class CommandBisection(Bisection):
     def _libraries(self, finding: Result) -> tuple[str, ...]:
         return runner.libraries(self.command)
 
-    def _probe(self, findings: Sequence[Result], pins: tuple[str, ...]) -> list[ReleaseVerdict]:
+    def _rerun(self, findings: Sequence[Result], pins: tuple[str, ...]) -> list[Result]:
         options = {**self.options, "pins": pins, "deadline": self.session.given_deadline}
-        try:
-            reports = {
-                key: runner.run(self.command, settings=settings, **options)
-                for key, settings in {repr(f.settings): f.settings for f in findings}.items()
-            }
-        except CannotCheck as error:
-            return [ReleaseVerdict(None, str(error))] * len(findings)
+        reports = {
+            key: runner.run(self.command, settings=settings, **options)
+            for key, settings in {repr(f.settings): f.settings for f in findings}.items()
+        }
         return [_in_run(each, reports[repr(each.settings)].results) for each in findings]
 
 
-def _in_run(finding: Result, results: Sequence[Result]) -> ReleaseVerdict:
+def _in_run(finding: Result, results: Sequence[Result]) -> Result:
+    """Return the result of a command's run that says most about the finding."""
     own = [result for result in results if result.rule == finding.rule]
     same = [result for result in own if result.is_finding and same_cause(finding, result)]
     errors = [result for result in results if result.status == "error"]
-    return _to_probe(finding, (same or errors or own or results)[0])
+    return (same or errors or own or results)[0]
 
 
 def _to_probe(finding: Result, replayed: Result) -> ReleaseVerdict:
@@ -181,7 +182,7 @@ def _to_probe(finding: Result, replayed: Result) -> ReleaseVerdict:
         return ReleaseVerdict(False, replayed.message)
     if replayed.is_finding and replayed.cause and same_cause(finding, replayed):
         return ReleaseVerdict(True)
-    # Another crash, or another fault of the same rule, may hide it.
+    # Another crash, or another fault of the same rule, may hide the finding.
     return ReleaseVerdict(None, replayed.message)
 
 

@@ -11,8 +11,7 @@ from seqcheck.search.replay import replay_each
 from seqcheck.search.session import Session
 from seqcheck.targets import catalogue
 from seqcheck.targets.driver import versions
-from seqcheck.upgrades.diffing import is_refusal
-from seqcheck.upgrades.matching import same_witness, scope_for, subsumes
+from seqcheck.upgrades.diffing import is_refusal, same_witness, scope_for, subsumes
 from seqcheck.upgrades.selection import code_settings
 
 Pins = tuple[str, ...]
@@ -25,7 +24,7 @@ def with_witnesses_of(
     pins_of: Callable[[Result], Pins | None],
     code: Mapping[str, Value] | None = None,
 ) -> Report:
-    """The report, with a result for each witness of the other that it has not already run.
+    """Return the report, with a result for each witness of `other` that it has not already run.
 
     `pins_of` gives the environment that one of the report's results came from, or None if that
     may not be run. The caller must make sure that the result's target is safe to import.
@@ -56,7 +55,10 @@ def with_witnesses_of(
 
 
 def recorded_pins(result: Result) -> Pins | None:
-    """The environment of a stored result, if it pins only a built-in target's own libraries."""
+    """Return the pins that rebuild a stored result's environment, or None if that is not safe.
+
+    It is safe if they name only a built-in target's own libraries.
+    """
     built_in = catalogue.built_ins().get(result.target)
     if built_in is None or code_settings(result) or result.device != "cpu":
         return None

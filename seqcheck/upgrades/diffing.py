@@ -4,19 +4,22 @@ A search can miss a finding, so its absence proves nothing. Only a witness run o
 """
 
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from pathlib import PurePath
 
 from packaging.version import InvalidVersion, Version
 
-from seqcheck.core.report import Report
+from seqcheck.core.case import Value
+from seqcheck.core.report import RAN, Report
 from seqcheck.core.result import Result
 from seqcheck.environments.pins import versions_of
 from seqcheck.report.changes import Change, Changes
 from seqcheck.search.replay import NOT_OFFERED
-from seqcheck.upgrades.matching import same_code, same_witness, scope_for, subsumes
+from seqcheck.targets import catalogue
+from seqcheck.upgrades.selection import code_settings
 
-_RAN = ("passed", "failed", "warned")
 _MISSED = "Both sides ran the same code, and one search missed it."
+Scope = Callable[[Result], tuple[Hashable, ...]]
 
 
 def diff(old: Report, new: Report) -> Changes:
@@ -36,19 +39,19 @@ def diff(old: Report, new: Report) -> Changes:
         changes += _new_refusals(before, after)
         for passed in {r.layout: r for r in before if r.status == "passed"}.values():
             on_layout = [r for r in after if r.layout == passed.layout or same_witness(r, passed)]
-            if not any(r.status in _RAN and not _only_replayed(r, passed) for r in on_layout):
+            if not any(r.status in RAN and not _only_replayed(r, passed) for r in on_layout):
                 why = next(
                     iter(on_layout), stopped.get((scope(passed)[0], passed.cell, passed.layout))
                 )
                 changes.append(Change("coverage lost", passed, _now_is(why)))
     errors = {r.message: r for r in new.results if r.status == "error"}
     changes += [Change("to note", error) for error in errors.values()]
-    checked = not errors and any(result.status in _RAN for result in new.results)
+    checked = not errors and any(result.status in RAN for result in new.results)
     return Changes(tuple(changes), _versions(old, new), checked)
 
 
 def _only_replayed(result: Result, passed: Result) -> bool:
-    """One witness that passes does not make up for a search."""
+    """True if one replayed witness passes where a whole search did, which does not match it."""
     return result.status == "passed" and bool(result.witness) and not passed.witness
 
 
@@ -95,7 +98,7 @@ def _of_old_findings(before: Sequence[Result], after: Sequence[Result]) -> Itera
             continue  # _of_new_findings lists it.
         elif any(same_code(r, result) for r in after):
             yield Change("still failing", result, _MISSED)
-        elif not any(r.status in _RAN for r in reruns or on_layout):
+        elif not any(r.status in RAN for r in reruns or on_layout):
             yield Change("unconfirmed", result, _now_is(next(iter(reruns or on_layout), None)))
         elif result.witness is None:
             yield Change("fixed", result)  # It came from no search, so nothing was left to chance.
@@ -104,12 +107,12 @@ def _of_old_findings(before: Sequence[Result], after: Sequence[Result]) -> Itera
 
 
 def is_refusal(result: Result) -> bool:
-    """A search's result for options that the target refused."""
+    """True for a search's result about options that the target refused."""
     return result.status == "skipped" and bool(result.witness) and result.cause != NOT_OFFERED
 
 
 def _new_refusals(before: Sequence[Result], after: Sequence[Result]) -> Iterator[Change]:
-    """The rules still pass, but on fewer options."""
+    """Yield lost coverage for options that used to run and are now refused."""
     for result in filter(is_refusal, after):
         reruns = [r for r in before if same_witness(r, result)]
         on_layout = [r for r in before if r.layout == result.layout]
@@ -127,7 +130,8 @@ def _now_is(result: Result | None, start: str = "It is now") -> str:
 
 
 def _versions(old: Report, new: Report) -> dict[str, tuple[str, str]]:
-    before, after = _releases(old), _releases(new)
+    before = _releases(old)
+    after = _releases(new)
     return {
         name: (before.get(name, "none"), after.get(name, "none"))
         for name in sorted(before.keys() | after.keys())
@@ -148,3 +152,59 @@ def _sort_key(version: str) -> Version:
         return Version(version)
     except InvalidVersion:
         return Version("0")
+
+
+def scope_for(old: Sequence[Result], new: Sequence[Result]) -> Scope:
+    """Return a key function that matches results by target, cell, rule, device and settings."""
+    before, after = ({result.target for result in side} for side in (old, new))
+    shared_targets = before & after
+    one_each = len(before) == len(after) == 1
+    shared_cells = {result.cell for result in old} & {result.cell for result in new}
+
+    def scope(result: Result) -> tuple[Hashable, ...]:
+        target = result.target
+        if ":" in target and target not in shared_targets:
+            # The user's code may have been run from another folder, or renamed.
+            target = "" if one_each else PurePath(target).name
+        paths = code_settings(result)
+        settings = sorted((k, repr(v)) for k, v in result.settings.items() if k not in paths)
+        cell = result.cell if result.cell in shared_cells else None
+        return target, cell, result.rule, result.device, *settings
+
+    return scope
+
+
+def same_witness(one: Result, other: Result) -> bool:
+    return one.witness is not None and one.witness == other.witness
+
+
+def same_cause(one: Result, other: Result) -> bool:
+    """True if the causes agree, apart from a crash's function, which a release may rename."""
+    causes = {result.cause.partition(" in ")[0] for result in (one, other)}
+    return len(causes - {""}) < 2
+
+
+def subsumes(one: Result, other: Result) -> bool:
+    """True if a search that had found `one` would treat `other` as a duplicate of it."""
+    covered = all(
+        name in other.trigger and _same_choice(value, other.trigger[name])
+        for name, value in one.trigger.items()
+    )
+    if one.witness is None and not same_cause(one, other):
+        return False
+    same_trigger = len(one.trigger) == len(other.trigger)
+    return one.layout == other.layout and covered and (same_trigger or same_cause(one, other))
+
+
+def _same_choice(one: Value, other: Value) -> bool:
+    """True for equal values and any two integers: the size that shows a fault depends on rows."""
+    return one == other or type(one) is type(other) is int
+
+
+def same_code(one: Result, other: Result) -> bool:
+    """True if both ran the same libraries. A user's file or a checkout has no version to tell."""
+    built_in = catalogue.built_ins().get(one.target)
+    if not (built_in and built_in.libraries) or code_settings(one) or code_settings(other):
+        return False
+    named = built_in.libraries[0] in one.versions
+    return named and (one.versions, one.pins) == (other.versions, other.pins)

@@ -12,15 +12,18 @@ from seqcheck.targets import catalogue
 
 
 def numbered(report: Report) -> dict[int, Result]:
-    """The findings, counted from 1 in the order of the file."""
+    """Return the findings by number, counted from 1 in the order of the file."""
     return dict(enumerate((result for result in report.results if result.is_finding), start=1))
 
 
 def replayable(
     report: Report, name: object, only: Sequence[str] = (), *, of_command: bool = False
 ) -> dict[int, Result]:
-    """The findings that have a witness, or else those of a command that was run in one split.
-    `only` chooses among them by number or by rule."""
+    """Return the findings that can be run again, by number.
+
+    They are those with a witness, or with `of_command` those of a command that was run in one
+    split. `only` chooses among them by number or by rule.
+    """
     everything = numbered(report).items()
     commands = {n: r for n, r in everything if r.kind == COMMAND}
     findings = {n: result for n, result in everything if result.witness}
@@ -45,7 +48,7 @@ def replayable(
 
 
 def code_settings(result: Result) -> list[str]:
-    """Those of a result's settings that name code to import."""
+    """Return the names of a result's settings that name code to import."""
     built_in = catalogue.built_ins().get(result.target)
     return [name for name in built_in.code_settings if name in result.settings] if built_in else []
 

@@ -52,9 +52,10 @@ class Upstream:
             ) from None
 
     def judge(self, use: Use) -> Verdict | None:
-        """None if the use is not of this upstream, or its source does not tell."""
+        """Return the verdict on a use, or None if it is of other code or the source is unclear."""
         top, *parts = use.path.split(".")
-        found, walked = self.packages.get(top), top
+        found = self.packages.get(top)
+        walked = top
         for part in parts:
             if found is None or not (found.is_module or found.is_class):
                 return None
@@ -75,7 +76,7 @@ class Upstream:
         return None if found is None else self._call(found, use, use.arguments)
 
     def _resolve(self, member: Any) -> Any:
-        """What a name stands for, through imports and plain `a = b` assignments."""
+        """Return what a name stands for, through imports and plain `a = b` assignments."""
         try:
             for _ in range(8):
                 member = member.final_target if member.is_alias else member
@@ -88,7 +89,7 @@ class Upstream:
         return None
 
     def _may_have(self, parent: Any, name: str) -> bool:
-        """Whether it may have this name though griffe saw none."""
+        """True if a module or class may have this name, although griffe saw none."""
         if name.startswith("__"):
             return True
         if parent.is_class:
@@ -105,7 +106,7 @@ class Upstream:
         return starred or bool({name, "__getattr__"} & {*parent.members, *_bound(parent.source)})
 
     def _is_static(self, class_: Any) -> bool:
-        """Whether all its members are known: its bases are loaded, and no decorator alters it."""
+        """True if all of a class's members are known: its bases are loaded, and none wraps it."""
         bases = [getattr(base, "left", base) for base in class_.bases]  # Generic[T] is Generic.
         external = [b for b in bases if getattr(b, "canonical_path", b) not in _PLAIN_BASES]
         return len(external) == len(class_.resolved_bases) and not list(_wrappers(class_))
@@ -114,7 +115,8 @@ class Upstream:
         takes_self = "classmethod" in found.labels
         wrappers = list(_wrappers(found)) if found.is_class else []
         if found.is_class:
-            takes_self, name = True, use.method or "__init__"
+            takes_self = True
+            name = use.method or "__init__"
             for class_ in (found, *found.mro()):
                 if name in class_.members:
                     break
@@ -139,7 +141,7 @@ class Upstream:
 
 
 def _is_undeclared(parent: Any, name: str) -> bool:
-    """Whether a lazy package, such as trl or transformers, lists its names and not this one."""
+    """True if a lazy package, such as trl or transformers, lists its names and not this one."""
     if not parent.is_init_module or name.startswith("__"):
         return False
     lazy = all(word in parent.source for word in (_DYNAMIC_NAMES[0], "TYPE_CHECKING"))
@@ -153,12 +155,12 @@ def _bound(source: str) -> Iterator[str]:
 
 
 def _on_disk(folder: Path, name: str) -> bool:
-    """What griffe skips: a compiled module, a folder with no __init__.py, an unparsable file."""
+    """True if a module is on disk. griffe skips compiled, unparsable and namespace ones."""
     return (folder / name).is_dir() or any(folder.glob(f"{name}.*"))
 
 
 def _wrappers(decorated: Any) -> Iterator[str]:
-    """Its decorators that may change its signature."""
+    """Yield the decorators that may change the signature of a function or class."""
     for decorator in decorated.decorators:
         if decorator.callable_path not in _KEEP_SIGNATURES and not _returns_argument(
             decorator, decorated
@@ -167,7 +169,7 @@ def _wrappers(decorated: Any) -> Iterator[str]:
 
 
 def _returns_argument(decorator: Any, decorated: Any) -> bool:
-    """Whether it is a decorator of the upstream's own that returns what it is given."""
+    """True for a decorator of the upstream's own that returns what it is given."""
     try:
         function = decorated.modules_collection.get_member(decorator.callable_path)
         source = function.source
@@ -180,7 +182,7 @@ def _returns_argument(decorator: Any, decorated: Any) -> bool:
 
 
 def _bind_error(function: Any, arguments: Arguments, takes_self: bool) -> str | None:
-    """The TypeError that Python would raise for the call, if any."""
+    """Return the message of the TypeError that Python would raise for the call, if any."""
     parameters = []
     for parameter in function.parameters:
         kind = getattr(inspect.Parameter, parameter.kind.name.upper())

@@ -41,7 +41,7 @@ def uses_in(tree: ast.Module) -> list[Use]:
 
 
 def bound_names(nodes: Iterable[ast.AST]) -> Iterator[str]:
-    """The names that these statements bind other than by importing."""
+    """Yield the names that these statements bind other than by importing."""
     for node in nodes:
         if isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef | ast.ClassDef):
             yield node.name
@@ -50,7 +50,7 @@ def bound_names(nodes: Iterable[ast.AST]) -> Iterator[str]:
         elif isinstance(node, ast.arg):
             yield node.arg
         elif isinstance(node, ast.Try):
-            # What a handler assigns is a fallback. The import beside it is still the name's use.
+            # A name that a handler assigns is a fallback, and still stands for the import.
             yield from bound_names((*node.body, *node.orelse, *node.finalbody))
         elif not isinstance(node, ast.Lambda):
             yield from bound_names(ast.iter_child_nodes(node))
@@ -67,16 +67,20 @@ class _Finder(ast.NodeVisitor):
         self.deferred: list[tuple[Function, ast.expr | None]] = []
 
     def scope(self, body: list[ast.stmt] | list[ast.expr], *parameters: ast.AST) -> None:
-        """Functions are read last, since they run after all their module's imports."""
-        outer, self.deferred = self.deferred, []
+        """Visit one scope. Its functions come last, since they run after all of its imports."""
+        outer = self.deferred
+        self.deferred = []
         self.names = self.names.new_child(dict.fromkeys(bound_names((*body, *parameters))))
         for node in body:
             self.visit(node)
         base = self.base
         for function, its_base in self.deferred:
-            inner, self.base = function.body, its_base
+            inner = function.body
+            self.base = its_base
             self.scope(inner if isinstance(inner, list) else [inner], function.args)
-        self.names, self.deferred, self.base = self.names.parents, outer, base
+        self.names = self.names.parents
+        self.deferred = outer
+        self.base = base
 
     def visit_Import(self, node: ast.Import) -> None:
         for alias in node.names:
@@ -106,11 +110,12 @@ class _Finder(ast.NodeVisitor):
     visit_AsyncFunctionDef = visit_Lambda = visit_FunctionDef
 
     def visit_arg(self, node: ast.arg) -> None:
-        """Annotations are often never evaluated, and the import of their names is judged."""
+        """Skip annotations. They are often never evaluated, and their imports are judged anyway."""
 
     def visit_ClassDef(self, node: ast.ClassDef) -> None:
         # With several bases, what `super()` reaches depends on classes that are not read.
-        outer, self.base = self.base, node.bases[0] if len(node.bases) == 1 else None
+        outer = self.base
+        self.base = node.bases[0] if len(node.bases) == 1 else None
         self.generic_visit(node)
         self.base = outer
 
@@ -171,7 +176,8 @@ class _Finder(ast.NodeVisitor):
     ) -> bool:
         attributes: list[str] = []
         while isinstance(node, ast.Attribute):
-            attributes, node = [node.attr, *attributes], node.value
+            attributes = [node.attr, *attributes]
+            node = node.value
         if not (isinstance(node, ast.Name) and (known := self.names.get(node.id))):
             return False
         path = ".".join([known, *attributes])
@@ -184,6 +190,7 @@ class _Finder(ast.NodeVisitor):
 
     @contextmanager
     def _guarded(self, kinds: Iterable[str], why: str) -> Iterator[None]:
-        outer, self.guards = self.guards, self.guards | dict.fromkeys(kinds, why)
+        outer = self.guards
+        self.guards = self.guards | dict.fromkeys(kinds, why)
         yield
         self.guards = outer

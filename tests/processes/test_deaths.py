@@ -141,7 +141,7 @@ def test_a_deadline_does_not_count_seqchecks_own_work(cli, monkeypatch):
 
 
 def test_a_slow_case_shows_progress(cli, monkeypatch, capsys):
-    monkeypatch.setattr("seqcheck.processes.waiting.FIRST_NOTICE_SECONDS", 0.2)
+    monkeypatch.setattr("seqcheck.processes.launch.FIRST_NOTICE_SECONDS", 0.2)
     target = write(on_call="os.path.exists('slept') or (time.sleep(0.6), os.mkdir('slept'))")
     done = cli("check", target, *QUICK)
     assert (done.exit_code, f"still waiting for a case of {target}" in done.output) == (0, True)

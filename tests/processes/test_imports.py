@@ -26,7 +26,7 @@ from seqcheck import Report
 )
 def test_an_import_that_does_not_finish_is_an_error(cli, monkeypatch, code, says):
     if says == "still running":
-        monkeypatch.setattr("seqcheck.processes.waiting.LEAST_IMPORT_SECONDS", 0.5)
+        monkeypatch.setattr("seqcheck.processes.launch.LEAST_IMPORT_SECONDS", 0.5)
     done = cli("check", write(on_import=code), "--deadline=0.1")
     assert (done.exit_code, "mine.py does not import" in done.output) == (2, True), done.output
     assert says in done.output

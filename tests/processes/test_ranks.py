@@ -12,7 +12,7 @@ from verdicts import ROOT, assert_clean, finding, rules
 import seqcheck
 from seqcheck import Layout, Report
 from seqcheck.search.check import Request, check_in
-from seqcheck.search.replay import replay_in
+from seqcheck.search.replay import replay_each
 from seqcheck.search.session import GivenTarget, Session
 
 PLANTED = f"{ROOT}/tests/support/rank_targets.py:target"
@@ -124,7 +124,7 @@ def test_a_witness_replays_under_torchrun(planted):
         finding(planted("order"), "replicas-agree"),
     ]
     with Session() as session:
-        new = replay_in(session, old, target=PLANTED, launcher="torchrun")
+        new = replay_each(session, old, target=PLANTED, launcher="torchrun")
         addresses = listening(os.getpid())
     assert [(r.launcher, r.backend, r.message) for r in new] == [
         ("torchrun", "gloo", r.message) for r in old

@@ -17,7 +17,7 @@ from seqcheck.core import known_findings
 from seqcheck.core.errors import Unsupported
 from seqcheck.environments.building import environment
 from seqcheck.rules.rule import rules_for
-from seqcheck.scripts import making, source, writing
+from seqcheck.scripts import making, pasting, writing
 from seqcheck.scripts.assertion import Facts, assertion, measure_of
 from seqcheck.scripts.pasting import Name, Paster
 from seqcheck.scripts.writing import PastedCall, literal
@@ -114,7 +114,7 @@ def test_pasting_follows_imports_and_refuses_a_clash(tmp_path, monkeypatch):
         path = tmp_path / f"{module.replace('.', '/')}.py"
         path.parent.mkdir(exist_ok=True)
         path.write_text(text)
-    monkeypatch.setattr(source, "ROOT", tmp_path)
+    monkeypatch.setattr(pasting, "ROOT", tmp_path)
     recipe = PastedCall(Name("seqcheck.recipe", "recipe"), ([0] * 5,), {})
     run_here(writing.script("", {}, [], {"found": recipe}, "assert found == 7"), tmp_path)
     with pytest.raises(Unsupported, match="LIMIT would mean two things"):

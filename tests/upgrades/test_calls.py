@@ -10,7 +10,7 @@ import pytest
 
 from seqcheck import CannotCheck, Report, Result
 from seqcheck.core.downstream import DownstreamCall
-from seqcheck.search.downstream_calls import judge_calls
+from seqcheck.search.outcomes import judge_calls
 from seqcheck.targets.downstream_calls import bound
 
 UPSTREAM = {

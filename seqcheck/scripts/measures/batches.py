@@ -82,7 +82,8 @@ def count(batches: Batches, token: int) -> list[int]:
 
 def targets(batches: Batches, document: tuple[int, ...]) -> list[int]:
     """The number of the document's tokens that are trained on, wherever a row holds it."""
-    found, size = [], len(document)
+    found = []
+    size = len(document)
     for ids, fields in grids(batches):
         trained = target(ids, fields) != -100
         for row, start in np.argwhere(ids == document[0]):
@@ -171,6 +172,7 @@ def peer_value(ranks: list[Recorded], stage: str, peers: list[Any], field: str) 
 
 def repeatability(ranks: list[Recorded], unused: list[Recorded]) -> list[Any]:
     """The batches and side effects after other calls, beside those of a first call."""
-    used, first = ranks[0], [contents(batch) for batch in unused[0]["collated"]]
+    used = ranks[0]
+    first = [contents(batch) for batch in unused[0]["collated"]]
     found = [([contents(batch) for batch in used["collated"]], first), (used["side_effect"], [])]
     return found + [([contents(batch)], first) for batch in used["collated_later"]]

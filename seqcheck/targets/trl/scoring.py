@@ -42,7 +42,7 @@ def of_policy_gradient(temperature: float) -> Reader:
         weights, targets = np.zeros(len(live)), np.full(len(live), UNKNOWN)
         if live.any():
             found = decode(head, hidden[live], gradient[live], tokens.roll(-1)[live])
-            weights[live], targets[live] = found.weights.numpy(), found.targets.numpy()
+            weights[live], targets[live] = found.weights.numpy(), found.labels.numpy()
         return {"weights": weights, "targets": targets}
 
     return read
