@@ -1,7 +1,7 @@
 """Finds a target by name, and loads its driver."""
 
 import importlib
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from functools import cache
 from typing import Any
@@ -10,7 +10,9 @@ from seqcheck.core.case import Value
 from seqcheck.core.errors import CannotCheck, unknown
 from seqcheck.core.layout import Layout
 from seqcheck.targets.driver import BuiltIn, Driver, Job, versions
+from seqcheck.targets.target import Target
 from seqcheck.targets.user.distributed import GetBatchDriver, SharderDriver
+from seqcheck.targets.user.libraries import definition_of, imported_versions
 from seqcheck.targets.user.loader import LoaderDriver
 from seqcheck.targets.user.loading import as_target, import_target
 from seqcheck.targets.user.probes import Probe, ProbedCollator
@@ -22,8 +24,16 @@ _MODULES = (
     "transformers.templates", "transformers.trainer", "trl.dpo", "trl.gkd", "trl.grpo", "trl.kto",
     "trl.pack", "trl.reward", "trl.rloo", "trl.sft",
 )  # fmt: skip
-"""A built-in target's name is also its module's. Each defines `TARGET`, and imports its library
-only inside functions."""
+"""The built-in targets, whose names are also their modules'. Each module defines `TARGET`, and
+imports its library only inside functions."""
+_TRL_TRAINERS = {
+    "GKDTrainer": "trl.gkd",  # It comes first, since it derives from SFTTrainer.
+    "SFTTrainer": "trl.sft",
+    "DPOTrainer": "trl.dpo",
+    "GRPOTrainer": "trl.grpo",
+    "RLOOTrainer": "trl.rloo",
+}
+"""The built-in target whose driver also takes a user's subclass of each trainer."""
 
 
 @cache
@@ -34,7 +44,7 @@ def built_ins() -> dict[str, BuiltIn]:
 
 
 def built_in(name: str) -> BuiltIn | None:
-    """The built-in target of that name, or None for a user's `file.py:name` or `module:name`."""
+    """Return the built-in target of that name, or None for `file.py:name` or `module:name`."""
     if ":" in name:
         return None
     if name.endswith(".py"):
@@ -79,15 +89,27 @@ def load(job: Job) -> Driver:
 
 
 def user_driver(code: Any, job: Job, probe: Probe | None = None) -> Driver:
+    """Return the driver for a user's code, chosen by its kind."""
     target = as_target(code, job.kind)
+    if target.kind == "trainer":
+        return _trainer_driver(target.function, job)
+    driver = _function_driver(target, job, probe)
+    # The versions are read last, since probing the function may import more libraries.
+    driver.spec = replace(
+        driver.spec,
+        versions=imported_versions(target.function),
+        definition=definition_of(target.function),
+    )
+    return driver
+
+
+def _function_driver(target: Target, job: Job, probe: Probe | None) -> Driver:
     if target.kind == "sharder":
         return SharderDriver(target, job)
     if target.kind == "get_batch":
         return GetBatchDriver(target, job)
     if target.kind == "loader":
         return LoaderDriver(target, job)
-    if target.kind == "trainer":
-        return _trainer_driver(target.function, job)
     if job.layout.world_size > 1:
         raise CannotCheck(
             f"A collator or a packer runs on one rank, not on {job.layout}. "
@@ -99,28 +121,17 @@ def user_driver(code: Any, job: Job, probe: Probe | None = None) -> Driver:
 
 
 def _trainer_driver(trainer: Any, job: Job) -> Driver:
-    """A trainer is driven as the built-in target of the class that it derives from is."""
-    from seqcheck.targets.transformers import trainer as transformers_trainer
-    from seqcheck.targets.trl import dpo, gkd, grpo, rloo, sft
-
+    """Return the driver of the built-in target whose trainer the user's class derives from."""
     if job.layout.pp > 1:
         raise CannotCheck("A trainer has no pp axis: it has dp, tp, cp and sp. Change the layout.")
     bases = {
         base.__name__ for base in getattr(trainer, "__mro__", ()) if base.__module__[:4] == "trl."
     }
-    drivers: dict[str, Any] = {
-        "GKDTrainer": gkd.Gkd,  # It derives from SFTTrainer.
-        "SFTTrainer": sft.Sft,
-        "DPOTrainer": dpo.Dpo,
-        "GRPOTrainer": grpo.Grpo,
-        "RLOOTrainer": rloo.Rloo,
-    }
-    for name in (name for name in drivers if name in bases):
-        driver: Driver = drivers[name](job, trainer)
-        return driver
-    if bases:
+    name = next((_TRL_TRAINERS[base] for base in _TRL_TRAINERS if base in bases), None)
+    if bases and not name:
         raise CannotCheck(
             f"{job.target} derives from {', '.join(sorted(bases))}. Of TRL's trainers, seqcheck "
-            f"drives the subclasses of {', '.join(drivers)}."
+            f"drives the subclasses of {', '.join(_TRL_TRAINERS)}."
         )
-    return transformers_trainer.Trainer(job, trainer)
+    driver_class: Callable[..., Driver] = built_ins()[name or "transformers.trainer"].load
+    return driver_class(job, trainer)

@@ -5,12 +5,12 @@ from typing import Any
 import torch
 
 from seqcheck.targets.megatron.entry import BATCH_KEYS, GetBatch, get_batch, stage_roles
-from seqcheck.targets.megatron.groups import place_of, start_groups
-from seqcheck.targets.megatron.micro_batches import (
+from seqcheck.targets.megatron.rank_setup import (
     job_arguments,
+    load_samples,
     micro_batches,
-    pretraining_samples,
-    sft_samples,
+    place_of,
+    start_groups,
 )
 from seqcheck.targets.packed_params import with_params_as_fields
 from seqcheck.targets.recipe import Record
@@ -27,18 +27,22 @@ def distribute_batch(
     omit_mask: bool,
     get_batch: GetBatch = get_batch,
 ) -> None:
-    """`as_int32` and `omit_mask` imitate a custom loader."""
+    """Record a replica's micro-batch, and what `get_batch` gives each of this rank's stages.
+
+    `as_int32` and `omit_mask` imitate a custom loader.
+    """
     args = job_arguments(arguments, mtp_before_last_stage)
     start_groups(args, hybrid=hybrid_groups)
     virtual = args.virtual_pipeline_model_parallel_size
     vp_stages = list(range(virtual)) if virtual else [None]
     roles = tuple(stage_roles(args, vp_stage) for vp_stage in vp_stages)
     stage, peer, tp_rank = place_of(args)
-    replica, size = peer // ranks_per_sample, args.micro_batch_size
+    replica = peer // ranks_per_sample
+    size = args.micro_batch_size
     record("place", (replica, roles))
     batch = None
     if tp_rank == 0 and (args.sft or any(roles)):
-        samples = sft_samples(args, **data) if args.sft else pretraining_samples(args, **data)
+        samples = load_samples(args, data)
         (batch,) = micro_batches(samples[replica * size : (replica + 1) * size], size)
         if args.hybrid_context_parallel:
             batch["local_cp_size"] = torch.tensor([ranks_per_sample], dtype=torch.int32)

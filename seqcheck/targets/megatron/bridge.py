@@ -2,7 +2,7 @@
 
 import sys
 from collections.abc import Iterator
-from importlib import import_module, metadata
+from importlib import import_module
 from importlib.util import find_spec, module_from_spec
 from types import SimpleNamespace
 from typing import Any
@@ -12,6 +12,7 @@ import torch
 from megatron.core import utils
 
 from seqcheck.core.errors import CannotCheck
+from seqcheck.targets.driver import versions
 from seqcheck.targets.megatron.entry import Batch
 from seqcheck.targets.megatron.jobs import ONE_PACKED_ROW
 
@@ -20,22 +21,26 @@ FAKED = (
     "job does not run; its batches are Megatron's, with the boundaries under Bridge's keys"
 )
 CHANGES = {"micro_batch_size": ONE_PACKED_ROW}
-"""Bridge packs a micro-batch into one row itself, in a collator that is not run here."""
+"""The changes to the options. Bridge packs a micro-batch into one row, in a collator not run
+here."""
 
 
 def load() -> dict[str, str]:
-    try:
-        version = metadata.version("megatron-bridge")
-    except metadata.PackageNotFoundError:
+    """Import Megatron-Bridge, and return its version."""
+    found = versions("megatron-bridge")
+    if not found:
         raise CannotCheck(
             "bridge=true needs megatron-bridge. Pin it: --with megatron-bridge==VERSION."
-        ) from None
+        )
     import_bridge()
-    return {"megatron-bridge": version}
+    return found
 
 
 def import_bridge() -> Any:
-    """The package's own `__init__` imports every model that it has, so that is not run."""
+    """Return Bridge's `gpt_step` module, with mocks for the modules that it does not need.
+
+    The package's own `__init__` is not run, since it imports every model that Bridge has.
+    """
     if "megatron.bridge" not in sys.modules:
         spec: Any = find_spec("megatron.bridge")
         sys.modules["megatron.bridge"] = module_from_spec(spec)
@@ -44,10 +49,11 @@ def import_bridge() -> Any:
         for name in (*names, "modelopt", "modelopt.torch", "modelopt.torch.distill"):
             sys.modules[name] = MagicMock(GPTDatasetConfig=type("GPTDatasetConfig", (), {}))
     step: Any = import_module("megatron.bridge.training.gpt_step")
-    # Before 0.6.0 it imports the THD index itself, so it is lent the stand-in that Megatron has.
+    # Before 0.6.0 Bridge imports the THD index itself, so give it the stand-in that Megatron has.
     if hasattr(step, "is_te_min_version") and isinstance(utils.tex, SimpleNamespace):
         index: Any = utils.tex
-        sys.modules["transformer_engine_torch"], step.is_te_min_version = index, lambda _: True
+        sys.modules["transformer_engine_torch"] = index
+        step.is_te_min_version = lambda _: True
     return step
 
 
@@ -65,7 +71,10 @@ def bridge_step(args: Any, loader: Iterator[Batch], model: Any) -> Any:
 
 
 def under_bridge_keys(batch: Batch) -> Batch:
-    """Its packed dataset ends the boundaries with -1, and says where."""
+    """Return the batch with its boundaries as Bridge's packed dataset gives them.
+
+    They end with -1, and `cu_seqlens_argmin` holds the index of that.
+    """
     if "cu_seqlens" not in batch:
         return batch
     offsets = batch["cu_seqlens"].unique_consecutive()

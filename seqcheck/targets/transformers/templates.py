@@ -18,8 +18,7 @@ from seqcheck.targets.trainer import TRL_LIBRARIES
 from seqcheck.targets.transformers import template_sources
 from seqcheck.targets.transformers.template_conversations import as_record, conversations
 from seqcheck.targets.transformers.template_sources import is_from_template
-from seqcheck.tiny.models import tiny_model
-from seqcheck.tiny.template_tokenizer import byte_tokenizer
+from seqcheck.tiny.models import byte_tokenizer, tiny_model
 from seqcheck.trace.chats import ChatReader, endings_of, stop_ids
 
 SPLIT = "conversational_prompt_completion"
@@ -40,8 +39,11 @@ class TemplateOptions(Options):
 def run_template(
     record: Record, source: dict[str, Any] | str, rows: list[dict[str, Any]], only_answers: bool
 ) -> None:
-    """It records the `trainer`, a `chat` for each row that the template takes, and that each other
-    row `stopped`. If the template raises as the trainer is built, it records `template_raised`."""
+    """Prepare and collate each row with an SFTTrainer.
+
+    Record the `trainer`, a `chat` for each row that the template takes, and `stopped` for each
+    other row. If the template raises as the trainer is built, record `template_raised`.
+    """
     import tempfile
 
     import datasets
@@ -83,21 +85,23 @@ def run_template(
                 record("chat", {"row": waiting.pop(0), **tokens})
             return
         except Exception as error:
-            # TRL raises for the template, if that marks none of a conversation as an answer.
+            # TRL itself raises if the template marks no part of a conversation as an answer.
             if not (is_from_template(error) or "has no assistant tokens" in str(error)):
                 raise
             record("stopped", {"row": waiting.pop(0), "error": f"{type(error).__name__}: {error}"})
 
 
 def _ways(text: str, *, every: bool) -> Iterator[dict[str, Value]]:
-    """In a sweep, each template is trained in the one way that masks the most."""
-    if every or not template_sources.marks_answers(text):
+    """Yield the options of each way to train with a template.
+
+    Without `every`, as in a sweep of all templates, yield only the way that masks the most.
+    """
+    marks_answers = template_sources.marks_answers(text)
+    if every or not marks_answers:
         yield {}
     if every:
         yield {"format": "messages"}
-    if template_sources.marks_answers(text) or (
-        every and template_sources.has_training_variant(text)
-    ):
+    if marks_answers or (every and template_sources.has_training_variant(text)):
         yield {"format": "messages", "assistant_only_loss": True}
 
 
@@ -144,9 +148,10 @@ class Templates(RecipeDriver):
             as_record(example, template.reasoning_key, all_parts=template.needs_parts)
             for example in case.examples
         ]
-        for row in rows if chosen.format == SPLIT else ():
-            *row["prompt"], last = row.pop("messages")
-            row["completion"] = [last]
+        if chosen.format == SPLIT:
+            for row in rows:
+                *row["prompt"], last = row.pop("messages")
+                row["completion"] = [last]
         recipe = Recipe.of(
             run_template, source=template.source, rows=rows, only_answers=chosen.assistant_only_loss
         )
@@ -159,8 +164,10 @@ class Templates(RecipeDriver):
                 message = f"{NEEDS_PROCESSOR} {seen.crash.message}"
                 seen.crash = replace(seen.crash, message=message, refusal=True)
             return
-        (trainer,), given = others["trainer"], self.plan(case)[1].arguments
-        tokenizer, swapped = trainer.processing_class, getattr(trainer, "chat_template", None)
+        (trainer,) = others["trainer"]
+        given = self.plan(case)[1].arguments
+        tokenizer = trainer.processing_class
+        swapped = getattr(trainer, "chat_template", None)
         is_real = isinstance(given["source"], str)
         stops = stop_ids(
             tokenizer, *(template_sources.stop_settings(given["source"]) if is_real else ())
@@ -175,7 +182,8 @@ class Templates(RecipeDriver):
         reader = ChatReader(tokenizer, swapped, endings, masking)
         for made in others["chat"]:
             row = given["rows"][made["row"]]
-            prompt, answer = row.get("prompt", []), row.get("completion") or row["messages"]
+            prompt = row.get("prompt", [])
+            answer = row.get("completion") or row["messages"]
             trained = [label != IGNORE for label in made["labels"]]
             chat = reader.read(made["row"], row, prompt, answer, made["input_ids"], trained)
             seen.chats.append(chat)

@@ -26,8 +26,10 @@ from seqcheck.targets.user.parameters import (
     arguments,
     naming_options,
     policy_of,
+    settable,
 )
 from seqcheck.targets.user.rows import COLUMN, RowForm
+from seqcheck.tiny.models import tiny_tokenizer
 from seqcheck.trace.rows import Row
 from seqcheck.trace.source import Source
 from seqcheck.trace.vocabulary import EOS
@@ -50,18 +52,18 @@ class CollatorOptions(Options):
     pad_token_id: int | str = like(PAD_TOKEN_ID)
     eos_token_id: int | None = option(None, size=True)
     ends_with_eos: bool | None = option(None)
-    """None if the collator takes no pad id, or is told the end token."""
+    """Whether rows end in EOS. None if the collator takes no pad id, or is told the EOS id."""
     first_label_live: bool | None = option(None)
     masks_prompts: bool | None = option(None)
 
 
 @dataclass
 class Conventions:
-    """What is known of how it takes its rows and gives its batches. `probes.py` finds that out."""
+    """How a collator takes its rows and gives its batches, as far as `probes.py` has learned."""
 
     form: RowForm
     names: dict[str, str] = field(default_factory=dict)
-    """The usual name of each key of the output that has another, or that holds lengths."""
+    """The usual name of each output key that has another name, or that holds lengths."""
     batched_keys: set[str] = field(default_factory=set)
     seen_pads: tuple[int, ...] = ()
     pads_with_eos: bool = False
@@ -70,8 +72,11 @@ class Conventions:
 
 
 class CollatorDriver:
+    """Calls a collator by its `learned` conventions. `ProbedCollator` learns them."""
+
     def __init__(self, target: Target, job: Job) -> None:
-        self.target, self.packs = target, target.kind == "packer"
+        self.target = target
+        self.packs = target.kind == "packer"
         self.kind: Kind = "preference" if target.kind == "preference" else "sft"
         self.is_factory = _is_factory(target, job)
         self.parameters = _parameters(target, job, given=0 if self.is_factory else 1)
@@ -96,22 +101,15 @@ class CollatorDriver:
         ):
             ours.append(flag("ends_with_eos"))
         columns = [name for name in job.settings if name.startswith(COLUMN)]
-        fixed_only = (
-            *KEY_OPTIONS,
-            "row",
-            "first_label_live",
-            "masks_prompts",
-            "ignore_index",
-            *columns,
-        )
-        ours += [Option(n, (None,), open=True) for n in fixed_only if n not in self.parameters]
+        fixed_only = (*KEY_OPTIONS, "row", "first_label_live", "masks_prompts", "ignore_index")
+        ours += settable(name for name in (*fixed_only, *columns) if name not in self.parameters)
         ours += naming_options(job.settings, OF_COLLATORS)
         if "eos_token_id" not in names:
             ours.append(Option("eos_token_id", (None,), size=True))
         ours += CALL_OPTIONS
         asked = CONTAINER.name in {*job.settings, *self.target.options}
         if not asked and not uses_torch(self.target.function):
-            # Tensor rows would import torch. It stays open, for a stored witness that has them.
+            # Tensor rows would import torch. The option stays open, for a stored witness with them.
             ours[ours.index(CONTAINER)] = replace(CONTAINER, choices=("list", "numpy"), open=True)
         is_set = "ignore_index" in job.settings
         return self.parameters.options(self.target, ours, [] if is_set else ["ignore_index"])
@@ -120,7 +118,8 @@ class CollatorDriver:
         return self.parameters.understood(self.spec.values(case or Case(examples=())))
 
     def encoding(self, values: Mapping[str, Value]) -> Encoding:
-        chosen, learned = CollatorOptions.of(values), self.learned
+        chosen = CollatorOptions.of(values)
+        learned = self.learned
         eos = chosen.eos_token_id if isinstance(chosen.eos_token_id, int) else EOS
         pad = chosen.pad_token_id if isinstance(chosen.pad_token_id, int) else eos
         ends = chosen.ends_with_eos
@@ -138,7 +137,8 @@ class CollatorDriver:
 
     def observe(self, case: Case, rank: int = 0) -> Observation:
         seen = self._called(case)
-        limit, crash = seen.policy.limit, seen.crash
+        limit = seen.policy.limit
+        crash = seen.crash
         if crash is None or not crash.deliberate:
             return seen
         is_long = max(_lengths(case, seen), default=0) > (limit or LONGEST_PROBE)
@@ -151,8 +151,10 @@ class CollatorDriver:
         return seen
 
     def _called(self, case: Case, *, without_overlong: bool = False) -> Observation:
-        values, form = self._values(case), self.learned.form
-        encoding, policy = self.encoding(values), policy_of(self.target, values, case.declared)
+        values = self._values(case)
+        form = self.learned.form
+        encoding = self.encoding(values)
+        policy = policy_of(self.target, values, case.declared)
         if self.learned.keeps_eos and policy.truncation_mode == "keep_start":
             policy = replace(policy, keeps_eos=True)
         seen = Observation(policy=policy, encoding=encoding)
@@ -191,14 +193,16 @@ class CollatorDriver:
         filled = self.parameters.pick(required | arguments(values) | ids)
         if "tokenizer" in self.parameters:
             filled |= self.parameters.pick({"tokenizer": _tokenizer(**ids)})
-        self._arguments, self._rows = filled, None
+        self._arguments = filled
+        self._rows = None
         function = partial(self.target.function, **filled)
         if self.is_factory:
             function = self._made_by(function)
 
         def call(rows: list[Row]) -> Any:
-            for row in rows if not all(map(_is_plain, rows[:1])) else ():
-                self._row_memory |= {address for address, _ in Snapshot.of(row).storage.values()}
+            if rows and _holds_arrays(rows[0]):
+                for row in rows:
+                    self._row_memory.update(at for at, _ in Snapshot.of(row).storage.values())
             self._rows = self.learned.form.typed(rows)
             output = function(self._rows)
             return self._all_packs(output, most_packs) if self.packs else output
@@ -227,7 +231,7 @@ class CollatorDriver:
         return packs
 
     def call(self) -> str:
-        """The latest call, as Python source."""
+        """Return the latest call, as Python source."""
         if not self.is_factory:
             return self.parameters.call(self._arguments, self._rows)
         made = self.parameters.call(self._arguments)
@@ -237,15 +241,19 @@ class CollatorDriver:
         return [self._snapshot(encoding, each) for each in (output if self.packs else [output])]
 
     def _snapshot(self, encoding: Encoding, output: Any) -> Snapshot:
-        members, names = outputs.members(output, pairs=self.kind != "sft"), self.learned.names
+        members = outputs.members(output, pairs=self.kind != "sft")
+        names = self.learned.names
         named = {key: value for key, value in members.items() if key not in names}
         named |= {names[key]: value for key, value in members.items() if key in names}
         snapshot = Snapshot.of(outputs.with_masks(named, names.values(), encoding.pad_ids))
         if (ignored := self.learned.form.ignore_index) != IGNORE:
             for array in (a for a in snapshot.arrays.values() if a.dtype.kind == "i"):
-                # The two change places, since -100 is then a target like any other.
-                theirs, ours = array == ignored, array == IGNORE
-                array[theirs], array[ours] = IGNORE, ignored
+                # Swap the collator's ignore index with -100, which for it is a label like any
+                # other.
+                theirs = array == ignored
+                ours = array == IGNORE
+                array[theirs] = IGNORE
+                array[ours] = ignored
         for key in self.learned.batched_keys & snapshot.arrays.keys():
             if snapshot.arrays[key].ndim < 2 and snapshot.arrays[key].size:
                 del snapshot.arrays[key]
@@ -257,17 +265,18 @@ class CollatorDriver:
 
 
 def _lengths(case: Case, seen: Observation) -> list[int]:
-    """Of each row, or of a pair's longer side."""
+    """Return the length of each row, or of each pair's longer side."""
     given = Source(case, seen.encoding, seen.policy).given
     return [max(len(side.tokens) for side in sides) for sides in given]
 
 
-def _is_plain(row: Row) -> bool:
-    return not any(hasattr(value, "shape") for value in row.values())
+def _holds_arrays(row: Row) -> bool:
+    return any(hasattr(value, "shape") for value in row.values())
 
 
 def _parameters(target: Target, job: Job, given: int = 0) -> Parameters:
-    parameters, settings = Parameters(target.function, given), {**target.options, **job.settings}
+    parameters = Parameters(target.function, given)
+    settings = {**target.options, **job.settings}
     parameters.recognising(OF_COLLATORS, settings)
     if target.kind == "packer" and not parameters.has_meaning("max_length"):
         # Of `fn(rows, n)`, the second can only be the limit.
@@ -278,15 +287,17 @@ def _parameters(target: Target, job: Job, given: int = 0) -> Parameters:
 
 
 def _is_factory(target: Target, job: Job) -> bool:
-    """A collate function's first parameter takes the rows: it is required, and of no known name.
-    So may that of a packer's class."""
+    """Return whether the target makes a collate function, as opposed to being one.
+
+    A collate function's first parameter takes the rows, so it is required and has no known name. A
+    packer's class may take the rows in the same way.
+    """
     if inspect.isclass(target.function) and target.kind != "packer":
         return True
     parameters = _parameters(target, job)
     if not parameters.positional:
         return not parameters.variadic or inspect.isclass(target.function)
-    first, known = parameters.positional[0], {*OF_COLLATORS, *target.options, *job.settings}
-    return first not in parameters.required() or first in known
+    return not parameters.first_takes_rows({*OF_COLLATORS, *target.options, *job.settings})
 
 
 def _tokenizer(pad_token_id: int, eos_token_id: int) -> Any:
@@ -294,6 +305,4 @@ def _tokenizer(pad_token_id: int, eos_token_id: int) -> Any:
         raise CannotCheck(
             "The target takes a tokenizer, which needs transformers. Install seqcheck's [hf] extra."
         )
-    from seqcheck.tiny.models import tiny_tokenizer
-
     return tiny_tokenizer(pad_token_id=pad_token_id, eos_token_id=eos_token_id)
