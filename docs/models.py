@@ -37,7 +37,7 @@ def verdict(driver: Models, case: Case) -> str:
         return "refused" if seen.crash.refusal else "**crash**"
     found = judge(Run(case, [seen]), rules_for(driver.spec)).values()
     causes = [f"**{violation.cause}**" for each in found for violation in each]
-    return causes[0] if causes else "ok" if seen.probe else "-"
+    return causes[0] if causes else "ok" if seen.steps else "-"
 
 
 def tables(driver: Models) -> str:

@@ -80,7 +80,7 @@ def results_of(
     kept = (
         r
         for r in usual
-        if r.rule == "documents-isolated" or (r.rule == "gradient-matches" and r.is_finding)
+        if r.rule not in verdicts.OF_A_DATASET and (r.rule != "gradient-matches" or r.is_finding)
     )
     return [*found, *kept]
 

@@ -24,8 +24,8 @@ from seqcheck.core.result import COMMAND, Result
 from seqcheck.core.user_text import quoted
 from seqcheck.environments.building import Environment, cache_folder, environment
 from seqcheck.environments.pins import ML_LIBRARIES, imported_by, mentioned_in, parse_pins
+from seqcheck.rules.split_irrelevant import OTHER_ROWS, obstacle
 from seqcheck.rules.tally import Tally
-from seqcheck.rules.training_splits import OTHER_ROWS, obstacle
 from seqcheck.sandbox.access import Access
 from seqcheck.search import demands
 from seqcheck.trace.events import ObservedProcess, jobs_of

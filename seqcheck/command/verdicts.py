@@ -4,8 +4,8 @@ from collections.abc import Iterable
 from dataclasses import replace
 
 from seqcheck.core.result import Result
-from seqcheck.rules import training_attention, training_records, training_splits, training_weights
-from seqcheck.rules.rule import RULES, Rule
+from seqcheck.rules import observed_weights, split_irrelevant, training_attention, training_records
+from seqcheck.rules.rule import RULES, Rule, all_rules
 from seqcheck.rules.tally import Fault, Tally
 from seqcheck.trace.training import Splits, Training
 
@@ -16,6 +16,8 @@ ON_TARGETS = (
 ON_TOKENS = ("positions-correct", "tokens-conserved", "truncation-per-example")
 ON_THE_JOB = ("dp-partition", "documents-isolated", "gradient-matches")
 """The rules that are left out judge a batch's fields. Of a command, only their effect counts."""
+OF_A_DATASET = (*ON_TARGETS, *ON_TOKENS, "dp-partition")
+"""These do not hold for a job that trains on what it samples."""
 SPLIT = "split-irrelevant"
 _NEED_RECORDS = (
     "supervision-exact", "tokens-conserved", "truncation-per-example", "one-terminator",
@@ -62,11 +64,14 @@ def results_of(training: Training, base: Result) -> list[Result]:
     on_both = on_tokens + rules_named(on_targets)
     for each in training.batches:
         tally.judge([each.batch], on_both if each.seen.is_decoded else on_tokens)
-        tally.judge([each], [RULES["documents-isolated"]])
+    isolated = RULES["documents-isolated"]
+    for step in training.steps:
+        tally.judge([step], [isolated], len(training_attention.probed_batches(step)))
+        tally.judge([step], [rule for rule in all_rules() if rule is not isolated])
     for run, passes in training.excerpts:
         decoded = all(each.is_decoded for each in passes)
         tally.judge([run], on_both if decoded else on_tokens, len(passes))
-    weighed = len(training_weights.weighed_steps(training))
+    weighed = len(observed_weights.weighed_steps(training))
     tally.judge([training], [RULES["gradient-matches"]], max(weighed, 1))
     tally.judge([training], [RULES["dp-partition"]])
     doubts = dict.fromkeys(ON_TARGETS, _doubt_of_targets(training)) | {
@@ -75,7 +80,7 @@ def results_of(training: Training, base: Result) -> list[Result]:
         "dp-partition": _doubt_of_records(training),
     }
     results: list[Result] = []
-    for rule in rules:
+    for rule in dict.fromkeys([*rules, *tally.cases]):
         untraced = training.source is None and rule in _NEED_RECORDS
         otherwise = _UNTRACED if untraced else _NEEDS.get(rule, "It applied to no batch.")
         results += results_for(tally, rule, base, doubts.get(rule, ""), otherwise)
@@ -158,6 +163,6 @@ def results_of_splits(splits: Splits, base: Result) -> list[Result]:
     tally = Tally()
     if obstacle := obstacle_in(splits.one) or obstacle_in(splits.other):
         return results_for(tally, SPLIT, base, obstacle)
-    tally.judge([splits], [RULES[SPLIT]], len(training_splits.comparable(splits)))
-    why = training_splits.obstacle(splits.one.steps[0], splits.other.steps[0])
+    tally.judge([splits], [RULES[SPLIT]], len(split_irrelevant.comparable(splits)))
+    why = split_irrelevant.obstacle(splits.one.steps[0], splits.other.steps[0])
     return results_for(tally, SPLIT, base, "", f"The runs cannot be compared: {why}.")

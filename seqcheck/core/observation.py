@@ -6,15 +6,15 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from importlib import import_module
 from pathlib import Path
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal
 
 import numpy as np
 from numpy.typing import NDArray
 
 from seqcheck.core.chat import Chat
 from seqcheck.core.policy import Policy
-from seqcheck.core.probes import LogitProbe, LossProbe
 from seqcheck.core.rollouts import Rollouts
+from seqcheck.core.step import Step
 
 Array = NDArray[Any]
 
@@ -150,46 +150,6 @@ def short_path(filename: str) -> str:
     return str(path.relative_to(packages[-1].parent)) if packages else path.name
 
 
-class Tolerance(NamedTuple):
-    """How far rounding alone may move a logit, and the loss or gradient as a share of itself."""
-
-    logits: float
-    gradient: float
-
-
-FULL_PRECISION = Tolerance(1e-3, 1e-3)
-"""Noise is near 1e-6 for logits and 1e-5 for gradients read off an SGD step. One target
-miscounted among 200 moves the gradient by 5e-3."""
-HALF_PRECISION = Tolerance(0.6, 0.15)
-"""In bf16 the tiny model's noise reaches a third of these. A leak moves logits by 2 or more."""
-
-
-@dataclass(frozen=True, kw_only=True)
-class Step:
-    """One optimizer step, measured against each of its documents run alone."""
-
-    documents: tuple[str, ...]
-    logit_errors: tuple[Array, ...]
-    """For each document, the largest logit difference at each token."""
-    loss: float | None = None
-    expected_loss: float | None = None
-    gradient_error: float | None = None
-    """The norm of the difference, as a share of the expected gradient's norm."""
-    weights: dict[str, float] = field(default_factory=dict)
-    """The weight of each example, relative to its right one, that best explains the gradient."""
-    unexplained: float = 0.0
-    """The gradient error that those factors leave."""
-    tolerance: Tolerance = FULL_PRECISION
-    departures: tuple[str, ...] = ()
-    """For a model that is split over ranks, where each document's hidden states first go wrong."""
-    worst_gradient: str = ""
-    """For such a model, the tensor and the rank with the largest error."""
-    gradient: Array | None = None
-    """For a step that may be compared with another split of its rows, the whole gradient."""
-    evaluated: tuple[float | None, ...] = ()
-    """If it is a whole evaluation and no step, each batch's own loss, where it has one."""
-
-
 Cut = Literal["contiguous", "zigzag", "per_document", "any"]
 
 
@@ -292,7 +252,6 @@ class Observation:
     steps: list[Step] = field(default_factory=list)
     metric_labels: list[int] | None = None
     """In an evaluation, the labels that the trainer gathered for `compute_metrics`."""
-    probe: LogitProbe | LossProbe | None = None
     rollouts: Rollouts | None = None
     """Those of all ranks."""
     chats: list[Chat] = field(default_factory=list)

@@ -1,9 +1,13 @@
 """What was sampled, beside what was then trained on it: the evidence of the rules on rollouts."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
+import numpy as np
 from numpy.typing import NDArray
+
+from seqcheck.core.step import Labelled, Step
 
 ESTIMATE = "generation"
 """The divisor that takes a step's tokens to be an even share of its generation batch's."""
@@ -69,3 +73,17 @@ class Rollouts:
 
     def name(self, token: int) -> str:
         return self.names.get(int(token), f"#{token}")
+
+    def steps(self) -> Iterator[Step]:
+        """Yield each optimizer step, with each row as one document."""
+        for number in sorted({row.step for row in self.rows}):
+            rows = [row for row in self.rows if row.step == number]
+            yield Step(
+                documents=tuple(map(self._labelled, rows)),
+                weights=tuple(np.roll(row.weights, -1)[row.visible] for row in rows),
+            )
+
+    def _labelled(self, row: ScoredRow) -> Labelled:
+        name = "a row" if row.sample is None else self.samples[row.sample].name
+        labels = np.roll(row.targets, -1)[row.visible]
+        return Labelled(name, row.rank, row.batch, row.tokens[row.visible], labels)

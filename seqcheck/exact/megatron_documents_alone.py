@@ -83,6 +83,10 @@ def compare_with_documents_alone(
     logged = [loss for rank in ranks if not rank["place"][3] for loss in rank["losses"]]
     step = {
         "documents": [document["tokens"].tolist() for batch in by_batch for document in batch],
+        "labels": [
+            [torch.where(each["loss_mask"] > 0, each["labels"], -100).tolist() for each in batch]
+            for batch in by_batch
+        ],
         "expected": expected,
         "found": found,
         "worst": worst,

@@ -1,11 +1,12 @@
 """Turns what a Megatron step's recipe compared into the `Step` that the model rules read."""
 
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
-from seqcheck.core.observation import Step, Tolerance
-from seqcheck.exact.gradients import with_gradient
+from seqcheck.core.step import Isolation, Labelled, Step, Tolerance
+from seqcheck.exact.gradients import LEAKS, compared_gradient, with_weights
 from seqcheck.trace.source import Source
 
 
@@ -20,21 +21,33 @@ def step_of(compared: dict[str, Any], source: Source, tolerance: Tolerance) -> S
         return ""
 
     names = [_name(source, tokens) for tokens in compared["documents"]]
-    rank, tensor = compared["worst"]
-    step = Step(
-        documents=tuple(names),
-        logit_errors=tuple(compared["logit_errors"]),
+    labels = [(number, each) for number, batch in enumerate(compared["labels"]) for each in batch]
+    documents = tuple(
+        Labelled(name, number % source.case.layout.dp, number, np.array(tokens), np.array(own))
+        for name, tokens, (number, own) in zip(names, compared["documents"], labels, strict=True)
+    )
+    isolation = Isolation(
+        errors=tuple(zip(names, compared["logit_errors"], strict=True)),
         departures=tuple(map(departure, range(len(names)))),
+    )
+    step = Step(
+        tolerance=tolerance,
+        documents=documents,
+        attention=isolation,
+        whole_gradient=compared["found"],
+    )
+    if any((errors > tolerance.logits).any() for errors in compared["logit_errors"]):
+        return replace(step, weights=LEAKS, gradient=LEAKS)
+    rank, tensor = compared["worst"]
+    gradient = compared_gradient(
+        compared["found"],
+        compared["expected"],
+        lambda: zip(names, compared["by_document"], strict=False),
         loss=compared["loss"],
         expected_loss=compared["expected_loss"],
-        gradient=compared["found"],
-        worst_gradient=f"{tensor} on {place(rank)}",
-        tolerance=tolerance,
+        worst=f"{tensor} on {place(rank)}",
     )
-    if any((errors > tolerance.logits).any() for errors in step.logit_errors):
-        return step  # A leak changes the gradient too, and its own rule names it.
-    terms = zip(names, compared["by_document"], strict=False)
-    return with_gradient(step, compared["found"], compared["expected"], lambda: terms)
+    return with_weights(replace(step, gradient=gradient), source.policy.loss)
 
 
 def _name(source: Source, tokens: list[int]) -> str:

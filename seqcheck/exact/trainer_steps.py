@@ -8,17 +8,20 @@ import numpy as np
 import torch
 
 from seqcheck.core.fields import BY_KEY
-from seqcheck.core.observation import Array, Snapshot, Step, Tolerance
+from seqcheck.core.observation import Array, Snapshot
+from seqcheck.core.step import Absent, Evaluation, Gradient, Isolation, Labelled, Step, Tolerance
 from seqcheck.exact import documents_alone
 from seqcheck.exact.documents_alone import Document, Objective
 from seqcheck.exact.gathering import GatheredForward, gather
-from seqcheck.exact.gradients import with_gradient
+from seqcheck.exact.gradients import LEAKS, compared_gradient, with_weights
 from seqcheck.reference.images import image_positions
 from seqcheck.tiny.vision import image_inputs
 from seqcheck.trace.source import Source
 from seqcheck.trace.stage import Stage
 from seqcheck.trace.traced import TracedBatch
 from seqcheck.trace.vocabulary import IMAGE
+
+_UNKNOWN_LOSS = Absent("seqcheck has no formula for its loss, or the loss is undefined")
 
 
 def measure(
@@ -43,23 +46,37 @@ def measure(
             continue
         documents = [document for batch in batches for document in batch]
         errors = documents_alone.logit_errors(model, recorded, documents)
-        step = Step(
-            documents=tuple(document.name for document in documents),
-            logit_errors=tuple(errors),
-            tolerance=tolerance,
-        )
-        # A leak or a foreign token changes the gradient too, and other rules name those.
-        isolated = all((error <= tolerance.logits).all() for error in errors)
-        sound = isolated and not any(batch.strays.size for batch in stage.batches)
-        if objective and sound and recorded.get("is_evaluation"):
-            by_pair = source.case.kind == "preference"
-            with torch.no_grad():
-                means, due = documents_alone.evaluation_losses(batches, objective, by_pair)
-            evaluated = () if due is None else tuple(means)
-            yield replace(step, loss=recorded["loss"], expected_loss=due, evaluated=evaluated)
+        named = zip((document.name for document in documents), errors, strict=True)
+        isolation = Isolation(errors=tuple(named))
+        labelled = tuple(_labelled(batches, source.case.layout.dp))
+        step = Step(tolerance=tolerance, documents=labelled, attention=isolation)
+        if not isolation.holds(tolerance) or any(batch.strays.size for batch in stage.batches):
+            yield replace(step, weights=LEAKS, gradient=LEAKS)
+        elif objective and recorded.get("is_evaluation"):
+            yield _with_evaluation(step, batches, objective, source, recorded["loss"])
+        elif terms := objective and objective(batches):
+            step = replace(step, gradient=_gradient(terms, model, recorded))
+            yield with_weights(step, source.policy.loss) if source.case.kind == "sft" else step
         else:
-            terms = objective(batches) if objective and sound else None
-            yield _with_gradient(step, terms, model, recorded) if terms else step
+            yield replace(step, weights=_UNKNOWN_LOSS, gradient=_UNKNOWN_LOSS)
+
+
+def _labelled(batches: list[list[Document]], ranks: int) -> Iterator[Labelled]:
+    for number, batch in enumerate(batches):
+        rank = number * ranks // len(batches)
+        for each in batch:
+            yield Labelled(each.name, rank, number, each.tokens.numpy(), each.targets.numpy())
+
+
+def _with_evaluation(
+    step: Step, batches: list[list[Document]], objective: Objective, source: Source, loss: Any
+) -> Step:
+    by_pair = source.case.kind == "preference"
+    with torch.no_grad():
+        means, due = documents_alone.evaluation_losses(batches, objective, by_pair)
+    if due is None or loss is None:
+        return replace(step, evaluation=Absent("the evaluation has no loss"))
+    return replace(step, evaluation=Evaluation(loss=loss, expected_loss=due, means=tuple(means)))
 
 
 def _forward(inputs: dict[str, Any], hidden: Any) -> GatheredForward:
@@ -100,13 +117,12 @@ def _images(batch: TracedBatch, cells: Array) -> dict[str, Any]:
     return inputs
 
 
-def _with_gradient(
-    step: Step, terms: list[tuple[str, Any]], model: Any, recorded: dict[str, Any]
-) -> Step:
+def _gradient(terms: list[tuple[str, Any]], model: Any, recorded: dict[str, Any]) -> Gradient:
     total: Any = sum(term for _, term in terms)
-    return with_gradient(
-        replace(step, loss=recorded["loss"], expected_loss=float(total.detach())),
+    return compared_gradient(
         documents_alone.applied_gradient(model, recorded),
         documents_alone.gradient_of(model, total),
         lambda: ((name, documents_alone.gradient_of(model, term)) for name, term in terms),
+        loss=recorded["loss"],
+        expected_loss=float(total.detach()),
     )

@@ -9,9 +9,10 @@ import torch
 
 from seqcheck.core.observation import Crash
 from seqcheck.core.result import Result
+from seqcheck.core.step import Step
 from seqcheck.guarding.check_batch import BLANK
 from seqcheck.guarding.tiny_copy import probe_of
-from seqcheck.rules.model import documents_isolated
+from seqcheck.rules.documents_isolated import documents_isolated
 from seqcheck.rules.tally import results_of
 from seqcheck.targets.trainer.attention import FLASH
 
@@ -38,7 +39,7 @@ def isolation(
     probe = probe_of(json.dumps(config.to_dict(), default=str), attention, boundaries)
     if isinstance(probe, Crash):
         return untold(probe.message, NEEDS_KERNELS if probe.refusal else "")
-    (result,) = results_of([probe], [documents_isolated], BLANK)
+    (result,) = results_of([Step(attention=probe)], [documents_isolated], BLANK)
     if not result.is_finding:
         return result
     # Those kernels take cu_seqlens and seq_idx. None of them is given positions.

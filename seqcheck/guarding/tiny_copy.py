@@ -13,7 +13,7 @@ from typing import Any
 
 from seqcheck.core.errors import Unsupported
 from seqcheck.core.observation import Crash
-from seqcheck.core.probes import LogitProbe
+from seqcheck.core.step import LogitProbe
 from seqcheck.processes.launchers import variables_outside_any_job
 from seqcheck.targets.trainer.attention import FLASH
 

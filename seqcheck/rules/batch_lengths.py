@@ -7,9 +7,9 @@ from seqcheck.core.explain import share
 from seqcheck.core.fields import keys_where
 from seqcheck.core.layout import width_multiple
 from seqcheck.rules.rule import rule
-from seqcheck.rules.violation import Bound, Violation, at, first, in_batch
+from seqcheck.rules.violation import Bound, Violation, at, first, in_batch, in_records
 from seqcheck.trace.batch import Batch
-from seqcheck.trace.dataset import EpochTotals
+from seqcheck.trace.dataset import EpochTotals, Prompts
 from seqcheck.trace.traced import TracedBatch
 from seqcheck.trace.untraced import UntracedBatch
 
@@ -123,3 +123,13 @@ def _layout_divides_widths(totals: EpochTotals) -> Iterator[Violation]:
             )
             violation = Violation("remainder", message, warning=warning)
             yield violation.measuring("width", Bound("a multiple of", multiple), odd[0])
+
+
+@length_bounded.also(when=lambda prompts: prompts.positions)
+def _completions_have_room(prompts: Prompts) -> Iterator[Violation]:
+    text = (
+        f"with max_completion_length={prompts.longest_completion:,}, they may run past the "
+        f"model's {prompts.positions:,} positions. TRL does not cut a prompt."
+    )
+    overlong = prompts.lengths + prompts.longest_completion > (prompts.positions or 0)
+    yield from in_records(overlong, "no room to complete", text)

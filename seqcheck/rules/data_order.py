@@ -8,12 +8,11 @@ import numpy as np
 
 from seqcheck.core.result import Line
 from seqcheck.core.spec import Observes
+from seqcheck.rules.dp_partition import partition_faults, whole_epochs
 from seqcheck.rules.rule import rule
 from seqcheck.rules.violation import Bound, Violation
-from seqcheck.trace.dataset import SamplerChain
 from seqcheck.trace.epochs import Batches, Epoch, batches_line
 from seqcheck.trace.run import Run
-from seqcheck.trace.vocabulary import example_name
 
 ENOUGH_TO_SHUFFLE = 8
 """Two shuffles of this many examples agree once in 40,320 times, and two must agree twice over."""
@@ -21,83 +20,16 @@ WEIGHT_TOLERANCE = 1e-3
 """A resumed run repeats the same operations. On a GPU their order within a kernel may differ."""
 
 
-def _whole(run: Run, *, seed: int = 0, rerun: bool = False) -> list[Epoch]:
-    """The uninterrupted epochs of one loader. `max_steps` may have cut the last one short."""
-    wanted = (seed, rerun, None)
-    found = [e for e in run.epochs if (e.first.seed, e.first.rerun, e.first.skipped) == wanted]
-    return found[:-1] if run.loading and run.loading.max_steps else found
-
-
-def _partitions(run: Run, epoch: Epoch) -> Iterator[Violation]:
-    assert run.loading is not None
-    size, policy = len(run.source.rows), run.policy
-    step = run.loading.step_size or epoch.largest_step or size + 1
-    counts = epoch.counts(size)
-    missing, repeated = np.flatnonzero(counts == 0), np.flatnonzero(counts > 1)
-    missing = np.setdiff1d(missing, run.loading.unmarked)
-    place = {"ranks": tuple(epoch.by_rank), "epoch": epoch.first.epoch}
-    may_lose = step - 1 if policy.allows_tail("drop") else 0
-    may_repeat = step - 1 if policy.allows_tail("repeat") else 0
-
-    def hint(count: int, tail: str) -> str:
-        # A tail that the target itself has promised is not the user's to change.
-        if count >= step or (policy.dp_tail != "exact" and "dp_tail" not in run.case.declared):
-            return ""
-        tail = tail if policy.dp_tail == "exact" else "either"
-        return f" That is less than a step. If it is meant, declare it: --set dp_tail={tail}."
-
-    if len(missing) > may_lose:
-        message = f"No rank gets example {example_name(int(missing[0]))}."
-        if len(missing) > 1:
-            message += f" Of {size} examples, {len(missing)} are lost."
-        message += hint(len(missing), "drop")
-        seen = np.count_nonzero(counts)
-        violation = Violation("lost", message, epoch.table()).placed(**place)
-        yield violation.measuring(
-            "examples seen", Bound("at least", seen + len(missing) - may_lose), seen
-        )
-    elif (repeats := (counts[repeated] - 1).sum()) > may_repeat:
-        example = int(repeated[0])
-        message = f"Example {example_name(example)} is dealt {counts[example]} times."
-        if policy.allows_tail("repeat"):
-            message += " That is more than it takes to fill the last step."
-        message += hint(repeats, "repeat")
-        violation = Violation("repeated", message, epoch.table(example)).placed(**place)
-        yield violation.measuring("repeated examples", Bound("at most", may_repeat), repeats)
-
-
-@rule("dp-partition", "loader", when=_whole, reads=Observes.FIRST_EPOCH)
-def dp_partition(run: Run) -> Iterator[Violation]:
-    """DP ranks see each sample once, less declared repeats or drops.
-
-    To give every rank as many batches, a loader may repeat or drop examples, but fewer than one
-    step takes. Ranks that shuffle differently, or shard twice, lose far more, and raise no error.
-    """
-    yield from _partitions(run, run.epochs[0])
-
-
-@dp_partition.also(when=lambda samplers: len(samplers.splits) > 1)
-def _sharded_once(samplers: SamplerChain) -> Iterator[Violation]:
-    """Accelerate's `prepare` shards the batches of a sampler that has sharded them already."""
-    outer, inner, *_ = samplers.splits
-    message = (
-        f"The loader's sampler keeps 1/{inner} of the data for this rank, and Accelerate then "
-        f"keeps 1/{outer} of that. The rest is trained on by no rank. Use a sampler that is not "
-        "distributed, or do not prepare the loader."
-    )
-    yield Violation("sharded twice", message, expected=1, found=len(samplers.splits))
-
-
-@rule("epoch-complete", "loader", when=_whole, reads=Observes.EPOCHS)
+@rule("epoch-complete", "loader", when=whole_epochs, reads=Observes.EPOCHS)
 def epoch_complete(run: Run) -> Iterator[Violation]:
     """Every pass yields everything, and as many batches as `len()` says.
 
     Schedules and accumulation windows are worked out from the length. A rank that has a batch more
     than the others waits for them for ever.
     """
-    first, *later = _whole(run)
-    for epoch in () if any(_partitions(run, first)) else later:
-        for violation in _partitions(run, epoch):
+    first, *later = whole_epochs(run)
+    for epoch in () if any(partition_faults(run, first)) else later:
+        for violation in partition_faults(run, epoch):
             message = f"In epoch {epoch.first.epoch}: {violation.message}"
             yield replace(violation, message=message)
     for epoch in (first, *later):
@@ -129,7 +61,7 @@ def epoch_complete(run: Run) -> Iterator[Violation]:
 @epoch_complete.also(when=lambda run: run.epochs and run.epochs[0].first.updates is not None)
 def _every_batch_is_in_an_update(run: Run) -> Iterator[Violation]:
     assert run.loading is not None
-    for epoch in _whole(run):
+    for epoch in whole_epochs(run):
         seen = epoch.first
         if seen.updates != (due := -(-len(seen.batches) // run.loading.accumulation)):
             message = (
@@ -150,7 +82,10 @@ def _difference(labels: tuple[str, str], found: Batches, due: Batches) -> tuple[
 
 
 @rule(
-    "order-follows-seed", "loader", when=lambda run: _whole(run, rerun=True), reads=Observes.RERUNS
+    "order-follows-seed",
+    "loader",
+    when=lambda run: whole_epochs(run, rerun=True),
+    reads=Observes.RERUNS,
 )
 def order_follows_seed(run: Run) -> Iterator[Violation]:
     """Order depends on seed and epoch, and on nothing else.
@@ -159,8 +94,8 @@ def order_follows_seed(run: Run) -> Iterator[Violation]:
     or are dropped, every time. An order that a second run does not repeat cannot be resumed.
     """
     assert run.loading is not None
-    epochs = _whole(run)
-    for epoch, again in zip(epochs, _whole(run, rerun=True), strict=False):
+    epochs = whole_epochs(run)
+    for epoch, again in zip(epochs, whole_epochs(run, rerun=True), strict=False):
         for rank, batches in epoch.order.items():
             if again.order[rank] != batches:
                 message = f"With the same seed, epoch {epoch.first.epoch} differs on rank {rank}."
@@ -178,7 +113,7 @@ def order_follows_seed(run: Run) -> Iterator[Violation]:
             ranks=tuple(epochs[0].by_rank)
         )
         yield violation.measuring("orders by epoch", Bound("at least", 2), 1)
-    others = _whole(run, seed=1)
+    others = whole_epochs(run, seed=1)
     if len(others) > 1 and all(a.order == b.order for a, b in zip(epochs, others, strict=False)):
         message = "The loader shuffles, and another seed gives the same order."
         violation = Violation("seed ignored", message, epochs[0].table()).placed(
@@ -205,7 +140,7 @@ def resume_is_suffix(run: Run) -> Iterator[Violation]:
     time that it is pre-empted.
     """
     # A trainer's checkpoints come from its second run.
-    whole = _whole(run, rerun=_resumed(run)[0].first.resumed_from is not None)
+    whole = whole_epochs(run, rerun=_resumed(run)[0].first.resumed_from is not None)
     for resumed in _resumed(run):
         number, skipped = resumed.first.epoch, resumed.first.skipped
         for rank, batches in resumed.order.items():

@@ -4,18 +4,13 @@ from collections import Counter
 from collections.abc import Iterator
 from math import isclose, isnan
 
-from seqcheck.core.observation import Step
-from seqcheck.core.result import Line
 from seqcheck.core.spec import Observes
+from seqcheck.core.step import Evaluation, Step
 from seqcheck.rules.rule import rule
 from seqcheck.rules.violation import Bound, Violation, in_records
 from seqcheck.trace.dataset import Overlap
 from seqcheck.trace.run import Run
-
-
-def _evaluations(run: Run) -> list[Step]:
-    steps = (step for seen in run.observations for step in seen.steps)
-    return [step for step in steps if step.evaluated and step.loss is not None]
+from seqcheck.trace.table import lines
 
 
 @rule(
@@ -23,39 +18,35 @@ def _evaluations(run: Run) -> list[Step]:
     "model",
     needs="It needs a case with do_eval=true, and a cross-entropy or sigmoid DPO loss.",
     reads=Observes.EVALUATION,
-    when=_evaluations,
+    when=lambda step: step.evaluation,
 )
-def evaluation_counts_once(run: Run) -> Iterator[Violation]:
+def evaluation_counts_once(step: Step) -> Iterator[Violation]:
     """Evaluation counts each example once, whatever the batch size and the ranks.
 
     Runs and checkpoints are compared by their evaluation loss. A mean of the batches' means moves
     with the batch size, and so does one that counts what was repeated to fill the last batch. Those
     only warn. A loss that no weighting of the batches gives is a failure.
     """
-    for step in _evaluations(run):
-        assert step.loss is not None and step.expected_loss is not None
-        tolerance, means = step.tolerance.gradient, step.evaluated
-        if isclose(step.loss, step.expected_loss, rel_tol=tolerance, abs_tol=2e-4):
-            continue
-        known = [mean for mean in means if mean is not None]
-        # A batch with no target has a mean of 0 or of NaN.
-        least = min(known) if None not in means else 0.0
-        is_a_mean = least * (1 - tolerance) <= step.loss <= max(known) * (1 + tolerance)
-        is_a_mean |= None in means and isnan(step.loss)
-        message = (
-            f"The evaluation loss is {step.loss:.4f}. Counting each example once, it is "
-            f"{step.expected_loss:.4f}."
-        )
-        if is_a_mean:
-            message += " It depends on how the examples fall into batches."
-        cells = tuple("-" if mean is None else f"{mean:.4f}" for mean in means[:8])
-        table = (
-            Line(label="batch", cells=tuple(map(str, range(len(cells))))),
-            Line(label="its own loss", cells=cells),
-        )
-        violation = Violation("batch means" if is_a_mean else "loss", message, table, is_a_mean)
-        error = abs(step.loss - step.expected_loss) / max(step.expected_loss, 0.2)
-        yield violation.measuring("evaluation error", Bound("at most", tolerance), error)
+    assert isinstance(step.evaluation, Evaluation)
+    loss = step.evaluation.loss
+    due = step.evaluation.expected_loss
+    means = step.evaluation.means
+    tolerance = step.tolerance.gradient
+    if isclose(loss, due, rel_tol=tolerance, abs_tol=2e-4):
+        return
+    known = [mean for mean in means if mean is not None]
+    # A batch with no label has a mean of 0 or of NaN.
+    least = min(known) if None not in means else 0.0
+    is_a_mean = least * (1 - tolerance) <= loss <= max(known) * (1 + tolerance)
+    is_a_mean |= None in means and isnan(loss)
+    message = f"The evaluation loss is {loss:.4f}. Counting each example once, it is {due:.4f}."
+    if is_a_mean:
+        message += " It depends on how the examples fall into batches."
+    cells = ["-" if mean is None else f"{mean:.4f}" for mean in means[:8]]
+    table = lines({"batch": range(len(cells)), "its own loss": cells})
+    violation = Violation("batch means" if is_a_mean else "loss", message, table, is_a_mean)
+    error = abs(loss - due) / max(due, 0.2)
+    yield violation.measuring("evaluation error", Bound("at most", tolerance), error)
 
 
 @evaluation_counts_once.also(when=lambda run: run.observations[0].metric_labels is not None)

@@ -12,14 +12,15 @@ Verdicts = dict[str, list[Violation]]
 
 
 def judge(evidence: Run | Iterable[object], rules: Iterable[Rule]) -> Verdicts:
-    """A run stands for itself and its batches. If it crashed, only the crash can be judged."""
+    """A run stands for itself, its batches and its steps. If it crashed, only the crash can be judged."""
     if isinstance(evidence, Run):
         run = evidence
-        probes: list[object] = [
-            one for seen in run.observations for one in (seen.probe, *seen.chats) if one
-        ]
-        probes += [seen.rollouts for seen in run.observations[:1] if seen.rollouts]
-        evidence = [run.crash] if run.crash else [*run.unreadable, *run.batches, *probes, run]
+        rest: list[object] = [chat for seen in run.observations for chat in seen.chats]
+        if rollouts := run.observations[0].rollouts:
+            rest.append(rollouts)
+        evidence = (
+            [run.crash] if run.crash else [*run.unreadable, *run.batches, *rest, *run.steps, run]
+        )
     return first_of_each_cause(applied(list(evidence), rules))
 
 

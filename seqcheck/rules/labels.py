@@ -7,8 +7,10 @@ import numpy as np
 
 from seqcheck.core.fields import IGNORE
 from seqcheck.core.observation import Array
+from seqcheck.core.rollouts import Rollouts
 from seqcheck.core.spec import Observes
-from seqcheck.rules.boundaries import run_together_hint
+from seqcheck.rules.boundaries_consistent import run_together_hint
+from seqcheck.rules.rollout_rows import NOTHING, in_row
 from seqcheck.rules.rule import rule
 from seqcheck.rules.violation import Violation, at, first, in_batch, in_records
 from seqcheck.trace.dataset import RecordFlag, Records
@@ -198,3 +200,14 @@ def _target_is_next_cell(batch: UntracedBatch) -> Iterator[Violation]:
         if not batch.fields.shifted:
             message += " If `labels` is shifted on purpose, declare labels_shifted."
         yield replace(at(batch, cell, "wrong target", message), size=shift)
+
+
+@shift_exactly_once.also(when=lambda rollouts: any((r.targets >= 0).any() for r in rollouts.rows))
+def _each_place_is_scored_on_the_next_token(rollouts: Rollouts) -> Iterator[Violation]:
+    for row in rollouts.rows:
+        scored = (np.abs(row.weights) > NOTHING) & (row.targets >= 0)
+        for cell in first(scored & (row.targets != row.tokens)):
+            token, target = rollouts.name(row.tokens[cell]), rollouts.name(row.targets[cell])
+            message = f"The place that should be scored on {token} is scored on {target}."
+            names = [rollouts.name(t) if t >= 0 else "-" for t in row.targets]
+            yield in_row(rollouts, row, cell, "wrong target", message, {"scored on": names})

@@ -4,11 +4,22 @@ from collections.abc import Iterator
 
 import numpy as np
 
+from seqcheck.core.chat import Chat
 from seqcheck.core.fields import IGNORE
+from seqcheck.core.rollouts import Rollouts, Sample, ScoredRow
 from seqcheck.core.spec import Observes
+from seqcheck.rules.chat_answers import (
+    answers_of,
+    has_answers,
+    trained_empty_reasoning,
+    trained_markup,
+)
+from seqcheck.rules.chat_prompts import merges
 from seqcheck.rules.labels import wrong_target
+from seqcheck.rules.record_rendered import is_in_a_printed_part, named
+from seqcheck.rules.rollout_rows import NOTHING, has_whole_rows, in_row, whole_rows
 from seqcheck.rules.rule import rule
-from seqcheck.rules.violation import Bound, Violation, at, first, in_records
+from seqcheck.rules.violation import Bound, Violation, at, first, in_chat, in_records
 from seqcheck.trace.dataset import RecordFlag, Records
 from seqcheck.trace.run import Run
 from seqcheck.trace.traced import TracedBatch
@@ -110,3 +121,82 @@ def _each_record_has_a_target(records: Records) -> Iterator[Violation]:
         "kept in the batches all the same": untrained & kept,
     }
     yield from in_records(untrained, "no target", "no token is trained on.", reasons)
+
+
+@has_supervision.also(when=lambda chat: chat.generates)
+def _answers_have_words(chat: Chat) -> Iterator[Violation]:
+    if not chat.unknown_roles and not any(turn.is_last for turn in chat.turns):
+        message = "The last message is not the assistant's, so what it says is never answered."
+        yield in_chat(chat, None, "no answer", message)
+    for turn in chat.turns:
+        if turn.is_due and turn.is_empty:
+            message = (
+                f"The answer in message {turn.message + 1} is empty, so it teaches the model to "
+                "stop at once."
+            )
+            yield in_chat(chat, turn.own and turn.own[0], "empty answer", message)
+
+
+@supervision_exact.also(when=lambda chat: chat.is_templated and has_answers(chat))
+def _only_the_answers_are_trained(chat: Chat) -> Iterator[Violation]:
+    # A merged token belongs to both sides, and has a rule of its own.
+    merged = {chat.token_at(len(t.prompt)) for t in chat.turns if t.prompt and merges(chat, t)}
+    for piece in chat.pieces:
+        if not piece.span:
+            continue
+        in_prompt = chat.masking != "nothing" and piece.message < chat.prompt_messages
+        tokens = [token for token in chat.inside(*piece.span) if token and token not in merged]
+        trained = [token for token in tokens if chat.trained[token]]
+        if piece.role == "assistant" and not in_prompt:
+            for token in [token for token in tokens if not chat.trained[token]][:1]:
+                message = f"The loss leaves out {named(piece)}, which is the assistant's."
+                place, only_warns = int(chat.offsets[token, 0]), piece.kind == "reasoning"
+                cause = "reasoning not trained" if only_warns else "answer not trained"
+                yield in_chat(chat, place, cause, message, warning=only_warns)
+        elif trained and (in_prompt or chat.masking == "all but answers"):
+            message = f"The loss takes in {named(piece)}, which should be masked."
+            yield in_chat(chat, int(chat.offsets[trained[0], 0]), "prompt trained", message)
+        elif trained and chat.masking == "prompt":
+            message = (
+                f"The loss takes in {named(piece)}, since all of a completion is trained on. "
+                "Keep only the assistant's messages there, and the rest in the prompt."
+            )
+            yield in_chat(chat, piece.span[0], "other roles trained", message, warning=True)
+
+
+@supervision_exact.also(when=lambda chat: chat.is_templated and has_answers(chat))
+def _nothing_invented_is_trained(chat: Chat) -> Iterator[Violation]:
+    for turn, start, stop in answers_of(chat):
+        if empty := trained_empty_reasoning(chat, turn, start):
+            yield empty
+        elif any(is_in_a_printed_part(chat, piece) for piece in chat.pieces):
+            return
+        elif chat.masking == "all but answers" or (
+            chat.masking == "prompt" and turn.message == chat.prompt_messages
+        ):
+            yield from trained_markup(chat, turn, start, stop)
+
+
+@supervision_exact.also(when=has_whole_rows)
+def _only_sampled_tokens_weigh(rollouts: Rollouts) -> Iterator[Violation]:
+    for row, sample, due in whole_rows(rollouts):
+        live = np.abs(row.weights) > NOTHING
+        for cell in first(live & ~due):
+            what, cause = _what_is(row, sample, cell)
+            message = f"{rollouts.name(row.tokens[cell])} {what}, and should weigh nothing."
+            yield in_row(rollouts, row, cell, cause, message)
+        # A row with no weight at all has the wrong advantage, if anything.
+        is_weighed = live.any() or not rollouts.has_advantages
+        for cell in first(due & ~live) if is_weighed else ():
+            message = f"{rollouts.name(row.tokens[cell])} was sampled, and weighs nothing."
+            yield in_row(rollouts, row, cell, "not trained", message)
+
+
+def _what_is(row: ScoredRow, sample: Sample, cell: int) -> tuple[str, str]:
+    if not row.visible[cell]:
+        return "is padding, or follows the end token", "padding trained"
+    if np.count_nonzero(row.visible[:cell]) < len(sample.prompt):
+        return "is in the prompt", "prompt trained"
+    if sample.is_masked:
+        return "is in a truncated completion, which is to be masked", "truncated trained"
+    return "is a tool's output", "tool output trained"

@@ -13,6 +13,7 @@ from seqcheck.core.fields import (
     LOSS_MASK,
     MAX_SEQLEN,
     POSITIONS,
+    SEQ_IDX,
     SHIFT_LABELS,
     TOKENS,
     keys_where,
@@ -174,3 +175,27 @@ def collectives_match(outcome: Run | Crash) -> Iterator[Violation]:
     """
     if isinstance(outcome, Crash):
         yield of_crash(outcome)
+
+
+def _needed_beside_boundaries(run: Run) -> list[str]:
+    loaded = {key for seen in run.observations for batch in seen.collated for key in batch.arrays}
+    reads_seq_idx = run.sharding and run.sharding.state_space and loaded & {*CU_SEQLENS.keys}
+    needed = [SEQ_IDX.name] if reads_seq_idx or SEQ_IDX.name in loaded else []
+    return [*needed, *loaded & {"local_cp_size"}] if run.sharding else []
+
+
+@stage_fields.also(when=_needed_beside_boundaries)
+def _every_stage_knows_its_documents_and_its_group(run: Run) -> Iterator[Violation]:
+    readers = {
+        SEQ_IDX.name: "its state-space layers carry one document's state into the next",
+        "local_cp_size": "its attention runs over the wrong CP group",
+    }
+    for key in _needed_beside_boundaries(run):
+        for rank, seen in enumerate(run.observations):
+            for index, snapshot in enumerate(seen.model_input):
+                if key not in snapshot.arrays:
+                    place = Place(stage="model_input", ranks=(rank,), batch=index, field=key)
+                    message = f"Rank {rank} has no {key}, so {readers[key]}."
+                    yield Violation(f"no {key}", message, place=place).measuring(
+                        "presence", True, False
+                    )

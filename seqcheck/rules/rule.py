@@ -1,15 +1,7 @@
 """The registry of rules, which the search, the guard and preflight all use.
 
 A rule is one or more checks. The type of a check's parameter says which evidence it needs, and the
-check runs wherever that evidence exists:
-
-| Evidence | Exists in |
-|---|---|
-| `Batch` | The search, the guard and preflight |
-| `TracedBatch`, `Run`, `Comparison` | The search |
-| `UntracedBatch`, `SamplerChain` | The guard and preflight |
-| `Records`, `EpochTotals` | Preflight |
-| `Crash`, `Chat` | The search and preflight |
+check runs wherever that evidence exists. docs/architecture.md lists the kinds of evidence.
 """
 
 from collections.abc import Callable, Iterator
@@ -19,6 +11,7 @@ from typing import Any, Literal, get_args
 
 from seqcheck.core.options import Option
 from seqcheck.core.spec import Observes, TargetSpec
+from seqcheck.core.step import Step
 from seqcheck.rules.violation import Violation
 
 Group = Literal["batch", "tokens", "chat", "rollouts", "ranks", "loader", "model", "contract"]
@@ -60,13 +53,18 @@ class Rule:
         """Add a check: of another way in which the rule can break, or on other evidence."""
 
         def add(function: Function) -> Function:
-            (parameter,) = signature(function, eval_str=True).parameters.values()
-            if parameter.annotation is parameter.empty:
-                raise TypeError(f"Annotate {function.__name__} with its evidence: `batch: Batch`.")
-            self.checks.append(Check(function, parameter.annotation, when))
+            self.checks.append(Check(function, _evidence_of(function), when))
             return function
 
         return add
+
+
+def _evidence_of(function: Function) -> type:
+    (parameter,) = signature(function, eval_str=True).parameters.values()
+    if parameter.annotation is parameter.empty:
+        raise TypeError(f"Annotate {function.__name__} with its evidence: `batch: Batch`.")
+    evidence: type = parameter.annotation
+    return evidence
 
 
 RULES: dict[str, Rule] = {}
@@ -78,7 +76,7 @@ def rule(
     *,
     when: Condition = always,
     needs: str = "",
-    reads: Observes = Observes.BATCHES,
+    reads: Observes | None = None,
     concerns: Callable[[TargetSpec], bool] = always,
     warning: bool = False,
     neutral: Option | None = None,
@@ -86,6 +84,7 @@ def rule(
     """Register a rule, with the function as its first check and its docstring as its text.
 
     The search applies it to each target that observes any of `reads`, unless `concerns` says no.
+    By default that is a model's output for a rule about a `Step`, and otherwise batches.
     With `neutral`, it is given a `Comparison` of a run with that option and a run without.
     """
 
@@ -93,12 +92,13 @@ def rule(
         if id in RULES or group not in get_args(Group) or not function.__doc__:
             groups = ", ".join(get_args(Group))
             raise ValueError(f"{id} needs an id of its own, a docstring, and a group of: {groups}.")
+        usual = Observes.MODEL if _evidence_of(function) is Step else Observes.BATCHES
         RULES[id] = Rule(
             id=id,
             group=group,
             text=cleandoc(function.__doc__),
             needs=needs or (f"Let {neutral.name} vary: use fewer --set." if neutral else ""),
-            reads=reads,
+            reads=usual if reads is None else reads,
             concerns=concerns,
             warning=warning,
             neutral=neutral,

@@ -10,6 +10,7 @@ import numpy as np
 from seqcheck.core.case import Case
 from seqcheck.core.errors import Unsupported
 from seqcheck.core.options import ONE_MICRO_BATCH, REUSED
+from seqcheck.core.step import Absent
 from seqcheck.rules.violation import Bound, Violation
 from seqcheck.scripts import measures
 from seqcheck.scripts.measures import batches
@@ -111,8 +112,7 @@ def assertion(facts: Facts) -> tuple[PastedCall, str]:
     """Return the call that gives `found`, and the statement that asserts what it should be."""
     violation = facts.violation
     place = facts.violation.place
-    steps = (step for seen in facts.run.observations for step in seen.steps)
-    by_recipe = any(step.gradient is not None for step in steps)
+    by_recipe = any(not isinstance(step.whole_gradient, Absent) for step in facts.run.steps)
     measure, parameters = measure_of(violation.quantity, "megatron" if by_recipe else "steps")
     expected = violation.expected
     quantifier = "all"

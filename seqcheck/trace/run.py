@@ -1,12 +1,13 @@
 """One case as it went through a target, on all ranks, ready to be judged."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 from seqcheck.core.case import Case
 from seqcheck.core.observation import Crash, Observation
 from seqcheck.core.spec import PerTokenKey
+from seqcheck.core.step import Step
 from seqcheck.trace import shards
 from seqcheck.trace.epochs import Epoch, epochs
 from seqcheck.trace.grid import Misaligned
@@ -78,6 +79,14 @@ class Run:
     @property
     def batches(self) -> list[TracedBatch]:
         return [batch for stage in self.stages for batch in stage.batches]
+
+    @cached_property
+    def steps(self) -> list[Step]:
+        """The optimizer steps that were measured, or else those in which rollouts were scored."""
+        steps = [step for seen in self.observations for step in seen.steps]
+        if (rollouts := self.observations[0].rollouts) and rollouts.divisor:
+            steps += rollouts.steps()
+        return [replace(step, number=number) for number, step in enumerate(steps, start=1)]
 
     @cached_property
     def keys(self) -> frozenset[str]:

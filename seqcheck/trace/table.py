@@ -1,5 +1,7 @@
 """Token tables: the few columns around a fault, as plain data."""
 
+from collections.abc import Iterable, Mapping
+from dataclasses import replace
 from typing import Literal
 
 import numpy as np
@@ -60,3 +62,9 @@ def of_sequence(source: Source, sequence: Sequence, seen: Array, origin: int) ->
             marks=(origins.index(origin),),
         ),
     )
+
+
+def lines(columns: Mapping[str, Iterable[object]], marks: Iterable[int] = ()) -> tuple[Line, ...]:
+    """Return a table with a line for each label. `marks` are the wrong cells of the last line."""
+    *table, last = (Line(label=name, cells=tuple(map(str, each))) for name, each in columns.items())
+    return *table, replace(last, marks=tuple(marks))

@@ -1,13 +1,14 @@
 """An observed training job, ready to be judged."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
 
 from seqcheck.core.observation import Array
 from seqcheck.core.policy import Policy
+from seqcheck.core.step import FULL_PRECISION, Absent, Labelled, Step, Tolerance
 from seqcheck.trace import observed_passes
 from seqcheck.trace.batch import Batch
 from seqcheck.trace.combination import Combination, combination_of
@@ -83,16 +84,46 @@ class MicroBatch:
         return np.where(self.live, np.where(unsure, np.nan, sum(parts)).ravel(), 0)
 
 
-@dataclass
-class OptimizerStep:
-    number: int
+@dataclass(frozen=True, kw_only=True)
+class ObservedStep(Step):
+    """A `Step` of a running job. Beside the usual parts it keeps what the observer saw."""
+
     window: Window
     batches: list[MicroBatch]
     combination: Combination
 
+    @classmethod
+    def of(
+        cls, number: int, window: Window, batches: list[MicroBatch], combination: Combination
+    ) -> "ObservedStep":
+        documents = []
+        weights = []
+        for place, each in enumerate(batches):
+            applied = each.weights(combination)
+            for document in np.unique(each.documents[each.documents >= 0]):
+                cells = np.flatnonzero(each.documents == document)
+                name = f"the document that starts at {each.batch.name(cells[0])}"
+                labels = each.seen.targets.ravel()[cells]
+                tokens = each.batch.tokens[cells]
+                documents.append(Labelled(name, each.seen.rank, place, tokens, labels))
+                weights.append(applied[cells])
+        unread = not all(each.seen.is_decoded for each in batches)
+        step = cls(
+            number=number,
+            tolerance=Tolerance(0.05, 0.02)
+            if any(e.seen.is_half for e in batches)
+            else FULL_PRECISION,
+            documents=Absent("the labels could not be read") if unread else tuple(documents),
+            window=window,
+            batches=batches,
+            combination=combination,
+        )
+        doubt = step.doubt or combination.fault
+        return replace(step, weights=Absent(doubt) if doubt or unread else tuple(weights))
+
     @cached_property
-    def weights(self) -> Array:
-        """The weights of its targets, in the order of its batches."""
+    def label_weights(self) -> Array:
+        """The weights of its labels, in the order of its micro-batches."""
         parts = [each.weights(self.combination)[each.live] for each in self.batches]
         return np.concatenate([np.zeros(0), *parts])
 
@@ -103,10 +134,10 @@ class OptimizerStep:
     @property
     def doubt(self) -> str:
         """Why its weights are not known."""
-        unread = np.isnan(self.weights).sum() > len(self.weights) / 2
+        unread = np.isnan(self.label_weights).sum() > len(self.label_weights) / 2
         own = (each.seen.doubt for each in self.batches if each.seen.doubt)
         usual = self.combination.doubt or "the model is too sure of its targets to show a weight"
-        return next(own, usual if unread else "" if self.weights.size else "it has no target")
+        return next(own, usual if unread else "" if self.label_weights.size else "it has no target")
 
 
 class Training:
@@ -138,7 +169,7 @@ class Training:
         untraced = (observed_passes.untraced(each, context) for each in passes)
         batches = iter(list(self._traced(passes, source) if source else untraced))
         self.steps = [
-            OptimizerStep(
+            ObservedStep.of(
                 index + 1,
                 window,
                 [MicroBatch(each, next(batches), index + 1) for each in window.passes],

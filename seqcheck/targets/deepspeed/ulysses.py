@@ -8,10 +8,11 @@ from typing import Any
 from seqcheck.core.case import Case
 from seqcheck.core.errors import SetupFailed, Unsupported
 from seqcheck.core.layout import Layout
-from seqcheck.core.observation import FULL_PRECISION, LoaderRun, Observation, Recipe, Sharding
+from seqcheck.core.observation import LoaderRun, Observation, Recipe, Sharding
 from seqcheck.core.options import Options, option
 from seqcheck.core.policy import Policy
 from seqcheck.core.spec import Inputs, Observes, Refusal, RunsIn, TargetSpec
+from seqcheck.core.step import FULL_PRECISION
 from seqcheck.stand_ins import cpu_patches, device
 from seqcheck.stand_ins.reuse import as_if_first
 from seqcheck.targets.driver import BuiltIn, Job, versions

@@ -8,16 +8,11 @@ from typing import Any
 from seqcheck.core.case import Case
 from seqcheck.core.errors import Unsupported
 from seqcheck.core.layout import Layout
-from seqcheck.core.observation import (
-    FULL_PRECISION,
-    HALF_PRECISION,
-    Encoding,
-    Observation,
-    Recipe,
-)
+from seqcheck.core.observation import Encoding, Observation, Recipe
 from seqcheck.core.options import ONE_MICRO_BATCH, like, option
 from seqcheck.core.policy import Policy
 from seqcheck.core.spec import Inputs, Observes, RunsIn, TargetSpec
+from seqcheck.core.step import FULL_PRECISION, HALF_PRECISION
 from seqcheck.exact.megatron_steps import step_of
 from seqcheck.stand_ins import device
 from seqcheck.targets.driver import BuiltIn, Job

@@ -4,9 +4,10 @@ import numpy as np
 
 from seqcheck import reference
 from seqcheck.core.fields import LAST_STAGE_KEYS
-from seqcheck.core.observation import Snapshot, Step
+from seqcheck.core.observation import Snapshot
 from seqcheck.core.options import Option
 from seqcheck.core.policy import Policy
+from seqcheck.core.step import Gradient, Step
 from seqcheck.reference.arguments import Batch
 from seqcheck.trace.grid import read
 from seqcheck.trace.vocabulary import IGNORE
@@ -34,11 +35,10 @@ def step(batch: Batch, loss: str) -> Step:
     )
     gradient = np.concatenate([weights.ravel() for weights in found])
     error = float(np.linalg.norm(gradient - expected) / (np.linalg.norm(expected) or 1))
+    loss_of_all = float(gradient.sum())
+    expected_loss = float(expected.sum())
     return Step(
-        documents=(),
-        logit_errors=(),
-        loss=float(gradient.sum()),
-        expected_loss=float(expected.sum()),
-        gradient_error=error,
-        unexplained=error,
+        gradient=Gradient(
+            loss=loss_of_all, expected_loss=expected_loss, error=error, unexplained=error
+        )
     )

@@ -9,9 +9,10 @@ from typing import TYPE_CHECKING, Any
 from seqcheck.core.case import Case
 from seqcheck.core.errors import SetupFailed
 from seqcheck.core.fields import BY_KEY, IMAGE_KEYS
-from seqcheck.core.observation import FULL_PRECISION, HALF_PRECISION, Observation, Recipe, Snapshot
+from seqcheck.core.observation import Observation, Recipe, Snapshot
 from seqcheck.core.options import EXTRA_KEY, ONE_MICRO_BATCH, Option
 from seqcheck.core.policy import Policy
+from seqcheck.core.step import FULL_PRECISION, HALF_PRECISION
 from seqcheck.stand_ins import cpu_patches, device
 from seqcheck.stand_ins.reuse import as_if_first
 from seqcheck.targets.config_fields import unknown_settings

@@ -11,8 +11,8 @@ from seqcheck.core.case import Case, Example, Value
 from seqcheck.core.errors import BadSetting, Unsupported, unknown
 from seqcheck.core.observation import Crash, Observation, Recipe
 from seqcheck.core.options import Options, option
-from seqcheck.core.probes import PACKED, PADDED, LogitProbe, LossProbe
 from seqcheck.core.spec import Inputs, Observes, Refusal, RunsIn, TargetSpec
+from seqcheck.core.step import PACKED, PADDED, LogitProbe, LossProbe, Step
 from seqcheck.stand_ins import cpu_patches
 from seqcheck.stand_ins.flash_attention_kernels import use_plain_flash_kernels
 from seqcheck.stand_ins.reuse import as_if_first
@@ -184,10 +184,10 @@ class Models(RecipeDriver):
         model_type = str(case.options.get("model_type", "llama"))
         for measured in others["probe"]:
             if given["accumulation"]:
-                seen.probe = LossProbe(model_type=model_type, **measured)
+                seen.steps = [Step(gradient=LossProbe(model_type=model_type, **measured))]
             else:
                 how = {name: given[name] for name in ("architecture", "attention", "boundaries")}
-                seen.probe = logit_probe(model_type, measured=measured, **how)
+                seen.steps = [Step(attention=logit_probe(model_type, measured=measured, **how))]
 
 
 TARGET = BuiltIn(

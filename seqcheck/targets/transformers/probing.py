@@ -7,7 +7,7 @@ from functools import lru_cache
 from itertools import accumulate
 from typing import Any
 
-from seqcheck.core.probes import LOGIT_SHARE
+from seqcheck.core.step import LOGIT_SHARE
 from seqcheck.targets.trainer.recipe import silence
 from seqcheck.tiny.models import VOCABULARY, fixed_seed, model_of_type
 from seqcheck.trace.vocabulary import FIRST_TRACED, IGNORE, OTHER_PAD, PAD

@@ -14,7 +14,8 @@ from verdicts import ROOT, assert_clean, finding, rules
 import seqcheck
 from seqcheck import Case, Example, Layout
 from seqcheck.core.errors import SetupFailed
-from seqcheck.core.observation import Observation, Step
+from seqcheck.core.observation import Observation
+from seqcheck.core.step import Isolation, Step
 from seqcheck.rules.judge import judge
 from seqcheck.rules.rule import RULES, all_rules, rules_for
 from seqcheck.search.generate import drawn
@@ -72,7 +73,7 @@ def test_a_leak_names_the_document_that_sees_another():
 
 
 def test_a_leaking_example_that_is_repeated_is_named_once():
-    step = Step(documents=("a", "a", "b"), logit_errors=(np.ones(2),) * 3)
+    step = Step(attention=Isolation(errors=tuple((name, np.ones(2)) for name in "aab")))
     found, _ = broken(Case(examples=UNEVEN), [Observation(steps=[step])])
     assert found["documents-isolated"].message.endswith("it has alone. So do those of b.")
 

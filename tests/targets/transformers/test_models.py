@@ -17,8 +17,8 @@ from verdicts import ROOT
 import seqcheck
 from seqcheck.core.errors import BadSetting
 from seqcheck.core.explain import explain_all
-from seqcheck.core.probes import LogitProbe, LossProbe
 from seqcheck.core.report import Report
+from seqcheck.core.step import LogitProbe, LossProbe, Step
 from seqcheck.processes.local import Local
 from seqcheck.rules.judge import judge
 from seqcheck.rules.rule import all_rules
@@ -57,14 +57,14 @@ def failed(results):
     return {(r.cause, *list(r.trigger.values())[1:]) for r in results if r.status == "failed"}
 
 
-def causes(probe):
-    return [v.cause for found in judge([probe], all_rules()).values() for v in found]
+def causes(**parts):
+    return [v.cause for found in judge([Step(**parts)], all_rules()).values() for v in found]
 
 
 def packed_causes(model):
     measured = probe_logits(model, [row["input_ids"] for row in ROWS], ["position_ids"])
     about = {"model_type": "", "attention": "", "has_gpu_kernels": False}
-    return causes(LogitProbe(boundaries=["position_ids"], **about, **measured))
+    return causes(attention=LogitProbe(boundaries=["position_ids"], **about, **measured))
 
 
 def tiny(model_type):
@@ -114,7 +114,7 @@ WRONG_LOSSES = {
 def test_each_wrong_loss_has_its_cause(cause):
     model = tiny("llama")
     model.loss_function = WRONG_LOSSES[cause]
-    assert causes(LossProbe(model_type="llama", **probe_loss(model, ROWS, 2))) == [cause]
+    assert causes(gradient=LossProbe(model_type="llama", **probe_loss(model, ROWS, 2))) == [cause]
 
 
 def test_no_weight_is_left_at_zero_to_hide_a_leak():

@@ -5,7 +5,6 @@ from collections.abc import Iterator
 
 from seqcheck.core.chat import USUAL_ROLES, Chat, Piece
 from seqcheck.core.spec import Observes
-from seqcheck.rules.labels_supervised import has_supervision
 from seqcheck.rules.rule import rule
 from seqcheck.rules.violation import Violation, excerpt, in_chat
 
@@ -119,17 +118,3 @@ def _null_is_not_spelt_out(chat: Chat) -> Iterator[Violation]:
                 "Give it as an empty string."
             )
             yield in_chat(chat, found.start(), "null printed", message, warning=True)
-
-
-@has_supervision.also(when=lambda chat: chat.generates)
-def _answers_have_words(chat: Chat) -> Iterator[Violation]:
-    if not chat.unknown_roles and not any(turn.is_last for turn in chat.turns):
-        message = "The last message is not the assistant's, so what it says is never answered."
-        yield in_chat(chat, None, "no answer", message)
-    for turn in chat.turns:
-        if turn.is_due and turn.is_empty:
-            message = (
-                f"The answer in message {turn.message + 1} is empty, so it teaches the model to "
-                "stop at once."
-            )
-            yield in_chat(chat, turn.own and turn.own[0], "empty answer", message)

@@ -6,22 +6,23 @@ from dataclasses import replace
 
 import numpy as np
 
-from seqcheck.core.observation import Step
 from seqcheck.core.options import ONE_MICRO_BATCH
 from seqcheck.core.result import Line
 from seqcheck.core.spec import Observes
+from seqcheck.core.step import Absent, Step
+from seqcheck.rules.rollout_rows import Weighed, is_close, weighed_rows
 from seqcheck.rules.rule import rule
 from seqcheck.rules.violation import Bound, Violation
 from seqcheck.trace.combination import distance, flat
 from seqcheck.trace.events import ObservedProcess, Samples
 from seqcheck.trace.run import Comparison
-from seqcheck.trace.training import OptimizerStep, Splits, Training
+from seqcheck.trace.training import ObservedStep, Splits, Training
 from seqcheck.trace.vocabulary import example_name
 
 OTHER_ROWS = "the first steps of the two runs hold different rows"
 
 
-def _rows(step: OptimizerStep) -> Counter[int]:
+def _rows(step: ObservedStep) -> Counter[int]:
     """Its records, or for the user's own data the tokens that lead up to a target."""
     rows = Counter(example for each in step.batches for example in each.examples)
     for each in () if rows else step.batches:
@@ -30,12 +31,12 @@ def _rows(step: OptimizerStep) -> Counter[int]:
     return rows
 
 
-def _gradient(step: OptimizerStep) -> Samples:
+def _gradient(step: ObservedStep) -> Samples:
     applied = [each for _, each in sorted(step.window.applied.items()) if each.exact]
     return applied[0].gradient if applied else {}
 
 
-def obstacle(one: OptimizerStep, other: OptimizerStep) -> str:
+def obstacle(one: ObservedStep, other: ObservedStep) -> str:
     """Why two steps cannot be compared."""
     steps = (one, other)
     if _rows(one) != _rows(other):
@@ -54,7 +55,7 @@ def obstacle(one: OptimizerStep, other: OptimizerStep) -> str:
     return ""
 
 
-def comparable(splits: Splits) -> list[tuple[OptimizerStep, OptimizerStep]]:
+def comparable(splits: Splits) -> list[tuple[ObservedStep, ObservedStep]]:
     pairs = zip(splits.one.steps, splits.other.steps, strict=False)
     return [pair for pair in pairs if not obstacle(*pair)]
 
@@ -131,17 +132,20 @@ def _one_batch_gives_the_same(runs: Comparison) -> Iterator[Violation]:
 
 def _whole_gradients(runs: Comparison) -> list[Step]:
     steps = (step for run in (runs.base, runs.variant) for step in run.observations[0].steps[:1])
-    return [step for step in steps if step.gradient is not None]
+    return [step for step in steps if not isinstance(step.whole_gradient, Absent)]
 
 
 @split_irrelevant.also(when=lambda runs: len(_whole_gradients(runs)) == 2)
 def _one_batch_gives_the_same_gradient(runs: Comparison) -> Iterator[Violation]:
     base, variant = _whole_gradients(runs)
-    gradients = ({"all": np.asarray(base.gradient)}, {"all": np.asarray(variant.gradient)})
+    gradients = (
+        {"all": np.asarray(base.whole_gradient)},
+        {"all": np.asarray(variant.whole_gradient)},
+    )
     yield from _difference(gradients, ("several micro-batches", "one"), 1, base.tolerance.gradient)
 
 
-def _table(one: OptimizerStep, other: OptimizerStep) -> tuple[Line, ...]:
+def _table(one: ObservedStep, other: ObservedStep) -> tuple[Line, ...]:
     """Which micro-batch each record was in."""
     places = [
         {example: n for n, each in enumerate(step.batches, start=1) for example in each.examples}
@@ -153,3 +157,26 @@ def _table(one: OptimizerStep, other: OptimizerStep) -> tuple[Line, ...]:
         for which, place in zip(("first", "second"), places, strict=True)
     )
     return (Line(label="example", cells=tuple(map(example_name, shown))), *lines) if shown else ()
+
+
+def _first_rollout_steps(runs: Comparison) -> list[list[Weighed]]:
+    """The first step of both runs, in one order, if both hold the same completions."""
+    both = [run.observations[0].rollouts for run in (runs.base, runs.variant)]
+    firsts = [step for each in both if each for step in weighed_rows(each) if step[0].row.step == 0]
+    if len(firsts) < 2 or both[0] is None or both[0].divisor == "micro_batch":
+        return []
+    firsts = [sorted(step, key=lambda e: (e.sample.prompt, e.sample.tokens)) for step in firsts]
+    held = ([(e.sample.prompt, e.sample.tokens, e.sample.advantage) for e in s] for s in firsts)
+    return firsts if next(held) == next(held) else []
+
+
+@split_irrelevant.also(when=_first_rollout_steps)
+def _one_batch_weighs_the_same(runs: Comparison) -> Iterator[Violation]:
+    for split, whole in zip(*_first_rollout_steps(runs), strict=True):
+        if not is_close(split.weight, whole.weight):
+            message = (
+                f"In step 1, each token of {split.sample.name} weighs {split.weight:.3g} with "
+                f"accumulation, and {whole.weight:.3g} when the same completions are one batch."
+            )
+            yield Violation("differs", message).placed(step=1)
+            return

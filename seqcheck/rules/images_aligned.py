@@ -4,12 +4,9 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from seqcheck.core.fields import IMAGE_KEYS, TOKEN_TYPES
 from seqcheck.core.observation import Array
-from seqcheck.rules.batch_fields import fields_aligned
 from seqcheck.rules.rule import rule
 from seqcheck.rules.violation import Violation, at, first, in_batch
-from seqcheck.trace.run import Run
 from seqcheck.trace.traced import TracedBatch
 from seqcheck.trace.vocabulary import IMAGE, SHADES
 
@@ -67,25 +64,3 @@ def images_aligned(batch: TracedBatch) -> Iterator[Violation]:
             f"A placeholder of image {due[index]} meets the features of image {features[index]}."
         )
         yield at(batch, cells[index], "other image", message, field="pixel_values")
-
-
-@fields_aligned.also(when=_has_images)
-def _token_types_mark_the_images(batch: TracedBatch) -> Iterator[Violation]:
-    types = batch.fields.others.get(TOKEN_TYPES.name)
-    for cell in (
-        ()
-        if types is None
-        else first(batch.real & ((types.ravel() != 0) != (batch.tokens == IMAGE)))
-    ):
-        what = "text" if batch.tokens[cell] == IMAGE else "an image"
-        message = f"{TOKEN_TYPES.name} marks {batch.name(cell)} as {what}."
-        lines = {"type": np.asarray(types).ravel()}
-        yield at(batch, cell, "token type", message, field=TOKEN_TYPES.name, lines=lines)
-
-
-@fields_aligned.also(when=lambda run: run.encoding.images and len(run.stages) > 1)
-def _image_fields_reach_the_model(run: Run) -> Iterator[Violation]:
-    given = {key for batch in run.final.batches for key in batch.snapshot.keys}
-    for key in sorted(run.keys & {*IMAGE_KEYS, TOKEN_TYPES.name} - given) if given else ():
-        message = f"The collator makes {key}, and the model is never given it."
-        yield in_batch(run.final.batches[0], "field not passed on", message, field=key)

@@ -9,9 +9,8 @@ import numpy as np
 from seqcheck.core.loss import Loss, due_weights
 from seqcheck.core.observation import Array
 from seqcheck.core.result import Line
-from seqcheck.rules.model import gradient_matches
 from seqcheck.rules.violation import Violation, at
-from seqcheck.trace.training import MicroBatch, OptimizerStep, Training, as_share
+from seqcheck.trace.training import MicroBatch, ObservedStep, Training, as_share
 
 _MEANS: dict[Loss, str] = {
     "batch_mean": "the mean of its micro-batches' means",
@@ -20,13 +19,13 @@ _MEANS: dict[Loss, str] = {
 }
 
 
-def weighed_steps(training: Training) -> list[OptimizerStep]:
+def weighed_steps(training: Training) -> list[ObservedStep]:
     if training.unknown_loss:
         return []
     return [step for step in training.steps if step.combination.factors and not step.doubt]
 
 
-def _due(step: OptimizerStep, loss: Loss) -> Array:
+def _due(step: ObservedStep, loss: Loss) -> Array:
     """The weight that each target should have."""
     examples = [
         (each.seen.rank, number, len(list(labels)))
@@ -36,37 +35,35 @@ def _due(step: OptimizerStep, loss: Loss) -> Array:
     return np.repeat(due_weights(examples, loss), [count for _, _, count in examples])
 
 
-def _tolerance(step: OptimizerStep) -> float:
-    return 0.02 if step.is_half else 0.001
-
-
-def _uneven(step: OptimizerStep, loss: Loss) -> Array:
+def _uneven(step: ObservedStep, loss: Loss) -> Array:
     """The targets whose weight is out of proportion to the others'."""
-    ratios = step.weights / _due(step, loss)
+    ratios = step.label_weights / _due(step, loss)
     errors = np.concatenate([each.seen.errors.ravel()[each.live] for each in step.batches])
     usual = np.nanmedian(ratios)
-    return np.asarray(abs(ratios - usual) > abs(usual) * (_tolerance(step) + 5 * errors))
+    return np.asarray(abs(ratios - usual) > abs(usual) * (step.tolerance.gradient + 5 * errors))
 
 
-def _worst(step: OptimizerStep, loss: Loss) -> float:
+def _worst(step: ObservedStep, loss: Loss) -> float:
     """Return how many times its due the weight is that is furthest from it, with its sign."""
-    ratios = step.weights / _due(step, loss)
+    ratios = step.label_weights / _due(step, loss)
     ratios = ratios[np.isfinite(ratios) & (ratios != 0)]
     if (ratios < 0).any():
         return float(ratios.min())
     return float(np.maximum(ratios, 1 / ratios).max(initial=1))
 
 
-def _by_batch(step: OptimizerStep, due: Array) -> tuple[Line, ...]:
+def _by_batch(step: ObservedStep, due: Array) -> tuple[Line, ...]:
     """A column for each micro-batch."""
     cuts = np.cumsum([each.live.sum() for each in step.batches])[:-1]
-    parts = zip(step.batches, np.split(step.weights, cuts), np.split(due, cuts), strict=True)
+    parts = zip(step.batches, np.split(step.label_weights, cuts), np.split(due, cuts), strict=True)
     shown = [
         (each, float(np.nanmedian(found)), float(np.median(wanted)))
         for each, found, wanted in parts
         if np.isfinite(found).any()
     ][:12]
-    marks = tuple(i for i, (_, a, b) in enumerate(shown) if abs(a / b - 1) > _tolerance(step))
+    marks = tuple(
+        i for i, (_, a, b) in enumerate(shown) if abs(a / b - 1) > step.tolerance.gradient
+    )
     return (
         Line(label="micro-batch", cells=tuple(str(i + 1) for i in range(len(shown)))),
         Line(label="rank", cells=tuple(str(each.seen.rank) for each, _, _ in shown)),
@@ -78,9 +75,9 @@ def _by_batch(step: OptimizerStep, due: Array) -> tuple[Line, ...]:
     )
 
 
-def _misweighted(step: OptimizerStep, loss: Loss) -> Violation:
+def _misweighted(step: ObservedStep, loss: Loss) -> Violation:
     due = _due(step, loss)
-    least, most = (as_share(float(f(step.weights))) for f in (np.nanmin, np.nanmax))
+    least, most = (as_share(float(f(step.label_weights))) for f in (np.nanmin, np.nanmax))
     message = f"In step {step.number}, the weights of targets range from {least} to {most}."
     fits = [mean for mean in _MEANS if not _uneven(step, mean).any()]
     if fits:
@@ -91,7 +88,7 @@ def _misweighted(step: OptimizerStep, loss: Loss) -> Violation:
         weights, count = each.weights(step.combination), int(each.live.sum())
         wanted = np.zeros(len(weights))
         wanted[each.live], start = due[start : start + count], start + count
-        if (cell := _odd_cell(each, weights, wanted, _tolerance(step))) is not None:
+        if (cell := _odd_cell(each, weights, wanted, step.tolerance.gradient)) is not None:
             lines = {
                 label: np.where(each.live, list(map(as_share, values)), "-")
                 for label, values in (("weight", weights), ("expected weight", wanted))
@@ -111,7 +108,7 @@ def _odd_cell(each: MicroBatch, weights: Array, due: Array, tolerance: float) ->
     return next(iter(cells[abs(ratios - usual) > abs(usual) * slack].tolist()), None)
 
 
-def _dropped(step: OptimizerStep) -> list[MicroBatch]:
+def _dropped(step: ObservedStep) -> list[MicroBatch]:
     """The micro-batches whose gradient had gone by the time of the step."""
     factors = step.combination.factors
     if not factors or any(each.seen.dtype == "float16" for each in step.batches):
@@ -150,29 +147,14 @@ def _broken_updates(training: Training) -> Iterator[Violation]:
             yield Violation("dropped", message, table, size=len(dropped)).placed(step=number)
 
 
-@gradient_matches.also(when=lambda job: weighed_steps(job) or any(_broken_updates(job)))
-def _targets_weigh_their_share(training: Training) -> Iterator[Violation]:
-    yield from _broken_updates(training)
-    even = []
-    for step in weighed_steps(training):
-        if not _uneven(step, training.policy.loss).any():
-            even.append(step)
-        elif not _dropped(step):
-            violation = replace(
-                _misweighted(step, training.policy.loss), size=_worst(step, training.policy.loss)
-            )
-            yield violation.placed(step=step.number)
-    # One micro-batch of a wrongly weighted run is even by itself, and would be reported twice.
-    if len(even) == len(weighed_steps(training)):
-        yield from _rescaled(training, [step for step in even if not _dropped(step)])
-
-
-def _rescaled(training: Training, steps: list[OptimizerStep]) -> Iterator[Violation]:
+def _rescaled(training: Training, steps: list[ObservedStep]) -> Iterator[Violation]:
     if not steps:
         return
-    scales = np.array([np.nanmedian(s.weights / _due(s, training.policy.loss)) for s in steps])
-    weights = np.array([np.nanmedian(step.weights) for step in steps])
-    tolerance = max(map(_tolerance, steps))
+    scales = np.array(
+        [np.nanmedian(s.label_weights / _due(s, training.policy.loss)) for s in steps]
+    )
+    weights = np.array([np.nanmedian(step.label_weights) for step in steps])
+    tolerance = max(step.tolerance.gradient for step in steps)
     alike = np.ptp(weights) <= 2 * tolerance * weights.min()
     summed = alike and (
         np.ptp(scales) > 4 * tolerance * scales.min()
@@ -186,7 +168,7 @@ def _rescaled(training: Training, steps: list[OptimizerStep]) -> Iterator[Violat
         # In half precision, a model that has learned little cannot show its label smoothing.
         slack = 0.15 if step.is_half and not training.source else tolerance
         unread = sum((each.seen.targets == -1).sum() for each in step.batches)
-        if abs(scale - 1) > slack + unread / len(step.weights):
+        if abs(scale - 1) > slack + unread / len(step.label_weights):
             due = _due(step, training.policy.loss)
             message = (
                 f"In step {step.number}, each of {len(due)} targets weighs "

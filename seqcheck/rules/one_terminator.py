@@ -2,10 +2,12 @@
 
 from collections.abc import Iterator
 
+from seqcheck.core.chat import Chat
 from seqcheck.core.spec import Observes
+from seqcheck.rules.chat_answers import answers_of, ends_of, has_answers
 from seqcheck.rules.labels import wrong_target
 from seqcheck.rules.rule import rule
-from seqcheck.rules.violation import Violation, at, first, in_records, in_sequence
+from seqcheck.rules.violation import Violation, at, excerpt, first, in_chat, in_records, in_sequence
 from seqcheck.trace.dataset import RecordFlag, Records
 from seqcheck.trace.run import Run
 from seqcheck.trace.untraced import UntracedBatch
@@ -75,3 +77,50 @@ def _each_record_ends_once(records: Records) -> Iterator[Violation]:
         yield from in_records(truncated | unended, "no end token", text, reasons)
     twice = having(RecordFlag.TWO_ENDS) & ~having(RecordFlag.PADDING_TRAINED)
     yield from in_records(twice, "two end tokens", "two end tokens in a row are trained on.")
+
+
+@one_terminator.also(when=has_answers)
+def _each_answer_ends_once(chat: Chat) -> Iterator[Violation]:
+    for turn, _, stop in answers_of(chat):
+        ends, which = ends_of(chat, turn, stop), f"message {turn.message + 1}"
+        trained = [token for token in ends if chat.trained[token]]
+        if trained and (turn.is_last or chat.ids[trained[0]] in chat.endings.turn):
+            yield from _stops_there(chat, trained)
+        if not chat.is_templated and not trained[1:]:
+            continue  # The records' own flags say whether plain text ends.
+        if not ends:
+            message = f"No end token follows {which}, so it does not teach the model to stop."
+            yield in_chat(chat, max(stop - 1, 0), "no end token", message, warning=True)
+        elif not trained:
+            message = (
+                f"The end token of {which}, {excerpt(chat.spelt(ends[0]))}, is not trained on, so "
+                "the model does not learn to stop."
+            )
+            yield in_chat(chat, int(chat.offsets[ends[0], 0]), "masked", message)
+        elif trained[1:]:
+            message = f"Two end tokens follow {which}, and both are trained on."
+            place = int(chat.offsets[trained[1], 0])
+            yield in_chat(chat, place, "two end tokens", message, warning=True)
+
+
+def _stops_there(chat: Chat, ends: list[int]) -> Iterator[Violation]:
+    ids, endings = {chat.ids[token] for token in ends}, chat.endings
+    name, place = excerpt(chat.spelt(ends[0])), int(chat.offsets[ends[0], 0])
+    if endings.stops is not None and not ids & endings.stops:
+        message = (
+            f"Answers end in {name}, which is not a token that the model's generation stops at."
+        )
+        if ids & endings.added:
+            message += (
+                " TRL adds it to the saved generation config, but the tokenizer keeps its "
+                "eos_token, and a server that reads only that will run on."
+            )
+        message += f" Make {name} the eos_token."
+        yield in_chat(chat, place, "not a stop token", message, warning=True)
+    if endings.learnable is not None and not ids & endings.learnable:
+        message = (
+            f"Answers end in {name}, which the model does not end with yet. LoRA leaves its rows "
+            "of the embedding and the head frozen, so if they are untrained it is never learnt. "
+            "Add embed_tokens and lm_head to lora_modules_to_save, or use the model's own token."
+        )
+        yield in_chat(chat, place, "frozen end token", message, warning=True)

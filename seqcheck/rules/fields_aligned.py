@@ -14,7 +14,16 @@ from seqcheck.core.fields import (
     TOKEN_TYPES,
 )
 from seqcheck.core.observation import Crash
+from seqcheck.core.rollouts import Rollouts
 from seqcheck.core.spec import Observes
+from seqcheck.rules.images_aligned import _has_images
+from seqcheck.rules.rollout_rows import (
+    NOTHING,
+    TOLERANCE,
+    has_whole_rows,
+    in_row,
+    whole_rows,
+)
 from seqcheck.rules.rule import rule
 from seqcheck.rules.violation import Bound, Violation, at, first, in_batch, in_records
 from seqcheck.trace.batch import Batch
@@ -194,3 +203,59 @@ def _unnamed_fields_as_wide(run: Run) -> Iterator[Violation]:
 def _ids_have_embeddings(records: Records) -> Iterator[Violation]:
     text = f"they hold an id that the model's {records.vocabulary:,} embeddings do not have."
     yield from in_records(records.having(RecordFlag.UNKNOWN_ID), "unknown id", text, warning=False)
+
+
+@fields_aligned.also(when=_has_images)
+def _token_types_mark_the_images(batch: TracedBatch) -> Iterator[Violation]:
+    types = batch.fields.others.get(TOKEN_TYPES.name)
+    for cell in (
+        ()
+        if types is None
+        else first(batch.real & ((types.ravel() != 0) != (batch.tokens == IMAGE)))
+    ):
+        what = "text" if batch.tokens[cell] == IMAGE else "an image"
+        message = f"{TOKEN_TYPES.name} marks {batch.name(cell)} as {what}."
+        lines = {"type": np.asarray(types).ravel()}
+        yield at(batch, cell, "token type", message, field=TOKEN_TYPES.name, lines=lines)
+
+
+@fields_aligned.also(when=lambda run: run.encoding.images and len(run.stages) > 1)
+def _image_fields_reach_the_model(run: Run) -> Iterator[Violation]:
+    given = {key for batch in run.final.batches for key in batch.snapshot.keys}
+    for key in sorted(run.keys & {*IMAGE_KEYS, TOKEN_TYPES.name} - given) if given else ():
+        message = f"The collator makes {key}, and the model is never given it."
+        yield in_batch(run.final.batches[0], "field not passed on", message, field=key)
+
+
+@fields_aligned.also(when=has_whole_rows)
+def _fields_lie_at_their_tokens(rollouts: Rollouts) -> Iterator[Violation]:
+    for row, sample, due in whole_rows(rollouts):
+        for key in sample.values.keys() & row.values.keys() if due.any() else ():
+            wanted, found = np.zeros(len(due)), row.values[key]
+            wanted[np.flatnonzero(row.visible)[len(sample.prompt) :]] = sample.values[key]
+            for cell in first(due & ~np.isclose(found, wanted, rtol=1e-3)):
+                message = f"At {rollouts.name(row.tokens[cell])}, {key} is not that token's own."
+                lines = {key: found, "expected": wanted}
+                spelt = {label: [f"{v:.4g}" for v in values] for label, values in lines.items()}
+                yield in_row(rollouts, row, cell, f"{key} misplaced", message, spelt)
+        offsets = row.teacher_offsets
+        for cell in () if offsets is None else first(due & (offsets != 0)):
+            assert offsets is not None
+            how = "none of the teacher's distributions"
+            if np.isfinite(offsets[cell]):
+                how = f"the teacher's distribution {offsets[cell]:+g} places from it"
+            message = f"For {rollouts.name(row.tokens[cell])}, the student is held to {how}."
+            yield in_row(rollouts, row, cell, "teacher misplaced", message)
+
+
+@fields_aligned.also(when=lambda rollouts: rollouts.divisor and rollouts.has_advantages)
+def _ratios_are_one(rollouts: Rollouts) -> Iterator[Violation]:
+    for row, sample, due in whole_rows(rollouts):
+        live = due & (np.abs(row.weights) > NOTHING)
+        usual = np.median(row.weights[live]) if live.any() else 0
+        for cell in first(live & ~np.isclose(row.weights, usual, TOLERANCE, 10 * NOTHING)):
+            message = (
+                f"The tokens of {sample.name} weigh unequally, though the policy has not changed. "
+                "Its old or reference log-probabilities are not those of its tokens."
+            )
+            yield in_row(rollouts, row, cell, "log-probabilities misplaced", message)

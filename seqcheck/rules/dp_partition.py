@@ -1,15 +1,88 @@
-"""`dp-partition` on an observed job: which generated records it trained on, and how often."""
+"""`dp-partition`: each example is trained on once in an epoch, by one rank."""
 
 from collections import Counter
 from collections.abc import Iterator
 from itertools import pairwise
 from typing import NamedTuple
 
+import numpy as np
+
 from seqcheck.core.result import Line
-from seqcheck.rules.data_order import dp_partition
-from seqcheck.rules.violation import Violation
+from seqcheck.core.spec import Observes
+from seqcheck.rules.rule import rule
+from seqcheck.rules.violation import Bound, Violation
+from seqcheck.trace.dataset import SamplerChain
+from seqcheck.trace.epochs import Epoch
+from seqcheck.trace.run import Run
 from seqcheck.trace.training import Training
 from seqcheck.trace.vocabulary import example_name
+
+
+def whole_epochs(run: Run, *, seed: int = 0, rerun: bool = False) -> list[Epoch]:
+    """The uninterrupted epochs of one loader. `max_steps` may have cut the last one short."""
+    wanted = (seed, rerun, None)
+    found = [e for e in run.epochs if (e.first.seed, e.first.rerun, e.first.skipped) == wanted]
+    return found[:-1] if run.loading and run.loading.max_steps else found
+
+
+def partition_faults(run: Run, epoch: Epoch) -> Iterator[Violation]:
+    assert run.loading is not None
+    size, policy = len(run.source.rows), run.policy
+    step = run.loading.step_size or epoch.largest_step or size + 1
+    counts = epoch.counts(size)
+    missing, repeated = np.flatnonzero(counts == 0), np.flatnonzero(counts > 1)
+    missing = np.setdiff1d(missing, run.loading.unmarked)
+    place = {"ranks": tuple(epoch.by_rank), "epoch": epoch.first.epoch}
+    may_lose = step - 1 if policy.allows_tail("drop") else 0
+    may_repeat = step - 1 if policy.allows_tail("repeat") else 0
+
+    def hint(count: int, tail: str) -> str:
+        # A tail that the target itself has promised is not the user's to change.
+        if count >= step or (policy.dp_tail != "exact" and "dp_tail" not in run.case.declared):
+            return ""
+        tail = tail if policy.dp_tail == "exact" else "either"
+        return f" That is less than a step. If it is meant, declare it: --set dp_tail={tail}."
+
+    if len(missing) > may_lose:
+        message = f"No rank gets example {example_name(int(missing[0]))}."
+        if len(missing) > 1:
+            message += f" Of {size} examples, {len(missing)} are lost."
+        message += hint(len(missing), "drop")
+        seen = np.count_nonzero(counts)
+        violation = Violation("lost", message, epoch.table()).placed(**place)
+        yield violation.measuring(
+            "examples seen", Bound("at least", seen + len(missing) - may_lose), seen
+        )
+    elif (repeats := (counts[repeated] - 1).sum()) > may_repeat:
+        example = int(repeated[0])
+        message = f"Example {example_name(example)} is dealt {counts[example]} times."
+        if policy.allows_tail("repeat"):
+            message += " That is more than it takes to fill the last step."
+        message += hint(repeats, "repeat")
+        violation = Violation("repeated", message, epoch.table(example)).placed(**place)
+        yield violation.measuring("repeated examples", Bound("at most", may_repeat), repeats)
+
+
+@rule("dp-partition", "loader", when=whole_epochs, reads=Observes.FIRST_EPOCH)
+def dp_partition(run: Run) -> Iterator[Violation]:
+    """DP ranks see each sample once, less declared repeats or drops.
+
+    To give every rank as many batches, a loader may repeat or drop examples, but fewer than one
+    step takes. Ranks that shuffle differently, or shard twice, lose far more, and raise no error.
+    """
+    yield from partition_faults(run, run.epochs[0])
+
+
+@dp_partition.also(when=lambda samplers: len(samplers.splits) > 1)
+def _sharded_once(samplers: SamplerChain) -> Iterator[Violation]:
+    """Accelerate's `prepare` shards the batches of a sampler that has sharded them already."""
+    outer, inner, *_ = samplers.splits
+    message = (
+        f"The loader's sampler keeps 1/{inner} of the data for this rank, and Accelerate then "
+        f"keeps 1/{outer} of that. The rest is trained on by no rank. Use a sampler that is not "
+        "distributed, or do not prepare the loader."
+    )
+    yield Violation("sharded twice", message, expected=1, found=len(samplers.splits))
 
 
 class _Use(NamedTuple):

@@ -1,0 +1,220 @@
+"""`documents-isolated`: each position sees its own document's past, and nothing else."""
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from seqcheck.core.observation import Array
+from seqcheck.core.result import Line
+from seqcheck.core.spec import Observes
+from seqcheck.core.step import (
+    LOGIT_SHARE,
+    PADDED,
+    Isolation,
+    LogitProbe,
+    Step,
+)
+from seqcheck.rules.boundaries_consistent import run_together_hint
+from seqcheck.rules.rule import rule
+from seqcheck.rules.violation import Bound, Violation, at, first, in_batch
+from seqcheck.trace.events import Probe
+from seqcheck.trace.table import lines, window
+from seqcheck.trace.traced import TracedBatch
+from seqcheck.trace.training import MicroBatch, ObservedStep
+from seqcheck.trace.untraced import UntracedBatch
+from seqcheck.trace.vocabulary import example_name
+
+
+@rule(
+    "documents-isolated",
+    "model",
+    needs="It needs a case in which the model is run.",
+    reads=Observes.LOGITS,
+    when=lambda step: isinstance(step.attention, Isolation) and step.attention.errors,
+)
+def documents_isolated(step: Step) -> Iterator[Violation]:
+    """A packed document's logits are those it has alone.
+
+    Correct boundaries help only if the attention backend reads them. In transformers, an attention
+    mask or a cache beside packed `position_ids` makes sdpa and eager attention ignore them.
+    """
+    assert isinstance(step.attention, Isolation)
+    most = step.tolerance.logits
+    leaking = [each for each in step.attention.errors if not (each[1] <= most).all()]
+    if not leaking:
+        return
+    name, errors = leaking[0]
+    offset = int(np.argmin(errors <= most))
+    shown = window(len(errors), offset)
+    table = lines(
+        {"offset": shown, "logits off by": (f"{errors[i]:.2g}" for i in shown)},
+        marks=[shown.index(offset)],
+    )
+    # A loader may repeat an example to fill its last batch.
+    _, *rest = dict.fromkeys(other for other, _ in leaking)
+    others = "".join(f" So do those of {other}." for other in rest[:3])
+    message = f"In the batch, the logits of {name} differ from those it has alone.{others}"
+    places = zip(step.attention.errors, step.attention.departures, strict=False)
+    if place := next((place for (other, _), place in places if other == name and place), ""):
+        message += f" The difference is first seen {place}."
+    violation = Violation("leak", message, table).placed(step=step.number)
+    yield violation.measuring("logit error", Bound("at most", most), errors[offset])
+
+
+_FLASH_KEYS = {"cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k"}
+
+
+def _is_packed_for_transformers(batch: UntracedBatch) -> bool:
+    starts = batch.declared.get("position_ids")
+    return (
+        batch.context.attention is not None
+        and not batch.policy.cross_documents
+        and starts is not None
+        and len(batch.segments) > batch.rows
+        and bool(batch.splits_in_rows(starts).size)
+    )
+
+
+@documents_isolated.also(when=_is_packed_for_transformers)
+def _attention_reads_positions(batch: UntracedBatch) -> Iterator[Violation]:
+    """With no model to run, these are the known ways to make transformers ignore them."""
+    mask, attention = batch.fields.mask, batch.context.attention or ""
+    flash = "flash" in attention
+    # Segment numbers are for a model that was patched to read them. Flash attention drops a
+    # mask of all ones, and reads the boundaries whether or not there is a cache.
+    if mask is not None and mask.max() <= 1 and not (flash and batch.real.all()):
+        cause, when, remedy = "mask", "given an attention_mask", "Leave the mask out."
+    elif mask is None and batch.context.cache and not flash:
+        cause, when, remedy = "cache", "with the cache on", "Pass use_cache=False."
+    # Flash attention reads documents from the positions of one row only.
+    elif flash and batch.rows > 1 and not batch.fields.metadata.keys() >= _FLASH_KEYS:
+        cause, when = "several rows", "given several rows"
+        remedy = f"Flatten the batch into one row, or pass {', '.join(sorted(_FLASH_KEYS))}."
+    else:
+        return
+    message = (
+        f"position_ids packs several documents in a row, but {when} {attention} attention ignores "
+        f"that, so each document attends to those before it. {remedy}"
+    )
+    yield in_batch(batch, cause, message)
+
+
+@documents_isolated.also(when=lambda step: isinstance(step.attention, LogitProbe))
+def _architecture_isolates(step: Step) -> Iterator[Violation]:
+    probe = step.attention
+    assert isinstance(probe, LogitProbe)
+    tokens = [
+        (f"{example_name(document)}{offset}", error)
+        for document, errors in enumerate(probe.errors)
+        for offset, error in enumerate(errors)
+    ]
+    wrong = [index for index, (_, error) in enumerate(tokens) if not error <= LOGIT_SHARE]
+    if not wrong:
+        return
+    name, error = tokens[wrong[0]]
+    cause, message = _how_it_differs(probe, name)
+    table = (
+        Line(label="token", cells=tuple(name for name, _ in tokens)),
+        Line(
+            label="logits off by",
+            cells=tuple("0" if e <= LOGIT_SHARE else f"{e:.1g}" for _, e in tokens),
+            marks=(wrong[0],),
+        ),
+    )
+    violation = Violation(cause, f"A tiny {probe.model_type} {message}", table)
+    yield violation.measuring("probed logit error", Bound("at most", LOGIT_SHARE), error)
+
+
+def _how_it_differs(probe: LogitProbe, token: str) -> tuple[str, str]:
+    given = ", ".join(probe.boundaries)
+    if not given:
+        return "sees ahead", f"is not causal: the logits of {token} change with later tokens."
+    source = "the padding's ids" if given in PADDED else "the tokens of the document before"
+    why = f"They change with {source}." if probe.reads_others else f"They ignore {source}."
+    differ = f"the logits of {token} differ from those that it has alone. {why}"
+    if given in PADDED:
+        return "padding", f"is affected by {given.replace('_', ' ')}: despite the mask, {differ}"
+    message = f"does not isolate packed documents: given {given}, with {probe.attention}, {differ}"
+    return "leak" if probe.reads_others else "offset", message
+
+
+def _tolerance(each: MicroBatch) -> float:
+    """How far rounding may move a hidden state, as a share of its norm."""
+    return 0.05 if each.seen.is_half else 1e-3
+
+
+def _judged(each: MicroBatch) -> Array:
+    """Only what is trained matters. Padding that is trained is another rule's business."""
+    return np.asarray(each.live & (each.documents >= 0))
+
+
+def is_repeatable(each: MicroBatch) -> bool:
+    """Whether a replay with nothing disturbed gave what the real pass gave."""
+    control = each.seen.probes[0].moved.ravel()
+    return bool((control[_judged(each)] <= _tolerance(each) / 2).all())
+
+
+def _may_move(each: MicroBatch, probe: Probe) -> Array:
+    """Whether a disturbed cell is the cell itself, or before it in its document."""
+    cells, documents = np.arange(each.documents.size), each.documents
+    earliest = np.full(documents.max() + 2, cells.size)
+    disturbed = np.flatnonzero(probe.cells)
+    np.minimum.at(earliest, documents[disturbed], disturbed)
+    return np.asarray(cells >= earliest[documents])
+
+
+def is_probed(each: MicroBatch) -> bool:
+    probes = [probe for probe in each.seen.probes if probe.cells.any()]
+    tested = any((_judged(each) & ~_may_move(each, probe)).any() for probe in probes)
+    return tested and is_repeatable(each)
+
+
+def probed_batches(step: Step) -> list[MicroBatch]:
+    return list(filter(is_probed, step.batches)) if isinstance(step, ObservedStep) else []
+
+
+@documents_isolated.also(when=probed_batches)
+def _observed_attention_is_isolated(step: Step) -> Iterator[Violation]:
+    for each in probed_batches(step):
+        yield from _moves_with_its_own_past_alone(each)
+
+
+def _moves_with_its_own_past_alone(each: MicroBatch) -> Iterator[Violation]:
+    batch, documents = each.batch, each.documents
+    for probe in each.seen.probes[1:]:
+        moved, disturbed = probe.moved.ravel(), probe.cells.ravel()
+        may_move = _may_move(each, probe)
+        lines = {
+            "disturbed": np.where(disturbed, "x", "."),
+            "moved by": np.array([f"{share:.0%}" for share in moved]),
+        }
+        for cell in first(_judged(each) & ~may_move & (moved > _tolerance(each))):
+            row = np.flatnonzero(
+                disturbed & (np.arange(moved.size) // batch.width == cell // batch.width)
+            )
+            earlier = row[row < cell]
+            if not earlier.size:
+                cause, what = (
+                    ("future", "the tokens after it") if row.size else ("leak", "another row")
+                )
+            elif (documents[earlier] < 0).all():
+                cause, what = "padding", "the padding before it"
+            else:
+                cause, what = "leak", "the document before it"
+            message = f"In step {each.step}, {batch.name(cell)} is trained, and attends to {what}."
+            if cause == "leak" and isinstance(batch, TracedBatch):
+                message += run_together_hint(batch)
+            yield at(batch, cell, cause, message, show="position", lines=lines)
+        # A model of the user's may have a window, or no attention at all.
+        if isinstance(batch, TracedBatch) and each.seen.model:
+            blind = _judged(each) & may_move & ~disturbed
+            for document in np.unique(documents[blind]):
+                own = blind & (documents == document)
+                if moved[own].max() < 1e-7:
+                    cell = first(own)[0]
+                    source = first(disturbed & (documents == document))[0]
+                    message = (
+                        f"In step {each.step}, {batch.name(cell)} is trained, and cannot attend to "
+                        f"{batch.name(source)}, which is before it in its document."
+                    )
+                    yield at(batch, cell, "blind", message, show="position", lines=lines)
