@@ -16,7 +16,7 @@ import numpy as np
 from packaging.version import Version
 
 from seqcheck.core.case import Case, Value
-from seqcheck.core.errors import CannotCheck, SetupFailed
+from seqcheck.core.errors import CannotCheck, SetupFailed, Unsupported
 from seqcheck.core.layout import Layout
 from seqcheck.core.observation import Crash, Observation
 from seqcheck.core.spec import Refusal, TargetSpec
@@ -46,19 +46,21 @@ class Driver(Protocol):
 
 @dataclass(frozen=True, kw_only=True)
 class BuiltIn:
+    """A built-in target's entry in the catalogue. Reading it imports none of the libraries."""
+
     name: str
     summary: str
     load: Callable[[Job], Driver]
     libraries: tuple[str, ...] = ()
-    """The distributions that it imports."""
+    """The distributions that the target imports."""
     optional: tuple[str, ...] = ()
-    """Those that give it more options if they are installed. Beside a pin, they always are."""
+    """Distributions that add options if installed. A pinned environment always has them."""
     runs_deepspeed: bool = False
-    """It imports DeepSpeed as well, under Ulysses or a ZeRO engine."""
+    """The target also imports DeepSpeed, under Ulysses or a ZeRO engine."""
     trains: bool = True
-    """It takes optimizer steps, so DeepSpeed's config and offloading concern it."""
+    """The target takes optimizer steps, so DeepSpeed's config and offloading apply to it."""
     extra: str = "hf"
-    """The extra of seqcheck that installs them."""
+    """The extra of seqcheck that installs the libraries."""
     layouts: tuple[Layout, ...] = (Layout(),)
     axes: tuple[str, ...] = ()
     """The axes of a layout that may be larger than 1."""
@@ -78,7 +80,7 @@ def uses_deepspeed(layout: Layout, settings: Mapping[str, Value]) -> bool:
 
 
 def versions(*distributions: str) -> dict[str, str]:
-    """The versions that this process would import, of those that are installed."""
+    """Return the version that this process would import, for each installed distribution."""
     found = {}
     for name in distributions:
         try:
@@ -89,19 +91,43 @@ def versions(*distributions: str) -> dict[str, str]:
 
 
 def at_least(distribution: str, release: str) -> bool:
-    """A development build counts as the release that it leads to."""
+    """Return whether this release or a later one is installed. A development build counts as the
+    release that it leads to."""
     return _release(distribution, *sys.path) >= Version(release)
 
 
 @cache
 def _release(distribution: str, *_: str) -> Version:
-    """It takes milliseconds to read, and changes only with the path."""
+    """Return the installed release. Reading it takes milliseconds, so it is cached by the path."""
     return Version(Version(metadata.version(distribution)).base_version)
+
+
+@dataclass(frozen=True)
+class Trait:
+    """Something that a range of a library's releases does. Each library has a table of them, such
+    as `trl/trl_releases.py`."""
+
+    library: str
+    since: str
+    until: str | None = None
+    """The first release that no longer has the trait."""
+
+    @property
+    def holds(self) -> bool:
+        """True if the installed release has the trait."""
+        has_ended = self.until and at_least(self.library, self.until)
+        return at_least(self.library, self.since) and not has_ended
+
+    def require(self, what: str) -> None:
+        """Raise Unsupported, naming `what` needs the trait, if the installed release lacks it."""
+        if not self.holds:
+            found = metadata.version(self.library)
+            raise Unsupported(f"{what} needs {self.library} {self.since}, and this is {found}.")
 
 
 @contextmanager
 def keeping_recursion_limit() -> Iterator[None]:
-    """seqcheck's own code must not run under a limit that a target has lowered."""
+    """Restore the recursion limit if a target lowers it, so seqcheck's own code can still run."""
     limit = sys.getrecursionlimit()
     try:
         yield

@@ -1,24 +1,15 @@
-"""Runs a built-in target's recipe, and turns what it records into an observation.
+"""Runs a built-in target's recipe, and turns what the recipe records into an observation.
 
 A recipe is a plain function, `recipe(record, **arguments)`. Its arguments are plain data, equal on
 every rank. It uses its library, and other plain functions and constants, but none of seqcheck's
-types, so `seqcheck script` can paste it. It reports through `record(kind, value)`:
-
-| Kind | Value |
-|---|---|
-| `building`, `built` | None. Between the two, a ValueError is a refusal and not a crash |
-| `collated`, `model_input` | A batch, as a mapping |
-| `collated_later` | The last collated batch again, after a later call that must not change it |
-| `new_epoch` | None. The batches recorded so far are forgotten |
-| `loader_pass` | The fields of a `LoaderPass`, as a dict |
-| `side_effect` | What the call changed that it should have left alone |
-| Any other | Anything. The driver's `finish` is given these |
+types except `Record`, so `seqcheck script` can paste it.
 """
 
+import copy
 from abc import ABC, abstractmethod
-from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass, field
 from typing import Any
 
 from seqcheck.core.case import Case
@@ -27,63 +18,113 @@ from seqcheck.core.spec import TargetSpec
 from seqcheck.stand_ins.device import has_gpu_tensor
 from seqcheck.targets.driver import catching_crash
 
-Record = Callable[[str, Any], None]
 Snapshots = Callable[[Any], list[Snapshot]]
-"""The batches in what a call returned. Each row that a packer gives is one."""
+"""Returns the batches in what a call returned. Each row that a packer gives is one batch."""
 DRY_RUN = "dry run"
 """A case with this key among its options is planned and not run, so its recipe is known even if
 running it would hang."""
 
 
-class Recording:
-    """The `record` that a recipe is given."""
+@dataclass
+class Record:
+    """What a recipe reports from one rank.
+
+    Batches and loader passes go through the methods, which copy them before they can change.
+    A recipe sets the other fields itself.
+    """
+
+    collated: list[Any] = field(default_factory=list)
+    collated_later: list[Any] = field(default_factory=list)
+    model_input: list[Any] = field(default_factory=list)
+    loader_passes: list[dict[str, Any]] = field(default_factory=list)
+    side_effect: str | None = None
+
+    is_building: bool = False
+    """True while the library's objects are built. A ValueError is then a refusal, not a crash."""
+    trainer: Any = None
+    accelerator: Any = None
+    precision: str | None = None
+    """The trainer's mixed precision, such as `no` or `bf16`. It is set as training starts."""
+    reference_model: Any = None
+    """An untrained, unsharded copy of the model, with eager attention."""
+    steps: list[dict[str, Any]] = field(default_factory=list)
+    """One entry for each optimizer step of the last epoch."""
+    metric_labels: list[int] | None = None
+    """The labels that an evaluation gave to `compute_metrics`."""
+    rollouts: list[Any] = field(default_factory=list)
+    """For each rank, what it sampled and then trained on."""
+
+    def add_collated(self, batch: Any) -> None:
+        self.collated.append(copy.deepcopy(batch))
+
+    def add_collated_later(self, batch: Any) -> None:
+        """Record the last collated batch again, after a later call that must not change it."""
+        self.collated_later.append(copy.deepcopy(batch))
+
+    def add_model_input(self, batch: Any) -> None:
+        self.model_input.append(copy.deepcopy(batch))
+
+    def add_loader_pass(self, batches: Iterable[Iterable[int]], **details: Any) -> None:
+        """Record the examples in each batch of one epoch. `details` say which epoch and run."""
+        self.loader_passes.append({"batches": copy.deepcopy(batches), **details})
+
+    def add_side_effect(self, change: str) -> None:
+        """Record what a call changed that it should have left alone."""
+        self.side_effect = change
+
+    def new_epoch(self) -> None:
+        """Forget the batches recorded so far."""
+        self.collated.clear()
+        self.model_input.clear()
+
+
+class Recording(Record):
+    """The record that a driver gives its recipe. Batches go straight into an observation."""
 
     def __init__(self, seen: Observation, snapshots: Snapshots | None = None) -> None:
-        self.seen, self.building = seen, False
+        super().__init__(seen.collated, model_input=seen.model_input)
+        self.seen = seen
         self.snapshots = snapshots or (lambda batch: [Snapshot.of(batch)])
-        self.others: dict[str, list[Any]] = defaultdict(list)
 
-    def __call__(self, kind: str, value: Any) -> None:
-        seen = self.seen
-        if kind == "model_input":
-            seen.on_gpu |= has_gpu_tensor(value.values())
-        match kind:
-            case "collated" | "model_input" | "loader_pass" if seen.judges == "crashes":
-                pass
-            case "building" | "built":
-                self.building = kind == "building"
-            case "collated" | "model_input":
-                getattr(seen, kind).extend(self.snapshots(value))
-            case "collated_later":
-                if not all(map(Snapshot.same_as, self.snapshots(value)[::-1], seen.collated[::-1])):
-                    seen.side_effect = (
-                        "A later call overwrote the batch that an earlier one returned."
-                    )
-            case "new_epoch":
-                seen.collated, seen.model_input = [], []
-            case "loader_pass":
-                assert seen.loading is not None
-                batches = tuple(map(tuple, value["batches"]))
-                seen.loading.passes.append(LoaderPass(**value | {"batches": batches}))
-            case "side_effect":
-                seen.side_effect = value
-            case _:
-                self.others[kind].append(value)
+    def add_collated(self, batch: Any) -> None:
+        if self.seen.judges != "crashes":
+            self.collated += self.snapshots(batch)
+
+    def add_collated_later(self, batch: Any) -> None:
+        if not all(map(Snapshot.same_as, self.snapshots(batch)[::-1], self.collated[::-1])):
+            self.add_side_effect("A later call overwrote the batch that an earlier one returned.")
+
+    def add_model_input(self, batch: Any) -> None:
+        self.seen.on_gpu |= has_gpu_tensor(batch.values())
+        if self.seen.judges != "crashes":
+            self.model_input += self.snapshots(batch)
+
+    def add_loader_pass(self, batches: Iterable[Iterable[int]], **details: Any) -> None:
+        """`details` are the other fields of a `LoaderPass`."""
+        if self.seen.judges != "crashes":
+            assert self.seen.loading is not None
+            made = LoaderPass(batches=tuple(map(tuple, batches)), **details)
+            self.seen.loading.passes.append(made)
+
+    def add_side_effect(self, change: str) -> None:
+        self.seen.side_effect = change
 
 
 class RecipeDriver(ABC):
+    """A driver that plans a recipe for each case, runs it, and reads its record."""
+
     spec: TargetSpec
     around_each_case: Callable[[], AbstractContextManager[None]] = staticmethod(nullcontext)
 
     @abstractmethod
     def plan(self, case: Case) -> tuple[Observation, Recipe]:
-        """An observation that holds the case's policy and encoding, and the call that fills it."""
+        """Return an observation with the case's policy and encoding, and the call that fills it."""
 
-    def finish(self, case: Case, seen: Observation, others: dict[str, list[Any]]) -> None:  # noqa: B027
-        """Add what takes seqcheck's own code to work out. The recipe may have crashed."""
+    def finish(self, case: Case, seen: Observation, record: Record) -> None:  # noqa: B027
+        """Add to `seen` what takes seqcheck's own code to work out. The recipe may have crashed."""
 
     def watching(self, case: Case, seen: Observation) -> AbstractContextManager[None]:
-        """What watches the recipe as it runs, beside its own records."""
+        """Return a context that watches the recipe from outside while it runs."""
         return nullcontext()
 
     def observe(self, case: Case, rank: int = 0) -> Observation:
@@ -93,7 +134,10 @@ class RecipeDriver(ABC):
             return seen
         record = Recording(seen)
         with self.around_each_case():
-            with self.watching(case, seen), catching_crash(seen, building=lambda: record.building):
+            with (
+                self.watching(case, seen),
+                catching_crash(seen, building=lambda: record.is_building),
+            ):
                 recipe(record)
-            self.finish(case, seen, record.others)
+            self.finish(case, seen, record)
         return seen

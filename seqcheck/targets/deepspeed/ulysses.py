@@ -14,15 +14,15 @@ from seqcheck.core.policy import Policy
 from seqcheck.core.spec import Inputs, Observes, Refusal, RunsIn, TargetSpec
 from seqcheck.stand_ins import cpu_patches, device
 from seqcheck.stand_ins.reuse import as_if_first
-from seqcheck.targets.driver import BuiltIn, Job, versions
+from seqcheck.targets.driver import BuiltIn, Job, Trait, versions
 from seqcheck.targets.recipe import RecipeDriver, Record
-from seqcheck.targets.trainer.engines import require
 from seqcheck.targets.whole_batches import COLLATOR, collate_rows
 from seqcheck.tiny.models import VOCABULARY, heads_for, tiny_model
 from seqcheck.trace.rows import Row, token_rows
 from seqcheck.trace.source import Source
 from seqcheck.trace.vocabulary import FIRST_TRACED, IGNORE
 
+HAS_ULYSSES = Trait("deepspeed", "0.17.4")
 SAMPLER = "seqcheck deals the rows to the ranks, in equal numbers of full batches"
 TRAINING_STEP = (
     "the training step is seqcheck's own: it computes the loss and sums the gradient over the "
@@ -43,7 +43,7 @@ class Ulysses(RecipeDriver):
     around_each_case = staticmethod(as_if_first)
 
     def __init__(self, job: Job) -> None:
-        require("Ulysses", "deepspeed", "0.17.4")
+        HAS_ULYSSES.require("Ulysses")
         if job.layout.sp == 1:
             raise Unsupported("Ulysses needs an sp of 2 or more.")
         from seqcheck.exact import trainer_steps  # noqa: F401
@@ -62,7 +62,8 @@ class Ulysses(RecipeDriver):
         )
 
     def plan(self, case: Case) -> tuple[Observation, Recipe]:
-        layout, options = case.layout, UlyssesOptions.of(self.spec.values(case))
+        layout = case.layout
+        options = UlyssesOptions.of(self.spec.values(case))
         seen = Observation(
             policy=Policy(dp_tail="repeat").declaring(case.declared),
             sharding=Sharding(cut="contiguous", own_batches=True),
@@ -80,7 +81,7 @@ class Ulysses(RecipeDriver):
         )
         return seen, recipe.after(*cpu_patches.setup(self.spec.stand_ins))
 
-    def finish(self, case: Case, seen: Observation, others: dict[str, list[Any]]) -> None:
+    def finish(self, case: Case, seen: Observation, record: Record) -> None:
         from seqcheck.exact.documents_alone import cross_entropy_terms
         from seqcheck.exact.trainer_steps import measure
 
@@ -88,9 +89,10 @@ class Ulysses(RecipeDriver):
             raise SetupFailed(
                 f"seqcheck could not make the model or its batches. {seen.crash.message}"
             )
-        if others["step"]:
-            source, (model,) = Source(case, seen.encoding, seen.policy), others["reference_model"]
-            steps = measure(others["step"], source, model, cross_entropy_terms, FULL_PRECISION)
+        if record.steps:
+            source = Source(case, seen.encoding, seen.policy)
+            model = record.reference_model
+            steps = measure(record.steps, source, model, cross_entropy_terms, FULL_PRECISION)
             seen.steps = list(steps)
 
 
@@ -120,15 +122,15 @@ def run_ulysses(
     for batch in batches:
         if not position_ids:
             del batch["position_ids"]
-        record("collated", batch)
+        record.add_collated(batch)
     read: list[list[int]] = []
 
     def load(index: int) -> Any:
         read.append(dealt[index])
         return batches[index]
 
-    if not position_ids:  # Refusing such batches is right. Cutting them in silence is not.
-        record("building", None)
+    # Refusing batches with no position_ids is right. Cutting them in silence is not.
+    record.is_building = not position_ids
     deepspeed.init_distributed(backend)
     register = ulysses_sp.UlyssesSPAttentionHF.register_with_transformers
     count, width = batches[0]["input_ids"].shape
@@ -154,32 +156,34 @@ def run_ulysses(
     for epoch in range(epochs):
         read.clear()
         cut = list(adapter)
-        record("loader_pass", {"batches": read if cut else [], "epoch": epoch})
+        record.add_loader_pass(read if cut else [], epoch=epoch)
         shards = cut or shards  # After an empty epoch, the earlier one's shards are checked.
-    record("built", None)
+    record.is_building = False
     for shard in shards:
-        record("model_input", shard)
+        record.add_model_input(shard)
     if trains and shards:
-        record("reference_model", tiny_model(attention="eager", heads=heads))
-        record("step", sgd_step(model, shards))
+        record.reference_model = tiny_model(attention="eager", heads=heads)
+        record.steps = [sgd_step(model, shards)]
 
 
 def deal_rows(rows: int, size: int, ranks: int, rank: int) -> list[list[int]]:
-    """A rank's batches of row numbers. As in `DistributedSampler`, the first rows fill the tail."""
+    """Return a rank's batches of row numbers. The first rows fill the last batch, as in
+    `DistributedSampler`."""
     mine = [index % rows for index in range(rank, rows + -rows % (size * ranks), ranks)]
     return [mine[first : first + size] for first in range(0, len(mine), size)]
 
 
 def sgd_step(model: Any, shards: list[Any]) -> dict[str, Any]:
-    """One step of plain SGD on all the shards, with the gradient summed over every rank."""
+    """Take one step of plain SGD on all the shards, with the gradient summed over every rank."""
     import torch
     import torch.distributed as dist
 
     from seqcheck.exact.documents_alone import LEARNING_RATE
 
-    weights, forwards = dict(model.named_parameters()), []
+    weights = dict(model.named_parameters())
+    forwards = []
     before = {name: weight.detach().cpu().clone() for name, weight in weights.items()}
-    targets = torch.zeros((), device=model.device)
+    label_count = torch.zeros((), device=model.device)
     for shard in shards:
         inputs = {key: value.to(model.device) for key, value in shard.items()}
         labels = inputs.pop("shift_labels").flatten()
@@ -187,8 +191,8 @@ def sgd_step(model: Any, shards: list[Any]) -> dict[str, Any]:
         forwards.append({"inputs": shard, "hidden": hidden.detach().cpu()})
         logits = model.lm_head(hidden).flatten(0, 1)
         torch.nn.functional.cross_entropy(logits, labels, reduction="sum").backward()
-        targets += (labels != IGNORE).sum()
-    for total in (targets, *(weight.grad for weight in weights.values())):
+        label_count += (labels != IGNORE).sum()
+    for total in (label_count, *(weight.grad for weight in weights.values())):
         dist.all_reduce(total)
     after = {
         name: (weight - LEARNING_RATE * weight.grad / targets.clamp(min=1)).detach().cpu()

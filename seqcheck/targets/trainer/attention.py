@@ -4,7 +4,7 @@ from typing import Any
 
 from seqcheck.core.layout import Layout
 from seqcheck.stand_ins import device
-from seqcheck.targets.driver import at_least
+from seqcheck.targets.transformers import transformers_releases
 
 FLASH = "flash_attention_2"
 
@@ -14,7 +14,8 @@ def is_flash(attention: str) -> bool:
 
 
 def flash_attentions(model: Any, layout: Layout) -> list[str]:
-    """On a GPU, those that are installed. On the CPU, the one that has a stand-in."""
+    """Return the flash attentions that the model can use: on a GPU those that are installed, and
+    on the CPU the one that has a stand-in."""
     import torch
     import transformers
 
@@ -24,9 +25,10 @@ def flash_attentions(model: Any, layout: Layout) -> list[str]:
     if layout.cp > 1 or not (switches and supports):
         return []
     if device.on_cpu():
-        # transformers has fetched its kernels through one function since 4.56.0.
-        runs = at_least("transformers", "4.56.0") and (layout.sp == 1 or device.rehearsing())
-        # In fp32, it asks the attention's first Linear which dtype the kernel should have.
+        runs = transformers_releases.ONE_FLASH_LOADER.holds and (
+            layout.sp == 1 or device.rehearsing()
+        )
+        # In fp32, transformers asks the attention's first Linear which dtype the kernel should have.
         runs &= any(isinstance(module, torch.nn.Linear) for module in model.base_model.modules())
         found = [FLASH] if runs else []
     else:

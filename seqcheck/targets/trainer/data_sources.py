@@ -5,8 +5,10 @@ from typing import Any
 
 
 def dataset_of(rows: list[dict[str, Any]], storage: str, folder: str, writes: bool) -> Any:
-    """Rows in `memory`, in Arrow `files`, or behind a `transform`. Of the ranks that share the
-    files' folder, one `writes` them."""
+    """Return the rows as a dataset in `memory`, in Arrow `files`, or behind a `transform`.
+
+    `writes` is true on one of the ranks that share the folder.
+    """
     import datasets
     import torch.distributed as dist
 
@@ -30,5 +32,6 @@ def backwards(cell: Any) -> Any:
 
 
 def restored(columns: list[str], batch: dict[str, list[Any]]) -> dict[str, list[Any]]:
-    """It gives the case's rows only if it is applied exactly once. Added columns pass through."""
+    """Undo `backwards` in the named columns. The result is the case's rows only if the trainer
+    applies this transform exactly once."""
     return batch | {key: [*map(backwards, batch[key])] for key in columns if key in batch}

@@ -1,9 +1,14 @@
-"""What every trainer's driver shares: the arguments of `run_trainer`, and reading its records."""
+"""The driver of every trainer: it chooses the arguments of `run_trainer`, and reads its record.
+
+A target subclasses `TrainerDriver`. Its constructor says what to search, and its `plan` turns a
+case into rows, a config and a policy, which it hands to `planned`.
+"""
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import asdict, fields, replace
 from functools import partial
+from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 from seqcheck.core.case import Case
@@ -16,135 +21,132 @@ from seqcheck.stand_ins import cpu_patches, device
 from seqcheck.stand_ins.reuse import as_if_first
 from seqcheck.targets.config_fields import unknown_settings
 from seqcheck.targets.driver import Job
-from seqcheck.targets.recipe import RecipeDriver
+from seqcheck.targets.recipe import RecipeDriver, Record
 from seqcheck.targets.trainer import passes, zero
 from seqcheck.targets.trainer.attention import FLASH, is_flash
 from seqcheck.targets.trainer.engines import ULYSSES_ATTENTION, Engine, pad_multiple_for
 from seqcheck.targets.trainer.image_cases import cuts_an_image, with_images
 from seqcheck.targets.trainer.options import PRECISION, LoopOptions, is_half, needs_triton
+from seqcheck.targets.trainer.recipe import Extent, run_trainer
 from seqcheck.targets.trainer.tensor_parallel import can_shard_beside_tp
 from seqcheck.tiny.architectures import tiny_architecture
 from seqcheck.tiny.models import CAUSAL, LARGEST_VOCABULARY, VOCABULARY, heads_for
 from seqcheck.trace.rows import Row
 from seqcheck.trace.source import Source
-from seqcheck.trace.vocabulary import EOS, FIRST_TRACED
+from seqcheck.trace.vocabulary import FIRST_TRACED
 
 if TYPE_CHECKING:
     from seqcheck.exact.documents_alone import Objective
-
-_OF_EVALUATION = ("eval_dataset", "only_eval_streams")
 
 
 class TrainerDriver(RecipeDriver):
     around_each_case = staticmethod(as_if_first)
 
-    def __init__(self, config_class: Any, trainer_class: Any = None) -> None:
-        """`trainer_class` is a user's own trainer, to build in place of the library's."""
-        self.config = {field.name: field for field in fields(config_class)}
+    def __init__(self, module: str, trainer: str, config: str, trainer_class: Any = None) -> None:
+        """Import the named trainer and config. `trainer_class` is a user's own trainer, to build
+        in place of the library's."""
+        library = import_module(module)
+        self.config = {field.name: field for field in fields(getattr(library, config))}
+        self.stock_trainer = getattr(library, trainer)
+        self.classes = (module, trainer, config)
         self.trainer_class = trainer_class
 
     def has(self, name: str) -> bool:
-        """Whether the trainer's config has this field in this release."""
+        """Return whether the trainer's config has this field in this release."""
         return name in self.config
 
+    def where_present(self, *names: str) -> dict[str, bool]:
+        """Return changes that offer each of these options only if the config has its field."""
+        return {name: self.has(name) for name in names}
+
+    def pad_multiple(self, job: Job) -> Option | bool:
+        """Return the `pad_to_multiple_of` to offer, or False if this release has none."""
+        return self.has("pad_to_multiple_of") and pad_multiple_for(job.layout)
+
     def objective(self, case: Case, seen: Observation, reference_model: Any) -> "Objective | None":
-        """The loss that the trainer's steps are held to, if seqcheck knows it."""
+        """Return the loss that the trainer's steps should have, if seqcheck knows it."""
         from seqcheck.exact.documents_alone import cross_entropy_terms
 
         terms = partial(cross_entropy_terms, loss=seen.policy.loss, ranks=case.layout.dp)
         return terms if case.kind == "sft" and seen.policy.loss != "any" else None
 
-    def _compares_splits(self, case: Case) -> bool:
-        """Whether the case's loss is one that can only be compared with itself."""
-        return ONE_MICRO_BATCH.name in self.spec.in_force(case.options)
-
-    def pad_multiple(self, job: Job) -> Option | bool:
-        """The `pad_to_multiple_of` to offer, if this release has one."""
-        return self.has("pad_to_multiple_of") and pad_multiple_for(job.layout)
-
     def planned(
         self,
-        recipe: Callable[..., None],
         case: Case,
         seen: Observation,
         options: LoopOptions,
         rows: Callable[[Source], list[Row]],
         config: dict[str, Any],
         *,
+        recipe: Callable[..., None] = run_trainer,
         head: str = CAUSAL,
-        collate_only: bool = False,
+        extent: Extent = "train",
         claims_flash: bool = False,
         **own: Any,
     ) -> tuple[Observation, Recipe]:
-        """What `plan` returns. `config` is for the trainer's config, beside the options of the
-        same names, and `own` is for the recipe, beside the arguments of `run_trainer`."""
-        layout, engine = case.layout, _engine(case, options)
-        seen.policy = seen.policy.declaring(case.declared)
-        seen.encoding = replace(seen.encoding, pad_ids=(_pad_id(options),))
-        seen.policy = _loop_policy(seen.policy, options, engine)
-        if engine.is_distributed:
-            own["launch"] = engine.launch()
+        """Complete a target's plan, and return what `plan` returns.
+
+        `config` goes to the trainer's config, over the options of the same names. `own` goes to
+        the recipe. An `extent` of `train` is narrowed to what this case allows.
+        """
+        engine = _engine(case, options)
+        seen.policy = _loop_policy(seen.policy.declaring(case.declared), options, engine)
+        seen.encoding = replace(seen.encoding, pad_ids=(options.pad_id,))
+        source = Source(case, seen.encoding, seen.policy)
+        own |= _engine_arguments(engine, options)
         if cpu_patches.BF16 in self.spec.stand_ins or (
             engine.is_distributed and device.on_cpu() and is_half(options.bf16)
         ):
             cpu_patches.claim_bf16()
-        if layout.tp > 1:
-            own["tp"] = {"tp_size": layout.tp}
-            own["tp"] |= {"fsdp_size": layout.dp} if can_shard_beside_tp() else {}
-        if options.deepspeed_config or options.offload != "none":
-            given = zero.users_config({"deepspeed_config": options.deepspeed_config})
-            stage = int(engine.name[-1])
-            own["deepspeed"] = zero.for_tiny_model(given, stage, options.offload)
-        source, environment = Source(case, seen.encoding, seen.policy), _environment(case, options)
-        if seen.encoding.images:
-            own["images"] = seen.encoding.images
-            collate_only |= cuts_an_image(source)
-        elif options.images:
-            own["images"] = "grid"
-        fits, flash = fits_model(case, options), is_flash(options.attn_implementation)
-        if collate_only or needs_triton() or not (fits or layout.sp > 1):
-            own["extent"] = "collate"
-        elif not fits:
-            own["extent"] = "skip_model"  # Ulysses cuts a batch only inside the training loop.
-        elif options.do_eval:
-            # KTO's second forward pass is told from its first only by having no gradient.
-            own |= {"extent": "evaluate", "watches_model": case.kind != "unpaired"}
-            own |= {name: case.options[name] for name in _OF_EVALUATION if name in case.options}
-        if own.get("extent", "evaluate") == "evaluate" and not engine.sharding:
+
+        if extent == "train":
+            extent = _extent(source, options)
+        if extent == "evaluate":
+            own["eval_dataset"] = options.eval_dataset
+            own["only_eval_streams"] = options.only_eval_streams
+        if extent in ("train", "evaluate") and not engine.sharding:
             own["spans"], seen.loading = passes.planned(source, options)
-        is_cut_short = options.max_steps > 0 and own.get("extent") != "collate"
-        seen.is_excerpt = is_cut_short
+        is_cut_short = options.max_steps > 0 and extent != "collate"
         if seen.judges == "crashes":
-            seen.loading, seen.is_excerpt = None, True
+            seen.loading = None
+        seen.is_excerpt = is_cut_short or seen.judges == "crashes"
+
+        flash = is_flash(options.attn_implementation)
+        environment = _environment(case, options)
         optional = {
+            "extent": extent != "train" and extent,
+            "images": seen.encoding.images or (options.images and "grid"),
             "shards": options.streaming and options.shards,
             "storage": options.dataset_storage != "memory" and options.dataset_storage,
             "least_rows": options.dataloader_drop_last
-            and passes.largest_dropped(options, layout) + 1,
+            and passes.largest_dropped(options, case.layout) + 1,
             "reruns": options.resume_from_checkpoint and seen.loading and seen.loading.shuffles,
             "resumed_step": options.resume_from_checkpoint and options.save_steps,
             "claims_flash": options.attn_implementation if flash else claims_flash and FLASH,
             "environment": environment,
             "trainer_class": self.trainer_class,
         }
-        given = asdict(options) | _loop_arguments(options, engine, environment) | config
+        # A field that this target does not search keeps the library's default.
+        given = {k: v for k, v in asdict(options).items() if k not in self.spec.excluded}
+        given |= _loop_arguments(options, engine, environment) | config
         given |= unknown_settings(self.spec, case.options)
+        heads = heads_for(case.layout)
         model_options = {
             "head": head,
             "attention": "sdpa" if flash else options.attn_implementation,
-            "heads": heads_for(layout),
-            "architecture": tiny_architecture(options.model_type, heads_for(layout)),
+            "heads": heads,
+            "architecture": tiny_architecture(options.model_type, heads),
         }
         # A trainer may run its model as it is built, even on a case that is only to be collated.
-        if not can_precompute(case, options):
-            given["precompute_ref_log_probs"] = False
-        elif not fits and "images" not in own:
+        is_large = not fits_model(case, options) and fits_model(case, options, LARGEST_VOCABULARY)
+        if is_large and not optional["images"]:
             model_options["vocabulary"] = LARGEST_VOCABULARY
         made = with_images(rows(source), source) if seen.encoding.images else rows(source)
         if case.options.get(EXTRA_KEY.name):
             made = [row | {"example_id": index} for index, row in enumerate(made)]
         call = Recipe.of(
             recipe,
+            classes=self.classes,
             rows=made,
             arguments={
                 name: value
@@ -153,9 +155,9 @@ class TrainerDriver(RecipeDriver):
             },
             model_options=model_options,
             tokenizer_options={
-                "pad_token_id": _pad_id(options),
+                "pad_token_id": options.pad_id,
                 "bos": seen.encoding.bos,
-                # Rows that come as ids need no word for each.
+                # Rows that come as ids need no word for each id.
                 "size": _vocabulary_size(case) if seen.encoding.adds_eos else 0,
             },
             # Each epoch makes an update. A trainer that makes none would go round for ever.
@@ -167,66 +169,70 @@ class TrainerDriver(RecipeDriver):
         return seen, call.after(*cpu_patches.setup(needed))
 
     def watching(self, case: Case, seen: Observation) -> AbstractContextManager[None]:
-        """The observer reads the updates of the cases that may be compared with another split."""
+        """Run the observer on a case whose updates are to be compared with another split's."""
         from seqcheck.observer.observer import observing
 
-        if self._compares_splits(case) and seen.judges != "crashes":
+        if ONE_MICRO_BATCH.name in self.spec.in_force(case.options) and seen.judges != "crashes":
             return observing(seen.events.append)
         return nullcontext()
 
-    def finish(self, case: Case, seen: Observation, others: dict[str, list[Any]]) -> None:
+    def finish(self, case: Case, seen: Observation, record: Record) -> None:
         from seqcheck.exact.trainer_steps import measure
 
         options = LoopOptions.of(self.spec.values(case))
         engine = _engine(case, options)
         # The trainer's own code runs only while it is built and while it trains.
-        building = others["reference_model"] and not others["trainer"]
-        if seen.crash and not (building or others["training"]):
+        was_building = record.reference_model is not None and record.trainer is None
+        has_started = record.precision is not None
+        if seen.crash and not (was_building or has_started):
             heading = f"seqcheck could not set the trainer up. {seen.crash.message}"
             raise SetupFailed("\n  ".join((heading, *seen.crash.frames)))
-        if not others["training"] or seen.crash:
+        if seen.crash or not has_started:
             seen.loading = None  # Only whole runs can be compared.
-        if not others["training"]:
+        if not has_started:
             return
-        if seen.loading and not (others["step"] or options.do_eval):
-            # It stopped at a stream's uneven pass, which is all that there is to judge.
-            seen.loading, seen.is_excerpt = replace(seen.loading, max_steps=None), True
-        if others["metric_labels"]:
-            seen.metric_labels = [label for labels in others["metric_labels"] for label in labels]
-        # On one rank, a crash while resuming may have reset the state that this reads.
+        if seen.loading and not (record.steps or options.do_eval):
+            # The recipe stopped at a stream's uneven pass, which is all that there is to judge.
+            seen.loading = replace(seen.loading, max_steps=None)
+            seen.is_excerpt = True
+        seen.metric_labels = record.metric_labels
+        # On one rank, a crash while resuming may have reset the accelerator's state.
         if engine.is_distributed or not seen.crash:
-            engine.confirm(others["trainer"][0].accelerator)
+            engine.confirm(record.trainer.accelerator)
         # A rehearsal cannot tell this from the tensors, as libraries call its GPU `cpu`.
-        seen.on_gpu &= not others["trainer"][0].args.use_cpu
+        seen.on_gpu &= not record.trainer.args.use_cpu
         seen.model_input = [_known_fields(batch) for batch in seen.model_input]
-        if seen.model_input or others["step"]:
+        if seen.model_input or record.steps:
             seen.sharding = engine.sharding
-        if others["step"] and seen.judges == "everything":
-            source, (model,) = Source(case, seen.encoding, seen.policy), others["reference_model"]
-            tolerance = FULL_PRECISION if others["training"] == ["no"] else HALF_PRECISION
+        if record.steps and seen.judges == "everything":
+            source = Source(case, seen.encoding, seen.policy)
+            model = record.reference_model
+            tolerance = FULL_PRECISION if record.precision == "no" else HALF_PRECISION
             objective = self.objective(case, seen, model)
-            seen.steps = list(measure(others["step"], source, model, objective, tolerance))
+            seen.steps = list(measure(record.steps, source, model, objective, tolerance))
 
 
 def fits_model(case: Case, options: LoopOptions, vocabulary: int = VOCABULARY) -> bool:
     """Return whether a model with this vocabulary has every id of the case."""
-    return max(_vocabulary_size(case), _pad_id(options)) < vocabulary
-
-
-def can_precompute(case: Case, options: LoopOptions) -> bool:
-    """Return whether any tiny model can give the case's reference log-probabilities."""
-    return fits_model(case, options, LARGEST_VOCABULARY)
+    return max(_vocabulary_size(case), options.pad_id) < vocabulary
 
 
 def _vocabulary_size(case: Case) -> int:
     return FIRST_TRACED + case.size + 1
 
 
-def _pad_id(options: LoopOptions) -> int:
-    return options.pad_token_id if isinstance(options.pad_token_id, int) else EOS
+def _extent(source: Source, options: LoopOptions) -> Extent:
+    """Return how much of the trainer can be run on this case."""
+    if needs_triton() or (source.encoding.images and cuts_an_image(source)):
+        return "collate"
+    if not fits_model(source.case, options):
+        # Ulysses cuts a batch only inside the training loop.
+        return "skip_model" if source.case.layout.sp > 1 else "collate"
+    return "evaluate" if options.do_eval else "train"
 
 
 def _loop_policy(policy: Policy, options: LoopOptions, engine: Engine) -> Policy:
+    """Return the policy with what the loop's options say of the last batch and of the loss."""
     # batch_rebalance is documented to fill its last step with repeats, on one rank too.
     repeats = engine.is_distributed or options.train_sampling_strategy == "batch_rebalance"
     if options.dataloader_drop_last:
@@ -246,8 +252,24 @@ def _engine(case: Case, options: LoopOptions) -> Engine:
     return Engine("fsdp2" if by_fsdp else "ddp", layout)
 
 
+def _engine_arguments(engine: Engine, options: LoopOptions) -> dict[str, Any]:
+    """Return the arguments of `run_trainer` that set the engine up."""
+    layout = engine.layout
+    arguments = {}
+    if engine.is_distributed:
+        arguments["launch"] = engine.launch()
+    if layout.tp > 1:
+        arguments["tp"] = {"tp_size": layout.tp}
+        if can_shard_beside_tp():
+            arguments["tp"]["fsdp_size"] = layout.dp
+    if options.deepspeed_config or options.offload != "none":
+        given = zero.users_config(vars(options))
+        arguments["deepspeed"] = zero.for_tiny_model(given, int(engine.name[-1]), options.offload)
+    return arguments
+
+
 def _known_fields(batch: Snapshot) -> Snapshot:
-    """A model is also given arguments that are no part of the batch, such as `use_cache`."""
+    """Drop the model's arguments that are no part of the batch, such as `use_cache`."""
 
     def known(by_key: dict[str, Any]) -> dict[str, Any]:
         return {key: value for key, value in by_key.items() if key in (*BY_KEY, *IMAGE_KEYS)}
@@ -256,25 +278,30 @@ def _known_fields(batch: Snapshot) -> Snapshot:
 
 
 def _environment(case: Case, options: LoopOptions) -> dict[str, str]:
-    """The options that users give through `accelerate launch`. TrainingArguments would refuse
-    a parallelism config beside an old Accelerate."""
+    """Return the variables for the options that users give through `accelerate launch`.
+
+    TrainingArguments would refuse a parallelism config beside an old Accelerate.
+    """
     variables = {ULYSSES_ATTENTION: options.attn_implementation} if case.layout.sp > 1 else {}
     if options.with_parallelism_config:
         variables["ACCELERATE_USE_PARALLELISM_CONFIG"] = "true"
     # The real flash kernels take no fp32. On the CPU, fp32 keeps the tolerances tight.
     if is_half(options.bf16) or (is_flash(options.attn_implementation) and device.as_on_gpu()):
-        variables[PRECISION] = "bf16"
+        variables[PRECISION] = "bf16" if options.runs_in_half else "no"
     return variables
 
 
 def _loop_arguments(
     options: LoopOptions, engine: Engine, environment: dict[str, str]
 ) -> dict[str, Any]:
+    """Return the config's fields for the batch sizes, the device, and quiet steps of plain SGD."""
     from seqcheck.exact.documents_alone import LEARNING_RATE
 
-    rows, accumulation = options.per_device_train_batch_size, options.gradient_accumulation_steps
+    rows = options.per_device_train_batch_size
+    accumulation = options.gradient_accumulation_steps
     if options.one_micro_batch:
-        rows, accumulation = rows * accumulation, 1
+        rows *= accumulation
+        accumulation = 1
     if options.split_batches:  # The batch is then what all ranks take together.
         rows *= engine.layout.dp
     accelerator = {
@@ -287,6 +314,7 @@ def _loop_arguments(
         "per_device_eval_batch_size": rows if options.do_eval else 8,
         "gradient_accumulation_steps": accumulation,
         "accelerator_config": {k: v for k, v in accelerator.items() if v is not None} or None,
+        "num_train_epochs": options.num_train_epochs,
         # A stream has no length. `watch_epochs` ends the training when the last epoch does.
         "max_steps": 1000 if options.streaming and options.max_steps < 0 else options.max_steps,
         # These options only share their names with fields of the config.
@@ -304,7 +332,7 @@ def _loop_arguments(
         "report_to": [],
         "disable_tqdm": True,
         "dataloader_pin_memory": False,
-        "bf16": PRECISION in environment,
+        "bf16": environment.get(PRECISION) == "bf16",
         # With use_cpu, each of several ranks would silently train alone.
         **(
             {"ddp_backend": device.backend()}

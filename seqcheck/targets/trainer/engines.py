@@ -1,7 +1,7 @@
 """Sets ranks up as `accelerate launch` would: DDP, ZeRO, FSDP, Ulysses, CP or TP.
 
 A driver gives its recipe `launch=engine.launch()`. The recipe calls `launch_rank(**launch)` first
-and records its accelerator, which the driver's `finish` gives to `confirm`.
+and records its accelerator, which the driver's `finish` gives to `Engine.confirm`.
 """
 
 import os
@@ -18,7 +18,8 @@ from seqcheck.core.options import Option, pad_to_multiple_of
 from seqcheck.core.spec import Observes, RunsIn, TargetSpec
 from seqcheck.stand_ins import cpu_patches, device
 from seqcheck.stand_ins.cpu_patches import claim_gpus
-from seqcheck.targets.driver import Job, at_least, versions
+from seqcheck.targets.accelerate import accelerate_releases
+from seqcheck.targets.driver import Job, versions
 from seqcheck.targets.trainer.zero import users_config
 
 NAMES = ("ddp", "fsdp1", "fsdp2", "zero0", "zero1", "zero2", "zero3")
@@ -30,18 +31,12 @@ _NOT_FOR_A_TINY_MODEL = (
     "ACCELERATE_DEEPSPEED_ZERO3_INIT", "FSDP_TRANSFORMER_CLS_TO_WRAP", "FSDP_OFFLOAD_PARAMS",
     "FSDP_CPU_RAM_EFFICIENT_LOADING", "FSDP_ACTIVATION_CHECKPOINTING", "PARALLELISM_CONFIG_SP_SEQ_",
 )  # fmt: skip
-"""What an Accelerate config may set, but that the search varies, that would change the gradient
-that is compared, or that is about the user's own model."""
-
-
-def require(what: str, library: str, release: str) -> None:
-    if not at_least(library, release):
-        found = versions(library)[library]
-        raise Unsupported(f"{what} needs {library} {release}, and this is {found}.")
+"""Prefixes of the variables to unset after a real launch. Each is varied by the search, would change
+the gradient that is compared, or is about the user's own model."""
 
 
 def launch_rank(variables: dict[str, str], needs_mesh_on_cpu: bool = False) -> None:
-    """Set what `accelerate launch` would. What a real launch has set is left as it is."""
+    """Set the variables that `accelerate launch` would, except any that a real launch has set."""
     for name, value in variables.items():
         os.environ.setdefault(name, value)
     if needs_mesh_on_cpu:
@@ -53,12 +48,13 @@ class Engine:
     name: str
     layout: Layout
     configured: bool = False
-    """It has a `ParallelismConfig` even where the layout needs none."""
+    """The job has a `ParallelismConfig` even where the layout needs none."""
 
     @classmethod
     def of(cls, job: Job) -> "Engine":
-        """The engine that was asked for, or the one that the layout is documented with."""
-        layout, name = job.layout, str(job.settings.get("engine") or _usual(job.layout))
+        """Return the engine that was asked for, or the one that the layout is documented with."""
+        layout = job.layout
+        name = str(job.settings.get("engine") or _usual(layout))
         if (own := users_config(job.settings)) is not None:
             stage = f"zero{zero_stage(own, int(name[-1]) if name in NAMES[3:] else 2)}"
             if job.settings.get("engine", stage) != stage:
@@ -85,7 +81,7 @@ class Engine:
 
     @property
     def needs_gpu_ranks(self) -> bool:
-        """Accelerate sets these up only for ranks that it takes for GPUs."""
+        """True if Accelerate sets this engine up only on ranks that it takes for GPUs."""
         return self.has_mesh or self.name == "fsdp1"
 
     @property
@@ -103,17 +99,19 @@ class Engine:
         cut: Any = "zigzag" if self.layout.cp > 1 else "contiguous"
         return Sharding(cut=cut, own_batches=self.layout.sp > 1)
 
-    def added_to(
-        self, spec: TargetSpec, default: str | None = None, *, is_settable: bool = True
-    ) -> TargetSpec:
-        """The spec, with what this engine needs. It imports that now, before ranks are forked."""
-        layout, described = self.layout, spec.stand_ins
-        option = Option("engine", (default or _usual(layout),), open=is_settable, at_load=True)
+    def added_to(self, spec: TargetSpec, default: str | None = None) -> TargetSpec:
+        """Return the spec with the `engine` option, and with this engine's stand-ins and versions.
+
+        The engine's modules are imported here, once, before the ranks are forked.
+        """
+        layout = self.layout
+        described = spec.stand_ins
+        option = Option("engine", (default or _usual(layout),), open=True, at_load=True)
         spec = replace(spec, options=(*spec.options, option), uses_device=True)
         if not self.is_distributed:
             return spec
         if layout.sp > 1:
-            require("Ulysses", "accelerate", "1.12.0")
+            accelerate_releases.HAS_ULYSSES.require("Ulysses")
             described += cpu_patches.for_ulysses()
             described += (cpu_patches.SDPA_FOR_FLASH,) if _lacks_flash() else ()
         elif self.is_deepspeed:
@@ -123,7 +121,7 @@ class Engine:
                 # Each new engine would import this, and torch's compiler with it: seconds a case.
                 import_module("deepspeed.runtime.zero.muon.muon_optimizer")
         if self.has_mesh:
-            require("A device mesh", "accelerate", "1.10.0")
+            accelerate_releases.HAS_PARALLELISM_CONFIG.require("A device mesh")
         if self.needs_gpu_ranks:
             for module in ("torch.distributed.fsdp", "torch.distributed.tensor", "torch._dynamo"):
                 import_module(module)
@@ -139,8 +137,8 @@ class Engine:
         )
 
     def launch(self) -> dict[str, Any]:
-        """The arguments of `launch_rank`. Call it on the rank: it also unsets whatever a real
-        `accelerate launch` has set there that does not suit a tiny model."""
+        """Return the arguments of `launch_rank`. Call this on the rank, since it also unsets the
+        variables of a real `accelerate launch` that do not suit a tiny model."""
         for name in [name for name in os.environ if name.startswith(_NOT_FOR_A_TINY_MODEL)]:
             del os.environ[name]
         if _lacks_flash():
@@ -175,11 +173,12 @@ class Engine:
         return variables
 
     def confirm(self, accelerator: Any) -> None:
-        """Ranks that each work alone would pass every rule, so make sure that they do not."""
-        kind, config = (
-            accelerator.distributed_type.name,
-            getattr(accelerator, "parallelism_config", None),
-        )
+        """Raise SetupFailed unless Accelerate came up as this engine, on this layout.
+
+        Ranks that each work alone would pass every rule.
+        """
+        kind = accelerator.distributed_type.name
+        config = getattr(accelerator, "parallelism_config", None)
         sizes = [getattr(config, f"{axis}_size", 1) for axis in ("tp", "cp", "sp")]
         if (
             accelerator.num_processes != self.layout.world_size
@@ -193,11 +192,12 @@ class Engine:
 
 
 def cut_multiple(layout: Layout) -> int:
-    """CP and SP are documented to need a sequence length that this divides."""
+    """Return the number that CP or SP is documented to need the sequence length divisible by."""
     return 2 * layout.cp if layout.cp > 1 else layout.sp
 
 
 def pad_multiple_for(layout: Layout) -> Option:
+    """Return a `pad_to_multiple_of` option whose every value suits the layout's cut."""
     step = cut_multiple(layout)
     if layout.cp > 1 and device.as_on_gpu():
         # In fp32, the GPU's kernel pads its log-sum-exp to 32 queries, and torch's ring does not
@@ -211,4 +211,5 @@ def _usual(layout: Layout) -> str:
 
 
 def _lacks_flash() -> bool:
+    """Return whether the launch names an attention for Ulysses that the CPU cannot run."""
     return not device.as_on_gpu() and os.environ.get(ULYSSES_ATTENTION, "sdpa") != "sdpa"

@@ -11,7 +11,8 @@ EVAL_NAME = "rows"
 
 
 def evaluation_arguments(trainer: Any, how: str, rows: Any) -> dict[str, Any]:
-    """For `evaluate`. TRL's own, where it has one, takes rows as they are. Others do not."""
+    """Return the arguments of `trainer.evaluate`. Where TRL overrides that method, it takes raw
+    rows. Any other needs the rows that the trainer has prepared."""
     if not how.startswith("passed"):
         return {}
     owners = [base.__module__ for base in type(trainer).__mro__ if "evaluate" in vars(base)]
@@ -28,8 +29,8 @@ def evaluate(
     steps: list[dict[str, Any]],
     with_metrics: bool,
 ) -> None:
-    """It records the evaluation as a `step`, its order, that of a second pass over its loader, and
-    as `metric_labels` the labels that `compute_metrics` is given."""
+    """Evaluate, and record the whole evaluation as one step. Also record the order of examples,
+    the order of a second pass over the loader, and the labels that `compute_metrics` is given."""
     import torch
 
     torch.rand(1)  # Training would have moved the global random state by now.
@@ -38,26 +39,27 @@ def evaluate(
     batches: list[list[int]] = []
 
     def compute_metrics(prediction: Any, compute_result: bool = True) -> dict[str, float]:
-        record("metric_labels", [label for label in flattened(prediction.label_ids) if label >= 0])
+        labels = [label for label in flattened(prediction.label_ids) if label >= 0]
+        record.metric_labels = (record.metric_labels or []) + labels
         return {}
 
     def loop(*args: Any, **kwargs: Any) -> Any:
         # Rows that are passed have just been prepared, which may have run a reference pass.
-        record("new_epoch", None)
+        record.new_epoch()
         for step in steps:
             step["forwards"].clear()
         return real_loop(*args, **kwargs)
 
-    real_loop, trainer.evaluation_loop = trainer.evaluation_loop, loop
+    real_loop = trainer.evaluation_loop
+    trainer.evaluation_loop = loop
     before_each(trainer, "prediction_step", lambda each: batches.append(examples_in(each, spans)))
     if with_metrics:
         trainer.compute_metrics = compute_metrics
     metrics = trainer.evaluate(**passed)
     loss = metrics.get("eval_loss", metrics.get(f"eval_{EVAL_NAME}_loss"))
-    record("loader_pass", {"batches": batches, "promised": length_of(loader)})
-    record("loader_pass", {"batches": earlier, "rerun": True})
-    for step in steps:
-        record("step", step | {"loss": loss, "is_evaluation": True})
+    record.add_loader_pass(batches, promised=length_of(loader))
+    record.add_loader_pass(earlier, rerun=True)
+    record.steps = [step | {"loss": loss, "is_evaluation": True} for step in steps]
 
 
 def flattened(nested: Any) -> Iterator[int]:

@@ -5,7 +5,8 @@ import numpy as np
 from seqcheck.core.case import Value
 from seqcheck.core.layout import Layout
 from seqcheck.core.options import Option
-from seqcheck.targets.driver import Job, at_least, versions
+from seqcheck.targets.driver import Job, versions
+from seqcheck.targets.transformers import transformers_releases
 from seqcheck.tiny.vision import image_mark
 from seqcheck.trace.rows import Row
 from seqcheck.trace.source import Source
@@ -29,10 +30,11 @@ _PLAIN_LOOP: dict[str, tuple[Value, ...]] = {
 def images_option(
     job: Job, styles: tuple[str, ...] = ("grid", "fixed"), /, **needs: tuple[Value, ...]
 ) -> Option | bool:
-    """On one rank, in a plain loop. Qwen2-VL has read token types since transformers 5.3.0."""
+    """Return the `images` option, or False. Images are searched on one rank, in a plain loop."""
     model = job.settings.get("engine", "ddp"), job.settings.get("model_type", "llama")
     is_plain = job.layout == Layout() and model == ("ddp", "llama")
-    if not (styles and is_plain and versions("pillow") and at_least("transformers", "5.3.0")):
+    has_libraries = versions("pillow") and transformers_releases.IMAGE_TOKEN_TYPES.holds
+    if not (styles and is_plain and has_libraries):
         return False
     choices = (None, None, None, *styles)
     needs |= _PLAIN_LOOP
@@ -40,17 +42,20 @@ def images_option(
 
 
 def with_images(rows: list[Row], source: Source) -> list[Row]:
-    """A chat's images are put before its first question by the trainer. A text must mark each."""
+    """Add each row's images. A text gets a mark for each image, and a chat needs none, since the
+    trainer puts the images before its first question."""
     mark = image_mark(source.encoding.images)
     for example, row in enumerate(rows):
         row["images"] = [list(image) for image in source.images_of(example)]
-        for key in row.keys() & {"prompt", "text"} if not source.encoding.chat else ():
-            row[key] = mark * len(row["images"]) + row[key]
+        if not source.encoding.chat:
+            for key in row.keys() & {"prompt", "text"}:
+                row[key] = mark * len(row["images"]) + row[key]
         if source.encoding.images == "single":
             (row["image"],) = row.pop("images")
     return rows
 
 
 def cuts_an_image(source: Source) -> bool:
-    """The model would stop on such a batch, and so hide what is wrong with it."""
+    """Return whether truncation removes an image's token. The model would stop on such a batch,
+    and so hide what is wrong with the batch."""
     return bool(np.any((source.tokens == IMAGE) & ~source.kept))

@@ -14,28 +14,29 @@ from seqcheck.core.errors import SetupFailed, Unsupported
 from seqcheck.core.options import ONE_MICRO_BATCH, PAD_TOKEN_ID, Option, Options, like, option
 from seqcheck.core.spec import Inputs, Observes, RunsIn, TargetSpec
 from seqcheck.stand_ins import cpu_patches, device
+from seqcheck.targets.accelerate import accelerate_releases
 from seqcheck.targets.config_fields import with_fields
-from seqcheck.targets.driver import Job, at_least, versions
+from seqcheck.targets.driver import Job, versions
 from seqcheck.targets.trainer import zero
 from seqcheck.targets.trainer.attention import flash_attentions, is_flash
-from seqcheck.targets.trainer.engines import Engine, cut_multiple, require
+from seqcheck.targets.trainer.engines import Engine, cut_multiple
 from seqcheck.targets.trainer.excluded import OF_TRAINERS
 from seqcheck.targets.trainer.tensor_parallel import can_shard_beside_tp, reloaded
+from seqcheck.targets.transformers import transformers_releases
+from seqcheck.targets.trl import trl_releases
 from seqcheck.tiny.architectures import tiny_architecture
-from seqcheck.tiny.models import LARGEST_VOCABULARY, heads_for, tiny_model, tiny_tokenizer
+from seqcheck.tiny.models import heads_for, tiny_model, tiny_tokenizer
 from seqcheck.trace.vocabulary import EOS, FIRST_TRACED, word
 
 Needs = dict[str, tuple[Value, ...]]
+Changes = dict[str, Option | tuple[Any, ...] | bool]
+"""By option, what this release, layout or device offers, as `Options.offered` takes it."""
 PRECISION = "ACCELERATE_MIXED_PRECISION"
 PADDED_FOR_CUT = "seqcheck chooses a pad_to_multiple_of that CP or SP can divide"
 TOKENS_AVERAGED = "seqcheck turns on average_tokens_across_devices, which this release leaves off"
 STEP_SKIPPED = (
     "in a case too large for the tiny model, the training step is replaced by one that only "
     "records its inputs"
-)
-NOT_PRECOMPUTED = (
-    f"a case that needs over {LARGEST_VOCABULARY:,} token ids is run without "
-    "precompute_ref_log_probs, since no tiny model has so many"
 )
 _OFFLOADS = {
     "zero1": ("none", "optimizer"),
@@ -55,7 +56,7 @@ PLAIN_LOADER: Needs = {
     "group_by_length": (False,),
     "dataloader_num_workers": (0,),
 }
-ACCUMULATED = (2, 3, 4, 8, 16)
+ACCUMULATES: Needs = {"gradient_accumulation_steps": (2, 3, 4, 8, 16)}
 _PREPARES_ROWS = ("collator", "packing", "precompute_ref_log_probs", "implicit_prompt")
 
 
@@ -67,9 +68,7 @@ class LoopOptions(Options):
     """The rows are evaluated in place of being trained on, in batches of the same size."""
     per_device_train_batch_size: int = option(2, 1, 3, 4, size=True)
     gradient_accumulation_steps: int = option(1, 2, 3, size=True, needs=TRAINS)
-    one_micro_batch: bool = like(
-        ONE_MICRO_BATCH, needs={"gradient_accumulation_steps": ACCUMULATED}
-    )
+    one_micro_batch: bool = like(ONE_MICRO_BATCH, needs=ACCUMULATES)
     """Offered where seqcheck does not know the loss, and so has no gradient to expect."""
     num_train_epochs: int = option(1, 1, 1, 2, size=True, needs=TRAINS)
     max_steps: int = option(-1, -1, -1, -1, 3, size=True, needs=TRAINS | {"num_train_epochs": (1,)})
@@ -86,7 +85,7 @@ class LoopOptions(Options):
     """Before transformers 5.2.0, in place of `train_sampling_strategy`."""
     data_seed: int | None = option(None, None, 7, size=True, needs=SIZED)
     use_seedable_sampler: bool = option(True, True, False, needs=SIZED | ONE_RUN | TRAINS)
-    """Without it, the order is documented not to be reproducible."""
+    """If this is off, the order is documented not to be reproducible."""
     dataloader_drop_last: bool = option(False, False, False, True)
     dataloader_num_workers: int = option(0, 2, size=True, slow=True)
     dataloader_prefetch_factor: int | None = option(None, 1, size=True, needs=WORKERS)
@@ -121,13 +120,25 @@ class LoopOptions(Options):
     deepspeed_config: str | None = option(None, open=True, at_load=True)
     """A user's own DeepSpeed config."""
     images: Literal["fixed", "grid", "single", "unused"] | None = option(None)
-    """`images_option` offers it."""
+    """Offered by `images_option`."""
     engine: str = option("ddp")
-    """`Engine.added_to` offers it, with the layout's default."""
+    """Offered by `Engine.added_to`, with the layout's default."""
+
+    runs_in_half = True
+    """False for a trainer that is run in fp32 even if its launch asks for mixed precision."""
+
+    @property
+    def pad_id(self) -> int:
+        return self.pad_token_id if isinstance(self.pad_token_id, int) else EOS
+
+    @property
+    def shuffles(self) -> bool:
+        """Whether each epoch should take the rows in a new order."""
+        return not self.streaming and self.train_sampling_strategy != "sequential"
 
     @property
     def image_style(self) -> Literal["", "fixed", "grid", "single"]:
-        """With `unused`, a model that takes images is given rows that have none."""
+        """The style of the rows' images. With `unused`, a vision model gets rows that have none."""
         return "" if self.images is None or self.images == "unused" else self.images
 
     @property
@@ -140,7 +151,7 @@ def trainer_spec(
     job: Job,
     config: Mapping[str, Field[Any]],
     options: type[LoopOptions],
-    changes: dict[str, Option | tuple[Any, ...] | bool],
+    changes: Changes,
     *,
     streams: bool = True,
     knows_loss: bool = True,
@@ -148,25 +159,19 @@ def trainer_spec(
     inputs: Inputs = Inputs(),  # noqa: B008
     own_stand_ins: tuple[str, ...] = (),
 ) -> TargetSpec:
-    """`config` is the fields of the trainer's config in this release. `changes` are the target's
-    own, as `Options.offered` takes them."""
+    """Return the spec of a trainer that learns from a dataset's own labels.
+
+    `config` is the fields of the trainer's config in this release, and `changes` are the target's.
+    """
     from transformers.trainer_pt_utils import AcceleratorConfig
 
-    prove_set_up()
-    engine, layout = Engine.of(job), job.layout
-    _prepare_models(job)
+    engine = Engine.of(job)
+    layout = job.layout
     one_rank = not engine.is_distributed
-    architecture = tiny_architecture(
-        str(job.settings.get("model_type", "llama")), heads_for(layout)
-    )
-    flash = flash_attentions(tiny_model(heads=heads_for(layout), architecture=architecture), layout)
+    flash = flash_attentions(prove_set_up(job), layout)
     attentions = [*(flash or ["sdpa"]), "eager"] if layout.cp * layout.sp == 1 else flash
     if flash and is_flash(str(job.settings.get("attn_implementation", flash[0]))):
         own_stand_ins += cpu_patches.for_flash_attention()
-    may_precompute = job.settings.get("precompute_ref_log_probs", True)
-    if "precompute_ref_log_probs" in config and may_precompute:
-        own_stand_ins += (NOT_PRECOMPUTED,)
-    own = zero.users_config(job.settings)
     # Shards are matched with the batch that was collated, and other engines need more stand-ins.
     whole_batches = engine.sharding is None
     plain_model = whole_batches and engine.name == "ddp"
@@ -190,12 +195,9 @@ def trainer_spec(
         "attn_implementation": ("sdpa", *attentions),
         "dataset_storage": whole_batches or ("memory",),
         "streaming": (streams and whole_batches) or (False,),
-        "with_parallelism_config": one_rank and at_least("accelerate", "1.10.0"),
+        "with_parallelism_config": one_rank and accelerate_releases.HAS_PARALLELISM_CONFIG.holds,
         "bf16": device.as_on_gpu() or (False,),
-        "offload": own is None and _OFFLOADS.get(engine.name, False),
-        "deepspeed_config": layout.tp * layout.cp == 1,
         "one_micro_batch": not knows_loss,
-        "engine": False,
         "images": False,
     }
     order = Observes.FIRST_EPOCH | Observes.EPOCHS if whole_batches else Observes(0)
@@ -207,26 +209,41 @@ def trainer_spec(
         inputs, batch_options=("per_device_train_batch_size", "gradient_accumulation_steps")
     )
     spec = TargetSpec(
-        options=options.offered(**loop | changes),
+        options=options.offered(**loop | engine_options(job) | changes),
         observes=Observes.BATCHES | Observes.MODEL | order,
         inputs=inputs if one_rank else replace(inputs, longest_row=0, empty_rows=False),
         max_examples=max_examples if one_rank else 24,
         slow=True,
         process=RunsIn.WORKER,
-        stand_ins=(
-            *own_stand_ins,
-            *_stand_ins(job, engine),
-            *zero.stand_ins_for(own or {}),
-        ),
+        stand_ins=(*own_stand_ins, *_stand_ins(job, engine)),
         versions=versions("trl", "transformers", "accelerate", "datasets", "torch"),
     )
     names = [*config, *(field.name for field in fields(AcceleratorConfig))]
-    spec = engine.added_to(spec, None if own is None else engine.name)
-    return with_fields(spec, names, options, OF_TRAINERS)
+    return with_fields(with_engine(job, spec), names, options, OF_TRAINERS)
+
+
+def engine_options(job: Job) -> Changes:
+    """Return the changes that offer DeepSpeed's options where the job's engine has them."""
+    has_own_config = job.settings.get("deepspeed_config") is not None
+    return {
+        "offload": not has_own_config and _OFFLOADS.get(Engine.of(job).name, False),
+        "deepspeed_config": job.layout.tp * job.layout.cp == 1,
+        "engine": False,
+    }
+
+
+def with_engine(job: Job, spec: TargetSpec) -> TargetSpec:
+    """Return the spec with the job's engine, and with a user's own DeepSpeed config."""
+    engine = Engine.of(job)
+    if (own := zero.users_config(job.settings)) is None:
+        return engine.added_to(spec)
+    spec = replace(spec, stand_ins=spec.stand_ins + zero.stand_ins_for(own))
+    return engine.added_to(spec, engine.name)
 
 
 def choices_of(config: Mapping[str, Field[Any]], name: str) -> tuple[Value, ...] | bool:
-    """The values that a field lists or its help quotes, with its default first and likeliest."""
+    """Return the values that a field lists or its help quotes, or False if there are none. The
+    default comes first, and is the likeliest."""
     about = config[name].metadata if name in config else {}
     choices = about.get("choices") or re.findall(r"`'(\w+)'`", about.get("help", ""))
     if not choices:
@@ -237,11 +254,12 @@ def choices_of(config: Mapping[str, Field[Any]], name: str) -> tuple[Value, ...]
 
 
 def for_other_losses(losses: tuple[Value, ...] | bool, known: tuple[str, ...]) -> Option | bool:
-    """`one_micro_batch`, for the values of `loss_type` that seqcheck has no formula for."""
+    """Return `one_micro_batch` for the values of `loss_type` that seqcheck has no formula for, or
+    False if there are none."""
     others = (
         tuple(loss for loss in losses if loss not in known) if isinstance(losses, tuple) else ()
     )
-    needs = {"gradient_accumulation_steps": ACCUMULATED, "loss_type": others}
+    needs = ACCUMULATES | {"loss_type": others}
     return bool(others) and replace(ONE_MICRO_BATCH, needs=needs)
 
 
@@ -262,37 +280,19 @@ def _stand_ins(job: Job, engine: Engine) -> list[str]:
     return [description for description, applies in in_force.items() if applies]
 
 
-def _prepare_models(job: Job) -> None:
-    """Refuse what the layout cannot run, and do now what every forked rank would do again."""
-    layout, heads = job.layout, heads_for(job.layout)
-    # Built now: once ZeRO-3 is configured, transformers would shard every new model.
-    architecture = tiny_architecture(str(job.settings.get("model_type", "llama")), heads)
-    for attention in ("sdpa", "eager"):
-        tiny_model(attention=attention, heads=heads, architecture=architecture)
-    if layout.sp > 1:
-        require("Ulysses", "transformers", "5.0.0")
-    if layout.cp > 1 or layout.tp > 1:
-        require("CP or TP in a trainer", "transformers", "4.56.0")
-    if layout.tp == 1:
-        return
-    if layout.cp > 1 and can_shard_beside_tp():
-        raise Unsupported(
-            f"transformers {versions('transformers')['transformers']} builds its own mesh for TP, "
-            "which has no CP axis. Releases whose DistributedConfig has no fsdp_size take both."
-        )
-    with tempfile.TemporaryDirectory() as folder:
-        reloaded(tiny_model(), folder)  # The first load compiles a thousand patterns.
+def prove_set_up(job: Job) -> Any:
+    """Map a dataset and run the tiny model, so that a broken installation is not a finding.
 
-
-def prove_set_up() -> None:
-    """Map a dataset and run the tiny model, so that a broken installation is not a finding."""
+    Also refuse a layout that these releases cannot run, and do once what every forked rank would
+    do again. Return the job's tiny model.
+    """
     import datasets
     import torch
 
-    import_module("seqcheck.exact.trainer_steps")  # Now, and not again in each forked rank.
+    import_module("seqcheck.exact.trainer_steps")
     datasets.disable_progress_bars()
     torch.set_num_threads(1)
-    if device.on_cpu():  # It imports DeepSpeed where that is installed, which may touch a GPU.
+    if device.on_cpu():  # This call imports DeepSpeed if it is installed, which may touch a GPU.
         import_module("accelerate.utils").extract_model_from_parallel(tiny_model())
     words = tiny_tokenizer()
     mapped = datasets.Dataset.from_list([{"text": f"{word(FIRST_TRACED)} {word(EOS)}"}]).map(
@@ -302,13 +302,34 @@ def prove_set_up() -> None:
     if not tiny_model()(input_ids=ids, labels=ids).loss.isfinite():
         raise SetupFailed("The tiny model gives no finite loss with this transformers and torch.")
 
+    layout = job.layout
+    heads = heads_for(layout)
+    # Built now: once ZeRO-3 is configured, transformers would shard every new model.
+    architecture = tiny_architecture(str(job.settings.get("model_type", "llama")), heads)
+    for attention in ("eager", "sdpa"):
+        model = tiny_model(attention=attention, heads=heads, architecture=architecture)
+    if layout.sp > 1:
+        transformers_releases.TRAINS_WITH_ULYSSES.require("Ulysses")
+    if layout.cp > 1 or layout.tp > 1:
+        transformers_releases.TRAINS_WITH_CP_AND_TP.require("CP or TP in a trainer")
+    if layout.tp > 1:
+        if layout.cp > 1 and can_shard_beside_tp():
+            raise Unsupported(
+                f"transformers {versions('transformers')['transformers']} builds its own mesh for "
+                "TP, which has no CP axis. Releases whose DistributedConfig has no fsdp_size take "
+                "both."
+            )
+        with tempfile.TemporaryDirectory() as folder:
+            reloaded(tiny_model(), folder)  # The first load compiles a thousand patterns.
+    return model
+
 
 def needs_triton() -> bool:
-    """trl 1.15.0 computes its losses only with Triton, and 1.16.0 has a fallback."""
-    in_use = "trl" in sys.modules and device.on_cpu()
-    return in_use and at_least("trl", "1.15.0") and not at_least("trl", "1.16.0")
+    """Return whether TRL is in use, and cannot compute a loss on this device."""
+    return "trl" in sys.modules and device.on_cpu() and trl_releases.NEEDS_TRITON.holds
 
 
 def is_half(bf16: bool) -> bool:
-    """fp16 is run as bf16. Its loss scaler skips the first steps, and a case has no others."""
+    """Return whether the option or the launch asks for mixed precision. fp16 is run as bf16, since
+    its loss scaler skips the first steps, and a case has no others."""
     return bf16 or os.environ.get(PRECISION, "no") != "no"

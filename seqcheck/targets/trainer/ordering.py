@@ -15,7 +15,8 @@ Spans = list[tuple[int, int] | None]
 
 
 def examples_in(batch: Mapping[str, Any], spans: Spans) -> list[int]:
-    """In the order of their first tokens. KTO's KL rows hold other examples' completions."""
+    """Return the examples in a batch, in the order of their first tokens. KL rows, such as KTO's,
+    are left out, since they hold other examples' completions."""
     keys = [key for key in batch if key.endswith("input_ids") and not key.startswith("KL_")]
     example_of = {t: i for i, span in enumerate(spans) if span for t in range(span[0], span[1] + 1)}
     tokens = (token for key in keys for token in batch[key].flatten().tolist())
@@ -30,7 +31,7 @@ def length_of(loader: Any) -> int | None:
 
 
 def watch_epochs(trainer: Any, spans: Spans, epochs: int) -> list[dict[str, Any]]:
-    """Returns a list that gains a `loader_pass` for each epoch. Training stops after `epochs`."""
+    """Return a list that gains a loader pass for each epoch. Training stops after `epochs`."""
     from transformers import TrainerCallback
 
     passes: list[dict[str, Any]] = []
@@ -55,9 +56,9 @@ def watch_epochs(trainer: Any, spans: Spans, epochs: int) -> list[dict[str, Any]
 
 
 def is_uneven(record: Record, trainer: Any, spans: Spans) -> bool:
-    """Whether a stream gives the ranks unequal numbers of batches. If so, that pass is recorded
-    and is not to be trained on: DDP would wait for the missing batch until its timeout."""
+    """Return whether a stream gives the ranks unequal numbers of batches, and if so record the
+    pass. Training on it would hang, since DDP waits for the missing batch until its timeout."""
     batches = [examples_in(batch, spans) for batch in trainer.get_train_dataloader()]
     if differ := len({*from_every_rank(len(batches))}) > 1:
-        record("loader_pass", {"batches": batches})
+        record.add_loader_pass(batches)
     return differ

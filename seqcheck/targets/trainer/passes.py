@@ -1,4 +1,4 @@
-"""What a trainer's passes over a case's rows are held to."""
+"""Works out what to expect of a trainer's passes over a case's rows."""
 
 from math import factorial, prod
 
@@ -15,7 +15,7 @@ ENOUGH_ORDERS = 500
 
 
 def largest_dropped(options: LoopOptions, layout: Layout) -> int:
-    """The most rows that a last step may lack, or that `drop_last` may drop."""
+    """Return the most rows that a last step may lack, or that `drop_last` may drop."""
     rows = options.per_device_train_batch_size * layout.dp
     if options.train_sampling_strategy == "batch_rebalance" or options.one_micro_batch:
         rows *= options.gradient_accumulation_steps
@@ -25,8 +25,10 @@ def largest_dropped(options: LoopOptions, layout: Layout) -> int:
 
 
 def planned(source: Source, options: LoopOptions) -> tuple[Spans, LoaderRun]:
-    """The ids by which each example is known, and a run to record the passes in."""
-    policy, size, layout = source.policy, len(source.rows), source.case.layout
+    """Return the range of ids that marks each example, and a run to record the passes in."""
+    policy = source.policy
+    size = len(source.rows)
+    layout = source.case.layout
     spans: Spans = [None] * size
     unmarked = set(range(size))
     for sequence in source.sequences[::-1]:  # A pair is known by its chosen side.
@@ -36,17 +38,14 @@ def planned(source: Source, options: LoopOptions) -> tuple[Spans, LoaderRun]:
             spans[sequence.example] = (ids[0], ids[0] if policy.splits else ids[-1])
             if not sequence.droppable and policy.truncation_mode != "any":
                 unmarked.discard(sequence.example)
-    packs = options.packs
     window = options.per_device_train_batch_size * options.gradient_accumulation_steps * layout.dp
     steps, rest = divmod(size - len(unmarked), window)
     orders = factorial(size - len(unmarked)) // prod(map(factorial, [*[window] * steps, rest]))
-    is_sequential = options.streaming or options.train_sampling_strategy == "sequential"
     return spans, LoaderRun(
         passes=[],
         # A packed row holds any number of examples, and a short dataset may go round many times.
-        step_size=(largest_dropped(options, layout) + 1) * (size if packs else 1),
-        shuffles=not (packs or is_sequential or source.case.kind == "unpaired")
-        and orders >= ENOUGH_ORDERS,
+        step_size=(largest_dropped(options, layout) + 1) * (size if options.packs else 1),
+        shuffles=options.shuffles and not options.packs and orders >= ENOUGH_ORDERS,
         unmarked=tuple(sorted(unmarked)),
         accumulation=1 if options.one_micro_batch else options.gradient_accumulation_steps,
         max_steps=options.max_steps if options.max_steps > 0 else None,

@@ -1,11 +1,13 @@
-"""The part of a recipe that every trainer shares. It is plain: `seqcheck script` pastes it."""
+"""The recipe of every trainer. It is plain, since `seqcheck script` pastes it."""
 
+import copy
 import json
 import os
 import tempfile
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
+from importlib import import_module
 from itertools import islice
 from pathlib import Path
 from typing import Any, Literal
@@ -29,20 +31,30 @@ from seqcheck.targets.trainer.tensor_parallel import split_over_tp
 from seqcheck.tiny.models import tiny_model, tiny_tokenizer
 from seqcheck.tiny.vision import vision_model, vision_processor, with_pictures
 
-Build = Callable[[Any, Any, dict[str, Any], dict[str, Any]], Any]
-"""Makes a trainer from a model, a tokenizer, its datasets by name, and its config's arguments."""
-Extent = Literal["train", "evaluate", "collate", "skip_model"]
-"""What is run: training, evaluation, only the data loader, or the loop up to the training step."""
+Extent = Literal["train", "evaluate", "collate", "skip_model", "own_run"]
+"""What is run: training, evaluation, only the data loader, the loop up to the training step, or
+the function `own_run`."""
+
+
+def with_tokenizer(model: Any, tokenizer: Any, config: Any) -> dict[str, Any]:
+    """Return the constructor's arguments that most trainers need beside a model and data."""
+    if hasattr(model, "score"):  # A reward model finds each row's last token by the pad id.
+        model.config.pad_token_id = tokenizer.pad_token_id
+    return {"processing_class": tokenizer}
 
 
 def run_trainer(
     record: Record,
-    build: Build,
+    more_arguments: Callable[[Any, Any, Any], dict[str, Any]] = with_tokenizer,
+    own_run: Callable[[Any, Any, Any], None] | None = None,
     *,
+    classes: tuple[str, str, str],
     rows: list[dict[str, Any]],
     arguments: dict[str, Any],
     model_options: dict[str, Any],
     tokenizer_options: dict[str, Any],
+    trainer_class: Any = None,
+    ref_model: bool | None = None,
     epochs: int = 1,
     storage: str = "memory",
     shards: int = 0,
@@ -62,26 +74,29 @@ def run_trainer(
     deepspeed: dict[str, Any] | None = None,
     images: str | None = None,
 ) -> None:
-    """Build a trainer on a tiny model and run it. With `shards`, its dataset is a stream.
-    With `images`, the model is one of `vision.py`.
+    """Build a trainer on a tiny model, and run it.
 
-    Beside the batches and, given `spans`, the loader's passes, it records:
+    `classes` names the library's module, its trainer and its config, and `arguments` go to the
+    config. `more_arguments(model, tokenizer, config)` returns further arguments for the trainer.
+    `own_run(trainer, model, dataset)` takes the place of the usual run. `ref_model` says whether
+    the trainer gets a copy of the model or None, if it takes that argument. With `shards` the
+    dataset is a stream, and with `images` the model is a vision model.
 
-    - `reference_model`: an untrained, unsharded copy of the model, with eager attention.
-    - `trainer`, once it is built, and `training`, with its mixed precision, as it starts.
-    - `step`, after training, for each optimizer step of the last epoch. It has the weights
-      `before` and `after`, the logged `loss`, and this rank's `forwards`: each one's `inputs` and
-      last `hidden` states. The final one holds the forwards that no step followed, if any. A whole
-      evaluation is one such step.
+    Each of the recorded steps has the weights `before` and `after`, the logged `loss`, and this
+    rank's `forwards`, each with its `inputs` and last `hidden` states. The final step holds any
+    forwards that no update followed. A whole evaluation is one step.
     """
     import torch
 
     if launch:
         launch_rank(**launch)
+    module, *names = classes
+    stock_trainer, config_class = (getattr(import_module(module), name) for name in names)
     new_model: Any = partial(vision_model, images) if images else tiny_model
     if images and "input_ids" not in rows[0]:
         rows = [*map(with_pictures, rows)]
-    evaluates, is_named = extent == "evaluate", eval_dataset == "named"
+    evaluates = extent == "evaluate"
+    is_named = eval_dataset == "named"
     is_shared = bool(resumed_step) or storage == "files"
     with folders(is_shared) as (own, folder), patch.dict(os.environ, environment or {}):
         sized = dataset_of(rows, storage, folder, writes=folder == own)
@@ -92,8 +107,10 @@ def run_trainer(
         if deepspeed:
             Path(own, "deepspeed.json").write_text(json.dumps(deepspeed))
             os.environ["ACCELERATE_DEEPSPEED_CONFIG_FILE"] = f"{own}/deepspeed.json"
-        model, tokenizer = new_model(**model_options), tiny_tokenizer(**tokenizer_options)
-        tokenizer = vision_processor(images, tokenizer) if images else tokenizer
+        model = new_model(**model_options)
+        tokenizer = tiny_tokenizer(**tokenizer_options)
+        if images:
+            tokenizer = vision_processor(images, tokenizer)
         shapes = {name: weight.shape for name, weight in model.named_parameters()}
         if tp:
             model = split_over_tp(model, own, **tp)
@@ -102,63 +119,71 @@ def run_trainer(
             model = new_model(**model_options) if model is None else model
             if claims_flash:
                 claim_flash_attention(model, claims_flash)
-            made = build(model, tokenizer, data, arguments | {"output_dir": folder} | changes)
+            config = config_class(**arguments | changes, output_dir=folder)
+            more = more_arguments(model, tokenizer, config)
+            if ref_model is not None:
+                more["ref_model"] = copy.deepcopy(model) if ref_model else None
+            made = (trainer_class or stock_trainer)(model=model, args=config, **data, **more)
             silence(made)
             return made
 
         # Built first: once ZeRO-3 is configured, transformers shards every new model.
-        eager: dict[str, Any] = model_options | {"attention": "eager"}
-        reference = new_model(**eager)
-        reference.label_smoothing = arguments.get("label_smoothing_factor", 0.0)
-        record("reference_model", reference)
-        record("building", None)
+        record.reference_model = new_model(**model_options | {"attention": "eager"})
+        record.reference_model.label_smoothing = arguments.get("label_smoothing_factor", 0.0)
+        record.is_building = True
         with batches_outside_building(record):
             trainer = new_trainer({}, model)
         used = trainer.eval_dataset if evaluates else trainer.train_dataset
         get_loader = trainer.get_eval_dataloader if evaluates else trainer.get_train_dataloader
         if is_named:
-            used, get_loader = used[EVAL_NAME], partial(get_loader, EVAL_NAME)
+            used = used[EVAL_NAME]
+            get_loader = partial(get_loader, EVAL_NAME)
+        # A trainer whose filter or `drop_last` leaves it no batch is right to stop.
         is_empty = has_fewer_rows(used, least_rows)
         if arguments.keys() & {"train_sampling_strategy", "group_by_length"} and not is_empty:
             get_loader()  # A sampler may refuse rows that it cannot measure.
-        record("built", None)
-        record("trainer", trainer)
-        if is_empty:
+        record.is_building = False
+        record.trainer = trainer
+        if own_run:
+            record.precision = trainer.accelerator.mixed_precision
+            own_run(trainer, model, dataset)
+        if own_run or is_empty:
             return
         has_workers = bool(arguments.get("dataloader_num_workers"))
-        if has_workers:  # They collate in other processes.
+        if has_workers:  # Workers collate in other processes.
             method = "prediction_step" if evaluates else "training_step"
-            before_each(trainer, method, partial(record, "collated"))
+            before_each(trainer, method, record.add_collated)
         else:
             trainer.data_collator = RecordedCollator(trainer.data_collator, record)
         steps = watch_steps(record, trainer, model, shapes, evaluates) if watches_model else []
 
         def skip_model(_: Any, inputs: dict[str, Any], *__: Any, **___: Any) -> Any:
-            record("model_input", named_inputs((), inputs))
+            record.add_model_input(named_inputs((), inputs))
             return torch.zeros((), device=trainer.args.device)
 
         if extent == "skip_model":
             trainer.training_step = skip_model
-        record("training", trainer.accelerator.mixed_precision)
+        record.precision = trainer.accelerator.mixed_precision
         if extent == "collate":
-            for batch in trainer.get_train_dataloader():
+            for batch in get_loader():
                 if has_workers:
-                    record("collated", batch)
+                    record.add_collated(batch)
         elif evaluates:
             passed = evaluation_arguments(trainer, eval_dataset, dataset)
             evaluate(record, trainer, get_loader, passed, spans or [], steps, with_metrics)
         elif not (shards > 1 and launch and is_uneven(record, trainer, spans or [])):
             passes = watch_epochs(trainer, spans or [], epochs)
             trainer.train()
-            for step in steps if extent == "train" else ():
-                record("step", step)
+            if extent == "train":
+                record.steps = steps
             if spans is None:
                 return
             if reruns:
                 other_seed = {"data_seed" if "data_seed" in arguments else "seed": 1000}
                 rerun(record, new_trainer, spans, other_seed)
-            for each in () if reruns else passes:
-                record("loader_pass", each)
+            else:
+                for each in passes:
+                    record.add_loader_pass(**each)
             if resumed_step:
                 resume(record, new_trainer, spans, resumed_step)
 
@@ -167,8 +192,8 @@ def run_trainer(
 def folders(is_shared: bool) -> Iterator[tuple[str, str]]:
     """Yield this rank's own temporary folder, and the folder for the job's files.
 
-    If the second `is_shared`, it is the first of all the ranks' own that this rank can see. So the
-    ranks of a node share one, and nodes do only if they share their temporary folders.
+    With `is_shared`, the job's folder is the first of all the ranks' folders that this rank can
+    see. So the ranks of a node share one, and nodes do only if they share their temporary folders.
     """
     import torch.distributed as dist
 
@@ -182,7 +207,7 @@ def folders(is_shared: bool) -> Iterator[tuple[str, str]]:
 
 @contextmanager
 def batches_outside_building(record: Record) -> Iterator[None]:
-    """Record `built` as a pass over a loader starts, and `building` again as it ends.
+    """Turn `record.is_building` off during each pass over a loader.
 
     A constructor makes such a pass to precompute log-probabilities. An error on one of its batches
     is then a crash, as it is in training, and no refusal of the options.
@@ -195,11 +220,11 @@ def batches_outside_building(record: Record) -> Iterator[None]:
     def watched(real: Callable[[Any], Any]) -> Callable[[Any], Iterator[Any]]:
         def iterate(loader: Any) -> Iterator[Any]:
             open_passes.append(loader)
-            record("built", None)
+            record.is_building = False
             yield from real(loader)
             open_passes.pop()
-            if not open_passes:  # Accelerate's loaders read a batch ahead in torch's.
-                record("building", None)
+            # Passes nest, since Accelerate's loaders read a batch ahead in torch's.
+            record.is_building = not open_passes
 
         return iterate
 
@@ -211,6 +236,7 @@ def batches_outside_building(record: Record) -> Iterator[None]:
 
 
 def silence(trainer: Any) -> None:
+    """Remove the callbacks that print."""
     import transformers
 
     for printer in (transformers.PrinterCallback, transformers.ProgressCallback):
@@ -218,9 +244,8 @@ def silence(trainer: Any) -> None:
 
 
 def has_fewer_rows(dataset: Any, least: int) -> bool:
-    """A trainer whose filter or `drop_last` leaves it no batch is right to stop."""
     try:
-        return sum(1 for _ in islice(dataset, least)) < least
+        return len([*islice(dataset, least)]) < least
     except Exception:
         # A stream is prepared lazily. Training will meet the same fault, and report it.
         return False

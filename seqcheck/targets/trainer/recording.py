@@ -4,10 +4,11 @@ Everything here is plain, since `seqcheck script` pastes it.
 """
 
 from collections.abc import Callable, Mapping
+from contextlib import nullcontext
+from itertools import chain
 from typing import Any
 
 from seqcheck.targets.recipe import Record
-from seqcheck.targets.trainer.weights import unsharded, whole_weights
 from seqcheck.tiny.models import backbone_of
 
 
@@ -19,7 +20,7 @@ class RecordedCollator:
 
     def __call__(self, rows: Any) -> Any:
         batch = self._collator(rows)
-        self._record("collated", batch)
+        self._record.add_collated(batch)
         return batch
 
     def __getattr__(self, name: str) -> Any:
@@ -40,7 +41,7 @@ def before_each(trainer: Any, method: str, note: Callable[[Any], None]) -> None:
 def watch_steps(
     record: Record, trainer: Any, model: Any, shapes: dict[str, Any], evaluates: bool
 ) -> list[dict[str, Any]]:
-    """Returns a list that holds the current epoch's steps. An evaluation counts as one step."""
+    """Return a list that holds the current epoch's steps. An evaluation counts as one step."""
     import torch
     from transformers import TrainerCallback
 
@@ -51,11 +52,11 @@ def watch_steps(
 
     def before_model(_: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         inputs = named_inputs(args, kwargs)
-        # With no gradient to tell them apart, a second pass for metrics has the same tensor.
+        # Skip a second pass for metrics. In an evaluation, only its tensor gives it away.
         if evaluates and any(inputs.get("input_ids") is ids for ids in evaluated):
             return
         evaluated[:] = [inputs.get("input_ids")]
-        record("model_input", inputs)
+        record.add_model_input(inputs)
         # CP puts the whole tensors back in place after the step.
         kept = {k: v.clone() if torch.is_tensor(v) else v for k, v in inputs.items()}
         steps[-1]["forwards"].append({"inputs": kept, "hidden": None})
@@ -70,7 +71,7 @@ def watch_steps(
 
     class StepWatcher(TrainerCallback):  # type: ignore[misc]
         def on_epoch_begin(self, *_: Any, **__: Any) -> None:
-            record("new_epoch", None)
+            record.new_epoch()
             steps[:] = [next_step()]
 
         def on_step_end(self, *_: Any, **__: Any) -> None:
@@ -84,13 +85,62 @@ def watch_steps(
     ModelCalls([model, backbone_of(model)], before_model, always=evaluates)
     backbone_of(model).register_forward_hook(after_backbone)
     trainer.add_callback(StepWatcher())
-    steps += [next_step()] if evaluates else []
+    if evaluates:
+        steps.append(next_step())
     return steps
 
 
 def named_inputs(args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> dict[str, Any]:
-    """The data among a forward call's arguments."""
+    """Return the data among a forward call's arguments."""
     import torch
 
     given = dict(zip(("input_ids", "attention_mask"), args, strict=False), **kwargs)
     return {k: v for k, v in given.items() if isinstance(v, torch.Tensor | int | list | dict)}
+
+
+def whole_weights(trainer: Any, model: Any, shapes: dict[str, Any]) -> dict[str, Any]:
+    """Return each weight whole, however it is sharded. Every rank must call this. `shapes` are
+    those of the model before it was sharded."""
+    # FSDP1 shards flat buffers, so only it can give the weights their shapes back.
+    summon = getattr(type(trainer.model_wrapped), "summon_full_params", nullcontext)
+    full = fp32_copies(getattr(trainer.model_wrapped, "optimizer", None))
+    with summon(trainer.model_wrapped):
+        weights = {
+            name.replace("_fsdp_wrapped_module.", ""): unsharded(full.get(weight, weight))
+            for name, weight in model.named_parameters()
+        }
+    return {name: joined_over_tp(w, shapes.get(name, w.shape)) for name, w in weights.items()}
+
+
+def fp32_copies(optimizer: Any) -> dict[Any, Any]:
+    """Map each bf16 weight to the fp32 copy that ZeRO-0 steps. Rounding to bf16 would lose most of
+    a step."""
+    rounded, exact = (getattr(optimizer, f"fp{bits}_groups", ()) for bits in (16, 32))
+    return dict(zip(chain(*rounded), chain(*exact), strict=False))
+
+
+def unsharded(tensor: Any) -> Any:
+    """Return an fp32 copy on the CPU, gathered if ZeRO or a device mesh has sharded the tensor."""
+    if hasattr(tensor, "ds_id") or (hasattr(tensor, "_hp_mapping") and tensor.element_size() < 4):
+        from deepspeed.utils import safe_get_full_fp32_param
+
+        tensor = safe_get_full_fp32_param(tensor)
+    elif hasattr(tensor, "full_tensor"):
+        tensor = tensor.full_tensor()
+    return tensor.detach().cpu().float().clone()
+
+
+def joined_over_tp(weight: Any, shape: Any) -> Any:
+    """Join a weight that is smaller than `shape` with its TP peers, which are neighbouring ranks.
+    Early releases of transformers 5 keep a TP shard as a plain tensor."""
+    import torch
+    import torch.distributed as dist
+
+    for dim, (own, whole) in enumerate(zip(weight.shape, shape, strict=True)):
+        if own != whole:
+            shards: list[Any] = [None] * dist.get_world_size()
+            dist.all_gather_object(shards, weight)
+            size = whole // own
+            first = dist.get_rank() // size * size
+            return torch.cat(shards[first : first + size], dim)
+    return weight

@@ -37,7 +37,7 @@ def rerun(
         passes = watch_epochs(trainer, spans, epochs)
         trainer.train()
         for each in passes:
-            record("loader_pass", each | {"seed": seed})
+            record.add_loader_pass(**each, seed=seed)
 
 
 def resume(record: Record, new_trainer: NewTrainer, spans: Spans, save_step: int) -> None:
@@ -49,8 +49,9 @@ def resume(record: Record, new_trainer: NewTrainer, spans: Spans, save_step: int
     saved = save_checkpoints(whole, passes, save_step)
     whole.train()
     for each in passes:
-        record("loader_pass", each | {"rerun": True})
-    last_step, end = whole.state.global_step, weights_of(whole)
+        record.add_loader_pass(**each, rerun=True)
+    last_step = whole.state.global_step
+    end = weights_of(whole)
     bounds = [0, *accumulate(len(each["batches"]) for each in passes)]
     for step, done in saved.items():
         if step == last_step:
@@ -62,21 +63,26 @@ def resume(record: Record, new_trainer: NewTrainer, spans: Spans, save_step: int
         rest = [batch for each in resumed for batch in each["batches"]]
         error = float((weights_of(trainer) - end).norm() / (end - start).norm().clamp(min=1e-6))
         # A run that ends in NaN by itself says nothing about resuming.
-        weights = {"weight_error": error} if end.isfinite().all() else {}
+        weight_error = error if end.isfinite().all() else None
         # Split where the whole run's epochs end. A resumed run's own count does not matter.
         for epoch, (first, stop) in enumerate(pairwise(bounds)):
             if done < stop:
                 batches = rest[max(first - done, 0) : None if stop == bounds[-1] else stop - done]
-                place = {"epoch": epoch, "skipped": max(done - first, 0), "resumed_from": step}
-                record("loader_pass", {"batches": batches, **place, **weights})
+                record.add_loader_pass(
+                    batches,
+                    epoch=epoch,
+                    skipped=max(done - first, 0),
+                    resumed_from=step,
+                    weight_error=weight_error,
+                )
         is_wrong = rest != [batch for each in passes for batch in each["batches"]][done:]
         if any(from_every_rank(is_wrong)):  # Every rank must make the same runs.
             return
 
 
 def save_checkpoints(trainer: Any, passes: list[dict[str, Any]], save_step: int) -> dict[int, int]:
-    """It will save after each epoch's first step, between epochs, and after `save_step`. Returns
-    a dict that gains, by step, the number of batches before each checkpoint."""
+    """Make the trainer save after each epoch's first step, between epochs, and after `save_step`.
+    Return a dict that gains, by step, the number of batches before each checkpoint."""
     from transformers import TrainerCallback
 
     saved: dict[int, int] = {}
@@ -100,7 +106,7 @@ def save_checkpoints(trainer: Any, passes: list[dict[str, Any]], save_step: int)
 
 
 def stop_after(trainer: Any, step: int) -> None:
-    """At the end of the epoch that reaches this step, since a stream would go round for ever."""
+    """Stop training when the epoch that reaches this step ends. A stream would never stop."""
     from transformers import TrainerCallback
 
     class Stopper(TrainerCallback):  # type: ignore[misc]

@@ -7,7 +7,8 @@ from seqcheck.tiny.models import save_on_this_rank
 
 
 def split_over_tp(model: Any, folder: str, tp_size: int, fsdp_size: int | None = None) -> Any:
-    """`fsdp_size` is None for a release whose `DistributedConfig` lacks it."""
+    """Return this rank's shard of the model. `fsdp_size` is None for a release whose
+    `DistributedConfig` lacks that field."""
     import accelerate
     import transformers
 
@@ -23,13 +24,14 @@ def split_over_tp(model: Any, folder: str, tp_size: int, fsdp_size: int | None =
 
 
 def reloaded(model: Any, folder: str, **how: Any) -> Any:
-    """transformers splits a model only as it loads one."""
+    """Save the model and load it again, since transformers splits a model only as it loads one."""
     save_on_this_rank(model, folder)
     attention = model.config._attn_implementation
     return type(model).from_pretrained(folder, attn_implementation=attention, **how)
 
 
 def can_shard_beside_tp() -> bool:
+    """Return whether transformers can itself shard a model over the DP ranks beside TP."""
     import transformers
 
     config = getattr(getattr(transformers, "distributed", None), "DistributedConfig", None)

@@ -29,24 +29,23 @@ _FOR_READING_THE_GRADIENT = {
 
 
 def users_config(settings: Mapping[str, Value]) -> dict[str, Any] | None:
+    """Read the file that the `deepspeed_config` setting names, if there is one."""
     path = settings.get("deepspeed_config")
     return None if path is None else files.read_json(str(path), "DeepSpeed config")
 
 
 def stand_ins_for(given: dict[str, Any]) -> tuple[str, ...]:
-    left_out = [key for key, value in given.items() if key not in _KEPT and value != "auto"]
-    described = (
-        f"of the DeepSpeed config, these keys are not used: {', '.join(left_out)}"
-        if left_out
-        else "",
-        "what the DeepSpeed config offloads to NVMe goes to the CPU's memory"
-        if "nvme" in _offload_devices(given.get("zero_optimization") or {}).values()
-        else "",
-    )
-    return tuple(filter(None, described))
+    """Describe how the tiny model's config departs from a user's."""
+    described: tuple[str, ...] = ()
+    if left_out := [key for key, value in given.items() if key not in _KEPT and value != "auto"]:
+        described += (f"of the DeepSpeed config, these keys are not used: {', '.join(left_out)}",)
+    if "nvme" in _offload_devices(given.get("zero_optimization") or {}).values():
+        described += ("what the DeepSpeed config offloads to NVMe goes to the CPU's memory",)
+    return described
 
 
 def for_tiny_model(given: dict[str, Any] | None, stage: int, offload: str) -> dict[str, Any]:
+    """Return the config to train under: the kept keys of `given`, offloading only to the CPU."""
     kept = {key: value for key, value in (given or {}).items() if key in _KEPT}
     zero: dict[str, Any] = dict(kept.get("zero_optimization") or {}, stage=stage)
     for key in (*_offload_devices(zero), *OFFLOADED[offload]):

@@ -9,13 +9,14 @@ from seqcheck.core.case import Case
 from seqcheck.core.observation import Encoding, Observation, Recipe
 from seqcheck.core.options import like, option
 from seqcheck.core.policy import Policy
-from seqcheck.targets.driver import BuiltIn, Job, at_least
+from seqcheck.targets.driver import BuiltIn, Job
 from seqcheck.targets.recipe import Record
 from seqcheck.targets.trainer.driver import TrainerDriver
 from seqcheck.targets.trainer.engines import cut_multiple, pad_multiple_for
 from seqcheck.targets.trainer.image_cases import images_option
-from seqcheck.targets.trainer.options import RESUMES, LoopOptions, Needs, trainer_spec
+from seqcheck.targets.trainer.options import EVALUATES, RESUMES, LoopOptions, Needs, trainer_spec
 from seqcheck.targets.trainer.recipe import run_trainer
+from seqcheck.targets.transformers import transformers_releases
 from seqcheck.tiny.vision import image_inputs
 from seqcheck.trace.rows import Row, token_rows
 from seqcheck.trace.source import Source
@@ -27,7 +28,6 @@ POSITIONS_AND_PADDING = (
 )
 PIXELS_ADDED = "with images, seqcheck adds the pixels and token types to each batch"
 FIRST_LABELS_MASKED = "with first_label_live=false, seqcheck masks each row's first label"
-EVALUATES = {"do_eval": (True,)}
 GATHERS = EVALUATES | {"prediction_loss_only": (False,)}
 
 
@@ -47,57 +47,45 @@ class TrainerOptions(LoopOptions):
     batch_eval_metrics: bool = option(False, True, needs=GATHERS)
 
 
-def build_trainer(
-    model: Any,
-    tokenizer: Any,
-    data: dict[str, Any],
-    arguments: dict[str, Any],
-    *,
-    trainer_class: Any,
+def train_with_collator(
+    record: Record,
     collator: str,
     multiple: int | None,
     cut: bool,
     all_ones_mask: bool,
     use_cache: bool,
     takes_loss_kwargs: bool,
-    style: str | None = None,
-) -> Any:
+    style: str | None,
+    **job: Any,
+) -> None:
+    """Run the trainer with one of transformers' collators. `style` is that of the images."""
     import transformers
 
-    tokenizer = getattr(tokenizer, "tokenizer", tokenizer)
-    if collator == "flattening":
-        collate = transformers.DataCollatorWithFlattening()
-    else:
-        collate = transformers.DataCollatorForSeq2Seq(tokenizer, pad_to_multiple_of=multiple)
-    if style:
-        collate = partial(with_pixels, collate, style)
-    if cut:
-        collate = partial(with_positions_and_padding, collate, multiple or 1)
-    if not takes_loss_kwargs:
-        refuse_loss_kwargs(model)
-    model.config.use_cache = use_cache
-    return (trainer_class or transformers.Trainer)(
-        model=model,
-        args=transformers.TrainingArguments(**arguments),
-        data_collator=partial(with_all_ones_mask, collate) if all_ones_mask else collate,
-        **data,
-        # `batch_eval_metrics` needs one from the start. The evaluation puts its own in its place.
-        **({"compute_metrics": no_metrics} if arguments.get("batch_eval_metrics") else {}),
-    )
+    def with_collator(model: Any, tokenizer: Any, config: Any) -> dict[str, Any]:
+        tokenizer = getattr(tokenizer, "tokenizer", tokenizer)
+        if collator == "flattening":
+            collate = transformers.DataCollatorWithFlattening()
+        else:
+            collate = transformers.DataCollatorForSeq2Seq(tokenizer, pad_to_multiple_of=multiple)
+        if style:
+            collate = partial(with_pixels, collate, style)
+        if cut:
+            collate = partial(with_positions_and_padding, collate, multiple or 1)
+        if all_ones_mask:
+            collate = partial(with_all_ones_mask, collate)
+        if not takes_loss_kwargs:
+            refuse_loss_kwargs(model)
+        model.config.use_cache = use_cache
+        more = {"data_collator": collate}
+        if config.batch_eval_metrics:  # The trainer needs one now. The evaluation replaces it.
+            more["compute_metrics"] = lambda prediction, compute_result: {}
+        return more
 
-
-def no_metrics(prediction: Any, compute_result: bool) -> dict[str, float]:
-    return {}
-
-
-def train_with_trainer(
-    record: Record, choices: dict[str, Any], trainer_class: Any = None, **job: Any
-) -> None:
-    run_trainer(record, partial(build_trainer, trainer_class=trainer_class, **choices), **job)
+    run_trainer(record, with_collator, **job)
 
 
 def with_positions_and_padding(collator: Any, multiple: int, rows: list[Row]) -> Any:
-    """CP and SP need `position_ids`, and a length divisible by the number of shards."""
+    """Collate, then add `position_ids` and pad to a multiple of the shards, as CP and SP need."""
     import torch
 
     batch = dict(collator(rows))
@@ -119,7 +107,7 @@ def with_pixels(collator: Any, style: str, rows: list[Row]) -> Any:
 
 
 def with_all_ones_mask(collator: Any, rows: list[Row]) -> Any:
-    """Many pipelines pass the tokenizer's mask along, which for a flat batch is all ones."""
+    """Collate, then add a mask of ones, as a pipeline that passes the tokenizer's mask on does."""
     batch = collator(rows)
     return batch | {"attention_mask": batch["input_ids"].new_ones(batch["input_ids"].shape)}
 
@@ -134,21 +122,18 @@ def refuse_loss_kwargs(model: Any) -> None:
         given = {"attention_mask": attention_mask, "position_ids": position_ids, "labels": labels}
         return inner(input_ids=input_ids, **given)
 
-    model.forward, model.accepts_loss_kwargs = forward, False
+    model.forward = forward
+    model.accepts_loss_kwargs = False
 
 
 def takes_eval_dataset(trainer: Any) -> bool:
-    parameters = inspect.signature(trainer).parameters.values() if trainer else ()
-    return not trainer or any(
-        p.name == "eval_dataset" or p.kind is p.VAR_KEYWORD for p in parameters
-    )
+    parameters = inspect.signature(trainer).parameters.values()
+    return any(p.name == "eval_dataset" or p.kind is p.VAR_KEYWORD for p in parameters)
 
 
 class Trainer(TrainerDriver):
     def __init__(self, job: Job, trainer: Any = None) -> None:
-        from transformers import Trainer, TrainingArguments  # noqa: F401
-
-        super().__init__(TrainingArguments, trainer)
+        super().__init__("transformers", "Trainer", "TrainingArguments", trainer)
         cut = cut_multiple(job.layout) > 1
         own_stand_ins = [POSITIONS_AND_PADDING] if cut else []
         if job.settings.get("first_label_live") is False:  # Otherwise the search tries both.
@@ -163,12 +148,12 @@ class Trainer(TrainerDriver):
             {
                 "all_ones_mask": not cut,
                 "images": images,
-                # Loss arguments came with 4.46.0. CP and SP pass `shift_labels` as one.
-                "model_takes_loss_kwargs": at_least("transformers", "4.46.0") and not cut,
+                # CP and SP pass `shift_labels` as a loss argument.
+                "model_takes_loss_kwargs": transformers_releases.LOSS_ARGUMENTS.holds and not cut,
                 "pad_to_multiple_of": pad_multiple_for(job.layout) if cut else True,
                 "use_cache": True,  # Before 5.0.0 it is set in the model's config alone.
                 "label_smoothing_factor": job.layout.world_size == job.layout.dp,
-                **({} if takes_eval_dataset(trainer) else {"do_eval": (False,)}),
+                **({"do_eval": (False,)} if trainer and not takes_eval_dataset(trainer) else {}),
             },
             own_stand_ins=tuple(own_stand_ins),
         )
@@ -180,7 +165,7 @@ class Trainer(TrainerDriver):
             pad_to_multiple_of=options.pad_to_multiple_of,
             loss="token_mean" if options.model_takes_loss_kwargs else "batch_mean",
         )
-        # With no end token, even a row of one token says which example it is.
+        # With no EOS, even a row of one token says which example it is.
         eos = None if options.resume_from_checkpoint else EOS
         encoding = Encoding(eos_token_id=eos, images=options.image_style)
         seen = Observation(policy=policy, encoding=encoding)
@@ -192,21 +177,22 @@ class Trainer(TrainerDriver):
                     row["labels"][0] = IGNORE
             return made
 
-        own: dict[str, Any] = {
-            "choices": {
-                "collator": options.collator,
-                "multiple": options.pad_to_multiple_of,
-                "cut": cut_multiple(case.layout) > 1,
-                "all_ones_mask": options.all_ones_mask,
-                "use_cache": options.use_cache,
-                "takes_loss_kwargs": options.model_takes_loss_kwargs,
-            }
-        }
-        if options.do_eval:
-            own["with_metrics"] = True
-        own["choices"] |= {"style": options.images} if options.images else {}
-        config = {"remove_unused_columns": False} if options.images else {}
-        return self.planned(train_with_trainer, case, seen, options, rows, config, **own)
+        return self.planned(
+            case,
+            seen,
+            options,
+            rows,
+            {"remove_unused_columns": False} if options.images else {},
+            recipe=train_with_collator,
+            collator=options.collator,
+            multiple=options.pad_to_multiple_of,
+            cut=cut_multiple(case.layout) > 1,
+            all_ones_mask=options.all_ones_mask,
+            use_cache=options.use_cache,
+            takes_loss_kwargs=options.model_takes_loss_kwargs,
+            style=options.images,
+            with_metrics=options.do_eval,
+        )
 
 
 TARGET = BuiltIn(

@@ -17,11 +17,10 @@ from seqcheck.core.options import (
 )
 from seqcheck.core.policy import Policy
 from seqcheck.core.spec import Inputs
-from seqcheck.targets.driver import BuiltIn, Job, at_least, versions
-from seqcheck.targets.recipe import Record
+from seqcheck.targets.driver import BuiltIn, Job, versions
 from seqcheck.targets.trainer import TRL_LIBRARIES
 from seqcheck.targets.trainer.attention import is_flash
-from seqcheck.targets.trainer.driver import TrainerDriver, can_precompute, fits_model
+from seqcheck.targets.trainer.driver import TrainerDriver, fits_model
 from seqcheck.targets.trainer.engines import Engine
 from seqcheck.targets.trainer.image_cases import images_option
 from seqcheck.targets.trainer.options import (
@@ -31,8 +30,14 @@ from seqcheck.targets.trainer.options import (
     for_other_losses,
     trainer_spec,
 )
-from seqcheck.targets.trainer.recipe import run_trainer
-from seqcheck.targets.trainer.refusals import OF_PAIRED_ROWS, OF_PRECOMPUTING
+from seqcheck.targets.trl import trl_releases
+from seqcheck.targets.trl.preferences import (
+    OF_PAIRED_ROWS,
+    OF_PRECOMPUTING,
+    PRECOMPUTES,
+    can_precompute,
+    precomputing_stand_ins,
+)
 from seqcheck.targets.trl.trl_releases import DEFAULT_MAX_LENGTH
 from seqcheck.trace.rows import text_rows
 from seqcheck.trace.vocabulary import EOS
@@ -47,18 +52,14 @@ class DpoOptions(LoopOptions):
     format: str = option(*TEXT_FORMATS, "vision")
     """`vision` only collates, with one image of one token in each row. `images` trains."""
     max_length: int | None = like(max_length(DEFAULT_MAX_LENGTH))
-    truncation_mode: Literal["keep_start", "keep_end"] = like(
-        TRUNCATION_MODE, needs={"format": TEXT_FORMATS}
-    )
+    truncation_mode: Literal["keep_start", "keep_end"] = like(TRUNCATION_MODE, needs=ONLY_TEXT)
     padding_free: bool = option(False, True)
     pad_to_multiple_of: int | None = like(pad_to_multiple_of())
-    add_bos_token: bool = option(False, True, needs={"format": TEXT_FORMATS})
+    add_bos_token: bool = option(False, True, needs=ONLY_TEXT)
     precompute_ref_log_probs: bool = option(False, False, True, needs=ONLY_TEXT | SIZED)
-    precompute_ref_batch_size: int | None = option(
-        None, 3, size=True, needs={"precompute_ref_log_probs": (True,)}
-    )
-    ref_model: bool = option(True, False, needs={"precompute_ref_log_probs": (True,)})
-    """Without one, the model itself gives the reference's log-probabilities before it trains."""
+    precompute_ref_batch_size: int | None = option(None, 3, size=True, needs=PRECOMPUTES)
+    ref_model: bool = option(True, False, needs=PRECOMPUTES)
+    """With no reference model, the untrained model gives the reference's log-probabilities."""
     extra_key: bool = like(EXTRA_KEY, crossed_with=("format",))
     loss_type: str = option("sigmoid", "sigmoid", "sigmoid", "ipo", "robust", needs=ONLY_TEXT)
     """The config lists no choices. `ipo` stands for the losses that divide by a length."""
@@ -68,27 +69,11 @@ class DpoOptions(LoopOptions):
     label_smoothing: float = option(0.0, 0.25, needs={"loss_type": ("robust",)})
 
 
-def train_dpo(record: Record, ref_model: bool, trainer_class: Any = None, **job: Any) -> None:
-    import trl
-
-    def build(model: Any, processor: Any, data: dict[str, Any], arguments: dict[str, Any]) -> Any:
-        return (trainer_class or trl.DPOTrainer)(
-            model=model,
-            ref_model=copy.deepcopy(model) if ref_model else None,
-            args=trl.DPOConfig(**arguments),
-            processing_class=processor,
-            **data,
-        )
-
-    run_trainer(record, build, **job)
-
-
 class Dpo(TrainerDriver):
     def __init__(self, job: Job, trainer: Any = None) -> None:
-        from trl import DPOConfig, DPOTrainer  # noqa: F401
-
-        super().__init__(DPOConfig, trainer)
-        rewritten, one_rank = at_least("trl", "0.29.0"), job.layout.world_size == 1
+        super().__init__("trl", "DPOTrainer", "DPOConfig", trainer)
+        rewritten = trl_releases.DPO_REWRITTEN.holds
+        one_rank = job.layout.world_size == 1
         self.spec = trainer_spec(
             job,
             self.config,
@@ -116,6 +101,7 @@ class Dpo(TrainerDriver):
             },
             streams=rewritten,
             inputs=Inputs(kinds=("preference",), adds_eos=True),
+            own_stand_ins=precomputing_stand_ins(job),
         )
 
     def plan(self, case: Case) -> tuple[Observation, Recipe]:
@@ -124,13 +110,15 @@ class Dpo(TrainerDriver):
         options = DpoOptions.of(self.spec.values(case))
         vision = options.format == "vision"
         has_images = vision or options.image_style
-        # Before 1.0.0 it truncates text in the forward pass, which a large case does not reach.
-        shows_truncation = at_least("trl", "1.0.0") or has_images or fits_model(case, options)
+        # A large case does not reach the forward pass, where older releases truncate text.
+        shows_truncation = (
+            trl_releases.DPO_TRUNCATES_IN_COLLATOR.holds or has_images or fits_model(case, options)
+        )
         policy = Policy(
             max_length=options.max_length,
             truncation_mode=options.truncation_mode if shows_truncation else "any",
             pad_to_multiple_of=options.pad_to_multiple_of,
-            drops_unsupervised=at_least("trl", "1.9.0"),
+            drops_unsupervised=trl_releases.DROPS_UNSUPERVISED.holds,
             loss="batch_mean",
         )
         encoding = Encoding(
@@ -142,21 +130,22 @@ class Dpo(TrainerDriver):
         )
         seen = Observation(policy=policy, encoding=encoding)
         if options.padding_free and not is_flash(options.attn_implementation):
-            seen.judges = "batches"  # It is documented to need flash attention.
+            seen.judges = "batches"  # Padding-free DPO is documented to need flash attention.
         config: dict[str, Any] = {"beta": DPO_BETA, "max_prompt_length": None}
         for name in {"loss_type", "f_divergence_type"} - case.options.keys():
             config[name] = self.config[name].default  # Some releases have a list or an enum here.
+        precomputes = options.precompute_ref_log_probs and can_precompute(case, options)
+        config["precompute_ref_log_probs"] = precomputes
         return self.planned(
-            train_dpo,
             case,
             seen,
             options,
-            # The vision collator takes its text as it is, so the rows bring their own end token.
+            # The vision collator takes its text as it is, so the rows bring their own EOS.
             partial(text_rows, split=True, terminated=bool(encoding.images)),
             config,
-            collate_only=vision,
+            extent="collate" if vision else "train",
             # Unless it precomputes, TRL loads a missing reference from a path, and there is none.
-            ref_model=options.ref_model or not can_precompute(case, options),
+            ref_model=options.ref_model or not precomputes,
         )
 
     def objective(self, case: Case, seen: Observation, reference_model: Any) -> Any:

@@ -1,8 +1,7 @@
-"""TRL's GKDTrainer: where the student is held to the teacher, and with what weight."""
+"""TRL's GKDTrainer: at which positions the student is matched to the teacher, and with what weight."""
 
 from dataclasses import dataclass, replace
 from functools import cache
-from importlib import import_module
 from typing import Any
 
 from seqcheck.core.case import Case
@@ -10,7 +9,7 @@ from seqcheck.core.observation import Observation, Recipe
 from seqcheck.core.options import option
 from seqcheck.core.rollouts import Rollouts, Sample
 from seqcheck.core.spec import Observes
-from seqcheck.targets.driver import BuiltIn, Job, at_least
+from seqcheck.targets.driver import BuiltIn, Job
 from seqcheck.targets.recipe import Record
 from seqcheck.targets.rollout_matching import (
     completion_name,
@@ -20,15 +19,14 @@ from seqcheck.targets.rollout_matching import (
     with_shares,
 )
 from seqcheck.targets.trainer import TRL_LIBRARIES
-from seqcheck.targets.trl.rollout_driver import (
+from seqcheck.targets.trl import trl_releases
+from seqcheck.targets.trl.rollout_plans import (
     RolloutDriver,
     RolloutOptions,
     samples_of,
     source_of,
 )
-from seqcheck.targets.trl.rollout_training import run_on_rollouts
-from seqcheck.targets.trl.sampling import ScriptedGeneration
-from seqcheck.tiny.models import tiny_model
+from seqcheck.targets.trl.sampling import tiny_teacher
 from seqcheck.trace.rows import text_rows
 from seqcheck.trace.source import Source
 
@@ -40,37 +38,18 @@ class GkdOptions(RolloutOptions):
     beta: float = option(0.5, 0.0, 1.0, 0.25, open=True)
     max_new_tokens: int = option(16, 2, 3, size=True)
     cuts_prompts: bool = option(False, True)
-    """`max_length` leaves the longest answer two tokens of its prompt. It refuses to leave none."""
-
-
-def tiny_teacher() -> Any:
-    teacher = tiny_model()
-    teacher.lm_head.weight.data = teacher.lm_head.weight.data.roll(1, dims=1)
-    return teacher.eval()
-
-
-def train_gkd(record: Record, module: str, trainer_class: Any = None, **job: Any) -> None:
-    gkd = import_module(module)
-
-    def build(
-        model: Any, script: ScriptedGeneration, given: dict[str, Any], arguments: dict[str, Any]
-    ) -> Any:
-        teacher = tiny_teacher()
-        teacher.generate = script.generate
-        return (trainer_class or gkd.GKDTrainer)(
-            model=model, teacher_model=teacher, args=gkd.GKDConfig(**arguments), **given
-        )
-
-    run_on_rollouts(record, build, **job)
+    """Set `max_length` to leave the longest answer two tokens of prompt. GKD refuses none."""
 
 
 class Gkd(RolloutDriver):
     def __init__(self, job: Job, trainer: Any = None) -> None:
-        self.module = "trl.experimental.gkd" if at_least("trl", "0.26.0") else "trl"
-        super().__init__(job, import_module(self.module).GKDConfig, GkdOptions, {}, Observes(0))
-        self.trainer_class, self.teacher = trainer, cache(tiny_teacher)
+        module = "trl.experimental.gkd" if trl_releases.GKD_EXPERIMENTAL.holds else "trl"
+        super().__init__(module, "GKDTrainer", "GKDConfig", trainer)
+        self.spec = self.rollout_spec(job, GkdOptions, {}, Observes(0))
+        self.teacher = cache(tiny_teacher)
 
     def _prepared(self, case: Case) -> tuple[GkdOptions, Source, int | None]:
+        """Return the options, the conversations, and the `max_length` to set, if any."""
         options = GkdOptions.of(self.spec.values(case))
         source = source_of(case, options, chat=True)
         longest = max(len(side.tokens) - side.prompt for side, *_ in source.given)
@@ -80,14 +59,14 @@ class Gkd(RolloutDriver):
         options, source, max_length = self._prepared(case)
         # Releases differ in whether the temperature is in the loss too.
         config = {"temperature": 1.0} | ({"max_length": max_length} if max_length else {})
-        own = {"rows": text_rows(source, split=False), "limit": options.max_new_tokens}
-        own |= {"trainer_class": self.trainer_class} if self.trainer_class else {}
-        return self.planned(train_gkd, case, options, source, config, module=self.module, **own)
+        rows = text_rows(source, split=False)
+        return self.planned_rollouts(source, options, rows, config, limit=options.max_new_tokens)
 
-    def finish(self, case: Case, seen: Observation, others: dict[str, list[Any]]) -> None:
+    def finish(self, case: Case, seen: Observation, record: Record) -> None:
         from seqcheck.targets.trl import scoring
 
-        if not (ranks := self.recorded(seen, others)):
+        super().finish(case, seen, record)
+        if not (ranks := record.rollouts):
             return
         options, source, max_length = self._prepared(case)
         answers = [tuple(side.tokens[side.prompt :].tolist()) for side, *_ in source.given]
@@ -129,6 +108,6 @@ TARGET = BuiltIn(
     summary="GKDTrainer: student and teacher at the same places, on and off policy",
     load=Gkd,
     libraries=TRL_LIBRARIES,
-    trains=False,
+    runs_deepspeed=True,
     axes=("dp",),
 )

@@ -8,7 +8,7 @@ from seqcheck.core.options import option
 from seqcheck.reference.rollouts import group_advantages
 from seqcheck.targets.driver import BuiltIn, Job
 from seqcheck.targets.trainer import TRL_LIBRARIES
-from seqcheck.targets.trainer.engines import require
+from seqcheck.targets.trl import trl_releases
 from seqcheck.targets.trl.policy_gradient import PolicyGradient, PolicyOptions
 
 DIVISORS = {
@@ -32,12 +32,13 @@ class GrpoOptions(PolicyOptions):
 
 
 class Grpo(PolicyGradient):
-    name, options = "GRPO", GrpoOptions
+    name = "GRPO"
+    options = GrpoOptions
 
     def __init__(self, job: Job, trainer: Any = None) -> None:
         from trl import GRPOConfig
 
-        require("trl.grpo", "trl", "0.22.0")
+        trl_releases.GRPO_AND_RLOO.require("trl.grpo")
         documented = GRPOConfig.__dataclass_fields__["loss_type"].metadata["help"]
         losses = [
             name for name in DIVISORS if f"'{name}'" in documented or f"`{name}`" in documented
@@ -56,6 +57,6 @@ TARGET = BuiltIn(
     summary="GRPOTrainer: sampled tokens, tool output, advantages and each loss's divisor",
     load=Grpo,
     libraries=TRL_LIBRARIES,
-    trains=False,
+    runs_deepspeed=True,
     axes=("dp",),
 )

@@ -1,22 +1,24 @@
 """TRL's KTOTrainer, on unpaired preferences."""
 
-import copy
 from dataclasses import dataclass
-from importlib import import_module
-from typing import Any
 
 from seqcheck.core.case import Case
 from seqcheck.core.observation import Encoding, Observation, Recipe
 from seqcheck.core.options import EXTRA_KEY, Option, like, max_length, option, pad_to_multiple_of
 from seqcheck.core.policy import Policy
 from seqcheck.core.spec import Inputs, Refusal
-from seqcheck.targets.driver import BuiltIn, Job, at_least
-from seqcheck.targets.recipe import Record
+from seqcheck.targets.driver import BuiltIn, Job
 from seqcheck.targets.trainer import TRL_LIBRARIES
 from seqcheck.targets.trainer.driver import TrainerDriver
 from seqcheck.targets.trainer.options import LoopOptions, choices_of, trainer_spec
-from seqcheck.targets.trainer.recipe import run_trainer
-from seqcheck.targets.trainer.refusals import OF_PAIRED_ROWS, OF_PRECOMPUTING
+from seqcheck.targets.trl import trl_releases
+from seqcheck.targets.trl.preferences import (
+    OF_PAIRED_ROWS,
+    OF_PRECOMPUTING,
+    PRECOMPUTES,
+    can_precompute,
+    precomputing_stand_ins,
+)
 from seqcheck.targets.trl.trl_releases import DEFAULT_MAX_LENGTH
 from seqcheck.trace.rows import Row, text_rows
 from seqcheck.trace.source import Source
@@ -36,40 +38,25 @@ class KtoOptions(LoopOptions):
     add_bos_token: bool = option(False, True)
     loss_type: str = option("kto")
     precompute_ref_log_probs: bool = option(False, False, True)
-    precompute_ref_batch_size: int | None = option(
-        None, 3, size=True, needs={"precompute_ref_log_probs": (True,)}
-    )
+    precompute_ref_batch_size: int | None = option(None, 3, size=True, needs=PRECOMPUTES)
 
-
-def train_kto(record: Record, module: str, **job: Any) -> None:
-    kto = import_module(module)
-
-    def build(model: Any, tokenizer: Any, data: dict[str, Any], arguments: dict[str, Any]) -> Any:
-        return kto.KTOTrainer(
-            model=model,
-            ref_model=copy.deepcopy(model),
-            args=kto.KTOConfig(**arguments),
-            processing_class=tokenizer,
-            **data,
-        )
-
-    run_trainer(record, build, **job)
+    @property
+    def shuffles(self) -> bool:
+        """KTO's KL term needs the rows in order, so no release is expected to shuffle them."""
+        return False
 
 
 class Kto(TrainerDriver):
     def __init__(self, job: Job) -> None:
-        self.rewritten = at_least("trl", "1.8.0")
-        experimental = at_least("trl", "0.27.0") and not self.rewritten
-        self.module = "trl.experimental.kto" if experimental else "trl"
-        kto = import_module(self.module)
-        config, _ = kto.KTOConfig, kto.KTOTrainer  # TRL imports each when it is first named.
-        super().__init__(config)
+        module = "trl.experimental.kto" if trl_releases.KTO_EXPERIMENTAL.holds else "trl"
+        super().__init__(module, "KTOTrainer", "KTOConfig")
+        self.rewritten = trl_releases.KTO_REWRITTEN.holds
         self.spec = trainer_spec(
             job,
             self.config,
             KtoOptions,
             {
-                # Before 1.8.0 it reserves a start and an end token, and half for the prompt.
+                # Older releases reserve room for BOS and EOS, and half the limit for the prompt.
                 "max_length": True if self.rewritten else (DEFAULT_MAX_LENGTH, 6, 8, 12),
                 "pad_to_multiple_of": self.pad_multiple(job),
                 "add_bos_token": self.rewritten,
@@ -81,22 +68,22 @@ class Kto(TrainerDriver):
             streams=self.rewritten,
             knows_loss=False,
             inputs=Inputs(kinds=("unpaired",), adds_eos=True),
+            own_stand_ins=precomputing_stand_ins(job),
         )
 
     def plan(self, case: Case) -> tuple[Observation, Recipe]:
         options = KtoOptions.of(self.spec.values(case))
         policy = Policy(
             max_length=options.max_length,
-            # Before 1.8.0 the limit is shared between prompt, completion and special tokens.
             truncation_mode="keep_start" if self.rewritten else "any",
             pad_to_multiple_of=options.pad_to_multiple_of,
-            drops_unsupervised=at_least("trl", "1.9.0"),
+            drops_unsupervised=trl_releases.DROPS_UNSUPERVISED.holds,
             loss="batch_mean",
         )
         encoding = Encoding(
             eos_token_id=EOS,
             adds_eos=True,
-            bos=options.add_bos_token or not self.rewritten,  # Before 1.8.0 it always adds one.
+            bos=options.add_bos_token or not self.rewritten,
             chat=options.format == "conversational",
         )
         seen = Observation(policy=policy, encoding=encoding)
@@ -117,7 +104,13 @@ class Kto(TrainerDriver):
             ]
 
         config = {"max_prompt_length": options.max_length // 2}
-        return self.planned(train_kto, case, seen, options, rows, config, module=self.module)
+        if not can_precompute(case, options):
+            config["precompute_ref_log_probs"] = False
+        # The forward pass on the KL rows is told from the real one only by having no gradient.
+        watches = not options.do_eval
+        return self.planned(
+            case, seen, options, rows, config, ref_model=True, watches_model=watches
+        )
 
 
 TARGET = BuiltIn(

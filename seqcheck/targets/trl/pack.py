@@ -61,11 +61,11 @@ def pack(
         length = {"seq_length": max_length}
         dataset = dataset.map(data_utils.pack_examples, batched=True, fn_kwargs=length, **batching)
     if packed := list(dataset):
-        record("collated", as_batch(packed))
+        record.add_collated(as_batch(packed))
 
 
 def as_batch(packed: list[Row]) -> dict[str, Any]:
-    """Stands in for a collator: pads the rows, and masks each document's first label."""
+    """Pad the packed rows and mask each document's first label, as a collator would."""
 
     def padded(rows: list[Any], fill: int) -> Any:
         width = max(map(len, rows))

@@ -1,15 +1,15 @@
-"""The recipe and the driver of GRPO and RLOO, which differ in their advantage and their divisor."""
+"""The driver of GRPO and RLOO, which differ in their advantage and their divisor."""
 
+import inspect
 from abc import abstractmethod
 from collections import defaultdict
 from dataclasses import dataclass, replace
 from math import lcm
 from typing import Any
-from unittest.mock import patch
 
 from seqcheck.core.case import Case
 from seqcheck.core.observation import Array, Observation, Recipe
-from seqcheck.core.options import Option, like, option, pad_to_multiple_of
+from seqcheck.core.options import like, option, pad_to_multiple_of
 from seqcheck.core.rollouts import Rollouts, Sample
 from seqcheck.core.spec import Observes
 from seqcheck.targets.driver import Job
@@ -21,14 +21,14 @@ from seqcheck.targets.rollout_matching import (
     with_estimate,
     with_shares,
 )
-from seqcheck.targets.trl.rollout_driver import (
+from seqcheck.targets.trainer.options import Changes
+from seqcheck.targets.trl.rollout_plans import (
     RolloutDriver,
     RolloutOptions,
     samples_of,
     source_of,
 )
-from seqcheck.targets.trl.rollout_training import run_on_rollouts
-from seqcheck.targets.trl.sampling import ScriptedGeneration, reward_function, reward_of
+from seqcheck.targets.trl.sampling import RankRollouts, reward_of
 from seqcheck.trace.rows import text_rows
 from seqcheck.trace.source import Source
 from seqcheck.trace.vocabulary import EOS, FIRST_TRACED
@@ -37,7 +37,6 @@ PARSER = "with tools, seqcheck says which completions are calls, in place of TRL
 REWARD_WEIGHTS = (1.0, 0.5)
 MOST_COMPLETIONS = 16
 """Prompts beyond so many completions are left out, unless one generation batch has more."""
-_CHATS = {"format": ("conversational",)}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -52,7 +51,7 @@ class PolicyOptions(RolloutOptions):
     beta: float = option(0.0, 0.0, 0.5, open=True)
     temperature: float = option(1.0, 0.5, open=True)
     reward_funcs: int = option(1, 2)
-    tools: bool = option(False, True, needs=_CHATS)
+    tools: bool = option(False, True, needs={"format": ("conversational",)})
     pad_to_multiple_of: int | None = like(pad_to_multiple_of(), choices=(None, 4))
     shuffle_dataset: bool = option(True, False)
     do_eval: bool = option(False, False, False, True)
@@ -60,111 +59,78 @@ class PolicyOptions(RolloutOptions):
 
     @property
     def micro_batches(self) -> int:
-        """Those of one rank that a generation batch fills."""
+        """The number of one rank's micro-batches that a generation batch fills."""
         return self.steps_per_generation or self.gradient_accumulation_steps
-
-
-def train_policy(
-    record: Record, name: str, reward_funcs: int, trainer_class: Any = None, **job: Any
-) -> None:
-    """`name` is `GRPO` or `RLOO`."""
-    from contextlib import ExitStack
-
-    import trl
-
-    def build(
-        model: Any, script: ScriptedGeneration, given: dict[str, Any], arguments: dict[str, Any]
-    ) -> Any:
-        stock = getattr(trl, f"{name}Trainer")
-        if script.calls_tools:
-            # In 1.8.0, among others, its parser needs jmespath.
-            parsing: Any = {"parse_response": script.parse, "is_jmespath_available": lambda: True}
-            undo.enter_context(patch.multiple(stock.__module__, create=True, **parsing))
-            given["tools"] = [script.tool()]
-        return (trainer_class or stock)(
-            model=model,
-            reward_funcs=[reward_function(n, script.rewarded) for n in range(reward_funcs)],
-            args=getattr(trl, f"{name}Config")(**arguments),
-            **given,
-        )
-
-    with ExitStack() as undo:
-        run_on_rollouts(record, build, **job)
 
 
 class PolicyGradient(RolloutDriver):
     name: str
     options: type[PolicyOptions]
 
-    def __init__(
-        self, job: Job, trainer: Any, changes: dict[str, Option | tuple[Any, ...] | bool]
-    ) -> None:
-        import inspect
-
-        import trl
-
-        config, stock = (getattr(trl, self.name + part) for part in ("Config", "Trainer"))
+    def __init__(self, job: Job, trainer: Any, changes: Changes) -> None:
+        super().__init__("trl", f"{self.name}Trainer", f"{self.name}Config", trainer)
         later = (
             "steps_per_generation", "num_iterations", "mask_truncated_completions",
             "pad_to_multiple_of", "shuffle_dataset",
         )  # fmt: skip
-        offered = {name: name in config.__dataclass_fields__ for name in later}
-        offered["tools"] = "tools" in inspect.signature(stock).parameters
-        parser = (PARSER,) if offered["tools"] else ()
-        super().__init__(job, config, self.options, offered | changes, Observes.ADVANTAGES, parser)
-        self.trainer_class = trainer
+        has_tools = "tools" in inspect.signature(self.stock_trainer).parameters
+        changes = {**self.where_present(*later), "tools": has_tools, "do_eval": True, **changes}
+        parser = (PARSER,) if has_tools else ()
+        self.spec = self.rollout_spec(job, self.options, changes, Observes.ADVANTAGES, parser)
 
     @abstractmethod
     def advantages(self, options: Any, rewards: list[float], groups: list[int]) -> Array:
-        """Of one generation batch."""
+        """Return the advantages that one generation batch should have."""
 
     @abstractmethod
-    def divisor(self, options: Any) -> str | None: ...
+    def divisor(self, options: Any) -> str | None:
+        """Return what the loss is documented to divide by."""
 
-    def _prepared(self, case: Case) -> tuple[PolicyOptions, Source, int]:
-        """The options, the prompts, which fill a generation batch, and the batch size."""
+    def _prepared(self, case: Case) -> tuple[PolicyOptions, Source]:
+        """Return options whose batch size suits TRL, and prompts that fill a generation batch."""
         options = self.options.of(self.spec.values(case))
-        others = options.micro_batches * case.layout.dp
-        size = lcm(options.per_device_train_batch_size * others, options.num_generations)
+        batches = options.micro_batches * case.layout.dp
+        size = lcm(options.per_device_train_batch_size * batches, options.num_generations)
+        options = replace(
+            options,
+            per_device_train_batch_size=size // batches,
+            one_micro_batch=options.one_micro_batch and not options.steps_per_generation,
+        )
         least, most = (n // options.num_generations for n in (size, max(size, MOST_COMPLETIONS)))
         examples = (case.examples * least)[: min(max(len(case.examples), least), most)]
         chat = options.format == "conversational"
-        return (
-            options,
-            source_of(replace(case, examples=examples), options, chat=chat),
-            size // others,
-        )
+        return options, source_of(replace(case, examples=examples), options, chat=chat)
 
     def plan(self, case: Case) -> tuple[Observation, Recipe]:
-        options, source, batch_size = self._prepared(case)
-        config: dict[str, Any] = {"per_device_train_batch_size": batch_size}
-        config["reward_weights"] = list(REWARD_WEIGHTS[: options.reward_funcs])
-        config["per_device_eval_batch_size"] = options.num_generations
-        if options.one_micro_batch and options.steps_per_generation:
-            options = replace(options, one_micro_batch=False)
+        options, source = self._prepared(case)
+        config = {
+            "reward_weights": list(REWARD_WEIGHTS[: options.reward_funcs]),
+            "per_device_eval_batch_size": options.num_generations,
+        }
         rows = [
             {"prompt": text["prompt"], "answer": int(row.messages[0].tokens[0])}
             for text, row in zip(text_rows(source, split=True), source.rows, strict=True)
         ]
-        own = {
-            "name": self.name,
-            "reward_funcs": options.reward_funcs,
-            "calls_tools": options.tools,
-            "evaluates_first": options.do_eval,
-        }
-        own |= {"trainer_class": self.trainer_class} if self.trainer_class else {}
-        limit = options.max_completion_length
-        return self.planned(
-            train_policy, case, options, source, config, rows=rows, limit=limit, **own
+        return self.planned_rollouts(
+            source,
+            options,
+            rows,
+            config,
+            limit=options.max_completion_length,
+            reward_funcs=options.reward_funcs,
+            calls_tools=options.tools,
+            evaluates_first=options.do_eval,
         )
 
-    def finish(self, case: Case, seen: Observation, others: dict[str, list[Any]]) -> None:
+    def finish(self, case: Case, seen: Observation, record: Record) -> None:
         from seqcheck.targets.trl import scoring
 
-        if not (ranks := self.recorded(seen, others)):
+        super().finish(case, seen, record)
+        if not (ranks := record.rollouts):
             return
-        options, source, _ = self._prepared(case)
-        prompts, wrong = prompts_of(source), list[str]()
+        options, source = self._prepared(case)
+        prompts = prompts_of(source)
+        wrong: list[str] = []
         rounds = defaultdict(list)
         for sample, example, number in samples_of(
             ranks, prompts, options.max_completion_length, wrong
@@ -172,9 +138,8 @@ class PolicyGradient(RolloutDriver):
             rounds[number].append((sample, example))
         batches = [self._rewarded(options, members) for members in rounds.values()]
         samples = [sample for batch in batches for sample in batch]
-        rows = matched(
-            scoring.scored_rows(ranks, scoring.of_policy_gradient(options.temperature)), samples
-        )
+        read = scoring.of_policy_gradient(options.temperature)
+        rows = matched(scoring.scored_rows(ranks, read), samples)
         rows = with_shares(rows, samples, options.max_completion_length)
         seen.rollouts = Rollouts(
             samples=tuple(samples),
@@ -186,6 +151,7 @@ class PolicyGradient(RolloutDriver):
         )
 
     def _rewarded(self, options: PolicyOptions, members: list[tuple[Sample, int]]) -> list[Sample]:
+        """Return one generation batch's samples, each with the advantage that it should have."""
         rewards = [
             sum(
                 weight * (reward_of(*_first_words(sample), function) or 0)
@@ -206,18 +172,20 @@ class PolicyGradient(RolloutDriver):
 
 
 def _first_words(sample: Sample) -> tuple[int, int]:
+    """Return the first word of the prompt and of the completion, or 0 where there is none."""
     parts = (sample.prompt, sample.tokens)
     prompt, completion = (next((t for t in ids if t >= FIRST_TRACED), 0) for ids in parts)
     return prompt, completion
 
 
-def _wrongly_rewarded(ranks: list[dict[str, Any]], samples: list[Sample]) -> list[str]:
+def _wrongly_rewarded(ranks: list[RankRollouts], samples: list[Sample]) -> list[str]:
+    """Describe each time that a reward function was given parts of different rollouts."""
     own = {_first_words(sample) for sample in samples}
     return [
         "A reward function is given a completion beside another's prompt."
         if answer == prompt
         else "A reward function is given a prompt beside another record's columns."
         for rank in ranks
-        for prompt, completion, answer in rank["rewarded"]
+        for prompt, completion, answer in rank.rewarded
         if answer != prompt or (prompt, completion) not in own
     ]

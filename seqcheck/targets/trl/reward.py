@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 from typing import Any
+from unittest.mock import patch
 
 from seqcheck.core.case import Case
 from seqcheck.core.fields import split_side
@@ -9,13 +10,16 @@ from seqcheck.core.observation import Encoding, Observation, Recipe
 from seqcheck.core.options import EXTRA_KEY, like, max_length, option, pad_to_multiple_of
 from seqcheck.core.policy import Policy
 from seqcheck.core.spec import Inputs
-from seqcheck.targets.driver import BuiltIn, Job, at_least
+from seqcheck.targets.driver import BuiltIn, Job
 from seqcheck.targets.recipe import Record
 from seqcheck.targets.trainer import TRL_LIBRARIES
 from seqcheck.targets.trainer.driver import TrainerDriver
 from seqcheck.targets.trainer.options import LoopOptions, trainer_spec
 from seqcheck.targets.trainer.recipe import run_trainer
-from seqcheck.targets.trainer.refusals import OF_PAIRED_ROWS
+from seqcheck.targets.trl import trl_releases
+from seqcheck.targets.trl.preferences import (
+    OF_PAIRED_ROWS,
+)
 from seqcheck.targets.trl.trl_releases import DEFAULT_MAX_LENGTH
 from seqcheck.tiny.models import CLASSIFIER
 from seqcheck.trace.rows import Row, text_rows
@@ -34,32 +38,21 @@ class RewardOptions(LoopOptions):
     center_rewards_coefficient: float | None = option(None, 0.5)
 
 
-def train_reward(record: Record, **job: Any) -> None:
-    import trl
+def run_with_sides_first(record: Record, **job: Any) -> None:
+    """Run the trainer, and record an old release's `input_ids_chosen` as `chosen_input_ids`."""
+    add = record.add_collated
 
-    def build(model: Any, tokenizer: Any, data: dict[str, Any], arguments: dict[str, Any]) -> Any:
-        model.config.pad_token_id = tokenizer.pad_token_id
-        return trl.RewardTrainer(
-            model=model,
-            args=trl.RewardConfig(**arguments),
-            processing_class=tokenizer,
-            **data,
-        )
+    def add_renamed(batch: dict[str, Any]) -> None:
+        add({"".join(split_side(key)): field for key, field in batch.items()})
 
-    def record_with_sides_first(kind: str, value: Any) -> None:
-        if kind == "collated":  # Before 0.24.0 it names them `input_ids_chosen` and so on.
-            value = {"".join(split_side(key)): field for key, field in value.items()}
-        record(kind, value)
-
-    run_trainer(record_with_sides_first, build, **job)
+    with patch.object(record, "add_collated", add_renamed):
+        run_trainer(record, **job)
 
 
 class Reward(TrainerDriver):
     def __init__(self, job: Job) -> None:
-        from trl import RewardConfig, RewardTrainer  # noqa: F401
-
-        super().__init__(RewardConfig)
-        self.rewritten = at_least("trl", "0.24.0")
+        super().__init__("trl", "RewardTrainer", "RewardConfig")
+        self.rewritten = trl_releases.REWARD_REWRITTEN.holds
         self.spec = trainer_spec(
             job,
             self.config,
@@ -86,7 +79,6 @@ class Reward(TrainerDriver):
         encoding = Encoding(eos_token_id=EOS, adds_eos=True, bos=options.add_bos_token, chat=chat)
 
         def rows(source: Source) -> list[Row]:
-            # Before 0.24.0 it is documented to take whole texts, and adds nothing to them.
             made = text_rows(source, split=True, terminated=not self.rewritten)
             if options.implicit_prompt or not self.rewritten:
                 return [
@@ -96,16 +88,16 @@ class Reward(TrainerDriver):
             return made
 
         seen = Observation(policy=policy, encoding=encoding)
-        # Before 0.24.0 each side has its own forward pass, so pairs are whole only as collated.
+        # Where each side has its own forward pass, pairs are whole only as collated.
         return self.planned(
-            train_reward,
             case,
             seen,
             options,
             rows,
             {},
             head=CLASSIFIER,
-            collate_only=not self.rewritten,
+            recipe=run_trainer if self.rewritten else run_with_sides_first,
+            extent="train" if self.rewritten else "collate",
         )
 
 

@@ -8,7 +8,7 @@ from seqcheck.core.options import option
 from seqcheck.reference.rollouts import group_advantages
 from seqcheck.targets.driver import BuiltIn, Job
 from seqcheck.targets.trainer import TRL_LIBRARIES
-from seqcheck.targets.trainer.engines import require
+from seqcheck.targets.trl import trl_releases
 from seqcheck.targets.trl.policy_gradient import PolicyGradient, PolicyOptions
 
 
@@ -18,10 +18,11 @@ class RlooOptions(PolicyOptions):
 
 
 class Rloo(PolicyGradient):
-    name, options = "RLOO", RlooOptions
+    name = "RLOO"
+    options = RlooOptions
 
     def __init__(self, job: Job, trainer: Any = None) -> None:
-        require("trl.rloo", "trl", "0.22.0")  # Before that it is another trainer, built as PPO is.
+        trl_releases.GRPO_AND_RLOO.require("trl.rloo")
         super().__init__(job, trainer, {})
 
     def advantages(self, options: RlooOptions, rewards: list[float], groups: list[int]) -> Array:
@@ -38,6 +39,6 @@ TARGET = BuiltIn(
     summary="RLOOTrainer: sampled tokens, and leave-one-out advantages",
     load=Rloo,
     libraries=TRL_LIBRARIES,
-    trains=False,
+    runs_deepspeed=True,
     axes=("dp",),
 )

@@ -16,8 +16,7 @@ from seqcheck.core.options import (
 from seqcheck.core.policy import Policy
 from seqcheck.core.spec import Inputs, Refusal
 from seqcheck.stand_ins import cpu_patches
-from seqcheck.targets.driver import BuiltIn, Job, at_least
-from seqcheck.targets.recipe import Record
+from seqcheck.targets.driver import BuiltIn, Job
 from seqcheck.targets.trainer import TRL_LIBRARIES
 from seqcheck.targets.trainer.driver import TrainerDriver
 from seqcheck.targets.trainer.image_cases import images_option
@@ -32,7 +31,7 @@ from seqcheck.targets.trainer.options import (
     for_other_losses,
     trainer_spec,
 )
-from seqcheck.targets.trainer.recipe import run_trainer
+from seqcheck.targets.trl import trl_releases
 from seqcheck.targets.trl.trl_releases import DEFAULT_MAX_LENGTH, packing_policy, packing_strategies
 from seqcheck.trace.rows import Row, text_rows, token_rows
 from seqcheck.trace.source import Source
@@ -47,7 +46,7 @@ PACKS_IDS_ONCE: Needs = {
     **ONE_RUN,
     **TRAINS,
 }
-"""Each `map` starts its processes anew, so the fewest are run."""
+"""Where `dataset_num_proc` is varied. Each `map` starts new processes, so only one is run."""
 CROSS_ENTROPY = ("nll", "chunked_nll")
 SPLIT = ("prompt_completion", "conversational_prompt_completion")
 
@@ -83,29 +82,11 @@ class SftOptions(LoopOptions):
         return self.packing if self.eval_packing is None else self.eval_packing
 
 
-def train_sft(record: Record, trainer_class: Any = None, **job: Any) -> None:
-    import trl
-
-    def build(model: Any, tokenizer: Any, data: dict[str, Any], arguments: dict[str, Any]) -> Any:
-        return (trainer_class or trl.SFTTrainer)(
-            model=model,
-            args=trl.SFTConfig(**arguments),
-            processing_class=tokenizer,
-            **data,
-        )
-
-    run_trainer(record, build, **job)
-
-
 class Sft(TrainerDriver):
     def __init__(self, job: Job, trainer: Any = None) -> None:
-        from trl import SFTConfig, SFTTrainer  # noqa: F401
-
-        super().__init__(SFTConfig, trainer)
+        super().__init__("trl", "SFTTrainer", "SFTConfig", trainer)
         self.strategies = packing_strategies()
-        # Before 0.23.1 flat batches are documented to need flash attention, and get no
-        # position_ids without it.
-        self.runs_flat = at_least("trl", "0.23.1")
+        self.runs_flat = trl_releases.SFT_RUNS_FLAT.holds
         masks = ["completion_mask"] if self.has("completion_only_loss") else []
         later = ("truncation_mode", "padding_free", "assistant_only_loss", "completion_only_loss")
         losses = choices_of(self.config, "loss_type")
@@ -121,11 +102,13 @@ class Sft(TrainerDriver):
                 "format": (*TEXT, *CHAT, "input_ids", *masks, "labels"),
                 "packing_strategy": tuple(self.strategies),
                 "pad_to_multiple_of": self.pad_multiple(job),
-                **{name: self.has(name) for name in (*later, "shuffle_dataset")},
+                **self.where_present(*later, "shuffle_dataset"),
                 "loss_type": losses,
                 "images": images_option(
                     job,
-                    ("grid", "fixed", "single", "unused") if at_least("trl", "0.24.0") else (),
+                    ("grid", "fixed", "single", "unused")
+                    if trl_releases.SFT_TAKES_IMAGES.holds
+                    else (),
                     format=(*TEXT, *CHAT),
                     truncation_mode=("keep_start",),
                     label_smoothing_factor=(0.0,),
@@ -136,7 +119,7 @@ class Sft(TrainerDriver):
                 "label_smoothing_factor": job.layout.world_size == job.layout.dp,
                 "dataset_num_proc": job.layout.world_size == 1,
             },
-            streams=at_least("trl", "0.16.0"),
+            streams=trl_releases.SFT_STREAMS.holds,
             max_examples=80,
             inputs=Inputs(adds_eos=True, chat_formats=CHAT),
             own_stand_ins=() if self.runs_flat else (cpu_patches.FLASH_ATTENTION,),
@@ -144,7 +127,8 @@ class Sft(TrainerDriver):
 
     def plan(self, case: Case) -> tuple[Observation, Recipe]:
         options = SftOptions.of(self.spec.values(case))
-        form, strategy = options.format, options.packing_strategy if options.packs else None
+        form = options.format
+        strategy = options.packing_strategy if options.packs else None
         if (
             options.padding_free
             and not (strategy or options.packing)
@@ -156,7 +140,7 @@ class Sft(TrainerDriver):
             max_length=options.max_length,
             truncation_mode="keep_start" if strategy else options.truncation_mode,
             pad_to_multiple_of=options.pad_to_multiple_of,
-            drops_unsupervised=at_least("trl", "1.9.0"),
+            drops_unsupervised=trl_releases.DROPS_UNSUPERVISED.holds,
             **packing_policy(strategy),
         )
         encoding = Encoding(
@@ -170,7 +154,7 @@ class Sft(TrainerDriver):
 
         def rows(source: Source) -> list[Row]:
             if encoding.adds_eos:
-                # The vision collator takes a text as it is, so those rows bring their end token.
+                # The vision collator takes a text as it is, so those rows bring their EOS.
                 terminated = options.ends_with_eos or bool(encoding.images)
                 made = text_rows(source, split=form in SPLIT, terminated=terminated)
             else:
@@ -190,23 +174,23 @@ class Sft(TrainerDriver):
         needs_flash = flat and not self.runs_flat
         seen = Observation(policy=policy, encoding=encoding)
         return self.planned(
-            train_sft,
             case,
             seen,
             options,
             rows,
             config,
-            collate_only=needs_flash,
+            extent="collate" if needs_flash else "train",
             claims_flash=needs_flash,
         )
 
     def objective(self, case: Case, seen: Observation, reference_model: Any) -> Any:
         is_known = case.options.get("loss_type", "nll") in CROSS_ENTROPY
-        # With smoothing the model is given no labels, and where examples join, two would be right.
+        # With smoothing the model is given no labels, and at a join either of two would be right.
         is_known &= not (seen.policy.cross_documents and "label_smoothing_factor" in case.options)
         return super().objective(case, seen, reference_model) if is_known else None
 
     def _supervised(self, options: SftOptions) -> Any:
+        """Return which tokens should be trained on, as `Encoding.supervise` names them."""
         if options.format in ("labels", "completion_mask") or options.assistant_only_loss:
             return "completions"
         masks_prompts = (

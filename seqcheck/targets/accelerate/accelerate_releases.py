@@ -1,0 +1,11 @@
+"""The table of Accelerate's releases, and of what each one does differently."""
+
+from functools import partial
+
+from seqcheck.targets.driver import Trait
+
+since = partial(Trait, "accelerate")
+
+HAS_PARALLELISM_CONFIG = since("1.10.0")
+"""It builds a device mesh from a `ParallelismConfig`."""
+HAS_ULYSSES = since("1.12.0")
