@@ -30,7 +30,7 @@ def bare_steps(record, data, arguments, **_):
         train_recipe.forward_backward(args, models, loaded, train_recipe.forward_step)
         torch.distributed.barrier()
         times.append(time.perf_counter() - began)
-    record("step", min(times))
+    record.steps.append({"seconds": min(times)})
 
 
-print(run_on_ranks(world_size, 120, bare_steps, **recipe.arguments)[0]["step"][0])
+print(run_on_ranks(world_size, 120, bare_steps, **recipe.arguments)[0].steps[0]["seconds"])

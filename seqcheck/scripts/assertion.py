@@ -56,7 +56,7 @@ class Facts:
 
     @property
     def passes(self) -> Code:
-        return Code(f'[ranks[rank]["loader_pass"] for rank in {literal(self.readers)}]')
+        return Code(f"[ranks[rank].loader_passes for rank in {literal(self.readers)}]")
 
     @property
     def peers(self) -> list[Any]:

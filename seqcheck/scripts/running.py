@@ -1,42 +1,29 @@
 """How a script runs its recipe. These functions are pasted, so they follow a recipe's rules."""
 
-import copy
 import os
 import tempfile
-from collections import defaultdict
 from collections.abc import Callable
+from dataclasses import replace
 from datetime import timedelta
 from typing import Any
 
-Recorded = dict[str, list[Any]]
-KINDS = """
-    collated collated_later side_effect model_input loader_pass reference_model step
-    metric_labels probe
-"""
-"""Those that a measure reads. Others, such as a trainer, cannot be copied."""
+from seqcheck.targets.recipe import Record
 
 
 def stay_on_this_cpu() -> None:
     os.environ.update(CUDA_VISIBLE_DEVICES="", GLOO_SOCKET_IFNAME="lo")
 
 
-def run(recipe: Callable[..., None], /, **arguments: Any) -> Recorded:
-    """Copies of what the recipe records, by kind."""
-    recorded: Recorded = defaultdict(list)
-
-    def record(kind: str, value: Any) -> None:
-        if kind == "new_epoch":
-            recorded.update(collated=[], model_input=[])
-        elif kind in KINDS.split():
-            recorded[kind].append(copy.deepcopy(value))
-
+def run(recipe: Callable[..., None], /, **arguments: Any) -> Record:
+    """Run the recipe, and return its record without the live objects, which cannot be pickled."""
+    record = Record()
     recipe(record, **arguments)
-    return recorded
+    return replace(record, trainer=None, accelerator=None)
 
 
 def run_on_ranks(
     size: int, timeout: int, recipe: Callable[..., None], /, **arguments: Any
-) -> list[Recorded]:
+) -> list[Record]:
     """What it records on each of `size` forked CPU ranks, which talk over loopback."""
     import torch
 

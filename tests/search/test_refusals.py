@@ -19,8 +19,8 @@ from seqcheck.search.searching import search_results
 from seqcheck.search.trials import Trials
 from seqcheck.targets import catalogue
 from seqcheck.targets.driver import Job
-from seqcheck.targets.trainer.options import NOT_PRECOMPUTED
 from seqcheck.targets.trl.dpo import Dpo
+from seqcheck.targets.trl.preferences import NOT_PRECOMPUTED
 from seqcheck.trace.run import Run
 
 PRECOMPUTED = {"precompute_ref_log_probs": True}

@@ -5,19 +5,21 @@ from typing import Any
 
 import numpy as np
 
-from seqcheck.scripts.running import Recorded
+from seqcheck.targets.recipe import Record
 
 Batches = list[dict[str, Any]]
 Cell = tuple[int, int] | None
 
 
-def batches_of(ranks: list[Recorded], stage: str, of: list[int], index: int | None = None) -> Any:
+def batches_of(ranks: list[Record], stage: str, of: list[int], index: int | None = None) -> Any:
     """The batches of these ranks, or each one's batch of that index."""
-    found = [b for rank in of for i, b in enumerate(ranks[rank][stage]) if index in (None, i)]
+    found = [
+        b for rank in of for i, b in enumerate(getattr(ranks[rank], stage)) if index in (None, i)
+    ]
     return [{key: value for key, value in b.items() if value is not None} for b in found]
 
 
-def across_pipelines(ranks: list[Recorded], ends: list[tuple[int, int]]) -> Batches:
+def across_pipelines(ranks: list[Record], ends: list[tuple[int, int]]) -> Batches:
     """The tokens of each pipeline's first stage, with the labels of its last."""
     joined = []
     for pair in ends:
@@ -159,7 +161,7 @@ def contents(batch: dict[str, Any]) -> dict[str, Any]:
     return {key: np.asarray(array).tolist() for key, array in batch.items()}
 
 
-def peer_value(ranks: list[Recorded], stage: str, peers: list[Any], field: str) -> list[Any]:
+def peer_value(ranks: list[Record], stage: str, peers: list[Any], field: str) -> list[Any]:
     """What each of two peers holds of the field, or of every field that both have."""
     found = []
     for pair in peers:
@@ -169,8 +171,8 @@ def peer_value(ranks: list[Recorded], stage: str, peers: list[Any], field: str) 
     return found
 
 
-def repeatability(ranks: list[Recorded], unused: list[Recorded]) -> list[Any]:
+def repeatability(ranks: list[Record], unused: list[Record]) -> list[Any]:
     """The batches and side effects after other calls, beside those of a first call."""
-    used, first = ranks[0], [contents(batch) for batch in unused[0]["collated"]]
-    found = [([contents(batch) for batch in used["collated"]], first), (used["side_effect"], [])]
-    return found + [([contents(batch)], first) for batch in used["collated_later"]]
+    used, first = ranks[0], [contents(batch) for batch in unused[0].collated]
+    found = [([contents(batch) for batch in used.collated], first), (used.side_effect, None)]
+    return found + [([contents(batch)], first) for batch in used.collated_later]

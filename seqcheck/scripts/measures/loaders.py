@@ -52,7 +52,8 @@ def all_updates(passes: Passes) -> list[int]:
 
 def weight_error(passes: Passes) -> list[float]:
     """How far each resumed run's weights end from those of the uninterrupted run."""
-    return [seen["weight_error"] for own in passes for seen in own if "weight_error" in seen]
+    errors = [seen.get("weight_error") for own in passes for seen in own]
+    return [error for error in errors if error is not None]
 
 
 def rerun_order(passes: Passes) -> list[Any]:

@@ -22,19 +22,19 @@ from seqcheck.exact.documents_alone import (
     run_alone,
 )
 from seqcheck.exact.gradients import gradient_distance
-from seqcheck.scripts.running import Recorded
+from seqcheck.targets.recipe import Record
 
 Documents = list[tuple[list[int], list[int]]]
 """The tokens of each, and the id that each token predicts."""
 Groups = list[list[int]]
 
 
-def replayed_steps(ranks: list[Recorded], groups: Groups, documents: Documents) -> Iterator[Any]:
+def replayed_steps(ranks: list[Record], groups: Groups, documents: Documents) -> Iterator[Any]:
     """Each step, with the reference model at its weights, and each micro-batch's documents."""
-    model = ranks[0]["reference_model"][0]
+    model = ranks[0].reference_model
     # Ids rise through the dataset, so a document is known by its largest.
     known = {max(ids): (torch.tensor(ids), torch.tensor(targets)) for ids, targets in documents}
-    for steps in zip(*(rank["step"] for rank in ranks), strict=False):
+    for steps in zip(*(rank.steps for rank in ranks), strict=False):
         model.load_state_dict(steps[0]["before"], strict=False)
         batches = []
         for group in groups:
@@ -44,7 +44,7 @@ def replayed_steps(ranks: list[Recorded], groups: Groups, documents: Documents) 
         yield steps, model, batches
 
 
-def logit_error(ranks: list[Recorded], groups: Groups, documents: Documents) -> list[float]:
+def logit_error(ranks: list[Record], groups: Groups, documents: Documents) -> list[float]:
     """For each step, the largest logit difference at a token whose id no other place has."""
     times, errors = Counter(token for ids, _ in documents for token in ids), []
     for steps, model, batches in replayed_steps(ranks, groups, documents):
@@ -64,10 +64,10 @@ def logit_error(ranks: list[Recorded], groups: Groups, documents: Documents) -> 
 
 
 def due_losses(
-    ranks: list[Recorded], groups: Groups, documents: Documents, objective: str
+    ranks: list[Record], groups: Groups, documents: Documents, objective: str
 ) -> Iterator[Any]:
     """Each step, the reference model, and the loss of the step's documents run alone."""
-    frozen = copy.deepcopy(ranks[0]["reference_model"][0])
+    frozen = copy.deepcopy(ranks[0].reference_model)
     for steps, model, batches in replayed_steps(ranks, groups, documents):
         for document in (document for batch in batches for document in batch):
             document.loss = run_alone(model, document)[1]
@@ -80,7 +80,7 @@ def due_losses(
 
 
 def gradient_error(
-    ranks: list[Recorded], groups: Groups, documents: Documents, objective: str
+    ranks: list[Record], groups: Groups, documents: Documents, objective: str
 ) -> list[float]:
     """For each step, the distance from the due gradient, as a share of that gradient."""
     errors = []
@@ -91,7 +91,7 @@ def gradient_error(
 
 
 def loss_error(
-    ranks: list[Recorded], groups: Groups, documents: Documents, objective: str
+    ranks: list[Record], groups: Groups, documents: Documents, objective: str
 ) -> list[float]:
     """For each step, the distance of the logged loss from the due one, as a share of that."""
     steps = due_losses(ranks, groups, documents, objective)
@@ -101,10 +101,10 @@ def loss_error(
 
 
 def evaluation_error(
-    ranks: list[Recorded], groups: Groups, documents: Documents, objective: str
+    ranks: list[Record], groups: Groups, documents: Documents, objective: str
 ) -> list[float]:
     """The distance of the evaluation loss from that of each example once, as a share of that."""
-    frozen, errors = copy.deepcopy(ranks[0]["reference_model"][0]), []
+    frozen, errors = copy.deepcopy(ranks[0].reference_model), []
     terms: Any = partial(dpo_terms, frozen=frozen) if objective == "dpo" else cross_entropy_terms
     for steps, model, batches in replayed_steps(ranks, groups, documents):
         with torch.no_grad():
@@ -115,22 +115,22 @@ def evaluation_error(
     return errors
 
 
-def metric_count(ranks: list[Recorded], token: int) -> list[int]:
+def metric_count(ranks: list[Record], token: int) -> list[int]:
     """How often the labels that `compute_metrics` is given hold the token."""
-    return [sum(labels.count(token) for labels in ranks[0]["metric_labels"])]
+    return [(ranks[0].metric_labels or []).count(token)]
 
 
-def split_error(ranks: list[Recorded], accumulated: list[Recorded]) -> list[float]:
+def split_error(ranks: list[Record], accumulated: list[Record]) -> list[float]:
     """The distance between the first steps' gradients, as a share of one of them."""
-    model = ranks[0]["reference_model"][0]
-    one, other = (applied_gradient(model, run[0]["step"][0]) for run in (ranks, accumulated))
+    model = ranks[0].reference_model
+    one, other = (applied_gradient(model, run[0].steps[0]) for run in (ranks, accumulated))
     return [gradient_distance(other, one)]
 
 
-def probed_logit_error(ranks: list[Recorded]) -> list[float]:
+def probed_logit_error(ranks: list[Record]) -> list[float]:
     """For each document, its largest distance from the logits that it has alone."""
-    return [max(errors) for errors in ranks[0]["probe"][0]["errors"]]
+    return [max(errors) for errors in ranks[0].probe["errors"]]
 
 
-def probed_gradient_error(ranks: list[Recorded]) -> list[float]:
-    return [ranks[0]["probe"][0]["gradient_error"]]
+def probed_gradient_error(ranks: list[Record]) -> list[float]:
+    return [ranks[0].probe["gradient_error"]]

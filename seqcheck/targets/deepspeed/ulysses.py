@@ -195,7 +195,7 @@ def sgd_step(model: Any, shards: list[Any]) -> dict[str, Any]:
     for total in (label_count, *(weight.grad for weight in weights.values())):
         dist.all_reduce(total)
     after = {
-        name: (weight - LEARNING_RATE * weight.grad / targets.clamp(min=1)).detach().cpu()
+        name: (weight - LEARNING_RATE * weight.grad / label_count.clamp(min=1)).detach().cpu()
         for name, weight in weights.items()
     }
     return {"before": before, "forwards": forwards, "after": after, "loss": None}

@@ -28,7 +28,7 @@ def flash_attentions(model: Any, layout: Layout) -> list[str]:
         runs = transformers_releases.ONE_FLASH_LOADER.holds and (
             layout.sp == 1 or device.rehearsing()
         )
-        # In fp32, transformers asks the attention's first Linear which dtype the kernel should have.
+        # In fp32, transformers takes the kernel's dtype from the attention's first Linear.
         runs &= any(isinstance(module, torch.nn.Linear) for module in model.base_model.modules())
         found = [FLASH] if runs else []
     else:

@@ -31,8 +31,8 @@ _NOT_FOR_A_TINY_MODEL = (
     "ACCELERATE_DEEPSPEED_ZERO3_INIT", "FSDP_TRANSFORMER_CLS_TO_WRAP", "FSDP_OFFLOAD_PARAMS",
     "FSDP_CPU_RAM_EFFICIENT_LOADING", "FSDP_ACTIVATION_CHECKPOINTING", "PARALLELISM_CONFIG_SP_SEQ_",
 )  # fmt: skip
-"""Prefixes of the variables to unset after a real launch. Each is varied by the search, would change
-the gradient that is compared, or is about the user's own model."""
+"""Prefixes of the variables to unset after a real launch. Each is varied by the search, would
+change the gradient that is compared, or is about the user's own model."""
 
 
 def launch_rank(variables: dict[str, str], needs_mesh_on_cpu: bool = False) -> None:

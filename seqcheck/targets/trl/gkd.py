@@ -1,4 +1,4 @@
-"""TRL's GKDTrainer: at which positions the student is matched to the teacher, and with what weight."""
+"""TRL's GKDTrainer: where the student is matched to the teacher, and with what weight."""
 
 from dataclasses import dataclass, replace
 from functools import cache
