@@ -22,8 +22,16 @@ from seqcheck.exact.megatron_steps import step_of
 from seqcheck.stand_ins import device
 from seqcheck.targets.driver import BuiltIn, Job
 from seqcheck.targets.megatron import loading
-from seqcheck.targets.megatron.jobs import PLURAL_CUT, PRETRAINING, SAMPLER, JobOptions, stream_of
-from seqcheck.targets.megatron.sft_samples import SFT_TOKENIZER, messages_of
+from seqcheck.targets.megatron.jobs import (
+    PLURAL_CUT,
+    PRETRAINING,
+    SAMPLER,
+    SFT_TOKENIZER,
+    JobOptions,
+    messages_of,
+    stream_of,
+)
+from seqcheck.targets.megatron.releases import HYBRID_MODEL, has_trait
 from seqcheck.targets.recipe import RecipeDriver
 from seqcheck.trace.rows import Row, token_rows
 from seqcheck.trace.source import Source
@@ -32,7 +40,7 @@ from seqcheck.trace.vocabulary import EOS
 _SPLIT_FREELY = {
     "micro_batches": (2, 3, 4, 8),
     "virtual_stages": (1,),
-    # These two divide within each micro-batch, and are documented to.
+    # Under the other values of these two, the loss is documented to divide in each micro-batch.
     "calculate_per_token_loss": (True,),
     "mtp": (None,),
 }
@@ -41,16 +49,16 @@ _SPLIT_FREELY = {
 @dataclass(frozen=True, kw_only=True)
 class StepOptions(JobOptions):
     micro_batches: int = option(1, 2, 3, size=True)
-    """For each DP rank. Virtual stages round it up to a multiple of the pipeline's length."""
+    """The number on each DP rank. Virtual stages round it up to a multiple of the PP size."""
     calculate_per_token_loss: bool = option(True, False)
-    """Megatron's own default is false. A finding that needs that then says so in its trigger."""
+    """Megatron's own default is false. Here it is true, so a finding that needs false says so."""
     eod_mask_loss: bool = option(False, True, needs=PRETRAINING)
     one_micro_batch: bool = like(ONE_MICRO_BATCH, needs=_SPLIT_FREELY)
     forward_step: str | None = option(None, open=True, at_load=True)
     get_batch: str | None = option(None, open=True, at_load=True)
     bridge: bool | None = option(None, open=True, at_load=True)
     loads_on_every_rank: bool | None = option(None, open=True)
-    """For a user's code that broadcasts nothing over TP."""
+    """Give every TP rank a loader, for a user's code that broadcasts nothing over TP."""
 
 
 class TrainDriver(RecipeDriver):
@@ -59,19 +67,15 @@ class TrainDriver(RecipeDriver):
             raise Unsupported("A Megatron model needs more of a GPU than a rehearsal can pretend.")
         layout = job.layout
         versions, described = loading.import_megatron(job, "0.17.0", for_models=True)
-        from seqcheck.targets.megatron import (
-            forward_steps,
-            train_recipe,  # noqa: F401
-        )
+        from seqcheck.targets.megatron import forward_steps
 
-        loading.import_sft_dataset()
         self.source = forward_steps.source_of(job)
         self.uses_engine = loading.uses_transformer_engine()
         step = 2 * layout.cp * layout.tp
         options = StepOptions.offered(
             **StepOptions.on(layout, is_glue=self.source.is_glue)
             | {"seq_length": tuple(step * (-(-length // step)) for length in (16, 8, 24))}
-            | {"model": all(map(find_spec, ("megatron.core.models.hybrid", "einops")))}
+            | {"model": has_trait(HYBRID_MODEL) and bool(find_spec("einops"))}
             | self.source.changes
         )
         self.spec = TargetSpec(
@@ -88,12 +92,15 @@ class TrainDriver(RecipeDriver):
     def plan(self, case: Case) -> tuple[Observation, Recipe]:
         from seqcheck.targets.megatron import train_recipe
 
-        layout, options = case.layout, StepOptions.of(self.spec.values(case))
-        pretraining, count = options.mode == "pretraining", options.micro_batches
+        layout = case.layout
+        options = StepOptions.of(self.spec.values(case))
+        pretraining = options.mode == "pretraining"
+        count = options.micro_batches
         count += -count % layout.pp if options.virtual_stages > 1 else 0
         samples = layout.dp * count * options.micro_batch_size
         if options.one_micro_batch:
-            options, count = replace(options, micro_batch_size=samples // layout.dp), 1
+            options = replace(options, micro_batch_size=samples // layout.dp)
+            count = 1
         policy = Policy(
             cross_documents=pretraining,
             dp_tail="repeat",
@@ -101,7 +108,8 @@ class TrainDriver(RecipeDriver):
         )
         encoding = Encoding(eos_token_id=EOS, supervise="all" if pretraining else "completions")
         source = Source(case, encoding, policy)
-        rows, padding = token_rows(source), options.padding(layout, layout.cp)
+        rows = token_rows(source)
+        padding = options.padding(layout, layout.cp)
         stream = {
             "documents": stream_of(rows),
             "count": samples,
@@ -115,7 +123,8 @@ class TrainDriver(RecipeDriver):
             "variable_seq_lengths": options.cp_cut == PLURAL_CUT,
             "padded_vocab_size": vocabulary + -vocabulary % layout.tp,
             "transformer_impl": "transformer_engine" if self.uses_engine else "local",
-            "bf16": self.uses_engine,  # Its attention takes packed rows only in half precision.
+            # TransformerEngine's attention takes packed rows only in half precision.
+            "bf16": self.uses_engine,
             "device": device.for_tensors(),
         }
         recipe = Recipe.of(
@@ -138,8 +147,9 @@ class TrainDriver(RecipeDriver):
 
 
 def _packs(rows: list[Row], samples: int) -> list[Any]:
-    """Rows are used again rather than leave a sample with one document."""
-    each, dealt = max(-(-len(rows) // samples), min(len(rows), 2)), cycle(rows)
+    """Deal the rows into so many packs. Rows are repeated sooner than leave a pack with one."""
+    each = max(-(-len(rows) // samples), min(len(rows), 2))
+    dealt = cycle(rows)
     return [messages_of(list(islice(dealt, each))) for _ in range(samples)]
 
 
