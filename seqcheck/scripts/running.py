@@ -18,7 +18,7 @@ def run(recipe: Callable[..., None], /, **arguments: Any) -> Record:
     """Run the recipe, and return its record without the live objects, which cannot be pickled."""
     record = Record()
     recipe(record, **arguments)
-    return replace(record, trainer=None, accelerator=None)
+    return replace(record, trainer=None, accelerator=None, weights=[])
 
 
 def run_on_ranks(

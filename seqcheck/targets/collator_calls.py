@@ -60,7 +60,7 @@ def observe_call(
     else:
         rows = fresh()
         with catching_crash(observation):
-            record("collated", collate(rows))
+            record.add_collated(collate(rows))
     return observation
 
 
@@ -122,11 +122,11 @@ def call_after_others(
         call_and_ignore(other)
     given = fresh()
     batch = collate(given)
-    record("collated", batch)
+    record.add_collated(batch)
     if change := input_change(given, fresh()):
-        record("side_effect", f"The call changed its input: {change}.")
+        record.add_side_effect(f"The call changed its input: {change}.")
     call_and_ignore(others[-1])
-    record("collated_later", batch)
+    record.add_collated_later(batch)
 
 
 def input_change(rows: list[Row], before: list[Row]) -> str | None:

@@ -53,6 +53,18 @@ class Record:
     """The labels that an evaluation gave to `compute_metrics`."""
     rollouts: list[Any] = field(default_factory=list)
     """For each rank, what it sampled and then trained on."""
+    probe: dict[str, Any] = field(default_factory=dict)
+    """What a probe measured of a model."""
+    place: tuple[int, Any] | None = None
+    """A Megatron rank's DP replica, and the roles of its pipeline stages."""
+    weights: list[Any] = field(default_factory=list)
+    """A Megatron rank's parameters."""
+    chats: list[dict[str, Any]] = field(default_factory=list)
+    """For each conversation that a template took, its `row`, `input_ids` and `labels`."""
+    stopped: dict[int, str] = field(default_factory=dict)
+    """The error of each conversation that a template raised on, by its row."""
+    template_raised: bool = False
+    """True if the template raised while the trainer was built."""
 
     def add_collated(self, batch: Any) -> None:
         self.collated.append(copy.deepcopy(batch))

@@ -26,7 +26,7 @@ from seqcheck.search.trials import Trials
 from seqcheck.stand_ins import cpu_patches
 from seqcheck.targets import catalogue
 from seqcheck.targets.driver import Job
-from seqcheck.targets.recipe import RecipeDriver
+from seqcheck.targets.recipe import RecipeDriver, Record
 from seqcheck.trace.run import Run
 
 LONG = pytest.mark.long
@@ -156,10 +156,11 @@ def test_each_current_finding_has_a_script_that_shows_it(session, entry, tmp_pat
 def asserted(run, violation, observations):
     """A script that asserts what the violation expected, of these batches and passes."""
     ranks = [
-        {
-            "collated": [snapshot.arrays for snapshot in seen.collated],
-            "loader_pass": [vars(one) for one in seen.loading.passes] if seen.loading else [],
-        }
+        writing.call(
+            Record,
+            collated=[snapshot.arrays for snapshot in seen.collated],
+            loader_passes=[vars(one) for one in seen.loading.passes] if seen.loading else [],
+        )
         for seen in observations
     ]
     found, last_lines = assertion(Facts(run, violation, None))

@@ -2,7 +2,6 @@
 
 import inspect
 from dataclasses import dataclass, fields
-from typing import Any
 
 from seqcheck.core.case import Case
 from seqcheck.core.layout import Layout
@@ -14,8 +13,9 @@ from seqcheck.stand_ins import device
 from seqcheck.stand_ins.reuse import stopping_workers
 from seqcheck.targets.config_fields import unknown_settings, with_fields
 from seqcheck.targets.driver import BuiltIn, Job, versions
-from seqcheck.targets.recipe import RecipeDriver
-from seqcheck.targets.trainer.engines import Engine, require
+from seqcheck.targets.recipe import RecipeDriver, Record
+from seqcheck.targets.trainer import accelerate_releases
+from seqcheck.targets.trainer.engines import Engine
 
 LOADERS = ("list", "stream", "sized_stream", "datasets_stream")
 SPLIT = "split_between_processes"
@@ -74,7 +74,7 @@ class Loader(RecipeDriver):
 
         from seqcheck.targets.accelerate import loader_recipes  # noqa: F401
 
-        require("This target", "accelerate", "1.0.0")
+        accelerate_releases.LOADERS_SUPPORTED.require("This target")
         datasets.disable_progress_bars()
         self.engine = Engine("ddp", job.layout)
         config = [field.name for field in fields(accelerate.DataLoaderConfiguration)]
@@ -165,9 +165,9 @@ class Loader(RecipeDriver):
             skipped=options.skipped_batches,
         )
 
-    def finish(self, case: Case, seen: Observation, others: dict[str, list[Any]]) -> None:
-        for accelerator in others["accelerator"]:
-            self.engine.confirm(accelerator)
+    def finish(self, case: Case, seen: Observation, record: Record) -> None:
+        if record.accelerator is not None:
+            self.engine.confirm(record.accelerator)
 
 
 TARGET = BuiltIn(

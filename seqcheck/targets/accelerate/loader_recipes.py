@@ -137,13 +137,13 @@ def read_epochs(
 
     def read(loader: Any, **which: Any) -> None:
         batches = [batch["index"].tolist() for batch in loader]
-        record("loader_pass", {"batches": batches, "promised": length_of(loader), **which})
+        record.add_loader_pass(batches, promised=length_of(loader), **which)
 
-    record("building", None)
+    record.is_building = True
     accelerator = new_accelerator(**accelerator_arguments)
     new_loader()
-    record("built", None)
-    record("accelerator", accelerator)
+    record.is_building = False
+    record.accelerator = accelerator
     # A data_seed takes the place of the seed that is varied here.
     others = () if "data_seed" in accelerator_arguments else ((1, False, 2),)
     runs = ((0, False, 2), (0, True, 1)) if is_brief else ((0, False, 3), (0, True, 2), *others)
@@ -174,10 +174,10 @@ def split_indices(
     """Record this rank's part of the indices below `size`, from `split_between_processes`."""
     import datasets
 
-    record("building", None)
+    record.is_building = True
     accelerator = new_accelerator(**accelerator_arguments)
-    record("built", None)
-    record("accelerator", accelerator)
+    record.is_building = False
+    record.accelerator = accelerator
     indices = list(range(size))
     given = {
         "list": indices,
@@ -188,7 +188,7 @@ def split_indices(
     }[container]
     with accelerator.split_between_processes(given, apply_padding=apply_padding) as mine:
         held = mine["index"] if container in ("dict", "dataset") else mine
-        record("loader_pass", {"batches": [[int(index)] for index in held]})
+        record.add_loader_pass([[int(index)] for index in held])
 
 
 def load_and_shard(
@@ -212,7 +212,7 @@ def load_and_shard(
     loaded: list[list[int]] = []
 
     def record_whole(batch: dict[str, Any]) -> None:
-        record("collated", batch)
+        record.add_collated(batch)
         tokens = batch["input_ids"].flatten().tolist()
         loaded.append([example_of[token] for token in tokens if token in example_of])
 
@@ -222,7 +222,7 @@ def load_and_shard(
             record_whole(batch)
         return batch
 
-    record("building", None)
+    record.is_building = True
     accelerator = new_accelerator(**accelerator_arguments)
     accelerate.utils.set_seed(0, device_specific=seed_per_rank)
     dataset = Stream(rows) if streaming else rows
@@ -232,20 +232,20 @@ def load_and_shard(
         loader = accelerator.prepare(model, torch.optim.SGD(model.parameters()), loader)[-1]
     else:
         loader = accelerator.prepare(loader)
-    record("built", None)
-    record("accelerator", accelerator)
+    record.is_building = False
+    record.accelerator = accelerator
     for _ in range(epochs):
-        record("new_epoch", None)
+        record.new_epoch()
         loaded.clear()
         for batch in loader:
             if sp == 1:
                 record_whole(batch)
             if cp == 1:
-                record("model_input", batch)
+                record.add_model_input(batch)
                 continue
             buffers = [batch[key].clone() for key in batch]
             dims = [1] * len(buffers)
             with accelerator.maybe_context_parallel(buffers=buffers, buffer_seq_dims=dims):
-                record("model_input", dict(zip(batch, buffers, strict=True)))
+                record.add_model_input(dict(zip(batch, buffers, strict=True)))
     length = length_of(loader)
-    record("loader_pass", {"batches": loaded, "promised": length and length // sp})
+    record.add_loader_pass(loaded, promised=length and length // sp)

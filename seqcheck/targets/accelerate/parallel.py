@@ -1,7 +1,6 @@
 """Accelerate's `ParallelismConfig`: which rank loads what, and how CP and Ulysses cut it."""
 
 from dataclasses import dataclass, replace
-from typing import Any
 
 from seqcheck.core.case import Case
 from seqcheck.core.layout import Layout
@@ -12,7 +11,7 @@ from seqcheck.core.spec import Inputs, Observes, TargetSpec
 from seqcheck.stand_ins import cpu_patches, device
 from seqcheck.stand_ins.reuse import as_if_first
 from seqcheck.targets.driver import BuiltIn, Job, versions
-from seqcheck.targets.recipe import RecipeDriver
+from seqcheck.targets.recipe import RecipeDriver, Record
 from seqcheck.targets.trainer.engines import Engine, cut_multiple
 from seqcheck.targets.whole_batches import COLLATOR, plain_rows
 from seqcheck.tiny.models import heads_for, tiny_model
@@ -105,9 +104,9 @@ class Parallel(RecipeDriver):
             *cpu_patches.setup(s for s in self.spec.stand_ins if s not in unused)
         )
 
-    def finish(self, case: Case, seen: Observation, others: dict[str, list[Any]]) -> None:
-        for accelerator in others["accelerator"]:
-            self.engine.confirm(accelerator)
+    def finish(self, case: Case, seen: Observation, record: Record) -> None:
+        if record.accelerator is not None:
+            self.engine.confirm(record.accelerator)
 
 
 TARGET = BuiltIn(

@@ -24,7 +24,7 @@ from seqcheck.targets.megatron.jobs import (
 )
 from seqcheck.targets.megatron.loading import import_megatron, megatron_setup, script_of
 from seqcheck.targets.megatron.releases import BROADCAST_IN_CORE, has_trait
-from seqcheck.targets.recipe import RecipeDriver
+from seqcheck.targets.recipe import RecipeDriver, Record
 from seqcheck.trace.rows import token_rows
 from seqcheck.trace.source import Source
 from seqcheck.trace.vocabulary import EOS
@@ -129,10 +129,11 @@ class Batches(RecipeDriver):
         setup = (Recipe.of(mark_new_buffers), *megatron_setup(self.spec.stand_ins))
         return Observation(policy=policy, encoding=encoding), recipe.after(*setup)
 
-    def finish(self, case: Case, seen: Observation, others: dict[str, list[Any]]) -> None:
+    def finish(self, case: Case, seen: Observation, record: Record) -> None:
         options = BatchOptions.of(self.spec.values(case))
         cut: Cut = "per_document" if options.mode == "sft" else "zigzag"
-        for replica, roles in others["place"]:
+        if record.place:
+            replica, roles = record.place
             seen.sharding = Sharding(
                 cut=cut,
                 group=replica,

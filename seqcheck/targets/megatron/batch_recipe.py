@@ -39,7 +39,7 @@ def distribute_batch(
     stage, peer, tp_rank = place_of(args)
     replica = peer // ranks_per_sample
     size = args.micro_batch_size
-    record("place", (replica, roles))
+    record.place = (replica, roles)
     batch = None
     if tp_rank == 0 and (args.sft or any(roles)):
         samples = load_samples(args, data)
@@ -47,7 +47,7 @@ def distribute_batch(
         if args.hybrid_context_parallel:
             batch["local_cp_size"] = torch.tensor([ranks_per_sample], dtype=torch.int32)
         if stage == 0:
-            record("collated", batch)
+            record.add_collated(batch)
         if as_int32:
             batch[as_int32] = batch[as_int32].int()
         if omit_mask:
@@ -55,4 +55,4 @@ def distribute_batch(
     for vp_stage in vp_stages:
         given = get_batch(iter([dict(batch)]) if batch else None, args, vp_stage)
         read = {key: given.get(key) for key in (*BATCH_KEYS, "packed_seq_params")}
-        record("model_input", with_params_as_fields(read))
+        record.add_model_input(with_params_as_fields(read))

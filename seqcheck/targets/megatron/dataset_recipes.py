@@ -137,7 +137,7 @@ def read_samples(record: Record, unread: Any, first_reads: int) -> None:
             batches = again
             break
     for batch in batches:
-        record("collated", batch)
+        record.add_collated(batch)
 
 
 def read_gpt_dataset(
@@ -172,7 +172,7 @@ def read_gpt_dataset(
             return
         for index in np.flatnonzero(dataset.shuffle_index == samples_before):
             sample = {key: row[: size - 1] for key, row in dataset[index].items()}
-            record("collated", default_collate([sample]))
+            record.add_collated(default_collate([sample]))
 
 
 def write_after_filler(

@@ -32,7 +32,7 @@ from seqcheck.targets.megatron.jobs import (
     stream_of,
 )
 from seqcheck.targets.megatron.releases import HYBRID_MODEL, has_trait
-from seqcheck.targets.recipe import RecipeDriver
+from seqcheck.targets.recipe import RecipeDriver, Record
 from seqcheck.trace.rows import Row, token_rows
 from seqcheck.trace.source import Source
 from seqcheck.trace.vocabulary import EOS
@@ -137,10 +137,10 @@ class TrainDriver(RecipeDriver):
         seen = Observation(policy=policy, encoding=encoding)
         return seen, recipe.after(*loading.megatron_setup(self.spec.stand_ins))
 
-    def finish(self, case: Case, seen: Observation, others: dict[str, list[Any]]) -> None:
-        seen.on_gpu = any(map(device.has_gpu_tensor, others["weights"]))
+    def finish(self, case: Case, seen: Observation, record: Record) -> None:
+        seen.on_gpu = device.has_gpu_tensor(record.weights)
         tolerance = HALF_PRECISION if self.uses_engine else FULL_PRECISION
-        for compared in others["step"]:
+        for compared in record.steps:
             seen.steps.append(
                 step_of(compared, Source(case, seen.encoding, seen.policy), tolerance)
             )

@@ -92,10 +92,10 @@ def train_step(
     start_groups(args, for_model=True)
     model_parallel_cuda_manual_seed(1234)  # Megatron's own start-up does this, with this seed.
     setup()
-    record("building", None)
+    record.is_building = True
     model = model_for(args)
-    record("built", None)
-    record("weights", [weight for chunk in model.chunks for weight in chunk.parameters()])
+    record.is_building = False
+    record.weights = [weight for chunk in model.chunks for weight in chunk.parameters()]
     MTPLossLoggingHelper.tracker.clear()  # As logging the last step would have.
     stage, peer, tp_rank = place_of(args)
     replica, cp_rank = divmod(peer, args.context_parallel_size)
@@ -105,13 +105,13 @@ def train_step(
     own = batches and batches[replica :: args.data_parallel_size]
     if own and not (stage or cp_rank or tp_rank):
         for batch in own:
-            record("collated", batch)
+            record.add_collated(batch)
     seen = run_schedule(args, model, own, forward_step)
     everyone: Any = [None] * dist.get_world_size() if model.whole else None
     dist.gather_object(seen | {"place": (stage, replica, cp_rank, tp_rank)}, everyone)
     if model.whole:
         with on_one_rank():
-            record("step", compare_with_documents_alone(args, model, batches, everyone))
+            record.steps.append(compare_with_documents_alone(args, model, batches, everyone))
 
 
 def run_schedule(args: Any, model: Any, batches: Any, forward_step: ForwardStep) -> dict[str, Any]:

@@ -4,7 +4,7 @@ from typing import Any
 
 from seqcheck.core.layout import Layout
 from seqcheck.stand_ins import device
-from seqcheck.targets.transformers import transformers_releases
+from seqcheck.targets.trainer import transformers_releases
 
 FLASH = "flash_attention_2"
 

@@ -26,7 +26,7 @@ from seqcheck.targets.trainer import passes, zero
 from seqcheck.targets.trainer.attention import FLASH, is_flash
 from seqcheck.targets.trainer.engines import ULYSSES_ATTENTION, Engine, pad_multiple_for
 from seqcheck.targets.trainer.image_cases import cuts_an_image, with_images
-from seqcheck.targets.trainer.options import PRECISION, LoopOptions, is_half, needs_triton
+from seqcheck.targets.trainer.options import PRECISION, LoopOptions, is_half
 from seqcheck.targets.trainer.recipe import Extent, run_trainer
 from seqcheck.targets.trainer.tensor_parallel import can_shard_beside_tp
 from seqcheck.tiny.architectures import tiny_architecture
@@ -99,7 +99,9 @@ class TrainerDriver(RecipeDriver):
         ):
             cpu_patches.claim_bf16()
 
-        if extent == "train":
+        if cpu_patches.NO_TRITON in self.spec.stand_ins:
+            extent = "collate"
+        elif extent == "train":
             extent = _extent(source, options)
         if extent == "evaluate":
             own["eval_dataset"] = options.eval_dataset
@@ -223,7 +225,7 @@ def _vocabulary_size(case: Case) -> int:
 
 def _extent(source: Source, options: LoopOptions) -> Extent:
     """Return how much of the trainer can be run on this case."""
-    if needs_triton() or (source.encoding.images and cuts_an_image(source)):
+    if source.encoding.images and cuts_an_image(source):
         return "collate"
     if not fits_model(source.case, options):
         # Ulysses cuts a batch only inside the training loop.

@@ -18,8 +18,8 @@ from seqcheck.core.options import Option, pad_to_multiple_of
 from seqcheck.core.spec import Observes, RunsIn, TargetSpec
 from seqcheck.stand_ins import cpu_patches, device
 from seqcheck.stand_ins.cpu_patches import claim_gpus
-from seqcheck.targets.accelerate import accelerate_releases
 from seqcheck.targets.driver import Job, versions
+from seqcheck.targets.trainer import accelerate_releases
 from seqcheck.targets.trainer.zero import users_config
 
 NAMES = ("ddp", "fsdp1", "fsdp2", "zero0", "zero1", "zero2", "zero3")

@@ -6,7 +6,7 @@ from seqcheck.core.case import Value
 from seqcheck.core.layout import Layout
 from seqcheck.core.options import Option
 from seqcheck.targets.driver import Job, versions
-from seqcheck.targets.transformers import transformers_releases
+from seqcheck.targets.trainer import transformers_releases
 from seqcheck.tiny.vision import image_mark
 from seqcheck.trace.rows import Row
 from seqcheck.trace.source import Source

@@ -2,7 +2,6 @@
 
 import os
 import re
-import sys
 import tempfile
 from collections.abc import Mapping
 from dataclasses import Field, dataclass, fields, replace
@@ -14,16 +13,13 @@ from seqcheck.core.errors import SetupFailed, Unsupported
 from seqcheck.core.options import ONE_MICRO_BATCH, PAD_TOKEN_ID, Option, Options, like, option
 from seqcheck.core.spec import Inputs, Observes, RunsIn, TargetSpec
 from seqcheck.stand_ins import cpu_patches, device
-from seqcheck.targets.accelerate import accelerate_releases
 from seqcheck.targets.config_fields import with_fields
 from seqcheck.targets.driver import Job, versions
-from seqcheck.targets.trainer import zero
+from seqcheck.targets.trainer import accelerate_releases, transformers_releases, zero
 from seqcheck.targets.trainer.attention import flash_attentions, is_flash
 from seqcheck.targets.trainer.engines import Engine, cut_multiple
 from seqcheck.targets.trainer.excluded import OF_TRAINERS
 from seqcheck.targets.trainer.tensor_parallel import can_shard_beside_tp, reloaded
-from seqcheck.targets.transformers import transformers_releases
-from seqcheck.targets.trl import trl_releases
 from seqcheck.tiny.architectures import tiny_architecture
 from seqcheck.tiny.models import heads_for, tiny_model, tiny_tokenizer
 from seqcheck.trace.vocabulary import EOS, FIRST_TRACED, word
@@ -270,7 +266,6 @@ def _stand_ins(job: Job, engine: Engine) -> list[str]:
     averages = getattr(transformers.TrainingArguments, "average_tokens_across_devices", None)
     half = is_half(bool(job.settings.get("bf16")))
     in_force = {
-        cpu_patches.NO_TRITON: needs_triton(),
         cpu_patches.BF16: device.rehearsing()
         or (engine.is_distributed and device.on_cpu() and half),
         PADDED_FOR_CUT: cut_multiple(layout) > 1 and "pad_to_multiple_of" not in job.settings,
@@ -322,11 +317,6 @@ def prove_set_up(job: Job) -> Any:
         with tempfile.TemporaryDirectory() as folder:
             reloaded(tiny_model(), folder)  # The first load compiles a thousand patterns.
     return model
-
-
-def needs_triton() -> bool:
-    """Return whether TRL is in use, and cannot compute a loss on this device."""
-    return "trl" in sys.modules and device.on_cpu() and trl_releases.NEEDS_TRITON.holds
 
 
 def is_half(bf16: bool) -> bool:

@@ -70,16 +70,16 @@ def build_collator(
 ) -> Any:
     import transformers
 
-    record("building", None)
+    record.is_building = True
     first = [tiny_tokenizer(**tokenizer)] if tokenizer else []
     collate = getattr(transformers, name)(*first, **arguments)
-    record("built", None)
+    record.is_building = False
     return collate
 
 
 def collate_once(record: Record, rows: list[Row], container: str, **collator: Any) -> None:
     collate = build_collator(record, **collator)
-    record("collated", collate(in_container(rows, container)))
+    record.add_collated(collate(in_container(rows, container)))
 
 
 def collate_reused(

@@ -16,8 +16,9 @@ from seqcheck.core.spec import Inputs, Observes, Refusal, RunsIn, TargetSpec
 from seqcheck.stand_ins import cpu_patches
 from seqcheck.stand_ins.flash_attention_kernels import use_plain_flash_kernels
 from seqcheck.stand_ins.reuse import as_if_first
-from seqcheck.targets.driver import BuiltIn, Job, at_least, versions
+from seqcheck.targets.driver import BuiltIn, Job, versions
 from seqcheck.targets.recipe import RecipeDriver, Record
+from seqcheck.targets.trainer import transformers_releases
 from seqcheck.targets.trainer.attention import FLASH
 from seqcheck.targets.transformers.probing import as_inputs, probe_logits, probe_loss, random_model
 from seqcheck.targets.whole_batches import plain_rows
@@ -56,20 +57,20 @@ def run_model(
     accumulation: int | None,
 ) -> None:
     """It records a `probe`: what `probe_logits` or `probe_loss` measured."""
-    record("building", None)  # A model may refuse an attention backend, or a kind of boundary.
+    record.is_building = True  # A model may refuse an attention backend, or a kind of boundary.
     model = random_model(architecture, attention)
     documents = [row["input_ids"] for row in rows]
     if accumulation:
-        record("built", None)
-        record("probe", probe_loss(model, rows, accumulation))
+        record.is_building = False
+        record.probe = probe_loss(model, rows, accumulation)
     else:
         try:
-            record("probe", probe_logits(model, documents, boundaries))
+            record.probe = probe_logits(model, documents, boundaries)
         except TypeError as error:
             if re.search(r"unexpected keyword argument '(position_ids|cu_seq|seq_idx)", str(error)):
                 raise NotImplementedError(str(error)) from None
             raise
-    record("collated", as_inputs(model, documents, ["right_padding"])[0])
+    record.add_collated(as_inputs(model, documents, ["right_padding"])[0])
 
 
 def rows_of(examples: tuple[Example, ...]) -> list[Row]:
@@ -136,7 +137,7 @@ class Models(RecipeDriver):
         if (chosen := job.settings.get("model_type")) not in (None, *types):
             raise BadSetting(*unknown("model_type", str(chosen), types).args)
         # transformers has fetched its kernels through one function since 4.56.0.
-        flash = at_least("transformers", "4.56.0")
+        flash = transformers_releases.ONE_FLASH_LOADER.holds
         if flash:
             use_plain_flash_kernels()
         cases = tuple(
@@ -179,10 +180,10 @@ class Models(RecipeDriver):
         )
         return Observation(), recipe.after(*cpu_patches.setup(self.spec.stand_ins))
 
-    def finish(self, case: Case, seen: Observation, others: dict[str, list[Any]]) -> None:
+    def finish(self, case: Case, seen: Observation, record: Record) -> None:
         given = self.plan(case)[1].arguments
         model_type = str(case.options.get("model_type", "llama"))
-        for measured in others["probe"]:
+        if measured := record.probe:
             if given["accumulation"]:
                 seen.probe = LossProbe(model_type=model_type, **measured)
             else:

@@ -12,12 +12,13 @@ from seqcheck.core.observation import Observation, Recipe
 from seqcheck.core.options import Options, option
 from seqcheck.core.spec import Inputs, Observes, Refusal, RunsIn, TargetSpec
 from seqcheck.stand_ins.reuse import as_if_first
-from seqcheck.targets.driver import BuiltIn, Job, at_least, versions
+from seqcheck.targets.driver import BuiltIn, Job, versions
 from seqcheck.targets.recipe import RecipeDriver, Record
 from seqcheck.targets.trainer import TRL_LIBRARIES
 from seqcheck.targets.transformers import template_sources
 from seqcheck.targets.transformers.template_conversations import as_record, conversations
 from seqcheck.targets.transformers.template_sources import is_from_template
+from seqcheck.targets.trl import trl_releases
 from seqcheck.tiny.models import byte_tokenizer, tiny_model
 from seqcheck.trace.chats import ChatReader, endings_of, stop_ids
 
@@ -60,7 +61,7 @@ def run_template(
     def remaining() -> Any:
         yield from (rows[index] for index in tuple(waiting))
 
-    record("building", None)
+    record.is_building = True
     with tempfile.TemporaryDirectory() as folder:
         on_cpu = {"use_cpu": True, "bf16": False, "report_to": [], "max_steps": 1}
         config = trl.SFTConfig(folder, max_length=None, assistant_only_loss=only_answers, **on_cpu)
@@ -73,22 +74,22 @@ def run_template(
             )
         except Exception as error:
             if is_from_template(error):
-                record("template_raised", None)
+                record.template_raised = True
             raise
-    record("built", None)
-    record("trainer", trainer)
+    record.is_building = False
+    record.trainer = trainer
     while waiting:
         try:
             for row in trainer.train_dataset:
                 batch = trainer.data_collator([row])
                 tokens = {key: batch[key][0].tolist() for key in ("input_ids", "labels")}
-                record("chat", {"row": waiting.pop(0), **tokens})
+                record.chats.append({"row": waiting.pop(0), **tokens})
             return
         except Exception as error:
             # TRL itself raises if the template marks no part of a conversation as an answer.
             if not (is_from_template(error) or "has no assistant tokens" in str(error)):
                 raise
-            record("stopped", {"row": waiting.pop(0), "error": f"{type(error).__name__}: {error}"})
+            record.stopped[waiting.pop(0)] = f"{type(error).__name__}: {error}"[:200]
 
 
 def _ways(text: str, *, every: bool) -> Iterator[dict[str, Value]]:
@@ -115,7 +116,7 @@ class Templates(RecipeDriver):
     def __init__(self, job: Job) -> None:
         from trl import SFTTrainer  # noqa: F401
 
-        if not at_least("trl", "1.0.0"):
+        if not trl_releases.TEMPLATES_SUPPORTED.holds:
             raise Unsupported("transformers.templates needs trl 1.0 or later.")
         chosen = job.settings.get("template")
         own = None if chosen is None else template_sources.named(str(chosen))
@@ -157,14 +158,14 @@ class Templates(RecipeDriver):
         )
         return Observation(), recipe
 
-    def finish(self, case: Case, seen: Observation, others: dict[str, list[Any]]) -> None:
-        if not others["trainer"]:
+    def finish(self, case: Case, seen: Observation, record: Record) -> None:
+        if record.trainer is None:
             needs_parts = _template_of(TemplateOptions.of(self.spec.values(case))).needs_parts
-            if seen.crash and needs_parts and others["template_raised"]:
+            if seen.crash and needs_parts and record.template_raised:
                 message = f"{NEEDS_PROCESSOR} {seen.crash.message}"
                 seen.crash = replace(seen.crash, message=message, refusal=True)
             return
-        (trainer,) = others["trainer"]
+        trainer = record.trainer
         given = self.plan(case)[1].arguments
         tokenizer = trainer.processing_class
         swapped = getattr(trainer, "chat_template", None)
@@ -180,14 +181,14 @@ class Templates(RecipeDriver):
         masking: Masking = "prompt" if "prompt" in given["rows"][0] else "nothing"
         masking = "all but answers" if given["only_answers"] else masking
         reader = ChatReader(tokenizer, swapped, endings, masking)
-        for made in others["chat"]:
+        for made in record.chats:
             row = given["rows"][made["row"]]
             prompt = row.get("prompt", [])
             answer = row.get("completion") or row["messages"]
             trained = [label != IGNORE for label in made["labels"]]
             chat = reader.read(made["row"], row, prompt, answer, made["input_ids"], trained)
             seen.chats.append(chat)
-        seen.stopped = {stop["row"]: stop["error"][:200] for stop in others["stopped"]}
+        seen.stopped = record.stopped
 
 
 TARGET = BuiltIn(

@@ -11,12 +11,12 @@ from seqcheck.core.options import like, option
 from seqcheck.core.policy import Policy
 from seqcheck.targets.driver import BuiltIn, Job
 from seqcheck.targets.recipe import Record
+from seqcheck.targets.trainer import transformers_releases
 from seqcheck.targets.trainer.driver import TrainerDriver
 from seqcheck.targets.trainer.engines import cut_multiple, pad_multiple_for
 from seqcheck.targets.trainer.image_cases import images_option
 from seqcheck.targets.trainer.options import EVALUATES, RESUMES, LoopOptions, Needs, trainer_spec
 from seqcheck.targets.trainer.recipe import run_trainer
-from seqcheck.targets.transformers import transformers_releases
 from seqcheck.tiny.vision import image_inputs
 from seqcheck.trace.rows import Row, token_rows
 from seqcheck.trace.source import Source

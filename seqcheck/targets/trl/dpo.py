@@ -36,7 +36,7 @@ from seqcheck.targets.trl.preferences import (
     OF_PRECOMPUTING,
     PRECOMPUTES,
     can_precompute,
-    precomputing_stand_ins,
+    preference_stand_ins,
 )
 from seqcheck.targets.trl.trl_releases import DEFAULT_MAX_LENGTH
 from seqcheck.trace.rows import text_rows
@@ -101,7 +101,7 @@ class Dpo(TrainerDriver):
             },
             streams=rewritten,
             inputs=Inputs(kinds=("preference",), adds_eos=True),
-            own_stand_ins=precomputing_stand_ins(job),
+            own_stand_ins=preference_stand_ins(job),
         )
 
     def plan(self, case: Case) -> tuple[Observation, Recipe]:

@@ -17,7 +17,7 @@ from seqcheck.targets.trl.preferences import (
     OF_PRECOMPUTING,
     PRECOMPUTES,
     can_precompute,
-    precomputing_stand_ins,
+    preference_stand_ins,
 )
 from seqcheck.targets.trl.trl_releases import DEFAULT_MAX_LENGTH
 from seqcheck.trace.rows import Row, text_rows
@@ -68,7 +68,7 @@ class Kto(TrainerDriver):
             streams=self.rewritten,
             knows_loss=False,
             inputs=Inputs(kinds=("unpaired",), adds_eos=True),
-            own_stand_ins=precomputing_stand_ins(job),
+            own_stand_ins=preference_stand_ins(job),
         )
 
     def plan(self, case: Case) -> tuple[Observation, Recipe]:

@@ -5,6 +5,7 @@ from seqcheck.core.spec import Refusal
 from seqcheck.targets.driver import Job
 from seqcheck.targets.trainer.driver import fits_model
 from seqcheck.targets.trainer.options import LoopOptions
+from seqcheck.targets.trl.trl_releases import triton_stand_ins
 from seqcheck.tiny.models import LARGEST_VOCABULARY
 
 NOT_PRECOMPUTED = (
@@ -32,8 +33,10 @@ OF_PRECOMPUTING = (
 """A stream has nowhere to keep the results, and ranks cannot split a batch that is uneven."""
 
 
-def precomputing_stand_ins(job: Job) -> tuple[str, ...]:
-    return (NOT_PRECOMPUTED,) if job.settings.get("precompute_ref_log_probs", True) else ()
+def preference_stand_ins(job: Job) -> tuple[str, ...]:
+    """Return the stand-ins of a trainer that can precompute its reference's log-probabilities."""
+    may_precompute = job.settings.get("precompute_ref_log_probs", True)
+    return triton_stand_ins() + ((NOT_PRECOMPUTED,) if may_precompute else ())
 
 
 def can_precompute(case: Case, options: LoopOptions) -> bool:

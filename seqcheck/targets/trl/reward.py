@@ -65,6 +65,7 @@ class Reward(TrainerDriver):
             streams=self.rewritten,
             knows_loss=False,
             inputs=Inputs(kinds=("preference",), adds_eos=True),
+            own_stand_ins=trl_releases.triton_stand_ins(),
         )
 
     def plan(self, case: Case) -> tuple[Observation, Recipe]:

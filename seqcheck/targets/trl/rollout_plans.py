@@ -20,6 +20,7 @@ from seqcheck.targets.recipe import Record
 from seqcheck.targets.rollout_matching import completion_name
 from seqcheck.targets.trainer import TRL_LIBRARIES
 from seqcheck.targets.trainer.driver import TrainerDriver, fits_model
+from seqcheck.targets.trainer.engines import Engine
 from seqcheck.targets.trainer.excluded import OF_ROLLOUTS, OF_TRAINERS
 from seqcheck.targets.trainer.options import (
     ACCUMULATES,
@@ -27,11 +28,11 @@ from seqcheck.targets.trainer.options import (
     LoopOptions,
     engine_options,
     is_half,
-    needs_triton,
     prove_set_up,
     with_engine,
 )
 from seqcheck.targets.trl.sampling import RankRollouts, train_on_rollouts
+from seqcheck.targets.trl.trl_releases import triton_stand_ins
 from seqcheck.tiny.models import VOCABULARY
 from seqcheck.trace.rows import Row
 from seqcheck.trace.source import Source
@@ -70,14 +71,15 @@ class RolloutDriver(TrainerDriver):
     ) -> TargetSpec:
         """Return the spec. `changes` are the target's own, as `Options.offered` takes them."""
         prove_set_up(job)
-        if needs_triton():
+        if triton_stand_ins():
             raise Unsupported("This release computes its losses only with Triton.")
         if is_half(False):
             own_stand_ins += (IN_FP32,)
         unsearched = get_annotations(LoopOptions).keys() - get_annotations(RolloutOptions)
-        changes = {**dict.fromkeys(unsearched, False), **engine_options(job), **changes}
+        if Engine.of(job).is_deepspeed:
+            changes = engine_options(job) | changes
         spec = TargetSpec(
-            options=options.offered(**changes),
+            options=options.offered(**dict.fromkeys(unsearched, False) | changes),
             observes=observes | Observes.ROLLOUTS | Observes.GRADIENTS,
             inputs=Inputs(kinds=("rollout",), longest_row=0, many_rows=False, empty_rows=False),
             process=RunsIn.WORKER,

@@ -30,10 +30,18 @@ def scored_rows(ranks: list[RankRollouts], read: Reader) -> Iterator[ScoredRow]:
             batches[seen.step] = batch = batches.get(seen.step, -1) + 1
             for row, tokens in enumerate(seen.tokens.numpy()):
                 # Move each value to the token that is predicted. The last position's wraps round.
-                found = {name: np.roll(values, 1) for name, values in read(seen, row).items()}
+                found: dict[str, Any] = {
+                    name: np.roll(values, 1) for name, values in read(seen, row).items()
+                }
                 found["weights"] /= len(ranks)
-                place = {"step": seen.step, "batch": batch, "rank": rank}
-                yield ScoredRow(tokens=tokens, visible=seen.mask[row].numpy() > 0, **found, **place)
+                yield ScoredRow(
+                    tokens=tokens,
+                    visible=seen.mask[row].numpy() > 0,
+                    step=seen.step,
+                    batch=batch,
+                    rank=rank,
+                    **found,
+                )
 
 
 def of_policy_gradient(temperature: float) -> Reader:

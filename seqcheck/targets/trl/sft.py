@@ -122,7 +122,8 @@ class Sft(TrainerDriver):
             streams=trl_releases.SFT_STREAMS.holds,
             max_examples=80,
             inputs=Inputs(adds_eos=True, chat_formats=CHAT),
-            own_stand_ins=() if self.runs_flat else (cpu_patches.FLASH_ATTENTION,),
+            own_stand_ins=trl_releases.triton_stand_ins()
+            + (() if self.runs_flat else (cpu_patches.FLASH_ATTENTION,)),
         )
 
     def plan(self, case: Case) -> tuple[Observation, Recipe]:

@@ -3,6 +3,7 @@
 from functools import partial
 from typing import Any
 
+from seqcheck.stand_ins import cpu_patches, device
 from seqcheck.targets.driver import Trait
 
 DEFAULT_MAX_LENGTH = 1024
@@ -32,12 +33,19 @@ SPLIT_IS_BFD_SPLIT = since("1.0.0")
 """Before, the strategy is called `bfd-requeue`."""
 DPO_TRUNCATES_IN_COLLATOR = since("1.0.0")
 """Before, DPO truncates text in its forward pass."""
+TEMPLATES_SUPPORTED = since("1.0.0")
+"""The first that the sweep of chat templates drives."""
 KTO_REWRITTEN = since("1.8.0")
 """Before, KTO always adds BOS, and shares max_length between prompt, completion, BOS and EOS."""
 DROPS_UNSUPERVISED = since("1.9.0")
 """A row that truncation leaves with no label is dropped."""
 NEEDS_TRITON = since("1.15.0", until="1.16.0")
 """Losses are computed only with Triton, with no fallback."""
+
+
+def triton_stand_ins() -> tuple[str, ...]:
+    """Return the note that no model is run, if this release cannot compute a loss here."""
+    return (cpu_patches.NO_TRITON,) if NEEDS_TRITON.holds and device.on_cpu() else ()
 
 
 def packing_strategies() -> dict[str, str | None]:

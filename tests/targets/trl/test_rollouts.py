@@ -8,8 +8,13 @@ from verdicts import found_in
 
 from seqcheck.core.case import Case, Example
 from seqcheck.core.errors import BadSetting
+from seqcheck.core.layout import Layout
+from seqcheck.rules.judge import judge
+from seqcheck.rules.rule import rules_for
+from seqcheck.search.session import GivenTarget, Session
 from seqcheck.targets.catalogue import load
 from seqcheck.targets.driver import Job
+from seqcheck.trace.run import Run
 
 EXAMPLES = (Example(prompt=1, completion=2), Example(prompt=3, completion=1))
 
@@ -137,6 +142,30 @@ def test_a_divisor_that_is_only_an_estimate_is_named():
 
 
 @pytest.mark.parametrize("target", ["trl.grpo", "trl.rloo", "trl.gkd"])
-def test_an_engine_that_would_not_be_run_is_refused(target):
-    with pytest.raises(BadSetting, match='Use "ddp"'):
-        load(Job(target=target)).spec.fix({"engine": "zero3"})
+def test_an_unknown_engine_is_refused(target):
+    with pytest.raises(BadSetting, match="Cannot set engine=zero4"):
+        load(Job(target=target, settings={"engine": "zero4"}))
+
+
+@pytest.mark.long
+@pytest.mark.parametrize(
+    ("target", "settings", "options"),
+    [
+        ("trl.grpo", {"engine": "zero3"}, {"beta": 0.5}),
+        ("trl.grpo", {"engine": "fsdp2"}, {"beta": 0.5}),
+        ("trl.rloo", {"engine": "zero2"}, {"offload": "optimizer"}),
+        ("trl.rloo", {"engine": "fsdp1"}, {}),
+        ("trl.gkd", {"engine": "zero3"}, {"lmbda": 1.0}),
+        ("trl.gkd", {"engine": "fsdp2"}, {}),
+    ],
+    ids=str,
+)
+def test_a_sharded_trainer_weighs_each_token_as_documented(target, settings, options):
+    job = Job(target=target, layout=Layout(dp=2), settings=settings)
+    options = settings | options | {"gradient_accumulation_steps": 2}
+    case = Case(examples=EXAMPLES * 4, kind="rollout", layout=job.layout, options=options)
+    with Session() as session, session.runner(GivenTarget(target), job, (), None) as ranks:
+        case = ranks.spec.normalise(case)
+        verdicts = judge(Run(case, ranks.run(case)), rules_for(ranks.spec))
+    assert {rule: found for rule, found in verdicts.items() if found} == {}
+    assert verdicts.keys() >= {"gradient-matches", "rollout-intact"}

@@ -6,6 +6,8 @@ from seqcheck.targets.driver import Trait
 
 since = partial(Trait, "accelerate")
 
+LOADERS_SUPPORTED = since("1.0.0")
+"""The first whose prepared loaders seqcheck drives."""
 HAS_PARALLELISM_CONFIG = since("1.10.0")
-"""It builds a device mesh from a `ParallelismConfig`."""
+"""Accelerate builds a device mesh from a `ParallelismConfig`."""
 HAS_ULYSSES = since("1.12.0")
