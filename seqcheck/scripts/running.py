@@ -24,13 +24,14 @@ def run(recipe: Callable[..., None], /, **arguments: Any) -> Record:
 def run_on_ranks(
     size: int, timeout: int, recipe: Callable[..., None], /, **arguments: Any
 ) -> list[Record]:
-    """What it records on each of `size` forked CPU ranks, which talk over loopback."""
+    """Run the recipe on `size` forked CPU ranks, over loopback, and return each one's record."""
     import torch
 
     def main(rank: int, folder: str) -> None:
         os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE=str(size))
         os.environ.update(LOCAL_WORLD_SIZE=str(size), MASTER_ADDR="127.0.0.1", MASTER_PORT="0")
-        store, patience = f"file://{folder}/store", timedelta(seconds=timeout)
+        store = f"file://{folder}/store"
+        patience = timedelta(seconds=timeout)
         torch.distributed.init_process_group("gloo", store, patience, size, rank)
         torch.manual_seed(rank)
         torch.save(run(recipe, **arguments), f"{folder}/{rank}")

@@ -42,7 +42,7 @@ def run_template(
 ) -> None:
     """Prepare and collate each row with an SFTTrainer.
 
-    Record the `trainer`, a `chat` for each row that the template takes, and `stopped` for each
+    Record the `trainer`, the `chats` that the template takes, and in `stopped` the error of each
     other row. If the template raises as the trainer is built, record `template_raised`.
     """
     import tempfile

@@ -58,7 +58,7 @@ def of_policy_gradient(temperature: float) -> Reader:
                 head, seen.hidden[row][live], gradient[live], seen.tokens[row].roll(-1)[live]
             )
             weights[live] = found.weights.numpy()
-            labels[live] = found.targets.numpy()
+            labels[live] = found.labels.numpy()
         return {"weights": weights, "targets": labels}
 
     return read
