@@ -1,4 +1,4 @@
-"""Builds and caches the folder of packages for a set of pins."""
+"""Builds and caches the folder of packages for a set of pins, and finds what it must hide."""
 
 import hashlib
 import json
@@ -25,6 +25,7 @@ from seqcheck.environments.pins import (
     ANY_PYTHON,
     ML_LIBRARIES,
     SHARED,
+    Pins,
     installed_in,
     name_of,
     requirements,
@@ -42,7 +43,7 @@ _VERSION_SENSITIVE = {"torch", "huggingface-hub", *ML_LIBRARIES.values()}
 class Environment:
     """The user's own environment, with an optional overlay: a folder of pinned packages."""
 
-    pins: tuple[str, ...] = ()
+    pins: Pins = ()
     overlay: Path | None = None
     libraries: tuple[str, ...] = ()
     """The target's other libraries, which are installed as of the latest pin's release date."""
@@ -71,7 +72,7 @@ def cache_folder() -> Path:
 
 
 def environment(
-    pins: tuple[str, ...], libraries: Iterable[str], announce: Callable[[str], None]
+    pins: Pins, libraries: Iterable[str], announce: Callable[[str], None]
 ) -> Environment:
     """Install the pins, with the other libraries and all dependencies as of the latest pin."""
     if not pins:
@@ -98,7 +99,7 @@ def environment(
     return Environment(pins, final / _PACKAGES, tuple(unpinned))
 
 
-def as_of_latest(pins: tuple[str, ...], work: Path) -> tuple[str, str]:
+def as_of_latest(pins: Pins, work: Path) -> tuple[str, str]:
     """Return uv's arguments for the index as it was when the latest of the pins came out."""
     dates = [uv.released(pin, work, ANY_PYTHON.get(name_of(pin))) for pin in pins]
     if None in dates:
@@ -110,7 +111,7 @@ def as_of_latest(pins: tuple[str, ...], work: Path) -> tuple[str, str]:
     return "--exclude-newer", (max(filter(None, dates)) + timedelta(hours=1)).isoformat()
 
 
-def _confirm(pins: tuple[str, ...], overlay: Path) -> None:
+def _confirm(pins: Pins, overlay: Path) -> None:
     """Raise unless each pin was installed. uv obeys a user's overrides, even against a pin."""
     found = {name: each.version for name, each in installed_in(overlay).items()}
     for name, wanted in versions_of(pins).items():
@@ -123,7 +124,7 @@ def _confirm(pins: tuple[str, ...], overlay: Path) -> None:
             )
 
 
-def _build(pins: tuple[str, ...], unpinned: list[str], final: Path) -> None:
+def _build(pins: Pins, unpinned: list[str], final: Path) -> None:
     """Install into a scratch folder and then rename it, so an interrupted build is never used."""
     for abandoned in final.parent.glob(f"{final.name}.partial-*"):
         shutil.rmtree(abandoned, ignore_errors=True)

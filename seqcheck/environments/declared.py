@@ -21,7 +21,14 @@ from seqcheck.core import files
 from seqcheck.core.errors import CannotCheck
 from seqcheck.environments import releases, uv
 from seqcheck.environments.building import as_of_latest, cache_folder
-from seqcheck.environments.pins import SHARED, installed_in, name_of, requirements, versions_of
+from seqcheck.environments.pins import (
+    SHARED,
+    Pins,
+    installed_in,
+    name_of,
+    requirements,
+    versions_of,
+)
 
 
 @dataclass(frozen=True)
@@ -107,7 +114,7 @@ def _latest_answer(query: list[str], ask: Callable[[Path], list[str]]) -> list[s
         return _cached(query, lambda _: [])
 
 
-def resolved_versions(pins: tuple[str, ...], libraries: Iterable[str]) -> dict[str, str]:
+def resolved_versions(pins: Pins, libraries: Iterable[str]) -> dict[str, str]:
     """Return the releases of these libraries that a check with these pins would run on."""
     wanted = sorted({*libraries} - {name_of(pin) for pin in pins})
 

@@ -1,7 +1,7 @@
 """Reads `PKG==VERSION`, and says which packages are never replaced."""
 
 import ast
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from importlib import metadata
 from pathlib import Path
@@ -10,6 +10,9 @@ from packaging.requirements import InvalidRequirement, Requirement
 from packaging.utils import canonicalize_name
 
 from seqcheck.core.errors import CannotCheck
+
+Pins = tuple[str, ...]
+"""Releases to install, each as `PKG==VERSION`."""
 
 SHARED = (
     "torch", "torchvision", "torchaudio", "triton", "seqcheck",
@@ -30,7 +33,7 @@ megatron-core declares 3.12, yet ships 3.11 wheels that run; it needs only SHARE
 megatron-bridge, only the training step is run."""
 
 
-def parse_pins(texts: Iterable[str]) -> tuple[str, ...]:
+def parse_pins(texts: Iterable[str]) -> Pins:
     """Return the pins in one spelling and order, so that equal requests share an environment."""
     pins: dict[str, str] = {}
     for text in texts:
@@ -63,18 +66,29 @@ def versions_of(pins: Iterable[str]) -> dict[str, str]:
     return dict(pin.partition("==")[::2] for pin in pins)
 
 
+def parsed(file: Path) -> ast.AST:
+    """Return a file's syntax tree, or an empty one if it has none. Importing it will say why."""
+    with suppress(OSError, SyntaxError, ValueError, RecursionError):
+        return ast.parse(file.read_bytes())
+    return ast.Pass()
+
+
+def imports_in(file: Path) -> Iterator[tuple[int, str]]:
+    """Yield each dotted name that a file imports, after its number of leading dots."""
+    for node in ast.walk(parsed(file)):
+        if isinstance(node, ast.Import):
+            yield from ((0, alias.name) for alias in node.names)
+        elif isinstance(node, ast.ImportFrom):
+            for alias in node.names:
+                yield node.level, f"{node.module or ''}.{alias.name}".lstrip(".")
+
+
 def imported_by(file: Path) -> tuple[str, ...]:
     """Return those of ML_LIBRARIES that a user's file imports, without running the file."""
-    names: set[str] = set()
-    with suppress(OSError, SyntaxError, ValueError):
-        text = file.read_bytes()
-        if b"Trainer" in text:  # seqcheck needs these to run a trainer.
+    names = {name.partition(".")[0] for level, name in imports_in(file) if not level}
+    with suppress(OSError, ValueError):
+        if b"Trainer" in file.read_bytes():  # seqcheck needs these to run a trainer.
             names |= {"transformers", "accelerate", "datasets"}
-        for node in ast.walk(ast.parse(text)):
-            if isinstance(node, ast.Import):
-                names |= {alias.name.partition(".")[0] for alias in node.names}
-            elif isinstance(node, ast.ImportFrom) and node.module and not node.level:
-                names.add(node.module.partition(".")[0])
     return tuple(sorted(ML_LIBRARIES[name] for name in names & ML_LIBRARIES.keys()))
 
 
@@ -90,8 +104,8 @@ def installed_in(folder: Path | None) -> dict[str, metadata.Distribution]:
 
 def requirements(texts: Iterable[str] | None) -> list[Requirement]:
     """Parse these requirements, and leave out any that is not valid."""
-    parsed = []
+    valid = []
     for text in texts or ():
         with suppress(InvalidRequirement):
-            parsed.append(Requirement(text))
-    return parsed
+            valid.append(Requirement(text))
+    return valid

@@ -27,15 +27,16 @@ def between(package: str, oldest: Version, newest: Version) -> list[Version]:
     return sorted(found)
 
 
+def nearest(package: str, side: str = "", release: str = "") -> Version | None:
+    """Return the closest release on one side (`<`, `>=` or `>`) of this one, or else the newest."""
+    python = ANY_PYTHON.get(package, OUR_PYTHON)
+    return _resolve(f"{package}{side}{release}", python, "lowest" if ">" in side else "highest")
+
+
 def latest(package: str) -> Version:
-    if release := _resolve(package, ANY_PYTHON.get(package, OUR_PYTHON), "highest"):
+    if release := nearest(package):
         return release
     raise CannotCheck(f"The package index has no release of {package} for Python {OUR_PYTHON}.")
-
-
-def nearest(package: str, side: str, release: str) -> Version | None:
-    python = ANY_PYTHON.get(package, OUR_PYTHON)
-    return _resolve(f"{package}{side}{release}", python, "highest" if side == "<" else "lowest")
 
 
 def _resolve(requirement: str, python: str, resolution: str) -> Version | None:

@@ -19,11 +19,12 @@ from seqcheck.core.errors import CannotCheck, unknown
 from seqcheck.core.layout import Layout
 from seqcheck.core.options import spell
 from seqcheck.core.result import Result
-from seqcheck.environments.pins import ML_LIBRARIES, parse_pins
+from seqcheck.environments.pins import ML_LIBRARIES, Pins, parse_pins
 from seqcheck.sandbox.access import Access
 from seqcheck.search.demands import known_rules
 from seqcheck.search.request import check_max_examples
 from seqcheck.targets import catalogue
+from seqcheck.targets.driver import BuiltIn
 from seqcheck.targets.target import TargetKind
 from seqcheck.targets.user.loading import is_file
 
@@ -93,7 +94,7 @@ class Cell:
     """One layout, or the sizes of each axis, of which every combination is checked."""
     accelerate: str | None = None
     """A config for `accelerate launch`, which also gives the layout and the engine."""
-    pins: tuple[str, ...] = ()
+    pins: Pins = ()
     versions: dict[str, str | list[str]] | Literal["gates"] = field(default_factory=dict)
     """Packages and their releases. Each combination is a cell of its own. With `gates`, the
     packages are those whose versions the target compares, and they vary one at a time."""
@@ -140,6 +141,10 @@ class Cell:
     @property
     def first_layout(self) -> Layout:
         return next(iter(self.layouts), Layout())
+
+    @property
+    def built_in(self) -> BuiltIn | None:
+        return catalogue.built_ins().get(self.target or "")
 
     @property
     def location(self) -> str:
@@ -249,7 +254,7 @@ def _validated(
     if cell.accelerate or cell.launcher == "accelerate":
         cell = _with_accelerate_config(cell, folder)
     assert cell.target is not None
-    layouts, _ = cell.layouts, cell.points  # Each raises if its table is invalid.
+    layouts = cell.layouts  # This raises if the table of layouts is invalid.
     if built_in := catalogue.built_in(cell.target):
         for layout in layouts:
             catalogue.check_layout(built_in, layout)

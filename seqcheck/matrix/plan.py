@@ -12,7 +12,7 @@ from seqcheck.command import runner
 from seqcheck.core.case import Value
 from seqcheck.core.errors import CannotCheck
 from seqcheck.core.layout import Layout, check_ranks
-from seqcheck.environments.pins import versions_of
+from seqcheck.environments.pins import Pins, versions_of
 from seqcheck.matrix import version_gates
 from seqcheck.matrix.definition import Cell, Expected
 from seqcheck.processes.hardware import Hardware
@@ -48,7 +48,7 @@ class Planned:
     @property
     def layouts(self) -> list[Layout]:
         """The layouts that run, as far as they are known before the target is imported."""
-        built_in = catalogue.built_ins().get(self.cell.target or "")
+        built_in = self.cell.built_in
         default = built_in.layouts if built_in else ()
         return [each for layout, _ in self.runs for each in ([layout] if layout else default)]
 
@@ -141,7 +141,7 @@ def _all_runs(cell: Cell) -> list[tuple[Layout | None, Sequence[Point]]]:
     return [(layout, cell.points) for layout in layouts]
 
 
-def _expected_on(expected: Expected, pins: tuple[str, ...]) -> bool:
+def _expected_on(expected: Expected, pins: Pins) -> bool:
     if expected.on is None:
         return True
     on = Requirement(expected.on)
@@ -150,7 +150,7 @@ def _expected_on(expected: Expected, pins: tuple[str, ...]) -> bool:
 
 
 def _missing_library(cell: Cell) -> str | None:
-    target = catalogue.built_ins().get(cell.target or "")
+    target = cell.built_in
     if target is None or cell.pins or cell.settings.keys() & target.code_settings:
         return None
     layout = next(iter(cell.layouts or target.layouts))

@@ -5,13 +5,12 @@ import re
 import sys
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
-from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
 from packaging.utils import canonicalize_name
 
-from seqcheck.environments.pins import ML_LIBRARIES, SHARED
+from seqcheck.environments.pins import ML_LIBRARIES, SHARED, imports_in, parsed
 
 MOST_FILES = 2_000
 _RELEASE = re.compile(r"(?:^|[=<>~\s])v?(\d+(?:\.\d+)+)")
@@ -28,7 +27,7 @@ class VersionCheck:
 
 def version_checks(files: Iterable[Path], packages: Iterable[str] = ()) -> list[VersionCheck]:
     """Return the files' checks of a trainer library, `packages`, or any `name.__version__`."""
-    nodes = [node for file in files for node in ast.walk(_parsed(file))]
+    nodes = [node for file in files for node in ast.walk(parsed(file))]
     meanings = _meanings(nodes)
     known = {name.replace("-", "_"): str(canonicalize_name(name)) for name in packages}
     known |= {name: name for name in _versioned_imports(nodes)} | ML_LIBRARIES
@@ -62,14 +61,10 @@ def own_files(location: str) -> list[Path]:
     for file in queue:
         if len(queue) >= MOST_FILES:
             break
-        for node in ast.walk(_parsed(file)):
-            if isinstance(node, ast.Import | ast.ImportFrom):
-                level = getattr(node, "level", 0)
-                base = getattr(node, "module", None)
-                for name in (".".join(filter(None, (base, alias.name))) for alias in node.names):
-                    if level or not prefix or name.partition(".")[0] == prefix:
-                        places = list(file.parents)[level - 1 : level] if level else roots
-                        queue += [f for f in _module_files(name, places) if f not in queue]
+        for level, name in imports_in(file):
+            if level or not prefix or name.partition(".")[0] == prefix:
+                places = list(file.parents)[level - 1 : level] if level else roots
+                queue += [f for f in _module_files(name, places) if f not in queue]
     return queue
 
 
@@ -79,12 +74,6 @@ def _module_files(name: str, roots: list[Path]) -> list[Path]:
     stems = [root.joinpath(*parts[: n + 1]) for root in roots for n in range(len(parts))]
     files = (file for stem in stems for file in (stem / "__init__.py", Path(f"{stem}.py")))
     return list(dict.fromkeys(file.resolve() for file in files if file.is_file()))
-
-
-def _parsed(file: Path) -> ast.AST:
-    with suppress(OSError, SyntaxError, ValueError, RecursionError):  # Importing it will say why.
-        return ast.parse(file.read_bytes())
-    return ast.Pass()
 
 
 def _versioned_imports(nodes: list[ast.AST]) -> set[str]:

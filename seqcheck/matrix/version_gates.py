@@ -11,10 +11,9 @@ from seqcheck.command.workspace import files_named
 from seqcheck.core.errors import CannotCheck
 from seqcheck.environments import declared
 from seqcheck.environments.declared import Declaration
-from seqcheck.environments.pins import name_of, parse_pins
+from seqcheck.environments.pins import Pins, name_of, parse_pins
 from seqcheck.matrix.definition import Cell, combinations
 from seqcheck.matrix.version_checks import VersionCheck, own_files, version_checks
-from seqcheck.targets import catalogue
 
 GATES = {"accelerate": ("1.4.0", "1.9.0", "1.10.1", "1.11.0", "1.12.0")}
 """Both sides of each release that added names which trainers read. Accelerate 1.10 added
@@ -23,9 +22,7 @@ _STACK = ("trl", "peft", "transformers", "deepspeed", "accelerate", "datasets")
 """Each library is built on those after it."""
 
 
-def releases(
-    cell: Cell, libraries: Sequence[str]
-) -> Iterator[tuple[dict[str, str], tuple[str, ...]]]:
+def releases(cell: Cell, libraries: Sequence[str]) -> Iterator[tuple[dict[str, str], Pins]]:
     """Yield each combination of the cell's versions, with all the pins that it runs on."""
     if not cell.versions:
         yield {}, cell.pins
@@ -46,7 +43,7 @@ def releases(
 
 def _combined(
     cell: Cell, versions: Mapping[str, str | list[str]], libraries: Sequence[str]
-) -> Iterator[tuple[dict[str, str], tuple[str, ...]]]:
+) -> Iterator[tuple[dict[str, str], Pins]]:
     varied = {str(canonicalize_name(name)): words for name, words in versions.items()}
     if both := varied.keys() & map(name_of, cell.pins):
         raise CannotCheck(f"{both.pop()} is in both `pins` and `versions`. Keep one.")
@@ -62,7 +59,7 @@ def _checks(cell: Cell, packages: Sequence[str]) -> list[VersionCheck]:
     if cell.command:
         scripts = [f for f in files_named(cell.command, Path(cell.directory)) if f.suffix == ".py"]
         return version_checks([each for f in scripts for each in own_files(str(f))], packages)
-    if built_in := catalogue.built_in(cell.target or ""):
+    if built_in := cell.built_in:
         return version_checks([Path(inspect.getfile(built_in.load))], packages)
     return version_checks(own_files(cell.location), packages)
 
@@ -75,7 +72,7 @@ def _both_sides(package: str, cell: Cell) -> Iterator[str]:
                 yield from declared.nearest(package, side, check.release)
 
 
-def conflict(cell: Cell, pins: tuple[str, ...]) -> str | None:
+def conflict(cell: Cell, pins: Pins) -> str | None:
     """Return a message if a pin is outside a range that the target or another pin declares."""
     found = (d.conflict(pin) for pin in pins for d in _declarations(cell, pins, name_of(pin)))
     return next(filter(None, found), None)

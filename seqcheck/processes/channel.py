@@ -7,8 +7,10 @@ secret. The traffic is not encrypted, just as torch.distributed's is not.
 import os
 import socket
 import struct
+from collections.abc import Callable
 from multiprocessing import AuthenticationError
 from multiprocessing.connection import Client, Connection, answer_challenge, deliver_challenge
+from typing import Any
 
 from seqcheck.core.errors import CannotCheck
 
@@ -63,6 +65,14 @@ def accept(listener: socket.socket) -> Connection | None:
             return None
         _limit_reads(accepted, 0)
     return connection
+
+
+def answer(function: Callable[..., Any], *arguments: Any) -> Any:
+    """Return what a command returns, or else its `CannotCheck`, to be sent to the controller."""
+    try:
+        return function(*arguments)
+    except CannotCheck as error:
+        return error
 
 
 def own_address(connection: Connection) -> str:

@@ -1,8 +1,8 @@
-"""Checks that the collectives which the ranks report match each other.
+"""The collectives that ranks report, and the check that they match each other.
 
-It replays each rank's calls in order, and lets a rank past a wait only when every member has made
-the matching call. So the verdict does not depend on timing or on what the backend buffers, and a
-deadlock is known as soon as no rank can move, with no timeout.
+The check replays each rank's calls in order, and lets a rank past a wait only when every member has
+made the matching call. So the verdict does not depend on timing or on what the backend buffers,
+and a deadlock is known as soon as no rank can move, with no timeout.
 """
 
 from collections import Counter, defaultdict, deque

@@ -59,7 +59,7 @@ class ForkServer:
             self.connection.send(int(os.environ.get("RANK", 0)))
             while True:
                 command, *arguments = self.connection.recv()
-                self.connection.send(_answer(getattr(self, command), *arguments))
+                self.connection.send(channel.answer(getattr(self, command), *arguments))
         self.reap()
         lifetime.kill_descendants()
 
@@ -144,7 +144,7 @@ class ForkServer:
 
     def _in_child(self, function: Callable[..., Any], *arguments: Any) -> Any:
         ours, theirs = Pipe()
-        pid = self._fork_child(lambda: theirs.send(_answer(function, *arguments)))
+        pid = self._fork_child(lambda: theirs.send(channel.answer(function, *arguments)))
         theirs.close()
         try:
             return ours.recv()
@@ -248,13 +248,6 @@ class ForkServer:
             run()
 
         return lifetime.fork(start)
-
-
-def _answer(function: Callable[..., Any], *arguments: Any) -> Any:
-    try:
-        return function(*arguments)
-    except CannotCheck as error:
-        return error
 
 
 def serve_as_parent(folder: Path, controller: str, code: Any = None) -> None:

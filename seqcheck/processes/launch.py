@@ -1,4 +1,4 @@
-"""The running fork servers, on one node or several, and how the controller talks to them."""
+"""The running fork servers, on one node or several, and how the controller waits for them."""
 
 import socket
 import time

@@ -13,6 +13,7 @@ from seqcheck.core.errors import CannotCheck, SetupFailed
 from seqcheck.core.version import __version__
 from seqcheck.environments import building
 from seqcheck.environments.building import Environment
+from seqcheck.environments.pins import Pins
 from seqcheck.processes import channel
 from seqcheck.processes.hardware import Hardware
 from seqcheck.processes.launchers import Addresses, LaunchPlan, NodeLauncher
@@ -115,10 +116,7 @@ def serve(cluster: Cluster, number: int, announce: Callable[[str], None]) -> Non
     node = _Node(channel.own_address(connection), announce)
     try:
         while command := connection.recv():
-            try:
-                connection.send(getattr(node, command[0])(*command[1:]))
-            except CannotCheck as error:
-                connection.send(error)
+            connection.send(channel.answer(getattr(node, command[0]), *command[1:]))
     except (EOFError, OSError):
         raise CannotCheck("The first node went away before the matrix was finished.") from None
     finally:
@@ -136,7 +134,7 @@ class _Node:
     def start(
         self,
         plan: LaunchPlan,
-        pins: tuple[str, ...],
+        pins: Pins,
         libraries: tuple[str, ...],
         addresses: Addresses,
     ) -> None:

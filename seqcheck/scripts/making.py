@@ -18,6 +18,7 @@ from seqcheck.core.observation import Recipe
 from seqcheck.core.options import spell
 from seqcheck.core.result import Result
 from seqcheck.environments.building import Environment, environment
+from seqcheck.environments.pins import Pins
 from seqcheck.rules.rule import RULES, rules_for
 from seqcheck.rules.violation import Place, Violation
 from seqcheck.scripts import running, writing
@@ -45,7 +46,7 @@ class Script:
     environment: Environment
 
 
-def make(session: Session, finding: Result, pins: tuple[str, ...]) -> Script:
+def make(session: Session, finding: Result, pins: Pins) -> Script:
     """Return the script for a finding. Raise `Unsupported`, with the reason, if there is none."""
     built_in = catalogue.built_ins().get(finding.target)
     if built_in is None or not built_in.libraries:

@@ -229,9 +229,7 @@ def on_fewer_ranks(result: Result, open_runner: OpenRunner) -> Result:
             found = [] if runner.spec.lacks(witness) else trials.of(witness).violations(result.rule)
             same = [v for v in found if v.cause == result.cause and not v.warning]
             if same:
-                result = outcomes.of_violation(
-                    result, result.rule, same[0], witness, result.trigger
-                )
+                result = outcomes.of_violation(replace(result, witness=witness), same[0])
         if result.witness == witness:
             return on_fewer_ranks(result, open_runner)
     return result

@@ -1,7 +1,6 @@
 """Builds the results of a job: passed, from a violation, from a downstream call, or not run."""
 
-from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
 from packaging.version import InvalidVersion, Version
@@ -9,15 +8,14 @@ from packaging.version import InvalidVersion, Version
 from seqcheck.core import known_findings
 from seqcheck.core.case import Case, Value
 from seqcheck.core.downstream import CALL, RULE, SETTING, DownstreamCall
-from seqcheck.core.errors import CannotCheck, SetupFailed, Unsupported
+from seqcheck.core.errors import CannotCheck
 from seqcheck.core.known_findings import Known
 from seqcheck.core.result import Result
-from seqcheck.environments.pins import parse_pins
+from seqcheck.environments.pins import Pins, parse_pins
 from seqcheck.rules.contract import call_compatible
 from seqcheck.rules.judge import judge
 from seqcheck.rules.tally import finding_of
 from seqcheck.rules.violation import Violation
-from seqcheck.search import outcomes
 from seqcheck.search.trials import REFUSAL, Runner
 from seqcheck.targets.driver import Job
 
@@ -28,7 +26,7 @@ _UNEXPECTED_REFUSAL = (
 )
 
 
-def blank(job: Job, pins: tuple[str, ...], runner: Runner | None = None) -> Result:
+def blank(job: Job, pins: Pins, runner: Runner | None = None) -> Result:
     """Return a passed result, with the fields that all the results of this job share."""
     result = Result(
         target=job.target,
@@ -54,33 +52,17 @@ def blank(job: Job, pins: tuple[str, ...], runner: Runner | None = None) -> Resu
     )
 
 
-def of_violation(
-    base: Result, rule: str, violation: Violation, witness: Case, trigger: dict[str, Value]
-) -> Result:
-    """Return the finding for a violation. A refusal is a finding only if it is unexpected."""
-    if rule == REFUSAL:
-        rule = NO_CRASH
+def of_violation(base: Result, violation: Violation) -> Result:
+    """Return the finding for a violation. An unexpected refusal is filed under `no-crash`."""
+    if base.rule == REFUSAL:
+        base = replace(base, rule=NO_CRASH)
         violation = replace(violation, message=f"{_UNEXPECTED_REFUSAL}\n{violation.message}")
-    return finding_of(replace(base, rule=rule, trigger=trigger, witness=witness), violation)
+    return finding_of(base, violation)
 
 
 def flaky(result: Result) -> Result:
     note = "It is flaky: the same input does not always show it, or not in a new process."
     return replace(result, flaky=True, message=f"{result.message}\n{note}")
-
-
-@contextmanager
-def unless_set_up_fails(results: list[Result], instead: list[Result]) -> Iterator[None]:
-    """Catch a job's failure to run, and add `instead` to `results` with the reason.
-
-    Bad input is not caught.
-    """
-    try:
-        yield
-    except SetupFailed as error:
-        results += [replace(result, status="error", message=str(error)) for result in instead]
-    except Unsupported as error:
-        results += [replace(result, status="skipped", message=str(error)) for result in instead]
 
 
 def judge_calls(
@@ -93,14 +75,17 @@ def judge_calls(
     needed = _made_by(base.settings[SETTING], calls) if calls and SETTING in base.settings else []
     results = []
     for call in calls:
-        trigger: dict[str, Value] = {CALL: call.name}
-        witness = Case(examples=(), options=trigger, layout=base.layout)
+        witness = Case(examples=(), options={CALL: call.name}, layout=base.layout)
         result = replace(
-            base, rule=RULE, cases=1, trigger=trigger, witness=witness, message=f"{call} binds."
+            base,
+            rule=RULE,
+            cases=1,
+            trigger=witness.options,
+            witness=witness,
+            message=f"{call} binds.",
         )
         for violation in judge([call], [call_compatible])[RULE]:
-            violation = replace(violation, warning=call not in needed)
-            result = outcomes.of_violation(result, RULE, violation, witness, trigger)
+            result = finding_of(result, replace(violation, warning=call not in needed))
         results.append(result)
     return known_findings.marked(results, known)
 

@@ -5,15 +5,16 @@ from dataclasses import replace
 
 from seqcheck.core import downstream
 from seqcheck.core.case import Value, check_size
-from seqcheck.core.errors import CannotCheck
+from seqcheck.core.errors import CannotCheck, SetupFailed, Unsupported
 from seqcheck.core.layout import check_ranks
 from seqcheck.core.result import Result, Status
+from seqcheck.environments.pins import Pins
 from seqcheck.rules.rule import RULES, Rule, rules_for
 from seqcheck.search import outcomes
 from seqcheck.search.outcomes import judge_calls
 from seqcheck.search.repeats import RERUNS
 from seqcheck.search.session import GivenTarget, Session
-from seqcheck.search.trials import Runner, Trial, Trials, rule_behind
+from seqcheck.search.trials import Trial, Trials, rule_behind
 from seqcheck.targets import catalogue
 from seqcheck.targets.driver import Job
 
@@ -27,7 +28,7 @@ def replay_each(
     *,
     target: str | None = None,
     code: Mapping[str, Value] | None = None,
-    pins: tuple[str, ...] = (),
+    pins: Pins = (),
     launcher: str | None = None,
     also: Iterable[str] = (),
 ) -> list[Result]:
@@ -50,24 +51,22 @@ def replay_each(
         chosen = launcher or (old.launcher if old.launcher == "torchrun" else None)
         groups.setdefault(repr((job, chosen)), (job, chosen, []))[2].append(index)
     for job, chosen, group in groups.values():
-        unrun: list[Result] = []
-        with (
-            outcomes.unless_set_up_fails(unrun, [outcomes.blank(job, pins)]),
-            session.runner(GivenTarget(job.target), job, pins, chosen) as runner,
-        ):
-            trials = Trials(runner, rules_for(runner.spec), frozenset(job.settings))
-            for done, index in enumerate(group):
-                session.progress(f"replaying on {job.target}", done, len(group))
-                old = results[index]
-                base = _about(old, outcomes.blank(job, pins, runner))
-                answers[index] = [
-                    replace(
-                        _again(runner, trials, replace(base, rule=rule), old), device=runner.device
-                    )
-                    for rule in dict.fromkeys((old.rule, *also))
-                ]
-        for index in group:
-            answers.setdefault(index, [_about(results[index], result) for result in unrun])
+        try:
+            with session.runner(GivenTarget(job.target), job, pins, chosen) as runner:
+                trials = Trials(runner, rules_for(runner.spec), frozenset(job.settings))
+                for done, index in enumerate(group):
+                    session.progress(f"replaying on {job.target}", done, len(group))
+                    old = results[index]
+                    base = _about(old, outcomes.blank(job, pins, runner))
+                    answers[index] = [
+                        replace(_again(trials, replace(base, rule=rule), old), device=runner.device)
+                        for rule in dict.fromkeys((old.rule, *also))
+                    ]
+        except (SetupFailed, Unsupported) as error:
+            status: Status = "error" if isinstance(error, SetupFailed) else "skipped"
+            unrun = replace(outcomes.blank(job, pins), status=status, message=str(error))
+            for index in group:
+                answers.setdefault(index, [_about(results[index], unrun)])
     return [result for index in sorted(answers) for result in answers[index]]
 
 
@@ -128,19 +127,20 @@ def _job(result: Result, target: str, code: Mapping[str, Value]) -> Job:
     return Job(target=target, kind=result.kind, layout=witness.layout, settings=settings)
 
 
-def _again(runner: Runner, trials: Trials, base: Result, old: Result) -> Result:
+def _again(trials: Trials, base: Result, old: Result) -> Result:
     """Run the witness of `old`, and return the result for the rule of `base`."""
     assert old.witness is not None
+    spec = trials.runner.spec
     if base.rule not in RULES:
         return replace(
             base, status="error", message=f"This seqcheck has no rule {base.rule}. Upgrade it."
         )
     if base.rule == downstream.RULE:
-        calls = [r for r in judge_calls(base, runner.spec.calls) if r.trigger == old.trigger]
+        calls = [r for r in judge_calls(base, spec.calls) if r.trigger == old.trigger]
         if calls:
             known = old.known and calls[0].is_finding
             return replace(calls[0], known=known, reason=old.reason if known else None)
-    if lacking := runner.spec.lacks(old.witness):
+    if lacking := spec.lacks(old.witness):
         message = f"This target has no {lacking}."
         return replace(base, status="skipped", cause=NOT_OFFERED, message=message)
     trial = trials.of(old.witness)
@@ -152,9 +152,7 @@ def _again(runner: Runner, trials: Trials, base: Result, old: Result) -> Result:
     rule = rule_behind(base.rule, old.cause) if is_refused_again else base.rule
     violations = sorted(trial.violations(rule), key=lambda v: (v.warning, v.cause != old.cause))
     if violations:
-        result = outcomes.of_violation(
-            replace(base, cases=1), rule, violations[0], old.witness, old.trigger
-        )
+        result = outcomes.of_violation(replace(base, rule=rule, cases=1), violations[0])
         known = old.known and violations[0].cause == old.cause
         result = replace(result, known=known, reason=old.reason)
         return outcomes.flaky(result) if old.flaky else result

@@ -8,6 +8,7 @@ from seqcheck.core.errors import CannotCheck
 from seqcheck.core.known_findings import Known
 from seqcheck.core.layout import Layout
 from seqcheck.core.result import Result
+from seqcheck.environments.pins import Pins
 
 MOST_EXAMPLES = 1_000_000
 LONGEST_BUDGET = 1_000_000
@@ -22,7 +23,7 @@ class Request:
     points: Sequence[dict[str, Value]] = ({},)
     """More settings. Each set of them is searched in turn, on the same running ranks."""
     layouts: Sequence[Layout] = ()
-    pins: tuple[str, ...] = ()
+    pins: Pins = ()
     launcher: str | None = None
     known: Sequence[Known] = ()
     seed: int = 0

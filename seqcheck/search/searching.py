@@ -2,7 +2,7 @@
 
 import math
 import time
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable
 from dataclasses import replace
 from functools import cache
 from itertools import islice
@@ -10,7 +10,6 @@ from itertools import islice
 from seqcheck.core.case import Case
 from seqcheck.core.known_findings import Known
 from seqcheck.core.result import Result
-from seqcheck.core.spec import TargetSpec
 from seqcheck.rules.rule import rules_for
 from seqcheck.rules.tally import outcome
 from seqcheck.rules.violation import Violation
@@ -82,7 +81,7 @@ def search_results(
     if not spec.needs_ranks:
         examine_until(request.max_examples or 2 * count, lambda: pairs.is_open)
     if not has_enough():
-        _try_other_sizes(search, spec, cases, request.seed, end, lambda: step(": other sizes"))
+        sizes.OtherSizes(search, end, lambda: step(": other sizes")).examine(cases, request.seed)
     if request.budget:
         examine_until(request.max_examples or MOST_EXAMPLES)
     for case, _ in spec.crashed_probes:
@@ -113,62 +112,23 @@ def search_results(
     ]
 
 
-def _try_other_sizes(
-    search: Search,
-    spec: TargetSpec,
-    drawn: Sequence[Case],
-    seed: int,
-    end: float,
-    step: Callable[[], None],
-) -> None:
-    """Examine very large cases, then cases at and beside the usual block sizes, until `end`."""
-    fixed = search.fixed
-    done = search.trials.done
-
-    def examine(case: Case) -> bool:
-        """Examine the case, and return whether a larger one is worth trying."""
-        is_large = case.size > sizes.MOST_WHEN_DENSE
-        if time.monotonic() > end or (is_large and any(trial.dense for trial in done.values())):
-            return False
-        step()
-        trial = search.examine(case)
-        return trial is not None and not trial.crash
-
-    ran = [case for case in drawn[1:] if case.key in done and not done[case.key].crash]
-    for series in sizes.extremes(spec, [drawn[0], *ran[: 1 if spec.slow else 3]], fixed):
-        all(map(examine, series))
-    models = [
-        case
-        for case in (drawn[0], *ran)
-        if case.key in done and done[case.key].real and len(case.examples) > 1
-    ]
-
-    def longest_row_of(case: Case) -> int:
-        trial = search.examine(case) if time.monotonic() < end else None
-        return trial.longest if trial else 0
-
-    if models:
-        count = len(drawn) // (10 if spec.slow or spec.needs_ranks else 2)
-        for case in sizes.middles(spec, models, longest_row_of, fixed, count, seed):
-            examine(case)
+def _about(base: Result, finding: Finding) -> Result:
+    return replace(base, rule=finding.rule, trigger=finding.trigger, witness=finding.witness)
 
 
 def _refused(base: Result, refusal: Finding) -> Result:
     """Return the skip which says that these options were not judged, rightly refused or not."""
     return replace(
-        base,
+        _about(base, refusal),
+        rule=outcomes.NO_CRASH,
         status="skipped",
-        trigger=refusal.trigger,
-        witness=refusal.witness,
         message=f"Refused. {refusal.violation.message}",
         cause=refusal.violation.cause.removeprefix(UNEXPECTED),
     )
 
 
 def _as_found(base: Result, finding: Finding) -> Result:
-    return outcomes.of_violation(
-        base, finding.rule, finding.violation, finding.witness, finding.trigger
-    )
+    return outcomes.of_violation(_about(base, finding), finding.violation)
 
 
 def _result(base: Result, search: Search, finding: Finding) -> Result:

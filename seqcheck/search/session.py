@@ -11,7 +11,7 @@ from seqcheck.core.case import Value
 from seqcheck.core.errors import BadSetting, CannotCheck, Unsupported, unknown
 from seqcheck.core.layout import Layout
 from seqcheck.core.spec import RunsIn
-from seqcheck.environments.pins import imported_by
+from seqcheck.environments.pins import Pins, imported_by
 from seqcheck.processes.hardware import Hardware
 from seqcheck.processes.local import Local, quiet_with_deadline
 from seqcheck.report.console import note
@@ -123,7 +123,7 @@ class Session:
             _, (_, launch) = self._launches.popitem()
             launch.close()
 
-    def layouts(self, target: GivenTarget, kind: str | None, pins: tuple[str, ...]) -> list[Layout]:
+    def layouts(self, target: GivenTarget, kind: str | None, pins: Pins) -> list[Layout]:
         """Return the layouts that a target runs on when none is asked for."""
         if target.built_in:
             return list(target.built_in.layouts)
@@ -141,7 +141,7 @@ class Session:
 
     @contextmanager
     def runner(
-        self, target: GivenTarget, job: Job, pins: tuple[str, ...], launcher: str | None
+        self, target: GivenTarget, job: Job, pins: Pins, launcher: str | None
     ) -> Iterator[Runner]:
         """Load the target in the cheapest kind of process that can run it, and yield its runner."""
         if launcher not in (None, *LAUNCHERS) and not self.accelerate_config:
@@ -164,7 +164,7 @@ class Session:
             with self._world(launch, target, job, launcher) as world:
                 yield world
 
-    def _needs_launch(self, target: GivenTarget, pins: tuple[str, ...]) -> bool:
+    def _needs_launch(self, target: GivenTarget, pins: Pins) -> bool:
         """True if the target needs a new process, and not a fork of this one.
 
         Pins need one, trainer libraries set global state, and only a new process is given a GPU.
@@ -261,7 +261,7 @@ class Session:
         return target.code
 
     def _launch_for(
-        self, target: GivenTarget, job: Job, pins: tuple[str, ...], launcher: str | None
+        self, target: GivenTarget, job: Job, pins: Pins, launcher: str | None
     ) -> "Launch":
         """Return a launch of new processes, in the environment that the pins ask for."""
         from seqcheck.environments.building import Environment, environment

@@ -1,13 +1,14 @@
 """Cases of chosen sizes, which drawn cases are too small to reach."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+import time
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from itertools import cycle
 from random import Random
 
-from seqcheck.core.case import Case, Example, Value
+from seqcheck.core.case import Case, Example
 from seqcheck.core.example_shapes import plain_example
-from seqcheck.core.spec import TargetSpec
+from seqcheck.search.findings import Search
 
 WIDTHS = (*(1 << k for k in range(3, 14)), *(3 << k for k in range(2, 12)), 100, 1000)
 """The powers of two up to 8,192, and the usual block sizes between them."""
@@ -26,83 +27,112 @@ def _row(model: Case, length: int, copies: int = 1) -> Example:
     return plain_example(model.kind, completion=length - 1, copies=copies)
 
 
-def _resized(
-    spec: TargetSpec, model: Case, fixed: Mapping[str, Value], limit: int, *rows: Example
-) -> Case:
-    """Return `model` with these rows, and `limit` as its `max_length` if that is not fixed."""
-    neutral = [o.name for o in spec.options if o.neutral and o.name not in fixed]
-    case = replace(model.without(*neutral), examples=rows)
-    if "max_length" not in fixed and "max_length" in spec.by_name:
-        case = case.with_options({"max_length": limit})
-    return spec.normalise(case)
+class OtherSizes:
+    """Runs the options of drawn cases, its *models*, on rows of chosen sizes.
 
-
-def middles(
-    spec: TargetSpec,
-    models: Sequence[Case],
-    longest_row_of: Callable[[Case], int],
-    fixed: Mapping[str, Value],
-    count: int,
-    seed: int,
-) -> Iterator[Case]:
-    """Yield cases whose width or row count is at or beside a block size or a target's constant.
-
-    The cases take their options from `models`, of which the first has the defaults. `count` block
-    sizes are tried, and every constant. `longest_row_of` runs a case and returns the number of
-    tokens in its longest output row.
+    It runs nothing after the time `end`, and calls `on_case` before each case.
     """
-    longest = spec.inputs.longest_row
-    given = [*spec.inputs.constants, *(n for n in fixed.values() if type(n) is int)]
-    own = [n for n in given if n > 8]
 
-    def around(widths: Sequence[int], batch_sizes: Sequence[int]) -> list[tuple[str, int]]:
-        sizes = [("width", n + step) for n in widths for step in (-1, 0, 1) if n < longest]
-        if longest and spec.inputs.many_rows:
-            sizes += [("rows", n + step) for n in batch_sizes for step in (-1, 0, 1)]
-        return sizes
+    def __init__(self, search: Search, end: float, on_case: Callable[[], None]) -> None:
+        self.search = search
+        self.spec = search.spec
+        self.fixed = search.fixed
+        self.end = end
+        self.on_case = on_case
 
-    usual = around(WIDTHS, BATCH_SIZES)
-    chosen = Random(seed).sample(usual, min(count, len(usual)))
-    chosen += around(own, [n for n in own if n <= MANY_ROWS])
-    default, *others = models[:_MOST_MODELS]
-    turn = cycle(others or [default])
-
-    def of_length(model: Case, limit: int, length: int) -> Case:
-        return _resized(spec, model, fixed, limit, _row(model, max(length, 2)), _row(model, _SHORT))
-
-    def gained(model: Case) -> int:
-        """Return the tokens that the target adds to a row: special ones, or other packed rows."""
-        return max(longest_row_of(of_length(model, 32, 5)) - 5, -1)
-
-    for what, size in sorted(set(chosen)):
-        if what == "rows":
-            rows = (_row(default, _SHORT, size - 1), _row(default, _SHORT + 1))
-            yield _resized(spec, default, fixed, 8, *rows)
-            continue
-        # First the batch is that wide by itself. Then, under other options, the limit makes it so.
-        yield of_length(default, size + 16, size - gained(default))
-        if not spec.slow:
-            model = next(turn)
-            case = of_length(model, size, size + 5)
-            truncates = case.options.get("max_length") == size and gained(model) < _SHORT
-            yield case if truncates else of_length(model, size, size - gained(model))
-
-
-def extremes(
-    spec: TargetSpec, models: Sequence[Case], fixed: Mapping[str, Value]
-) -> Iterator[list[Case]]:
-    """Yield series of ever larger cases, with the options of `models`. A crash ends a series."""
-    longest = spec.inputs.longest_row
-    for index, model in enumerate(models):
-        limit = fixed.get("max_length", model.declared.get("max_length"))
-        near = [limit + d for d in (-1, 0, 1, 3)] if isinstance(limit, int) and limit > 64 else []
-        yield [
-            _resized(spec, model, fixed, length + 16, _row(model, length), _row(model, _SHORT))
-            for length in sorted({*LONG_ROWS, *near})
-            if length <= longest
+    def examine(self, drawn: Sequence[Case], seed: int) -> None:
+        """Examine very large cases, then cases at and beside the usual block sizes."""
+        spec = self.spec
+        done = self.search.trials.done
+        default, *others = drawn
+        ran = [case for case in others if case.key in done and not done[case.key].crash]
+        self._extremes([default, *ran[: 1 if spec.slow else 3]])
+        models = [
+            case
+            for case in (default, *ran)
+            if case.key in done and done[case.key].real and len(case.examples) > 1
         ]
-        if longest >= _SHORT * MANY_ROWS and index < 2 and spec.inputs.many_rows:
-            # A collator that pads to its limit would give each of these rows the whole of it.
-            yield [_resized(spec, model, fixed, 8, _row(model, _SHORT, MANY_ROWS))]
-    if spec.inputs.empty_dataset:
-        yield [replace(models[0], examples=())]
+        if models:
+            count = len(drawn) // (10 if spec.slow or spec.needs_ranks else 2)
+            self._middles(models, count, seed)
+
+    def _try(self, case: Case) -> bool:
+        """Examine the case, and return whether a larger one is worth trying."""
+        trials = self.search.trials.done.values()
+        is_too_large = case.size > MOST_WHEN_DENSE and any(trial.dense for trial in trials)
+        if is_too_large or time.monotonic() > self.end:
+            return False
+        self.on_case()
+        trial = self.search.examine(case)
+        return trial is not None and not trial.crash
+
+    def _resized(self, model: Case, limit: int, *rows: Example) -> Case:
+        """Return `model` with these rows, and `limit` as its `max_length` if that is not fixed."""
+        neutral = [o.name for o in self.spec.options if o.neutral and o.name not in self.fixed]
+        case = replace(model.without(*neutral), examples=rows)
+        if "max_length" not in self.fixed:  # `normalise` drops it if the target has none.
+            case = case.with_options({"max_length": limit})
+        return self.spec.normalise(case)
+
+    def _of_length(self, model: Case, limit: int, length: int) -> Case:
+        """Return `model` with one row of this length, and a short one."""
+        return self._resized(model, limit, _row(model, max(length, 2)), _row(model, _SHORT))
+
+    def _gained(self, model: Case) -> int:
+        """Return the tokens that the target adds to a row: special ones, or other packed rows."""
+        in_time = time.monotonic() < self.end
+        trial = self.search.examine(self._of_length(model, 32, 5)) if in_time else None
+        return max(trial.longest - 5, -1) if trial else -1
+
+    def _extremes(self, models: Sequence[Case]) -> None:
+        """Try ever longer rows until one crashes, then very many rows, then no rows."""
+        inputs = self.spec.inputs
+        for index, model in enumerate(models):
+            limit = self.fixed.get("max_length", model.declared.get("max_length"))
+            lengths = set(LONG_ROWS)
+            if isinstance(limit, int) and limit > 64:
+                lengths |= {limit + step for step in (-1, 0, 1, 3)}
+            for length in sorted(lengths):
+                case = self._of_length(model, length + 16, length)
+                if length > inputs.longest_row or not self._try(case):
+                    break
+            if inputs.longest_row >= _SHORT * MANY_ROWS and index < 2 and inputs.many_rows:
+                # A collator that pads to its limit would give each of these rows the whole of it.
+                self._try(self._resized(model, 8, _row(model, _SHORT, MANY_ROWS)))
+        if inputs.empty_dataset:
+            self._try(replace(models[0], examples=()))
+
+    def _middles(self, models: Sequence[Case], count: int, seed: int) -> None:
+        """Try widths and row counts at and beside `count` block sizes, and the target's constants.
+
+        The first of the models is the one nearest to the defaults.
+        """
+        inputs = self.spec.inputs
+        longest = inputs.longest_row
+        own = [n for n in (*inputs.constants, *self.fixed.values()) if type(n) is int and n > 8]
+
+        def around(widths: Sequence[int], batch_sizes: Sequence[int]) -> list[tuple[str, int]]:
+            sizes = [("width", n + step) for n in widths for step in (-1, 0, 1) if n < longest]
+            if longest and inputs.many_rows:
+                sizes += [("rows", n + step) for n in batch_sizes for step in (-1, 0, 1)]
+            return sizes
+
+        usual = around(WIDTHS, BATCH_SIZES)
+        chosen = Random(seed).sample(usual, min(count, len(usual)))
+        chosen += around(own, [n for n in own if n <= MANY_ROWS])
+        default, *others = models[:_MOST_MODELS]
+        turn = cycle(others or [default])
+        for what, size in sorted(set(chosen)):
+            if what == "rows":
+                rows = (_row(default, _SHORT, size - 1), _row(default, _SHORT + 1))
+                self._try(self._resized(default, 8, *rows))
+                continue
+            # First the batch is that wide by itself. Then other options cut it to that width.
+            self._try(self._of_length(default, size + 16, size - self._gained(default)))
+            if not self.spec.slow:
+                model = next(turn)
+                case = self._of_length(model, size, size + 5)
+                truncates = case.options.get("max_length") == size and self._gained(model) < _SHORT
+                if not truncates:
+                    case = self._of_length(model, size, size - self._gained(model))
+                self._try(case)

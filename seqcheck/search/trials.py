@@ -1,4 +1,4 @@
-"""Runs cases on a target and judges them, each only once."""
+"""Runs cases on a target and judges them, each only once, and predicts which would hang."""
 
 from dataclasses import dataclass, field, replace
 from typing import Protocol

@@ -56,7 +56,8 @@ def _sources(path: Path) -> Iterator[Path]:
 def upstream_in(root: Path, wanted: set[str]) -> Upstream:
     """Load those of the wanted packages that a checkout, an install or a package's folder holds."""
     if root.is_file() or (root / "__init__.py").is_file():
-        root, wanted = root.resolve().parent, wanted & {root.resolve().stem}
+        wanted = wanted & {root.resolve().stem}
+        root = root.resolve().parent
     elif (root / "src").is_dir() and not any((root / name).is_dir() for name in wanted):
         root /= "src"
     present = [n for n in wanted if (root / f"{n}.py").is_file() or any((root / n).rglob("*.py"))]

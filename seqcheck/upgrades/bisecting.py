@@ -13,7 +13,7 @@ from seqcheck.core.errors import CannotCheck
 from seqcheck.core.result import Result
 from seqcheck.environments import releases
 from seqcheck.environments.building import environment
-from seqcheck.environments.pins import installed_in, parse_pins
+from seqcheck.environments.pins import Pins, installed_in, parse_pins
 from seqcheck.search.replay import NOT_OFFERED, jobs_for, replay_each
 from seqcheck.search.session import GivenTarget, Session
 from seqcheck.upgrades.diffing import same_cause
@@ -57,7 +57,7 @@ class History:
 class Bisection:
     session: Session
     package: str
-    held: tuple[str, ...] = ()
+    held: Pins = ()
     """The user's pins of other packages."""
     target: str | None = None
     code: Mapping[str, Value] = field(default_factory=dict)
@@ -89,7 +89,7 @@ class Bisection:
         assert finding.witness is not None
         return GivenTarget(finding.target).libraries(finding.witness.layout, finding.settings)
 
-    def _pins(self, version: Version, *more: str) -> tuple[str, ...]:
+    def _pins(self, version: Version, *more: str) -> Pins:
         return parse_pins([f"{self.package}=={version}", *self.held, *more])
 
     def _try(self, version: Version, histories: Sequence[History]) -> None:
@@ -103,14 +103,14 @@ class Bisection:
                     f"{self.package} {version}: finding {history.number} {wording[probe.shows]}"
                 )
 
-    def _probe(self, findings: Sequence[Result], pins: tuple[str, ...]) -> list[ReleaseVerdict]:
+    def _probe(self, findings: Sequence[Result], pins: Pins) -> list[ReleaseVerdict]:
         """Return whether each finding shows under these pins."""
         try:
             return list(map(_to_probe, findings, self._rerun(findings, pins)))
         except CannotCheck as error:
             return [ReleaseVerdict(None, str(error))] * len(findings)
 
-    def _rerun(self, findings: Sequence[Result], pins: tuple[str, ...]) -> list[Result]:
+    def _rerun(self, findings: Sequence[Result], pins: Pins) -> list[Result]:
         target = findings[0].target
         return replay_each(self.session, findings, target=target, code=self.code, pins=pins)
 
@@ -158,7 +158,7 @@ class CommandBisection(Bisection):
     def _libraries(self, finding: Result) -> tuple[str, ...]:
         return runner.libraries(self.command)
 
-    def _rerun(self, findings: Sequence[Result], pins: tuple[str, ...]) -> list[Result]:
+    def _rerun(self, findings: Sequence[Result], pins: Pins) -> list[Result]:
         options = {**self.options, "pins": pins, "deadline": self.session.given_deadline}
         reports = {
             key: runner.run(self.command, settings=settings, **options)

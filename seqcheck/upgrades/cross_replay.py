@@ -6,15 +6,13 @@ from dataclasses import replace
 from seqcheck.core.case import Value
 from seqcheck.core.report import Report
 from seqcheck.core.result import Result
-from seqcheck.environments.pins import name_of, parse_pins
+from seqcheck.environments.pins import Pins, name_of, parse_pins
 from seqcheck.search.replay import replay_each
 from seqcheck.search.session import Session
 from seqcheck.targets import catalogue
 from seqcheck.targets.driver import versions
 from seqcheck.upgrades.diffing import is_refusal, same_witness, scope_for, subsumes
 from seqcheck.upgrades.selection import code_settings
-
-Pins = tuple[str, ...]
 
 
 def with_witnesses_of(

@@ -63,7 +63,7 @@ def test_a_budget_goes_on_past_the_usual_cases_and_ends_where_it_is_told(monkeyp
         return max(result.cases for result in report.results)
 
     monkeypatch.setattr("seqcheck.search.searching.MOST_EXAMPLES", 450)
-    monkeypatch.setattr("seqcheck.search.searching._try_other_sizes", lambda *_: None)
+    monkeypatch.setattr("seqcheck.search.sizes.OtherSizes.examine", lambda *_: None)
     assert (cases(budget=1e-9), cases(budget=1e5, max_examples=9), cases(budget=1e5)) == (1, 9, 450)
     with pytest.raises(seqcheck.CannotCheck, match="budget must be over 0"):
         cases(budget=float("nan"))
