@@ -121,7 +121,7 @@ mutants: setup
 	$(BIN)/python benchmarks/mutants/run.py
 
 models: setup
-	$(BIN)/python docs/models.py
+	$(BIN)/python results/models.py
 
 templates: setup
-	$(BIN)/python docs/templates.py
+	$(BIN)/python results/templates.py

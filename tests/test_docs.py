@@ -1,14 +1,28 @@
-"""The docs' Python examples run, and their links lead somewhere."""
+"""The pages' Python examples run, and their links and anchors lead somewhere."""
 
 import re
 
 import pytest
 from verdicts import ROOT
 
-PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted(ROOT.glob("docs/*.md"))]
-FOLDER_PAGES = sorted(
-    page for name in ("matrix", "properties", "reference") for page in ROOT.glob(f"{name}/*.md")
-)
+FOLDERS = (".", "docs", "matrix", "properties", "reference", "results")
+PAGES = sorted(page for folder in FOLDERS for page in (ROOT / folder).glob("*.md"))
+
+
+def prose(page):
+    return re.sub(r"(?ms)^```.*?^```", "", page.read_text())
+
+
+def anchors(page):
+    """Return the anchors that GitHub gives to the page's headings."""
+    headings = re.findall(r"(?m)^#+ (.*)", prose(page))
+    return {re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings}
+
+
+def leads_somewhere(page, link):
+    path, _, anchor = link.partition("#")
+    linked = page.parent / path if path else page
+    return linked.exists() and (not anchor or anchor in anchors(linked))
 
 
 def test_the_examples_run(pytester):
@@ -23,7 +37,12 @@ def test_the_examples_run(pytester):
     assert counts["passed"] > len(blocks) and not counts.keys() & {"failed", "errors"}
 
 
-@pytest.mark.parametrize("page", PAGES + FOLDER_PAGES, ids=lambda p: str(p.relative_to(ROOT)))
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: str(page.relative_to(ROOT)))
 def test_links_lead_somewhere(page):
-    links = re.findall(r"\]\((?!https:)([^)#]+)", page.read_text())
-    assert [link for link in links if not (page.parent / link).exists()] == []
+    links = re.findall(r"\]\((?!https:)([^)]+)\)", prose(page))
+    assert [link for link in links if not leads_somewhere(page, link)] == []
+
+
+def test_the_readme_links_to_every_page_of_the_manual():
+    readme = (ROOT / "README.md").read_text()
+    assert [page.name for page in ROOT.glob("docs/*.md") if f"docs/{page.name}" not in readme] == []

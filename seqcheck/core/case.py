@@ -23,7 +23,7 @@ Form = Literal[
     "text", "parts", "spaced", "reasoning", "think block", "think end",
     "call", "two calls", "json call", "reasoned call", "null call",
 ]  # fmt: skip
-"""How a chat record holds a message. docs/templates.md describes each."""
+"""How a chat record holds a message. results/templates.md describes each."""
 
 
 @dataclass(frozen=True)

@@ -23,7 +23,7 @@ def test_the_manual_shows_what_the_example_prints(cli, monkeypatch):
     done = cli("check", "examples/collators.py:padding_free")
     failure = done.output[done.output.index("FAILED") :].partition("\n\nexamples/")[0]
     assert done.exit_code == 1
-    assert failure in (ROOT / "docs/checking.md").read_text()
+    assert failure in (ROOT / "docs/your-code.md").read_text()
 
 
 def test_the_report_has_the_documented_fields(cli):

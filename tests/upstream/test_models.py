@@ -1,4 +1,4 @@
-"""Each alarm in docs/models.md, with transformers alone. Only tiny sizes come from seqcheck."""
+"""Each alarm in results/models.md, with transformers alone. Only tiny sizes are seqcheck's."""
 
 import inspect
 import json
@@ -14,7 +14,7 @@ from torch.nn import functional
 from seqcheck.tiny.architectures import shrunk
 
 pytestmark = pytest.mark.long
-TABLE = (Path(__file__).parents[2] / "docs/models.md").read_text().partition("## The table")[2]
+TABLE = (Path(__file__).parents[2] / "results/models.md").read_text().partition("## The table")[2]
 HEADER, _, *ROWS = (
     [cell.strip() for cell in line.split("|")[1:-1]]
     for line in TABLE.splitlines()

@@ -1,7 +1,7 @@
 """Each current finding in TRL and transformers, shown with those libraries alone.
 
 These assert what the libraries do today, not what they should. One that fails has been fixed
-upstream: remove it, with its entries in properties/known-findings.json and docs/findings.md.
+upstream: remove it, with its entries in properties/known-findings.json and results/findings.md.
 """
 
 import accelerate

@@ -228,7 +228,7 @@ def test_findings_replay_and_become_scripts(cli):
 
 @pytest.mark.long
 def test_the_table_in_the_docs_is_current_and_has_190_verdicts(search):
-    generator = runpy.run_path(str(ROOT / "docs/models.py"))
+    generator = runpy.run_path(str(ROOT / "results/models.py"))
     page = generator["page"]()
     assert page == generator["PAGE"].read_text()
     assert int(page.partition(" have verdicts")[0].split()[-1]) >= 190

@@ -204,5 +204,5 @@ def test_a_bad_template_is_refused_with_the_cause(tmp_path, monkeypatch, name, c
 
 @pytest.mark.long
 def test_the_table_in_the_docs_is_current():
-    written = runpy.run_path(str(ROOT / "docs/templates.py"))
+    written = runpy.run_path(str(ROOT / "results/templates.py"))
     assert written["page"]() == written["PAGE"].read_text()
