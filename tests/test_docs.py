@@ -33,7 +33,8 @@ def test_the_examples_run(pytester):
         if "import" in block
     ]
     pytester.makepyfile(**{f"test_block_{index}": block for index, block in enumerate(blocks)})
-    counts = pytester.runpytest_inprocess("-p", "no:benchmark").parseoutcomes()
+    # A run in this process would unload the modules that it imported, and break later tests.
+    counts = pytester.runpytest_subprocess("-p", "no:benchmark").parseoutcomes()
     assert counts["passed"] > len(blocks) and not counts.keys() & {"failed", "errors"}
 
 
