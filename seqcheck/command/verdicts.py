@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from dataclasses import replace
 
 from seqcheck.core.result import Result
-from seqcheck.rules import observed_weights, split_irrelevant, training_attention, training_records
+from seqcheck.rules import documents_isolated, dp_partition, observed_weights, split_irrelevant
 from seqcheck.rules.rule import RULES, Rule, all_rules
 from seqcheck.rules.tally import Fault, Tally
 from seqcheck.trace.training import Splits, Training
@@ -66,7 +66,7 @@ def results_of(training: Training, base: Result) -> list[Result]:
         tally.judge([each.batch], on_both if each.seen.is_decoded else on_tokens)
     isolated = RULES["documents-isolated"]
     for step in training.steps:
-        tally.judge([step], [isolated], len(training_attention.probed_batches(step)))
+        tally.judge([step], [isolated], len(documents_isolated.probed_batches(step)))
         tally.judge([step], [rule for rule in all_rules() if rule is not isolated])
     for run, passes in training.excerpts:
         decoded = all(each.is_decoded for each in passes)
@@ -132,7 +132,7 @@ def _doubt_of_attention(training: Training) -> str:
             "The model could not be run again. One module must hold the embedding and the layers, "
             "keep the embedding's width, and be given no cache."
         )
-    if not all(map(training_attention.is_repeatable, probed)):
+    if not all(map(documents_isolated.is_repeatable, probed)):
         return "The model gives another result when it is run again on the same input."
     return ""
 
@@ -151,11 +151,9 @@ def _doubt_of_weights(training: Training) -> str:
 
 
 def _doubt_of_records(training: Training) -> str:
-    if not training_records.has_whole_records(training) or not training_records.stops_early(
-        training
-    ):
+    if not dp_partition.has_whole_records(training) or not dp_partition.stops_early(training):
         return ""
-    missing = len(training_records.missing_records(training))
+    missing = len(dp_partition.missing_records(training))
     return f"The run ended with {missing} records unread. Let it train for a whole epoch."
 
 

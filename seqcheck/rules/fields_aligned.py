@@ -16,7 +16,7 @@ from seqcheck.core.fields import (
 from seqcheck.core.observation import Crash
 from seqcheck.core.rollouts import Rollouts
 from seqcheck.core.spec import Observes
-from seqcheck.rules.images_aligned import _has_images
+from seqcheck.rules.images_aligned import has_images
 from seqcheck.rules.rollout_rows import (
     NOTHING,
     TOLERANCE,
@@ -205,7 +205,7 @@ def _ids_have_embeddings(records: Records) -> Iterator[Violation]:
     yield from in_records(records.having(RecordFlag.UNKNOWN_ID), "unknown id", text, warning=False)
 
 
-@fields_aligned.also(when=_has_images)
+@fields_aligned.also(when=has_images)
 def _token_types_mark_the_images(batch: TracedBatch) -> Iterator[Violation]:
     types = batch.fields.others.get(TOKEN_TYPES.name)
     for cell in (

@@ -11,7 +11,7 @@ from seqcheck.trace.traced import TracedBatch
 from seqcheck.trace.vocabulary import IMAGE, SHADES
 
 
-def _has_images(batch: TracedBatch) -> bool:
+def has_images(batch: TracedBatch) -> bool:
     return bool(batch.source.encoding.images)
 
 
@@ -32,7 +32,7 @@ def _features(batch: TracedBatch) -> Array:
     "images-aligned",
     "tokens",
     needs="It needs a case with images: --set images=grid.",
-    when=_has_images,
+    when=has_images,
     concerns=lambda spec: any(option.name == "images" for option in spec.options),
 )
 def images_aligned(batch: TracedBatch) -> Iterator[Violation]:

@@ -12,7 +12,10 @@ Verdicts = dict[str, list[Violation]]
 
 
 def judge(evidence: Run | Iterable[object], rules: Iterable[Rule]) -> Verdicts:
-    """A run stands for itself, its batches and its steps. If it crashed, only the crash can be judged."""
+    """Apply the rules to the evidence.
+
+    A run stands for itself, its batches and its steps. If it crashed, only the crash is judged.
+    """
     if isinstance(evidence, Run):
         run = evidence
         rest: list[object] = [chat for seen in run.observations for chat in seen.chats]

@@ -110,7 +110,7 @@ def rule(
 
 
 def all_rules() -> list[Rule]:
-    return sorted(RULES.values(), key=lambda rule: get_args(Group).index(rule.group))
+    return sorted(RULES.values(), key=lambda rule: (get_args(Group).index(rule.group), rule.id))
 
 
 def rules_for(spec: TargetSpec) -> list[Rule]:
