@@ -22,7 +22,7 @@ _NAMED = 5
 
 
 def hidden_problem(account: Account, processes: Mapping[int, ObservedProcess]) -> str:
-    """A shell's `;` or `| tee` can hide that the process which trained has died."""
+    """Return a message if a process that trained died, which `;` or `| tee` can hide."""
     for pid, process in processes.items():
         if not process.all("backward"):
             continue
@@ -37,7 +37,7 @@ def hidden_problem(account: Account, processes: Mapping[int, ObservedProcess]) -
 
 
 def details(ending: Ending, processes: Sequence[ObservedProcess]) -> str:
-    """The lines that follow a problem. Output may repeat a record, so it is quoted."""
+    """Return the lines that follow a problem. Output may repeat a record, so it is quoted."""
     lines = [f"{note[0].upper()}{note[1:]}." for note in refusals(ending.account)]
     if os.strerror(errno.EXDEV) in ending.output:
         lines.append("In seqcheck's view of the files, some renames need --allow-write.")
@@ -63,7 +63,7 @@ def details(ending: Ending, processes: Sequence[ObservedProcess]) -> str:
 
 
 def _last_lines(text: str) -> str:
-    """A progress bar counts as its last state."""
+    """Return the end of some output, with each progress bar in its last state."""
     text = secrets.masker()(text)  # Before a line is cut in the middle of one.
     lines = [line.rstrip().rpartition("\r")[2] for line in text.split("\n") if line.strip()]
     # A launcher's account of a rank's death would push the rank's own error out of sight.
@@ -88,7 +88,7 @@ def refusals(account: Account) -> Iterator[str]:
 
 
 def stand_ins(account: Account) -> Iterator[str]:
-    """How the command's surroundings differed from the real ones."""
+    """Yield the ways in which the command's surroundings differed from the real ones."""
     yield from refusals(account)
     if account.discarded:
         yield f"its changes to {_paths(account.discarded)} were discarded; --allow-write keeps them"

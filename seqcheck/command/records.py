@@ -15,8 +15,9 @@ _CHATS = ("messages", "sharegpt")
 
 
 def generate(settings: Settings, seed: int) -> Source:
-    """Completions vary widely, so that micro-batches seldom have equally many targets."""
-    draw, form = random.Random(seed).randint, settings.format
+    """Return the records. Completions vary in length, so micro-batches differ in their labels."""
+    draw = random.Random(seed).randint
+    form = settings.format
     kinds: dict[str, Kind] = {"preference": "preference", "unpaired": "unpaired"}
     examples = []
     for index in range(settings.records):
@@ -44,7 +45,8 @@ def _text(message: Message) -> str:
 def _record(row: Row, index: int, settings: Settings) -> dict[str, Any]:
     chat = [{"role": message.role, "content": _text(message)} for message in row.messages]
     # The space lets a prompt and its completion be joined as they are.
-    prompt, completion = chat[0]["content"], f" {chat[1]['content']}"
+    prompt = chat[0]["content"]
+    completion = f" {chat[1]['content']}"
     speakers = {"user": "human", "assistant": "gpt"}
     records: dict[str, dict[str, Any]] = {
         "prompt_completion": {"prompt": prompt, "completion": completion},

@@ -11,12 +11,12 @@ FOLDER = "SEQCHECK_REWARDS"
 
 
 def reward_of(words: list[int]) -> float:
-    """Hardly any two completions get the same."""
+    """Return a reward that hardly any other completion has."""
     return sum((place + 1) * word for place, word in enumerate(words)) % 1009 / 250
 
 
 def reward(prompts: list[Any], completions: list[Any], **others: Any) -> list[float]:
-    """It writes down each call, so that seqcheck knows what was sampled and rewarded."""
+    """Return the rewards, and log the call, so that seqcheck knows what was sampled."""
     call = {
         name: [[int(number) for number in re.findall(r"t(\d+);", str(text))] for text in texts]
         for name, texts in (("prompts", prompts), ("completions", completions))

@@ -43,7 +43,7 @@ Call = dict[str, list[list[int]]]
 def results_of(
     training: Training, source: Source, calls: Sequence[list[Call]], base: Result
 ) -> list[Result]:
-    """`calls` are those of seqcheck's reward function, for each process."""
+    """Return a job's results. `calls` are each process's calls of seqcheck's reward function."""
     usual = verdicts.results_of(training, base)
     if verdicts.obstacle_in(training) or not all(each.seen.is_decoded for each in training.batches):
         return usual
@@ -102,7 +102,8 @@ def _rows(training: Training) -> Iterator[ScoredRow]:
             weights = np.nan_to_num(each.weights(step.combination).reshape(seen.tokens.shape))
             mask = seen.tokens != PAD if seen.mask is None else seen.mask != 0
             for row, tokens in enumerate(seen.tokens):
-                own, targets = np.roll(weights[row], 1), np.roll(seen.targets[row], 1)
+                own = np.roll(weights[row], 1)
+                targets = np.roll(seen.targets[row], 1)
                 place: dict[str, Any] = {"step": number, "batch": batch, "rank": seen.rank}
                 yield ScoredRow(
                     tokens=tokens, visible=mask[row], weights=own, targets=targets, **place
@@ -110,14 +111,18 @@ def _rows(training: Training) -> Iterator[ScoredRow]:
 
 
 def _sample(prompts: list[tuple[int, ...]], example: int, number: int, tokens: list[int]) -> Sample:
-    name, sampled = completion_name(example, number), (True,) * len(tokens)
+    name = completion_name(example, number)
+    sampled = (True,) * len(tokens)
     return Sample(name=name, prompt=prompts[example], tokens=tuple(tokens), sampled=sampled)
 
 
 def _samples(
     calls: list[Call], prompts: list[tuple[int, ...]], rows: list[ScoredRow]
 ) -> list[Sample]:
-    """Of one generation batch. Text has no end token, so without ids the rows tell of that."""
+    """Build one generation batch's samples.
+
+    If the reward got only text, look in the trained rows to see which completions ended in EOS.
+    """
     examples = {token: example for example, ids in enumerate(prompts) for token in ids}
     held = {tuple(row.tokens[row.visible].tolist()) for row in rows}
     found: list[Sample] = []
@@ -132,7 +137,10 @@ def _samples(
 
 
 def _as_trained(rows: list[ScoredRow], prompts: list[tuple[int, ...]]) -> list[Sample]:
-    """With a reward of the command's own, a completion is what follows a prompt, up to its end."""
+    """Build samples from the trained rows, for a command that has a reward of its own.
+
+    A completion is what follows a prompt, up to EOS.
+    """
     found: list[Sample] = []
     for shown in (row.tokens[row.visible].tolist() for row in rows):
         for example, prompt in enumerate(prompts):

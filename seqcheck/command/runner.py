@@ -63,7 +63,8 @@ def run(
     if steps is not None and steps < 1:
         raise CannotCheck(f"steps must be at least 1, not {steps}.")
     access = Access.of(allow_write, allow_host)
-    required, pinned = demands.known_rules(require), parse_pins(pins)
+    required = demands.known_rules(require)
+    pinned = parse_pins(pins)
     variants = _variants(list(map(str, command)), vary or {}, versus)
     for variant in variants:
         words = [*variant.words, *(f"{name}={value}" for name, value in variant.values.items())]
@@ -133,8 +134,10 @@ def _variants(
 
 
 def libraries(words: Sequence[str], folder: PathLike = ".") -> tuple[str, ...]:
-    """Those that a command names, imports or switches on. They are installed as of a pin's
-    date."""
+    """Return the libraries that a command names, imports or switches on.
+
+    With a pin, these are installed as of its date.
+    """
     scripts = [Path(folder, word) for word in words if word.endswith(".py")]
     named = {os.path.basename(word).partition(".")[0] for word in words} & ML_LIBRARIES.keys()
     texts = (file.read_text(errors="replace") for file in files_named(words, Path(folder)))
@@ -144,7 +147,7 @@ def libraries(words: Sequence[str], folder: PathLike = ".") -> tuple[str, ...]:
 
 
 def name_of(words: Sequence[str]) -> str:
-    """A command in a few words, such as `torchrun train.py` or `trl sft`."""
+    """Return a command in a few words, such as `torchrun train.py` or `trl sft`."""
     if words[0] == "env":
         words = list(dropwhile(lambda word: "=" in word, words[1:])) or words
     scripts = [word for word in words[1:] if word.endswith((".py", ".sh"))][:1]
@@ -302,7 +305,7 @@ def _why_not(processes: list[ObservedProcess]) -> str:
 
 
 def _unless_the_loss_was_judged(results: Sequence[Result], base: Result) -> list[Result]:
-    """That the right tokens went in is no pass, if nothing is known of what came of them."""
+    """Return an error if no rule on labels or weights was judged."""
     on_loss = (*verdicts.ON_TARGETS, "gradient-matches", verdicts.SPLIT)
     if any(r.status == "error" or (r.rule in on_loss and r.status in RAN) for r in results):
         return []

@@ -15,7 +15,8 @@ ON_TARGETS = (
 )  # fmt: skip
 ON_TOKENS = ("positions-correct", "tokens-conserved", "truncation-per-example")
 ON_THE_JOB = ("dp-partition", "documents-isolated", "gradient-matches")
-"""The rules that are left out judge a batch's fields. Of a command, only their effect counts."""
+"""Any rule about a `Step` is applied too. Those about a batch's fields are not, since the
+observer sees only the effect of the fields."""
 OF_A_DATASET = (*ON_TARGETS, *ON_TOKENS, "dp-partition")
 """These do not hold for a job that trains on what it samples."""
 SPLIT = "split-irrelevant"
@@ -41,8 +42,11 @@ def rules_named(ids: Iterable[str]) -> list[Rule]:
 def results_for(
     tally: Tally, rule: str, base: Result, doubt: str, otherwise: str = ""
 ) -> list[Result]:
-    """Return one rule's results. `doubt` says why it was not applied to all that it could have
-    been, and `otherwise` why it may not have applied at all."""
+    """Return one rule's results.
+
+    `doubt` says why it was applied only in part, and `otherwise` why it may not have applied at
+    all.
+    """
     results = tally.results_of(rule, base, _with_extent, doubt or otherwise)
     if doubt and results[0].status == "passed":
         results.append(replace(results[0], status="skipped", cause="in part", message=doubt))
@@ -99,7 +103,7 @@ def _with_hint(result: Result, training: Training) -> Result:
 
 
 def obstacle_in(training: Training) -> str:
-    """Why no rule can be trusted."""
+    """Return why no rule can be trusted on this job, or an empty string."""
     if any(each.seen.tensor_parallel for each in training.batches):
         return "The model is split by tensor parallelism, which the observer cannot read."
     lookups = [any(window.passes for window in process.windows) for process in training.job]

@@ -8,7 +8,9 @@ from seqcheck.core.data_summary import Role, Span, View
 from seqcheck.core.observation import Array
 from seqcheck.trace.training import MicroBatch, Training, as_share
 
-_ROWS, _SPANS, _ENDS = 4, 40, 24
+_ROWS = 4
+_SPANS = 40
+_ENDS = 24
 """The most rows and spans that are shown, and the tokens at each end of a span."""
 
 
@@ -28,7 +30,8 @@ def of_training(training: Training) -> Iterator[View]:
 def _spans(each: MicroBatch, row: int, weights: Array) -> Iterator[Span]:
     """A token is trained on if the position before it has a gradient."""
     seen = each.seen
-    trained, weights = np.append(False, seen.live[row, :-1]), np.append(0, weights[:-1])
+    trained = np.append(False, seen.live[row, :-1])
+    weights = np.append(0, weights[:-1])
     documents = each.documents.reshape(seen.tokens.shape)[row]
     text = [f" {token}" for token in seen.tokens[row]] if seen.text is None else seen.text[row]
     starts = np.flatnonzero((np.diff(trained) != 0) | (np.diff(documents) != 0)) + 1

@@ -43,7 +43,7 @@ if _spec:
 
 
 def scratch_folder() -> tempfile.TemporaryDirectory[str]:
-    """It takes all that the command writes, so it is on a disk unless the user has chosen it."""
+    """Return a folder for all that the command writes: under TMPDIR if set, else on a disk."""
     is_chosen = "TMPDIR" in os.environ or sys.platform != "linux"
     on_disk = None
     if not is_chosen and linux.is_in_memory(Path(tempfile.gettempdir()), linux.mounts()):
@@ -52,7 +52,7 @@ def scratch_folder() -> tempfile.TemporaryDirectory[str]:
 
 
 def files_named(words: Sequence[str], folder: Path) -> list[Path]:
-    """The files that a command's words name, as scripts or as configs."""
+    """Return the files that a command's words name, as scripts or as configs."""
     configs = [folder / m[1] for word in words for m in _PLACEHOLDER.finditer(word) if m[1]]
     inside = [file for path in configs if os.path.isdir(path) for file in sorted(path.iterdir())]
     names = dict.fromkeys(name for word in words for name in (word, word.rpartition("=")[2]))
@@ -61,7 +61,10 @@ def files_named(words: Sequence[str], folder: Path) -> list[Path]:
 
 
 class Workspace:
-    """`values` are further placeholders, and `steps` is when the observer stops the command."""
+    """Writes the model and the records, and fills in a command's placeholders.
+
+    `values` are further placeholders. After `steps` steps the observer stops the command.
+    """
 
     def __init__(
         self,
@@ -75,7 +78,8 @@ class Workspace:
         self.folder = folder
         self._site = folder / "site"
         self._events = folder / "events"
-        data, output = folder / "data" / "data.jsonl", folder / "output"
+        data = folder / "data" / "data.jsonl"
+        output = folder / "output"
         paths = (self.model, data, data.parent, output)
         self._values = {**values, **dict(zip(PLACEHOLDERS, map(str, paths), strict=True))}
         self._steps = steps
@@ -86,7 +90,8 @@ class Workspace:
         (self._events / INTACT).touch()
         self.source = records.generate(settings, seed)
         records.write(self.source, settings, data)
-        samples, largest = settings.format in PROMPTS, int(self.source.tokens.max())
+        samples = settings.format in PROMPTS
+        largest = int(self.source.tokens.max())
         model_folder.write(self.model, largest, bos=settings.bos, seed=seed, samples=samples)
         if samples:
             self._values.setdefault("reward", "seqcheck_reward.reward")
@@ -112,7 +117,7 @@ class Workspace:
         return self._values.get(found[2], found[0])
 
     def _copy(self, path: Path) -> Path:
-        """A folder is copied with the files that lie directly in it."""
+        """Copy a config, or the files directly in a folder, with placeholders filled in."""
         home = Path(tempfile.mkdtemp(prefix="config-", dir=self.folder))
         try:
             given = path.expanduser()
@@ -129,7 +134,7 @@ class Workspace:
         return home if given.is_dir() else home / given.name
 
     def variables(self, environment: Environment) -> dict[str, str]:
-        """The command's environment."""
+        """Return the command's environment variables."""
         paths = (self._site, environment.overlay, os.environ.get("PYTHONPATH"))
         # `trl` and `torchrun` are found even if seqcheck's environment was not activated.
         ours = str(Path(sys.executable).parent)
@@ -161,7 +166,7 @@ class Workspace:
         return (self._events / INTACT).exists()
 
     def processes(self) -> dict[int, ObservedProcess]:
-        """By process id, in the order in which they last reported."""
+        """Return the observed processes by id, in the order in which they last reported."""
         if not self.is_intact:
             return {}
         files = sorted(self._events.glob("*.jsonl"), key=lambda file: file.stat().st_mtime_ns)
@@ -170,7 +175,7 @@ class Workspace:
         return {pid: ObservedProcess(list(map(json.loads, each))) for pid, each in lines.items()}
 
     def reward_calls(self) -> list[list[Any]]:
-        """Those of each process that called `{reward}`."""
+        """Return the calls of `{reward}` that each process made."""
         lines = (file.read_text().split("\n")[:-1] for file in self._events.glob("*.rewards"))
         return [list(map(json.loads, each)) for each in lines]
 

@@ -7,7 +7,7 @@ from seqcheck.core.explain import share
 from seqcheck.core.fields import keys_where
 from seqcheck.core.layout import width_multiple
 from seqcheck.rules.rule import rule
-from seqcheck.rules.violation import Bound, Violation, at, first, in_batch, in_records
+from seqcheck.rules.violation import Bound, Violation, at, in_batch, in_records
 from seqcheck.trace.batch import Batch
 from seqcheck.trace.dataset import EpochTotals, Prompts
 from seqcheck.trace.traced import TracedBatch
@@ -50,7 +50,8 @@ def length_bounded(batch: Batch) -> Iterator[Violation]:
             )
             yield violation.measuring("width", Bound("at most", widest), width)
             return
-    for document in first(batch.lengths > longest) if batch.width > longest else ():
+    if batch.width > longest and (batch.lengths > longest).any():
+        document = int((batch.lengths > longest).argmax())
         message = (
             f"The {batch.title} has {batch.lengths[document]} tokens of "
             f"{batch.document_name(document)}, but {_promise(batch)}."
@@ -68,7 +69,7 @@ def length_bounded(batch: Batch) -> Iterator[Violation]:
 
 
 def _storage_bounded(batch: TracedBatch, widest: int) -> Iterator[Violation]:
-    """Several fields may be views of one allocation, which may then hold them all."""
+    """Check the allocations behind the ids. One that several fields share may hold them all."""
     snapshot = batch.snapshot
     allowed: dict[int, int] = defaultdict(int)
     for key, (address, _) in snapshot.storage.items():
@@ -111,7 +112,8 @@ def length_divisible(batch: Batch) -> Iterator[Violation]:
 
 @length_divisible.also(when=lambda totals: totals.layout.cp * totals.layout.sp > 1)
 def _layout_divides_widths(totals: EpochTotals) -> Iterator[Violation]:
-    layout, batches = totals.layout, totals.widths.total()
+    layout = totals.layout
+    batches = totals.widths.total()
     for multiple, effect, warning in (
         (layout.cp * layout.sp, "cannot be cut into equal shards", False),
         (width_multiple(layout), "cannot be cut zigzag", True),

@@ -8,7 +8,7 @@ from seqcheck.core.fields import CU_SEQLENS, MAX_SEQLEN
 from seqcheck.core.observation import Array
 from seqcheck.core.spec import Observes
 from seqcheck.rules.rule import rule
-from seqcheck.rules.violation import Bound, Violation, at, in_batch
+from seqcheck.rules.violation import Bound, Violation, at, first_of, in_batch
 from seqcheck.trace.batch import Batch
 from seqcheck.trace.boundaries import physical_offsets
 from seqcheck.trace.traced import TracedBatch
@@ -16,7 +16,7 @@ from seqcheck.trace.untraced import UntracedBatch
 
 
 def run_together_hint(batch: TracedBatch) -> str:
-    """SFT documents that no field separates may have been joined on purpose."""
+    """Return how to declare joined documents, if no field separates these SFT documents."""
     if batch.declared_starts or batch.source.case.kind != "sft":
         return ""
     return " If documents are meant to run together, declare it: --set cross_documents=true."
@@ -47,18 +47,17 @@ def boundaries_consistent(batch: TracedBatch) -> Iterator[Violation]:
     cells = batch.cells
     same_row = np.diff(cells // batch.width) == 0
     due = batch.starts[cells[1:]]
-    if not batch.declared_starts and batch.fields.dense_mask is None:
-        for cell in cells[1:][due & same_row][:1]:
-            message = f"{batch.name(cell)} starts a document in mid-row, and no field says so."
-            message += run_together_hint(batch)
-            violation = at(batch, cell, "unmarked", message, show="position", field="position_ids")
-            yield violation.measuring("presence", True, False)
+    cell = first_of(cells[1:][due & same_row])
+    if cell is not None and not batch.declared_starts and batch.fields.dense_mask is None:
+        message = f"{batch.name(cell)} starts a document in mid-row, and no field says so."
+        message += run_together_hint(batch)
+        yield at(batch, cell, "unmarked", message, show="position", field="position_ids").lacking()
     for key, starts in batch.declared_starts.items():
         segment = np.cumsum(starts)
         marked = np.diff(segment[cells]) > 0
         # Offsets run through the whole batch, so they must also separate one row from the next.
         judged = same_row | key.startswith("cu_")
-        for cell in cells[1:][(marked != due) & judged][:1]:
+        if (cell := first_of(cells[1:][(marked != due) & judged])) is not None:
             cause = f"{key} {'misses the boundary' if batch.starts[cell] else 'splits a document'}"
             lines = {f"by {key}": segment - 1, "document": np.cumsum(batch.starts) - 1}
             message = f"{cause} before {batch.name(cell)}."
@@ -68,18 +67,19 @@ def boundaries_consistent(batch: TracedBatch) -> Iterator[Violation]:
 
 @boundaries_consistent.also(when=lambda batch: len(batch.declared) > 1 and not batch.is_shard)
 def _fields_agree(batch: UntracedBatch) -> Iterator[Violation]:
-    """With no trace to say which field is right, they must at least agree."""
+    """Check that the fields agree with each other, since no trace says which one is right."""
     splits = {key: batch.splits_in_rows(starts) for key, starts in batch.declared.items()}
     for key, cells in splits.items():
         for other, others in splits.items():
-            for cell in np.setdiff1d(cells, others, assume_unique=True)[:1]:
+            if (cell := first_of(np.setdiff1d(cells, others, assume_unique=True))) is not None:
                 message = f"{key} starts a document by {batch.name(cell)}, and {other} does not."
                 yield at(batch, cell, "fields differ", message, field=other)
 
 
 @boundaries_consistent.also(when=_has_offsets)
 def _offsets_cover_the_batch(batch: Batch) -> Iterator[Violation]:
-    metadata, size = batch.fields.metadata, batch.tokens.size
+    metadata = batch.fields.metadata
+    size = batch.tokens.size
     row_firsts = np.searchsorted(batch.cells, np.arange(1, batch.rows) * batch.width)
     row_firsts = row_firsts[(row_firsts > 0) & (row_firsts < len(batch.cells))]
     for key, offsets in physical_offsets(batch.fields).items():
@@ -97,8 +97,10 @@ def _offsets_cover_the_batch(batch: Batch) -> Iterator[Violation]:
 
 @boundaries_consistent.also(when=_has_offsets)
 def _unpadded_offsets_add_up(batch: TracedBatch) -> Iterator[Violation]:
-    """Beside padded offsets, the plain ones add up the documents' own lengths."""
-    metadata, encoding, due = batch.fields.metadata, batch.source.encoding, batch.lengths
+    """Check that plain offsets, given beside padded ones, add up the documents' lengths."""
+    metadata = batch.fields.metadata
+    encoding = batch.source.encoding
+    due = batch.lengths
     physical = physical_offsets(batch.fields)
     for key in metadata.keys() & CU_SEQLENS.keys - physical.keys():
         lengths = np.diff(np.maximum.accumulate(np.atleast_2d(metadata[key]), axis=1)).ravel()
@@ -135,12 +137,10 @@ def _max_seqlen_fits(batch: Batch) -> Iterator[Violation]:
 
 @boundaries_consistent.also(when=_has_boundaries)
 def _dense_mask_separates(batch: TracedBatch) -> Iterator[Violation]:
-    for row, attends in batch.attention():
-        start = row * batch.width
-        real = batch.real[start : start + batch.width]
-        document = np.cumsum(batch.starts[start : start + batch.width])
-        leaks = attends & real & real[:, None] & (document[:, None] > document)
-        for query, key in np.argwhere(leaks)[:1] + start:
+    for start, attends, real, documents in batch.attention():
+        leaks = attends & real & real[:, None] & (documents[:, None] > documents)
+        if leaks.any():
+            query, key = np.argwhere(leaks)[0] + start
             message = f"The dense mask lets {batch.name(query)} attend to {batch.name(key)}."
             yield at(batch, query, "dense mask", message, show="position", field="attention_mask")
 

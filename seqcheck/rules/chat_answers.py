@@ -1,4 +1,4 @@
-"""The rules on targets and on end tokens, for a conversation that went through a template."""
+"""Finds the answers of a conversation, their end tokens, and the markup that is trained."""
 
 import re
 from collections.abc import Iterator
@@ -18,11 +18,12 @@ def has_answers(chat: Chat) -> bool:
 
 
 def answers_of(chat: Chat) -> Iterator[tuple[Turn, int, int]]:
-    """Each turn that should be trained on, with where its own text starts and stops."""
+    """Yield each turn that should be trained on, with where its own text starts and stops."""
     return ((turn, *turn.own) for turn in chat.turns if turn.is_due and turn.own)
 
 
 def trained_empty_reasoning(chat: Chat, turn: Turn, start: int) -> Violation | None:
+    """Return a violation if the template adds an empty reasoning block, and it is trained on."""
     blocks = _EMPTY_REASONING.finditer(chat.text, turn.around[0], start)
     empty = [
         block for block in blocks if closes_reasoning(block[2]) and not closes_reasoning(block[1])
@@ -50,7 +51,10 @@ def _ends_a_turn(chat: Chat, start: int, stop: int) -> bool:
 
 
 def trained_markup(chat: Chat, turn: Turn, start: int, stop: int) -> Iterator[Violation]:
-    """Reasoning and tool calls need markup that the model must write. A plain answer does not."""
+    """Yield a warning if the template's own text around an answer is trained on.
+
+    Reasoning and tool calls are spared, since the model must write their markup.
+    """
     before = chat.inside(turn.around[0], start)
     ended = [token for token in before if chat.ids[token] in chat.endings.turn]
     given = len(turn.prompt) if turn.prompt and chat.text.startswith(turn.prompt) else 0
@@ -73,10 +77,12 @@ def trained_markup(chat: Chat, turn: Turn, start: int, stop: int) -> Iterator[Vi
     if not text.replace(" ... ", "").strip():
         return
     shown = next(token for token in trained if chat.spelt(token).strip())
-    place, cause = int(chat.offsets[shown, 0]), "header trained"
+    place = int(chat.offsets[shown, 0])
+    cause = "header trained"
     why = "Inference gives it in the prompt, so it should be masked."
     if place >= given:
-        cause, why = "markup trained", "The model's makers may intend that, as their format."
+        cause = "markup trained"
+        why = "The model's makers may intend that, as their format."
     yield in_chat(chat, place, cause, f"{_adds(text, turn)} {why}", warning=True)
 
 
@@ -85,8 +91,9 @@ def _adds(text: str, turn: Turn) -> str:
 
 
 def ends_of(chat: Chat, turn: Turn, stop: int) -> list[int]:
-    """The end token after an answer, and any more that follow with only whitespace between."""
-    after, usual = chat.inside(stop, turn.around[1]), chat.endings.turn
+    """Return the end token after an answer, and any that follow with only whitespace between."""
+    after = chat.inside(stop, turn.around[1])
+    usual = chat.endings.turn
     special = [token for token in after if chat.ids[token] in chat.endings.special]
     known = [token for token in special if chat.ids[token] in usual]
     trained = [token for token in special if chat.trained[token]]

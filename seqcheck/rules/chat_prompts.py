@@ -15,7 +15,7 @@ _REASONING_MARKUP = re.compile(rf"{REASONING_TAG.pattern}(thought|analysis|final
 
 
 def _shared(one: Sequence[object], other: Sequence[object]) -> int:
-    """The length of their common prefix."""
+    """Return the length of the common prefix."""
     differing = (at for at, (a, b) in enumerate(zip(one, other, strict=False)) if a != b)
     return next(differing, min(len(one), len(other)))
 

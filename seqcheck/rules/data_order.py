@@ -28,10 +28,12 @@ def epoch_complete(run: Run) -> Iterator[Violation]:
     than the others waits for them for ever.
     """
     first, *later = whole_epochs(run)
-    for epoch in () if any(partition_faults(run, first)) else later:
-        for violation in partition_faults(run, epoch):
-            message = f"In epoch {epoch.first.epoch}: {violation.message}"
-            yield replace(violation, message=message)
+    # A fault that the first epoch has too is reported by dp-partition.
+    if not any(partition_faults(run, first)):
+        for epoch in later:
+            for violation in partition_faults(run, epoch):
+                message = f"In epoch {epoch.first.epoch}: {violation.message}"
+                yield replace(violation, message=message)
     for epoch in (first, *later):
         for rank, seen in epoch.by_rank.items():
             if seen.promised not in (None, len(seen.batches)):
@@ -47,7 +49,8 @@ def epoch_complete(run: Run) -> Iterator[Violation]:
         hides = run.policy.splits or bool(run.loading and run.loading.unmarked)
         steps = {r: sum(hides or bool(b) for b in batches) for r, batches in epoch.order.items()}
         if run.policy.dp_tail != "exact" and len(set(steps.values())) > 1:
-            most, least = max(steps, key=steps.__getitem__), min(steps, key=steps.__getitem__)
+            most = max(steps, key=steps.__getitem__)
+            least = min(steps, key=steps.__getitem__)
             message = (
                 f"The ranks should take equally many steps. Rank {most} takes {steps[most]}, and "
                 f"rank {least} takes {steps[least]}."
@@ -107,19 +110,19 @@ def order_follows_seed(run: Run) -> Iterator[Violation]:
     drawn = np.count_nonzero(epochs[0].counts(len(run.source.rows)))
     if not run.loading.shuffles or drawn < ENOUGH_TO_SHUFFLE:
         return
+
+    def one_order(cause: str, message: str, quantity: str) -> Violation:
+        violation = Violation(cause, message, epochs[0].table())
+        violation = violation.placed(ranks=tuple(epochs[0].by_rank))
+        return violation.measuring(quantity, Bound("at least", 2), 1)
+
     if len(epochs) > 2 and all(epoch.order == epochs[0].order for epoch in epochs):
         message = f"The loader shuffles, and all {len(epochs)} epochs have one order."
-        violation = Violation("same every epoch", message, epochs[0].table()).placed(
-            ranks=tuple(epochs[0].by_rank)
-        )
-        yield violation.measuring("orders by epoch", Bound("at least", 2), 1)
+        yield one_order("same every epoch", message, "orders by epoch")
     others = whole_epochs(run, seed=1)
     if len(others) > 1 and all(a.order == b.order for a, b in zip(epochs, others, strict=False)):
         message = "The loader shuffles, and another seed gives the same order."
-        violation = Violation("seed ignored", message, epochs[0].table()).placed(
-            ranks=tuple(epochs[0].by_rank)
-        )
-        yield violation.measuring("orders by seed", Bound("at least", 2), 1)
+        yield one_order("seed ignored", message, "orders by seed")
 
 
 def _resumed(run: Run) -> list[Epoch]:
@@ -142,7 +145,8 @@ def resume_is_suffix(run: Run) -> Iterator[Violation]:
     # A trainer's checkpoints come from its second run.
     whole = whole_epochs(run, rerun=_resumed(run)[0].first.resumed_from is not None)
     for resumed in _resumed(run):
-        number, skipped = resumed.first.epoch, resumed.first.skipped
+        number = resumed.first.epoch
+        skipped = resumed.first.skipped
         for rank, batches in resumed.order.items():
             if batches != (rest := whole[number].order[rank][skipped:]):
                 message = (

@@ -5,15 +5,8 @@ from collections.abc import Iterator
 import numpy as np
 
 from seqcheck.core.observation import Array
-from seqcheck.core.result import Line
 from seqcheck.core.spec import Observes
-from seqcheck.core.step import (
-    LOGIT_SHARE,
-    PADDED,
-    Isolation,
-    LogitProbe,
-    Step,
-)
+from seqcheck.core.step import LOGIT_SHARE, PADDED, Isolation, LogitProbe, Step
 from seqcheck.rules.boundaries_consistent import run_together_hint
 from seqcheck.rules.rule import rule
 from seqcheck.rules.violation import Bound, Violation, at, first, in_batch
@@ -77,18 +70,24 @@ def _is_packed_for_transformers(batch: UntracedBatch) -> bool:
 
 @documents_isolated.also(when=_is_packed_for_transformers)
 def _attention_reads_positions(batch: UntracedBatch) -> Iterator[Violation]:
-    """With no model to run, these are the known ways to make transformers ignore them."""
-    mask, attention = batch.fields.mask, batch.context.attention or ""
+    """With no model to run, check the known ways to make transformers ignore `position_ids`."""
+    mask = batch.fields.mask
+    attention = batch.context.attention or ""
     flash = "flash" in attention
     # Segment numbers are for a model that was patched to read them. Flash attention drops a
     # mask of all ones, and reads the boundaries whether or not there is a cache.
     if mask is not None and mask.max() <= 1 and not (flash and batch.real.all()):
-        cause, when, remedy = "mask", "given an attention_mask", "Leave the mask out."
+        cause = "mask"
+        when = "given an attention_mask"
+        remedy = "Leave the mask out."
     elif mask is None and batch.context.cache and not flash:
-        cause, when, remedy = "cache", "with the cache on", "Pass use_cache=False."
+        cause = "cache"
+        when = "with the cache on"
+        remedy = "Pass use_cache=False."
     # Flash attention reads documents from the positions of one row only.
     elif flash and batch.rows > 1 and not batch.fields.metadata.keys() >= _FLASH_KEYS:
-        cause, when = "several rows", "given several rows"
+        cause = "several rows"
+        when = "given several rows"
         remedy = f"Flatten the batch into one row, or pass {', '.join(sorted(_FLASH_KEYS))}."
     else:
         return
@@ -113,14 +112,8 @@ def _architecture_isolates(step: Step) -> Iterator[Violation]:
         return
     name, error = tokens[wrong[0]]
     cause, message = _how_it_differs(probe, name)
-    table = (
-        Line(label="token", cells=tuple(name for name, _ in tokens)),
-        Line(
-            label="logits off by",
-            cells=tuple("0" if e <= LOGIT_SHARE else f"{e:.1g}" for _, e in tokens),
-            marks=(wrong[0],),
-        ),
-    )
+    errors = ["0" if e <= LOGIT_SHARE else f"{e:.1g}" for _, e in tokens]
+    table = lines({"token": [name for name, _ in tokens], "logits off by": errors}, wrong[:1])
     violation = Violation(cause, f"A tiny {probe.model_type} {message}", table)
     yield violation.measuring("probed logit error", Bound("at most", LOGIT_SHARE), error)
 
@@ -139,12 +132,12 @@ def _how_it_differs(probe: LogitProbe, token: str) -> tuple[str, str]:
 
 
 def _tolerance(each: MicroBatch) -> float:
-    """How far rounding may move a hidden state, as a share of its norm."""
+    """Return how far rounding may move a hidden state, as a share of its norm."""
     return 0.05 if each.seen.is_half else 1e-3
 
 
 def _judged(each: MicroBatch) -> Array:
-    """Only what is trained matters. Padding that is trained is another rule's business."""
+    """Return the trained cells that are not padding. Another rule reports trained padding."""
     return np.asarray(each.live & (each.documents >= 0))
 
 
@@ -155,8 +148,9 @@ def is_repeatable(each: MicroBatch) -> bool:
 
 
 def _may_move(each: MicroBatch, probe: Probe) -> Array:
-    """Whether a disturbed cell is the cell itself, or before it in its document."""
-    cells, documents = np.arange(each.documents.size), each.documents
+    """Return, for each cell, whether it or an earlier cell of its document was disturbed."""
+    cells = np.arange(each.documents.size)
+    documents = each.documents
     earliest = np.full(documents.max() + 2, cells.size)
     disturbed = np.flatnonzero(probe.cells)
     np.minimum.at(earliest, documents[disturbed], disturbed)
@@ -180,9 +174,11 @@ def _observed_attention_is_isolated(step: Step) -> Iterator[Violation]:
 
 
 def _moves_with_its_own_past_alone(each: MicroBatch) -> Iterator[Violation]:
-    batch, documents = each.batch, each.documents
+    batch = each.batch
+    documents = each.documents
     for probe in each.seen.probes[1:]:
-        moved, disturbed = probe.moved.ravel(), probe.cells.ravel()
+        moved = probe.moved.ravel()
+        disturbed = probe.cells.ravel()
         may_move = _may_move(each, probe)
         lines = {
             "disturbed": np.where(disturbed, "x", "."),
@@ -198,9 +194,11 @@ def _moves_with_its_own_past_alone(each: MicroBatch) -> Iterator[Violation]:
                     ("future", "the tokens after it") if row.size else ("leak", "another row")
                 )
             elif (documents[earlier] < 0).all():
-                cause, what = "padding", "the padding before it"
+                cause = "padding"
+                what = "the padding before it"
             else:
-                cause, what = "leak", "the document before it"
+                cause = "leak"
+                what = "the document before it"
             message = f"In step {each.step}, {batch.name(cell)} is trained, and attends to {what}."
             if cause == "leak" and isinstance(batch, TracedBatch):
                 message += run_together_hint(batch)

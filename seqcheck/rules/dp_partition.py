@@ -7,19 +7,19 @@ from typing import NamedTuple
 
 import numpy as np
 
-from seqcheck.core.result import Line
 from seqcheck.core.spec import Observes
 from seqcheck.rules.rule import rule
 from seqcheck.rules.violation import Bound, Violation
 from seqcheck.trace.dataset import SamplerChain
 from seqcheck.trace.epochs import Epoch
 from seqcheck.trace.run import Run
+from seqcheck.trace.table import lines
 from seqcheck.trace.training import Training
 from seqcheck.trace.vocabulary import example_name
 
 
 def whole_epochs(run: Run, *, seed: int = 0, rerun: bool = False) -> list[Epoch]:
-    """The uninterrupted epochs of one loader. `max_steps` may have cut the last one short."""
+    """Return one loader's uninterrupted epochs, less a last one that `max_steps` cut short."""
     wanted = (seed, rerun, None)
     found = [e for e in run.epochs if (e.first.seed, e.first.rerun, e.first.skipped) == wanted]
     return found[:-1] if run.loading and run.loading.max_steps else found
@@ -27,10 +27,12 @@ def whole_epochs(run: Run, *, seed: int = 0, rerun: bool = False) -> list[Epoch]
 
 def partition_faults(run: Run, epoch: Epoch) -> Iterator[Violation]:
     assert run.loading is not None
-    size, policy = len(run.source.rows), run.policy
+    size = len(run.source.rows)
+    policy = run.policy
     step = run.loading.step_size or epoch.largest_step or size + 1
     counts = epoch.counts(size)
-    missing, repeated = np.flatnonzero(counts == 0), np.flatnonzero(counts > 1)
+    missing = np.flatnonzero(counts == 0)
+    repeated = np.flatnonzero(counts > 1)
     missing = np.setdiff1d(missing, run.loading.unmarked)
     place = {"ranks": tuple(epoch.by_rank), "epoch": epoch.first.epoch}
     may_lose = step - 1 if policy.allows_tail("drop") else 0
@@ -75,7 +77,7 @@ def dp_partition(run: Run) -> Iterator[Violation]:
 
 @dp_partition.also(when=lambda samplers: len(samplers.splits) > 1)
 def _sharded_once(samplers: SamplerChain) -> Iterator[Violation]:
-    """Accelerate's `prepare` shards the batches of a sampler that has sharded them already."""
+    """Report a distributed sampler whose batches Accelerate's `prepare` shards again."""
     outer, inner, *_ = samplers.splits
     message = (
         f"The loader's sampler keeps 1/{inner} of the data for this rank, and Accelerate then "
@@ -92,7 +94,7 @@ class _Use(NamedTuple):
 
 
 def _uses(training: Training) -> list[list[_Use]]:
-    """By step."""
+    """Return, for each step, every use of a record in it."""
     return [
         [_Use(example, b.seen.rank, step.number) for b in step.batches for example in b.examples]
         for step in training.steps
@@ -113,7 +115,8 @@ def missing_records(training: Training) -> list[int]:
 def stops_early(training: Training) -> bool:
     """Whether the records that are missing may be those of steps that were never asked for."""
     assert training.source is not None
-    missing, records = missing_records(training), len(training.source.rows)
+    missing = missing_records(training)
+    records = len(training.source.rows)
     if not missing or not training.whole:
         return bool(missing)
     if any(e["records"] == records for process in training.job for e in process.all("epoch")):
@@ -122,7 +125,10 @@ def stops_early(training: Training) -> bool:
 
 
 def _has_gaps(training: Training) -> bool:
-    """In the order of the file, a gap is no matter of where the run ends."""
+    """True if records were read in file order and some in the middle were skipped.
+
+    An early stop cannot explain that.
+    """
     order = [sorted(use.example for use in uses) for uses in _uses(training) if uses]
     in_order = len(order) > 2 and all(a[-1] < b[0] for a, b in pairwise(order))
     return in_order and any(order[0][0] < e < order[-1][0] for e in missing_records(training))
@@ -134,12 +140,13 @@ def has_whole_records(training: Training) -> bool:
 
 
 def _repeats(training: Training) -> list[tuple[_Use, _Use]]:
-    """The records that came again in the first epoch, but for those that fill its last step."""
-    steps, size = _uses(training), _step_size(training)
+    """Return the pairs of uses of one record in the first epoch, but for filling its last step."""
+    steps = _uses(training)
+    size = _step_size(training)
     unseen = {use.example for uses in steps for use in uses}
     counts = Counter(use.example for uses in steps for use in uses)
     assert training.source is not None
-    # As many as an epoch has, and some in place of others: no second epoch accounts for that.
+    # One epoch's worth of rows, with some repeated and some missing, is no second epoch.
     one_epoch = 0 <= counts.total() - len(training.source.rows) < training.world
     displaced = one_epoch and missing_records(training) and len(set(counts.values())) > 1
     firsts: dict[int, _Use] = {}
@@ -168,7 +175,8 @@ def _names(examples: list[int]) -> str:
 )
 def _each_record_once(training: Training) -> Iterator[Violation]:
     assert training.source is not None
-    missing, records = missing_records(training), len(training.source.rows)
+    missing = missing_records(training)
+    records = len(training.source.rows)
     if repeats := _repeats(training):
         counts = Counter(use.example for uses in _uses(training) for use in uses)
         spread = max(counts.values()) - (0 if missing else min(counts.values()))
@@ -185,11 +193,9 @@ def _each_record_once(training: Training) -> Iterator[Violation]:
         if drawn:
             message += " That is right only if records are meant to be drawn with replacement."
         shown = [use for uses in _uses(training) for use in uses if use.step == other.step][:12]
-        marks = tuple(i for i, use in enumerate(shown) if use.example == one.example)
-        table = (
-            Line(label="rank", cells=tuple(str(use.rank) for use in shown)),
-            Line(label="example", cells=tuple(example_name(u.example) for u in shown), marks=marks),
-        )
+        marks = [i for i, use in enumerate(shown) if use.example == one.example]
+        names = [example_name(use.example) for use in shown]
+        table = lines({"rank": [use.rank for use in shown], "example": names}, marks)
         yield Violation("repeated", message, table, warning=drawn, size=len(repeats))
     elif missing and not stops_early(training):
         message = f"{len(missing)} of {records} records are never trained on: {_names(missing)}."

@@ -7,7 +7,7 @@ from math import isclose, isnan
 from seqcheck.core.spec import Observes
 from seqcheck.core.step import Evaluation, Step
 from seqcheck.rules.rule import rule
-from seqcheck.rules.violation import Bound, Violation, in_records
+from seqcheck.rules.violation import Bound, Violation, first_of, in_records
 from seqcheck.trace.dataset import Overlap
 from seqcheck.trace.run import Run
 from seqcheck.trace.table import lines
@@ -51,9 +51,10 @@ def evaluation_counts_once(step: Step) -> Iterator[Violation]:
 
 @evaluation_counts_once.also(when=lambda run: run.observations[0].metric_labels is not None)
 def _metrics_get_each_target_once(run: Run) -> Iterator[Violation]:
-    given, source = Counter(run.observations[0].metric_labels), run.source
+    given = Counter(run.observations[0].metric_labels)
+    source = run.source
     targets = source.tokens[run.final.trained & ~source.special].tolist()
-    for token in [token for token in targets if given[token] != 1][:1]:
+    if (token := first_of([token for token in targets if given[token] != 1])) is not None:
         message = (
             f"compute_metrics is given the target {source.name_of(token)} {given[token]} times."
         )

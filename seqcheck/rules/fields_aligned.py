@@ -17,15 +17,9 @@ from seqcheck.core.observation import Crash
 from seqcheck.core.rollouts import Rollouts
 from seqcheck.core.spec import Observes
 from seqcheck.rules.images_aligned import has_images
-from seqcheck.rules.rollout_rows import (
-    NOTHING,
-    TOLERANCE,
-    has_whole_rows,
-    in_row,
-    whole_rows,
-)
+from seqcheck.rules.rollout_rows import NOTHING, TOLERANCE, has_whole_rows, in_row, whole_rows
 from seqcheck.rules.rule import rule
-from seqcheck.rules.violation import Bound, Violation, at, first, in_batch, in_records
+from seqcheck.rules.violation import Bound, Violation, at, first, first_of, in_batch, in_records
 from seqcheck.trace.batch import Batch
 from seqcheck.trace.dataset import RecordFlag, Records
 from seqcheck.trace.grid import Misaligned
@@ -83,7 +77,7 @@ def _mask_covers(batch: TracedBatch) -> Iterator[Violation]:
     if mask is None:
         if batch.fields.dense_mask is None and not batch.declared_starts and batch.width:
             after_padding = np.flatnonzero(batch.real[1:] & ~batch.real[:-1]) + 1
-            for cell in after_padding[after_padding % batch.width > 0][:1]:
+            if (cell := first_of(after_padding[after_padding % batch.width > 0])) is not None:
                 message = f"Padding precedes {batch.name(cell)}, and no mask hides it."
                 yield wrong(cell - 1, "padding shown", message)
         return
@@ -92,25 +86,24 @@ def _mask_covers(batch: TracedBatch) -> Iterator[Violation]:
         message = f"The attention mask hides {batch.name(cell)}, which is a real token."
         yield wrong(cell, "token hidden", message)
     # Segment numbers may give padding a segment; boundaries-consistent judges those.
-    for cell in first(shown & ~batch.real) if mask.max(initial=0) <= 1 else ():
-        yield wrong(cell, "padding shown", "The attention mask marks padding as a real token.")
+    if mask.max(initial=0) <= 1:
+        for cell in first(shown & ~batch.real):
+            yield wrong(cell, "padding shown", "The attention mask marks padding as a real token.")
 
 
 @fields_aligned.also(when=lambda batch: batch.fields.dense_mask is not None)
 def _dense_mask_covers(batch: TracedBatch) -> Iterator[Violation]:
-    for row, attends in batch.attention():
-        start = row * batch.width
-        real = batch.real[start : start + batch.width]
-        document = np.cumsum(batch.starts[start : start + batch.width])
-        causal = np.tri(batch.width, dtype=bool)
-        own = causal & real & (document[:, None] == document)
+    causal = np.tri(batch.width, dtype=bool)
+    for start, attends, real, documents in batch.attention():
+        own = causal & real & (documents[:, None] == documents)
         faults = {
             "sees the future": (attends & ~causal, "attend to a later place, which holds"),
             "padding shown": (attends & causal & ~real, "attend to"),
             "token hidden": (own & ~attends, "not attend to"),
         }
         for cause, (wrong, verb) in faults.items():
-            for query, key in np.argwhere(wrong & real[:, None])[:1] + start:
+            if wrong[real].any():
+                query, key = np.argwhere(wrong & real[:, None])[0] + start
                 message = f"The dense mask lets {batch.name(query)} {verb} {batch.name(key)}."
                 yield at(batch, key, cause, message, show="mask", field="attention_mask")
 
@@ -120,12 +113,14 @@ def _float_mask_is_additive(batch: TracedBatch) -> Iterator[Violation]:
     dense = batch.fields.dense_mask
     assert dense is not None
     if dense.dtype.kind == "f" and batch.fields.token_key.endswith("input_ids"):
-        for row, attends in batch.attention():
-            # Less than this in the exponent leaves a share of the attention that bf16 can hold.
-            for query, key in np.argwhere(~attends & (dense[row] > -10))[:1]:
-                cell = row * batch.width + key
+        for row, mask in zip(batch.attention(), dense, strict=False):
+            # A score that is lowered by less than 10 keeps a share that bf16 can hold.
+            weak = ~row.attends & (mask > -10)
+            if weak.any():
+                query, key = np.argwhere(weak)[0]
+                cell = row.start + key
                 message = (
-                    f"The dense mask holds {dense[row, query, key]:g} where it should hide "
+                    f"The dense mask holds {mask[query, key]:g} where it should hide "
                     f"{batch.name(cell)}. transformers adds a float mask to the scores, so it "
                     "hides nothing. Use a boolean mask, or 0 and the dtype's minimum."
                 )
@@ -149,7 +144,7 @@ def _padded_on_declared_side(batch: TracedBatch) -> Iterator[Violation]:
 
 
 def _lost(batches: Sequence[TracedBatch], others: Sequence[TracedBatch]) -> Iterator[Violation]:
-    """The keys that some of the other batches have, and that one of these lacks."""
+    """Yield a violation for each key that one of `batches` lacks and one of `others` has."""
     keys = sorted({key for other in others if len(other.cells) for key in other.snapshot.keys})
     for batch in (batch for batch in batches if len(batch.cells)):
         # With one document a row and no padding, these fields would say only what is assumed.
@@ -159,9 +154,7 @@ def _lost(batches: Sequence[TracedBatch], others: Sequence[TracedBatch]) -> Iter
             if key not in batch.snapshot.keys and not (trivial and key.endswith(_STRUCTURE_KEYS)):
                 rows = f"{batch.rows} row{'' if batch.rows == 1 else 's'}"
                 message = f"A batch of {rows} has no {key}, which the batch of other rows has."
-                yield in_batch(batch, "field lost", message, field=key).measuring(
-                    "presence", True, False
-                )
+                yield in_batch(batch, "field lost", message, field=key).lacking()
 
 
 @fields_aligned.also(when=lambda run: len(run.stages[0].batches) > 1)
@@ -171,7 +164,8 @@ def _same_keys_in_every_batch(run: Run) -> Iterator[Violation]:
 
 @fields_aligned.also()
 def _same_keys_on_other_rows(runs: OtherRows) -> Iterator[Violation]:
-    ours, theirs = runs.run.stages[0].batches, runs.other.stages[0].batches
+    ours = runs.run.stages[0].batches
+    theirs = runs.other.stages[0].batches
     yield from _lost(ours, theirs)
     yield from _lost(theirs, ours)
 
@@ -180,8 +174,10 @@ def _same_keys_on_other_rows(runs: OtherRows) -> Iterator[Violation]:
 def _unnamed_fields_as_wide(run: Run) -> Iterator[Violation]:
     batches = run.stages[0].batches
     shapes = [shape for batch in batches for shape in batch.fields.shapes.values()]
-    rows, widths = sorted({rows for rows, _ in shapes}), sorted({width for _, width in shapes})
-    for batch in (batch for batch in batches[:1] if len(batch.cells)):
+    rows = sorted({rows for rows, _ in shapes})
+    widths = sorted({width for _, width in shapes})
+    if batches and len(batches[0].cells):
+        batch = batches[0]
         for key, axes, axis, has_rows in run.per_token_keys:
             shape: tuple[int, ...] = getattr(batch.snapshot.arrays.get(key), "shape", ())
             if len(shape) == axes and shape[axis] not in widths:
@@ -207,22 +203,21 @@ def _ids_have_embeddings(records: Records) -> Iterator[Violation]:
 
 @fields_aligned.also(when=has_images)
 def _token_types_mark_the_images(batch: TracedBatch) -> Iterator[Violation]:
-    types = batch.fields.others.get(TOKEN_TYPES.name)
-    for cell in (
-        ()
-        if types is None
-        else first(batch.real & ((types.ravel() != 0) != (batch.tokens == IMAGE)))
-    ):
+    if TOKEN_TYPES.name not in batch.fields.others:
+        return
+    types = batch.fields.others[TOKEN_TYPES.name].ravel()
+    for cell in first(batch.real & ((types != 0) != (batch.tokens == IMAGE))):
         what = "text" if batch.tokens[cell] == IMAGE else "an image"
         message = f"{TOKEN_TYPES.name} marks {batch.name(cell)} as {what}."
-        lines = {"type": np.asarray(types).ravel()}
-        yield at(batch, cell, "token type", message, field=TOKEN_TYPES.name, lines=lines)
+        yield at(batch, cell, "token type", message, field=TOKEN_TYPES.name, lines={"type": types})
 
 
 @fields_aligned.also(when=lambda run: run.encoding.images and len(run.stages) > 1)
 def _image_fields_reach_the_model(run: Run) -> Iterator[Violation]:
     given = {key for batch in run.final.batches for key in batch.snapshot.keys}
-    for key in sorted(run.keys & {*IMAGE_KEYS, TOKEN_TYPES.name} - given) if given else ():
+    if not given:
+        return
+    for key in sorted(run.keys & {*IMAGE_KEYS, TOKEN_TYPES.name} - given):
         message = f"The collator makes {key}, and the model is never given it."
         yield in_batch(run.final.batches[0], "field not passed on", message, field=key)
 
@@ -230,8 +225,11 @@ def _image_fields_reach_the_model(run: Run) -> Iterator[Violation]:
 @fields_aligned.also(when=has_whole_rows)
 def _fields_lie_at_their_tokens(rollouts: Rollouts) -> Iterator[Violation]:
     for row, sample, due in whole_rows(rollouts):
-        for key in sample.values.keys() & row.values.keys() if due.any() else ():
-            wanted, found = np.zeros(len(due)), row.values[key]
+        if not due.any():
+            continue
+        for key in sample.values.keys() & row.values.keys():
+            wanted = np.zeros(len(due))
+            found = row.values[key]
             wanted[np.flatnonzero(row.visible)[len(sample.prompt) :]] = sample.values[key]
             for cell in first(due & ~np.isclose(found, wanted, rtol=1e-3)):
                 message = f"At {rollouts.name(row.tokens[cell])}, {key} is not that token's own."
@@ -239,8 +237,9 @@ def _fields_lie_at_their_tokens(rollouts: Rollouts) -> Iterator[Violation]:
                 spelt = {label: [f"{v:.4g}" for v in values] for label, values in lines.items()}
                 yield in_row(rollouts, row, cell, f"{key} misplaced", message, spelt)
         offsets = row.teacher_offsets
-        for cell in () if offsets is None else first(due & (offsets != 0)):
-            assert offsets is not None
+        if offsets is None:
+            continue
+        for cell in first(due & (offsets != 0)):
             how = "none of the teacher's distributions"
             if np.isfinite(offsets[cell]):
                 how = f"the teacher's distribution {offsets[cell]:+g} places from it"

@@ -1,7 +1,6 @@
 """`gradient-matches`: each label weighs its share in the step, and the step is applied."""
 
 from collections.abc import Iterator
-from dataclasses import replace
 from math import isclose
 
 import numpy as np
@@ -9,21 +8,8 @@ import numpy as np
 from seqcheck.core.result import Line
 from seqcheck.core.rollouts import ESTIMATE, Rollouts
 from seqcheck.core.spec import Observes
-from seqcheck.core.step import (
-    FULL_PRECISION,
-    Gradient,
-    LossProbe,
-    Step,
-)
-from seqcheck.rules.observed_weights import (
-    _broken_updates,
-    _dropped,
-    _misweighted,
-    _rescaled,
-    _uneven,
-    _worst,
-    weighed_steps,
-)
+from seqcheck.core.step import FULL_PRECISION, Gradient, LossProbe, Step
+from seqcheck.rules.observed_weights import broken_updates, weighed_steps, wrong_weights
 from seqcheck.rules.rollout_rows import (
     NOTHING,
     fitting_divisors,
@@ -106,11 +92,8 @@ def _architecture_has_the_usual_loss(step: Step) -> Iterator[Violation]:
         cause = _SHIFTS[probe.shift]
         label = "the label after next" if probe.shift else "its own label"
         message = f"scores each token against {label}, and not against the next one."
-        table = (
-            Line(label="token", cells=("b0",)),
-            Line(label="predicts", cells=(f"b{probe.shift}",), marks=(0,)),
-            Line(label="expected", cells=("b1",)),
-        )
+        table = lines({"token": ["b0"], "predicts": [f"b{probe.shift}"]}, [0])
+        table += lines({"expected": ["b1"]})
     elif probe.shift and probe.counted and not probe.uses_count:
         cause = "count ignored"
         message = (
@@ -148,7 +131,8 @@ _DIVIDES_BY = {
 def _divided_as_documented(rollouts: Rollouts) -> Iterator[Violation]:
     divisor = str(rollouts.divisor)
     for step in weighed_rows(rollouts):
-        fitting, number = fitting_divisors(step), step[0].row.step + 1
+        fitting = fitting_divisors(step)
+        number = step[0].row.step + 1
         if divisor in fitting or not is_of_the_divisor(rollouts, step):
             continue
         factors = [e.weight / e.due(divisor) for e in step if abs(e.due(divisor)) > 10 * NOTHING]
@@ -166,18 +150,7 @@ def _divided_as_documented(rollouts: Rollouts) -> Iterator[Violation]:
         )
 
 
-@gradient_matches.also(when=lambda job: weighed_steps(job) or any(_broken_updates(job)))
-def _targets_weigh_their_share(training: Training) -> Iterator[Violation]:
-    yield from _broken_updates(training)
-    even = []
-    for step in weighed_steps(training):
-        if not _uneven(step, training.policy.loss).any():
-            even.append(step)
-        elif not _dropped(step):
-            violation = replace(
-                _misweighted(step, training.policy.loss), size=_worst(step, training.policy.loss)
-            )
-            yield violation.placed(step=step.number)
-    # One micro-batch of a wrongly weighted run is even by itself, and would be reported twice.
-    if len(even) == len(weighed_steps(training)):
-        yield from _rescaled(training, [step for step in even if not _dropped(step)])
+@gradient_matches.also(when=lambda job: weighed_steps(job) or any(broken_updates(job)))
+def _labels_weigh_their_share(training: Training) -> Iterator[Violation]:
+    yield from broken_updates(training)
+    yield from wrong_weights(training)

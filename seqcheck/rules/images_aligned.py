@@ -16,7 +16,7 @@ def has_images(batch: TracedBatch) -> bool:
 
 
 def _features(batch: TracedBatch) -> Array:
-    """The shade of each feature that the model will make of the pixels, in its order."""
+    """Return the shade of each feature that the model will make of the pixels, in order."""
     pixels = batch.snapshot.arrays.get("pixel_values", np.zeros((0, 1)))
     shades = (
         np.rint(255 * pixels.reshape(len(pixels), -1)[:, 0]).astype(int)
@@ -41,7 +41,8 @@ def images_aligned(batch: TracedBatch) -> Iterator[Violation]:
     The model deals features to placeholders in order, over the whole batch. With a placeholder too
     few it stops, at whichever step has the first long row. In another order it trains in silence.
     """
-    source, features = batch.source, _features(batch)
+    source = batch.source
+    features = _features(batch)
     cells = np.flatnonzero((batch.tokens == IMAGE) & batch.real)
     if len(features) != len(cells):
         is_cut = len(features) > len(cells) and any(s.overlong for s in source.sequences)

@@ -12,7 +12,7 @@ from seqcheck.core.spec import Observes
 from seqcheck.rules.boundaries_consistent import run_together_hint
 from seqcheck.rules.rollout_rows import NOTHING, in_row
 from seqcheck.rules.rule import rule
-from seqcheck.rules.violation import Violation, at, first, in_batch, in_records
+from seqcheck.rules.violation import Violation, at, first, first_of, in_batch, in_records
 from seqcheck.trace.dataset import RecordFlag, Records
 from seqcheck.trace.traced import TracedBatch
 from seqcheck.trace.untraced import UntracedBatch
@@ -26,15 +26,19 @@ def wrong_target(batch: TracedBatch, cell: int | np.integer, cause: str, message
 
 
 def _past_the_end(batch: TracedBatch) -> tuple[Array, Array, Array]:
-    """The documents' last cells that have a target and should have none, in three groups: the
-    target is a token of the same example, a token of another document, or padding."""
+    """Return the documents' last cells that have a label and should have none, in three groups.
+
+    The label is a token of the same example, a token of another document, or padding.
+    """
     cells = np.flatnonzero(
         batch.real & ~batch.continues & batch.live & (batch.predicts != batch.expected)
     )
-    source, predicts = batch.source, batch.predicts[cells]
+    source = batch.source
+    predicts = batch.predicts[cells]
     if not cells.size or not len(source.tokens):
         return cells[:0], cells[:0], cells
-    origins, next_cells = source.origin(predicts), np.minimum(cells + 1, batch.tokens.size - 1)
+    origins = source.origin(predicts)
+    next_cells = np.minimum(cells + 1, batch.tokens.size - 1)
     before_start = (
         batch.starts[next_cells] & (next_cells > cells) & (predicts == batch.tokens[next_cells])
     )
@@ -56,7 +60,7 @@ def padding_unsupervised(batch: TracedBatch) -> Iterator[Violation]:
     A model that is trained on padding learns to emit it. With left padding, an example's first
     label must be masked, since the position before it is padding.
     """
-    for cell in _past_the_end(batch)[2][:1]:
+    if (cell := first_of(_past_the_end(batch)[2])) is not None:
         message = f"{batch.name(cell)} is trained to predict the padding after it."
         if batch.source.encoding.eos_token_id is None:
             message += " If a collator adds its pad id as an end token, --set pad_token_id and"
@@ -64,16 +68,18 @@ def padding_unsupervised(batch: TracedBatch) -> Iterator[Violation]:
         yield wrong_target(batch, cell, "padding is a target", message)
     for cell in first(batch.live & batch.padding):
         if batch.starts[min(cell + 1, batch.tokens.size - 1)]:
-            cause, target = "padding predicts", batch.name(cell + 1)
+            cause = "padding predicts"
+            target = batch.name(cell + 1)
         else:
-            cause, target = "padding is a target", batch.source.name_of(int(batch.predicts[cell]))
+            cause = "padding is a target"
+            target = batch.source.name_of(batch.predicts[cell])
         yield wrong_target(batch, cell, cause, f"Padding is trained to predict {target}.")
 
 
 @padding_unsupervised.also(when=lambda batch: batch.has_targets)
 def _masked_or_repeated_padding(batch: UntracedBatch) -> Iterator[Violation]:
     # A shifted row's last token may appear only as a label, with padding in its place.
-    for cell in () if batch.fields.shifted else first(batch.live[:-1] & batch.padding[1:]):
+    for cell in first(batch.live[:-1] & batch.padding[1:] & (not batch.fields.shifted)):
         message = f"The padding at {batch.name(cell + 1)} is a target."
         yield at(batch, cell, "padding is a target", message)
         return
@@ -108,8 +114,8 @@ def no_cross_document_target(batch: TracedBatch) -> Iterator[Violation]:
     The loss shifts labels along the whole row, so where documents share a row, the first label
     of each must be masked.
     """
-    for cell in _past_the_end(batch)[1][:1]:
-        target = batch.source.name_of(int(batch.predicts[cell]))
+    if (cell := first_of(_past_the_end(batch)[1])) is not None:
+        target = batch.source.name_of(batch.predicts[cell])
         message = (
             f"{target} is trained to follow {batch.name(cell)}, the last token of another document."
         )
@@ -124,13 +130,13 @@ def _at_declared_boundaries(batch: UntracedBatch) -> Iterator[Violation]:
     starts = starts[batch.live[starts - 1] & batch.real[starts - 1]]
     # Shifted, a last cell may predict its own document's last token. By chance that can be the
     # next document's first token too, but not at every boundary.
-    if not batch.fields.shifted or (batch.predicts[starts - 1] == batch.tokens[starts]).all():
-        for cell in starts[:1]:
-            message = (
-                f"The token at {batch.name(cell)} starts a document, and is trained to follow the "
-                "last token of the one before it."
-            )
-            yield at(batch, cell - 1, "crosses", message)
+    crosses = not batch.fields.shifted or (batch.predicts[starts - 1] == batch.tokens[starts]).all()
+    if starts.size and crosses:
+        message = (
+            f"The token at {batch.name(starts[0])} starts a document, and is trained to follow the "
+            "last token of the one before it."
+        )
+        yield at(batch, starts[0] - 1, "crosses", message)
 
 
 def _should_have_targets(batch: TracedBatch) -> bool:
@@ -152,7 +158,7 @@ def shift_exactly_once(batch: TracedBatch) -> Iterator[Violation]:
     """
     inside = batch.continues & batch.live
     inside[:-1] &= batch.predicts[:-1] != batch.tokens[1:]
-    for cell in first(inside) or _past_the_end(batch)[0][:1]:
+    if (cell := first_of(first(inside) or _past_the_end(batch)[0])) is not None:
         predicts = int(batch.predicts[cell])
         message = (
             f"{batch.name(cell)} is scored against {batch.source.name_of(predicts)}, not the "
@@ -169,7 +175,7 @@ def shift_exactly_once(batch: TracedBatch) -> Iterator[Violation]:
         firsts = np.arange(batch.rows) * batch.width
         labels = batch.fields.first_labels.ravel()
         early = batch.in_order[firsts] & (labels == batch.tokens.take(firsts + 1, mode="clip"))
-        for cell in firsts[early & (labels != batch.tokens[firsts])][:1]:
+        if (cell := first_of(firsts[early & (labels != batch.tokens[firsts])])) is not None:
             message = (
                 f"The label of {batch.name(cell)} is {batch.name(cell + 1)} already, and the "
                 f"loss will shift it again.{_SHIFTED_ON_PURPOSE}"
@@ -207,7 +213,8 @@ def _each_place_is_scored_on_the_next_token(rollouts: Rollouts) -> Iterator[Viol
     for row in rollouts.rows:
         scored = (np.abs(row.weights) > NOTHING) & (row.targets >= 0)
         for cell in first(scored & (row.targets != row.tokens)):
-            token, target = rollouts.name(row.tokens[cell]), rollouts.name(row.targets[cell])
+            token = rollouts.name(row.tokens[cell])
+            target = rollouts.name(row.targets[cell])
             message = f"The place that should be scored on {token} is scored on {target}."
             names = [rollouts.name(t) if t >= 0 else "-" for t in row.targets]
             yield in_row(rollouts, row, cell, "wrong target", message, {"scored on": names})

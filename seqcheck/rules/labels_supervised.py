@@ -1,4 +1,4 @@
-"""Rules on which of an example's tokens are targets."""
+"""Rules on which of an example's tokens are labels."""
 
 from collections.abc import Iterator
 
@@ -19,7 +19,7 @@ from seqcheck.rules.labels import wrong_target
 from seqcheck.rules.record_rendered import is_in_a_printed_part, named
 from seqcheck.rules.rollout_rows import NOTHING, has_whole_rows, in_row, whole_rows
 from seqcheck.rules.rule import rule
-from seqcheck.rules.violation import Bound, Violation, at, first, in_chat, in_records
+from seqcheck.rules.violation import Bound, Violation, at, first, first_of, in_chat, in_records
 from seqcheck.trace.dataset import RecordFlag, Records
 from seqcheck.trace.run import Run
 from seqcheck.trace.traced import TracedBatch
@@ -39,9 +39,10 @@ def supervision_exact(batch: TracedBatch) -> Iterator[Violation]:
     Prompts that are trained on, and completions that are not, leave the loss curve looking normal.
     What a chat template adds to an answer and trains on, such as an empty think block, warns.
     """
-    source, due = batch.source, batch.expected != IGNORE
+    source = batch.source
+    due = batch.expected != IGNORE
     for cell in first(due & ~batch.live):
-        message = f"{source.name_of(int(batch.expected[cell]))} should be a target, and is masked."
+        message = f"{source.name_of(batch.expected[cell])} should be a target, and is masked."
         yield wrong_target(batch, cell, "not trained", message)
     extra = batch.live & ~due & batch.in_order
     extra[:-1] &= batch.predicts[:-1] == batch.tokens[1:]
@@ -50,7 +51,7 @@ def supervision_exact(batch: TracedBatch) -> Iterator[Violation]:
         last &= batch.predicts == source.tokens.take(batch.origin + 1, mode="clip")
         extra |= last & ~source.opens.take(batch.origin + 1, mode="clip")
     for cell in first(extra):
-        message = f"{source.name_of(int(batch.predicts[cell]))} should be masked, and is a target."
+        message = f"{source.name_of(batch.predicts[cell])} should be masked, and is a target."
         yield wrong_target(batch, cell, "trained", message)
 
 
@@ -83,15 +84,15 @@ def has_supervision(run: Run) -> Iterator[Violation]:
     source = run.source
     stage = next((stage for stage in reversed(run.stages) if stage.has_targets), run.final)
     for sequence in source.sequences:
-        span = slice(sequence.start, sequence.stop)
+        span = sequence.span
         had = source.supervised[sequence.start + 1 : sequence.stop].any()
         if had and stage.seen[span].any() and not stage.trained[span].any():
             for batch in stage.batches:
                 own = np.flatnonzero((batch.origin >= span.start) & (batch.origin < span.stop))
-                for cell in own[-1:]:
+                if own.size:
                     message = f"No target is left of {sequence.name}."
                     ids = tuple(batch.tokens[own].tolist())
-                    violation = at(batch, cell, "no target", message).placed(document=ids)
+                    violation = at(batch, own[-1], "no target", message).placed(document=ids)
                     yield violation.measuring("targets", Bound("at least", 1), 0)
                     return
 
@@ -106,14 +107,15 @@ def _each_segment_has_a_target(batch: UntracedBatch) -> Iterator[Violation]:
     varied[batch.segments[1:] - 1] = False
     if batch.fields.mask is not None:
         varied[:-1] &= batch.real[:-1] & batch.real[1:]
-    for cell in batch.segments[bare & batch.per_segment(varied)][:1]:
+    if (cell := first_of(batch.segments[bare & batch.per_segment(varied)])) is not None:
         message = f"The example that starts at {batch.name(cell)} has no target."
         yield at(batch, cell, "no target", message)
 
 
 @has_supervision.also()
 def _each_record_has_a_target(records: Records) -> Iterator[Violation]:
-    untrained, kept = ~records.having(RecordFlag.TRAINED), records.having(RecordFlag.KEPT)
+    untrained = ~records.having(RecordFlag.TRAINED)
+    kept = records.having(RecordFlag.KEPT)
     overlong = records.having(RecordFlag.OVERLONG)
     reasons = {
         f"longer than max_length={records.policy.limit}": untrained & overlong,
@@ -148,9 +150,10 @@ def _only_the_answers_are_trained(chat: Chat) -> Iterator[Violation]:
         tokens = [token for token in chat.inside(*piece.span) if token and token not in merged]
         trained = [token for token in tokens if chat.trained[token]]
         if piece.role == "assistant" and not in_prompt:
-            for token in [token for token in tokens if not chat.trained[token]][:1]:
+            if (token := first_of(t for t in tokens if not chat.trained[t])) is not None:
                 message = f"The loss leaves out {named(piece)}, which is the assistant's."
-                place, only_warns = int(chat.offsets[token, 0]), piece.kind == "reasoning"
+                place = int(chat.offsets[token, 0])
+                only_warns = piece.kind == "reasoning"
                 cause = "reasoning not trained" if only_warns else "answer not trained"
                 yield in_chat(chat, place, cause, message, warning=only_warns)
         elif trained and (in_prompt or chat.masking == "all but answers"):
@@ -186,8 +189,9 @@ def _only_sampled_tokens_weigh(rollouts: Rollouts) -> Iterator[Violation]:
             message = f"{rollouts.name(row.tokens[cell])} {what}, and should weigh nothing."
             yield in_row(rollouts, row, cell, cause, message)
         # A row with no weight at all has the wrong advantage, if anything.
-        is_weighed = live.any() or not rollouts.has_advantages
-        for cell in first(due & ~live) if is_weighed else ():
+        if rollouts.has_advantages and not live.any():
+            continue
+        for cell in first(due & ~live):
             message = f"{rollouts.name(row.tokens[cell])} was sampled, and weighs nothing."
             yield in_row(rollouts, row, cell, "not trained", message)
 

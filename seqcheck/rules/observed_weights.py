@@ -1,4 +1,4 @@
-"""`gradient-matches` on an observed job: what each target weighs in its optimizer step."""
+"""`gradient-matches` on an observed job: what each label weighs in its optimizer step."""
 
 from collections.abc import Iterator
 from dataclasses import replace
@@ -10,6 +10,7 @@ from seqcheck.core.loss import Loss, due_weights
 from seqcheck.core.observation import Array
 from seqcheck.core.result import Line
 from seqcheck.rules.violation import Violation, at
+from seqcheck.trace import table
 from seqcheck.trace.training import MicroBatch, ObservedStep, Training, as_share
 
 _MEANS: dict[Loss, str] = {
@@ -25,8 +26,22 @@ def weighed_steps(training: Training) -> list[ObservedStep]:
     return [step for step in training.steps if step.combination.factors and not step.doubt]
 
 
+def wrong_weights(training: Training) -> Iterator[Violation]:
+    """Yield the steps whose labels weigh unevenly, or else those that are rescaled as a whole."""
+    loss = training.policy.loss
+    steps = weighed_steps(training)
+    uneven = [step for step in steps if _uneven(step, loss).any()]
+    for step in uneven:
+        if not _dropped(step):
+            violation = replace(_misweighted(step, loss), size=_worst(step, loss))
+            yield violation.placed(step=step.number)
+    # In a wrongly weighted run, a step of one micro-batch is even, and would be reported too.
+    if not uneven:
+        yield from _rescaled(training, [step for step in steps if not _dropped(step)])
+
+
 def _due(step: ObservedStep, loss: Loss) -> Array:
-    """The weight that each target should have."""
+    """Return the weight that each label should have."""
     examples = [
         (each.seen.rank, number, len(list(labels)))
         for number, each in enumerate(step.batches)
@@ -36,7 +51,7 @@ def _due(step: ObservedStep, loss: Loss) -> Array:
 
 
 def _uneven(step: ObservedStep, loss: Loss) -> Array:
-    """The targets whose weight is out of proportion to the others'."""
+    """Return, for each label, whether its weight is out of proportion to the others'."""
     ratios = step.label_weights / _due(step, loss)
     errors = np.concatenate([each.seen.errors.ravel()[each.live] for each in step.batches])
     usual = np.nanmedian(ratios)
@@ -44,7 +59,7 @@ def _uneven(step: ObservedStep, loss: Loss) -> Array:
 
 
 def _worst(step: ObservedStep, loss: Loss) -> float:
-    """Return how many times its due the weight is that is furthest from it, with its sign."""
+    """Return the largest factor by which a weight is off, which is negative for a wrong sign."""
     ratios = step.label_weights / _due(step, loss)
     ratios = ratios[np.isfinite(ratios) & (ratios != 0)]
     if (ratios < 0).any():
@@ -53,7 +68,7 @@ def _worst(step: ObservedStep, loss: Loss) -> float:
 
 
 def _by_batch(step: ObservedStep, due: Array) -> tuple[Line, ...]:
-    """A column for each micro-batch."""
+    """Return a table with a column for each micro-batch."""
     cuts = np.cumsum([each.live.sum() for each in step.batches])[:-1]
     parts = zip(step.batches, np.split(step.label_weights, cuts), np.split(due, cuts), strict=True)
     shown = [
@@ -61,17 +76,16 @@ def _by_batch(step: ObservedStep, due: Array) -> tuple[Line, ...]:
         for each, found, wanted in parts
         if np.isfinite(found).any()
     ][:12]
-    marks = tuple(
-        i for i, (_, a, b) in enumerate(shown) if abs(a / b - 1) > step.tolerance.gradient
-    )
-    return (
-        Line(label="micro-batch", cells=tuple(str(i + 1) for i in range(len(shown)))),
-        Line(label="rank", cells=tuple(str(each.seen.rank) for each, _, _ in shown)),
-        Line(label="targets", cells=tuple(str(each.live.sum()) for each, _, _ in shown)),
-        Line(label="each weighs", cells=tuple(as_share(found) for _, found, _ in shown)),
-        Line(
-            label="expected", cells=tuple(as_share(wanted) for _, _, wanted in shown), marks=marks
-        ),
+    marks = [i for i, (_, a, b) in enumerate(shown) if abs(a / b - 1) > step.tolerance.gradient]
+    return table.lines(
+        {
+            "micro-batch": range(1, len(shown) + 1),
+            "rank": [each.seen.rank for each, _, _ in shown],
+            "targets": [each.live.sum() for each, _, _ in shown],
+            "each weighs": [as_share(found) for _, found, _ in shown],
+            "expected": [as_share(wanted) for _, _, wanted in shown],
+        },
+        marks,
     )
 
 
@@ -85,9 +99,11 @@ def _misweighted(step: ObservedStep, loss: Loss) -> Violation:
     message += f" If that is meant, declare it: --set loss={fits[0] if fits else 'any'}."
     start = 0
     for each in step.batches:
-        weights, count = each.weights(step.combination), int(each.live.sum())
+        weights = each.weights(step.combination)
+        count = int(each.live.sum())
         wanted = np.zeros(len(weights))
-        wanted[each.live], start = due[start : start + count], start + count
+        wanted[each.live] = due[start : start + count]
+        start = start + count
         if (cell := _odd_cell(each, weights, wanted, step.tolerance.gradient)) is not None:
             lines = {
                 label: np.where(each.live, list(map(as_share, values)), "-")
@@ -99,17 +115,18 @@ def _misweighted(step: ObservedStep, loss: Loss) -> Violation:
 
 
 def _odd_cell(each: MicroBatch, weights: Array, due: Array, tolerance: float) -> int | None:
-    """A target that is out of proportion within its own micro-batch."""
+    """Return a cell whose weight is out of proportion within its own micro-batch, if any."""
     cells = np.flatnonzero(each.live & np.isfinite(weights))
     if not cells.size:
         return None
     ratios = weights[cells] / due[cells]
-    usual, slack = np.median(ratios), tolerance + 5 * each.seen.errors.ravel()[cells]
+    usual = np.median(ratios)
+    slack = tolerance + 5 * each.seen.errors.ravel()[cells]
     return next(iter(cells[abs(ratios - usual) > abs(usual) * slack].tolist()), None)
 
 
 def _dropped(step: ObservedStep) -> list[MicroBatch]:
-    """The micro-batches whose gradient had gone by the time of the step."""
+    """Return the micro-batches whose gradient had gone by the time of the step."""
     factors = step.combination.factors
     if not factors or any(each.seen.dtype == "float16" for each in step.batches):
         return []  # A loss scaler drops the steps that overflow.
@@ -121,10 +138,12 @@ def _dropped(step: ObservedStep) -> list[MicroBatch]:
     ]
 
 
-def _broken_updates(training: Training) -> Iterator[Violation]:
-    """These hold for any loss."""
+def broken_updates(training: Training) -> Iterator[Violation]:
+    """Yield the faults in applying a step. They are faults under any loss."""
     for step in training.steps:
-        fault, number, count = step.combination.fault, step.number, len(step.batches)
+        fault = step.combination.fault
+        number = step.number
+        count = len(step.batches)
         last = "micro-batch has" if count == 1 else f"{count} micro-batches have"
         messages = {
             "never applied": f"The last {last} a backward pass, and no optimizer step follows. "
@@ -143,8 +162,8 @@ def _broken_updates(training: Training) -> Iterator[Violation]:
                 "reaches the optimizer. It was cleared or overwritten before the step."
             )
             known = not step.doubt and not training.unknown_loss
-            table = _by_batch(step, _due(step, training.policy.loss)) if known else ()
-            yield Violation("dropped", message, table, size=len(dropped)).placed(step=number)
+            shown = _by_batch(step, _due(step, training.policy.loss)) if known else ()
+            yield Violation("dropped", message, shown, size=len(dropped)).placed(step=number)
 
 
 def _rescaled(training: Training, steps: list[ObservedStep]) -> Iterator[Violation]:

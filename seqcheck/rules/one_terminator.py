@@ -7,7 +7,16 @@ from seqcheck.core.spec import Observes
 from seqcheck.rules.chat_answers import answers_of, ends_of, has_answers
 from seqcheck.rules.labels import wrong_target
 from seqcheck.rules.rule import rule
-from seqcheck.rules.violation import Violation, at, excerpt, first, in_chat, in_records, in_sequence
+from seqcheck.rules.violation import (
+    Violation,
+    at,
+    excerpt,
+    first,
+    first_of,
+    in_chat,
+    in_records,
+    in_sequence,
+)
 from seqcheck.trace.dataset import RecordFlag, Records
 from seqcheck.trace.run import Run
 from seqcheck.trace.untraced import UntracedBatch
@@ -27,10 +36,13 @@ def one_terminator(run: Run) -> Iterator[Violation]:
     A model that never sees an end token as a target never learns to stop. In a conversation that
     goes for every answer, and the token must be one that generation stops at.
     """
-    source, stage, eos = run.source, run.final, run.encoding.eos_token_id
-    # An end token may open a row that was never dealt.
-    for sequence in () if run.may_leave_parts else source.sequences:
+    source = run.source
+    stage = run.final
+    eos = run.encoding.eos_token_id
+    for sequence in source.sequences:
         last = sequence.stop - 1
+        if run.may_leave_parts:
+            break  # An end token may open a row that was never dealt.
         if sequence.overlong or last == sequence.start or not stage.seen[last - 1]:
             continue
         if not stage.seen[last] and not stage.trained[last]:
@@ -39,10 +51,11 @@ def one_terminator(run: Run) -> Iterator[Violation]:
             yield violation.placed(token=source.tokens[last - 1]).measuring("next token", eos, None)
     for batch in stage.batches:
         ends = batch.tokens == eos
-        for cell in batch.strays[ends[batch.strays] & ends[batch.strays - 1]][:1]:
+        doubled = batch.strays[ends[batch.strays] & ends[batch.strays - 1]]
+        if (cell := first_of(doubled)) is not None:
             violation = at(batch, cell, "two end tokens", "An example has an end token too many.")
             yield violation.measuring("next token", None, eos)
-        for cell in first((batch.expected == eos) & ~batch.live) if batch.has_targets else ():
+        for cell in first((batch.expected == eos) & ~batch.live & batch.has_targets):
             yield wrong_target(batch, cell, "masked", "An end token is not a target.")
 
 
@@ -82,7 +95,8 @@ def _each_record_ends_once(records: Records) -> Iterator[Violation]:
 @one_terminator.also(when=has_answers)
 def _each_answer_ends_once(chat: Chat) -> Iterator[Violation]:
     for turn, _, stop in answers_of(chat):
-        ends, which = ends_of(chat, turn, stop), f"message {turn.message + 1}"
+        ends = ends_of(chat, turn, stop)
+        which = f"message {turn.message + 1}"
         trained = [token for token in ends if chat.trained[token]]
         if trained and (turn.is_last or chat.ids[trained[0]] in chat.endings.turn):
             yield from _stops_there(chat, trained)
@@ -104,8 +118,10 @@ def _each_answer_ends_once(chat: Chat) -> Iterator[Violation]:
 
 
 def _stops_there(chat: Chat, ends: list[int]) -> Iterator[Violation]:
-    ids, endings = {chat.ids[token] for token in ends}, chat.endings
-    name, place = excerpt(chat.spelt(ends[0])), int(chat.offsets[ends[0], 0])
+    ids = {chat.ids[token] for token in ends}
+    endings = chat.endings
+    name = excerpt(chat.spelt(ends[0]))
+    place = int(chat.offsets[ends[0], 0])
     if endings.stops is not None and not ids & endings.stops:
         message = (
             f"Answers end in {name}, which is not a token that the model's generation stops at."

@@ -8,7 +8,7 @@ from seqcheck.core.fields import POSITIONS
 from seqcheck.core.observation import Array
 from seqcheck.core.spec import Observes
 from seqcheck.rules.rule import rule
-from seqcheck.rules.violation import Violation, at, first, in_shards
+from seqcheck.rules.violation import Violation, at, first, first_of, in_shards
 from seqcheck.trace.run import Run
 from seqcheck.trace.shards import surplus
 from seqcheck.trace.traced import TracedBatch
@@ -16,8 +16,9 @@ from seqcheck.trace.untraced import UntracedBatch
 
 
 def _axes(batch: TracedBatch) -> list[Array]:
-    """Each axis of its positions. Generated rows are text, on which all axes count alike."""
-    side, shape = batch.fields.side, batch.fields.tokens.shape
+    """Return each axis of the batch's positions. On generated text, all axes count alike."""
+    side = batch.fields.side
+    shape = batch.fields.tokens.shape
     given = batch.snapshot.arrays.get(f"{side}_{POSITIONS.name}" if side else POSITIONS.name)
     if given is not None and given.ndim == 3 and POSITIONS.fits(given.shape, shape):
         return list(POSITIONS.by_axis(given, shape))
@@ -37,7 +38,8 @@ def positions_correct(batch: TracedBatch) -> Iterator[Violation]:
     RoPE reads distances from them, and packed attention reads boundaries. A shard that is given
     no positions counts from 0, as if it began the document.
     """
-    axes, due = _axes(batch), batch.due_positions
+    axes = _axes(batch)
+    due = batch.due_positions
     for axis, positions in enumerate(map(np.ravel, axes)):
         for cell in first(batch.real & (positions != due)):
             on = f" on axis {axis}" if len(axes) > 1 else ""
@@ -56,15 +58,16 @@ def positions_correct(batch: TracedBatch) -> Iterator[Violation]:
 @positions_correct.also(when=lambda run: run.sharded_batches)
 def _kept_in_shards(run: Run) -> Iterator[Violation]:
     for sharded in run.sharded_batches:
-        whole, shards = sharded.whole, sharded.shards
+        whole = sharded.whole
+        shards = sharded.shards
         if whole is None or not shards:
             continue
-        given = whole.fields.positions
-        due = whole.due_positions if given is None else given.ravel()
-        tokens = np.concatenate([shard.fields.tokens.ravel() for shard in shards])
-        positions = np.concatenate([shard.positions.ravel() for shard in shards])
+        due = whole.positions
+        tokens = sharded.tokens
+        positions = sharded.joined(lambda shard: shard.positions)
         cells = whole.cells[np.isin(whole.tokens[whole.cells], tokens)]
-        for cell in cells[surplus((whole.tokens[cells], due[cells]), (tokens, positions))][:1]:
+        moved = surplus((whole.tokens[cells], due[cells]), (tokens, positions))
+        if (cell := first_of(cells[moved])) is not None:
             message = f"{whole.name(cell)} is not at position {due[cell]} in any shard."
             if any(shard.fields.positions is None for shard in shards):
                 message += " The shards have no position_ids, so each counts from 0."
@@ -77,9 +80,13 @@ def _kept_in_shards(run: Run) -> Iterator[Violation]:
     when=lambda batch: batch.fields.positions is not None and not batch.is_shard
 )
 def _runs_start_at_origin(batch: UntracedBatch) -> Iterator[Violation]:
-    """With no trace to say where documents start, any run of positions may be one."""
+    """Check that each run of consecutive positions starts at the origin.
+
+    With no trace to say where documents start, any run may be one.
+    """
     assert batch.fields.positions is not None
-    positions, origin = batch.fields.positions.ravel(), batch.policy.first_position
+    positions = batch.fields.positions.ravel()
+    origin = batch.policy.first_position
     begins = positions == origin
     begins[1:] |= positions[1:] - 1 != positions[:-1]
     begins[batch.row_starts] = True

@@ -1,6 +1,6 @@
 """Rules on what ranks must have in common, and on how they talk to each other."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 import numpy as np
 
@@ -22,10 +22,10 @@ from seqcheck.core.observation import Array, Crash, Snapshot
 from seqcheck.core.result import Line
 from seqcheck.core.spec import Observes
 from seqcheck.rules.rule import rule
-from seqcheck.rules.violation import Place, Violation, of_crash
+from seqcheck.rules.violation import Violation, of_crash
 from seqcheck.trace.run import Run
 from seqcheck.trace.shards import roles, sharding_groups
-from seqcheck.trace.table import window
+from seqcheck.trace.table import lines, window
 
 
 def _has_replicas(run: Run) -> bool:
@@ -45,7 +45,8 @@ def replicas_agree(run: Run) -> Iterator[Violation]:
     Each of these ranks computes a part of one forward pass. Given different data, they still
     produce a loss.
     """
-    layout, seen = run.case.layout, run.observations
+    layout = run.case.layout
+    seen = run.observations
     for rank, mine in enumerate(seen):
         here = layout.coordinates(rank)
         if here.tp or here.pp:
@@ -66,7 +67,7 @@ def replicas_agree(run: Run) -> Iterator[Violation]:
 
 
 def _needs(role: frozenset[str]) -> tuple[str, ...]:
-    """The keys that a stage reads. One rank may keep more, which harms nothing."""
+    """Return the keys that a stage reads. Peers may differ in the others."""
     return keys_where(lambda field: field.is_read_by(role) or field.name == "attention_mask")
 
 
@@ -81,7 +82,8 @@ def _equal(
     stage = "collated" if axis == "CP or SP" else "model_input"
     for index, (mine, due, compared) in enumerate(zip(ours, theirs, keys, strict=True)):
         for key in compared:
-            a, b = mine.arrays.get(key), due.arrays.get(key)
+            a = mine.arrays.get(key)
+            b = due.arrays.get(key)
             if a is None and b is None:
                 continue
             if a is None or b is None:
@@ -105,18 +107,11 @@ def _side_by_side(run: Run, key: str, arrays: dict[int, Array]) -> tuple[Line, .
     *row, column = np.argwhere(a != b)[0]
     shown = window(a.shape[-1], column)
     tokens = BY_KEY[key].holds == "token ids"
-    lines = [Line(label="column", cells=tuple(map(str, shown)))]
+    table: dict[str, Iterable[object]] = {"column": shown}
     for rank, array in zip(arrays, (a, b), strict=True):
-        values = array[tuple(row)][shown.start : shown.stop].tolist()
-        cells = tuple(run.source.name_of(int(v)) if tokens else f"{v:g}" for v in values)
-        lines.append(
-            Line(
-                label=f"rank {rank}",
-                cells=cells,
-                marks=(shown.index(column),) if array is b else (),
-            )
-        )
-    return tuple(lines)
+        values = array[tuple(row)][shown].tolist()
+        table[f"rank {rank}"] = [run.source.name_of(int(v)) if tokens else f"{v:g}" for v in values]
+    return lines(table, [shown.index(column)])
 
 
 @rule(
@@ -149,10 +144,12 @@ def stage_fields(run: Run) -> Iterator[Violation]:
                     stage = " and ".join(sorted(role)) or "middle"
                     held = ", ".join(snapshot.arrays) or "nothing"
                     message = f"Rank {rank}, a {stage} stage, has no {key}. It holds {held}."
-                    place = Place(stage="model_input", ranks=(rank,), batch=index, field=key)
-                    yield Violation(f"no {key}", message, place=place).measuring(
-                        "presence", True, False
-                    )
+                    yield _not_held(key, message, rank, index)
+
+
+def _not_held(key: str, message: str, rank: int, batch: int) -> Violation:
+    violation = Violation(f"no {key}", message).lacking()
+    return violation.placed(stage="model_input", ranks=(rank,), batch=batch, field=key)
 
 
 def _used_collectives(outcome: Run | Crash) -> bool:
@@ -194,8 +191,5 @@ def _every_stage_knows_its_documents_and_its_group(run: Run) -> Iterator[Violati
         for rank, seen in enumerate(run.observations):
             for index, snapshot in enumerate(seen.model_input):
                 if key not in snapshot.arrays:
-                    place = Place(stage="model_input", ranks=(rank,), batch=index, field=key)
                     message = f"Rank {rank} has no {key}, so {readers[key]}."
-                    yield Violation(f"no {key}", message, place=place).measuring(
-                        "presence", True, False
-                    )
+                    yield _not_held(key, message, rank, index)

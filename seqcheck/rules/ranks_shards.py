@@ -8,7 +8,7 @@ from seqcheck.core.fields import CU_SEQLENS, LABELS, PADDED_CU_SEQLENS, SEQ_IDX,
 from seqcheck.core.observation import Array, Snapshot
 from seqcheck.core.spec import Observes
 from seqcheck.rules.rule import rule
-from seqcheck.rules.violation import Bound, Place, Violation, first, in_shards
+from seqcheck.rules.violation import Bound, Place, Violation, first, first_of, in_shards
 from seqcheck.trace.boundaries import physical_offsets
 from seqcheck.trace.run import Run
 from seqcheck.trace.shards import Shard, ShardedBatch, surplus
@@ -48,21 +48,21 @@ def shards_reassemble(run: Run) -> Iterator[Violation]:
 
 
 def _same_cells(sharded: ShardedBatch, whole: TracedBatch) -> Iterator[Violation]:
-    shards, name_of = sharded.shards, whole.source.name_of
+    shards = sharded.shards
+    name_of = whole.source.name_of
     # A token must stay in its row, unless the rows themselves were flattened or dealt out.
     by_row = all(len(shard.fields.tokens) == whole.rows for shard in shards)
     rows = np.arange(whole.tokens.size) // max(whole.width, 1) * by_row
-    held = np.concatenate([shard.fields.tokens.ravel() for shard in shards])
-    held_rows = (
-        np.concatenate([np.indices(s.fields.tokens.shape)[0].ravel() for s in shards]) * by_row
-    )
+    held = sharded.tokens
+    held_rows = sharded.joined(lambda shard: np.indices(shard.fields.tokens.shape)[0]) * by_row
 
     def counted(violation: Violation, token: int) -> Violation:
         due, found = (np.count_nonzero(ids == token) for ids in (whole.tokens, held))
         return violation.placed(token=token).measuring("count", due, found)
 
     real = whole.cells
-    for cell in real[surplus((whole.tokens[real], rows[real]), (held, held_rows))][:1]:
+    lost = surplus((whole.tokens[real], rows[real]), (held, held_rows))
+    if (cell := first_of(real[lost])) is not None:
         moved = whole.source.origin(whole.tokens[cell]) >= 0 and whole.tokens[cell] in held
         fate = "is in another row" if moved else "is in no shard"
         yield counted(
@@ -70,7 +70,7 @@ def _same_cells(sharded: ShardedBatch, whole: TracedBatch) -> Iterator[Violation
         )
         return
     traced = np.flatnonzero(whole.source.origin(held) >= 0)
-    for token in held[traced[surplus((held[traced],), (whole.tokens,))]][:1]:
+    if (token := first_of(held[traced[surplus((held[traced],), (whole.tokens,))]])) is not None:
         cells = np.flatnonzero(whole.tokens == token)
         cause, fate = (
             ("repeated", "is held more than once")
@@ -83,32 +83,32 @@ def _same_cells(sharded: ShardedBatch, whole: TracedBatch) -> Iterator[Violation
     for shard in shards:
         if shard.fields.mask is not None:
             hidden = (shard.fields.mask == 0) & (whole.source.origin(shard.fields.tokens) >= 0)
-            for token in shard.fields.tokens[hidden][:1]:
+            if (token := first_of(shard.fields.tokens[hidden])) is not None:
                 violation = Violation(
                     "hidden", f"On rank {shard.rank} the mask hides {name_of(token)}."
                 )
                 place = {"stage": "model_input", "ranks": (shard.rank,), "token": token}
                 yield violation.placed(**place).measuring("mask", 1, 0)
-    if whole.fields.predicts is not None:
-        yield from _same_targets(sharded, whole, held)
+    if whole.has_targets:
+        yield from _same_targets(sharded, whole)
     for name, values in whole.fields.others.items():
         if all(name in shard.fields.others for shard in shards):
             carried = np.concatenate([shard.fields.others[name].ravel() for shard in shards])
             lost = surplus((whole.tokens[real], values.ravel()[real]), (held, carried))
-            for cell in real[lost][:1]:
+            if (cell := first_of(real[lost])) is not None:
                 message = f"In the shards, {whole.name(cell)} has another token's {name}."
                 yield in_shards(sharded, cell, f"{name} moved", message).placed(field=name)
 
 
-def _same_targets(sharded: ShardedBatch, whole: TracedBatch, held: Array) -> Iterator[Violation]:
+def _same_targets(sharded: ShardedBatch, whole: TracedBatch) -> Iterator[Violation]:
     name_of = whole.source.name_of
-    predicts = np.concatenate([shard.predicts.ravel() for shard in sharded.shards])
-    live, held_live = np.flatnonzero(whole.live), np.flatnonzero(predicts != IGNORE)
-    before, after = (
-        (whole.tokens[live], whole.predicts[live]),
-        (held[held_live], predicts[held_live]),
-    )
-    for cell in live[surplus(before, after)][:1]:
+    held = sharded.tokens
+    predicts = sharded.joined(lambda shard: shard.predicts)
+    live = np.flatnonzero(whole.live)
+    held_live = np.flatnonzero(predicts != IGNORE)
+    before = (whole.tokens[live], whole.predicts[live])
+    after = (held[held_live], predicts[held_live])
+    if (cell := first_of(live[surplus(before, after)])) is not None:
         message = (
             f"{whole.name(cell)} should predict {name_of(whole.predicts[cell])}, and does so in "
             "no shard."
@@ -121,7 +121,7 @@ def _same_targets(sharded: ShardedBatch, whole: TracedBatch, held: Array) -> Ite
         violation = in_shards(sharded, cell, "target lost", message, show="predicts")
         yield violation.measuring("target", whole.predicts[cell], IGNORE)
         return
-    for index in held_live[surplus(after, before)][:1]:
+    if (index := first_of(held_live[surplus(after, before)])) is not None:
         message = (
             f"In a shard {name_of(held[index])} predicts {name_of(predicts[index])}, and in the "
             "batch it does not."
@@ -157,15 +157,17 @@ def layout_matches_metadata(run: Run) -> Iterator[Violation]:
 
 
 def _only_ulysses_cuts(run: Run) -> bool:
-    layout, whole = run.case.layout, any(d.whole and d.shards for d in run.sharded_batches)
+    layout = run.case.layout
+    whole = any(d.whole and d.shards for d in run.sharded_batches)
     return layout.cp == 1 < layout.sp and whole and not _cut_is_declared(run)
 
 
 @layout_matches_metadata.also(when=_only_ulysses_cuts)
 def _in_rank_order(run: Run) -> Iterator[Violation]:
-    """Ulysses joins the shards in rank order before attention, so no cut needs declaring."""
+    """Check that the shards are in rank order, which is how Ulysses joins them."""
     for sharded in run.sharded_batches:
-        whole, grids = sharded.whole, [shard.fields.tokens for shard in sharded.shards]
+        whole = sharded.whole
+        grids = [shard.fields.tokens for shard in sharded.shards]
         if whole is None or len({len(grid) for grid in grids}) != 1:
             continue
         joined = np.hstack(grids).ravel()
@@ -185,7 +187,8 @@ def _in_place(
     run: Run, sharded: ShardedBatch, whole: TracedBatch, index: int, shard: Shard
 ) -> Iterator[Violation]:
     assert run.sharding is not None
-    cut, sp = run.sharding.cut, run.case.layout.sp
+    cut = run.sharding.cut
+    sp = run.case.layout.sp
     cp = len(sharded.shards) // sp
     rows = len(shard.fields.tokens)
 
@@ -239,10 +242,9 @@ def _in_place(
         )
         yield holds(in_shards(sharded, 0, "misplaced", message), whole.tokens[cells])
         return
-    for cell, token in zip(
-        *(a[whole.tokens[cells] != shard.fields.tokens][:1] for a in (cells, shard.fields.tokens)),
-        strict=True,
-    ):
+    for place in first(whole.tokens[cells] != shard.fields.tokens):
+        cell = cells.flat[place]
+        token = shard.fields.tokens.flat[place]
         message = (
             f"A {cut} cut gives rank {shard.rank} {whole.name(cell)} where it holds "
             f"{whole.source.name_of(token)}."
@@ -259,16 +261,16 @@ def _in_place(
             )
 
 
-def _first_of(snapshot: Snapshot, *keys: str) -> tuple[str, Array | None]:
+def _held(snapshot: Snapshot, *keys: str) -> tuple[str, Array | None]:
     return next(((k, snapshot.arrays[k]) for k in keys if k in snapshot.arrays), ("", None))
 
 
 def _told(run: Run) -> list[tuple[Place, Snapshot, Array]]:
-    """The model inputs that say how they are packed, each with where its documents lie."""
+    """Return the model inputs that say how they are packed, each with its place and offsets."""
     told = []
     for rank, seen in enumerate(run.observations):
         for index, snapshot in enumerate(seen.model_input):
-            key, offsets = _first_of(snapshot, *PADDED_CU_SEQLENS.keys, *CU_SEQLENS.keys)
+            key, offsets = _held(snapshot, *PADDED_CU_SEQLENS.keys, *CU_SEQLENS.keys)
             if snapshot.qkv_format and offsets is not None:
                 place = Place(stage="model_input", ranks=(rank,), batch=index, field=key)
                 told.append((place, snapshot, offsets.ravel()))
@@ -278,9 +280,10 @@ def _told(run: Run) -> list[tuple[Place, Snapshot, Array]]:
 @layout_matches_metadata.also(when=_told)
 def _attention_is_told_of_every_token(run: Run) -> Iterator[Violation]:
     for place, snapshot, offsets in _told(run):
-        who, shown = f"Rank {place.ranks[0]}", np.unique(offsets).tolist()
+        who = f"Rank {place.ranks[0]}"
+        shown = np.unique(offsets).tolist()
         ranks = int(snapshot.arrays.get("local_cp_size", np.array(run.case.layout.cp)).max())
-        _, held = _first_of(snapshot, *TOKENS.keys, LABELS.name)
+        _, held = _held(snapshot, *TOKENS.keys, LABELS.name)
         seq_idx = snapshot.arrays.get(SEQ_IDX.name)
         if snapshot.qkv_format != "thd":
             message = (
@@ -304,9 +307,10 @@ def _attention_is_told_of_every_token(run: Run) -> Iterator[Violation]:
 
 @layout_matches_metadata.also(when=lambda r: r.sharding and r.sharding.pads and r.sharded_batches)
 def _padded_documents_are_cut_in_place(run: Run) -> Iterator[Violation]:
-    """Where the cut pads each document itself, the padded boundaries say where its tokens lie."""
+    """Check the shards of a cut that pads each document, against the padded boundaries."""
     for sharded in run.sharded_batches:
-        whole, parts = sharded.whole, 2 * len(sharded.shards)
+        whole = sharded.whole
+        parts = 2 * len(sharded.shards)
         if whole is None or not sharded.shards:
             continue
         loaded, told = (
@@ -325,7 +329,7 @@ def _padded_documents_are_cut_in_place(run: Run) -> Iterator[Violation]:
         for index, shard in enumerate(sharded.shards):
             due = cells[np.minimum(chunk, parts - 1 - chunk) == index]
             held = np.resize(shard.fields.tokens, len(due))
-            for cell in due[(due >= 0) & (whole.tokens[due] != held)][:1]:
+            if (cell := first_of(due[(due >= 0) & (whole.tokens[due] != held)])) is not None:
                 message = (
                     f"Rank {shard.rank} holds another token in the place of {whole.name(cell)}."
                 )

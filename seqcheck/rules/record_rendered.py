@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from seqcheck.core.chat import USUAL_ROLES, Chat, Piece
 from seqcheck.core.spec import Observes
 from seqcheck.rules.rule import rule
-from seqcheck.rules.violation import Violation, excerpt, in_chat
+from seqcheck.rules.violation import Violation, excerpt, first_of, in_chat
 
 _NAMES = {
     "content": "the text",
@@ -69,7 +69,10 @@ def record_rendered(chat: Chat) -> Iterator[Violation]:
 
 
 def is_in_a_printed_part(chat: Chat, piece: Piece) -> bool:
-    """A tool's result is often meant to be written as JSON."""
+    """True if the template printed the list of parts around a piece of content.
+
+    A tool's result is exempt, since it is often meant to be written as JSON.
+    """
     if piece.kind != "content" or piece.role == "tool" or not piece.span:
         return False
     return bool(_KEY_OF_A_PART.search(chat.text, max(piece.span[0] - 20, 0), piece.span[0]))
@@ -92,7 +95,7 @@ def _lost(chat: Chat, piece: Piece) -> Violation:
 def _it_is_in_the_form_that_trl_reads(chat: Chat) -> Iterator[Violation]:
     for ignored in chat.ignored:
         yield in_chat(chat, None, "key ignored", f"The trainer ignores {ignored}.", warning=True)
-    for tag in chat.inner_markup[:1]:
+    if (tag := first_of(chat.inner_markup)) is not None:
         message = (
             f"A message's own text holds {excerpt(tag)}, which the model will take for the edge of "
             "a turn. Was a template applied to it before?"

@@ -1,6 +1,6 @@
 """What several rules need of rollouts: the rows that are whole, their weights, and their tables."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
@@ -10,7 +10,7 @@ from seqcheck.core.observation import Array
 from seqcheck.core.result import Line
 from seqcheck.core.rollouts import Rollouts, Sample, ScoredRow
 from seqcheck.rules.violation import Violation
-from seqcheck.trace.table import window
+from seqcheck.trace import table
 
 NOTHING = 1e-6
 """A smaller weight is rounding."""
@@ -24,19 +24,15 @@ def in_row(
     message: str,
     lines: Mapping[str, Sequence[str]] | None = None,
 ) -> Violation:
-    shown = window(len(row.tokens), cell)
+    shown = table.window(len(row.tokens), cell)
     columns = {
         "token": [rollouts.name(token) for token in row.tokens],
         "mask": [str(int(flag)) for flag in row.visible],
         "weight": [f"{weight:.3g}" if abs(weight) > NOTHING else "-" for weight in row.weights],
         **(lines or {}),
     }
-    *table, last = (
-        Line(label=label, cells=tuple(cells[at] for at in shown))
-        for label, cells in columns.items()
-    )
-    marked = Line(label=last.label, cells=last.cells, marks=(shown.index(cell),))
-    violation = Violation(cause, message, (*table, marked))
+    near = {label: cells[shown.start : shown.stop] for label, cells in columns.items()}
+    violation = Violation(cause, message, table.lines(near, [shown.index(cell)]))
     return violation.placed(step=row.step + 1, ranks=(row.rank,), token=row.tokens[cell])
 
 
@@ -46,7 +42,7 @@ def is_whole(row: ScoredRow, sample: Sample) -> bool:
 
 
 def whole_rows(rollouts: Rollouts) -> Iterator[tuple[ScoredRow, Sample, Array]]:
-    """Each row that holds a sample as it was, with whether each cell should weigh something."""
+    """Yield each row that holds a sample unchanged, the sample, and the cells due a weight."""
     for row in rollouts.rows:
         if row.sample is not None and is_whole(row, sample := rollouts.samples[row.sample]):
             due = np.zeros(len(row.tokens), bool)
@@ -77,9 +73,12 @@ def is_close(one: object, other: object) -> bool:
 
 
 def weighed_rows(rollouts: Rollouts) -> list[list[Weighed]]:
-    """The steps in which every row is whole, and weighs just its sampled tokens, all alike."""
-    found, sound = defaultdict(list), defaultdict[int, int](int)
-    for row, sample, due in whole_rows(rollouts) if rollouts.divisor else ():
+    """Return the steps in which every row is whole, and weighs its sampled tokens alike."""
+    if not rollouts.divisor:
+        return []
+    found = defaultdict(list)
+    sound: Counter[int] = Counter()
+    for row, sample, due in whole_rows(rollouts):
         weights = row.weights[due]
         sound[row.step] += is_close(weights, weights[:1]) and is_close(row.weights[~due], 0)
         if due.any():
@@ -89,12 +88,13 @@ def weighed_rows(rollouts: Rollouts) -> list[list[Weighed]]:
 
 
 def fitting_divisors(step: list[Weighed]) -> list[str]:
-    """The usual divisors that give the step's weights."""
+    """Return the usual divisors that give the step's weights."""
     weights = [each.weight for each in step]
     return [d for d in step[0].row.shares if is_close(weights, [each.due(d) for each in step])]
 
 
 def is_of_the_divisor(rollouts: Rollouts, step: list[Weighed]) -> bool:
+    """True if a wrong divisor, with the right advantages, could explain the step's weights."""
     assert rollouts.divisor
     factors = defaultdict(list)
     for each in step:
@@ -119,6 +119,6 @@ def weights_table(step: list[Weighed], divisor: str) -> tuple[Line, ...]:
         "tokens": [str(sum(each.sample.sampled)) for each in shown],
         "advantage": [f"{each.sample.advantage:.3g}" for each in shown],
         "each weighs": [f"{each.weight:.3g}" for each in shown],
+        "expected": [f"{each.due(divisor):.3g}" for each in shown],
     }
-    due = Line(label="expected", cells=tuple(f"{e.due(divisor):.3g}" for e in shown), marks=marks)
-    return (*(Line(label=label, cells=tuple(cells)) for label, cells in columns.items()), due)
+    return table.lines(columns, marks)

@@ -34,7 +34,8 @@ def rollout_intact(rollouts: Rollouts) -> Iterator[Violation]:
     A policy gradient is right only for what the policy did. A completion that is cut, tokenised
     again or put after another prompt still gets a finite loss.
     """
-    yield from (Violation("prompt", message) for message in rollouts.wrong_prompts[:1])
+    if rollouts.wrong_prompts:
+        yield Violation("prompt", rollouts.wrong_prompts[0])
     for row in rollouts.rows:
         if row.sample is None:
             yield in_row(rollouts, row, 0, "not sampled", "A row holds nothing that was sampled.")
@@ -49,7 +50,8 @@ def rollout_intact(rollouts: Rollouts) -> Iterator[Violation]:
 
 
 def _changed(rollouts: Rollouts, row: ScoredRow, sample: Sample) -> Violation:
-    cells, due = np.flatnonzero(row.visible).tolist(), (*sample.prompt, *sample.tokens)
+    cells = np.flatnonzero(row.visible).tolist()
+    due = (*sample.prompt, *sample.tokens)
     pairs = enumerate(zip(row.tokens[cells], due, strict=False))
     at = next((at for at, (a, b) in pairs if a != b), min(len(cells), len(due)))
     cell = cells[at] if at < len(cells) else min(max(cells, default=-1) + 1, len(row.tokens) - 1)
@@ -77,7 +79,8 @@ def advantage_own(rollouts: Rollouts) -> Iterator[Violation]:
     Rewards are gathered, grouped by position and dealt out again. One that lands on another
     completion trains the model on noise, while the logged rewards look as they should.
     """
-    yield from (Violation("reward", message) for message in rollouts.wrong_rewards[:1])
+    if rollouts.wrong_rewards:
+        yield Violation("reward", rollouts.wrong_rewards[0])
     for step in weighed_rows(rollouts):
         divisor = str(rollouts.divisor)
         if is_of_the_divisor(rollouts, step):

@@ -1,7 +1,7 @@
 """The rule that compares a job with itself, split another way."""
 
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 
 import numpy as np
@@ -16,6 +16,7 @@ from seqcheck.rules.violation import Bound, Violation
 from seqcheck.trace.combination import distance, flat
 from seqcheck.trace.events import ObservedProcess, Samples
 from seqcheck.trace.run import Comparison
+from seqcheck.trace.table import lines
 from seqcheck.trace.training import ObservedStep, Splits, Training
 from seqcheck.trace.vocabulary import example_name
 
@@ -23,9 +24,11 @@ OTHER_ROWS = "the first steps of the two runs hold different rows"
 
 
 def _rows(step: ObservedStep) -> Counter[int]:
-    """Its records, or for the user's own data the tokens that lead up to a target."""
+    """Count the step's records or, on the user's own data, the tokens that lead up to a label."""
     rows = Counter(example for each in step.batches for example in each.examples)
-    for each in () if rows else step.batches:
+    if rows:
+        return rows
+    for each in step.batches:
         needed = np.logical_or.accumulate(each.seen.live[:, ::-1], axis=1)[:, ::-1]
         rows.update(each.batch.tokens[needed.ravel() & ~each.batch.padding].tolist())
     return rows
@@ -37,7 +40,7 @@ def _gradient(step: ObservedStep) -> Samples:
 
 
 def obstacle(one: ObservedStep, other: ObservedStep) -> str:
-    """Why two steps cannot be compared."""
+    """Return why two steps cannot be compared, or an empty string."""
     steps = (one, other)
     if _rows(one) != _rows(other):
         return OTHER_ROWS
@@ -105,7 +108,10 @@ def _difference(
 
 
 def _first_steps(runs: Comparison) -> Splits | None:
-    """Later steps may differ rightly: KTO estimates its KL term within each micro-batch."""
+    """Return the first step of both runs, if they can be compared.
+
+    Later steps may differ rightly: KTO estimates its KL term within each micro-batch.
+    """
     jobs = []
     for run in (runs.base, runs.variant):
         events = run.observations[0].events
@@ -146,21 +152,22 @@ def _one_batch_gives_the_same_gradient(runs: Comparison) -> Iterator[Violation]:
 
 
 def _table(one: ObservedStep, other: ObservedStep) -> tuple[Line, ...]:
-    """Which micro-batch each record was in."""
+    """Return a table of the micro-batch that each record was in."""
     places = [
         {example: n for n, each in enumerate(step.batches, start=1) for example in each.examples}
         for step in (one, other)
     ]
     shown = sorted(places[0])[:12]
-    lines = (
-        Line(label=f"micro-batch, {which} run", cells=tuple(str(place[e]) for e in shown))
-        for which, place in zip(("first", "second"), places, strict=True)
-    )
-    return (Line(label="example", cells=tuple(map(example_name, shown))), *lines) if shown else ()
+    table: dict[str, Iterable[object]] = {
+        "example": map(example_name, shown),
+        "micro-batch, first run": map(places[0].get, shown),
+        "micro-batch, second run": map(places[1].get, shown),
+    }
+    return lines(table) if shown else ()
 
 
 def _first_rollout_steps(runs: Comparison) -> list[list[Weighed]]:
-    """The first step of both runs, in one order, if both hold the same completions."""
+    """Return the first step of both runs, in one order, if both hold the same completions."""
     both = [run.observations[0].rollouts for run in (runs.base, runs.variant)]
     firsts = [step for each in both if each for step in weighed_rows(each) if step[0].row.step == 0]
     if len(firsts) < 2 or both[0] is None or both[0].divisor == "micro_batch":

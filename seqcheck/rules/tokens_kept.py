@@ -7,7 +7,7 @@ import numpy as np
 from seqcheck.core.observation import Array
 from seqcheck.core.spec import Observes
 from seqcheck.rules.rule import rule
-from seqcheck.rules.violation import Bound, Violation, at, in_records, in_sequence
+from seqcheck.rules.violation import Bound, Violation, at, first, first_of, in_records, in_sequence
 from seqcheck.trace.dataset import EpochTotals, RecordFlag, Records
 from seqcheck.trace.run import Run
 from seqcheck.trace.source import Sequence
@@ -18,8 +18,9 @@ def _traced(run: Run) -> bool:
 
 
 def _missing(run: Run) -> Array:
-    """The tokens that should have reached the model and did not."""
-    source, stage = run.source, run.final
+    """Return, for each source token, whether it should have reached the model and did not."""
+    source = run.source
+    stage = run.final
     missing: Array = source.kept & (stage.seen == 0)
     if stage.shifted:
         # Where an example goes on in another row, the token at the cut may be only a label.
@@ -31,7 +32,7 @@ def _missing(run: Run) -> Array:
     if run.policy.drops_last_pack and _could_be_last_pack(run, missing):
         return np.zeros_like(missing)
     for sequence in source.sequences:
-        span = slice(sequence.start, sequence.stop)
+        span = sequence.span
         gone = not stage.seen[span].any()
         if (gone and (sequence.droppable or run.may_leave_rows)) or (
             run.policy.truncation_mode == "any" and sequence.overlong and not gone
@@ -43,20 +44,17 @@ def _missing(run: Run) -> Array:
 
 
 def _could_be_last_pack(run: Run, missing: Array) -> bool:
-    """Whether the tokens fit one row, and are whole examples or the ends of split ones."""
-    source, seen = run.source, run.final.seen > 0
+    """True if the missing tokens fit one row, and are whole examples or ends of split ones."""
+    source = run.source
+    seen = run.final.seen > 0
     ordinary = missing & ~source.special  # A lone end token could be any example's.
     for sequence in source.sequences:
-        span = slice(sequence.start, sequence.stop)
+        span = sequence.span
         if ordinary[span].any():
             after = int(ordinary[span].argmax()) if run.policy.splits else 0
             if (seen[span] & ~source.special[span])[after:].any():
                 return False
     return bool(missing.sum() <= (run.policy.limit or 0))
-
-
-def _is_truncated(run: Run, sequence: Sequence) -> bool:
-    return len(sequence.kept) < sequence.stop - sequence.start
 
 
 @rule("tokens-conserved", "tokens", when=_traced, reads=Observes.BATCHES | Observes.TOKENS)
@@ -65,19 +63,15 @@ def tokens_conserved(run: Run) -> Iterator[Violation]:
 
     Lost and repeated data change what is learned, and raise no error.
     """
-    source, stage = run.source, run.final
+    source = run.source
+    stage = run.final
     missing = _missing(run)
-    for sequence in source.sequences if missing.any() else ():
-        span = slice(sequence.start, sequence.stop)
-        if missing[span].any() and not _is_truncated(run, sequence):
-            origin = sequence.start + int(missing[span].argmax())
-            yield in_sequence(stage, origin, "lost", _loss_message(run, sequence, origin))
-            break
-    for origin in (
-        np.flatnonzero(stage.seen > 1)[:1]
-        if not run.policy.allows_tail("repeat") and not run.is_excerpt
-        else _repeats_within(run)
-    ):
+    if missing.any():
+        is_whole = np.array([not sequence.is_truncated for sequence in source.sequences])
+        for origin in first(missing & is_whole[source.sequence_of]):
+            yield in_sequence(stage, origin, "lost", _loss_message(run, origin))
+    may_repeat = run.policy.allows_tail("repeat") or run.is_excerpt
+    for origin in _repeats_within(run) if may_repeat else first(stage.seen > 1):
         message = f"{source.name_at(origin)} appears {stage.seen[origin]} times."
         yield in_sequence(stage, origin, "repeated", message)
     for batch in stage.batches:
@@ -105,13 +99,15 @@ def tokens_conserved(run: Run) -> Iterator[Violation]:
             ordinary = 0 <= after < here and not source.special[[here, after]].any()
             if ordinary and source.sequence_of[here] == source.sequence_of[after]:
                 message = f"{batch.name(cell + 1)} comes after {batch.name(cell)}."
-                violation, wrong = at(batch, cell + 1, "out of order", message), batch.tokens[cell]
+                violation = at(batch, cell + 1, "out of order", message)
+                wrong = batch.tokens[cell]
                 yield violation.measuring("previous token", Bound("not", int(wrong)), wrong)
                 break
     yield from _kept_together(run)
 
 
-def _loss_message(run: Run, sequence: Sequence, origin: int) -> str:
+def _loss_message(run: Run, origin: int) -> str:
+    sequence = run.source.sequence_at(origin)
     seen = run.final.seen
     if run.source.tokens[origin] in run.encoding.pad_ids:
         return f"{run.source.name_at(origin)} is lost, or was masked out for having the pad id."
@@ -120,13 +116,13 @@ def _loss_message(run: Run, sequence: Sequence, origin: int) -> str:
         hint = " If a last pack is dropped on purpose, declare it: --set drops_last_pack=true."
     else:
         hint = ""
-    if not seen[sequence.start : sequence.stop].any():
+    if not seen[sequence.span].any():
         return (
             f"All of {sequence.name} is lost. If that is meant, declare it: --set overflow=drop "
             "with max_length, or --set drops_unsupervised=true." + hint
         )
     message = f"{run.source.name_at(origin)} is lost."
-    kept = int(np.count_nonzero(seen[sequence.start : sequence.stop]))
+    kept = int(np.count_nonzero(seen[sequence.span]))
     at_an_end = not seen[origin : sequence.stop].any() or origin == sequence.start
     if run.policy.max_length is None and at_an_end:
         mode = " --set truncation_mode=keep_end" if origin == sequence.start else ""
@@ -135,35 +131,43 @@ def _loss_message(run: Run, sequence: Sequence, origin: int) -> str:
 
 
 def _repeats_within(run: Run) -> list[int]:
-    """Where whole examples may repeat, the first token seen more often than its neighbour."""
-    source, seen = run.source, run.final.seen
+    """Return the first token seen more often than its neighbour, which no repeated example
+    explains.
+    """
+    source = run.source
+    seen = run.final.seen
     if run.policy.cross_documents:
         return []
     uneven = (seen[1:] != seen[:-1]) & (seen[1:] > 0) & (seen[:-1] > 0) & ~source.opens[1:]
     uneven &= source.sequence_of[1:] == source.sequence_of[:-1]
-    return [int(at + (seen[at + 1] > seen[at])) for at in np.flatnonzero(uneven)[:1]]
+    return [int(at + (seen[at + 1] > seen[at])) for at in first(uneven)]
 
 
 def _kept_together(run: Run) -> Iterator[Violation]:
-    """A document that starts in the middle of an example has lost its context."""
-    source, seen = run.source, run.final.seen
-    for batch in run.final.batches if not run.policy.cross_documents else ():
+    """Check that no document starts in the middle of an example, and so loses its context."""
+    source = run.source
+    seen = run.final.seen
+    if run.policy.cross_documents:
+        return
+    for batch in run.final.batches:
         cells = batch.cells[batch.bounds[:-1]]
         origins = batch.origin[cells]
-        cells, origins = cells[origins > 0], origins[origins > 0]
+        cells = cells[origins > 0]
+        origins = origins[origins > 0]
         torn = (seen[origins - 1] > 0) & (
             source.sequence_of[origins - 1] == source.sequence_of[origins]
         )
         torn &= ~source.opens[origins] & ~source.shared[origins - 1]
         if run.policy.overflow == "wrap":
             torn &= (cells % batch.width > 0) & ~source.special[origins]
-        for cell in cells[torn][:1]:
+        if (cell := first_of(cells[torn])) is not None:
             message = (
                 f"{batch.name(cell)} is parted from the token before it. If that is meant, "
                 "declare it: --set overflow=split for parts of max_length, --set overflow=wrap "
                 "for parts that fill a row, or --set cross_documents=true with no boundaries."
             )
-            violation, before = at(batch, cell, "parted", message), batch.origin[cell] - 1
+            violation = at(batch, cell, "parted", message)
+            before = batch.origin[cell] - 1
             yield violation.measuring("previous token", source.tokens[before], None)
 
 
@@ -186,7 +190,7 @@ def _packing_keeps_totals(totals: EpochTotals) -> Iterator[Violation]:
 
 
 def _some_are_truncated(run: Run) -> bool:
-    return _traced(run) and any(_is_truncated(run, sequence) for sequence in run.source.sequences)
+    return _traced(run) and any(sequence.is_truncated for sequence in run.source.sequences)
 
 
 @rule(
@@ -201,14 +205,17 @@ def truncation_per_example(run: Run) -> Iterator[Violation]:
     Slicing a padded batch truncates each row by the longest one's length. Truncating prompt and
     completion each to the limit keeps twice the limit, or joins tokens that were never adjacent.
     """
-    source, stage, policy = run.source, run.final, run.policy
+    source = run.source
+    stage = run.final
+    policy = run.policy
     missing = _missing(run)
     extra = ~source.kept & (stage.seen > 0)
     if policy.truncation_mode == "any":
         extra[:] = False
     promise = f"overflow={policy.overflow}" if policy.drops_overlong else policy.truncation_mode
     for sequence in source.sequences:
-        span, kept = slice(sequence.start, sequence.stop), sequence.kept
+        span = sequence.span
+        kept = sequence.kept
         if stage.shifted and kept and kept.start > sequence.start and not stage.seen[kept.stop - 1]:
             extra[kept.start - 1] = False  # max_length inputs, and one more token as a label
         wrong = missing[span] | extra[span]
@@ -241,8 +248,9 @@ def _records_that_are_truncated(records: Records) -> Iterator[Violation]:
 
 
 def _other_policy(run: Run, sequence: Sequence) -> str | None:
-    """The declaration under which what happened to an overlong sequence would be right."""
-    seen, limit = run.final.seen[sequence.start : sequence.stop] > 0, run.policy.limit or 0
+    """Return the declaration under which an overlong sequence was treated rightly, if any."""
+    seen = run.final.seen[sequence.span] > 0
+    limit = run.policy.limit or 0
     if not seen.any():
         return "overflow=drop" + (", or drops_last_pack=true" if not run.batches else "")
     if seen.all():

@@ -8,12 +8,12 @@ from typing import NamedTuple
 import numpy as np
 
 from seqcheck.core.observation import Array
-from seqcheck.core.result import Line
 from seqcheck.rules.rule import rule
 from seqcheck.rules.violation import Bound, Violation, in_batch, in_records
 from seqcheck.trace.dataset import RecordFlag, Records
 from seqcheck.trace.run import Run
 from seqcheck.trace.source import Source
+from seqcheck.trace.table import lines
 from seqcheck.trace.traced import TracedBatch
 from seqcheck.trace.vocabulary import example_name, is_desirable
 
@@ -106,22 +106,21 @@ def _halves_match(slots: list[_Slot], batch: TracedBatch, *, final: bool) -> Ite
         return
     for index, (first, second) in enumerate(zip(slots[:half], slots[half:], strict=True)):
         if len(first.examples | second.examples) > 1:
-            cause, message = "other example", "mixes tokens of different examples"
+            cause = "other example"
+            message = "mixes tokens of different examples"
         elif first.side == "rejected" or second.side == "chosen":
-            cause, message = "swapped", "does not have chosen first and rejected second"
+            cause = "swapped"
+            message = "does not have chosen first and rejected second"
         elif final and _made_equal(first, second, batch.source):
-            cause, message = "equal", "has the same tokens on both sides once it is truncated"
+            cause = "equal"
+            message = "has the same tokens on both sides once it is truncated"
         else:
             continue
         shown = range(max(0, index - 3), min(half, index + 4))
-        table = (
-            Line(label="pair", cells=tuple(map(str, shown))),
-            Line(label="as chosen", cells=tuple(str(slots[i]) for i in shown)),
-            Line(
-                label="as rejected",
-                cells=tuple(str(slots[half + i]) for i in shown),
-                marks=(shown.index(index),),
-            ),
+        chosen = [slots[i] for i in shown]
+        rejected = [slots[half + i] for i in shown]
+        table = lines(
+            {"pair": shown, "as chosen": chosen, "as rejected": rejected}, [shown.index(index)]
         )
         violation = in_batch(
             batch, cause, f"Pair {index} {message}.", warning=cause == "equal", row=index
@@ -169,7 +168,10 @@ def packing_efficient(batch: TracedBatch) -> Iterator[Violation]:
 
 
 def _packs(run: Run) -> list[TracedBatch]:
-    """Most packers fill one row at a time, so only one that is declared to do better is judged."""
+    """Return the packed rows, if the packer is declared to pack well.
+
+    Most packers fill one row at a time, and would fail.
+    """
     is_declared = run.policy.packs and run.policy.limit
     return [batch for batch in run.final.batches if is_declared and batch.snapshot.is_pack]
 
@@ -187,5 +189,6 @@ def _mergeable(batch: TracedBatch, filled: Array) -> Iterator[Violation]:
             f"Rows {first} and {second} hold {filled[first]} and {filled[second]} tokens, "
             f"and would fit in one row of {limit}."
         )
-        violation, together = in_batch(batch, "mergeable", message), filled[first] + filled[second]
+        violation = in_batch(batch, "mergeable", message)
+        together = filled[first] + filled[second]
         yield violation.measuring("emptiest rows", Bound("at least", limit + 1), together)

@@ -14,7 +14,7 @@ from seqcheck.trace.run import Comparison, Run
 
 
 def _meaning(run: Run) -> Counter[tuple[bytes, bytes, int]]:
-    """Each document's ordinary tokens, which of them are scored, and its number of targets."""
+    """Count the documents by their ordinary tokens, which of those are scored, and their labels."""
     documents: Counter[tuple[bytes, bytes, int]] = Counter()
     for batch in run.final.batches:
         ordinary = batch.source.origin(batch.tokens) >= 0
@@ -26,9 +26,12 @@ def _meaning(run: Run) -> Counter[tuple[bytes, bytes, int]]:
 
 
 def _equal_but_for_pad_id(base: Run, variant: Run) -> bool:
-    """If so, the variant is not traced. Its trace could take a lone end token that has the pad id
-    for padding."""
-    old, new = base.encoding.pad_ids[0], variant.encoding.pad_ids[0]
+    """True if the two runs' arrays differ only in the pad id.
+
+    Such a variant is not traced, since a lone EOS that has the pad id could pass for padding.
+    """
+    old = base.encoding.pad_ids[0]
+    new = variant.encoding.pad_ids[0]
     before, after = (
         [s.arrays for seen in run.observations for s in (*seen.collated, *seen.model_input)]
         for run in (base, variant)
@@ -47,8 +50,9 @@ def _equal_but_for_pad_id(base: Run, variant: Run) -> bool:
 
 
 def _differences(runs: Comparison, change: str) -> Iterator[Violation]:
-    """What breaks in the variant alone; failing that, any difference in meaning."""
-    base, variant = runs.base, runs.variant
+    """Yield a rule that breaks in the variant alone, or else any difference in meaning."""
+    base = runs.base
+    variant = runs.variant
     if crash := variant.crash:
         if not crash.refusal:
             yield of_crash(replace(crash, message=f"{change}, it crashes. {crash.message}"))
@@ -91,19 +95,21 @@ def pure(runs: Comparison) -> Iterator[Violation]:
     """
     for observation in runs.variant.observations:
         if observation.side_effect:
-            yield Violation("side effect", observation.side_effect).measuring(
-                "repeatability", True, False
-            )
+            yield _unrepeatable(Violation("side effect", observation.side_effect))
             return
     for violation in _differences(runs, "After other calls"):
-        yield violation if runs.variant.crash else violation.measuring("repeatability", True, False)
+        yield violation if runs.variant.crash else _unrepeatable(violation)
     if not runs.variant.crash:
         first, later = (
             [batch.fields.shapes for batch in run.batches] for run in (runs.base, runs.variant)
         )
         if first != later:
             message = f"After other calls, the shapes are {later}, not {first}."
-            yield Violation("shape", message).measuring("repeatability", True, False)
+            yield _unrepeatable(Violation("shape", message))
+
+
+def _unrepeatable(violation: Violation) -> Violation:
+    return violation.measuring("repeatability", True, False)
 
 
 @rule("container-irrelevant", "tokens", neutral=CONTAINER, warning=True)

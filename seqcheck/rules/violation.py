@@ -1,8 +1,8 @@
 """A broken rule as data: what was measured, where, what was expected and what was found."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
-from typing import Any, Literal
+from typing import Any, Literal, TypeVar
 
 import numpy as np
 
@@ -14,8 +14,10 @@ from seqcheck.trace.batch import Batch
 from seqcheck.trace.shard_table import across_ranks
 from seqcheck.trace.shards import ShardedBatch
 from seqcheck.trace.stage import Stage
-from seqcheck.trace.table import Shown, at_cell, of_sequence
+from seqcheck.trace.table import Shown, at_cell, lines, of_sequence
 from seqcheck.trace.traced import TracedBatch
+
+T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -53,7 +55,7 @@ class Place:
 
 @dataclass(frozen=True)
 class Violation:
-    """`message` is for people. Code that needs a fact reads the other fields, never the message."""
+    """One breach of a rule. `message` is for people, and code reads only the other fields."""
 
     cause: str
     """A short name for the way in which the rule broke. Known findings are stored under it."""
@@ -69,10 +71,15 @@ class Violation:
     """A factor, a count or a shift. A command's known finding covers a range of sizes."""
 
     def measuring(self, quantity: str, expected: Any, found: Any) -> "Violation":
+        """Return it with a quantity that a script can measure, and that quantity's values."""
         return replace(self, quantity=quantity, expected=_plain(expected), found=_plain(found))
 
+    def lacking(self) -> "Violation":
+        """Return it as a violation by the absence of the field in its place."""
+        return self.measuring("presence", True, False)
+
     def placed(self, **where: Any) -> "Violation":
-        """With more of its place. The keywords are the fields of `Place`."""
+        """Return it with more of its place. The keywords are the fields of `Place`."""
         plain = {name: _plain(value) for name, value in where.items()}
         return replace(self, place=replace(self.place, **plain))
 
@@ -82,14 +89,22 @@ def _plain(value: Any) -> Any:
 
 
 def first(flags: Array) -> list[int]:
-    """The first index that is flagged, if any is. A rule reports one place for each cause."""
+    """Return the first flagged index in a list, which is empty if none is flagged.
+
+    A rule reports one place for each cause.
+    """
     return [int(flags.argmax())] if flags.any() else []
+
+
+def first_of(items: Iterable[T]) -> T | None:
+    """Return the first item, or None if there is none."""
+    return next(iter(items), None)
 
 
 def in_batch(
     batch: Batch, cause: str, message: str, *, warning: bool = False, **where: Any
 ) -> Violation:
-    """A violation by a whole batch. `where` may name the `field` or the `row` at fault."""
+    """Return a violation by a whole batch. `where` may name the `field` or `row` at fault."""
     if isinstance(batch, TracedBatch):
         stage, rank, index = batch.seen_at
         where |= {"stage": stage, "ranks": (rank,), "batch": index}
@@ -107,7 +122,7 @@ def at(
     warning: bool = False,
     lines: Mapping[str, Array] | None = None,
 ) -> Violation:
-    """A violation at one cell. With a trace it has a token table, to which `lines` are added."""
+    """Return a violation at one cell. A traced batch gets a token table, with `lines` added."""
     row, column = divmod(int(cell), batch.width)
     found = in_batch(batch, cause, message, warning=warning, field=field, row=row, column=column)
     if not isinstance(batch, TracedBatch):
@@ -117,7 +132,7 @@ def at(
 
 
 def in_sequence(stage: Stage, origin: int, cause: str, message: str) -> Violation:
-    """A violation by how often a source token, given by its origin, reached the stage."""
+    """Return a violation by how often the source token at `origin` reached the stage."""
     source = stage.source
     table = of_sequence(source, source.sequence_at(origin), stage.seen, origin)
     token = source.tokens[origin]
@@ -130,7 +145,7 @@ def in_sequence(stage: Stage, origin: int, cause: str, message: str) -> Violatio
 def in_shards(
     sharded: ShardedBatch, cell: int | np.integer, cause: str, message: str, show: Shown = "token"
 ) -> Violation:
-    """A violation by what the shards made of one cell of the whole batch."""
+    """Return a violation by what the shards made of one cell of the whole batch."""
     assert sharded.whole is not None
     violation = Violation(cause, message, across_ranks(sharded, int(cell), show))
     ranks = tuple(shard.rank for shard in sharded.shards)
@@ -145,8 +160,10 @@ def in_records(
     *,
     warning: bool = True,
 ) -> Iterator[Violation]:
-    """A violation by the flagged records, if there are any. `text` goes on from "3 of 100 records
-    (3.0%):", and each reason adds a line with its count. By default, data only warns."""
+    """Yield a violation by the flagged records, if there are any. By default it only warns.
+
+    `text` will follow "3 of 100 records (3.0%):", and each reason adds a line with its count.
+    """
     for reason, these in (reasons or {}).items():
         if these.any():
             text += f"\n{reason}: {np.count_nonzero(these):,}"
@@ -163,16 +180,15 @@ def excerpt(text: str, most: int = 48) -> str:
 def in_chat(
     chat: Chat, place: int | None, cause: str, message: str, *, warning: bool = False
 ) -> Violation:
-    """A violation by one conversation. With a `place` in its text, it shows the tokens there."""
+    """Return a violation by one conversation, with the tokens around `place` in its text."""
     table: tuple[Line, ...] = ()
     if place is not None and chat.ids:
         token = chat.token_at(place)
         shown = range(max(token - 3, 0), min(token + 4, len(chat.ids)))
-        cells = tuple(repr(chat.spelt(at))[1:-1].replace(" ", "·") for at in shown)
-        table = (Line(label="token", cells=cells, marks=(token - shown.start,)),)
+        cells = [repr(chat.spelt(at))[1:-1].replace(" ", "·") for at in shown]
+        table = lines({"token": cells}, [token - shown.start])
         if chat.is_aligned and chat.turns:
-            trained = tuple("yes" if chat.trained[at] else "-" for at in shown)
-            table += (Line(label="trained", cells=trained),)
+            table += lines({"trained": ("yes" if chat.trained[at] else "-" for at in shown)})
     return Violation(cause, message, table, warning).placed(records=(chat.record,))
 
 

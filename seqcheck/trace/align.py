@@ -22,10 +22,11 @@ _SURE = 16
 
 
 class Alignment:
-    """One grid's origins while they are being worked out. Arrays are flat."""
+    """The origins of one grid's cells, while they are being worked out. Arrays are flat."""
 
     def __init__(self, fields: Fields, source: Source) -> None:
-        self.fields, self.source = fields, source
+        self.fields = fields
+        self.source = source
         self.tokens = fields.tokens.ravel()
         self.width = max(fields.tokens.shape[1], 1)
         self.origin = source.origin(self.tokens)
@@ -53,7 +54,7 @@ class Alignment:
         return breaks
 
     def surely_real(self, cells: Array) -> Array:
-        """A cell that holds a pad id counts only if the attention mask shows it."""
+        """True for the cells that the mask shows or, with no mask, that hold no pad id."""
         if self.fields.mask is None:
             return ~self.pad_like[cells]
         return np.asarray(self.fields.mask.ravel()[cells] != 0)
@@ -72,7 +73,8 @@ class Alignment:
         firsts = np.flatnonzero(shared & np.r_[True, ~joined])
         lasts = np.flatnonzero(shared & np.r_[~joined, True])
         for first, last in zip(firsts, lasts, strict=True):
-            chosen, after = int(sequences[first]), last + 1
+            chosen = int(sequences[first])
+            after = last + 1
             followed = after < len(cells) and same_row[last] and not shared[after]
             if self.fields.side:
                 rejected = self.fields.side == "rejected"
@@ -86,19 +88,25 @@ class Alignment:
                 self.origin[cells[first:after]] += distance
 
     def spread(self, *, beyond: bool) -> None:
-        """Give special tokens origins next to their neighbours', in the kept part or beyond."""
+        """Give each loose special token the origin next to its neighbour's.
+
+        With `beyond`, that origin may lie in the part that should have been truncated.
+        """
         for step in (1, -1):
             while self.loose.size and self._spread_once(step, beyond):
                 pass
 
     def _spread_once(self, step: int, beyond: bool) -> bool:
-        source, cells = self.source, self.loose
+        source = self.source
+        cells = self.loose
         later = cells if step == 1 else cells + 1
         cells = cells[(later < self.tokens.size) & ~self.breaks.take(later, mode="clip")]
         neighbour = self.origin[cells - step]
         guess = neighbour + step
         ok = (neighbour >= 0) & (guess >= 0) & (guess < len(source.tokens))
-        cells, neighbour, guess = cells[ok], neighbour[ok], guess[ok]
+        cells = cells[ok]
+        neighbour = neighbour[ok]
+        guess = guess[ok]
         ok = source.tokens[guess] == self.tokens[cells]
         ok &= source.sequence_of[guess] == source.sequence_of[neighbour]
         if beyond:
@@ -115,7 +123,7 @@ class Alignment:
         self.loose = self.loose[self.origin[self.loose] < 0]
 
     def best_place(self, tokens: Array) -> tuple[int, int] | None:
-        """The score and first cell of the likeliest loose run of exactly these tokens."""
+        """Return the score and first cell of the likeliest loose run of these tokens."""
         cells = self.loose[self.loose + len(tokens) <= self.tokens.size]
         for offset, token in enumerate(tokens):
             at = cells + offset
@@ -128,7 +136,7 @@ class Alignment:
             _SURE * self.surely_real(cells) + 3 * self.breaks[cells] + (self.origin[cells - 1] >= 0)
         )
         if self.fields.predicts is not None:
-            # What predicts, or is predicted, is no padding unless the batch is wrong.
+            # In a correct batch, a cell that has a label or is one is not padding.
             live = self.fields.predicts.ravel() != IGNORE
             predicted = live[cells - 1] & ~self.breaks[cells]
             scores += _SURE * (live[cells] | predicted)
@@ -140,9 +148,13 @@ class Alignment:
         return int(scores.max()), int(cells[scores.argmax()])
 
     def _left_uncut(self, cells: Array) -> Array:
-        """Whether each cell holds what its neighbour's example goes on with: a token past the
-        limit, or in a shifted row the last one, which is only a label."""
-        source, before = self.source, self.origin[cells - 1]
+        """True for each cell that holds the next token of its left neighbour's example.
+
+        That is a token past the limit or, in a shifted row, the last one, which should be only a
+        label.
+        """
+        source = self.source
+        before = self.origin[cells - 1]
         after = np.minimum(before + 1, len(source.tokens) - 1)
         uncut: Array = ~source.kept[after] | (source.closes[after] & self.fields.shifted)
         uncut &= (before >= 0) & (after > before)
@@ -167,7 +179,7 @@ def align(grids: list[Fields], source: Source) -> list[Alignment]:
 
     def may_be_gone(run: Array) -> bool:
         sequence = source.sequence_at(run[0])
-        return sequence.droppable and not seen[sequence.start : sequence.stop].any()
+        return sequence.droppable and not seen[sequence.span].any()
 
     unplaced = sorted(_unplaced_runs(source, seen), key=lambda run: (may_be_gone(run), -len(run)))
     for run in unplaced:
@@ -178,7 +190,7 @@ def align(grids: list[Fields], source: Source) -> list[Alignment]:
             while _place_run(run, alignments, source, surely=True):
                 pass
 
-    # Where repeats fill a step, one is likelier than the same tokens left uncut.
+    # If examples may be repeated to fill a step, a repeat is likelier than a missed truncation.
     if source.policy.allows_tail("repeat"):
         place_repeats()
     for alignment in alignments:
@@ -188,7 +200,7 @@ def align(grids: list[Fields], source: Source) -> list[Alignment]:
 
 
 def count(alignments: list[Alignment], source: Source) -> Array:
-    """How often each source token was seen."""
+    """Return how often each source token was seen."""
     seen = np.zeros(len(source.tokens) + 1, np.int64)
     for alignment in alignments:
         seen += np.bincount(alignment.origin + 1, minlength=len(seen))
@@ -196,14 +208,17 @@ def count(alignments: list[Alignment], source: Source) -> Array:
 
 
 def _sides_with_completions(alignments: list[Alignment], source: Source) -> set[int]:
-    """The chosen sequences that are accounted for, so that a bare prompt is the rejected one."""
+    """Return the chosen sequences whose completions were seen without the rejected ones.
+
+    A bare prompt of such a pair must be the rejected side's.
+    """
     seen = np.flatnonzero((count(alignments, source) > 0) & ~source.shared)
     present = set(source.sequence_of[seen].tolist())
     return {index for index in present if index % 2 == 0 and index + 1 not in present}
 
 
 def _unplaced_runs(source: Source, seen: Array) -> Iterator[Array]:
-    """The runs of unseen special tokens that could stand with no ordinary token beside them."""
+    """Yield the runs of unseen special tokens that may have no ordinary token beside them."""
     missing = source.kept & source.special & (seen == 0)
     if source.policy.cross_documents or source.policy.overflow == "wrap":
         yield from np.flatnonzero(missing)[:, None]

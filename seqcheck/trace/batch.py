@@ -18,7 +18,8 @@ class Batch(ABC):
     """What messages call it."""
 
     def __init__(self, fields: Fields, policy: Policy) -> None:
-        self.fields, self.policy = fields, policy
+        self.fields = fields
+        self.policy = policy
         self.rows, self.width = fields.tokens.shape
         self.tokens = fields.tokens.ravel()
         self.has_targets = fields.predicts is not None

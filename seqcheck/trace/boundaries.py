@@ -9,7 +9,7 @@ from seqcheck.trace.grid import Fields
 
 
 def declared_starts(fields: Fields, policy: Policy) -> dict[str, Array]:
-    """For each field that marks boundaries, the flat cells at which it starts a segment."""
+    """Return, for each field that marks boundaries, whether it starts a segment at each cell."""
     starts = {}
     for key, offsets in physical_offsets(fields).items():
         marks = np.zeros(fields.tokens.size, bool)
@@ -29,7 +29,7 @@ def declared_starts(fields: Fields, policy: Policy) -> dict[str, Array]:
 
 
 def physical_offsets(fields: Fields) -> dict[str, Array]:
-    """Each cu_seqlens that counts cells, as offsets into the flattened grid."""
+    """Return each cu_seqlens that counts cells, as offsets into the flattened grid."""
     padded = [key for key in PADDED_CU_SEQLENS.keys if key in fields.metadata]
     keys = padded or [key for key in CU_SEQLENS.keys if key in fields.metadata]
     return {key: _flatten(fields.metadata[key], fields) for key in keys}

@@ -19,7 +19,7 @@ _ENDING_TAG = re.compile(r"[<\[].*(im_end|end_of|eo[st]|\|end\|)", re.I)
 
 
 def after_an_answer(tokenizer: Any, template: str | None = None) -> str:
-    """What the template writes after a plain last answer. Empty if it takes no such chat."""
+    """Return what the template writes after a plain last answer, or "" if it refuses one."""
     for content in (str, lambda text: [{"type": "text", "text": text}]):
         chat = [
             {"role": role, "content": content(f"{role} says")} for role in ("user", "assistant")
@@ -33,7 +33,10 @@ def after_an_answer(tokenizer: Any, template: str | None = None) -> str:
 
 
 def likeliest_end(tokens: Sequence[str]) -> str | None:
-    """Of the special tokens after an answer. Others close its markup, or open another turn."""
+    """Return the token that ends a turn, among the special tokens after an answer.
+
+    The others close the answer's markup, or open another turn.
+    """
     named = [
         t
         for t in tokens
@@ -53,7 +56,7 @@ def special_tokens(tokenizer: Any) -> dict[int, str]:
 
 
 def stop_ids(*holders: Any) -> frozenset[int]:
-    """The `eos_token_id` of tokenizers, configs and generation configs. Each has one or a list."""
+    """Return the `eos_token_id`s of tokenizers and configs. Each has one id or a list."""
     given = (getattr(holder, "eos_token_id", None) for holder in holders)
     return frozenset(int(id) for ids in given if ids is not None for id in np.ravel(ids))
 
@@ -67,8 +70,11 @@ def endings_of(tokenizer: Any, stops: frozenset[int], template: str | None = Non
 
 
 class ChatReader:
-    """`template` is the one that the trainer uses in place of the tokenizer's, which inference
-    keeps."""
+    """Makes a `Chat` of each record.
+
+    `template` is one that the trainer uses in place of the tokenizer's. Inference uses the
+    tokenizer's.
+    """
 
     def __init__(
         self,
@@ -79,8 +85,11 @@ class ChatReader:
         *,
         generates: bool = True,
     ) -> None:
-        self.tokenizer, self.template, self.endings = tokenizer, template, endings
-        self.masking, self.generates = masking, generates
+        self.tokenizer = tokenizer
+        self.template = template
+        self.endings = endings
+        self.masking = masking
+        self.generates = generates
         own = tokenizer.chat_template or ""
         self.source = "".join([template or "", *(own.values() if isinstance(own, dict) else [own])])
         self.tags = tag_pattern([self.source], special_tokens(tokenizer).values())
@@ -94,17 +103,22 @@ class ChatReader:
         ids: list[int],
         trained: Sequence[bool],
     ) -> Chat:
-        """`record` holds the tools and the template's arguments. The template may raise."""
+        """Return the record as a `Chat`, or raise whatever the template raises.
+
+        `record` holds the tools and the template's arguments.
+        """
         is_templated = not isinstance(answer, str)
         tools = record.get("tools") if is_templated else None
         tools = (json.loads(tools) if isinstance(tools, str) else tools) or None
         if isinstance(answer, str):
             prompt = [{"role": "user", "content": prompt}] if prompt else []
-            answer, render = [{"role": "assistant", "content": answer}], _joined
+            answer = [{"role": "assistant", "content": answer}]
+            render = _joined
         else:
             render = self._renderer(record.get("chat_template_kwargs") or {})
         messages: list[Any] = [*prompt, *answer]
-        twin, text = Twin(messages, tools, self.tags), render(messages, tools)
+        twin = Twin(messages, tools, self.tags)
+        text = render(messages, tools)
         pieces = twin.located(render(twin.messages, twin.tools), text)
         for index, piece in enumerate(pieces):
             if piece.kind == "reasoning" and not piece.count and piece.message < len(messages) - 1:
@@ -170,7 +184,8 @@ class ChatReader:
             if message["role"] != "assistant":
                 continue
             is_due = chat.masking == "nothing" or index >= chat.prompt_messages
-            prompt, mine = None, [piece for piece in chat.pieces if piece.message == index]
+            prompt = None
+            mine = [piece for piece in chat.pieces if piece.message == index]
             prompt_error = ""
             if is_due and index and messages[index - 1]["role"] != "assistant":
                 try:
@@ -204,7 +219,10 @@ class ChatReader:
             )
 
     def _prompt_ids(self, chat: Chat, prompt: str | None) -> tuple[int, ...]:
-        """Nothing merges across a special token, so only what follows the last is tokenised."""
+        """Return the ids of a prompt when it is tokenised alone.
+
+        Nothing merges across a special token, so only what follows the last one is tokenised again.
+        """
         if prompt is None or not chat.text.startswith(prompt):
             return ()
         before = reversed(chat.inside(0, len(prompt)) if chat.is_templated else ())
@@ -226,7 +244,7 @@ def _joined(messages: list[Message], *_: object) -> str:
 
 
 def _extent(pieces: list[Piece]) -> tuple[int, int] | None:
-    """None unless all that is written of them has been found."""
+    """Return the span of text that holds the pieces, or None if a written one was not found."""
     spans = [piece.span for piece in pieces if piece.span]
     if not spans or any(piece.count and not piece.span for piece in pieces):
         return None

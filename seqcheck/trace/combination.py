@@ -19,10 +19,10 @@ class Combination:
     factors: dict[Backward, float] = field(default_factory=dict)
     """What each backward pass was multiplied by. It is empty where that is unknown."""
     knows_scale: bool = False
-    """Otherwise the factors are right up to one that they share."""
+    """If false, the factors are known only relative to each other."""
     fault: Literal["", "never applied", "not finite", "not synchronised", "not cleared"] = ""
     parameter: str = ""
-    """One on which ranks differ."""
+    """The name of a parameter whose gradient differs between ranks."""
     doubt: str = ""
 
 
@@ -32,9 +32,10 @@ def flat(samples: Samples, like: Samples) -> Array:
 
 
 def distance(one: Samples, other: Samples) -> float:
-    """The norm of the difference as a share of the larger norm, on the samples that both have."""
+    """Return the norm of the shared samples' difference, as a share of the larger norm."""
     shared = {n: v for n, v in one.items() if n in other and other[n].shape == v.shape}
-    ours, theirs = flat(one, shared), flat(other, shared)
+    ours = flat(one, shared)
+    theirs = flat(other, shared)
     size = max(np.linalg.norm(ours), np.linalg.norm(theirs))
     return float(np.linalg.norm(ours - theirs) / size) if size else 0.0 if shared else np.inf
 
@@ -88,7 +89,7 @@ def _differing(window: Window) -> str:
 
 
 def _replicas_drift(windows: Sequence[Window]) -> bool | None:
-    """Whether ranks came to hold different weights. None if they were never seen side by side."""
+    """True if ranks came to hold different weights. None if that could not be seen."""
     distances = []
     for window in windows:
         held = list({each.rank: each.parameters for each in reversed(window.passes)}.values())
@@ -97,7 +98,10 @@ def _replicas_drift(windows: Sequence[Window]) -> bool | None:
 
 
 def _fitted(window: Window, applied: Applied, earlier: list[Samples], rank: int) -> Combination:
-    """The simplest account that fits: one factor for all, one for each, or the last step too."""
+    """Return the simplest combination that explains the applied gradient.
+
+    In turn: one factor for all backward passes, one for each, and the last step's gradient too.
+    """
     like = applied.gradient
     found = flat(like, like)
     basis = np.stack([flat(given, like) for given in window.given.values()], axis=1)
@@ -113,7 +117,8 @@ def _fitted(window: Window, applied: Applied, earlier: list[Samples], rank: int)
     factors = np.full(basis.shape[1], shared)
     own, own_misfit = fit(basis)
     if misfit > 5 * own_misfit + 1e-4:
-        factors, misfit = own, own_misfit
+        factors = own
+        misfit = own_misfit
     if earlier:
         _, least = fit(np.column_stack([basis, *(flat(left, like) for left in earlier)]))
         if least < _LARGEST_RESIDUAL and misfit > 5 * least + 1e-4:
@@ -129,7 +134,7 @@ def _fitted(window: Window, applied: Applied, earlier: list[Samples], rank: int)
 
 
 def _is_round(norm: float | None, half: bool) -> bool:
-    """Whether a gradient has a norm that someone clipped it to."""
+    """True if the norm is a round value, such as 1.0, which suggests manual clipping."""
     if not norm:
         return False
     digits, tolerance = (1, 5e-3) if half else (2, 3e-5)

@@ -21,7 +21,7 @@ class Epoch:
 
     @property
     def first(self) -> LoaderPass:
-        """Any rank's pass says which epoch and which seed this is."""
+        """The first rank's pass. Its epoch and seed are those of all ranks."""
         return next(iter(self.by_rank.values()))
 
     @property
@@ -30,17 +30,17 @@ class Epoch:
 
     @property
     def largest_step(self) -> int:
-        """The examples in one batch of every rank, were each as large as the largest."""
+        """The number of ranks times the size of the largest batch."""
         sizes = (len(batch) for batches in self.order.values() for batch in batches)
         return max(sizes, default=0) * len(self.by_rank)
 
     def counts(self, examples: int) -> Array:
-        """How often each example was drawn."""
+        """Return how often each example was drawn."""
         drawn = [index for batches in self.order.values() for batch in batches for index in batch]
         return np.bincount(np.array(drawn, np.int64), minlength=examples)
 
     def table(self, example: int | None = None) -> tuple[Line, ...]:
-        """Each rank's batches, with those that hold the example marked."""
+        """Return a table of each rank's batches, with those that hold the example marked."""
         lines = []
         for rank, batches in list(self.order.items())[:8]:
             holding = [index for index, batch in enumerate(batches) if example in batch]

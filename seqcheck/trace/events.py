@@ -75,7 +75,7 @@ class Pass:
 
 
 def rearranged(parts: Sequence[Pass], arrange: Any) -> Pass:
-    """One pass of several. `arrange` makes one grid from the list of the parts' grids."""
+    """Return one pass made of several. `arrange` makes one grid from the parts' grids."""
     first = parts[0]
 
     def of(name: str) -> Any:
@@ -102,11 +102,11 @@ class Applied:
     """What one rank's optimizer was given."""
 
     gradient: Samples
-    """Before clipping and without fp16's loss scale."""
+    """The gradient before clipping, and without fp16's loss scale."""
     left: Samples
-    """As it was, and as it stays if nobody clears it."""
+    """The gradient as it was found. It stays there unless it is cleared."""
     exact: bool
-    """Otherwise it is as the last backward pass left it, and more may have been done to it."""
+    """It was read at the optimizer. If not, it is as the last backward pass left it."""
     norm: float | None
 
 
@@ -135,14 +135,16 @@ class ObservedProcess:
         passes: dict[int, Pass] = {}
         optimizers: set[int] = set()
         for number, event in enumerate(self.events):
-            self.rank, self.world = event.get("rank", self.rank), event.get("world", self.world)
+            self.rank = event.get("rank", self.rank)
+            self.world = event.get("world", self.world)
             stepping = event["event"] == "step"
             # Several optimizers may share a step, each with its own parameters.
             again = stepping and event.get("optimizer", 0) in optimizers
             has_ended = bool(optimizers) or self.windows[-1].skipped
             if has_ended and (again or event["event"] == "backward"):
                 self.windows.append(Window())
-                passes, optimizers = {}, set()
+                passes = {}
+                optimizers = set()
             window = self.windows[-1]
             if stepping:
                 optimizers.add(event.get("optimizer", 0))
@@ -168,7 +170,8 @@ def _samples(lists: dict[str, list[float]]) -> Samples:
 
 
 def _applied(event: Event, earlier: Applied | None) -> Applied:
-    gradient, left = _samples(event["applied"]), _samples(event["left"])
+    gradient = _samples(event["applied"])
+    left = _samples(event["left"])
     if earlier and earlier.exact:
         norms = [norm for norm in (earlier.norm, event.get("norm")) if norm is not None]
         norm = float(np.linalg.norm(norms)) if norms else None
@@ -198,7 +201,10 @@ def read_pass(forward: Event, backward: Backward) -> Pass:
 
 
 def _add(earlier: Pass, later: Pass) -> None:
-    """A loop may take the backward passes of one forward pass row by row, or loss by loss."""
+    """Add to a forward pass what a later backward pass through it has shown.
+
+    A loop may take those backward passes row by row, or loss by loss.
+    """
     clash = earlier.live & later.live & (earlier.targets != later.targets)
     earlier.targets = np.where(clash, UNKNOWN, np.maximum(earlier.targets, later.targets))
     earlier.errors = np.maximum(earlier.errors, later.errors)
@@ -207,7 +213,10 @@ def _add(earlier: Pass, later: Pass) -> None:
 
 
 def jobs_of(processes: Iterable[ObservedProcess]) -> list[list[ObservedProcess]]:
-    """A command may train several times. The nth process to have a rank belongs to the nth job."""
+    """Group processes into jobs, since a command may train several times.
+
+    The nth process to have a given rank belongs to the nth job.
+    """
     by_place: dict[int, dict[int, list[ObservedProcess]]] = {}
     for process in processes:
         if process.all("backward"):

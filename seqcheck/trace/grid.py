@@ -69,7 +69,7 @@ class Fields:
 
 
 def read(snapshot: Snapshot, policy: Policy) -> list[Fields]:
-    """The grids in a batch: one, or one for each side where pairs come under separate keys."""
+    """Return the grids in a batch: one, or one for each side of pairs under separate keys."""
     keys = {*snapshot.arrays, *snapshot.unreadable}
     if keys.intersection(TOKENS.keys):
         return [_Reader(snapshot, "").read(policy)]
@@ -119,7 +119,8 @@ def _join(prompt: Fields, completion: Fields) -> Fields:
 
 def shift(labels: Array) -> Array:
     shifted = np.empty_like(labels)
-    shifted[:, :-1], shifted[:, -1:] = labels[:, 1:], IGNORE
+    shifted[:, :-1] = labels[:, 1:]
+    shifted[:, -1:] = IGNORE
     return shifted
 
 
@@ -129,7 +130,8 @@ _OTHERS = [field for field in FIELDS if field.per != "batch" and field not in _R
 
 class _Reader:
     def __init__(self, snapshot: Snapshot, side: str) -> None:
-        self.snapshot, self.side = snapshot, side
+        self.snapshot = snapshot
+        self.side = side
         self.prefix = f"{side}_" if side else ""
         self.problems: list[Problem] = []
         self.shapes: dict[str, tuple[int, ...]] = {}
@@ -181,11 +183,14 @@ class _Reader:
         return array.astype(np.int64, copy=False)
 
     def _per_token(self, key: str) -> Array | None:
-        array, known, name = self._get(key), BY_KEY[key], self.prefix + key
+        array = self._get(key)
+        known = BY_KEY[key]
+        name = self.prefix + key
         if array is None:
             return None
         if not known.fits(array.shape, self.shape):
-            found, due = list(array.shape), list(self.shape)
+            found = list(array.shape)
+            due = list(self.shape)
             message = f"{name} has shape {found}, but {self.prefix}{self.token_key} has {due}."
             self.problems.append(Problem("shape", name, due, found, message))
             return None
@@ -196,7 +201,8 @@ class _Reader:
         return known.as_grid(array, self.shape)
 
     def _read_targets(self, fields: Fields, policy: Policy) -> None:
-        labels, ready = self._per_token("labels"), self._per_token("shift_labels")
+        labels = self._per_token("labels")
+        ready = self._per_token("shift_labels")
         masks = [m for key in LOSS_MASK.keys if (m := self._per_token(key)) is not None]
         named_shifted = self.token_key == "tokens" or policy.labels_shifted
         fields.shifted = ready is not None or (labels is not None and named_shifted)
@@ -236,8 +242,9 @@ class _Reader:
 
 
 def _is_inverted(mask: Array, tokens: Array) -> bool:
-    """Megatron's masks are true where nothing may attend, so they are true on padding alone."""
-    marked, clear = np.unique(tokens[mask != 0]), np.unique(tokens[mask == 0])
+    """True if a mask marks only padding, as Megatron's do: they are true where none may attend."""
+    marked = np.unique(tokens[mask != 0])
+    clear = np.unique(tokens[mask == 0])
     if len(marked) == len(clear) == 1:
         return bool(marked[0] < clear[0])  # one token beside padding, whose id is the lower
     return len(marked) <= 1 and len(marked) < len(clear)

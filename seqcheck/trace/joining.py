@@ -11,7 +11,7 @@ from seqcheck.trace.events import Pass, Window, rearranged
 
 
 def with_rows_first(windows: Sequence[Window]) -> None:
-    """Some models take their tokens as [length, batch]."""
+    """Transpose the passes if the model takes its tokens as [length, batch]."""
     passes = [each for window in windows for each in window.passes]
     along = sum((p.targets[:, :-1] == p.tokens[:, 1:]).sum() for p in passes)
     down = sum((p.targets[:-1] == p.tokens[1:]).sum() for p in passes)
@@ -21,11 +21,14 @@ def with_rows_first(windows: Sequence[Window]) -> None:
 
 
 def join_shards(windows: Sequence[Window], world: int, consecutive_ids: bool) -> Layout:
-    """Returns the layout, with a zigzag cut as CP and a contiguous one as SP. Nothing declares it,
-    so it is the cut that mends the most seams.
+    """Join the shards into whole rows, and return the inferred layout.
 
-    `consecutive_ids` says that the ids of an example count up, as generated ones do."""
-    best, layout = 0.5, Layout(dp=world)
+    Each group size is tried with a zigzag cut (CP) and a contiguous one (SP). The one is kept under
+    which most shard edges continue a sequence. `consecutive_ids` says that the ids of an example
+    count up, as generated ones do.
+    """
+    best = 0.5
+    layout = Layout(dp=world)
     whole = [window.passes for window in windows]
     for ranks in (n for n in range(2, world + 1) if world % n == 0):
         for zigzag in (False, True):
@@ -33,7 +36,8 @@ def join_shards(windows: Sequence[Window], world: int, consecutive_ids: bool) ->
             joined = [list(_joined(w, ranks, zigzag, consecutive_ids, seams)) for w in windows]
             # A larger group that mends as large a share is the real one.
             if seams and (flags := np.concatenate(seams)).sum() > 1 and flags.mean() >= best:
-                best, whole = float(flags.mean()) - 0.05 * zigzag, joined
+                best = float(flags.mean()) - 0.05 * zigzag
+                whole = joined
                 layout = Layout(dp=world // ranks, **{"cp" if zigzag else "sp": ranks})
     for window, passes in zip(windows, whole, strict=True):
         window.passes = passes
@@ -53,8 +57,9 @@ def _joined(
             cut = partial(_pieces, zigzag=zigzag and not any(s.tokens.shape[1] % 2 for s in shards))
             whole = rearranged(shards, lambda grids, cut=cut: np.hstack(cut(grids)))
             at = np.cumsum([piece.shape[1] for piece in cut([s.tokens for s in shards])])[:-1]
-            at = np.delete(at, len(at) // 2) if len(at) >= ranks else at  # It is within a rank.
-            before, after = whole.tokens[:, at - 1], whole.tokens[:, at]
+            at = np.delete(at, len(at) // 2) if len(at) >= ranks else at  # One rank's own.
+            before = whole.tokens[:, at - 1]
+            after = whole.tokens[:, at]
             if whole.positions is not None:
                 goes_on = whole.positions[:, at] == whole.positions[:, at - 1] + 1
                 seams.append(goes_on[after != before])
@@ -65,7 +70,7 @@ def _joined(
 
 
 def _pieces(grids: list[Array], zigzag: bool) -> list[Array]:
-    """The shards' pieces, in the order of the whole row."""
+    """Return the shards' pieces, in the order of the whole row."""
     if not zigzag:
         return grids
     halves = [np.hsplit(grid, 2) for grid in grids]

@@ -1,5 +1,4 @@
-"""Traces observed passes back to the generated records, whatever a command padded them with or
-put around them."""
+"""Traces observed passes back to the generated records, through any padding and template."""
 
 from collections import Counter
 from collections.abc import Iterator, Sequence
@@ -18,8 +17,11 @@ from seqcheck.trace.vocabulary import BOS, EOS, FIRST_TRACED, IGNORE, PAD, UNK
 
 
 def holds_records(passes: Sequence[Pass], source: Source, *, named: bool) -> bool:
-    """Whether the tokens are those of the generated records. A command that did not name them may
-    have read them from its environment, or may have small ids of its own."""
+    """True if the tokens are those of the generated records.
+
+    A command that has not `named` them may still have read them from its environment. It may also
+    have small ids of its own, so more evidence is then needed.
+    """
     tokens = np.concatenate([np.zeros(0, int), *(each.tokens.ravel() for each in passes)])
     origins = source.origin(tokens[tokens >= FIRST_TRACED])
     follows = np.diff(origins) == 1
@@ -31,7 +33,7 @@ def holds_records(passes: Sequence[Pass], source: Source, *, named: bool) -> boo
 
 
 def tidied(passes: Sequence[Pass], source: Source) -> None:
-    """Gives all padding the pad id, and every token of a template the unknown id."""
+    """Replace all padding with the pad id, and every token of a template with the unknown id."""
     fillers = {
         int(row[-1])
         for each in passes
@@ -45,10 +47,11 @@ def tidied(passes: Sequence[Pass], source: Source) -> None:
         padding = (tokens == PAD) | (trailing & np.isin(tokens, list(fillers)))
         if each.mask is not None:
             padding |= foreign & (each.mask == 0) & (tokens != EOS)
-        # An end token that ends nothing is padding.
+        # Treat EOS as padding if it follows padding or another EOS.
         after_text = np.zeros_like(padding)
         after_text[:, 1:] = ~padding[:, :-1] & (tokens[:, :-1] != EOS)
-        if source.policy.limit:  # So is one that follows a cut, and that nothing predicts.
+        if source.policy.limit:
+            # It is padding too if it follows a truncated example and is not a label.
             cut = ~source.kept.take(source.origin(tokens[:, :-2]) + 1, mode="clip")
             after_text[:, 1:-1] &= ~(cut & ~each.live[:, :-2] & (tokens[:, 2:] == EOS))
         if source.policy.splits:
@@ -60,7 +63,7 @@ def tidied(passes: Sequence[Pass], source: Source) -> None:
 
 
 def with_template(passes: Sequence[Pass], source: Source) -> Encoding:
-    """The encoding, with what the command usually puts before each message."""
+    """Return the encoding, with the tokens that the command usually puts before each message."""
     places = {int(m.tokens[0]): n for row in source.rows for n, m in enumerate(row.messages)}
     seen: list[Counter[tuple[int, ...]]] = [Counter() for _ in range(max(places.values()) + 1)]
     for row in (row.tolist() for each in passes for row in each.tokens):
@@ -74,13 +77,13 @@ def with_template(passes: Sequence[Pass], source: Source) -> Encoding:
 
 
 def _allowed(header: list[int], *, first: bool) -> tuple[int, ...]:
-    """A start token is right once, at the start. Any other is left to be reported as foreign."""
+    """Return a header with at most one BOS, at the very start. Others will count as foreign."""
     start = [BOS] if first and BOS in header else []
     return (*start, *(token for token in header if token != BOS))
 
 
 def without_fillers(passes: Sequence[Pass], source: Source) -> None:
-    """Ranks may be kept in step with rows that weigh nothing: copies of others, or made up."""
+    """Turn into padding the untrained rows that only keep ranks in step: copies, or dummies."""
     trained = [each.tokens[each.live.any(axis=1)].ravel() for each in passes]
     elsewhere = np.unique(np.concatenate(trained))
     for each in passes:
@@ -89,7 +92,7 @@ def without_fillers(passes: Sequence[Pass], source: Source) -> None:
 
 
 def excerpts(passes: Sequence[Pass], source: Source) -> Iterator[list[Pass]]:
-    """Stretches of the run in which no pass repeats another's tokens, such as epochs."""
+    """Split the run into stretches, such as epochs, in which no pass repeats another's tokens."""
     stretch: list[Pass] = []
     seen: set[int] = set()
     for each in passes:
@@ -97,14 +100,15 @@ def excerpts(passes: Sequence[Pass], source: Source) -> Iterator[list[Pass]]:
         own = set(origins[(origins >= 0) & ~source.shared[origins]].tolist())
         if own & seen:
             yield stretch
-            stretch, seen = [], set()
+            stretch = []
+            seen = set()
         stretch.append(each)
         seen |= own
     yield stretch
 
 
 def as_batch(each: Pass) -> dict[str, Array]:
-    """The batch that would train what the pass was seen to train."""
+    """Return the batch that would train what the pass was seen to train."""
     fields = {
         "input_ids": each.tokens,
         "shift_labels": np.where(each.targets == UNKNOWN, IGNORE, each.targets),
@@ -115,10 +119,11 @@ def as_batch(each: Pass) -> dict[str, Array]:
 
 
 def untraced(each: Pass, context: Context) -> UntracedBatch:
-    """A pass over the user's own data, as a batch."""
+    """Return a pass over the user's own data as a batch."""
     fields = as_batch(each)
     if each.mask is None and each.positions is None:
-        targets, following = fields["shift_labels"][:, :-1], each.tokens[:, 1:]
+        targets = fields["shift_labels"][:, :-1]
+        following = each.tokens[:, 1:]
         odd = (targets != IGNORE) & (targets != following)
         # Where inputs were shifted, a document's last token is a target and no input.
         repeats = each.live[:, :-1] & (each.tokens[:, :-1] == following)  # These tell no shift.

@@ -24,15 +24,17 @@ _LITERAL = re.compile(r"""(['"])(<[^<>\s'"]{2,40}>|\[/?[A-Z_]{2,30}\]|/\w{3,30})
 
 
 def tag_pattern(templates: Iterable[str], tokens: Iterable[str]) -> re.Pattern[str]:
-    """Matches what a template may act on in a message: the tags and flags that its source quotes,
-    think tags, and the tokenizer's special tokens."""
+    """Return a pattern for the parts of a message that a template may act on.
+
+    Those are the tags and flags that its source quotes, think tags, and the special tokens.
+    """
     quoted = {found[2] for template in templates for found in _LITERAL.finditer(template)}
     tags = sorted({"<think>", "</think>", *quoted, *tokens}, key=lambda tag: (-len(tag), tag))
     return re.compile(f"({'|'.join(map(re.escape, tags))})")
 
 
 def closes_reasoning(tag: str) -> bool:
-    """As `</think>`, `[/THINK]`, `<channel|>` and `<|END_THINKING|>` do."""
+    """True for a tag such as `</think>`, `[/THINK]`, `<channel|>` or `<|END_THINKING|>`."""
     is_closing = tag[1] == "/" or "end" in tag.lower() or (tag[1] != "|" and tag.endswith("|>"))
     return is_closing and bool(REASONING_TAG.fullmatch(tag))
 
@@ -43,7 +45,9 @@ class Twin:
     def __init__(self, messages: list[Message], tools: Any, tags: re.Pattern[str]) -> None:
         self.pieces: list[Piece] = []
         self.tags: dict[int, list[str]] = {}
-        self._pattern, self._index, self._role = tags, -1, ""
+        self._pattern = tags
+        self._index = -1
+        self._role = ""
         self.tools = tools and [self._function(tool, "tool") for tool in tools]
         self.messages = [self._message(index, message) for index, message in enumerate(messages)]
 
@@ -81,7 +85,7 @@ class Twin:
         return self._word(value, "argument") if isinstance(value, str) else value
 
     def _function(self, given: Any, kind: PieceKind) -> Any:
-        """A tool's definition or a call of it, with or without the `function` around it."""
+        """Return the twin of a tool's definition or call, with or without `function` around it."""
         if not isinstance(given, dict):
             return given
         if isinstance(given.get("function"), dict):
@@ -97,7 +101,9 @@ class Twin:
         return twin
 
     def _message(self, index: int, message: Message) -> Message:
-        self._index, self._role, twin = index, message["role"], dict(message)
+        self._index = index
+        self._role = message["role"]
+        twin = dict(message)
         # Data for several templates may repeat its reasoning under each one's key.
         words: dict[str, str] = {}
         for key in REASONING_KEYS:
@@ -114,12 +120,13 @@ class Twin:
         return twin
 
     def written(self, twin_text: str) -> Counter[int]:
-        """How often each piece, by its index, stands in a rendering of this twin."""
+        """Return how often each piece, by its index, stands in a rendering of this twin."""
         return Counter(map(int, _STAND_IN.findall(twin_text)))
 
     def located(self, twin_text: str, text: str) -> list[Piece]:
-        """The pieces, with what the two renderings show of each."""
-        counts, found = self.written(twin_text), dict(self._spans(twin_text, text))
+        """Return the pieces, each with its count and its place in the real rendering."""
+        counts = self.written(twin_text)
+        found = dict(self._spans(twin_text, text))
         located = []
         for index, piece in enumerate(self.pieces):
             span = found.get(index)
@@ -138,8 +145,10 @@ class Twin:
         return located
 
     def _spans(self, twin_text: str, text: str) -> Iterator[tuple[int, tuple[int, int]]]:
-        """Walks both texts, until the template has treated them differently."""
-        parts, place, seen = _STAND_IN.split(twin_text), 0, set()
+        """Yield each piece's index and span in `text`, until the two renderings part ways."""
+        parts = _STAND_IN.split(twin_text)
+        place = 0
+        seen = set()
         for between, number in zip(parts[::2], map(int, parts[1::2]), strict=False):
             if not text.startswith(between, place) or number >= len(self.pieces):
                 return
@@ -154,7 +163,7 @@ class Twin:
 
 
 def _forms(text: str) -> Iterator[str]:
-    """As it is, and as `tojson` or Python would quote it."""
+    """Yield the text as it is, and as `tojson` or Python would quote it."""
     yield text
     yield json.dumps(text, ensure_ascii=False)[1:-1]
     yield json.dumps(text)[1:-1]

@@ -68,7 +68,7 @@ def rows_of(snapshot: Snapshot, pad: int, policy: Policy) -> Iterator[ScoredRow]
 
 
 def _tokens(batch: dict[str, Array], pad: int, keys: list[str]) -> tuple[Array, Array]:
-    """The whole sequences, and which of their cells the model sees."""
+    """Return the whole sequences, and which of their cells the model sees."""
     if "input_ids" in batch:
         tokens = np.atleast_2d(batch["input_ids"])
         mask = np.atleast_2d(batch.get("attention_mask", np.ones(tokens.shape)))
@@ -91,7 +91,10 @@ def _tokens(batch: dict[str, Array], pad: int, keys: list[str]) -> tuple[Array, 
 def _on_the_grid(
     name: str, array: Array, shape: tuple[int, ...], policy: Policy, batch: dict[str, Array]
 ) -> Array:
-    """A narrower field is about the last tokens of each row, as in TRL, verl and OpenRLHF."""
+    """Return a field in the shape of the tokens.
+
+    A narrower field is about the last tokens of each row, as in TRL, verl and OpenRLHF.
+    """
     rows, width = shape
     if name == "advantages" and array.shape in ((rows,), (rows, 1)):
         return np.broadcast_to(array.reshape(rows, 1), shape)

@@ -12,7 +12,7 @@ Row = dict[str, Any]
 
 
 def token_rows(source: Source, targets: str | None = "labels") -> list[Row]:
-    """Pre-tokenised rows. `targets` is the key that says which SFT tokens are trained on."""
+    """Return pre-tokenised rows. `targets` is the key that marks the trained SFT tokens."""
     rows: list[Row] = []
     for index, sides in enumerate(source.given):
         _, tokens, supervised, prompt = sides[0]
@@ -32,11 +32,11 @@ def token_rows(source: Source, targets: str | None = "labels") -> list[Row]:
 
 
 def text_rows(source: Source, *, split: bool, terminated: bool = False) -> list[Row]:
-    """Rows of text, or of messages for a chat encoding. `split` keeps the prompt apart."""
+    """Return rows of text, or of messages for a chat. `split` keeps the prompt apart."""
     end = f" {word(EOS)}" if terminated else ""
 
     def render(messages: list[Message]) -> tuple[Any, Any]:
-        """All but the last message, and that message."""
+        """Return all but the last message, and then that message."""
         if not source.encoding.chat:
             parts = [_text(message.tokens) for message in messages]
             return "".join(parts[:-1]), parts[-1] + end

@@ -23,9 +23,13 @@ class Run:
         observations: Sequence[Observation],
         per_token_keys: Sequence[PerTokenKey] = (),
     ) -> None:
-        self.case, self.observations, self.per_token_keys = case, observations, per_token_keys
-        self.policy, self.encoding = observations[0].policy, observations[0].encoding
-        self.sharding, self.loading = observations[0].sharding, observations[0].loading
+        self.case = case
+        self.observations = observations
+        self.per_token_keys = per_token_keys
+        self.policy = observations[0].policy
+        self.encoding = observations[0].encoding
+        self.sharding = observations[0].sharding
+        self.loading = observations[0].loading
         self.is_excerpt = observations[0].is_excerpt
 
     @property
@@ -48,7 +52,7 @@ class Run:
 
     @property
     def may_leave_parts(self) -> bool:
-        """Whether part of an example may be in such a row."""
+        """Whether part of a split example may be in a row that no batch holds."""
         return self.may_leave_rows and self.policy.splits
 
     @cached_property
@@ -69,7 +73,7 @@ class Run:
 
     @property
     def final(self) -> Stage:
-        """What is trained on. An earlier stage may still hold tokens that are cut later."""
+        """The last stage, which is what is trained on. An earlier one may not be truncated yet."""
         return self.stages[-1]
 
     @property

@@ -5,35 +5,34 @@ import numpy as np
 from seqcheck.core.observation import Array
 from seqcheck.core.result import Line
 from seqcheck.trace.shards import ShardedBatch
-from seqcheck.trace.table import window
+from seqcheck.trace.table import lines, window
 
 MOST_RANKS = 8
 
 
 def across_ranks(sharded: ShardedBatch, cell: int, field: str = "token") -> tuple[Line, ...]:
-    """The batch's row around a cell, then each rank's shard of that row.
+    """Return a table of the batch's row around a cell, and of each rank's shard of that row.
 
     `field` adds a `position` or `predicts` line under each. Marks follow the cell's token.
     """
     whole = sharded.whole
     assert whole is not None
-    name_of, token = whole.source.name_of, whole.tokens[cell]
+    name_of = whole.source.name_of
+    token = whole.tokens[cell]
     row, column = divmod(int(cell), whole.width)
 
-    def lines(label: str, tokens: Array, values: Array, column: int, marked: Array) -> list[Line]:
+    def lines_of(
+        label: str, tokens: Array, values: Array, column: int, marked: Array
+    ) -> tuple[Line, ...]:
         shown = window(len(tokens), column)
-        marks = tuple(index for index, c in enumerate(shown) if marked[c])
         label += f" from column {shown.start}" if shown.start else ""
-        names = tuple(name_of(int(tokens[c])) for c in shown)
-        if field == "token":
-            return [Line(label=label, cells=names, marks=marks)]
-        texts = tuple((str if field == "position" else name_of)(int(values[c])) for c in shown)
-        return [Line(label=label, cells=names), Line(label=f"  {field}", cells=texts, marks=marks)]
+        table = {label: map(name_of, tokens[shown])}
+        if field != "token":
+            table[f"  {field}"] = map(str if field == "position" else name_of, values[shown])
+        return lines(table, np.flatnonzero(marked[shown]).tolist())
 
-    given = whole.fields.positions
-    positions = whole.due_positions if given is None else given.ravel()
-    values = (positions if field == "position" else whole.predicts).reshape(whole.rows, -1)
-    table = lines(
+    values = (whole.positions if field == "position" else whole.predicts).reshape(whole.rows, -1)
+    table = lines_of(
         "batch", whole.fields.tokens[row], values[row], column, np.arange(whole.width) == column
     )
     holders_first = sorted(sharded.shards, key=lambda shard: token not in shard.fields.tokens)
@@ -43,11 +42,11 @@ def across_ranks(sharded: ShardedBatch, cell: int, field: str = "token") -> tupl
             places = np.argwhere(tokens == token)
             at_row, at_column = places[0] if len(places) else (min(row, len(tokens) - 1), 0)
             values = shard.positions if field == "position" else shard.predicts
-            table += lines(
+            table += lines_of(
                 f"rank {shard.rank}",
                 tokens[at_row],
                 values[at_row],
                 at_column,
                 tokens[at_row] == token,
             )
-    return tuple(table)
+    return table

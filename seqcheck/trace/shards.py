@@ -1,8 +1,9 @@
 """Matches the shards that ranks hold with the batch that they came from."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 
@@ -29,7 +30,7 @@ class Shard:
 
     @property
     def positions(self) -> Array:
-        """A model that is given no positions counts from 0."""
+        """Its position ids. If it has none they count from 0, as the model's would."""
         if self.fields.positions is not None:
             return self.fields.positions
         return np.broadcast_to(np.arange(self.fields.tokens.shape[1]), self.fields.tokens.shape)
@@ -43,9 +44,17 @@ class ShardedBatch:
     shards: tuple[Shard, ...]
     problem: str | None = None
 
+    def joined(self, grid_of: Callable[[Shard], Array]) -> Array:
+        """Return one grid of every shard, flattened and put end to end."""
+        return np.concatenate([grid_of(shard).ravel() for shard in self.shards])
+
+    @cached_property
+    def tokens(self) -> Array:
+        return self.joined(lambda shard: shard.fields.tokens)
+
 
 def roles(layout: Layout, rank: int, observation: Observation) -> Sequence[frozenset[str]]:
-    """The pipeline roles of each of a rank's model inputs."""
+    """Return the pipeline roles of each of a rank's model inputs."""
     if observation.sharding and observation.sharding.roles:
         return observation.sharding.roles
     stage = layout.coordinates(rank).pp
@@ -54,10 +63,11 @@ def roles(layout: Layout, rank: int, observation: Observation) -> Sequence[froze
 
 
 def sharding_groups(layout: Layout, observations: Sequence[Observation]) -> list[list[int]]:
-    """The ranks that share one batch, on the first stage and the first TP rank."""
+    """Return the groups of ranks that share a batch, on the first stage and first TP rank."""
     groups = defaultdict(list)
     for rank, observation in enumerate(observations):
-        here, sharding = layout.coordinates(rank), observation.sharding
+        here = layout.coordinates(rank)
+        sharding = observation.sharding
         if here.tp == here.pp == 0:
             given = sharding.group if sharding else None
             groups[here.dp if given is None else given].append(rank)
@@ -65,7 +75,7 @@ def sharding_groups(layout: Layout, observations: Sequence[Observation]) -> list
 
 
 def loading_ranks(layout: Layout, observations: Sequence[Observation]) -> list[int]:
-    """The ranks whose collated batches together make one pass over the data."""
+    """Return the ranks whose collated batches together make one pass over the data."""
     sharding = observations[0].sharding
     loaders = layout.sp if sharding and sharding.own_batches else 1
     return [rank for group in sharding_groups(layout, observations) for rank in group[:loaders]]
@@ -107,7 +117,7 @@ def sharded_batches(
 def _pipelines(
     layout: Layout, rank: int, observations: Sequence[Observation]
 ) -> list[list[tuple[int, Snapshot]]]:
-    """For each step, the first stage's inputs joined with the last's targets, then MTP copies."""
+    """Return, for each step, the first stage's input with the last's labels, then any MTP copy."""
     by_role = defaultdict(list)
     for member in layout.group(rank, "pp"):
         inputs = observations[member].model_input
@@ -138,7 +148,7 @@ def _shard(rank: int, index: int, snapshot: Snapshot, policy: Policy) -> Shard:
 
 
 def _likeness(whole: TracedBatch, shards: Sequence[Shard]) -> int:
-    """Minus the number of ordinary tokens that are in the batch or in the shards, but not both."""
+    """Return minus the number of ordinary tokens that only the batch, or only the shards, hold."""
     held = np.concatenate([whole.source.origin(shard.fields.tokens.ravel()) for shard in shards])
     own = whole.source.origin(whole.tokens)
     size = len(whole.source.tokens) + 1
@@ -147,13 +157,16 @@ def _likeness(whole: TracedBatch, shards: Sequence[Shard]) -> int:
 
 
 def surplus(these: Sequence[Array], those: Sequence[Array]) -> Array:
-    """A multiset difference. Each argument lists tuples, one array for each member. Returns, for
-    each of `these`, whether it is left once each of `those` has cancelled an equal one."""
+    """Return, for each tuple of `these`, whether it is left once `those` cancel equal ones.
+
+    This is a multiset difference. Each argument holds one array for each member of the tuples.
+    """
     keys = np.zeros(len(these[0]) + len(those[0]), np.int64)
     for column in map(np.concatenate, zip(these, those, strict=True)):
         values, codes = np.unique(column, return_inverse=True)
         keys = keys * len(values) + codes
-    mine, theirs = keys[: len(these[0])], np.sort(keys[len(these[0]) :])
+    mine = keys[: len(these[0])]
+    theirs = np.sort(keys[len(these[0]) :])
     order = np.argsort(mine, kind="stable")
     ordered = mine[order]
     occurrence = np.arange(len(mine)) - np.searchsorted(ordered, ordered)

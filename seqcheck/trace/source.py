@@ -66,6 +66,14 @@ class Sequence:
     droppable: bool
 
     @property
+    def span(self) -> slice:
+        return slice(self.start, self.stop)
+
+    @property
+    def is_truncated(self) -> bool:
+        return len(self.kept) < self.stop - self.start
+
+    @property
     def name(self) -> str:
         letter = example_name(self.example)
         return f"the {self.side} side of example {letter}" if self.side else f"example {letter}"
@@ -99,7 +107,9 @@ class Source:
     """Every sequence of a case, end to end. An index into these arrays is a token's origin."""
 
     def __init__(self, case: Case, encoding: Encoding, policy: Policy) -> None:
-        self.case, self.encoding, self.policy = case, encoding, policy
+        self.case = case
+        self.encoding = encoding
+        self.policy = policy
         eos = () if encoding.eos_token_id is None else (encoding.eos_token_id,)
         self.rows = assign_ids(case, (*encoding.pad_ids, *eos))
         self.sequences: list[Sequence] = []
@@ -121,8 +131,10 @@ class Source:
         return [Side("chosen", *chosen), Side("rejected", *rejected)]
 
     def images_of(self, example: int) -> list[tuple[int, int, int]]:
-        """Each image's number, and its rows and columns of tokens. Examples have one, two and
-        none in turn."""
+        """Return each image's number, and its rows and columns of tokens.
+
+        Examples have one, two and no images in turn.
+        """
         style = self.encoding.images
         if style in ("", "single"):
             return [(example + 1, 1, 1)] if style else []
@@ -142,8 +154,9 @@ class Source:
         return numbers
 
     def _encode(self, messages: list[Message], example: int) -> tuple[Array, Array, int]:
-        """A sequence's tokens, which of them are targets, and how many precede its last message."""
-        encoding, eos = self.encoding, self.encoding.eos_token_id
+        """Return a sequence's tokens, which are labels, and how many precede its last message."""
+        encoding = self.encoding
+        eos = self.encoding.eos_token_id
         # In a pre-tokenised row the end token takes the last place, so one-token rows stay so.
         in_place = self.case.kind == "sft" and not encoding.adds_eos
         parts: list[tuple[Array | list[int], bool]] = [([BOS] if encoding.bos else [], False)]
@@ -177,7 +190,7 @@ class Source:
         return tokens, supervised, sum(lengths[:before_last])
 
     def _keep_eos(self, side: Side) -> Side:
-        """Where truncation keeps the end token, the sequence is what is left after it."""
+        """Return the side as truncation leaves it, if the policy keeps EOS in the last place."""
         limit = self.policy.limit
         if not (self.policy.keeps_eos and limit and len(side.tokens) > limit):
             return side
@@ -209,17 +222,9 @@ class Source:
             start = self.sequences[-1].stop if self.sequences else 0
             kept = range(start + window.start, start + window.stop)
             overlong = any_overlong if policy.drops_overlong else len(tokens) > limit
+            stop = start + len(tokens)
             self.sequences.append(
-                Sequence(
-                    example,
-                    side,
-                    start,
-                    start + len(tokens),
-                    start + prompt,
-                    kept,
-                    overlong,
-                    droppable,
-                )
+                Sequence(example, side, start, stop, start + prompt, kept, overlong, droppable)
             )
 
     def _index(self, eos: tuple[int, ...]) -> None:
@@ -236,7 +241,7 @@ class Source:
         chunk = self.policy.limit if self.policy.overflow == "split" else None
         for sequence in self.sequences:
             kept = sequence.kept
-            self.next_target[sequence.start : sequence.stop][-1:] = IGNORE
+            self.next_target[sequence.span][-1:] = IGNORE
             self.shared[sequence.start : sequence.prompt_stop] = bool(sequence.side)
             if kept:
                 step = chunk or len(kept)
@@ -251,14 +256,14 @@ class Source:
         self._origin[self.tokens[traced]] = traced
 
     def origin(self, tokens: Array) -> Array:
-        """The origin of each id, or -1 for one that is special or unknown."""
+        """Return the origin of each id, or -1 for one that is special or unknown."""
         return self._origin.take(tokens, mode="clip")
 
     def sequence_at(self, origin: int) -> Sequence:
         return self.sequences[int(self.sequence_of[origin])]
 
     def name_at(self, origin: int) -> str:
-        """`b3` is example b's token at offset 3. `b3+` is chosen, and `b3-` rejected."""
+        """Return a token's name: `b3` is example b's at offset 3, `b3+` chosen, `b3-` rejected."""
         if self.special[origin]:
             return self.name_of(int(self.tokens[origin]))
         sequence = self.sequence_at(origin)

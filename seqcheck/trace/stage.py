@@ -14,7 +14,8 @@ from seqcheck.trace.traced import SeenAt, TracedBatch
 
 class Stage:
     def __init__(self, name: str, by_rank: Sequence[Sequence[Snapshot]], source: Source) -> None:
-        self.name, self.source = name, source
+        self.name = name
+        self.source = source
         self.unreadable: list[Misaligned] = []
         grids = []
         for rank, snapshots in enumerate(by_rank):

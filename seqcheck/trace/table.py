@@ -17,7 +17,7 @@ Shown = Literal["token", "predicts", "mask", "position"]
 
 
 def window(width: int, column: int) -> range:
-    """At most COLUMNS columns that include the given one."""
+    """Return at most COLUMNS columns that include the given one."""
     first = max(0, min(column - COLUMNS // 2, width - COLUMNS))
     return range(first, min(width, first + COLUMNS))
 
@@ -25,43 +25,36 @@ def window(width: int, column: int) -> range:
 def at_cell(
     batch: TracedBatch, cell: int | np.integer, wrong: Shown = "token", **extra: Array
 ) -> tuple[Line, ...]:
-    """The row around a cell. `extra` adds lines, of one value for each cell."""
+    """Return a table of the row around a cell. `extra` adds lines, of a value for each cell."""
     row, column = divmod(int(cell), batch.width)
     columns = window(batch.width, column)
     cells = [row * batch.width + c for c in columns]
-    fields, name_of = batch.fields, batch.source.name_of
-    lines = {"column": [str(c) for c in columns], "token": [batch.name(c) for c in cells]}
+    fields = batch.fields
+    name_of = batch.source.name_of
+    table: dict[str, Iterable[object]] = {"column": columns, "token": map(batch.name, cells)}
     for label, grid in (("mask", fields.mask), ("position", fields.positions)):
         if grid is not None:
-            lines[label] = [str(grid[row, c]) for c in columns]
-    if fields.predicts is not None and wrong in ("token", "predicts"):
-        lines["predicts"] = [name_of(int(batch.predicts[c])) for c in cells]
+            table[label] = grid[row, columns]
+    if batch.has_targets and wrong in ("token", "predicts"):
+        table["predicts"] = map(name_of, batch.predicts[cells])
     if wrong == "predicts":
-        lines["expected"] = [name_of(int(batch.expected[c])) for c in cells]
+        table["expected"] = map(name_of, batch.expected[cells])
     for label, values in extra.items():
-        lines[label] = [str(values[c]) if batch.real[c] else "-" for c in cells]
-    last = list(lines)[-1]
-    marks = (columns.index(column),)
-    return tuple(
-        Line(label=label, cells=tuple(texts), marks=marks if label == last else ())
-        for label, texts in lines.items()
-    )
+        table[label] = [values[c] if batch.real[c] else "-" for c in cells]
+    return lines(table, [columns.index(column)])
 
 
 def of_sequence(source: Source, sequence: Sequence, seen: Array, origin: int) -> tuple[Line, ...]:
-    """A sequence's tokens around one of them, with how often each was seen and should be."""
+    """Return a table of the tokens around an origin, with their seen and expected counts."""
     offsets = window(sequence.stop - sequence.start, origin - sequence.start)
     origins = [sequence.start + offset for offset in offsets]
-    return (
-        Line(label="offset", cells=tuple(map(str, offsets))),
-        Line(label="token", cells=tuple(source.name_at(o) for o in origins)),
-        Line(label="times seen", cells=tuple(str(seen[o]) for o in origins)),
-        Line(
-            label="expected",
-            cells=tuple(str(int(source.kept[o])) for o in origins),
-            marks=(origins.index(origin),),
-        ),
-    )
+    table: dict[str, Iterable[object]] = {
+        "offset": offsets,
+        "token": map(source.name_at, origins),
+        "times seen": seen[origins],
+        "expected": source.kept[origins].astype(int),
+    }
+    return lines(table, [origins.index(origin)])
 
 
 def lines(columns: Mapping[str, Iterable[object]], marks: Iterable[int] = ()) -> tuple[Line, ...]:

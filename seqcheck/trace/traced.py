@@ -22,13 +22,27 @@ class SeenAt(NamedTuple):
     """Which of that rank's batches it is, from 0."""
 
 
+class DenseRow(NamedTuple):
+    """One row of a batch under a dense mask."""
+
+    start: int
+    """Its first cell."""
+    attends: Array
+    """Whether each query may attend to each key."""
+    real: Array
+    documents: Array
+    """The number of each cell's document."""
+
+
 class TracedBatch(Batch):
     """A batch of generated rows, in which the example and offset of every token are known."""
 
     def __init__(self, alignment: Alignment, seen: Array, snapshot: Snapshot, at: SeenAt) -> None:
         super().__init__(alignment.fields, alignment.source.policy)
-        self._alignment, self._seen = alignment, seen
-        self.snapshot, self.seen_at = snapshot, at
+        self._alignment = alignment
+        self._seen = seen
+        self.snapshot = snapshot
+        self.seen_at = at
         self.title = f"{at.stage.replace('_', ' ')} batch"
         self.source: Source = alignment.source
         self.origin = alignment.origin
@@ -36,7 +50,7 @@ class TracedBatch(Batch):
 
     @cached_property
     def strays(self) -> Array:
-        """The cells that have no origin, but are attended to or trained on: they are no padding."""
+        """The cells that have no origin, but are attended to or trained, so are not padding."""
         others = np.flatnonzero((self.origin < 0) & ~self._alignment.pad_like)
         if self.fields.mask is not None:
             real = self.fields.mask.ravel()[others] != 0
@@ -65,13 +79,14 @@ class TracedBatch(Batch):
 
     @cached_property
     def home(self) -> Array:
-        """For each real cell, its origin, or for a stray that of the neighbour in its document."""
+        """Each real cell's origin. A stray gets that of the neighbour in its document."""
         home = self.origin[self.cells]
         traced = np.flatnonzero(home >= 0) if self.strays.size else home[:0]
         if traced.size:
             strays = np.flatnonzero(home < 0)
             after = np.searchsorted(traced, strays)
-            left, right = traced.take(after - 1, mode="clip"), traced.take(after, mode="clip")
+            left = traced.take(after - 1, mode="clip")
+            right = traced.take(after, mode="clip")
             rows = self.cells // self.width
             leads = (rows[left] != rows[strays]) | (self.tokens[self.cells[strays]] == BOS)
             home[strays] = home[np.where(leads, right, left)]
@@ -80,13 +95,16 @@ class TracedBatch(Batch):
     @cached_property
     def starts(self) -> Array:
         """Whether each cell is the first of a document."""
-        source, cells, home = self.source, self.cells, self.home
+        source = self.source
+        cells = self.cells
+        home = self.home
         first = np.ones(len(cells), bool)
         first[1:] = np.diff(np.cumsum(self._alignment.breaks, dtype=np.int32)[cells]) > 0
         if not source.policy.cross_documents and len(source.tokens):
             # A document can start only where the origins stop counting up, or at a split.
             jumps = np.flatnonzero((np.diff(home) != 1) | source.opens[home[1:]]) + 1
-            now, before = home[jumps], home[jumps - 1]
+            now = home[jumps]
+            before = home[jumps - 1]
             traced = (self.origin[cells[jumps]] >= 0) & (self.origin[cells[jumps - 1]] >= 0)
             again = (
                 source.opens[now] & traced & ((now <= before) | (source.policy.overflow == "split"))
@@ -115,7 +133,7 @@ class TracedBatch(Batch):
 
     @cached_property
     def due_positions(self) -> Array:
-        """Each real cell's position, were it counted up from the origin inside its document."""
+        """The position that each real cell should have, counted from its document's start."""
         positions = np.full(self.tokens.size, -1)
         firsts = self.bounds[:-1] - self.source.policy.first_position
         if self.policy.positions_run_on and len(self.cells):
@@ -123,9 +141,16 @@ class TracedBatch(Batch):
         positions[self.cells] = np.arange(len(self.cells)) - np.repeat(firsts, self.lengths)
         return positions
 
+    @property
+    def positions(self) -> Array:
+        """The positions that the batch gives, or else those that are due."""
+        given = self.fields.positions
+        return self.due_positions if given is None else given.ravel()
+
     def _offsets_in_examples(self) -> Array:
-        """For each document, the tokens of its example that precede it."""
-        source, homes = self.source, self.home[self.bounds[:-1]]
+        """Return, for each document, how many tokens of its example precede it."""
+        source = self.source
+        homes = self.home[self.bounds[:-1]]
         starts = np.array([sequence.kept.start for sequence in source.sequences])
         offsets: Array = np.where(homes < 0, 0, homes - starts[source.sequence_of[homes]])
         if self.fields.positions is None:
@@ -153,13 +178,17 @@ class TracedBatch(Batch):
 
     @cached_property
     def expected(self) -> Array:
-        """The id that each cell should predict, or IGNORE. Where two are right, the one it does."""
+        """The id that each cell should predict, or IGNORE.
+
+        Where two ids would be right, this is the one that the cell does predict.
+        """
         source = self.source
         if not len(source.tokens):
             return np.full(self.tokens.size, IGNORE)
         expected = np.where(self.in_order, source.next_target[self.origin], IGNORE)
         ends = np.flatnonzero(~self.in_order & (self.origin >= 0))
-        origins, predicts = self.origin[ends], self.predicts[ends]
+        origins = self.origin[ends]
+        predicts = self.predicts[ends]
         if self.fields.shifted:
             after = np.minimum(origins + 1, len(source.tokens) - 1)
             only_a_label = source.closes[after] & ~source.opens[after] & (self._seen[after] == 0)
@@ -174,8 +203,8 @@ class TracedBatch(Batch):
             expected[ends[joined]] = predicts[joined]
         return expected
 
-    def attention(self) -> Iterator[tuple[int, Array]]:
-        """For each row under a dense mask, whether each query may attend to each key."""
+    def attention(self) -> Iterator[DenseRow]:
+        """Yield each row of a batch that has a dense mask."""
         dense = self.fields.dense_mask
         if dense is None or not len(self.cells):
             return
@@ -183,7 +212,9 @@ class TracedBatch(Batch):
         row, column = divmod(self.cells[0], self.width)
         allowed = dense[row, column, column]
         for row, mask in enumerate(dense):
-            yield row, mask == allowed
+            cells = slice(row * self.width, (row + 1) * self.width)
+            documents = np.cumsum(self.starts[cells])
+            yield DenseRow(cells.start, mask == allowed, self.real[cells], documents)
 
     def name(self, cell: int | np.integer) -> str:
         if self.origin[cell] >= 0:

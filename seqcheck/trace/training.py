@@ -62,13 +62,14 @@ class MicroBatch:
         """The generated records that it holds, each as often as it does."""
         if not isinstance(self.batch, TracedBatch):
             return []
-        source, origins = self.batch.source, self.batch.origin[self.batch.origin >= 0]
+        source = self.batch.source
+        origins = self.batch.origin[self.batch.origin >= 0]
         counts = np.bincount(origins[~source.special[origins]], minlength=len(source.tokens))
         return [
             sequence.example
             for sequence in source.sequences
             if sequence.side != "rejected"
-            for _ in range(counts[sequence.start : sequence.stop].max())
+            for _ in range(counts[sequence.span].max())
         ]
 
     @property
@@ -77,7 +78,7 @@ class MicroBatch:
         return self.weights(Combination(dict.fromkeys(self.seen.weights, 1.0)))
 
     def weights(self, combination: Combination) -> Array:
-        """Each cell's weight in the update, or NaN."""
+        """Return each cell's weight in the update, or NaN where that is in doubt."""
         factors = combination.factors
         parts = [each * factors.get(key, np.nan) for key, each in self.seen.weights.items()]
         unsure = (self.seen.errors > LARGEST_ERROR) | (self.seen.targets == UNKNOWN)
@@ -133,7 +134,7 @@ class ObservedStep(Step):
 
     @property
     def doubt(self) -> str:
-        """Why its weights are not known."""
+        """Why its weights are not known, or an empty string."""
         unread = np.isnan(self.label_weights).sum() > len(self.label_weights) / 2
         own = (each.seen.doubt for each in self.batches if each.seen.doubt)
         usual = self.combination.doubt or "the model is too sure of its targets to show a weight"
@@ -141,8 +142,11 @@ class ObservedStep(Step):
 
 
 class Training:
-    """`source` has the generated records, which the job may or may not have trained on. With
-    `whole`, the command ran to its own end, so what it did not do it would never have done."""
+    """One job of a command: its steps, its micro-batches and its layout.
+
+    `source` has the generated records, which the job may or may not have trained on. `whole` says
+    that the command ran to its own end, so that a record or a step which is missing is a fault.
+    """
 
     def __init__(
         self,
@@ -200,7 +204,7 @@ class Training:
 
     @cached_property
     def unknown_loss(self) -> str:
-        """Why nothing is expected of the weights, if nothing is."""
+        """Why the weights cannot be judged against a mean cross-entropy, or an empty string."""
         if self.policy.loss == "any":
             return "loss=any expects nothing of the weights"
         grids = [grid for each in self.batches for grid in each.seen.weights.values()]

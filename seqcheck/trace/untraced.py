@@ -56,7 +56,7 @@ class UntracedBatch(Batch):
 
     @cached_property
     def is_shard(self) -> bool:
-        """Labels must be shifted before a cut, so a batch that comes shifted may be a shard."""
+        """True if it may be a CP or SP shard. Shards come with their labels already shifted."""
         if self.context.sharded is not None:
             return self.context.sharded
         offsets = physical_offsets(self.fields).values()
@@ -111,7 +111,7 @@ class UntracedBatch(Batch):
         return np.logical_or.reduceat(flags, self.segments)
 
     def splits_in_rows(self, starts: Array) -> Array:
-        """The real cells that these starts separate from an earlier real cell of the same row."""
+        """Return the real cells that these starts part from an earlier one in the same row."""
         after = np.unique(np.searchsorted(self.cells, starts))
         after = after[(after > 0) & (after < len(self.cells))]
         cells: Array = self.cells[after]
@@ -119,22 +119,23 @@ class UntracedBatch(Batch):
         return cells.compress(same_row)
 
     def name(self, cell: int | np.integer) -> str:
-        """Messages name places and never tokens, which would put a user's text in a log."""
+        """Return the cell's row and column. Naming its token would put a user's text in a log."""
         row, column = divmod(int(cell), self.width)
         side = f" of the {self.fields.side} side" if self.fields.side else ""
         return f"row {row}, column {column}{side}"
 
 
 def _has_unshifted_labels(arrays: Mapping[str, Array]) -> bool:
-    """Megatron shifts the labels of its `tokens`, and has a `loss_mask`. torchtune does neither."""
-    tokens, labels = arrays.get("tokens"), arrays.get("labels")
+    """True for torchtune's `tokens` and `labels`, which look like Megatron's but are unshifted."""
+    tokens = arrays.get("tokens")
+    labels = arrays.get("labels")
     if tokens is None or labels is None or "loss_mask" in arrays or tokens.shape != labels.shape:
         return False
     return bool((labels == tokens)[labels >= 0].all())
 
 
 def read_untraced(batch: Mapping[str, Any], context: Context) -> list[UntracedBatch]:
-    """Raises `Misaligned` if the tokens are not a grid."""
+    """Return the grids of a real batch. Raises `Misaligned` if its tokens are not a grid."""
     others = unnamed(map(str, batch))
     kept = {
         key: value for key, value in batch.items() if str(key) not in others and value is not None

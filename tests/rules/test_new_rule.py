@@ -20,7 +20,7 @@ ROWS = [{"input_ids": [20, 21, 22], "labels": [20, 21, 22]}] * 2
 
 @pytest.fixture(autouse=True)
 def the_documented_rule():
-    (code,) = re.findall(r"(?s)```py\n(.*?)```", (ROOT / "docs/architecture.md").read_text())
+    code, _ = re.findall(r"(?s)```py\n(.*?)```", (ROOT / "docs/architecture.md").read_text())
     with patch.dict(RULES):
         exec(code, {})
         yield
