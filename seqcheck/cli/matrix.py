@@ -30,7 +30,7 @@ from seqcheck.matrix.plan import Planned, plan, shard
 from seqcheck.matrix.runner import CellOutcome, CellRunner, default_jobs
 from seqcheck.matrix.store import Store
 from seqcheck.processes import channel, nodes
-from seqcheck.processes.hardware import Hardware
+from seqcheck.processes.hardware import Cluster, Hardware
 from seqcheck.report import console
 from seqcheck.report.console import note
 from seqcheck.report.overview import Overview
@@ -173,7 +173,7 @@ def _left_out(
     return left_out | {p.name: "shard" for p in chosen if p.name not in mine}
 
 
-def _cluster(count: int, rank: int | None, endpoint: str | None) -> nodes.Cluster | None:
+def _cluster(count: int, rank: int | None, endpoint: str | None) -> Cluster | None:
     if count == 1 and not rank:
         return None
     if endpoint is None or rank is None or rank >= count:
@@ -181,7 +181,7 @@ def _cluster(count: int, rank: int | None, endpoint: str | None) -> nodes.Cluste
             "Several nodes need --nnodes N, a --node-rank from 0 to N-1, and --rdzv-endpoint."
         )
     channel.endpoint(endpoint)
-    return nodes.Cluster(count, endpoint)
+    return Cluster(count, endpoint)
 
 
 def _run(

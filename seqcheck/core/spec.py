@@ -170,6 +170,10 @@ class TargetSpec:
         """Return every option's value in the case, defaults included."""
         return {option.name: option.default for option in self.options} | case.options
 
+    def is_unusual(self, case: Case) -> bool:
+        """True if the case has an option that only custom code would set."""
+        return any(option.unusual and option.name in case.options for option in self.options)
+
     def expects(self, refusal: Crash, case: Case) -> bool:
         """Return whether the target is right to refuse this case with this error."""
         if self.refusals is None:

@@ -16,7 +16,6 @@ from pathlib import Path
 
 from packaging.requirements import Requirement
 from packaging.specifiers import Specifier
-from packaging.utils import canonicalize_name
 
 from seqcheck.core.errors import CannotCheck
 from seqcheck.environments import uv
@@ -57,7 +56,7 @@ class Environment:
         ours = str(Path(__file__).parents[2])
         if ours not in (*site.getsitepackages(), site.getusersitepackages()):
             paths.append(ours)
-        hidden = too_new(self.overlay, on_gpu) if self.overlay else []
+        hidden = _too_new(self.overlay, on_gpu) if self.overlay else []
         return {
             "PYTHONPATH": os.pathsep.join(paths),
             OVERLAY: str(self.overlay or ""),
@@ -99,9 +98,9 @@ def environment(
     return Environment(pins, final / _PACKAGES, tuple(unpinned))
 
 
-def as_of_latest(pins: Pins, work: Path) -> tuple[str, str]:
+def as_of_latest(pins: Pins) -> tuple[str, str]:
     """Return uv's arguments for the index as it was when the latest of the pins came out."""
-    dates = [uv.released(pin, work, ANY_PYTHON.get(name_of(pin))) for pin in pins]
+    dates = [uv.released(pin) for pin in pins]
     if None in dates:
         raise CannotCheck(
             "The package index gives no upload times, so dependencies cannot be resolved as of "
@@ -133,22 +132,21 @@ def _build(pins: Pins, unpinned: list[str], final: Path) -> None:
     try:
         without_dependencies = [pin for pin in (*pins, *unpinned) if name_of(pin) in ANY_PYTHON]
         with_dependencies = [pin for pin in (*pins, *unpinned) if pin not in without_dependencies]
-        (work / "excludes.txt").write_text("\n".join(SHARED))
-        install = ("install", "--target", f"built/{_PACKAGES}")
-        as_of = as_of_latest(pins, work)
+        install = ("install", "--target", work / _PACKAGES)
+        as_of = as_of_latest(pins)
         if with_dependencies:
-            flags = ("--excludes", "excludes.txt", *as_of)
-            uv.run(*install, *flags, *with_dependencies, wanted=" with ".join(pins), folder=work)
+            flags = (*uv.WITHOUT_SHARED, *as_of)
+            uv.run(*install, *flags, *with_dependencies, wanted=" with ".join(pins))
         for pin in without_dependencies:
-            (work / "pylock.toml").write_text(uv.lock(pin, work, ANY_PYTHON[name_of(pin)], *as_of))
-            uv.run(*install, "-r", "pylock.toml", wanted=pin, folder=work)
-        _confirm(pins, work / "built" / _PACKAGES)
-        (work / "built").rename(final)
+            lock = uv.lock(pin, ANY_PYTHON[name_of(pin)], *as_of)
+            uv.run(*install, "-r", "pylock.toml", wanted=pin, files={"pylock.toml": lock})
+        _confirm(pins, work / _PACKAGES)
+        work.rename(final)
     finally:
         shutil.rmtree(work, ignore_errors=True)
 
 
-def too_new(overlay: Path, on_gpu: bool = False) -> list[str]:
+def _too_new(overlay: Path, on_gpu: bool) -> list[str]:
     """Return the installed modules that must be hidden from the overlay's libraries.
 
     They are the libraries' optional dependencies that depend on such libraries in turn. For
@@ -159,15 +157,15 @@ def too_new(overlay: Path, on_gpu: bool = False) -> list[str]:
     sensitive = pinned.keys() & _VERSION_SENSITIVE
     optional = [r for name in sensitive for r in requirements(pinned[name].requires)]
     hidden = set()
-    for name in {_name(r) for r in optional} - pinned.keys() - {*SHARED}:
+    for name in {r.name for r in optional} - pinned.keys() - {*SHARED}:
         with suppress(metadata.PackageNotFoundError):
             installed = metadata.distribution(name)
             needs = [
                 r
                 for r in requirements(installed.requires)
-                if "extra" not in str(r.marker) and _name(r) in _VERSION_SENSITIVE
+                if "extra" not in str(r.marker) and r.name in _VERSION_SENSITIVE
             ]
-            accepted = [r for r in optional if _name(r) == name]
+            accepted = [r for r in optional if r.name == name]
             if needs and not (on_gpu and _fits(installed, needs, accepted, pinned)):
                 hidden |= {
                     file.parts[0]
@@ -185,17 +183,13 @@ def _fits(
 ) -> bool:
     """True if the overlay replaces nothing that a package needs, as with one built for torch alone,
     or if the package and the overlay declare ranges that admit each other."""
-    replaced = [r for r in needs if _name(r) in pinned]
+    replaced = [r for r in needs if r.name in pinned]
     if not replaced:
         return True
     # A need with no range, as peft's of transformers, says nothing of old releases.
-    admits = all(r.specifier and _admits(r, pinned[_name(r)]) for r in replaced)
+    admits = all(r.specifier and _admits(r, pinned[r.name]) for r in replaced)
     return admits and all(_admits(r, installed) for r in accepted)
 
 
 def _admits(requirement: Requirement, distribution: metadata.Distribution) -> bool:
     return requirement.specifier.contains(distribution.version, prereleases=True)
-
-
-def _name(requirement: Requirement) -> str:
-    return canonicalize_name(requirement.name)

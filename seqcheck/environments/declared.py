@@ -14,7 +14,6 @@ from importlib import metadata
 from pathlib import Path
 
 from packaging.specifiers import SpecifierSet
-from packaging.utils import canonicalize_name
 from packaging.version import Version
 
 from seqcheck.core import files
@@ -22,7 +21,6 @@ from seqcheck.core.errors import CannotCheck
 from seqcheck.environments import releases, uv
 from seqcheck.environments.building import as_of_latest, cache_folder
 from seqcheck.environments.pins import (
-    SHARED,
     Pins,
     installed_in,
     name_of,
@@ -40,12 +38,13 @@ class Declaration:
 
     def ranges(self, package: str) -> list[SpecifierSet]:
         """Return the ranges declared for a package. A release need be in only one of them."""
-        about = [r for r in requirements(self.texts) if canonicalize_name(r.name) == package]
+        about = [r for r in requirements(self.texts) if r.name == package]
         plain = [r for r in about if "extra" not in str(r.marker)]
         plain = [r for r in plain if not r.marker or r.marker.evaluate()]
         return [requirement.specifier for requirement in plain or about]
 
     def conflict(self, pin: str) -> str | None:
+        """Return a sentence on the range that excludes this release, if one does."""
         package, _, version = pin.partition("==")
         ranges = self.ranges(package)
         if not ranges or any(Version(version).base_version in allowed for allowed in ranges):
@@ -53,6 +52,7 @@ class Declaration:
         return f"{self.owner} declares {package}{ranges[0]}."
 
     def floor(self, package: str) -> Version | None:
+        """Return the oldest release of a package that any declared range starts at."""
         bounds = [
             [Version(s.version.rstrip(".*")) for s in allowed if s.operator in (">=", "~=", "==")]
             for allowed in self.ranges(package)
@@ -61,10 +61,13 @@ class Declaration:
 
 
 def of_release(pin: str) -> Declaration:
-    def ask(work: Path) -> list[str]:
-        uv.run("install", "--no-deps", "--target", "alone", pin, wanted=pin, folder=work)
-        found = installed_in(work / "alone").values()
-        return [text for distribution in found for text in distribution.requires or ()]
+    """Return the requirements of a release, from the installed copy or else from the index."""
+
+    def ask() -> list[str]:
+        with tempfile.TemporaryDirectory() as folder:
+            uv.run("install", "--no-deps", "--target", folder, pin, wanted=pin)
+            found = installed_in(Path(folder)).values()
+            return [text for distribution in found for text in distribution.requires or ()]
 
     name, _, version = pin.partition("==")
     is_installed = _installed(name) == version
@@ -92,38 +95,26 @@ def of_own_code(location: str) -> Declaration | None:
 
 
 def newest(package: str) -> str:
-    return _latest_answer(["newest", package], lambda _: [str(releases.latest(package))])[0]
+    return _cached(["newest", package], lambda: [str(releases.latest(package))], refresh=True)[0]
 
 
 def nearest(package: str, side: str, release: str) -> list[str]:
     """Return the closest release on one side (`<`, `>=` or `>`) of this one, in a list, or `[]`."""
 
-    def ask(_: Path) -> list[str]:
+    def ask() -> list[str]:
         return [str(found)] if (found := releases.nearest(package, side, release)) else []
 
-    return _latest_answer(["nearest", package, side, release], ask)
-
-
-def _latest_answer(query: list[str], ask: Callable[[Path], list[str]]) -> list[str]:
-    """Ask the index what a new release could change, and use the cache only if that fails."""
-    try:
-        return _cached(query, ask, refresh=True)
-    except CannotCheck:
-        if not _cache_file(query).is_file():
-            raise
-        return _cached(query, lambda _: [])
+    return _cached(["nearest", package, side, release], ask, refresh=True)
 
 
 def resolved_versions(pins: Pins, libraries: Iterable[str]) -> dict[str, str]:
     """Return the releases of these libraries that a check with these pins would run on."""
     wanted = sorted({*libraries} - {name_of(pin) for pin in pins})
 
-    def ask(work: Path) -> list[str]:
-        (work / "wanted.in").write_text("\n".join([*pins, *wanted]))
-        (work / "excludes.txt").write_text("\n".join(SHARED))
-        plain = ("--no-header", "--no-annotate", "--excludes", "excludes.txt")
-        as_of = as_of_latest(pins, work)
-        return uv.run("compile", "wanted.in", *plain, *as_of, wanted=pins[0], folder=work).split()
+    def ask() -> list[str]:
+        flags = ("--no-header", "--no-annotate", *uv.WITHOUT_SHARED, *as_of_latest(pins))
+        asked = {"wanted.in": "\n".join([*pins, *wanted])}
+        return uv.run("compile", "wanted.in", *flags, wanted=pins[0], files=asked).split()
 
     if not pins:
         return {name: _installed(name) or newest(name) for name in wanted}
@@ -137,20 +128,22 @@ def _installed(package: str) -> str | None:
     return None
 
 
-def _cache_file(query: list[str]) -> Path:
+def _cached(query: list[str], ask: Callable[[], list[str]], *, refresh: bool = False) -> list[str]:
+    """Return the stored answer to a query, or else ask the index and store its answer.
+
+    With `refresh`, for what a new release could change, a stored answer serves only offline.
+    """
     asked = json.dumps([*query, sys.implementation.cache_tag]).encode()
-    return cache_folder() / "index" / f"{hashlib.sha256(asked).hexdigest()[:16]}.json"
-
-
-def _cached(
-    query: list[str], ask: Callable[[Path], list[str]], *, refresh: bool = False
-) -> list[str]:
-    file = _cache_file(query)
-    if not refresh:
-        with suppress(CannotCheck, KeyError):
-            return list(files.read_json(file, "cached answer")["answer"])
-    with tempfile.TemporaryDirectory() as work:
-        answer = ask(Path(work))
-    with suppress(CannotCheck):  # A cache that was built ahead may be read-only.
-        files.write_json(file, {"question": query, "answer": answer})
+    file = cache_folder() / "index" / f"{hashlib.sha256(asked).hexdigest()[:16]}.json"
+    answer = None
+    with suppress(CannotCheck, KeyError):
+        answer = list(files.read_json(file, "cached answer")["answer"])
+    if answer is None or refresh:
+        try:
+            answer = ask()
+            with suppress(CannotCheck):  # A cache that was built ahead may be read-only.
+                files.write_json(file, {"question": query, "answer": answer})
+        except CannotCheck:
+            if answer is None:
+                raise
     return answer

@@ -93,7 +93,7 @@ def imported_by(file: Path) -> tuple[str, ...]:
 
 
 def mentioned_in(text: str) -> set[str]:
-    """Those of ML_LIBRARIES that an option such as `--use_peft` or `deepspeed:` turns on."""
+    """Return the ML_LIBRARIES that an option such as `--use_peft` or `deepspeed:` turns on."""
     return {name for name in ("peft", "deepspeed") if name in text.lower()}
 
 
@@ -103,9 +103,11 @@ def installed_in(folder: Path | None) -> dict[str, metadata.Distribution]:
 
 
 def requirements(texts: Iterable[str] | None) -> list[Requirement]:
-    """Parse these requirements, and leave out any that is not valid."""
+    """Parse these requirements, with canonical names, and leave out any that is not valid."""
     valid = []
     for text in texts or ():
         with suppress(InvalidRequirement):
-            valid.append(Requirement(text))
+            requirement = Requirement(text)
+            requirement.name = canonicalize_name(requirement.name)
+            valid.append(requirement)
     return valid

@@ -1,7 +1,6 @@
 """Asks the package index which releases there are. Yanked ones and pre-releases are left out."""
 
 import sys
-import tempfile
 import tomllib
 from pathlib import Path
 
@@ -44,29 +43,26 @@ def _resolve(requirement: str, python: str, resolution: str) -> Version | None:
 
     uv cannot list releases, but only uv knows the user's indexes, so each is resolved in turn.
     """
-    with tempfile.TemporaryDirectory() as folder:
-        try:
-            choice = ("--resolution", resolution, "--prerelease", "disallow")
-            lock = uv.lock(requirement, Path(folder), python, *choice)
-        except CannotCheck as error:
-            if "No solution found" in str(error) or "There is no release" in str(error):
-                return None
-            raise
+    try:
+        lock = uv.lock(requirement, python, "--resolution", resolution, "--prerelease", "disallow")
+    except CannotCheck as error:
+        if "No solution found" in str(error) or "There is no release" in str(error):
+            return None
+        raise
     return Version(tomllib.loads(lock)["packages"][0]["version"])
 
 
 def unpack(pin: str, folder: Path) -> Path:
-    """Return a folder with one release's own files, for reading, whatever Python it needs."""
-    install = ("install", "--target", "files", "--no-deps", pin)
-    pythons = [f"3.{sys.version_info.minor + later}" for later in range(4)]
-    for python in pythons:
+    """Return `folder` with one release's own files, for reading, whatever Python it needs."""
+    install = ("install", "--target", folder.absolute(), "--no-deps", pin)
+    for later in range(4):
         try:
-            uv.run(*install, "--python-version", python, wanted=pin, folder=folder)
+            uv.run(*install, "--python-version", f"3.{sys.version_info.minor + later}", wanted=pin)
             break
         except CannotCheck as error:
-            if "Python" not in str(error) or python == pythons[-1]:
+            if "Python" not in str(error) or later == 3:
                 raise
-    return folder / "files"
+    return folder
 
 
 def pinned(text: str) -> str:

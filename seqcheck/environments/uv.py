@@ -4,21 +4,26 @@ import os
 import re
 import subprocess
 import sys
+import tempfile
 import tomllib
+from collections.abc import Mapping
 from datetime import datetime
 from pathlib import Path
 
 from seqcheck.core.errors import CannotCheck
+from seqcheck.environments.pins import ANY_PYTHON, SHARED, name_of
 
 DEADLINE = 1800
+WITHOUT_SHARED = ("--excludes", "excludes.txt")
+"""The arguments that leave out the packages which are always the user's own."""
 _NO_NETWORK = re.compile(
     r"failed to (fetch|connect|download)|error sending request|dns error|network|offline|timed out",
     re.I,
 )
 
 
-def run(*arguments: str, wanted: str, folder: Path) -> str:
-    """Run `uv pip` in `folder`, and return its output. `wanted` names the packages in errors."""
+def run(*arguments: str | Path, wanted: str, files: Mapping[str, str] = {}) -> str:
+    """Run `uv pip` beside these files, and return its output. `wanted` names packages in errors."""
     from uv import find_uv_bin
 
     variables = {"DS_BUILD_OPS": "0"} | dict(os.environ)
@@ -28,15 +33,18 @@ def run(*arguments: str, wanted: str, folder: Path) -> str:
     command = [find_uv_bin(), "pip", *arguments, *flags]
     try:
         # In a folder of its own, so that the constraints of the user's project do not apply.
-        done = subprocess.run(
-            command,
-            env=variables,
-            cwd=folder,
-            capture_output=True,
-            text=True,
-            timeout=DEADLINE,
-            stdin=subprocess.DEVNULL,
-        )
+        with tempfile.TemporaryDirectory() as folder:
+            for name, text in {"excludes.txt": "\n".join(SHARED), **files}.items():
+                Path(folder, name).write_text(text)
+            done = subprocess.run(
+                command,
+                env=variables,
+                cwd=folder,
+                capture_output=True,
+                text=True,
+                timeout=DEADLINE,
+                stdin=subprocess.DEVNULL,
+            )
     except subprocess.TimeoutExpired:
         raise CannotCheck(
             f"Installing {wanted} took over {DEADLINE} s. Check the network."
@@ -63,20 +71,19 @@ def run(*arguments: str, wanted: str, folder: Path) -> str:
     )
 
 
-def lock(requirement: str, folder: Path, python: str | None, *more: str) -> str:
+def lock(requirement: str, python: str | None, *more: str) -> str:
     """Return a lock file for one package alone, resolved for the `python` version if one is given.
 
     Its `requires-python` is removed, so that this Python can install whichever wheel fits it.
     """
-    (folder / "pin.in").write_text(requirement)
     command = ("compile", "pin.in", "--no-deps", "--format", "pylock.toml")
     for_python = ("--universal", "--python-version", python) if python else ()
-    text = run(*command, *for_python, *more, wanted=requirement, folder=folder)
+    text = run(*command, *for_python, *more, wanted=requirement, files={"pin.in": requirement})
     return re.sub(r"(?m)^requires-python.*$", "", text)
 
 
-def released(pin: str, folder: Path, python: str | None) -> datetime | None:
+def released(pin: str) -> datetime | None:
     """Return when a release's last file was uploaded, if the index says."""
-    (package,) = tomllib.loads(lock(pin, folder, python))["packages"]
+    (package,) = tomllib.loads(lock(pin, ANY_PYTHON.get(name_of(pin))))["packages"]
     files = [*package.get("wheels", ()), package.get("sdist", {})]
     return max((file["upload-time"] for file in files if "upload-time" in file), default=None)

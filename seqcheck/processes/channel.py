@@ -21,6 +21,7 @@ _HANDSHAKE_SECONDS = 10
 
 
 def secret() -> bytes:
+    """Return the secret that all nodes share, from the environment."""
     if len(given := os.environ.get(SECRET, "")) < 16:
         raise CannotCheck(
             f"Nodes recognise each other by a secret. Set {SECRET} to the same 16 or more random "
@@ -37,6 +38,7 @@ def endpoint(text: str) -> tuple[str, int]:
 
 
 def connect(address: str) -> Connection:
+    """Connect to the controller, at a socket file's path or at HOST:PORT."""
     if os.path.isabs(address):
         return Client(address)
     connection = _as_connection(socket.create_connection(endpoint(address), _HANDSHAKE_SECONDS))
@@ -73,6 +75,12 @@ def answer(function: Callable[..., Any], *arguments: Any) -> Any:
         return function(*arguments)
     except CannotCheck as error:
         return error
+
+
+def obey(connection: Connection, server: object) -> None:
+    """Answer the controller's commands until it sends None. Each names a method of `server`."""
+    while command := connection.recv():
+        connection.send(answer(getattr(server, command[0]), *command[1:]))
 
 
 def own_address(connection: Connection) -> str:

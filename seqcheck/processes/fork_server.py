@@ -8,6 +8,7 @@ that one launch serves them all.
 
 import gc
 import os
+import re
 import signal
 import sys
 import time
@@ -22,7 +23,7 @@ from pathlib import Path
 from typing import Any
 
 from seqcheck.core.errors import CannotCheck, SetupFailed
-from seqcheck.core.observation import Crash
+from seqcheck.core.observation import Crash, short_path
 from seqcheck.environments.activating import activate
 from seqcheck.processes import channel, lifetime, user_files
 from seqcheck.processes.launchers import last_lines
@@ -47,19 +48,19 @@ class ForkServer:
         self.controller = controller
         self.code = code
         self.connection = channel.connect(controller)
-        self.driver: Callable[[Probe | None], Driver] | None = None
-        self.probes = False
+        self.number = int(os.environ.get("RANK", 0))
+        """Under torchrun, the one rank that this server forks."""
+        self.driver: Driver | None = None
+        """The job's driver, unless the ranks must build it."""
         self.children: dict[int, int] = {}
         self.exit_codes: dict[int, int] = {}
         self.setups: dict[int, RankSetup] = {}
 
     def serve(self) -> None:
-        """Run the controller's commands, each of which names a method, until it disconnects."""
+        """Run the controller's commands until it disconnects, and then kill every child."""
         with suppress(EOFError, ConnectionError):
-            self.connection.send(int(os.environ.get("RANK", 0)))
-            while True:
-                command, *arguments = self.connection.recv()
-                self.connection.send(channel.answer(getattr(self, command), *arguments))
+            self.connection.send(self.number)
+            channel.obey(self.connection, self)
         self.reap()
         lifetime.kill_descendants()
 
@@ -108,29 +109,30 @@ class ForkServer:
         Return None if the ranks must build the driver. That is so for a collator, which has to be
         called to learn its spec, and without `preload`, when this process imports nothing.
         """
-        self.driver = partial(self._driver, job)
-        spec = self._preload(job, distributed) if preload else None
-        self.probes = spec is None
+        self.job = job
+        self.driver = self._preload(distributed) if preload else None
         # Garbage collection in a child would write to every object's header, and copy every page.
         gc.freeze()
-        return spec
+        return self.driver and self.driver.spec
 
     def forks_have_gpu(self) -> Any:
         """Return whether a fork can use CUDA, by trying. An import may have initialised it."""
         return self._in_child(device.can_initialise)
 
-    def _preload(self, job: Job, distributed: bool) -> Any:
+    def _preload(self, distributed: bool) -> Driver | None:
+        """Import the job's target, and return its driver unless the ranks must build it."""
+        job = self.job
         try:
-            target = None
             if not catalogue.built_in(job.target):
                 self.import_target(job.target)
                 target = loading.as_target(self.code, job.kind)
                 loading.import_ahead(target)
                 if target.kind in TAKE_ROWS:
                     return None
-            driver = catalogue.user_driver(target, job) if target else catalogue.load(job)
+            driver = self._build_driver(None)
             if distributed or driver.spec.needs_ranks:
                 from seqcheck.processes import collective_hooks  # noqa: F401
+            return driver
         except CannotCheck:
             raise
         except Exception as error:
@@ -139,8 +141,6 @@ class ForkServer:
             raise SetupFailed(
                 f"{job.target} could not be set up. {crash.message} ({crash.frames[-1]})"
             ) from None
-        self.driver = lambda _: driver
-        return driver.spec
 
     def _in_child(self, function: Callable[..., Any], *arguments: Any) -> Any:
         ours, theirs = Pipe()
@@ -151,18 +151,16 @@ class ForkServer:
         finally:
             os.waitpid(pid, 0)
 
-    def _driver(self, job: Job, probe: Probe | None) -> Driver:
-        if catalogue.built_in(job.target):
-            return catalogue.load(job)
-        self.import_target(job.target)
-        return catalogue.user_driver(self.code, job, probe)
+    def _build_driver(self, probe: Probe | None) -> Driver:
+        if catalogue.built_in(self.job.target):
+            return catalogue.load(self.job)
+        self.import_target(self.job.target)
+        return catalogue.user_driver(self.code, self.job, probe)
 
-    def fork(self, ranks: list[int], size: int, distributed: bool, logs: Path | None) -> Any:
-        """Fork these ranks, and return their process ids."""
-        assert self.driver is not None
-        self.setups = {
-            r: RankSetup(r, size, distributed, self.probes, self.folder, logs) for r in ranks
-        }
+    def fork(self, size: int, one_each: bool, distributed: bool, logs: Path | None) -> None:
+        """Fork a world's ranks, or with `one_each` this server's own."""
+        ranks = [self.number] if one_each else range(size)
+        self.setups = {r: RankSetup(r, size, distributed, self.folder, logs) for r in ranks}
         for rank, setup in self.setups.items():
             try:
                 if logs:
@@ -171,11 +169,10 @@ class ForkServer:
                 setup.log.write_bytes(b"")
                 setup.stack.write_bytes(b"")
             except OSError as error:
-                return SetupFailed(f"Cannot write {error.filename}: {error.strerror}.")
+                raise SetupFailed(f"Cannot write {error.filename}: {error.strerror}.") from None
             self.children[rank] = self._fork_child(
-                partial(run_rank, self.driver, setup, self.controller)
+                partial(run_rank, self.driver, self._build_driver, setup, self.controller)
             )
-        return self.children
 
     def ended(self) -> dict[int, int]:
         """Return the exit codes of the children that have ended."""
@@ -209,7 +206,7 @@ class ForkServer:
             if pid:
                 self.exit_codes[rank] = os.waitstatus_to_exitcode(status)
 
-    def stacks(self, running: list[int]) -> dict[int, str]:
+    def stacks(self, running: list[int]) -> dict[int, tuple[str, ...]]:
         """Return the stack of each running rank, and of any rank that died of a fatal signal."""
         asked = (self.children.keys() - self.exit_codes) & {*running}
         for rank in asked:
@@ -219,9 +216,7 @@ class ForkServer:
             time.sleep(0.01)
             if begun:
                 break
-        return {
-            rank: setup.stack.read_text(errors="replace") for rank, setup in self.setups.items()
-        }
+        return {rank: _frames(setup.stack) for rank, setup in self.setups.items()}
 
     def output(self) -> dict[int, list[str]]:
         """Return the last lines that each rank printed in its latest case."""
@@ -232,7 +227,7 @@ class ForkServer:
         }
 
     def trim_logs(self, limit: int, kill: bool) -> dict[int, list[str]]:
-        """Cut the logs of ranks that have printed over `limit` bytes. Returns their last lines."""
+        """Cut the logs of ranks that have printed over `limit` bytes. Return their last lines."""
         floods = {}
         for rank, setup in self.setups.items():
             if setup.log.exists() and setup.log.stat().st_size > LOG_RESET_SIZE + limit:
@@ -250,7 +245,16 @@ class ForkServer:
         return lifetime.fork(start)
 
 
+def _frames(dump: Path) -> tuple[str, ...]:
+    """Return the three innermost frames of faulthandler's dump, with the outermost first."""
+    frames = re.findall(r'File "(.+)", line (\d+) in (.+)', dump.read_text(errors="replace"))
+    return tuple(
+        f"{short_path(file)}:{line} in {name}" for file, line, name in reversed(frames[:3])
+    )
+
+
 def serve_as_parent(folder: Path, controller: str, code: Any = None) -> None:
+    """Run the parent server of a launch, which outlives each library's server."""
     lifetime.adopt_orphans()
     user_files.start_listing(folder)
     gc.set_threshold(_GC_THRESHOLD)

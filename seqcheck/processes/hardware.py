@@ -2,16 +2,20 @@
 
 import os
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from typing import Self
 
 from seqcheck.core.errors import CannotCheck, unknown
 from seqcheck.stand_ins.device import REHEARSAL
 
-if TYPE_CHECKING:
-    from seqcheck.processes.nodes import Cluster
-
 DEVICES = ("cpu", "cuda", REHEARSAL)
-_REHEARSED_GPUS = "0,1,2,3"
+_REHEARSED_GPUS = 4
+
+
+@dataclass(frozen=True)
+class Cluster:
+    nodes: int
+    endpoint: str
+    """HOST:PORT on the first node."""
 
 
 @dataclass(frozen=True)
@@ -19,23 +23,24 @@ class Hardware:
     device: str = "cpu"
     gpus: tuple[str, ...] = ()
     """This node's GPUs, as CUDA_VISIBLE_DEVICES names them. Every node has as many."""
-    cluster: "Cluster | None" = None
+    cluster: Cluster | None = None
 
     @classmethod
-    def here(cls, device: str, cluster: "Cluster | None" = None) -> "Hardware":
+    def here(cls, device: str, cluster: Cluster | None = None) -> Self:
+        """Return this machine's hardware, with the GPUs that are visible for this device."""
         if device not in DEVICES:
             raise unknown("device", device, DEVICES)
         if device == "cpu":
             return cls(cluster=cluster)
-        if device == REHEARSAL:
-            pretended = os.environ.get("CUDA_VISIBLE_DEVICES") or _REHEARSED_GPUS
-            return cls(device, tuple(pretended.split(",")), cluster)
-        import torch
+        count = _REHEARSED_GPUS
+        most = None
+        if device == "cuda":
+            import torch
 
-        count = torch.cuda.device_count()
+            most = count = torch.cuda.device_count()
         visible = os.environ.get("CUDA_VISIBLE_DEVICES")
         names = visible.split(",") if visible else [str(index) for index in range(count)]
-        return cls(device, tuple(names[:count]), cluster)
+        return cls(device, tuple(names[:most]), cluster)
 
     def require_device(self) -> None:
         if self.device == "cuda" and not self.gpus:

@@ -32,6 +32,8 @@ def import_limit(deadline: float) -> float:
 
 
 class Waiting:
+    """Times a wait, and tells the user when it is long."""
+
     def __init__(self, what: str, announce: Callable[[str], None]) -> None:
         self._what = what
         self._announce = announce
@@ -74,16 +76,16 @@ class Launch:
         """The controller's other threads, which `code` lacks in the fork."""
         try:
             if not nodes:
-                self._listener.bind(str(self._launcher.folder / "socket"))
+                self._listener.bind(self._launcher.socket_file)
                 self._listener.listen(1024)
                 self._listener.settimeout(0.2)
             if plan.forked:
-                address = self._listener.getsockname()
+                address = self._launcher.socket_file
                 self._launcher.fork(partial(serve_as_parent, self._launcher.folder, address, code))
             else:
                 addresses = nodes.start(plan, environment) if nodes else None
                 self._launcher.start(plan, environment, hardware.gpus, addresses)
-            self._parent_servers = self._accept_servers()
+            self._parent_servers = self.accept((plan.ranks or 1) * plan.nodes)
         except OSError as error:
             self.close()
             raise SetupFailed(f"Cannot start ranks in {self._launcher.folder}: {error}.") from None
@@ -106,8 +108,8 @@ class Launch:
 
     def load(self, job: Job, distributed: bool) -> Any:
         """Have the servers load the job. Return its spec, or None if the ranks must build it."""
-        spec = self.ask(("load", job, distributed, self.preloads))[0]
-        if self.plan.device == "cpu" or not self.preloads or all(self.ask(("forks_have_gpu",))):
+        spec = self.ask("load", job, distributed, self.preloads)[0]
+        if self.plan.device == "cpu" or not self.preloads or all(self.ask("forks_have_gpu")):
             return spec
         self.preloads = False
         self._renew_servers()
@@ -116,7 +118,7 @@ class Launch:
     def import_torch(self) -> None:
         """Import torch's slow parts once, for all the libraries that this launch will serve."""
         if self.plan.device == "cpu":  # They might initialise CUDA, which no fork could then use.
-            self._ask(self._parent_servers, ("import_torch",))
+            self._ask(self._parent_servers, "import_torch")
 
     def _renew_servers(self) -> None:
         for server in self._servers:
@@ -124,8 +126,8 @@ class Launch:
         self._servers = []
         on_gpu = self.plan.device == "cuda"
         variables = self._overlay.variables(on_gpu=on_gpu) if self._overlay else {}
-        self._ask(self._parent_servers, ("new_server", variables))
-        self._servers = self._accept_servers()
+        self._ask(self._parent_servers, "new_server", variables)
+        self._servers = self.accept(len(self._parent_servers))
 
     def user_files(self) -> dict[str, str]:
         """Return the digest of each file of the user's that has run since `use_library`."""
@@ -150,13 +152,8 @@ class Launch:
         self, server: Connection, parent: Connection, too_late: Callable[[], bool]
     ) -> str | None:
         """Wait for one server's import, and return what went wrong, if anything."""
-
-        def ask_parent(command: str) -> Any:
-            parent.send((command,))
-            return self.receive(parent, time.monotonic() + START_DEADLINE)
-
         # A child that the target started may keep a dead server's connection open.
-        while not (answered := server.poll(0.2)) and not ask_parent("ended"):
+        while not (answered := server.poll(0.2)) and not self._ask([parent], "ended")[0]:
             if too_late():
                 return "It was still running at the limit. If it is merely slow, raise --deadline."
             if self._launcher.log.stat().st_size > LOG_LIMIT:
@@ -167,21 +164,23 @@ class Launch:
                     raise can_fork
                 self.preloads &= can_fork
                 return None
-        return f"Its process {how_it_ended(ask_parent('reap')[0])}."
+        (codes,) = self._ask([parent], "reap")
+        return f"Its process {how_it_ended(codes[0])}."
 
-    def _accept_servers(self) -> list[Connection]:
-        """Return a connection for each server, in the order of the ranks that they send first."""
+    def accept(self, count: int) -> list[Connection]:
+        """Return the next connections, in the order of the rank that each sends first."""
         deadline = time.monotonic() + START_DEADLINE
-        count = (self.plan.ranks or 1) * self.plan.nodes
-        connections = [self.accept(deadline) for _ in range(count)]
-        return sorted(connections, key=lambda server: self.receive(server, deadline))
+        connections: list[Connection] = []
+        while len(connections) < count:
+            if connection := channel.accept(self._listener):
+                connections.append(connection)
+            else:
+                self._check_alive(deadline)
+        return sorted(connections, key=self.receive)
 
-    def accept(self, deadline: float) -> Connection:
-        while (connection := channel.accept(self._listener)) is None:
-            self._check_alive(deadline)
-        return connection
-
-    def receive(self, connection: Connection, deadline: float) -> Any:
+    def receive(self, connection: Connection) -> Any:
+        """Return the next message of a server or a rank."""
+        deadline = time.monotonic() + START_DEADLINE
         try:
             while not connection.poll(0.2):
                 self._check_alive(deadline)
@@ -189,26 +188,25 @@ class Launch:
         except (EOFError, ConnectionError):
             raise self._failure("ended before it was ready") from None
 
-    def ask(self, *commands: tuple[Any, ...]) -> list[Any]:
-        """Send each server its command, or all of them the same one, and return their answers."""
-        return self._ask(self._servers, *commands)
+    def ask(self, *command: Any) -> list[Any]:
+        """Call a method of every `ForkServer`, given its name and arguments. Return the answers."""
+        return self._ask(self._servers, *command)
 
-    def _ask(self, servers: list[Connection], *commands: tuple[Any, ...]) -> list[Any]:
+    def _ask(self, servers: list[Connection], *command: Any) -> list[Any]:
         try:
-            for server, command in zip(servers, commands * len(servers), strict=False):
+            for server in servers:
                 server.send(command)
         except ConnectionError:
             raise self._failure("ended") from None
-        deadline = time.monotonic() + START_DEADLINE
-        answers = [self.receive(server, deadline) for server in servers]
+        answers = [self.receive(server) for server in servers]
         for answer in answers:
             if isinstance(answer, CannotCheck):
                 raise answer
         return answers
 
-    def by_rank(self, *commands: tuple[Any, ...]) -> dict[int, Any]:
+    def by_rank(self, *command: Any) -> dict[int, Any]:
         """Like `ask`, for commands that each server answers with a dict of its own ranks."""
-        return {rank: value for answer in self.ask(*commands) for rank, value in answer.items()}
+        return {rank: value for answer in self.ask(*command) for rank, value in answer.items()}
 
     def _check_alive(self, deadline: float) -> None:
         if (code := self._launcher.exit_code()) is not None:

@@ -11,7 +11,7 @@ import sys
 import tempfile
 import time
 import warnings
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import Executor
 from contextlib import suppress
 from dataclasses import dataclass
@@ -24,7 +24,6 @@ from seqcheck.core import secrets
 from seqcheck.core.errors import SetupFailed
 from seqcheck.environments.building import Environment
 from seqcheck.processes import channel, lifetime
-from seqcheck.processes.lifetime import die_with_parent, kill_tree, require_fork
 from seqcheck.stand_ins import device
 from seqcheck.targets.user.constants import reachable
 
@@ -67,10 +66,10 @@ def holds_threads(code: object) -> bool:
 class ForkedProcess:
     """A fork of the controller. It starts in milliseconds, and has objects that have no address."""
 
-    def __init__(self, run: Callable[[], object], log: Path, variables: Mapping[str, str]) -> None:
+    def __init__(self, run: Callable[[], object], log: Path) -> None:
         def start() -> None:
             _detach(log)
-            os.environ.update(variables)
+            os.environ.update(_ONE_THREAD | _FORKABLE)
             run()
 
         self.pid = lifetime.fork(start)
@@ -146,7 +145,7 @@ class NodeLauncher:
     """One node's launcher process, and the scratch folder that its children share."""
 
     def __init__(self) -> None:
-        require_fork()
+        lifetime.require_fork()
         try:
             # A socket's path is limited to about 100 bytes.
             short = None if len(tempfile.gettempdir()) < 70 else "/tmp"
@@ -155,9 +154,10 @@ class NodeLauncher:
             raise SetupFailed(f"Cannot make a scratch folder: {error}. Set TMPDIR.") from None
         self._process: subprocess.Popen[bytes] | ForkedProcess | None = None
         self.log = self.folder / "launcher.log"
+        self.socket_file = str(self.folder / "socket")
 
     def fork(self, serve: Callable[[], None]) -> None:
-        self._process = ForkedProcess(serve, self.log, _ONE_THREAD | _FORKABLE)
+        self._process = ForkedProcess(serve, self.log)
 
     def start(
         self,
@@ -166,17 +166,19 @@ class NodeLauncher:
         gpus: Sequence[str],
         addresses: Addresses | None,
     ) -> None:
+        """Start the servers as new processes. `addresses` is given if there are several nodes."""
         addresses = addresses or Addresses(
-            str(self.folder / "socket"), str(self.folder / "rendezvous"), channel.LOOPBACK
+            self.socket_file, str(self.folder / "rendezvous"), channel.LOOPBACK
         )
-        variables = variables_outside_any_job()
-        variables |= _QUIET | environment.variables(on_gpu=plan.device == "cuda")
-        variables |= _device_variables(plan, ",".join(gpus)) | {"TMPDIR": str(self.folder)}
-        variables[channel.CONTROLLER] = addresses.controller
+        variables = variables_outside_any_job() | _QUIET
+        variables |= environment.variables(on_gpu=plan.device == "cuda")
+        variables |= _device_variables(plan, ",".join(gpus))
         if addresses.own_address.startswith("127."):
             variables |= {f"{name}_SOCKET_IFNAME": _LOOPBACK_INTERFACE for name in ("GLOO", "NCCL")}
-        # `accelerate launch` passes few of torchrun's flags on, and torchrun also reads these.
         variables |= {
+            "TMPDIR": str(self.folder),
+            channel.CONTROLLER: addresses.controller,
+            # `accelerate launch` passes few of torchrun's flags on, and torchrun also reads these.
             "PET_NNODES": str(plan.nodes),
             "PET_LOCAL_ADDR": addresses.own_address,
             "PET_RDZV_ENDPOINT": addresses.rendezvous,
@@ -190,7 +192,7 @@ class NodeLauncher:
                 stdout=log,
                 stderr=subprocess.STDOUT,
                 start_new_session=True,
-                preexec_fn=partial(die_with_parent, os.getpid(), signal.SIGKILL),
+                preexec_fn=partial(lifetime.die_with_parent, os.getpid()),
             )
 
     def exit_code(self) -> int | None:
@@ -205,7 +207,7 @@ class NodeLauncher:
             self._process.end()
         elif self._process:
             if self._process.poll() is None:
-                kill_tree(self._process.pid)
+                lifetime.kill_tree(self._process.pid)
             self._process.wait()
         shutil.rmtree(self.folder, ignore_errors=True)
 
@@ -237,6 +239,7 @@ def _launcher_arguments(plan: LaunchPlan) -> list[str]:
 
 
 def last_lines(path: Path, count: int = 6) -> list[str]:
+    """Return the last lines of a log that are not blank, with secrets masked."""
     with suppress(OSError), path.open("rb") as file:
         file.seek(max(0, path.stat().st_size - 4000))
         text = secrets.masker()(file.read(4000).decode(errors="replace"))

@@ -25,7 +25,7 @@ def require_fork() -> None:
 
 
 def fork(run: Callable[[], object]) -> int:
-    """Call `run` in a child process, which then exits. Returns the child's process id."""
+    """Call `run` in a child process, which then exits, and return the child's process id."""
     parent = os.getpid()
     flush_output()
     # A child would wait for ever for GNU OpenMP's threads, which a fork does not copy. This ends

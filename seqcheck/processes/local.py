@@ -2,11 +2,11 @@
 
 import os
 import signal
-import threading
 import time
 import warnings
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, redirect_stderr, redirect_stdout
+from contextlib import contextmanager, nullcontext, redirect_stderr, redirect_stdout
+from threading import current_thread, main_thread
 
 from seqcheck.core.case import Case
 from seqcheck.core.observation import Observation
@@ -15,7 +15,10 @@ from seqcheck.targets.stopwatch import Stopwatch
 
 
 class Local:
-    launcher = backend = None
+    """A runner that plays each rank in turn, in this process."""
+
+    launcher: str | None = None
+    backend: str | None = None
     device = "cpu"
 
     def __init__(self, driver: Driver, deadline: float) -> None:
@@ -34,13 +37,14 @@ class Local:
 @contextmanager
 def quiet_with_deadline(deadline: float) -> Iterator[None]:
     """Keep the target's prints and warnings out of the report, and interrupt it if it hangs."""
-    with ExitStack() as stack:
-        nowhere = stack.enter_context(open(os.devnull, "w", encoding="utf-8"))
-        stack.enter_context(redirect_stdout(nowhere))
-        stack.enter_context(redirect_stderr(nowhere))
-        stack.enter_context(warnings.catch_warnings(action="ignore"))
-        if hasattr(signal, "setitimer") and threading.current_thread() is threading.main_thread():
-            stack.enter_context(_interrupted_after(deadline))
+    has_timer = hasattr(signal, "setitimer") and current_thread() is main_thread()
+    with (
+        open(os.devnull, "w", encoding="utf-8") as nowhere,
+        redirect_stdout(nowhere),
+        redirect_stderr(nowhere),
+        warnings.catch_warnings(action="ignore"),
+        _interrupted_after(deadline) if has_timer else nullcontext(),
+    ):
         yield
 
 

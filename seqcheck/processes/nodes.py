@@ -4,7 +4,7 @@ import socket
 import time
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from multiprocessing import AuthenticationError
 from multiprocessing.connection import Connection
 from typing import Any
@@ -13,20 +13,12 @@ from seqcheck.core.errors import CannotCheck, SetupFailed
 from seqcheck.core.version import __version__
 from seqcheck.environments import building
 from seqcheck.environments.building import Environment
-from seqcheck.environments.pins import Pins
 from seqcheck.processes import channel
-from seqcheck.processes.hardware import Hardware
+from seqcheck.processes.hardware import Cluster, Hardware
 from seqcheck.processes.launchers import Addresses, LaunchPlan, NodeLauncher
 
 JOIN_DEADLINE = 600.0
 _ANSWER_DEADLINE = 1800.0
-
-
-@dataclass(frozen=True)
-class Cluster:
-    nodes: int
-    endpoint: str
-    """HOST:PORT on the first node."""
 
 
 class Nodes:
@@ -62,7 +54,7 @@ class Nodes:
                 self._others[number] = connection
 
     def start(self, plan: LaunchPlan, environment: Environment) -> Addresses:
-        """Have the other nodes start their ranks. Returns the addresses for this node's own."""
+        """Have the other nodes start their ranks, and return the addresses for this node's own."""
         from torch.distributed import TCPStore
 
         # torchrun would host the rendezvous's store on every interface, so host it here on one.
@@ -73,12 +65,12 @@ class Nodes:
             address, port, is_master=True, wait_for_workers=False, master_listen_fd=bound.detach()
         )
         addresses = Addresses(self.cluster.endpoint, f"{address}:{port}", address)
-        self._ask("start", plan, environment.pins, environment.libraries, addresses)
+        self._ask("start", plan, environment, addresses)
         return addresses
 
     def launcher_failure(self) -> str | None:
         """Return how the launcher of another node ended, if one has."""
-        return next(filter(None, self._ask("launcher_failure")), None)
+        return self._ask("launcher_failure")
 
     def stop(self) -> None:
         with suppress(CannotCheck):
@@ -91,7 +83,8 @@ class Nodes:
                 connection.send(None)
         self.listener.close()
 
-    def _ask(self, *command: Any) -> list[Any]:
+    def _ask(self, *command: Any) -> str | None:
+        """Send every other node a command, and return the first message that any answers with."""
         answers = {}
         try:
             for number in self._others:
@@ -105,7 +98,7 @@ class Nodes:
         for number, answer in answers.items():
             if isinstance(answer, CannotCheck):
                 raise SetupFailed(f"On node {number}: {answer}")
-        return [answer and f"On node {number}, {answer}" for number, answer in answers.items()]
+        return next((f"On node {number}, {text}" for number, text in answers.items() if text), None)
 
 
 def serve(cluster: Cluster, number: int, announce: Callable[[str], None]) -> None:
@@ -115,8 +108,7 @@ def serve(cluster: Cluster, number: int, announce: Callable[[str], None]) -> Non
     announce(f"node {number} has joined {cluster.endpoint}")
     node = _Node(channel.own_address(connection), announce)
     try:
-        while command := connection.recv():
-            connection.send(channel.answer(getattr(node, command[0]), *command[1:]))
+        channel.obey(connection, node)
     except (EOFError, OSError):
         raise CannotCheck("The first node went away before the matrix was finished.") from None
     finally:
@@ -131,14 +123,9 @@ class _Node:
         self.announce = announce
         self.launcher: NodeLauncher | None = None
 
-    def start(
-        self,
-        plan: LaunchPlan,
-        pins: Pins,
-        libraries: tuple[str, ...],
-        addresses: Addresses,
-    ) -> None:
-        built = building.environment(pins, libraries, self.announce)
+    def start(self, plan: LaunchPlan, wanted: Environment, addresses: Addresses) -> None:
+        """Build this node's own copy of the environment, and start its ranks."""
+        built = building.environment(wanted.pins, wanted.libraries, self.announce)
         self.launcher = NodeLauncher()
         gpus = Hardware.here(plan.device).gpus
         self.launcher.start(plan, built, gpus, replace(addresses, own_address=self.address))

@@ -46,8 +46,6 @@ class RankSetup:
     rank: int
     world_size: int
     distributed: bool
-    probes: bool
-    """Building the driver imports or calls the target, so the controller must watch that too."""
     scratch: Path
     logs: Path | None
     """The folder in which the rank's log is kept, once the secrets in it are masked."""
@@ -70,7 +68,14 @@ class RankSetup:
         return self.scratch / f"rank-{self.rank}.stack"
 
 
-def run_rank(load: Callable[[Probe | None], Driver], setup: RankSetup, controller: str) -> None:
+def run_rank(
+    driver: Driver | None, build: Callable[[Probe], Driver], setup: RankSetup, controller: str
+) -> None:
+    """Run the controller's cases on the driver.
+
+    With no driver, the first request is to `build` one. That imports or calls the target, so the
+    controller watches it as it does a case.
+    """
     log = _redirect_output(setup)
     connection = channel.connect(controller)
     rank = setup.rank
@@ -78,7 +83,6 @@ def run_rank(load: Callable[[Probe | None], Driver], setup: RankSetup, controlle
     # torchrun has set this, and on several nodes it differs from the rank.
     local_rank = int(os.environ.setdefault("LOCAL_RANK", str(rank))) if setup.distributed else None
     device.take_gpu(local_rank)
-    driver = None if setup.probes else load(None)
     _seed(rank)
     lock = threading.Lock()
 
@@ -114,7 +118,7 @@ def run_rank(load: Callable[[Probe | None], Driver], setup: RankSetup, controlle
             with setup.stopwatch.timing(), counted(setup.distributed and driver is not None):
                 if driver is None:
                     fatal: dict[str, Crash] = request
-                    driver = load(probe)
+                    driver = build(probe)
                     answer = driver.spec
                     hooks = join()
                     _seed(rank)
@@ -136,7 +140,7 @@ def run_rank(load: Callable[[Probe | None], Driver], setup: RankSetup, controlle
 
 
 def _redirect_output(setup: RankSetup) -> int:
-    """Send prints to the rank's log, and stacks to their own file. Returns the log."""
+    """Send prints to the rank's log, and stacks to their own file. Return the log."""
     log = os.open(setup.log, os.O_WRONLY | os.O_APPEND)
     os.dup2(log, 1)
     os.dup2(log, 2)
@@ -169,7 +173,7 @@ def _seed(rank: int) -> None:
 def _meet_peers(
     connection: Connection, setup: RankSetup, send: Callable[[Any], None], *, is_local: bool
 ) -> Callable[[], "CollectiveHooks | None"]:
-    """Learn where the ranks meet. Returns a call that joins them, once the target is loaded."""
+    """Learn where the ranks meet. Return a call that joins them, once the target is loaded."""
     rank = setup.rank
     world_size = setup.world_size
     listener = None
@@ -178,7 +182,9 @@ def _meet_peers(
         file.unlink(missing_ok=True)
         # Left to itself, the store would listen on every interface.
         listener = socket.create_server((channel.own_address(connection), 0), backlog=1024)
-    connection.send((rank, listener.getsockname()[:2] if listener else None))
+    connection.send(rank)
+    if rank == 0:
+        connection.send(listener and listener.getsockname()[:2])
     place = connection.recv()
 
     def join() -> "CollectiveHooks":

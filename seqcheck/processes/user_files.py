@@ -13,7 +13,10 @@ _LIST = "user-files.jsonl"
 
 
 def start_listing(scratch: Path) -> None:
-    """A file is listed before it runs, so even if it does not compile, or never returns."""
+    """Record each of the user's files that this process or its forks run from now on.
+
+    A file is recorded before it runs, so even if it does not compile, or never returns.
+    """
     listing = str(scratch / _LIST)
     seen = set()
 
@@ -32,7 +35,7 @@ def start_listing(scratch: Path) -> None:
 
 
 def listed(scratch: Path) -> dict[str, str]:
-    """Each file, with the digest that it had when it was first run."""
+    """Return each file, with the digest that it had when it was first run."""
     with suppress(OSError, ValueError):
         return dict(map(json.loads, reversed((scratch / _LIST).read_bytes().splitlines())))
     return {}

@@ -1,7 +1,6 @@
 """The controller's side of the ranks: send a case to each, and collect their observations."""
 
 import math
-import re
 import selectors
 import time
 from collections.abc import Callable
@@ -14,10 +13,10 @@ from typing import Any
 
 from seqcheck.core.case import Case
 from seqcheck.core.errors import CannotCheck, SetupFailed
-from seqcheck.core.observation import Crash, Observation, short_path
+from seqcheck.core.observation import Crash, Observation
 from seqcheck.core.spec import TargetSpec
 from seqcheck.processes.collective_checker import CollectiveChecker
-from seqcheck.processes.launch import LOG_LIMIT, START_DEADLINE, Launch, Waiting, import_limit
+from seqcheck.processes.launch import LOG_LIMIT, Launch, Waiting, import_limit
 from seqcheck.processes.lifetime import how_it_ended
 from seqcheck.processes.rank import Probing
 from seqcheck.stand_ins.cpu_patches import PRETENDED_GPUS
@@ -38,7 +37,6 @@ class World:
         self,
         launch: Launch,
         job: Job,
-        *,
         launcher: str | None,
         deadline: float,
         logs: Path | None,
@@ -51,9 +49,7 @@ class World:
         self._announce = announce
         self._in_turn = launch.plan.forked
         self.size = 1 if self._in_turn else job.layout.world_size
-        self.pids: dict[int, int] = {}
         self._ranks: list[Connection] = []
-        self._selector = selectors.PollSelector()
         self._fatal_probes: dict[str, Crash] = {}
         """The crashes of the driver's probes that killed the process, by the key of their case."""
         self._probe: Case | None = None
@@ -97,34 +93,27 @@ class World:
         return None
 
     def _fork(self) -> None:
+        """Fork the ranks, tell them where rank 0 will meet them, and wait until each is ready."""
         launch = self.launch
-        all_ranks = list(range(self.size))
-        ranks_by_server = [[rank] for rank in all_ranks] if launch.plan.ranks else [all_ranks]
-        self.pids = launch.by_rank(
-            *(("fork", ranks, self.size, self.distributed, self.logs) for ranks in ranks_by_server)
-        )
-        deadline = time.monotonic() + START_DEADLINE
-        connections = [launch.accept(deadline) for _ in all_ranks]
-        hellos = {launch.receive(c, deadline): c for c in connections}
-        (_, store), *_ = order = sorted(hellos)
-        self._ranks = [hellos[hello] for hello in order]
+        launch.ask("fork", self.size, bool(launch.plan.ranks), self.distributed, self.logs)
+        self._ranks = launch.accept(self.size)
+        self._selector = selectors.PollSelector()
+        store = launch.receive(self._ranks[0])
         for rank, connection in enumerate(self._ranks):
             connection.send(store)
             self._selector.register(connection, selectors.EVENT_READ, rank)
         for connection in self._ranks:
-            launch.receive(connection, deadline)
+            launch.receive(connection)
 
     def stop(self) -> dict[int, int]:
         """Kill the ranks, and return their exit codes."""
-        codes = self.launch.by_rank(("reap",)) if self.pids else {}
-        for connection in self._ranks:
-            self._selector.unregister(connection)
-            connection.close()
-        self._ranks = []
-        self.pids = {}
+        codes = self.launch.by_rank("reap") if self._ranks else {}
+        while self._ranks:
+            self._ranks.pop().close()
         return codes
 
     def run(self, case: Case) -> list[Observation]:
+        """Return each rank's observation of the case, or a single one if there was a crash."""
         if self._unjudged and (crash := self._unjudged.pop(case.key, None)):
             return [Observation(crash=crash)]  # It might not crash a second time.
         if not self._in_turn:
@@ -199,7 +188,7 @@ class World:
                 if flood := self._flood():
                     return flood
                 # A child that the target started may keep a dead rank's connection open.
-                for rank in self.launch.by_rank(("ended",)):
+                for rank in self.launch.by_rank("ended"):
                     if not self._ranks[rank].poll():
                         return self._death(rank, seen)
                 running = [rank for rank in checker.running() if rank not in seen]
@@ -215,22 +204,24 @@ class World:
         """
         if waited <= self.deadline:
             return False
-        spent = [s for rank, s in self.launch.by_rank(("seconds",)).items() if rank not in seen]
+        spent = [s for rank, s in self.launch.by_rank("seconds").items() if rank not in seen]
         return min(spent) > self.deadline or waited > self.deadline + import_limit(self.deadline)
 
     def _who(self, rank: int) -> str:
         return f"Rank {rank}" if self.distributed else "The target's process"
 
     def _death(self, rank: int, seen: dict[int, Observation]) -> Crash:
+        """Stop the world, and return the crash of a dead rank, with its stack or last output."""
         # The dead rank's peers may have crashed only because they lost their connections to it.
         for other in [r for r, observation in seen.items() if observation.crash]:
             del seen[other]
         how = how_it_ended(self.stop().get(rank, 0))
-        output = self._stacks([])[rank] or self.launch.by_rank(("output",))[rank]
+        output = self.launch.by_rank("stacks", [])[rank] or self.launch.by_rank("output")[rank]
         return Crash(cause="died", message=f"{self._who(rank)} {how}.", frames=tuple(output))
 
     def _hang(self, ranks: list[int]) -> Crash:
-        stacks = self._stacks(ranks)
+        """Return the crash of the running rank that holds up the others, with its stack."""
+        stacks = self.launch.by_rank("stacks", ranks)
         # A rank inside a collective is waiting for the one that is not.
         rank = min(ranks, key=lambda r: any("torch/distributed" in frame for frame in stacks[r]))
         message = (
@@ -246,7 +237,7 @@ class World:
 
     def _flood(self) -> Crash | None:
         """Trim the logs, and return a crash if a rank has printed too much."""
-        floods = self.launch.by_rank(("trim_logs", LOG_LIMIT, not self._in_turn))
+        floods = self.launch.by_rank("trim_logs", LOG_LIMIT, not self._in_turn)
         # A collator may well print its rows, and some batches are large.
         if self._in_turn or not floods:
             return None
@@ -254,13 +245,3 @@ class World:
         self.stop()
         message = f"{self._who(rank)} printed more than {LOG_LIMIT >> 20} MB. Its last line:"
         return Crash(cause="flood", message=message, frames=tuple(floods[rank]))
-
-    def _stacks(self, running: list[int]) -> dict[int, tuple[str, ...]]:
-        return {r: _frames(text) for r, text in self.launch.by_rank(("stacks", running)).items()}
-
-
-def _frames(dump: str) -> tuple[str, ...]:
-    frames = re.findall(r'File "(.+)", line (\d+) in (.+)', dump)
-    return tuple(
-        f"{short_path(file)}:{line} in {name}" for file, line, name in reversed(frames[:3])
-    )

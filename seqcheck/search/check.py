@@ -1,34 +1,31 @@
 """Checks a target in each layout, and moves each failure to the fewest ranks that show it."""
 
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, suppress
 from dataclasses import replace
 from typing import Any
 
 from seqcheck.core import known_findings
-from seqcheck.core.case import Case, Value
+from seqcheck.core.case import Value
 from seqcheck.core.errors import BadSetting, CannotCheck, SetupFailed, Unsupported
 from seqcheck.core.files import PathLike
 from seqcheck.core.layout import Layout, check_ranks
 from seqcheck.core.report import Report
 from seqcheck.core.result import Result
-from seqcheck.core.spec import TargetSpec
 from seqcheck.environments.pins import parse_pins
 from seqcheck.processes.hardware import Hardware
-from seqcheck.rules.rule import rules_for
 from seqcheck.search import demands, outcomes
-from seqcheck.search.findings import Moved
-from seqcheck.search.outcomes import judge_calls
 from seqcheck.search.request import Request
 from seqcheck.search.searching import search_results
 from seqcheck.search.session import GivenTarget, Session
+from seqcheck.search.shrink import same_axes
 from seqcheck.search.trials import Runner, Trials
 from seqcheck.targets import catalogue
 from seqcheck.targets.driver import Job
 
-OpenRunner = Callable[[Layout], AbstractContextManager[Runner]]
 MANY_RANKS = 8
+"""On more ranks than this, witnesses are shrunk on a smaller layout."""
 
 
 def check(
@@ -115,7 +112,7 @@ class _Searches:
                     # Signatures are the same in every layout.
                     if not self.calls.get(repr(settings)):
                         base = outcomes.blank(loaded, request.pins, runner)
-                        judged = judge_calls(base, runner.spec.calls, request.known)
+                        judged = outcomes.judge_calls(base, runner.spec.calls, request.known)
                         self.calls[repr(settings)] = judged
                     at_load = {option.name for option in runner.spec.options if option.at_load}
                     while waiting:
@@ -137,7 +134,7 @@ class _Searches:
         session = self.session
         with ExitStack() as stack:
 
-            def smaller(fixed: frozenset[str]) -> Moved | None:
+            def open_smaller() -> Runner | None:
                 """Open a smaller layout in which to shrink witnesses, if that would be faster."""
                 # On GPUs, the two worlds would share the first few.
                 many = job.layout.world_size > max(MANY_RANKS, layout.world_size)
@@ -147,12 +144,13 @@ class _Searches:
                         opened = second.runner(
                             self.target, replace(job, layout=layout), self.request.pins, None
                         )
-                        return moved_to(stack.enter_context(opened), layout, runner.spec, fixed)
+                        return stack.enter_context(opened)
                 return None
 
-            return search_results(runner, job, self.request, session.progress, smaller)
+            return search_results(runner, job, self.request, session.progress, open_smaller)
 
     def results(self) -> list[Result]:
+        """Return the results of all searches, or raise the error if bad input stopped them all."""
         stops = [found for _, found in self.done if isinstance(found, CannotCheck)]
         if len(stops) == len(self.done) > 0 and not any(
             isinstance(stop, SetupFailed | Unsupported) for stop in stops
@@ -187,60 +185,34 @@ class _Searches:
         return self.session.runner(self.target, job, self.request.pins, self.request.launcher)
 
     def _on_fewer_ranks(self, job: Job, result: Result) -> Result:
+        """Return the result with its witness on the smallest layout that fails in the same way."""
         if self.request.launcher not in (None, "fork"):
             return result  # Each other layout would be a launch of its own.
-        return on_fewer_ranks(result, lambda layout: self._open(replace(job, layout=layout)))
-
-
-def moved_to(small: Runner, layout: Layout, large: TargetSpec, fixed: frozenset[str]) -> Moved:
-    """Return what is needed to judge the cases of a large layout on the ranks of a small one."""
-    trials = Trials(small, rules_for(small.spec), fixed)
-
-    def move(case: Case) -> Case | None:
-        # The defaults of some options follow the layout.
-        moved = small.spec.normalise(replace(case, layout=layout, options=large.values(case)))
-        return None if small.spec.lacks(moved) else moved
-
-    return trials, move
-
-
-def same_axes(layout: Layout) -> Layout:
-    """Return a smaller layout with the same parallel axes.
-
-    Each size divides the old one, and a pipeline keeps a middle stage.
-    """
-    sizes = {
-        axis: next((n for n in range(2, size) if size % n == 0), size)
-        for axis, size in vars(layout).items()
-    }
-    return Layout(**sizes | {"pp": min(layout.pp, 3)})
-
-
-def on_fewer_ranks(result: Result, open_runner: OpenRunner) -> Result:
-    """Return the result with its witness on the smallest layout that fails in the same way."""
-    if result.status != "failed" or result.known or result.cause in ("hung", "flood"):
-        return result
-    assert result.witness is not None
-    for layout in _smaller(result.witness.layout):
-        witness = replace(result.witness, layout=layout)
-        # A target need not support the smaller layout.
-        with suppress(CannotCheck), open_runner(layout) as runner:
-            trials = Trials(runner, rules_for(runner.spec), frozenset(result.settings))
-            found = [] if runner.spec.lacks(witness) else trials.of(witness).violations(result.rule)
-            same = [v for v in found if v.cause == result.cause and not v.warning]
+        if result.status != "failed" or result.known or result.cause in ("hung", "flood"):
+            return result
+        assert result.witness is not None
+        for layout in _smaller(result.witness.layout):
+            witness = replace(result.witness, layout=layout)
+            same = []
+            # A target need not support the smaller layout.
+            with suppress(CannotCheck), self._open(replace(job, layout=layout)) as runner:
+                if not runner.spec.lacks(witness):
+                    found = Trials(runner, result.settings).of(witness).violations(result.rule)
+                    same = [v for v in found if v.cause == result.cause and not v.warning]
             if same:
-                result = outcomes.of_violation(replace(result, witness=witness), same[0])
-        if result.witness == witness:
-            return on_fewer_ranks(result, open_runner)
-    return result
+                moved = outcomes.of_violation(replace(result, witness=witness), same[0])
+                return self._on_fewer_ranks(job, moved)
+        return result
 
 
-def _smaller(layout: Layout) -> Iterator[Layout]:
-    """Yield the layouts that are smaller along one axis.
+def _smaller(layout: Layout) -> list[Layout]:
+    """Return the layouts that are smaller along one axis.
 
     A single rank is left out, because a target takes other code paths there.
     """
-    for axis, size in vars(layout).items():
-        for fewer in range(1, min(size, 4)):
-            if (smaller := replace(layout, **{axis: fewer})).world_size > 1:
-                yield smaller
+    layouts = (
+        replace(layout, **{axis: fewer})
+        for axis, size in vars(layout).items()
+        for fewer in range(1, min(size, 4))
+    )
+    return [smaller for smaller in layouts if smaller.world_size > 1]

@@ -1,15 +1,15 @@
 """What a search did not cover: too few real cases, rules that never applied, unused settings."""
 
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 
-from seqcheck.core.case import Case
+from seqcheck.core.case import Case, Value
 from seqcheck.core.fields import IMAGE_KEYS, unnamed
 from seqcheck.core.options import spell
 from seqcheck.core.result import NOT_USED, Result
 from seqcheck.search.findings import Search
-from seqcheck.search.trials import UNEXPECTED
+from seqcheck.search.trials import REFUSAL, UNEXPECTED
 
 TOO_FEW = "too few cases"
 LEFT_OUT = "left out"
@@ -33,7 +33,9 @@ def with_blind_spots(base: Result, search: Search) -> Result:
     return replace(base, unvaried=tuple(unvaried), unread=tuple(unread), unclassified=unknown)
 
 
-def unused_settings(base: Result, search: Search, template: Case) -> Iterator[Result]:
+def unused_settings(
+    base: Result, search: Search, declared: Mapping[str, Value]
+) -> Iterator[Result]:
     """Yield a skipped result for each setting of the user's that had no effect."""
     spec = search.spec
     trials = search.trials
@@ -45,10 +47,11 @@ def unused_settings(base: Result, search: Search, template: Case) -> Iterator[Re
             needs = (f"{name}={' or '.join(map(str, ok))}" for name, ok in option.needs.items())
             reasons[spell({option.name: value})] = f"here it needs {', and '.join(needs)}"
     if any(not trial.crash for trial in trials.done.values()):
-        for name in () if trials.had_limit else template.declared.keys() & _NEED_A_LIMIT:
-            reasons[spell({name: template.declared[name]})] = "it needs a limit, --set max_length=N"
-        for name in template.declared.keys() - trials.obeyed:
-            reasons[spell({name: template.declared[name]})] = "this target sets that policy itself"
+        for name, value in declared.items():
+            if name not in trials.obeyed:
+                reasons[spell({name: value})] = "this target sets that policy itself"
+            elif name in _NEED_A_LIMIT and not trials.had_limit:
+                reasons[spell({name: value})] = "it needs a limit, --set max_length=N"
     if base.kind and ":" not in base.target and base.kind not in spec.inputs.kinds:
         reasons[f"--kind {base.kind}"] = (
             f"this target takes {' or '.join(set(spec.inputs.kinds))} rows"
@@ -79,11 +82,11 @@ def too_few_cases(base: Result, search: Search, drawn: Sequence[Case]) -> Iterat
     new failure, which has an exit code of its own.
     """
     done = search.trials.done
-    is_skipped = all(trial.refusal for trial in done.values()) and not any(
+    is_skipped = all(REFUSAL in trial.verdicts for trial in done.values()) and not any(
         finding.violation.cause.startswith(UNEXPECTED) for finding in search.findings
     )
     if is_skipped or any(
-        finding.reason is None and not finding.violation.warning for finding in search.findings
+        not (finding.known or finding.violation.warning) for finding in search.findings
     ):
         return
     cases = [case for case in drawn if not case.has_empty_rows]

@@ -5,14 +5,15 @@ finding's trigger. The search then goes on without that trigger, so one fault ca
 """
 
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, replace
 
 from seqcheck.core.case import Case, Value
+from seqcheck.core.known_findings import Known
 from seqcheck.rules.rule import Rule
 from seqcheck.rules.violation import Violation
-from seqcheck.search.shrink import complexity, shrink
-from seqcheck.search.trials import REFUSAL, UNEXPECTED, Runner, Trial, Trials, is_like
+from seqcheck.search.shrink import complexity, same_axes, shrink
+from seqcheck.search.trials import REFUSAL, UNEXPECTED, Runner, Trial, Trials
 
 SHRINK_RUNS = 250
 """The most runs for shrinking one finding."""
@@ -22,20 +23,28 @@ MOST_PER_CAUSE = 6
 """Once a cause has this many new findings, they are taken to explain any more."""
 Shown = Callable[[Case], Violation | None]
 """Returns the violation that is being shrunk, if a case shows it."""
-Moved = tuple[Trials, Callable[[Case], Case | None]]
-"""The trials of a smaller layout, and a function that moves a case there, or returns None."""
 
 
 @dataclass(frozen=True)
 class Finding:
+    """A violation of a rule, with a case that shows it. Shrinking that case gives the trigger."""
+
     rule: str
     witness: Case
     violation: Violation
-    trigger: dict[str, Value]
-    reason: str | None = None
-    """Why the user accepts it, if it is a known finding."""
+    trigger: dict[str, Value] = field(default_factory=dict)
+    known: Known | None = None
+    """The user's entry, if the finding is an accepted one."""
     grown: bool = False
     """A known finding has this trigger, and did not show on this witness when it was accepted."""
+
+    def is_like(self, other: Violation) -> bool:
+        """True if `other` has the finding's cause, and is at least as severe."""
+        return other.cause == self.violation.cause and other.warning <= self.violation.warning
+
+    def shown_by(self, trial: Trial) -> Violation | None:
+        """Return the trial's violation that is like this finding's, if it has one."""
+        return next(filter(self.is_like, trial.violations(self.rule)), None)
 
 
 class Search:
@@ -46,16 +55,16 @@ class Search:
         runner: Runner,
         rules: list[Rule],
         fixed: Mapping[str, Value],
-        on_run: Callable[[], None] = lambda: None,
-        on_fewer_ranks: Callable[[], Moved | None] = lambda: None,
+        on_shrinking: Callable[[], None],
+        on_fewer_ranks: Callable[[], Trials | None],
     ) -> None:
-        """`on_fewer_ranks` may open a smaller layout. A witness that shows there is shrunk there,
-        and then confirmed on the real layout."""
-        self.on_fewer_ranks = on_fewer_ranks
+        """`on_fewer_ranks` may give the trials of a smaller layout with the same axes. A witness
+        that shows there is shrunk there, and then confirmed on the real layout."""
         self.spec = runner.spec
         self.fixed = fixed
-        self.on_run = on_run
-        self.trials = Trials(runner, rules, frozenset(fixed))
+        self.on_shrinking = on_shrinking
+        self.on_fewer_ranks = on_fewer_ranks
+        self.trials = Trials(runner, fixed, rules)
         self.findings: list[Finding] = []
         self.applied: Counter[str] = Counter()
         self.checked: dict[str, bool] = {}
@@ -78,43 +87,45 @@ class Search:
             return trial
         self.checked[case.key] = trial.real
         self.applied.update(trial.verdicts.keys())
-        for rule, violation in _violations(trial):
-            if self.spec.inputs.cases:
-                self._as_listed(case, rule, violation)
-                continue
-            finding = self._explaining(case, rule, violation) or self._isolate(
-                case, rule, violation
-            )
-            names = [
-                name for name in finding.trigger if name not in self.fixed and name in case.options
-            ]
-            # A warning hides no other fault, unless it stopped the run.
-            may_hide_another = trial.crash or (
-                not violation.warning
-                and len(self._with_same_cause(rule, violation)) < MOST_PER_CAUSE
-            )
-            if names and may_hide_another:
-                simpler = self.spec.normalise(case.without(names[len(self.checked) % len(names)]))
-                self.examine(simpler)
-                self.checked[case.key] |= self.checked.get(simpler.key, False)
+        for rule, violations in trial.verdicts.items():
+            for violation in violations:
+                found = Finding(rule, case, violation)
+                if self.spec.inputs.cases:
+                    self._as_listed(found)
+                else:
+                    self._look_behind(found, trial)
         while self.trials.unexamined:
             self.examine(self.trials.unexamined.pop())
         return trial
 
-    def _as_listed(self, case: Case, rule: str, violation: Violation) -> None:
+    def _look_behind(self, found: Finding, trial: Trial) -> None:
+        """Find a violation's trigger, and examine its case again without one of those options."""
+        case = found.witness
+        trigger = (self._explaining(found) or self._isolate(found)).trigger
+        names = [name for name in trigger if name not in self.fixed and name in case.options]
+        # A warning hides no other fault, unless it stopped the run.
+        may_hide_another = trial.crash or (
+            not found.violation.warning and len(self._with_same_cause(found)) < MOST_PER_CAUSE
+        )
+        if names and may_hide_another:
+            simpler = self.spec.normalise(case.without(names[len(self.checked) % len(names)]))
+            self.examine(simpler)
+            self.checked[case.key] |= self.checked.get(simpler.key, False)
+
+    def _as_listed(self, found: Finding) -> None:
         """Record a finding for a listed case, unless an earlier finding's trigger covers the case.
 
         Listed cases are small already and the simplest come first, so none is shrunk, and
         `MOST_PER_CAUSE` does not apply. If the violation names examples, they are the witness.
         """
-        earlier = self._with_same_cause(rule, violation)
-        if not any(self.covers(finding.trigger, case.options) for finding in earlier):
-            at_fault = tuple(case.examples[index] for index in violation.place.records)
+        case = found.witness
+        if not any(self.covers(f.trigger, case.options) for f in self._with_same_cause(found)):
+            at_fault = tuple(case.examples[index] for index in found.violation.place.records)
             witness = replace(case, examples=at_fault or case.examples)
-            self.findings.append(Finding(rule, witness, violation, dict(case.options)))
+            self.findings.append(replace(found, witness=witness, trigger=dict(case.options)))
 
-    def _with_same_cause(self, rule: str, violation: Violation) -> list[Finding]:
-        return [f for f in self.findings if f.rule == rule and is_like(f.violation, violation)]
+    def _with_same_cause(self, found: Finding) -> list[Finding]:
+        return [f for f in self.findings if f.rule == found.rule and found.is_like(f.violation)]
 
     def covers(self, trigger: Mapping[str, Value], options: Mapping[str, Value]) -> bool:
         """True if `options` has each of the trigger's values. Any two sizes count as equal."""
@@ -127,49 +138,52 @@ class Search:
             for name, value in trigger.items()
         )
 
-    def _explaining(self, case: Case, rule: str, violation: Violation) -> Finding | None:
-        """Return an earlier finding that accounts for this violation, if there is one."""
-        same_cause = self._with_same_cause(rule, violation)
-        explaining = [
-            finding for finding in same_cause if self.covers(finding.trigger, case.options)
-        ]
-        new = [finding for finding in same_cause if finding.reason is None]
-        return next(iter(explaining), new[0] if len(new) >= MOST_PER_CAUSE else None)
+    def _explaining(self, found: Finding) -> Finding | None:
+        """Return an earlier finding that accounts for this one, if there is one."""
+        same_cause = self._with_same_cause(found)
+        for finding in same_cause:
+            if self.covers(finding.trigger, found.witness.options):
+                return finding
+        new = [finding for finding in same_cause if not finding.known]
+        return new[0] if len(new) >= MOST_PER_CAUSE else None
 
-    def _isolate(self, case: Case, rule: str, violation: Violation) -> Finding:
-        """Shrink the case, and record and return its finding."""
-        shown = self._showing(self.trials, case, rule, violation)
-        witness = needed = None
-        if not self.trials.of(case).hung and (small := self.on_fewer_ranks()):
-            trials, move = small
-            there = self._showing(trials, case, rule, violation)
-
-            def cheaply(case: Case) -> Violation | None:
-                moved = move(case)
-                return None if moved is None else there(moved)
-
-            if cheaply(case):
-                witness, needed = self._smallest(case, cheaply)
-        if witness is None or needed is None or not shown(witness):
-            witness, needed = self._smallest(case, shown)
+    def _isolate(self, found: Finding) -> Finding:
+        """Shrink the witness, and record and return the finding with its trigger."""
+        shown = self._showing(self.trials, found)
+        smallest = self._smallest_on_fewer_ranks(found)
+        if not (smallest and shown(smallest[0])):
+            smallest = self._smallest(found.witness, shown)
+        witness, needed = smallest
         trigger = {name: value for name, value in needed.options.items() if self._is_varied(name)}
-        violation = shown(witness) or violation
-        finding = self._explaining(witness, rule, violation) or Finding(
-            rule, witness, violation, trigger
-        )
+        shrunk = Finding(found.rule, witness, shown(witness) or found.violation, trigger)
+        finding = self._explaining(shrunk) or shrunk
         if finding not in self.findings:
             self.findings.append(finding)
         return finding
 
+    def _smallest_on_fewer_ranks(self, found: Finding) -> tuple[Case, Case] | None:
+        """Like `_smallest`, on a smaller layout. Return None if the finding does not show there."""
+        if self.trials.of(found.witness).hung or not (small := self.on_fewer_ranks()):
+            return None
+        there = self._showing(small, found)
+
+        def shown(case: Case) -> Violation | None:
+            # The defaults of some options follow the layout.
+            case = replace(case, layout=same_axes(case.layout), options=self.spec.values(case))
+            case = small.spec.normalise(case)
+            return None if small.spec.lacks(case) else there(case)
+
+        return self._smallest(found.witness, shown) if shown(found.witness) else None
+
     def _is_varied(self, name: str) -> bool:
         return name in self.spec.by_name and len(self.spec.by_name[name].choices) > 1
 
-    def _showing(self, trials: Trials, case: Case, rule: str, violation: Violation) -> Shown:
-        """Return a test of whether a case shows the violation, with one finding's budget of runs.
+    def _showing(self, trials: Trials, found: Finding) -> Shown:
+        """Return a test of whether a case shows the finding, with one finding's budget of runs.
 
         Once the budget is spent, the test runs no new case and returns None.
         """
-        hang = self.trials.of(case).hung
+        hang = self.trials.of(found.witness).hung
         most_runs = trials.runs + SHRINK_RUNS
         most_hangs = trials.hangs.count + SHRINK_HANGS
 
@@ -178,8 +192,8 @@ class Search:
             # While another fault is shrunk, a case that hangs would tell nothing about it.
             if case.key not in trials.done and (spent or (not hang and trials.hangs.likely(case))):
                 return None
-            self.on_run()
-            return trials.of(case).shows(rule, violation)
+            self.on_shrinking()
+            return found.shown_by(trials.of(case))
 
         return shown
 
@@ -187,8 +201,8 @@ class Search:
         """Return the shrunk witness, and that witness without the fixed options it can spare."""
         # One fault often breaks several rules, and an earlier witness then saves most of the work.
         earlier = [f.witness for f in self.findings if self.covers(f.witness.options, case.options)]
-        start = min((c for c in [case, *earlier] if shown(c)), key=complexity, default=case)
-        witness = needed = shrink(start, lambda c: shown(c) is not None, self.spec, self.fixed)
+        start = min(filter(shown, [case, *earlier]), key=complexity, default=case)
+        witness = needed = shrink(start, shown, self.spec, self.fixed)
         for name in filter(self._is_varied, self.fixed):
             if shown(simpler := self.spec.normalise(needed.without(name))):
                 needed = simpler
@@ -198,10 +212,10 @@ class Search:
         """Return the findings, less those that another with no larger a trigger accounts for."""
         kept: list[Finding] = []
         for finding in sorted(
-            self.findings, key=lambda f: (f.reason is None, f.violation.warning, len(f.trigger))
+            self.findings, key=lambda f: (not f.known, f.violation.warning, len(f.trigger))
         ):
             if (
-                finding.reason is not None
+                finding.known
                 or finding.grown
                 or not any(self._subsumes(other, finding) for other in kept)
             ):
@@ -216,11 +230,5 @@ class Search:
         if one.rule == REFUSAL and other.violation.cause.startswith(UNEXPECTED):
             # An expected refusal must not hide an unexpected one.
             return one.violation.cause == other.violation.cause
-        same = len(one.trigger) == len(other.trigger) and one.reason is None
+        same = len(one.trigger) == len(other.trigger) and not one.known
         return same or one.violation.cause == other.violation.cause
-
-
-def _violations(trial: Trial) -> Iterator[tuple[str, Violation]]:
-    for rule in (*trial.verdicts, REFUSAL):
-        for violation in trial.violations(rule):
-            yield rule, violation

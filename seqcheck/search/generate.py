@@ -1,12 +1,12 @@
 """Draws the cases of one search. One seed gives the same cases on any machine."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
-from itertools import accumulate, islice, product
+from itertools import accumulate, product
 from math import prod
 from operator import mul
 from random import Random
-from typing import Any, TypeVar
+from typing import Any
 
 from seqcheck.core.case import Case, Example, Value
 from seqcheck.core.example_shapes import as_conversation, examples_of
@@ -14,7 +14,6 @@ from seqcheck.core.options import Option, unique
 from seqcheck.core.spec import TargetSpec
 from seqcheck.search.pairs import Pairs, Values
 
-T = TypeVar("T")
 SPARE_DRAWS = 4
 """For a slow target, this many cases are drawn, and the one with the most new triples is run."""
 MOST_REPEATS = 200
@@ -31,7 +30,7 @@ class Cases:
     ) -> None:
         """`count` is the number of cases that the search plans to take."""
         self.spec = spec
-        self.template = template
+        self.template = replace(template, kind=spec.inputs.kinds[0])
         self.count = count
         self.fixed = fixed = _kept_in_force(spec, fixed)
         self.pairs = Pairs(replace(spec, options=()) if spec.inputs.cases else spec, fixed)
@@ -43,22 +42,17 @@ class Cases:
 
     def __iter__(self) -> Iterator[Case]:
         repeats = 0
-        for case in self._listed() if self.spec.inputs.cases else self._drawn():
+        listed = [self._plain(case.examples, case.options) for case in self.spec.inputs.cases]
+        for case in listed or self._drawn():
             repeats = repeats + 1 if case.key in self._keys else 0
             if not repeats:
                 self._keys.add(case.key)
                 yield case
-            elif repeats > MOST_REPEATS and not self.spec.inputs.cases:
+            elif repeats > MOST_REPEATS and not listed:
                 return
 
-    def _listed(self) -> Iterator[Case]:
-        for case in self.spec.inputs.cases:
-            options = {**case.options, **self.fixed}
-            yield self.spec.normalise(
-                replace(self.template, examples=case.examples, options=options)
-            )
-
     def _drawn(self) -> Iterator[Case]:
+        """Yield the default case, some plain ones, and then covering or random ones without end."""
         spec = self.spec
         random = self._random
         yield self._case(self._options(_FirstChoice()), _FirstChoice())
@@ -79,8 +73,11 @@ class Cases:
 
     def _plain(self, examples: tuple[Example, ...], options: Values) -> Case:
         """Return a case of the target's first kind, with these options and the user's."""
-        case = replace(self.template, kind=self.spec.inputs.kinds[0], examples=examples)
-        return self.spec.normalise(replace(case, options={**options, **self.fixed}))
+        options = {**options, **self.fixed}
+        return self.spec.normalise(replace(self.template, examples=examples, options=options))
+
+    def _example(self, length: int) -> Example:
+        return examples_of(self.template.kind, (length,))[0]
 
     def _each_option_alone(self) -> Iterator[Case]:
         """Yield cases in which one option, and those that it needs, differ from their defaults.
@@ -91,7 +88,6 @@ class Cases:
         ones, those crossed with few others, and neutral ones that need a second option.
         """
         spec = self.spec
-        kind = spec.inputs.kinds[0]
         needed_names = {name for option in spec.options for name in option.needs}
         gates = [option for option in spec.options if option.name in needed_names]
         tries: list[tuple[Option, tuple[Example, ...]]]
@@ -99,7 +95,7 @@ class Cases:
             tries = [(o, (Example(completion=1),)) for o in gates if not o.needs]
             tries += [(o, (Example(completion=1, copies=most - 1),)) for o in spec.options]
         else:
-            rows = tuple(examples_of(kind, (length,))[0] for length in range(2, 10))
+            rows = tuple(self._example(length) for length in range(2, 10))
             tries = [(o, rows) for o in spec.options if o.unusual or (o.neutral and o.needs)]
             tries += [(o, rows[:3]) for o in spec.options if o.crossed_with]
             if spec.inputs.batch_options and self.template.layout.dp > 1:
@@ -107,7 +103,7 @@ class Cases:
                 tries += [(o, rows) for o in gates if o.default is False and not o.slow]
         for option, examples in tries:
             needed = {name: allowed[0] for name, allowed in option.needs.items()}
-            lacking = spec.lacks(replace(self.template, kind=kind, options=needed))
+            lacking = spec.lacks(replace(self.template, options=needed))
             if lacking or option.name in self.fixed:
                 continue
             formats = [{"format": each} for each in option.needs.get("format", ())] or [{}]
@@ -122,8 +118,7 @@ class Cases:
         Every batch size is tried with every accumulation. The other options keep their defaults,
         because streaming, dropping or stopping early would hide how such an epoch ends.
         """
-        inputs = self.spec.inputs
-        names = inputs.batch_options
+        names = self.spec.inputs.batch_options
         if len(names) != 2:
             return
         sizes: Any = (self.spec.choices(name, self.fixed) for name in names)
@@ -131,14 +126,16 @@ class Cases:
             if accumulation <= 1:
                 continue
             for rows in (batch + 1, batch * accumulation + 1):
-                examples = (examples_of(inputs.kinds[0], (2 + row % 3,))[0] for row in range(rows))
-                yield self._plain(tuple(examples), {names[0]: batch, names[1]: accumulation})
+                examples = tuple(self._example(2 + row % 3) for row in range(rows))
+                yield self._plain(examples, {names[0]: batch, names[1]: accumulation})
 
     def _options(self, random: Random) -> Values:
+        """Return a drawn value for each option that is not fixed, and the fixed values."""
         free = (option for option in self.spec.options if option.name not in self.fixed)
         return {**{option.name: random.choice(_weighted(option)) for option in free}, **self.fixed}
 
     def _normal(self, options: Values) -> Case:
+        """Return a case with no rows, and those of the options that count and are affordable."""
         case = self.spec.normalise(replace(self.template, options=options))
         return case.without(*self.pairs.too_costly(case.options))
 
@@ -221,20 +218,10 @@ class Cases:
         return next(self._first_counts, 0) or random.choice((2, 1, 2, 3, 3, 4, 5, 6, 7, 8, *more))
 
 
-def drawn(
-    spec: TargetSpec, template: Case, fixed: Mapping[str, Value], count: int, seed: int
-) -> list[Case]:
-    """Return the cases that a search would draw first, if every case ran to its end."""
-    cases = Cases(spec, template, fixed, count, seed)
-    found = []
-    for case in islice(cases, count):
-        cases.pairs.cover(case)
-        found.append(case)
-    return found
-
-
 class _FirstChoice(Random):
-    def choice(self, choices: Sequence[T]) -> T:  # type: ignore[override]
+    """Always draws the first choice, which is the default."""
+
+    def choice(self, choices: Any) -> Any:
         return choices[0]
 
 

@@ -16,6 +16,7 @@ from seqcheck.rules.contract import call_compatible
 from seqcheck.rules.judge import judge
 from seqcheck.rules.tally import finding_of
 from seqcheck.rules.violation import Violation
+from seqcheck.search.findings import Finding
 from seqcheck.search.trials import REFUSAL, Runner
 from seqcheck.targets.driver import Job
 
@@ -52,6 +53,11 @@ def blank(job: Job, pins: Pins, runner: Runner | None = None) -> Result:
     )
 
 
+def about(base: Result, finding: Finding | Result) -> Result:
+    """Return `base` with the finding's rule, trigger and witness."""
+    return replace(base, rule=finding.rule, trigger=finding.trigger, witness=finding.witness)
+
+
 def of_violation(base: Result, violation: Violation) -> Result:
     """Return the finding for a violation. An unexpected refusal is filed under `no-crash`."""
     if base.rule == REFUSAL:
@@ -61,6 +67,7 @@ def of_violation(base: Result, violation: Violation) -> Result:
 
 
 def flaky(result: Result) -> Result:
+    """Return the result, marked as a finding that does not always show."""
     note = "It is flaky: the same input does not always show it, or not in a new process."
     return replace(result, flaky=True, message=f"{result.message}\n{note}")
 

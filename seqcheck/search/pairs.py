@@ -44,14 +44,15 @@ class Pairs:
                     owners.append(option)
                 self._bits[option.name, value] = len(owners) - 1
                 self._ways[-1] += self._ways_to(option, value)
-        self._due = [0] * len(owners)
+        self._open = [0] * len(owners)
+        """For each bit, the later bits with which it makes a pair that is still worth a case."""
         for one, other in combinations(range(len(owners)), 2):
             if self._are_crossed(owners[one], owners[other]) and any(
                 self._ways_to_both(one, other)
             ):
-                self._due[one] |= 1 << other
-        self._uncovered = list(self._due)
-        self._open = list(self._due)
+                self._open[one] |= 1 << other
+        self._uncovered = list(self._open)
+        self._total = sum(map(int.bit_count, self._open))
         self._tries: Counter[tuple[int, int]] = Counter()
         self._triples: set[tuple[int, ...]] = set()
 
@@ -112,8 +113,7 @@ class Pairs:
     @property
     def counts(self) -> tuple[int, int]:
         """The number of covered pairs, and the number of all pairs."""
-        total, left = (sum(map(int.bit_count, masks)) for masks in (self._due, self._uncovered))
-        return total - left, total
+        return self._total - sum(map(int.bit_count, self._uncovered)), self._total
 
     @property
     def is_open(self) -> bool:
@@ -146,7 +146,7 @@ class Pairs:
 
         A case with an unusual option covers nothing, because a fault in it would only have warned.
         """
-        if not any(self._options[name].unusual for name in case.options.keys() & self._options):
+        if not self.spec.is_unusual(case):
             bits = self._bits_of(case.options)
             mask = sum(1 << bit for bit in bits)
             for bit in bits:

@@ -3,7 +3,7 @@
 import warnings
 from collections.abc import Callable
 from dataclasses import replace
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 from seqcheck.core.errors import CannotCheck
@@ -37,51 +37,48 @@ def parametrize(*targets: Any, **options: Any) -> Any:
     options["require"] = demands.known_rules(options.get("require", ()))
     tests = []
     for target in targets:
-        report = _cached_check(target, options)
+        report = cache(partial(_checked, target, options))
         name = GivenTarget(target).name.rpartition(":")[2]
         tests += [
-            pytest.param(_test_of_rule(report, rule.id), id=f"{name}-{rule.id}")
+            pytest.param(partial(_test_rule, report, rule.id), id=f"{name}-{rule.id}")
             for rule in all_rules()
         ]
     return pytest.mark.parametrize("rule", tests)
 
 
-def _cached_check(target: Any, options: dict[str, Any]) -> Callable[[], Report | CannotCheck]:
-    @cache
-    def report() -> Report | CannotCheck:
-        try:
-            return check(target, **options)
-        except CannotCheck as error:
-            return error
-
-    return report
+def _checked(target: Any, options: dict[str, Any]) -> Report | CannotCheck:
+    """Return the report or else the error, so that a cache keeps either."""
+    try:
+        return check(target, **options)
+    except CannotCheck as error:
+        return error
 
 
-def _test_of_rule(get_report: Callable[[], Report | CannotCheck], rule: str) -> Callable[[], None]:
-    def test() -> None:
-        __tracebackhide__ = True
-        import pytest
+def _test_rule(get_report: Callable[[], Report | CannotCheck], rule: str) -> None:
+    """End a pytest test as the results of one rule say."""
+    __tracebackhide__ = True
+    import pytest
 
-        report = get_report()
-        if isinstance(report, CannotCheck):
-            raise CannotCheck(visible(report))
-        results = [r for r in report.results if r.rule == rule or r.status == "error"]
-        if report.exit_code == 2:
-            report.raise_for_failures()
-        warned = [r for r in results if r.status == "warned" and not r.known]
-        if warned := warned + [r for r in results if r.stale or r.cause == NOT_USED]:
-            warnings.warn(explain_all(warned), stacklevel=2)
-        if failures := replace(report, results=tuple(results)).failures:
-            pytest.fail(explain_all(failures), pytrace=False)
-        if any(r.status == "error" for r in results):
-            replace(report, results=tuple(results)).raise_for_failures()
-        if known := [r for r in results if r.status == "failed"]:
-            pytest.xfail(one_line("; ".join(dict.fromkeys(r.reason or "known" for r in known))))
-        if not any(r.status in ("passed", "warned") for r in results):
-            why = f"It never applied. {results[0].message}" if results else _OTHER_KIND
-            pytest.skip(one_line(" ".join([*why.split(), *_other_gaps(report)])))
-
-    return test
+    report = get_report()
+    if isinstance(report, CannotCheck):
+        raise CannotCheck(visible(report))
+    if report.exit_code == 2:
+        report.raise_for_failures()
+    results = tuple(r for r in report.results if r.rule == rule or r.status == "error")
+    own = replace(report, results=results)
+    warned = [r for r in results if r.status == "warned" and not r.known]
+    warned += [r for r in results if r.stale or r.cause == NOT_USED]
+    if warned:
+        warnings.warn(explain_all(warned), stacklevel=2)
+    if own.failures:
+        pytest.fail(explain_all(own.failures), pytrace=False)
+    if any(r.status == "error" for r in results):
+        own.raise_for_failures()
+    if known := [r for r in results if r.status == "failed"]:
+        pytest.xfail(one_line("; ".join(dict.fromkeys(r.reason or "known" for r in known))))
+    if not any(r.status in ("passed", "warned") for r in results):
+        why = f"It never applied. {results[0].message}" if results else _OTHER_KIND
+        pytest.skip(one_line(" ".join([*why.split(), *_other_gaps(report)])))
 
 
 def _other_gaps(report: Report) -> list[str]:

@@ -28,9 +28,7 @@ def is_flaky(search: Search, finding: Finding) -> bool:
     if not search.spec.inputs.cases:  # Listed cases may give hundreds of findings.
         trials.runner.stop()
     reruns = RERUNS if _is_cheap(search, witness) else 1
-    return not all(
-        trials.again(witness).shows(finding.rule, finding.violation) for _ in range(reruns)
-    )
+    return not all(finding.shown_by(trials.again(witness)) for _ in range(reruns))
 
 
 def _is_cheap(search: Search, witness: Case) -> bool:
@@ -70,7 +68,7 @@ def passed_cases(search: Search, finding: Finding) -> str:
         trial.case
         for trial in search.trials.done.values()
         if not trial.crash
-        and not trial.shows(finding.rule, finding.violation)
+        and not finding.shown_by(trial)
         and search.covers(finding.trigger, trial.case.options)
     ]
     return "".join(sorted(map(_digest, passed)))
@@ -82,14 +80,13 @@ def grown(search: Search, known: Finding, passed: str | None) -> Finding | None:
     `passed` holds the digests of those cases. An entry without them still has its witness, whose
     smaller inputs passed during shrinking, unless the witness is large and shrinking was cut short.
     """
-    trials = search.trials
     smaller = _run_beside(search, known.witness)
     if passed is None:
         before = {_digest(case) for case in smaller if known.witness.size < 1000}
     else:
         before = {passed[at : at + _DIGEST] for at in range(0, len(passed), _DIGEST)}
-    for trial in sorted(trials.done.values(), key=lambda trial: complexity(trial.case)):
-        violation = trial.shows(known.rule, known.violation)
+    for trial in sorted(search.trials.done.values(), key=lambda trial: complexity(trial.case)):
+        violation = known.shown_by(trial)
         if violation and _digest(trial.case) in before:
-            return replace(known, witness=trial.case, violation=violation, reason=None, grown=True)
+            return replace(known, witness=trial.case, violation=violation, known=None, grown=True)
     return None

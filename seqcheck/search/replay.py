@@ -9,12 +9,11 @@ from seqcheck.core.errors import CannotCheck, SetupFailed, Unsupported
 from seqcheck.core.layout import check_ranks
 from seqcheck.core.result import Result, Status
 from seqcheck.environments.pins import Pins
-from seqcheck.rules.rule import RULES, Rule, rules_for
+from seqcheck.rules.rule import RULES
 from seqcheck.search import outcomes
-from seqcheck.search.outcomes import judge_calls
 from seqcheck.search.repeats import RERUNS
 from seqcheck.search.session import GivenTarget, Session
-from seqcheck.search.trials import Trial, Trials, rule_behind
+from seqcheck.search.trials import REFUSAL, Trial, Trials, rule_behind
 from seqcheck.targets import catalogue
 from seqcheck.targets.driver import Job
 
@@ -46,18 +45,18 @@ def replay_each(
         if job is None:
             message = f"It was not named, so it was not run. Name it: --target {old.target}"
             unnamed = Result(target=old.target, rule=old.rule, status="skipped", message=message)
-            answers[index] = [_about(old, unnamed)]
+            answers[index] = [outcomes.about(unnamed, old)]
             continue
         chosen = launcher or (old.launcher if old.launcher == "torchrun" else None)
         groups.setdefault(repr((job, chosen)), (job, chosen, []))[2].append(index)
     for job, chosen, group in groups.values():
         try:
             with session.runner(GivenTarget(job.target), job, pins, chosen) as runner:
-                trials = Trials(runner, rules_for(runner.spec), frozenset(job.settings))
+                trials = Trials(runner, job.settings)
                 for done, index in enumerate(group):
                     session.progress(f"replaying on {job.target}", done, len(group))
                     old = results[index]
-                    base = _about(old, outcomes.blank(job, pins, runner))
+                    base = outcomes.about(outcomes.blank(job, pins, runner), old)
                     answers[index] = [
                         replace(_again(trials, replace(base, rule=rule), old), device=runner.device)
                         for rule in dict.fromkeys((old.rule, *also))
@@ -66,7 +65,7 @@ def replay_each(
             status: Status = "error" if isinstance(error, SetupFailed) else "skipped"
             unrun = replace(outcomes.blank(job, pins), status=status, message=str(error))
             for index in group:
-                answers.setdefault(index, [_about(results[index], unrun)])
+                answers.setdefault(index, [outcomes.about(unrun, results[index])])
     return [result for index in sorted(answers) for result in answers[index]]
 
 
@@ -81,10 +80,6 @@ def jobs_for(
             f"--target {target} is none of the report's targets: {', '.join(sorted(names))}."
         )
     return [_job(r, name, code) if (name := runs[r.target]) else None for r in results]
-
-
-def _about(old: Result, blank: Result) -> Result:
-    return replace(blank, rule=old.rule, trigger=old.trigger, witness=old.witness)
 
 
 def _target_for(name: str, names: set[str], named: str | None) -> str | None:
@@ -108,6 +103,7 @@ def _target_for(name: str, names: set[str], named: str | None) -> str | None:
 
 
 def _job(result: Result, target: str, code: Mapping[str, Value]) -> Job:
+    """Return the job of a result. The settings that name code are the user's, not the report's."""
     witness = result.witness
     built_in = catalogue.built_in(target)
     assert witness is not None
@@ -130,13 +126,13 @@ def _job(result: Result, target: str, code: Mapping[str, Value]) -> Job:
 def _again(trials: Trials, base: Result, old: Result) -> Result:
     """Run the witness of `old`, and return the result for the rule of `base`."""
     assert old.witness is not None
-    spec = trials.runner.spec
+    spec = trials.spec
     if base.rule not in RULES:
         return replace(
             base, status="error", message=f"This seqcheck has no rule {base.rule}. Upgrade it."
         )
     if base.rule == downstream.RULE:
-        calls = [r for r in judge_calls(base, spec.calls) if r.trigger == old.trigger]
+        calls = [r for r in outcomes.judge_calls(base, spec.calls) if r.trigger == old.trigger]
         if calls:
             known = old.known and calls[0].is_finding
             return replace(calls[0], known=known, reason=old.reason if known else None)
@@ -148,7 +144,7 @@ def _again(trials: Trials, base: Result, old: Result) -> Result:
         for _ in range(RERUNS):
             if not trial.violations(base.rule):
                 trial = trials.again(old.witness)
-    is_refused_again = any(refusal.cause == old.cause for refusal in trial.refusal)
+    is_refused_again = any(refusal.cause == old.cause for refusal in trial.violations(REFUSAL))
     rule = rule_behind(base.rule, old.cause) if is_refused_again else base.rule
     violations = sorted(trial.violations(rule), key=lambda v: (v.warning, v.cause != old.cause))
     if violations:
@@ -156,7 +152,7 @@ def _again(trials: Trials, base: Result, old: Result) -> Result:
         known = old.known and violations[0].cause == old.cause
         result = replace(result, known=known, reason=old.reason)
         return outcomes.flaky(result) if old.flaky else result
-    if trial.refusal:
+    if REFUSAL in trial.verdicts:
         return replace(base, status="skipped", cause=NOT_OFFERED, message=f"Refused. {trial.crash}")
     if trial.crash:
         crash = trial.violations(outcomes.NO_CRASH)
@@ -170,34 +166,21 @@ def _again(trials: Trials, base: Result, old: Result) -> Result:
             "Search again with `seqcheck check`."
         )
         return replace(base, status="error", flaky=True, message=message)
-    if base.rule not in trial.verdicts and not _nothing_left_to_judge(
-        RULES[base.rule], trials, trial
-    ):
-        return replace(
-            base, status="inconclusive", message="The rule no longer applies to this witness."
-        )
-    return replace(base, cases=1, message=_others(trial))
+    return _passed(trials, base, trial)
 
 
-def _nothing_left_to_judge(rule: Rule, trials: Trials, trial: Trial) -> bool:
-    """True if a rule stopped applying because the fault is gone, as when two bins have become one.
-
-    That needs real batches which break no other rule. A rule about the model also stops applying
-    when no model is run, which proves nothing.
-    """
-    if rule.id == "collectives-match":
-        return True
-    broken = any(not v.warning for found in trial.verdicts.values() for v in found)
-    on_batches = rule.group in ("batch", "tokens") and rule in trials.rules and not rule.neutral
-    return on_batches and "fields-aligned" in trial.verdicts and not broken
-
-
-def _others(trial: Trial) -> str:
-    """Return a sentence on how a witness that now passes fares under the other rules."""
+def _passed(trials: Trials, base: Result, trial: Trial) -> Result:
+    """Return the result for a witness that no longer breaks its rule, with how other rules fare."""
     broken = [rule for rule, found in trial.verdicts.items() if any(not v.warning for v in found)]
+    if base.rule not in trial.verdicts and base.rule != "collectives-match":
+        # A rule on batches may stop applying because the fault is gone, as when two bins have
+        # become one. That needs real batches which break no other rule. A rule about the model also
+        # stops applying when no model is run, which proves nothing.
+        own = RULES[base.rule]
+        on_batches = own.group in ("batch", "tokens") and own in trials.rules and not own.neutral
+        if broken or not (on_batches and "fields-aligned" in trial.verdicts):
+            message = "The rule no longer applies to this witness."
+            return replace(base, status="inconclusive", message=message)
     held = [rule for rule, found in trial.verdicts.items() if not found]
-    return (
-        f"The witness passes, but breaks {', '.join(broken)}."
-        if broken
-        else f"The witness passes {', '.join(held)}."
-    )
+    how = f", but breaks {', '.join(broken)}" if broken else f" {', '.join(held)}"
+    return replace(base, cases=1, message=f"The witness passes{how}.")

@@ -2,7 +2,7 @@
 
 import math
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 from functools import cache
 from itertools import islice
@@ -14,10 +14,10 @@ from seqcheck.rules.rule import rules_for
 from seqcheck.rules.tally import outcome
 from seqcheck.rules.violation import Violation
 from seqcheck.search import coverage, generate, outcomes, repeats, sizes
-from seqcheck.search.findings import Finding, Moved, Search
+from seqcheck.search.findings import Finding, Search
 from seqcheck.search.request import MOST_EXAMPLES, Request
 from seqcheck.search.session import Progress
-from seqcheck.search.trials import REFUSAL, UNEXPECTED, Runner, rule_behind
+from seqcheck.search.trials import REFUSAL, UNEXPECTED, Runner, Trials, rule_behind
 from seqcheck.targets.driver import Job
 
 
@@ -26,11 +26,11 @@ def search_results(
     job: Job,
     request: Request,
     progress: Progress,
-    smaller: Callable[[frozenset[str]], Moved | None],
+    open_smaller: Callable[[], Runner | None],
 ) -> list[Result]:
     """Search a loaded target, and return a result for each finding and for each rule without one.
 
-    `smaller` opens a layout with fewer ranks to shrink on, given the names of the fixed options.
+    `open_smaller` may load the target on a layout with fewer ranks, to shrink witnesses on.
     """
     spec = runner.spec
     base = outcomes.blank(job, request.pins, runner)
@@ -72,11 +72,14 @@ def search_results(
                     pairs.cover(trial.case)
             noted = len(done)
 
+    @cache
+    def on_fewer_ranks() -> Trials | None:
+        small = open_smaller()
+        return Trials(small, fixed) if small else None
+
     rules = rules_for(spec)
-    search = Search(
-        runner, rules, fixed, lambda: step(": shrinking"), cache(lambda: smaller(frozenset(fixed)))
-    )
-    stale, accepted = _replay_known(search, request.known, base)
+    search = Search(runner, rules, fixed, lambda: step(": shrinking"), on_fewer_ranks)
+    stale = list(_replay_known(search, request.known, base))
     examine_until(count)
     if not spec.needs_ranks:
         examine_until(request.max_examples or 2 * count, lambda: pairs.is_open)
@@ -86,12 +89,17 @@ def search_results(
         examine_until(request.max_examples or MOST_EXAMPLES)
     for case, _ in spec.crashed_probes:
         search.examine(case)
-    for finding, entry in accepted:
-        if not entry.flaky and (new := repeats.grown(search, finding, entry.passed_cases)):
+    for finding in list(search.findings):
+        entry = finding.known
+        if (
+            entry
+            and not entry.flaky
+            and (new := repeats.grown(search, finding, entry.passed_cases))
+        ):
             search.findings.append(new)
 
-    base = replace(base, device=runner.device)  # The cases have shown where the tensors were.
-    base = replace(base, pairs=pairs.counts if pairs.counts[1] else None)
+    # Only now is it known where the tensors were.
+    base = replace(base, device=runner.device, pairs=pairs.counts if pairs.counts[1] else None)
     base = coverage.with_blind_spots(base, search)
     findings = search.distinct()
     results = []
@@ -106,20 +114,16 @@ def search_results(
     return [
         *stale,
         *results,
-        *coverage.unused_settings(base, search, template),
+        *coverage.unused_settings(base, search, declared),
         *coverage.left_out(base, search),
         *coverage.too_few_cases(base, search, cases),
     ]
 
 
-def _about(base: Result, finding: Finding) -> Result:
-    return replace(base, rule=finding.rule, trigger=finding.trigger, witness=finding.witness)
-
-
 def _refused(base: Result, refusal: Finding) -> Result:
     """Return the skip which says that these options were not judged, rightly refused or not."""
     return replace(
-        _about(base, refusal),
+        outcomes.about(base, refusal),
         rule=outcomes.NO_CRASH,
         status="skipped",
         message=f"Refused. {refusal.violation.message}",
@@ -128,16 +132,14 @@ def _refused(base: Result, refusal: Finding) -> Result:
 
 
 def _as_found(base: Result, finding: Finding) -> Result:
-    return outcomes.of_violation(_about(base, finding), finding.violation)
+    return outcomes.of_violation(outcomes.about(base, finding), finding.violation)
 
 
 def _result(base: Result, search: Search, finding: Finding) -> Result:
     """Return a finding's result, marked as known, flaky or grown."""
     result = _as_found(base, finding)
-    if finding.reason is not None:
-        return replace(result, known=True, reason=finding.reason)
-    if not result.is_finding:
-        return result
+    if finding.known:
+        return replace(result, known=True, reason=finding.known.reason)
     if repeats.is_flaky(search, finding):
         return outcomes.flaky(result)
     if finding.grown:
@@ -145,15 +147,11 @@ def _result(base: Result, search: Search, finding: Finding) -> Result:
     return replace(result, passed_cases=repeats.passed_cases(search, finding))
 
 
-def _replay_known(
-    search: Search, known: Iterable[Known], base: Result
-) -> tuple[list[Result], list[tuple[Finding, Known]]]:
+def _replay_known(search: Search, known: Iterable[Known], base: Result) -> Iterator[Result]:
     """Run the witness of each known finding, and add those that still show to the search.
 
-    Return a result for each stale entry, and each other entry with its finding.
+    Yield a result for each stale entry.
     """
-    stale = []
-    accepted = []
     for entry in known:
         # The witness may have been moved to fewer ranks. It also fails on the entry's own layout.
         witness = replace(entry.witness, layout=entry.layout)
@@ -169,14 +167,11 @@ def _replay_known(
         shown = [v for v in trial.violations(rule) if entry.cause in ("", v.cause)]
         if shown or entry.flaky:
             violation = shown[0] if shown else Violation(entry.cause, "It did not show this time.")
-            finding = Finding(rule, witness, violation, entry.trigger, entry.reason)
-            accepted.append((finding, entry))
-            search.findings.append(finding)
+            search.findings.append(Finding(rule, witness, violation, entry.trigger, entry))
             search.applied[rule] += 1
         # Another `Target` over the same function may well lack the fault.
         elif not (trial.crash or trial.violations(rule)) and entry.is_named(base.target):
-            stale.append(entry.as_stale(replace(base, cases=1, witness=witness)))
-    return stale, accepted
+            yield entry.as_stale(replace(base, cases=1, witness=witness))
 
 
 def _under_other_settings(search: Search, entry: Known, witness: Case) -> bool:

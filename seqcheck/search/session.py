@@ -5,15 +5,20 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Self
+from typing import Any, Self
 
 from seqcheck.core.case import Value
 from seqcheck.core.errors import BadSetting, CannotCheck, Unsupported, unknown
 from seqcheck.core.layout import Layout
 from seqcheck.core.spec import RunsIn
+from seqcheck.environments.building import Environment, environment
 from seqcheck.environments.pins import Pins, imported_by
 from seqcheck.processes.hardware import Hardware
+from seqcheck.processes.launch import Launch
+from seqcheck.processes.launchers import LaunchPlan, holds_threads
 from seqcheck.processes.local import Local, quiet_with_deadline
+from seqcheck.processes.nodes import Nodes
+from seqcheck.processes.world import World
 from seqcheck.report.console import note
 from seqcheck.search.trials import Runner
 from seqcheck.targets import catalogue
@@ -25,10 +30,6 @@ from seqcheck.targets.user.loading import (
     import_target,
     is_file,
 )
-
-if TYPE_CHECKING:
-    from seqcheck.processes.launch import Launch
-    from seqcheck.processes.nodes import Nodes
 
 LAUNCHERS = ("fork", "torchrun")
 DEADLINE = 120.0
@@ -48,8 +49,6 @@ class GivenTarget:
 
     @cached_property
     def can_be_forked(self) -> bool:
-        from seqcheck.processes.launchers import holds_threads
-
         return hasattr(os, "fork") and not holds_threads(self.code)
 
     def libraries(
@@ -107,9 +106,7 @@ class Session:
 
     def __enter__(self) -> Self:
         if self.hardware.cluster:
-            from seqcheck.processes.nodes import Nodes
-
-            self.progress("waiting for the other nodes", 0, 0)
+            self._announce("waiting for the other nodes")
             self._nodes = Nodes(self.hardware.cluster)
         return self
 
@@ -130,13 +127,10 @@ class Session:
         launched = self._needs_launch(target, pins)
         if target.code is not None or not (launched or self._forks(target)):
             return default_layouts(as_target(self._imported(target), kind))
-        with self._closing_on_error():
-            job = Job(target=target.name)
-            launch = (
-                self._launch_for(target, job, pins, None) if launched else self._fork_for(target)
-            )
-            launch.import_target(target.name, self.deadline, self._still_waiting)
-            layouts: list[Layout] = launch.ask(("layouts", target.name, kind, launch.preloads))[0]
+        with self._launch(
+            target, Job(target=target.name), pins, None, forked=not launched
+        ) as launch:
+            layouts: list[Layout] = launch.ask("layouts", target.name, kind, launch.preloads)[0]
         return layouts
 
     @contextmanager
@@ -151,18 +145,20 @@ class Session:
             if not pins and not job.settings.keys() & target.built_in.code_settings:
                 catalogue.require_libraries(target.built_in, job.layout, job.settings)
         if not (launcher or self._needs_launch(target, pins)):
-            with self._without_launcher(target, job) as runner:
+            in_turn = (
+                self._world(target, job, forked=True)
+                if self._forks(target)
+                else self._local(target, job)
+            )
+            with in_turn as runner:
                 spec = runner.spec
                 if not (spec.needs_ranks or (spec.process is RunsIn.WORKER and target.importable)):
                     yield runner
                     return
         if shortage := self.hardware.gpu_shortage(job.layout.world_size, launcher):
             raise Unsupported(shortage)
-        with self._closing_on_error():
-            launch = self._launch_for(target, job, pins, launcher)
-            self._announce(f"loading {job.target}")
-            with self._world(launch, target, job, launcher) as world:
-                yield world
+        with self._world(target, job, pins, launcher) as world:
+            yield world
 
     def _needs_launch(self, target: GivenTarget, pins: Pins) -> bool:
         """True if the target needs a new process, and not a fork of this one.
@@ -173,55 +169,50 @@ class Session:
             return bool(pins or target.built_in.libraries)
         return bool(pins) or (self.hardware.device != "cpu" and target.importable)
 
+    def _forks(self, target: GivenTarget) -> bool:
+        return self._isolate and not target.built_in and target.can_be_forked
+
     @contextmanager
-    def _without_launcher(self, target: GivenTarget, job: Job) -> Iterator[Runner]:
-        """Yield a runner with no process group, which plays the ranks in turn."""
-        if self._forks(target):
-            with (
-                self._closing_on_error(),
-                self._world(self._fork_for(target), target, job) as world,
-            ):
-                yield world
-            return
+    def _local(self, target: GivenTarget, job: Job) -> Iterator[Runner]:
         code = None if target.built_in else self._imported(target)
         with quiet_with_deadline(self.deadline):
             driver = catalogue.load(job) if target.built_in else catalogue.user_driver(code, job)
         yield Local(driver, self.deadline)
 
-    def _forks(self, target: GivenTarget) -> bool:
-        return self._isolate and not target.built_in and target.can_be_forked
-
     @contextmanager
     def _world(
-        self, launch: "Launch", target: GivenTarget, job: Job, launcher: str | None = None
+        self,
+        target: GivenTarget,
+        job: Job,
+        pins: Pins = (),
+        launcher: str | None = None,
+        *,
+        forked: bool = False,
     ) -> Iterator[Runner]:
-        from seqcheck.processes.world import World
-
-        world = None
-        try:
-            if not target.built_in:
-                launch.import_target(target.name, self.deadline, self._still_waiting)
-            world = World(
-                launch,
-                job,
-                launcher=launcher,
-                deadline=self.deadline,
-                logs=self.logs,
-                announce=self._still_waiting,
-            )
-            yield world
-            world.stop()
-        except (BadSetting, Unsupported):
-            if world:
+        with self._launch(target, job, pins, launcher, forked=forked) as launch:
+            world = World(launch, job, launcher, self.deadline, self.logs, self._still_waiting)
+            try:
+                yield world
+            except (BadSetting, Unsupported):
                 world.stop()
-            raise
-        finally:
-            self.user_files |= launch.user_files()
+                raise
+            world.stop()
 
     @contextmanager
-    def _closing_on_error(self) -> Iterator[None]:
+    def _launch(
+        self, target: GivenTarget, job: Job, pins: Pins, launcher: str | None, *, forked: bool
+    ) -> Iterator[Launch]:
+        """Yield a launch whose servers have imported a user's target. An error closes it."""
         try:
-            yield
+            launch = (
+                self._fork_for(target) if forked else self._launch_for(target, job, pins, launcher)
+            )
+            try:
+                if not target.built_in:
+                    launch.import_target(target.name, self.deadline, self._still_waiting)
+                yield launch
+            finally:
+                self.user_files |= launch.user_files()
         except (BadSetting, Unsupported):
             raise  # After a refusal, the next job can still use the launch.
         except BaseException:
@@ -231,12 +222,8 @@ class Session:
     def _announce(self, step: str) -> None:
         self.progress(step, 0, 0)
 
-    def _fork_for(self, target: GivenTarget) -> "Launch":
+    def _fork_for(self, target: GivenTarget) -> Launch:
         """Return a launch that is a fork of this process, and so has the target's object."""
-        from seqcheck.environments.building import Environment
-        from seqcheck.processes.launch import Launch
-        from seqcheck.processes.launchers import LaunchPlan
-
         # An object may have changed since an earlier fork, and a name alone does not identify it.
         key = (target.name, os.getcwd()) if target.code is None else target
         plan = LaunchPlan(forked=True)
@@ -246,7 +233,7 @@ class Session:
         launch.use_library(key)
         return launch
 
-    def _reuse(self, forked: bool, key: object, start: Callable[[], "Launch"]) -> "Launch":
+    def _reuse(self, forked: bool, key: object, start: Callable[[], Launch]) -> Launch:
         """Return the open launch of this kind if it has this key, and otherwise replace it."""
         if forked in self._launches and self._launches[forked][0] != key:
             self._launches.pop(forked)[1].close()
@@ -262,12 +249,8 @@ class Session:
 
     def _launch_for(
         self, target: GivenTarget, job: Job, pins: Pins, launcher: str | None
-    ) -> "Launch":
+    ) -> Launch:
         """Return a launch of new processes, in the environment that the pins ask for."""
-        from seqcheck.environments.building import Environment, environment
-        from seqcheck.processes.launch import Launch
-        from seqcheck.processes.launchers import LaunchPlan
-
         if not target.importable:
             raise CannotCheck(
                 f"{target.name} must run in other processes, which cannot import it. "
@@ -294,4 +277,5 @@ class Session:
         if target.built_in and libraries and not launched.pins:
             launch.import_torch()
         launch.use_library(target.import_key(job), None if launched == built else built)
+        self._announce(f"loading {job.target}")
         return launch

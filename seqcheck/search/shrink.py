@@ -10,6 +10,7 @@ from itertools import chain
 
 from seqcheck.core.case import Case, Example, Kind, Value
 from seqcheck.core.example_shapes import plain_example
+from seqcheck.core.layout import Layout
 from seqcheck.core.spec import TargetSpec
 
 
@@ -31,7 +32,7 @@ def complexity(case: Case) -> tuple[int, ...]:
 
 
 def shrink(
-    case: Case, fails: Callable[[Case], bool], spec: TargetSpec, fixed: Mapping[str, Value]
+    case: Case, fails: Callable[[Case], object], spec: TargetSpec, fixed: Mapping[str, Value]
 ) -> Case:
     """Apply each simplification for as long as it keeps the case failing, until none does."""
     free = [option.name for option in spec.options if option.name not in fixed]
@@ -43,21 +44,30 @@ def shrink(
         lambda case: _tokens_for_options(case, free),
         lambda case: _everything_shorter(case, spec, free),
     ]
+
+    def is_better(other: Case) -> object:
+        return complexity(other) < complexity(case) and fails(other)
+
     before = None
     while case != before:
         before = case
         case = _fewer_options(case, [name for name in case.options if name in free], fails, spec)
         for simplify in passes:
-            while simpler := next(
-                (
-                    c
-                    for c in map(spec.normalise, simplify(case))
-                    if complexity(c) < complexity(case) and fails(c)
-                ),
-                None,
-            ):
+            while simpler := next(filter(is_better, map(spec.normalise, simplify(case))), None):
                 case = simpler
     return case
+
+
+def same_axes(layout: Layout) -> Layout:
+    """Return a smaller layout with the same parallel axes.
+
+    Each size divides the old one, and a pipeline keeps a middle stage.
+    """
+    sizes = {
+        axis: next((n for n in range(2, size) if size % n == 0), size)
+        for axis, size in vars(layout).items()
+    }
+    return Layout(**sizes | {"pp": min(layout.pp, 3)})
 
 
 def smaller_inputs(case: Case) -> Iterator[Case]:
@@ -67,7 +77,7 @@ def smaller_inputs(case: Case) -> Iterator[Case]:
 
 
 def _fewer_options(
-    case: Case, names: list[str], fails: Callable[[Case], bool], spec: TargetSpec
+    case: Case, names: list[str], fails: Callable[[Case], object], spec: TargetSpec
 ) -> Case:
     """Return the case without these options if it still fails, or else try each half in turn."""
     simpler = spec.normalise(case.without(*names))
@@ -110,13 +120,8 @@ def _tokens_for_options(case: Case, free: list[str]) -> Iterator[Case]:
 def _fewer_rows(case: Case) -> Iterator[Case]:
     rows = case.examples
     half = len(rows) // 2
-    for kept in (
-        rows[:1],
-        rows[-1:],
-        rows[:half],
-        rows[half:],
-        *(rows[:i] + rows[i + 1 :] for i in range(len(rows))),
-    ):
+    all_but_one = (rows[:i] + rows[i + 1 :] for i in range(len(rows)))
+    for kept in (rows[:1], rows[-1:], rows[:half], rows[half:], *all_but_one):
         if kept:
             yield replace(case, examples=kept)
 
@@ -133,14 +138,12 @@ def _below(number: int) -> list[int]:
     """Return smaller numbers to try, boldest first. Repeated calls bisect to the least one."""
     steps = [number - (number >> shift) for shift in range(1, number.bit_length())]
     powers = [(1 << bits) + extra for bits in (7, 8, 11, 15, 16) for extra in (0, 1, 2)]
-    return [
-        n
-        for n in dict.fromkeys([0, 1, 2, *powers, *steps[:6], number - 1 if number < 128 else 0])
-        if 0 <= n < number
-    ]
+    tries = [0, 1, 2, *powers, *steps[:6], number - 1 if number < 128 else 0]
+    return [n for n in dict.fromkeys(tries) if 0 <= n < number]
 
 
 def _simpler(row: Example, kind: Kind) -> Iterator[Example]:
+    """Yield the row with fewer segments, then with fewer copies, then with a shorter segment."""
     turns = [index for index, segment in enumerate(row.segments) if segment.role != "rejected"]
     if kind == "sft":
         yield Example(completion=row.length, copies=row.copies)

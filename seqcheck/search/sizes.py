@@ -58,8 +58,7 @@ class OtherSizes:
 
     def _try(self, case: Case) -> bool:
         """Examine the case, and return whether a larger one is worth trying."""
-        trials = self.search.trials.done.values()
-        is_too_large = case.size > MOST_WHEN_DENSE and any(trial.dense for trial in trials)
+        is_too_large = case.size > MOST_WHEN_DENSE and self.search.trials.dense
         if is_too_large or time.monotonic() > self.end:
             return False
         self.on_case()

@@ -1,5 +1,6 @@
 """Runs cases on a target and judges them, each only once, and predicts which would hang."""
 
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Protocol
 
@@ -9,7 +10,7 @@ from seqcheck.core.observation import Observation
 from seqcheck.core.options import REUSED
 from seqcheck.core.spec import Observes, TargetSpec
 from seqcheck.rules.judge import Verdicts, judge
-from seqcheck.rules.rule import Rule
+from seqcheck.rules.rule import Rule, rules_for
 from seqcheck.rules.violation import Violation
 from seqcheck.targets.collator_calls import earlier_cases
 from seqcheck.trace.run import Comparison, OtherRows, Run
@@ -23,6 +24,7 @@ UNEXPECTED = "unexpected refusal, "
 
 
 def _traits(case: Case) -> set[object]:
+    """Return what might make a case hang: its options, and the number and length of its rows."""
     lengths = [row.length for row in case.examples]
     rows = sum(row.copies for row in case.examples)
     return {
@@ -56,6 +58,7 @@ class Hangs:
         self._suspects.append(traits)
 
     def likely(self, case: Case) -> bool:
+        """True if the case has all the traits of some kind of hang, or too many cases have hung."""
         if self.count >= MOST_HANGS:
             return True
         left = filter(None, (suspects - self._harmless for suspects in self._suspects))
@@ -65,12 +68,10 @@ class Hangs:
 class Runner(Protocol):
     """A loaded target that runs cases: in this process, or on a world of ranks."""
 
-    @property
-    def spec(self) -> TargetSpec: ...
-    @property
-    def launcher(self) -> str | None: ...
-    @property
-    def backend(self) -> str | None: ...
+    spec: TargetSpec
+    launcher: str | None
+    backend: str | None
+
     @property
     def device(self) -> str: ...
     def run(self, case: Case) -> list[Observation]: ...
@@ -83,29 +84,18 @@ class Trial:
 
     case: Case
     verdicts: Verdicts
-    dense: bool = False
-    """Some tensor grew with the square of the length."""
+    """The violations of each rule that applied, and under `REFUSAL` the target's refusal."""
     longest: int = 0
     """The most tokens in one row of the output."""
     real: bool = False
     """The case ran to its end, had no empty row, and some of its tokens reached the output."""
     crash: str | None = None
     hung: bool = False
-    refusal: list[Violation] = field(default_factory=list)
     stopped: list[str] = field(default_factory=list)
     """For each conversation that a chat template raised on, the error."""
 
     def violations(self, rule: str) -> list[Violation]:
-        return self.refusal if rule == REFUSAL else self.verdicts.get(rule, [])
-
-    def shows(self, rule: str, like: Violation) -> Violation | None:
-        """Return a violation of the rule that has the cause of `like`, and is as severe."""
-        return next((found for found in self.violations(rule) if is_like(found, like)), None)
-
-
-def is_like(found: Violation, like: Violation) -> bool:
-    """True if two violations have one cause, unless `found` only warns and `like` fails."""
-    return found.cause == like.cause and found.warning <= like.warning
+        return self.verdicts.get(rule, [])
 
 
 def rule_behind(rule: str, cause: str) -> str:
@@ -120,14 +110,18 @@ def _hung(run: Run) -> bool:
 
 
 class Trials:
-    """Runs and judges cases, and remembers each trial. `fixed` names the user's own settings."""
+    """Runs and judges cases, and remembers each trial."""
 
-    def __init__(self, runner: Runner, rules: list[Rule], fixed: frozenset[str]) -> None:
+    def __init__(
+        self, runner: Runner, fixed: Collection[str] = (), rules: Sequence[Rule] = ()
+    ) -> None:
+        """`fixed` names the user's own settings. By default, all the target's rules are applied."""
         self.runner = runner
-        self.rules = rules
+        self.spec = runner.spec
         self.fixed = fixed
+        self.rules = rules or rules_for(self.spec)
         self.neutral = {
-            r.neutral.name: r for r in rules if r.neutral and r.neutral.name not in fixed
+            r.neutral.name: r for r in self.rules if r.neutral and r.neutral.name not in fixed
         }
         self.done: dict[str, Trial] = {}
         self.runs = 0
@@ -137,6 +131,8 @@ class Trials:
         self.obeyed: set[str] = set()
         """The declared policies that were in force in some run."""
         self.had_limit = False
+        self.dense = False
+        """Some tensor grew with the square of the length."""
         self.unexamined: list[Case] = []
         """Cases that were run only for comparison, and crashed. The search takes them up."""
         self._recent: dict[str, Run] = {}
@@ -151,7 +147,7 @@ class Trials:
 
     def again(self, case: Case) -> Trial:
         """Run the case once more, with nothing remembered."""
-        return Trials(self.runner, self.rules, self.fixed).of(case)
+        return Trials(self.runner, self.fixed, self.rules).of(case)
 
     def _judge(self, case: Case) -> Trial:
         """Judge the case without its neutral options, then compare that with each of them set."""
@@ -165,51 +161,54 @@ class Trials:
                 hung=any(part.hung for part in parts),
                 verdicts={k: v for p in parts for k, v in p.verdicts.items()},
             )
-        if varied:
-            base = self.of(plain)
-            rule = self.neutral[varied[0]]
-            earlier = earlier_cases(case) if varied[0] == REUSED.name else []
-            if base.crash or any(map(self.hangs.likely, earlier)):
-                return replace(base, case=case)
-            run = self._run(plain)
-            variant = self._run(case)
-            if self._ended_in_one_of(earlier, variant):
-                return replace(base, case=case)
-            verdicts = judge([Comparison(run, variant)], [rule])
-            found = {id: self._softened(each, run) for id, each in verdicts.items()}
-            return replace(base, case=case, hung=_hung(variant), verdicts=base.verdicts | found)
+        if not varied:
+            return self._judge_plain(case)
+        base = replace(self.of(plain), case=case)
+        earlier = earlier_cases(case) if varied[0] == REUSED.name else []
+        if base.crash or any(map(self.hangs.likely, earlier)):
+            return base
+        run = self._run(plain)
+        variant = self._run(case)
+        if self._ended_in_one_of(earlier, variant):
+            return base
+        found = self._softened(judge([Comparison(run, variant)], [self.neutral[varied[0]]]), run)
+        return replace(base, hung=_hung(variant), verdicts=base.verdicts | found)
+
+    def _judge_plain(self, case: Case) -> Trial:
+        """Run and judge a case that has no neutral option."""
         run = self._run(case)
+        first = run.observations[0]
         verdicts = judge(run, self.rules)
-        if run.observations[0].judges == "crashes" and not run.crash:
+        if first.judges == "crashes" and not run.crash:
             verdicts = {"no-crash": []}  # With no batch to read, other rules would hold vacuously.
         if other := self._on_other_rows(run):
             for id, violations in judge([OtherRows(run, other)], self.rules).items():
                 verdicts[id] = verdicts.get(id, []) + violations
-        trial = Trial(case, {id: self._softened(each, run) for id, each in verdicts.items()})
-        if crash := run.crash:
-            trial.crash = crash.message
-            trial.hung = _hung(run)
-            if crash.refusal:
-                is_expected = self.runner.spec.expects(crash, case) or run.is_empty
-                cause = crash.cause if is_expected else UNEXPECTED + crash.cause
-                trial.refusal = [Violation(cause, crash.message, warning=True)]
-        else:
-            trial.dense = any(
-                a.ndim > 2
-                for seen in run.observations
-                for s in seen.collated
-                for a in s.arrays.values()
-            )
-            rows = (b.real.reshape(b.rows, b.width).sum(axis=1) for b in run.final.batches)
-            trial.longest = max((int(counts.max(initial=0)) for counts in rows), default=0)
-            reached = run.loading or any(len(batch.cells) > 1 for batch in run.batches)
-            first = run.observations[0]
-            trial.real = bool(reached or first.chats or first.rollouts) and not run.is_empty
-            trial.stopped = list(first.stopped.values())
-            self.keys |= run.keys
+        verdicts = self._softened(verdicts, run)
         self.obeyed |= {n for n, value in case.declared.items() if getattr(run.policy, n) == value}
         self.had_limit |= run.policy.max_length is not None
-        return trial
+        if crash := run.crash:
+            if crash.refusal:
+                is_expected = self.spec.expects(crash, case) or run.is_empty
+                cause = crash.cause if is_expected else UNEXPECTED + crash.cause
+                verdicts[REFUSAL] = [Violation(cause, crash.message, warning=True)]
+            return Trial(case, verdicts, crash=crash.message, hung=_hung(run))
+        self.keys |= run.keys
+        self.dense |= any(
+            array.ndim > 2
+            for seen in run.observations
+            for batch in seen.collated
+            for array in batch.arrays.values()
+        )
+        rows = (b.real.reshape(b.rows, b.width).sum(axis=1) for b in run.final.batches)
+        reached = run.loading or any(len(batch.cells) > 1 for batch in run.batches)
+        return Trial(
+            case,
+            verdicts,
+            longest=max((int(counts.max(initial=0)) for counts in rows), default=0),
+            real=bool(reached or first.chats or first.rollouts) and not run.is_empty,
+            stopped=list(first.stopped.values()),
+        )
 
     def _ended_in_one_of(self, earlier: list[Case], run: Run) -> bool:
         """True if the run died or hung just as one of the `earlier` calls does by itself.
@@ -228,7 +227,7 @@ class Trials:
 
         Return None if these keys are known to be the usual ones, or the plain rows cannot run.
         """
-        spec = self.runner.spec
+        spec = self.spec
         if run.crash or spec.slow or Observes.BATCHES not in spec.observes:
             return None
         # Keys may follow an option, but seldom a size.
@@ -254,15 +253,12 @@ class Trials:
             self.runs += 1
             if len(self._recent) > 8:
                 del self._recent[next(iter(self._recent))]
-            self._recent[key] = run = Run(
-                case, self.runner.run(case), self.runner.spec.per_token_keys
-            )
+            self._recent[key] = run = Run(case, self.runner.run(case), self.spec.per_token_keys)
             self.hangs.note(case, hung=_hung(run))
         return self._recent[key]
 
-    def _softened(self, violations: list[Violation], run: Run) -> list[Violation]:
+    def _softened(self, verdicts: Verdicts, run: Run) -> Verdicts:
         """Turn violations on empty or unusual input into warnings. A real fault shows elsewhere."""
-        unusual = any(o.unusual and o.name in run.case.options for o in self.runner.spec.options)
-        if violations and (unusual or run.is_empty):
-            return [replace(violation, warning=True) for violation in violations]
-        return violations
+        if not (run.is_empty or self.spec.is_unusual(run.case)):
+            return verdicts
+        return {id: [replace(v, warning=True) for v in found] for id, found in verdicts.items()}
