@@ -13,7 +13,7 @@ import psutil
 from seqcheck import Case, Example, Layout, reference
 from seqcheck.rules.judge import judge
 from seqcheck.rules.rule import all_rules
-from seqcheck.search.session import GivenTarget, Session
+from seqcheck.search.session import Session
 from seqcheck.targets.driver import Job
 from seqcheck.trace.run import Run
 
@@ -22,8 +22,8 @@ BROADCASTS = f"{Path(__file__).with_name('broadcasts.py')}:target"
 
 @contextmanager
 def world(target, layout, **settings):
-    job = Job(target=target, layout=layout, settings=settings)
-    with Session() as session, session.runner(GivenTarget(target), job, (), "fork") as ranks:
+    job = Job(target=target, layout=layout, settings=settings, launcher="fork")
+    with Session() as session, session.runner(job) as ranks:
         yield ranks
 
 

@@ -3,6 +3,7 @@
 from collections import Counter
 from contextlib import contextmanager
 from dataclasses import replace
+from itertools import islice
 
 from forking import on_ranks
 from mutating import covering, reaches
@@ -10,7 +11,6 @@ from probes import exactly
 
 from seqcheck.core.case import Case
 from seqcheck.processes.local import Local
-from seqcheck.rules.rule import rules_for
 from seqcheck.search import generate
 from seqcheck.search.check import Request, check_in
 from seqcheck.search.session import GivenTarget, Session
@@ -33,7 +33,12 @@ def _runner(layout):
 
 def _drawn(layout, seed):
     spec, template = _runner(layout).spec, Case(examples=(), layout=layout)
-    return generate.drawn(spec, template, {}, spec.max_examples, seed)[:MOST_ON_RANKS]
+    cases = generate.Cases(spec, template, {}, spec.max_examples, seed)
+    found = []
+    for case in islice(cases, min(spec.max_examples, MOST_ON_RANKS)):
+        cases.pairs.cover(case)
+        found.append(case)
+    return found
 
 
 def _digest(observations):
@@ -64,7 +69,7 @@ class Recording(Session):
         self.usual = {(result.rule, result.cause) for result in results if result.is_finding}
 
     @contextmanager
-    def runner(self, subject, job, pins, launcher):
+    def runner(self, job, target=None):
         runner = _runner(job.layout)
         run = runner.run
 
@@ -99,7 +104,7 @@ class Recording(Session):
             runner, wanted = runners[case.layout], judged[case.layout] < MOST_JUDGED
             if wanted and reaches(lines, mutant) and _digest(runner.run(case)) != digest:
                 judged[case.layout] += 1
-                yield Trials(runner, rules_for(runner.spec), frozenset()).of(case)
+                yield Trials(runner).of(case)
 
     def _on_ranks(self):
         for layout, cases in self.with_tp.items():
@@ -117,7 +122,7 @@ def _judged_on_ranks(layout, cases):
         return runs[case.key]
 
     runner.run = run
-    return map(Trials(runner, rules_for(runner.spec), frozenset()).of, cases)
+    return map(Trials(runner).of, cases)
 
 
 def _observed(driver, cases):

@@ -7,7 +7,6 @@ from seqcheck.core.errors import unknown
 from seqcheck.core.options import unique
 from seqcheck.report.console import Styled, echo, table, wrapped
 from seqcheck.rules.rule import RULES, all_rules
-from seqcheck.search.session import GivenTarget
 from seqcheck.targets import catalogue
 from seqcheck.targets.driver import Job, versions
 
@@ -48,7 +47,7 @@ def explain(rule: str) -> None:
 
 def _explain_target(name: str) -> None:
     job = Job(target=name, layout=catalogue.built_ins()[name].layouts[0])
-    with open_session() as session, session.runner(GivenTarget(name), job, (), None) as runner:
+    with open_session() as session, session.runner(job) as runner:
         spec = runner.spec
     echo(Styled(name, bold=True), f"   on {job.layout}\n")
     varied = [option for option in spec.options if len({*option.choices}) > 1]

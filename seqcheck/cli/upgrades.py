@@ -156,7 +156,7 @@ def compare(
             libraries = given_targets[0].libraries(
                 (*request.layouts, Layout())[0], request.settings
             )
-            environment(request.pins, libraries, lambda step: session.progress(step, 0, 0))
+            environment(request.pins, libraries, session.announce)
         for request, path in zip(requests, paths, strict=True):
             results: list[Result] = []
             for given in given_targets:

@@ -40,6 +40,7 @@ def as_conversation(example: Example, turn: int) -> Example:
 
 
 def _shapes(kind: Kind, length: int, lengths: tuple[int, ...]) -> list[Example]:
+    """Return the examples of one length. A pair's rejected answer takes each of `lengths`."""
     if kind != "sft":
         prompts = [
             min(max(prompt, 1), max(length - 1, 1)) for prompt in (1, 2, length // 2, length - 1)

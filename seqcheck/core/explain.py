@@ -38,6 +38,7 @@ def wrap(line: str, width: int, hang: int = 2) -> list[str]:
 
 
 def listed(names: Iterable[str], most: int = 8) -> str:
+    """Return the distinct names with commas between them, and a count of those past `most`."""
     distinct = list(dict.fromkeys(names))
     more = f" and {len(distinct) - most:,} more" if len(distinct) > most else ""
     return ", ".join(distinct[:most]) + more
@@ -67,7 +68,10 @@ def subject(result: Result) -> str:
 
 
 def status_word(result: Result) -> str:
-    return "STALE" if result.stale else "KNOWN" if result.known else result.status.upper()
+    """Return the word that heads a result, such as FAILED or KNOWN."""
+    if result.stale:
+        return "STALE"
+    return "KNOWN" if result.known else result.status.upper()
 
 
 def remark(result: Result) -> str:
@@ -137,10 +141,12 @@ def _also_by(swept: str, others: Sequence[Result]) -> list[str]:
 
 
 def share(part: int, whole: int) -> str:
+    """Return a part of a whole as a percentage. A tiny part is not rounded to zero."""
     return "under 0.1%" if 0 < part < whole / 1000 else f"{part / max(whole, 1):.1%}"
 
 
 def records(rows: Sequence[int], most: int = 20) -> str:
+    """Return record numbers with commas between them, and a count of those past `most`."""
     more = f", and {len(rows) - most:,} more" if len(rows) > most else ""
     return ", ".join(map(str, rows[:most])) + more
 
@@ -162,19 +168,20 @@ def grouped(results: Iterable[Result]) -> list[list[Result]]:
 
 
 def explain_all(results: Iterable[Result]) -> str:
+    """Return the results as text, with those of one cause explained together."""
     return "\n\n".join(explain(first, others) for first, *others in grouped(results))
 
 
 def table(lines: Sequence[Line], width: int = sys.maxsize) -> list[str]:
     """Return a token table's rows. Columns that do not fit go on in another table below."""
     label = max(len(line.label) for line in lines) + 3
-    cell = max((len(text) for line in lines for text in line.cells), default=0) + 2
-    cell = max(cell, 5)
+    cell = max([3, *(len(text) for line in lines for text in line.cells)]) + 2
     columns = max(len(line.cells) for line in lines)
     most = max((width - label) // cell, 1)
     rows = []
     for start in range(0, max(columns, 1), most):
-        rows += [""] if start else []
+        if start:
+            rows.append("")
         for line in lines:
             texts = line.cells[start : start + most]
             rows.append(f"  {line.label:<{label}}" + "".join(f"{text:<{cell}}" for text in texts))
@@ -185,6 +192,7 @@ def table(lines: Sequence[Line], width: int = sys.maxsize) -> list[str]:
 
 
 def describe(case: Case) -> str:
+    """Return a case's examples in words, such as `2 examples of 3 tokens`."""
     rows = [_example(example, case) for example in case.examples]
     if not rows:
         return "an empty dataset"

@@ -1,6 +1,6 @@
 """How ranks are arranged along the axes of parallelism."""
 
-from dataclasses import asdict, dataclass, fields
+from dataclasses import dataclass, fields
 from typing import ClassVar, NamedTuple
 
 from seqcheck.core.errors import CannotCheck, unknown
@@ -33,7 +33,7 @@ class Layout:
     sp: int = 1
 
     def __post_init__(self) -> None:
-        for axis, size in asdict(self).items():
+        for axis, size in vars(self).items():
             if not isinstance(size, int) or size < 1:
                 raise ValueError(f"{axis} must be a whole number from 1 up, not {size!r}")
 
@@ -90,10 +90,11 @@ class Layout:
         return ranks
 
     def __str__(self) -> str:
-        return ",".join(f"{axis}={n}" for axis, n in asdict(self).items() if n > 1) or "dp=1"
+        return ",".join(f"{axis}={n}" for axis, n in vars(self).items() if n > 1) or "dp=1"
 
 
 def check_ranks(layout: Layout, machines: int = 1) -> None:
+    """Raise `CannotCheck` if the layout has too many ranks for this many machines."""
     if layout.world_size > MOST_RANKS * machines:
         raise CannotCheck(
             f"The layout {layout} has {layout.world_size:,} ranks, and the limit is "

@@ -1,6 +1,7 @@
 """The options that a target can be run with."""
 
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field, fields, replace
 from inspect import get_annotations
 from typing import Any, Self
@@ -44,6 +45,7 @@ class Option:
         return self.slow or self.choices.count(self.default) >= 4
 
     def accepts(self, value: Value) -> bool:
+        """True if the user may fix the option at this value."""
         if self.size and type(value) is int:
             return value > 0 or value in self.choices
         return self.open or value in self.choices
@@ -65,6 +67,7 @@ def flag(name: str, **needs: tuple[Value, ...]) -> Option:
 
 
 def unique(*values: Value) -> tuple[Value, ...]:
+    """Return each value once, in order."""
     return tuple(dict.fromkeys(values))
 
 
@@ -150,6 +153,7 @@ def _open_needs(
 
 
 def spell(options: Mapping[str, Value]) -> str:
+    """Return options as text, such as `packing=True, max_length=8`."""
     return ", ".join(f"{name}={value}" for name, value in options.items())
 
 
@@ -162,8 +166,6 @@ def parse_setting(text: str) -> tuple[str, Value]:
     if word.lower() in constants:
         return name, constants[word.lower()]
     for number in (int, float):
-        try:
+        with suppress(ValueError):
             return name, number(word)
-        except ValueError:
-            continue
     return name, word.strip("'\"")

@@ -56,6 +56,7 @@ class Policy:
                 raise ValueError(f"{name} must be a whole number from {least} up, not {value!r}")
 
     def declaring(self, declared: Mapping[str, Any]) -> "Policy":
+        """Return the policy with the fields that the user declared."""
         return replace(self, **declared)
 
     @property
@@ -77,6 +78,7 @@ class Policy:
         return self.dp_tail in (how, "either")
 
     def round_up(self, length: int) -> int:
+        """Return the width to which a row of this length may be padded."""
         return length + -length % (self.pad_to_multiple_of or 1)
 
 

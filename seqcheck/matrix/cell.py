@@ -52,7 +52,7 @@ def _observe(session: Session, planned: Planned) -> list[Result]:
                 allow_write=cell.allow_write,
                 allow_host=cell.allow_host,
                 deadline=session.given_deadline,
-                announce=lambda step: session.progress(step, 0, 0),
+                announce=session.announce,
             )
             for _, points in planned.runs
             for point in points

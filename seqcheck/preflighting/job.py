@@ -132,7 +132,7 @@ class JobCheck:
             try:
                 self._done[key] = self._search(wanted)
             except CannotCheck as error:
-                blank = outcomes.blank(Job(target=self.plan.target, layout=self.layout), ())
+                blank = outcomes.blank(Job(target=self.plan.target, layout=self.layout))
                 message = f"The job could not be run on CPU ranks. {error}"
                 self._done[key] = [replace(blank, status="error", message=message)]
         return self._done[key]
@@ -148,7 +148,7 @@ class JobCheck:
     def _loaded(self) -> TargetSpec:
         job = Job(target=self.plan.target, layout=self.layout, settings=self.at_load)
         try:
-            with self.session.runner(self.target, job, (), None) as runner:
+            with self.session.runner(job) as runner:
                 return runner.spec
         except Unsupported as error:
             if self.at_load.get("model_type", "llama") == "llama":

@@ -36,6 +36,7 @@ def _flatten(value: Any) -> list[Any]:
 
 
 def _in_place(tensors: Any, *_: Any) -> _CallFields:
+    """Describe a collective whose tensors must have the same shape on every member."""
     tensors = _flatten(tensors)
     fields: _CallFields = {"tensors": tuple(map(_meta, tensors))}
     for tensor in tensors:
@@ -47,6 +48,7 @@ def _in_place(tensors: Any, *_: Any) -> _CallFields:
 
 
 def _flat(output: Any, input: Any, *_: Any) -> _CallFields:
+    """Describe a collective whose tensors must have the same size, in any shape."""
     return {"tensors": tuple(((t.numel(),), _meta(t)[1]) for t in _flatten([output, input]))}
 
 
@@ -61,6 +63,8 @@ def _exchange(outputs: Any, inputs: Any, *_: Any) -> _CallFields:
 def _all_to_all(
     size: int, output: Any, input: Any, output_splits: Any, input_splits: Any, *_: Any
 ) -> _CallFields:
+    """Describe what each of `size` members sends and receives in `all_to_all_single`."""
+
     def parts(tensor: Any, splits: Any) -> tuple[TensorMeta, ...]:
         each = tensor.numel() // max(len(tensor), 1)
         return tuple(
@@ -181,6 +185,7 @@ def _is_wrapper(filename: str) -> bool:
 
 
 def _caller() -> tuple[str, int]:
+    """Return the file and line that issued the current collective."""
     frame = sys._getframe(2)
     while frame.f_back and _is_wrapper(frame.f_code.co_filename):
         frame = frame.f_back

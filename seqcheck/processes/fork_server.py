@@ -96,12 +96,12 @@ class ForkServer:
         cuda = sys.modules.get("torch.cuda")
         return not (lifetime.other_threads() or (cuda and cuda.is_initialized()))
 
-    def layouts(self, address: str, kind: str | None, preload: bool) -> Any:
+    def layouts(self, job: Job, preload: bool) -> Any:
         """Return a user's target's default layouts. Without `preload`, a child imports it."""
         if not preload:
-            return self._in_child(self.layouts, address, kind, True)
-        self.import_target(address)
-        return loading.default_layouts(loading.as_target(self.code, kind))
+            return self._in_child(self.layouts, job, True)
+        self.import_target(job.target)
+        return loading.default_layouts(loading.as_target(self.code, job.kind))
 
     def load(self, job: Job, distributed: bool, preload: bool) -> Any:
         """Prepare to fork ranks for a job, and return the target's spec.
@@ -143,6 +143,7 @@ class ForkServer:
             ) from None
 
     def _in_child(self, function: Callable[..., Any], *arguments: Any) -> Any:
+        """Return the result of a call that is made in a fork, and so leaves no trace here."""
         ours, theirs = Pipe()
         pid = self._fork_child(lambda: theirs.send(channel.answer(function, *arguments)))
         theirs.close()

@@ -209,6 +209,7 @@ class Launch:
         return {rank: value for answer in self.ask(*command) for rank, value in answer.items()}
 
     def _check_alive(self, deadline: float) -> None:
+        """Raise `SetupFailed` if a launcher has ended, or the deadline has passed."""
         if (code := self._launcher.exit_code()) is not None:
             raise self._failure(f"ended with exit code {code}")
         if self._nodes and (failure := self._nodes.launcher_failure()):

@@ -9,7 +9,6 @@ import signal
 import subprocess
 import sys
 import tempfile
-import time
 import warnings
 from collections.abc import Callable, Sequence
 from concurrent.futures import Executor
@@ -19,6 +18,8 @@ from functools import partial
 from multiprocessing.pool import Pool
 from pathlib import Path
 from threading import Thread
+
+import psutil
 
 from seqcheck.core import secrets
 from seqcheck.core.errors import SetupFailed
@@ -61,41 +62,6 @@ def holds_threads(code: object) -> bool:
     """True if `code` refers to a thread or a pool, which a fork would wait for without end."""
     values = reachable(code) if lifetime.other_threads() else []
     return any(isinstance(value, Thread | Executor | Pool) for value in values)
-
-
-class ForkedProcess:
-    """A fork of the controller. It starts in milliseconds, and has objects that have no address."""
-
-    def __init__(self, run: Callable[[], object], log: Path) -> None:
-        def start() -> None:
-            _detach(log)
-            os.environ.update(_ONE_THREAD | _FORKABLE)
-            run()
-
-        self.pid = lifetime.fork(start)
-        self._code: int | None = None
-
-    def poll(self) -> int | None:
-        """Return the exit code, or None if the process is still running."""
-        if self._code is None:
-            try:
-                pid, status = os.waitpid(self.pid, os.WNOHANG)
-            except ChildProcessError:  # The user's program ignores SIGCHLD, so the code is lost.
-                pid = self.pid
-                status = 0
-            self._code = os.waitstatus_to_exitcode(status) if pid else None
-        return self._code
-
-    def end(self) -> None:
-        """Ask the process to kill its descendants and exit, and wait until it has."""
-        deadline = time.monotonic() + _EXIT_SECONDS
-        if self.poll() is None:
-            with suppress(ProcessLookupError):
-                os.kill(self.pid, signal.SIGTERM)
-        while self.poll() is None:
-            if time.monotonic() > deadline:
-                lifetime.kill_tree(self.pid)
-            time.sleep(0.002)
 
 
 def _detach(log: Path) -> None:
@@ -152,12 +118,22 @@ class NodeLauncher:
             self.folder = Path(tempfile.mkdtemp(prefix="seqcheck-", dir=short)).absolute()
         except OSError as error:
             raise SetupFailed(f"Cannot make a scratch folder: {error}. Set TMPDIR.") from None
-        self._process: subprocess.Popen[bytes] | ForkedProcess | None = None
+        self._process: psutil.Process | None = None
         self.log = self.folder / "launcher.log"
         self.socket_file = str(self.folder / "socket")
 
     def fork(self, serve: Callable[[], None]) -> None:
-        self._process = ForkedProcess(serve, self.log)
+        """Call `serve` in a fork of the controller.
+
+        A fork starts in milliseconds, and has the objects that cannot be imported by name.
+        """
+
+        def start() -> None:
+            _detach(self.log)
+            os.environ.update(_ONE_THREAD | _FORKABLE)
+            serve()
+
+        self._process = psutil.Process(lifetime.fork(start))
 
     def start(
         self,
@@ -185,7 +161,7 @@ class NodeLauncher:
         }
         server = ("-m", "seqcheck.processes.fork_server", str(self.folder))
         with self.log.open("wb") as log:
-            self._process = subprocess.Popen(
+            self._process = psutil.Popen(
                 [sys.executable, *_launcher_arguments(plan), *server],
                 env=variables,
                 stdin=subprocess.DEVNULL,
@@ -195,20 +171,27 @@ class NodeLauncher:
                 preexec_fn=partial(lifetime.die_with_parent, os.getpid()),
             )
 
-    def exit_code(self) -> int | None:
-        return self._process.poll() if self._process else None
+    def exit_code(self, timeout: float = 0) -> int | None:
+        """Return the launcher's exit code, or None if it is still running after the timeout."""
+        with suppress(psutil.TimeoutExpired):
+            if self._process:
+                # The code is lost if the user's program ignores SIGCHLD.
+                return int(self._process.wait(timeout) or 0)
+        return None
 
     def output(self) -> list[str]:
         logs = sorted(self.folder.glob("*.log"), key=lambda path: path.stat().st_mtime)
         return [line for path in logs for line in last_lines(path)][-6:]
 
     def close(self) -> None:
-        if isinstance(self._process, ForkedProcess):
-            self._process.end()
-        elif self._process:
-            if self._process.poll() is None:
-                lifetime.kill_tree(self._process.pid)
-            self._process.wait()
+        if (process := self._process) and self.exit_code() is None:
+            if not isinstance(process, psutil.Popen):  # A fork kills its own descendants.
+                with suppress(psutil.NoSuchProcess):
+                    process.terminate()
+                self.exit_code(_EXIT_SECONDS)
+            if self.exit_code() is None:
+                lifetime.kill_tree(process.pid)
+                process.wait()
         shutil.rmtree(self.folder, ignore_errors=True)
 
 

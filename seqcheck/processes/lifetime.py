@@ -105,6 +105,7 @@ def adopt_orphans() -> None:
 
 
 def kill_descendants() -> None:
+    """Kill all of this process's descendants, and wait until none is left."""
     with suppress(ChildProcessError):
         while True:
             if not os.waitpid(-1, os.WNOHANG)[0]:
@@ -126,6 +127,7 @@ def _kill(processes: list[psutil.Process]) -> None:
 
 
 def how_it_ended(code: int) -> str:
+    """Return an exit code in words, such as `was killed by SIGSEGV`."""
     if code >= 0:
         return f"exited with code {code}"
     names = {number.value: number.name for number in signal.Signals}

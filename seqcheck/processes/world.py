@@ -37,7 +37,6 @@ class World:
         self,
         launch: Launch,
         job: Job,
-        launcher: str | None,
         deadline: float,
         logs: Path | None,
         announce: Callable[[str], None],
@@ -54,7 +53,7 @@ class World:
         """The crashes of the driver's probes that killed the process, by the key of their case."""
         self._probe: Case | None = None
         self._seen_on_gpu: set[bool] = set()
-        self.distributed = bool(launcher) or self.size > 1
+        self.distributed = bool(job.launcher) or self.size > 1
         spec: TargetSpec | None = launch.load(job, self.distributed)
         self._probes = spec is None
         self.spec: TargetSpec = spec or self.start()
@@ -64,7 +63,7 @@ class World:
         if launch.plan.device == REHEARSAL:
             self.spec = replace(self.spec, stand_ins=(PRETENDED_GPUS, *self.spec.stand_ins))
         self._unjudged = {case.key: crash for case, crash in self.spec.crashed_probes}
-        self.launcher = (launcher or "fork") if self.distributed else None
+        self.launcher = (job.launcher or "fork") if self.distributed else None
         self.backend = BACKENDS[launch.plan.device] if self.distributed else None
 
     @property

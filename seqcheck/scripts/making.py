@@ -7,7 +7,7 @@ import subprocess
 import sys
 import tempfile
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -19,7 +19,7 @@ from seqcheck.core.options import spell
 from seqcheck.core.result import Result
 from seqcheck.environments.building import Environment, environment
 from seqcheck.environments.pins import Pins
-from seqcheck.rules.rule import RULES, rules_for
+from seqcheck.rules.rule import RULES
 from seqcheck.rules.violation import Place, Violation
 from seqcheck.scripts import running, writing
 from seqcheck.scripts.assertion import Facts, assertion
@@ -58,7 +58,7 @@ def make(session: Session, finding: Result, pins: Pins) -> Script:
         )
     (job,) = jobs_for([finding], None, {})
     assert job is not None
-    with session.runner(given, job, pins, None) as runner:
+    with session.runner(replace(job, pins=pins)) as runner:
         if finding.rule == downstream.RULE:
             made = _of_call(runner, finding)
         else:
@@ -88,7 +88,7 @@ def _of_witness(runner: Runner, finding: Result, fixed: frozenset[str]) -> tuple
     assert witness is not None
     if finding.rule not in RULES or spec.lacks(witness):
         raise Unsupported(_GONE)
-    found = Trials(runner, rules_for(spec), fixed).of(witness).violations(finding.rule)
+    found = Trials(runner, fixed).of(witness).violations(finding.rule)
     if not found:
         raise Unsupported(_GONE)
     violation = min(found, key=lambda violation: violation.cause != finding.cause)

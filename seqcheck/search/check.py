@@ -2,7 +2,7 @@
 
 from collections import deque
 from collections.abc import Iterable, Mapping, Sequence
-from contextlib import AbstractContextManager, ExitStack, suppress
+from contextlib import ExitStack, suppress
 from dataclasses import replace
 from typing import Any
 
@@ -12,7 +12,7 @@ from seqcheck.core.errors import BadSetting, CannotCheck, SetupFailed, Unsupport
 from seqcheck.core.files import PathLike
 from seqcheck.core.layout import Layout, check_ranks
 from seqcheck.core.report import Report
-from seqcheck.core.result import Result
+from seqcheck.core.result import Result, Status
 from seqcheck.environments.pins import parse_pins
 from seqcheck.processes.hardware import Hardware
 from seqcheck.search import demands, outcomes
@@ -76,14 +76,16 @@ def check_in(session: Session, target: GivenTarget, request: Request) -> list[Re
     A search that cannot run gives an error result, and the others still run. If bad input stops
     them all, that error is raised.
     """
-    layouts = request.layouts or session.layouts(target, request.kind, request.pins)
+    job = Job(target=target.name, kind=request.kind, pins=request.pins)
+    layouts = request.layouts or session.layouts(target, job)
+    job = replace(job, settings=request.settings, launcher=request.launcher)
     for layout in layouts:
-        check_ranks(layout, session.hardware.nodes_for(layout.world_size, request.launcher))
+        check_ranks(layout, session.hardware.nodes_for(layout.world_size, job.launcher))
         if target.built_in:
             catalogue.check_layout(target.built_in, layout)
     searches = _Searches(session, target, request.shared_by(len(layouts) * len(request.points)))
     for layout in layouts:
-        searches.run(layout, request.settings, request.points)
+        searches.run(replace(job, layout=layout), request.points)
     return searches.results()
 
 
@@ -97,23 +99,20 @@ class _Searches:
         self.done: list[tuple[Job, list[Result] | CannotCheck]] = []
         self.calls: dict[str, list[Result]] = {}
 
-    def run(
-        self, layout: Layout, settings: dict[str, Value], points: Sequence[dict[str, Value]]
-    ) -> None:
-        """Load the target in one layout, and search it at each point."""
-        request = self.request
-        loaded = Job(target=self.target.name, kind=request.kind, layout=layout, settings=settings)
+    def run(self, loaded: Job, points: Sequence[dict[str, Value]]) -> None:
+        """Load the target for a job, and search it with each point's further settings."""
+        settings = loaded.settings
         waiting = deque(points)
         need_reload = []
         while waiting:  # After an error, the target is loaded again for the points that are left.
             job = loaded
             try:
-                with self._open(loaded) as runner:
+                with self.session.runner(loaded, self.target) as runner:
                     # Signatures are the same in every layout.
                     if not self.calls.get(repr(settings)):
-                        base = outcomes.blank(loaded, request.pins, runner)
-                        judged = outcomes.judge_calls(base, runner.spec.calls, request.known)
-                        self.calls[repr(settings)] = judged
+                        self.calls[repr(settings)] = outcomes.judge_calls(
+                            outcomes.blank(loaded, runner), runner.spec.calls, self.request.known
+                        )
                     at_load = {option.name for option in runner.spec.options if option.at_load}
                     while waiting:
                         point = waiting.popleft()
@@ -121,13 +120,13 @@ class _Searches:
                         if at_load.isdisjoint(point):
                             self.done.append((job, self._search(runner, job)))
                         else:
-                            need_reload.append(job.settings)
+                            need_reload.append(job)
             except CannotCheck as error:
                 self.done.append((job, error))
                 if job is loaded:
                     break
-        for others in need_reload:
-            self.run(layout, others, [{}])
+        for job in need_reload:
+            self.run(job, [{}])
 
     def _search(self, runner: Runner, job: Job) -> list[Result]:
         layout = same_axes(job.layout)
@@ -141,10 +140,8 @@ class _Searches:
                 if many and runner.launcher and session.hardware.device == "cpu":
                     with suppress(CannotCheck):  # A target need not support the smaller layout.
                         second = stack.enter_context(Session(deadline=session.deadline))
-                        opened = second.runner(
-                            self.target, replace(job, layout=layout), self.request.pins, None
-                        )
-                        return stack.enter_context(opened)
+                        small = replace(job, layout=layout, launcher=None)
+                        return stack.enter_context(second.runner(small, self.target))
                 return None
 
             return search_results(runner, job, self.request, session.progress, open_smaller)
@@ -171,31 +168,27 @@ class _Searches:
                 and (repr(job.settings) in taken or self._only_loaded(job))
             )
             skipped = chosen_away or isinstance(found, Unsupported)
-            blank = outcomes.blank(job, self.request.pins)
-            results.append(
-                replace(blank, status="skipped" if skipped else "error", message=str(found))
-            )
+            status: Status = "skipped" if skipped else "error"
+            results.append(replace(outcomes.blank(job), status=status, message=str(found)))
         return results + [result for judged in self.calls.values() for result in judged]
 
     def _only_loaded(self, job: Job) -> bool:
         """True if the job stopped while the target loaded, before any point was tried."""
         return job.settings == self.request.settings and {} not in self.request.points
 
-    def _open(self, job: Job) -> AbstractContextManager[Runner]:
-        return self.session.runner(self.target, job, self.request.pins, self.request.launcher)
-
     def _on_fewer_ranks(self, job: Job, result: Result) -> Result:
         """Return the result with its witness on the smallest layout that fails in the same way."""
-        if self.request.launcher not in (None, "fork"):
+        if job.launcher not in (None, "fork"):
             return result  # Each other layout would be a launch of its own.
         if result.status != "failed" or result.known or result.cause in ("hung", "flood"):
             return result
         assert result.witness is not None
         for layout in _smaller(result.witness.layout):
             witness = replace(result.witness, layout=layout)
+            small = replace(job, layout=layout)
             same = []
             # A target need not support the smaller layout.
-            with suppress(CannotCheck), self._open(replace(job, layout=layout)) as runner:
+            with suppress(CannotCheck), self.session.runner(small, self.target) as runner:
                 if not runner.spec.lacks(witness):
                     found = Trials(runner, result.settings).of(witness).violations(result.rule)
                     same = [v for v in found if v.cause == result.cause and not v.warning]

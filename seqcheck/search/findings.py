@@ -223,6 +223,7 @@ class Search:
         return kept
 
     def _subsumes(self, one: Finding, other: Finding) -> bool:
+        """True if `one` makes `other` not worth reporting."""
         if one.rule != other.rule or not self.covers(one.trigger, other.trigger):
             return False
         if one.violation.warning and not other.violation.warning:

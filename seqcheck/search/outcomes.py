@@ -11,7 +11,7 @@ from seqcheck.core.downstream import CALL, RULE, SETTING, DownstreamCall
 from seqcheck.core.errors import CannotCheck
 from seqcheck.core.known_findings import Known
 from seqcheck.core.result import Result
-from seqcheck.environments.pins import Pins, parse_pins
+from seqcheck.environments.pins import parse_pins
 from seqcheck.rules.contract import call_compatible
 from seqcheck.rules.judge import judge
 from seqcheck.rules.tally import finding_of
@@ -27,14 +27,14 @@ _UNEXPECTED_REFUSAL = (
 )
 
 
-def blank(job: Job, pins: Pins, runner: Runner | None = None) -> Result:
+def blank(job: Job, runner: Runner | None = None) -> Result:
     """Return a passed result, with the fields that all the results of this job share."""
     result = Result(
         target=job.target,
         rule=NO_CRASH,
         status="passed",
         layout=job.layout,
-        pins=pins,
+        pins=job.pins,
         kind=job.kind,
         settings=job.settings,
     )

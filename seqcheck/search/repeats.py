@@ -32,6 +32,7 @@ def is_flaky(search: Search, finding: Finding) -> bool:
 
 
 def _is_cheap(search: Search, witness: Case) -> bool:
+    """True if the witness can be run dozens of times at little cost."""
     return not (search.spec.slow or search.spec.needs_ranks) and witness.size < 1000
 
 

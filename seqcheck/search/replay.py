@@ -12,7 +12,7 @@ from seqcheck.environments.pins import Pins
 from seqcheck.rules.rule import RULES
 from seqcheck.search import outcomes
 from seqcheck.search.repeats import RERUNS
-from seqcheck.search.session import GivenTarget, Session
+from seqcheck.search.session import Session
 from seqcheck.search.trials import REFUSAL, Trial, Trials, rule_behind
 from seqcheck.targets import catalogue
 from seqcheck.targets.driver import Job
@@ -39,7 +39,7 @@ def replay_each(
     targets: the user names that, as `target` or, for a checkout, in `code`.
     """
     answers: dict[int, list[Result]] = {}
-    groups: dict[str, tuple[Job, str | None, list[int]]] = {}
+    groups: dict[str, tuple[Job, list[int]]] = {}
     jobs = jobs_for(results, target, code or {})
     for index, (old, job) in enumerate(zip(results, jobs, strict=True)):
         if job is None:
@@ -48,22 +48,23 @@ def replay_each(
             answers[index] = [outcomes.about(unnamed, old)]
             continue
         chosen = launcher or (old.launcher if old.launcher == "torchrun" else None)
-        groups.setdefault(repr((job, chosen)), (job, chosen, []))[2].append(index)
-    for job, chosen, group in groups.values():
+        job = replace(job, pins=pins, launcher=chosen)
+        groups.setdefault(repr(job), (job, []))[1].append(index)
+    for job, group in groups.values():
         try:
-            with session.runner(GivenTarget(job.target), job, pins, chosen) as runner:
+            with session.runner(job) as runner:
                 trials = Trials(runner, job.settings)
                 for done, index in enumerate(group):
                     session.progress(f"replaying on {job.target}", done, len(group))
                     old = results[index]
-                    base = outcomes.about(outcomes.blank(job, pins, runner), old)
+                    base = outcomes.about(outcomes.blank(job, runner), old)
                     answers[index] = [
                         replace(_again(trials, replace(base, rule=rule), old), device=runner.device)
                         for rule in dict.fromkeys((old.rule, *also))
                     ]
         except (SetupFailed, Unsupported) as error:
             status: Status = "error" if isinstance(error, SetupFailed) else "skipped"
-            unrun = replace(outcomes.blank(job, pins), status=status, message=str(error))
+            unrun = replace(outcomes.blank(job), status=status, message=str(error))
             for index in group:
                 answers.setdefault(index, [outcomes.about(unrun, results[index])])
     return [result for index in sorted(answers) for result in answers[index]]

@@ -33,7 +33,7 @@ def search_results(
     `open_smaller` may load the target on a layout with fewer ranks, to shrink witnesses on.
     """
     spec = runner.spec
-    base = outcomes.blank(job, request.pins, runner)
+    base = outcomes.blank(job, runner)
     fixed, declared = spec.fix(job.settings)
     if job.kind in spec.inputs.kinds:
         spec = replace(spec, inputs=replace(spec.inputs, kinds=(job.kind,)))

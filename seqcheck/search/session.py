@@ -3,7 +3,7 @@
 import os
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any, Self
 
@@ -12,7 +12,7 @@ from seqcheck.core.errors import BadSetting, CannotCheck, Unsupported, unknown
 from seqcheck.core.layout import Layout
 from seqcheck.core.spec import RunsIn
 from seqcheck.environments.building import Environment, environment
-from seqcheck.environments.pins import Pins, imported_by
+from seqcheck.environments.pins import imported_by
 from seqcheck.processes.hardware import Hardware
 from seqcheck.processes.launch import Launch
 from seqcheck.processes.launchers import LaunchPlan, holds_threads
@@ -98,7 +98,7 @@ class Session:
         self._isolate = isolate
         self.given_deadline = deadline
         self.progress: Progress = progress or (lambda *_: None)
-        self._still_waiting = self._announce if progress else note
+        self._still_waiting = self.announce if progress else note
         """Announces a long wait, even to a caller that shows no progress."""
         self.user_files: dict[str, str] = {}
         """The digest of each of the user's files that a job has run in another process."""
@@ -106,7 +106,7 @@ class Session:
 
     def __enter__(self) -> Self:
         if self.hardware.cluster:
-            self._announce("waiting for the other nodes")
+            self.announce("waiting for the other nodes")
             self._nodes = Nodes(self.hardware.cluster)
         return self
 
@@ -120,77 +120,69 @@ class Session:
             _, (_, launch) = self._launches.popitem()
             launch.close()
 
-    def layouts(self, target: GivenTarget, kind: str | None, pins: Pins) -> list[Layout]:
+    def layouts(self, target: GivenTarget, job: Job) -> list[Layout]:
         """Return the layouts that a target runs on when none is asked for."""
         if target.built_in:
             return list(target.built_in.layouts)
-        launched = self._needs_launch(target, pins)
+        launched = self._needs_launch(target, job)
         if target.code is not None or not (launched or self._forks(target)):
-            return default_layouts(as_target(self._imported(target), kind))
-        with self._launch(
-            target, Job(target=target.name), pins, None, forked=not launched
-        ) as launch:
-            layouts: list[Layout] = launch.ask("layouts", target.name, kind, launch.preloads)[0]
+            return default_layouts(as_target(self._imported(target), job.kind))
+        with self._launch(target, job, forked=not launched) as launch:
+            layouts: list[Layout] = launch.ask("layouts", job, launch.preloads)[0]
         return layouts
 
     @contextmanager
-    def runner(
-        self, target: GivenTarget, job: Job, pins: Pins, launcher: str | None
-    ) -> Iterator[Runner]:
-        """Load the target in the cheapest kind of process that can run it, and yield its runner."""
-        if launcher not in (None, *LAUNCHERS) and not self.accelerate_config:
-            raise unknown("launcher", str(launcher), LAUNCHERS)
-        if target.built_in:
-            catalogue.check_layout(target.built_in, job.layout)
-            if not pins and not job.settings.keys() & target.built_in.code_settings:
-                catalogue.require_libraries(target.built_in, job.layout, job.settings)
-        if not (launcher or self._needs_launch(target, pins)):
-            in_turn = (
-                self._world(target, job, forked=True)
-                if self._forks(target)
-                else self._local(target, job)
-            )
-            with in_turn as runner:
+    def runner(self, job: Job, target: GivenTarget | None = None) -> Iterator[Runner]:
+        """Load the target in the cheapest kind of process that can run it, and yield its runner.
+
+        `target` is needed only if the user gave an object, for which the job's name is not enough.
+        """
+        target = target or GivenTarget(job.target)
+        if job.launcher not in (None, *LAUNCHERS) and not self.accelerate_config:
+            raise unknown("launcher", str(job.launcher), LAUNCHERS)
+        if built_in := target.built_in:
+            catalogue.check_layout(built_in, job.layout)
+            if not job.pins and not job.settings.keys() & built_in.code_settings:
+                catalogue.require_libraries(built_in, job.layout, job.settings)
+        if not self._needs_launch(target, job):
+            in_turn = partial(self._world, forked=True) if self._forks(target) else self._local
+            with in_turn(target, job) as runner:
                 spec = runner.spec
                 if not (spec.needs_ranks or (spec.process is RunsIn.WORKER and target.importable)):
                     yield runner
                     return
-        if shortage := self.hardware.gpu_shortage(job.layout.world_size, launcher):
+        if shortage := self.hardware.gpu_shortage(job.layout.world_size, job.launcher):
             raise Unsupported(shortage)
-        with self._world(target, job, pins, launcher) as world:
+        with self._world(target, job, forked=False) as world:
             yield world
 
-    def _needs_launch(self, target: GivenTarget, pins: Pins) -> bool:
-        """True if the target needs a new process, and not a fork of this one.
+    def _needs_launch(self, target: GivenTarget, job: Job) -> bool:
+        """True if the job needs a new process, and not a fork of this one.
 
         Pins need one, trainer libraries set global state, and only a new process is given a GPU.
         """
+        if job.launcher or job.pins:
+            return True
         if target.built_in:
-            return bool(pins or target.built_in.libraries)
-        return bool(pins) or (self.hardware.device != "cpu" and target.importable)
+            return bool(target.built_in.libraries)
+        return self.hardware.device != "cpu" and target.importable
 
     def _forks(self, target: GivenTarget) -> bool:
         return self._isolate and not target.built_in and target.can_be_forked
 
     @contextmanager
     def _local(self, target: GivenTarget, job: Job) -> Iterator[Runner]:
+        """Yield a runner in this very process."""
         code = None if target.built_in else self._imported(target)
         with quiet_with_deadline(self.deadline):
             driver = catalogue.load(job) if target.built_in else catalogue.user_driver(code, job)
         yield Local(driver, self.deadline)
 
     @contextmanager
-    def _world(
-        self,
-        target: GivenTarget,
-        job: Job,
-        pins: Pins = (),
-        launcher: str | None = None,
-        *,
-        forked: bool = False,
-    ) -> Iterator[Runner]:
-        with self._launch(target, job, pins, launcher, forked=forked) as launch:
-            world = World(launch, job, launcher, self.deadline, self.logs, self._still_waiting)
+    def _world(self, target: GivenTarget, job: Job, *, forked: bool) -> Iterator[Runner]:
+        """Yield a runner in other processes: a fork of this one, or newly launched ones."""
+        with self._launch(target, job, forked=forked) as launch:
+            world = World(launch, job, self.deadline, self.logs, self._still_waiting)
             try:
                 yield world
             except (BadSetting, Unsupported):
@@ -199,14 +191,10 @@ class Session:
             world.stop()
 
     @contextmanager
-    def _launch(
-        self, target: GivenTarget, job: Job, pins: Pins, launcher: str | None, *, forked: bool
-    ) -> Iterator[Launch]:
+    def _launch(self, target: GivenTarget, job: Job, *, forked: bool) -> Iterator[Launch]:
         """Yield a launch whose servers have imported a user's target. An error closes it."""
         try:
-            launch = (
-                self._fork_for(target) if forked else self._launch_for(target, job, pins, launcher)
-            )
+            launch = self._fork_for(target) if forked else self._launch_for(target, job)
             try:
                 if not target.built_in:
                     launch.import_target(target.name, self.deadline, self._still_waiting)
@@ -219,7 +207,8 @@ class Session:
             self.close()
             raise
 
-    def _announce(self, step: str) -> None:
+    def announce(self, step: str) -> None:
+        """Show a step that has no count of cases."""
         self.progress(step, 0, 0)
 
     def _fork_for(self, target: GivenTarget) -> Launch:
@@ -242,22 +231,22 @@ class Session:
         return self._launches[forked][1]
 
     def _imported(self, target: GivenTarget) -> Any:
+        """Return the user's target, imported into this process."""
         if target.code is None:
             with quiet_with_deadline(self.deadline):
                 target.code = import_target(target.name)
         return target.code
 
-    def _launch_for(
-        self, target: GivenTarget, job: Job, pins: Pins, launcher: str | None
-    ) -> Launch:
+    def _launch_for(self, target: GivenTarget, job: Job) -> Launch:
         """Return a launch of new processes, in the environment that the pins ask for."""
         if not target.importable:
             raise CannotCheck(
                 f"{target.name} must run in other processes, which cannot import it. "
                 "Define it at the top level of a file, and pass it as 'file.py:name'."
             )
+        launcher = job.launcher
         libraries = target.libraries(job.layout, job.settings)
-        built = environment(pins, libraries, self._announce)
+        built = environment(job.pins, libraries, self.announce)
         nodes = self.hardware.nodes_for(job.layout.world_size, launcher)
         plan = LaunchPlan(
             ranks=None if launcher in (None, "fork") else job.layout.world_size // nodes,
@@ -270,12 +259,12 @@ class Session:
         launched = built if plan.accelerate_config or nodes > 1 else Environment()
 
         def start() -> Launch:
-            self._announce(f"starting {launcher if plan.ranks else 'a worker'}")
+            self.announce(f"starting {launcher if plan.ranks else 'a worker'}")
             return Launch(plan, launched, self.hardware, self._nodes if nodes > 1 else None)
 
         launch = self._reuse(False, (launched, plan), start)
         if target.built_in and libraries and not launched.pins:
             launch.import_torch()
         launch.use_library(target.import_key(job), None if launched == built else built)
-        self._announce(f"loading {job.target}")
+        self.announce(f"loading {job.target}")
         return launch

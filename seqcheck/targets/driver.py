@@ -34,6 +34,9 @@ class Job:
     kind: str | None = None
     layout: Layout = Layout()
     settings: dict[str, Value] = field(default_factory=dict)
+    pins: tuple[str, ...] = ()
+    """The releases to load it on, in place of the installed ones."""
+    launcher: str | None = None
 
 
 class Driver(Protocol):

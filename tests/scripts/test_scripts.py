@@ -16,7 +16,6 @@ from seqcheck import Case, Example, Layout, Report, Result, check
 from seqcheck.core import known_findings
 from seqcheck.core.errors import Unsupported
 from seqcheck.environments.building import environment
-from seqcheck.rules.rule import rules_for
 from seqcheck.scripts import making, pasting, writing
 from seqcheck.scripts.assertion import Facts, assertion, measure_of
 from seqcheck.scripts.pasting import Name, Paster
@@ -181,10 +180,8 @@ def judged_twins(name):
     wrong, right = found.witness, found.witness.with_options({"wrong": False})
     given = GivenTarget(factory)
     job = Job(target=given.name, kind=kind, settings=settings)
-    with Session() as session, session.runner(given, job, (), None) as runner:
-        violation = (
-            Trials(runner, rules_for(runner.spec), frozenset()).of(wrong).violations(rule)[0]
-        )
+    with Session() as session, session.runner(job, given) as runner:
+        violation = Trials(runner).of(wrong).violations(rule)[0]
         return Run(wrong, runner.run(wrong)), violation, runner.run(right)
 
 

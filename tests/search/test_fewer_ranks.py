@@ -1,7 +1,7 @@
 """The small layout on which a large layout's finding is shrunk."""
 
 from seqcheck import Layout
-from seqcheck.search.check import same_axes
+from seqcheck.search.shrink import same_axes
 
 
 def test_a_smaller_layout_keeps_every_axis_and_a_middle_stage():

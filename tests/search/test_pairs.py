@@ -4,12 +4,12 @@ from itertools import combinations, product
 
 import pytest
 from batches import padded
+from drawing import drawn
 
 import seqcheck
 from seqcheck import Case, Layout, Target
 from seqcheck.core.options import Option, flag
 from seqcheck.core.spec import Inputs, TargetSpec
-from seqcheck.search.generate import drawn
 from seqcheck.search.pairs import Pairs
 
 OPTIONS = (

@@ -16,7 +16,7 @@ from seqcheck.rules.rule import all_rules
 from seqcheck.search import demands, replay
 from seqcheck.search.request import Request
 from seqcheck.search.searching import search_results
-from seqcheck.search.trials import Trials
+from seqcheck.search.trials import REFUSAL, Trials
 from seqcheck.targets import catalogue
 from seqcheck.targets.driver import Job
 from seqcheck.targets.trl.dpo import Dpo
@@ -86,7 +86,7 @@ def test_the_plan_says_where_only_a_crash_is_judged():
     driver = catalogue.load(Job(target="trl.kto"))
     case = Case(kind="unpaired", examples=ROWS, options={"paired": True})
     assert driver.plan(case)[0].judges == "crashes"
-    trial = Trials(Local(driver, 60), all_rules(), frozenset()).of(case)
+    trial = Trials(Local(driver, 60), rules=all_rules()).of(case)
     assert trial.verdicts == {"no-crash": []} and not trial.real
 
 
@@ -106,7 +106,7 @@ def rejects_seq_idx(monkeypatch):
 def searched(job=COLLATORS, known=()):
     request = Request(max_examples=30, known=known)
     runner = Local(catalogue.load(job), 60)
-    results = search_results(runner, job, request, lambda *_: None, lambda _: None)
+    results = search_results(runner, job, request, lambda *_: None, lambda: None)
     return Report(results=tuple(results))
 
 
@@ -128,8 +128,8 @@ def test_an_undeclared_refusal_is_replayed_and_accepted(rejects_seq_idx, tmp_pat
 
     def replayed():
         runner = Local(catalogue.load(COLLATORS), 60)
-        trials = Trials(runner, all_rules(), frozenset())
-        return replay._again(runner, trials, replace(warned, status="passed"), warned).status
+        trials = Trials(runner, rules=all_rules())
+        return replay._again(trials, replace(warned, status="passed"), warned).status
 
     known_findings.accept(tmp_path / "known.json", [warned], "It is right to.")
     known = known_findings.load(tmp_path / "known.json")
@@ -146,8 +146,8 @@ def test_a_target_that_wrongly_refuses_everything_was_not_checked(rejects_seq_id
 
 
 def refusal_of(driver, **options):
-    trials = Trials(Local(driver, 60), all_rules(), frozenset())
-    (refusal,) = trials.of(Case(examples=ROWS, options=options)).refusal
+    trials = Trials(Local(driver, 60), rules=all_rules())
+    (refusal,) = trials.of(Case(examples=ROWS, options=options)).violations(REFUSAL)
     return refusal.cause
 
 

@@ -3,6 +3,7 @@
 import pytest
 from batches import cut, padded
 from collators import inverted_dense_mask
+from drawing import drawn
 from hypothesis import find, settings
 from verdicts import finding, rules
 
@@ -11,7 +12,6 @@ from seqcheck import Case, Example, strategies
 from seqcheck.core.options import Option, flag
 from seqcheck.core.spec import Inputs, TargetSpec
 from seqcheck.rules.data_order import ENOUGH_TO_SHUFFLE
-from seqcheck.search import generate
 
 
 def triggers(report, rule):
@@ -129,7 +129,7 @@ def test_a_loader_is_tried_with_each_option_alone_on_enough_examples_to_shuffle(
     spec = TargetSpec(
         options=(*own, *noise), inputs=Inputs(sampler_examples=20, empty_rows=False), slow=True
     )
-    cases = generate.drawn(spec, Case(examples=()), {"other_0": True}, 15, seed=0)
+    cases = drawn(spec, Case(examples=()), {"other_0": True}, 15, seed=0)
     tried = [case.without("other_0").options for case in cases if case.size >= ENOUGH_TO_SHUFFLE]
     alone = [{"sampler": "random"}, {"sampler": "grouped"}, {"sampler": "random", "seedable": True}]
     assert [options for options in alone if options not in tried] == []

@@ -12,7 +12,7 @@ import numpy as np
 import pytest
 from batches import X, padded
 from small_checks import QUICK, masks_last, messages
-from verdicts import rules
+from verdicts import ROOT, rules
 
 import seqcheck
 from seqcheck import reference
@@ -159,7 +159,8 @@ def test_constants_are_found_wherever_code_keeps_them():
 def test_one_seed_gives_the_same_cases_whatever_is_imported(tmp_path):
     (tmp_path / "tables.py").write_text(f"NUMBERS = {list(range(-300, 300))}")
     code = (
-        "from seqcheck import Case; from seqcheck.search.generate import drawn; "
+        f"import sys; sys.path.append('{ROOT}/tests/support'); "
+        "from seqcheck import Case; from drawing import drawn; "
         "from seqcheck.targets.reference.collation import Collation; "
         "print(drawn(Collation.spec, Case(examples=()), {}, 50, 3))"
     )

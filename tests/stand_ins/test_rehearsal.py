@@ -64,7 +64,7 @@ def check(session, target, layout="tp=2", pins=(), max_examples=2, **settings):
 def train(session, layout="dp=1", **settings):
     """One case of `trl.sft`. Returns the first violation of each rule, and what rank 0 saw."""
     job = Job(target="trl.sft", layout=Layout.parse(layout), settings=settings)
-    with session.runner(GivenTarget(job.target), job, (), None) as ranks:
+    with session.runner(job) as ranks:
         case = ranks.spec.normalise(Case(examples=UNEVEN, layout=job.layout, options=settings))
         seen = ranks.run(case)
         verdicts = judge(Run(case, seen), rules_for(ranks.spec))
@@ -103,7 +103,7 @@ def test_receives_in_another_order_than_the_sends_fail_under_nccl(session):
 def test_a_worker_is_not_used_again_after_a_crash(session, tmp_path):
     (tmp_path / "mine.py").write_text(SPOILS_ITS_CONTEXT)
     target = GivenTarget(f"{tmp_path}/mine.py:sharder")
-    with session.runner(target, Job(target=target.name, kind="sharder"), (), None) as worker:
+    with session.runner(Job(target=target.name, kind="sharder"), target) as worker:
         (crashed,) = worker.run(Case(examples=(Example(completion=40),)))
         (after,) = worker.run(Case(examples=UNEVEN))
     assert worker.launcher is None and "index out of bounds" in crashed.crash.message

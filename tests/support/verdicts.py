@@ -3,7 +3,6 @@
 from pathlib import Path
 from types import SimpleNamespace
 
-from seqcheck.rules.rule import rules_for
 from seqcheck.search.trials import Trials
 from seqcheck.targets import catalogue
 from seqcheck.targets.driver import Job
@@ -31,6 +30,6 @@ def found_in(trainer, case):
     """Each rule and cause that one case shows in a trainer, in this process."""
     driver = catalogue.user_driver(trainer, Job(target="twin"))
     runner = SimpleNamespace(spec=driver.spec, run=lambda case: [driver.observe(case)])
-    trial = Trials(runner, rules_for(driver.spec), frozenset()).of(case)
+    trial = Trials(runner).of(case)
     assert trial.real, trial.crash
     return {f"{rule}: {v.cause}" for rule, each in trial.verdicts.items() for v in each}

@@ -4,13 +4,13 @@ import itertools
 import os
 import resource
 import shutil
+from dataclasses import replace
 
 import pytest
 
 import seqcheck
 from seqcheck import Case, Example, Report
 from seqcheck.environments.building import environment
-from seqcheck.rules.rule import rules_for
 from seqcheck.search.session import GivenTarget, Session
 from seqcheck.search.trials import Trials
 from seqcheck.targets.driver import Job
@@ -50,8 +50,8 @@ def test_the_release_reads_every_offset_and_loses_only_the_end_of_a_long_epoch()
         "reset_at_eod": (False, True),
     }
     job = Job(target=TARGET)
-    with Session() as session, session.runner(GivenTarget(TARGET), job, PINS, None) as runner:
-        trials = Trials(runner, rules_for(runner.spec), frozenset())
+    with Session() as session, session.runner(replace(job, pins=PINS)) as runner:
+        trials = Trials(runner)
         for values in itertools.product(*choices.values()):
             options = dict(zip(choices, values, strict=True))
             case = runner.spec.normalise(Case(examples=ROWS, options=options))

@@ -1,12 +1,13 @@
 """A real Megatron model: the usual step passes, and wrong ones are caught by what they train."""
 
+from dataclasses import replace
+
 import pytest
 from verdicts import ROOT, assert_clean, finding, rules
 
 import seqcheck
 from seqcheck import Case, Example, Layout
-from seqcheck.rules.rule import rules_for
-from seqcheck.search.session import GivenTarget, Session
+from seqcheck.search.session import Session
 from seqcheck.search.trials import Trials
 from seqcheck.targets.driver import Job
 
@@ -27,8 +28,8 @@ def session():
 def judged(session, layout, *option_sets, **settings):
     """For each set of options, the first violation of each rule, and the rules that applied."""
     job = Job(target="megatron.train", layout=Layout.parse(layout), settings=settings)
-    with session.runner(GivenTarget(job.target), job, PINS, None) as ranks:
-        trials = Trials(ranks, rules_for(ranks.spec), frozenset())
+    with session.runner(replace(job, pins=PINS)) as ranks:
+        trials = Trials(ranks)
         for options in option_sets:
             case = Case(examples=ROWS, layout=job.layout, options=options | settings)
             verdicts = trials.of(ranks.spec.normalise(case)).verdicts
@@ -104,7 +105,7 @@ def test_the_device_is_read_off_the_weights(session, tmp_path, is_on_gpu):
     pretends = f"    __import__('seqcheck').stand_ins.device.is_on_gpu = lambda _: {is_on_gpu}\n"
     settings = {"forward_step": own_step(tmp_path, (FIRST_LINE, pretends + FIRST_LINE))}
     job = Job(target="megatron.train", settings=settings)
-    with session.runner(GivenTarget(job.target), job, PINS, None) as ranks:
+    with session.runner(replace(job, pins=PINS)) as ranks:
         (seen,) = ranks.run(Case(examples=ROWS, options=settings))
     assert seen.steps and seen.on_gpu == is_on_gpu
 

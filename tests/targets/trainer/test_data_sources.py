@@ -5,13 +5,13 @@ from dataclasses import replace
 import pytest
 import transformers
 from datasets.fingerprint import Hasher
+from drawing import drawn
 
 from seqcheck import Case, Example, Layout
 from seqcheck.core.case import Segment
 from seqcheck.rules.judge import judge
 from seqcheck.rules.rule import all_rules
-from seqcheck.search.generate import drawn
-from seqcheck.search.session import GivenTarget, Session
+from seqcheck.search.session import Session
 from seqcheck.targets.catalogue import load
 from seqcheck.targets.driver import Job
 from seqcheck.targets.transformers.trainer import Trainer
@@ -56,10 +56,9 @@ def test_a_trainer_that_reads_its_rows_once_passes(storage):
 @pytest.mark.parametrize("nodes", [("a", "a"), ("a", "b")])
 def test_rows_in_files_reach_nodes_that_share_no_temporary_folder(tmp_path, nodes):
     (tmp_path / "nodes.py").write_text(ON_NODES.format(root=str(tmp_path), nodes=nodes))
-    target = GivenTarget(f"{tmp_path}/nodes.py:OnNodes")
-    job = Job(target=target.name, layout=Layout(dp=2))
+    job = Job(target=f"{tmp_path}/nodes.py:OnNodes", layout=Layout(dp=2))
     case = Case(examples=ROWS[:2] * 2, layout=job.layout, options={"dataset_storage": "files"})
-    with Session() as session, session.runner(target, job, (), None) as ranks:
+    with Session() as session, session.runner(job) as ranks:
         found = judge(Run(case, ranks.run(case)), all_rules())
     assert not any(found.values()) and "gradient-matches" in found
     files = {(tmp_path / f"rank-{rank}").read_text() for rank in (0, 1)}

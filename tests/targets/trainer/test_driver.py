@@ -2,12 +2,13 @@
 
 import json
 import sys
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import pytest
 import transformers
 import trl
+from drawing import drawn
 from torch.utils.data import SubsetRandomSampler
 from verdicts import ROOT, assert_clean, finding, rules
 
@@ -18,8 +19,7 @@ from seqcheck.core.observation import Observation
 from seqcheck.core.step import Isolation, Step
 from seqcheck.rules.judge import judge
 from seqcheck.rules.rule import RULES, all_rules, rules_for
-from seqcheck.search.generate import drawn
-from seqcheck.search.session import GivenTarget, Session
+from seqcheck.search.session import Session
 from seqcheck.targets.catalogue import load
 from seqcheck.targets.driver import Job
 from seqcheck.targets.trainer.options import PADDED_FOR_CUT, STEP_SKIPPED
@@ -86,7 +86,7 @@ def session():
 
 def on_ranks(session, target, layout, launcher="fork", examples=UNEVEN * 2, **settings):
     job = Job(target=target, layout=Layout.parse(layout), settings=settings)
-    with session.runner(GivenTarget(target), job, (), launcher) as ranks:
+    with session.runner(replace(job, launcher=launcher)) as ranks:
         case = ranks.spec.normalise(Case(examples=examples, layout=job.layout, options=settings))
         verdicts = judge(Run(case, ranks.run(case)), rules_for(ranks.spec))
     return {rule: found[0] for rule, found in verdicts.items() if found}, set(verdicts)
@@ -118,7 +118,7 @@ def test_sft_under_torchrun_matches_one_process(session, layout, settings):
 def test_sharded_dpo_matches_one_process(session, engine):
     pairs = tuple(Example(prompt=2, completion=n, rejected=4 - n) for n in (1, 2, 3, 1))
     job = Job(target="trl.dpo", layout=Layout(dp=2), settings={"engine": engine})
-    with session.runner(GivenTarget(job.target), job, (), "torchrun") as ranks:
+    with session.runner(replace(job, launcher="torchrun")) as ranks:
         case = Case(kind="preference", examples=pairs, layout=job.layout, options=job.settings)
         case = ranks.spec.normalise(case)
         found, applied = broken(case, ranks.run(case))
@@ -131,7 +131,7 @@ def test_a_users_deepspeed_config_is_in_force(session, tmp_path):
     config = {"zero_optimization": zero, "optimizer": {"type": "Adam"}, "gradient_clipping": "auto"}
     file.write_text(json.dumps(config))
     job = Job(target="trl.sft", layout=Layout(dp=2), settings={"deepspeed_config": str(file)})
-    with session.runner(GivenTarget(job.target), job, (), "torchrun") as ranks:
+    with session.runner(replace(job, launcher="torchrun")) as ranks:
         said = " ".join(ranks.spec.stand_ins)
     assert "these keys are not used: optimizer" in said and "NVMe goes to the CPU" in said
     found, applied = on_ranks(session, "trl.sft", "dp=2", "torchrun", **job.settings)
@@ -146,7 +146,7 @@ def test_a_users_deepspeed_config_is_in_force(session, tmp_path):
 @pytest.mark.parametrize(("layout", "engine"), [("dp=2", "zero3"), ("cp=2", "fsdp2")])
 def test_reused_ranks_train_a_case_as_they_did_at_first(session, layout, engine):
     job = Job(target="trl.sft", layout=Layout.parse(layout), settings={"engine": engine})
-    with session.runner(GivenTarget(job.target), job, (), "torchrun") as ranks:
+    with session.runner(replace(job, launcher="torchrun")) as ranks:
         plain = Case(examples=UNEVEN, layout=job.layout, options=job.settings)
         other = plain.with_options({"gradient_accumulation_steps": 2, "max_length": 4})
         first, _, again = (ranks.run(ranks.spec.normalise(c)) for c in (plain, other, plain))
@@ -375,7 +375,7 @@ def test_the_readme_shows_what_its_command_prints(cli):
 )
 def test_what_seqcheck_adds_is_named_only_where_it_is_in_force(session, layout, settings, named):
     job = Job(target="transformers.trainer", layout=Layout.parse(layout), settings=settings)
-    with session.runner(GivenTarget(job.target), job, (), None) as runner:
+    with session.runner(job) as runner:
         listed = set(runner.spec.stand_ins)
     ours = {FIRST_LABELS_MASKED, POSITIONS_AND_PADDING, PADDED_FOR_CUT, STEP_SKIPPED}
     assert listed & ours == named

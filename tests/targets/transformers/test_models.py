@@ -48,7 +48,7 @@ def search(monkeypatch):
     def run(most=None, **settings):
         job = Job(target=TARGET, settings=settings)
         request = Request(max_examples=most)
-        return search_results(Local(Models(job), 60), job, request, lambda *_: None, lambda _: None)
+        return search_results(Local(Models(job), 60), job, request, lambda *_: None, lambda: None)
 
     return run
 

@@ -11,7 +11,7 @@ from seqcheck.core.errors import BadSetting
 from seqcheck.core.layout import Layout
 from seqcheck.rules.judge import judge
 from seqcheck.rules.rule import rules_for
-from seqcheck.search.session import GivenTarget, Session
+from seqcheck.search.session import Session
 from seqcheck.targets.catalogue import load
 from seqcheck.targets.driver import Job
 from seqcheck.trace.run import Run
@@ -164,7 +164,7 @@ def test_a_sharded_trainer_weighs_each_token_as_documented(target, settings, opt
     job = Job(target=target, layout=Layout(dp=2), settings=settings)
     options = settings | options | {"gradient_accumulation_steps": 2}
     case = Case(examples=EXAMPLES * 4, kind="rollout", layout=job.layout, options=options)
-    with Session() as session, session.runner(GivenTarget(target), job, (), None) as ranks:
+    with Session() as session, session.runner(job) as ranks:
         case = ranks.spec.normalise(case)
         verdicts = judge(Run(case, ranks.run(case)), rules_for(ranks.spec))
     assert {rule: found for rule, found in verdicts.items() if found} == {}
