@@ -10,7 +10,7 @@ from seqcheck import Case, Example, Layout
 from seqcheck.environments.building import environment
 from seqcheck.rules.judge import judge
 from seqcheck.rules.rule import rules_for
-from seqcheck.search.session import Session
+from seqcheck.search.session import GivenTarget, Session
 from seqcheck.targets.driver import Job
 from seqcheck.targets.recipe import DRY_RUN
 from seqcheck.trace.run import Run
@@ -22,6 +22,7 @@ def test_case(benchmark, record):
     job = Job(target="megatron.train", layout=Layout(tp=2, pp=2, cp=2), pins=PINS)
     examples = tuple(Example(prompt=n % 3, completion=n) for n in range(1, 7))
     case = Case(examples=examples, layout=job.layout, options={"mode": "sft", "micro_batches": 3})
+    target = GivenTarget(job.target)
     with Session() as session, session.runner(job) as ranks:
         rules = rules_for(ranks.spec)
         verdicts = benchmark.pedantic(

@@ -20,15 +20,15 @@ MANY_ROWS = 1_100
 MOST_WHEN_DENSE = 3_000
 """The most tokens to give a target that builds a dense mask, which grows with their square."""
 _SHORT = 3
-_MOST_BASES = 12
+_MOST_ORIGINALS = 12
 
 
-def _row(base: Case, length: int, copies: int = 1) -> Example:
-    return plain_example(base.kind, completion=length - 1, copies=copies)
+def _row(original: Case, length: int, copies: int = 1) -> Example:
+    return plain_example(original.kind, completion=length - 1, copies=copies)
 
 
 class OtherSizes:
-    """Runs the options of drawn cases, its *bases*, on rows of chosen sizes.
+    """Runs the options of drawn cases, its *originals*, on rows of chosen sizes.
 
     It runs nothing after the time `end`, and calls `on_case` before each case.
     """
@@ -47,14 +47,14 @@ class OtherSizes:
         default, *others = drawn
         ran = [case for case in others if case.key in done and not done[case.key].crash]
         self._extremes([default, *ran[: 1 if spec.slow else 3]])
-        bases = [
+        originals = [
             case
             for case in (default, *ran)
             if case.key in done and done[case.key].real and len(case.examples) > 1
         ]
-        if bases:
+        if originals:
             count = len(drawn) // (10 if spec.slow or spec.needs_ranks else 2)
-            self._middles(bases, count, seed)
+            self._middles(originals, count, seed)
 
     def _try(self, case: Case) -> bool:
         """Examine the case, and return whether a larger one is worth trying."""
@@ -65,46 +65,48 @@ class OtherSizes:
         trial = self.search.examine(case)
         return trial is not None and not trial.crash
 
-    def _resized(self, base: Case, limit: int, *rows: Example) -> Case:
-        """Return `base` with these rows, and `limit` as its `max_length` if that is not fixed."""
+    def _resized(self, original: Case, limit: int, *rows: Example) -> Case:
+        """Return `original` with these rows, and `limit` as its `max_length` if that is not fixed."""
         neutral = [o.name for o in self.spec.options if o.neutral and o.name not in self.fixed]
-        case = replace(base.without(*neutral), examples=rows)
+        case = replace(original.without(*neutral), examples=rows)
         if "max_length" not in self.fixed:  # `normalise` drops it if the target has none.
             case = case.with_options({"max_length": limit})
         return self.spec.normalise(case)
 
-    def _of_length(self, base: Case, limit: int, length: int) -> Case:
-        """Return `base` with one row of this length, and a short one."""
-        return self._resized(base, limit, _row(base, max(length, 2)), _row(base, _SHORT))
+    def _of_length(self, original: Case, limit: int, length: int) -> Case:
+        """Return `original` with one row of this length, and a short one."""
+        return self._resized(
+            original, limit, _row(original, max(length, 2)), _row(original, _SHORT)
+        )
 
-    def _gained(self, base: Case) -> int:
+    def _gained(self, original: Case) -> int:
         """Return the tokens that the target adds to a row: special ones, or other packed rows."""
         in_time = time.monotonic() < self.end
-        trial = self.search.examine(self._of_length(base, 32, 5)) if in_time else None
+        trial = self.search.examine(self._of_length(original, 32, 5)) if in_time else None
         return max(trial.longest - 5, -1) if trial else -1
 
-    def _extremes(self, bases: Sequence[Case]) -> None:
+    def _extremes(self, originals: Sequence[Case]) -> None:
         """Try ever longer rows until one crashes, then very many rows, then no rows."""
         inputs = self.spec.inputs
-        for index, base in enumerate(bases):
-            limit = self.fixed.get("max_length", base.declared.get("max_length"))
+        for index, original in enumerate(originals):
+            limit = self.fixed.get("max_length", original.declared.get("max_length"))
             lengths = set(LONG_ROWS)
             if isinstance(limit, int) and limit > 64:
                 lengths |= {limit + step for step in (-1, 0, 1, 3)}
             for length in sorted(lengths):
-                case = self._of_length(base, length + 16, length)
+                case = self._of_length(original, length + 16, length)
                 if length > inputs.longest_row or not self._try(case):
                     break
             if inputs.longest_row >= _SHORT * MANY_ROWS and index < 2 and inputs.many_rows:
                 # A collator that pads to its limit would give each of these rows the whole of it.
-                self._try(self._resized(base, 8, _row(base, _SHORT, MANY_ROWS)))
+                self._try(self._resized(original, 8, _row(original, _SHORT, MANY_ROWS)))
         if inputs.empty_dataset:
-            self._try(replace(bases[0], examples=()))
+            self._try(replace(originals[0], examples=()))
 
-    def _middles(self, bases: Sequence[Case], count: int, seed: int) -> None:
+    def _middles(self, originals: Sequence[Case], count: int, seed: int) -> None:
         """Try widths and row counts at and beside `count` block sizes, and the target's constants.
 
-        The first of the bases is the one nearest to the defaults.
+        The first of the originals is the one nearest to the defaults.
         """
         inputs = self.spec.inputs
         longest = inputs.longest_row
@@ -119,7 +121,7 @@ class OtherSizes:
         usual = around(WIDTHS, BATCH_SIZES)
         chosen = Random(seed).sample(usual, min(count, len(usual)))
         chosen += around(own, [n for n in own if n <= MANY_ROWS])
-        default, *others = bases[:_MOST_BASES]
+        default, *others = originals[:_MOST_ORIGINALS]
         turn = cycle(others or [default])
         for what, size in sorted(set(chosen)):
             if what == "rows":
@@ -129,9 +131,11 @@ class OtherSizes:
             # First the batch is that wide by itself. Then other options cut it to that width.
             self._try(self._of_length(default, size + 16, size - self._gained(default)))
             if not self.spec.slow:
-                base = next(turn)
-                case = self._of_length(base, size, size + 5)
-                truncates = case.options.get("max_length") == size and self._gained(base) < _SHORT
+                original = next(turn)
+                case = self._of_length(original, size, size + 5)
+                truncates = (
+                    case.options.get("max_length") == size and self._gained(original) < _SHORT
+                )
                 if not truncates:
-                    case = self._of_length(base, size, size - self._gained(base))
+                    case = self._of_length(original, size, size - self._gained(original))
                 self._try(case)
