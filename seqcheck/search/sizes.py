@@ -66,7 +66,7 @@ class OtherSizes:
         return trial is not None and not trial.crash
 
     def _resized(self, original: Case, limit: int, *rows: Example) -> Case:
-        """Return `original` with these rows, and `limit` as its `max_length` if that is not fixed."""
+        """Return `original` with these rows, and `limit` as its `max_length` unless fixed."""
         neutral = [o.name for o in self.spec.options if o.neutral and o.name not in self.fixed]
         case = replace(original.without(*neutral), examples=rows)
         if "max_length" not in self.fixed:  # `normalise` drops it if the target has none.
