@@ -17,7 +17,6 @@ from seqcheck.rules.judge import judge
 from seqcheck.rules.tally import Tally
 from seqcheck.targets.rollout_matching import (
     completion_name,
-    matched,
     prompts_of,
     token_names,
     with_estimate,
@@ -164,7 +163,7 @@ def _evidence(
         )
     samples = [sample for own in made for sample in own]
     longest = max((len(sample.tokens) for sample in samples), default=1)
-    shared = with_shares(matched(rows, samples), samples, max(longest, 1))
+    shared = with_shares(rows, samples, max(longest, 1))
     return Rollouts(
         samples=tuple(samples),
         rows=tuple(with_estimate(shared, made)),

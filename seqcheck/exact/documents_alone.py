@@ -1,6 +1,6 @@
 """Runs each document of a step alone, to get the logits, loss and gradient that it should have.
 
-Everything here is plain, so `seqcheck script` can paste it. A step is as `run_trainer` records it.
+Everything here is plain, so `seqcheck script` can paste it.
 """
 
 from collections.abc import Callable, Sequence
@@ -11,40 +11,37 @@ import torch
 from torch.nn import functional
 
 from seqcheck.core.loss import due_weights
+from seqcheck.exact.gathering import RecordedStep
+from seqcheck.exact.gradients import DPO_BETA, LEARNING_RATE
 from seqcheck.tiny.models import backbone_of
-
-LEARNING_RATE = 1 / 16
-"""Of plain SGD, so that a step's gradient can be read off the weights under any engine."""
-DPO_BETA = 0.1
 
 
 @dataclass
 class Document:
     name: str
     tokens: Any
-    targets: Any
+    labels: Any
     """The token that each position predicts, or a negative number."""
     batched_hidden: Any = None
     """Its last hidden states in the trainer's batch."""
     loss: Any = None
     """Its summed cross-entropy when run alone. `logit_errors` fills this in."""
-
     images: Any = None
     """The model's other inputs, if the document has images."""
 
     @property
     def count(self) -> int:
-        return int((self.targets >= 0).sum())
+        return int((self.labels >= 0).sum())
 
 
 LossTerms = list[tuple[str, Any]] | None
 """Each example's term in a step's loss, or None where the loss is undefined."""
 Objective = Callable[[list[list[Document]]], LossTerms]
-"""It is given the documents of each of a step's micro-batches."""
+"""Returns the terms of a step's loss, given the documents of each of its micro-batches."""
 
 
 def run_alone(model: Any, document: Document) -> tuple[Any, Any]:
-    """Its last hidden states, and for a causal model its summed cross-entropy."""
+    """Return the document's last hidden states, and for a causal model its summed cross-entropy."""
     given = {"input_ids": document.tokens[None], "use_cache": False, **(document.images or {})}
     if hasattr(model, "score"):
         return backbone_of(model)(**given)[0][0], None
@@ -54,13 +51,13 @@ def run_alone(model: Any, document: Document) -> tuple[Any, Any]:
         logits = model(**given).logits[0]
     smoothing = getattr(model, "label_smoothing", 0.0)
     loss = functional.cross_entropy(
-        logits, document.targets, reduction="sum", label_smoothing=smoothing
+        logits, document.labels, reduction="sum", label_smoothing=smoothing
     )
     return hidden[0], loss
 
 
-def logit_errors(model: Any, step: dict[str, Any], documents: Sequence[Document]) -> list[Any]:
-    """For each document, the largest logit difference at each token. `model` is the reference
+def logit_errors(model: Any, step: RecordedStep, documents: Sequence[Document]) -> list[Any]:
+    """Return each document's largest logit difference at each token. `model` is the reference
     model, and is given the weights from before the step."""
     model.load_state_dict(step["before"], strict=False)  # Tied weights are listed once.
     head = model.score if hasattr(model, "score") else model.get_output_embeddings()
@@ -89,8 +86,8 @@ def cross_entropy_terms(
 
 
 def dpo_terms(batches: list[list[Document]], frozen: Any) -> LossTerms:
-    """The sigmoid DPO loss: a mean over each micro-batch's pairs, then over the micro-batches.
-    A micro-batch has its chosen sides first."""
+    """Return each pair's term in the sigmoid DPO loss: a mean over each micro-batch's pairs, then
+    over the micro-batches. A micro-batch has its chosen sides first."""
     terms = []
     for batch in batches:
         pairs, odd = divmod(len(batch), 2)
@@ -107,27 +104,30 @@ def dpo_terms(batches: list[list[Document]], frozen: Any) -> LossTerms:
 
 
 def evaluation_losses(batches: list[list[Document]], objective: Objective, by_pair: bool) -> Any:
-    """Each batch's own loss or None, and the loss with each example counted once."""
-    means, once = [], {}
+    """Return each batch's own loss or None, and the loss with each example counted once."""
+    means = []
+    losses = {}
+    sizes = {}
     for batch in batches:
-        terms = objective([batch])
+        terms = objective([batch]) or []
         means.append(float(sum(term for _, term in terms)) if terms else None)
         counted = batch[: len(batch) // 2] if by_pair else [each for each in batch if each.count]
         weights = [1 if by_pair else each.count for each in counted]
-        for document, weight, (_, term) in zip(counted, weights, terms or (), strict=False):
-            once[document.name, *document.tokens.tolist()] = float(term) * sum(weights), weight
-    total, count = (sum(each[index] for each in once.values()) for index in (0, 1))
-    return means, total / count if count else None
+        for document, weight, (_, term) in zip(counted, weights, terms, strict=False):
+            example = (document.name, *document.tokens.tolist())
+            losses[example] = float(term) * sum(weights)
+            sizes[example] = weight
+    return means, sum(losses.values()) / sum(sizes.values()) if sizes else None
 
 
 def gradient_of(model: Any, loss: Any) -> Any:
-    """As one flat array."""
+    """Return the gradient of the loss as one flat array."""
     weights = list(model.parameters())
     return as_vector(torch.autograd.grad(loss, weights, retain_graph=True, materialize_grads=True))
 
 
-def applied_gradient(model: Any, step: dict[str, Any]) -> Any:
-    """What the trainer's step applied. Micro-batches that no step followed applied nothing."""
+def applied_gradient(model: Any, step: RecordedStep) -> Any:
+    """Return the gradient that the trainer's step applied, which is 0 if it made no update."""
     before, after = (
         as_vector([weights[name] for name, _ in model.named_parameters()])
         for weights in (step["before"], step["after"] or step["before"])

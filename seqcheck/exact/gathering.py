@@ -1,27 +1,45 @@
-"""Brings the forward passes of all ranks together, as whole micro-batches."""
+"""What each rank records of a step, and how the ranks' shards become whole micro-batches."""
 
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, NotRequired, TypedDict
 
 import numpy as np
-import torch.distributed as dist
 
-from seqcheck import reference
+from seqcheck.core.fields import BY_KEY
 from seqcheck.core.layout import Layout
 from seqcheck.core.observation import Array, Snapshot
+from seqcheck.reference import shard_columns
+
+
+class RecordedForward(TypedDict):
+    inputs: dict[str, Any]
+    hidden: Any
+    """The last hidden states. Some trainers never compute logits in one piece."""
+
+
+class RecordedStep(TypedDict):
+    """One optimizer step on one rank, or a whole evaluation."""
+
+    before: dict[str, Any]
+    """The whole weights, by name."""
+    forwards: list[RecordedForward]
+    after: dict[str, Any] | None
+    """None if no update followed the forward passes."""
+    loss: float | None
+    """The loss that the trainer logged."""
+    is_evaluation: NotRequired[bool]
 
 
 class GatheredForward(NamedTuple):
     inputs: Snapshot
     hidden: Array
-    """The last hidden states. Some trainers never compute logits in one piece."""
 
 
-def gather(steps: list[list[GatheredForward]], layout: Layout) -> list[list[GatheredForward]]:
-    """On rank 0, each step with the whole micro-batches of all ranks. Elsewhere, nothing."""
-    if layout.world_size == 1:
-        return steps
-    everyone = from_every_rank(steps)
-    if dist.get_rank():
+def gather(steps: list[RecordedStep], layout: Layout) -> list[list[GatheredForward]]:
+    """On rank 0, return each step's whole micro-batches, from all ranks. Others get no steps."""
+    import torch.distributed as dist
+
+    everyone = from_every_rank([[*map(_copied, step["forwards"])] for step in steps])
+    if len(everyone) > 1 and dist.get_rank():
         return []
     groups = [layout.group(first, "cp", "sp") for first in layout.group(0, "dp")]
     return [
@@ -34,7 +52,13 @@ def gather(steps: list[list[GatheredForward]], layout: Layout) -> list[list[Gath
     ]
 
 
+def _copied(forward: RecordedForward) -> GatheredForward:
+    known = {key: value for key, value in forward["inputs"].items() if key in BY_KEY}
+    return GatheredForward(Snapshot.of(known), np.asarray(forward["hidden"]))
+
+
 def _joined(shards: tuple[GatheredForward, ...], layout: Layout) -> GatheredForward:
+    """Return the forward pass that the CP or SP peers' shards make together."""
     if len(shards) == 1:
         return shards[0]
     first = shards[0].inputs.arrays
@@ -42,8 +66,7 @@ def _joined(shards: tuple[GatheredForward, ...], layout: Layout) -> GatheredForw
     order = np.arange(width)
     # torch's CP cuts contiguously where the zigzag does not divide the width.
     if layout.cp > 1 and not width % (2 * layout.cp):
-        cut = Layout(cp=layout.cp)
-        held = [reference.shard_columns(width, cut, rank) for rank in range(layout.cp)]
+        held = [shard_columns(width, Layout(cp=layout.cp), rank) for rank in range(layout.cp)]
         order = np.argsort(np.concatenate(held))
 
     def whole(parts: list[Any]) -> Array:
@@ -59,6 +82,7 @@ def _joined(shards: tuple[GatheredForward, ...], layout: Layout) -> GatheredForw
 
 
 def from_every_rank(value: Any) -> list[Any]:
+    """Return the value that each rank gives, in the order of the ranks."""
     import torch.distributed as dist
 
     values = [value] * (dist.get_world_size() if dist.is_initialized() else 1)

@@ -10,17 +10,20 @@ from seqcheck.core.loss import due_weights
 from seqcheck.core.observation import Array
 from seqcheck.core.step import Absent, Gradient, Step
 
+LEARNING_RATE = 1 / 16
+"""The rate of plain SGD, under which a step's gradient can be read off the weights."""
+DPO_BETA = 0.1
 _NOTICEABLE = 1e-4
 LEAKS = Absent("a leak or a foreign token changes the gradient too, and other rules name those")
 
 
 def gradient_scale(expected: Array) -> float:
-    """What an error is a share of. Where the terms cancel, a ratio to the rest means nothing."""
+    """Return the norm that errors are divided by. It has a floor, since terms may cancel."""
     return max(float(np.linalg.norm(expected)), 0.05)
 
 
 def gradient_distance(found: Array, expected: Array) -> float:
-    """How far a gradient is from the expected one, as a share of that."""
+    """Return the distance between two gradients, as a share of the expected one's norm."""
     return float(np.linalg.norm(found - expected)) / gradient_scale(expected)
 
 
@@ -57,7 +60,7 @@ def compared_gradient(
 
 
 def with_weights(step: Step, loss: str) -> Step:
-    """Add each label's weight: its due one, times the factor that was fitted to its example."""
+    """Return the step with each label's weight: its due one, times its example's fitted factor."""
     gradient = step.gradient
     assert isinstance(gradient, Gradient) and step.documents
     if not gradient.unexplained <= step.tolerance.gradient:

@@ -122,8 +122,8 @@ class JobCheck:
         self._spec: TargetSpec | None = None
         self._done: dict[str, list[Result]] = {}
         if plan.kind in SAMPLING:
-            self.at_load = {"engine": "ddp"}
-            self._unchecked("your engine and architecture: a tiny Llama ran, under DDP")
+            del self.at_load["model_type"]
+            self._unchecked("your architecture: a tiny Llama ran")
         if self.layout != plan.layout:
             self._unchecked(f"the full layout, {plan.layout}: it was scaled down to {self.layout}")
 

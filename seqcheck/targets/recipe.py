@@ -47,8 +47,8 @@ class Record:
     """The trainer's mixed precision, such as `no` or `bf16`. It is set as training starts."""
     reference_model: Any = None
     """An untrained, unsharded copy of the model, with eager attention."""
-    steps: list[dict[str, Any]] = field(default_factory=list)
-    """One entry for each optimizer step of the last epoch."""
+    steps: list[Any] = field(default_factory=list)
+    """One entry for each optimizer step of the last epoch. A trainer's are `RecordedStep`s."""
     metric_labels: list[int] | None = None
     """The labels that an evaluation gave to `compute_metrics`."""
     rollouts: list[Any] = field(default_factory=list)
@@ -96,11 +96,13 @@ class Recording(Record):
     def __init__(self, seen: Observation, snapshots: Snapshots | None = None) -> None:
         super().__init__(seen.collated, model_input=seen.model_input)
         self.seen = seen
-        self.snapshots = snapshots or (lambda batch: [Snapshot.of(batch)])
+        self.snapshots = snapshots or self._as_one_batch
+
+    def _as_one_batch(self, batch: Any) -> list[Snapshot]:
+        return [] if self.seen.judges == "crashes" else [Snapshot.of(batch)]
 
     def add_collated(self, batch: Any) -> None:
-        if self.seen.judges != "crashes":
-            self.collated += self.snapshots(batch)
+        self.collated += self.snapshots(batch)
 
     def add_collated_later(self, batch: Any) -> None:
         if not all(map(Snapshot.same_as, self.snapshots(batch)[::-1], self.collated[::-1])):
@@ -108,13 +110,11 @@ class Recording(Record):
 
     def add_model_input(self, batch: Any) -> None:
         self.seen.on_gpu |= has_gpu_tensor(batch.values())
-        if self.seen.judges != "crashes":
-            self.model_input += self.snapshots(batch)
+        self.model_input += self.snapshots(batch)
 
     def add_loader_pass(self, batches: Iterable[Iterable[int]], **details: Any) -> None:
         """`details` are the other fields of a `LoaderPass`."""
-        if self.seen.judges != "crashes":
-            assert self.seen.loading is not None
+        if self.seen.loading:
             made = LoaderPass(batches=tuple(map(tuple, batches)), **details)
             self.seen.loading.passes.append(made)
 

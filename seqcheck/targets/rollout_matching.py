@@ -40,18 +40,19 @@ def matched(rows: Iterable[ScoredRow], samples: Sequence[Sample]) -> list[Scored
 
 
 def with_shares(
-    rows: Sequence[ScoredRow], samples: Sequence[Sample], constant: int
+    rows: Iterable[ScoredRow], samples: Sequence[Sample], constant: int
 ) -> list[ScoredRow]:
-    """Return the rows, each with the weight that its tokens should have under every divisor.
+    """Return the rows, each with its sample and with its tokens' due weight under every divisor.
 
     `constant` is the longest that a completion may be.
     """
     steps: dict[int, dict[int, list[ScoredRow]]] = defaultdict(lambda: defaultdict(list))
-    for row in rows:
+    for row in matched(rows, samples):
         steps[row.step][row.batch].append(row)
+    trained: dict[int | None, int] = dict(enumerate(map(_trained_tokens, samples)))
     found = []
     for step in steps.values():
-        counts = [[_trained_tokens(samples, row) for row in batch] for batch in step.values()]
+        counts = [[trained.get(row.sample, 0) for row in batch] for batch in step.values()]
         masks = [{"completion_mask": np.arange(max(n) + 1) < np.c_[n]} for n in counts]
         weights = {
             divisor: rollout_weights(masks, divisor=divisor, constant=constant)
@@ -73,9 +74,7 @@ def with_estimate(
     are the generation batches, with the samples in their order.
     """
     means = [
-        max(sum(sum(s.sampled) for s in batch if not s.is_masked), 1) / len(batch)
-        for batch in batches
-        for _ in batch
+        max(sum(map(_trained_tokens, batch)), 1) / len(batch) for batch in batches for _ in batch
     ] or [1.0]
     sizes = Counter(row.step for row in rows)
     return [
@@ -85,12 +84,12 @@ def with_estimate(
 
 
 def prompts_of(source: Source) -> list[tuple[int, ...]]:
+    """Return the ids of each example's prompt."""
     return [tuple(side.tokens[: side.prompt].tolist()) for side, *_ in source.given]
 
 
-def _trained_tokens(samples: Sequence[Sample], row: ScoredRow) -> int:
-    is_trained = row.sample is not None and not samples[row.sample].is_masked
-    return sum(samples[row.sample or 0].sampled) if is_trained else 0
+def _trained_tokens(sample: Sample) -> int:
+    return 0 if sample.is_masked else sum(sample.sampled)
 
 
 def completion_name(example: int, number: int) -> str:

@@ -143,7 +143,8 @@ class Loader(RecipeDriver):
                 apply_padding=options.apply_padding,
             )
         # A plain random sampler's later orders follow from a state that only a checkpoint restores.
-        resumable = 2 if options.sampler != "random" or options.use_seedable_sampler else 1
+        is_reproducible = options.sampler != "random" or options.use_seedable_sampler
+        resumable = 2 if is_reproducible and not options.num_workers else 1
         return seen, Recipe.of(
             loader_recipes.read_epochs,
             accelerator_arguments=accelerator,

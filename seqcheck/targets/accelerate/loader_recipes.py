@@ -2,6 +2,7 @@
 
 import copy
 from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import accelerate
@@ -12,26 +13,30 @@ from torch.utils import data
 
 from seqcheck.targets.recipe import Record
 from seqcheck.targets.trainer.engines import launch_rank
-from seqcheck.targets.trainer.ordering import length_of
+from seqcheck.targets.trainer.loader_passes import length_of
 from seqcheck.targets.whole_batches import collate_rows
 from seqcheck.tiny.models import tiny_model
 from seqcheck.trace.rows import Row
 
 
-def new_accelerator(launch: dict[str, Any], backend: str, **loader_config: Any) -> Any:
-    """Return an Accelerator that keeps no state from an earlier one in this process."""
+def new_accelerator(
+    record: Record, launch: dict[str, Any], backend: str, **loader_config: Any
+) -> Any:
+    """Begin the building, with an Accelerator that keeps no state from an earlier one."""
+    record.is_building = True
     launch_rank(**launch)
     AcceleratorState._reset_state(reset_partial_state=True)
     GradientState._reset_state()
-    return accelerate.Accelerator(
+    record.accelerator = accelerate.Accelerator(
         dataloader_config=accelerate.DataLoaderConfiguration(**loader_config),
         kwargs_handlers=[accelerate.InitProcessGroupKwargs(backend=backend)],
     )
+    return record.accelerator
 
 
+@dataclass(eq=False)
 class Stream(data.IterableDataset):  # type: ignore[misc]
-    def __init__(self, rows: Sequence[Any]) -> None:
-        self.rows = rows
+    rows: Sequence[Any]
 
     def __iter__(self) -> Iterator[Any]:
         return iter(self.rows)
@@ -42,13 +47,13 @@ class SizedStream(Stream):
         return len(self.rows)
 
 
+@dataclass(eq=False)
 class EpochSampler(data.Sampler):  # type: ignore[misc]
     """Shuffles by seed and epoch, as `DistributedSampler` does."""
 
-    def __init__(self, size: int, seed: int) -> None:
-        self.size = size
-        self.seed = seed
-        self.epoch = 0
+    size: int
+    seed: int
+    epoch = 0
 
     def set_epoch(self, epoch: int) -> None:
         self.epoch = epoch
@@ -56,27 +61,22 @@ class EpochSampler(data.Sampler):  # type: ignore[misc]
     def __len__(self) -> int:
         return self.size
 
-    def __iter__(self) -> Iterator[int]:
+    def __iter__(self) -> Iterator[Any]:
         yield from np.random.default_rng([self.seed, self.epoch]).permutation(self.size).tolist()
 
 
-class EpochBatchSampler(data.Sampler):  # type: ignore[misc]
+@dataclass(eq=False)
+class EpochBatchSampler(EpochSampler):
     """A batch sampler with its own `set_epoch`, as samplers that group by length have."""
 
-    def __init__(self, size: int, seed: int, batch_size: int, drop_last: bool) -> None:
-        self.batch_size = batch_size
-        self.drop_last = drop_last
-        self._order = EpochSampler(size, seed)
-        self._batches = data.BatchSampler(self._order, batch_size, drop_last)
-
-    def set_epoch(self, epoch: int) -> None:
-        self._order.set_epoch(epoch)
+    batch_size: int
+    drop_last: bool
 
     def __len__(self) -> int:
-        return len(self._batches)
+        return len(data.BatchSampler(range(self.size), self.batch_size, self.drop_last))
 
-    def __iter__(self) -> Iterator[list[int]]:
-        yield from self._batches
+    def __iter__(self) -> Iterator[Any]:
+        yield from data.BatchSampler(super().__iter__(), self.batch_size, self.drop_last)
 
 
 def prepared_loader(
@@ -101,7 +101,8 @@ def prepared_loader(
     rows: Any = [{"index": index} for index in range(size)]
     if source == "datasets_stream":
         rows = datasets.Dataset.from_list(rows).to_iterable_dataset(min(shards, size))
-        rows = rows.shuffle(seed=1000 * seed, buffer_size=size) if shuffles_stream else rows
+        if shuffles_stream:
+            rows = rows.shuffle(seed=1000 * seed, buffer_size=size)
     elif source != "list":
         rows = Stream(rows) if source == "stream" else SizedStream(rows)
     batching: dict[str, Any] = {"batch_size": batch_size, "drop_last": drop_last}
@@ -125,8 +126,8 @@ def read_epochs(
 ) -> None:
     """Record three epochs, a rerun, a run with another seed, and epochs resumed part way.
 
-    Resuming skips `skipped` steps. With `is_brief`, record only two epochs, one epoch of a rerun
-    and one resumed epoch.
+    Resuming skips `skipped` steps. With `is_brief`, record only two epochs and one epoch of a
+    rerun.
     """
 
     def new_loader(seed: int = 0, epoch: int | None = None) -> Any:
@@ -139,21 +140,20 @@ def read_epochs(
         batches = [batch["index"].tolist() for batch in loader]
         record.add_loader_pass(batches, promised=length_of(loader), **which)
 
-    record.is_building = True
-    accelerator = new_accelerator(**accelerator_arguments)
+    accelerator = new_accelerator(record, **accelerator_arguments)
     new_loader()
     record.is_building = False
-    record.accelerator = accelerator
+    runs = [(0, False, 2), (0, True, 1)] if is_brief else [(0, False, 3), (0, True, 2)]
     # A data_seed takes the place of the seed that is varied here.
-    others = () if "data_seed" in accelerator_arguments else ((1, False, 2),)
-    runs = ((0, False, 2), (0, True, 1)) if is_brief else ((0, False, 3), (0, True, 2), *others)
+    if not is_brief and "data_seed" not in accelerator_arguments:
+        runs.append((1, False, 2))
     for seed, rerun, epochs in runs:
         loader = new_loader(seed)
         for epoch in range(epochs):
             if calls_set_epoch:
                 loader.set_epoch(epoch)
             read(loader, epoch=epoch, seed=seed, rerun=rerun)
-    for epoch in range(min(resumed_epochs, 1) if is_brief else resumed_epochs):
+    for epoch in range(resumed_epochs):
         earlier = new_loader(epoch=epoch)
         if accelerator_arguments["use_stateful_dataloader"]:
             states = [copy.deepcopy(earlier.state_dict()) for _ in earlier]
@@ -174,10 +174,8 @@ def split_indices(
     """Record this rank's part of the indices below `size`, from `split_between_processes`."""
     import datasets
 
-    record.is_building = True
-    accelerator = new_accelerator(**accelerator_arguments)
+    accelerator = new_accelerator(record, **accelerator_arguments)
     record.is_building = False
-    record.accelerator = accelerator
     indices = list(range(size))
     given = {
         "list": indices,
@@ -208,7 +206,7 @@ def load_and_shard(
 
     DeepSpeed prepares a loader only beside a model, so under DeepSpeed give `model_heads`.
     """
-    example_of = {token: index for index, row in enumerate(rows) for token in row["input_ids"][:1]}
+    example_of = {row["input_ids"][0]: at for at, row in enumerate(rows) if row["input_ids"]}
     loaded: list[list[int]] = []
 
     def record_whole(batch: dict[str, Any]) -> None:
@@ -222,8 +220,7 @@ def load_and_shard(
             record_whole(batch)
         return batch
 
-    record.is_building = True
-    accelerator = new_accelerator(**accelerator_arguments)
+    accelerator = new_accelerator(record, **accelerator_arguments)
     accelerate.utils.set_seed(0, device_specific=seed_per_rank)
     dataset = Stream(rows) if streaming else rows
     loader = data.DataLoader(dataset, collate_fn=collate, **loader_arguments)
@@ -233,7 +230,6 @@ def load_and_shard(
     else:
         loader = accelerator.prepare(loader)
     record.is_building = False
-    record.accelerator = accelerator
     for _ in range(epochs):
         record.new_epoch()
         loaded.clear()

@@ -12,7 +12,8 @@ from seqcheck.core.observation import LoaderRun, Observation, Recipe, Sharding
 from seqcheck.core.options import Options, option
 from seqcheck.core.policy import Policy
 from seqcheck.core.spec import Inputs, Observes, Refusal, RunsIn, TargetSpec
-from seqcheck.core.step import FULL_PRECISION
+from seqcheck.exact.gathering import RecordedForward, RecordedStep
+from seqcheck.exact.gradients import LEARNING_RATE
 from seqcheck.stand_ins import cpu_patches, device
 from seqcheck.stand_ins.reuse import as_if_first
 from seqcheck.targets.driver import BuiltIn, Job, Trait, versions
@@ -83,7 +84,6 @@ class Ulysses(RecipeDriver):
         return seen, recipe.after(*cpu_patches.setup(self.spec.stand_ins))
 
     def finish(self, case: Case, seen: Observation, record: Record) -> None:
-        from seqcheck.exact.documents_alone import cross_entropy_terms
         from seqcheck.exact.trainer_steps import measure
 
         if seen.crash and not seen.collated:
@@ -91,10 +91,7 @@ class Ulysses(RecipeDriver):
                 f"seqcheck could not make the model or its batches. {seen.crash.message}"
             )
         if record.steps:
-            source = Source(case, seen.encoding, seen.policy)
-            model = record.reference_model
-            steps = measure(record.steps, source, model, cross_entropy_terms, FULL_PRECISION)
-            seen.steps = list(steps)
+            seen.steps = measure(record.steps, record.reference_model, case, seen)
 
 
 def run_ulysses(
@@ -111,6 +108,7 @@ def run_ulysses(
     device: str,
     backend: str,
 ) -> None:
+    """Cut this rank's batches with the adapter, and with `trains` take one step on the shards."""
     import deepspeed
     import torch
     import torch.distributed as dist
@@ -130,7 +128,7 @@ def run_ulysses(
         read.append(dealt[index])
         return batches[index]
 
-    # Refusing batches with no position_ids is right. Cutting them in silence is not.
+    # DeepSpeed may refuse batches that have no position_ids.
     record.is_building = not position_ids
     deepspeed.init_distributed(backend)
     register = ulysses_sp.UlyssesSPAttentionHF.register_with_transformers
@@ -174,15 +172,13 @@ def deal_rows(rows: int, size: int, ranks: int, rank: int) -> list[list[int]]:
     return [mine[first : first + size] for first in range(0, len(mine), size)]
 
 
-def sgd_step(model: Any, shards: list[Any]) -> dict[str, Any]:
+def sgd_step(model: Any, shards: list[Any]) -> RecordedStep:
     """Take one step of plain SGD on all the shards, with the gradient summed over every rank."""
     import torch
     import torch.distributed as dist
 
-    from seqcheck.exact.documents_alone import LEARNING_RATE
-
     weights = dict(model.named_parameters())
-    forwards = []
+    forwards: list[RecordedForward] = []
     before = {name: weight.detach().cpu().clone() for name, weight in weights.items()}
     label_count = torch.zeros((), device=model.device)
     for shard in shards:

@@ -6,29 +6,31 @@ case into rows, a config and a policy, which it hands to `planned`.
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
-from dataclasses import asdict, fields, replace
-from functools import partial
-from importlib import import_module
-from typing import TYPE_CHECKING, Any
+from dataclasses import asdict, replace
+from math import factorial, prod
+from typing import Any
+
+import numpy as np
 
 from seqcheck.core.case import Case
 from seqcheck.core.errors import SetupFailed
 from seqcheck.core.fields import BY_KEY, IMAGE_KEYS
-from seqcheck.core.observation import Observation, Recipe, Snapshot
-from seqcheck.core.options import EXTRA_KEY, ONE_MICRO_BATCH, Option
+from seqcheck.core.observation import LoaderRun, Observation, Recipe
 from seqcheck.core.policy import Policy
 from seqcheck.core.step import FULL_PRECISION, HALF_PRECISION
+from seqcheck.exact.gradients import LEARNING_RATE
 from seqcheck.stand_ins import cpu_patches, device
 from seqcheck.stand_ins.reuse import as_if_first
 from seqcheck.targets.config_fields import unknown_settings
-from seqcheck.targets.driver import Job
 from seqcheck.targets.recipe import RecipeDriver, Record
-from seqcheck.targets.trainer import passes, zero
+from seqcheck.targets.trainer import zero
 from seqcheck.targets.trainer.attention import FLASH, is_flash
-from seqcheck.targets.trainer.engines import ULYSSES_ATTENTION, Engine, pad_multiple_for
+from seqcheck.targets.trainer.engines import ULYSSES_ATTENTION, Engine
 from seqcheck.targets.trainer.image_cases import cuts_an_image, with_images
+from seqcheck.targets.trainer.loader_passes import Spans
 from seqcheck.targets.trainer.options import PRECISION, LoopOptions, is_half
 from seqcheck.targets.trainer.recipe import Extent, run_trainer
+from seqcheck.targets.trainer.search_space import TrainerSearchSpace
 from seqcheck.targets.trainer.tensor_parallel import can_shard_beside_tp
 from seqcheck.tiny.architectures import tiny_architecture
 from seqcheck.tiny.models import CAUSAL, LARGEST_VOCABULARY, VOCABULARY, heads_for
@@ -36,40 +38,16 @@ from seqcheck.trace.rows import Row
 from seqcheck.trace.source import Source
 from seqcheck.trace.vocabulary import FIRST_TRACED
 
-if TYPE_CHECKING:
-    from seqcheck.exact.documents_alone import Objective
+ENOUGH_ORDERS = 500
+"""With so many ways to deal the examples into steps, two shuffles seldom agree twice over."""
 
 
-class TrainerDriver(RecipeDriver):
+class TrainerDriver(TrainerSearchSpace, RecipeDriver):
     around_each_case = staticmethod(as_if_first)
 
-    def __init__(self, module: str, trainer: str, config: str, trainer_class: Any = None) -> None:
-        """Import the named trainer and config. `trainer_class` is a user's own trainer, to build
-        in place of the library's."""
-        library = import_module(module)
-        self.config = {field.name: field for field in fields(getattr(library, config))}
-        self.stock_trainer = getattr(library, trainer)
-        self.classes = (module, trainer, config)
-        self.trainer_class = trainer_class
-
-    def has(self, name: str) -> bool:
-        """Return whether the trainer's config has this field in this release."""
-        return name in self.config
-
-    def where_present(self, *names: str) -> dict[str, bool]:
-        """Return changes that offer each of these options only if the config has its field."""
-        return {name: self.has(name) for name in names}
-
-    def pad_multiple(self, job: Job) -> Option | bool:
-        """Return the `pad_to_multiple_of` to offer, or False if this release has none."""
-        return self.has("pad_to_multiple_of") and pad_multiple_for(job.layout)
-
-    def objective(self, case: Case, seen: Observation, reference_model: Any) -> "Objective | None":
-        """Return the loss that the trainer's steps should have, if seqcheck knows it."""
-        from seqcheck.exact.documents_alone import cross_entropy_terms
-
-        terms = partial(cross_entropy_terms, loss=seen.policy.loss, ranks=case.layout.dp)
-        return terms if case.kind == "sft" and seen.policy.loss != "any" else None
+    def knows_loss(self, case: Case, policy: Policy) -> bool:
+        """Return whether the exact comparison has a formula for this case's loss."""
+        return case.kind == "sft" and policy.loss != "any"
 
     def planned(
         self,
@@ -90,50 +68,54 @@ class TrainerDriver(RecipeDriver):
         `config` goes to the trainer's config, over the options of the same names. `own` goes to
         the recipe. An `extent` of `train` is narrowed to what this case allows.
         """
-        engine = _engine(case, options)
+        engine = self.engine
+        layout = case.layout
         seen.policy = _loop_policy(seen.policy.declaring(case.declared), options, engine)
         seen.encoding = replace(seen.encoding, pad_ids=(options.pad_id,))
         source = Source(case, seen.encoding, seen.policy)
-        own |= _engine_arguments(engine, options)
-        if cpu_patches.BF16 in self.spec.stand_ins or (
-            engine.is_distributed and device.on_cpu() and is_half(options.bf16)
-        ):
+        if cpu_patches.BF16 in self.spec.stand_ins or self.must_claim_bf16(options.bf16):
             cpu_patches.claim_bf16()
 
         if cpu_patches.NO_TRITON in self.spec.stand_ins:
             extent = "collate"
         elif extent == "train":
             extent = _extent(source, options)
-        if extent == "evaluate":
-            own["eval_dataset"] = options.eval_dataset
-            own["only_eval_streams"] = options.only_eval_streams
         if extent in ("train", "evaluate") and not engine.sharding:
-            own["spans"], seen.loading = passes.planned(source, options)
+            own["spans"], seen.loading = _expected_passes(source, options)
         is_cut_short = options.max_steps > 0 and extent != "collate"
         if seen.judges == "crashes":
             seen.loading = None
         seen.is_excerpt = is_cut_short or seen.judges == "crashes"
 
+        if layout.tp > 1:
+            own["tp"] = {"tp_size": layout.tp}
+            if can_shard_beside_tp():
+                own["tp"]["fsdp_size"] = layout.dp
+        if engine.users_config is not None or options.offload != "none":
+            stage = int(engine.name[-1])
+            own["deepspeed"] = zero.for_tiny_model(
+                engine.users_config or {}, stage, options.offload
+            )
         flash = is_flash(options.attn_implementation)
-        environment = _environment(case, options)
+        # The recipe is given only those of these that apply, which keeps its script short.
         optional = {
-            "extent": extent != "train" and extent,
+            "launch": engine.is_distributed and engine.launch(),
             "images": seen.encoding.images or (options.images and "grid"),
             "shards": options.streaming and options.shards,
-            "storage": options.dataset_storage != "memory" and options.dataset_storage,
-            "least_rows": options.dataloader_drop_last
-            and passes.largest_dropped(options, case.layout) + 1,
+            "eval_dataset": extent == "evaluate" and options.eval_dataset,
+            "only_eval_streams": extent == "evaluate" and options.only_eval_streams,
+            "least_rows": options.dataloader_drop_last and _step_rows(options, layout.dp),
             "reruns": options.resume_from_checkpoint and seen.loading and seen.loading.shuffles,
             "resumed_step": options.resume_from_checkpoint and options.save_steps,
             "claims_flash": options.attn_implementation if flash else claims_flash and FLASH,
-            "environment": environment,
-            "trainer_class": self.trainer_class,
+            "subclass": self.subclass,
         }
+        environment = _environment(case, options)
         # A field that this target does not search keeps the library's default.
         given = {k: v for k, v in asdict(options).items() if k not in self.spec.excluded}
         given |= _loop_arguments(options, engine, environment) | config
         given |= unknown_settings(self.spec, case.options)
-        heads = heads_for(case.layout)
+        heads = heads_for(layout)
         model_options = {
             "head": head,
             "attention": "sdpa" if flash else options.attn_implementation,
@@ -144,8 +126,10 @@ class TrainerDriver(RecipeDriver):
         is_large = not fits_model(case, options) and fits_model(case, options, LARGEST_VOCABULARY)
         if is_large and not optional["images"]:
             model_options["vocabulary"] = LARGEST_VOCABULARY
-        made = with_images(rows(source), source) if seen.encoding.images else rows(source)
-        if case.options.get(EXTRA_KEY.name):
+        made = rows(source)
+        if seen.encoding.images:
+            made = with_images(made, source)
+        if case.options.get("extra_key"):
             made = [row | {"example_id": index} for index, row in enumerate(made)]
         call = Recipe.of(
             recipe,
@@ -154,7 +138,7 @@ class TrainerDriver(RecipeDriver):
             arguments={
                 name: value
                 for name, value in given.items()
-                if self.has(name) and value != self.config[name].default
+                if name in self.config and value != self.config[name].default
             },
             model_options=model_options,
             tokenizer_options={
@@ -163,8 +147,11 @@ class TrainerDriver(RecipeDriver):
                 # Rows that come as ids need no word for each id.
                 "size": _vocabulary_size(case) if seen.encoding.adds_eos else 0,
             },
+            environment=environment,
             # Each epoch makes an update. A trainer that makes none would go round for ever.
             epochs=options.max_steps if is_cut_short else options.num_train_epochs,
+            storage=options.dataset_storage,
+            extent=extent,
             **{name: value for name, value in optional.items() if value},
             **own,
         )
@@ -172,18 +159,20 @@ class TrainerDriver(RecipeDriver):
         return seen, call.after(*cpu_patches.setup(needed))
 
     def watching(self, case: Case, seen: Observation) -> AbstractContextManager[None]:
-        """Run the observer on a case whose updates are to be compared with another split's."""
+        """Run the observer on a case whose updates are to be compared with another split's.
+
+        Two splits of rollouts need no observer, since their tokens' weights are compared.
+        """
         from seqcheck.observer.observer import observing
 
-        if ONE_MICRO_BATCH.name in self.spec.in_force(case.options) and seen.judges != "crashes":
+        is_compared = "one_micro_batch" in self.spec.in_force(case.options)
+        if is_compared and seen.judges != "crashes" and case.kind != "rollout":
             return observing(seen.events.append)
         return nullcontext()
 
     def finish(self, case: Case, seen: Observation, record: Record) -> None:
         from seqcheck.exact.trainer_steps import measure
 
-        options = LoopOptions.of(self.spec.values(case))
-        engine = _engine(case, options)
         # The trainer's own code runs only while it is built and while it trains.
         was_building = record.reference_model is not None and record.trainer is None
         has_started = record.precision is not None
@@ -194,25 +183,29 @@ class TrainerDriver(RecipeDriver):
             seen.loading = None  # Only whole runs can be compared.
         if not has_started:
             return
-        if seen.loading and not (record.steps or options.do_eval):
+        if seen.loading and not (record.steps or case.options.get("do_eval")):
             # The recipe stopped at a stream's uneven pass, which is all that there is to judge.
             seen.loading = replace(seen.loading, max_steps=None)
             seen.is_excerpt = True
         seen.metric_labels = record.metric_labels
         # On one rank, a crash while resuming may have reset the accelerator's state.
-        if engine.is_distributed or not seen.crash:
-            engine.confirm(record.trainer.accelerator)
+        if self.engine.is_distributed or not seen.crash:
+            self.engine.confirm(record.trainer.accelerator)
         # A rehearsal cannot tell this from the tensors, as libraries call its GPU `cpu`.
         seen.on_gpu &= not record.trainer.args.use_cpu
-        seen.model_input = [_known_fields(batch) for batch in seen.model_input]
+        # Drop the model's arguments that are no part of the batch, such as `use_cache`.
+        for batch in seen.model_input:
+            for by_key in (batch.arrays, batch.storage, batch.unreadable):
+                for key in by_key.keys() - {*BY_KEY, *IMAGE_KEYS}:
+                    del by_key[key]
         if seen.model_input or record.steps:
-            seen.sharding = engine.sharding
+            seen.sharding = self.engine.sharding
         if record.steps and seen.judges == "everything":
-            source = Source(case, seen.encoding, seen.policy)
-            model = record.reference_model
             tolerance = FULL_PRECISION if record.precision == "no" else HALF_PRECISION
-            objective = self.objective(case, seen, model)
-            seen.steps = list(measure(record.steps, source, model, objective, tolerance))
+            knows_loss = self.knows_loss(case, seen.policy)
+            seen.steps = measure(
+                record.steps, record.reference_model, case, seen, knows_loss, tolerance
+            )
 
 
 def fits_model(case: Case, options: LoopOptions, vocabulary: int = VOCABULARY) -> bool:
@@ -246,38 +239,43 @@ def _loop_policy(policy: Policy, options: LoopOptions, engine: Engine) -> Policy
     return replace(policy, loss="rank_mean") if by_rank else policy
 
 
-def _engine(case: Case, options: LoopOptions) -> Engine:
-    layout = case.layout
-    if layout.tp == 1:
-        return Engine(options.engine, layout)
-    # Beside TP, the other ranks shard the model: by transformers where it can, or else by FSDP2.
-    by_fsdp = layout.world_size > layout.tp and not can_shard_beside_tp()
-    return Engine("fsdp2" if by_fsdp else "ddp", layout)
+def _step_rows(options: LoopOptions, replicas: int) -> int:
+    """Return the rows of a full batch on all ranks. Fewer may be dropped, or be repeated."""
+    rows = options.per_device_train_batch_size * replicas
+    if options.train_sampling_strategy == "batch_rebalance" or options.one_micro_batch:
+        rows *= options.gradient_accumulation_steps
+    if options.streaming and options.dataloader_num_workers:
+        rows *= min(options.dataloader_num_workers, options.shards)  # Each has a last batch.
+    return rows
 
 
-def _engine_arguments(engine: Engine, options: LoopOptions) -> dict[str, Any]:
-    """Return the arguments of `run_trainer` that set the engine up."""
-    layout = engine.layout
-    arguments = {}
-    if engine.is_distributed:
-        arguments["launch"] = engine.launch()
-    if layout.tp > 1:
-        arguments["tp"] = {"tp_size": layout.tp}
-        if can_shard_beside_tp():
-            arguments["tp"]["fsdp_size"] = layout.dp
-    if options.deepspeed_config or options.offload != "none":
-        given = zero.users_config(vars(options))
-        arguments["deepspeed"] = zero.for_tiny_model(given, int(engine.name[-1]), options.offload)
-    return arguments
-
-
-def _known_fields(batch: Snapshot) -> Snapshot:
-    """Drop the model's arguments that are no part of the batch, such as `use_cache`."""
-
-    def known(by_key: dict[str, Any]) -> dict[str, Any]:
-        return {key: value for key, value in by_key.items() if key in (*BY_KEY, *IMAGE_KEYS)}
-
-    return Snapshot(known(batch.arrays), known(batch.storage), known(batch.unreadable))
+def _expected_passes(source: Source, options: LoopOptions) -> tuple[Spans, LoaderRun]:
+    """Return the range of ids that marks each example, and a run to record the passes in."""
+    policy = source.policy
+    size = len(source.rows)
+    replicas = source.case.layout.dp
+    spans: list[tuple[int, int] | None] = [None] * size
+    unmarked = set(range(size))
+    for sequence in source.sequences[::-1]:  # A pair is known by its chosen side.
+        kept = np.array(sequence.kept, np.int64)
+        ids = source.tokens[kept[~source.special[kept]]].tolist()
+        if ids and sequence.side != "rejected":
+            spans[sequence.example] = (ids[0], ids[0] if policy.splits else ids[-1])
+            if not sequence.droppable and policy.truncation_mode != "any":
+                unmarked.discard(sequence.example)
+    window = options.per_device_train_batch_size * options.gradient_accumulation_steps * replicas
+    marked = size - len(unmarked)
+    steps, rest = divmod(marked, window)
+    orders = factorial(marked) // prod(map(factorial, [*[window] * steps, rest]))
+    return spans, LoaderRun(
+        passes=[],
+        # A packed row holds any number of examples, and a short dataset may go round many times.
+        step_size=_step_rows(options, replicas) * (size if options.packs else 1),
+        shuffles=options.shuffles and not options.packs and orders >= ENOUGH_ORDERS,
+        unmarked=tuple(sorted(unmarked)),
+        accumulation=1 if options.one_micro_batch else options.gradient_accumulation_steps,
+        max_steps=options.max_steps if options.max_steps > 0 else None,
+    )
 
 
 def _environment(case: Case, options: LoopOptions) -> dict[str, str]:
@@ -298,8 +296,6 @@ def _loop_arguments(
     options: LoopOptions, engine: Engine, environment: dict[str, str]
 ) -> dict[str, Any]:
     """Return the config's fields for the batch sizes, the device, and quiet steps of plain SGD."""
-    from seqcheck.exact.documents_alone import LEARNING_RATE
-
     rows = options.per_device_train_batch_size
     accumulation = options.gradient_accumulation_steps
     if options.one_micro_batch:

@@ -10,6 +10,7 @@ from dataclasses import dataclass, replace
 from importlib import import_module
 from typing import Any
 
+from seqcheck.core import files
 from seqcheck.core.accelerate_config import zero_stage
 from seqcheck.core.errors import BadSetting, SetupFailed, Unsupported
 from seqcheck.core.layout import Layout
@@ -19,8 +20,7 @@ from seqcheck.core.spec import Observes, RunsIn, TargetSpec
 from seqcheck.stand_ins import cpu_patches, device
 from seqcheck.stand_ins.cpu_patches import claim_gpus
 from seqcheck.targets.driver import Job, versions
-from seqcheck.targets.trainer import accelerate_releases
-from seqcheck.targets.trainer.zero import users_config
+from seqcheck.targets.trainer import accelerate_releases, zero
 
 NAMES = ("ddp", "fsdp1", "fsdp2", "zero0", "zero1", "zero2", "zero3")
 ULYSSES_ATTENTION = "PARALLELISM_CONFIG_SP_ATTN_IMPLEMENTATION"
@@ -49,13 +49,17 @@ class Engine:
     layout: Layout
     configured: bool = False
     """The job has a `ParallelismConfig` even where the layout needs none."""
+    users_config: dict[str, Any] | None = None
+    """The DeepSpeed config that the `deepspeed_config` setting names."""
 
     @classmethod
     def of(cls, job: Job) -> "Engine":
         """Return the engine that was asked for, or the one that the layout is documented with."""
         layout = job.layout
         name = str(job.settings.get("engine") or _usual(layout))
-        if (own := users_config(job.settings)) is not None:
+        own = None
+        if (path := job.settings.get("deepspeed_config")) is not None:
+            own = files.read_json(str(path), "DeepSpeed config")
             stage = f"zero{zero_stage(own, int(name[-1]) if name in NAMES[3:] else 2)}"
             if job.settings.get("engine", stage) != stage:
                 raise BadSetting(f"Cannot set engine={name}: the DeepSpeed config is for {stage}.")
@@ -68,7 +72,7 @@ class Engine:
             raise Unsupported("Ulysses needs a ZeRO engine, and CP needs FSDP2.")
         if layout.tp > 1 and name not in ("ddp", "fsdp2"):
             raise Unsupported("Accelerate's TP does not go with DeepSpeed or FSDP1.")
-        return cls(name, layout)
+        return cls(name, layout, users_config=own)
 
     @property
     def is_deepspeed(self) -> bool:
@@ -96,24 +100,30 @@ class Engine:
     def sharding(self) -> Sharding | None:
         if self.layout.world_size == self.layout.dp:
             return None
-        cut: Any = "zigzag" if self.layout.cp > 1 else "contiguous"
-        return Sharding(cut=cut, own_batches=self.layout.sp > 1)
+        return Sharding(
+            cut="zigzag" if self.layout.cp > 1 else "contiguous", own_batches=self.layout.sp > 1
+        )
 
-    def added_to(self, spec: TargetSpec, default: str | None = None) -> TargetSpec:
+    def added_to(self, spec: TargetSpec) -> TargetSpec:
         """Return the spec with the `engine` option, and with this engine's stand-ins and versions.
 
         The engine's modules are imported here, once, before the ranks are forked.
         """
         layout = self.layout
         described = spec.stand_ins
-        option = Option("engine", (default or _usual(layout),), open=True, at_load=True)
+        default = _usual(layout)
+        if self.users_config is not None:
+            described += zero.stand_ins_for(self.users_config)
+            default = self.name
+        option = Option("engine", (default,), open=True, at_load=True)
         spec = replace(spec, options=(*spec.options, option), uses_device=True)
         if not self.is_distributed:
             return spec
         if layout.sp > 1:
             accelerate_releases.HAS_ULYSSES.require("Ulysses")
             described += cpu_patches.for_ulysses()
-            described += (cpu_patches.SDPA_FOR_FLASH,) if _lacks_flash() else ()
+            if _lacks_flash():
+                described += (cpu_patches.SDPA_FOR_FLASH,)
         elif self.is_deepspeed:
             described += cpu_patches.for_deepspeed()
         if self.is_deepspeed:
@@ -125,7 +135,8 @@ class Engine:
         if self.needs_gpu_ranks:
             for module in ("torch.distributed.fsdp", "torch.distributed.tensor", "torch._dynamo"):
                 import_module(module)
-        described += (cpu_patches.MESH,) if self.claims_gpus else ()
+        if self.claims_gpus:
+            described += (cpu_patches.MESH,)
         if layout.cp > 1:
             described += cpu_patches.for_ring_attention()
         return replace(
@@ -143,28 +154,28 @@ class Engine:
             del os.environ[name]
         if _lacks_flash():
             del os.environ[ULYSSES_ATTENTION]
-        return {
-            "variables": {name: str(value) for name, value in self.variables().items()},
-            "needs_mesh_on_cpu": self.claims_gpus,
-        }
+        return {"variables": self.variables(), "needs_mesh_on_cpu": self.claims_gpus}
 
-    def variables(self) -> dict[str, object]:
+    def variables(self) -> dict[str, str]:
         layout = self.layout
-        variables: dict[str, object] = {}
+        variables = {}
         if self.is_deepspeed:
             variables["ACCELERATE_USE_DEEPSPEED"] = "true"
             variables["ACCELERATE_DEEPSPEED_ZERO_STAGE"] = self.name[-1]
         elif self.name.startswith("fsdp"):
-            variables |= {"ACCELERATE_USE_FSDP": "true", "FSDP_VERSION": self.name[-1]}
-            variables["FSDP_AUTO_WRAP_POLICY"] = "TRANSFORMER_BASED_WRAP"
-            variables["FSDP_USE_ORIG_PARAMS"] = "true"  # What `accelerate launch` defaults to.
+            variables = {
+                "ACCELERATE_USE_FSDP": "true",
+                "FSDP_VERSION": self.name[-1],
+                "FSDP_AUTO_WRAP_POLICY": "TRANSFORMER_BASED_WRAP",
+                "FSDP_USE_ORIG_PARAMS": "true",  # What `accelerate launch` defaults to.
+            }
         elif not self.has_mesh and not device.as_on_gpu():
             variables["ACCELERATE_USE_CPU"] = "true"
         if self.sharding or self.configured:
             # Beside TP, a Trainer's DP ranks are those that transformers shards the model over.
             data = "DP_REPLICATE" if self.name == "ddp" and self.configured else "DP_SHARD"
             sizes = {data: layout.dp, "TP": layout.tp, "CP": layout.cp, "SP": layout.sp}
-            variables |= {f"PARALLELISM_CONFIG_{axis}_SIZE": n for axis, n in sizes.items()}
+            variables |= {f"PARALLELISM_CONFIG_{axis}_SIZE": str(n) for axis, n in sizes.items()}
             variables["ACCELERATE_USE_PARALLELISM_CONFIG"] = "true"
         if layout.sp > 1:
             variables["PARALLELISM_CONFIG_SP_BACKEND"] = "deepspeed"

@@ -7,6 +7,7 @@ from seqcheck.core.layout import Layout
 from seqcheck.core.options import Option
 from seqcheck.targets.driver import Job, versions
 from seqcheck.targets.trainer import transformers_releases
+from seqcheck.targets.trainer.options import Needs
 from seqcheck.tiny.vision import image_mark
 from seqcheck.trace.rows import Row
 from seqcheck.trace.source import Source
@@ -15,7 +16,7 @@ from seqcheck.trace.vocabulary import IMAGE
 _SHAPES_A_BATCH = (
     "max_length", "pad_to_multiple_of", "assistant_only_loss", "gradient_accumulation_steps",
 )  # fmt: skip
-_PLAIN_LOOP: dict[str, tuple[Value, ...]] = {
+_PLAIN_LOOP: Needs = {
     "streaming": (False,),
     "dataset_storage": ("memory",),
     "do_eval": (False,),
@@ -27,14 +28,16 @@ _PLAIN_LOOP: dict[str, tuple[Value, ...]] = {
 }
 
 
-def images_option(
-    job: Job, styles: tuple[str, ...] = ("grid", "fixed"), /, **needs: tuple[Value, ...]
-) -> Option | bool:
-    """Return the `images` option, or False. Images are searched on one rank, in a plain loop."""
-    model = job.settings.get("engine", "ddp"), job.settings.get("model_type", "llama")
-    is_plain = job.layout == Layout() and model == ("ddp", "llama")
+def images_option(job: Job, *styles: str, **needs: tuple[Value, ...]) -> Option | bool:
+    """Return the `images` option with these styles, or False if it cannot be offered. Images are
+    searched on one rank, in a plain loop."""
+    is_plain = (
+        job.layout == Layout()
+        and job.settings.get("engine", "ddp") == "ddp"
+        and job.settings.get("model_type", "llama") == "llama"
+    )
     has_libraries = versions("pillow") and transformers_releases.IMAGE_TOKEN_TYPES.holds
-    if not (styles and is_plain and has_libraries):
+    if not (is_plain and has_libraries):
         return False
     choices = (None, None, None, *styles)
     needs |= _PLAIN_LOOP

@@ -16,17 +16,25 @@ from unittest.mock import patch
 from seqcheck.exact.gathering import from_every_rank
 from seqcheck.stand_ins.cpu_patches import claim_flash_attention
 from seqcheck.targets.recipe import Record
-from seqcheck.targets.trainer.data_sources import dataset_of
 from seqcheck.targets.trainer.engines import launch_rank
-from seqcheck.targets.trainer.evaluating import EVAL_NAME, evaluate, evaluation_arguments
-from seqcheck.targets.trainer.ordering import Spans, is_uneven, watch_epochs
+from seqcheck.targets.trainer.loader_passes import (
+    EVAL_NAME,
+    Spans,
+    add_passes,
+    evaluate,
+    evaluation_arguments,
+    is_uneven,
+    rerun,
+    resume,
+    skip_model,
+    watch_epochs,
+)
 from seqcheck.targets.trainer.recording import (
     RecordedCollator,
     before_each,
     named_inputs,
     watch_steps,
 )
-from seqcheck.targets.trainer.resuming import rerun, resume
 from seqcheck.targets.trainer.tensor_parallel import split_over_tp
 from seqcheck.tiny.models import tiny_model, tiny_tokenizer
 from seqcheck.tiny.vision import vision_model, vision_processor, with_pictures
@@ -53,26 +61,26 @@ def run_trainer(
     arguments: dict[str, Any],
     model_options: dict[str, Any],
     tokenizer_options: dict[str, Any],
-    trainer_class: Any = None,
+    environment: dict[str, str],
+    epochs: int,
+    storage: str,
+    extent: Extent,
+    subclass: Any = None,
     ref_model: bool | None = None,
-    epochs: int = 1,
-    storage: str = "memory",
     shards: int = 0,
     only_eval_streams: bool = False,
     eval_dataset: str = "given",
     least_rows: int = 1,
-    extent: Extent = "train",
-    spans: Spans | None = None,
+    spans: Spans = (),
     watches_model: bool = True,
     with_metrics: bool = False,
     reruns: bool = False,
-    resumed_step: int | None = None,
-    claims_flash: str | None = None,
-    environment: dict[str, str] | None = None,
+    resumed_step: int = 0,
+    claims_flash: str = "",
     launch: dict[str, Any] | None = None,
     tp: dict[str, int] | None = None,
     deepspeed: dict[str, Any] | None = None,
-    images: str | None = None,
+    images: str = "",
 ) -> None:
     """Build a trainer on a tiny model, and run it.
 
@@ -81,24 +89,19 @@ def run_trainer(
     `own_run(trainer, model, dataset)` takes the place of the usual run. `ref_model` says whether
     the trainer gets a copy of the model or None, if it takes that argument. With `shards` the
     dataset is a stream, and with `images` the model is a vision model.
-
-    Each of the recorded steps has the weights `before` and `after`, the logged `loss`, and this
-    rank's `forwards`, each with its `inputs` and last `hidden` states. The final step holds any
-    forwards that no update followed. A whole evaluation is one step.
     """
-    import torch
-
     if launch:
         launch_rank(**launch)
-    module, *names = classes
-    stock_trainer, config_class = (getattr(import_module(module), name) for name in names)
+    module, trainer_name, config_name = classes
+    library = import_module(module)
+    trainer_class = subclass or getattr(library, trainer_name)
     new_model: Any = partial(vision_model, images) if images else tiny_model
     if images and "input_ids" not in rows[0]:
         rows = [*map(with_pictures, rows)]
     evaluates = extent == "evaluate"
     is_named = eval_dataset == "named"
-    is_shared = bool(resumed_step) or storage == "files"
-    with folders(is_shared) as (own, folder), patch.dict(os.environ, environment or {}):
+    is_shared = resumed_step > 0 or storage == "files"
+    with folders(is_shared) as (own, folder), patch.dict(os.environ, environment):
         sized = dataset_of(rows, storage, folder, writes=folder == own)
         dataset = sized.to_iterable_dataset(min(shards, len(rows))) if shards else sized
         data = {"train_dataset": sized if only_eval_streams else dataset}
@@ -115,15 +118,15 @@ def run_trainer(
         if tp:
             model = split_over_tp(model, own, **tp)
 
-        def new_trainer(changes: dict[str, Any], model: Any = None) -> Any:
+        def new_trainer(model: Any = None, **changes: Any) -> Any:
             model = new_model(**model_options) if model is None else model
             if claims_flash:
                 claim_flash_attention(model, claims_flash)
-            config = config_class(**arguments | changes, output_dir=folder)
+            config = getattr(library, config_name)(**arguments | changes, output_dir=folder)
             more = more_arguments(model, tokenizer, config)
             if ref_model is not None:
                 more["ref_model"] = copy.deepcopy(model) if ref_model else None
-            made = (trainer_class or stock_trainer)(model=model, args=config, **data, **more)
+            made = trainer_class(model=model, args=config, **data, **more)
             silence(made)
             return made
 
@@ -132,7 +135,7 @@ def run_trainer(
         record.reference_model.label_smoothing = arguments.get("label_smoothing_factor", 0.0)
         record.is_building = True
         with batches_outside_building(record):
-            trainer = new_trainer({}, model)
+            trainer = new_trainer(model)
         used = trainer.eval_dataset if evaluates else trainer.train_dataset
         get_loader = trainer.get_eval_dataloader if evaluates else trainer.get_train_dataloader
         if is_named:
@@ -156,13 +159,11 @@ def run_trainer(
         else:
             trainer.data_collator = RecordedCollator(trainer.data_collator, record)
         steps = watch_steps(record, trainer, model, shapes, evaluates) if watches_model else []
-
-        def skip_model(_: Any, inputs: dict[str, Any], *__: Any, **___: Any) -> Any:
-            record.add_model_input(named_inputs((), inputs))
-            return torch.zeros((), device=trainer.args.device)
-
         if extent == "skip_model":
-            trainer.training_step = skip_model
+            skip_model(trainer)
+            before_each(
+                trainer, "training_step", lambda b: record.add_model_input(named_inputs((), b))
+            )
         record.precision = trainer.accelerator.mixed_precision
         if extent == "collate":
             for batch in get_loader():
@@ -170,22 +171,54 @@ def run_trainer(
                     record.add_collated(batch)
         elif evaluates:
             passed = evaluation_arguments(trainer, eval_dataset, dataset)
-            evaluate(record, trainer, get_loader, passed, spans or [], steps, with_metrics)
-        elif not (shards > 1 and launch and is_uneven(record, trainer, spans or [])):
-            passes = watch_epochs(trainer, spans or [], epochs)
+            evaluate(record, trainer, get_loader, passed, spans, steps, with_metrics)
+        elif not (shards > 1 and launch and is_uneven(record, trainer, spans)):
+            passes = watch_epochs(trainer, spans, epochs)
             trainer.train()
             if extent == "train":
                 record.steps = steps
-            if spans is None:
-                return
             if reruns:
-                other_seed = {"data_seed" if "data_seed" in arguments else "seed": 1000}
-                rerun(record, new_trainer, spans, other_seed)
-            else:
-                for each in passes:
-                    record.add_loader_pass(**each)
-            if resumed_step:
+                rerun(
+                    record, new_trainer, spans, "data_seed" if "data_seed" in arguments else "seed"
+                )
+            elif spans:
+                add_passes(record, passes)
+            if spans and resumed_step:
                 resume(record, new_trainer, spans, resumed_step)
+
+
+def dataset_of(rows: list[dict[str, Any]], storage: str, folder: str, writes: bool) -> Any:
+    """Return the rows as a dataset in `memory`, in Arrow `files`, or behind a `transform`.
+
+    `writes` is true on one of the ranks that share the folder.
+    """
+    import datasets
+    import torch.distributed as dist
+
+    if storage == "transform":
+        stored = [{key: backwards(cell) for key, cell in row.items()} for row in rows]
+        return datasets.Dataset.from_list(stored).with_transform(partial(restored, [*rows[0]]))
+    dataset = datasets.Dataset.from_list(rows)
+    if storage == "memory":
+        return dataset
+    if writes:
+        dataset.save_to_disk(f"{folder}/rows")
+    if dist.is_initialized():
+        dist.barrier()
+    return datasets.load_from_disk(f"{folder}/rows")
+
+
+def backwards(cell: Any) -> Any:
+    """Reverse a text's words or a list's items, and leave any other cell as it is."""
+    if isinstance(cell, str):
+        return " ".join(cell.split(" ")[::-1])
+    return cell[::-1] if isinstance(cell, list) else cell
+
+
+def restored(columns: list[str], batch: dict[str, list[Any]]) -> dict[str, list[Any]]:
+    """Undo `backwards` in the named columns. The result is the case's rows only if the trainer
+    applies this transform exactly once."""
+    return batch | {key: [*map(backwards, batch[key])] for key in columns if key in batch}
 
 
 @contextmanager

@@ -8,6 +8,7 @@ from contextlib import nullcontext
 from itertools import chain
 from typing import Any
 
+from seqcheck.exact.gathering import RecordedStep
 from seqcheck.targets.recipe import Record
 from seqcheck.tiny.models import backbone_of
 
@@ -38,24 +39,34 @@ def before_each(trainer: Any, method: str, note: Callable[[Any], None]) -> None:
     setattr(trainer, method, step)
 
 
+def listen(trainer: Any, **reactions: Callable[[dict[str, Any]], None]) -> None:
+    """Call each function at the `TrainerCallback` event that its keyword names, with the event's
+    keyword arguments."""
+    from transformers import TrainerCallback
+
+    # Each listener has a class of its own, since a trainer warns of two callbacks of one class.
+    methods = {name: lambda *_, to=react, **event: to(event) for name, react in reactions.items()}
+    trainer.add_callback(type("Listener", (TrainerCallback,), methods))
+
+
 def watch_steps(
     record: Record, trainer: Any, model: Any, shapes: dict[str, Any], evaluates: bool
-) -> list[dict[str, Any]]:
+) -> list[RecordedStep]:
     """Return a list that holds the current epoch's steps. An evaluation counts as one step."""
     import torch
-    from transformers import TrainerCallback
 
     from seqcheck.observer.model_calls import ModelCalls
 
-    steps: list[dict[str, Any]] = []
-    evaluated: list[Any] = []
+    steps: list[RecordedStep] = []
+    last_ids: Any = object()
 
     def before_model(_: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        nonlocal last_ids
         inputs = named_inputs(args, kwargs)
-        # Skip a second pass for metrics. In an evaluation, only its tensor gives it away.
-        if evaluates and any(inputs.get("input_ids") is ids for ids in evaluated):
+        # Skip a second pass for metrics. In an evaluation it is known only by reusing the tensor.
+        if evaluates and inputs.get("input_ids") is last_ids:
             return
-        evaluated[:] = [inputs.get("input_ids")]
+        last_ids = inputs.get("input_ids")
         record.add_model_input(inputs)
         # CP puts the whole tensors back in place after the step.
         kept = {k: v.clone() if torch.is_tensor(v) else v for k, v in inputs.items()}
@@ -65,28 +76,28 @@ def watch_steps(
         if evaluates or torch.is_grad_enabled():
             steps[-1]["forwards"][-1]["hidden"] = unsharded(output[0])
 
-    def next_step() -> dict[str, Any]:
+    def begin_step() -> None:
         weights = whole_weights(trainer, model, shapes)
-        return {"before": weights, "forwards": [], "after": None, "loss": None}
+        steps.append({"before": weights, "forwards": [], "after": None, "loss": None})
 
-    class StepWatcher(TrainerCallback):  # type: ignore[misc]
-        def on_epoch_begin(self, *_: Any, **__: Any) -> None:
-            record.new_epoch()
-            steps[:] = [next_step()]
+    def begin_epoch(_: Any) -> None:
+        record.new_epoch()
+        steps.clear()
+        begin_step()
 
-        def on_step_end(self, *_: Any, **__: Any) -> None:
-            steps.append(next_step())
-            steps[-2]["after"] = steps[-1]["before"]
+    def end_step(_: Any) -> None:
+        begin_step()
+        steps[-2]["after"] = steps[-1]["before"]
 
-        def on_log(self, *_: Any, logs: dict[str, float] | None = None, **__: Any) -> None:
-            if logs and "loss" in logs and len(steps) > 1:
-                steps[-2]["loss"] = float(logs["loss"])
+    def note_loss(event: dict[str, Any]) -> None:
+        if "loss" in event["logs"] and len(steps) > 1:
+            steps[-2]["loss"] = float(event["logs"]["loss"])
 
     ModelCalls([model, backbone_of(model)], before_model, always=evaluates)
     backbone_of(model).register_forward_hook(after_backbone)
-    trainer.add_callback(StepWatcher())
+    listen(trainer, on_epoch_begin=begin_epoch, on_step_end=end_step, on_log=note_loss)
     if evaluates:
-        steps.append(next_step())
+        begin_step()
     return steps
 
 

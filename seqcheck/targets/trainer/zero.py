@@ -1,10 +1,6 @@
 """The DeepSpeed config that a tiny model trains under: a user's own, or one that offloads."""
 
-from collections.abc import Mapping
 from typing import Any
-
-from seqcheck.core import files
-from seqcheck.core.case import Value
 
 OFFLOADED = {
     "none": (),
@@ -28,12 +24,6 @@ _FOR_READING_THE_GRADIENT = {
 }
 
 
-def users_config(settings: Mapping[str, Value]) -> dict[str, Any] | None:
-    """Read the file that the `deepspeed_config` setting names, if there is one."""
-    path = settings.get("deepspeed_config")
-    return None if path is None else files.read_json(str(path), "DeepSpeed config")
-
-
 def stand_ins_for(given: dict[str, Any]) -> tuple[str, ...]:
     """Describe how the tiny model's config departs from a user's."""
     described: tuple[str, ...] = ()
@@ -44,9 +34,9 @@ def stand_ins_for(given: dict[str, Any]) -> tuple[str, ...]:
     return described
 
 
-def for_tiny_model(given: dict[str, Any] | None, stage: int, offload: str) -> dict[str, Any]:
+def for_tiny_model(given: dict[str, Any], stage: int, offload: str) -> dict[str, Any]:
     """Return the config to train under: the kept keys of `given`, offloading only to the CPU."""
-    kept = {key: value for key, value in (given or {}).items() if key in _KEPT}
+    kept = {key: value for key, value in given.items() if key in _KEPT}
     zero: dict[str, Any] = dict(kept.get("zero_optimization") or {}, stage=stage)
     for key in (*_offload_devices(zero), *OFFLOADED[offload]):
         zero[key] = {k: v for k, v in (zero.get(key) or {}).items() if k != "nvme_path"}
@@ -55,6 +45,9 @@ def for_tiny_model(given: dict[str, Any] | None, stage: int, offload: str) -> di
 
 
 def _offload_devices(zero: dict[str, Any]) -> dict[str, str]:
-    sections = {key: zero[key] for key in OFFLOADED["both"] if isinstance(zero.get(key), dict)}
-    devices = {key: section.get("device", "none") for key, section in sections.items()}
-    return {key: device for key, device in devices.items() if device != "none"}
+    """Map each section of `zero_optimization` that offloads to its device."""
+    return {
+        key: zero[key]["device"]
+        for key in OFFLOADED["both"]
+        if isinstance(zero.get(key), dict) and zero[key].get("device", "none") != "none"
+    }

@@ -9,13 +9,14 @@ from seqcheck.core.case import Case
 from seqcheck.core.observation import Encoding, Observation, Recipe
 from seqcheck.core.options import like, option
 from seqcheck.core.policy import Policy
+from seqcheck.core.spec import Inputs
 from seqcheck.targets.driver import BuiltIn, Job
 from seqcheck.targets.recipe import Record
 from seqcheck.targets.trainer import transformers_releases
 from seqcheck.targets.trainer.driver import TrainerDriver
 from seqcheck.targets.trainer.engines import cut_multiple, pad_multiple_for
 from seqcheck.targets.trainer.image_cases import images_option
-from seqcheck.targets.trainer.options import EVALUATES, RESUMES, LoopOptions, Needs, trainer_spec
+from seqcheck.targets.trainer.options import EVALUATES, RESUMES, LoopOptions
 from seqcheck.targets.trainer.recipe import run_trainer
 from seqcheck.tiny.vision import image_inputs
 from seqcheck.trace.rows import Row, token_rows
@@ -133,17 +134,23 @@ def takes_eval_dataset(trainer: Any) -> bool:
 
 class Trainer(TrainerDriver):
     def __init__(self, job: Job, trainer: Any = None) -> None:
-        super().__init__("transformers", "Trainer", "TrainingArguments", trainer)
+        super().__init__(job, "transformers", "Trainer", "TrainingArguments", trainer)
         cut = cut_multiple(job.layout) > 1
-        own_stand_ins = [POSITIONS_AND_PADDING] if cut else []
-        if job.settings.get("first_label_live") is False:  # Otherwise the search tries both.
-            own_stand_ins.append(FIRST_LABELS_MASKED)
-        plain: Needs = {"collator": ("seq2seq",), "model_takes_loss_kwargs": (True,)}
-        if images := images_option(job, label_smoothing_factor=(0.0,), **plain):
-            own_stand_ins.append(PIXELS_ADDED)
-        self.spec = trainer_spec(
+        images = images_option(
             job,
-            self.config,
+            "grid",
+            "fixed",
+            label_smoothing_factor=(0.0,),
+            collator=("seq2seq",),
+            model_takes_loss_kwargs=(True,),
+        )
+        in_force = {
+            POSITIONS_AND_PADDING: cut,
+            # Unless it is set, the search tries both.
+            FIRST_LABELS_MASKED: job.settings.get("first_label_live") is False,
+            PIXELS_ADDED: images,
+        }
+        self.spec = self.trainer_spec(
             TrainerOptions,
             {
                 "all_ones_mask": not cut,
@@ -152,10 +159,11 @@ class Trainer(TrainerDriver):
                 "model_takes_loss_kwargs": transformers_releases.LOSS_ARGUMENTS.holds and not cut,
                 "pad_to_multiple_of": pad_multiple_for(job.layout) if cut else True,
                 "use_cache": True,  # Before 5.0.0 it is set in the model's config alone.
-                "label_smoothing_factor": job.layout.world_size == job.layout.dp,
+                "label_smoothing_factor": not self.engine.sharding,
                 **({"do_eval": (False,)} if trainer and not takes_eval_dataset(trainer) else {}),
             },
-            own_stand_ins=tuple(own_stand_ins),
+            Inputs(),
+            tuple(description for description, applies in in_force.items() if applies),
         )
 
     def plan(self, case: Case) -> tuple[Observation, Recipe]:

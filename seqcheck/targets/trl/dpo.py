@@ -1,12 +1,11 @@
 """TRL's DPOTrainer, on text and on images."""
 
-import copy
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, Literal
 
 from seqcheck.core.case import Case
-from seqcheck.core.observation import Encoding, Observation, Recipe
+from seqcheck.core.observation import Observation, Recipe
 from seqcheck.core.options import (
     EXTRA_KEY,
     TRUNCATION_MODE,
@@ -17,30 +16,28 @@ from seqcheck.core.options import (
 )
 from seqcheck.core.policy import Policy
 from seqcheck.core.spec import Inputs
+from seqcheck.exact.gradients import DPO_BETA
 from seqcheck.targets.driver import BuiltIn, Job, versions
 from seqcheck.targets.trainer import TRL_LIBRARIES
 from seqcheck.targets.trainer.attention import is_flash
 from seqcheck.targets.trainer.driver import TrainerDriver, fits_model
-from seqcheck.targets.trainer.engines import Engine
 from seqcheck.targets.trainer.image_cases import images_option
-from seqcheck.targets.trainer.options import (
-    SIZED,
-    LoopOptions,
-    Needs,
-    for_other_losses,
-    trainer_spec,
-)
-from seqcheck.targets.trl import trl_releases
+from seqcheck.targets.trainer.options import SIZED, Needs, split_for_losses
 from seqcheck.targets.trl.preferences import (
     OF_PAIRED_ROWS,
     OF_PRECOMPUTING,
     PRECOMPUTES,
+    PreferenceOptions,
     can_precompute,
     preference_stand_ins,
 )
-from seqcheck.targets.trl.trl_releases import DEFAULT_MAX_LENGTH
+from seqcheck.targets.trl.trl_releases import (
+    DEFAULT_MAX_LENGTH,
+    DPO_REWRITTEN,
+    DPO_TRUNCATES_IN_COLLATOR,
+    DROPS_UNSUPERVISED,
+)
 from seqcheck.trace.rows import text_rows
-from seqcheck.trace.vocabulary import EOS
 
 TEXT_FORMATS = ("text", "conversational")
 ONLY_TEXT: Needs = {"format": TEXT_FORMATS}
@@ -48,7 +45,7 @@ OTHER_LOSS: Needs = {"loss_type": ("ipo", "robust")}
 
 
 @dataclass(frozen=True, kw_only=True)
-class DpoOptions(LoopOptions):
+class DpoOptions(PreferenceOptions):
     format: str = option(*TEXT_FORMATS, "vision")
     """`vision` only collates, with one image of one token in each row. `images` trains."""
     max_length: int | None = like(max_length(DEFAULT_MAX_LENGTH))
@@ -71,21 +68,22 @@ class DpoOptions(LoopOptions):
 
 class Dpo(TrainerDriver):
     def __init__(self, job: Job, trainer: Any = None) -> None:
-        super().__init__("trl", "DPOTrainer", "DPOConfig", trainer)
-        rewritten = trl_releases.DPO_REWRITTEN.holds
+        super().__init__(job, "trl", "DPOTrainer", "DPOConfig", trainer)
+        rewritten = DPO_REWRITTEN.holds
         one_rank = job.layout.world_size == 1
-        self.spec = trainer_spec(
-            job,
-            self.config,
+        self.spec = self.trainer_spec(
             DpoOptions,
             {
                 "format": True if rewritten and versions("pillow") else TEXT_FORMATS,
-                "padding_free": self.has("padding_free") and not rewritten,
-                "pad_to_multiple_of": self.pad_multiple(job),
+                "padding_free": "padding_free" in self.config and not rewritten,
+                "pad_to_multiple_of": self.pad_multiple(),
                 "add_bos_token": rewritten,
-                "images": images_option(
+                "images": rewritten
+                and images_option(
                     job,
-                    ("grid", "fixed", "unused") if rewritten else (),
+                    "grid",
+                    "fixed",
+                    "unused",
                     **ONLY_TEXT,
                     truncation_mode=("keep_start",),
                     add_bos_token=(False,),
@@ -94,41 +92,28 @@ class Dpo(TrainerDriver):
                 ),
                 # A loss with no formula here is compared with itself, on one rank.
                 "loss_type": one_rank or ("sigmoid",),
-                "one_micro_batch": one_rank and for_other_losses(OTHER_LOSS["loss_type"], ()),
+                "one_micro_batch": one_rank and split_for_losses(*OTHER_LOSS["loss_type"]),
                 # Under FSDP, TRL would load a reference from the model's path, and it has none.
-                "ref_model": "fsdp" not in Engine.of(job).name,
-                "ld_alpha": self.has("ld_alpha"),
+                "ref_model": "fsdp" not in self.engine.name,
+                "ld_alpha": "ld_alpha" in self.config,
             },
+            Inputs(kinds=("preference",), adds_eos=True),
+            preference_stand_ins(job),
             streams=rewritten,
-            inputs=Inputs(kinds=("preference",), adds_eos=True),
-            own_stand_ins=preference_stand_ins(job),
         )
 
     def plan(self, case: Case) -> tuple[Observation, Recipe]:
-        from seqcheck.exact.documents_alone import DPO_BETA
-
         options = DpoOptions.of(self.spec.values(case))
         vision = options.format == "vision"
-        has_images = vision or options.image_style
+        images = "single" if vision else options.image_style
         # A large case does not reach the forward pass, where older releases truncate text.
-        shows_truncation = (
-            trl_releases.DPO_TRUNCATES_IN_COLLATOR.holds or has_images or fits_model(case, options)
-        )
-        policy = Policy(
-            max_length=options.max_length,
+        shows_truncation = DPO_TRUNCATES_IN_COLLATOR.holds or images or fits_model(case, options)
+        seen = options.observation(
+            options.add_bos_token,
+            images,
             truncation_mode=options.truncation_mode if shows_truncation else "any",
-            pad_to_multiple_of=options.pad_to_multiple_of,
-            drops_unsupervised=trl_releases.DROPS_UNSUPERVISED.holds,
-            loss="batch_mean",
+            drops_unsupervised=DROPS_UNSUPERVISED.holds,
         )
-        encoding = Encoding(
-            eos_token_id=EOS,
-            adds_eos=True,
-            bos=options.add_bos_token,
-            chat=options.format == "conversational",
-            images="single" if vision else options.image_style,
-        )
-        seen = Observation(policy=policy, encoding=encoding)
         if options.padding_free and not is_flash(options.attn_implementation):
             seen.judges = "batches"  # Padding-free DPO is documented to need flash attention.
         config: dict[str, Any] = {"beta": DPO_BETA, "max_prompt_length": None}
@@ -141,19 +126,15 @@ class Dpo(TrainerDriver):
             seen,
             options,
             # The vision collator takes its text as it is, so the rows bring their own EOS.
-            partial(text_rows, split=True, terminated=bool(encoding.images)),
+            partial(text_rows, split=True, terminated=bool(images)),
             config,
             extent="collate" if vision else "train",
             # Unless it precomputes, TRL loads a missing reference from a path, and there is none.
             ref_model=options.ref_model or not precomputes,
         )
 
-    def objective(self, case: Case, seen: Observation, reference_model: Any) -> Any:
-        from seqcheck.exact.documents_alone import dpo_terms
-
-        if "loss_type" in case.options:
-            return None
-        return partial(dpo_terms, frozen=copy.deepcopy(reference_model))
+    def knows_loss(self, case: Case, policy: Policy) -> bool:
+        return "loss_type" not in case.options
 
 
 TARGET = BuiltIn(

@@ -1,7 +1,6 @@
 """TRL's GKDTrainer: where the student is matched to the teacher, and with what weight."""
 
 from dataclasses import dataclass, replace
-from functools import cache
 from typing import Any
 
 from seqcheck.core.case import Case
@@ -10,23 +9,11 @@ from seqcheck.core.options import option
 from seqcheck.core.rollouts import Rollouts, Sample
 from seqcheck.core.spec import Observes
 from seqcheck.targets.driver import BuiltIn, Job
-from seqcheck.targets.recipe import Record
-from seqcheck.targets.rollout_matching import (
-    completion_name,
-    matched,
-    prompts_of,
-    token_names,
-    with_shares,
-)
+from seqcheck.targets.rollout_matching import completion_name, prompts_of, token_names, with_shares
 from seqcheck.targets.trainer import TRL_LIBRARIES
-from seqcheck.targets.trl import trl_releases
-from seqcheck.targets.trl.rollout_plans import (
-    RolloutDriver,
-    RolloutOptions,
-    samples_of,
-    source_of,
-)
-from seqcheck.targets.trl.sampling import tiny_teacher
+from seqcheck.targets.trl.rollout_driver import RolloutDriver, RolloutOptions, samples_of, source_of
+from seqcheck.targets.trl.sampling import RankRollouts
+from seqcheck.targets.trl.trl_releases import GKD_EXPERIMENTAL
 from seqcheck.trace.rows import text_rows
 from seqcheck.trace.source import Source
 
@@ -43,10 +30,9 @@ class GkdOptions(RolloutOptions):
 
 class Gkd(RolloutDriver):
     def __init__(self, job: Job, trainer: Any = None) -> None:
-        module = "trl.experimental.gkd" if trl_releases.GKD_EXPERIMENTAL.holds else "trl"
-        super().__init__(module, "GKDTrainer", "GKDConfig", trainer)
-        self.spec = self.rollout_spec(job, GkdOptions, {}, Observes(0))
-        self.teacher = cache(tiny_teacher)
+        module = "trl.experimental.gkd" if GKD_EXPERIMENTAL.holds else "trl"
+        super().__init__(job, module, "GKDTrainer", "GKDConfig", trainer)
+        self.spec = self.rollout_spec(GkdOptions, {}, Observes(0))
 
     def _prepared(self, case: Case) -> tuple[GkdOptions, Source, int | None]:
         """Return the options, the conversations, and the `max_length` to set, if any."""
@@ -62,23 +48,17 @@ class Gkd(RolloutDriver):
         rows = text_rows(source, split=False)
         return self.planned_rollouts(source, options, rows, config, limit=options.max_new_tokens)
 
-    def finish(self, case: Case, seen: Observation, record: Record) -> None:
-        from seqcheck.targets.trl import scoring
+    def scored(self, case: Case, ranks: list[RankRollouts]) -> Rollouts:
+        from seqcheck.targets.trl.scoring import of_distillation, scored_rows
 
-        super().finish(case, seen, record)
-        if not (ranks := record.rollouts):
-            return
         options, source, max_length = self._prepared(case)
         answers = [tuple(side.tokens[side.prompt :].tolist()) for side, *_ in source.given]
         prompts = [
             prompt[len(answer) - max_length :] if max_length else prompt
             for prompt, answer in zip(prompts_of(source), answers, strict=True)
         ]
-        wrong = list[str]()
-        samples = [
-            replace(s, uses=1)
-            for s, *_ in samples_of(ranks, prompts, options.max_new_tokens, wrong)
-        ]
+        generated, wrong = samples_of(ranks, prompts, options.max_new_tokens)
+        samples = [replace(sample, uses=1) for sample, *_ in generated]
         if options.lmbda < 1 and not options.seq_kd:
             # Ranks repeat records to fill their last batch.
             uses = 1 if options.lmbda == 0 and len(ranks) == 1 else None
@@ -92,13 +72,13 @@ class Gkd(RolloutDriver):
                 )
                 for index, (prompt, answer) in enumerate(zip(prompts, answers, strict=True))
             ]
-        rows = scoring.scored_rows(ranks, scoring.of_distillation(self.teacher(), options.beta))
-        seen.rollouts = Rollouts(
+        rows = scored_rows(ranks, of_distillation(options.beta))
+        return Rollouts(
             samples=tuple(samples),
-            rows=tuple(with_shares(matched(rows, samples), samples, options.max_new_tokens)),
+            rows=tuple(with_shares(rows, samples, options.max_new_tokens)),
             divisor="token",
             names=token_names(prompts_of(source), samples, options.pad_id),
-            wrong_prompts=tuple(wrong),
+            wrong_prompts=wrong,
             has_advantages=False,
         )
 

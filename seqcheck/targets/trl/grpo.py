@@ -1,14 +1,14 @@
 """TRL's GRPOTrainer, from scripted completions to each token's weight."""
 
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Literal
 
 from seqcheck.core.observation import Array
 from seqcheck.core.options import option
 from seqcheck.reference.rollouts import group_advantages
-from seqcheck.targets.driver import BuiltIn, Job
+from seqcheck.targets.driver import BuiltIn
 from seqcheck.targets.trainer import TRL_LIBRARIES
-from seqcheck.targets.trl import trl_releases
+from seqcheck.targets.trainer.options import Changes
 from seqcheck.targets.trl.policy_gradient import PolicyGradient, PolicyOptions
 
 DIVISORS = {
@@ -30,26 +30,21 @@ class GrpoOptions(PolicyOptions):
     scale_rewards: Literal["group", "batch", "none"] = option("group", "batch", "none")
     importance_sampling_level: str = option("token", "sequence")
 
+    def advantages(self, rewards: list[float], groups: list[int]) -> Array:
+        return group_advantages(rewards, groups, scale=self.scale_rewards)
+
+    def divisor(self) -> str:
+        return DIVISORS[self.loss_type]
+
 
 class Grpo(PolicyGradient):
     name = "GRPO"
     options = GrpoOptions
 
-    def __init__(self, job: Job, trainer: Any = None) -> None:
-        from trl import GRPOConfig
-
-        trl_releases.GRPO_AND_RLOO.require("trl.grpo")
-        documented = GRPOConfig.__dataclass_fields__["loss_type"].metadata["help"]
-        losses = [
-            name for name in DIVISORS if f"'{name}'" in documented or f"`{name}`" in documented
-        ]
-        super().__init__(job, trainer, {"loss_type": (losses[0], *losses)})
-
-    def advantages(self, options: GrpoOptions, rewards: list[float], groups: list[int]) -> Array:
-        return group_advantages(rewards, groups, scale=options.scale_rewards)
-
-    def divisor(self, options: GrpoOptions) -> str:
-        return DIVISORS[options.loss_type]
+    def own_changes(self) -> Changes:
+        documented = self.config["loss_type"].metadata["help"]
+        losses = [n for n in DIVISORS if f"'{n}'" in documented or f"`{n}`" in documented]
+        return {"loss_type": (losses[0], *losses)}
 
 
 TARGET = BuiltIn(

@@ -3,30 +3,32 @@
 from dataclasses import dataclass
 
 from seqcheck.core.case import Case
-from seqcheck.core.observation import Encoding, Observation, Recipe
+from seqcheck.core.observation import Observation, Recipe
 from seqcheck.core.options import EXTRA_KEY, Option, like, max_length, option, pad_to_multiple_of
-from seqcheck.core.policy import Policy
 from seqcheck.core.spec import Inputs, Refusal
 from seqcheck.targets.driver import BuiltIn, Job
 from seqcheck.targets.trainer import TRL_LIBRARIES
 from seqcheck.targets.trainer.driver import TrainerDriver
-from seqcheck.targets.trainer.options import LoopOptions, choices_of, trainer_spec
-from seqcheck.targets.trl import trl_releases
 from seqcheck.targets.trl.preferences import (
     OF_PAIRED_ROWS,
     OF_PRECOMPUTING,
     PRECOMPUTES,
+    PreferenceOptions,
     can_precompute,
     preference_stand_ins,
 )
-from seqcheck.targets.trl.trl_releases import DEFAULT_MAX_LENGTH
+from seqcheck.targets.trl.trl_releases import (
+    DEFAULT_MAX_LENGTH,
+    DROPS_UNSUPERVISED,
+    KTO_EXPERIMENTAL,
+    KTO_REWRITTEN,
+)
 from seqcheck.trace.rows import Row, text_rows
 from seqcheck.trace.source import Source
-from seqcheck.trace.vocabulary import EOS
 
 
 @dataclass(frozen=True, kw_only=True)
-class KtoOptions(LoopOptions):
+class KtoOptions(PreferenceOptions):
     format: str = option("text", "conversational")
     paired: bool = option(
         False, False, False, True, crossed_with=("format", "streaming", "extra_key")
@@ -48,45 +50,34 @@ class KtoOptions(LoopOptions):
 
 class Kto(TrainerDriver):
     def __init__(self, job: Job) -> None:
-        module = "trl.experimental.kto" if trl_releases.KTO_EXPERIMENTAL.holds else "trl"
-        super().__init__(module, "KTOTrainer", "KTOConfig")
-        self.rewritten = trl_releases.KTO_REWRITTEN.holds
-        self.spec = trainer_spec(
-            job,
-            self.config,
+        module = "trl.experimental.kto" if KTO_EXPERIMENTAL.holds else "trl"
+        super().__init__(job, module, "KTOTrainer", "KTOConfig")
+        rewritten = KTO_REWRITTEN.holds
+        self.spec = self.trainer_spec(
             KtoOptions,
             {
                 # Older releases reserve room for BOS and EOS, and half the limit for the prompt.
-                "max_length": True if self.rewritten else (DEFAULT_MAX_LENGTH, 6, 8, 12),
-                "pad_to_multiple_of": self.pad_multiple(job),
-                "add_bos_token": self.rewritten,
+                "max_length": rewritten or (DEFAULT_MAX_LENGTH, 6, 8, 12),
+                "pad_to_multiple_of": self.pad_multiple(),
+                "add_bos_token": rewritten,
                 # The KL term pairs each prompt with another row's completion, so it needs two rows.
                 "per_device_train_batch_size": Option("", (2, 3, 4, 8)),
-                "loss_type": choices_of(self.config, "loss_type"),
-                "precompute_ref_batch_size": self.has("precompute_ref_batch_size"),
+                "loss_type": self.choices_of("loss_type") or False,
+                "precompute_ref_batch_size": "precompute_ref_batch_size" in self.config,
             },
-            streams=self.rewritten,
+            Inputs(kinds=("unpaired",), adds_eos=True),
+            preference_stand_ins(job),
+            streams=rewritten,
             knows_loss=False,
-            inputs=Inputs(kinds=("unpaired",), adds_eos=True),
-            own_stand_ins=preference_stand_ins(job),
         )
 
     def plan(self, case: Case) -> tuple[Observation, Recipe]:
         options = KtoOptions.of(self.spec.values(case))
-        policy = Policy(
-            max_length=options.max_length,
-            truncation_mode="keep_start" if self.rewritten else "any",
-            pad_to_multiple_of=options.pad_to_multiple_of,
-            drops_unsupervised=trl_releases.DROPS_UNSUPERVISED.holds,
-            loss="batch_mean",
+        seen = options.observation(
+            options.add_bos_token or not KTO_REWRITTEN.holds,
+            truncation_mode="keep_start" if KTO_REWRITTEN.holds else "any",
+            drops_unsupervised=DROPS_UNSUPERVISED.holds,
         )
-        encoding = Encoding(
-            eos_token_id=EOS,
-            adds_eos=True,
-            bos=options.add_bos_token or not self.rewritten,
-            chat=options.format == "conversational",
-        )
-        seen = Observation(policy=policy, encoding=encoding)
         if options.paired:  # Each prompt and completion is then trained twice, so none is traced.
             seen.judges = "crashes"
 
@@ -107,9 +98,8 @@ class Kto(TrainerDriver):
         if not can_precompute(case, options):
             config["precompute_ref_log_probs"] = False
         # The forward pass on the KL rows is told from the real one only by having no gradient.
-        watches = not options.do_eval
         return self.planned(
-            case, seen, options, rows, config, ref_model=True, watches_model=watches
+            case, seen, options, rows, config, ref_model=True, watches_model=not options.do_eval
         )
 
 

@@ -1,7 +1,7 @@
 """The driver of GRPO and RLOO, which differ in their advantage and their divisor."""
 
 import inspect
-from abc import abstractmethod
+from abc import ABC, abstractmethod
 from collections import defaultdict
 from dataclasses import dataclass, replace
 from math import lcm
@@ -13,22 +13,11 @@ from seqcheck.core.options import like, option, pad_to_multiple_of
 from seqcheck.core.rollouts import Rollouts, Sample
 from seqcheck.core.spec import Observes
 from seqcheck.targets.driver import Job
-from seqcheck.targets.recipe import Record
-from seqcheck.targets.rollout_matching import (
-    matched,
-    prompts_of,
-    token_names,
-    with_estimate,
-    with_shares,
-)
+from seqcheck.targets.rollout_matching import prompts_of, token_names, with_estimate, with_shares
 from seqcheck.targets.trainer.options import Changes
-from seqcheck.targets.trl.rollout_plans import (
-    RolloutDriver,
-    RolloutOptions,
-    samples_of,
-    source_of,
-)
+from seqcheck.targets.trl.rollout_driver import RolloutDriver, RolloutOptions, samples_of, source_of
 from seqcheck.targets.trl.sampling import RankRollouts, reward_of
+from seqcheck.targets.trl.trl_releases import GRPO_AND_RLOO
 from seqcheck.trace.rows import text_rows
 from seqcheck.trace.source import Source
 from seqcheck.trace.vocabulary import EOS, FIRST_TRACED
@@ -40,7 +29,7 @@ MOST_COMPLETIONS = 16
 
 
 @dataclass(frozen=True, kw_only=True)
-class PolicyOptions(RolloutOptions):
+class PolicyOptions(RolloutOptions, ABC):
     format: str = option("text", "conversational")
     num_generations: int = option(2, 3, 4, size=True)
     """The batch size is multiplied until these divide the generation batch, as TRL requires."""
@@ -62,29 +51,38 @@ class PolicyOptions(RolloutOptions):
         """The number of one rank's micro-batches that a generation batch fills."""
         return self.steps_per_generation or self.gradient_accumulation_steps
 
+    @abstractmethod
+    def advantages(self, rewards: list[float], groups: list[int]) -> Array:
+        """Return the advantages that one generation batch should have."""
+
+    @abstractmethod
+    def divisor(self) -> str:
+        """Return what the loss is documented to divide by."""
+
 
 class PolicyGradient(RolloutDriver):
     name: str
     options: type[PolicyOptions]
 
-    def __init__(self, job: Job, trainer: Any, changes: Changes) -> None:
-        super().__init__("trl", f"{self.name}Trainer", f"{self.name}Config", trainer)
+    def __init__(self, job: Job, trainer: Any = None) -> None:
+        GRPO_AND_RLOO.require(f"trl.{self.name.lower()}")
+        super().__init__(job, "trl", f"{self.name}Trainer", f"{self.name}Config", trainer)
         later = (
             "steps_per_generation", "num_iterations", "mask_truncated_completions",
             "pad_to_multiple_of", "shuffle_dataset",
         )  # fmt: skip
         has_tools = "tools" in inspect.signature(self.stock_trainer).parameters
-        changes = {**self.where_present(*later), "tools": has_tools, "do_eval": True, **changes}
+        changes = {
+            **self.where_present(*later),
+            "tools": has_tools,
+            "do_eval": True,
+        } | self.own_changes()
         parser = (PARSER,) if has_tools else ()
-        self.spec = self.rollout_spec(job, self.options, changes, Observes.ADVANTAGES, parser)
+        self.spec = self.rollout_spec(self.options, changes, Observes.ADVANTAGES, parser)
 
-    @abstractmethod
-    def advantages(self, options: Any, rewards: list[float], groups: list[int]) -> Array:
-        """Return the advantages that one generation batch should have."""
-
-    @abstractmethod
-    def divisor(self, options: Any) -> str | None:
-        """Return what the loss is documented to divide by."""
+    def own_changes(self) -> Changes:
+        """Return what this release offers of the options that only this trainer has."""
+        return {}
 
     def _prepared(self, case: Case) -> tuple[PolicyOptions, Source]:
         """Return options whose batch size suits TRL, and prompts that fill a generation batch."""
@@ -96,7 +94,8 @@ class PolicyGradient(RolloutDriver):
             per_device_train_batch_size=size // batches,
             one_micro_batch=options.one_micro_batch and not options.steps_per_generation,
         )
-        least, most = (n // options.num_generations for n in (size, max(size, MOST_COMPLETIONS)))
+        least = size // options.num_generations
+        most = max(least, MOST_COMPLETIONS // options.num_generations)
         examples = (case.examples * least)[: min(max(len(case.examples), least), most)]
         chat = options.format == "conversational"
         return options, source_of(replace(case, examples=examples), options, chat=chat)
@@ -122,53 +121,48 @@ class PolicyGradient(RolloutDriver):
             evaluates_first=options.do_eval,
         )
 
-    def finish(self, case: Case, seen: Observation, record: Record) -> None:
-        from seqcheck.targets.trl import scoring
+    def scored(self, case: Case, ranks: list[RankRollouts]) -> Rollouts:
+        from seqcheck.targets.trl.scoring import of_policy_gradient, scored_rows
 
-        super().finish(case, seen, record)
-        if not (ranks := record.rollouts):
-            return
         options, source = self._prepared(case)
         prompts = prompts_of(source)
-        wrong: list[str] = []
+        generated, wrong = samples_of(ranks, prompts, options.max_completion_length)
         rounds = defaultdict(list)
-        for sample, example, number in samples_of(
-            ranks, prompts, options.max_completion_length, wrong
-        ):
+        for sample, example, number in generated:
             rounds[number].append((sample, example))
-        batches = [self._rewarded(options, members) for members in rounds.values()]
+        batches = [_rewarded(options, members) for members in rounds.values()]
         samples = [sample for batch in batches for sample in batch]
-        read = scoring.of_policy_gradient(options.temperature)
-        rows = matched(scoring.scored_rows(ranks, read), samples)
-        rows = with_shares(rows, samples, options.max_completion_length)
-        seen.rollouts = Rollouts(
+        scored = scored_rows(ranks, of_policy_gradient(options.temperature))
+        rows = with_shares(scored, samples, options.max_completion_length)
+        return Rollouts(
             samples=tuple(samples),
             rows=tuple(with_estimate(rows, batches)),
-            divisor=self.divisor(options),
+            divisor=options.divisor(),
             names=token_names(prompts, samples, options.pad_id),
-            wrong_prompts=tuple(wrong),
+            wrong_prompts=wrong,
             wrong_rewards=tuple(_wrongly_rewarded(ranks, samples)),
         )
 
-    def _rewarded(self, options: PolicyOptions, members: list[tuple[Sample, int]]) -> list[Sample]:
-        """Return one generation batch's samples, each with the advantage that it should have."""
-        rewards = [
-            sum(
-                weight * (reward_of(*_first_words(sample), function) or 0)
-                for function, weight in enumerate(REWARD_WEIGHTS[: options.reward_funcs])
-            )
-            for sample, _ in members
-        ]
-        advantages = self.advantages(options, rewards, [example for _, example in members])
-        return [
-            replace(
-                sample,
-                advantage=float(advantage),
-                is_masked=options.mask_truncated_completions and sample.tokens[-1] != EOS,
-                uses=options.num_iterations,
-            )
-            for (sample, _), advantage in zip(members, advantages, strict=True)
-        ]
+
+def _rewarded(options: PolicyOptions, members: list[tuple[Sample, int]]) -> list[Sample]:
+    """Return one generation batch's samples, each with the advantage that it should have."""
+    rewards = [
+        sum(
+            weight * (reward_of(*_first_words(sample), function) or 0)
+            for function, weight in enumerate(REWARD_WEIGHTS[: options.reward_funcs])
+        )
+        for sample, _ in members
+    ]
+    advantages = options.advantages(rewards, [example for _, example in members])
+    return [
+        replace(
+            sample,
+            advantage=float(advantage),
+            is_masked=options.mask_truncated_completions and sample.tokens[-1] != EOS,
+            uses=options.num_iterations,
+        )
+        for (sample, _), advantage in zip(members, advantages, strict=True)
+    ]
 
 
 def _first_words(sample: Sample) -> tuple[int, int]:

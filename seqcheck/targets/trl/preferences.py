@@ -1,12 +1,18 @@
-"""What the trainers on preferences share: their refusals, and precomputed log-probabilities."""
+"""What the trainers on preferences share: what is expected of their batches, their refusals, and
+precomputed log-probabilities."""
+
+from typing import Any
 
 from seqcheck.core.case import Case
+from seqcheck.core.observation import Encoding, Observation
+from seqcheck.core.policy import Policy
 from seqcheck.core.spec import Refusal
 from seqcheck.targets.driver import Job
 from seqcheck.targets.trainer.driver import fits_model
 from seqcheck.targets.trainer.options import LoopOptions
 from seqcheck.targets.trl.trl_releases import triton_stand_ins
 from seqcheck.tiny.models import LARGEST_VOCABULARY
+from seqcheck.trace.vocabulary import EOS
 
 NOT_PRECOMPUTED = (
     f"a case that needs over {LARGEST_VOCABULARY:,} token ids is run without "
@@ -31,6 +37,27 @@ OF_PRECOMPUTING = (
     ),
 )
 """A stream has nowhere to keep the results, and ranks cannot split a batch that is uneven."""
+
+
+class PreferenceOptions(LoopOptions):
+    """The options that each of these trainers declares, with choices of its own."""
+
+    format: str
+    max_length: int | None
+    pad_to_multiple_of: int | None
+
+    def observation(self, bos: bool, images: Any = "", **policy: Any) -> Observation:
+        """Return an empty observation. `policy` holds the fields in which the trainers differ."""
+        chat = self.format == "conversational"
+        return Observation(
+            policy=Policy(
+                max_length=self.max_length,
+                pad_to_multiple_of=self.pad_to_multiple_of,
+                loss="batch_mean",
+                **policy,
+            ),
+            encoding=Encoding(eos_token_id=EOS, adds_eos=True, bos=bos, chat=chat, images=images),
+        )
 
 
 def preference_stand_ins(job: Job) -> tuple[str, ...]:

@@ -6,29 +6,23 @@ from unittest.mock import patch
 
 from seqcheck.core.case import Case
 from seqcheck.core.fields import split_side
-from seqcheck.core.observation import Encoding, Observation, Recipe
+from seqcheck.core.observation import Observation, Recipe
 from seqcheck.core.options import EXTRA_KEY, like, max_length, option, pad_to_multiple_of
-from seqcheck.core.policy import Policy
 from seqcheck.core.spec import Inputs
 from seqcheck.targets.driver import BuiltIn, Job
 from seqcheck.targets.recipe import Record
 from seqcheck.targets.trainer import TRL_LIBRARIES
 from seqcheck.targets.trainer.driver import TrainerDriver
-from seqcheck.targets.trainer.options import LoopOptions, trainer_spec
 from seqcheck.targets.trainer.recipe import run_trainer
-from seqcheck.targets.trl import trl_releases
-from seqcheck.targets.trl.preferences import (
-    OF_PAIRED_ROWS,
-)
-from seqcheck.targets.trl.trl_releases import DEFAULT_MAX_LENGTH
+from seqcheck.targets.trl.preferences import OF_PAIRED_ROWS, PreferenceOptions
+from seqcheck.targets.trl.trl_releases import DEFAULT_MAX_LENGTH, REWARD_REWRITTEN, triton_stand_ins
 from seqcheck.tiny.models import CLASSIFIER
 from seqcheck.trace.rows import Row, text_rows
 from seqcheck.trace.source import Source
-from seqcheck.trace.vocabulary import EOS
 
 
 @dataclass(frozen=True, kw_only=True)
-class RewardOptions(LoopOptions):
+class RewardOptions(PreferenceOptions):
     format: str = option("text", "conversational")
     max_length: int | None = like(max_length(DEFAULT_MAX_LENGTH))
     pad_to_multiple_of: int | None = like(pad_to_multiple_of())
@@ -51,54 +45,44 @@ def run_with_sides_first(record: Record, **job: Any) -> None:
 
 class Reward(TrainerDriver):
     def __init__(self, job: Job) -> None:
-        super().__init__("trl", "RewardTrainer", "RewardConfig")
-        self.rewritten = trl_releases.REWARD_REWRITTEN.holds
-        self.spec = trainer_spec(
-            job,
-            self.config,
+        super().__init__(job, "trl", "RewardTrainer", "RewardConfig")
+        rewritten = REWARD_REWRITTEN.holds
+        self.spec = self.trainer_spec(
             RewardOptions,
             {
-                "max_length": max_length(DEFAULT_MAX_LENGTH, optional=self.rewritten),
-                "pad_to_multiple_of": self.pad_multiple(job),
-                "implicit_prompt": self.rewritten,
+                "max_length": max_length(DEFAULT_MAX_LENGTH, optional=rewritten),
+                "pad_to_multiple_of": self.pad_multiple(),
+                "implicit_prompt": rewritten,
             },
-            streams=self.rewritten,
+            Inputs(kinds=("preference",), adds_eos=True),
+            triton_stand_ins(),
+            streams=rewritten,
             knows_loss=False,
-            inputs=Inputs(kinds=("preference",), adds_eos=True),
-            own_stand_ins=trl_releases.triton_stand_ins(),
         )
 
     def plan(self, case: Case) -> tuple[Observation, Recipe]:
         options = RewardOptions.of(self.spec.values(case))
-        policy = Policy(
-            max_length=options.max_length,
-            overflow="drop",
-            loss="batch_mean",
-            pad_to_multiple_of=options.pad_to_multiple_of,
-        )
-        chat = options.format == "conversational"
-        encoding = Encoding(eos_token_id=EOS, adds_eos=True, bos=options.add_bos_token, chat=chat)
+        is_old = not REWARD_REWRITTEN.holds
 
         def rows(source: Source) -> list[Row]:
-            made = text_rows(source, split=True, terminated=not self.rewritten)
-            if options.implicit_prompt or not self.rewritten:
+            made = text_rows(source, split=True, terminated=is_old)
+            if options.implicit_prompt or is_old:
                 return [
                     {side: row["prompt"] + row[side] for side in ("chosen", "rejected")}
                     for row in made
                 ]
             return made
 
-        seen = Observation(policy=policy, encoding=encoding)
-        # Where each side has its own forward pass, pairs are whole only as collated.
         return self.planned(
             case,
-            seen,
+            options.observation(options.add_bos_token, overflow="drop"),
             options,
             rows,
             {},
             head=CLASSIFIER,
-            recipe=run_trainer if self.rewritten else run_with_sides_first,
-            extent="train" if self.rewritten else "collate",
+            recipe=run_with_sides_first if is_old else run_trainer,
+            # Where each side has its own forward pass, pairs are whole only as collated.
+            extent="collate" if is_old else "train",
         )
 
 

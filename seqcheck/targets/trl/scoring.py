@@ -1,6 +1,7 @@
 """Reads each token's weight off the gradient at a forward pass's last hidden states."""
 
 import math
+from collections import Counter
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -9,13 +10,14 @@ import torch
 
 from seqcheck.core.rollouts import ScoredRow
 from seqcheck.observer.decoding import UNKNOWN, Head, decode
-from seqcheck.targets.trl.sampling import GradientPass, RankRollouts
+from seqcheck.targets.trl.sampling import GradientPass, RankRollouts, tiny_teacher
 from seqcheck.tiny.models import tiny_model
 
 Reader = Callable[[GradientPass, int], dict[str, Any]]
 """Returns fields of `ScoredRow` for one row of a pass, each at the position that predicts."""
 _OFFSETS = (0, -1, 1)
 _FITS = 0.02
+"""The largest residual of a fit, as a share of the gradient's norm."""
 
 
 def scored_rows(ranks: list[RankRollouts], read: Reader) -> Iterator[ScoredRow]:
@@ -24,10 +26,9 @@ def scored_rows(ranks: list[RankRollouts], read: Reader) -> Iterator[ScoredRow]:
     Every engine is taken to average the ranks' gradients, and to scale them in no other way after
     the backward pass has reached the hidden states.
     """
-    batches: dict[int, int] = {}
+    batches = Counter[int]()
     for rank, recorded in enumerate(ranks):
         for seen in recorded.passes:
-            batches[seen.step] = batch = batches.get(seen.step, -1) + 1
             for row, tokens in enumerate(seen.tokens.numpy()):
                 # Move each value to the token that is predicted. The last position's wraps round.
                 found: dict[str, Any] = {
@@ -38,10 +39,11 @@ def scored_rows(ranks: list[RankRollouts], read: Reader) -> Iterator[ScoredRow]:
                     tokens=tokens,
                     visible=seen.mask[row].numpy() > 0,
                     step=seen.step,
-                    batch=batch,
+                    batch=batches[seen.step],
                     rank=rank,
                     **found,
                 )
+            batches[seen.step] += 1
 
 
 def of_policy_gradient(temperature: float) -> Reader:
@@ -64,9 +66,10 @@ def of_policy_gradient(temperature: float) -> Reader:
     return read
 
 
-def of_distillation(teacher: Any, beta: float) -> Reader:
+def of_distillation(beta: float) -> Reader:
     """Return a reader that fits each position's gradient to the gradient of its divergence from
     the teacher, at the same position or one beside it. The teacher is run on the row alone."""
+    teacher = tiny_teacher()
     head = tiny_model().lm_head.weight.detach()
 
     def read(seen: GradientPass, row: int) -> dict[str, Any]:
@@ -83,9 +86,8 @@ def of_distillation(teacher: Any, beta: float) -> Reader:
             loss = divergence(hidden @ head.T, taught.roll(-offset, 0), beta)
             (unit,) = torch.autograd.grad(loss, hidden)
             fitted = (gradient * unit).sum(-1) / unit.square().sum(-1).clamp(min=1e-30)
-            fits = offsets.isnan() & (
-                (gradient - fitted[:, None] * unit).norm(dim=-1) < _FITS * size
-            )
+            residual = (gradient - fitted[:, None] * unit).norm(dim=-1)
+            fits = offsets.isnan() & (residual < _FITS * size)
             weights[fits] = fitted[fits]
             offsets[fits] = offset
             if not offsets.isnan().any():

@@ -27,18 +27,26 @@ from seqcheck.targets.trainer.options import (
     TRAINS,
     LoopOptions,
     Needs,
-    choices_of,
-    for_other_losses,
-    trainer_spec,
+    split_for_losses,
 )
-from seqcheck.targets.trl import trl_releases
-from seqcheck.targets.trl.trl_releases import DEFAULT_MAX_LENGTH, packing_policy, packing_strategies
+from seqcheck.targets.trl.trl_releases import (
+    DEFAULT_MAX_LENGTH,
+    DROPS_UNSUPERVISED,
+    SFT_RUNS_FLAT,
+    SFT_STREAMS,
+    SFT_TAKES_IMAGES,
+    packing_policy,
+    packing_strategies,
+    triton_stand_ins,
+)
 from seqcheck.trace.rows import Row, text_rows, token_rows
 from seqcheck.trace.source import Source
 from seqcheck.trace.vocabulary import EOS
 
 TEXT = ("text", "prompt_completion")
 CHAT = ("messages", "conversational_prompt_completion")
+RAW = TEXT + CHAT
+"""The formats that the trainer must tokenise."""
 PACKS_IDS_ONCE: Needs = {
     "format": ("input_ids",),
     "packing": (True,),
@@ -53,7 +61,7 @@ SPLIT = ("prompt_completion", "conversational_prompt_completion")
 
 @dataclass(frozen=True, kw_only=True)
 class SftOptions(LoopOptions):
-    format: str = option(*TEXT, *CHAT, "input_ids", "completion_mask", "labels")
+    format: str = option(*RAW, "input_ids", "completion_mask", "labels")
     max_length: int | None = like(max_length(DEFAULT_MAX_LENGTH, optional=False))
     packing: bool = option(False, True)
     packing_strategy: str = option("bfd", "bfd_split", "wrapped", needs={"packing": (True,)})
@@ -66,7 +74,7 @@ class SftOptions(LoopOptions):
     completion_only_loss: bool | None = option(
         None, None, None, False, open=True, needs={"format": SPLIT}
     )
-    add_bos_token: bool = option(False, True, needs={"format": (*TEXT, *CHAT)})
+    add_bos_token: bool = option(False, True, needs={"format": RAW})
     ends_with_eos: bool = option(False, True, needs={"format": TEXT})
     extra_key: bool = like(EXTRA_KEY)
     dataset_text_field: str = option("text", "body", needs={"format": ("text",)})
@@ -84,46 +92,43 @@ class SftOptions(LoopOptions):
 
 class Sft(TrainerDriver):
     def __init__(self, job: Job, trainer: Any = None) -> None:
-        super().__init__("trl", "SFTTrainer", "SFTConfig", trainer)
+        super().__init__(job, "trl", "SFTTrainer", "SFTConfig", trainer)
         self.strategies = packing_strategies()
-        self.runs_flat = trl_releases.SFT_RUNS_FLAT.holds
-        masks = ["completion_mask"] if self.has("completion_only_loss") else []
+        masks = ["completion_mask"] if "completion_only_loss" in self.config else []
         later = ("truncation_mode", "padding_free", "assistant_only_loss", "completion_only_loss")
-        losses = choices_of(self.config, "loss_type")
-        if not isinstance(losses, bool) and job.layout.world_size > 1:
-            # A loss with no formula here is compared with itself, on one rank.
-            losses = tuple(loss for loss in losses if loss in CROSS_ENTROPY)
-        self.spec = trainer_spec(
+        one_rank = job.layout.world_size == 1
+        # A loss with no formula here is compared with itself, on one rank.
+        losses = tuple(n for n in self.choices_of("loss_type") if one_rank or n in CROSS_ENTROPY)
+        images = images_option(
             job,
-            self.config,
+            "grid",
+            "fixed",
+            "single",
+            "unused",
+            format=RAW,
+            truncation_mode=("keep_start",),
+            label_smoothing_factor=(0.0,),
+            dataset_text_field=("text",),
+            **dict.fromkeys(("packing", "padding_free", "add_bos_token"), (False,)),
+        )
+        self.spec = self.trainer_spec(
             SftOptions,
             {
                 # No option turns `labels` on, so a release that ignores them gives no sign.
-                "format": (*TEXT, *CHAT, "input_ids", *masks, "labels"),
+                "format": (*RAW, "input_ids", *masks, "labels"),
                 "packing_strategy": tuple(self.strategies),
-                "pad_to_multiple_of": self.pad_multiple(job),
+                "pad_to_multiple_of": self.pad_multiple(),
                 **self.where_present(*later, "shuffle_dataset"),
-                "loss_type": losses,
-                "images": images_option(
-                    job,
-                    ("grid", "fixed", "single", "unused")
-                    if trl_releases.SFT_TAKES_IMAGES.holds
-                    else (),
-                    format=(*TEXT, *CHAT),
-                    truncation_mode=("keep_start",),
-                    label_smoothing_factor=(0.0,),
-                    dataset_text_field=("text",),
-                    **dict.fromkeys(("packing", "padding_free", "add_bos_token"), (False,)),
-                ),
-                "one_micro_batch": for_other_losses(losses, CROSS_ENTROPY),
-                "label_smoothing_factor": job.layout.world_size == job.layout.dp,
-                "dataset_num_proc": job.layout.world_size == 1,
+                "loss_type": losses or False,
+                "images": SFT_TAKES_IMAGES.holds and images,
+                "one_micro_batch": split_for_losses(*(n for n in losses if n not in CROSS_ENTROPY)),
+                "label_smoothing_factor": not self.engine.sharding,
+                "dataset_num_proc": one_rank,
             },
-            streams=trl_releases.SFT_STREAMS.holds,
+            Inputs(adds_eos=True, chat_formats=CHAT),
+            triton_stand_ins() + (() if SFT_RUNS_FLAT.holds else (cpu_patches.FLASH_ATTENTION,)),
+            streams=SFT_STREAMS.holds,
             max_examples=80,
-            inputs=Inputs(adds_eos=True, chat_formats=CHAT),
-            own_stand_ins=trl_releases.triton_stand_ins()
-            + (() if self.runs_flat else (cpu_patches.FLASH_ATTENTION,)),
         )
 
     def plan(self, case: Case) -> tuple[Observation, Recipe]:
@@ -141,12 +146,12 @@ class Sft(TrainerDriver):
             max_length=options.max_length,
             truncation_mode="keep_start" if strategy else options.truncation_mode,
             pad_to_multiple_of=options.pad_to_multiple_of,
-            drops_unsupervised=trl_releases.DROPS_UNSUPERVISED.holds,
+            drops_unsupervised=DROPS_UNSUPERVISED.holds,
             **packing_policy(strategy),
         )
         encoding = Encoding(
             eos_token_id=EOS,
-            adds_eos=form in (*TEXT, *CHAT),
+            adds_eos=form in RAW,
             bos=options.add_bos_token,
             chat=form in CHAT,
             supervise=self._supervised(options),
@@ -165,14 +170,14 @@ class Sft(TrainerDriver):
             return made
 
         config: dict[str, Any] = {"packing_strategy": self.strategies[options.packing_strategy]}
-        if self.has("loss_type") and "loss_type" not in case.options:
+        if "loss_type" in self.config and "loss_type" not in case.options:
             config["loss_type"] = self.config["loss_type"].default
         if form == "completion_mask":
             config["completion_only_loss"] = True
-        if not self.has("max_length"):  # 0.16.0 renamed it.
+        if "max_length" not in self.config:  # 0.16.0 renamed it.
             config["max_seq_length"] = options.max_length
         flat = options.padding_free or strategy not in (None, "wrapped")
-        needs_flash = flat and not self.runs_flat
+        needs_flash = flat and not SFT_RUNS_FLAT.holds
         seen = Observation(policy=policy, encoding=encoding)
         return self.planned(
             case,
@@ -184,18 +189,18 @@ class Sft(TrainerDriver):
             claims_flash=needs_flash,
         )
 
-    def objective(self, case: Case, seen: Observation, reference_model: Any) -> Any:
+    def knows_loss(self, case: Case, policy: Policy) -> bool:
         is_known = case.options.get("loss_type", "nll") in CROSS_ENTROPY
         # With smoothing the model is given no labels, and at a join either of two would be right.
-        is_known &= not (seen.policy.cross_documents and "label_smoothing_factor" in case.options)
-        return super().objective(case, seen, reference_model) if is_known else None
+        is_known &= not (policy.cross_documents and "label_smoothing_factor" in case.options)
+        return is_known and super().knows_loss(case, policy)
 
     def _supervised(self, options: SftOptions) -> Any:
         """Return which tokens should be trained on, as `Encoding.supervise` names them."""
         if options.format in ("labels", "completion_mask") or options.assistant_only_loss:
             return "completions"
         masks_prompts = (
-            self.has("completion_only_loss") and options.completion_only_loss is not False
+            "completion_only_loss" in self.config and options.completion_only_loss is not False
         )
         return "last_completion" if options.format in SPLIT and masks_prompts else "all"
 

@@ -1,8 +1,7 @@
 """What GRPO, RLOO and GKD add to the trainer driver: options, scripted generation and samples."""
 
+from abc import abstractmethod
 from collections import Counter
-from collections.abc import Iterator
-from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from inspect import get_annotations
 from typing import Any
@@ -12,25 +11,16 @@ from seqcheck.core.errors import SetupFailed, Unsupported
 from seqcheck.core.observation import Encoding, Observation, Recipe
 from seqcheck.core.options import ONE_MICRO_BATCH, PAD_TOKEN_ID, Options, like, option
 from seqcheck.core.policy import Policy
-from seqcheck.core.rollouts import Sample
+from seqcheck.core.rollouts import Rollouts, Sample
 from seqcheck.core.spec import Inputs, Observes, RunsIn, TargetSpec
 from seqcheck.targets.config_fields import with_fields
-from seqcheck.targets.driver import Job, versions
+from seqcheck.targets.driver import versions
 from seqcheck.targets.recipe import Record
 from seqcheck.targets.rollout_matching import completion_name
-from seqcheck.targets.trainer import TRL_LIBRARIES
 from seqcheck.targets.trainer.driver import TrainerDriver, fits_model
-from seqcheck.targets.trainer.engines import Engine
 from seqcheck.targets.trainer.excluded import OF_ROLLOUTS, OF_TRAINERS
-from seqcheck.targets.trainer.options import (
-    ACCUMULATES,
-    Changes,
-    LoopOptions,
-    engine_options,
-    is_half,
-    prove_set_up,
-    with_engine,
-)
+from seqcheck.targets.trainer.options import ACCUMULATES, Changes, LoopOptions, is_half
+from seqcheck.targets.trainer.search_space import TRAINER_VERSIONS, prove_set_up
 from seqcheck.targets.trl.sampling import RankRollouts, train_on_rollouts
 from seqcheck.targets.trl.trl_releases import triton_stand_ins
 from seqcheck.tiny.models import VOCABULARY
@@ -63,33 +53,34 @@ class RolloutDriver(TrainerDriver):
 
     def rollout_spec(
         self,
-        job: Job,
         options: type[RolloutOptions],
         changes: Changes,
         observes: Observes,
-        own_stand_ins: tuple[str, ...] = (),
+        stand_ins: tuple[str, ...] = (),
     ) -> TargetSpec:
         """Return the spec. `changes` are the target's own, as `Options.offered` takes them."""
-        prove_set_up(job)
+        prove_set_up(self.job)
         if triton_stand_ins():
             raise Unsupported("This release computes its losses only with Triton.")
         if is_half(False):
-            own_stand_ins += (IN_FP32,)
+            stand_ins += (IN_FP32,)
         unsearched = get_annotations(LoopOptions).keys() - get_annotations(RolloutOptions)
-        if Engine.of(job).is_deepspeed:
-            changes = engine_options(job) | changes
+        if self.engine.is_deepspeed:
+            changes = self.deepspeed_options() | changes
         spec = TargetSpec(
             options=options.offered(**dict.fromkeys(unsearched, False) | changes),
             observes=observes | Observes.ROLLOUTS | Observes.GRADIENTS,
             inputs=Inputs(kinds=("rollout",), longest_row=0, many_rows=False, empty_rows=False),
             process=RunsIn.WORKER,
-            max_examples=40 if job.layout.world_size == 1 else 16,
+            max_examples=40 if self.job.layout.world_size == 1 else 16,
             slow=True,
-            stand_ins=(SCRIPTED, FROZEN, *own_stand_ins),
-            versions=versions(*TRL_LIBRARIES),
+            stand_ins=(SCRIPTED, FROZEN, *stand_ins),
+            versions=versions(*TRAINER_VERSIONS),
         )
         # With `Options`, only the options that are offered count as searched.
-        return with_fields(with_engine(job, spec), self.config, Options, OF_TRAINERS | OF_ROLLOUTS)
+        return with_fields(
+            self.engine.added_to(spec), self.config, Options, OF_TRAINERS | OF_ROLLOUTS
+        )
 
     def planned_rollouts(
         self,
@@ -120,9 +111,9 @@ class RolloutDriver(TrainerDriver):
             **own,
         )
 
-    def watching(self, case: Case, seen: Observation) -> AbstractContextManager[None]:
-        """The observer is not needed: two splits are compared by their tokens' weights."""
-        return nullcontext()
+    @abstractmethod
+    def scored(self, case: Case, ranks: list[RankRollouts]) -> Rollouts:
+        """Return what should have been trained on, beside what the ranks did train on."""
 
     def finish(self, case: Case, seen: Observation, record: Record) -> None:
         super().finish(case, seen, record)
@@ -132,6 +123,8 @@ class RolloutDriver(TrainerDriver):
             raise SetupFailed(
                 "A case samples more tokens than the tiny model has. Use smaller sizes."
             )
+        if record.rollouts:
+            seen.rollouts = self.scored(case, record.rollouts)
 
 
 def source_of(case: Case, options: RolloutOptions, *, chat: bool) -> Source:
@@ -140,12 +133,12 @@ def source_of(case: Case, options: RolloutOptions, *, chat: bool) -> Source:
 
 
 def samples_of(
-    ranks: list[RankRollouts], prompts: list[tuple[int, ...]], limit: int, wrong: list[str]
-) -> Iterator[tuple[Sample, int, int]]:
-    """Yield each scripted completion as a sample, with its example and its round of generation.
-
-    Each time that generation was given a wrong prompt, a sentence is added to `wrong`.
-    """
+    ranks: list[RankRollouts], prompts: list[tuple[int, ...]], limit: int
+) -> tuple[list[tuple[Sample, int, int]], tuple[str, ...]]:
+    """Return each scripted completion as a sample, with its example and its round of generation.
+    Also return a sentence for each time that generation was given a wrong prompt."""
+    generated = []
+    wrong = []
     numbers = Counter[int]()
     completions = [completion for rank in ranks for completion in rank.completions]
     for given in sorted(completions, key=lambda completion: completion.round):
@@ -164,4 +157,5 @@ def samples_of(
             wrong.append(f"After its tool call, {name} goes on from other tokens than it had.")
         tokens = tuple(given.tokens[:limit])
         sample = Sample(name=name, prompt=prompt, tokens=tokens, sampled=(*given.sampled[:limit],))
-        yield sample, example, given.round
+        generated.append((sample, example, given.round))
+    return generated, tuple(wrong)
