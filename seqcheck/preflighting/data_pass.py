@@ -19,7 +19,7 @@ from seqcheck.preflighting.preparation import Prepared, as_prepared, prepare, pr
 from seqcheck.rules.violation import of_crash, on_users_text
 from seqcheck.search.session import Progress
 from seqcheck.targets.driver import versions
-from seqcheck.targets.trainer import TRL_LIBRARIES
+from seqcheck.targets.trl.trl_releases import TRL_LIBRARIES
 from seqcheck.trace.chats import after_an_answer, endings_of, stop_ids
 from seqcheck.trace.untraced import Context
 from seqcheck.trace.vocabulary import EOS

@@ -18,7 +18,7 @@ from seqcheck.preflighting.problems import Problems, WouldStop
 from seqcheck.search import demands
 from seqcheck.search.session import Progress, Session
 from seqcheck.targets.driver import at_least, versions
-from seqcheck.targets.trainer import TRL_LIBRARIES
+from seqcheck.targets.trl.trl_releases import TRL_LIBRARIES
 
 if TYPE_CHECKING:
     from seqcheck.preflighting.dataset_scan import DatasetScan

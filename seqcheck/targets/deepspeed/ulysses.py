@@ -18,10 +18,9 @@ from seqcheck.stand_ins import cpu_patches, device
 from seqcheck.stand_ins.reuse import as_if_first
 from seqcheck.targets.driver import BuiltIn, Job, Trait, versions
 from seqcheck.targets.recipe import RecipeDriver, Record
-from seqcheck.targets.whole_batches import COLLATOR, collate_rows
+from seqcheck.targets.whole_batches import COLLATOR, collate_rows, plain_rows
 from seqcheck.tiny.models import VOCABULARY, heads_for, tiny_model
-from seqcheck.trace.rows import Row, token_rows
-from seqcheck.trace.source import Source
+from seqcheck.trace.rows import Row
 from seqcheck.trace.vocabulary import FIRST_TRACED, IGNORE
 
 HAS_ULYSSES = Trait("deepspeed", "0.17.4")
@@ -73,7 +72,7 @@ class Ulysses(RecipeDriver):
         )
         recipe = Recipe.of(
             run_ulysses,
-            rows=token_rows(Source(case, seen.encoding, seen.policy)),
+            rows=plain_rows(case),
             **vars(options),
             sp=layout.sp,
             heads=heads_for(layout),

@@ -1,3 +1,1 @@
 """The driver and the recipe of every trainer that is built on transformers' Trainer."""
-
-TRL_LIBRARIES = ("trl", "transformers", "accelerate", "datasets")

@@ -25,18 +25,17 @@ from seqcheck.targets.config_fields import unknown_settings
 from seqcheck.targets.recipe import RecipeDriver, Record
 from seqcheck.targets.trainer import zero
 from seqcheck.targets.trainer.attention import FLASH, is_flash
-from seqcheck.targets.trainer.engines import ULYSSES_ATTENTION, Engine
-from seqcheck.targets.trainer.image_cases import cuts_an_image, with_images
+from seqcheck.targets.trainer.engines import ULYSSES_ATTENTION, Engine, can_shard_beside_tp
 from seqcheck.targets.trainer.loader_passes import Spans
 from seqcheck.targets.trainer.options import PRECISION, LoopOptions, is_half
 from seqcheck.targets.trainer.recipe import Extent, run_trainer
 from seqcheck.targets.trainer.search_space import TrainerSearchSpace
-from seqcheck.targets.trainer.tensor_parallel import can_shard_beside_tp
 from seqcheck.tiny.architectures import tiny_architecture
 from seqcheck.tiny.models import CAUSAL, LARGEST_VOCABULARY, VOCABULARY, heads_for
+from seqcheck.tiny.vision import image_mark
 from seqcheck.trace.rows import Row
 from seqcheck.trace.source import Source
-from seqcheck.trace.vocabulary import FIRST_TRACED
+from seqcheck.trace.vocabulary import FIRST_TRACED, IMAGE
 
 ENOUGH_ORDERS = 500
 """With so many ways to deal the examples into steps, two shuffles seldom agree twice over."""
@@ -128,7 +127,7 @@ class TrainerDriver(TrainerSearchSpace, RecipeDriver):
             model_options["vocabulary"] = LARGEST_VOCABULARY
         made = rows(source)
         if seen.encoding.images:
-            made = with_images(made, source)
+            _add_images(made, source)
         if case.options.get("extra_key"):
             made = [row | {"example_id": index} for index, row in enumerate(made)]
         call = Recipe.of(
@@ -219,12 +218,26 @@ def _vocabulary_size(case: Case) -> int:
 
 def _extent(source: Source, options: LoopOptions) -> Extent:
     """Return how much of the trainer can be run on this case."""
-    if source.encoding.images and cuts_an_image(source):
+    # If truncation cuts an image, the model would stop, and so hide what is wrong with the batch.
+    if source.encoding.images and IMAGE in source.tokens[~source.kept]:
         return "collate"
     if not fits_model(source.case, options):
         # Ulysses cuts a batch only inside the training loop.
         return "skip_model" if source.case.layout.sp > 1 else "collate"
     return "evaluate" if options.do_eval else "train"
+
+
+def _add_images(rows: list[Row], source: Source) -> None:
+    """Add each row's images. A text gets a mark for each image, and a chat needs none, since the
+    trainer puts the images before its first question."""
+    mark = image_mark(source.encoding.images)
+    for example, row in enumerate(rows):
+        row["images"] = [list(image) for image in source.images_of(example)]
+        if not source.encoding.chat:
+            for key in row.keys() & {"prompt", "text"}:
+                row[key] = mark * len(row["images"]) + row[key]
+        if source.encoding.images == "single":
+            (row["image"],) = row.pop("images")
 
 
 def _loop_policy(policy: Policy, options: LoopOptions, engine: Engine) -> Policy:

@@ -1,7 +1,8 @@
 """Sets ranks up as `accelerate launch` would: DDP, ZeRO, FSDP, Ulysses, CP or TP.
 
 A driver gives its recipe `launch=engine.launch()`. The recipe calls `launch_rank(**launch)` first
-and records its accelerator, which the driver's `finish` gives to `Engine.confirm`.
+and records its accelerator, which the driver's `finish` gives to `Engine.confirm`. The functions
+above `Engine` are plain, since `seqcheck script` pastes them.
 """
 
 import os
@@ -21,6 +22,7 @@ from seqcheck.stand_ins import cpu_patches, device
 from seqcheck.stand_ins.cpu_patches import claim_gpus
 from seqcheck.targets.driver import Job, versions
 from seqcheck.targets.trainer import accelerate_releases, zero
+from seqcheck.tiny.models import save_on_this_rank
 
 NAMES = ("ddp", "fsdp1", "fsdp2", "zero0", "zero1", "zero2", "zero3")
 ULYSSES_ATTENTION = "PARALLELISM_CONFIG_SP_ATTN_IMPLEMENTATION"
@@ -41,6 +43,38 @@ def launch_rank(variables: dict[str, str], needs_mesh_on_cpu: bool = False) -> N
         os.environ.setdefault(name, value)
     if needs_mesh_on_cpu:
         claim_gpus()
+
+
+def split_over_tp(model: Any, folder: str, tp_size: int, fsdp_size: int | None = None) -> Any:
+    """Return this rank's shard of the model. `fsdp_size` is None for a release whose
+    `DistributedConfig` lacks that field."""
+    import accelerate
+    import transformers
+
+    if fsdp_size is None and int(os.environ["WORLD_SIZE"]) > tp_size:
+        mesh = accelerate.ParallelismConfig().build_device_mesh(
+            accelerate.PartialState().device.type
+        )
+        return reloaded(model, folder, tp_plan="auto", device_mesh=mesh)
+    if fsdp_size is None:
+        return reloaded(model, folder, tp_plan="auto", tp_size=tp_size)
+    sizes = transformers.distributed.DistributedConfig(tp_size=tp_size, fsdp_size=fsdp_size)
+    return reloaded(model, folder, distributed_config=sizes)
+
+
+def reloaded(model: Any, folder: str, **how: Any) -> Any:
+    """Save the model and load it again, since transformers splits a model only as it loads one."""
+    save_on_this_rank(model, folder)
+    attention = model.config._attn_implementation
+    return type(model).from_pretrained(folder, attn_implementation=attention, **how)
+
+
+def can_shard_beside_tp() -> bool:
+    """Return whether transformers can itself shard a model over the DP ranks beside TP."""
+    import transformers
+
+    config = getattr(getattr(transformers, "distributed", None), "DistributedConfig", None)
+    return hasattr(config, "fsdp_size")
 
 
 @dataclass(frozen=True)

@@ -16,7 +16,7 @@ from unittest.mock import patch
 from seqcheck.exact.gathering import from_every_rank
 from seqcheck.stand_ins.cpu_patches import claim_flash_attention
 from seqcheck.targets.recipe import Record
-from seqcheck.targets.trainer.engines import launch_rank
+from seqcheck.targets.trainer.engines import launch_rank, split_over_tp
 from seqcheck.targets.trainer.loader_passes import (
     EVAL_NAME,
     Spans,
@@ -35,7 +35,6 @@ from seqcheck.targets.trainer.recording import (
     named_inputs,
     watch_steps,
 )
-from seqcheck.targets.trainer.tensor_parallel import split_over_tp
 from seqcheck.tiny.models import tiny_model, tiny_tokenizer
 from seqcheck.tiny.vision import vision_model, vision_processor, with_pictures
 
@@ -178,9 +177,8 @@ def run_trainer(
             if extent == "train":
                 record.steps = steps
             if reruns:
-                rerun(
-                    record, new_trainer, spans, "data_seed" if "data_seed" in arguments else "seed"
-                )
+                seed_field = "data_seed" if "data_seed" in arguments else "seed"
+                rerun(record, new_trainer, spans, seed_field)
             elif spans:
                 add_passes(record, passes)
             if spans and resumed_step:

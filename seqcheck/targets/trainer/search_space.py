@@ -13,12 +13,17 @@ from seqcheck.core.spec import Inputs, Observes, RunsIn, TargetSpec
 from seqcheck.stand_ins import cpu_patches, device
 from seqcheck.targets.config_fields import with_fields
 from seqcheck.targets.driver import Job, versions
-from seqcheck.targets.trainer import TRL_LIBRARIES, accelerate_releases, transformers_releases, zero
+from seqcheck.targets.trainer import accelerate_releases, transformers_releases, zero
 from seqcheck.targets.trainer.attention import flash_attentions, is_flash
-from seqcheck.targets.trainer.engines import Engine, cut_multiple, pad_multiple_for
+from seqcheck.targets.trainer.engines import (
+    Engine,
+    can_shard_beside_tp,
+    cut_multiple,
+    pad_multiple_for,
+    reloaded,
+)
 from seqcheck.targets.trainer.excluded import OF_TRAINERS
-from seqcheck.targets.trainer.options import Changes, LoopOptions, is_half
-from seqcheck.targets.trainer.tensor_parallel import can_shard_beside_tp, reloaded
+from seqcheck.targets.trainer.options import Changes, LoopOptions, Needs, is_half
 from seqcheck.tiny.architectures import tiny_architecture
 from seqcheck.tiny.models import heads_for, tiny_model, tiny_tokenizer
 from seqcheck.trace.vocabulary import EOS, FIRST_TRACED, word
@@ -29,7 +34,20 @@ STEP_SKIPPED = (
     "in a case too large for the tiny model, the training step is replaced by one that only "
     "records its inputs"
 )
-TRAINER_VERSIONS = (*TRL_LIBRARIES, "torch")
+TRAINER_VERSIONS = ("trl", "transformers", "accelerate", "datasets", "torch")
+_SHAPES_A_BATCH = (
+    "max_length", "pad_to_multiple_of", "assistant_only_loss", "gradient_accumulation_steps",
+)  # fmt: skip
+_IMAGES_NEED: Needs = {
+    "streaming": (False,),
+    "dataset_storage": ("memory",),
+    "do_eval": (False,),
+    "resume_from_checkpoint": (False,),
+    "train_sampling_strategy": ("random", "sequential"),
+    "group_by_length": (False,),
+    "dataloader_num_workers": (0,),
+    "attn_implementation": ("sdpa", "eager"),
+}
 _OFFLOADS = {
     "zero1": ("none", "optimizer"),
     "zero2": ("none", "optimizer"),
@@ -75,6 +93,21 @@ class TrainerSearchSpace:
         default: Any = self.config[name].default
         others = [choice for choice in dict.fromkeys(choices) if choice != default]
         return (*[default] * max(len(others), 1), *others)
+
+    def images_option(self, *styles: str, **needs: tuple[Value, ...]) -> Option | bool:
+        """Return the `images` option with these styles, or False if it cannot be offered. Images
+        are searched on one rank, in a plain loop."""
+        is_plain = (
+            self.job.layout.world_size == 1
+            and self.job.settings.get("engine", "ddp") == "ddp"
+            and self.job.settings.get("model_type", "llama") == "llama"
+        )
+        has_libraries = versions("pillow") and transformers_releases.IMAGE_TOKEN_TYPES.holds
+        if not (is_plain and has_libraries):
+            return False
+        choices = (None, None, None, *styles)
+        needs |= _IMAGES_NEED
+        return Option("images", choices, needs=needs, alike=True, crossed_with=_SHAPES_A_BATCH)
 
     def deepspeed_options(self) -> Changes:
         """Return the changes that offer DeepSpeed's options where the job's engine has them."""

@@ -14,11 +14,11 @@ from seqcheck.core.spec import Inputs, Observes, Refusal, RunsIn, TargetSpec
 from seqcheck.stand_ins.reuse import as_if_first
 from seqcheck.targets.driver import BuiltIn, Job, versions
 from seqcheck.targets.recipe import RecipeDriver, Record
-from seqcheck.targets.trainer import TRL_LIBRARIES
 from seqcheck.targets.transformers import template_sources
 from seqcheck.targets.transformers.template_conversations import as_record, conversations
 from seqcheck.targets.transformers.template_sources import is_from_template
 from seqcheck.targets.trl import trl_releases
+from seqcheck.targets.trl.trl_releases import TRL_LIBRARIES
 from seqcheck.tiny.models import byte_tokenizer, tiny_model
 from seqcheck.trace.chats import ChatReader, endings_of, stop_ids
 

@@ -15,7 +15,6 @@ from seqcheck.targets.recipe import Record
 from seqcheck.targets.trainer import transformers_releases
 from seqcheck.targets.trainer.driver import TrainerDriver
 from seqcheck.targets.trainer.engines import cut_multiple, pad_multiple_for
-from seqcheck.targets.trainer.image_cases import images_option
 from seqcheck.targets.trainer.options import EVALUATES, RESUMES, LoopOptions
 from seqcheck.targets.trainer.recipe import run_trainer
 from seqcheck.tiny.vision import image_inputs
@@ -136,8 +135,7 @@ class Trainer(TrainerDriver):
     def __init__(self, job: Job, trainer: Any = None) -> None:
         super().__init__(job, "transformers", "Trainer", "TrainingArguments", trainer)
         cut = cut_multiple(job.layout) > 1
-        images = images_option(
-            job,
+        images = self.images_option(
             "grid",
             "fixed",
             label_smoothing_factor=(0.0,),

@@ -18,10 +18,8 @@ from seqcheck.core.policy import Policy
 from seqcheck.core.spec import Inputs
 from seqcheck.exact.gradients import DPO_BETA
 from seqcheck.targets.driver import BuiltIn, Job, versions
-from seqcheck.targets.trainer import TRL_LIBRARIES
 from seqcheck.targets.trainer.attention import is_flash
 from seqcheck.targets.trainer.driver import TrainerDriver, fits_model
-from seqcheck.targets.trainer.image_cases import images_option
 from seqcheck.targets.trainer.options import SIZED, Needs, split_for_losses
 from seqcheck.targets.trl.preferences import (
     OF_PAIRED_ROWS,
@@ -36,6 +34,7 @@ from seqcheck.targets.trl.trl_releases import (
     DPO_REWRITTEN,
     DPO_TRUNCATES_IN_COLLATOR,
     DROPS_UNSUPERVISED,
+    TRL_LIBRARIES,
 )
 from seqcheck.trace.rows import text_rows
 
@@ -79,8 +78,7 @@ class Dpo(TrainerDriver):
                 "pad_to_multiple_of": self.pad_multiple(),
                 "add_bos_token": rewritten,
                 "images": rewritten
-                and images_option(
-                    job,
+                and self.images_option(
                     "grid",
                     "fixed",
                     "unused",

@@ -10,10 +10,9 @@ from seqcheck.core.rollouts import Rollouts, Sample
 from seqcheck.core.spec import Observes
 from seqcheck.targets.driver import BuiltIn, Job
 from seqcheck.targets.rollout_matching import completion_name, prompts_of, token_names, with_shares
-from seqcheck.targets.trainer import TRL_LIBRARIES
 from seqcheck.targets.trl.rollout_driver import RolloutDriver, RolloutOptions, samples_of, source_of
 from seqcheck.targets.trl.sampling import RankRollouts
-from seqcheck.targets.trl.trl_releases import GKD_EXPERIMENTAL
+from seqcheck.targets.trl.trl_releases import GKD_EXPERIMENTAL, TRL_LIBRARIES
 from seqcheck.trace.rows import text_rows
 from seqcheck.trace.source import Source
 

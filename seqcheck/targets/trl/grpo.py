@@ -7,9 +7,9 @@ from seqcheck.core.observation import Array
 from seqcheck.core.options import option
 from seqcheck.reference.rollouts import group_advantages
 from seqcheck.targets.driver import BuiltIn
-from seqcheck.targets.trainer import TRL_LIBRARIES
 from seqcheck.targets.trainer.options import Changes
 from seqcheck.targets.trl.policy_gradient import PolicyGradient, PolicyOptions
+from seqcheck.targets.trl.trl_releases import TRL_LIBRARIES
 
 DIVISORS = {
     "dapo": "token",

@@ -7,7 +7,6 @@ from seqcheck.core.observation import Observation, Recipe
 from seqcheck.core.options import EXTRA_KEY, Option, like, max_length, option, pad_to_multiple_of
 from seqcheck.core.spec import Inputs, Refusal
 from seqcheck.targets.driver import BuiltIn, Job
-from seqcheck.targets.trainer import TRL_LIBRARIES
 from seqcheck.targets.trainer.driver import TrainerDriver
 from seqcheck.targets.trl.preferences import (
     OF_PAIRED_ROWS,
@@ -22,6 +21,7 @@ from seqcheck.targets.trl.trl_releases import (
     DROPS_UNSUPERVISED,
     KTO_EXPERIMENTAL,
     KTO_REWRITTEN,
+    TRL_LIBRARIES,
 )
 from seqcheck.trace.rows import Row, text_rows
 from seqcheck.trace.source import Source

@@ -7,16 +7,15 @@ import numpy as np
 
 from seqcheck.core import options
 from seqcheck.core.case import Case
-from seqcheck.core.observation import Encoding, Observation, Recipe
+from seqcheck.core.observation import Observation, Recipe
 from seqcheck.core.options import Options, like, option
 from seqcheck.core.policy import Policy
 from seqcheck.core.spec import Inputs, TargetSpec
 from seqcheck.targets.driver import BuiltIn, Job, versions
 from seqcheck.targets.recipe import RecipeDriver, Record
-from seqcheck.targets.trainer import TRL_LIBRARIES
-from seqcheck.targets.trl.trl_releases import packing_policy, packing_strategies
-from seqcheck.trace.rows import Row, token_rows
-from seqcheck.trace.source import Source
+from seqcheck.targets.trl.trl_releases import TRL_LIBRARIES, packing_policy, packing_strategies
+from seqcheck.targets.whole_batches import plain_rows
+from seqcheck.trace.rows import Row
 from seqcheck.trace.vocabulary import IGNORE
 
 COLLATOR = "the packed rows are padded and each document's first label is masked, as by a collator"
@@ -40,6 +39,7 @@ def pack(
     streaming: bool,
     sliced: bool,
 ) -> None:
+    """Pack the rows, and record them all as one batch."""
     import datasets
     from trl import data_utils
 
@@ -109,10 +109,9 @@ class Pack(RecipeDriver):
         policy = Policy(
             max_length=chosen.max_length, packs=together, **packing_policy(chosen.strategy)
         )
-        rows = token_rows(Source(case, Encoding(), policy))
         arguments = vars(chosen) | {"strategy": self.strategies[chosen.strategy]}
         seen = Observation(policy=policy.declaring(case.declared))
-        return seen, Recipe.of(pack, rows=rows, **arguments)
+        return seen, Recipe.of(pack, rows=plain_rows(case), **arguments)
 
 
 TARGET = BuiltIn(

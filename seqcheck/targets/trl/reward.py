@@ -11,11 +11,15 @@ from seqcheck.core.options import EXTRA_KEY, like, max_length, option, pad_to_mu
 from seqcheck.core.spec import Inputs
 from seqcheck.targets.driver import BuiltIn, Job
 from seqcheck.targets.recipe import Record
-from seqcheck.targets.trainer import TRL_LIBRARIES
 from seqcheck.targets.trainer.driver import TrainerDriver
 from seqcheck.targets.trainer.recipe import run_trainer
 from seqcheck.targets.trl.preferences import OF_PAIRED_ROWS, PreferenceOptions
-from seqcheck.targets.trl.trl_releases import DEFAULT_MAX_LENGTH, REWARD_REWRITTEN, triton_stand_ins
+from seqcheck.targets.trl.trl_releases import (
+    DEFAULT_MAX_LENGTH,
+    REWARD_REWRITTEN,
+    TRL_LIBRARIES,
+    triton_stand_ins,
+)
 from seqcheck.tiny.models import CLASSIFIER
 from seqcheck.trace.rows import Row, text_rows
 from seqcheck.trace.source import Source

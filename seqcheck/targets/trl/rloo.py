@@ -6,8 +6,8 @@ from seqcheck.core.observation import Array
 from seqcheck.core.options import option
 from seqcheck.reference.rollouts import group_advantages
 from seqcheck.targets.driver import BuiltIn
-from seqcheck.targets.trainer import TRL_LIBRARIES
 from seqcheck.targets.trl.policy_gradient import PolicyGradient, PolicyOptions
+from seqcheck.targets.trl.trl_releases import TRL_LIBRARIES
 
 
 @dataclass(frozen=True, kw_only=True)

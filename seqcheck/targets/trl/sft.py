@@ -17,9 +17,7 @@ from seqcheck.core.policy import Policy
 from seqcheck.core.spec import Inputs, Refusal
 from seqcheck.stand_ins import cpu_patches
 from seqcheck.targets.driver import BuiltIn, Job
-from seqcheck.targets.trainer import TRL_LIBRARIES
 from seqcheck.targets.trainer.driver import TrainerDriver
-from seqcheck.targets.trainer.image_cases import images_option
 from seqcheck.targets.trainer.options import (
     EVALUATES,
     ONE_RUN,
@@ -35,6 +33,7 @@ from seqcheck.targets.trl.trl_releases import (
     SFT_RUNS_FLAT,
     SFT_STREAMS,
     SFT_TAKES_IMAGES,
+    TRL_LIBRARIES,
     packing_policy,
     packing_strategies,
     triton_stand_ins,
@@ -99,8 +98,7 @@ class Sft(TrainerDriver):
         one_rank = job.layout.world_size == 1
         # A loss with no formula here is compared with itself, on one rank.
         losses = tuple(n for n in self.choices_of("loss_type") if one_rank or n in CROSS_ENTROPY)
-        images = images_option(
-            job,
+        images = self.images_option(
             "grid",
             "fixed",
             "single",

@@ -6,6 +6,7 @@ from typing import Any
 from seqcheck.stand_ins import cpu_patches, device
 from seqcheck.targets.driver import Trait
 
+TRL_LIBRARIES = ("trl", "transformers", "accelerate", "datasets")
 DEFAULT_MAX_LENGTH = 1024
 since = partial(Trait, "trl")
 
