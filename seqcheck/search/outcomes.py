@@ -11,11 +11,12 @@ from seqcheck.core.downstream import CALL, RULE, SETTING, DownstreamCall
 from seqcheck.core.errors import CannotCheck
 from seqcheck.core.known_findings import Known
 from seqcheck.core.result import Result
-from seqcheck.environments.pins import Pins, parse_pins
+from seqcheck.environments.pins import parse_pins
 from seqcheck.rules.contract import call_compatible
 from seqcheck.rules.judge import judge
 from seqcheck.rules.tally import finding_of
 from seqcheck.rules.violation import Violation
+from seqcheck.search.findings import Finding
 from seqcheck.search.trials import REFUSAL, Runner
 from seqcheck.targets.driver import Job
 
@@ -26,14 +27,14 @@ _UNEXPECTED_REFUSAL = (
 )
 
 
-def blank(job: Job, pins: Pins, runner: Runner | None = None) -> Result:
+def blank(job: Job, runner: Runner | None = None) -> Result:
     """Return a passed result, with the fields that all the results of this job share."""
     result = Result(
         target=job.target,
         rule=NO_CRASH,
         status="passed",
         layout=job.layout,
-        pins=pins,
+        pins=job.pins,
         kind=job.kind,
         settings=job.settings,
     )
@@ -52,6 +53,11 @@ def blank(job: Job, pins: Pins, runner: Runner | None = None) -> Result:
     )
 
 
+def about(base: Result, finding: Finding | Result) -> Result:
+    """Return `base` with the finding's rule, trigger and witness."""
+    return replace(base, rule=finding.rule, trigger=finding.trigger, witness=finding.witness)
+
+
 def of_violation(base: Result, violation: Violation) -> Result:
     """Return the finding for a violation. An unexpected refusal is filed under `no-crash`."""
     if base.rule == REFUSAL:
@@ -61,6 +67,7 @@ def of_violation(base: Result, violation: Violation) -> Result:
 
 
 def flaky(result: Result) -> Result:
+    """Return the result, marked as a finding that does not always show."""
     note = "It is flaky: the same input does not always show it, or not in a new process."
     return replace(result, flaky=True, message=f"{result.message}\n{note}")
 
