@@ -22,14 +22,14 @@ _Rows = list[dict[str, list[int]]]
 def sft_rows(
     *, max_rows: int = 8, max_tokens: int = 8, eos_token_id: int | None = None
 ) -> st.SearchStrategy[_Rows]:
-    """Rows of `input_ids` and unshifted `labels`, in which prompts are masked with -100."""
+    """Draw rows of `input_ids` and unshifted `labels`, in which prompts are masked with -100."""
     return _rows("sft", max_rows, max_tokens, eos_token_id)
 
 
 def preference_rows(
     *, max_rows: int = 8, max_tokens: int = 8, eos_token_id: int | None = None
 ) -> st.SearchStrategy[_Rows]:
-    """Rows of `prompt_ids`, `chosen_ids` and `rejected_ids`. The end token is one token more."""
+    """Draw rows of `prompt_ids`, `chosen_ids` and `rejected_ids`. An EOS adds one token."""
     return _rows("preference", max_rows, max_tokens, eos_token_id)
 
 
@@ -39,12 +39,12 @@ def _rows(kind: Kind, max_rows: int, max_tokens: int, eos: int | None) -> st.Sea
 
 
 def cases(*, kind: Kind = "sft", max_rows: int = 8, max_tokens: int = 8) -> st.SearchStrategy[Case]:
-    """Cases with no options and no empty rows, none longer than `max_tokens`."""
-    if max_rows < 1 or max_tokens < (1 if kind == "sft" else 2):
+    """Draw cases with no options and no empty rows, none longer than `max_tokens`."""
+    shortest = 1 if kind == "sft" else 2
+    if max_rows < 1 or max_tokens < shortest:
         raise ValueError(
             "max_rows starts at 1, and max_tokens at 1, or at 2 where prompts are needed"
         )
-    shortest = 1 if kind == "sft" else 2
     lengths = {*range(shortest, min(max_tokens, 64) + 1), *(max_tokens >> n for n in range(4))}
     examples = st.sampled_from(
         examples_of(kind, tuple(sorted(n for n in lengths if n >= shortest)))
@@ -55,8 +55,9 @@ def cases(*, kind: Kind = "sft", max_rows: int = 8, max_tokens: int = 8) -> st.S
 
 @st.composite
 def layouts(draw: st.DrawFn, *, max_world_size: int = 8) -> Layout:
-    """Layouts of at most so many ranks, with sizes that need not be powers of two."""
-    sizes, room = {}, max_world_size
+    """Draw layouts of at most `max_world_size` ranks, with sizes that need not be powers of two."""
+    sizes = {}
+    room = max_world_size
     for axis in draw(st.permutations(["cp", "sp", "tp", "pp", "dp"])):
         sizes[axis] = draw(st.integers(1, min(room, 4)))
         room //= sizes[axis]

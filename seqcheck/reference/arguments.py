@@ -22,6 +22,11 @@ def positive(**sizes: int | None) -> None:
             raise ValueError(f"{name} must be a whole number from 1 up, not {size!r}")
 
 
+def round_up(length: Any, multiple: int | None) -> Any:
+    """Return the least multiple that holds a length, or each of an array of lengths."""
+    return length + -length % (multiple or 1)
+
+
 def as_arrays(batch: Mapping[str, Any]) -> Batch:
     """Return the batch with lists and CPU tensors as arrays, and without the values of None."""
     return {
@@ -32,6 +37,7 @@ def as_arrays(batch: Mapping[str, Any]) -> Batch:
 
 
 def returned(batch: Batch, return_tensors: str) -> Batch:
+    """Return the batch with its arrays as they are for "np", or as torch tensors for "pt"."""
     one_of("return_tensors", return_tensors, "np", "pt")
     if return_tensors == "np":
         return batch

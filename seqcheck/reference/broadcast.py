@@ -12,9 +12,9 @@ def broadcast_batch(
 ) -> Batch:
     """Give every rank of a process group the batch that its first rank has (clause 8).
 
-    What the others pass is ignored. They cannot know how many documents a pack holds, so every
-    length goes ahead of its data: first the header's, then a header of keys, shapes and dtypes,
-    then each array. Arrays come back as torch tensors on `device`.
+    The other ranks' `batch` is ignored. Those ranks cannot know how many documents a pack holds,
+    so three things are sent in turn: the header's length, a header of keys, shapes and dtypes,
+    and each array. Arrays come back as torch tensors on `device`.
     """
     import torch
     import torch.distributed as dist

@@ -5,7 +5,7 @@ from typing import Literal
 import numpy as np
 
 from seqcheck.core.fields import CARRIED
-from seqcheck.reference.arguments import IGNORE, Batch, one_of, positive, returned
+from seqcheck.reference.arguments import IGNORE, Batch, one_of, positive, returned, round_up
 from seqcheck.reference.columns import (
     Array,
     Column,
@@ -54,7 +54,7 @@ def collate_sft(
         raise ValueError("pad_documents_to_multiple_of needs padding_free=True")
 
     if padding_free:
-        ends = offsets_of(_round_up(counts, pad_documents_to_multiple_of))
+        ends = offsets_of(round_up(counts, pad_documents_to_multiple_of))
         shape = (1, _width(ends[-1:], pad_to_multiple_of))
         at = ends[:-1]
     else:
@@ -69,11 +69,11 @@ def collate_sft(
         return out
 
     input_ids = read(ids, pad_token_id)
-    labels = (
-        read(Column(rows, "labels"), IGNORE)
-        if "labels" in names
-        else grid.refill(input_ids, IGNORE)
-    )
+    if "labels" in names:
+        labels = read(Column(rows, "labels"), IGNORE)
+    else:
+        labels = grid.blank(IGNORE)
+        copy_spans(labels, at, input_ids, at, counts)
     for name in MASK_COLUMNS:
         if name in names:
             labels[read(Column(rows, name), 1) == 0] = IGNORE
@@ -83,11 +83,12 @@ def collate_sft(
         batch |= _boundaries(grid, joins_padding=bool(pad_documents_to_multiple_of))
     else:
         batch |= {"attention_mask": grid.mask(), "position_ids": grid.positions()}
-    for field in (field for field in CARRIED if field.name in names):
-        values = carried(rows, field.name, ids.lengths)
-        out = np.full(grid.size, field.pad, values.dtype)
-        copy_spans(out, at, values, offsets_of(ids.lengths)[owners] + starts, counts)
-        batch[field.name] = out.reshape(shape)
+    for field in CARRIED:
+        if field.name in names:
+            values = carried(rows, field.name, ids.lengths)
+            out = np.full(grid.size, field.pad, values.dtype)
+            copy_spans(out, at, values, offsets_of(ids.lengths)[owners] + starts, counts)
+            batch[field.name] = out.reshape(shape)
     return returned(batch, return_tensors)
 
 
@@ -150,8 +151,9 @@ def _prompted(
     """Collate each prompt with each of the named completions, one block of rows for each name."""
     sides = [Column(rows, name) for name in names]
     prompt = Column(rows, "prompt_ids")
+    count = len(prompt.lengths)
     one_of("padding_side", side, "right", "left")
-    owners = np.concatenate([np.arange(len(prompt.lengths))] * len(sides))
+    owners = np.concatenate([np.arange(count)] * len(sides))
     prompts = prompt.lengths[owners]
     starts, counts = _kept(prompts + np.concatenate([s.lengths for s in sides]), max_length, mode)
     of_prompt = np.minimum(np.maximum(prompts - starts, 0), counts)
@@ -163,7 +165,7 @@ def _prompted(
     skipped = np.maximum(starts - prompts, 0)
     rest = counts - of_prompt
     for index, completion in enumerate(sides):
-        part = slice(index * len(prompt.lengths), (index + 1) * len(prompt.lengths))
+        part = slice(index * count, (index + 1) * count)
         completion.copy(input_ids, to[part], skipped[part], rest[part])
     # A row's first token has nothing to be predicted from.
     unscored = np.minimum(np.maximum(of_prompt, 1), counts)
@@ -198,13 +200,9 @@ def _packed_documents(
     return owners, offsets_of(counts)[:-1] - offsets_of(ids.lengths)[owners], counts
 
 
-def _round_up(lengths: Array, multiple: int | None) -> Array:
-    return np.asarray(lengths + -lengths % (multiple or 1))
-
-
 def _width(lengths: Array, multiple: int | None) -> int:
     positive(pad_to_multiple_of=multiple)
-    return int(_round_up(lengths, multiple).max(initial=0))
+    return int(round_up(lengths, multiple).max(initial=0))
 
 
 def _rectangle(lengths: Array, multiple: int | None, side: str) -> tuple[tuple[int, int], Array]:
@@ -229,11 +227,6 @@ class _Grid:
             return np.empty(self.size, np.int64)
         return np.full(self.size, pad, np.int64) if pad else np.zeros(self.size, np.int64)
 
-    def refill(self, values: Array, pad: int) -> Array:
-        out = self.blank(pad)
-        copy_spans(out, self.at, values, self.at, self.counts)
-        return out
-
     def mask(self) -> Array:
         """Return 1 for real cells and 0 for padding. Built as runs, each cell is written once."""
         edges = np.zeros(2 * len(self.at) + 2, np.int64)
@@ -243,6 +236,7 @@ class _Grid:
         return (np.arange(len(edges) - 1) & 1).repeat(edges[1:] - edges[:-1]).reshape(self.shape)
 
     def positions(self) -> Array:
+        """Return each real cell's offset in its span, and 0 for padding."""
         out = self.blank(0)
         pattern = np.arange(self.counts.max(initial=0))
         copy_spans(out, self.at, pattern, np.zeros_like(self.at), self.counts)
@@ -265,4 +259,6 @@ def _boundaries(grid: _Grid, *, joins_padding: bool) -> Batch:
         "cu_seqlens": (offsets_of(counts) if joins_padding else offsets).astype(np.int32),
         "max_seqlen": int(lengths.max(initial=0)),
     }
-    return batch | ({"cu_seqlens_padded": offsets.astype(np.int32)} if joins_padding else {})
+    if joins_padding:
+        batch["cu_seqlens_padded"] = offsets.astype(np.int32)
+    return batch

@@ -45,6 +45,7 @@ def cells(rows: Rows, name: str) -> Any:
 
 
 def offsets_of(lengths: Array) -> Array:
+    """Return where each of these lengths starts when they lie end to end, and then their sum."""
     offsets = np.zeros(len(lengths) + 1, np.int64)
     np.cumsum(lengths, out=offsets[1:])
     return offsets
@@ -68,9 +69,9 @@ def copy_spans(out: Array, at: Array, values: Array, starts: Array, counts: Arra
         out[spans(at, counts)] = values[spans(starts, counts)]
         return
     # A memoryview's slice costs a third of an array's, but it cannot convert between types.
-    into: Any
-    source: Any
-    into, source = (out.data, values.data) if out.dtype == values.dtype else (out, values)
+    is_same_type = out.dtype == values.dtype
+    into: Any = out.data if is_same_type else out
+    source: Any = values.data if is_same_type else values
     for to, start, count in zip(at.tolist(), starts.tolist(), counts.tolist(), strict=True):
         into[to : to + count] = source[start : start + count]
 
@@ -91,12 +92,6 @@ def carried(rows: Rows, name: str, lengths: Array) -> Array:
     return np.concatenate([np.empty(0), *parts]).astype(np.int64 if integers else np.float32)
 
 
-def _arrow_lengths(column: Any) -> Array:
-    if hasattr(column, "offsets"):
-        return np.asarray(np.diff(column.offsets.to_numpy()))
-    return np.full(len(column), column.type.list_size)
-
-
 class Column:
     """A column whose every entry is a run of integers."""
 
@@ -105,19 +100,21 @@ class Column:
         column = cells(rows, name)
         self._rows: Sequence[Any] | None = None
         if hasattr(column, "flatten") and hasattr(column, "null_count"):
-            if column.null_count or (column.values.null_count and column.flatten().null_count):
-                raise ValueError(f"{name!r} has null entries; fill or drop them")
-            if hasattr(column, "offsets") and not column.values.null_count:
+            if hasattr(column, "offsets"):
                 # A slice's offsets point into its parent's values, which saves flattening.
-                values = column.values
                 offsets = column.offsets.to_numpy().astype(np.int64)
+                values = column.values[offsets[0] : offsets[-1]]
             else:
+                offsets = np.arange(len(column) + 1) * column.type.list_size
                 values = column.flatten()
-                offsets = offsets_of(_arrow_lengths(column))
-            self._values = values.to_numpy(zero_copy_only=False)
-            self._check_integers(self._values)
-            self._firsts = offsets[:-1]
-            self.lengths: Array = offsets[1:] - self._firsts
+            if column.null_count or values.null_count:
+                raise ValueError(f"{name!r} has null entries; fill or drop them")
+            self.values = values.to_numpy(zero_copy_only=False)
+            """For an Arrow column, all the entries end to end, in their own type."""
+            self._check_integers(self.values)
+            self.firsts = offsets[:-1] - offsets[0]
+            """For an Arrow column, where each row starts in `values`."""
+            self.lengths: Array = offsets[1:] - offsets[:-1]
         else:
             self._rows = column
             try:
@@ -145,8 +142,8 @@ class Column:
                     row if count == len(row) else row[start : start + count], out[to : to + count]
                 )
             return
-        starts = starts + (self._firsts if rows is None else self._firsts[rows])
-        copy_spans(out, at, self._values, starts, counts)
+        starts = starts + (self.firsts if rows is None else self.firsts[rows])
+        copy_spans(out, at, self.values, starts, counts)
 
     def _copy_row(self, row: Any, out: Array) -> None:
         if not isinstance(row, list | tuple):
@@ -154,8 +151,8 @@ class Column:
             self._check_integers(row)
             out[:] = row
             return
-        # These read Python integers several times faster than NumPy or torch does. The first is
-        # the faster, and stops at a negative label.
+        # `array` and `struct` read Python integers several times faster than NumPy or torch does.
+        # `array` is the faster, but it overflows on a negative label.
         with suppress(OverflowError, TypeError):
             ids = array("I")
             ids.fromlist(row)  # type: ignore[arg-type]
@@ -174,6 +171,7 @@ class Column:
         return out
 
     def must_match(self, other: "Column") -> "Column":
+        """Return this column, or raise if a row of it is not as long as that of `other`."""
         if (differs := self.lengths != other.lengths).any():
             row = differs.argmax()
             raise ValueError(

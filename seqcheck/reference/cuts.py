@@ -7,10 +7,10 @@ import numpy as np
 
 from seqcheck.core.fields import ATTENTION_MASK, BY_KEY, TOKENS
 from seqcheck.core.layout import Layout
-from seqcheck.reference.arguments import Batch, as_arrays, like, one_of
+from seqcheck.reference.arguments import Batch, as_arrays, like, one_of, round_up
 from seqcheck.reference.columns import Array, spans
 from seqcheck.reference.loss import shift_labels
-from seqcheck.reference.packed import boundaries
+from seqcheck.reference.packed import boundaries, local_cp_size_of
 
 Cut = Literal["zigzag", "per_document", "contiguous"]
 
@@ -24,7 +24,7 @@ def shard_columns(
     cu_seqlens: Sequence[int] | Array | None = None,
     local_cp_size: int | None = None,
 ) -> Array:
-    """The columns that a rank holds: its part of the CP cut, then its Ulysses part (clauses 9-11).
+    """Return the columns that a rank holds after the CP cut and the Ulysses cut (clauses 9-11).
 
     >>> shard_columns(8, Layout(cp=2), 0).tolist()
     [0, 1, 6, 7]
@@ -32,12 +32,41 @@ def shard_columns(
     [0, 3, 4, 7]
     """
     index, size = _cp_place(layout, rank, local_cp_size)
-    columns = spans(*_chunks(width, index, size, layout.sp, cut, cu_seqlens))
+    one_of("cut", cut, "zigzag", "per_document", "contiguous")
+    # A zigzag gives each rank two chunks: one from the front, and its mirror from the back.
+    parts = size if cut == "contiguous" or size == 1 else 2 * size
+    multiple = int(np.lcm(parts, size * layout.sp))
+    if width % multiple:
+        raise ValueError(
+            f"cutting {width} columns {size * layout.sp} ways ({cut}) would lose tokens; "
+            f"pad to {round_up(width, multiple)}, a multiple of {multiple}"
+        )
+    offsets = np.array([0, width])
+    if cut == "per_document":
+        if cu_seqlens is None:
+            raise ValueError("a per_document cut needs cu_seqlens")
+        offsets = np.asarray(cu_seqlens, np.int64).ravel()
+        if offsets[0] != 0 or offsets[-1] != width or (np.diff(offsets) < 0).any():
+            raise ValueError(
+                f"cu_seqlens must rise from 0 to the width, {width}, not {offsets.tolist()}"
+            )
+    lengths = np.diff(offsets)
+    if (uneven := lengths % parts != 0).any():
+        document = uneven.argmax()
+        length = lengths[document]
+        raise ValueError(
+            f"cutting document {document}, of {length} tokens, {size} ways would lose tokens; "
+            f"pad it to {round_up(length, parts)}, a multiple of {parts}"
+        )
+    chunk = lengths // parts
+    mine = np.array([index] if parts == size else [index, parts - 1 - index])
+    starts = offsets[:-1, None] + chunk[:, None] * mine
+    columns = spans(starts.ravel(), np.repeat(chunk, len(mine)))
     return np.split(columns, layout.sp)[layout.coordinates(rank).sp]
 
 
 def shard(batch: Mapping[str, Any], layout: Layout, rank: int, *, cut: Cut = "zigzag") -> Batch:
-    """A rank's part of a batch. Labels are shifted, and positions given, before the cut.
+    """Return a rank's part of a batch. Labels are shifted, and positions given, before the cut.
 
     Boundaries stay whole. A `local_cp_size` in the batch selects hybrid CP.
 
@@ -52,16 +81,14 @@ def shard(batch: Mapping[str, Any], layout: Layout, rank: int, *, cut: Cut = "zi
     if "position_ids" not in whole and whole.keys() & TOKENS.keys:
         whole["position_ids"] = _positions(whole, shape)
     columns = _columns(whole, shape, layout, rank, cut)
-    part = dict(whole)
-    for key, axis in _axes(whole, shape[1]).items():
-        part[key] = whole[key].take(columns, axis=axis)
-    return like(part, batch)
+    part = {key: whole[key].take(columns, axis) for key, axis in _axes(whole, shape[1]).items()}
+    return like(whole | part, batch)
 
 
 def unshard(
     shards: Mapping[int, Mapping[str, Any]], layout: Layout, *, cut: Cut = "zigzag"
 ) -> Batch:
-    """The inverse of `shard`, given the shard of every rank that shares the batch, by rank.
+    """Undo `shard`. `shards` maps every rank that shares the batch to its shard.
 
     >>> layout, batch = Layout(cp=2), {"tokens": [[5, 6, 7, 8]]}
     >>> unshard({rank: shard(batch, layout, rank) for rank in (0, 1)}, layout)["tokens"].tolist()
@@ -74,14 +101,14 @@ def unshard(
     local = _shape(first)
     if local is None:
         return like(first, shards[some_rank])
-    size = _cp_place(layout, some_rank, _local_cp_size(first))[1] * layout.sp
+    size = _cp_place(layout, some_rank, local_cp_size_of(first))[1] * layout.sp
     shape = (local[0], local[1] * size)
     whole = dict(first)
     axes = _axes(first, local[1])
     for key, axis in axes.items():
-        whole[key] = np.empty(
-            (*first[key].shape[:axis], shape[1], *first[key].shape[axis + 1 :]), first[key].dtype
-        )
+        sizes = list(first[key].shape)
+        sizes[axis] *= size
+        whole[key] = np.empty(sizes, first[key].dtype)
     filled = np.zeros(shape[1], bool)
     for rank, part in parts.items():
         columns = _columns(part, shape, layout, rank, cut)
@@ -130,16 +157,13 @@ def _axes(batch: Batch, width: int) -> dict[str, int]:
 
 
 def _positions(batch: Batch, shape: tuple[int, int]) -> Array:
+    """Return positions for a batch that has none, from its boundaries or else its mask."""
     offsets = boundaries(batch)
     if offsets is not None and offsets[-1] == shape[0] * shape[1]:
         return spans(np.zeros_like(offsets[1:]), np.diff(offsets)).reshape(shape)
     if np.shape(batch.get("attention_mask", 0)) == shape:
         return np.asarray(np.cumsum(batch["attention_mask"] != 0, axis=1) - 1).clip(min=0)
     return np.tile(np.arange(shape[1]), (shape[0], 1))
-
-
-def _local_cp_size(batch: Batch) -> int | None:
-    return int(np.ravel(batch["local_cp_size"])[0]) if "local_cp_size" in batch else None
 
 
 def _columns(batch: Batch, shape: tuple[int, int], layout: Layout, rank: int, cut: Cut) -> Array:
@@ -153,7 +177,7 @@ def _columns(batch: Batch, shape: tuple[int, int], layout: Layout, rank: int, cu
         rank,
         cut=cut,
         cu_seqlens=boundaries(batch),
-        local_cp_size=_local_cp_size(batch),
+        local_cp_size=local_cp_size_of(batch),
     )
 
 
@@ -168,37 +192,3 @@ def _cp_place(layout: Layout, rank: int, local_cp_size: int | None) -> tuple[int
             "CP ranks"
         )
     return (here.dp * layout.cp + here.cp) % local_cp_size, local_cp_size
-
-
-def _chunks(
-    width: int, index: int, size: int, sp: int, cut: Cut, cu_seqlens: Sequence[int] | Array | None
-) -> tuple[Array, Array]:
-    """Return the starts and lengths of the chunks that CP rank `index` of `size` holds."""
-    one_of("cut", cut, "zigzag", "per_document", "contiguous")
-    parts = size if cut == "contiguous" or size == 1 else 2 * size
-    multiple = int(np.lcm(parts, size * sp))
-    if width % multiple:
-        raise ValueError(
-            f"cutting {width} columns {size * sp} ways ({cut}) would lose tokens; "
-            f"pad to {width + -width % multiple}, a multiple of {multiple}"
-        )
-    offsets = np.array([0, width])
-    if cut == "per_document":
-        if cu_seqlens is None:
-            raise ValueError("a per_document cut needs cu_seqlens")
-        offsets = np.asarray(cu_seqlens, np.int64).ravel()
-        if offsets[0] != 0 or offsets[-1] != width or (np.diff(offsets) < 0).any():
-            raise ValueError(
-                f"cu_seqlens must rise from 0 to the width, {width}, not {offsets.tolist()}"
-            )
-    lengths = np.diff(offsets)
-    if (uneven := lengths % parts != 0).any():
-        document = uneven.argmax()
-        length = lengths[document]
-        raise ValueError(
-            f"cutting document {document}, of {length} tokens, {size} ways would lose tokens; "
-            f"pad it to {length + -length % parts}, a multiple of {parts}"
-        )
-    chunk = lengths // parts
-    mine = np.array([index] if parts == size else [index, parts - 1 - index])
-    return (offsets[:-1, None] + chunk[:, None] * mine).ravel(), np.repeat(chunk, len(mine))

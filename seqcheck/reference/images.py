@@ -14,7 +14,7 @@ Grid = tuple[int, int]
 def keep_whole_images(
     input_ids: Sequence[int], grids: Sequence[Grid], *, image_token_id: int, max_length: int
 ) -> tuple[int, int]:
-    """How many tokens, and how many images, a row keeps from its start (clause 20).
+    """Return how many tokens, and how many images, a row keeps from its start (clause 20).
 
     >>> keep_whole_images([5, 9, 9, 9, 9, 6], [(1, 2), (1, 2)], image_token_id=9, max_length=4)
     (3, 1)
@@ -29,7 +29,7 @@ def keep_whole_images(
 def image_positions(
     input_ids: Sequence[int], grids: Sequence[Grid], *, image_token_id: int
 ) -> Array:
-    """One row's positions in time, height and width, as [3, tokens] (clause 21).
+    """Return one row's positions in time, height and width, as [3, tokens] (clause 21).
 
     >>> image_positions([5, 9, 9, 6], [(1, 2)], image_token_id=9).tolist()
     [[0, 1, 1, 3], [0, 1, 1, 3], [0, 1, 2, 3]]
@@ -42,6 +42,7 @@ def image_positions(
 
 
 def _spans(input_ids: Sequence[int], grids: Sequence[Grid], token: int) -> list[tuple[int, int]]:
+    """Return the start and the stop of each image's placeholders."""
     places = np.flatnonzero(np.asarray(input_ids) == token)
     sizes = [rows * columns for rows, columns in grids]
     if len(places) != sum(sizes) or 0 in sizes:

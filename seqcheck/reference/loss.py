@@ -37,7 +37,7 @@ def loss_weights(
     *,
     loss: Literal["token_mean", "batch_mean"] = "token_mean",
 ) -> list[Array]:
-    """For each micro-batch of one optimizer step, the weight of each position's loss (clause 7).
+    """Return each position's weight in the loss, for each micro-batch of a step (clause 7).
 
     The step's loss is the sum over all of them of weight times cross-entropy.
 
@@ -54,6 +54,7 @@ def loss_weights(
 
 
 def _trained(batch: Batch) -> Array:
+    """Return which positions of a shifted batch have a label that counts in the loss."""
     labels = batch.get("shift_labels", batch.get("labels"))
     if labels is None:
         raise ValueError(f"the batch has no labels, only {list(batch)}")

@@ -18,8 +18,13 @@ def boundaries(batch: Batch) -> Array | None:
     return None
 
 
+def local_cp_size_of(batch: Batch) -> int | None:
+    """Return the size of the batch's own CP group under hybrid CP, or else None."""
+    return int(np.ravel(batch["local_cp_size"])[0]) if "local_cp_size" in batch else None
+
+
 def seq_idx(cu_seqlens: Sequence[int] | Array, total_tokens: int) -> Array:
-    """Each position's document number, for Mamba. A tail is one more document (clause 14).
+    """Return each position's document number, for Mamba. A tail is a document (clause 14).
 
     >>> seq_idx([0, 3, 5], 8).tolist()
     [[0, 0, 0, 1, 1, 2, 2, 2]]
@@ -33,7 +38,7 @@ def seq_idx(cu_seqlens: Sequence[int] | Array, total_tokens: int) -> Array:
 
 
 def packed_seq_params(batch: Mapping[str, Any], *, total_tokens: int | None = None) -> Batch:
-    """The arguments of Megatron's `PackedSeqParams` for a batch or a shard of one (clause 14).
+    """Return the arguments of Megatron's `PackedSeqParams` for a batch or a shard (clause 14).
 
     Lengths are Python ints, so that attention never waits on the device to read one.
     `total_tokens` adds `seq_idx`.
@@ -53,7 +58,7 @@ def packed_seq_params(batch: Mapping[str, Any], *, total_tokens: int | None = No
         params[f"cu_seqlens_{role}_padded"] = padded
         params[f"max_seqlen_{role}"] = int(np.diff(offsets).max(initial=0))
     if "local_cp_size" in arrays:
-        params["local_cp_size"] = int(np.ravel(arrays["local_cp_size"])[0])
+        params["local_cp_size"] = local_cp_size_of(arrays)
     if total_tokens is not None:
         params |= {"total_tokens": int(total_tokens), "seq_idx": seq_idx(offsets, total_tokens)}
     return like(params, batch)

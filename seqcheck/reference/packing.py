@@ -15,7 +15,6 @@ from seqcheck.reference.columns import (
     Column,
     Rows,
     carried,
-    cells,
     column_names,
     is_arrow,
     offsets_of,
@@ -46,11 +45,8 @@ def pack(
     one_of("strategy", strategy, "best_fit", "wrapped")
     one_of("overflow", overflow, "cut", "split", "drop")
     ids = Column(rows, "input_ids")
-    columns = [
-        Column(rows, name).must_match(ids)
-        for name in PER_TOKEN_COLUMNS
-        if name in column_names(rows)
-    ]
+    names = column_names(rows)
+    columns = [Column(rows, name).must_match(ids) for name in PER_TOKEN_COLUMNS if name in names]
     step = window or max(len(ids.lengths), 1)
     if strategy == "wrapped":
         owners = np.arange(len(ids.lengths))
@@ -69,11 +65,12 @@ def pack(
         bins = offsets_of(counts)[per_bin]
 
     packed = {}
-    for name in (field.name for field in CARRIED if field.name in column_names(rows)):
-        kept = spans(offsets_of(ids.lengths)[owners] + starts, counts)
-        packed[name] = np.split(carried(rows, name, ids.lengths)[kept], bins[1:-1])
+    for field in CARRIED:
+        if field.name in names:
+            kept = spans(offsets_of(ids.lengths)[owners] + starts, counts)
+            packed[field.name] = np.split(carried(rows, field.name, ids.lengths)[kept], bins[1:-1])
     if is_arrow(rows):
-        table = _as_table(rows, columns, (owners, starts, counts), bins, per_bin)
+        table = _as_table(columns, ids.firsts[owners] + starts, counts, bins, per_bin)
         for name, parts in packed.items():
             table = table.append_column(name, [parts[: len(table)]])
         return table
@@ -133,25 +130,21 @@ def _best_fit(counts: Array, windows: Array, limit: int) -> tuple[Array, Array]:
 
 
 def _as_table(
-    rows: Rows,
-    columns: list[Column],
-    pieces: tuple[Array, Array, Array],
-    bins: Array,
-    per_bin: Array | None,
+    columns: list[Column], firsts: Array, counts: Array, bins: Array, per_bin: Array | None
 ) -> Any:
-    """Return the bins as an Arrow table. Values keep their type, so none is widened."""
+    """Return the bins as an Arrow table. Values keep their type, so none is widened.
+
+    The pieces start at `firsts` in each column's values. Wrapped packing, which has no `per_bin`,
+    moves no value.
+    """
     import pyarrow as pa
 
-    owners, starts, counts = pieces
     table = {}
     for column in columns:
-        values = cells(rows, column.name).flatten()
+        values = column.values
         if per_bin is not None and len(counts):
-            firsts = offsets_of(column.lengths)[owners] + starts
-            flat = values.to_numpy(zero_copy_only=False)
-            ends = (firsts + counts).tolist()
-            parts = [flat[a:b] for a, b in zip(firsts.tolist(), ends, strict=True)]
-            values = pa.array(np.concatenate(parts))
+            pieces = zip(firsts.tolist(), (firsts + counts).tolist(), strict=True)
+            values = np.concatenate([values[start:stop] for start, stop in pieces])
         table[column.name] = pa.LargeListArray.from_arrays(bins, values)
     if per_bin is not None:
         table["seq_lengths"] = pa.LargeListArray.from_arrays(per_bin, counts)

@@ -5,7 +5,7 @@ from typing import Any, Literal, get_args
 
 import numpy as np
 
-from seqcheck.reference.arguments import Batch, one_of, positive, returned
+from seqcheck.reference.arguments import Batch, one_of, positive, returned, round_up
 from seqcheck.reference.columns import Array
 
 Divisor = Literal["token", "sequence", "constant", "micro_batch", "completion"]
@@ -23,7 +23,7 @@ def collate_rollouts(
     mask_truncated: bool = False,
     return_tensors: str = "np",
 ) -> Batch:
-    """Prompts padded on the left, and completions on the right (clause 17).
+    """Collate rollouts, with prompts padded on the left and completions on the right (clause 17).
 
     A row has `prompt_ids` and `completion_ids`. It may have `advantages`, one number, and for each
     token of its completion `tool_mask`, `old_log_probs` and `ref_log_probs`.
@@ -39,15 +39,18 @@ def collate_rollouts(
         raise ValueError("mask_truncated needs eos_token_id, to tell which completions ended")
     ends = [_first_end(row, index, eos_token_id) for index, row in enumerate(rows)]
     lengths = [end or len(row["completion_ids"]) for row, end in zip(rows, ends, strict=True)]
-    longest = max((len(row["prompt_ids"]) for row in rows), default=0), max(lengths, default=0)
-    split, rest = (size + -size % (pad_to_multiple_of or 1) for size in longest)
-    shape = (len(rows), split + rest)
-    batch = {key: np.zeros(shape, np.int64) for key in ("attention_mask", "completion_mask")}
-    batch = {"input_ids": np.full(shape, pad_token_id, np.int64), **batch}
+    prompts = [len(row["prompt_ids"]) for row in rows]
+    split = round_up(max(prompts, default=0), pad_to_multiple_of)
+    shape = (len(rows), split + round_up(max(lengths, default=0), pad_to_multiple_of))
+    batch = {
+        "input_ids": np.full(shape, pad_token_id, np.int64),
+        "attention_mask": np.zeros(shape, np.int64),
+        "completion_mask": np.zeros(shape, np.int64),
+    }
     carried = [key for key in _LOG_PROBABILITIES if any(key in row for row in rows)]
     batch |= {key: np.zeros(shape, np.float32) for key in carried}
     for index, (row, end, length) in enumerate(zip(rows, ends, lengths, strict=True)):
-        real = index, slice(split - len(row["prompt_ids"]), split + length)
+        real = index, slice(split - prompts[index], split + length)
         completion = index, slice(split, split + length)
         batch["input_ids"][real] = [*row["prompt_ids"], *row["completion_ids"][:length]]
         batch["attention_mask"][real] = 1
@@ -62,6 +65,7 @@ def collate_rollouts(
 
 
 def _sampled(row: Mapping[str, Any]) -> Array:
+    """Return which tokens of the completion the model sampled. The others are a tool's."""
     return np.asarray(row.get("tool_mask", np.ones(len(row["completion_ids"]))), bool)
 
 
@@ -88,7 +92,7 @@ def group_advantages(
     baseline: Literal["mean", "leave_one_out"] = "mean",
     scale: Literal["group", "batch", "none"] = "group",
 ) -> Array:
-    """Each completion's reward, against those of its group, which share a prompt (clause 18).
+    """Return each reward relative to its group's, whose completions share a prompt (clause 18).
 
     >>> group_advantages([1, 0, 3, 2], "abab", scale="none").tolist()
     [-1.0, -1.0, 1.0, 1.0]
@@ -102,7 +106,9 @@ def group_advantages(
     for index, group in enumerate(groups):
         members.setdefault(group, []).append(index)
     advantages = np.zeros(len(values))
-    for own in (own for own in members.values() if len(own) > 1):
+    for own in members.values():
+        if len(own) == 1:
+            continue
         advantages[own] = values[own] - values[own].mean()
         if baseline == "leave_one_out":
             advantages[own] *= len(own) / (len(own) - 1)
@@ -114,7 +120,7 @@ def group_advantages(
 def rollout_weights(
     batches: Sequence[Mapping[str, Any]], *, divisor: Divisor = "token", constant: int | None = None
 ) -> list[Array]:
-    """For each micro-batch of one optimizer step, on all ranks, each token's weight (clause 19).
+    """Return each token's weight, for each micro-batch of a step on all ranks (clause 19).
 
     The step's loss is minus the sum over all of them of weight times log-probability.
 

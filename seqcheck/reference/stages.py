@@ -17,7 +17,7 @@ def stage_fields(
     virtual_stages: int = 1,
     mtp: bool = False,
 ) -> Batch:
-    """What a rank's stage needs of a batch (clause 12). `mtp` says that it holds MTP layers.
+    """Return the fields that a rank's stage reads (clause 12). With `mtp` it holds MTP layers.
 
     >>> batch = {"tokens": 1, "labels": 2, "cu_seqlens": 3}
     >>> [list(stage_fields(batch, Layout(pp=3), rank)) for rank in range(3)]

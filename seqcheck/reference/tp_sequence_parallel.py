@@ -10,7 +10,7 @@ from seqcheck.reference.columns import Array
 
 
 def split_activations(activations: ArrayLike, layout: Layout, rank: int, *, axis: int = 0) -> Array:
-    """A TP rank's contiguous piece of its CP shard's activations (clause 13).
+    """Return a TP rank's contiguous piece of its CP shard's activations (clause 13).
 
     >>> split_activations([0, 1, 2, 9, 10, 11], Layout(tp=3, cp=2), 1).tolist()
     [2, 9]
@@ -29,5 +29,5 @@ def split_activations(activations: ArrayLike, layout: Layout, rank: int, *, axis
 
 
 def gather_activations(pieces: Sequence[ArrayLike], *, axis: int = 0) -> Array:
-    """The inverse of `split_activations`, given the pieces in the order of their TP ranks."""
+    """Undo `split_activations`, given the pieces in the order of their TP ranks."""
     return np.concatenate([np.asarray(piece) for piece in pieces], axis=axis)

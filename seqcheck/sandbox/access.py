@@ -17,12 +17,15 @@ class Unprotected(Exception):
 
 @dataclass(frozen=True, kw_only=True)
 class Access:
-    """Its paths are absolute, and hold no link."""
+    """The paths that a command may change, and the hosts to which it may send.
+
+    The paths are absolute, and hold no link.
+    """
 
     paths: tuple[Path, ...] = ()
     hosts: tuple[tuple[str, int | None], ...] = ()
     caches: tuple[Path, ...] = ()
-    """Folders to which it may add files, beside the usual caches of downloads."""
+    """Folders to which the command may add files, beside the usual caches of downloads."""
 
     @classmethod
     def of(cls, paths: Iterable[PathLike], hosts: Iterable[str]) -> "Access":
@@ -50,8 +53,8 @@ class Account:
     """What the sandbox saw of a command."""
 
     discarded: tuple[Path, ...] = ()
-    """The user's files and folders that it changed in its private view."""
+    """The user's files and folders that the command changed in its private view."""
     refused_paths: tuple[Path, ...] = ()
     refused_hosts: tuple[str, ...] = ()
     exit_codes: dict[int, int] | None = None
-    """Of each process that exited, and was not killed. None if the system does not tell."""
+    """The code of each process that exited by itself, by pid. None if the system does not tell."""

@@ -38,6 +38,8 @@ _CHUNK = 1 << 20
 
 
 class Gateway(ThreadingTCPServer):
+    """An HTTP proxy on loopback. It writes the certificates for the command into `folder`."""
+
     daemon_threads = True
     request_queue_size = 128
 
@@ -51,7 +53,7 @@ class Gateway(ThreadingTCPServer):
         self._bundle.write_bytes(usual + self.authority.cert_pem.bytes())
 
     def variables(self) -> dict[str, str]:
-        """Those that send a program's requests here."""
+        """Return the environment variables that make a program use and trust this proxy."""
         proxies = dict.fromkeys(_PROXIES, f"http://127.0.0.1:{self.server_address[1]}")
         proxies["no_proxy"] = ""
         proxies |= {name.upper(): value for name, value in proxies.items()}
@@ -59,7 +61,10 @@ class Gateway(ThreadingTCPServer):
 
     @cached_property
     def opener(self) -> urllib.request.OpenerDirector:
-        """It uses the user's own proxy and certificates, and leaves redirects to the command."""
+        """The client for real servers, which uses the user's own proxy and certificates.
+
+        It has no handler for redirects or errors, which go back to the command as they are.
+        """
         context = ssl.create_default_context()
         for file in _trusted_files():
             context.load_verify_locations(file)
@@ -70,22 +75,24 @@ class Gateway(ThreadingTCPServer):
         return opener
 
     def handle_error(self, request: Any, client_address: Any) -> None:
-        """The command sees its connection end, and reports that itself."""
+        """Print nothing. The command sees its connection end, and reports that itself."""
 
 
 def _trusted_files() -> set[Path]:
+    """Return the certificate bundles that the user trusts: the system's, and those in variables."""
     names = [ssl.get_default_verify_paths().cafile, *map(os.environ.get, _BUNDLES)]
     return {Path(name) for name in names if name and os.path.isfile(name)}
 
 
 class _Exchange(BaseHTTPRequestHandler):
-    """One request. A connection is closed after each."""
+    """Handles one request, after which the connection is closed."""
 
     server: Gateway
     origin = ""
-    """Inside a CONNECT, the server that the command takes this for."""
+    """Inside a CONNECT, the scheme and the host of the server that the command asked for."""
 
     def do_CONNECT(self) -> None:
+        """Tunnel to an open server. For any other, act as the server, to read the request."""
         address = urlsplit(f"//{self.path}")
         host = address.hostname or ""
         port = address.port or 443
@@ -108,6 +115,7 @@ class _Exchange(BaseHTTPRequestHandler):
             self.finish()
 
     def _tunnel(self, host: str, port: int) -> None:
+        """Copy bytes both ways between the command and the server, until either closes."""
         with socket.create_connection((host, port)) as remote:
             self._start(200)
             others = {self.connection: remote, remote: self.connection}
@@ -118,6 +126,7 @@ class _Exchange(BaseHTTPRequestHandler):
                 others[ready].sendall(data)
 
     def do_GET(self) -> None:
+        """Forward a download, pretend that an upload to a hub worked, and refuse the rest."""
         url = self.origin + self.path
         address = urlsplit(url)
         host = address.hostname or ""
@@ -174,4 +183,4 @@ class _Exchange(BaseHTTPRequestHandler):
         self.end_headers()
 
     def log_message(self, format: str, *args: Any) -> None:
-        """An address may hold a secret, so nothing is logged."""
+        """Log nothing, since an address may hold a secret."""

@@ -10,7 +10,7 @@ _NO_COMMIT = "0" * 40
 
 
 def only_reads(path: str, body: bytes) -> bool:
-    """Whether a POST is part of a download."""
+    """Return whether a POST is part of a download."""
     if path.endswith("/info/lfs/objects/batch"):
         return _parsed(body).get("operation") == "download"
     return bool(_READS.search(path))
@@ -47,6 +47,7 @@ def pretended_answer(url: str, body: bytes) -> dict[str, Any] | None:
 
 
 def _parsed(body: bytes) -> dict[str, Any]:
+    """Return the body as a JSON object, or an empty one if it is anything else."""
     try:
         value = json.loads(body)
     except ValueError:

@@ -8,8 +8,10 @@ from pathlib import Path
 
 
 def settle(changes: Iterable[tuple[Path, Path]], lasting: Collection[Path]) -> list[Path]:
-    """Move the new files under `lasting` out of the view. Return the other changes that a user
-    would miss, with a folder standing for all that is in it."""
+    """Move the new files under `lasting` out of the view, and return the changes that are lost.
+
+    Only changes that a user would miss are returned, with a folder standing for all that is in it.
+    """
     missed: dict[Path, None] = {}
     leading = {folder for path in lasting for folder in path.parents}
     for real, changed in changes:
@@ -23,14 +25,20 @@ def settle(changes: Iterable[tuple[Path, Path]], lasting: Collection[Path]) -> l
 
 
 def _is_installed_bytecode(path: Path) -> bool:
-    """Some installers compile nothing, and compiling torch in every run would take seconds."""
+    """Return whether the path is the bytecode of an installed module.
+
+    It is kept because some installers compile nothing, and compiling torch takes seconds.
+    """
     if not path.match("__pycache__/*.pyc") or "site-packages" not in path.parts:
         return False
     return path.parent.with_name(f"{path.name.partition('.')[0]}.py").exists()
 
 
 def _would_be_missed(path: Path) -> bool:
-    """Libraries leave files of their own in hidden and temporary folders."""
+    """Return whether the user would care about a change to this path.
+
+    Libraries leave files of their own in hidden and temporary folders, which do not count.
+    """
     if "__pycache__" in path.parts:
         return False
     if path.is_relative_to(Path.cwd()):
@@ -40,7 +48,7 @@ def _would_be_missed(path: Path) -> bool:
 
 
 def _keep(changed: Path, real: Path) -> None:
-    """Nobody sees a part of a file under its name."""
+    """Move an entry out of the view. A file is renamed last, so no reader sees a part of it."""
     real.parent.mkdir(parents=True, exist_ok=True)
     if changed.is_symlink() or changed.is_file():
         partial = real.with_name(f".seqcheck-{os.getpid()}.partial")

@@ -24,7 +24,7 @@ _BUILD_FOLDERS = (
 
 
 def download_caches(variables: Mapping[str, str]) -> list[Path]:
-    """The folders to which a command may add files that last."""
+    """Return the folders to which a command may add files that last."""
     cache = Path(variables.get("XDG_CACHE_HOME") or "~/.cache")
     hugging_face = Path(variables.get("HF_HOME") or cache / "huggingface")
     datasets = Path(variables.get("HF_DATASETS_CACHE") or hugging_face / "datasets")
@@ -41,7 +41,7 @@ def download_caches(variables: Mapping[str, str]) -> list[Path]:
 
 
 def offline_trackers(scratch: Path) -> dict[str, str]:
-    """With these a tracker carries on by itself. Otherwise it would stop when it is refused."""
+    """Return variables that take trackers offline. A tracker that is refused would stop the job."""
     return {
         "WANDB_MODE": "disabled",
         "WANDB_ERROR_REPORTING": "false",
@@ -54,12 +54,12 @@ def offline_trackers(scratch: Path) -> dict[str, str]:
         "DO_NOT_TRACK": "1",
         "HF_HUB_DISABLE_TELEMETRY": "1",
         "HF_UPDATE_DOWNLOAD_COUNTS": "0",
-        # Xet would ask a real hub for leave to write to a repository that was only pretended.
+        # Xet would ask a real hub for permission to write to a repository that was only pretended.
         "HF_HUB_DISABLE_XET": "1",
     }
 
 
 def builds_in(scratch: Path) -> dict[str, str]:
-    """With no private view, these send what libraries write for themselves to `scratch`."""
+    """Return variables that send libraries' own files to `scratch`, for a run with no view."""
     folders = {name: str(scratch / name.lower()) for name in _BUILD_FOLDERS}
     return folders | {"TMPDIR": str(scratch), "PYTHONDONTWRITEBYTECODE": "1"}

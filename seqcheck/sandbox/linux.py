@@ -41,5 +41,6 @@ def mounts() -> dict[Path, str]:
 
 
 def is_in_memory(path: Path, mounted: dict[Path, str]) -> bool:
+    """Return whether the mount that holds the path is a tmpfs."""
     kinds = (mounted[point] for point in (path, *path.parents) if point in mounted)
     return next(kinds, "") == "tmpfs"

@@ -23,10 +23,11 @@ _NAME_SERVICE = 53
 
 
 class Sandbox:
-    """Make it in a process of its own, which has no other thread and no other child.
+    """The protections around one command.
 
-    `folder` is empty, and is the sandbox's own. With `has_view` the command gets a private view of
-    the files, and otherwise its changes are refused.
+    Make it in a process of its own, which has no other thread and no other child. `folder` is
+    empty, and is the sandbox's own. With `has_view` the command gets a private view of the files,
+    and otherwise its changes are refused.
     """
 
     def __init__(self, folder: Path, access: Access, has_view: bool) -> None:
@@ -63,7 +64,7 @@ class Sandbox:
         if self._has_view:
             self._view = self._build_view(words)
         ours, theirs = socket.socketpair()
-        # It starts first, since a program that cannot be loaded must be allowed to exit.
+        # The listener starts first, since a program that cannot be loaded must be allowed to exit.
         listening = Thread(target=self._listen, args=(ours,), daemon=True)
         listening.start()
         try:
@@ -83,6 +84,7 @@ class Sandbox:
         return process
 
     def _build_view(self, words: Sequence[str]) -> PrivateView:
+        """Build the view, ready for writes to the usual folders and those in the command."""
         named = [word.rpartition("=")[2] for word in words]
         used = [os.path.realpath(path) for path in (".", os.path.expanduser("~"), *named)]
         try:
@@ -95,7 +97,10 @@ class Sandbox:
             raise Unprotected(error.strerror or str(error)) from None
 
     def _confine(self, parent: socket.socket) -> None:
-        """Runs in the command's first process, just before its program is loaded."""
+        """Enter the view, install the filter, and send the filter's listener to the parent.
+
+        This runs in the command's first process, just before its program is loaded.
+        """
         if sys.platform != "linux":
             return
         is_needed = True
@@ -112,6 +117,7 @@ class Sandbox:
                 raise
 
     def _listen(self, child: socket.socket) -> None:
+        """Answer the filter's questions, or else note why the child could not be confined."""
         with child:
             message, listeners, _, _ = socket.recv_fds(child, 1000, 1)
         if listeners:
@@ -121,6 +127,7 @@ class Sandbox:
             self._obstacle = message.decode()
 
     def _decide(self, call: SystemCall) -> int:
+        """Return 0 to allow a system call, or else an errno. An exit's code is noted."""
         effect = call.signature.effect
         if effect == "exit":
             status = Path(f"/proc/{call.thread}/status").read_bytes()
@@ -133,6 +140,7 @@ class Sandbox:
         return max(self._writes.decide(effect, path) for path in call.paths())
 
     def _decide_on_socket(self, call: SystemCall) -> int:
+        """Return 0 to allow a `bind` or a `connect`, or else an errno."""
         address = call.read(call.arguments[1], min(call.arguments[2], 128)).ljust(28, b"\0")
         (family,) = struct.unpack_from("H", address)
         name = address[2:].partition(b"\0")[0]

@@ -24,9 +24,11 @@ Effect = Literal["open", "make", "remove", "change", "move", "bind", "connect", 
 
 @dataclass(frozen=True)
 class Signature:
+    """What a system call does, and which of its arguments name the files."""
+
     effect: Effect
     numbers: tuple[int | None, int | None]
-    """On x86-64 and on Arm."""
+    """The call's number on x86-64 and on Arm, or None where the machine lacks the call."""
     paths: tuple[tuple[int | None, int | None], ...] = ()
     """For each file, the argument with a descriptor, and the one with a name relative to it."""
     flags: int | None = None
@@ -85,9 +87,11 @@ _ON_FILES = {
 _IO_URING_SETUP = 425
 _OPENAT2 = 437
 _NEWEST_READ = 462
-"""Later calls, and the two above, could do the same unseen. Programs fall back on older ones."""
+"""The number of the newest call that was considered for the table. A later call, or one of the two
+above, could change a file unseen, so the filter reports it absent and programs use an older one."""
 _MACHINES = {"x86_64": (0, 0xC000003E, 317), "aarch64": (1, 0xC00000B7, 277)}
-"""The place in `Signature.numbers`, seccomp's name for the machine, and its own number."""
+"""For each machine: its place in `Signature.numbers`, seccomp's id for it, and the number of the
+`seccomp` call."""
 _WRITING = os.O_WRONLY | os.O_RDWR | os.O_CREAT | os.O_TRUNC
 
 _LOAD = 0x20
@@ -100,7 +104,8 @@ _ASK = 0x7FC00000
 _ABSENT = 0x00050000 | errno.ENOSYS
 _PR_SET_NO_NEW_PRIVS = 38
 _SET_MODE_FILTER = 1
-_NEW_LISTENER = 8 | 4  # The 4 spares the command a slow mitigation that it would not have alone.
+_NEW_LISTENER = 8 | 4
+"""NEW_LISTENER, with SPEC_ALLOW so that the filter does not turn on a slow Spectre mitigation."""
 _UNINTERRUPTED = 32
 _RECEIVE = 0xC0502100
 _SEND = 0xC0182101
@@ -118,11 +123,12 @@ class SystemCall:
     arguments: tuple[int, ...]
 
     def read(self, address: int, size: int) -> bytes:
+        """Return bytes from the calling thread's memory."""
         with open(f"/proc/{self.thread}/mem", "rb", buffering=0) as memory:
             return os.pread(memory.fileno(), size, address)
 
     def paths(self) -> Iterator[Path]:
-        """Yield the real paths of the files that it names."""
+        """Yield the real paths of the files that the call names."""
         for descriptor, name in self.signature.paths:
             number = _AT_FDCWD
             if descriptor is not None:
@@ -133,8 +139,11 @@ class SystemCall:
             yield self.path(text, number)
 
     def path(self, name: bytes, descriptor: int = _AT_FDCWD) -> Path:
-        """Return the real path that `name` has for the calling thread. A link such as /dev/stdout
-        leads through /proc/self, which `realpath` would take for this process."""
+        """Return the real path that `name` has for the calling thread.
+
+        Links are followed by hand. One such as /dev/stdout leads through /proc/self, which
+        `realpath` would take for seqcheck's process.
+        """
         process = Path(f"/proc/{self.thread}")
         start = process / ("cwd" if descriptor == _AT_FDCWD else f"fd/{descriptor}")
         left = list((start / os.fsdecode(name)).parts)
@@ -163,13 +172,14 @@ def install(*, on_files: bool) -> int:
     header = struct.pack("HP", len(program) // 8, ctypes.addressof(code))
     seccomp = _MACHINES[platform.machine()][2]
     linux.call("prctl", _PR_SET_NO_NEW_PRIVS, 1, 0, 0, 0)
-    with suppress(OSError):  # Linux 5.19 added that flag.
+    with suppress(OSError):  # Linux 5.19 added the flag _UNINTERRUPTED.
         flags = _NEW_LISTENER | _UNINTERRUPTED
         return linux.call("syscall", seccomp, _SET_MODE_FILTER, flags, header)
     return linux.call("syscall", seccomp, _SET_MODE_FILTER, _NEW_LISTENER, header)
 
 
 def _by_number(on_files: bool) -> dict[int, Signature]:
+    """Return the calls to ask about, by their number on this machine."""
     place = _MACHINES[platform.machine()][0]
     signatures = (_ALWAYS | _ON_FILES if on_files else _ALWAYS).values()
     return {number: each for each in signatures if (number := each.numbers[place]) is not None}

@@ -34,9 +34,11 @@ _LARGEST_COPY = 1 << 20
 
 
 class PrivateView:
-    """Building one moves this process into a mount namespace of its own, and raises OSError if
-    the system forbids that. The process keeps the real files: only a child that calls `enter`
-    gets the view.
+    """A tree of overlay mounts that mirrors the file system.
+
+    Building one moves this process into a mount namespace of its own, and raises OSError if the
+    system forbids that. The process keeps the real files: only a child that calls `enter` gets the
+    view.
 
     `folder` is empty, and takes the layers. `writable` paths stay real. `used` paths are those
     that the command is likely to write beneath.
@@ -68,8 +70,10 @@ class PrivateView:
             linux.call("prctl", _PR_CAPBSET_DROP, capability, 0, 0, 0)
 
     def changes(self) -> Iterator[tuple[Path, Path]]:
-        """Yield each path that was added, changed or deleted, and the file that holds its new
-        state. A folder is yielded only if it is new."""
+        """Yield each path that was added, changed or deleted, with the file of its new state.
+
+        A folder is yielded only if it is new.
+        """
         for folder, layer in self._layers.items():
             yield from _changes_in(folder, layer, os.listdir(layer))
         for folder in self._rebuilt:
@@ -108,6 +112,7 @@ class PrivateView:
             self._bind(path, read_only=True)
 
     def _overlay(self, path: Path) -> bool:
+        """Try to cover a folder with an overlay, and return whether that worked."""
         # Shared memory must stay memory. Some file systems, such as a container's, hold no layer.
         places = [self._disk, self._memory]
         if linux.is_in_memory(path, self._mounts):
@@ -142,6 +147,7 @@ class PrivateView:
             linux.call("mount", "overlay", self._inside(path), "overlay", 0, ",".join(options))
 
     def _make_like(self, real: Path, folder: Path) -> None:
+        """Make a folder with the mode of a real one, and its owner if that is allowed."""
         status = real.stat()
         folder.mkdir(exist_ok=True)
         folder.chmod(stat.S_IMODE(status.st_mode) | stat.S_IRWXU)
@@ -150,6 +156,7 @@ class PrivateView:
                 os.chown(folder, status.st_uid, status.st_gid)
 
     def _rebuild(self, folder: Path) -> None:
+        """Make a folder anew in memory, and reproduce each of its entries there."""
         if not os.access(folder, os.R_OK | os.X_OK):
             self._bind(folder, read_only=True)
             return
@@ -162,6 +169,7 @@ class PrivateView:
                 self._reproduce(entry)
 
     def _reproduce(self, path: Path) -> None:
+        """Put one entry of a rebuilt folder into the view. Sockets and devices are left out."""
         copy = self._inside(path)
         if os.path.islink(path):
             copy.symlink_to(os.readlink(path))
@@ -176,6 +184,7 @@ class PrivateView:
                 self._bind(path, read_only=True)
 
     def _bind(self, path: Path, *, read_only: bool = False) -> None:
+        """Show the real `path`, with the mounts beneath it, at its place in the view."""
         target = self._inside(path)
         linux.call("mount", path, target, None, _MS_BIND | _MS_REC, None)
         if read_only:
@@ -201,6 +210,7 @@ def _unshare() -> bool:
 
 
 def _changes_in(folder: Path, layer: Path, names: list[str]) -> Iterator[tuple[Path, Path]]:
+    """Yield the changes among and beneath the named entries of the layer that covers `folder`."""
     for name in sorted(names):
         real = folder / name
         changed = layer / name

@@ -11,12 +11,15 @@ from pathlib import Path
 from seqcheck.sandbox.system_calls import Effect
 
 _SHARED_SCRATCH = (Path("/tmp"), Path("/var/tmp"), Path("/dev/shm"))
-"""Programs name these outright. They may add entries to them, which are removed afterwards."""
+"""Folders that programs use whatever TMPDIR says. New entries are allowed, and removed later."""
 
 
 class Writes:
-    """A command may change what is under a `writable` path, add to `caches`, and change whatever
-    it has itself added."""
+    """Allows or refuses each change to a file, and lists those that were refused.
+
+    A command may change what is under a `writable` path, add to `caches`, and change whatever it
+    has itself added.
+    """
 
     def __init__(self, writable: Sequence[Path], caches: Sequence[Path]) -> None:
         self._writable = {*writable}
@@ -42,10 +45,12 @@ class Writes:
         return errno.EACCES
 
     def is_own(self, path: Path) -> bool:
+        """Return whether the path is under a writable one, or one that the command has added."""
         above = (path, *path.parents)
         return not (self._writable.isdisjoint(above) and self._added.isdisjoint(above))
 
     def remove_scratch(self) -> None:
+        """Remove what the command has added to the shared scratch folders."""
         for path in self._added:
             if path.parent in _SHARED_SCRATCH and path not in self._caches:
                 shutil.rmtree(path, ignore_errors=True)
@@ -54,7 +59,7 @@ class Writes:
 
 
 def _changes_nothing(effect: Effect, path: Path) -> bool:
-    """Whether the call fails by itself, or writes to a device, a pipe or the kernel."""
+    """Return whether the call fails by itself, or writes to a device, a pipe or the kernel."""
     if path.is_relative_to("/proc"):
         return True
     if not os.path.lexists(path):

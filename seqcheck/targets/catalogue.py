@@ -71,6 +71,7 @@ def require_libraries(target: BuiltIn, layout: Layout, settings: Mapping[str, Va
 
 
 def check_layout(target: BuiltIn, layout: Layout) -> None:
+    """Raise if the layout has more than one rank along an axis that the target lacks."""
     for axis, size in vars(layout).items():
         if size > 1 and axis not in target.axes:
             axes = f"only {', '.join(target.axes)}" if target.axes else "none, and runs on one rank"
@@ -80,6 +81,7 @@ def check_layout(target: BuiltIn, layout: Layout) -> None:
 
 
 def load(job: Job) -> Driver:
+    """Import the job's target, built in or the user's, and return its driver."""
     target = built_in(job.target)
     if target is None:
         return user_driver(import_target(job.target), job)
@@ -124,9 +126,8 @@ def _trainer_driver(trainer: Any, job: Job) -> Driver:
     """Return the driver of the built-in target whose trainer the user's class derives from."""
     if job.layout.pp > 1:
         raise CannotCheck("A trainer has no pp axis: it has dp, tp, cp and sp. Change the layout.")
-    bases = {
-        base.__name__ for base in getattr(trainer, "__mro__", ()) if base.__module__[:4] == "trl."
-    }
+    classes = getattr(trainer, "__mro__", ())
+    bases = {base.__name__ for base in classes if base.__module__.startswith("trl.")}
     name = next((_TRL_TRAINERS[base] for base in _TRL_TRAINERS if base in bases), None)
     if bases and not name:
         raise CannotCheck(

@@ -23,7 +23,6 @@ from seqcheck.trace.vocabulary import PAD
 
 Collate = Callable[[list[Row]], Any]
 RowsOf = Callable[[Case], list[Row]]
-CALL_OPTIONS = (CONTAINER, EXTRA_KEY, REUSED)
 
 
 def pad_id(values: Mapping[str, Value], eos_token_id: int) -> int:
@@ -58,13 +57,14 @@ def observe_call(
         with catching_crash(observation):
             call_after_others(record, collate, fresh, others)
     else:
-        rows = fresh()
+        rows = fresh()  # Making the rows does not count against the deadline.
         with catching_crash(observation):
             record.add_collated(collate(rows))
     return observation
 
 
 def given_rows(case: Case, rows_of: RowsOf) -> list[Row]:
+    """Return the case's rows, with a key that no collator needs if `extra_key` asks for one."""
     rows = rows_of(case)
     if case.options.get(EXTRA_KEY.name):
         return [row | {"example_id": index} for index, row in enumerate(rows)]
@@ -72,6 +72,7 @@ def given_rows(case: Case, rows_of: RowsOf) -> list[Row]:
 
 
 def other_batches(case: Case, rows_of: RowsOf) -> list[list[Row]]:
+    """Return the rows of each of the `earlier_cases`."""
     return [given_rows(other, rows_of) for other in earlier_cases(case)]
 
 

@@ -6,7 +6,7 @@ import re
 import sys
 import traceback
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from functools import cache
 from importlib import metadata
@@ -70,6 +70,7 @@ class BuiltIn:
     """What some release is right to refuse. Any other refusal is reported as a warning."""
 
     def needs(self, layout: Layout, settings: Mapping[str, Value] | None = None) -> tuple[str, ...]:
+        """Return the distributions that the target imports in this layout."""
         extra = self.runs_deepspeed and uses_deepspeed(layout, settings or {})
         return (*self.libraries, "deepspeed") if extra else self.libraries
 
@@ -83,16 +84,16 @@ def versions(*distributions: str) -> dict[str, str]:
     """Return the version that this process would import, for each installed distribution."""
     found = {}
     for name in distributions:
-        try:
+        with suppress(metadata.PackageNotFoundError):
             found[name] = metadata.version(name)
-        except metadata.PackageNotFoundError:
-            continue
     return found
 
 
 def at_least(distribution: str, release: str) -> bool:
-    """Return whether this release or a later one is installed. A development build counts as the
-    release that it leads to."""
+    """Return whether this release or a later one is installed.
+
+    A development build counts as the release that it leads to.
+    """
     return _release(distribution, *sys.path) >= Version(release)
 
 

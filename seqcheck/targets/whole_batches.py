@@ -7,7 +7,6 @@ import numpy as np
 
 from seqcheck import reference
 from seqcheck.core.case import Case
-from seqcheck.core.layout import Layout
 from seqcheck.core.observation import Encoding
 from seqcheck.core.policy import Policy
 from seqcheck.reference.arguments import Batch
@@ -27,11 +26,6 @@ def dealt_rows(case: Case, replica: int, replicas: int) -> list[Row]:
     """Return a replica's share of the rows. A replica that would get none repeats the first."""
     rows = plain_rows(case)
     return rows[replica::replicas] or rows[:1]
-
-
-def cut_multiple(layout: Layout) -> int:
-    """Return a number whose multiples are lengths that suit every CP and SP cut of the layout."""
-    return 2 * layout.cp * layout.sp
 
 
 def whole_batch(

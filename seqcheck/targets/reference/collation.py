@@ -1,7 +1,6 @@
 """Packing, collation, packed metadata, label shifting and loss weights, on one rank."""
 
 import math
-from collections.abc import Callable
 from dataclasses import dataclass, replace
 from importlib.util import find_spec
 from typing import Any, Literal
@@ -27,11 +26,10 @@ ARROW = ("arrow", "arrow_slice", "arrow_chunks", "arrow_fixed_size")
 FORMS = ("rows", "rows", "rows", "columns", *(ARROW if find_spec("pyarrow") else ()))
 PACKINGS = ("best_fit", "wrapped")
 BEST_FIT = {"packing": ("best_fit",)}
-PACKED_SEQ_PARAMS = [
-    name.format(role)
-    for role in ("q", "kv")
-    for name in ("cu_seqlens_{}", "cu_seqlens_{}_padded", "max_seqlen_{}")
-]
+PACKED_SEQ_PARAMS = (
+    "cu_seqlens_q", "cu_seqlens_q_padded", "max_seqlen_q",
+    "cu_seqlens_kv", "cu_seqlens_kv_padded", "max_seqlen_kv",
+)  # fmt: skip
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -73,6 +71,8 @@ class CollationOptions(Options):
 
 
 class Collation:
+    """Drives the functions of the reference that need no other rank."""
+
     spec = TargetSpec(
         options=CollationOptions.offered(),
         observes=Observes.BATCHES | Observes.GRADIENTS,
@@ -132,11 +132,19 @@ class Collation:
 
 
 def _collate(kind: str, rows: Any, options: CollationOptions) -> Batch:
-    given = options.changed("pad_token_id", "max_length", "truncation_mode", "padding_side")
-    given |= options.changed("pad_to_multiple_of", "return_tensors")
+    """Pack and collate the rows, and convert the batch, with each function that the options ask."""
+    given = options.changed(
+        "pad_token_id",
+        "max_length",
+        "truncation_mode",
+        "padding_side",
+        "pad_to_multiple_of",
+        "return_tensors",
+    )
     if options.packing:
         how = options.changed("max_length", "overflow", "window")
-        how |= {"strategy": "wrapped"} if options.packing == "wrapped" else {}
+        if options.packing == "wrapped":
+            how["strategy"] = "wrapped"
         rows = reference.pack(rows, **how)
         if options.limit_only_packing:
             del given["max_length"]
@@ -145,12 +153,7 @@ def _collate(kind: str, rows: Any, options: CollationOptions) -> Batch:
             rows = [row | {"seq_lengths": [0, *row["seq_lengths"], 0]} for row in rows]
     if kind == "sft":
         given |= options.changed("padding_free", "pad_documents_to_multiple_of")
-    functions: dict[str, Callable[..., Batch]] = {
-        "sft": reference.collate_sft,
-        "preference": reference.collate_preference,
-        "unpaired": reference.collate_unpaired,
-    }
-    batch = functions[kind](rows, **given)
+    batch: Batch = getattr(reference, f"collate_{kind}")(rows, **given)
     batch = {key: batch[key] for key in _promised_keys(kind, batch, options)}
     if options.packed_seq_params and "cu_seqlens" in batch:
         batch = _with_packed_seq_params(batch)
@@ -169,10 +172,12 @@ def _promised_keys(kind: str, batch: Batch, options: CollationOptions) -> list[s
     if kind != "sft":
         label = ["label"] if kind == "unpaired" else []
         return ["input_ids", "attention_mask", "completion_mask", *label]
-    packed = options.padding_free or (options.packing == "best_fit" and len(batch["labels"]))
-    layout = ["cu_seqlens", "max_seqlen"] if packed else []
-    layout += ["cu_seqlens_padded"] if options.pad_documents_to_multiple_of else []
-    return ["input_ids", "labels", "position_ids", *layout, *batch]
+    keys = ["input_ids", "labels", "position_ids"]
+    if options.padding_free or (options.packing == "best_fit" and len(batch["labels"])):
+        keys += ["cu_seqlens", "max_seqlen"]
+    if options.pad_documents_to_multiple_of:
+        keys.append("cu_seqlens_padded")
+    return [*keys, *batch]
 
 
 def _with_packed_seq_params(batch: Batch) -> Batch:
@@ -203,6 +208,7 @@ def _in_form(rows: list[Row], form: str) -> Any:
 
 
 def _arrow(cells: list[Any], form: str) -> Any:
+    """Return one column as an Arrow array: of plain lists, of fixed-size lists, or as a slice."""
     import pyarrow as pa
 
     if not hasattr(cells[0], "__len__"):

@@ -44,9 +44,12 @@ class DistributionOptions(Options):
 
 
 class Distribution:
+    """Drives the functions of the reference that hand a batch out to ranks."""
+
     def __init__(self, layout: Layout) -> None:
         self.tp_group: Any = None
-        sizes = [n for n in range(1, layout.dp * layout.cp + 1) if layout.dp * layout.cp % n == 0]
+        ranks = layout.dp * layout.cp
+        sizes = [size for size in range(1, ranks + 1) if ranks % size == 0]
         self.spec = TargetSpec(
             options=DistributionOptions.offered(
                 cut=layout.cp > 1 or ("contiguous", "zigzag"),
@@ -67,14 +70,13 @@ class Distribution:
 
     def observe(self, case: Case, rank: int = 0) -> Observation:
         layout = case.layout
-        here = case.layout.coordinates(rank)
+        here = layout.coordinates(rank)
         options = DistributionOptions.of(self.spec.values(case))
         cp_size = options.local_cp_size or layout.cp
         replica = _replica(layout, rank, cp_size)
         replicas = layout.dp * layout.cp // cp_size
-        chunks = range(options.virtual_stages)
-        stages = [chunk * layout.pp + here.pp for chunk in chunks]
-        ends = {"first": 0, "last": layout.pp * len(chunks) - 1, "mtp": options.mtp_stage}
+        stages = range(here.pp, layout.pp * options.virtual_stages, layout.pp)
+        ends = {"first": 0, "last": stages.stop - 1, "mtp": options.mtp_stage}
         roles = tuple(
             frozenset(name for name, at in ends.items() if at == stage) for stage in stages
         )
@@ -90,7 +92,8 @@ class Distribution:
                 # Pad no more than the cut needs, to catch a cut that demands more.
                 halves = cp_size > 1 and options.cut != "contiguous"
                 multiple = (2 if halves else 1) * cp_size * layout.sp
-                multiple *= 1 if options.activations_axis is None else layout.tp
+                if options.activations_axis is not None:
+                    multiple *= layout.tp
                 whole = _load(dealt_rows(case, replica, replicas), multiple, options)
                 seen.collated.append(Snapshot.of(whole))
                 if options.weights:
@@ -98,20 +101,21 @@ class Distribution:
                 # A loss mask needs the tokens beside it, which the last stage will not hold.
                 if layout.pp > 1 and "loss_mask" in whole:
                     whole = reference.shift_labels(whole)
-            for chunk, role in zip(chunks, roles, strict=True):
-                # Pass only what differs from the reference's defaults, so that those are checked
-                # too.
+            for chunk, role in enumerate(roles):
+                # Pass only what differs from the reference's defaults, to check those as well.
                 stage: dict[str, Any] = {"mtp": True} if "mtp" in role else {}
-                if len(chunks) > 1:
-                    stage |= {"virtual_stage": chunk, "virtual_stages": len(chunks)}
+                if len(roles) > 1:
+                    stage |= {"virtual_stage": chunk, "virtual_stages": len(roles)}
                 batch = whole and reference.stage_fields(whole, layout, rank, **stage)
                 if here.tp and options.stale_batches:
                     batch = {"attention_mask": np.zeros((1, 1), np.int64)}
-                batch = self._broadcast(batch, layout, rank) if layout.tp > 1 else batch
+                if layout.tp > 1:
+                    batch = self._broadcast(batch, layout)
                 seen.model_input.append(Snapshot.of(_cut(batch or {}, layout, rank, options)))
         return seen
 
-    def _broadcast(self, batch: Batch | None, layout: Layout, rank: int) -> Batch:
+    def _broadcast(self, batch: Batch | None, layout: Layout) -> Batch:
+        """Return the batch of the TP group's first rank, on the CPU."""
         import torch.distributed as dist
 
         if self.tp_group is None and layout.world_size > layout.tp:
@@ -126,11 +130,13 @@ class Distribution:
 
 
 def _replica(layout: Layout, rank: int, cp_size: int) -> int:
+    """Return which batch a rank works on, when `cp_size` of the DP and CP ranks share each."""
     here = layout.coordinates(rank)
     return (here.dp * layout.cp + here.cp) // cp_size
 
 
 def _load(rows: list[Row], multiple: int, options: DistributionOptions) -> Batch:
+    """Return the whole batch of these rows, with the keys, positions and mask of the options."""
     per_document = options.cut == "per_document"
     packed = options.packed or per_document
     left = options.mask == "left_padded"
@@ -140,7 +146,8 @@ def _load(rows: list[Row], multiple: int, options: DistributionOptions) -> Batch
         pad_documents = per_document or options.keys == "megatron"
         batch = whole_batch(rows, multiple, packed=packed, pad_documents=pad_documents)
     count, width = batch["input_ids"].shape
-    batch = batch if left else _with_keys(batch, options.keys)
+    if not left:
+        batch = _with_keys(batch, options.keys)
     if options.positions == "absent":
         del batch["position_ids"]
     elif options.positions == "from_two":

@@ -1,7 +1,6 @@
 """Calls a user's collator or packer on a case: a function, a class or a factory."""
 
-import inspect
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from functools import partial
 from itertools import compress, islice
@@ -11,9 +10,17 @@ from seqcheck.core.case import Case, Kind, Value
 from seqcheck.core.errors import CannotCheck
 from seqcheck.core.fields import IGNORE
 from seqcheck.core.observation import Encoding, Observation, Snapshot
-from seqcheck.core.options import CONTAINER, PAD_TOKEN_ID, Option, Options, flag, like, option
-from seqcheck.core.spec import Inputs, TargetSpec
-from seqcheck.targets.collator_calls import CALL_OPTIONS, Collate, observe_call
+from seqcheck.core.options import (
+    CONTAINER,
+    EXTRA_KEY,
+    PAD_TOKEN_ID,
+    REUSED,
+    TRUNCATION_MODE,
+    Option,
+    flag,
+)
+from seqcheck.core.spec import TargetSpec
+from seqcheck.targets.collator_calls import Collate, observe_call, pad_id
 from seqcheck.targets.driver import Job, versions
 from seqcheck.targets.stopwatch import counted
 from seqcheck.targets.target import Target
@@ -21,40 +28,24 @@ from seqcheck.targets.user import outputs
 from seqcheck.targets.user.libraries import uses_torch
 from seqcheck.targets.user.parameters import (
     OF_COLLATORS,
-    PACK_SIZE,
     Parameters,
-    arguments,
-    naming_options,
+    collator_parameters,
+    describing_options,
     policy_of,
     settable,
 )
-from seqcheck.targets.user.rows import COLUMN, RowForm
+from seqcheck.targets.user.rows import RowForm
 from seqcheck.tiny.models import tiny_tokenizer
 from seqcheck.trace.rows import Row
 from seqcheck.trace.source import Source
-from seqcheck.trace.vocabulary import EOS
+from seqcheck.trace.vocabulary import EOS, OTHER_EOS
 
-KEY_OPTIONS = {
-    f"{role}_key": role
-    for role in (
-        *("input_ids", "labels", "shift_labels", "loss_mask", "attention_mask", "position_ids"),
-        *("seq_idx", "cu_seqlens", outputs.LENGTHS, outputs.PROMPT_LENGTHS),
-        outputs.DOCUMENT_LENGTHS,
-    )
-}
+KEY_ROLES = (
+    "input_ids", "labels", "shift_labels", "loss_mask", "attention_mask", "position_ids", "seq_idx",
+    "cu_seqlens", outputs.LENGTHS, outputs.PROMPT_LENGTHS, outputs.DOCUMENT_LENGTHS,
+)  # fmt: skip
+"""The roles for which `--set ROLE_key=NAME` names a key of the output."""
 LONGEST_PROBE = 14
-
-
-@dataclass(frozen=True, kw_only=True)
-class CollatorOptions(Options):
-    """The options that the driver reads. The collator's own parameters are passed on by name."""
-
-    pad_token_id: int | str = like(PAD_TOKEN_ID)
-    eos_token_id: int | None = option(None, size=True)
-    ends_with_eos: bool | None = option(None)
-    """Whether rows end in EOS. None if the collator takes no pad id, or is told the EOS id."""
-    first_label_live: bool | None = option(None)
-    masks_prompts: bool | None = option(None)
 
 
 @dataclass
@@ -65,10 +56,13 @@ class Conventions:
     names: dict[str, str] = field(default_factory=dict)
     """The usual name of each output key that has another name, or that holds lengths."""
     batched_keys: set[str] = field(default_factory=set)
+    """The output keys that have a batch axis when there are several rows."""
     seen_pads: tuple[int, ...] = ()
+    """The ids, other than EOS, that the collator was seen to pad with."""
     pads_with_eos: bool = False
     adds_eos: bool = False
     keeps_eos: bool = False
+    """A truncated row still ends in the EOS that the collator adds."""
 
 
 class CollatorDriver:
@@ -78,61 +72,79 @@ class CollatorDriver:
         self.target = target
         self.packs = target.kind == "packer"
         self.kind: Kind = "preference" if target.kind == "preference" else "sft"
-        self.is_factory = _is_factory(target, job)
-        self.parameters = _parameters(target, job, given=0 if self.is_factory else 1)
-        self.parameters.require({*OF_COLLATORS, *target.options, *job.settings} - {"padding_side"})
-        self.spec = TargetSpec(options=self._options(job), inputs=Inputs(kinds=(self.kind,)))
+        self.parameters = collator_parameters(target, job.settings)
+        self.spec = TargetSpec(options=self._options(job.settings))
         own = getattr(self.parameters.named.get("ignore_index"), "default", None)
         ignored = self.parameters.understood(job.settings).get("ignore_index", own)
-        ignored = ignored if type(ignored) is int and ignored < 0 else IGNORE
-        form = replace(RowForm.declared(self.kind, job.settings), ignore_index=ignored)
-        self.learned = Conventions(replace(form, container=self._values(None)[CONTAINER.name]))
+        form = replace(
+            RowForm.declared(self.kind, job.settings),
+            ignore_index=ignored if type(ignored) is int and ignored < 0 else IGNORE,
+            container=self._values(Case(examples=()))["container"],
+        )
+        self.learned = Conventions(form)
         self._arguments: dict[str, Any] = {}
-        self._required = self.parameters.required()
         self._rows: Any = None
         self._row_memory: set[int] = set()
 
-    def _options(self, job: Job) -> tuple[Option, ...]:
-        ours = self.parameters.known_options()
-        names = {option.name for option in ours}
+    def _options(self, settings: Mapping[str, Value]) -> tuple[Option, ...]:
+        parameters = self.parameters
+        takes_pad = "pad_token_id" in parameters or "tokenizer" in parameters
+        takes_eos = "eos_token_id" in parameters or "tokenizer" in parameters
+        ours = [PAD_TOKEN_ID] if takes_pad else []
+        if takes_eos:
+            ours.append(Option("eos_token_id", (EOS, OTHER_EOS), size=True))
+        if "max_length" in parameters:
+            ours.append(parameters.size_option("max_length"))
+        if "truncation_mode" in parameters:
+            ours.append(TRUNCATION_MODE)
+        if "pad_to_multiple_of" in parameters:
+            ours.append(parameters.size_option("pad_to_multiple_of"))
         if (
-            "pad_token_id" in names - {*self.target.options}
-            and "eos_token_id" not in self.parameters
+            takes_pad
+            and "pad_token_id" not in self.target.options
+            and "eos_token_id" not in parameters
         ):
             ours.append(flag("ends_with_eos"))
-        columns = [name for name in job.settings if name.startswith(COLUMN)]
-        fixed_only = (*KEY_OPTIONS, "row", "first_label_live", "masks_prompts", "ignore_index")
-        ours += settable(name for name in (*fixed_only, *columns) if name not in self.parameters)
-        ours += naming_options(job.settings, OF_COLLATORS)
-        if "eos_token_id" not in names:
+        fixed_only = [f"{role}_key" for role in KEY_ROLES]
+        fixed_only += ["row", "first_label_live", "masks_prompts", "ignore_index"]
+        ours += settable(name for name in fixed_only if name not in parameters)
+        ours += describing_options(settings, OF_COLLATORS)
+        if not takes_eos:
             ours.append(Option("eos_token_id", (None,), size=True))
-        ours += CALL_OPTIONS
-        asked = CONTAINER.name in {*job.settings, *self.target.options}
-        if not asked and not uses_torch(self.target.function):
+        container = CONTAINER
+        is_asked = "container" in {*settings, *self.target.options}
+        if not is_asked and not uses_torch(self.target.function):
             # Tensor rows would import torch. The option stays open, for a stored witness with them.
-            ours[ours.index(CONTAINER)] = replace(CONTAINER, choices=("list", "numpy"), open=True)
-        is_set = "ignore_index" in job.settings
-        return self.parameters.options(self.target, ours, [] if is_set else ["ignore_index"])
+            container = replace(CONTAINER, choices=("list", "numpy"), open=True)
+        ours += [container, EXTRA_KEY, REUSED]
+        filled = {"tokenizer", "ignore_index"} - settings.keys()
+        return parameters.options(self.target, settings, ours, filled)
 
-    def _values(self, case: Case | None) -> dict[str, Any]:
-        return self.parameters.understood(self.spec.values(case or Case(examples=())))
+    def _values(self, case: Case) -> dict[str, Any]:
+        return self.parameters.understood(self.spec.values(case))
 
     def encoding(self, values: Mapping[str, Value]) -> Encoding:
-        chosen = CollatorOptions.of(values)
+        """Return how examples become tokens, given the options' values in a case."""
         learned = self.learned
-        eos = chosen.eos_token_id if isinstance(chosen.eos_token_id, int) else EOS
-        pad = chosen.pad_token_id if isinstance(chosen.pad_token_id, int) else eos
-        ends = chosen.ends_with_eos
-        ends = chosen.eos_token_id is not None if ends is None else ends
-        supervise = "all" if chosen.masks_prompts is False else learned.form.supervise
-        by_length = (outputs.PROMPT_LENGTHS, outputs.COMPLETION_LENGTHS)
-        if self.kind == "sft" and {*by_length} & {*learned.names.values()}:
+        told = values.get("eos_token_id")
+        eos = told if isinstance(told, int) else EOS
+        # Without the option `ends_with_eos`, rows end in EOS only if its id has been given.
+        ends = values.get("ends_with_eos")
+        if ends is None:
+            ends = told is not None
+        supervise = "all" if values.get("masks_prompts") is False else learned.form.supervise
+        by_length = {outputs.PROMPT_LENGTHS, outputs.COMPLETION_LENGTHS}
+        if self.kind == "sft" and by_length & {*learned.names.values()}:
             supervise = "last_completion"  # One length cannot describe two turns.
         return Encoding(
             eos_token_id=eos if ends or learned.adds_eos else None,
             adds_eos=learned.adds_eos,
             supervise=supervise,
-            pad_ids=(pad, *learned.seen_pads, *([eos] if learned.pads_with_eos else [])),
+            pad_ids=(
+                pad_id(values, eos),
+                *learned.seen_pads,
+                *([eos] if learned.pads_with_eos else []),
+            ),
         )
 
     def observe(self, case: Case, rank: int = 0) -> Observation:
@@ -151,6 +163,7 @@ class CollatorDriver:
         return seen
 
     def _called(self, case: Case, *, without_overlong: bool = False) -> Observation:
+        """Build the collator, call it on the case's rows, and return what was seen."""
         values = self._values(case)
         form = self.learned.form
         encoding = self.encoding(values)
@@ -159,7 +172,7 @@ class CollatorDriver:
             policy = replace(policy, keeps_eos=True)
         seen = Observation(policy=policy, encoding=encoding)
         given = replace(encoding, eos_token_id=None) if encoding.adds_eos else encoding
-        live = CollatorOptions.of(values).first_label_live is not False
+        live = values.get("first_label_live") is not False
 
         def rows_of(case: Case) -> list[Row]:
             rows = form.rows(Source(case, given, policy), first_label_live=live)
@@ -172,7 +185,10 @@ class CollatorDriver:
             return seen
         self._row_memory.clear()
         build = partial(self._build, values, encoding, 2 * case.size + 16)
-        snapshots = partial(self._snapshots, encoding)
+
+        def snapshots(batches: list[Any]) -> list[Snapshot]:
+            return [self._snapshot(batch, encoding) for batch in batches]
+
         return observe_call(seen, case, build, rows_of, snapshots, form.container)
 
     def _prepared(self, rows: list[Row]) -> list[Row]:
@@ -186,38 +202,29 @@ class CollatorDriver:
                 f"{type(error).__name__}: {error}."
             ) from None
 
-    def _build(self, values: Mapping[str, Value], encoding: Encoding, most_packs: int) -> Collate:
-        eos = CollatorOptions.of(values).eos_token_id
+    def _build(self, values: dict[str, Any], encoding: Encoding, most_packs: int) -> Collate:
+        """Return a function from rows to a list of batches: a collator's, or the packed rows."""
+        parameters = self.parameters
+        eos = values.get("eos_token_id")
         ids = {"pad_token_id": encoding.pad_ids[0], "eos_token_id": EOS if eos is None else eos}
-        required = {"ignore_index": IGNORE} if "ignore_index" in self._required else {}
-        filled = self.parameters.pick(required | arguments(values) | ids)
-        if "tokenizer" in self.parameters:
-            filled |= self.parameters.pick({"tokenizer": _tokenizer(**ids)})
-        self._arguments = filled
+        given = values | ids
+        if "ignore_index" in parameters.required():
+            given.setdefault("ignore_index", IGNORE)
+        if "tokenizer" in parameters:
+            given["tokenizer"] = _tokenizer(ids)
+        self._arguments = parameters.pick(given)
         self._rows = None
-        function = partial(self.target.function, **filled)
-        if self.is_factory:
-            function = self._made_by(function)
+        function = collate_function(self.target, parameters, self._arguments)
 
-        def call(rows: list[Row]) -> Any:
-            if rows and _holds_arrays(rows[0]):
+        def call(rows: list[Row]) -> list[Any]:
+            if rows and any(hasattr(value, "shape") for value in rows[0].values()):
                 for row in rows:
                     self._row_memory.update(at for at, _ in Snapshot.of(row).storage.values())
             self._rows = self.learned.form.typed(rows)
             output = function(self._rows)
-            return self._all_packs(output, most_packs) if self.packs else output
+            return self._all_packs(output, most_packs) if self.packs else [output]
 
         return call
-
-    def _made_by(self, factory: Callable[[], Any]) -> Any:
-        made = factory()
-        function = made if callable(made) or not self.packs else getattr(made, "pack", None)
-        if not callable(function):
-            raise CannotCheck(
-                f"{self.parameters.name} takes no rows, so it was called as a factory, but it "
-                f"returned {made!r:.60}. It must return a function that takes a list of rows."
-            )
-        return function
 
     def _all_packs(self, output: Any, most: int) -> list[Any]:
         if not (hasattr(output, "__iter__") or hasattr(output, "__getitem__")):
@@ -232,28 +239,25 @@ class CollatorDriver:
 
     def call(self) -> str:
         """Return the latest call, as Python source."""
-        if not self.is_factory:
+        if self.parameters.given:
             return self.parameters.call(self._arguments, self._rows)
         made = self.parameters.call(self._arguments)
         return made if self._rows is None else f"{made}({self._rows!r:.300})"
 
-    def _snapshots(self, encoding: Encoding, output: Any) -> list[Snapshot]:
-        return [self._snapshot(encoding, each) for each in (output if self.packs else [output])]
-
-    def _snapshot(self, encoding: Encoding, output: Any) -> Snapshot:
+    def _snapshot(self, output: Any, encoding: Encoding) -> Snapshot:
+        """Return a copy of one batch, with the usual names of keys and the usual ignore index."""
         members = outputs.members(output, pairs=self.kind != "sft")
         names = self.learned.names
         named = {key: value for key, value in members.items() if key not in names}
         named |= {names[key]: value for key, value in members.items() if key in names}
         snapshot = Snapshot.of(outputs.with_masks(named, names.values(), encoding.pad_ids))
         if (ignored := self.learned.form.ignore_index) != IGNORE:
-            for array in (a for a in snapshot.arrays.values() if a.dtype.kind == "i"):
-                # Swap the collator's ignore index with -100, which for it is a label like any
-                # other.
-                theirs = array == ignored
-                ours = array == IGNORE
-                array[theirs] = IGNORE
-                array[ours] = ignored
+            for array in snapshot.arrays.values():
+                if array.dtype.kind == "i":
+                    # The two are swapped, since to this collator -100 is a label like any other.
+                    theirs = array == ignored
+                    array[array == IGNORE] = ignored
+                    array[theirs] = IGNORE
         for key in self.learned.batched_keys & snapshot.arrays.keys():
             if snapshot.arrays[key].ndim < 2 and snapshot.arrays[key].size:
                 del snapshot.arrays[key]
@@ -270,39 +274,24 @@ def _lengths(case: Case, seen: Observation) -> list[int]:
     return [max(len(side.tokens) for side in sides) for sides in given]
 
 
-def _holds_arrays(row: Row) -> bool:
-    return any(hasattr(value, "shape") for value in row.values())
+def collate_function(target: Target, parameters: Parameters, arguments: dict[str, Any]) -> Any:
+    """Return the function that takes the rows: the target with its arguments, or what it makes."""
+    if parameters.given:
+        return partial(target.function, **arguments)
+    made = function = target.function(**arguments)
+    if target.kind == "packer" and not callable(made):
+        function = getattr(made, "pack", None)
+    if not callable(function):
+        raise CannotCheck(
+            f"{parameters.name} takes no rows, so it was called as a factory, but it "
+            f"returned {made!r:.60}. It must return a function that takes a list of rows."
+        )
+    return function
 
 
-def _parameters(target: Target, job: Job, given: int = 0) -> Parameters:
-    parameters = Parameters(target.function, given)
-    settings = {**target.options, **job.settings}
-    parameters.recognising(OF_COLLATORS, settings)
-    if target.kind == "packer" and not parameters.has_meaning("max_length"):
-        # Of `fn(rows, n)`, the second can only be the limit.
-        second = [name for name in parameters.positional[1:2] if name not in OF_COLLATORS]
-        required = [name for name in second if given and name in parameters.required()]
-        parameters.recognising({"max_length": "|".join([PACK_SIZE, *required])}, settings)
-    return parameters
-
-
-def _is_factory(target: Target, job: Job) -> bool:
-    """Return whether the target makes a collate function, as opposed to being one.
-
-    A collate function's first parameter takes the rows, so it is required and has no known name. A
-    packer's class may take the rows in the same way.
-    """
-    if inspect.isclass(target.function) and target.kind != "packer":
-        return True
-    parameters = _parameters(target, job)
-    if not parameters.positional:
-        return not parameters.variadic or inspect.isclass(target.function)
-    return not parameters.first_takes_rows({*OF_COLLATORS, *target.options, *job.settings})
-
-
-def _tokenizer(pad_token_id: int, eos_token_id: int) -> Any:
+def _tokenizer(ids: dict[str, Any]) -> Any:
     if not versions("transformers"):
         raise CannotCheck(
             "The target takes a tokenizer, which needs transformers. Install seqcheck's [hf] extra."
         )
-    return tiny_tokenizer(pad_token_id=pad_token_id, eos_token_id=eos_token_id)
+    return tiny_tokenizer(**ids)

@@ -21,11 +21,11 @@ _HOLDERS = (
     *(tuple, list, set, frozenset, dict, range, Namespace, SimpleNamespace),
     *(partial, MethodType, CodeType, staticmethod, classmethod, property),
 )
+"""Containers and wrappers, which may hold the user's values wherever they were defined."""
 
 
 def constants_of(*roots: Any) -> tuple[int, ...]:
-    """Return up to `MOST` integers that the roots refer to and that could be sizes, nearest
-    first."""
+    """Return the integers that the roots refer to and that could be sizes, nearest first."""
     found = (int(value) for value in reachable(*roots) if _is_integer(value))
     return tuple(dict.fromkeys(n for n in found if 8 < n <= LARGEST))[:MOST]
 
@@ -42,7 +42,8 @@ def reachable(*roots: Any) -> list[Any]:
     for value in values:
         if not _is_integer(value) and id(value) not in visited and len(visited) < _MOST_VISITS:
             visited.add(id(value))
-            if _holds_values(value) or _module_of(value) in homes or not _is_installed(value):
+            is_holder = isinstance(value, _HOLDERS) or is_dataclass(type(value))
+            if is_holder or _module_of(value) in homes or not _is_installed(value):
                 values += _parts(value)
     return values
 
@@ -51,13 +52,8 @@ def _is_integer(value: Any) -> bool:
     return issubclass(type(value), int | np.integer)
 
 
-def _holds_values(value: Any) -> bool:
-    """Return whether the value is a container or wrapper, which may hold the user's values."""
-    return isinstance(value, _HOLDERS) or is_dataclass(type(value))
-
-
 def _module_of(value: Any) -> ModuleType | None:
-    named = inspect.ismodule(value) or inspect.isclass(value) or inspect.isroutine(value)
+    named = isinstance(value, ModuleType | type) or inspect.isroutine(value)
     return inspect.getmodule(value if named else type(value))
 
 
@@ -94,13 +90,14 @@ def _parts(value: Any) -> Iterator[Any]:
             yield from _named_by(value)
         case _ if not inspect.ismodule(value):
             yield from getattr(value, "__dict__", {}).values()
-            yield from _in_slots(value)
-            yield from value.__bases__ if inspect.isclass(value) else [type(value)]
+            if inspect.isclass(value):
+                yield from value.__bases__
+            else:
+                yield from _in_slots(value)
+                yield type(value)
 
 
 def _in_slots(value: Any) -> Iterator[Any]:
-    if inspect.isclass(value):
-        return
     for base in type(value).__mro__:
         for slot in filter(inspect.ismemberdescriptor, vars(base).values()):
             with suppress(AttributeError):  # The slot is empty.

@@ -13,15 +13,14 @@ from seqcheck.core.fields import TOKENS
 from seqcheck.core.observation import Observation, Sharding, Snapshot
 from seqcheck.core.options import Options, flag, option
 from seqcheck.core.spec import Inputs, Observes, RunsIn, TargetSpec
-from seqcheck.reference.arguments import Batch, returned
+from seqcheck.reference.arguments import returned
 from seqcheck.stand_ins.device import has_gpu_tensor
 from seqcheck.targets.driver import Job, catching_crash
 from seqcheck.targets.packed_params import with_params_as_fields
 from seqcheck.targets.target import Target, setup_once
 from seqcheck.targets.user.constants import constants_of
-from seqcheck.targets.user.parameters import Parameters, arguments
+from seqcheck.targets.user.parameters import Parameters
 from seqcheck.targets.whole_batches import (
-    cut_multiple,
     dealt_rows,
     megatron_style,
     repeating,
@@ -32,6 +31,7 @@ from seqcheck.targets.whole_batches import (
 def _snapshot(
     seen: Observation, output: Any, name: str, *, labels_shifted: bool = False
 ) -> Snapshot:
+    """Return a copy of the batch that the function `name` returned, and note its device."""
     if isinstance(output, tuple) and output and isinstance(output[0], Mapping):
         output = output[0]  # The rest is bookkeeping, such as how much padding was added.
     if output is not None and not isinstance(output, Mapping):
@@ -50,11 +50,9 @@ def _without_whole_mask(shard: Snapshot, size: int) -> Snapshot:
 
     Such a mask is right under Ulysses, which gathers the sequence for attention.
     """
-    mask = shard.arrays.get("attention_mask")
-    tokens = shard.arrays.get("input_ids")
-    if size > 1 and mask is not None and tokens is not None and tokens.ndim == 2:
-        whole = (len(tokens), tokens.shape[1] * size)
-        if mask.shape == whole:
+    shapes = {key: array.shape for key, array in shard.arrays.items()}
+    match shapes.get("input_ids"):
+        case (rows, width) if size > 1 and shapes.get("attention_mask") == (rows, width * size):
             del shard.arrays["attention_mask"]
     return shard
 
@@ -79,9 +77,10 @@ class SharderDriver:
             raise CannotCheck(
                 f"A sharder takes (batch, rank, world_size), and {self.parameters.name} does not."
             )
-        self.parameters.require({"pad_token_id", "packed", *target.options, *job.settings})
         self.spec = TargetSpec(
-            options=self.parameters.options(target, SharderOptions.offered(), ["pad_token_id"]),
+            options=self.parameters.options(
+                target, job.settings, SharderOptions.offered(), ["pad_token_id"]
+            ),
             observes=Observes.RANKS if target.setup else Observes.SHARDS,
             max_examples=100,
             process=RunsIn.RANKS if target.setup else RunsIn.ANY,
@@ -89,16 +88,16 @@ class SharderDriver:
         )
 
     def observe(self, case: Case, rank: int = 0) -> Observation:
-        values = self.spec.values(case)
+        values = self.parameters.understood(self.spec.values(case))
         size = case.layout.world_size
         chosen = SharderOptions.of(values)
         multiple = 1 if chosen.any_width else 2 * size
-        batch = whole_batch(dealt_rows(case, 0, 1), multiple, packed=bool(chosen.packed))
+        batch = whole_batch(dealt_rows(case, 0, 1), multiple, packed=chosen.packed)
         if chosen.first_label_live:
             batch["labels"][:, 0] = batch["input_ids"][:, 0]
         batch = returned({key: batch[key] for key in ("input_ids", "labels", "position_ids")}, "pt")
         seen = Observation(collated=[Snapshot.of(batch)], sharding=Sharding(cut=self.target.cut))
-        filled = self.parameters.pick(arguments(values) | {"pad_token_id": 0})
+        filled = self.parameters.pick(values | {"pad_token_id": 0})
         with catching_crash(seen):
             self.set_up()
             shard = _snapshot(
@@ -107,7 +106,7 @@ class SharderDriver:
                 self.parameters.name,
                 labels_shifted=self.target.policy.declaring(case.declared).labels_shifted,
             )
-            if not {*shard.arrays, *shard.unreadable} & {*TOKENS.keys}:
+            if shard.keys.isdisjoint(TOKENS.keys):
                 raise CannotCheck(
                     "No key of the shard holds the tokens. Keys seen: "
                     f"{', '.join(shard.arrays) or 'none'}. "
@@ -124,11 +123,10 @@ class GetBatchDriver:
         self.target = target
         self.set_up = setup_once(target, job.layout)
         self.parameters = Parameters(target.function, given=2)
-        filled = ("seq_length", "micro_batch_size", "packed")
-        self.parameters.require({*filled, *target.options, *job.settings})
+        filled = ("seq_length", "micro_batch_size")
         ours = [flag("packed")] if "packed" in self.parameters or "packed" in target.options else []
         self.spec = TargetSpec(
-            options=self.parameters.options(target, ours, filled),
+            options=self.parameters.options(target, job.settings, ours, filled),
             observes=Observes.RANKS,
             max_examples=40,
             inputs=Inputs(longest_row=0, empty_rows=False),
@@ -137,24 +135,23 @@ class GetBatchDriver:
 
     def observe(self, case: Case, rank: int = 0) -> Observation:
         layout = case.layout
-        values = self.spec.values(case)
+        values = self.parameters.understood(self.spec.values(case))
         here = layout.coordinates(rank)
         packed = bool(values.get("packed"))
         rows = dealt_rows(case, here.dp, layout.dp)
-        batch = megatron_style(
-            whole_batch(rows, cut_multiple(layout), packed=packed, pad_documents=True)
-        )
+        multiple = 2 * layout.cp * layout.sp  # This suits every CP and SP cut of the layout.
+        batch = megatron_style(whole_batch(rows, multiple, packed=packed, pad_documents=True))
         cut = "zigzag" if self.target.cut == "per_document" and not packed else self.target.cut
         policy = repeating(self.target.policy.declaring(case.declared), layout.dp)
         seen = Observation(policy=policy, sharding=Sharding(cut=cut))
         rows_in_batch, width = batch["tokens"].shape
-        filled = arguments(values) | {"seq_length": width, "micro_batch_size": rows_in_batch}
+        filled = values | {"seq_length": width, "micro_batch_size": rows_in_batch}
         loader = None
         if here.tp == 0:
             seen.collated.append(Snapshot.of(batch))
             loader = iter([returned(batch, "pt")])
         with catching_crash(seen):
             self.set_up()
-            output: Batch = self.target.function(loader, layout, **self.parameters.pick(filled))
+            output = self.target.function(loader, layout, **self.parameters.pick(filled))
             seen.model_input.append(_snapshot(seen, output, self.parameters.name))
         return seen

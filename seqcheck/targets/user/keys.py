@@ -6,13 +6,12 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
-from seqcheck.core.fields import BY_KEY, FIELDS, LOSS_MASK, TOKENS, split_side, unnamed
+from seqcheck.core.fields import BY_KEY, FIELDS, IGNORE, LOSS_MASK, TOKENS, split_side, unnamed
 from seqcheck.core.observation import Array, Snapshot
 from seqcheck.core.spec import PerTokenKey
 from seqcheck.targets.user import outputs
 from seqcheck.targets.user.rows import LENGTH, SPELLINGS
 from seqcheck.trace.source import Source
-from seqcheck.trace.vocabulary import IGNORE
 
 _LABELS = {"labels", "shift_labels"}
 _LENGTHS = {
@@ -24,13 +23,13 @@ _LENGTHS = {
 
 def learn(snapshot: Snapshot, source: Source) -> dict[str, str]:
     """Return the usual name of each key that has another, given a batch of traced tokens."""
+    pairs = source.case.kind == "preference"
+    by_place = _sides_by_place(snapshot.arrays, source) if pairs else {}
+    # Each side of a pair is read as a batch of its own, with the side taken off its keys' names.
     groups: dict[str, dict[str, str]] = defaultdict(dict)
-    by_place = _sides_by_place(snapshot.arrays, source) if source.case.kind == "preference" else {}
     for key in [*snapshot.arrays, *snapshot.unreadable]:
-        is_shared = source.case.kind != "preference" or re.fullmatch(
-            SPELLINGS["prompt_length"], key
-        )
-        side, rest = ("", key) if is_shared else split_side(key)
+        has_side = pairs and not re.fullmatch(SPELLINGS["prompt_length"], key)
+        side, rest = split_side(key) if has_side else ("", key)
         groups[by_place.get(key, side)][rest] = key
     names: dict[str, str] = {}
     for side, keys in groups.items():
@@ -50,19 +49,17 @@ def _sides_by_place(arrays: Mapping[str, Array], source: Source) -> dict[str, st
     if len(inputs) not in (2, 3):
         return {}
     sides = dict(zip(inputs, ("prompt_", "chosen_", "rejected_")[-len(inputs) :], strict=True))
-
-    def ends(flags: Array) -> list[int]:
-        return [flags.shape[1], *flags.cumsum(axis=1).argmax(axis=1).tolist()]
-
-    real = {key: ends(source.origin(members[key]) >= 0) for key in inputs}
+    real = {key: source.origin(members[key]) >= 0 for key in inputs}
     for key, array in members.items():
-        near = min(inputs, key=lambda k: _distance(ends(array > 0), real[k]))
+        near = min(inputs, key=lambda k: _distance(array > 0, real[k]))
         sides.setdefault(key, sides[near])
     return sides
 
 
-def _distance(these: Sequence[int], those: Sequence[int]) -> int:
-    return sum(abs(one - other) for one, other in zip(these, those, strict=False))
+def _distance(these: Array, those: Array) -> int:
+    """Return how far two arrays of flags differ in width, and in where each row's last flag is."""
+    ends = ([flags.shape[1], *flags.cumsum(1).argmax(1)] for flags in (these, those))
+    return int(sum(abs(one - other) for one, other in zip(*ends, strict=False)))
 
 
 def per_token(snapshots: Sequence[Snapshot], fewer: int) -> list[PerTokenKey]:
@@ -75,21 +72,20 @@ def per_token(snapshots: Sequence[Snapshot], fewer: int) -> list[PerTokenKey]:
     shared = set.intersection(*({*snapshot.arrays} for snapshot in snapshots))
     first = snapshots[0]
     found = []
-    for name in sorted(key for key in shared if key.endswith(TOKENS.keys) and not unnamed([key])):
-        if name.startswith("prompt_"):
+    for name in sorted(shared):
+        if not name.endswith(TOKENS.keys) or unnamed([name]) or name.startswith("prompt_"):
             continue
         widths = [snapshot.arrays[name].shape[-1] for snapshot in snapshots]
+        rows = [snapshot.arrays[name].shape[:1] for snapshot in snapshots]
         for key in unnamed(shared):
             if name in first.storage and key not in first.storage:
                 continue
             shapes = [snapshot.arrays[key].shape for snapshot in snapshots]
-            same_rows = shapes[0][:1] == first.arrays[name].shape[:1]
-            rows = [snapshot.arrays[name].shape[:1] for snapshot in snapshots]
             has_rows = len({*rows}) > 1 and rows == [shape[:1] for shape in shapes]
+            # The tokens may be padded to a multiple or a limit, while this key is not.
+            may_be_unpadded = widths[0] == widths[1] and shapes[0][:1] == rows[0]
             for axis, sizes in enumerate(zip(*shapes, strict=False)):
-                # The tokens may be padded to a multiple or a limit, while this key is not.
-                unpadded = widths[0] == widths[1] and sizes[0] - sizes[1] == fewer and same_rows
-                if unpadded or _follows(sizes, widths):
+                if (may_be_unpadded and sizes[0] - sizes[1] == fewer) or _follows(sizes, widths):
                     found.append(PerTokenKey(key, len(shapes[0]), axis, has_rows and axis > 0))
     return found
 
@@ -106,7 +102,7 @@ def _follows(sizes: Sequence[int], widths: Sequence[int]) -> bool:
 def _roles(arrays: Mapping[str, Array], source: Source) -> dict[str, str]:
     """Map each role that the arrays fill, such as `labels`, to the key that fills it."""
     roles = {key: key for key in arrays if key in BY_KEY}
-    others = [key for key in arrays if key not in roles]
+    others = {key: array for key, array in arrays.items() if key not in roles}
     spelt = {
         key: f for f in FIELDS[::-1] for key in others if f.spelling and re.search(f.spelling, key)
     }
@@ -114,16 +110,18 @@ def _roles(arrays: Mapping[str, Array], source: Source) -> dict[str, str]:
     if not roles.keys() & TOKENS.keys:
         inputs = [key for key in holders if IGNORE not in arrays[key]]
         if not inputs:
-            shared = {key: arrays[key] for key in others if source.case.kind == "preference"}
-            return roles | _lengths(shared, None, source)
+            # The keys that belong to neither side of a pair may give the prompts' lengths.
+            shared = _length_keys(others, source).get(outputs.PROMPT_LENGTHS)
+            if shared and source.case.kind == "preference":
+                roles[outputs.PROMPT_LENGTHS] = shared
+            return roles
         # Inputs start a token earlier than shifted labels do.
-        roles["input_ids"] = min(inputs, key=lambda key: _first_origin(arrays[key], source))
-    tokens = arrays[roles["input_ids" if "input_ids" in roles else "tokens"]]
+        roles["input_ids"] = min(inputs, key=lambda key: _origins(arrays[key], source).min())
+    tokens = arrays[roles.get("input_ids", "tokens")]
     if tokens.dtype.kind not in "iu" or not tokens.size:
         return roles
     masks = []
-    for key in others:
-        array = arrays[key]
+    for key, array in others.items():
         if key in holders:
             is_free = key not in roles.values() and not roles.keys() & _LABELS
             if is_free and array.shape == tokens.shape:
@@ -139,17 +137,20 @@ def _roles(arrays: Mapping[str, Array], source: Source) -> dict[str, str]:
         roles.setdefault(_mask_role(arrays[key], tokens, source), key)
     roles.pop("", None)
     roles = _with_shift(roles, arrays, source)
-    left = {key: arrays[key] for key in others if key not in roles.values()}
-    for role, key in _lengths(left, tokens, source).items():
-        if role == outputs.DOCUMENT_LENGTHS:
-            said = any(name.startswith("cu_") for name in roles)
-        elif role in (outputs.LENGTHS, outputs.LEFT_LENGTHS):
+    left = {key: array for key, array in others.items() if key not in roles.values()}
+    lengths = _length_keys(left, source)
+    whole = lengths.pop(outputs.LENGTHS, None)
+    # A key of lengths gets a role only if no other key says the same.
+    if not roles.keys() & {*_LABELS, *LOSS_MASK.keys}:
+        roles |= lengths
+    if whole:
+        real = np.atleast_2d(source.origin(tokens) >= 0)
+        if arrays[whole].size == len(real):
             # Beside shifted labels, a length may count the last token or not.
-            said = bool(roles.keys() & {"attention_mask", "shift_labels", "tokens"})
-        else:
-            said = bool(roles.keys() & {*_LABELS, *LOSS_MASK.keys})
-        if not said:
-            roles[role] = key
+            if not roles.keys() & {"attention_mask", "shift_labels", "tokens"}:
+                roles[outputs.LENGTHS if real[:, 0].all() else outputs.LEFT_LENGTHS] = whole
+        elif arrays[whole].ndim and not any(name.startswith("cu_") for name in roles):
+            roles[outputs.DOCUMENT_LENGTHS] = whole
     if "attention_mask" in roles:
         roles.pop(outputs.PADDING_MASK, None)
     return roles
@@ -176,14 +177,8 @@ def _with_shift(
     return {renamed.get(role, role): key for role, key in roles.items()}
 
 
-def _lengths(arrays: Mapping[str, Array], tokens: Array | None, source: Source) -> dict[str, str]:
-    """Map each kind of length to the key that holds it.
-
-    Without `tokens`, look only for the prompt lengths, which a pair's sides share.
-    """
-    real = (
-        np.atleast_2d(source.origin(tokens) >= 0) if tokens is not None else np.ones((1, 1), bool)
-    )
+def _length_keys(arrays: Mapping[str, Array], source: Source) -> dict[str, str]:
+    """Map each kind of length to the key that holds it. A tuple's member is told by its values."""
     sizes = [(s.prompt_stop - s.start, s.stop - s.prompt_stop) for s in source.sequences]
     prompts, completions = (set(each) for each in zip(*sizes, strict=True))
     due = dict(zip(_LENGTHS, (prompts, completions, set(map(sum, sizes))), strict=True))
@@ -193,13 +188,6 @@ def _lengths(arrays: Mapping[str, Array], tokens: Array | None, source: Source) 
             is_named = re.fullmatch(spelling, key) and array.dtype.kind in "iu"
             if is_named or (key.isdigit() and due[role] == {*array.flat}):
                 found.setdefault(role, key)
-    if tokens is None:
-        return {role: key for role, key in found.items() if role == outputs.PROMPT_LENGTHS}
-    if named := found.pop(outputs.LENGTHS, None):
-        if arrays[named].size == len(real):
-            found[outputs.LENGTHS if real[:, 0].all() else outputs.LEFT_LENGTHS] = named
-        elif arrays[named].ndim:
-            found[outputs.DOCUMENT_LENGTHS] = named
     return found
 
 
@@ -213,7 +201,9 @@ def _role_by_content(array: Array, tokens: Array, source: Source) -> str:
     if array.shape != tokens.shape:
         return "cu_seqlens" if array.ndim == 1 and array[0] == 0 < np.diff(array).min() else ""
     steps = np.diff(array[source.origin(tokens) >= 0])
-    return "position_ids" if np.mean(steps > 0) > 0.5 else "seq_idx" if steps.any() else ""
+    if np.mean(steps > 0) > 0.5:
+        return "position_ids"
+    return "seq_idx" if steps.any() else ""
 
 
 def _holds_tokens(array: Array, source: Source) -> bool:
@@ -228,16 +218,16 @@ def _holds_tokens(array: Array, source: Source) -> bool:
     return bool(traced > max(len(values) / 2, len(values) - 5, 1) and 3 not in values)
 
 
-def _first_origin(array: Array, source: Source) -> int:
+def _origins(array: Array, source: Source) -> Array:
+    """Return the origin of each traced id in the array."""
     origins = source.origin(array)
-    return int(origins[origins >= 0].min())
+    return origins[origins >= 0]
 
 
 def _mask_role(mask: Array, tokens: Array, source: Source) -> str:
     """Return the role of an array of zeros and ones, from which tokens it covers, or ""."""
-    origins = source.origin(tokens)
-    on_tokens = mask[origins >= 0]
-    supervised = source.supervised[origins[origins >= 0]]
+    on_tokens = mask[source.origin(tokens) >= 0]
+    supervised = source.supervised[_origins(tokens, source)]
     if on_tokens.all():
         return "attention_mask"
     if not on_tokens.any():

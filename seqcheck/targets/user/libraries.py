@@ -30,7 +30,7 @@ def imported_versions(function: Callable[..., Any]) -> dict[str, str]:
     others = packages - {*WATCHED, *sys.stdlib_module_names, "seqcheck"}
     names = [name for name in WATCHED if name in sys.modules]
     # Mapping packages to distributions reads every installed file list, so do it only if needed.
-    if installed := [name for name in sorted(others) if _is_package(name)]:
+    if installed := [name for name in sorted(others) if hasattr(sys.modules.get(name), "__path__")]:
         owners = metadata.packages_distributions()
         names += [owner for name in installed for owner in owners.get(name, ())]
     return versions(*names)
@@ -50,17 +50,17 @@ def uses_torch(function: Callable[..., Any]) -> bool:
     does not depend on what else has been imported.
     """
     home = _module_of(getattr(function, "func", function))
-    if not _file_of(home).endswith(".py"):
+    if not module_file(home).endswith(".py"):
         return True
     modules = [home]
     for name in modules:
-        if _IMPORTS_TORCH.search(Path(_file_of(name)).read_bytes()):
+        if _IMPORTS_TORCH.search(Path(module_file(name)).read_bytes()):
             return True
         for key, value in list(vars(sys.modules[name]).items()):
             used = _module_of(value)
-            own = users_file(used) or used.partition(".")[0] == home.partition(".")[0]
+            own = is_users(module_file(used)) or used.partition(".")[0] == home.partition(".")[0]
             # A package holds its submodules, whoever imported them.
-            if own and _file_of(used) and used not in (*modules, f"{name}.{key}"):
+            if own and module_file(used) and used not in (*modules, f"{name}.{key}"):
                 modules.append(used)
     return False
 
@@ -71,13 +71,10 @@ def is_users(file: str) -> bool:
     return not installed and not file.startswith(_NOT_THE_USERS) and os.path.isfile(file)
 
 
-def users_file(module: str) -> str | None:
-    """Return the file of a loaded module, if it is the user's own."""
-    return file if is_users(file := _file_of(module)) else None
-
-
-def _file_of(name: str) -> str:
-    if not issubclass(type(module := sys.modules.get(name)), ModuleType):
+def module_file(name: str) -> str:
+    """Return the file of a loaded module, or "" if it has none."""
+    module = sys.modules.get(name)
+    if not issubclass(type(module), ModuleType):
         return ""
     # A lazy module would import more on any ordinary attribute access.
     file = object.__getattribute__(module, "__dict__").get("__file__")
@@ -85,6 +82,7 @@ def _file_of(name: str) -> str:
 
 
 def file_digest(file: str) -> str:
+    """Return the SHA-256 of a file, or "missing" if it cannot be read."""
     try:
         return hashlib.sha256(Path(file).read_bytes()).hexdigest()
     except OSError:
@@ -92,9 +90,6 @@ def file_digest(file: str) -> str:
 
 
 def _module_of(value: object) -> str:
+    """Return the name of the module that a value is, or that defines it."""
     name = value.__name__ if isinstance(value, ModuleType) else getattr(value, "__module__", "")
     return name if isinstance(name, str) else ""
-
-
-def _is_package(name: str) -> bool:
-    return hasattr(sys.modules.get(name), "__path__")

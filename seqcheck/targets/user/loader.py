@@ -21,14 +21,12 @@ from seqcheck.targets.target import Target
 from seqcheck.targets.user import outputs
 from seqcheck.targets.user.parameters import (
     Parameters,
-    arguments,
+    describing_options,
     is_wrong_call,
-    naming_options,
     policy_of,
-    settable,
     wrong_call,
 )
-from seqcheck.targets.user.rows import COLUMN, RowForm, content_of
+from seqcheck.targets.user.rows import RowForm, content_of
 from seqcheck.trace.source import Source
 
 _DP = r"(dp_|data_parallel_)?"
@@ -65,12 +63,11 @@ class LoaderDriver:
         if layout.world_size != layout.dp:
             raise CannotCheck(f"A loader deals along dp, so it cannot run on {layout}.")
         self.parameters = parameters = loader_parameters(target, job.settings)
-        if not any(name in parameters for name in ("dataset", "lengths", "dataset_size")):
+        if not parameters.named.keys() & {"dataset", "lengths", "dataset_size"}:
             raise CannotCheck(
                 f"No parameter of {parameters.name} takes the dataset. Name the one that does: "
                 "--set dataset_parameter=NAME, or likewise lengths or dataset_size."
             )
-        parameters.require({*OF_LOADERS, "shuffle", "drop_last", *target.options, *job.settings})
         ours = [Option("batch_size", (2, 1, 3, 4), size=True)] if "batch_size" in parameters else []
         if "shuffle" in parameters:
             default = parameters.named["shuffle"].default is not False
@@ -80,13 +77,13 @@ class LoaderDriver:
         if "drop_last" in parameters:
             drops = parameters.named["drop_last"].default is True
             ours.append(Option("drop_last", (True,), open=True) if drops else flag("drop_last"))
-        ours += naming_options(job.settings, OF_LOADERS)
-        ours += settable(name for name in job.settings if COLUMN in name)
+        ours += describing_options(job.settings, OF_LOADERS)
+        filled = OF_LOADERS.keys() - job.settings.keys()
         self.form = RowForm.declared("sft", job.settings)
         self.has_equal_rows = False
         on_ranks = layout.dp > 1 and "rank" not in parameters
         self.spec = TargetSpec(
-            options=parameters.options(target, ours, OF_LOADERS.keys() - job.settings.keys()),
+            options=parameters.options(target, job.settings, ours, filled),
             observes=Observes.FIRST_EPOCH | Observes.EPOCHS | Observes.RERUNS,
             inputs=Inputs(
                 sampler_examples=ENOUGH_BATCHES * 4 * layout.dp + 2,
@@ -105,7 +102,8 @@ class LoaderDriver:
             declared=declared,
             layout=layout,
         )
-        self._has_probed = self._is_building = False
+        self._has_probed = False
+        self._is_building = False
         self._call = ""
 
     def observe(self, case: Case, rank: int = 0) -> Observation:
@@ -152,37 +150,40 @@ class LoaderDriver:
         batch_size = values.get("batch_size")
         step_size = batch_size * case.layout.dp if type(batch_size) is int else 0
         seen = Observation(policy=policy)
-        read = list[dict[str, Any]]()
         size = sum(example.copies for example in case.examples)
         lengths = [_EQUAL_LENGTH if self.has_equal_rows else 2 + 7 * i % 5 for i in range(size)]
         examples = tuple(Example(completion=length) for length in lengths)
         source = Source(Case(examples=examples), seen.encoding, Policy())
-        given = arguments(values) | {"rank": rank, "world_size": case.layout.dp}
-        given |= {"lengths": lengths} if "lengths" in self.parameters else {}
-        given |= {"dataset": in_container(self.form.rows(source), self.form.container)}
+        given = values | {
+            "rank": rank,
+            "world_size": case.layout.dp,
+            "lengths": lengths,
+            "dataset": in_container(self.form.rows(source), self.form.container),
+        }
         if "dataset" not in self.parameters or "dataset_size" in self.parameters.required():
             given.setdefault("dataset_size", size)
+        takes_seed = "seed" in self.parameters
+        passes = []
         self._is_building = True
         with catching_crash(seen, building=lambda: self._is_building):
-            for run, (seed, rerun) in enumerate(((0, False), (0, True), (1, False))):
-                # A loader that takes a seed must not depend on the global one, so vary that by
-                # rank.
-                seed_globally(1 + 3 * rank + run if "seed" in self.parameters else seed)
+            # The second run repeats the first, and the third has another seed.
+            for run, seed in enumerate((0, 0, 1)):
+                # A loader that takes a seed must not depend on the global one, which is varied.
+                seed_globally(1 + 3 * rank + run if takes_seed else seed)
                 # Seeds lie far apart, since some samplers add the epoch to theirs.
                 for epoch, loader in enumerate(self._epochs({"seed": 1000 * seed} | given)):
-                    read.append(
-                        _read(loader, size) | {"epoch": epoch, "seed": seed, "rerun": rerun}
-                    )
-        for each in read:
-            each["batches"] = tuple(_examples_in(batch, source) for batch in each["batches"])
-        passes = [LoaderPass(**each) for each in read]
+                    passes.append(_read(loader, size, epoch=epoch, seed=seed, rerun=run == 1))
+        passes = [
+            replace(each, batches=tuple(_examples_in(batch, source) for batch in each.batches))
+            for each in passes
+        ]
         indices = {index for seen_pass in passes for batch in seen_pass.batches for index in batch}
         if outside := indices.difference(range(size)):
             message = f"It gave the index {min(outside)}, and the dataset has {size} examples."
             seen.crash = seen.crash or Crash(message=message, cause="index out of range")
-        shuffles = values.get("shuffle", "seed" in self.parameters) is True
+        shuffles = values.get("shuffle", takes_seed) is True
         shuffles &= bool(passes) and len(passes[0].batches) >= ENOUGH_BATCHES
-        if "seed" not in self.parameters or "seed" in values:
+        if not takes_seed or "seed" in values:
             passes = [each for each in passes if not each.seed]
         seen.loading = LoaderRun(passes=passes, step_size=step_size, shuffles=shuffles)
         return seen
@@ -213,8 +214,11 @@ def _set_epoch(loader: Any, epoch: int) -> bool:
     return False
 
 
-def _read(loader: Any, size: int) -> dict[str, Any]:
-    """Read one pass. Each list is copied, since a loader may refill one list for every batch."""
+def _read(loader: Any, size: int, **details: Any) -> LoaderPass:
+    """Return one pass, with the loader's own items as its batches.
+
+    Each list is copied, since a loader may refill one list for every batch.
+    """
     promised = None
     with suppress(TypeError, NotImplementedError):
         promised = len(loader)
@@ -225,7 +229,7 @@ def _read(loader: Any, size: int) -> dict[str, Any]:
             f"The loader gave over {most} batches of {size} examples. If it goes through its data "
             "for ever, --set the parameter that stops it after one epoch."
         )
-    return {"batches": items, "promised": promised}
+    return LoaderPass(batches=tuple(items), promised=promised, **details)
 
 
 def _examples_in(item: Any, source: Source) -> tuple[int, ...]:
@@ -235,22 +239,25 @@ def _examples_in(item: Any, source: Source) -> tuple[int, ...]:
     """
     plain = item.tolist() if hasattr(item, "tolist") else item
     flat = plain if isinstance(plain, list | tuple | range) else [plain]
-    if all(np.ndim(each) == 0 and hasattr(each, "__index__") for each in flat[:1]):
+    if not flat or (np.ndim(flat[0]) == 0 and hasattr(flat[0], "__index__")):
         return tuple(map(int, flat))
-    members = outputs.members(item) if not isinstance(plain, list) or plain is item else {"": plain}
+    is_array = isinstance(plain, list) and plain is not item
+    members = {"": plain} if is_array else outputs.members(item)
     named = [v for k, v in members.items() if content_of(k, "sft") == "input_ids"]
     tokens = np.array([*_integers((named or [*members.values(), []])[0])], np.int64)
-    times = Counter(source.origin(tokens).tolist())
-    examples: dict[int, int] = {}
-    for origin in times.keys() - {-1}:
-        example = source.sequence_at(origin).example
-        examples[example] = max(times[origin], examples.get(example, 0))
+    # An example is in the item as many times as its most repeated token is.
+    examples = Counter[int]()
+    for origin, times in Counter(source.origin(tokens).tolist()).items():
+        if origin >= 0:
+            example = source.sequence_at(origin).example
+            examples[example] = max(examples[example], times)
     if not examples:
         raise CannotCheck(f"The loader gave {item!r:.200}, which holds neither indices nor tokens.")
-    return tuple(sorted(Counter(examples).elements()))
+    return tuple(sorted(examples.elements()))
 
 
 def _integers(value: Any) -> Iterator[int]:
+    """Yield every integer in an array, a tensor or nested lists."""
     value = value.tolist() if hasattr(value, "tolist") else value
     if isinstance(value, list | tuple):
         for each in value:

@@ -16,13 +16,14 @@ from seqcheck.core.layout import Layout
 from seqcheck.core.observation import Crash
 from seqcheck.targets.driver import keeping_recursion_limit
 from seqcheck.targets.target import TAKE_ROWS, Target
-from seqcheck.targets.user.libraries import is_users, users_file
+from seqcheck.targets.user.libraries import is_users, module_file
 from seqcheck.targets.user.loader import loader_parameters
 from seqcheck.targets.user.parameters import OF_COLLATORS, Parameters
 from seqcheck.tiny.models import tiny_tokenizer
 
 
 def is_file(place: str) -> bool:
+    """Return whether the first part of an address is a file's path, and not a module's name."""
     return place.endswith(".py") or os.sep in place
 
 
@@ -33,15 +34,17 @@ def import_target(address: str) -> Any:
         raise CannotCheck(f"There is no file {place}. Give its path from {Path.cwd()}.")
     try:
         with keeping_recursion_limit():
-            found: Any = (
-                _import_file(Path(place).resolve()) if is_file(place) else _import_module(place)
-            )
+            if is_file(place):
+                found: Any = _import_file(Path(place).resolve())
+            else:
+                _add_to_path(os.getcwd())
+                found = importlib.import_module(place)
     except (Exception, SystemExit) as error:
         crash = Crash.of(error)
-        where = [frame for frame in crash.frames if "importlib" not in frame][-1:]
+        places = [f" ({frame})" for frame in crash.frames if "importlib" not in frame]
         remedy = "Install what is missing" if isinstance(error, ImportError) else "Fix that"
         raise CannotCheck(
-            f"{place} does not import. {crash.message}{''.join(f' ({w})' for w in where)}. "
+            f"{place} does not import. {crash.message}{''.join(places[-1:])}. "
             f"{remedy}, and run again."
         ) from None
     for part in name.split("."):
@@ -52,10 +55,9 @@ def import_target(address: str) -> Any:
     return found
 
 
-def _import_module(name: str) -> ModuleType:
-    if os.getcwd() not in sys.path:
-        sys.path.append(os.getcwd())
-    return importlib.import_module(name)
+def _add_to_path(folder: str) -> None:
+    if folder not in sys.path:
+        sys.path.append(folder)
 
 
 def _import_file(path: Path) -> ModuleType:
@@ -78,15 +80,15 @@ def _import_file(path: Path) -> ModuleType:
 
 def _prefer_modules_in(root: Path) -> None:
     """Make imports prefer this folder to the user's other folders, but not to libraries."""
-    if str(root) not in sys.path:
-        sys.path.append(str(root))
     _Beside.folder = str(root)
+    _add_to_path(_Beside.folder)
     if _Beside not in sys.meta_path:
         sys.meta_path.insert(0, _Beside)
+    # Forget the user's modules that another folder has supplied under the same names.
     for name in list(sys.modules):
-        file = users_file(name)
+        file = module_file(name)
         top = name.partition(".")[0]
-        if file and top != "__main__" and (beside := _Beside.find_spec(top)):
+        if is_users(file) and top != "__main__" and (beside := _Beside.find_spec(top)):
             home = Path(str(beside.origin))
             home = home.parent if beside.submodule_search_locations else home
             if not Path(file).resolve().is_relative_to(home.resolve()):
@@ -114,13 +116,15 @@ def address_of(code: Any) -> tuple[str, bool]:
     named = inner if hasattr(inner, "__qualname__") else type(inner)
     module = sys.modules.get(named.__module__)
     file = getattr(module, "__file__", None)
-    local = file is not None and "site-packages" not in file
-    place = Path(os.path.relpath(file)).as_posix() if file and local else named.__module__
+    place = named.__module__
+    if file and "site-packages" not in file:
+        place = Path(os.path.relpath(file)).as_posix()
     names = [name for name, value in vars(module).items() if value is code] if module else []
     return f"{place}:{names[0] if names else named.__qualname__}", bool(names and file)
 
 
 def as_target(code: Any, kind: str | None) -> Target:
+    """Return the code as a `Target`, of this kind if one is given."""
     if isinstance(code, Target):
         return replace(code, kind=kind) if kind else code  # type: ignore[arg-type]
     if not callable(code):
@@ -132,6 +136,7 @@ def as_target(code: Any, kind: str | None) -> Target:
 
 
 def default_layouts(target: Target) -> list[Layout]:
+    """Return the layouts that a user's target runs on when none is asked for."""
     if target.layouts:
         return [Layout.parse(item) if isinstance(item, str) else item for item in target.layouts]
     if target.kind == "sharder":

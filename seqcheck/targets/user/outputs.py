@@ -29,15 +29,16 @@ def members(output: Any, *, pairs: bool = False) -> dict[str, Any]:
         output = {key: [row.get(key) for row in output] for key in output[0]}
     found: dict[str, Any] = {}
     for key, value in (_parts(output) or {"0": output}).items():
-        inner = None if isinstance(value, list) else _parts(value)
-        if inner is None or (isinstance(value, tuple) and not hasattr(value, "_asdict")):
+        is_sequence = isinstance(value, list | tuple) and not hasattr(value, "_asdict")
+        inner = None if is_sequence else _parts(value)
+        if inner is None:
             found[key] = value
             continue
         # A side of a pair may come as a batch of its own.
         if key.isdigit():
             key = {"0": "chosen", "1": "rejected"}.get(key, key) if pairs else ""
         found |= {f"{key}_{name}".removeprefix("_"): item for name, item in inner.items()}
-    return {} if isinstance(output, Mapping) and not output else found
+    return found
 
 
 def _parts(value: Any) -> dict[str, Any] | None:
@@ -46,7 +47,7 @@ def _parts(value: Any) -> dict[str, Any] | None:
         value = value._asdict()
     elif is_dataclass(value) and not isinstance(value, type | Mapping):
         value = {field.name: getattr(value, field.name) for field in fields(value)}
-    elif isinstance(value, list | tuple) and not all(np.isscalar(item) for item in value[:1]):
+    elif isinstance(value, list | tuple) and value and not np.isscalar(value[0]):
         value = dict(enumerate(value))
     elif not (isinstance(value, Mapping) or hasattr(value, "shape") or callable(value)):
         value = getattr(value, "__dict__", None)
@@ -76,25 +77,24 @@ def with_masks(
     given = Snapshot.of({key: batch.get(key) for key in learned if key.endswith(MASKS)}).arrays
     if not given:
         return batch
-    used: set[str] = set()
+    used = set[str]()
     for key in [key for key in batch if key.endswith(TOKENS.keys)]:
         side = key.removesuffix("input_ids").removesuffix("tokens")
         own = {name.removeprefix(side): batch[name] for name in batch if name.startswith(side)}
-        found = {n: side + n if side + n in given else n for n in MASKS}
-        found = {name: key for name, key in found.items() if key in given}
+        # A side's own lengths come before those that both sides share.
+        found = {name: key for name in MASKS for key in (name, side + name) if key in given}
         with suppress(Misaligned, ValueError):
-            made = _masks(own, {name: given[key] for name, key in found.items()}, pad_ids)
-            batch |= {side + name: mask for name, mask in made.items()}
-            if made:
+            if made := _masks(own, {name: given[key] for name, key in found.items()}, pad_ids):
+                batch |= {side + name: mask for name, mask in made.items()}
                 used.update(found.values())
     return {key: value for key, value in batch.items() if key not in used}
 
 
 def _offsets(lengths: Any) -> Array:
     """Return the `cu_seqlens` of one list of document lengths, or of a list for each row."""
-    rows = [np.ravel(row) for row in lengths] if len(lengths) and np.ndim(lengths[0]) else None
-    if rows is None:
+    if not (len(lengths) and np.ndim(lengths[0])):
         return np.array([0, *accumulate(map(int, lengths))])
+    rows = [np.ravel(row) for row in lengths]
     most = max(map(len, rows))
     return np.array([np.cumsum([0, *row, *[0] * (most - len(row))]) for row in rows])
 
@@ -121,6 +121,7 @@ def _masks(
     # One row may hold every document, and a pair's two rows share a prompt.
     document = np.arange(rows)[:, None] if rows > 1 else (real & (offsets == 0)).cumsum(1) - 1
     document = np.broadcast_to(document, real.shape).clip(0)
+    # `least` is the offset in its document of the first token of a completion.
     least = lengths.take(document, mode="wrap")
     if PROMPT_LENGTHS not in given:
         least = np.bincount(document[real], minlength=document.max(initial=0) + 1)[document] - least

@@ -2,9 +2,9 @@
 
 import inspect
 import re
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping
 from contextlib import suppress
-from dataclasses import fields, replace
+from dataclasses import replace
 from enum import Enum
 from inspect import Parameter
 from typing import Any, Self
@@ -17,7 +17,6 @@ from seqcheck.core.options import Option
 from seqcheck.core.policy import Policy
 from seqcheck.targets.config_fields import UNSET
 from seqcheck.targets.target import Target
-from seqcheck.trace.vocabulary import EOS, OTHER_EOS
 
 OF_COLLATORS = {
     "pad_token_id": r"pad(ding)?_((token_)?(id|idx|index|value)|token)",
@@ -31,13 +30,17 @@ OF_COLLATORS = {
     "ignore_index": r"ignore_(idx|id|label)|label_pad_(token_)?id",
 }
 """The parameters that seqcheck knows, each with a pattern for its other names."""
-PACK_SIZE = r"(block|pack|packing|packed|chunk|bin|row)_(size|len|length)|capacity|max_tokens"
+_PACK_SIZE = r"(block|pack|packing|packed|chunk|bin|row)_(size|len|length)|capacity|max_tokens"
 """More names of a packer's `max_length`. In a collator they may mean something else."""
-PARAMETER = "_parameter"
+_PARAMETER = "_parameter"
 """The end of a setting that says which parameter has a known meaning: `max_length_parameter=n`."""
+COLUMN = "row."
+"""The start of a setting that gives each row a key: `row.KEY=WHAT`."""
 _SIDES = {"keep_start": "right", "keep_end": "left"}
+_MODES: dict[Value, str] = {"right": "keep_start", "left": "keep_end"}
 DEFAULT_MAX_LENGTH = 64
 """A required `max_length` defaults to this, which truncates no ordinary generated row."""
+_REQUIRED_SIZES = {"max_length": DEFAULT_MAX_LENGTH, "pad_to_multiple_of": 1}
 
 
 class Parameters:
@@ -50,17 +53,20 @@ class Parameters:
         except (TypeError, ValueError):
             everything = [Parameter("args", Parameter.VAR_POSITIONAL)]
         self.variadic = any(p.kind is p.VAR_POSITIONAL for p in everything)
-        positional = [
-            p for p in everything if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)
-        ]
-        self.positional = [p.name for p in positional]
-        named = [p for p in everything if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)]
-        self.named = {p.name: p for p in named if p not in positional[:given]}
-        self._given: dict[tuple[str, str], Value] = {}
+        self.given = given
+        self.positional = [p.name for p in everything if p.kind <= p.POSITIONAL_OR_KEYWORD]
+        self.named = {
+            p.name: p
+            for p in everything
+            if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)
+            and p.name not in self.positional[:given]
+        }
+        """Each parameter, by seqcheck's name for it, or else by its own."""
+        self.meanings: dict[str, str] = {}
+        """seqcheck's name for each parameter that the user sets by its own name."""
+        self._real_values: dict[tuple[str, str], Value] = {}
         """The real value to pass, by a parameter's name and the `repr` of its value in a case. A
         case holds an enum's value and not its member, whose class the controller may lack."""
-        self._meanings: dict[str, str] = {}
-        """seqcheck's name for each parameter that the user sets by its own name."""
 
     def recognising(self, spellings: Mapping[str, str], settings: Mapping[str, Any]) -> Self:
         """Rename the parameters that match the spellings to seqcheck's names, and return self.
@@ -68,34 +74,38 @@ class Parameters:
         A parameter that the user sets keeps its name, and only its meaning is noted.
         """
         for ours, spelling in spellings.items():
-            fitting = [name for name, p in self.named.items() if _is_called(p, spelling, ours)]
-            theirs = settings.get(ours + PARAMETER)
-            if theirs is not None and theirs not in self.named:
+            theirs = settings.get(ours + _PARAMETER)
+            if theirs is None:
+                fitting = (name for name, p in self.named.items() if _is_called(p, spelling, ours))
+                theirs = ours if ours in self else next(fitting, ours)
+            elif theirs not in self:
                 raise unknown(f"parameter of {self.name}:", str(theirs), self.named)
-            theirs = theirs or (ours if ours in self.named else next(iter(fitting), ours))
-            if theirs != ours and theirs in settings:
-                self._meanings[theirs] = ours
-            elif theirs != ours:
-                self.named = {ours if k == theirs else k: p for k, p in self.named.items()}
-                self.positional = [ours if name == theirs else name for name in self.positional]
-                if theirs == "truncation_side":
-                    self._given |= {(ours, repr(mode)): side for mode, side in _SIDES.items()}
+            if theirs == ours:
+                continue
+            if theirs in settings:
+                self.meanings[theirs] = ours
+                continue
+            self.named = {ours if name == theirs else name: p for name, p in self.named.items()}
+            self.positional = [ours if name == theirs else name for name in self.positional]
+            if theirs == "truncation_side":
+                self._real_values |= {(ours, repr(mode)): side for mode, side in _SIDES.items()}
         return self
 
-    def has_meaning(self, ours: str) -> bool:
-        return ours in self.named or ours in self._meanings.values()
+    def understood(self, values: Mapping[str, Value]) -> dict[str, Any]:
+        """Return the values to pass, each also under seqcheck's name if it was set under another.
 
-    def understood(self, values: Mapping[str, Value]) -> dict[str, Value]:
-        """Return the values, with each that was set under another name also under seqcheck's."""
-        modes: dict[Value, str] = {side: mode for mode, side in _SIDES.items()}
-        found = dict(values)
-        for theirs, value in arguments(values).items():
-            if ours := self._meanings.get(theirs):
-                found[ours] = modes.get(value, value) if ours == "truncation_mode" else value
+        The values that stay at the callable's own default are left out.
+        """
+        found = {name: value for name, value in values.items() if value != UNSET}
+        for theirs, ours in self.meanings.items():
+            if theirs in found:
+                value = found[theirs]
+                found[ours] = _MODES.get(value, value) if ours == "truncation_mode" else value
         return found
 
     def described(self) -> list[str]:
-        named = {p.name: name for name, p in self.named.items() if p.name != name} | self._meanings
+        """Return a phrase for each parameter that seqcheck knows by another name."""
+        named = {p.name: name for name, p in self.named.items() if p.name != name} | self.meanings
         return [f"the parameter {theirs} as {ours}" for theirs, ours in named.items()]
 
     def call(self, arguments: Mapping[str, Any], *first: Any) -> str:
@@ -109,11 +119,6 @@ class Parameters:
 
     def required(self) -> list[str]:
         return [name for name, p in self.named.items() if p.default is p.empty]
-
-    def first_takes_rows(self, known: Collection[str]) -> bool:
-        """Return whether the first parameter is required, and has none of the `known` names."""
-        first = next(iter(self.positional), None)
-        return first in self.required() and first not in known
 
     def require(self, fillable: Collection[str], advice: str = "") -> None:
         """Raise if the callable has a required parameter that is not among the `fillable`."""
@@ -133,52 +138,25 @@ class Parameters:
         picked = {}
         for name, value in values.items():
             if name in self.named:
-                if self._given:
-                    value = self._given.get((name, repr(value)), value)
+                if self._real_values:
+                    value = self._real_values.get((name, repr(value)), value)
                 picked[self.named[name].name] = value
         return picked
 
-    def known_options(self) -> list[Option]:
-        """Return an option for each parameter of a known name. None is tried only where allowed."""
-        found = []
-        if "pad_token_id" in self or "tokenizer" in self:
-            found.append(options.PAD_TOKEN_ID)
-        if "eos_token_id" in self or "tokenizer" in self:
-            found.append(Option("eos_token_id", (EOS, OTHER_EOS), size=True))
-        if "max_length" in self:
-            found.append(
-                options.max_length(
-                    self._default("max_length", DEFAULT_MAX_LENGTH),
-                    optional=self._optional("max_length"),
-                )
-            )
-        if "truncation_mode" in self:
-            found.append(options.TRUNCATION_MODE)
-        if "pad_to_multiple_of" in self:
-            found.append(options.pad_to_multiple_of(self._default("pad_to_multiple_of", 1)))
-        return found
-
-    def _optional(self, name: str) -> bool:
-        parameter = self.named[name]
-        return parameter.default is None or any(
-            w in str(parameter.annotation) for w in ("None", "Optional")
-        )
-
-    def _default(self, name: str, fallback: int) -> int | None:
-        default = self.named[name].default
-        if type(default) is int and default > 0:
-            return default
-        return None if self._optional(name) else fallback
-
     def options(
-        self, target: Target, ours: Sequence[Option], filled: Collection[str] = ()
+        self,
+        target: Target,
+        settings: Mapping[str, Value],
+        ours: Iterable[Option],
+        filled: Collection[str] = (),
     ) -> tuple[Option, ...]:
         """Return `ours`, the `Target`'s options, and one for `--set` for each other parameter.
 
-        A `Target` may give other values to an option of seqcheck's. The `filled` parameters get no
-        option.
+        A `Target` may give other values to an option of seqcheck's. The driver passes the `filled`
+        parameters itself, so they get no option. Raise if a required parameter would get no value.
         """
         found = {option.name: option for option in ours}
+        self.require({*found, *filled, *target.options, *settings})
         for name, values in target.options.items():
             if not values or (name not in self and name not in found):
                 raise CannotCheck(
@@ -187,7 +165,9 @@ class Parameters:
                 )
             if name in self:
                 plain = tuple(v.value if isinstance(v, Enum) else v for v in values)
-                self._given |= {(name, repr(p)): v for p, v in zip(plain, values, strict=True)}
+                self._real_values |= {
+                    (name, repr(p)): v for p, v in zip(plain, values, strict=True)
+                }
                 found[name] = Option(name, plain, open=True)
             elif strange := [value for value in values if not found[name].accepts(value)]:
                 raise CannotCheck(f"The option {name!r} cannot be {strange[0]!r}.")
@@ -195,6 +175,48 @@ class Parameters:
                 found[name] = replace(found[name], choices=tuple(values))
         others = [name for name in self.named if name not in {*found, *filled, "tokenizer"}]
         return (*found.values(), *(Option(name, (UNSET,), open=True) for name in others))
+
+    def size_option(self, name: str) -> Option:
+        """Return the option for `max_length` or `pad_to_multiple_of`, from the parameter's default.
+
+        None is tried only if the default or the annotation allows it.
+        """
+        parameter = self.named[name]
+        default = parameter.default
+        optional = default is None or bool(re.search("None|Optional", str(parameter.annotation)))
+        if type(default) is not int or default < 1:
+            default = None if optional else _REQUIRED_SIZES[name]
+        if name == "max_length":
+            return options.max_length(default, optional=optional)
+        return options.pad_to_multiple_of(default)
+
+
+def collator_parameters(target: Target, job_settings: Mapping[str, Value]) -> Parameters:
+    """Return the parameters of a collator or a packer. A factory's have `given` equal to 0.
+
+    A collate function's first parameter takes the rows, so it is required and has no known name. A
+    packer's class may take the rows in the same way. Any other callable is a factory.
+    """
+    settings = {**target.options, **job_settings}
+    packs = target.kind == "packer"
+
+    def after(given: int) -> Parameters:
+        found = Parameters(target.function, given).recognising(OF_COLLATORS, settings)
+        if packs and "max_length" not in (*found.named, *found.meanings.values()):
+            # The second parameter of `fn(rows, n)` can only be the limit.
+            second = {*found.positional[1:2]} & ({*found.required()} - OF_COLLATORS.keys())
+            spellings = [_PACK_SIZE, *second] if given else [_PACK_SIZE]
+            found.recognising({"max_length": "|".join(spellings)}, settings)
+        return found
+
+    whole = after(0)
+    is_class = inspect.isclass(target.function)
+    if whole.positional:
+        unfilled = {*whole.required()} - {*OF_COLLATORS, *settings}
+        takes_rows = whole.positional[0] in unfilled and (packs or not is_class)
+    else:
+        takes_rows = whole.variadic and not is_class
+    return after(1) if takes_rows else whole
 
 
 def _is_called(parameter: Parameter, spelling: str, ours: str) -> bool:
@@ -212,9 +234,13 @@ def settable(names: Iterable[str]) -> list[Option]:
     return [Option(name, (None,), open=True) for name in names]
 
 
-def naming_options(settings: Mapping[str, Value], spellings: Collection[str]) -> list[Option]:
-    """Return an option for each given setting that names a parameter, so the spec accepts it."""
-    return settable(name + PARAMETER for name in spellings if name + PARAMETER in settings)
+def describing_options(settings: Iterable[str], spellings: Collection[str]) -> list[Option]:
+    """Return an option for each setting that names a parameter or a row's key.
+
+    Such settings have names of the user's choice, so a spec accepts only those that were given.
+    """
+    naming = [name + _PARAMETER for name in spellings]
+    return settable(name for name in settings if name in naming or name.startswith(COLUMN))
 
 
 def is_wrong_call(crash: Crash) -> bool:
@@ -224,6 +250,7 @@ def is_wrong_call(crash: Crash) -> bool:
 
 
 def wrong_call(call: str, crash: Crash, advice: str) -> CannotCheck:
+    """Return the error for a target that took none of the calls that seqcheck tried."""
     where = "".join(f"\n  {frame}" for frame in crash.frames)
     return CannotCheck(
         f"seqcheck found no way to call the target. {advice}\n"
@@ -231,16 +258,11 @@ def wrong_call(call: str, crash: Crash, advice: str) -> CannotCheck:
     )
 
 
-def arguments(values: Mapping[str, Value]) -> dict[str, Any]:
-    """Return the values to pass, leaving out those that stay at the callable's own default."""
-    return {name: value for name, value in values.items() if value != UNSET}
-
-
 def policy_of(target: Target, values: Mapping[str, Value], declared: Mapping[str, Value]) -> Policy:
     """Return the target's policy, changed by each valid value that is named as a policy is."""
     policy = target.policy
-    for name, value in {**arguments(values), **declared}.items():
-        if name in {field.name for field in fields(Policy)}:
+    for name, value in {**values, **declared}.items():
+        if name in vars(policy):
             with suppress(ValueError):
                 policy = policy.declaring({name: value})
     return policy

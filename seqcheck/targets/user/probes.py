@@ -4,7 +4,6 @@ from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import replace
-from functools import partial
 
 import numpy as np
 
@@ -13,15 +12,14 @@ from seqcheck.core.errors import CannotCheck, unknown
 from seqcheck.core.fields import TOKENS, unnamed
 from seqcheck.core.observation import Crash, Observation
 from seqcheck.core.options import CONTAINER, Option
-from seqcheck.core.spec import Inputs, PerTokenKey
+from seqcheck.core.spec import Inputs, PerTokenKey, TargetSpec
 from seqcheck.targets.driver import Job
 from seqcheck.targets.target import Target
 from seqcheck.targets.user import keys, rows
 from seqcheck.targets.user.collator import (
-    KEY_OPTIONS,
+    KEY_ROLES,
     LONGEST_PROBE,
     CollatorDriver,
-    CollatorOptions,
     Conventions,
 )
 from seqcheck.targets.user.constants import constants_of
@@ -47,23 +45,26 @@ class ProbedCollator(CollatorDriver):
 
     def __init__(self, target: Target, job: Job, probe: Probe | None) -> None:
         super().__init__(target, job)
-        self._through: Probe | None = probe or (lambda _, call: call())
+        self._through: Probe = probe or (lambda _, call: call())
         self._crashes: list[tuple[Case, Crash, bool, RowForm]] = []
+        """Each probe that crashed, with whether its rows lacked EOS, and the rows' form."""
         self._per_token_keys: list[PerTokenKey] = []
+        self._long = self._shaped(2, LONGEST_PROBE - 2, 3)
         fixed, declared = self.spec.fix(job.settings)
         template = Case(examples=(), kind=self.kind, options=fixed, declared=declared)
-        self._may_convert = CONTAINER.name not in {*fixed, *target.options}
-        self._learn(template.without(CONTAINER.name), fixed.get(CONTAINER.name))
-        self._through = None
+        self._may_convert = "container" not in {*fixed, *target.options}
+        """True if the user has not chosen the rows' container, so probes may try the others."""
+        if container := fixed.get("container"):
+            self.learned.form = replace(self.learned.form, container=str(container))
+        self._learn(template.without("container"))
         learned = self.learned
         options = self.spec.options
         if self._may_convert and learned.form.container != "list":
             only = replace(CONTAINER, choices=(learned.form.container,), open=True)
             options = tuple(only if each.name == only.name else each for each in options)
         values = self._values(template)
-        ids = (*learned.seen_pads, values.get("pad_token_id"), values.get("eos_token_id"))
-        self.spec = replace(
-            self.spec,
+        ids = {*learned.seen_pads, values.get("pad_token_id"), values.get("eos_token_id")}
+        self.spec = TargetSpec(
             options=options,
             inputs=Inputs(
                 kinds=(self.kind,),
@@ -72,32 +73,30 @@ class ProbedCollator(CollatorDriver):
                 # Each packed row is traced by itself, and a small limit makes many of a long one.
                 longest_row=4_200 if self.packs else Inputs.longest_row,
                 constants=constants_of(target.function, dict(target.options)),
-                reserved_ids=tuple(
-                    sorted({t for t in ids if type(t) is int and t >= FIRST_TRACED})
-                ),
+                reserved_ids=tuple(sorted(t for t in ids if type(t) is int and t >= FIRST_TRACED)),
             ),
             per_token_keys=tuple(dict.fromkeys(self._per_token_keys)),
             readings=(*self.parameters.described(), *learned.form.described(), *self._read_as()),
         )
-        crashed = [
+        crashed = tuple(
             (self.spec.normalise(case), crash)
             for case, crash, lacked_eos, form in self._crashes
             # Some probes try input that this collator turns out not to be meant for.
             if form == learned.form
             and (learned.adds_eos or not lacked_eos)
-            and all(_allowed(option, case, fixed) for option in self.spec.options)
-        ]
-        self.spec = replace(self.spec, crashed_probes=tuple(crashed))
+            and all(_allowed(option, case, fixed) for option in options)
+        )
+        self.spec = replace(self.spec, crashed_probes=crashed)
 
-    def observe(self, case: Case, rank: int = 0) -> Observation:
-        if self._through is None:
-            return super().observe(case, rank)
-        seen = self._through(case, partial(super().observe, case, rank))
+    def _probe(self, case: Case) -> Observation:
+        """Observe a case while learning, and keep its crash, if any."""
+        seen = self._through(case, lambda: self.observe(case))
         if seen.crash and not seen.crash.refusal:
             self._crashes.append((case, seen.crash, self.learned.adds_eos, self.learned.form))
         return seen
 
     def _read_as(self) -> Iterator[str]:
+        """Yield a phrase for each key of the output that is read under another name."""
         for key, name in self.learned.names.items():
             how = " (unshifted labels)" if (key, name) == ("tokens", "input_ids") else ""
             if key != name:
@@ -107,13 +106,11 @@ class ProbedCollator(CollatorDriver):
         rejected = rejected if self.kind == "preference" else 0
         return Example(prompt=prompt, completion=completion, rejected=rejected)
 
-    def _learn(self, template: Case, container: Value) -> None:
-        """Learn the form of the collator's rows, its key names, its pad id and whether it adds
-        EOS."""
+    def _learn(self, template: Case) -> None:
+        """Learn the form of the rows, the output's keys, the pad id, and whether EOS is added."""
         if "max_length" in self.parameters:
             template = template.with_options({"max_length": DEFAULT_MAX_LENGTH})
-        form = self.learned.form
-        case = self._find_form(replace(form, container=str(container or form.container)), template)
+        case = self._find_form(template)
         if case is None:
             return
         self._find_per_token_keys(case)
@@ -128,27 +125,30 @@ class ProbedCollator(CollatorDriver):
         source = Source(case, self.encoding(values), self.target.policy)
         surplus = Counter(token for grid in grids for token in grid.tokens.ravel().tolist())
         surplus.subtract(source.tokens.tolist())
-        eos = CollatorOptions.of(values).eos_token_id
+        eos = values.get("eos_token_id")
         for token, count in surplus.most_common(2):
-            if count > len(source.sequences):
-                learned.pads_with_eos |= token == eos
-                learned.seen_pads += () if token == eos else (token,)
+            if count <= len(source.sequences):
+                break  # One more of a token in each row may be an added EOS, and not padding.
+            if token == eos:
+                learned.pads_with_eos = True
+            else:
+                learned.seen_pads += (token,)
         if isinstance(eos, int):
             # A packer may give nothing until it has filled a row.
-            long = (self._shaped(2, LONGEST_PROBE - 2, 3),) * (6 if self.packs else 1)
-            learned.adds_eos = True
-            learned.adds_eos = self._ends_in(eos, replace(case, examples=long))
-            if "max_length" in self.parameters and not self.packs:
-                cut: dict[str, Value] = {"max_length": 4, "truncation_mode": "keep_start"}
-                cut_case = replace(case, examples=long).with_options(cut)
-                learned.keeps_eos = learned.adds_eos and self._ends_in(eos, cut_case)
+            case = replace(case, examples=(self._long,) * (6 if self.packs else 1))
+            learned.adds_eos = True  # The next probe's rows must lack EOS.
+            learned.adds_eos = self._ends_in(eos, case)
+            if learned.adds_eos and "max_length" in self.parameters and not self.packs:
+                cut = case.with_options({"max_length": 4, "truncation_mode": "keep_start"})
+                learned.keeps_eos = self._ends_in(eos, cut)
 
-    def _find_form(self, first: RowForm, template: Case) -> Case | None:
+    def _find_form(self, template: Case) -> Case | None:
         """Find a form of rows from which the collator makes a readable batch.
 
         Return the case that gave that batch. Return None if the collator crashes by its own fault,
         or gives nothing.
         """
+        first = self.learned.form
         case, seen = self._try(first, template)
         taken = self.learned
         call = self.call()
@@ -159,9 +159,11 @@ class ProbedCollator(CollatorDriver):
             return None
         problem = self._unreadable(seen) if seen.collated else None
         if seen.collated and not problem:
+            # A collator that asks for the prompt may want a pair's sides without it.
             if "prompt_ids" in dict(taken.form.columns).values() and not self._is_right(case, seen):
                 apart = self._try(replace(taken.form, whole_sides=False), template)
-                self.learned = self.learned if self._is_right(*apart) else taken
+                if not self._is_right(*apart):
+                    self.learned = taken
             return case
         lacking: CannotCheck | None = None
         for form in taken.form.others(packs=self.packs):
@@ -175,9 +177,8 @@ class ProbedCollator(CollatorDriver):
                 if is_read and (not is_guess or self._is_right(case, other)):
                     return case
             except CannotCheck as error:
-                if (
-                    form.type == "dict"
-                ):  # The collator took this form, but read a key that it lacks.
+                # The collator took this form, but read a key that the rows lack.
+                if form.type == "dict":
                     lacking = lacking or error
         self.learned = taken
         if lacking and crash and is_wrong_call(crash):
@@ -213,27 +214,33 @@ class ProbedCollator(CollatorDriver):
             seen = then
         if not seen.collated:
             return case, seen
-        names = keys.learn(seen.collated[0], Source(case, seen.encoding, seen.policy))
+        batch = seen.collated[0]
+        names = keys.learn(batch, Source(case, seen.encoding, seen.policy))
         declared = {
-            str(case.options[n]): role for n, role in KEY_OPTIONS.items() if n in case.options
+            str(case.options[f"{role}_key"]): role
+            for role in KEY_ROLES
+            if f"{role}_key" in case.options
         }
-        if absent := declared.keys() - seen.collated[0].keys:
-            raise unknown("output key", min(absent), seen.collated[0].keys)
+        if absent := declared.keys() - batch.keys:
+            raise unknown("output key", min(absent), batch.keys)
         names = {key: name for key, name in names.items() if name not in declared.values()}
         self.learned.names = names | declared
-        return case, self.observe(case) if self.learned.names else seen
+        return case, self._probe(case) if self.learned.names else seen
 
     def _first_output(self, form: RowForm, template: Case) -> tuple[Case, Observation]:
+        """Forget what was learned, and try plain cases in this form until one gives a batch."""
         self.learned = Conventions(form)
         short = self._shaped(1, 2, 1)
-        long = self._shaped(2, LONGEST_PROBE - 2, 3)
+        long = self._long
         for examples in ((short, long) * (4 if self.packs else 1), (long, long), (short,)):
-            seen = self.observe(case := replace(template, examples=examples))
+            case = replace(template, examples=examples)
+            seen = self._probe(case)
             if seen.collated:
                 break
         return case, seen
 
     def _lacks(self, key: str, call: str) -> CannotCheck:
+        """Return the error for a collator that reads a key of unknown meaning from its rows."""
         other = "sft" if self.kind == "preference" else "preference"
         if rows.content_of(key, other) and not self.packs:  # type: ignore[arg-type]
             advice = f"It seems to take {other} rows: pass --kind {other}."
@@ -278,22 +285,22 @@ class ProbedCollator(CollatorDriver):
         )
 
     def _find_per_token_keys(self, case: Case) -> None:
-        """Find which unknown output keys have a value for each token, from rows of three
-        lengths."""
+        """Note the unknown output keys that grow with the tokens, from rows of three lengths."""
         snapshots = []
         # The last is long, so that padding to a multiple or to the limit gives another width.
         for count, prompt, completion in ((2, 2, 12), (2, 4, 5), (3, 100, 203)):
             row = self._shaped(prompt, completion, completion)
             if row.length > DEFAULT_MAX_LENGTH and "max_length" in self.parameters:
                 case = case.with_options({"max_length": 320})
-            snapshots += self.observe(replace(case, examples=(row,) * count)).collated[:1]
+            snapshots += self._probe(replace(case, examples=(row,) * count)).collated[:1]
             if not snapshots or not unnamed(snapshots[0].keys):
                 return
         if len(snapshots) > 1:
             self._per_token_keys += keys.per_token(snapshots, fewer=5)
 
     def _grids(self, case: Case) -> list[Fields]:
-        seen = self.observe(case)
+        """Probe the case, and return the fields of each batch that can be read."""
+        seen = self._probe(case)
         grids = []
         for snapshot in seen.collated:
             with suppress(Misaligned):

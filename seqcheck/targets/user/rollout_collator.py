@@ -2,15 +2,13 @@
 
 import inspect
 import re
-from collections.abc import Mapping
 from dataclasses import dataclass
-from functools import partial
 from typing import Any
 
 import numpy as np
 
-from seqcheck.core.case import Case, Value
-from seqcheck.core.observation import Crash, Encoding, Observation, Snapshot
+from seqcheck.core.case import Case
+from seqcheck.core.observation import Crash, Observation, Snapshot
 from seqcheck.core.options import PAD_TOKEN_ID, Options, like, option
 from seqcheck.core.policy import Policy
 from seqcheck.core.rollouts import Rollouts, Sample
@@ -20,16 +18,12 @@ from seqcheck.targets.driver import Job, catching_crash
 from seqcheck.targets.rollout_matching import completion_name, matched, token_names
 from seqcheck.targets.target import Target
 from seqcheck.targets.user import outputs
-from seqcheck.targets.user.parameters import (
-    OF_COLLATORS,
-    Parameters,
-    arguments,
-    is_wrong_call,
-    wrong_call,
-)
+from seqcheck.targets.user.collator import collate_function
+from seqcheck.targets.user.parameters import collator_parameters, is_wrong_call, wrong_call
 from seqcheck.trace.grid import Misaligned
 from seqcheck.trace.rollout_batches import SPELLINGS, meaning_of, rows_of
-from seqcheck.trace.source import Source
+from seqcheck.trace.rows import Row
+from seqcheck.trace.source import assign_ids
 from seqcheck.trace.vocabulary import EOS, FIRST_TRACED
 
 
@@ -60,30 +54,28 @@ class RolloutCollatorOptions(Options):
 
 
 class RolloutCollator:
+    """Drives a user's collator of rollouts: a function, a class or a factory."""
+
     def __init__(self, target: Target, job: Job) -> None:
         self.target = target
-        self.container = ""
-        """`list` or `tensor`, once a call has shown which the collator takes."""
-        settings = {**target.options, **job.settings}
-        whole = Parameters(target.function).recognising(OF_COLLATORS, settings)
-        takes_rows = whole.first_takes_rows({*OF_COLLATORS, *settings})
-        self.is_factory = inspect.isclass(target.function) or not takes_rows
-        self.parameters = Parameters(target.function, 0 if self.is_factory else 1)
-        self.parameters.recognising(OF_COLLATORS, settings)
-        self.parameters.require({"pad_token_id", "eos_token_id", "pad_to_multiple_of", *settings})
+        self.containers = ["list", "tensor"]
+        """The types to try for a row's values. Once a call has worked, only that type is left."""
+        self.parameters = collator_parameters(target, job.settings)
         ours = RolloutCollatorOptions.offered(
             pad_token_id="pad_token_id" in self.parameters or (0,),
             after_eos="eos_token_id" in self.parameters,
             tool_output=(False, True) if self._reads_a_tool_mask() else True,
         )
-        sizes = [o for o in self.parameters.known_options() if o.name == "pad_to_multiple_of"]
+        if "pad_to_multiple_of" in self.parameters:
+            ours += (self.parameters.size_option("pad_to_multiple_of"),)
         self.spec = TargetSpec(
-            options=self.parameters.options(target, [*ours, *sizes], ["eos_token_id"]),
+            options=self.parameters.options(target, job.settings, ours, ["eos_token_id"]),
             observes=Observes.ROLLOUTS | Observes.ADVANTAGES,
             inputs=Inputs(kinds=("rollout",), longest_row=0, empty_rows=False),
         )
 
     def _reads_a_tool_mask(self) -> bool:
+        """Return whether the source of the collator's module names a key for a tool mask."""
         try:
             source = inspect.getsource(inspect.getmodule(self.target.function))  # type: ignore[arg-type]
         except (OSError, TypeError):
@@ -96,13 +88,13 @@ class RolloutCollator:
         masks = any(value is True and "truncat" in name for name, value in values.items())
         seen = Observation(policy=Policy().declaring(case.declared))
         samples, rows = _rollouts(case, RolloutCollatorOptions.of(values), pad, masks)
-        batch = self._collated(seen, values, pad, rows)
+        arguments = self.parameters.pick(values | {"pad_token_id": pad, "eos_token_id": EOS})
+        batch = self._collated(seen, arguments, rows)
         if seen.crash:
             return seen
         try:
-            scored = matched(
-                rows_of(Snapshot.of(outputs.members(batch)), pad, seen.policy), samples
-            )
+            found = rows_of(Snapshot.of(outputs.members(batch)), pad, seen.policy)
+            scored = matched(found, samples)
         except Misaligned as problem:
             seen.crash = Crash(message=str(problem), cause="shape", rule="fields-aligned")
             return seen
@@ -115,52 +107,46 @@ class RolloutCollator:
         )
         return seen
 
-    def _collated(
-        self, seen: Observation, values: Mapping[str, Value], pad: int, rows: list[dict[str, Any]]
-    ) -> Any:
-        filled = self.parameters.pick(
-            arguments(values) | {"pad_token_id": pad, "eos_token_id": EOS}
-        )
-        collate: Any = partial(self.target.function, **filled)
+    def _collated(self, seen: Observation, arguments: dict[str, Any], rows: list[Row]) -> Any:
+        """Return the collator's batch, or None after noting its crash in `seen`."""
         with catching_crash(seen, building=True):
-            collate = collate() if self.is_factory else collate
+            collate = collate_function(self.target, self.parameters, arguments)
         if seen.crash:
             return None
-        for container in (self.container,) if self.container else ("list", "tensor"):
-            with catching_crash(attempt := Observation()):
-                batch = collate([AliasedRow(row) for row in _in(rows, container)])
-            if (crash := attempt.crash) is None:
-                self.container = container
+        for container in self.containers:
+            seen.crash = None
+            with catching_crash(seen):
+                batch = collate([_aliased(row, container) for row in rows])
+                self.containers = [container]
                 return batch
-            if self.container or not (is_wrong_call(crash) or crash.missing_key):
-                seen.crash = crash
+            crash = seen.crash
+            assert crash is not None
+            if len(self.containers) == 1 or not (is_wrong_call(crash) or crash.missing_key):
                 return None
-        assert crash is not None
         advice = (
             f"Its rows have {', '.join(rows[0])}, under their usual names, as lists or tensors."
         )
-        raise wrong_call(self.parameters.call(filled, rows), crash, advice)
+        raise wrong_call(self.parameters.call(arguments, rows), crash, advice)
 
 
-def _in(rows: list[dict[str, Any]], container: str) -> list[dict[str, Any]]:
-    if container == "list":
-        return rows
-    import torch
+def _aliased(row: Row, container: str) -> AliasedRow:
+    if container == "tensor":
+        import torch
 
-    return [{key: torch.tensor(value) for key, value in row.items()} for row in rows]
+        row = {key: torch.tensor(value) for key, value in row.items()}
+    return AliasedRow(row)
 
 
 def _rollouts(
     case: Case, options: RolloutCollatorOptions, pad: int, masks_truncated: bool
-) -> tuple[list[Sample], list[dict[str, Any]]]:
+) -> tuple[list[Sample], list[Row]]:
     """Return the case's samples, and the rows that hold them.
 
     No two numbers in the rows are equal, so a value that is out of place shows.
     """
     samples = []
     rows = []
-    source = Source(case, Encoding(pad_ids=(pad,)), Policy())
-    for index, example in enumerate(source.rows):
+    for index, example in enumerate(assign_ids(case, (pad,))):
         prompt, words = (message.tokens.tolist() for message in example.messages[:2])
         ends = options.ends_with_eos or index % 2 == 1
         tokens = [*words, *([EOS] if ends else [])]
@@ -171,8 +157,10 @@ def _rollouts(
         values = {"old_log_probs": numbers.tolist(), "ref_log_probs": (numbers - 1 / 32).tolist()}
         advantage = (index + 1) / 4 * (-1) ** index
         row = {"prompt_ids": prompt, "completion_ids": tokens + more, "advantages": advantage}
-        masks = {"tool_mask": [*map(int, sampled), *[1] * len(more)]} if options.tool_output else {}
-        rows.append(row | values | masks)
+        row |= values
+        if options.tool_output:
+            row["tool_mask"] = [*map(int, sampled), *[1] * len(more)]
+        rows.append(row)
         samples.append(
             Sample(
                 name=completion_name(index, 1),

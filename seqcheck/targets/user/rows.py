@@ -1,7 +1,7 @@
 """The form in which a user's code takes its rows: their keys, their type and their values' type."""
 
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from difflib import get_close_matches
 from types import SimpleNamespace
@@ -12,11 +12,10 @@ import numpy as np
 from seqcheck.core.case import Kind, Value
 from seqcheck.core.errors import unknown
 from seqcheck.core.fields import IGNORE, LOSS_MASK, POSITIONS, split_side
+from seqcheck.targets.user.parameters import COLUMN
 from seqcheck.trace.rows import Row
 from seqcheck.trace.source import Side, Source
 
-COLUMN = "row."
-"""The start of a setting that gives each row a key: `row.KEY=WHAT`."""
 LENGTH = r"(len|length|size)s?"
 SPELLINGS = {
     "input_ids": r"(input|token|text)_ids|(input_)?tokens|ids|inputs?",
@@ -34,6 +33,7 @@ SPELLINGS = {
 _OF_PAIRS = ("prompt_ids", "chosen_ids", "rejected_ids")
 _SPLIT = ("prompt_length", "completion_length", "prompt_ids", "completion_ids")
 _TUPLES = (
+    ("input_ids",),
     ("input_ids", "labels"),
     ("input_ids", "attention_mask", "labels"),
     ("input_ids", "labels", "attention_mask"),
@@ -42,6 +42,13 @@ _TUPLES = (
     ("input_ids", "prompt_length"),
     ("prompt_ids", "completion_ids"),
 )
+"""The members of the tuples to try, for SFT code that takes no dicts."""
+_PHRASES = {
+    "tensor": "as tensors",
+    "numpy": "as arrays",
+    "object": "as objects",
+    "columns": "by column",
+}
 
 
 def contents(kind: Kind) -> list[str]:
@@ -64,6 +71,8 @@ def content_of(key: str, kind: Kind) -> str | None:
 
 @dataclass(frozen=True)
 class RowForm:
+    """One way to give rows to a user's code."""
+
     kind: Kind
     columns: tuple[tuple[str, Value], ...] = ()
     """Keys beyond the usual ones, each with what it holds, or with a constant."""
@@ -77,19 +86,23 @@ class RowForm:
     @classmethod
     def declared(cls, kind: Kind, settings: Mapping[str, Value]) -> "RowForm":
         """Return the form that the settings `row` or `row.KEY` describe."""
+        known = contents(kind)
         if members := settings.get("row"):
             names = [name.strip() for name in str(members).split(",")]
-            if strange := {*names} - {*contents(kind)}:
-                raise unknown("member of a row", min(strange), contents(kind))
-            return cls(kind, tuple(zip(names, names, strict=True)), "tuple")
-        keys = (name for name in settings if name.startswith(COLUMN))
-        columns = tuple((key.removeprefix(COLUMN), settings[key]) for key in keys)
-        for key, content in columns:
-            if content not in contents(kind) and get_close_matches(
-                str(content), contents(kind), 1, 0.8
-            ):
-                raise unknown(f"content of row.{key}:", str(content), contents(kind))
-        return cls(kind, columns)
+            if strange := {*names} - {*known}:
+                raise unknown("member of a row", min(strange), known)
+            return cls(kind).as_tuple(names)
+        form = cls(kind)
+        for name, content in settings.items():
+            if name.startswith(COLUMN):
+                # Any other value is a constant, but one so near a known name is a slip.
+                if content not in known and get_close_matches(str(content), known, cutoff=0.8):
+                    raise unknown(f"content of {name}:", str(content), known)
+                form = form.with_key(name.removeprefix(COLUMN), content)
+        return form
+
+    def as_tuple(self, members: Iterable[str]) -> "RowForm":
+        return replace(self, columns=tuple((name, name) for name in members), type="tuple")
 
     def with_key(self, key: str, content: Value) -> "RowForm":
         return replace(self, columns=(*self.columns, (key, content)))
@@ -99,9 +112,7 @@ class RowForm:
         types: Any = ("dict", "object", "columns") if packs else ("dict", "object")
         forms = [replace(self, type=each) for each in types] if self.type == "dict" else [self]
         if not self.columns:
-            tuples = (("input_ids",), *_TUPLES) if self.kind == "sft" else (_OF_PAIRS,)
-            columns = (tuple(zip(each, each, strict=True)) for each in tuples)
-            forms += [replace(self, columns=each, type="tuple") for each in columns]
+            forms += map(self.as_tuple, _TUPLES if self.kind == "sft" else [_OF_PAIRS])
         for form in forms:
             for container in ("list", "tensor", "numpy"):
                 if (other := replace(form, container=container)) != self:
@@ -114,7 +125,7 @@ class RowForm:
         if self.type == "tuple":
             usual = []
         elif self.kind != "sft":
-            usual = [] if given & {"chosen_input_ids"} else list(_OF_PAIRS)
+            usual = [] if "chosen_input_ids" in given else list(_OF_PAIRS)
         else:
             usual = [] if given & {"input_ids", "completion_ids"} else ["input_ids"]
             usual += [] if given & {"labels", "loss_mask", *_SPLIT} else ["labels"]
@@ -124,9 +135,9 @@ class RowForm:
     def supervise(self) -> Literal["all", "completions", "last_completion"]:
         """Which tokens such rows can mark as labels."""
         held = {*self.holds.values()}
-        if self.kind != "sft" or not held & {"labels", "loss_mask", *_SPLIT}:
-            return "all" if self.kind == "sft" else "completions"
-        return "last_completion" if held & {*_SPLIT} else "completions"
+        if self.kind == "sft" and held & {*_SPLIT}:
+            return "last_completion"
+        return "completions" if self.kind != "sft" or held & {"labels", "loss_mask"} else "all"
 
     def rows(self, source: Source, *, first_label_live: bool = True) -> list[Row]:
         """Return the source's rows as dicts. A key with dots in it gives nested dicts."""
@@ -140,14 +151,14 @@ class RowForm:
                 inner = row
                 for name in outer:
                     inner = inner.setdefault(name, {})
-                is_data = content in known
-                inner[last] = (
-                    self._data(str(content), sides, first_label_live) if is_data else content
-                )
+                if content in known:
+                    content = self._data(str(content), sides, first_label_live)
+                inner[last] = content
             rows.append(row)
         return rows
 
     def _data(self, content: str, sides: list[Side], first_label_live: bool) -> Any:
+        """Return the value of one key of a row. `content` is one of `contents`."""
         _, tokens, trained, prompt = sides[content.startswith("rejected_")]
         name = content.removeprefix("chosen_").removeprefix("rejected_")
         if name != content and (name == "ids" or not self.whole_sides):
@@ -155,19 +166,28 @@ class RowForm:
             trained = trained[prompt:]
         if not first_label_live:
             trained = trained & (np.arange(len(trained)) > 0)
-        values: dict[str, Any] = {
-            "labels": lambda: np.where(trained, tokens, self.ignore_index).tolist(),
-            "loss_mask": lambda: trained.astype(int).tolist(),
-            "attention_mask": lambda: [1] * len(tokens),
-            "position_ids": lambda: list(range(len(tokens))),
-            "length": lambda: len(tokens),
-            "prompt_length": lambda: prompt,
-            "completion_length": lambda: len(tokens) - prompt,
-            "prompt_ids": tokens[:prompt].tolist,
-            "prompt_attention_mask": lambda: [1] * prompt,
-            "completion_ids": tokens[prompt:].tolist,
-        }
-        return values.get(name, tokens.tolist)()
+        match name:
+            case "labels":
+                return np.where(trained, tokens, self.ignore_index).tolist()
+            case "loss_mask":
+                return trained.astype(int).tolist()
+            case "attention_mask":
+                return [1] * len(tokens)
+            case "position_ids":
+                return list(range(len(tokens)))
+            case "length":
+                return len(tokens)
+            case "prompt_length":
+                return prompt
+            case "completion_length":
+                return len(tokens) - prompt
+            case "prompt_ids":
+                return tokens[:prompt].tolist()
+            case "prompt_attention_mask":
+                return [1] * prompt
+            case "completion_ids":
+                return tokens[prompt:].tolist()
+        return tokens.tolist()
 
     def typed(self, rows: list[Row]) -> Any:
         """Convert dict rows to the type that the user's code takes."""
@@ -182,14 +202,12 @@ class RowForm:
 
     def described(self) -> list[str]:
         """Say how the rows differ from the usual ones, in a list of one sentence or none."""
-        said = {"tensor": ["as tensors"], "numpy": ["as arrays"]}.get(self.container, [])
+        said = [_PHRASES[word] for word in (self.container, self.type) if word in _PHRASES]
         if self.type == "tuple":
             said.append(f"each as ({', '.join(self.holds)})")
-        else:
-            said += {"object": ["as objects"], "columns": ["by column"]}.get(self.type, [])
-            keys = [
-                key if key == content else f"{key} ({content})" for key, content in self.columns
-            ]
-            said += [f"with {', '.join(keys)}"] if keys else []
-        said += [] if self.whole_sides else ["each side without its prompt"]
+        elif self.columns:
+            keys = (key if key == held else f"{key} ({held})" for key, held in self.columns)
+            said.append(f"with {', '.join(keys)}")
+        if not self.whole_sides:
+            said.append("each side without its prompt")
         return [f"rows are given {', '.join(said)}"] if said else []
