@@ -17,10 +17,17 @@ LARGEST = 16_384
 MOST = 24
 _MOST_VISITS = 5_000
 _INSTALLED = tuple(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib"))
-_HOLDERS = (
-    *(tuple, list, set, frozenset, dict, range, Namespace, SimpleNamespace),
-    *(partial, MethodType, CodeType, staticmethod, classmethod, property),
-)
+_WRAPPERS = {
+    range: ("start", "stop", "step"),
+    partial: ("func", "args", "keywords"),
+    MethodType: ("__func__", "__self__"),
+    staticmethod: ("__func__",),
+    classmethod: ("__func__",),
+    property: ("fget",),
+    CodeType: ("co_consts",),
+}
+"""Types that wrap other values, each with the attributes that hold those."""
+_HOLDERS = (tuple, list, set, frozenset, dict, Namespace, SimpleNamespace, *_WRAPPERS)
 """Containers and wrappers, which may hold the user's values wherever they were defined."""
 
 
@@ -66,25 +73,17 @@ def _is_installed(value: Any) -> bool:
 
 def _parts(value: Any) -> Iterator[Any]:
     """Yield the values that a value refers to directly."""
+    for wrapper, attributes in _WRAPPERS.items():
+        if isinstance(value, wrapper):
+            yield from (getattr(value, name) for name in attributes)
+            return
     match value:
         case tuple() | list():
             yield from value[:100]
         case set() | frozenset():  # The order of anything else in a set changes from run to run.
             yield from sorted(filter(_is_integer, value))[:100]
-        case range():
-            yield from (value.start, value.stop, value.step)
         case Mapping():
             yield from list(value.values())[:100]
-        case partial():
-            yield from (value.func, value.args, value.keywords)
-        case MethodType():
-            yield from (value.__func__, value.__self__)
-        case staticmethod() | classmethod():
-            yield value.__func__
-        case property():
-            yield value.fget
-        case CodeType():
-            yield value.co_consts
         case FunctionType():
             yield from (value.__code__, value.__defaults__, value.__kwdefaults__)
             yield from _named_by(value)

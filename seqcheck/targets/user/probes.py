@@ -56,7 +56,12 @@ class ProbedCollator(CollatorDriver):
         """True if the user has not chosen the rows' container, so probes may try the others."""
         if container := fixed.get("container"):
             self.learned.form = replace(self.learned.form, container=str(container))
-        self._learn(template.without("container"))
+        self._template = template.without("container")
+        """What every probe has besides its examples: the user's settings, and room for the rows."""
+        if "max_length" in self.parameters:
+            self._template = self._template.with_options({"max_length": DEFAULT_MAX_LENGTH})
+        if case := self._find_form():
+            self._learn(case)
         learned = self.learned
         options = self.spec.options
         if self._may_convert and learned.form.container != "list":
@@ -106,13 +111,8 @@ class ProbedCollator(CollatorDriver):
         rejected = rejected if self.kind == "preference" else 0
         return Example(prompt=prompt, completion=completion, rejected=rejected)
 
-    def _learn(self, template: Case) -> None:
-        """Learn the form of the rows, the output's keys, the pad id, and whether EOS is added."""
-        if "max_length" in self.parameters:
-            template = template.with_options({"max_length": DEFAULT_MAX_LENGTH})
-        case = self._find_form(template)
-        if case is None:
-            return
+    def _learn(self, case: Case) -> None:
+        """Learn the per-token keys, the pad id and the handling of EOS, from a case that works."""
         self._find_per_token_keys(case)
         for own in self.spec.options:  # A key may come with an option.
             if own.name in self.target.options and own.name not in case.options:
@@ -142,14 +142,14 @@ class ProbedCollator(CollatorDriver):
                 cut = case.with_options({"max_length": 4, "truncation_mode": "keep_start"})
                 learned.keeps_eos = self._ends_in(eos, cut)
 
-    def _find_form(self, template: Case) -> Case | None:
+    def _find_form(self) -> Case | None:
         """Find a form of rows from which the collator makes a readable batch.
 
         Return the case that gave that batch. Return None if the collator crashes by its own fault,
         or gives nothing.
         """
         first = self.learned.form
-        case, seen = self._try(first, template)
+        case, seen = self._try(first)
         taken = self.learned
         call = self.call()
         crash = seen.crash
@@ -161,7 +161,7 @@ class ProbedCollator(CollatorDriver):
         if seen.collated and not problem:
             # A collator that asks for the prompt may want a pair's sides without it.
             if "prompt_ids" in dict(taken.form.columns).values() and not self._is_right(case, seen):
-                apart = self._try(replace(taken.form, whole_sides=False), template)
+                apart = self._try(replace(taken.form, whole_sides=False))
                 if not self._is_right(*apart):
                     self.learned = taken
             return case
@@ -170,7 +170,7 @@ class ProbedCollator(CollatorDriver):
             if self.target.prepare or not (self._may_convert or form.container == first.container):
                 continue
             try:
-                case, other = self._try(form, template)
+                case, other = self._try(form)
                 # What a tuple's members mean is a guess, unless the batch comes out right.
                 is_guess = len(form.columns) > len(first.columns) + 1 and form.type == "tuple"
                 is_read = other.collated and not self._unreadable(other)
@@ -193,21 +193,22 @@ class ProbedCollator(CollatorDriver):
         )
         raise wrong_call(call, crash, advice)
 
-    def _try(self, form: RowForm, template: Case) -> tuple[Case, Observation]:
+    def _try(self, form: RowForm) -> tuple[Case, Observation]:
         """Call the collator on rows of this form, and learn the names of its output's keys.
 
         Any key that the collator asks for is added to the rows.
         """
-        case, seen = self._first_output(form, template)
-        while seen.crash and (key := seen.crash.missing_key) and len(form.columns) < _MOST_COLUMNS:
+        case, seen = self._first_output(form)
+        while seen.crash and len(form.columns) < _MOST_COLUMNS:
+            key = seen.crash.missing_key
             asks = seen.crash.error == ("AttributeError" if form.type == "object" else "KeyError")
-            if not asks or form.type == "tuple" or key in form.holds or key.isdigit():
+            if not (asks and key) or form.type == "tuple" or key in form.holds or key.isdigit():
                 break
             call = self.call()
             content = rows.content_of(key, self.kind)
-            case, then = self._first_output(form.with_key(key, content or "length"), template)
+            case, then = self._first_output(form.with_key(key, content or "length"))
             if then.crash and then.crash.missing_key == key:  # The key is not one of a row's.
-                return self._first_output(form, template)
+                return self._first_output(form)
             if content is None:
                 raise self._lacks(key, call)
             form = self.learned.form
@@ -227,13 +228,13 @@ class ProbedCollator(CollatorDriver):
         self.learned.names = names | declared
         return case, self._probe(case) if self.learned.names else seen
 
-    def _first_output(self, form: RowForm, template: Case) -> tuple[Case, Observation]:
+    def _first_output(self, form: RowForm) -> tuple[Case, Observation]:
         """Forget what was learned, and try plain cases in this form until one gives a batch."""
         self.learned = Conventions(form)
         short = self._shaped(1, 2, 1)
         long = self._long
         for examples in ((short, long) * (4 if self.packs else 1), (long, long), (short,)):
-            case = replace(template, examples=examples)
+            case = replace(self._template, examples=examples)
             seen = self._probe(case)
             if seen.collated:
                 break

@@ -115,6 +115,10 @@ def test_tool_output_that_is_not_masked():
     assert rules(check(like_trl, tool_output=True), "failed") == {"supervision-exact"}
 
 
+def test_a_collator_behind_a_plain_decorator_is_not_taken_for_a_factory():
+    assert check(lambda *args, **kwargs: flat(*args, **kwargs)).exit_code == 0
+
+
 def test_a_key_that_rows_lack_is_named():
     with pytest.raises(seqcheck.CannotCheck, match="Its rows have prompt_ids"):
         check(lambda rows: rows[0]["trajectory"])

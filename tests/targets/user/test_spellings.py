@@ -288,3 +288,12 @@ def test_a_real_batch_of_tokens_need_be_shifted_only_beside_a_loss_mask(with_los
     batch = {"tokens": [[5, 6, 7, 8]], "labels": [[X, 6, 7, 8]]}
     report = seqcheck.check_batch(batch | ({"loss_mask": [[0, 1, 1, 1]]} if with_loss_mask else {}))
     assert rules(report, "failed") == ({"shift-exactly-once"} if with_loss_mask else set())
+
+
+def test_a_required_padding_side_can_be_given_with_set():
+    def collate(rows, padding_side):
+        return padded(rows, left=padding_side == "left")
+
+    with pytest.raises(CannotCheck, match="--set padding_side=VALUE"):
+        check(collate)
+    assert_clean(check(collate, settings={"padding_side": "right"}), may_warn=["has-supervision"])
