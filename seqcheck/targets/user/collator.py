@@ -85,6 +85,7 @@ class CollatorDriver:
         self._arguments: dict[str, Any] = {}
         self._rows: Any = None
         self._row_memory: set[int] = set()
+        """The addresses of the arrays in the latest call's rows."""
 
     def _options(self, settings: Mapping[str, Value]) -> tuple[Option, ...]:
         parameters = self.parameters
@@ -183,7 +184,6 @@ class CollatorDriver:
 
         if without_overlong and not rows_of(case):
             return seen
-        self._row_memory.clear()
         build = partial(self._build, values, encoding, 2 * case.size + 16)
 
         def snapshots(batches: list[Any]) -> list[Snapshot]:
@@ -217,6 +217,8 @@ class CollatorDriver:
         function = collate_function(self.target, parameters, self._arguments)
 
         def call(rows: list[Row]) -> list[Any]:
+            # An earlier call's rows may have been freed, and their addresses given to the output.
+            self._row_memory.clear()
             if rows and any(hasattr(value, "shape") for value in rows[0].values()):
                 for row in rows:
                     self._row_memory.update(at for at, _ in Snapshot.of(row).storage.values())

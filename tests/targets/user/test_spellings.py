@@ -12,7 +12,9 @@ from batches import X, column, counts, cut, flat, joined, lengths, pad, padded, 
 from verdicts import assert_clean, finding, rules
 
 import seqcheck
-from seqcheck import CannotCheck
+from seqcheck import CannotCheck, Case, Example
+from seqcheck.targets.catalogue import user_driver
+from seqcheck.targets.driver import Job
 
 check = partial(seqcheck.check, isolate=False, max_examples=20, settings={})
 STYLES = {}
@@ -297,3 +299,20 @@ def test_a_required_padding_side_can_be_given_with_set():
     with pytest.raises(CannotCheck, match="--set padding_side=VALUE"):
         check(collate)
     assert_clean(check(collate, settings={"padding_side": "right"}), may_warn=["has-supervision"])
+
+
+def test_memory_that_held_an_earlier_calls_rows_is_an_allocation():
+    """Such memory is freed, and is then often given to the next batch."""
+    calls = []
+
+    def collate(rows):
+        calls.append(rows)
+        if isinstance(rows[0]["labels"], list):
+            return padded(rows)
+        return {key: value[None] for key, value in calls[0][0].items()}
+
+    driver = user_driver(collate, Job(target="mine"))
+    calls.clear()
+    options = {"container": "numpy", "reused": True}
+    (batch,) = driver.observe(Case(examples=(Example(completion=2),), options=options)).collated
+    assert "input_ids" in batch.storage
