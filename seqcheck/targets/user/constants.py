@@ -17,15 +17,22 @@ LARGEST = 16_384
 MOST = 24
 _MOST_VISITS = 5_000
 _INSTALLED = tuple(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib"))
-_HOLDERS = (
-    *(tuple, list, set, frozenset, dict, range, Namespace, SimpleNamespace),
-    *(partial, MethodType, CodeType, staticmethod, classmethod, property),
-)
+_WRAPPERS = {
+    range: ("start", "stop", "step"),
+    partial: ("func", "args", "keywords"),
+    MethodType: ("__func__", "__self__"),
+    staticmethod: ("__func__",),
+    classmethod: ("__func__",),
+    property: ("fget",),
+    CodeType: ("co_consts",),
+}
+"""Types that wrap other values, each with the attributes that hold those."""
+_HOLDERS = (tuple, list, set, frozenset, dict, Namespace, SimpleNamespace, *_WRAPPERS)
+"""Containers and wrappers, which may hold the user's values wherever they were defined."""
 
 
 def constants_of(*roots: Any) -> tuple[int, ...]:
-    """Return up to `MOST` integers that the roots refer to and that could be sizes, nearest
-    first."""
+    """Return the integers that the roots refer to and that could be sizes, nearest first."""
     found = (int(value) for value in reachable(*roots) if _is_integer(value))
     return tuple(dict.fromkeys(n for n in found if 8 < n <= LARGEST))[:MOST]
 
@@ -42,7 +49,8 @@ def reachable(*roots: Any) -> list[Any]:
     for value in values:
         if not _is_integer(value) and id(value) not in visited and len(visited) < _MOST_VISITS:
             visited.add(id(value))
-            if _holds_values(value) or _module_of(value) in homes or not _is_installed(value):
+            is_holder = isinstance(value, _HOLDERS) or is_dataclass(type(value))
+            if is_holder or _module_of(value) in homes or not _is_installed(value):
                 values += _parts(value)
     return values
 
@@ -51,13 +59,8 @@ def _is_integer(value: Any) -> bool:
     return issubclass(type(value), int | np.integer)
 
 
-def _holds_values(value: Any) -> bool:
-    """Return whether the value is a container or wrapper, which may hold the user's values."""
-    return isinstance(value, _HOLDERS) or is_dataclass(type(value))
-
-
 def _module_of(value: Any) -> ModuleType | None:
-    named = inspect.ismodule(value) or inspect.isclass(value) or inspect.isroutine(value)
+    named = isinstance(value, ModuleType | type) or inspect.isroutine(value)
     return inspect.getmodule(value if named else type(value))
 
 
@@ -70,37 +73,30 @@ def _is_installed(value: Any) -> bool:
 
 def _parts(value: Any) -> Iterator[Any]:
     """Yield the values that a value refers to directly."""
+    for wrapper, attributes in _WRAPPERS.items():
+        if isinstance(value, wrapper):
+            yield from (getattr(value, name) for name in attributes)
+            return
     match value:
         case tuple() | list():
             yield from value[:100]
         case set() | frozenset():  # The order of anything else in a set changes from run to run.
             yield from sorted(filter(_is_integer, value))[:100]
-        case range():
-            yield from (value.start, value.stop, value.step)
         case Mapping():
             yield from list(value.values())[:100]
-        case partial():
-            yield from (value.func, value.args, value.keywords)
-        case MethodType():
-            yield from (value.__func__, value.__self__)
-        case staticmethod() | classmethod():
-            yield value.__func__
-        case property():
-            yield value.fget
-        case CodeType():
-            yield value.co_consts
         case FunctionType():
             yield from (value.__code__, value.__defaults__, value.__kwdefaults__)
             yield from _named_by(value)
         case _ if not inspect.ismodule(value):
             yield from getattr(value, "__dict__", {}).values()
-            yield from _in_slots(value)
-            yield from value.__bases__ if inspect.isclass(value) else [type(value)]
+            if inspect.isclass(value):
+                yield from value.__bases__
+            else:
+                yield from _in_slots(value)
+                yield type(value)
 
 
 def _in_slots(value: Any) -> Iterator[Any]:
-    if inspect.isclass(value):
-        return
     for base in type(value).__mro__:
         for slot in filter(inspect.ismemberdescriptor, vars(base).values()):
             with suppress(AttributeError):  # The slot is empty.
