@@ -17,12 +17,9 @@ from seqcheck.targets.megatron import train_recipe  # noqa: E402
 
 
 def bare_steps(record, data, arguments, **_):
-    args = train_recipe.job_arguments(arguments, False)
-    train_recipe.start_groups(args, for_model=True)
+    args = train_recipe.start_job(arguments, for_model=True)
     models, times = train_recipe.model_for(args).wrapped, []
-    batches = train_recipe.micro_batches(
-        train_recipe.load_samples(args, data), args.micro_batch_size
-    )
+    batches = train_recipe.micro_batches(args, data)
     loaded = None if train_recipe.place_of(args)[2] else batches
     for _ in range(steps):
         torch.distributed.barrier()

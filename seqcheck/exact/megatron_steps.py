@@ -8,9 +8,12 @@ import numpy as np
 from seqcheck.core.step import Isolation, Labelled, Step, Tolerance
 from seqcheck.exact.gradients import LEAKS, compared_gradient, with_weights
 from seqcheck.trace.source import Source
+from seqcheck.trace.vocabulary import IGNORE
 
 
 def step_of(compared: dict[str, Any], source: Source, tolerance: Tolerance) -> Step:
+    """Return the `Step` for a result of `compare_with_documents_alone`."""
+
     def place(rank: int) -> str:
         return f"rank {rank}, in pipeline stage {source.case.layout.coordinates(rank).pp}"
 
@@ -20,23 +23,25 @@ def step_of(compared: dict[str, Any], source: Source, tolerance: Tolerance) -> S
                 return f"after layer {layer} on {place(rank)}"
         return ""
 
-    names = [_name(source, tokens) for tokens in compared["documents"]]
-    labels = [(number, each) for number, batch in enumerate(compared["labels"]) for each in batch]
-    documents = tuple(
-        Labelled(name, number % source.case.layout.dp, number, np.array(tokens), np.array(own))
-        for name, tokens, (number, own) in zip(names, compared["documents"], labels, strict=True)
-    )
+    documents = []
+    for number, batch in enumerate(compared["by_batch"]):
+        for each in batch:
+            tokens = each["tokens"].numpy()
+            labels = np.where(each["loss_mask"], each["labels"], IGNORE)
+            replica = number % source.case.layout.dp
+            documents.append(Labelled(_name(source, tokens), replica, number, tokens, labels))
+    names = [document.name for document in documents]
     isolation = Isolation(
         errors=tuple(zip(names, compared["logit_errors"], strict=True)),
         departures=tuple(map(departure, range(len(names)))),
     )
     step = Step(
         tolerance=tolerance,
-        documents=documents,
+        documents=tuple(documents),
         attention=isolation,
         whole_gradient=compared["found"],
     )
-    if any((errors > tolerance.logits).any() for errors in compared["logit_errors"]):
+    if not isolation.holds(tolerance):
         return replace(step, weights=LEAKS, gradient=LEAKS)
     rank, tensor = compared["worst"]
     gradient = compared_gradient(
@@ -50,8 +55,9 @@ def step_of(compared: dict[str, Any], source: Source, tolerance: Tolerance) -> S
     return with_weights(replace(step, gradient=gradient), source.policy.loss)
 
 
-def _name(source: Source, tokens: list[int]) -> str:
-    """A pretraining sample is named by the example that it starts in."""
-    origins = source.origin(np.array(tokens))
-    first = origins[origins >= 0][:1]
-    return source.sequence_at(int(first[0])).name if first.size else "a lone end token"
+def _name(source: Source, tokens: Any) -> str:
+    """Return the name of the example in which a document, or a pretraining sample, starts."""
+    for origin in source.origin(tokens):
+        if origin >= 0:
+            return source.sequence_at(origin).name
+    return "a lone end token"

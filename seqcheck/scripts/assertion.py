@@ -5,16 +5,13 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
-
 from seqcheck.core.case import Case
 from seqcheck.core.errors import Unsupported
 from seqcheck.core.options import ONE_MICRO_BATCH, REUSED
 from seqcheck.core.step import Absent
 from seqcheck.rules.violation import Bound, Violation
-from seqcheck.scripts import measures
 from seqcheck.scripts.measures import batches
-from seqcheck.scripts.pasting import Definition, Name, top_level
+from seqcheck.scripts.pasting import Name, top_level
 from seqcheck.scripts.writing import Code, PastedCall, call, literal
 from seqcheck.trace.run import Run
 from seqcheck.trace.shards import loading_ranks
@@ -82,46 +79,48 @@ class Facts:
         return self.running(self.run.case.without(ONE_MICRO_BATCH.name))
 
     @property
-    def groups(self) -> list[list[int]]:
-        layout = self.run.case.layout
-        return [list(layout.group(first, "cp", "sp")) for first in layout.group(0, "dp")]
-
-    @property
-    def objective(self) -> str:
-        return "dpo" if self.run.case.kind == "preference" else self.run.policy.loss
-
-    @property
-    def documents(self) -> list[tuple[list[int], list[int]]]:
-        found = {}
-        for batch in self.run.final.batches:
-            targets = batch.expected if batch.fields.predicts is None else batch.predicts
+    def steps(self) -> Code | PastedCall:
+        """The code that compares each step with its documents run alone."""
+        run = self.run
+        if any(not isinstance(step.whole_gradient, Absent) for step in run.steps):
+            return Code("ranks[0].steps")  # Megatron's recipe has compared them.
+        documents = {}
+        for batch in run.final.batches:
+            labels = batch.expected if batch.fields.predicts is None else batch.predicts
             for cells in batch.documents():
                 if (last := batch.tokens[cells].max()) >= FIRST_TRACED:
-                    found[last] = batch.tokens[cells].tolist(), targets[cells].tolist()
-        return list(found.values())
+                    documents[last] = batch.tokens[cells], labels[cells]
+        layout = run.case.layout
+        objective = "dpo" if run.case.kind == "preference" else run.policy.loss
+        given = {
+            "groups": [layout.group(first, "cp", "sp") for first in layout.group(0, "dp")],
+            "documents": list(documents.values()),
+            "objective": None if self.violation.quantity == "logit error" else objective,
+        }
+        return PastedCall(measure_of("compared steps")[0], (self.ranks,), given)
 
     @property
     def token_is_shared(self) -> bool:
         """True if the id does not identify a cell: padding, a special token or a pair's prompt."""
         token = self.violation.place.token
-        source = self.run.source
-        return bool(np.count_nonzero(source.tokens == token) != 1 or token == self.pad)
+        return self.run.source.tokens.tolist().count(token) != 1 or token == self.pad
 
 
 def assertion(facts: Facts) -> tuple[PastedCall, str]:
     """Return the call that gives `found`, and the statement that asserts what it should be."""
     violation = facts.violation
-    place = facts.violation.place
-    by_recipe = any(not isinstance(step.whole_gradient, Absent) for step in facts.run.steps)
-    measure, parameters = measure_of(violation.quantity, "megatron" if by_recipe else "steps")
+    place = violation.place
+    measure, parameters = measure_of(violation.quantity)
     expected = violation.expected
     quantifier = "all"
     if parameters[0] == "ids":  # The measure reads a whole grid, and the token picks the cell.
         cell = {}
         if facts.token_is_shared and place.row is not None:
             cell = {"cell": (place.row, place.column)}
+        elif facts.token_is_shared and expected == IGNORE:
+            expected = None
         elif facts.token_is_shared:
-            expected, quantifier = (None, "all") if expected == IGNORE else (expected, "any")
+            quantifier = "any"
         found = call(batches.at_token, measure, facts.batches, token=place.token, **cell)
     else:
         given = {n: getattr(facts if hasattr(Facts, n) else place, n) for n in parameters}
@@ -141,12 +140,12 @@ def assertion(facts: Facts) -> tuple[PastedCall, str]:
     )
 
 
-def measure_of(quantity: str, of_steps: str = "steps") -> tuple[Name, list[str]]:
+def measure_of(quantity: str) -> tuple[Name, list[str]]:
     """Return a quantity's measure and its parameters, from source: importing it may need torch."""
     name = quantity.replace(" ", "_")
-    for module in (f"{measures.__name__}.{part}" for part in ("batches", "loaders", of_steps)):
-        if isinstance(definition := top_level(module).get(name), Definition):
-            nodes = ast.walk(ast.parse(definition.text))
-            signature = next(node for node in nodes if isinstance(node, ast.arguments))
-            return Name(module, name), [parameter.arg for parameter in signature.args]
+    for part in ("batches", "loaders", "steps"):
+        module = f"seqcheck.scripts.measures.{part}"
+        if bound := top_level(module).get(name):
+            function: Any = ast.parse(bound.text).body[0]
+            return Name(module, name), [parameter.arg for parameter in function.args.args]
     raise Unsupported("Its rule does not say what to measure. `seqcheck replay` shows it.")

@@ -28,8 +28,9 @@ from seqcheck.scripts.writing import call
 from seqcheck.search.replay import jobs_for
 from seqcheck.search.session import GivenTarget, Session
 from seqcheck.search.trials import Runner, Trials
-from seqcheck.stand_ins import cpu_patches
+from seqcheck.stand_ins.cpu_patches import FAKE_TRITON
 from seqcheck.targets import catalogue, downstream_calls
+from seqcheck.targets.megatron.loading import megatron_setup
 from seqcheck.targets.recipe import DRY_RUN
 from seqcheck.trace.run import Run
 
@@ -51,13 +52,13 @@ def make(session: Session, finding: Result, pins: Pins) -> Script:
     built_in = catalogue.built_ins().get(finding.target)
     if built_in is None or not built_in.libraries:
         raise Unsupported("It is not in a library. `seqcheck replay` shows it.")
-    given = GivenTarget(finding.target)
     if finding.settings.keys() & built_in.code_settings:
         raise Unsupported(
             "It was found in a checkout, or in your own code. `seqcheck replay` shows it."
         )
     (job,) = jobs_for([finding], None, {})
     assert job is not None
+    given = GivenTarget(finding.target)
     with session.runner(given, job, pins, None) as runner:
         if finding.rule == downstream.RULE:
             made = _of_call(runner, finding)
@@ -68,13 +69,13 @@ def make(session: Session, finding: Result, pins: Pins) -> Script:
 
 
 def _of_call(runner: Runner, finding: Result) -> tuple[str, str]:
+    """Return the `text` and `fails_with` of a script that shows a call that does not bind."""
     for made in runner.spec.calls:
         if made.problem and made.name == finding.trigger.get(downstream.CALL):
             summary = f"The call {made} of {made.name} does not bind. {made.problem}"
             bind = call(downstream_calls.bind, made.function, made.positional, made.keywords)
             # Every listed call is into Megatron, and its import needs no more than these.
-            fakes = cpu_patches.setup({cpu_patches.FAKE_TRITON} & {*runner.spec.stand_ins})
-            setup = [Recipe.of(cpu_patches.add_typing_override), *fakes]
+            setup = megatron_setup({FAKE_TRITON} & {*runner.spec.stand_ins})
             text = writing.script(
                 summary, runner.spec.versions, setup, {"bound": bind}, 'print("It binds:", bound)'
             )
@@ -83,6 +84,7 @@ def _of_call(runner: Runner, finding: Result) -> tuple[str, str]:
 
 
 def _of_witness(runner: Runner, finding: Result, fixed: frozenset[str]) -> tuple[str, str]:
+    """Return the `text` and `fails_with` of a script that runs the finding's witness."""
     witness = finding.witness
     spec = runner.spec
     assert witness is not None

@@ -1,11 +1,10 @@
 """Lays a script out: its docstring, its pasted functions, its calls and their literal arguments."""
 
-import ast
+import re
 import textwrap
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable
 from itertools import groupby
-from typing import Any
+from typing import Any, NamedTuple
 
 from seqcheck.core.errors import Unsupported
 from seqcheck.core.explain import visible
@@ -19,8 +18,7 @@ class Code(str):
     """Source that `literal` writes as it is, without quotes."""
 
 
-@dataclass(frozen=True)
-class PastedCall:
+class PastedCall(NamedTuple):
     """A call of a function that is to be pasted."""
 
     function: Name
@@ -35,7 +33,7 @@ def call(function: Callable[..., Any], /, *positional: Any, **keywords: Any) -> 
 def script(
     summary: str,
     versions: dict[str, str],
-    setup: Sequence[Recipe],
+    setup: Iterable[Recipe],
     variables: dict[str, Any],
     last_lines: str,
 ) -> str:
@@ -55,7 +53,9 @@ def script(
     paragraphs = (summary, f"Seen on CPU with {releases}. This script fails while that lasts.")
     text = "\n\n".join(textwrap.fill(visible(paragraph), WIDTH) for paragraph in paragraphs)
     docstring = '"""' + text.replace("\\", "\\\\").replace('"', "'") + '\n"""'
-    return _joined([block.strip() for block in (docstring, *blocks, last_lines) if block])
+    # Two modules may spell out the same type alias, and one copy of it is enough.
+    unique = filter(None, dict.fromkeys([docstring, *blocks, last_lines]))
+    return re.sub(r"\n{4,}", "\n\n\n", "\n".join(map(_spaced, unique))) + "\n"
 
 
 def _functions(value: Any) -> list[Name]:
@@ -67,18 +67,11 @@ def _functions(value: Any) -> list[Name]:
     return [name for item in value for name in _functions(item)] if type(value) is list else []
 
 
-def _joined(blocks: list[str]) -> str:
-    """Join blocks, with two blank lines around a function or class, and one after imports."""
-    text = ""
-    gap = 0
-    for block in blocks:
-        node = ast.parse(block).body[0]
-        wanted = 2 if isinstance(node, ast.FunctionDef | ast.ClassDef) else 0
-        if not text or isinstance(node, ast.Import | ast.ImportFrom):
-            wanted = 1
-        text += "\n" * max(gap, wanted) + block + "\n"
-        gap = wanted
-    return text.lstrip()
+def _spaced(block: str) -> str:
+    """Return the block with blank lines around it, if it is a function, a class or imports."""
+    if block.startswith(("def ", "class ", "@")):
+        return f"\n\n{block}\n\n"
+    return f"\n{block}\n" if block.startswith(("import ", "from ")) else block
 
 
 def literal(value: Any, room: int = WIDTH - 8) -> str:
@@ -88,10 +81,8 @@ def literal(value: Any, room: int = WIDTH - 8) -> str:
         return literal(item, room - 4)
 
     match value.tolist() if hasattr(value, "tolist") else value:
-        case Code():
-            return str(value)
-        case Name(_, name):
-            return str(name)
+        case Code(source) | Name(_, source):
+            return str(source)
         case PastedCall(function, positional, keywords):
             parts = [*map(inner, positional), *(f"{k}={inner(v)}" for k, v in keywords.items())]
             return _bracketed(f"{inner(function)}(", parts, ")", room)
@@ -112,6 +103,7 @@ def literal(value: Any, room: int = WIDTH - 8) -> str:
 
 
 def _folded(numbers: list[int]) -> list[str]:
+    """Return the items of a list, with each long run as a `range` or a repetition."""
     parts: list[str] = []
     for _, rising in groupby(enumerate(numbers), key=lambda pair: pair[1] - pair[0]):
         run = [number for _, number in rising]
@@ -121,18 +113,14 @@ def _folded(numbers: list[int]) -> list[str]:
 
 
 def _bracketed(opening: str, parts: list[str], closing: str, room: int) -> str:
+    """Join the parts between brackets. If that takes several lines, short parts share a line."""
     line = opening + ", ".join(parts) + closing
     if len(line) <= room and "\n" not in line:
         return line
     lines: list[str] = []
     for part in parts:
-        # Short items share a line.
-        if (
-            lines
-            and len(part) < 34
-            and len(lines[-1]) + len(part) < WIDTH - 12
-            and "\n" not in part
-        ):
+        is_short = len(part) < 34 and "\n" not in part
+        if is_short and lines and len(lines[-1] + part) < WIDTH - 12:
             lines[-1] += f" {part},"
         else:
             lines.append(f"{part},")

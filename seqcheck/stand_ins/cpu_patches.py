@@ -15,6 +15,7 @@ import typing
 import warnings
 from collections.abc import Callable, Iterable
 from functools import cache
+from importlib import import_module
 from importlib.machinery import PathFinder
 from importlib.util import find_spec, module_from_spec
 from types import SimpleNamespace
@@ -81,8 +82,7 @@ def claim_flash_attention(model: Any, name: str) -> None:
 
 
 def run_ring_attention_on_cpu(fp32_block: int = 1) -> None:
-    """Register the CPU's attention kernel with torch's ring attention, which knows only GPU
-    kernels.
+    """Register the CPU's attention kernel with torch's ring attention, which knows only a GPU's.
 
     In fp32, the log-sum-exp is padded to a multiple of `fp32_block` queries.
     """
@@ -198,8 +198,7 @@ def treat_cpu_as_cuda() -> None:
 
 
 def run_megatron_models_on_cpu() -> None:
-    """Send CUDA allocations to the CPU, and turn off CUDA's streams, its generator and
-    compiling."""
+    """Send CUDA allocations to the CPU. Turn off CUDA's streams and generator, and compiling."""
     import torch
     from megatron.core import tensor_parallel
 
@@ -242,12 +241,11 @@ def fake_triton() -> None:
     builtins.__import__ = importing
 
 
-def replace_thd_kernel() -> None:
-    """Replace the TransformerEngine kernel that cuts packed batches for CP. It needs a GPU."""
-    from megatron.core import utils
-
-    utils.tex = SimpleNamespace(thd_get_partitioned_indices=thd_indices)
-    utils.is_te_min_version = lambda *_, **__: True
+def replace_thd_kernel(module: str = "megatron.core.utils") -> None:
+    """Replace, in a module of Megatron, the GPU kernel that cuts packed batches for CP."""
+    caller: Any = import_module(module)
+    caller.tex = SimpleNamespace(thd_get_partitioned_indices=thd_indices)
+    caller.is_te_min_version = lambda *_, **__: True
 
 
 def thd_indices(cu_seqlens: Any, total: int, size: int, rank: int) -> Any:
@@ -310,7 +308,8 @@ def apply(description: str) -> tuple[str, ...]:
     return (description,)
 
 
-def _apply_on_cpu(description: str) -> tuple[str, ...]:
+def apply_on_cpu(description: str) -> tuple[str, ...]:
+    """Apply a stand-in as `apply` does, unless a real GPU does the work."""
     return apply(description) if device.on_cpu() else ()
 
 
@@ -318,13 +317,13 @@ def for_ring_attention() -> tuple[str, ...]:
     import torch
 
     try:
-        return _apply_on_cpu(PADDED_RING_ATTENTION if device.rehearsing() else RING_ATTENTION)
+        return apply_on_cpu(PADDED_RING_ATTENTION if device.rehearsing() else RING_ATTENTION)
     except (ImportError, AttributeError):
         raise Unsupported(f"CP cannot be run on CPU with torch {torch.__version__}.") from None
 
 
 def for_flash_attention() -> tuple[str, ...]:
-    return _apply_on_cpu(FLASH_KERNELS)
+    return apply_on_cpu(FLASH_KERNELS)
 
 
 def for_deepspeed() -> tuple[str, ...]:
@@ -332,41 +331,29 @@ def for_deepspeed() -> tuple[str, ...]:
         from seqcheck.stand_ins.rehearsal import tell_deepspeed
 
         tell_deepspeed()
-    return _apply_on_cpu(NO_SHARED_MEMORY)
+    return apply_on_cpu(NO_SHARED_MEMORY)
 
 
 def for_ulysses() -> tuple[str, ...]:
-    return for_deepspeed() + _apply_on_cpu(ULYSSES_GATHER) + _apply_on_cpu(ULYSSES_SHARDS)
+    return for_deepspeed() + apply_on_cpu(ULYSSES_GATHER) + apply_on_cpu(ULYSSES_SHARDS)
 
 
 def for_megatron() -> tuple[str, ...]:
-    """Call this before Megatron is imported."""
+    """Apply the stand-ins without which Megatron cannot be imported."""
     add_typing_override()
     python = (NEWER_PYTHON,) if sys.version_info < (3, 12) else ()
-    cuda = () if device.rehearsing() else _apply_on_cpu(CUDA_IS_CPU)
-    return python + cuda + (() if find_spec("triton") else _apply_on_cpu(FAKE_TRITON))
-
-
-def for_megatron_models() -> tuple[str, ...]:
-    return _apply_on_cpu(CUDA_FOR_MODEL)
-
-
-def for_thd_cut() -> tuple[str, ...]:
-    from megatron.core import utils
-
-    if not device.on_cpu() and getattr(utils, "tex", None) is None:
-        raise Unsupported("On a GPU, Megatron's CP cut needs TransformerEngine. Install it.")
-    return _apply_on_cpu(THD_INDEX)
+    cuda = () if device.rehearsing() else apply_on_cpu(CUDA_IS_CPU)
+    return python + cuda + (() if find_spec("triton") else apply_on_cpu(FAKE_TRITON))
 
 
 def for_dataset_helpers() -> tuple[str, ...]:
     """Load Megatron's compiled dataset helpers from a wheel, if the checkout has only their C++."""
     name = "megatron.core.datasets.helpers_cpp"
-    if find_spec(name) is not None:
+    if find_spec(name):
         return ()
     for folder in sys.path:
         spec = PathFinder.find_spec(name, [f"{folder}/megatron/core/datasets"])
-        if spec is not None and spec.loader is not None:
+        if spec and spec.loader:
             sys.modules[name] = module_from_spec(spec)
             spec.loader.exec_module(sys.modules[name])
             return (

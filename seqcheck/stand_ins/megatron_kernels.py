@@ -2,14 +2,13 @@
 
 import copy
 import sys
-from itertools import pairwise
 from types import SimpleNamespace
 from typing import Any
 
 import torch
 from torch.nn import functional
 
-from seqcheck.stand_ins.cpu_patches import thd_indices
+from seqcheck.stand_ins.cpu_patches import replace_thd_kernel, thd_indices
 
 
 class PlainAttention(torch.nn.Module):  # type: ignore[misc]
@@ -38,10 +37,12 @@ class PlainAttention(torch.nn.Module):  # type: ignore[misc]
             key, value = (gather(each, group=self.cp_group) for each in (key, value))
         queries = held[self.cp_group.rank()][:, None]
         keys = torch.cat(held)
-        first = starts[torch.searchsorted(starts, queries, right=True) - 1]
+        document = torch.searchsorted(starts, queries, right=True) - 1
+        first = starts[document]
         sees = (first <= keys) & (keys <= queries)
-        document = torch.searchsorted(starts, queries, right=True).clamp(max=len(starts) - 1) - 1
-        reach = lengths.diff()[document].clamp(max=total if told is None else told.max_seqlen_q)
+        # The real kernel writes nothing for padding, past `max_seqlen_q` or past the last boundary.
+        reach = lengths.diff()[document.clamp(max=len(starts) - 2)]
+        reach = reach.clamp(max=total if told is None else told.max_seqlen_q)
         computed = (queries - first < reach) & (queries < starts[-1])
         by_head = (each.permute(1, 2, 0, 3) for each in (query, key, value))
         found = functional.scaled_dot_product_attention(*by_head, sees, enable_gqa=True)
@@ -84,14 +85,12 @@ class PlainGatedNorm(torch.nn.Module):  # type: ignore[misc]
         )
 
 
-def plain_mamba_scan(*given: Any, seq_idx: Any = None, **named: Any) -> Any:
+def plain_mamba_scan(projected: Any, *given: Any, seq_idx: Any = None, **named: Any) -> Any:
     """Run Mamba-2 over a row. The state is reset wherever `seq_idx` changes."""
-    projected = given[0]
-    length = given[0].shape[1]
     changes = [] if seq_idx is None else (seq_idx[0].diff().nonzero()[:, 0] + 1).tolist()
-    parts = (projected[:, start:stop] for start, stop in pairwise([0, *changes, length]))
-    sizes = (named["D"], named["headdim"], named["ngroups"])
-    return torch.cat([plain_mamba(part, *given[1:5], *sizes) for part in parts], dim=1)
+    parameters = (*given[:4], named["D"], named["headdim"], named["ngroups"])
+    parts = projected.tensor_split(changes, dim=1)
+    return torch.cat([plain_mamba(part, *parameters) for part in parts], dim=1)
 
 
 def plain_mamba(projected: Any, *parameters: Any) -> Any:
@@ -120,8 +119,7 @@ def use_plain_mamba_kernels() -> None:
         "ssd_combined": SimpleNamespace(**dict.fromkeys(scans, plain_mamba_scan)),
     }
     sys.modules.update({f"mamba_ssm.ops.triton.{name}": fake for name, fake in fakes.items()})
-    from megatron.core.ssm import mamba_context_parallel, mamba_mixer
+    from megatron.core.ssm import mamba_mixer
 
     mamba_mixer._check_mamba_sequence_packing_support = lambda **_: (True, None)
-    mamba_context_parallel.tex = SimpleNamespace(thd_get_partitioned_indices=thd_indices)
-    mamba_context_parallel.is_te_min_version = lambda *_, **__: True
+    replace_thd_kernel("megatron.core.ssm.mamba_context_parallel")

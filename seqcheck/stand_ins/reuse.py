@@ -43,8 +43,7 @@ def as_if_first() -> Iterator[None]:
             undo.callback(state.AcceleratorState._reset_state, reset_partial_state=True)
             undo.callback(state.GradientState._reset_state)
         if imports := sys.modules.get("accelerate.utils.imports"):
-            # Accelerate would read a package's metadata each time it asks whether that is
-            # installed.
+            # Accelerate reads a package's metadata each time it asks whether it is installed.
             remembering = _remembering(imports._is_package_available)
             undo.enter_context(patch.object(imports, "_is_package_available", remembering))
         made: Counter[str] = Counter()
@@ -80,17 +79,10 @@ def stopping_workers() -> Iterator[None]:
         yield
 
 
-@contextmanager
-def _restoring(names: dict[str, Any]) -> Iterator[None]:
-    """Restore a namespace after the block. A dict in it that was empty is made empty again."""
-    before = dict(names)
-    before |= {name: {} for name, value in names.items() if type(value) is dict and not value}
-    try:
-        yield
-    finally:
-        for name in names.keys() - before.keys():
-            del names[name]
-        names.update(before)
+def _restoring(names: dict[str, Any]) -> Any:
+    """Return a context that restores a namespace, and leaves the empty dicts in it empty."""
+    empty = [name for name, value in names.items() if type(value) is dict and not value]
+    return patch.dict(names, {name: {} for name in empty})
 
 
 def _reusing(make_group: Callable[..., Any], made: Counter[str]) -> Callable[..., Any]:

@@ -1,4 +1,4 @@
-"""Finds the causal architectures of transformers, and a tiny form of each that runs."""
+"""Finds a tiny form, which runs, of any causal architecture of transformers."""
 
 import json
 from collections.abc import Iterator
@@ -7,16 +7,10 @@ from typing import Any
 
 from seqcheck.core.errors import Unsupported
 from seqcheck.tiny.config_sizes import tiny_fields
-from seqcheck.tiny.models import fixed_seed, model_of_type, tiny_model
+from seqcheck.tiny.models import fixed_seed, model_of, tiny_model
 from seqcheck.trace.vocabulary import FIRST_TRACED
 
 MOST_PARAMETERS = 3_000_000
-
-
-def causal_types() -> list[str]:
-    from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
-
-    return sorted(MODEL_FOR_CAUSAL_LM_MAPPING_NAMES)
 
 
 @cache
@@ -83,10 +77,10 @@ def _prove(architecture: str) -> None:
     import torch
 
     with torch.device("meta"):
-        size = model_of_type("sdpa", **json.loads(architecture)).num_parameters()
+        size = model_of(architecture).num_parameters()
     if size > MOST_PARAMETERS:
         raise ValueError(f"it still has {size:,} parameters")
-    model = model_of_type("sdpa", **json.loads(architecture))
+    model = model_of(architecture)
     ids = torch.arange(FIRST_TRACED, FIRST_TRACED + 8)[None]
     with torch.no_grad():
         # A model that keeps a state from call to call shows it after a batch of another size.

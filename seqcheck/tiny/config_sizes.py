@@ -2,7 +2,6 @@
 
 import inspect
 import re
-from collections.abc import Iterator
 from importlib import import_module
 from typing import Any
 
@@ -73,7 +72,7 @@ def tiny_fields(config: Any, heads: int, *, is_default: bool, repeats: int = 1) 
             if vars(config).get(name) == off and f"config.{name}" in source:
                 fields[name] = on
         fields |= _other_mixers(stored | fields, source)
-    return fields | dict(_related(stored, heads))
+    return fields | _related(stored, heads)
 
 
 def _unusual(config: Any) -> Fields:
@@ -139,7 +138,7 @@ def _fewer_layers(sized: Fields, stored: Fields, heads: int, repeats: int) -> Fi
         fields[name] = [new for new, old in enumerate(kept) if every or old in layers]
     if own := {int(at): values for at, values in (stored.get("per_layer_config") or {}).items()}:
         fields["per_layer_config"] = {
-            new: own[old] | _sized(own[old], heads) | dict(_related(own[old], heads))
+            new: own[old] | _sized(own[old], heads) | _related(own[old], heads)
             for new, old in enumerate(kept)
             if old in own
         }
@@ -169,20 +168,22 @@ def modeling_source(config: Any) -> str:
         return ""
 
 
-def _related(stored: Fields, heads: int) -> Iterator[tuple[str, Any]]:
-    """Yield the fields whose values must agree with other sizes."""
+def _related(stored: Fields, heads: int) -> Fields:
+    """Return the fields whose values must agree with other sizes."""
+    fields: Fields = {}
     # A state-space layer widens its input, and then splits it over its heads.
     if expand := stored.get("mamba_expand", stored.get("expand")):
         head = r"mamba_(d_head|head_?dim)" + ("|head_dim" if "expand" in stored else "")
-        yield from ((name, expand * HEAD) for name in stored if re.fullmatch(head, name))
+        fields = {name: expand * HEAD for name in stored if re.fullmatch(head, name)}
         if stored.get("mamba_d_ssm"):
-            yield "mamba_d_ssm", expand * HEAD * heads
+            fields["mamba_d_ssm"] = expand * HEAD * heads
     if stored.get("num_key_value_heads") == 1:  # TP and Ulysses split the KV heads.
-        yield "num_key_value_heads", heads
+        fields["num_key_value_heads"] = heads
     if 0 < (stored.get("qk_nope_head_dim") or 0) < (stored.get("head_dim") or 0):
         # A latent attention head has a part with RoPE and a part without.
-        yield "head_dim", 2 * HEAD
+        fields["head_dim"] = 2 * HEAD
     if runs := stored.get("attention_types"):  # Each run is a list of kinds, and its repeat count.
-        yield "attention_types", [[(runs[0][0] * 2)[:2], 1]]
-    if stored.get("languages"):
-        yield "default_language", stored["languages"][0]
+        fields["attention_types"] = [[(runs[0][0] * 2)[:2], 1]]
+    if languages := stored.get("languages"):
+        fields["default_language"] = languages[0]
+    return fields

@@ -10,6 +10,7 @@ from megatron.core import parallel_state
 from megatron.core.distributed import finalize_model_grads
 from megatron.core.models.gpt import GPTModel, gpt_layer_specs
 from megatron.core.transformer import ModuleSpec, TransformerConfig
+from torch.nn.utils import parameters_to_vector
 
 from seqcheck.stand_ins.megatron_kernels import PlainAttention
 
@@ -142,12 +143,11 @@ def checkpoint_pieces(chunks: list[Any]) -> list[Any]:
     return [piece for piece in nested_values(states) if isinstance(piece, ShardedTensor)]
 
 
-def set_weights(chunks: list[Any], shapes: dict[str, tuple[int, ...]]) -> list[Any]:
+def set_weights(chunks: list[Any], shapes: dict[str, tuple[int, ...]]) -> Any:
     """Set the chunks' weights so that they are slices of one fixed whole model.
 
-    `shapes` are those of the whole model's tensors. Return, for each parameter, the index of each
-    of its elements in all those tensors laid end to end. An element that is in no checkpoint is
-    unused, and has the index -1.
+    `shapes` are those of the whole model's tensors. Return each element's *place*: its index in all
+    those tensors laid end to end. An element that is in no checkpoint is unused, and has -1.
     """
     sizes = [torch.Size(shape).numel() for shape in shapes.values()]
     numbers = dict(zip(shapes, torch.arange(sum(sizes)).split(sizes), strict=True))
@@ -166,7 +166,7 @@ def set_weights(chunks: list[Any], shapes: dict[str, tuple[int, ...]]) -> list[A
         piece.data.detach().copy_(
             numbers[piece.key].view(shapes[piece.key])[part].reshape(piece.local_shape)
         )
-    places = [parameter.data.long() for parameter in parameters]
-    for parameter, data, place in zip(parameters, own, places, strict=True):
-        parameter.data = data.copy_(values[place])
+    places = parameters_to_vector(parameters).long().numpy()
+    for parameter, data in zip(parameters, own, strict=True):
+        parameter.data = data.copy_(values[parameter.long()])
     return places

@@ -37,7 +37,6 @@ def write(folder: Path, largest_id: int, *, bos: bool, seed: int, samples: bool)
     files = {
         "config.json": config | ids,
         "generation_config.json": ids,
-        "tokenizer.json": word_level_tokenizer(vocabulary, bos, splits_words=True),
         "tokenizer_config.json": {
             "tokenizer_class": "PreTrainedTokenizerFast",
             **{name.removesuffix("_id"): word(token) for name, token in ids.items()},
@@ -50,6 +49,7 @@ def write(folder: Path, largest_id: int, *, bos: bool, seed: int, samples: bool)
     }
     for name, content in files.items():
         (folder / name).write_text(json.dumps(content))
+    (folder / "tokenizer.json").write_text(word_level_tokenizer(vocabulary, bos, splits_words=True))
     weights = _weights(vocabulary, seed)
     if samples:
         _end_after_a_few_tokens(weights)

@@ -49,7 +49,7 @@ def tiny_tokenizer(
     size = max(size, pad_token_id + 1, eos_token_id + 1)
     size = VOCABULARY if size <= VOCABULARY else 1 << size.bit_length()
     return PreTrainedTokenizerFast(
-        tokenizer_object=Tokenizer.from_str(_word_level_json(size, bos)),
+        tokenizer_object=Tokenizer.from_str(word_level_tokenizer(size, bos)),
         pad_token=word(pad_token_id),
         eos_token=word(eos_token_id),
         unk_token=word(UNK),
@@ -61,11 +61,7 @@ def tiny_tokenizer(
 
 
 @cache
-def _word_level_json(size: int, bos: bool) -> str:
-    return json.dumps(word_level_tokenizer(size, bos))
-
-
-def word_level_tokenizer(size: int, bos: bool, splits_words: bool = False) -> dict[str, Any]:
+def word_level_tokenizer(size: int, bos: bool, splits_words: bool = False) -> str:
     """Return the `tokenizer.json` of a tokenizer that has one word for each id below `size`.
 
     With `splits_words`, a generated word is one token even if no space parts it from other text.
@@ -85,7 +81,7 @@ def word_level_tokenizer(size: int, bos: bool, splits_words: bool = False) -> di
         "pair": [start, one, two],
         "special_tokens": {word(BOS): {"id": word(BOS), "ids": [BOS], "tokens": [word(BOS)]}},
     }
-    return {
+    parts = {
         "version": "1.0",
         "added_tokens": [
             {"id": token, "content": text, "special": True, **flags}
@@ -99,6 +95,7 @@ def word_level_tokenizer(size: int, bos: bool, splits_words: bool = False) -> di
             "unk_token": word(UNK),
         },
     }
+    return json.dumps(parts)
 
 
 def byte_tokenizer(template: str, special: list[str], tags: list[str], end: str) -> Any:
@@ -208,15 +205,16 @@ def _prototype(head: str, attention: str, heads: int, architecture: str | None) 
 
     with fixed_seed():
         if head == CAUSAL and architecture:
-            return model_of_type(attention, **json.loads(architecture))
+            return model_of(architecture, attention)
         labels = {"num_labels": 1, "pad_token_id": PAD} if head == CLASSIFIER else {}
         return getattr(transformers, head)(tiny_config(attention, heads, **labels))
 
 
-def model_of_type(attention: str, model_type: str, **sizes: Any) -> Any:
+def model_of(architecture: str, attention: str = "sdpa") -> Any:
+    """Build a causal model from JSON that holds its `model_type` and the fields of its config."""
     from transformers import AutoConfig, AutoModelForCausalLM
 
-    config = AutoConfig.for_model(model_type, **sizes)
+    config = AutoConfig.for_model(**json.loads(architecture))
     if not getattr(AutoModelForCausalLM._model_mapping[type(config)], "_supports_sdpa", True):
         attention = "eager"
     return AutoModelForCausalLM.from_config(config, attn_implementation=attention)

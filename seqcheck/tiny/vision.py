@@ -17,6 +17,8 @@ from seqcheck.trace.vocabulary import IMAGE, OPENS_IMAGE, SHADES, word
 
 SIDE = 4
 """The pixels along each side of one token's part of an image."""
+ACROSS = {"single": 1, "fixed": 2}
+"""For each style of Llava, the tokens along each side of an image."""
 NO_VIDEO = 12
 
 
@@ -43,17 +45,22 @@ def vision_prototype(style: str, attention: str) -> Any:
     import transformers
 
     with fixed_seed():
-        config = qwen_config() if style == "grid" else llava_config(1 if style == "single" else 2)
+        config = qwen_config() if style == "grid" else llava_config(ACROSS[style])
         model_class = transformers.AutoModelForImageTextToText
         return model_class.from_config(config, attn_implementation=attention)
 
 
 def llava_config(across: int) -> Any:
+    """Return the config of a Llava whose images are `across` tokens wide and high."""
     import transformers
 
-    sizes = {"hidden_size": 8, "intermediate_size": 8, "num_attention_heads": 1}
     vision = transformers.CLIPVisionConfig(
-        **sizes, num_hidden_layers=2, image_size=across * SIDE, patch_size=SIDE
+        hidden_size=8,
+        intermediate_size=8,
+        num_attention_heads=1,
+        num_hidden_layers=2,
+        image_size=across * SIDE,
+        patch_size=SIDE,
     )
     return transformers.LlavaConfig(
         vision_config=vision,
@@ -69,11 +76,16 @@ def qwen_config() -> Any:
     text = tiny_config().to_diff_dict()
     del text["model_type"]
     text["rope_parameters"] |= {"mrope_section": [2, 1, 1]}
-    vision = {"depth": 1, "embed_dim": 8, "num_heads": 1, "mlp_ratio": 1}
-    vision |= {"hidden_size": text["hidden_size"], "patch_size": SIDE // 2}
     return transformers.Qwen2VLConfig(
         text_config=text,
-        vision_config=vision,
+        vision_config={
+            "depth": 1,
+            "embed_dim": 8,
+            "num_heads": 1,
+            "mlp_ratio": 1,
+            "hidden_size": text["hidden_size"],
+            "patch_size": SIDE // 2,
+        },
         image_token_id=IMAGE,
         vision_start_token_id=OPENS_IMAGE,
         video_token_id=NO_VIDEO,
@@ -98,7 +110,7 @@ def vision_processor(style: str, tokenizer: Any) -> Any:
         # Skip the check for a video processor, which would need torchvision.
         with patch.object(transformers.Qwen2VLProcessor, "check_argument_for_proper_class"):
             return transformers.Qwen2VLProcessor(images, tokenizer, chat_template=template)
-    side = SIDE if style == "single" else 2 * SIDE
+    side = SIDE * ACROSS[style]
     sizes = {"size": {"shortest_edge": side}, "crop_size": {"height": side, "width": side}}
     return transformers.LlavaProcessor(
         class_of("CLIPImageProcessor")(**sizes, do_normalize=False),
@@ -131,7 +143,7 @@ def image_inputs(style: str, input_ids: Any, images: list[list[int]]) -> dict[st
         return {}
     shades = torch.tensor([number % SHADES / 255 for number, _, _ in images])
     if style != "grid":
-        side = SIDE if style == "single" else 2 * SIDE
+        side = SIDE * ACROSS[style]
         return {"pixel_values": shades.view(-1, 1, 1, 1).expand(-1, 3, side, side)}
     grids = torch.tensor([[1, 2 * rows, 2 * columns] for _, rows, columns in images])
     patches = shades.repeat_interleave(grids.prod(1))[:, None]

@@ -63,7 +63,8 @@ def pasted_functions():
     """Whatever takes a `record`, the stand-ins, and the measures."""
     yield from (Name(call.module, call.name) for call in cpu_patches._CALLS.values())
     rules = "".join(path.read_text() for path in (ROOT / "seqcheck/rules").glob("*.py"))
-    for quantity in {*re.findall(r'measuring\(\s*"(.*?)"', rules), "shape", "dtype"} - {"crash"}:
+    more = ("shape", "dtype", "compared steps")
+    for quantity in {*re.findall(r'measuring\(\s*"(.*?)"', rules), *more} - {"crash"}:
         yield measure_of(quantity)[0]
     for path in (ROOT / "seqcheck/targets").rglob("*.py"):
         module = ".".join(path.relative_to(ROOT).with_suffix("").parts)
@@ -83,26 +84,37 @@ def test_every_recipe_stand_in_and_measure_pastes(tmp_path):
     assert done.returncode == 0, done.stdout
 
 
+def test_no_recipe_and_measure_give_one_name_two_meanings():
+    functions = set(pasted_functions())
+    recipes = {each for each in functions if each.module.startswith("seqcheck.targets")}
+    shared = [*functions - recipes, Name("seqcheck.scripts.running", "run_on_ranks")]
+    for recipe in recipes:
+        Paster(reserved=("ranks", "found", "expected", "due")).paste(recipe, *shared)
+
+
 SIZES = """
 import missing_library
 LIMIT: int = 3
-def size(rows: "Rows", extra: int = 1) -> int:
+Rows = list[int]
+def size(rows: Rows, extra: int = 1) -> int:
     return min(len(rows), LIMIT) + extra
 def unused():
     return missing_library
 """
 RECIPE = """
 from dataclasses import dataclass
-from seqcheck.core.case import Case
 from seqcheck.sizes import size
 LIMIT = 10
+Rows = list[int]
 @dataclass
 class Total:
-    case: Case
-def recipe(rows: list[Case]) -> Case:
-    from seqcheck.sizes import LIMIT
+    value: int
+def recipe(rows: Rows) -> int:
+    from seqcheck.sizes import (
+        LIMIT,
+    )
     total: int = size(rows)
-    return Total(total + LIMIT).case
+    return Total(total + LIMIT).value
 def crowded(rows):
     return size(rows) + LIMIT
 """

@@ -7,12 +7,12 @@ import numpy as np
 
 from seqcheck.targets.recipe import Record
 
-Batches = list[dict[str, Any]]
-Cell = tuple[int, int] | None
+Batch = dict[str, Any]
+Batches = list[Batch]
 
 
 def batches_of(ranks: list[Record], stage: str, of: list[int], index: int | None = None) -> Any:
-    """The batches of these ranks, or each one's batch of that index."""
+    """Return the batches of the ranks in `of`, or only each rank's batch of that index."""
     found = [
         b for rank in of for i, b in enumerate(getattr(ranks[rank], stage)) if index in (None, i)
     ]
@@ -20,7 +20,7 @@ def batches_of(ranks: list[Record], stage: str, of: list[int], index: int | None
 
 
 def across_pipelines(ranks: list[Record], ends: list[tuple[int, int]]) -> Batches:
-    """The tokens of each pipeline's first stage, with the labels of its last."""
+    """Return the tokens of each pipeline's first stage, with the labels of its last stage."""
     joined = []
     for pair in ends:
         first, *_, last = batches_of(ranks, "model_input", list(pair))
@@ -28,8 +28,8 @@ def across_pipelines(ranks: list[Record], ends: list[tuple[int, int]]) -> Batche
     return joined
 
 
-def grids(batches: Batches) -> Iterator[tuple[Any, dict[str, Any]]]:
-    """Each grid of token ids, with its fields. The sides of a pair may have a grid each."""
+def grids(batches: Batches) -> Iterator[tuple[Any, Batch]]:
+    """Yield each grid of token ids, with its fields. The sides of a pair may have a grid each."""
     megatron = ("tokens", "chosen_tokens", "rejected_tokens")
     for batch in batches:
         for key in (key for key in batch if key.endswith("input_ids") or key in megatron):
@@ -38,8 +38,10 @@ def grids(batches: Batches) -> Iterator[tuple[Any, dict[str, Any]]]:
             yield np.atleast_2d(batch[key]), fields
 
 
-def at_token(read: Callable[..., Any], batches: Batches, token: int, cell: Cell = None) -> Any:
-    """What `read` gives for each cell that holds the token, or only for this one."""
+def at_token(
+    read: Callable[..., Any], batches: Batches, token: int, cell: tuple[int, int] | None = None
+) -> Any:
+    """Return what `read` gives for each cell that holds the token, or only for `cell`."""
     found = []
     for ids, fields in grids(batches):
         values = np.broadcast_to(read(ids, fields), ids.shape).tolist()
@@ -47,8 +49,8 @@ def at_token(read: Callable[..., Any], batches: Batches, token: int, cell: Cell 
     return found
 
 
-def target(ids: Any, fields: dict[str, Any]) -> Any:
-    """The id that each token is trained to predict, or -100."""
+def target(ids: Any, fields: Batch) -> Any:
+    """Return the id that each token is trained to predict, or -100."""
     labels = np.atleast_2d(fields.get("shift_labels", fields.get("labels", ids)))
     for key in fields.keys() & {"loss_mask", "completion_mask"}:
         if key == "loss_mask" or "shift_labels" not in fields:
@@ -58,32 +60,32 @@ def target(ids: Any, fields: dict[str, Any]) -> Any:
     return np.pad(labels[:, 1:], [(0, 0), (0, 1)], constant_values=-100)
 
 
-def position(ids: Any, fields: dict[str, Any]) -> Any:
-    """A model that is given no positions counts from 0."""
+def position(ids: Any, fields: Batch) -> Any:
+    """Return each token's position. A model that is given no positions counts from 0."""
     return fields.get("position_ids", np.arange(ids.shape[1]))
 
 
-def previous_token(ids: Any, fields: dict[str, Any]) -> Any:
+def previous_token(ids: Any, fields: Batch) -> Any:
     return np.hstack([np.full((len(ids), 1), None), ids[:, :-1]])
 
 
-def next_token(ids: Any, fields: dict[str, Any]) -> Any:
+def next_token(ids: Any, fields: Batch) -> Any:
     return np.hstack([ids[:, 1:], np.full((len(ids), 1), None)])
 
 
-def mask(ids: Any, fields: dict[str, Any]) -> Any:
-    """1 for each token that attention sees."""
+def mask(ids: Any, fields: Batch) -> Any:
+    """Return 1 for each token that attention sees, and 0 for the others."""
     given = np.asarray(fields.get("attention_mask", []))
     return (given != 0).astype(int) if given.shape == ids.shape else np.ones_like(ids)
 
 
 def count(batches: Batches, token: int) -> list[int]:
-    """How often the token is held. An id that no embedding has counts even under a mask."""
+    """Return how often the batches hold the token. A negative id counts even under a mask."""
     return [sum(seen or token < 0 for seen in at_token(mask, batches, token))]
 
 
 def targets(batches: Batches, document: tuple[int, ...]) -> list[int]:
-    """The number of the document's tokens that are trained on, wherever a row holds it."""
+    """Return the number of labels in the document, for each place where a row holds it."""
     found = []
     size = len(document)
     for ids, fields in grids(batches):
@@ -107,7 +109,7 @@ def width(batches: Batches, field: str) -> list[int]:
 
 
 def allocation(batches: Batches, field: str) -> list[int]:
-    """The number of elements in the storage behind the tensor."""
+    """Return the number of elements in the storage behind the tensor."""
     return [b[field].untyped_storage().nbytes() // b[field].element_size() for b in batches]
 
 
@@ -121,7 +123,7 @@ def presence(batches: Batches, field: str) -> list[bool]:
 
 
 def document_start(batches: Batches, field: str, row: int, column: int) -> list[bool]:
-    """Whether the field starts a document at that cell."""
+    """Return whether the field starts a document at that cell."""
     found = []
     for ids, fields in grids(batches):
         values = np.atleast_2d(fields[field]).tolist()
@@ -134,7 +136,7 @@ def document_start(batches: Batches, field: str, row: int, column: int) -> list[
     return found
 
 
-def real_rows(batch: dict[str, Any], pad: int) -> list[list[int]]:
+def real_rows(batch: Batch, pad: int) -> list[list[int]]:
     rows = []
     for ids, fields in grids([batch]):
         masked = np.shape(fields.get("attention_mask", [])) == ids.shape
@@ -144,7 +146,7 @@ def real_rows(batch: dict[str, Any], pad: int) -> list[list[int]]:
 
 
 def pair(batches: Batches, row: int, pad: int) -> list[Any]:
-    """A chosen row, and the rejected row half the batch below it."""
+    """Return a chosen row and its rejected row, which lies half the batch further down."""
     return [rows[row :: len(rows) // 2] for rows in (real_rows(batch, pad) for batch in batches)]
 
 
@@ -153,17 +155,17 @@ def label(batches: Batches, row: int) -> list[bool]:
 
 
 def emptiest_rows(batches: Batches, pad: int) -> list[int]:
-    """The number of tokens in the two emptiest rows together."""
+    """Return the number of tokens in the two emptiest rows together."""
     lengths = [sorted(map(len, real_rows(batch, pad))) for batch in batches]
     return [sum(rows[:2]) for rows in lengths if len(rows) > 1]
 
 
-def contents(batch: dict[str, Any]) -> dict[str, Any]:
+def contents(batch: Batch) -> Batch:
     return {key: np.asarray(array).tolist() for key, array in batch.items()}
 
 
 def peer_value(ranks: list[Record], stage: str, peers: list[Any], field: str) -> list[Any]:
-    """What each of two peers holds of the field, or of every field that both have."""
+    """Return what each of two peers holds of the field, or of every field that both have."""
     found = []
     for pair in peers:
         ours, theirs = (map(contents, batches_of(ranks, stage, [rank])) for rank in pair)
@@ -173,7 +175,7 @@ def peer_value(ranks: list[Record], stage: str, peers: list[Any], field: str) ->
 
 
 def repeatability(ranks: list[Record], unused: list[Record]) -> list[Any]:
-    """The batches and side effects after other calls, beside those of a first call."""
+    """Return the batches and side effects after other calls, each with that of a first call."""
     used = ranks[0]
     first = [contents(batch) for batch in unused[0].collated]
     found = [([contents(batch) for batch in used.collated], first), (used.side_effect, None)]

@@ -5,13 +5,14 @@ from typing import Any
 
 from seqcheck.core.case import Case
 from seqcheck.core.layout import Layout
-from seqcheck.core.observation import Cut, Encoding, Observation, Recipe, Sharding
-from seqcheck.core.options import EXTRA_KEY, like, option
+from seqcheck.core.observation import Encoding, Observation, Recipe, Sharding
+from seqcheck.core.options import EXTRA_KEY, like, option, unique
 from seqcheck.core.policy import Policy
 from seqcheck.core.spec import Inputs, Observes, RunsIn, TargetSpec
 from seqcheck.targets import downstream_calls
 from seqcheck.targets.driver import BuiltIn, Job
 from seqcheck.targets.megatron.jobs import (
+    NO_PADDING,
     NOT_HYBRID,
     PLURAL_CUT,
     PRETRAINING,
@@ -47,19 +48,11 @@ class BatchOptions(JobOptions):
     downstream: str | None = option(None, open=True)
 
 
-def mark_new_buffers() -> None:
-    """Make torch fill each new buffer with a marker, so that data that was never sent shows."""
-    import torch
-
-    torch.use_deterministic_algorithms(True)
-
-
 class Batches(RecipeDriver):
     def __init__(self, job: Job) -> None:
         versions, described = import_megatron(job, "0.17.0")
         from seqcheck.targets.megatron import checkout
 
-        mark_new_buffers()
         self.from_checkout: dict[str, Any] = {}
         if script := script_of(job):
             self.from_checkout["get_batch"] = checkout.get_batch_of(script)
@@ -69,14 +62,14 @@ class Batches(RecipeDriver):
         peers = layout.dp * layout.cp
         self.hybrid = has_trait(BROADCAST_IN_CORE) and layout.pp == 1 and peers % 2 == 0
         step = 2 * (peers if self.hybrid else layout.cp) * layout.tp
-        group_sizes = {1 << n for n in range(peers.bit_length()) if peers % (1 << n) == 0}
+        powers_of_two = (1 << n for n in reversed(range(peers.bit_length())))
         self.spec = TargetSpec(
             options=BatchOptions.offered(
                 **BatchOptions.on(layout, is_glue=not self.from_checkout),
                 model=checkout.models_of(script) if script else True,
                 mode=not self.hybrid or (*NOT_HYBRID["mode"], "hybrid"),
                 seq_length=(2 * step, step, 3 * step, 5 * step),
-                local_cp_size=tuple(sorted({peers, *group_sizes}, reverse=True)),
+                local_cp_size=unique(peers, *(n for n in powers_of_two if peers % n == 0)),
             ),
             observes=Observes.BOUNDARIES | Observes.RANKS,
             max_examples=60,
@@ -105,14 +98,15 @@ class Batches(RecipeDriver):
         encoding = Encoding(eos_token_id=EOS, supervise="all" if pretraining else "completions")
         rows = token_rows(Source(case, encoding, policy))
         samples = options.micro_batch_size * (layout.dp * layout.cp // ranks_per_sample)
-        data = {"documents": stream_of(rows), "count": samples, "blended": options.extra_key}
-        if not pretraining:
+        if pretraining:
+            data = {"documents": stream_of(rows), "count": samples, "blended": options.extra_key}
+        else:
             packs = [rows[index % len(rows) :: samples] for index in range(samples)]
             data = {
                 # Hybrid CP's scheduler gives each sample of one document a group of its own.
                 "packs": [messages_of(pack[:1] if hybrid else pack) for pack in packs],
                 "both": options.loader_gives_both_boundaries,
-                **(padding if options.loader_pads_documents else {"pad_for_cp": 1}),
+                **(padding if options.loader_pads_documents else NO_PADDING),
             }
         mask = {"create_attention_mask_in_dataloader": options.create_attention_mask}
         recipe = Recipe.of(
@@ -121,21 +115,19 @@ class Batches(RecipeDriver):
             arguments=options.arguments(layout) | mask,
             hybrid_groups=self.hybrid,
             ranks_per_sample=ranks_per_sample,
-            mtp_before_last_stage=options.mtp == "middle",
             as_int32=options.loader_gives_int32,
             omit_mask=options.loader_omits_mask,
             **self.from_checkout,
         )
-        setup = (Recipe.of(mark_new_buffers), *megatron_setup(self.spec.stand_ins))
+        setup = megatron_setup(self.spec.stand_ins)
         return Observation(policy=policy, encoding=encoding), recipe.after(*setup)
 
     def finish(self, case: Case, seen: Observation, record: Record) -> None:
         options = BatchOptions.of(self.spec.values(case))
-        cut: Cut = "per_document" if options.mode == "sft" else "zigzag"
         if record.place:
             replica, roles = record.place
             seen.sharding = Sharding(
-                cut=cut,
+                cut="per_document" if options.mode == "sft" else "zigzag",
                 group=replica,
                 roles=roles,
                 pads=options.cp_cut == PLURAL_CUT,

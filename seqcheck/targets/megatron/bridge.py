@@ -11,8 +11,6 @@ from unittest.mock import MagicMock
 import torch
 from megatron.core import utils
 
-from seqcheck.core.errors import CannotCheck
-from seqcheck.targets.driver import versions
 from seqcheck.targets.megatron.entry import Batch
 from seqcheck.targets.megatron.jobs import ONE_PACKED_ROW
 
@@ -21,19 +19,17 @@ FAKED = (
     "job does not run; its batches are Megatron's, with the boundaries under Bridge's keys"
 )
 CHANGES = {"micro_batch_size": ONE_PACKED_ROW}
-"""The changes to the options. Bridge packs a micro-batch into one row, in a collator not run
-here."""
-
-
-def load() -> dict[str, str]:
-    """Import Megatron-Bridge, and return its version."""
-    found = versions("megatron-bridge")
-    if not found:
-        raise CannotCheck(
-            "bridge=true needs megatron-bridge. Pin it: --with megatron-bridge==VERSION."
-        )
-    import_bridge()
-    return found
+"""The changes to the options. Bridge's collator, which is not run, packs a batch into one row."""
+MOCKED = (
+    "megatron.bridge.training.config",
+    "megatron.bridge.training.state",
+    "megatron.bridge.training.post_training.distillation",
+    "megatron.bridge.peft.lora",
+    "megatron.bridge.data.packing.algorithms",
+    "modelopt",
+    "modelopt.torch",
+    "modelopt.torch.distill",
+)
 
 
 def import_bridge() -> Any:
@@ -44,9 +40,7 @@ def import_bridge() -> Any:
     if "megatron.bridge" not in sys.modules:
         spec: Any = find_spec("megatron.bridge")
         sys.modules["megatron.bridge"] = module_from_spec(spec)
-        own = "training.config training.state training.post_training.distillation peft.lora"
-        names = [f"megatron.bridge.{name}" for name in (*own.split(), "data.packing.algorithms")]
-        for name in (*names, "modelopt", "modelopt.torch", "modelopt.torch.distill"):
+        for name in MOCKED:
             sys.modules[name] = MagicMock(GPTDatasetConfig=type("GPTDatasetConfig", (), {}))
     step: Any = import_module("megatron.bridge.training.gpt_step")
     # Before 0.6.0 Bridge imports the THD index itself, so give it the stand-in that Megatron has.

@@ -2,7 +2,6 @@
 
 import ast
 import sys
-from collections.abc import Iterator
 from functools import cache
 from importlib import import_module
 from pathlib import Path
@@ -14,7 +13,7 @@ from megatron.core.timers import Timers
 from megatron.training import arguments, global_vars
 
 from seqcheck.core.errors import CannotCheck
-from seqcheck.targets.megatron.entry import Batch, GetBatch, with_packed_seq_params
+from seqcheck.targets.megatron.entry import Batch, GetBatch, Loader
 
 
 @cache
@@ -59,9 +58,9 @@ def get_batch_of(script: Path) -> GetBatch:
     own = function_of(script, "get_batch")
     names = _result_names(script)
 
-    def get_batch(loader: Iterator[Batch] | None, args: Any, vp_stage: int | None) -> Batch:
+    def get_batch(loader: Loader, args: Any, vp_stage: int | None) -> Batch:
         set_arguments(args)
-        return with_packed_seq_params(dict(zip(names, own(loader, vp_stage), strict=True)), args)
+        return dict(zip(names, own(loader, vp_stage), strict=True))
 
     return get_batch
 

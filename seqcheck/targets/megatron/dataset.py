@@ -118,21 +118,21 @@ class Datasets(RecipeDriver):
             pad_ids=(pad, PAD) if gpt else (pad,),
         )
         rows = token_rows(Source(case, encoding, policy))
-        first_reads = FIRST_READS if options.reused else 0
-        unknown = unknown_settings(self.spec, case.options)
+        common = unknown_settings(self.spec, case.options) | {
+            "first_reads": FIRST_READS if options.reused else 0,
+            "seq_length": options.seq_length,
+        }
         if gpt:
             documents = [row["input_ids"] for row in rows]
             fits_uint16 = max(map(max, documents)) < 1 << 16
             recipe = Recipe.of(
                 dataset_recipes.read_gpt_dataset,
                 documents=documents,
-                first_reads=first_reads,
                 tokens_before=options.tokens_before,
                 filler=options.filler,
                 token_dtype=options.token_dtype if fits_uint16 else "int32",
                 merged=options.merged,
                 mmap_bin_files=options.mmap_bin_files,
-                seq_length=options.seq_length,
                 # Most pretraining tokenizers have no pad token, so that stands for the default.
                 pad=None if pad == PAD else pad,
                 reset_position_ids=options.reset_at_eod,
@@ -140,18 +140,16 @@ class Datasets(RecipeDriver):
                 create_attention_mask=options.create_attention_mask,
                 eod_mask_loss=options.eod_mask_loss,
                 inter_document_masking=options.inter_document_masking,
-                **unknown,
+                **common,
             )
         else:
             packs = fitting_packs(rows, options.seq_length, options.context_parallel_size)
             recipe = Recipe.of(
                 dataset_recipes.read_sft_dataset,
                 samples=[messages_of(pack) for pack in packs],
-                first_reads=first_reads,
-                seq_length=options.seq_length,
                 pad=pad,
                 context_parallel_size=options.context_parallel_size,
-                **unknown,
+                **common,
             )
         seen = Observation(policy=policy.declaring(case.declared), encoding=encoding)
         return seen, recipe.after(*megatron_setup(self.spec.stand_ins))

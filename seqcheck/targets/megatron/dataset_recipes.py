@@ -8,7 +8,6 @@ import copy
 import gc
 import json
 import tempfile
-from dataclasses import fields
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -20,18 +19,18 @@ from megatron.core.datasets.indexed_dataset import IndexedDatasetBuilder
 from megatron.core.datasets.utils import Split
 from torch.utils.data import default_collate
 
+from seqcheck.targets.megatron.releases import accepted
 from seqcheck.targets.megatron.sparse import holes_are_free
 from seqcheck.targets.recipe import Record
 from seqcheck.trace.vocabulary import EOS, IGNORE, PAD
 
 Messages = list[dict[str, str]]
 LONGEST_FILLER = (1 << 31) - (1 << 24)
-"""The limit of a filler document. Its length is an int32, and a traced document may be joined
-on."""
+"""A filler document's limit. Its length is an int32, and a traced document may be joined on."""
 
 
 class IdTokenizer:
-    """The least tokenizer that the datasets accept. A message's text is its token ids."""
+    """The simplest tokenizer that the datasets accept. A message's text is its token ids."""
 
     eod = eos = EOS
     vocab_size = 1 << 30
@@ -54,34 +53,16 @@ class IdTokenizer:
 def dataset_config(kind: Any, seq_length: int, pad: int | None, **settings: Any) -> Any:
     """Build a dataset config of this class, without the settings that this release lacks."""
     off = ("reset_position_ids", "reset_attention_mask", "eod_mask_loss", "create_attention_mask")
-    names = {field.name for field in fields(kind)}
-    given = {k: v for k, v in (dict.fromkeys(off, False) | settings).items() if k in names}
+    given = accepted(kind, **dict.fromkeys(off, False) | settings)
     # With no blend named, no index is cached, so ranks share nothing on disk.
     return kind(random_seed=1, sequence_length=seq_length, tokenizer=IdTokenizer(pad), **given)
-
-
-def gpt_dataset(
-    documents: list[list[int]], folder: str, samples: int | None, *given: Any, **settings: Any
-) -> Any:
-    prefix = f"{folder}/data"
-    builder = IndexedDatasetBuilder(f"{prefix}.bin", dtype=np.int32)
-    add_documents(builder, documents)
-    builder.finalize(f"{prefix}.idx")
-    indices = np.arange(len(documents), dtype=np.int32)
-    return open_gpt_dataset(prefix, indices, samples, *given, **settings)
-
-
-def add_documents(builder: Any, documents: list[list[int]]) -> None:
-    for document in documents:
-        builder.add_item(torch.tensor(document))
-        builder.end_document()
 
 
 def open_gpt_dataset(
     prefix: str,
     indices: Any,
-    samples: int | None,
     seq_length: int,
+    samples: int | None = None,
     pad: int | None = None,
     **settings: Any,
 ) -> Any:
@@ -91,7 +72,7 @@ def open_gpt_dataset(
     )
     indexed = GPTDataset.build_low_level_dataset(prefix, config)
     split = Split.train if samples else Split.valid
-    return GPTDataset(indexed, prefix, indices, samples, split, config)
+    return GPTDataset(indexed, prefix, np.array(indices, np.int32), samples, split, config)
 
 
 def sft_dataset(
@@ -156,9 +137,9 @@ def read_gpt_dataset(
         dtype = np.dtype(token_dtype).type
         write = partial(write_after_filler, prefix, dtype=dtype, merged=merged)
         if filler == "other_split":
-            count = write(documents, tokens_before, joined=False)
-            indices = np.arange(count - len(documents), count, dtype=np.int32)
-            read_samples(record, open_gpt_dataset(prefix, indices, None, **settings), first_reads)
+            count = write(documents, tokens_before)
+            indices = range(count - len(documents), count)
+            read_samples(record, open_gpt_dataset(prefix, indices, **settings), first_reads)
             return
         # The sample index has a row for each sample, so only wide samples keep it small.
         size = sum(map(len, documents))
@@ -166,7 +147,10 @@ def read_gpt_dataset(
         samples_before = -(-tokens_before // width)
         after: list[Any] = [np.zeros(width, np.int32)] if filler == "around" else []
         count = write(documents + after, samples_before * width, joined=True)
-        dataset = in_file_order(prefix, count, **settings | {"seq_length": width})
+        # To read in file order, give the dataset the inverse of its own shuffle. The order does
+        # not depend on the width, and the widest samples are the quickest to index.
+        order = np.argsort(open_gpt_dataset(prefix, range(count), 1 << 30).document_index)
+        dataset = open_gpt_dataset(prefix, order, **settings | {"seq_length": width})
         # The documents start a sample. Their last token is only a label, so one token fills none.
         if size < 2:
             return
@@ -178,10 +162,10 @@ def read_gpt_dataset(
 def write_after_filler(
     prefix: str,
     documents: list[list[int]],
-    tokens_before: int,
-    joined: bool,
-    dtype: Any,
-    merged: bool,
+    tokens_before: int = 0,
+    joined: bool = False,
+    dtype: Any = np.int32,
+    merged: bool = False,
 ) -> int:
     """Write a data file of filler and then the documents. Return how many documents it has.
 
@@ -201,18 +185,12 @@ def write_after_filler(
         if joined and number == len(lengths):
             tokens, *documents = documents
         builder.add_document(tokens, [length + len(tokens)])
-    add_documents(builder, documents)
+    for document in documents:
+        builder.add_item(torch.tensor(document))
+        builder.end_document()
     if merged:
         builder.finalize(f"{prefix}-shard.idx")
         whole.add_index(f"{prefix}-shard")
         gc.freeze()  # add_index collects garbage. Spare later calls a scan of what survived.
     whole.finalize(f"{prefix}.idx")
     return len(lengths) + len(documents)
-
-
-def in_file_order(prefix: str, count: int, **settings: Any) -> Any:
-    """Open a GPTDataset that reads in file order, by giving it the inverse of its own shuffle."""
-    # The order does not depend on the width, and the widest samples are the quickest to index.
-    shuffled = open_gpt_dataset(prefix, np.arange(count, dtype=np.int32), None, 1 << 30)
-    indices = np.argsort(shuffled.document_index).astype(np.int32)
-    return open_gpt_dataset(prefix, indices, None, **settings)

@@ -17,12 +17,16 @@ from seqcheck.targets.megatron.releases import (
 )
 
 Batch = dict[str, Any]
-GetBatch = Callable[[Iterator[Batch] | None, Any, int | None], Batch]
-"""Takes a data iterator, the job's arguments and a virtual stage. Returns the model's input."""
+Loader = Iterator[Batch] | None
+"""A data iterator. Usually only the first TP rank has one."""
+GetBatch = Callable[[Loader, Any, int | None], Batch]
+"""Takes a loader, the job's arguments and a virtual stage. Returns the model's input."""
 
 BOUNDARY_KEYS = ("cu_seqlens", "cu_seqlens_padded", "max_seqlen")
-TOKEN_KEYS = ("tokens", "labels", "loss_mask", "position_ids", "attention_mask")
-BATCH_KEYS = (*TOKEN_KEYS, "local_cp_size", *BOUNDARY_KEYS)
+BATCH_KEYS = (
+    "tokens", "labels", "loss_mask", "position_ids", "attention_mask", "local_cp_size",
+    *BOUNDARY_KEYS,
+)  # fmt: skip
 
 
 def stage_roles(args: Any, vp_stage: int | None) -> frozenset[str]:
@@ -43,15 +47,13 @@ def stage_roles(args: Any, vp_stage: int | None) -> frozenset[str]:
     return frozenset(name for name, held in roles.items() if held)
 
 
-def get_batch(loader: Iterator[Batch] | None, args: Any, vp_stage: int | None) -> Batch:
+def get_batch(loader: Loader, args: Any, vp_stage: int | None) -> Batch:
     """Return the model's input on this rank, as the entry script would."""
     roles = stage_roles(args, vp_stage)
     if not roles and not args.sft:
         return {}
-    batch = (batch_from_core if has_trait(BROADCAST_IN_CORE) else batch_before_0_18)(
-        loader, args, roles
-    )
-    return with_packed_seq_params(batch, args)
+    fetch = batch_from_core if has_trait(BROADCAST_IN_CORE) else batch_before_0_18
+    return fetch(loader, args, roles)
 
 
 def with_packed_seq_params(batch: Batch, args: Any) -> Batch:
@@ -61,9 +63,10 @@ def with_packed_seq_params(batch: Batch, args: Any) -> Batch:
     """
     if batch.get("cu_seqlens") is None or batch.get("packed_seq_params") is not None:
         return batch
-    offsets, padded, local = (batch.get(key) for key in (*BOUNDARY_KEYS[:2], "local_cp_size"))
-    padded = None if padded is None else torch.atleast_2d(padded)[0]
-    offsets = torch.atleast_2d(offsets)[0] if padded is None else padded
+    offsets = torch.atleast_2d(batch["cu_seqlens"])[0]
+    if (padded := batch.get("cu_seqlens_padded")) is not None:
+        offsets = padded = torch.atleast_2d(padded)[0]
+    local = batch.get("local_cp_size")
     longest = int(torch.as_tensor(batch["max_seqlen"]).max())
     optional = accepted(
         PackedSeqParams,
@@ -77,7 +80,7 @@ def with_packed_seq_params(batch: Batch, args: Any) -> Batch:
     return batch | {"packed_seq_params": params}
 
 
-def batch_from_core(loader: Iterator[Batch] | None, args: Any, roles: frozenset[str]) -> Batch:
+def batch_from_core(loader: Loader, args: Any, roles: frozenset[str]) -> Batch:
     hybrid = args.hybrid_context_parallel
     loaded: Batch = dict.fromkeys(BATCH_KEYS) | next(loader) if loader else {}
     loaded |= {key: loaded[key].cuda() for key in BATCH_KEYS if loaded.get(key) is not None}
@@ -128,7 +131,7 @@ def batch_from_core(loader: Iterator[Batch] | None, args: Any, roles: frozenset[
     return dict(cut.get_batch(), packed_seq_params=cut.get_packed_seq_params())
 
 
-def batch_before_0_18(loader: Iterator[Batch] | None, args: Any, roles: frozenset[str]) -> Batch:
+def batch_before_0_18(loader: Loader, args: Any, roles: frozenset[str]) -> Batch:
     from megatron.training import global_vars
     from megatron.training.utils import get_batch_on_this_tp_rank
 

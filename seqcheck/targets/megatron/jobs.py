@@ -21,6 +21,7 @@ SFT_TOKENIZER = (
 )
 ONE_PACKED_ROW = Option("micro_batch_size", (1, 2, 3), size=True, needs=PRETRAINING)
 PLURAL_CUT = "get_batches_on_this_cp_rank"
+NO_PADDING = {"context_parallel_size": 1, "sequence_parallel_size": 0}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -53,7 +54,8 @@ class JobOptions(Options):
         }
 
     def arguments(self, layout: Layout) -> dict[str, Any]:
-        """Return the job's arguments. All but `pad_in_cut` are Megatron's own."""
+        """Return the job's arguments. All but the last two are Megatron's own."""
+        virtual = self.virtual_stages if self.virtual_stages > 1 else None
         return {
             "sft": self.mode != "pretraining",
             "hybrid_context_parallel": self.mode == "hybrid",
@@ -64,17 +66,16 @@ class JobOptions(Options):
             "tensor_model_parallel_size": layout.tp,
             "context_parallel_size": layout.cp,
             "pipeline_model_parallel_size": layout.pp,
-            "virtual_pipeline_model_parallel_size": self.virtual_stages
-            if self.virtual_stages > 1
-            else None,
+            "virtual_pipeline_model_parallel_size": virtual,
             "sequence_parallel": self.sequence_parallel,
             "mtp_num_layers": 1 if self.mtp else None,
             "is_hybrid_model": self.model == "mamba",
             "pad_in_cut": self.cp_cut == PLURAL_CUT,
+            "mtp_before_last_stage": self.mtp == "middle",
         }
 
     def padding(self, layout: Layout, cp: int) -> dict[str, int]:
-        """Return the CP and TP sizes for which SFTDataset pads each document.
+        """Return the settings that make SFTDataset pad each document for its CP and TP ranks.
 
         Raise if `seq_length` cannot be cut over those ranks.
         """
@@ -83,11 +84,11 @@ class JobOptions(Options):
         if self.seq_length % multiple:
             raise CannotCheck(f"Megatron needs a seq_length that {multiple} divides on {layout}.")
         if self.cp_cut == PLURAL_CUT:
-            return {"pad_for_cp": 1}
-        return {"pad_for_cp": cp, "pad_for_tp": tp}
+            return NO_PADDING
+        return {"context_parallel_size": cp, "sequence_parallel_size": tp}
 
 
-def stream_of(rows: list[dict[str, Any]]) -> list[list[int]]:
+def stream_of(rows: list[Row]) -> list[list[int]]:
     """Return the rows as pretraining documents."""
     documents = [row["input_ids"] for row in rows]
     return documents * (2 if sum(map(len, documents)) < 2 else 1)  # A sample needs two tokens.

@@ -1,6 +1,7 @@
 """Imports Megatron on a CPU, from a wheel or from a checkout."""
 
 import sys
+from collections.abc import Iterable
 from importlib import import_module
 from importlib.util import find_spec
 from pathlib import Path
@@ -44,7 +45,7 @@ def import_megatron(
     if for_models and not (uses_transformer_engine() and find_spec("mamba_ssm")):
         described += cpu_patches.apply(cpu_patches.PLAIN_MAMBA)
     version = import_module("megatron.core.package_info").__version__
-    if Version(Version(version).base_version) < Version(oldest):
+    if Version(version).release < Version(oldest).release:
         raise Unsupported(
             f"{job.target} needs megatron-core {oldest} or later, and this is {version}. "
             "Pin one: --with megatron-core==VERSION."
@@ -53,9 +54,11 @@ def import_megatron(
         described += cpu_patches.for_dataset_helpers()
     import_module("megatron.core.datasets.helpers")
     if job.layout.cp > 1:
-        described += cpu_patches.for_thd_cut()
+        if not device.on_cpu() and not getattr(import_module("megatron.core.utils"), "tex", None):
+            raise Unsupported("On a GPU, Megatron's CP cut needs TransformerEngine. Install it.")
+        described += cpu_patches.apply_on_cpu(cpu_patches.THD_INDEX)
     if for_models:
-        described += cpu_patches.for_megatron_models()
+        described += cpu_patches.apply_on_cpu(cpu_patches.CUDA_FOR_MODEL)
         if not uses_transformer_engine():
             described += (cpu_patches.PLAIN_ATTENTION, *cpu_patches.apply(cpu_patches.PLAIN_NORM))
     if has_trait(TRAINING_PACKAGE):
@@ -67,7 +70,7 @@ def uses_transformer_engine() -> bool:
     return not device.on_cpu() and find_spec("transformer_engine") is not None
 
 
-def megatron_setup(described: tuple[str, ...]) -> tuple[Recipe, ...]:
+def megatron_setup(described: Iterable[str]) -> tuple[Recipe, ...]:
     """Return the calls that a script makes before it imports Megatron."""
     if device.as_on_gpu():  # A script runs on the CPU.
         described = (cpu_patches.CUDA_IS_CPU, *described)

@@ -32,4 +32,5 @@ def has_trait(trait: str) -> bool:
 
 def accepted(function: Callable[..., Any], **arguments: Any) -> dict[str, Any]:
     """Return those of the arguments that the function takes in this release."""
-    return {k: v for k, v in arguments.items() if k in inspect.signature(function).parameters}
+    taken = inspect.signature(function).parameters
+    return {name: value for name, value in arguments.items() if name in taken}

@@ -15,7 +15,7 @@ from seqcheck.core.spec import Inputs, Observes, RunsIn, TargetSpec
 from seqcheck.core.step import FULL_PRECISION, HALF_PRECISION
 from seqcheck.exact.megatron_steps import step_of
 from seqcheck.stand_ins import device
-from seqcheck.targets.driver import BuiltIn, Job
+from seqcheck.targets.driver import BuiltIn, Job, versions
 from seqcheck.targets.megatron import loading
 from seqcheck.targets.megatron.jobs import (
     PLURAL_CUT,
@@ -61,14 +61,14 @@ class TrainDriver(RecipeDriver):
         if device.rehearsing():
             raise Unsupported("A Megatron model needs more of a GPU than a rehearsal can pretend.")
         layout = job.layout
-        versions, described = loading.import_megatron(job, "0.17.0", for_models=True)
+        found, described = loading.import_megatron(job, "0.17.0", for_models=True)
         from seqcheck.targets.megatron import forward_steps
 
         self.source = forward_steps.source_of(job)
         self.uses_engine = loading.uses_transformer_engine()
         step = 2 * layout.cp * layout.tp
         options = StepOptions.offered(
-            **StepOptions.on(layout, is_glue=self.source.is_glue)
+            **StepOptions.on(layout, is_glue=not self.source.given)
             | {"seq_length": tuple(step * (-(-length // step)) for length in (16, 8, 24))}
             | {"model": has_trait(HYBRID_MODEL) and bool(find_spec("einops"))}
             | self.source.changes
@@ -80,7 +80,7 @@ class TrainDriver(RecipeDriver):
             slow=True,
             inputs=Inputs(longest_row=0, many_rows=False, empty_rows=False),
             process=RunsIn.RANKS,
-            versions=versions | self.source.versions,
+            versions=found | (versions("megatron-bridge") if job.settings.get("bridge") else {}),
             stand_ins=(*described, *self.source.stand_ins, SFT_TOKENIZER, SAMPLER),
         )
 
@@ -126,7 +126,6 @@ class TrainDriver(RecipeDriver):
             train_recipe.train_step,
             data=stream if pretraining else {"packs": _packs(rows, samples), **padding},
             arguments=arguments,
-            mtp_before_last_stage=options.mtp == "middle",
             **{"loads_on_every_rank": bool(options.loads_on_every_rank)} | self.source.given,
         )
         seen = Observation(policy=policy, encoding=encoding)
@@ -135,14 +134,12 @@ class TrainDriver(RecipeDriver):
     def finish(self, case: Case, seen: Observation, record: Record) -> None:
         seen.on_gpu = device.has_gpu_tensor(record.weights)
         tolerance = HALF_PRECISION if self.uses_engine else FULL_PRECISION
-        for compared in record.steps:
-            seen.steps.append(
-                step_of(compared, Source(case, seen.encoding, seen.policy), tolerance)
-            )
+        source = Source(case, seen.encoding, seen.policy)
+        seen.steps = [step_of(compared, source, tolerance) for compared in record.steps]
 
 
 def _packs(rows: list[Row], samples: int) -> list[Any]:
-    """Deal the rows into so many packs. Rows are repeated sooner than leave a pack with one."""
+    """Deal the rows into so many packs. Rows are repeated so that each pack has two or more."""
     each = max(-(-len(rows) // samples), min(len(rows), 2))
     dealt = cycle(rows)
     return [messages_of(list(islice(dealt, each))) for _ in range(samples)]

@@ -1,7 +1,6 @@
 """The recipe of megatron.train: one step of a real model, under the real schedule."""
 
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack
+from collections.abc import Callable
 from functools import partial
 from types import SimpleNamespace
 from typing import Any
@@ -14,27 +13,30 @@ from megatron.core.tensor_parallel import model_parallel_cuda_manual_seed
 from megatron.core.transformer.multi_token_prediction import MTPLossLoggingHelper
 from megatron.core.utils import get_attr_wrapped_model
 
-from seqcheck.exact.megatron_documents_alone import compare_with_documents_alone
-from seqcheck.targets.megatron.entry import Batch, GetBatch, get_batch, with_packed_seq_params
+from seqcheck.exact.megatron_documents_alone import compare_with_documents_alone, watching
+from seqcheck.targets.megatron.entry import (
+    GetBatch,
+    Loader,
+    get_batch,
+    with_packed_seq_params,
+)
 from seqcheck.targets.megatron.rank_setup import (
-    job_arguments,
-    load_samples,
     micro_batches,
     on_one_rank,
     place_of,
-    start_groups,
+    start_job,
 )
 from seqcheck.targets.recipe import Record
 from seqcheck.tiny.megatron_models import checkpoint_pieces, set_weights, tiny_chunks
 
-ForwardStep = Callable[[Any, Iterator[Batch] | None, Any], tuple[Any, Callable[..., Any]]]
+ForwardStep = Callable[[Any, Loader, Any], tuple[Any, Callable[..., Any]]]
 """Megatron's `forward_step(data_iterator, model)`, with the job's arguments put first."""
 MODELS: dict[str, Any] = {}
 """The models built so far. No optimizer changes them, so they are kept from case to case."""
 
 
 def forward_step(
-    args: Any, loader: Iterator[Batch] | None, model: Any, get_batch: GetBatch = get_batch
+    args: Any, loader: Loader, model: Any, get_batch: GetBatch = get_batch
 ) -> tuple[Any, Callable[..., Any]]:
     """Run the model on one micro-batch, as pretrain_gpt.py and pretrain_hybrid.py do."""
     vp_stage = get_attr_wrapped_model(model, "vp_stage")
@@ -50,11 +52,19 @@ def masked_loss(mask: Any, losses: Any) -> tuple[Any, Any, dict[str, Any]]:
     return total, count, {"lm loss": torch.stack([total.detach(), count])}
 
 
+def on_first_rank(value: Any) -> Any:
+    """Return every rank's value on the first rank, and None on the others."""
+    values = None if dist.get_rank() else [None] * dist.get_world_size()
+    dist.gather_object(value, values)
+    return values
+
+
 def model_for(args: Any) -> Any:
     """Return the job's model, which is built once.
 
     It has this rank's `chunks`, the same `wrapped` in Megatron's DDP, and on the first rank the
-    `whole` model with no parallelism.
+    `whole` model with no parallelism. `places` holds what `set_weights` returned on each rank, and
+    `whole_places` what it returned for the whole model.
     """
     key = repr([v for k, v in vars(args).items() if k not in ("seq_length", "micro_batch_size")])
     if key not in MODELS:
@@ -67,9 +77,7 @@ def model_for(args: Any) -> Any:
                 model.whole_places = set_weights([model.whole], shapes[0])
         dist.broadcast_object_list(shapes)
         model.shapes = shapes[0]
-        places = set_weights(model.chunks, shapes[0])
-        model.places = [None] * dist.get_world_size() if model.whole else None
-        dist.gather_object(torch.cat([place.ravel() for place in places]).numpy(), model.places)
+        model.places = on_first_rank(set_weights(model.chunks, model.shapes))
         reduction = DistributedDataParallelConfig(grad_reduce_in_fp32=True)
         model.wrapped = [DistributedDataParallel(c.config, reduction, c) for c in model.chunks]
     return MODELS[key]
@@ -79,17 +87,15 @@ def train_step(
     record: Record,
     data: dict[str, Any],
     arguments: dict[str, Any],
-    mtp_before_last_stage: bool,
     loads_on_every_rank: bool = False,
     forward_step: ForwardStep = forward_step,
     setup: Callable[[], object] = lambda: None,
 ) -> None:
     """Run one step, and record the `weights` of this rank's part of the model.
 
-    The first rank also records the `step`, as `compare_with_documents_alone` gives it.
+    The first rank also records the step, as `compare_with_documents_alone` gives it.
     """
-    args = job_arguments(arguments, mtp_before_last_stage)
-    start_groups(args, for_model=True)
+    args = start_job(arguments, for_model=True)
     model_parallel_cuda_manual_seed(1234)  # Megatron's own start-up does this, with this seed.
     setup()
     record.is_building = True
@@ -101,14 +107,13 @@ def train_step(
     replica, cp_rank = divmod(peer, args.context_parallel_size)
     batches: Any = None
     if tp_rank == 0 or loads_on_every_rank:
-        batches = micro_batches(load_samples(args, data), args.micro_batch_size)
+        batches = micro_batches(args, data)
     own = batches and batches[replica :: args.data_parallel_size]
     if own and not (stage or cp_rank or tp_rank):
         for batch in own:
             record.add_collated(batch)
     seen = run_schedule(args, model, own, forward_step)
-    everyone: Any = [None] * dist.get_world_size() if model.whole else None
-    dist.gather_object(seen | {"place": (stage, replica, cp_rank, tp_rank)}, everyone)
+    everyone = on_first_rank(seen | {"place": (stage, replica, cp_rank, tp_rank)})
     if model.whole:
         with on_one_rank():
             record.steps.append(compare_with_documents_alone(args, model, batches, everyone))
@@ -120,28 +125,24 @@ def run_schedule(args: Any, model: Any, batches: Any, forward_step: ForwardStep)
     That is its `gradient` and, for each micro-batch, the `tokens`, the `losses`, and the `hidden`
     states after each chunk's last layer.
     """
-    seen: dict[str, Any] = {"tokens": [], "hidden": {}}
+    tokens = []
 
-    def note_tokens(_: Any, given: tuple[Any, ...], named: dict[str, Any]) -> None:
-        seen["tokens"].append((given[0] if given else named["input_ids"]).cpu().numpy())
+    def note_tokens(chunk: Any, given: tuple[Any, ...], named: dict[str, Any]) -> None:
+        if chunk.pre_process:
+            tokens.append((given[0] if given else named["input_ids"]).cpu().numpy())
 
-    def note_hidden(layer: Any, _: Any, output: Any) -> None:
-        hidden = (output[0] if isinstance(output, tuple) else output).detach().float().cpu()
-        seen["hidden"].setdefault(layer.layer_number, []).append(hidden.numpy().copy())
-
-    with ExitStack() as hooks:
-        for chunk in model.chunks:
-            if chunk.pre_process:
-                hooks.enter_context(chunk.register_forward_pre_hook(note_tokens, with_kwargs=True))
-            for layer in chunk.decoder.layers[-1:]:
-                hooks.enter_context(layer.register_forward_hook(note_hidden))
+    last_layers = [chunk.decoder.layers[-1] for chunk in model.chunks if chunk.decoder.layers]
+    hook = model.chunks[0].register_forward_pre_hook(note_tokens, with_kwargs=True)
+    with hook, watching(last_layers) as hidden:
         reports = forward_backward(args, model.wrapped, batches, forward_step)
     losses: list[Any] = [report.get("lm loss") for report in reports if isinstance(report, dict)]
-    seen["losses"] = [
-        each.tolist() for each in losses if torch.is_tensor(each) and each.numel() == 2
-    ]
     gradients = [p.main_grad.ravel() for chunk in model.chunks for p in chunk.parameters()]
-    return seen | {"gradient": torch.cat(gradients).cpu().numpy()}
+    return {
+        "tokens": tokens,
+        "hidden": hidden,
+        "losses": [each.tolist() for each in losses if torch.is_tensor(each) and each.numel() == 2],
+        "gradient": torch.cat(gradients).cpu().numpy(),
+    }
 
 
 def forward_backward(args: Any, wrapped: list[Any], batches: Any, forward_step: ForwardStep) -> Any:

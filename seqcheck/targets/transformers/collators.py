@@ -65,32 +65,30 @@ class BuiltInCollatorOptions(Options):
     reused: bool = like(options.REUSED)
 
 
-def build_collator(
-    record: Record, name: str, arguments: dict[str, Any], tokenizer: dict[str, Any] | None = None
-) -> Any:
+def run_collator(
+    record: Record,
+    name: str,
+    arguments: dict[str, Any],
+    tokenizer: dict[str, Any] | None,
+    rows: list[Row],
+    container: str,
+    others: list[list[Row]],
+) -> None:
+    """Record the batch of the rows. The collator is called on any `others` before and after."""
     import transformers
 
     record.is_building = True
     first = [tiny_tokenizer(**tokenizer)] if tokenizer else []
     collate = getattr(transformers, name)(*first, **arguments)
     record.is_building = False
-    return collate
 
+    def fresh() -> list[Row]:
+        return in_container(copy.deepcopy(rows), container)
 
-def collate_once(record: Record, rows: list[Row], container: str, **collator: Any) -> None:
-    collate = build_collator(record, **collator)
-    record.add_collated(collate(in_container(rows, container)))
-
-
-def collate_reused(
-    record: Record, rows: list[Row], others: list[list[Row]], container: str, **collator: Any
-) -> None:
-    call_after_others(
-        record,
-        build_collator(record, **collator),
-        fresh=lambda: in_container(copy.deepcopy(rows), container),
-        others=[in_container(other, container) for other in others],
-    )
+    if others:
+        call_after_others(record, collate, fresh, [in_container(o, container) for o in others])
+    else:
+        record.add_collated(collate(in_container(rows, container)))
 
 
 class Collators(RecipeDriver):
@@ -101,9 +99,9 @@ class Collators(RecipeDriver):
         self.parameters = {
             kind: Parameters(getattr(transformers, name)) for kind, name in COLLATORS.items()
         }
-        self.takes = {name: name in self.parameters["flattening"] for name in FLATTENING_ARGUMENTS}
+        takes = {name: name in self.parameters["flattening"] for name in FLATTENING_ARGUMENTS}
         spec = TargetSpec(
-            options=BuiltInCollatorOptions.offered(**self.takes),
+            options=BuiltInCollatorOptions.offered(**takes),
             versions=versions("transformers", "torch", "numpy"),
         )
         names = [name for own in self.parameters.values() for name in own.named]
@@ -126,32 +124,32 @@ class Collators(RecipeDriver):
         def rows_of(case: Case) -> list[Row]:
             return token_rows(Source(case, encoding, policy), "labels" if labelled else None)
 
-        seen = Observation(policy=policy.declaring(case.declared), encoding=encoding)
-        given = self._collator(case, chosen, pad)
-        given |= {"rows": given_rows(case, rows_of), "container": chosen.container}
-        if chosen.reused:
-            others = other_batches(case, rows_of)
-            return seen, Recipe.of(collate_reused, **given, others=others)
-        return seen, Recipe.of(collate_once, **given)
-
-    def _collator(self, case: Case, chosen: BuiltInCollatorOptions, pad: int) -> dict[str, Any]:
-        """Return the arguments of `build_collator`."""
         arguments: dict[str, Any] = {"return_tensors": chosen.return_tensors}
         arguments |= self.parameters[chosen.collator].pick(
             unknown_settings(self.spec, case.options)
         )
-        given = {"name": COLLATORS[chosen.collator], "arguments": arguments}
+        tokenizer = None
         if chosen.collator == "flattening":
-            arguments |= {name: getattr(chosen, name) for name, has in self.takes.items() if has}
-            return given
-        arguments["pad_to_multiple_of"] = chosen.pad_to_multiple_of
+            arguments |= {name: values[name] for name in FLATTENING_ARGUMENTS if name in values}
+        else:
+            tokenizer = {"pad_token_id": pad, "padding_side": chosen.padding_side}
+            arguments["pad_to_multiple_of"] = chosen.pad_to_multiple_of
         width = chosen.max_length
         if chosen.collator == "language_modeling":
             arguments["mlm"] = False
         # The Seq2Seq collator pads to max_length and never truncates, so a longer row is invalid.
-        elif width and all(row.length <= width for row in case.examples):
+        elif tokenizer and width and all(row.length <= width for row in case.examples):
             arguments |= {"padding": "max_length", "max_length": width}
-        return given | {"tokenizer": {"pad_token_id": pad, "padding_side": chosen.padding_side}}
+        recipe = Recipe.of(
+            run_collator,
+            name=COLLATORS[chosen.collator],
+            arguments=arguments,
+            tokenizer=tokenizer,
+            rows=given_rows(case, rows_of),
+            container=chosen.container,
+            others=other_batches(case, rows_of) if chosen.reused else [],
+        )
+        return Observation(policy=policy.declaring(case.declared), encoding=encoding), recipe
 
 
 TARGET = BuiltIn(

@@ -20,9 +20,14 @@ from seqcheck.targets.driver import BuiltIn, Job, versions
 from seqcheck.targets.recipe import RecipeDriver, Record
 from seqcheck.targets.trainer import transformers_releases
 from seqcheck.targets.trainer.attention import FLASH
-from seqcheck.targets.transformers.probing import as_inputs, probe_logits, probe_loss, random_model
+from seqcheck.targets.transformers.probing import (
+    padded_batch,
+    probe_logits,
+    probe_loss,
+    random_model,
+)
 from seqcheck.targets.whole_batches import plain_rows
-from seqcheck.tiny.architectures import causal_types, shrunk
+from seqcheck.tiny.architectures import shrunk
 from seqcheck.tiny.config_sizes import modeling_source
 from seqcheck.trace.rows import Row
 
@@ -32,8 +37,7 @@ FALLBACKS = (
     "that their GPU kernels read"
 )
 EXAMPLES = (Example(prompt=2, completion=4), Example(completion=3), Example(completion=5))
-"""Their lengths differ, so that there is padding, and micro-batches differ in their label
-counts."""
+"""Their lengths differ, so that there is padding, and micro-batches have unequal label counts."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -56,7 +60,7 @@ def run_model(
     boundaries: list[str],
     accumulation: int | None,
 ) -> None:
-    """It records a `probe`: what `probe_logits` or `probe_loss` measured."""
+    """Record as the `probe` what `probe_loss` measures, or with no accumulation `probe_logits`."""
     record.is_building = True  # A model may refuse an attention backend, or a kind of boundary.
     model = random_model(architecture, attention)
     documents = [row["input_ids"] for row in rows]
@@ -70,7 +74,7 @@ def run_model(
             if re.search(r"unexpected keyword argument '(position_ids|cu_seq|seq_idx)", str(error)):
                 raise NotImplementedError(str(error)) from None
             raise
-    record.add_collated(as_inputs(model, documents, ["right_padding"])[0])
+    record.add_collated(padded_batch(documents))
 
 
 def rows_of(examples: tuple[Example, ...]) -> list[Row]:
@@ -132,8 +136,9 @@ class Models(RecipeDriver):
 
     def __init__(self, job: Job) -> None:
         from transformers import Trainer  # noqa: F401
+        from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
-        types = causal_types()
+        types = sorted(MODEL_FOR_CAUSAL_LM_MAPPING_NAMES)
         if (chosen := job.settings.get("model_type")) not in (None, *types):
             raise BadSetting(*unknown("model_type", str(chosen), types).args)
         # transformers has fetched its kernels through one function since 4.56.0.
@@ -183,12 +188,11 @@ class Models(RecipeDriver):
     def finish(self, case: Case, seen: Observation, record: Record) -> None:
         given = self.plan(case)[1].arguments
         model_type = str(case.options.get("model_type", "llama"))
-        if measured := record.probe:
-            if given["accumulation"]:
-                seen.steps = [Step(gradient=LossProbe(model_type=model_type, **measured))]
-            else:
-                how = {name: given[name] for name in ("architecture", "attention", "boundaries")}
-                seen.steps = [Step(attention=logit_probe(model_type, measured=measured, **how))]
+        if record.probe and given["accumulation"]:
+            seen.steps = [Step(gradient=LossProbe(model_type=model_type, **record.probe))]
+        elif record.probe:
+            how = (given["architecture"], given["attention"], given["boundaries"])
+            seen.steps = [Step(attention=logit_probe(model_type, *how, record.probe))]
 
 
 TARGET = BuiltIn(

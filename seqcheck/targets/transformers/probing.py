@@ -1,7 +1,6 @@
 """Measures a tiny model on packed and padded batches. `seqcheck script` pastes these."""
 
 import inspect
-import json
 import tempfile
 from functools import lru_cache
 from itertools import accumulate
@@ -9,7 +8,7 @@ from typing import Any
 
 from seqcheck.core.step import LOGIT_SHARE
 from seqcheck.targets.trainer.recipe import silence
-from seqcheck.tiny.models import VOCABULARY, fixed_seed, model_of_type
+from seqcheck.tiny.models import VOCABULARY, fixed_seed, model_of
 from seqcheck.trace.vocabulary import FIRST_TRACED, IGNORE, OTHER_PAD, PAD
 
 Documents = list[list[int]]
@@ -22,7 +21,7 @@ def random_model(architecture: str, attention: str) -> Any:
 
     flash = attention.startswith("flash")
     with fixed_seed(), torch.no_grad():
-        model = model_of_type("sdpa" if flash else attention, **json.loads(architecture))
+        model = model_of(architecture, "sdpa" if flash else attention)
         for weight in model.parameters():
             if weight.ndim > 1:
                 weight.normal_(std=weight.shape[-1] ** -0.5)
@@ -36,46 +35,52 @@ def random_model(architecture: str, attention: str) -> Any:
     return model.train()
 
 
-def as_inputs(model: Any, documents: Documents, boundaries: list[str], pad: int = PAD) -> Any:
-    """Return the batch that transformers' collators would make, and each document's start in it."""
+def padded(rows: Documents, value: int, side: str = "right") -> Any:
+    import torch
+
+    tensors = [torch.tensor(row) for row in rows]
+    return torch.nn.utils.rnn.pad_sequence(tensors, True, value, side)
+
+
+def padded_batch(documents: Documents, pad: int = PAD, side: str = "right") -> dict[str, Any]:
+    mask = padded([[1] * len(each) for each in documents], 0, side)
+    return {"input_ids": padded(documents, pad, side), "attention_mask": mask}
+
+
+def packed_batch(documents: Documents, boundaries: list[str]) -> dict[str, Any]:
+    """Return the one row that transformers' flattening collator would make."""
     import torch
 
     lengths = list(map(len, documents))
-    if {"right_padding", "left_padding"} & {*boundaries}:
-        width = max(lengths)
-        left = "left_padding" in boundaries
-        starts = [(row, width - n if left else 0) for row, n in enumerate(lengths)]
-        ids = torch.full((len(documents), width), pad)
-        mask = torch.zeros_like(ids)
-        for (row, start), document in zip(starts, documents, strict=True):
-            ids[row, start : start + len(document)] = torch.tensor(document)
-            mask[row, start : start + len(document)] = 1
-        inputs = {"input_ids": ids, "attention_mask": mask}
-        if left and "position_ids" in inspect.signature(model.forward).parameters:
-            inputs["position_ids"] = (mask.cumsum(1) - 1).clamp(min=0)  # As `generate` does.
-        return inputs, starts
-    ends = [0, *accumulate(lengths)]
-    inputs = {"input_ids": torch.tensor([[token for each in documents for token in each]])}
+    batch = {"input_ids": torch.tensor([[token for each in documents for token in each]])}
     if "position_ids" in boundaries:
-        inputs["position_ids"] = torch.tensor([[at for n in lengths for at in range(n)]])
+        batch["position_ids"] = torch.tensor([[at for n in lengths for at in range(n)]])
     if "cu_seq_lens" in boundaries:
         for side in "qk":
-            inputs[f"cu_seq_lens_{side}"] = torch.tensor(ends, dtype=torch.int32)
-            inputs[f"max_length_{side}"] = max(lengths)
+            batch[f"cu_seq_lens_{side}"] = torch.tensor([0, *accumulate(lengths)]).int()
+            batch[f"max_length_{side}"] = max(lengths)
     if "seq_idx" in boundaries:
         numbers = [number for number, n in enumerate(lengths) for _ in range(n)]
-        inputs["seq_idx"] = torch.tensor([numbers], dtype=torch.int32)
-    return inputs, [(0, start) for start in ends[:-1]]
+        batch["seq_idx"] = torch.tensor([numbers]).int()
+    return batch
 
 
-def logits_of(model: Any, documents: Documents, boundaries: list[str], pad: int = PAD) -> list[Any]:
+def logits_of(model: Any, documents: Documents, boundaries: list[str], pad: int = PAD) -> Any:
+    """Run the documents in one batch, and return the logits of each."""
     import torch
 
-    inputs, starts = as_inputs(model, documents, boundaries, pad)
+    if boundaries == ["right_padding"]:
+        batch = padded_batch(documents, pad)
+    elif boundaries == ["left_padding"]:
+        batch = padded_batch(documents, pad, "left")
+        if "position_ids" in inspect.signature(model.forward).parameters:  # As `generate` does.
+            batch["position_ids"] = (batch["attention_mask"].cumsum(1) - 1).clamp(min=0)
+    else:
+        batch = packed_batch(documents, boundaries)
+    is_token = batch.get("attention_mask", torch.ones_like(batch["input_ids"])) == 1
     with torch.no_grad():
-        logits = model(**inputs, use_cache=False).logits
-    places = zip(starts, documents, strict=True)
-    return [logits[row, start : start + len(each)] for (row, start), each in places]
+        logits = model(**batch, use_cache=False).logits
+    return logits[is_token].split(list(map(len, documents)))
 
 
 def differences(found: list[Any], due: list[Any]) -> list[list[float]]:
@@ -84,7 +89,7 @@ def differences(found: list[Any], due: list[Any]) -> list[list[float]]:
     An absolute difference would not do, since some architectures scale their logits down.
     """
     pairs = zip(found, due, strict=True)
-    return [((a[: len(b)] - b).abs().amax(-1) / b.std()).tolist() for a, b in pairs]
+    return [((a - b).abs().amax(-1) / b.std()).tolist() for a, b in pairs]
 
 
 def is_rounding(errors: list[list[float]]) -> bool:
@@ -94,17 +99,16 @@ def is_rounding(errors: list[list[float]]) -> bool:
 def against_alone(model: Any, documents: Documents, boundaries: list[str]) -> list[list[float]]:
     """Return how far each document's logits in the batch are from its logits when run alone."""
     if not boundaries:  # A causal model gives a document's start the same logits without its end.
-        start = documents[0][:-2]
         other = [*documents[0][:-2], OTHER_PAD, OTHER_PAD]
-        found, due = (logits_of(model, [each], [])[0] for each in (documents[0], other))
-        return differences([found], [due[: len(start)]])
+        found, due = ([logits_of(model, [each], [])[0][:-2]] for each in (documents[0], other))
+        return differences(found, due)
     own = [kind for kind in boundaries if kind == "position_ids" or kind.endswith("padding")]
     found = logits_of(model, documents, boundaries)
     return differences(found, [logits_of(model, [each], own)[0] for each in documents])
 
 
 def probe_logits(model: Any, documents: Documents, boundaries: list[str]) -> dict[str, Any]:
-    """The `errors` and `reads_others` of a `LogitProbe`."""
+    """Compare the documents in one batch with each alone. Return fields of a `LogitProbe`."""
     errors = against_alone(model, documents, boundaries)
     if is_rounding(errors):
         return {"errors": errors, "reads_others": False}
@@ -122,9 +126,9 @@ def summed_loss(model: Any, batch: dict[str, Any], shift: int = 1) -> tuple[Any,
     from torch.nn.functional import cross_entropy
 
     logits = model(batch["input_ids"], attention_mask=batch["attention_mask"]).logits
-    targets = batch["labels"][:, shift:]
-    logits = logits[:, : targets.shape[1]].flatten(0, 1)
-    return cross_entropy(logits, targets.flatten(), reduction="sum"), int((targets >= 0).sum())
+    labels = batch["labels"][:, shift:]
+    logits = logits[:, : labels.shape[1]].flatten(0, 1)
+    return cross_entropy(logits, labels.flatten(), reduction="sum"), int((labels >= 0).sum())
 
 
 def flat_gradient(model: Any) -> Any:
@@ -162,15 +166,12 @@ def trainer_step(model: Any, batches: list[dict[str, Any]]) -> tuple[Any, int | 
 
 
 def probe_loss(model: Any, rows: list[dict[str, Any]], accumulation: int) -> dict[str, Any]:
-    """The measured fields of a `LossProbe`."""
+    """Compare a Trainer's step with the usual cross-entropy. Return fields of a `LossProbe`."""
     import torch
 
     def collated(rows: list[dict[str, Any]]) -> Any:
-        ids, labels = ([row[key] for row in rows] for key in ("input_ids", "labels"))
-        batch = as_inputs(model, ids, ["right_padding"])[0]
-        return batch | {
-            "labels": as_inputs(model, labels, ["right_padding"], IGNORE)[0]["input_ids"]
-        }
+        labels = padded([row["labels"] for row in rows], IGNORE)
+        return padded_batch([row["input_ids"] for row in rows]) | {"labels": labels}
 
     batches = [collated(rows[first::accumulation]) for first in range(accumulation)]
     found, counted = trainer_step(model, batches)

@@ -15,9 +15,16 @@ from seqcheck.stand_ins.reuse import as_if_first
 from seqcheck.targets.driver import BuiltIn, Job, versions
 from seqcheck.targets.recipe import RecipeDriver, Record
 from seqcheck.targets.trainer import TRL_LIBRARIES
-from seqcheck.targets.transformers import template_sources
 from seqcheck.targets.transformers.template_conversations import as_record, conversations
-from seqcheck.targets.transformers.template_sources import is_from_template
+from seqcheck.targets.transformers.template_sources import (
+    Template,
+    has_training_variant,
+    is_from_template,
+    marks_answers,
+    named,
+    shipped,
+    stop_settings,
+)
 from seqcheck.targets.trl import trl_releases
 from seqcheck.tiny.models import byte_tokenizer, tiny_model
 from seqcheck.trace.chats import ChatReader, endings_of, stop_ids
@@ -97,17 +104,16 @@ def _ways(text: str, *, every: bool) -> Iterator[dict[str, Value]]:
 
     Without `every`, as in a sweep of all templates, yield only the way that masks the most.
     """
-    marks_answers = template_sources.marks_answers(text)
-    if every or not marks_answers:
+    if every or not marks_answers(text):
         yield {}
     if every:
         yield {"format": "messages"}
-    if marks_answers or (every and template_sources.has_training_variant(text)):
+    if marks_answers(text) or (every and has_training_variant(text)):
         yield {"format": "messages", "assistant_only_loss": True}
 
 
-def _template_of(options: TemplateOptions) -> template_sources.Template:
-    return template_sources.named(options.template or next(iter(template_sources.shipped())))
+def _template_of(options: TemplateOptions) -> Template:
+    return named(options.template or next(iter(shipped())))
 
 
 class Templates(RecipeDriver):
@@ -119,8 +125,8 @@ class Templates(RecipeDriver):
         if not trl_releases.TEMPLATES_SUPPORTED.holds:
             raise Unsupported("transformers.templates needs trl 1.0 or later.")
         chosen = job.settings.get("template")
-        own = None if chosen is None else template_sources.named(str(chosen))
-        texts = {str(chosen): own.text} if own else template_sources.shipped()
+        own = None if chosen is None else named(str(chosen))
+        texts = {str(chosen): own.text} if own else shipped()
         if not texts:
             raise Unsupported("This TRL ships no template files. Name one: --set template=FILE.")
         examples = conversations(crossed=chosen is not None)
@@ -130,7 +136,7 @@ class Templates(RecipeDriver):
             for way in _ways(text, every=chosen is not None)
         )
         self.spec = TargetSpec(
-            options=TemplateOptions.offered(template=(None, *template_sources.shipped())),
+            options=TemplateOptions.offered(template=(None, *shipped())),
             observes=Observes.CHATS,
             inputs=Inputs(
                 cases=cases, adds_eos=True, longest_row=0, many_rows=False, empty_rows=False
@@ -170,9 +176,7 @@ class Templates(RecipeDriver):
         tokenizer = trainer.processing_class
         swapped = getattr(trainer, "chat_template", None)
         is_real = isinstance(given["source"], str)
-        stops = stop_ids(
-            tokenizer, *(template_sources.stop_settings(given["source"]) if is_real else ())
-        )
+        stops = stop_ids(tokenizer, *(stop_settings(given["source"]) if is_real else ()))
         endings = replace(
             endings_of(tokenizer, stops, swapped),
             stops=stops if is_real else None,

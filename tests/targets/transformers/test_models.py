@@ -1,6 +1,5 @@
 """`transformers.models`, and the same check in preflight and the guard."""
 
-import json
 import runpy
 import subprocess
 import sys
@@ -29,7 +28,7 @@ from seqcheck.targets.driver import Job
 from seqcheck.targets.transformers.models import EXAMPLES, Models, rows_of
 from seqcheck.targets.transformers.probing import probe_logits, probe_loss, random_model
 from seqcheck.tiny.architectures import shrunk
-from seqcheck.tiny.models import model_of_type, tiny_tokenizer
+from seqcheck.tiny.models import model_of, tiny_tokenizer
 
 TARGET = "transformers.models"
 ROWS = rows_of(EXAMPLES)
@@ -69,7 +68,7 @@ def packed_causes(model):
 
 def tiny(model_type):
     torch.manual_seed(0)
-    return model_of_type("sdpa", **json.loads(shrunk(model_type)))
+    return model_of(shrunk(model_type))
 
 
 def test_a_mixture_of_experts_passes_every_rule(search):
