@@ -11,11 +11,7 @@ from seqcheck.targets.megatron.entry import (
     stage_roles,
     with_packed_seq_params,
 )
-from seqcheck.targets.megatron.rank_setup import (
-    micro_batches,
-    place_of,
-    start_job,
-)
+from seqcheck.targets.megatron.rank_setup import micro_batches, place_of, start_job
 from seqcheck.targets.packed_params import with_params_as_fields
 from seqcheck.targets.recipe import Record
 
