@@ -6,39 +6,49 @@ import sys
 import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from typing import Any
 
 import click
 
-from seqcheck.cli import (
-    calls,
-    checks,
-    information,
-    matrix,
-    preflight,
-    reports,
-    run,
-    scripts,
-    upgrades,
-)
+from seqcheck.cli import check, information, jobs, matrix, reports, upgrades
 from seqcheck.core.errors import CannotCheck
 from seqcheck.core.version import __version__
 from seqcheck.processes.lifetime import interrupt_on_signals
 from seqcheck.report.console import Styled, echo
 
+_SECTIONS = {
+    "Find faults": [jobs.run, jobs.preflight, check.check, matrix.matrix],
+    "Use a report": [reports.report, reports.replay, reports.accept, reports.script],
+    "Find what an upgrade breaks": [
+        upgrades.compare,
+        upgrades.diff,
+        upgrades.bisect,
+        upgrades.calls,
+    ],
+    "Look up": [information.list_, information.explain],
+}
+"""Every command, under its heading in `--help`. The usual ones come first."""
+
 
 class _Commands(click.Group):
+    """The commands. Each returns its exit code, or None for 0."""
+
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
         with _exit_codes(ctx):
             return super().parse_args(ctx, args)
 
-    def invoke(self, ctx: click.Context) -> Any:
+    def invoke(self, ctx: click.Context) -> None:
         with _exit_codes(ctx):
-            return super().invoke(ctx)
+            ctx.exit(super().invoke(ctx) or 0)
+
+    def format_commands(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
+        for heading, commands in _SECTIONS.items():
+            with formatter.section(heading):
+                formatter.write_dl([(f"{c.name:<9}", c.get_short_help_str(200)) for c in commands])
 
 
 @contextmanager
 def _exit_codes(ctx: click.Context) -> Iterator[None]:
+    """Turn an exception into a message and an exit code."""
     try:
         yield
     except CannotCheck as error:
@@ -49,7 +59,7 @@ def _exit_codes(ctx: click.Context) -> Iterator[None]:
             echo("Interrupted.", err=True)
         ctx.exit(130)
     except click.ClickException as error:
-        usage = io.StringIO()  # It quotes the user's words.
+        usage = io.StringIO()  # The message quotes the user's words, so `echo` must escape it.
         error.show(usage)
         echo(usage.getvalue().rstrip(), err=True)
         ctx.exit(error.exit_code)
@@ -64,6 +74,7 @@ def _exit_codes(ctx: click.Context) -> Iterator[None]:
 
 @click.group(
     cls=_Commands,
+    commands=[command for section in _SECTIONS.values() for command in section],
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
 )
 @click.version_option(__version__, prog_name="seqcheck")
@@ -72,25 +83,6 @@ def seqcheck() -> None:
 
     Exit codes: 0 nothing failed; 1 something failed that is not known; 2 could not check.
     """
-
-
-for _command in (
-    run.run,
-    checks.check,
-    checks.replay,
-    checks.accept,
-    matrix.matrix,
-    reports.report,
-    upgrades.diff,
-    upgrades.compare,
-    upgrades.bisect,
-    calls.calls,
-    scripts.script,
-    preflight.preflight,
-    information.list_,
-    information.explain,
-):
-    seqcheck.add_command(_command)
 
 
 def main() -> None:

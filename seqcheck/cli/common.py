@@ -1,42 +1,52 @@
-"""The options, the session and the exit handling that several commands share."""
+"""The options and the session that several commands share."""
 
 import shlex
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import click
-from click.decorators import FC
 
 from seqcheck.core import files
 from seqcheck.core.errors import CannotCheck
-from seqcheck.core.report import Report
+from seqcheck.core.options import parse_setting
+from seqcheck.environments.pins import parse_pins
 from seqcheck.processes.hardware import DEVICES, Hardware
 from seqcheck.report import console
 from seqcheck.search.demands import known_rules
 from seqcheck.search.session import Session
 
+Decorator = Callable[[Any], Any]
 
-def _writable(_: Any, __: Any, path: Path | None) -> Path | None:
-    if path:
-        files.check_writable(path)
-    return path
-
-
-json_option = click.option(
-    "--json",
-    "json_path",
-    type=Path,
-    metavar="FILE",
-    callback=_writable,
-    help="Write the report here.",
+flag = partial(click.option, is_flag=True)
+repeatable = partial(click.option, multiple=True)
+file_option = partial(click.option, type=Path, metavar="FILE")
+count_option = partial(click.option, type=click.IntRange(1), metavar="N")
+seconds_option = partial(
+    click.option, type=click.FloatRange(0, 1e6, min_open=True), metavar="SECONDS"
 )
-pins_option = click.option(
+set_option = partial(
+    repeatable, "--set", callback=lambda _, __, given: dict(map(parse_setting, given))
+)
+
+
+def _writable(text: str) -> Path:
+    files.check_writable(text)
+    return Path(text)
+
+
+json_option = file_option("--json", "json_path", type=_writable, help="Write the report here.")
+markdown_option = file_option(
+    "--markdown", "markdown_path", help="Write a summary for a pull request or a job here."
+)
+known_option = file_option("--known", help="Findings that you have accepted.")
+pins_option = repeatable(
     "--with",
     "pins",
-    multiple=True,
     metavar="PKG==VERSION",
+    callback=lambda _, __, given: parse_pins(given),
     help="Run on this release, in a cached environment of its own.",
 )
 launcher_option = click.option(
@@ -48,66 +58,74 @@ device_option = click.option(
     default="cpu",
     help="Run on the CPU, on GPUs, or rehearse the GPU path on the CPU. Default: cpu.",
 )
-deadline_option = click.option(
-    "--deadline",
-    type=click.FloatRange(0, 1e6, min_open=True),
-    metavar="SECONDS",
-    help="The time that one case may take. Default: 120.",
+deadline_option = seconds_option(
+    "--deadline", help="The time that one case may take. Default: 120."
 )
-require_option = click.option(
+require_option = repeatable(
     "--require",
-    multiple=True,
     metavar="RULE",
     callback=lambda _, __, names: known_rules(names),
     help="Fail if this rule never applies to a target.",
 )
-keep_text_option = click.option(
-    "--keep-text", is_flag=True, help="Keep your own text in the stored report."
+strict_option = flag("--strict", help="Fail on warnings that are not known.")
+allow_write_option = repeatable(
+    "--allow-write", metavar="PATH", help="Keep the command's changes under PATH. No others last."
 )
-allow_write_option = click.option(
-    "--allow-write",
-    multiple=True,
-    metavar="PATH",
-    help="Keep the command's changes under PATH. No others last.",
-)
-allow_host_option = click.option(
+allow_host_option = repeatable(
     "--allow-host",
-    multiple=True,
     metavar="HOST[:PORT]",
     help="Let the command send to this server. Otherwise it may only download.",
 )
-strict_option = click.option("--strict", is_flag=True, help="Fail on warnings that are not known.")
+only_option = repeatable(
+    "--only", metavar="N|RULE", help="Only the Nth finding, or those of this rule."
+)
+target_option = click.option(
+    "--target", metavar="FILE.py:NAME", help="Allow importing this target of your own."
+)
+code_option = set_option("code", metavar="checkout=PATH", help="Allow importing this checkout.")
+
+
+def out_option(what: str) -> Decorator:
+    return file_option(
+        "--out",
+        default="seqcheck-results",
+        metavar="DIR",
+        help=f"Where {what} are written. Default: seqcheck-results.",
+    )
+
+
+def command_option(name: str, help: str) -> Decorator:
+    """Return an option that takes a command in quotes, and gives its words or None."""
+
+    def words(text: str) -> list[str]:
+        try:
+            found = shlex.split(text)
+        except ValueError as error:
+            raise CannotCheck(f"Cannot read the command of {name}: {error}.") from None
+        if not found:
+            raise CannotCheck(f"{name} needs a command.")
+        return found
+
+    return click.option(name, metavar="'COMMAND'", type=words, help=help)
+
+
+def check_outputs(outputs: Iterable[Path | None], *inputs: Path) -> None:
+    """Raise if an output cannot be written, or would replace an input or another output."""
+    taken = {path.resolve() for path in inputs}
+    for path in filter(None, outputs):
+        files.check_writable(path)
+        if path.resolve() in taken and (path.is_file() or not path.exists()):
+            raise CannotCheck(
+                f"{path} is named twice, and would be overwritten. Name another file."
+            )
+        taken.add(path.resolve())
 
 
 @contextmanager
 def open_session(deadline: float | None = None, device: str = "cpu") -> Iterator[Session]:
+    """Yield a session that shows its progress on stderr."""
     with (
         console.progress() as progress,
         Session(deadline=deadline, progress=progress, hardware=Hardware.here(device)) as session,
     ):
         yield session
-
-
-@contextmanager
-def finishing(report: Report, json_path: Path | None) -> Iterator[None]:
-    """Save the report, let the block print it, and exit with its code. Saving comes first, since
-    a closed pipe or terminal ends the printing."""
-    if json_path:
-        report.save(json_path)
-    yield
-    click.get_current_context().exit(report.exit_code)
-
-
-def command_option(name: str, help: str) -> Callable[[FC], FC]:
-    """An option that takes a command in quotes, and gives its words or None."""
-
-    def words(_: click.Context, __: click.Parameter, text: str | None) -> list[str] | None:
-        try:
-            found = None if text is None else shlex.split(text)
-        except ValueError as error:
-            raise CannotCheck(f"Cannot read the command of {name}: {error}.") from None
-        if found == []:
-            raise CannotCheck(f"{name} needs a command.")
-        return found
-
-    return click.option(name, metavar="'COMMAND'", callback=words, help=help)

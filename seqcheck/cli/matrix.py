@@ -5,57 +5,49 @@ from collections.abc import Sequence
 from contextlib import closing, suppress
 from dataclasses import replace
 from pathlib import Path
-from typing import Literal
 
 import click
 
 from seqcheck.cli.common import (
+    check_outputs,
+    count_option,
     deadline_option,
     device_option,
+    flag,
     json_option,
+    out_option,
+    repeatable,
     require_option,
     strict_option,
 )
-from seqcheck.cli.matrix_output import CellProgress, show_summary
-from seqcheck.cli.recording import ReportOnDisk, holds_a_file
-from seqcheck.cli.reports import check_outputs, out_option
+from seqcheck.cli.matrix_output import CellProgress, show_plan, show_summary
+from seqcheck.cli.recording import ReportOnDisk, holds_a_file, replace_earlier
 from seqcheck.core import files
 from seqcheck.core.errors import CannotCheck
-from seqcheck.core.report import Report, unfinished
-from seqcheck.core.result import Result
+from seqcheck.core.report import LeftOut, Report, unfinished
 from seqcheck.environments.building import environment
 from seqcheck.matrix import definition
-from seqcheck.matrix.cell import cell_result
 from seqcheck.matrix.plan import Planned, plan, shard
 from seqcheck.matrix.runner import CellOutcome, CellRunner, default_jobs
 from seqcheck.matrix.store import Store
 from seqcheck.processes import channel, nodes
 from seqcheck.processes.hardware import Hardware
 from seqcheck.report import console
-from seqcheck.report.console import note
-from seqcheck.report.overview import Overview
 from seqcheck.search import demands
 from seqcheck.upgrades.selection import overview_of
-
-_COUNT = click.IntRange(1)
 
 
 @click.command()
 @click.argument("file", type=Path, default=definition.DEFAULT)
-@click.option("--list", "only_list", is_flag=True, help="Show the plan, and start nothing.")
-@click.option("--build", is_flag=True, help="Install the pinned releases, and start nothing.")
-@click.option(
-    "--only",
-    multiple=True,
-    metavar="PATTERN",
-    help="Run the cells whose names contain or match this.",
-)
+@flag("--list", "only_list", help="Show the plan, and start nothing.")
+@flag("--build", help="Install the pinned releases, and start nothing.")
+@repeatable("--only", metavar="PATTERN", help="Run the cells whose names contain or match this.")
 @click.option("--shard", "part", metavar="I/N", help="Run part I of N, as one of N CI jobs.")
-@click.option("--resume", is_flag=True, help="Keep the cells that an earlier run finished.")
+@flag("--resume", help="Keep the cells that an earlier run finished.")
 @out_option("the page, the report, finished cells and logs")
 @device_option
-@click.option("--jobs", type=_COUNT, metavar="N", help="Cells at once. Default: 1 per core or GPU.")
-@click.option("--nnodes", type=_COUNT, default=1, metavar="N", help="Nodes that run this command.")
+@count_option("--jobs", help="Cells at once. Default: 1 per core or GPU.")
+@count_option("--nnodes", default=1, help="Nodes that run this command.")
 @click.option("--node-rank", type=click.IntRange(0), metavar="I", help="Which of them this is.")
 @click.option("--rdzv-endpoint", metavar="HOST:PORT", help="A free port on node 0.")
 @click.option("--seed", type=int, metavar="N", help="Use this seed in every cell.")
@@ -81,7 +73,7 @@ def matrix(
     strict: bool,
     deadline: float | None,
     json_path: Path | None,
-) -> None:
+) -> int:
     """Run the cells of a matrix FILE, and compare each with what the file expects.
 
     With no FILE, it runs the built-in matrix: every kind of parallelism under torchrun,
@@ -89,11 +81,16 @@ def matrix(
     """
     cluster = _cluster(nnodes, node_rank, rdzv_endpoint)
     if cluster and node_rank:
-        nodes.serve(cluster, node_rank, note)
-        return
+        nodes.serve(cluster, node_rank, console.note)
+        return 0
     page = out / "report.html"
     if not (only_list or build):
-        _replace_earlier_reports(file, page, out / "report.json", json_path)
+        # An earlier run's report must not pass for this one's, even if this one never starts.
+        not_started = unfinished(str(file), "The matrix has not started.")
+        paths = (out / "report.json", json_path)
+        replace_earlier((p for p in paths if p and p.resolve() != file.resolve()), not_started)
+        if holds_a_file(page):
+            _write_page(Report(results=(not_started,)), page)
     defined = [replace(cell, strict=cell.strict or strict) for cell in definition.load(file)]
     if seed is not None:
         defined = [replace(cell, seed=seed) for cell in defined]
@@ -102,22 +99,28 @@ def matrix(
     chosen = plan(defined, hardware, *only)
     cells = shard(chosen, part) if part else chosen
     if only_list or build:
-        _list(cells)
-        _build(cells if build else [])
+        show_plan(cells)
+        if build:
+            _build(cells)
         if errors := [planned.error for planned in cells if planned.error]:
             raise CannotCheck(errors[0])
-        return
+        return 0
     hardware.require_device()
     store = Store(out, cells, device)
-    blank = Report(
+    recording = ReportOnDisk(
+        {
+            p.name: unfinished(
+                p.cell.subject, cell=p.name, layout=p.cell.first_layout, pins=p.cell.pins
+            )
+            for p in cells
+        },
+        json_path,
+        always=store.report,
         seed=cells[0].cell.seed,
-        results=(),
         strict=any(planned.cell.strict for planned in cells),
         left_out=_left_out(defined, chosen, cells),
     )
-    blanks = {p.name: replace(cell_result(p.cell, "error", ""), cell=p.name) for p in cells}
-    recording = ReportOnDisk(blank, blanks, json_path, always=store.report)
-    check_outputs((page, json_path), (file,))
+    check_outputs((page, json_path), file)
     progress = CellProgress(len(cells))
     runner = CellRunner(
         hardware=hardware,
@@ -136,41 +139,26 @@ def matrix(
             _write_page(recording.report, page)
         raise
     _write_page(recording.report, page)
-    shown = _overview(recording.report, page)
+    shown = overview_of({str(store.report): recording.report}, partial=True)
     show_summary(outcomes, shown, Page=page, Report=json_path or store.report, Logs=out / "logs")
-    click.get_current_context().exit(recording.report.exit_code)
+    return recording.report.exit_code
 
 
 def _write_page(report: Report, page: Path) -> None:
     from seqcheck.report import html  # Imported late: other commands do not need jinja2.
 
-    files.write_text(page, html.page(_overview(report.as_stored(), page)))
-
-
-def _overview(report: Report, page: Path) -> Overview:
-    return replace(overview_of({str(page.with_suffix(".json")): report}), partial=True)
-
-
-def _replace_earlier_reports(file: Path, page: Path, *paths: Path | None) -> None:
-    """An earlier run's report must not pass for this one's, even if this one never starts."""
-    blank = Result(target=str(file), rule="no-crash", status="error")
-    report = Report(results=(unfinished(blank, "The matrix has not started."),))
-    for path in paths:
-        if path and holds_a_file(path) and path.resolve() != file.resolve():
-            report.save(path)
-    if holds_a_file(page):
-        _write_page(report, page)
+    shown = overview_of({str(page.with_suffix(".json")): report.as_stored()}, partial=True)
+    files.write_text(page, html.page(shown))
 
 
 def _left_out(
     defined: Sequence[definition.Cell], chosen: Sequence[Planned], cells: Sequence[Planned]
-) -> dict[str, Literal["shard", "only"]]:
-    names, mine = {p.name for p in chosen}, {p.name for p in cells}
-    names |= {p.name.rpartition("[")[0] for p in chosen if p.cell.versions}
-    left_out: dict[str, Literal["shard", "only"]] = {
-        cell.name: "only" for cell in defined if cell.name not in names
-    }
-    return left_out | {p.name: "shard" for p in chosen if p.name not in mine}
+) -> LeftOut:
+    """Return the cells that `--only` did not choose, and the chosen ones in other shards."""
+    names = {planned.defined_name for planned in chosen}
+    mine = {planned.name for planned in cells}
+    left_out: LeftOut = {cell.name: "only" for cell in defined if cell.name not in names}
+    return left_out | {planned.name: "shard" for planned in chosen if planned.name not in mine}
 
 
 def _cluster(count: int, rank: int | None, endpoint: str | None) -> nodes.Cluster | None:
@@ -191,13 +179,17 @@ def _run(
     require: Sequence[str],
     progress: CellProgress,
 ) -> list[CellOutcome]:
-    """In the file's order. A target's last cell fails for each required rule that never applied."""
-    done: dict[str, CellOutcome] = {}
+    """Run and record the cells, and return their outcomes in the file's order.
+
+    A target's last cell to finish gets a failure for each required rule that never applied.
+    """
+    done = {}
     cells_left = Counter(planned.cell.subject for planned in cells)
     try:
         with recording, closing(runner.run(cells)) as running:
             for outcome in running:
-                name, target = outcome.planned.name, outcome.planned.cell.subject
+                name = outcome.planned.name
+                target = outcome.planned.cell.subject
                 done[name] = outcome
                 cells_left[target] -= 1
                 if not cells_left[target]:
@@ -208,7 +200,7 @@ def _run(
                 recording.add(name, done[name].results)
                 progress.finish(done[name])
     except (CannotCheck, KeyboardInterrupt):
-        note(
+        console.note(
             f"This run is unfinished, after {len(done)} of {len(cells)} cells. Finished cells are "
             f"kept in {runner.store.report.parent}. Add --resume to go on from there."
         )
@@ -216,42 +208,8 @@ def _run(
     return [done[planned.name] for planned in cells]
 
 
-def _list(cells: Sequence[Planned]) -> None:
-    header = ("CELL", "TARGET", "PINS", "LAYOUT", "EXPECTS", "PLAN")
-    console.table([header, *((*_row(each), _plan_text(each)) for each in cells)])
-
-
 def _build(cells: Sequence[Planned]) -> None:
     for planned in cells:
-        for libraries in planned.libraries() if planned.runs else ():
-            environment(planned.cell.pins, libraries, note)
-
-
-def _plan_text(planned: Planned) -> str:
-    reasons = " ".join(dict.fromkeys(skip.reason for skip in planned.skips))
-    if planned.error:
-        return f"error: {planned.error}"
-    if not planned.runs:
-        return f"skipped: {reasons}"
-    return f"runs, with {len(planned.skips)} skipped: {reasons}" if reasons else "runs"
-
-
-def _row(planned: Planned) -> tuple[str, ...]:
-    cell = planned.cell
-    expects = list(dict.fromkeys(f"finds {expected.rule}" for expected in cell.finds))
-    if cell.refuses is not None:
-        expects.append("refuses")
-    if cell.passes:
-        more = f" and {len(cell.passes) - 1} more" if len(cell.passes) > 1 else ""
-        expects.append(f"passes {cell.passes[0]}{more}")
-    layouts = (
-        f"{len(cell.layouts)} layouts" if len(cell.layouts) > 1 else "".join(map(str, cell.layouts))
-    )
-    points = f"x {len(cell.points)} settings" if len(cell.points) > 1 else ""
-    return (
-        cell.name,
-        cell.subject,
-        " ".join(cell.pins) or "installed",
-        " ".join(filter(None, (layouts, points, cell.launcher))) or "default",
-        ", ".join(expects) or "passes",
-    )
+        if planned.runs:
+            for libraries in planned.libraries():
+                environment(planned.cell.pins, libraries, console.note)

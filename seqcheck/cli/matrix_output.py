@@ -1,4 +1,4 @@
-"""What `seqcheck matrix` prints: its cells while they run, and the summary at the end."""
+"""What `seqcheck matrix` prints: the plan, its cells while they run, and the summary at the end."""
 
 import sys
 from collections import Counter
@@ -7,14 +7,50 @@ from dataclasses import replace
 from pathlib import Path
 
 from seqcheck.core.explain import explain, listed, one_line, releases
+from seqcheck.matrix.plan import Planned
 from seqcheck.matrix.runner import CellOutcome
 from seqcheck.report import console, terminal
 from seqcheck.report.console import Activity, Styled, echo
 from seqcheck.report.overview import Overview
 
 
+def show_plan(cells: Sequence[Planned]) -> None:
+    console.table([("CELL", "TARGET", "PINS", "LAYOUT", "EXPECTS", "PLAN"), *map(_plan_row, cells)])
+
+
+def _plan_row(planned: Planned) -> tuple[str, ...]:
+    cell = planned.cell
+    expects = list(dict.fromkeys(f"finds {expected.rule}" for expected in cell.finds))
+    if cell.refuses is not None:
+        expects.append("refuses")
+    if cell.passes:
+        more = f" and {len(cell.passes) - 1} more" if len(cell.passes) > 1 else ""
+        expects.append(f"passes {cell.passes[0]}{more}")
+    layouts = (
+        f"{len(cell.layouts)} layouts" if len(cell.layouts) > 1 else "".join(map(str, cell.layouts))
+    )
+    points = f"x {len(cell.points)} settings" if len(cell.points) > 1 else ""
+    return (
+        cell.name,
+        cell.subject,
+        " ".join(cell.pins) or "installed",
+        " ".join(filter(None, (layouts, points, cell.launcher))) or "default",
+        ", ".join(expects) or "passes",
+        _plan_text(planned),
+    )
+
+
+def _plan_text(planned: Planned) -> str:
+    reasons = " ".join(dict.fromkeys(skip.message for skip in planned.skips))
+    if planned.error:
+        return f"error: {planned.error}"
+    if not planned.runs:
+        return f"skipped: {reasons}"
+    return f"runs, with {len(planned.skips)} skipped: {reasons}" if reasons else "runs"
+
+
 class CellProgress:
-    """A line for each cell that ends, and in a log for each that starts."""
+    """Prints a line for each cell that ends. In a log, it also prints one for each that starts."""
 
     def __init__(self, cells: int) -> None:
         self._whole = Activity("", total=cells)
@@ -38,7 +74,8 @@ class CellProgress:
         return [replace(self._whole, text=self._counts()), *self._running.values()]
 
     def _counts(self) -> str:
-        done, running = self._whole.done, len(self._running)
+        done = self._whole.done
+        running = len(self._running)
         return f"{done} done, {running} running, {self._whole.total - done - running} left"
 
     def _say(self, cell: str, what: console.Text) -> None:
@@ -46,10 +83,21 @@ class CellProgress:
 
 
 def show_summary(outcomes: Sequence[CellOutcome], shown: Overview, **files: Path) -> None:
+    """Print a row for each cell, then each finding once, the gaps, the verdict and the files."""
     found = Counter(
         cell for group in shown.findings for cell in {r.cell for r in group if r.is_finding}
     )
-    rows = [_row(outcome, found[outcome.planned.name]) for outcome in outcomes]
+    rows = [
+        (
+            outcome.planned.defined_name,
+            _layouts(outcome),
+            _releases(outcome),
+            _verdict(outcome),
+            str(found[outcome.planned.name] or ""),
+            _time(outcome),
+        )
+        for outcome in outcomes
+    ]
     echo()
     console.table([("CELL", "LAYOUT", "RELEASES", "VERDICT", "FOUND", "TIME"), *rows], fitted=True)
     echo()
@@ -68,21 +116,13 @@ def show_summary(outcomes: Sequence[CellOutcome], shown: Overview, **files: Path
         echo(f"{name + ':':<8}{one_line(path)}")
 
 
-def _row(outcome: CellOutcome, found: int) -> tuple[str | Styled, ...]:
-    cell = outcome.planned.cell
-    # The releases that such a name ends in have a column of their own.
-    name = cell.name.rpartition("[")[0] if cell.versions else None
-    where = (_layouts(outcome), _releases(outcome))
-    return (name or cell.name, *where, _verdict(outcome), str(found or ""), _time(outcome))
-
-
 def _layouts(outcome: CellOutcome) -> str:
     first, *others = dict.fromkeys(result.layout for result in outcome.results)
     return f"{len(others) + 1} layouts" if others else str(first)
 
 
 def _releases(outcome: CellOutcome) -> str:
-    """Where packages vary, it leaves out what is held fixed but the target's own library."""
+    """Return the cell's releases. With `versions`, only the target's library and those varied."""
     named = [text.partition(" ")[::2] for text in max(map(releases, outcome.results), key=len)]
     if varied := outcome.planned.cell.versions:
         named = named[:1] + [pair for pair in named[1:] if pair[0] in varied]

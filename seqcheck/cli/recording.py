@@ -8,40 +8,46 @@ from pathlib import Path
 from typing import Any, Self
 
 from seqcheck.core.errors import CannotCheck, SetupFailed
-from seqcheck.core.report import Report, unfinished
+from seqcheck.core.report import Report
 from seqcheck.core.result import Result
 from seqcheck.report import terminal
 
 
-def holds_a_file(path: Path | None) -> bool:
-    """Whether an earlier run may have left a report there. A pipe can be written only once."""
-    return path is not None and path.is_file() and path.stat().st_size > 0
+def holds_a_file(path: Path) -> bool:
+    """True if an earlier run may have left a report at the path. A pipe never holds one."""
+    return path.is_file() and path.stat().st_size > 0
 
 
-def _is_bad_input(kind: type[BaseException]) -> bool:
-    return issubclass(kind, CannotCheck) and not issubclass(kind, SetupFailed)
+def replace_earlier(paths: Iterable[Path | None], *results: Result) -> None:
+    """Overwrite each earlier report with these results, so that none passes for this run's."""
+    for path in paths:
+        if path and holds_a_file(path):
+            Report(results=results).save(path)
 
 
 class ReportOnDisk:
-    """A report made of parts, such as targets or cells. Each is an error until it has finished.
+    """A report made of parts, such as targets or cells. Each is unfinished until it is added.
 
-    `always` is kept up to date from the start. So is `json_path` if it holds an older file, which
-    could pass for this run's. Otherwise it is written at the end, or when the run is cut short.
+    The file `always` is kept up to date from the start. So is `json_path` if it holds an older
+    report, which could pass for this run's. Otherwise `json_path` is written at the end, or when
+    the run is cut short. `fields` are the report's own, such as its seed.
     """
 
     def __init__(
         self,
-        blank: Report,
-        parts: Mapping[Any, Result],
+        unfinished: Mapping[Any, Result],
         json_path: Path | None,
         always: Path | None = None,
+        **fields: Any,
     ) -> None:
-        self._blank = blank
-        self._parts = {key: [unfinished(result)] for key, result in parts.items()}
+        self._blank = Report(results=(), **fields)
+        self._parts = {key: [result] for key, result in unfinished.items()}
         self._paths = [path.absolute() for path in (always, json_path) if path]
-        live = (always, json_path if holds_a_file(json_path) else None)
-        self._live = [path.absolute() for path in live if path]
-        self._began, self._seconds_saving = time.monotonic(), 0.0
+        self._live = [
+            p.absolute() for p in (always, json_path) if p and (p is always or holds_a_file(p))
+        ]
+        self._began = time.monotonic()
+        self._seconds_saving = 0.0
         self._any_finished = False
 
     @property
@@ -50,14 +56,16 @@ class ReportOnDisk:
         return replace(self._blank, results=results)
 
     def add(self, key: object, results: Iterable[Result]) -> None:
-        self._parts[key], self._any_finished = list(results), True
+        self._parts[key] = list(results)
+        self._any_finished = True
         # Writing all of it after every part would take quadratic time, so that has a budget.
         if self._seconds_saving < 0.2 + (time.monotonic() - self._began) / 20:
             self._save(self._live)
 
     def finish(self, report: Report) -> None:
-        """For a command that makes its report in one piece."""
-        self._blank, self._parts = report, {None: list(report.results)}
+        """Replace all the parts with a report that was made in one piece."""
+        self._blank = report
+        self._parts = {None: list(report.results)}
 
     def __enter__(self) -> Self:
         self._save(self._live)
@@ -66,23 +74,22 @@ class ReportOnDisk:
     def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
         if kind is None:
             self._save(self._paths)
-        elif self._any_finished or not _is_bad_input(kind):
+        # Bad input leaves no report, unless a part has already finished.
+        elif (
+            self._any_finished or issubclass(kind, SetupFailed) or not issubclass(kind, CannotCheck)
+        ):
             with suppress(CannotCheck):  # The first error is the one to show.
                 self._save(self._paths)
 
     @contextmanager
     def shown(self, *, everything: bool = False) -> Iterator[None]:
-        """Prints the results when the block ends, and after Ctrl-C those that there are."""
+        """Print the results when the block ends, or those so far after Ctrl-C."""
         try:
             yield
         except KeyboardInterrupt:
-            self._show(everything)
+            terminal.show_results(self.report.results, everything=everything)
             raise
-        self._show(everything)
-
-    def _show(self, everything: bool) -> None:
-        terminal.show_findings(self.report.results, everything=everything)
-        terminal.show_tallies(self.report.results)
+        terminal.show_results(self.report.results, everything=everything)
 
     def _save(self, paths: Iterable[Path]) -> None:
         began = time.monotonic()

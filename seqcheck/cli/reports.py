@@ -1,93 +1,199 @@
-"""`seqcheck report`, and what the commands that read reports share."""
+"""`seqcheck report`, `replay`, `accept` and `script`: the commands that use a stored report."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import click
 
-from seqcheck.core import files
-from seqcheck.core.errors import CannotCheck
-from seqcheck.core.report import Report
+from seqcheck.cli.check import message_of
+from seqcheck.cli.common import (
+    check_outputs,
+    code_option,
+    deadline_option,
+    device_option,
+    file_option,
+    flag,
+    json_option,
+    launcher_option,
+    markdown_option,
+    only_option,
+    open_session,
+    out_option,
+    pins_option,
+    repeatable,
+    target_option,
+)
+from seqcheck.cli.recording import ReportOnDisk
+from seqcheck.core import files, known_findings
+from seqcheck.core.errors import CannotCheck, SetupFailed, Unsupported
+from seqcheck.core.explain import one_line
+from seqcheck.core.report import Report, unfinished
+from seqcheck.core.result import COMMAND, Result
+from seqcheck.environments.pins import Pins
 from seqcheck.report import junit, markdown, terminal
+from seqcheck.report.changes import heading
 from seqcheck.report.console import echo, note
-from seqcheck.upgrades.selection import overview_of
-
-only_option = click.option(
-    "--only", multiple=True, metavar="N|RULE", help="Only the Nth finding, or those of this rule."
-)
-target_option = click.option(
-    "--target", metavar="FILE.py:NAME", help="Allow importing this target of your own."
-)
-code_option = click.option(
-    "--set", "code", multiple=True, metavar="checkout=PATH", help="Allow importing this checkout."
-)
-
-
-def output_option(name: str, what: str) -> Callable[[Any], Any]:
-    return click.option(
-        f"--{name}", f"{name}_path", type=Path, metavar="FILE", help=f"Write {what} here."
-    )
-
-
-def out_option(what: str) -> Callable[[Any], Any]:
-    return click.option(
-        "--out",
-        type=Path,
-        default=Path("seqcheck-results"),
-        metavar="DIR",
-        help=f"Where {what} are written. Default: seqcheck-results.",
-    )
-
-
-def check_outputs(outputs: Iterable[Path | None], inputs: Iterable[Path]) -> None:
-    """No output may replace a report that is read, or another output."""
-    taken = {path.resolve() for path in inputs}
-    for path in filter(None, outputs):
-        files.check_writable(path)
-        if path.resolve() in taken and (path.is_file() or not path.exists()):
-            raise CannotCheck(
-                f"{path} is named twice, and would be overwritten. Name another file."
-            )
-        taken.add(path.resolve())
+from seqcheck.report.overview import plural
+from seqcheck.search import demands
+from seqcheck.search.replay import jobs_for, replay_each
+from seqcheck.upgrades.selection import overview_of, replayable
 
 
 @click.command()
 @click.argument("reports", type=Path, nargs=-1, required=True, metavar="REPORT.json...")
-@output_option("html", "one self-contained page")
-@output_option("markdown", "a summary for a pull request or a job")
-@output_option("junit", "JUnit XML")
-@click.option("--partial", is_flag=True, help="These are only some of a matrix's shards.")
+@file_option("--html", "html_path", help="Write one self-contained page here.")
+@markdown_option
+@file_option("--junit", "junit_path", help="Write JUnit XML here.")
+@flag("--partial", help="These are only some of a matrix's shards.")
 def report(
     reports: Sequence[Path],
     html_path: Path | None,
     markdown_path: Path | None,
     junit_path: Path | None,
     partial: bool,
-) -> None:
+) -> int:
     """Merge reports, and write them for people and for CI. With no FILE, print their findings.
 
     The exit code is that of the merged report.
     """
     from seqcheck.report import html  # Imported late: other commands do not need jinja2.
 
-    outputs = (
-        (html_path, html.page),
-        (markdown_path, markdown.summary),
-        (junit_path, junit.document),
-    )
-    check_outputs((path for path, _ in outputs), reports)
-    shown = overview_of({str(path): Report.load(path).as_stored() for path in reports})
-    shown = replace(shown, partial=partial)
-    if not any(path for path, _ in outputs):
-        terminal.show_findings(shown.results)
-        terminal.show_tallies(shown.results)
-    for path, render in outputs:
+    paths = (html_path, markdown_path, junit_path)
+    check_outputs(paths, *reports)
+    loaded = {str(path): Report.load(path).as_stored() for path in reports}
+    shown = overview_of(loaded, partial=partial)
+    if not any(paths):
+        terminal.show_results(shown.results)
+    for path, render in zip(paths, (html.page, markdown.summary, junit.document), strict=True):
         if path:
             files.write_text(path, render(shown))
             note(f"Wrote {path}")
-    echo(
-        f"{shown.verdict}.", (" ", terminal.tally(shown.results)) if shown.results else "", err=True
-    )
-    click.get_current_context().exit(shown.merged.exit_code)
+    tally = terminal.tally(shown.results)
+    echo(f"{shown.verdict}.", tally and (" ", tally), err=True)
+    return shown.merged.exit_code
+
+
+@click.command()
+@click.argument("report", type=Path)
+@only_option
+@target_option
+@code_option
+@pins_option
+@launcher_option
+@device_option
+@deadline_option
+@json_option
+def replay(
+    report: Path,
+    only: Sequence[str],
+    target: str | None,
+    device: str,
+    deadline: float | None,
+    json_path: Path | None,
+    **options: Any,
+) -> int:
+    """Run the witness of each finding in REPORT again, here or on other releases."""
+    old = Report.load(report)
+    findings = replayable(old, report, only)
+    jobs_for(list(findings.values()), target, options["code"])  # Refuses code that was not named.
+    blanks = {
+        number: unfinished(r.target, rule=r.rule, layout=r.layout, pins=options["pins"])
+        for number, r in findings.items()
+    }
+    # A replay's own input is replaced only at the end, so that an interruption cannot lose it.
+    in_place = json_path and json_path.resolve() == report.resolve()
+    output = None if in_place else json_path
+    recording = ReportOnDisk(blanks, output, seed=old.seed, strict=old.strict)
+    parts = _parts(findings, target)
+    with recording, recording.shown(everything=True), open_session(deadline, device) as session:
+        for named, numbers in parts:
+            try:
+                part = [findings[number] for number in numbers]
+                results = replay_each(session, part, target=named, **options)
+            except Exception as error:
+                if len(parts) == 1:
+                    raise
+                results = [replace(blanks[n], cause="", message=message_of(error)) for n in numbers]
+            for number, result in zip(numbers, results, strict=True):
+                strict = old.strict and findings[number].status == "failed"
+                recording.add(number, [demands.strictly(result) if strict else result])
+    if in_place:
+        recording.report.save(report)
+    return recording.report.exit_code
+
+
+def _parts(findings: dict[int, Result], target: str | None) -> list[tuple[str | None, list[int]]]:
+    """Group the findings' numbers by target and layout, each with the `--target` that it takes."""
+    names = {finding.target for finding in findings.values()}
+    own = {name for name in names if ":" in name}
+    parts: dict[object, tuple[str | None, list[int]]] = {}
+    for number, finding in findings.items():
+        # A user's targets stay together: `--target` is matched against all of their names.
+        together = finding.target in own and len(own) > 1
+        key = None if together else (finding.target, finding.layout)
+        named = target if finding.target in own or len(names) == 1 else None
+        parts.setdefault(key, (named, []))[1].append(number)
+    return list(parts.values())
+
+
+@click.command()
+@click.argument("report", type=Path)
+@file_option("--known", required=True, help="The file to create or add to.")
+@click.option("--reason", default="", help="Why these findings are acceptable.")
+@repeatable("--rule", "rules", metavar="RULE", help="Accept only this rule's findings.")
+def accept(report: Path, known: Path, reason: str, rules: Sequence[str]) -> None:
+    """Record REPORT's findings as known, and forget those that it shows to be stale."""
+    everything = Report.load(report).results
+    for rule in demands.known_rules(rules):
+        if not any(result.rule == rule and result.is_finding for result in everything):
+            raise CannotCheck(f"{report} has no finding of {rule}.")
+    results = [result for result in everything if not rules or result.rule in rules]
+    if not reason.strip() and any(result.is_finding and not result.known for result in results):
+        raise CannotCheck("Say why these findings are acceptable: --reason TEXT.")
+    if any(result.rows for result in results):
+        raise CannotCheck(
+            f"{report} is about a dataset's records, which cannot be accepted as known findings."
+        )
+    added, removed = known_findings.accept(known, results, reason)
+    echo(f"{one_line(known)}: {added} added, {removed} stale removed.")
+    if unmet := [r for r in results if r.is_finding and not r.witness and r.kind != COMMAND]:
+        echo(
+            f"{plural(len(unmet), 'failure')} with no witness cannot be accepted. "
+            "Change what is required or expected instead."
+        )
+
+
+@click.command()
+@click.argument("report", type=Path, metavar="REPORT.json")
+@only_option
+@pins_option
+@out_option("the scripts")
+@deadline_option
+def script(report: Path, only: Sequence[str], pins: Pins, out: Path, deadline: float | None) -> int:
+    """For each finding in a built-in target, write a script that shows it without seqcheck.
+
+    Each script is run, here or on the releases given with --with, and must fail as the finding
+    does. Exits 0 if all do, and 2 otherwise.
+    """
+    from seqcheck.scripts import making  # Imported late, so that other commands start sooner.
+
+    findings = replayable(Report.load(report), report, only)
+    files.check_writable(out / "finding.py")
+    shown = 0
+    with open_session(deadline) as session:
+        for number, finding in findings.items():
+            try:
+                made = making.make(session, finding, pins)
+            except (SetupFailed, Unsupported) as error:
+                outcome = f"No script. {error}"
+            else:
+                path = out / f"finding_{number}_{finding.rule.replace('-', '_')}.py"
+                files.write_text(path, made.text)
+                session.progress(f"running {path}", 0, 0)
+                shows, ending = making.failure_of(made, path)
+                shown += shows
+                outcome = f"{path} {'shows it' if shows else 'does NOT show it'}. {ending}"
+            echo(f"{number}. {heading(finding)}\n   {outcome}")
+    return 0 if shown == len(findings) else 2

@@ -1,108 +1,99 @@
-"""`seqcheck diff`, `compare` and `bisect`: what an upgrade changes, and in which release."""
+"""`seqcheck compare`, `diff`, `bisect` and `calls`: what an upgrade changes."""
 
+import tempfile
 from collections.abc import Sequence
+from contextlib import ExitStack
 from dataclasses import replace
-from functools import partial
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import Any
 
 import click
 from packaging.version import InvalidVersion, Version
 
-from seqcheck.cli import checks
+from seqcheck.cli.check import check, check_each, target_names
 from seqcheck.cli.common import (
     allow_host_option,
     allow_write_option,
-    command_option,
-    deadline_option,
-    open_session,
-    pins_option,
-)
-from seqcheck.cli.recording import holds_a_file
-from seqcheck.cli.reports import (
     check_outputs,
     code_option,
+    command_option,
+    deadline_option,
+    flag,
+    json_option,
+    markdown_option,
     only_option,
+    open_session,
     out_option,
-    output_option,
+    pins_option,
+    repeatable,
     target_option,
 )
+from seqcheck.cli.recording import replace_earlier
 from seqcheck.command import runner
-from seqcheck.core import files
+from seqcheck.core import files, known_findings
+from seqcheck.core.downstream import RULE
 from seqcheck.core.errors import CannotCheck
 from seqcheck.core.layout import Layout
-from seqcheck.core.options import parse_setting
-from seqcheck.core.report import Report, is_unfinished, unfinished
+from seqcheck.core.report import Report, unfinished
 from seqcheck.core.result import Result
 from seqcheck.environments import releases
 from seqcheck.environments.building import environment
-from seqcheck.environments.pins import name_of, parse_pins
-from seqcheck.report import changes
+from seqcheck.environments.pins import Pins, name_of, parse_pins, versions_of
+from seqcheck.report import changes, terminal
 from seqcheck.report.console import Styled, echo, note
-from seqcheck.search.check import check_in
 from seqcheck.search.request import Request
-from seqcheck.search.session import GivenTarget
+from seqcheck.search.session import GivenTarget, Session
 from seqcheck.upgrades import bisecting, cross_replay, diffing
 from seqcheck.upgrades.selection import replayable
 
-_COLOURS = {"broke": "red", "coverage lost": "red", "fixed": "green"}
 _OPTIONS_OF_CHECK = (
-    "targets", "kind", "settings", "layouts", "launcher", "known_path", "seed", "max_examples",
+    "targets", "kind", "settings", "layouts", "launcher", "known", "seed", "max_examples",
     "device", "deadline",
 )  # fmt: skip
-markdown_option = output_option("markdown", "a summary for a pull request or a job")
 
 
 @click.command()
 @click.argument("old", type=Path, metavar="OLD.json")
 @click.argument("new", type=Path, metavar="NEW.json")
-@click.option(
+@flag(
     "--replay",
-    is_flag=True,
     help="First run each side's witnesses on the other's releases, for built-in targets.",
 )
 @markdown_option
-def diff(old: Path, new: Path, replay: bool, markdown_path: Path | None) -> None:
-    """Say what broke, what was fixed and what is no longer checked.
+def diff(old: Path, new: Path, replay: bool, markdown_path: Path | None) -> int:
+    """Say what broke between two reports, what was fixed, and what is no longer checked.
 
     Exits 1 if something broke or coverage was lost. A finding counts as fixed only when its own
     witness passes.
     """
-    check_outputs([markdown_path], [old, new])
-    before, after = Report.load(old), Report.load(new)
+    check_outputs([markdown_path], old, new)
+    before = Report.load(old)
+    after = Report.load(new)
     if replay:
         with open_session() as session:
             before, after = (
                 cross_replay.with_witnesses_of(session, ours, theirs, cross_replay.recorded_pins)
                 for ours, theirs in ((before, after), (after, before))
             )
-    _finish(before, after, markdown_path, replayed=replay)
+    found = _show_diff(before, after, markdown_path)
+    if not replay and (found.of("unconfirmed") or found.of("broke")):
+        echo("To run each side's witnesses on the other, add --replay, or use `compare`.")
+    return found.exit_code
 
 
-def _finish(old: Report, new: Report, markdown_path: Path | None, *, replayed: bool) -> NoReturn:
-    sides = {"old": old, "new": new}
-    cut_short = [side for side, report in sides.items() if any(map(is_unfinished, report.results))]
-    found = replace(diffing.diff(old, new), unfinished=tuple(cut_short))
+def _show_diff(old: Report, new: Report, markdown_path: Path | None) -> changes.Changes:
+    """Print what changed, and return that. The Markdown is of the reports as they are stored."""
     if markdown_path:
         stored = diffing.diff(old.as_stored(), new.as_stored())
-        text = changes.as_markdown(replace(stored, unfinished=found.unfinished))
-        files.write_text(markdown_path, text)
-    for kind, paragraph in changes.as_text(found):
-        text = paragraph if kind else f"{paragraph}\n"
-        echo(Styled(text, _COLOURS.get(kind or ""), bold=bool(kind)))
-    echo(Styled(f"{found.verdict}.", bold=True))
-    if not replayed and (found.of("unconfirmed") or found.of("broke")):
-        echo("To run each side's witnesses on the other, add --replay, or use `compare`.")
-    click.get_current_context().exit(found.exit_code)
+        files.write_text(markdown_path, changes.as_markdown(stored))
+    found = diffing.diff(old, new)
+    changes.show(found)
+    return found
 
 
-@click.command(params=[p for p in checks.check.params if p.name in _OPTIONS_OF_CHECK])
-@click.option(
-    "--old", multiple=True, metavar="PKG==VERSION", help="A release you use. Default: as installed."
-)
-@click.option(
-    "--new", multiple=True, metavar="PKG[==VERSION]", help="One to move to. Default: the newest."
-)
+@click.command(params=[p for p in check.params if p.name in _OPTIONS_OF_CHECK])
+@repeatable("--old", metavar="PKG==VERSION", help="A release you use. Default: as installed.")
+@repeatable("--new", metavar="PKG[==VERSION]", help="One to move to. Default: the newest.")
 @command_option("--command", "In place of targets: a command, as `seqcheck run` takes it.")
 @allow_write_option
 @allow_host_option
@@ -119,17 +110,19 @@ def compare(
     markdown_path: Path | None,
     device: str,
     deadline: float | None,
+    known: Path | None,
     **options: Any,
-) -> None:
-    """Check each TARGET on two sets of releases, replay each side's witnesses on the other, and
-    say what the upgrade changes, as `diff` does."""
+) -> int:
+    """Check each TARGET on two sets of releases, and say what the upgrade changes.
+
+    It replays each side's witnesses on the other, and then prints what `diff` does.
+    """
     allowed = _allowed(command, allow_write, allow_host)
     paths = (out / "old.json", out / "new.json")
-    check_outputs([*paths, markdown_path], [])
-    requests = [
-        checks.request_of(pins=[*map(releases.pinned, pins)], **options) for pins in (old, new)
-    ]
-    if requests[0].pins == requests[1].pins:
+    check_outputs([*paths, markdown_path])
+    request = Request(known=known_findings.load(known) if known else (), **options)
+    sides = [parse_pins(map(releases.pinned, given)) for given in (old, new)]
+    if sides[0] == sides[1]:
         raise CannotCheck(
             "Both sides are the same. Name what changes: --new trl, or --new trl==1.0.0."
         )
@@ -137,70 +130,66 @@ def compare(
         unused = ("kind", "layouts", "launcher", "max_examples")
         if targets or device != "cpu" or any(options[name] for name in unused):
             raise CannotCheck("--command takes no target, kind, layout, launcher, device or size.")
-        ran = _run_on_both(
-            command, requests, paths, known=options["known_path"], deadline=deadline, **allowed
-        )
-        _finish(ran[0], ran[1], markdown_path, replayed=True)
-    either = replace(requests[0], pins=(*requests[0].pins, *requests[1].pins))
-    given_targets = [
-        GivenTarget(name) for name in dict.fromkeys(targets or checks.installed(either))
-    ]
-    blanks = [Result(target=given.name, rule="no-crash", status="error") for given in given_targets]
-    for path in filter(
-        holds_a_file, paths
-    ):  # An earlier run's report must not pass for this one's.
-        Report(results=tuple(map(unfinished, blanks))).save(path)
-    reports = []
-    with open_session(deadline, device) as session:
-        for request in requests:  # A pin that does not exist is refused before any search.
-            libraries = given_targets[0].libraries(
-                (*request.layouts, Layout())[0], request.settings
+        replace_earlier(paths, unfinished(runner.name_of(command)))
+        reports = []
+        for pins, path in zip(sides, paths, strict=True):
+            report = runner.run(
+                command,
+                settings=request.settings,
+                pins=pins,
+                seed=request.seed,
+                known=known,
+                deadline=deadline,
+                announce=note,
+                **allowed,
             )
-            environment(request.pins, libraries, lambda step: session.progress(step, 0, 0))
-        for request, path in zip(requests, paths, strict=True):
-            results: list[Result] = []
-            for given in given_targets:
-                results += (
-                    checks.check_one_of_several(session, given.name, request, named=bool(targets))
-                    if len(given_targets) > 1
-                    else check_in(session, given, request)
-                )
-            reports.append(Report(seed=request.seed, results=tuple(results)))
-            reports[-1].save(path)
-        searched, code = tuple(reports), requests[0].settings
-        for side in (1, 0):  # The new side's worker is still up.
-            reports[side] = cross_replay.with_witnesses_of(
-                session, searched[side], searched[1 - side], lambda result: result.pins, code
-            )
-            reports[side].save(paths[side])
+            report.save(path)
+            reports.append(report)
+    else:
+        names = target_names(targets, replace(request, pins=sides[0] + sides[1]))
+        replace_earlier(paths, *map(unfinished, names))
+        with open_session(deadline, device) as session:
+            reports = _search_both(session, names, request, sides, paths, named=bool(targets))
     echo(f"Reports: {paths[0]} and {paths[1]}")
-    _finish(reports[0], reports[1], markdown_path, replayed=True)
+    return _show_diff(reports[0], reports[1], markdown_path).exit_code
+
+
+def _search_both(
+    session: Session,
+    names: Sequence[str],
+    request: Request,
+    sides: Sequence[Pins],
+    paths: Sequence[Path],
+    *,
+    named: bool,
+) -> list[Report]:
+    """Search on each side's pins, add the other side's witnesses, and save both reports."""
+    layout = next(iter(request.layouts), Layout())
+    libraries = GivenTarget(names[0]).libraries(layout, request.settings)
+    for pins in sides:  # A pin that does not exist is refused before any search.
+        environment(pins, libraries, lambda step: session.progress(step, 0, 0))
+    searched = []
+    for pins, path in zip(sides, paths, strict=True):
+        checked = check_each(session, names, replace(request, pins=pins), named=named)
+        results = tuple(result for _, found in checked for result in found)
+        searched.append(Report(seed=request.seed, results=results))
+        searched[-1].save(path)
+    reports = list(searched)
+    for side in (1, 0):  # The new side comes first, since its worker is still up.
+        reports[side] = cross_replay.with_witnesses_of(
+            session, searched[side], searched[1 - side], lambda r: r.pins, request.settings
+        )
+        reports[side].save(paths[side])
+    return reports
 
 
 def _allowed(
     command: Sequence[str] | None, paths: Sequence[str], hosts: Sequence[str]
 ) -> dict[str, Sequence[str]]:
+    """Return what a command may write and reach, as arguments of `runner.run`."""
     if (paths or hosts) and not command:
         raise CannotCheck("--allow-write and --allow-host are for a command. Give --command.")
     return {"allow_write": paths, "allow_host": hosts}
-
-
-def _run_on_both(
-    command: Sequence[str],
-    requests: Sequence[Request],
-    paths: Sequence[Path],
-    **options: Any,
-) -> list[Report]:
-    blank = Result(target=runner.name_of(command), rule="no-crash", status="error")
-    for path in filter(holds_a_file, paths):
-        Report(results=(unfinished(blank),)).save(path)
-    reports = []
-    for each, path in zip(requests, paths, strict=True):
-        options |= {"settings": each.settings, "pins": each.pins, "seed": each.seed}
-        reports.append(runner.run(command, announce=note, **options))
-        reports[-1].save(path)
-    echo(f"Reports: {paths[0]} and {paths[1]}")
-    return reports
 
 
 @click.command()
@@ -224,13 +213,12 @@ def bisect(
     good: str,
     bad: str,
     only: Sequence[str],
-    target: str | None,
     command: list[str] | None,
     allow_write: Sequence[str],
     allow_host: Sequence[str],
-    code: Sequence[str],
-    pins: Sequence[str],
+    pins: Pins,
     deadline: float | None,
+    **options: Any,
 ) -> None:
     """Name the release of a package in which each finding of REPORT appears, or disappears.
 
@@ -240,26 +228,19 @@ def bisect(
     stored = Report.load(report)
     findings = replayable(stored, report, only, of_command=bool(command))
     ends = _version("--good", good), _version("--bad", bad)
-    package, held = name_of(parse_pins([f"{package}=={bad}"])[0]), parse_pins(pins)
+    package = name_of(parse_pins([f"{package}=={bad}"])[0])
     if ends[0] == ends[1]:
         raise CannotCheck(f"--good and --bad are both {good}. Give two different releases.")
-    if package in map(name_of, held):
+    if package in map(name_of, pins):
         raise CannotCheck(f"{package} is what is bisected, so --with cannot pin it.")
     with open_session(deadline) as session:
-        bisection: Any = bisecting.Bisection
-        if command:
-            bisection = partial(
-                bisecting.CommandBisection,
-                command=command,
-                options={"seed": stored.seed, **allowed},
-            )
-        histories = bisection(
+        histories = bisecting.Bisection(
             session=session,
             package=package,
-            held=held,
-            target=target,
-            code=dict(map(parse_setting, code)),
-            log=note,
+            pins=pins,
+            command=command,
+            run_options={"seed": stored.seed, "deadline": deadline, **allowed},
+            **options,
         ).run(findings, *ends)
     for history in sorted(histories, key=lambda history: history.boundary is not None):
         echo(Styled(f"\n{history.number}. {changes.heading(history.finding)}", bold=True))
@@ -274,3 +255,70 @@ def _version(option: str, text: str) -> Version:
         return Version(text)
     except InvalidVersion:
         raise CannotCheck(f"{option} takes a version such as 1.0.0, not {text!r}.") from None
+
+
+@click.command()
+@click.argument("downstream", metavar="FOLDER|PKG==VERSION")
+@repeatable(
+    "--against",
+    "upstreams",
+    required=True,
+    metavar="PKG[==VERSION]|FOLDER",
+    help="An upstream release or checkout. Each one is checked separately.",
+)
+@json_option
+def calls(downstream: str, upstreams: Sequence[str], json_path: Path | None) -> int:
+    """List the imports of an upstream, and the calls into it, that do not bind.
+
+    It reads the source of both, and runs neither.
+    """
+    # Imported late, so that other commands do not pay for importing griffe.
+    from seqcheck.upgrades import binding
+
+    parts = []
+    if "==" not in downstream and not Path(downstream).exists():
+        # A mistyped folder must not fetch a stranger's package of that name.
+        raise CannotCheck(f"There is no folder {downstream}. Name a release as PKG==VERSION.")
+    with ExitStack() as scratch:
+        path, pins = _source(downstream, scratch)
+        read = binding.Downstream.read(path, path if pins else Path())
+        base = Result(
+            target=name_of(pins[0]) if pins else downstream,
+            rule=RULE,
+            status="passed",
+            versions=versions_of(pins),
+        )
+        for name, (root, pins) in [(name, _source(name, scratch)) for name in upstreams]:
+            upstream = binding.upstream_in(root, read.imports)
+            against = replace(base, pins=pins, versions=base.versions | versions_of(pins))
+            found = binding.check(read, upstream, against if pins else replace(against, cell=name))
+            parts.append((f"{downstream} against {pins[0] if pins else name}", found))
+    report = Report(results=tuple(result for _, found in parts for result in found))
+    if json_path:  # Save first, since a closed pipe ends the printing.
+        report.save(json_path)
+    for title, found in parts:
+        _show_calls(title, found)
+    return report.exit_code
+
+
+def _source(name: str, scratch: ExitStack) -> tuple[Path, Pins]:
+    """Return the path of the code, and its pin if it is a release."""
+    if Path(name).exists():
+        if Path(name).is_file() and not name.endswith(".py"):
+            raise CannotCheck(f"{name} is no Python file. Unpack it, and name the folder.")
+        return Path(name), ()
+    if "/" in name or name.endswith(".py"):
+        raise CannotCheck(f"There is no file or folder {name}.")
+    pins = parse_pins([releases.pinned(name)])
+    note(f"fetching {pins[0]} ...")
+    folder = scratch.enter_context(tempfile.TemporaryDirectory())
+    return releases.unpack(pins[0], Path(folder)), pins
+
+
+def _show_calls(title: str, results: Sequence[Result]) -> None:
+    for result in sorted(results, key=lambda result: result.status == "failed"):
+        if result.message:
+            colour = "yellow" if result.status == "warned" else "red"
+            echo(Styled(result.status.upper(), colour, bold=True), f" {result.message}")
+    judged = max(result.cases for result in results)
+    echo(f"{title}: ", terminal.tally(results), f", in {judged} imports and uses\n")

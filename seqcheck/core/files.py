@@ -29,7 +29,7 @@ _DEEP_TOML_KEY = re.compile(
 
 
 def read_json(path: PathLike, what: str) -> dict[str, Any]:
-    return _read(Path(path), what, json.loads, "JSON")
+    return _read(path, what, json.loads, "JSON")
 
 
 def read_toml(path: PathLike, what: str) -> dict[str, Any]:
@@ -38,7 +38,7 @@ def read_toml(path: PathLike, what: str) -> dict[str, Any]:
             raise RecursionError  # tomllib would take quadratic time and memory on that key.
         return tomllib.loads(text)
 
-    return _read(Path(path), what, parse, "TOML")
+    return _read(path, what, parse, "TOML")
 
 
 def read_yaml(path: PathLike, what: str) -> dict[str, Any]:
@@ -63,13 +63,13 @@ def read_yaml(path: PathLike, what: str) -> dict[str, Any]:
                 " ".join(str(error).replace('in "<unicode string>", ', "").split())
             ) from None
 
-    return _read(Path(path), what, parse, "YAML")
+    return _read(path, what, parse, "YAML")
 
 
-def _bytes_of(path: Path, what: str, most: int) -> bytes:
+def _bytes_of(path: PathLike, what: str, most: int) -> bytes:
     try:
-        with path.open("rb") as file:
-            size = path.stat().st_size
+        with open(path, "rb") as file:
+            size = os.path.getsize(path)
             # A pipe has no size, so it is read as far as the limit.
             if size <= most and len(raw := file.read(size or most + 1)) <= most:
                 return raw
@@ -86,7 +86,8 @@ def _is_too_deep(data: Any) -> bool:
     return bool(containers)
 
 
-def _read(path: Path, what: str, parse: Callable[[str], Any], language: str) -> dict[str, Any]:
+def _read(path: PathLike, what: str, parse: Callable[[str], Any], language: str) -> dict[str, Any]:
+    """Parse a file within the limits of size and depth. `what` names its kind in any error."""
     raw = _bytes_of(path, what, MOST_BYTES[language])
     try:
         # PowerShell redirects into UTF-16, and Notepad puts a byte-order mark before UTF-8.
@@ -105,7 +106,7 @@ def _read(path: Path, what: str, parse: Callable[[str], Any], language: str) -> 
         raise CannotCheck(
             f"The {what} {path} is not valid {language}, or was cut short: {error}."
         ) from None
-    if language != "JSON":  # It is a config.
+    if language != "JSON":  # TOML and YAML files are configs, which may hold secrets.
         secrets.remember_text(text)
     if not isinstance(data, dict):
         raise CannotCheck(f"The {what} {path} holds no {language} object of keys and values.")
@@ -138,12 +139,13 @@ def validate(kind: type[T], data: Any, where: str) -> T:
 
 
 def _describe(problem: Any, adapter: Any) -> str:
+    """Return one of pydantic's errors in the words of the file's format."""
     if problem["type"] in ("unexpected_keyword_argument", "extra_forbidden"):
         schema = adapter.json_schema()
         tables = (schema, *schema.get("$defs", {}).values())
         keys = [key for table in tables for key in table.get("properties", ())]
         near = get_close_matches(str(problem["loc"][-1]), keys, n=1)
-        return "unknown key" + "".join(f" (did you mean {key!r}?)" for key in near)
+        return f"unknown key (did you mean {near[0]!r}?)" if near else "unknown key"
     if problem["type"] == "tuple_type":
         return (
             "must be a list of tables" if isinstance(problem["input"], dict) else "must be a list"
@@ -186,7 +188,7 @@ def check_writable(path: PathLike) -> None:
 
 
 def write_json(path: PathLike, value: Any) -> None:
-    write_text(path, json.dumps(plain(value), indent=2) + "\n")
+    write_text(path, json.dumps(value, indent=2) + "\n")
 
 
 def write_text(path: PathLike, text: str) -> None:
@@ -194,7 +196,7 @@ def write_text(path: PathLike, text: str) -> None:
     path = Path(path)
     try:
         if path.exists() and not path.is_file():
-            path.write_text(text, encoding="utf-8")  # a pipe or a device cannot be replaced
+            path.write_text(text, encoding="utf-8")  # A pipe or a device cannot be replaced.
             return
         final = path.resolve()
         final.parent.mkdir(parents=True, exist_ok=True)

@@ -1,22 +1,21 @@
 """Known findings: witnesses that a user has accepted, each with the reason."""
 
-from collections import defaultdict
-from collections.abc import Callable, Iterable
-from dataclasses import dataclass, field, replace
+from collections.abc import Iterable
+from dataclasses import dataclass, field, fields, replace
 from pathlib import Path, PurePath
-from typing import ClassVar, TypeVar
+from typing import ClassVar
 
 from seqcheck.core import files, secrets
 from seqcheck.core.case import Case, Value, check_size
 from seqcheck.core.errors import CannotCheck
 from seqcheck.core.layout import Layout
-from seqcheck.core.result import COMMAND, Extent, Result
-
-T = TypeVar("T")
+from seqcheck.core.result import COMMAND, Extent, Result, group_by
 
 
 @dataclass(frozen=True, kw_only=True)
 class Known:
+    """One entry of a known-findings file. Each field means what it does in a `Result`."""
+
     __pydantic_config__: ClassVar = files.STRICT
 
     target: str
@@ -30,7 +29,6 @@ class Known:
     passed_cases: str | None = None
     extent: Extent | None = None
     definition: str = ""
-    """The last four fields are as in a `Result`."""
 
     def is_named(self, target: str) -> bool:
         return _same_code(self.target, target)
@@ -43,7 +41,7 @@ class Known:
         return any(_same_code(one, other) for one in ours for other in theirs)
 
     def covers(self, finding: Result) -> bool:
-        """Whether a finding of this rule and trigger goes no further than what was accepted."""
+        """True if a finding of this rule and trigger goes no further than what was accepted."""
         if self.cause not in ("", finding.cause):
             return False
         return not (self.extent and finding.extent) or self.extent.covers(finding.extent)
@@ -65,7 +63,7 @@ class Known:
 def marked(results: Iterable[Result], known: Iterable[Known]) -> list[Result]:
     """Mark the findings that were accepted, and add a stale result for each that is gone.
 
-    A search does not come here, since it runs each entry's witness before it draws any case.
+    A search does not use this function: it runs each entry's witness before it draws any case.
     """
     known = list(known)
     marked = []
@@ -83,6 +81,7 @@ def marked(results: Iterable[Result], known: Iterable[Known]) -> list[Result]:
 
 
 def _as_accepted(finding: Result, entries: list[Known]) -> Result:
+    """Mark the finding as known if an entry covers it, or as grown if it exceeds an entry."""
     for entry in entries:
         if entry.covers(finding):
             return replace(finding, known=True, reason=entry.reason)
@@ -108,6 +107,7 @@ def _same_code(stored: str, given: str) -> bool:
 
 
 def _parts(address: str) -> list[str]:
+    """Split `a/b.py:name` or `a.b:name` into `a`, `b` and `name`."""
     place, _, name = address.rpartition(":")
     if not place.endswith(".py"):
         return [*place.split("."), name]
@@ -155,19 +155,16 @@ def _witness(each: Known | Result) -> Case | None:
 
 
 def _kind(each: Known | Result) -> object:
+    """Return a key that is equal for findings of one rule, layout and trigger."""
     return each.rule, each.layout, frozenset(each.trigger.items())
 
 
-def _grouped(items: Iterable[T], key: Callable[[T], object]) -> defaultdict[object, list[T]]:
-    groups = defaultdict(list)
-    for item in items:
-        groups[key(item)].append(item)
-    return groups
-
-
-def _has_outgrown(result: Result, known: Known) -> bool:
-    """True if the result's extent should replace the entry's: it is larger, or the first known."""
-    return not (known.extent and known.covers(result))
+def _entry(finding: Result, reason: str) -> Known:
+    """Return the entry that accepts a finding. One that was known before keeps its reason."""
+    if finding.known and finding.reason:
+        reason = finding.reason
+    finding = replace(finding, reason=reason, witness=_witness(finding))
+    return Known(**{each.name: getattr(finding, each.name) for each in fields(Known)})
 
 
 def accept(path: files.PathLike, results: Iterable[Result], reason: str) -> tuple[int, int]:
@@ -176,37 +173,26 @@ def accept(path: files.PathLike, results: Iterable[Result], reason: str) -> tupl
     mask = secrets.masker()
     results = [replace(result, definition=mask(result.definition)) for result in results]
 
-    stale = _grouped((r for r in results if r.stale), _fault)
-    grown = _grouped((r for r in results if r.grown and not r.known), _kind)
-    measured = _grouped((r for r in results if r.extent), _fault)
+    stale = group_by((r for r in results if r.stale), _fault)
+    grown = group_by((r for r in results if r.grown and not r.known), _kind)
+    measured = group_by((r for r in results if r.extent), _fault)
 
     def is_outdated(known: Known) -> bool:
         """True if the entry is stale, or its finding has grown and is about to be added anew."""
         successors = [r for r in grown[_kind(known)] if known.cause in ("", r.cause)]
         # An entry does not succeed itself, as it would when one report is accepted twice.
         successors = [r for r in successors if _fault(r) != _fault(known)]
-        resized = [r for r in measured[_fault(known)] if _has_outgrown(r, known)]
+        # A measured extent replaces a smaller one, or none.
+        resized = [r for r in measured[_fault(known)] if not (known.extent and known.covers(r))]
         return any(map(known.is_about, [*stale[_fault(known)], *successors, *resized]))
 
     kept = [known for known in before if not is_outdated(known)]
-    stored = _grouped(kept, _fault)
-    replaced = _grouped(filter(is_outdated, before), _fault)
+    stored = group_by(kept, _fault)
+    replaced = group_by(filter(is_outdated, before), _fault)
     added = [
-        Known(
-            target=r.target,
-            rule=r.rule,
-            reason=r.reason if r.known and r.reason else reason,
-            cause=r.cause,
-            layout=r.layout,
-            trigger=r.trigger,
-            witness=witness,
-            flaky=r.flaky,
-            passed_cases=r.passed_cases,
-            extent=r.extent,
-            definition=r.definition,
-        )
+        _entry(r, reason)
         for r in results
-        if r.is_finding and (witness := _witness(r))
+        if r.is_finding and _witness(r)
         if not r.known or any(known.is_about(r) for known in replaced[_fault(r)] if r.extent)
         if not any(known.is_about(r) for known in stored[_fault(r)])
     ]

@@ -1,23 +1,27 @@
 """The results of one run, stored as JSON."""
 
-from dataclasses import dataclass, field, replace
-from typing import Literal
+from dataclasses import dataclass, field
+from typing import Any, Literal
 
 from seqcheck.core import files
 from seqcheck.core.data_summary import DataSummary, View
 from seqcheck.core.errors import CannotCheck
 from seqcheck.core.explain import explain_all, visible
-from seqcheck.core.result import Result
+from seqcheck.core.result import Result, error_result
 from seqcheck.core.version import __version__
 
 RAN = ("passed", "failed", "warned")
 """The statuses of a rule that applied."""
 _UNFINISHED = "unfinished"
+LeftOut = dict[str, Literal["shard", "only"]]
+"""The cells of a matrix that a run was not asked for, each with the flag that left it out."""
 
 
-def unfinished(result: Result, why: str = "The run was stopped, or is still going.") -> Result:
+def unfinished(
+    target: str, why: str = "The run was stopped, or is still going.", **fields: Any
+) -> Result:
     """Return the error that stands for a target, a witness or a cell until it has a verdict."""
-    return replace(result, status="error", cause=_UNFINISHED, message=f"Unfinished. {why}")
+    return error_result(target, f"Unfinished. {why}", cause=_UNFINISHED, **fields)
 
 
 def is_unfinished(result: Result) -> bool:
@@ -36,15 +40,14 @@ class Report:
     """In a preflight, what happens to the dataset."""
     strict: bool = False
     """Warnings were turned into failures, and a replay does the same."""
-    left_out: dict[str, Literal["shard", "only"]] = field(default_factory=dict)
-    """The cells of a matrix that this run was not asked for, each with the flag that said so."""
+    left_out: LeftOut = field(default_factory=dict)
     views: tuple[View, ...] = ()
     """For a command that trains on its own data, its first rows as text."""
 
     @property
     def failures(self) -> tuple[Result, ...]:
         """The failed results that are not known findings."""
-        return tuple(r for r in self.results if r.status == "failed" and not r.known)
+        return tuple(r for r in self.results if r.is_new_failure)
 
     @property
     def exit_code(self) -> int:

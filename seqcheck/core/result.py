@@ -1,12 +1,16 @@
 """The outcome of one rule on one target, as plain data."""
 
+from collections import defaultdict
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field, replace
-from typing import Literal
+from typing import Any, Literal, TypeVar
 
 from seqcheck.core.case import Case, Value
 from seqcheck.core.layout import Layout
 from seqcheck.core.user_text import without_quotations
 
+T = TypeVar("T")
+K = TypeVar("K")
 Status = Literal["passed", "failed", "warned", "skipped", "inconclusive", "error"]
 NOT_USED = "not used"
 """The cause of the skipped result that names a setting which had no effect."""
@@ -119,3 +123,22 @@ class Result:
     @property
     def is_finding(self) -> bool:
         return self.status in ("failed", "warned")
+
+    @property
+    def is_new_failure(self) -> bool:
+        return self.status == "failed" and not self.known
+
+
+def error_result(target: str, message: str = "", **fields: Any) -> Result:
+    """Return the result which says that a target could not be checked. `fields` override it."""
+    return replace(
+        Result(target=target, rule="no-crash", status="error", message=message), **fields
+    )
+
+
+def group_by(items: Iterable[T], key: Callable[[T], K]) -> defaultdict[K, list[T]]:
+    """Return the items under each key, in their order. A missing key gives an empty list."""
+    groups = defaultdict(list)
+    for item in items:
+        groups[key(item)].append(item)
+    return groups

@@ -1,7 +1,7 @@
 """Masks passwords, tokens and keys in what seqcheck stores.
 
-A secret is known by its name (`--hub_token X`), by its place (in a URL), or by its looks. Once it
-has been met in the environment, a command or a config, it is masked wherever else it shows.
+A secret is recognised by its name (`--hub_token X`), by its place (in a URL), or by looking random.
+A secret that was seen in the environment, a command or a config is then masked in any text.
 """
 
 import json
@@ -19,16 +19,19 @@ MASK = "***"
 _ALWAYS = re.compile(
     "secret|passw(or)?d|passphrase|credential|api_?key|authorization|cookie|webhook|connection_str"
 )
+"""Words that mark a secret anywhere in a name."""
 _LAST = re.compile(r"(^|_)(\w*token|key|auth|pat|pass|sig|signature|dsn|pwd?)(_\d+)?$")
+"""Words that mark a secret at the end of a name."""
 _OF_TRAINING = re.compile(
     r"(^|_)(eos|bos|eot|pad|padding|unk|sep|cls|mask|image|video|audio|start|end|stop|special|per"
     r"|max|next|last|first|input|output|label|text|prompt|response|chosen|rejected|messages?|json"
     r"|column|data|metric|sort|cache|forward|backward|think|reasoning|answer|split)_?(token|key|pass)$"
 )
-"""Training has tokens, keys and passes of its own."""
+"""Names in training code that end in token, key or pass, and are no secret: `eos_token`."""
 _NO_SECRET = re.compile(
     r"(?i)true|false|none|null|auto|\d{0,5}|[>|][-+]?|\W*|<.*>|\{\w*\}?|\$\{?[a-z_]+\}?"
 )
+"""Values that are switches, small numbers or placeholders."""
 _NAME = re.compile(
     r"(?<![\w.-])(?P<name>--?[\w.-]{1,80}+(?=[\s\"'])|[\w.-]{1,80}+(?=\\?[\"']?[ \t]*[=:]))"
     r"""(?=(?P<between>\\?["']?[ \t]*[=:, ][ \t]*\\?["']?))"""
@@ -48,12 +51,13 @@ _PLACED = re.compile(
     r"|\b((?:hf|gh[opsur]|github_pat|glpat|sk|xox[a-z]|wandb_v1)[_-](?=[\w-]{0,60}[A-Za-z\d]{16})[\w-]+"
     r"|A[KS]IA[A-Z\d]{16}|eyJ[\w-]{8,}\.[\w.-]+)"
 )
+"""Credentials in a URL, a header or `-u`, private keys, and tokens with a vendor's prefix."""
 _LONG_WORD = re.compile(r"(?<![\w/@+-])[\w+-]{20,}+(?![/\\]|\.\w)")
 _OF_A_REVISION = re.compile(r"(?i)(revision|commit|sha\d*|hash)\W{1,4}$")
 _NOT_TEXT = frozenset(
     ("rule", "status", "cause", "kind", "role", "device", "backend", "versions", "passed_cases")
 )
-"""The fields that hold seqcheck's own words, whatever a password happens to be."""
+"""The fields that hold seqcheck's own words. They are never masked, even if a password is alike."""
 _DATA = (".jsonl", ".csv", ".tsv", ".txt", ".parquet", ".arrow")
 _LARGEST_CONFIG = 1 << 20
 _SHORTEST = 6
@@ -62,6 +66,7 @@ _remembered: set[str] = set()
 
 
 def remember_text(config: str) -> None:
+    """Remember the secrets in a config's text, so that they are masked from now on."""
     _remembered.update(config[start:end] for start, end in _places(config, is_prose=False))
 
 
@@ -109,18 +114,18 @@ def masked(data: Any) -> Any:
     """Return JSON values with their secrets masked."""
     mask = masker()
 
-    def of(name: str, value: Any) -> Any:
+    def walk(name: str, value: Any) -> Any:
         if name in _NOT_TEXT:
             return value
         if isinstance(value, dict):
-            return {key: of(str(key), item) for key, item in value.items()}
+            return {key: walk(str(key), item) for key, item in value.items()}
         if isinstance(value, list):
-            return [of(name, item) for item in value]
+            return [walk(name, item) for item in value]
         if isinstance(value, str):
             return MASK if _is_secret(name, value) else mask(value)
         return value
 
-    return of("", data)
+    return walk("", data)
 
 
 @cache
@@ -139,7 +144,10 @@ def _is_secret(name: str, value: str) -> bool:
 
 
 def _places(text: str, *, is_prose: bool) -> Iterator[tuple[int, int]]:
-    """In prose, `unknown key: labels` names no secret, though it would in a config."""
+    """Yield the start and end of each secret in a text.
+
+    In prose, such as a message, `unknown key: labels` names no secret. In a config it would.
+    """
     done = 0
     for found in _NAME.finditer(text):
         name = found["name"]
@@ -167,11 +175,15 @@ def _places(text: str, *, is_prose: bool) -> Iterator[tuple[int, int]]:
 
 
 def _items(found: re.Match[str], item: str) -> Iterator[tuple[int, int]]:
+    """Return the span of each `item` in the match's group `values`."""
     return (each.span() for each in re.compile(item).finditer(found.string, *found.span("values")))
 
 
 def _looks_random(word: str) -> bool:
-    """A class's or a run's name is made of words, and a model's name has short parts."""
+    """True if a word has a long part that mixes digits or cases, and is not made of words.
+
+    That spares the names of classes and runs, which are words, and of models, with short parts.
+    """
     part = max(re.split("[_+-]", word), key=len)
     if sum(map(len, re.findall("[A-Z][a-z]{3,}", part))) >= 0.4 * len(part):
         return False
@@ -180,7 +192,7 @@ def _looks_random(word: str) -> bool:
 
 
 def _pattern_of(values: Iterable[str]) -> re.Pattern[str]:
-    """It matches each as a shell, JSON or a URL spells it, and a long one that was cut short."""
+    """Return a pattern for the values, as a shell, JSON or a URL spells them, or cut short."""
     spellings = {
         spelling
         for value in values

@@ -1,17 +1,15 @@
 """Runs one cell, and compares its results with what the matrix file expects."""
 
-from collections.abc import Sequence
 from contextlib import chdir
 from dataclasses import replace
 
 from seqcheck.command import runner
 from seqcheck.core import known_findings
-from seqcheck.core.case import Value
 from seqcheck.core.errors import CannotCheck
 from seqcheck.core.layout import Layout
-from seqcheck.core.result import NOT_USED, Result, Status
+from seqcheck.core.result import NOT_USED, Result
 from seqcheck.matrix.definition import Cell
-from seqcheck.matrix.plan import Planned
+from seqcheck.matrix.plan import Planned, Point
 from seqcheck.search import demands
 from seqcheck.search.check import check_in
 from seqcheck.search.coverage import TOO_FEW
@@ -19,7 +17,7 @@ from seqcheck.search.replay import replay_each
 from seqcheck.search.request import Request
 from seqcheck.search.session import GivenTarget, Session
 
-ToReplay = tuple[Sequence[Result], dict[str, Value]]
+ToReplay = tuple[list[Result], Point]
 """The findings that a cell replays, and the settings of the cell that found them."""
 
 
@@ -30,10 +28,12 @@ def run(session: Session, planned: Planned, to_replay: ToReplay | None) -> list[
     try:
         if cell.command:
             results = _observe(session, planned)
+        elif to_replay:
+            results = _replay(session, cell, *to_replay)
         else:
-            results = _replay(session, cell, to_replay) if to_replay else _search(session, planned)
+            results = _search(session, planned)
     except CannotCheck as error:
-        return [cell_result(cell, "error", str(error))]
+        return [cell.result("error", str(error))]
     return _apply_expectations(cell, results)
 
 
@@ -60,8 +60,7 @@ def _observe(session: Session, planned: Planned) -> list[Result]:
     return [result for report in reports for result in report.results]
 
 
-def _replay(session: Session, cell: Cell, to_replay: ToReplay) -> list[Result]:
-    findings, settings = to_replay
+def _replay(session: Session, cell: Cell, findings: list[Result], settings: Point) -> list[Result]:
     if not findings:
         raise CannotCheck(
             f"There is nothing to replay: {cell.replays} did not find what it should."
@@ -79,7 +78,7 @@ def _replay(session: Session, cell: Cell, to_replay: ToReplay) -> list[Result]:
 
 def _search(session: Session, planned: Planned) -> list[Result]:
     cell = planned.cell
-    given = GivenTarget(planned.cell.target)
+    given = GivenTarget(cell.target)
 
     def has_all(found: list[Result]) -> bool:
         return all(any(map(expected.matches, found)) for expected in cell.finds)
@@ -101,9 +100,7 @@ def _search(session: Session, planned: Planned) -> list[Result]:
         try:
             results += check_in(session, given, one)
         except CannotCheck as error:
-            results.append(
-                replace(cell_result(cell, "error", str(error)), layout=layout or Layout())
-            )
+            results.append(cell.result("error", str(error), layout=layout or Layout()))
     return results
 
 
@@ -111,15 +108,20 @@ def _apply_expectations(cell: Cell, results: list[Result]) -> list[Result]:
     """Mark expected findings as known, and add a failure for each expectation that is not met."""
     unsupported = all(r.status == "skipped" and not r.witness for r in results)
     if unsupported and cell.versions and not cell.finds and cell.refuses is None:
-        return results
-    refusals = [r for r in results if _is_expected_refusal(cell, r)]
-    refused = {(r.layout, repr(r.settings)) for r in refusals}
+        return results  # This is one release of several, and the target cannot run on it.
+    refused = {
+        (r.layout, repr(r.settings))
+        for r in results
+        if r.status == "skipped" and r.cause != NOT_USED
+        if cell.refuses is not None and cell.refuses in r.message
+    }
+    # Where a refusal is expected, it is no error that few cases ran.
     results = [
         r for r in results if r.cause != TOO_FEW or (r.layout, repr(r.settings)) not in refused
     ]
     judged = []
     for result in results:
-        if any(expected.matches(result) for expected in cell.finds):
+        if cell.expects(result):
             result = replace(result, known=True, reason="The matrix expects it.")
         elif result.is_finding and cell.other_findings != "fail" and result.rule not in cell.passes:
             result = replace(result, known=True, reason="The matrix allows other findings here.")
@@ -129,31 +131,14 @@ def _apply_expectations(cell: Cell, results: list[Result]) -> list[Result]:
     for expected in cell.finds:
         if not any(map(expected.matches, results)):
             message = "The matrix expects this finding, and it did not show."
-            judged.append(cell_result(cell, "failed", message, expected.rule))
+            judged.append(cell.result("failed", message, rule=expected.rule))
     expects = "The matrix expects this rule to pass"
     judged += demands.unmet(results, cell.passes, expects)
     for rule in cell.passes:
         statuses = {r.status for r in results if r.rule == rule}
         if "warned" in statuses and statuses.isdisjoint(("passed", "failed")):
-            judged.append(cell_result(cell, "failed", f"{expects}, and it only warned.", rule))
-    if cell.refuses is not None and not refusals:
+            judged.append(cell.result("failed", f"{expects}, and it only warned.", rule=rule))
+    if cell.refuses is not None and not refused:
         message = "The matrix expects a refusal, and there was none."
-        judged.append(cell_result(cell, "failed", message))
+        judged.append(cell.result("failed", message))
     return judged
-
-
-def _is_expected_refusal(cell: Cell, result: Result) -> bool:
-    refused = result.status == "skipped" and result.cause != NOT_USED
-    return refused and cell.refuses is not None and cell.refuses in result.message
-
-
-def cell_result(cell: Cell, status: Status, message: str, rule: str = "no-crash") -> Result:
-    """Return a result about the cell itself: skipped, unable to run, or short of an expectation."""
-    return Result(
-        target=cell.subject,
-        rule=rule,
-        status=status,
-        layout=cell.first_layout,
-        pins=cell.pins,
-        message=message,
-    )

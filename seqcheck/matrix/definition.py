@@ -1,13 +1,13 @@
 """Reads a matrix file."""
 
 import os
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cache
 from itertools import product
 from math import prod
 from pathlib import Path
-from typing import ClassVar, Literal, TypeVar
+from typing import Any, ClassVar, Literal, TypeVar
 
 from packaging.requirements import InvalidRequirement, Requirement
 
@@ -18,7 +18,7 @@ from seqcheck.core.case import Value
 from seqcheck.core.errors import CannotCheck, unknown
 from seqcheck.core.layout import Layout
 from seqcheck.core.options import spell
-from seqcheck.core.result import Result
+from seqcheck.core.result import Result, Status, error_result
 from seqcheck.environments.pins import ML_LIBRARIES, Pins, parse_pins
 from seqcheck.sandbox.access import Access
 from seqcheck.search.demands import known_rules
@@ -32,7 +32,7 @@ T = TypeVar("T", bound=Value)
 
 DEFAULT = Path(__file__).with_name("default.toml")
 MOST_SEARCHES = 10_000
-"""Of a whole matrix. A cell counts once for each combination of layout, settings and releases."""
+"""The limit for a whole matrix. A cell counts once for each layout, setting and release."""
 MOST_EXCLUSIONS = 100
 MOST_FILES = 1_000
 DEEPEST_INCLUDE = 32
@@ -57,21 +57,22 @@ class Expected:
     """The releases that have it, such as `accelerate<1.10`. On others it is not expected."""
 
     def matches(self, result: Result) -> bool:
-        when = result.trigger if self.when is None else self.when
-        trigger = when.keys() == result.trigger.keys() and all(
-            value in ("*", result.trigger[name]) for name, value in when.items()
-        )
-        trigger &= result.trigger.keys().isdisjoint(self.unless)
+        trigger = result.trigger
+        when = trigger if self.when is None else self.when
         return (
             result.is_finding
             and result.rule == self.rule
-            and trigger
+            and when.keys() == trigger.keys()
+            and all(value in ("*", trigger[name]) for name, value in when.items())
+            and trigger.keys().isdisjoint(self.unless)
             and self.says in result.message
         )
 
 
 @dataclass(frozen=True, kw_only=True)
 class Cell:
+    """One `[[cell]]` of a matrix file. docs/matrix.md describes its keys."""
+
     __pydantic_config__: ClassVar = files.STRICT
 
     name: str
@@ -156,8 +157,18 @@ class Cell:
         """The grid points of `each`: one dict of settings for each combination."""
         return [point for table in self.each for point in combinations(table)] or [{}]
 
+    def expects(self, result: Result) -> bool:
+        return any(expected.matches(result) for expected in self.finds)
+
+    def result(self, status: Status, message: str, **fields: Any) -> Result:
+        """Return a result about the cell itself: it was skipped, could not run, or fell short."""
+        if "layout" not in fields:
+            fields["layout"] = self.first_layout
+        return error_result(self.subject, message, status=status, pins=self.pins, **fields)
+
 
 def combinations(table: Mapping[str, Sequence[T]]) -> list[dict[str, T]]:
+    """Return each way to choose one value for every name."""
     for name, values in table.items():
         if not values:
             raise CannotCheck(f"{name} has no values.")
@@ -180,7 +191,7 @@ def load(path: Path) -> list[Cell]:
         raise CannotCheck(f"The matrix {path} has no [[cell]].")
     # A replay runs in the layouts of the cell that it replays, so it is no larger than that.
     if (searches := sum(cell.searches for cell, _ in defined)) > MOST_SEARCHES:
-        largest = max((cell for cell, _ in defined), key=lambda cell: cell.searches)
+        largest, _ = max(defined, key=lambda pair: pair[0].searches)
         count = f"{searches:,}" if searches < 10**18 else "over 10^18"
         raise CannotCheck(
             f"The matrix {path} has {count} combinations of cell, layout, settings and releases, "
@@ -190,7 +201,10 @@ def load(path: Path) -> list[Cell]:
     read_known = cache(known_findings.load)
     for cell, file in defined:
         try:
-            cells[cell.name] = _validated(cell, cells, file.parent, read_known)
+            cell = _validated(cell, cells, file.parent)
+            if cell.known:
+                read_known(cell.known)
+            cells[cell.name] = cell
         except CannotCheck as error:
             raise CannotCheck(f"In cell {cell.name!r} of {file}: {error}") from None
     return list(cells.values())
@@ -222,9 +236,7 @@ def _read(path: Path, seen: set[str], depth: int) -> list[tuple[Cell, Path]]:
     return cells + [(cell, path) for cell in file.cell]
 
 
-def _validated(
-    cell: Cell, earlier: dict[str, Cell], folder: Path, read_known: Callable[[str], object]
-) -> Cell:
+def _validated(cell: Cell, earlier: dict[str, Cell], folder: Path) -> Cell:
     """Check a cell, and return it with its paths resolved and what it inherits filled in."""
     if not cell.name.strip():
         raise CannotCheck("Give it a name.")
@@ -244,8 +256,6 @@ def _validated(
             raise CannotCheck(f"Bad on={expected.on!r}. Write it as accelerate<1.10.") from None
     _check_exclusions(cell)
     cell = replace(cell, pins=parse_pins(cell.pins), known=cell.known and str(folder / cell.known))
-    if cell.known:
-        read_known(cell.known)
     if cell.replays is not None:
         return _as_replay(cell, cell.replays, earlier)
     if cell.command:
@@ -277,14 +287,15 @@ def _as_replay(cell: Cell, name: str, earlier: dict[str, Cell]) -> Cell:
     for key in ("layout", "settings", "each", "kind", "accelerate"):
         if getattr(cell, key):
             raise CannotCheck(f"Remove `{key}`: a replay takes it from {name}.")
-    shared: tuple[str, ...] = ("target", "layout", "accelerate")
+    shared = ["target", "layout", "accelerate"]
     if source.command:  # A command has no witness, so it is run again.
-        shared = ("command", *_OF_A_COMMAND, "settings", "each", "seed")
-    cell = replace(cell, launcher=cell.launcher or source.launcher)
-    return replace(cell, **{key: getattr(source, key) for key in shared})
+        shared = ["command", *_OF_A_COMMAND, "settings", "each", "seed"]
+    inherited = {key: getattr(source, key) for key in shared}
+    return replace(cell, launcher=cell.launcher or source.launcher, **inherited)
 
 
 def _as_command(cell: Cell, folder: Path) -> Cell:
+    """Check a cell that has a command, and return it with its paths resolved."""
     for key in ("kind", "layout", "accelerate", "launcher", "max_examples", "refuses"):
         if getattr(cell, key) is not None:
             raise CannotCheck(f"Remove `{key}`: a cell with a `command` does not take it.")
@@ -292,12 +303,11 @@ def _as_command(cell: Cell, folder: Path) -> Cell:
         raise CannotCheck(f"There is no folder {folder / cell.directory}.")
     for point in cell.points:
         Settings.of(cell.settings | point)
-    known = cell.known and os.path.abspath(cell.known)
     Access.of(cell.allow_write, cell.allow_host)
     return replace(
         cell,
         directory=os.path.relpath(folder / cell.directory),
-        known=known,
+        known=cell.known and os.path.abspath(cell.known),
         allow_write=tuple(os.path.abspath(folder / Path(p).expanduser()) for p in cell.allow_write),
     )
 
@@ -309,9 +319,8 @@ def _check_exclusions(cell: Cell) -> None:
         )
     layouts = cell.layouts or [Layout()]
     points = cell.points
-    options = {name for point in points for name in point}
     packages = cell.versions if isinstance(cell.versions, dict) else ML_LIBRARIES.values()
-    names = {"reason", *vars(Layout()), *options, *packages}
+    names = {"reason", *vars(Layout()), *packages}.union(*points)
     for exclusion in cell.exclude:
         if strange := exclusion.keys() - names:
             raise unknown("axis to exclude by", strange.pop(), names)
@@ -341,6 +350,7 @@ def _with_deepspeed_configs(cell: Cell, folder: Path) -> Cell:
 
 
 def _with_accelerate_config(cell: Cell, folder: Path) -> Cell:
+    """Return the cell with the layout, launcher and settings that its Accelerate config gives."""
     if not cell.accelerate or cell.layout:
         raise CannotCheck(
             "Name an Accelerate config in `accelerate`, which takes the place of `layout`."
@@ -353,7 +363,7 @@ def _with_accelerate_config(cell: Cell, folder: Path) -> Cell:
             f"With {config.path}, `accelerate launch` starts one process, and not "
             f'{config.layout.world_size}. To take only its layout, add launcher = "torchrun".'
         )
-    trains = getattr(catalogue.built_in(cell.target or ""), "trains", True)
+    trains = getattr(cell.built_in, "trains", True)
     settings = {name: v for name, v in config.settings.items() if trains or name == "engine"}
     return replace(
         cell,

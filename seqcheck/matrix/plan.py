@@ -1,9 +1,11 @@
 """Decides which of a matrix's cells will run here, and why the rest are skipped."""
 
-from collections.abc import Iterator, Mapping, Sequence
+import re
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from fnmatch import fnmatchcase
+from functools import cached_property
 
 from packaging.requirements import Requirement
 from packaging.specifiers import InvalidSpecifier, SpecifierSet
@@ -12,6 +14,7 @@ from seqcheck.command import runner
 from seqcheck.core.case import Value
 from seqcheck.core.errors import CannotCheck
 from seqcheck.core.layout import Layout, check_ranks
+from seqcheck.core.result import Result, group_by
 from seqcheck.environments.pins import Pins, versions_of
 from seqcheck.matrix import version_gates
 from seqcheck.matrix.definition import Cell, Expected
@@ -25,19 +28,15 @@ Point = dict[str, Value]
 
 
 @dataclass(frozen=True)
-class Skip:
-    layout: Layout
-    point: Point
-    reason: str
-
-
-@dataclass(frozen=True)
 class Planned:
+    """What will run of one cell."""
+
     cell: Cell
     """The cell with one release of each package, and the findings that are expected on those."""
     runs: Sequence[tuple[Layout | None, Sequence[Point]]] = ()
     """Each layout with its settings. None stands for the target's default layouts."""
-    skips: Sequence[Skip] = ()
+    skips: Sequence[Result] = ()
+    """A skipped result for each layout and setting that does not run."""
     error: str | None = None
     """Why the cell's releases could not be resolved."""
 
@@ -46,18 +45,23 @@ class Planned:
         return self.cell.name
 
     @property
+    def defined_name(self) -> str:
+        """The name in the matrix file, without the releases that `versions` appends."""
+        return self.name.rpartition("[")[0] if self.cell.versions and not self.error else self.name
+
+    @cached_property
     def layouts(self) -> list[Layout]:
         """The layouts that run, as far as they are known before the target is imported."""
         built_in = self.cell.built_in
         default = built_in.layouts if built_in else ()
         return [each for layout, _ in self.runs for each in ([layout] if layout else default)]
 
-    @property
+    @cached_property
     def launch_key(self) -> object:
         """A key that is equal for cells that can share a launch."""
         cell = self.cell
         spawned = cell.launcher not in (None, "fork")
-        sizes = tuple(sorted({layout.world_size for layout in self.layouts})) if spawned else None
+        sizes = spawned and {layout.world_size for layout in self.layouts}
         return sizes, cell.launcher == "accelerate" and (cell.accelerate, cell.pins)
 
     def libraries(self) -> list[tuple[str, ...]]:
@@ -82,6 +86,7 @@ def plan(cells: Sequence[Cell], hardware: Hardware, *patterns: str) -> list[Plan
     def matches(name: str) -> bool:
         return not patterns or any(p in name or fnmatchcase(name, p) for p in patterns)
 
+    # Resolving releases may ask the index, so do that only if a pattern could name a release.
     by_release = any(character in "[=0123456789" for character in "".join(patterns))
     chosen: list[Planned] = []
     sources: set[str | None] = set()
@@ -118,9 +123,10 @@ def _check_ranks(cell: Cell, hardware: Hardware) -> None:
 
 
 def _for_each_release(cell: Cell, hardware: Hardware) -> Iterator[Planned]:
+    """Plan the cell once for each combination of its `versions`."""
     libraries = {name for each in Planned(cell, _all_runs(cell)).libraries() for name in each}
     try:
-        for chosen, pins in version_gates.releases(cell, sorted(libraries)):
+        for chosen, pins in version_gates.releases(cell, libraries):
             label = ",".join(f"{package}={version}" for package, version in chosen.items())
             finds = tuple(expected for expected in cell.finds if _expected_on(expected, pins))
             one = replace(
@@ -150,6 +156,7 @@ def _expected_on(expected: Expected, pins: Pins) -> bool:
 
 
 def _missing_library(cell: Cell) -> str | None:
+    """Return the reason to skip a cell whose built-in target needs what is not installed."""
     target = cell.built_in
     if target is None or cell.pins or cell.settings.keys() & target.code_settings:
         return None
@@ -159,7 +166,7 @@ def _missing_library(cell: Cell) -> str | None:
 
 
 def _skipped(cell: Cell, reason: str) -> Planned:
-    return Planned(cell, skips=[Skip(cell.first_layout, {}, reason)])
+    return Planned(cell, skips=[cell.result("skipped", reason, settings=cell.settings)])
 
 
 def _runnable(cell: Cell, chosen: dict[str, str], hardware: Hardware) -> Planned:
@@ -172,7 +179,8 @@ def _runnable(cell: Cell, chosen: dict[str, str], hardware: Hardware) -> Planned
         for point in points:
             reason = _exclusion_reason(cell, vars(shown) | point, chosen)
             if reason := reason or hardware.gpu_shortage(shown.world_size, cell.launcher):
-                skips.append(Skip(shown, point, reason))
+                settings = cell.settings | point
+                skips.append(cell.result("skipped", reason, layout=shown, settings=settings))
             else:
                 kept.append(point)
         if kept:
@@ -180,9 +188,9 @@ def _runnable(cell: Cell, chosen: dict[str, str], hardware: Hardware) -> Planned
     return Planned(cell, runs, skips)
 
 
-def _exclusion_reason(
-    cell: Cell, values: Mapping[str, Value], chosen: dict[str, str]
-) -> str | None:
+def _exclusion_reason(cell: Cell, values: Point, chosen: dict[str, str]) -> str | None:
+    """Return the reason of the first exclusion that matches these values and releases."""
+
     def matches(name: str, wanted: Value) -> bool:
         if name in chosen:
             with suppress(InvalidSpecifier):
@@ -202,23 +210,18 @@ def shard(cells: Sequence[Planned], text: str) -> list[Planned]:
 
     A cell stays with its replays, and if possible with the cells that can share its launch.
     """
-    index, _, count = text.partition("/")
-    if not (
-        len(text) < 20 and index.isdecimal() and count.isdecimal() and 1 <= int(index) <= int(count)
-    ):
+    parts = re.fullmatch(r"(\d{1,9})/(\d{1,9})", text)
+    index, count = map(int, parts.groups()) if parts else (0, 0)
+    if not 1 <= index <= count:
         raise CannotCheck(f"Bad shard {text!r}. Write it as I/N, from 1/N to N/N.")
     roots: dict[str, str] = {}
     for planned in cells:
         roots[planned.name] = roots.get(planned.cell.replays or "", planned.name)
     # The split must depend on the file alone, since each CI job plans on a different machine.
     originals = [planned.cell for planned in cells if roots[planned.name] == planned.name]
-    kinds = [(cell.pins, cell.launcher) for cell in originals]
-    place = {kind: number for number, kind in enumerate(dict.fromkeys(kinds))}
-    order = sorted(range(len(originals)), key=lambda i: place[kinds[i]])
-    first, last = (
-        (n * len(order) + int(count) - 1) // int(count) for n in (int(index) - 1, int(index))
-    )
-    mine = {originals[i].name for i in order[first:last]}
+    launches = group_by(originals, lambda cell: (cell.pins, cell.launcher))
+    order = [cell.name for group in launches.values() for cell in group]
+    mine = {name for place, name in enumerate(order) if place * count // len(order) == index - 1}
     if not mine:
         raise CannotCheck(f"Shard {text} is empty: the matrix splits into at most {len(order)}.")
     return [planned for planned in cells if roots[planned.name] in mine]

@@ -1,9 +1,8 @@
 """Assigns cells to workers. Cells run in parallel if they fit, and reuse a launch if they can."""
 
-import heapq
 import os
 import time
-from collections.abc import Callable, Generator, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from multiprocessing.connection import wait
@@ -12,7 +11,6 @@ import psutil
 
 from seqcheck.core.errors import CannotCheck
 from seqcheck.core.result import Result
-from seqcheck.matrix.cell import ToReplay, cell_result
 from seqcheck.matrix.plan import Planned
 from seqcheck.matrix.store import Store
 from seqcheck.matrix.worker import Worker
@@ -31,9 +29,7 @@ class CellOutcome:
 
     @property
     def unexpected(self) -> list[Result]:
-        return [
-            r for r in self.results if r.status == "error" or (r.status == "failed" and not r.known)
-        ]
+        return [r for r in self.results if r.status == "error" or r.is_new_failure]
 
     @property
     def is_skipped(self) -> bool:
@@ -64,63 +60,52 @@ class CellRunner:
         self._done: dict[str, CellOutcome] = {}
         self._idle: list[Worker] = []
         self._busy: dict[Worker, tuple[Planned, float]] = {}
-        self._ready: dict[tuple[object, int], list[tuple[int, Planned]]] = {}
-        """For each launch and number of GPUs, a heap of the cells that can start, in file order."""
-        self._replays: dict[str, list[tuple[int, Planned]]] = {}
-        """The cells that wait for each cell, to replay its findings."""
+        """The cell that each busy worker runs, and when that began."""
 
     def run(self, cells: Sequence[Planned]) -> Generator[CellOutcome, None, None]:
-        """Yields each outcome as its cell finishes, after saving it."""
+        """Yield each outcome as its cell finishes, after saving it."""
+        waiting = {}
         try:
-            for place, planned in enumerate(cells):
-                saved = self.store.load(planned) if self.resume else None
-                if saved is not None:
+            for planned in cells:
+                # If a cell runs again, so do the cells that replay it.
+                if self.resume and self._is_ready(planned) and (saved := self.store.load(planned)):
                     self._done[planned.name] = CellOutcome(planned, saved, None)
                     yield self._done[planned.name]
                 elif planned.runs:
-                    self._queue(place, planned)
+                    waiting[planned.name] = planned
                 else:
-                    cell = planned.cell
-                    error = planned.error
-                    errors = [cell_result(cell, "error", error)] if error else []
-                    yield self._finish(planned, errors, None)
-            if self.hardware.cluster and not self._ready:
+                    errors = [planned.cell.result("error", planned.error)] if planned.error else []
+                    yield self._finish(planned, errors, {}, None)
+            if self.hardware.cluster and not waiting:
                 self._release_nodes()
-            while self._ready or self._busy:
-                while len(self._busy) < self.jobs and (choice := self._next_assignment()):
-                    self._assign(*choice)
-                yield from self._collect()
+            while waiting or self._busy:
+                while len(self._busy) < self.jobs and (choice := self._choose(waiting.values())):
+                    planned, worker = choice
+                    self._assign(waiting.pop(planned.name), worker)
+                yield self._next_outcome()
         finally:
             for worker in (*self._busy, *self._idle):
                 worker.close(busy=worker in self._busy)
 
-    def _queue(self, place: int, planned: Planned) -> None:
-        source = planned.cell.replays
-        if source is None or source in self._done:
-            needs = (planned.launch_key, self._gpus_needed(planned))
-            heapq.heappush(self._ready.setdefault(needs, []), (place, planned))
-        else:
-            self._replays.setdefault(source, []).append((place, planned))
+    def _is_ready(self, planned: Planned) -> bool:
+        """True unless the cell replays one that has not finished."""
+        return planned.cell.replays is None or planned.cell.replays in self._done
 
-    def _take(self, needs: tuple[object, int]) -> Planned:
-        _, planned = heapq.heappop(self._ready[needs])
-        if not self._ready[needs]:
-            del self._ready[needs]
-        return planned
-
-    def _next_assignment(self) -> tuple[Planned, Worker] | None:
-        ready = sorted(self._ready, key=lambda needs: self._ready[needs][0][0])
+    def _choose(self, waiting: Iterable[Planned]) -> tuple[Planned, Worker] | None:
+        """Return the cell to start now and its worker, preferring a launch that is already open."""
+        ready = list(filter(self._is_ready, waiting))
         for worker in self._idle:
-            for launch, gpus in ready:
-                if launch == worker.launch_key and gpus <= len(worker.hardware.gpus):
-                    return self._take((launch, gpus)), worker
+            for planned in ready:
+                is_open = planned.launch_key == worker.launch_key
+                if is_open and self._gpus_needed(planned) <= len(worker.hardware.gpus):
+                    return planned, worker
         taken = {gpu for worker in self._busy for gpu in worker.hardware.gpus}
         free = tuple(gpu for gpu in self.hardware.gpus if gpu not in taken)
         # Cells whose launch a busy worker has open go last, so that this worker can reuse it.
-        ready.sort(key=lambda needs: any(needs[0] == worker.launch_key for worker in self._busy))
-        for launch, gpus in ready:
-            if gpus <= len(free):
-                return self._take((launch, gpus)), self._worker_on(free[:gpus])
+        in_use = [worker.launch_key for worker in self._busy]
+        for planned in sorted(ready, key=lambda planned: planned.launch_key in in_use):
+            if (gpus := self._gpus_needed(planned)) <= len(free):
+                return planned, self._worker_on(free[:gpus])
         return None
 
     def _gpus_needed(self, planned: Planned) -> int:
@@ -131,6 +116,7 @@ class CellRunner:
         return min(max(layout.world_size for layout in planned.layouts), available)
 
     def _worker_on(self, gpus: tuple[str, ...]) -> Worker:
+        """Return an idle worker on these GPUs. Any other that holds one of them is ended."""
         for worker in list(self._idle):
             if worker.hardware.gpus == gpus:
                 return worker
@@ -152,60 +138,58 @@ class CellRunner:
         self._busy[worker] = (planned, time.monotonic())
         worker.launch_key = planned.launch_key
         self.progress(planned.name, "starting", 0, 0)
-        assignment = (planned, self._to_replay(planned), self.store.fresh_logs(planned))
-        with suppress(ConnectionError):  # _collect finds a dead worker.
-            worker.connection.send(assignment)
+        to_replay = None
+        if source := self._done.get(planned.cell.replays or ""):
+            cell = source.planned.cell
+            to_replay = [r for r in source.results if r.witness and cell.expects(r)], cell.settings
+        with suppress(ConnectionError):  # `_next_outcome` finds a dead worker.
+            worker.connection.send((planned, to_replay, self.store.fresh_logs(planned)))
 
-    def _to_replay(self, planned: Planned) -> ToReplay | None:
-        if planned.cell.replays is None:
-            return None
-        earlier = self._done[planned.cell.replays]
-        cell = earlier.planned.cell
-        found = [r for r in earlier.results if r.witness and any(e.matches(r) for e in cell.finds)]
-        return found, cell.settings
-
-    def _collect(self) -> Iterator[CellOutcome]:
-        ready = wait([worker.connection for worker in self._busy])
-        for worker in [worker for worker in self._busy if worker.connection in ready]:
-            planned, began = self._busy[worker]
-            try:
-                message = worker.connection.recv()
-            except (EOFError, ConnectionError):
-                died = f"The process that ran this cell ended with exit code {worker.close()}."
-                if self.hardware.cluster:
-                    raise CannotCheck(died) from None
-                message = [cell_result(planned.cell, "error", died)]
-            if isinstance(message, CannotCheck):
-                raise message
-            if isinstance(message, tuple):
-                self.progress(planned.name, *message)
-                continue
-            del self._busy[worker]
-            if not worker.connection.closed:
-                self._idle.append(worker)
-            yield self._finish(planned, message, time.monotonic() - began)
+    def _next_outcome(self) -> CellOutcome:
+        """Pass on the workers' progress until a cell finishes, and return that cell's outcome."""
+        while True:
+            readable = wait([worker.connection for worker in self._busy])
+            for worker, (planned, began) in self._busy.items():
+                if worker.connection not in readable:
+                    continue
+                try:
+                    message = worker.connection.recv()
+                except (EOFError, ConnectionError):
+                    died = f"The process that ran this cell ended with exit code {worker.close()}."
+                    if self.hardware.cluster:
+                        raise CannotCheck(died) from None
+                    message = ("done", [planned.cell.result("error", died)], {})
+                match message:
+                    case "progress", *step:
+                        self.progress(planned.name, *step)
+                    case "done", results, imports:
+                        del self._busy[worker]
+                        if not worker.connection.closed:
+                            self._idle.append(worker)
+                        return self._finish(planned, results, imports, time.monotonic() - began)
+                    case error:
+                        raise error
 
     def _finish(
-        self, planned: Planned, results: list[Result], seconds: float | None
+        self,
+        planned: Planned,
+        results: list[Result],
+        imports: dict[str, str],
+        seconds: float | None,
     ) -> CellOutcome:
+        """Add the cell's skips to its results, apply its demands, and save them."""
         cell = planned.cell
-        skips = []
-        for skip in planned.skips:
-            skipped = cell_result(cell, "skipped", skip.reason)
-            skips.append(replace(skipped, layout=skip.layout, settings=cell.settings | skip.point))
         results = [
             replace(
                 r,
                 cell=cell.name,
                 device=r.device if r.cases or r.versions else self.hardware.device,
             )
-            for r in (*results, *skips)
+            for r in (*results, *planned.skips)
         ]
         # A release on which nothing can run is one of several, and is not held to `require`.
         unsupported = cell.versions and all(r.status == "skipped" for r in results)
         results = list(demands.apply(results, () if unsupported else cell.require, cell.strict))
-        self.store.save(planned, results)
+        self.store.save(planned, results, imports)
         self._done[cell.name] = CellOutcome(planned, results, seconds)
-        for place, replay in self._replays.pop(cell.name, ()):
-            self._queue(place, replay)
         return self._done[cell.name]

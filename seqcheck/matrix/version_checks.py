@@ -15,10 +15,13 @@ from seqcheck.environments.pins import ML_LIBRARIES, SHARED, imports_in, parsed
 MOST_FILES = 2_000
 _RELEASE = re.compile(r"(?:^|[=<>~\s])v?(\d+(?:\.\d+)+)")
 _ASKS_FOR_A_VERSION = re.compile(r"version|available|at_?least|require|installed", re.I)
+Meanings = dict[str, list[ast.AST]]
 
 
 @dataclass(frozen=True, order=True)
 class VersionCheck:
+    """One comparison of a package's version with a release."""
+
     package: str
     release: str
     changes_after: bool
@@ -77,14 +80,15 @@ def _module_files(name: str, roots: list[Path]) -> list[Path]:
 
 
 def _versioned_imports(nodes: list[ast.AST]) -> set[str]:
+    """Return the imported modules whose `__version__` is read."""
     imported = {a.name for node in nodes if isinstance(node, ast.Import) for a in node.names}
     asked = (n.value for n in nodes if isinstance(n, ast.Attribute) and n.attr == "__version__")
     return imported & {value.id for value in asked if isinstance(value, ast.Name)}
 
 
-def _meanings(nodes: list[ast.AST]) -> dict[str, list[ast.AST]]:
+def _meanings(nodes: list[ast.AST]) -> Meanings:
     """Map each name to what it may stand for: what it is assigned, is imported as, or returns."""
-    meanings: dict[str, list[ast.AST]] = defaultdict(list)
+    meanings: Meanings = defaultdict(list)
     for node in nodes:
         match node:
             case ast.Assign([ast.Name(name) | ast.Attribute(attr=name)], value):
@@ -102,7 +106,7 @@ def _meanings(nodes: list[ast.AST]) -> dict[str, list[ast.AST]]:
     return meanings
 
 
-def _texts(node: ast.AST, meanings: dict[str, list[ast.AST]], seen: set[str]) -> Iterator[str]:
+def _texts(node: ast.AST, meanings: Meanings, seen: set[str]) -> Iterator[str]:
     """Yield the names and strings in an expression and behind its names. `(1, 12)` gives `1.12`."""
     for part in ast.walk(node):
         match part:
@@ -120,7 +124,8 @@ def _texts(node: ast.AST, meanings: dict[str, list[ast.AST]], seen: set[str]) ->
                     yield from _texts(meanings[name][-1], meanings, seen)
 
 
-def _changes_after(node: ast.AST, texts: list[str], meanings: dict[str, list[ast.AST]]) -> bool:
+def _changes_after(node: ast.AST, texts: list[str], meanings: Meanings) -> bool:
+    """True if the comparison's answer can differ between a release and the next one."""
     if any(re.search(r">(?!=)|[<=!]=", text) for text in texts):
         return True
     if not isinstance(node, ast.Compare):

@@ -22,7 +22,7 @@ _STACK = ("trl", "peft", "transformers", "deepspeed", "accelerate", "datasets")
 """Each library is built on those after it."""
 
 
-def releases(cell: Cell, libraries: Sequence[str]) -> Iterator[tuple[dict[str, str], Pins]]:
+def releases(cell: Cell, libraries: set[str]) -> Iterator[tuple[dict[str, str], Pins]]:
     """Yield each combination of the cell's versions, with all the pins that it runs on."""
     if not cell.versions:
         yield {}, cell.pins
@@ -30,7 +30,7 @@ def releases(cell: Cell, libraries: Sequence[str]) -> Iterator[tuple[dict[str, s
     if isinstance(cell.versions, dict):
         yield from _combined(cell, cell.versions, libraries)
         return
-    packages = {check.package for check in _checks(cell, ())} | GATES.keys() & {*libraries}
+    packages = {check.package for check in _checks(cell)} | GATES.keys() & libraries
     packages -= {*map(name_of, cell.pins)}
     if not packages:
         raise CannotCheck(
@@ -42,31 +42,35 @@ def releases(cell: Cell, libraries: Sequence[str]) -> Iterator[tuple[dict[str, s
 
 
 def _combined(
-    cell: Cell, versions: Mapping[str, str | list[str]], libraries: Sequence[str]
+    cell: Cell, versions: Mapping[str, str | list[str]], libraries: set[str]
 ) -> Iterator[tuple[dict[str, str], Pins]]:
+    """Yield each combination of releases. The libraries that are built on them are held fixed."""
     varied = {str(canonicalize_name(name)): words for name, words in versions.items()}
     if both := varied.keys() & map(name_of, cell.pins):
         raise CannotCheck(f"{both.pop()} is in both `pins` and `versions`. Keep one.")
     dependents = {name for package in varied.keys() & _STACK for name in _dependents(package)}
-    held = declared.resolved_versions(cell.pins, dependents.intersection(libraries) - varied.keys())
+    held = declared.resolved_versions(cell.pins, (dependents & libraries) - varied.keys())
     fixed = (*cell.pins, *(f"{name}=={version}" for name, version in held.items()))
     choices = {name: _releases(name, words, cell, fixed) for name, words in varied.items()}
     for chosen in combinations(choices):
         yield chosen, parse_pins([*fixed, *(f"{name}=={v}" for name, v in chosen.items())])
 
 
-def _checks(cell: Cell, packages: Sequence[str]) -> list[VersionCheck]:
+def _checks(cell: Cell, *packages: str) -> list[VersionCheck]:
+    """Return the version comparisons in the source of the cell's target or command."""
     if cell.command:
         scripts = [f for f in files_named(cell.command, Path(cell.directory)) if f.suffix == ".py"]
-        return version_checks([each for f in scripts for each in own_files(str(f))], packages)
-    if built_in := cell.built_in:
-        return version_checks([Path(inspect.getfile(built_in.load))], packages)
-    return version_checks(own_files(cell.location), packages)
+        sources = [each for script in scripts for each in own_files(str(script))]
+    elif cell.built_in:
+        sources = [Path(inspect.getfile(cell.built_in.load))]
+    else:
+        sources = own_files(cell.location)
+    return version_checks(sources, packages)
 
 
 def _both_sides(package: str, cell: Cell) -> Iterator[str]:
     """Yield the releases on each side of every comparison in the target's source."""
-    for check in _checks(cell, [package]):
+    for check in _checks(cell, package):
         if check.package == package:
             for side in ("<", ">=", ">") if check.changes_after else ("<", ">="):
                 yield from declared.nearest(package, side, check.release)
@@ -83,12 +87,14 @@ def _dependents(package: str) -> tuple[str, ...]:
 
 
 def _declarations(cell: Cell, pins: Sequence[str], package: str) -> list[Declaration]:
+    """Return what the user's project, and each pin that is built on the package, declare."""
     own = declared.of_own_code(cell.location) if cell.location else None
     others = [declared.of_release(pin) for pin in pins if name_of(pin) in _dependents(package)]
     return [own, *others] if own else others
 
 
 def _releases(package: str, given: str | list[str], cell: Cell, pins: Sequence[str]) -> list[str]:
+    """Return the releases that the words of `versions` stand for, in order."""
     words = [given] if isinstance(given, str) else given
     if "gates" in words:
         words = ["floor", *GATES.get(package, ()), "newest", *(w for w in words if w != "gates")]
@@ -96,12 +102,13 @@ def _releases(package: str, given: str | list[str], cell: Cell, pins: Sequence[s
     found = set()
     for word in words:
         if word == "floor":
-            floors = [d.floor(package) for d in _declarations(cell, pins, package)]
-            if not any(floors) and "gates" not in given:
+            floors = [f for d in _declarations(cell, pins, package) if (f := d.floor(package))]
+            if floors:
+                found.add(max(floors))
+            elif "gates" not in given:
                 raise CannotCheck(
                     f"Neither the target's package nor a pin gives {package} a floor."
                 )
-            found |= {max(filter(None, floors))} if any(floors) else set()
             continue
         try:
             found.add(Version(declared.newest(package) if word == "newest" else word))

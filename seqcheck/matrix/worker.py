@@ -3,17 +3,15 @@
 import gc
 import os
 import signal
-import socket
 import subprocess
 import sys
 from contextlib import suppress
 from functools import partial
-from multiprocessing.connection import Connection
+from multiprocessing.connection import Connection, Pipe
 
 from seqcheck.core.errors import CannotCheck
 from seqcheck.environments.building import Environment
 from seqcheck.matrix import cell
-from seqcheck.matrix.store import note_imports
 from seqcheck.processes.hardware import Hardware
 from seqcheck.processes.lifetime import (
     die_with_parent,
@@ -27,14 +25,18 @@ _EXIT_SECONDS = 10
 
 
 class Worker:
-    """The runner's handle on a worker, which answers a cell with progress tuples, then results."""
+    """The runner's handle on a worker process.
+
+    The runner sends a cell. The worker answers with any number of ("progress", step, done, total),
+    and then with ("done", results, digests of the user's modules). A `CannotCheck` ends the run.
+    """
 
     def __init__(self, hardware: Hardware, deadline: float | None) -> None:
         require_fork()
         self.hardware = hardware
         self.launch_key: object = None
         """Identifies the launch of its last cell, which is still open."""
-        ours, theirs = socket.socketpair()
+        self.connection, theirs = Pipe()
         with theirs:
             self._process = subprocess.Popen(
                 [sys.executable, "-P", "-m", __name__, str(theirs.fileno())],
@@ -44,10 +46,10 @@ class Worker:
                 start_new_session=True,
                 preexec_fn=partial(die_with_parent, os.getpid(), signal.SIGTERM),
             )
-        self.connection = Connection(ours.detach())
         self.connection.send((hardware, deadline))
 
     def close(self, *, busy: bool = False) -> int:
+        """End the process, and return its exit code. An idle worker ends by itself."""
         self.connection.close()
         if busy:
             self._process.terminate()
@@ -65,14 +67,15 @@ def main() -> None:
         hardware, deadline = connection.recv()
         try:
             with Session(
-                deadline=deadline, progress=lambda *at: connection.send(at), hardware=hardware
+                deadline=deadline,
+                progress=lambda *at: connection.send(("progress", *at)),
+                hardware=hardware,
             ) as session:
                 while assignment := connection.recv():
                     planned, to_replay, session.logs = assignment
                     session.user_files = {}
                     results = cell.run(session, planned, to_replay)
-                    note_imports(session.logs, session.user_files)
-                    connection.send(results)
+                    connection.send(("done", results, session.user_files))
         except CannotCheck as error:
             connection.send(error)
     os._exit(0)

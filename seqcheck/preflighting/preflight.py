@@ -48,7 +48,7 @@ def preflight(
     `raise_for_failures` is called. The report holds the data's text, and its `save` leaves that out
     unless `keep_text` is true.
     """
-    from seqcheck.report import terminal
+    from seqcheck.report import console
 
     from_files = isinstance(job, str | os.PathLike)
     _require_libraries(from_files)
@@ -58,7 +58,7 @@ def preflight(
                 f"{name}= is for a config. With a trainer that is built, leave it out."
             )
     with ExitStack() as stack:
-        progress = stack.enter_context(terminal.progress())
+        progress = stack.enter_context(console.progress())
         progress("importing the trainer", 0, 0)
         # Imported late: these load torch, and `--help` should not wait for that.
         from seqcheck.preflighting import isolation

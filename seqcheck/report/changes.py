@@ -1,6 +1,5 @@
 """The differences between two reports, for the terminal and as Markdown."""
 
-from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Literal
 
@@ -8,6 +7,7 @@ from seqcheck.core.explain import explain, one_line, remark, subject
 from seqcheck.core.options import spell
 from seqcheck.core.result import Result
 from seqcheck.report import markdown
+from seqcheck.report.console import Styled, echo
 from seqcheck.report.markdown import code
 
 Kind = Literal["broke", "coverage lost", "to note", "fixed", "still failing", "unconfirmed"]
@@ -20,6 +20,8 @@ MEANINGS: dict[Kind, str] = {
     "unconfirmed": "These were not found again, but their witnesses were not shown to pass.",
 }
 _ALWAYS_COUNTED = ("broke", "coverage lost", "fixed", "still failing")
+_EXPLAINED = ("broke", "to note")
+_COLOURS = {"broke": "red", "coverage lost": "red", "fixed": "green"}
 
 
 @dataclass(frozen=True)
@@ -31,12 +33,12 @@ class Change:
 
 @dataclass(frozen=True)
 class Changes:
-    changes: tuple[Change, ...]
+    changes: list[Change]
     versions: dict[str, tuple[str, str]]
     """The packages whose releases differ, with the old and the new."""
     checked: bool
     """The new report holds no error, and something in it ran."""
-    unfinished: tuple[str, ...] = ()
+    unfinished: list[str]
     """The sides, "old" and "new", whose runs did not finish."""
 
     def of(self, kind: Kind) -> list[Change]:
@@ -52,34 +54,35 @@ class Changes:
     def verdict(self) -> str:
         shown = [kind for kind in MEANINGS if kind in _ALWAYS_COUNTED or self.of(kind)]
         tally = ", ".join(f"{len(self.of(kind))} {kind}" for kind in shown)
-        if self.unfinished:
-            return "; ".join(
-                [*(f"the {side} run is unfinished" for side in self.unfinished), tally]
-            )
-        return f"{tally}; the new side could not be checked" if self.exit_code == 2 else tally
+        parts = [*(f"the {side} run is unfinished" for side in self.unfinished), tally]
+        if self.exit_code == 2 and not self.unfinished:
+            parts.append("the new side could not be checked")
+        return "; ".join(parts)
 
 
 def heading(result: Result) -> str:
+    """Return one line that names a finding: its rule, its target and its options."""
     when = spell(result.settings | result.trigger)
     named = f"{result.rule}{remark(result)}   {subject(result)}"
     return one_line(f"{named}   when {when}" if when else named)
 
 
-def as_text(changes: Changes) -> Iterator[tuple[Kind | None, str]]:
-    """Pairs of a heading's kind (or None) and a paragraph. The worst come last, to stay in view."""
+def show(changes: Changes) -> None:
+    """Print the changes and the verdict. The worst come last, where a terminal still shows them."""
     moved = [f"{name} {old} -> {new}" for name, (old, new) in changes.versions.items()]
-    yield None, f"Versions that differ: {', '.join(moved) or 'none'}"
-    for kind in reversed(MEANINGS):
-        if found := changes.of(kind):
-            yield kind, f"{kind.upper()} ({len(found)})   {MEANINGS[kind]}"
-        if kind in ("broke", "to note"):
-            for change in found:
-                yield None, f"{explain(change.result)}\n{change.note}".strip()
-        elif found:
-            lines = (
-                f"  {heading(c.result)}" + (f"\n    {c.note}" if c.note else "") for c in found
-            )
-            yield None, "\n".join(lines)
+    echo(f"Versions that differ: {', '.join(moved) or 'none'}\n")
+    for kind, meaning in reversed(MEANINGS.items()):
+        if not (found := changes.of(kind)):
+            continue
+        echo(Styled(f"{kind.upper()} ({len(found)})   {meaning}", _COLOURS.get(kind), bold=True))
+        for change in found:
+            if kind in _EXPLAINED:
+                echo(f"{explain(change.result)}\n{change.note}".strip(), "\n")
+            else:
+                echo(f"  {heading(change.result)}\n    {change.note}".rstrip())
+        if kind not in _EXPLAINED:
+            echo()
+    echo(Styled(f"{changes.verdict}.", bold=True))
 
 
 def as_markdown(changes: Changes) -> str:
@@ -102,6 +105,6 @@ def as_markdown(changes: Changes) -> str:
         ]
         parts.append(f"### {kind.capitalize()}\n\n{meaning}")
         parts.append(markdown.table(("Rule", "Target", "When", "Note"), rows))
-        if kind in ("broke", "to note"):
-            parts += [markdown.explained(change.result) for change in found]
+        if kind in _EXPLAINED:
+            parts += [markdown.block(explain(change.result)) for change in found]
     return markdown.within_limit(parts)

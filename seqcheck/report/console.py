@@ -33,7 +33,7 @@ def echo(*text: Text, err: bool = False) -> None:
 
 
 def note(text: str) -> None:
-    """One line on stderr."""
+    """Print one line on stderr."""
     echo(one_line(text), err=True)
 
 
@@ -46,17 +46,17 @@ def _render(text: Text) -> str:
 
 
 def width() -> int:
-    """The columns that text is fitted to."""
+    """Return the number of columns that text is fitted to."""
     return max(min(shutil.get_terminal_size((100, 0)).columns, 100), 40)
 
 
-def wrapped(text: str, indent: int = 0) -> None:
-    """A paragraph that fits the terminal."""
-    echo("\n".join(wrap(" " * indent + one_line(text), width())))
+def wrapped(text: str) -> None:
+    """Print a paragraph, wrapped to the terminal's width."""
+    echo("\n".join(wrap(one_line(text), width())))
 
 
 def table(rows: Sequence[Sequence[str | Styled]], *, fitted: bool = False) -> None:
-    """If it is `fitted`, the text of its widest columns wraps until it fits the terminal."""
+    """Print rows in columns. With `fitted`, the widest columns wrap until the table fits."""
     styled = [[cell if isinstance(cell, Styled) else Styled(cell) for cell in row] for row in rows]
     # One very long name must not widen every row.
     widths = [
@@ -81,7 +81,7 @@ def table(rows: Sequence[Sequence[str | Styled]], *, fitted: bool = False) -> No
 
 @dataclass(frozen=True)
 class Activity:
-    """Something under way. A total of 0 is one that is not known."""
+    """A step that is under way, with its cases done and in all. The total is 0 if unknown."""
 
     text: str
     done: int = 0
@@ -98,12 +98,16 @@ class Activity:
 
 
 @contextmanager
-def progress() -> Iterator[Callable[[str, int, int], None]]:
-    """Shows one step at a time. A log also gets a line for each step of unknown length."""
-    # Keep the real stderr, since a target's own output is discarded as it runs.
-    stream, logged, current = sys.stderr, set(), Activity("starting")
+def progress() -> Iterator[Callable[..., None]]:
+    """Yield a function that shows the current step, with its cases done and in all.
 
-    def update(step: str, done: int, total: int) -> None:
+    A log also gets a line for each step of unknown length.
+    """
+    stream = sys.stderr  # The real one: while a target runs, its own output is discarded.
+    logged = set()
+    current = Activity("starting")
+
+    def update(step: str, done: int = 0, total: int = 0) -> None:
         nonlocal current
         current = Activity(step, done, total, current.began)
         if not (total or step in logged or stream.isatty()):
@@ -115,19 +119,20 @@ def progress() -> Iterator[Callable[[str, int, int], None]]:
 
 
 def live(steps: Callable[[], Sequence[Activity]]) -> AbstractContextManager[object]:
-    """A moving bar for each step on a terminal. In a log, a line for each after a silence."""
+    """Show the steps while the block runs: as bars on a terminal, or now and then in a log."""
     return _bars(steps) if sys.stderr.isatty() else _log(steps)
 
 
 @contextmanager
 def _log(steps: Callable[[], Sequence[Activity]]) -> Iterator[None]:
-    stream, ended = sys.stderr, threading.Event()
+    stream = sys.stderr
+    ended = threading.Event()
 
     def break_silences() -> None:
         pause = QUIET_SECONDS
         while not ended.wait(pause):
             for step in steps():
-                text = ": ".join(filter(None, (one_line(step.text), step.count)))
+                text = one_line(f"{step.text}: {step.count}" if step.total else step.text)
                 click.echo("\n".join(wrap(f"{text}, after {step.seconds} s ...", width())), stream)
             pause = min(2 * pause, 60)
 

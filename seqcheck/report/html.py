@@ -9,7 +9,7 @@ from markupsafe import Markup
 
 from seqcheck.core import downstream, explain
 from seqcheck.core.options import spell
-from seqcheck.core.result import Result
+from seqcheck.core.result import Result, group_by
 from seqcheck.core.version import __version__
 from seqcheck.report import coverage, overview
 from seqcheck.report.overview import Overview
@@ -33,7 +33,7 @@ def page(shown: Overview) -> str:
     anchors = {id(r): n for n, group in enumerate(shown.findings, start=1) for r in group}
 
     def anchor(results: list[Result]) -> int:
-        """The number of the worst finding among these results, or 0."""
+        """Return the number of the worst finding among these results, or 0."""
         return min(filter(None, (anchors.get(id(r), 0) for r in results)), default=0)
 
     return _template().render(
@@ -42,8 +42,10 @@ def page(shown: Overview) -> str:
         gaps=coverage.gaps(shown.results),
         remedies=coverage.remedies(shown.results),
         notes=coverage.all_notes(shown.results),
-        stand_ins=_stand_ins(shown),
-        replay=lambda result: shown.replays.get(id(result)),
+        stand_ins={
+            target: dict.fromkeys(name for result in own for name in result.stand_ins)
+            for target, own in coverage.by_target(r for r in shown.results if r.stand_ins).items()
+        },
     )
 
 
@@ -57,36 +59,17 @@ def _template() -> Template:
         finalize=_as_text,
     )
     templates.globals.update(
-        by_cell=overview.by_cell,
+        explain=explain,
+        overview=overview,
+        by_cell=lambda results: group_by(results, lambda result: result.cell),
         colours=COLOURS,
-        counts=overview.counts,
-        describe=explain.describe,
         has_input=lambda result: result.witness and result.rule != downstream.RULE,
-        listed=explain.listed,
         marks=MARKS,
-        plural=overview.plural,
-        records=explain.records,
-        releases=explain.releases,
-        remark=explain.remark,
         spell=spell,
-        spell_counts=overview.spell_counts,
-        status=_status,
         token_class=_token_class,
         version=__version__,
     )
     return templates.get_template("report.html")
-
-
-def _stand_ins(shown: Overview) -> dict[str, dict[str, None]]:
-    by_target: dict[str, dict[str, None]] = {}
-    for result in shown.results:
-        for stand_in in result.stand_ins:
-            by_target.setdefault(result.target, {})[stand_in] = None
-    return by_target
-
-
-def _status(result: Result) -> str:
-    return explain.status_word(result).lower()
 
 
 def _as_text(value: Any) -> Any:
@@ -94,7 +77,7 @@ def _as_text(value: Any) -> Any:
 
 
 def _token_class(cell: str) -> str:
-    """All the tokens of one example have one colour."""
+    """Return the CSS classes of a token table's cell. An example's tokens share one colour."""
     if token := _TOKEN.fullmatch(cell):
         return f"token e{(ord(token[1][-1]) - ord('a')) % COLOURS}"
     if cell in ("eos", "bos", "user", "asst", "image", "vision") or cell.startswith("#"):

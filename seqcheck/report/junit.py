@@ -7,7 +7,7 @@ from xml.etree.ElementTree import Element, SubElement, indent, tostring
 
 from seqcheck.core.explain import explain, releases, remark, subject, visible
 from seqcheck.core.options import spell
-from seqcheck.core.result import Result
+from seqcheck.core.result import Result, error_result, group_by
 from seqcheck.report import coverage
 from seqcheck.report.overview import Overview
 
@@ -18,39 +18,46 @@ def document(shown: Overview) -> str:
     results = list(shown.results)
     if shown.merged.exit_code == 2 and not any(r.status == "error" for r in results):
         # A file of skipped tests, or of none, would read as a success.
-        results.append(
-            Result(target="seqcheck", rule="no-crash", status="error", message="Nothing ran.")
-        )
-    suites: dict[str, list[Result]] = {}
-    for result in results:
-        name = f"{result.cell}: {subject(result)}" if result.cell else subject(result)
-        suites.setdefault(visible(name), []).append(result)
+        results.append(error_result("seqcheck", "Nothing ran."))
     root = Element("testsuites", _totals(results), name="seqcheck")
     del root.attrib["skipped"]  # The xUnit schema, junit-10.xsd, allows it on a suite alone.
     names: Counter[tuple[str, str]] = Counter()
-    for name, members in suites.items():
+    for name, members in group_by(results, _suite_name).items():
         suite = SubElement(root, "testsuite", _totals(members), name=name)
         properties = SubElement(suite, "properties")
         for key, value in dict.fromkeys(pair for result in members for pair in _properties(result)):
             SubElement(properties, "property", name=visible(key), value=visible(value))
         for result in members:
-            _test(suite, result, names, shown.replays.get(id(result)))
-    if gaps := coverage.lines(shown):
+            _test(suite, result, names, shown.replay(result))
+    if gaps := coverage.as_text(shown):
         # Only a suite can hold output, so the last one holds that of the whole run.
-        SubElement(root[-1], "system-out").text = "\n".join(["Not covered:", *gaps])
+        SubElement(root[-1], "system-out").text = gaps
     indent(root)
     return f'<?xml version="1.0" encoding="UTF-8"?>\n{tostring(root, "unicode")}\n'
 
 
+def _suite_name(result: Result) -> str:
+    return visible(f"{result.cell}: {subject(result)}" if result.cell else subject(result))
+
+
 def _tag(result: Result) -> str | None:
-    """A known failure is an expected one, which JUnit calls skipped. A warning passes."""
+    """Return the element that marks a test's outcome, or None for a pass or a warning.
+
+    A known failure is an expected one, which JUnit calls skipped.
+    """
     return "skipped" if result.known and result.status == "failed" else _TAGS.get(result.status)
 
 
 def _totals(results: Sequence[Result]) -> dict[str, str]:
     tags = Counter(map(_tag, results))
-    totals = {"failures": tags["failure"], "errors": tags["error"], "skipped": tags["skipped"]}
-    return {name: str(n) for name, n in ({"tests": len(results)} | totals | {"time": 0}).items()}
+    totals = {
+        "tests": len(results),
+        "failures": tags["failure"],
+        "errors": tags["error"],
+        "skipped": tags["skipped"],
+        "time": 0,
+    }
+    return {name: str(number) for name, number in totals.items()}
 
 
 def _properties(result: Result) -> list[tuple[str, str]]:
@@ -59,7 +66,7 @@ def _properties(result: Result) -> list[tuple[str, str]]:
 
 
 def _classname(result: Result) -> str:
-    """CI servers group tests by the dotted parts of this, so no part has a dot of its own."""
+    """Return a test's dotted class name. CI servers group by its parts, so none holds a dot."""
     ran = [*releases(result), str(result.layout), result.launcher or "", result.device]
     parts = ("seqcheck", result.cell, result.target, " ".join(ran))
     return ".".join(re.sub(r"[^\w=,-]+", "_", part) for part in parts if part)

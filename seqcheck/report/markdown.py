@@ -7,7 +7,6 @@ import re
 from collections.abc import Iterable, Sequence
 
 from seqcheck.core.explain import explain, listed, one_line, remark, status_word, subject, visible
-from seqcheck.core.result import Result
 from seqcheck.report import coverage
 from seqcheck.report.overview import Overview, plural, spell_counts
 
@@ -19,6 +18,7 @@ MAX_ROWS = 80
 
 
 def code(text: object) -> str:
+    """Return the text as a code span, on one line."""
     line = one_line(text)[:300]
     if not line.strip():
         return ""
@@ -35,6 +35,7 @@ def block(text: str, language: str = "text") -> str:
 
 
 def _ticks(text: str, least: int) -> str:
+    """Return a run of backticks that is longer than any in the text."""
     return "`" * max([least, *(len(run) + 1 for run in re.findall("`+", text))])
 
 
@@ -51,8 +52,10 @@ def table(header: Sequence[str], rows: Sequence[Sequence[str]]) -> str:
 
 
 def within_limit(parts: Iterable[str]) -> str:
-    """The parts that fit, in order. They are whole blocks, so none is left open."""
-    kept, room, left_out = [], MAX_LENGTH, 0
+    """Join the parts that fit in a comment. Each is kept whole, so no code block is left open."""
+    kept = []
+    room = MAX_LENGTH
+    left_out = 0
     for part in parts:
         if len(part) + 2 <= room:
             kept.append(part)
@@ -62,10 +65,6 @@ def within_limit(parts: Iterable[str]) -> str:
     if left_out:
         kept.append(f"{plural(left_out, 'more section')} did not fit. See the JSON report.")
     return "\n\n".join(kept) + "\n"
-
-
-def explained(result: Result, others: Sequence[Result] = ()) -> str:
-    return block(explain(result, others))
 
 
 def summary(shown: Overview) -> str:
@@ -79,9 +78,9 @@ def summary(shown: Overview) -> str:
         parts.append(table(("Witness of", "Found in", "Gone in", "There it is"), rows))
     for first, *others in shown.findings:
         word = status_word(first)
-        body = [explained(first, others)]
+        body = [block(explain(first, others))]
         body += [f"- Stand-in: {code(stand_in)}" for stand_in in first.stand_ins]
-        if replay := shown.replays.get(id(first)):
+        if replay := shown.replay(first):
             body.append(block(replay, "sh"))
         if word not in ("FAILED", "ERROR"):
             body = ["<details><summary>Details</summary>", *body, "</details>"]
@@ -94,36 +93,22 @@ def summary(shown: Overview) -> str:
         parts.append("### Skipped\n\n" + "\n".join(skips))
     if stand_ins := dict.fromkeys(name for result in shown.results for name in result.stand_ins):
         parts.append("### Stand-ins in force\n\n" + "\n".join(f"- {code(s)}" for s in stand_ins))
-    return within_limit([*parts, *_not_covered(shown)])
-
-
-def _not_covered(shown: Overview) -> list[str]:
-    lines = coverage.lines(shown)
-    return ["### Not covered\n\n" + block("\n".join(lines))] if lines else []
+    if gaps := coverage.as_text(shown):
+        parts.append(f"### Not covered\n\n{block(gaps)}")
+    return within_limit(parts)
 
 
 def _grid(shown: Overview) -> str:
-    named = [
-        (
-            f"{code(row.target)} {code(listed(row.cells))}".strip(),
-            code(row.releases) or "as installed",
-        )
-        for row in shown.grid
-    ]
-    if len(shown.layouts) > MAX_COLUMNS:
-        return table(
-            ("Target", "Versions", "Layout", "Results"),
-            [
-                (*names, str(layout), spell_counts(results))
-                for names, row in zip(named, shown.grid, strict=True)
-                for layout, results in row.by_layout.items()
-            ],
-        )
+    """Return the table of releases by layouts. With many layouts, each gets a row instead."""
+    is_wide = len(shown.layouts) > MAX_COLUMNS
+    rows = []
+    for row in shown.grid:
+        target = f"{code(row.target)} {code(listed(row.cells))}".strip()
+        names = [target, code(row.releases) or "as installed"]
+        counted = {layout: spell_counts(results) for layout, results in row.by_layout.items()}
+        if is_wide:
+            rows += [[*names, str(layout), text] for layout, text in counted.items()]
+        else:
+            rows.append(names + [counted.get(layout, "") for layout in shown.layouts])
     layouts = [str(layout) if layout.world_size > 1 else "One rank" for layout in shown.layouts]
-    return table(
-        ("Target", "Versions", *layouts),
-        [
-            (*names, *(spell_counts(row.by_layout.get(layout, ())) for layout in shown.layouts))
-            for names, row in zip(named, shown.grid, strict=True)
-        ],
-    )
+    return table(["Target", "Versions", *(["Layout", "Results"] if is_wide else layouts)], rows)

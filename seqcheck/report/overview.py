@@ -4,7 +4,7 @@ import re
 from bisect import bisect
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import cached_property
 
 from seqcheck.core import downstream
@@ -12,13 +12,13 @@ from seqcheck.core.explain import grouped, releases, remark, status_word
 from seqcheck.core.layout import Layout
 from seqcheck.core.options import spell
 from seqcheck.core.report import Report, is_unfinished, unfinished
-from seqcheck.core.result import NOT_USED, Result
+from seqcheck.core.result import NOT_USED, Result, group_by
 
 WORST_FIRST = ("FAILED", "ERROR", "WARNED", "KNOWN", "STALE", "PASSED", "SKIPPED", "INCONCLUSIVE")
 
 
 def counts(results: Iterable[Result]) -> dict[str, int]:
-    """How many results have each status, the worst first."""
+    """Return how many results have each status, the worst first."""
     counted = Counter(map(status_word, results))
     return {word.lower(): counted[word] for word in WORST_FIRST if counted[word]}
 
@@ -31,25 +31,20 @@ def plural(number: int, noun: str) -> str:
     return f"1 {noun}" if number == 1 else f"{number:,} {noun}s"
 
 
-def by_cell(results: Iterable[Result]) -> dict[str, list[Result]]:
-    cells: dict[str, list[Result]] = {}
-    for result in results:
-        cells.setdefault(result.cell or "", []).append(result)
-    return cells
+def in_release_order(text: str) -> str:
+    """Return a sort key under which numbers compare by value, so that 1.9 comes before 1.10."""
+    return re.sub(r"\d+", lambda number: number[0].zfill(9), text)
 
 
-def is_noteworthy(result: Result) -> bool:
-    """Whether it is listed among the findings."""
-    listed = result.is_finding or result.status == "error" or result.cause == NOT_USED
-    return result.stale or listed
-
-
-def _in_release_order(row: "GridRow") -> tuple[str, str]:
-    return row.target, re.sub(r"\d+", lambda number: number[0].zfill(9), row.releases)
+def _is_noteworthy(result: Result) -> bool:
+    """True if the result is listed among the findings."""
+    return result.is_finding or result.stale or result.status == "error" or result.cause == NOT_USED
 
 
 @dataclass(frozen=True)
 class GridRow:
+    """The results of one target on one set of releases."""
+
     target: str
     releases: str
     by_layout: dict[Layout, list[Result]]
@@ -61,17 +56,28 @@ class GridRow:
 
 @dataclass(frozen=True)
 class Overview:
-    """Several reports merged. `replays` maps each finding's `id()` to its replay command."""
+    """Several reports, merged for display."""
 
     reports: Mapping[str, Report]
-    replays: Mapping[int, str] = field(default_factory=dict)
-    partial: bool = False
+    """The reports by their paths."""
+    replays: Mapping[int, str]
+    """The replay command of each finding, by the finding's `id()`."""
+    partial: bool
     """The user knows that these are only some of a matrix's shards."""
+
+    def replay(self, result: Result) -> str | None:
+        return self.replays.get(id(result))
+
+    @cached_property
+    def _distinct(self) -> list[Result]:
+        """The reports' results. One that several reports hold is counted once."""
+        results = (result for report in self.reports.values() for result in report.results)
+        return [same[0] for same in group_by(results, repr).values()]
 
     @cached_property
     def left_out(self) -> dict[str, str]:
         """The cells that some report left out and none holds, each with the flag that did so."""
-        held = {r.cell for report in self.reports.values() for r in report.results if r.cell}
+        held = {result.cell for result in self._distinct if result.cell}
         held |= {name.rpartition("[")[0] for name in held}  # A cell with `versions`.
         pairs = [pair for report in self.reports.values() for pair in report.left_out.items()]
         # If both flags left a cell out, "shard" sorts last, and is the one that is kept.
@@ -79,18 +85,14 @@ class Overview:
 
     @cached_property
     def merged(self) -> Report:
-        """A result that several reports hold is counted once. A missing shard is unfinished."""
-        distinct: dict[str, Result] = {}
-        for report in self.reports.values():
-            for result in report.results:
-                distinct.setdefault(repr(result), result)
+        """One report of all results, in which each cell of a missing shard is unfinished."""
         why = "It is in a shard whose report is missing. Add that report, or pass --partial."
         missing = [
-            unfinished(Result(target="matrix", rule="no-crash", status="error", cell=cell), why)
+            unfinished("matrix", why, cell=cell)
             for cell, flag in self.left_out.items()
             if flag == "shard" and not self.partial
         ]
-        return Report(results=(*distinct.values(), *missing))
+        return Report(results=(*self._distinct, *missing))
 
     @property
     def results(self) -> Sequence[Result]:
@@ -134,7 +136,7 @@ class Overview:
     @cached_property
     def grid(self) -> list[GridRow]:
         """A row for each target and set of releases, whichever cells ran on those."""
-        # What did not run recorded no versions, and goes in the row of the rest of its cell.
+        # A result that did not run has no versions, so it joins the row of the rest of its cell.
         ran = {(r.target, r.cell, r.pins): r for r in self.results if r.versions}
         runs = [r if r.versions else ran.get((r.target, r.cell, r.pins), r) for r in self.results]
         # Runs with the same target and pins are labelled with the versions that differ.
@@ -144,20 +146,20 @@ class Overview:
                 seen[run.target, *releases(run), name].add(version)
         rows: dict[tuple[str, str], GridRow] = {}
         for result, run in zip(self.results, runs, strict=True):
-            named, facts = releases(run), (*run.versions.items(), ("on", run.device))
+            named = releases(run)
+            facts = (*run.versions.items(), ("on", run.device))
             differing = [" ".join(f) for f in facts if len(seen[run.target, *named, f[0]]) > 1]
             key = (run.target, ", ".join(named + differing))
             row = rows.setdefault(key, GridRow(*key, {}))
             row.by_layout.setdefault(result.layout, []).append(result)
-        return sorted(rows.values(), key=_in_release_order)
+        return sorted(rows.values(), key=lambda row: (row.target, in_release_order(row.releases)))
 
     @cached_property
     def findings(self) -> list[list[Result]]:
         """Each finding once, with its results from every cell and release. The worst are first."""
-        by_run: dict[object, list[Result]] = {}
-        for r in filter(is_noteworthy, self.results):
-            # Reports from different environments may have the same pins: none.
-            by_run.setdefault((*r.versions.items(), r.device), []).append(r)
+        # Group by versions first, since reports from different environments may all have no pins.
+        noteworthy = filter(_is_noteworthy, self.results)
+        by_run = group_by(noteworthy, lambda r: (*r.versions.items(), r.device))
         findings: dict[object, list[Result]] = {}
         for group in (group for results in by_run.values() for group in grouped(results)):
             r = group[0]
@@ -173,7 +175,7 @@ class Overview:
         """Each reason for a skip or a refusal, with the cells or targets that it was given for."""
         reasons: dict[str, list[str]] = {}
         for r in self.results:
-            if r.status == "skipped" and not is_noteworthy(r):
+            if r.status == "skipped" and not _is_noteworthy(r):
                 reason = r.message.partition("\n")[0]
                 when = f"When {spell(r.trigger)}: " if r.trigger else ""
                 reasons.setdefault(when + reason, []).append(r.cell or r.target)
@@ -181,8 +183,11 @@ class Overview:
 
     @cached_property
     def replayed(self) -> list[tuple[Result | None, Result]]:
-        """Pairs of a finding (None if it is not in these reports) and the replay in which its
-        witness passes or is refused. Results of other rules on that witness are left out."""
+        """Pairs of a finding and the replay in which its witness passes or is refused.
+
+        The finding is None if it is not in these reports. Results of other rules on the same
+        witness are left out.
+        """
         # For each witness and rule, where its findings are among the results.
         found: dict[tuple[str, str], dict[str, list[int]]] = defaultdict(dict)
         for at, result in enumerate(self.results):

@@ -4,12 +4,10 @@ from collections.abc import Sequence
 
 from seqcheck.core.explain import explain, grouped, listed, one_line, subject
 from seqcheck.core.report import is_unfinished
-from seqcheck.core.result import Result
+from seqcheck.core.result import Result, group_by
 from seqcheck.report import coverage
-from seqcheck.report.console import Styled, Text, echo, progress, wrapped
+from seqcheck.report.console import Styled, Text, echo, wrapped
 from seqcheck.report.overview import counts
-
-__all__ = ["progress", "show_coverage", "show_explained", "show_findings", "show_tallies", "tally"]
 
 _COLOURS = {
     "FAILED": "red",
@@ -21,7 +19,13 @@ _COLOURS = {
 }
 
 
+def show_results(results: Sequence[Result], *, everything: bool = False) -> None:
+    show_findings(results, everything=everything)
+    show_tallies(results)
+
+
 def show_findings(results: Sequence[Result], *, everything: bool = False) -> None:
+    """Print each finding, skip and error. With `everything`, print the passes too."""
     noteworthy = [
         r for r in results if everything or r.stale or r.status not in ("passed", "inconclusive")
     ]
@@ -33,11 +37,13 @@ def show_findings(results: Sequence[Result], *, everything: bool = False) -> Non
 
 
 def show_explained(text: str) -> None:
+    """Print a result's explanation, with its first word, the status, in colour."""
     word, rest = text.split(" ", 1)
     echo(Styled(word, _COLOURS.get(word), bold=True), f" {rest}\n")
 
 
 def tally(results: Sequence[Result]) -> Text:
+    """Return the count of each status, in colour."""
     parts: list[Text] = []
     for word, number in counts(results).items():
         parts += [", ", Styled(f"{number} {word}", _COLOURS.get(word.upper()))]
@@ -45,17 +51,17 @@ def tally(results: Sequence[Result]) -> Text:
 
 
 def show_tallies(results: Sequence[Result], *, with_remedies: bool = True) -> None:
-    """The remedies are flags of `seqcheck check`."""
-    by_subject: dict[str, list[Result]] = {}
-    for result in results:
-        if not is_unfinished(result):
-            by_subject.setdefault(subject(result), []).append(result)
+    """Print each target's counts, notes and stand-ins, and then what was not covered.
+
+    The remedies name flags of `seqcheck check`, so a command that lacks those leaves them out.
+    """
+    by_subject = group_by((r for r in results if not is_unfinished(r)), subject)
     earlier: tuple[str, ...] = ()
     for name, group in by_subject.items():
         cases = max(result.cases for result in group)
         echo(f"{one_line(name)}: ", tally(group), f", in {cases} cases" if cases > 1 else "")
         for line in coverage.notes(group):
-            wrapped(line, indent=2)
+            wrapped(f"  {line}")
         stand_ins = group[0].stand_ins
         if len(earlier) > 2 and {*earlier} <= {*stand_ins}:
             echo(f"  stand-ins: the {len(earlier)} of the last full list above")
@@ -68,13 +74,7 @@ def show_tallies(results: Sequence[Result], *, with_remedies: bool = True) -> No
 
 
 def show_coverage(results: Sequence[Result], *, with_remedies: bool = True) -> None:
-    for target, kinds in coverage.gaps(results).items():
-        wrapped(f"Not covered in {target}:")
-        for kind, names in kinds.items():
-            wrapped(f"{kind}: {', '.join(names)}", indent=2)
-    if with_remedies and (remedies := coverage.remedies(results)):
-        echo("To cover more:")
-        for gap, how in remedies:
-            wrapped(f"{gap}: {how}", indent=2)
+    for line in coverage.gap_lines(results, with_remedies=with_remedies):
+        wrapped(line)
     if unfinished := [r.cell or r.target for r in results if is_unfinished(r)]:
         wrapped(f"This run is unfinished. There is no verdict on {listed(unfinished)}.")

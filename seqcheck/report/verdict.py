@@ -3,25 +3,25 @@
 from seqcheck.core.explain import grouped, one_line
 from seqcheck.core.report import Report
 from seqcheck.core.result import Result
+from seqcheck.report.overview import plural
 
 MOST_LISTED = 8
 
 
 def headline(report: Report) -> tuple[str, str]:
-    """The verdict in a few words, and the sentence that follows it."""
+    """Return the verdict in a few words, and the sentence that follows it."""
     statuses = [group[0].status for group in _groups(report)]
-    failed, warned = statuses.count("failed"), statuses.count("warned")
-    if failed:
-        return "DO NOT LAUNCH", f"Fix {_counted(failed, 'failure')}, then run this again."
+    if failed := statuses.count("failed"):
+        return "DO NOT LAUNCH", f"Fix {plural(failed, 'failure')}, then run this again."
     if report.exit_code:
         return "NOT CHECKED", "Part of the job could not be run here."
-    if warned:
-        return "REVIEW", f"Nothing failed. Read {_counted(warned, 'warning')} before you launch."
+    if warned := statuses.count("warned"):
+        return "REVIEW", f"Nothing failed. Read {plural(warned, 'warning')} before you launch."
     return "READY", "Nothing failed or warned. What was not checked is listed below."
 
 
 def steps(report: Report) -> list[str]:
-    """The suggested changes, and then each finding in one line, failures first."""
+    """Return the suggested changes, and then each finding in one line, failures first."""
     lines = [
         f"Set {', '.join(f'{name}: {_as_yaml(value)}' for name, value in each.changes.items())} "
         f"to mend {', '.join(each.mends)}."
@@ -38,10 +38,6 @@ def steps(report: Report) -> list[str]:
 
 def _groups(report: Report) -> list[list[Result]]:
     return grouped(r for r in report.results if r.is_finding or r.status == "error")
-
-
-def _counted(number: int, noun: str) -> str:
-    return f"{number} {noun}{'s' if number > 1 else ''}"
 
 
 def _as_yaml(value: object) -> str:

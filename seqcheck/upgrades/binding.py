@@ -7,7 +7,6 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from seqcheck.core.downstream import RULE
 from seqcheck.core.errors import CannotCheck
 from seqcheck.core.result import Result
 from seqcheck.upgrades.upstream import Upstream, Verdict
@@ -66,11 +65,10 @@ def upstream_in(root: Path, wanted: set[str]) -> Upstream:
 
 def check(downstream: Downstream, upstream: Upstream, base: Result) -> list[Result]:
     """Return a finding for each use that does not bind, or else one passed result."""
-    base = replace(base, rule=RULE)
     results = []
     judged = 0
     for file, uses in downstream.uses.items():
-        reported: set[str | None] = set()
+        reported = set()
         for use in sorted(uses, key=lambda use: (not use.imported, use.line)):
             verdict = upstream.judge(use)
             if verdict is None:
@@ -79,7 +77,8 @@ def check(downstream: Downstream, upstream: Upstream, base: Result) -> list[Resu
             # A name that cannot be imported is not reported again wherever it is used.
             if verdict.problem and (use.imported or verdict.missing not in reported):
                 results.append(_finding(base, file, use, verdict))
-                reported |= {verdict.missing} - {None}
+                if verdict.missing:
+                    reported.add(verdict.missing)
     for file, reason in downstream.unread.items():
         results.append(replace(base, status="error", message=f"{file} was not read. {reason}"))
     if not judged:

@@ -4,89 +4,83 @@ A search can miss a finding, so its absence proves nothing. Only a witness run o
 """
 
 from collections import defaultdict
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import PurePath
 
-from packaging.version import InvalidVersion, Version
-
-from seqcheck.core.case import Value
-from seqcheck.core.report import RAN, Report
-from seqcheck.core.result import Result
+from seqcheck.core.report import RAN, Report, is_unfinished
+from seqcheck.core.result import Result, group_by
 from seqcheck.environments.pins import versions_of
 from seqcheck.report.changes import Change, Changes
+from seqcheck.report.overview import in_release_order
 from seqcheck.search.replay import NOT_OFFERED
 from seqcheck.targets import catalogue
 from seqcheck.upgrades.selection import code_settings
 
 _MISSED = "Both sides ran the same code, and one search missed it."
-Scope = Callable[[Result], tuple[Hashable, ...]]
+Scope = tuple[object, ...]
 
 
 def diff(old: Report, new: Report) -> Changes:
+    """Return what changed from the old report to the new one."""
     scope = scope_for(old.results, new.results)
-    sides: dict[object, tuple[list[Result], list[Result]]] = defaultdict(lambda: ([], []))
-    for side, report in enumerate((old, new)):
-        for result in report.results:
-            sides[scope(result)][side].append(result)
+    old_results = group_by(old.results, scope)
+    new_results = group_by(new.results, scope)
     # A job that could not run has one result, which applies to all its rules.
     stopped = {
         (scope(r)[0], r.cell, r.layout): r for r in new.results if r.status in ("error", "skipped")
     }
     changes: list[Change] = []
-    for before, after in sides.values():
-        changes += _of_new_findings(before, after)
+    for key in old_results | new_results:
+        before = old_results[key]
+        after = new_results[key]
+        changes += [_of_new_finding(result, before) for result in after if result.is_finding]
         changes += _of_old_findings(before, after)
         changes += _new_refusals(before, after)
         for passed in {r.layout: r for r in before if r.status == "passed"}.values():
             on_layout = [r for r in after if r.layout == passed.layout or same_witness(r, passed)]
             if not any(r.status in RAN and not _only_replayed(r, passed) for r in on_layout):
-                why = next(
-                    iter(on_layout), stopped.get((scope(passed)[0], passed.cell, passed.layout))
-                )
+                why = next(iter(on_layout), stopped.get((key[0], passed.cell, passed.layout)))
                 changes.append(Change("coverage lost", passed, _now_is(why)))
     errors = {r.message: r for r in new.results if r.status == "error"}
     changes += [Change("to note", error) for error in errors.values()]
     checked = not errors and any(result.status in RAN for result in new.results)
-    return Changes(tuple(changes), _versions(old, new), checked)
+    sides = {"old": old, "new": new}
+    unfinished = [side for side, report in sides.items() if any(map(is_unfinished, report.results))]
+    return Changes(changes, _versions(old, new), checked, unfinished)
 
 
 def _only_replayed(result: Result, passed: Result) -> bool:
-    """True if one replayed witness passes where a whole search did, which does not match it."""
+    """True if `result` is the pass of one witness, where `passed` was that of a whole search."""
     return result.status == "passed" and bool(result.witness) and not passed.witness
 
 
-def _of_new_findings(before: Sequence[Result], after: Sequence[Result]) -> Iterator[Change]:
-    for result in (r for r in after if r.is_finding):
-        reruns = [r for r in before if same_witness(r, result)]
-        cleared = [r for r in reruns if r.status == "passed" or r.cause == NOT_OFFERED]
-        matching = reruns if cleared else reruns + [r for r in before if subsumes(r, result)]
-        # An accepted finding does not stand for what it has grown into.
-        earlier = [r for r in matching if r.is_finding and not (r.known and result.grown)]
-        added = set(result.rows).difference(*(r.rows for r in earlier))
-        if any(r.status in ("failed", result.status) for r in earlier) and not added:
-            note = "It is a warning." if result.status == "warned" else ""
-            yield Change("still failing", result, note)
-            continue
-        if cleared:
-            passed = cleared[0].status == "passed"
-            note = (
-                "Its witness passes on the old side." if passed else _now_is(cleared[0], "It was")
-            )
-        elif earlier:
-            note = "It affects more records." if added else "It was only a warning."
-        elif any(same_code(r, result) for r in before):
-            yield Change("still failing", result, _MISSED)
-            continue
-        elif reruns:
-            note = _now_is(reruns[0], "On the old side its witness is")
-        else:
-            note = "Its witness was not run on the old side." if result.witness else ""
-        yield Change(
-            "broke" if result.status == "failed" and not result.known else "to note", result, note
-        )
+def _of_new_finding(result: Result, before: Sequence[Result]) -> Change:
+    """Classify a finding of the new side, given the old side's results for its rule."""
+    reruns = [r for r in before if same_witness(r, result)]
+    cleared = [r for r in reruns if r.status == "passed" or r.cause == NOT_OFFERED]
+    matching = reruns if cleared else reruns + [r for r in before if subsumes(r, result)]
+    # An accepted finding does not stand for what it has grown into.
+    earlier = [r for r in matching if r.is_finding and not (r.known and result.grown)]
+    added = set(result.rows).difference(*(r.rows for r in earlier))
+    if any(r.status in ("failed", result.status) for r in earlier) and not added:
+        note = "It is a warning." if result.status == "warned" else ""
+        return Change("still failing", result, note)
+    if cleared:
+        passed = cleared[0].status == "passed"
+        note = "Its witness passes on the old side." if passed else _now_is(cleared[0], "It was")
+    elif earlier:
+        note = "It affects more records." if added else "It was only a warning."
+    elif any(same_code(r, result) for r in before):
+        return Change("still failing", result, _MISSED)
+    elif reruns:
+        note = _now_is(reruns[0], "On the old side its witness is")
+    else:
+        note = "Its witness was not run on the old side." if result.witness else ""
+    return Change("broke" if result.is_new_failure else "to note", result, note)
 
 
 def _of_old_findings(before: Sequence[Result], after: Sequence[Result]) -> Iterator[Change]:
+    """Classify the old side's findings that the new side does not have."""
     for result in (r for r in before if r.is_finding):
         reruns = [r for r in after if same_witness(r, result)]
         on_layout = [r for r in after if r.layout == result.layout]
@@ -95,7 +89,7 @@ def _of_old_findings(before: Sequence[Result], after: Sequence[Result]) -> Itera
         elif refused := [r for r in reruns if r.cause == NOT_OFFERED]:
             yield Change("fixed", result, _now_is(refused[0]))
         elif any(r.is_finding and (r in reruns or subsumes(r, result)) for r in after):
-            continue  # _of_new_findings lists it.
+            continue  # `_of_new_finding` lists it.
         elif any(same_code(r, result) for r in after):
             yield Change("still failing", result, _MISSED)
         elif not any(r.status in RAN for r in reruns or on_layout):
@@ -130,6 +124,7 @@ def _now_is(result: Result | None, start: str = "It is now") -> str:
 
 
 def _versions(old: Report, new: Report) -> dict[str, tuple[str, str]]:
+    """Return the packages whose releases differ, with the old and the new."""
     before = _releases(old)
     after = _releases(new)
     return {
@@ -140,28 +135,23 @@ def _versions(old: Report, new: Report) -> dict[str, tuple[str, str]]:
 
 
 def _releases(report: Report) -> dict[str, str]:
-    found: dict[str, set[str]] = defaultdict(set)
+    """Return the releases of each package that a report's results ran on."""
+    found = defaultdict(set)
     for result in report.results:
         for name, version in (versions_of(result.pins) | result.versions).items():
             found[name].add(version)
-    return {name: ", ".join(sorted(versions, key=_sort_key)) for name, versions in found.items()}
+    return {name: ", ".join(sorted(each, key=in_release_order)) for name, each in found.items()}
 
 
-def _sort_key(version: str) -> Version:
-    try:
-        return Version(version)
-    except InvalidVersion:
-        return Version("0")
-
-
-def scope_for(old: Sequence[Result], new: Sequence[Result]) -> Scope:
+def scope_for(old: Sequence[Result], new: Sequence[Result]) -> Callable[[Result], Scope]:
     """Return a key function that matches results by target, cell, rule, device and settings."""
-    before, after = ({result.target for result in side} for side in (old, new))
-    shared_targets = before & after
-    one_each = len(before) == len(after) == 1
+    old_targets = {result.target for result in old}
+    new_targets = {result.target for result in new}
+    shared_targets = old_targets & new_targets
+    one_each = len(old_targets) == len(new_targets) == 1
     shared_cells = {result.cell for result in old} & {result.cell for result in new}
 
-    def scope(result: Result) -> tuple[Hashable, ...]:
+    def scope(result: Result) -> Scope:
         target = result.target
         if ":" in target and target not in shared_targets:
             # The user's code may have been run from another folder, or renamed.
@@ -186,8 +176,9 @@ def same_cause(one: Result, other: Result) -> bool:
 
 def subsumes(one: Result, other: Result) -> bool:
     """True if a search that had found `one` would treat `other` as a duplicate of it."""
-    covered = all(
-        name in other.trigger and _same_choice(value, other.trigger[name])
+    # Any two integers count as equal, since the size that shows a fault depends on the rows.
+    covered = one.trigger.keys() <= other.trigger.keys() and all(
+        value == other.trigger[name] or type(value) is type(other.trigger[name]) is int
         for name, value in one.trigger.items()
     )
     if one.witness is None and not same_cause(one, other):
@@ -196,13 +187,8 @@ def subsumes(one: Result, other: Result) -> bool:
     return one.layout == other.layout and covered and (same_trigger or same_cause(one, other))
 
 
-def _same_choice(one: Value, other: Value) -> bool:
-    """True for equal values and any two integers: the size that shows a fault depends on rows."""
-    return one == other or type(one) is type(other) is int
-
-
 def same_code(one: Result, other: Result) -> bool:
-    """True if both ran the same libraries. A user's file or a checkout has no version to tell."""
+    """True if both ran the same releases. It is never so for a user's file or a checkout."""
     built_in = catalogue.built_ins().get(one.target)
     if not (built_in and built_in.libraries) or code_settings(one) or code_settings(other):
         return False

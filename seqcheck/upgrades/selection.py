@@ -17,7 +17,7 @@ def numbered(report: Report) -> dict[int, Result]:
 
 
 def replayable(
-    report: Report, name: object, only: Sequence[str] = (), *, of_command: bool = False
+    report: Report, name: object, only: Sequence[str], *, of_command: bool = False
 ) -> dict[int, Result]:
     """Return the findings that can be run again, by number.
 
@@ -53,20 +53,26 @@ def code_settings(result: Result) -> list[str]:
     return [name for name in built_in.code_settings if name in result.settings] if built_in else []
 
 
-def replay_command(path: str, number: int, result: Result) -> str:
-    words = ["seqcheck", "replay", path, "--only", str(number)]
-    words += ["--target", result.target] if ":" in result.target else []
-    words += ["--device", result.device] if result.device != "cpu" else []
-    for name in code_settings(result):
-        words += ["--set", f"{name}={result.settings[name]}"]
-    return shlex.join(words + [word for pin in result.pins for word in ("--with", pin)])
+def replay_command(path: object, finding: Result, *flags: str) -> str:
+    """Return the command that replays a report's finding where it was found."""
+    words = ["seqcheck", "replay", str(path), *flags]
+    if ":" in finding.target:
+        words += ["--target", finding.target]
+    if finding.device != "cpu":
+        words += ["--device", finding.device]
+    for name in code_settings(finding):
+        words += ["--set", f"{name}={finding.settings[name]}"]
+    for pin in finding.pins:
+        words += ["--with", pin]
+    return shlex.join(words)
 
 
-def overview_of(reports: Mapping[str, Report]) -> Overview:
+def overview_of(reports: Mapping[str, Report], *, partial: bool) -> Overview:
+    """Merge reports, given by their paths, with a replay command for each witness."""
     replays = {
-        id(result): replay_command(path, number, result)
+        id(result): replay_command(path, result, "--only", str(number))
         for path, report in reports.items()
         for number, result in numbered(report).items()
         if result.witness
     }
-    return Overview(reports, replays)
+    return Overview(reports, replays, partial)

@@ -30,15 +30,18 @@ _UNRESOLVED = (griffe.AliasResolutionError, griffe.CyclicAliasError)
 
 @dataclass(frozen=True)
 class Verdict:
-    """With no problem, the use binds. `sure` is false if it may still work at run time."""
+    """Whether a use binds. It does if there is no `problem`."""
 
     problem: str | None = None
     missing: str | None = None
     """The first part of the dotted name that does not exist."""
     sure: bool = True
+    """False if the use may still work at run time."""
 
 
 class Upstream:
+    """The packages in a folder, loaded without being imported."""
+
     def __init__(self, root: Path, packages: list[str]) -> None:
         self._loader = griffe.GriffeLoader(search_paths=[root], allow_inspection=False)
         # griffe logs each compiled module that it may not import.
@@ -109,13 +112,14 @@ class Upstream:
         """True if all of a class's members are known: its bases are loaded, and none wraps it."""
         bases = [getattr(base, "left", base) for base in class_.bases]  # Generic[T] is Generic.
         external = [b for b in bases if getattr(b, "canonical_path", b) not in _PLAIN_BASES]
-        return len(external) == len(class_.resolved_bases) and not list(_wrappers(class_))
+        return len(external) == len(class_.resolved_bases) and not _wrappers(class_)
 
     def _call(self, found: Any, use: Use, arguments: Arguments) -> Verdict | None:
-        takes_self = "classmethod" in found.labels
-        wrappers = list(_wrappers(found)) if found.is_class else []
+        """Return the verdict on a call to a function, a class, or a base class's method."""
+        takes_self = found.is_class or "classmethod" in found.labels
+        wrappers = []
         if found.is_class:
-            takes_self = True
+            wrappers = _wrappers(found)
             name = use.method or "__init__"
             for class_ in (found, *found.mro()):
                 if name in class_.members:
@@ -159,19 +163,16 @@ def _on_disk(folder: Path, name: str) -> bool:
     return (folder / name).is_dir() or any(folder.glob(f"{name}.*"))
 
 
-def _wrappers(decorated: Any) -> Iterator[str]:
-    """Yield the decorators that may change the signature of a function or class."""
-    for decorator in decorated.decorators:
-        if decorator.callable_path not in _KEEP_SIGNATURES and not _returns_argument(
-            decorator, decorated
-        ):
-            yield decorator.callable_path
+def _wrappers(decorated: Any) -> list[str]:
+    """Return the decorators that may change the signature of a function or class."""
+    paths = [decorator.callable_path for decorator in decorated.decorators]
+    return [p for p in paths if p not in _KEEP_SIGNATURES and not _returns_argument(p, decorated)]
 
 
-def _returns_argument(decorator: Any, decorated: Any) -> bool:
+def _returns_argument(decorator: str, decorated: Any) -> bool:
     """True for a decorator of the upstream's own that returns what it is given."""
     try:
-        function = decorated.modules_collection.get_member(decorator.callable_path)
+        function = decorated.modules_collection.get_member(decorator)
         source = function.source
         given = next(iter(function.parameters)).name
     except (*_UNRESOLVED, KeyError, AttributeError, StopIteration):

@@ -2,12 +2,14 @@
 
 import ast
 from collections import ChainMap
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
-_CATCH_IMPORTS = {"ImportError", "ModuleNotFoundError"}
-_CATCH_ALL = {"Exception", "BaseException"}
+_GUARDING_ERRORS = {
+    "import": {"ImportError", "ModuleNotFoundError", "Exception", "BaseException"},
+    "use": {"AttributeError", "TypeError", "Exception", "BaseException"},
+}
+"""The exceptions that a handler must catch to guard an import, or any other use."""
 _PROBES = {"hasattr", "signature", "find_spec"}
 
 Function = ast.FunctionDef | ast.AsyncFunctionDef | ast.Lambda
@@ -23,6 +25,8 @@ class Arguments:
 
 @dataclass(frozen=True)
 class Use:
+    """One import of a name, one reading of it, or one call to it."""
+
     path: str
     """The dotted name, from the top package down."""
     line: int
@@ -64,20 +68,20 @@ class _Finder(ast.NodeVisitor):
         self.guards: dict[str, str] = {}
         """The guard that applies at the current node, for the keys `import` and `use`."""
         self.base: ast.expr | None = None
+        """The base class that `super()` reaches at the current node."""
         self.deferred: list[tuple[Function, ast.expr | None]] = []
+        """The functions of the current scope, each with its base class."""
 
-    def scope(self, body: list[ast.stmt] | list[ast.expr], *parameters: ast.AST) -> None:
+    def scope(self, body: Sequence[ast.AST], *parameters: ast.AST) -> None:
         """Visit one scope. Its functions come last, since they run after all of its imports."""
         outer = self.deferred
         self.deferred = []
         self.names = self.names.new_child(dict.fromkeys(bound_names((*body, *parameters))))
-        for node in body:
-            self.visit(node)
+        self._visit_all(body)
         base = self.base
         for function, its_base in self.deferred:
-            inner = function.body
             self.base = its_base
-            self.scope(inner if isinstance(inner, list) else [inner], function.args)
+            self.scope(_as_list(function.body), function.args)
         self.names = self.names.parents
         self.deferred = outer
         self.base = base
@@ -103,8 +107,7 @@ class _Finder(ast.NodeVisitor):
             self.names[name] = meaning
 
     def visit_FunctionDef(self, node: Function) -> None:
-        for outside in (node.args, *getattr(node, "decorator_list", ())):
-            self.visit(outside)
+        self._visit_all([node.args, *getattr(node, "decorator_list", ())])
         self.deferred.append((node, self.base))
 
     visit_AsyncFunctionDef = visit_Lambda = visit_FunctionDef
@@ -127,12 +130,9 @@ class _Finder(ast.NodeVisitor):
             for name in ast.walk(handler.type or ast.Name("BaseException"))
             if isinstance(name, ast.Name)
         }
-        kinds = {"import": _CATCH_IMPORTS, "use": {"AttributeError", "TypeError"}}
-        guarded = [kind for kind, errors in kinds.items() if caught & (errors | _CATCH_ALL)]
-        with self._guarded(guarded, "in a try block"):
-            self._visit_all(node.body)
-        with self._guarded(guarded, "a fallback"):
-            self._visit_all(node.handlers)
+        guarded = [kind for kind, errors in _GUARDING_ERRORS.items() if caught & errors]
+        self._visit_all(node.body, guarded, "in a try block")
+        self._visit_all(node.handlers, guarded, "a fallback")
         self._visit_all([*node.orelse, *node.finalbody])
 
     def visit_If(self, node: ast.If | ast.IfExp) -> None:
@@ -146,8 +146,8 @@ class _Finder(ast.NodeVisitor):
         for branch in (node.body, node.orelse):
             typing = "TYPE_CHECKING" in words and branch is node.body
             why = "only for type checkers" if typing else "behind a version check"
-            with self._guarded(["import", "use"] if version_check or typing else [], why):
-                self._visit_all(branch if isinstance(branch, list) else [branch])
+            guarded = _GUARDING_ERRORS if version_check or typing else ()
+            self._visit_all(_as_list(branch), guarded, why)
 
     visit_IfExp = visit_If
 
@@ -174,6 +174,7 @@ class _Finder(ast.NodeVisitor):
         arguments: Arguments | None = None,
         method: str | None = None,
     ) -> bool:
+        """Record a use, and return True, if the node is a dotted name that was imported."""
         attributes: list[str] = []
         while isinstance(node, ast.Attribute):
             attributes = [node.attr, *attributes]
@@ -184,13 +185,17 @@ class _Finder(ast.NodeVisitor):
         self.uses.append(Use(path, line, False, arguments, method, self.guards.get("use")))
         return True
 
-    def _visit_all(self, nodes: Iterable[ast.AST]) -> None:
+    def _visit_all(
+        self, nodes: Iterable[ast.AST], guarded: Iterable[str] = (), why: str = ""
+    ) -> None:
+        """Visit the nodes. The kinds of use in `guarded` get `why` as their guard."""
+        outer = self.guards
+        self.guards = outer | dict.fromkeys(guarded, why)
         for node in nodes:
             self.visit(node)
-
-    @contextmanager
-    def _guarded(self, kinds: Iterable[str], why: str) -> Iterator[None]:
-        outer = self.guards
-        self.guards = self.guards | dict.fromkeys(kinds, why)
-        yield
         self.guards = outer
+
+
+def _as_list(body: list[ast.stmt] | ast.expr) -> Sequence[ast.AST]:
+    """Return a body's nodes. That of a lambda or a conditional expression is a single one."""
+    return body if isinstance(body, list) else [body]

@@ -65,13 +65,13 @@ def test_exclusions_cross_axes_options_and_releases(cli):
     )
     assert [sum(len(points) for _, points in each.runs) for each in cells.values()] == [3, 7]
     (skip,) = cells["c[six=1.16.0]"].skips
-    assert (skip.layout, skip.reason) == (Layout(tp=2, cp=2), "too slow")
+    assert (skip.layout, skip.message) == (Layout(tp=2, cp=2), "too slow")
 
 
 def test_what_is_too_large_for_the_gpus_is_skipped_with_what_replays_it(cli):
     text = 'target = "reference"\nlayout = "tp=4"\nfinds = [{ rule = "pure" }]\n'
     cells = planned(f'{text}[[cell]]\nname = "d"\nreplays = "c"', Hardware("cuda", ("0", "1")))
-    assert [skip.reason for each in cells.values() for skip in each.skips] == [
+    assert [skip.message for each in cells.values() for skip in each.skips] == [
         "It needs 4 GPUs on a node, which has 2.",
         "It replays c, which is skipped.",
     ]
