@@ -74,10 +74,9 @@ class ReportOnDisk:
     def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
         if kind is None:
             self._save(self._paths)
-        # Bad input leaves no report, unless a part has already finished.
-        elif (
-            self._any_finished or issubclass(kind, SetupFailed) or not issubclass(kind, CannotCheck)
-        ):
+            return
+        is_bad_input = issubclass(kind, CannotCheck) and not issubclass(kind, SetupFailed)
+        if self._any_finished or not is_bad_input:
             with suppress(CannotCheck):  # The first error is the one to show.
                 self._save(self._paths)
 

@@ -100,7 +100,7 @@ def _search(session: Session, planned: Planned) -> list[Result]:
         try:
             results += check_in(session, given, one)
         except CannotCheck as error:
-            results.append(cell.result("error", str(error), layout=layout or Layout()))
+            results.append(cell.result("error", str(error), layout))
     return results
 
 

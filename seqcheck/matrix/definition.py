@@ -160,11 +160,14 @@ class Cell:
     def expects(self, result: Result) -> bool:
         return any(expected.matches(result) for expected in self.finds)
 
-    def result(self, status: Status, message: str, **fields: Any) -> Result:
+    def result(
+        self, status: Status, message: str, layout: Layout | None = None, **fields: Any
+    ) -> Result:
         """Return a result about the cell itself: it was skipped, could not run, or fell short."""
-        if "layout" not in fields:
-            fields["layout"] = self.first_layout
-        return error_result(self.subject, message, status=status, pins=self.pins, **fields)
+        layout = layout or self.first_layout
+        return error_result(
+            self.subject, message, status=status, layout=layout, pins=self.pins, **fields
+        )
 
 
 def combinations(table: Mapping[str, Sequence[T]]) -> list[dict[str, T]]:
@@ -244,9 +247,8 @@ def _validated(cell: Cell, earlier: dict[str, Cell], folder: Path) -> Cell:
         raise CannotCheck("Another cell has that name.")
     if sum((cell.target is not None, cell.replays is not None, bool(cell.command))) != 1:
         raise CannotCheck("Give it either a target, a command, or an earlier cell that it replays.")
-    for key in _OF_A_COMMAND:
-        if not cell.command and getattr(cell, key) != getattr(Cell(name=""), key):
-            raise CannotCheck(f"Remove `{key}`: only a cell with a `command` takes it.")
+    if not cell.command:
+        _refuse_keys(cell, _OF_A_COMMAND, "only a cell with a `command` takes it")
     check_max_examples(cell.max_examples)
     known_rules([*cell.passes, *cell.require, *(expected.rule for expected in cell.finds)])
     for expected in cell.finds:
@@ -275,6 +277,14 @@ def _validated(cell: Cell, earlier: dict[str, Cell], folder: Path) -> Cell:
     return cell
 
 
+def _refuse_keys(cell: Cell, keys: Sequence[str], why: str) -> None:
+    """Raise if the cell gives any of these keys a value other than its default."""
+    blank = Cell(name="")
+    for key in keys:
+        if getattr(cell, key) != getattr(blank, key):
+            raise CannotCheck(f"Remove `{key}`: {why}.")
+
+
 def _as_replay(cell: Cell, name: str, earlier: dict[str, Cell]) -> Cell:
     """Return a cell with what it takes from the earlier cell that it replays."""
     if name not in earlier:
@@ -284,21 +294,19 @@ def _as_replay(cell: Cell, name: str, earlier: dict[str, Cell]) -> Cell:
         raise CannotCheck("A cell with `versions` is several cells, and it can replay only one.")
     if not source.finds:
         raise CannotCheck(f"It replays {name}, which expects no finding. Give that `finds`.")
-    for key in ("layout", "settings", "each", "kind", "accelerate"):
-        if getattr(cell, key):
-            raise CannotCheck(f"Remove `{key}`: a replay takes it from {name}.")
+    inherited = ("layout", "settings", "each", "kind", "accelerate")
+    _refuse_keys(cell, inherited, f"a replay takes it from {name}")
     shared = ["target", "layout", "accelerate"]
     if source.command:  # A command has no witness, so it is run again.
         shared = ["command", *_OF_A_COMMAND, "settings", "each", "seed"]
-    inherited = {key: getattr(source, key) for key in shared}
-    return replace(cell, launcher=cell.launcher or source.launcher, **inherited)
+    values = {key: getattr(source, key) for key in shared}
+    return replace(cell, launcher=cell.launcher or source.launcher, **values)
 
 
 def _as_command(cell: Cell, folder: Path) -> Cell:
     """Check a cell that has a command, and return it with its paths resolved."""
-    for key in ("kind", "layout", "accelerate", "launcher", "max_examples", "refuses"):
-        if getattr(cell, key) is not None:
-            raise CannotCheck(f"Remove `{key}`: a cell with a `command` does not take it.")
+    of_a_search = ("kind", "layout", "accelerate", "launcher", "max_examples", "refuses")
+    _refuse_keys(cell, of_a_search, "a cell with a `command` does not take it")
     if not os.path.isdir(folder / cell.directory):
         raise CannotCheck(f"There is no folder {folder / cell.directory}.")
     for point in cell.points:

@@ -180,7 +180,7 @@ def _runnable(cell: Cell, chosen: dict[str, str], hardware: Hardware) -> Planned
             reason = _exclusion_reason(cell, vars(shown) | point, chosen)
             if reason := reason or hardware.gpu_shortage(shown.world_size, cell.launcher):
                 settings = cell.settings | point
-                skips.append(cell.result("skipped", reason, layout=shown, settings=settings))
+                skips.append(cell.result("skipped", reason, shown, settings=settings))
             else:
                 kept.append(point)
         if kept:

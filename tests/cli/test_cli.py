@@ -1,6 +1,7 @@
 """The command line, on users' files."""
 
 import json
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -8,6 +9,8 @@ from pathlib import Path
 import pytest
 from verdicts import ROOT
 
+from seqcheck import Case, Result
+from seqcheck.cli import seqcheck
 from seqcheck.rules.rule import RULES
 
 GOOD, BAD = (f"{ROOT}/examples/collators.py:{name}" for name in ("Padded", "padding_free"))
@@ -16,6 +19,28 @@ QUICK = ("--max-examples", 40)
 
 def results(path):
     return json.loads(Path(path).read_text())["results"]
+
+
+def test_help_groups_every_command_and_leads_with_the_usual_ones(cli):
+    _, *sections = cli("--help").output.partition("Options:")[2].split("\n\n")
+    groups = [re.findall(r"(?m)^  (\w+)  ", section) for section in sections]
+    assert groups[0] == ["run", "preflight", "check", "matrix"]
+    assert sorted(name for group in groups for name in group) == sorted(seqcheck.commands)
+    assert not any("..." in section for section in sections)
+
+
+def test_the_replay_hint_names_the_checkout_and_the_device(cli, monkeypatch):
+    finding = Result(
+        target="megatron.batch",
+        rule="pure",
+        status="failed",
+        device="rehearsal",
+        settings={"checkout": "../mine"},
+        witness=Case(examples=()),
+    )
+    monkeypatch.setattr("seqcheck.cli.check.check_in", lambda *_: [finding])
+    hint = cli("check", "megatron.batch", "--json", "r.json").output.splitlines()[-1]
+    assert hint == "Replay: seqcheck replay r.json --device rehearsal --set checkout=../mine"
 
 
 def test_the_manual_shows_what_the_example_prints(cli, monkeypatch):

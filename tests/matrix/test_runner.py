@@ -109,6 +109,18 @@ def test_resuming_runs_again_what_changed_or_was_cut_short(cli):
     assert len(list(Path("seqcheck-results/cells").iterdir())) == 3
 
 
+def test_resuming_notices_a_change_in_a_module_that_the_target_imports(cli):
+    Path("helper.py").write_text("from seqcheck.reference import collate_sft")
+    Path("mine.py").write_text(
+        "import helper\ndef collate(rows):\n    return helper.collate_sft(rows)"
+    )
+    write('[[cell]]\nname = "c"\ntarget = "mine.py:collate"\nmax_examples = 1\n')
+    cli("matrix", "m.toml")
+    assert "(kept)" in cli("matrix", "m.toml", "--resume").output
+    Path("helper.py").write_text("from seqcheck.reference import collate_sft  # changed")
+    assert "(kept)" not in cli("matrix", "m.toml", "--resume").output
+
+
 @pytest.mark.long
 def test_a_killed_rank_a_sleeper_and_a_killed_worker_cost_only_their_cells(cli):
     cells = (cell("killed", "tp=2", dies=True), cell("sleeps", "tp=2", until="never"))
