@@ -167,7 +167,7 @@ def _search_both(
     layout = next(iter(request.layouts), Layout())
     libraries = GivenTarget(names[0]).libraries(layout, request.settings)
     for pins in sides:  # A pin that does not exist is refused before any search.
-        environment(pins, libraries, lambda step: session.progress(step, 0, 0))
+        environment(pins, libraries, session.announce)
     searched = []
     for pins, path in zip(sides, paths, strict=True):
         checked = check_each(session, names, replace(request, pins=pins), named=named)

@@ -9,9 +9,8 @@ import signal
 import subprocess
 import sys
 import tempfile
-import time
 import warnings
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import Executor
 from contextlib import suppress
 from dataclasses import dataclass
@@ -20,11 +19,12 @@ from multiprocessing.pool import Pool
 from pathlib import Path
 from threading import Thread
 
+import psutil
+
 from seqcheck.core import secrets
 from seqcheck.core.errors import SetupFailed
 from seqcheck.environments.building import Environment
 from seqcheck.processes import channel, lifetime
-from seqcheck.processes.lifetime import die_with_parent, kill_tree, require_fork
 from seqcheck.stand_ins import device
 from seqcheck.targets.user.constants import reachable
 
@@ -62,41 +62,6 @@ def holds_threads(code: object) -> bool:
     """True if `code` refers to a thread or a pool, which a fork would wait for without end."""
     values = reachable(code) if lifetime.other_threads() else []
     return any(isinstance(value, Thread | Executor | Pool) for value in values)
-
-
-class ForkedProcess:
-    """A fork of the controller. It starts in milliseconds, and has objects that have no address."""
-
-    def __init__(self, run: Callable[[], object], log: Path, variables: Mapping[str, str]) -> None:
-        def start() -> None:
-            _detach(log)
-            os.environ.update(variables)
-            run()
-
-        self.pid = lifetime.fork(start)
-        self._code: int | None = None
-
-    def poll(self) -> int | None:
-        """Return the exit code, or None if the process is still running."""
-        if self._code is None:
-            try:
-                pid, status = os.waitpid(self.pid, os.WNOHANG)
-            except ChildProcessError:  # The user's program ignores SIGCHLD, so the code is lost.
-                pid = self.pid
-                status = 0
-            self._code = os.waitstatus_to_exitcode(status) if pid else None
-        return self._code
-
-    def end(self) -> None:
-        """Ask the process to kill its descendants and exit, and wait until it has."""
-        deadline = time.monotonic() + _EXIT_SECONDS
-        if self.poll() is None:
-            with suppress(ProcessLookupError):
-                os.kill(self.pid, signal.SIGTERM)
-        while self.poll() is None:
-            if time.monotonic() > deadline:
-                lifetime.kill_tree(self.pid)
-            time.sleep(0.002)
 
 
 def _detach(log: Path) -> None:
@@ -146,18 +111,29 @@ class NodeLauncher:
     """One node's launcher process, and the scratch folder that its children share."""
 
     def __init__(self) -> None:
-        require_fork()
+        lifetime.require_fork()
         try:
             # A socket's path is limited to about 100 bytes.
             short = None if len(tempfile.gettempdir()) < 70 else "/tmp"
             self.folder = Path(tempfile.mkdtemp(prefix="seqcheck-", dir=short)).absolute()
         except OSError as error:
             raise SetupFailed(f"Cannot make a scratch folder: {error}. Set TMPDIR.") from None
-        self._process: subprocess.Popen[bytes] | ForkedProcess | None = None
+        self._process: psutil.Process | None = None
         self.log = self.folder / "launcher.log"
+        self.socket_file = str(self.folder / "socket")
 
     def fork(self, serve: Callable[[], None]) -> None:
-        self._process = ForkedProcess(serve, self.log, _ONE_THREAD | _FORKABLE)
+        """Call `serve` in a fork of the controller.
+
+        A fork starts in milliseconds, and has the objects that cannot be imported by name.
+        """
+
+        def start() -> None:
+            _detach(self.log)
+            os.environ.update(_ONE_THREAD | _FORKABLE)
+            serve()
+
+        self._process = psutil.Process(lifetime.fork(start))
 
     def start(
         self,
@@ -166,47 +142,56 @@ class NodeLauncher:
         gpus: Sequence[str],
         addresses: Addresses | None,
     ) -> None:
+        """Start the servers as new processes. `addresses` is given if there are several nodes."""
         addresses = addresses or Addresses(
-            str(self.folder / "socket"), str(self.folder / "rendezvous"), channel.LOOPBACK
+            self.socket_file, str(self.folder / "rendezvous"), channel.LOOPBACK
         )
-        variables = variables_outside_any_job()
-        variables |= _QUIET | environment.variables(on_gpu=plan.device == "cuda")
-        variables |= _device_variables(plan, ",".join(gpus)) | {"TMPDIR": str(self.folder)}
-        variables[channel.CONTROLLER] = addresses.controller
+        variables = variables_outside_any_job() | _QUIET
+        variables |= environment.variables(on_gpu=plan.device == "cuda")
+        variables |= _device_variables(plan, ",".join(gpus))
         if addresses.own_address.startswith("127."):
             variables |= {f"{name}_SOCKET_IFNAME": _LOOPBACK_INTERFACE for name in ("GLOO", "NCCL")}
-        # `accelerate launch` passes few of torchrun's flags on, and torchrun also reads these.
         variables |= {
+            "TMPDIR": str(self.folder),
+            channel.CONTROLLER: addresses.controller,
+            # `accelerate launch` passes few of torchrun's flags on, and torchrun also reads these.
             "PET_NNODES": str(plan.nodes),
             "PET_LOCAL_ADDR": addresses.own_address,
             "PET_RDZV_ENDPOINT": addresses.rendezvous,
         }
         server = ("-m", "seqcheck.processes.fork_server", str(self.folder))
         with self.log.open("wb") as log:
-            self._process = subprocess.Popen(
+            self._process = psutil.Popen(
                 [sys.executable, *_launcher_arguments(plan), *server],
                 env=variables,
                 stdin=subprocess.DEVNULL,
                 stdout=log,
                 stderr=subprocess.STDOUT,
                 start_new_session=True,
-                preexec_fn=partial(die_with_parent, os.getpid(), signal.SIGKILL),
+                preexec_fn=partial(lifetime.die_with_parent, os.getpid()),
             )
 
-    def exit_code(self) -> int | None:
-        return self._process.poll() if self._process else None
+    def exit_code(self, timeout: float = 0) -> int | None:
+        """Return the launcher's exit code, or None if it is still running after the timeout."""
+        with suppress(psutil.TimeoutExpired):
+            if self._process:
+                # The code is lost if the user's program ignores SIGCHLD.
+                return int(self._process.wait(timeout) or 0)
+        return None
 
     def output(self) -> list[str]:
         logs = sorted(self.folder.glob("*.log"), key=lambda path: path.stat().st_mtime)
         return [line for path in logs for line in last_lines(path)][-6:]
 
     def close(self) -> None:
-        if isinstance(self._process, ForkedProcess):
-            self._process.end()
-        elif self._process:
-            if self._process.poll() is None:
-                kill_tree(self._process.pid)
-            self._process.wait()
+        if (process := self._process) and self.exit_code() is None:
+            if not isinstance(process, psutil.Popen):  # A fork kills its own descendants.
+                with suppress(psutil.NoSuchProcess):
+                    process.terminate()
+                self.exit_code(_EXIT_SECONDS)
+            if self.exit_code() is None:
+                lifetime.kill_tree(process.pid)
+                process.wait()
         shutil.rmtree(self.folder, ignore_errors=True)
 
 
@@ -237,6 +222,7 @@ def _launcher_arguments(plan: LaunchPlan) -> list[str]:
 
 
 def last_lines(path: Path, count: int = 6) -> list[str]:
+    """Return the last lines of a log that are not blank, with secrets masked."""
     with suppress(OSError), path.open("rb") as file:
         file.seek(max(0, path.stat().st_size - 4000))
         text = secrets.masker()(file.read(4000).decode(errors="replace"))
