@@ -19,8 +19,8 @@ import trl
 import yaml
 
 import seqcheck
-import seqcheck.preflighting.suggestions
-from seqcheck.preflighting.preparation import processes
+import seqcheck.preflighting.job.summary
+from seqcheck.preflighting.data.preparation import processes
 from seqcheck.tiny.models import tiny_model, tiny_tokenizer
 
 

@@ -1,15 +1,19 @@
 """The first micro-batch of a job on its own data, as text in spans by what is trained on."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 
 import numpy as np
 
 from seqcheck.core.data_summary import Role, Span, View
 from seqcheck.core.observation import Array
+from seqcheck.report.spans import span_of
 from seqcheck.trace.training import MicroBatch, Training, as_share
 
-_ROWS, _SPANS, _ENDS = 4, 40, 24
-"""The most rows and spans that are shown, and the tokens at each end of a span."""
+_ROWS = 4
+"""The most rows that are shown."""
+_SPANS = 40
+"""The most spans that are shown of a row."""
 
 
 def of_training(training: Training) -> Iterator[View]:
@@ -26,24 +30,20 @@ def of_training(training: Training) -> Iterator[View]:
 
 
 def _spans(each: MicroBatch, row: int, weights: Array) -> Iterator[Span]:
-    """A token is trained on if the position before it has a gradient."""
+    """Yield the spans of a row. A token is trained on if the position before it has a gradient."""
     seen = each.seen
-    trained, weights = np.append(False, seen.live[row, :-1]), np.append(0, weights[:-1])
+    trained = np.append(False, seen.live[row, :-1])
+    weights = np.append(0, weights[:-1])
     documents = each.documents.reshape(seen.tokens.shape)[row]
     text = [f" {token}" for token in seen.tokens[row]] if seen.text is None else seen.text[row]
     starts = np.flatnonzero((np.diff(trained) != 0) | (np.diff(documents) != 0)) + 1
     for cells in np.split(np.arange(len(trained)), starts):
         first = cells[0]
-        role: Role = "padding" if documents[first] < 0 else "context"
-        role = "trained" if trained[first] else role
-        ends = 2 if role == "padding" else _ENDS
-        parts = [cells] if len(cells) <= 2 * ends else [cells[:ends], cells[-ends:]]
-        yield Span(
-            role=role,
-            tokens=len(cells),
-            text=" … ".join("".join(text[cell] for cell in part) for part in parts),
-            weight=_range(weights[cells]) if role == "trained" else "",
+        role: Role = (
+            "trained" if trained[first] else "padding" if documents[first] < 0 else "context"
         )
+        span = span_of(role, cells, lambda part: "".join(text[cell] for cell in part))
+        yield replace(span, weight=_range(weights[cells])) if trained[first] else span
 
 
 def _range(weights: Array) -> str:

@@ -1,7 +1,7 @@
-"""Says why TRL would stop on a data file or misread it, and what to do about that.
+"""Explains why TRL would stop on a file or misread it, and gives the remedy.
 
-The evidence is the error that `datasets` raised, or what it loaded. `csv_faults.py` has the ways
-in which a CSV file loads wrongly.
+The evidence is the error that `datasets` raised, or what it loaded. `data/csv_faults.py` covers CSV
+files that load wrongly with no error.
 """
 
 import json

@@ -1,27 +1,28 @@
-"""Collects what is wrong with a job's files, so that all of it is reported at once."""
+"""Collects what is wrong with a job's files, so that one report lists all of it."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
+from typing import Any
 
 from seqcheck.core.errors import CannotCheck
 from seqcheck.core.result import Result
+
+_ABOUT_CONFIG = Result(target="config", rule="no-crash", status="warned")
 
 
 class WouldStop(CannotCheck):
     """The files are readable, and TRL would stop on what they say."""
 
-    def __init__(self, cause: str, message: str) -> None:
+    def __init__(self, cause: str, message: str, rows: tuple[int, ...] = ()) -> None:
         super().__init__(message)
         self.cause = cause
+        self.rows = rows
+        """The records at fault, counted from 1, if they are known."""
 
 
 class BadData(WouldStop):
-    """TRL would stop on the data or misread it. `rows` are the records at fault, if known."""
-
-    def __init__(self, cause: str, message: str, rows: tuple[int, ...] = ()) -> None:
-        super().__init__(cause, message)
-        self.rows = rows
+    """TRL would stop on the data, or misread it."""
 
 
 @dataclass
@@ -29,20 +30,21 @@ class Problems:
     bad_input: list[str] = field(default_factory=list)
     results: list[Result] = field(default_factory=list)
     """Failures that would stop TRL, and warnings about the config."""
+    notes: list[str] = field(default_factory=list)
+    unchecked: list[str] = field(default_factory=list)
+    """The parts of the job that this preflight cannot check."""
 
-    def stop(
-        self, cause: str, message: str, target: str = "config", rows: tuple[int, ...] = ()
-    ) -> None:
-        failure = Result(target=target, rule="no-crash", status="failed", cause=cause, rows=rows)
-        self.results.append(replace(failure, message=message))
+    def stop(self, cause: str, message: str, **fields: Any) -> None:
+        """Note that TRL would stop. `fields` are further fields of the result."""
+        failure = replace(_ABOUT_CONFIG, status="failed", cause=cause, message=message, **fields)
+        self.results.append(failure)
 
     def warn(self, cause: str, message: str) -> None:
-        self.results.append(
-            Result(target="config", rule="no-crash", status="warned", cause=cause, message=message)
-        )
+        self.results.append(replace(_ABOUT_CONFIG, cause=cause, message=message))
 
     @contextmanager
     def noted(self) -> Iterator[None]:
+        """Note an error that the block raises, and go on after the block."""
         try:
             yield
         except WouldStop as error:
@@ -51,6 +53,7 @@ class Problems:
             self.bad_input.append(str(error))
 
     def raise_for_bad_input(self) -> None:
+        """If any input is bad, raise one error that lists every such input and every stop."""
         if self.bad_input:
             stops = [result.message for result in self.results if result.status == "failed"]
             first, *more = dict.fromkeys([*self.bad_input, *stops])

@@ -10,9 +10,8 @@ from jobs import chat, data_pass, flagged, jsonl, split, words, write_job
 
 import seqcheck
 from seqcheck import Layout
-from seqcheck.preflighting import config, launch
-from seqcheck.preflighting.preparation import processes
-from seqcheck.preflighting.problems import Problems
+from seqcheck.preflighting.config import launch, trl_config
+from seqcheck.preflighting.data.preparation import processes
 from seqcheck.tiny.models import CHAT_TEMPLATE, tiny_config, tiny_tokenizer
 
 PAIR = {"prompt": words(2), "chosen": words(2, 50), "rejected": words(1, 60)}
@@ -241,8 +240,8 @@ def test_launcher_keys(tmp_path, monkeypatch, keys, ranks, engine):
     monkeypatch.setattr("torch.cuda.device_count", lambda: 0)
     (tmp_path / "mine.yaml").write_text("distributed_type: MULTI_GPU\nnum_processes: 6")
     (tmp_path / "job.yaml").write_text(yaml.safe_dump(keys))
-    read = config.read(tmp_path / "job.yaml", Problems())
-    assert not read.foreign and launch.read(read, None, [], Problems()) == (
+    read = trl_config.read(tmp_path / "job.yaml")
+    assert not read.foreign and launch.read(read, None) == (
         Layout(dp=ranks),
         engine,
     )

@@ -16,8 +16,7 @@ from jobs import chat, data_pass, flagged, jsonl, split, words, write_job
 import seqcheck
 from seqcheck import Layout
 from seqcheck.core import accelerate_config
-from seqcheck.preflighting import config
-from seqcheck.preflighting.problems import Problems
+from seqcheck.preflighting.config import trl_config
 from seqcheck.tiny.models import tiny_tokenizer
 
 RECORDS = [split(2, 2), split(9, 1), {"prompt": ' "你好", \u2028नमस्ते\n', "completion": words(1)}]
@@ -315,7 +314,7 @@ def test_a_record_past_seqchecks_own_limit_is_no_fault_of_the_job(tmp_path):
 def test_yaml_values_take_the_types_that_trl_gives_them(tmp_path):
     text = "learning_rate: 2e-5\r\npacking: 'no'\r\neval_strategy: no\r\nmax_length: '512'\r\n"
     (tmp_path / "a.yaml").write_text(text + "my_own_flag: 1", encoding="utf-8-sig")
-    found = config.read(tmp_path / "a.yaml", Problems())
+    found = trl_config.read(tmp_path / "a.yaml")
     assert found.entries == {
         "learning_rate": 2e-5,
         "packing": False,

@@ -13,7 +13,7 @@ from verdicts import rules
 
 import seqcheck
 from seqcheck import Layout
-from seqcheck.preflighting.views import batch_index
+from seqcheck.preflighting.data.views import batch_index
 from seqcheck.tiny.models import VOCABULARY, tiny_config, tiny_model, tiny_tokenizer
 
 X, EOS = -100, 1

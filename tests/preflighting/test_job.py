@@ -10,7 +10,7 @@ from verdicts import ROOT, rules
 
 import seqcheck
 from seqcheck import Layout, Report
-from seqcheck.preflighting.job import scaled
+from seqcheck.preflighting.job.job_check import scaled
 from seqcheck.tiny.models import tiny_model, tiny_tokenizer
 
 EXAMPLES = "examples/preflight"

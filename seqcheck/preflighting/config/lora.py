@@ -1,14 +1,14 @@
-"""Holds a job's LoRA settings against the modules of its model, which is built without weights."""
+"""Checks a job's LoRA settings against the modules of its model, built without weights."""
 
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from typing import Any
 
 import torch
 import transformers
 
 from seqcheck.core.explain import listed
-from seqcheck.preflighting.problems import Problems
+from seqcheck.preflighting.config.trl_config import TrlConfig
 
 _TOKEN_ROWS = re.compile(r"\b(lm_head|embed_(tokens|in|out)|(word_)?embeddings?|wte|output)\b")
 # PEFT maps these names to the parameters that hold all of a layer's experts.
@@ -16,22 +16,17 @@ _IN_FUSED_EXPERTS = ("gate_proj", "up_proj", "down_proj", "w1", "w2", "w3")
 
 
 def trains_token_rows(names: Iterable[str]) -> bool:
-    """Whether any of these modules or parameters is the embedding or the head."""
+    """True if any of these modules or parameters is the embedding or the head."""
     return any(_TOKEN_ROWS.search(name) for name in names)
 
 
-def names_in(entries: Mapping[str, Any], key: str) -> list[str]:
-    given = entries.get(key) or []
-    return [str(name) for name in (given if isinstance(given, list) else [given])]
-
-
-def check_targets(
-    entries: Mapping[str, Any], whole_config: Any, problems: Problems, unchecked: list[str]
-) -> None:
+def check_targets(config: TrlConfig, whole_config: Any) -> None:
     import trl
 
-    given = names_in(entries, "lora_target_modules")
-    saved = names_in(entries, "lora_modules_to_save")
+    entries = config.entries
+    problems = config.problems
+    given = config.names("lora_target_modules")
+    saved = config.names("lora_modules_to_save")
     if "use_peft" not in entries and (unused := [k for k in entries if k.startswith("lora_")]):
         problems.warn("LoRA unused", f"{unused[0]} is set without use_peft, so all weights train.")
     if not entries.get("use_peft") or not (given or saved):
@@ -39,7 +34,9 @@ def check_targets(
     # TRL passes some lone names on as a string, which PEFT reads as a regular expression.
     targets = trl.ModelConfig(lora_target_modules=given).lora_target_modules
     if (model := _without_weights(whole_config)) is None:
-        unchecked.append("lora_target_modules, since the model's modules could not be listed")
+        problems.unchecked.append(
+            "lora_target_modules, since the model's modules could not be listed"
+        )
         return
     modules = [name for name, _ in model.named_modules()]
     if any(".experts." in name for name, _ in model.named_parameters()):
@@ -63,9 +60,8 @@ def check_targets(
         f"{whole_config.model_type}. Its linear layers are {listed(leaves, 16)}."
     )
     blocks = (name for name, module in model.named_modules() if [*module.children()])
-    if block := next(
-        (b for b in blocks if any(re.fullmatch(p, b) for p in patterns.values())), None
-    ):
+    block = next((b for b in blocks if any(re.fullmatch(p, b) for p in patterns.values())), None)
+    if block:
         problems.stop(
             "LoRA targets", f"lora_target_modules matches {block}, which is no single layer."
         )

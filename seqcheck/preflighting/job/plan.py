@@ -1,37 +1,27 @@
 """Describes the job to check, from its config files or from an existing trainer."""
 
 import copy
-import inspect
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from functools import partial
 from itertools import islice
 from pathlib import Path
 from typing import Any
 
 import datasets
 
-from seqcheck.core.case import Value
 from seqcheck.core.errors import CannotCheck
 from seqcheck.core.files import PathLike
 from seqcheck.core.layout import Layout
 from seqcheck.core.result import Result
 from seqcheck.guarding import trainer as trainers
-from seqcheck.preflighting import (
-    arguments,
-    job_kinds,
-    late_stops,
-    launch,
-    lora,
-    pretrained,
-    prompts,
-    sources,
-)
-from seqcheck.preflighting import config as configs
-from seqcheck.preflighting.config import TrlConfig
-from seqcheck.preflighting.data_loading import MOST_STREAMED, Data, DataReader
-from seqcheck.preflighting.preparation import Build
-from seqcheck.preflighting.problems import Problems
-from seqcheck.preflighting.record_formats import Form
+from seqcheck.preflighting.config import job_kinds, launch, lora, pretrained, stops, trl_config
+from seqcheck.preflighting.config.launch import JobLaunch
+from seqcheck.preflighting.config.trl_config import TrlConfig
+from seqcheck.preflighting.data import builders, sources
+from seqcheck.preflighting.data.data_loading import MOST_STREAMED, Data, DataReader
+from seqcheck.preflighting.data.preparation import Build
+from seqcheck.preflighting.data.record_formats import Form
 from seqcheck.search.session import Progress
 from seqcheck.targets.transformers.template_sources import stop_settings
 from seqcheck.targets.trl.grpo import DIVISORS
@@ -48,18 +38,18 @@ _STREAMED = f"the stream past its first {MOST_STREAMED:,} records"
 @dataclass(kw_only=True)
 class Plan:
     target: str
-    layout: Layout
-    engine: str
+    launch: JobLaunch
     attention: str
     model_config: Any
     """The text config of the user's model, or None if it could not be loaded."""
+    progress: Progress
     data: Data | None = None
     build: Build | None = None
     trainer: Any = None
     """The user's own trainer. Without `data`, its `train_dataset` is checked."""
     streaming: bool = False
     runs: bool = True
-    """Tiny models are run, and not only the data."""
+    """Whether tiny models are run. Otherwise only the data is checked."""
     evaluation: Data | None = None
     splits_at_random: bool = False
     """The job draws its evaluation data from `data`."""
@@ -70,9 +60,13 @@ class Plan:
     vocabulary: int = 0
     """The tokenizer's size, before TRL added any of a template's tokens."""
     about_files: list[Result] = field(default_factory=list)
-    """What TRL would stop on or misread."""
+    """The results about the job's files: what TRL would stop on or misread."""
     notes: list[str] = field(default_factory=list)
     unchecked: list[str] = field(default_factory=list)
+
+    @property
+    def layout(self) -> Layout:
+        return self.launch.layout
 
     @property
     def kind(self) -> str:
@@ -90,16 +84,18 @@ def of_files(
     scratch: Path,
     progress: Progress,
 ) -> Plan:
-    """If TRL would stop before it has any data, the plan has none."""
-    problems, unchecked, notes = Problems(), list[str](), list[str]()
-    config = configs.read(path, problems, trainer)
-    entries, layout, engine = config.entries, Layout(), "ddp"
+    """Plan the job of a TRL config. If TRL would stop before it has any data, the plan has none."""
+    config = trl_config.read(path, trainer)
+    entries = config.entries
+    problems = config.problems
+    launched = JobLaunch()
     with problems.noted():
-        layout, engine = launch.read(config, accelerate, unchecked, problems)
-    found = sources.load(config, data, scratch, progress, problems)
-    loaded, kind = found.training, config.kinds[0]
+        launched = launch.read(config, accelerate)
+    found = sources.load(config, data, scratch, progress)
+    loaded = found.training
+    kind = config.kinds[0]
     progress("loading the tokenizer", 0, 0)
-    whole_config = pretrained.whole_config(config, unchecked)
+    whole_config = pretrained.whole_config(config)
     model_config = whole_config and whole_config.get_text_config()
     if loaded:
         if {"image", "images"} & set(loaded.dataset.column_names):
@@ -108,58 +104,54 @@ def of_files(
                 f"{loaded.name} has images, and a preflight from files takes only text. Check the "
                 f"job as it runs:\n  {command}"
             )
-        kind = _kind(config, loaded, whole_config, notes)
+        kind = _kind(config, loaded, whole_config)
     if kind in job_kinds.SAMPLING:
-        entries |= prompts.for_one_rank(kind, config, layout, problems)
-    arguments.check(kind, entries, scratch, problems)
-    for cause, message in late_stops.found(kind, config, loaded):
-        problems.stop(cause, message)
-    lora.check_targets(entries, whole_config, problems, unchecked)
+        entries |= stops.sampling_on_one_rank(kind, config, launched.layout.dp)
+    stops.check(kind, config, loaded.form.types if loaded else (), scratch)
+    lora.check_targets(config, whole_config)
     with problems.noted():
         tokenizer = pretrained.tokenizer(config, tokenizer, trust_remote_code)
-        tokenizer = pretrained.with_inline_template(config, tokenizer, problems)
+        tokenizer = pretrained.with_inline_template(config, tokenizer)
         entries |= pretrained.template(config, tokenizer, bool(loaded and loaded.form.chat))
     problems.raise_for_bad_input()
 
     if config.foreign:
         command = job_kinds.run_command("python YOUR_SCRIPT.py --config {}", config.path)
-        notes.append(
+        problems.notes.append(
             f"These keys are not TRL's, and are taken for your own script's: "
             f"{', '.join(config.foreign)}. `trl {kind}` would stop on them. To check what the "
             f"script itself does: {command}"
         )
-        unchecked.append(f"keys that TRL does not have: {', '.join(config.foreign)}")
-    unchecked += found.unchecked + ([_STREAMED] if loaded and loaded.streamed else [])
-    options, stops = entries.get("model_init_kwargs"), pretrained.stops(config, tokenizer)
+        problems.unchecked.append(f"keys that TRL does not have: {', '.join(config.foreign)}")
+    if loaded and loaded.streamed:
+        problems.unchecked.append(_STREAMED)
+    options = entries.get("model_init_kwargs")
+    stop_tokens = pretrained.stops(config, tokenizer)
     attention = options.get("attn_implementation") if isinstance(options, dict) else None
-    adapted = [
-        *lora.names_in(entries, "lora_modules_to_save"),
-        *lora.names_in(entries, "lora_target_modules"),
-    ]
+    adapted = config.names("lora_modules_to_save") + config.names("lora_target_modules")
+    is_frozen = entries.get("use_peft") and not lora.trains_token_rows(adapted)
     return Plan(
         target=f"trl.{kind}",
-        layout=layout,
-        engine=engine,
+        launch=launched,
+        progress=progress,
         attention=attention or entries.get("attn_implementation") or "sdpa",
         model_config=model_config,
         data=loaded,
-        build=arguments.builder(kind, entries, tokenizer, model_config, scratch),
+        build=builders.builder(kind, entries, tokenizer, model_config, scratch),
         streaming=bool(entries.get("dataset_streaming") or entries.get("streaming")),
         evaluation=found.evaluation,
         splits_at_random=found.splits_at_random,
-        stops=stops,
-        learnable=stops
-        if entries.get("use_peft") and not lora.trains_token_rows(adapted)
-        else None,
+        stops=stop_tokens,
+        learnable=stop_tokens if is_frozen else None,
         vocabulary=len(tokenizer),
         about_files=problems.results,
-        notes=notes,
-        unchecked=unchecked + _not_run(entries),
+        notes=problems.notes,
+        unchecked=problems.unchecked + _not_run(entries),
     )
 
 
-def _kind(config: TrlConfig, loaded: Data, whole_config: Any, notes: list[str]) -> str:
-    """Preference pairs suit several trainers, and the keys may too."""
+def _kind(config: TrlConfig, loaded: Data, whole_config: Any) -> str:
+    """Choose the trainer, where the data and the keys suit several, as preference pairs may."""
     fitting = [kind for kind in config.kinds if kind != "sft"]
     is_shared = "chosen" in loaded.form.types or loaded.form.kind in job_kinds.SAMPLING
     if not is_shared or len(config.kinds) == 1:
@@ -171,7 +163,7 @@ def _kind(config: TrlConfig, loaded: Data, whole_config: Any, notes: list[str]) 
         raise job_kinds.other_trainer(config.path, named.upper(), "it is named so")
     kind = named if named in fitting else fitting[0]
     if kind != named and (others := [job_kinds.NAMES[each] for each in fitting if each != kind]):
-        notes.append(
+        config.problems.notes.append(
             f"This was taken for a {job_kinds.NAMES[kind]} job. Its keys and data would also suit "
             f"{' or '.join(others)}: --trainer says which it is."
         )
@@ -181,6 +173,7 @@ def _kind(config: TrlConfig, loaded: Data, whole_config: Any, notes: list[str]) 
 def of_trainer(
     trainer: Any, *, accelerate: PathLike | None, data: Any, scratch: Path, progress: Progress
 ) -> Plan:
+    """Plan the job of a trainer that is built."""
     classes = {cls.__name__: cls for cls in type(trainer).__mro__}
     if "Trainer" not in classes:
         raise CannotCheck(
@@ -197,12 +190,13 @@ def of_trainer(
             f"Of trainers that are built, preflight takes {', '.join(names.values())} and "
             f"transformers' own, not {stock}. Give it the job's config, or use `seqcheck run`."
         )
-    kind, unchecked = kinds[stock], _not_run(vars(trainer.args))
+    kind = kinds[stock]
+    unchecked = _not_run(vars(trainer.args))
     if type(trainer) is not classes[stock]:
         unchecked.append(f"the training step of {type(trainer).__name__}: {stock} ran in its place")
     if trainers.collator_library(trainer) not in ("trl", "transformers"):
         unchecked.append("your collator on ranks: its batches were checked, and the stock one ran")
-    layout, engine = launch.of_trainer(trainer, accelerate)
+    launched = launch.of_trainer(trainer, accelerate)
     model_config = trainer.model.config.get_text_config()
     trained = (name for name, weight in trainer.model.named_parameters() if weight.requires_grad)
     # TRL has added the template's end token to the model's own generation config by now.
@@ -210,8 +204,8 @@ def of_trainer(
     saved = stop_settings(name) if name and not lora.trains_token_rows(trained) else ()
     plan = Plan(
         target=f"trl.{kind}" if kind else "transformers.trainer",
-        layout=layout,
-        engine=engine,
+        launch=launched,
+        progress=progress,
         attention=model_config._attn_implementation,
         model_config=model_config,
         trainer=trainer,
@@ -228,7 +222,7 @@ def of_trainer(
         if getattr(trainer, "_formatting_func", None) is not None:
             loader.form = Form("sft", {})  # The function decides which columns are needed.
         plan.data = loader.given(data)
-        plan.build = lambda dataset, changes: _prepared_copy(trainer, dataset, changes)
+        plan.build = partial(builders.prepared_copy, trainer)
         unchecked += [_STREAMED] if plan.data.streamed else []
         return plan
     if kind:
@@ -244,30 +238,8 @@ def of_trainer(
     return plan
 
 
-def _prepared_copy(trainer: Any, dataset: Any, changes: Mapping[str, Value]) -> Any:
-    """A shallow copy that prepares the dataset again. A new trainer would reset Accelerate."""
-    clone = copy.copy(trainer)
-    clone.args, clone.data_collator = copy.copy(trainer.args), copy.copy(trainer.data_collator)
-    for name, value in changes.items():
-        for holder in (clone, clone.args, clone.data_collator):
-            if hasattr(holder, name):
-                setattr(holder, name, value)
-    known = {
-        "processing_class": clone.processing_class,
-        "args": clone.args,
-        "packing": getattr(clone.args, "packing", False),
-        "formatting_func": getattr(clone, "_formatting_func", None),
-        "dataset_name": "train",
-    }
-    wanted = inspect.signature(clone._prepare_dataset).parameters
-    clone.train_dataset = dataset
-    if not getattr(clone, "_skip_prepare_dataset", False):
-        options = {name: value for name, value in known.items() if name in wanted}
-        clone.train_dataset = clone._prepare_dataset(dataset, **options)
-    return clone
-
-
 def _not_run(entries: Mapping[str, Any]) -> list[str]:
+    """Return a line that names the settings which the tiny model trains without, if any."""
     names = [name for name in _NOT_RUN if entries.get(name)]
     usual = (None, "nll", "chunked_nll", "sigmoid", ["sigmoid"], "kto", *DIVISORS)
     if entries.get("loss_type") not in usual:

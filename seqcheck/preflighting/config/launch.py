@@ -1,8 +1,7 @@
 """The layout and the engine that a job will be launched with."""
 
-from importlib import resources
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -10,8 +9,8 @@ from seqcheck.core import accelerate_config, files
 from seqcheck.core.errors import CannotCheck
 from seqcheck.core.layout import Layout
 from seqcheck.guarding import trainer as trainers
-from seqcheck.preflighting.config import TrlConfig, require_utf_8
-from seqcheck.preflighting.problems import Problems
+from seqcheck.preflighting.config.job_kinds import trl_folder
+from seqcheck.preflighting.config.trl_config import TrlConfig, require_utf_8
 from seqcheck.targets.driver import at_least
 
 _SAME_IN_DEEPSPEED = {
@@ -21,23 +20,32 @@ _SAME_IN_DEEPSPEED = {
 _ONE_FOR_EACH_DEVICE = ("gpu", "auto", "xpu", "cpu")
 
 
-def read(
-    config: TrlConfig, accelerate: files.PathLike | None, unchecked: list[str], problems: Problems
-) -> tuple[Layout, str]:
-    entries, deepspeed = config.entries, None
+class JobLaunch(NamedTuple):
+    layout: Layout = Layout()
+    engine: str = "ddp"
+
+
+def read(config: TrlConfig, accelerate: files.PathLike | None) -> JobLaunch:
+    """Return the launch of a job's files. `accelerate` replaces the config's Accelerate file."""
+    entries = config.entries
+    unchecked = config.problems.unchecked
+    deepspeed = None
     if path := accelerate or _accelerate_file(config):
         require_utf_8(Path(path), "Accelerate")
         # An option on Accelerate's command line wins over its file.
         counted = {key: entries[key] for key in ("num_processes",) if entries.get(key)}
         launch = accelerate_config.read(path, counted)
-        layout, engine, deepspeed = launch.layout, launch.engine, launch.deepspeed
+        layout = launch.layout
+        engine = launch.engine
+        deepspeed = launch.deepspeed
         if deepspeed is not None:
             name = launch.entries["deepspeed_config"]["deepspeed_config_file"]
             require_utf_8(config.find(str(name)), "Accelerate", is_json=True)
         if str(launch.entries.get("mixed_precision") or "no") != "no":
             unchecked.append("mixed precision: the tiny model trains in fp32")
     else:
-        layout, engine = Layout(dp=_ranks(config, unchecked)), "ddp"
+        layout = Layout(dp=_ranks(config))
+        engine = "ddp"
     if entries.get("fsdp"):
         engine = f"fsdp{_fsdp_version(config)}"
     elif entries.get("use_fsdp"):
@@ -54,26 +62,27 @@ def read(
             f"{config.path} has a parallelism_config. Preflight reads that from --accelerate."
         )
     for theirs, (ours, default) in _SAME_IN_DEEPSPEED.items():
-        fixed, value = (deepspeed or {}).get(theirs), entries.get(ours, default)
+        fixed = (deepspeed or {}).get(theirs)
+        value = entries.get(ours, default)
         if fixed not in (None, "auto", value) and not entries.get("auto_find_batch_size"):
-            problems.stop(
+            config.problems.stop(
                 f"two values of {ours}",
                 f"The DeepSpeed config has {theirs}={fixed!r:.20}, and the TRL config has "
                 f"{ours}={value}. transformers refuses to train unless they agree.",
             )
-    return layout, engine
+    return JobLaunch(layout, engine)
 
 
-def _ranks(config: TrlConfig, unchecked: list[str]) -> int:
+def _ranks(config: TrlConfig) -> int:
     entries = config.entries
-    if entries.get("num_processes"):  # Accelerate counts those of all machines.
+    if entries.get("num_processes"):  # That counts the processes of all machines.
         return int(entries["num_processes"])
     # torchrun takes a range of nodes, as MIN:MAX. TRL starts a process for each of a node's GPUs.
     nodes = str(entries.get("nnodes") or entries.get("num_machines") or 1).rpartition(":")[2]
     each = str(entries.get("nproc_per_node", "gpu" if nodes != "1" else 1)).lower()
     if each in _ONE_FOR_EACH_DEVICE:
         each = str(torch.cuda.device_count() or 2)
-        unchecked.append(f"how many GPUs each node has: {each} were assumed")
+        config.problems.unchecked.append(f"how many GPUs each node has: {each} were assumed")
     for key, value in (("nnodes", nodes), ("nproc_per_node", each)):
         if not value.isdecimal() or not int(value):
             raise CannotCheck(
@@ -101,21 +110,24 @@ def _inline_or_file(config: TrlConfig, given: Any, what: str) -> dict[str, Any]:
 
 
 def _accelerate_file(config: TrlConfig) -> Path | None:
-    """TRL's command takes a path, or the name of an Accelerate config that TRL ships."""
+    """Return the config's Accelerate file, given by its path or as the name of one that TRL
+    ships.
+    """
     if not (name := config.entries.get("accelerate_config") or config.entries.get("config_file")):
         return None
-    shipped = Path(str(resources.files("trl"))) / "accelerate_configs" / f"{name}.yaml"
+    shipped = trl_folder() / f"accelerate_configs/{name}.yaml"
     path = config.find(str(name))
     return shipped if shipped.is_file() and not path.is_file() else path
 
 
-def of_trainer(trainer: Any, accelerate: files.PathLike | None) -> tuple[Layout, str]:
+def of_trainer(trainer: Any, accelerate: files.PathLike | None) -> JobLaunch:
     if accelerate:
         launch = accelerate_config.read(accelerate)
-        return launch.layout, launch.engine
-    state, engine = trainer.accelerator.state, "ddp"
+        return JobLaunch(launch.layout, launch.engine)
+    state = trainer.accelerator.state
+    engine = "ddp"
     if trainer.is_deepspeed_enabled:
         engine = f"zero{state.deepspeed_plugin.zero_stage}"
     elif trainer.is_fsdp_enabled:
         engine = f"fsdp{getattr(state.fsdp_plugin, 'fsdp_version', 1)}"
-    return trainers.layout_of(trainer), engine
+    return JobLaunch(trainers.layout_of(trainer), engine)

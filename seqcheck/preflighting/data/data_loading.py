@@ -16,17 +16,17 @@ import datasets
 from datasets.exceptions import DatasetGenerationError
 
 from seqcheck.core.errors import CannotCheck, unknown
-from seqcheck.preflighting import csv_faults, diagnosis
-from seqcheck.preflighting.config import TrlConfig
+from seqcheck.preflighting import diagnosis
+from seqcheck.preflighting.config.trl_config import TrlConfig
+from seqcheck.preflighting.data import csv_faults
+from seqcheck.preflighting.data.record_formats import BadRecord, Form, TooLong, columns_of
 from seqcheck.preflighting.problems import BadData, WouldStop
-from seqcheck.preflighting.record_formats import BadRecord, Form, TooLong, columns_of
 from seqcheck.search.session import Progress
 from seqcheck.targets.driver import at_least
 
 MOST_STREAMED = 100_000
 NOT_LOADED = "file not loaded"
 MISREAD = "file misread"
-UNKNOWN_FORMAT = "unknown format"
 _BUILDERS = ("json", "csv", "parquet", "arrow", "text")
 _BY_SUFFIX = {".csv": "csv", ".tsv": "csv", ".parquet": "parquet", ".arrow": "arrow"}
 _SUFFIXES = {".json", ".jsonl", ".gz", *_BY_SUFFIX}
@@ -55,7 +55,7 @@ class DataReader:
         self.streamed = False
 
     def given(self, data: Any, split: str = "train") -> Data:
-        """`data` is a file, a folder, a pattern, a hub name, or a dataset that is loaded."""
+        """Load `data`: a file, a folder, a pattern, a hub name, or a dataset that is loaded."""
         if isinstance(data, datasets.Dataset | datasets.IterableDataset | dict):
             name = "the dataset"
             dataset = self._records(data, name, split)
@@ -64,11 +64,13 @@ class DataReader:
             dataset = self._by_name(name, name, {}, split)
         else:
             raise CannotCheck(f"data is a path or a Dataset, not a {type(data).__name__}.")
-        self._check(dataset, name)
-        return self._data(dataset, name)
+        return self._data(self._checked(dataset, name), name)
 
     def configured(self, config: TrlConfig, split: str, *, by_trl: bool = True) -> Data:
-        """Without `by_trl`, a script of the user's loads the data, and a name may be any path."""
+        """Load the data that a config names.
+
+        Without `by_trl`, a script of the user's loads the data, so a name may be any path.
+        """
         entries = config.entries
         if mixture := entries.get("datasets"):
             return self._mixture(config, mixture, by_trl)
@@ -78,11 +80,12 @@ class DataReader:
             raise WouldStop(
                 "missing split", f"TRL takes a split by its name, and not as {split!r}."
             )
-        options = {"name": entries.get("dataset_config")}
-        options["streaming"] = entries.get("dataset_streaming")
+        options = {
+            "name": entries.get("dataset_config"),
+            "streaming": entries.get("dataset_streaming"),
+        }
         dataset = self._load(name, str(config.find(name)), options, split)
-        self._check(dataset, name)
-        return self._data(dataset, name)
+        return self._data(self._checked(dataset, name), name)
 
     def _mixture(self, config: TrlConfig, mixture: Any, by_trl: bool) -> Data:
         import trl
@@ -100,16 +103,15 @@ class DataReader:
         has_fractions = any(part.get("fraction") is not None for part in mixture)
         parts = []
         for name, part in zip(names, mixture, strict=True):
-            parts.append(self._mixture_part(config, part, name, by_trl))
-            if not has_fractions:
-                self._check(parts[-1], name)
+            dataset = self._mixture_part(config, part, name, by_trl)
+            parts.append(dataset if has_fractions else self._checked(dataset, name))
         label = " and ".join(names)
         streams = bool(config.entries.get("streaming"))
         # TRL's own function mixes them. It is handed the parts, since it takes no cache_dir.
         with _loading(label), patch.object(datasets, "load_dataset", side_effect=parts):
             mixed = trl.get_dataset(trl.DatasetMixtureConfig(list(mixture), streaming=streams))
         if has_fractions:
-            self._check(mixed["train"], label)
+            self._checked(mixed["train"], label)
         return self._data(mixed["train"], label)
 
     def _mixture_part(
@@ -175,7 +177,7 @@ class DataReader:
         return dataset
 
     def _check_header(self, name: str, path: str, options: dict[str, Any]) -> None:
-        """The lines of a CSV file differ in width. Its first lines may show why."""
+        """Raise `BadData` if the header explains why the lines of a CSV file differ in width."""
         with suppress(DatasetGenerationError, ValueError):
             lenient = options | {"on_bad_lines": "skip", "nrows": csv_faults.FIRST_ROWS}
             loaded = datasets.load_dataset(path, **lenient)
@@ -184,7 +186,7 @@ class DataReader:
                 raise BadData(NOT_LOADED, f"TRL would stop on {name}. {why}")
 
     def _records(self, dataset: Any, name: str, split: str) -> Any:
-        """Return the split as a `Dataset`, once its first records look as their author meant."""
+        """Return the split as a `Dataset`, or raise `BadData` if its first records were misread."""
         if isinstance(dataset, dict):
             if split not in dataset:
                 message = f"{name} has no split {split!r}, only {[*dataset]}."
@@ -217,12 +219,13 @@ class DataReader:
             return set(self.form.types)
         return columns_of(self.kinds, self.text_field, dataset.column_names)
 
-    def _check(self, dataset: Any, name: str) -> None:
+    def _checked(self, dataset: Any, name: str) -> Any:
+        """Return the dataset, or raise `BadData` if any of its records is broken."""
         broken = []
         why = ""
         with _loading(name):
             for number, record in enumerate(dataset, start=1):
-                self.form = self.form or self._form_of(record, name)
+                self.form = self.form or Form.of(record, self.kinds, self.text_field, name)
                 try:
                     self.form.check(record)
                 except TooLong as error:  # That limit is seqcheck's, and not TRL's.
@@ -240,13 +243,7 @@ class DataReader:
                 f"{name}. The first is record {broken[0]:,}. {why}{remedy}"
             )
             raise BadData(MISREAD if is_csv else "broken record", message, tuple(broken))
-
-    def _form_of(self, record: dict[str, Any], name: str) -> Form:
-        try:
-            return Form.of(record, self.kinds, self.text_field)
-        except BadRecord as error:
-            message = f"TRL would stop on the columns of {name}. {error}"
-            raise BadData(UNKNOWN_FORMAT, message) from None
+        return dataset
 
     def _data(self, dataset: Any, name: str) -> Data:
         if self.form is None or not len(dataset):
@@ -280,7 +277,7 @@ def _matching(pattern: str) -> list[str]:
 
 
 def _require_a_dataset(source: str) -> None:
-    """Refuse a path that is no folder. The library would take it for a name on the hub."""
+    """Refuse a path that is no folder, which `datasets` would take for a name on the hub."""
     path = Path(source)
     if path.is_file() or (not path.exists() and glob.glob(source, recursive=True)):
         raise BadData(

@@ -1,6 +1,6 @@
 """Keys that earlier releases of TRL and transformers took, and that older recipes still have.
 
-They were read from transformers 4.45 to 5.2 and trl 0.12 to 1.8. One counts as removed only if the
+The lists cover transformers 4.45 to 5.2 and trl 0.12 to 1.8. A key counts as removed only if the
 installed release lacks it.
 """
 
@@ -60,7 +60,8 @@ _OF_SAMPLING = (
 BY_KIND = {
     "sft": {*_OF_EVERY_TRAINER, *_OF_SFT},
     "dpo": {*_OF_EVERY_TRAINER, *_OF_DPO_AND_KTO, *_OF_DPO},
-    **{kind: {*_OF_EVERY_TRAINER, *_OF_SAMPLING} for kind in ("grpo", "rloo")},
+    "grpo": {*_OF_EVERY_TRAINER, *_OF_SAMPLING},
+    "rloo": {*_OF_EVERY_TRAINER, *_OF_SAMPLING},
     "reward": {*_OF_EVERY_TRAINER},
     "kto": {*_OF_EVERY_TRAINER, *_OF_DPO_AND_KTO, "truncation_mode"},
 }

@@ -8,20 +8,22 @@ import numpy as np
 from seqcheck.core.data_summary import Role, Span, View
 from seqcheck.core.layout import Layout, width_multiple
 from seqcheck.core.observation import Array
-from seqcheck.preflighting.batches import Collated
-from seqcheck.preflighting.dataset_scan import DatasetScan
-from seqcheck.preflighting.preparation import RECORD
+from seqcheck.preflighting.data.batches import Collated
+from seqcheck.preflighting.data.dataset_scan import DatasetScan
+from seqcheck.preflighting.data.preparation import RECORD
 from seqcheck.reference.cuts import shard_columns
+from seqcheck.report.spans import BRIEF, span_of
 
 ROLES: tuple[Role, ...] = get_args(Role)
 TRAINED, CONTEXT, CUT, PADDING = range(4)
-BRIEF, WHOLE = 24, 20_000
-"""Tokens that are shown at each end of a span: unasked, and when asked for."""
+WHOLE = 20_000
+"""The tokens that are shown at each end of a span, in a view that the user asked for."""
 
 
-def of_record(scan: DatasetScan, record: int, shown: int, note: str = "") -> Iterator[View]:
-    """`record` counts from 0."""
-    numbers, whole, kept, is_unpaired = scan.prepared.numbers, None, None, False
+def of_record(scan: DatasetScan, record: int, note: str = "", shown: int = BRIEF) -> Iterator[View]:
+    """Yield a view of each side of a record, counted from 0. `note` ends the title."""
+    whole = kept = None
+    is_unpaired = False
     if scan.prepared.uncut is not None:
         # KTO makes two rows of a pair, and its batches do not tell which is which.
         is_unpaired = len(scan.uncut) != scan.prepared.records
@@ -31,17 +33,17 @@ def of_record(scan: DatasetScan, record: int, shown: int, note: str = "") -> Ite
         whole = scan.documents_of(scan.uncut[rows])
     if not scan.by_batch or is_unpaired:
         kept = whole and whole.packed(scan.policy)
-    else:
-        for row in np.flatnonzero(numbers == record)[:1].tolist():
-            kept = scan.epoch.collate([row]).documents(np.array([record]))
+    elif own := np.flatnonzero(scan.prepared.numbers == record).tolist():
+        kept = scan.epoch.collate(own[:1]).documents(np.array([record]))
     if (whole := whole or kept) is None:
         return
     for index, (start, stop) in enumerate(zip(whole.starts, whole.stops, strict=True)):
-        tokens, roles = whole.tokens[start:stop], np.full(stop - start, CUT)
+        tokens = whole.tokens[start:stop]
+        roles = np.full(stop - start, CUT)
         if kept is not None:
             part = slice(kept.starts[index], kept.stops[index])
             lost = max(len(tokens) - int(kept.lengths[index]), 0)
-            pieces = [(kept.tokens[part], np.where(kept.targets[part], TRAINED, CONTEXT))]
+            pieces = [(kept.tokens[part], np.where(kept.labelled[part], TRAINED, CONTEXT))]
             if scan.policy.truncation_mode == "keep_end":
                 pieces.insert(0, (tokens[:lost], roles[:lost]))
             else:
@@ -53,7 +55,7 @@ def of_record(scan: DatasetScan, record: int, shown: int, note: str = "") -> Ite
 
 
 def batch_index(layout: Layout, number: int, rank: int) -> int:
-    """Which of all ranks' batches is behind a rank's forward call of that number, from 1.
+    """Return the index, among all ranks' batches, of a rank's forward call `number`, from 1.
 
     Accelerate gives batches to the ranks in turn. Each Ulysses rank loads one, and its group then
     works through them together.
@@ -65,16 +67,19 @@ def batch_index(layout: Layout, number: int, rank: int) -> int:
 def of_batch(
     scan: DatasetScan, batch: Collated, layout: Layout, number: int, rank: int
 ) -> Iterator[View]:
-    grid, title = batch.grid, f"Batch {number} on rank {rank}"
+    """Yield a view of each row of a batch, as one rank gets it."""
+    grid = batch.grid
+    title = f"Batch {number} on rank {rank}"
     columns = np.arange(grid.width)
     if grid.width % width_multiple(layout):
         title += " before the cut, which its width does not allow"
     elif width_multiple(layout) > 1:
         columns = shard_columns(grid.width, layout, rank)
-    roles = np.where(batch.real, np.where(batch.targets, TRAINED, CONTEXT), PADDING)
+    roles = np.where(batch.real, np.where(batch.labelled, TRAINED, CONTEXT), PADDING)
     records = scan.records_of(batch.indices)
     for row in range(grid.rows):
-        cells, whose = row * grid.width + columns, ""
+        cells = row * grid.width + columns
+        whose = ""
         if scan.epoch.keeps_order and 0 < len(records) <= grid.rows:
             whose = f" (record {records[row % len(records)] + 1})"
         breaks = np.isin(cells, grid.segments) & batch.real[cells]
@@ -93,10 +98,5 @@ def _spans(
 
     changes = np.diff(roles, prepend=-1) != 0
     starts = np.flatnonzero(changes if breaks is None else changes | breaks)
-    spans = []
-    for start, ids in zip(starts, np.split(tokens, starts[1:]), strict=False):
-        ends = 2 if roles[start] == PADDING else shown
-        parts = [ids] if len(ids) <= 2 * ends else [ids[:ends], ids[-ends:]]
-        text = " … ".join(map(decode, parts))
-        spans.append(Span(role=ROLES[roles[start]], tokens=len(ids), text=text))
-    return tuple(spans)
+    runs = zip(roles[starts], np.split(tokens, starts[1:]), strict=False)
+    return tuple(span_of(ROLES[role], ids, decode, shown) for role, ids in runs)

@@ -26,9 +26,9 @@ MOST_WARNINGS = 12
 
 @contextmanager
 def no_side_effects(scratch: Path, progress: Progress) -> Iterator[dict[str, None]]:
-    """No log lines, no cache files beside the user's data, and every random state as it was.
+    """Silence logs, keep cache files away from the user's data, and restore every random state.
 
-    It gives the warnings of TRL's own that are held back, in order, as they come.
+    Yields the warnings that TRL gives inside the block, as the keys of a dict that fills in order.
     """
     said: dict[str, None] = {}
     handle = logging.Logger.handle
@@ -45,9 +45,10 @@ def no_side_effects(scratch: Path, progress: Progress) -> Iterator[dict[str, Non
 
     def warn(message: object, *_: object, **__: object) -> None:
         callers = (frame.f_globals.get("__name__", "") for frame, _ in traceback.walk_stack(None))
-        if next(c for c in callers if c not in ("warnings", "_py_warnings", __name__)).startswith(
-            "trl."
-        ):
+        caller = next(
+            name for name in callers if name not in ("warnings", "_py_warnings", __name__)
+        )
+        if caller.startswith("trl."):
             hold(str(message))
 
     class Bar(datasets.utils.tqdm):  # type: ignore[misc]
@@ -59,14 +60,24 @@ def no_side_effects(scratch: Path, progress: Progress) -> Iterator[dict[str, Non
             self.n += count
             progress(self.doing, self.n, self.total or 0)
 
+    replacements = (
+        (logging.Logger, "handle", log),
+        (huggingface_hub.constants, "HF_HUB_DISABLE_TELEMETRY", True),
+        # `load_dataset("json")` reports each call over the network, even for a local file.
+        (datasets.config, "HF_UPDATE_DOWNLOAD_COUNTS", False),
+        # With no cache, each map writes its records to a folder that lasts as long as the process.
+        (datasets.arrow_dataset, "get_temporary_cache_files_directory", lambda: str(scratch)),
+    )
     with ExitStack() as undo:
         undo.enter_context(warnings.catch_warnings())
         warnings.simplefilter("always")
         warnings.showwarning = warn
-        undo.enter_context(patch.object(logging.Logger, "handle", log))
+        for owner, name, value in replacements:
+            undo.enter_context(patch.object(owner, name, value))
         undo.callback(logging.disable, logging.root.manager.disable)
         logging.disable(logging.INFO)
-        # TRL gives some warnings once in a process: to this preflight, and again to the job.
+        # TRL gives some warnings once in a process. Clear its memory of them before and after, so
+        # that both the preflight and the job get them.
         forget = getattr(MultiProcessAdapter.warning_once, "cache_clear", lambda: None)
         forget()
         undo.callback(forget)
@@ -75,14 +86,6 @@ def no_side_effects(scratch: Path, progress: Progress) -> Iterator[dict[str, Non
         gpus = range(torch.cuda.device_count()) if torch.cuda.is_initialized() else ()
         undo.enter_context(torch.random.fork_rng(devices=list(gpus)))
         undo.enter_context(patch.object(datasets.arrow_dataset, "hf_tqdm", Bar, create=True))
-        undo.enter_context(
-            patch.object(huggingface_hub.constants, "HF_HUB_DISABLE_TELEMETRY", True)
-        )
-        # `load_dataset("json")` reports each call over the network, even for a local file.
-        undo.enter_context(patch.object(datasets.config, "HF_UPDATE_DOWNLOAD_COUNTS", False))
-        # With no cache, each map writes its records to a folder that lasts as long as the process.
-        temporary = "get_temporary_cache_files_directory"
-        undo.enter_context(patch.object(datasets.arrow_dataset, temporary, lambda: str(scratch)))
         if datasets.is_caching_enabled():
             undo.callback(datasets.enable_caching)
             datasets.disable_caching()
@@ -94,7 +97,7 @@ def no_side_effects(scratch: Path, progress: Progress) -> Iterator[dict[str, Non
 
 @contextmanager
 def single_process() -> Iterator[None]:
-    """A trainer built in here runs on one CPU, even if this process is a rank of a larger job."""
+    """Make a trainer that is built in the block run on one CPU, even in a rank of a larger job."""
     with ExitStack() as undo:
         undo.enter_context(patch.dict(os.environ, variables_outside_any_job(), clear=True))
         for shared in (state.PartialState, state.AcceleratorState, state.GradientState):

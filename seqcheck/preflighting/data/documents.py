@@ -1,4 +1,4 @@
-"""Token sequences end to end, each with its record: the one form in which data is counted."""
+"""Token sequences laid end to end, each with its record: the form in which data is counted."""
 
 from dataclasses import dataclass, replace
 from typing import Any
@@ -7,7 +7,7 @@ import numpy as np
 
 from seqcheck.core.observation import Array
 from seqcheck.core.policy import Policy
-from seqcheck.preflighting.preparation import RECORD
+from seqcheck.preflighting.data.preparation import RECORD
 from seqcheck.reference.columns import spans
 from seqcheck.trace.vocabulary import IGNORE
 
@@ -19,16 +19,18 @@ COLUMNS = (
 
 @dataclass(frozen=True)
 class Documents:
-    """For pairs, all the chosen sides come first, and then the rejected ones."""
+    """Sequences of tokens. Of pairs, all the chosen sides come first, and then the rejected
+    ones.
+    """
 
     tokens: Array
-    targets: Array
-    """Whether each token is trained on. A document's first never is."""
+    labelled: Array
+    """Whether each token is a label. A document's first token never is."""
     lengths: Array
     records: Array
 
     def __post_init__(self) -> None:
-        self.targets[self.starts[self.lengths > 0]] = False
+        self.labelled[self.starts[self.lengths > 0]] = False
 
     @property
     def stops(self) -> Array:
@@ -38,54 +40,59 @@ class Documents:
     def starts(self) -> Array:
         return np.asarray(self.stops - self.lengths)
 
+    @property
+    def offsets(self) -> Array:
+        """The position of each token in its document."""
+        return np.asarray(np.arange(len(self.tokens)) - np.repeat(self.starts, self.lengths))
+
     def having(self, flags: Array) -> Array:
-        """Whether each document has any of the flagged tokens."""
+        """Return whether each document has any of the flagged tokens."""
         counts = np.concatenate([[0], np.cumsum(flags)])
         return np.asarray(counts[self.stops] > counts[self.starts])
 
     def packed(self, policy: Policy) -> "Documents":
-        """What packing is documented to leave. The real batches are checked against its totals."""
+        """Return what packing is documented to leave. The real batches must match its totals."""
         limit = policy.limit
         if not limit or policy.cross_documents:
             return self
         if policy.overflow == "split":
-            offsets = np.arange(len(self.tokens)) - np.repeat(self.starts, self.lengths)
-            return replace(self, targets=self.targets & (offsets % limit > 0))
+            return replace(self, labelled=self.labelled & (self.offsets % limit > 0))
         lengths = np.minimum(self.lengths, limit)
         kept = spans(self.starts, lengths)
-        return Documents(self.tokens[kept], self.targets[kept], lengths, self.records)
+        return Documents(self.tokens[kept], self.labelled[kept], lengths, self.records)
 
 
 def column(table: Any, name: str) -> tuple[Array, Array]:
-    """An Arrow column of lists, as its values and their lengths."""
+    """Return an Arrow column of lists as its flat values and the lengths of the lists."""
     lists = table.column(name).combine_chunks()
     lengths = lists.value_lengths().to_numpy(zero_copy_only=False).astype(np.int64)
     return lists.flatten().to_numpy(zero_copy_only=False).astype(np.int64, copy=False), lengths
 
 
 def of_table(table: Any, *, completion_only: bool) -> Documents:
-    records, names = table.column(RECORD).to_numpy(), table.column_names
+    """Return the documents of an Arrow table of tokenised records."""
+    records = table.column(RECORD).to_numpy()
+    names = table.column_names
     if "input_ids" not in names:
         return _of_sides(table, records)
     tokens, lengths = column(table, "input_ids")
-    targets = np.ones(len(tokens), bool)
+    labelled = np.ones(len(tokens), bool)
     if "labels" in names:
-        targets = column(table, "labels")[0] != IGNORE
+        labelled = column(table, "labels")[0] != IGNORE
     else:  # Before trl 1.7 the collator applies the masks.
-        for name in (
-            ("assistant_masks", "completion_mask") if completion_only else ("assistant_masks",)
-        ):
-            if name in names:
-                targets &= column(table, name)[0] != 0
+        for name, applies in (("assistant_masks", True), ("completion_mask", completion_only)):
+            if applies and name in names:
+                labelled &= column(table, name)[0] != 0
     if "seq_lengths" in names:
         lengths, counts = column(table, "seq_lengths")
         records = np.repeat(records, counts)
-    return Documents(tokens, targets, lengths, records)
+    return Documents(tokens, labelled, lengths, records)
 
 
 def _of_sides(table: Any, records: Array) -> Documents:
-    """Each side follows the prompt. KTO has one side, and a reward model's rows have no prompt."""
-    names, count = table.column_names, len(records)
+    """Return each side after its prompt. KTO has one side, and a reward model has no prompt."""
+    names = table.column_names
+    count = len(records)
     sides = [name for name in ("completion_ids", "chosen_ids", "rejected_ids") if name in names]
     none = np.empty(0, np.int64), np.zeros(count, np.int64)
     prompts = column(table, "prompt_ids") if "prompt_ids" in names else none

@@ -32,8 +32,11 @@ class Prepared:
 
 
 def prepare(build: Build, dataset: Any, changes: Mapping[str, Value]) -> Prepared:
-    """The preparation runs once, and its intermediate datasets are noted as it goes."""
-    stages, real_map = [_numbered(dataset)], datasets.Dataset.map
+    """Let the trainer prepare the dataset once, and keep the records as tokens from before any
+    cut.
+    """
+    stages = [_numbered(dataset)]
+    real_map = datasets.Dataset.map
 
     def noted(self: Any, *args: Any, **options: Any) -> Any:
         # Nothing is cached, and hashing a tokenizer for the cache's sake takes seconds.
@@ -57,7 +60,7 @@ def prepare(build: Build, dataset: Any, changes: Mapping[str, Value]) -> Prepare
 
 
 def processes(records: int, most: int | None = None) -> int | None:
-    """How many help to prepare so many records. None is this one alone."""
+    """Return the number of processes that prepare so many records, or None for this one alone."""
     count = min(records // RECORDS_FOR_A_PROCESS, cores(), most or records)
     return count if count > 1 else None
 
@@ -67,7 +70,9 @@ def cores() -> int:
 
 
 def as_prepared(trainer: Any) -> Prepared:
-    """For a trainer whose records are gone. The rows of its own dataset stand in for them."""
+    """Describe a trainer whose original records are gone. The rows of its dataset stand for
+    them.
+    """
     dataset = trainer.train_dataset
     readable = (
         isinstance(dataset, datasets.Dataset)

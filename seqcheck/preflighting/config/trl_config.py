@@ -3,10 +3,12 @@
 import os
 import types
 import typing
-from collections.abc import Collection
+from argparse import ArgumentParser
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from difflib import get_close_matches
 from enum import Enum
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +16,9 @@ from pydantic import TypeAdapter, ValidationError
 
 from seqcheck.core import files
 from seqcheck.core.errors import CannotCheck, unknown
-from seqcheck.preflighting import diagnosis, job_kinds, launcher_keys, removed_keys
+from seqcheck.preflighting import diagnosis
+from seqcheck.preflighting.config import removed_keys
+from seqcheck.preflighting.config.job_kinds import NAMES, hints_of, kinds_of
 from seqcheck.preflighting.problems import Problems, WouldStop
 from seqcheck.targets.driver import versions
 
@@ -40,59 +44,71 @@ class TrlConfig:
     """The trainers that its keys fit."""
     foreign: dict[str, Any]
     """The keys that are neither TRL's nor its launchers', and so are for the user's own script."""
+    problems: Problems
+    """What has been found so far in this file, and in the files that it names."""
+
+    def names(self, key: str) -> list[str]:
+        """Return the value of a key that takes either one name or a list of names."""
+        given = self.entries.get(key) or []
+        return [str(name) for name in (given if isinstance(given, list) else [given])]
 
     def find(self, name: str) -> Path:
-        """TRL looks in the working folder. The config's own folder is tried after that."""
+        """Return the path of a named file: in the working folder, as in TRL, or else by the
+        config.
+        """
         places = (Path(name).expanduser(), self.path.parent / name)
         return next((place for place in places if os.path.exists(place)), places[0])
 
 
-def read(path: files.PathLike, problems: Problems, trainer: str | None = None) -> TrlConfig:
+def read(path: files.PathLike, trainer: str | None = None) -> TrlConfig:
+    """Read and type a config's keys. `trainer` is the kind of job, if the user has named it."""
+    problems = Problems()
     path = Path(path)
     require_utf_8(path, "TRL")
     given = {str(key): value for key, value in files.read_yaml(path, "TRL config").items()}
     if "distributed_type" in given:
         raise CannotCheck(f"{path} is an Accelerate config. Give it as --accelerate.")
-    kinds = job_kinds.kinds_of(path, given, trainer)
+    kinds = kinds_of(path, given, trainer)
     hints: dict[str, Any] = {"env": Any}
     for kind in kinds:  # A key may have another type in each, as `loss_type` has.
-        hints |= {
-            k: v if hints.get(k, v) == v else hints[k] | v
-            for k, v in job_kinds.hints_of(kind).items()
-        }
+        hints |= {k: v if hints.get(k, v) == v else hints[k] | v for k, v in hints_of(kind).items()}
     gone = set().union(*removed_keys.BY_KIND.values()) - hints.keys()
     if removed := [key for key in given if key in gone]:
         releases = " and ".join(f"{n} {v}" for n, v in versions("trl", "transformers").items())
         heading = f"TRL stops on keys that {releases} no longer have: {', '.join(removed)}."
         problems.stop("removed keys", "\n".join([heading, *map(removed_keys.remedy, removed)]))
-    # The rest is checked as it will be once those are renamed.
+    # Check the rest of the config as it will be once the removed keys are renamed.
     for key in removed:
         value = given.pop(key)
         if (renamed := removed_keys.RENAMED.get(key)) in hints:
             given.setdefault(renamed, value)
     others = {key: value for key, value in given.items() if key not in hints}
-    launching = {key: value for key, value in others.items() if launcher_keys.is_one(key)}
-    foreign = {key: value for key, value in others.items() if key not in launching}
-    _check_foreign(
-        path,
-        job_kinds.NAMES[kinds[0]],
-        foreign,
-        {*hints, "accelerate_config", "num_processes"},
-        problems,
-    )
-    if not foreign:
-        launcher_keys.check(launching, problems)
-    entries = {}
+    # The launchers are imported only if some key may be theirs.
+    foreign = {
+        key: value
+        for key, value in others.items()
+        if not any(key in options for options in _launcher_options())
+    }
+    config = TrlConfig(path=path, entries={}, kinds=kinds, foreign=foreign, problems=problems)
+    if foreign:
+        _check_foreign(config, {*hints, "accelerate_config", "num_processes"})
+    elif others:
+        _check_launcher_keys(others, problems)
     for key in [key for key in given if key not in foreign]:
         try:
-            entries[key] = _typed(key, given[key], hints.get(key) or _OF_LAUNCHERS.get(key, Any))
+            config.entries[key] = _typed(
+                key, given[key], hints.get(key) or _OF_LAUNCHERS.get(key, Any)
+            )
         except CannotCheck as error:
             problems.bad_input.append(f"In the TRL config {path}: {error}")
-    return TrlConfig(path=path, entries=entries, kinds=kinds, foreign=foreign)
+    return config
 
 
 def require_utf_8(path: Path, reader: str, *, is_json: bool = False) -> None:
-    """TRL and its launchers open their configs as UTF-8, so PowerShell's UTF-16 stops them."""
+    """Raise `WouldStop` if a config is not UTF-8, such as the UTF-16 that PowerShell writes.
+
+    `reader` names the library that would stop on it.
+    """
     if not os.path.isfile(path) or not os.access(path, os.R_OK):
         return  # A pipe can be read only once, and the config's own reader names other errors.
     try:
@@ -106,28 +122,37 @@ def require_utf_8(path: Path, reader: str, *, is_json: bool = False) -> None:
         raise WouldStop("config not loaded", message)
 
 
-def _check_foreign(
-    path: Path, trainer: str, foreign: Collection[str], known: Collection[str], problems: Problems
-) -> None:
-    """Beside keys that are plainly a script's own, one that looks misspelt may be its own too."""
+def _check_foreign(config: TrlConfig, known: Collection[str]) -> None:
+    """Report the keys that look misspelt, or that belong to another trainer.
+
+    They are errors, unless other keys show that a script of the user's own reads the config.
+    """
     near = {}
-    for key in foreign:
-        takers = [name for kind, name in job_kinds.NAMES.items() if key in job_kinds.hints_of(kind)]
+    for key in config.foreign:
+        takers = [name for kind, name in NAMES.items() if key in hints_of(kind)]
         alike = get_close_matches(key.lower().replace("-", "_"), known, n=1, cutoff=0.85)
         if takers:
             near[key] = f"It is a key of {' and '.join(takers)} jobs."
         elif alike and abs(len(alike[0]) - len(key)) <= 2:
             near[key] = f"Did you mean {alike[0]!r}?"
     for key, guess in near.items():
-        message = f"The TRL config {path} has the key {key!r}, which {trainer} does not take."
-        if len(near) == len(foreign):
-            problems.bad_input.append(f"{message} {guess}")
-        elif key != "dataset_configs":  # alignment-handbook's, beside dataset_mixer
-            problems.warn(f"unknown key {key}", f"{message} Unless your script reads it: {guess}")
+        message = (
+            f"The TRL config {config.path} has the key {key!r}, which {NAMES[config.kinds[0]]} "
+            "does not take."
+        )
+        if len(near) == len(config.foreign):
+            config.problems.bad_input.append(f"{message} {guess}")
+        elif key != "dataset_configs":  # alignment-handbook has it beside dataset_mixer.
+            config.problems.warn(
+                f"unknown key {key}", f"{message} Unless your script reads it: {guess}"
+            )
 
 
 def _typed(key: str, value: Any, hint: Any) -> Any:
-    """YAML reads `2e-5` and a quoted `'no'` as strings, and a bare `no` as false."""
+    """Convert a value to its field's type, or raise `CannotCheck`.
+
+    YAML reads `2e-5` and a quoted `'no'` as strings, and a bare `no` as false.
+    """
     union = typing.get_origin(hint) in (typing.Union, types.UnionType)
     kinds = set(typing.get_args(hint) if union else (hint,))
     # Every field that takes an enum also takes its value as a str.
@@ -161,3 +186,41 @@ def _first_that_fits(key: str, value: Any, kinds: list[type]) -> Any:
             continue
     names = {bool: "true or false", int: "a whole number", float: "a number", str: "text"}
     raise CannotCheck(f"{key} must be {' or '.join(names[k] for k in kinds)}, not {value!r:.40}.")
+
+
+@cache
+def _launcher_options() -> tuple[dict[str, bool], dict[str, bool]]:
+    """Return the options of torchrun and of Accelerate, each with whether it takes a value."""
+    from accelerate.commands.launch import launch_command_parser
+    from torch.distributed.run import get_args_parser
+
+    def of(parser: ArgumentParser) -> dict[str, bool]:
+        actions = parser._actions
+        return {
+            name[2:]: a.nargs != 0 for a in actions for name in a.option_strings if name[1] == "-"
+        }
+
+    return of(get_args_parser()), of(launch_command_parser()) | {"accelerate_config": True}
+
+
+def _check_launcher_keys(given: Mapping[str, Any], problems: Problems) -> None:
+    """Check the keys that TRL does not know, and so passes to its launcher as `--KEY VALUE`.
+
+    The launcher is torchrun if torchrun knows them all, and otherwise Accelerate.
+    """
+    torchrun, accelerate = _launcher_options()
+    options = torchrun if given.keys() <= torchrun.keys() else accelerate
+    if lacking := sorted(given.keys() - options.keys()):
+        problems.stop(
+            "two launchers",
+            f"{', '.join(lacking)} is torchrun's, and {min(given.keys() - torchrun.keys())} is "
+            "Accelerate's. TRL hands them all to one launcher, which stops on the other's.",
+        )
+    for key in given:
+        if options.get(key) is False:
+            problems.stop(
+                "launcher flag",
+                f"TRL hands `--{key} {given[key]}` to its launcher. That flag takes no value, so "
+                f"the launcher looks for a script named {given[key]}. Give --{key} on the command "
+                "line.",
+            )

@@ -1,17 +1,17 @@
-"""Tells from a config's keys which trainer it is for. One that preflight cannot run is refused."""
+"""Tells from a config's keys which trainer it is for, and refuses other trainers' configs."""
 
 import ast
 import dataclasses
 import re
 import shlex
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from functools import cache
 from importlib import import_module, resources
 from pathlib import Path
 from typing import Any
 
 from seqcheck.core.errors import CannotCheck, unknown
-from seqcheck.preflighting import removed_keys
+from seqcheck.preflighting.config import removed_keys
 
 NAMES = {
     "sft": "SFT",
@@ -21,7 +21,7 @@ NAMES = {
     "grpo": "GRPO",
     "rloo": "RLOO",
 }
-"""How TRL's classes begin. Of kinds that fit a job equally, the first is taken."""
+"""The prefix of each kind's classes in TRL. Of kinds that fit a job equally, the first is taken."""
 SAMPLING = ("grpo", "rloo")
 _FRAMEWORKS = {
     "LLaMA-Factory": ("llamafactory-cli train {}", "stage finetuning_type cutoff_len dataset_dir"),
@@ -31,7 +31,9 @@ _FRAMEWORKS = {
     "LitGPT": ("litgpt finetune --config {}", "checkpoint_dir out_dir train"),
     "verl": ("python -m MODULE --config-name {}", "actor_rollout_ref trainer data algorithm"),
 }
-"""Each one's command, and keys of which any two tell its configs."""
+"""Each framework's command, and some of its keys. Any two of those keys mark a config as its
+own.
+"""
 
 
 def trl_class(kind: str, part: str) -> Any:
@@ -42,7 +44,7 @@ def trl_class(kind: str, part: str) -> Any:
 
 @cache
 def hints_of(kind: str) -> dict[str, Any]:
-    """The type of each key that `trl KIND` takes."""
+    """Return the type of each key that `trl KIND` takes."""
     import trl
 
     configs = (trl.ScriptArguments, trl.ModelConfig, trl.DatasetMixtureConfig)
@@ -55,11 +57,12 @@ def hints_of(kind: str) -> dict[str, Any]:
 
 
 def run_command(command: str, path: Path) -> str:
+    """Return the `seqcheck run` command for a job that preflight cannot check."""
     return f"seqcheck run --steps 2 -- {command.format(shlex.quote(str(path)))}"
 
 
 def kinds_of(path: Path, given: Mapping[str, Any], chosen: str | None) -> tuple[str, ...]:
-    """The kinds that fit the keys best. The data's columns then choose among them."""
+    """Return the kinds that fit the keys best. The data's columns later choose among them."""
     if chosen:
         if chosen.lower() not in NAMES:
             raise unknown("trainer", chosen, NAMES)
@@ -69,28 +72,36 @@ def kinds_of(path: Path, given: Mapping[str, Any], chosen: str | None) -> tuple[
     telling = given.keys() - set.intersection(*takes.values())
     taken = {kind: telling & keys for kind, keys in takes.items()}
     for kind in SAMPLING:
-        # One plain word, such as `temperature`, may well be a key of the user's own script.
-        if "_" not in "_".join(
-            taken[kind].difference(*(takes[k] for k in NAMES if k not in SAMPLING))
-        ):
+        own_keys = taken[kind].difference(*(takes[k] for k in NAMES if k not in SAMPLING))
+        if not _are_distinctive(own_keys):
             del taken[kind]
-    most, known = max(map(len, taken.values())), set().union(*taken.values())
+    most = max(map(len, taken.values()))
+    known = set().union(*taken.values())
     if telling - known:
         _refuse_other_trainers(path, telling, most)
     kinds = tuple(kind for kind in taken if len(taken[kind]) == most)
-    if strays := {key for key in known - taken[kinds[0]] if any(key in hints_of(k) for k in NAMES)}:
-        rivals = [kind for kind in kinds if min(strays) in taken[kind]]
-        if rivals:
-            own, other = min(taken[kinds[0]] - taken[rivals[0]]), min(strays)
-            raise CannotCheck(
-                f"The TRL config {path} has {own}, which only {_takers(own)} takes, and {other}, "
-                f"which only {_takers(other)} takes."
-            )
+    other = min(filter(_is_current, known - taken[kinds[0]]), default=None)
+    if other and (rivals := [kind for kind in kinds if other in taken[kind]]):
+        own = min(taken[kinds[0]] - taken[rivals[0]])
+        raise CannotCheck(
+            f"The TRL config {path} has {own}, which only {_takers(own)} takes, and {other}, "
+            f"which only {_takers(other)} takes."
+        )
     if kinds[0] not in SAMPLING:
         kinds = tuple(kind for kind in kinds if kind not in SAMPLING)
     if str(given.get("lora_task_type")).upper() == "SEQ_CLS" and "reward" in kinds:
         return ("reward",)
     return kinds
+
+
+def _are_distinctive(keys: Iterable[str]) -> bool:
+    """False if all are single words, such as `temperature`, which a user's script may well have."""
+    return "_" in "".join(keys)
+
+
+def _is_current(key: str) -> bool:
+    """True if one of the trainers that preflight runs takes the key in the installed release."""
+    return any(key in hints_of(kind) for kind in NAMES)
 
 
 def _takers(key: str) -> str:
@@ -99,19 +110,26 @@ def _takers(key: str) -> str:
 
 
 def named_in(path: Path, given: Mapping[str, Any]) -> str | None:
-    """For data that several trainers take with the same keys: the one trainer that
-    the names of the file and of its output speak of."""
+    """Return the one trainer that the config's file name, output folder and run name mention.
+
+    That decides between trainers that take the same keys and the same data.
+    """
     names = f"{path.stem} {Path(str(given.get('output_dir'))).name} {given.get('run_name')}"
     words = {{"rm": "reward"}.get(word, word) for word in re.findall("[a-z]+", names.lower())}
     found = words & {*NAMES.keys() - {"sft"}, "orpo", "cpo", "simpo", "bco"}
     return found.pop() if len(found) == 1 else None
 
 
+def trl_folder() -> Path:
+    return Path(str(resources.files("trl")))
+
+
 def _has_command(name: str) -> bool:
-    return resources.files("trl").joinpath("scripts", f"{name.lower()}.py").is_file()
+    return (trl_folder() / f"scripts/{name.lower()}.py").is_file()
 
 
 def other_trainer(path: Path, name: str, why: str) -> CannotCheck:
+    """Return the error for a job of a TRL trainer that preflight cannot run."""
     command = f"trl {name.lower()}" if _has_command(name) else "python YOUR_SCRIPT.py"
     return CannotCheck(
         f"{path} is for {name}, since {why}. Preflight takes {', '.join(NAMES.values())} jobs; if "
@@ -140,20 +158,20 @@ def _refuse_other_trainers(path: Path, telling: set[str], to_beat: int) -> None:
         key=lambda n: (-len(telling & others[n]), not _has_command(n), len(others[n])),
     )
     found = telling & others[name]
-    own = sorted(key for key in found if not any(key in hints_of(kind) for kind in NAMES))
-    # One plain word, such as `callbacks`, may well be a key of the user's own script.
-    if len(found) > to_beat and "_" in "_".join(own):
+    own = sorted(key for key in found if not _is_current(key))
+    if len(found) > to_beat and _are_distinctive(own):
         raise other_trainer(path, name, f"it has {', '.join(own[:4])}")
 
 
 @cache
 def _other_trainers() -> dict[str, set[str]]:
-    """The keys of TRL's other trainers, from their source. Importing them would take seconds."""
-    root, found = Path(str(resources.files("trl"))), dict[str, set[str]]()
+    """Return the keys of TRL's other trainers, read from source, since importing takes seconds."""
+    root = trl_folder()
+    found = {}
     for pattern in ("trainer/*_config.py", "experimental/*/*_config.py"):
         for file in sorted(root.glob(pattern)):
             script = root / "scripts" / file.name.replace("_config", "")
-            classes = _classes(file) + (_classes(script) if script.is_file() else [])
+            classes = _classes(file) + _classes(script)
             keys = {
                 ast.unparse(line.target)
                 for each in classes
@@ -169,4 +187,6 @@ def _other_trainers() -> dict[str, set[str]]:
 
 
 def _classes(file: Path) -> list[ast.ClassDef]:
+    if not file.is_file():
+        return []
     return [node for node in ast.parse(file.read_bytes()).body if isinstance(node, ast.ClassDef)]

@@ -1,4 +1,4 @@
-"""The small files of a user's model: its tokenizer, template and config. Never its weights."""
+"""Loads the small files of a user's model: its tokenizer, template and config, but no weights."""
 
 import copy
 from pathlib import Path
@@ -7,15 +7,17 @@ from typing import Any
 import transformers
 
 from seqcheck.core.errors import CannotCheck
-from seqcheck.preflighting.config import TrlConfig
+from seqcheck.preflighting.config.trl_config import TrlConfig
 from seqcheck.preflighting.diagnosis import library_said
-from seqcheck.preflighting.problems import Problems
 from seqcheck.targets.transformers.template_sources import stop_settings
 from seqcheck.trace.chats import stop_ids
 
 
 def tokenizer(config: TrlConfig, given: Any, trust_remote_code: bool) -> Any:
-    """Only the caller can allow remote code. A config that says so may be someone else's."""
+    """Load the tokenizer that is `given`, or else the model's.
+
+    Only the caller can allow remote code, since a config that allows it may be someone else's.
+    """
     if given is not None and not isinstance(given, str | Path):
         return given
     name = given or _model_name(config)
@@ -34,8 +36,10 @@ def tokenizer(config: TrlConfig, given: Any, trust_remote_code: bool) -> Any:
         raise CannotCheck(message) from None
 
 
-def whole_config(config: TrlConfig, unchecked: list[str]) -> Any:
-    name, why = _model_name(config), "the config names none"
+def whole_config(config: TrlConfig) -> Any:
+    """Return the model's config, or None if it cannot be loaded."""
+    name = _model_name(config)
+    why = "the config names none"
     try:
         if name:
             return transformers.AutoConfig.from_pretrained(
@@ -43,23 +47,23 @@ def whole_config(config: TrlConfig, unchecked: list[str]) -> Any:
             )
     except Exception:
         why = f"the config of {name} cannot be loaded, or needs code of its own"
-    unchecked.append(f"your model's architecture, since {why}: a tiny Llama ran")
+    config.problems.unchecked.append(f"your model's architecture, since {why}: a tiny Llama ran")
     return None
 
 
 def stops(config: TrlConfig, loaded: Any) -> frozenset[int]:
-    """The ids that the model stops at before this job. TRL then changes the tokenizer."""
+    """Return the ids at which the model stops generating, before TRL changes the tokenizer."""
     name = _model_name(config)
     settings = stop_settings(name, config.entries.get("model_revision")) if name else ()
     return stop_ids(loaded, *settings)
 
 
-def with_inline_template(config: TrlConfig, loaded: Any, problems: Problems) -> Any:
-    """Scripts such as alignment-handbook's give the tokenizer the config's `chat_template`."""
-    inline, path = config.foreign.get("chat_template"), config.entries.get("chat_template_path")
-    if _is_a_template(path):
+def with_inline_template(config: TrlConfig, loaded: Any) -> Any:
+    """Return the tokenizer with the config's `chat_template`, as alignment-handbook sets it."""
+    inline = config.foreign.get("chat_template")
+    if _is_a_template(config.entries.get("chat_template_path")):
         inline = config.entries.pop("chat_template_path")
-        problems.stop(
+        config.problems.stop(
             "template as a path",
             "chat_template_path holds a template, and TRL takes it for the name of a tokenizer. "
             "Save it as a .jinja file, and give that file's path.",
@@ -75,7 +79,9 @@ def _is_a_template(text: object) -> bool:
 
 
 def template(config: TrlConfig, loaded: Any, chat: bool) -> dict[str, str]:
-    """The `chat_template_path` to give TRL, once it is known to load without running code."""
+    """Return the `chat_template_path` entry for TRL, once it is known to load without running
+    code.
+    """
     given = config.entries.get("chat_template_path")
     if not given:
         if chat and not getattr(loaded, "chat_template", None):

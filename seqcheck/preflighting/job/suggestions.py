@@ -1,4 +1,4 @@
-"""Changes of config that fix a finding. Each is offered only once it has been run and passed."""
+"""Suggests changes of config that fix a finding. Each is offered only once it has passed a run."""
 
 import math
 from collections.abc import Iterator
@@ -8,11 +8,10 @@ from seqcheck.core.case import Value
 from seqcheck.core.data_summary import Suggestion
 from seqcheck.core.layout import width_multiple
 from seqcheck.core.result import Result
-from seqcheck.preflighting import data_pass
-from seqcheck.preflighting.data_pass import DataOutcome
-from seqcheck.preflighting.job import JobCheck, settings_of
-from seqcheck.preflighting.plan import Plan
-from seqcheck.search.session import Progress
+from seqcheck.preflighting.job import data_pass
+from seqcheck.preflighting.job.data_pass import DataOutcome
+from seqcheck.preflighting.job.job_check import JobCheck, settings_of
+from seqcheck.preflighting.job.plan import Plan
 
 SAMPLE = 200
 ROUNDS = 3
@@ -33,7 +32,6 @@ class Suggester:
     plan: Plan
     first: DataOutcome
     job: JobCheck | None
-    progress: Progress
 
     def suggestions(self, results: list[Result]) -> Iterator[Suggestion]:
         if self.plan.data is None:
@@ -45,28 +43,29 @@ class Suggester:
         yield from self._for_warnings(fixed.changes if fixed else {})
 
     def _for_failures(self, failed: list[Result]) -> Suggestion | None:
+        """Return changes with which a sample of the data and the job have no failure, if any do."""
         assert self.plan.data is not None
         total = len(self.plan.data.dataset)
         named = {row - 1 for result in failed for row in result.rows[:SAMPLE]}
         records = sorted(named.union(range(min(total, SAMPLE))))
         starts = [self._remedies(failed)]
         if self.first.scan is None:
-            if data_pass.run(self.plan, self.progress, records=records).scan:
+            if data_pass.run(self.plan, records=records).scan:
                 return None  # These records would pass with any change, or with none.
             others = [record for record in records if record not in named]
-            if named and others and data_pass.run(self.plan, self.progress, records=others).scan:
+            if named and others and data_pass.run(self.plan, records=others).scan:
                 return None  # The named records are at fault, and not the config.
             # A refusal names no trigger, so each simpler setting is tried by itself.
             starts = [{name: value} for name, value in _SIMPLEST.items()]
         for changes in filter(None, starts):
             for _ in range(ROUNDS):
-                again = data_pass.run(self.plan, self.progress, changes=changes, records=records)
+                again = data_pass.run(self.plan, changes=changes, records=records)
                 if again.scan is None:
                     break
                 results = list(again.results)
                 if self.job:
                     batches = again.scan.batches * total // len(records)
-                    trainer = again.scan.prepared.trainer
+                    trainer = again.scan.trainer
                     results += self.job.run(settings_of(self.plan, trainer, batches))
                 left = [result for result in results if result.status in ("failed", "error")]
                 if not left:
@@ -89,7 +88,9 @@ class Suggester:
         return changes
 
     def _for_warnings(self, settled: dict[str, Value]) -> Iterator[Suggestion]:
-        """These leave the scaled-down job as it was, so only data is run with them."""
+        """Yield changes that remove warnings. They do not affect the tiny job, so only data is
+        run.
+        """
         scan = self.first.scan
         if scan is None:
             return
@@ -105,9 +106,7 @@ class Suggester:
             if enough <= getattr(self.plan.model_config, "max_position_embeddings", enough):
                 trials.append(({"max_length": enough}, overlong, "longest", _FROM_TRUNCATION))
         for changes, records, which, rules in trials:
-            again = data_pass.run(
-                self.plan, self.progress, changes=settled | changes, records=records
-            )
+            again = data_pass.run(self.plan, changes=settled | changes, records=records)
             still = {result.rule for result in again.results if result.is_finding}
             rows = {record + 1 for record in records}
             had = [rule for (rule, _), r in warned.items() if rows.intersection(r.rows)]

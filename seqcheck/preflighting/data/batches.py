@@ -9,34 +9,38 @@ import numpy as np
 from seqcheck.core.errors import CannotCheck
 from seqcheck.core.observation import Array
 from seqcheck.guarding import trainer as trainers
-from seqcheck.preflighting.documents import Documents
-from seqcheck.preflighting.preparation import Prepared
+from seqcheck.preflighting.data.documents import Documents
+from seqcheck.preflighting.data.preparation import Prepared
 from seqcheck.trace.grid import Misaligned
 from seqcheck.trace.untraced import Context, UntracedBatch, read_untraced
 
 
 @dataclass
 class Collated:
+    """One batch, as the trainer's collator made it."""
+
     indices: list[int]
-    """Its rows in the trainer's dataset."""
+    """The batch's rows in the trainer's dataset."""
     grid: UntracedBatch
     sizes: Array | None
-    """The tokens in each of those rows, where they hold tokens."""
+    """The number of tokens in each of those rows, or None if the rows do not hold tokens."""
 
     @cached_property
     def lengths(self) -> Array:
-        """The real tokens of each sequence: a row of the grid, or an example in a flat one."""
-        grid, sizes, mask = self.grid, self.sizes, self.grid.fields.mask
+        """The number of real tokens in each row of the grid, or in each example of a flat batch."""
+        grid = self.grid
+        sizes = self.sizes
         if sizes is not None and grid.rows < len(sizes):
             return sizes
-        if mask is not None:
-            return np.asarray(np.count_nonzero(mask, axis=1))
+        if grid.fields.mask is not None:
+            return np.asarray(np.count_nonzero(grid.fields.mask, axis=1))
         if sizes is None or grid.rows != len(sizes):
             return np.full(grid.rows, grid.width)
         return np.minimum(sizes, grid.width)
 
     @cached_property
     def real(self) -> Array:
+        """Whether each cell of the flattened grid holds a token, and not padding."""
         grid = self.grid
         if grid.fields.mask is not None:
             return grid.real
@@ -44,17 +48,17 @@ class Collated:
         return np.ravel(np.arange(grid.width) < filled[:, None])
 
     @cached_property
-    def targets(self) -> Array:
+    def labelled(self) -> Array:
         """Whether each cell's own token is trained on."""
         scored = self.real.copy()  # A reward model scores whole sequences.
-        targets = np.append(False, self.grid.live[:-1]) if self.grid.has_targets else scored
-        targets[self.grid.row_starts] = False
-        return targets
+        labelled = np.append(False, self.grid.live[:-1]) if self.grid.has_targets else scored
+        labelled[self.grid.row_starts] = False
+        return labelled
 
     def documents(self, records: Array) -> Documents:
         return Documents(
             self.grid.tokens[self.real],
-            self.targets[self.real],
+            self.labelled[self.real],
             self.lengths,
             np.resize(records, len(self.lengths)),
         )
@@ -62,10 +66,11 @@ class Collated:
 
 class EpochOfBatches:
     def __init__(self, prepared: Prepared, context: Context) -> None:
-        self.trainer, self.context = prepared.trainer, context
-        self.loader = self.trainer.get_train_dataloader()
+        trainer = prepared.trainer
+        self.context = context
+        self.loader = trainer.get_train_dataloader()
         # The accelerator would save this loader's state with the user's checkpoints.
-        known = self.trainer.accelerator._dataloaders
+        known = trainer.accelerator._dataloaders
         known[:] = [loader for loader in known if loader is not self.loader]
         self.dataset = self.loader.dataset
         # Accelerate wraps the sampler to give this rank its share. Take the one for all ranks.
@@ -73,17 +78,21 @@ class EpochOfBatches:
         self.sampler = getattr(sampler, "batch_sampler", sampler)
         self.left_out = 0
         """Rows that the sampler leaves out of this epoch."""
-        self.scores = trainers.scores_sequences(self.trainer)
-        self.keeps_order = trainers.collator_library(self.trainer) in ("trl", "transformers")
+        self.scores = trainers.scores_sequences(trainer)
+        self.keeps_order = trainers.collator_library(trainer) in ("trl", "transformers")
 
     def __len__(self) -> int:
         return len(self.sampler)
 
     def __iter__(self) -> Iterator[list[int]]:
-        """Each batch's rows. Those left out come last, since another epoch may have them."""
-        drawn, size = np.zeros(len(self.dataset), bool), 1
+        """Yield the rows of each batch, and then the rows left out, which a later epoch may
+        draw.
+        """
+        drawn = np.zeros(len(self.dataset), bool)
+        size = 1
         for indices in self.sampler:
-            drawn[indices], size = True, max(size, len(indices))
+            drawn[indices] = True
+            size = max(size, len(indices))
             yield list(indices)
         rest = np.flatnonzero(~drawn)
         self.left_out = len(rest)
@@ -100,7 +109,7 @@ class EpochOfBatches:
             sizes = np.array([len(row["input_ids"]) for row in rows])
         batch = self.loader.collate_fn(rows)
         try:
-            (grid, *others) = read_untraced(batch, self.context)
+            grid, *others = read_untraced(batch, self.context)
         except (Misaligned, AttributeError) as problem:
             raise CannotCheck(f"The trainer's batches cannot be read. {problem}") from None
         is_read = grid.has_targets or grid.fields.problems or self.scores

@@ -1,4 +1,4 @@
-"""The data pass: every record before truncation, and then every batch of one epoch."""
+"""Scans a dataset: every record before truncation, and then every batch of one epoch."""
 
 from collections import Counter
 from collections.abc import Collection
@@ -13,11 +13,11 @@ from seqcheck.core.errors import CannotCheck
 from seqcheck.core.layout import Layout
 from seqcheck.core.observation import Array, Crash
 from seqcheck.guarding import trainer as trainers
-from seqcheck.preflighting import documents
-from seqcheck.preflighting.batches import Collated, EpochOfBatches
-from seqcheck.preflighting.documents import Documents
-from seqcheck.preflighting.preparation import Prepared
-from seqcheck.preflighting.record_flags import RecordFlagger
+from seqcheck.preflighting.data import documents
+from seqcheck.preflighting.data.batches import Collated, EpochOfBatches
+from seqcheck.preflighting.data.documents import Documents
+from seqcheck.preflighting.data.preparation import Prepared
+from seqcheck.preflighting.data.record_flags import RecordFlagger
 from seqcheck.rules.judge import judge
 from seqcheck.rules.rule import all_rules
 from seqcheck.rules.tally import Tally
@@ -41,35 +41,40 @@ class DatasetScan:
         ends: list[int],
         progress: Progress,
     ) -> None:
-        self.prepared, self.context, self.policy = prepared, context, context.policy
+        self.prepared = prepared
+        self.trainer = prepared.trainer
+        self.context = context
+        self.policy = context.policy
         self.progress = progress
         self.rules = [rule for rule in all_rules() if rule.id not in _BY_RECORD]
         # A template that is cloned from another model may add embeddings.
-        resized = getattr(prepared.trainer.args, "chat_template_path", None)
+        resized = getattr(self.trainer.args, "chat_template_path", None)
         self.vocabulary = None if resized else getattr(model_config, "vocab_size", None)
-        self.tokenizer = trainers.tokenizer_of(prepared.trainer)
-        self.pairs = "chosen_ids" in getattr(prepared.uncut, "column_names", ())
+        self.tokenizer = trainers.tokenizer_of(self.trainer)
+        columns = getattr(prepared.uncut, "column_names", ())
+        self.pairs = "chosen_ids" in columns
         self.flagger = RecordFlagger(
             prepared.records, self.tokenizer, ends, self.policy, pairs=self.pairs
         )
-        # Where rows were packed, no batch tells which record a token came from.
-        self.only_prompts = trainers.samples_completions(prepared.trainer)
+        self.only_prompts = trainers.samples_completions(self.trainer)
         self.positions = getattr(model_config, "max_position_embeddings", None)
         own_rows = prepared.numbers is not None and not self.only_prompts
-        self.by_batch = own_rows and "seq_lengths" not in getattr(
-            prepared.uncut, "column_names", ()
-        )
+        self.by_batch = own_rows and "seq_lengths" not in columns
+        """The batches tell which record each token came from, which packed rows do not."""
         self.lengths: Counter[int] = Counter()
         self.longest = np.empty((2, 0), np.int64)
-        """The lengths of the longest sequences, above their records."""
+        """Two rows: the lengths of the longest sequences, and their records."""
         self.kept = self.trained = self.padding = self.batches = 0
         self.due, self.found = np.zeros((2, 2), np.int64)
-        """The count and the sum of the token ids that packing should leave, and that it left."""
+        """The count and the sum of the token ids that packing should leave, and of those that it
+        did.
+        """
         self.widths: Counter[int] = Counter()
         self.largest: LargestBatch | None = None
         self.tally = Tally()
+        self.tally.place = 1  # The number of the batch that is being read.
         self.boundaries: set[str] = set()
-        """The keys that mark documents in its packed batches."""
+        """The keys that mark the boundaries of documents in packed batches."""
         self.crashed = False
         """Some batches were never made, so nothing is known of their records."""
         self.shown: dict[int, Collated] = {}
@@ -79,17 +84,17 @@ class DatasetScan:
         return EpochOfBatches(self.prepared, self.context)
 
     def take(self, show: Collection[int] = ()) -> "DatasetScan":
-        """`show` are the indices of batches to keep."""
+        """Run the scan. The batches whose indices are in `show` are kept in `shown`."""
         if self.prepared.uncut is not None:
             self._read_records()
         if self.only_prompts:
             self.kept = self.tokens
-        elif len(self.prepared.trainer.train_dataset):
+        elif len(self.trainer.train_dataset):
             self._read_batches(show)
         return self
 
     def documents_of(self, table: object) -> Documents:
-        completion_only = bool(getattr(self.prepared.trainer, "completion_only_loss", False))
+        completion_only = bool(getattr(self.trainer, "completion_only_loss", False))
         return documents.of_table(table, completion_only=completion_only)
 
     @cached_property
@@ -99,9 +104,9 @@ class DatasetScan:
         return uncut.select_columns(wanted).with_format("arrow")
 
     def _read_records(self) -> None:
-        # A user who turns this off means to train on prompts.
-        prompts = getattr(self.prepared.trainer.args, "completion_only_loss", None) is not False
-        own_collator = trainers.collator_library(self.prepared.trainer) == "trl"
+        # A user who turns completion_only_loss off means to train on prompts.
+        prompts = getattr(self.trainer.args, "completion_only_loss", None) is not False
+        own_collator = trainers.collator_library(self.trainer) == "trl"
         for index, table in enumerate(self.uncut.iter(CHUNK)):
             self.progress("measuring records", index * CHUNK, len(self.uncut))
             whole = self.documents_of(table)
@@ -120,20 +125,25 @@ class DatasetScan:
         self.longest = both[:, np.argsort(-both[0], kind="stable")[:LONGEST_KEPT]]
 
     def _read_batches(self, show: Collection[int]) -> None:
+        waiting: list[Documents] = []
         try:
-            epoch, waiting = self.epoch, []
+            epoch = self.epoch
         except Exception as error:
-            self._crashed("The trainer cannot make its loader.", error, [], 0)
+            self._crashed("The trainer cannot make its loader.", error, [])
             return
         total = len(epoch)
         for index, indices in enumerate(epoch):
             if index % 16 == 0:
                 self.progress("collating batches", index, total)
-            batch = self._collated(indices, index)
-            if batch is None:
-                continue
-            self._count(batch, index)
             self.tally.place = index + 1
+            try:
+                batch = epoch.collate(indices)
+            except CannotCheck:
+                raise
+            except Exception as error:
+                self._crashed("The collator crashes.", error, indices)
+                continue
+            self._count(batch)
             self._judge(batch)
             if index in show and index < total:
                 self.shown[index] = batch
@@ -146,28 +156,17 @@ class DatasetScan:
         self._flag(waiting)
         self.batches = total
 
-    def _collated(self, indices: list[int], index: int) -> Collated | None:
-        try:
-            return self.epoch.collate(indices)
-        except CannotCheck:
-            raise
-        except Exception as error:
-            self._crashed("The collator crashes.", error, indices, index)
-            return None
-
-    def _crashed(self, what: str, error: Exception, rows: list[int], index: int) -> None:
-        crash, self.crashed = on_users_text(Crash.of(error)), True
+    def _crashed(self, what: str, error: Exception, rows: list[int]) -> None:
+        self.crashed = True
+        crash = on_users_text(Crash.of(error))
         violation = of_crash(replace(crash, message=f"{what} {crash.message}"))
-        self.tally.place = index + 1
         self.tally.note("no-crash", violation).records.update(self.records_of(rows).tolist())
         self.tally.cases["no-crash"] += 1
 
     def _flag(self, waiting: list[Documents]) -> None:
-        """Batches are flagged many at a time, since NumPy's cost is by the call."""
+        """Flag the documents of many batches at once, since NumPy's cost is mostly by the call."""
         if waiting:
-            parts = zip(
-                *((d.tokens, d.targets, d.lengths, d.records) for d in waiting), strict=True
-            )
+            parts = zip(*(vars(each).values() for each in waiting), strict=True)
             joined = Documents(*map(np.concatenate, parts))
             if self.prepared.uncut is None:
                 self._measure(joined)
@@ -178,18 +177,19 @@ class DatasetScan:
         numbers = self.prepared.numbers
         return np.empty(0, np.int64) if numbers is None else np.asarray(numbers[indices])
 
-    def _count(self, batch: Collated, index: int) -> None:
-        grid, real = batch.grid, int(batch.lengths.sum())
+    def _count(self, batch: Collated) -> None:
+        grid = batch.grid
+        real = int(batch.lengths.sum())
         self.kept += real
         self.padding += grid.tokens.size - real
-        self.trained += int(np.count_nonzero(batch.targets & batch.real))
+        self.trained += int(np.count_nonzero(batch.labelled & batch.real))
         self.widths[grid.width] += 1
         if not self.by_batch:
             self.found += real, grid.tokens[batch.real].sum()
         if self.largest is None or grid.tokens.size > self.largest.rows * self.largest.width:
             records = tuple(sorted((self.records_of(batch.indices) + 1).tolist()))
             self.largest = LargestBatch(
-                number=index + 1, rows=grid.rows, width=grid.width, records=records
+                number=self.tally.place, rows=grid.rows, width=grid.width, records=records
             )
 
     def _judge(self, batch: Collated) -> None:
@@ -203,7 +203,7 @@ class DatasetScan:
             grids = {i: self.epoch.collate([i]).grid for i in batch.indices}
             alone = {i: judge([g], self.rules) for i, g in grids.items() if g.tokens.size}
         for rule, violations in verdicts.items():
-            # The rows that break it by themselves; or, if it takes neighbours, all of them.
+            # Blame the rows that break the rule alone, or else all the rows of the batch.
             rows = [i for i, own in alone.items() if own.get(rule)] or batch.indices
             for violation in violations:
                 self.tally.faults[rule][violation.cause].records.update(
@@ -211,11 +211,11 @@ class DatasetScan:
                 )
 
     def evidence(self, layout: Layout) -> list[object]:
-        """What the rules can judge once the whole epoch has been seen."""
+        """Return the evidence that the rules can judge once the whole epoch has been seen."""
         if self.crashed:
             return []
         if self.only_prompts:
-            args = self.prepared.trainer.args
+            args = self.trainer.args
             lengths = np.concatenate(
                 [documents.column(t, "input_ids")[1] for t in self.uncut.iter(CHUNK)]
             )
@@ -225,9 +225,9 @@ class DatasetScan:
             flags=self.flagger.flags,
             policy=self.policy,
             pairs=self.pairs,
-            # Rows that came already wrapped end wherever the limit fell.
+            # Rows that came already wrapped end wherever the limit fell, with or without EOS.
             knows_ends=bool(self.flagger.ends)
-            and not trainers.scores_sequences(self.prepared.trainer)
+            and not trainers.scores_sequences(self.trainer)
             and not (self.policy.cross_documents and self.by_batch),
             vocabulary=self.vocabulary,
         )
@@ -243,7 +243,9 @@ class DatasetScan:
         return sum(length * count for length, count in self.lengths.items())
 
     def histogram(self) -> tuple[Bin, ...]:
-        """Eighths of `max_length`, and then doublings, so that the limit is always an edge."""
+        """Bin the lengths by eighths of `max_length` and then doublings, so the limit is an
+        edge.
+        """
         longest = max(self.lengths, default=0)
         limit = self.policy.limit or max(longest, 1)
         edges = sorted({-(-limit * eighth // 8) for eighth in range(1, 9)})

@@ -1,8 +1,8 @@
 """Applies the rules on conversations to a dataset.
 
-Reading a conversation takes several renderings, and the trainer takes one. But a template treats
-records of one shape alike, so a few of each shape are read. If those differ in what they break,
-every record of that shape is.
+Reading a conversation takes several renderings, where the trainer takes one. A template treats
+records of one shape alike, so only a few of each shape are read. If those few differ in what they
+break, every record of that shape is read.
 """
 
 import re
@@ -14,13 +14,12 @@ from typing import Any
 import numpy as np
 
 from seqcheck.core.chat import Endings, Masking
-from seqcheck.preflighting.dataset_scan import DatasetScan
-from seqcheck.preflighting.preparation import RECORD
+from seqcheck.preflighting.data.dataset_scan import DatasetScan
+from seqcheck.preflighting.data.preparation import RECORD
 from seqcheck.rules.judge import judge
 from seqcheck.rules.rule import all_rules
 from seqcheck.rules.tally import Tally
 from seqcheck.rules.violation import Violation
-from seqcheck.search.session import Progress
 from seqcheck.trace.chats import ChatReader
 
 SAMPLE = 4
@@ -57,8 +56,11 @@ class Verdicts:
 
 class Conversations:
     def __init__(self, scan: DatasetScan, endings: Endings, kind: str) -> None:
-        trainer = scan.prepared.trainer
-        self.scan, self.kind, self.rules = scan, kind, all_rules()
+        trainer = scan.trainer
+        self.scan = scan
+        self.kind = kind
+        self.rules = all_rules()
+        self.verdicts = Verdicts()
         self.text_field = getattr(trainer.args, "dataset_text_field", "text")
         names = {RECORD, self.text_field, *_COLUMNS} & set(scan.prepared.uncut.column_names)
         self.rows = scan.prepared.uncut.select_columns(sorted(names)).with_format(None)
@@ -70,50 +72,52 @@ class Conversations:
         template = getattr(trainer, "chat_template", None)
         self.reader = ChatReader(scan.tokenizer, template, endings, masking, generates=has_answers)
 
-    def judged(self, progress: Progress) -> Verdicts:
-        verdicts, (shapes, numbers) = Verdicts(), self._shapes(progress)
+    def judged(self) -> Verdicts:
+        shapes, numbers = self._shapes()
         by_shape = np.argsort(shapes, kind="stable")
         for rows in np.split(by_shape, np.flatnonzero(np.diff(shapes[by_shape])) + 1):
             sample = np.unique(rows[np.linspace(0, len(rows) - 1, SAMPLE).astype(int)]).tolist()
-            found = dict(self._each(sample, verdicts, progress))
+            found = dict(self._each(sample))
             if all(each.is_like(found[sample[0]]) for each in found.values()):
-                self._note(verdicts, found[sample[0]], numbers[rows].tolist())
-                verdicts.unread += len(rows) - len(sample)
+                self._note(found[sample[0]], numbers[rows].tolist())
+                self.verdicts.unread += len(rows) - len(sample)
                 continue
-            verdicts.read -= len(sample)
-            for row, each in self._each(rows.tolist(), verdicts, progress):
-                self._note(verdicts, each, [int(numbers[row])])
-        return verdicts
+            self.verdicts.read -= len(sample)
+            for row, each in self._each(rows.tolist()):
+                self._note(each, [int(numbers[row])])
+        return self.verdicts
 
-    def _note(self, verdicts: Verdicts, reading: Reading, records: list[int]) -> None:
+    def _note(self, reading: Reading, records: list[int]) -> None:
         if reading.is_wordless:
-            verdicts.wordless += records
+            self.verdicts.wordless += records
         for (rule, _), violation in reading.found.items():
-            fault = verdicts.tally.note(rule, violation)
+            fault = self.verdicts.tally.note(rule, violation)
             fault.records.update(records)
             fault.violation = min(fault.violation, violation, key=lambda one: one.place.records)
 
-    def _each(
-        self, rows: list[int], verdicts: Verdicts, progress: Progress
-    ) -> Iterator[tuple[int, Reading]]:
+    def _each(self, rows: list[int]) -> Iterator[tuple[int, Reading]]:
+        """Read and judge each of these rows."""
         for index in rows:
-            progress("reading conversations", verdicts.read + verdicts.unread, len(self.rows))
-            row, made = self.rows[index], self.scan.documents_of(self.scan.uncut[index : index + 1])
+            self.scan.progress(
+                "reading conversations", self.verdicts.read + self.verdicts.unread, len(self.rows)
+            )
+            row = self.rows[index]
+            made = self.scan.documents_of(self.scan.uncut[index : index + 1])
             chats = [
                 self.reader.read(
-                    row[RECORD], row, *side, made.tokens[a:b].tolist(), made.targets[a:b].tolist()
+                    row[RECORD], row, *side, made.tokens[a:b].tolist(), made.labelled[a:b].tolist()
                 )
                 for side, a, b in zip(self._sides(row), made.starts, made.stops, strict=False)
             ]
             judged = judge(chats, self.rules)
-            verdicts.tally.cases |= Counter(dict.fromkeys(judged, self.scan.prepared.records))
-            verdicts.read += 1
+            self.verdicts.tally.cases |= Counter(dict.fromkeys(judged, self.scan.prepared.records))
+            self.verdicts.read += 1
             found = {(rule, v.cause): v for rule, each in judged.items() for v in each}
             answers = [turn for chat in chats for turn in chat.turns if turn.is_due]
             yield index, Reading(found, bool(answers) and all(turn.is_empty for turn in answers))
 
     def _sides(self, row: Mapping[str, Any]) -> list[tuple[Any, Any]]:
-        """The prompt and the answer of each sequence that the trainer makes of a row."""
+        """Return the prompt and the answer of each sequence that the trainer makes of a row."""
         if self.scan.only_prompts:
             return [(row["prompt"][:0], row["prompt"])]
         if self.kind == "sft" and "prompt" not in row:
@@ -122,19 +126,19 @@ class Conversations:
         names = ("chosen", "rejected") if self.scan.pairs else ("completion",)
         answers = [row[name] for name in names if name in row]
         prompt = row.get("prompt") or (answers and answers[0][:0])
-        if self.kind == "reward":  # It has put the prompt before both sides.
+        if self.kind == "reward":  # RewardTrainer has put the prompt before both sides.
             return [(answer[:0], answer) for answer in answers]
         if isinstance(prompt, list) and not self.masks_prompt:
             return [([], prompt + answer) for answer in answers]
         return [(prompt, answer) for answer in answers]
 
-    def _shapes(self, progress: Progress) -> tuple[Any, Any]:
-        """For each row, a number that it shares with the rows of its shape; and its record."""
+    def _shapes(self) -> tuple[Any, Any]:
+        """Return two arrays: the number of each row's shape, and each row's record."""
         known: dict[Hashable, int] = {}
         shapes, numbers = np.empty((2, len(self.rows)), np.int32)
         for index, row in enumerate(self.rows):
             if index % 1000 == 0:
-                progress("sorting conversations by shape", index, len(self.rows))
+                self.scan.progress("sorting conversations by shape", index, len(self.rows))
             sides = tuple(_shape(*side, self.reader.tags) for side in self._sides(row))
             shape = (
                 sides,
@@ -142,18 +146,22 @@ class Conversations:
                 bool(row.get("system")),
                 repr(row.get("chat_template_kwargs")),
             )
-            shapes[index], numbers[index] = known.setdefault(shape, len(known)), row[RECORD]
+            shapes[index] = known.setdefault(shape, len(known))
+            numbers[index] = row[RECORD]
         return shapes, numbers
 
 
 def _shape(prompt: Any, answer: Any, tags: re.Pattern[str]) -> Hashable:
+    """Return the features of a sequence that may change how a template or tokenizer treats it."""
     if isinstance(answer, str):
         # Whether two words merge depends on the words.
         joined = prompt[-1:].isalnum() and answer[:1].isalnum()
         reach = 4 if joined else 1
         edges = (prompt[-reach:], answer[:reach]) if joined or prompt[-1:] == " " else ()
         return edges, _of_text(prompt[-1:], tags), _of_text(answer[:1] + answer[-40:], tags)
-    messages, before, kinds = [*prompt, *answer], "", set()
+    messages = [*prompt, *answer]
+    before = ""
+    kinds = set()
     for index, message in enumerate(messages):
         keys = tuple((k, _of_value(v, tags)) for k, v in message.items() if k != "role")
         where = index < len(prompt), min(len(messages) - index, 3)
@@ -170,15 +178,11 @@ def _of_value(value: Any, tags: re.Pattern[str]) -> Hashable:
         return min(len(value), 2), frozenset(_of_value(item, tags) for item in value)
     if isinstance(value, dict):
         # The names of a call's arguments do not matter to a template.
-        return value.get("type") if isinstance(value.get("type"), str) else None, frozenset(
-            (
-                key,
-                bool(item)
-                if key == "arguments" and isinstance(item, dict)
-                else _of_value(item, tags),
-            )
-            for key, item in value.items()
+        items = frozenset(
+            (k, bool(v) if k == "arguments" and isinstance(v, dict) else _of_value(v, tags))
+            for k, v in value.items()
         )
+        return value.get("type") if isinstance(value.get("type"), str) else None, items
     return value if value in (None, 0) else True
 
 

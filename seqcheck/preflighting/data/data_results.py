@@ -1,13 +1,13 @@
 """Turns a scan of the dataset into results, each with its share of the data and its records."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 
 from seqcheck.core.explain import share
 from seqcheck.core.result import Result
-from seqcheck.preflighting.conversations import Verdicts
-from seqcheck.preflighting.dataset_scan import DatasetScan
+from seqcheck.preflighting.data.conversations import Verdicts
+from seqcheck.preflighting.data.dataset_scan import DatasetScan
 from seqcheck.rules.rule import all_rules
 from seqcheck.rules.tally import Fault, results_of
 from seqcheck.trace.dataset import Prompts, Records
@@ -21,15 +21,20 @@ _EMPTY_ANSWER = ("has-supervision", "empty answer")
 
 
 def results(scan: DatasetScan, chats: Verdicts | None, base: Result) -> list[Result]:
-    """One result for each finding, and one for each rule that applied and had none."""
-    found = [*_of_epoch(scan, base), *scan.tally.results(base, partial(_of_batches, scan))]
+    """Return one result for each finding, and one for each rule that applied and had none."""
+    found = []
+    for evidence in scan.evidence(base.layout):
+        by_record = isinstance(evidence, Records | Prompts)
+        found += of_evidence(
+            evidence, base, scan.prepared.records if by_record else scan.widths.total()
+        )
+    found += scan.tally.results(base, partial(_of_batches, scan))
     if chats:
         named = {(result.rule, result.cause): set(result.rows) for result in found}
         found += [
             result
             for result in chats.tally.results(base, _of_chats)
-            if not result.rows
-            or not named.get((result.rule, result.cause), set()) >= {*result.rows}
+            if not result.rows or {*result.rows} - named.get((result.rule, result.cause), set())
         ]
     broken = {result.rule for result in found if result.is_finding}
     passed = {result.rule: result for result in found if result.rule not in broken}
@@ -37,7 +42,7 @@ def results(scan: DatasetScan, chats: Verdicts | None, base: Result) -> list[Res
 
 
 def about(base: Result, records: Sequence[int], total: int, text: str) -> Result:
-    """A finding about these records. `text` goes on from "3 of 100 records (3.0%):"."""
+    """Return a finding about these records. `text` follows "3 of 100 records (3.0%):"."""
     message = f"{len(records):,} of {total:,} records ({share(len(records), total)}): {text}"
     return replace(base, rows=tuple(record + 1 for record in records), cases=total, message=message)
 
@@ -47,8 +52,9 @@ def failed_if_most_teach_nothing(
 ) -> list[Result]:
     """Turn the warnings of records that teach nothing into failures, if those are most records.
 
-    It is for the whole training data. A rule also sees samples of that, and the evaluation data.
-    A record with an empty answer still teaches its others, unless it is among `wordless`.
+    This is no rule, since rules also see samples and the evaluation data, and this holds only of
+    the whole training data. A record with one empty answer still teaches its other answers, unless
+    it is among `wordless`.
     """
     idle = [result for result in found if (result.rule, result.cause) in _TEACH_NOTHING]
     count = len({row for result in idle for row in result.rows} | {at + 1 for at in wordless})
@@ -63,16 +69,6 @@ def failed_if_most_teach_nothing(
         else result
         for result in found
     ]
-
-
-def _of_epoch(scan: DatasetScan, base: Result) -> Iterator[Result]:
-    for evidence in scan.evidence(base.layout):
-        cases = (
-            scan.prepared.records
-            if isinstance(evidence, Records | Prompts)
-            else scan.widths.total()
-        )
-        yield from of_evidence(evidence, base, cases)
 
 
 def of_evidence(evidence: object, base: Result, cases: int) -> list[Result]:

@@ -1,7 +1,7 @@
-"""Does the job work? The search of `seqcheck check`, with every option fixed as the job has it."""
+"""Checks that the job trains: the search of `seqcheck check`, with the job's own options."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -14,9 +14,9 @@ from seqcheck.core.options import spell
 from seqcheck.core.result import NOT_USED, Result
 from seqcheck.core.spec import TargetSpec
 from seqcheck.guarding import trainer as trainers
-from seqcheck.preflighting.job_kinds import SAMPLING
-from seqcheck.preflighting.plan import Plan
-from seqcheck.preflighting.preparation import cores
+from seqcheck.preflighting.config.job_kinds import SAMPLING
+from seqcheck.preflighting.data.preparation import cores
+from seqcheck.preflighting.job.plan import Plan
 from seqcheck.search import outcomes
 from seqcheck.search.check import check_in
 from seqcheck.search.request import Request
@@ -25,9 +25,11 @@ from seqcheck.targets.driver import Job
 
 MAX_LENGTH = 12
 """Generated rows are a few tokens long, so only a limit this small truncates and packs them."""
-CASES_ON_ONE_RANK, CASES_ON_RANKS = 20, 8
+CASES_ON_ONE_RANK = 20
+CASES_ON_RANKS = 8
 MEMORY_FOR_A_RANK = 600 << 20
 _AS_CONFIGURED = ("packing", "packing_strategy", "truncation_mode", "assistant_only_loss")
+_OF_SAMPLING = ("loss_type", "mask_truncated_completions", "scale_rewards", "normalize_advantages")
 
 
 def most_ranks() -> int:
@@ -35,7 +37,7 @@ def most_ranks() -> int:
 
 
 def scaled(layout: Layout, most: int) -> Layout:
-    """The largest axis is halved until the layout fits. No axis that is in use goes below 2."""
+    """Halve the largest axis until the layout has at most so many ranks. No axis goes below 2."""
     while layout.world_size > most:
         axis, size = max(vars(layout).items(), key=lambda item: item[1])
         if size <= 2:
@@ -45,25 +47,43 @@ def scaled(layout: Layout, most: int) -> Layout:
 
 
 def settings_of(plan: Plan, trainer: Any, batches: int) -> dict[str, Value]:
-    """`trainer` has the job's config, and makes `batches` batches of its whole dataset."""
-    args, tokenizer = trainer.args, trainers.tokenizer_of(trainer)
+    """Return the job's options, scaled down. `trainer` makes `batches` batches of all the data."""
+    args = trainer.args
+    tokenizer = trainers.tokenizer_of(trainer)
+    accumulation = args.gradient_accumulation_steps
+    pad = getattr(tokenizer, "pad_token_id", None)
+    settings: dict[str, Value] = {
+        "gradient_accumulation_steps": min(accumulation, 2),
+        "pad_token_id": "eos" if pad is not None and pad == tokenizer.eos_token_id else 0,
+    }
     if trainers.samples_completions(trainer):
-        return _of_sampling(plan, args, tokenizer)
-    accumulation, epochs = args.gradient_accumulation_steps, args.num_train_epochs
+        steps = args.steps_per_generation
+        return (
+            settings
+            | _copied(args, _OF_SAMPLING)
+            | {
+                "format": "conversational" if plan.data and plan.data.form.chat else "text",
+                "steps_per_generation": None
+                if steps == accumulation
+                else 1
+                if steps < accumulation
+                else 4,
+                "num_iterations": min(args.num_iterations, 2),
+                "max_completion_length": 4,
+            }
+        )
+    epochs = args.num_train_epochs
     if args.max_steps > 0:
         epochs = args.max_steps * accumulation * plan.layout.dp / max(batches, 1)
     # The data pass reports widths that cannot be sharded. Here they would hide other faults.
     multiple = width_multiple(scaled(plan.layout, most_ranks()))
     multiple = math.lcm(multiple, getattr(trainer.data_collator, "pad_to_multiple_of", None) or 1)
-    pad = getattr(tokenizer, "pad_token_id", None)
-    settings: dict[str, Value] = {
+    settings |= {
         "per_device_train_batch_size": min(args.per_device_train_batch_size, 2),
-        "gradient_accumulation_steps": min(accumulation, 2),
         "num_train_epochs": 2 if epochs > 1 else 1,
         "attn_implementation": plan.attention,
         "streaming": plan.streaming,
         "pad_to_multiple_of": multiple if multiple > 1 else None,
-        "pad_token_id": "eos" if pad is not None and pad == tokenizer.eos_token_id else 0,
     }
     if plan.target == "transformers.trainer":
         flat = "Flattening" in type(trainer.data_collator).__name__
@@ -72,7 +92,7 @@ def settings_of(plan: Plan, trainer: Any, batches: int) -> dict[str, Value]:
             "use_cache": bool(getattr(args, "use_cache", False)),
             "model_takes_loss_kwargs": bool(getattr(trainer, "model_accepts_loss_kwargs", True)),
         }
-    settings |= {name: getattr(args, name) for name in _AS_CONFIGURED if hasattr(args, name)}
+    settings |= _copied(args, _AS_CONFIGURED)
     if args.max_length:
         settings["max_length"] = min(args.max_length, MAX_LENGTH)
     start = tokenizer("a")["input_ids"][:1] == [tokenizer.bos_token_id]
@@ -83,17 +103,8 @@ def settings_of(plan: Plan, trainer: Any, batches: int) -> dict[str, Value]:
     return settings
 
 
-def _of_sampling(plan: Plan, args: Any, tokenizer: Any) -> dict[str, Value]:
-    steps, accumulation = args.steps_per_generation, args.gradient_accumulation_steps
-    kept = ("loss_type", "mask_truncated_completions", "scale_rewards", "normalize_advantages")
-    return {name: getattr(args, name) for name in kept if hasattr(args, name)} | {
-        "format": "conversational" if plan.data and plan.data.form.chat else "text",
-        "gradient_accumulation_steps": min(accumulation, 2),
-        "steps_per_generation": None if steps == accumulation else 1 if steps < accumulation else 4,
-        "num_iterations": min(args.num_iterations, 2),
-        "max_completion_length": 4,
-        "pad_token_id": "eos" if tokenizer.pad_token_id == tokenizer.eos_token_id else 0,
-    }
+def _copied(args: Any, names: Iterable[str]) -> dict[str, Value]:
+    return {name: getattr(args, name) for name in names if hasattr(args, name)}
 
 
 def _format(plan: Plan, trainer: Any) -> str:
@@ -112,20 +123,26 @@ def _format(plan: Plan, trainer: Any) -> str:
 
 
 class JobCheck:
+    """Trains a tiny model of the job's architecture on CPU ranks, with generated rows."""
+
     def __init__(self, session: Session, plan: Plan) -> None:
-        self.session, self.plan, self.target = session, plan, GivenTarget(plan.target)
+        self.session = session
+        self.plan = plan
+        self.target = GivenTarget(plan.target)
         self.layout = scaled(plan.layout, most_ranks())
         self.at_load: dict[str, Value] = {
-            "engine": plan.engine,
+            "engine": plan.launch.engine,
             "model_type": getattr(plan.model_config, "model_type", "llama"),
         }
         self._spec: TargetSpec | None = None
         self._done: dict[str, list[Result]] = {}
         if plan.kind in SAMPLING:
             self.at_load = {"engine": "ddp"}
-            self._unchecked("your engine and architecture: a tiny Llama ran, under DDP")
+            plan.unchecked.append("your engine and architecture: a tiny Llama ran, under DDP")
         if self.layout != plan.layout:
-            self._unchecked(f"the full layout, {plan.layout}: it was scaled down to {self.layout}")
+            plan.unchecked.append(
+                f"the full layout, {plan.layout}: it was scaled down to {self.layout}"
+            )
 
     def run(self, wanted: Mapping[str, Value]) -> list[Result]:
         if (key := repr(wanted)) not in self._done:
@@ -138,12 +155,10 @@ class JobCheck:
         return self._done[key]
 
     def use_llama(self, why: str) -> None:
-        self._unchecked(f"the {self.at_load['model_type']} architecture: a tiny Llama ran. {why}")
+        self.plan.unchecked.append(
+            f"the {self.at_load['model_type']} architecture: a tiny Llama ran. {why}"
+        )
         self.at_load["model_type"] = "llama"
-
-    def _unchecked(self, line: str) -> None:
-        if line not in self.plan.unchecked:
-            self.plan.unchecked.append(line)
 
     def _loaded(self) -> TargetSpec:
         job = Job(target=self.plan.target, layout=self.layout, settings=self.at_load)
@@ -163,7 +178,9 @@ class JobCheck:
             value = {**wanted, **self.at_load}.get(option.name, option.default)
             if value != option.default and not option.accepts(value):
                 instead = spell({option.name: option.default})
-                self._unchecked(f"{spell({option.name: value})}: the job ran with {instead}")
+                self.plan.unchecked.append(
+                    f"{spell({option.name: value})}: the job ran with {instead}"
+                )
                 value = option.default
             settings[option.name] = value
         cases = CASES_ON_ONE_RANK if self.layout.world_size == 1 else CASES_ON_RANKS
@@ -174,7 +191,7 @@ class JobCheck:
 
 
 def _for_this_job(results: list[Result], *, other_attention: bool) -> list[Result]:
-    """Warnings here are about generated rows, so they go. The data pass judges the user's rows."""
+    """Keep the results that bear on the job. Warnings are about generated rows, and are dropped."""
     trained = any(r.cases for r in results if r.rule == "fields-aligned")
     kept = []
     for result in results:

@@ -11,9 +11,11 @@ from pydantic import AfterValidator, ConfigDict, Field, TypeAdapter, ValidationE
 from typing_extensions import TypedDict  # pydantic takes the standard one only from Python 3.12.
 
 from seqcheck.core.user_text import quoted
+from seqcheck.preflighting.problems import BadData
 
 LONGEST_RECORD = 32_000_000
 """Characters. A million tokens take about 4 million as text, and 17 with labels and a mask."""
+UNKNOWN_FORMAT = "unknown format"
 
 _PER_TOKEN = ("labels", "attention_mask", "completion_mask", "assistant_masks")
 LIST_COLUMNS = frozenset(
@@ -41,7 +43,9 @@ class Form:
     types: Mapping[str, type]
     """The columns that the trainer reads, each `str` or `list`."""
     has_stray_prompt: bool = False
-    """A `prompt` of text stands beside whole chats. TRL would take it for their beginning."""
+    """The records have whole chats and a text `prompt`, which TRL would take for their
+    beginning.
+    """
 
     @property
     def tokenised(self) -> bool:
@@ -52,23 +56,29 @@ class Form:
         return list in self.types.values() and not self.tokenised
 
     @classmethod
-    def of(cls, record: dict[str, Any], kinds: Sequence[str], text_field: str) -> "Form":
-        """`kinds` are the trainers that the job may be for."""
+    def of(cls, record: dict[str, Any], kinds: Sequence[str], text_field: str, name: str) -> "Form":
+        """Return the format of the first record of the data `name`, for one of these trainers."""
         candidates = _candidates(kinds, text_field)
         for kind, keys in candidates:
             is_labelled = "label" not in keys or str(record.get("label")).lower() in _LABELS
             if record.keys() >= set(keys) and is_labelled:
-                return cls._with(record, kind, [key for key in keys if key != "label"], text_field)
+                return cls._with(
+                    record, kind, [key for key in keys if key != "label"], text_field, name
+                )
         names = dict.fromkeys(" and ".join(keys) for _, keys in candidates)
         wanted = [key for _, keys in candidates for key in keys]
         who = kinds[0].upper() if len(kinds) == 1 else "TRL"
-        raise BadRecord(
+        raise BadData(
+            UNKNOWN_FORMAT,
+            f"TRL would stop on the columns of {name}. "
             f"{_has(record, wanted)} {_other_form(record)}{who} takes one of: {'; '.join(names)}. "
-            "Name the columns so, which in CSV the first line does."
+            "Name the columns so, which in CSV the first line does.",
         )
 
     @classmethod
-    def _with(cls, record: dict[str, Any], kind: str, keys: list[str], text_field: str) -> "Form":
+    def _with(
+        cls, record: dict[str, Any], kind: str, keys: list[str], text_field: str, name: str
+    ) -> "Form":
         keys += [key for key in _PER_TOKEN if key in record and "input_ids" in keys]
         lists = LIST_COLUMNS.union(key for key in keys if isinstance(record[key], list))
         types: dict[str, type] = {key: list if key in lists - {text_field} else str for key in keys}
@@ -83,9 +93,11 @@ class Form:
             types.pop("prompt", None)
         if len({*types.values()}) > 1:
             texts, others = ([key for key in types if types[key] is t] for t in (str, list))
-            raise BadRecord(
+            raise BadData(
+                UNKNOWN_FORMAT,
+                f"TRL would stop on the columns of {name}. "
                 f"Its {texts[0]} is text, and its {others[0]} is a list of messages. TRL needs "
-                "both as text, or both as messages."
+                "both as text, or both as messages.",
             )
         return cls(kind, types, is_stray)
 
@@ -100,8 +112,10 @@ class Form:
         except ValidationError as error:
             raise BadRecord(_cause(error.errors()[0])) from None
         if self.kind == "kto" and "completion" in self.types and record.get("label") not in (0, 1):
-            raise BadRecord(f"Its label is {described(record.get('label'))}. Use true or false.")
-        for key in self.types if "input_ids" in self.types else ():
+            raise BadRecord(f"Its label is {_described(record.get('label'))}. Use true or false.")
+        if "input_ids" not in self.types:
+            return
+        for key in self.types:
             if len(record[key]) != (tokens := len(record["input_ids"])):
                 raise BadRecord(f"It has {tokens} input_ids, and its {key} has {len(record[key])}.")
 
@@ -128,7 +142,7 @@ def _candidates(kinds: Sequence[str], text_field: str) -> list[tuple[str, tuple[
     return [(kind, keys) for kind in takes if kind in kinds for keys in takes[kind]]
 
 
-def described(value: Any) -> str:
+def _described(value: Any) -> str:
     name = _NAMES.get(type(value), "a number" if isinstance(value, int | float) else "a value")
     if isinstance(value, date):
         name = "read as a date"
@@ -157,11 +171,10 @@ def _schema(key: str, kind: type, tokenised: bool) -> Any:
 
 
 def _cause(problem: Any) -> str:
-    """pydantic's error in words. Its location is a column, then an index, then a message's key."""
+    """Put pydantic's error in words. Its location is a column, an index, and a message's key."""
     column, *inside = problem["loc"]
-    place, value = f"Its {column}", problem["input"]
-    if inside:
-        place = f"Item {inside[0] + 1} of its {column}"
+    value = problem["input"]
+    place = f"Item {inside[0] + 1} of its {column}" if inside else f"Its {column}"
     if problem["type"] == "missing":
         key = problem["loc"][-1]
         return f"{place if inside else 'It'} has no {key}. {_has(value, [key])}"
@@ -171,11 +184,11 @@ def _cause(problem: Any) -> str:
         return f"{place} is an empty list."
     if inside[1:] and inside[1] != "int":
         place += f" has a {inside[1]} that"
-    return f"{place} is {described(value)}. {problem['msg'].replace('Input', 'It')}."
+    return f"{place} is {_described(value)}. {problem['msg'].replace('Input', 'It')}."
 
 
 def _other_form(record: dict[str, Any]) -> str:
-    """Names a usual form that TRL cannot read, and says how to convert it."""
+    """If the record has a usual format that TRL cannot read, say how to convert it."""
     if record.keys() >= {"instruction", "output"}:
         return (
             "That is the Alpaca form. Convert it with dataset.map: the instruction and the input "
@@ -188,7 +201,7 @@ def _other_form(record: dict[str, Any]) -> str:
 
 
 def _has(record: dict[str, Any], wanted: Iterable[str]) -> str:
-    """Lists the keys of a record, and points out one that looks like a wanted key misspelt."""
+    """List the keys of a record, and point out one that looks like a misspelt wanted key."""
     listed = ", ".join(quoted(key[:40]) for key in list(record)[:12]) or "no keys"
     filled = [key for key, value in record.items() if value is not None]
     for key in filled:

@@ -11,7 +11,7 @@ from itertools import islice
 from typing import Any
 
 from seqcheck.core.user_text import quoted
-from seqcheck.preflighting.record_formats import LIST_COLUMNS, LONGEST_RECORD
+from seqcheck.preflighting.data.record_formats import LIST_COLUMNS, LONGEST_RECORD
 
 FIRST_ROWS = 20
 """The records among which a header that is not on the first line is looked for."""

@@ -10,14 +10,13 @@ from seqcheck.core.errors import CannotCheck
 from seqcheck.core.observation import Crash
 from seqcheck.core.result import Result
 from seqcheck.guarding import trainer as trainers
-from seqcheck.preflighting import data_results
-from seqcheck.preflighting.architecture import with_isolation
-from seqcheck.preflighting.conversations import Conversations
-from seqcheck.preflighting.dataset_scan import DatasetScan
-from seqcheck.preflighting.plan import Plan
-from seqcheck.preflighting.preparation import Prepared, as_prepared, prepare, processes
+from seqcheck.guarding.architecture import RULE, boundaries_in, isolation
+from seqcheck.preflighting.data import data_results
+from seqcheck.preflighting.data.conversations import Conversations
+from seqcheck.preflighting.data.dataset_scan import DatasetScan
+from seqcheck.preflighting.data.preparation import Prepared, as_prepared, prepare, processes
+from seqcheck.preflighting.job.plan import Plan
 from seqcheck.rules.violation import of_crash, on_users_text
-from seqcheck.search.session import Progress
 from seqcheck.targets.driver import versions
 from seqcheck.targets.trainer import TRL_LIBRARIES
 from seqcheck.trace.chats import after_an_answer, endings_of, stop_ids
@@ -36,13 +35,15 @@ class DataOutcome:
 
 def run(
     plan: Plan,
-    progress: Progress,
     *,
     changes: Mapping[str, Value] | None = None,
     records: Sequence[int] | None = None,
     show: Collection[int] = (),
 ) -> DataOutcome:
-    """`changes` are to the config, and `records` narrows the data. `show` are batches to keep."""
+    """Judge the job's data, with `changes` to its config and narrowed to `records`.
+
+    The scan keeps the batches whose indices are in `show`.
+    """
     base = blank(plan)
     prepared = _prepared(plan, changes or {}, records, base)
     if isinstance(prepared, Result):
@@ -57,11 +58,11 @@ def run(
     )
     endings = _endings(plan, trainer, tokenizer)
     ends = sorted(endings.turn) if endings else []
-    scan = DatasetScan(prepared, context, plan.model_config, ends, progress).take(show)
+    scan = DatasetScan(prepared, context, plan.model_config, ends, plan.progress).take(show)
     chats = None
     if endings and plan.data and not plan.data.form.tokenised and prepared.uncut is not None:
         if tokenizer.is_fast:
-            chats = Conversations(scan, endings, plan.kind).judged(progress)
+            chats = Conversations(scan, endings, plan.kind).judged()
         else:
             plan.unchecked.append("the chat template, since the tokenizer gives no offsets")
     if chats and chats.unread and records is None:
@@ -71,7 +72,7 @@ def run(
         )
     results = data_results.results(scan, chats, base)
     if plan.runs:
-        results = with_isolation(results, plan, scan, progress)
+        results = _with_isolation(results, plan, scan)
     return DataOutcome(results, scan, chats.wordless if chats else ())
 
 
@@ -83,6 +84,7 @@ def blank(plan: Plan) -> Result:
 
 
 def _endings(plan: Plan, trainer: Any, tokenizer: Any) -> Endings | None:
+    """Return the tokens that end a turn, and those at which the model stops generating."""
     if tokenizer is None:
         return None
     stops = plan.stops | stop_ids(tokenizer)
@@ -103,9 +105,11 @@ def _endings(plan: Plan, trainer: Any, tokenizer: Any) -> Endings | None:
 def _prepared(
     plan: Plan, changes: Mapping[str, Value], records: Sequence[int] | None, base: Result
 ) -> Prepared | Result:
+    """Let the trainer prepare the data. If it crashes, bisect for a record that it stops at."""
     if plan.data is None or plan.build is None:
         return as_prepared(plan.trainer)
-    build, dataset = plan.build, plan.data.dataset
+    build = plan.build
+    dataset = plan.data.dataset
     if records is not None:
         dataset = dataset.select(records)
     # A user's own formatting function may not survive being sent to another process.
@@ -133,10 +137,33 @@ def _prepared(
     first, stop = 0, total
     while stop - first > 1:
         middle = (first + stop) // 2
-        first, stop = (
-            (first, middle) if isinstance(attempt(first, middle), Crash) else (middle, stop)
-        )
+        if isinstance(attempt(first, middle), Crash):
+            stop = middle
+        else:
+            first = middle
     if isinstance(attempt(first, stop), Prepared):
-        return failed  # It takes several records together.
+        return failed  # The crash needs several records together.
     text = f"the trainer stops at record {first + 1:,}, and there may be more like it.\n"
     return data_results.about(failed, [first], total, text + said)
+
+
+def _with_isolation(results: list[Result], plan: Plan, scan: DatasetScan) -> list[Result]:
+    """If the packed batches mark their documents soundly, give the verdict on a tiny copy
+    instead.
+    """
+    sound = next((r for r in results if (r.rule, r.status) == (RULE, "passed")), None)
+    # A mask of segment numbers is for a model that was patched to read it.
+    if sound is None or plan.model_config is None or "attention_mask" in scan.boundaries:
+        return results
+    plan.progress("packing documents for a tiny copy of the model", 0, 0)
+    found = isolation(plan.model_config, plan.attention, boundaries_in(scan.boundaries))
+    args = scan.trainer.args
+    packs = [name for name in ("packing", "padding_free") if getattr(args, name, False)]
+    verdict = replace(
+        sound,
+        status=found.status,
+        cause=found.cause,
+        message=found.message,
+        trigger=dict.fromkeys(packs, True) if found.is_finding else {},
+    )
+    return [verdict if result is sound else result for result in results]

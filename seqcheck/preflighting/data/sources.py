@@ -1,13 +1,14 @@
-"""Which data a config trains and evaluates on, as TRL's scripts or alignment-handbook's read it."""
+"""Loads a config's training and evaluation data, as TRL's or alignment-handbook's scripts do."""
 
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 from seqcheck.core.errors import CannotCheck
-from seqcheck.preflighting.config import TrlConfig
-from seqcheck.preflighting.data_loading import UNKNOWN_FORMAT, Data, DataReader
-from seqcheck.preflighting.problems import BadData, Problems, WouldStop
+from seqcheck.preflighting.config.trl_config import TrlConfig
+from seqcheck.preflighting.data.data_loading import Data, DataReader
+from seqcheck.preflighting.data.record_formats import UNKNOWN_FORMAT
+from seqcheck.preflighting.problems import BadData, WouldStop
 from seqcheck.search.session import Progress
 
 EVALUATION = "evaluation data"
@@ -21,26 +22,26 @@ class Sources:
     evaluation: Data | None = None
     splits_at_random: bool = False
     """The job draws its evaluation data from `training`."""
-    unchecked: list[str] = field(default_factory=list)
 
 
-def load(
-    config: TrlConfig, given: Any, scratch: Path, progress: Progress, problems: Problems
-) -> Sources:
-    """`given` takes the place of the config's training data."""
-    found, is_own = Sources(), False
+def load(config: TrlConfig, given: Any, scratch: Path, progress: Progress) -> Sources:
+    """Load the job's data. `given` takes the place of the config's training data."""
+    problems = config.problems
+    found = Sources()
+    is_own = False
     if given is None and not (config.entries.get("datasets") or config.entries.get("dataset_name")):
         with problems.noted():
             if own := _own_mixture(config):
-                config, is_own = replace(config, entries=config.entries | own), True
-                found.unchecked.append(
+                config = replace(config, entries=config.entries | own)
+                is_own = True
+                problems.unchecked.append(
                     "your script's shares of each dataset: all records were read"
                 )
     entries = config.entries
     train, test = (entries.get(f"dataset_{use}_split") or use for use in ("train", "test"))
 
     def loaded(kinds: tuple[str, ...], split: str, target: str, remedy: str) -> Data | None:
-        """`remedy` is for a split that is missing."""
+        """Load a split, or note why TRL cannot. `remedy` is the advice if it is missing."""
         loader = DataReader(kinds, entries.get("dataset_text_field", "text"), scratch, progress)
         with problems.noted():
             try:
@@ -52,7 +53,7 @@ def load(
                     raise CannotCheck(
                         f"{error} If your script converts the records, give the result as --data."
                     ) from None
-                problems.stop(error.cause, str(error), target, error.rows)
+                problems.stop(error.cause, str(error), target=target, rows=error.rows)
             except WouldStop as error:
                 if given is not None:  # TRL never sees this data.
                     raise CannotCheck(str(error)) from None
@@ -69,7 +70,8 @@ def load(
         )
     evaluates = str(entries.get("eval_strategy") or "no") != "no"
     if given is not None or (is_own and not entries.get("test_split_size")):
-        found.unchecked += ["the evaluation data"] if evaluates else []
+        if evaluates:
+            problems.unchecked.append("the evaluation data")
     elif entries.get("datasets"):
         splits = ["train", "test"] if entries.get("test_split_size") else ["train"]
         found.splits_at_random = evaluates and "test" in splits
@@ -87,8 +89,9 @@ def load(
 
 
 def _own_mixture(config: TrlConfig) -> dict[str, Any]:
-    """`dataset_mixture` and the older `dataset_mixer`, in the terms of TRL's `datasets`."""
-    mixture, mixer = (config.foreign.get(key) for key in ("dataset_mixture", "dataset_mixer"))
+    """Translate `dataset_mixture`, or the older `dataset_mixer`, into TRL's `datasets`."""
+    mixture = config.foreign.get("dataset_mixture")
+    mixer = config.foreign.get("dataset_mixer")
     try:
         if mixture:
             parts = [
