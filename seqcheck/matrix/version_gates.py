@@ -11,10 +11,9 @@ from seqcheck.command.workspace import files_named
 from seqcheck.core.errors import CannotCheck
 from seqcheck.environments import declared
 from seqcheck.environments.declared import Declaration
-from seqcheck.environments.pins import name_of, parse_pins
+from seqcheck.environments.pins import Pins, name_of, parse_pins
 from seqcheck.matrix.definition import Cell, combinations
 from seqcheck.matrix.version_checks import VersionCheck, own_files, version_checks
-from seqcheck.targets import catalogue
 
 GATES = {"accelerate": ("1.4.0", "1.9.0", "1.10.1", "1.11.0", "1.12.0")}
 """Both sides of each release that added names which trainers read. Accelerate 1.10 added
@@ -23,10 +22,8 @@ _STACK = ("trl", "peft", "transformers", "deepspeed", "accelerate", "datasets")
 """Each library is built on those after it."""
 
 
-def releases(
-    cell: Cell, libraries: Sequence[str]
-) -> Iterator[tuple[dict[str, str], tuple[str, ...]]]:
-    """Each combination of the cell's versions, with all the pins that it runs on."""
+def releases(cell: Cell, libraries: Sequence[str]) -> Iterator[tuple[dict[str, str], Pins]]:
+    """Yield each combination of the cell's versions, with all the pins that it runs on."""
     if not cell.versions:
         yield {}, cell.pins
         return
@@ -46,10 +43,10 @@ def releases(
 
 def _combined(
     cell: Cell, versions: Mapping[str, str | list[str]], libraries: Sequence[str]
-) -> Iterator[tuple[dict[str, str], tuple[str, ...]]]:
+) -> Iterator[tuple[dict[str, str], Pins]]:
     varied = {str(canonicalize_name(name)): words for name, words in versions.items()}
-    for package in varied.keys() & map(name_of, cell.pins):
-        raise CannotCheck(f"{package} is in both `pins` and `versions`. Keep one.")
+    if both := varied.keys() & map(name_of, cell.pins):
+        raise CannotCheck(f"{both.pop()} is in both `pins` and `versions`. Keep one.")
     dependents = {name for package in varied.keys() & _STACK for name in _dependents(package)}
     held = declared.resolved_versions(cell.pins, dependents.intersection(libraries) - varied.keys())
     fixed = (*cell.pins, *(f"{name}=={version}" for name, version in held.items()))
@@ -62,21 +59,21 @@ def _checks(cell: Cell, packages: Sequence[str]) -> list[VersionCheck]:
     if cell.command:
         scripts = [f for f in files_named(cell.command, Path(cell.directory)) if f.suffix == ".py"]
         return version_checks([each for f in scripts for each in own_files(str(f))], packages)
-    if built_in := catalogue.built_in(cell.target or ""):
+    if built_in := cell.built_in:
         return version_checks([Path(inspect.getfile(built_in.load))], packages)
-    return version_checks(own_files((cell.target or "").rpartition(":")[0]), packages)
+    return version_checks(own_files(cell.location), packages)
 
 
 def _both_sides(package: str, cell: Cell) -> Iterator[str]:
-    """The releases on each side of every comparison in the target's source."""
+    """Yield the releases on each side of every comparison in the target's source."""
     for check in _checks(cell, [package]):
         if check.package == package:
             for side in ("<", ">=", ">") if check.changes_after else ("<", ">="):
                 yield from declared.nearest(package, side, check.release)
 
 
-def conflict(cell: Cell, pins: tuple[str, ...]) -> str | None:
-    """A message if a pin is outside the range that the target's package or another pin declares."""
+def conflict(cell: Cell, pins: Pins) -> str | None:
+    """Return a message if a pin is outside a range that the target or another pin declares."""
     found = (d.conflict(pin) for pin in pins for d in _declarations(cell, pins, name_of(pin)))
     return next(filter(None, found), None)
 
@@ -86,8 +83,7 @@ def _dependents(package: str) -> tuple[str, ...]:
 
 
 def _declarations(cell: Cell, pins: Sequence[str], package: str) -> list[Declaration]:
-    location = (cell.target or "").rpartition(":")[0]
-    own = declared.of_own_code(location) if location else None
+    own = declared.of_own_code(cell.location) if cell.location else None
     others = [declared.of_release(pin) for pin in pins if name_of(pin) in _dependents(package)]
     return [own, *others] if own else others
 
@@ -117,6 +113,6 @@ def _releases(package: str, given: str | list[str], cell: Cell, pins: Sequence[s
 
 
 def _full_version(version: Version) -> str:
-    """1.4 as 1.4.0, which is how the release names itself."""
+    """Return 1.4 as 1.4.0, which is how the release names itself."""
     short = str(version) == version.base_version and len(version.release) < 3
     return f"{version.major}.{version.minor}.0" if short else str(version)

@@ -7,8 +7,10 @@ secret. The traffic is not encrypted, just as torch.distributed's is not.
 import os
 import socket
 import struct
+from collections.abc import Callable
 from multiprocessing import AuthenticationError
 from multiprocessing.connection import Client, Connection, answer_challenge, deliver_challenge
+from typing import Any
 
 from seqcheck.core.errors import CannotCheck
 
@@ -44,7 +46,7 @@ def connect(address: str) -> Connection:
 
 
 def accept(listener: socket.socket) -> Connection | None:
-    """The next peer, or None if the listener timed out or the peer did not know the secret."""
+    """Return the next peer, or None if the listener timed out or the peer lacked the secret."""
     try:
         accepted, _ = listener.accept()
     except TimeoutError:
@@ -65,8 +67,16 @@ def accept(listener: socket.socket) -> Connection | None:
     return connection
 
 
+def answer(function: Callable[..., Any], *arguments: Any) -> Any:
+    """Return what a command returns, or else its `CannotCheck`, to be sent to the controller."""
+    try:
+        return function(*arguments)
+    except CannotCheck as error:
+        return error
+
+
 def own_address(connection: Connection) -> str:
-    """The address at which the controller's other peers can reach this one."""
+    """Return this end's address, at which the controller's other peers can reach it."""
     with socket.socket(fileno=os.dup(connection.fileno())) as view:
         return LOOPBACK if view.family == socket.AF_UNIX else str(view.getsockname()[0])
 

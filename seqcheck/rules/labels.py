@@ -1,13 +1,16 @@
 """Rules that each position of a batch is trained to predict the next token of its own document."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 
 import numpy as np
 
 from seqcheck.core.fields import IGNORE
 from seqcheck.core.observation import Array
+from seqcheck.core.rollouts import Rollouts
 from seqcheck.core.spec import Observes
-from seqcheck.rules.boundaries import run_together_hint
+from seqcheck.rules.boundaries_consistent import run_together_hint
+from seqcheck.rules.rollout_rows import NOTHING, in_row
 from seqcheck.rules.rule import rule
 from seqcheck.rules.violation import Violation, at, first, in_batch, in_records
 from seqcheck.trace.dataset import RecordFlag, Records
@@ -157,7 +160,9 @@ def shift_exactly_once(batch: TracedBatch) -> Iterator[Violation]:
         )
         if not batch.fields.shifted and batch.tokens[cell + 2 : cell + 3].tolist() == [predicts]:
             message += _SHIFTED_ON_PURPOSE
-        yield wrong_target(batch, cell, "wrong target", message)
+        places = np.flatnonzero(batch.tokens == predicts)
+        shift = int(places[0] - cell) if places.size == 1 else -1
+        yield replace(wrong_target(batch, cell, "wrong target", message), size=shift)
         return
     # A model drops a row's first unshifted label, so one shift too many shows there at once.
     if batch.fields.first_labels is not None and batch.width:
@@ -185,11 +190,24 @@ def _target_is_next_cell(batch: UntracedBatch) -> Iterator[Violation]:
     for cell in first(wrong):
         message = f"The target of {batch.name(cell)} is not the token after it."
         cells = np.flatnonzero(wrong)
+        shift = -1
         for ahead, how in ((0, "not shifted"), (2, "shifted twice")):
             fits = batch.predicts[cells] == batch.tokens.take(cells + ahead, mode="clip")
             if 2 * fits.sum() > len(cells) > 1:
                 message += f" Targets are {how}."
+                shift = ahead
                 break
         if not batch.fields.shifted:
             message += " If `labels` is shifted on purpose, declare labels_shifted."
-        yield at(batch, cell, "wrong target", message)
+        yield replace(at(batch, cell, "wrong target", message), size=shift)
+
+
+@shift_exactly_once.also(when=lambda rollouts: any((r.targets >= 0).any() for r in rollouts.rows))
+def _each_place_is_scored_on_the_next_token(rollouts: Rollouts) -> Iterator[Violation]:
+    for row in rollouts.rows:
+        scored = (np.abs(row.weights) > NOTHING) & (row.targets >= 0)
+        for cell in first(scored & (row.targets != row.tokens)):
+            token, target = rollouts.name(row.tokens[cell]), rollouts.name(row.targets[cell])
+            message = f"The place that should be scored on {token} is scored on {target}."
+            names = [rollouts.name(t) if t >= 0 else "-" for t in row.targets]
+            yield in_row(rollouts, row, cell, "wrong target", message, {"scored on": names})

@@ -1,49 +1,37 @@
 """How a script runs its recipe. These functions are pasted, so they follow a recipe's rules."""
 
-import copy
 import os
 import tempfile
-from collections import defaultdict
 from collections.abc import Callable
+from dataclasses import replace
 from datetime import timedelta
 from typing import Any
 
-Recorded = dict[str, list[Any]]
-KINDS = """
-    collated collated_later side_effect model_input loader_pass reference_model step
-    metric_labels probe
-"""
-"""Those that a measure reads. Others, such as a trainer, cannot be copied."""
+from seqcheck.targets.recipe import Record
 
 
 def stay_on_this_cpu() -> None:
     os.environ.update(CUDA_VISIBLE_DEVICES="", GLOO_SOCKET_IFNAME="lo")
 
 
-def run(recipe: Callable[..., None], /, **arguments: Any) -> Recorded:
-    """Copies of what the recipe records, by kind."""
-    recorded: Recorded = defaultdict(list)
-
-    def record(kind: str, value: Any) -> None:
-        if kind == "new_epoch":
-            recorded.update(collated=[], model_input=[])
-        elif kind in KINDS.split():
-            recorded[kind].append(copy.deepcopy(value))
-
+def run(recipe: Callable[..., None], /, **arguments: Any) -> Record:
+    """Run the recipe, and return its record without the live objects, which cannot be pickled."""
+    record = Record()
     recipe(record, **arguments)
-    return recorded
+    return replace(record, trainer=None, accelerator=None, weights=[])
 
 
 def run_on_ranks(
     size: int, timeout: int, recipe: Callable[..., None], /, **arguments: Any
-) -> list[Recorded]:
-    """What it records on each of `size` forked CPU ranks, which talk over loopback."""
+) -> list[Record]:
+    """Run the recipe on `size` forked CPU ranks, over loopback, and return each one's record."""
     import torch
 
     def main(rank: int, folder: str) -> None:
         os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE=str(size))
         os.environ.update(LOCAL_WORLD_SIZE=str(size), MASTER_ADDR="127.0.0.1", MASTER_PORT="0")
-        store, patience = f"file://{folder}/store", timedelta(seconds=timeout)
+        store = f"file://{folder}/store"
+        patience = timedelta(seconds=timeout)
         torch.distributed.init_process_group("gloo", store, patience, size, rank)
         torch.manual_seed(rank)
         torch.save(run(recipe, **arguments), f"{folder}/{rank}")

@@ -1,15 +1,22 @@
-"""Builds the results of a job: passed, from a violation, or not run."""
+"""Builds the results of a job: passed, from a violation, from a downstream call, or not run."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
+from packaging.version import InvalidVersion, Version
+
+from seqcheck.core import known_findings
 from seqcheck.core.case import Case, Value
-from seqcheck.core.errors import SetupFailed, Unsupported
+from seqcheck.core.downstream import CALL, RULE, SETTING, DownstreamCall
+from seqcheck.core.errors import CannotCheck
+from seqcheck.core.known_findings import Known
 from seqcheck.core.result import Result
+from seqcheck.environments.pins import Pins, parse_pins
+from seqcheck.rules.contract import call_compatible
+from seqcheck.rules.judge import judge
 from seqcheck.rules.tally import finding_of
 from seqcheck.rules.violation import Violation
-from seqcheck.search.trials import REFUSAL, UNEXPECTED, Runner
+from seqcheck.search.trials import REFUSAL, Runner
 from seqcheck.targets.driver import Job
 
 NO_CRASH = "no-crash"
@@ -19,8 +26,8 @@ _UNEXPECTED_REFUSAL = (
 )
 
 
-def blank(job: Job, pins: tuple[str, ...], runner: Runner | None = None) -> Result:
-    """A passed result, with the fields that all the results of this job share."""
+def blank(job: Job, pins: Pins, runner: Runner | None = None) -> Result:
+    """Return a passed result, with the fields that all the results of this job share."""
     result = Result(
         target=job.target,
         rule=NO_CRASH,
@@ -45,27 +52,12 @@ def blank(job: Job, pins: tuple[str, ...], runner: Runner | None = None) -> Resu
     )
 
 
-def of_violation(
-    base: Result, rule: str, violation: Violation, witness: Case, trigger: dict[str, Value]
-) -> Result:
-    """Return the finding for a violation. A refusal is a finding only if it is unexpected."""
-    if rule == REFUSAL:
-        rule = NO_CRASH
+def of_violation(base: Result, violation: Violation) -> Result:
+    """Return the finding for a violation. An unexpected refusal is filed under `no-crash`."""
+    if base.rule == REFUSAL:
+        base = replace(base, rule=NO_CRASH)
         violation = replace(violation, message=f"{_UNEXPECTED_REFUSAL}\n{violation.message}")
-    return finding_of(replace(base, rule=rule, trigger=trigger, witness=witness), violation)
-
-
-def refused(base: Result, refusal: Violation, witness: Case, trigger: dict[str, Value]) -> Result:
-    """Return the result which says that these options were not judged, rightly refused or not."""
-    return replace(
-        base,
-        rule=NO_CRASH,
-        status="skipped",
-        trigger=trigger,
-        witness=witness,
-        message=f"Refused. {refusal.message}",
-        cause=refusal.cause.removeprefix(UNEXPECTED),
-    )
+    return finding_of(base, violation)
 
 
 def flaky(result: Result) -> Result:
@@ -73,12 +65,45 @@ def flaky(result: Result) -> Result:
     return replace(result, flaky=True, message=f"{result.message}\n{note}")
 
 
-@contextmanager
-def unless_set_up_fails(results: list[Result], instead: list[Result]) -> Iterator[None]:
-    """If the job cannot run, for a reason other than bad input, add `instead` with that reason."""
+def judge_calls(
+    base: Result, calls: Sequence[DownstreamCall], known: Iterable[Known] = ()
+) -> list[Result]:
+    """Return a result for each call that downstream code makes into the target's library.
+
+    A call that does not bind only warns, unless the user has named the release that makes it.
+    """
+    needed = _made_by(base.settings[SETTING], calls) if calls and SETTING in base.settings else []
+    results = []
+    for call in calls:
+        witness = Case(examples=(), options={CALL: call.name}, layout=base.layout)
+        result = replace(
+            base,
+            rule=RULE,
+            cases=1,
+            trigger=witness.options,
+            witness=witness,
+            message=f"{call} binds.",
+        )
+        for violation in judge([call], [call_compatible])[RULE]:
+            result = finding_of(result, replace(violation, warning=call not in needed))
+        results.append(result)
+    return known_findings.marked(results, known)
+
+
+def _made_by(release: Value, calls: Sequence[DownstreamCall]) -> list[DownstreamCall]:
+    """Return the calls that the release in `--set downstream=PKG==VERSION` makes."""
     try:
-        yield
-    except SetupFailed as error:
-        results += [replace(result, status="error", message=str(error)) for result in instead]
-    except Unsupported as error:
-        results += [replace(result, status="skipped", message=str(error)) for result in instead]
+        package, _, version = parse_pins([str(release)])[0].partition("==")
+        made = [call for call in calls if call.is_made_by(package, Version(version))]
+    except (CannotCheck, InvalidVersion):
+        raise CannotCheck(
+            f"Cannot set {SETTING}={release}. Name a release: "
+            f"--set {SETTING}={calls[-1].package}=={calls[-1].last}."
+        ) from None
+    if not made:
+        raise CannotCheck(
+            f"No call of {release} is recorded, only those of "
+            f"{'; '.join(call.name for call in calls)}. "
+            f"Read its source instead: seqcheck calls {release} --against PKG==VERSION."
+        )
+    return made

@@ -2,30 +2,24 @@
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
-from typing import Any
 
 from seqcheck.core import downstream
 from seqcheck.core.case import Value, check_size
-from seqcheck.core.errors import CannotCheck
+from seqcheck.core.errors import CannotCheck, SetupFailed, Unsupported
 from seqcheck.core.layout import check_ranks
 from seqcheck.core.result import Result, Status
+from seqcheck.environments.pins import Pins
 from seqcheck.rules.rule import RULES, Rule, rules_for
 from seqcheck.search import outcomes
-from seqcheck.search.downstream_calls import judge_calls
+from seqcheck.search.outcomes import judge_calls
 from seqcheck.search.repeats import RERUNS
 from seqcheck.search.session import GivenTarget, Session
-from seqcheck.search.trials import Runner, Trial, Trials, rule_behind
+from seqcheck.search.trials import Trial, Trials, rule_behind
 from seqcheck.targets import catalogue
 from seqcheck.targets.driver import Job
 
 NOT_OFFERED = "not offered"
 """The cause of a skip where the target lacks one of the witness's options, or refuses them."""
-
-
-def replay_in(session: Session, results: Iterable[Result], **options: Any) -> list[Result]:
-    """Replay the findings among the results. The options are those of `replay_each`."""
-    findings = [result for result in results if result.is_finding and result.witness]
-    return replay_each(session, findings, **options)
 
 
 def replay_each(
@@ -34,11 +28,13 @@ def replay_each(
     *,
     target: str | None = None,
     code: Mapping[str, Value] | None = None,
-    pins: tuple[str, ...] = (),
+    pins: Pins = (),
     launcher: str | None = None,
     also: Iterable[str] = (),
 ) -> list[Result]:
-    """One result for each witness, in order. `also` names more rules to report on each.
+    """Replay each result's witness, and return the new results in order.
+
+    `also` names more rules to report on for each witness.
 
     A report is data. It chooses no package to install, and no code to import beyond the built-in
     targets: the user names that, as `target` or, for a checkout, in `code`.
@@ -55,31 +51,29 @@ def replay_each(
         chosen = launcher or (old.launcher if old.launcher == "torchrun" else None)
         groups.setdefault(repr((job, chosen)), (job, chosen, []))[2].append(index)
     for job, chosen, group in groups.values():
-        unrun: list[Result] = []
-        with (
-            outcomes.unless_set_up_fails(unrun, [outcomes.blank(job, pins)]),
-            session.runner(GivenTarget(job.target), job, pins, chosen) as runner,
-        ):
-            trials = Trials(runner, rules_for(runner.spec), frozenset(job.settings))
-            for done, index in enumerate(group):
-                session.progress(f"replaying on {job.target}", done, len(group))
-                old = results[index]
-                base = _about(old, outcomes.blank(job, pins, runner))
-                answers[index] = [
-                    replace(
-                        _again(runner, trials, replace(base, rule=rule), old), device=runner.device
-                    )
-                    for rule in dict.fromkeys((old.rule, *also))
-                ]
-        for index in group:
-            answers.setdefault(index, [_about(results[index], result) for result in unrun])
+        try:
+            with session.runner(GivenTarget(job.target), job, pins, chosen) as runner:
+                trials = Trials(runner, rules_for(runner.spec), frozenset(job.settings))
+                for done, index in enumerate(group):
+                    session.progress(f"replaying on {job.target}", done, len(group))
+                    old = results[index]
+                    base = _about(old, outcomes.blank(job, pins, runner))
+                    answers[index] = [
+                        replace(_again(trials, replace(base, rule=rule), old), device=runner.device)
+                        for rule in dict.fromkeys((old.rule, *also))
+                    ]
+        except (SetupFailed, Unsupported) as error:
+            status: Status = "error" if isinstance(error, SetupFailed) else "skipped"
+            unrun = replace(outcomes.blank(job, pins), status=status, message=str(error))
+            for index in group:
+                answers.setdefault(index, [_about(results[index], unrun)])
     return [result for index in sorted(answers) for result in answers[index]]
 
 
 def jobs_for(
     results: Sequence[Result], target: str | None, code: Mapping[str, Value]
 ) -> list[Job | None]:
-    """What each result's replay loads, or None for code of the user's that was not named."""
+    """Return the job that replays each result, or None for a user's code that was not named."""
     names = {result.target for result in results}
     runs = {name: _target_for(name, names, target) for name in names}
     if target and names and target not in runs.values():
@@ -94,7 +88,10 @@ def _about(old: Result, blank: Result) -> Result:
 
 
 def _target_for(name: str, names: set[str], named: str | None) -> str | None:
-    """The named target takes the place of the report's own, or of its only target."""
+    """Return the target on which to replay the results of `name`, or None if there is none.
+
+    The target that the user `named` replaces a report's only target, or its only user's target.
+    """
     own = {name for name in names if ":" in name}
     if named and (len(names) == 1 or own == {name}):
         return named
@@ -111,12 +108,14 @@ def _target_for(name: str, names: set[str], named: str | None) -> str | None:
 
 
 def _job(result: Result, target: str, code: Mapping[str, Value]) -> Job:
-    witness, built_in = result.witness, catalogue.built_in(target)
+    witness = result.witness
+    built_in = catalogue.built_in(target)
     assert witness is not None
     check_size(witness, result.rule)
     check_ranks(witness.layout)
     settings = dict(result.settings)
-    for name in built_in.code_settings if built_in else ():
+    code_settings = built_in.code_settings if built_in else ()
+    for name in code_settings:
         if name in code:
             settings[name] = code[name]
         elif name in settings:
@@ -128,31 +127,32 @@ def _job(result: Result, target: str, code: Mapping[str, Value]) -> Job:
     return Job(target=target, kind=result.kind, layout=witness.layout, settings=settings)
 
 
-def _again(runner: Runner, trials: Trials, base: Result, old: Result) -> Result:
+def _again(trials: Trials, base: Result, old: Result) -> Result:
+    """Run the witness of `old`, and return the result for the rule of `base`."""
     assert old.witness is not None
+    spec = trials.runner.spec
     if base.rule not in RULES:
         return replace(
             base, status="error", message=f"This seqcheck has no rule {base.rule}. Upgrade it."
         )
     if base.rule == downstream.RULE:
-        calls = [r for r in judge_calls(base, runner.spec.calls) if r.trigger == old.trigger]
+        calls = [r for r in judge_calls(base, spec.calls) if r.trigger == old.trigger]
         if calls:
             known = old.known and calls[0].is_finding
             return replace(calls[0], known=known, reason=old.reason if known else None)
-    if lacking := runner.spec.lacks(old.witness):
+    if lacking := spec.lacks(old.witness):
         message = f"This target has no {lacking}."
         return replace(base, status="skipped", cause=NOT_OFFERED, message=message)
     trial = trials.of(old.witness)
-    for _ in range(RERUNS if old.flaky else 0):
-        if not trial.violations(base.rule):
-            trial = trials.again(old.witness)
+    if old.flaky:
+        for _ in range(RERUNS):
+            if not trial.violations(base.rule):
+                trial = trials.again(old.witness)
     is_refused_again = any(refusal.cause == old.cause for refusal in trial.refusal)
     rule = rule_behind(base.rule, old.cause) if is_refused_again else base.rule
     violations = sorted(trial.violations(rule), key=lambda v: (v.warning, v.cause != old.cause))
     if violations:
-        result = outcomes.of_violation(
-            replace(base, cases=1), rule, violations[0], old.witness, old.trigger
-        )
+        result = outcomes.of_violation(replace(base, rule=rule, cases=1), violations[0])
         known = old.known and violations[0].cause == old.cause
         result = replace(result, known=known, reason=old.reason)
         return outcomes.flaky(result) if old.flaky else result
@@ -180,10 +180,10 @@ def _again(runner: Runner, trials: Trials, base: Result, old: Result) -> Result:
 
 
 def _nothing_left_to_judge(rule: Rule, trials: Trials, trial: Trial) -> bool:
-    """Whether a rule stopped applying because the fault is gone, as when two bins have become one.
+    """True if a rule stopped applying because the fault is gone, as when two bins have become one.
 
-    That needs real batches that break no other rule. A model rule stops when no model is run, which
-    proves nothing.
+    That needs real batches which break no other rule. A rule about the model also stops applying
+    when no model is run, which proves nothing.
     """
     if rule.id == "collectives-match":
         return True
@@ -193,6 +193,7 @@ def _nothing_left_to_judge(rule: Rule, trials: Trials, trial: Trial) -> bool:
 
 
 def _others(trial: Trial) -> str:
+    """Return a sentence on how a witness that now passes fares under the other rules."""
     broken = [rule for rule, found in trial.verdicts.items() if any(not v.warning for v in found)]
     held = [rule for rule, found in trial.verdicts.items() if not found]
     return (

@@ -16,16 +16,24 @@ from seqcheck.stand_ins.megatron_kernels import PlainAttention
 LONGEST = 1 << 16
 
 
+def stage_count(args: Any) -> Any:
+    """Return the number of pipeline stages, virtual ones included, of a job or a config."""
+    return args.pipeline_model_parallel_size * (args.virtual_pipeline_model_parallel_size or 1)
+
+
 def tiny_config(args: Any, *, alone: bool = False) -> Any:
-    """One layer for each stage. `alone` is the same model with no parallelism."""
-    tp, cp = args.tensor_model_parallel_size, args.context_parallel_size
-    stages = args.pipeline_model_parallel_size * (args.virtual_pipeline_model_parallel_size or 1)
+    """Return a config with a layer or two for each stage. `alone` leaves out the parallelism."""
+    tp = args.tensor_model_parallel_size
+    cp = args.context_parallel_size
+    stages = stage_count(args)
     dtype = torch.bfloat16 if args.bf16 else torch.float32
-    shared = (
-        "tensor_model_parallel_size", "pipeline_model_parallel_size", "context_parallel_size",
-        "virtual_pipeline_model_parallel_size", "sequence_parallel",
-        "pipeline_model_parallel_layout", "variable_seq_lengths",
-    )  # fmt: skip
+    copied = ["mtp_num_layers", "calculate_per_token_loss", "transformer_impl", "is_hybrid_model"]
+    if not alone:
+        copied += [
+            "tensor_model_parallel_size", "pipeline_model_parallel_size", "context_parallel_size",
+            "virtual_pipeline_model_parallel_size", "sequence_parallel",
+            "pipeline_model_parallel_layout", "variable_seq_lengths",
+        ]  # fmt: skip
     given = {
         "num_layers": 2 * stages if args.is_hybrid_model else max(stages, 2),
         "hidden_size": 16 * tp,
@@ -47,23 +55,19 @@ def tiny_config(args: Any, *, alone: bool = False) -> Any:
         "params_dtype": dtype,
         "pipeline_dtype": dtype,
         "finalize_model_grads_func": finalize_model_grads,
-        **{name: getattr(args, name) for name in (() if alone else shared)},
-        **{name: getattr(args, name) for name in ("mtp_num_layers", "calculate_per_token_loss")},
-        **{name: getattr(args, name) for name in ("transformer_impl", "is_hybrid_model")},
+        **{name: getattr(args, name) for name in copied},
     }
-    if given.get("virtual_pipeline_model_parallel_size"):  # As Megatron's own arguments have it.
+    if given.get("virtual_pipeline_model_parallel_size"):  # Megatron's parser sets these too.
         given |= {"overlap_p2p_comm": True, "batch_p2p_comm": False}
     known = {field.name for field in fields(TransformerConfig)}
     return TransformerConfig(**{name: value for name, value in given.items() if name in known})
 
 
 def tiny_chunks(args: Any, *, alone: bool = False) -> list[Any]:
-    """This rank's part of the model: one chunk for each of its virtual stages."""
+    """Build this rank's part of the model: one chunk for each of its virtual stages."""
     config = tiny_config(args, alone=alone)
-    virtual, uses_engine = (
-        config.virtual_pipeline_model_parallel_size,
-        args.transformer_impl != "local",
-    )
+    virtual = config.virtual_pipeline_model_parallel_size
+    uses_engine = args.transformer_impl != "local"
     if uses_engine:
         layer = gpt_layer_specs.get_gpt_layer_with_transformer_engine_spec()
     else:
@@ -92,14 +96,17 @@ def tiny_chunks(args: Any, *, alone: bool = False) -> list[Any]:
 
 
 def hybrid_chunk(config: Any, layer: Any, common: dict[str, Any]) -> Any:
-    """Each stage has a Mamba layer and an attention layer. Megatron's own spec needs
-    TransformerEngine, and without it the parts are taken from the GPT `layer`."""
+    """Build a chunk of a hybrid model, in which each stage has a Mamba and an attention layer.
+
+    Megatron's own spec needs TransformerEngine. Without that, the parts come from the GPT `layer`.
+    """
     from megatron.core.models.hybrid import hybrid_block, hybrid_layer_specs, hybrid_model
     from megatron.core.ssm import mamba_layer, mamba_mixer
 
     stack = hybrid_layer_specs.hybrid_stack_spec
     if layer is not None:
-        parts, attention = layer.submodules, layer.submodules.self_attention.submodules
+        parts = layer.submodules
+        attention = layer.submodules.self_attention.submodules
         linears = mamba_mixer.MambaMixerSubmodules(attention.linear_qkv, attention.linear_proj)
         mixer = ModuleSpec(mamba_mixer.MambaMixer, submodules=linears)
         mamba = mamba_layer.MambaLayerSubmodules(parts.input_layernorm, mixer, parts.self_attn_bda)
@@ -109,20 +116,18 @@ def hybrid_chunk(config: Any, layer: Any, common: dict[str, Any]) -> Any:
             mamba_layer=ModuleSpec(mamba_layer.MambaLayer, submodules=mamba),
             attention_layer=ModuleSpec(layer.module, submodules=attending),
         )
-        if hasattr(layers, "final_norm"):  # It is new in 0.21.0.
+        if hasattr(layers, "final_norm"):  # The field is new in 0.21.0.
             layers.final_norm = parts.input_layernorm
         else:
             hybrid_block.TENorm = parts.input_layernorm
         stack = ModuleSpec(hybrid_block.HybridStack, submodules=layers)
-    stages = config.pipeline_model_parallel_size * (
-        config.virtual_pipeline_model_parallel_size or 1
-    )
+    stages = stage_count(config)
     pattern = "|".join(["M*" * (config.num_layers // 2 // stages)] * stages)
     return hybrid_model.HybridModel(config, stack, hybrid_layer_pattern=pattern, **common)
 
 
 def checkpoint_pieces(chunks: list[Any]) -> list[Any]:
-    """The parts of whole tensors that these chunks would write to a distributed checkpoint."""
+    """Return the pieces of whole tensors that these chunks would write to a checkpoint."""
     from megatron.core.dist_checkpointing.dict_utils import nested_values
     from megatron.core.dist_checkpointing.mapping import ShardedTensor, apply_factories
 
@@ -138,16 +143,18 @@ def checkpoint_pieces(chunks: list[Any]) -> list[Any]:
 
 
 def set_weights(chunks: list[Any], shapes: dict[str, tuple[int, ...]]) -> list[Any]:
-    """Gives each element the weight of its place in the whole model, whose tensors have `shapes`.
+    """Set the chunks' weights so that they are slices of one fixed whole model.
 
-    Returns those places for each parameter, as indices into all the whole tensors laid end to
-    end. One that is in no checkpoint is unused, and has -1.
+    `shapes` are those of the whole model's tensors. Return, for each parameter, the index of each
+    of its elements in all those tensors laid end to end. An element that is in no checkpoint is
+    unused, and has the index -1.
     """
     sizes = [torch.Size(shape).numel() for shape in shapes.values()]
     numbers = dict(zip(shapes, torch.arange(sum(sizes)).split(sizes), strict=True))
     values = 0.2 * torch.randn(sum(sizes), generator=torch.Generator().manual_seed(0))
-    for name in (name for name in shapes if "norm" in name):
-        values[numbers[name]] += 1
+    for name in shapes:
+        if "norm" in name:
+            values[numbers[name]] += 1
     parameters = [parameter for chunk in chunks for parameter in chunk.parameters()]
     own = [parameter.data for parameter in parameters]
     for parameter in parameters:

@@ -17,7 +17,7 @@ from seqcheck.core import known_findings
 from seqcheck.core.errors import Unsupported
 from seqcheck.environments.building import environment
 from seqcheck.rules.rule import rules_for
-from seqcheck.scripts import making, source, writing
+from seqcheck.scripts import making, pasting, writing
 from seqcheck.scripts.assertion import Facts, assertion, measure_of
 from seqcheck.scripts.pasting import Name, Paster
 from seqcheck.scripts.writing import PastedCall, literal
@@ -26,7 +26,7 @@ from seqcheck.search.trials import Trials
 from seqcheck.stand_ins import cpu_patches
 from seqcheck.targets import catalogue
 from seqcheck.targets.driver import Job
-from seqcheck.targets.recipe import RecipeDriver
+from seqcheck.targets.recipe import RecipeDriver, Record
 from seqcheck.trace.run import Run
 
 LONG = pytest.mark.long
@@ -61,7 +61,7 @@ def test_every_library_target_has_a_recipe():
 
 def pasted_functions():
     """Whatever takes a `record`, the stand-ins, and the measures."""
-    yield from (Name(f.__module__, f.__name__) for f in cpu_patches._FUNCTIONS.values())
+    yield from (Name(call.module, call.name) for call in cpu_patches._CALLS.values())
     rules = "".join(path.read_text() for path in (ROOT / "seqcheck/rules").glob("*.py"))
     for quantity in {*re.findall(r'measuring\(\s*"(.*?)"', rules), "shape", "dtype"} - {"crash"}:
         yield measure_of(quantity)[0]
@@ -114,7 +114,7 @@ def test_pasting_follows_imports_and_refuses_a_clash(tmp_path, monkeypatch):
         path = tmp_path / f"{module.replace('.', '/')}.py"
         path.parent.mkdir(exist_ok=True)
         path.write_text(text)
-    monkeypatch.setattr(source, "ROOT", tmp_path)
+    monkeypatch.setattr(pasting, "ROOT", tmp_path)
     recipe = PastedCall(Name("seqcheck.recipe", "recipe"), ([0] * 5,), {})
     run_here(writing.script("", {}, [], {"found": recipe}, "assert found == 7"), tmp_path)
     with pytest.raises(Unsupported, match="LIMIT would mean two things"):
@@ -156,10 +156,11 @@ def test_each_current_finding_has_a_script_that_shows_it(session, entry, tmp_pat
 def asserted(run, violation, observations):
     """A script that asserts what the violation expected, of these batches and passes."""
     ranks = [
-        {
-            "collated": [snapshot.arrays for snapshot in seen.collated],
-            "loader_pass": [vars(one) for one in seen.loading.passes] if seen.loading else [],
-        }
+        writing.call(
+            Record,
+            collated=[snapshot.arrays for snapshot in seen.collated],
+            loader_passes=[vars(one) for one in seen.loading.passes] if seen.loading else [],
+        )
         for seen in observations
     ]
     found, last_lines = assertion(Facts(run, violation, None))

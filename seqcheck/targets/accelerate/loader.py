@@ -2,7 +2,6 @@
 
 import inspect
 from dataclasses import dataclass, fields
-from typing import Any
 
 from seqcheck.core.case import Case
 from seqcheck.core.layout import Layout
@@ -14,13 +13,16 @@ from seqcheck.stand_ins import device
 from seqcheck.stand_ins.reuse import stopping_workers
 from seqcheck.targets.config_fields import unknown_settings, with_fields
 from seqcheck.targets.driver import BuiltIn, Job, versions
-from seqcheck.targets.recipe import RecipeDriver
-from seqcheck.targets.trainer.engines import Engine, require
+from seqcheck.targets.recipe import RecipeDriver, Record
+from seqcheck.targets.trainer import accelerate_releases
+from seqcheck.targets.trainer.engines import Engine
 
 LOADERS = ("list", "stream", "sized_stream", "datasets_stream")
 SPLIT = "split_between_processes"
-ANY_LOADER, LIST = {"source": LOADERS}, {"source": ("list",)}
-DATASETS_STREAM, RANDOM_SAMPLER = {"source": ("datasets_stream",)}, {"sampler": ("random",)}
+ANY_LOADER = {"source": LOADERS}
+LIST = {"source": ("list",)}
+DATASETS_STREAM = {"source": ("datasets_stream",)}
+RANDOM_SAMPLER = {"sampler": ("random",)}
 WORKERS = {"num_workers": tuple(range(1, 65))}
 EXCLUDED = {
     "it is about copies to a GPU": "non_blocking pin_memory pin_memory_device",
@@ -72,13 +74,13 @@ class Loader(RecipeDriver):
 
         from seqcheck.targets.accelerate import loader_recipes  # noqa: F401
 
-        require("This target", "accelerate", "1.0.0")
+        accelerate_releases.LOADERS_SUPPORTED.require("This target")
         datasets.disable_progress_bars()
         self.engine = Engine("ddp", job.layout)
         config = [field.name for field in fields(accelerate.DataLoaderConfiguration)]
         spec = TargetSpec(
             options=LoaderOptions.offered(
-                use_stateful_dataloader=True if versions("torchdata") else (False,),
+                use_stateful_dataloader=bool(versions("torchdata")) or (False,),
                 data_seed="data_seed" in config,
                 # Each rank forks workers for each pass, so on more ranks only --set gives them.
                 num_workers=job.layout.dp <= 2 or (0,),
@@ -106,9 +108,10 @@ class Loader(RecipeDriver):
         options = LoaderOptions.of(self.spec.values(case))
         size = sum(example.copies for example in case.examples)
         step_size = options.batch_size * case.layout.dp
-        # A stream of our own is not shared out among workers. One of `datasets` is, by shards.
-        readers = {"list": options.num_workers, "datasets_stream": options.num_workers}
-        workers = {"num_workers": readers.get(options.source, min(options.num_workers, 1))}
+        # Workers share out a list, and a `datasets` stream by its shards. Each worker would read
+        # the whole of any other stream.
+        is_shared = options.source in ("list", "datasets_stream")
+        workers = {"num_workers": options.num_workers if is_shared else min(options.num_workers, 1)}
         if options.num_workers:
             workers |= {n: getattr(options, n) for n in ("prefetch_factor", "persistent_workers")}
         tails = min(options.num_workers, options.shards) or 1  # Each worker has a last batch.
@@ -162,9 +165,9 @@ class Loader(RecipeDriver):
             skipped=options.skipped_batches,
         )
 
-    def finish(self, case: Case, seen: Observation, others: dict[str, list[Any]]) -> None:
-        for accelerator in others["accelerator"]:
-            self.engine.confirm(accelerator)
+    def finish(self, case: Case, seen: Observation, record: Record) -> None:
+        if record.accelerator is not None:
+            self.engine.confirm(record.accelerator)
 
 
 TARGET = BuiltIn(

@@ -19,7 +19,7 @@ from seqcheck.trace.rows import Row
 
 
 def new_accelerator(launch: dict[str, Any], backend: str, **loader_config: Any) -> Any:
-    """One that remembers no earlier accelerator of this process."""
+    """Return an Accelerator that keeps no state from an earlier one in this process."""
     launch_rank(**launch)
     AcceleratorState._reset_state(reset_partial_state=True)
     GradientState._reset_state()
@@ -46,7 +46,9 @@ class EpochSampler(data.Sampler):  # type: ignore[misc]
     """Shuffles by seed and epoch, as `DistributedSampler` does."""
 
     def __init__(self, size: int, seed: int) -> None:
-        self.size, self.seed, self.epoch = size, seed, 0
+        self.size = size
+        self.seed = seed
+        self.epoch = 0
 
     def set_epoch(self, epoch: int) -> None:
         self.epoch = epoch
@@ -59,10 +61,11 @@ class EpochSampler(data.Sampler):  # type: ignore[misc]
 
 
 class EpochBatchSampler(data.Sampler):  # type: ignore[misc]
-    """A batch sampler that is told the epoch itself, as those that group by length are."""
+    """A batch sampler with its own `set_epoch`, as samplers that group by length have."""
 
     def __init__(self, size: int, seed: int, batch_size: int, drop_last: bool) -> None:
-        self.batch_size, self.drop_last = batch_size, drop_last
+        self.batch_size = batch_size
+        self.drop_last = drop_last
         self._order = EpochSampler(size, seed)
         self._batches = data.BatchSampler(self._order, batch_size, drop_last)
 
@@ -90,7 +93,7 @@ def prepared_loader(
     shuffles_stream: bool,
     workers: dict[str, Any],
 ) -> Any:
-    """A loader of the rows `{"index": 0}` to `{"index": size - 1}`."""
+    """Return a prepared loader of the rows `{"index": 0}` to `{"index": size - 1}`."""
     import datasets
 
     # Seeds lie far apart, since some samplers add the epoch to theirs.
@@ -120,8 +123,11 @@ def read_epochs(
     resumed_epochs: int,
     skipped: int,
 ) -> None:
-    """Three epochs, a rerun, a run with another seed, and epochs resumed after `skipped` steps.
-    If it `is_brief`, only two epochs, one rerun and one resumed."""
+    """Record three epochs, a rerun, a run with another seed, and epochs resumed part way.
+
+    Resuming skips `skipped` steps. With `is_brief`, record only two epochs, one epoch of a rerun
+    and one resumed epoch.
+    """
 
     def new_loader(seed: int = 0, epoch: int | None = None) -> Any:
         loader = prepared_loader(accelerator, seed, **loader_arguments)
@@ -131,13 +137,13 @@ def read_epochs(
 
     def read(loader: Any, **which: Any) -> None:
         batches = [batch["index"].tolist() for batch in loader]
-        record("loader_pass", {"batches": batches, "promised": length_of(loader), **which})
+        record.add_loader_pass(batches, promised=length_of(loader), **which)
 
-    record("building", None)
+    record.is_building = True
     accelerator = new_accelerator(**accelerator_arguments)
     new_loader()
-    record("built", None)
-    record("accelerator", accelerator)
+    record.is_building = False
+    record.accelerator = accelerator
     # A data_seed takes the place of the seed that is varied here.
     others = () if "data_seed" in accelerator_arguments else ((1, False, 2),)
     runs = ((0, False, 2), (0, True, 1)) if is_brief else ((0, False, 3), (0, True, 2), *others)
@@ -165,12 +171,13 @@ def split_indices(
     container: str,
     apply_padding: bool,
 ) -> None:
+    """Record this rank's part of the indices below `size`, from `split_between_processes`."""
     import datasets
 
-    record("building", None)
+    record.is_building = True
     accelerator = new_accelerator(**accelerator_arguments)
-    record("built", None)
-    record("accelerator", accelerator)
+    record.is_building = False
+    record.accelerator = accelerator
     indices = list(range(size))
     given = {
         "list": indices,
@@ -181,7 +188,7 @@ def split_indices(
     }[container]
     with accelerator.split_between_processes(given, apply_padding=apply_padding) as mine:
         held = mine["index"] if container in ("dict", "dataset") else mine
-        record("loader_pass", {"batches": [[int(index)] for index in held]})
+        record.add_loader_pass([[int(index)] for index in held])
 
 
 def load_and_shard(
@@ -197,12 +204,15 @@ def load_and_shard(
     sp: int,
     model_heads: int | None,
 ) -> None:
-    """Records the last epoch. DeepSpeed needs a model beside the loader: give `model_heads`."""
+    """Record the last epoch's whole batches and this rank's shards of them.
+
+    DeepSpeed prepares a loader only beside a model, so under DeepSpeed give `model_heads`.
+    """
     example_of = {token: index for index, row in enumerate(rows) for token in row["input_ids"][:1]}
     loaded: list[list[int]] = []
 
     def record_whole(batch: dict[str, Any]) -> None:
-        record("collated", batch)
+        record.add_collated(batch)
         tokens = batch["input_ids"].flatten().tolist()
         loaded.append([example_of[token] for token in tokens if token in example_of])
 
@@ -212,7 +222,7 @@ def load_and_shard(
             record_whole(batch)
         return batch
 
-    record("building", None)
+    record.is_building = True
     accelerator = new_accelerator(**accelerator_arguments)
     accelerate.utils.set_seed(0, device_specific=seed_per_rank)
     dataset = Stream(rows) if streaming else rows
@@ -222,20 +232,20 @@ def load_and_shard(
         loader = accelerator.prepare(model, torch.optim.SGD(model.parameters()), loader)[-1]
     else:
         loader = accelerator.prepare(loader)
-    record("built", None)
-    record("accelerator", accelerator)
+    record.is_building = False
+    record.accelerator = accelerator
     for _ in range(epochs):
-        record("new_epoch", None)
+        record.new_epoch()
         loaded.clear()
         for batch in loader:
             if sp == 1:
                 record_whole(batch)
             if cp == 1:
-                record("model_input", batch)
+                record.add_model_input(batch)
                 continue
             buffers = [batch[key].clone() for key in batch]
             dims = [1] * len(buffers)
             with accelerator.maybe_context_parallel(buffers=buffers, buffer_seq_dims=dims):
-                record("model_input", dict(zip(batch, buffers, strict=True)))
+                record.add_model_input(dict(zip(batch, buffers, strict=True)))
     length = length_of(loader)
-    record("loader_pass", {"batches": loaded, "promised": length and length // sp})
+    record.add_loader_pass(loaded, promised=length and length // sp)

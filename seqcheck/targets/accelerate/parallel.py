@@ -1,23 +1,20 @@
 """Accelerate's `ParallelismConfig`: which rank loads what, and how CP and Ulysses cut it."""
 
 from dataclasses import dataclass, replace
-from typing import Any
 
 from seqcheck.core.case import Case
 from seqcheck.core.layout import Layout
-from seqcheck.core.observation import Encoding, LoaderRun, Observation, Recipe
+from seqcheck.core.observation import LoaderRun, Observation, Recipe
 from seqcheck.core.options import Options, option
 from seqcheck.core.policy import Policy
 from seqcheck.core.spec import Inputs, Observes, TargetSpec
 from seqcheck.stand_ins import cpu_patches, device
 from seqcheck.stand_ins.reuse import as_if_first
 from seqcheck.targets.driver import BuiltIn, Job, versions
-from seqcheck.targets.recipe import RecipeDriver
+from seqcheck.targets.recipe import RecipeDriver, Record
 from seqcheck.targets.trainer.engines import Engine, cut_multiple
-from seqcheck.targets.whole_batches import COLLATOR
+from seqcheck.targets.whole_batches import COLLATOR, plain_rows
 from seqcheck.tiny.models import heads_for, tiny_model
-from seqcheck.trace.rows import token_rows
-from seqcheck.trace.source import Source
 
 SHIFTED_LABELS = "that collator also shifts the labels before the CP cut, as a user's must"
 
@@ -62,7 +59,8 @@ class Parallel(RecipeDriver):
     def plan(self, case: Case) -> tuple[Observation, Recipe]:
         from seqcheck.targets.accelerate import loader_recipes
 
-        layout, options = case.layout, ParallelOptions.of(self.spec.values(case))
+        layout = case.layout
+        options = ParallelOptions.of(self.spec.values(case))
         seen = Observation(
             policy=Policy(dp_tail="drop" if options.drop_last else "repeat").declaring(
                 case.declared
@@ -70,7 +68,8 @@ class Parallel(RecipeDriver):
             sharding=self.engine.sharding,
             loading=LoaderRun(passes=[], step_size=options.batch_size * layout.dp * layout.sp),
         )
-        rows, multiple = token_rows(Source(case, Encoding(), Policy())), cut_multiple(layout)
+        rows = plain_rows(case)
+        multiple = cut_multiple(layout)
         if options.streaming:  # Dispatching joins batches, which must then be of one width.
             multiple *= max(len(row["input_ids"]) for row in rows)
         recipe = Recipe.of(
@@ -105,9 +104,9 @@ class Parallel(RecipeDriver):
             *cpu_patches.setup(s for s in self.spec.stand_ins if s not in unused)
         )
 
-    def finish(self, case: Case, seen: Observation, others: dict[str, list[Any]]) -> None:
-        for accelerator in others["accelerator"]:
-            self.engine.confirm(accelerator)
+    def finish(self, case: Case, seen: Observation, record: Record) -> None:
+        if record.accelerator is not None:
+            self.engine.confirm(record.accelerator)
 
 
 TARGET = BuiltIn(

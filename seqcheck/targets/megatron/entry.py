@@ -1,6 +1,5 @@
 """seqcheck's version of the `get_batch` in pretrain_gpt.py, a script that no wheel ships."""
 
-import inspect
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -8,6 +7,14 @@ import torch
 from megatron.core import parallel_state, utils
 from megatron.core.packed_seq_params import PackedSeqParams
 from megatron.core.transformer.multi_token_prediction import mtp_on_this_rank
+
+from seqcheck.targets.megatron.releases import (
+    BROADCAST_IN_CORE,
+    DYNAMIC_CP,
+    FLATTENED_PACKS,
+    accepted,
+    has_trait,
+)
 
 Batch = dict[str, Any]
 GetBatch = Callable[[Iterator[Batch] | None, Any, int | None], Batch]
@@ -18,18 +25,8 @@ TOKEN_KEYS = ("tokens", "labels", "loss_mask", "position_ids", "attention_mask")
 BATCH_KEYS = (*TOKEN_KEYS, "local_cp_size", *BOUNDARY_KEYS)
 
 
-def broadcast_is_in_core() -> bool:
-    """From 0.18.0 the TP broadcast is in Megatron-Core, and takes its settings as arguments."""
-    return hasattr(utils, "get_batch_on_this_tp_rank")
-
-
-def accepted(function: Callable[..., Any], **arguments: Any) -> dict[str, Any]:
-    """Those of the arguments that this release's function has."""
-    return {k: v for k, v in arguments.items() if k in inspect.signature(function).parameters}
-
-
 def stage_roles(args: Any, vp_stage: int | None) -> frozenset[str]:
-    """Whether this pipeline stage is the first, is the last, and has the MTP layers."""
+    """Return which of the roles `first`, `last` and `mtp` this pipeline stage has."""
     place = {"ignore_virtual": False, "vp_stage": vp_stage}
     layers = accepted(
         mtp_on_this_rank,
@@ -47,16 +44,21 @@ def stage_roles(args: Any, vp_stage: int | None) -> frozenset[str]:
 
 
 def get_batch(loader: Iterator[Batch] | None, args: Any, vp_stage: int | None) -> Batch:
-    """What the entry script gives the model."""
+    """Return the model's input on this rank, as the entry script would."""
     roles = stage_roles(args, vp_stage)
     if not roles and not args.sft:
         return {}
-    batch = (batch_from_core if broadcast_is_in_core() else batch_before_0_18)(loader, args, roles)
+    batch = (batch_from_core if has_trait(BROADCAST_IN_CORE) else batch_before_0_18)(
+        loader, args, roles
+    )
     return with_packed_seq_params(batch, args)
 
 
 def with_packed_seq_params(batch: Batch, args: Any) -> Batch:
-    """The scripts read the first row of the boundaries, and prefer the padded ones."""
+    """Return a packed batch with `packed_seq_params`, made as the entry scripts make them.
+
+    The scripts read the first row of the boundaries, and prefer the padded ones.
+    """
     if batch.get("cu_seqlens") is None or batch.get("packed_seq_params") is not None:
         return batch
     offsets, padded, local = (batch.get(key) for key in (*BOUNDARY_KEYS[:2], "local_cp_size"))
@@ -67,7 +69,8 @@ def with_packed_seq_params(batch: Batch, args: Any) -> Batch:
         PackedSeqParams,
         local_cp_size=None if local is None else int(local),
         cp_group=batch.get("dynamic_cp_group") or batch.get("hybrid_cp_group"),
-        total_tokens=int(offsets[-1]) if args.is_hybrid_model else None,  # It gives `seq_idx`.
+        # Megatron derives `seq_idx` from this.
+        total_tokens=int(offsets[-1]) if args.is_hybrid_model else None,
         tokens_per_sample=args.seq_length,
     )
     params = PackedSeqParams("thd", offsets, offsets, padded, padded, longest, longest, **optional)
@@ -95,13 +98,15 @@ def batch_from_core(loader: Iterator[Batch] | None, args: Any, roles: frozenset[
         parallel_state.is_pipeline_first_stage(),
         parallel_state.is_pipeline_last_stage(),
     )
-    if hasattr(utils, "flatten_batch_for_packed_sequences"):  # new in 0.19.0
+    if has_trait(FLATTENED_PACKS):
         batch = utils.flatten_batch_for_packed_sequences(batch)
-    if not roles and not args.pad_in_cut:  # That cut moves the boundaries, so every stage makes it.
+    # The padding cut moves the boundaries, so with that cut a middle stage must cut too.
+    if not roles and not args.pad_in_cut:
         return {key: batch[key] for key in BOUNDARY_KEYS}
-    # Hybrid CP is called dynamic from 0.20.0.
-    groups = getattr(parallel_state, "get_dynamic_data_context_parallel_groups", None)
-    groups = groups or parallel_state.get_hybrid_data_context_parallel_groups
+    if has_trait(DYNAMIC_CP):
+        groups = parallel_state.get_dynamic_data_context_parallel_groups
+    else:
+        groups = parallel_state.get_hybrid_data_context_parallel_groups
     cp_group = parallel_state.get_context_parallel_group()
     if not args.pad_in_cut:
         batch = utils.get_batch_on_this_cp_rank(batch, hybrid, cp_group, groups)

@@ -7,9 +7,9 @@ from functools import lru_cache
 from itertools import accumulate
 from typing import Any
 
-from seqcheck.core.probes import LOGIT_SHARE
+from seqcheck.core.step import LOGIT_SHARE
 from seqcheck.targets.trainer.recipe import silence
-from seqcheck.tiny.models import VOCABULARY, model_of_type
+from seqcheck.tiny.models import VOCABULARY, fixed_seed, model_of_type
 from seqcheck.trace.vocabulary import FIRST_TRACED, IGNORE, OTHER_PAD, PAD
 
 Documents = list[list[int]]
@@ -17,19 +17,18 @@ Documents = list[list[int]]
 
 @lru_cache(maxsize=2)
 def random_model(architecture: str, attention: str) -> Any:
-    """It has no weight that is constant: a layer that starts at zero would hide its leak."""
+    """Return a tiny model with all its weights random. A layer of zeros would hide its leak."""
     import torch
 
     flash = attention.startswith("flash")
-    with torch.random.fork_rng(devices=[]), torch.no_grad():
-        torch.default_generator.manual_seed(0)
+    with fixed_seed(), torch.no_grad():
         model = model_of_type("sdpa" if flash else attention, **json.loads(architecture))
         for weight in model.parameters():
             if weight.ndim > 1:
                 weight.normal_(std=weight.shape[-1] ** -0.5)
             elif weight.is_floating_point():
                 weight += 0.2 * torch.randn_like(weight)
-    if flash:  # A model refuses to be built with it on the CPU.
+    if flash:  # On the CPU, a model refuses to be built with flash attention.
         model.config._attn_implementation = attention
         # In fp32, transformers asks a Linear for the dtype, and GPT-2's attention has none.
         for module in [module for module in model.modules() if hasattr(module, "c_attn")]:
@@ -38,12 +37,13 @@ def random_model(architecture: str, attention: str) -> Any:
 
 
 def as_inputs(model: Any, documents: Documents, boundaries: list[str], pad: int = PAD) -> Any:
-    """The batch that transformers' collators would make, and where each document starts in it."""
+    """Return the batch that transformers' collators would make, and each document's start in it."""
     import torch
 
     lengths = list(map(len, documents))
     if {"right_padding", "left_padding"} & {*boundaries}:
-        width, left = max(lengths), "left_padding" in boundaries
+        width = max(lengths)
+        left = "left_padding" in boundaries
         starts = [(row, width - n if left else 0) for row, n in enumerate(lengths)]
         ids = torch.full((len(documents), width), pad)
         mask = torch.zeros_like(ids)
@@ -79,7 +79,10 @@ def logits_of(model: Any, documents: Documents, boundaries: list[str], pad: int 
 
 
 def differences(found: list[Any], due: list[Any]) -> list[list[float]]:
-    """As a share of the logits' spread, since some architectures scale them down."""
+    """Return the largest difference at each position, as a share of the logits' spread.
+
+    An absolute difference would not do, since some architectures scale their logits down.
+    """
     pairs = zip(found, due, strict=True)
     return [((a[: len(b)] - b).abs().amax(-1) / b.std()).tolist() for a, b in pairs]
 
@@ -89,8 +92,10 @@ def is_rounding(errors: list[list[float]]) -> bool:
 
 
 def against_alone(model: Any, documents: Documents, boundaries: list[str]) -> list[list[float]]:
+    """Return how far each document's logits in the batch are from its logits when run alone."""
     if not boundaries:  # A causal model gives a document's start the same logits without its end.
-        start, other = documents[0][:-2], [*documents[0][:-2], OTHER_PAD, OTHER_PAD]
+        start = documents[0][:-2]
+        other = [*documents[0][:-2], OTHER_PAD, OTHER_PAD]
         found, due = (logits_of(model, [each], [])[0] for each in (documents[0], other))
         return differences([found], [due[: len(start)]])
     own = [kind for kind in boundaries if kind == "position_ids" or kind.endswith("padding")]
@@ -113,7 +118,7 @@ def probe_logits(model: Any, documents: Documents, boundaries: list[str]) -> dic
 
 
 def summed_loss(model: Any, batch: dict[str, Any], shift: int = 1) -> tuple[Any, int]:
-    """The cross-entropy of the labels that lie `shift` places ahead, and how many those are."""
+    """Return the summed cross-entropy of the labels `shift` places ahead, and their count."""
     from torch.nn.functional import cross_entropy
 
     logits = model(batch["input_ids"], attention_mask=batch["attention_mask"]).logits
@@ -130,12 +135,14 @@ def flat_gradient(model: Any) -> Any:
 
 
 def trainer_step(model: Any, batches: list[dict[str, Any]]) -> tuple[Any, int | None]:
-    """The gradient of a real Trainer's step over the batches, and the count that it passed."""
+    """Run one real Trainer step. Return its gradient, and the `num_items_in_batch` it passed."""
     import torch
     import transformers
 
     # With no learning rate, the next case gets the same weights.
-    optimizer, gradients, counts = torch.optim.SGD(model.parameters(), lr=0), [], []
+    optimizer = torch.optim.SGD(model.parameters(), lr=0)
+    gradients = []
+    counts = []
     optimizer.register_step_pre_hook(lambda *_: gradients.append(flat_gradient(model)))
     hook = model.register_forward_pre_hook(
         lambda _, __, given: counts.append(given.get("num_items_in_batch")), with_kwargs=True

@@ -1,14 +1,12 @@
 """Reads a callable's signature: which of its parameters seqcheck fills, and with what values."""
 
 import inspect
-import os
 import re
-import sys
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import fields, replace
 from enum import Enum
 from inspect import Parameter
-from pathlib import Path
 from typing import Any, Self
 
 from seqcheck.core import options
@@ -59,12 +57,16 @@ class Parameters:
         named = [p for p in everything if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)]
         self.named = {p.name: p for p in named if p not in positional[:given]}
         self._given: dict[tuple[str, str], Value] = {}
-        """A case holds an enum's value and not its member, whose class the controller may lack."""
+        """The real value to pass, by a parameter's name and the `repr` of its value in a case. A
+        case holds an enum's value and not its member, whose class the controller may lack."""
         self._meanings: dict[str, str] = {}
-        """Of the parameters that the user sets, by their own names."""
+        """seqcheck's name for each parameter that the user sets by its own name."""
 
     def recognising(self, spellings: Mapping[str, str], settings: Mapping[str, Any]) -> Self:
-        """From now on, know parameters of these other names by seqcheck's."""
+        """Rename the parameters that match the spellings to seqcheck's names, and return self.
+
+        A parameter that the user sets keeps its name, and only its meaning is noted.
+        """
         for ours, spelling in spellings.items():
             fitting = [name for name, p in self.named.items() if _is_called(p, spelling, ours)]
             theirs = settings.get(ours + PARAMETER)
@@ -84,7 +86,7 @@ class Parameters:
         return ours in self.named or ours in self._meanings.values()
 
     def understood(self, values: Mapping[str, Value]) -> dict[str, Value]:
-        """With what the user has set under another name under seqcheck's too."""
+        """Return the values, with each that was set under another name also under seqcheck's."""
         modes: dict[Value, str] = {side: mode for mode, side in _SIDES.items()}
         found = dict(values)
         for theirs, value in arguments(values).items():
@@ -97,7 +99,7 @@ class Parameters:
         return [f"the parameter {theirs} as {ours}" for theirs, ours in named.items()]
 
     def call(self, arguments: Mapping[str, Any], *first: Any) -> str:
-        """The call as Python source, for a message."""
+        """Return the call as Python source, for a message."""
         words = [f"{value!r:.300}" for value in first]
         words += [f"{name}={value!r:.80}" for name, value in arguments.items()]
         return f"{self.name}({', '.join(words)})"
@@ -108,7 +110,13 @@ class Parameters:
     def required(self) -> list[str]:
         return [name for name, p in self.named.items() if p.default is p.empty]
 
+    def first_takes_rows(self, known: Collection[str]) -> bool:
+        """Return whether the first parameter is required, and has none of the `known` names."""
+        first = next(iter(self.positional), None)
+        return first in self.required() and first not in known
+
     def require(self, fillable: Collection[str], advice: str = "") -> None:
+        """Raise if the callable has a required parameter that is not among the `fillable`."""
         for name in self.required():
             if name not in fillable:
                 theirs = self.named[name].name
@@ -121,16 +129,17 @@ class Parameters:
                 )
 
     def pick(self, values: Mapping[str, Any]) -> dict[str, Any]:
-        named = ((name, value) for name, value in values.items() if name in self.named)
-        return {
-            self.named[name].name: self._given.get((name, repr(value)), value)
-            if self._given
-            else value
-            for name, value in named
-        }
+        """Return the keyword arguments for those values that the callable has a parameter for."""
+        picked = {}
+        for name, value in values.items():
+            if name in self.named:
+                if self._given:
+                    value = self._given.get((name, repr(value)), value)
+                picked[self.named[name].name] = value
+        return picked
 
     def known_options(self) -> list[Option]:
-        """The options that parameters of these names ask for. None is passed only where allowed."""
+        """Return an option for each parameter of a known name. None is tried only where allowed."""
         found = []
         if "pad_token_id" in self or "tokenizer" in self:
             found.append(options.PAD_TOKEN_ID)
@@ -164,9 +173,10 @@ class Parameters:
     def options(
         self, target: Target, ours: Sequence[Option], filled: Collection[str] = ()
     ) -> tuple[Option, ...]:
-        """seqcheck's options, those of a `Target`, and every other parameter, for `--set` to fix.
+        """Return `ours`, the `Target`'s options, and one for `--set` for each other parameter.
 
-        A `Target` may give other values to an option of seqcheck's.
+        A `Target` may give other values to an option of seqcheck's. The `filled` parameters get no
+        option.
         """
         found = {option.name: option for option in ours}
         for name, values in target.options.items():
@@ -188,20 +198,27 @@ class Parameters:
 
 
 def _is_called(parameter: Parameter, spelling: str, ours: str) -> bool:
-    """A name such as `pad_token` or `eos` may as well be for a string or a flag."""
+    """Return whether the parameter's name matches the spelling, and its type fits the meaning.
+
+    A name such as `pad_token` or `eos` may be for a string or a flag, and not for an id.
+    """
     is_number = ours.endswith(("_id", "_length"))
     other = isinstance(parameter.default, str | bool) or parameter.annotation in (str, bool)
     return bool(re.fullmatch(spelling, parameter.name)) and not (is_number and other)
 
 
+def settable(names: Iterable[str]) -> list[Option]:
+    """Return options of these names that the search leaves at None, and `--set` may change."""
+    return [Option(name, (None,), open=True) for name in names]
+
+
 def naming_options(settings: Mapping[str, Value], spellings: Collection[str]) -> list[Option]:
-    """The settings that say which parameter is which, as options that a spec then accepts."""
-    names = [name + PARAMETER for name in spellings]
-    return [Option(name, (None,), open=True) for name in names if name in settings]
+    """Return an option for each given setting that names a parameter, so the spec accepts it."""
+    return settable(name + PARAMETER for name in spellings if name + PARAMETER in settings)
 
 
 def is_wrong_call(crash: Crash) -> bool:
-    """Whether a crash on the plainest input is of a kind that arguments of another form cause."""
+    """Return whether a crash on plain input suggests that the arguments had the wrong form."""
     is_tuple_wanted = crash.missing_key.isdigit() or "values to unpack" in crash.message
     return is_tuple_wanted or crash.error in ("TypeError", "AttributeError")
 
@@ -214,24 +231,16 @@ def wrong_call(call: str, crash: Crash, advice: str) -> CannotCheck:
     )
 
 
-def definition_of(function: Callable[..., Any]) -> str:
-    """`file.py:name` of a top-level function or class. One that is made by a call has none."""
-    name = getattr(function, "__qualname__", "<an instance or a partial>")
-    file = getattr(sys.modules.get(getattr(function, "__module__", "")), "__file__", None)
-    return f"{Path(os.path.relpath(file)).as_posix()}:{name}" if file and "<" not in name else ""
-
-
 def arguments(values: Mapping[str, Value]) -> dict[str, Any]:
+    """Return the values to pass, leaving out those that stay at the callable's own default."""
     return {name: value for name, value in values.items() if value != UNSET}
 
 
 def policy_of(target: Target, values: Mapping[str, Value], declared: Mapping[str, Value]) -> Policy:
-    """A parameter named as a policy declares that policy, if it has a value that one can have."""
+    """Return the target's policy, changed by each valid value that is named as a policy is."""
     policy = target.policy
     for name, value in {**arguments(values), **declared}.items():
         if name in {field.name for field in fields(Policy)}:
-            try:
+            with suppress(ValueError):
                 policy = policy.declaring({name: value})
-            except ValueError:
-                continue
     return policy

@@ -1,0 +1,182 @@
+"""The rule that compares a job with itself, split another way."""
+
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import replace
+
+import numpy as np
+
+from seqcheck.core.options import ONE_MICRO_BATCH
+from seqcheck.core.result import Line
+from seqcheck.core.spec import Observes
+from seqcheck.core.step import Absent, Step
+from seqcheck.rules.rollout_rows import Weighed, is_close, weighed_rows
+from seqcheck.rules.rule import rule
+from seqcheck.rules.violation import Bound, Violation
+from seqcheck.trace.combination import distance, flat
+from seqcheck.trace.events import ObservedProcess, Samples
+from seqcheck.trace.run import Comparison
+from seqcheck.trace.training import ObservedStep, Splits, Training
+from seqcheck.trace.vocabulary import example_name
+
+OTHER_ROWS = "the first steps of the two runs hold different rows"
+
+
+def _rows(step: ObservedStep) -> Counter[int]:
+    """Its records, or for the user's own data the tokens that lead up to a target."""
+    rows = Counter(example for each in step.batches for example in each.examples)
+    for each in () if rows else step.batches:
+        needed = np.logical_or.accumulate(each.seen.live[:, ::-1], axis=1)[:, ::-1]
+        rows.update(each.batch.tokens[needed.ravel() & ~each.batch.padding].tolist())
+    return rows
+
+
+def _gradient(step: ObservedStep) -> Samples:
+    applied = [each for _, each in sorted(step.window.applied.items()) if each.exact]
+    return applied[0].gradient if applied else {}
+
+
+def obstacle(one: ObservedStep, other: ObservedStep) -> str:
+    """Why two steps cannot be compared."""
+    steps = (one, other)
+    if _rows(one) != _rows(other):
+        return OTHER_ROWS
+    if any(each.seen.random for step in steps for each in step.batches):
+        return "the model draws random numbers, as dropout does"
+    if not distance(*(step.batches[0].seen.parameters for step in steps)) < 1e-5:
+        return "the two runs start from different weights, so give them a seed"
+    gradients = [_gradient(step) for step in steps]
+    if not np.isfinite(distance(*gradients)) or any(s.combination.doubt for s in steps):
+        return next((s.combination.doubt for s in steps if s.combination.doubt), "") or (
+            "the optimizer's gradient could not be read"
+        )
+    if not any(flat(gradient, gradient).any() for gradient in gradients):
+        return "the gradient is zero"
+    return ""
+
+
+def comparable(splits: Splits) -> list[tuple[ObservedStep, ObservedStep]]:
+    pairs = zip(splits.one.steps, splits.other.steps, strict=False)
+    return [pair for pair in pairs if not obstacle(*pair)]
+
+
+@rule(
+    "split-irrelevant",
+    "model",
+    needs="It needs a first step of several micro-batches that are equally large.",
+    when=comparable,
+    reads=Observes.GRADIENTS,
+    neutral=ONE_MICRO_BATCH,
+)
+def split_irrelevant(splits: Splits) -> Iterator[Violation]:
+    """The same rows give the same update, however they are split over micro-batches and ranks.
+
+    It needs no reference, so it holds for any loss. A loss that breaks it trains another model when
+    the job moves to another number of GPUs.
+    """
+    yield from _different_updates(splits)
+
+
+def _different_updates(splits: Splits) -> Iterator[Violation]:
+    for one, other in comparable(splits):
+        tolerance = 0.05 if one.is_half or other.is_half else 2e-3
+        gradients = (_gradient(one), _gradient(other))
+        for violation in _difference(gradients, splits.names, one.number, tolerance):
+            yield replace(violation, table=_table(one, other))
+            return
+
+
+def _difference(
+    gradients: tuple[Samples, Samples], names: tuple[str, str], step: int, tolerance: float
+) -> Iterator[Violation]:
+    if (error := distance(*gradients)) <= tolerance:
+        return
+    shared = {name: each for name, each in gradients[0].items() if name in gradients[1]}
+    ours, theirs = (flat(gradient, shared) for gradient in gradients)
+    scale = float(ours @ theirs / max(ours @ ours, 1e-300))
+    rescaled = np.linalg.norm(theirs - scale * ours) <= tolerance * np.linalg.norm(theirs)
+    how = f"is {scale:.3g} times that" if rescaled else f"differs by {error:.1%} from that"
+    message = (
+        f"On the same rows, the gradient of step {step} with {names[1]} {how} with {names[0]}."
+    )
+    cause = "rescaled" if rescaled else "differs"
+    violation = Violation(cause, message, size=float(error / tolerance)).placed(step=step)
+    yield violation.measuring("split error", Bound("at most", tolerance), error)
+
+
+def _first_steps(runs: Comparison) -> Splits | None:
+    """Later steps may differ rightly: KTO estimates its KL term within each micro-batch."""
+    jobs = []
+    for run in (runs.base, runs.variant):
+        events = run.observations[0].events
+        ends = [n for n, event in enumerate(events) if event["event"] == "step"]
+        if run.crash or not ends or any(event["event"] == "trouble" for event in events):
+            return None
+        jobs.append(
+            Training([ObservedProcess(events[: ends[0] + 1])], replace(run.policy, loss="any"))
+        )
+    sizes = [each.batch.rows for each in jobs[0].batches]
+    # A mean of micro-batches' means is the mean of their rows only if they are equally large.
+    if len(sizes) < 2 or (runs.base.policy.loss == "batch_mean" and len(set(sizes)) > 1):
+        return None
+    splits = Splits(jobs[0], jobs[1], (f"{len(sizes)} micro-batches", "one batch"))
+    return splits if comparable(splits) else None
+
+
+@split_irrelevant.also(when=_first_steps)
+def _one_batch_gives_the_same(runs: Comparison) -> Iterator[Violation]:
+    splits = _first_steps(runs)
+    assert splits is not None
+    yield from _different_updates(splits)
+
+
+def _whole_gradients(runs: Comparison) -> list[Step]:
+    steps = (step for run in (runs.base, runs.variant) for step in run.observations[0].steps[:1])
+    return [step for step in steps if not isinstance(step.whole_gradient, Absent)]
+
+
+@split_irrelevant.also(when=lambda runs: len(_whole_gradients(runs)) == 2)
+def _one_batch_gives_the_same_gradient(runs: Comparison) -> Iterator[Violation]:
+    base, variant = _whole_gradients(runs)
+    gradients = (
+        {"all": np.asarray(base.whole_gradient)},
+        {"all": np.asarray(variant.whole_gradient)},
+    )
+    yield from _difference(gradients, ("several micro-batches", "one"), 1, base.tolerance.gradient)
+
+
+def _table(one: ObservedStep, other: ObservedStep) -> tuple[Line, ...]:
+    """Which micro-batch each record was in."""
+    places = [
+        {example: n for n, each in enumerate(step.batches, start=1) for example in each.examples}
+        for step in (one, other)
+    ]
+    shown = sorted(places[0])[:12]
+    lines = (
+        Line(label=f"micro-batch, {which} run", cells=tuple(str(place[e]) for e in shown))
+        for which, place in zip(("first", "second"), places, strict=True)
+    )
+    return (Line(label="example", cells=tuple(map(example_name, shown))), *lines) if shown else ()
+
+
+def _first_rollout_steps(runs: Comparison) -> list[list[Weighed]]:
+    """The first step of both runs, in one order, if both hold the same completions."""
+    both = [run.observations[0].rollouts for run in (runs.base, runs.variant)]
+    firsts = [step for each in both if each for step in weighed_rows(each) if step[0].row.step == 0]
+    if len(firsts) < 2 or both[0] is None or both[0].divisor == "micro_batch":
+        return []
+    firsts = [sorted(step, key=lambda e: (e.sample.prompt, e.sample.tokens)) for step in firsts]
+    held = ([(e.sample.prompt, e.sample.tokens, e.sample.advantage) for e in s] for s in firsts)
+    return firsts if next(held) == next(held) else []
+
+
+@split_irrelevant.also(when=_first_rollout_steps)
+def _one_batch_weighs_the_same(runs: Comparison) -> Iterator[Violation]:
+    for split, whole in zip(*_first_rollout_steps(runs), strict=True):
+        if not is_close(split.weight, whole.weight):
+            message = (
+                f"In step 1, each token of {split.sample.name} weighs {split.weight:.3g} with "
+                f"accumulation, and {whole.weight:.3g} when the same completions are one batch."
+            )
+            yield Violation("differs", message).placed(step=1)
+            return
