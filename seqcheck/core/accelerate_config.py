@@ -24,23 +24,25 @@ _KEYS_IN = {
 }
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(frozen=True)
 class AccelerateConfig:
     path: Path
     layout: Layout
     engine: str
     """`ddp`, `fsdp1`, `fsdp2`, or `zero0` to `zero3`."""
     entries: dict[str, Any]
-    deepspeed: dict[str, Any] | None = None
-    """The DeepSpeed config that it names, if any."""
+    deepspeed_file: Path | None
+    deepspeed: dict[str, Any] | None
+    """The DeepSpeed config that this config names, if any."""
 
     @property
     def settings(self) -> dict[str, Value]:
         """The trainer options that this config fixes."""
         if not self.engine.startswith("zero"):
             return {} if self.engine == "ddp" else {"engine": self.engine}
-        if file := _deepspeed_file(self.entries, self.path):
-            return {"engine": self.engine, "deepspeed_config": os.path.relpath(file)}
+        settings: dict[str, Value] = {"engine": self.engine}
+        if self.deepspeed_file:
+            return settings | {"deepspeed_config": os.path.relpath(self.deepspeed_file)}
         section = _section(self.entries, "deepspeed_config")
         optimizer, parameters = (
             str(section.get(f"offload_{what}_device")).lower() != "none"
@@ -48,26 +50,32 @@ class AccelerateConfig:
         )
         # Only ZeRO-3 reads offload_param_device.
         if parameters and self.engine == "zero3":
-            return {"engine": self.engine, "offload": "both" if optimizer else "parameters"}
-        return {"engine": self.engine, **({"offload": "optimizer"} if optimizer else {})}
+            settings["offload"] = "both" if optimizer else "parameters"
+        elif optimizer:
+            settings["offload"] = "optimizer"
+        return settings
 
 
 def read(path: files.PathLike, overrides: dict[str, Any] | None = None) -> AccelerateConfig:
+    """Read the file. `overrides` are options of Accelerate's command line, which win over it."""
     path = Path(path)
     entries = files.read_yaml(path, "Accelerate config") | (overrides or {})
     try:
         _refuse_misspelt(entries, _KEYS)
         file = _deepspeed_file(entries, path)
         deepspeed = files.read_json(file, "DeepSpeed config") if file else None
-        engine = _engine(entries, deepspeed)
+        if entries.get("distributed_type") is None:
+            raise CannotCheck(
+                "There is no distributed_type. `accelerate config` writes such a file."
+            )
+        kind = str(entries["distributed_type"] or "NO").upper()  # YAML reads a bare NO as false.
+        engine = _engine(kind, entries, deepspeed)
         layout = _layout(entries)
-        if str(entries["distributed_type"] or "NO").upper() == "NO" and layout.world_size > 1:
+        if kind == "NO" and layout.world_size > 1:
             raise CannotCheck(
                 f"distributed_type NO starts one process, and num_processes is {layout.world_size}."
             )
-        return AccelerateConfig(
-            path=path, layout=layout, engine=engine, entries=entries, deepspeed=deepspeed
-        )
+        return AccelerateConfig(path, layout, engine, entries, file, deepspeed)
     except CannotCheck as error:
         raise CannotCheck(f"In the Accelerate config {path}: {error}") from None
 
@@ -90,8 +98,11 @@ def _refuse_misspelt(entries: dict[str, Any], keys: Sequence[str]) -> None:
 
 def _number(entries: dict[str, Any], name: str, default: int, least: int = 1) -> int:
     value = entries.get(name)
-    if value is None:
-        return default
+    return default if value is None else whole_number(name, value, least)
+
+
+def whole_number(name: str, value: Any, least: int = 1) -> int:
+    """Return the value of the key `name` as an int, or raise `CannotCheck`."""
     if not str(value).isdecimal() or int(value) < least:
         raise CannotCheck(f"{name} must be a whole number from {least} up, not {value!r:.40}.")
     return int(value)
@@ -107,22 +118,19 @@ def _layout(entries: dict[str, Any]) -> Layout:
     replicate, shard, tp, cp, sp = (_number(given, name, 1) for name in names)
     if entries.get("num_processes") == -1:  # left for the command line to give
         entries = {}
-    ranks = _number(entries, "num_processes", replicate * shard * tp * cp * sp)
+    product = replicate * shard * tp * cp * sp
+    ranks = _number(entries, "num_processes", product)
+    dp, left_over = divmod(ranks, tp * cp * sp)
     # Accelerate works the DP size out by itself only under Ulysses, or with no other axis.
     implied = replicate * shard == 1 and (sp > 1 or tp * cp == 1)
-    if ranks % (tp * cp * sp) or not (implied or replicate * shard * tp * cp * sp == ranks):
+    if left_over or not (implied or product == ranks):
         raise CannotCheck(
-            f"num_processes is {ranks}, and the sizes of parallelism_config multiply to "
-            f"{replicate * shard * tp * cp * sp}."
+            f"num_processes is {ranks}, and the sizes of parallelism_config multiply to {product}."
         )
-    return Layout(dp=ranks // (tp * cp * sp), tp=tp, cp=cp, sp=sp)
+    return Layout(dp=dp, tp=tp, cp=cp, sp=sp)
 
 
-def _engine(entries: dict[str, Any], deepspeed: dict[str, Any] | None) -> str:
-    if entries.get("distributed_type") is None:
-        raise CannotCheck("There is no distributed_type. `accelerate config` writes such a file.")
-    # YAML reads a bare NO as false.
-    kind = str(entries["distributed_type"] or "NO").upper()
+def _engine(kind: str, entries: dict[str, Any], deepspeed: dict[str, Any] | None) -> str:
     if kind == "FSDP":
         return f"fsdp{_number(_section(entries, 'fsdp_config'), 'fsdp_version', 1)}"
     if kind == "DEEPSPEED":
@@ -141,8 +149,8 @@ def _deepspeed_file(entries: dict[str, Any], path: Path) -> Path | None:
     name = _section(entries, "deepspeed_config").get("deepspeed_config_file")
     if name in (None, "none"):
         return None
-    places = (Path(str(name)), path.parent / str(name), path.parent / Path(str(name)).name)
-    return next((place for place in places if place.is_file()), places[0])
+    named = Path(str(name))
+    return next(filter(Path.is_file, (named, path.parent / named, path.parent / named.name)), named)
 
 
 def zero_stage(deepspeed: dict[str, Any], auto: int) -> int:

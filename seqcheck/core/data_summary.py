@@ -65,7 +65,7 @@ class Suggestion:
 
 @dataclass(frozen=True, kw_only=True)
 class DataSummary:
-    """Token counts are of one pass over the data, and take in both sides of a pair."""
+    """What became of a dataset. Token counts are of one epoch, and of both sides of a pair."""
 
     records: int
     source: str = ""

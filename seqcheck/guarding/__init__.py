@@ -1,1 +1,1 @@
-"""The batch rules on real batches, whose tokens have no ids of their own to trace."""
+"""Judges real batches, whose tokens cannot be traced: one batch, or a job as it trains."""

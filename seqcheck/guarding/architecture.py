@@ -1,7 +1,7 @@
-"""Whether a job's architecture isolates packed documents, with the boundaries that it is given."""
+"""Judges whether a job's architecture isolates packed documents, given its boundary fields."""
 
 import json
-from collections.abc import Iterable
+from collections.abc import Container
 from dataclasses import replace
 from typing import Any
 
@@ -19,24 +19,26 @@ from seqcheck.targets.trainer.attention import FLASH
 RULE = documents_isolated.id
 NEEDS_KERNELS = "needs GPU kernels"
 _KEYS = {"position_ids": "position_ids", "cu_seq_lens_q": "cu_seq_lens", "seq_idx": "seq_idx"}
+# Flex attention is given the same mask as sdpa.
+_ON_CPU = {"sdpa": "sdpa", "eager": "eager", "flex_attention": "sdpa"}
 _STOCK = ("transformers", "torch", "peft", "accelerate", "deepspeed", "trl", "bitsandbytes")
 
 
-def boundaries_in(keys: Iterable[str]) -> tuple[str, ...]:
-    return tuple(_KEYS[key] for key in _KEYS if key in set(keys))
+def boundaries_in(keys: Container[str]) -> tuple[str, ...]:
+    """Return the kinds of boundary that a batch with these keys gives its model."""
+    return tuple(_KEYS[key] for key in _KEYS if key in keys)
 
 
 def isolation(
     config: Any, attention: str, boundaries: tuple[str, ...], model: Any = None
 ) -> Result:
-    """The verdict on a tiny copy. `model` is the job's own, if it has been built."""
+    """Return the verdict on a tiny copy. `model` is the job's own, if it has been built."""
     if not type(config).__module__.startswith("transformers."):
         return untold("Its code is not transformers' own.")
-    if "flash" not in attention and attention not in ("sdpa", "eager", "flex_attention"):
+    tried = FLASH if "flash" in attention else _ON_CPU.get(attention)
+    if tried is None:
         return untold(f"{attention} attention cannot run here.")
-    # Flex attention is given the same mask as sdpa.
-    attention = FLASH if "flash" in attention else "eager" if attention == "eager" else "sdpa"
-    probe = probe_of(json.dumps(config.to_dict(), default=str), attention, boundaries)
+    probe = probe_of(json.dumps(config.to_dict(), default=str), tried, boundaries)
     if isinstance(probe, Crash):
         return untold(probe.message, NEEDS_KERNELS if probe.refusal else "")
     (result,) = results_of([Step(attention=probe)], [documents_isolated], BLANK)
@@ -56,19 +58,20 @@ def isolation(
 
 
 def untold(why: str, cause: str = "") -> Result:
+    """Return the inconclusive result, with the reason why."""
     message = f"A tiny copy cannot tell whether the architecture isolates packed documents. {why}"
-    return Result(target="batch", rule=RULE, status="inconclusive", message=message, cause=cause)
+    return replace(BLANK, rule=RULE, status="inconclusive", message=message, cause=cause)
 
 
 def _runs_on_cpu(model: Any) -> bool:
-    """Weights on the CPU do not prove it, since ZeRO-3 and FSDP may have offloaded them."""
+    """True if the job has no GPU. CPU weights are no proof: ZeRO-3 and FSDP may offload them."""
     if model is None or torch.cuda.is_available():
         return False
     return all(weight.device.type == "cpu" for weight in model.parameters())
 
 
 def _patched_by(model: Any) -> str | None:
-    """The package that has replaced a layer of the transformers model, if any has."""
+    """Return the package that has replaced a layer of the transformers model, if any has."""
     trunks = (module for module in model.modules() if hasattr(module, "_init_weights"))
     for layer in next(trunks, model).modules():
         package = (getattr(layer.forward, "__module__", None) or "torch").partition(".")[0]

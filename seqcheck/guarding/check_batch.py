@@ -1,4 +1,4 @@
-"""`check_batch`: the batch rules on one real batch."""
+"""Applies the batch rules to one real batch."""
 
 from collections.abc import Mapping
 from dataclasses import replace
@@ -64,7 +64,7 @@ def evidence_of(batch: Mapping[str, Any], model: Any, context: Context) -> list[
 
 
 def text_config(model: Any) -> Any:
-    """The config of a transformers model, from under DDP's or DeepSpeed's wrapper too."""
+    """Return the config of a transformers model, from under DDP's or DeepSpeed's wrapper too."""
     while not hasattr(getattr(model, "config", None), "get_text_config"):
         if not hasattr(model, "module"):
             return None
@@ -73,6 +73,7 @@ def text_config(model: Any) -> Any:
 
 
 def _attention(batch: Mapping[str, Any], model: Any) -> str | None:
+    """Return the attention backend that must isolate the batch's documents, if one is known."""
     # A dense mask separates the documents by itself.
     mask = batch.get("attention_mask")
     if mask is not None and not isinstance(mask, list) and getattr(mask, "ndim", 4) > 2:
@@ -83,6 +84,7 @@ def _attention(batch: Mapping[str, Any], model: Any) -> str | None:
 
 
 def _caches(batch: Mapping[str, Any], model: Any) -> bool:
+    """True if the model will keep a cache of keys and values in this call."""
     if any(batch.get(key) is not None for key in ("past_key_values", "cache")):
         return True
     wanted = batch.get("use_cache")

@@ -1,18 +1,19 @@
-"""What a guard has found and what it could not judge, and the warnings that say so."""
+"""Keeps what a guard has found and what it could not judge, and warns of both."""
 
 import sys
 import warnings
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from dataclasses import replace
 
-import torch
+from torch import distributed
 
 from seqcheck.core.explain import explain
 from seqcheck.core.report import RAN, Report
 from seqcheck.core.result import Result
+from seqcheck.guarding.check_batch import BLANK
+from seqcheck.guarding.gaps import Gap, batch_rules
 
-Gaps = Mapping[str, str]
-"""For each rule that could not be applied, the reason."""
+_NEVER_CALLED = "the model was never called with gradients on, or only from inside a compiled graph"
 
 
 class Failure(AssertionError):
@@ -20,15 +21,15 @@ class Failure(AssertionError):
 
 
 class Findings:
-    """It holds no reference to the model, so that it can wait for the end of the process."""
+    """A guard's results. They may last until the process ends, so they do not hold the model."""
 
     def __init__(self, raises: bool) -> None:
         self._raises = raises
         self._results: dict[tuple[str, str], Result] = {}
         self._places: dict[tuple[str, str], set[str]] = {}
         self._gaps: dict[str, str] = {}
-        self.awaited: Gaps = {}
-        """The gaps that `settle` reports, unless one of their rules has a verdict by then."""
+        self.awaited: Gap = batch_rules(), _NEVER_CALLED
+        """The gap that `settle` reports, unless one of its rules has a verdict by then."""
 
     @property
     def report(self) -> Report:
@@ -36,7 +37,7 @@ class Findings:
         results = [
             r for r in self._results.values() if r.status != "passed" or r.rule not in broken
         ]
-        for rule, why in (self._still_awaited() | self._gaps).items():
+        for rule, why in (dict.fromkeys(*self._still_awaited()) | self._gaps).items():
             message = _cannot_apply([rule], why)
             results.append(
                 Result(target="the model", rule=rule, status="inconclusive", message=message)
@@ -44,9 +45,10 @@ class Findings:
         return Report(results=tuple(results))
 
     def note(self, result: Result, where: str) -> None:
+        """Count a result, and warn of it or raise it if it is a new finding."""
         key = (result.rule, result.cause or result.status)
-        distributed = torch.distributed.is_available() and torch.distributed.is_initialized()
-        rank = f" on rank {torch.distributed.get_rank()}" if distributed else ""
+        has_ranks = distributed.is_available() and distributed.is_initialized()
+        rank = f" on rank {distributed.get_rank()}" if has_ranks else ""
         result = replace(result, target=where + rank if result.status != "passed" else "batch")
         earlier = self._results.get(key)
         places = self._places.setdefault(key, set())
@@ -57,21 +59,27 @@ class Findings:
         if not earlier and result.status != "passed":
             _warn(explain(result))
 
-    def note_gaps(self, gaps: Gaps) -> None:
-        """Warn once of each rule, in one warning for each reason."""
-        new = {rule: why for rule, why in gaps.items() if rule not in self._gaps}
-        self._gaps |= new
-        for reason in dict.fromkeys(new.values()):
-            _warn(_cannot_apply([rule for rule, why in new.items() if why == reason], reason))
+    def note_error(self, error: Exception) -> None:
+        """Note an error of the guard's own, since the job must go on. A `Failure` is raised."""
+        if isinstance(error, Failure):
+            raise error
+        message = f"The guard failed with {type(error).__name__}, so it applied no rule there."
+        self.note(replace(BLANK, status="error", message=message), "the guard")
+
+    def note_gaps(self, rules: Iterable[str], why: str) -> None:
+        """Note that these rules cannot be applied, and warn of those that are new."""
+        if new := [rule for rule in rules if rule not in self._gaps]:
+            self._gaps |= dict.fromkeys(new, why)
+            _warn(_cannot_apply(new, why))
 
     def settle(self) -> None:
-        self.note_gaps(self._still_awaited())
+        """Give up on the awaited rules."""
+        self.note_gaps(*self._still_awaited())
 
-    def _still_awaited(self) -> dict[str, str]:
-        results = self._results.values()
-        if any(result.rule in self.awaited and result.status in RAN for result in results):
-            return {}
-        return dict(self.awaited)
+    def _still_awaited(self) -> Gap:
+        rules, why = self.awaited
+        ran = any(r.rule in rules and r.status in RAN for r in self._results.values())
+        return () if ran else rules, why
 
 
 def _cannot_apply(rules: Iterable[str], why: str) -> str:

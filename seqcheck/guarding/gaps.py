@@ -1,6 +1,8 @@
-"""The rules that a real batch may break unseen, since it lacks what they read."""
+"""Finds the rules that cannot be applied to a real batch, since it lacks what they read."""
 
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from typing import Any
 
 from seqcheck.rules.rule import all_rules
 from seqcheck.trace.untraced import UntracedBatch
@@ -10,6 +12,8 @@ ON_TARGETS = (
 )  # fmt: skip
 """The rules that a gradient can be judged by. `has-supervision` is left out: in RL, a row with no
 advantage rightly has no gradient."""
+Gap = tuple[Sequence[str], str]
+"""Rules that cannot be applied, and the reason."""
 
 
 def batch_rules() -> list[str]:
@@ -20,29 +24,29 @@ def batch_rules() -> list[str]:
     ]
 
 
-def gaps_in(batch: UntracedBatch) -> dict[str, str]:
-    """Return the reason for each such rule. A rule with nothing to judge, such as one on packed
-    documents in a padded batch, is not among them."""
-    gaps: dict[str, str] = {}
-    if batch.is_shard:
-        why = "the batch may be one rank's CP or SP shard. If it is whole, pass sharded=False"
-        gaps |= dict.fromkeys(_would_apply(batch, sharded=False), why)
-    if batch.context.attention is None:
-        why = "the batch packs documents, and the guard cannot tell how the model attends to them"
-        gaps |= dict.fromkeys(_would_apply(batch, attention="sdpa"), why)
+def gaps_in(batch: UntracedBatch) -> Iterator[Gap]:
+    """Yield the batch's gaps.
+
+    A rule with nothing to judge, such as one on packed documents in a padded batch, is in none.
+    """
     if batch.has_targets and batch.fields.mask is None:
         pad = batch.context.pad_token_id
         if pad is None:
             why = "the model is given no attention_mask, and the guard no pad_token_id"
-            gaps |= dict.fromkeys(("padding-unsupervised", "one-terminator"), why)
+            yield ["padding-unsupervised", "one-terminator"], why
         elif batch.fields.positions is None and (batch.tokens == pad).any():
-            gaps["one-terminator"] = "with no attention_mask, EOS cannot be told from padding"
-    return gaps
+            yield ["one-terminator"], "with no attention_mask, EOS cannot be told from padding"
+    if batch.context.attention is None:
+        why = "the batch packs documents, and the guard cannot tell how the model attends to them"
+        yield _would_apply(batch, attention="sdpa"), why
+    if batch.is_shard:
+        why = "the batch may be one rank's CP or SP shard. If it is whole, pass sharded=False"
+        yield _would_apply(batch, sharded=False), why
 
 
-def _would_apply(batch: UntracedBatch, **known: object) -> list[str]:
+def _would_apply(batch: UntracedBatch, **known: Any) -> list[str]:
     """Return the rules that apply only once the batch's context has the `known` values."""
-    other = UntracedBatch(batch.fields, replace(batch.context, **known))  # type: ignore[arg-type]
+    other = UntracedBatch(batch.fields, replace(batch.context, **known))
     applied = _applying(batch)
     return [rule for rule in _applying(other) if rule not in applied]
 

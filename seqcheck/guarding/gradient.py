@@ -1,6 +1,6 @@
-"""The rules on targets, for the guard: on what the observer reads from a call's gradient."""
+"""Applies the rules on labels to what the observer reads from the gradient of a guarded call."""
 
-from collections.abc import Callable
+from collections.abc import Iterable
 from dataclasses import replace
 from typing import Any
 
@@ -28,18 +28,12 @@ NO_GRADIENT = (
 class GradientReader:
     """Hooks the model's modules for one call at a time, and judges what its gradient trains."""
 
-    def __init__(
-        self,
-        model: Any,
-        findings: Findings,
-        context: Context,
-        on_error: Callable[[Exception], None],
-    ) -> None:
+    def __init__(self, model: Any, findings: Findings, context: Context) -> None:
         self._model = model
         self._findings = findings
         self._context = context
         self._events: list[Event] = []
-        hooks = Hooks(on_error, self._note_tracing)
+        self._hooks = hooks = Hooks(findings.note_error)
         report = Reporter(self._events.append)
         self._passes = Passes(report, Reader(model, sparing=True))
         self._observer = Observer(
@@ -50,14 +44,14 @@ class GradientReader:
         """By the number of its first forward pass, each call that awaits a gradient."""
         self._read: set[int] = set()
         self._is_needed = False
-        self._was_traced = False
 
     def follow(self, module: Any, call: str, *, compiled: bool, is_needed: bool) -> None:
-        """`module` is about to run. `is_needed` says that its arguments tell nothing of targets."""
+        """Hook the call of `module` that is about to run. `is_needed` if the call has no labels."""
         self._is_needed = is_needed
         if self._read:  # The passes that are still waiting belong to an earlier step.
             self.stop()
-        if compiled or self._was_traced or any(map(_is_compiled, self._model.modules())):
+        # Each new hook in compiled code would compile that code again, and torch limits that.
+        if compiled or self._hooks.was_traced or any(map(_is_compiled, self._model.modules())):
             self.stop()
             self._give_up("no hook sees inside a compiled model")
         else:
@@ -74,30 +68,33 @@ class GradientReader:
         self._read = set()
         self._observer.detach()
 
-    def _note_tracing(self) -> None:
-        """Each new hook in compiled code would compile that code again, and torch limits that."""
-        self._was_traced = True
-
-    def _after_module(self, module: Any, args: tuple[Any, ...], *rest: Any) -> None:
-        self._observer.after_module(module, args, *rest)
-        # With no output the model raised. torch then goes through its hooks, and none may go.
+    def _after_module(self, module: Any, *rest: Any) -> None:
+        self._observer.after_module(module, *rest)
+        # With no output, the model raised. torch is then iterating over its hooks, so they stay.
         if module is self._model and rest[-1] is not None:
             self.pause()
 
-    def _give_up(self, why: str) -> None:
+    def _give_up(self, why: str, rules: Iterable[str] = ON_TARGETS) -> None:
         if self._is_needed:
-            self._findings.note_gaps(dict.fromkeys(ON_TARGETS, why))
+            self._findings.note_gaps(rules, why)
 
     def _after_backward(self) -> None:
-        events, self._events[:] = list(self._events), []
-        forwards = [(event, each) for event in events for each in event.get("forwards", ())]
-        calls, first = self._calls, min(self._calls, default=0)
-        forwards = [(event, each) for event, each in forwards if each["number"] >= first]
+        events = self._events.copy()
+        self._events.clear()
+        calls = self._calls
+        first = min(calls, default=0)
+        forwards = [
+            (event, each)
+            for event in events
+            for each in event.get("forwards", ())
+            if each["number"] >= first
+        ]
         self._read |= {each["number"] for _, each in forwards}
         if self._read and len(self._read) > self._passes.count - first:
             self.stop()
-        for event in (event for event in events if event["event"] == "trouble"):
-            self._give_up(f"the observer failed with {event['message']}")
+        for event in events:
+            if event["event"] == "trouble":
+                self._give_up(f"the observer failed with {event['message']}")
         for event, each in forwards:
             call = calls[max(number for number in calls if number <= each["number"])]
             self._judge(each, event["world"], call)
@@ -105,19 +102,18 @@ class GradientReader:
     def _judge(self, forward: Event, world: int, call: str) -> None:
         seen = read_pass(forward, Backward(0, 0))
         if not seen.is_decoded or seen.tensor_parallel:
-            if seen.may_have_overflowed:
-                return
-            self._give_up(seen.doubt or "several tokens fit the gradient equally well")
+            if not seen.may_have_overflowed:
+                self._give_up(seen.doubt or "several tokens fit the gradient equally well")
             return
-        # Targets that are read this way come shifted, which on one rank is no sign of a shard.
+        # Labels that are read this way come shifted, which on one rank is no sign of a shard.
         context = self._context if world > 1 else replace(self._context, sharded=False)
-        with_rows_first([window := Window(passes=[seen])])
+        window = Window(passes=[seen])
+        with_rows_first([window])
         batch = observed_passes.untraced(window.passes[0], context)
-        gaps = {rule: why for rule, why in gaps_in(batch).items() if rule in ON_TARGETS}
-        if self._is_needed:
-            self._findings.note_gaps(gaps)
-        rules = [RULES[rule] for rule in ON_TARGETS if rule not in gaps]
-        for result in results_of([batch], rules, BLANK):
+        rules = {rule: RULES[rule] for rule in ON_TARGETS}
+        for blocked, why in gaps_in(batch):
+            self._give_up(why, [rule for rule in blocked if rules.pop(rule, None)])
+        for result in results_of([batch], rules.values(), BLANK):
             self._findings.note(result, call)
 
 

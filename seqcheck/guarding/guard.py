@@ -1,9 +1,10 @@
-"""`guard`: the batch rules on a running job, from its model's arguments and from its gradient."""
+"""Applies the batch rules to a running job: to its model's arguments, and to its gradient."""
 
 import atexit
 import inspect
 import weakref
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from typing import Any, Literal
 
@@ -14,25 +15,17 @@ from seqcheck.core.errors import CannotCheck, unknown
 from seqcheck.core.policy import Policy
 from seqcheck.core.report import Report
 from seqcheck.core.result import Result
-from seqcheck.guarding import architecture
-from seqcheck.guarding import trainer as trainers
-from seqcheck.guarding.check_batch import (
-    BLANK,
-    context_of,
-    evidence_of,
-    has_tokens,
-    text_config,
-)
-from seqcheck.guarding.findings import Failure, Findings
+from seqcheck.guarding.architecture import RULE, boundaries_in, isolation, untold
+from seqcheck.guarding.check_batch import BLANK, context_of, evidence_of, has_tokens, text_config
+from seqcheck.guarding.findings import Findings
 from seqcheck.guarding.gaps import ON_TARGETS, batch_rules, gaps_in
 from seqcheck.guarding.gradient import NO_GRADIENT, GradientReader
 from seqcheck.guarding.hooks import Hooks
+from seqcheck.guarding.trainer import layout_of, policy_of, samplers_of, tokenizer_of
 from seqcheck.observer.model_calls import ModelCalls
 from seqcheck.rules.rule import all_rules
 from seqcheck.rules.tally import results_of
 from seqcheck.trace.untraced import Context, UntracedBatch
-
-_NEVER_CALLED = "the model was never called with gradients on, or only from inside a compiled graph"
 
 
 def guard(
@@ -64,17 +57,16 @@ def guard(
     model = trainer if plain else trainer.model
     if getattr(getattr(model, "config", None), "is_encoder_decoder", False):
         raise CannotCheck("guard knows causal language models, and this is an encoder-decoder.")
-    known: dict[str, Any] = {"policy": policy, "sharded": sharded}
-    known["pad_token_id"] = getattr(_path_to_tokens(model)[-1], "padding_idx", None)
-    if not plain:
-        layout = trainers.layout_of(trainer)
-        known = {
-            "policy": policy or trainers.policy_of(trainer),
-            "sharded": (layout.cp * layout.sp > 1 or None) if sharded is None else sharded,
-            "pad_token_id": getattr(trainers.tokenizer_of(trainer), "pad_token_id", None),
-        }
-    known |= {} if pad_token_id is None else {"pad_token_id": pad_token_id}
-    guarded = Guard(model, first, every, on_failure == "raise", context_of(**known))
+    if plain:
+        own_pad = getattr(_path_to_tokens(model)[-1], "padding_idx", None)
+    else:
+        own_pad = getattr(tokenizer_of(trainer), "pad_token_id", None)
+        policy = policy or policy_of(trainer)
+        layout = layout_of(trainer)
+        if sharded is None and layout.cp * layout.sp > 1:
+            sharded = True
+    context = context_of(policy, sharded, own_pad if pad_token_id is None else pad_token_id)
+    guarded = Guard(model, first, every, on_failure == "raise", context)
     guarded._check_loader(loader)
     if not plain:
         trainer.add_callback(_callback(guarded))
@@ -95,14 +87,12 @@ class Guard:
         self._embedded: Any = None
         """The token ids, if the latest call was one of the embedding alone."""
         self._is_causal = not hasattr(model, "score")
-        """A reward model has no targets to read."""
+        """A reward model has no labels to read."""
         self._isolation: dict[tuple[str, ...], Result] = {}
         """The verdict on the architecture, for each set of boundaries that it has been given."""
         self._findings = Findings(raises)
-        self._findings.awaited = dict.fromkeys(batch_rules(), _NEVER_CALLED)
-        on_error = partial(_note_error, self._findings)
-        self._hooks = Hooks(on_error)
-        self._gradient = GradientReader(model, self._findings, context, on_error)
+        self._hooks = Hooks(self._findings.note_error)
+        self._gradient = GradientReader(model, self._findings, context)
         self._watching = ModelCalls(path, self._on_call, hook=self._hook)
         # Neither of these keeps the model alive.
         on_step = partial(_settle_if_trained, self._findings, weakref.ref(model))
@@ -148,14 +138,14 @@ class Guard:
         self._calls += 1
         if self._calls == 1:
             self._until_called.remove()
-            self._findings.awaited = dict.fromkeys(batch_rules(), "no call was due to be checked")
+            self._findings.awaited = batch_rules(), "no call was due to be checked"
         # Two calls may share a backward pass, so the last checked one has had its own by now.
         if self._calls == (self._first or self._every) + 2:
             self._findings.settle()
         if not self._is_checked():
             self._gradient.pause()
             return
-        self._findings.awaited = dict.fromkeys(ON_TARGETS if self._is_causal else (), NO_GRADIENT)
+        self._findings.awaited = (ON_TARGETS if self._is_causal else ()), NO_GRADIENT
         has_labels = self._judge_arguments(_named(module, args) | kwargs, module)
         # Labels say what should be trained. The gradient says what is, and costs more to read.
         is_due = not has_labels or self._calls == 1 or not self._calls % self._every
@@ -172,7 +162,7 @@ class Guard:
             if module is not self._embedding:  # Its names are its own, as nanoGPT's are.
                 rules = [rule for rule in batch_rules() if rule not in ON_TARGETS]
                 why = "no argument of the model is named input_ids or tokens"
-                self._findings.note_gaps(dict.fromkeys(rules, why))
+                self._findings.note_gaps(rules, why)
             return False
         where = f"forward call {self._calls}"
         try:
@@ -180,7 +170,7 @@ class Guard:
         except Exception as error:
             why = str(error) if isinstance(error, CannotCheck) else type(error).__name__
             message = f"The guard cannot read the model's arguments. {why}"
-            unread = Result(target="", rule="fields-aligned", status="error", message=message)
+            unread = replace(BLANK, rule="fields-aligned", status="error", message=message)
             self._findings.note(unread, where)
             return False
         results = results_of(evidence, all_rules(), BLANK)
@@ -188,48 +178,39 @@ class Guard:
             self._findings.note(self._on_tiny_copy(result, arguments), where)
         for batch in evidence:
             if isinstance(batch, UntracedBatch):
-                self._findings.note_gaps(gaps_in(batch))
+                for gap in gaps_in(batch):
+                    self._findings.note_gaps(*gap)
         if getattr(arguments.get("attention_mask"), "ndim", 2) > 2:
-            self._findings.note_gaps({architecture.RULE: "it does not read a dense mask"})
+            self._findings.note_gaps([RULE], "it does not read a dense mask")
         return any(result.rule in ON_TARGETS for result in results)
 
     def _on_tiny_copy(self, result: Result, arguments: dict[str, Any]) -> Result:
-        """A packed batch that is sound still needs an architecture that reads its boundaries."""
-        if (result.rule, result.status) != (architecture.RULE, "passed"):
+        """If a packed batch is sound, return the verdict on whether the architecture obeys it."""
+        if (result.rule, result.status) != (RULE, "passed"):
             return result
         mask = arguments.get("attention_mask")
         if mask is not None and torch.as_tensor(mask).max() > 1:
             return result  # Segment numbers are for a model that was patched to read them.
-        given = architecture.boundaries_in(k for k, value in arguments.items() if value is not None)
+        given = boundaries_in([key for key, value in arguments.items() if value is not None])
         if given not in self._isolation:
             config = text_config(self._model)
             try:
-                found = architecture.isolation(
-                    config, config._attn_implementation, given, self._model
-                )
+                found = isolation(config, config._attn_implementation, given, self._model)
             except Exception as error:
-                found = architecture.untold(f"The check failed with {type(error).__name__}.")
+                found = untold(f"The check failed with {type(error).__name__}.")
             self._isolation[given] = found
         return self._isolation[given]
 
     def _check_loader(self, loader: Any) -> None:
-        for result in results_of([trainers.samplers_of(loader)], all_rules(), BLANK):
+        for result in results_of([samplers_of(loader)], all_rules(), BLANK):
             if result.is_finding:
                 self._findings.note(result, "the loader")
-
-
-def _note_error(findings: Findings, error: Exception) -> None:
-    """Whatever is wrong with the guard, the job must go on."""
-    if isinstance(error, Failure):
-        raise error
-    message = f"The guard failed with {type(error).__name__}, so it applied no rule there."
-    findings.note(Result(target="", rule="no-crash", status="error", message=message), "the guard")
 
 
 def _settle_if_trained(
     findings: Findings, reference: weakref.ref[Any], optimizer: Any, *_: Any
 ) -> None:
-    """An optimizer that updates a model which the guard has not seen run shows a blind guard."""
+    """Warn that the guard is blind if an optimizer updates the model before any call was seen."""
     if (model := reference()) is not None:
         stepped = {id(weight) for group in optimizer.param_groups for weight in group["params"]}
         if any(id(weight) in stepped and weight.grad is not None for weight in model.parameters()):
@@ -237,13 +218,14 @@ def _settle_if_trained(
 
 
 def _path_to_tokens(model: Any) -> list[Any]:
-    """The model, its token embedding and the modules between them. A loop may call any of them."""
+    """Return the model, its token embedding and the modules between. A loop may call any."""
     tables = {m: name for name, m in model.named_modules() if hasattr(m, "num_embeddings")}
     parts = tables[max(tables, key=lambda m: m.num_embeddings)].split(".") if tables else []
     return [*dict.fromkeys(model.get_submodule(".".join(parts[:n])) for n in range(len(parts) + 1))]
 
 
 def _named(model: Any, args: tuple[Any, ...]) -> dict[str, Any]:
+    """Return a call's positional arguments by name."""
     if not args:
         return {}
     if hasattr(args[0], "keys"):

@@ -1,4 +1,4 @@
-"""Hooks on a job's model that no copy, saved file, trace or compiled graph of the model holds."""
+"""Hooks a job's model, so that no copy, saved file, trace or compiled graph holds the hooks."""
 
 from collections import OrderedDict
 from collections.abc import Callable
@@ -21,15 +21,13 @@ _hidden: set[int] = set()
 class Hooks:
     """Makes hooks that run only on real, eager calls.
 
-    `on_error` is given whatever one raises, and `on_traced` is called when torch.compile traces
-    through one.
+    `on_error` is given whatever a hook raises.
     """
 
-    def __init__(
-        self, on_error: Callable[[Exception], None], on_traced: Callable[[], None] = lambda: None
-    ) -> None:
+    def __init__(self, on_error: Callable[[Exception], None]) -> None:
         self._on_error = on_error
-        self._on_traced = on_traced
+        self.was_traced = False
+        """Whether torch.compile has traced through one of the hooks."""
         self.before_compiled_code = False
         """Whether torch.compile will take the code that follows the latest hook."""
 
@@ -37,7 +35,7 @@ class Hooks:
         """Return `function` as a hook that adds nothing to a graph, and breaks no graph."""
 
         def note_tracing() -> bool:
-            self._on_traced()
+            self.was_traced = True
             return True
 
         def run(*args: Any) -> None:
@@ -111,7 +109,7 @@ def _reduced(table: Any, _protocol: int) -> tuple[Any, ...]:
 
 
 def _is_recording() -> bool:
-    """Whether a tracer or a transform would take the guard's operations for the model's."""
+    """True if a tracer or a transform would take the guard's operations for the model's."""
     return bool(
         torch.jit.is_tracing()
         or torch.fx._symbolic_trace._is_fx_tracing_flag

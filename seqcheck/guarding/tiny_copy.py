@@ -23,7 +23,7 @@ _MARK = "probe: "
 
 @cache
 def probe_of(config: str, attention: str, boundaries: tuple[str, ...]) -> LogitProbe | Crash:
-    """`config` is JSON. A crash says why there is no measurement."""
+    """Return the measurement, or a crash that says why there is none. `config` is JSON."""
     variables = variables_outside_any_job()
     variables |= {"CUDA_VISIBLE_DEVICES": "", "OMP_NUM_THREADS": "1", "HF_HUB_OFFLINE": "1"}
     try:
@@ -46,7 +46,7 @@ def probe_of(config: str, attention: str, boundaries: tuple[str, ...]) -> LogitP
 
 def _measure(config: dict[str, Any], attention: str, boundaries: list[str]) -> LogitProbe | Crash:
     from seqcheck.stand_ins.flash_attention_kernels import use_plain_flash_kernels
-    from seqcheck.targets.transformers import models as models
+    from seqcheck.targets.transformers import models
     from seqcheck.targets.transformers.probing import probe_logits, random_model
     from seqcheck.tiny.architectures import shrunk
 

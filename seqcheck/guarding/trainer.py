@@ -25,6 +25,10 @@ def collator_library(trainer: Any) -> str:
     return type(trainer.data_collator).__module__.partition(".")[0]
 
 
+def has_stock_collator(trainer: Any) -> bool:
+    return collator_library(trainer) in ("trl", "transformers")
+
+
 def scores_sequences(trainer: Any) -> bool:
     return any(cls.__name__ == "RewardTrainer" for cls in type(trainer).__mro__)
 
@@ -34,28 +38,28 @@ def samples_completions(trainer: Any) -> bool:
 
 
 def policy_of(trainer: Any) -> Policy:
-    """A config's limits are promises only where TRL's own preparation and collator keep them."""
+    """Return the policy that the trainer's config promises.
+
+    A config's limits count only where TRL's own preparation and collator keep them.
+    """
     args = trainer.args
+    collator = trainer.data_collator
     strategy = getattr(args, "packing", False) and getattr(args, "packing_strategy", "wrapped")
-    stock = type(trainer.data_collator).__module__.endswith(_STOCK_COLLATORS)
+    stock = type(collator).__module__.endswith(_STOCK_COLLATORS)
     skips = (getattr(args, "dataset_kwargs", None) or {}).get("skip_prepare_dataset")
-    multiple = getattr(trainer.data_collator, "pad_to_multiple_of", None) if stock else None
+    mode: Any = "keep_start" if strategy else getattr(args, "truncation_mode", "keep_start")
+    unsplit: Any = "drop" if scores_sequences(trainer) else "cut"
     return Policy(
         max_length=getattr(args, "max_length", None) if stock and not skips else None,
-        truncation_mode="keep_start"
-        if strategy
-        else getattr(args, "truncation_mode", "keep_start"),
-        overflow="split"
-        if strategy == "bfd_split"
-        else "drop"
-        if scores_sequences(trainer)
-        else "cut",
-        pad_to_multiple_of=multiple,
+        truncation_mode=mode,
+        overflow="split" if strategy == "bfd_split" else unsplit,
+        pad_to_multiple_of=getattr(collator, "pad_to_multiple_of", None) if stock else None,
         cross_documents=strategy == "wrapped",
     )
 
 
 def samplers_of(loader: Any) -> SamplerChain:
+    """Return the layers of a loader that split its data between ranks."""
     splits = []
     layer = getattr(loader, "dl", loader)  # Ulysses wraps the loader
     while layer is not None:

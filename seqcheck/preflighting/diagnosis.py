@@ -1,13 +1,11 @@
-"""Explains why TRL would stop on a file or misread it, and gives the remedy.
+"""Explains an error that `datasets` raised on a file, and gives the remedy.
 
-The evidence is the error that `datasets` raised, or what it loaded. `data/csv_faults.py` covers CSV
-files that load wrongly with no error.
+`data/misreading.py` covers the files that load wrongly with no error.
 """
 
 import json
 import re
-from collections.abc import Iterator, Mapping
-from typing import Any
+from collections.abc import Iterator
 
 from seqcheck.core.user_text import quoted
 
@@ -79,15 +77,3 @@ def of_error(error: BaseException) -> str:
         if found := re.search(pattern, text, re.MULTILINE):
             return meaning.format(*found.groups())
     return "Mend what the error below names, or write the records again as JSONL in UTF-8."
-
-
-def of_nesting(first: Mapping[str, Any], wanted: set[str]) -> str:
-    """Return why a JSON file is read as a single record, `first`, or ""."""
-    for key, value in first.items():
-        inner = value[0] if isinstance(value, list) and value else None
-        if isinstance(inner, dict) and wanted & inner.keys() and wanted.isdisjoint(first):
-            return (
-                f"Its records are inside the key {quoted(key)}, so it is read as one record. Save "
-                "that list alone."
-            )
-    return ""

@@ -12,8 +12,7 @@ from seqcheck.core.data_summary import DataSummary
 from seqcheck.core.errors import CannotCheck
 from seqcheck.core.files import PathLike
 from seqcheck.core.report import Report
-from seqcheck.core.result import Result
-from seqcheck.preflighting.problems import Problems, WouldStop
+from seqcheck.preflighting.inspection import Inspection
 from seqcheck.report import console
 from seqcheck.search import demands
 from seqcheck.search.session import Session
@@ -55,58 +54,31 @@ def preflight(
         progress = stack.enter_context(console.progress())
         progress("importing the trainer", 0, 0)
         # Imported late: these load torch, and `--help` should not wait for that.
-        from seqcheck.preflighting import side_effects
         from seqcheck.preflighting.job.plan import of_files, of_trainer
-        from seqcheck.preflighting.job.summary import report_of
+        from seqcheck.preflighting.job.summary import outcome_of
+        from seqcheck.preflighting.side_effects import no_side_effects, single_process
 
         scratch = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="seqcheck-")))
-        said = stack.enter_context(side_effects.no_side_effects(scratch, progress))
-        given = {"accelerate": accelerate, "data": data, "scratch": scratch, "progress": progress}
-        try:
-            if from_files:
-                stack.enter_context(side_effects.single_process())
-                plan = of_files(
-                    job,
-                    tokenizer=tokenizer,
-                    trainer=trainer,
-                    trust_remote_code=trust_remote_code,
-                    **given,
-                )
-            else:
-                plan = of_trainer(job, **given)
-        except WouldStop as error:
-            if not from_files:  # The trainer is built, so TRL did not stop on its data.
-                raise
-            problems = Problems()
-            problems.stop(error.cause, str(error))
-            return _finished(_without_data(problems.results, []), strict, keep_text)
-        plan.runs = not data_only
-        session = stack.enter_context(Session(deadline=deadline, progress=progress))
-        if plan.data is None and plan.trainer is None:
-            report = _without_data(plan.about_files, plan.notes)
-        else:
-            report = report_of(
-                plan, None if data_only else session, said, [*rows], [*batches], rank
+        inspection = Inspection(scratch, progress, runs=not data_only)
+        stack.enter_context(no_side_effects(inspection))
+        if from_files:
+            stack.enter_context(single_process())
+            plan = of_files(
+                job, inspection, accelerate, data, tokenizer, trainer, trust_remote_code
             )
-    return _finished(report, strict, keep_text)
-
-
-def _without_data(results: list[Result], notes: list[str]) -> Report:
-    unchecked = ("the data and the job, until TRL can load the records",)
-    summary = DataSummary(records=0, notes=tuple(notes), unchecked=unchecked)
-    return Report(results=tuple(results), data=summary)
-
-
-def _finished(report: Report, strict: bool, keep_text: bool) -> Report:
-    """Apply `strict`, and mark the user's text as private unless it is to be kept."""
-    assert report.data is not None
-    private = not keep_text
-    results = demands.apply(report.results, (), strict)
-    views = tuple(replace(view, private=private) for view in report.data.views)
-    return replace(
-        report,
-        results=tuple(replace(result, private=private) for result in results),
-        data=replace(report.data, views=views, private=private),
+        else:
+            plan = of_trainer(job, inspection, accelerate, data)
+        if plan:
+            session = stack.enter_context(Session(deadline=deadline, progress=progress))
+            results, summary = outcome_of(plan, session, [*rows], [*batches], rank)
+        else:
+            results = inspection.results
+            unchecked = ("the data and the job, until TRL can load the records",)
+            summary = DataSummary(records=0, notes=tuple(inspection.notes), unchecked=unchecked)
+    results = [replace(result, private=not keep_text) for result in results]
+    return Report(
+        results=demands.apply(results, (), strict),
+        data=replace(summary, private=not keep_text),
         strict=strict,
     )
 

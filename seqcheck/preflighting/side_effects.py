@@ -7,7 +7,6 @@ import traceback
 import warnings
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from pathlib import Path
 from typing import Any
 from unittest.mock import patch
 
@@ -18,19 +17,19 @@ import torch
 from accelerate import state
 from accelerate.logging import MultiProcessAdapter
 
+from seqcheck.preflighting.inspection import Inspection
 from seqcheck.processes.launchers import variables_outside_any_job
-from seqcheck.search.session import Progress
 
 MOST_WARNINGS = 12
 
 
 @contextmanager
-def no_side_effects(scratch: Path, progress: Progress) -> Iterator[dict[str, None]]:
+def no_side_effects(inspection: Inspection) -> Iterator[None]:
     """Silence logs, keep cache files away from the user's data, and restore every random state.
 
-    Yields the warnings that TRL gives inside the block, as the keys of a dict that fills in order.
+    The warnings that TRL gives inside the block go to the inspection.
     """
-    said: dict[str, None] = {}
+    said = inspection.said_by_trl
     handle = logging.Logger.handle
 
     def hold(text: str) -> None:
@@ -58,7 +57,7 @@ def no_side_effects(scratch: Path, progress: Progress) -> Iterator[dict[str, Non
 
         def update(self, count: int = 1) -> None:
             self.n += count
-            progress(self.doing, self.n, self.total or 0)
+            inspection.progress(self.doing, self.n, self.total or 0)
 
     replacements = (
         (logging.Logger, "handle", log),
@@ -66,11 +65,14 @@ def no_side_effects(scratch: Path, progress: Progress) -> Iterator[dict[str, Non
         # `load_dataset("json")` reports each call over the network, even for a local file.
         (datasets.config, "HF_UPDATE_DOWNLOAD_COUNTS", False),
         # With no cache, each map writes its records to a folder that lasts as long as the process.
-        (datasets.arrow_dataset, "get_temporary_cache_files_directory", lambda: str(scratch)),
+        (
+            datasets.arrow_dataset,
+            "get_temporary_cache_files_directory",
+            lambda: str(inspection.scratch),
+        ),
     )
     with ExitStack() as undo:
-        undo.enter_context(warnings.catch_warnings())
-        warnings.simplefilter("always")
+        undo.enter_context(warnings.catch_warnings(action="always"))
         warnings.showwarning = warn
         for owner, name, value in replacements:
             undo.enter_context(patch.object(owner, name, value))
@@ -84,7 +86,7 @@ def no_side_effects(scratch: Path, progress: Progress) -> Iterator[dict[str, Non
         undo.callback(random.setstate, random.getstate())
         undo.callback(np.random.set_state, np.random.get_state())
         gpus = range(torch.cuda.device_count()) if torch.cuda.is_initialized() else ()
-        undo.enter_context(torch.random.fork_rng(devices=list(gpus)))
+        undo.enter_context(torch.random.fork_rng(devices=gpus))
         undo.enter_context(patch.object(datasets.arrow_dataset, "hf_tqdm", Bar, create=True))
         if datasets.is_caching_enabled():
             undo.callback(datasets.enable_caching)
@@ -92,7 +94,7 @@ def no_side_effects(scratch: Path, progress: Progress) -> Iterator[dict[str, Non
         if not datasets.are_progress_bars_disabled():
             undo.callback(datasets.enable_progress_bars)
             datasets.disable_progress_bars()
-        yield said
+        yield
 
 
 @contextmanager

@@ -21,6 +21,7 @@ _COLOURS: dict[Role, str | None] = {
 
 
 def opening(report: Report) -> Text:
+    """Return the verdict, the steps to take and the notes."""
     word, sentence = verdict.headline(report)
     colour = "red" if report.exit_code else "yellow" if word == "REVIEW" else "green"
     lines = [f"  - {step}" for step in verdict.steps(report)]
@@ -30,6 +31,7 @@ def opening(report: Report) -> Text:
 
 
 def overview(data: DataSummary) -> Text:
+    """Return the counts of tokens, the histogram of lengths and the views."""
     if not data.records:
         return ""
     lines: list[Text] = [Styled(f"{data.records:,} records from {data.source}", bold=True)]
@@ -43,6 +45,7 @@ def views(shown: Sequence[View]) -> Text:
 
 
 def advice(data: DataSummary) -> Text:
+    """Return the suggested changes, and what was not checked."""
     lines: list[Text] = []
     for suggestion in data.suggestions:
         title = Styled("SUGGESTED", "cyan", bold=True)
@@ -89,7 +92,7 @@ def _histogram(data: DataSummary) -> Iterator[Text]:
 
 
 def _view(view: View) -> Iterator[Text]:
-    """Each span has its role beside it, so that it can be read without colour."""
+    """Yield the lines of a view. Each span has its role beside it, to be read without colour."""
     yield Styled(view.title, bold=True)
     weights = [span.weight and f"x {span.weight}  " for span in view.spans]
     for span, weight in zip(view.spans, weights, strict=True):
@@ -101,5 +104,5 @@ def _view(view: View) -> Iterator[Text]:
 
 
 def _escaped(text: str) -> str:
-    """A record's text with every unprintable character spelt out, since each may be a token."""
+    """Return the text with every unprintable character spelt out, since each may be a token."""
     return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)

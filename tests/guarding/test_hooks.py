@@ -208,7 +208,7 @@ def test_a_model_that_raises_gives_its_own_error_and_is_still_guarded():
 
 
 def test_a_fault_in_the_guard_is_a_warning_even_where_warnings_are_errors(monkeypatch, capsys):
-    monkeypatch.setattr(guard_module, "judge", lambda evidence, rules: {}["fault"])
+    monkeypatch.setattr(guard_module, "results_of", lambda *_: {}["fault"])
     model = Model()
     with warnings.catch_warnings():
         warnings.simplefilter("error")

@@ -6,11 +6,11 @@ from pathlib import Path
 
 import pytest
 import yaml
-from jobs import chat, data_pass, flagged, jsonl, split, words, write_job
+from jobs import chat, data_pass, flagged, jsonl, read_config, split, words, write_job
 
 import seqcheck
 from seqcheck import Layout
-from seqcheck.preflighting.config import launch, trl_config
+from seqcheck.preflighting.config import launch
 from seqcheck.preflighting.data.preparation import processes
 from seqcheck.tiny.models import CHAT_TEMPLATE, tiny_config, tiny_tokenizer
 
@@ -240,11 +240,8 @@ def test_launcher_keys(tmp_path, monkeypatch, keys, ranks, engine):
     monkeypatch.setattr("torch.cuda.device_count", lambda: 0)
     (tmp_path / "mine.yaml").write_text("distributed_type: MULTI_GPU\nnum_processes: 6")
     (tmp_path / "job.yaml").write_text(yaml.safe_dump(keys))
-    read = trl_config.read(tmp_path / "job.yaml")
-    assert not read.foreign and launch.read(read, None) == (
-        Layout(dp=ranks),
-        engine,
-    )
+    read = read_config(tmp_path / "job.yaml")
+    assert not read.foreign and launch.read(read, None) == (Layout(dp=ranks), engine)
 
 
 def test_only_as_many_processes_as_help(monkeypatch):

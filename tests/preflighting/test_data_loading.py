@@ -11,12 +11,11 @@ from pathlib import Path
 
 import datasets
 import pytest
-from jobs import chat, data_pass, flagged, jsonl, split, words, write_job
+from jobs import chat, data_pass, flagged, jsonl, read_config, split, words, write_job
 
 import seqcheck
 from seqcheck import Layout
 from seqcheck.core import accelerate_config
-from seqcheck.preflighting.config import trl_config
 from seqcheck.tiny.models import tiny_tokenizer
 
 RECORDS = [split(2, 2), split(9, 1), {"prompt": ' "你好", \u2028नमस्ते\n', "completion": words(1)}]
@@ -149,6 +148,16 @@ def test_a_config_that_cannot_be_decoded_fails(tmp_path, name, encoding, says):
     (failure,) = seqcheck.preflight(job, tokenizer=tiny_tokenizer(), data_only=True).failures
     assert failure.cause == "config not loaded"
     assert name in failure.message and says in failure.message
+
+
+def test_the_deepspeed_config_beside_an_accelerate_config_is_the_one_that_is_checked(tmp_path):
+    (tmp_path / "launch").mkdir()
+    (tmp_path / "launch/ds.json").write_text("{}", encoding="utf-8-sig")
+    (tmp_path / "launch/ranks.yaml").write_text(
+        "distributed_type: DEEPSPEED\ndeepspeed_config: {deepspeed_config_file: ds.json}"
+    )
+    (failure,) = data_pass(tmp_path, RECORDS, accelerate_config="launch/ranks.yaml").failures
+    assert failure.cause == "config not loaded" and "byte-order mark" in failure.message
 
 
 def test_parquet_folders_and_saved_datasets(tmp_path, expected):
@@ -314,7 +323,7 @@ def test_a_record_past_seqchecks_own_limit_is_no_fault_of_the_job(tmp_path):
 def test_yaml_values_take_the_types_that_trl_gives_them(tmp_path):
     text = "learning_rate: 2e-5\r\npacking: 'no'\r\neval_strategy: no\r\nmax_length: '512'\r\n"
     (tmp_path / "a.yaml").write_text(text + "my_own_flag: 1", encoding="utf-8-sig")
-    found = trl_config.read(tmp_path / "a.yaml")
+    found = read_config(tmp_path / "a.yaml")
     assert found.entries == {
         "learning_rate": 2e-5,
         "packing": False,

@@ -6,6 +6,8 @@ from pathlib import Path
 import yaml
 
 import seqcheck
+from seqcheck.preflighting.config import trl_config
+from seqcheck.preflighting.inspection import Inspection
 from seqcheck.tiny.models import tiny_tokenizer
 
 
@@ -32,6 +34,10 @@ def write_job(folder, records, **config):
     config = {"datasets": [{"path": "json", "data_files": "data.jsonl"}]} | config
     Path(folder, "job.yaml").write_text(yaml.safe_dump(config))
     return Path(folder, "job.yaml")
+
+
+def read_config(path):
+    return trl_config.read(path, Inspection(path.parent, lambda *_: None, runs=False))
 
 
 def data_pass(folder, records, *, options=None, **config):

@@ -1,17 +1,17 @@
 """Tells from a config's keys which trainer it is for, and refuses other trainers' configs."""
 
 import ast
-import dataclasses
 import re
 import shlex
 from collections.abc import Iterable, Mapping
+from dataclasses import fields
 from functools import cache
 from importlib import import_module, resources
 from pathlib import Path
 from typing import Any
 
 from seqcheck.core.errors import CannotCheck, unknown
-from seqcheck.preflighting.config import removed_keys
+from seqcheck.preflighting.config.removed_keys import BY_KIND
 
 NAMES = {
     "sft": "SFT",
@@ -31,15 +31,11 @@ _FRAMEWORKS = {
     "LitGPT": ("litgpt finetune --config {}", "checkpoint_dir out_dir train"),
     "verl": ("python -m MODULE --config-name {}", "actor_rollout_ref trainer data algorithm"),
 }
-"""Each framework's command, and some of its keys. Any two of those keys mark a config as its
-own.
-"""
+"""Each framework's command, and some of its keys. A config with two of those keys is for it."""
 
 
 def trl_class(kind: str, part: str) -> Any:
-    import trl
-
-    return getattr(trl, NAMES[kind] + part)
+    return getattr(import_module("trl"), NAMES[kind] + part)
 
 
 @cache
@@ -53,7 +49,7 @@ def hints_of(kind: str) -> dict[str, Any]:
         classes.append(
             getattr(import_module(f"trl.scripts.{kind}"), f"{NAMES[kind]}ScriptArguments")
         )
-    return {field.name: field.type for each in classes for field in dataclasses.fields(each)}
+    return {field.name: field.type for each in classes for field in fields(each)}
 
 
 def run_command(command: str, path: Path) -> str:
@@ -68,7 +64,7 @@ def kinds_of(path: Path, given: Mapping[str, Any], chosen: str | None) -> tuple[
             raise unknown("trainer", chosen, NAMES)
         return (chosen.lower(),)
     _refuse_other_frameworks(path, given)
-    takes = {kind: {*hints_of(kind), *removed_keys.BY_KIND[kind]} for kind in NAMES}
+    takes = {kind: {*hints_of(kind), *BY_KIND[kind]} for kind in NAMES}
     telling = given.keys() - set.intersection(*takes.values())
     taken = {kind: telling & keys for kind, keys in takes.items()}
     for kind in SAMPLING:
@@ -84,8 +80,8 @@ def kinds_of(path: Path, given: Mapping[str, Any], chosen: str | None) -> tuple[
     if other and (rivals := [kind for kind in kinds if other in taken[kind]]):
         own = min(taken[kinds[0]] - taken[rivals[0]])
         raise CannotCheck(
-            f"The TRL config {path} has {own}, which only {_takers(own)} takes, and {other}, "
-            f"which only {_takers(other)} takes."
+            f"The TRL config {path} has {own}, which only {_takers(own, takes)} takes, and "
+            f"{other}, which only {_takers(other, takes)} takes."
         )
     if kinds[0] not in SAMPLING:
         kinds = tuple(kind for kind in kinds if kind not in SAMPLING)
@@ -104,9 +100,8 @@ def _is_current(key: str) -> bool:
     return any(key in hints_of(kind) for kind in NAMES)
 
 
-def _takers(key: str) -> str:
-    names = (NAMES[k] for k in NAMES if key in hints_of(k) or key in removed_keys.BY_KIND[k])
-    return " or ".join(names)
+def _takers(key: str, takes: Mapping[str, set[str]]) -> str:
+    return " or ".join(NAMES[kind] for kind in takes if key in takes[kind])
 
 
 def named_in(path: Path, given: Mapping[str, Any]) -> str | None:

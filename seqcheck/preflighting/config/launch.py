@@ -1,14 +1,15 @@
 """The layout and the engine that a job will be launched with."""
 
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 
 from seqcheck.core import accelerate_config, files
+from seqcheck.core.accelerate_config import whole_number
 from seqcheck.core.errors import CannotCheck
 from seqcheck.core.layout import Layout
-from seqcheck.guarding import trainer as trainers
+from seqcheck.guarding.trainer import layout_of
 from seqcheck.preflighting.config.job_kinds import trl_folder
 from seqcheck.preflighting.config.trl_config import TrlConfig, require_utf_8
 from seqcheck.targets.driver import at_least
@@ -20,29 +21,22 @@ _SAME_IN_DEEPSPEED = {
 _ONE_FOR_EACH_DEVICE = ("gpu", "auto", "xpu", "cpu")
 
 
-class JobLaunch(NamedTuple):
-    layout: Layout = Layout()
-    engine: str = "ddp"
-
-
-def read(config: TrlConfig, accelerate: files.PathLike | None) -> JobLaunch:
-    """Return the launch of a job's files. `accelerate` replaces the config's Accelerate file."""
+def read(config: TrlConfig, accelerate: files.PathLike | None) -> tuple[Layout, str]:
+    """Return a job's layout and engine. `accelerate` replaces the config's Accelerate file."""
     entries = config.entries
-    unchecked = config.problems.unchecked
+    not_checked = config.inspection.not_checked
     deepspeed = None
     if path := accelerate or _accelerate_file(config):
         require_utf_8(Path(path), "Accelerate")
-        # An option on Accelerate's command line wins over its file.
-        counted = {key: entries[key] for key in ("num_processes",) if entries.get(key)}
-        launch = accelerate_config.read(path, counted)
+        count = entries.get("num_processes")
+        launch = accelerate_config.read(path, {"num_processes": count} if count else None)
         layout = launch.layout
         engine = launch.engine
         deepspeed = launch.deepspeed
-        if deepspeed is not None:
-            name = launch.entries["deepspeed_config"]["deepspeed_config_file"]
-            require_utf_8(config.find(str(name)), "Accelerate", is_json=True)
+        if launch.deepspeed_file:
+            require_utf_8(launch.deepspeed_file, "Accelerate", is_json=True)
         if str(launch.entries.get("mixed_precision") or "no") != "no":
-            unchecked.append("mixed precision: the tiny model trains in fp32")
+            not_checked("mixed precision: the tiny model trains in fp32")
     else:
         layout = Layout(dp=_ranks(config))
         engine = "ddp"
@@ -56,7 +50,7 @@ def read(config: TrlConfig, accelerate: files.PathLike | None) -> JobLaunch:
     elif entries.get("use_deepspeed") or (engine.startswith("zero") and not deepspeed):
         engine = f"zero{entries.get('zero_stage', engine[4:] if 'zero' in engine else 2)}"
     if not path and (layout.world_size, engine) == (1, "ddp"):
-        unchecked.append("more than one rank, since no Accelerate config was given")
+        not_checked("more than one rank, since no Accelerate config was given")
     if entries.get("parallelism_config"):
         raise CannotCheck(
             f"{config.path} has a parallelism_config. Preflight reads that from --accelerate."
@@ -65,12 +59,12 @@ def read(config: TrlConfig, accelerate: files.PathLike | None) -> JobLaunch:
         fixed = (deepspeed or {}).get(theirs)
         value = entries.get(ours, default)
         if fixed not in (None, "auto", value) and not entries.get("auto_find_batch_size"):
-            config.problems.stop(
+            config.inspection.stop(
                 f"two values of {ours}",
                 f"The DeepSpeed config has {theirs}={fixed!r:.20}, and the TRL config has "
                 f"{ours}={value}. transformers refuses to train unless they agree.",
             )
-    return JobLaunch(layout, engine)
+    return layout, engine
 
 
 def _ranks(config: TrlConfig) -> int:
@@ -82,14 +76,9 @@ def _ranks(config: TrlConfig) -> int:
     each = str(entries.get("nproc_per_node", "gpu" if nodes != "1" else 1)).lower()
     if each in _ONE_FOR_EACH_DEVICE:
         each = str(torch.cuda.device_count() or 2)
-        config.problems.unchecked.append(f"how many GPUs each node has: {each} were assumed")
-    for key, value in (("nnodes", nodes), ("nproc_per_node", each)):
-        if not value.isdecimal() or not int(value):
-            raise CannotCheck(
-                f"In the TRL config {config.path}: {key} must be a whole number from 1 up, not "
-                f"{value!r:.40}."
-            )
-    return int(nodes) * int(each)
+        config.inspection.not_checked(f"how many GPUs each node has: {each} were assumed")
+    where = f"In the TRL config {config.path}:"
+    return whole_number(f"{where} nnodes", nodes) * whole_number(f"{where} nproc_per_node", each)
 
 
 def _fsdp_version(config: TrlConfig) -> int:
@@ -104,30 +93,28 @@ def _fsdp_version(config: TrlConfig) -> int:
 def _inline_or_file(config: TrlConfig, given: Any, what: str) -> dict[str, Any]:
     if isinstance(given, dict):
         return given
-    path = config.find(str(given))
+    path = config.find(given)
     require_utf_8(path, "transformers", is_json=True)
     return files.read_json(path, what)
 
 
 def _accelerate_file(config: TrlConfig) -> Path | None:
-    """Return the config's Accelerate file, given by its path or as the name of one that TRL
-    ships.
-    """
+    """Return the Accelerate file that the config names: a path, or one that TRL ships."""
     if not (name := config.entries.get("accelerate_config") or config.entries.get("config_file")):
         return None
     shipped = trl_folder() / f"accelerate_configs/{name}.yaml"
-    path = config.find(str(name))
+    path = config.find(name)
     return shipped if shipped.is_file() and not path.is_file() else path
 
 
-def of_trainer(trainer: Any, accelerate: files.PathLike | None) -> JobLaunch:
+def of_trainer(trainer: Any, accelerate: files.PathLike | None) -> tuple[Layout, str]:
     if accelerate:
         launch = accelerate_config.read(accelerate)
-        return JobLaunch(launch.layout, launch.engine)
+        return launch.layout, launch.engine
     state = trainer.accelerator.state
     engine = "ddp"
     if trainer.is_deepspeed_enabled:
         engine = f"zero{state.deepspeed_plugin.zero_stage}"
     elif trainer.is_fsdp_enabled:
         engine = f"fsdp{getattr(state.fsdp_plugin, 'fsdp_version', 1)}"
-    return JobLaunch(trainers.layout_of(trainer), engine)
+    return layout_of(trainer), engine

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterable
+from contextlib import suppress
 from typing import Any
 
 import torch
@@ -21,62 +22,65 @@ def trains_token_rows(names: Iterable[str]) -> bool:
 
 
 def check_targets(config: TrlConfig, whole_config: Any) -> None:
+    """Note the LoRA settings that PEFT would stop on or ignore."""
     import trl
 
     entries = config.entries
-    problems = config.problems
+    inspection = config.inspection
     given = config.names("lora_target_modules")
     saved = config.names("lora_modules_to_save")
     if "use_peft" not in entries and (unused := [k for k in entries if k.startswith("lora_")]):
-        problems.warn("LoRA unused", f"{unused[0]} is set without use_peft, so all weights train.")
+        inspection.warn(
+            "LoRA unused", f"{unused[0]} is set without use_peft, so all weights train."
+        )
     if not entries.get("use_peft") or not (given or saved):
         return
     # TRL passes some lone names on as a string, which PEFT reads as a regular expression.
     targets = trl.ModelConfig(lora_target_modules=given).lora_target_modules
     if (model := _without_weights(whole_config)) is None:
-        problems.unchecked.append(
-            "lora_target_modules, since the model's modules could not be listed"
-        )
+        inspection.not_checked("lora_target_modules, since the model's modules could not be listed")
         return
-    modules = [name for name, _ in model.named_modules()]
+    layers = dict(model.named_modules())
+    modules = list(layers)
     if any(".experts." in name for name, _ in model.named_parameters()):
         modules += [f"experts.{name}" for name in _IN_FUSED_EXPERTS]
     if lacking := [name for name in saved if not any(m.endswith(name) for m in modules)]:
         message = f"In lora_modules_to_save, {lacking[0]!r} matches no module, so it saves nothing."
-        problems.warn("saved module unused", message)
+        inspection.warn("saved module unused", message)
     if targets == "all-linear" or not given:
         return
-    patterns = {name: rf"(.*\.)?{re.escape(name)}" for name in given}
-    patterns = {targets: targets} if isinstance(targets, str) else patterns
+    if isinstance(targets, str):
+        patterns = {targets: targets}
+    else:
+        patterns = {name: rf"(.*\.)?{re.escape(name)}" for name in given}
     try:
-        unmatched = [n for n, p in patterns.items() if not any(re.fullmatch(p, m) for m in modules)]
+        matches = {name: re.compile(pattern).fullmatch for name, pattern in patterns.items()}
     except re.error as error:
-        problems.stop("LoRA targets", f"lora_target_modules is no regular expression: {error}.")
+        inspection.stop("LoRA targets", f"lora_target_modules is no regular expression: {error}.")
         return
+    unmatched = [name for name, match in matches.items() if not any(map(match, modules))]
     linear = (torch.nn.Linear, transformers.Conv1D)
-    leaves = (n.rpartition(".")[2] for n, m in model.named_modules() if isinstance(m, linear))
+    leaves = (n.rpartition(".")[2] for n, m in layers.items() if isinstance(m, linear))
     message = (
         f"In lora_target_modules, {listed(map(repr, unmatched))} matches no module of this "
         f"{whole_config.model_type}. Its linear layers are {listed(leaves, 16)}."
     )
-    blocks = (name for name, module in model.named_modules() if [*module.children()])
-    block = next((b for b in blocks if any(re.fullmatch(p, b) for p in patterns.values())), None)
+    blocks = (name for name, module in layers.items() if [*module.children()])
+    block = next((b for b in blocks if any(match(b) for match in matches.values())), None)
     if block:
-        problems.stop(
+        inspection.stop(
             "LoRA targets", f"lora_target_modules matches {block}, which is no single layer."
         )
     elif len(unmatched) == len(patterns) and not entries.get("lora_target_parameters"):
-        problems.stop("LoRA targets", f"{message}\nPEFT stops when no target matches.")
+        inspection.stop("LoRA targets", f"{message}\nPEFT stops when no target matches.")
     elif unmatched:
-        problems.warn("LoRA target unused", f"{message}\nPEFT adapts the rest, and says nothing.")
+        inspection.warn("LoRA target unused", f"{message}\nPEFT adapts the rest, and says nothing.")
 
 
 def _without_weights(config: Any) -> Any:
     for name in (*(getattr(config, "architectures", None) or ()), "AutoModelForCausalLM"):
-        try:
-            with torch.device("meta"):
-                cls = getattr(transformers, name)
-                return getattr(cls, "from_config", cls)(config)
-        except Exception:  # It may need code of its own, or a package that is absent.
-            continue
+        # The class may need code of its own, or a package that is absent.
+        with suppress(Exception), torch.device("meta"):
+            cls = getattr(transformers, name)
+            return getattr(cls, "from_config", cls)(config)
     return None

@@ -1,10 +1,11 @@
 """Loads the small files of a user's model: its tokenizer, template and config, but no weights."""
 
 import copy
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-import transformers
+from transformers import AutoConfig, AutoTokenizer
 
 from seqcheck.core.errors import CannotCheck
 from seqcheck.preflighting.config.trl_config import TrlConfig
@@ -25,7 +26,7 @@ def tokenizer(config: TrlConfig, given: Any, trust_remote_code: bool) -> Any:
         raise CannotCheck(f"{config.path} has no model_name_or_path. Give --tokenizer NAME.")
     revision = None if given else config.entries.get("model_revision")
     try:
-        return transformers.AutoTokenizer.from_pretrained(
+        return AutoTokenizer.from_pretrained(
             name, revision=revision, trust_remote_code=trust_remote_code
         )
     except Exception as error:
@@ -40,14 +41,12 @@ def whole_config(config: TrlConfig) -> Any:
     """Return the model's config, or None if it cannot be loaded."""
     name = _model_name(config)
     why = "the config names none"
-    try:
-        if name:
-            return transformers.AutoConfig.from_pretrained(
-                name, revision=config.entries.get("model_revision"), trust_remote_code=False
-            )
-    except Exception:
+    if name:
+        with suppress(Exception):
+            revision = config.entries.get("model_revision")
+            return AutoConfig.from_pretrained(name, revision=revision, trust_remote_code=False)
         why = f"the config of {name} cannot be loaded, or needs code of its own"
-    config.problems.unchecked.append(f"your model's architecture, since {why}: a tiny Llama ran")
+    config.inspection.not_checked(f"your model's architecture, since {why}: a tiny Llama ran")
     return None
 
 
@@ -63,7 +62,7 @@ def with_inline_template(config: TrlConfig, loaded: Any) -> Any:
     inline = config.foreign.get("chat_template")
     if _is_a_template(config.entries.get("chat_template_path")):
         inline = config.entries.pop("chat_template_path")
-        config.problems.stop(
+        config.inspection.stop(
             "template as a path",
             "chat_template_path holds a template, and TRL takes it for the name of a tokenizer. "
             "Save it as a .jinja file, and give that file's path.",
@@ -78,24 +77,22 @@ def _is_a_template(text: object) -> bool:
     return isinstance(text, str) and ("{%" in text or "{{" in text)
 
 
-def template(config: TrlConfig, loaded: Any, chat: bool) -> dict[str, str]:
-    """Return the `chat_template_path` entry for TRL, once it is known to load without running
-    code.
-    """
-    given = config.entries.get("chat_template_path")
-    if not given:
-        if chat and not getattr(loaded, "chat_template", None):
+def check_template(config: TrlConfig, loaded: Any, chat: bool) -> None:
+    """Raise if the job's template is absent or needs remote code. Set its path as it was found."""
+    if given := config.entries.get("chat_template_path"):
+        path = config.find(given)
+        if path.suffix not in (".jinja", ".j2"):
+            tokenizer(config, str(path), trust_remote_code=False)
+        elif not path.is_file():
             raise CannotCheck(
-                "The data is conversational, and the tokenizer has no chat template. Set "
-                "chat_template_path in the config, or name another --tokenizer."
+                f"There is no file {given}, which is the config's chat_template_path."
             )
-        return {}
-    path = config.find(given)
-    if path.suffix not in (".jinja", ".j2"):
-        tokenizer(config, str(path), trust_remote_code=False)
-    elif not path.is_file():
-        raise CannotCheck(f"There is no file {given}, which is the config's chat_template_path.")
-    return {"chat_template_path": str(path)}
+        config.entries["chat_template_path"] = str(path)
+    elif chat and not getattr(loaded, "chat_template", None):
+        raise CannotCheck(
+            "The data is conversational, and the tokenizer has no chat template. Set "
+            "chat_template_path in the config, or name another --tokenizer."
+        )
 
 
 def _model_name(config: TrlConfig) -> str | None:

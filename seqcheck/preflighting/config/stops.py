@@ -6,7 +6,6 @@ from collections.abc import Collection
 from dataclasses import fields
 from importlib import import_module
 from inspect import getsource
-from pathlib import Path
 from typing import Any
 
 from seqcheck.preflighting.config.job_kinds import NAMES, trl_class
@@ -19,11 +18,11 @@ _OF_THE_MACHINE = re.compile(
 )
 
 
-def check(kind: str, config: TrlConfig, columns: Collection[str], scratch: Path) -> None:
+def check(kind: str, config: TrlConfig, columns: Collection[str]) -> None:
     """Note each setting that would stop the job. `columns` are those that the trainer reads."""
-    _check_with_trl(kind, config, scratch)
+    _check_with_trl(kind, config)
     entries = config.entries
-    stop = config.problems.stop
+    stop = config.inspection.stop
     if entries.get("fp16") and entries.get("bf16"):
         stop("two precisions", "fp16 and bf16 are both true, and transformers takes only one.")
     streams = entries.get("streaming" if entries.get("datasets") else "dataset_streaming")
@@ -54,21 +53,23 @@ def check(kind: str, config: TrlConfig, columns: Collection[str], scratch: Path)
         stop("LoRA task", f"A {NAMES[kind]} job needs lora_task_type: {due}.")
 
 
-def on_cpu(scratch: Path) -> dict[str, Any]:
-    return {"output_dir": str(scratch), "use_cpu": True, "bf16": False, "report_to": []}
+def on_cpu(config: TrlConfig) -> dict[str, Any]:
+    """Return the arguments with which a trainer needs no GPU, and writes no file of the job's."""
+    scratch = str(config.inspection.scratch)
+    return {"output_dir": scratch, "use_cpu": True, "bf16": False, "report_to": []}
 
 
-def _check_with_trl(kind: str, config: TrlConfig, scratch: Path) -> None:
+def _check_with_trl(kind: str, config: TrlConfig) -> None:
     """Let TRL's config classes judge every key that does not depend on the machine."""
     import trl
 
-    for cls, fixed in ((trl_class(kind, "Config"), on_cpu(scratch)), (trl.ModelConfig, {})):
+    for cls, fixed in ((trl_class(kind, "Config"), on_cpu(config)), (trl.ModelConfig, {})):
         names = {f.name for f in fields(cls) if f.init and not _OF_THE_MACHINE.search(f.name)}
         try:
             cls(**copy.deepcopy({k: v for k, v in config.entries.items() if k in names}) | fixed)
         except (ValueError, TypeError) as error:
             message = " ".join(str(error).split())[:600]
-            config.problems.stop(
+            config.inspection.stop(
                 "settings refused", f"{cls.__name__} refuses the config: {message}"
             )
 
@@ -86,7 +87,7 @@ def sampling_on_one_rank(kind: str, config: TrlConfig, ranks: int) -> dict[str, 
     steps = entries.get("steps_per_generation") or entries.get("gradient_accumulation_steps") or 1
     size = sizes["per_device_train_batch_size"] * steps
     if ranks == 1 and not entries.get("generation_batch_size") and size % group:
-        config.problems.warn(
+        config.inspection.warn(
             "ranks unknown",
             f"On one rank a generation batch has {size} completions, which is no multiple of "
             f"num_generations={group}, and TRL would stop. Give the job's ranks with --accelerate.",
@@ -100,10 +101,12 @@ def _check_rewards(kind: str, config: TrlConfig) -> None:
     script = getsource(import_module(f"trl.scripts.{kind}"))
     known = re.findall(r'"(\w+_reward|\w+_punishment)":', script)
     if unknown := [name for name in names if name not in known and "." not in name]:
-        config.problems.stop(
+        config.inspection.stop(
             "reward function",
             f"`trl {kind}` has no reward function {unknown[0]!r}. It has {', '.join(known)}, and "
             "takes your own as module.function.",
         )
     elif not (names or config.entries.get("reward_model_name_or_path")):
-        config.problems.stop("reward function", "The job has no reward_funcs and no reward model.")
+        config.inspection.stop(
+            "reward function", "The job has no reward_funcs and no reward model."
+        )

@@ -1,25 +1,25 @@
 """Reads the YAML file that `trl sft` and TRL's other commands take as `--config`."""
 
 import os
-import types
-import typing
 from argparse import ArgumentParser
 from collections.abc import Collection, Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from difflib import get_close_matches
-from enum import Enum
+from enum import EnumType
 from functools import cache
 from pathlib import Path
-from typing import Any
+from types import NoneType, UnionType
+from typing import Any, Union, get_args, get_origin
 
 from pydantic import TypeAdapter, ValidationError
 
 from seqcheck.core import files
 from seqcheck.core.errors import CannotCheck, unknown
-from seqcheck.preflighting import diagnosis
 from seqcheck.preflighting.config import removed_keys
 from seqcheck.preflighting.config.job_kinds import NAMES, hints_of, kinds_of
-from seqcheck.preflighting.problems import Problems, WouldStop
+from seqcheck.preflighting.diagnosis import of_error
+from seqcheck.preflighting.inspection import Inspection, WouldStop
 from seqcheck.targets.driver import versions
 
 _OF_LAUNCHERS = {"num_processes": int, "use_deepspeed": bool, "use_fsdp": bool, "zero_stage": int}
@@ -36,7 +36,7 @@ _CHOICES = {
 }
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(frozen=True)
 class TrlConfig:
     path: Path
     entries: dict[str, Any]
@@ -44,25 +44,22 @@ class TrlConfig:
     """The trainers that its keys fit."""
     foreign: dict[str, Any]
     """The keys that are neither TRL's nor its launchers', and so are for the user's own script."""
-    problems: Problems
-    """What has been found so far in this file, and in the files that it names."""
+    inspection: Inspection
+    """Collects the faults of this file, and of the files that it names."""
 
     def names(self, key: str) -> list[str]:
         """Return the value of a key that takes either one name or a list of names."""
         given = self.entries.get(key) or []
         return [str(name) for name in (given if isinstance(given, list) else [given])]
 
-    def find(self, name: str) -> Path:
-        """Return the path of a named file: in the working folder, as in TRL, or else by the
-        config.
-        """
-        places = (Path(name).expanduser(), self.path.parent / name)
-        return next((place for place in places if os.path.exists(place)), places[0])
+    def find(self, name: Any) -> Path:
+        """Return a file's path: in the working folder, as in TRL, or else beside the config."""
+        places = (Path(str(name)).expanduser(), self.path.parent / str(name))
+        return next(filter(os.path.exists, places), places[0])
 
 
-def read(path: files.PathLike, trainer: str | None = None) -> TrlConfig:
+def read(path: files.PathLike, inspection: Inspection, trainer: str | None = None) -> TrlConfig:
     """Read and type a config's keys. `trainer` is the kind of job, if the user has named it."""
-    problems = Problems()
     path = Path(path)
     require_utf_8(path, "TRL")
     given = {str(key): value for key, value in files.read_yaml(path, "TRL config").items()}
@@ -76,7 +73,7 @@ def read(path: files.PathLike, trainer: str | None = None) -> TrlConfig:
     if removed := [key for key in given if key in gone]:
         releases = " and ".join(f"{n} {v}" for n, v in versions("trl", "transformers").items())
         heading = f"TRL stops on keys that {releases} no longer have: {', '.join(removed)}."
-        problems.stop("removed keys", "\n".join([heading, *map(removed_keys.remedy, removed)]))
+        inspection.stop("removed keys", "\n".join([heading, *map(removed_keys.remedy, removed)]))
     # Check the rest of the config as it will be once the removed keys are renamed.
     for key in removed:
         value = given.pop(key)
@@ -89,18 +86,16 @@ def read(path: files.PathLike, trainer: str | None = None) -> TrlConfig:
         for key, value in others.items()
         if not any(key in options for options in _launcher_options())
     }
-    config = TrlConfig(path=path, entries={}, kinds=kinds, foreign=foreign, problems=problems)
+    config = TrlConfig(path, {}, kinds, foreign, inspection)
     if foreign:
         _check_foreign(config, {*hints, "accelerate_config", "num_processes"})
     elif others:
-        _check_launcher_keys(others, problems)
+        _check_launcher_keys(others, inspection)
     for key in [key for key in given if key not in foreign]:
         try:
-            config.entries[key] = _typed(
-                key, given[key], hints.get(key) or _OF_LAUNCHERS.get(key, Any)
-            )
+            config.entries[key] = _typed(key, given[key], (_OF_LAUNCHERS | hints).get(key))
         except CannotCheck as error:
-            problems.bad_input.append(f"In the TRL config {path}: {error}")
+            inspection.bad_input.append(f"In the TRL config {path}: {error}")
     return config
 
 
@@ -115,7 +110,7 @@ def require_utf_8(path: Path, reader: str, *, is_json: bool = False) -> None:
         with path.open(encoding="utf-8") as file:
             text = file.read(files.MOST_BYTES["YAML"])
     except UnicodeDecodeError as error:
-        message = f"{reader} would stop on {path}. {diagnosis.of_error(error)}"
+        message = f"{reader} would stop on {path}. {of_error(error)}"
         raise WouldStop("config not loaded", message) from None
     if is_json and text.startswith("\ufeff"):
         message = f"{reader} would stop on the byte-order mark of {path}. Save it without one."
@@ -141,9 +136,9 @@ def _check_foreign(config: TrlConfig, known: Collection[str]) -> None:
             "does not take."
         )
         if len(near) == len(config.foreign):
-            config.problems.bad_input.append(f"{message} {guess}")
+            config.inspection.bad_input.append(f"{message} {guess}")
         elif key != "dataset_configs":  # alignment-handbook has it beside dataset_mixer.
-            config.problems.warn(
+            config.inspection.warn(
                 f"unknown key {key}", f"{message} Unless your script reads it: {guess}"
             )
 
@@ -153,18 +148,18 @@ def _typed(key: str, value: Any, hint: Any) -> Any:
 
     YAML reads `2e-5` and a quoted `'no'` as strings, and a bare `no` as false.
     """
-    union = typing.get_origin(hint) in (typing.Union, types.UnionType)
-    kinds = set(typing.get_args(hint) if union else (hint,))
+    union = get_origin(hint) in (Union, UnionType)
+    members = get_args(hint) if union else [hint]
     # Every field that takes an enum also takes its value as a str.
-    kinds = {kind for kind in kinds if not (isinstance(kind, type) and issubclass(kind, Enum))}
-    if isinstance(value, str) and value.lower() in ("none", "null") and type(None) in kinds:
+    kinds = {kind for kind in members if not isinstance(kind, EnumType)}
+    if isinstance(value, str) and value.lower() in ("none", "null") and NoneType in kinds:
         value = value if str in kinds and int not in kinds else None
     if value is False and str in kinds and bool not in kinds:
         value = "no"
     scalars: list[type] = [kind for kind in (bool, int, float, str) if kind in kinds]
     # A flag or a name may be left empty. A number may only if its field is optional.
-    empty = value is None and bool(kinds & {type(None), bool, str})
-    if scalars and kinds <= {*scalars, type(None)} and not empty:
+    empty = value is None and kinds & {NoneType, bool, str}
+    if scalars and kinds <= {*scalars, NoneType} and not empty:
         value = _first_that_fits(key, value, scalars)
     if key in _POSITIVE and value not in (None, "auto"):
         if type(value) is not int or value < 1:
@@ -180,10 +175,8 @@ def _first_that_fits(key: str, value: Any, kinds: list[type]) -> Any:
             return str(value)
         if isinstance(value, bool) and kind is not bool:
             continue
-        try:
+        with suppress(ValidationError):
             return TypeAdapter(kind).validate_python(value)
-        except ValidationError:
-            continue
     names = {bool: "true or false", int: "a whole number", float: "a number", str: "text"}
     raise CannotCheck(f"{key} must be {' or '.join(names[k] for k in kinds)}, not {value!r:.40}.")
 
@@ -203,7 +196,7 @@ def _launcher_options() -> tuple[dict[str, bool], dict[str, bool]]:
     return of(get_args_parser()), of(launch_command_parser()) | {"accelerate_config": True}
 
 
-def _check_launcher_keys(given: Mapping[str, Any], problems: Problems) -> None:
+def _check_launcher_keys(given: Mapping[str, Any], inspection: Inspection) -> None:
     """Check the keys that TRL does not know, and so passes to its launcher as `--KEY VALUE`.
 
     The launcher is torchrun if torchrun knows them all, and otherwise Accelerate.
@@ -211,14 +204,14 @@ def _check_launcher_keys(given: Mapping[str, Any], problems: Problems) -> None:
     torchrun, accelerate = _launcher_options()
     options = torchrun if given.keys() <= torchrun.keys() else accelerate
     if lacking := sorted(given.keys() - options.keys()):
-        problems.stop(
+        inspection.stop(
             "two launchers",
             f"{', '.join(lacking)} is torchrun's, and {min(given.keys() - torchrun.keys())} is "
             "Accelerate's. TRL hands them all to one launcher, which stops on the other's.",
         )
     for key in given:
         if options.get(key) is False:
-            problems.stop(
+            inspection.stop(
                 "launcher flag",
                 f"TRL hands `--{key} {given[key]}` to its launcher. That flag takes no value, so "
                 f"the launcher looks for a script named {given[key]}. Give --{key} on the command "

@@ -3,14 +3,14 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 
 from seqcheck.core.errors import CannotCheck
 from seqcheck.core.observation import Array
-from seqcheck.guarding import trainer as trainers
+from seqcheck.guarding.trainer import has_stock_collator, scores_sequences
 from seqcheck.preflighting.data.documents import Documents
-from seqcheck.preflighting.data.preparation import Prepared
 from seqcheck.trace.grid import Misaligned
 from seqcheck.trace.untraced import Context, UntracedBatch, read_untraced
 
@@ -50,9 +50,10 @@ class Collated:
     @cached_property
     def labelled(self) -> Array:
         """Whether each cell's own token is trained on."""
-        scored = self.real.copy()  # A reward model scores whole sequences.
-        labelled = np.append(False, self.grid.live[:-1]) if self.grid.has_targets else scored
-        labelled[self.grid.row_starts] = False
+        grid = self.grid
+        # A reward model has no labels, and scores whole sequences.
+        labelled = np.append(False, grid.live[:-1]) if grid.has_targets else self.real.copy()
+        labelled[grid.row_starts] = False
         return labelled
 
     def documents(self, records: Array) -> Documents:
@@ -65,8 +66,7 @@ class Collated:
 
 
 class EpochOfBatches:
-    def __init__(self, prepared: Prepared, context: Context) -> None:
-        trainer = prepared.trainer
+    def __init__(self, trainer: Any, context: Context) -> None:
         self.context = context
         self.loader = trainer.get_train_dataloader()
         # The accelerator would save this loader's state with the user's checkpoints.
@@ -78,16 +78,11 @@ class EpochOfBatches:
         self.sampler = getattr(sampler, "batch_sampler", sampler)
         self.left_out = 0
         """Rows that the sampler leaves out of this epoch."""
-        self.scores = trainers.scores_sequences(trainer)
-        self.keeps_order = trainers.collator_library(trainer) in ("trl", "transformers")
-
-    def __len__(self) -> int:
-        return len(self.sampler)
+        self.scores = scores_sequences(trainer)
+        self.keeps_order = has_stock_collator(trainer)
 
     def __iter__(self) -> Iterator[list[int]]:
-        """Yield the rows of each batch, and then the rows left out, which a later epoch may
-        draw.
-        """
+        """Yield the rows of each batch, and then those left out, which a later epoch may draw."""
         drawn = np.zeros(len(self.dataset), bool)
         size = 1
         for indices in self.sampler:

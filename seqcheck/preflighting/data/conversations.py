@@ -6,8 +6,7 @@ break, every record of that shape is read.
 """
 
 import re
-from collections import Counter
-from collections.abc import Hashable, Iterator, Mapping
+from collections.abc import Hashable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -16,10 +15,8 @@ import numpy as np
 from seqcheck.core.chat import Endings, Masking
 from seqcheck.preflighting.data.dataset_scan import DatasetScan
 from seqcheck.preflighting.data.preparation import RECORD
-from seqcheck.rules.judge import judge
+from seqcheck.rules.judge import Verdicts, judge
 from seqcheck.rules.rule import all_rules
-from seqcheck.rules.tally import Tally
-from seqcheck.rules.violation import Violation
 from seqcheck.trace.chats import ChatReader
 
 SAMPLE = 4
@@ -28,42 +25,33 @@ _COLUMNS = (
     "prompt", "completion", "chosen", "rejected", "messages", "tools", "chat_template_kwargs",
     "system",
 )  # fmt: skip
-Found = dict[tuple[str, str], Violation]
-"""By rule and cause."""
 
 
 @dataclass(frozen=True)
 class Reading:
-    """What one row was found to break."""
+    """What one row was found to break. Readings with the same faults are equal."""
 
-    found: Found
+    faults: set[tuple[str, str]]
+    """The rule and the cause of each."""
     is_wordless: bool
-
-    def is_like(self, other: "Reading") -> bool:
-        return self.found.keys() == other.found.keys() and self.is_wordless == other.is_wordless
-
-
-@dataclass
-class Verdicts:
-    tally: Tally = field(default_factory=Tally)
-    """A fault's violation is that of the first record which has it."""
-    wordless: list[int] = field(default_factory=list)
-    """The records in which every answer that is trained on is empty."""
-    read: int = 0
-    unread: int = 0
-    """Records that were judged by others of their shape."""
+    verdicts: Verdicts = field(compare=False)
 
 
 class Conversations:
+    """Reads a scan's conversations, and adds the verdicts to the scan."""
+
     def __init__(self, scan: DatasetScan, endings: Endings, kind: str) -> None:
         trainer = scan.trainer
         self.scan = scan
         self.kind = kind
         self.rules = all_rules()
-        self.verdicts = Verdicts()
+        self.read = 0
+        self.unread = 0
+        """Records that were judged by others of their shape."""
         self.text_field = getattr(trainer.args, "dataset_text_field", "text")
-        names = {RECORD, self.text_field, *_COLUMNS} & set(scan.prepared.uncut.column_names)
-        self.rows = scan.prepared.uncut.select_columns(sorted(names)).with_format(None)
+        uncut = scan.prepared.uncut
+        names = {RECORD, self.text_field, *_COLUMNS} & set(uncut.column_names)
+        self.rows = uncut.select_columns(sorted(names)).with_format(None)
         has_answers = kind != "reward" and not scan.only_prompts
         self.masks_prompt = has_answers and getattr(trainer, "completion_only_loss", True)
         masking: Masking = "prompt" if self.masks_prompt and "prompt" in names else "nothing"
@@ -72,49 +60,47 @@ class Conversations:
         template = getattr(trainer, "chat_template", None)
         self.reader = ChatReader(scan.tokenizer, template, endings, masking, generates=has_answers)
 
-    def judged(self) -> Verdicts:
+    def judge_all(self) -> None:
         shapes, numbers = self._shapes()
         by_shape = np.argsort(shapes, kind="stable")
         for rows in np.split(by_shape, np.flatnonzero(np.diff(shapes[by_shape])) + 1):
             sample = np.unique(rows[np.linspace(0, len(rows) - 1, SAMPLE).astype(int)]).tolist()
-            found = dict(self._each(sample))
-            if all(each.is_like(found[sample[0]]) for each in found.values()):
-                self._note(found[sample[0]], numbers[rows].tolist())
-                self.verdicts.unread += len(rows) - len(sample)
-                continue
-            self.verdicts.read -= len(sample)
-            for row, each in self._each(rows.tolist()):
-                self._note(each, [int(numbers[row])])
-        return self.verdicts
+            first, *others = map(self._read, sample)
+            if all(other == first for other in others):
+                self._note(first, numbers[rows].tolist())
+                self.unread += len(rows) - len(sample)
+            else:
+                self.read -= len(sample)
+                for row in rows.tolist():
+                    self._note(self._read(row), [int(numbers[row])])
 
     def _note(self, reading: Reading, records: list[int]) -> None:
         if reading.is_wordless:
-            self.verdicts.wordless += records
-        for (rule, _), violation in reading.found.items():
-            fault = self.verdicts.tally.note(rule, violation)
-            fault.records.update(records)
-            fault.violation = min(fault.violation, violation, key=lambda one: one.place.records)
+            self.scan.wordless += records
+        for rule, violations in reading.verdicts.items():
+            for violation in violations:
+                fault = self.scan.on_chats.note(rule, violation)
+                fault.records.update(records)
+                fault.violation = min(fault.violation, violation, key=lambda one: one.place.records)
 
-    def _each(self, rows: list[int]) -> Iterator[tuple[int, Reading]]:
-        """Read and judge each of these rows."""
-        for index in rows:
-            self.scan.progress(
-                "reading conversations", self.verdicts.read + self.verdicts.unread, len(self.rows)
+    def _read(self, index: int) -> Reading:
+        scan = self.scan
+        scan.progress("reading conversations", self.read + self.unread, len(self.rows))
+        row = self.rows[index]
+        made = scan.documents_of(scan.uncut[index : index + 1])
+        chats = [
+            self.reader.read(
+                row[RECORD], row, *side, made.tokens[a:b].tolist(), made.labelled[a:b].tolist()
             )
-            row = self.rows[index]
-            made = self.scan.documents_of(self.scan.uncut[index : index + 1])
-            chats = [
-                self.reader.read(
-                    row[RECORD], row, *side, made.tokens[a:b].tolist(), made.labelled[a:b].tolist()
-                )
-                for side, a, b in zip(self._sides(row), made.starts, made.stops, strict=False)
-            ]
-            judged = judge(chats, self.rules)
-            self.verdicts.tally.cases |= Counter(dict.fromkeys(judged, self.scan.prepared.records))
-            self.verdicts.read += 1
-            found = {(rule, v.cause): v for rule, each in judged.items() for v in each}
-            answers = [turn for chat in chats for turn in chat.turns if turn.is_due]
-            yield index, Reading(found, bool(answers) and all(turn.is_empty for turn in answers))
+            for side, a, b in zip(self._sides(row), made.starts, made.stops, strict=False)
+        ]
+        verdicts = judge(chats, self.rules)
+        for rule in verdicts:
+            scan.on_chats.cases[rule] = scan.prepared.records
+        self.read += 1
+        faults = {(rule, each.cause) for rule in verdicts for each in verdicts[rule]}
+        answers = {turn.is_empty for chat in chats for turn in chat.turns if turn.is_due}
+        return Reading(faults, answers == {True}, verdicts)
 
     def _sides(self, row: Mapping[str, Any]) -> list[tuple[Any, Any]]:
         """Return the prompt and the answer of each sequence that the trainer makes of a row."""

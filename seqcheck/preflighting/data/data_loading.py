@@ -3,7 +3,7 @@
 import glob
 import logging
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, fields
 from functools import partial
@@ -16,17 +16,15 @@ import datasets
 from datasets.exceptions import DatasetGenerationError
 
 from seqcheck.core.errors import CannotCheck, unknown
-from seqcheck.preflighting import diagnosis
 from seqcheck.preflighting.config.trl_config import TrlConfig
-from seqcheck.preflighting.data import csv_faults
-from seqcheck.preflighting.data.record_formats import BadRecord, Form, TooLong, columns_of
-from seqcheck.preflighting.problems import BadData, WouldStop
-from seqcheck.search.session import Progress
+from seqcheck.preflighting.data import misreading
+from seqcheck.preflighting.data.record_formats import BadRecord, Form, Formats, TooLong
+from seqcheck.preflighting.diagnosis import chain_of, library_said, of_error
+from seqcheck.preflighting.inspection import BadData, Inspection, WouldStop
 from seqcheck.targets.driver import at_least
 
 MOST_STREAMED = 100_000
 NOT_LOADED = "file not loaded"
-MISREAD = "file misread"
 _BUILDERS = ("json", "csv", "parquet", "arrow", "text")
 _BY_SUFFIX = {".csv": "csv", ".tsv": "csv", ".parquet": "parquet", ".arrow": "arrow"}
 _SUFFIXES = {".json", ".jsonl", ".gz", *_BY_SUFFIX}
@@ -41,18 +39,14 @@ class Data:
     dataset: Any
     form: Form
     name: str
-    streamed: bool = False
-    """These are only the first records of a stream."""
 
 
 class DataReader:
-    def __init__(self, kinds: Sequence[str], text_field: str, scratch: Path, progress: Progress):
-        self.kinds = kinds
-        self.text_field = text_field
-        self.scratch = scratch
-        self.progress = progress
+    def __init__(self, formats: Formats, inspection: Inspection) -> None:
+        self.formats = formats
+        self.inspection = inspection
         self.form: Form | None = None
-        self.streamed = False
+        """The format of the first record that was read, which all others must have."""
 
     def given(self, data: Any, split: str = "train") -> Data:
         """Load `data`: a file, a folder, a pattern, a hub name, or a dataset that is loaded."""
@@ -118,8 +112,8 @@ class DataReader:
         self, config: TrlConfig, part: dict[str, Any], name: str, by_trl: bool
     ) -> Any:
         path = part["path"] if part["path"] in _BUILDERS else str(config.find(part["path"]))
-        options = {key: part.get(key) for key in ("name", "data_dir", "data_files")}
         split = part.get("split", "train")
+        options = {key: part.get(key) for key in ("name", "data_dir", "data_files")}
         options["split"] = split
         if path in _BUILDERS and options["data_files"] and "://" not in name:
             folder = options.pop("data_dir") or ""
@@ -155,10 +149,10 @@ class DataReader:
         is_local = (path in _BUILDERS or Path(path).exists()) and "://" not in name
         if is_local:
             # The library keeps a copy of the records. Only a download belongs in its usual cache.
-            options["cache_dir"] = str(self.scratch)
+            options["cache_dir"] = str(self.inspection.scratch)
         if not at_least("datasets", "4.0.0"):  # 4.0.0 dropped datasets that bring code.
             options["trust_remote_code"] = False
-        self.progress(f"loading {name}", 0, 0)
+        self.inspection.progress(f"loading {name}", 0, 0)
         with _loading(name, is_local=is_local):
             try:
                 loaded = datasets.load_dataset(path, **options)
@@ -172,17 +166,16 @@ class DataReader:
             again = options | {"split": split, "streaming": True}
             load = partial(datasets.load_dataset, path, **again)
             with _loading(name):
-                if why := csv_faults.in_text(dataset, self._wanted(dataset), load):
-                    raise BadData(MISREAD, f"TRL would misread {name}. {why}")
+                misreading.check_csv_text(dataset, self._wanted(dataset), name, load)
         return dataset
 
     def _check_header(self, name: str, path: str, options: dict[str, Any]) -> None:
         """Raise `BadData` if the header explains why the lines of a CSV file differ in width."""
         with suppress(DatasetGenerationError, ValueError):
-            lenient = options | {"on_bad_lines": "skip", "nrows": csv_faults.FIRST_ROWS}
+            lenient = options | {"on_bad_lines": "skip", "nrows": misreading.FIRST_ROWS}
             loaded = datasets.load_dataset(path, **lenient)
             head = next(iter(loaded.values())) if isinstance(loaded, dict) else loaded
-            if why := csv_faults.in_header(head, self._wanted(head)):
+            if why := misreading.in_header(head, self._wanted(head)):
                 raise BadData(NOT_LOADED, f"TRL would stop on {name}. {why}")
 
     def _records(self, dataset: Any, name: str, split: str) -> Any:
@@ -196,28 +189,17 @@ class DataReader:
             # A stream is read only now, and may be far away.
             with _loading(name, is_local=Path(name).exists()):
                 info = datasets.DatasetInfo(builder_name=dataset.builder_name)
-                rows = list(islice(dataset, MOST_STREAMED))
-                dataset = datasets.Dataset.from_list(rows, info=info)
-            self.streamed |= len(dataset) == MOST_STREAMED
+                dataset = start_of(dataset, self.inspection, info)
         dataset = dataset.with_format(None)
         with _loading(name):
-            if why := self._misreading(dataset):
-                raise BadData(MISREAD, f"TRL would misread {name}. {why}")
+            misreading.check_start(dataset, self._wanted(dataset), name)
         return dataset
-
-    def _misreading(self, dataset: Any) -> str:
-        wanted = self._wanted(dataset)
-        if dataset.builder_name == "json" and len(dataset) == 1:
-            return diagnosis.of_nesting(dataset[0], wanted)
-        if dataset.builder_name != "csv" or not len(dataset):
-            return ""
-        return csv_faults.in_header(dataset, wanted) or csv_faults.in_lists(dataset, wanted)
 
     def _wanted(self, dataset: Any) -> set[str]:
         """Return the columns that the trainer would use. A fault in any other does no harm."""
         if self.form:
-            return set(self.form.types)
-        return columns_of(self.kinds, self.text_field, dataset.column_names)
+            return set(self.form.columns)
+        return self.formats.columns_of(dataset.column_names)
 
     def _checked(self, dataset: Any, name: str) -> Any:
         """Return the dataset, or raise `BadData` if any of its records is broken."""
@@ -225,7 +207,7 @@ class DataReader:
         why = ""
         with _loading(name):
             for number, record in enumerate(dataset, start=1):
-                self.form = self.form or Form.of(record, self.kinds, self.text_field, name)
+                self.form = self.form or self.formats.form_of(record, name)
                 try:
                     self.form.check(record)
                 except TooLong as error:  # That limit is seqcheck's, and not TRL's.
@@ -234,7 +216,7 @@ class DataReader:
                     broken.append(number)
                     why = why or str(error)
                 if number % 1000 == 0:
-                    self.progress(f"reading {name}", number, len(dataset))
+                    self.inspection.progress(f"reading {name}", number, len(dataset))
         if broken:
             is_csv = dataset.builder_name == "csv"
             remedy = _CSV_TYPES if is_csv else " Mend or remove each such record."
@@ -242,7 +224,7 @@ class DataReader:
                 f"TRL would stop on or misread {len(broken):,} of the {len(dataset):,} records of "
                 f"{name}. The first is record {broken[0]:,}. {why}{remedy}"
             )
-            raise BadData(MISREAD if is_csv else "broken record", message, tuple(broken))
+            raise BadData(misreading.MISREAD if is_csv else "broken record", message, tuple(broken))
         return dataset
 
     def _data(self, dataset: Any, name: str) -> Data:
@@ -250,7 +232,15 @@ class DataReader:
             raise BadData(NOT_LOADED, f"TRL would stop on {name}. It has no records.")
         if self.form.has_stray_prompt:
             dataset = dataset.remove_columns("prompt")
-        return Data(dataset, self.form, name, self.streamed)
+        return Data(dataset, self.form, name)
+
+
+def start_of(stream: Iterable[Any], inspection: Inspection, info: Any = None) -> Any:
+    """Return the first records of a stream as a `Dataset`, and note it if there may be more."""
+    rows = list(islice(stream, MOST_STREAMED))
+    if len(rows) == MOST_STREAMED:
+        inspection.not_checked(f"the stream past its first {MOST_STREAMED:,} records")
+    return datasets.Dataset.from_list(rows, info=info)
 
 
 def _found(config: TrlConfig, folder: str, given: Any) -> Any:
@@ -259,7 +249,7 @@ def _found(config: TrlConfig, folder: str, given: Any) -> Any:
         return {split: _found(config, folder, names) for split, names in given.items()}
     if isinstance(given, list):
         return [_found(config, folder, name) for name in given]
-    path = config.find(str(Path(folder, str(given))))
+    path = config.find(Path(folder, str(given)))
     if not path.is_file():
         _matching(str(path))
         return str(path)
@@ -304,11 +294,11 @@ def _loading(name: str, *, is_local: bool = True) -> Iterator[None]:
         if found := re.match(r"(?:Unknown|Bad) split\W+(\w+)\W.*(\[.*\])", str(error)):
             message = f"{name} has no split {found[1]!r}, only {found[2]}."
             raise WouldStop("missing split", message) from None
-        said = diagnosis.library_said(error)
+        said = library_said(error)
         is_read = is_local or isinstance(error, DatasetGenerationError)
-        if not is_read or any(map(_is_of_the_machine, diagnosis.chain_of(error))):
+        if not is_read or any(map(_is_of_the_machine, chain_of(error))):
             raise CannotCheck(f"Cannot load the data {name}. {said}") from None
-        message = f"TRL would stop on {name}. {diagnosis.of_error(error)}\n{said}"
+        message = f"TRL would stop on {name}. {of_error(error)}\n{said}"
         raise BadData(NOT_LOADED, message) from None
     finally:
         logging.disable(level)

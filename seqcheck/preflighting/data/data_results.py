@@ -6,7 +6,6 @@ from functools import partial
 
 from seqcheck.core.explain import share
 from seqcheck.core.result import Result
-from seqcheck.preflighting.data.conversations import Verdicts
 from seqcheck.preflighting.data.dataset_scan import DatasetScan
 from seqcheck.rules.rule import all_rules
 from seqcheck.rules.tally import Fault, results_of
@@ -20,7 +19,7 @@ _TEACH_NOTHING = {
 _EMPTY_ANSWER = ("has-supervision", "empty answer")
 
 
-def results(scan: DatasetScan, chats: Verdicts | None, base: Result) -> list[Result]:
+def results(scan: DatasetScan, base: Result) -> list[Result]:
     """Return one result for each finding, and one for each rule that applied and had none."""
     found = []
     for evidence in scan.evidence(base.layout):
@@ -29,16 +28,16 @@ def results(scan: DatasetScan, chats: Verdicts | None, base: Result) -> list[Res
             evidence, base, scan.prepared.records if by_record else scan.widths.total()
         )
     found += scan.tally.results(base, partial(_of_batches, scan))
-    if chats:
-        named = {(result.rule, result.cause): set(result.rows) for result in found}
-        found += [
-            result
-            for result in chats.tally.results(base, _of_chats)
-            if not result.rows or {*result.rows} - named.get((result.rule, result.cause), set())
-        ]
-    broken = {result.rule for result in found if result.is_finding}
+    named = {(result.rule, result.cause): set(result.rows) for result in found}
+    found += [
+        result
+        for result in scan.on_chats.results(base, _of_chats)
+        if not result.rows or {*result.rows} - named.get((result.rule, result.cause), set())
+    ]
+    findings = [result for result in found if result.is_finding]
+    broken = {result.rule for result in findings}
     passed = {result.rule: result for result in found if result.rule not in broken}
-    return [result for result in found if result.is_finding] + list(passed.values())
+    return [*findings, *passed.values()]
 
 
 def about(base: Result, records: Sequence[int], total: int, text: str) -> Result:
@@ -47,19 +46,18 @@ def about(base: Result, records: Sequence[int], total: int, text: str) -> Result
     return replace(base, rows=tuple(record + 1 for record in records), cases=total, message=message)
 
 
-def failed_if_most_teach_nothing(
-    found: list[Result], wordless: Sequence[int], total: int
-) -> list[Result]:
+def failed_if_most_teach_nothing(found: list[Result], scan: DatasetScan) -> list[Result]:
     """Turn the warnings of records that teach nothing into failures, if those are most records.
 
     This is no rule, since rules also see samples and the evaluation data, and this holds only of
     the whole training data. A record with one empty answer still teaches its other answers, unless
-    it is among `wordless`.
+    it is wordless.
     """
     idle = [result for result in found if (result.rule, result.cause) in _TEACH_NOTHING]
-    count = len({row for result in idle for row in result.rows} | {at + 1 for at in wordless})
-    if wordless:
+    count = len({row for result in idle for row in result.rows} | {at + 1 for at in scan.wordless})
+    if scan.wordless:
         idle += [result for result in found if (result.rule, result.cause) == _EMPTY_ANSWER]
+    total = scan.prepared.records
     if 2 * count <= total:
         return found
     text = f"\nMost records teach nothing: {count:,} of {total:,}. Mend or remove them."

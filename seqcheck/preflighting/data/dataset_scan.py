@@ -12,10 +12,16 @@ from seqcheck.core.data_summary import Bin, LargestBatch
 from seqcheck.core.errors import CannotCheck
 from seqcheck.core.layout import Layout
 from seqcheck.core.observation import Array, Crash
-from seqcheck.guarding import trainer as trainers
-from seqcheck.preflighting.data import documents
+from seqcheck.guarding.trainer import (
+    collator_library,
+    policy_of,
+    samplers_of,
+    samples_completions,
+    scores_sequences,
+    tokenizer_of,
+)
 from seqcheck.preflighting.data.batches import Collated, EpochOfBatches
-from seqcheck.preflighting.data.documents import Documents
+from seqcheck.preflighting.data.documents import COLUMNS, Documents, column, of_table
 from seqcheck.preflighting.data.preparation import Prepared
 from seqcheck.preflighting.data.record_flags import RecordFlagger
 from seqcheck.rules.judge import judge
@@ -36,27 +42,29 @@ class DatasetScan:
     def __init__(
         self,
         prepared: Prepared,
-        context: Context,
+        attention: str,
         model_config: Any,
         ends: list[int],
         progress: Progress,
+        show: Collection[int],
     ) -> None:
+        """Run the scan. The batches whose indices are in `show` are kept in `shown`."""
         self.prepared = prepared
         self.trainer = prepared.trainer
-        self.context = context
-        self.policy = context.policy
+        self.attention = attention
+        self.policy = policy_of(self.trainer)
         self.progress = progress
         self.rules = [rule for rule in all_rules() if rule.id not in _BY_RECORD]
         # A template that is cloned from another model may add embeddings.
         resized = getattr(self.trainer.args, "chat_template_path", None)
         self.vocabulary = None if resized else getattr(model_config, "vocab_size", None)
-        self.tokenizer = trainers.tokenizer_of(self.trainer)
+        self.tokenizer = tokenizer_of(self.trainer)
         columns = getattr(prepared.uncut, "column_names", ())
         self.pairs = "chosen_ids" in columns
         self.flagger = RecordFlagger(
             prepared.records, self.tokenizer, ends, self.policy, pairs=self.pairs
         )
-        self.only_prompts = trainers.samples_completions(self.trainer)
+        self.only_prompts = samples_completions(self.trainer)
         self.positions = getattr(model_config, "max_position_embeddings", None)
         own_rows = prepared.numbers is not None and not self.only_prompts
         self.by_batch = own_rows and "seq_lengths" not in columns
@@ -66,47 +74,45 @@ class DatasetScan:
         """Two rows: the lengths of the longest sequences, and their records."""
         self.kept = self.trained = self.padding = self.batches = 0
         self.due, self.found = np.zeros((2, 2), np.int64)
-        """The count and the sum of the token ids that packing should leave, and of those that it
-        did.
-        """
+        """The count and the sum of the ids that packing should leave, and of those that it did."""
         self.widths: Counter[int] = Counter()
         self.largest: LargestBatch | None = None
         self.tally = Tally()
         self.tally.place = 1  # The number of the batch that is being read.
+        self.on_chats = Tally()
+        """The verdicts on conversations. A fault's violation is that of its first record."""
+        self.wordless: list[int] = []
+        """The records in which every answer that is trained on is empty."""
         self.boundaries: set[str] = set()
         """The keys that mark the boundaries of documents in packed batches."""
         self.crashed = False
         """Some batches were never made, so nothing is known of their records."""
         self.shown: dict[int, Collated] = {}
-
-    @cached_property
-    def epoch(self) -> EpochOfBatches:
-        return EpochOfBatches(self.prepared, self.context)
-
-    def take(self, show: Collection[int] = ()) -> "DatasetScan":
-        """Run the scan. The batches whose indices are in `show` are kept in `shown`."""
-        if self.prepared.uncut is not None:
+        if prepared.uncut is not None:
+            wanted = [name for name in COLUMNS if name in columns]
+            self.uncut = prepared.uncut.select_columns(wanted).with_format("arrow")
             self._read_records()
         if self.only_prompts:
             self.kept = self.tokens
         elif len(self.trainer.train_dataset):
             self._read_batches(show)
-        return self
+
+    @cached_property
+    def epoch(self) -> EpochOfBatches:
+        pad = getattr(self.tokenizer, "pad_token_id", None)
+        context = Context(
+            policy=self.policy, sharded=False, pad_token_id=pad, attention=self.attention
+        )
+        return EpochOfBatches(self.trainer, context)
 
     def documents_of(self, table: object) -> Documents:
         completion_only = bool(getattr(self.trainer, "completion_only_loss", False))
-        return documents.of_table(table, completion_only=completion_only)
-
-    @cached_property
-    def uncut(self) -> Any:
-        uncut = self.prepared.uncut
-        wanted = [name for name in documents.COLUMNS if name in uncut.column_names]
-        return uncut.select_columns(wanted).with_format("arrow")
+        return of_table(table, completion_only=completion_only)
 
     def _read_records(self) -> None:
         # A user who turns completion_only_loss off means to train on prompts.
         prompts = getattr(self.trainer.args, "completion_only_loss", None) is not False
-        own_collator = trainers.collator_library(self.trainer) == "trl"
+        own_collator = collator_library(self.trainer) == "trl"
         for index, table in enumerate(self.uncut.iter(CHUNK)):
             self.progress("measuring records", index * CHUNK, len(self.uncut))
             whole = self.documents_of(table)
@@ -131,7 +137,7 @@ class DatasetScan:
         except Exception as error:
             self._crashed("The trainer cannot make its loader.", error, [])
             return
-        total = len(epoch)
+        total = len(epoch.sampler)
         for index, indices in enumerate(epoch):
             if index % 16 == 0:
                 self.progress("collating batches", index, total)
@@ -198,10 +204,9 @@ class DatasetScan:
             self.boundaries.update(batch.grid.declared)
         if not any(verdicts.values()):
             return
-        alone = {}
-        if self.by_batch:
-            grids = {i: self.epoch.collate([i]).grid for i in batch.indices}
-            alone = {i: judge([g], self.rules) for i, g in grids.items() if g.tokens.size}
+        own_rows = batch.indices if self.by_batch else []
+        grids = {i: self.epoch.collate([i]).grid for i in own_rows}
+        alone = {i: judge([grid], self.rules) for i, grid in grids.items() if grid.tokens.size}
         for rule, violations in verdicts.items():
             # Blame the rows that break the rule alone, or else all the rows of the batch.
             rows = [i for i, own in alone.items() if own.get(rule)] or batch.indices
@@ -216,9 +221,7 @@ class DatasetScan:
             return []
         if self.only_prompts:
             args = self.trainer.args
-            lengths = np.concatenate(
-                [documents.column(t, "input_ids")[1] for t in self.uncut.iter(CHUNK)]
-            )
+            lengths = np.concatenate([column(t, "input_ids")[1] for t in self.uncut.iter(CHUNK)])
             needed = args.generation_batch_size // args.num_generations
             return [Prompts(lengths, needed, args.max_completion_length or 0, self.positions)]
         records = Records(
@@ -227,7 +230,7 @@ class DatasetScan:
             pairs=self.pairs,
             # Rows that came already wrapped end wherever the limit fell, with or without EOS.
             knows_ends=bool(self.flagger.ends)
-            and not trainers.scores_sequences(self.trainer)
+            and not scores_sequences(self.trainer)
             and not (self.policy.cross_documents and self.by_batch),
             vocabulary=self.vocabulary,
         )
@@ -236,16 +239,14 @@ class DatasetScan:
         packed = self.prepared.numbers is None
         packing = (self.due.tolist(), self.found.tolist()) if packed else None
         totals = EpochTotals(layout=layout, widths=self.widths, packing=packing)
-        return [records, trainers.samplers_of(self.epoch.loader), totals]
+        return [records, samplers_of(self.epoch.loader), totals]
 
     @property
     def tokens(self) -> int:
         return sum(length * count for length, count in self.lengths.items())
 
     def histogram(self) -> tuple[Bin, ...]:
-        """Bin the lengths by eighths of `max_length` and then doublings, so the limit is an
-        edge.
-        """
+        """Bin the lengths by eighths of `max_length`, and past that by doublings."""
         longest = max(self.lengths, default=0)
         limit = self.policy.limit or max(longest, 1)
         edges = sorted({-(-limit * eighth // 8) for eighth in range(1, 9)})

@@ -19,9 +19,7 @@ COLUMNS = (
 
 @dataclass(frozen=True)
 class Documents:
-    """Sequences of tokens. Of pairs, all the chosen sides come first, and then the rejected
-    ones.
-    """
+    """Sequences of tokens. Of pairs, all the chosen sides come before the rejected ones."""
 
     tokens: Array
     labelled: Array
@@ -45,10 +43,10 @@ class Documents:
         """The position of each token in its document."""
         return np.asarray(np.arange(len(self.tokens)) - np.repeat(self.starts, self.lengths))
 
-    def having(self, flags: Array) -> Array:
-        """Return whether each document has any of the flagged tokens."""
+    def records_having(self, flags: Array) -> Array:
+        """Return the record of each document that has any of the flagged tokens."""
         counts = np.concatenate([[0], np.cumsum(flags)])
-        return np.asarray(counts[self.stops] > counts[self.starts])
+        return np.asarray(self.records[counts[self.stops] > counts[self.starts]])
 
     def packed(self, policy: Policy) -> "Documents":
         """Return what packing is documented to leave. The real batches must match its totals."""
@@ -92,20 +90,13 @@ def of_table(table: Any, *, completion_only: bool) -> Documents:
 def _of_sides(table: Any, records: Array) -> Documents:
     """Return each side after its prompt. KTO has one side, and a reward model has no prompt."""
     names = table.column_names
-    count = len(records)
     sides = [name for name in ("completion_ids", "chosen_ids", "rejected_ids") if name in names]
-    none = np.empty(0, np.int64), np.zeros(count, np.int64)
-    prompts = column(table, "prompt_ids") if "prompt_ids" in names else none
-    values, sizes = zip(prompts, *(column(table, name) for name in sides), strict=True)
-    lengths = np.concatenate(sizes)
-    starts = np.cumsum(lengths) - lengths
-    pieces = np.column_stack(
-        [np.tile(np.arange(count), len(sides)), np.arange(count, len(lengths))]
-    )
-    places = spans(starts[pieces.ravel()], lengths[pieces.ravel()])
-    return Documents(
-        np.concatenate(values)[places],
-        places >= len(values[0]),
-        lengths[pieces].sum(axis=1),
-        np.tile(records, len(sides)),
-    )
+    tokens, lengths = map(np.concatenate, zip(*(column(table, s) for s in sides), strict=True))
+    labelled = np.ones(len(tokens), bool)
+    if "prompt_ids" in names:
+        prompts, sizes = (np.tile(each, len(sides)) for each in column(table, "prompt_ids"))
+        places = np.repeat(np.cumsum(lengths) - lengths, sizes)
+        tokens = np.insert(tokens, places, prompts)
+        labelled = np.insert(labelled, places, False)
+        lengths += sizes
+    return Documents(tokens, labelled, lengths, np.tile(records, len(sides)))

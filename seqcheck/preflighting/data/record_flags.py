@@ -10,7 +10,7 @@ from seqcheck.preflighting.data.documents import Documents, column
 from seqcheck.trace.dataset import RecordFlag
 
 TAIL = 3
-"""A chat template may put a line break or two after the end token."""
+"""A chat template may put a line break or two after EOS."""
 
 
 class RecordFlagger:
@@ -30,11 +30,10 @@ class RecordFlagger:
 
     def before_truncation(self, documents: Documents, vocabulary: int | None) -> None:
         """Flag what shows in whole records: too many tokens, unknown ids and equal sides."""
-        records = documents.records
         limit = self.policy.limit
         if limit and self.policy.overflow != "split" and not self.policy.cross_documents:
             overlong = documents.lengths > limit
-            self.put(RecordFlag.OVERLONG, records[overlong])
+            self.put(RecordFlag.OVERLONG, documents.records[overlong])
             if overlong.any() and self.policy.truncation_mode == "keep_start":
                 # Look for a lost EOS, since what is left may end in an earlier turn's EOS.
                 lost = (
@@ -42,10 +41,10 @@ class RecordFlagger:
                     & documents.labelled
                     & np.isin(documents.tokens, self.ends)
                 )
-                self.put(RecordFlag.END_TRUNCATED, records[documents.having(lost)])
+                self.put(RecordFlag.END_TRUNCATED, documents.records_having(lost))
         if vocabulary:
             self.put(
-                RecordFlag.UNKNOWN_ID, records[documents.having(documents.tokens >= vocabulary)]
+                RecordFlag.UNKNOWN_ID, documents.records_having(documents.tokens >= vocabulary)
             )
         if self.pairs:
             self.put(RecordFlag.SAME_SIDES, _with_equal_sides(documents))
@@ -53,17 +52,15 @@ class RecordFlagger:
     def own_masks(self, documents: Documents, table: Any, *, prompts: bool) -> None:
         """Flag tokenised records whose own masks exclude a token that the trainer trains on."""
         masks = {"attention_mask": RecordFlag.PADDING_TRAINED}
-        masks |= {"completion_mask": RecordFlag.PROMPT_TRAINED} if prompts else {}
-        for name in masks.keys() & set(table.column_names):
+        if prompts:
+            masks["completion_mask"] = RecordFlag.PROMPT_TRAINED
+        for name in masks.keys() & table.column_names:
             mask = column(table, name)[0]
             if len(mask) == len(documents.tokens):
-                trained = documents.having(documents.labelled & (mask == 0))
-                self.put(masks[name], documents.records[trained])
+                self.put(masks[name], documents.records_having(documents.labelled & (mask == 0)))
 
     def as_trained(self, documents: Documents) -> None:
-        """Flag what shows in the documents that the model gets: their labels, BOS, EOS and
-        padding.
-        """
+        """Flag what shows in the documents as the model gets them: labels, BOS, EOS and padding."""
         records = documents.records
         tokens = documents.tokens
         self.put(RecordFlag.KEPT, records)
@@ -101,7 +98,8 @@ def _with_equal_sides(documents: Documents) -> Array:
     """Return the records whose chosen and rejected sides have the same tokens."""
     half = len(documents.records) // 2
     tokens = documents.tokens
-    starts, stops = documents.starts, documents.stops
+    starts = documents.starts
+    stops = documents.stops
     equal = [
         a
         for a in np.flatnonzero(documents.lengths[:half] == documents.lengths[half : 2 * half])

@@ -1,40 +1,32 @@
 """Loads a config's training and evaluation data, as TRL's or alignment-handbook's scripts do."""
 
-from dataclasses import dataclass, replace
-from pathlib import Path
+from dataclasses import replace
 from typing import Any
 
 from seqcheck.core.errors import CannotCheck
 from seqcheck.preflighting.config.trl_config import TrlConfig
 from seqcheck.preflighting.data.data_loading import Data, DataReader
-from seqcheck.preflighting.data.record_formats import UNKNOWN_FORMAT
-from seqcheck.preflighting.problems import BadData, WouldStop
-from seqcheck.search.session import Progress
+from seqcheck.preflighting.data.record_formats import UNKNOWN_FORMAT, Formats
+from seqcheck.preflighting.inspection import BadData, WouldStop
 
 EVALUATION = "evaluation data"
 """The target of the results about it."""
 _IN_A_MIXTURE = {"id": "path", "config": "name", "split": "split", "columns": "columns"}
 
 
-@dataclass
-class Sources:
-    training: Data | None = None
-    evaluation: Data | None = None
-    splits_at_random: bool = False
-    """The job draws its evaluation data from `training`."""
+def load(config: TrlConfig, given: Any) -> tuple[Data | None, Data | None, bool]:
+    """Return the training data, the evaluation data, and whether the job splits them at random.
 
-
-def load(config: TrlConfig, given: Any, scratch: Path, progress: Progress) -> Sources:
-    """Load the job's data. `given` takes the place of the config's training data."""
-    problems = config.problems
-    found = Sources()
+    `given` takes the place of the config's training data.
+    """
+    inspection = config.inspection
     is_own = False
     if given is None and not (config.entries.get("datasets") or config.entries.get("dataset_name")):
-        with problems.noted():
+        with inspection.noted():
             if own := _own_mixture(config):
                 config = replace(config, entries=config.entries | own)
                 is_own = True
-                problems.unchecked.append(
+                inspection.not_checked(
                     "your script's shares of each dataset: all records were read"
                 )
     entries = config.entries
@@ -42,8 +34,8 @@ def load(config: TrlConfig, given: Any, scratch: Path, progress: Progress) -> So
 
     def loaded(kinds: tuple[str, ...], split: str, target: str, remedy: str) -> Data | None:
         """Load a split, or note why TRL cannot. `remedy` is the advice if it is missing."""
-        loader = DataReader(kinds, entries.get("dataset_text_field", "text"), scratch, progress)
-        with problems.noted():
+        loader = DataReader(Formats(kinds, entries.get("dataset_text_field", "text")), inspection)
+        with inspection.noted():
             try:
                 if given is not None:
                     return loader.given(given, split)
@@ -53,16 +45,16 @@ def load(config: TrlConfig, given: Any, scratch: Path, progress: Progress) -> So
                     raise CannotCheck(
                         f"{error} If your script converts the records, give the result as --data."
                     ) from None
-                problems.stop(error.cause, str(error), target=target, rows=error.rows)
+                inspection.stop(error.cause, str(error), target=target, rows=error.rows)
             except WouldStop as error:
                 if given is not None:  # TRL never sees this data.
                     raise CannotCheck(str(error)) from None
-                problems.stop(error.cause, f"{error} {remedy}")
+                inspection.stop(error.cause, f"{error} {remedy}")
         return None
 
-    found.training = data = loaded(config.kinds, train, "data", "Set dataset_train_split.")
+    data = loaded(config.kinds, train, "data", "Set dataset_train_split.")
     if data and data.form.has_stray_prompt and not is_own:
-        problems.stop(
+        inspection.stop(
             "prompt beside chats",
             f"In {data.name}, a prompt of text stands beside chats that already hold it. TRL takes "
             "any prompt column for the start of the chat, and stops. Remove it, or list the others "
@@ -71,21 +63,21 @@ def load(config: TrlConfig, given: Any, scratch: Path, progress: Progress) -> So
     evaluates = str(entries.get("eval_strategy") or "no") != "no"
     if given is not None or (is_own and not entries.get("test_split_size")):
         if evaluates:
-            problems.unchecked.append("the evaluation data")
+            inspection.not_checked("the evaluation data")
     elif entries.get("datasets"):
         splits = ["train", "test"] if entries.get("test_split_size") else ["train"]
-        found.splits_at_random = evaluates and "test" in splits
         for split in {train, *([test] if evaluates else [])}.difference(splits):
-            problems.stop(
+            inspection.stop(
                 "missing split",
                 f"The job asks for the split {split!r}, and a mixture of `datasets` has only "
                 f"{splits}. test_split_size gives it a 'test'.",
             )
+        return data, None, evaluates and "test" in splits
     elif evaluates and entries.get("dataset_name"):
         kinds = (data.form.kind,) if data else config.kinds
         remedy = "TRL stops on that. Set dataset_test_split, or eval_strategy: 'no'."
-        found.evaluation = loaded(kinds, test, EVALUATION, remedy)
-    return found
+        return data, loaded(kinds, test, EVALUATION, remedy), False
+    return data, None, False
 
 
 def _own_mixture(config: TrlConfig) -> dict[str, Any]:

@@ -22,7 +22,8 @@ WHOLE = 20_000
 
 def of_record(scan: DatasetScan, record: int, note: str = "", shown: int = BRIEF) -> Iterator[View]:
     """Yield a view of each side of a record, counted from 0. `note` ends the title."""
-    whole = kept = None
+    whole = None
+    kept = None
     is_unpaired = False
     if scan.prepared.uncut is not None:
         # KTO makes two rows of a pair, and its batches do not tell which is which.
@@ -37,21 +38,19 @@ def of_record(scan: DatasetScan, record: int, note: str = "", shown: int = BRIEF
         kept = scan.epoch.collate(own[:1]).documents(np.array([record]))
     if (whole := whole or kept) is None:
         return
-    for index, (start, stop) in enumerate(zip(whole.starts, whole.stops, strict=True)):
-        tokens = whole.tokens[start:stop]
-        roles = np.full(stop - start, CUT)
+    for index, tokens in enumerate(np.split(whole.tokens, whole.stops)[:-1]):
+        spans: tuple[Span, ...] = ()
         if kept is not None:
             part = slice(kept.starts[index], kept.stops[index])
-            lost = max(len(tokens) - int(kept.lengths[index]), 0)
-            pieces = [(kept.tokens[part], np.where(kept.labelled[part], TRAINED, CONTEXT))]
-            if scan.policy.truncation_mode == "keep_end":
-                pieces.insert(0, (tokens[:lost], roles[:lost]))
-            else:
-                pieces.append((tokens[len(tokens) - lost :], roles[:lost]))
-            tokens, roles = (np.concatenate(arrays) for arrays in zip(*pieces, strict=True))
+            roles = np.where(kept.labelled[part], TRAINED, CONTEXT)
+            spans = _spans(scan.tokenizer, kept.tokens[part], roles, shown)
+        count = sum(span.tokens for span in spans)
+        keeps_end = scan.policy.truncation_mode == "keep_end"
+        lost = tokens[: max(len(tokens) - count, 0)] if keeps_end else tokens[count:]
+        cut = _spans(scan.tokenizer, lost, np.full(len(lost), CUT), shown)
         side = f", {('chosen', 'rejected')[index]}" if scan.pairs or is_unpaired else ""
         title = f"Record {record + 1}{side}{note}"
-        yield View(title=title, spans=_spans(scan.tokenizer, tokens, roles, shown))
+        yield View(title=title, spans=cut + spans if keeps_end else spans + cut)
 
 
 def batch_index(layout: Layout, number: int, rank: int) -> int:
@@ -89,14 +88,15 @@ def of_batch(
 
 
 def _spans(
-    tokenizer: Any, tokens: Array, roles: Array, shown: int, breaks: Array | None = None
+    tokenizer: Any, tokens: Array, roles: Array, shown: int, breaks: Array | bool = False
 ) -> tuple[Span, ...]:
+    """Decode the tokens, with a new span at each change of role and at each of the `breaks`."""
+
     def decode(ids: Array) -> str:
         if tokenizer is None or (ids.size and not 0 <= ids.min() <= ids.max() < len(tokenizer)):
             return " ".join(map(str, ids.tolist()))
         return str(tokenizer.decode(ids.tolist(), clean_up_tokenization_spaces=False))
 
-    changes = np.diff(roles, prepend=-1) != 0
-    starts = np.flatnonzero(changes if breaks is None else changes | breaks)
+    starts = np.flatnonzero((np.diff(roles, prepend=-1) != 0) | breaks)
     runs = zip(roles[starts], np.split(tokens, starts[1:]), strict=False)
     return tuple(span_of(ROLES[role], ids, decode, shown) for role, ids in runs)

@@ -1,79 +1,69 @@
 """Runs a job's data through its trainer, and names the record if the trainer stops at one."""
 
-from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Collection, Sequence
+from dataclasses import replace
 from typing import Any
 
-from seqcheck.core.case import Value
 from seqcheck.core.chat import Endings
 from seqcheck.core.errors import CannotCheck
 from seqcheck.core.observation import Crash
 from seqcheck.core.result import Result
-from seqcheck.guarding import trainer as trainers
 from seqcheck.guarding.architecture import RULE, boundaries_in, isolation
+from seqcheck.guarding.trainer import tokenizer_of
 from seqcheck.preflighting.data import data_results
 from seqcheck.preflighting.data.conversations import Conversations
 from seqcheck.preflighting.data.dataset_scan import DatasetScan
-from seqcheck.preflighting.data.preparation import Prepared, as_prepared, prepare, processes
+from seqcheck.preflighting.data.preparation import (
+    Changes,
+    Prepared,
+    as_prepared,
+    prepare,
+    processes,
+)
 from seqcheck.preflighting.job.plan import Plan
 from seqcheck.rules.violation import of_crash, on_users_text
 from seqcheck.targets.driver import versions
 from seqcheck.targets.trainer import TRL_LIBRARIES
 from seqcheck.trace.chats import after_an_answer, endings_of, stop_ids
-from seqcheck.trace.untraced import Context
 from seqcheck.trace.vocabulary import EOS
-
-
-@dataclass(frozen=True)
-class DataOutcome:
-    results: list[Result]
-    scan: DatasetScan | None = None
-    """None if the trainer could not be built."""
-    wordless: Sequence[int] = ()
-    """The records, counted from 0, in which every answer is empty."""
 
 
 def run(
     plan: Plan,
     *,
-    changes: Mapping[str, Value] | None = None,
+    changes: Changes | None = None,
     records: Sequence[int] | None = None,
     show: Collection[int] = (),
-) -> DataOutcome:
+) -> tuple[list[Result], DatasetScan | None]:
     """Judge the job's data, with `changes` to its config and narrowed to `records`.
 
-    The scan keeps the batches whose indices are in `show`.
+    The scan is None if the trainer cannot be built. It keeps the batches indexed by `show`.
     """
+    inspection = plan.inspection
     base = blank(plan)
     prepared = _prepared(plan, changes or {}, records, base)
     if isinstance(prepared, Result):
-        return DataOutcome([prepared])
+        return [prepared], None
     trainer = prepared.trainer
-    tokenizer = trainers.tokenizer_of(trainer)
-    context = Context(
-        policy=trainers.policy_of(trainer),
-        sharded=False,
-        pad_token_id=getattr(tokenizer, "pad_token_id", None),
-        attention=plan.attention,
-    )
+    tokenizer = tokenizer_of(trainer)
     endings = _endings(plan, trainer, tokenizer)
     ends = sorted(endings.turn) if endings else []
-    scan = DatasetScan(prepared, context, plan.model_config, ends, plan.progress).take(show)
-    chats = None
+    scan = DatasetScan(prepared, plan.attention, plan.model_config, ends, inspection.progress, show)
     if endings and plan.data and not plan.data.form.tokenised and prepared.uncut is not None:
         if tokenizer.is_fast:
-            chats = Conversations(scan, endings, plan.kind).judged()
+            chats = Conversations(scan, endings, plan.kind)
+            chats.judge_all()
+            if chats.unread and records is None:
+                inspection.not_checked(
+                    f"the template on each record: {chats.read:,} were read, and the other "
+                    f"{chats.unread:,} are judged as those of their shape are"
+                )
         else:
-            plan.unchecked.append("the chat template, since the tokenizer gives no offsets")
-    if chats and chats.unread and records is None:
-        plan.unchecked.append(
-            f"the template on each record: {chats.read:,} were read, and the other "
-            f"{chats.unread:,} are judged as those of their shape are"
-        )
-    results = data_results.results(scan, chats, base)
-    if plan.runs:
+            inspection.not_checked("the chat template, since the tokenizer gives no offsets")
+    results = data_results.results(scan, base)
+    if inspection.runs:
         results = _with_isolation(results, plan, scan)
-    return DataOutcome(results, scan, chats.wordless if chats else ())
+    return results, scan
 
 
 def blank(plan: Plan) -> Result:
@@ -92,7 +82,7 @@ def _endings(plan: Plan, trainer: Any, tokenizer: Any) -> Endings | None:
     has_grown = plan.vocabulary and len(tokenizer) > plan.vocabulary
     template = getattr(trainer, "chat_template", None)
     if plan.data and plan.data.form.chat and not after_an_answer(tokenizer, template):
-        plan.unchecked.append(
+        plan.inspection.not_checked(
             "the template's own end token: it refuses a plain exchange, or writes nothing after one"
         )
     return replace(
@@ -103,7 +93,7 @@ def _endings(plan: Plan, trainer: Any, tokenizer: Any) -> Endings | None:
 
 
 def _prepared(
-    plan: Plan, changes: Mapping[str, Value], records: Sequence[int] | None, base: Result
+    plan: Plan, changes: Changes, records: Sequence[int] | None, base: Result
 ) -> Prepared | Result:
     """Let the trainer prepare the data. If it crashes, bisect for a record that it stops at."""
     if plan.data is None or plan.build is None:
@@ -134,7 +124,8 @@ def _prepared(
     spread = sorted({(total - 1) * quarter // 4 for quarter in range(5)})
     if records is not None or all(isinstance(attempt(at, at + 1), Crash) for at in spread):
         return failed
-    first, stop = 0, total
+    first = 0
+    stop = total
     while stop - first > 1:
         middle = (first + stop) // 2
         if isinstance(attempt(first, middle), Crash):
@@ -148,14 +139,12 @@ def _prepared(
 
 
 def _with_isolation(results: list[Result], plan: Plan, scan: DatasetScan) -> list[Result]:
-    """If the packed batches mark their documents soundly, give the verdict on a tiny copy
-    instead.
-    """
+    """If the packed batches mark their documents soundly, take the verdict on a tiny copy."""
     sound = next((r for r in results if (r.rule, r.status) == (RULE, "passed")), None)
     # A mask of segment numbers is for a model that was patched to read it.
     if sound is None or plan.model_config is None or "attention_mask" in scan.boundaries:
         return results
-    plan.progress("packing documents for a tiny copy of the model", 0, 0)
+    plan.inspection.progress("packing documents for a tiny copy of the model", 0, 0)
     found = isolation(plan.model_config, plan.attention, boundaries_in(scan.boundaries))
     args = scan.trainer.args
     packs = [name for name in ("packing", "padding_free") if getattr(args, name, False)]

@@ -7,12 +7,12 @@ from dataclasses import replace
 
 import numpy as np
 
-from seqcheck.core.case import Value
 from seqcheck.core.data_summary import View
 from seqcheck.core.result import Result
-from seqcheck.preflighting.data import data_results, views
+from seqcheck.preflighting.data.data_results import of_evidence
 from seqcheck.preflighting.data.dataset_scan import CHUNK, DatasetScan
 from seqcheck.preflighting.data.sources import EVALUATION
+from seqcheck.preflighting.data.views import of_record
 from seqcheck.preflighting.job import data_pass
 from seqcheck.preflighting.job.plan import Plan
 from seqcheck.trace.dataset import Overlap
@@ -25,23 +25,21 @@ def judged(plan: Plan, training: DatasetScan) -> tuple[list[Result], list[View]]
     base = data_pass.blank(plan)
     if plan.splits_at_random:
         seen = Counter(digest for _, digest in _digests(training))
-        repeated = _flags(training, {digest for digest, count in seen.items() if count > 1})
-        results += data_results.of_evidence(Overlap(repeated, is_drawn=True), base, len(repeated))
+        repeated = {digest for digest, count in seen.items() if count > 1}
+        results += _overlap(training, repeated, base, is_drawn=True)
     args = training.trainer.args
-    changes: dict[str, Value] = {"per_device_train_batch_size": args.per_device_eval_batch_size}
+    changes = {"per_device_train_batch_size": args.per_device_eval_batch_size}
     if getattr(args, "eval_packing", None) is not None:
         changes["packing"] = args.eval_packing
     for name, own in _plans(plan):
-        outcome = data_pass.run(own, changes=changes)
-        found = outcome.results
-        if scan := outcome.scan:
+        found, scan = data_pass.run(own, changes=changes)
+        if scan:
             digests = {digest for _, digest in _digests(scan)}
             shared = {digest for _, digest in _digests(training) if digest in digests}
             if digests:
-                overlap = Overlap(_flags(scan, shared), is_drawn=False)
-                found = [*found, *data_results.of_evidence(overlap, base, scan.prepared.records)]
+                found += _overlap(scan, shared, base, is_drawn=False)
             for row, rule in sorted({r.rows[0]: r.rule for r in found if r.rows}.items()):
-                for view in views.of_record(scan, row - 1, f" ({rule})"):
+                for view in of_record(scan, row - 1, f" ({rule})"):
                     shown.append(replace(view, title=f"Evaluation {view.title.lower()}"))
         results += [replace(result, target=name) for result in found]
     return results, shown
@@ -49,17 +47,17 @@ def judged(plan: Plan, training: DatasetScan) -> tuple[list[Result], list[View]]
 
 def _plans(plan: Plan) -> Iterator[tuple[str, Plan]]:
     """Yield a plan for each evaluation dataset, with that in place of the training data."""
+    data_only = replace(plan, inspection=replace(plan.inspection, runs=False, unchecked=[]))
     if plan.evaluation:
-        yield EVALUATION, replace(plan, data=plan.evaluation, runs=False, unchecked=[])
+        yield EVALUATION, replace(data_only, data=plan.evaluation)
     given = getattr(plan.trainer, "eval_dataset", None)
     for name, dataset in given.items() if isinstance(given, dict) else [("", given)]:
         if hasattr(dataset, "__len__"):
             trainer = copy.copy(plan.trainer)
             trainer.train_dataset = dataset
-            own = replace(plan, data=None, trainer=trainer, runs=False, unchecked=[])
-            yield f"{EVALUATION} {name}".strip(), own
+            yield f"{EVALUATION} {name}".strip(), replace(data_only, data=None, trainer=trainer)
         elif dataset is not None:
-            plan.unchecked.append("the evaluation data, which is a stream")
+            plan.inspection.not_checked("the evaluation data, which is a stream")
 
 
 def _digests(scan: DatasetScan) -> Iterator[tuple[int, int]]:
@@ -74,7 +72,8 @@ def _digests(scan: DatasetScan) -> Iterator[tuple[int, int]]:
         yield from zip(made.records.tolist(), hashes, strict=False)
 
 
-def _flags(scan: DatasetScan, digests: set[int]) -> np.ndarray:
+def _overlap(scan: DatasetScan, digests: set[int], base: Result, *, is_drawn: bool) -> list[Result]:
+    """Return the results about the scan's records that have one of these hashes."""
     flags = np.zeros(scan.prepared.records, bool)
     flags[[record for record, digest in _digests(scan) if digest in digests]] = True
-    return flags
+    return of_evidence(Overlap(flags, is_drawn), base, len(flags))

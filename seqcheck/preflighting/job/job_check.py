@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
+from functools import cached_property
 from typing import Any
 
 import psutil
@@ -13,12 +14,12 @@ from seqcheck.core.layout import Layout, width_multiple
 from seqcheck.core.options import spell
 from seqcheck.core.result import NOT_USED, Result
 from seqcheck.core.spec import TargetSpec
-from seqcheck.guarding import trainer as trainers
+from seqcheck.guarding.trainer import samples_completions, tokenizer_of
 from seqcheck.preflighting.config.job_kinds import SAMPLING
 from seqcheck.preflighting.data.preparation import cores
 from seqcheck.preflighting.job.plan import Plan
-from seqcheck.search import outcomes
 from seqcheck.search.check import check_in
+from seqcheck.search.outcomes import blank
 from seqcheck.search.request import Request
 from seqcheck.search.session import GivenTarget, Session
 from seqcheck.targets.driver import Job
@@ -46,38 +47,33 @@ def scaled(layout: Layout, most: int) -> Layout:
     return layout
 
 
-def settings_of(plan: Plan, trainer: Any, batches: int) -> dict[str, Value]:
-    """Return the job's options, scaled down. `trainer` makes `batches` batches of all the data."""
+def _settings_of(plan: Plan, trainer: Any, batches: int, layout: Layout) -> dict[str, Value]:
+    """Return the job's options, scaled down to the tiny model's `layout`."""
     args = trainer.args
-    tokenizer = trainers.tokenizer_of(trainer)
+    tokenizer = tokenizer_of(trainer)
     accumulation = args.gradient_accumulation_steps
     pad = getattr(tokenizer, "pad_token_id", None)
     settings: dict[str, Value] = {
         "gradient_accumulation_steps": min(accumulation, 2),
         "pad_token_id": "eos" if pad is not None and pad == tokenizer.eos_token_id else 0,
     }
-    if trainers.samples_completions(trainer):
-        steps = args.steps_per_generation
-        return (
-            settings
-            | _copied(args, _OF_SAMPLING)
-            | {
-                "format": "conversational" if plan.data and plan.data.form.chat else "text",
-                "steps_per_generation": None
-                if steps == accumulation
-                else 1
-                if steps < accumulation
-                else 4,
-                "num_iterations": min(args.num_iterations, 2),
-                "max_completion_length": 4,
-            }
-        )
+    if samples_completions(trainer):
+        steps = None
+        if args.steps_per_generation != accumulation:
+            steps = 1 if args.steps_per_generation < accumulation else 4
+        settings |= _copied(args, _OF_SAMPLING)
+        return settings | {
+            "format": _format(plan, trainer),
+            "steps_per_generation": steps,
+            "num_iterations": min(args.num_iterations, 2),
+            "max_completion_length": 4,
+        }
     epochs = args.num_train_epochs
     if args.max_steps > 0:
         epochs = args.max_steps * accumulation * plan.layout.dp / max(batches, 1)
     # The data pass reports widths that cannot be sharded. Here they would hide other faults.
-    multiple = width_multiple(scaled(plan.layout, most_ranks()))
-    multiple = math.lcm(multiple, getattr(trainer.data_collator, "pad_to_multiple_of", None) or 1)
+    own = getattr(trainer.data_collator, "pad_to_multiple_of", None)
+    multiple = math.lcm(width_multiple(layout), own or 1)
     settings |= {
         "per_device_train_batch_size": min(args.per_device_train_batch_size, 2),
         "num_train_epochs": 2 if epochs > 1 else 1,
@@ -85,7 +81,7 @@ def settings_of(plan: Plan, trainer: Any, batches: int) -> dict[str, Value]:
         "streaming": plan.streaming,
         "pad_to_multiple_of": multiple if multiple > 1 else None,
     }
-    if plan.target == "transformers.trainer":
+    if not plan.kind:
         flat = "Flattening" in type(trainer.data_collator).__name__
         return settings | {
             "collator": "flattening" if flat else "seq2seq",
@@ -97,7 +93,7 @@ def settings_of(plan: Plan, trainer: Any, batches: int) -> dict[str, Value]:
         settings["max_length"] = min(args.max_length, MAX_LENGTH)
     start = tokenizer("a")["input_ids"][:1] == [tokenizer.bos_token_id]
     settings |= {"format": _format(plan, trainer), "add_bos_token": start}
-    if plan.target == "trl.sft":
+    if plan.kind == "sft":
         settings["padding_free"] = bool(trainer.padding_free)
         settings["completion_only_loss"] = args.completion_only_loss
     return settings
@@ -108,16 +104,16 @@ def _copied(args: Any, names: Iterable[str]) -> dict[str, Value]:
 
 
 def _format(plan: Plan, trainer: Any) -> str:
-    if plan.data is None or not plan.data.form.types:
-        return "labels" if plan.target == "trl.sft" else "text"
-    form = plan.data.form
-    if plan.target != "trl.sft":
-        return "conversational" if form.chat else "text"
+    form = plan.data and plan.data.form
+    if plan.kind != "sft":
+        return "conversational" if form and form.chat else "text"
+    if not (form and form.columns):
+        return "labels"
     if form.tokenised:
-        if "completion_mask" in form.types and trainer.args.completion_only_loss:
+        if "completion_mask" in form.columns and trainer.args.completion_only_loss:
             return "completion_mask"
-        return "labels" if form.types.keys() & {"labels", "assistant_masks"} else "input_ids"
-    if "prompt" in form.types:
+        return "labels" if {"labels", "assistant_masks"} & set(form.columns) else "input_ids"
+    if "prompt" in form.columns:
         return "conversational_prompt_completion" if form.chat else "prompt_completion"
     return "messages" if form.chat else "text"
 
@@ -128,40 +124,39 @@ class JobCheck:
     def __init__(self, session: Session, plan: Plan) -> None:
         self.session = session
         self.plan = plan
-        self.target = GivenTarget(plan.target)
+        self.not_checked = plan.inspection.not_checked
+        self.target = GivenTarget(f"trl.{plan.kind}" if plan.kind else "transformers.trainer")
         self.layout = scaled(plan.layout, most_ranks())
         self.at_load: dict[str, Value] = {
-            "engine": plan.launch.engine,
+            "engine": plan.engine,
             "model_type": getattr(plan.model_config, "model_type", "llama"),
         }
-        self._spec: TargetSpec | None = None
         self._done: dict[str, list[Result]] = {}
         if plan.kind in SAMPLING:
             self.at_load = {"engine": "ddp"}
-            plan.unchecked.append("your engine and architecture: a tiny Llama ran, under DDP")
+            self.not_checked("your engine and architecture: a tiny Llama ran, under DDP")
         if self.layout != plan.layout:
-            plan.unchecked.append(
-                f"the full layout, {plan.layout}: it was scaled down to {self.layout}"
-            )
+            self.not_checked(f"the full layout, {plan.layout}: it was scaled down to {self.layout}")
 
-    def run(self, wanted: Mapping[str, Value]) -> list[Result]:
+    def run(self, trainer: Any, batches: int) -> list[Result]:
+        """Train with the options of `trainer`, which makes `batches` batches of all the data."""
+        wanted = _settings_of(self.plan, trainer, batches, self.layout)
         if (key := repr(wanted)) not in self._done:
             try:
                 self._done[key] = self._search(wanted)
             except CannotCheck as error:
-                blank = outcomes.blank(Job(target=self.plan.target, layout=self.layout), ())
+                base = blank(Job(target=self.target.name, layout=self.layout), ())
                 message = f"The job could not be run on CPU ranks. {error}"
-                self._done[key] = [replace(blank, status="error", message=message)]
+                self._done[key] = [replace(base, status="error", message=message)]
         return self._done[key]
 
     def use_llama(self, why: str) -> None:
-        self.plan.unchecked.append(
-            f"the {self.at_load['model_type']} architecture: a tiny Llama ran. {why}"
-        )
+        self.not_checked(f"the {self.at_load['model_type']} architecture: a tiny Llama ran. {why}")
         self.at_load["model_type"] = "llama"
 
-    def _loaded(self) -> TargetSpec:
-        job = Job(target=self.plan.target, layout=self.layout, settings=self.at_load)
+    @cached_property
+    def _spec(self) -> TargetSpec:
+        job = Job(target=self.target.name, layout=self.layout, settings=self.at_load)
         try:
             with self.session.runner(self.target, job, (), None) as runner:
                 return runner.spec
@@ -169,18 +164,15 @@ class JobCheck:
             if self.at_load.get("model_type", "llama") == "llama":
                 raise
             self.use_llama(str(error))
-            return self._loaded()
+            return self._spec
 
     def _search(self, wanted: Mapping[str, Value]) -> list[Result]:
-        self._spec = self._spec or self._loaded()
         settings = {}
         for option in self._spec.options:
             value = {**wanted, **self.at_load}.get(option.name, option.default)
             if value != option.default and not option.accepts(value):
                 instead = spell({option.name: option.default})
-                self.plan.unchecked.append(
-                    f"{spell({option.name: value})}: the job ran with {instead}"
-                )
+                self.not_checked(f"{spell({option.name: value})}: the job ran with {instead}")
                 value = option.default
             settings[option.name] = value
         cases = CASES_ON_ONE_RANK if self.layout.world_size == 1 else CASES_ON_RANKS
@@ -195,10 +187,13 @@ def _for_this_job(results: list[Result], *, other_attention: bool) -> list[Resul
     trained = any(r.cases for r in results if r.rule == "fields-aligned")
     kept = []
     for result in results:
-        if result.status == "warned" or result.rule == "has-supervision":
+        # Every option is set here, so one that this job does not read is no fault.
+        if (
+            result.status == "warned"
+            or result.rule == "has-supervision"
+            or result.cause == NOT_USED
+        ):
             continue
-        if result.cause == NOT_USED:
-            continue  # Every option is set here, whether or not this job reads it.
         if result.status == "skipped" and result.witness:
             if trained:
                 continue

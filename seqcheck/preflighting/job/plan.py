@@ -2,27 +2,28 @@
 
 import copy
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import partial
-from itertools import islice
-from pathlib import Path
 from typing import Any
-
-import datasets
 
 from seqcheck.core.errors import CannotCheck
 from seqcheck.core.files import PathLike
 from seqcheck.core.layout import Layout
-from seqcheck.core.result import Result
-from seqcheck.guarding import trainer as trainers
-from seqcheck.preflighting.config import job_kinds, launch, lora, pretrained, stops, trl_config
-from seqcheck.preflighting.config.launch import JobLaunch
+from seqcheck.guarding.trainer import has_stock_collator
+from seqcheck.preflighting.config import launch, lora, pretrained, stops, trl_config
+from seqcheck.preflighting.config.job_kinds import (
+    NAMES,
+    SAMPLING,
+    named_in,
+    other_trainer,
+    run_command,
+)
 from seqcheck.preflighting.config.trl_config import TrlConfig
-from seqcheck.preflighting.data import builders, sources
-from seqcheck.preflighting.data.data_loading import MOST_STREAMED, Data, DataReader
-from seqcheck.preflighting.data.preparation import Build
-from seqcheck.preflighting.data.record_formats import Form
-from seqcheck.search.session import Progress
+from seqcheck.preflighting.data import sources
+from seqcheck.preflighting.data.data_loading import Data, DataReader, start_of
+from seqcheck.preflighting.data.preparation import Build, builder, prepared_copy
+from seqcheck.preflighting.data.record_formats import Form, Formats
+from seqcheck.preflighting.inspection import Inspection, WouldStop
 from seqcheck.targets.transformers.template_sources import stop_settings
 from seqcheck.targets.trl.grpo import DIVISORS
 from seqcheck.trace.chats import stop_ids
@@ -32,24 +33,23 @@ _NOT_RUN = (
     "activation_offloading", "precompute_ref_log_probs", "label_smoothing_factor",
     "neftune_noise_alpha", "env", "use_vllm", "reward_funcs", "reward_model_name_or_path",
 )  # fmt: skip
-_STREAMED = f"the stream past its first {MOST_STREAMED:,} records"
 
 
 @dataclass(kw_only=True)
 class Plan:
-    target: str
-    launch: JobLaunch
+    inspection: Inspection
+    kind: str
+    """The TRL trainer, such as `sft`, or "" for transformers' own."""
+    layout: Layout
+    engine: str
     attention: str
     model_config: Any
     """The text config of the user's model, or None if it could not be loaded."""
-    progress: Progress
     data: Data | None = None
     build: Build | None = None
     trainer: Any = None
     """The user's own trainer. Without `data`, its `train_dataset` is checked."""
     streaming: bool = False
-    runs: bool = True
-    """Whether tiny models are run. Otherwise only the data is checked."""
     evaluation: Data | None = None
     splits_at_random: bool = False
     """The job draws its evaluation data from `data`."""
@@ -59,119 +59,107 @@ class Plan:
     """If the embedding and the head are frozen, the ids that the model already ends with."""
     vocabulary: int = 0
     """The tokenizer's size, before TRL added any of a template's tokens."""
-    about_files: list[Result] = field(default_factory=list)
-    """The results about the job's files: what TRL would stop on or misread."""
-    notes: list[str] = field(default_factory=list)
-    unchecked: list[str] = field(default_factory=list)
-
-    @property
-    def layout(self) -> Layout:
-        return self.launch.layout
-
-    @property
-    def kind(self) -> str:
-        return self.target.partition(".")[2]
 
 
 def of_files(
     path: PathLike,
-    *,
+    inspection: Inspection,
     accelerate: PathLike | None,
     data: Any,
     tokenizer: Any,
     trainer: str | None,
     trust_remote_code: bool,
-    scratch: Path,
-    progress: Progress,
-) -> Plan:
-    """Plan the job of a TRL config. If TRL would stop before it has any data, the plan has none."""
-    config = trl_config.read(path, trainer)
+) -> Plan | None:
+    """Plan the job of a TRL config. Return None if TRL would stop before it has any data."""
+    try:
+        config = trl_config.read(path, inspection, trainer)
+    except WouldStop as error:
+        inspection.stop(error.cause, str(error))
+        return None
     entries = config.entries
-    problems = config.problems
-    launched = JobLaunch()
-    with problems.noted():
-        launched = launch.read(config, accelerate)
-    found = sources.load(config, data, scratch, progress)
-    loaded = found.training
+    layout = Layout()
+    engine = "ddp"
+    with inspection.noted():
+        layout, engine = launch.read(config, accelerate)
+    loaded, evaluation, splits_at_random = sources.load(config, data)
     kind = config.kinds[0]
-    progress("loading the tokenizer", 0, 0)
+    inspection.progress("loading the tokenizer", 0, 0)
     whole_config = pretrained.whole_config(config)
-    model_config = whole_config and whole_config.get_text_config()
     if loaded:
         if {"image", "images"} & set(loaded.dataset.column_names):
-            command = job_kinds.run_command(f"trl {loaded.form.kind} --config {{}}", config.path)
+            command = run_command(f"trl {loaded.form.kind} --config {{}}", config.path)
             raise CannotCheck(
                 f"{loaded.name} has images, and a preflight from files takes only text. Check the "
                 f"job as it runs:\n  {command}"
             )
         kind = _kind(config, loaded, whole_config)
-    if kind in job_kinds.SAMPLING:
-        entries |= stops.sampling_on_one_rank(kind, config, launched.layout.dp)
-    stops.check(kind, config, loaded.form.types if loaded else (), scratch)
+    if kind in SAMPLING:
+        entries |= stops.sampling_on_one_rank(kind, config, layout.dp)
+    stops.check(kind, config, loaded.form.columns if loaded else ())
     lora.check_targets(config, whole_config)
-    with problems.noted():
+    with inspection.noted():
         tokenizer = pretrained.tokenizer(config, tokenizer, trust_remote_code)
         tokenizer = pretrained.with_inline_template(config, tokenizer)
-        entries |= pretrained.template(config, tokenizer, bool(loaded and loaded.form.chat))
-    problems.raise_for_bad_input()
+        pretrained.check_template(config, tokenizer, bool(loaded and loaded.form.chat))
+    inspection.raise_for_bad_input()
 
     if config.foreign:
-        command = job_kinds.run_command("python YOUR_SCRIPT.py --config {}", config.path)
-        problems.notes.append(
+        command = run_command("python YOUR_SCRIPT.py --config {}", config.path)
+        inspection.notes.append(
             f"These keys are not TRL's, and are taken for your own script's: "
             f"{', '.join(config.foreign)}. `trl {kind}` would stop on them. To check what the "
             f"script itself does: {command}"
         )
-        problems.unchecked.append(f"keys that TRL does not have: {', '.join(config.foreign)}")
-    if loaded and loaded.streamed:
-        problems.unchecked.append(_STREAMED)
+        inspection.not_checked(f"keys that TRL does not have: {', '.join(config.foreign)}")
+    if not loaded:
+        return None
+    _note_what_is_not_run(entries, inspection)
+    model_config = whole_config and whole_config.get_text_config()
     options = entries.get("model_init_kwargs")
     stop_tokens = pretrained.stops(config, tokenizer)
     attention = options.get("attn_implementation") if isinstance(options, dict) else None
     adapted = config.names("lora_modules_to_save") + config.names("lora_target_modules")
     is_frozen = entries.get("use_peft") and not lora.trains_token_rows(adapted)
     return Plan(
-        target=f"trl.{kind}",
-        launch=launched,
-        progress=progress,
+        inspection=inspection,
+        kind=kind,
+        layout=layout,
+        engine=engine,
         attention=attention or entries.get("attn_implementation") or "sdpa",
         model_config=model_config,
         data=loaded,
-        build=builders.builder(kind, entries, tokenizer, model_config, scratch),
+        build=builder(kind, config, tokenizer, model_config),
         streaming=bool(entries.get("dataset_streaming") or entries.get("streaming")),
-        evaluation=found.evaluation,
-        splits_at_random=found.splits_at_random,
+        evaluation=evaluation,
+        splits_at_random=splits_at_random,
         stops=stop_tokens,
         learnable=stop_tokens if is_frozen else None,
         vocabulary=len(tokenizer),
-        about_files=problems.results,
-        notes=problems.notes,
-        unchecked=problems.unchecked + _not_run(entries),
     )
 
 
 def _kind(config: TrlConfig, loaded: Data, whole_config: Any) -> str:
     """Choose the trainer, where the data and the keys suit several, as preference pairs may."""
     fitting = [kind for kind in config.kinds if kind != "sft"]
-    is_shared = "chosen" in loaded.form.types or loaded.form.kind in job_kinds.SAMPLING
+    is_shared = "chosen" in loaded.form.columns or loaded.form.kind in SAMPLING
     if not is_shared or len(config.kinds) == 1:
         return loaded.form.kind
     if "reward" in fitting and "Classification" in str(getattr(whole_config, "architectures", "")):
         return "reward"
-    named = job_kinds.named_in(config.path, config.entries)
-    if named and named not in job_kinds.NAMES and "chosen" in loaded.form.types:
-        raise job_kinds.other_trainer(config.path, named.upper(), "it is named so")
+    named = named_in(config.path, config.entries)
+    if named and named not in NAMES and "chosen" in loaded.form.columns:
+        raise other_trainer(config.path, named.upper(), "it is named so")
     kind = named if named in fitting else fitting[0]
-    if kind != named and (others := [job_kinds.NAMES[each] for each in fitting if each != kind]):
-        config.problems.notes.append(
-            f"This was taken for a {job_kinds.NAMES[kind]} job. Its keys and data would also suit "
+    if kind != named and (others := [NAMES[each] for each in fitting if each != kind]):
+        config.inspection.notes.append(
+            f"This was taken for a {NAMES[kind]} job. Its keys and data would also suit "
             f"{' or '.join(others)}: --trainer says which it is."
         )
     return kind
 
 
 def of_trainer(
-    trainer: Any, *, accelerate: PathLike | None, data: Any, scratch: Path, progress: Progress
+    trainer: Any, inspection: Inspection, accelerate: PathLike | None, data: Any
 ) -> Plan:
     """Plan the job of a trainer that is built."""
     classes = {cls.__name__: cls for cls in type(trainer).__mro__}
@@ -181,7 +169,7 @@ def of_trainer(
         )
     if trainer.train_dataset is None:
         raise CannotCheck("The trainer has no train_dataset.")
-    names = {k: name for k, name in job_kinds.NAMES.items() if k not in job_kinds.SAMPLING}
+    names = {k: name for k, name in NAMES.items() if k not in SAMPLING}
     kinds = {f"{name}Trainer": kind for kind, name in names.items()} | {"Trainer": ""}
     # TRL derives other kinds of trainer from these, as GKD from SFT.
     stock = next(n for n, c in classes.items() if c.__module__.startswith("trl.") or n == "Trainer")
@@ -191,57 +179,56 @@ def of_trainer(
             f"transformers' own, not {stock}. Give it the job's config, or use `seqcheck run`."
         )
     kind = kinds[stock]
-    unchecked = _not_run(vars(trainer.args))
+    _note_what_is_not_run(vars(trainer.args), inspection)
+    not_checked = inspection.not_checked
     if type(trainer) is not classes[stock]:
-        unchecked.append(f"the training step of {type(trainer).__name__}: {stock} ran in its place")
-    if trainers.collator_library(trainer) not in ("trl", "transformers"):
-        unchecked.append("your collator on ranks: its batches were checked, and the stock one ran")
-    launched = launch.of_trainer(trainer, accelerate)
+        not_checked(f"the training step of {type(trainer).__name__}: {stock} ran in its place")
+    if not has_stock_collator(trainer):
+        not_checked("your collator on ranks: its batches were checked, and the stock one ran")
+    layout, engine = launch.of_trainer(trainer, accelerate)
     model_config = trainer.model.config.get_text_config()
     trained = (name for name, weight in trainer.model.named_parameters() if weight.requires_grad)
     # TRL has added the template's end token to the model's own generation config by now.
     name = trainer.model.config.name_or_path
     saved = stop_settings(name) if name and not lora.trains_token_rows(trained) else ()
     plan = Plan(
-        target=f"trl.{kind}" if kind else "transformers.trainer",
-        launch=launched,
-        progress=progress,
+        inspection=inspection,
+        kind=kind,
+        layout=layout,
+        engine=engine,
         attention=model_config._attn_implementation,
         model_config=model_config,
         trainer=trainer,
         streaming=not hasattr(trainer.train_dataset, "__len__"),
         stops=stop_ids(model_config, getattr(trainer.model, "generation_config", None)),
         learnable=stop_ids(*saved) or None,
-        unchecked=unchecked,
     )
     if data is not None:
         if not kind:
             raise CannotCheck("data is for TRL's trainers. A Trainer keeps all of its records.")
         text_field = getattr(trainer.args, "dataset_text_field", "text")
-        loader = DataReader((kind,), text_field, scratch, progress)
+        loader = DataReader(Formats([kind], text_field), inspection)
         if getattr(trainer, "_formatting_func", None) is not None:
-            loader.form = Form("sft", {})  # The function decides which columns are needed.
+            loader.form = Form("sft")  # The function decides which columns are needed.
         plan.data = loader.given(data)
-        plan.build = partial(builders.prepared_copy, trainer)
-        unchecked += [_STREAMED] if plan.data.streamed else []
+        plan.build = partial(prepared_copy, trainer)
         return plan
     if kind:
-        unchecked.append(
+        not_checked(
             "what the trainer cut or dropped as it was built. Records here are the rows of its "
             "train_dataset; pass your dataset as data= to have its own records named"
         )
     if plan.streaming:
         plan.trainer = copy.copy(trainer)
-        rows = list(islice(trainer.train_dataset, MOST_STREAMED))
-        plan.trainer.train_dataset = datasets.Dataset.from_list(rows)
-        unchecked += [_STREAMED] if len(rows) == MOST_STREAMED else []
+        plan.trainer.train_dataset = start_of(trainer.train_dataset, inspection)
     return plan
 
 
-def _not_run(entries: Mapping[str, Any]) -> list[str]:
-    """Return a line that names the settings which the tiny model trains without, if any."""
+def _note_what_is_not_run(entries: Mapping[str, Any], inspection: Inspection) -> None:
+    """Note the settings that the tiny model trains without."""
     names = [name for name in _NOT_RUN if entries.get(name)]
     usual = (None, "nll", "chunked_nll", "sigmoid", ["sigmoid"], "kto", *DIVISORS)
     if entries.get("loss_type") not in usual:
         names.append("loss_type")
-    return [f"the effect of {', '.join(names)}: the tiny model trains without"] if names else []
+    if names:
+        inspection.not_checked(f"the effect of {', '.join(names)}: the tiny model trains without")

@@ -1,32 +1,27 @@
-"""Runs every part of a planned preflight, and gathers the outcome into a report."""
+"""Runs every part of a planned preflight, and gathers the outcome for its report."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from dataclasses import replace
 
 from seqcheck.core.data_summary import DataSummary, View
 from seqcheck.core.errors import CannotCheck
-from seqcheck.core.report import Report
 from seqcheck.core.result import Result
 from seqcheck.core.user_text import quoted
-from seqcheck.guarding import architecture
+from seqcheck.guarding.architecture import NEEDS_KERNELS, RULE
 from seqcheck.preflighting.data import data_results, views
 from seqcheck.preflighting.data.dataset_scan import DatasetScan
 from seqcheck.preflighting.job import data_pass, evaluation
-from seqcheck.preflighting.job.job_check import JobCheck, settings_of
+from seqcheck.preflighting.job.job_check import JobCheck
 from seqcheck.preflighting.job.plan import Plan
-from seqcheck.preflighting.job.suggestions import Suggester
+from seqcheck.preflighting.job.suggestions import suggestions
 from seqcheck.search.session import Session
 
 
-def report_of(
-    plan: Plan,
-    session: Session | None,
-    said_by_trl: Iterable[str],
-    rows: Sequence[int],
-    batches: Sequence[int],
-    rank: int,
-) -> Report:
-    """Check the data, and with a `session` the job. `rows` and `batches` are the views to show."""
+def outcome_of(
+    plan: Plan, session: Session, rows: list[int], batches: list[int], rank: int
+) -> tuple[list[Result], DataSummary]:
+    """Check the data and the job. `rows`, and `batches` of `rank`, are the views to show."""
+    inspection = plan.inspection
     records = len(plan.data.dataset if plan.data else plan.trainer.train_dataset)
     if not 0 <= rank < plan.layout.world_size:
         raise CannotCheck(f"There is no rank {rank}. {plan.layout} has {plan.layout.world_size}.")
@@ -34,15 +29,13 @@ def report_of(
         if not 1 <= row <= records:
             raise CannotCheck(f"There is no record {row}. They count from 1 to {records:,}.")
     wanted = {number: views.batch_index(plan.layout, number, rank) for number in batches}
-    outcome = data_pass.run(plan, show=set(wanted.values()))
-    scan = outcome.scan
-    job = JobCheck(session, plan) if session else None
-    for result in outcome.results:
-        if job and (result.rule, result.status) == (architecture.RULE, "inconclusive"):
-            plan.unchecked.append(f"your model on packed batches. {result.message}")
-            if result.cause == architecture.NEEDS_KERNELS:
+    results, scan = data_pass.run(plan, show=set(wanted.values()))
+    job = JobCheck(session, plan) if inspection.runs else None
+    for result in results:
+        if job and (result.rule, result.status) == (RULE, "inconclusive"):
+            inspection.not_checked(f"your model on packed batches. {result.message}")
+            if result.cause == NEEDS_KERNELS:
                 job.use_llama("Its packed batches need GPU kernels.")
-    results = list(outcome.results)
     evaluated: list[Result] = []
     summary = DataSummary(records=records, source=plan.data.name if plan.data else "train_dataset")
     if scan and not scan.crashed:
@@ -51,39 +44,38 @@ def report_of(
         shown = (*_views(plan, scan, results, rows, wanted, rank), *others)
         summary = replace(summary, views=shown)
     # Suggestions build trainers with other settings, whose warnings are not about this job.
-    notes = (*plan.notes, *(f"TRL warns: {quoted(text)}" for text in said_by_trl))
+    notes = (*inspection.notes, *(f"TRL warns: {quoted(text)}" for text in inspection.said_by_trl))
     if job and scan:
         answered = {result.rule for result in results if result.is_finding}
-        searched = job.run(settings_of(plan, scan.trainer, scan.batches))
+        searched = job.run(scan.trainer, scan.batches)
         results += [r for r in searched if r.rule not in answered or r.status != "passed"]
     else:
-        plan.unchecked.append("whether the job trains: no model was run")
-    suggestions = tuple(Suggester(plan, outcome, job).suggestions(results))
-    results = data_results.failed_if_most_teach_nothing(results, outcome.wordless, records)
-    if any(result.target == "data" for result in plan.about_files):
+        inspection.not_checked("whether the job trains: no model was run")
+    suggested = tuple(suggestions(plan, scan, job, results))
+    if scan:
+        results = data_results.failed_if_most_teach_nothing(results, scan)
+    if any(result.target == "data" for result in inspection.results):
         passed = ("data", "no-crash", "passed")
         results = [r for r in results if (r.target, r.rule, r.status) != passed]
-    unchecked = (
-        *dict.fromkeys(plan.unchecked),
-        "GPU kernels, GPU memory and NCCL: everything ran on CPU",
-    )
-    summary = replace(summary, suggestions=suggestions, notes=notes, unchecked=unchecked)
-    return Report(results=(*plan.about_files, *results, *evaluated), data=summary)
+    inspection.not_checked("GPU kernels, GPU memory and NCCL: everything ran on CPU")
+    unchecked = tuple(dict.fromkeys(inspection.unchecked))
+    summary = replace(summary, suggestions=suggested, notes=notes, unchecked=unchecked)
+    return [*inspection.results, *results, *evaluated], summary
 
 
 def _with_counts(summary: DataSummary, scan: DatasetScan, plan: Plan) -> DataSummary:
     if scan.policy.cross_documents:
-        plan.notes.append(
+        plan.inspection.notes.append(
             "packing_strategy: wrapped runs the examples together, and cuts them wherever "
             "max_length falls. Each attends to those before it in its row, and an answer may lose "
             "its prompt. That suits pretraining text; bfd keeps examples apart and whole."
         )
     if plan.splits_at_random:
-        plan.notes.append(
+        plan.inspection.notes.append(
             "test_split_size draws at random, so every record was judged as trained on."
         )
     if scan.batches and scan.epoch.left_out:
-        plan.unchecked.append(
+        plan.inspection.not_checked(
             f"which {scan.epoch.left_out:,} rows the sampler leaves out of each epoch: all count "
             "as trained on"
         )
@@ -106,18 +98,18 @@ def _views(
     plan: Plan,
     scan: DatasetScan,
     results: list[Result],
-    rows: Sequence[int],
+    rows: list[int],
     batches: dict[int, int],
     rank: int,
 ) -> Iterable[View]:
-
+    """Yield the views that were asked for, or else the first record, and that of each finding."""
     for row in rows:
         yield from views.of_record(scan, row - 1, shown=views.WHOLE)
     for number, index in batches.items():
         if index in scan.shown:
             yield from views.of_batch(scan, scan.shown[index], plan.layout, number, rank)
         else:
-            plan.unchecked.append(
+            plan.inspection.not_checked(
                 f"batch {number} on rank {rank}: an epoch has only {scan.batches:,} batches "
                 "for all ranks, counted from 1"
             )

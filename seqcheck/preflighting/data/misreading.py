@@ -1,7 +1,7 @@
-"""Finds the ways in which `datasets` loads a CSV file wrongly, and raises no error.
+"""Finds the ways in which `datasets` loads a CSV or JSON file wrongly, and raises no error.
 
-Each function returns the cause and the remedy, or "". `wanted` are the columns that the trainer
-can use, and `load` repeats the call of `load_dataset` with more options, and gives a stream.
+`wanted` are the columns that the trainer can use. `load` repeats the call of `load_dataset` with
+more options, and gives a stream. A function that says why returns "" if nothing is wrong.
 """
 
 import csv
@@ -12,7 +12,9 @@ from typing import Any
 
 from seqcheck.core.user_text import quoted
 from seqcheck.preflighting.data.record_formats import LIST_COLUMNS, LONGEST_RECORD
+from seqcheck.preflighting.inspection import BadData
 
+MISREAD = "file misread"
 FIRST_ROWS = 20
 """The records among which a header that is not on the first line is looked for."""
 _SEPARATORS = {";": "a semicolon", "\t": "a tab", "|": "a bar"}
@@ -21,6 +23,31 @@ _SHIFTED = (
     "Its first record has more cells than its header, so every cell is read into the wrong column. "
     "Put each cell that holds a comma in quotes, and end no line in a comma."
 )
+
+
+def check_start(dataset: Any, wanted: set[str], name: str) -> None:
+    """Raise `BadData` if the columns or the first records show that the file was misread."""
+    if dataset.builder_name == "json" and len(dataset) == 1:
+        _refuse(name, _in_nesting(dataset[0], wanted))
+    elif dataset.builder_name == "csv" and len(dataset):
+        _refuse(name, in_header(dataset, wanted) or _in_lists(dataset[0], wanted))
+
+
+def _refuse(name: str, why: str) -> None:
+    if why:
+        raise BadData(MISREAD, f"TRL would misread {name}. {why}")
+
+
+def _in_nesting(first: dict[str, Any], wanted: set[str]) -> str:
+    """Say why a JSON file is read as a single record, `first`."""
+    for key, value in first.items():
+        inner = value[0] if isinstance(value, list) and value else None
+        if isinstance(inner, dict) and wanted & inner.keys() and wanted.isdisjoint(first):
+            return (
+                f"Its records are inside the key {quoted(key)}, so it is read as one record. Save "
+                "that list alone."
+            )
+    return ""
 
 
 def in_header(dataset: Any, wanted: set[str]) -> str:
@@ -43,30 +70,31 @@ def in_header(dataset: Any, wanted: set[str]) -> str:
     return ""
 
 
-def in_lists(dataset: Any, wanted: set[str]) -> str:
+def _in_lists(first: dict[str, Any], wanted: set[str]) -> str:
     """Say which column should hold lists, and is read as text."""
-    first = dataset[0]
     for name in sorted(LIST_COLUMNS & wanted & first.keys()):
         if isinstance(first[name], str):
             return f"Its {name} cells are read as text, since CSV has no lists. Save it as JSONL."
     return ""
 
 
-def in_text(dataset: Any, wanted: set[str], load: Callable[..., Any]) -> str:
-    """Say which text is changed, compared with a load that guesses nothing and mends no quote."""
+def check_csv_text(dataset: Any, wanted: set[str], name: str, load: Callable[..., Any]) -> None:
+    """Raise `BadData` if any text differs in a load that guesses nothing and mends no quote."""
     names = dataset.column_names
     used = sorted(wanted.intersection(names))
     limit = csv.field_size_limit(LONGEST_RECORD)
     try:
         literal = load(converters=dict.fromkeys(names, str), engine="python", index_col=False)
-        return _repeated_column(names, used, load) or _difference(dataset, literal, used)
+        _refuse(name, _repeated_column(names, used, load) or _difference(dataset, literal, used))
     except (ValueError, TypeError, NotImplementedError) as error:
-        if "expected after" not in str(error):
-            return ""  # Those options do not suit this file. TRL does not use them.
-        return (
-            "A cell goes on after its closing quote, so quotes are dropped or records are merged. "
-            "Put each cell that holds a quote in quotes, and double the quotes inside it."
-        )
+        # Any other error means that those options do not suit this file. TRL does not use them.
+        if "expected after" in str(error):
+            _refuse(
+                name,
+                "A cell goes on after its closing quote, so quotes are dropped or records are "
+                "merged. Put each cell that holds a quote in quotes, and double the quotes inside "
+                "it.",
+            )
     finally:
         csv.field_size_limit(limit)
 

@@ -1,12 +1,14 @@
-"""Collects what is wrong with a job's files, so that one report lists all of it."""
+"""The state of one preflight. It collects the faults of a job's files, to report all at once."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
+from pathlib import Path
 from typing import Any
 
 from seqcheck.core.errors import CannotCheck
 from seqcheck.core.result import Result
+from seqcheck.search.session import Progress
 
 _ABOUT_CONFIG = Result(target="config", rule="no-crash", status="warned")
 
@@ -26,13 +28,23 @@ class BadData(WouldStop):
 
 
 @dataclass
-class Problems:
+class Inspection:
+    scratch: Path
+    """A folder that is deleted when the preflight ends."""
+    progress: Progress
+    runs: bool
+    """Whether tiny models are run. Otherwise only the data is checked."""
     bad_input: list[str] = field(default_factory=list)
     results: list[Result] = field(default_factory=list)
     """Failures that would stop TRL, and warnings about the config."""
     notes: list[str] = field(default_factory=list)
     unchecked: list[str] = field(default_factory=list)
     """The parts of the job that this preflight cannot check."""
+    said_by_trl: dict[str, None] = field(default_factory=dict)
+    """TRL's own warnings, in order and each once."""
+
+    def not_checked(self, part: str) -> None:
+        self.unchecked.append(part)
 
     def stop(self, cause: str, message: str, **fields: Any) -> None:
         """Note that TRL would stop. `fields` are further fields of the result."""
