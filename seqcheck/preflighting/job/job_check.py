@@ -145,7 +145,7 @@ class JobCheck:
             try:
                 self._done[key] = self._search(wanted)
             except CannotCheck as error:
-                base = blank(Job(target=self.target.name, layout=self.layout), ())
+                base = blank(Job(target=self.target.name, layout=self.layout))
                 message = f"The job could not be run on CPU ranks. {error}"
                 self._done[key] = [replace(base, status="error", message=message)]
         return self._done[key]
@@ -158,7 +158,7 @@ class JobCheck:
     def _spec(self) -> TargetSpec:
         job = Job(target=self.target.name, layout=self.layout, settings=self.at_load)
         try:
-            with self.session.runner(self.target, job, (), None) as runner:
+            with self.session.runner(job) as runner:
                 return runner.spec
         except Unsupported as error:
             if self.at_load.get("model_type", "llama") == "llama":
