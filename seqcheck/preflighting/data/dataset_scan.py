@@ -1,0 +1,261 @@
+"""Scans a dataset: every record before truncation, and then every batch of one epoch."""
+
+from collections import Counter
+from collections.abc import Collection
+from dataclasses import replace
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from seqcheck.core.data_summary import Bin, LargestBatch
+from seqcheck.core.errors import CannotCheck
+from seqcheck.core.layout import Layout
+from seqcheck.core.observation import Array, Crash
+from seqcheck.guarding.trainer import (
+    collator_library,
+    policy_of,
+    samplers_of,
+    samples_completions,
+    scores_sequences,
+    tokenizer_of,
+)
+from seqcheck.preflighting.data.batches import Collated, EpochOfBatches
+from seqcheck.preflighting.data.documents import COLUMNS, Documents, column, of_table
+from seqcheck.preflighting.data.preparation import Prepared
+from seqcheck.preflighting.data.record_flags import RecordFlagger
+from seqcheck.rules.judge import judge
+from seqcheck.rules.rule import all_rules
+from seqcheck.rules.tally import Tally
+from seqcheck.rules.violation import of_crash, on_users_text
+from seqcheck.search.session import Progress
+from seqcheck.trace.dataset import EpochTotals, Prompts, Records
+from seqcheck.trace.untraced import Context
+
+CHUNK = 256
+LONGEST_KEPT = 32
+# These rules are judged on the records, which says more than judging each batch would.
+_BY_RECORD = ("has-supervision", "one-terminator")
+
+
+class DatasetScan:
+    def __init__(
+        self,
+        prepared: Prepared,
+        attention: str,
+        model_config: Any,
+        ends: list[int],
+        progress: Progress,
+        show: Collection[int],
+    ) -> None:
+        """Run the scan. The batches whose indices are in `show` are kept in `shown`."""
+        self.prepared = prepared
+        self.trainer = prepared.trainer
+        self.attention = attention
+        self.policy = policy_of(self.trainer)
+        self.progress = progress
+        self.rules = [rule for rule in all_rules() if rule.id not in _BY_RECORD]
+        # A template that is cloned from another model may add embeddings.
+        resized = getattr(self.trainer.args, "chat_template_path", None)
+        self.vocabulary = None if resized else getattr(model_config, "vocab_size", None)
+        self.tokenizer = tokenizer_of(self.trainer)
+        columns = getattr(prepared.uncut, "column_names", ())
+        self.pairs = "chosen_ids" in columns
+        self.flagger = RecordFlagger(
+            prepared.records, self.tokenizer, ends, self.policy, pairs=self.pairs
+        )
+        self.only_prompts = samples_completions(self.trainer)
+        self.positions = getattr(model_config, "max_position_embeddings", None)
+        own_rows = prepared.numbers is not None and not self.only_prompts
+        self.by_batch = own_rows and "seq_lengths" not in columns
+        """The batches tell which record each token came from, which packed rows do not."""
+        self.lengths: Counter[int] = Counter()
+        self.longest = np.empty((2, 0), np.int64)
+        """Two rows: the lengths of the longest sequences, and their records."""
+        self.kept = self.trained = self.padding = self.batches = 0
+        self.due, self.found = np.zeros((2, 2), np.int64)
+        """The count and the sum of the ids that packing should leave, and of those that it did."""
+        self.widths: Counter[int] = Counter()
+        self.largest: LargestBatch | None = None
+        self.tally = Tally()
+        self.tally.place = 1  # The number of the batch that is being read.
+        self.on_chats = Tally()
+        """The verdicts on conversations. A fault's violation is that of its first record."""
+        self.wordless: list[int] = []
+        """The records in which every answer that is trained on is empty."""
+        self.boundaries: set[str] = set()
+        """The keys that mark the boundaries of documents in packed batches."""
+        self.crashed = False
+        """Some batches were never made, so nothing is known of their records."""
+        self.shown: dict[int, Collated] = {}
+        if prepared.uncut is not None:
+            wanted = [name for name in COLUMNS if name in columns]
+            self.uncut = prepared.uncut.select_columns(wanted).with_format("arrow")
+            self._read_records()
+        if self.only_prompts:
+            self.kept = self.tokens
+        elif len(self.trainer.train_dataset):
+            self._read_batches(show)
+
+    @cached_property
+    def epoch(self) -> EpochOfBatches:
+        pad = getattr(self.tokenizer, "pad_token_id", None)
+        context = Context(
+            policy=self.policy, sharded=False, pad_token_id=pad, attention=self.attention
+        )
+        return EpochOfBatches(self.trainer, context)
+
+    def documents_of(self, table: object) -> Documents:
+        completion_only = bool(getattr(self.trainer, "completion_only_loss", False))
+        return of_table(table, completion_only=completion_only)
+
+    def _read_records(self) -> None:
+        # A user who turns completion_only_loss off means to train on prompts.
+        prompts = getattr(self.trainer.args, "completion_only_loss", None) is not False
+        own_collator = collator_library(self.trainer) == "trl"
+        for index, table in enumerate(self.uncut.iter(CHUNK)):
+            self.progress("measuring records", index * CHUNK, len(self.uncut))
+            whole = self.documents_of(table)
+            self._measure(whole)
+            if own_collator and "input_ids" in table.column_names:
+                self.flagger.own_masks(whole, table, prompts=prompts)
+            if not self.by_batch:
+                packed = whole.packed(self.policy)
+                self.flagger.as_trained(packed)
+                self.due += len(packed.tokens), packed.tokens.sum()
+
+    def _measure(self, whole: Documents) -> None:
+        self.flagger.before_truncation(whole, self.vocabulary)
+        self.lengths.update(whole.lengths.tolist())
+        both = np.hstack([self.longest, [whole.lengths, whole.records]])
+        self.longest = both[:, np.argsort(-both[0], kind="stable")[:LONGEST_KEPT]]
+
+    def _read_batches(self, show: Collection[int]) -> None:
+        waiting: list[Documents] = []
+        try:
+            epoch = self.epoch
+        except Exception as error:
+            self._crashed("The trainer cannot make its loader.", error, [])
+            return
+        total = len(epoch.sampler)
+        for index, indices in enumerate(epoch):
+            if index % 16 == 0:
+                self.progress("collating batches", index, total)
+            self.tally.place = index + 1
+            try:
+                batch = epoch.collate(indices)
+            except CannotCheck:
+                raise
+            except Exception as error:
+                self._crashed("The collator crashes.", error, indices)
+                continue
+            self._count(batch)
+            self._judge(batch)
+            if index in show and index < total:
+                self.shown[index] = batch
+            if self.by_batch:
+                # A collator of the user's own may reorder its rows.
+                alone = [batch] if epoch.keeps_order else [epoch.collate([i]) for i in indices]
+                waiting += [one.documents(self.records_of(one.indices)) for one in alone]
+                if self.pairs or len(waiting) >= 64:
+                    self._flag(waiting)
+        self._flag(waiting)
+        self.batches = total
+
+    def _crashed(self, what: str, error: Exception, rows: list[int]) -> None:
+        self.crashed = True
+        crash = on_users_text(Crash.of(error))
+        violation = of_crash(replace(crash, message=f"{what} {crash.message}"))
+        self.tally.note("no-crash", violation).records.update(self.records_of(rows).tolist())
+        self.tally.cases["no-crash"] += 1
+
+    def _flag(self, waiting: list[Documents]) -> None:
+        """Flag the documents of many batches at once, since NumPy's cost is mostly by the call."""
+        if waiting:
+            parts = zip(*(vars(each).values() for each in waiting), strict=True)
+            joined = Documents(*map(np.concatenate, parts))
+            if self.prepared.uncut is None:
+                self._measure(joined)
+            self.flagger.as_trained(joined)
+            waiting.clear()
+
+    def records_of(self, indices: list[int]) -> Array:
+        numbers = self.prepared.numbers
+        return np.empty(0, np.int64) if numbers is None else np.asarray(numbers[indices])
+
+    def _count(self, batch: Collated) -> None:
+        grid = batch.grid
+        real = int(batch.lengths.sum())
+        self.kept += real
+        self.padding += grid.tokens.size - real
+        self.trained += int(np.count_nonzero(batch.labelled & batch.real))
+        self.widths[grid.width] += 1
+        if not self.by_batch:
+            self.found += real, grid.tokens[batch.real].sum()
+        if self.largest is None or grid.tokens.size > self.largest.rows * self.largest.width:
+            records = tuple(sorted((self.records_of(batch.indices) + 1).tolist()))
+            self.largest = LargestBatch(
+                number=self.tally.place, rows=grid.rows, width=grid.width, records=records
+            )
+
+    def _judge(self, batch: Collated) -> None:
+        verdicts = self.tally.judge([batch.grid] if batch.grid.tokens.size else [], self.rules)
+        if "documents-isolated" in verdicts:
+            self.boundaries.update(batch.grid.declared)
+        if not any(verdicts.values()):
+            return
+        own_rows = batch.indices if self.by_batch else []
+        grids = {i: self.epoch.collate([i]).grid for i in own_rows}
+        alone = {i: judge([grid], self.rules) for i, grid in grids.items() if grid.tokens.size}
+        for rule, violations in verdicts.items():
+            # Blame the rows that break the rule alone, or else all the rows of the batch.
+            rows = [i for i, own in alone.items() if own.get(rule)] or batch.indices
+            for violation in violations:
+                self.tally.faults[rule][violation.cause].records.update(
+                    self.records_of(rows).tolist()
+                )
+
+    def evidence(self, layout: Layout) -> list[object]:
+        """Return the evidence that the rules can judge once the whole epoch has been seen."""
+        if self.crashed:
+            return []
+        if self.only_prompts:
+            args = self.trainer.args
+            lengths = np.concatenate([column(t, "input_ids")[1] for t in self.uncut.iter(CHUNK)])
+            needed = args.generation_batch_size // args.num_generations
+            return [Prompts(lengths, needed, args.max_completion_length or 0, self.positions)]
+        records = Records(
+            flags=self.flagger.flags,
+            policy=self.policy,
+            pairs=self.pairs,
+            # Rows that came already wrapped end wherever the limit fell, with or without EOS.
+            knows_ends=bool(self.flagger.ends)
+            and not scores_sequences(self.trainer)
+            and not (self.policy.cross_documents and self.by_batch),
+            vocabulary=self.vocabulary,
+        )
+        if not self.widths:
+            return [records]
+        packed = self.prepared.numbers is None
+        packing = (self.due.tolist(), self.found.tolist()) if packed else None
+        totals = EpochTotals(layout=layout, widths=self.widths, packing=packing)
+        return [records, samplers_of(self.epoch.loader), totals]
+
+    @property
+    def tokens(self) -> int:
+        return sum(length * count for length, count in self.lengths.items())
+
+    def histogram(self) -> tuple[Bin, ...]:
+        """Bin the lengths by eighths of `max_length`, and past that by doublings."""
+        longest = max(self.lengths, default=0)
+        limit = self.policy.limit or max(longest, 1)
+        edges = sorted({-(-limit * eighth // 8) for eighth in range(1, 9)})
+        while edges[-1] < longest:
+            edges.append(2 * edges[-1])
+        counts = [0] * len(edges)
+        for length, count in self.lengths.items():
+            counts[np.searchsorted(edges, length)] += count
+        return tuple(
+            Bin(least=least + 1, most=most, sequences=count)
+            for least, most, count in zip([-1, *edges], edges, counts, strict=False)
+        )
