@@ -185,7 +185,7 @@ def _search_both(
 
 def _allowed(
     command: Sequence[str] | None, paths: Sequence[str], hosts: Sequence[str]
-) -> dict[str, Sequence[str]]:
+) -> dict[str, Any]:
     """Return what a command may write and reach, as arguments of `runner.run`."""
     if (paths or hosts) and not command:
         raise CannotCheck("--allow-write and --allow-host are for a command. Give --command.")

@@ -50,9 +50,10 @@ def width() -> int:
     return max(min(shutil.get_terminal_size((100, 0)).columns, 100), 40)
 
 
-def wrapped(text: str) -> None:
+def wrapped(text: str, indent: int = 0) -> None:
     """Print a paragraph, wrapped to the terminal's width."""
-    echo("\n".join(wrap(one_line(text), width())))
+    for line in wrap(one_line(text), width() - indent):
+        echo(" " * indent + line)
 
 
 def table(rows: Sequence[Sequence[str | Styled]], *, fitted: bool = False) -> None:

@@ -63,7 +63,7 @@ def make(session: Session, finding: Result, pins: Pins) -> Script:
             made = _of_call(runner, finding)
         else:
             made = _of_witness(runner, finding, frozenset(job.settings))
-    libraries = given.libraries(job.layout, job.settings)
+    libraries = GivenTarget(finding.target).libraries(job.layout, job.settings)
     return Script(*made, environment(pins, libraries, lambda _: None))
 
 

@@ -87,7 +87,7 @@ def gradient_error(steps: Compared) -> list[float]:
 
 def loss_error(steps: Compared) -> list[float]:
     """Return each logged loss's distance from the due loss, as a share of the due loss."""
-    losses = [(step["loss"], step.get("expected_loss")) for step in steps]
+    losses: list[Any] = [(step["loss"], step.get("expected_loss")) for step in steps]
     # Old releases of transformers log four decimals, so a small loss is known less well.
     return [abs(loss - due) / max(due, 0.2) for loss, due in losses if None not in (loss, due)]
 

@@ -223,7 +223,9 @@ def _read(loader: Any, size: int, **details: Any) -> LoaderPass:
     with suppress(TypeError, NotImplementedError):
         promised = len(loader)
     most = 64 * size + 64
-    items = [list(item) if type(item) is list else item for item in islice(loader, most + 1)]
+    items: list[Any] = [
+        list(item) if type(item) is list else item for item in islice(loader, most + 1)
+    ]
     if len(items) > most:
         raise CannotCheck(
             f"The loader gave over {most} batches of {size} examples. If it goes through its data "

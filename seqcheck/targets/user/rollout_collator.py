@@ -119,7 +119,7 @@ class RolloutCollator:
                 batch = collate([_aliased(row, container) for row in rows])
                 self.containers = [container]
                 return batch
-            crash = seen.crash
+            crash: Crash | None = seen.crash
             assert crash is not None
             if len(self.containers) == 1 or not (is_wrong_call(crash) or crash.missing_key):
                 return None
