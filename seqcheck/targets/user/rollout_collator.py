@@ -119,8 +119,7 @@ class RolloutCollator:
                 batch = collate([_aliased(row, container) for row in rows])
                 self.containers = [container]
                 return batch
-            crash: Crash | None = seen.crash
-            assert crash is not None
+            crash: Any = seen.crash
             if len(self.containers) == 1 or not (is_wrong_call(crash) or crash.missing_key):
                 return None
         advice = (
