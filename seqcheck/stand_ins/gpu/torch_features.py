@@ -1,0 +1,98 @@
+"""The parts of torch's own Python that are given a device, and must be given the CPU."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+
+from ...observer.imports import after_import
+from .cuda_module import gpu_count
+from .patching import (
+    always,
+    do_nothing,
+    note_use,
+    put,
+    refuse,
+    sees_gpus,
+    translate,
+    wrap,
+    wrapping,
+)
+from .placement import AS_IT_IS, names_gpu, real_device
+
+CPU_AUTOCAST = "autocast is the CPU's, which keeps fewer operations in fp32"
+
+
+def _kind(device_type: Any) -> Any:
+    return "cpu" if names_gpu(device_type) else device_type
+
+
+def pretend_features() -> None:
+    _pretend_mixed_precision()
+    parallel = torch.nn.parallel
+    none = always(None)
+    translate(parallel.DistributedDataParallel, "__init__", device_ids=none, output_device=none)
+
+    @wrapping(parallel.DataParallel, "__init__")
+    def data_parallel(real: Any, model: Any, module: Any, device_ids: Any = None, **_: Any) -> None:
+        if len(device_ids or range(gpu_count())) > 1:
+            refuse("DataParallel on several GPUs", "Start a rank for each, or give --gpus 1.")
+        real(model, module)
+
+    @wrapping(torch.serialization, "default_restore_location")
+    def restore(real: Any, storage: Any, location: Any) -> Any:
+        return real(storage, "cpu" if real_device(location) is AS_IT_IS else location)
+
+    @wrapping(torch, "compile")
+    def uncompiled(real: Any, *args: Any, **kwargs: Any) -> Any:
+        if not hasattr(torch.compiler, "set_stance"):  # It is new in torch 2.6.
+            return real(*args, **{**kwargs, "disable": True})
+        torch.compiler.set_stance("force_eager")
+        return real(*args, **kwargs)
+
+    after_import("torch.distributed.device_mesh", _pretend_mesh)
+    after_import("torch.distributed.fsdp", _pretend_fsdp)
+    after_import("torch.distributed.pipelining.stage", _pretend_stage)
+
+
+def _pretend_mixed_precision() -> None:
+    @wrapping(torch.autocast, "__init__")
+    def autocast(
+        real: Any, scope: Any, device_type: Any, dtype: Any = None, *a: Any, **k: Any
+    ) -> None:
+        if names_gpu(device_type) and dtype is None and not torch.is_autocast_enabled("cpu"):
+            dtype = torch.float16  # The CPU's default is bfloat16.
+        real(scope, _kind(device_type), dtype, *a, **k)
+        if names_gpu(device_type) and scope._enabled:
+            note_use(CPU_AUTOCAST)
+
+    for name in ("is_autocast_enabled", "get_autocast_dtype"):
+        wrap(torch, name, lambda real, device_type="cuda": real(_kind(device_type)))
+    put(torch, "get_autocast_gpu_dtype", lambda: torch.get_autocast_dtype("cpu"))
+    translate(torch.amp.GradScaler, "__init__", device=_kind)
+
+
+def _pretend_mesh(module: Any) -> None:
+    mesh_class = module.DeviceMesh
+
+    @wrapping(mesh_class, "__init__")
+    def make(real: Any, mesh: Any, device_type: str, *args: Any, **kwargs: Any) -> None:
+        real_device(device_type)
+        real(mesh, _kind(device_type), *args, **kwargs)
+
+    # Before torch 2.9 it is a plain attribute, which tells everyone the truth.
+    if isinstance(getattr(mesh_class, "device_type", None), property):
+        kind = mesh_class.device_type.fget
+        mesh_class.device_type = property(
+            lambda mesh: "cuda" if sees_gpus(2) and kind(mesh) == "cpu" else kind(mesh)
+        )
+
+
+def _pretend_fsdp(module: Any) -> None:
+    translate(module.FullyShardedDataParallel, "__init__", device_id=lambda _: real_device("cuda"))
+    put(module._init_utils, "_check_module_states_for_sync_module_states", do_nothing)
+
+
+def _pretend_stage(module: Any) -> None:
+    translate(module._PipelineStageBase, "__init__", device=real_device)
