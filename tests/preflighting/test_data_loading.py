@@ -12,6 +12,7 @@ from pathlib import Path
 import datasets
 import pytest
 from jobs import chat, data_pass, flagged, jsonl, read_config, split, words, write_job
+from verdicts import ROOT
 
 import seqcheck
 from seqcheck import Layout
@@ -211,7 +212,7 @@ def test_nothing_is_left_beside_the_data_or_in_a_cache(tmp_path):
     """It takes a process of its own, since the libraries find their caches as they are imported."""
     folders = {name: str(tmp_path) for name in ("HF_HOME", "XDG_CACHE_HOME", "TMPDIR")}
     kept = {name: value for name, value in os.environ.items() if not name.endswith("_CACHE")}
-    env = kept | folders | {"PYTHONPATH": str(Path(__file__).parents[1] / "support")}
+    env = kept | folders | {"PYTHONPATH": f"{ROOT}:{ROOT}/tests/support"}
     subprocess.run([sys.executable, "-c", NO_TRACE], cwd=tmp_path, env=env, check=True, timeout=200)
 
 
