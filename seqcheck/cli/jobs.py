@@ -29,6 +29,7 @@ from seqcheck.core.errors import CannotCheck
 from seqcheck.core.report import unfinished
 from seqcheck.core.result import COMMAND
 from seqcheck.preflighting import preflight as preflighting
+from seqcheck.processes.hardware import DEVICES
 from seqcheck.report import data_summary, terminal
 from seqcheck.report.console import echo, progress
 
@@ -47,6 +48,12 @@ keep_text_option = flag("--keep-text", help="Keep your own text in the stored re
     help="Run with each value as {NAME}. The same rows must give the same update.",
 )
 @command_option("--versus", "Another split of the same job, to compare.")
+@click.option(
+    "--device",
+    type=click.Choice(DEVICES),
+    help="Hide the GPUs, require them, or pretend them on the CPU. Default: as the machine is.",
+)
+@count_option("--gpus", help="How many GPUs to pretend. Default: one for each rank.")
 @pins_option
 @known_option
 @click.option("--seed", default=0, metavar="N", help="Seed of the records. Default: 0.")
@@ -64,7 +71,8 @@ def run(command: Sequence[str], vary: Sequence[str], json_path: Path | None, **o
 
     In its words, {model} becomes a tiny model's folder, {data} a JSONL file of prompts and
     completions, {data_folder} its folder, {output} a scratch folder, and {config:FILE} a copy of
-    FILE with those filled in. Without them, the command keeps its own model and data.
+    FILE with those filled in. {data:FORM} has the records as json, parquet, txt, bin or megatron.
+    Without them, the command keeps its own model and data.
 
     Its changes to other files do not last, and it can publish nothing.
     """

@@ -2,6 +2,7 @@
 
 import errno
 import os
+import re
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
@@ -17,6 +18,13 @@ EVENTS_LOST = (
     "or the command emptied that folder. TMPDIR names another place for it."
 )
 DISK_FULL = "The command filled the disk of the scratch folder. TMPDIR names another place for it."
+PRETEND_A_GPU = (
+    "It seems to need a GPU. `--device rehearsal` pretends some, and runs it on the CPU."
+)
+_FOR_WANT_OF_A_GPU = re.compile(
+    r"(?im)^.*(error|exception|assert).*(cuda|nccl|gpu|nvidia|accelerator|flash.?att|triton|bf16"
+    r"|No module named '(apex|torchaudio|torchvision)|_cuda_)"
+)
 _LINES = 25
 _NAMED = 5
 
@@ -34,6 +42,19 @@ def hidden_problem(account: Account, processes: Mapping[int, ObservedProcess]) -
             how = how_it_ended(code) if code > 0 else "was killed, or left running"
             return f"The command exited with code 0, but a process that trained {how}."
     return ""
+
+
+def wanted_a_gpu(ending: Ending, processes: Sequence[ObservedProcess]) -> bool:
+    """Return whether the command's errors speak of a GPU, and it had none."""
+    settings = (event for process in processes for event in process.all("setting"))
+    had_one = any(event["device"] != "cpu" for event in settings)
+    return not had_one and bool(_FOR_WANT_OF_A_GPU.search(ending.output))
+
+
+def was_refused(processes: Sequence[ObservedProcess]) -> bool:
+    """Return whether the command died of something that a rehearsal cannot pretend."""
+    crashes = (crash for process in processes for crash in process.all("crash"))
+    return any(crash["error"] == "CannotPretend" for crash in crashes)
 
 
 def details(ending: Ending, processes: Sequence[ObservedProcess]) -> str:

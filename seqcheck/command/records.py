@@ -1,12 +1,13 @@
 """The traceable records behind `{data}`."""
 
-import json
 import random
 from pathlib import Path
 from typing import Any
 
+from seqcheck.command import data_files
 from seqcheck.command.settings import Settings
 from seqcheck.core.case import Case, Example, Kind
+from seqcheck.core.errors import CannotCheck
 from seqcheck.core.observation import Encoding
 from seqcheck.trace.source import Message, Row, Source
 from seqcheck.trace.vocabulary import EOS, is_desirable, word
@@ -33,9 +34,12 @@ def generate(settings: Settings, seed: int) -> Source:
     return Source(case, encoding, settings.policy)
 
 
-def write(source: Source, settings: Settings, path: Path) -> None:
-    records = (_record(row, index, settings) for index, row in enumerate(source.rows))
-    path.write_text("".join(json.dumps(record) + "\n" for record in records))
+def write(source: Source, settings: Settings, form: str, path: Path) -> None:
+    if form in data_files.OF_TEXT and settings.format != "text":
+        raise CannotCheck(f"{{data:{form}}} holds plain text. Give --set format=text.")
+    records = [_record(row, index, settings) for index, row in enumerate(source.rows)]
+    documents = [sides[0].tokens for sides in source.given]
+    data_files.WRITERS[form](path, records, documents)
 
 
 def _text(message: Message) -> str:

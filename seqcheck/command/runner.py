@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from seqcheck.command import failures, rollout_verdicts, verdicts, views
+from seqcheck.command.data_files import OF_TEXT
 from seqcheck.command.execution import Command, Ending, execute
 from seqcheck.command.settings import PROMPTS, Settings
 from seqcheck.command.workspace import PLACEHOLDERS, Workspace, files_named, scratch_folder
@@ -24,10 +25,12 @@ from seqcheck.core.result import COMMAND, Result
 from seqcheck.core.user_text import quoted
 from seqcheck.environments.building import Environment, cache_folder, environment
 from seqcheck.environments.pins import ML_LIBRARIES, imported_by, mentioned_in, parse_pins
+from seqcheck.processes.hardware import Hardware
 from seqcheck.rules.split_irrelevant import OTHER_ROWS, obstacle
 from seqcheck.rules.tally import Tally
 from seqcheck.sandbox.access import Access
 from seqcheck.search import demands
+from seqcheck.stand_ins.device import PRETENDED_GPUS, REHEARSAL
 from seqcheck.trace.events import ObservedProcess, jobs_of
 from seqcheck.trace.training import Splits, Training
 
@@ -41,6 +44,8 @@ def run(
     *,
     settings: Mapping[str, Value] | None = None,
     pins: Iterable[str] = (),
+    device: str | None = None,
+    gpus: int | None = None,
     seed: int = 0,
     steps: int | None = None,
     vary: Mapping[str, Sequence[object]] | None = None,
@@ -62,23 +67,31 @@ def run(
         raise CannotCheck("Give the command as its words: seqcheck run -- python train.py {data}")
     if steps is not None and steps < 1:
         raise CannotCheck(f"steps must be at least 1, not {steps}.")
+    if gpus is not None and device != REHEARSAL:
+        raise CannotCheck("--gpus says how many GPUs to pretend. Give --device rehearsal too.")
+    if gpus is not None and gpus < 1:
+        raise CannotCheck(f"gpus must be at least 1, not {gpus}.")
+    Hardware.here(device or "cpu").require_device()
     access = Access.of(allow_write, allow_host)
     required = demands.known_rules(require)
     pinned = parse_pins(pins)
     variants = _variants(list(map(str, command)), vary or {}, versus)
+    all_words = [word for variant in variants for word in variant.words]
     for variant in variants:
         words = [*variant.words, *(f"{name}={value}" for name, value in variant.values.items())]
         secrets.remember_command(words, files_named(words, Path()))
     accepted = known_findings.load(known) if known else ()
     runner = _Runner(
-        Settings.of(settings or {}),
-        environment(pinned, libraries([w for v in variants for w in v.words]), announce),
+        Settings.of(_implied_by(all_words) | dict(settings or {})),
+        environment(pinned, libraries(all_words), announce),
         Result(target="", rule="no-crash", status="passed", kind=COMMAND, pins=pinned),
         seed,
         steps,
         deadline or DEADLINE,
         access,
         announce,
+        device,
+        gpus,
     )
     outcomes = [runner.observe(variant) for variant in variants]
     results = [result for outcome in outcomes for result in outcome.results]
@@ -140,10 +153,21 @@ def libraries(words: Sequence[str], folder: PathLike = ".") -> tuple[str, ...]:
     """
     scripts = [Path(folder, word) for word in words if word.endswith(".py")]
     named = {os.path.basename(word).partition(".")[0] for word in words} & ML_LIBRARIES.keys()
-    texts = (file.read_text(errors="replace") for file in files_named(words, Path(folder)))
-    switched_on = mentioned_in(" ".join([*words, *texts]))
+    switched_on = mentioned_in(_with_configs(words, Path(folder)))
     found = {ML_LIBRARIES[name] for name in named}.union(switched_on, *map(imported_by, scripts))
     return tuple(sorted(found))
+
+
+def _with_configs(words: Sequence[str], folder: Path) -> str:
+    """Return the command's words, and the text of the files that they name."""
+    texts = (file.read_text(errors="replace") for file in files_named(words, folder))
+    return " ".join([*words, *texts])
+
+
+def _implied_by(words: Sequence[str]) -> dict[str, Value]:
+    """Return the settings that the command's placeholders call for."""
+    text = _with_configs(words, Path())
+    return {"format": "text"} if any(f"{{data:{form}}}" in text for form in OF_TEXT) else {}
 
 
 def name_of(words: Sequence[str]) -> str:
@@ -161,6 +185,7 @@ class _Seen(NamedTuple):
     ending: Ending
     processes: list[ObservedProcess]
     reward_calls: list[list[Any]]
+    stand_ins: list[str]
 
 
 @dataclass(frozen=True)
@@ -181,6 +206,8 @@ class _Runner:
     deadline: float
     access: Access
     announce: Callable[[str], None]
+    device: str | None
+    gpus: int | None
 
     def _execute(self, variant: _Variant) -> _Seen:
         scratch = scratch_folder()
@@ -197,7 +224,8 @@ class _Runner:
                 paths=(folder, *self.access.paths),
                 caches=((cache_folder() / "bytecode").resolve(),),
             )
-            command = Command(words, space.variables(self.environment), access, scratch)
+            variables = space.variables(self.environment, self.device, self.gpus)
+            command = Command(words, variables, access, scratch)
             ending = execute(command, self.deadline, space.is_done)
             if not space.is_intact:
                 ending = replace(ending, problem=failures.EVENTS_LOST, cause="events lost")
@@ -206,11 +234,12 @@ class _Runner:
             processes = space.processes()
             if ending.is_whole and (problem := failures.hidden_problem(ending.account, processes)):
                 ending = replace(ending, problem=problem, cause="failed")
-            return _Seen(space, ending, list(processes.values()), space.reward_calls())
+            observed = list(processes.values())
+            return _Seen(space, ending, observed, space.reward_calls(), space.stand_ins())
 
     def observe(self, variant: _Variant) -> _Outcome:
         try:
-            space, ending, processes, calls = self._execute(variant)
+            space, ending, processes, calls, called = self._execute(variant)
         except OSError as failure:
             raise SetupFailed(
                 f"Cannot use the scratch folder: {failure}. Set TMPDIR to a folder with room."
@@ -227,7 +256,7 @@ class _Runner:
             )
             for job in jobs_of(processes)
         ]
-        base = self._base(variant, ending, processes, trainings)
+        base = self._base(variant, ending, processes, trainings, called)
         results = []
         for job in trainings:
             if samples and job.steps:
@@ -237,11 +266,14 @@ class _Runner:
         error = replace(base, status="error")
         troubles = [event["message"] for process in processes for event in process.all("trouble")]
         output = failures.details(ending, processes)
+        if self.device != REHEARSAL and failures.wanted_a_gpu(ending, processes):
+            output += f"\n{failures.PRETEND_A_GPU}"
         if ending.problem:
             taken = max((len(process.all("step")) for process in processes), default=0)
             progress = f" It had taken {taken} optimizer steps." if processes else ""
             message = f"{ending.problem}{progress}\n{output}"
-            results.append(replace(error, cause=ending.cause, message=message))
+            cause = "not pretended" if failures.was_refused(processes) else ending.cause
+            results.append(replace(error, cause=cause, message=message))
         elif not trainings and not troubles:
             message = f"The command never called backward. {_why_not(processes)}\n{output}"
             results.append(replace(error, cause="no backward", message=message))
@@ -259,9 +291,13 @@ class _Runner:
         ending: Ending,
         processes: list[ObservedProcess],
         trainings: list[Training],
+        called: list[str],
     ) -> Result:
         seen = next((event for process in processes for event in process.all("setting")), {})
         eager = [EAGER] if any(process.all("eager") for process in processes) else []
+        is_rehearsed = self.device == REHEARSAL
+        stand_ins = [PRETENDED_GPUS, *called] if is_rehearsed else []
+        stand_ins += [*eager, *failures.stand_ins(ending.account)]
         mask = secrets.masker()
         return replace(
             self.blank,
@@ -270,9 +306,9 @@ class _Runner:
             trigger={name: mask(value) for name, value in variant.values.items()},
             layout=max((t.layout for t in trainings), key=lambda x: x.world_size, default=Layout()),
             versions=seen.get("versions", {}),
-            device=seen.get("device", "cpu"),
+            device=REHEARSAL if is_rehearsed else seen.get("device", "cpu"),
             backend=seen.get("backend"),
-            stand_ins=tuple(map(mask, [*eager, *failures.stand_ins(ending.account)])),
+            stand_ins=tuple(map(mask, stand_ins)),
         )
 
     def compare(self, one: _Outcome, other: _Outcome) -> list[Result]:

@@ -9,11 +9,10 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from seqcheck import observer
-from seqcheck.command import records, reward
+from seqcheck.command import data_files, records, reward
+from seqcheck.command.customizing import REHEARSAL
 from seqcheck.command.settings import PROMPTS, Settings
-from seqcheck.core.errors import CannotCheck
-from seqcheck.environments import activating
+from seqcheck.core.errors import CannotCheck, unknown
 from seqcheck.environments.building import Environment
 from seqcheck.observer.startup import INTACT, VARIABLE
 from seqcheck.sandbox import linux
@@ -24,21 +23,11 @@ from seqcheck.trace.vocabulary import EOS, PAD
 PLACEHOLDERS = ("model", "data", "data_folder", "output")
 LARGEST_CONFIG = 16_000_000
 _GPU_DEVICES = ("/dev/nvidiactl", "/dev/kfd", "/dev/dxg")
-_PLACEHOLDER = re.compile(r"(?<!\$)\{(?:config:([^{}]+)|(\w+))\}")
+_PLACEHOLDER = re.compile(r"(?<!\$)\{(?:config:([^{}]+)|(data:\w+|\w+))\}")
 _SITECUSTOMIZE = """\
-import importlib.machinery, importlib.util, os, sys
+from seqcheck_parts.command.customizing import customize
 
-from seqcheck_activating import activate
-from seqcheck_observer.startup import at_startup
-
-activate()
-at_startup()
-# This file takes the place of any that the environment has, so it runs that one too.
-_others = [path for path in sys.path if path != os.path.dirname(__file__)]
-_spec = importlib.machinery.PathFinder.find_spec("sitecustomize", _others)
-if _spec:
-    sys.modules["sitecustomize"] = importlib.util.module_from_spec(_spec)
-    _spec.loader.exec_module(sys.modules["sitecustomize"])
+customize({site!r})
 """
 
 
@@ -89,17 +78,18 @@ class Workspace:
             each.mkdir(exist_ok=True)
         (self._events / INTACT).touch()
         self.source = records.generate(settings, seed)
-        records.write(self.source, settings, data)
+        self._settings = settings
+        records.write(self.source, settings, "jsonl", data)
         samples = settings.format in PROMPTS
         largest = int(self.source.tokens.max())
         model_folder.write(self.model, largest, bos=settings.bos, seed=seed, samples=samples)
         if samples:
             self._values.setdefault("reward", "seqcheck_reward.reward")
             (self._site / "seqcheck_reward.py").symlink_to(reward.__file__)
-        # Under these names, they bring no other package of seqcheck's environment with them.
-        (self._site / "seqcheck_activating.py").symlink_to(activating.__file__)
-        (self._site / "seqcheck_observer").symlink_to(Path(observer.__file__).parent)
-        (self._site / "sitecustomize.py").write_text(_SITECUSTOMIZE)
+        # Under this name, seqcheck's files bring no other package of its environment with them.
+        ours = [str(Path(__file__).parents[1])]
+        (self._site / "seqcheck_parts.py").write_text(f"__path__ = {ours!r}")
+        (self._site / "sitecustomize.py").write_text(_SITECUSTOMIZE.format(site=str(self._site)))
 
     @property
     def names_records(self) -> bool:
@@ -113,8 +103,18 @@ class Workspace:
     def _value(self, found: re.Match[str]) -> str:
         if found[1]:
             return str(self._copy(Path(found[1])))
-        self.named.add(found[2])
-        return self._values.get(found[2], found[0])
+        name, _, form = found[2].partition(":")
+        self.named.add(name)
+        return self._data_as(form) if form else self._values.get(name, found[0])
+
+    def _data_as(self, form: str) -> str:
+        """Write the records in a folder of their own, since a trainer may read all of one."""
+        if form not in data_files.WRITERS:
+            raise unknown("form of {data}", form, data_files.WRITERS)
+        path = self.folder / f"data-{form}" / ("data" if form == "megatron" else f"data.{form}")
+        path.parent.mkdir(exist_ok=True)
+        records.write(self.source, self._settings, form, path)
+        return str(path)
 
     def _copy(self, path: Path) -> Path:
         """Copy a config, or the files directly in a folder, with placeholders filled in."""
@@ -133,8 +133,18 @@ class Workspace:
             raise CannotCheck(f"Cannot read the config {path}: {error.strerror}.") from None
         return home if given.is_dir() else home / given.name
 
-    def variables(self, environment: Environment) -> dict[str, str]:
-        """Return the command's environment variables."""
+    def variables(
+        self, environment: Environment, device: str | None = None, gpus: int | None = None
+    ) -> dict[str, str]:
+        """Return the command's environment variables. `device` and `gpus` are as in `run`."""
+        on_gpu = device == "rehearsal" or any(map(os.path.exists, _GPU_DEVICES))
+        of_device = {
+            "cpu": {"CUDA_VISIBLE_DEVICES": ""},
+            "rehearsal": {REHEARSAL: json.dumps({"folder": str(self._events), "gpus": gpus})},
+        }
+        inherited = dict(os.environ)
+        if device == "rehearsal":  # It is about this machine's real GPUs.
+            inherited.pop("CUDA_VISIBLE_DEVICES", None)
         paths = (self._site, environment.overlay, os.environ.get("PYTHONPATH"))
         # `trl` and `torchrun` are found even if seqcheck's environment was not activated.
         ours = str(Path(sys.executable).parent)
@@ -148,8 +158,9 @@ class Workspace:
             "wants_text": not self.names_records,
         }
         return {
-            **os.environ,
-            **environment.variables(on_gpu=any(map(os.path.exists, _GPU_DEVICES))),
+            **inherited,
+            **of_device.get(device or "", {}),
+            **environment.variables(on_gpu=on_gpu),
             **{f"SEQCHECK_{name.upper()}": self._values[name] for name in PLACEHOLDERS},
             # Otherwise every run would leave its records in the user's cache.
             **({"HF_DATASETS_CACHE": str(self.folder / "cache")} if self.names_records else {}),
@@ -173,6 +184,11 @@ class Workspace:
         # A process that was killed may have left half a line.
         lines = {int(file.stem): file.read_text().split("\n")[:-1] for file in files}
         return {pid: ObservedProcess(list(map(json.loads, each))) for pid, each in lines.items()}
+
+    def stand_ins(self) -> list[str]:
+        """Return the stand-ins for a GPU that any process called."""
+        files = self._events.glob("*.stand-ins")
+        return sorted({line for file in files for line in file.read_text().splitlines()})
 
     def reward_calls(self) -> list[list[Any]]:
         """Return the calls of `{reward}` that each process made."""

@@ -31,8 +31,8 @@ class ImportWatcher:
         def exec_module(module: Any) -> None:
             vars(spec.loader).pop("exec_module", None)
             execute(module)
-            if self._name:
-                self._name = ""
+            if self in sys.meta_path:
+                sys.meta_path.remove(self)
                 self._then(module)
 
         spec.loader.exec_module = exec_module

@@ -11,8 +11,9 @@ import time
 import traceback
 from collections.abc import Callable
 from contextlib import suppress
-from importlib.machinery import PathFinder
 from typing import Any
+
+from .imports import after_import
 
 VARIABLE = "SEQCHECK_OBSERVER"
 """The environment variable that holds the arguments of `start`, as JSON."""
@@ -25,10 +26,25 @@ _LOST_PEER = re.compile(
 
 
 def at_startup() -> None:
-    """Arrange to start the observer once torch is imported. `sitecustomize` calls this."""
+    """Arrange to start the observer once torch is imported.
+
+    Importing torch now would slow every helper process, and would come before the environment
+    variables that a script sets for torch.
+    """
     if VARIABLE in os.environ:
         settings = json.loads(os.environ[VARIABLE])
-        _after_import("torch", lambda: start(**settings))
+        after_import("torch", lambda _: start(**settings))
+
+
+def append(folder: str, suffix: str, text: str) -> None:
+    """Add text to a file of this process's own."""
+    try:
+        with open(os.path.join(folder, f"{os.getpid()}.{suffix}"), "a") as file:
+            file.write(text)
+    except OSError:
+        # Signal the loss by removing a file, which works even on a full disk.
+        with suppress(OSError):
+            os.remove(os.path.join(folder, INTACT))
 
 
 def start(folder: str, steps: int | None, end_ids: list[int], wants_text: bool) -> None:
@@ -38,20 +54,11 @@ def start(folder: str, steps: int | None, end_ids: list[int], wants_text: bool) 
     """
 
     def emit(event: dict[str, Any]) -> None:
-        append("jsonl", json.dumps(event) + "\n")
-
-    def append(suffix: str, text: str) -> None:
-        try:
-            with open(os.path.join(folder, f"{os.getpid()}.{suffix}"), "a") as file:
-                file.write(text)
-        except OSError:
-            # Signal the lost event by removing a file, which works even on a full disk.
-            with suppress(OSError):
-                os.remove(os.path.join(folder, INTACT))
+        append(folder, "jsonl", json.dumps(event) + "\n")
 
     def stop() -> None:
         emit({"event": "stopped"})
-        append("stopped", "")
+        append(folder, "stopped", "")
         # Exiting could break a collective that a slower rank is still in. seqcheck ends them all.
         while True:
             time.sleep(60)
@@ -99,30 +106,3 @@ def _report_crash(emit: Callable[[dict[str, Any]], None]) -> None:
             "lost_peer": isinstance(error, RuntimeError) and bool(_LOST_PEER.search(str(error))),
         }
     )
-
-
-def _after_import(name: str, then: Callable[[], None]) -> None:
-    """Call `then` as soon as the module `name` has been imported.
-
-    Importing torch at startup would slow every helper process, and would come before the
-    environment variables that a script sets for torch.
-    """
-
-    class Finder:
-        @staticmethod
-        def find_spec(fullname: str, path: Any = None, target: Any = None) -> Any:
-            spec: Any = PathFinder.find_spec(fullname, path) if fullname == name else None
-            if spec is None or spec.loader is None:
-                return None
-            execute = spec.loader.exec_module
-
-            def exec_module(module: Any) -> None:
-                del spec.loader.exec_module
-                execute(module)
-                sys.meta_path.remove(Finder)
-                then()
-
-            spec.loader.exec_module = exec_module
-            return spec
-
-    sys.meta_path.insert(0, Finder)

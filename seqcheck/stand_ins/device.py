@@ -8,6 +8,7 @@ VARIABLE = "SEQCHECK_DEVICE"
 GPUS = "SEQCHECK_GPUS"
 """The variable that lists the pretended GPUs in a rehearsal, as CUDA_VISIBLE_DEVICES would."""
 REHEARSAL = "rehearsal"
+PRETENDED_GPUS = "this is a rehearsal: the GPUs are pretended, and the CPU and gloo do all the work"
 BACKENDS = {"cpu": "gloo", "cuda": "nccl", REHEARSAL: "gloo"}
 
 is_on_gpu: Callable[[Any], bool] = lambda value: getattr(value, "is_cuda", False)  # noqa: E731

@@ -6,6 +6,7 @@ than a tiny run, seqcheck's environment may lack it, and its release 4 cannot lo
 """
 
 import json
+import re
 import struct
 from pathlib import Path
 from typing import Any
@@ -44,11 +45,13 @@ def write(folder: Path, largest_id: int, *, bos: bool, seed: int, samples: bool)
             "model_max_length": 4096,
             "model_input_names": ["input_ids", "attention_mask"],
             "padding_side": "right",
-            "chat_template": CHAT_TEMPLATE,
+            # Trainers that read this file themselves use plain Jinja, which lacks these tags.
+            "chat_template": re.sub(r"{% (end)?generation %}", "", CHAT_TEMPLATE),
         },
     }
     for name, content in files.items():
         (folder / name).write_text(json.dumps(content))
+    (folder / "chat_template.jinja").write_text(CHAT_TEMPLATE)  # transformers prefers this.
     (folder / "tokenizer.json").write_text(word_level_tokenizer(vocabulary, bos, splits_words=True))
     weights = _weights(vocabulary, seed)
     if samples:

@@ -206,7 +206,7 @@ def _one_by_one(group: Any = None, device: Any = None, async_ops: bool = False) 
 
 
 def _scatter_sum_now(given: Any, operation: str, size: int, group: Any) -> Any:
-    """The functional reduce-scatter. gloo's writes later, which checkpointing takes for a change."""
+    """The functional reduce-scatter. gloo's late write looks to checkpointing like a change."""
     if isinstance(group, str):
         group = dist.distributed_c10d._resolve_process_group(group)
     options = dist.AllreduceOptions()

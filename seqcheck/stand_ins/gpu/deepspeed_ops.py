@@ -57,9 +57,9 @@ class CpuAdam:
 def _load(builder: Any, *_: Any, **__: Any) -> Any:
     if builder.name == "fused_adam":
         return SimpleNamespace(multi_tensor_adam=multi_tensor_adam)
-    if builder.name == "cpu_adam":
-        return CpuAdam()
-    refuse(f"DeepSpeed's {builder.name} operator", "Turn off the option that uses it.")
+    if builder.name != "cpu_adam":
+        refuse(f"DeepSpeed's {builder.name} operator", "Turn off the option that uses it.")
+    return CpuAdam()
 
 
 def _replace_builder(module: Any) -> None:

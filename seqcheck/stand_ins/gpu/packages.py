@@ -1,4 +1,7 @@
-"""Compiled packages: flash-attn, which is always there, and those that a trainer only imports."""
+"""Compiled packages: flash-attn, which is always there, and those that a trainer only imports.
+
+This file imports no torch, since libraries look for packages before they import it.
+"""
 
 from __future__ import annotations
 
@@ -14,10 +17,7 @@ from importlib.machinery import ModuleSpec
 from types import FrameType, ModuleType
 from typing import Any
 
-import torch
-
 from ...observer.imports import after_import
-from .flash_attention import flash_modules
 from .patching import CannotPretend, do_nothing, note_use, wrapping
 
 FLASH_VERSION = "2.8.3"
@@ -47,7 +47,8 @@ class Hollow(type):
         return cls
 
     def __call__(cls, *args: Any, **kwargs: Any) -> Any:
-        computes = any(isinstance(each, torch.Tensor) for each in (*args, *kwargs.values()))
+        tensor = getattr(sys.modules.get("torch"), "Tensor", ())
+        computes = any(isinstance(each, tensor) for each in (*args, *kwargs.values()))
         if computes or not _is_importing():
             package = cls.absent.partition(".")[0]
             raise CannotPretend(
@@ -129,14 +130,20 @@ class FlashFinder:
 
     create_module = invalidate_caches = do_nothing
 
-    def __init__(self) -> None:
-        self._modules = flash_modules()
+    @functools.cached_property
+    def _modules(self) -> dict[str, dict[str, Any]]:
+        from .flash_attention import flash_modules
+
+        return flash_modules()
 
     def find_spec(self, name: str, *_: Any) -> Any:
         loader: Any = self
-        return ModuleSpec(name, loader, is_package=True) if name in self._modules else None
+        is_ours = name == "flash_attn" or (name.startswith("flash_attn.") and name in self._modules)
+        return ModuleSpec(name, loader, is_package=True) if is_ours else None
 
     def exec_module(self, module: ModuleType) -> None:
+        import torch  # noqa: F401  It is pretended as it is imported, and must come first.
+
         def missing(name: str) -> Any:
             is_submodule = f"{module.__name__}.{name}" in self._modules
             if name.startswith("__") or is_submodule or not _is_unguarded_import(sys._getframe(1)):

@@ -2,32 +2,27 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-
 from .attention import pretend_attention
 from .collectives import pretend_nccl
 from .cuda_module import pretend_cuda_module
 from .deepspeed_ops import pretend_deepspeed_ops
 from .packages import pretend_packages
-from .patching import PRETENCE
 from .placement import operators_that_take, pretend_placement
 from .randomness import pretend_generator
 from .torch_features import pretend_features
 
 
-def pretend_gpus(gpus: int | None = None, report: Callable[[str], None] | None = None) -> None:
-    """Pretend for the life of this process and of its forks. Call it before a library's import.
+def pretend_gpus() -> None:
+    """Pretend for the life of this process and of its forks. Call it before a library's import."""
+    pretend_packages()
+    pretend_torch()
 
-    Without `gpus` there is one for each rank that the launcher started. `report` is given the
-    description of each stand-in, when that is first called.
-    """
-    PRETENCE.gpus = gpus
-    PRETENCE.report = report
+
+def pretend_torch() -> None:
     pretend_placement()
     pretend_generator(operators_that_take("generator") - {"Generator"})
     pretend_cuda_module()
     pretend_nccl()
     pretend_features()
     pretend_attention()
-    pretend_packages()
     pretend_deepspeed_ops()

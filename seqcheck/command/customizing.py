@@ -1,0 +1,58 @@
+"""What `sitecustomize` does in every Python process of a command.
+
+The command's environment may lack seqcheck. It imports this file, and those that it names, from the
+package `seqcheck_parts`, which is seqcheck's folder without its `__init__.py`.
+"""
+
+from __future__ import annotations
+
+import json
+import os
+import sys
+from importlib.machinery import PathFinder
+from importlib.util import module_from_spec
+from typing import Any
+
+from ..environments.activating import activate
+from ..observer import startup
+from ..observer.imports import after_import
+
+REHEARSAL = "SEQCHECK_REHEARSAL"
+"""The variable that asks for pretended GPUs. It holds the arguments of `_rehearse`, as JSON."""
+
+
+def customize(site: str) -> None:
+    """Set the process up. `site` is the folder of the `sitecustomize` that calls this."""
+    activate()
+    if REHEARSAL in os.environ:
+        _rehearse(**json.loads(os.environ[REHEARSAL]))
+    startup.at_startup()
+    # Ours took the place of any `sitecustomize` that the environment has, so run that one too.
+    spec = PathFinder.find_spec("sitecustomize", [path for path in sys.path if path != site])
+    if spec and spec.loader:
+        sys.modules["sitecustomize"] = module_from_spec(spec)
+        spec.loader.exec_module(sys.modules["sitecustomize"])
+
+
+def _rehearse(folder: str, gpus: int | None) -> None:
+    from ..stand_ins.gpu.packages import pretend_packages
+    from ..stand_ins.gpu.patching import PRETENCE
+
+    def report(description: str) -> None:
+        startup.append(folder, "stand-ins", description + "\n")
+
+    def pretend(_: Any) -> None:
+        from ..stand_ins.gpu.pretending import pretend_torch
+
+        pretend_torch()
+
+    def complete_megatron(_: Any) -> None:
+        from ..targets.megatron.stand_ins import complete_local_layers
+
+        complete_local_layers()
+
+    PRETENCE.gpus = gpus
+    PRETENCE.report = report
+    pretend_packages()
+    after_import("torch", pretend)
+    after_import("megatron", complete_megatron)
