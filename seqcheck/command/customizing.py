@@ -47,9 +47,11 @@ def _rehearse(folder: str, gpus: int | None) -> None:
         pretend_torch()
 
     def complete_megatron(_: Any) -> None:
-        from ..targets.megatron.stand_ins import complete_local_layers
+        from ..targets.megatron import stand_ins
 
-        complete_local_layers()
+        stand_ins.add_typing_override()
+        stand_ins.use_plain_thd_index()
+        stand_ins.complete_local_layers()
 
     PRETENCE.gpus = gpus
     PRETENCE.report = report

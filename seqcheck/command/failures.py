@@ -19,7 +19,7 @@ EVENTS_LOST = (
 )
 DISK_FULL = "The command filled the disk of the scratch folder. TMPDIR names another place for it."
 PRETEND_A_GPU = (
-    "It seems to need a GPU. `--device rehearsal` pretends some, and runs it on the CPU."
+    "It seems to need a GPU. `--device rehearsal` pretends some, on the CPU."
 )
 _FOR_WANT_OF_A_GPU = re.compile(
     r"(?im)^.*(error|exception|assert).*(cuda|nccl|gpu|nvidia|accelerator|flash.?att|triton|bf16"

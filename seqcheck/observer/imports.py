@@ -24,7 +24,11 @@ class ImportWatcher:
             spec: Any = next(filter(None, specs), None)
         finally:
             self._is_asking = False
-        if spec is None or spec.loader is None:
+        if spec is None:
+            return None
+        if spec.loader is None:  # A namespace package has no code to wait for.
+            sys.meta_path.remove(self)
+            self._then(None)
             return spec
         execute = spec.loader.exec_module
 

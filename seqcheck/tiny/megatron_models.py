@@ -12,8 +12,6 @@ from megatron.core.models.gpt import GPTModel, gpt_layer_specs
 from megatron.core.transformer import ModuleSpec, TransformerConfig
 from torch.nn.utils import parameters_to_vector
 
-from seqcheck.stand_ins.megatron_kernels import PlainAttention
-
 LONGEST = 1 << 16
 
 
@@ -73,8 +71,6 @@ def tiny_chunks(args: Any, *, alone: bool = False) -> list[Any]:
         layer = gpt_layer_specs.get_gpt_layer_with_transformer_engine_spec()
     else:
         layer = gpt_layer_specs.get_gpt_layer_local_spec(normalization="RMSNorm")
-        if not alone and (args.sft or args.context_parallel_size > 1):
-            layer.submodules.self_attention.submodules.core_attention = PlainAttention
     chunks = []
     for vp_stage in range(virtual) if virtual else [None]:
         common = {

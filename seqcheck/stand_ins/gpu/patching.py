@@ -50,9 +50,9 @@ def is_told_of_gpus(module: str | None) -> bool:
 
 
 def wrap(owner: Any, name: str, around: Callable[..., Any]) -> None:
-    """Route `owner.name(...)` through `around(real, ...)`, if this release of torch has it."""
+    """Route `owner.name(...)` through `around(real, ...)`, if torch has such a function."""
     real = getattr(owner, name, None)
-    if real is None:
+    if not callable(real):
         return
 
     @functools.wraps(real, updated=())
