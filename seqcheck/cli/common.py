@@ -12,7 +12,7 @@ import click
 from seqcheck.core import files
 from seqcheck.core.errors import CannotCheck
 from seqcheck.core.options import parse_setting
-from seqcheck.environments.pins import parse_pins
+from seqcheck.environments.releases import pins_from
 from seqcheck.processes.hardware import DEVICES, Hardware
 from seqcheck.report import console
 from seqcheck.search.demands import known_rules
@@ -46,8 +46,8 @@ pins_option = repeatable(
     "--with",
     "pins",
     metavar="PKG==VERSION",
-    callback=lambda _, __, given: parse_pins(given),
-    help="Run on this release, in a cached environment of its own.",
+    callback=lambda _, __, given: pins_from(given),
+    help="Run on this release, in a cached environment. Also a name, or a requirements file.",
 )
 launcher_option = click.option(
     "--launcher", type=click.Choice(["fork", "torchrun"]), help="How to start ranks. Default: fork."

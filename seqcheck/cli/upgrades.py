@@ -121,7 +121,7 @@ def compare(
     paths = (out / "old.json", out / "new.json")
     check_outputs([*paths, markdown_path])
     request = Request(known=known_findings.load(known) if known else (), **options)
-    sides = [parse_pins(map(releases.pinned, given)) for given in (old, new)]
+    sides = [releases.pins_from(given) for given in (old, new)]
     if sides[0] == sides[1]:
         raise CannotCheck(
             "Both sides are the same. Name what changes: --new trl, or --new trl==1.0.0."

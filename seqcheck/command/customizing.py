@@ -23,7 +23,8 @@ REHEARSAL = "SEQCHECK_REHEARSAL"
 
 def customize(site: str) -> None:
     """Set the process up. `site` is the folder of the `sitecustomize` that calls this."""
-    activate()
+    # A PYTHONPATH that the command sets comes before the pins, as before installed packages.
+    activate(place=len(set(os.environ["PYTHONPATH"].split(os.pathsep))))
     if REHEARSAL in os.environ:
         _rehearse(**json.loads(os.environ[REHEARSAL]))
     startup.at_startup()

@@ -18,9 +18,7 @@ EVENTS_LOST = (
     "or the command emptied that folder. TMPDIR names another place for it."
 )
 DISK_FULL = "The command filled the disk of the scratch folder. TMPDIR names another place for it."
-PRETEND_A_GPU = (
-    "It seems to need a GPU. `--device rehearsal` pretends some, on the CPU."
-)
+PRETEND_A_GPU = "It seems to need a GPU. `--device rehearsal` pretends some, on the CPU."
 _FOR_WANT_OF_A_GPU = re.compile(
     r"(?im)^.*(error|exception|assert).*(cuda|nccl|gpu|nvidia|accelerator|flash.?att|triton|bf16"
     r"|No module named '(apex|torchaudio|torchvision)|_cuda_)"

@@ -13,7 +13,13 @@ from seqcheck.command import failures, rollout_verdicts, verdicts, views
 from seqcheck.command.data_files import OF_TEXT
 from seqcheck.command.execution import Command, Ending, execute
 from seqcheck.command.settings import PROMPTS, Settings
-from seqcheck.command.workspace import PLACEHOLDERS, Workspace, files_named, scratch_folder
+from seqcheck.command.workspace import (
+    PLACEHOLDERS,
+    Workspace,
+    files_named,
+    scratch_folder,
+    sees_gpus,
+)
 from seqcheck.core import known_findings, secrets
 from seqcheck.core.case import Value
 from seqcheck.core.errors import CannotCheck, SetupFailed
@@ -24,7 +30,8 @@ from seqcheck.core.report import RAN, Report
 from seqcheck.core.result import COMMAND, Result
 from seqcheck.core.user_text import quoted
 from seqcheck.environments.building import Environment, cache_folder, environment
-from seqcheck.environments.pins import ML_LIBRARIES, imported_by, mentioned_in, parse_pins
+from seqcheck.environments.pins import ML_LIBRARIES, imported_by, mentioned_in
+from seqcheck.environments.releases import pins_from
 from seqcheck.processes.hardware import Hardware
 from seqcheck.rules.split_irrelevant import OTHER_ROWS, obstacle
 from seqcheck.rules.tally import Tally
@@ -74,7 +81,7 @@ def run(
     Hardware.here(device or "cpu").require_device()
     access = Access.of(allow_write, allow_host)
     required = demands.known_rules(require)
-    pinned = parse_pins(pins)
+    pinned = pins_from(pins)
     variants = _variants(list(map(str, command)), vary or {}, versus)
     all_words = [word for variant in variants for word in variant.words]
     for variant in variants:
@@ -297,7 +304,11 @@ class _Runner:
         eager = [EAGER] if any(process.all("eager") for process in processes) else []
         is_rehearsed = self.device == REHEARSAL
         stand_ins = [PRETENDED_GPUS, *called] if is_rehearsed else []
-        stand_ins += [*eager, *failures.stand_ins(ending.account)]
+        stand_ins += [
+            *eager,
+            *self.environment.notes(on_gpu=sees_gpus(self.device)),
+            *failures.stand_ins(ending.account),
+        ]
         mask = secrets.masker()
         return replace(
             self.blank,

@@ -40,6 +40,10 @@ def scratch_folder() -> tempfile.TemporaryDirectory[str]:
     return tempfile.TemporaryDirectory(prefix="seqcheck-", dir=on_disk, ignore_cleanup_errors=True)
 
 
+def sees_gpus(device: str | None) -> bool:
+    return any(map(os.path.exists, _GPU_DEVICES)) if device is None else device != "cpu"
+
+
 def files_named(words: Sequence[str], folder: Path) -> list[Path]:
     """Return the files that a command's words name, as scripts or as configs."""
     configs = [folder / m[1] for word in words for m in _PLACEHOLDER.finditer(word) if m[1]]
@@ -137,7 +141,6 @@ class Workspace:
         self, environment: Environment, device: str | None = None, gpus: int | None = None
     ) -> dict[str, str]:
         """Return the command's environment variables. `device` and `gpus` are as in `run`."""
-        on_gpu = device == "rehearsal" or any(map(os.path.exists, _GPU_DEVICES))
         of_device = {
             "cpu": {"CUDA_VISIBLE_DEVICES": ""},
             "rehearsal": {REHEARSAL: json.dumps({"folder": str(self._events), "gpus": gpus})},
@@ -160,7 +163,7 @@ class Workspace:
         return {
             **inherited,
             **of_device.get(device or "", {}),
-            **environment.variables(on_gpu=on_gpu),
+            **environment.variables(on_gpu=sees_gpus(device)),
             **{f"SEQCHECK_{name.upper()}": self._values[name] for name in PLACEHOLDERS},
             # Otherwise every run would leave its records in the user's cache.
             **({"HF_DATASETS_CACHE": str(self.folder / "cache")} if self.names_records else {}),

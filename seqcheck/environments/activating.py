@@ -17,8 +17,11 @@ OVERLAY = "SEQCHECK_OVERLAY"
 HIDDEN = "SEQCHECK_HIDDEN"
 
 
-def activate() -> None:
-    """Use the environment that `Environment.variables` has described in `os.environ`."""
+def activate(place: int = 0) -> None:
+    """Use the environment that `Environment.variables` has described in `os.environ`.
+
+    If the overlay is not yet in `sys.path`, it goes to that place.
+    """
     if not (overlay := os.environ.get(OVERLAY)):
         return
     if overlay not in sys.path:
@@ -26,18 +29,23 @@ def activate() -> None:
         replaced = {module.name for module in pkgutil.iter_modules([overlay])}
         for name in [name for name in sys.modules if name.partition(".")[0] in replaced]:
             del sys.modules[name]
-        sys.path.insert(0, overlay)
+        sys.path.insert(place, overlay)
     _hide(os.environ[HIDDEN].split())
     _share_bytecode(overlay, Path(overlay).parents[2] / "bytecode")
 
 
-def _hide(modules: Collection[str]) -> None:
-    """Make these top-level modules look as if they were not installed."""
+def _hide(names: Collection[str]) -> None:
+    """Make these top-level modules and distributions look as if they were not installed."""
 
     class HidingFinder(machinery.PathFinder):
         @classmethod
         def find_spec(cls, fullname: str, path: Any = None, target: Any = None) -> Any:
-            return None if fullname in modules else super().find_spec(fullname, path, target)
+            return None if fullname in names else super().find_spec(fullname, path, target)
+
+        @staticmethod
+        def find_distributions(*args: Any, **kwargs: Any) -> Any:
+            found: Any = machinery.PathFinder.find_distributions(*args, **kwargs)
+            return (d for d in found if d._normalized_name.replace("_", "-") not in names)
 
     sys.meta_path[:] = [HidingFinder if f is machinery.PathFinder else f for f in sys.meta_path]
 

@@ -1,4 +1,4 @@
-"""Builds and caches the folder of packages for a set of pins, and finds what it must hide."""
+"""Builds and caches the folder of packages for a set of pins."""
 
 import hashlib
 import json
@@ -8,22 +8,21 @@ import site
 import sys
 import sysconfig
 from collections.abc import Callable, Iterable
-from contextlib import suppress
 from dataclasses import dataclass
 from datetime import timedelta
 from importlib import metadata
 from pathlib import Path
 
-from packaging.requirements import Requirement
 from packaging.specifiers import Specifier
 
 from seqcheck.core.errors import CannotCheck
 from seqcheck.environments import uv
 from seqcheck.environments.activating import HIDDEN, OVERLAY
+from seqcheck.environments.hiding import hidden_by, modules_of
 from seqcheck.environments.pins import (
     ANY_PYTHON,
-    ML_LIBRARIES,
-    SHARED,
+    BUILT_ON_NUMPY,
+    FOR_A_GPU,
     Pins,
     installed_in,
     name_of,
@@ -33,9 +32,9 @@ from seqcheck.environments.pins import (
 
 _PACKAGES = "site-packages"
 """dill pickles a module from a folder of any other name by value, and then `datasets` crashes."""
+_LEFT_OUT = "left-out.txt"
 _CACHE_VERSION = 1
 """Part of every cache key. Raise it when the same request should give other packages."""
-_VERSION_SENSITIVE = {"torch", "huggingface-hub", *ML_LIBRARIES.values()}
 
 
 @dataclass(frozen=True)
@@ -56,12 +55,25 @@ class Environment:
         ours = str(Path(__file__).parents[2])
         if ours not in (*site.getsitepackages(), site.getusersitepackages()):
             paths.append(ours)
-        hidden = _too_new(self.overlay, on_gpu) if self.overlay else []
+        hidden = hidden_by(self.overlay, on_gpu) if self.overlay else {}
         return {
             "PYTHONPATH": os.pathsep.join(paths),
             OVERLAY: str(self.overlay or ""),
-            HIDDEN: " ".join(hidden),
+            HIDDEN: " ".join(sorted(set(hidden).union(*map(modules_of, hidden.values())))),
         }
+
+    def notes(self, *, on_gpu: bool) -> list[str]:
+        """Return what the environment lacks that a plain installation would have."""
+        if not self.overlay:
+            return []
+        hidden = ", ".join(hidden_by(self.overlay, on_gpu))
+        left_out = self.overlay.with_name(_LEFT_OUT)
+        unbuilt = left_out.read_text() if left_out.exists() else ""
+        notes = {
+            f"these installed packages do not fit the pins, and were hidden: {hidden}": hidden,
+            f"these dependencies are compiled for a GPU, and were left out: {unbuilt}": unbuilt,
+        }
+        return [note for note, names in notes.items() if names]
 
 
 def cache_folder() -> Path:
@@ -123,6 +135,21 @@ def _confirm(pins: Pins, overlay: Path) -> None:
             )
 
 
+def _beside_numpy(date: str) -> list[str]:
+    """Return uv's arguments that let what is compiled against NumPy be as new as the user's."""
+    fitting = uv.released(f"numpy=={metadata.version('numpy')}")
+    if fitting is None or fitting.isoformat() < date:
+        return []
+    soon_after = (fitting + timedelta(days=60)).isoformat()
+    return [f"--exclude-newer-package={name}={soon_after}" for name in BUILT_ON_NUMPY]
+
+
+def _left_out(overlay: Path) -> list[str]:
+    """Return the GPU packages that the overlay's packages require."""
+    declared = (r for each in installed_in(overlay).values() for r in requirements(each.requires))
+    return sorted({r.name for r in declared if "extra" not in str(r.marker)} & {*FOR_A_GPU})
+
+
 def _build(pins: Pins, unpinned: list[str], final: Path) -> None:
     """Install into a scratch folder and then rename it, so an interrupted build is never used."""
     for abandoned in final.parent.glob(f"{final.name}.partial-*"):
@@ -135,8 +162,9 @@ def _build(pins: Pins, unpinned: list[str], final: Path) -> None:
         install = ("install", "--target", work / _PACKAGES)
         as_of = as_of_latest(pins)
         if with_dependencies:
-            flags = (*uv.WITHOUT_SHARED, *as_of)
+            flags = (*uv.WITHOUT_SHARED, *as_of, *_beside_numpy(as_of[1]))
             uv.run(*install, *flags, *with_dependencies, wanted=" with ".join(pins))
+            (work / _LEFT_OUT).write_text(", ".join(_left_out(work / _PACKAGES)))
         for pin in without_dependencies:
             lock = uv.lock(pin, ANY_PYTHON[name_of(pin)], *as_of)
             uv.run(*install, "-r", "pylock.toml", wanted=pin, files={"pylock.toml": lock})
@@ -144,52 +172,3 @@ def _build(pins: Pins, unpinned: list[str], final: Path) -> None:
         work.rename(final)
     finally:
         shutil.rmtree(work, ignore_errors=True)
-
-
-def _too_new(overlay: Path, on_gpu: bool) -> list[str]:
-    """Return the installed modules that must be hidden from the overlay's libraries.
-
-    They are the libraries' optional dependencies that depend on such libraries in turn. For
-    example, an old transformers breaks on a new `kernels`. On a GPU, kernels and engines are under
-    test, so those that fit the overlay stay visible.
-    """
-    pinned = installed_in(overlay)
-    sensitive = pinned.keys() & _VERSION_SENSITIVE
-    optional = [r for name in sensitive for r in requirements(pinned[name].requires)]
-    hidden = set()
-    for name in {r.name for r in optional} - pinned.keys() - {*SHARED}:
-        with suppress(metadata.PackageNotFoundError):
-            installed = metadata.distribution(name)
-            needs = [
-                r
-                for r in requirements(installed.requires)
-                if "extra" not in str(r.marker) and r.name in _VERSION_SENSITIVE
-            ]
-            accepted = [r for r in optional if r.name == name]
-            if needs and not (on_gpu and _fits(installed, needs, accepted, pinned)):
-                hidden |= {
-                    file.parts[0]
-                    for file in installed.files or ()
-                    if file.parts[1:] == ("__init__.py",)
-                }
-    return sorted(hidden)
-
-
-def _fits(
-    installed: metadata.Distribution,
-    needs: list[Requirement],
-    accepted: list[Requirement],
-    pinned: dict[str, metadata.Distribution],
-) -> bool:
-    """True if the overlay replaces nothing that a package needs, as with one built for torch alone,
-    or if the package and the overlay declare ranges that admit each other."""
-    replaced = [r for r in needs if r.name in pinned]
-    if not replaced:
-        return True
-    # A need with no range, as peft's of transformers, says nothing of old releases.
-    admits = all(r.specifier and _admits(r, pinned[r.name]) for r in replaced)
-    return admits and all(_admits(r, installed) for r in accepted)
-
-
-def _admits(requirement: Requirement, distribution: metadata.Distribution) -> bool:
-    return requirement.specifier.contains(distribution.version, prereleases=True)

@@ -21,6 +21,14 @@ SHARED = (
 )  # fmt: skip
 """torch, and what torch and seqcheck's workers import. These are always the user's own."""
 
+FOR_A_GPU = (
+    "apex", "causal-conv1d", "deep-ep", "flash-attn", "flash-attn-3", "flashinfer-python",
+    "grouped-gemm", "mamba-ssm", "sglang", "torchcodec", "transformer-engine", "vllm", "xformers",
+)  # fmt: skip
+"""Packages that are compiled for a GPU and one torch. As dependencies, they are left out."""
+BUILT_ON_NUMPY = ("llvmlite", "numba", "pandas", "pyarrow", "scikit-learn", "scipy")
+"""An old release of one of these cannot be loaded beside a new NumPy, whatever it declares."""
+
 ML_LIBRARIES = {
     "trl": "trl", "transformers": "transformers", "accelerate": "accelerate",
     "datasets": "datasets", "deepspeed": "deepspeed", "peft": "peft", "megatron": "megatron-core",
@@ -46,6 +54,11 @@ def parse_pins(texts: Iterable[str]) -> Pins:
         if not exact or requirement.marker or requirement.extras:
             raise CannotCheck(f"Bad pin {text!r}. Write it as PKG==VERSION, such as trl==1.0.0.")
         name = canonicalize_name(requirement.name)
+        if name in FOR_A_GPU:
+            raise CannotCheck(
+                f"{name} cannot be pinned, since it is compiled for a GPU. Install it yourself, "
+                "or do without it under --device rehearsal."
+            )
         if name in SHARED:
             raise CannotCheck(
                 f"{name} cannot be pinned: pinned libraries run over the {name} that is installed. "
@@ -93,8 +106,9 @@ def imported_by(file: Path) -> tuple[str, ...]:
 
 
 def mentioned_in(text: str) -> set[str]:
-    """Return the ML_LIBRARIES that an option such as `--use_peft` or `deepspeed:` turns on."""
-    return {name for name in ("peft", "deepspeed") if name in text.lower()}
+    """Return the libraries that an option such as `--use_peft` or `deepspeed:` turns on."""
+    words = {"peft": "peft", "deepspeed": "deepspeed", "liger": "liger-kernel"}
+    return {package for word, package in words.items() if word in text.lower()}
 
 
 def installed_in(folder: Path | None) -> dict[str, metadata.Distribution]:

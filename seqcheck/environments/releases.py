@@ -2,6 +2,7 @@
 
 import sys
 import tomllib
+from collections.abc import Iterable
 from pathlib import Path
 
 from packaging.utils import InvalidName, canonicalize_name
@@ -9,7 +10,7 @@ from packaging.version import Version
 
 from seqcheck.core.errors import CannotCheck
 from seqcheck.environments import uv
-from seqcheck.environments.pins import ANY_PYTHON
+from seqcheck.environments.pins import ANY_PYTHON, Pins, parse_pins
 
 OUR_PYTHON = "{}.{}".format(*sys.version_info)
 LATER_PYTHON = f"3.{sys.version_info.minor + 3}"
@@ -63,6 +64,26 @@ def unpack(pin: str, folder: Path) -> Path:
             if "Python" not in str(error) or later == 3:
                 raise
     return folder
+
+
+def pins_from(texts: Iterable[str]) -> Pins:
+    """Return the pins for what `--with` is given: pins, bare names and requirements files."""
+    pins: list[str] = []
+    for text in texts:
+        is_file = text.endswith((".txt", ".in"))
+        pins += _in_file(Path(text)) if is_file else [pinned(text)]
+    return parse_pins(pins)
+
+
+def _in_file(file: Path) -> list[str]:
+    """Return the newest release that meets each line, but for packages that cannot be pinned."""
+    if not file.is_file():
+        raise CannotCheck(f"There is no requirements file {file}.")
+    flags = ("--no-deps", "--no-header", "--no-annotate", *uv.WITHOUT_SHARED)
+    pins = uv.run("compile", file.absolute(), *flags, wanted=f"what {file} lists").splitlines()
+    if not pins:
+        raise CannotCheck(f"{file} lists no package that can be pinned.")
+    return pins
 
 
 def pinned(text: str) -> str:

@@ -11,11 +11,11 @@ from datetime import datetime
 from pathlib import Path
 
 from seqcheck.core.errors import CannotCheck
-from seqcheck.environments.pins import ANY_PYTHON, SHARED, name_of
+from seqcheck.environments.pins import ANY_PYTHON, FOR_A_GPU, SHARED, name_of
 
 DEADLINE = 1800
 WITHOUT_SHARED = ("--excludes", "excludes.txt")
-"""The arguments that leave out the packages which are always the user's own."""
+"""The arguments that leave out the packages which are the user's own, or are for a GPU."""
 _NO_NETWORK = re.compile(
     r"failed to (fetch|connect|download)|error sending request|dns error|network|offline|timed out",
     re.I,
@@ -34,7 +34,7 @@ def run(*arguments: str | Path, wanted: str, files: Mapping[str, str] = {}) -> s
     try:
         # In a folder of its own, so that the constraints of the user's project do not apply.
         with tempfile.TemporaryDirectory() as folder:
-            for name, text in {"excludes.txt": "\n".join(SHARED), **files}.items():
+            for name, text in {"excludes.txt": "\n".join(SHARED + FOR_A_GPU), **files}.items():
                 Path(folder, name).write_text(text)
             done = subprocess.run(
                 command,

@@ -56,6 +56,14 @@ def pretend_features() -> None:
     after_import("torch.distributed.pipelining.stage", _pretend_stage)
 
 
+def _product(real: Any, *args: Any, out_dtype: Any = None, **kwargs: Any) -> Any:
+    """Multiply matrices, with the `out_dtype` that only a GPU's kernels take."""
+    if out_dtype is None:
+        return real(*args, **kwargs)
+    with torch.autocast("cpu", enabled=False):
+        return real(*(each.to(out_dtype) for each in args), **kwargs)
+
+
 def _pretend_mixed_precision() -> None:
     @wrapping(torch.autocast, "__init__")
     def autocast(
@@ -71,6 +79,8 @@ def _pretend_mixed_precision() -> None:
         wrap(torch, name, lambda real, device_type="cuda": real(_kind(device_type)))
     put(torch, "get_autocast_gpu_dtype", lambda: torch.get_autocast_dtype("cpu"))
     translate(torch.amp.GradScaler, "__init__", device=_kind)
+    for name in ("mm", "bmm", "addmm", "baddbmm"):
+        wrap(torch, name, _product)
 
 
 def _pretend_mesh(module: Any) -> None:
