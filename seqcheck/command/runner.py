@@ -90,7 +90,7 @@ def run(
     accepted = known_findings.load(known) if known else ()
     runner = _Runner(
         Settings.of(_implied_by(all_words) | dict(settings or {})),
-        environment(pinned, libraries(all_words), announce),
+        environment(pinned, libraries(all_words), announce, own_numpy=True),
         Result(target="", rule="no-crash", status="passed", kind=COMMAND, pins=pinned),
         seed,
         steps,

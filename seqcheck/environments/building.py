@@ -21,7 +21,6 @@ from seqcheck.environments.activating import HIDDEN, OVERLAY
 from seqcheck.environments.hiding import hidden_by, modules_of
 from seqcheck.environments.pins import (
     ANY_PYTHON,
-    BUILT_ON_NUMPY,
     FOR_A_GPU,
     Pins,
     installed_in,
@@ -83,14 +82,20 @@ def cache_folder() -> Path:
 
 
 def environment(
-    pins: Pins, libraries: Iterable[str], announce: Callable[[str], None]
+    pins: Pins, libraries: Iterable[str], announce: Callable[[str], None], *, own_numpy: bool = False
 ) -> Environment:
-    """Install the pins, with the other libraries and all dependencies as of the latest pin."""
+    """Install the pins, with the other libraries and all dependencies as of the latest pin.
+
+    With `own_numpy`, NumPy is one of those, since an old pyarrow or numba cannot be loaded beside a
+    new one. That suits a command. seqcheck's own workers have imported the user's NumPy already.
+    """
     if not pins:
         return Environment()
     unpinned = sorted({*libraries} - {name_of(pin) for pin in pins})
     platform = (sys.implementation.cache_tag, sysconfig.get_platform())
     request = [_CACHE_VERSION, pins, unpinned, *platform]
+    if own_numpy:
+        request.append("numpy")
     digest = hashlib.sha256(json.dumps(request).encode()).hexdigest()[:12]
     final = cache_folder() / "environments" / f"{pins[0].replace('==', '-')}-{digest}"
     if not final.is_dir():
@@ -101,7 +106,7 @@ def environment(
             final.parent.mkdir(parents=True, exist_ok=True)
             with FileLock(f"{final}.lock"):
                 if not final.is_dir():
-                    _build(pins, unpinned, final)
+                    _build(pins, unpinned, final, own_numpy)
         except OSError as error:
             raise CannotCheck(
                 f"Cannot build an environment in {final.parent}: {error.strerror}. "
@@ -135,22 +140,13 @@ def _confirm(pins: Pins, overlay: Path) -> None:
             )
 
 
-def _beside_numpy(date: str) -> list[str]:
-    """Return uv's arguments that let what is compiled against NumPy be as new as the user's."""
-    fitting = uv.released(f"numpy=={metadata.version('numpy')}")
-    if fitting is None or fitting.isoformat() < date:
-        return []
-    soon_after = (fitting + timedelta(days=60)).isoformat()
-    return [f"--exclude-newer-package={name}={soon_after}" for name in BUILT_ON_NUMPY]
-
-
 def _left_out(overlay: Path) -> list[str]:
     """Return the GPU packages that the overlay's packages require."""
     declared = (r for each in installed_in(overlay).values() for r in requirements(each.requires))
     return sorted({r.name for r in declared if "extra" not in str(r.marker)} & {*FOR_A_GPU})
 
 
-def _build(pins: Pins, unpinned: list[str], final: Path) -> None:
+def _build(pins: Pins, unpinned: list[str], final: Path, own_numpy: bool) -> None:
     """Install into a scratch folder and then rename it, so an interrupted build is never used."""
     for abandoned in final.parent.glob(f"{final.name}.partial-*"):
         shutil.rmtree(abandoned, ignore_errors=True)
@@ -162,7 +158,7 @@ def _build(pins: Pins, unpinned: list[str], final: Path) -> None:
         install = ("install", "--target", work / _PACKAGES)
         as_of = as_of_latest(pins)
         if with_dependencies:
-            flags = (*uv.WITHOUT_SHARED, *as_of, *_beside_numpy(as_of[1]))
+            flags = (*(uv.WITH_NUMPY if own_numpy else uv.WITHOUT_SHARED), *as_of)
             uv.run(*install, *flags, *with_dependencies, wanted=" with ".join(pins))
             (work / _LEFT_OUT).write_text(", ".join(_left_out(work / _PACKAGES)))
         for pin in without_dependencies:

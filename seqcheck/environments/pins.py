@@ -26,8 +26,6 @@ FOR_A_GPU = (
     "grouped-gemm", "mamba-ssm", "sglang", "torchcodec", "transformer-engine", "vllm", "xformers",
 )  # fmt: skip
 """Packages that are compiled for a GPU and one torch. As dependencies, they are left out."""
-BUILT_ON_NUMPY = ("llvmlite", "numba", "pandas", "pyarrow", "scikit-learn", "scipy")
-"""An old release of one of these cannot be loaded beside a new NumPy, whatever it declares."""
 
 ML_LIBRARIES = {
     "trl": "trl", "transformers": "transformers", "accelerate": "accelerate",

@@ -16,6 +16,9 @@ from seqcheck.environments.pins import ANY_PYTHON, FOR_A_GPU, SHARED, name_of
 DEADLINE = 1800
 WITHOUT_SHARED = ("--excludes", "excludes.txt")
 """The arguments that leave out the packages which are the user's own, or are for a GPU."""
+WITH_NUMPY = ("--excludes", "excludes-but-numpy.txt")
+_EXCLUDED = "\n".join(SHARED + FOR_A_GPU)
+_EXCLUDES = {WITHOUT_SHARED[1]: _EXCLUDED, WITH_NUMPY[1]: _EXCLUDED.replace("numpy\n", "")}
 _NO_NETWORK = re.compile(
     r"failed to (fetch|connect|download)|error sending request|dns error|network|offline|timed out",
     re.I,
@@ -34,7 +37,7 @@ def run(*arguments: str | Path, wanted: str, files: Mapping[str, str] = {}) -> s
     try:
         # In a folder of its own, so that the constraints of the user's project do not apply.
         with tempfile.TemporaryDirectory() as folder:
-            for name, text in {"excludes.txt": "\n".join(SHARED + FOR_A_GPU), **files}.items():
+            for name, text in {**_EXCLUDES, **files}.items():
                 Path(folder, name).write_text(text)
             done = subprocess.run(
                 command,

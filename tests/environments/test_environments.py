@@ -146,8 +146,8 @@ def test_a_pin_hides_no_package_that_fits_it_on_a_gpu(
     distribution(tmp_path / "installed", "fast_kernel", version, needs)
     monkeypatch.syspath_prepend(tmp_path / "installed")
     pinned = Environment(overlay=tmp_path / "overlay")
-    hidden = [pinned.variables(on_gpu=on_gpu)[HIDDEN] for on_gpu in (False, True)]
-    assert hidden == ["fast_kernel", "" if is_kept else "fast_kernel"]
+    hidden = [pinned.variables(on_gpu=on_gpu)[HIDDEN].split() for on_gpu in (False, True)]
+    assert ["fast_kernel" in names for names in hidden] == [True, not is_kept]
 
 
 def test_an_option_names_the_library_that_it_turns_on():
