@@ -171,6 +171,7 @@ def pretend_cuda_module() -> None:
     for name in answers.keys() & vars(accelerator).keys():
         claim(accelerator, name, answers[name])
     for home in (cuda, accelerator):
+        put(home, "is_available", always(False))  # torch must leave any real GPU alone.
         claim(home, "is_available", lambda: gpu_count() > 0)
         claim(home, "device_count", gpu_count)
     claim(cuda, "is_initialized", lambda: PRETENCE.used_by == os.getpid())

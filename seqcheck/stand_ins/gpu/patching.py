@@ -18,7 +18,10 @@ PRETENCE = SimpleNamespace(
     used={},  # The descriptions of the stand-ins that were called, as keys.
     report=None,  # It is given each of those descriptions, once.
 )
-_TOLD_THE_TRUTH = ("torch.", "triton.", "seqcheck.observer.", "seqcheck_parts.observer.")
+_TOLD_THE_TRUTH = (
+    "torch.", "triton.", "seqcheck.observer.", "seqcheck_parts.observer.",
+    "seqcheck.stand_ins.misplaced.",
+)  # fmt: skip
 
 
 class CannotPretend(RuntimeError):

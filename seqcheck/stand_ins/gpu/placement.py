@@ -32,6 +32,7 @@ AS_IT_IS = DEVICE("cpu")
 TRUE_HOST = DEVICE("cpu", 0)
 """The CPU that is not a GPU, for torch's own Python, which calls both `cpu`."""
 _GPU_BY_DEFAULT = DEVICE("cpu")
+_CPU = DEVICE("cpu")
 _BASE = torch._C.TensorBase
 _PLAIN = (torch.Tensor, torch.nn.Parameter)
 _KEEP_THEIR_PLACE = ("clone", "contiguous", "float", "half", "bfloat16")
@@ -44,7 +45,8 @@ def storage_of(tensor: Any) -> Any:
     Views share a storage, and `parameter.data = ...` replaces it, so the mark follows both.
     """
     try:
-        return _BASE.untyped_storage(tensor) if type(tensor) in _PLAIN else None
+        with torch._C.DisableTorchFunction():
+            return _BASE.untyped_storage(tensor) if type(tensor) in _PLAIN else None
     except RuntimeError:  # A sparse tensor has none, nor has one inside `vmap`.
         return None
 
@@ -92,13 +94,13 @@ def place_named(device: Any, is_told: bool) -> str | None:
     """Return the place that a device stands for, or None if it says nothing of that."""
     if device is AS_IT_IS:
         return None
-    if names_gpu(device):
+    if device is _GPU_BY_DEFAULT or names_gpu(device):
         return GPU
-    if isinstance(device, DEVICE) and device.type == "cpu":
-        if is_told or device.index == 0:
-            return HOST
-        return GPU if PRETENCE.marks_results else None
-    return HOST if device == "cpu" else None
+    if not (isinstance(device, (str, DEVICE)) and str(device).startswith("cpu")):
+        return None
+    if is_told or device == TRUE_HOST:
+        return HOST
+    return GPU if PRETENCE.marks_results else None
 
 
 def moved(tensor: Any, place: str | None, result: Any) -> Any:
@@ -215,11 +217,11 @@ def _pretend_moves() -> None:
 
 def _pretend_claims() -> None:
     def device(tensor: Any) -> Any:
-        real = _BASE.device.__get__(tensor)
+        if not tensor.is_cpu:
+            return _BASE.device.__get__(tensor)
         if sees_gpus(2):
-            return DEVICE("cuda", PRETENCE.current) if is_on_gpu(tensor) else real
-        is_apart = PRETENCE.marks_results and real == AS_IT_IS and place_of(tensor) == HOST
-        return TRUE_HOST if is_apart else real
+            return DEVICE("cuda", PRETENCE.current) if is_on_gpu(tensor) else _CPU
+        return TRUE_HOST if PRETENCE.marks_results and place_of(tensor) == HOST else _CPU
 
     torch.Tensor.device = property(device)
     torch.Tensor.is_cuda = property(lambda tensor: sees_gpus(2) and is_on_gpu(tensor))

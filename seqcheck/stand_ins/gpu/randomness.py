@@ -2,21 +2,25 @@
 
 from __future__ import annotations
 
+import threading
 from collections.abc import Callable
 from typing import Any
 
 import torch
 
 from .patching import put, sees_gpus, standing_for, wrap, wrapping
-from .placement import GPU, HOST, is_on_gpu, place_of_new, real_device
+from .placement import AS_IT_IS, GPU, HOST, is_on_gpu, place_of_new, real_device
 
 _GENERATOR = torch._C.Generator
 GPU_GENERATOR = _GENERATOR()
+_SWAPPING = threading.Lock()
 _DROPOUTS = ("dropout", "dropout_", "feature_dropout", "alpha_dropout", "native_dropout")
 
 
 def drawn_on_gpu(draw: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     """Call a function that draws from the default generator, with the GPU's in that one's place."""
+    if not _SWAPPING.acquire(blocking=False):  # The generators have changed places already.
+        return draw(*args, **kwargs)
     default = torch.default_generator
     hosts = default.get_state()
     default.set_state(GPU_GENERATOR.get_state())
@@ -25,6 +29,7 @@ def drawn_on_gpu(draw: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     finally:
         GPU_GENERATOR.set_state(default.get_state())
         default.set_state(hosts)
+        _SWAPPING.release()
 
 
 def _is_split(tensor: Any) -> bool:
@@ -59,8 +64,8 @@ def _draw(real: Any, *args: Any, **kwargs: Any) -> Any:
     else:
         place = place_of_new(device, args, sees_gpus())
         on_gpu = place == GPU
-        if place == HOST and device is not None:
-            kwargs["device"] = "cpu"
+        if str(device) == "cpu" and place != HOST:  # torch's own code means the GPU by that.
+            kwargs["device"] = "cuda" if on_gpu else AS_IT_IS
     if on_gpu and kwargs.get("generator") is None:
         return drawn_on_gpu(real, *args, **kwargs)
     return real(*args, **kwargs)
