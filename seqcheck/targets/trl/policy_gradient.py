@@ -75,7 +75,8 @@ class PolicyGradient(RolloutDriver):
         changes = {
             **self.where_present(*later),
             "tools": has_tools,
-            "do_eval": True,
+            # Trainer refuses to evaluate before it has trained, under any ZeRO stage below 3.
+            "do_eval": self.engine.name not in ("zero0", "zero1", "zero2") or (False,),
         } | self.own_changes()
         parser = (PARSER,) if has_tools else ()
         self.spec = self.rollout_spec(self.options, changes, Observes.ADVANTAGES, parser)

@@ -147,25 +147,47 @@ def test_an_unknown_engine_is_refused(target):
         load(Job(target=target, settings={"engine": "zero4"}))
 
 
+@pytest.mark.parametrize(("engine", "evaluates"), [("zero2", False), ("zero3", True)])
 @pytest.mark.long
-@pytest.mark.parametrize(
-    ("target", "settings", "options"),
-    [
-        ("trl.grpo", {"engine": "zero3"}, {"beta": 0.5}),
-        ("trl.grpo", {"engine": "fsdp2"}, {"beta": 0.5}),
-        ("trl.rloo", {"engine": "zero2"}, {"offload": "optimizer"}),
-        ("trl.rloo", {"engine": "fsdp1"}, {}),
-        ("trl.gkd", {"engine": "zero3"}, {"lmbda": 1.0}),
-        ("trl.gkd", {"engine": "fsdp2"}, {}),
-    ],
-    ids=str,
-)
-def test_a_sharded_trainer_weighs_each_token_as_documented(target, settings, options):
-    job = Job(target=target, layout=Layout(dp=2), settings=settings)
-    options = settings | options | {"gradient_accumulation_steps": 2}
+def test_evaluating_first_is_searched_only_where_trainer_takes_it(engine, evaluates):
+    job = Job(target="trl.grpo", layout=Layout(dp=2), settings={"engine": engine})
+    with Session() as session, session.runner(job) as ranks:
+        assert ranks.spec.by_name["do_eval"].accepts(True) == evaluates
+
+
+def on_two_ranks(target, engine, options):
+    """Return the violations of each rule that a case with accumulation breaks."""
+    job = Job(target=target, layout=Layout(dp=2), settings={"engine": engine})
+    options = job.settings | options | {"gradient_accumulation_steps": 2}
     case = Case(examples=EXAMPLES * 4, kind="rollout", layout=job.layout, options=options)
     with Session() as session, session.runner(job) as ranks:
         case = ranks.spec.normalise(case)
         verdicts = judge(Run(case, ranks.run(case)), rules_for(ranks.spec))
-    assert {rule: found for rule, found in verdicts.items() if found} == {}
     assert verdicts.keys() >= {"gradient-matches", "rollout-intact"}
+    return {rule: found for rule, found in verdicts.items() if found}
+
+
+@pytest.mark.long
+@pytest.mark.parametrize(
+    ("target", "engine", "options"),
+    [
+        ("trl.grpo", "zero3", {"beta": 0.5}),
+        ("trl.grpo", "fsdp2", {"beta": 0.5}),
+        ("trl.rloo", "zero2", {"offload": "optimizer"}),
+        ("trl.rloo", "fsdp1", {}),
+    ],
+    ids=str,
+)
+def test_a_sharded_trainer_weighs_each_token_as_documented(target, engine, options):
+    assert on_two_ranks(target, engine, options) == {}
+
+
+@pytest.mark.long
+@pytest.mark.parametrize(
+    ("engine", "options"), [("ddp", {}), ("zero3", {"lmbda": 1.0}), ("fsdp2", {})], ids=str
+)
+def test_gkd_has_only_its_known_fault_under_each_engine(engine, options):
+    """GKD divides by the ranks twice. tests/upstream shows that without seqcheck."""
+    found = on_two_ranks("trl.gkd", engine, options)
+    assert found.keys() == {"gradient-matches"}
+    assert all("weights are 0.5 times" in each.message for each in found["gradient-matches"])
