@@ -14,7 +14,7 @@ from seqcheck.stand_ins.reuse import stopping_workers
 from seqcheck.targets.config_fields import unknown_settings, with_fields
 from seqcheck.targets.driver import BuiltIn, Job, versions
 from seqcheck.targets.recipe import RecipeDriver, Record
-from seqcheck.targets.trainer import accelerate_releases
+from seqcheck.targets.trainer import releases
 from seqcheck.targets.trainer.engines import Engine
 
 LOADERS = ("list", "stream", "sized_stream", "datasets_stream")
@@ -74,7 +74,7 @@ class Loader(RecipeDriver):
 
         from seqcheck.targets.accelerate import loader_recipes  # noqa: F401
 
-        accelerate_releases.LOADERS_SUPPORTED.require("This target")
+        releases.LOADERS_SUPPORTED.require("This target")
         datasets.disable_progress_bars()
         self.engine = Engine("ddp", job.layout)
         config = [field.name for field in fields(accelerate.DataLoaderConfiguration)]

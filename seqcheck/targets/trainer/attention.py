@@ -4,7 +4,7 @@ from typing import Any
 
 from seqcheck.core.layout import Layout
 from seqcheck.stand_ins import device
-from seqcheck.targets.trainer import transformers_releases
+from seqcheck.targets.trainer import releases
 
 FLASH = "flash_attention_2"
 
@@ -25,9 +25,7 @@ def flash_attentions(model: Any, layout: Layout) -> list[str]:
     if layout.cp > 1 or not (switches and supports):
         return []
     if device.on_cpu():
-        runs = transformers_releases.ONE_FLASH_LOADER.holds and (
-            layout.sp == 1 or device.rehearsing()
-        )
+        runs = releases.ONE_FLASH_LOADER.holds and (layout.sp == 1 or device.rehearsing())
         # In fp32, transformers takes the kernel's dtype from the attention's first Linear.
         runs &= any(isinstance(module, torch.nn.Linear) for module in model.base_model.modules())
         found = [FLASH] if runs else []

@@ -21,7 +21,7 @@ from seqcheck.core.spec import Observes, RunsIn, TargetSpec
 from seqcheck.stand_ins import cpu_patches, device
 from seqcheck.stand_ins.cpu_patches import claim_gpus
 from seqcheck.targets.driver import Job, versions
-from seqcheck.targets.trainer import accelerate_releases, zero
+from seqcheck.targets.trainer import releases, zero
 from seqcheck.tiny.models import save_on_this_rank
 
 NAMES = ("ddp", "fsdp1", "fsdp2", "zero0", "zero1", "zero2", "zero3")
@@ -154,7 +154,7 @@ class Engine:
         if not self.is_distributed:
             return spec
         if layout.sp > 1:
-            accelerate_releases.HAS_ULYSSES.require("Ulysses")
+            releases.HAS_ULYSSES.require("Ulysses")
             described += cpu_patches.for_ulysses()
             if _lacks_flash():
                 described += (cpu_patches.SDPA_FOR_FLASH,)
@@ -165,7 +165,7 @@ class Engine:
                 # Each new engine would import this, and torch's compiler with it: seconds a case.
                 import_module("deepspeed.runtime.zero.muon.muon_optimizer")
         if self.has_mesh:
-            accelerate_releases.HAS_PARALLELISM_CONFIG.require("A device mesh")
+            releases.HAS_PARALLELISM_CONFIG.require("A device mesh")
         if self.needs_gpu_ranks:
             for module in ("torch.distributed.fsdp", "torch.distributed.tensor", "torch._dynamo"):
                 import_module(module)

@@ -13,7 +13,7 @@ from seqcheck.core.spec import Inputs, Observes, RunsIn, TargetSpec
 from seqcheck.stand_ins import cpu_patches, device
 from seqcheck.targets.config_fields import with_fields
 from seqcheck.targets.driver import Job, versions
-from seqcheck.targets.trainer import accelerate_releases, transformers_releases, zero
+from seqcheck.targets.trainer import releases, zero
 from seqcheck.targets.trainer.attention import flash_attentions, is_flash
 from seqcheck.targets.trainer.engines import (
     Engine,
@@ -102,7 +102,7 @@ class TrainerSearchSpace:
             and self.job.settings.get("engine", "ddp") == "ddp"
             and self.job.settings.get("model_type", "llama") == "llama"
         )
-        has_libraries = versions("pillow") and transformers_releases.IMAGE_TOKEN_TYPES.holds
+        has_libraries = versions("pillow") and releases.IMAGE_TOKEN_TYPES.holds
         if not (is_plain and has_libraries):
             return False
         choices = (None, None, None, *styles)
@@ -164,8 +164,7 @@ class TrainerSearchSpace:
             "attn_implementation": ("sdpa", *attentions),
             "dataset_storage": whole_batches or ("memory",),
             "streaming": (streams and whole_batches) or (False,),
-            "with_parallelism_config": not on_ranks
-            and accelerate_releases.HAS_PARALLELISM_CONFIG.holds,
+            "with_parallelism_config": not on_ranks and releases.HAS_PARALLELISM_CONFIG.holds,
             "bf16": device.as_on_gpu() or (False,),
             "one_micro_batch": not knows_loss,
             "images": False,
@@ -243,9 +242,9 @@ def prove_set_up(job: Job) -> Any:
     for attention in ("eager", "sdpa"):
         model = tiny_model(attention=attention, heads=heads, architecture=architecture)
     if layout.sp > 1:
-        transformers_releases.TRAINS_WITH_ULYSSES.require("Ulysses")
+        releases.TRAINS_WITH_ULYSSES.require("Ulysses")
     if layout.cp > 1 or layout.tp > 1:
-        transformers_releases.TRAINS_WITH_CP_AND_TP.require("CP or TP in a trainer")
+        releases.TRAINS_WITH_CP_AND_TP.require("CP or TP in a trainer")
     if layout.tp > 1:
         if layout.cp > 1 and can_shard_beside_tp():
             raise Unsupported(

@@ -18,7 +18,7 @@ from seqcheck.stand_ins.flash_attention_kernels import use_plain_flash_kernels
 from seqcheck.stand_ins.reuse import as_if_first
 from seqcheck.targets.driver import BuiltIn, Job, versions
 from seqcheck.targets.recipe import RecipeDriver, Record
-from seqcheck.targets.trainer import transformers_releases
+from seqcheck.targets.trainer import releases
 from seqcheck.targets.trainer.attention import FLASH
 from seqcheck.targets.transformers.probing import (
     padded_batch,
@@ -142,7 +142,7 @@ class Models(RecipeDriver):
         if (chosen := job.settings.get("model_type")) not in (None, *types):
             raise BadSetting(*unknown("model_type", str(chosen), types).args)
         # transformers has fetched its kernels through one function since 4.56.0.
-        flash = transformers_releases.ONE_FLASH_LOADER.holds
+        flash = releases.ONE_FLASH_LOADER.holds
         if flash:
             use_plain_flash_kernels()
         cases = tuple(

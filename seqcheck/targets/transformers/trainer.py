@@ -12,7 +12,7 @@ from seqcheck.core.policy import Policy
 from seqcheck.core.spec import Inputs
 from seqcheck.targets.driver import BuiltIn, Job
 from seqcheck.targets.recipe import Record
-from seqcheck.targets.trainer import transformers_releases
+from seqcheck.targets.trainer import releases
 from seqcheck.targets.trainer.driver import TrainerDriver
 from seqcheck.targets.trainer.engines import cut_multiple, pad_multiple_for
 from seqcheck.targets.trainer.options import EVALUATES, RESUMES, LoopOptions
@@ -154,7 +154,7 @@ class Trainer(TrainerDriver):
                 "all_ones_mask": not cut,
                 "images": images,
                 # CP and SP pass `shift_labels` as a loss argument.
-                "model_takes_loss_kwargs": transformers_releases.LOSS_ARGUMENTS.holds and not cut,
+                "model_takes_loss_kwargs": releases.LOSS_ARGUMENTS.holds and not cut,
                 "pad_to_multiple_of": pad_multiple_for(job.layout) if cut else True,
                 "use_cache": True,  # Before 5.0.0 it is set in the model's config alone.
                 "label_smoothing_factor": not self.engine.sharding,
