@@ -50,7 +50,7 @@ def observe_call(
     record = Recording(observation, snapshots)
 
     def fresh() -> list[Row]:
-        return in_container(given_rows(case, rows_of), container)
+        return in_container(with_extra_key(case, rows_of(case)), container)
 
     if case.options.get(REUSED.name):
         others = [in_container(rows, container) for rows in other_batches(case, rows_of)]
@@ -63,9 +63,8 @@ def observe_call(
     return observation
 
 
-def given_rows(case: Case, rows_of: RowsOf) -> list[Row]:
-    """Return the case's rows, with a key that no collator needs if `extra_key` asks for one."""
-    rows = rows_of(case)
+def with_extra_key(case: Case, rows: list[Row]) -> list[Row]:
+    """Return the rows, with a key that no collator needs if the case's `extra_key` asks for one."""
     if case.options.get(EXTRA_KEY.name):
         return [row | {"example_id": index} for index, row in enumerate(rows)]
     return rows
@@ -73,7 +72,7 @@ def given_rows(case: Case, rows_of: RowsOf) -> list[Row]:
 
 def other_batches(case: Case, rows_of: RowsOf) -> list[list[Row]]:
     """Return the rows of each of the `earlier_cases`."""
-    return [given_rows(other, rows_of) for other in earlier_cases(case)]
+    return [with_extra_key(other, rows_of(other)) for other in earlier_cases(case)]
 
 
 def earlier_cases(case: Case) -> list[Case]:
@@ -98,11 +97,12 @@ def in_container(rows: list[Row], container: str) -> list[Row]:
         return rows
 
     def convert(values: list[int]) -> Any:
+        array = np.array(values, np.int64)
         if container == "numpy":
-            return np.array(values, np.int64)
+            return array
         import torch
 
-        return torch.from_numpy(np.array(values, np.int64))
+        return torch.from_numpy(array)
 
     return [{k: convert(v) if isinstance(v, list) else v for k, v in row.items()} for row in rows]
 

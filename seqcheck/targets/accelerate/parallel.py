@@ -3,7 +3,7 @@
 from dataclasses import dataclass, replace
 
 from seqcheck.core.case import Case
-from seqcheck.core.layout import Layout
+from seqcheck.core.layout import Layout, width_multiple
 from seqcheck.core.observation import LoaderRun, Observation, Recipe
 from seqcheck.core.options import Options, option
 from seqcheck.core.policy import Policy
@@ -12,7 +12,7 @@ from seqcheck.stand_ins import cpu_patches, device
 from seqcheck.stand_ins.reuse import as_if_first
 from seqcheck.targets.driver import BuiltIn, Job, versions
 from seqcheck.targets.recipe import RecipeDriver, Record
-from seqcheck.targets.trainer.engines import Engine, cut_multiple
+from seqcheck.targets.trainer.engines import Engine
 from seqcheck.targets.whole_batches import COLLATOR, plain_rows
 from seqcheck.tiny.models import heads_for, tiny_model
 
@@ -69,7 +69,7 @@ class Parallel(RecipeDriver):
             loading=LoaderRun(passes=[], step_size=options.batch_size * layout.dp * layout.sp),
         )
         rows = plain_rows(case)
-        multiple = cut_multiple(layout)
+        multiple = width_multiple(layout)
         if options.streaming:  # Dispatching joins batches, which must then be of one width.
             multiple *= max(len(row["input_ids"]) for row in rows)
         recipe = Recipe.of(

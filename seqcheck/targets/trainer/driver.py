@@ -1,48 +1,248 @@
 """The driver of every trainer: it chooses the arguments of `run_trainer`, and reads its record.
 
-A target subclasses `TrainerDriver`. Its constructor says what to search, and its `plan` turns a
-case into rows, a config and a policy, which it hands to `planned`.
+A target subclasses `TrainerDriver`. Its constructor gives `trainer_spec` the options that this
+release, layout and device allow. Its `plan` turns a case into rows, a config and a policy, which it
+hands to `planned`.
 """
 
+import re
+import tempfile
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
-from dataclasses import asdict, replace
+from dataclasses import asdict, fields, replace
+from importlib import import_module
 from math import factorial, prod
 from typing import Any
 
 import numpy as np
 
-from seqcheck.core.case import Case
-from seqcheck.core.errors import SetupFailed
+from seqcheck.core.case import Case, Value
+from seqcheck.core.errors import SetupFailed, Unsupported
 from seqcheck.core.fields import BY_KEY, IMAGE_KEYS
+from seqcheck.core.layout import width_multiple
 from seqcheck.core.observation import LoaderRun, Observation, Recipe
+from seqcheck.core.options import Option
 from seqcheck.core.policy import Policy
+from seqcheck.core.spec import Inputs, Observes, RunsIn, TargetSpec
 from seqcheck.core.step import FULL_PRECISION, HALF_PRECISION
 from seqcheck.exact.gradients import LEARNING_RATE
 from seqcheck.stand_ins import cpu_patches, device
 from seqcheck.stand_ins.reuse import as_if_first
-from seqcheck.targets.config_fields import unknown_settings
+from seqcheck.targets.collator_calls import with_extra_key
+from seqcheck.targets.config_fields import unknown_settings, with_fields
+from seqcheck.targets.driver import Job, versions
 from seqcheck.targets.recipe import RecipeDriver, Record
-from seqcheck.targets.trainer import zero
-from seqcheck.targets.trainer.attention import FLASH, is_flash
-from seqcheck.targets.trainer.engines import ULYSSES_ATTENTION, Engine, can_shard_beside_tp
+from seqcheck.targets.trainer import releases, zero
+from seqcheck.targets.trainer.attention import FLASH, flash_attentions, is_flash
+from seqcheck.targets.trainer.engines import (
+    ULYSSES_ATTENTION,
+    Engine,
+    can_shard_beside_tp,
+    pad_multiple_for,
+    reloaded,
+)
+from seqcheck.targets.trainer.excluded import OF_TRAINERS
 from seqcheck.targets.trainer.loader_passes import Spans
-from seqcheck.targets.trainer.options import PRECISION, LoopOptions, is_half
+from seqcheck.targets.trainer.options import PRECISION, Changes, LoopOptions, Needs, is_half
 from seqcheck.targets.trainer.recipe import Extent, run_trainer
-from seqcheck.targets.trainer.search_space import TrainerSearchSpace
 from seqcheck.tiny.architectures import tiny_architecture
-from seqcheck.tiny.models import CAUSAL, LARGEST_VOCABULARY, VOCABULARY, heads_for
+from seqcheck.tiny.models import (
+    CAUSAL,
+    LARGEST_VOCABULARY,
+    VOCABULARY,
+    heads_for,
+    tiny_model,
+    tiny_tokenizer,
+)
 from seqcheck.tiny.vision import image_mark
 from seqcheck.trace.rows import Row
 from seqcheck.trace.source import Source
-from seqcheck.trace.vocabulary import FIRST_TRACED, IMAGE
+from seqcheck.trace.vocabulary import EOS, FIRST_TRACED, IMAGE, word
 
+PADDED_FOR_CUT = "seqcheck chooses a pad_to_multiple_of that CP or SP can divide"
+TOKENS_AVERAGED = "seqcheck turns on average_tokens_across_devices, which this release leaves off"
+STEP_SKIPPED = (
+    "in a case too large for the tiny model, the training step is replaced by one that only "
+    "records its inputs"
+)
+_SHAPES_A_BATCH = (
+    "max_length", "pad_to_multiple_of", "assistant_only_loss", "gradient_accumulation_steps",
+)  # fmt: skip
+_IMAGES_NEED: Needs = {
+    "streaming": (False,),
+    "dataset_storage": ("memory",),
+    "do_eval": (False,),
+    "resume_from_checkpoint": (False,),
+    "train_sampling_strategy": ("random", "sequential"),
+    "group_by_length": (False,),
+    "dataloader_num_workers": (0,),
+    "attn_implementation": ("sdpa", "eager"),
+}
+_OFFLOADS = {
+    "zero1": ("none", "optimizer"),
+    "zero2": ("none", "optimizer"),
+    "zero3": ("none", *zero.OFFLOADED),
+}
 ENOUGH_ORDERS = 500
-"""With so many ways to deal the examples into steps, two shuffles seldom agree twice over."""
+"""The fewest ways to deal the examples into steps at which shuffling is judged. With fewer, two
+shuffles may agree by chance."""
 
 
-class TrainerDriver(TrainerSearchSpace, RecipeDriver):
+class TrainerDriver(RecipeDriver):
     around_each_case = staticmethod(as_if_first)
+
+    def __init__(
+        self, job: Job, module: str, trainer: str, config: str, subclass: Any = None
+    ) -> None:
+        """Import the named trainer and config. `subclass` is None, or a user's own trainer to build
+        in place of the library's."""
+        library = import_module(module)
+        self.job = job
+        self.layout = layout = job.layout
+        self.config = {field.name: field for field in fields(getattr(library, config))}
+        self.stock_trainer = getattr(library, trainer)
+        self.classes = (module, trainer, config)
+        self.subclass = subclass
+        self.engine = Engine.of(job)
+        if layout.tp > 1:
+            # The other ranks shard the model: by transformers where it can, or else by FSDP2.
+            by_fsdp = layout.world_size > layout.tp and not can_shard_beside_tp()
+            self.engine = replace(self.engine, name="fsdp2" if by_fsdp else "ddp")
+
+    def where_present(self, *names: str) -> dict[str, bool]:
+        """Return changes that offer each of these options only if the config has its field."""
+        return {name: name in self.config for name in names}
+
+    def choices_of(self, name: str) -> tuple[Value, ...]:
+        """Return the values that a config field lists or its help quotes, if any. The default
+        comes first, and is the likeliest."""
+        about = self.config[name].metadata if name in self.config else {}
+        choices = about.get("choices") or re.findall(r"`'(\w+)'`", about.get("help", ""))
+        if not choices:
+            return ()
+        default: Any = self.config[name].default
+        others = [choice for choice in dict.fromkeys(choices) if choice != default]
+        return (*[default] * max(len(others), 1), *others)
+
+    def images_option(self, *styles: str, **needs: tuple[Value, ...]) -> Option | bool:
+        """Return the `images` option with these styles, or False if it cannot be offered. Images
+        are searched on one rank, in a plain loop."""
+        is_plain = (
+            self.layout.world_size == 1
+            and self.job.settings.get("engine", "ddp") == "ddp"
+            and self.job.settings.get("model_type", "llama") == "llama"
+        )
+        has_libraries = versions("pillow") and releases.IMAGE_TOKEN_TYPES.holds
+        if not (is_plain and has_libraries):
+            return False
+        choices = (None, None, None, *styles)
+        needs |= _IMAGES_NEED
+        return Option("images", choices, needs=needs, alike=True, crossed_with=_SHAPES_A_BATCH)
+
+    def deepspeed_options(self) -> Changes:
+        """Return the changes that offer DeepSpeed's options where the job's engine has them."""
+        return {
+            "offload": self.engine.users_config is None and _OFFLOADS.get(self.engine.name, False),
+            "deepspeed_config": self.layout.tp * self.layout.cp == 1,
+        }
+
+    def spec_with(self, **own: Any) -> TargetSpec:
+        """Return a spec with these fields, and with those of every trainer and of the engine."""
+        libraries = versions("trl", "transformers", "accelerate", "datasets", "torch")
+        spec = TargetSpec(slow=True, process=RunsIn.WORKER, versions=libraries, **own)
+        return self.engine.added_to(spec)
+
+    def trainer_spec(
+        self,
+        options: type[LoopOptions],
+        changes: Changes,
+        inputs: Inputs,
+        stand_ins: tuple[str, ...],
+        *,
+        streams: bool = True,
+        knows_loss: bool = True,
+        max_examples: int = 50,
+    ) -> TargetSpec:
+        """Return the spec of a trainer that learns from a dataset's own labels.
+
+        `changes` and `stand_ins` are the target's own, and are added to those of the loop.
+        """
+        from transformers import TrainingArguments
+        from transformers.trainer_pt_utils import AcceleratorConfig
+
+        layout = self.layout
+        settings = self.job.settings
+        is_cut = width_multiple(layout) > 1
+        on_ranks = self.engine.is_distributed
+        flash = flash_attentions(prove_set_up(self.job), layout)
+        attentions = flash if is_cut else [*(flash or ["sdpa"]), "eager"]
+        if flash and is_flash(str(settings.get("attn_implementation", flash[0]))):
+            stand_ins += cpu_patches.for_flash_attention()
+        # Shards are matched with the collated batch, and other engines need more stand-ins.
+        whole_batches = self.engine.sharding is None
+        plain_model = whole_batches and self.engine.name == "ddp"
+        loop: dict[str, Any] = {
+            **self.where_present("use_cache", "dataloader_in_order"),
+            "pad_to_multiple_of": "pad_to_multiple_of" in self.config and pad_multiple_for(layout),
+            "train_sampling_strategy": (
+                whole_batches and self.choices_of("train_sampling_strategy")
+            )
+            or True,
+            "group_by_length": (whole_batches and "group_by_length" in self.config) or (False,),
+            "average_tokens_across_devices": "average_tokens_across_devices" in self.config
+            and whole_batches
+            and on_ranks,
+            "do_eval": plain_model or (False,),
+            "resume_from_checkpoint": plain_model or (False,),
+            "gradient_checkpointing": plain_model,
+            "max_steps": whole_batches or (-1,),
+            "dataloader_drop_last": whole_batches,
+            "dataloader_num_workers": whole_batches or (0,),
+            "split_batches": plain_model and on_ranks,
+            "dispatch_batches": plain_model and on_ranks,
+            "per_device_train_batch_size": (1, 2, 3) if on_ranks else True,
+            "attn_implementation": ("sdpa", *attentions),
+            "dataset_storage": whole_batches or ("memory",),
+            "streaming": (streams and whole_batches) or (False,),
+            "with_parallelism_config": not on_ranks and releases.HAS_PARALLELISM_CONFIG.holds,
+            "bf16": device.as_on_gpu() or (False,),
+            "one_micro_batch": not knows_loss,
+            "images": False,
+        }
+        observes = Observes.BATCHES | Observes.MODEL
+        if whole_batches:
+            observes |= Observes.FIRST_EPOCH | Observes.EPOCHS
+        if layout.dp > 1:
+            observes |= Observes.COLLECTIVES
+        if plain_model:
+            observes |= Observes.RERUNS | Observes.RESUMING
+        if plain_model and knows_loss:
+            observes |= Observes.EVALUATION
+        if on_ranks:
+            inputs = replace(inputs, longest_row=0, empty_rows=False)
+        batch_options = ("per_device_train_batch_size", "gradient_accumulation_steps")
+        averages = getattr(TrainingArguments, "average_tokens_across_devices", None)
+        stand_ins += those_in_force(
+            {
+                cpu_patches.BF16: device.rehearsing() or self.must_claim_bf16(settings.get("bf16")),
+                PADDED_FOR_CUT: is_cut and "pad_to_multiple_of" not in settings,
+                TOKENS_AVERAGED: layout.world_size > 1 and averages is False,
+                STEP_SKIPPED: layout.sp > 1,
+            }
+        )
+        spec = self.spec_with(
+            options=options.offered(**loop | self.deepspeed_options() | changes),
+            observes=observes,
+            inputs=replace(inputs, batch_options=batch_options),
+            max_examples=24 if on_ranks else max_examples,
+            stand_ins=stand_ins,
+        )
+        names = [*self.config, *(field.name for field in fields(AcceleratorConfig))]
+        return with_fields(spec, names, options, OF_TRAINERS)
+
+    def must_claim_bf16(self, bf16: Value) -> bool:
+        """Return whether CPU ranks are asked for mixed precision, which they would refuse."""
+        return self.engine.is_distributed and device.on_cpu() and is_half(bool(bf16))
 
     def knows_loss(self, case: Case, policy: Policy) -> bool:
         """Return whether the exact comparison has a formula for this case's loss."""
@@ -68,7 +268,7 @@ class TrainerDriver(TrainerSearchSpace, RecipeDriver):
         the recipe. An `extent` of `train` is narrowed to what this case allows.
         """
         engine = self.engine
-        layout = case.layout
+        layout = self.layout
         seen.policy = _loop_policy(seen.policy.declaring(case.declared), options, engine)
         seen.encoding = replace(seen.encoding, pad_ids=(options.pad_id,))
         source = Source(case, seen.encoding, seen.policy)
@@ -86,10 +286,6 @@ class TrainerDriver(TrainerSearchSpace, RecipeDriver):
             seen.loading = None
         seen.is_excerpt = is_cut_short or seen.judges == "crashes"
 
-        if layout.tp > 1:
-            own["tp"] = {"tp_size": layout.tp}
-            if can_shard_beside_tp():
-                own["tp"]["fsdp_size"] = layout.dp
         if engine.users_config is not None or options.offload != "none":
             stage = int(engine.name[-1])
             own["deepspeed"] = zero.for_tiny_model(
@@ -99,6 +295,7 @@ class TrainerDriver(TrainerSearchSpace, RecipeDriver):
         # The recipe is given only those of these that apply, which keeps its script short.
         optional = {
             "launch": engine.is_distributed and engine.launch(),
+            "tp": layout.tp > 1 and layout.tp,
             "images": seen.encoding.images or (options.images and "grid"),
             "shards": options.streaming and options.shards,
             "eval_dataset": extent == "evaluate" and options.eval_dataset,
@@ -128,12 +325,10 @@ class TrainerDriver(TrainerSearchSpace, RecipeDriver):
         made = rows(source)
         if seen.encoding.images:
             _add_images(made, source)
-        if case.options.get("extra_key"):
-            made = [row | {"example_id": index} for index, row in enumerate(made)]
         call = Recipe.of(
             recipe,
             classes=self.classes,
-            rows=made,
+            rows=with_extra_key(case, made),
             arguments={
                 name: value
                 for name, value in given.items()
@@ -190,7 +385,7 @@ class TrainerDriver(TrainerSearchSpace, RecipeDriver):
         # On one rank, a crash while resuming may have reset the accelerator's state.
         if self.engine.is_distributed or not seen.crash:
             self.engine.confirm(record.trainer.accelerator)
-        # A rehearsal cannot tell this from the tensors, as libraries call its GPU `cpu`.
+        # Libraries call a rehearsal's GPU `cpu`, so its tensors do not show whether it was used.
         seen.on_gpu &= not record.trainer.args.use_cpu
         # Drop the model's arguments that are no part of the batch, such as `use_cache`.
         for batch in seen.model_input:
@@ -205,6 +400,55 @@ class TrainerDriver(TrainerSearchSpace, RecipeDriver):
             seen.steps = measure(
                 record.steps, record.reference_model, case, seen, knows_loss, tolerance
             )
+
+
+def those_in_force(stand_ins: dict[str, Any]) -> tuple[str, ...]:
+    """Return the descriptions whose conditions are true."""
+    return tuple(filter(stand_ins.get, stand_ins))
+
+
+def prove_set_up(job: Job) -> Any:
+    """Map a dataset and run the tiny model, so that a broken installation is not a finding.
+
+    Also refuse a layout that these releases cannot run, and do once what every forked rank would
+    do again. Return the job's tiny model.
+    """
+    import datasets
+    import torch
+
+    import_module("seqcheck.exact.trainer_steps")
+    datasets.disable_progress_bars()
+    torch.set_num_threads(1)
+    if device.on_cpu():  # This call imports DeepSpeed if it is installed, which may touch a GPU.
+        import_module("accelerate.utils").extract_model_from_parallel(tiny_model())
+    words = tiny_tokenizer()
+    mapped = datasets.Dataset.from_list([{"text": f"{word(FIRST_TRACED)} {word(EOS)}"}]).map(
+        lambda row: words(row["text"])
+    )
+    ids = torch.tensor(mapped[:]["input_ids"])
+    if not tiny_model()(input_ids=ids, labels=ids).loss.isfinite():
+        raise SetupFailed("The tiny model gives no finite loss with this transformers and torch.")
+
+    layout = job.layout
+    heads = heads_for(layout)
+    # Built now: once ZeRO-3 is configured, transformers would shard every new model.
+    architecture = tiny_architecture(str(job.settings.get("model_type", "llama")), heads)
+    for attention in ("eager", "sdpa"):
+        model = tiny_model(attention=attention, heads=heads, architecture=architecture)
+    if layout.sp > 1:
+        releases.TRAINS_WITH_ULYSSES.require("Ulysses")
+    if layout.cp > 1 or layout.tp > 1:
+        releases.TRAINS_WITH_CP_AND_TP.require("CP or TP in a trainer")
+    if layout.tp > 1:
+        if layout.cp > 1 and can_shard_beside_tp():
+            raise Unsupported(
+                f"transformers {versions('transformers')['transformers']} builds its own mesh for "
+                "TP, which has no CP axis. Releases whose DistributedConfig has no fsdp_size take "
+                "both."
+            )
+        with tempfile.TemporaryDirectory() as folder:
+            reloaded(tiny_model(), folder)  # The first load compiles a thousand patterns.
+    return model
 
 
 def fits_model(case: Case, options: LoopOptions, vocabulary: int = VOCABULARY) -> bool:

@@ -14,7 +14,7 @@ from typing import Any
 from seqcheck.core import files
 from seqcheck.core.accelerate_config import zero_stage
 from seqcheck.core.errors import BadSetting, SetupFailed, Unsupported
-from seqcheck.core.layout import Layout
+from seqcheck.core.layout import Layout, width_multiple
 from seqcheck.core.observation import Sharding
 from seqcheck.core.options import Option, pad_to_multiple_of
 from seqcheck.core.spec import Observes, RunsIn, TargetSpec
@@ -45,21 +45,19 @@ def launch_rank(variables: dict[str, str], needs_mesh_on_cpu: bool = False) -> N
         claim_gpus()
 
 
-def split_over_tp(model: Any, folder: str, tp_size: int, fsdp_size: int | None = None) -> Any:
-    """Return this rank's shard of the model. `fsdp_size` is None for a release whose
-    `DistributedConfig` lacks that field."""
+def split_over_tp(model: Any, folder: str, size: int) -> Any:
+    """Return this rank's shard of the model, which is split over `size` ranks."""
     import accelerate
     import transformers
 
-    if fsdp_size is None and int(os.environ["WORLD_SIZE"]) > tp_size:
-        mesh = accelerate.ParallelismConfig().build_device_mesh(
-            accelerate.PartialState().device.type
-        )
-        return reloaded(model, folder, tp_plan="auto", device_mesh=mesh)
-    if fsdp_size is None:
-        return reloaded(model, folder, tp_plan="auto", tp_size=tp_size)
-    sizes = transformers.distributed.DistributedConfig(tp_size=tp_size, fsdp_size=fsdp_size)
-    return reloaded(model, folder, distributed_config=sizes)
+    others = int(os.environ["WORLD_SIZE"]) // size
+    if can_shard_beside_tp():
+        sizes = transformers.distributed.DistributedConfig(tp_size=size, fsdp_size=others)
+        return reloaded(model, folder, distributed_config=sizes)
+    if others == 1:
+        return reloaded(model, folder, tp_plan="auto", tp_size=size)
+    mesh = accelerate.ParallelismConfig().build_device_mesh(accelerate.PartialState().device.type)
+    return reloaded(model, folder, tp_plan="auto", device_mesh=mesh)
 
 
 def reloaded(model: Any, folder: str, **how: Any) -> Any:
@@ -184,18 +182,18 @@ class Engine:
     def launch(self) -> dict[str, Any]:
         """Return the arguments of `launch_rank`. Call this on the rank, since it also unsets the
         variables of a real `accelerate launch` that do not suit a tiny model."""
-        for name in [name for name in os.environ if name.startswith(_NOT_FOR_A_TINY_MODEL)]:
-            del os.environ[name]
+        for name in list(os.environ):
+            if name.startswith(_NOT_FOR_A_TINY_MODEL):
+                del os.environ[name]
         if _lacks_flash():
             del os.environ[ULYSSES_ATTENTION]
-        return {"variables": self.variables(), "needs_mesh_on_cpu": self.claims_gpus}
-
-    def variables(self) -> dict[str, str]:
         layout = self.layout
         variables = {}
         if self.is_deepspeed:
-            variables["ACCELERATE_USE_DEEPSPEED"] = "true"
-            variables["ACCELERATE_DEEPSPEED_ZERO_STAGE"] = self.name[-1]
+            variables = {
+                "ACCELERATE_USE_DEEPSPEED": "true",
+                "ACCELERATE_DEEPSPEED_ZERO_STAGE": self.name[-1],
+            }
         elif self.name.startswith("fsdp"):
             variables = {
                 "ACCELERATE_USE_FSDP": "true",
@@ -212,10 +210,12 @@ class Engine:
             variables |= {f"PARALLELISM_CONFIG_{axis}_SIZE": str(n) for axis, n in sizes.items()}
             variables["ACCELERATE_USE_PARALLELISM_CONFIG"] = "true"
         if layout.sp > 1:
-            variables["PARALLELISM_CONFIG_SP_BACKEND"] = "deepspeed"
-            variables["PARALLELISM_CONFIG_SP_SEQ_LENGTH_IS_VARIABLE"] = "true"
-            variables[ULYSSES_ATTENTION] = "sdpa"
-        return variables
+            variables |= {
+                "PARALLELISM_CONFIG_SP_BACKEND": "deepspeed",
+                "PARALLELISM_CONFIG_SP_SEQ_LENGTH_IS_VARIABLE": "true",
+                ULYSSES_ATTENTION: "sdpa",
+            }
+        return {"variables": variables, "needs_mesh_on_cpu": self.claims_gpus}
 
     def confirm(self, accelerator: Any) -> None:
         """Raise SetupFailed unless Accelerate came up as this engine, on this layout.
@@ -236,14 +236,9 @@ class Engine:
             )
 
 
-def cut_multiple(layout: Layout) -> int:
-    """Return the number that CP or SP is documented to need the sequence length divisible by."""
-    return 2 * layout.cp if layout.cp > 1 else layout.sp
-
-
 def pad_multiple_for(layout: Layout) -> Option:
     """Return a `pad_to_multiple_of` option whose every value suits the layout's cut."""
-    step = cut_multiple(layout)
+    step = width_multiple(layout)
     if layout.cp > 1 and device.as_on_gpu():
         # In fp32, the GPU's kernel pads its log-sum-exp to 32 queries, and torch's ring does not
         # trim it. So each of the 2 * cp chunks must be a multiple of 32.

@@ -96,13 +96,17 @@ def evaluate(
     record: Record,
     trainer: Any,
     get_loader: Any,
-    passed: dict[str, Any],
+    how: str,
+    rows: Any,
     spans: Spans,
     steps: list[RecordedStep],
     with_metrics: bool,
 ) -> None:
     """Evaluate, and record the whole evaluation as one step. Also record the order of examples,
-    the order of a second pass over the loader, and the labels that `compute_metrics` is given."""
+    the order of a second pass over the loader, and the labels that `compute_metrics` is given.
+
+    `how` is the option `eval_dataset`, which says whether the `rows` are passed to `evaluate`.
+    """
     import torch
 
     torch.rand(1)  # Training would have moved the global random state by now.
@@ -127,21 +131,18 @@ def evaluate(
     before_each(trainer, "prediction_step", lambda each: batches.append(examples_in(each, spans)))
     if with_metrics:
         trainer.compute_metrics = compute_metrics
-    metrics = trainer.evaluate(**passed)
+    # Where TRL overrides `evaluate`, it takes raw rows. Any other takes rows that are prepared.
+    owners = [base.__module__ for base in type(trainer).__mro__ if "evaluate" in vars(base)]
+    if not any(owner.startswith("trl.") for owner in owners):
+        rows = trainer.eval_dataset
+    if how.startswith("passed"):
+        metrics = trainer.evaluate(eval_dataset=rows if how == "passed" else {EVAL_NAME: rows})
+    else:
+        metrics = trainer.evaluate()
     record.add_loader_pass(batches, promised=length_of(loader))
     record.add_loader_pass(earlier, rerun=True)
     loss = metrics.get("eval_loss", metrics.get(f"eval_{EVAL_NAME}_loss"))
     record.steps = [step | {"loss": loss, "is_evaluation": True} for step in steps]
-
-
-def evaluation_arguments(trainer: Any, how: str, rows: Any) -> dict[str, Any]:
-    """Return the arguments of `trainer.evaluate`. Where TRL overrides that method, it takes raw
-    rows. Any other needs the rows that the trainer has prepared."""
-    if not how.startswith("passed"):
-        return {}
-    owners = [base.__module__ for base in type(trainer).__mro__ if "evaluate" in vars(base)]
-    given = rows if any(owner.startswith("trl.") for owner in owners) else trainer.eval_dataset
-    return {"eval_dataset": {EVAL_NAME: given} if how == "passed_named" else given}
 
 
 def flattened(nested: Any) -> Iterator[int]:

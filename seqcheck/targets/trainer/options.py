@@ -90,7 +90,7 @@ class LoopOptions(Options):
     deepspeed_config: str | None = option(None, open=True, at_load=True)
     """A user's own DeepSpeed config."""
     images: Literal["fixed", "grid", "single", "unused"] | None = option(None)
-    """Offered by `TrainerSearchSpace.images_option`."""
+    """Offered by `TrainerDriver.images_option`."""
 
     runs_in_half = True
     """False for a trainer that is run in fp32 even if its launch asks for mixed precision."""

@@ -22,7 +22,6 @@ from seqcheck.targets.trainer.loader_passes import (
     Spans,
     add_passes,
     evaluate,
-    evaluation_arguments,
     is_uneven,
     rerun,
     resume,
@@ -77,7 +76,7 @@ def run_trainer(
     resumed_step: int = 0,
     claims_flash: str = "",
     launch: dict[str, Any] | None = None,
-    tp: dict[str, int] | None = None,
+    tp: int = 0,
     deepspeed: dict[str, Any] | None = None,
     images: str = "",
 ) -> None:
@@ -113,9 +112,8 @@ def run_trainer(
         tokenizer = tiny_tokenizer(**tokenizer_options)
         if images:
             tokenizer = vision_processor(images, tokenizer)
-        shapes = {name: weight.shape for name, weight in model.named_parameters()}
         if tp:
-            model = split_over_tp(model, own, **tp)
+            model = split_over_tp(model, own, tp)
 
         def new_trainer(model: Any = None, **changes: Any) -> Any:
             model = new_model(**model_options) if model is None else model
@@ -157,7 +155,7 @@ def run_trainer(
             before_each(trainer, method, record.add_collated)
         else:
             trainer.data_collator = RecordedCollator(trainer.data_collator, record)
-        steps = watch_steps(record, trainer, model, shapes, evaluates) if watches_model else []
+        steps = watch_steps(record, trainer, model, evaluates) if watches_model else []
         if extent == "skip_model":
             skip_model(trainer)
             before_each(
@@ -169,8 +167,7 @@ def run_trainer(
                 if has_workers:
                     record.add_collated(batch)
         elif evaluates:
-            passed = evaluation_arguments(trainer, eval_dataset, dataset)
-            evaluate(record, trainer, get_loader, passed, spans, steps, with_metrics)
+            evaluate(record, trainer, get_loader, eval_dataset, dataset, spans, steps, with_metrics)
         elif not (shards > 1 and launch and is_uneven(record, trainer, spans)):
             passes = watch_epochs(trainer, spans, epochs)
             trainer.train()

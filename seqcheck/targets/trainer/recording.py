@@ -3,12 +3,13 @@
 Everything here is plain, since `seqcheck script` pastes it.
 """
 
+import copy
 from collections.abc import Callable, Mapping
 from contextlib import nullcontext
 from itertools import chain
 from typing import Any
 
-from seqcheck.exact.gathering import RecordedStep
+from seqcheck.exact.gathering import RecordedStep, from_every_rank
 from seqcheck.targets.recipe import Record
 from seqcheck.tiny.models import backbone_of
 
@@ -49,9 +50,7 @@ def listen(trainer: Any, **reactions: Callable[[dict[str, Any]], None]) -> None:
     trainer.add_callback(type("Listener", (TrainerCallback,), methods))
 
 
-def watch_steps(
-    record: Record, trainer: Any, model: Any, shapes: dict[str, Any], evaluates: bool
-) -> list[RecordedStep]:
+def watch_steps(record: Record, trainer: Any, model: Any, evaluates: bool) -> list[RecordedStep]:
     """Return a list that holds the current epoch's steps. An evaluation counts as one step."""
     import torch
 
@@ -69,15 +68,14 @@ def watch_steps(
         last_ids = inputs.get("input_ids")
         record.add_model_input(inputs)
         # CP puts the whole tensors back in place after the step.
-        kept = {k: v.clone() if torch.is_tensor(v) else v for k, v in inputs.items()}
-        steps[-1]["forwards"].append({"inputs": kept, "hidden": None})
+        steps[-1]["forwards"].append({"inputs": copy.deepcopy(inputs), "hidden": None})
 
     def after_backbone(_: Any, __: Any, output: Any) -> None:
         if evaluates or torch.is_grad_enabled():
             steps[-1]["forwards"][-1]["hidden"] = unsharded(output[0])
 
     def begin_step() -> None:
-        weights = whole_weights(trainer, model, shapes)
+        weights = whole_weights(trainer.model_wrapped, model, record.reference_model)
         steps.append({"before": weights, "forwards": [], "after": None, "loss": None})
 
     def begin_epoch(_: Any) -> None:
@@ -109,25 +107,23 @@ def named_inputs(args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> dict[str, 
     return {k: v for k, v in given.items() if isinstance(v, torch.Tensor | int | list | dict)}
 
 
-def whole_weights(trainer: Any, model: Any, shapes: dict[str, Any]) -> dict[str, Any]:
-    """Return each weight whole, however it is sharded. Every rank must call this. `shapes` are
-    those of the model before it was sharded."""
+def whole_weights(wrapped: Any, model: Any, reference: Any) -> dict[str, Any]:
+    """Return each of the model's weights whole, however it is sharded. Every rank must call this.
+
+    `wrapped` is the model inside its engine, and `reference` is an unsharded copy.
+    """
+    # ZeRO-0 steps an fp32 copy of each bf16 weight. Rounding to bf16 would lose most of a step.
+    optimizer = getattr(wrapped, "optimizer", None)
+    rounded, exact = (chain(*getattr(optimizer, f"fp{bits}_groups", ())) for bits in (16, 32))
+    copies = dict(zip(rounded, exact, strict=False))
     # FSDP1 shards flat buffers, so only it can give the weights their shapes back.
-    summon = getattr(type(trainer.model_wrapped), "summon_full_params", nullcontext)
-    full = fp32_copies(getattr(trainer.model_wrapped, "optimizer", None))
-    with summon(trainer.model_wrapped):
+    with getattr(type(wrapped), "summon_full_params", nullcontext)(wrapped):
         weights = {
-            name.replace("_fsdp_wrapped_module.", ""): unsharded(full.get(weight, weight))
+            name.replace("_fsdp_wrapped_module.", ""): unsharded(copies.get(weight, weight))
             for name, weight in model.named_parameters()
         }
-    return {name: joined_over_tp(w, shapes.get(name, w.shape)) for name, w in weights.items()}
-
-
-def fp32_copies(optimizer: Any) -> dict[Any, Any]:
-    """Map each bf16 weight to the fp32 copy that ZeRO-0 steps. Rounding to bf16 would lose most of
-    a step."""
-    rounded, exact = (getattr(optimizer, f"fp{bits}_groups", ()) for bits in (16, 32))
-    return dict(zip(chain(*rounded), chain(*exact), strict=False))
+    whole = reference.state_dict()
+    return {name: joined_over_tp(w, whole.get(name, w).shape) for name, w in weights.items()}
 
 
 def unsharded(tensor: Any) -> Any:
@@ -149,9 +145,7 @@ def joined_over_tp(weight: Any, shape: Any) -> Any:
 
     for dim, (own, whole) in enumerate(zip(weight.shape, shape, strict=True)):
         if own != whole:
-            shards: list[Any] = [None] * dist.get_world_size()
-            dist.all_gather_object(shards, weight)
             size = whole // own
             first = dist.get_rank() // size * size
-            return torch.cat(shards[first : first + size], dim)
+            return torch.cat(from_every_rank(weight)[first : first + size], dim)
     return weight

@@ -12,10 +12,10 @@ from seqcheck.core.policy import Policy
 from seqcheck.core.spec import TargetSpec
 from seqcheck.targets.collator_calls import (
     call_after_others,
-    given_rows,
     in_container,
     other_batches,
     pad_id,
+    with_extra_key,
 )
 from seqcheck.targets.config_fields import unknown_settings, with_fields
 from seqcheck.targets.driver import BuiltIn, Job, versions
@@ -145,7 +145,7 @@ class Collators(RecipeDriver):
             name=COLLATORS[chosen.collator],
             arguments=arguments,
             tokenizer=tokenizer,
-            rows=given_rows(case, rows_of),
+            rows=with_extra_key(case, rows_of(case)),
             container=chosen.container,
             others=other_batches(case, rows_of) if chosen.reused else [],
         )

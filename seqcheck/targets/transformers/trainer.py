@@ -6,6 +6,7 @@ from functools import partial
 from typing import Any
 
 from seqcheck.core.case import Case
+from seqcheck.core.layout import width_multiple
 from seqcheck.core.observation import Encoding, Observation, Recipe
 from seqcheck.core.options import like, option
 from seqcheck.core.policy import Policy
@@ -13,8 +14,8 @@ from seqcheck.core.spec import Inputs
 from seqcheck.targets.driver import BuiltIn, Job
 from seqcheck.targets.recipe import Record
 from seqcheck.targets.trainer import releases
-from seqcheck.targets.trainer.driver import TrainerDriver
-from seqcheck.targets.trainer.engines import cut_multiple, pad_multiple_for
+from seqcheck.targets.trainer.driver import TrainerDriver, those_in_force
+from seqcheck.targets.trainer.engines import pad_multiple_for
 from seqcheck.targets.trainer.options import EVALUATES, RESUMES, LoopOptions
 from seqcheck.targets.trainer.recipe import run_trainer
 from seqcheck.tiny.vision import image_inputs
@@ -119,8 +120,12 @@ def refuse_loss_kwargs(model: Any) -> None:
     def forward(
         input_ids: Any, attention_mask: Any = None, position_ids: Any = None, labels: Any = None
     ) -> Any:
-        given = {"attention_mask": attention_mask, "position_ids": position_ids, "labels": labels}
-        return inner(input_ids=input_ids, **given)
+        return inner(
+            input_ids=input_ids,
+            attention_mask=attention_mask,
+            position_ids=position_ids,
+            labels=labels,
+        )
 
     model.forward = forward
     model.accepts_loss_kwargs = False
@@ -134,7 +139,7 @@ def takes_eval_dataset(trainer: Any) -> bool:
 class Trainer(TrainerDriver):
     def __init__(self, job: Job, trainer: Any = None) -> None:
         super().__init__(job, "transformers", "Trainer", "TrainingArguments", trainer)
-        cut = cut_multiple(job.layout) > 1
+        self.is_cut = cut = width_multiple(job.layout) > 1
         images = self.images_option(
             "grid",
             "fixed",
@@ -161,7 +166,7 @@ class Trainer(TrainerDriver):
                 **({"do_eval": (False,)} if trainer and not takes_eval_dataset(trainer) else {}),
             },
             Inputs(),
-            tuple(description for description, applies in in_force.items() if applies),
+            those_in_force(in_force),
         )
 
     def plan(self, case: Case) -> tuple[Observation, Recipe]:
@@ -192,7 +197,7 @@ class Trainer(TrainerDriver):
             recipe=train_with_collator,
             collator=options.collator,
             multiple=options.pad_to_multiple_of,
-            cut=cut_multiple(case.layout) > 1,
+            cut=self.is_cut,
             all_ones_mask=options.all_ones_mask,
             use_cache=options.use_cache,
             takes_loss_kwargs=options.model_takes_loss_kwargs,

@@ -75,7 +75,6 @@ class Dpo(TrainerDriver):
             {
                 "format": True if rewritten and versions("pillow") else TEXT_FORMATS,
                 "padding_free": "padding_free" in self.config and not rewritten,
-                "pad_to_multiple_of": self.pad_multiple(),
                 "add_bos_token": rewritten,
                 "images": rewritten
                 and self.images_option(

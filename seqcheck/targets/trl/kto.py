@@ -58,7 +58,6 @@ class Kto(TrainerDriver):
             {
                 # Older releases reserve room for BOS and EOS, and half the limit for the prompt.
                 "max_length": rewritten or (DEFAULT_MAX_LENGTH, 6, 8, 12),
-                "pad_to_multiple_of": self.pad_multiple(),
                 "add_bos_token": rewritten,
                 # The KL term pairs each prompt with another row's completion, so it needs two rows.
                 "per_device_train_batch_size": Option("", (2, 3, 4, 8)),

@@ -55,7 +55,6 @@ class Reward(TrainerDriver):
             RewardOptions,
             {
                 "max_length": max_length(DEFAULT_MAX_LENGTH, optional=rewritten),
-                "pad_to_multiple_of": self.pad_multiple(),
                 "implicit_prompt": rewritten,
             },
             Inputs(kinds=("preference",), adds_eos=True),

@@ -12,15 +12,13 @@ from seqcheck.core.observation import Encoding, Observation, Recipe
 from seqcheck.core.options import ONE_MICRO_BATCH, PAD_TOKEN_ID, Options, like, option
 from seqcheck.core.policy import Policy
 from seqcheck.core.rollouts import Rollouts, Sample
-from seqcheck.core.spec import Inputs, Observes, RunsIn, TargetSpec
+from seqcheck.core.spec import Inputs, Observes, TargetSpec
 from seqcheck.targets.config_fields import with_fields
-from seqcheck.targets.driver import versions
 from seqcheck.targets.recipe import Record
 from seqcheck.targets.rollout_matching import completion_name
-from seqcheck.targets.trainer.driver import TrainerDriver, fits_model
+from seqcheck.targets.trainer.driver import TrainerDriver, fits_model, prove_set_up
 from seqcheck.targets.trainer.excluded import OF_ROLLOUTS, OF_TRAINERS
 from seqcheck.targets.trainer.options import ACCUMULATES, Changes, LoopOptions, is_half
-from seqcheck.targets.trainer.search_space import TRAINER_VERSIONS, prove_set_up
 from seqcheck.targets.trl.sampling import RankRollouts, train_on_rollouts
 from seqcheck.targets.trl.trl_releases import triton_stand_ins
 from seqcheck.tiny.models import VOCABULARY
@@ -67,20 +65,15 @@ class RolloutDriver(TrainerDriver):
         unsearched = get_annotations(LoopOptions).keys() - get_annotations(RolloutOptions)
         if self.engine.is_deepspeed:
             changes = self.deepspeed_options() | changes
-        spec = TargetSpec(
+        spec = self.spec_with(
             options=options.offered(**dict.fromkeys(unsearched, False) | changes),
             observes=observes | Observes.ROLLOUTS | Observes.GRADIENTS,
             inputs=Inputs(kinds=("rollout",), longest_row=0, many_rows=False, empty_rows=False),
-            process=RunsIn.WORKER,
-            max_examples=40 if self.job.layout.world_size == 1 else 16,
-            slow=True,
+            max_examples=40 if self.layout.world_size == 1 else 16,
             stand_ins=(SCRIPTED, FROZEN, *stand_ins),
-            versions=versions(*TRAINER_VERSIONS),
         )
         # With `Options`, only the options that are offered count as searched.
-        return with_fields(
-            self.engine.added_to(spec), self.config, Options, OF_TRAINERS | OF_ROLLOUTS
-        )
+        return with_fields(spec, self.config, Options, OF_TRAINERS | OF_ROLLOUTS)
 
     def planned_rollouts(
         self,

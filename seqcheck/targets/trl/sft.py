@@ -115,7 +115,6 @@ class Sft(TrainerDriver):
                 # No option turns `labels` on, so a release that ignores them gives no sign.
                 "format": (*RAW, "input_ids", *masks, "labels"),
                 "packing_strategy": tuple(self.strategies),
-                "pad_to_multiple_of": self.pad_multiple(),
                 **self.where_present(*later, "shuffle_dataset"),
                 "loss_type": losses or False,
                 "images": SFT_TAKES_IMAGES.holds and images,

@@ -22,7 +22,7 @@ from seqcheck.rules.rule import RULES, all_rules, rules_for
 from seqcheck.search.session import Session
 from seqcheck.targets.catalogue import load
 from seqcheck.targets.driver import Job
-from seqcheck.targets.trainer.search_space import PADDED_FOR_CUT, STEP_SKIPPED
+from seqcheck.targets.trainer.driver import PADDED_FOR_CUT, STEP_SKIPPED
 from seqcheck.targets.transformers.trainer import (
     FIRST_LABELS_MASKED,
     POSITIONS_AND_PADDING,
