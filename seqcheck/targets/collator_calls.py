@@ -56,6 +56,7 @@ def observe_call(
         others = [in_container(rows, container) for rows in other_batches(case, rows_of)]
         with catching_crash(observation):
             call_after_others(record, collate, fresh, others)
+        observation.side_effect = record.side_effect
     else:
         rows = fresh()  # Making the rows does not count against the deadline.
         with catching_crash(observation):
@@ -125,7 +126,7 @@ def call_after_others(
     batch = collate(given)
     record.add_collated(batch)
     if change := input_change(given, fresh()):
-        record.add_side_effect(f"The call changed its input: {change}.")
+        record.side_effect = f"The call changed its input: {change}."
     call_and_ignore(others[-1])
     record.add_collated_later(batch)
 

@@ -38,6 +38,7 @@ class Record:
     model_input: list[Any] = field(default_factory=list)
     loader_passes: list[dict[str, Any]] = field(default_factory=list)
     side_effect: str | None = None
+    """What a call changed that it should have left alone."""
 
     is_building: bool = False
     """True while the library's objects are built. A ValueError is then a refusal, not a crash."""
@@ -80,10 +81,6 @@ class Record:
         """Record the examples in each batch of one epoch. `details` say which epoch and run."""
         self.loader_passes.append({"batches": copy.deepcopy(batches), **details})
 
-    def add_side_effect(self, change: str) -> None:
-        """Record what a call changed that it should have left alone."""
-        self.side_effect = change
-
     def new_epoch(self) -> None:
         """Forget the batches recorded so far."""
         self.collated.clear()
@@ -106,7 +103,7 @@ class Recording(Record):
 
     def add_collated_later(self, batch: Any) -> None:
         if not all(map(Snapshot.same_as, self.snapshots(batch)[::-1], self.collated[::-1])):
-            self.add_side_effect("A later call overwrote the batch that an earlier one returned.")
+            self.side_effect = "A later call overwrote the batch that an earlier one returned."
 
     def add_model_input(self, batch: Any) -> None:
         self.seen.on_gpu |= has_gpu_tensor(batch.values())
@@ -117,9 +114,6 @@ class Recording(Record):
         if self.seen.loading:
             made = LoaderPass(batches=tuple(map(tuple, batches)), **details)
             self.seen.loading.passes.append(made)
-
-    def add_side_effect(self, change: str) -> None:
-        self.seen.side_effect = change
 
 
 class RecipeDriver(ABC):
@@ -151,5 +145,6 @@ class RecipeDriver(ABC):
                 catching_crash(seen, building=lambda: record.is_building),
             ):
                 recipe(record)
+            seen.side_effect = record.side_effect
             self.finish(case, seen, record)
         return seen

@@ -2,6 +2,7 @@
 
 import inspect
 from dataclasses import dataclass, fields
+from typing import Any
 
 from seqcheck.core.case import Case
 from seqcheck.core.layout import Layout
@@ -64,11 +65,31 @@ class LoaderOptions(Options):
     )
 
 
-class Loader(RecipeDriver):
+def _config_fields() -> list[str]:
+    import accelerate
+
+    return [field.name for field in fields(accelerate.DataLoaderConfiguration)]
+
+
+class AcceleratorDriver(RecipeDriver):
+    """A driver whose recipe builds an `Accelerator` of its own."""
+
+    engine: Engine
+
+    def accelerator_arguments(self, values: dict[str, Any]) -> dict[str, Any]:
+        """Return the arguments of `new_accelerator`, with those of the values that configure it."""
+        config = {name: values[name] for name in _config_fields() if name in values}
+        return {"launch": self.engine.launch(), "backend": device.backend(), **config}
+
+    def finish(self, case: Case, seen: Observation, record: Record) -> None:
+        if record.accelerator is not None:
+            self.engine.confirm(record.accelerator)
+
+
+class Loader(AcceleratorDriver):
     around_each_case = staticmethod(stopping_workers)
 
     def __init__(self, job: Job) -> None:
-        import accelerate
         import datasets
         from torch.utils.data import DataLoader
 
@@ -77,7 +98,7 @@ class Loader(RecipeDriver):
         releases.LOADERS_SUPPORTED.require("This target")
         datasets.disable_progress_bars()
         self.engine = Engine("ddp", job.layout)
-        config = [field.name for field in fields(accelerate.DataLoaderConfiguration)]
+        config = _config_fields()
         spec = TargetSpec(
             options=LoaderOptions.offered(
                 use_stateful_dataloader=bool(versions("torchdata")) or (False,),
@@ -98,7 +119,6 @@ class Loader(RecipeDriver):
             process=RunsIn.RANKS,
             versions=versions("accelerate", "datasets", "torch", "torchdata"),
         )
-        self.of_accelerate = frozenset(config)
         names = [*config, *inspect.signature(DataLoader).parameters]
         self.spec = with_fields(spec, names, LoaderOptions, EXCLUDED)
 
@@ -123,17 +143,8 @@ class Loader(RecipeDriver):
             policy=policy.declaring(case.declared),
             loading=LoaderRun(passes=[], step_size=step_size * tails, shuffles=shuffles),
         )
-        accelerator = {
-            "launch": self.engine.launch(),
-            "backend": device.backend(),
-            "split_batches": options.split_batches,
-            "dispatch_batches": options.dispatch_batches,
-            "even_batches": options.even_batches,
-            "use_seedable_sampler": options.use_seedable_sampler,
-            "use_stateful_dataloader": options.use_stateful_dataloader,
-            **({} if options.data_seed is None else {"data_seed": options.data_seed}),
-            **{name: value for name, value in unknown.items() if name in self.of_accelerate},
-        }
+        given = {name: value for name, value in vars(options).items() if value is not None}
+        accelerator = self.accelerator_arguments(given | unknown)
         if options.source == SPLIT:
             return seen, Recipe.of(
                 loader_recipes.split_indices,
@@ -158,17 +169,13 @@ class Loader(RecipeDriver):
                 "seed_per_rank": options.seed_per_rank,
                 "shards": options.shards,
                 "shuffles_stream": options.shuffles_stream,
-                "workers": workers | {n: unknown[n] for n in unknown.keys() - self.of_accelerate},
+                "workers": workers | {n: unknown[n] for n in unknown.keys() - accelerator},
             },
             calls_set_epoch=options.calls_set_epoch,
             is_brief=options.num_workers > 0,
             resumed_epochs=resumable if options.skipped_batches < size // step_size else 0,
             skipped=options.skipped_batches,
         )
-
-    def finish(self, case: Case, seen: Observation, record: Record) -> None:
-        if record.accelerator is not None:
-            self.engine.confirm(record.accelerator)
 
 
 TARGET = BuiltIn(

@@ -8,10 +8,10 @@ from seqcheck.core.observation import LoaderRun, Observation, Recipe
 from seqcheck.core.options import Options, option
 from seqcheck.core.policy import Policy
 from seqcheck.core.spec import Inputs, Observes, TargetSpec
-from seqcheck.stand_ins import cpu_patches, device
+from seqcheck.stand_ins import cpu_patches
 from seqcheck.stand_ins.reuse import as_if_first
+from seqcheck.targets.accelerate.loader import AcceleratorDriver
 from seqcheck.targets.driver import BuiltIn, Job, versions
-from seqcheck.targets.recipe import RecipeDriver, Record
 from seqcheck.targets.trainer.engines import Engine
 from seqcheck.targets.whole_batches import COLLATOR, plain_rows
 from seqcheck.tiny.models import heads_for, tiny_model
@@ -32,7 +32,7 @@ class ParallelOptions(Options):
     epochs: int = option(1, 1, 2, size=True)
 
 
-class Parallel(RecipeDriver):
+class Parallel(AcceleratorDriver):
     around_each_case = staticmethod(as_if_first)
 
     def __init__(self, job: Job) -> None:
@@ -74,12 +74,7 @@ class Parallel(RecipeDriver):
             multiple *= max(len(row["input_ids"]) for row in rows)
         recipe = Recipe.of(
             loader_recipes.load_and_shard,
-            accelerator_arguments={
-                "launch": self.engine.launch(),
-                "backend": device.backend(),
-                "dispatch_batches": options.dispatch_batches,
-                "use_seedable_sampler": options.use_seedable_sampler,
-            },
+            accelerator_arguments=self.accelerator_arguments(vars(options)),
             rows=rows,
             streaming=options.streaming,
             collator_arguments={
@@ -103,10 +98,6 @@ class Parallel(RecipeDriver):
         return seen, recipe.after(
             *cpu_patches.setup(s for s in self.spec.stand_ins if s not in unused)
         )
-
-    def finish(self, case: Case, seen: Observation, record: Record) -> None:
-        if record.accelerator is not None:
-            self.engine.confirm(record.accelerator)
 
 
 TARGET = BuiltIn(
