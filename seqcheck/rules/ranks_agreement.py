@@ -144,11 +144,11 @@ def stage_fields(run: Run) -> Iterator[Violation]:
                     stage = " and ".join(sorted(role)) or "middle"
                     held = ", ".join(snapshot.arrays) or "nothing"
                     message = f"Rank {rank}, a {stage} stage, has no {key}. It holds {held}."
-                    yield _not_held(f"no {key}", message, key, rank, index)
+                    yield _not_held(key, message, rank, index)
 
 
-def _not_held(cause: str, message: str, key: str, rank: int, batch: int) -> Violation:
-    violation = Violation(cause, message).lacking()
+def _not_held(key: str, message: str, rank: int, batch: int) -> Violation:
+    violation = Violation(f"no {key}", message).lacking()
     return violation.placed(stage="model_input", ranks=(rank,), batch=batch, field=key)
 
 
@@ -192,4 +192,4 @@ def _every_stage_knows_its_documents_and_its_group(run: Run) -> Iterator[Violati
             for index, snapshot in enumerate(seen.model_input):
                 if key not in snapshot.arrays:
                     message = f"Rank {rank} has no {key}, so {readers[key]}."
-                    yield _not_held(f"no {key}", message, key, rank, index)
+                    yield _not_held(key, message, rank, index)
