@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from dataclasses import replace
 
 from seqcheck.core.result import Result
-from seqcheck.rules import documents_isolated, dp_partition, observed_weights, split_irrelevant
+from seqcheck.rules import documents_isolated, dp_partition, gradient_matches, split_irrelevant
 from seqcheck.rules.rule import RULES, Rule, all_rules
 from seqcheck.rules.tally import Fault, Tally
 from seqcheck.trace.training import Splits, Training
@@ -75,7 +75,7 @@ def results_of(training: Training, base: Result) -> list[Result]:
     for run, passes in training.excerpts:
         decoded = all(each.is_decoded for each in passes)
         tally.judge([run], on_both if decoded else on_tokens, len(passes))
-    weighed = len(observed_weights.weighed_steps(training))
+    weighed = len(gradient_matches.weighed_steps(training))
     tally.judge([training], [RULES["gradient-matches"]], max(weighed, 1))
     tally.judge([training], [RULES["dp-partition"]])
     doubts = dict.fromkeys(ON_TARGETS, _doubt_of_targets(training)) | {
@@ -155,9 +155,10 @@ def _doubt_of_weights(training: Training) -> str:
 
 
 def _doubt_of_records(training: Training) -> str:
-    if not dp_partition.has_whole_records(training) or not dp_partition.stops_early(training):
+    used = dp_partition.record_uses(training)
+    if not used or not used.stops_early:
         return ""
-    missing = len(dp_partition.missing_records(training))
+    missing = len(used.missing)
     return f"The run ended with {missing} records unread. Let it train for a whole epoch."
 
 

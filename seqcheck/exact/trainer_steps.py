@@ -34,8 +34,7 @@ from seqcheck.exact.gradients import LEAKS, compared_gradient, with_weights
 from seqcheck.reference.images import image_positions
 from seqcheck.tiny.vision import image_inputs
 from seqcheck.trace.source import Source
-from seqcheck.trace.stage import Stage
-from seqcheck.trace.traced import TracedBatch
+from seqcheck.trace.traced import Stage, TracedBatch
 from seqcheck.trace.vocabulary import IMAGE
 
 _UNKNOWN_LOSS = Absent("seqcheck has no formula for its loss, or the loss is undefined")

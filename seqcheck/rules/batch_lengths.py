@@ -1,13 +1,12 @@
 """Rules on how wide a batch is."""
 
-from collections import defaultdict
-from collections.abc import Iterator
+from collections import Counter
 
 from seqcheck.core.explain import share
 from seqcheck.core.fields import keys_where
 from seqcheck.core.layout import width_multiple
 from seqcheck.rules.rule import rule
-from seqcheck.rules.violation import Bound, Violation, at, in_batch, in_records
+from seqcheck.rules.violation import Bound, Violation, Violations, at, in_batch, in_records
 from seqcheck.trace.batch import Batch
 from seqcheck.trace.dataset import EpochTotals, Prompts
 from seqcheck.trace.traced import TracedBatch
@@ -28,7 +27,7 @@ def _promise(batch: Batch) -> str:
     needs="Give the target a max_length parameter, or declare its limit: --set max_length=N.",
     when=lambda batch: batch.policy.limit and not batch.is_shard,
 )
-def length_bounded(batch: Batch) -> Iterator[Violation]:
+def length_bounded(batch: Batch) -> Violations:
     """No tensor, nor the storage behind it, is wider than the limit rounded up to the pad multiple.
 
     The limit is what memory was budgeted for. Padding to the longest raw example and truncating
@@ -42,13 +41,11 @@ def length_bounded(batch: Batch) -> Iterator[Violation]:
     for key, (*_, width) in batch.fields.shapes.items():
         if width > widest:
             message = f"In the {batch.title} {key} is {width} wide, but {_promise(batch)}."
-            row = int(batch.real.reshape(batch.rows, -1).sum(axis=1).argmax()) if batch.rows else 0
-            violation = (
-                at(batch, row * batch.width + widest, "too wide", message, show="mask", field=key)
-                if batch.rows and batch.width > widest
-                else in_batch(batch, "too wide", message, field=key)
-            )
-            yield violation.measuring("width", Bound("at most", widest), width)
+            violation = in_batch(batch, "too wide", message)
+            if batch.rows and batch.width > widest:
+                row = batch.real.reshape(batch.rows, -1).sum(axis=1).argmax()
+                violation = at(batch, row * batch.width + widest, "too wide", message, "mask")
+            yield violation.measuring("width", Bound("at most", widest), width, field=key)
             return
     if batch.width > longest and (batch.lengths > longest).any():
         document = int((batch.lengths > longest).argmax())
@@ -68,10 +65,10 @@ def length_bounded(batch: Batch) -> Iterator[Violation]:
         yield in_batch(batch, "storage", message)
 
 
-def _storage_bounded(batch: TracedBatch, widest: int) -> Iterator[Violation]:
+def _storage_bounded(batch: TracedBatch, widest: int) -> Violations:
     """Check the allocations behind the ids. One that several fields share may hold them all."""
     snapshot = batch.snapshot
-    allowed: dict[int, int] = defaultdict(int)
+    allowed: Counter[int] = Counter()
     for key, (address, _) in snapshot.storage.items():
         if key in snapshot.arrays:
             array = snapshot.arrays[key]
@@ -97,7 +94,7 @@ def _storage_bounded(batch: TracedBatch, widest: int) -> Iterator[Violation]:
     needs="Give it a pad_to_multiple_of parameter, or --set pad_to_multiple_of=N.",
     when=lambda batch: (batch.policy.pad_to_multiple_of or 1) > 1 and not batch.is_shard,
 )
-def length_divisible(batch: Batch) -> Iterator[Violation]:
+def length_divisible(batch: Batch) -> Violations:
     """The width is the multiple that was asked for, or that the layout needs.
 
     Sharding splits the width into equal parts, and fast kernels need aligned widths.
@@ -111,7 +108,7 @@ def length_divisible(batch: Batch) -> Iterator[Violation]:
 
 
 @length_divisible.also(when=lambda totals: totals.layout.cp * totals.layout.sp > 1)
-def _layout_divides_widths(totals: EpochTotals) -> Iterator[Violation]:
+def _layout_divides_widths(totals: EpochTotals) -> Violations:
     layout = totals.layout
     batches = totals.widths.total()
     for multiple, effect, warning in (
@@ -123,12 +120,11 @@ def _layout_divides_widths(totals: EpochTotals) -> Iterator[Violation]:
                 f"{len(odd):,} of {batches:,} batches ({share(len(odd), batches)}) have a width "
                 f"that is no multiple of {multiple}, and {effect} on {layout}."
             )
-            violation = Violation("remainder", message, warning=warning)
-            yield violation.measuring("width", Bound("a multiple of", multiple), odd[0])
+            yield Violation("remainder", message, warning=warning)
 
 
 @length_bounded.also(when=lambda prompts: prompts.positions)
-def _completions_have_room(prompts: Prompts) -> Iterator[Violation]:
+def _completions_have_room(prompts: Prompts) -> Violations:
     text = (
         f"with max_completion_length={prompts.longest_completion:,}, they may run past the "
         f"model's {prompts.positions:,} positions. TRL does not cut a prompt."

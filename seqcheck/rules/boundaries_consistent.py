@@ -1,16 +1,13 @@
 """The rule on the fields that say where documents start."""
 
-from collections.abc import Iterator
-
 import numpy as np
 
 from seqcheck.core.fields import CU_SEQLENS, MAX_SEQLEN
 from seqcheck.core.observation import Array
 from seqcheck.core.spec import Observes
 from seqcheck.rules.rule import rule
-from seqcheck.rules.violation import Bound, Violation, at, first_of, in_batch
+from seqcheck.rules.violation import Bound, Violation, Violations, at, first_of, in_batch
 from seqcheck.trace.batch import Batch
-from seqcheck.trace.boundaries import physical_offsets
 from seqcheck.trace.traced import TracedBatch
 from seqcheck.trace.untraced import UntracedBatch
 
@@ -38,7 +35,7 @@ def _has_offsets(batch: Batch) -> bool:
     when=_has_boundaries,
     reads=Observes.BATCHES | Observes.BOUNDARIES,
 )
-def boundaries_consistent(batch: TracedBatch) -> Iterator[Violation]:
+def boundaries_consistent(batch: TracedBatch) -> Violations:
     """cu_seqlens, max_seqlen, seq_idx and positions describe the same documents.
 
     Attention, RoPE and state-space layers each read another of these fields. One that misses a
@@ -51,7 +48,7 @@ def boundaries_consistent(batch: TracedBatch) -> Iterator[Violation]:
     if cell is not None and not batch.declared_starts and batch.fields.dense_mask is None:
         message = f"{batch.name(cell)} starts a document in mid-row, and no field says so."
         message += run_together_hint(batch)
-        yield at(batch, cell, "unmarked", message, show="position", field="position_ids").lacking()
+        yield at(batch, cell, "unmarked", message, show="position").lacking("position_ids")
     for key, starts in batch.declared_starts.items():
         segment = np.cumsum(starts)
         marked = np.diff(segment[cells]) > 0
@@ -61,28 +58,28 @@ def boundaries_consistent(batch: TracedBatch) -> Iterator[Violation]:
             cause = f"{key} {'misses the boundary' if batch.starts[cell] else 'splits a document'}"
             lines = {f"by {key}": segment - 1, "document": np.cumsum(batch.starts) - 1}
             message = f"{cause} before {batch.name(cell)}."
-            violation = at(batch, cell, cause, message, show="position", field=key, lines=lines)
+            violation = at(batch, cell, cause, message, "position", lines, field=key)
             yield violation.measuring("document start", batch.starts[cell], not batch.starts[cell])
 
 
 @boundaries_consistent.also(when=lambda batch: len(batch.declared) > 1 and not batch.is_shard)
-def _fields_agree(batch: UntracedBatch) -> Iterator[Violation]:
+def _fields_agree(batch: UntracedBatch) -> Violations:
     """Check that the fields agree with each other, since no trace says which one is right."""
     splits = {key: batch.splits_in_rows(starts) for key, starts in batch.declared.items()}
     for key, cells in splits.items():
         for other, others in splits.items():
             if (cell := first_of(np.setdiff1d(cells, others, assume_unique=True))) is not None:
                 message = f"{key} starts a document by {batch.name(cell)}, and {other} does not."
-                yield at(batch, cell, "fields differ", message, field=other)
+                yield at(batch, cell, "fields differ", message)
 
 
 @boundaries_consistent.also(when=_has_offsets)
-def _offsets_cover_the_batch(batch: Batch) -> Iterator[Violation]:
+def _offsets_cover_the_batch(batch: Batch) -> Violations:
     metadata = batch.fields.metadata
     size = batch.tokens.size
     row_firsts = np.searchsorted(batch.cells, np.arange(1, batch.rows) * batch.width)
     row_firsts = row_firsts[(row_firsts > 0) & (row_firsts < len(batch.cells))]
-    for key, offsets in physical_offsets(batch.fields).items():
+    for key, offsets in batch.fields.offsets.items():
         if len(offsets) < 2 or metadata[key].flat[0] != 0 or (np.diff(offsets) < 0).any():
             yield _wrong_offsets(batch, key, "offsets", "offsets start at 0 and never fall")
         elif not batch.cells[-1] < offsets[-1] <= size:
@@ -96,12 +93,12 @@ def _offsets_cover_the_batch(batch: Batch) -> Iterator[Violation]:
 
 
 @boundaries_consistent.also(when=_has_offsets)
-def _unpadded_offsets_add_up(batch: TracedBatch) -> Iterator[Violation]:
+def _unpadded_offsets_add_up(batch: TracedBatch) -> Violations:
     """Check that plain offsets, given beside padded ones, add up the documents' lengths."""
     metadata = batch.fields.metadata
     encoding = batch.source.encoding
     due = batch.lengths
-    physical = physical_offsets(batch.fields)
+    physical = batch.fields.offsets
     for key in metadata.keys() & CU_SEQLENS.keys - physical.keys():
         lengths = np.diff(np.maximum.accumulate(np.atleast_2d(metadata[key]), axis=1)).ravel()
         lengths = lengths[lengths > 0][: len(due)]
@@ -114,13 +111,11 @@ def _unpadded_offsets_add_up(batch: TracedBatch) -> Iterator[Violation]:
 
 
 @boundaries_consistent.also(when=_has_offsets)
-def _max_seqlen_fits(batch: Batch) -> Iterator[Violation]:
+def _max_seqlen_fits(batch: Batch) -> Violations:
     if isinstance(batch, UntracedBatch) and not batch.declared:
         return  # Nothing says where its documents end.
     longest = int(batch.lengths.max())
-    padded = [
-        np.diff(offsets).max(initial=0) for offsets in physical_offsets(batch.fields).values()
-    ]
+    padded = [np.diff(offsets).max(initial=0) for offsets in batch.fields.offsets.values()]
     most = max([longest, *padded])
     for key in (key for key in MAX_SEQLEN.keys if key in batch.fields.metadata):
         given = int(batch.fields.metadata[key].max(initial=0))
@@ -136,13 +131,13 @@ def _max_seqlen_fits(batch: Batch) -> Iterator[Violation]:
 
 
 @boundaries_consistent.also(when=_has_boundaries)
-def _dense_mask_separates(batch: TracedBatch) -> Iterator[Violation]:
+def _dense_mask_separates(batch: TracedBatch) -> Violations:
     for start, attends, real, documents in batch.attention():
         leaks = attends & real & real[:, None] & (documents[:, None] > documents)
         if leaks.any():
             query, key = np.argwhere(leaks)[0] + start
             message = f"The dense mask lets {batch.name(query)} attend to {batch.name(key)}."
-            yield at(batch, query, "dense mask", message, show="position", field="attention_mask")
+            yield at(batch, query, "dense mask", message, show="position")
 
 
 def _wrong_offsets(batch: Batch, key: str, cause: str, why: str) -> Violation:

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from seqcheck.core.chat import Chat, Turn
-from seqcheck.rules.violation import Violation, excerpt, in_chat
+from seqcheck.rules.violation import Violation, Violations, excerpt, in_chat
 from seqcheck.trace.pieces import REASONING_TAG, closes_reasoning
 
 _TAG = REASONING_TAG.pattern
@@ -50,7 +50,7 @@ def _ends_a_turn(chat: Chat, start: int, stop: int) -> bool:
     return any(chat.ids[token] in chat.endings.turn for token in chat.inside(start, stop))
 
 
-def trained_markup(chat: Chat, turn: Turn, start: int, stop: int) -> Iterator[Violation]:
+def trained_markup(chat: Chat, turn: Turn, start: int, stop: int) -> Violations:
     """Yield a warning if the template's own text around an answer is trained on.
 
     Reasoning and tool calls are spared, since the model must write their markup.

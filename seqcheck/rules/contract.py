@@ -1,12 +1,10 @@
 """Rules on the target as a program."""
 
-from collections.abc import Iterator
-
 from seqcheck.core.downstream import RULE, DownstreamCall
 from seqcheck.core.observation import Crash
 from seqcheck.core.spec import Observes
 from seqcheck.rules.rule import rule
-from seqcheck.rules.violation import Violation, in_records, of_crash
+from seqcheck.rules.violation import Violation, Violations, in_records, of_crash
 from seqcheck.trace.dataset import Prompts, RecordFlag, Records
 from seqcheck.trace.run import Run
 
@@ -16,7 +14,7 @@ def _is_not_refused(outcome: Run | Crash) -> bool:
 
 
 @rule("no-crash", "contract", when=_is_not_refused, reads=~Observes(0))
-def no_crash(outcome: Run | Crash) -> Iterator[Violation]:
+def no_crash(outcome: Run | Crash) -> Violations:
     """Valid input runs, at every supported version.
 
     A death or a hang counts as a crash. A clear refusal of some options, made while the target is
@@ -28,12 +26,12 @@ def no_crash(outcome: Run | Crash) -> Iterator[Violation]:
 
 
 @no_crash.also(when=lambda records: not records.having(RecordFlag.TRAINED).any())
-def _has_data(_: Records) -> Iterator[Violation]:
+def _has_data(_: Records) -> Violations:
     yield Violation("no data", "No record has a target, so there is nothing to train on.")
 
 
 @no_crash.also()
-def _fills_a_generation_batch(prompts: Prompts) -> Iterator[Violation]:
+def _fills_a_generation_batch(prompts: Prompts) -> Violations:
     if len(prompts.lengths) < prompts.in_a_batch:
         message = (
             f"A generation batch takes {prompts.in_a_batch:,} prompts, and there are only "
@@ -45,7 +43,7 @@ def _fills_a_generation_batch(prompts: Prompts) -> Iterator[Violation]:
 
 # It judges the loaded library's signatures, and so takes no part in the search.
 @rule(RULE, "contract", reads=Observes(0))
-def call_compatible(call: DownstreamCall) -> Iterator[Violation]:
+def call_compatible(call: DownstreamCall) -> Violations:
     """Calls that downstream code makes still bind.
 
     A new required argument, or a renamed one, is a TypeError in every trainer built on the library.
@@ -55,4 +53,4 @@ def call_compatible(call: DownstreamCall) -> Iterator[Violation]:
     """
     if call.problem:
         message = f"The call {call} of {call.name} does not bind.\n{call.problem}"
-        yield Violation("does not bind", message, found=call.problem)
+        yield Violation("does not bind", message)

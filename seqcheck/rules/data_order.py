@@ -1,18 +1,15 @@
 """Rules on which examples a loader gives to which rank, and in what order."""
 
-from collections.abc import Iterator
 from dataclasses import replace
-from itertools import zip_longest
 
 import numpy as np
 
 from seqcheck.core.result import Line
 from seqcheck.core.spec import Observes
-from seqcheck.rules.dp_partition import partition_faults, whole_epochs
+from seqcheck.rules.dp_partition import batches_line, in_epoch, partition_faults, whole_epochs
 from seqcheck.rules.rule import rule
-from seqcheck.rules.violation import Bound, Violation
-from seqcheck.trace.epochs import Batches, Epoch, batches_line
-from seqcheck.trace.run import Run
+from seqcheck.rules.violation import Bound, Violation, Violations, common_prefix
+from seqcheck.trace.run import Batches, Epoch, Run
 
 ENOUGH_TO_SHUFFLE = 8
 """Two shuffles of this many examples agree once in 40,320 times, and two must agree twice over."""
@@ -21,7 +18,7 @@ WEIGHT_TOLERANCE = 1e-3
 
 
 @rule("epoch-complete", "loader", when=whole_epochs, reads=Observes.EPOCHS)
-def epoch_complete(run: Run) -> Iterator[Violation]:
+def epoch_complete(run: Run) -> Violations:
     """Every pass yields everything, and as many batches as `len()` says.
 
     Schedules and accumulation windows are worked out from the length. A rank that has a batch more
@@ -32,7 +29,7 @@ def epoch_complete(run: Run) -> Iterator[Violation]:
     if not any(partition_faults(run, first)):
         for epoch in later:
             for violation in partition_faults(run, epoch):
-                message = f"In epoch {epoch.first.epoch}: {violation.message}"
+                message = f"In epoch {epoch.number}: {violation.message}"
                 yield replace(violation, message=message)
     for epoch in (first, *later):
         for rank, seen in epoch.by_rank.items():
@@ -41,10 +38,8 @@ def epoch_complete(run: Run) -> Iterator[Violation]:
                     f"On rank {rank}, len() is {seen.promised}, and epoch {seen.epoch} yields "
                     f"{len(seen.batches)}."
                 )
-                violation = Violation("length", message, epoch.table()).placed(
-                    ranks=(rank,), epoch=seen.epoch
-                )
-                yield violation.measuring("length", seen.promised, len(seen.batches))
+                violation = in_epoch(epoch, "length", message)
+                yield violation.measuring("length", seen.promised, len(seen.batches), ranks=(rank,))
         # An empty batch is no step, unless it may hold examples that do not show.
         hides = run.policy.splits or bool(run.loading and run.loading.unmarked)
         steps = {r: sum(hides or bool(b) for b in batches) for r, batches in epoch.order.items()}
@@ -55,14 +50,12 @@ def epoch_complete(run: Run) -> Iterator[Violation]:
                 f"The ranks should take equally many steps. Rank {most} takes {steps[most]}, and "
                 f"rank {least} takes {steps[least]}."
             )
-            violation = Violation("uneven", message, epoch.table()).placed(
-                ranks=tuple(steps), epoch=epoch.first.epoch
-            )
-            yield violation.measuring("step spread", 0, steps[most] - steps[least])
+            spread = steps[most] - steps[least]
+            yield in_epoch(epoch, "uneven", message).measuring("step spread", 0, spread)
 
 
 @epoch_complete.also(when=lambda run: run.epochs and run.epochs[0].first.updates is not None)
-def _every_batch_is_in_an_update(run: Run) -> Iterator[Violation]:
+def _every_batch_is_in_an_update(run: Run) -> Violations:
     assert run.loading is not None
     for epoch in whole_epochs(run):
         seen = epoch.first
@@ -71,17 +64,16 @@ def _every_batch_is_in_an_update(run: Run) -> Iterator[Violation]:
                 f"Epoch {seen.epoch} has {len(seen.batches)} batches, which at "
                 f"{run.loading.accumulation} to a step make {due} updates. It has {seen.updates}."
             )
-            violation = Violation("updates", message, epoch.table())
-            yield violation.placed(epoch=seen.epoch).measuring("updates", due, seen.updates)
+            yield in_epoch(epoch, "updates", message).measuring("updates", due, seen.updates)
     taken = sum(epoch.first.updates or 0 for epoch in run.epochs)
     if (most := run.loading.max_steps) and taken != most:
         violation = Violation("max_steps", f"With max_steps={most}, it makes {taken} updates.")
         yield violation.measuring("all updates", most, taken)
 
 
-def _difference(labels: tuple[str, str], found: Batches, due: Batches) -> tuple[Line, ...]:
-    at = next(i for i, (a, b) in enumerate(zip_longest(found, due)) if a != b)
-    return batches_line(labels[0], due, [at]), batches_line(labels[1], found, [at])
+def _difference(label: str, due: Batches, other_label: str, found: Batches) -> tuple[Line, ...]:
+    at = common_prefix(found, due)
+    return batches_line(label, due, [at]), batches_line(other_label, found, [at])
 
 
 @rule(
@@ -90,7 +82,7 @@ def _difference(labels: tuple[str, str], found: Batches, due: Batches) -> tuple[
     when=lambda run: whole_epochs(run, rerun=True),
     reads=Observes.RERUNS,
 )
-def order_follows_seed(run: Run) -> Iterator[Violation]:
+def order_follows_seed(run: Run) -> Violations:
     """Order depends on seed and epoch, and on nothing else.
 
     A sampler that never hears of the epoch repeats one order, so the same examples share a batch,
@@ -101,20 +93,16 @@ def order_follows_seed(run: Run) -> Iterator[Violation]:
     for epoch, again in zip(epochs, whole_epochs(run, rerun=True), strict=False):
         for rank, batches in epoch.order.items():
             if again.order[rank] != batches:
-                message = f"With the same seed, epoch {epoch.first.epoch} differs on rank {rank}."
-                table = _difference(("first run", "second run"), again.order[rank], batches)
-                violation = Violation("not repeated", message, table).placed(
-                    ranks=(rank,), epoch=epoch.first.epoch
-                )
+                message = f"With the same seed, epoch {epoch.number} differs on rank {rank}."
+                table = _difference("first run", batches, "second run", again.order[rank])
+                violation = Violation("not repeated", message, table, ranks=(rank,))
                 yield violation.measuring("rerun order", batches, again.order[rank])
     drawn = np.count_nonzero(epochs[0].counts(len(run.source.rows)))
     if not run.loading.shuffles or drawn < ENOUGH_TO_SHUFFLE:
         return
 
     def one_order(cause: str, message: str, quantity: str) -> Violation:
-        violation = Violation(cause, message, epochs[0].table())
-        violation = violation.placed(ranks=tuple(epochs[0].by_rank))
-        return violation.measuring(quantity, Bound("at least", 2), 1)
+        return in_epoch(epochs[0], cause, message).measuring(quantity, Bound("at least", 2), 1)
 
     if len(epochs) > 2 and all(epoch.order == epochs[0].order for epoch in epochs):
         message = f"The loader shuffles, and all {len(epochs)} epochs have one order."
@@ -136,7 +124,7 @@ def _resumed(run: Run) -> list[Epoch]:
     when=_resumed,
     reads=Observes.RESUMING,
 )
-def resume_is_suffix(run: Run) -> Iterator[Violation]:
+def resume_is_suffix(run: Run) -> Violations:
     """A resumed run is the rest of an uninterrupted one, and ends with the same weights.
 
     A run that comes back in another order trains on some examples twice and on others never, each
@@ -145,7 +133,7 @@ def resume_is_suffix(run: Run) -> Iterator[Violation]:
     # A trainer's checkpoints come from its second run.
     whole = whole_epochs(run, rerun=_resumed(run)[0].first.resumed_from is not None)
     for resumed in _resumed(run):
-        number = resumed.first.epoch
+        number = resumed.number
         skipped = resumed.first.skipped
         for rank, batches in resumed.order.items():
             if batches != (rest := whole[number].order[rank][skipped:]):
@@ -153,10 +141,10 @@ def resume_is_suffix(run: Run) -> Iterator[Violation]:
                     f"Resumed at batch {skipped} of epoch {number}, rank {rank} does not get the "
                     "batches that were left."
                 )
-                table = _difference(("left", "resumed"), batches, rest)
+                table = _difference("left", rest, "resumed", batches)
                 violation = Violation("later epoch" if number else "first epoch", message, table)
-                yield violation.placed(ranks=(rank,), epoch=number).measuring(
-                    "resumed order", rest, batches
+                yield violation.measuring(
+                    "resumed order", rest, batches, ranks=(rank,), epoch=number
                 )
                 return
     for resumed in _resumed(run):
@@ -167,6 +155,6 @@ def resume_is_suffix(run: Run) -> Iterator[Violation]:
                     f"ends with other weights, off by {seen.weight_error:.1%} of all that "
                     "training moved them."
                 )
-                violation = Violation("weights", message).placed(ranks=(rank,))
+                violation = Violation("weights", message, ranks=(rank,))
                 most = Bound("at most", WEIGHT_TOLERANCE)
                 yield violation.measuring("weight error", most, seen.weight_error)

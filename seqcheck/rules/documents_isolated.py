@@ -1,7 +1,5 @@
 """`documents-isolated`: each position sees its own document's past, and nothing else."""
 
-from collections.abc import Iterator
-
 import numpy as np
 
 from seqcheck.core.observation import Array
@@ -9,7 +7,7 @@ from seqcheck.core.spec import Observes
 from seqcheck.core.step import LOGIT_SHARE, PADDED, Isolation, LogitProbe, Step
 from seqcheck.rules.boundaries_consistent import run_together_hint
 from seqcheck.rules.rule import rule
-from seqcheck.rules.violation import Bound, Violation, at, first, in_batch
+from seqcheck.rules.violation import Bound, Violation, Violations, at, first, in_batch
 from seqcheck.trace.events import Probe
 from seqcheck.trace.table import lines, window
 from seqcheck.trace.traced import TracedBatch
@@ -25,7 +23,7 @@ from seqcheck.trace.vocabulary import example_name
     reads=Observes.LOGITS,
     when=lambda step: isinstance(step.attention, Isolation) and step.attention.errors,
 )
-def documents_isolated(step: Step) -> Iterator[Violation]:
+def documents_isolated(step: Step) -> Violations:
     """A packed document's logits are those it has alone.
 
     Correct boundaries help only if the attention backend reads them. In transformers, an attention
@@ -50,7 +48,7 @@ def documents_isolated(step: Step) -> Iterator[Violation]:
     places = zip(step.attention.errors, step.attention.departures, strict=False)
     if place := next((place for (other, _), place in places if other == name and place), ""):
         message += f" The difference is first seen {place}."
-    violation = Violation("leak", message, table).placed(step=step.number)
+    violation = Violation("leak", message, table)
     yield violation.measuring("logit error", Bound("at most", most), errors[offset])
 
 
@@ -69,9 +67,9 @@ def _is_packed_for_transformers(batch: UntracedBatch) -> bool:
 
 
 @documents_isolated.also(when=_is_packed_for_transformers)
-def _attention_reads_positions(batch: UntracedBatch) -> Iterator[Violation]:
+def _attention_reads_positions(batch: UntracedBatch) -> Violations:
     """With no model to run, check the known ways to make transformers ignore `position_ids`."""
-    mask = batch.fields.mask
+    mask = batch.mask
     attention = batch.context.attention or ""
     flash = "flash" in attention
     # Segment numbers are for a model that was patched to read them. Flash attention drops a
@@ -99,7 +97,7 @@ def _attention_reads_positions(batch: UntracedBatch) -> Iterator[Violation]:
 
 
 @documents_isolated.also(when=lambda step: isinstance(step.attention, LogitProbe))
-def _architecture_isolates(step: Step) -> Iterator[Violation]:
+def _architecture_isolates(step: Step) -> Violations:
     probe = step.attention
     assert isinstance(probe, LogitProbe)
     tokens = [
@@ -168,12 +166,12 @@ def probed_batches(step: Step) -> list[MicroBatch]:
 
 
 @documents_isolated.also(when=probed_batches)
-def _observed_attention_is_isolated(step: Step) -> Iterator[Violation]:
+def _observed_attention_is_isolated(step: Step) -> Violations:
     for each in probed_batches(step):
         yield from _moves_with_its_own_past_alone(each)
 
 
-def _moves_with_its_own_past_alone(each: MicroBatch) -> Iterator[Violation]:
+def _moves_with_its_own_past_alone(each: MicroBatch) -> Violations:
     batch = each.batch
     documents = each.documents
     for probe in each.seen.probes[1:]:
@@ -185,24 +183,23 @@ def _moves_with_its_own_past_alone(each: MicroBatch) -> Iterator[Violation]:
             "moved by": np.array([f"{share:.0%}" for share in moved]),
         }
         for cell in first(_judged(each) & ~may_move & (moved > _tolerance(each))):
-            row = np.flatnonzero(
-                disturbed & (np.arange(moved.size) // batch.width == cell // batch.width)
-            )
-            earlier = row[row < cell]
-            if not earlier.size:
-                cause, what = (
-                    ("future", "the tokens after it") if row.size else ("leak", "another row")
-                )
-            elif (documents[earlier] < 0).all():
+            row, column = divmod(cell, batch.width)
+            in_row = probe.cells[row]
+            earlier = documents[cell - column : cell][in_row[:column] != 0]
+            cause = "leak"
+            what = "the document before it"
+            if not in_row.any():
+                what = "another row"
+            elif not earlier.size:
+                cause = "future"
+                what = "the tokens after it"
+            elif (earlier < 0).all():
                 cause = "padding"
                 what = "the padding before it"
-            else:
-                cause = "leak"
-                what = "the document before it"
             message = f"In step {each.step}, {batch.name(cell)} is trained, and attends to {what}."
             if cause == "leak" and isinstance(batch, TracedBatch):
                 message += run_together_hint(batch)
-            yield at(batch, cell, cause, message, show="position", lines=lines)
+            yield at(batch, cell, cause, message, "position", lines)
         # A model of the user's may have a window, or no attention at all.
         if isinstance(batch, TracedBatch) and each.seen.model:
             blind = _judged(each) & may_move & ~disturbed
@@ -215,4 +212,4 @@ def _moves_with_its_own_past_alone(each: MicroBatch) -> Iterator[Violation]:
                         f"In step {each.step}, {batch.name(cell)} is trained, and cannot attend to "
                         f"{batch.name(source)}, which is before it in its document."
                     )
-                    yield at(batch, cell, "blind", message, show="position", lines=lines)
+                    yield at(batch, cell, "blind", message, "position", lines)

@@ -1,19 +1,18 @@
 """`dp-partition`: each example is trained on once in an epoch, by one rank."""
 
 from collections import Counter
-from collections.abc import Iterator
 from itertools import pairwise
 from typing import NamedTuple
 
 import numpy as np
 
+from seqcheck.core.result import Line
 from seqcheck.core.spec import Observes
 from seqcheck.rules.rule import rule
-from seqcheck.rules.violation import Bound, Violation
+from seqcheck.rules.violation import MOST_RANKS, Bound, Violation, Violations
 from seqcheck.trace.dataset import SamplerChain
-from seqcheck.trace.epochs import Epoch
-from seqcheck.trace.run import Run
-from seqcheck.trace.table import lines
+from seqcheck.trace.run import Batches, Epoch, Run
+from seqcheck.trace.table import lines, window
 from seqcheck.trace.training import Training
 from seqcheck.trace.vocabulary import example_name
 
@@ -25,16 +24,31 @@ def whole_epochs(run: Run, *, seed: int = 0, rerun: bool = False) -> list[Epoch]
     return found[:-1] if run.loading and run.loading.max_steps else found
 
 
-def partition_faults(run: Run, epoch: Epoch) -> Iterator[Violation]:
+def batches_line(label: str, batches: Batches, marked: list[int]) -> Line:
+    shown = window(len(batches), marked[-1] if marked else 0)
+    cells = tuple(f"[{' '.join(map(example_name, batches[index]))}]" for index in shown)
+    marks = tuple(shown.index(index) for index in marked if index in shown)
+    return Line(label=label, cells=cells or ("-",), marks=marks)
+
+
+def in_epoch(epoch: Epoch, cause: str, message: str, example: int | None = None) -> Violation:
+    """Return a violation with each rank's batches, and those that hold the example marked."""
+    table = []
+    for rank, batches in list(epoch.order.items())[:MOST_RANKS]:
+        holding = [index for index, batch in enumerate(batches) if example in batch]
+        table.append(batches_line(f"rank {rank}", batches, holding))
+    return Violation(cause, message, tuple(table), ranks=tuple(epoch.order), epoch=epoch.number)
+
+
+def partition_faults(run: Run, epoch: Epoch) -> Violations:
     assert run.loading is not None
     size = len(run.source.rows)
     policy = run.policy
-    step = run.loading.step_size or epoch.largest_step or size + 1
+    largest_step = max(map(len, epoch.batches), default=0) * len(epoch.by_rank)
+    step = run.loading.step_size or largest_step or size + 1
     counts = epoch.counts(size)
-    missing = np.flatnonzero(counts == 0)
-    repeated = np.flatnonzero(counts > 1)
-    missing = np.setdiff1d(missing, run.loading.unmarked)
-    place = {"ranks": tuple(epoch.by_rank), "epoch": epoch.first.epoch}
+    missing = np.setdiff1d(np.flatnonzero(counts == 0), run.loading.unmarked).tolist()
+    repeated = np.flatnonzero(counts > 1).tolist()
     may_lose = step - 1 if policy.allows_tail("drop") else 0
     may_repeat = step - 1 if policy.allows_tail("repeat") else 0
 
@@ -46,27 +60,26 @@ def partition_faults(run: Run, epoch: Epoch) -> Iterator[Violation]:
         return f" That is less than a step. If it is meant, declare it: --set dp_tail={tail}."
 
     if len(missing) > may_lose:
-        message = f"No rank gets example {example_name(int(missing[0]))}."
+        message = f"No rank gets example {example_name(missing[0])}."
         if len(missing) > 1:
             message += f" Of {size} examples, {len(missing)} are lost."
         message += hint(len(missing), "drop")
         seen = np.count_nonzero(counts)
-        violation = Violation("lost", message, epoch.table()).placed(**place)
-        yield violation.measuring(
+        yield in_epoch(epoch, "lost", message).measuring(
             "examples seen", Bound("at least", seen + len(missing) - may_lose), seen
         )
     elif (repeats := (counts[repeated] - 1).sum()) > may_repeat:
-        example = int(repeated[0])
+        example = repeated[0]
         message = f"Example {example_name(example)} is dealt {counts[example]} times."
         if policy.allows_tail("repeat"):
             message += " That is more than it takes to fill the last step."
         message += hint(repeats, "repeat")
-        violation = Violation("repeated", message, epoch.table(example)).placed(**place)
+        violation = in_epoch(epoch, "repeated", message, example)
         yield violation.measuring("repeated examples", Bound("at most", may_repeat), repeats)
 
 
 @rule("dp-partition", "loader", when=whole_epochs, reads=Observes.FIRST_EPOCH)
-def dp_partition(run: Run) -> Iterator[Violation]:
+def dp_partition(run: Run) -> Violations:
     """DP ranks see each sample once, less declared repeats or drops.
 
     To give every rank as many batches, a loader may repeat or drop examples, but fewer than one
@@ -76,7 +89,7 @@ def dp_partition(run: Run) -> Iterator[Violation]:
 
 
 @dp_partition.also(when=lambda samplers: len(samplers.splits) > 1)
-def _sharded_once(samplers: SamplerChain) -> Iterator[Violation]:
+def _sharded_once(samplers: SamplerChain) -> Violations:
     """Report a distributed sampler whose batches Accelerate's `prepare` shards again."""
     outer, inner, *_ = samplers.splits
     message = (
@@ -84,7 +97,7 @@ def _sharded_once(samplers: SamplerChain) -> Iterator[Violation]:
         f"keeps 1/{outer} of that. The rest is trained on by no rank. Use a sampler that is not "
         "distributed, or do not prepare the loader."
     )
-    yield Violation("sharded twice", message, expected=1, found=len(samplers.splits))
+    yield Violation("sharded twice", message)
 
 
 class _Use(NamedTuple):
@@ -93,96 +106,83 @@ class _Use(NamedTuple):
     step: int
 
 
-def _uses(training: Training) -> list[list[_Use]]:
-    """Return, for each step, every use of a record in it."""
-    return [
-        [_Use(example, b.seen.rank, step.number) for b in step.batches for example in b.examples]
-        for step in training.steps
-    ]
+class RecordUses:
+    """Which of the generated records a job trained on, and when."""
+
+    def __init__(self, training: Training) -> None:
+        assert training.source is not None
+        self.training = training
+        self.records = len(training.source.rows)
+        self.steps = [
+            [
+                _Use(example, b.seen.rank, step.number)
+                for b in step.batches
+                for example in b.examples
+            ]
+            for step in training.steps
+        ]
+        self.step_size = max(map(len, self.steps))
+        self.counts = Counter(use.example for uses in self.steps for use in uses)
+        needed = {s.example for s in training.source.sequences if s.kept and not s.droppable}
+        self.missing = sorted(needed - self.counts.keys())
+
+    @property
+    def stops_early(self) -> bool:
+        """Whether the records that are missing may be those of steps that were never asked for."""
+        if not self.missing or not self.training.whole:
+            return bool(self.missing)
+        epochs = (event for process in self.training.job for event in process.all("epoch"))
+        if any(event["records"] == self.records for event in epochs):
+            return False
+        return len(self.missing) >= self.step_size and not self.has_gaps
+
+    @property
+    def has_gaps(self) -> bool:
+        """True if records were read in file order and some in the middle were skipped.
+
+        An early stop cannot explain that.
+        """
+        order = [sorted(use.example for use in uses) for uses in self.steps if uses]
+        in_order = len(order) > 2 and all(a[-1] < b[0] for a, b in pairwise(order))
+        return in_order and any(order[0][0] < e < order[-1][0] for e in self.missing)
+
+    def repeats(self) -> list[tuple[_Use, _Use]]:
+        """Return the pairs of uses of one record in the first epoch, but for filling its last step."""
+        # One epoch's worth of rows, with some repeated and some missing, is no second epoch.
+        one_epoch = 0 <= self.counts.total() - self.records < self.training.world
+        displaced = one_epoch and self.missing and len(set(self.counts.values())) > 1
+        firsts: dict[int, _Use] = {}
+        repeats: list[tuple[_Use, _Use]] = []
+        for uses in self.steps:
+            again = []
+            for use in uses:
+                if (earlier := firsts.setdefault(use.example, use)) is not use:
+                    again.append((earlier, use))
+            # The next epoch may begin once less than a step is left, which a loader may drop.
+            if again and len(self.counts) - len(firsts) < self.step_size and not displaced:
+                doubled = len(again) >= len(firsts) > 1 and uses is self.steps[0]
+                return repeats + (again if doubled else [])
+            repeats += again
+        return repeats
 
 
-def _step_size(training: Training) -> int:
-    return max(map(len, _uses(training)))
-
-
-def missing_records(training: Training) -> list[int]:
-    assert training.source is not None
-    seen = {use.example for uses in _uses(training) for use in uses}
-    needed = {s.example for s in training.source.sequences if s.kept and not s.droppable}
-    return sorted(needed - seen)
-
-
-def stops_early(training: Training) -> bool:
-    """Whether the records that are missing may be those of steps that were never asked for."""
-    assert training.source is not None
-    missing = missing_records(training)
-    records = len(training.source.rows)
-    if not missing or not training.whole:
-        return bool(missing)
-    if any(e["records"] == records for process in training.job for e in process.all("epoch")):
-        return False
-    return len(missing) >= _step_size(training) and not _has_gaps(training)
-
-
-def _has_gaps(training: Training) -> bool:
-    """True if records were read in file order and some in the middle were skipped.
-
-    An early stop cannot explain that.
-    """
-    order = [sorted(use.example for use in uses) for uses in _uses(training) if uses]
-    in_order = len(order) > 2 and all(a[-1] < b[0] for a, b in pairwise(order))
-    return in_order and any(order[0][0] < e < order[-1][0] for e in missing_records(training))
-
-
-def has_whole_records(training: Training) -> bool:
-    policy = training.policy
-    return bool(training.source) and not policy.splits
-
-
-def _repeats(training: Training) -> list[tuple[_Use, _Use]]:
-    """Return the pairs of uses of one record in the first epoch, but for filling its last step."""
-    steps = _uses(training)
-    size = _step_size(training)
-    unseen = {use.example for uses in steps for use in uses}
-    counts = Counter(use.example for uses in steps for use in uses)
-    assert training.source is not None
-    # One epoch's worth of rows, with some repeated and some missing, is no second epoch.
-    one_epoch = 0 <= counts.total() - len(training.source.rows) < training.world
-    displaced = one_epoch and missing_records(training) and len(set(counts.values())) > 1
-    firsts: dict[int, _Use] = {}
-    repeats: list[tuple[_Use, _Use]] = []
-    for uses in steps:
-        unseen -= {use.example for use in uses}
-        again = []
-        for use in uses:
-            if (earlier := firsts.setdefault(use.example, use)) is not use:
-                again.append((earlier, use))
-        # The next epoch may begin once less than a step is left, which a loader may drop.
-        if again and len(unseen) < size and not displaced:
-            doubled = len(again) >= len(firsts) > 1 and uses is steps[0]
-            return repeats + (again if doubled else [])
-        repeats += again
-    return repeats
-
-
-def _names(examples: list[int]) -> str:
-    more = f" and {len(examples) - 8} more" if len(examples) > 8 else ""
-    return ", ".join(map(example_name, examples[:8])) + more
+def record_uses(training: Training) -> RecordUses | None:
+    """Return None unless the job trained on the generated records, each in one piece."""
+    return RecordUses(training) if training.source and not training.policy.splits else None
 
 
 @dp_partition.also(
-    when=lambda job: has_whole_records(job) and (not stops_early(job) or _repeats(job))
+    when=lambda job: (used := record_uses(job)) and (not used.stops_early or used.repeats())
 )
-def _each_record_once(training: Training) -> Iterator[Violation]:
-    assert training.source is not None
-    missing = missing_records(training)
-    records = len(training.source.rows)
-    if repeats := _repeats(training):
-        counts = Counter(use.example for uses in _uses(training) for use in uses)
-        spread = max(counts.values()) - (0 if missing else min(counts.values()))
+def _each_record_once(training: Training) -> Violations:
+    used = RecordUses(training)
+    missing = used.missing
+    if repeats := used.repeats():
+        counts = used.counts.values()
+        spread = max(counts) - (0 if missing else min(counts))
         on_one_rank = any(one.rank == other.rank for one, other in repeats)
         in_one_step = sum(one.step == other.step for one, other in repeats) > len(repeats) / 2
-        few = len(missing) >= _step_size(training) and len(repeats) < len(counts) / 2
+        few = len(missing) >= used.step_size and len(repeats) < len(counts) / 2
         drawn = on_one_rank and not in_one_step and (spread >= 3 or few)
         one, other = repeats[0]
         message = (
@@ -192,16 +192,18 @@ def _each_record_once(training: Training) -> Iterator[Violation]:
         )
         if drawn:
             message += " That is right only if records are meant to be drawn with replacement."
-        shown = [use for uses in _uses(training) for use in uses if use.step == other.step][:12]
+        shown = next(uses for uses in used.steps if other in uses)[:12]
         marks = [i for i, use in enumerate(shown) if use.example == one.example]
         names = [example_name(use.example) for use in shown]
         table = lines({"rank": [use.rank for use in shown], "example": names}, marks)
-        yield Violation("repeated", message, table, warning=drawn, size=len(repeats))
-    elif missing and not stops_early(training):
-        message = f"{len(missing)} of {records} records are never trained on: {_names(missing)}."
-        is_tail = len(missing) < _step_size(training) and not _has_gaps(training)
-        if is_tail:
+        yield Violation("repeated", message, table, drawn, size=len(repeats))
+    elif missing:
+        lost = ", ".join(map(example_name, missing[:8]))
+        if len(missing) > 8:
+            lost += f" and {len(missing) - 8} more"
+        message = f"{len(missing)} of {used.records} records are never trained on: {lost}."
+        if len(missing) >= used.step_size or used.has_gaps:
+            yield Violation("lost", message, size=len(missing))
+        elif not training.policy.allows_tail("drop"):
             message += " That is less than a step. If it is meant, declare it: --set dp_tail=drop."
-        if not (is_tail and training.policy.allows_tail("drop")):
-            cause = "tail lost" if is_tail else "lost"
-            yield Violation(cause, message, warning=is_tail, size=len(missing))
+            yield Violation("tail lost", message, warning=True, size=len(missing))

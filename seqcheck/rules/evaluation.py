@@ -1,13 +1,12 @@
 """Rules on what a trainer evaluates, and on what it reports."""
 
 from collections import Counter
-from collections.abc import Iterator
 from math import isclose, isnan
 
 from seqcheck.core.spec import Observes
 from seqcheck.core.step import Evaluation, Step
 from seqcheck.rules.rule import rule
-from seqcheck.rules.violation import Bound, Violation, first_of, in_records
+from seqcheck.rules.violation import Bound, Violation, Violations, first_of, in_records
 from seqcheck.trace.dataset import Overlap
 from seqcheck.trace.run import Run
 from seqcheck.trace.table import lines
@@ -20,7 +19,7 @@ from seqcheck.trace.table import lines
     reads=Observes.EVALUATION,
     when=lambda step: step.evaluation,
 )
-def evaluation_counts_once(step: Step) -> Iterator[Violation]:
+def evaluation_counts_once(step: Step) -> Violations:
     """Evaluation counts each example once, whatever the batch size and the ranks.
 
     Runs and checkpoints are compared by their evaluation loss. A mean of the batches' means moves
@@ -49,22 +48,22 @@ def evaluation_counts_once(step: Step) -> Iterator[Violation]:
     yield violation.measuring("evaluation error", Bound("at most", tolerance), error)
 
 
-@evaluation_counts_once.also(when=lambda run: run.observations[0].metric_labels is not None)
-def _metrics_get_each_target_once(run: Run) -> Iterator[Violation]:
-    given = Counter(run.observations[0].metric_labels)
+@evaluation_counts_once.also(when=lambda run: run.first.metric_labels is not None)
+def _metrics_get_each_target_once(run: Run) -> Violations:
+    given = Counter(run.first.metric_labels)
     source = run.source
     targets = source.tokens[run.final.trained & ~source.special].tolist()
-    if (token := first_of([token for token in targets if given[token] != 1])) is not None:
+    if token := first_of(token for token in targets if given[token] != 1):
         message = (
             f"compute_metrics is given the target {source.name_of(token)} {given[token]} times."
         )
-        violation = Violation("repeated" if given[token] else "lost", message).placed(token=token)
+        violation = Violation("repeated" if given[token] else "lost", message, token=token)
         yield violation.measuring("metric count", 1, given[token])
 
 
 # It needs a user's own datasets, and so takes no part in the search.
 @rule("evaluation-held-out", "loader", reads=Observes(0), warning=True)
-def evaluation_held_out(overlap: Overlap) -> Iterator[Violation]:
+def evaluation_held_out(overlap: Overlap) -> Violations:
     """No record of the evaluation data is in the training data.
 
     The loss on such records measures memory, and makes an overfitted checkpoint look best. Records

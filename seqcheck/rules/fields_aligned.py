@@ -1,6 +1,6 @@
 """The rule on the shapes and types of a batch's fields, and on its masks."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 
 import numpy as np
 
@@ -19,7 +19,16 @@ from seqcheck.core.spec import Observes
 from seqcheck.rules.images_aligned import has_images
 from seqcheck.rules.rollout_rows import NOTHING, TOLERANCE, has_whole_rows, in_row, whole_rows
 from seqcheck.rules.rule import rule
-from seqcheck.rules.violation import Bound, Violation, at, first, first_of, in_batch, in_records
+from seqcheck.rules.violation import (
+    Bound,
+    Violation,
+    Violations,
+    at,
+    first,
+    first_of,
+    in_batch,
+    in_records,
+)
 from seqcheck.trace.batch import Batch
 from seqcheck.trace.dataset import RecordFlag, Records
 from seqcheck.trace.grid import Misaligned
@@ -31,7 +40,7 @@ _STRUCTURE_KEYS = (*ATTENTION_MASK.keys, *POSITIONS.keys, *SEQ_IDX.keys, *BOUNDA
 
 
 @rule("fields-aligned", "batch", reads=Observes.BATCHES | Observes.ROLLOUTS)
-def fields_aligned(batch: Batch) -> Iterator[Violation]:
+def fields_aligned(batch: Batch) -> Violations:
     """Per-token fields share one shape and a sane dtype, and masks cover exactly the real tokens.
 
     A field of another shape is broadcast or rejected deep inside the model. A mask that hides a
@@ -58,22 +67,22 @@ def fields_aligned(batch: Batch) -> Iterator[Violation]:
 
 
 @fields_aligned.also(when=lambda crash: crash.rule == "fields-aligned")
-def _can_be_read(crash: Crash) -> Iterator[Violation]:
+def _can_be_read(crash: Crash) -> Violations:
     yield Violation(crash.cause, crash.message)
 
 
 @fields_aligned.also()
-def _is_a_grid(problem: Misaligned) -> Iterator[Violation]:
+def _is_a_grid(problem: Misaligned) -> Violations:
     yield Violation("unreadable", f"The batch is not a grid of tokens. {problem}")
 
 
 @fields_aligned.also()
-def _mask_covers(batch: TracedBatch) -> Iterator[Violation]:
+def _mask_covers(batch: TracedBatch) -> Violations:
     def wrong(cell: int, cause: str, message: str) -> Violation:
         due = int(batch.real[cell])
         return at(batch, cell, cause, message, show="mask").measuring("mask", due, 1 - due)
 
-    mask = batch.fields.mask
+    mask = batch.mask
     if mask is None:
         if batch.fields.dense_mask is None and not batch.declared_starts and batch.width:
             after_padding = np.flatnonzero(batch.real[1:] & ~batch.real[:-1]) + 1
@@ -81,7 +90,7 @@ def _mask_covers(batch: TracedBatch) -> Iterator[Violation]:
                 message = f"Padding precedes {batch.name(cell)}, and no mask hides it."
                 yield wrong(cell - 1, "padding shown", message)
         return
-    shown = mask.ravel() != 0
+    shown = mask != 0
     for cell in first(batch.real & ~shown):
         message = f"The attention mask hides {batch.name(cell)}, which is a real token."
         yield wrong(cell, "token hidden", message)
@@ -92,7 +101,7 @@ def _mask_covers(batch: TracedBatch) -> Iterator[Violation]:
 
 
 @fields_aligned.also(when=lambda batch: batch.fields.dense_mask is not None)
-def _dense_mask_covers(batch: TracedBatch) -> Iterator[Violation]:
+def _dense_mask_covers(batch: TracedBatch) -> Violations:
     causal = np.tri(batch.width, dtype=bool)
     for start, attends, real, documents in batch.attention():
         own = causal & real & (documents[:, None] == documents)
@@ -105,11 +114,11 @@ def _dense_mask_covers(batch: TracedBatch) -> Iterator[Violation]:
             if wrong[real].any():
                 query, key = np.argwhere(wrong & real[:, None])[0] + start
                 message = f"The dense mask lets {batch.name(query)} {verb} {batch.name(key)}."
-                yield at(batch, key, cause, message, show="mask", field="attention_mask")
+                yield at(batch, key, cause, message, show="mask")
 
 
 @fields_aligned.also(when=lambda batch: batch.fields.dense_mask is not None)
-def _float_mask_is_additive(batch: TracedBatch) -> Iterator[Violation]:
+def _float_mask_is_additive(batch: TracedBatch) -> Violations:
     dense = batch.fields.dense_mask
     assert dense is not None
     if dense.dtype.kind == "f" and batch.fields.token_key.endswith("input_ids"):
@@ -124,11 +133,11 @@ def _float_mask_is_additive(batch: TracedBatch) -> Iterator[Violation]:
                     f"{batch.name(cell)}. transformers adds a float mask to the scores, so it "
                     "hides nothing. Use a boolean mask, or 0 and the dtype's minimum."
                 )
-                yield at(batch, cell, "float mask", message, field="attention_mask", warning=True)
+                yield at(batch, cell, "float mask", message, warning=True)
 
 
 @fields_aligned.also(when=lambda batch: batch.policy.padding_side != "any")
-def _padded_on_declared_side(batch: TracedBatch) -> Iterator[Violation]:
+def _padded_on_declared_side(batch: TracedBatch) -> Violations:
     side = batch.policy.padding_side
     # Pairs under separate keys may have been joined for reading, which moves their padding.
     if batch.fields.mask is None or batch.fields.side or batch.shares_rows or not batch.width:
@@ -143,7 +152,7 @@ def _padded_on_declared_side(batch: TracedBatch) -> Iterator[Violation]:
         yield violation.measuring("value", Bound("not", mask), mask)
 
 
-def _lost(batches: Sequence[TracedBatch], others: Sequence[TracedBatch]) -> Iterator[Violation]:
+def _lost(batches: Sequence[TracedBatch], others: Sequence[TracedBatch]) -> Violations:
     """Yield a violation for each key that one of `batches` lacks and one of `others` has."""
     keys = sorted({key for other in others if len(other.cells) for key in other.snapshot.keys})
     for batch in (batch for batch in batches if len(batch.cells)):
@@ -154,25 +163,25 @@ def _lost(batches: Sequence[TracedBatch], others: Sequence[TracedBatch]) -> Iter
             if key not in batch.snapshot.keys and not (trivial and key.endswith(_STRUCTURE_KEYS)):
                 rows = f"{batch.rows} row{'' if batch.rows == 1 else 's'}"
                 message = f"A batch of {rows} has no {key}, which the batch of other rows has."
-                yield in_batch(batch, "field lost", message, field=key).lacking()
+                yield in_batch(batch, "field lost", message).lacking(key)
 
 
-@fields_aligned.also(when=lambda run: len(run.stages[0].batches) > 1)
-def _same_keys_in_every_batch(run: Run) -> Iterator[Violation]:
-    yield from _lost(run.stages[0].batches, run.stages[0].batches)
+@fields_aligned.also(when=lambda run: len(run.collated) > 1)
+def _same_keys_in_every_batch(run: Run) -> Violations:
+    yield from _lost(run.collated, run.collated)
 
 
 @fields_aligned.also()
-def _same_keys_on_other_rows(runs: OtherRows) -> Iterator[Violation]:
-    ours = runs.run.stages[0].batches
-    theirs = runs.other.stages[0].batches
+def _same_keys_on_other_rows(runs: OtherRows) -> Violations:
+    ours = runs.run.collated
+    theirs = runs.other.collated
     yield from _lost(ours, theirs)
     yield from _lost(theirs, ours)
 
 
 @fields_aligned.also(when=lambda run: run.per_token_keys and run.batches)
-def _unnamed_fields_as_wide(run: Run) -> Iterator[Violation]:
-    batches = run.stages[0].batches
+def _unnamed_fields_as_wide(run: Run) -> Violations:
+    batches = run.collated
     shapes = [shape for batch in batches for shape in batch.fields.shapes.values()]
     rows = sorted({rows for rows, _ in shapes})
     widths = sorted({width for _, width in shapes})
@@ -192,38 +201,38 @@ def _unnamed_fields_as_wide(run: Run) -> Iterator[Violation]:
                     f"{key} grows with the tokens, so it should have as many rows. It has shape "
                     f"{list(shape)}, and the tokens have {rows[-1]} rows."
                 )
-                yield in_batch(batch, "unnamed field's rows", message, field=key)
+                yield in_batch(batch, "unnamed field's rows", message)
 
 
 @fields_aligned.also(when=lambda records: records.vocabulary)
-def _ids_have_embeddings(records: Records) -> Iterator[Violation]:
+def _ids_have_embeddings(records: Records) -> Violations:
     text = f"they hold an id that the model's {records.vocabulary:,} embeddings do not have."
     yield from in_records(records.having(RecordFlag.UNKNOWN_ID), "unknown id", text, warning=False)
 
 
 @fields_aligned.also(when=has_images)
-def _token_types_mark_the_images(batch: TracedBatch) -> Iterator[Violation]:
+def _token_types_mark_the_images(batch: TracedBatch) -> Violations:
     if TOKEN_TYPES.name not in batch.fields.others:
         return
     types = batch.fields.others[TOKEN_TYPES.name].ravel()
     for cell in first(batch.real & ((types != 0) != (batch.tokens == IMAGE))):
         what = "text" if batch.tokens[cell] == IMAGE else "an image"
         message = f"{TOKEN_TYPES.name} marks {batch.name(cell)} as {what}."
-        yield at(batch, cell, "token type", message, field=TOKEN_TYPES.name, lines={"type": types})
+        yield at(batch, cell, "token type", message, extra={"type": types})
 
 
 @fields_aligned.also(when=lambda run: run.encoding.images and len(run.stages) > 1)
-def _image_fields_reach_the_model(run: Run) -> Iterator[Violation]:
-    given = {key for batch in run.final.batches for key in batch.snapshot.keys}
+def _image_fields_reach_the_model(run: Run) -> Violations:
+    given = run.final.keys
     if not given:
         return
     for key in sorted(run.keys & {*IMAGE_KEYS, TOKEN_TYPES.name} - given):
         message = f"The collator makes {key}, and the model is never given it."
-        yield in_batch(run.final.batches[0], "field not passed on", message, field=key)
+        yield in_batch(run.final.batches[0], "field not passed on", message)
 
 
 @fields_aligned.also(when=has_whole_rows)
-def _fields_lie_at_their_tokens(rollouts: Rollouts) -> Iterator[Violation]:
+def _fields_lie_at_their_tokens(rollouts: Rollouts) -> Violations:
     for row, sample, due in whole_rows(rollouts):
         if not due.any():
             continue
@@ -248,7 +257,7 @@ def _fields_lie_at_their_tokens(rollouts: Rollouts) -> Iterator[Violation]:
 
 
 @fields_aligned.also(when=lambda rollouts: rollouts.divisor and rollouts.has_advantages)
-def _ratios_are_one(rollouts: Rollouts) -> Iterator[Violation]:
+def _ratios_are_one(rollouts: Rollouts) -> Violations:
     for row, sample, due in whole_rows(rollouts):
         live = due & (np.abs(row.weights) > NOTHING)
         usual = np.median(row.weights[live]) if live.any() else 0

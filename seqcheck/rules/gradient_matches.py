@@ -1,15 +1,17 @@
 """`gradient-matches`: each label weighs its share in the step, and the step is applied."""
 
-from collections.abc import Iterator
+from dataclasses import replace
+from itertools import groupby
 from math import isclose
 
 import numpy as np
 
+from seqcheck.core.loss import Loss, due_weights
+from seqcheck.core.observation import Array
 from seqcheck.core.result import Line
 from seqcheck.core.rollouts import ESTIMATE, Rollouts
 from seqcheck.core.spec import Observes
 from seqcheck.core.step import FULL_PRECISION, Gradient, LossProbe, Step
-from seqcheck.rules.observed_weights import broken_updates, weighed_steps, wrong_weights
 from seqcheck.rules.rollout_rows import (
     NOTHING,
     fitting_divisors,
@@ -19,9 +21,9 @@ from seqcheck.rules.rollout_rows import (
     weights_table,
 )
 from seqcheck.rules.rule import rule
-from seqcheck.rules.violation import Bound, Violation
+from seqcheck.rules.violation import Bound, Violation, Violations, at, first
 from seqcheck.trace.table import lines
-from seqcheck.trace.training import Training
+from seqcheck.trace.training import MicroBatch, ObservedStep, Training, as_share
 
 
 @rule(
@@ -31,7 +33,7 @@ from seqcheck.trace.training import Training
     reads=Observes.GRADIENTS,
     when=lambda step: isinstance(step.gradient, Gradient),
 )
-def gradient_matches(step: Step) -> Iterator[Violation]:
+def gradient_matches(step: Step) -> Violations:
     """Loss and gradient equal those of each example run alone, for any split or layout.
 
     A wrong denominator shows in no batch. It rescales the step, or weights examples by the
@@ -44,14 +46,14 @@ def gradient_matches(step: Step) -> Iterator[Violation]:
     if gradient.loss is not None:
         loss = f" The loss is {gradient.loss:.4f}, and should be {gradient.expected_loss:.4f}."
     if not gradient.error <= most.value:
-        violation = _wrong_gradient(step, gradient, loss).placed(step=step.number)
+        violation = _wrong_gradient(step, gradient, loss)
         yield violation.measuring("gradient error", most, gradient.error)
     elif gradient.loss is not None and not isclose(
         gradient.loss, gradient.expected_loss, rel_tol=most.value, abs_tol=2e-4
     ):
         violation = Violation("logged loss", f"In step {step.number} the gradient is right.{loss}")
         error = abs(gradient.loss - gradient.expected_loss) / max(gradient.expected_loss, 0.2)
-        yield violation.placed(step=step.number).measuring("loss error", most, error)
+        yield violation.measuring("loss error", most, error)
 
 
 def _wrong_gradient(step: Step, gradient: Gradient, loss: str) -> Violation:
@@ -81,7 +83,7 @@ _SHIFTS = {0: "unshifted", 2: "shifted twice"}
 
 
 @gradient_matches.also(when=lambda step: isinstance(step.gradient, LossProbe))
-def _architecture_has_the_usual_loss(step: Step) -> Iterator[Violation]:
+def _architecture_has_the_usual_loss(step: Step) -> Violations:
     probe = step.gradient
     assert isinstance(probe, LossProbe)
     if probe.gradient_error <= FULL_PRECISION.gradient:
@@ -128,7 +130,7 @@ _DIVIDES_BY = {
 
 
 @gradient_matches.also(when=weighed_rows)
-def _divided_as_documented(rollouts: Rollouts) -> Iterator[Violation]:
+def _divided_as_documented(rollouts: Rollouts) -> Violations:
     divisor = str(rollouts.divisor)
     for step in weighed_rows(rollouts):
         fitting = fitting_divisors(step)
@@ -145,12 +147,191 @@ def _divided_as_documented(rollouts: Rollouts) -> Iterator[Violation]:
         if only_warns or (fitting and cause != "rescaled"):
             message += f" It divides by {_DIVIDES_BY[ESTIMATE if only_warns else fitting[0]]}."
         cause = "estimated divisor" if only_warns else cause
-        yield Violation(cause, message, weights_table(step, divisor), only_warns).placed(
-            step=number
-        )
+        yield Violation(cause, message, weights_table(step, divisor), only_warns)
 
 
-@gradient_matches.also(when=lambda job: weighed_steps(job) or any(broken_updates(job)))
-def _labels_weigh_their_share(training: Training) -> Iterator[Violation]:
-    yield from broken_updates(training)
-    yield from wrong_weights(training)
+_MEANS: dict[Loss, str] = {
+    "batch_mean": "the mean of its micro-batches' means",
+    "example_mean": "the mean of its examples' means",
+    "rank_mean": "the mean of its ranks' means",
+}
+
+
+def weighed_steps(training: Training) -> list[ObservedStep]:
+    if training.unknown_loss:
+        return []
+    return [step for step in training.steps if step.combination.factors and not step.doubt]
+
+
+@gradient_matches.also(when=lambda job: weighed_steps(job) or any(_broken_updates(job)))
+def _labels_weigh_their_share(training: Training) -> Violations:
+    """Report steps whose labels weigh unevenly, or else those that are rescaled as a whole."""
+    yield from _broken_updates(training)
+    loss = training.policy.loss
+    steps = weighed_steps(training)
+    uneven = [step for step in steps if _is_uneven(step, loss)]
+    for step in uneven:
+        if not _dropped(step):
+            yield replace(_misweighted(step, loss), size=_worst(step, loss))
+    # In a wrongly weighted run, a step of one micro-batch is even, and would be reported too.
+    if not uneven:
+        yield from _rescaled(training, [step for step in steps if not _dropped(step)])
+
+
+def _due(step: ObservedStep, loss: Loss) -> Array:
+    """Return the weight that each label should have."""
+    examples = [
+        (each.seen.rank, number, len(list(labels)))
+        for number, each in enumerate(step.batches)
+        for _, labels in groupby(each.documents[each.live].tolist())
+    ]
+    return np.repeat(due_weights(examples, loss), [count for _, _, count in examples])
+
+
+def _out_of_proportion(step: ObservedStep, ratios: Array, errors: Array) -> Array:
+    """Return whether each label's ratio of found to due weight differs from the others'."""
+    usual = np.nanmedian(ratios)
+    return np.asarray(abs(ratios - usual) > abs(usual) * (step.tolerance.gradient + 5 * errors))
+
+
+def _is_uneven(step: ObservedStep, loss: Loss) -> bool:
+    errors = np.concatenate([each.seen.errors.ravel()[each.live] for each in step.batches])
+    return any(_out_of_proportion(step, step.label_weights / _due(step, loss), errors))
+
+
+def _worst(step: ObservedStep, loss: Loss) -> float:
+    """Return the largest factor by which a weight is off, which is negative for a wrong sign."""
+    ratios = step.label_weights / _due(step, loss)
+    ratios = ratios[np.isfinite(ratios) & (ratios != 0)]
+    if (ratios < 0).any():
+        return float(ratios.min())
+    return float(np.maximum(ratios, 1 / ratios).max(initial=1))
+
+
+def _by_micro_batch(step: ObservedStep, due: Array) -> list[tuple[MicroBatch, Array, Array]]:
+    """Return each micro-batch with a known weight, with its labels' found and due weights."""
+    cuts = np.cumsum([each.live.sum() for each in step.batches])[:-1]
+    parts = zip(step.batches, np.split(step.label_weights, cuts), np.split(due, cuts), strict=True)
+    return [part for part in parts if np.isfinite(part[1]).any()]
+
+
+def _by_batch(step: ObservedStep, due: Array) -> tuple[Line, ...]:
+    """Return a table with a column for each micro-batch."""
+    shown = [
+        (each, float(np.nanmedian(found)), float(np.median(wanted)))
+        for each, found, wanted in _by_micro_batch(step, due)[:12]
+    ]
+    marks = [i for i, (_, a, b) in enumerate(shown) if abs(a / b - 1) > step.tolerance.gradient]
+    return lines(
+        {
+            "micro-batch": range(1, len(shown) + 1),
+            "rank": [each.seen.rank for each, _, _ in shown],
+            "targets": [each.live.sum() for each, _, _ in shown],
+            "each weighs": [as_share(found) for _, found, _ in shown],
+            "expected": [as_share(wanted) for _, _, wanted in shown],
+        },
+        marks,
+    )
+
+
+def _misweighted(step: ObservedStep, loss: Loss) -> Violation:
+    due = _due(step, loss)
+    least, most = (as_share(float(f(step.label_weights))) for f in (np.nanmin, np.nanmax))
+    message = f"In step {step.number}, the weights of targets range from {least} to {most}."
+    fits = [mean for mean in _MEANS if not _is_uneven(step, mean)]
+    if fits:
+        message += f" The loss is {_MEANS[fits[0]]}."
+    message += f" If that is meant, declare it: --set loss={fits[0] if fits else 'any'}."
+    for each, found, wanted in _by_micro_batch(step, due):
+        errors = each.seen.errors.ravel()[each.live]
+        for label in first(_out_of_proportion(step, found / wanted, errors)):
+            expected = np.zeros(each.live.size)
+            expected[each.live] = wanted
+            weights = {"weight": each.weights(step.combination), "expected weight": expected}
+            extra = {
+                name: np.where(each.live, list(map(as_share, values)), "-")
+                for name, values in weights.items()
+            }
+            cell = np.flatnonzero(each.live)[label]
+            if (violation := at(each.batch, cell, "misweighted", message, extra=extra)).table:
+                return violation
+    return Violation("misweighted", message, _by_batch(step, due))
+
+
+def _dropped(step: ObservedStep) -> list[MicroBatch]:
+    """Return the micro-batches whose gradient had gone by the time of the step."""
+    factors = step.combination.factors
+    if not factors or any(each.seen.dtype == "float16" for each in step.batches):
+        return []  # A loss scaler drops the steps that overflow.
+    floor = 1e-3 * max(map(abs, factors.values()))
+    return [
+        each
+        for each in step.batches
+        if each.live.any() and all(abs(factors[key]) <= floor for key in each.seen.weights)
+    ]
+
+
+def _broken_updates(training: Training) -> Violations:
+    """Yield the faults in applying a step. They are faults under any loss."""
+    for step in training.steps:
+        fault = step.combination.fault
+        number = step.number
+        count = len(step.batches)
+        last = "micro-batch has" if count == 1 else f"{count} micro-batches have"
+        messages = {
+            "never applied": f"The last {last} a backward pass, and no optimizer step follows. "
+            f"So {sum(each.live.sum() for each in step.batches)} targets are never trained on.",
+            "not finite": f"In step {number}, the optimizer is given a gradient with NaN or inf.",
+            "not synchronised": f"In step {number}, the ranks apply different gradients to "
+            f"{step.combination.parameter}, so their models drift apart.",
+            "not cleared": f"The gradient of step {number - 1} is applied again in step {number}. "
+            "It was not cleared between them.",
+        }
+        if fault and (fault != "never applied" or any(b.live.any() for b in step.batches)):
+            yield Violation(fault, messages[fault])
+        elif dropped := _dropped(step):
+            message = (
+                f"In step {number}, the gradient of {len(dropped)} of {count} micro-batches never "
+                "reaches the optimizer. It was cleared or overwritten before the step."
+            )
+            known = not step.doubt and not training.unknown_loss
+            shown = _by_batch(step, _due(step, training.policy.loss)) if known else ()
+            yield Violation("dropped", message, shown, size=len(dropped))
+
+
+def _rescaled(training: Training, steps: list[ObservedStep]) -> Violations:
+    if not steps:
+        return
+    loss = training.policy.loss
+    scales = np.array([np.nanmedian(s.label_weights / _due(s, loss)) for s in steps])
+    weights = np.array([np.nanmedian(step.label_weights) for step in steps])
+    tolerance = max(step.tolerance.gradient for step in steps)
+    alike = np.ptp(weights) <= 2 * tolerance * weights.min()
+    summed = alike and (
+        np.ptp(scales) > 4 * tolerance * scales.min()
+        or any(abs(weights[0] * ranks - 1) < tolerance for ranks in (1, training.world))
+    )
+    # A step by hand may scale the gradient as it likes, though alike in every step.
+    by_hand = [not any(a.exact for a in step.window.applied.values()) for step in steps]
+    usual = np.median(scales[by_hand]) if any(by_hand) and not summed else np.nan
+    for step, scale, manual in zip(steps, scales, by_hand, strict=True):
+        scale /= 1 if step.combination.knows_scale else abs(usual) if manual else np.nan
+        # In half precision, a model that has learned little cannot show its label smoothing.
+        slack = 0.15 if step.is_half and not training.source else tolerance
+        unread = sum((each.seen.targets == -1).sum() for each in step.batches)
+        if abs(scale - 1) > slack + unread / len(step.label_weights):
+            due = _due(step, loss)
+            message = (
+                f"In step {step.number}, each of {len(due)} targets weighs "
+                f"{as_share(scale * np.median(due))}, not {as_share(np.median(due))}. "
+                f"The gradient is {scale:.3g} times what it should be."
+            )
+            table = _by_batch(step, due)
+            if not summed:
+                yield Violation("rescaled", message, table, size=float(scale))
+            elif loss != "sum":
+                message += (
+                    " The loss is a sum, so the size of an update follows its number of targets. "
+                    "If that is meant, declare it: --set loss=sum."
+                )
+                yield Violation("summed", message, table, warning=True, size=float(scale))

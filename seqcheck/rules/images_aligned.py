@@ -1,12 +1,10 @@
 """The rule that pairs each image placeholder with its image."""
 
-from collections.abc import Iterator
-
 import numpy as np
 
 from seqcheck.core.observation import Array
 from seqcheck.rules.rule import rule
-from seqcheck.rules.violation import Violation, at, first, in_batch
+from seqcheck.rules.violation import Violations, at, first, in_batch
 from seqcheck.trace.traced import TracedBatch
 from seqcheck.trace.vocabulary import IMAGE, SHADES
 
@@ -35,7 +33,7 @@ def _features(batch: TracedBatch) -> Array:
     when=has_images,
     concerns=lambda spec: any(option.name == "images" for option in spec.options),
 )
-def images_aligned(batch: TracedBatch) -> Iterator[Violation]:
+def images_aligned(batch: TracedBatch) -> Violations:
     """Each image placeholder meets its own image's features, and truncation never splits an image.
 
     The model deals features to placeholders in order, over the whole batch. With a placeholder too
@@ -47,21 +45,18 @@ def images_aligned(batch: TracedBatch) -> Iterator[Violation]:
     if len(features) != len(cells):
         is_cut = len(features) > len(cells) and any(s.overlong for s in source.sequences)
         message = f"The batch has {len(cells)} image placeholders, and pixels for {len(features)}."
-        message += (
-            " Truncation has cut an image's placeholders, and kept the image." if is_cut else ""
-        )
-        violation = in_batch(batch, "split" if is_cut else "count", message, field="pixel_values")
-        yield violation.placed(token=IMAGE).measuring("count", len(features), len(cells))
+        if is_cut:
+            message += " Truncation has cut an image's placeholders, and kept the image."
+        violation = in_batch(batch, "split" if is_cut else "count", message, token=IMAGE)
+        yield violation.measuring("count", len(features), len(cells))
         return
     # Only a word of its own says for sure which example a row is.
-    worded = np.bincount(
-        np.flatnonzero((batch.origin >= 0) & ~source.special[batch.origin]) // batch.width,
-        minlength=batch.rows,
-    )
-    due = source.image_numbers[batch.origin[cells]] % SHADES
-    known = (batch.origin[cells] >= 0) & (worded[cells // batch.width] > 0)
+    worded = np.flatnonzero(source.origin(batch.tokens) >= 0) // batch.width
+    origins = batch.origin[cells]
+    due = source.image_numbers[origins] % SHADES
+    known = (origins >= 0) & np.isin(cells // batch.width, worded)
     for index in first(known & (features != due)):
         message = (
             f"A placeholder of image {due[index]} meets the features of image {features[index]}."
         )
-        yield at(batch, cells[index], "other image", message, field="pixel_values")
+        yield at(batch, cells[index], "other image", message)

@@ -19,7 +19,7 @@ def judge(evidence: Run | Iterable[object], rules: Iterable[Rule]) -> Verdicts:
     if isinstance(evidence, Run):
         run = evidence
         rest: list[object] = [chat for seen in run.observations for chat in seen.chats]
-        if rollouts := run.observations[0].rollouts:
+        if rollouts := run.first.rollouts:
             rest.append(rollouts)
         evidence = (
             [run.crash] if run.crash else [*run.unreadable, *run.batches, *rest, *run.steps, run]

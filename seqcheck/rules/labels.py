@@ -1,6 +1,5 @@
 """Rules that each position of a batch is trained to predict the next token of its own document."""
 
-from collections.abc import Iterator
 from dataclasses import replace
 
 import numpy as np
@@ -12,7 +11,15 @@ from seqcheck.core.spec import Observes
 from seqcheck.rules.boundaries_consistent import run_together_hint
 from seqcheck.rules.rollout_rows import NOTHING, in_row
 from seqcheck.rules.rule import rule
-from seqcheck.rules.violation import Violation, at, first, first_of, in_batch, in_records
+from seqcheck.rules.violation import (
+    Violation,
+    Violations,
+    at,
+    first,
+    first_of,
+    in_batch,
+    in_records,
+)
 from seqcheck.trace.dataset import RecordFlag, Records
 from seqcheck.trace.traced import TracedBatch
 from seqcheck.trace.untraced import UntracedBatch
@@ -54,7 +61,7 @@ def _past_the_end(batch: TracedBatch) -> tuple[Array, Array, Array]:
     needs="It needs a batch with padding and labels.",
     when=lambda batch: batch.has_targets and batch.padding.any(),
 )
-def padding_unsupervised(batch: TracedBatch) -> Iterator[Violation]:
+def padding_unsupervised(batch: TracedBatch) -> Violations:
     """Padding is never a target and never predicts one.
 
     A model that is trained on padding learns to emit it. With left padding, an example's first
@@ -77,7 +84,7 @@ def padding_unsupervised(batch: TracedBatch) -> Iterator[Violation]:
 
 
 @padding_unsupervised.also(when=lambda batch: batch.has_targets)
-def _masked_or_repeated_padding(batch: UntracedBatch) -> Iterator[Violation]:
+def _masked_or_repeated_padding(batch: UntracedBatch) -> Violations:
     # A shifted row's last token may appear only as a label, with padding in its place.
     for cell in first(batch.live[:-1] & batch.padding[1:] & (not batch.fields.shifted)):
         message = f"The padding at {batch.name(cell + 1)} is a target."
@@ -89,15 +96,15 @@ def _masked_or_repeated_padding(batch: UntracedBatch) -> Iterator[Violation]:
     if (pad := batch.context.pad_token_id) is not None and batch.width > 2:
         # One such target may be an end token that is also the pad id. So may two, if the mask
         # says that they are real.
-        last, least = (3, 2) if batch.fields.mask is None else (4, 3)
+        last, least = (3, 2) if batch.mask is None else (4, 3)
         ends = batch.predicts.reshape(batch.rows, -1)[:, -last:]
         for row in first((ends == pad).sum(axis=1) >= least):
             message = f"Row {row} ends in several pad tokens that are targets."
-            yield in_batch(batch, "padding is a target", message, row=row)
+            yield in_batch(batch, "padding is a target", message)
 
 
 @padding_unsupervised.also()
-def _stored_padding(records: Records) -> Iterator[Violation]:
+def _stored_padding(records: Records) -> Violations:
     text = "they come already padded, and that padding is trained on. Store them unpadded."
     yield from in_records(records.having(RecordFlag.PADDING_TRAINED), "padded records", text)
 
@@ -108,7 +115,7 @@ def _stored_padding(records: Records) -> Iterator[Violation]:
     needs="It needs labels, and two examples in a batch.",
     when=lambda batch: batch.has_targets and len(batch.lengths) > 1,
 )
-def no_cross_document_target(batch: TracedBatch) -> Iterator[Violation]:
+def no_cross_document_target(batch: TracedBatch) -> Violations:
     """No token is predicted from another document's last token.
 
     The loss shifts labels along the whole row, so where documents share a row, the first label
@@ -123,7 +130,7 @@ def no_cross_document_target(batch: TracedBatch) -> Iterator[Violation]:
 
 
 @no_cross_document_target.also(when=lambda b: b.has_targets and len(b.segments) > b.rows)
-def _at_declared_boundaries(batch: UntracedBatch) -> Iterator[Violation]:
+def _at_declared_boundaries(batch: UntracedBatch) -> Violations:
     if batch.policy.cross_documents:
         return
     starts = batch.segments[batch.per_segment(batch.real) & (batch.segments % batch.width > 0)]
@@ -150,7 +157,7 @@ def _should_have_targets(batch: TracedBatch) -> bool:
     reads=Observes.BATCHES | Observes.ADVANTAGES,
     when=_should_have_targets,
 )
-def shift_exactly_once(batch: TracedBatch) -> Iterator[Violation]:
+def shift_exactly_once(batch: TracedBatch) -> Violations:
     """Position t is scored against token t+1.
 
     The loss shifts `labels` itself, and takes `shift_labels` as they are. Shifted twice, the model
@@ -184,7 +191,7 @@ def shift_exactly_once(batch: TracedBatch) -> Iterator[Violation]:
 
 
 @shift_exactly_once.also(when=lambda batch: batch.has_targets)
-def _target_is_next_cell(batch: UntracedBatch) -> Iterator[Violation]:
+def _target_is_next_cell(batch: UntracedBatch) -> Violations:
     judged = batch.live[:-1] & batch.real[1:]
     judged[batch.segments[1:] - 1] = False
     if batch.is_shard and batch.fields.positions is not None:
@@ -205,11 +212,11 @@ def _target_is_next_cell(batch: UntracedBatch) -> Iterator[Violation]:
                 break
         if not batch.fields.shifted:
             message += " If `labels` is shifted on purpose, declare labels_shifted."
-        yield replace(at(batch, cell, "wrong target", message), size=shift)
+        yield at(batch, cell, "wrong target", message, size=shift)
 
 
 @shift_exactly_once.also(when=lambda rollouts: any((r.targets >= 0).any() for r in rollouts.rows))
-def _each_place_is_scored_on_the_next_token(rollouts: Rollouts) -> Iterator[Violation]:
+def _each_place_is_scored_on_the_next_token(rollouts: Rollouts) -> Violations:
     for row in rollouts.rows:
         scored = (np.abs(row.weights) > NOTHING) & (row.targets >= 0)
         for cell in first(scored & (row.targets != row.tokens)):

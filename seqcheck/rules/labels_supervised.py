@@ -1,7 +1,5 @@
 """Rules on which of an example's tokens are labels."""
 
-from collections.abc import Iterator
-
 import numpy as np
 
 from seqcheck.core.chat import Chat
@@ -14,12 +12,11 @@ from seqcheck.rules.chat_answers import (
     trained_empty_reasoning,
     trained_markup,
 )
-from seqcheck.rules.chat_prompts import merges
+from seqcheck.rules.chat_templates import is_in_a_printed_part, merges, named
 from seqcheck.rules.labels import wrong_target
-from seqcheck.rules.record_rendered import is_in_a_printed_part, named
 from seqcheck.rules.rollout_rows import NOTHING, has_whole_rows, in_row, whole_rows
 from seqcheck.rules.rule import rule
-from seqcheck.rules.violation import Bound, Violation, at, first, first_of, in_chat, in_records
+from seqcheck.rules.violation import Bound, Violations, at, first, first_of, in_chat, in_records
 from seqcheck.trace.dataset import RecordFlag, Records
 from seqcheck.trace.run import Run
 from seqcheck.trace.traced import TracedBatch
@@ -33,7 +30,7 @@ from seqcheck.trace.untraced import UntracedBatch
     reads=Observes.BATCHES | Observes.CHATS | Observes.ROLLOUTS,
     when=lambda batch: batch.has_targets,
 )
-def supervision_exact(batch: TracedBatch) -> Iterator[Violation]:
+def supervision_exact(batch: TracedBatch) -> Violations:
     """Exactly the intended tokens are targets.
 
     Prompts that are trained on, and completions that are not, leave the loss curve looking normal.
@@ -56,7 +53,7 @@ def supervision_exact(batch: TracedBatch) -> Iterator[Violation]:
 
 
 @supervision_exact.also()
-def _stored_masks_applied(records: Records) -> Iterator[Violation]:
+def _stored_masks_applied(records: Records) -> Violations:
     text = "the prompt is trained on, though their completion_mask leaves it out."
     yield from in_records(records.having(RecordFlag.PROMPT_TRAINED), "mask ignored", text)
 
@@ -75,7 +72,7 @@ def _targets_known(run: Run) -> bool:
     warning=True,
     when=_targets_known,
 )
-def has_supervision(run: Run) -> Iterator[Violation]:
+def has_supervision(run: Run) -> Violations:
     """Every example keeps at least one target.
 
     An example whose targets were all truncated costs compute and teaches nothing, and a batch of
@@ -92,20 +89,20 @@ def has_supervision(run: Run) -> Iterator[Violation]:
                 if own.size:
                     message = f"No target is left of {sequence.name}."
                     ids = tuple(batch.tokens[own].tolist())
-                    violation = at(batch, own[-1], "no target", message).placed(document=ids)
+                    violation = at(batch, own[-1], "no target", message, document=ids)
                     yield violation.measuring("targets", Bound("at least", 1), 0)
                     return
 
 
 @has_supervision.also(when=lambda b: b.has_targets and not (b.is_shard or b.policy.cross_documents))
-def _each_segment_has_a_target(batch: UntracedBatch) -> Iterator[Violation]:
+def _each_segment_has_a_target(batch: UntracedBatch) -> Violations:
     bare = ~batch.per_segment(batch.live)
     if not bare.any():
         return
     # A segment of one repeated id is padding, or a lone token that could never have a target.
     varied = np.append(batch.tokens[1:] != batch.tokens[:-1], False)
     varied[batch.segments[1:] - 1] = False
-    if batch.fields.mask is not None:
+    if batch.mask is not None:
         varied[:-1] &= batch.real[:-1] & batch.real[1:]
     if (cell := first_of(batch.segments[bare & batch.per_segment(varied)])) is not None:
         message = f"The example that starts at {batch.name(cell)} has no target."
@@ -113,7 +110,7 @@ def _each_segment_has_a_target(batch: UntracedBatch) -> Iterator[Violation]:
 
 
 @has_supervision.also()
-def _each_record_has_a_target(records: Records) -> Iterator[Violation]:
+def _each_record_has_a_target(records: Records) -> Violations:
     untrained = ~records.having(RecordFlag.TRAINED)
     kept = records.having(RecordFlag.KEPT)
     overlong = records.having(RecordFlag.OVERLONG)
@@ -126,7 +123,7 @@ def _each_record_has_a_target(records: Records) -> Iterator[Violation]:
 
 
 @has_supervision.also(when=lambda chat: chat.generates)
-def _answers_have_words(chat: Chat) -> Iterator[Violation]:
+def _answers_have_words(chat: Chat) -> Violations:
     if not chat.unknown_roles and not any(turn.is_last for turn in chat.turns):
         message = "The last message is not the assistant's, so what it says is never answered."
         yield in_chat(chat, None, "no answer", message)
@@ -140,7 +137,7 @@ def _answers_have_words(chat: Chat) -> Iterator[Violation]:
 
 
 @supervision_exact.also(when=lambda chat: chat.is_templated and has_answers(chat))
-def _only_the_answers_are_trained(chat: Chat) -> Iterator[Violation]:
+def _only_the_answers_are_trained(chat: Chat) -> Violations:
     # A merged token belongs to both sides, and has a rule of its own.
     merged = {chat.token_at(len(t.prompt)) for t in chat.turns if t.prompt and merges(chat, t)}
     for piece in chat.pieces:
@@ -168,7 +165,7 @@ def _only_the_answers_are_trained(chat: Chat) -> Iterator[Violation]:
 
 
 @supervision_exact.also(when=lambda chat: chat.is_templated and has_answers(chat))
-def _nothing_invented_is_trained(chat: Chat) -> Iterator[Violation]:
+def _nothing_invented_is_trained(chat: Chat) -> Violations:
     for turn, start, stop in answers_of(chat):
         if empty := trained_empty_reasoning(chat, turn, start):
             yield empty
@@ -181,7 +178,7 @@ def _nothing_invented_is_trained(chat: Chat) -> Iterator[Violation]:
 
 
 @supervision_exact.also(when=has_whole_rows)
-def _only_sampled_tokens_weigh(rollouts: Rollouts) -> Iterator[Violation]:
+def _only_sampled_tokens_weigh(rollouts: Rollouts) -> Violations:
     for row, sample, due in whole_rows(rollouts):
         live = np.abs(row.weights) > NOTHING
         for cell in first(live & ~due):

@@ -1,14 +1,12 @@
 """The rule on end tokens."""
 
-from collections.abc import Iterator
-
 from seqcheck.core.chat import Chat
 from seqcheck.core.spec import Observes
 from seqcheck.rules.chat_answers import answers_of, ends_of, has_answers
 from seqcheck.rules.labels import wrong_target
 from seqcheck.rules.rule import rule
 from seqcheck.rules.violation import (
-    Violation,
+    Violations,
     at,
     excerpt,
     first,
@@ -30,7 +28,7 @@ from seqcheck.trace.untraced import UntracedBatch
     when=lambda run: run.encoding.adds_eos and not run.final.unreadable,
     concerns=lambda spec: spec.inputs.adds_eos,
 )
-def one_terminator(run: Run) -> Iterator[Violation]:
+def one_terminator(run: Run) -> Violations:
     """An untruncated text or chat example ends in exactly one supervised end token.
 
     A model that never sees an end token as a target never learns to stop. In a conversation that
@@ -48,7 +46,7 @@ def one_terminator(run: Run) -> Iterator[Violation]:
         if not stage.seen[last] and not stage.trained[last]:
             message = f"There is no end token after {sequence.name}."
             violation = in_sequence(stage, last, "no end token", message)
-            yield violation.placed(token=source.tokens[last - 1]).measuring("next token", eos, None)
+            yield violation.measuring("next token", eos, None, token=source.tokens[last - 1])
     for batch in stage.batches:
         ends = batch.tokens == eos
         doubled = batch.strays[ends[batch.strays] & ends[batch.strays - 1]]
@@ -59,8 +57,8 @@ def one_terminator(run: Run) -> Iterator[Violation]:
             yield wrong_target(batch, cell, "masked", "An end token is not a target.")
 
 
-@one_terminator.also(when=lambda b: b.has_targets and b.fields.mask is not None and b.width > 2)
-def _not_masked_as_padding(batch: UntracedBatch) -> Iterator[Violation]:
+@one_terminator.also(when=lambda b: b.has_targets and b.mask is not None and b.width > 2)
+def _not_masked_as_padding(batch: UntracedBatch) -> Violations:
     if batch.is_shard:
         return
     (pad,) = batch.tokens[first(batch.padding)].tolist() or [batch.context.pad_token_id]
@@ -77,10 +75,10 @@ def _not_masked_as_padding(batch: UntracedBatch) -> Iterator[Violation]:
 
 
 @one_terminator.also()
-def _each_record_ends_once(records: Records) -> Iterator[Violation]:
+def _each_record_ends_once(records: Records) -> Violations:
     having = records.having
     if records.knows_ends:
-        truncated = having(RecordFlag.END_TRUNCATED) & having(RecordFlag.TRAINED)
+        truncated = having(RecordFlag.END_TRUNCATED | RecordFlag.TRAINED)
         unended = having(RecordFlag.NO_END)
         text = "no end token is trained on at the end, so they do not teach the model to stop."
         reasons = {
@@ -93,7 +91,7 @@ def _each_record_ends_once(records: Records) -> Iterator[Violation]:
 
 
 @one_terminator.also(when=has_answers)
-def _each_answer_ends_once(chat: Chat) -> Iterator[Violation]:
+def _each_answer_ends_once(chat: Chat) -> Violations:
     for turn, _, stop in answers_of(chat):
         ends = ends_of(chat, turn, stop)
         which = f"message {turn.message + 1}"
@@ -117,7 +115,7 @@ def _each_answer_ends_once(chat: Chat) -> Iterator[Violation]:
             yield in_chat(chat, place, "two end tokens", message, warning=True)
 
 
-def _stops_there(chat: Chat, ends: list[int]) -> Iterator[Violation]:
+def _stops_there(chat: Chat, ends: list[int]) -> Violations:
     ids = {chat.ids[token] for token in ends}
     endings = chat.endings
     name = excerpt(chat.spelt(ends[0]))

@@ -1,14 +1,12 @@
 """The rule on `position_ids`."""
 
-from collections.abc import Iterator
-
 import numpy as np
 
 from seqcheck.core.fields import POSITIONS
 from seqcheck.core.observation import Array
 from seqcheck.core.spec import Observes
 from seqcheck.rules.rule import rule
-from seqcheck.rules.violation import Violation, at, first, first_of, in_shards
+from seqcheck.rules.violation import Violations, at, first, first_of, in_shards
 from seqcheck.trace.run import Run
 from seqcheck.trace.shards import surplus
 from seqcheck.trace.traced import TracedBatch
@@ -32,7 +30,7 @@ def _axes(batch: TracedBatch) -> list[Array]:
     when=_axes,
     reads=Observes.BATCHES | Observes.TOKENS | Observes.SHARDS,
 )
-def positions_correct(batch: TracedBatch) -> Iterator[Violation]:
+def positions_correct(batch: TracedBatch) -> Violations:
     """Positions count up from the origin inside each document, also after sharding.
 
     RoPE reads distances from them, and packed attention reads boundaries. A shard that is given
@@ -51,17 +49,14 @@ def positions_correct(batch: TracedBatch) -> Iterator[Violation]:
             elif batch.starts[cell] and cell == batch.cells[0] and 0 < positions[cell] <= 2:
                 message += f" If that is meant, declare it: --set first_position={positions[cell]}."
             lines = ({f"axis {axis}": positions} if on else {}) | {"expected": due}
-            violation = at(batch, cell, "wrong position", message, show="position", lines=lines)
+            violation = at(batch, cell, "wrong position", message, "position", lines)
             yield violation.measuring("position", due[cell], positions[cell])
 
 
-@positions_correct.also(when=lambda run: run.sharded_batches)
-def _kept_in_shards(run: Run) -> Iterator[Violation]:
+@positions_correct.also(when=lambda run: run.matches)
+def _kept_in_shards(run: Run) -> Violations:
     for sharded in run.sharded_batches:
         whole = sharded.whole
-        shards = sharded.shards
-        if whole is None or not shards:
-            continue
         due = whole.positions
         tokens = sharded.tokens
         positions = sharded.joined(lambda shard: shard.positions)
@@ -69,7 +64,7 @@ def _kept_in_shards(run: Run) -> Iterator[Violation]:
         moved = surplus((whole.tokens[cells], due[cells]), (tokens, positions))
         if (cell := first_of(cells[moved])) is not None:
             message = f"{whole.name(cell)} is not at position {due[cell]} in any shard."
-            if any(shard.fields.positions is None for shard in shards):
+            if any(shard.fields.positions is None for shard in sharded.shards):
                 message += " The shards have no position_ids, so each counts from 0."
             violation = in_shards(sharded, cell, "shard position", message, show="position")
             found = positions[tokens == whole.tokens[cell]][0]
@@ -79,7 +74,7 @@ def _kept_in_shards(run: Run) -> Iterator[Violation]:
 @positions_correct.also(
     when=lambda batch: batch.fields.positions is not None and not batch.is_shard
 )
-def _runs_start_at_origin(batch: UntracedBatch) -> Iterator[Violation]:
+def _runs_start_at_origin(batch: UntracedBatch) -> Violations:
     """Check that each run of consecutive positions starts at the origin.
 
     With no trace to say where documents start, any run may be one.
@@ -90,7 +85,7 @@ def _runs_start_at_origin(batch: UntracedBatch) -> Iterator[Violation]:
     begins = positions == origin
     begins[1:] |= positions[1:] - 1 != positions[:-1]
     begins[batch.row_starts] = True
-    if batch.fields.mask is not None:
+    if batch.mask is not None:
         begins[1:] |= batch.real[1:] & ~batch.real[:-1] & (positions[1:] != origin)
     runs = np.flatnonzero(begins)
     for cell in runs[(positions[runs] != origin) & np.logical_or.reduceat(batch.real, runs)]:
@@ -103,6 +98,5 @@ def _runs_start_at_origin(batch: UntracedBatch) -> Iterator[Violation]:
             f"The position at {batch.name(cell)} is {positions[cell]}, which neither follows the "
             f"one before it nor is {origin}.{hint}"
         )
-        violation = at(batch, cell, "wrong position", message)
-        yield violation.measuring("position", origin, positions[cell])
+        yield at(batch, cell, "wrong position", message)
         return

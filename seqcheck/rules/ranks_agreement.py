@@ -1,6 +1,6 @@
 """Rules on what ranks must have in common, and on how they talk to each other."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Sequence
 
 import numpy as np
 
@@ -22,10 +22,10 @@ from seqcheck.core.observation import Array, Crash, Snapshot
 from seqcheck.core.result import Line
 from seqcheck.core.spec import Observes
 from seqcheck.rules.rule import rule
-from seqcheck.rules.violation import Violation, of_crash
+from seqcheck.rules.violation import Violation, Violations, of_crash
 from seqcheck.trace.run import Run
 from seqcheck.trace.shards import roles, sharding_groups
-from seqcheck.trace.table import lines, window
+from seqcheck.trace.table import Columns, lines, window
 
 
 def _has_replicas(run: Run) -> bool:
@@ -39,7 +39,7 @@ def _has_replicas(run: Run) -> bool:
     when=_has_replicas,
     reads=Observes.PEERS,
 )
-def replicas_agree(run: Run) -> Iterator[Violation]:
+def replicas_agree(run: Run) -> Violations:
     """TP ranks hold equal batches, CP and SP peers one batch, and PP stages the same boundaries.
 
     Each of these ranks computes a part of one forward pass. Given different data, they still
@@ -73,14 +73,14 @@ def _needs(role: frozenset[str]) -> tuple[str, ...]:
 
 def _equal(
     run: Run, axis: str, batches: dict[int, list[Snapshot]], keys: Sequence[Sequence[str]]
-) -> Iterator[Violation]:
+) -> Violations:
     (first, theirs), (rank, ours) = batches.items()
     peers = f"Rank {rank} and its {axis} peer, rank {first},"
     if len(ours) != len(theirs):
         yield Violation(f"{axis} count", f"{peers} hold {len(ours)} and {len(theirs)} batches.")
         return
     stage = "collated" if axis == "CP or SP" else "model_input"
-    for index, (mine, due, compared) in enumerate(zip(ours, theirs, keys, strict=True)):
+    for mine, due, compared in zip(ours, theirs, keys, strict=True):
         for key in compared:
             a = mine.arrays.get(key)
             b = due.arrays.get(key)
@@ -98,8 +98,9 @@ def _equal(
                 violation = Violation(f"{axis} value", f"{peers} hold different {key}.", table)
             else:
                 continue
-            violation = violation.placed(stage=stage, ranks=(rank, first), batch=index, field=key)
-            yield violation.measuring("peer value", b, a)
+            yield violation.measuring(
+                "peer value", b, a, stage=stage, ranks=(rank, first), field=key
+            )
 
 
 def _side_by_side(run: Run, key: str, arrays: dict[int, Array]) -> tuple[Line, ...]:
@@ -107,7 +108,7 @@ def _side_by_side(run: Run, key: str, arrays: dict[int, Array]) -> tuple[Line, .
     *row, column = np.argwhere(a != b)[0]
     shown = window(a.shape[-1], column)
     tokens = BY_KEY[key].holds == "token ids"
-    table: dict[str, Iterable[object]] = {"column": shown}
+    table: Columns = {"column": shown}
     for rank, array in zip(arrays, (a, b), strict=True):
         values = array[tuple(row)][shown].tolist()
         table[f"rank {rank}"] = [run.source.name_of(int(v)) if tokens else f"{v:g}" for v in values]
@@ -121,7 +122,7 @@ def _side_by_side(run: Run, key: str, arrays: dict[int, Array]) -> tuple[Line, .
     when=lambda run: run.sharding is not None and run.case.layout.pp > 1,
     reads=Observes.PEERS,
 )
-def stage_fields(run: Run) -> Iterator[Violation]:
+def stage_fields(run: Run) -> Violations:
     """Each PP stage holds the fields it needs.
 
     The first stage embeds tokens, the last one scores labels, and an MTP stage does both.
@@ -148,8 +149,8 @@ def stage_fields(run: Run) -> Iterator[Violation]:
 
 
 def _not_held(key: str, message: str, rank: int, batch: int) -> Violation:
-    violation = Violation(f"no {key}", message).lacking()
-    return violation.placed(stage="model_input", ranks=(rank,), batch=batch, field=key)
+    violation = Violation(f"no {key}", message, stage="model_input", ranks=(rank,), batch=batch)
+    return violation.lacking(key)
 
 
 def _used_collectives(outcome: Run | Crash) -> bool:
@@ -165,7 +166,7 @@ def _used_collectives(outcome: Run | Crash) -> bool:
     when=_used_collectives,
     reads=Observes.COLLECTIVES,
 )
-def collectives_match(outcome: Run | Crash) -> Iterator[Violation]:
+def collectives_match(outcome: Run | Crash) -> Violations:
     """A group's members issue the same collectives, with the same shapes, dtypes and source.
 
     A mismatch hangs the job, aborts it, or silently reads one tensor's bytes as another's.
@@ -182,7 +183,7 @@ def _needed_beside_boundaries(run: Run) -> list[str]:
 
 
 @stage_fields.also(when=_needed_beside_boundaries)
-def _every_stage_knows_its_documents_and_its_group(run: Run) -> Iterator[Violation]:
+def _every_stage_knows_its_documents_and_its_group(run: Run) -> Violations:
     readers = {
         SEQ_IDX.name: "its state-space layers carry one document's state into the next",
         "local_cp_size": "its attention runs over the wrong CP group",

@@ -1,18 +1,14 @@
 """Rules on the shards that context and sequence parallelism cut a batch into."""
 
-from collections.abc import Iterator
-
 import numpy as np
 
 from seqcheck.core.fields import CU_SEQLENS, LABELS, PADDED_CU_SEQLENS, SEQ_IDX, TOKENS
 from seqcheck.core.observation import Array, Snapshot
 from seqcheck.core.spec import Observes
 from seqcheck.rules.rule import rule
-from seqcheck.rules.violation import Bound, Place, Violation, first, first_of, in_shards
-from seqcheck.trace.boundaries import physical_offsets
+from seqcheck.rules.violation import Bound, Violation, Violations, first, first_of, in_shards
 from seqcheck.trace.run import Run
-from seqcheck.trace.shards import Shard, ShardedBatch, surplus
-from seqcheck.trace.traced import TracedBatch
+from seqcheck.trace.shards import ShardedBatch, surplus
 from seqcheck.trace.vocabulary import IGNORE
 
 
@@ -20,90 +16,84 @@ from seqcheck.trace.vocabulary import IGNORE
     "shards-reassemble",
     "ranks",
     needs="It needs a layout that shards: --layout cp=2.",
-    when=lambda run: run.sharded_batches,
+    when=lambda run: run.matches,
     reads=Observes.SHARDS,
 )
-def shards_reassemble(run: Run) -> Iterator[Violation]:
+def shards_reassemble(run: Run) -> Violations:
     """The CP or SP shards together carry the unsharded meaning.
 
     Each shard is read alone, as a model reads it. Labels that are cut before they are shifted lose
     one target at every cut, and a length that the cut does not divide loses tokens.
     """
-    for sharded in run.sharded_batches:
-        if sharded.problem:
-            yield Violation("unreadable", sharded.problem)
-        elif sharded.whole is None:
-            yield Violation("no batch", "The ranks hold shards of a batch that nobody loaded.")
-        elif not sharded.shards:
-            names = [sharded.whole.document_name(d) for d in range(len(sharded.whole.lengths))]
+    for each in run.matches:
+        if isinstance(each, ShardedBatch):
+            yield from _same_cells(each)
+        elif whole := each.whole:
+            names = [whole.document_name(d) for d in range(len(whole.lengths))]
             message = f"The batch with {', '.join(names[:4])} reached no rank."
-            violation = Violation("no shards", message).placed(stage="model_input")
-            for token in sharded.whole.tokens[sharded.whole.cells[:1]]:
-                violation = violation.placed(token=token).measuring(
-                    "count", Bound("at least", 1), 0
-                )
+            violation = Violation("no shards", message, stage="model_input")
+            if whole.cells.size:
+                token = whole.tokens[whole.cells[0]]
+                violation = violation.measuring("count", Bound("at least", 1), 0, token=token)
             yield violation
+        elif each.problem:
+            yield Violation("unreadable", each.problem)
         else:
-            yield from _same_cells(sharded, sharded.whole)
+            yield Violation("no batch", "The ranks hold shards of a batch that nobody loaded.")
 
 
-def _same_cells(sharded: ShardedBatch, whole: TracedBatch) -> Iterator[Violation]:
+def _same_cells(sharded: ShardedBatch) -> Violations:
+    whole = sharded.whole
     shards = sharded.shards
     name_of = whole.source.name_of
     # A token must stay in its row, unless the rows themselves were flattened or dealt out.
-    by_row = all(len(shard.fields.tokens) == whole.rows for shard in shards)
-    rows = np.arange(whole.tokens.size) // max(whole.width, 1) * by_row
+    by_row = all(len(shard.tokens) == whole.rows for shard in shards)
+    rows = np.arange(whole.tokens.size) // whole.width * by_row
     held = sharded.tokens
-    held_rows = sharded.joined(lambda shard: np.indices(shard.fields.tokens.shape)[0]) * by_row
+    held_rows = sharded.joined(lambda shard: np.indices(shard.tokens.shape)[0]) * by_row
 
     def counted(violation: Violation, token: int) -> Violation:
         due, found = (np.count_nonzero(ids == token) for ids in (whole.tokens, held))
-        return violation.placed(token=token).measuring("count", due, found)
+        return violation.measuring("count", due, found, token=token)
 
     real = whole.cells
     lost = surplus((whole.tokens[real], rows[real]), (held, held_rows))
     if (cell := first_of(real[lost])) is not None:
-        moved = whole.source.origin(whole.tokens[cell]) >= 0 and whole.tokens[cell] in held
+        token = whole.tokens[cell]
+        moved = whole.source.origin(token) >= 0 and token in held
         fate = "is in another row" if moved else "is in no shard"
-        yield counted(
-            in_shards(sharded, cell, "lost", f"{whole.name(cell)} {fate}."), whole.tokens[cell]
-        )
+        yield counted(in_shards(sharded, cell, "lost", f"{whole.name(cell)} {fate}."), token)
         return
     traced = np.flatnonzero(whole.source.origin(held) >= 0)
     if (token := first_of(held[traced[surplus((held[traced],), (whole.tokens,))]])) is not None:
-        cells = np.flatnonzero(whole.tokens == token)
-        cause, fate = (
-            ("repeated", "is held more than once")
-            if cells.size
-            else ("foreign", "comes from another batch")
-        )
-        cell = cells[0] if cells.size else 0
+        cell = np.argmax(whole.tokens == token)
+        cause = "repeated" if token in whole.tokens else "foreign"
+        fate = "is held more than once" if cause == "repeated" else "comes from another batch"
         yield counted(in_shards(sharded, cell, cause, f"{name_of(token)} {fate}."), token)
         return
     for shard in shards:
         if shard.fields.mask is not None:
-            hidden = (shard.fields.mask == 0) & (whole.source.origin(shard.fields.tokens) >= 0)
-            if (token := first_of(shard.fields.tokens[hidden])) is not None:
-                violation = Violation(
-                    "hidden", f"On rank {shard.rank} the mask hides {name_of(token)}."
-                )
-                place = {"stage": "model_input", "ranks": (shard.rank,), "token": token}
-                yield violation.placed(**place).measuring("mask", 1, 0)
+            hidden = (shard.fields.mask == 0) & (whole.source.origin(shard.tokens) >= 0)
+            if (token := first_of(shard.tokens[hidden])) is not None:
+                message = f"On rank {shard.rank} the mask hides {name_of(token)}."
+                violation = Violation("hidden", message, stage="model_input", ranks=(shard.rank,))
+                yield violation.measuring("mask", 1, 0, token=token)
     if whole.has_targets:
-        yield from _same_targets(sharded, whole)
+        yield from _same_targets(sharded)
     for name, values in whole.fields.others.items():
         if all(name in shard.fields.others for shard in shards):
             carried = np.concatenate([shard.fields.others[name].ravel() for shard in shards])
             lost = surplus((whole.tokens[real], values.ravel()[real]), (held, carried))
             if (cell := first_of(real[lost])) is not None:
                 message = f"In the shards, {whole.name(cell)} has another token's {name}."
-                yield in_shards(sharded, cell, f"{name} moved", message).placed(field=name)
+                yield in_shards(sharded, cell, f"{name} moved", message)
 
 
-def _same_targets(sharded: ShardedBatch, whole: TracedBatch) -> Iterator[Violation]:
+def _same_targets(sharded: ShardedBatch) -> Violations:
+    whole = sharded.whole
     name_of = whole.source.name_of
     held = sharded.tokens
-    predicts = sharded.joined(lambda shard: shard.predicts)
+    predicts = sharded.joined(lambda shard: shard.fields.targets)
     live = np.flatnonzero(whole.live)
     held_live = np.flatnonzero(predicts != IGNORE)
     before = (whole.tokens[live], whole.predicts[live])
@@ -126,14 +116,14 @@ def _same_targets(sharded: ShardedBatch, whole: TracedBatch) -> Iterator[Violati
             f"In a shard {name_of(held[index])} predicts {name_of(predicts[index])}, and in the "
             "batch it does not."
         )
-        cell = int(np.argmax(whole.tokens == held[index]))
+        cell = np.argmax(whole.tokens == held[index])
         violation = in_shards(sharded, cell, "target added", message, show="predicts")
         yield violation.measuring("target", IGNORE, predicts[index])
 
 
 def _cut_is_declared(run: Run) -> bool:
     declared = run.sharding is not None and run.sharding.cut != "any" and not run.sharding.pads
-    return declared and any(d.whole is not None and d.shards for d in run.sharded_batches)
+    return declared and bool(run.sharded_batches)
 
 
 @rule(
@@ -143,7 +133,7 @@ def _cut_is_declared(run: Run) -> bool:
     when=_cut_is_declared,
     reads=Observes.SHARDS,
 )
-def layout_matches_metadata(run: Run) -> Iterator[Violation]:
+def layout_matches_metadata(run: Run) -> Violations:
     """The cut is the one that the boundaries tell attention and RoPE to expect.
 
     Ring attention works out each token's place from the rank, the cut and `cu_seqlens`. Shards that
@@ -151,24 +141,22 @@ def layout_matches_metadata(run: Run) -> Iterator[Violation]:
     """
     assert run.sharding is not None
     for sharded in run.sharded_batches:
-        if sharded.whole is not None:
-            for index, shard in enumerate(sharded.shards):
-                yield from _in_place(run, sharded, sharded.whole, index, shard)
+        for index in range(len(sharded.shards)):
+            yield from _in_place(sharded, index, run.sharding.cut, run.case.layout.sp)
 
 
 def _only_ulysses_cuts(run: Run) -> bool:
     layout = run.case.layout
-    whole = any(d.whole and d.shards for d in run.sharded_batches)
-    return layout.cp == 1 < layout.sp and whole and not _cut_is_declared(run)
+    return layout.cp == 1 < layout.sp and bool(run.sharded_batches) and not _cut_is_declared(run)
 
 
 @layout_matches_metadata.also(when=_only_ulysses_cuts)
-def _in_rank_order(run: Run) -> Iterator[Violation]:
+def _in_rank_order(run: Run) -> Violations:
     """Check that the shards are in rank order, which is how Ulysses joins them."""
     for sharded in run.sharded_batches:
         whole = sharded.whole
-        grids = [shard.fields.tokens for shard in sharded.shards]
-        if whole is None or len({len(grid) for grid in grids}) != 1:
+        grids = [shard.tokens for shard in sharded.shards]
+        if len({len(grid) for grid in grids}) != 1:
             continue
         joined = np.hstack(grids).ravel()
         found = joined[whole.source.origin(joined) >= 0]
@@ -183,20 +171,18 @@ def _in_rank_order(run: Run) -> Iterator[Violation]:
                 yield in_shards(sharded, cells[index], "misplaced", message)
 
 
-def _in_place(
-    run: Run, sharded: ShardedBatch, whole: TracedBatch, index: int, shard: Shard
-) -> Iterator[Violation]:
-    assert run.sharding is not None
-    cut = run.sharding.cut
-    sp = run.case.layout.sp
+def _in_place(sharded: ShardedBatch, index: int, cut: str, sp: int) -> Violations:
+    """Check that one shard holds the cells that the cut gives it."""
+    whole = sharded.whole
+    shard = sharded.shards[index]
     cp = len(sharded.shards) // sp
-    rows = len(shard.fields.tokens)
+    rows = len(shard.tokens)
 
     def holds(violation: Violation, due: Array | None = None) -> Violation:
         place = {"ranks": (shard.rank,), "batch": shard.index, "field": shard.fields.token_key}
-        found = shard.fields.tokens.tolist()
+        found = shard.tokens.tolist()
         expected = Bound("not", found) if due is None else due
-        return violation.placed(stage="model_input", **place).measuring("value", expected, found)
+        return violation.measuring("value", expected, found, stage="model_input", **place)
 
     if not rows or whole.tokens.size % rows:
         yield holds(
@@ -204,8 +190,8 @@ def _in_place(
         )
         return
     width = whole.tokens.size // rows
-    told = next(iter(physical_offsets(shard.fields).values()), None)
-    loaded = next(iter(physical_offsets(whole.fields).values()), None)
+    told = first_of(shard.fields.offsets.values())
+    loaded = first_of(whole.fields.offsets.values())
     if (
         told is not None
         and loaded is not None
@@ -216,7 +202,7 @@ def _in_place(
             f"Rank {shard.rank} has boundaries {told.tolist()}, and its batch has "
             f"{np.unique(loaded).tolist()}."
         )
-        yield Violation("boundaries", message, expected=loaded.tolist(), found=told.tolist())
+        yield Violation("boundaries", message)
         return
     offsets = told if cut == "per_document" and told is not None else np.array([0, width])
     parts = cp if cut == "contiguous" or cp == 1 else 2 * cp
@@ -235,16 +221,16 @@ def _in_place(
         columns = columns[owner == index // sp]
     columns = columns.reshape(sp, -1)[index % sp]
     cells = np.arange(rows)[:, None] * width + columns
-    if shard.fields.tokens.shape != cells.shape:
+    if shard.tokens.shape != cells.shape:
         message = (
-            f"Rank {shard.rank} holds {shard.fields.tokens.shape[1]} columns, and a {cut} cut "
+            f"Rank {shard.rank} holds {shard.tokens.shape[1]} columns, and a {cut} cut "
             f"gives it {len(columns)}."
         )
         yield holds(in_shards(sharded, 0, "misplaced", message), whole.tokens[cells])
         return
-    for place in first(whole.tokens[cells] != shard.fields.tokens):
+    for place in first(whole.tokens[cells] != shard.tokens):
         cell = cells.flat[place]
-        token = shard.fields.tokens.flat[place]
+        token = shard.tokens.flat[place]
         message = (
             f"A {cut} cut gives rank {shard.rank} {whole.name(cell)} where it holds "
             f"{whole.source.name_of(token)}."
@@ -261,66 +247,67 @@ def _in_place(
             )
 
 
-def _held(snapshot: Snapshot, *keys: str) -> tuple[str, Array | None]:
-    return next(((k, snapshot.arrays[k]) for k in keys if k in snapshot.arrays), ("", None))
+def _held(snapshot: Snapshot, *keys: str) -> str:
+    """Return the first of the keys that the snapshot has, or an empty string."""
+    return next((key for key in keys if key in snapshot.arrays), "")
 
 
-def _told(run: Run) -> list[tuple[Place, Snapshot, Array]]:
-    """Return the model inputs that say how they are packed, each with its place and offsets."""
-    told = []
-    for rank, seen in enumerate(run.observations):
-        for index, snapshot in enumerate(seen.model_input):
-            key, offsets = _held(snapshot, *PADDED_CU_SEQLENS.keys, *CU_SEQLENS.keys)
-            if snapshot.qkv_format and offsets is not None:
-                place = Place(stage="model_input", ranks=(rank,), batch=index, field=key)
-                told.append((place, snapshot, offsets.ravel()))
-    return told
+def _told(run: Run) -> list[tuple[int, int, Snapshot, str]]:
+    """Return each model input that says how it is packed, with its rank, index and offsets' key."""
+    return [
+        (rank, index, snapshot, key)
+        for rank, seen in enumerate(run.observations)
+        for index, snapshot in enumerate(seen.model_input)
+        if snapshot.qkv_format
+        and (key := _held(snapshot, *PADDED_CU_SEQLENS.keys, *CU_SEQLENS.keys))
+    ]
 
 
 @layout_matches_metadata.also(when=_told)
-def _attention_is_told_of_every_token(run: Run) -> Iterator[Violation]:
-    for place, snapshot, offsets in _told(run):
-        who = f"Rank {place.ranks[0]}"
+def _attention_is_told_of_every_token(run: Run) -> Violations:
+    for rank, index, snapshot, key in _told(run):
+        who = f"Rank {rank}"
+        offsets = snapshot.arrays[key].ravel()
         shown = np.unique(offsets).tolist()
-        ranks = int(snapshot.arrays.get("local_cp_size", np.array(run.case.layout.cp)).max())
-        _, held = _held(snapshot, *TOKENS.keys, LABELS.name)
+        ranks = int(np.max(snapshot.arrays.get("local_cp_size", run.case.layout.cp)))
+        held = snapshot.arrays.get(_held(snapshot, *TOKENS.keys, LABELS.name))
         seq_idx = snapshot.arrays.get(SEQ_IDX.name)
         if snapshot.qkv_format != "thd":
             message = (
                 f"{who} has the boundaries {shown}, and qkv_format is {snapshot.qkv_format}. "
                 "Attention and RoPE read boundaries only under thd."
             )
-            yield Violation("qkv_format", message, place=place)
+            yield Violation("qkv_format", message)
         elif held is not None and (held.size * ranks != offsets[-1] or held.size > held.shape[-1]):
             message = (
                 f"{who} holds {' x '.join(map(str, held.shape))} of {held.size * ranks} tokens, "
                 f"and attention is told of one row with the boundaries {shown}."
             )
-            violation = Violation("not covered", message, place=place)
-            yield violation.measuring("value", Bound("not", offsets.tolist()), offsets)
+            violation = Violation(
+                "not covered", message, stage="model_input", ranks=(rank,), batch=index
+            )
+            yield violation.measuring("value", Bound("not", offsets.tolist()), offsets, field=key)
         elif seq_idx is not None and seq_idx.size == offsets[-1]:
             starts = [0, *(np.flatnonzero(np.diff(seq_idx.ravel())) + 1).tolist(), seq_idx.size]
             if starts != shown:
                 message = f"{who} has the boundaries {shown}, and its seq_idx changes at {starts}."
-                yield Violation("seq_idx", message, place=place)
+                yield Violation("seq_idx", message)
 
 
-@layout_matches_metadata.also(when=lambda r: r.sharding and r.sharding.pads and r.sharded_batches)
-def _padded_documents_are_cut_in_place(run: Run) -> Iterator[Violation]:
+@layout_matches_metadata.also(when=lambda r: r.sharding and r.sharding.pads and r.matches)
+def _padded_documents_are_cut_in_place(run: Run) -> Violations:
     """Check the shards of a cut that pads each document, against the padded boundaries."""
     for sharded in run.sharded_batches:
         whole = sharded.whole
         parts = 2 * len(sharded.shards)
-        if whole is None or not sharded.shards:
-            continue
         loaded, told = (
-            np.unique(next(iter(physical_offsets(fields).values()), 0))
+            np.unique(next(iter(fields.offsets.values()), 0))
             for fields in (whole.fields, sharded.shards[0].fields)
         )
         lengths = np.diff(told)
         if len(told) != len(loaded) or (lengths < np.diff(loaded)).any() or (lengths % parts).any():
             message = f"The boundaries {loaded.tolist()} are padded to {told.tolist()}."
-            yield Violation("boundaries", message, expected=loaded.tolist(), found=told.tolist())
+            yield Violation("boundaries", message)
             continue
         offset = np.arange(told[-1]) - np.repeat(told[:-1], lengths)
         chunk = offset * parts // np.repeat(lengths, lengths)
@@ -328,7 +315,7 @@ def _padded_documents_are_cut_in_place(run: Run) -> Iterator[Violation]:
         cells = np.where(is_loaded, offset + np.repeat(loaded[:-1], lengths), -1)
         for index, shard in enumerate(sharded.shards):
             due = cells[np.minimum(chunk, parts - 1 - chunk) == index]
-            held = np.resize(shard.fields.tokens, len(due))
+            held = np.resize(shard.tokens, len(due))
             if (cell := first_of(due[(due >= 0) & (whole.tokens[due] != held)])) is not None:
                 message = (
                     f"Rank {shard.rank} holds another token in the place of {whole.name(cell)}."

@@ -27,13 +27,12 @@ def in_row(
     shown = table.window(len(row.tokens), cell)
     columns = {
         "token": [rollouts.name(token) for token in row.tokens],
-        "mask": [str(int(flag)) for flag in row.visible],
+        "mask": row.visible.astype(int).tolist(),
         "weight": [f"{weight:.3g}" if abs(weight) > NOTHING else "-" for weight in row.weights],
         **(lines or {}),
     }
     near = {label: cells[shown.start : shown.stop] for label, cells in columns.items()}
-    violation = Violation(cause, message, table.lines(near, [shown.index(cell)]))
-    return violation.placed(step=row.step + 1, ranks=(row.rank,), token=row.tokens[cell])
+    return Violation(cause, message, table.lines(near, [shown.index(cell)]))
 
 
 def is_whole(row: ScoredRow, sample: Sample) -> bool:
@@ -113,10 +112,10 @@ def weights_table(step: list[Weighed], divisor: str) -> tuple[Line, ...]:
         key=lambda e: e.row.batch,
     )
     marks = tuple(at for at, each in enumerate(shown) if any(each is w for w in wrong))
-    columns = {
+    columns: table.Columns = {
         "completion": [each.sample.name.removeprefix("completion ") for each in shown],
-        "micro-batch": [str(each.row.batch + 1) for each in shown],
-        "tokens": [str(sum(each.sample.sampled)) for each in shown],
+        "micro-batch": [each.row.batch + 1 for each in shown],
+        "tokens": [sum(each.sample.sampled) for each in shown],
         "advantage": [f"{each.sample.advantage:.3g}" for each in shown],
         "each weighs": [f"{each.weight:.3g}" for each in shown],
         "expected": [f"{each.due(divisor):.3g}" for each in shown],

@@ -1,7 +1,6 @@
 """Rules on which tokens of a rollout are trained on."""
 
 from collections import Counter
-from collections.abc import Iterator
 
 import numpy as np
 
@@ -18,7 +17,7 @@ from seqcheck.rules.rollout_rows import (
     whole_rows,
 )
 from seqcheck.rules.rule import rule
-from seqcheck.rules.violation import Violation, first
+from seqcheck.rules.violation import Violation, Violations, common_prefix, first
 
 
 @rule(
@@ -28,7 +27,7 @@ from seqcheck.rules.violation import Violation, first
     reads=Observes.ROLLOUTS,
     when=lambda rollouts: rollouts.samples,
 )
-def rollout_intact(rollouts: Rollouts) -> Iterator[Violation]:
+def rollout_intact(rollouts: Rollouts) -> Violations:
     """The tokens trained on are the tokens sampled, after their own prompt.
 
     A policy gradient is right only for what the policy did. A completion that is cut, tokenised
@@ -52,8 +51,7 @@ def rollout_intact(rollouts: Rollouts) -> Iterator[Violation]:
 def _changed(rollouts: Rollouts, row: ScoredRow, sample: Sample) -> Violation:
     cells = np.flatnonzero(row.visible).tolist()
     due = (*sample.prompt, *sample.tokens)
-    pairs = enumerate(zip(row.tokens[cells], due, strict=False))
-    at = next((at for at, (a, b) in pairs if a != b), min(len(cells), len(due)))
+    at = common_prefix(row.tokens[cells], due)
     cell = cells[at] if at < len(cells) else min(max(cells, default=-1) + 1, len(row.tokens) - 1)
     found = rollouts.name(row.tokens[cell]) if at < len(cells) else "nothing"
     wanted = rollouts.name(due[at]) if at < len(due) else "nothing"
@@ -73,7 +71,7 @@ def _changed(rollouts: Rollouts, row: ScoredRow, sample: Sample) -> Violation:
         rollouts.has_advantages and (rollouts.wrong_rewards or weighed_rows(rollouts))
     ),
 )
-def advantage_own(rollouts: Rollouts) -> Iterator[Violation]:
+def advantage_own(rollouts: Rollouts) -> Violations:
     """Each completion gets its own reward, and its own group's advantage, across ranks too.
 
     Rewards are gathered, grouped by position and dealt out again. One that lands on another
@@ -93,14 +91,11 @@ def advantage_own(rollouts: Rollouts) -> Iterator[Violation]:
             f"{given:.3g}, and its group gives it {each.sample.advantage:.3g}."
         )
         message += f" That is the advantage of {owners[0]}." if owners else ""
-        violation = Violation(
-            "another's" if owners else "other", message, weights_table(step, divisor)
-        )
-        yield violation.placed(step=each.row.step + 1)
+        yield Violation("another's" if owners else "other", message, weights_table(step, divisor))
 
 
 @advantage_own.also(when=lambda rollouts: any("advantages" in r.values for r in rollouts.rows))
-def _advantages_stay_with_their_rows(rollouts: Rollouts) -> Iterator[Violation]:
+def _advantages_stay_with_their_rows(rollouts: Rollouts) -> Violations:
     for row, sample, due in whole_rows(rollouts):
         found = row.values.get("advantages", np.full(len(due), sample.advantage))
         for cell in first(due & ~np.isclose(found, sample.advantage, TOLERANCE)):

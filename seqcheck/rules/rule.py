@@ -4,18 +4,19 @@ A rule is one or more checks. The type of a check's parameter says which evidenc
 check runs wherever that evidence exists. docs/architecture.md lists the kinds of evidence.
 """
 
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field
+from collections.abc import Callable
+from dataclasses import KW_ONLY, dataclass, field
 from inspect import cleandoc, signature
 from typing import Any, Literal, get_args
 
 from seqcheck.core.options import Option
 from seqcheck.core.spec import Observes, TargetSpec
 from seqcheck.core.step import Step
-from seqcheck.rules.violation import Violation
+from seqcheck.rules.violation import Violations
 
 Group = Literal["batch", "tokens", "chat", "rollouts", "ranks", "loader", "model", "contract"]
-Function = Callable[[Any], Iterator[Violation]]
+GROUPS = get_args(Group)
+Function = Callable[[Any], Violations]
 Condition = Callable[[Any], object]
 
 
@@ -31,19 +32,42 @@ class Check:
     """Whether a piece of evidence puts the rule to the test. Only then does it count as a case."""
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass
 class Rule:
+    """As a decorator, it registers itself, with the function as its first check."""
+
     id: str
     group: Group
-    text: str
-    """One sentence that says what holds, then a paragraph on why it matters."""
-    needs: str
+    _: KW_ONLY
+    when: Condition = always
+    """The first check's condition."""
+    needs: str = ""
     """For a search in which it never applied: how to make it."""
-    reads: Observes
-    concerns: Callable[[TargetSpec], bool]
-    warning: bool
-    neutral: Option | None
+    reads: Observes = Observes.BATCHES
+    """The search applies it to each target that observes any of these, unless `concerns` says no.
+    For a rule about a `Step`, the default stands for a model's output."""
+    concerns: Callable[[TargetSpec], bool] = always
+    warning: bool = False
+    neutral: Option | None = None
+    """It is given a `Comparison` of a run with this option and a run without."""
+    text: str = ""
+    """The function's docstring: a sentence that says what holds, then why it matters."""
     checks: list[Check] = field(default_factory=list)
+
+    def __call__(self, function: Function) -> "Rule":
+        if self.id in RULES or self.group not in GROUPS or not function.__doc__:
+            raise ValueError(
+                f"{self.id} needs an id of its own, a docstring, and a group of: "
+                f"{', '.join(GROUPS)}."
+            )
+        self.text = cleandoc(function.__doc__)
+        self.also(when=self.when)(function)
+        if self.checks[0].evidence is Step and self.reads == Observes.BATCHES:
+            self.reads = Observes.MODEL
+        if self.neutral and not self.needs:
+            self.needs = f"Let {self.neutral.name} vary: use fewer --set."
+        RULES[self.id] = self
+        return self
 
     @property
     def summary(self) -> str:
@@ -53,64 +77,22 @@ class Rule:
         """Add a check: of another way in which the rule can break, or on other evidence."""
 
         def add(function: Function) -> Function:
-            self.checks.append(Check(function, _evidence_of(function), when))
+            (parameter,) = signature(function, eval_str=True).parameters.values()
+            if parameter.annotation is parameter.empty:
+                raise TypeError(f"Annotate {function.__name__} with its evidence: `batch: Batch`.")
+            self.checks.append(Check(function, parameter.annotation, when))
             return function
 
         return add
 
 
-def _evidence_of(function: Function) -> type:
-    (parameter,) = signature(function, eval_str=True).parameters.values()
-    if parameter.annotation is parameter.empty:
-        raise TypeError(f"Annotate {function.__name__} with its evidence: `batch: Batch`.")
-    evidence: type = parameter.annotation
-    return evidence
-
-
+rule = Rule
+"""The name under which it is used as a decorator."""
 RULES: dict[str, Rule] = {}
 
 
-def rule(
-    id: str,
-    group: Group,
-    *,
-    when: Condition = always,
-    needs: str = "",
-    reads: Observes | None = None,
-    concerns: Callable[[TargetSpec], bool] = always,
-    warning: bool = False,
-    neutral: Option | None = None,
-) -> Callable[[Function], Rule]:
-    """Register a rule, with the function as its first check and its docstring as its text.
-
-    The search applies it to each target that observes any of `reads`, unless `concerns` says no.
-    By default that is a model's output for a rule about a `Step`, and otherwise batches.
-    With `neutral`, it is given a `Comparison` of a run with that option and a run without.
-    """
-
-    def register(function: Function) -> Rule:
-        if id in RULES or group not in get_args(Group) or not function.__doc__:
-            groups = ", ".join(get_args(Group))
-            raise ValueError(f"{id} needs an id of its own, a docstring, and a group of: {groups}.")
-        usual = Observes.MODEL if _evidence_of(function) is Step else Observes.BATCHES
-        RULES[id] = Rule(
-            id=id,
-            group=group,
-            text=cleandoc(function.__doc__),
-            needs=needs or (f"Let {neutral.name} vary: use fewer --set." if neutral else ""),
-            reads=usual if reads is None else reads,
-            concerns=concerns,
-            warning=warning,
-            neutral=neutral,
-        )
-        RULES[id].also(when=when)(function)
-        return RULES[id]
-
-    return register
-
-
 def all_rules() -> list[Rule]:
-    return sorted(RULES.values(), key=lambda rule: (get_args(Group).index(rule.group), rule.id))
+    return sorted(RULES.values(), key=lambda rule: (GROUPS.index(rule.group), rule.id))
 
 
 def rules_for(spec: TargetSpec) -> list[Rule]:

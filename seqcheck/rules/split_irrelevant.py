@@ -1,7 +1,6 @@
 """The rule that compares a job with itself, split another way."""
 
 from collections import Counter
-from collections.abc import Iterable, Iterator
 from dataclasses import replace
 
 import numpy as np
@@ -9,14 +8,13 @@ import numpy as np
 from seqcheck.core.options import ONE_MICRO_BATCH
 from seqcheck.core.result import Line
 from seqcheck.core.spec import Observes
-from seqcheck.core.step import Absent, Step
 from seqcheck.rules.rollout_rows import Weighed, is_close, weighed_rows
 from seqcheck.rules.rule import rule
-from seqcheck.rules.violation import Bound, Violation
+from seqcheck.rules.violation import Bound, Violation, Violations
 from seqcheck.trace.combination import distance, flat
 from seqcheck.trace.events import ObservedProcess, Samples
 from seqcheck.trace.run import Comparison
-from seqcheck.trace.table import lines
+from seqcheck.trace.table import Columns, lines
 from seqcheck.trace.training import ObservedStep, Splits, Training
 from seqcheck.trace.vocabulary import example_name
 
@@ -49,10 +47,10 @@ def obstacle(one: ObservedStep, other: ObservedStep) -> str:
     if not distance(*(step.batches[0].seen.parameters for step in steps)) < 1e-5:
         return "the two runs start from different weights, so give them a seed"
     gradients = [_gradient(step) for step in steps]
-    if not np.isfinite(distance(*gradients)) or any(s.combination.doubt for s in steps):
-        return next((s.combination.doubt for s in steps if s.combination.doubt), "") or (
-            "the optimizer's gradient could not be read"
-        )
+    if doubt := one.combination.doubt or other.combination.doubt:
+        return doubt
+    if not np.isfinite(distance(*gradients)):
+        return "the optimizer's gradient could not be read"
     if not any(flat(gradient, gradient).any() for gradient in gradients):
         return "the gradient is zero"
     return ""
@@ -71,7 +69,7 @@ def comparable(splits: Splits) -> list[tuple[ObservedStep, ObservedStep]]:
     reads=Observes.GRADIENTS,
     neutral=ONE_MICRO_BATCH,
 )
-def split_irrelevant(splits: Splits) -> Iterator[Violation]:
+def split_irrelevant(splits: Splits) -> Violations:
     """The same rows give the same update, however they are split over micro-batches and ranks.
 
     It needs no reference, so it holds for any loss. A loss that breaks it trains another model when
@@ -80,18 +78,18 @@ def split_irrelevant(splits: Splits) -> Iterator[Violation]:
     yield from _different_updates(splits)
 
 
-def _different_updates(splits: Splits) -> Iterator[Violation]:
+def _different_updates(splits: Splits) -> Violations:
     for one, other in comparable(splits):
         tolerance = 0.05 if one.is_half or other.is_half else 2e-3
-        gradients = (_gradient(one), _gradient(other))
+        gradients = [_gradient(one), _gradient(other)]
         for violation in _difference(gradients, splits.names, one.number, tolerance):
             yield replace(violation, table=_table(one, other))
             return
 
 
 def _difference(
-    gradients: tuple[Samples, Samples], names: tuple[str, str], step: int, tolerance: float
-) -> Iterator[Violation]:
+    gradients: list[Samples], names: tuple[str, str], step: int, tolerance: float
+) -> Violations:
     if (error := distance(*gradients)) <= tolerance:
         return
     shared = {name: each for name, each in gradients[0].items() if name in gradients[1]}
@@ -103,7 +101,7 @@ def _difference(
         f"On the same rows, the gradient of step {step} with {names[1]} {how} with {names[0]}."
     )
     cause = "rescaled" if rescaled else "differs"
-    violation = Violation(cause, message, size=float(error / tolerance)).placed(step=step)
+    violation = Violation(cause, message, size=float(error / tolerance))
     yield violation.measuring("split error", Bound("at most", tolerance), error)
 
 
@@ -114,7 +112,7 @@ def _first_steps(runs: Comparison) -> Splits | None:
     """
     jobs = []
     for run in (runs.base, runs.variant):
-        events = run.observations[0].events
+        events = run.first.events
         ends = [n for n, event in enumerate(events) if event["event"] == "step"]
         if run.crash or not ends or any(event["event"] == "trouble" for event in events):
             return None
@@ -130,25 +128,20 @@ def _first_steps(runs: Comparison) -> Splits | None:
 
 
 @split_irrelevant.also(when=_first_steps)
-def _one_batch_gives_the_same(runs: Comparison) -> Iterator[Violation]:
-    splits = _first_steps(runs)
-    assert splits is not None
-    yield from _different_updates(splits)
+def _one_batch_gives_the_same(runs: Comparison) -> Violations:
+    if splits := _first_steps(runs):
+        yield from _different_updates(splits)
 
 
-def _whole_gradients(runs: Comparison) -> list[Step]:
-    steps = (step for run in (runs.base, runs.variant) for step in run.observations[0].steps[:1])
-    return [step for step in steps if not isinstance(step.whole_gradient, Absent)]
+def _whole_gradients(runs: Comparison) -> list[Samples]:
+    steps = runs.base.first.steps[:1] + runs.variant.first.steps[:1]
+    return [{"all": s.whole_gradient} for s in steps if isinstance(s.whole_gradient, np.ndarray)]
 
 
 @split_irrelevant.also(when=lambda runs: len(_whole_gradients(runs)) == 2)
-def _one_batch_gives_the_same_gradient(runs: Comparison) -> Iterator[Violation]:
-    base, variant = _whole_gradients(runs)
-    gradients = (
-        {"all": np.asarray(base.whole_gradient)},
-        {"all": np.asarray(variant.whole_gradient)},
-    )
-    yield from _difference(gradients, ("several micro-batches", "one"), 1, base.tolerance.gradient)
+def _one_batch_gives_the_same_gradient(runs: Comparison) -> Violations:
+    tolerance = runs.base.first.steps[0].tolerance.gradient
+    yield from _difference(_whole_gradients(runs), ("several micro-batches", "one"), 1, tolerance)
 
 
 def _table(one: ObservedStep, other: ObservedStep) -> tuple[Line, ...]:
@@ -158,7 +151,7 @@ def _table(one: ObservedStep, other: ObservedStep) -> tuple[Line, ...]:
         for step in (one, other)
     ]
     shown = sorted(places[0])[:12]
-    table: dict[str, Iterable[object]] = {
+    table: Columns = {
         "example": map(example_name, shown),
         "micro-batch, first run": map(places[0].get, shown),
         "micro-batch, second run": map(places[1].get, shown),
@@ -168,7 +161,7 @@ def _table(one: ObservedStep, other: ObservedStep) -> tuple[Line, ...]:
 
 def _first_rollout_steps(runs: Comparison) -> list[list[Weighed]]:
     """Return the first step of both runs, in one order, if both hold the same completions."""
-    both = [run.observations[0].rollouts for run in (runs.base, runs.variant)]
+    both = [run.first.rollouts for run in (runs.base, runs.variant)]
     firsts = [step for each in both if each for step in weighed_rows(each) if step[0].row.step == 0]
     if len(firsts) < 2 or both[0] is None or both[0].divisor == "micro_batch":
         return []
@@ -178,12 +171,12 @@ def _first_rollout_steps(runs: Comparison) -> list[list[Weighed]]:
 
 
 @split_irrelevant.also(when=_first_rollout_steps)
-def _one_batch_weighs_the_same(runs: Comparison) -> Iterator[Violation]:
+def _one_batch_weighs_the_same(runs: Comparison) -> Violations:
     for split, whole in zip(*_first_rollout_steps(runs), strict=True):
         if not is_close(split.weight, whole.weight):
             message = (
                 f"In step 1, each token of {split.sample.name} weighs {split.weight:.3g} with "
                 f"accumulation, and {whole.weight:.3g} when the same completions are one batch."
             )
-            yield Violation("differs", message).placed(step=1)
+            yield Violation("differs", message)
             return

@@ -1,13 +1,20 @@
 """Rules on which tokens of each example reach the model."""
 
-from collections.abc import Iterator
-
 import numpy as np
 
 from seqcheck.core.observation import Array
 from seqcheck.core.spec import Observes
 from seqcheck.rules.rule import rule
-from seqcheck.rules.violation import Bound, Violation, at, first, first_of, in_records, in_sequence
+from seqcheck.rules.violation import (
+    Bound,
+    Violation,
+    Violations,
+    at,
+    first,
+    first_of,
+    in_records,
+    in_sequence,
+)
 from seqcheck.trace.dataset import EpochTotals, RecordFlag, Records
 from seqcheck.trace.run import Run
 from seqcheck.trace.source import Sequence
@@ -27,9 +34,8 @@ def _missing(run: Run) -> Array:
         missing &= ~(source.closes | (stage.trained & run.policy.splits))
     if not missing.any():
         return missing
-    if run.may_leave_parts:
-        return np.zeros_like(missing)  # The rest of an example may be in another batch.
-    if run.policy.drops_last_pack and _could_be_last_pack(run, missing):
+    # The rest of an example may be in another batch, or in a last pack that is dropped.
+    if run.may_leave_parts or (run.policy.drops_last_pack and _could_be_last_pack(run, missing)):
         return np.zeros_like(missing)
     for sequence in source.sequences:
         span = sequence.span
@@ -58,7 +64,7 @@ def _could_be_last_pack(run: Run, missing: Array) -> bool:
 
 
 @rule("tokens-conserved", "tokens", when=_traced, reads=Observes.BATCHES | Observes.TOKENS)
-def tokens_conserved(run: Run) -> Iterator[Violation]:
+def tokens_conserved(run: Run) -> Violations:
     """Each token appears once and in order, less what the policy removes.
 
     Lost and repeated data change what is learned, and raise no error.
@@ -70,26 +76,25 @@ def tokens_conserved(run: Run) -> Iterator[Violation]:
         is_whole = np.array([not sequence.is_truncated for sequence in source.sequences])
         for origin in first(missing & is_whole[source.sequence_of]):
             yield in_sequence(stage, origin, "lost", _loss_message(run, origin))
-    may_repeat = run.policy.allows_tail("repeat") or run.is_excerpt
+    may_repeat = run.policy.allows_tail("repeat") or run.first.is_excerpt
     for origin in _repeats_within(run) if may_repeat else first(stage.seen > 1):
         message = f"{source.name_at(origin)} appears {stage.seen[origin]} times."
         yield in_sequence(stage, origin, "repeated", message)
+    eos = run.encoding.eos_token_id
     for batch in stage.batches:
         for cell in batch.strays:
-            if not (run.encoding.adds_eos and batch.tokens[cell] == run.encoding.eos_token_id):
+            token = batch.tokens[cell]
+            if not (run.encoding.adds_eos and token == eos):
                 message = (
                     f"Token {batch.name(cell)} is in the batch, and was not in the data there."
                 )
-                if run.encoding.eos_token_id is None and not batch.continues[cell]:
-                    message += (
-                        " If it is an end token, declare it: --set "
-                        f"eos_token_id={batch.tokens[cell]}."
-                    )
-                elif batch.snapshot.is_pack and batch.tokens[cell] == run.encoding.eos_token_id:
+                if eos is None and not batch.continues[cell]:
+                    message += f" If it is an end token, declare it: --set eos_token_id={token}."
+                elif batch.snapshot.is_pack and token == eos:
                     message += (
                         " If examples are split to fill rows, declare it: --set overflow=wrap."
                     )
-                times = np.count_nonzero(batch.tokens == batch.tokens[cell])
+                times = np.count_nonzero(batch.tokens == token)
                 fewer = Bound("at most", int(times) - 1)
                 yield at(batch, cell, "foreign", message).measuring("count", fewer, times)
                 break
@@ -131,9 +136,7 @@ def _loss_message(run: Run, origin: int) -> str:
 
 
 def _repeats_within(run: Run) -> list[int]:
-    """Return the first token seen more often than its neighbour, which no repeated example
-    explains.
-    """
+    """Return the first token seen more often than its neighbour. No repeated example does that."""
     source = run.source
     seen = run.final.seen
     if run.policy.cross_documents:
@@ -143,17 +146,15 @@ def _repeats_within(run: Run) -> list[int]:
     return [int(at + (seen[at + 1] > seen[at])) for at in first(uneven)]
 
 
-def _kept_together(run: Run) -> Iterator[Violation]:
+def _kept_together(run: Run) -> Violations:
     """Check that no document starts in the middle of an example, and so loses its context."""
     source = run.source
     seen = run.final.seen
     if run.policy.cross_documents:
         return
     for batch in run.final.batches:
-        cells = batch.cells[batch.bounds[:-1]]
+        cells = np.flatnonzero(batch.starts & (batch.origin > 0))
         origins = batch.origin[cells]
-        cells = cells[origins > 0]
-        origins = origins[origins > 0]
         torn = (seen[origins - 1] > 0) & (
             source.sequence_of[origins - 1] == source.sequence_of[origins]
         )
@@ -172,13 +173,13 @@ def _kept_together(run: Run) -> Iterator[Violation]:
 
 
 @tokens_conserved.also()
-def _one_start_token(records: Records) -> Iterator[Violation]:
+def _one_start_token(records: Records) -> Violations:
     text = "they begin with two start tokens, as when both the text and the tokenizer give one."
     yield from in_records(records.having(RecordFlag.TWO_STARTS), "two start tokens", text)
 
 
 @tokens_conserved.also(when=lambda totals: totals.packing)
-def _packing_keeps_totals(totals: EpochTotals) -> Iterator[Violation]:
+def _packing_keeps_totals(totals: EpochTotals) -> Violations:
     assert totals.packing is not None
     given, packed = totals.packing
     if given != packed:
@@ -186,7 +187,7 @@ def _packing_keeps_totals(totals: EpochTotals) -> Iterator[Violation]:
             f"The packed batches hold {packed[0]:,} tokens, which are not the {given[0]:,} that "
             "packing was given."
         )
-        yield Violation("lost", message, expected=given[0], found=packed[0])
+        yield Violation("lost", message)
 
 
 def _some_are_truncated(run: Run) -> bool:
@@ -199,7 +200,7 @@ def _some_are_truncated(run: Run) -> bool:
     needs="Give the target a max_length parameter, or declare its limit: --set max_length=N.",
     when=_some_are_truncated,
 )
-def truncation_per_example(run: Run) -> Iterator[Violation]:
+def truncation_per_example(run: Run) -> Violations:
     """An example keeps the declared part, whatever its neighbours, and is truncated as one.
 
     Slicing a padded batch truncates each row by the longest one's length. Truncating prompt and
@@ -240,9 +241,9 @@ def truncation_per_example(run: Run) -> Iterator[Violation]:
 
 
 @truncation_per_example.also(when=lambda records: records.policy.limit)
-def _records_that_are_truncated(records: Records) -> Iterator[Violation]:
+def _records_that_are_truncated(records: Records) -> Violations:
     part = "start" if records.policy.truncation_mode == "keep_end" else "end"
-    truncated = records.having(RecordFlag.OVERLONG) & records.having(RecordFlag.TRAINED)
+    truncated = records.having(RecordFlag.OVERLONG | RecordFlag.TRAINED)
     text = f"the {part} is cut off by max_length={records.policy.limit}."
     yield from in_records(truncated, "cut", text)
 

@@ -1,15 +1,13 @@
 """Rules on how examples are arranged in rows: in pairs, and in packed bins."""
 
 from collections import defaultdict
-from collections.abc import Iterator
-from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
 
 from seqcheck.core.observation import Array
 from seqcheck.rules.rule import rule
-from seqcheck.rules.violation import Bound, Violation, in_batch, in_records
+from seqcheck.rules.violation import Bound, Violations, in_batch, in_records
 from seqcheck.trace.dataset import RecordFlag, Records
 from seqcheck.trace.run import Run
 from seqcheck.trace.source import Source
@@ -41,9 +39,7 @@ def _slots(batch: TracedBatch) -> list[_Slot]:
         )[: batch.rows]
     slots = []
     for cells in parts:
-        origins = batch.origin[cells]
-        origins = origins[origins >= 0]
-        origins = origins[~source.special[origins]]
+        origins = batch.origin[cells[source.origin(batch.tokens[cells]) >= 0]]
         examples = {source.sequences[i].example for i in np.unique(source.sequence_of[origins])}
         telling = origins[~source.shared[origins]]
         side = source.sequence_at(telling[0]).side if telling.size else ""
@@ -59,7 +55,7 @@ def _slots(batch: TracedBatch) -> list[_Slot]:
     when=lambda run: run.case.kind != "sft" and bool(run.batches),
     concerns=lambda spec: spec.inputs.kinds != ("sft",),
 )
-def pairs_aligned(run: Run) -> Iterator[Violation]:
+def pairs_aligned(run: Run) -> Violations:
     """Each chosen row meets its own rejected row and prompt.
 
     The loss splits the batch in two halves and subtracts one from the other, row by row. It warns
@@ -79,9 +75,9 @@ def pairs_aligned(run: Run) -> Iterator[Violation]:
 
 
 @pairs_aligned.also(when=lambda records: records.pairs)
-def _sides_differ(records: Records) -> Iterator[Violation]:
+def _sides_differ(records: Records) -> Violations:
     same = records.having(RecordFlag.SAME_SIDES)
-    equal = records.having(RecordFlag.EQUAL_SIDES) & records.having(RecordFlag.TRAINED) & ~same
+    equal = records.having(RecordFlag.EQUAL_SIDES | RecordFlag.TRAINED) & ~same
     limit = f"max_length={records.policy.limit}"
     text = f"chosen and rejected are equal once they are cut to {limit}, and teach nothing."
     yield from in_records(equal, "equal", text)
@@ -97,7 +93,7 @@ def _made_equal(first: _Slot, second: _Slot, source: Source) -> bool:
     return any(not np.array_equal(chosen.tokens, rejected.tokens) for chosen, rejected in given)
 
 
-def _halves_match(slots: list[_Slot], batch: TracedBatch, *, final: bool) -> Iterator[Violation]:
+def _halves_match(slots: list[_Slot], batch: TracedBatch, *, final: bool) -> Violations:
     half, odd = divmod(len(slots), 2)
     if odd:
         yield in_batch(
@@ -122,22 +118,19 @@ def _halves_match(slots: list[_Slot], batch: TracedBatch, *, final: bool) -> Ite
         table = lines(
             {"pair": shown, "as chosen": chosen, "as rejected": rejected}, [shown.index(index)]
         )
-        violation = in_batch(
-            batch, cause, f"Pair {index} {message}.", warning=cause == "equal", row=index
-        )
+        message = f"Pair {index} {message}."
+        violation = in_batch(batch, cause, message, table=table, warning=cause == "equal")
         found = [first.tokens[:-1].tolist(), second.tokens[:-1].tolist()]
-        yield replace(violation, table=table).measuring("pair", Bound("not", found), found)
+        yield violation.measuring("pair", Bound("not", found), found, row=index)
 
 
-def _labels_match(slots: list[_Slot], batch: TracedBatch, labels: Array) -> Iterator[Violation]:
+def _labels_match(slots: list[_Slot], batch: TracedBatch, labels: Array) -> Violations:
     if len(slots) != len(labels):
         yield in_batch(batch, "odd", f"The batch has {len(labels)} labels for {len(slots)} rows.")
         return
     for row, (slot, label) in enumerate(zip(slots, labels, strict=True)):
         if len(slot.examples) > 1:
-            yield in_batch(
-                batch, "other example", f"Row {row} mixes tokens of different examples.", row=row
-            )
+            yield in_batch(batch, "other example", f"Row {row} mixes tokens of different examples.")
         elif any(is_desirable(example) != bool(label) for example in slot.examples):
             message = f"Row {row}, example {slot}, has the wrong label."
             violation = in_batch(batch, "other label", message, row=row)
@@ -145,7 +138,7 @@ def _labels_match(slots: list[_Slot], batch: TracedBatch, labels: Array) -> Iter
 
 
 def _is_packed(batch: TracedBatch) -> bool:
-    policy = batch.source.policy
+    policy = batch.policy
     # Bins that are repeated to fill a step were not packed beside each other.
     evident = batch.shares_rows and policy.packs is None and not policy.allows_tail("repeat")
     return policy.limit is not None and batch.rows > 1 and bool(policy.packs or evident)
@@ -159,7 +152,7 @@ def _is_packed(batch: TracedBatch) -> bool:
     warning=True,
     concerns=lambda spec: "sft" in spec.inputs.kinds,
 )
-def packing_efficient(batch: TracedBatch) -> Iterator[Violation]:
+def packing_efficient(batch: TracedBatch) -> Violations:
     """No two bins packed together could be merged.
 
     Every first-fit or best-fit packer achieves this. One that does not spends compute on padding.
@@ -177,18 +170,18 @@ def _packs(run: Run) -> list[TracedBatch]:
 
 
 @packing_efficient.also(when=lambda run: len(_packs(run)) > 1)
-def _packed_dataset_efficient(run: Run) -> Iterator[Violation]:
+def _packed_dataset_efficient(run: Run) -> Violations:
     yield from _mergeable(_packs(run)[0], np.array([len(pack.cells) for pack in _packs(run)]))
 
 
-def _mergeable(batch: TracedBatch, filled: Array) -> Iterator[Violation]:
-    limit = batch.source.policy.limit or 0
+def _mergeable(batch: TracedBatch, filled: Array) -> Violations:
+    limit = batch.policy.limit or 0
     first, second = sorted(np.argsort(filled, kind="stable")[:2])
-    if filled[first] + filled[second] <= limit:
+    together = filled[first] + filled[second]
+    if together <= limit:
         message = (
             f"Rows {first} and {second} hold {filled[first]} and {filled[second]} tokens, "
             f"and would fit in one row of {limit}."
         )
         violation = in_batch(batch, "mergeable", message)
-        together = filled[first] + filled[second]
         yield violation.measuring("emptiest rows", Bound("at least", limit + 1), together)

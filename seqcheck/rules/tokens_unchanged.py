@@ -1,7 +1,6 @@
 """Rules that compare two runs, which differ in one thing that should not matter."""
 
 from collections import Counter
-from collections.abc import Iterator
 from dataclasses import replace
 
 from seqcheck.core.fields import TOKENS
@@ -9,7 +8,7 @@ from seqcheck.core.options import CONTAINER, EXTRA_KEY, PAD_TOKEN_ID, REUSED
 from seqcheck.core.spec import Observes
 from seqcheck.rules.judge import judge
 from seqcheck.rules.rule import all_rules, rule
-from seqcheck.rules.violation import Violation, of_crash
+from seqcheck.rules.violation import Violation, Violations, of_crash
 from seqcheck.trace.run import Comparison, Run
 
 
@@ -49,7 +48,7 @@ def _equal_but_for_pad_id(base: Run, variant: Run) -> bool:
     return True
 
 
-def _differences(runs: Comparison, change: str) -> Iterator[Violation]:
+def _differences(runs: Comparison, change: str) -> Violations:
     """Yield a rule that breaks in the variant alone, or else any difference in meaning."""
     base = runs.base
     variant = runs.variant
@@ -76,7 +75,7 @@ def _differences(runs: Comparison, change: str) -> Iterator[Violation]:
 
 
 @rule("pad-id-irrelevant", "tokens", neutral=PAD_TOKEN_ID)
-def pad_id_irrelevant(runs: Comparison) -> Iterator[Violation]:
+def pad_id_irrelevant(runs: Comparison) -> Violations:
     """Changing the pad id, to EOS too, changes no meaning.
 
     Many tokenizers pad with their end token. Code that finds padding by its id then masks every
@@ -87,7 +86,7 @@ def pad_id_irrelevant(runs: Comparison) -> Iterator[Violation]:
 
 
 @rule("pure", "tokens", neutral=REUSED)
-def pure(runs: Comparison) -> Iterator[Violation]:
+def pure(runs: Comparison) -> Violations:
     """Results do not depend on earlier calls, and inputs are not changed.
 
     A collator that edits its rows in place corrupts the next epoch. One that reuses a buffer
@@ -113,7 +112,7 @@ def _unrepeatable(violation: Violation) -> Violation:
 
 
 @rule("container-irrelevant", "tokens", neutral=CONTAINER, warning=True)
-def container_irrelevant(runs: Comparison) -> Iterator[Violation]:
+def container_irrelevant(runs: Comparison) -> Violations:
     """List, NumPy and tensor rows give the same result, or an exception.
 
     `dataset.with_format` changes what a collator receives, and `+` joins lists but adds arrays.
@@ -125,7 +124,7 @@ def container_irrelevant(runs: Comparison) -> Iterator[Violation]:
 @rule(
     "extra-keys-irrelevant", "tokens", neutral=EXTRA_KEY, reads=Observes.BATCHES | Observes.SHARDS
 )
-def extra_keys_irrelevant(runs: Comparison) -> Iterator[Violation]:
+def extra_keys_irrelevant(runs: Comparison) -> Violations:
     """An unknown key changes nothing.
 
     Datasets carry ids, sources and weights beside their tokens. The key given here is

@@ -29,7 +29,7 @@ _CONDITIONS = {
 
 @dataclass(frozen=True)
 class Facts:
-    """The arguments that a measure may ask for, beyond the fields of the violation's place."""
+    """The arguments that a measure may ask for, beyond the violation's own fields."""
 
     run: Run
     violation: Violation
@@ -40,17 +40,17 @@ class Facts:
     @property
     def readers(self) -> list[int]:
         run = self.run
-        return list(self.violation.place.ranks or loading_ranks(run.case.layout, run.observations))
+        return list(self.violation.ranks or loading_ranks(run.case.layout, run.observations))
 
     @property
     def batches(self) -> PastedCall:
-        place = self.violation.place
+        violation = self.violation
         layout = self.run.case.layout
-        if layout.pp > 1 and place.stage == "model_input" and place.batch is None:
+        if layout.pp > 1 and violation.stage == "model_input" and violation.batch is None:
             ends = [(rank, layout.group(rank, "pp")[-1]) for rank in self.readers]
             return call(batches.across_pipelines, self.ranks, ends)
-        index = {} if place.batch is None else {"index": place.batch}
-        return call(batches.batches_of, self.ranks, place.stage, of=self.readers, **index)
+        index = {} if violation.batch is None else {"index": violation.batch}
+        return call(batches.batches_of, self.ranks, violation.stage, of=self.readers, **index)
 
     @property
     def passes(self) -> Code:
@@ -60,7 +60,7 @@ class Facts:
     def peers(self) -> list[Any]:
         """The two ranks that the violation names, or else each rank and its first TP peer."""
         layout = self.run.case.layout
-        named = self.violation.place.ranks
+        named = self.violation.ranks
         pairs = [(rank, layout.group(rank, "tp")[0]) for rank in range(layout.world_size)]
         return [named] if named else [pair for pair in pairs if pair[0] != pair[1]]
 
@@ -102,28 +102,27 @@ class Facts:
     @property
     def token_is_shared(self) -> bool:
         """True if the id does not identify a cell: padding, a special token or a pair's prompt."""
-        token = self.violation.place.token
+        token = self.violation.token
         return self.run.source.tokens.tolist().count(token) != 1 or token == self.pad
 
 
 def assertion(facts: Facts) -> tuple[PastedCall, str]:
     """Return the call that gives `found`, and the statement that asserts what it should be."""
     violation = facts.violation
-    place = violation.place
     measure, parameters = measure_of(violation.quantity)
     expected = violation.expected
     quantifier = "all"
     if parameters[0] == "ids":  # The measure reads a whole grid, and the token picks the cell.
         cell = {}
-        if facts.token_is_shared and place.row is not None:
-            cell = {"cell": (place.row, place.column)}
+        if facts.token_is_shared and violation.row is not None:
+            cell = {"cell": (violation.row, violation.column)}
         elif facts.token_is_shared and expected == IGNORE:
             expected = None
         elif facts.token_is_shared:
             quantifier = "any"
-        found = call(batches.at_token, measure, facts.batches, token=place.token, **cell)
+        found = call(batches.at_token, measure, facts.batches, token=violation.token, **cell)
     else:
-        given = {n: getattr(facts if hasattr(Facts, n) else place, n) for n in parameters}
+        given = {n: getattr(facts if hasattr(Facts, n) else violation, n) for n in parameters}
         found = PastedCall(measure, (), given)
     if violation.quantity in COMPARED:
         failure = literal(f"The {violation.quantity} is {{value}}, and should be {{due}}.")

@@ -20,7 +20,7 @@ from seqcheck.core.result import Result
 from seqcheck.environments.building import Environment, environment
 from seqcheck.environments.pins import Pins
 from seqcheck.rules.rule import RULES
-from seqcheck.rules.violation import Place, Violation
+from seqcheck.rules.violation import Violation
 from seqcheck.scripts import running, writing
 from seqcheck.scripts.assertion import Facts, assertion
 from seqcheck.scripts.pasting import Name
@@ -107,7 +107,7 @@ def _of_witness(runner: Runner, finding: Result, fixed: frozenset[str]) -> tuple
     violation = Violation("", "", quantity="crash")
     if run.crash.rule != "no-crash" and witness.layout.tp > 1:
         # A broadcast that does not match may also end quietly, with other bytes on the peer.
-        violation = Violation("", "", place=Place(stage="model_input"), quantity="peer value")
+        violation = Violation("", "", stage="model_input", quantity="peer value")
     return text_of(runner, run, violation, summary), pattern
 
 

@@ -120,7 +120,7 @@ class Search:
         """
         case = found.witness
         if not any(self.covers(f.trigger, case.options) for f in self._with_same_cause(found)):
-            at_fault = tuple(case.examples[index] for index in found.violation.place.records)
+            at_fault = tuple(case.examples[index] for index in found.violation.records)
             witness = replace(case, examples=at_fault or case.examples)
             self.findings.append(replace(found, witness=witness, trigger=dict(case.options)))
 

@@ -6,58 +6,53 @@ belongs to the sequence whose ordinary tokens it is next to. The few special tok
 none are then assigned to the sequences that still lack them.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from functools import cached_property
 
 import numpy as np
 
 from seqcheck.core.observation import Array
-from seqcheck.trace.boundaries import declared_starts
+from seqcheck.trace.batch import Batch
 from seqcheck.trace.grid import Fields
 from seqcheck.trace.source import Source
-from seqcheck.trace.vocabulary import IGNORE
 
 _SURE = 16
 """The score of a cell that is known to be real. It is more than all weaker hints together."""
 
 
-class Alignment:
-    """The origins of one grid's cells, while they are being worked out. Arrays are flat."""
+class Alignment(Batch):
+    """A batch of generated rows, with the steps that work out the origins of its cells."""
+
+    seen: Array
+    """How often each source token is in the batches that were aligned together."""
 
     def __init__(self, fields: Fields, source: Source) -> None:
-        self.fields = fields
+        super().__init__(fields, source.policy)
         self.source = source
-        self.tokens = fields.tokens.ravel()
-        self.width = max(fields.tokens.shape[1], 1)
         self.origin = source.origin(self.tokens)
-        loose = np.flatnonzero(self.origin < 0)
-        self.pad_like = np.zeros(self.tokens.size, bool)
-        for pad in source.encoding.pad_ids:
-            self.pad_like[loose] |= self.tokens[loose] == pad
-        if fields.mask is not None:
-            loose = loose[~(self.pad_like[loose] & (fields.mask.ravel()[loose] == 0))]
-        ids = set(source.tokens[source.special].tolist())
-        self.loose = loose[np.isin(self.tokens[loose], list(ids))] if ids else loose[:0]
+        """For each cell, its token's index in the source, or -1."""
+        unplaced = self.origin < 0
+        self.pad_like = unplaced & np.isin(self.tokens, source.encoding.pad_ids)
+        if self.mask is not None:
+            unplaced &= ~self.pad_like | (self.mask != 0)
+        loose = np.flatnonzero(unplaced)
+        self.loose = loose[np.isin(self.tokens[loose], source.tokens[source.special])]
         """The cells that hold a special token and have no origin yet."""
-
-    @cached_property
-    def declared(self) -> dict[str, Array]:
-        return declared_starts(self.fields, self.source.policy)
 
     @cached_property
     def breaks(self) -> Array:
         """The cells that begin a row, or, where examples are joined, a declared document."""
         breaks = np.zeros(self.tokens.size, bool)
-        breaks[:: self.width] = True
-        if self.source.policy.cross_documents and self.declared:
-            breaks |= next(iter(self.declared.values()))
+        breaks[:: self.width or 1] = True
+        if self.policy.cross_documents and self.declared_starts:
+            breaks |= next(iter(self.declared_starts.values()))
         return breaks
 
     def surely_real(self, cells: Array) -> Array:
         """True for the cells that the mask shows or, with no mask, that hold no pad id."""
-        if self.fields.mask is None:
+        if self.mask is None:
             return ~self.pad_like[cells]
-        return np.asarray(self.fields.mask.ravel()[cells] != 0)
+        return self.mask[cells].astype(bool)
 
     def settle_prompts(self, taken: set[int]) -> None:
         """Move each prompt that belongs to a rejected sequence off the chosen side."""
@@ -135,13 +130,12 @@ class Alignment:
         scores = (
             _SURE * self.surely_real(cells) + 3 * self.breaks[cells] + (self.origin[cells - 1] >= 0)
         )
-        if self.fields.predicts is not None:
+        if self.has_targets:
             # In a correct batch, a cell that has a label or is one is not padding.
-            live = self.fields.predicts.ravel() != IGNORE
-            predicted = live[cells - 1] & ~self.breaks[cells]
-            scores += _SURE * (live[cells] | predicted)
+            predicted = self.live[cells - 1] & ~self.breaks[cells]
+            scores += _SURE * (self.live[cells] | predicted)
             scores[predicted & self._left_uncut(cells)] = 0
-        for starts in self.declared.values():
+        for starts in self.declared_starts.values():
             scores += starts[cells] * 3
         after = cells + len(tokens)
         scores += 2 * ((after % self.width != 0) & ~self.pad_like.take(after, mode="clip"))
@@ -160,19 +154,22 @@ class Alignment:
         uncut &= (before >= 0) & (after > before)
         uncut &= source.sequence_of[after] == source.sequence_of[before]
         uncut &= source.tokens[after] == self.tokens[cells]
-        for starts in self.declared.values():
+        for starts in self.declared_starts.values():
             uncut &= ~starts[cells]
         return uncut
 
 
-def align(grids: list[Fields], source: Source) -> list[Alignment]:
-    alignments = [Alignment(fields, source) for fields in grids]
+def align(alignments: Sequence[Alignment], source: Source) -> None:
+    """Give an origin to each of the batches' prompt tokens and special tokens that can have one."""
     if source.case.kind == "preference":
-        taken = _sides_with_completions(alignments, source)
+        completions = (count(alignments, source) > 0) & ~source.shared
+        present = set(source.sequence_of[completions].tolist())
+        # A bare prompt is the rejected side's if only the chosen completion was seen.
+        taken = {index for index in present if index % 2 == 0 and index + 1 not in present}
         for alignment in alignments:
             alignment.settle_prompts(taken)
     if not any(alignment.loose.size for alignment in alignments):
-        return alignments
+        return
     for alignment in alignments:
         alignment.spread(beyond=False)
     seen = count(alignments, source)
@@ -196,25 +193,14 @@ def align(grids: list[Fields], source: Source) -> list[Alignment]:
     for alignment in alignments:
         alignment.spread(beyond=True)
     place_repeats()
-    return alignments
 
 
-def count(alignments: list[Alignment], source: Source) -> Array:
+def count(alignments: Sequence[Alignment], source: Source) -> Array:
     """Return how often each source token was seen."""
     seen = np.zeros(len(source.tokens) + 1, np.int64)
     for alignment in alignments:
         seen += np.bincount(alignment.origin + 1, minlength=len(seen))
     return seen[1:]
-
-
-def _sides_with_completions(alignments: list[Alignment], source: Source) -> set[int]:
-    """Return the chosen sequences whose completions were seen without the rejected ones.
-
-    A bare prompt of such a pair must be the rejected side's.
-    """
-    seen = np.flatnonzero((count(alignments, source) > 0) & ~source.shared)
-    present = set(source.sequence_of[seen].tolist())
-    return {index for index in present if index % 2 == 0 and index + 1 not in present}
 
 
 def _unplaced_runs(source: Source, seen: Array) -> Iterator[Array]:
@@ -231,7 +217,9 @@ def _unplaced_runs(source: Source, seen: Array) -> Iterator[Array]:
             yield np.arange(first, last + 1)
 
 
-def _place_run(run: Array, alignments: list[Alignment], source: Source, *, surely: bool) -> bool:
+def _place_run(
+    run: Array, alignments: Sequence[Alignment], source: Source, *, surely: bool
+) -> bool:
     side = source.sequence_at(run[0]).side
     places = []
     for alignment in alignments:

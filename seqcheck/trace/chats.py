@@ -179,7 +179,6 @@ class ChatReader:
     def _turns(
         self, chat: Chat, messages: list[Message], twin: Twin, prompt_for: Callable[[int], str]
     ) -> Iterator[Turn]:
-        spans = [(piece.span, piece.message) for piece in chat.pieces if piece.span]
         for index, message in enumerate(messages):
             if message["role"] != "assistant":
                 continue
@@ -196,21 +195,17 @@ class ChatReader:
             if not mine and prompt is not None and chat.text.startswith(prompt):
                 own = len(prompt), len(prompt)
             start, stop = own or (0, 0)
-            tags = tuple(twin.tags.get(index, ()))
+            others = [piece.span for piece in chat.pieces if piece.span and piece.message != index]
+            before = max((b for _, b in others if b <= start), default=0)
+            after = min((a for a, _ in others if a >= stop), default=len(chat.text))
             yield Turn(
                 message=index,
                 prompt=prompt,
                 prompt_error=prompt_error,
                 prompt_ids=self._prompt_ids(chat, prompt),
                 own=own,
-                around=(
-                    max((b for (_, b), m in spans if m != index and b <= start), default=0),
-                    min(
-                        (a for (a, _), m in spans if m != index and a >= stop),
-                        default=len(chat.text),
-                    ),
-                ),
-                tags=tags,
+                around=(before, after),
+                tags=tuple(twin.tags.get(index, ())),
                 is_last=index == len(messages) - 1,
                 is_empty=not mine and not message.get("tool_calls"),
                 is_null=message.get("content") is None,

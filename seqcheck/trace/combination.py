@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 import numpy as np
+from numpy.linalg import norm
 
 from seqcheck.core.observation import Array
 from seqcheck.trace.events import Applied, Backward, Samples, Window
@@ -36,8 +37,8 @@ def distance(one: Samples, other: Samples) -> float:
     shared = {n: v for n, v in one.items() if n in other and other[n].shape == v.shape}
     ours = flat(one, shared)
     theirs = flat(other, shared)
-    size = max(np.linalg.norm(ours), np.linalg.norm(theirs))
-    return float(np.linalg.norm(ours - theirs) / size) if size else 0.0 if shared else np.inf
+    size = max(norm(ours), norm(theirs))
+    return float(norm(ours - theirs) / size) if size else 0.0 if shared else np.inf
 
 
 def combination_of(windows: Sequence[Window], index: int, world: int) -> Combination:
@@ -60,15 +61,15 @@ def combination_of(windows: Sequence[Window], index: int, world: int) -> Combina
     sizes = {(name, len(values)) for samples in held for name, values in samples.items()}
     if len(sizes) > len(dict(sizes)):
         return Combination(doubt="the ranks hold different parameters")
-    alike = Combination(dict.fromkeys(window.given, 1.0))
+    alike = dict.fromkeys(window.given, 1.0)
     if parameter := _differing(window):
         # An optimizer, or code after it, may still bring the ranks together. The weights tell.
         drifts = _replicas_drift(windows[1:])
         if drifts or (drifts is None and applied.exact):
             return Combination(fault="not synchronised", parameter=parameter)
-        return Combination(alike.factors, doubt="the ranks are combined where it cannot be seen")
+        return Combination(alike, doubt="the ranks are combined where it cannot be seen")
     if not applied.gradient:
-        return Combination(alike.factors, doubt="the optimizer's gradients could not be read")
+        return Combination(alike, doubt="the optimizer's gradients could not be read")
     earlier = windows[index - 1].applied.values() if index else ()
     return _fitted(window, applied, [each.left for each in earlier if _is_finite(each.left)], rank)
 
@@ -79,11 +80,11 @@ def _is_finite(samples: Samples) -> bool:
 
 def _differing(window: Window) -> str:
     first, *others = (applied.gradient for _, applied in sorted(window.applied.items()))
-    floor = 1e-3 * np.linalg.norm(flat(first, first))
+    floor = 1e-3 * norm(flat(first, first))
     for other in others:
         for name in (name for name in first if name in other):
-            size = max(np.linalg.norm(first[name]), np.linalg.norm(other[name]), floor)
-            if np.linalg.norm(first[name] - other[name]) > _LARGEST_RESIDUAL * size:
+            size = max(norm(first[name]), norm(other[name]), floor)
+            if norm(first[name] - other[name]) > _LARGEST_RESIDUAL * size:
                 return name
     return ""
 
@@ -110,8 +111,8 @@ def _fitted(window: Window, applied: Applied, earlier: list[Samples], rank: int)
 
     def fit(columns: Array) -> tuple[Array, float]:
         factors = np.linalg.lstsq(columns, found, rcond=1e-5)[0]
-        size = max(float(np.linalg.norm(found)), 1e-300)
-        return factors, float(np.linalg.norm(columns @ factors - found)) / size
+        size = max(float(norm(found)), 1e-300)
+        return factors, float(norm(columns @ factors - found)) / size
 
     (shared,), misfit = fit(basis.sum(axis=1, keepdims=True))
     factors = np.full(basis.shape[1], shared)
@@ -133,9 +134,9 @@ def _fitted(window: Window, applied: Applied, earlier: list[Samples], rank: int)
     return Combination(dict(zip(window.given, factors.tolist(), strict=True)), knows_scale)
 
 
-def _is_round(norm: float | None, half: bool) -> bool:
-    """True if the norm is a round value, such as 1.0, which suggests manual clipping."""
-    if not norm:
+def _is_round(total: float | None, half: bool) -> bool:
+    """True if the total norm is a round value, such as 1.0, which suggests manual clipping."""
+    if not total:
         return False
     digits, tolerance = (1, 5e-3) if half else (2, 3e-5)
-    return abs(float(f"{norm:.{digits}g}") / norm - 1) < tolerance
+    return abs(float(f"{total:.{digits}g}") / total - 1) < tolerance

@@ -41,9 +41,9 @@ class Records:
     """The end tokens are known, and the records should end in one."""
     vocabulary: int | None
 
-    def having(self, flag: RecordFlag) -> Array:
-        """Whether each record has the flag."""
-        return np.asarray(self.flags & flag.value != 0)
+    def having(self, flags: RecordFlag) -> Array:
+        """Return whether each record has all of these flags."""
+        return np.asarray(self.flags & flags.value == flags.value)
 
 
 @dataclass(frozen=True, kw_only=True)

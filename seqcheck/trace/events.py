@@ -228,6 +228,10 @@ def jobs_of(processes: Iterable[ObservedProcess]) -> list[list[ObservedProcess]]
     ]
 
 
+def passes_of(windows: Sequence[Window]) -> list[Pass]:
+    return [each for window in windows for each in window.passes]
+
+
 def windows_of(job: Sequence[ObservedProcess]) -> list[Window]:
     windows = []
     for of_ranks in zip_longest(*(process.windows for process in job), fillvalue=Window()):

@@ -9,9 +9,12 @@ from seqcheck.core.fields import (
     ATTENTION_MASK,
     BOUNDARY_KEYS,
     BY_KEY,
+    CU_SEQLENS,
     FIELDS,
+    IGNORE,
     LABELS,
     LOSS_MASK,
+    PADDED_CU_SEQLENS,
     POSITIONS,
     SEQ_IDX,
     SHIFT_LABELS,
@@ -20,7 +23,6 @@ from seqcheck.core.fields import (
 )
 from seqcheck.core.observation import Array, Snapshot
 from seqcheck.core.policy import Policy
-from seqcheck.trace.vocabulary import IGNORE
 
 
 class Misaligned(Exception):
@@ -67,10 +69,32 @@ class Fields:
         """`predicts`, or IGNORE throughout where the batch names no targets."""
         return np.full(self.tokens.shape, IGNORE) if self.predicts is None else self.predicts
 
+    @property
+    def offsets(self) -> dict[str, Array]:
+        """Each cu_seqlens that counts cells, as offsets into the flattened grid."""
+        padded = [key for key in PADDED_CU_SEQLENS.keys if key in self.metadata]
+        keys = padded or [key for key in CU_SEQLENS.keys if key in self.metadata]
+        return {key: self._flatten(self.metadata[key]) for key in keys}
+
+    def _flatten(self, offsets: Array) -> Array:
+        rows, width = self.tokens.shape
+        if offsets.ndim == 2 and len(offsets) == rows:
+            # One list a row, filled out with its last entry or with -1.
+            starts = width * np.arange(rows)[:, None]
+            return np.ravel(np.maximum.accumulate(offsets, axis=1) + starts)
+        offsets = offsets.ravel()
+        if self.mask is not None and offsets.size:
+            # Offsets that add up to the unmasked tokens count those alone, as unpadding does.
+            cells = np.flatnonzero(self.mask)
+            is_unpadded = 0 < len(cells) == offsets[-1] == offsets.max() < rows * width
+            if is_unpadded and offsets.min() >= 0:
+                return np.append(cells, cells[-1] + 1)[offsets]
+        return offsets
+
 
 def read(snapshot: Snapshot, policy: Policy) -> list[Fields]:
     """Return the grids in a batch: one, or one for each side of pairs under separate keys."""
-    keys = {*snapshot.arrays, *snapshot.unreadable}
+    keys = snapshot.keys
     if keys.intersection(TOKENS.keys):
         return [_Reader(snapshot, "").read(policy)]
     sides = [side for side in SIDES if any(f"{side}_{key}" in keys for key in TOKENS.keys)]
@@ -118,9 +142,8 @@ def _join(prompt: Fields, completion: Fields) -> Fields:
 
 
 def shift(labels: Array) -> Array:
-    shifted = np.empty_like(labels)
+    shifted = np.full_like(labels, IGNORE)
     shifted[:, :-1] = labels[:, 1:]
-    shifted[:, -1:] = IGNORE
     return shifted
 
 
@@ -135,8 +158,7 @@ class _Reader:
         self.prefix = f"{side}_" if side else ""
         self.problems: list[Problem] = []
         self.shapes: dict[str, tuple[int, ...]] = {}
-        present = {*snapshot.arrays, *snapshot.unreadable}
-        self.token_key = next(key for key in TOKENS.keys if self.prefix + key in present)
+        self.token_key = next(key for key in TOKENS.keys if self.prefix + key in snapshot.keys)
         tokens = self._get(self.token_key)
         if tokens is None or tokens.ndim not in (1, 2):
             messages = [problem.message for problem in self.problems]
@@ -208,13 +230,13 @@ class _Reader:
         fields.shifted = ready is not None or (labels is not None and named_shifted)
         if ready is not None:
             labels = ready
-        elif labels is None and masks:
+            # Beside `shift_labels`, a completion mask marks tokens, not the places before them.
+            if self._get("completion_mask") is not None:
+                masks = masks[:-1]
+        elif labels is None:
+            if not masks:
+                return
             labels = fields.tokens
-        if labels is None:
-            return
-        # Beside `shift_labels`, a completion mask still marks tokens, not the places before them.
-        if ready is not None and self._get("completion_mask") is not None:
-            masks = masks[:-1]
         for mask in masks:
             labels = np.where(mask != 0, labels, IGNORE)
         fields.predicts = labels if fields.shifted else shift(labels)
@@ -224,8 +246,7 @@ class _Reader:
         array = self.snapshot.arrays.get(self.prefix + "attention_mask")
         rows, width = self.shape
         if array is not None and array.ndim > 2:
-            square = array.shape[-2:] == (width, width) and len(array) in (1, rows)
-            if square:
+            if array.shape[-2:] == (width, width) and len(array) in (1, rows):
                 self.shapes[self.prefix + "attention_mask"] = (len(array), width)
                 dense = array if array.ndim == 3 else array[:, 0]
                 fields.dense_mask = np.broadcast_to(dense, (rows, width, width))

@@ -7,12 +7,12 @@ import numpy as np
 
 from seqcheck.core.layout import Layout
 from seqcheck.core.observation import Array
-from seqcheck.trace.events import Pass, Window, rearranged
+from seqcheck.trace.events import Pass, Window, passes_of, rearranged
 
 
 def with_rows_first(windows: Sequence[Window]) -> None:
     """Transpose the passes if the model takes its tokens as [length, batch]."""
-    passes = [each for window in windows for each in window.passes]
+    passes = passes_of(windows)
     along = sum((p.targets[:, :-1] == p.tokens[:, 1:]).sum() for p in passes)
     down = sum((p.targets[:-1] == p.tokens[1:]).sum() for p in passes)
     if down > 2 * along + sum(p.live.sum() for p in passes) / 4:

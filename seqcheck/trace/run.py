@@ -4,16 +4,35 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 
+import numpy as np
+
 from seqcheck.core.case import Case
-from seqcheck.core.observation import Crash, Observation
+from seqcheck.core.observation import Array, LoaderPass, Observation
 from seqcheck.core.spec import PerTokenKey
 from seqcheck.core.step import Step
 from seqcheck.trace import shards
-from seqcheck.trace.epochs import Epoch, epochs
 from seqcheck.trace.grid import Misaligned
 from seqcheck.trace.source import Source
-from seqcheck.trace.stage import Stage
-from seqcheck.trace.traced import TracedBatch
+from seqcheck.trace.traced import Stage, TracedBatch
+
+Batches = tuple[tuple[int, ...], ...]
+
+
+class Epoch:
+    """One pass over a loader, with what all the loading ranks drew in it."""
+
+    def __init__(self, by_rank: dict[int, LoaderPass]) -> None:
+        self.by_rank = by_rank
+        self.first = next(iter(by_rank.values()))
+        """The first rank's pass. Its epoch and seed are those of all ranks."""
+        self.number = self.first.epoch
+        self.order = {rank: seen.batches for rank, seen in by_rank.items()}
+        self.batches = [batch for seen in by_rank.values() for batch in seen.batches]
+
+    def counts(self, examples: int) -> Array:
+        """Return how often each example was drawn."""
+        drawn = [index for batch in self.batches for index in batch]
+        return np.bincount(np.array(drawn, np.int64), minlength=examples)
 
 
 class Run:
@@ -26,15 +45,16 @@ class Run:
         self.case = case
         self.observations = observations
         self.per_token_keys = per_token_keys
-        self.policy = observations[0].policy
-        self.encoding = observations[0].encoding
-        self.sharding = observations[0].sharding
-        self.loading = observations[0].loading
-        self.is_excerpt = observations[0].is_excerpt
-
-    @property
-    def crash(self) -> Crash | None:
-        return next((seen.crash for seen in self.observations if seen.crash), None)
+        self.first = first = observations[0]
+        self.policy = first.policy
+        self.encoding = first.encoding
+        self.sharding = first.sharding
+        self.loading = first.loading
+        self.crash = next((seen.crash for seen in observations if seen.crash), None)
+        self.may_leave_rows = self.policy.allows_tail("drop") or first.is_excerpt
+        """Whether some rows of the trainer's dataset need not be in any batch."""
+        self.may_leave_parts = self.may_leave_rows and self.policy.splits
+        """Whether part of a split example may be in a row that no batch holds."""
 
     @property
     def is_empty(self) -> bool:
@@ -44,16 +64,6 @@ class Run:
         if self.loading and self.policy.allows_tail("drop"):
             return len(self.source.rows) < self.loading.step_size
         return bool(self.crash) and all(s.droppable or not s.kept for s in self.source.sequences)
-
-    @property
-    def may_leave_rows(self) -> bool:
-        """Whether some rows of the trainer's dataset need not be in any batch."""
-        return self.policy.allows_tail("drop") or self.is_excerpt
-
-    @property
-    def may_leave_parts(self) -> bool:
-        """Whether part of a split example may be in a row that no batch holds."""
-        return self.may_leave_rows and self.policy.splits
 
     @cached_property
     def source(self) -> Source:
@@ -88,24 +98,36 @@ class Run:
     def steps(self) -> list[Step]:
         """The optimizer steps that were measured, or else those in which rollouts were scored."""
         steps = [step for seen in self.observations for step in seen.steps]
-        if (rollouts := self.observations[0].rollouts) and rollouts.divisor:
+        if (rollouts := self.first.rollouts) and rollouts.divisor:
             steps += rollouts.steps()
         return [replace(step, number=number) for number, step in enumerate(steps, start=1)]
 
-    @cached_property
+    @property
+    def collated(self) -> list[TracedBatch]:
+        return self.stages[0].batches
+
+    @property
     def keys(self) -> frozenset[str]:
         """The keys of its collated batches."""
-        return frozenset().union(*(b.snapshot.keys for b in self.stages[0].batches))
+        return self.stages[0].keys
 
     @cached_property
     def epochs(self) -> list[Epoch]:
-        return epochs(self.case.layout, self.observations) if self.loading else []
+        ranks = shards.loading_ranks(self.case.layout, self.observations) if self.loading else []
+        passes = {r: loading.passes for r in ranks if (loading := self.observations[r].loading)}
+        alike = zip(*passes.values(), strict=True)
+        return [Epoch(dict(zip(passes, same, strict=True))) for same in alike]
 
     @cached_property
-    def sharded_batches(self) -> list[shards.ShardedBatch]:
+    def matches(self) -> list[shards.ShardedBatch | shards.Unmatched]:
+        """Each batch with its shards, and the batches or shards that could not be matched."""
         if not self.sharding or self.final.unreadable:
             return []
-        return list(shards.sharded_batches(self.case.layout, self.observations, self.final.batches))
+        return list(shards.match(self.case.layout, self.observations, self.final.batches))
+
+    @property
+    def sharded_batches(self) -> list[shards.ShardedBatch]:
+        return [each for each in self.matches if isinstance(each, shards.ShardedBatch)]
 
 
 @dataclass(frozen=True)

@@ -25,24 +25,23 @@ class Shard:
     """[rows, this shard's queries, all keys], where the batch has such a mask."""
 
     @property
-    def predicts(self) -> Array:
-        return self.fields.targets
+    def tokens(self) -> Array:
+        return self.fields.tokens
 
     @property
     def positions(self) -> Array:
         """Its position ids. If it has none they count from 0, as the model's would."""
         if self.fields.positions is not None:
             return self.fields.positions
-        return np.broadcast_to(np.arange(self.fields.tokens.shape[1]), self.fields.tokens.shape)
+        return np.broadcast_to(np.arange(self.tokens.shape[1]), self.tokens.shape)
 
 
 @dataclass(frozen=True)
 class ShardedBatch:
     """One batch and its shards, in the order of their ranks."""
 
-    whole: TracedBatch | None
-    shards: tuple[Shard, ...]
-    problem: str | None = None
+    whole: TracedBatch
+    shards: list[Shard]
 
     def joined(self, grid_of: Callable[[Shard], Array]) -> Array:
         """Return one grid of every shard, flattened and put end to end."""
@@ -50,7 +49,15 @@ class ShardedBatch:
 
     @cached_property
     def tokens(self) -> Array:
-        return self.joined(lambda shard: shard.fields.tokens)
+        return self.joined(lambda shard: shard.tokens)
+
+
+@dataclass(frozen=True)
+class Unmatched:
+    """Shards that cannot be read, a batch that reached no rank, or else shards of no batch."""
+
+    problem: str = ""
+    whole: TracedBatch | None = None
 
 
 def roles(layout: Layout, rank: int, observation: Observation) -> Sequence[frozenset[str]]:
@@ -81,9 +88,9 @@ def loading_ranks(layout: Layout, observations: Sequence[Observation]) -> list[i
     return [rank for group in sharding_groups(layout, observations) for rank in group[:loaders]]
 
 
-def sharded_batches(
+def match(
     layout: Layout, observations: Sequence[Observation], wholes: Sequence[TracedBatch]
-) -> Iterator[ShardedBatch]:
+) -> Iterator[ShardedBatch | Unmatched]:
     policy = observations[0].policy
     for group in sharding_groups(layout, observations):
         waiting = sorted(
@@ -94,24 +101,22 @@ def sharded_batches(
             counts = ", ".join(
                 f"rank {r} has {len(s)}" for r, s in zip(group, by_rank, strict=True)
             )
-            yield ShardedBatch(None, (), f"The ranks hold different numbers of shards: {counts}.")
+            yield Unmatched(f"The ranks hold different numbers of shards: {counts}.")
             continue
         for index, step in enumerate(zip(*by_rank, strict=True)):
             whole = None
             for copies in zip(*step, strict=False):
                 try:
-                    shards = tuple(
-                        _shard(rank, index, snapshot, policy) for rank, snapshot in copies
-                    )
+                    shards = [_shard(rank, index, snapshot, policy) for rank, snapshot in copies]
                 except Misaligned as problem:
-                    yield ShardedBatch(None, (), f"A shard cannot be read. {problem}")
+                    yield Unmatched(f"A shard cannot be read. {problem}")
                     waiting = []
                     continue
                 if whole is None and waiting:
                     whole = max(waiting, key=lambda batch: _likeness(batch, shards))
                     waiting.remove(whole)
-                yield ShardedBatch(whole, shards)
-        yield from (ShardedBatch(whole, ()) for whole in waiting)
+                yield ShardedBatch(whole, shards) if whole else Unmatched()
+        yield from (Unmatched(whole=whole) for whole in waiting)
 
 
 def _pipelines(
@@ -149,7 +154,7 @@ def _shard(rank: int, index: int, snapshot: Snapshot, policy: Policy) -> Shard:
 
 def _likeness(whole: TracedBatch, shards: Sequence[Shard]) -> int:
     """Return minus the number of ordinary tokens that only the batch, or only the shards, hold."""
-    held = np.concatenate([whole.source.origin(shard.fields.tokens.ravel()) for shard in shards])
+    held = np.concatenate([whole.source.origin(shard.tokens.ravel()) for shard in shards])
     own = whole.source.origin(whole.tokens)
     size = len(whole.source.tokens) + 1
     difference = np.bincount(held + 1, minlength=size) - np.bincount(own + 1, minlength=size)

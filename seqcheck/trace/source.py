@@ -13,6 +13,7 @@ from seqcheck.core.policy import Policy
 from seqcheck.trace.vocabulary import (
     ASSISTANT,
     BOS,
+    EOS,
     FIRST_TRACED,
     HEADERS,
     IGNORE,
@@ -22,6 +23,7 @@ from seqcheck.trace.vocabulary import (
     example_name,
 )
 
+_SIGNS = {"chosen": "+", "rejected": "-", "": ""}
 _GRIDS = ((1, 1), (1, 2), (2, 1), (2, 3))
 
 
@@ -110,25 +112,21 @@ class Source:
         self.case = case
         self.encoding = encoding
         self.policy = policy
-        eos = () if encoding.eos_token_id is None else (encoding.eos_token_id,)
-        self.rows = assign_ids(case, (*encoding.pad_ids, *eos))
+        eos = encoding.eos_token_id or EOS  # The default is special, and reserved, in any case.
+        self.rows = assign_ids(case, (*encoding.pad_ids, eos))
         self.sequences: list[Sequence] = []
         self.given: list[list[Side]] = []
-        pieces = [(np.empty(0, np.int64), np.empty(0, bool))]
+        whole = [Side("", np.empty(0, np.int64), np.empty(0, bool), 0)]
+        names = ("chosen", "rejected") if case.kind == "preference" else ("",)
         for index, row in enumerate(self.rows):
-            self.given.append(self._sides(row, index))
+            self.given.append([self._encode(name, row, index) for name in names])
             sides = [self._keep_eos(side) for side in self.given[-1]]
-            pieces += [(side.tokens, side.supervised) for side in sides]
+            whole += sides
             self._add(index, sides)
-        self.tokens = np.concatenate([tokens for tokens, _ in pieces])
-        self.supervised = np.concatenate([supervised for _, supervised in pieces])
-        self._index(eos)
-
-    def _sides(self, row: Row, example: int) -> list[Side]:
-        if self.case.kind != "preference":
-            return [Side("", *self._encode(row.messages, example))]
-        chosen, rejected = (self._encode(side, example) for side in (row.messages, row.rejected))
-        return [Side("chosen", *chosen), Side("rejected", *rejected)]
+        self.tokens = np.concatenate([side.tokens for side in whole])
+        self.supervised = np.concatenate([side.supervised for side in whole])
+        self.special = (self.tokens < FIRST_TRACED) | (self.tokens == eos)
+        self._index()
 
     def images_of(self, example: int) -> list[tuple[int, int, int]]:
         """Return each image's number, and its rows and columns of tokens.
@@ -153,10 +151,11 @@ class Source:
         ]
         return numbers
 
-    def _encode(self, messages: list[Message], example: int) -> tuple[Array, Array, int]:
-        """Return a sequence's tokens, which are labels, and how many precede its last message."""
+    def _encode(self, name: str, row: Row, example: int) -> Side:
+        """Return the tokens of an example, or of the named side of a pair."""
+        messages = row.rejected if name == "rejected" else row.messages
         encoding = self.encoding
-        eos = self.encoding.eos_token_id
+        eos = encoding.eos_token_id
         # In a pre-tokenised row the end token takes the last place, so one-token rows stay so.
         in_place = self.case.kind == "sft" and not encoding.adds_eos
         parts: list[tuple[Array | list[int], bool]] = [([BOS] if encoding.bos else [], False)]
@@ -187,7 +186,7 @@ class Source:
             supervised &= tokens != IMAGE
         if eos is not None and in_place:
             tokens[-1:] = eos
-        return tokens, supervised, sum(lengths[:before_last])
+        return Side(name, tokens, supervised, sum(lengths[:before_last]))
 
     def _keep_eos(self, side: Side) -> Side:
         """Return the side as truncation leaves it, if the policy keeps EOS in the last place."""
@@ -201,39 +200,29 @@ class Source:
 
     def _add(self, example: int, sides: list[Side]) -> None:
         policy = self.policy
-        limit = policy.limit or max(len(tokens) for _, tokens, _, _ in sides)
-        any_overlong = any(len(tokens) > limit for _, tokens, _, _ in sides)
-        windows = []
-        for _, tokens, _, _ in sides:
-            whole = range(len(tokens))
-            if policy.splits or not any_overlong:
-                windows.append(whole)
-            elif policy.drops_overlong:
-                windows.append(whole[:0])
-            else:
-                windows.append(
-                    whole[-limit:] if policy.truncation_mode == "keep_end" else whole[:limit]
-                )
+        longest = max(len(side.tokens) for side in sides)
+        limit = policy.limit or longest
+        windows = [range(len(side.tokens)) for side in sides]
+        if longest > limit and not policy.splits:
+            part = slice(-limit, None) if policy.truncation_mode == "keep_end" else slice(limit)
+            windows = [range(0) if policy.drops_overlong else whole[part] for whole in windows]
+        pairs = list(zip(sides, windows, strict=True))
         droppable = policy.drops_unsupervised and not all(
-            supervised[window.start + 1 : window.stop].any()
-            for (_, _, supervised, _), window in zip(sides, windows, strict=True)
+            side.supervised[window.start + 1 : window.stop].any() for side, window in pairs
         )
-        for (side, tokens, _, prompt), window in zip(sides, windows, strict=True):
+        for (name, tokens, _, prompt), window in pairs:
             start = self.sequences[-1].stop if self.sequences else 0
-            kept = range(start + window.start, start + window.stop)
-            overlong = any_overlong if policy.drops_overlong else len(tokens) > limit
             stop = start + len(tokens)
+            kept = range(start + window.start, start + window.stop)
+            overlong = (longest if policy.drops_overlong else len(tokens)) > limit
             self.sequences.append(
-                Sequence(example, side, start, stop, start + prompt, kept, overlong, droppable)
+                Sequence(example, name, start, stop, start + prompt, kept, overlong, droppable)
             )
 
-    def _index(self, eos: tuple[int, ...]) -> None:
+    def _index(self) -> None:
         size = len(self.tokens)
         lengths = [sequence.stop - sequence.start for sequence in self.sequences]
         self.sequence_of = np.repeat(np.arange(len(lengths), dtype=np.int32), lengths)
-        self.special = self.tokens < FIRST_TRACED
-        if eos:
-            self.special |= self.tokens == eos[0]
         # Whether each token is kept, starts a document, ends one, or is a pair's prompt.
         self.kept, self.opens, self.closes, self.shared = np.zeros((4, size), bool)
         self.next_target = np.full(size, IGNORE)
@@ -267,22 +256,21 @@ class Source:
         if self.special[origin]:
             return self.name_of(int(self.tokens[origin]))
         sequence = self.sequence_at(origin)
-        sign = (
-            "" if self.shared[origin] else {"chosen": "+", "rejected": "-", "": ""}[sequence.side]
-        )
+        sign = "" if self.shared[origin] else _SIGNS[sequence.side]
         return f"{example_name(sequence.example)}{origin - sequence.start}{sign}"
 
     def name_of(self, token: int) -> str:
         origin = int(self.origin(np.array(token)))
         if origin >= 0:
             return self.name_at(origin)
-        names = {IGNORE: "-"} | dict.fromkeys(self.encoding.pad_ids, "pad")
-        if self.encoding.headers:
+        encoding = self.encoding
+        names = {IGNORE: "-"} | dict.fromkeys(encoding.pad_ids, "pad")
+        if encoding.headers:
             names[UNK] = "other"
-        if self.encoding.bos or self.encoding.headers:
+        if encoding.bos or encoding.headers:
             names[BOS] = "bos"
-        if self.encoding.images:
+        if encoding.images:
             names |= {IMAGE: "image", OPENS_IMAGE: "vision"}
-        if self.encoding.chat or self.encoding.headers:
+        if encoding.chat or encoding.headers:
             names |= {token: role for role, token in HEADERS.items()} | {ASSISTANT: "asst"}
-        return "eos" if token == self.encoding.eos_token_id else names.get(token, f"#{token}")
+        return "eos" if token == encoding.eos_token_id else names.get(token, f"#{token}")

@@ -1,14 +1,14 @@
 """A traced batch: which cells are real, where documents start, and what each should predict."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
 
 from seqcheck.core.observation import Array, Snapshot
-from seqcheck.trace.align import Alignment
-from seqcheck.trace.batch import Batch
+from seqcheck.trace.align import Alignment, align, count
+from seqcheck.trace.grid import Fields, Misaligned, read
 from seqcheck.trace.source import Source
 from seqcheck.trace.vocabulary import BOS, IGNORE
 
@@ -34,30 +34,25 @@ class DenseRow(NamedTuple):
     """The number of each cell's document."""
 
 
-class TracedBatch(Batch):
+class TracedBatch(Alignment):
     """A batch of generated rows, in which the example and offset of every token are known."""
 
-    def __init__(self, alignment: Alignment, seen: Array, snapshot: Snapshot, at: SeenAt) -> None:
-        super().__init__(alignment.fields, alignment.source.policy)
-        self._alignment = alignment
-        self._seen = seen
+    def __init__(self, fields: Fields, source: Source, snapshot: Snapshot, at: SeenAt) -> None:
+        super().__init__(fields, source)
         self.snapshot = snapshot
         self.seen_at = at
         self.title = f"{at.stage.replace('_', ' ')} batch"
-        self.source: Source = alignment.source
-        self.origin = alignment.origin
-        """For each cell, its token's index in the source, or -1."""
 
     @cached_property
     def strays(self) -> Array:
         """The cells that have no origin, but are attended to or trained, so are not padding."""
-        others = np.flatnonzero((self.origin < 0) & ~self._alignment.pad_like)
-        if self.fields.mask is not None:
-            real = self.fields.mask.ravel()[others] != 0
+        others = np.flatnonzero((self.origin < 0) & ~self.pad_like)
+        if self.mask is not None:
+            real = self.mask[others] != 0
         else:
-            real = np.isin(others, self._alignment.loose)
+            real = np.isin(others, self.loose)
             real |= self.predicts[others - 1] == self.tokens[others]
-        return np.asarray(others[real])
+        return others.compress(real)
 
     @cached_property
     def real(self) -> Array:
@@ -69,13 +64,9 @@ class TracedBatch(Batch):
     def padding(self) -> Array:
         return ~self.real
 
-    @property
+    @cached_property
     def is_flat(self) -> bool:
         return self.rows == 1 and len(self.lengths) > 1 and not self.snapshot.is_pack
-
-    @property
-    def declared_starts(self) -> dict[str, Array]:
-        return self._alignment.declared
 
     @cached_property
     def home(self) -> Array:
@@ -99,15 +90,15 @@ class TracedBatch(Batch):
         cells = self.cells
         home = self.home
         first = np.ones(len(cells), bool)
-        first[1:] = np.diff(np.cumsum(self._alignment.breaks, dtype=np.int32)[cells]) > 0
-        if not source.policy.cross_documents and len(source.tokens):
+        first[1:] = np.diff(np.cumsum(self.breaks, dtype=np.int32)[cells]) > 0
+        if not self.policy.cross_documents and len(source.tokens):
             # A document can start only where the origins stop counting up, or at a split.
             jumps = np.flatnonzero((np.diff(home) != 1) | source.opens[home[1:]]) + 1
             now = home[jumps]
             before = home[jumps - 1]
             traced = (self.origin[cells[jumps]] >= 0) & (self.origin[cells[jumps - 1]] >= 0)
             again = (
-                source.opens[now] & traced & ((now <= before) | (source.policy.overflow == "split"))
+                source.opens[now] & traced & ((now <= before) | (self.policy.overflow == "split"))
             )
             first[jumps] |= again | (source.sequence_of[now] != source.sequence_of[before])
         starts = np.zeros(self.tokens.size, bool)
@@ -119,7 +110,7 @@ class TracedBatch(Batch):
         """Document d is `cells[bounds[d]:bounds[d + 1]]`."""
         return np.append(np.flatnonzero(self.starts[self.cells]), len(self.cells))
 
-    @property
+    @cached_property
     def lengths(self) -> Array:
         return np.diff(self.bounds)
 
@@ -129,13 +120,13 @@ class TracedBatch(Batch):
     @property
     def shares_rows(self) -> bool:
         """Whether some row holds more than one document."""
-        return bool((np.diff(self.cells[self.bounds[:-1]] // max(self.width, 1)) == 0).any())
+        return 0 in np.diff(np.flatnonzero(self.starts) // self.width)
 
     @cached_property
     def due_positions(self) -> Array:
         """The position that each real cell should have, counted from its document's start."""
         positions = np.full(self.tokens.size, -1)
-        firsts = self.bounds[:-1] - self.source.policy.first_position
+        firsts = self.bounds[:-1] - self.policy.first_position
         if self.policy.positions_run_on and len(self.cells):
             firsts = firsts - self._offsets_in_examples()
         positions[self.cells] = np.arange(len(self.cells)) - np.repeat(firsts, self.lengths)
@@ -156,7 +147,7 @@ class TracedBatch(Batch):
         if self.fields.positions is None:
             return offsets
         # An end token that stands alone could be any example's.
-        given = self.fields.positions.ravel()[self.cells[self.bounds[:-1]]]
+        given = self.positions[self.starts]
         is_lone = source.special[homes] & (self.lengths == 1)
         return np.where(is_lone, given - self.policy.first_position, offsets)
 
@@ -172,7 +163,7 @@ class TracedBatch(Batch):
         """Whether the next cell holds the token that follows this one in its example."""
         in_order = self.continues & (self.origin >= 0)
         in_order[:-1] &= np.diff(self.origin) == 1
-        if self.source.policy.cross_documents:
+        if self.policy.cross_documents:
             in_order[:-1] &= np.diff(self.source.sequence_of.take(self.origin, mode="clip")) == 0
         return in_order
 
@@ -191,10 +182,10 @@ class TracedBatch(Batch):
         predicts = self.predicts[ends]
         if self.fields.shifted:
             after = np.minimum(origins + 1, len(source.tokens) - 1)
-            only_a_label = source.closes[after] & ~source.opens[after] & (self._seen[after] == 0)
+            only_a_label = source.closes[after] & ~source.opens[after] & (self.seen[after] == 0)
             due = only_a_label | (predicts == source.next_target[origins])
             expected[ends[due]] = source.next_target[origins[due]]
-        if source.policy.cross_documents:
+        if self.policy.cross_documents:
             joined = self.continues[ends] & (predicts == self.tokens.take(ends + 1, mode="clip"))
             following = self.origin.take(ends + 1, mode="clip")
             joined &= source.supervised[following] | source.special[following]
@@ -224,3 +215,37 @@ class TracedBatch(Batch):
     def document_name(self, document: int) -> str:
         home = self.home[self.bounds[document]]
         return self.source.sequence_at(home).name if home >= 0 else "a document"
+
+
+class Stage:
+    """All the batches that were seen at one stage, traced together."""
+
+    def __init__(self, name: str, by_rank: Sequence[Sequence[Snapshot]], source: Source) -> None:
+        self.name = name
+        self.source = source
+        self.unreadable: list[Misaligned] = []
+        self.batches: list[TracedBatch] = []
+        for rank, snapshots in enumerate(by_rank):
+            for index, snapshot in enumerate(snapshots):
+                try:
+                    for fields in read(snapshot, source.policy):
+                        at = SeenAt(name, rank, index)
+                        self.batches.append(TracedBatch(fields, source, snapshot, at))
+                except Misaligned as problem:
+                    self.unreadable.append(problem)
+        align(self.batches, source)
+        self.seen = count(self.batches, source)
+        for batch in self.batches:
+            batch.seen = self.seen
+        self.has_targets = any(batch.has_targets for batch in self.batches)
+        self.keys = frozenset(key for batch in self.batches for key in batch.snapshot.keys)
+        self.shifted = any(batch.fields.shifted for batch in self.batches)
+
+    @cached_property
+    def trained(self) -> Array:
+        """Whether each source token is the target of the token before it."""
+        trained = np.zeros(len(self.source.tokens) + 1, bool)
+        for batch in self.batches:
+            scored = batch.live & (batch.predicts == batch.expected) & (batch.origin >= 0)
+            trained[batch.origin[scored] + 1] = True
+        return trained[:-1]

@@ -1,7 +1,7 @@
 """An observed training job, ready to be judged."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cached_property
 
 import numpy as np
@@ -12,7 +12,7 @@ from seqcheck.core.step import FULL_PRECISION, Absent, Labelled, Step, Tolerance
 from seqcheck.trace import observed_passes
 from seqcheck.trace.batch import Batch
 from seqcheck.trace.combination import Combination, combination_of
-from seqcheck.trace.events import UNKNOWN, ObservedProcess, Pass, Window, windows_of
+from seqcheck.trace.events import UNKNOWN, ObservedProcess, Pass, Window, passes_of, windows_of
 from seqcheck.trace.joining import join_shards, with_rows_first
 from seqcheck.trace.run import Run
 from seqcheck.trace.source import Source
@@ -92,53 +92,49 @@ class ObservedStep(Step):
     window: Window
     batches: list[MicroBatch]
     combination: Combination
+    label_weights: Array
+    """The weights of its labels, in the order of its micro-batches."""
+    is_half: bool
+    doubt: str
+    """Why its weights are not known, or an empty string."""
 
-    @classmethod
-    def of(
-        cls, number: int, window: Window, batches: list[MicroBatch], combination: Combination
-    ) -> "ObservedStep":
-        documents = []
-        weights = []
-        for place, each in enumerate(batches):
-            applied = each.weights(combination)
-            for document in np.unique(each.documents[each.documents >= 0]):
-                cells = np.flatnonzero(each.documents == document)
-                name = f"the document that starts at {each.batch.name(cells[0])}"
-                labels = each.seen.targets.ravel()[cells]
-                tokens = each.batch.tokens[cells]
-                documents.append(Labelled(name, each.seen.rank, place, tokens, labels))
-                weights.append(applied[cells])
-        unread = not all(each.seen.is_decoded for each in batches)
-        step = cls(
-            number=number,
-            tolerance=Tolerance(0.05, 0.02)
-            if any(e.seen.is_half for e in batches)
-            else FULL_PRECISION,
-            documents=Absent("the labels could not be read") if unread else tuple(documents),
-            window=window,
-            batches=batches,
-            combination=combination,
-        )
-        doubt = step.doubt or combination.fault
-        return replace(step, weights=Absent(doubt) if doubt or unread else tuple(weights))
 
-    @cached_property
-    def label_weights(self) -> Array:
-        """The weights of its labels, in the order of its micro-batches."""
-        parts = [each.weights(self.combination)[each.live] for each in self.batches]
-        return np.concatenate([np.zeros(0), *parts])
-
-    @property
-    def is_half(self) -> bool:
-        return any(each.seen.is_half for each in self.batches)
-
-    @property
-    def doubt(self) -> str:
-        """Why its weights are not known, or an empty string."""
-        unread = np.isnan(self.label_weights).sum() > len(self.label_weights) / 2
-        own = (each.seen.doubt for each in self.batches if each.seen.doubt)
-        usual = self.combination.doubt or "the model is too sure of its targets to show a weight"
-        return next(own, usual if unread else "" if self.label_weights.size else "it has no target")
+def _step(
+    number: int, window: Window, batches: list[MicroBatch], combination: Combination
+) -> ObservedStep:
+    documents = []
+    weights = []
+    of_labels = []
+    for place, each in enumerate(batches):
+        applied = each.weights(combination)
+        of_labels.append(applied[each.live])
+        for document in np.unique(each.documents[each.documents >= 0]):
+            cells = np.flatnonzero(each.documents == document)
+            name = f"the document that starts at {each.batch.name(cells[0])}"
+            labels = each.seen.targets.ravel()[cells]
+            tokens = each.batch.tokens[cells]
+            documents.append(Labelled(name, each.seen.rank, place, tokens, labels))
+            weights.append(applied[cells])
+    label_weights = np.concatenate(of_labels)
+    doubt = "" if label_weights.size else "it has no target"
+    if np.isnan(label_weights).sum() > len(label_weights) / 2:
+        doubt = combination.doubt or "the model is too sure of its targets to show a weight"
+    doubt = next((each.doubt for each in window.passes if each.doubt), doubt)
+    why_not = doubt or combination.fault
+    unread = not all(each.is_decoded for each in window.passes)
+    is_half = any(each.is_half for each in window.passes)
+    return ObservedStep(
+        number=number,
+        tolerance=Tolerance(0.05, 0.02) if is_half else FULL_PRECISION,
+        documents=Absent("the labels could not be read") if unread else tuple(documents),
+        weights=Absent(why_not) if why_not or unread else tuple(weights),
+        window=window,
+        batches=batches,
+        combination=combination,
+        label_weights=label_weights,
+        is_half=is_half,
+        doubt=doubt,
+    )
 
 
 class Training:
@@ -163,17 +159,17 @@ class Training:
         self.world = job[0].world
         windows = windows_of(job)
         with_rows_first(windows)
-        if source and not observed_passes.holds_records(_passes(windows), source, named=named):
+        if source and not observed_passes.holds_records(passes_of(windows), source, named=named):
             source = None
         self.layout = join_shards(windows, self.world, consecutive_ids=source is not None)
         self.source = source
         self.excerpts: list[tuple[Run, list[Pass]]] = []
-        passes = _passes(windows)
+        passes = passes_of(windows)
         context = Context(policy=policy, sharded=False, attention=None)
         untraced = (observed_passes.untraced(each, context) for each in passes)
         batches = iter(list(self._traced(passes, source) if source else untraced))
         self.steps = [
-            ObservedStep.of(
+            _step(
                 index + 1,
                 window,
                 [MicroBatch(each, next(batches), index + 1) for each in window.passes],
@@ -220,10 +216,6 @@ class Training:
         if 2 * sum(spread) > len(spread):
             return "each target has a weight of its own, as in a focal loss or DFT"
         return ""
-
-
-def _passes(windows: Sequence[Window]) -> list[Pass]:
-    return [each for window in windows for each in window.passes]
 
 
 def _by_document(each: MicroBatch, weights: Array) -> Iterator[Array]:

@@ -15,7 +15,6 @@ from seqcheck.core.fields import BY_KEY, TOKENS, unnamed
 from seqcheck.core.observation import Array, Snapshot
 from seqcheck.core.policy import Policy
 from seqcheck.trace.batch import Batch
-from seqcheck.trace.boundaries import declared_starts, physical_offsets
 from seqcheck.trace.grid import Fields, read
 
 
@@ -32,7 +31,7 @@ class Context:
 
 
 class UntracedBatch(Batch):
-    def __init__(self, fields: Fields, context: Context, *, stride: int = 0) -> None:
+    def __init__(self, fields: Fields, context: Context, stride: int) -> None:
         super().__init__(fields, context.policy)
         self.context = context
         self.stride = stride
@@ -41,8 +40,8 @@ class UntracedBatch(Batch):
     @cached_property
     def real(self) -> Array:
         """The cells that are surely no padding."""
-        if self.fields.mask is not None:
-            return np.asarray(self.fields.mask.ravel() != 0)
+        if self.mask is not None:
+            return self.mask.astype(bool)
         if self.has_targets:
             real = self.live.copy()
             if not self.fields.shifted:
@@ -59,14 +58,14 @@ class UntracedBatch(Batch):
         """True if it may be a CP or SP shard. Shards come with their labels already shifted."""
         if self.context.sharded is not None:
             return self.context.sharded
-        offsets = physical_offsets(self.fields).values()
+        offsets = self.fields.offsets.values()
         whole = any(ends.size and ends.max() <= self.tokens.size for ends in offsets)
         return self.fields.shifted and not whole
 
     @cached_property
     def declared(self) -> dict[str, Array]:
         """For each field that marks boundaries, the cells at which it starts a document."""
-        marks = declared_starts(self.fields, self.policy)
+        marks = dict(self.declared_starts)
         if self.fields.positions is not None:
             # A fall to anywhere but the origin comes from sharding, or breaks positions-correct.
             marks["position_ids"] = self.fields.positions.ravel() == self.policy.first_position
@@ -88,9 +87,9 @@ class UntracedBatch(Batch):
 
     @cached_property
     def padding(self) -> Array:
-        return np.zeros(self.tokens.size, bool) if self.fields.mask is None else ~self.real
+        return np.zeros(self.tokens.size, bool) if self.mask is None else ~self.real
 
-    @property
+    @cached_property
     def is_flat(self) -> bool:
         return self.rows == 1 and len(self.segments) > 1
 
@@ -98,13 +97,10 @@ class UntracedBatch(Batch):
     def lengths(self) -> Array:
         ends = np.searchsorted(self.cells, np.append(self.segments[1:], self.tokens.size))
         counts = np.diff(ends, prepend=0)
-        if self.fields.mask is None and self.fields.positions is not None and self.cells.size:
+        if self.mask is None and self.fields.positions is not None and self.cells.size:
             # Without a mask, a prompt is not known to be real, but it lies before its targets.
             return np.asarray((self.cells[ends - 1] + 1 - self.segments)[counts > 0])
         return np.asarray(counts[counts > 0])
-
-    def document_name(self, document: int) -> str:
-        return "one document"
 
     def per_segment(self, flags: Array) -> Array:
         """Whether each segment has any of the flagged cells."""
@@ -118,12 +114,6 @@ class UntracedBatch(Batch):
         same_row: Array = cells // self.width == self.cells[after - 1] // self.width
         return cells.compress(same_row)
 
-    def name(self, cell: int | np.integer) -> str:
-        """Return the cell's row and column. Naming its token would put a user's text in a log."""
-        row, column = divmod(int(cell), self.width)
-        side = f" of the {self.fields.side} side" if self.fields.side else ""
-        return f"row {row}, column {column}{side}"
-
 
 def _has_unshifted_labels(arrays: Mapping[str, Array]) -> bool:
     """True for torchtune's `tokens` and `labels`, which look like Megatron's but are unshifted."""
@@ -134,26 +124,30 @@ def _has_unshifted_labels(arrays: Mapping[str, Array]) -> bool:
     return bool((labels == tokens)[labels >= 0].all())
 
 
+def _is_readable(key: str, value: Any, tokens: Any) -> bool:
+    """False for a dense or block mask, which is too large to copy, and a model's own positions."""
+    dimensions = getattr(value, "ndim", 2 if isinstance(value, list | tuple) else None)
+    if dimensions in (1, 2) or not key.endswith(("attention_mask", "position_ids")):
+        return True
+    shape, grid = (tuple(getattr(array, "shape", ())) for array in (value, tokens))
+    return key in BY_KEY and len(grid) == 2 and BY_KEY[key].fits(shape, grid)
+
+
 def read_untraced(batch: Mapping[str, Any], context: Context) -> list[UntracedBatch]:
     """Return the grids of a real batch. Raises `Misaligned` if its tokens are not a grid."""
     others = unnamed(map(str, batch))
+    tokens: Any = next((batch[key] for key in TOKENS.keys if batch.get(key) is not None), None)
     kept = {
-        key: value for key, value in batch.items() if str(key) not in others and value is not None
+        key: value
+        for key, value in batch.items()
+        if str(key) not in others and _is_readable(key, value, tokens)
     }
-    tokens = next((kept[key] for key in TOKENS.keys if key in kept), None)
-    for key, value in list(kept.items()):
-        dimensions = getattr(value, "ndim", 2 if isinstance(value, list | tuple) else None)
-        # Dense and block masks are too large to copy, and some models have positions of their own.
-        if key.endswith(("attention_mask", "position_ids")) and dimensions not in (1, 2):
-            shape, grid = (tuple(getattr(array, "shape", ())) for array in (value, tokens))
-            if not (key in BY_KEY and len(grid) == 2 and BY_KEY[key].fits(shape, grid)):
-                del kept[key]
     snapshot = Snapshot.of(kept)
     if _has_unshifted_labels(snapshot.arrays):
         snapshot.arrays[TOKENS.name] = snapshot.arrays.pop("tokens")
     strides: tuple[int, ...] = getattr(tokens, "stride", tuple)()
     if isinstance(tokens, np.ndarray):
         strides = tuple(step // tokens.itemsize for step in tokens.strides)
-    stride = strides[0] if len(strides) == 2 and tokens is not None and len(tokens) > 1 else 0
+    stride = strides[0] if len(strides) == 2 and len(tokens) > 1 else 0
     grids = read(snapshot, context.policy)
-    return [UntracedBatch(fields, context, stride=stride) for fields in grids]
+    return [UntracedBatch(fields, context, stride) for fields in grids]

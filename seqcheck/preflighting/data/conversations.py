@@ -81,7 +81,7 @@ class Conversations:
             for violation in violations:
                 fault = self.scan.on_chats.note(rule, violation)
                 fault.records.update(records)
-                fault.violation = min(fault.violation, violation, key=lambda one: one.place.records)
+                fault.violation = min(fault.violation, violation, key=lambda one: one.records)
 
     def _read(self, index: int) -> Reading:
         scan = self.scan

@@ -71,7 +71,7 @@ def failed_if_most_teach_nothing(found: list[Result], scan: DatasetScan) -> list
 
 def of_evidence(evidence: object, base: Result, cases: int) -> list[Result]:
     def describe(finding: Result, fault: Fault) -> Result:
-        records = fault.violation.place.records
+        records = fault.violation.records
         return about(finding, records, cases, finding.message) if records else finding
 
     return results_of([evidence], all_rules(), base, cases, describe)
@@ -79,7 +79,7 @@ def of_evidence(evidence: object, base: Result, cases: int) -> list[Result]:
 
 def _of_chats(finding: Result, fault: Fault) -> Result:
     text = f"{finding.message[0].lower()}{finding.message[1:]}"
-    text += f"\nThat is record {fault.violation.place.records[0] + 1:,}."
+    text += f"\nThat is record {fault.violation.records[0] + 1:,}."
     return about(finding, sorted(fault.records), finding.cases, text)
 
 

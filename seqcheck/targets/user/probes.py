@@ -31,7 +31,7 @@ from seqcheck.targets.user.parameters import (
 from seqcheck.targets.user.rows import RowForm
 from seqcheck.trace.grid import Fields, Misaligned, read
 from seqcheck.trace.source import Source
-from seqcheck.trace.stage import Stage
+from seqcheck.trace.traced import Stage
 from seqcheck.trace.vocabulary import FIRST_TRACED
 
 Probe = Callable[[Case, Callable[[], Observation]], Observation]
