@@ -155,14 +155,14 @@ def _may_move(each: MicroBatch, probe: Probe) -> Array:
     return np.asarray(cells >= earliest[documents])
 
 
-def is_probed(each: MicroBatch) -> bool:
+def _is_probed(each: MicroBatch) -> bool:
     probes = [probe for probe in each.seen.probes if probe.cells.any()]
     tested = any((_judged(each) & ~_may_move(each, probe)).any() for probe in probes)
     return tested and is_repeatable(each)
 
 
 def probed_batches(step: Step) -> list[MicroBatch]:
-    return list(filter(is_probed, step.batches)) if isinstance(step, ObservedStep) else []
+    return list(filter(_is_probed, step.batches)) if isinstance(step, ObservedStep) else []
 
 
 @documents_isolated.also(when=probed_batches)

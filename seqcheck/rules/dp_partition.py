@@ -147,7 +147,7 @@ class RecordUses:
         return in_order and any(order[0][0] < e < order[-1][0] for e in self.missing)
 
     def repeats(self) -> list[tuple[_Use, _Use]]:
-        """Return the pairs of uses of one record in the first epoch, but for filling its last step."""
+        """Return each record's repeated uses in the first epoch, but for filling its last step."""
         # One epoch's worth of rows, with some repeated and some missing, is no second epoch.
         one_epoch = 0 <= self.counts.total() - self.records < self.training.world
         displaced = one_epoch and self.missing and len(set(self.counts.values())) > 1

@@ -1,7 +1,5 @@
 """The rule on the shapes and types of a batch's fields, and on its masks."""
 
-from collections.abc import Sequence
-
 import numpy as np
 
 from seqcheck.core.fields import (
@@ -36,6 +34,7 @@ from seqcheck.trace.run import OtherRows, Run
 from seqcheck.trace.traced import TracedBatch
 from seqcheck.trace.vocabulary import IMAGE
 
+_IMAGE_FIELDS = {*IMAGE_KEYS, TOKEN_TYPES.name}
 _STRUCTURE_KEYS = (*ATTENTION_MASK.keys, *POSITIONS.keys, *SEQ_IDX.keys, *BOUNDARY_KEYS)
 
 
@@ -152,15 +151,15 @@ def _padded_on_declared_side(batch: TracedBatch) -> Violations:
         yield violation.measuring("value", Bound("not", mask), mask)
 
 
-def _lost(batches: Sequence[TracedBatch], others: Sequence[TracedBatch]) -> Violations:
+def _lost(batches: list[TracedBatch], others: list[TracedBatch]) -> Violations:
     """Yield a violation for each key that one of `batches` lacks and one of `others` has."""
-    keys = sorted({key for other in others if len(other.cells) for key in other.snapshot.keys})
+    keys = {key for other in others if len(other.cells) for key in other.snapshot.keys}
     for batch in (batch for batch in batches if len(batch.cells)):
         # With one document a row and no padding, these fields would say only what is assumed.
         trivial = not (batch.padding.any() or batch.shares_rows)
-        has_images = IMAGE in batch.tokens
-        for key in (k for k in keys if has_images or k not in (*IMAGE_KEYS, TOKEN_TYPES.name)):
-            if key not in batch.snapshot.keys and not (trivial and key.endswith(_STRUCTURE_KEYS)):
+        due = keys if IMAGE in batch.tokens else keys - _IMAGE_FIELDS
+        for key in sorted(due - batch.snapshot.keys):
+            if not (trivial and key.endswith(_STRUCTURE_KEYS)):
                 rows = f"{batch.rows} row{'' if batch.rows == 1 else 's'}"
                 message = f"A batch of {rows} has no {key}, which the batch of other rows has."
                 yield in_batch(batch, "field lost", message).lacking(key)
@@ -173,10 +172,8 @@ def _same_keys_in_every_batch(run: Run) -> Violations:
 
 @fields_aligned.also()
 def _same_keys_on_other_rows(runs: OtherRows) -> Violations:
-    ours = runs.run.collated
-    theirs = runs.other.collated
-    yield from _lost(ours, theirs)
-    yield from _lost(theirs, ours)
+    yield from _lost(runs.run.collated, runs.other.collated)
+    yield from _lost(runs.other.collated, runs.run.collated)
 
 
 @fields_aligned.also(when=lambda run: run.per_token_keys and run.batches)
@@ -223,10 +220,9 @@ def _token_types_mark_the_images(batch: TracedBatch) -> Violations:
 
 @fields_aligned.also(when=lambda run: run.encoding.images and len(run.stages) > 1)
 def _image_fields_reach_the_model(run: Run) -> Violations:
-    given = run.final.keys
-    if not given:
+    if not run.final.keys:
         return
-    for key in sorted(run.keys & {*IMAGE_KEYS, TOKEN_TYPES.name} - given):
+    for key in sorted(run.keys & _IMAGE_FIELDS - run.final.keys):
         message = f"The collator makes {key}, and the model is never given it."
         yield in_batch(run.final.batches[0], "field not passed on", message)
 
@@ -242,8 +238,7 @@ def _fields_lie_at_their_tokens(rollouts: Rollouts) -> Violations:
             wanted[np.flatnonzero(row.visible)[len(sample.prompt) :]] = sample.values[key]
             for cell in first(due & ~np.isclose(found, wanted, rtol=1e-3)):
                 message = f"At {rollouts.name(row.tokens[cell])}, {key} is not that token's own."
-                lines = {key: found, "expected": wanted}
-                spelt = {label: [f"{v:.4g}" for v in values] for label, values in lines.items()}
+                spelt = {key: [f"{v:.4g}" for v in found], "expected": [f"{v:.4g}" for v in wanted]}
                 yield in_row(rollouts, row, cell, f"{key} misplaced", message, spelt)
         offsets = row.teacher_offsets
         if offsets is None:

@@ -14,7 +14,7 @@ from seqcheck.core.result import Line
 from seqcheck.core.user_text import quoted
 from seqcheck.trace.batch import Batch
 from seqcheck.trace.shards import Shard, ShardedBatch
-from seqcheck.trace.table import Columns, Shown, lines, window
+from seqcheck.trace.table import Columns, lines, window
 from seqcheck.trace.traced import Stage, TracedBatch
 
 T = TypeVar("T")
@@ -69,7 +69,7 @@ class Violation:
     epoch: int | None = None
 
     def measuring(self, quantity: str, expected: Any, found: Any, **where: Any) -> "Violation":
-        """Return it with a quantity that a script can measure, its values, and more of its place."""
+        """Return it with a quantity that a script can measure, its values, and where it lies."""
         values = {"quantity": quantity, "expected": expected, "found": found, **where}
         return replace(self, **{name: _plain(value) for name, value in values.items()})
 

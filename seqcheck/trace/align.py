@@ -97,12 +97,9 @@ class Alignment(Batch):
         later = cells if step == 1 else cells + 1
         cells = cells[(later < self.tokens.size) & ~self.breaks.take(later, mode="clip")]
         neighbour = self.origin[cells - step]
-        guess = neighbour + step
-        ok = (neighbour >= 0) & (guess >= 0) & (guess < len(source.tokens))
-        cells = cells[ok]
-        neighbour = neighbour[ok]
-        guess = guess[ok]
-        ok = source.tokens[guess] == self.tokens[cells]
+        guess = np.clip(neighbour + step, 0, len(source.tokens) - 1)
+        ok = (neighbour >= 0) & (guess == neighbour + step)
+        ok &= source.tokens[guess] == self.tokens[cells]
         ok &= source.sequence_of[guess] == source.sequence_of[neighbour]
         if beyond:
             ok &= self.surely_real(cells)

@@ -17,6 +17,7 @@ NOT_FINITE = "the gradient is not finite"
 Event = dict[str, Any]
 Samples = dict[str, Array]
 """A few elements of each of some parameters, or of their gradients."""
+_GRIDS = ("tokens", "targets", "errors", "positions", "mask", "text")
 
 
 class Backward(NamedTuple):
@@ -76,15 +77,14 @@ class Pass:
 
 def rearranged(parts: Sequence[Pass], arrange: Any) -> Pass:
     """Return one pass made of several. `arrange` makes one grid from the parts' grids."""
-    first = parts[0]
 
     def of(name: str) -> Any:
         grids = [getattr(part, name) for part in parts]
         return None if any(grid is None for grid in grids) else arrange(grids)
 
     return replace(
-        first,
-        **{name: of(name) for name in ("tokens", "targets", "errors", "positions", "mask", "text")},
+        parts[0],
+        **{name: of(name) for name in _GRIDS},
         weights={
             key: arrange([part.weights.get(key, np.zeros(part.tokens.shape)) for part in parts])
             for key in dict.fromkeys(key for part in parts for key in part.weights)
@@ -122,36 +122,35 @@ class Window:
     """A loss scaler found an overflow, and left the weights as they were."""
 
 
-@dataclass
 class ObservedProcess:
     """All that one process reported."""
 
-    events: list[Event]
-    rank: int = 0
-    world: int = 1
-    windows: list[Window] = field(default_factory=lambda: [Window()])
-
-    def __post_init__(self) -> None:
+    def __init__(self, events: list[Event]) -> None:
+        self.events = events
+        self.rank = 0
+        self.world = 1
+        self.windows = [Window()]
         passes: dict[int, Pass] = {}
         optimizers: set[int] = set()
-        for number, event in enumerate(self.events):
+        for number, event in enumerate(events):
             self.rank = event.get("rank", self.rank)
             self.world = event.get("world", self.world)
-            stepping = event["event"] == "step"
+            kind = event["event"]
+            optimizer = event.get("optimizer", 0)
             # Several optimizers may share a step, each with its own parameters.
-            again = stepping and event.get("optimizer", 0) in optimizers
-            has_ended = bool(optimizers) or self.windows[-1].skipped
-            if has_ended and (again or event["event"] == "backward"):
+            again = kind == "step" and optimizer in optimizers
+            has_ended = optimizers or self.windows[-1].skipped
+            if has_ended and (again or kind == "backward"):
                 self.windows.append(Window())
                 passes = {}
                 optimizers = set()
             window = self.windows[-1]
-            if stepping:
-                optimizers.add(event.get("optimizer", 0))
+            if kind == "step":
+                optimizers.add(optimizer)
                 window.applied[self.rank] = _applied(event, window.applied.get(self.rank))
-            elif event["event"] == "skipped":
+            elif kind == "skipped":
                 window.skipped = True
-            elif event["event"] == "backward":
+            elif kind == "backward":
                 backward = Backward(self.rank, number)
                 window.given[backward] = _samples(event["given"])
                 for forward in event["forwards"]:
@@ -180,22 +179,18 @@ def _applied(event: Event, earlier: Applied | None) -> Applied:
 
 
 def read_pass(forward: Event, backward: Backward) -> Pass:
-    tokens = np.array(forward["tokens"])
+    shape = np.shape(forward["tokens"])
 
     def grid(values: Any) -> Any:
-        return None if values is None else np.array(values).reshape(tokens.shape)
+        return None if values is None else np.reshape(values, shape)
 
-    grids: dict[str, Any] = {n: grid(forward.get(n)) for n in ("targets", "errors", "positions")}
     facts = ("doubt", "dtype", "model", "random", "tensor_parallel")
     return Pass(
         rank=backward.rank,
-        tokens=tokens,
-        mask=grid(forward.get("mask")),
-        text=grid(forward.get("text")),
         weights={backward: grid(forward["weights"])},
         probes=[Probe(grid(p["cells"]), grid(p["moved"])) for p in forward.get("probes", ())],
         parameters=_samples(forward.get("parameters", {})),
-        **grids,
+        **{name: grid(forward.get(name)) for name in _GRIDS},
         **{name: forward[name] for name in facts if name in forward},
     )
 

@@ -206,22 +206,18 @@ class Training:
         grids = [grid for each in self.batches for grid in each.seen.weights.values()]
         if any((grid < 0).any() for grid in grids) and any((grid > 0).any() for grid in grids):
             return "the weights have both signs, as in preference training or RL"
-        spread = [
-            len(np.unique(np.round(np.log(np.abs(own)) / 0.1))) > 3
-            for step in self.steps
-            for each in step.batches
-            for own in _by_document(each, each.weights(step.combination))
-            if len(own) > 4
-        ]
+        spread = []
+        for step in self.steps:
+            for each in step.batches:
+                weights = each.weights(step.combination)
+                known = np.isfinite(weights) & (weights != 0)
+                for document in np.unique(each.documents[known]):
+                    own = abs(weights[known & (each.documents == document)])
+                    if len(own) > 4:
+                        spread.append(len(np.unique(np.round(np.log(own) / 0.1))) > 3)
         if 2 * sum(spread) > len(spread):
             return "each target has a weight of its own, as in a focal loss or DFT"
         return ""
-
-
-def _by_document(each: MicroBatch, weights: Array) -> Iterator[Array]:
-    known = np.isfinite(weights) & (weights != 0)
-    for document in np.unique(each.documents[known]):
-        yield weights[known & (each.documents == document)]
 
 
 @dataclass(frozen=True)
