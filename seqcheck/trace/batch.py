@@ -1,5 +1,6 @@
 """What a rule can read of any batch: one that the search traced, or one of a real job."""
 
+from abc import ABC, abstractmethod
 from functools import cached_property
 
 import numpy as np
@@ -10,21 +11,11 @@ from seqcheck.core.policy import Policy
 from seqcheck.trace.grid import Fields
 
 
-class Batch:
+class Batch(ABC):
     """One grid of tokens. Arrays are flat, with an entry for each cell: row * width + column."""
 
     title = "batch"
     """What messages call it."""
-    is_shard = False
-    """Whether it may be one CP or SP rank's part of a batch."""
-    is_flat: bool
-    """Whether it is one row of several documents, as a padding-free batch is."""
-    real: Array
-    """Whether each cell is known to hold a token."""
-    padding: Array
-    """Whether each cell is known to be padding. Without a trace, a cell may be neither."""
-    lengths: Array
-    """The length of each document. Without a trace, the least that it can be."""
 
     def __init__(self, fields: Fields, policy: Policy) -> None:
         self.fields = fields
@@ -48,6 +39,31 @@ class Batch:
     def cells(self) -> Array:
         """The numbers of the real cells."""
         return np.flatnonzero(self.real)
+
+    @property
+    @abstractmethod
+    def real(self) -> Array:
+        """Whether each cell is known to hold a token."""
+
+    @cached_property
+    def padding(self) -> Array:
+        """Whether each cell is known to be padding. Without a trace, a cell may be neither."""
+        return ~self.real
+
+    @property
+    @abstractmethod
+    def lengths(self) -> Array:
+        """The length of each document. Without a trace, the least that it can be."""
+
+    @property
+    @abstractmethod
+    def is_flat(self) -> bool:
+        """Whether it is one row of several documents, as a padding-free batch is."""
+
+    @property
+    def is_shard(self) -> bool:
+        """Whether it may be one CP or SP rank's part of a batch."""
+        return False
 
     @cached_property
     def declared_starts(self) -> dict[str, Array]:

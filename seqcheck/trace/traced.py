@@ -61,10 +61,6 @@ class TracedBatch(Alignment):
         return real
 
     @cached_property
-    def padding(self) -> Array:
-        return ~self.real
-
-    @cached_property
     def is_flat(self) -> bool:
         return self.rows == 1 and len(self.lengths) > 1 and not self.snapshot.is_pack
 

@@ -31,7 +31,7 @@ class Context:
 
 
 class UntracedBatch(Batch):
-    def __init__(self, fields: Fields, context: Context, stride: int) -> None:
+    def __init__(self, fields: Fields, context: Context, stride: int = 0) -> None:
         super().__init__(fields, context.policy)
         self.context = context
         self.stride = stride
