@@ -1,19 +1,27 @@
-"""Keeps what a guard has found and what it could not judge, and warns of both."""
+"""Keeps what a guard has found and which rules it could not apply, and warns of both."""
 
 import sys
 import warnings
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
+from typing import Any
 
 from torch import distributed
 
 from seqcheck.core.explain import explain
 from seqcheck.core.report import RAN, Report
-from seqcheck.core.result import Result
-from seqcheck.guarding.check_batch import BLANK
-from seqcheck.guarding.gaps import Gap, batch_rules
+from seqcheck.core.result import Result, error_result
+from seqcheck.rules.rule import all_rules
+from seqcheck.trace.untraced import UntracedBatch
 
 _NEVER_CALLED = "the model was never called with gradients on, or only from inside a compiled graph"
+ON_TARGETS = (
+    "shift-exactly-once", "padding-unsupervised", "no-cross-document-target", "one-terminator",
+)  # fmt: skip
+"""The rules that a gradient can be judged by. `has-supervision` is left out: in RL, a row with no
+advantage rightly has no gradient."""
+Gap = tuple[Sequence[str], str]
+"""Rules that cannot be applied, and the reason."""
 
 
 class Failure(AssertionError):
@@ -64,7 +72,7 @@ class Findings:
         if isinstance(error, Failure):
             raise error
         message = f"The guard failed with {type(error).__name__}, so it applied no rule there."
-        self.note(replace(BLANK, status="error", message=message), "the guard")
+        self.note(error_result("batch", message), "the guard")
 
     def note_gaps(self, rules: Iterable[str], why: str) -> None:
         """Note that these rules cannot be applied, and warn of those that are new."""
@@ -91,3 +99,46 @@ def _warn(text: str) -> None:
         warnings.warn(f"seqcheck: {text}", stacklevel=3)
     except UserWarning as warning:  # A job that turns warnings into errors must go on too.
         print(warning, file=sys.stderr)
+
+
+def batch_rules() -> list[str]:
+    return [
+        rule.id
+        for rule in all_rules()
+        if any(issubclass(UntracedBatch, check.evidence) for check in rule.checks)
+    ]
+
+
+def gaps_in(batch: UntracedBatch) -> Iterator[Gap]:
+    """Yield the batch's gaps.
+
+    A rule with nothing to judge, such as one on packed documents in a padded batch, is in none.
+    """
+    if batch.has_targets and batch.fields.mask is None:
+        pad = batch.context.pad_token_id
+        if pad is None:
+            why = "the model is given no attention_mask, and the guard no pad_token_id"
+            yield ["padding-unsupervised", "one-terminator"], why
+        elif batch.fields.positions is None and (batch.tokens == pad).any():
+            yield ["one-terminator"], "with no attention_mask, EOS cannot be told from padding"
+    if batch.context.attention is None:
+        why = "the batch packs documents, and the guard cannot tell how the model attends to them"
+        yield _would_apply(batch, attention="sdpa"), why
+    if batch.is_shard:
+        why = "the batch may be one rank's CP or SP shard. If it is whole, pass sharded=False"
+        yield _would_apply(batch, sharded=False), why
+
+
+def _would_apply(batch: UntracedBatch, **known: Any) -> list[str]:
+    """Return the rules that apply only once the batch's context has the `known` values."""
+    other = UntracedBatch(batch.fields, replace(batch.context, **known))
+    applied = _applying(batch)
+    return [rule for rule in _applying(other) if rule not in applied]
+
+
+def _applying(batch: UntracedBatch) -> list[str]:
+    return [
+        rule.id
+        for rule in all_rules()
+        if any(isinstance(batch, check.evidence) and check.when(batch) for check in rule.checks)
+    ]

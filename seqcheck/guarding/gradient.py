@@ -5,8 +5,7 @@ from dataclasses import replace
 from typing import Any
 
 from seqcheck.guarding.check_batch import BLANK
-from seqcheck.guarding.findings import Findings
-from seqcheck.guarding.gaps import ON_TARGETS, gaps_in
+from seqcheck.guarding.findings import ON_TARGETS, Findings, gaps_in
 from seqcheck.guarding.hooks import Hooks
 from seqcheck.observer.heads import Reader
 from seqcheck.observer.observer import Observer

@@ -15,12 +15,11 @@ from seqcheck.core.errors import CannotCheck, unknown
 from seqcheck.core.policy import Policy
 from seqcheck.core.report import Report
 from seqcheck.core.result import Result
-from seqcheck.guarding.architecture import RULE, boundaries_in, isolation, untold
 from seqcheck.guarding.check_batch import BLANK, context_of, evidence_of, has_tokens, text_config
-from seqcheck.guarding.findings import Findings
-from seqcheck.guarding.gaps import ON_TARGETS, batch_rules, gaps_in
+from seqcheck.guarding.findings import ON_TARGETS, Findings, batch_rules, gaps_in
 from seqcheck.guarding.gradient import NO_GRADIENT, GradientReader
 from seqcheck.guarding.hooks import Hooks
+from seqcheck.guarding.tiny_copy import RULE, boundaries_in, isolation, untold
 from seqcheck.guarding.trainer import layout_of, policy_of, samplers_of, tokenizer_of
 from seqcheck.observer.model_calls import ModelCalls
 from seqcheck.rules.rule import all_rules

@@ -1,11 +1,11 @@
 """`preflight`: from a job's files, or its trainer, to a report."""
 
 import os
-import tempfile
 from collections.abc import Iterable
 from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
 
 from seqcheck.core.data_summary import DataSummary
@@ -50,16 +50,18 @@ def preflight(
             raise CannotCheck(
                 f"{name}= is for a config. With a trainer that is built, leave it out."
             )
-    with ExitStack() as stack:
-        progress = stack.enter_context(console.progress())
+    with (
+        console.progress() as progress,
+        TemporaryDirectory(prefix="seqcheck-") as scratch,
+        ExitStack() as stack,
+    ):
         progress("importing the trainer", 0, 0)
         # Imported late: these load torch, and `--help` should not wait for that.
         from seqcheck.preflighting.job.plan import of_files, of_trainer
         from seqcheck.preflighting.job.summary import outcome_of
         from seqcheck.preflighting.side_effects import no_side_effects, single_process
 
-        scratch = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="seqcheck-")))
-        inspection = Inspection(scratch, progress, runs=not data_only)
+        inspection = Inspection(Path(scratch), progress, runs=not data_only)
         stack.enter_context(no_side_effects(inspection))
         if from_files:
             stack.enter_context(single_process())

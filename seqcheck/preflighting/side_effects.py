@@ -59,23 +59,24 @@ def no_side_effects(inspection: Inspection) -> Iterator[None]:
             self.n += count
             inspection.progress(self.doing, self.n, self.total or 0)
 
-    replacements = (
-        (logging.Logger, "handle", log),
-        (huggingface_hub.constants, "HF_HUB_DISABLE_TELEMETRY", True),
+    gpus = range(torch.cuda.device_count()) if torch.cuda.is_initialized() else ()
+    with (
+        warnings.catch_warnings(action="always"),
+        patch.object(logging.Logger, "handle", log),
+        patch.object(huggingface_hub.constants, "HF_HUB_DISABLE_TELEMETRY", True),
         # `load_dataset("json")` reports each call over the network, even for a local file.
-        (datasets.config, "HF_UPDATE_DOWNLOAD_COUNTS", False),
+        patch.object(datasets.config, "HF_UPDATE_DOWNLOAD_COUNTS", False),
         # With no cache, each map writes its records to a folder that lasts as long as the process.
-        (
+        patch.object(
             datasets.arrow_dataset,
             "get_temporary_cache_files_directory",
             lambda: str(inspection.scratch),
         ),
-    )
-    with ExitStack() as undo:
-        undo.enter_context(warnings.catch_warnings(action="always"))
+        patch.object(datasets.arrow_dataset, "hf_tqdm", Bar, create=True),
+        torch.random.fork_rng(devices=gpus),
+        ExitStack() as undo,
+    ):
         warnings.showwarning = warn
-        for owner, name, value in replacements:
-            undo.enter_context(patch.object(owner, name, value))
         undo.callback(logging.disable, logging.root.manager.disable)
         logging.disable(logging.INFO)
         # TRL gives some warnings once in a process. Clear its memory of them before and after, so
@@ -85,9 +86,6 @@ def no_side_effects(inspection: Inspection) -> Iterator[None]:
         undo.callback(forget)
         undo.callback(random.setstate, random.getstate())
         undo.callback(np.random.set_state, np.random.get_state())
-        gpus = range(torch.cuda.device_count()) if torch.cuda.is_initialized() else ()
-        undo.enter_context(torch.random.fork_rng(devices=gpus))
-        undo.enter_context(patch.object(datasets.arrow_dataset, "hf_tqdm", Bar, create=True))
         if datasets.is_caching_enabled():
             undo.callback(datasets.enable_caching)
             datasets.disable_caching()
@@ -100,8 +98,7 @@ def no_side_effects(inspection: Inspection) -> Iterator[None]:
 @contextmanager
 def single_process() -> Iterator[None]:
     """Make a trainer that is built in the block run on one CPU, even in a rank of a larger job."""
-    with ExitStack() as undo:
-        undo.enter_context(patch.dict(os.environ, variables_outside_any_job(), clear=True))
+    with patch.dict(os.environ, variables_outside_any_job(), clear=True), ExitStack() as undo:
         for shared in (state.PartialState, state.AcceleratorState, state.GradientState):
             undo.enter_context(patch.dict(shared._shared_state, clear=True))
         yield

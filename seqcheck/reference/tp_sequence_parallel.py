@@ -30,4 +30,4 @@ def split_activations(activations: ArrayLike, layout: Layout, rank: int, *, axis
 
 def gather_activations(pieces: Sequence[ArrayLike], *, axis: int = 0) -> Array:
     """Undo `split_activations`, given the pieces in the order of their TP ranks."""
-    return np.concatenate([np.asarray(piece) for piece in pieces], axis=axis)
+    return np.concatenate(pieces, axis)

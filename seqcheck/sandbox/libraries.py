@@ -28,14 +28,14 @@ def download_caches(variables: Mapping[str, str]) -> list[Path]:
     cache = Path(variables.get("XDG_CACHE_HOME") or "~/.cache")
     hugging_face = Path(variables.get("HF_HOME") or cache / "huggingface")
     datasets = Path(variables.get("HF_DATASETS_CACHE") or hugging_face / "datasets")
-    folders = [
+    folders: list[Path | str] = [
         hugging_face / "hub",
         hugging_face / "assets",
         datasets / "downloads",
         Path(variables.get("TORCH_HOME") or cache / "torch") / "hub",
         cache / "modelscope",
         cache / "pip",
-        *(Path(variables[name]) for name in _OWN_FOLDERS if variables.get(name)),
+        *filter(None, map(variables.get, _OWN_FOLDERS)),
     ]
     return [Path(os.path.realpath(os.path.expanduser(folder))) for folder in folders]
 

@@ -27,8 +27,9 @@ class Signature:
     """What a system call does, and which of its arguments name the files."""
 
     effect: Effect
-    numbers: tuple[int | None, int | None]
-    """The call's number on x86-64 and on Arm, or None where the machine lacks the call."""
+    x86_64: int
+    aarch64: int | None
+    """The call's number on each machine, or None where the machine lacks the call."""
     paths: tuple[tuple[int | None, int | None], ...] = ()
     """For each file, the argument with a descriptor, and the one with a name relative to it."""
     flags: int | None = None
@@ -41,57 +42,56 @@ _DESCRIPTOR = ((0, None),)
 _TWO_NAMES = ((None, 0), (None, 1))
 _TWO_NAMES_AT = ((0, 1), (2, 3))
 _ALWAYS = {
-    "connect": Signature("connect", (42, 203)),
-    "exit_group": Signature("exit", (231, 94)),
+    "connect": Signature("connect", 42, 203),
+    "exit_group": Signature("exit", 231, 94),
 }
 _ON_FILES = {
-    "open": Signature("open", (2, None), _NAME, flags=1),
-    "openat": Signature("open", (257, 56), _NAME_AT, flags=2),
-    "creat": Signature("open", (85, None), _NAME),
-    "mkdir": Signature("make", (83, None), _NAME),
-    "mkdirat": Signature("make", (258, 34), _NAME_AT),
-    "mknod": Signature("make", (133, None), _NAME),
-    "mknodat": Signature("make", (259, 33), _NAME_AT),
-    "symlink": Signature("make", (88, None), ((None, 1),)),
-    "symlinkat": Signature("make", (266, 36), ((1, 2),)),
-    "rmdir": Signature("remove", (84, None), _NAME),
-    "unlink": Signature("remove", (87, None), _NAME),
-    "unlinkat": Signature("remove", (263, 35), _NAME_AT),
+    "open": Signature("open", 2, None, _NAME, flags=1),
+    "openat": Signature("open", 257, 56, _NAME_AT, flags=2),
+    "creat": Signature("open", 85, None, _NAME),
+    "mkdir": Signature("make", 83, None, _NAME),
+    "mkdirat": Signature("make", 258, 34, _NAME_AT),
+    "mknod": Signature("make", 133, None, _NAME),
+    "mknodat": Signature("make", 259, 33, _NAME_AT),
+    "symlink": Signature("make", 88, None, ((None, 1),)),
+    "symlinkat": Signature("make", 266, 36, ((1, 2),)),
+    "rmdir": Signature("remove", 84, None, _NAME),
+    "unlink": Signature("remove", 87, None, _NAME),
+    "unlinkat": Signature("remove", 263, 35, _NAME_AT),
     # A hard link would let the file be changed under its new name.
-    "link": Signature("move", (86, None), _TWO_NAMES),
-    "linkat": Signature("move", (265, 37), _TWO_NAMES_AT),
-    "rename": Signature("move", (82, None), _TWO_NAMES),
-    "renameat": Signature("move", (264, 38), _TWO_NAMES_AT),
-    "renameat2": Signature("move", (316, 276), _TWO_NAMES_AT),
-    "truncate": Signature("change", (76, 45), _NAME),
-    "chmod": Signature("change", (90, None), _NAME),
-    "fchmod": Signature("change", (91, 52), _DESCRIPTOR),
-    "fchmodat": Signature("change", (268, 53), _NAME_AT),
-    "fchmodat2": Signature("change", (452, 452), _NAME_AT),
-    "chown": Signature("change", (92, None), _NAME),
-    "fchown": Signature("change", (93, 55), _DESCRIPTOR),
-    "lchown": Signature("change", (94, None), _NAME),
-    "fchownat": Signature("change", (260, 54), _NAME_AT),
-    "utime": Signature("change", (132, None), _NAME),
-    "utimes": Signature("change", (235, None), _NAME),
-    "futimesat": Signature("change", (261, None), _NAME_AT),
-    "utimensat": Signature("change", (280, 88), _NAME_AT),
-    "setxattr": Signature("change", (188, 5), _NAME),
-    "lsetxattr": Signature("change", (189, 6), _NAME),
-    "fsetxattr": Signature("change", (190, 7), _DESCRIPTOR),
-    "removexattr": Signature("change", (197, 14), _NAME),
-    "lremovexattr": Signature("change", (198, 15), _NAME),
-    "fremovexattr": Signature("change", (199, 16), _DESCRIPTOR),
-    "bind": Signature("bind", (49, 200)),
+    "link": Signature("move", 86, None, _TWO_NAMES),
+    "linkat": Signature("move", 265, 37, _TWO_NAMES_AT),
+    "rename": Signature("move", 82, None, _TWO_NAMES),
+    "renameat": Signature("move", 264, 38, _TWO_NAMES_AT),
+    "renameat2": Signature("move", 316, 276, _TWO_NAMES_AT),
+    "truncate": Signature("change", 76, 45, _NAME),
+    "chmod": Signature("change", 90, None, _NAME),
+    "fchmod": Signature("change", 91, 52, _DESCRIPTOR),
+    "fchmodat": Signature("change", 268, 53, _NAME_AT),
+    "fchmodat2": Signature("change", 452, 452, _NAME_AT),
+    "chown": Signature("change", 92, None, _NAME),
+    "fchown": Signature("change", 93, 55, _DESCRIPTOR),
+    "lchown": Signature("change", 94, None, _NAME),
+    "fchownat": Signature("change", 260, 54, _NAME_AT),
+    "utime": Signature("change", 132, None, _NAME),
+    "utimes": Signature("change", 235, None, _NAME),
+    "futimesat": Signature("change", 261, None, _NAME_AT),
+    "utimensat": Signature("change", 280, 88, _NAME_AT),
+    "setxattr": Signature("change", 188, 5, _NAME),
+    "lsetxattr": Signature("change", 189, 6, _NAME),
+    "fsetxattr": Signature("change", 190, 7, _DESCRIPTOR),
+    "removexattr": Signature("change", 197, 14, _NAME),
+    "lremovexattr": Signature("change", 198, 15, _NAME),
+    "fremovexattr": Signature("change", 199, 16, _DESCRIPTOR),
+    "bind": Signature("bind", 49, 200),
 }
 _IO_URING_SETUP = 425
 _OPENAT2 = 437
 _NEWEST_READ = 462
 """The number of the newest call that was considered for the table. A later call, or one of the two
 above, could change a file unseen, so the filter reports it absent and programs use an older one."""
-_MACHINES = {"x86_64": (0, 0xC000003E, 317), "aarch64": (1, 0xC00000B7, 277)}
-"""For each machine: its place in `Signature.numbers`, seccomp's id for it, and the number of the
-`seccomp` call."""
+_MACHINES = {"x86_64": (0xC000003E, 317), "aarch64": (0xC00000B7, 277)}
+"""For each machine: seccomp's id for it, and the number of the `seccomp` call."""
 _WRITING = os.O_WRONLY | os.O_RDWR | os.O_CREAT | os.O_TRUNC
 
 _LOAD = 0x20
@@ -167,10 +167,10 @@ def install(*, on_files: bool) -> int:
     """Filter this process and all that it starts. Return the descriptor to `answer` on."""
     if platform.machine() not in _MACHINES:
         raise OSError(f"seqcheck does not know the system calls of {platform.machine()}")
-    program = b"".join(struct.pack("HBBI", *step) for step in _program(on_files))
+    machine, seccomp = _MACHINES[platform.machine()]
+    program = b"".join(struct.pack("HBBI", *step) for step in _program(machine, on_files))
     code = ctypes.create_string_buffer(program)
     header = struct.pack("HP", len(program) // 8, ctypes.addressof(code))
-    seccomp = _MACHINES[platform.machine()][2]
     linux.call("prctl", _PR_SET_NO_NEW_PRIVS, 1, 0, 0, 0)
     with suppress(OSError):  # Linux 5.19 added the flag _UNINTERRUPTED.
         flags = _NEW_LISTENER | _UNINTERRUPTED
@@ -180,15 +180,14 @@ def install(*, on_files: bool) -> int:
 
 def _by_number(on_files: bool) -> dict[int, Signature]:
     """Return the calls to ask about, by their number on this machine."""
-    place = _MACHINES[platform.machine()][0]
     signatures = (_ALWAYS | _ON_FILES if on_files else _ALWAYS).values()
-    return {number: each for each in signatures if (number := each.numbers[place]) is not None}
+    return {number: each for each in signatures if (number := getattr(each, platform.machine()))}
 
 
-def _program(on_files: bool) -> Iterator[tuple[int, int, int, int]]:
+def _program(machine: int, on_files: bool) -> Iterator[tuple[int, int, int, int]]:
     """Yield classic BPF: an operation, the steps to skip if true and if false, and an operand."""
     yield _LOAD, 0, 0, 4
-    yield _IF_EQUAL, 1, 0, _MACHINES[platform.machine()][1]
+    yield _IF_EQUAL, 1, 0, machine
     yield _RETURN, 0, 0, _ABSENT if on_files else _ALLOW
     yield _LOAD, 0, 0, 0
     unread = [(_IF_EQUAL, _IO_URING_SETUP)]

@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from verdicts import rules
 
 import seqcheck
-from seqcheck.guarding.gaps import ON_TARGETS
+from seqcheck.guarding.findings import ON_TARGETS
 from seqcheck.tiny.models import CLASSIFIER, tiny_model
 
 EOS = 1

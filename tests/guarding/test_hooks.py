@@ -15,7 +15,7 @@ from verdicts import rules
 
 import seqcheck
 from seqcheck.guarding import guard as guard_module
-from seqcheck.guarding.gaps import ON_TARGETS, batch_rules
+from seqcheck.guarding.findings import ON_TARGETS, batch_rules
 
 IDS = torch.arange(8, 32).view(2, 12)
 MASK = torch.ones_like(IDS)

@@ -325,7 +325,7 @@ def test_yaml_values_take_the_types_that_trl_gives_them(tmp_path):
     text = "learning_rate: 2e-5\r\npacking: 'no'\r\neval_strategy: no\r\nmax_length: '512'\r\n"
     (tmp_path / "a.yaml").write_text(text + "my_own_flag: 1", encoding="utf-8-sig")
     found = read_config(tmp_path / "a.yaml")
-    assert found.entries == {
+    assert found == {
         "learning_rate": 2e-5,
         "packing": False,
         "eval_strategy": "no",

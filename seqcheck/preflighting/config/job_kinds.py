@@ -43,8 +43,8 @@ def hints_of(kind: str) -> dict[str, Any]:
     """Return the type of each key that `trl KIND` takes."""
     import trl
 
-    configs = (trl.ScriptArguments, trl.ModelConfig, trl.DatasetMixtureConfig)
-    classes = [*configs, trl_class(kind, "Config")]
+    own = trl_class(kind, "Config")
+    classes = [trl.ScriptArguments, trl.ModelConfig, trl.DatasetMixtureConfig, own]
     if kind in SAMPLING:
         classes.append(
             getattr(import_module(f"trl.scripts.{kind}"), f"{NAMES[kind]}ScriptArguments")
@@ -79,9 +79,12 @@ def kinds_of(path: Path, given: Mapping[str, Any], chosen: str | None) -> tuple[
     other = min(filter(_is_current, known - taken[kinds[0]]), default=None)
     if other and (rivals := [kind for kind in kinds if other in taken[kind]]):
         own = min(taken[kinds[0]] - taken[rivals[0]])
+        ours, theirs = (
+            " or ".join(NAMES[kind] for kind in takes if key in takes[kind]) for key in (own, other)
+        )
         raise CannotCheck(
-            f"The TRL config {path} has {own}, which only {_takers(own, takes)} takes, and "
-            f"{other}, which only {_takers(other, takes)} takes."
+            f"The TRL config {path} has {own}, which only {ours} takes, and {other}, which only "
+            f"{theirs} takes."
         )
     if kinds[0] not in SAMPLING:
         kinds = tuple(kind for kind in kinds if kind not in SAMPLING)
@@ -98,10 +101,6 @@ def _are_distinctive(keys: Iterable[str]) -> bool:
 def _is_current(key: str) -> bool:
     """True if one of the trainers that preflight runs takes the key in the installed release."""
     return any(key in hints_of(kind) for kind in NAMES)
-
-
-def _takers(key: str, takes: Mapping[str, set[str]]) -> str:
-    return " or ".join(NAMES[kind] for kind in takes if key in takes[kind])
 
 
 def named_in(path: Path, given: Mapping[str, Any]) -> str | None:
@@ -166,7 +165,12 @@ def _other_trainers() -> dict[str, set[str]]:
     for pattern in ("trainer/*_config.py", "experimental/*/*_config.py"):
         for file in sorted(root.glob(pattern)):
             script = root / "scripts" / file.name.replace("_config", "")
-            classes = _classes(file) + _classes(script)
+            classes = [
+                node
+                for source in filter(Path.is_file, (file, script))
+                for node in ast.parse(source.read_bytes()).body
+                if isinstance(node, ast.ClassDef)
+            ]
             keys = {
                 ast.unparse(line.target)
                 for each in classes
@@ -179,9 +183,3 @@ def _other_trainers() -> dict[str, set[str]]:
                     inherited = hints_of("sft") if base == "SFT" else ()
                     found[each.name.removesuffix("Config")] = {*keys, *inherited}
     return {name: keys for name, keys in found.items() if name not in (*NAMES.values(), "_Base")}
-
-
-def _classes(file: Path) -> list[ast.ClassDef]:
-    if not file.is_file():
-        return []
-    return [node for node in ast.parse(file.read_bytes()).body if isinstance(node, ast.ClassDef)]

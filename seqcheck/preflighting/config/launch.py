@@ -23,12 +23,11 @@ _ONE_FOR_EACH_DEVICE = ("gpu", "auto", "xpu", "cpu")
 
 def read(config: TrlConfig, accelerate: files.PathLike | None) -> tuple[Layout, str]:
     """Return a job's layout and engine. `accelerate` replaces the config's Accelerate file."""
-    entries = config.entries
     not_checked = config.inspection.not_checked
     deepspeed = None
     if path := accelerate or _accelerate_file(config):
         require_utf_8(Path(path), "Accelerate")
-        count = entries.get("num_processes")
+        count = config.get("num_processes")
         launch = accelerate_config.read(path, {"num_processes": count} if count else None)
         layout = launch.layout
         engine = launch.engine
@@ -40,25 +39,25 @@ def read(config: TrlConfig, accelerate: files.PathLike | None) -> tuple[Layout, 
     else:
         layout = Layout(dp=_ranks(config))
         engine = "ddp"
-    if entries.get("fsdp"):
+    if config.get("fsdp"):
         engine = f"fsdp{_fsdp_version(config)}"
-    elif entries.get("use_fsdp"):
-        engine = f"fsdp{entries.get('fsdp_version') or 1}"
-    if own := entries.get("deepspeed") or entries.get("deepspeed_config_file"):
+    elif config.get("use_fsdp"):
+        engine = f"fsdp{config.get('fsdp_version') or 1}"
+    if own := config.get("deepspeed") or config.get("deepspeed_config_file"):
         deepspeed = _inline_or_file(config, own, "DeepSpeed config")
         engine = f"zero{accelerate_config.zero_stage(deepspeed, 2)}"
-    elif entries.get("use_deepspeed") or (engine.startswith("zero") and not deepspeed):
-        engine = f"zero{entries.get('zero_stage', engine[4:] if 'zero' in engine else 2)}"
+    elif config.get("use_deepspeed") or (engine.startswith("zero") and not deepspeed):
+        engine = f"zero{config.get('zero_stage', engine[4:] if 'zero' in engine else 2)}"
     if not path and (layout.world_size, engine) == (1, "ddp"):
         not_checked("more than one rank, since no Accelerate config was given")
-    if entries.get("parallelism_config"):
+    if config.get("parallelism_config"):
         raise CannotCheck(
             f"{config.path} has a parallelism_config. Preflight reads that from --accelerate."
         )
     for theirs, (ours, default) in _SAME_IN_DEEPSPEED.items():
         fixed = (deepspeed or {}).get(theirs)
-        value = entries.get(ours, default)
-        if fixed not in (None, "auto", value) and not entries.get("auto_find_batch_size"):
+        value = config.get(ours, default)
+        if fixed not in (None, "auto", value) and not config.get("auto_find_batch_size"):
             config.inspection.stop(
                 f"two values of {ours}",
                 f"The DeepSpeed config has {theirs}={fixed!r:.20}, and the TRL config has "
@@ -68,12 +67,11 @@ def read(config: TrlConfig, accelerate: files.PathLike | None) -> tuple[Layout, 
 
 
 def _ranks(config: TrlConfig) -> int:
-    entries = config.entries
-    if entries.get("num_processes"):  # That counts the processes of all machines.
-        return int(entries["num_processes"])
+    if config.get("num_processes"):  # That counts the processes of all machines.
+        return int(config["num_processes"])
     # torchrun takes a range of nodes, as MIN:MAX. TRL starts a process for each of a node's GPUs.
-    nodes = str(entries.get("nnodes") or entries.get("num_machines") or 1).rpartition(":")[2]
-    each = str(entries.get("nproc_per_node", "gpu" if nodes != "1" else 1)).lower()
+    nodes = str(config.get("nnodes") or config.get("num_machines") or 1).rpartition(":")[2]
+    each = str(config.get("nproc_per_node", "gpu" if nodes != "1" else 1)).lower()
     if each in _ONE_FOR_EACH_DEVICE:
         each = str(torch.cuda.device_count() or 2)
         config.inspection.not_checked(f"how many GPUs each node has: {each} were assumed")
@@ -82,7 +80,7 @@ def _ranks(config: TrlConfig) -> int:
 
 
 def _fsdp_version(config: TrlConfig) -> int:
-    settings = _inline_or_file(config, config.entries.get("fsdp_config") or {}, "FSDP config")
+    settings = _inline_or_file(config, config.get("fsdp_config") or {}, "FSDP config")
     default = 2 if at_least("transformers", "5.0.0") else 1
     version = str(settings.get("version", settings.get("fsdp_version", default)))
     if version not in ("1", "2"):
@@ -100,7 +98,7 @@ def _inline_or_file(config: TrlConfig, given: Any, what: str) -> dict[str, Any]:
 
 def _accelerate_file(config: TrlConfig) -> Path | None:
     """Return the Accelerate file that the config names: a path, or one that TRL ships."""
-    if not (name := config.entries.get("accelerate_config") or config.entries.get("config_file")):
+    if not (name := config.get("accelerate_config") or config.get("config_file")):
         return None
     shipped = trl_folder() / f"accelerate_configs/{name}.yaml"
     path = config.find(name)

@@ -25,15 +25,14 @@ def check_targets(config: TrlConfig, whole_config: Any) -> None:
     """Note the LoRA settings that PEFT would stop on or ignore."""
     import trl
 
-    entries = config.entries
     inspection = config.inspection
     given = config.names("lora_target_modules")
     saved = config.names("lora_modules_to_save")
-    if "use_peft" not in entries and (unused := [k for k in entries if k.startswith("lora_")]):
+    if "use_peft" not in config and (unused := [k for k in config if k.startswith("lora_")]):
         inspection.warn(
             "LoRA unused", f"{unused[0]} is set without use_peft, so all weights train."
         )
-    if not entries.get("use_peft") or not (given or saved):
+    if not config.get("use_peft") or not (given or saved):
         return
     # TRL passes some lone names on as a string, which PEFT reads as a regular expression.
     targets = trl.ModelConfig(lora_target_modules=given).lora_target_modules
@@ -49,12 +48,11 @@ def check_targets(config: TrlConfig, whole_config: Any) -> None:
         inspection.warn("saved module unused", message)
     if targets == "all-linear" or not given:
         return
-    if isinstance(targets, str):
-        patterns = {targets: targets}
-    else:
-        patterns = {name: rf"(.*\.)?{re.escape(name)}" for name in given}
     try:
-        matches = {name: re.compile(pattern).fullmatch for name, pattern in patterns.items()}
+        if isinstance(targets, str):
+            matches = {targets: re.compile(targets).fullmatch}
+        else:
+            matches = {name: re.compile(rf"(.*\.)?{re.escape(name)}").fullmatch for name in given}
     except re.error as error:
         inspection.stop("LoRA targets", f"lora_target_modules is no regular expression: {error}.")
         return
@@ -65,13 +63,12 @@ def check_targets(config: TrlConfig, whole_config: Any) -> None:
         f"In lora_target_modules, {listed(map(repr, unmatched))} matches no module of this "
         f"{whole_config.model_type}. Its linear layers are {listed(leaves, 16)}."
     )
-    blocks = (name for name, module in layers.items() if [*module.children()])
-    block = next((b for b in blocks if any(match(b) for match in matches.values())), None)
-    if block:
+    blocks = [name for name, module in layers.items() if [*module.children()]]
+    if block := next((b for b in blocks if any(match(b) for match in matches.values())), None):
         inspection.stop(
             "LoRA targets", f"lora_target_modules matches {block}, which is no single layer."
         )
-    elif len(unmatched) == len(patterns) and not entries.get("lora_target_parameters"):
+    elif len(unmatched) == len(matches) and not config.get("lora_target_parameters"):
         inspection.stop("LoRA targets", f"{message}\nPEFT stops when no target matches.")
     elif unmatched:
         inspection.warn("LoRA target unused", f"{message}\nPEFT adapts the rest, and says nothing.")

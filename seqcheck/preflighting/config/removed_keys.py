@@ -26,45 +26,37 @@ _REPLACED = {
     "split_batches": "accelerator_config",
     "warmup_ratio": "warmup_steps, which takes a fraction too",
 }
-_OF_EVERY_TRAINER = (
-    "adafactor", "dispatch_batches", "evaluation_strategy", "fp16_backend", "fp16_opt_level",
-    "fsdp_min_num_params", "fsdp_transformer_layer_cls_to_wrap",
-    "gradient_checkpointing_use_reentrant", "group_by_length", "half_precision_backend",
-    "include_inputs_for_metrics", "include_tokens_per_second", "jit_mode_eval", "logging_dir",
-    "mp_parameters", "no_cuda", "overwrite_output_dir", "past_index", "per_gpu_eval_batch_size",
-    "per_gpu_train_batch_size", "push_to_hub_model_id", "push_to_hub_organization",
-    "push_to_hub_token", "ray_scope", "save_safetensors", "split_batches", "torch_dtype",
+_OF_EVERY_TRAINER = {
+    *_REPLACED, "evaluation_strategy", "fp16_backend", "fp16_opt_level", "fsdp_min_num_params",
+    "fsdp_transformer_layer_cls_to_wrap", "half_precision_backend", "include_tokens_per_second",
+    "jit_mode_eval", "logging_dir", "mp_parameters", "no_cuda", "overwrite_output_dir",
+    "past_index", "per_gpu_eval_batch_size", "per_gpu_train_batch_size", "push_to_hub_model_id",
+    "push_to_hub_organization", "push_to_hub_token", "ray_scope", "save_safetensors", "torch_dtype",
     "torchdynamo", "tpu_metrics_debug", "tpu_num_cores", "use_ipex", "use_legacy_prediction_loop",
-    "use_mps_device", "warmup_ratio",
-)  # fmt: skip
-_OF_DPO_AND_KTO = (
+    "use_mps_device",
+}  # fmt: skip
+_OF_DPO_AND_KTO = _OF_EVERY_TRAINER | {
     "base_model_attribute_name", "generate_during_eval", "is_encoder_decoder", "label_pad_token_id",
     "max_completion_length", "max_prompt_length", "padding_value", "ref_model_init_kwargs",
     "use_liger_loss",
-)  # fmt: skip
-_OF_DPO = (
-    "force_use_ref_model", "max_target_length", "model_adapter_name", "ref_adapter_name",
-    "reference_free", "rpo_alpha", "tools", "use_logits_to_keep", "use_num_logits_to_keep",
-)  # fmt: skip
-_OF_SFT = (
-    "chars_per_token",
-    "dataset_batch_size",
-    "max_seq_length",
-    "num_of_sequences",
-    "use_liger",
-)
-_OF_SAMPLING = (
+}  # fmt: skip
+_OF_SAMPLING = _OF_EVERY_TRAINER | {
     "max_prompt_length", "use_liger_loss", "vllm_device", "vllm_dtype", "vllm_max_model_len",
     "vllm_enable_prefix_caching", "vllm_guided_decoding_regex", "wandb_log_unique_prompts",
-)  # fmt: skip
+}  # fmt: skip
 BY_KIND = {
-    "sft": {*_OF_EVERY_TRAINER, *_OF_SFT},
-    "dpo": {*_OF_EVERY_TRAINER, *_OF_DPO_AND_KTO, *_OF_DPO},
-    "grpo": {*_OF_EVERY_TRAINER, *_OF_SAMPLING},
-    "rloo": {*_OF_EVERY_TRAINER, *_OF_SAMPLING},
-    "reward": {*_OF_EVERY_TRAINER},
-    "kto": {*_OF_EVERY_TRAINER, *_OF_DPO_AND_KTO, "truncation_mode"},
-}
+    "sft": _OF_EVERY_TRAINER | {
+        "chars_per_token", "dataset_batch_size", "max_seq_length", "num_of_sequences", "use_liger",
+    },
+    "dpo": _OF_DPO_AND_KTO | {
+        "force_use_ref_model", "max_target_length", "model_adapter_name", "ref_adapter_name",
+        "reference_free", "rpo_alpha", "tools", "use_logits_to_keep", "use_num_logits_to_keep",
+    },
+    "grpo": _OF_SAMPLING,
+    "rloo": _OF_SAMPLING,
+    "reward": _OF_EVERY_TRAINER,
+    "kto": _OF_DPO_AND_KTO | {"truncation_mode"},
+}  # fmt: skip
 
 
 def remedy(key: str) -> str:

@@ -20,21 +20,29 @@ _OF_THE_MACHINE = re.compile(
 
 def check(kind: str, config: TrlConfig, columns: Collection[str]) -> None:
     """Note each setting that would stop the job. `columns` are those that the trainer reads."""
-    _check_with_trl(kind, config)
-    entries = config.entries
+    import trl
+
     stop = config.inspection.stop
-    if entries.get("fp16") and entries.get("bf16"):
+    # TRL's config classes judge every key that does not depend on the machine.
+    for cls, fixed in ((trl_class(kind, "Config"), on_cpu(config)), (trl.ModelConfig, {})):
+        names = {f.name for f in fields(cls) if f.init and not _OF_THE_MACHINE.search(f.name)}
+        try:
+            cls(**copy.deepcopy({k: v for k, v in config.items() if k in names}) | fixed)
+        except (ValueError, TypeError) as error:
+            message = " ".join(str(error).split())[:600]
+            stop("settings refused", f"{cls.__name__} refuses the config: {message}")
+    if config.get("fp16") and config.get("bf16"):
         stop("two precisions", "fp16 and bf16 are both true, and transformers takes only one.")
-    streams = entries.get("streaming" if entries.get("datasets") else "dataset_streaming")
-    if streams and entries.get("max_steps", -1) <= 0:
+    streams = config.get("streaming" if config.get("datasets") else "dataset_streaming")
+    if streams and config.get("max_steps", -1) <= 0:
         stop("stream without max_steps", "A stream has no length, so the job needs max_steps.")
     if kind != "sft":
         source = getsource(trl_class(kind, "Trainer"))
         for loss in config.names("loss_type"):
             if f'"{loss}"' not in source:
                 stop("unknown loss", f"{NAMES[kind]}Trainer has no loss_type {loss!r:.40}.")
-    if entries.get("assistant_only_loss") and "conversations" in columns:
-        entries["assistant_only_loss"] = False  # So that the rest can be checked.
+    if config.get("assistant_only_loss") and "conversations" in columns:
+        config["assistant_only_loss"] = False  # So that the rest can be checked.
         stop(
             "ShareGPT with assistant_only_loss",
             "TRL refuses assistant_only_loss on `conversations`. Convert them to `messages`, with "
@@ -43,13 +51,13 @@ def check(kind: str, config: TrlConfig, columns: Collection[str]) -> None:
     if config.foreign:
         return  # The user's own script may set PEFT up in its own way.
     due = "SEQ_CLS" if kind == "reward" else "CAUSAL_LM"
-    if not entries.get("use_peft"):
-        if entries.get("load_in_4bit") or entries.get("load_in_8bit"):
+    if not config.get("use_peft"):
+        if config.get("load_in_4bit") or config.get("load_in_8bit"):
             stop(
                 "quantised without PEFT",
                 "transformers trains a quantised model only with use_peft.",
             )
-    elif entries.get("lora_task_type", "CAUSAL_LM") != due:
+    elif config.get("lora_task_type", "CAUSAL_LM") != due:
         stop("LoRA task", f"A {NAMES[kind]} job needs lora_task_type: {due}.")
 
 
@@ -59,21 +67,6 @@ def on_cpu(config: TrlConfig) -> dict[str, Any]:
     return {"output_dir": scratch, "use_cpu": True, "bf16": False, "report_to": []}
 
 
-def _check_with_trl(kind: str, config: TrlConfig) -> None:
-    """Let TRL's config classes judge every key that does not depend on the machine."""
-    import trl
-
-    for cls, fixed in ((trl_class(kind, "Config"), on_cpu(config)), (trl.ModelConfig, {})):
-        names = {f.name for f in fields(cls) if f.init and not _OF_THE_MACHINE.search(f.name)}
-        try:
-            cls(**copy.deepcopy({k: v for k, v in config.entries.items() if k in names}) | fixed)
-        except (ValueError, TypeError) as error:
-            message = " ".join(str(error).split())[:600]
-            config.inspection.stop(
-                "settings refused", f"{cls.__name__} refuses the config: {message}"
-            )
-
-
 def sampling_on_one_rank(kind: str, config: TrlConfig, ranks: int) -> dict[str, int]:
     """Check a GRPO or RLOO job, and return the batch sizes with which one rank stands for all.
 
@@ -81,12 +74,11 @@ def sampling_on_one_rank(kind: str, config: TrlConfig, ranks: int) -> dict[str, 
     """
     if not config.foreign:
         _check_rewards(kind, config)
-    entries = config.entries
-    sizes = {name: entries.get(name) or 8 for name in _PER_DEVICE}
-    group = entries.get("num_generations") or (8 if kind == "grpo" else 2)
-    steps = entries.get("steps_per_generation") or entries.get("gradient_accumulation_steps") or 1
+    sizes = {name: config.get(name) or 8 for name in _PER_DEVICE}
+    group = config.get("num_generations") or (8 if kind == "grpo" else 2)
+    steps = config.get("steps_per_generation") or config.get("gradient_accumulation_steps") or 1
     size = sizes["per_device_train_batch_size"] * steps
-    if ranks == 1 and not entries.get("generation_batch_size") and size % group:
+    if ranks == 1 and not config.get("generation_batch_size") and size % group:
         config.inspection.warn(
             "ranks unknown",
             f"On one rank a generation batch has {size} completions, which is no multiple of "
@@ -106,7 +98,7 @@ def _check_rewards(kind: str, config: TrlConfig) -> None:
             f"`trl {kind}` has no reward function {unknown[0]!r}. It has {', '.join(known)}, and "
             "takes your own as module.function.",
         )
-    elif not (names or config.entries.get("reward_model_name_or_path")):
+    elif not (names or config.get("reward_model_name_or_path")):
         config.inspection.stop(
             "reward function", "The job has no reward_funcs and no reward model."
         )

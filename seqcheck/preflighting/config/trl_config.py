@@ -36,10 +36,11 @@ _CHOICES = {
 }
 
 
-@dataclass(frozen=True)
-class TrlConfig:
+@dataclass(eq=False)
+class TrlConfig(dict[str, Any]):
+    """The keys that TRL or its launcher takes, each with a value of its field's type."""
+
     path: Path
-    entries: dict[str, Any]
     kinds: tuple[str, ...]
     """The trainers that its keys fit."""
     foreign: dict[str, Any]
@@ -49,7 +50,7 @@ class TrlConfig:
 
     def names(self, key: str) -> list[str]:
         """Return the value of a key that takes either one name or a list of names."""
-        given = self.entries.get(key) or []
+        given = self.get(key) or []
         return [str(name) for name in (given if isinstance(given, list) else [given])]
 
     def find(self, name: Any) -> Path:
@@ -86,14 +87,15 @@ def read(path: files.PathLike, inspection: Inspection, trainer: str | None = Non
         for key, value in others.items()
         if not any(key in options for options in _launcher_options())
     }
-    config = TrlConfig(path, {}, kinds, foreign, inspection)
+    config = TrlConfig(path, kinds, foreign, inspection)
     if foreign:
         _check_foreign(config, {*hints, "accelerate_config", "num_processes"})
     elif others:
         _check_launcher_keys(others, inspection)
-    for key in [key for key in given if key not in foreign]:
+    for key, value in given.items():
         try:
-            config.entries[key] = _typed(key, given[key], (_OF_LAUNCHERS | hints).get(key))
+            if key not in foreign:
+                config[key] = _typed(key, value, (_OF_LAUNCHERS | hints).get(key))
         except CannotCheck as error:
             inspection.bad_input.append(f"In the TRL config {path}: {error}")
     return config
@@ -148,8 +150,7 @@ def _typed(key: str, value: Any, hint: Any) -> Any:
 
     YAML reads `2e-5` and a quoted `'no'` as strings, and a bare `no` as false.
     """
-    union = get_origin(hint) in (Union, UnionType)
-    members = get_args(hint) if union else [hint]
+    members = get_args(hint) if get_origin(hint) in (Union, UnionType) else [hint]
     # Every field that takes an enum also takes its value as a str.
     kinds = {kind for kind in members if not isinstance(kind, EnumType)}
     if isinstance(value, str) and value.lower() in ("none", "null") and NoneType in kinds:
@@ -188,10 +189,8 @@ def _launcher_options() -> tuple[dict[str, bool], dict[str, bool]]:
     from torch.distributed.run import get_args_parser
 
     def of(parser: ArgumentParser) -> dict[str, bool]:
-        actions = parser._actions
-        return {
-            name[2:]: a.nargs != 0 for a in actions for name in a.option_strings if name[1] == "-"
-        }
+        actions = parser._option_string_actions.items()
+        return {name[2:]: action.nargs != 0 for name, action in actions if name[1] == "-"}
 
     return of(get_args_parser()), of(launch_command_parser()) | {"accelerate_config": True}
 

@@ -56,7 +56,7 @@ class Collated:
         labelled[grid.row_starts] = False
         return labelled
 
-    def documents(self, records: Array) -> Documents:
+    def documents(self, records: list[int]) -> Documents:
         return Documents(
             self.grid.tokens[self.real],
             self.labelled[self.real],
@@ -72,7 +72,6 @@ class EpochOfBatches:
         # The accelerator would save this loader's state with the user's checkpoints.
         known = trainer.accelerator._dataloaders
         known[:] = [loader for loader in known if loader is not self.loader]
-        self.dataset = self.loader.dataset
         # Accelerate wraps the sampler to give this rank its share. Take the one for all ranks.
         sampler = self.loader.batch_sampler
         self.sampler = getattr(sampler, "batch_sampler", sampler)
@@ -83,7 +82,7 @@ class EpochOfBatches:
 
     def __iter__(self) -> Iterator[list[int]]:
         """Yield the rows of each batch, and then those left out, which a later epoch may draw."""
-        drawn = np.zeros(len(self.dataset), bool)
+        drawn = np.zeros(len(self.loader.dataset), bool)
         size = 1
         for indices in self.sampler:
             drawn[indices] = True
@@ -95,10 +94,11 @@ class EpochOfBatches:
             yield rest[first : first + size].tolist()
 
     def collate(self, indices: list[int]) -> Collated:
-        if hasattr(self.dataset, "__getitems__"):
-            rows = self.dataset.__getitems__(indices)
+        dataset = self.loader.dataset
+        if hasattr(dataset, "__getitems__"):
+            rows = dataset.__getitems__(indices)
         else:
-            rows = [self.dataset[index] for index in indices]
+            rows = [dataset[index] for index in indices]
         sizes = None
         if hasattr(rows[0], "keys") and "input_ids" in rows[0]:
             sizes = np.array([len(row["input_ids"]) for row in rows])

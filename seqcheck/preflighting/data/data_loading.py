@@ -1,5 +1,6 @@
-"""Loads a job's data as TRL does, with `datasets.load_dataset`, and checks every record."""
+"""Loads a job's data as TRL's or alignment-handbook's scripts do, and checks every record."""
 
+import copy
 import glob
 import logging
 import re
@@ -18,7 +19,13 @@ from datasets.exceptions import DatasetGenerationError
 from seqcheck.core.errors import CannotCheck, unknown
 from seqcheck.preflighting.config.trl_config import TrlConfig
 from seqcheck.preflighting.data import misreading
-from seqcheck.preflighting.data.record_formats import BadRecord, Form, Formats, TooLong
+from seqcheck.preflighting.data.record_formats import (
+    UNKNOWN_FORMAT,
+    BadRecord,
+    Form,
+    Formats,
+    TooLong,
+)
 from seqcheck.preflighting.diagnosis import chain_of, library_said, of_error
 from seqcheck.preflighting.inspection import BadData, Inspection, WouldStop
 from seqcheck.targets.driver import at_least
@@ -32,6 +39,9 @@ _CSV_TYPES = (
     " In CSV, an empty cell and words such as None or NA are read as null, and a column of digits "
     "as numbers. Delete empty rows, or save it as JSONL."
 )
+EVALUATION = "evaluation data"
+"""The target of the results about it."""
+_IN_A_MIXTURE = {"id": "path", "config": "name", "split": "split", "columns": "columns"}
 
 
 @dataclass(frozen=True)
@@ -65,18 +75,17 @@ class DataReader:
 
         Without `by_trl`, a script of the user's loads the data, so a name may be any path.
         """
-        entries = config.entries
-        if mixture := entries.get("datasets"):
+        if mixture := config.get("datasets"):
             return self._mixture(config, mixture, by_trl)
-        if not (name := entries.get("dataset_name")):
+        if not (name := config.get("dataset_name")):
             raise CannotCheck(f"{config.path} has no dataset_name or datasets. Give --data PATH.")
         if not re.fullmatch(r"[\w.]+", split):
             raise WouldStop(
                 "missing split", f"TRL takes a split by its name, and not as {split!r}."
             )
         options = {
-            "name": entries.get("dataset_config"),
-            "streaming": entries.get("dataset_streaming"),
+            "name": config.get("dataset_config"),
+            "streaming": config.get("dataset_streaming"),
         }
         dataset = self._load(name, str(config.find(name)), options, split)
         return self._data(self._checked(dataset, name), name)
@@ -100,7 +109,7 @@ class DataReader:
             dataset = self._mixture_part(config, part, name, by_trl)
             parts.append(dataset if has_fractions else self._checked(dataset, name))
         label = " and ".join(names)
-        streams = bool(config.entries.get("streaming"))
+        streams = bool(config.get("streaming"))
         # TRL's own function mixes them. It is handed the parts, since it takes no cache_dir.
         with _loading(label), patch.object(datasets, "load_dataset", side_effect=parts):
             mixed = trl.get_dataset(trl.DatasetMixtureConfig(list(mixture), streaming=streams))
@@ -119,7 +128,7 @@ class DataReader:
             folder = options.pop("data_dir") or ""
             options["data_files"] = _found(config, folder, options["data_files"])
         else:
-            options["streaming"] = config.entries.get("streaming")
+            options["streaming"] = config.get("streaming")
         load = self._load if by_trl else self._by_name
         dataset = load(name, path, options, split)
         columns = part.get("columns")
@@ -309,3 +318,89 @@ def _is_of_the_machine(error: BaseException) -> bool:
     if isinstance(error, OSError):
         return error.errno is not None or "disk space" in str(error)
     return isinstance(error, MemoryError | ImportError)
+
+
+def load(config: TrlConfig, given: Any) -> tuple[Data | None, Data | None, bool]:
+    """Return the training data, the evaluation data, and whether the job splits them at random.
+
+    `given` takes the place of the config's training data.
+    """
+    inspection = config.inspection
+    is_own = False
+    if given is None and not (config.get("datasets") or config.get("dataset_name")):
+        with inspection.noted():
+            if own := _own_mixture(config):
+                config = copy.copy(config)
+                config.update(own)
+                is_own = True
+                inspection.not_checked(
+                    "your script's shares of each dataset: all records were read"
+                )
+    train, test = (config.get(f"dataset_{use}_split") or use for use in ("train", "test"))
+
+    def loaded(kinds: tuple[str, ...], split: str, target: str, remedy: str) -> Data | None:
+        """Load a split, or note why TRL cannot. `remedy` is the advice if it is missing."""
+        loader = DataReader(Formats(kinds, config.get("dataset_text_field", "text")), inspection)
+        with inspection.noted():
+            try:
+                if given is not None:
+                    return loader.given(given, split)
+                return loader.configured(config, split, by_trl=not is_own)
+            except BadData as error:
+                if error.cause == UNKNOWN_FORMAT and config.foreign:
+                    raise CannotCheck(
+                        f"{error} If your script converts the records, give the result as --data."
+                    ) from None
+                inspection.stop(error.cause, str(error), target=target, rows=error.rows)
+            except WouldStop as error:
+                if given is not None:  # TRL never sees this data.
+                    raise CannotCheck(str(error)) from None
+                inspection.stop(error.cause, f"{error} {remedy}")
+        return None
+
+    data = loaded(config.kinds, train, "data", "Set dataset_train_split.")
+    if data and data.form.has_stray_prompt and not is_own:
+        inspection.stop(
+            "prompt beside chats",
+            f"In {data.name}, a prompt of text stands beside chats that already hold it. TRL takes "
+            "any prompt column for the start of the chat, and stops. Remove it, or list the others "
+            "under `columns` in `datasets`. The other results are for the data without it.",
+        )
+    evaluates = str(config.get("eval_strategy") or "no") != "no"
+    if given is not None or (is_own and not config.get("test_split_size")):
+        if evaluates:
+            inspection.not_checked("the evaluation data")
+    elif config.get("datasets"):
+        splits = ["train", "test"] if config.get("test_split_size") else ["train"]
+        for split in {train, *([test] if evaluates else [])}.difference(splits):
+            inspection.stop(
+                "missing split",
+                f"The job asks for the split {split!r}, and a mixture of `datasets` has only "
+                f"{splits}. test_split_size gives it a 'test'.",
+            )
+        return data, None, evaluates and "test" in splits
+    elif evaluates and config.get("dataset_name"):
+        kinds = (data.form.kind,) if data else config.kinds
+        remedy = "TRL stops on that. Set dataset_test_split, or eval_strategy: 'no'."
+        return data, loaded(kinds, test, EVALUATION, remedy), False
+    return data, None, False
+
+
+def _own_mixture(config: TrlConfig) -> dict[str, Any]:
+    """Translate `dataset_mixture`, or the older `dataset_mixer`, into TRL's `datasets`."""
+    mixture = config.foreign.get("dataset_mixture")
+    mixer = config.foreign.get("dataset_mixer")
+    try:
+        if mixture:
+            parts = [
+                {ours: part[theirs] for theirs, ours in _IN_A_MIXTURE.items() if part.get(theirs)}
+                for part in mixture["datasets"]
+            ]
+            return {"datasets": parts, "test_split_size": mixture.get("test_split_size")}
+        splits = [name for name in config.foreign.get("dataset_splits") or () if "train" in name]
+        parts = [{"path": path, "split": s} for path in mixer or () for s in splits or ["train"]]
+        return {"datasets": parts} if parts else {}
+    except (AttributeError, KeyError, TypeError):
+        raise CannotCheck(
+            f"The mixture in {config.path} is in a form of your script's own. Give --data PATH."
+        ) from None

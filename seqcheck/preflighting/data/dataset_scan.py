@@ -1,17 +1,21 @@
-"""Scans a dataset: every record before truncation, and then every batch of one epoch."""
+"""Scans a dataset: every record before truncation, and then every batch of one epoch.
+
+Each result names its records, and gives their share of the data.
+"""
 
 from collections import Counter
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from dataclasses import replace
-from functools import cached_property
 from typing import Any
 
 import numpy as np
 
 from seqcheck.core.data_summary import Bin, LargestBatch
 from seqcheck.core.errors import CannotCheck
+from seqcheck.core.explain import share
 from seqcheck.core.layout import Layout
-from seqcheck.core.observation import Array, Crash
+from seqcheck.core.observation import Crash
+from seqcheck.core.result import Result
 from seqcheck.guarding.trainer import (
     collator_library,
     policy_of,
@@ -21,12 +25,11 @@ from seqcheck.guarding.trainer import (
     tokenizer_of,
 )
 from seqcheck.preflighting.data.batches import Collated, EpochOfBatches
-from seqcheck.preflighting.data.documents import COLUMNS, Documents, column, of_table
+from seqcheck.preflighting.data.documents import COLUMNS, Documents, RecordFlagger, column, of_table
 from seqcheck.preflighting.data.preparation import Prepared
-from seqcheck.preflighting.data.record_flags import RecordFlagger
 from seqcheck.rules.judge import judge
 from seqcheck.rules.rule import all_rules
-from seqcheck.rules.tally import Tally
+from seqcheck.rules.tally import Fault, Tally, results_of
 from seqcheck.rules.violation import of_crash, on_users_text
 from seqcheck.search.session import Progress
 from seqcheck.trace.dataset import EpochTotals, Prompts, Records
@@ -36,6 +39,12 @@ CHUNK = 256
 LONGEST_KEPT = 32
 # These rules are judged on the records, which says more than judging each batch would.
 _BY_RECORD = ("has-supervision", "one-terminator")
+_TEACH_NOTHING = {
+    ("has-supervision", "no target"),
+    ("pairs-aligned", "equal"),
+    ("pairs-aligned", "identical"),
+}
+_EMPTY_ANSWER = ("has-supervision", "empty answer")
 
 
 class DatasetScan:
@@ -51,7 +60,6 @@ class DatasetScan:
         """Run the scan. The batches whose indices are in `show` are kept in `shown`."""
         self.prepared = prepared
         self.trainer = prepared.trainer
-        self.attention = attention
         self.policy = policy_of(self.trainer)
         self.progress = progress
         self.rules = [rule for rule in all_rules() if rule.id not in _BY_RECORD]
@@ -95,19 +103,14 @@ class DatasetScan:
         if self.only_prompts:
             self.kept = self.tokens
         elif len(self.trainer.train_dataset):
-            self._read_batches(show)
-
-    @cached_property
-    def epoch(self) -> EpochOfBatches:
-        pad = getattr(self.tokenizer, "pad_token_id", None)
-        context = Context(
-            policy=self.policy, sharded=False, pad_token_id=pad, attention=self.attention
-        )
-        return EpochOfBatches(self.trainer, context)
+            pad = getattr(self.tokenizer, "pad_token_id", None)
+            context = Context(
+                policy=self.policy, sharded=False, pad_token_id=pad, attention=attention
+            )
+            self._read_batches(context, show)
 
     def documents_of(self, table: object) -> Documents:
-        completion_only = bool(getattr(self.trainer, "completion_only_loss", False))
-        return of_table(table, completion_only=completion_only)
+        return of_table(table, completion_only=getattr(self.trainer, "completion_only_loss", False))
 
     def _read_records(self) -> None:
         # A user who turns completion_only_loss off means to train on prompts.
@@ -130,10 +133,10 @@ class DatasetScan:
         both = np.hstack([self.longest, [whole.lengths, whole.records]])
         self.longest = both[:, np.argsort(-both[0], kind="stable")[:LONGEST_KEPT]]
 
-    def _read_batches(self, show: Collection[int]) -> None:
+    def _read_batches(self, context: Context, show: Collection[int]) -> None:
         waiting: list[Documents] = []
         try:
-            epoch = self.epoch
+            self.epoch = epoch = EpochOfBatches(self.trainer, context)
         except Exception as error:
             self._crashed("The trainer cannot make its loader.", error, [])
             return
@@ -166,7 +169,7 @@ class DatasetScan:
         self.crashed = True
         crash = on_users_text(Crash.of(error))
         violation = of_crash(replace(crash, message=f"{what} {crash.message}"))
-        self.tally.note("no-crash", violation).records.update(self.records_of(rows).tolist())
+        self.tally.note("no-crash", violation).records.update(self.records_of(rows))
         self.tally.cases["no-crash"] += 1
 
     def _flag(self, waiting: list[Documents]) -> None:
@@ -179,9 +182,10 @@ class DatasetScan:
             self.flagger.as_trained(joined)
             waiting.clear()
 
-    def records_of(self, indices: list[int]) -> Array:
+    def records_of(self, indices: list[int]) -> list[int]:
+        """Return the records behind these rows of the trainer's dataset, or none if it packs."""
         numbers = self.prepared.numbers
-        return np.empty(0, np.int64) if numbers is None else np.asarray(numbers[indices])
+        return [] if numbers is None else numbers[indices].tolist()
 
     def _count(self, batch: Collated) -> None:
         grid = batch.grid
@@ -193,7 +197,7 @@ class DatasetScan:
         if not self.by_batch:
             self.found += real, grid.tokens[batch.real].sum()
         if self.largest is None or grid.tokens.size > self.largest.rows * self.largest.width:
-            records = tuple(sorted((self.records_of(batch.indices) + 1).tolist()))
+            records = tuple(sorted(record + 1 for record in self.records_of(batch.indices)))
             self.largest = LargestBatch(
                 number=self.tally.place, rows=grid.rows, width=grid.width, records=records
             )
@@ -204,18 +208,46 @@ class DatasetScan:
             self.boundaries.update(batch.grid.declared)
         if not any(verdicts.values()):
             return
-        own_rows = batch.indices if self.by_batch else []
-        grids = {i: self.epoch.collate([i]).grid for i in own_rows}
+        grids = {i: self.epoch.collate([i]).grid for i in batch.indices if self.by_batch}
         alone = {i: judge([grid], self.rules) for i, grid in grids.items() if grid.tokens.size}
         for rule, violations in verdicts.items():
             # Blame the rows that break the rule alone, or else all the rows of the batch.
             rows = [i for i, own in alone.items() if own.get(rule)] or batch.indices
             for violation in violations:
-                self.tally.faults[rule][violation.cause].records.update(
-                    self.records_of(rows).tolist()
-                )
+                self.tally.faults[rule][violation.cause].records.update(self.records_of(rows))
 
-    def evidence(self, layout: Layout) -> list[object]:
+    def results(self, base: Result) -> list[Result]:
+        """Return one result for each finding, and one for each rule that applied and had none."""
+        found = []
+        for evidence in self._evidence(base.layout):
+            by_record = isinstance(evidence, Records | Prompts)
+            cases = self.prepared.records if by_record else self.widths.total()
+            found += of_evidence(evidence, base, cases)
+        found += self.tally.results(base, self._of_batches)
+        named = {(result.rule, result.cause): result.rows for result in found}
+        for result in self.on_chats.results(base, _of_chats):
+            if not result.rows or {*result.rows} - {*named.get((result.rule, result.cause), ())}:
+                found.append(result)
+        findings = [result for result in found if result.is_finding]
+        broken = {result.rule for result in findings}
+        passed = {result.rule: result for result in found if result.rule not in broken}
+        return [*findings, *passed.values()]
+
+    def _of_batches(self, finding: Result, fault: Fault) -> Result:
+        text = (
+            f"{finding.message}\nThat is in batch {fault.place:,}, the first of "
+            f"{fault.count:,} with this fault."
+        )
+        if not fault.records:
+            return replace(finding, message=text, cases=self.widths.total())
+        return about(
+            finding,
+            sorted(fault.records),
+            self.prepared.records,
+            f"their batches are wrong.\n{text}",
+        )
+
+    def _evidence(self, layout: Layout) -> list[object]:
         """Return the evidence that the rules can judge once the whole epoch has been seen."""
         if self.crashed:
             return []
@@ -236,8 +268,9 @@ class DatasetScan:
         )
         if not self.widths:
             return [records]
-        packed = self.prepared.numbers is None
-        packing = (self.due.tolist(), self.found.tolist()) if packed else None
+        packing = (
+            (self.due.tolist(), self.found.tolist()) if self.prepared.numbers is None else None
+        )
         totals = EpochTotals(layout=layout, widths=self.widths, packing=packing)
         return [records, samplers_of(self.epoch.loader), totals]
 
@@ -259,3 +292,48 @@ class DatasetScan:
             Bin(least=least + 1, most=most, sequences=count)
             for least, most, count in zip([-1, *edges], edges, counts, strict=False)
         )
+
+
+def about(base: Result, records: Sequence[int], total: int, text: str) -> Result:
+    """Return a finding about these records. `text` follows "3 of 100 records (3.0%):"."""
+    message = f"{len(records):,} of {total:,} records ({share(len(records), total)}): {text}"
+    return replace(base, rows=tuple(record + 1 for record in records), cases=total, message=message)
+
+
+def failed_if_most_teach_nothing(found: list[Result], scan: DatasetScan) -> list[Result]:
+    """Turn the warnings of records that teach nothing into failures, if those are most records.
+
+    This is no rule, since rules also see samples and the evaluation data, and this holds only of
+    the whole training data. A record with one empty answer still teaches its other answers, unless
+    it is wordless.
+    """
+    idle = [result for result in found if (result.rule, result.cause) in _TEACH_NOTHING]
+    count = len({row for result in idle for row in result.rows} | {at + 1 for at in scan.wordless})
+    if scan.wordless:
+        idle += [result for result in found if (result.rule, result.cause) == _EMPTY_ANSWER]
+    total = scan.prepared.records
+    if 2 * count <= total:
+        return found
+    text = f"\nMost records teach nothing: {count:,} of {total:,}. Mend or remove them."
+    return [
+        replace(result, status="failed", message=result.message + text)
+        if result.rows and result in idle
+        else result
+        for result in found
+    ]
+
+
+def of_evidence(evidence: object, base: Result, cases: int) -> list[Result]:
+    def describe(finding: Result, fault: Fault) -> Result:
+        records = fault.violation.place.records
+        return about(finding, records, cases, finding.message) if records else finding
+
+    return results_of([evidence], all_rules(), base, cases, describe)
+
+
+def _of_chats(finding: Result, fault: Fault) -> Result:
+    text = (
+        f"{finding.message[0].lower()}{finding.message[1:]}\n"
+        f"That is record {fault.violation.place.records[0] + 1:,}."
+    )
+    return about(finding, sorted(fault.records), finding.cases, text)

@@ -126,7 +126,7 @@ def builder(kind: str, config: TrlConfig, tokenizer: Any, model_config: Any) -> 
     else:
         taken = own - {f.name for f in fields(TrainingArguments)} - _NEED_THE_MODEL
     taken.update(_LOADER_ARGUMENTS)
-    arguments |= {key: value for key, value in config.entries.items() if key in taken}
+    arguments |= {key: value for key, value in config.items() if key in taken}
 
     def build(dataset: Any, changes: Changes) -> Any:
         # The model is never run. TRL asks it only whether it has layers that need flat batches.

@@ -35,7 +35,7 @@ def of_record(scan: DatasetScan, record: int, note: str = "", shown: int = BRIEF
     if not scan.by_batch or is_unpaired:
         kept = whole and whole.packed(scan.policy)
     elif own := np.flatnonzero(scan.prepared.numbers == record).tolist():
-        kept = scan.epoch.collate(own[:1]).documents(np.array([record]))
+        kept = scan.epoch.collate(own[:1]).documents([record])
     if (whole := whole or kept) is None:
         return
     for index, tokens in enumerate(np.split(whole.tokens, whole.stops)[:-1]):

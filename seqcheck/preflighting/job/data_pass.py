@@ -1,18 +1,23 @@
-"""Runs a job's data through its trainer, and names the record if the trainer stops at one."""
+"""Runs a job's training and evaluation data through its trainer, and finds overlap between them."""
 
-from collections.abc import Collection, Sequence
+import copy
+from collections import Counter
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
+import numpy as np
+
 from seqcheck.core.chat import Endings
+from seqcheck.core.data_summary import View
 from seqcheck.core.errors import CannotCheck
 from seqcheck.core.observation import Crash
 from seqcheck.core.result import Result
-from seqcheck.guarding.architecture import RULE, boundaries_in, isolation
+from seqcheck.guarding.tiny_copy import RULE, boundaries_in, isolation
 from seqcheck.guarding.trainer import tokenizer_of
-from seqcheck.preflighting.data import data_results
 from seqcheck.preflighting.data.conversations import Conversations
-from seqcheck.preflighting.data.dataset_scan import DatasetScan
+from seqcheck.preflighting.data.data_loading import EVALUATION
+from seqcheck.preflighting.data.dataset_scan import CHUNK, DatasetScan, about, of_evidence
 from seqcheck.preflighting.data.preparation import (
     Changes,
     Prepared,
@@ -20,11 +25,11 @@ from seqcheck.preflighting.data.preparation import (
     prepare,
     processes,
 )
+from seqcheck.preflighting.data.views import of_record
 from seqcheck.preflighting.job.plan import Plan
 from seqcheck.rules.violation import of_crash, on_users_text
-from seqcheck.targets.driver import versions
-from seqcheck.targets.trl.trl_releases import TRL_LIBRARIES
 from seqcheck.trace.chats import after_an_answer, endings_of, stop_ids
+from seqcheck.trace.dataset import Overlap
 from seqcheck.trace.vocabulary import EOS
 
 
@@ -40,13 +45,11 @@ def run(
     The scan is None if the trainer cannot be built. It keeps the batches indexed by `show`.
     """
     inspection = plan.inspection
-    base = blank(plan)
-    prepared = _prepared(plan, changes or {}, records, base)
+    prepared = _prepared(plan, changes or {}, records)
     if isinstance(prepared, Result):
         return [prepared], None
-    trainer = prepared.trainer
-    tokenizer = tokenizer_of(trainer)
-    endings = _endings(plan, trainer, tokenizer)
+    tokenizer = tokenizer_of(prepared.trainer)
+    endings = None if tokenizer is None else _endings(plan, prepared.trainer, tokenizer)
     ends = sorted(endings.turn) if endings else []
     scan = DatasetScan(prepared, plan.attention, plan.model_config, ends, inspection.progress, show)
     if endings and plan.data and not plan.data.form.tokenised and prepared.uncut is not None:
@@ -60,24 +63,14 @@ def run(
                 )
         else:
             inspection.not_checked("the chat template, since the tokenizer gives no offsets")
-    results = data_results.results(scan, base)
+    results = scan.results(plan.blank)
     if inspection.runs:
-        results = _with_isolation(results, plan, scan)
+        results = [_on_tiny_copy(result, plan, scan) for result in results]
     return results, scan
 
 
-def blank(plan: Plan) -> Result:
-    libraries = versions(*TRL_LIBRARIES)
-    return Result(
-        target="data", rule="no-crash", status="passed", layout=plan.layout, versions=libraries
-    )
-
-
-def _endings(plan: Plan, trainer: Any, tokenizer: Any) -> Endings | None:
+def _endings(plan: Plan, trainer: Any, tokenizer: Any) -> Endings:
     """Return the tokens that end a turn, and those at which the model stops generating."""
-    if tokenizer is None:
-        return None
-    stops = plan.stops | stop_ids(tokenizer)
     # TRL makes the head trainable when a template that it clones brings new tokens.
     has_grown = plan.vocabulary and len(tokenizer) > plan.vocabulary
     template = getattr(trainer, "chat_template", None)
@@ -86,19 +79,16 @@ def _endings(plan: Plan, trainer: Any, tokenizer: Any) -> Endings | None:
             "the template's own end token: it refuses a plain exchange, or writes nothing after one"
         )
     return replace(
-        endings_of(tokenizer, stops, template),
+        endings_of(tokenizer, plan.stops | stop_ids(tokenizer), template),
         added=stop_ids(getattr(trainer.model, "generation_config", None)) - {EOS},
         learnable=None if has_grown else plan.learnable,
     )
 
 
-def _prepared(
-    plan: Plan, changes: Changes, records: Sequence[int] | None, base: Result
-) -> Prepared | Result:
+def _prepared(plan: Plan, changes: Changes, records: Sequence[int] | None) -> Prepared | Result:
     """Let the trainer prepare the data. If it crashes, bisect for a record that it stops at."""
-    if plan.data is None or plan.build is None:
+    if plan.data is None:
         return as_prepared(plan.trainer)
-    build = plan.build
     dataset = plan.data.dataset
     if records is not None:
         dataset = dataset.select(records)
@@ -109,7 +99,9 @@ def _prepared(
         try:
             whole = stop - first == len(dataset)
             part = dataset if whole else dataset.select(range(first, stop))
-            return prepare(build, part, {**changes, "dataset_num_proc": processes(len(part), most)})
+            return prepare(
+                plan.build, part, {**changes, "dataset_num_proc": processes(len(part), most)}
+            )
         except CannotCheck:
             raise
         except Exception as error:
@@ -120,7 +112,7 @@ def _prepared(
         return crash
     said = of_crash(on_users_text(crash)).message
     message = f"The trainer stops as it is built. {said}"
-    failed = replace(base, status="failed", cause=crash.cause, message=message, cases=total)
+    failed = replace(plan.blank, status="failed", cause=crash.cause, message=message, cases=total)
     spread = sorted({(total - 1) * quarter // 4 for quarter in range(5)})
     if records is not None or all(isinstance(attempt(at, at + 1), Crash) for at in spread):
         return failed
@@ -135,24 +127,82 @@ def _prepared(
     if isinstance(attempt(first, stop), Prepared):
         return failed  # The crash needs several records together.
     text = f"the trainer stops at record {first + 1:,}, and there may be more like it.\n"
-    return data_results.about(failed, [first], total, text + said)
+    return about(failed, [first], total, text + said)
 
 
-def _with_isolation(results: list[Result], plan: Plan, scan: DatasetScan) -> list[Result]:
-    """If the packed batches mark their documents soundly, take the verdict on a tiny copy."""
-    sound = next((r for r in results if (r.rule, r.status) == (RULE, "passed")), None)
+def _on_tiny_copy(result: Result, plan: Plan, scan: DatasetScan) -> Result:
+    """If packed batches mark their documents soundly, return the verdict on the architecture."""
+    is_sound = (result.rule, result.status) == (RULE, "passed")
     # A mask of segment numbers is for a model that was patched to read it.
-    if sound is None or plan.model_config is None or "attention_mask" in scan.boundaries:
-        return results
+    if not is_sound or plan.model_config is None or "attention_mask" in scan.boundaries:
+        return result
     plan.inspection.progress("packing documents for a tiny copy of the model", 0, 0)
     found = isolation(plan.model_config, plan.attention, boundaries_in(scan.boundaries))
-    args = scan.trainer.args
-    packs = [name for name in ("packing", "padding_free") if getattr(args, name, False)]
-    verdict = replace(
-        sound,
+    packs = [key for key in ("packing", "padding_free") if getattr(scan.trainer.args, key, False)]
+    return replace(
+        result,
         status=found.status,
         cause=found.cause,
         message=found.message,
         trigger=dict.fromkeys(packs, True) if found.is_finding else {},
     )
-    return [verdict if result is sound else result for result in results]
+
+
+def of_evaluation(plan: Plan, training: DatasetScan) -> tuple[list[Result], list[View]]:
+    """Return the results about the evaluation data, and a view of a record for each finding."""
+    results = []
+    shown = []
+    if plan.splits_at_random:
+        seen = Counter(digest for _, digest in _digests(training))
+        repeated = {digest for digest, count in seen.items() if count > 1}
+        results += _overlap(training, repeated, plan.blank, is_drawn=True)
+    args = training.trainer.args
+    changes = {"per_device_train_batch_size": args.per_device_eval_batch_size}
+    if getattr(args, "eval_packing", None) is not None:
+        changes["packing"] = args.eval_packing
+    for name, own in _evaluation_plans(plan):
+        found, scan = run(own, changes=changes)
+        if scan:
+            digests = {digest for _, digest in _digests(scan)}
+            shared = {digest for _, digest in _digests(training) if digest in digests}
+            if digests:
+                found += _overlap(scan, shared, plan.blank, is_drawn=False)
+            for row, rule in sorted({r.rows[0]: r.rule for r in found if r.rows}.items()):
+                for view in of_record(scan, row - 1, f" ({rule})"):
+                    shown.append(replace(view, title=f"Evaluation {view.title.lower()}"))
+        results += [replace(result, target=name) for result in found]
+    return results, shown
+
+
+def _evaluation_plans(plan: Plan) -> Iterator[tuple[str, Plan]]:
+    """Yield a plan for each evaluation dataset, with that in place of the training data."""
+    data_only = replace(plan, inspection=replace(plan.inspection, runs=False, unchecked=[]))
+    if plan.evaluation:
+        yield EVALUATION, replace(data_only, data=plan.evaluation)
+    given = getattr(plan.trainer, "eval_dataset", None)
+    for name, dataset in given.items() if isinstance(given, dict) else [("", given)]:
+        if hasattr(dataset, "__len__"):
+            trainer = copy.copy(plan.trainer)
+            trainer.train_dataset = dataset
+            yield f"{EVALUATION} {name}".strip(), replace(data_only, data=None, trainer=trainer)
+        elif dataset is not None:
+            plan.inspection.not_checked("the evaluation data, which is a stream")
+
+
+def _digests(scan: DatasetScan) -> Iterator[tuple[int, int]]:
+    """Yield each record with a hash of its tokens before truncation, of both sides of a pair."""
+    if scan.prepared.uncut is None:
+        return
+    for table in scan.uncut.iter(CHUNK):
+        made = scan.documents_of(table)
+        hashes = [hash(ids.tobytes()) for ids in np.split(made.tokens, made.stops[:-1])]
+        if scan.pairs:
+            hashes = [hash(both) for both in zip(hashes, hashes[len(table) :], strict=False)]
+        yield from zip(made.records.tolist(), hashes, strict=False)
+
+
+def _overlap(scan: DatasetScan, digests: set[int], base: Result, *, is_drawn: bool) -> list[Result]:
+    """Return the results about the scan's records that have one of these hashes."""
+    flags = np.zeros(scan.prepared.records, bool)
+    flags[[record for record, digest in _digests(scan) if digest in digests]] = True
+    return of_evidence(Overlap(flags, is_drawn), base, len(flags))

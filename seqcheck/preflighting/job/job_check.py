@@ -12,14 +12,13 @@ from seqcheck.core.case import Value
 from seqcheck.core.errors import CannotCheck, Unsupported
 from seqcheck.core.layout import Layout, width_multiple
 from seqcheck.core.options import spell
-from seqcheck.core.result import NOT_USED, Result
+from seqcheck.core.result import NOT_USED, Result, error_result
 from seqcheck.core.spec import TargetSpec
 from seqcheck.guarding.trainer import samples_completions, tokenizer_of
 from seqcheck.preflighting.config.job_kinds import SAMPLING
 from seqcheck.preflighting.data.preparation import cores
 from seqcheck.preflighting.job.plan import Plan
 from seqcheck.search.check import check_in
-from seqcheck.search.outcomes import blank
 from seqcheck.search.request import Request
 from seqcheck.search.session import GivenTarget, Session
 from seqcheck.targets.driver import Job
@@ -31,10 +30,6 @@ CASES_ON_RANKS = 8
 MEMORY_FOR_A_RANK = 600 << 20
 _AS_CONFIGURED = ("packing", "packing_strategy", "truncation_mode", "assistant_only_loss")
 _OF_SAMPLING = ("loss_type", "mask_truncated_completions", "scale_rewards", "normalize_advantages")
-
-
-def most_ranks() -> int:
-    return max(min(2 * cores(), 16, psutil.virtual_memory().available // MEMORY_FOR_A_RANK), 4)
 
 
 def scaled(layout: Layout, most: int) -> Layout:
@@ -61,13 +56,16 @@ def _settings_of(plan: Plan, trainer: Any, batches: int, layout: Layout) -> dict
         steps = None
         if args.steps_per_generation != accumulation:
             steps = 1 if args.steps_per_generation < accumulation else 4
-        settings |= _copied(args, _OF_SAMPLING)
-        return settings | {
-            "format": _format(plan, trainer),
-            "steps_per_generation": steps,
-            "num_iterations": min(args.num_iterations, 2),
-            "max_completion_length": 4,
-        }
+        return (
+            settings
+            | _copied(args, _OF_SAMPLING)
+            | {
+                "format": _format(plan, trainer),
+                "steps_per_generation": steps,
+                "num_iterations": min(args.num_iterations, 2),
+                "max_completion_length": 4,
+            }
+        )
     epochs = args.num_train_epochs
     if args.max_steps > 0:
         epochs = args.max_steps * accumulation * plan.layout.dp / max(batches, 1)
@@ -126,7 +124,8 @@ class JobCheck:
         self.plan = plan
         self.not_checked = plan.inspection.not_checked
         self.target = GivenTarget(f"trl.{plan.kind}" if plan.kind else "transformers.trainer")
-        self.layout = scaled(plan.layout, most_ranks())
+        fitting = psutil.virtual_memory().available // MEMORY_FOR_A_RANK
+        self.layout = scaled(plan.layout, max(min(2 * cores(), 16, fitting), 4))
         self.at_load: dict[str, Value] = {
             "engine": plan.engine,
             "model_type": getattr(plan.model_config, "model_type", "llama"),
@@ -145,9 +144,8 @@ class JobCheck:
             try:
                 self._done[key] = self._search(wanted)
             except CannotCheck as error:
-                base = blank(Job(target=self.target.name, layout=self.layout))
                 message = f"The job could not be run on CPU ranks. {error}"
-                self._done[key] = [replace(base, status="error", message=message)]
+                self._done[key] = [error_result(self.target.name, message, layout=self.layout)]
         return self._done[key]
 
     def use_llama(self, why: str) -> None:

@@ -9,6 +9,7 @@ from typing import Any
 from seqcheck.core.errors import CannotCheck
 from seqcheck.core.files import PathLike
 from seqcheck.core.layout import Layout
+from seqcheck.core.result import Result
 from seqcheck.guarding.trainer import has_stock_collator
 from seqcheck.preflighting.config import launch, lora, pretrained, stops, trl_config
 from seqcheck.preflighting.config.job_kinds import (
@@ -19,13 +20,14 @@ from seqcheck.preflighting.config.job_kinds import (
     run_command,
 )
 from seqcheck.preflighting.config.trl_config import TrlConfig
-from seqcheck.preflighting.data import sources
-from seqcheck.preflighting.data.data_loading import Data, DataReader, start_of
+from seqcheck.preflighting.data.data_loading import Data, DataReader, load, start_of
 from seqcheck.preflighting.data.preparation import Build, builder, prepared_copy
 from seqcheck.preflighting.data.record_formats import Form, Formats
 from seqcheck.preflighting.inspection import Inspection, WouldStop
+from seqcheck.targets.driver import versions
 from seqcheck.targets.transformers.template_sources import stop_settings
 from seqcheck.targets.trl.grpo import DIVISORS
+from seqcheck.targets.trl.trl_releases import TRL_LIBRARIES
 from seqcheck.trace.chats import stop_ids
 
 _NOT_RUN = (
@@ -46,7 +48,8 @@ class Plan:
     model_config: Any
     """The text config of the user's model, or None if it could not be loaded."""
     data: Data | None = None
-    build: Build | None = None
+    build: Build
+    """Makes a trainer that has prepared some of `data`."""
     trainer: Any = None
     """The user's own trainer. Without `data`, its `train_dataset` is checked."""
     streaming: bool = False
@@ -59,6 +62,14 @@ class Plan:
     """If the embedding and the head are frozen, the ids that the model already ends with."""
     vocabulary: int = 0
     """The tokenizer's size, before TRL added any of a template's tokens."""
+
+    @property
+    def blank(self) -> Result:
+        """A passed result, with the fields that all results about the data share."""
+        libraries = versions(*TRL_LIBRARIES)
+        return Result(
+            target="data", rule="no-crash", status="passed", layout=self.layout, versions=libraries
+        )
 
 
 def of_files(
@@ -76,12 +87,11 @@ def of_files(
     except WouldStop as error:
         inspection.stop(error.cause, str(error))
         return None
-    entries = config.entries
     layout = Layout()
     engine = "ddp"
     with inspection.noted():
         layout, engine = launch.read(config, accelerate)
-    loaded, evaluation, splits_at_random = sources.load(config, data)
+    loaded, evaluation, splits_at_random = load(config, data)
     kind = config.kinds[0]
     inspection.progress("loading the tokenizer", 0, 0)
     whole_config = pretrained.whole_config(config)
@@ -94,13 +104,12 @@ def of_files(
             )
         kind = _kind(config, loaded, whole_config)
     if kind in SAMPLING:
-        entries |= stops.sampling_on_one_rank(kind, config, layout.dp)
+        config |= stops.sampling_on_one_rank(kind, config, layout.dp)
     stops.check(kind, config, loaded.form.columns if loaded else ())
     lora.check_targets(config, whole_config)
     with inspection.noted():
-        tokenizer = pretrained.tokenizer(config, tokenizer, trust_remote_code)
-        tokenizer = pretrained.with_inline_template(config, tokenizer)
-        pretrained.check_template(config, tokenizer, bool(loaded and loaded.form.chat))
+        is_chat = bool(loaded and loaded.form.chat)
+        tokenizer = pretrained.tokenizer(config, tokenizer, trust_remote_code, is_chat)
     inspection.raise_for_bad_input()
 
     if config.foreign:
@@ -113,23 +122,23 @@ def of_files(
         inspection.not_checked(f"keys that TRL does not have: {', '.join(config.foreign)}")
     if not loaded:
         return None
-    _note_what_is_not_run(entries, inspection)
+    _note_what_is_not_run(config, inspection)
     model_config = whole_config and whole_config.get_text_config()
-    options = entries.get("model_init_kwargs")
+    options = config.get("model_init_kwargs")
     stop_tokens = pretrained.stops(config, tokenizer)
     attention = options.get("attn_implementation") if isinstance(options, dict) else None
     adapted = config.names("lora_modules_to_save") + config.names("lora_target_modules")
-    is_frozen = entries.get("use_peft") and not lora.trains_token_rows(adapted)
+    is_frozen = config.get("use_peft") and not lora.trains_token_rows(adapted)
     return Plan(
         inspection=inspection,
         kind=kind,
         layout=layout,
         engine=engine,
-        attention=attention or entries.get("attn_implementation") or "sdpa",
+        attention=attention or config.get("attn_implementation") or "sdpa",
         model_config=model_config,
         data=loaded,
         build=builder(kind, config, tokenizer, model_config),
-        streaming=bool(entries.get("dataset_streaming") or entries.get("streaming")),
+        streaming=bool(config.get("dataset_streaming") or config.get("streaming")),
         evaluation=evaluation,
         splits_at_random=splits_at_random,
         stops=stop_tokens,
@@ -146,7 +155,7 @@ def _kind(config: TrlConfig, loaded: Data, whole_config: Any) -> str:
         return loaded.form.kind
     if "reward" in fitting and "Classification" in str(getattr(whole_config, "architectures", "")):
         return "reward"
-    named = named_in(config.path, config.entries)
+    named = named_in(config.path, config)
     if named and named not in NAMES and "chosen" in loaded.form.columns:
         raise other_trainer(config.path, named.upper(), "it is named so")
     kind = named if named in fitting else fitting[0]
@@ -199,6 +208,7 @@ def of_trainer(
         attention=model_config._attn_implementation,
         model_config=model_config,
         trainer=trainer,
+        build=partial(prepared_copy, trainer),
         streaming=not hasattr(trainer.train_dataset, "__len__"),
         stops=stop_ids(model_config, getattr(trainer.model, "generation_config", None)),
         learnable=stop_ids(*saved) or None,
@@ -211,7 +221,6 @@ def of_trainer(
         if getattr(trainer, "_formatting_func", None) is not None:
             loader.form = Form("sft")  # The function decides which columns are needed.
         plan.data = loader.given(data)
-        plan.build = partial(prepared_copy, trainer)
         return plan
     if kind:
         not_checked(

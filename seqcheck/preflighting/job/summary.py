@@ -7,10 +7,10 @@ from seqcheck.core.data_summary import DataSummary, View
 from seqcheck.core.errors import CannotCheck
 from seqcheck.core.result import Result
 from seqcheck.core.user_text import quoted
-from seqcheck.guarding.architecture import NEEDS_KERNELS, RULE
-from seqcheck.preflighting.data import data_results, views
-from seqcheck.preflighting.data.dataset_scan import DatasetScan
-from seqcheck.preflighting.job import data_pass, evaluation
+from seqcheck.guarding.tiny_copy import NEEDS_KERNELS, RULE
+from seqcheck.preflighting.data import views
+from seqcheck.preflighting.data.dataset_scan import DatasetScan, failed_if_most_teach_nothing
+from seqcheck.preflighting.job import data_pass
 from seqcheck.preflighting.job.job_check import JobCheck
 from seqcheck.preflighting.job.plan import Plan
 from seqcheck.preflighting.job.suggestions import suggestions
@@ -40,7 +40,7 @@ def outcome_of(
     summary = DataSummary(records=records, source=plan.data.name if plan.data else "train_dataset")
     if scan and not scan.crashed:
         summary = _with_counts(summary, scan, plan)
-        evaluated, others = evaluation.judged(plan, scan)
+        evaluated, others = data_pass.of_evaluation(plan, scan)
         shown = (*_views(plan, scan, results, rows, wanted, rank), *others)
         summary = replace(summary, views=shown)
     # Suggestions build trainers with other settings, whose warnings are not about this job.
@@ -53,7 +53,7 @@ def outcome_of(
         inspection.not_checked("whether the job trains: no model was run")
     suggested = tuple(suggestions(plan, scan, job, results))
     if scan:
-        results = data_results.failed_if_most_teach_nothing(results, scan)
+        results = failed_if_most_teach_nothing(results, scan)
     if any(result.target == "data" for result in inspection.results):
         passed = ("data", "no-crash", "passed")
         results = [r for r in results if (r.target, r.rule, r.status) != passed]
