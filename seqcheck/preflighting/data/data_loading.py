@@ -51,12 +51,12 @@ class Data:
     name: str
 
 
+@dataclass
 class DataReader:
-    def __init__(self, formats: Formats, inspection: Inspection) -> None:
-        self.formats = formats
-        self.inspection = inspection
-        self.form: Form | None = None
-        """The format of the first record that was read, which all others must have."""
+    formats: Formats
+    inspection: Inspection
+    form: Form | None = None
+    """The format of the first record that was read, which all others must have."""
 
     def given(self, data: Any, split: str = "train") -> Data:
         """Load `data`: a file, a folder, a pattern, a hub name, or a dataset that is loaded."""

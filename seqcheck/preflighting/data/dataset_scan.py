@@ -63,20 +63,26 @@ class DatasetScan:
         self.policy = policy_of(self.trainer)
         self.progress = progress
         self.rules = [rule for rule in all_rules() if rule.id not in _BY_RECORD]
-        # A template that is cloned from another model may add embeddings.
-        resized = getattr(self.trainer.args, "chat_template_path", None)
-        self.vocabulary = None if resized else getattr(model_config, "vocab_size", None)
         self.tokenizer = tokenizer_of(self.trainer)
         columns = getattr(prepared.uncut, "column_names", ())
         self.pairs = "chosen_ids" in columns
-        self.flagger = RecordFlagger(
-            prepared.records, self.tokenizer, ends, self.policy, pairs=self.pairs
-        )
         self.only_prompts = samples_completions(self.trainer)
         self.positions = getattr(model_config, "max_position_embeddings", None)
         own_rows = prepared.numbers is not None and not self.only_prompts
         self.by_batch = own_rows and "seq_lengths" not in columns
         """The batches tell which record each token came from, which packed rows do not."""
+        # A template that is cloned from another model may add embeddings.
+        resized = getattr(self.trainer.args, "chat_template_path", None)
+        # Rows that came already wrapped end wherever the limit fell, with or without EOS.
+        is_wrapped = self.policy.cross_documents and self.by_batch
+        records = Records(
+            flags=np.zeros(prepared.records, np.uint16),
+            policy=self.policy,
+            pairs=self.pairs,
+            knows_ends=bool(ends) and not scores_sequences(self.trainer) and not is_wrapped,
+            vocabulary=None if resized else getattr(model_config, "vocab_size", None),
+        )
+        self.flagger = RecordFlagger(records, self.tokenizer, ends)
         self.lengths: Counter[int] = Counter()
         self.longest = np.empty((2, 0), np.int64)
         """Two rows: the lengths of the longest sequences, and their records."""
@@ -128,7 +134,7 @@ class DatasetScan:
                 self.due += len(packed.tokens), packed.tokens.sum()
 
     def _measure(self, whole: Documents) -> None:
-        self.flagger.before_truncation(whole, self.vocabulary)
+        self.flagger.before_truncation(whole)
         self.lengths.update(whole.lengths.tolist())
         both = np.hstack([self.longest, [whole.lengths, whole.records]])
         self.longest = both[:, np.argsort(-both[0], kind="stable")[:LONGEST_KEPT]]
@@ -256,16 +262,7 @@ class DatasetScan:
             lengths = np.concatenate([column(t, "input_ids")[1] for t in self.uncut.iter(CHUNK)])
             needed = args.generation_batch_size // args.num_generations
             return [Prompts(lengths, needed, args.max_completion_length or 0, self.positions)]
-        records = Records(
-            flags=self.flagger.flags,
-            policy=self.policy,
-            pairs=self.pairs,
-            # Rows that came already wrapped end wherever the limit fell, with or without EOS.
-            knows_ends=bool(self.flagger.ends)
-            and not scores_sequences(self.trainer)
-            and not (self.policy.cross_documents and self.by_batch),
-            vocabulary=self.vocabulary,
-        )
+        records = self.flagger.records
         if not self.widths:
             return [records]
         packing = (

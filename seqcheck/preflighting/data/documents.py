@@ -9,7 +9,7 @@ from seqcheck.core.observation import Array
 from seqcheck.core.policy import Policy
 from seqcheck.preflighting.data.preparation import RECORD
 from seqcheck.reference.columns import spans
-from seqcheck.trace.dataset import RecordFlag
+from seqcheck.trace.dataset import RecordFlag, Records
 from seqcheck.trace.vocabulary import IGNORE
 
 COLUMNS = (
@@ -39,17 +39,17 @@ class Documents:
 
     @property
     def starts(self) -> Array:
-        return np.asarray(self.stops - self.lengths)
+        return self.stops - self.lengths
 
     @property
     def offsets(self) -> Array:
         """The position of each token in its document."""
-        return np.asarray(np.arange(len(self.tokens)) - np.repeat(self.starts, self.lengths))
+        return spans(np.zeros_like(self.lengths), self.lengths)
 
     def records_having(self, flags: Array) -> Array:
         """Return the record of each document that has any of the flagged tokens."""
         counts = np.concatenate([[0], np.cumsum(flags)])
-        return np.asarray(self.records[counts[self.stops] > counts[self.starts]])
+        return self.records.compress(counts[self.stops] > counts[self.starts])
 
     def packed(self, policy: Policy) -> "Documents":
         """Return what packing is documented to leave. The real batches must match its totals."""
@@ -106,27 +106,26 @@ def _of_sides(table: Any, records: Array) -> Documents:
 
 
 class RecordFlagger:
-    def __init__(
-        self, records: int, tokenizer: Any, ends: list[int], policy: Policy, *, pairs: bool
-    ) -> None:
-        self.flags = np.zeros(records, np.uint16)
-        self.policy = policy
-        self.pairs = pairs
+    """Sets the flags of `records` as the dataset is scanned. `ends` are the ids that end a turn."""
+
+    def __init__(self, records: Records, tokenizer: Any, ends: list[int]) -> None:
+        self.records = records
         self.ends = ends
         self.pad = _id_of(tokenizer, "pad")
         self.start = _id_of(tokenizer, "bos")
 
     def put(self, flag: RecordFlag, records: Array) -> None:
         if records.size:
-            self.flags[records] |= flag.value
+            self.records.flags[records] |= flag.value
 
-    def before_truncation(self, documents: Documents, vocabulary: int | None) -> None:
+    def before_truncation(self, documents: Documents) -> None:
         """Flag what shows in whole records: too many tokens, unknown ids and equal sides."""
-        limit = self.policy.limit
-        if limit and self.policy.overflow != "split" and not self.policy.cross_documents:
+        policy = self.records.policy
+        limit = policy.limit
+        if limit and policy.overflow != "split" and not policy.cross_documents:
             overlong = documents.lengths > limit
             self.put(RecordFlag.OVERLONG, documents.records[overlong])
-            if overlong.any() and self.policy.truncation_mode == "keep_start":
+            if overlong.any() and policy.truncation_mode == "keep_start":
                 # Look for a lost EOS, since what is left may end in an earlier turn's EOS.
                 lost = (
                     (documents.offsets >= limit)
@@ -134,11 +133,11 @@ class RecordFlagger:
                     & np.isin(documents.tokens, self.ends)
                 )
                 self.put(RecordFlag.END_TRUNCATED, documents.records_having(lost))
-        if vocabulary:
+        if vocabulary := self.records.vocabulary:
             self.put(
                 RecordFlag.UNKNOWN_ID, documents.records_having(documents.tokens >= vocabulary)
             )
-        if self.pairs:
+        if self.records.pairs:
             self.put(RecordFlag.SAME_SIDES, _with_equal_sides(documents))
 
     def own_masks(self, documents: Documents, table: Any, *, prompts: bool) -> None:
@@ -156,7 +155,7 @@ class RecordFlagger:
         records = documents.records
         tokens = documents.tokens
         self.put(RecordFlag.KEPT, records)
-        if self.pairs:
+        if self.records.pairs:
             self.put(RecordFlag.EQUAL_SIDES, _with_equal_sides(documents))
         places = np.flatnonzero(documents.labelled)
         first = np.searchsorted(places, documents.starts)
@@ -189,15 +188,8 @@ class RecordFlagger:
 def _with_equal_sides(documents: Documents) -> Array:
     """Return the records whose chosen and rejected sides have the same tokens."""
     half = len(documents.records) // 2
-    tokens = documents.tokens
-    starts = documents.starts
-    stops = documents.stops
-    equal = [
-        a
-        for a in np.flatnonzero(documents.lengths[:half] == documents.lengths[half : 2 * half])
-        if np.array_equal(tokens[starts[a] : stops[a]], tokens[starts[a + half] : stops[a + half]])
-    ]
-    return documents.records[equal]
+    sides = np.split(documents.tokens, documents.stops)
+    return documents.records[[a for a in range(half) if np.array_equal(sides[a], sides[a + half])]]
 
 
 def _id_of(tokenizer: Any, name: str) -> int:

@@ -11,7 +11,7 @@ from seqcheck.core.files import PathLike
 from seqcheck.core.layout import Layout
 from seqcheck.core.result import Result
 from seqcheck.guarding.trainer import has_stock_collator
-from seqcheck.preflighting.config import launch, lora, pretrained, stops, trl_config
+from seqcheck.preflighting.config import launch, pretrained, stops, trl_config
 from seqcheck.preflighting.config.job_kinds import (
     NAMES,
     SAMPLING,
@@ -106,7 +106,7 @@ def of_files(
     if kind in SAMPLING:
         config |= stops.sampling_on_one_rank(kind, config, layout.dp)
     stops.check(kind, config, loaded.form.columns if loaded else ())
-    lora.check_targets(config, whole_config)
+    pretrained.check_lora(config, whole_config)
     with inspection.noted():
         is_chat = bool(loaded and loaded.form.chat)
         tokenizer = pretrained.tokenizer(config, tokenizer, trust_remote_code, is_chat)
@@ -124,11 +124,11 @@ def of_files(
         return None
     _note_what_is_not_run(config, inspection)
     model_config = whole_config and whole_config.get_text_config()
-    options = config.get("model_init_kwargs")
     stop_tokens = pretrained.stops(config, tokenizer)
+    options = config.get("model_init_kwargs")
     attention = options.get("attn_implementation") if isinstance(options, dict) else None
     adapted = config.names("lora_modules_to_save") + config.names("lora_target_modules")
-    is_frozen = config.get("use_peft") and not lora.trains_token_rows(adapted)
+    is_frozen = config.get("use_peft") and not pretrained.trains_token_rows(adapted)
     return Plan(
         inspection=inspection,
         kind=kind,
@@ -199,7 +199,7 @@ def of_trainer(
     trained = (name for name, weight in trainer.model.named_parameters() if weight.requires_grad)
     # TRL has added the template's end token to the model's own generation config by now.
     name = trainer.model.config.name_or_path
-    saved = stop_settings(name) if name and not lora.trains_token_rows(trained) else ()
+    saved = stop_settings(name) if name and not pretrained.trains_token_rows(trained) else ()
     plan = Plan(
         inspection=inspection,
         kind=kind,
