@@ -130,10 +130,8 @@ class Example:
         return (self.length - answer, answer, rejected or kind != "preference").count(0)
 
     def to_json(self) -> dict[str, Any]:
-        given = {
-            f.name: value for f in fields(self) if (value := getattr(self, f.name)) != f.default
-        }
-        return {name.lstrip("_"): plain(value) for name, value in given.items()}
+        changed = [f.name for f in fields(self) if getattr(self, f.name) != f.default]
+        return {name.lstrip("_"): plain(getattr(self, name)) for name in changed}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -156,6 +154,10 @@ class Case:
     @property
     def has_empty_rows(self) -> bool:
         return not self.examples or any(row.empty_parts(self.kind) for row in self.examples)
+
+    @property
+    def row_count(self) -> int:
+        return sum(row.copies for row in self.examples)
 
     @property
     def size(self) -> int:
@@ -185,7 +187,7 @@ class Case:
 
 def check_size(witness: Case, rule: str) -> None:
     """Refuse a witness that is too large: a few bytes of a file can ask for any size."""
-    if max(witness.size, sum(example.copies for example in witness.examples)) > LARGEST_WITNESS:
+    if max(witness.size, witness.row_count) > LARGEST_WITNESS:
         raise CannotCheck(
             f"The witness of {rule} is past the limit of {LARGEST_WITNESS:,} tokens or rows."
         )

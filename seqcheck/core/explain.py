@@ -3,12 +3,13 @@
 import re
 import sys
 import textwrap
+from collections import defaultdict
 from collections.abc import Iterable, Sequence
 
 from seqcheck.core import downstream
 from seqcheck.core.case import Case, Example
 from seqcheck.core.options import spell
-from seqcheck.core.result import NOT_USED, Line, Result
+from seqcheck.core.result import NOT_USED, Line, Result, group_by
 
 _INVISIBLE = re.compile(
     "[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff\ufffe\uffff]"
@@ -111,15 +112,15 @@ def _also(result: Result, others: Sequence[Result]) -> list[str]:
     for name in ("model_type", "template"):
         if all(name in r.trigger and (r.cell, r.versions) == here for r in others):
             return _also_by(name, others)
-    places: dict[str, list[str]] = {}
+    places = defaultdict(list)
     for other in others:
         how = f" on {other.layout}" if other.layout != result.layout else ""
         if other.trigger != result.trigger:
             how += f" when {spell(other.trigger)}" if other.trigger else " by default"
         if other.cell != result.cell and other.cell:
-            places.setdefault(how, []).append(f"cell {other.cell}")
+            places[how].append(f"cell {other.cell}")
         elif (other.versions, other.device) != (result.versions, result.device):
-            places.setdefault(how, []).append(f"{subject(other)} on {other.device}")
+            places[how].append(f"{subject(other)} on {other.device}")
         elif how := how + (_with(other) if other.settings != result.settings else ""):
             places.setdefault(how, [])
     return [f"Also{how}{' in ' if at else ''}{listed(at)}." for how, at in places.items()]
@@ -127,13 +128,10 @@ def _also(result: Result, others: Sequence[Result]) -> list[str]:
 
 def _also_by(swept: str, others: Sequence[Result]) -> list[str]:
     """Return lines that list the models or templates which share a cause, grouped by trigger."""
-    triggers: dict[str, dict[str, None]] = {}
-    for other in others:
-        rest = {name: value for name, value in other.trigger.items() if name != swept}
-        triggers.setdefault(str(other.trigger[swept]), {})[spell(rest)] = None
-    alike: dict[str, list[str]] = {}
-    for value, rests in triggers.items():
-        alike.setdefault("; or ".join(filter(None, rests)), []).append(value)
+    alike = defaultdict(list)
+    for value, results in group_by(others, lambda other: str(other.trigger[swept])).items():
+        rests = (spell({k: v for k, v in r.trigger.items() if k != swept}) for r in results)
+        alike["; or ".join(filter(None, dict.fromkeys(rests)))].append(value)
     return [
         f"Also for {', '.join(types)}{f', when {when}' if when else ''}."
         for when, types in alike.items()
@@ -153,17 +151,17 @@ def records(rows: Sequence[int], most: int = 20) -> str:
 
 def grouped(results: Iterable[Result]) -> list[list[Result]]:
     """Group the results that differ only in trigger or layout. Failures come last."""
-    groups: dict[object, list[Result]] = {}
-    for result in results:
-        key = (
+    groups = group_by(
+        results,
+        lambda result: (
             result.target,
             result.cell,
             result.pins,
             result.rule,
             status_word(result) + remark(result),
             result.message if result.cause == NOT_USED else result.cause or id(result),
-        )
-        groups.setdefault(key, []).append(result)
+        ),
+    )
     return sorted(groups.values(), key=lambda group: status_word(group[0]) in ("FAILED", "ERROR"))
 
 
@@ -196,7 +194,7 @@ def describe(case: Case) -> str:
     rows = [_example(example, case) for example in case.examples]
     if not rows:
         return "an empty dataset"
-    count = sum(example.copies for example in case.examples)
+    count = case.row_count
     noun = "pair" if case.kind == "preference" else "example"
     if len(set(rows)) == 1:
         return f"{count} {noun}{'s' if count > 1 else ''} of {rows[0]}"

@@ -163,8 +163,7 @@ def plain(value: Any) -> Any:
     if getattr(value, "private", False):
         value = value.without_text()
     if is_dataclass(value):
-        names = [field.name for field in fields(value) if field.name != "private"]
-        return {name: plain(getattr(value, name)) for name in names}
+        value = {f.name: getattr(value, f.name) for f in fields(value) if f.name != "private"}
     if isinstance(value, dict):
         return {key: plain(item) for key, item in value.items()}
     if isinstance(value, list | tuple):

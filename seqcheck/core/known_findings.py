@@ -179,12 +179,14 @@ def accept(path: files.PathLike, results: Iterable[Result], reason: str) -> tupl
 
     def is_outdated(known: Known) -> bool:
         """True if the entry is stale, or its finding has grown and is about to be added anew."""
-        successors = [r for r in grown[_kind(known)] if known.cause in ("", r.cause)]
+        fault = _fault(known)
         # An entry does not succeed itself, as it would when one report is accepted twice.
-        successors = [r for r in successors if _fault(r) != _fault(known)]
+        successors = [
+            r for r in grown[_kind(known)] if known.cause in ("", r.cause) and _fault(r) != fault
+        ]
         # A measured extent replaces a smaller one, or none.
-        resized = [r for r in measured[_fault(known)] if not (known.extent and known.covers(r))]
-        return any(map(known.is_about, [*stale[_fault(known)], *successors, *resized]))
+        resized = [r for r in measured[fault] if not (known.extent and known.covers(r))]
+        return any(map(known.is_about, [*stale[fault], *successors, *resized]))
 
     kept = [known for known in before if not is_outdated(known)]
     stored = group_by(kept, _fault)

@@ -1,6 +1,6 @@
 """How ranks are arranged along the axes of parallelism."""
 
-from dataclasses import dataclass, fields
+from dataclasses import dataclass
 from typing import ClassVar, NamedTuple
 
 from seqcheck.core.errors import CannotCheck, unknown
@@ -40,7 +40,7 @@ class Layout:
     @classmethod
     def parse(cls, text: str) -> "Layout":
         """Read a layout such as `tp=2,cp=2`."""
-        axes = [axis.name for axis in fields(cls)]
+        axes = Coordinates._fields
         sizes: dict[str, int] = {}
         for part in text.split(","):
             axis, _, size = (piece.strip().lower() for piece in part.partition("="))
@@ -77,16 +77,13 @@ class Layout:
         [1, 3]
         """
         here = self.coordinates(rank)
-        ranks = [rank]
-        stride = 1
         if strange := set(axes).difference(Coordinates._fields):
             raise ValueError(f"{strange.pop()!r} is not one of {', '.join(Coordinates._fields)}")
-        for axis in reversed(Coordinates._fields):
+        ranks = [0]
+        for axis, index in here._asdict().items():
             size = getattr(self, axis)
-            index = getattr(here, axis)
-            if axis in axes:
-                ranks = [r + (i - index) * stride for i in range(size) for r in ranks]
-            stride *= size
+            indices = range(size) if axis in axes else [index]
+            ranks = [outer * size + inner for outer in ranks for inner in indices]
         return ranks
 
     def __str__(self) -> str:

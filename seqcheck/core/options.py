@@ -123,12 +123,19 @@ class Options:
                 found.append(replace(declared[name] if change is True else change, name=name))
         # `TargetSpec.normalise` reads them in order, so each comes after those that it needs.
         ordered: dict[str, Option] = {}
+        absent = declared.keys() - {each.name for each in found}
 
         def add(each: Option) -> None:
             for other in found:
                 if other.name in each.needs and other.name not in ordered:
                     add(other)
-            ordered.setdefault(each.name, replace(each, needs=_open_needs(each, found, declared)))
+            # A need that an absent option's default always meets is dropped.
+            needs = {
+                name: allowed
+                for name, allowed in each.needs.items()
+                if name not in absent or declared[name].default not in allowed
+            }
+            ordered.setdefault(each.name, replace(each, needs=needs))
 
         for each in found:
             add(each)
@@ -138,18 +145,6 @@ class Options:
     def of(cls, values: Mapping[str, Value]) -> Self:
         """Build the options from `TargetSpec.values`. One that is not offered keeps its default."""
         return cls(**{f.name: values[f.name] for f in fields(cls) if f.name in values})
-
-
-def _open_needs(
-    one: Option, offered: list[Option], declared: Mapping[str, Option]
-) -> dict[str, tuple[Value, ...]]:
-    """Return the option's needs, less those that an absent option's default always meets."""
-    absent = declared.keys() - {option.name for option in offered}
-    return {
-        name: allowed
-        for name, allowed in one.needs.items()
-        if name not in absent or declared[name].default not in allowed
-    }
 
 
 def spell(options: Mapping[str, Value]) -> str:

@@ -3,8 +3,8 @@
 import json
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass, field, fields, replace
-from enum import Flag, IntEnum, auto
+from dataclasses import dataclass, field, replace
+from enum import Enum, Flag, auto
 from functools import cached_property
 from typing import NamedTuple
 
@@ -50,7 +50,7 @@ class Observes(Flag):
     MODEL = LOGITS | GRADIENTS
 
 
-class RunsIn(IntEnum):
+class RunsIn(Enum):
     """The kind of process that a target needs. Each costs more than the one before it."""
 
     ANY = auto()
@@ -158,17 +158,25 @@ class TargetSpec:
     def by_name(self) -> dict[str, Option]:
         return {option.name: option for option in self.options}
 
+    @cached_property
+    def defaults(self) -> dict[str, Value]:
+        return {option.name: option.default for option in self.options}
+
     def choices(self, name: str, fixed: Mapping[str, Value]) -> tuple[Value, ...]:
         """Return the values that an option can take: the fixed one, or else each choice once."""
         return (fixed[name],) if name in fixed else unique(*self.by_name[name].choices)
 
     @property
     def needs_ranks(self) -> bool:
-        return self.process >= RunsIn.RANKS
+        return self.process is RunsIn.RANKS
 
     def values(self, case: Case) -> dict[str, Value]:
         """Return every option's value in the case, defaults included."""
-        return {option.name: option.default for option in self.options} | case.options
+        return self.defaults | case.options
+
+    def changed(self, values: Mapping[str, Value]) -> list[Option]:
+        """Return the options to which `values` gives another value than the default."""
+        return [o for o in self.options if values.get(o.name, o.default) != o.default]
 
     def is_unusual(self, case: Case) -> bool:
         """True if the case has an option that only custom code would set."""
@@ -183,12 +191,11 @@ class TargetSpec:
     def normalise(self, case: Case) -> Case:
         """Return the case without the options that are at their default, or whose needs fail."""
         values = self.in_force(case.options)
-        kept = (o.name for o in self.options if values.get(o.name, o.default) != o.default)
-        return replace(case, options={name: values[name] for name in kept})
+        return replace(case, options={o.name: values[o.name] for o in self.changed(values)})
 
     def in_force(self, options: Mapping[str, Value]) -> dict[str, Value]:
         """Return the value of each option whose needs these options meet, defaults included."""
-        values = {option.name: option.default for option in self.options}
+        values = dict(self.defaults)
         found = {}
         for option in self.options:
             if not option.needs or all(values[name] in ok for name, ok in option.needs.items()):
@@ -204,15 +211,14 @@ class TargetSpec:
 
     def fix(self, settings: Mapping[str, Value]) -> tuple[dict[str, Value], dict[str, Value]]:
         """Split `--set` values into fixed options and declared policy."""
-        options = self.by_name
-        policies = [policy.name for policy in fields(Policy)]
+        policies = vars(Policy())
         fixed = {}
         declared = {}
         for name, value in settings.items():
-            if name in options and options[name].accepts(value):
+            option = self.by_name.get(name)
+            if option and option.accepts(value):
                 fixed[name] = value
-            elif name in options:
-                option = options[name]
+            elif option:
                 allowed = [
                     json.dumps(c)
                     for c in option.choices
@@ -228,7 +234,7 @@ class TargetSpec:
                     f"Cannot set {name}, which is not searched: {self.excluded[name]}."
                 )
             else:
-                raise BadSetting(*unknown("option", name, {*options, *policies}).args)
+                raise BadSetting(*unknown("option", name, self.by_name | policies).args)
         try:
             Policy().declaring(declared)
         except ValueError as error:

@@ -148,6 +148,7 @@ class _Searches:
 
     def results(self) -> list[Result]:
         """Return the results of all searches, or raise the error if bad input stopped them all."""
+        request = self.request
         stops = [found for _, found in self.done if isinstance(found, CannotCheck)]
         if len(stops) == len(self.done) > 0 and not any(
             isinstance(stop, SetupFailed | Unsupported) for stop in stops
@@ -161,20 +162,17 @@ class _Searches:
             if not isinstance(found, CannotCheck):
                 results += [self._on_fewer_ranks(job, result) for result in found]
                 continue
+            before_any_point = job.settings == request.settings and {} not in request.points
             # Options differ by layout, so settings choose among a target's default layouts.
             chosen_away = (
                 isinstance(found, BadSetting)
-                and not self.request.layouts
-                and (repr(job.settings) in taken or self._only_loaded(job))
+                and not request.layouts
+                and (repr(job.settings) in taken or before_any_point)
             )
             skipped = chosen_away or isinstance(found, Unsupported)
             status: Status = "skipped" if skipped else "error"
             results.append(replace(outcomes.blank(job), status=status, message=str(found)))
         return results + [result for judged in self.calls.values() for result in judged]
-
-    def _only_loaded(self, job: Job) -> bool:
-        """True if the job stopped while the target loaded, before any point was tried."""
-        return job.settings == self.request.settings and {} not in self.request.points
 
     def _on_fewer_ranks(self, job: Job, result: Result) -> Result:
         """Return the result with its witness on the smallest layout that fails in the same way."""

@@ -6,7 +6,6 @@ from dataclasses import replace
 
 from seqcheck.core.case import Case, Value
 from seqcheck.core.fields import IMAGE_KEYS, unnamed
-from seqcheck.core.options import spell
 from seqcheck.core.result import NOT_USED, Result
 from seqcheck.search.findings import Search
 from seqcheck.search.trials import REFUSAL, UNEXPECTED
@@ -41,17 +40,18 @@ def unused_settings(
     trials = search.trials
     used = {name for trial in trials.done.values() for name in trial.case.options}
     reasons = {}
-    for option in spec.options:
-        value = search.fixed.get(option.name, option.default)
-        if value != option.default and option.name not in used:
+    for option in spec.changed(search.fixed):
+        if option.name not in used:
             needs = (f"{name}={' or '.join(map(str, ok))}" for name, ok in option.needs.items())
-            reasons[spell({option.name: value})] = f"here it needs {', and '.join(needs)}"
+            reasons[f"{option.name}={search.fixed[option.name]}"] = (
+                f"here it needs {', and '.join(needs)}"
+            )
     if any(not trial.crash for trial in trials.done.values()):
         for name, value in declared.items():
             if name not in trials.obeyed:
-                reasons[spell({name: value})] = "this target sets that policy itself"
+                reasons[f"{name}={value}"] = "this target sets that policy itself"
             elif name in _NEED_A_LIMIT and not trials.had_limit:
-                reasons[spell({name: value})] = "it needs a limit, --set max_length=N"
+                reasons[f"{name}={value}"] = "it needs a limit, --set max_length=N"
     if base.kind and ":" not in base.target and base.kind not in spec.inputs.kinds:
         reasons[f"--kind {base.kind}"] = (
             f"this target takes {' or '.join(set(spec.inputs.kinds))} rows"

@@ -34,12 +34,12 @@ def unmet(
     """
     if not results or any(result.status == "error" for result in results):
         return []
+    ran = {result.rule for result in results if result.status in RAN}
     failures = []
     for rule in required:
-        own = [result for result in results if result.rule == rule]
-        if any(result.status in RAN for result in own):
+        if rule in ran:
             continue
-        ran = any(result.status in RAN for result in results)
+        own = [result for result in results if result.rule == rule]
         first = (own or results)[0]
         why = first.message if own or not ran else "It does not concern this target or layout."
         failures.append(

@@ -10,10 +10,9 @@ from dataclasses import dataclass, field, replace
 
 from seqcheck.core.case import Case, Value
 from seqcheck.core.known_findings import Known
-from seqcheck.rules.rule import Rule
 from seqcheck.rules.violation import Violation
 from seqcheck.search.shrink import complexity, same_axes, shrink
-from seqcheck.search.trials import REFUSAL, UNEXPECTED, Runner, Trial, Trials
+from seqcheck.search.trials import REFUSAL, UNEXPECTED, Trial, Trials
 
 SHRINK_RUNS = 250
 """The most runs for shrinking one finding."""
@@ -52,23 +51,23 @@ class Search:
 
     def __init__(
         self,
-        runner: Runner,
-        rules: list[Rule],
+        trials: Trials,
         fixed: Mapping[str, Value],
-        on_shrinking: Callable[[], None],
+        progress: Callable[[str], None],
         on_fewer_ranks: Callable[[], Trials | None],
     ) -> None:
         """`on_fewer_ranks` may give the trials of a smaller layout with the same axes. A witness
         that shows there is shrunk there, and then confirmed on the real layout."""
-        self.spec = runner.spec
+        self.trials = trials
+        self.spec = trials.spec
         self.fixed = fixed
-        self.on_shrinking = on_shrinking
+        self.progress = progress
         self.on_fewer_ranks = on_fewer_ranks
-        self.trials = Trials(runner, fixed, rules)
         self.findings: list[Finding] = []
         self.applied: Counter[str] = Counter()
         self.checked: dict[str, bool] = {}
         """For each examined case, whether it was really checked, as it is or without a trigger."""
+        self._varied = {option.name for option in self.spec.options if len(option.choices) > 1}
         self._sizes = {
             option.name
             for option in self.spec.options
@@ -154,7 +153,7 @@ class Search:
         if not (smallest and shown(smallest[0])):
             smallest = self._smallest(found.witness, shown)
         witness, needed = smallest
-        trigger = {name: value for name, value in needed.options.items() if self._is_varied(name)}
+        trigger = {name: value for name, value in needed.options.items() if name in self._varied}
         shrunk = Finding(found.rule, witness, shown(witness) or found.violation, trigger)
         finding = self._explaining(shrunk) or shrunk
         if finding not in self.findings:
@@ -175,9 +174,6 @@ class Search:
 
         return self._smallest(found.witness, shown) if shown(found.witness) else None
 
-    def _is_varied(self, name: str) -> bool:
-        return name in self.spec.by_name and len(self.spec.by_name[name].choices) > 1
-
     def _showing(self, trials: Trials, found: Finding) -> Shown:
         """Return a test of whether a case shows the finding, with one finding's budget of runs.
 
@@ -192,7 +188,7 @@ class Search:
             # While another fault is shrunk, a case that hangs would tell nothing about it.
             if case.key not in trials.done and (spent or (not hang and trials.hangs.likely(case))):
                 return None
-            self.on_shrinking()
+            self.progress(": shrinking")
             return found.shown_by(trials.of(case))
 
         return shown
@@ -203,8 +199,8 @@ class Search:
         earlier = [f.witness for f in self.findings if self.covers(f.witness.options, case.options)]
         start = min(filter(shown, [case, *earlier]), key=complexity, default=case)
         witness = needed = shrink(start, shown, self.spec, self.fixed)
-        for name in filter(self._is_varied, self.fixed):
-            if shown(simpler := self.spec.normalise(needed.without(name))):
+        for name in self.fixed:
+            if name in self._varied and shown(simpler := self.spec.normalise(needed.without(name))):
                 needed = simpler
         return witness, needed
 
@@ -228,8 +224,7 @@ class Search:
             return False
         if one.violation.warning and not other.violation.warning:
             return False
-        if one.rule == REFUSAL and other.violation.cause.startswith(UNEXPECTED):
-            # An expected refusal must not hide an unexpected one.
-            return one.violation.cause == other.violation.cause
-        same = len(one.trigger) == len(other.trigger) and not one.known
+        # An expected refusal must not hide an unexpected one.
+        is_unexpected = one.rule == REFUSAL and other.violation.cause.startswith(UNEXPECTED)
+        same = len(one.trigger) == len(other.trigger) and not (one.known or is_unexpected)
         return same or one.violation.cause == other.violation.cause

@@ -1,6 +1,6 @@
 """Draws the cases of one search. One seed gives the same cases on any machine."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
 from itertools import accumulate, product
 from math import prod
@@ -32,8 +32,8 @@ class Cases:
         self.spec = spec
         self.template = replace(template, kind=spec.inputs.kinds[0])
         self.count = count
-        self.fixed = fixed = _kept_in_force(spec, fixed)
-        self.pairs = Pairs(replace(spec, options=()) if spec.inputs.cases else spec, fixed)
+        self.fixed = _kept_in_force(spec, fixed)
+        self.pairs = Pairs(replace(spec, options=()) if spec.inputs.cases else spec, self.fixed)
         self._random = Random(seed)
         self._keys = set[str]()
         self._first_counts = iter((2, 3, 5, 1))
@@ -62,7 +62,7 @@ class Cases:
                 plain += self._plain_tails()
             yield from plain[: self.count // 3]
         while True:
-            if self.pairs.is_open and (spec.slow or 2 * len(self._keys) >= self.count):
+            if self.pairs.open and (spec.slow or 2 * len(self._keys) >= self.count):
                 yield (case := self._case(self._covering(), random, is_real=True))
                 self.pairs.tried(case)
             elif spec.slow:
@@ -73,11 +73,11 @@ class Cases:
 
     def _plain(self, examples: tuple[Example, ...], options: Values) -> Case:
         """Return a case of the target's first kind, with these options and the user's."""
-        options = {**options, **self.fixed}
-        return self.spec.normalise(replace(self.template, examples=examples, options=options))
+        case = replace(self.template, examples=examples, options=options | self.fixed)
+        return self.spec.normalise(case)
 
-    def _example(self, length: int) -> Example:
-        return examples_of(self.template.kind, (length,))[0]
+    def _examples(self, lengths: Iterable[int]) -> tuple[Example, ...]:
+        return tuple(examples_of(self.template.kind, (length,))[0] for length in lengths)
 
     def _each_option_alone(self) -> Iterator[Case]:
         """Yield cases in which one option, and those that it needs, differ from their defaults.
@@ -95,7 +95,7 @@ class Cases:
             tries = [(o, (Example(completion=1),)) for o in gates if not o.needs]
             tries += [(o, (Example(completion=1, copies=most - 1),)) for o in spec.options]
         else:
-            rows = tuple(self._example(length) for length in range(2, 10))
+            rows = self._examples(range(2, 10))
             tries = [(o, rows) for o in spec.options if o.unusual or (o.neutral and o.needs)]
             tries += [(o, rows[:3]) for o in spec.options if o.crossed_with]
             if spec.inputs.batch_options and self.template.layout.dp > 1:
@@ -103,8 +103,7 @@ class Cases:
                 tries += [(o, rows) for o in gates if o.default is False and not o.slow]
         for option, examples in tries:
             needed = {name: allowed[0] for name, allowed in option.needs.items()}
-            lacking = spec.lacks(replace(self.template, options=needed))
-            if lacking or option.name in self.fixed:
+            if option.name in self.fixed or spec.lacks(replace(self.template, options=needed)):
                 continue
             formats = [{"format": each} for each in option.needs.get("format", ())] or [{}]
             for value, form in product(unique(*option.choices)[1:], formats):
@@ -126,17 +125,17 @@ class Cases:
             if accumulation <= 1:
                 continue
             for rows in (batch + 1, batch * accumulation + 1):
-                examples = tuple(self._example(2 + row % 3) for row in range(rows))
+                examples = self._examples(2 + row % 3 for row in range(rows))
                 yield self._plain(examples, {names[0]: batch, names[1]: accumulation})
 
     def _options(self, random: Random) -> Values:
-        """Return a drawn value for each option that is not fixed, and the fixed values."""
+        """Return a drawn value for each option that is not fixed."""
         free = (option for option in self.spec.options if option.name not in self.fixed)
-        return {**{option.name: random.choice(_weighted(option)) for option in free}, **self.fixed}
+        return {option.name: random.choice(_weighted(option)) for option in free}
 
     def _normal(self, options: Values) -> Case:
         """Return a case with no rows, and those of the options that count and are affordable."""
-        case = self.spec.normalise(replace(self.template, options=options))
+        case = self._plain((), options)
         return case.without(*self.pairs.too_costly(case.options))
 
     def _covering(self) -> Values:
@@ -146,7 +145,7 @@ class Cases:
         kept = pairs.an_open_one(random)
         options = self._options(random)
         free = [o for o in pairs.varied if o.name not in kept and not o.is_rare]
-        options = {option.name: options[option.name] for option in free} | kept | dict(self.fixed)
+        options = {option.name: options[option.name] for option in free} | kept | self.fixed
         costly = pairs.too_costly(options)
         options = {name: value for name, value in options.items() if name not in costly}
         for option in random.sample(free, len(free)):
@@ -205,7 +204,7 @@ class Cases:
                 self._sizes = [(unit, step) for unit in range(len(units)) for step in (-1, 0, 1)]
                 random.shuffle(self._sizes)
             unit, step = self._sizes.pop()
-            if any(o.slow and values[o.name] != o.default for o in self.spec.options):
+            if any(option.slow for option in self.spec.changed(values)):
                 unit = len(units) - 1  # Few such cases are run, so each has several steps.
             if 0 < units[unit] + step <= MOST_ROWS:
                 return int(units[unit] + step)
@@ -260,8 +259,8 @@ def _stretched(examples: list[Example], tokens: int) -> list[Example]:
 
 def _kept_in_force(spec: TargetSpec, fixed: Mapping[str, Value]) -> Values:
     """Return the fixed options, plus each default that a fixed option needs in order to count."""
-    needs = [o.needs for o in spec.options if fixed.get(o.name, o.default) != o.default]
+    needs = [option.needs for option in spec.changed(fixed)]
     kept = {
         o.name: o.default for o in spec.options if any(n.get(o.name) == (o.default,) for n in needs)
     }
-    return {**kept, **fixed}
+    return kept | fixed

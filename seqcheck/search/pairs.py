@@ -19,22 +19,20 @@ MOST_TRIES = 2
 class Pairs:
     """Tracks which pairs of option values the search has covered.
 
-    Each value is one bit, and a set of values is a bit mask. A value counts only in a case that
-    meets its option's needs.
+    Each value has a number. A value counts only in a case that meets its option's needs.
     """
 
     def __init__(self, spec: TargetSpec, fixed: Mapping[str, Value]) -> None:
         self.spec = spec
         self.fixed = fixed
-        self._options = spec.by_name
         self.varied = [
             option
             for option in spec.options
             if option.name not in fixed and len({*option.choices}) > 1 and not option.unusual
         ]
-        self._bits: dict[tuple[str, Value], int] = {}
+        self._numbers: dict[tuple[str, Value], int] = {}
         self._ways: list[list[Values]] = []
-        """For each bit, the settings that give that value: the option's, and those it needs."""
+        """For each number, the settings that give that value: the option's, and those it needs."""
         owners: list[Option] = []
         for option in self.varied:
             values = unique(*option.choices)
@@ -42,18 +40,17 @@ class Pairs:
                 if index < 2 or not (option.size and len(values) > MOST_SIZES):
                     self._ways.append([])
                     owners.append(option)
-                self._bits[option.name, value] = len(owners) - 1
+                self._numbers[option.name, value] = len(owners) - 1
                 self._ways[-1] += self._ways_to(option, value)
-        self._open = [0] * len(owners)
-        """For each bit, the later bits with which it makes a pair that is still worth a case."""
-        for one, other in combinations(range(len(owners)), 2):
-            if self._are_crossed(owners[one], owners[other]) and any(
-                self._ways_to_both(one, other)
-            ):
-                self._open[one] |= 1 << other
-        self._uncovered = list(self._open)
-        self._total = sum(map(int.bit_count, self._open))
-        self._tries: Counter[tuple[int, int]] = Counter()
+        self._uncovered: set[tuple[int, ...]] = {
+            (one, other)
+            for one, other in combinations(range(len(owners)), 2)
+            if self._are_crossed(owners[one], owners[other]) and any(self._ways_to_both(one, other))
+        }
+        self.open = set(self._uncovered)
+        """The uncovered pairs that are still worth a case."""
+        self._total = len(self.open)
+        self._tries: Counter[tuple[int, ...]] = Counter()
         self._triples: set[tuple[int, ...]] = set()
 
     def _are_crossed(self, one: Option, other: Option) -> bool:
@@ -70,14 +67,14 @@ class Pairs:
         )
 
     def _refines_slow(self, option: Option) -> bool:
-        needed = ((self._options[name], allowed) for name, allowed in option.needs.items())
+        needed = ((self.spec.by_name[name], allowed) for name, allowed in option.needs.items())
         return any(o.slow and o.default not in ok and o.name not in self.fixed for o, ok in needed)
 
     def _ways_to(self, option: Option, value: Value) -> list[Values]:
         """Return each setting of the needed options under which `option` has this value."""
         needed = list(option.needs)
         for name in needed:
-            needed += [other for other in self._options[name].needs if other not in needed]
+            needed += [other for other in self.spec.by_name[name].needs if other not in needed]
         choices = [self.spec.choices(name, self.fixed) for name in needed]
         # Without this, the product would double with each option that is needed.
         for index, allowed in enumerate(option.needs.values()):
@@ -87,7 +84,7 @@ class Pairs:
             way | {option.name: value}
             for way in ways
             if option.name in (found := self.spec.in_force({**self.fixed, **way}))
-            and all(name in found or way[name] == self._options[name].default for name in way)
+            and all(name in found or way[name] == self.spec.by_name[name].default for name in way)
         ]
 
     def _ways_to_both(self, one: int, other: int) -> Iterator[Values]:
@@ -101,45 +98,37 @@ class Pairs:
 
         Each neutral option costs one more run of the case, which is too much for a rare one.
         """
-        free = (self._options[name] for name in options if name not in self.fixed)
-        changed = [option for option in free if options[option.name] != option.default]
+        changed = [option for option in self.spec.changed(options) if option.name not in self.fixed]
         is_rare = any(option.is_rare for option in changed)
         return [option.name for option in changed if is_rare and option.neutral]
 
-    def _bits_of(self, options: Mapping[str, Value]) -> list[int]:
-        in_force = self.spec.in_force(options).items()
-        return [self._bits[value] for value in in_force if value in self._bits]
+    def _combinations(self, values: Mapping[str, Value], size: int) -> set[tuple[int, ...]]:
+        """Return each pair or triple of these values, as their numbers in rising order."""
+        numbers = [self._numbers[value] for value in values.items() if value in self._numbers]
+        return set(combinations(sorted(numbers), size))
+
+    def _open_in(self, options: Mapping[str, Value]) -> set[tuple[int, ...]]:
+        return self._combinations(self.spec.in_force(options), 2) & self.open
 
     @property
     def counts(self) -> tuple[int, int]:
         """The number of covered pairs, and the number of all pairs."""
-        return self._total - sum(map(int.bit_count, self._uncovered)), self._total
-
-    @property
-    def is_open(self) -> bool:
-        """Whether some pair is still worth a case."""
-        return any(self._open)
+        return self._total - len(self._uncovered), self._total
 
     def an_open_one(self, random: Random) -> Values:
         """Return the settings that give a random pair which is still worth a case."""
-        one = random.choice([bit for bit, mask in enumerate(self._open) if mask])
-        other = random.choice([b for b in range(len(self._open)) if self._open[one] >> b & 1])
+        one = random.choice(sorted({first for first, _ in self.open}))
+        other = random.choice(sorted(second for first, second in self.open if first == one))
         return random.choice(list(self._ways_to_both(one, other)))
 
     def new_pairs(self, options: Mapping[str, Value]) -> int:
         """Return how many open pairs these options would cover."""
-        bits = [] if self.too_costly(options) else self._bits_of(options)
-        mask = sum(1 << bit for bit in bits)
-        return sum((self._open[bit] & mask).bit_count() for bit in bits)
+        return 0 if self.too_costly(options) else len(self._open_in(options))
 
     def new_triples(self, case: Case) -> float:
         """Return the share of the case's triples of non-default values that no case has had."""
-        triples = self._triples_of(case)
+        triples = self._combinations(case.options, 3)
         return len(triples - self._triples) / max(len(triples), 1)
-
-    def _triples_of(self, case: Case) -> set[tuple[int, ...]]:
-        bits = [self._bits[value] for value in case.options.items() if value in self._bits]
-        return {*combinations(sorted(bits), 3)}
 
     def cover(self, case: Case) -> None:
         """Mark the pairs of a case that was really checked as covered.
@@ -147,17 +136,14 @@ class Pairs:
         A case with an unusual option covers nothing, because a fault in it would only have warned.
         """
         if not self.spec.is_unusual(case):
-            bits = self._bits_of(case.options)
-            mask = sum(1 << bit for bit in bits)
-            for bit in bits:
-                self._uncovered[bit] &= ~mask
-                self._open[bit] &= ~mask
-            self._triples |= self._triples_of(case)
+            pairs = self._combinations(self.spec.in_force(case.options), 2)
+            self._uncovered -= pairs
+            self.open -= pairs
+            self._triples |= self._combinations(case.options, 3)
 
     def tried(self, case: Case) -> None:
         """Count one try for each pair that the case was drawn for and did not cover."""
-        for one, other in combinations(self._bits_of(case.options), 2):
-            if self._open[one] >> other & 1:
-                self._tries[one, other] += 1
-                if self._tries[one, other] == MOST_TRIES:
-                    self._open[one] &= ~(1 << other)
+        for pair in self._open_in(case.options):
+            self._tries[pair] += 1
+            if self._tries[pair] == MOST_TRIES:
+                self.open.remove(pair)

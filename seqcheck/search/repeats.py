@@ -75,19 +75,24 @@ def passed_cases(search: Search, finding: Finding) -> str:
     return "".join(sorted(map(_digest, passed)))
 
 
-def grown(search: Search, known: Finding, passed: str | None) -> Finding | None:
-    """Return a known finding as a new one, if it shows on a case that passed when it was accepted.
+def add_grown(search: Search) -> None:
+    """Add each known finding as a new one, if it shows on a case that passed when it was accepted.
 
-    `passed` holds the digests of those cases. An entry without them still has its witness, whose
+    An entry holds the digests of those cases. An entry without them still has its witness, whose
     smaller inputs passed during shrinking, unless the witness is large and shrinking was cut short.
     """
-    smaller = _run_beside(search, known.witness)
-    if passed is None:
-        before = {_digest(case) for case in smaller if known.witness.size < 1000}
-    else:
-        before = {passed[at : at + _DIGEST] for at in range(0, len(passed), _DIGEST)}
-    for trial in sorted(search.trials.done.values(), key=lambda trial: complexity(trial.case)):
-        violation = known.shown_by(trial)
-        if violation and _digest(trial.case) in before:
-            return replace(known, witness=trial.case, violation=violation, known=None, grown=True)
-    return None
+    for old in list(search.findings):
+        if not old.known or old.known.flaky:
+            continue
+        smaller = _run_beside(search, old.witness)
+        passed = old.known.passed_cases
+        if passed is None:
+            before = {_digest(case) for case in smaller if old.witness.size < 1000}
+        else:
+            before = {passed[at : at + _DIGEST] for at in range(0, len(passed), _DIGEST)}
+        for trial in sorted(search.trials.done.values(), key=lambda trial: complexity(trial.case)):
+            violation = old.shown_by(trial)
+            if violation and _digest(trial.case) in before:
+                new = Finding(old.rule, trial.case, violation, old.trigger, grown=True)
+                search.findings.append(new)
+                break

@@ -58,9 +58,14 @@ def search_results(
         broken = [finding for finding in search.distinct() if finding.rule != REFUSAL]
         return request.is_enough([_as_found(base, finding) for finding in broken])
 
-    def examine_until(most: float, is_wanted: Callable[[], bool] = lambda: True) -> None:
+    def examine_until(most: float, *, while_open: bool = False) -> None:
+        """Examine drawn cases up to `most` in all, or only while some pair is open."""
         nonlocal noted
-        while len(cases) < most and is_wanted() and not (cases and time.monotonic() > end):
+        while (
+            len(cases) < most
+            and (pairs.open or not while_open)
+            and not (cases and time.monotonic() > end)
+        ):
             if has_enough() or (case := next(coming, None)) is None:
                 return
             step("")
@@ -78,25 +83,18 @@ def search_results(
         return Trials(small, fixed) if small else None
 
     rules = rules_for(spec)
-    search = Search(runner, rules, fixed, lambda: step(": shrinking"), on_fewer_ranks)
+    search = Search(Trials(runner, fixed, rules), fixed, step, on_fewer_ranks)
     stale = list(_replay_known(search, request.known, base))
     examine_until(count)
     if not spec.needs_ranks:
-        examine_until(request.max_examples or 2 * count, lambda: pairs.is_open)
+        examine_until(request.max_examples or 2 * count, while_open=True)
     if not has_enough():
-        sizes.OtherSizes(search, end, lambda: step(": other sizes")).examine(cases, request.seed)
+        sizes.OtherSizes(search, end).examine(cases, request.seed)
     if request.budget:
         examine_until(request.max_examples or MOST_EXAMPLES)
     for case, _ in spec.crashed_probes:
         search.examine(case)
-    for finding in list(search.findings):
-        entry = finding.known
-        if (
-            entry
-            and not entry.flaky
-            and (new := repeats.grown(search, finding, entry.passed_cases))
-        ):
-            search.findings.append(new)
+    repeats.add_grown(search)
 
     # Only now is it known where the tensors were.
     base = replace(base, device=runner.device, pairs=pairs.counts if pairs.counts[1] else None)
@@ -108,7 +106,16 @@ def search_results(
         found = [_result(counted, search, f) for f in findings if f.rule == rule.id]
         results += outcome(counted, found, f"It applied to no case. {rule.needs}".strip())
     for refusal in (finding for finding in findings if finding.rule == REFUSAL):
-        results.append(_refused(base, refusal))
+        # These options were not judged, whether they were rightly refused or not.
+        results.append(
+            replace(
+                outcomes.about(base, refusal),
+                rule=outcomes.NO_CRASH,
+                status="skipped",
+                message=f"Refused. {refusal.violation.message}",
+                cause=refusal.violation.cause.removeprefix(UNEXPECTED),
+            )
+        )
         if refusal.violation.cause.startswith(UNEXPECTED):
             results.append(_result(base, search, refusal))
     return [
@@ -118,17 +125,6 @@ def search_results(
         *coverage.left_out(base, search),
         *coverage.too_few_cases(base, search, cases),
     ]
-
-
-def _refused(base: Result, refusal: Finding) -> Result:
-    """Return the skip which says that these options were not judged, rightly refused or not."""
-    return replace(
-        outcomes.about(base, refusal),
-        rule=outcomes.NO_CRASH,
-        status="skipped",
-        message=f"Refused. {refusal.violation.message}",
-        cause=refusal.violation.cause.removeprefix(UNEXPECTED),
-    )
 
 
 def _as_found(base: Result, finding: Finding) -> Result:

@@ -6,11 +6,13 @@ witness or a long row, and it spends several times as many runs, each of which m
 
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
+from functools import partial
 from itertools import chain
 
 from seqcheck.core.case import Case, Example, Kind, Value
 from seqcheck.core.example_shapes import plain_example
 from seqcheck.core.layout import Layout
+from seqcheck.core.options import Option
 from seqcheck.core.spec import TargetSpec
 
 
@@ -27,23 +29,31 @@ def complexity(case: Case) -> tuple[int, ...]:
         for row in case.examples
         for index, segment in enumerate(row.segments)
     )
-    rows = sum(row.copies for row in case.examples)
-    return len(case.options), rows, case.size, sizes, parts
+    return len(case.options), case.row_count, case.size, sizes, parts
 
 
 def shrink(
     case: Case, fails: Callable[[Case], object], spec: TargetSpec, fixed: Mapping[str, Value]
 ) -> Case:
     """Apply each simplification for as long as it keeps the case failing, until none does."""
-    free = [option.name for option in spec.options if option.name not in fixed]
+    free = {name: option for name, option in spec.by_name.items() if name not in fixed}
     passes: list[Callable[[Case], Iterator[Case]]] = [
         _all_rows_shortest,
         _fewer_rows,
-        lambda case: _smaller_options(case, spec, free),
+        partial(_smaller_options, free),
         _shorter_rows,
-        lambda case: _tokens_for_options(case, free),
-        lambda case: _everything_shorter(case, spec, free),
+        partial(_tokens_for_options, free),
+        partial(_everything_shorter, free),
     ]
+
+    def fewer_options(case: Case, names: list[str]) -> Case:
+        """Return the case without these options if it still fails, or else try each half."""
+        simpler = spec.normalise(case.without(*names))
+        if simpler == case or fails(simpler):
+            return simpler
+        if half := len(names) // 2:
+            return fewer_options(fewer_options(case, names[half:]), names[:half])
+        return case
 
     def is_better(other: Case) -> object:
         return complexity(other) < complexity(case) and fails(other)
@@ -51,7 +61,7 @@ def shrink(
     before = None
     while case != before:
         before = case
-        case = _fewer_options(case, [name for name in case.options if name in free], fails, spec)
+        case = fewer_options(case, [name for name in case.options if name in free])
         for simplify in passes:
             while simpler := next(filter(is_better, map(spec.normalise, simplify(case))), None):
                 case = simpler
@@ -71,22 +81,12 @@ def same_axes(layout: Layout) -> Layout:
 
 
 def smaller_inputs(case: Case) -> Iterator[Case]:
-    """Yield the cases with fewer or shorter rows that shrinking tries. A witness's all pass."""
+    """Yield the cases with fewer or shorter rows that shrinking tries.
+
+    If `case` is a witness, none of them shows its finding.
+    """
     smaller = chain(_fewer_rows(case), _shorter_rows(case))
     return (other for other in smaller if complexity(other) < complexity(case))
-
-
-def _fewer_options(
-    case: Case, names: list[str], fails: Callable[[Case], object], spec: TargetSpec
-) -> Case:
-    """Return the case without these options if it still fails, or else try each half in turn."""
-    simpler = spec.normalise(case.without(*names))
-    if simpler == case or fails(simpler):
-        return simpler
-    if half := len(names) // 2:
-        for part in (names[half:], names[:half]):
-            case = _fewer_options(case, part, fails, spec)
-    return case
 
 
 def _all_rows_shortest(case: Case) -> Iterator[Case]:
@@ -102,7 +102,7 @@ def _all_rows_shortest(case: Case) -> Iterator[Case]:
         yield replace(case, examples=rows)
 
 
-def _tokens_for_options(case: Case, free: list[str]) -> Iterator[Case]:
+def _tokens_for_options(free: dict[str, Option], case: Case) -> Iterator[Case]:
     """Yield the case with one option fewer and longer rows.
 
     An option may matter only because it makes short rows longer, as a start token does.
@@ -126,12 +126,12 @@ def _fewer_rows(case: Case) -> Iterator[Case]:
             yield replace(case, examples=kept)
 
 
-def _smaller_options(case: Case, spec: TargetSpec, free: list[str]) -> Iterator[Case]:
-    for option in spec.options:
-        value = case.options.get(option.name)
-        if option.size and option.name in free and type(value) is int:
+def _smaller_options(free: dict[str, Option], case: Case) -> Iterator[Case]:
+    for name, option in free.items():
+        value = case.options.get(name)
+        if option.size and type(value) is int:
             for smaller in sorted(c for c in option.choices if type(c) is int and c < value)[:3]:
-                yield case.with_options({option.name: smaller})
+                yield case.with_options({name: smaller})
 
 
 def _below(number: int) -> list[int]:
@@ -164,7 +164,7 @@ def _shorter_rows(case: Case) -> Iterator[Case]:
                 yield replace(case, examples=examples)
 
 
-def _everything_shorter(case: Case, spec: TargetSpec, free: list[str]) -> Iterator[Case]:
+def _everything_shorter(free: dict[str, Option], case: Case) -> Iterator[Case]:
     """Yield the case with every row one token shorter, with and without a lower `max_length`.
 
     Some faults need rows to stay level with the limit, or with each other.
@@ -179,8 +179,9 @@ def _everything_shorter(case: Case, spec: TargetSpec, free: list[str]) -> Iterat
             )
             for row in case.examples
         )
+        shorter = replace(case, examples=rows)
         if isinstance(limit, int) and any(
-            type(other) is int and other < limit for other in spec.by_name["max_length"].choices
+            type(other) is int and other < limit for other in free["max_length"].choices
         ):
-            yield replace(case, examples=rows).with_options({"max_length": limit - 1})
-        yield replace(case, examples=rows)
+            yield shorter.with_options({"max_length": limit - 1})
+        yield shorter

@@ -1,7 +1,7 @@
 """Cases of chosen sizes, which drawn cases are too small to reach."""
 
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from itertools import cycle
 from random import Random
@@ -30,15 +30,14 @@ def _row(original: Case, length: int, copies: int = 1) -> Example:
 class OtherSizes:
     """Runs the options of drawn cases, its *originals*, on rows of chosen sizes.
 
-    It runs nothing after the time `end`, and calls `on_case` before each case.
+    It runs nothing after the time `end`.
     """
 
-    def __init__(self, search: Search, end: float, on_case: Callable[[], None]) -> None:
+    def __init__(self, search: Search, end: float) -> None:
         self.search = search
         self.spec = search.spec
         self.fixed = search.fixed
         self.end = end
-        self.on_case = on_case
 
     def examine(self, drawn: Sequence[Case], seed: int) -> None:
         """Examine very large cases, then cases at and beside the usual block sizes."""
@@ -61,7 +60,7 @@ class OtherSizes:
         is_too_large = case.size > MOST_WHEN_DENSE and self.search.trials.dense
         if is_too_large or time.monotonic() > self.end:
             return False
-        self.on_case()
+        self.search.progress(": other sizes")
         trial = self.search.examine(case)
         return trial is not None and not trial.crash
 

@@ -26,7 +26,7 @@ UNEXPECTED = "unexpected refusal, "
 def _traits(case: Case) -> set[object]:
     """Return what might make a case hang: its options, and the number and length of its rows."""
     lengths = [row.length for row in case.examples]
-    rows = sum(row.copies for row in case.examples)
+    rows = case.row_count
     return {
         *case.options.items(),
         ("empty row", case.has_empty_rows),

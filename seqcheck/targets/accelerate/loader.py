@@ -106,7 +106,7 @@ class Loader(RecipeDriver):
         from seqcheck.targets.accelerate import loader_recipes
 
         options = LoaderOptions.of(self.spec.values(case))
-        size = sum(example.copies for example in case.examples)
+        size = case.row_count
         step_size = options.batch_size * case.layout.dp
         # Workers share out a list, and a `datasets` stream by its shards. Each worker would read
         # the whole of any other stream.

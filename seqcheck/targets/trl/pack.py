@@ -105,7 +105,7 @@ class Pack(RecipeDriver):
 
     def plan(self, case: Case) -> tuple[Observation, Recipe]:
         chosen = PackOptions.of(self.spec.values(case))
-        together = sum(row.copies for row in case.examples) <= chosen.map_batch_size
+        together = case.row_count <= chosen.map_batch_size
         policy = Policy(
             max_length=chosen.max_length, packs=together, **packing_policy(chosen.strategy)
         )

@@ -150,7 +150,7 @@ class LoaderDriver:
         batch_size = values.get("batch_size")
         step_size = batch_size * case.layout.dp if type(batch_size) is int else 0
         seen = Observation(policy=policy)
-        size = sum(example.copies for example in case.examples)
+        size = case.row_count
         lengths = [_EQUAL_LENGTH if self.has_equal_rows else 2 + 7 * i % 5 for i in range(size)]
         examples = tuple(Example(completion=length) for length in lengths)
         source = Source(Case(examples=examples), seen.encoding, Policy())
