@@ -30,15 +30,12 @@ class Known:
     extent: Extent | None = None
     definition: str = ""
 
-    def is_named(self, target: str) -> bool:
-        return _same_code(self.target, target)
-
     def is_about(self, result: Result) -> bool:
         """True if the entry and the result are about the same code, however each named it."""
         if result.kind == COMMAND:
             return (self.definition, self.trigger) == (result.definition, result.trigger)
         ours, theirs = ({each.target, each.definition} - {""} for each in (self, result))
-        return any(_same_code(one, other) for one in ours for other in theirs)
+        return any(same_code(one, other) for one in ours for other in theirs)
 
     def covers(self, finding: Result) -> bool:
         """True if a finding of this rule and trigger goes no further than what was accepted."""
@@ -92,7 +89,7 @@ def _as_accepted(finding: Result, entries: list[Known]) -> Result:
     return finding
 
 
-def _same_code(stored: str, given: str) -> bool:
+def same_code(stored: str, given: str) -> bool:
     """True if two names are of the same target.
 
     Tests and commands run from different folders, and name a file by its path or as a module. So it

@@ -43,9 +43,8 @@ def unused_settings(
     for option in spec.changed(search.fixed):
         if option.name not in used:
             needs = (f"{name}={' or '.join(map(str, ok))}" for name, ok in option.needs.items())
-            reasons[f"{option.name}={search.fixed[option.name]}"] = (
-                f"here it needs {', and '.join(needs)}"
-            )
+            setting = f"{option.name}={search.fixed[option.name]}"
+            reasons[setting] = f"here it needs {', and '.join(needs)}"
     if any(not trial.crash for trial in trials.done.values()):
         for name, value in declared.items():
             if name not in trials.obeyed:

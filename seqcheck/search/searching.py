@@ -8,7 +8,7 @@ from functools import cache
 from itertools import islice
 
 from seqcheck.core.case import Case
-from seqcheck.core.known_findings import Known
+from seqcheck.core.known_findings import Known, same_code
 from seqcheck.core.result import Result
 from seqcheck.rules.rule import rules_for
 from seqcheck.rules.tally import outcome
@@ -61,12 +61,9 @@ def search_results(
     def examine_until(most: float, *, while_open: bool = False) -> None:
         """Examine drawn cases up to `most` in all, or only while some pair is open."""
         nonlocal noted
-        while (
-            len(cases) < most
-            and (pairs.open or not while_open)
-            and not (cases and time.monotonic() > end)
-        ):
-            if has_enough() or (case := next(coming, None)) is None:
+        while len(cases) < most and (pairs.open or not while_open):
+            is_late = cases and time.monotonic() > end
+            if is_late or has_enough() or (case := next(coming, None)) is None:
                 return
             step("")
             search.examine(case)
@@ -166,7 +163,7 @@ def _replay_known(search: Search, known: Iterable[Known], base: Result) -> Itera
             search.findings.append(Finding(rule, witness, violation, entry.trigger, entry))
             search.applied[rule] += 1
         # Another `Target` over the same function may well lack the fault.
-        elif not (trial.crash or trial.violations(rule)) and entry.is_named(base.target):
+        elif not (trial.crash or trial.violations(rule)) and same_code(entry.target, base.target):
             yield entry.as_stale(replace(base, cases=1, witness=witness))
 
 
