@@ -32,7 +32,7 @@ from seqcheck.environments.pins import name_of
 from seqcheck.report.console import echo
 from seqcheck.search import demands
 from seqcheck.search.check import check_in
-from seqcheck.search.request import Request
+from seqcheck.search.searching import Request
 from seqcheck.search.session import GivenTarget, Session
 from seqcheck.targets import catalogue
 from seqcheck.targets.target import KINDS

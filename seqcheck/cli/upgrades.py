@@ -41,7 +41,7 @@ from seqcheck.environments.building import environment
 from seqcheck.environments.pins import Pins, name_of, parse_pins, versions_of
 from seqcheck.report import changes, terminal
 from seqcheck.report.console import Styled, echo, note
-from seqcheck.search.request import Request
+from seqcheck.search.searching import Request
 from seqcheck.search.session import GivenTarget, Session
 from seqcheck.upgrades import bisecting, cross_replay, diffing
 from seqcheck.upgrades.selection import replayable

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from seqcheck.core import files
-from seqcheck.core.case import Value
+from seqcheck.core.case import Values
 from seqcheck.core.errors import CannotCheck, unknown
 from seqcheck.core.layout import Layout
 
@@ -36,11 +36,11 @@ class AccelerateConfig:
     """The DeepSpeed config that this config names, if any."""
 
     @property
-    def settings(self) -> dict[str, Value]:
+    def settings(self) -> Values:
         """The trainer options that this config fixes."""
         if not self.engine.startswith("zero"):
             return {} if self.engine == "ddp" else {"engine": self.engine}
-        settings: dict[str, Value] = {"engine": self.engine}
+        settings: Values = {"engine": self.engine}
         if self.deepspeed_file:
             return settings | {"deepspeed_config": os.path.relpath(self.deepspeed_file)}
         section = _section(self.entries, "deepspeed_config")

@@ -13,6 +13,8 @@ from seqcheck.core.layout import Layout
 LARGEST_WITNESS = 1 << 24
 
 Value = bool | int | float | str | None
+Values = dict[str, Value]
+"""The values of some options or settings, by name."""
 Kind = Literal["sft", "preference", "unpaired", "rollout"]
 
 
@@ -146,8 +148,8 @@ class Case:
 
     examples: tuple[Example, ...]
     kind: Kind = "sft"
-    options: dict[str, Value] = field(default_factory=dict)
-    declared: dict[str, Value] = field(default_factory=dict)
+    options: Values = field(default_factory=dict)
+    declared: Values = field(default_factory=dict)
     layout: Layout = Layout()
     avoid: tuple[int, ...] = ()
 
@@ -169,7 +171,7 @@ class Case:
         """A string that is equal for equal cases."""
         return json.dumps(self.to_json(), sort_keys=True)
 
-    def with_options(self, options: Mapping[str, Value]) -> "Case":
+    def with_options(self, options: Values) -> "Case":
         return replace(self, options={**self.options, **options})
 
     def without(self, *names: str) -> "Case":

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field, replace
 from typing import Literal
 
-from seqcheck.core.case import Value
+from seqcheck.core.case import Values
 from seqcheck.core.user_text import without_quotations
 
 Role = Literal["trained", "context", "cut", "padding"]
@@ -56,7 +56,7 @@ class LargestBatch:
 class Suggestion:
     """A change to the TRL config, with which the preflight was run again and passed."""
 
-    changes: dict[str, Value]
+    changes: Values
     mends: tuple[str, ...]
     """The rules whose findings it removes."""
     checked: str

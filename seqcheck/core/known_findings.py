@@ -6,7 +6,7 @@ from pathlib import Path, PurePath
 from typing import ClassVar
 
 from seqcheck.core import files, secrets
-from seqcheck.core.case import Case, Value, check_size
+from seqcheck.core.case import Case, Values, check_size
 from seqcheck.core.errors import CannotCheck
 from seqcheck.core.layout import Layout
 from seqcheck.core.result import COMMAND, Extent, Result, group_by
@@ -23,7 +23,7 @@ class Known:
     reason: str
     cause: str = ""
     layout: Layout = Layout()
-    trigger: dict[str, Value] = field(default_factory=dict)
+    trigger: Values = field(default_factory=dict)
     witness: Case
     flaky: bool = False
     passed_cases: str | None = None

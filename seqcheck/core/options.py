@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, fields, replace
 from inspect import get_annotations
 from typing import Any, Self
 
-from seqcheck.core.case import Value
+from seqcheck.core.case import Value, Values
 from seqcheck.core.errors import CannotCheck
 
 
@@ -142,12 +142,12 @@ class Options:
         return tuple(ordered.values())
 
     @classmethod
-    def of(cls, values: Mapping[str, Value]) -> Self:
+    def of(cls, values: Values) -> Self:
         """Build the options from `TargetSpec.values`. One that is not offered keeps its default."""
         return cls(**{f.name: values[f.name] for f in fields(cls) if f.name in values})
 
 
-def spell(options: Mapping[str, Value]) -> str:
+def spell(options: Values) -> str:
     """Return options as text, such as `packing=True, max_length=8`."""
     return ", ".join(f"{name}={value}" for name, value in options.items())
 
@@ -157,7 +157,7 @@ def parse_setting(text: str) -> tuple[str, Value]:
     name, equals, word = (part.strip() for part in text.partition("="))
     if not (name and equals and word):
         raise CannotCheck(f"Bad setting {text!r}. Write it as KEY=VALUE, such as max_length=8.")
-    constants: dict[str, Value] = {"true": True, "false": False, "none": None, "null": None}
+    constants: Values = {"true": True, "false": False, "none": None, "null": None}
     if word.lower() in constants:
         return name, constants[word.lower()]
     for number in (int, float):

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal, TypeVar
 
-from seqcheck.core.case import Case, Value
+from seqcheck.core.case import Case, Values
 from seqcheck.core.layout import Layout
 from seqcheck.core.user_text import without_quotations
 
@@ -71,9 +71,9 @@ class Result:
     versions: dict[str, str] = field(default_factory=dict)
     pins: tuple[str, ...] = ()
     kind: str | None = None
-    settings: dict[str, Value] = field(default_factory=dict)
+    settings: Values = field(default_factory=dict)
     """What `--kind` and `--set` were given, which a replay gives again."""
-    trigger: dict[str, Value] = field(default_factory=dict)
+    trigger: Values = field(default_factory=dict)
     witness: Case | None = None
     message: str = ""
     cause: str = ""

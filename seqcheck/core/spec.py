@@ -8,7 +8,7 @@ from enum import Enum, Flag, auto
 from functools import cached_property
 from typing import NamedTuple
 
-from seqcheck.core.case import Case, Kind, Value
+from seqcheck.core.case import Case, Kind, Value, Values
 from seqcheck.core.downstream import DownstreamCall
 from seqcheck.core.errors import BadSetting, CannotCheck, unknown
 from seqcheck.core.observation import Crash
@@ -111,7 +111,7 @@ class Refusal:
     when: Mapping[str, tuple[Value, ...]] = field(default_factory=dict)
     """The values that options must have. With others, the same words reject valid options."""
 
-    def covers(self, message: str, values: Mapping[str, Value]) -> bool:
+    def covers(self, message: str, values: Values) -> bool:
         applies = all(values.get(name) in allowed for name, allowed in self.when.items())
         return applies and re.search(self.says, message) is not None
 
@@ -159,10 +159,10 @@ class TargetSpec:
         return {option.name: option for option in self.options}
 
     @cached_property
-    def defaults(self) -> dict[str, Value]:
+    def defaults(self) -> Values:
         return {option.name: option.default for option in self.options}
 
-    def choices(self, name: str, fixed: Mapping[str, Value]) -> tuple[Value, ...]:
+    def choices(self, name: str, fixed: Values) -> tuple[Value, ...]:
         """Return the values that an option can take: the fixed one, or else each choice once."""
         return (fixed[name],) if name in fixed else unique(*self.by_name[name].choices)
 
@@ -170,11 +170,11 @@ class TargetSpec:
     def needs_ranks(self) -> bool:
         return self.process is RunsIn.RANKS
 
-    def values(self, case: Case) -> dict[str, Value]:
+    def values(self, case: Case) -> Values:
         """Return every option's value in the case, defaults included."""
         return self.defaults | case.options
 
-    def changed(self, values: Mapping[str, Value]) -> list[Option]:
+    def changed(self, values: Values) -> list[Option]:
         """Return the options to which `values` gives another value than the default."""
         return [o for o in self.options if values.get(o.name, o.default) != o.default]
 
@@ -193,7 +193,7 @@ class TargetSpec:
         values = self.in_force(case.options)
         return replace(case, options={o.name: values[o.name] for o in self.changed(values)})
 
-    def in_force(self, options: Mapping[str, Value]) -> dict[str, Value]:
+    def in_force(self, options: Values) -> Values:
         """Return the value of each option whose needs these options meet, defaults included."""
         values = dict(self.defaults)
         found = {}
@@ -209,7 +209,7 @@ class TargetSpec:
                 return spell({name: value})
         return None if case.kind in self.inputs.kinds else f"{case.kind} rows"
 
-    def fix(self, settings: Mapping[str, Value]) -> tuple[dict[str, Value], dict[str, Value]]:
+    def fix(self, settings: Values) -> tuple[Values, Values]:
         """Split `--set` values into fixed options and declared policy."""
         policies = vars(Policy())
         fixed = {}

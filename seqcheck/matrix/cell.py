@@ -14,7 +14,7 @@ from seqcheck.search import demands
 from seqcheck.search.check import check_in
 from seqcheck.search.coverage import TOO_FEW
 from seqcheck.search.replay import replay_each
-from seqcheck.search.request import Request
+from seqcheck.search.searching import Request
 from seqcheck.search.session import GivenTarget, Session
 
 ToReplay = tuple[list[Result], Point]

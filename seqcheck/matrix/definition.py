@@ -22,7 +22,7 @@ from seqcheck.core.result import Result, Status, error_result
 from seqcheck.environments.pins import ML_LIBRARIES, Pins, parse_pins
 from seqcheck.sandbox.access import Access
 from seqcheck.search.demands import known_rules
-from seqcheck.search.request import check_max_examples
+from seqcheck.search.searching import check_max_examples
 from seqcheck.targets import catalogue
 from seqcheck.targets.driver import BuiltIn
 from seqcheck.targets.target import TargetKind

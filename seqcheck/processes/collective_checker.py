@@ -48,13 +48,17 @@ class Wait(NamedTuple):
     number: int
 
 
+Event = CollectiveCall | Wait | None
+"""None means that the rank has finished the case."""
+
+
 @dataclass
 class _Collective:
     """One collective, with the calls that have been made to it."""
 
     members: tuple[int, ...]
     calls: dict[int, CollectiveCall] = field(default_factory=dict)
-    disagreement: str | None = None
+    disagreement: str = ""
 
     @property
     def complete(self) -> bool:
@@ -65,9 +69,7 @@ class CollectiveChecker:
     """Replays the collectives of one case, as the ranks report them."""
 
     def __init__(self, world_size: int) -> None:
-        self._queues: list[deque[CollectiveCall | Wait | None]] = [
-            deque() for _ in range(world_size)
-        ]
+        self._queues = [deque[Event]() for _ in range(world_size)]
         self._call_counts: Counter[object] = Counter()
         self._collectives: dict[object, _Collective] = {}
         self._by_call: dict[tuple[int, int], _Collective] = {}
@@ -77,31 +79,31 @@ class CollectiveChecker:
         self._unmet_tags: dict[object, set[int]] = defaultdict(set)
         """For each sender and receiver, the tags of receives that were paired with another tag."""
 
-    def record(self, rank: int, event: CollectiveCall | Wait | None) -> None:
-        """Take a rank's next event. None means that the rank has finished the case."""
+    def record(self, rank: int, event: Event) -> None:
+        """Take a rank's next event, and replay as much as it lets the ranks do."""
         self._queues[rank].append(event)
         ready = [rank]
         while ready:
             rank = ready.pop()
             queue = self._queues[rank]
-            while queue and not (rank in self._waiting and self._blocks(self._waiting[rank])):
+            while queue and not self._is_stuck(rank):
                 self._waiting.pop(rank, None)
                 ready += self._replay(rank, queue.popleft())
 
-    def _replay(self, rank: int, event: CollectiveCall | Wait | None) -> Iterable[int]:
+    def _replay(self, rank: int, event: Event) -> Iterable[int]:
         """Apply one event of a rank, and return the ranks that it may unblock."""
         if event is None:
             self._finished.add(rank)
             return ()
         if isinstance(event, Wait):
-            if (rank, event.number) in self._by_call:
-                self._waiting[rank] = self._by_call[rank, event.number]
+            if awaited := self._by_call.get((rank, event.number)):
+                self._waiting[rank] = awaited
             return ()
         if event.operation == "recv_any":
             self._any_source_receivers.add(rank)
             return event.members
         members = event.members
-        channel = (event.group, event.members, 0)
+        channel = (event.group, members, 0)
         if event.operation in ("send", "recv"):
             assert event.root is not None
             members = (rank, event.root) if event.operation == "send" else (event.root, rank)
@@ -118,7 +120,7 @@ class CollectiveChecker:
             self._waiting[rank] = collective
         return members if collective.complete else ()
 
-    def _misorder(self, channel: object, pair: _Collective) -> str | None:
+    def _misorder(self, channel: object, pair: _Collective) -> str:
         """Return a disagreement if an earlier receive wanted this send's tag, and got another.
 
         Tags that differ are harmless by themselves, as when each rank gives its own number.
@@ -126,11 +128,10 @@ class CollectiveChecker:
         sender, receiver = pair.members
         sent = pair.calls[sender].tag
         received = pair.calls[receiver].tag
-        if sent == received:
-            return None
-        self._unmet_tags[channel].add(received)
-        if sent not in self._unmet_tags[channel]:
-            return None
+        if sent != received:
+            self._unmet_tags[channel].add(received)
+        if sent == received or sent not in self._unmet_tags[channel]:
+            return ""
         return (
             f"order: Rank {receiver} receives tag {sent} in another order than rank {sender} sends "
             "it. NCCL ignores tags, and pairs sends with receives in the order of the calls."
@@ -143,35 +144,34 @@ class CollectiveChecker:
             first.operation == "send" and first.root in self._any_source_receivers
         )
 
+    def _is_stuck(self, rank: int) -> bool:
+        return rank in self._waiting and self._blocks(self._waiting[rank])
+
     def running(self) -> list[int]:
         """Return the ranks that have not finished, and are not waiting for another."""
-        stuck = {rank for rank, collective in self._waiting.items() if self._blocks(collective)}
-        return [r for r in range(len(self._queues)) if r not in stuck and r not in self._finished]
+        ranks = range(len(self._queues))
+        return [rank for rank in ranks if not (rank in self._finished or self._is_stuck(rank))]
 
-    @property
-    def all_matched(self) -> bool:
-        return not any(map(self._blocks, self._collectives.values()))
+    def unmet(self) -> list[_Collective]:
+        """Return the collectives that some member has not called, or whose members disagree."""
+        return list(filter(self._blocks, self._collectives.values()))
 
     def mismatch(self) -> Crash | None:
         """Return a crash for the first collective whose members disagree on its arguments."""
-        mismatched = [
-            collective for collective in self._collectives.values() if collective.disagreement
-        ]
+        mismatched = [each for each in self._collectives.values() if each.disagreement]
         if not mismatched:
             return None
         collective = min(
             mismatched, key=lambda c: (min(call.number for call in c.calls.values()), c.members)
         )
-        cause, _, message = (collective.disagreement or "").partition(": ")
+        cause, _, message = collective.disagreement.partition(": ")
         return Crash(
             rule=RULE, cause=cause, message=message, frames=_format_calls(collective.calls)
         )
 
     def deadlock(self) -> Crash | None:
         """Return a crash for a call that some member never makes. Ask once no rank is running."""
-        unmet = [
-            collective for collective in self._collectives.values() if self._blocks(collective)
-        ]
+        unmet = self.unmet()
         if not unmet:
             return None
         collective = min(unmet, key=lambda c: (c not in self._waiting.values(), min(c.calls)))
@@ -194,8 +194,8 @@ class CollectiveChecker:
         )
 
 
-def _disagreement(collective: _Collective, rank: int, call: CollectiveCall) -> str | None:
-    """Return how a call disagrees with the other members' calls, as `cause: message`."""
+def _disagreement(collective: _Collective, rank: int, call: CollectiveCall) -> str:
+    """Return how a call disagrees with the other members' calls, as `cause: message`, or ""."""
     if call.has_gaps:
         return (
             f"not contiguous: Rank {rank} passed a tensor that is not contiguous to "
@@ -225,7 +225,7 @@ def _disagreement(collective: _Collective, rank: int, call: CollectiveCall) -> s
             return f"not contiguous: {pair} passed tensors with different strides."
         if not call.sends and not call.receives:
             break  # All earlier calls agree with each other.
-    return None
+    return ""
 
 
 def _for_member(tensors: tuple[TensorMeta, ...], member: int) -> tuple[TensorMeta, ...]:
@@ -239,7 +239,7 @@ def _format_ranks(ranks: Iterable[int]) -> str:
 
 def _format_calls(calls: dict[int, CollectiveCall]) -> tuple[str, ...]:
     """Return one line for each distinct call, with the ranks that made it."""
-    ranks_by_text: dict[str, list[int]] = {}
+    ranks_by_text = defaultdict(list)
     for rank, call in sorted(calls.items()):
         labelled = {"": call.tensors, "sends ": call.sends, "receives ": call.receives}
         parts = [label + _format_tensors(tensors) for label, tensors in labelled.items() if tensors]
@@ -255,7 +255,7 @@ def _format_calls(calls: dict[int, CollectiveCall]) -> tuple[str, ...]:
             f"{list(call.members)} at "
             f"{short_path(call.line[0])}:{call.line[1]}"
         )
-        ranks_by_text.setdefault(text, []).append(rank)
+        ranks_by_text[text].append(rank)
     return tuple(f"{_format_ranks(ranks)}: {text}" for text, ranks in ranks_by_text.items())[:8]
 
 

@@ -12,7 +12,7 @@ from typing import Any
 
 import torch.distributed as dist
 
-from seqcheck.processes.collective_checker import CollectiveCall, TensorMeta, Wait
+from seqcheck.processes.collective_checker import CollectiveCall, Event, TensorMeta, Wait
 from seqcheck.stand_ins import device, rehearsal
 
 _WRAPPERS = (
@@ -25,8 +25,7 @@ _CallFields = dict[str, Any]
 
 def _meta(tensor: Any) -> TensorMeta:
     # Axes of one element move no byte, so [1, n] and [n] are the same message.
-    shape = tuple(tensor.shape)
-    return (shape if 1 not in shape else tuple(n for n in shape if n != 1)), str(tensor.dtype)[6:]
+    return tuple(n for n in tensor.shape if n != 1), str(tensor.dtype)[6:]
 
 
 def _flatten(value: Any) -> list[Any]:
@@ -101,7 +100,7 @@ _DESCRIBE: dict[str, tuple[str, Callable[..., _CallFields]]] = {
 class CollectiveHooks:
     """Wraps the methods of `ProcessGroup` for good, and gives each call and wait to `report`."""
 
-    def __init__(self, report: Callable[[CollectiveCall | Wait], None]) -> None:
+    def __init__(self, report: Callable[[Event], None]) -> None:
         self.report = report
         self.count = 0
         self.on_gpu = False

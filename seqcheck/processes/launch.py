@@ -6,7 +6,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
 from multiprocessing.connection import Connection
-from typing import Any
+from typing import Any, NoReturn
 
 from seqcheck.core.errors import CannotCheck, SetupFailed
 from seqcheck.environments.building import Environment
@@ -15,7 +15,7 @@ from seqcheck.processes.fork_server import serve_as_parent
 from seqcheck.processes.hardware import Hardware
 from seqcheck.processes.launchers import LaunchPlan, NodeLauncher
 from seqcheck.processes.lifetime import how_it_ended, other_threads
-from seqcheck.processes.nodes import Nodes
+from seqcheck.processes.nodes import Announce, Nodes
 from seqcheck.targets.driver import Job
 
 LEAST_IMPORT_SECONDS = 60.0
@@ -31,22 +31,27 @@ def import_limit(deadline: float) -> float:
     return max(LEAST_IMPORT_SECONDS, 5 * deadline)
 
 
-class Waiting:
-    """Times a wait, and tells the user when it is long."""
+def timed_wait(what: str, announce: Announce) -> Callable[[], float]:
+    """Return a function that gives the time waited so far, and announces it when it has doubled."""
+    began = time.monotonic()
+    notice = FIRST_NOTICE_SECONDS
 
-    def __init__(self, what: str, announce: Callable[[str], None]) -> None:
-        self._what = what
-        self._announce = announce
-        self._began = time.monotonic()
-        self._notice = FIRST_NOTICE_SECONDS
-
-    def seconds(self) -> float:
-        """Return the time waited so far, and announce it whenever it has doubled."""
-        waited = time.monotonic() - self._began
-        if waited > self._notice:
-            self._announce(f"still waiting for {self._what}, {self._notice} s")
-            self._notice *= 2
+    def seconds() -> float:
+        nonlocal notice
+        waited = time.monotonic() - began
+        if waited > notice:
+            announce(f"still waiting for {what}, {notice} s")
+            notice *= 2
         return waited
+
+    return seconds
+
+
+def _unless_error(answer: Any) -> Any:
+    """Return a server's answer, or raise it if it is an error."""
+    if isinstance(answer, CannotCheck):
+        raise answer
+    return answer
 
 
 class Launch:
@@ -64,7 +69,7 @@ class Launch:
         self.plan = plan
         self.hardware = hardware
         self._nodes = nodes
-        self._launcher = NodeLauncher()
+        self._launcher = launcher = NodeLauncher()
         self._listener = nodes.listener if nodes else socket.socket(socket.AF_UNIX)
         self._parent_servers: list[Connection] = []
         self._servers: list[Connection] = []
@@ -76,19 +81,18 @@ class Launch:
         """The controller's other threads, which `code` lacks in the fork."""
         try:
             if not nodes:
-                self._listener.bind(self._launcher.socket_file)
+                self._listener.bind(launcher.socket_file)
                 self._listener.listen(1024)
                 self._listener.settimeout(0.2)
             if plan.forked:
-                address = self._launcher.socket_file
-                self._launcher.fork(partial(serve_as_parent, self._launcher.folder, address, code))
+                launcher.fork(partial(serve_as_parent, launcher.folder, launcher.socket_file, code))
             else:
                 addresses = nodes.start(plan, environment) if nodes else None
-                self._launcher.start(plan, environment, hardware.gpus, addresses)
+                launcher.start(plan, environment, hardware.gpus, addresses)
             self._parent_servers = self.accept((plan.ranks or 1) * plan.nodes)
         except OSError as error:
             self.close()
-            raise SetupFailed(f"Cannot start ranks in {self._launcher.folder}: {error}.") from None
+            raise SetupFailed(f"Cannot start ranks in {launcher.folder}: {error}.") from None
         except BaseException:
             self.close()
             raise
@@ -133,39 +137,35 @@ class Launch:
         """Return the digest of each file of the user's that has run since `use_library`."""
         return user_files.listed(self._launcher.folder)
 
-    def import_target(self, address: str, deadline: float, announce: Callable[[str], None]) -> None:
+    def import_target(self, address: str, deadline: float, announce: Announce) -> None:
         """Have each server import a user's target, which may exit, crash or hang as it does."""
         if not self.preloads:
             return
         for server in self._servers:
             server.send(("import_target", address))
-        waiting = Waiting(f"the import of {address}", announce)
-        limit = import_limit(deadline)
+        waited = timed_wait(f"the import of {address}", announce)
+
+        def fail(problem: str) -> NoReturn:
+            heading = f"{address.rpartition(':')[0]} does not import. {problem}"
+            raise CannotCheck(self._with_output(heading))
+
         for server, parent in zip(self._servers, self._parent_servers, strict=True):
-            if problem := self._wait_for_import(server, parent, lambda: waiting.seconds() > limit):
-                heading = f"{address.rpartition(':')[0]} does not import. {problem}"
-                raise CannotCheck(self._with_output(heading))
+            # A child that the target started may keep a dead server's connection open.
+            while not (answered := server.poll(0.2)) and not self._ask([parent], "ended")[0]:
+                if waited() > import_limit(deadline):
+                    fail(
+                        "It was still running at the limit. If it is merely slow, raise --deadline."
+                    )
+                if self._launcher.log.stat().st_size > LOG_LIMIT:
+                    fail(f"It printed more than {LOG_LIMIT >> 20} MB.")
+            with suppress(EOFError, ConnectionError):
+                if answered:
+                    self.preloads &= _unless_error(server.recv())
+                    continue
+            (codes,) = self._ask([parent], "reap")
+            fail(f"Its process {how_it_ended(codes[0])}.")
         if not self.preloads:
             self._renew_servers()
-
-    def _wait_for_import(
-        self, server: Connection, parent: Connection, too_late: Callable[[], bool]
-    ) -> str | None:
-        """Wait for one server's import, and return what went wrong, if anything."""
-        # A child that the target started may keep a dead server's connection open.
-        while not (answered := server.poll(0.2)) and not self._ask([parent], "ended")[0]:
-            if too_late():
-                return "It was still running at the limit. If it is merely slow, raise --deadline."
-            if self._launcher.log.stat().st_size > LOG_LIMIT:
-                return f"It printed more than {LOG_LIMIT >> 20} MB."
-        with suppress(EOFError, ConnectionError):
-            if answered:
-                if isinstance(can_fork := server.recv(), CannotCheck):
-                    raise can_fork
-                self.preloads &= can_fork
-                return None
-        (codes,) = self._ask([parent], "reap")
-        return f"Its process {how_it_ended(codes[0])}."
 
     def accept(self, count: int) -> list[Connection]:
         """Return the next connections, in the order of the rank that each sends first."""
@@ -199,10 +199,7 @@ class Launch:
         except ConnectionError:
             raise self._failure("ended") from None
         answers = [self.receive(server) for server in servers]
-        for answer in answers:
-            if isinstance(answer, CannotCheck):
-                raise answer
-        return answers
+        return list(map(_unless_error, answers))
 
     def by_rank(self, *command: Any) -> dict[int, Any]:
         """Like `ask`, for commands that each server answers with a dict of its own ranks."""

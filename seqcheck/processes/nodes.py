@@ -4,7 +4,7 @@ import socket
 import time
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from multiprocessing import AuthenticationError
 from multiprocessing.connection import Connection
 from typing import Any
@@ -17,6 +17,8 @@ from seqcheck.processes import channel
 from seqcheck.processes.hardware import Cluster, Hardware
 from seqcheck.processes.launchers import Addresses, LaunchPlan, NodeLauncher
 
+Announce = Callable[[str], None]
+"""Shows the user a step that takes a while."""
 JOIN_DEADLINE = 600.0
 _ANSWER_DEADLINE = 1800.0
 
@@ -101,7 +103,7 @@ class Nodes:
         return next((f"On node {number}, {text}" for number, text in answers.items() if text), None)
 
 
-def serve(cluster: Cluster, number: int, announce: Callable[[str], None]) -> None:
+def serve(cluster: Cluster, number: int, announce: Announce) -> None:
     """The main loop of every node but the first. It returns when the controller has finished."""
     connection = _connect_to_first_node(cluster)
     connection.send((number, __version__))
@@ -115,13 +117,13 @@ def serve(cluster: Cluster, number: int, announce: Callable[[str], None]) -> Non
         node.stop()
 
 
+@dataclass
 class _Node:
     """The commands that the controller sends to another node."""
 
-    def __init__(self, address: str, announce: Callable[[str], None]) -> None:
-        self.address = address
-        self.announce = announce
-        self.launcher: NodeLauncher | None = None
+    address: str
+    announce: Announce
+    launcher: NodeLauncher | None = None
 
     def start(self, plan: LaunchPlan, wanted: Environment, addresses: Addresses) -> None:
         """Build this node's own copy of the environment, and start its ranks."""

@@ -193,8 +193,9 @@ def _meet_peers(
         from seqcheck.processes.collective_hooks import CollectiveHooks
 
         address, port = place
-        os.environ.update(RANK=str(rank), WORLD_SIZE=str(world_size))
-        os.environ.update(MASTER_ADDR=address, MASTER_PORT=str(port))
+        os.environ.update(
+            RANK=str(rank), WORLD_SIZE=str(world_size), MASTER_ADDR=address, MASTER_PORT=str(port)
+        )
         os.environ.setdefault("LOCAL_WORLD_SIZE", str(world_size))
         if world_size > _FEW_RANKS:
             # gloo then connects two ranks only when they first talk, and most pairs never do.

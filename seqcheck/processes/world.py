@@ -3,7 +3,6 @@
 import math
 import selectors
 import time
-from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
@@ -16,8 +15,9 @@ from seqcheck.core.errors import CannotCheck, SetupFailed
 from seqcheck.core.observation import Crash, Observation
 from seqcheck.core.spec import TargetSpec
 from seqcheck.processes.collective_checker import CollectiveChecker
-from seqcheck.processes.launch import LOG_LIMIT, Launch, Waiting, import_limit
+from seqcheck.processes.launch import LOG_LIMIT, Launch, import_limit, timed_wait
 from seqcheck.processes.lifetime import how_it_ended
+from seqcheck.processes.nodes import Announce
 from seqcheck.processes.rank import Probing
 from seqcheck.stand_ins.cpu_patches import PRETENDED_GPUS
 from seqcheck.stand_ins.device import BACKENDS, REHEARSAL
@@ -39,13 +39,13 @@ class World:
         job: Job,
         deadline: float,
         logs: Path | None,
-        announce: Callable[[str], None],
+        announce: Announce,
     ) -> None:
         self.launch = launch
         self.deadline = deadline
         self.logs = logs and logs.absolute()
         self._name = job.target
-        self._announce = announce
+        self._timed_wait = partial(timed_wait, f"a case of {job.target}", announce)
         self._in_turn = launch.plan.forked
         self.size = 1 if self._in_turn else job.layout.world_size
         self._ranks: list[Connection] = []
@@ -113,7 +113,7 @@ class World:
 
     def run(self, case: Case) -> list[Observation]:
         """Return each rank's observation of the case, or a single one if there was a crash."""
-        if self._unjudged and (crash := self._unjudged.pop(case.key, None)):
+        if crash := self._unjudged.pop(case.key, None):
             return [Observation(crash=crash)]  # It might not crash a second time.
         if not self._in_turn:
             return self._run(case, range(self.size))
@@ -137,7 +137,7 @@ class World:
         fault = checker.mismatch() or (
             seen[crashed[0]].crash if crashed else fault or checker.deadlock()
         )
-        finished = len(seen) == self.size and checker.all_matched
+        finished = len(seen) == self.size and not checker.unmet()
         # A crash can break a process group, and an error on a GPU spoils the CUDA context for good.
         is_fragile = self.distributed or self.launch.hardware.device != "cpu"
         if not finished or (crashed and is_fragile):
@@ -155,8 +155,7 @@ class World:
 
         Return a crash if a rank dies, hangs or prints too much.
         """
-        new_wait = partial(Waiting, f"a case of {self._name}", self._announce)
-        waiting = new_wait()
+        waited = self._timed_wait()
         next_check = time.monotonic() + 0.1
         end_of_grace = math.inf
         while len(seen) < self.size:
@@ -172,7 +171,7 @@ class World:
                         raise message
                     case Probing(probe):
                         self._probe = probe
-                        waiting = new_wait()
+                        waited = self._timed_wait()
                     case Observation() | TargetSpec():
                         seen[rank] = message
                         checker.record(rank, None)
@@ -190,9 +189,8 @@ class World:
                 for rank in self.launch.by_rank("ended"):
                     if not self._ranks[rank].poll():
                         return self._death(rank, seen)
-                running = [rank for rank in checker.running() if rank not in seen]
-                if time.monotonic() > end_of_grace or self._overdue(waiting.seconds(), seen):
-                    return self._hang(running)
+                if time.monotonic() > end_of_grace or self._overdue(waited(), seen):
+                    return self._hang([rank for rank in checker.running() if rank not in seen])
         return None
 
     def _overdue(self, waited: float, seen: dict[int, Any]) -> bool:

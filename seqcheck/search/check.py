@@ -7,7 +7,7 @@ from dataclasses import replace
 from typing import Any
 
 from seqcheck.core import known_findings
-from seqcheck.core.case import Value
+from seqcheck.core.case import Value, Values
 from seqcheck.core.errors import BadSetting, CannotCheck, SetupFailed, Unsupported
 from seqcheck.core.files import PathLike
 from seqcheck.core.layout import Layout, check_ranks
@@ -16,8 +16,7 @@ from seqcheck.core.result import Result, Status
 from seqcheck.environments.pins import parse_pins
 from seqcheck.processes.hardware import Hardware
 from seqcheck.search import demands, outcomes
-from seqcheck.search.request import Request
-from seqcheck.search.searching import search_results
+from seqcheck.search.searching import Request, search_results
 from seqcheck.search.session import GivenTarget, Session
 from seqcheck.search.shrink import same_axes
 from seqcheck.search.trials import Runner, Trials
@@ -99,7 +98,7 @@ class _Searches:
         self.done: list[tuple[Job, list[Result] | CannotCheck]] = []
         self.calls: dict[str, list[Result]] = {}
 
-    def run(self, loaded: Job, points: Sequence[dict[str, Value]]) -> None:
+    def run(self, loaded: Job, points: Sequence[Values]) -> None:
         """Load the target for a job, and search it with each point's further settings."""
         settings = loaded.settings
         waiting = deque(points)

@@ -1,10 +1,10 @@
 """What a search did not cover: too few real cases, rules that never applied, unused settings."""
 
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
-from seqcheck.core.case import Case, Value
+from seqcheck.core.case import Case, Values
 from seqcheck.core.fields import IMAGE_KEYS, unnamed
 from seqcheck.core.result import NOT_USED, Result
 from seqcheck.search.findings import Search
@@ -32,9 +32,7 @@ def with_blind_spots(base: Result, search: Search) -> Result:
     return replace(base, unvaried=tuple(unvaried), unread=tuple(unread), unclassified=unknown)
 
 
-def unused_settings(
-    base: Result, search: Search, declared: Mapping[str, Value]
-) -> Iterator[Result]:
+def unused_settings(base: Result, search: Search, declared: Values) -> Iterator[Result]:
     """Yield a skipped result for each setting of the user's that had no effect."""
     spec = search.spec
     trials = search.trials

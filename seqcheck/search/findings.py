@@ -5,10 +5,10 @@ finding's trigger. The search then goes on without that trigger, so one fault ca
 """
 
 from collections import Counter
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 
-from seqcheck.core.case import Case, Value
+from seqcheck.core.case import Case, Values
 from seqcheck.core.known_findings import Known
 from seqcheck.rules.violation import Violation
 from seqcheck.search.shrink import complexity, same_axes, shrink
@@ -31,7 +31,7 @@ class Finding:
     rule: str
     witness: Case
     violation: Violation
-    trigger: dict[str, Value] = field(default_factory=dict)
+    trigger: Values = field(default_factory=dict)
     known: Known | None = None
     """The user's entry, if the finding is an accepted one."""
     grown: bool = False
@@ -52,7 +52,7 @@ class Search:
     def __init__(
         self,
         trials: Trials,
-        fixed: Mapping[str, Value],
+        fixed: Values,
         progress: Callable[[str], None],
         on_fewer_ranks: Callable[[], Trials | None],
     ) -> None:
@@ -126,7 +126,7 @@ class Search:
     def _with_same_cause(self, found: Finding) -> list[Finding]:
         return [f for f in self.findings if f.rule == found.rule and found.is_like(f.violation)]
 
-    def covers(self, trigger: Mapping[str, Value], options: Mapping[str, Value]) -> bool:
+    def covers(self, trigger: Values, options: Values) -> bool:
         """True if `options` has each of the trigger's values. Any two sizes count as equal."""
         return all(
             name in options

@@ -1,6 +1,6 @@
 """Draws the cases of one search. One seed gives the same cases on any machine."""
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from itertools import accumulate, product
 from math import prod
@@ -8,11 +8,11 @@ from operator import mul
 from random import Random
 from typing import Any
 
-from seqcheck.core.case import Case, Example, Value
+from seqcheck.core.case import Case, Example, Value, Values
 from seqcheck.core.example_shapes import as_conversation, examples_of
 from seqcheck.core.options import Option, unique
 from seqcheck.core.spec import TargetSpec
-from seqcheck.search.pairs import Pairs, Values
+from seqcheck.search.pairs import Pairs
 
 SPARE_DRAWS = 4
 """For a slow target, this many cases are drawn, and the one with the most new triples is run."""
@@ -26,7 +26,7 @@ class Cases:
     the later cases."""
 
     def __init__(
-        self, spec: TargetSpec, template: Case, fixed: Mapping[str, Value], count: int, seed: int
+        self, spec: TargetSpec, template: Case, fixed: Values, count: int, seed: int
     ) -> None:
         """`count` is the number of cases that the search plans to take."""
         self.spec = spec
@@ -257,7 +257,7 @@ def _stretched(examples: list[Example], tokens: int) -> list[Example]:
     ]
 
 
-def _kept_in_force(spec: TargetSpec, fixed: Mapping[str, Value]) -> Values:
+def _kept_in_force(spec: TargetSpec, fixed: Values) -> Values:
     """Return the fixed options, plus each default that a fixed option needs in order to count."""
     needs = [option.needs for option in spec.changed(fixed)]
     kept = {

@@ -1,15 +1,14 @@
 """The pairs of option values that a target allows, and which of them some case has had."""
 
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from itertools import combinations, product
 from random import Random
 
-from seqcheck.core.case import Case, Value
+from seqcheck.core.case import Case, Value, Values
 from seqcheck.core.options import Option, unique
 from seqcheck.core.spec import TargetSpec
 
-Values = dict[str, Value]
 MOST_SIZES = 4
 """A size option with more values than this counts as having two: its default, and any other."""
 MOST_TRIES = 2
@@ -22,7 +21,7 @@ class Pairs:
     Each value has a number. A value counts only in a case that meets its option's needs.
     """
 
-    def __init__(self, spec: TargetSpec, fixed: Mapping[str, Value]) -> None:
+    def __init__(self, spec: TargetSpec, fixed: Values) -> None:
         self.spec = spec
         self.fixed = fixed
         self.varied = [
@@ -93,7 +92,7 @@ class Pairs:
             if agree and not self.too_costly(first | second):
                 yield first | second
 
-    def too_costly(self, options: Mapping[str, Value]) -> list[str]:
+    def too_costly(self, options: Values) -> list[str]:
         """Return the neutral options that are set beside a rare value.
 
         Each neutral option costs one more run of the case, which is too much for a rare one.
@@ -102,12 +101,12 @@ class Pairs:
         is_rare = any(option.is_rare for option in changed)
         return [option.name for option in changed if is_rare and option.neutral]
 
-    def _combinations(self, values: Mapping[str, Value], size: int) -> set[tuple[int, ...]]:
+    def _combinations(self, values: Values, size: int) -> set[tuple[int, ...]]:
         """Return each pair or triple of these values, as their numbers in rising order."""
         numbers = [self._numbers[value] for value in values.items() if value in self._numbers]
         return set(combinations(sorted(numbers), size))
 
-    def _open_in(self, options: Mapping[str, Value]) -> set[tuple[int, ...]]:
+    def _open_in(self, options: Values) -> set[tuple[int, ...]]:
         return self._combinations(self.spec.in_force(options), 2) & self.open
 
     @property
@@ -121,7 +120,7 @@ class Pairs:
         other = random.choice(sorted(second for first, second in self.open if first == one))
         return random.choice(list(self._ways_to_both(one, other)))
 
-    def new_pairs(self, options: Mapping[str, Value]) -> int:
+    def new_pairs(self, options: Values) -> int:
         """Return how many open pairs these options would cover."""
         return 0 if self.too_costly(options) else len(self._open_in(options))
 

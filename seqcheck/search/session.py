@@ -1,13 +1,13 @@
 """Opens a runner for a job: in a fork of this process, in a new worker, or on ranks."""
 
 import os
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import cached_property, partial
 from pathlib import Path
 from typing import Any, Self
 
-from seqcheck.core.case import Value
+from seqcheck.core.case import Values
 from seqcheck.core.errors import BadSetting, CannotCheck, Unsupported, unknown
 from seqcheck.core.layout import Layout
 from seqcheck.core.spec import RunsIn
@@ -51,9 +51,7 @@ class GivenTarget:
     def can_be_forked(self) -> bool:
         return hasattr(os, "fork") and not holds_threads(self.code)
 
-    def libraries(
-        self, layout: Layout, settings: Mapping[str, Value] | None = None
-    ) -> tuple[str, ...]:
+    def libraries(self, layout: Layout, settings: Values | None = None) -> tuple[str, ...]:
         """Return the ML libraries that the target needs in this layout, without importing it."""
         if self.built_in:
             return self.built_in.needs(layout, settings) + self.built_in.optional

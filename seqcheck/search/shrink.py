@@ -4,12 +4,12 @@ Hypothesis's shrinker works on the choices that built a case, so it cannot start
 witness or a long row, and it spends several times as many runs, each of which may train a model.
 """
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import partial
 from itertools import chain
 
-from seqcheck.core.case import Case, Example, Kind, Value
+from seqcheck.core.case import Case, Example, Kind, Values
 from seqcheck.core.example_shapes import plain_example
 from seqcheck.core.layout import Layout
 from seqcheck.core.options import Option
@@ -32,9 +32,7 @@ def complexity(case: Case) -> tuple[int, ...]:
     return len(case.options), case.row_count, case.size, sizes, parts
 
 
-def shrink(
-    case: Case, fails: Callable[[Case], object], spec: TargetSpec, fixed: Mapping[str, Value]
-) -> Case:
+def shrink(case: Case, fails: Callable[[Case], object], spec: TargetSpec, fixed: Values) -> Case:
     """Apply each simplification for as long as it keeps the case failing, until none does."""
     free = {name: option for name, option in spec.by_name.items() if name not in fixed}
     passes: list[Callable[[Case], Iterator[Case]]] = [

@@ -14,8 +14,7 @@ from seqcheck.processes.local import Local
 from seqcheck.rules.judge import judge
 from seqcheck.rules.rule import all_rules
 from seqcheck.search import demands, replay
-from seqcheck.search.request import Request
-from seqcheck.search.searching import search_results
+from seqcheck.search.searching import Request, search_results
 from seqcheck.search.trials import REFUSAL, Trials
 from seqcheck.targets import catalogue
 from seqcheck.targets.driver import Job

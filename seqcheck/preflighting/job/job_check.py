@@ -20,7 +20,7 @@ from seqcheck.preflighting.data.preparation import cores
 from seqcheck.preflighting.job.plan import Plan
 from seqcheck.search.check import check_in
 from seqcheck.search.outcomes import blank
-from seqcheck.search.request import Request
+from seqcheck.search.searching import Request
 from seqcheck.search.session import GivenTarget, Session
 from seqcheck.targets.driver import Job
 

@@ -22,8 +22,7 @@ from seqcheck.processes.local import Local
 from seqcheck.rules.judge import judge
 from seqcheck.rules.rule import all_rules
 from seqcheck.search.findings import MOST_PER_CAUSE
-from seqcheck.search.request import Request
-from seqcheck.search.searching import search_results
+from seqcheck.search.searching import Request, search_results
 from seqcheck.targets.driver import Job
 from seqcheck.targets.transformers.models import EXAMPLES, Models, rows_of
 from seqcheck.targets.transformers.probing import probe_logits, probe_loss, random_model
