@@ -15,7 +15,7 @@ from seqcheck.core import known_findings
 from seqcheck.core.version import __version__
 from seqcheck.matrix import definition
 from seqcheck.rules.rule import RULES
-from seqcheck.search.coverage import LEFT_OUT
+from seqcheck.search.outcomes import LEFT_OUT
 from seqcheck.targets import catalogue
 from seqcheck.targets.target import KINDS
 

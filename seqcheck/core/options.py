@@ -147,7 +147,7 @@ class Options:
         return cls(**{f.name: values[f.name] for f in fields(cls) if f.name in values})
 
 
-def spell(options: Values) -> str:
+def spell(options: Mapping[str, Value]) -> str:
     """Return options as text, such as `packing=True, max_length=8`."""
     return ", ".join(f"{name}={value}" for name, value in options.items())
 

@@ -12,7 +12,7 @@ from seqcheck.matrix.definition import Cell
 from seqcheck.matrix.plan import Planned, Point
 from seqcheck.search import demands
 from seqcheck.search.check import check_in
-from seqcheck.search.coverage import TOO_FEW
+from seqcheck.search.outcomes import TOO_FEW
 from seqcheck.search.replay import replay_each
 from seqcheck.search.searching import Request
 from seqcheck.search.session import GivenTarget, Session

@@ -115,19 +115,18 @@ class World:
         """Return each rank's observation of the case, or a single one if there was a crash."""
         if crash := self._unjudged.pop(case.key, None):
             return [Observation(crash=crash)]  # It might not crash a second time.
-        if not self._in_turn:
-            return self._run(case, range(self.size))
         seen: list[Observation] = []
-        for rank in range(case.layout.world_size):
-            seen += self._run(case, range(rank, rank + 1))
+        for first_rank in range(0, case.layout.world_size, self.size):
+            seen += self._run(case, first_rank)
             if seen[-1].crash:
                 return seen[-1:]
         return seen
 
-    def _run(self, case: Case, played: range) -> list[Observation]:
+    def _run(self, case: Case, first_rank: int) -> list[Observation]:
+        """Run the case once in each process. The processes play the ranks from `first_rank` on."""
         if not self._ranks:
             self.start()
-        for connection, rank in zip(self._ranks, played, strict=True):
+        for rank, connection in enumerate(self._ranks, first_rank):
             with suppress(ConnectionError):  # _collect finds a dead rank.
                 connection.send((case, rank))
         checker = CollectiveChecker(self.size)

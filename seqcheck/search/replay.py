@@ -1,10 +1,10 @@
 """Runs the witnesses of a report's findings again."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 
 from seqcheck.core import downstream
-from seqcheck.core.case import Values, check_size
+from seqcheck.core.case import Value, check_size
 from seqcheck.core.errors import CannotCheck, SetupFailed, Unsupported
 from seqcheck.core.layout import check_ranks
 from seqcheck.core.result import Result, Status
@@ -26,7 +26,7 @@ def replay_each(
     results: Sequence[Result],
     *,
     target: str | None = None,
-    code: Values | None = None,
+    code: Mapping[str, Value] | None = None,
     pins: Pins = (),
     launcher: str | None = None,
     also: Iterable[str] = (),
@@ -70,7 +70,9 @@ def replay_each(
     return [result for index in sorted(answers) for result in answers[index]]
 
 
-def jobs_for(results: Sequence[Result], target: str | None, code: Values) -> list[Job | None]:
+def jobs_for(
+    results: Sequence[Result], target: str | None, code: Mapping[str, Value]
+) -> list[Job | None]:
     """Return the job that replays each result, or None for a user's code that was not named."""
     names = {result.target for result in results}
     runs = {name: _target_for(name, names, target) for name in names}
@@ -101,7 +103,7 @@ def _target_for(name: str, names: set[str], named: str | None) -> str | None:
     return named if named == name or moved else None
 
 
-def _job(result: Result, target: str, code: Values) -> Job:
+def _job(result: Result, target: str, code: Mapping[str, Value]) -> Job:
     """Return the job of a result. The settings that name code are the user's, not the report's."""
     witness = result.witness
     built_in = catalogue.built_in(target)

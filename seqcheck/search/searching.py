@@ -16,7 +16,7 @@ from seqcheck.environments.pins import Pins
 from seqcheck.rules.rule import rules_for
 from seqcheck.rules.tally import outcome
 from seqcheck.rules.violation import Violation
-from seqcheck.search import coverage, generate, outcomes, repeats, sizes
+from seqcheck.search import generate, outcomes, repeats, sizes
 from seqcheck.search.findings import Finding, Search
 from seqcheck.search.session import Progress
 from seqcheck.search.trials import REFUSAL, UNEXPECTED, Runner, Trials, rule_behind
@@ -138,7 +138,7 @@ def search_results(
 
     # Only now is it known where the tensors were.
     base = replace(base, device=runner.device, pairs=pairs.counts if pairs.counts[1] else None)
-    base = coverage.with_blind_spots(base, search)
+    base = outcomes.with_blind_spots(base, search)
     findings = search.distinct()
     results = []
     for rule in rules:
@@ -161,9 +161,9 @@ def search_results(
     return [
         *stale,
         *results,
-        *coverage.unused_settings(base, search, declared),
-        *coverage.left_out(base, search),
-        *coverage.too_few_cases(base, search, cases),
+        *outcomes.unused_settings(base, search, declared),
+        *outcomes.left_out(base, search),
+        *outcomes.too_few_cases(base, search, cases),
     ]
 
 
