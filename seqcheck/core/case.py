@@ -13,6 +13,8 @@ from seqcheck.core.layout import Layout
 LARGEST_WITNESS = 1 << 24
 
 Value = bool | int | float | str | None
+Values = dict[str, Value]
+"""The values of some options or settings, by name."""
 Kind = Literal["sft", "preference", "unpaired", "rollout"]
 
 
@@ -130,10 +132,8 @@ class Example:
         return (self.length - answer, answer, rejected or kind != "preference").count(0)
 
     def to_json(self) -> dict[str, Any]:
-        given = {
-            f.name: value for f in fields(self) if (value := getattr(self, f.name)) != f.default
-        }
-        return {name.lstrip("_"): plain(value) for name, value in given.items()}
+        changed = [f.name for f in fields(self) if getattr(self, f.name) != f.default]
+        return {name.lstrip("_"): plain(getattr(self, name)) for name in changed}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -148,14 +148,18 @@ class Case:
 
     examples: tuple[Example, ...]
     kind: Kind = "sft"
-    options: dict[str, Value] = field(default_factory=dict)
-    declared: dict[str, Value] = field(default_factory=dict)
+    options: Values = field(default_factory=dict)
+    declared: Values = field(default_factory=dict)
     layout: Layout = Layout()
     avoid: tuple[int, ...] = ()
 
     @property
     def has_empty_rows(self) -> bool:
         return not self.examples or any(row.empty_parts(self.kind) for row in self.examples)
+
+    @property
+    def row_count(self) -> int:
+        return sum(row.copies for row in self.examples)
 
     @property
     def size(self) -> int:
@@ -167,7 +171,7 @@ class Case:
         """A string that is equal for equal cases."""
         return json.dumps(self.to_json(), sort_keys=True)
 
-    def with_options(self, options: Mapping[str, Value]) -> "Case":
+    def with_options(self, options: Values) -> "Case":
         return replace(self, options={**self.options, **options})
 
     def without(self, *names: str) -> "Case":
@@ -185,7 +189,7 @@ class Case:
 
 def check_size(witness: Case, rule: str) -> None:
     """Refuse a witness that is too large: a few bytes of a file can ask for any size."""
-    if max(witness.size, sum(example.copies for example in witness.examples)) > LARGEST_WITNESS:
+    if max(witness.size, witness.row_count) > LARGEST_WITNESS:
         raise CannotCheck(
             f"The witness of {rule} is past the limit of {LARGEST_WITNESS:,} tokens or rows."
         )
