@@ -15,8 +15,8 @@ from seqcheck.search import generate
 from seqcheck.search.check import Request, check_in
 from seqcheck.search.session import GivenTarget, Session
 from seqcheck.search.trials import Trials
+from seqcheck.targets import reference as target
 from seqcheck.targets.driver import Job
-from seqcheck.targets.reference import target as target
 
 NEED_TP = ("broadcast.py", "tp_sequence_parallel.py")
 """Mutants of these files run on real ranks. For the others, one TP rank stands for its group."""

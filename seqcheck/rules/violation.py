@@ -64,7 +64,7 @@ class Violation:
     warning: bool = False
     place: Place = field(default=Place(), kw_only=True)
     quantity: str = field(default="", kw_only=True)
-    """What `expected` and `found` are values of. `scripts/measures` defines each by a function."""
+    """What `expected` and `found` are values of. `scripts.measures` defines each by a function."""
     expected: Any = field(default=None, kw_only=True)
     found: Any = field(default=None, kw_only=True)
     size: float = field(default=1.0, kw_only=True)

@@ -1,11 +1,13 @@
-"""Writes the script for a finding, and runs it to prove that it shows the finding."""
+"""Writes the script for a finding, with its assertion, and runs it to prove that it shows it."""
 
+import inspect
 import os
 import re
 import signal
 import subprocess
 import sys
 import tempfile
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -15,16 +17,16 @@ from seqcheck.core import downstream
 from seqcheck.core.case import Case
 from seqcheck.core.errors import Unsupported
 from seqcheck.core.observation import Recipe
-from seqcheck.core.options import spell
+from seqcheck.core.options import ONE_MICRO_BATCH, REUSED, spell
 from seqcheck.core.result import Result
+from seqcheck.core.step import Absent
 from seqcheck.environments.building import Environment, environment
 from seqcheck.environments.pins import Pins
 from seqcheck.rules.rule import RULES
-from seqcheck.rules.violation import Place, Violation
-from seqcheck.scripts import running, writing
-from seqcheck.scripts.assertion import Facts, assertion
+from seqcheck.rules.violation import Bound, Place, Violation
+from seqcheck.scripts import measures, running, writing
 from seqcheck.scripts.pasting import Name
-from seqcheck.scripts.writing import call
+from seqcheck.scripts.writing import Code, PastedCall, call, literal
 from seqcheck.search.replay import jobs_for
 from seqcheck.search.session import GivenTarget, Session
 from seqcheck.search.trials import Runner, Trials
@@ -33,10 +35,20 @@ from seqcheck.targets import catalogue, downstream_calls
 from seqcheck.targets.megatron.loading import megatron_setup
 from seqcheck.targets.recipe import DRY_RUN
 from seqcheck.trace.run import Run
+from seqcheck.trace.shards import loading_ranks
+from seqcheck.trace.vocabulary import FIRST_TRACED, IGNORE
 
 DEADLINE = 600
 _GONE = "It does not show in these releases. Name those that it shows in with --with."
 _HANGS = r"Timed out|timed out|gloo|SIGABRT"
+COMPARED = ("peer value", "repeatability", "length", "rerun order", "resumed order")
+"""The quantities whose due value depends on the release. Their measures return it as well."""
+_CONDITIONS = {
+    "at most": "<= {}",
+    "at least": ">= {}",
+    "a multiple of": "% {} == 0",
+    "not": "!= {}",
+}
 
 
 @dataclass(frozen=True)
@@ -113,7 +125,7 @@ def _of_witness(runner: Runner, finding: Result, fixed: frozenset[str]) -> tuple
 
 def text_of(runner: Runner, run: Run, violation: Violation, summary: str) -> str:
     """Return a script that runs the case's recipe, and asserts what the violation expected."""
-    hangs = run.crash and run.crash.rule != "no-crash"
+    timeout = 20 if run.crash and run.crash.rule != "no-crash" else 300  # A hang waits it out.
 
     def planned(case: Case) -> Recipe:
         recipe = runner.run(case.with_options({DRY_RUN: True}))[0].planned
@@ -126,7 +138,6 @@ def text_of(runner: Runner, run: Run, violation: Violation, summary: str) -> str
         if not runner.spec.needs_ranks:
             return [call(running.run, function, **recipe.arguments)]
         size = case.layout.world_size
-        timeout = 20 if hangs else 300
         return call(running.run_on_ranks, size, timeout, function, **recipe.arguments)
 
     variables = {"ranks": code_to_run(run.case)}
@@ -176,3 +187,126 @@ def failure_of(script: Script, path: Path) -> tuple[bool, str]:
     if code and shown:
         return True, shown[-1]
     return False, (errors or lines or ["It printed nothing."])[-1] if code else "It passes."
+
+
+@dataclass(frozen=True)
+class Facts:
+    """The arguments that a measure may ask for, beyond the fields of the violation's place."""
+
+    run: Run
+    violation: Violation
+    running: Callable[[Case], Any]
+    """Returns the code that runs a case."""
+    ranks = Code("ranks")
+
+    @property
+    def readers(self) -> list[int]:
+        run = self.run
+        return list(self.violation.place.ranks or loading_ranks(run.case.layout, run.observations))
+
+    @property
+    def batches(self) -> PastedCall:
+        place = self.violation.place
+        layout = self.run.case.layout
+        if layout.pp > 1 and place.stage == "model_input" and place.batch is None:
+            ends = [(rank, layout.group(rank, "pp")[-1]) for rank in self.readers]
+            return call(measures.across_pipelines, self.ranks, ends)
+        index = {} if place.batch is None else {"index": place.batch}
+        return call(measures.batches_of, self.ranks, place.stage, of=self.readers, **index)
+
+    @property
+    def passes(self) -> Code:
+        return Code(f"[ranks[rank].loader_passes for rank in {literal(self.readers)}]")
+
+    @property
+    def peers(self) -> list[Any]:
+        """The two ranks that the violation names, or else each rank and its first TP peer."""
+        layout = self.run.case.layout
+        named = self.violation.place.ranks
+        pairs = [(rank, layout.group(rank, "tp")[0]) for rank in range(layout.world_size)]
+        return [named] if named else [pair for pair in pairs if pair[0] != pair[1]]
+
+    @property
+    def pad(self) -> int:
+        return self.run.encoding.pad_ids[0]
+
+    @property
+    def unused(self) -> Any:
+        """The code for a first call on the same token ids. Dropping the option would change ids."""
+        return self.running(self.run.case.with_options({REUSED.name: False}))
+
+    @property
+    def accumulated(self) -> Any:
+        """The code for the same step, in the micro-batches that the witness merges."""
+        return self.running(self.run.case.without(ONE_MICRO_BATCH.name))
+
+    @property
+    def steps(self) -> Code | PastedCall:
+        """The code that compares each step with its documents run alone."""
+        run = self.run
+        if any(not isinstance(step.whole_gradient, Absent) for step in run.steps):
+            return Code("ranks[0].steps")  # Megatron's recipe has compared them.
+        documents = {}
+        for batch in run.final.batches:
+            labels = batch.expected if batch.fields.predicts is None else batch.predicts
+            for cells in batch.documents():
+                if (last := batch.tokens[cells].max()) >= FIRST_TRACED:
+                    documents[last] = batch.tokens[cells], labels[cells]
+        layout = run.case.layout
+        objective = "dpo" if run.case.kind == "preference" else run.policy.loss
+        return call(
+            measures.compared_steps,
+            self.ranks,
+            groups=[layout.group(first, "cp", "sp") for first in layout.group(0, "dp")],
+            documents=list(documents.values()),
+            objective=None if self.violation.quantity == "logit error" else objective,
+        )
+
+    @property
+    def token_is_shared(self) -> bool:
+        """True if the id does not identify a cell: padding, a special token or a pair's prompt."""
+        token = self.violation.place.token
+        return self.run.source.tokens.tolist().count(token) != 1 or token == self.pad
+
+
+def assertion(facts: Facts) -> tuple[PastedCall, str]:
+    """Return the call that gives `found`, and the statement that asserts what it should be."""
+    violation = facts.violation
+    place = violation.place
+    measure = getattr(measures, violation.quantity.replace(" ", "_"), None)
+    if measure is None:
+        raise Unsupported("Its rule does not say what to measure. `seqcheck replay` shows it.")
+    parameters = inspect.signature(measure).parameters
+    expected = violation.expected
+    quantifier = "all"
+    if "ids" in parameters:  # The measure reads a whole grid, and the token picks the cell.
+        cell = {}
+        if facts.token_is_shared and place.row is not None:
+            cell = {"cell": (place.row, place.column)}
+        elif facts.token_is_shared and expected == IGNORE:
+            expected = None
+        elif facts.token_is_shared:
+            quantifier = "any"
+        found = call(
+            measures.at_token,
+            Name(measure.__module__, measure.__name__),
+            facts.batches,
+            token=place.token,
+            **cell,
+        )
+    else:
+        given = {n: getattr(facts if hasattr(Facts, n) else place, n) for n in parameters}
+        found = call(measure, **given)
+    if violation.quantity in COMPARED:
+        failure = literal(f"The {violation.quantity} is {{value}}, and should be {{due}}.")
+        return found, f"for value, due in found:\n    assert value == due, f{failure}"
+    if expected is None:
+        expected = Bound("not", violation.found)
+    relation = expected.relation if isinstance(expected, Bound) else ""
+    condition = _CONDITIONS.get(relation, "== {}").format("expected")
+    should = f"should be {relation} {{expected}}".replace("  ", " ")
+    failure = literal(f"The {violation.quantity} {should}. Found: {{found}}")
+    return found, (
+        f"expected = {literal(expected.value if relation else expected)}\n"
+        f"assert {quantifier}(value {condition} for value in found), (\n    f{failure}\n)"
+    )

@@ -19,7 +19,7 @@ from seqcheck.targets.user.probes import Probe, ProbedCollator
 from seqcheck.targets.user.rollout_collator import RolloutCollator
 
 _MODULES = (
-    "accelerate.loader", "accelerate.parallel", "deepspeed.ulysses", "megatron.batch",
+    "reference", "accelerate.loader", "accelerate.parallel", "deepspeed.ulysses", "megatron.batch",
     "megatron.dataset", "megatron.train", "transformers.collators", "transformers.models",
     "transformers.templates", "transformers.trainer", "trl.dpo", "trl.gkd", "trl.grpo", "trl.kto",
     "trl.pack", "trl.reward", "trl.rloo", "trl.sft",
@@ -38,8 +38,7 @@ _TRL_TRAINERS = {
 
 @cache
 def built_ins() -> dict[str, BuiltIn]:
-    names = ("reference.target", *_MODULES)
-    targets = [importlib.import_module(f"seqcheck.targets.{name}").TARGET for name in names]
+    targets = [importlib.import_module(f"seqcheck.targets.{name}").TARGET for name in _MODULES]
     return {target.name: target for target in targets}
 
 

@@ -17,7 +17,7 @@ from seqcheck.core import known_findings
 from seqcheck.core.errors import Unsupported
 from seqcheck.environments.building import environment
 from seqcheck.scripts import making, pasting, writing
-from seqcheck.scripts.assertion import Facts, assertion, measure_of
+from seqcheck.scripts.making import Facts, assertion
 from seqcheck.scripts.pasting import Name, Paster
 from seqcheck.scripts.writing import PastedCall, literal
 from seqcheck.search.session import GivenTarget, Session
@@ -64,7 +64,7 @@ def pasted_functions():
     rules = "".join(path.read_text() for path in (ROOT / "seqcheck/rules").glob("*.py"))
     more = ("shape", "dtype", "compared steps")
     for quantity in {*re.findall(r'measuring\(\s*"(.*?)"', rules), *more} - {"crash"}:
-        yield measure_of(quantity)[0]
+        yield Name("seqcheck.scripts.measures", quantity.replace(" ", "_"))
     for path in (ROOT / "seqcheck/targets").rglob("*.py"):
         module = ".".join(path.relative_to(ROOT).with_suffix("").parts)
         for name in re.findall(r"(?m)^def (\w+)\(\s*record: Record", path.read_text()):

@@ -161,7 +161,7 @@ def test_one_seed_gives_the_same_cases_whatever_is_imported(tmp_path):
     code = (
         f"import sys; sys.path.append('{ROOT}/tests/support'); "
         "from seqcheck import Case; from drawing import drawn; "
-        "from seqcheck.targets.reference.collation import Collation; "
+        "from seqcheck.targets.reference import Collation; "
         "print(drawn(Collation.spec, Case(examples=()), {}, 50, 3))"
     )
     plain, beside = (
