@@ -8,7 +8,7 @@ from transformers.utils import chat_template_utils
 from seqcheck.rules.judge import judge
 from seqcheck.rules.rule import rules_for
 from seqcheck.targets.driver import Job
-from seqcheck.targets.transformers import template_sources
+from seqcheck.targets.transformers import templates
 from seqcheck.targets.transformers.template_conversations import as_record
 from seqcheck.targets.transformers.templates import Templates
 from seqcheck.trace.run import Run
@@ -16,8 +16,8 @@ from seqcheck.trace.run import Run
 
 def render(case):
     """Each conversation, and the prompt before each of its answers."""
-    template = template_sources.named(case.options["template"])
-    tokenizer = template_sources.byte_tokenizer(**template.source)
+    template = templates.named(case.options["template"])
+    tokenizer = templates.byte_tokenizer(**template.source)
     for example in case.examples:
         row = as_record(example, template.reasoning_key, all_parts=template.needs_parts)
         chat, tools = row["messages"], row["tools"]

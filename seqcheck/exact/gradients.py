@@ -17,6 +17,14 @@ _NOTICEABLE = 1e-4
 LEAKS = Absent("a leak or a foreign token changes the gradient too, and other rules name those")
 
 
+def flat_gradient(model: Any) -> Any:
+    """Return the gradients of a model's parameters as one tensor, with zeros where one has none."""
+    import torch
+
+    parts = [torch.zeros_like(w) if w.grad is None else w.grad for w in model.parameters()]
+    return torch.cat([part.flatten() for part in parts]).double()
+
+
 def gradient_scale(expected: Array) -> float:
     """Return the norm that errors are divided by. It has a floor, since terms may cancel."""
     return max(float(np.linalg.norm(expected)), 0.05)

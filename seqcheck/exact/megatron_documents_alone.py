@@ -11,9 +11,9 @@ from typing import Any
 import numpy as np
 import torch
 from megatron.core.transformer.multi_token_prediction import MTPLossAutoScaler
-from torch.nn.utils import parameters_to_vector
 from torch.nn.utils.rnn import pad_sequence
 
+from seqcheck.exact.gradients import flat_gradient
 from seqcheck.trace.vocabulary import FIRST_TRACED
 
 Batch = dict[str, Any]
@@ -72,10 +72,10 @@ def watching(layers: Iterable[Any]) -> Iterator[dict[int, list[Any]]]:
 
 def taken_gradient(model: Any) -> Any:
     """Return the whole model's gradient, in the order of its elements' places, and clear it."""
-    parts = [torch.zeros_like(w) if w.grad is None else w.grad for w in model.whole.parameters()]
+    gradient = flat_gradient(model.whole).cpu()
     model.whole.zero_grad()
     # Unused elements have the place -1, and fall into a first bin that is dropped.
-    return np.bincount(model.whole_places + 1, parameters_to_vector(parts).double().cpu())[1:]
+    return np.bincount(model.whole_places + 1, gradient)[1:]
 
 
 def compare_with_documents_alone(

@@ -47,7 +47,6 @@ def probe_of(config: str, attention: str, boundaries: tuple[str, ...]) -> LogitP
 def _measure(config: dict[str, Any], attention: str, boundaries: list[str]) -> LogitProbe | Crash:
     from seqcheck.stand_ins.flash_attention_kernels import use_plain_flash_kernels
     from seqcheck.targets.transformers import models
-    from seqcheck.targets.transformers.probing import probe_logits, random_model
     from seqcheck.tiny.architectures import shrunk
 
     try:
@@ -57,7 +56,8 @@ def _measure(config: dict[str, Any], attention: str, boundaries: list[str]) -> L
                 raise Unsupported("Its flash attention cannot run on a CPU.")
             use_plain_flash_kernels()
         documents = [row["input_ids"] for row in models.rows_of(models.EXAMPLES)]
-        measured = probe_logits(random_model(architecture, attention), documents, boundaries)
+        model = models.random_model(architecture, attention)
+        measured = models.probe_logits(model, documents, boundaries)
     except Unsupported as error:
         return Crash(message=str(error), cause="")
     except Exception as error:

@@ -10,6 +10,7 @@ import tempfile
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -32,12 +33,16 @@ from seqcheck.search.session import GivenTarget, Session
 from seqcheck.search.trials import Runner, Trials
 from seqcheck.stand_ins.cpu_patches import FAKE_TRITON
 from seqcheck.targets import catalogue, downstream_calls
-from seqcheck.targets.megatron.loading import megatron_setup
+from seqcheck.targets.megatron.jobs import megatron_setup
 from seqcheck.targets.recipe import DRY_RUN
 from seqcheck.trace.run import Run
 from seqcheck.trace.shards import loading_ranks
 from seqcheck.trace.vocabulary import FIRST_TRACED, IGNORE
 
+CodeToRun = Callable[[Case], Any]
+"""Returns the code that runs a case."""
+RANKS = Code("ranks")
+"""The script's variable that holds each rank's record."""
 DEADLINE = 600
 _GONE = "It does not show in these releases. Name those that it shows in with --with."
 _HANGS = r"Timed out|timed out|gloo|SIGABRT"
@@ -110,7 +115,7 @@ def _of_witness(runner: Runner, finding: Result, fixed: frozenset[str]) -> tuple
     if run.crash is None:
         # A rule's message names tokens as a0 and b1, and a script knows only their ids.
         summary += f". This should hold, and does not: {RULES[finding.rule].summary}"
-        return text_of(runner, run, violation, summary), "AssertionError"
+        return _text_of(runner, run, violation, summary), "AssertionError"
     summary += ". " + run.crash.message.partition("\n")[0]
     raised = re.match(r"[A-Z]\w*(?= in )", run.crash.cause)
     pattern = rf"\b{raised[0]}\b" if raised else f"AssertionError|{_HANGS}"
@@ -120,10 +125,10 @@ def _of_witness(runner: Runner, finding: Result, fixed: frozenset[str]) -> tuple
     if run.crash.rule != "no-crash" and witness.layout.tp > 1:
         # A broadcast that does not match may also end quietly, with other bytes on the peer.
         violation = Violation("", "", place=Place(stage="model_input"), quantity="peer value")
-    return text_of(runner, run, violation, summary), pattern
+    return _text_of(runner, run, violation, summary), pattern
 
 
-def text_of(runner: Runner, run: Run, violation: Violation, summary: str) -> str:
+def _text_of(runner: Runner, run: Run, violation: Violation, summary: str) -> str:
     """Return a script that runs the case's recipe, and asserts what the violation expected."""
     timeout = 20 if run.crash and run.crash.rule != "no-crash" else 300  # A hang waits it out.
 
@@ -143,7 +148,7 @@ def text_of(runner: Runner, run: Run, violation: Violation, summary: str) -> str
     variables = {"ranks": code_to_run(run.case)}
     last_lines = 'print("It ran.")'
     if violation.quantity != "crash":
-        variables["found"], last_lines = assertion(Facts(run, violation, code_to_run))
+        variables["found"], last_lines = assertion(run, violation, code_to_run)
     setup = planned(run.case).setup
     if runner.spec.needs_ranks or runner.spec.uses_device:
         setup = (Recipe.of(running.stay_on_this_cpu), *setup)
@@ -189,114 +194,30 @@ def failure_of(script: Script, path: Path) -> tuple[bool, str]:
     return False, (errors or lines or ["It printed nothing."])[-1] if code else "It passes."
 
 
-@dataclass(frozen=True)
-class Facts:
-    """The arguments that a measure may ask for, beyond the fields of the violation's place."""
-
-    run: Run
-    violation: Violation
-    running: Callable[[Case], Any]
-    """Returns the code that runs a case."""
-    ranks = Code("ranks")
-
-    @property
-    def readers(self) -> list[int]:
-        run = self.run
-        return list(self.violation.place.ranks or loading_ranks(run.case.layout, run.observations))
-
-    @property
-    def batches(self) -> PastedCall:
-        place = self.violation.place
-        layout = self.run.case.layout
-        if layout.pp > 1 and place.stage == "model_input" and place.batch is None:
-            ends = [(rank, layout.group(rank, "pp")[-1]) for rank in self.readers]
-            return call(measures.across_pipelines, self.ranks, ends)
-        index = {} if place.batch is None else {"index": place.batch}
-        return call(measures.batches_of, self.ranks, place.stage, of=self.readers, **index)
-
-    @property
-    def passes(self) -> Code:
-        return Code(f"[ranks[rank].loader_passes for rank in {literal(self.readers)}]")
-
-    @property
-    def peers(self) -> list[Any]:
-        """The two ranks that the violation names, or else each rank and its first TP peer."""
-        layout = self.run.case.layout
-        named = self.violation.place.ranks
-        pairs = [(rank, layout.group(rank, "tp")[0]) for rank in range(layout.world_size)]
-        return [named] if named else [pair for pair in pairs if pair[0] != pair[1]]
-
-    @property
-    def pad(self) -> int:
-        return self.run.encoding.pad_ids[0]
-
-    @property
-    def unused(self) -> Any:
-        """The code for a first call on the same token ids. Dropping the option would change ids."""
-        return self.running(self.run.case.with_options({REUSED.name: False}))
-
-    @property
-    def accumulated(self) -> Any:
-        """The code for the same step, in the micro-batches that the witness merges."""
-        return self.running(self.run.case.without(ONE_MICRO_BATCH.name))
-
-    @property
-    def steps(self) -> Code | PastedCall:
-        """The code that compares each step with its documents run alone."""
-        run = self.run
-        if any(not isinstance(step.whole_gradient, Absent) for step in run.steps):
-            return Code("ranks[0].steps")  # Megatron's recipe has compared them.
-        documents = {}
-        for batch in run.final.batches:
-            labels = batch.expected if batch.fields.predicts is None else batch.predicts
-            for cells in batch.documents():
-                if (last := batch.tokens[cells].max()) >= FIRST_TRACED:
-                    documents[last] = batch.tokens[cells], labels[cells]
-        layout = run.case.layout
-        objective = "dpo" if run.case.kind == "preference" else run.policy.loss
-        return call(
-            measures.compared_steps,
-            self.ranks,
-            groups=[layout.group(first, "cp", "sp") for first in layout.group(0, "dp")],
-            documents=list(documents.values()),
-            objective=None if self.violation.quantity == "logit error" else objective,
-        )
-
-    @property
-    def token_is_shared(self) -> bool:
-        """True if the id does not identify a cell: padding, a special token or a pair's prompt."""
-        token = self.violation.place.token
-        return self.run.source.tokens.tolist().count(token) != 1 or token == self.pad
-
-
-def assertion(facts: Facts) -> tuple[PastedCall, str]:
+def assertion(run: Run, violation: Violation, code_to_run: CodeToRun) -> tuple[PastedCall, str]:
     """Return the call that gives `found`, and the statement that asserts what it should be."""
-    violation = facts.violation
     place = violation.place
     measure = getattr(measures, violation.quantity.replace(" ", "_"), None)
     if measure is None:
         raise Unsupported("Its rule does not say what to measure. `seqcheck replay` shows it.")
     parameters = inspect.signature(measure).parameters
+    argument = partial(_argument, run, violation, code_to_run)
     expected = violation.expected
     quantifier = "all"
     if "ids" in parameters:  # The measure reads a whole grid, and the token picks the cell.
         cell = {}
-        if facts.token_is_shared and place.row is not None:
-            cell = {"cell": (place.row, place.column)}
-        elif facts.token_is_shared and expected == IGNORE:
-            expected = None
-        elif facts.token_is_shared:
-            quantifier = "any"
-        found = call(
-            measures.at_token,
-            Name(measure.__module__, measure.__name__),
-            facts.batches,
-            token=place.token,
-            **cell,
-        )
+        # The id of padding, of a special token or of a pair's prompt does not identify a cell.
+        if run.source.tokens.tolist().count(place.token) != 1 or place.token == argument("pad"):
+            if place.row is not None:
+                cell = {"cell": (place.row, place.column)}
+            elif expected == IGNORE:
+                expected = None
+            else:
+                quantifier = "any"
+        read = Name(measure.__module__, measure.__name__)
+        found = call(measures.at_token, read, argument("batches"), token=place.token, **cell)
     else:
-        given = {n: getattr(facts if hasattr(Facts, n) else place, n) for n in parameters}
-        found = call(measure, **given)
+        found = call(measure, **{name: argument(name) for name in parameters})
     if violation.quantity in COMPARED:
         failure = literal(f"The {violation.quantity} is {{value}}, and should be {{due}}.")
         return found, f"for value, due in found:\n    assert value == due, f{failure}"
@@ -309,4 +230,58 @@ def assertion(facts: Facts) -> tuple[PastedCall, str]:
     return found, (
         f"expected = {literal(expected.value if relation else expected)}\n"
         f"assert {quantifier}(value {condition} for value in found), (\n    f{failure}\n)"
+    )
+
+
+def _argument(run: Run, violation: Violation, code_to_run: CodeToRun, name: str) -> Any:
+    """Return the value, or the code, to pass for a measure's parameter of this name.
+
+    A name that has no case here is a field of the violation's place.
+    """
+    place = violation.place
+    layout = run.case.layout
+    readers = list(place.ranks or loading_ranks(layout, run.observations))
+    match name:
+        case "ranks":
+            return RANKS
+        case "batches" if layout.pp > 1 and place.stage == "model_input" and place.batch is None:
+            ends = [(rank, layout.group(rank, "pp")[-1]) for rank in readers]
+            return call(measures.across_pipelines, RANKS, ends)
+        case "batches":
+            index = {} if place.batch is None else {"index": place.batch}
+            return call(measures.batches_of, RANKS, place.stage, of=readers, **index)
+        case "passes":
+            return Code(f"[ranks[rank].loader_passes for rank in {literal(readers)}]")
+        case "peers":  # The two ranks that are named, or else each rank and its first TP peer.
+            pairs = [(rank, layout.group(rank, "tp")[0]) for rank in range(layout.world_size)]
+            return [place.ranks] if place.ranks else [pair for pair in pairs if pair[0] != pair[1]]
+        case "pad":
+            return run.encoding.pad_ids[0]
+        case "unused":  # A first call on the same token ids. Dropping the option would change ids.
+            return code_to_run(run.case.with_options({REUSED.name: False}))
+        case "accumulated":  # The same step, in the micro-batches that the witness merges.
+            return code_to_run(run.case.without(ONE_MICRO_BATCH.name))
+        case "steps":
+            return _compared_steps(run, violation.quantity)
+    return getattr(place, name)
+
+
+def _compared_steps(run: Run, quantity: str) -> Code | PastedCall:
+    """Return the code that compares each step with its documents run alone."""
+    if any(not isinstance(step.whole_gradient, Absent) for step in run.steps):
+        return Code("ranks[0].steps")  # Megatron's recipe has compared them.
+    documents = {}
+    for batch in run.final.batches:
+        labels = batch.expected if batch.fields.predicts is None else batch.predicts
+        for cells in batch.documents():
+            if (last := batch.tokens[cells].max()) >= FIRST_TRACED:
+                documents[last] = batch.tokens[cells], labels[cells]
+    layout = run.case.layout
+    objective = "dpo" if run.case.kind == "preference" else run.policy.loss
+    return call(
+        measures.compared_steps,
+        RANKS,
+        groups=[layout.group(first, "cp", "sp") for first in layout.group(0, "dp")],
+        documents=list(documents.values()),
+        objective=None if quantity == "logit error" else objective,
     )

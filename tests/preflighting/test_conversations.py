@@ -7,7 +7,7 @@ import trl
 from jobs import data_pass, flagged
 
 import seqcheck
-from seqcheck.targets.transformers import template_sources
+from seqcheck.targets.transformers import templates
 from seqcheck.tiny.models import tiny_config, tiny_model
 from tests.targets.transformers.test_templates import SOUND
 
@@ -16,7 +16,7 @@ ON_CPU = {"use_cpu": True, "bf16": False, "report_to": []}
 
 def tokenizer(template=SOUND, end="<|im_end|>"):
     special = ["<|im_start|>", "<|im_end|>"]
-    return template_sources.byte_tokenizer(template, special, ["<think>", "</think>"], end)
+    return templates.byte_tokenizer(template, special, ["<think>", "</think>"], end)
 
 
 def says(*contents, roles=("user", "assistant"), **more):
@@ -140,7 +140,7 @@ def smol(name):
 
 
 def shipped(name):
-    return template_sources.byte_tokenizer(**template_sources.named(name).source)
+    return templates.byte_tokenizer(**templates.named(name).source)
 
 
 EMPTY_THINK = ("supervision-exact", "empty reasoning trained")

@@ -17,7 +17,7 @@ from seqcheck.core import known_findings
 from seqcheck.core.errors import Unsupported
 from seqcheck.environments.building import environment
 from seqcheck.scripts import making, pasting, writing
-from seqcheck.scripts.making import Facts, assertion
+from seqcheck.scripts.making import assertion
 from seqcheck.scripts.pasting import Name, Paster
 from seqcheck.scripts.writing import PastedCall, literal
 from seqcheck.search.session import GivenTarget, Session
@@ -174,7 +174,7 @@ def asserted(run, violation, observations):
         )
         for seen in observations
     ]
-    found, last_lines = assertion(Facts(run, violation, None))
+    found, last_lines = assertion(run, violation, None)
     return writing.script("", {}, [], {"ranks": ranks, "found": found}, last_lines)
 
 

@@ -10,7 +10,7 @@ from transformers import AutoConfig, AutoTokenizer
 from seqcheck.core.errors import CannotCheck
 from seqcheck.preflighting.config.trl_config import TrlConfig
 from seqcheck.preflighting.diagnosis import library_said
-from seqcheck.targets.transformers.template_sources import stop_settings
+from seqcheck.targets.transformers.templates import stop_settings
 from seqcheck.trace.chats import stop_ids
 
 

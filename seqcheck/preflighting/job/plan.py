@@ -24,7 +24,7 @@ from seqcheck.preflighting.data.data_loading import Data, DataReader, start_of
 from seqcheck.preflighting.data.preparation import Build, builder, prepared_copy
 from seqcheck.preflighting.data.record_formats import Form, Formats
 from seqcheck.preflighting.inspection import Inspection, WouldStop
-from seqcheck.targets.transformers.template_sources import stop_settings
+from seqcheck.targets.transformers.templates import stop_settings
 from seqcheck.targets.trl.grpo import DIVISORS
 from seqcheck.trace.chats import stop_ids
 

@@ -5,9 +5,8 @@ from typing import Any
 
 from seqcheck.core.case import Case
 from seqcheck.core.layout import Layout
-from seqcheck.core.observation import Encoding, Observation, Recipe, Sharding
+from seqcheck.core.observation import Observation, Recipe, Sharding
 from seqcheck.core.options import EXTRA_KEY, like, option, unique
-from seqcheck.core.policy import Policy
 from seqcheck.core.spec import Inputs, Observes, RunsIn, TargetSpec
 from seqcheck.targets import downstream_calls
 from seqcheck.targets.driver import BuiltIn, Job
@@ -20,15 +19,15 @@ from seqcheck.targets.megatron.jobs import (
     SFT,
     SFT_TOKENIZER,
     JobOptions,
+    import_megatron,
+    megatron_setup,
     messages_of,
+    script_of,
     stream_of,
 )
-from seqcheck.targets.megatron.loading import import_megatron, megatron_setup, script_of
 from seqcheck.targets.megatron.releases import BROADCAST_IN_CORE, has_trait
 from seqcheck.targets.recipe import RecipeDriver, Record
 from seqcheck.trace.rows import token_rows
-from seqcheck.trace.source import Source
-from seqcheck.trace.vocabulary import EOS
 
 GET_BATCH = "the entry script's get_batch is seqcheck's own glue around Megatron-Core's functions"
 SCHEDULER = "under hybrid CP, seqcheck gives each document its ranks; the scheduler is not run"
@@ -86,19 +85,17 @@ class Batches(RecipeDriver):
         )
 
     def plan(self, case: Case) -> tuple[Observation, Recipe]:
-        from seqcheck.targets.megatron import batch_recipe
+        from seqcheck.targets.megatron import entry
 
         layout = case.layout
         options = BatchOptions.of(self.spec.values(case))
-        pretraining = options.mode == "pretraining"
         hybrid = options.mode == "hybrid"
         ranks_per_sample = options.local_cp_size if hybrid else layout.cp
         padding = options.padding(layout, ranks_per_sample)
-        policy = Policy(cross_documents=pretraining, drops_unsupervised=True)
-        encoding = Encoding(eos_token_id=EOS, supervise="all" if pretraining else "completions")
-        rows = token_rows(Source(case, encoding, policy))
+        source = options.source(case, drops_unsupervised=True)
+        rows = token_rows(source)
         samples = options.micro_batch_size * (layout.dp * layout.cp // ranks_per_sample)
-        if pretraining:
+        if not options.is_sft:
             data = {"documents": stream_of(rows), "count": samples, "blended": options.extra_key}
         else:
             packs = [rows[index % len(rows) :: samples] for index in range(samples)]
@@ -110,7 +107,7 @@ class Batches(RecipeDriver):
             }
         mask = {"create_attention_mask_in_dataloader": options.create_attention_mask}
         recipe = Recipe.of(
-            batch_recipe.distribute_batch,
+            entry.distribute_batch,
             data=data,
             arguments=options.arguments(layout) | mask,
             hybrid_groups=self.hybrid,
@@ -119,8 +116,8 @@ class Batches(RecipeDriver):
             omit_mask=options.loader_omits_mask,
             **self.from_checkout,
         )
-        setup = megatron_setup(self.spec.stand_ins)
-        return Observation(policy=policy, encoding=encoding), recipe.after(*setup)
+        seen = Observation(policy=source.policy, encoding=source.encoding)
+        return seen, recipe.after(*megatron_setup(self.spec.stand_ins))
 
     def finish(self, case: Case, seen: Observation, record: Record) -> None:
         options = BatchOptions.of(self.spec.values(case))

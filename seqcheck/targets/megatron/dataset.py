@@ -10,8 +10,13 @@ from seqcheck.core.spec import Inputs, TargetSpec
 from seqcheck.targets.collator_calls import pad_id
 from seqcheck.targets.config_fields import unknown_settings, with_fields
 from seqcheck.targets.driver import BuiltIn, Job, versions
-from seqcheck.targets.megatron.jobs import SFT_TOKENIZER, fitting_packs, messages_of
-from seqcheck.targets.megatron.loading import import_megatron, megatron_setup
+from seqcheck.targets.megatron.jobs import (
+    SFT_TOKENIZER,
+    fitting_packs,
+    import_megatron,
+    megatron_setup,
+    messages_of,
+)
 from seqcheck.targets.megatron.releases import TRAINING_PACKAGE, has_trait
 from seqcheck.targets.megatron.sparse import holes_are_free
 from seqcheck.targets.recipe import RecipeDriver

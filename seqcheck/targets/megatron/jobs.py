@@ -1,15 +1,33 @@
-"""What Megatron's targets share without importing it: a job's options, and its rows as samples."""
+"""What Megatron's targets share: its import on a CPU, a job's options, and its rows as samples."""
 
+import sys
+from collections.abc import Iterable
 from dataclasses import dataclass
+from importlib import import_module
+from importlib.util import find_spec
 from itertools import groupby
+from pathlib import Path
 from typing import Any
 
-from seqcheck.core.errors import CannotCheck
+from packaging.version import Version
+
+from seqcheck.core.case import Case
+from seqcheck.core.errors import CannotCheck, Unsupported
 from seqcheck.core.layout import Layout
+from seqcheck.core.observation import Encoding, Recipe
 from seqcheck.core.options import Option, Options, option
-from seqcheck.targets.megatron.releases import BROADCAST_IN_CORE, PADDING_CUT, has_trait
+from seqcheck.core.policy import Policy
+from seqcheck.stand_ins import cpu_patches, device
+from seqcheck.targets.driver import Job, versions
+from seqcheck.targets.megatron.releases import (
+    BROADCAST_IN_CORE,
+    PADDING_CUT,
+    TRAINING_PACKAGE,
+    has_trait,
+)
 from seqcheck.trace.rows import Row
-from seqcheck.trace.vocabulary import IGNORE
+from seqcheck.trace.source import Source
+from seqcheck.trace.vocabulary import EOS, IGNORE
 
 PRETRAINING = {"mode": ("pretraining",)}
 SFT = {"mode": ("sft",)}
@@ -53,11 +71,21 @@ class JobOptions(Options):
             "cp_cut": is_glue and has_trait(PADDING_CUT) and layout.cp > 1,
         }
 
+    @property
+    def is_sft(self) -> bool:
+        """True if the samples are packed conversations, as they also are under hybrid CP."""
+        return self.mode != "pretraining"
+
+    def source(self, case: Case, **policy: Any) -> Source:
+        """Return the case's tokens in this mode. `policy` has the other fields of the policy."""
+        encoding = Encoding(eos_token_id=EOS, supervise="completions" if self.is_sft else "all")
+        return Source(case, encoding, Policy(cross_documents=not self.is_sft, **policy))
+
     def arguments(self, layout: Layout) -> dict[str, Any]:
         """Return the job's arguments. All but the last two are Megatron's own."""
         virtual = self.virtual_stages if self.virtual_stages > 1 else None
         return {
-            "sft": self.mode != "pretraining",
+            "sft": self.is_sft,
             "hybrid_context_parallel": self.mode == "hybrid",
             "dynamic_context_parallel": self.mode == "hybrid",
             "create_attention_mask_in_dataloader": False,
@@ -121,3 +149,65 @@ def fitting_packs(rows: list[Row], seq_length: int, cp: int) -> list[list[Row]]:
         packs[-1].append(row)
         room -= padded
     return packs
+
+
+def checkout_of(job: Job) -> Path | None:
+    """Return the Megatron-LM checkout that the job names, or None."""
+    if "checkout" not in job.settings:
+        return None
+    folder = Path(str(job.settings["checkout"])).expanduser().resolve()
+    if not (folder / "megatron" / "core").is_dir():
+        raise CannotCheck(f"{folder} is no Megatron-LM checkout: it has no megatron/core.")
+    return folder
+
+
+def script_of(job: Job) -> Path | None:
+    """Return the entry script of the job's checkout, or None if the job names no checkout."""
+    folder = checkout_of(job)
+    return folder and folder / str(job.settings.get("script", "pretrain_gpt.py"))
+
+
+def import_megatron(
+    job: Job, oldest: str, *, for_models: bool = False
+) -> tuple[dict[str, str], tuple[str, ...]]:
+    """Apply Megatron's stand-ins and import it. Return its versions, and those stand-ins.
+
+    A release before `oldest` is unsupported.
+    """
+    checkout = checkout_of(job)
+    if checkout and str(checkout) not in sys.path:
+        sys.path.insert(0, str(checkout))
+    described = cpu_patches.for_megatron()
+    if for_models and not (uses_transformer_engine() and find_spec("mamba_ssm")):
+        described += cpu_patches.apply(cpu_patches.PLAIN_MAMBA)
+    version = import_module("megatron.core.package_info").__version__
+    if Version(version).release < Version(oldest).release:
+        raise Unsupported(
+            f"{job.target} needs megatron-core {oldest} or later, and this is {version}. "
+            "Pin one: --with megatron-core==VERSION."
+        )
+    if checkout:
+        described += cpu_patches.for_dataset_helpers()
+    import_module("megatron.core.datasets.helpers")
+    if job.layout.cp > 1:
+        if not device.on_cpu() and not getattr(import_module("megatron.core.utils"), "tex", None):
+            raise Unsupported("On a GPU, Megatron's CP cut needs TransformerEngine. Install it.")
+        described += cpu_patches.apply_on_cpu(cpu_patches.THD_INDEX)
+    if for_models:
+        described += cpu_patches.apply_on_cpu(cpu_patches.CUDA_FOR_MODEL)
+        if not uses_transformer_engine():
+            described += (cpu_patches.PLAIN_ATTENTION, *cpu_patches.apply(cpu_patches.PLAIN_NORM))
+    if has_trait(TRAINING_PACKAGE):
+        import_module("megatron.training.datasets.sft_dataset")
+    return {"megatron-core": version} | versions("torch"), described
+
+
+def uses_transformer_engine() -> bool:
+    return not device.on_cpu() and find_spec("transformer_engine") is not None
+
+
+def megatron_setup(described: Iterable[str]) -> tuple[Recipe, ...]:
+    """Return the calls that a script makes before it imports Megatron."""
+    if device.as_on_gpu():  # A script runs on the CPU.
+        described = (cpu_patches.CUDA_IS_CPU, *described)
+    return (Recipe.of(cpu_patches.add_typing_override), *cpu_patches.setup(described))

@@ -8,29 +8,29 @@ from typing import Any
 from seqcheck.core.case import Case
 from seqcheck.core.errors import Unsupported
 from seqcheck.core.layout import Layout
-from seqcheck.core.observation import Encoding, Observation, Recipe
+from seqcheck.core.observation import Observation, Recipe
 from seqcheck.core.options import ONE_MICRO_BATCH, like, option
-from seqcheck.core.policy import Policy
 from seqcheck.core.spec import Inputs, Observes, RunsIn, TargetSpec
 from seqcheck.core.step import FULL_PRECISION, HALF_PRECISION
 from seqcheck.exact.megatron_steps import step_of
 from seqcheck.stand_ins import device
 from seqcheck.targets.driver import BuiltIn, Job, versions
-from seqcheck.targets.megatron import loading
 from seqcheck.targets.megatron.jobs import (
     PLURAL_CUT,
     PRETRAINING,
     SAMPLER,
     SFT_TOKENIZER,
     JobOptions,
+    import_megatron,
+    megatron_setup,
     messages_of,
     stream_of,
+    uses_transformer_engine,
 )
 from seqcheck.targets.megatron.releases import HYBRID_MODEL, has_trait
 from seqcheck.targets.recipe import RecipeDriver, Record
 from seqcheck.trace.rows import Row, token_rows
 from seqcheck.trace.source import Source
-from seqcheck.trace.vocabulary import EOS
 
 _SPLIT_FREELY = {
     "micro_batches": (2, 3, 4, 8),
@@ -61,11 +61,11 @@ class TrainDriver(RecipeDriver):
         if device.rehearsing():
             raise Unsupported("A Megatron model needs more of a GPU than a rehearsal can pretend.")
         layout = job.layout
-        found, described = loading.import_megatron(job, "0.17.0", for_models=True)
+        found, described = import_megatron(job, "0.17.0", for_models=True)
         from seqcheck.targets.megatron import forward_steps
 
         self.source = forward_steps.source_of(job)
-        self.uses_engine = loading.uses_transformer_engine()
+        self.uses_engine = uses_transformer_engine()
         step = 2 * layout.cp * layout.tp
         options = StepOptions.offered(
             **StepOptions.on(layout, is_glue=not self.source.given)
@@ -89,20 +89,14 @@ class TrainDriver(RecipeDriver):
 
         layout = case.layout
         options = StepOptions.of(self.spec.values(case))
-        pretraining = options.mode == "pretraining"
         count = options.micro_batches
         count += -count % layout.pp if options.virtual_stages > 1 else 0
         samples = layout.dp * count * options.micro_batch_size
         if options.one_micro_batch:
             options = replace(options, micro_batch_size=samples // layout.dp)
             count = 1
-        policy = Policy(
-            cross_documents=pretraining,
-            dp_tail="repeat",
-            loss="token_mean" if options.calculate_per_token_loss else "batch_mean",
-        )
-        encoding = Encoding(eos_token_id=EOS, supervise="all" if pretraining else "completions")
-        source = Source(case, encoding, policy)
+        loss = "token_mean" if options.calculate_per_token_loss else "batch_mean"
+        source = options.source(case, dp_tail="repeat", loss=loss)
         rows = token_rows(source)
         padding = options.padding(layout, layout.cp)
         stream = {
@@ -124,12 +118,12 @@ class TrainDriver(RecipeDriver):
         }
         recipe = Recipe.of(
             train_recipe.train_step,
-            data=stream if pretraining else {"packs": _packs(rows, samples), **padding},
+            data={"packs": _packs(rows, samples), **padding} if options.is_sft else stream,
             arguments=arguments,
             **{"loads_on_every_rank": bool(options.loads_on_every_rank)} | self.source.given,
         )
-        seen = Observation(policy=policy, encoding=encoding)
-        return seen, recipe.after(*loading.megatron_setup(self.spec.stand_ins))
+        seen = Observation(policy=source.policy, encoding=source.encoding)
+        return seen, recipe.after(*megatron_setup(self.spec.stand_ins))
 
     def finish(self, case: Case, seen: Observation, record: Record) -> None:
         seen.on_gpu = device.has_gpu_tensor(record.weights)

@@ -14,8 +14,16 @@ from megatron.core.transformer.multi_token_prediction import MTPLossLoggingHelpe
 from megatron.core.utils import get_attr_wrapped_model
 
 from seqcheck.exact.megatron_documents_alone import compare_with_documents_alone, watching
-from seqcheck.targets.megatron.entry import GetBatch, Loader, get_batch, with_packed_seq_params
-from seqcheck.targets.megatron.rank_setup import micro_batches, on_one_rank, place_of, start_job
+from seqcheck.targets.megatron.entry import (
+    GetBatch,
+    Loader,
+    get_batch,
+    micro_batches,
+    on_one_rank,
+    place_of,
+    start_job,
+    with_packed_seq_params,
+)
 from seqcheck.targets.recipe import Record
 from seqcheck.tiny.megatron_models import checkpoint_pieces, set_weights, tiny_chunks
 

@@ -88,7 +88,7 @@ def run_collator(
     if others:
         call_after_others(record, collate, fresh, [in_container(o, container) for o in others])
     else:
-        record.add_collated(collate(in_container(rows, container)))
+        record.add_collated(collate(fresh()))
 
 
 class Collators(RecipeDriver):

@@ -1,10 +1,16 @@
-"""Every causal architecture of transformers, tiny, on packed and padded batches."""
+"""Every causal architecture of transformers, tiny, on packed and padded batches.
+
+`seqcheck script` pastes `run_model` and the functions above it.
+"""
 
 import gc
+import inspect
 import re
+import tempfile
 from collections.abc import Iterator
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, lru_cache
+from itertools import accumulate
 from typing import Any
 
 from seqcheck.core.case import Case, Example, Value
@@ -12,7 +18,8 @@ from seqcheck.core.errors import BadSetting, Unsupported, unknown
 from seqcheck.core.observation import Crash, Observation, Recipe
 from seqcheck.core.options import Options, option
 from seqcheck.core.spec import Inputs, Observes, Refusal, RunsIn, TargetSpec
-from seqcheck.core.step import PACKED, PADDED, LogitProbe, LossProbe, Step
+from seqcheck.core.step import LOGIT_SHARE, PACKED, PADDED, LogitProbe, LossProbe, Step
+from seqcheck.exact.gradients import flat_gradient
 from seqcheck.stand_ins import cpu_patches
 from seqcheck.stand_ins.flash_attention_kernels import use_plain_flash_kernels
 from seqcheck.stand_ins.reuse import as_if_first
@@ -20,17 +27,15 @@ from seqcheck.targets.driver import BuiltIn, Job, versions
 from seqcheck.targets.recipe import RecipeDriver, Record
 from seqcheck.targets.trainer import transformers_releases
 from seqcheck.targets.trainer.attention import FLASH
-from seqcheck.targets.transformers.probing import (
-    padded_batch,
-    probe_logits,
-    probe_loss,
-    random_model,
-)
+from seqcheck.targets.trainer.recipe import silence
 from seqcheck.targets.whole_batches import plain_rows
 from seqcheck.tiny.architectures import shrunk
 from seqcheck.tiny.config_sizes import modeling_source
+from seqcheck.tiny.models import VOCABULARY, fixed_seed, model_of
 from seqcheck.trace.rows import Row
+from seqcheck.trace.vocabulary import FIRST_TRACED, IGNORE, OTHER_PAD, PAD
 
+Documents = list[list[int]]
 TINY = "each model is tiny, with random weights, and has no dropout or auxiliary loss"
 FALLBACKS = (
     "recurrent and convolution layers run in plain torch, which may refuse or ignore boundaries "
@@ -38,6 +43,183 @@ FALLBACKS = (
 )
 EXAMPLES = (Example(prompt=2, completion=4), Example(completion=3), Example(completion=5))
 """Their lengths differ, so that there is padding, and micro-batches have unequal label counts."""
+
+
+@lru_cache(maxsize=2)
+def random_model(architecture: str, attention: str) -> Any:
+    """Return a tiny model with all its weights random. A layer of zeros would hide its leak."""
+    import torch
+
+    flash = attention.startswith("flash")
+    with fixed_seed(), torch.no_grad():
+        model = model_of(architecture, "sdpa" if flash else attention)
+        for weight in model.parameters():
+            if weight.ndim > 1:
+                weight.normal_(std=weight.shape[-1] ** -0.5)
+            elif weight.is_floating_point():
+                weight += 0.2 * torch.randn_like(weight)
+    if flash:  # On the CPU, a model refuses to be built with flash attention.
+        model.config._attn_implementation = attention
+        # In fp32, transformers asks a Linear for the dtype, and GPT-2's attention has none.
+        for module in [module for module in model.modules() if hasattr(module, "c_attn")]:
+            module.unused = torch.nn.Linear(1, 1)
+    return model.train()
+
+
+def padded(rows: Documents, value: int, side: str = "right") -> Any:
+    import torch
+
+    tensors = [torch.tensor(row) for row in rows]
+    return torch.nn.utils.rnn.pad_sequence(tensors, True, value, side)
+
+
+def padded_batch(documents: Documents, pad: int = PAD, side: str = "right") -> dict[str, Any]:
+    mask = padded([[1] * len(each) for each in documents], 0, side)
+    return {"input_ids": padded(documents, pad, side), "attention_mask": mask}
+
+
+def packed_batch(documents: Documents, boundaries: list[str]) -> dict[str, Any]:
+    """Return the one row that transformers' flattening collator would make."""
+    import torch
+
+    lengths = list(map(len, documents))
+    batch = {"input_ids": torch.tensor([[token for each in documents for token in each]])}
+    if "position_ids" in boundaries:
+        batch["position_ids"] = torch.tensor([[at for n in lengths for at in range(n)]])
+    if "cu_seq_lens" in boundaries:
+        for side in "qk":
+            batch[f"cu_seq_lens_{side}"] = torch.tensor([0, *accumulate(lengths)]).int()
+            batch[f"max_length_{side}"] = max(lengths)
+    if "seq_idx" in boundaries:
+        numbers = [number for number, n in enumerate(lengths) for _ in range(n)]
+        batch["seq_idx"] = torch.tensor([numbers]).int()
+    return batch
+
+
+def logits_of(model: Any, documents: Documents, boundaries: list[str], pad: int = PAD) -> Any:
+    """Run the documents in one batch, and return the logits of each."""
+    import torch
+
+    if boundaries == ["right_padding"]:
+        batch = padded_batch(documents, pad)
+    elif boundaries == ["left_padding"]:
+        batch = padded_batch(documents, pad, "left")
+        if "position_ids" in inspect.signature(model.forward).parameters:  # As `generate` does.
+            batch["position_ids"] = (batch["attention_mask"].cumsum(1) - 1).clamp(min=0)
+    else:
+        batch = packed_batch(documents, boundaries)
+    is_token = batch.get("attention_mask", torch.ones_like(batch["input_ids"])) == 1
+    with torch.no_grad():
+        logits = model(**batch, use_cache=False).logits
+    return logits[is_token].split(list(map(len, documents)))
+
+
+def differences(found: list[Any], due: list[Any]) -> list[list[float]]:
+    """Return the largest difference at each position, as a share of the logits' spread.
+
+    An absolute difference would not do, since some architectures scale their logits down.
+    """
+    pairs = zip(found, due, strict=True)
+    return [((a - b).abs().amax(-1) / b.std()).tolist() for a, b in pairs]
+
+
+def is_rounding(errors: list[list[float]]) -> bool:
+    return all(error <= LOGIT_SHARE for document in errors for error in document)
+
+
+def against_alone(model: Any, documents: Documents, boundaries: list[str]) -> list[list[float]]:
+    """Return how far each document's logits in the batch are from its logits when run alone."""
+    if not boundaries:  # A causal model gives a document's start the same logits without its end.
+        other = [*documents[0][:-2], OTHER_PAD, OTHER_PAD]
+        found, due = ([logits_of(model, [each], [])[0][:-2]] for each in (documents[0], other))
+        return differences(found, due)
+    own = [kind for kind in boundaries if kind == "position_ids" or kind.endswith("padding")]
+    found = logits_of(model, documents, boundaries)
+    return differences(found, [logits_of(model, [each], own)[0] for each in documents])
+
+
+def probe_logits(model: Any, documents: Documents, boundaries: list[str]) -> dict[str, Any]:
+    """Compare the documents in one batch with each alone. Return fields of a `LogitProbe`."""
+    errors = against_alone(model, documents, boundaries)
+    if is_rounding(errors):
+        return {"errors": errors, "reads_others": False}
+    # Rounding can tip a router's choice of expert, but hardly again on other tokens.
+    others = [[VOCABULARY + FIRST_TRACED - 1 - token for token in each] for each in documents]
+    if is_rounding(again := against_alone(model, others, boundaries)):
+        return {"errors": again, "reads_others": False}
+    changed = logits_of(model, [others[0], *documents[1:]], boundaries, OTHER_PAD)
+    moved = differences(changed[1:], logits_of(model, documents, boundaries)[1:])
+    return {"errors": errors, "reads_others": not is_rounding(moved)}
+
+
+def summed_loss(model: Any, batch: dict[str, Any], shift: int = 1) -> tuple[Any, int]:
+    """Return the summed cross-entropy of the labels `shift` places ahead, and their count."""
+    from torch.nn.functional import cross_entropy
+
+    logits = model(batch["input_ids"], attention_mask=batch["attention_mask"]).logits
+    labels = batch["labels"][:, shift:]
+    logits = logits[:, : labels.shape[1]].flatten(0, 1)
+    return cross_entropy(logits, labels.flatten(), reduction="sum"), int((labels >= 0).sum())
+
+
+def trainer_step(model: Any, batches: list[dict[str, Any]]) -> tuple[Any, int | None]:
+    """Run one real Trainer step. Return its gradient, and the `num_items_in_batch` it passed."""
+    import torch
+    import transformers
+
+    # With no learning rate, the next case gets the same weights.
+    optimizer = torch.optim.SGD(model.parameters(), lr=0)
+    gradients = []
+    counts = []
+    optimizer.register_step_pre_hook(lambda *_: gradients.append(flat_gradient(model)))
+    hook = model.register_forward_pre_hook(
+        lambda _, __, given: counts.append(given.get("num_items_in_batch")), with_kwargs=True
+    )
+    with hook, tempfile.TemporaryDirectory() as folder:
+        arguments = transformers.TrainingArguments(
+            output_dir=folder, use_cpu=True, report_to=[], save_strategy="no", max_steps=1,
+            per_device_train_batch_size=1, gradient_accumulation_steps=len(batches),
+            max_grad_norm=0, remove_unused_columns=False, dataloader_pin_memory=False,
+        )  # fmt: skip
+        trainer = transformers.Trainer(
+            model, arguments, lambda rows: dict(rows[0]), batches, optimizers=(optimizer, None)
+        )
+        silence(trainer)
+        trainer.train()
+    return gradients[0], None if counts[0] is None else int(counts[0])
+
+
+def probe_loss(model: Any, rows: list[Row], accumulation: int) -> dict[str, Any]:
+    """Compare a Trainer's step with the usual cross-entropy. Return fields of a `LossProbe`."""
+    import torch
+
+    batches = []
+    for first in range(accumulation):
+        own_rows = rows[first::accumulation]
+        labels = padded([row["labels"] for row in own_rows], IGNORE)
+        batches.append(padded_batch([row["input_ids"] for row in own_rows]) | {"labels": labels})
+    found, counted = trainer_step(model, batches)
+    sums, counts = zip(*(summed_loss(model, batch) for batch in batches), strict=True)
+    # A model that is told no count is documented to average each micro-batch by itself.
+    divisors = [sum(counts) if counted else count * accumulation for count in counts]
+    total: Any = sum(loss / divisor for loss, divisor in zip(sums, divisors, strict=True))
+    total.backward()
+    due = flat_gradient(model)
+    model.zero_grad()
+
+    with torch.no_grad():
+        own = model(**batches[0]).loss
+        means = (torch.div(*summed_loss(model, batches[0], shift)) for shift in range(3))
+        shift = next((n for n, mean in enumerate(means) if mean.isclose(own, 1e-5)), None)
+        told = model(**batches[0], num_items_in_batch=torch.tensor(1)).loss if counted else own
+    return {
+        "gradient_error": float((found - due).norm() / due.norm()),
+        "scale": float(found @ due / (due @ due)),
+        "shift": shift,
+        "targets": sum(counts),
+        "counted": counted,
+        "uses_count": not told.isclose(own),
+    }
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -79,7 +79,7 @@ class CollatorDriver:
         form = replace(
             RowForm.declared(self.kind, job.settings),
             ignore_index=ignored if type(ignored) is int and ignored < 0 else IGNORE,
-            container=self._values(Case(examples=()))["container"],
+            container=str(job.settings.get("container", self.spec.by_name["container"].default)),
         )
         self.learned = Conventions(form)
         self._arguments: dict[str, Any] = {}

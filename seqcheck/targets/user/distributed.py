@@ -4,14 +4,13 @@ The whole batch is seqcheck's own, so only what is done to it afterwards is judg
 """
 
 from collections.abc import Mapping
-from dataclasses import dataclass
 from typing import Any
 
 from seqcheck.core.case import Case
 from seqcheck.core.errors import CannotCheck
 from seqcheck.core.fields import TOKENS
 from seqcheck.core.observation import Observation, Sharding, Snapshot
-from seqcheck.core.options import Options, flag, option
+from seqcheck.core.options import Option, flag
 from seqcheck.core.spec import Inputs, Observes, RunsIn, TargetSpec
 from seqcheck.reference.arguments import returned
 from seqcheck.stand_ins.device import has_gpu_tensor
@@ -23,6 +22,7 @@ from seqcheck.targets.user.parameters import Parameters
 from seqcheck.targets.whole_batches import (
     dealt_rows,
     megatron_style,
+    plain_rows,
     repeating,
     whole_batch,
 )
@@ -57,13 +57,6 @@ def _without_whole_mask(shard: Snapshot, size: int) -> Snapshot:
     return shard
 
 
-@dataclass(frozen=True, kw_only=True)
-class SharderOptions(Options):
-    packed: bool = option(False, True)
-    first_label_live: bool = option(False, True)
-    any_width: bool = option(False, open=True)
-
-
 class SharderDriver:
     """Drives `fn(batch, rank, world_size) -> batch`. Ranks take turns, unless it has a `setup`."""
 
@@ -77,10 +70,9 @@ class SharderDriver:
             raise CannotCheck(
                 f"A sharder takes (batch, rank, world_size), and {self.parameters.name} does not."
             )
+        ours = [flag("packed"), flag("first_label_live"), Option("any_width", (False,), open=True)]
         self.spec = TargetSpec(
-            options=self.parameters.options(
-                target, job.settings, SharderOptions.offered(), ["pad_token_id"]
-            ),
+            options=self.parameters.options(target, job.settings, ours, ["pad_token_id"]),
             observes=Observes.RANKS if target.setup else Observes.SHARDS,
             max_examples=100,
             process=RunsIn.RANKS if target.setup else RunsIn.ANY,
@@ -90,10 +82,9 @@ class SharderDriver:
     def observe(self, case: Case, rank: int = 0) -> Observation:
         values = self.parameters.understood(self.spec.values(case))
         size = case.layout.world_size
-        chosen = SharderOptions.of(values)
-        multiple = 1 if chosen.any_width else 2 * size
-        batch = whole_batch(dealt_rows(case, 0, 1), multiple, packed=chosen.packed)
-        if chosen.first_label_live:
+        multiple = 1 if values["any_width"] else 2 * size
+        batch = whole_batch(plain_rows(case), multiple, packed=values["packed"])
+        if values["first_label_live"]:
             batch["labels"][:, 0] = batch["input_ids"][:, 0]
         batch = returned({key: batch[key] for key in ("input_ids", "labels", "position_ids")}, "pt")
         seen = Observation(collated=[Snapshot.of(batch)], sharding=Sharding(cut=self.target.cut))

@@ -36,8 +36,8 @@ _PARAMETER = "_parameter"
 """The end of a setting that says which parameter has a known meaning: `max_length_parameter=n`."""
 COLUMN = "row."
 """The start of a setting that gives each row a key: `row.KEY=WHAT`."""
-_SIDES = {"keep_start": "right", "keep_end": "left"}
 _MODES: dict[Value, str] = {"right": "keep_start", "left": "keep_end"}
+"""The `truncation_mode` of each `truncation_side`."""
 DEFAULT_MAX_LENGTH = 64
 """A required `max_length` defaults to this, which truncates no ordinary generated row."""
 _REQUIRED_SIZES = {"max_length": DEFAULT_MAX_LENGTH, "pad_to_multiple_of": 1}
@@ -88,7 +88,7 @@ class Parameters:
             self.named = {ours if name == theirs else name: p for name, p in self.named.items()}
             self.positional = [ours if name == theirs else name for name in self.positional]
             if theirs == "truncation_side":
-                self._real_values |= {(ours, repr(mode)): side for mode, side in _SIDES.items()}
+                self._real_values |= {(ours, repr(mode)): side for side, mode in _MODES.items()}
         return self
 
     def understood(self, values: Mapping[str, Value]) -> dict[str, Any]:

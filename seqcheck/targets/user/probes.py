@@ -15,7 +15,7 @@ from seqcheck.core.options import CONTAINER, Option
 from seqcheck.core.spec import Inputs, PerTokenKey, TargetSpec
 from seqcheck.targets.driver import Job
 from seqcheck.targets.target import Target
-from seqcheck.targets.user import keys, rows
+from seqcheck.targets.user import outputs, rows
 from seqcheck.targets.user.collator import (
     KEY_ROLES,
     LONGEST_PROBE,
@@ -54,8 +54,6 @@ class ProbedCollator(CollatorDriver):
         template = Case(examples=(), kind=self.kind, options=fixed, declared=declared)
         self._may_convert = "container" not in {*fixed, *target.options}
         """True if the user has not chosen the rows' container, so probes may try the others."""
-        if container := fixed.get("container"):
-            self.learned.form = replace(self.learned.form, container=str(container))
         self._template = template.without("container")
         """What every probe has besides its examples: the user's settings, and room for the rows."""
         if "max_length" in self.parameters:
@@ -216,7 +214,7 @@ class ProbedCollator(CollatorDriver):
         if not seen.collated:
             return case, seen
         batch = seen.collated[0]
-        names = keys.learn(batch, Source(case, seen.encoding, seen.policy))
+        names = outputs.usual_names(batch, Source(case, seen.encoding, seen.policy))
         declared = {
             str(case.options[f"{role}_key"]): role
             for role in KEY_ROLES
@@ -297,7 +295,7 @@ class ProbedCollator(CollatorDriver):
             if not snapshots or not unnamed(snapshots[0].keys):
                 return
         if len(snapshots) > 1:
-            self._per_token_keys += keys.per_token(snapshots, fewer=5)
+            self._per_token_keys += outputs.per_token(snapshots, fewer=5)
 
     def _grids(self, case: Case) -> list[Fields]:
         """Probe the case, and return the fields of each batch that can be read."""

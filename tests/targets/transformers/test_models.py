@@ -25,8 +25,14 @@ from seqcheck.search.findings import MOST_PER_CAUSE
 from seqcheck.search.request import Request
 from seqcheck.search.searching import search_results
 from seqcheck.targets.driver import Job
-from seqcheck.targets.transformers.models import EXAMPLES, Models, rows_of
-from seqcheck.targets.transformers.probing import probe_logits, probe_loss, random_model
+from seqcheck.targets.transformers.models import (
+    EXAMPLES,
+    Models,
+    probe_logits,
+    probe_loss,
+    random_model,
+    rows_of,
+)
 from seqcheck.tiny.architectures import shrunk
 from seqcheck.tiny.models import model_of, tiny_tokenizer
 

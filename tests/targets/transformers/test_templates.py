@@ -12,7 +12,7 @@ from seqcheck.core.case import Case
 from seqcheck.rules.judge import judge
 from seqcheck.rules.rule import rules_for
 from seqcheck.targets.driver import Job
-from seqcheck.targets.transformers import template_sources
+from seqcheck.targets.transformers import templates
 from seqcheck.targets.transformers.template_conversations import as_record, conversations
 from seqcheck.targets.transformers.templates import Templates
 from seqcheck.trace.run import Run
@@ -135,7 +135,7 @@ def test_a_finding_has_one_conversation_as_its_witness_and_can_be_accepted(cli):
 
 
 def test_a_processors_template_is_given_only_parts():
-    assert template_sources.named("idefics3").needs_parts
+    assert templates.named("idefics3").needs_parts
     assert "record-rendered: text lost" not in findings("idefics3", format="messages")
 
 
@@ -175,9 +175,9 @@ def test_only_its_own_error_makes_a_processors_template_a_refusal(monkeypatch):
 
 def test_a_tokenizer_that_does_not_stop_at_the_end_of_a_turn(tmp_path):
     source = {"template": SOUND, "special": ["<|im_start|>", "<|im_end|>"], "tags": []}
-    template_sources.byte_tokenizer(**source, end="<eos>").save_pretrained(tmp_path / "base")
+    templates.byte_tokenizer(**source, end="<eos>").save_pretrained(tmp_path / "base")
     assert findings(tmp_path / "base") == {"one-terminator: not a stop token (warns)"}
-    tokenizer = template_sources.byte_tokenizer(**source, end="<eos>")
+    tokenizer = templates.byte_tokenizer(**source, end="<eos>")
     tokenizer.save_pretrained(tmp_path / "chat")
     stops = {"eos_token_id": tokenizer.convert_tokens_to_ids(["<eos>", "<|im_end|>"])}
     (tmp_path / "chat/generation_config.json").write_text(json.dumps(stops))
