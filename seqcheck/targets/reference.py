@@ -431,7 +431,7 @@ def _weights_step(batch: Batch, loss: str) -> Step:
     trained = [read(Snapshot.of(part), Policy())[0].predicts != IGNORE for part in parts]
     if loss == "batch_mean":
         found = reference.loss_weights(parts, loss="batch_mean")
-        due = [part / (2 * part.sum() or 1) for part in trained]
+        due = [part / (2 * np.sum(part) or 1) for part in trained]
     else:
         found = reference.loss_weights(parts)
         due = [part / (sum(map(np.sum, trained)) or 1) for part in trained]
