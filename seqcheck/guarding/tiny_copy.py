@@ -126,7 +126,6 @@ def _measure(config: dict[str, Any], attention: str, boundaries: list[str]) -> d
     """Return the fields of a `LogitProbe`, or else the arguments of `untold`."""
     from seqcheck.stand_ins.flash_attention_kernels import use_plain_flash_kernels
     from seqcheck.targets.transformers import models
-    from seqcheck.targets.transformers.probing import probe_logits, random_model
     from seqcheck.tiny.architectures import shrunk
 
     try:
@@ -136,7 +135,8 @@ def _measure(config: dict[str, Any], attention: str, boundaries: list[str]) -> d
                 return {"why": "Its flash attention cannot run on a CPU."}
             use_plain_flash_kernels()
         documents = [row["input_ids"] for row in models.rows_of(models.EXAMPLES)]
-        measured = probe_logits(random_model(architecture, attention), documents, boundaries)
+        model = models.random_model(architecture, attention)
+        measured = models.probe_logits(model, documents, boundaries)
     except Unsupported as error:
         return {"why": str(error)}
     except Exception as error:

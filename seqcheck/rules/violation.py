@@ -50,7 +50,7 @@ class Violation:
     records: tuple[int, ...] = ()
     """The records of a dataset, or the conversations of a case, counted from 0."""
     quantity: str = ""
-    """What `expected` and `found` are values of. `scripts/measures` defines each by a function."""
+    """What `expected` and `found` are values of. `scripts.measures` defines each by a function."""
     expected: Any = None
     found: Any = None
 

@@ -1,13 +1,16 @@
-"""Writes the script for a finding, and runs it to prove that it shows the finding."""
+"""Writes the script for a finding, with its assertion, and runs it to prove that it shows it."""
 
+import inspect
 import os
 import re
 import signal
 import subprocess
 import sys
 import tempfile
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -15,28 +18,42 @@ from seqcheck.core import downstream
 from seqcheck.core.case import Case
 from seqcheck.core.errors import Unsupported
 from seqcheck.core.observation import Recipe
-from seqcheck.core.options import spell
+from seqcheck.core.options import ONE_MICRO_BATCH, REUSED, spell
 from seqcheck.core.result import Result
+from seqcheck.core.step import Absent
 from seqcheck.environments.building import Environment, environment
 from seqcheck.environments.pins import Pins
 from seqcheck.rules.rule import RULES
-from seqcheck.rules.violation import Violation
-from seqcheck.scripts import running, writing
-from seqcheck.scripts.assertion import Facts, assertion
+from seqcheck.rules.violation import Bound, Violation
+from seqcheck.scripts import measures, running, writing
 from seqcheck.scripts.pasting import Name
-from seqcheck.scripts.writing import call
+from seqcheck.scripts.writing import Code, PastedCall, call, literal
 from seqcheck.search.replay import jobs_for
 from seqcheck.search.session import GivenTarget, Session
 from seqcheck.search.trials import Runner, Trials
 from seqcheck.stand_ins.cpu_patches import FAKE_TRITON
 from seqcheck.targets import catalogue, downstream_calls
-from seqcheck.targets.megatron.loading import megatron_setup
+from seqcheck.targets.megatron.jobs import megatron_setup
 from seqcheck.targets.recipe import DRY_RUN
 from seqcheck.trace.run import Run
+from seqcheck.trace.shards import loading_ranks
+from seqcheck.trace.vocabulary import FIRST_TRACED, IGNORE
 
+CodeToRun = Callable[[Case], Any]
+"""Returns the code that runs a case."""
+RANKS = Code("ranks")
+"""The script's variable that holds each rank's record."""
 DEADLINE = 600
 _GONE = "It does not show in these releases. Name those that it shows in with --with."
 _HANGS = r"Timed out|timed out|gloo|SIGABRT"
+COMPARED = ("peer value", "repeatability", "length", "rerun order", "resumed order")
+"""The quantities whose due value depends on the release. Their measures return it as well."""
+_CONDITIONS = {
+    "at most": "<= {}",
+    "at least": ">= {}",
+    "a multiple of": "% {} == 0",
+    "not": "!= {}",
+}
 
 
 @dataclass(frozen=True)
@@ -98,7 +115,7 @@ def _of_witness(runner: Runner, finding: Result, fixed: frozenset[str]) -> tuple
     if run.crash is None:
         # A rule's message names tokens as a0 and b1, and a script knows only their ids.
         summary += f". This should hold, and does not: {RULES[finding.rule].summary}"
-        return text_of(runner, run, violation, summary), "AssertionError"
+        return _text_of(runner, run, violation, summary), "AssertionError"
     summary += ". " + run.crash.message.partition("\n")[0]
     raised = re.match(r"[A-Z]\w*(?= in )", run.crash.cause)
     pattern = rf"\b{raised[0]}\b" if raised else f"AssertionError|{_HANGS}"
@@ -108,12 +125,12 @@ def _of_witness(runner: Runner, finding: Result, fixed: frozenset[str]) -> tuple
     if run.crash.rule != "no-crash" and witness.layout.tp > 1:
         # A broadcast that does not match may also end quietly, with other bytes on the peer.
         violation = Violation("", "", stage="model_input", quantity="peer value")
-    return text_of(runner, run, violation, summary), pattern
+    return _text_of(runner, run, violation, summary), pattern
 
 
-def text_of(runner: Runner, run: Run, violation: Violation, summary: str) -> str:
+def _text_of(runner: Runner, run: Run, violation: Violation, summary: str) -> str:
     """Return a script that runs the case's recipe, and asserts what the violation expected."""
-    hangs = run.crash and run.crash.rule != "no-crash"
+    timeout = 20 if run.crash and run.crash.rule != "no-crash" else 300  # A hang waits it out.
 
     def planned(case: Case) -> Recipe:
         recipe = runner.run(case.with_options({DRY_RUN: True}))[0].planned
@@ -126,13 +143,12 @@ def text_of(runner: Runner, run: Run, violation: Violation, summary: str) -> str
         if not runner.spec.needs_ranks:
             return [call(running.run, function, **recipe.arguments)]
         size = case.layout.world_size
-        timeout = 20 if hangs else 300
         return call(running.run_on_ranks, size, timeout, function, **recipe.arguments)
 
     variables = {"ranks": code_to_run(run.case)}
     last_lines = 'print("It ran.")'
     if violation.quantity != "crash":
-        variables["found"], last_lines = assertion(Facts(run, violation, code_to_run))
+        variables["found"], last_lines = assertion(run, violation, code_to_run)
     setup = planned(run.case).setup
     if runner.spec.needs_ranks or runner.spec.uses_device:
         setup = (Recipe.of(running.stay_on_this_cpu), *setup)
@@ -176,3 +192,102 @@ def failure_of(script: Script, path: Path) -> tuple[bool, str]:
     if code and shown:
         return True, shown[-1]
     return False, (errors or lines or ["It printed nothing."])[-1] if code else "It passes."
+
+
+def assertion(run: Run, violation: Violation, code_to_run: CodeToRun) -> tuple[PastedCall, str]:
+    """Return the call that gives `found`, and the statement that asserts what it should be."""
+    measure = getattr(measures, violation.quantity.replace(" ", "_"), None)
+    if measure is None:
+        raise Unsupported("Its rule does not say what to measure. `seqcheck replay` shows it.")
+    parameters = inspect.signature(measure).parameters
+    argument = partial(_argument, run, violation, code_to_run)
+    expected = violation.expected
+    quantifier = "all"
+    if "ids" in parameters:  # The measure reads a whole grid, and the token picks the cell.
+        cell = {}
+        # The id of padding, of a special token or of a pair's prompt does not identify a cell.
+        if run.source.tokens.tolist().count(violation.token) != 1 or violation.token == argument(
+            "pad"
+        ):
+            if violation.row is not None:
+                cell = {"cell": (violation.row, violation.column)}
+            elif expected == IGNORE:
+                expected = None
+            else:
+                quantifier = "any"
+        read = Name(measure.__module__, measure.__name__)
+        found = call(measures.at_token, read, argument("batches"), token=violation.token, **cell)
+    else:
+        found = call(measure, **{name: argument(name) for name in parameters})
+    if violation.quantity in COMPARED:
+        failure = literal(f"The {violation.quantity} is {{value}}, and should be {{due}}.")
+        return found, f"for value, due in found:\n    assert value == due, f{failure}"
+    if expected is None:
+        expected = Bound("not", violation.found)
+    relation = expected.relation if isinstance(expected, Bound) else ""
+    condition = _CONDITIONS.get(relation, "== {}").format("expected")
+    should = f"should be {relation} {{expected}}".replace("  ", " ")
+    failure = literal(f"The {violation.quantity} {should}. Found: {{found}}")
+    return found, (
+        f"expected = {literal(expected.value if relation else expected)}\n"
+        f"assert {quantifier}(value {condition} for value in found), (\n    f{failure}\n)"
+    )
+
+
+def _argument(run: Run, violation: Violation, code_to_run: CodeToRun, name: str) -> Any:
+    """Return the value, or the code, to pass for a measure's parameter of this name.
+
+    A name that has no case here is a field of the violation's violation.
+    """
+    layout = run.case.layout
+    readers = list(violation.ranks or loading_ranks(layout, run.observations))
+    match name:
+        case "ranks":
+            return RANKS
+        case "batches" if (
+            layout.pp > 1 and violation.stage == "model_input" and violation.batch is None
+        ):
+            ends = [(rank, layout.group(rank, "pp")[-1]) for rank in readers]
+            return call(measures.across_pipelines, RANKS, ends)
+        case "batches":
+            index = {} if violation.batch is None else {"index": violation.batch}
+            return call(measures.batches_of, RANKS, violation.stage, of=readers, **index)
+        case "passes":
+            return Code(f"[ranks[rank].loader_passes for rank in {literal(readers)}]")
+        case "peers":  # The two ranks that are named, or else each rank and its first TP peer.
+            pairs = [(rank, layout.group(rank, "tp")[0]) for rank in range(layout.world_size)]
+            return (
+                [violation.ranks]
+                if violation.ranks
+                else [pair for pair in pairs if pair[0] != pair[1]]
+            )
+        case "pad":
+            return run.encoding.pad_ids[0]
+        case "unused":  # A first call on the same token ids. Dropping the option would change ids.
+            return code_to_run(run.case.with_options({REUSED.name: False}))
+        case "accumulated":  # The same step, in the micro-batches that the witness merges.
+            return code_to_run(run.case.without(ONE_MICRO_BATCH.name))
+        case "steps":
+            return _compared_steps(run, violation.quantity)
+    return getattr(violation, name)
+
+
+def _compared_steps(run: Run, quantity: str) -> Code | PastedCall:
+    """Return the code that compares each step with its documents run alone."""
+    if any(not isinstance(step.whole_gradient, Absent) for step in run.steps):
+        return Code("ranks[0].steps")  # Megatron's recipe has compared them.
+    documents = {}
+    for batch in run.final.batches:
+        labels = batch.expected if batch.fields.predicts is None else batch.predicts
+        for cells in batch.documents():
+            if (last := batch.tokens[cells].max()) >= FIRST_TRACED:
+                documents[last] = batch.tokens[cells], labels[cells]
+    layout = run.case.layout
+    objective = "dpo" if run.case.kind == "preference" else run.policy.loss
+    return call(
+        measures.compared_steps,
+        RANKS,
+        groups=[layout.group(first, "cp", "sp") for first in layout.group(0, "dp")],
+        documents=list(documents.values()),
+        objective=None if quantity == "logit error" else objective,
+    )

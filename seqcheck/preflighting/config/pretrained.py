@@ -17,7 +17,7 @@ from seqcheck.core.errors import CannotCheck
 from seqcheck.core.explain import listed
 from seqcheck.preflighting.config.trl_config import TrlConfig
 from seqcheck.preflighting.diagnosis import library_said
-from seqcheck.targets.transformers.template_sources import stop_settings
+from seqcheck.targets.transformers.templates import stop_settings
 from seqcheck.trace.chats import stop_ids
 
 _TOKEN_ROWS = re.compile(r"\b(lm_head|embed_(tokens|in|out)|(word_)?embeddings?|wte|output)\b")

@@ -25,7 +25,7 @@ from seqcheck.preflighting.data.preparation import Build, builder, prepared_copy
 from seqcheck.preflighting.data.record_formats import Form, Formats
 from seqcheck.preflighting.inspection import Inspection, WouldStop
 from seqcheck.targets.driver import versions
-from seqcheck.targets.transformers.template_sources import stop_settings
+from seqcheck.targets.transformers.templates import stop_settings
 from seqcheck.targets.trl.grpo import DIVISORS
 from seqcheck.targets.trl.trl_releases import TRL_LIBRARIES
 from seqcheck.trace.chats import stop_ids
