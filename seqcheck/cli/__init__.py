@@ -9,14 +9,14 @@ from contextlib import contextmanager, suppress
 
 import click
 
-from seqcheck.cli import check, information, jobs, matrix, reports, upgrades
+from seqcheck.cli import check, information, matrix, reports, upgrades
 from seqcheck.core.errors import CannotCheck
 from seqcheck.core.version import __version__
 from seqcheck.processes.lifetime import interrupt_on_signals
 from seqcheck.report.console import Styled, echo
 
 _SECTIONS = {
-    "Find faults": [jobs.run, jobs.preflight, check.check, matrix.matrix],
+    "Find faults": [check.run, check.preflight, check.check, matrix.matrix],
     "Use a report": [reports.report, reports.replay, reports.accept, reports.script],
     "Find what an upgrade breaks": [
         upgrades.compare,

@@ -9,19 +9,21 @@ from pathlib import Path
 import click
 
 from seqcheck.cli.common import (
+    ReportOnDisk,
     check_outputs,
     count_option,
     deadline_option,
     device_option,
     flag,
+    holds_a_file,
     json_option,
     out_option,
     repeatable,
+    replace_earlier,
     require_option,
     strict_option,
 )
 from seqcheck.cli.matrix_output import CellProgress, show_plan, show_summary
-from seqcheck.cli.recording import ReportOnDisk, holds_a_file, replace_earlier
 from seqcheck.core import files
 from seqcheck.core.errors import CannotCheck
 from seqcheck.core.report import LeftOut, Report, unfinished
@@ -33,8 +35,8 @@ from seqcheck.matrix.store import Store
 from seqcheck.processes import channel, nodes
 from seqcheck.processes.hardware import Cluster, Hardware
 from seqcheck.report import console
+from seqcheck.report.overview import Overview
 from seqcheck.search import demands
-from seqcheck.upgrades.selection import overview_of
 
 
 @click.command()
@@ -139,7 +141,7 @@ def matrix(
             _write_page(recording.report, page)
         raise
     _write_page(recording.report, page)
-    shown = overview_of({str(store.report): recording.report}, partial=True)
+    shown = Overview({str(store.report): recording.report}, partial=True)
     show_summary(outcomes, shown, Page=page, Report=json_path or store.report, Logs=out / "logs")
     return recording.report.exit_code
 
@@ -147,7 +149,7 @@ def matrix(
 def _write_page(report: Report, page: Path) -> None:
     from seqcheck.report import html  # Imported late: other commands do not need jinja2.
 
-    shown = overview_of({str(page.with_suffix(".json")): report.as_stored()}, partial=True)
+    shown = Overview({str(page.with_suffix(".json")): report.as_stored()}, partial=True)
     files.write_text(page, html.page(shown))
 
 

@@ -9,6 +9,7 @@ import click
 
 from seqcheck.cli.check import message_of
 from seqcheck.cli.common import (
+    ReportOnDisk,
     check_outputs,
     code_option,
     deadline_option,
@@ -25,7 +26,7 @@ from seqcheck.cli.common import (
     repeatable,
     target_option,
 )
-from seqcheck.cli.recording import ReportOnDisk
+from seqcheck.command.verdicts import SPLIT
 from seqcheck.core import files, known_findings
 from seqcheck.core.errors import CannotCheck, SetupFailed, Unsupported
 from seqcheck.core.explain import one_line
@@ -35,10 +36,41 @@ from seqcheck.environments.pins import Pins
 from seqcheck.report import junit, markdown, terminal
 from seqcheck.report.changes import heading
 from seqcheck.report.console import echo, note
-from seqcheck.report.overview import plural
+from seqcheck.report.overview import Overview, plural
+from seqcheck.report.replays import numbered
 from seqcheck.search import demands
 from seqcheck.search.replay import jobs_for, replay_each
-from seqcheck.upgrades.selection import overview_of, replayable
+
+
+def replayable(
+    report: Report, name: Path, only: Sequence[str], *, of_command: bool = False
+) -> dict[int, Result]:
+    """Return the findings that can be run again, by number.
+
+    They are those with a witness, or with `of_command` those of a command that was run in one
+    split. `only` chooses among them by number or by rule.
+    """
+    everything = numbered(report).items()
+    commands = {n: r for n, r in everything if r.kind == COMMAND}
+    findings = {n: result for n, result in everything if result.witness}
+    if of_command:
+        findings = {n: r for n, r in commands.items() if not r.trigger and r.rule != SPLIT}
+        if not findings:
+            raise CannotCheck(f"{name} has no finding of a command without --vary or --versus.")
+    elif commands and not findings:
+        raise CannotCheck(
+            f"{name} is about a command, and a report alone never makes seqcheck run one. "
+            "Give it again: to `seqcheck run`, or to `seqcheck bisect` as --command 'COMMAND'."
+        )
+    elif not findings:
+        raise CannotCheck(
+            f"{name} has no failed or warned result with a witness, so there is nothing to replay."
+        )
+    for word in only:
+        if not any(word in (str(n), result.rule) for n, result in findings.items()):
+            listed = ", ".join(f"{n} ({result.rule})" for n, result in findings.items())
+            raise CannotCheck(f"{name} has no finding {word!r}. It has: {listed}.")
+    return {n: r for n, r in findings.items() if not only or {str(n), r.rule} & {*only}}
 
 
 @click.command()
@@ -63,7 +95,7 @@ def report(
     paths = (html_path, markdown_path, junit_path)
     check_outputs(paths, *reports)
     loaded = {str(path): Report.load(path).as_stored() for path in reports}
-    shown = overview_of(loaded, partial=partial)
+    shown = Overview(loaded, partial=partial)
     if not any(paths):
         terminal.show_results(shown.results)
     for path, render in zip(paths, (html.page, markdown.summary, junit.document), strict=True):

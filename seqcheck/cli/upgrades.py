@@ -26,9 +26,10 @@ from seqcheck.cli.common import (
     out_option,
     pins_option,
     repeatable,
+    replace_earlier,
     target_option,
 )
-from seqcheck.cli.recording import replace_earlier
+from seqcheck.cli.reports import replayable
 from seqcheck.command import runner
 from seqcheck.core import files, known_findings
 from seqcheck.core.downstream import RULE
@@ -44,7 +45,6 @@ from seqcheck.report.console import Styled, echo, note
 from seqcheck.search.request import Request
 from seqcheck.search.session import GivenTarget, Session
 from seqcheck.upgrades import bisecting, cross_replay, diffing
-from seqcheck.upgrades.selection import replayable
 
 _OPTIONS_OF_CHECK = (
     "targets", "kind", "settings", "layouts", "launcher", "known", "seed", "max_examples",

@@ -2,105 +2,120 @@
 
 import json
 import textwrap
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 
-from seqcheck.core.data_summary import DataSummary, Role, View
-from seqcheck.core.explain import one_line, wrap
+from seqcheck.core.data_summary import DataSummary, View
+from seqcheck.core.explain import grouped
 from seqcheck.core.report import Report
-from seqcheck.report import verdict
-from seqcheck.report.console import Styled, Text, width
+from seqcheck.core.result import Status
+from seqcheck.report import terminal
+from seqcheck.report.console import Styled, echo, wrapped
+from seqcheck.report.overview import plural
 
 WIDTH = 100
+MOST_LISTED = 8
 _BAR = 40
-_COLOURS: dict[Role, str | None] = {
-    "trained": "green",
-    "context": None,
-    "cut": "red",
-    "padding": "bright_black",
-}
+_COLOURS = {"trained": "green", "cut": "red", "padding": "bright_black"}
 
 
-def opening(report: Report) -> Text:
-    """Return the verdict, the steps to take and the notes."""
-    word, sentence = verdict.headline(report)
-    colour = "red" if report.exit_code else "yellow" if word == "REVIEW" else "green"
-    lines = [f"  - {step}" for step in verdict.steps(report)]
-    lines += [f"  Note: {one_line(note)}" for note in (report.data.notes if report.data else ())]
-    wrapped = [f"{part}\n" for line in lines for part in wrap(line, width())]
-    return [Styled(f"{word}.", colour, bold=True), f" {sentence}\n", *wrapped]
-
-
-def overview(data: DataSummary) -> Text:
-    """Return the counts of tokens, the histogram of lengths and the views."""
-    if not data.records:
-        return ""
-    lines: list[Text] = [Styled(f"{data.records:,} records from {data.source}", bold=True)]
-    if data.tokens:
-        lines += ["", *_tokens(data), "", *_histogram(data)]
-    return [*((line, "\n") for line in lines), views(data.views)]
-
-
-def views(shown: Sequence[View]) -> Text:
-    return [(line, "\n") for view in shown for line in ("", *_view(view))]
-
-
-def advice(data: DataSummary) -> Text:
-    """Return the suggested changes, and what was not checked."""
-    lines: list[Text] = []
+def show(report: Report, data: DataSummary) -> None:
+    """Print a preflight's verdict, its data, its findings and what to change."""
+    _show_verdict(report, data)
+    if data.records:
+        echo(Styled(f"{data.records:,} records from {data.source}", bold=True))
+        if data.tokens:
+            _show_tokens(data)
+            _show_histogram(data)
+        show_views(data.views)
+    echo()
+    terminal.show_findings(report.results)
     for suggestion in data.suggestions:
-        title = Styled("SUGGESTED", "cyan", bold=True)
-        lines.append((title, f" for {', '.join(suggestion.mends)}"))
-        lines += [f"  {name}: {json.dumps(value)}" for name, value in suggestion.changes.items()]
-        lines += [f"That was checked on {suggestion.checked}.", ""]
-    lines.append("Not checked:")
-    lines += [f"  - {line}" for line in data.unchecked]
-    return [(line, "\n") for line in lines]
+        echo(Styled("SUGGESTED", "cyan", bold=True), f" for {', '.join(suggestion.mends)}")
+        for name, value in suggestion.changes.items():
+            echo(f"  {name}: {json.dumps(value)}")
+        echo(f"That was checked on {suggestion.checked}.\n")
+    echo("Not checked:")
+    for line in data.unchecked:
+        echo(f"  - {line}")
+    echo()
+    terminal.show_tallies(report.results, with_remedies=False)
 
 
-def _tokens(data: DataSummary) -> Iterator[str]:
+def _show_verdict(report: Report, data: DataSummary) -> None:
+    """Print whether to launch, the suggested changes, a line for each finding, and the notes."""
+    groups = grouped(r for r in report.results if r.is_finding or r.status == "error")
+    findings = sorted((group[0] for group in groups), key=lambda r: r.status == "warned")
+    word, sentence = _headline(report, [finding.status for finding in findings])
+    colour = "red" if report.exit_code else "yellow" if findings else "green"
+    echo(Styled(f"{word}.", colour, bold=True), f" {sentence}")
+    for suggestion in data.suggestions:
+        changes = (f"{name}: {_as_yaml(value)}" for name, value in suggestion.changes.items())
+        wrapped(f"  - Set {', '.join(changes)} to mend {', '.join(suggestion.mends)}.")
+    for finding in findings[:MOST_LISTED]:
+        summary = finding.message.partition("\n")[0]
+        wrapped(f"  - {finding.status} in {finding.target}: {summary}")
+    if more := findings[MOST_LISTED:]:
+        echo(f"  - And {len(more)} more, below.")
+    for note in data.notes:
+        wrapped(f"  Note: {note}")
+    echo()
+
+
+def _headline(report: Report, statuses: list[Status]) -> tuple[str, str]:
+    """Return the verdict in a few words, and the sentence that follows it."""
+    if failed := statuses.count("failed"):
+        return "DO NOT LAUNCH", f"Fix {plural(failed, 'failure')}, then run this again."
+    if report.exit_code:
+        return "NOT CHECKED", "Part of the job could not be run here."
+    if warned := statuses.count("warned"):
+        return "REVIEW", f"Nothing failed. Read {plural(warned, 'warning')} before you launch."
+    return "READY", "Nothing failed or warned. What was not checked is listed below."
+
+
+def _as_yaml(value: object) -> str:
+    return str(value).lower() if isinstance(value, bool) else str(value)
+
+
+def _show_tokens(data: DataSummary) -> None:
     size = len(f"{max(data.tokens, data.padding):,}")
-    yield f"  tokens      {data.tokens:>{size},}"
-    for label, count in (
-        ("trained on", data.trained),
-        ("context", data.context),
-        ("cut", data.cut),
-    ):
-        yield f"  {label:<12}{count:>{size},}  {count / data.tokens:6.1%}"
+    echo(f"\n  tokens      {data.tokens:>{size},}")
+    counts = {"trained on": data.trained, "context": data.context, "cut": data.cut}
+    for label, count in counts.items():
+        echo(f"  {label:<12}{count:>{size},}  {count / data.tokens:6.1%}")
     if places := data.trained + data.context + data.padding:
         share = f"{data.padding / places:6.1%} of {data.batches:,} batches"
-        yield f"  padding     {data.padding:>{size},}  {share}"
+        echo(f"  padding     {data.padding:>{size},}  {share}")
     if largest := data.largest_batch:
         records = ", ".join(map(str, largest.records[:8]))
         records += ", ..." if len(largest.records) > 8 else ""
-        yield (
-            f"  The largest batch is {largest.rows} x {largest.width:,}"
-            + (f", with records {records}" if records else "")
-        )
+        held = f", with records {records}" if records else ""
+        echo(f"  The largest batch is {largest.rows} x {largest.width:,}{held}")
 
 
-def _histogram(data: DataSummary) -> Iterator[Text]:
+def _show_histogram(data: DataSummary) -> None:
     most = max(bin.sequences for bin in data.lengths)
     size = len(f"{data.lengths[-1].most:,}")
-    yield "  Tokens in a sequence, before truncation"
+    echo("\n  Tokens in a sequence, before truncation")
     for bin in data.lengths:
         over = data.max_length is not None and bin.most > data.max_length
         bar = Styled("#" * -(-_BAR * bin.sequences // most), "red" if over else None)
         count = f" {bin.sequences:,}" if bin.sequences else "0"
-        yield f"  {bin.least:>{size},} to {bin.most:>{size},}  ", bar, count
+        echo(f"  {bin.least:>{size},} to {bin.most:>{size},}  ", bar, count)
         if bin.most == data.max_length:
-            yield "  " + " max_length ".center(2 * size + 6 + _BAR, "-")
+            echo("  ", " max_length ".center(2 * size + 6 + _BAR, "-"))
 
 
-def _view(view: View) -> Iterator[Text]:
-    """Yield the lines of a view. Each span has its role beside it, to be read without colour."""
-    yield Styled(view.title, bold=True)
-    weights = [span.weight and f"x {span.weight}  " for span in view.spans]
-    for span, weight in zip(view.spans, weights, strict=True):
-        margin = f"  {span.role:<8}{span.tokens:>6,}  {weight:<{max(map(len, weights))}}"
-        text = _escaped(span.text)
-        for line in textwrap.wrap(text, WIDTH - len(margin), drop_whitespace=False) or [""]:
-            yield margin, Styled(line, _COLOURS[span.role])
-            margin = " " * len(margin)
+def show_views(views: Sequence[View]) -> None:
+    """Print decoded text. Each span has its role beside it, to be read without colour."""
+    for view in views:
+        echo("\n", Styled(view.title, bold=True))
+        weights = [span.weight and f"x {span.weight}  " for span in view.spans]
+        for span, weight in zip(view.spans, weights, strict=True):
+            margin = f"  {span.role:<8}{span.tokens:>6,}  {weight:<{max(map(len, weights))}}"
+            text = _escaped(span.text)
+            for line in textwrap.wrap(text, WIDTH - len(margin), drop_whitespace=False) or [""]:
+                echo(margin, Styled(line, _COLOURS.get(span.role)))
+                margin = " " * len(margin)
 
 
 def _escaped(text: str) -> str:

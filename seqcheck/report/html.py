@@ -1,10 +1,8 @@
 """A report as one HTML page, which loads nothing and runs no script."""
 
 import re
-from functools import cache
-from typing import Any
 
-from jinja2 import Environment, PackageLoader, Template
+from jinja2 import Environment, PackageLoader
 from markupsafe import Markup
 
 from seqcheck.core import downstream, explain
@@ -27,6 +25,13 @@ MARKS = {
 }
 """The grid's sign for each status, so that it does not rely on colour."""
 _TOKEN = re.compile(r"([a-z]{1,3})\d+[+-]?")
+_TEMPLATES = Environment(
+    loader=PackageLoader("seqcheck.report"),
+    autoescape=True,
+    trim_blocks=True,
+    lstrip_blocks=True,
+    finalize=lambda value: value if isinstance(value, Markup) else explain.visible(value),
+)
 
 
 def page(shown: Overview) -> str:
@@ -34,9 +39,10 @@ def page(shown: Overview) -> str:
 
     def anchor(results: list[Result]) -> int:
         """Return the number of the worst finding among these results, or 0."""
-        return min(filter(None, (anchors.get(id(r), 0) for r in results)), default=0)
+        return min(filter(None, (anchors.get(id(r)) for r in results)), default=0)
 
-    return _template().render(
+    stood_in = coverage.by_target(r for r in shown.results if r.stand_ins)
+    return _TEMPLATES.get_template("report.html").render(
         shown=shown,
         anchor=anchor,
         gaps=coverage.gaps(shown.results),
@@ -44,21 +50,8 @@ def page(shown: Overview) -> str:
         notes=coverage.all_notes(shown.results),
         stand_ins={
             target: dict.fromkeys(name for result in own for name in result.stand_ins)
-            for target, own in coverage.by_target(r for r in shown.results if r.stand_ins).items()
+            for target, own in stood_in.items()
         },
-    )
-
-
-@cache
-def _template() -> Template:
-    templates = Environment(
-        loader=PackageLoader("seqcheck.report"),
-        autoescape=True,
-        trim_blocks=True,
-        lstrip_blocks=True,
-        finalize=_as_text,
-    )
-    templates.globals.update(
         explain=explain,
         overview=overview,
         by_cell=lambda results: group_by(results, lambda result: result.cell),
@@ -69,11 +62,6 @@ def _template() -> Template:
         token_class=_token_class,
         version=__version__,
     )
-    return templates.get_template("report.html")
-
-
-def _as_text(value: Any) -> Any:
-    return value if isinstance(value, Markup) else explain.visible(value)
 
 
 def _token_class(cell: str) -> str:

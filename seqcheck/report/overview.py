@@ -13,6 +13,7 @@ from seqcheck.core.layout import Layout
 from seqcheck.core.options import spell
 from seqcheck.core.report import Report, is_unfinished, unfinished
 from seqcheck.core.result import NOT_USED, Result, group_by
+from seqcheck.report.replays import numbered, replay_command
 
 WORST_FIRST = ("FAILED", "ERROR", "WARNED", "KNOWN", "STALE", "PASSED", "SKIPPED", "INCONCLUSIVE")
 
@@ -41,6 +42,11 @@ def _is_noteworthy(result: Result) -> bool:
     return result.is_finding or result.stale or result.status == "error" or result.cause == NOT_USED
 
 
+def _ran_on(result: Result) -> tuple[tuple[str, str], ...]:
+    """Return each package with its version, and then the word "on" with the device."""
+    return *result.versions.items(), ("on", result.device)
+
+
 @dataclass(frozen=True)
 class GridRow:
     """The results of one target on one set of releases."""
@@ -60,13 +66,21 @@ class Overview:
 
     reports: Mapping[str, Report]
     """The reports by their paths."""
-    replays: Mapping[int, str]
-    """The replay command of each finding, by the finding's `id()`."""
     partial: bool
     """The user knows that these are only some of a matrix's shards."""
 
+    @cached_property
+    def _replays(self) -> dict[int, str]:
+        return {
+            id(result): replay_command(path, result, "--only", str(number))
+            for path, report in self.reports.items()
+            for number, result in numbered(report).items()
+            if result.witness
+        }
+
     def replay(self, result: Result) -> str | None:
-        return self.replays.get(id(result))
+        """Return the command that replays a finding, if it has a witness."""
+        return self._replays.get(id(result))
 
     @cached_property
     def _distinct(self) -> list[Result]:
@@ -110,7 +124,7 @@ class Overview:
         if self.merged.exit_code:
             errors = sum(result.status == "error" for result in self.results)
             return f"Could not check: {plural(errors, 'error') if errors else 'nothing ran'}"
-        known = any(result.known and result.status == "failed" for result in self.results)
+        known = any(result.status == "failed" for result in self.results)
         if self.left_out:
             others = plural(len(self.left_out), "cell")
             return f"No {'new ' if known else ''}failures in a part of the matrix, without {others}"
@@ -142,13 +156,16 @@ class Overview:
         # Runs with the same target and pins are labelled with the versions that differ.
         seen: dict[object, set[str]] = defaultdict(set)
         for run in runs:
-            for name, version in (*run.versions.items(), ("on", run.device)):
+            for name, version in _ran_on(run):
                 seen[run.target, *releases(run), name].add(version)
         rows: dict[tuple[str, str], GridRow] = {}
         for result, run in zip(self.results, runs, strict=True):
             named = releases(run)
-            facts = (*run.versions.items(), ("on", run.device))
-            differing = [" ".join(f) for f in facts if len(seen[run.target, *named, f[0]]) > 1]
+            differing = [
+                f"{name} {version}"
+                for name, version in _ran_on(run)
+                if len(seen[run.target, *named, name]) > 1
+            ]
             key = (run.target, ", ".join(named + differing))
             row = rows.setdefault(key, GridRow(*key, {}))
             row.by_layout.setdefault(result.layout, []).append(result)
@@ -158,8 +175,7 @@ class Overview:
     def findings(self) -> list[list[Result]]:
         """Each finding once, with its results from every cell and release. The worst are first."""
         # Group by versions first, since reports from different environments may all have no pins.
-        noteworthy = filter(_is_noteworthy, self.results)
-        by_run = group_by(noteworthy, lambda r: (*r.versions.items(), r.device))
+        by_run = group_by(filter(_is_noteworthy, self.results), _ran_on)
         findings: dict[object, list[Result]] = {}
         for group in (group for results in by_run.values() for group in grouped(results)):
             r = group[0]

@@ -7,12 +7,12 @@ from seqcheck.core.case import Value
 from seqcheck.core.report import Report
 from seqcheck.core.result import Result
 from seqcheck.environments.pins import Pins, name_of, parse_pins
+from seqcheck.report.replays import code_settings
 from seqcheck.search.replay import replay_each
 from seqcheck.search.session import Session
 from seqcheck.targets import catalogue
 from seqcheck.targets.driver import versions
 from seqcheck.upgrades.diffing import is_refusal, same_witness, scope_for, subsumes
-from seqcheck.upgrades.selection import code_settings
 
 
 def with_witnesses_of(

@@ -12,9 +12,9 @@ from seqcheck.core.result import Result, group_by
 from seqcheck.environments.pins import versions_of
 from seqcheck.report.changes import Change, Changes
 from seqcheck.report.overview import in_release_order
+from seqcheck.report.replays import code_settings
 from seqcheck.search.replay import NOT_OFFERED
 from seqcheck.targets import catalogue
-from seqcheck.upgrades.selection import code_settings
 
 _MISSED = "Both sides ran the same code, and one search missed it."
 Scope = tuple[object, ...]
