@@ -58,8 +58,7 @@ def _values(node, function, tree, place=None):
         case ast.JoinedStr(values=parts):
             spellings = {""}
             for part in parts:
-                value = getattr(part, "value", None)
-                pieces = each([value]) or {"*", *_passed_as(value, function, tree)}
+                pieces = each([getattr(part, "value", None)]) or {"*"}
                 pieces = {part.value} if isinstance(part, ast.Constant) else pieces
                 spellings = {start + piece for start in spellings for piece in pieces}
             return spellings
@@ -74,18 +73,6 @@ def _values(node, function, tree, place=None):
         case ast.Name(id=name):
             return set(_assigned(name, function, tree))
     return set()
-
-
-def _passed_as(node, function, tree):
-    """The strings that the module's own functions pass, if the node is a parameter."""
-    parameters = (
-        [argument.arg for argument in function.args.args] if hasattr(function, "args") else []
-    )
-    for caller in (each for each in tree.body if isinstance(each, ast.FunctionDef)):
-        for call in (each for each in ast.walk(caller) if isinstance(each, ast.Call)):
-            given = dict(zip(parameters, call.args, strict=False))
-            if getattr(node, "id", None) in given and ast.unparse(call.func) == function.name:
-                yield from _values(given[node.id], caller, tree)
 
 
 def _assigned(name, function, tree):
