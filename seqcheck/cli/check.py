@@ -90,7 +90,7 @@ def check(
     A TARGET is your own file.py:name or module:name, or one from `seqcheck list`. With none, it
     checks every built-in target whose libraries are installed.
     """
-    request = Request(known=known_findings.load(known) if known else (), **options)
+    request = Request(known=known_findings.load(known), **options)
     names = target_names(targets, request)
     parts = {name: unfinished(name) for name in names}
     recording = ReportOnDisk(parts, json_path, seed=request.seed, strict=strict)

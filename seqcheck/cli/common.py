@@ -6,8 +6,9 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import replace
 from functools import partial
+from itertools import chain
 from pathlib import Path
-from typing import Any, Self
+from typing import Any
 
 import click
 
@@ -21,8 +22,6 @@ from seqcheck.processes.hardware import DEVICES, Hardware
 from seqcheck.report import console, terminal
 from seqcheck.search.demands import known_rules
 from seqcheck.search.session import Session
-
-Decorator = Callable[[Any], Any]
 
 flag = partial(click.option, is_flag=True)
 repeatable = partial(click.option, multiple=True)
@@ -89,16 +88,10 @@ target_option = click.option(
 code_option = set_option("code", metavar="checkout=PATH", help="Allow importing this checkout.")
 
 
-def out_option(what: str) -> Decorator:
-    return file_option(
-        "--out",
-        default="seqcheck-results",
-        metavar="DIR",
-        help=f"Where {what} are written. Default: seqcheck-results.",
-    )
+out_option = partial(file_option, "--out", default="seqcheck-results", metavar="DIR")
 
 
-def command_option(name: str, help: str) -> Decorator:
+def command_option(name: str, help: str) -> Callable[[Any], Any]:
     """Return an option that takes a command in quotes, and gives its words or None."""
 
     def words(text: str) -> list[str]:
@@ -140,42 +133,33 @@ def holds_a_file(path: Path) -> bool:
     return path.is_file() and path.stat().st_size > 0
 
 
-def replace_earlier(paths: Iterable[Path | None], *results: Result) -> None:
+def replace_earlier(paths: Iterable[Path], *results: Result) -> None:
     """Overwrite each earlier report with these results, so that none passes for this run's."""
-    for path in paths:
-        if path and holds_a_file(path):
-            Report(results=results).save(path)
+    for path in filter(holds_a_file, paths):
+        Report(results=results).save(path)
 
 
 class ReportOnDisk:
     """A report made of parts, such as targets or cells. Each is unfinished until it is added.
 
-    The file `always` is kept up to date from the start. So is `json_path` if it holds an older
-    report, which could pass for this run's. Otherwise `json_path` is written at the end, or when
-    the run is cut short. `fields` are the report's own, such as its seed.
+    Each of `paths` that holds an older report, which could pass for this run's, is kept up to date
+    from the start. The others are written at the end, or when the run is cut short. `fields` are
+    the report's own, such as its seed.
     """
 
     def __init__(
-        self,
-        unfinished: Mapping[Any, Result],
-        json_path: Path | None,
-        always: Path | None = None,
-        **fields: Any,
+        self, unfinished: Mapping[Any, Result], *paths: Path | None, **fields: Any
     ) -> None:
         self._blank = Report(results=(), **fields)
         self._parts = {key: [result] for key, result in unfinished.items()}
-        self._paths = [path.absolute() for path in (always, json_path) if path]
-        self._live = [
-            p.absolute() for p in (always, json_path) if p and (p is always or holds_a_file(p))
-        ]
+        self._paths = [path.absolute() for path in paths if path]
         self._began = time.monotonic()
         self._seconds_saving = 0.0
         self._any_finished = False
 
     @property
     def report(self) -> Report:
-        results = tuple(result for part in self._parts.values() for result in part)
-        return replace(self._blank, results=results)
+        return replace(self._blank, results=tuple(chain(*self._parts.values())))
 
     def add(self, key: object, results: Iterable[Result]) -> None:
         self._parts[key] = list(results)
@@ -189,9 +173,9 @@ class ReportOnDisk:
         self._blank = report
         self._parts = {None: list(report.results)}
 
-    def __enter__(self) -> Self:
+    def __enter__(self) -> None:
+        self._live = list(filter(holds_a_file, self._paths))
         self._save(self._live)
-        return self
 
     def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
         if kind is None:

@@ -4,7 +4,7 @@ import click
 
 from seqcheck.cli.common import open_session
 from seqcheck.core.errors import unknown
-from seqcheck.core.options import unique
+from seqcheck.core.result import group_by
 from seqcheck.report.console import Styled, echo, table, wrapped
 from seqcheck.rules.rule import RULES, all_rules
 from seqcheck.targets import catalogue
@@ -50,13 +50,16 @@ def _explain_target(name: str) -> None:
     with open_session() as session, session.runner(job) as runner:
         spec = runner.spec
     echo(Styled(name, bold=True), f"   on {job.layout}\n")
-    varied = [option for option in spec.options if len({*option.choices}) > 1]
-    values = [(option.name, ", ".join(map(str, unique(*option.choices)))) for option in varied]
+    values = [
+        (option.name, ", ".join(map(str, choices)))
+        for option in spec.options
+        if len(choices := dict.fromkeys(option.choices)) > 1
+    ]
     table([("SEARCHED", "VALUES, THE DEFAULT FIRST"), *values], fitted=True)
-    for reason in dict.fromkeys(spec.excluded.values()):
+    for reason, fields in group_by(spec.excluded, spec.excluded.get).items():
         echo()
         wrapped(f"Excluded, since {reason}:")
-        wrapped(", ".join(field for field, why in spec.excluded.items() if why == reason), indent=2)
+        wrapped(f"  {', '.join(fields)}")
     if spec.unclassified:
         echo()
         wrapped(f"Not classified: {', '.join(spec.unclassified)}")

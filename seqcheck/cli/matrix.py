@@ -46,7 +46,10 @@ from seqcheck.search import demands
 @repeatable("--only", metavar="PATTERN", help="Run the cells whose names contain or match this.")
 @click.option("--shard", "part", metavar="I/N", help="Run part I of N, as one of N CI jobs.")
 @flag("--resume", help="Keep the cells that an earlier run finished.")
-@out_option("the page, the report, finished cells and logs")
+@out_option(
+    help="Where the page, the report, finished cells and logs are written. "
+    "Default: seqcheck-results."
+)
 @device_option
 @count_option("--jobs", help="Cells at once. Default: 1 per core or GPU.")
 @count_option("--nnodes", default=1, help="Nodes that run this command.")
@@ -93,9 +96,10 @@ def matrix(
         replace_earlier((p for p in paths if p and p.resolve() != file.resolve()), not_started)
         if holds_a_file(page):
             _write_page(Report(results=(not_started,)), page)
-    defined = [replace(cell, strict=cell.strict or strict) for cell in definition.load(file)]
-    if seed is not None:
-        defined = [replace(cell, seed=seed) for cell in defined]
+    defined = [
+        replace(cell, strict=cell.strict or strict, seed=cell.seed if seed is None else seed)
+        for cell in definition.load(file)
+    ]
     # Environments are built where there is a network, which may be where there is no GPU.
     hardware = Hardware() if build else Hardware.here(device, cluster)
     chosen = plan(defined, hardware, *only)
@@ -116,8 +120,8 @@ def matrix(
             )
             for p in cells
         },
+        store.report,
         json_path,
-        always=store.report,
         seed=cells[0].cell.seed,
         strict=any(planned.cell.strict for planned in cells),
         left_out=_left_out(defined, chosen, cells),
@@ -188,6 +192,7 @@ def _run(
     done = {}
     cells_left = Counter(planned.cell.subject for planned in cells)
     try:
+        recording.report.save(runner.store.report)  # From here on it is kept up to date.
         with recording, closing(runner.run(cells)) as running:
             for outcome in running:
                 name = outcome.planned.name

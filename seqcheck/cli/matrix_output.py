@@ -2,11 +2,12 @@
 
 import sys
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import replace
 from pathlib import Path
 
 from seqcheck.core.explain import explain, listed, one_line, releases
+from seqcheck.core.layout import Layout
 from seqcheck.matrix.plan import Planned
 from seqcheck.matrix.runner import CellOutcome
 from seqcheck.report import console, terminal
@@ -26,15 +27,12 @@ def _plan_row(planned: Planned) -> tuple[str, ...]:
     if cell.passes:
         more = f" and {len(cell.passes) - 1} more" if len(cell.passes) > 1 else ""
         expects.append(f"passes {cell.passes[0]}{more}")
-    layouts = (
-        f"{len(cell.layouts)} layouts" if len(cell.layouts) > 1 else "".join(map(str, cell.layouts))
-    )
     points = f"x {len(cell.points)} settings" if len(cell.points) > 1 else ""
     return (
         cell.name,
         cell.subject,
         " ".join(cell.pins) or "installed",
-        " ".join(filter(None, (layouts, points, cell.launcher))) or "default",
+        " ".join(filter(None, (_layouts(cell.layouts), points, cell.launcher))) or "default",
         ", ".join(expects) or "passes",
         _plan_text(planned),
     )
@@ -90,7 +88,7 @@ def show_summary(outcomes: Sequence[CellOutcome], shown: Overview, **files: Path
     rows = [
         (
             outcome.planned.defined_name,
-            _layouts(outcome),
+            _layouts({result.layout for result in outcome.results}),
             _releases(outcome),
             _verdict(outcome),
             str(found[outcome.planned.name] or ""),
@@ -116,9 +114,8 @@ def show_summary(outcomes: Sequence[CellOutcome], shown: Overview, **files: Path
         echo(f"{name + ':':<8}{one_line(path)}")
 
 
-def _layouts(outcome: CellOutcome) -> str:
-    first, *others = dict.fromkeys(result.layout for result in outcome.results)
-    return f"{len(others) + 1} layouts" if others else str(first)
+def _layouts(layouts: Collection[Layout]) -> str:
+    return f"{len(layouts)} layouts" if len(layouts) > 1 else "".join(map(str, layouts))
 
 
 def _releases(outcome: CellOutcome) -> str:
@@ -138,4 +135,6 @@ def _time(outcome: CellOutcome) -> str:
 def _verdict(outcome: CellOutcome) -> Styled:
     if outcome.unexpected:
         return Styled("UNEXPECTED", "red")
-    return Styled("skipped", "yellow") if outcome.is_skipped else Styled("as expected", "green")
+    if outcome.planned.cell.refuses or any(r.status != "skipped" for r in outcome.results):
+        return Styled("as expected", "green")
+    return Styled("skipped", "yellow")

@@ -201,7 +201,7 @@ def accept(report: Path, known: Path, reason: str, rules: Sequence[str]) -> None
 @click.argument("report", type=Path, metavar="REPORT.json")
 @only_option
 @pins_option
-@out_option("the scripts")
+@out_option(help="Where the scripts are written. Default: seqcheck-results.")
 @deadline_option
 def script(report: Path, only: Sequence[str], pins: Pins, out: Path, deadline: float | None) -> int:
     """For each finding in a built-in target, write a script that shows it without seqcheck.

@@ -1,9 +1,10 @@
 """`seqcheck compare`, `diff`, `bisect` and `calls`: what an upgrade changes."""
 
 import tempfile
+import warnings
 from collections.abc import Sequence
-from contextlib import ExitStack
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -43,8 +44,8 @@ from seqcheck.environments.pins import Pins, name_of, parse_pins, versions_of
 from seqcheck.report import changes, terminal
 from seqcheck.report.console import Styled, echo, note
 from seqcheck.search.request import Request
-from seqcheck.search.session import GivenTarget, Session
-from seqcheck.upgrades import bisecting, cross_replay, diffing
+from seqcheck.search.session import GivenTarget
+from seqcheck.upgrades import bisecting, diffing
 
 _OPTIONS_OF_CHECK = (
     "targets", "kind", "settings", "layouts", "launcher", "known", "seed", "max_examples",
@@ -72,7 +73,7 @@ def diff(old: Path, new: Path, replay: bool, markdown_path: Path | None) -> int:
     if replay:
         with open_session() as session:
             before, after = (
-                cross_replay.with_witnesses_of(session, ours, theirs, cross_replay.recorded_pins)
+                diffing.with_witnesses_of(session, ours, theirs, diffing.recorded_pins)
                 for ours, theirs in ((before, after), (after, before))
             )
     found = _show_diff(before, after, markdown_path)
@@ -97,7 +98,7 @@ def _show_diff(old: Report, new: Report, markdown_path: Path | None) -> changes.
 @command_option("--command", "In place of targets: a command, as `seqcheck run` takes it.")
 @allow_write_option
 @allow_host_option
-@out_option("old.json and new.json")
+@out_option(help="Where old.json and new.json are written. Default: seqcheck-results.")
 @markdown_option
 def compare(
     targets: Sequence[str],
@@ -118,11 +119,14 @@ def compare(
     It replays each side's witnesses on the other, and then prints what `diff` does.
     """
     allowed = _allowed(command, allow_write, allow_host)
-    paths = (out / "old.json", out / "new.json")
+    old_path = out / "old.json"
+    new_path = out / "new.json"
+    paths = (old_path, new_path)
     check_outputs([*paths, markdown_path])
-    request = Request(known=known_findings.load(known) if known else (), **options)
-    sides = [parse_pins(map(releases.pinned, given)) for given in (old, new)]
-    if sides[0] == sides[1]:
+    request = Request(known=known_findings.load(known), **options)
+    old_pins = parse_pins(map(releases.pinned, old))
+    new_pins = parse_pins(map(releases.pinned, new))
+    if old_pins == new_pins:
         raise CannotCheck(
             "Both sides are the same. Name what changes: --new trl, or --new trl==1.0.0."
         )
@@ -131,56 +135,46 @@ def compare(
         if targets or device != "cpu" or any(options[name] for name in unused):
             raise CannotCheck("--command takes no target, kind, layout, launcher, device or size.")
         replace_earlier(paths, unfinished(runner.name_of(command)))
-        reports = []
-        for pins, path in zip(sides, paths, strict=True):
-            report = runner.run(
-                command,
-                settings=request.settings,
-                pins=pins,
-                seed=request.seed,
-                known=known,
-                deadline=deadline,
-                announce=note,
-                **allowed,
-            )
-            report.save(path)
-            reports.append(report)
+        run = partial(
+            runner.run,
+            command,
+            settings=request.settings,
+            seed=request.seed,
+            known=known,
+            deadline=deadline,
+            announce=note,
+            **allowed,
+        )
+        before = _saved(run(pins=old_pins), old_path)
+        after = _saved(run(pins=new_pins), new_path)
     else:
-        names = target_names(targets, replace(request, pins=sides[0] + sides[1]))
+        names = target_names(targets, replace(request, pins=old_pins + new_pins))
         replace_earlier(paths, *map(unfinished, names))
         with open_session(deadline, device) as session:
-            reports = _search_both(session, names, request, sides, paths, named=bool(targets))
-    echo(f"Reports: {paths[0]} and {paths[1]}")
-    return _show_diff(reports[0], reports[1], markdown_path).exit_code
+            layout = next(iter(request.layouts), Layout())
+            libraries = GivenTarget(names[0]).libraries(layout, request.settings)
+            for pins in (old_pins, new_pins):  # Refuse a pin that does not exist before any search.
+                environment(pins, libraries, session.announce)
+
+            def search(pins: Pins) -> Report:
+                found = check_each(session, names, replace(request, pins=pins), named=bool(targets))
+                return Report(seed=request.seed, results=tuple(r for _, own in found for r in own))
+
+            old_search = _saved(search(old_pins), old_path)
+            new_search = _saved(search(new_pins), new_path)
+            replayed = partial(
+                diffing.with_witnesses_of, session, pins_of=lambda r: r.pins, code=request.settings
+            )
+            # The new side comes first, since its worker is still up.
+            after = _saved(replayed(new_search, old_search), new_path)
+            before = _saved(replayed(old_search, new_search), old_path)
+    echo(f"Reports: {old_path} and {new_path}")
+    return _show_diff(before, after, markdown_path).exit_code
 
 
-def _search_both(
-    session: Session,
-    names: Sequence[str],
-    request: Request,
-    sides: Sequence[Pins],
-    paths: Sequence[Path],
-    *,
-    named: bool,
-) -> list[Report]:
-    """Search on each side's pins, add the other side's witnesses, and save both reports."""
-    layout = next(iter(request.layouts), Layout())
-    libraries = GivenTarget(names[0]).libraries(layout, request.settings)
-    for pins in sides:  # A pin that does not exist is refused before any search.
-        environment(pins, libraries, session.announce)
-    searched = []
-    for pins, path in zip(sides, paths, strict=True):
-        checked = check_each(session, names, replace(request, pins=pins), named=named)
-        results = tuple(result for _, found in checked for result in found)
-        searched.append(Report(seed=request.seed, results=results))
-        searched[-1].save(path)
-    reports = list(searched)
-    for side in (1, 0):  # The new side comes first, since its worker is still up.
-        reports[side] = cross_replay.with_witnesses_of(
-            session, searched[side], searched[1 - side], lambda r: r.pins, request.settings
-        )
-        reports[side].save(paths[side])
-    return reports
+def _saved(report: Report, path: Path) -> Report:
+    report.save(path)
+    return report
 
 
 def _allowed(
@@ -279,9 +273,10 @@ def calls(downstream: str, upstreams: Sequence[str], json_path: Path | None) -> 
     if "==" not in downstream and not Path(downstream).exists():
         # A mistyped folder must not fetch a stranger's package of that name.
         raise CannotCheck(f"There is no folder {downstream}. Name a release as PKG==VERSION.")
-    with ExitStack() as scratch:
+    # Parsing another project's source may give warnings, such as for an invalid escape.
+    with tempfile.TemporaryDirectory() as scratch, warnings.catch_warnings(action="ignore"):
         path, pins = _source(downstream, scratch)
-        read = binding.Downstream.read(path, path if pins else Path())
+        read = binding.Downstream(path, path if pins else Path())
         base = Result(
             target=name_of(pins[0]) if pins else downstream,
             rule=RULE,
@@ -289,9 +284,8 @@ def calls(downstream: str, upstreams: Sequence[str], json_path: Path | None) -> 
             versions=versions_of(pins),
         )
         for name, (root, pins) in [(name, _source(name, scratch)) for name in upstreams]:
-            upstream = binding.upstream_in(root, read.imports)
             against = replace(base, pins=pins, versions=base.versions | versions_of(pins))
-            found = binding.check(read, upstream, against if pins else replace(against, cell=name))
+            found = read.check(root, against if pins else replace(against, cell=name))
             parts.append((f"{downstream} against {pins[0] if pins else name}", found))
     report = Report(results=tuple(result for _, found in parts for result in found))
     if json_path:  # Save first, since a closed pipe ends the printing.
@@ -301,7 +295,7 @@ def calls(downstream: str, upstreams: Sequence[str], json_path: Path | None) -> 
     return report.exit_code
 
 
-def _source(name: str, scratch: ExitStack) -> tuple[Path, Pins]:
+def _source(name: str, scratch: str) -> tuple[Path, Pins]:
     """Return the path of the code, and its pin if it is a release."""
     if Path(name).exists():
         if Path(name).is_file() and not name.endswith(".py"):
@@ -311,8 +305,7 @@ def _source(name: str, scratch: ExitStack) -> tuple[Path, Pins]:
         raise CannotCheck(f"There is no file or folder {name}.")
     pins = parse_pins([releases.pinned(name)])
     note(f"fetching {pins[0]} ...")
-    folder = scratch.enter_context(tempfile.TemporaryDirectory())
-    return releases.unpack(pins[0], Path(folder)), pins
+    return releases.unpack(pins[0], Path(scratch, pins[0])), pins
 
 
 def _show_calls(title: str, results: Sequence[Result]) -> None:

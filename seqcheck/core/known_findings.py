@@ -128,7 +128,10 @@ class _File:
     findings: tuple[Known, ...]
 
 
-def load(path: files.PathLike) -> tuple[Known, ...]:
+def load(path: files.PathLike | None) -> tuple[Known, ...]:
+    """Return the findings in a known-findings file. With no file, there are none."""
+    if not path:
+        return ()
     data = files.read_json(path, "known-findings file")
     if "results" in data:
         raise CannotCheck(

@@ -88,7 +88,7 @@ def _search(session: Session, planned: Planned) -> list[Result]:
         settings=cell.settings,
         pins=cell.pins,
         launcher=cell.launcher,
-        known=known_findings.load(cell.known) if cell.known else (),
+        known=known_findings.load(cell.known),
         seed=cell.seed,
         max_examples=cell.max_examples,
         is_enough=has_all if cell.other_findings == "skip" and cell.finds else None,

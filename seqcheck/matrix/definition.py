@@ -9,8 +9,6 @@ from math import prod
 from pathlib import Path
 from typing import Any, ClassVar, Literal, TypeVar
 
-from packaging.requirements import InvalidRequirement, Requirement
-
 from seqcheck.command import runner
 from seqcheck.command.settings import Settings
 from seqcheck.core import accelerate_config, files, known_findings
@@ -19,7 +17,7 @@ from seqcheck.core.errors import CannotCheck, unknown
 from seqcheck.core.layout import Layout
 from seqcheck.core.options import spell
 from seqcheck.core.result import Result, Status, error_result
-from seqcheck.environments.pins import ML_LIBRARIES, Pins, parse_pins
+from seqcheck.environments.pins import ML_LIBRARIES, Pins, parse_pins, requirements
 from seqcheck.sandbox.access import Access
 from seqcheck.search.demands import known_rules
 from seqcheck.search.request import check_max_examples
@@ -205,8 +203,7 @@ def load(path: Path) -> list[Cell]:
     for cell, file in defined:
         try:
             cell = _validated(cell, cells, file.parent)
-            if cell.known:
-                read_known(cell.known)
+            read_known(cell.known)
             cells[cell.name] = cell
         except CannotCheck as error:
             raise CannotCheck(f"In cell {cell.name!r} of {file}: {error}") from None
@@ -252,14 +249,14 @@ def _validated(cell: Cell, earlier: dict[str, Cell], folder: Path) -> Cell:
     check_max_examples(cell.max_examples)
     known_rules([*cell.passes, *cell.require, *(expected.rule for expected in cell.finds)])
     for expected in cell.finds:
-        try:
-            Requirement(expected.on or "any")
-        except InvalidRequirement:
-            raise CannotCheck(f"Bad on={expected.on!r}. Write it as accelerate<1.10.") from None
+        if expected.on and not requirements([expected.on]):
+            raise CannotCheck(f"Bad on={expected.on!r}. Write it as accelerate<1.10.")
     _check_exclusions(cell)
     cell = replace(cell, pins=parse_pins(cell.pins), known=cell.known and str(folder / cell.known))
     if cell.replays is not None:
-        return _as_replay(cell, cell.replays, earlier)
+        if cell.replays not in earlier:
+            raise unknown("earlier cell", cell.replays, earlier)
+        return _as_replay(cell, earlier[cell.replays])
     if cell.command:
         return _as_command(cell, folder)
     cell = _with_deepspeed_configs(cell, folder)
@@ -285,17 +282,14 @@ def _refuse_keys(cell: Cell, keys: Sequence[str], why: str) -> None:
             raise CannotCheck(f"Remove `{key}`: {why}.")
 
 
-def _as_replay(cell: Cell, name: str, earlier: dict[str, Cell]) -> Cell:
+def _as_replay(cell: Cell, source: Cell) -> Cell:
     """Return a cell with what it takes from the earlier cell that it replays."""
-    if name not in earlier:
-        raise unknown("earlier cell", name, earlier)
-    source = earlier[name]
     if source.versions:
         raise CannotCheck("A cell with `versions` is several cells, and it can replay only one.")
     if not source.finds:
-        raise CannotCheck(f"It replays {name}, which expects no finding. Give that `finds`.")
+        raise CannotCheck(f"It replays {source.name}, which expects no finding. Give that `finds`.")
     inherited = ("layout", "settings", "each", "kind", "accelerate")
-    _refuse_keys(cell, inherited, f"a replay takes it from {name}")
+    _refuse_keys(cell, inherited, f"a replay takes it from {source.name}")
     shared = ["target", "layout", "accelerate"]
     if source.command:  # A command has no witness, so it is run again.
         shared = ["command", *_OF_A_COMMAND, "settings", "each", "seed"]

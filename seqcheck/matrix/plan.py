@@ -87,17 +87,15 @@ def plan(cells: Sequence[Cell], hardware: Hardware, *patterns: str) -> list[Plan
         return not patterns or any(p in name or fnmatchcase(name, p) for p in patterns)
 
     # Resolving releases may ask the index, so do that only if a pattern could name a release.
-    by_release = any(character in "[=0123456789" for character in "".join(patterns))
+    by_release = re.search(r"[\[=0-9]", "".join(patterns))
     chosen: list[Planned] = []
     sources: set[str | None] = set()
     for cell in reversed(cells):
         wanted = cell.name in sources or matches(cell.name)
         if wanted or (cell.versions and by_release):
-            _check_ranks(cell, hardware)
             found = [p for p in _for_each_release(cell, hardware) if wanted or matches(p.name)]
-            chosen += reversed(found)
+            chosen[:0] = found
             sources.update(planned.cell.replays for planned in found)
-    chosen.reverse()
     if not chosen:
         names = ", ".join(cell.name for cell in cells)
         raise CannotCheck(
@@ -114,17 +112,14 @@ def plan(cells: Sequence[Cell], hardware: Hardware, *patterns: str) -> list[Plan
     return list(by_name.values())
 
 
-def _check_ranks(cell: Cell, hardware: Hardware) -> None:
+def _for_each_release(cell: Cell, hardware: Hardware) -> Iterator[Planned]:
+    """Plan the cell once for each combination of its `versions`."""
     for layout in cell.layouts:
         try:
             check_ranks(layout, hardware.nodes_for(layout.world_size, cell.launcher))
         except CannotCheck as error:
             raise CannotCheck(f"In cell {cell.name!r}: {error}") from None
-
-
-def _for_each_release(cell: Cell, hardware: Hardware) -> Iterator[Planned]:
-    """Plan the cell once for each combination of its `versions`."""
-    libraries = {name for each in Planned(cell, _all_runs(cell)).libraries() for name in each}
+    libraries = set[str]().union(*Planned(cell, _all_runs(cell)).libraries())
     try:
         for chosen, pins in version_gates.releases(cell, libraries):
             label = ",".join(f"{package}={version}" for package, version in chosen.items())
@@ -160,7 +155,7 @@ def _missing_library(cell: Cell) -> str | None:
     target = cell.built_in
     if target is None or cell.pins or cell.settings.keys() & target.code_settings:
         return None
-    layout = next(iter(cell.layouts or target.layouts))
+    layout = (cell.layouts or target.layouts)[0]
     missing = catalogue.missing_libraries(target, layout, cell.settings)
     return f"It needs {', '.join(missing)}, which is not installed." if missing else None
 

@@ -31,10 +31,6 @@ class CellOutcome:
     def unexpected(self) -> list[Result]:
         return [r for r in self.results if r.status == "error" or r.is_new_failure]
 
-    @property
-    def is_skipped(self) -> bool:
-        return not self.planned.cell.refuses and all(r.status == "skipped" for r in self.results)
-
 
 def default_jobs(cells: Sequence[Planned], hardware: Hardware) -> int:
     """Return how many cells to run at once: one a GPU, or else one a core while memory lasts."""

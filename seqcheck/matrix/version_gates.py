@@ -48,7 +48,7 @@ def _combined(
     varied = {str(canonicalize_name(name)): words for name, words in versions.items()}
     if both := varied.keys() & map(name_of, cell.pins):
         raise CannotCheck(f"{both.pop()} is in both `pins` and `versions`. Keep one.")
-    dependents = {name for package in varied.keys() & _STACK for name in _dependents(package)}
+    dependents = {name for package in varied for name in _dependents(package)}
     held = declared.resolved_versions(cell.pins, (dependents & libraries) - varied.keys())
     fixed = (*cell.pins, *(f"{name}=={version}" for name, version in held.items()))
     choices = {name: _releases(name, words, cell, fixed) for name, words in varied.items()}
@@ -66,14 +66,6 @@ def _checks(cell: Cell, *packages: str) -> list[VersionCheck]:
     else:
         sources = own_files(cell.location)
     return version_checks(sources, packages)
-
-
-def _both_sides(package: str, cell: Cell) -> Iterator[str]:
-    """Yield the releases on each side of every comparison in the target's source."""
-    for check in _checks(cell, package):
-        if check.package == package:
-            for side in ("<", ">=", ">") if check.changes_after else ("<", ">="):
-                yield from declared.nearest(package, side, check.release)
 
 
 def conflict(cell: Cell, pins: Pins) -> str | None:
@@ -98,7 +90,10 @@ def _releases(package: str, given: str | list[str], cell: Cell, pins: Sequence[s
     words = [given] if isinstance(given, str) else given
     if "gates" in words:
         words = ["floor", *GATES.get(package, ()), "newest", *(w for w in words if w != "gates")]
-        words += _both_sides(package, cell)
+        for check in _checks(cell, package):
+            if check.package == package:
+                for side in ("<", ">=", ">") if check.changes_after else ("<", ">="):
+                    words += declared.nearest(package, side, check.release)
     found = set()
     for word in words:
         if word == "floor":

@@ -71,10 +71,10 @@ def show(changes: Changes) -> None:
     """Print the changes and the verdict. The worst come last, where a terminal still shows them."""
     moved = [f"{name} {old} -> {new}" for name, (old, new) in changes.versions.items()]
     echo(f"Versions that differ: {', '.join(moved) or 'none'}\n")
-    for kind, meaning in reversed(MEANINGS.items()):
-        if not (found := changes.of(kind)):
-            continue
-        echo(Styled(f"{kind.upper()} ({len(found)})   {meaning}", _COLOURS.get(kind), bold=True))
+    for kind in filter(changes.of, reversed(MEANINGS)):
+        found = changes.of(kind)
+        title = f"{kind.upper()} ({len(found)})   {MEANINGS[kind]}"
+        echo(Styled(title, _COLOURS.get(kind), bold=True))
         for change in found:
             if kind in _EXPLAINED:
                 echo(f"{explain(change.result)}\n{change.note}".strip(), "\n")
@@ -91,9 +91,8 @@ def as_markdown(changes: Changes) -> str:
     parts.append(
         markdown.table(("Package", "Old", "New"), moved) if moved else "No version differs."
     )
-    for kind, meaning in MEANINGS.items():
-        if not (found := changes.of(kind)):
-            continue
+    for kind in filter(changes.of, MEANINGS):
+        found = changes.of(kind)
         rows = [
             (
                 code(c.result.rule) + remark(c.result),
@@ -103,7 +102,7 @@ def as_markdown(changes: Changes) -> str:
             )
             for c in found
         ]
-        parts.append(f"### {kind.capitalize()}\n\n{meaning}")
+        parts.append(f"### {kind.capitalize()}\n\n{MEANINGS[kind]}")
         parts.append(markdown.table(("Rule", "Target", "When", "Note"), rows))
         if kind in _EXPLAINED:
             parts += [markdown.block(explain(change.result)) for change in found]

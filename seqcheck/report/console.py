@@ -50,10 +50,10 @@ def width() -> int:
     return max(min(shutil.get_terminal_size((100, 0)).columns, 100), 40)
 
 
-def wrapped(text: str, indent: int = 0) -> None:
+def wrapped(text: str) -> None:
     """Print a paragraph, wrapped to the terminal's width."""
-    for line in wrap(one_line(text), width() - indent):
-        echo(" " * indent + line)
+    for line in wrap(one_line(text), width()):
+        echo(line)
 
 
 def table(rows: Sequence[Sequence[str | Styled]], *, fitted: bool = False) -> None:

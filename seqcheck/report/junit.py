@@ -50,14 +50,13 @@ def _tag(result: Result) -> str | None:
 
 def _totals(results: Sequence[Result]) -> dict[str, str]:
     tags = Counter(map(_tag, results))
-    totals = {
-        "tests": len(results),
-        "failures": tags["failure"],
-        "errors": tags["error"],
-        "skipped": tags["skipped"],
-        "time": 0,
+    return {
+        "tests": str(len(results)),
+        "failures": str(tags["failure"]),
+        "errors": str(tags["error"]),
+        "skipped": str(tags["skipped"]),
+        "time": "0",
     }
-    return {name: str(number) for name, number in totals.items()}
 
 
 def _properties(result: Result) -> list[tuple[str, str]]:

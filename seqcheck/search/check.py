@@ -60,7 +60,7 @@ def check(
         layouts=[Layout.parse(item) if isinstance(item, str) else item for item in layouts],
         pins=parse_pins([pins] if isinstance(pins, str) else pins),
         launcher=launcher,
-        known=known_findings.load(known) if known else (),
+        known=known_findings.load(known),
         seed=seed,
         max_examples=max_examples,
         budget=budget,

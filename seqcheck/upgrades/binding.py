@@ -2,9 +2,8 @@
 
 import ast
 import os
-import warnings
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path
 
 from seqcheck.core.errors import CannotCheck
@@ -15,33 +14,44 @@ from seqcheck.upgrades.uses import Use, uses_in
 _NOT_SOURCE = ("site-packages", "node_modules", "__pycache__")
 
 
-@dataclass(frozen=True)
 class Downstream:
     """The uses that a downstream's source makes of other packages."""
 
-    uses: dict[str, list[Use]]
-    """By file."""
-    unread: dict[str, str]
-    """The files that could not be read, with the reason."""
-
-    @classmethod
-    def read(cls, path: Path, shown_from: Path) -> "Downstream":
-        uses = {}
-        unread = {}
+    def __init__(self, path: Path, shown_from: Path) -> None:
+        self._uses = {}
+        self._unread = []
         for file in _sources(path):
             name = os.path.relpath(file, shown_from)
             try:
-                with warnings.catch_warnings(action="ignore"):
-                    uses[name] = uses_in(ast.parse(file.read_bytes(), name))
+                self._uses[name] = uses_in(ast.parse(file.read_bytes(), name))
             except (OSError, SyntaxError, ValueError, RecursionError) as error:
-                unread[name] = f"{type(error).__name__}: {error}"
-        if not uses and not unread:
+                self._unread.append(f"{name} was not read. {type(error).__name__}: {error}")
+        if not self._uses and not self._unread:
             raise CannotCheck(f"{path} holds no Python file.")
-        return cls(uses, unread)
 
-    @property
-    def imports(self) -> set[str]:
-        return {use.path.partition(".")[0] for uses in self.uses.values() for use in uses}
+    def check(self, root: Path, base: Result) -> list[Result]:
+        """Return a finding for each use that does not bind to the upstream at `root`, or a pass."""
+        imports = {use.path.partition(".")[0] for uses in self._uses.values() for use in uses}
+        upstream = Upstream(root, imports)
+        results = []
+        judged = 0
+        for file, uses in self._uses.items():
+            reported = set()
+            for use in sorted(uses, key=lambda use: (not use.imported, use.line)):
+                verdict = upstream.judge(use)
+                if verdict is None:
+                    continue
+                judged += 1
+                # A name that cannot be imported is not reported again wherever it is used.
+                if verdict.problem and (use.imported or verdict.missing not in reported):
+                    results.append(_finding(base, file, use, verdict))
+                    if verdict.missing:
+                        reported.add(verdict.missing)
+        results += [replace(base, status="error", message=why) for why in self._unread]
+        if not judged:
+            message = f"{base.target} imports nothing from it."
+            results.append(replace(base, status="inconclusive", message=message))
+        return [replace(result, cases=judged) for result in results or [base]]
 
 
 def _sources(path: Path) -> Iterator[Path]:
@@ -50,41 +60,6 @@ def _sources(path: Path) -> Iterator[Path]:
     for folder, inner, files in os.walk(path):
         inner[:] = sorted(n for n in inner if not n.startswith(".") and n not in _NOT_SOURCE)
         yield from (Path(folder, name) for name in sorted(files) if name.endswith(".py"))
-
-
-def upstream_in(root: Path, wanted: set[str]) -> Upstream:
-    """Load those of the wanted packages that a checkout, an install or a package's folder holds."""
-    if root.is_file() or (root / "__init__.py").is_file():
-        wanted = wanted & {root.resolve().stem}
-        root = root.resolve().parent
-    elif (root / "src").is_dir() and not any((root / name).is_dir() for name in wanted):
-        root /= "src"
-    present = [n for n in wanted if (root / f"{n}.py").is_file() or any((root / n).rglob("*.py"))]
-    return Upstream(root, sorted(present))
-
-
-def check(downstream: Downstream, upstream: Upstream, base: Result) -> list[Result]:
-    """Return a finding for each use that does not bind, or else one passed result."""
-    results = []
-    judged = 0
-    for file, uses in downstream.uses.items():
-        reported = set()
-        for use in sorted(uses, key=lambda use: (not use.imported, use.line)):
-            verdict = upstream.judge(use)
-            if verdict is None:
-                continue
-            judged += 1
-            # A name that cannot be imported is not reported again wherever it is used.
-            if verdict.problem and (use.imported or verdict.missing not in reported):
-                results.append(_finding(base, file, use, verdict))
-                if verdict.missing:
-                    reported.add(verdict.missing)
-    for file, reason in downstream.unread.items():
-        results.append(replace(base, status="error", message=f"{file} was not read. {reason}"))
-    if not judged:
-        message = f"{base.target} imports nothing from it."
-        return [*results, replace(base, status="inconclusive", message=message)]
-    return [replace(result, cases=judged) for result in results or [base]]
 
 
 def _finding(base: Result, file: str, use: Use, verdict: Verdict) -> Result:

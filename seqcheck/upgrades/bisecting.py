@@ -110,19 +110,20 @@ class Bisection:
     def _verdicts(self, findings: Sequence[Result], pins: Pins) -> list[ReleaseVerdict]:
         """Return whether each finding shows under these pins."""
         try:
-            return list(map(_verdict, findings, self._rerun(findings, pins)))
+            if self.command:
+                reports = {
+                    key: runner.run(self.command, settings=settings, pins=pins, **self.run_options)
+                    for key, settings in {repr(f.settings): f.settings for f in findings}.items()
+                }
+                again = [_in_run(each, reports[repr(each.settings)].results) for each in findings]
+            else:
+                target = findings[0].target
+                again = replay_each(
+                    self.session, findings, target=target, code=self.code, pins=pins
+                )
         except CannotCheck as error:
             return [ReleaseVerdict(None, str(error))] * len(findings)
-
-    def _rerun(self, findings: Sequence[Result], pins: Pins) -> list[Result]:
-        if not self.command:
-            target = findings[0].target
-            return replay_each(self.session, findings, target=target, code=self.code, pins=pins)
-        reports = {
-            key: runner.run(self.command, settings=settings, pins=pins, **self.run_options)
-            for key, settings in {repr(f.settings): f.settings for f in findings}.items()
-        }
-        return [_in_run(each, reports[repr(each.settings)].results) for each in findings]
+        return list(map(_verdict, findings, again))
 
     def _confirm(self, history: History) -> None:
         """Check that the boundary stays when the dependencies are held fixed across it.

@@ -1,20 +1,25 @@
 """Sorts the results of two reports into what broke, what was fixed and what is not known.
 
-A search can miss a finding, so its absence proves nothing. Only a witness run on both sides does.
+A search can miss a finding, so its absence proves nothing. Only a witness that was run on both
+sides does, and `with_witnesses_of` runs them.
 """
 
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from pathlib import PurePath
 
+from seqcheck.core.case import Value
 from seqcheck.core.report import RAN, Report, is_unfinished
 from seqcheck.core.result import Result, group_by
-from seqcheck.environments.pins import versions_of
+from seqcheck.environments.pins import Pins, name_of, parse_pins, versions_of
 from seqcheck.report.changes import Change, Changes
 from seqcheck.report.overview import in_release_order
 from seqcheck.report.replays import code_settings
-from seqcheck.search.replay import NOT_OFFERED
+from seqcheck.search.replay import NOT_OFFERED, replay_each
+from seqcheck.search.session import Session
 from seqcheck.targets import catalogue
+from seqcheck.targets.driver import versions
 
 _MISSED = "Both sides ran the same code, and one search missed it."
 Scope = tuple[object, ...]
@@ -22,7 +27,7 @@ Scope = tuple[object, ...]
 
 def diff(old: Report, new: Report) -> Changes:
     """Return what changed from the old report to the new one."""
-    scope = scope_for(old.results, new.results)
+    scope = _scope_for(old.results, new.results)
     old_results = group_by(old.results, scope)
     new_results = group_by(new.results, scope)
     # A job that could not run has one result, which applies to all its rules.
@@ -37,7 +42,7 @@ def diff(old: Report, new: Report) -> Changes:
         changes += _of_old_findings(before, after)
         changes += _new_refusals(before, after)
         for passed in {r.layout: r for r in before if r.status == "passed"}.values():
-            on_layout = [r for r in after if r.layout == passed.layout or same_witness(r, passed)]
+            on_layout = [r for r in after if r.layout == passed.layout or _same_witness(r, passed)]
             if not any(r.status in RAN and not _only_replayed(r, passed) for r in on_layout):
                 why = next(iter(on_layout), stopped.get((key[0], passed.cell, passed.layout)))
                 changes.append(Change("coverage lost", passed, _now_is(why)))
@@ -46,7 +51,7 @@ def diff(old: Report, new: Report) -> Changes:
     checked = not errors and any(result.status in RAN for result in new.results)
     sides = {"old": old, "new": new}
     unfinished = [side for side, report in sides.items() if any(map(is_unfinished, report.results))]
-    return Changes(changes, _versions(old, new), checked, unfinished)
+    return Changes(changes, _differing(_releases(old), _releases(new)), checked, unfinished)
 
 
 def _only_replayed(result: Result, passed: Result) -> bool:
@@ -56,9 +61,9 @@ def _only_replayed(result: Result, passed: Result) -> bool:
 
 def _of_new_finding(result: Result, before: Sequence[Result]) -> Change:
     """Classify a finding of the new side, given the old side's results for its rule."""
-    reruns = [r for r in before if same_witness(r, result)]
+    reruns = [r for r in before if _same_witness(r, result)]
     cleared = [r for r in reruns if r.status == "passed" or r.cause == NOT_OFFERED]
-    matching = reruns if cleared else reruns + [r for r in before if subsumes(r, result)]
+    matching = reruns if cleared else reruns + [r for r in before if _subsumes(r, result)]
     # An accepted finding does not stand for what it has grown into.
     earlier = [r for r in matching if r.is_finding and not (r.known and result.grown)]
     added = set(result.rows).difference(*(r.rows for r in earlier))
@@ -70,7 +75,7 @@ def _of_new_finding(result: Result, before: Sequence[Result]) -> Change:
         note = "Its witness passes on the old side." if passed else _now_is(cleared[0], "It was")
     elif earlier:
         note = "It affects more records." if added else "It was only a warning."
-    elif any(same_code(r, result) for r in before):
+    elif any(_same_code(r, result) for r in before):
         return Change("still failing", result, _MISSED)
     elif reruns:
         note = _now_is(reruns[0], "On the old side its witness is")
@@ -82,15 +87,15 @@ def _of_new_finding(result: Result, before: Sequence[Result]) -> Change:
 def _of_old_findings(before: Sequence[Result], after: Sequence[Result]) -> Iterator[Change]:
     """Classify the old side's findings that the new side does not have."""
     for result in (r for r in before if r.is_finding):
-        reruns = [r for r in after if same_witness(r, result)]
+        reruns = [r for r in after if _same_witness(r, result)]
         on_layout = [r for r in after if r.layout == result.layout]
         if any(r.status == "passed" for r in reruns):
             yield Change("fixed", result, "Its witness passes.")
         elif refused := [r for r in reruns if r.cause == NOT_OFFERED]:
             yield Change("fixed", result, _now_is(refused[0]))
-        elif any(r.is_finding and (r in reruns or subsumes(r, result)) for r in after):
+        elif any(r.is_finding and (r in reruns or _subsumes(r, result)) for r in after):
             continue  # `_of_new_finding` lists it.
-        elif any(same_code(r, result) for r in after):
+        elif any(_same_code(r, result) for r in after):
             yield Change("still failing", result, _MISSED)
         elif not any(r.status in RAN for r in reruns or on_layout):
             yield Change("unconfirmed", result, _now_is(next(iter(reruns or on_layout), None)))
@@ -100,18 +105,18 @@ def _of_old_findings(before: Sequence[Result], after: Sequence[Result]) -> Itera
             yield Change("unconfirmed", result, "The new search may have missed it.")
 
 
-def is_refusal(result: Result) -> bool:
+def _is_refusal(result: Result) -> bool:
     """True for a search's result about options that the target refused."""
     return result.status == "skipped" and bool(result.witness) and result.cause != NOT_OFFERED
 
 
 def _new_refusals(before: Sequence[Result], after: Sequence[Result]) -> Iterator[Change]:
     """Yield lost coverage for options that used to run and are now refused."""
-    for result in filter(is_refusal, after):
-        reruns = [r for r in before if same_witness(r, result)]
+    for result in filter(_is_refusal, after):
+        reruns = [r for r in before if _same_witness(r, result)]
         on_layout = [r for r in before if r.layout == result.layout]
-        known = any(is_refusal(r) and subsumes(r, result) for r in on_layout)
-        ran = any(r.status == "passed" and not same_code(r, result) for r in reruns or on_layout)
+        known = any(_is_refusal(r) and _subsumes(r, result) for r in on_layout)
+        ran = any(r.status == "passed" and not _same_code(r, result) for r in reruns or on_layout)
         if ran and (reruns or not known):
             yield Change("coverage lost", result, _now_is(result))
 
@@ -123,14 +128,12 @@ def _now_is(result: Result | None, start: str = "It is now") -> str:
     return f"{start} {status}. {' '.join(result.message.split())[:200]}".strip()
 
 
-def _versions(old: Report, new: Report) -> dict[str, tuple[str, str]]:
+def _differing(old: dict[str, str], new: dict[str, str]) -> dict[str, tuple[str, str]]:
     """Return the packages whose releases differ, with the old and the new."""
-    before = _releases(old)
-    after = _releases(new)
     return {
-        name: (before.get(name, "none"), after.get(name, "none"))
-        for name in sorted(before.keys() | after.keys())
-        if before.get(name) != after.get(name)
+        name: (old.get(name, "none"), new.get(name, "none"))
+        for name in sorted(old | new)
+        if old.get(name) != new.get(name)
     }
 
 
@@ -143,7 +146,7 @@ def _releases(report: Report) -> dict[str, str]:
     return {name: ", ".join(sorted(each, key=in_release_order)) for name, each in found.items()}
 
 
-def scope_for(old: Sequence[Result], new: Sequence[Result]) -> Callable[[Result], Scope]:
+def _scope_for(old: Sequence[Result], new: Sequence[Result]) -> Callable[[Result], Scope]:
     """Return a key function that matches results by target, cell, rule, device and settings."""
     old_targets = {result.target for result in old}
     new_targets = {result.target for result in new}
@@ -164,7 +167,7 @@ def scope_for(old: Sequence[Result], new: Sequence[Result]) -> Callable[[Result]
     return scope
 
 
-def same_witness(one: Result, other: Result) -> bool:
+def _same_witness(one: Result, other: Result) -> bool:
     return one.witness is not None and one.witness == other.witness
 
 
@@ -174,7 +177,7 @@ def same_cause(one: Result, other: Result) -> bool:
     return len(causes - {""}) < 2
 
 
-def subsumes(one: Result, other: Result) -> bool:
+def _subsumes(one: Result, other: Result) -> bool:
     """True if a search that had found `one` would treat `other` as a duplicate of it."""
     # Any two integers count as equal, since the size that shows a fault depends on the rows.
     covered = one.trigger.keys() <= other.trigger.keys() and all(
@@ -187,10 +190,67 @@ def subsumes(one: Result, other: Result) -> bool:
     return one.layout == other.layout and covered and (same_trigger or same_cause(one, other))
 
 
-def same_code(one: Result, other: Result) -> bool:
+def _same_code(one: Result, other: Result) -> bool:
     """True if both ran the same releases. It is never so for a user's file or a checkout."""
     built_in = catalogue.built_ins().get(one.target)
     if not (built_in and built_in.libraries) or code_settings(one) or code_settings(other):
         return False
     named = built_in.libraries[0] in one.versions
     return named and (one.versions, one.pins) == (other.versions, other.pins)
+
+
+def with_witnesses_of(
+    session: Session,
+    report: Report,
+    other: Report,
+    pins_of: Callable[[Result], Pins | None],
+    code: Mapping[str, Value] | None = None,
+) -> Report:
+    """Return the report, with a result for each witness of `other` that it has not already run.
+
+    `pins_of` gives the environment that one of the report's results came from, or None if that
+    may not be run. The caller must make sure that the result's target is safe to import.
+    """
+    scope = _scope_for(report.results, other.results)
+    groups = defaultdict(list)
+    for theirs in other.results:
+        if not (theirs.witness and (theirs.is_finding or _is_refusal(theirs))):
+            continue
+        # Match by target and cell, not by rule: the finding's rule may have no result on our side.
+        place = scope(theirs)[:2]
+        ours = [r for r in report.results if r.layout == theirs.layout and scope(r)[:2] == place]
+        if not ours or any(_same_witness(r, theirs) and scope(r) == scope(theirs) for r in ours):
+            continue
+        if (pins := pins_of(ours[0])) is not None:
+            groups[ours[0].target, pins].append(theirs)
+    added = []
+    for (target, pins), group in groups.items():
+        replayed = replay_each(session, group, target=target, pins=pins, code=code)
+        for theirs, result in zip(group, replayed, strict=True):
+            result = replace(result, layout=theirs.layout, cell=theirs.cell)
+            matching = [r for r in report.results if scope(r) == scope(result)]
+            if not any(
+                r.status == result.status != "passed" and _subsumes(r, result) for r in matching
+            ):
+                added.append(result)
+    return replace(report, results=(*report.results, *added))
+
+
+def recorded_pins(result: Result) -> Pins | None:
+    """Return the pins that rebuild a stored result's environment, or None if that is not safe.
+
+    It is safe if they name only a built-in target's own libraries.
+    """
+    built_in = catalogue.built_ins().get(result.target)
+    if built_in is None or code_settings(result) or result.device != "cpu":
+        return None
+    libraries = built_in.needs(result.layout, result.settings)
+    if result.pins:
+        pins = parse_pins(result.pins)
+        return pins if all(name_of(pin) in libraries for pin in pins) else None
+    recorded = {name: result.versions[name] for name in libraries if name in result.versions}
+    if len(recorded) < len(libraries):
+        return None
+    if recorded == versions(*libraries):
+        return ()
+    return parse_pins(f"{name}=={version}" for name, version in recorded.items())

@@ -7,8 +7,6 @@ import ast
 import inspect
 import logging
 import re
-import warnings
-from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -40,15 +38,23 @@ class Verdict:
 
 
 class Upstream:
-    """The packages in a folder, loaded without being imported."""
+    """The wanted packages of a checkout, an install or a package's folder. None is imported."""
 
-    def __init__(self, root: Path, packages: list[str]) -> None:
+    def __init__(self, root: Path, wanted: set[str]) -> None:
+        if root.is_file() or (root / "__init__.py").is_file():
+            wanted = wanted & {root.resolve().stem}
+            root = root.resolve().parent
+        elif (root / "src").is_dir() and not any((root / name).is_dir() for name in wanted):
+            root /= "src"
         self._loader = griffe.GriffeLoader(search_paths=[root], allow_inspection=False)
         # griffe logs each compiled module that it may not import.
         logging.getLogger("griffe").setLevel(logging.CRITICAL)
         try:
-            with warnings.catch_warnings(action="ignore"):
-                self.packages = {n: self._loader.load(n, try_relative_path=False) for n in packages}
+            self.packages = {
+                name: self._loader.load(name, try_relative_path=False)
+                for name in sorted(wanted)
+                if (root / f"{name}.py").is_file() or any((root / name).rglob("*.py"))
+            }
         except (griffe.LoadingError, ImportError) as error:
             raise CannotCheck(
                 f"The upstream cannot be read, perhaps as it needs a later Python. {error}"
@@ -66,13 +72,12 @@ class Upstream:
             walked += f".{part}"
             if member is None:
                 problem = "It does not exist." if walked == use.path else f"There is no {walked}."
-                if not self._may_have(found, part):
-                    return Verdict(problem, walked)
-                if not _is_undeclared(found, part):
-                    return None
-                if "import *" not in found.source:
-                    return Verdict(problem, walked)
-                return Verdict(f"{problem} It may be made at run time.", walked, sure=False)
+                if self._may_have(found, part):
+                    if not _is_undeclared(found, part):
+                        return None
+                    if "import *" in found.source:
+                        return Verdict(f"{problem} It may be made at run time.", walked, sure=False)
+                return Verdict(problem, walked)
             found = self._resolve(member)
         if use.arguments is None:
             return Verdict() if top in self.packages else None
@@ -104,9 +109,11 @@ class Upstream:
             return True
         if any(word in parent.source for word in (*_DYNAMIC_NAMES, f"global {name}")):
             return True
-        starred = any(key.endswith("/*") for key in parent.members)
+        if any(key.endswith("/*") for key in parent.members):
+            return True
         # griffe sees no name that is bound by unpacking, as in `__getattr__, __dir__ = ...`.
-        return starred or bool({name, "__getattr__"} & {*parent.members, *_bound(parent.source)})
+        bound = {*parent.members, *bound_names(ast.parse(parent.source).body)}
+        return name in bound or "__getattr__" in bound
 
     def _is_static(self, class_: Any) -> bool:
         """True if all of a class's members are known: its bases are loaded, and none wraps it."""
@@ -153,11 +160,6 @@ def _is_undeclared(parent: Any, name: str) -> bool:
     return lazy and not named
 
 
-def _bound(source: str) -> Iterator[str]:
-    with warnings.catch_warnings(action="ignore"):
-        return bound_names(ast.parse(source).body)
-
-
 def _on_disk(folder: Path, name: str) -> bool:
     """True if a module is on disk. griffe skips compiled, unparsable and namespace ones."""
     return (folder / name).is_dir() or any(folder.glob(f"{name}.*"))
@@ -195,11 +197,12 @@ def _bind_error(function: Any, arguments: Arguments, takes_self: bool) -> str | 
     except ValueError:
         return None  # griffe has put a dataclass's fields in an order that Python would not.
     given = [None] * (arguments.positional + takes_self)
+    keywords = dict.fromkeys(arguments.keywords)
     try:
         # An unknown keyword is named first, since it is usually the old name of what is missing.
-        signature.bind_partial(*given, **dict.fromkeys(arguments.keywords))
+        signature.bind_partial(*given, **keywords)
         if not arguments.unpacks:
-            signature.bind(*given, **dict.fromkeys(arguments.keywords))
+            signature.bind(*given, **keywords)
     except TypeError as error:
         return str(error)
     return None

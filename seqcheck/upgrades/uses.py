@@ -175,13 +175,13 @@ class _Finder(ast.NodeVisitor):
         method: str | None = None,
     ) -> bool:
         """Record a use, and return True, if the node is a dotted name that was imported."""
-        attributes: list[str] = []
+        attributes = ""
         while isinstance(node, ast.Attribute):
-            attributes = [node.attr, *attributes]
+            attributes = f".{node.attr}{attributes}"
             node = node.value
         if not (isinstance(node, ast.Name) and (known := self.names.get(node.id))):
             return False
-        path = ".".join([known, *attributes])
+        path = known + attributes
         self.uses.append(Use(path, line, False, arguments, method, self.guards.get("use")))
         return True
 
