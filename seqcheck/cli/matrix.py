@@ -9,19 +9,21 @@ from pathlib import Path
 import click
 
 from seqcheck.cli.common import (
+    ReportOnDisk,
     check_outputs,
     count_option,
     deadline_option,
     device_option,
     flag,
+    holds_a_file,
     json_option,
     out_option,
     repeatable,
+    replace_earlier,
     require_option,
     strict_option,
 )
 from seqcheck.cli.matrix_output import CellProgress, show_plan, show_summary
-from seqcheck.cli.recording import ReportOnDisk, holds_a_file, replace_earlier
 from seqcheck.core import files
 from seqcheck.core.errors import CannotCheck
 from seqcheck.core.report import LeftOut, Report, unfinished
@@ -33,8 +35,8 @@ from seqcheck.matrix.store import Store
 from seqcheck.processes import channel, nodes
 from seqcheck.processes.hardware import Cluster, Hardware
 from seqcheck.report import console
+from seqcheck.report.overview import Overview
 from seqcheck.search import demands
-from seqcheck.upgrades.selection import overview_of
 
 
 @click.command()
@@ -44,7 +46,10 @@ from seqcheck.upgrades.selection import overview_of
 @repeatable("--only", metavar="PATTERN", help="Run the cells whose names contain or match this.")
 @click.option("--shard", "part", metavar="I/N", help="Run part I of N, as one of N CI jobs.")
 @flag("--resume", help="Keep the cells that an earlier run finished.")
-@out_option("the page, the report, finished cells and logs")
+@out_option(
+    help="Where the page, the report, finished cells and logs are written. "
+    "Default: seqcheck-results."
+)
 @device_option
 @count_option("--jobs", help="Cells at once. Default: 1 per core or GPU.")
 @count_option("--nnodes", default=1, help="Nodes that run this command.")
@@ -91,9 +96,10 @@ def matrix(
         replace_earlier((p for p in paths if p and p.resolve() != file.resolve()), not_started)
         if holds_a_file(page):
             _write_page(Report(results=(not_started,)), page)
-    defined = [replace(cell, strict=cell.strict or strict) for cell in definition.load(file)]
-    if seed is not None:
-        defined = [replace(cell, seed=seed) for cell in defined]
+    defined = [
+        replace(cell, strict=cell.strict or strict, seed=cell.seed if seed is None else seed)
+        for cell in definition.load(file)
+    ]
     # Environments are built where there is a network, which may be where there is no GPU.
     hardware = Hardware() if build else Hardware.here(device, cluster)
     chosen = plan(defined, hardware, *only)
@@ -114,8 +120,8 @@ def matrix(
             )
             for p in cells
         },
+        store.report,
         json_path,
-        always=store.report,
         seed=cells[0].cell.seed,
         strict=any(planned.cell.strict for planned in cells),
         left_out=_left_out(defined, chosen, cells),
@@ -139,7 +145,7 @@ def matrix(
             _write_page(recording.report, page)
         raise
     _write_page(recording.report, page)
-    shown = overview_of({str(store.report): recording.report}, partial=True)
+    shown = Overview({str(store.report): recording.report}, partial=True)
     show_summary(outcomes, shown, Page=page, Report=json_path or store.report, Logs=out / "logs")
     return recording.report.exit_code
 
@@ -147,7 +153,7 @@ def matrix(
 def _write_page(report: Report, page: Path) -> None:
     from seqcheck.report import html  # Imported late: other commands do not need jinja2.
 
-    shown = overview_of({str(page.with_suffix(".json")): report.as_stored()}, partial=True)
+    shown = Overview({str(page.with_suffix(".json")): report.as_stored()}, partial=True)
     files.write_text(page, html.page(shown))
 
 
@@ -186,6 +192,7 @@ def _run(
     done = {}
     cells_left = Counter(planned.cell.subject for planned in cells)
     try:
+        recording.report.save(runner.store.report)  # From here on it is kept up to date.
         with recording, closing(runner.run(cells)) as running:
             for outcome in running:
                 name = outcome.planned.name

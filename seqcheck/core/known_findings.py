@@ -6,7 +6,7 @@ from pathlib import Path, PurePath
 from typing import ClassVar
 
 from seqcheck.core import files, secrets
-from seqcheck.core.case import Case, Value, check_size
+from seqcheck.core.case import Case, Values, check_size
 from seqcheck.core.errors import CannotCheck
 from seqcheck.core.layout import Layout
 from seqcheck.core.result import COMMAND, Extent, Result, group_by
@@ -23,22 +23,19 @@ class Known:
     reason: str
     cause: str = ""
     layout: Layout = Layout()
-    trigger: dict[str, Value] = field(default_factory=dict)
+    trigger: Values = field(default_factory=dict)
     witness: Case
     flaky: bool = False
     passed_cases: str | None = None
     extent: Extent | None = None
     definition: str = ""
 
-    def is_named(self, target: str) -> bool:
-        return _same_code(self.target, target)
-
     def is_about(self, result: Result) -> bool:
         """True if the entry and the result are about the same code, however each named it."""
         if result.kind == COMMAND:
             return (self.definition, self.trigger) == (result.definition, result.trigger)
         ours, theirs = ({each.target, each.definition} - {""} for each in (self, result))
-        return any(_same_code(one, other) for one in ours for other in theirs)
+        return any(same_code(one, other) for one in ours for other in theirs)
 
     def covers(self, finding: Result) -> bool:
         """True if a finding of this rule and trigger goes no further than what was accepted."""
@@ -92,7 +89,7 @@ def _as_accepted(finding: Result, entries: list[Known]) -> Result:
     return finding
 
 
-def _same_code(stored: str, given: str) -> bool:
+def same_code(stored: str, given: str) -> bool:
     """True if two names are of the same target.
 
     Tests and commands run from different folders, and name a file by its path or as a module. So it
@@ -128,7 +125,10 @@ class _File:
     findings: tuple[Known, ...]
 
 
-def load(path: files.PathLike) -> tuple[Known, ...]:
+def load(path: files.PathLike | None) -> tuple[Known, ...]:
+    """Return the findings in a known-findings file. With no file, there are none."""
+    if not path:
+        return ()
     data = files.read_json(path, "known-findings file")
     if "results" in data:
         raise CannotCheck(
@@ -179,12 +179,14 @@ def accept(path: files.PathLike, results: Iterable[Result], reason: str) -> tupl
 
     def is_outdated(known: Known) -> bool:
         """True if the entry is stale, or its finding has grown and is about to be added anew."""
-        successors = [r for r in grown[_kind(known)] if known.cause in ("", r.cause)]
+        fault = _fault(known)
         # An entry does not succeed itself, as it would when one report is accepted twice.
-        successors = [r for r in successors if _fault(r) != _fault(known)]
+        successors = [
+            r for r in grown[_kind(known)] if known.cause in ("", r.cause) and _fault(r) != fault
+        ]
         # A measured extent replaces a smaller one, or none.
-        resized = [r for r in measured[_fault(known)] if not (known.extent and known.covers(r))]
-        return any(map(known.is_about, [*stale[_fault(known)], *successors, *resized]))
+        resized = [r for r in measured[fault] if not (known.extent and known.covers(r))]
+        return any(map(known.is_about, [*stale[fault], *successors, *resized]))
 
     kept = [known for known in before if not is_outdated(known)]
     stored = group_by(kept, _fault)

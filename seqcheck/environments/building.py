@@ -10,7 +10,6 @@ import sysconfig
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from datetime import timedelta
-from importlib import metadata
 from pathlib import Path
 
 from packaging.specifiers import Specifier

@@ -12,9 +12,9 @@ from seqcheck.matrix.definition import Cell
 from seqcheck.matrix.plan import Planned, Point
 from seqcheck.search import demands
 from seqcheck.search.check import check_in
-from seqcheck.search.coverage import TOO_FEW
+from seqcheck.search.outcomes import TOO_FEW
 from seqcheck.search.replay import replay_each
-from seqcheck.search.request import Request
+from seqcheck.search.searching import Request
 from seqcheck.search.session import GivenTarget, Session
 
 ToReplay = tuple[list[Result], Point]
@@ -88,7 +88,7 @@ def _search(session: Session, planned: Planned) -> list[Result]:
         settings=cell.settings,
         pins=cell.pins,
         launcher=cell.launcher,
-        known=known_findings.load(cell.known) if cell.known else (),
+        known=known_findings.load(cell.known),
         seed=cell.seed,
         max_examples=cell.max_examples,
         is_enough=has_all if cell.other_findings == "skip" and cell.finds else None,

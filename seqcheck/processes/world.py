@@ -3,7 +3,6 @@
 import math
 import selectors
 import time
-from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
@@ -16,8 +15,9 @@ from seqcheck.core.errors import CannotCheck, SetupFailed
 from seqcheck.core.observation import Crash, Observation
 from seqcheck.core.spec import TargetSpec
 from seqcheck.processes.collective_checker import CollectiveChecker
-from seqcheck.processes.launch import LOG_LIMIT, Launch, Waiting, import_limit
+from seqcheck.processes.launch import LOG_LIMIT, Launch, import_limit, timed_wait
 from seqcheck.processes.lifetime import how_it_ended
+from seqcheck.processes.nodes import Announce
 from seqcheck.processes.rank import Probing
 from seqcheck.stand_ins.cpu_patches import PRETENDED_GPUS
 from seqcheck.stand_ins.device import BACKENDS, REHEARSAL
@@ -39,13 +39,13 @@ class World:
         job: Job,
         deadline: float,
         logs: Path | None,
-        announce: Callable[[str], None],
+        announce: Announce,
     ) -> None:
         self.launch = launch
         self.deadline = deadline
         self.logs = logs and logs.absolute()
         self._name = job.target
-        self._announce = announce
+        self._timed_wait = partial(timed_wait, f"a case of {job.target}", announce)
         self._in_turn = launch.plan.forked
         self.size = 1 if self._in_turn else job.layout.world_size
         self._ranks: list[Connection] = []
@@ -113,21 +113,20 @@ class World:
 
     def run(self, case: Case) -> list[Observation]:
         """Return each rank's observation of the case, or a single one if there was a crash."""
-        if self._unjudged and (crash := self._unjudged.pop(case.key, None)):
+        if crash := self._unjudged.pop(case.key, None):
             return [Observation(crash=crash)]  # It might not crash a second time.
-        if not self._in_turn:
-            return self._run(case, range(self.size))
         seen: list[Observation] = []
-        for rank in range(case.layout.world_size):
-            seen += self._run(case, range(rank, rank + 1))
+        for first_rank in range(0, case.layout.world_size, self.size):
+            seen += self._run(case, first_rank)
             if seen[-1].crash:
                 return seen[-1:]
         return seen
 
-    def _run(self, case: Case, played: range) -> list[Observation]:
+    def _run(self, case: Case, first_rank: int) -> list[Observation]:
+        """Run the case once in each process. The processes play the ranks from `first_rank` on."""
         if not self._ranks:
             self.start()
-        for connection, rank in zip(self._ranks, played, strict=True):
+        for rank, connection in enumerate(self._ranks, first_rank):
             with suppress(ConnectionError):  # _collect finds a dead rank.
                 connection.send((case, rank))
         checker = CollectiveChecker(self.size)
@@ -137,7 +136,7 @@ class World:
         fault = checker.mismatch() or (
             seen[crashed[0]].crash if crashed else fault or checker.deadlock()
         )
-        finished = len(seen) == self.size and checker.all_matched
+        finished = len(seen) == self.size and not checker.unmet()
         # A crash can break a process group, and an error on a GPU spoils the CUDA context for good.
         is_fragile = self.distributed or self.launch.hardware.device != "cpu"
         if not finished or (crashed and is_fragile):
@@ -155,8 +154,7 @@ class World:
 
         Return a crash if a rank dies, hangs or prints too much.
         """
-        new_wait = partial(Waiting, f"a case of {self._name}", self._announce)
-        waiting = new_wait()
+        waited = self._timed_wait()
         next_check = time.monotonic() + 0.1
         end_of_grace = math.inf
         while len(seen) < self.size:
@@ -172,7 +170,7 @@ class World:
                         raise message
                     case Probing(probe):
                         self._probe = probe
-                        waiting = new_wait()
+                        waited = self._timed_wait()
                     case Observation() | TargetSpec():
                         seen[rank] = message
                         checker.record(rank, None)
@@ -190,9 +188,8 @@ class World:
                 for rank in self.launch.by_rank("ended"):
                     if not self._ranks[rank].poll():
                         return self._death(rank, seen)
-                running = [rank for rank in checker.running() if rank not in seen]
-                if time.monotonic() > end_of_grace or self._overdue(waiting.seconds(), seen):
-                    return self._hang(running)
+                if time.monotonic() > end_of_grace or self._overdue(waited(), seen):
+                    return self._hang([rank for rank in checker.running() if rank not in seen])
         return None
 
     def _overdue(self, waited: float, seen: dict[int, Any]) -> bool:

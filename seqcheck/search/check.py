@@ -7,7 +7,7 @@ from dataclasses import replace
 from typing import Any
 
 from seqcheck.core import known_findings
-from seqcheck.core.case import Value
+from seqcheck.core.case import Value, Values
 from seqcheck.core.errors import BadSetting, CannotCheck, SetupFailed, Unsupported
 from seqcheck.core.files import PathLike
 from seqcheck.core.layout import Layout, check_ranks
@@ -16,8 +16,7 @@ from seqcheck.core.result import Result, Status
 from seqcheck.environments.pins import parse_pins
 from seqcheck.processes.hardware import Hardware
 from seqcheck.search import demands, outcomes
-from seqcheck.search.request import Request
-from seqcheck.search.searching import search_results
+from seqcheck.search.searching import Request, search_results
 from seqcheck.search.session import GivenTarget, Session
 from seqcheck.search.shrink import same_axes
 from seqcheck.search.trials import Runner, Trials
@@ -60,7 +59,7 @@ def check(
         layouts=[Layout.parse(item) if isinstance(item, str) else item for item in layouts],
         pins=parse_pins([pins] if isinstance(pins, str) else pins),
         launcher=launcher,
-        known=known_findings.load(known) if known else (),
+        known=known_findings.load(known),
         seed=seed,
         max_examples=max_examples,
         budget=budget,
@@ -99,7 +98,7 @@ class _Searches:
         self.done: list[tuple[Job, list[Result] | CannotCheck]] = []
         self.calls: dict[str, list[Result]] = {}
 
-    def run(self, loaded: Job, points: Sequence[dict[str, Value]]) -> None:
+    def run(self, loaded: Job, points: Sequence[Values]) -> None:
         """Load the target for a job, and search it with each point's further settings."""
         settings = loaded.settings
         waiting = deque(points)
@@ -148,6 +147,7 @@ class _Searches:
 
     def results(self) -> list[Result]:
         """Return the results of all searches, or raise the error if bad input stopped them all."""
+        request = self.request
         stops = [found for _, found in self.done if isinstance(found, CannotCheck)]
         if len(stops) == len(self.done) > 0 and not any(
             isinstance(stop, SetupFailed | Unsupported) for stop in stops
@@ -161,20 +161,17 @@ class _Searches:
             if not isinstance(found, CannotCheck):
                 results += [self._on_fewer_ranks(job, result) for result in found]
                 continue
+            before_any_point = job.settings == request.settings and {} not in request.points
             # Options differ by layout, so settings choose among a target's default layouts.
             chosen_away = (
                 isinstance(found, BadSetting)
-                and not self.request.layouts
-                and (repr(job.settings) in taken or self._only_loaded(job))
+                and not request.layouts
+                and (repr(job.settings) in taken or before_any_point)
             )
             skipped = chosen_away or isinstance(found, Unsupported)
             status: Status = "skipped" if skipped else "error"
             results.append(replace(outcomes.blank(job), status=status, message=str(found)))
         return results + [result for judged in self.calls.values() for result in judged]
-
-    def _only_loaded(self, job: Job) -> bool:
-        """True if the job stopped while the target loaded, before any point was tried."""
-        return job.settings == self.request.settings and {} not in self.request.points
 
     def _on_fewer_ranks(self, job: Job, result: Result) -> Result:
         """Return the result with its witness on the smallest layout that fails in the same way."""

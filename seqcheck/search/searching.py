@@ -2,23 +2,66 @@
 
 import math
 import time
-from collections.abc import Callable, Iterable, Iterator
-from dataclasses import replace
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
 from functools import cache
 from itertools import islice
 
-from seqcheck.core.case import Case
-from seqcheck.core.known_findings import Known
+from seqcheck.core.case import Case, Values
+from seqcheck.core.errors import CannotCheck
+from seqcheck.core.known_findings import Known, same_code
+from seqcheck.core.layout import Layout
 from seqcheck.core.result import Result
+from seqcheck.environments.pins import Pins
 from seqcheck.rules.rule import rules_for
 from seqcheck.rules.tally import outcome
 from seqcheck.rules.violation import Violation
-from seqcheck.search import coverage, generate, outcomes, repeats, sizes
+from seqcheck.search import generate, outcomes, repeats, sizes
 from seqcheck.search.findings import Finding, Search
-from seqcheck.search.request import MOST_EXAMPLES, Request
 from seqcheck.search.session import Progress
 from seqcheck.search.trials import REFUSAL, UNEXPECTED, Runner, Trials, rule_behind
 from seqcheck.targets.driver import Job
+
+MOST_EXAMPLES = 1_000_000
+LONGEST_BUDGET = 1_000_000
+
+
+@dataclass(frozen=True, kw_only=True)
+class Request:
+    """How to check a target."""
+
+    kind: str | None = None
+    settings: Values = field(default_factory=dict)
+    points: Sequence[Values] = ({},)
+    """More settings. Each set of them is searched in turn, on the same running ranks."""
+    layouts: Sequence[Layout] = ()
+    pins: Pins = ()
+    launcher: str | None = None
+    known: Sequence[Known] = ()
+    seed: int = 0
+    max_examples: int | None = None
+    budget: float | None = None
+    """Seconds in which to draw cases."""
+    is_enough: Callable[[list[Result]], bool] | None = None
+    """Whether a search may end with these findings."""
+
+    def __post_init__(self) -> None:
+        check_max_examples(self.max_examples)
+        if self.budget is not None and not 0 < self.budget <= LONGEST_BUDGET:
+            raise CannotCheck(
+                f"budget must be over 0 and at most {LONGEST_BUDGET:,} seconds, not {self.budget}."
+            )
+
+    def shared_by(self, searches: int) -> "Request":
+        """Return the request with its time budget divided among this many searches."""
+        return replace(self, budget=self.budget and self.budget / max(searches, 1))
+
+
+def check_max_examples(number: int | None) -> None:
+    if number is not None and number < 1:
+        raise CannotCheck(f"max_examples must be at least 1, not {number}.")
+    if number is not None and number > MOST_EXAMPLES:
+        raise CannotCheck(f"max_examples is {number:,}, and the limit is {MOST_EXAMPLES:,}.")
 
 
 def search_results(
@@ -58,10 +101,12 @@ def search_results(
         broken = [finding for finding in search.distinct() if finding.rule != REFUSAL]
         return request.is_enough([_as_found(base, finding) for finding in broken])
 
-    def examine_until(most: float, is_wanted: Callable[[], bool] = lambda: True) -> None:
+    def examine_until(most: float, *, while_open: bool = False) -> None:
+        """Examine drawn cases up to `most` in all, or only while some pair is open."""
         nonlocal noted
-        while len(cases) < most and is_wanted() and not (cases and time.monotonic() > end):
-            if has_enough() or (case := next(coming, None)) is None:
+        while len(cases) < most and (pairs.open or not while_open):
+            is_late = cases and time.monotonic() > end
+            if is_late or has_enough() or (case := next(coming, None)) is None:
                 return
             step("")
             search.examine(case)
@@ -78,29 +123,22 @@ def search_results(
         return Trials(small, fixed) if small else None
 
     rules = rules_for(spec)
-    search = Search(runner, rules, fixed, lambda: step(": shrinking"), on_fewer_ranks)
+    search = Search(Trials(runner, fixed, rules), fixed, step, on_fewer_ranks)
     stale = list(_replay_known(search, request.known, base))
     examine_until(count)
     if not spec.needs_ranks:
-        examine_until(request.max_examples or 2 * count, lambda: pairs.is_open)
+        examine_until(request.max_examples or 2 * count, while_open=True)
     if not has_enough():
-        sizes.OtherSizes(search, end, lambda: step(": other sizes")).examine(cases, request.seed)
+        sizes.OtherSizes(search, end).examine(cases, request.seed)
     if request.budget:
         examine_until(request.max_examples or MOST_EXAMPLES)
     for case, _ in spec.crashed_probes:
         search.examine(case)
-    for finding in list(search.findings):
-        entry = finding.known
-        if (
-            entry
-            and not entry.flaky
-            and (new := repeats.grown(search, finding, entry.passed_cases))
-        ):
-            search.findings.append(new)
+    repeats.add_grown(search)
 
     # Only now is it known where the tensors were.
     base = replace(base, device=runner.device, pairs=pairs.counts if pairs.counts[1] else None)
-    base = coverage.with_blind_spots(base, search)
+    base = outcomes.with_blind_spots(base, search)
     findings = search.distinct()
     results = []
     for rule in rules:
@@ -108,27 +146,25 @@ def search_results(
         found = [_result(counted, search, f) for f in findings if f.rule == rule.id]
         results += outcome(counted, found, f"It applied to no case. {rule.needs}".strip())
     for refusal in (finding for finding in findings if finding.rule == REFUSAL):
-        results.append(_refused(base, refusal))
+        # These options were not judged, whether they were rightly refused or not.
+        results.append(
+            replace(
+                outcomes.about(base, refusal),
+                rule=outcomes.NO_CRASH,
+                status="skipped",
+                message=f"Refused. {refusal.violation.message}",
+                cause=refusal.violation.cause.removeprefix(UNEXPECTED),
+            )
+        )
         if refusal.violation.cause.startswith(UNEXPECTED):
             results.append(_result(base, search, refusal))
     return [
         *stale,
         *results,
-        *coverage.unused_settings(base, search, declared),
-        *coverage.left_out(base, search),
-        *coverage.too_few_cases(base, search, cases),
+        *outcomes.unused_settings(base, search, declared),
+        *outcomes.left_out(base, search),
+        *outcomes.too_few_cases(base, search, cases),
     ]
-
-
-def _refused(base: Result, refusal: Finding) -> Result:
-    """Return the skip which says that these options were not judged, rightly refused or not."""
-    return replace(
-        outcomes.about(base, refusal),
-        rule=outcomes.NO_CRASH,
-        status="skipped",
-        message=f"Refused. {refusal.violation.message}",
-        cause=refusal.violation.cause.removeprefix(UNEXPECTED),
-    )
 
 
 def _as_found(base: Result, finding: Finding) -> Result:
@@ -170,7 +206,7 @@ def _replay_known(search: Search, known: Iterable[Known], base: Result) -> Itera
             search.findings.append(Finding(rule, witness, violation, entry.trigger, entry))
             search.applied[rule] += 1
         # Another `Target` over the same function may well lack the fault.
-        elif not (trial.crash or trial.violations(rule)) and entry.is_named(base.target):
+        elif not (trial.crash or trial.violations(rule)) and same_code(entry.target, base.target):
             yield entry.as_stale(replace(base, cases=1, witness=witness))
 
 

@@ -22,6 +22,7 @@ class Batch(ABC):
         self.policy = policy
         self.rows, self.width = fields.tokens.shape
         self.tokens = fields.tokens.ravel()
+        self.mask = None if fields.mask is None else fields.mask.ravel()
         self.has_targets = fields.predicts is not None
 
     @cached_property
@@ -44,10 +45,10 @@ class Batch(ABC):
     def real(self) -> Array:
         """Whether each cell is known to hold a token."""
 
-    @property
-    @abstractmethod
+    @cached_property
     def padding(self) -> Array:
         """Whether each cell is known to be padding. Without a trace, a cell may be neither."""
+        return ~self.real
 
     @property
     @abstractmethod
@@ -64,10 +65,39 @@ class Batch(ABC):
         """Whether it may be one CP or SP rank's part of a batch."""
         return False
 
-    @abstractmethod
-    def name(self, cell: int | np.integer) -> str:
-        """What a message calls the cell."""
+    @cached_property
+    def declared_starts(self) -> dict[str, Array]:
+        """For each field that marks boundaries, whether it starts a segment at each cell."""
+        fields = self.fields
+        size = self.tokens.size
+        starts = {}
+        for key, offsets in fields.offsets.items():
+            starts[key] = np.zeros(size, bool)
+            starts[key][offsets[(offsets >= 0) & (offsets < size)]] = True
+        if fields.seq_idx is not None:
+            starts["seq_idx"] = _changes(fields.seq_idx)
+        if fields.mask is not None and fields.mask.max(initial=0) > 1:
+            starts["attention_mask"] = _changes(fields.mask)
+        if (positions := fields.positions) is not None:
+            resets = positions == self.policy.first_position
+            if self.policy.positions_run_on:
+                resets[:, 1:] |= np.diff(positions) > 1
+            resets[:, 1:] |= positions[:, 1:] <= positions[:, :-1]
+            starts["position_ids"] = resets.ravel()
+        return starts
 
-    @abstractmethod
+    def name(self, cell: int | np.integer) -> str:
+        """Return the cell's row and column. Naming its token would put a user's text in a log."""
+        row, column = divmod(int(cell), self.width)
+        side = f" of the {self.fields.side} side" if self.fields.side else ""
+        return f"row {row}, column {column}{side}"
+
     def document_name(self, document: int) -> str:
-        """What a message calls the document with that index in `lengths`."""
+        """Return what a message calls the document with that index in `lengths`."""
+        return "one document"
+
+
+def _changes(numbers: Array) -> Array:
+    changes = np.ones(numbers.shape, bool)
+    changes[:, 1:] = numbers[:, 1:] != numbers[:, :-1]
+    return changes.ravel()

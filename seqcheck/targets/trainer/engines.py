@@ -14,14 +14,14 @@ from typing import Any
 from seqcheck.core import files
 from seqcheck.core.accelerate_config import zero_stage
 from seqcheck.core.errors import BadSetting, SetupFailed, Unsupported
-from seqcheck.core.layout import Layout
+from seqcheck.core.layout import Layout, width_multiple
 from seqcheck.core.observation import Sharding
 from seqcheck.core.options import Option, pad_to_multiple_of
 from seqcheck.core.spec import Observes, RunsIn, TargetSpec
 from seqcheck.stand_ins import cpu_patches, device
 from seqcheck.stand_ins.cpu_patches import claim_gpus
 from seqcheck.targets.driver import Job, versions
-from seqcheck.targets.trainer import accelerate_releases, zero
+from seqcheck.targets.trainer import releases, zero
 from seqcheck.tiny.models import save_on_this_rank
 
 NAMES = ("ddp", "fsdp1", "fsdp2", "zero0", "zero1", "zero2", "zero3")
@@ -45,21 +45,19 @@ def launch_rank(variables: dict[str, str], needs_mesh_on_cpu: bool = False) -> N
         claim_gpus()
 
 
-def split_over_tp(model: Any, folder: str, tp_size: int, fsdp_size: int | None = None) -> Any:
-    """Return this rank's shard of the model. `fsdp_size` is None for a release whose
-    `DistributedConfig` lacks that field."""
+def split_over_tp(model: Any, folder: str, size: int) -> Any:
+    """Return this rank's shard of the model, which is split over `size` ranks."""
     import accelerate
     import transformers
 
-    if fsdp_size is None and int(os.environ["WORLD_SIZE"]) > tp_size:
-        mesh = accelerate.ParallelismConfig().build_device_mesh(
-            accelerate.PartialState().device.type
-        )
-        return reloaded(model, folder, tp_plan="auto", device_mesh=mesh)
-    if fsdp_size is None:
-        return reloaded(model, folder, tp_plan="auto", tp_size=tp_size)
-    sizes = transformers.distributed.DistributedConfig(tp_size=tp_size, fsdp_size=fsdp_size)
-    return reloaded(model, folder, distributed_config=sizes)
+    others = int(os.environ["WORLD_SIZE"]) // size
+    if can_shard_beside_tp():
+        sizes = transformers.distributed.DistributedConfig(tp_size=size, fsdp_size=others)
+        return reloaded(model, folder, distributed_config=sizes)
+    if others == 1:
+        return reloaded(model, folder, tp_plan="auto", tp_size=size)
+    mesh = accelerate.ParallelismConfig().build_device_mesh(accelerate.PartialState().device.type)
+    return reloaded(model, folder, tp_plan="auto", device_mesh=mesh)
 
 
 def reloaded(model: Any, folder: str, **how: Any) -> Any:
@@ -154,7 +152,7 @@ class Engine:
         if not self.is_distributed:
             return spec
         if layout.sp > 1:
-            accelerate_releases.HAS_ULYSSES.require("Ulysses")
+            releases.HAS_ULYSSES.require("Ulysses")
             described += cpu_patches.for_ulysses()
             if _lacks_flash():
                 described += (cpu_patches.SDPA_FOR_FLASH,)
@@ -165,7 +163,7 @@ class Engine:
                 # Each new engine would import this, and torch's compiler with it: seconds a case.
                 import_module("deepspeed.runtime.zero.muon.muon_optimizer")
         if self.has_mesh:
-            accelerate_releases.HAS_PARALLELISM_CONFIG.require("A device mesh")
+            releases.HAS_PARALLELISM_CONFIG.require("A device mesh")
         if self.needs_gpu_ranks:
             for module in ("torch.distributed.fsdp", "torch.distributed.tensor", "torch._dynamo"):
                 import_module(module)
@@ -184,18 +182,18 @@ class Engine:
     def launch(self) -> dict[str, Any]:
         """Return the arguments of `launch_rank`. Call this on the rank, since it also unsets the
         variables of a real `accelerate launch` that do not suit a tiny model."""
-        for name in [name for name in os.environ if name.startswith(_NOT_FOR_A_TINY_MODEL)]:
-            del os.environ[name]
+        for name in list(os.environ):
+            if name.startswith(_NOT_FOR_A_TINY_MODEL):
+                del os.environ[name]
         if _lacks_flash():
             del os.environ[ULYSSES_ATTENTION]
-        return {"variables": self.variables(), "needs_mesh_on_cpu": self.claims_gpus}
-
-    def variables(self) -> dict[str, str]:
         layout = self.layout
         variables = {}
         if self.is_deepspeed:
-            variables["ACCELERATE_USE_DEEPSPEED"] = "true"
-            variables["ACCELERATE_DEEPSPEED_ZERO_STAGE"] = self.name[-1]
+            variables = {
+                "ACCELERATE_USE_DEEPSPEED": "true",
+                "ACCELERATE_DEEPSPEED_ZERO_STAGE": self.name[-1],
+            }
         elif self.name.startswith("fsdp"):
             variables = {
                 "ACCELERATE_USE_FSDP": "true",
@@ -212,10 +210,12 @@ class Engine:
             variables |= {f"PARALLELISM_CONFIG_{axis}_SIZE": str(n) for axis, n in sizes.items()}
             variables["ACCELERATE_USE_PARALLELISM_CONFIG"] = "true"
         if layout.sp > 1:
-            variables["PARALLELISM_CONFIG_SP_BACKEND"] = "deepspeed"
-            variables["PARALLELISM_CONFIG_SP_SEQ_LENGTH_IS_VARIABLE"] = "true"
-            variables[ULYSSES_ATTENTION] = "sdpa"
-        return variables
+            variables |= {
+                "PARALLELISM_CONFIG_SP_BACKEND": "deepspeed",
+                "PARALLELISM_CONFIG_SP_SEQ_LENGTH_IS_VARIABLE": "true",
+                ULYSSES_ATTENTION: "sdpa",
+            }
+        return {"variables": variables, "needs_mesh_on_cpu": self.claims_gpus}
 
     def confirm(self, accelerator: Any) -> None:
         """Raise SetupFailed unless Accelerate came up as this engine, on this layout.
@@ -236,14 +236,9 @@ class Engine:
             )
 
 
-def cut_multiple(layout: Layout) -> int:
-    """Return the number that CP or SP is documented to need the sequence length divisible by."""
-    return 2 * layout.cp if layout.cp > 1 else layout.sp
-
-
 def pad_multiple_for(layout: Layout) -> Option:
     """Return a `pad_to_multiple_of` option whose every value suits the layout's cut."""
-    step = cut_multiple(layout)
+    step = width_multiple(layout)
     if layout.cp > 1 and device.as_on_gpu():
         # In fp32, the GPU's kernel pads its log-sum-exp to 32 queries, and torch's ring does not
         # trim it. So each of the 2 * cp chunks must be a multiple of 32.
