@@ -81,7 +81,11 @@ def cache_folder() -> Path:
 
 
 def environment(
-    pins: Pins, libraries: Iterable[str], announce: Callable[[str], None], *, own_numpy: bool = False
+    pins: Pins,
+    libraries: Iterable[str],
+    announce: Callable[[str], None],
+    *,
+    own_numpy: bool = False,
 ) -> Environment:
     """Install the pins, with the other libraries and all dependencies as of the latest pin.
 

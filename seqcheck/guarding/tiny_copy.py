@@ -124,7 +124,7 @@ def _probe(request: str) -> LogitProbe | Result:
 
 def _measure(config: dict[str, Any], attention: str, boundaries: list[str]) -> dict[str, Any]:
     """Return the fields of a `LogitProbe`, or else the arguments of `untold`."""
-    from seqcheck.stand_ins.flash_attention_kernels import use_plain_flash_kernels
+    from seqcheck.stand_ins.transformers_flash import use_plain_flash_kernels
     from seqcheck.targets.transformers import models
     from seqcheck.tiny.architectures import shrunk
 

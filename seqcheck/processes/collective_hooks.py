@@ -13,11 +13,12 @@ from typing import Any
 import torch.distributed as dist
 
 from seqcheck.processes.collective_checker import CollectiveCall, Event, TensorMeta, Wait
-from seqcheck.stand_ins import device, rehearsal
+from seqcheck.stand_ins import device, misplaced
+from seqcheck.stand_ins.gpu.collectives import backend_of
 
 _WRAPPERS = (
     "torch/distributed/", "torch/utils/", "torch/_dynamo/", "torch/overrides.py", "deepspeed/comm/",
-    rehearsal.__file__, __file__,
+    "seqcheck/stand_ins/", __file__,
 )  # fmt: skip
 """Files that only pass a collective on. A call is reported at the first line outside them."""
 _CallFields = dict[str, Any]
@@ -129,8 +130,8 @@ class CollectiveHooks:
         return count
 
     def _goes_over_nccl(self, group: Any, tensors: Any) -> bool:
-        if self._device == device.REHEARSAL:
-            return rehearsal.backend_of(group) == "nccl"
+        if device.pretending():
+            return backend_of(group) != "gloo"
         return device.has_gpu_tensor(_flatten(tensors)) and dist.get_backend(group) != "gloo"
 
     def _hook(
@@ -144,7 +145,7 @@ class CollectiveHooks:
             members = self._members[name]
             arguments = (*args, *kwargs.values())
             if self._device == device.REHEARSAL:
-                rehearsal.check_collective(group, operation, arguments)
+                misplaced.check_collective(group, operation, arguments)
             if self._device != "cpu" and not self.on_gpu:
                 self.on_gpu = device.has_gpu_tensor(_flatten(arguments))
             if describe is _all_to_all:
@@ -156,10 +157,6 @@ class CollectiveHooks:
                 fields["root"] = members[arguments[1]]
                 fields["tag"] = arguments[2] if len(arguments) > 2 else 0
                 fields["by_order"] = self._goes_over_nccl(group, arguments[0])
-                if fields["by_order"] and self._device == device.REHEARSAL:
-                    # gloo does the work, and with a single tag it too goes by order.
-                    args = (*arguments[:2], 0)
-                    kwargs = {}
             elif hasattr(options, "rootRank"):
                 fields["root"] = members[options.rootRank]
             if hasattr(options, "reduceOp"):

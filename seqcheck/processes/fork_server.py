@@ -70,12 +70,14 @@ class ForkServer:
             with suppress(Exception):  # The library's own import will say what is wrong.
                 import_module(module)
 
-    def new_server(self, variables: dict[str, str]) -> None:
+    def new_server(self, variables: dict[str, str], needs_gpus: bool) -> None:
         """In a parent server: replace the child server with one that has imported no target."""
 
         def serve() -> None:
             os.environ.update(variables)
             activate()
+            if needs_gpus:
+                device.pretend()
             # Trainers look the same few packages up some 30 times a case, and parse their READMEs.
             metadata.version = cache(metadata.version)
             metadata.metadata = cache(metadata.metadata)
@@ -96,12 +98,12 @@ class ForkServer:
         cuda = sys.modules.get("torch.cuda")
         return not (lifetime.other_threads() or (cuda and cuda.is_initialized()))
 
-    def layouts(self, job: Job, preload: bool) -> Any:
-        """Return a user's target's default layouts. Without `preload`, a child imports it."""
+    def outline(self, job: Job, preload: bool) -> Any:
+        """Return the outline of a user's target. Without `preload`, a child imports it."""
         if not preload:
-            return self._in_child(self.layouts, job, True)
+            return self._in_child(self.outline, job, True)
         self.import_target(job.target)
-        return loading.default_layouts(loading.as_target(self.code, job.kind))
+        return loading.outline(self.code, job.kind)
 
     def load(self, job: Job, distributed: bool, preload: bool) -> Any:
         """Prepare to fork ranks for a job, and return the target's spec.
@@ -268,9 +270,7 @@ def main() -> None:
         gc.set_threshold(_GC_THRESHOLD)
         import torch.distributed  # noqa: F401
     if device.rehearsing():
-        from seqcheck.stand_ins import rehearsal
-
-        rehearsal.begin()
+        device.pretend()
     serve_as_parent(Path(sys.argv[1]), os.environ[channel.CONTROLLER])
     os._exit(0)
 

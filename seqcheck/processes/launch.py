@@ -75,6 +75,7 @@ class Launch:
         self._servers: list[Connection] = []
         self._library: object = None
         self._overlay: Environment | None = None
+        self._pretends = False
         self.preloads = True
         """Whether the servers import the target. Otherwise each rank does, whenever it starts."""
         self.lost_threads = other_threads() if code is not None else []
@@ -97,14 +98,19 @@ class Launch:
             self.close()
             raise
 
-    def use_library(self, library: object, overlay: Environment | None = None) -> None:
+    def use_library(
+        self, library: object, overlay: Environment | None = None, needs_gpus: bool = False
+    ) -> None:
         """Start new child servers, unless the running ones are for this library and overlay.
 
         A server keeps what it has imported and patched, so libraries cannot share one. `overlay`
         replaces the environment that was launched, which must then have no pins.
         """
-        if not self._servers or (library, overlay) != (self._library, self._overlay):
+        needs_gpus &= self.plan.device == "cpu"  # On any other device, every server has GPUs.
+        served = (self._library, self._overlay, self._pretends)
+        if not self._servers or (library, overlay, needs_gpus) != served:
             self._overlay = overlay
+            self._pretends = needs_gpus
             self._renew_servers()
             user_files.forget(self._launcher.folder)
             self._library = library
@@ -130,7 +136,7 @@ class Launch:
         self._servers = []
         on_gpu = self.plan.device == "cuda"
         variables = self._overlay.variables(on_gpu=on_gpu) if self._overlay else {}
-        self._ask(self._parent_servers, "new_server", variables)
+        self._ask(self._parent_servers, "new_server", variables, self._pretends)
         self._servers = self.accept(len(self._parent_servers))
 
     def user_files(self) -> dict[str, str]:

@@ -201,8 +201,6 @@ def _device_variables(plan: LaunchPlan, gpus: str) -> dict[str, str]:
         variables |= _FORKABLE | _NO_TF32
     if plan.device != "cuda":
         variables["DS_ACCELERATOR"] = "cpu"  # Left to itself, DeepSpeed chooses MPS on a Mac.
-    if plan.device == device.REHEARSAL:
-        variables |= {device.GPUS: gpus, "CUDA_VISIBLE_DEVICES": ""}
     return variables
 
 

@@ -24,6 +24,7 @@ class Local:
     def __init__(self, driver: Driver, deadline: float) -> None:
         self.driver = driver
         self.spec = driver.spec
+        self.stand_ins = driver.spec.stand_ins
         self.deadline = deadline
 
     def run(self, case: Case) -> list[Observation]:

@@ -22,6 +22,7 @@ from seqcheck.core.observation import Crash, Observation
 from seqcheck.processes import channel
 from seqcheck.processes.lifetime import flush_output
 from seqcheck.stand_ins import device
+from seqcheck.stand_ins.gpu.patching import report_uses
 from seqcheck.targets.driver import Driver, seed_globally
 from seqcheck.targets.stopwatch import Stopwatch, counted
 from seqcheck.targets.user.probes import Probe
@@ -39,6 +40,12 @@ class Probing(NamedTuple):
     """A message that the driver is about to call a collator, to learn its conventions."""
 
     case: Case
+
+
+class Called(NamedTuple):
+    """A message that a stand-in has been called."""
+
+    description: str
 
 
 @dataclass(frozen=True)
@@ -110,6 +117,7 @@ def run_rank(
     join = _meet_peers(connection, setup, send, is_local=os.path.isabs(controller))
     hooks = join() if driver else None
     send("ready")
+    report_uses(lambda description: send(Called(description)))
     while True:
         request = connection.recv()
         answer: Any

@@ -18,9 +18,7 @@ from seqcheck.processes.collective_checker import CollectiveChecker
 from seqcheck.processes.launch import LOG_LIMIT, Launch, import_limit, timed_wait
 from seqcheck.processes.lifetime import how_it_ended
 from seqcheck.processes.nodes import Announce
-from seqcheck.processes.rank import Probing
-from seqcheck.stand_ins.cpu_patches import PRETENDED_GPUS
-from seqcheck.stand_ins.device import BACKENDS, REHEARSAL
+from seqcheck.processes.rank import Called, Probing
 from seqcheck.targets.driver import Job
 
 GRACE_SECONDS = 2.0
@@ -53,6 +51,7 @@ class World:
         """The crashes of the driver's probes that killed the process, by the key of their case."""
         self._probe: Case | None = None
         self._seen_on_gpu: set[bool] = set()
+        self._called: dict[str, None] = {}
         self.distributed = bool(job.launcher) or self.size > 1
         spec: TargetSpec | None = launch.load(job, self.distributed)
         self._probes = spec is None
@@ -60,17 +59,21 @@ class World:
         if self.spec.needs_ranks and not (self.distributed or self._in_turn):
             self.stop()
             self.distributed = True
-        if launch.plan.device == REHEARSAL:
-            self.spec = replace(self.spec, stand_ins=(PRETENDED_GPUS, *self.spec.stand_ins))
         self._unjudged = {case.key: crash for case, crash in self.spec.crashed_probes}
         self.launcher = (job.launcher or "fork") if self.distributed else None
-        self.backend = BACKENDS[launch.plan.device] if self.distributed else None
+        backend = "nccl" if launch.plan.device == "cuda" else "gloo"
+        self.backend = backend if self.distributed else None
 
     @property
     def device(self) -> str:
         """The device that the target ran on: the CPU, if it kept all its tensors there."""
         given = self.distributed or self.spec.uses_device
         return self.launch.plan.device if given and self._seen_on_gpu != {False} else "cpu"
+
+    @property
+    def stand_ins(self) -> tuple[str, ...]:
+        """The stand-ins that a rank has called so far, and those that the driver builds in."""
+        return (*self._called, *self.spec.stand_ins)
 
     def start(self) -> Any:
         """Fork the ranks. If the driver is left to them, they build it and return its spec."""
@@ -168,6 +171,8 @@ class World:
                     case CannotCheck():
                         self.stop()
                         raise message
+                    case Called(description):
+                        self._called[description] = None
                     case Probing(probe):
                         self._probe = probe
                         waited = self._timed_wait()

@@ -17,6 +17,7 @@ from typing import Any
 from seqcheck.core import downstream
 from seqcheck.core.case import Case
 from seqcheck.core.errors import Unsupported
+from seqcheck.core.layout import Layout
 from seqcheck.core.observation import Recipe
 from seqcheck.core.options import ONE_MICRO_BATCH, REUSED, spell
 from seqcheck.core.result import Result
@@ -31,10 +32,9 @@ from seqcheck.scripts.writing import Code, PastedCall, call, literal
 from seqcheck.search.replay import jobs_for
 from seqcheck.search.session import GivenTarget, Session
 from seqcheck.search.trials import Runner, Trials
-from seqcheck.stand_ins.cpu_patches import FAKE_TRITON
 from seqcheck.targets import catalogue, downstream_calls
 from seqcheck.targets.megatron.jobs import megatron_setup
-from seqcheck.targets.recipe import DRY_RUN
+from seqcheck.targets.recipe import DRY_RUN, pretence
 from seqcheck.trace.run import Run
 from seqcheck.trace.shards import loading_ranks
 from seqcheck.trace.vocabulary import FIRST_TRACED, IGNORE
@@ -91,7 +91,7 @@ def _of_call(runner: Runner, finding: Result) -> tuple[str, str]:
             summary = f"The call {made} of {made.name} does not bind. {made.problem}"
             bind = call(downstream_calls.bind, made.function, made.positional, made.keywords)
             # Every listed call is into Megatron, and its import needs no more than these.
-            setup = megatron_setup({FAKE_TRITON} & {*runner.spec.stand_ins})
+            setup = [pretence(has_limits=False), *megatron_setup(Layout())]
             text = writing.script(
                 summary, runner.spec.versions, setup, {"bound": bind}, 'print("It binds:", bound)'
             )

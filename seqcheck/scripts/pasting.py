@@ -9,13 +9,14 @@ import symtable
 import sys
 from collections.abc import Iterable
 from functools import cache
+from importlib.util import resolve_name
 from pathlib import Path
 from typing import NamedTuple
 
 from seqcheck.core.errors import Unsupported
 
 ROOT = Path(__file__).parents[2]
-_OWN_LOCAL_IMPORT = re.compile(r"(?m)^ +(from seqcheck\S* import (?:\([^)]*\)|.*))\n")
+_OWN_LOCAL_IMPORT = re.compile(r"(?m)^ +(from (?:seqcheck|\.)\S* import (?:\([^)]*\)|.*))\n")
 _LINTER_COMMENT = re.compile(r"  # (type: ignore|noqa).*")
 
 
@@ -43,10 +44,13 @@ def top_level(module: str) -> dict[str, Binding]:
 
 def _bindings(module: str, source: str) -> dict[str, Binding]:
     lines = source.split("\n")
+    package = module.rpartition(".")[0]
     bound = {}
     for node in ast.parse(source).body:
         if isinstance(node, ast.Import | ast.ImportFrom):
-            origin = getattr(node, "module", None)
+            origin = None
+            if isinstance(node, ast.ImportFrom):
+                origin = resolve_name("." * node.level + str(node.module), package)
             for alias in node.names:
                 text = (f"from {origin} import " if origin else "import ") + ast.unparse(alias)
                 name = alias.asname or alias.name.partition(".")[0]

@@ -32,7 +32,10 @@ def run_on_ranks(
         os.environ.update(LOCAL_WORLD_SIZE=str(size), MASTER_ADDR="127.0.0.1", MASTER_PORT="0")
         store = f"file://{folder}/store"
         patience = timedelta(seconds=timeout)
-        torch.distributed.init_process_group("gloo", store, patience, size, rank)
+        backend = "nccl" if torch.cuda.is_available() else "gloo"  # Any GPU here is pretended.
+        if backend == "nccl":
+            torch.cuda.set_device(rank)
+        torch.distributed.init_process_group(backend, store, patience, size, rank)
         torch.manual_seed(rank)
         torch.save(run(recipe, **arguments), f"{folder}/{rank}")
         torch.distributed.barrier()

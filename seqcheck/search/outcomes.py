@@ -52,7 +52,7 @@ def blank(job: Job, runner: Runner | None = None) -> Result:
         backend=runner.backend,
         device=runner.device,
         versions=spec.versions,
-        stand_ins=spec.stand_ins,
+        stand_ins=runner.stand_ins,
         definition=spec.definition,
         readings=spec.readings,
     )

@@ -58,9 +58,11 @@ def replay_each(
                     session.progress(f"replaying on {job.target}", done, len(group))
                     old = results[index]
                     base = outcomes.about(outcomes.blank(job, runner), old)
+                    rules = dict.fromkeys((old.rule, *also))
+                    again = [_again(trials, replace(base, rule=rule), old) for rule in rules]
                     answers[index] = [
-                        replace(_again(trials, replace(base, rule=rule), old), device=runner.device)
-                        for rule in dict.fromkeys((old.rule, *also))
+                        replace(each, device=runner.device, stand_ins=runner.stand_ins)
+                        for each in again
                     ]
         except (SetupFailed, Unsupported) as error:
             status: Status = "error" if isinstance(error, SetupFailed) else "skipped"

@@ -136,8 +136,8 @@ def search_results(
         search.examine(case)
     repeats.add_grown(search)
 
-    # Only now is it known where the tensors were.
-    base = replace(base, device=runner.device, pairs=pairs.counts if pairs.counts[1] else None)
+    # Only now is it known where the tensors were, and which stand-ins were called.
+    base = replace(outcomes.blank(job, runner), pairs=pairs.counts if pairs.counts[1] else None)
     base = outcomes.with_blind_spots(base, search)
     findings = search.distinct()
     results = []

@@ -22,13 +22,12 @@ from seqcheck.processes.world import World
 from seqcheck.report.console import note
 from seqcheck.search.trials import Runner
 from seqcheck.targets import catalogue
-from seqcheck.targets.driver import Job, uses_deepspeed
+from seqcheck.targets.driver import Job, engine_needs_gpus, uses_deepspeed
 from seqcheck.targets.user.loading import (
     address_of,
-    as_target,
-    default_layouts,
     import_target,
     is_file,
+    outline,
 )
 
 LAUNCHERS = ("fork", "torchrun")
@@ -46,6 +45,8 @@ class GivenTarget:
         self.code = None if isinstance(given, str) else given
         self.name, self.importable = (given, True) if isinstance(given, str) else address_of(given)
         self.built_in = catalogue.built_in(self.name)
+        self.outlines: dict[str | None, tuple[str, list[Layout]]] = {}
+        """What `Session` has learnt of a user's target, by the kind that it was said to be."""
 
     @cached_property
     def can_be_forked(self) -> bool:
@@ -122,12 +123,25 @@ class Session:
         """Return the layouts that a target runs on when none is asked for."""
         if target.built_in:
             return list(target.built_in.layouts)
+        return self._outline(target, job)[1]
+
+    def _outline(self, target: GivenTarget, job: Job) -> tuple[str, list[Layout]]:
+        """Return the kind of a user's target and its default layouts, which takes its import."""
+        if job.kind in target.outlines:
+            return target.outlines[job.kind]
         launched = self._needs_launch(target, job)
         if target.code is not None or not (launched or self._forks(target)):
-            return default_layouts(as_target(self._imported(target), job.kind))
-        with self._launch(target, job, forked=not launched) as launch:
-            layouts: list[Layout] = launch.ask("layouts", job, launch.preloads)[0]
-        return layouts
+            found = outline(self._imported(target), job.kind)
+        else:
+            with self._launch(target, job, forked=not launched) as launch:
+                found = launch.ask("outline", job, launch.preloads)[0]
+        return target.outlines.setdefault(job.kind, found)
+
+    def _needs_gpus(self, target: GivenTarget, job: Job) -> bool:
+        """True if the job's libraries start only where they find GPUs."""
+        if built_in := target.built_in:
+            return built_in.needs_gpus or (built_in.runs_deepspeed and engine_needs_gpus(job))
+        return engine_needs_gpus(job) and self._outline(target, job)[0] == "trainer"
 
     @contextmanager
     def runner(self, job: Job, target: GivenTarget | None = None) -> Iterator[Runner]:
@@ -142,7 +156,8 @@ class Session:
             catalogue.check_layout(built_in, job.layout)
             if not job.pins and not job.settings.keys() & built_in.code_settings:
                 catalogue.require_libraries(built_in, job.layout, job.settings)
-        if not self._needs_launch(target, job):
+        needs_gpus = self._needs_gpus(target, job)
+        if not (needs_gpus or self._needs_launch(target, job)):
             in_turn = partial(self._world, forked=True) if self._forks(target) else self._local
             with in_turn(target, job) as runner:
                 spec = runner.spec
@@ -151,7 +166,7 @@ class Session:
                     return
         if shortage := self.hardware.gpu_shortage(job.layout.world_size, job.launcher):
             raise Unsupported(shortage)
-        with self._world(target, job, forked=False) as world:
+        with self._world(target, job, forked=False, needs_gpus=needs_gpus) as world:
             yield world
 
     def _needs_launch(self, target: GivenTarget, job: Job) -> bool:
@@ -177,9 +192,9 @@ class Session:
         yield Local(driver, self.deadline)
 
     @contextmanager
-    def _world(self, target: GivenTarget, job: Job, *, forked: bool) -> Iterator[Runner]:
+    def _world(self, target: GivenTarget, job: Job, **how: bool) -> Iterator[Runner]:
         """Yield a runner in other processes: a fork of this one, or newly launched ones."""
-        with self._launch(target, job, forked=forked) as launch:
+        with self._launch(target, job, **how) as launch:
             world = World(launch, job, self.deadline, self.logs, self._still_waiting)
             try:
                 yield world
@@ -189,10 +204,12 @@ class Session:
             world.stop()
 
     @contextmanager
-    def _launch(self, target: GivenTarget, job: Job, *, forked: bool) -> Iterator[Launch]:
+    def _launch(
+        self, target: GivenTarget, job: Job, *, forked: bool, needs_gpus: bool = False
+    ) -> Iterator[Launch]:
         """Yield a launch whose servers have imported a user's target. An error closes it."""
         try:
-            launch = self._fork_for(target) if forked else self._launch_for(target, job)
+            launch = self._fork_for(target) if forked else self._launch_for(target, job, needs_gpus)
             try:
                 if not target.built_in:
                     launch.import_target(target.name, self.deadline, self._still_waiting)
@@ -235,7 +252,7 @@ class Session:
                 target.code = import_target(target.name)
         return target.code
 
-    def _launch_for(self, target: GivenTarget, job: Job) -> Launch:
+    def _launch_for(self, target: GivenTarget, job: Job, needs_gpus: bool) -> Launch:
         """Return a launch of new processes, in the environment that the pins ask for."""
         if not target.importable:
             raise CannotCheck(
@@ -263,6 +280,7 @@ class Session:
         launch = self._reuse(False, (launched, plan), start)
         if target.built_in and libraries and not launched.pins:
             launch.import_torch()
-        launch.use_library(target.import_key(job), None if launched == built else built)
+        overlay = None if launched == built else built
+        launch.use_library(target.import_key(job), overlay, needs_gpus)
         self.announce(f"loading {job.target}")
         return launch

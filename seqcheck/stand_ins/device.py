@@ -1,22 +1,22 @@
-"""The device that this worker was launched for, and how a rank takes its GPU."""
+"""The device that this worker was launched for, and how a rank takes its GPU.
+
+On `cpu`, the GPUs are pretended for a job whose libraries need them. In a `rehearsal` they are
+pretended for every job, with a real GPU's limits and a check for misplaced tensors.
+"""
 
 import os
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from typing import Any
 
-VARIABLE = "SEQCHECK_DEVICE"
-GPUS = "SEQCHECK_GPUS"
-"""The variable that lists the pretended GPUs in a rehearsal, as CUDA_VISIBLE_DEVICES would."""
-REHEARSAL = "rehearsal"
-PRETENDED_GPUS = "this is a rehearsal: the GPUs are pretended, and the CPU and gloo do all the work"
-BACKENDS = {"cpu": "gloo", "cuda": "nccl", REHEARSAL: "gloo"}
+from seqcheck.stand_ins.gpu.patching import PRETENCE, note_use
 
-is_on_gpu: Callable[[Any], bool] = lambda value: getattr(value, "is_cuda", False)  # noqa: E731
-"""Return whether a value is a tensor on a GPU. A rehearsal replaces this function."""
+VARIABLE = "SEQCHECK_DEVICE"
+REHEARSAL = "rehearsal"
+PRETENDED_GPUS = "the GPUs are pretended, and the CPU and gloo do all the work"
 
 
 def has_gpu_tensor(values: Iterable[Any]) -> bool:
-    return any(map(is_on_gpu, values))
+    return any(getattr(value, "is_cuda", False) for value in values)
 
 
 def current() -> str:
@@ -29,21 +29,43 @@ def rehearsing() -> bool:
 
 
 def on_cpu() -> bool:
-    """Return whether the CPU does the work, so that stand-ins are needed. True in a rehearsal."""
+    """Return whether the CPU does the work. True in a rehearsal."""
     return current() != "cuda"
 
 
-def as_on_gpu() -> bool:
-    """Return whether seqcheck takes its code paths for a GPU. True in a rehearsal."""
+def has_gpu_limits() -> bool:
+    """Return whether the search keeps to what a GPU's kernels take. True in a rehearsal."""
     return current() != "cpu"
 
 
+def pretending() -> bool:
+    return PRETENDED_GPUS in PRETENCE.used
+
+
+def sees_gpu() -> bool:
+    """Return whether libraries find a GPU here, real or pretended."""
+    return current() == "cuda" or pretending()
+
+
 def for_tensors() -> str:
-    return "cuda" if as_on_gpu() else "cpu"
+    return "cuda" if sees_gpu() else "cpu"
 
 
 def backend() -> str:
-    return BACKENDS[current()]
+    return "nccl" if sees_gpu() else "gloo"
+
+
+def pretend() -> None:
+    """Pretend GPUs for the life of this process, unless it sees some already."""
+    if sees_gpu():
+        return
+    from seqcheck.stand_ins.gpu.pretending import pretend_gpus
+    from seqcheck.stand_ins.misplaced import follow_places
+
+    pretend_gpus(has_limits=rehearsing())
+    note_use(PRETENDED_GPUS)
+    if rehearsing():
+        follow_places()
 
 
 def take_gpu(local_rank: int | None) -> None:
@@ -51,14 +73,14 @@ def take_gpu(local_rank: int | None) -> None:
 
     `local_rank` is None if there is no process group.
     """
-    if not as_on_gpu():
+    if not sees_gpu():
         return
     import torch
 
     if local_rank is None:
         # A Trainer that sees several GPUs uses DataParallel, and multiplies its batch size.
-        name = GPUS if rehearsing() else "CUDA_VISIBLE_DEVICES"
-        os.environ[name] = os.environ.get(name, "0").partition(",")[0]
+        visible = os.environ.get("CUDA_VISIBLE_DEVICES", "0")
+        os.environ["CUDA_VISIBLE_DEVICES"] = visible.partition(",")[0]
     else:
         torch.cuda.set_device(local_rank)
 

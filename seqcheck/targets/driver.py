@@ -21,6 +21,7 @@ from seqcheck.core.layout import Layout
 from seqcheck.core.observation import Crash, Observation
 from seqcheck.core.spec import Refusal, TargetSpec
 from seqcheck.stand_ins import device
+from seqcheck.stand_ins.gpu.patching import CannotPretend
 from seqcheck.targets.stopwatch import counted
 
 _ABOUT_A_GPU = re.compile("cuda|nccl|nvidia|cublas|cudnn|accelerator device|triton", re.I)
@@ -60,6 +61,8 @@ class BuiltIn:
     """Distributions that add options if installed. A pinned environment always has them."""
     runs_deepspeed: bool = False
     """The target also imports DeepSpeed, under Ulysses or a ZeRO engine."""
+    needs_gpus: bool = False
+    """Its libraries start only where they find GPUs, in any layout. A CPU pretends them."""
     trains: bool = True
     """The target takes optimizer steps, so DeepSpeed's config and offloading apply to it."""
     extra: str = "hf"
@@ -81,6 +84,15 @@ class BuiltIn:
 def uses_deepspeed(layout: Layout, settings: Mapping[str, Value]) -> bool:
     asked = settings.get("deepspeed_config") or str(settings.get("engine")).startswith("zero")
     return layout.sp > 1 or bool(asked)
+
+
+def engine_needs_gpus(job: Job) -> bool:
+    """Return whether a trainer's job needs GPUs. Accelerate gives CPU ranks only DDP in fp32."""
+    layout = job.layout
+    settings = job.settings
+    is_plain = settings.get("engine", "ddp") == "ddp" and not settings.get("deepspeed_config")
+    may_be_half = settings.get("bf16") or job.launcher == "accelerate"
+    return not is_plain or layout.world_size > (1 if may_be_half else layout.dp)
 
 
 def versions(*distributions: str) -> dict[str, str]:
@@ -144,6 +156,8 @@ def seed_globally(seed: int) -> None:
     np.random.seed(seed)
     if torch := sys.modules.get("torch"):
         torch.default_generator.manual_seed(seed)
+        if device.pretending():
+            torch.cuda.manual_seed(seed)
 
 
 @contextmanager
@@ -165,11 +179,12 @@ def catching_crash(
         if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT):
             raise SetupFailed(f"The disk is full, so nothing can be judged: {error}.") from None
         crash = Crash.of(error, building=building() if callable(building) else building)
-        if device.rehearsing() and _ABOUT_A_GPU.search(str(error)):
+        lacks_gpu = isinstance(error, CannotPretend) or _ABOUT_A_GPU.search(str(error))
+        if device.pretending() and lacks_gpu:
             traceback.print_exc()
             places = [frame for frame in crash.frames if not _ABOUT_A_GPU.search(frame)]
             raise SetupFailed(
-                f"The target needs more of a GPU than the rehearsal can pretend: {crash.error} "
+                f"The target needs more of a GPU than can be pretended: {crash.error} "
                 f"under {places[-1] if places else 'torch'}. Check it on a real one."
             ) from None
         observation.crash = crash

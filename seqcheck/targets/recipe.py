@@ -9,13 +9,13 @@ import copy
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable
 from contextlib import AbstractContextManager, nullcontext
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from seqcheck.core.case import Case
 from seqcheck.core.observation import LoaderPass, Observation, Recipe, Snapshot
 from seqcheck.core.spec import TargetSpec
-from seqcheck.stand_ins.device import has_gpu_tensor
+from seqcheck.stand_ins.device import has_gpu_limits, has_gpu_tensor, sees_gpu
 from seqcheck.targets.driver import catching_crash
 
 Snapshots = Callable[[Any], list[Snapshot]]
@@ -116,6 +116,11 @@ class Recording(Record):
             self.seen.loading.passes.append(made)
 
 
+def pretence(*, has_limits: bool) -> Recipe:
+    """Return the call that pretends GPUs in a script. It is named, since its module needs torch."""
+    return Recipe("seqcheck.stand_ins.gpu.pretending", "pretend_gpus", {"has_limits": has_limits})
+
+
 class RecipeDriver(ABC):
     """A driver that plans a recipe for each case, runs it, and reads its record."""
 
@@ -136,7 +141,8 @@ class RecipeDriver(ABC):
     def observe(self, case: Case, rank: int = 0) -> Observation:
         seen, recipe = self.plan(case.without(DRY_RUN))
         if DRY_RUN in case.options:
-            seen.planned = recipe
+            first = [pretence(has_limits=has_gpu_limits())] if sees_gpu() else []
+            seen.planned = replace(recipe, setup=(*first, *recipe.setup))
             return seen
         record = Recording(seen)
         with self.around_each_case():

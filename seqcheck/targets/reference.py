@@ -330,7 +330,7 @@ class Distribution:
         if self.tp_group is None and layout.world_size > layout.tp:
             groups = [layout.group(first, "tp") for first in range(0, layout.world_size, layout.tp)]
             self.tp_group, _ = dist.new_subgroups_by_enumeration(groups)
-        place = {"device": "cuda"} if device.as_on_gpu() else {}
+        place = {"device": "cuda"} if device.sees_gpu() else {}
         # Megatron's batches hold None for what a stage lacks.
         fields = reference.broadcast_batch(
             None if batch is None else batch | {"other": None}, self.tp_group, **place

@@ -114,7 +114,9 @@ def varlen_attn(
     return (out, sums) if return_aux and return_aux.lse else out
 
 
-def _over_indices(function: Callable[..., Any], shape: tuple[int, ...], *scores: Any) -> Any:
+def _over_indices(
+    function: Callable[..., Any], shape: tuple[int, ...], on: Any, *scores: Any
+) -> Any:
     """Apply a function of one score, row, head, query and key to all of them."""
     for axis in reversed(range(4)):
         indices = [0 if each == axis else None for each in range(4)]
@@ -123,15 +125,16 @@ def _over_indices(function: Callable[..., Any], shape: tuple[int, ...], *scores:
     from torch._dynamo._trace_wrapped_higher_order_op import TransformGetItemToIndex
 
     with TransformGetItemToIndex():
-        return function(*scores, *(torch.arange(size, device="cuda") for size in shape))
+        return function(*scores, *(torch.arange(size, device=on) for size in shape))
 
 
 def _listed(counts: Any, columns: Any, mask: Any, queries: int, keys: int) -> Any:
     """Return which pairs of a query and a key lie in the blocks that a mask lists."""
-    is_listed = torch.arange(columns.shape[-1], device="cuda") < counts[..., None]
-    key_blocks = torch.arange(keys, device="cuda") // mask.BLOCK_SIZE[1]
+    on = columns.device
+    is_listed = torch.arange(columns.shape[-1], device=on) < counts[..., None]
+    key_blocks = torch.arange(keys, device=on) // mask.BLOCK_SIZE[1]
     by_key = ((columns[..., None] == key_blocks) & is_listed[..., None]).any(-2)
-    return by_key[..., torch.arange(queries, device="cuda") // mask.BLOCK_SIZE[0], :]
+    return by_key[..., torch.arange(queries, device=on) // mask.BLOCK_SIZE[0], :]
 
 
 def flex_attention(
@@ -152,16 +155,16 @@ def flex_attention(
     if query.shape[1] != key.shape[1] and not enable_gqa:
         raise ValueError("The query and the key differ in their heads, and enable_gqa is not set.")
     shape = (*query.shape[:3], key.shape[2])
-    allowed = torch.ones((), dtype=torch.bool, device="cuda")
+    allowed = query.new_ones((), dtype=torch.bool)
     if block_mask is not None:
         mask = block_mask
         if tuple(mask.seq_lengths) != shape[2:]:
             raise ValueError(f"block_mask is for lengths {mask.seq_lengths}, and not {shape[2:]}.")
         allowed = _listed(mask.kv_num_blocks, mask.kv_indices, mask, *shape[2:])
-        allowed = allowed & _over_indices(mask.mask_mod, shape)
+        allowed = allowed & _over_indices(mask.mask_mod, shape, query.device)
         if mask.full_kv_num_blocks is not None:
             allowed |= _listed(mask.full_kv_num_blocks, mask.full_kv_indices, mask, *shape[2:])
-    change = score_mod and (lambda scores: _over_indices(score_mod, shape, scores))
+    change = score_mod and (lambda scores: _over_indices(score_mod, shape, query.device, scores))
     out, sums = attend(query, key, value, allowed, scale, change)
     if return_aux is None:
         return (out, sums) if return_lse else out
@@ -182,7 +185,7 @@ def _pretend_ring(ring: Any) -> None:
     def padded(query: Any, *args: Any, **kwargs: Any) -> Any:
         # In fp32 a GPU runs the memory-efficient kernel, which pads its log-sum-exp to 32 queries.
         out, sums = kernel(query, *args, **kwargs)
-        is_padded = PRETENCE.pads_ring and query.dtype == torch.float32
+        is_padded = PRETENCE.has_limits and query.dtype == torch.float32
         return out, torch.nn.functional.pad(sums, (0, -sums.shape[2] % 32 if is_padded else 0))
 
     def handle(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, ...]:

@@ -91,7 +91,7 @@ def flash_attn_kvpacked_func(q: Any, kv: Any, *args: Any, **kwargs: Any) -> Any:
 def flash_attn_varlen_qkvpacked_func(
     qkv: Any, cu_seqlens: Any, max_seqlen: int, *args: Any, **kwargs: Any
 ) -> Any:
-    bounds = (cu_seqlens, cu_seqlens, max_seqlen, max_seqlen)
+    bounds = [cu_seqlens, cu_seqlens, max_seqlen, max_seqlen]
     return flash_attn_varlen_func(*qkv.unbind(1), *bounds, *args, **kwargs)
 
 

@@ -201,7 +201,7 @@ def pretend_packages() -> None:
                 raise
             return _absent(name if fromlist else package)
 
-    builtins.__import__ = import_or_hollow  # type: ignore[assignment]
+    builtins.__import__ = import_or_hollow
     os.environ["TRITON_INTERPRET"] = "1"
     os.environ["USE_HUB_KERNELS"] = "0"  # They are compiled for a GPU.
     after_import("triton.language.extra.libdevice", _interpret_triton)

@@ -14,7 +14,7 @@ PRETENCE = SimpleNamespace(
     current=0,
     used_by=None,  # The id of the process that first used a GPU.
     marks_results=False,  # Whether `misplaced` follows the place of every result.
-    pads_ring=True,  # Whether ring attention has the limits of the GPU's kernel.
+    has_limits=True,  # Whether forks and ring attention fail where they would on a real GPU.
     used={},  # The descriptions of the stand-ins that were called, as keys.
     report=None,  # It is given each of those descriptions, once.
 )
@@ -38,6 +38,13 @@ def note_use(description: str) -> None:
         PRETENCE.used[description] = None
         if PRETENCE.report:
             PRETENCE.report(description)
+
+
+def report_uses(report: Callable[[str], None]) -> None:
+    """Give `report` the description of each stand-in that has been called, or will be."""
+    PRETENCE.report = report
+    for description in PRETENCE.used:
+        report(description)
 
 
 def sees_gpus(depth: int = 3) -> bool:

@@ -70,7 +70,7 @@ def is_on_gpu(tensor: Any) -> bool:
 
 def use_gpu() -> int:
     """Return the current GPU. As CUDA does, raise in a fork of a process that has used a GPU."""
-    if PRETENCE.used_by not in (None, os.getpid()):
+    if PRETENCE.has_limits and PRETENCE.used_by not in (None, os.getpid()):
         raise RuntimeError("Cannot re-initialize CUDA in forked subprocess.")
     PRETENCE.used_by = os.getpid()
     return int(PRETENCE.current)

@@ -24,7 +24,7 @@ def new_accelerator(
 ) -> Any:
     """Begin the building, with an Accelerator that keeps no state from an earlier one."""
     record.is_building = True
-    launch_rank(**launch)
+    launch_rank(launch)
     AcceleratorState._reset_state(reset_partial_state=True)
     GradientState._reset_state()
     record.accelerator = accelerate.Accelerator(

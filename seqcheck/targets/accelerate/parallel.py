@@ -8,7 +8,6 @@ from seqcheck.core.observation import LoaderRun, Observation, Recipe
 from seqcheck.core.options import Options, option
 from seqcheck.core.policy import Policy
 from seqcheck.core.spec import Inputs, Observes, TargetSpec
-from seqcheck.stand_ins import cpu_patches
 from seqcheck.stand_ins.reuse import as_if_first
 from seqcheck.targets.accelerate.loader import AcceleratorDriver
 from seqcheck.targets.driver import BuiltIn, Job, versions
@@ -93,11 +92,7 @@ class Parallel(AcceleratorDriver):
             sp=layout.sp,
             model_heads=heads_for(layout) if self.engine.is_deepspeed else None,
         )
-        # No attention is run, and `launch_rank` applies the mesh's stand-in itself.
-        unused = (cpu_patches.RING_ATTENTION, cpu_patches.PADDED_RING_ATTENTION, cpu_patches.MESH)
-        return seen, recipe.after(
-            *cpu_patches.setup(s for s in self.spec.stand_ins if s not in unused)
-        )
+        return seen, recipe
 
 
 TARGET = BuiltIn(
@@ -105,6 +100,7 @@ TARGET = BuiltIn(
     summary="ParallelismConfig: the loader and the cut, under DP, TP, CP and SP",
     load=Parallel,
     libraries=("accelerate", "transformers"),
+    needs_gpus=True,
     runs_deepspeed=True,
     trains=False,
     layouts=tuple(map(Layout.parse, ("tp=2", "cp=2", "sp=2", "dp=2,tp=2"))),

@@ -14,7 +14,7 @@ from seqcheck.core.policy import Policy
 from seqcheck.core.spec import Inputs, Observes, Refusal, RunsIn, TargetSpec
 from seqcheck.exact.gathering import RecordedForward, RecordedStep
 from seqcheck.exact.gradients import LEARNING_RATE
-from seqcheck.stand_ins import cpu_patches, device
+from seqcheck.stand_ins import device
 from seqcheck.stand_ins.reuse import as_if_first
 from seqcheck.targets.driver import BuiltIn, Job, Trait, versions
 from seqcheck.targets.recipe import RecipeDriver, Record
@@ -59,7 +59,7 @@ class Ulysses(RecipeDriver):
             inputs=Inputs(many_rows=False, empty_rows=False),
             process=RunsIn.RANKS,
             versions=versions("deepspeed", "transformers", "torch"),
-            stand_ins=(*cpu_patches.for_ulysses(), COLLATOR, SAMPLER, TRAINING_STEP),
+            stand_ins=(COLLATOR, SAMPLER, TRAINING_STEP),
         )
 
     def plan(self, case: Case) -> tuple[Observation, Recipe]:
@@ -80,7 +80,7 @@ class Ulysses(RecipeDriver):
             device=device.for_tensors(),
             backend=device.backend(),
         )
-        return seen, recipe.after(*cpu_patches.setup(self.spec.stand_ins))
+        return seen, recipe
 
     def finish(self, case: Case, seen: Observation, record: Record) -> None:
         from seqcheck.exact.trainer_steps import measure
@@ -202,6 +202,7 @@ TARGET = BuiltIn(
     summary="Ulysses alone: the loader adapter, and attention over the shards",
     load=Ulysses,
     libraries=("deepspeed", "transformers"),
+    needs_gpus=True,
     extra="hf,deepspeed",
     layouts=(Layout(sp=2), Layout(dp=2, sp=2)),
     axes=("dp", "sp"),

@@ -117,7 +117,7 @@ class Batches(RecipeDriver):
             **self.from_checkout,
         )
         seen = Observation(policy=source.policy, encoding=source.encoding)
-        return seen, recipe.after(*megatron_setup(self.spec.stand_ins))
+        return seen, recipe.after(*megatron_setup(case.layout))
 
     def finish(self, case: Case, seen: Observation, record: Record) -> None:
         options = BatchOptions.of(self.spec.values(case))
@@ -137,6 +137,7 @@ TARGET = BuiltIn(
     summary="get_batch: the TP broadcast, the stages' fields and the CP cut",
     load=Batches,
     libraries=("megatron-core",),
+    needs_gpus=True,
     extra="megatron",
     layouts=(Layout(tp=2, cp=2), Layout(tp=2, pp=3), Layout(pp=2, cp=2)),
     axes=("dp", "tp", "pp", "cp"),

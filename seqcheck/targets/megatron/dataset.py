@@ -157,7 +157,7 @@ class Datasets(RecipeDriver):
                 **common,
             )
         seen = Observation(policy=policy.declaring(case.declared), encoding=encoding)
-        return seen, recipe.after(*megatron_setup(self.spec.stand_ins))
+        return seen, recipe.after(*megatron_setup(case.layout))
 
 
 TARGET = BuiltIn(
@@ -165,6 +165,7 @@ TARGET = BuiltIn(
     summary="GPTDataset and SFTDataset, over real data files",
     load=Datasets,
     libraries=("megatron-core", "datasets"),
+    needs_gpus=True,
     extra="megatron",
     code_settings=("checkout",),
 )

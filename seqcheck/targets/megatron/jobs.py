@@ -1,10 +1,10 @@
 """What Megatron's targets share: its import on a CPU, a job's options, and its rows as samples."""
 
 import sys
-from collections.abc import Iterable
 from dataclasses import dataclass
 from importlib import import_module
-from importlib.util import find_spec
+from importlib.machinery import PathFinder
+from importlib.util import find_spec, module_from_spec
 from itertools import groupby
 from pathlib import Path
 from typing import Any
@@ -17,8 +17,9 @@ from seqcheck.core.layout import Layout
 from seqcheck.core.observation import Encoding, Recipe
 from seqcheck.core.options import Option, Options, option
 from seqcheck.core.policy import Policy
-from seqcheck.stand_ins import cpu_patches, device
+from seqcheck.stand_ins import device
 from seqcheck.targets.driver import Job, versions
+from seqcheck.targets.megatron import stand_ins
 from seqcheck.targets.megatron.releases import (
     BROADCAST_IN_CORE,
     PADDING_CUT,
@@ -29,6 +30,8 @@ from seqcheck.trace.rows import Row
 from seqcheck.trace.source import Source
 from seqcheck.trace.vocabulary import EOS, IGNORE
 
+_applied: list[Recipe] = []
+"""The stand-ins that this process has."""
 PRETRAINING = {"mode": ("pretraining",)}
 SFT = {"mode": ("sft",)}
 NOT_HYBRID = {"mode": ("pretraining", "sft")}
@@ -170,44 +173,62 @@ def script_of(job: Job) -> Path | None:
 def import_megatron(
     job: Job, oldest: str, *, for_models: bool = False
 ) -> tuple[dict[str, str], tuple[str, ...]]:
-    """Apply Megatron's stand-ins and import it. Return its versions, and those stand-ins.
+    """Apply Megatron's stand-ins and import it. Return its versions, and what was borrowed.
 
     A release before `oldest` is unsupported.
     """
     checkout = checkout_of(job)
     if checkout and str(checkout) not in sys.path:
         sys.path.insert(0, str(checkout))
-    described = cpu_patches.for_megatron()
-    if for_models and not (uses_transformer_engine() and find_spec("mamba_ssm")):
-        described += cpu_patches.apply(cpu_patches.PLAIN_MAMBA)
+    for call in megatron_setup(job.layout, for_models=for_models):
+        if call not in _applied:
+            _applied.append(call)
+            call()
     version = import_module("megatron.core.package_info").__version__
     if Version(version).release < Version(oldest).release:
         raise Unsupported(
             f"{job.target} needs megatron-core {oldest} or later, and this is {version}. "
             "Pin one: --with megatron-core==VERSION."
         )
-    if checkout:
-        described += cpu_patches.for_dataset_helpers()
+    borrowed = _borrow_dataset_helpers() if checkout else ()
     import_module("megatron.core.datasets.helpers")
-    if job.layout.cp > 1:
-        if not device.on_cpu() and not getattr(import_module("megatron.core.utils"), "tex", None):
-            raise Unsupported("On a GPU, Megatron's CP cut needs TransformerEngine. Install it.")
-        described += cpu_patches.apply_on_cpu(cpu_patches.THD_INDEX)
-    if for_models:
-        described += cpu_patches.apply_on_cpu(cpu_patches.CUDA_FOR_MODEL)
-        if not uses_transformer_engine():
-            described += (cpu_patches.PLAIN_ATTENTION, *cpu_patches.apply(cpu_patches.PLAIN_NORM))
+    if job.layout.cp > 1 and not getattr(import_module("megatron.core.utils"), "tex", None):
+        raise Unsupported("On a GPU, Megatron's CP cut needs TransformerEngine. Install it.")
     if has_trait(TRAINING_PACKAGE):
         import_module("megatron.training.datasets.sft_dataset")
-    return {"megatron-core": version} | versions("torch"), described
+    return {"megatron-core": version} | versions("torch"), borrowed
 
 
 def uses_transformer_engine() -> bool:
     return not device.on_cpu() and find_spec("transformer_engine") is not None
 
 
-def megatron_setup(described: Iterable[str]) -> tuple[Recipe, ...]:
-    """Return the calls that a script makes before it imports Megatron."""
-    if device.as_on_gpu():  # A script runs on the CPU.
-        described = (cpu_patches.CUDA_IS_CPU, *described)
-    return (Recipe.of(cpu_patches.add_typing_override), *cpu_patches.setup(described))
+def megatron_setup(layout: Layout, *, for_models: bool = False) -> list[Recipe]:
+    """Return the calls that apply the stand-ins. They come before Megatron's import."""
+    calls = [Recipe.of(stand_ins.add_typing_override)]
+    if layout.cp > 1 and device.on_cpu():
+        calls.append(Recipe.of(stand_ins.use_plain_thd_index))
+    if for_models and not uses_transformer_engine():
+        calls.append(Recipe.of(stand_ins.complete_local_layers))
+    if for_models and not (uses_transformer_engine() and find_spec("mamba_ssm")):
+        calls.append(Recipe("seqcheck.targets.megatron.mamba_kernels", "use_plain_mamba", {}))
+    return calls
+
+
+def _borrow_dataset_helpers() -> tuple[str, ...]:
+    """Load Megatron's compiled dataset helpers from a wheel, if the checkout has only their C++."""
+    name = "megatron.core.datasets.helpers_cpp"
+    if find_spec(name):
+        return ()
+    for folder in sys.path:
+        spec = PathFinder.find_spec(name, [f"{folder}/megatron/core/datasets"])
+        if spec and spec.loader:
+            sys.modules[name] = module_from_spec(spec)
+            spec.loader.exec_module(sys.modules[name])
+            return (
+                "the datasets' compiled helpers are a wheel's, since the checkout's are not built",
+            )
+    raise CannotCheck(
+        "The checkout's dataset helpers are not built. Run `make` in megatron/core/datasets, or "
+        "borrow a wheel's: --with megatron-core==VERSION."
+    )

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch.nn import functional
 
+from seqcheck.stand_ins.gpu.patching import note_use
 from seqcheck.targets.megatron.stand_ins import replace_thd_kernel
 
 
@@ -26,6 +27,7 @@ class PlainGatedNorm(torch.nn.Module):  # type: ignore[misc]
 
 def plain_mamba_scan(projected: Any, *given: Any, seq_idx: Any = None, **named: Any) -> Any:
     """Run Mamba-2 over a row. The state is reset wherever `seq_idx` changes."""
+    note_use("mamba_ssm's convolution, scan and gated norm are plain torch")
     changes = [] if seq_idx is None else (seq_idx[0].diff().nonzero()[:, 0] + 1).tolist()
     parameters = (*given[:4], named["D"], named["headdim"], named["ngroups"])
     parts = projected.tensor_split(changes, dim=1)
@@ -50,7 +52,7 @@ def plain_mamba(projected: Any, *parameters: Any) -> Any:
     return (found + skip[:, None] * values).flatten(2) * functional.silu(gate)
 
 
-def use_plain_mamba_kernels() -> None:
+def use_plain_mamba() -> None:
     """Put the plain kernels in the place of mamba_ssm's. Call this before Megatron is imported."""
     scans = ("mamba_chunk_scan_combined", "mamba_split_conv1d_scan_combined")
     fakes: dict[str, Any] = {

@@ -6,7 +6,6 @@ from itertools import cycle, islice
 from typing import Any
 
 from seqcheck.core.case import Case
-from seqcheck.core.errors import Unsupported
 from seqcheck.core.layout import Layout
 from seqcheck.core.observation import Observation, Recipe
 from seqcheck.core.options import ONE_MICRO_BATCH, like, option
@@ -58,8 +57,6 @@ class StepOptions(JobOptions):
 
 class TrainDriver(RecipeDriver):
     def __init__(self, job: Job) -> None:
-        if device.rehearsing():
-            raise Unsupported("A Megatron model needs more of a GPU than a rehearsal can pretend.")
         layout = job.layout
         found, described = import_megatron(job, "0.17.0", for_models=True)
         from seqcheck.targets.megatron import forward_steps
@@ -123,7 +120,7 @@ class TrainDriver(RecipeDriver):
             **{"loads_on_every_rank": bool(options.loads_on_every_rank)} | self.source.given,
         )
         seen = Observation(policy=source.policy, encoding=source.encoding)
-        return seen, recipe.after(*megatron_setup(self.spec.stand_ins))
+        return seen, recipe.after(*megatron_setup(layout, for_models=True))
 
     def finish(self, case: Case, seen: Observation, record: Record) -> None:
         seen.on_gpu = device.has_gpu_tensor(record.weights)
@@ -144,6 +141,7 @@ TARGET = BuiltIn(
     summary="A real model, schedule and gradient reduction: isolation, loss and gradient",
     load=TrainDriver,
     libraries=("megatron-core",),
+    needs_gpus=True,
     optional=("einops",),
     extra="megatron",
     layouts=(Layout(tp=2), Layout(pp=3), Layout(cp=2), Layout(dp=2)),

@@ -25,7 +25,7 @@ def flash_attentions(model: Any, layout: Layout) -> list[str]:
     if layout.cp > 1 or not (switches and supports):
         return []
     if device.on_cpu():
-        runs = releases.ONE_FLASH_LOADER.holds and (layout.sp == 1 or device.rehearsing())
+        runs = releases.ONE_FLASH_LOADER.holds
         # In fp32, transformers takes the kernel's dtype from the attention's first Linear.
         runs &= any(isinstance(module, torch.nn.Linear) for module in model.base_model.modules())
         found = [FLASH] if runs else []

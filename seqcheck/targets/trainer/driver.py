@@ -26,8 +26,9 @@ from seqcheck.core.policy import Policy
 from seqcheck.core.spec import Inputs, Observes, RunsIn, TargetSpec
 from seqcheck.core.step import FULL_PRECISION, HALF_PRECISION
 from seqcheck.exact.gradients import LEARNING_RATE
-from seqcheck.stand_ins import cpu_patches, device
+from seqcheck.stand_ins import device
 from seqcheck.stand_ins.reuse import as_if_first
+from seqcheck.stand_ins.transformers_flash import use_plain_flash_kernels
 from seqcheck.targets.collator_calls import with_extra_key
 from seqcheck.targets.config_fields import unknown_settings, with_fields
 from seqcheck.targets.driver import Job, versions
@@ -65,6 +66,7 @@ STEP_SKIPPED = (
     "in a case too large for the tiny model, the training step is replaced by one that only "
     "records its inputs"
 )
+NO_TRITON = "trl 1.15 trains only with Triton, so its batches are collated and no model is run"
 _SHAPES_A_BATCH = (
     "max_length", "pad_to_multiple_of", "assistant_only_loss", "gradient_accumulation_steps",
 )  # fmt: skip
@@ -176,8 +178,8 @@ class TrainerDriver(RecipeDriver):
         on_ranks = self.engine.is_distributed
         flash = flash_attentions(prove_set_up(self.job), layout)
         attentions = flash if is_cut else [*(flash or ["sdpa"]), "eager"]
-        if flash and is_flash(str(settings.get("attn_implementation", flash[0]))):
-            stand_ins += cpu_patches.for_flash_attention()
+        if flash and not device.sees_gpu():
+            use_plain_flash_kernels()
         # Shards are matched with the collated batch, and other engines need more stand-ins.
         whole_batches = self.engine.sharding is None
         plain_model = whole_batches and self.engine.name == "ddp"
@@ -205,7 +207,7 @@ class TrainerDriver(RecipeDriver):
             "dataset_storage": whole_batches or ("memory",),
             "streaming": (streams and whole_batches) or (False,),
             "with_parallelism_config": not on_ranks and releases.HAS_PARALLELISM_CONFIG.holds,
-            "bf16": device.as_on_gpu() or (False,),
+            "bf16": device.has_gpu_limits() or (False,),
             "one_micro_batch": not knows_loss,
             "images": False,
         }
@@ -224,7 +226,6 @@ class TrainerDriver(RecipeDriver):
         averages = getattr(TrainingArguments, "average_tokens_across_devices", None)
         stand_ins += those_in_force(
             {
-                cpu_patches.BF16: device.rehearsing() or self.must_claim_bf16(settings.get("bf16")),
                 PADDED_FOR_CUT: is_cut and "pad_to_multiple_of" not in settings,
                 TOKENS_AVERAGED: layout.world_size > 1 and averages is False,
                 STEP_SKIPPED: layout.sp > 1,
@@ -239,10 +240,6 @@ class TrainerDriver(RecipeDriver):
         )
         names = [*self.config, *(field.name for field in fields(AcceleratorConfig))]
         return with_fields(spec, names, options, OF_TRAINERS)
-
-    def must_claim_bf16(self, bf16: Value) -> bool:
-        """Return whether CPU ranks are asked for mixed precision, which they would refuse."""
-        return self.engine.is_distributed and device.on_cpu() and is_half(bool(bf16))
 
     def knows_loss(self, case: Case, policy: Policy) -> bool:
         """Return whether the exact comparison has a formula for this case's loss."""
@@ -272,10 +269,7 @@ class TrainerDriver(RecipeDriver):
         seen.policy = _loop_policy(seen.policy.declaring(case.declared), options, engine)
         seen.encoding = replace(seen.encoding, pad_ids=(options.pad_id,))
         source = Source(case, seen.encoding, seen.policy)
-        if cpu_patches.BF16 in self.spec.stand_ins or self.must_claim_bf16(options.bf16):
-            cpu_patches.claim_bf16()
-
-        if cpu_patches.NO_TRITON in self.spec.stand_ins:
+        if NO_TRITON in self.spec.stand_ins:
             extent = "collate"
         elif extent == "train":
             extent = _extent(source, options)
@@ -349,8 +343,9 @@ class TrainerDriver(RecipeDriver):
             **{name: value for name, value in optional.items() if value},
             **own,
         )
-        needed = [s for s in self.spec.stand_ins if flash or s != cpu_patches.FLASH_KERNELS]
-        return seen, call.after(*cpu_patches.setup(needed))
+        if flash and not device.sees_gpu():
+            call = call.after(Recipe.of(use_plain_flash_kernels))
+        return seen, call
 
     def watching(self, case: Case, seen: Observation) -> AbstractContextManager[None]:
         """Run the observer on a case whose updates are to be compared with another split's.
@@ -385,7 +380,7 @@ class TrainerDriver(RecipeDriver):
         # On one rank, a crash while resuming may have reset the accelerator's state.
         if self.engine.is_distributed or not seen.crash:
             self.engine.confirm(record.trainer.accelerator)
-        # Libraries call a rehearsal's GPU `cpu`, so its tensors do not show whether it was used.
+        # Any result claims to be on a pretended GPU, so tensors do not show whether it was used.
         seen.on_gpu &= not record.trainer.args.use_cpu
         # Drop the model's arguments that are no part of the batch, such as `use_cache`.
         for batch in seen.model_input:
@@ -544,7 +539,7 @@ def _environment(case: Case, options: LoopOptions) -> dict[str, str]:
     if options.with_parallelism_config:
         variables["ACCELERATE_USE_PARALLELISM_CONFIG"] = "true"
     # The real flash kernels take no fp32. On the CPU, fp32 keeps the tolerances tight.
-    if is_half(options.bf16) or (is_flash(options.attn_implementation) and device.as_on_gpu()):
+    if is_half(options.bf16) or (is_flash(options.attn_implementation) and device.has_gpu_limits()):
         variables[PRECISION] = "bf16" if options.runs_in_half else "no"
     return variables
 
@@ -593,6 +588,6 @@ def _loop_arguments(
         **(
             {"ddp_backend": device.backend()}
             if engine.is_distributed
-            else {"use_cpu": not device.as_on_gpu()}
+            else {"use_cpu": not device.sees_gpu()}
         ),
     }

@@ -1,6 +1,6 @@
 """Sets ranks up as `accelerate launch` would: DDP, ZeRO, FSDP, Ulysses, CP or TP.
 
-A driver gives its recipe `launch=engine.launch()`. The recipe calls `launch_rank(**launch)` first
+A driver gives its recipe `launch=engine.launch()`. The recipe calls `launch_rank(launch)` first
 and records its accelerator, which the driver's `finish` gives to `Engine.confirm`. The functions
 above `Engine` are plain, since `seqcheck script` pastes them.
 """
@@ -18,8 +18,7 @@ from seqcheck.core.layout import Layout, width_multiple
 from seqcheck.core.observation import Sharding
 from seqcheck.core.options import Option, pad_to_multiple_of
 from seqcheck.core.spec import Observes, RunsIn, TargetSpec
-from seqcheck.stand_ins import cpu_patches, device
-from seqcheck.stand_ins.cpu_patches import claim_gpus
+from seqcheck.stand_ins import device
 from seqcheck.targets.driver import Job, versions
 from seqcheck.targets.trainer import releases, zero
 from seqcheck.tiny.models import save_on_this_rank
@@ -37,12 +36,10 @@ _NOT_FOR_A_TINY_MODEL = (
 change the gradient that is compared, or is about the user's own model."""
 
 
-def launch_rank(variables: dict[str, str], needs_mesh_on_cpu: bool = False) -> None:
+def launch_rank(variables: dict[str, str]) -> None:
     """Set the variables that `accelerate launch` would, except any that a real launch has set."""
     for name, value in variables.items():
         os.environ.setdefault(name, value)
-    if needs_mesh_on_cpu:
-        claim_gpus()
 
 
 def split_over_tp(model: Any, folder: str, size: int) -> Any:
@@ -116,15 +113,6 @@ class Engine:
         return asked or self.name == "fsdp2" or self.layout.tp > 1
 
     @property
-    def needs_gpu_ranks(self) -> bool:
-        """True if Accelerate sets this engine up only on ranks that it takes for GPUs."""
-        return self.has_mesh or self.name == "fsdp1"
-
-    @property
-    def claims_gpus(self) -> bool:
-        return device.rehearsing() or (self.needs_gpu_ranks and device.on_cpu())
-
-    @property
     def is_distributed(self) -> bool:
         return self.layout.world_size > 1 or self.name != "ddp" or self.configured
 
@@ -153,24 +141,16 @@ class Engine:
             return spec
         if layout.sp > 1:
             releases.HAS_ULYSSES.require("Ulysses")
-            described += cpu_patches.for_ulysses()
-            if _lacks_flash():
-                described += (cpu_patches.SDPA_FOR_FLASH,)
-        elif self.is_deepspeed:
-            described += cpu_patches.for_deepspeed()
         if self.is_deepspeed:
+            import_module("deepspeed")
             with suppress(ImportError):
                 # Each new engine would import this, and torch's compiler with it: seconds a case.
                 import_module("deepspeed.runtime.zero.muon.muon_optimizer")
         if self.has_mesh:
             releases.HAS_PARALLELISM_CONFIG.require("A device mesh")
-        if self.needs_gpu_ranks:
+        if self.has_mesh or self.name == "fsdp1":
             for module in ("torch.distributed.fsdp", "torch.distributed.tensor", "torch._dynamo"):
                 import_module(module)
-        if self.claims_gpus:
-            described += (cpu_patches.MESH,)
-        if layout.cp > 1:
-            described += cpu_patches.for_ring_attention()
         return replace(
             spec,
             observes=spec.observes | Observes.RANKS if self.sharding else spec.observes,
@@ -179,14 +159,12 @@ class Engine:
             stand_ins=described,
         )
 
-    def launch(self) -> dict[str, Any]:
-        """Return the arguments of `launch_rank`. Call this on the rank, since it also unsets the
+    def launch(self) -> dict[str, str]:
+        """Return the argument of `launch_rank`. Call this on the rank, since it also unsets the
         variables of a real `accelerate launch` that do not suit a tiny model."""
         for name in list(os.environ):
             if name.startswith(_NOT_FOR_A_TINY_MODEL):
                 del os.environ[name]
-        if _lacks_flash():
-            del os.environ[ULYSSES_ATTENTION]
         layout = self.layout
         variables = {}
         if self.is_deepspeed:
@@ -201,7 +179,7 @@ class Engine:
                 "FSDP_AUTO_WRAP_POLICY": "TRANSFORMER_BASED_WRAP",
                 "FSDP_USE_ORIG_PARAMS": "true",  # What `accelerate launch` defaults to.
             }
-        elif not self.has_mesh and not device.as_on_gpu():
+        elif not device.sees_gpu():
             variables["ACCELERATE_USE_CPU"] = "true"
         if self.sharding or self.configured:
             # Beside TP, a Trainer's DP ranks are those that transformers shards the model over.
@@ -215,7 +193,7 @@ class Engine:
                 "PARALLELISM_CONFIG_SP_SEQ_LENGTH_IS_VARIABLE": "true",
                 ULYSSES_ATTENTION: "sdpa",
             }
-        return {"variables": variables, "needs_mesh_on_cpu": self.claims_gpus}
+        return variables
 
     def confirm(self, accelerator: Any) -> None:
         """Raise SetupFailed unless Accelerate came up as this engine, on this layout.
@@ -239,7 +217,7 @@ class Engine:
 def pad_multiple_for(layout: Layout) -> Option:
     """Return a `pad_to_multiple_of` option whose every value suits the layout's cut."""
     step = width_multiple(layout)
-    if layout.cp > 1 and device.as_on_gpu():
+    if layout.cp > 1 and device.has_gpu_limits():
         # In fp32, the GPU's kernel pads its log-sum-exp to 32 queries, and torch's ring does not
         # trim it. So each of the 2 * cp chunks must be a multiple of 32.
         step *= 32
@@ -248,8 +226,3 @@ def pad_multiple_for(layout: Layout) -> Option:
 
 def _usual(layout: Layout) -> str:
     return "zero3" if layout.sp > 1 else "fsdp2" if layout.cp > 1 else "ddp"
-
-
-def _lacks_flash() -> bool:
-    """Return whether the launch names an attention for Ulysses that the CPU cannot run."""
-    return not device.as_on_gpu() and os.environ.get(ULYSSES_ATTENTION, "sdpa") != "sdpa"

@@ -14,7 +14,6 @@ from typing import Any, Literal
 from unittest.mock import patch
 
 from seqcheck.exact.gathering import from_every_rank
-from seqcheck.stand_ins.cpu_patches import claim_flash_attention
 from seqcheck.targets.recipe import Record
 from seqcheck.targets.trainer.engines import launch_rank, split_over_tp
 from seqcheck.targets.trainer.loader_passes import (
@@ -75,7 +74,7 @@ def run_trainer(
     reruns: bool = False,
     resumed_step: int = 0,
     claims_flash: str = "",
-    launch: dict[str, Any] | None = None,
+    launch: dict[str, str] | None = None,
     tp: int = 0,
     deepspeed: dict[str, Any] | None = None,
     images: str = "",
@@ -89,7 +88,7 @@ def run_trainer(
     dataset is a stream, and with `images` the model is a vision model.
     """
     if launch:
-        launch_rank(**launch)
+        launch_rank(launch)
     module, trainer_name, config_name = classes
     library = import_module(module)
     trainer_class = subclass or getattr(library, trainer_name)
@@ -117,8 +116,8 @@ def run_trainer(
 
         def new_trainer(model: Any = None, **changes: Any) -> Any:
             model = new_model(**model_options) if model is None else model
-            if claims_flash:
-                claim_flash_attention(model, claims_flash)
+            if claims_flash:  # On a CPU, a model refuses to be built with it.
+                model.config._attn_implementation = claims_flash
             config = getattr(library, config_name)(**arguments | changes, output_dir=folder)
             more = more_arguments(model, tokenizer, config)
             if ref_model is not None:

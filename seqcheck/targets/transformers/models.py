@@ -20,9 +20,8 @@ from seqcheck.core.options import Options, option
 from seqcheck.core.spec import Inputs, Observes, Refusal, RunsIn, TargetSpec
 from seqcheck.core.step import LOGIT_SHARE, PACKED, PADDED, LogitProbe, LossProbe, Step
 from seqcheck.exact.gradients import flat_gradient
-from seqcheck.stand_ins import cpu_patches
-from seqcheck.stand_ins.flash_attention_kernels import use_plain_flash_kernels
 from seqcheck.stand_ins.reuse import as_if_first
+from seqcheck.stand_ins.transformers_flash import use_plain_flash_kernels
 from seqcheck.targets.driver import BuiltIn, Job, versions
 from seqcheck.targets.recipe import RecipeDriver, Record
 from seqcheck.targets.trainer import releases
@@ -342,7 +341,7 @@ class Models(RecipeDriver):
             max_examples=len(cases),
             slow=True,
             versions=versions("transformers", "accelerate", "torch"),
-            stand_ins=(TINY, FALLBACKS, *([cpu_patches.FLASH_KERNELS] if flash else [])),
+            stand_ins=(TINY, FALLBACKS),
         )
 
     def observe(self, case: Case, rank: int = 0) -> Observation:
@@ -365,7 +364,9 @@ class Models(RecipeDriver):
             boundaries=list(PACKED.get(kind, [kind])) if kind else [],
             accumulation=chosen.gradient_accumulation_steps,
         )
-        return Observation(), recipe.after(*cpu_patches.setup(self.spec.stand_ins))
+        if releases.ONE_FLASH_LOADER.holds:
+            recipe = recipe.after(Recipe.of(use_plain_flash_kernels))
+        return Observation(), recipe
 
     def finish(self, case: Case, seen: Observation, record: Record) -> None:
         given = self.plan(case)[1].arguments

@@ -15,7 +15,6 @@ from seqcheck.core.options import (
 )
 from seqcheck.core.policy import Policy
 from seqcheck.core.spec import Inputs, Refusal
-from seqcheck.stand_ins import cpu_patches
 from seqcheck.targets.driver import BuiltIn, Job
 from seqcheck.targets.trainer.driver import TrainerDriver
 from seqcheck.targets.trainer.options import (
@@ -56,6 +55,7 @@ PACKS_IDS_ONCE: Needs = {
 """Where `dataset_num_proc` is varied. Each `map` starts new processes, so only one is run."""
 CROSS_ENTROPY = ("nll", "chunked_nll")
 SPLIT = ("prompt_completion", "conversational_prompt_completion")
+CLAIMS_FLASH = "for flat batches the model claims to have flash attention, and is not run"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -123,7 +123,7 @@ class Sft(TrainerDriver):
                 "dataset_num_proc": one_rank,
             },
             Inputs(adds_eos=True, chat_formats=CHAT),
-            triton_stand_ins() + (() if SFT_RUNS_FLAT.holds else (cpu_patches.FLASH_ATTENTION,)),
+            triton_stand_ins() + (() if SFT_RUNS_FLAT.holds else (CLAIMS_FLASH,)),
             streams=SFT_STREAMS.holds,
             max_examples=80,
         )

@@ -3,8 +3,9 @@
 from functools import partial
 from typing import Any
 
-from seqcheck.stand_ins import cpu_patches, device
+from seqcheck.stand_ins import device
 from seqcheck.targets.driver import Trait
+from seqcheck.targets.trainer.driver import NO_TRITON
 
 TRL_LIBRARIES = ("trl", "transformers", "accelerate", "datasets")
 DEFAULT_MAX_LENGTH = 1024
@@ -46,7 +47,7 @@ NEEDS_TRITON = since("1.15.0", until="1.16.0")
 
 def triton_stand_ins() -> tuple[str, ...]:
     """Return the note that no model is run, if this release cannot compute a loss here."""
-    return (cpu_patches.NO_TRITON,) if NEEDS_TRITON.holds and device.on_cpu() else ()
+    return (NO_TRITON,) if NEEDS_TRITON.holds and device.on_cpu() else ()
 
 
 def packing_strategies() -> dict[str, str | None]:

@@ -135,6 +135,12 @@ def as_target(code: Any, kind: str | None) -> Target:
     return Target(code, kind=kind or ("trainer" if is_trainer else "sft"))  # type: ignore[arg-type]
 
 
+def outline(code: Any, kind: str | None) -> tuple[str, list[Layout]]:
+    """Return the kind of a user's target, and its default layouts."""
+    target = as_target(code, kind)
+    return target.kind, default_layouts(target)
+
+
 def default_layouts(target: Target) -> list[Layout]:
     """Return the layouts that a user's target runs on when none is asked for."""
     if target.layouts:
