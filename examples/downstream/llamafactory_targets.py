@@ -4,7 +4,7 @@ import sys
 from pathlib import Path
 from types import SimpleNamespace
 
-sys.path.append(str(Path(__file__).parents[1] / "run/on_cpu/llamafactory"))
+sys.path.append(str(Path(__file__).parent / "stubs"))
 
 from llamafactory.data import TEMPLATES, SFTDataCollatorWith4DAttentionMask
 from llamafactory.data.processor import PackedSupervisedDatasetProcessor

@@ -30,7 +30,7 @@ def test_llamafactory_takes_no_column_of_numbers(collate):
 
 
 def test_llamafactory_leaves_the_positions_of_a_neat_pack_unpadded(monkeypatch):
-    monkeypatch.syspath_prepend(Path(__file__).parents[1] / "run/on_cpu/llamafactory")
+    monkeypatch.syspath_prepend(Path(__file__).parent / "stubs")
     monkeypatch.delitem(sys.modules, "torchaudio", raising=False)
     from llamafactory.data import TEMPLATES, SFTDataCollatorWith4DAttentionMask
 

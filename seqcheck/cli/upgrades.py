@@ -20,6 +20,7 @@ from seqcheck.cli.common import (
     command_option,
     deadline_option,
     flag,
+    gpus_option,
     json_option,
     markdown_option,
     only_option,
@@ -98,6 +99,7 @@ def _show_diff(old: Report, new: Report, markdown_path: Path | None) -> changes.
 @command_option("--command", "In place of targets: a command, as `seqcheck run` takes it.")
 @allow_write_option
 @allow_host_option
+@gpus_option
 @out_option(help="Where old.json and new.json are written. Default: seqcheck-results.")
 @markdown_option
 def compare(
@@ -107,6 +109,7 @@ def compare(
     command: list[str] | None,
     allow_write: Sequence[str],
     allow_host: Sequence[str],
+    gpus: int | None,
     out: Path,
     markdown_path: Path | None,
     device: str,
@@ -118,7 +121,7 @@ def compare(
 
     It replays each side's witnesses on the other, and then prints what `diff` does.
     """
-    allowed = _allowed(command, allow_write, allow_host)
+    allowed = _allowed(command, allow_write, allow_host, device, gpus)
     old_path = out / "old.json"
     new_path = out / "new.json"
     paths = (old_path, new_path)
@@ -132,8 +135,8 @@ def compare(
         )
     if command:
         unused = ("kind", "layouts", "launcher", "max_examples")
-        if targets or device != "cpu" or any(options[name] for name in unused):
-            raise CannotCheck("--command takes no target, kind, layout, launcher, device or size.")
+        if targets or any(options[name] for name in unused):
+            raise CannotCheck("--command takes no target, kind, layout, launcher or size.")
         replace_earlier(paths, unfinished(runner.name_of(command)))
         run = partial(
             runner.run,
@@ -178,12 +181,18 @@ def _saved(report: Report, path: Path) -> Report:
 
 
 def _allowed(
-    command: Sequence[str] | None, paths: Sequence[str], hosts: Sequence[str]
+    command: Sequence[str] | None,
+    paths: Sequence[str],
+    hosts: Sequence[str],
+    device: str,
+    gpus: int | None,
 ) -> dict[str, Any]:
-    """Return what a command may write and reach, as arguments of `runner.run`."""
-    if (paths or hosts) and not command:
-        raise CannotCheck("--allow-write and --allow-host are for a command. Give --command.")
-    return {"allow_write": paths, "allow_host": hosts}
+    """Return what a command may write, reach and run on, as arguments of `runner.run`."""
+    if (paths or hosts or gpus) and not command:
+        raise CannotCheck(
+            "--allow-write, --allow-host and --gpus are for a command. Give --command."
+        )
+    return {"allow_write": paths, "allow_host": hosts, **runner.device_options(device, gpus)}
 
 
 @click.command()
@@ -198,6 +207,7 @@ def _allowed(
 @command_option("--command", "For a report of `seqcheck run`: its command.")
 @allow_write_option
 @allow_host_option
+@gpus_option
 @code_option
 @pins_option
 @deadline_option
@@ -210,6 +220,7 @@ def bisect(
     command: list[str] | None,
     allow_write: Sequence[str],
     allow_host: Sequence[str],
+    gpus: int | None,
     pins: Pins,
     deadline: float | None,
     **options: Any,
@@ -218,9 +229,12 @@ def bisect(
 
     Exits 0 if it names one, and 2 if no finding differs between the two releases.
     """
-    allowed = _allowed(command, allow_write, allow_host)
     stored = Report.load(report)
     findings = replayable(stored, report, only, of_command=bool(command))
+    was_rehearsed = any(result.device == REHEARSAL for result in stored.results)
+    allowed = _allowed(
+        command, allow_write, allow_host, REHEARSAL if was_rehearsed else "cpu", gpus
+    )
     ends = _version("--good", good), _version("--bad", bad)
     package = name_of(parse_pins([f"{package}=={bad}"])[0])
     if ends[0] == ends[1]:

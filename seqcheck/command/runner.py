@@ -128,6 +128,16 @@ def run(
     )
 
 
+def device_options(device: str, gpus: int | None) -> dict[str, Any]:
+    """Return the arguments of `run` for a command that is checked beside targets on this device.
+
+    On `cpu`, a command that needs GPUs has them pretended, and any other sees the machine as it is.
+    """
+    if device == "cuda":
+        return {"device": device}
+    return {"device": REHEARSAL, "gpus": gpus} if gpus or device == REHEARSAL else {}
+
+
 @dataclass(frozen=True)
 class _Variant:
     words: list[str]

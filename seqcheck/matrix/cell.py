@@ -39,6 +39,9 @@ def run(session: Session, planned: Planned, to_replay: ToReplay | None) -> list[
 
 def _observe(session: Session, planned: Planned) -> list[Result]:
     cell = planned.cell
+    hardware = session.hardware
+    if hardware.device == "cuda" and (cell.gpus or 1) > len(hardware.gpus):
+        return [cell.result("skipped", f"It needs {cell.gpus} GPUs, of {len(hardware.gpus)}.")]
     with chdir(cell.directory):
         reports = [
             runner.run(
@@ -53,6 +56,7 @@ def _observe(session: Session, planned: Planned) -> list[Result]:
                 allow_host=cell.allow_host,
                 deadline=session.given_deadline,
                 announce=session.announce,
+                **runner.device_options(hardware.device, cell.gpus),
             )
             for _, points in planned.runs
             for point in points

@@ -35,7 +35,7 @@ MOST_EXCLUSIONS = 100
 MOST_FILES = 1_000
 DEEPEST_INCLUDE = 32
 _RELEASES_IN_GATES = 7
-_OF_A_COMMAND = ("directory", "steps", "vary", "allow_write", "allow_host")
+_OF_A_COMMAND = ("directory", "gpus", "steps", "vary", "allow_write", "allow_host")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -81,6 +81,8 @@ class Cell:
     """In place of a target: a training command's words, as `seqcheck run` takes them."""
     directory: str = "."
     """Where the command runs."""
+    gpus: int | None = None
+    """The number of GPUs that the command needs. They are pretended, unless the device is cuda."""
     steps: int | None = None
     vary: dict[str, list[Value]] = field(default_factory=dict)
     allow_write: tuple[str, ...] = ()
