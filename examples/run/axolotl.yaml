@@ -12,7 +12,7 @@ gradient_accumulation_steps: 2
 num_epochs: 1
 learning_rate: 0.0001
 optimizer: adamw_torch
-bf16: false
+bf16: true
 tf32: false
 dataset_num_proc: 1
-attn_implementation: sdpa
+attn_implementation: flash_attention_2

@@ -9,5 +9,6 @@ cutoff_len: 64
 per_device_train_batch_size: 2
 gradient_accumulation_steps: 2
 num_train_epochs: 1
-use_cpu: true
+bf16: true
+flash_attn: fa2
 report_to: none

@@ -17,6 +17,7 @@ from seqcheck.cli.common import (
     device_option,
     file_option,
     flag,
+    gpus_option,
     json_option,
     known_option,
     launcher_option,
@@ -181,7 +182,7 @@ keep_text_option = flag("--keep-text", help="Keep your own text in the stored re
     type=click.Choice(DEVICES),
     help="Hide the GPUs, require them, or pretend them on the CPU. Default: as the machine is.",
 )
-@count_option("--gpus", help="How many GPUs to pretend. Default: one for each rank.")
+@gpus_option
 @pins_option
 @known_option
 @click.option("--seed", default=0, metavar="N", help="Seed of the records. Default: 0.")

@@ -52,6 +52,7 @@ pins_option = repeatable(
     callback=lambda _, __, given: pins_from(given),
     help="Run on this release, in a cached environment. Also a name, or a requirements file.",
 )
+gpus_option = count_option("--gpus", help="How many GPUs to pretend. Default: one for each rank.")
 launcher_option = click.option(
     "--launcher", type=click.Choice(["fork", "torchrun"]), help="How to start ranks. Default: fork."
 )

@@ -46,6 +46,7 @@ from seqcheck.report import changes, terminal
 from seqcheck.report.console import Styled, echo, note
 from seqcheck.search.searching import Request
 from seqcheck.search.session import GivenTarget
+from seqcheck.stand_ins.device import REHEARSAL
 from seqcheck.upgrades import bisecting, diffing
 
 _OPTIONS_OF_CHECK = (

@@ -61,7 +61,14 @@ def _observe(session: Session, planned: Planned) -> list[Result]:
             for _, points in planned.runs
             for point in points
         ]
-    return [result for report in reports for result in report.results]
+    return [_if_expected_crash(cell, result) for report in reports for result in report.results]
+
+
+def _if_expected_crash(cell: Cell, result: Result) -> Result:
+    """Return a command's crash as a finding, if the cell quotes it. Any other is an error."""
+    finding = replace(result, status="failed")
+    is_quoted = any(expected.says and expected.matches(finding) for expected in cell.finds)
+    return finding if result.status == "error" and is_quoted else result
 
 
 def _replay(session: Session, cell: Cell, findings: list[Result], settings: Point) -> list[Result]:
