@@ -25,7 +25,7 @@ from seqcheck.targets.megatron.jobs import (
     script_of,
     stream_of,
 )
-from seqcheck.targets.megatron.releases import BROADCAST_IN_CORE, has_trait
+from seqcheck.targets.megatron.megatron_releases import BROADCAST_IN_CORE, has_trait
 from seqcheck.targets.recipe import RecipeDriver, Record
 from seqcheck.trace.rows import token_rows
 

@@ -17,7 +17,7 @@ from seqcheck.targets.megatron.jobs import (
     megatron_setup,
     messages_of,
 )
-from seqcheck.targets.megatron.releases import TRAINING_PACKAGE, has_trait
+from seqcheck.targets.megatron.megatron_releases import TRAINING_PACKAGE, has_trait
 from seqcheck.targets.megatron.sparse import holes_are_free
 from seqcheck.targets.recipe import RecipeDriver
 from seqcheck.trace.rows import token_rows

@@ -19,7 +19,7 @@ from megatron.core.datasets.indexed_dataset import IndexedDatasetBuilder
 from megatron.core.datasets.utils import Split
 from torch.utils.data import default_collate
 
-from seqcheck.targets.megatron.releases import accepted
+from seqcheck.targets.megatron.megatron_releases import accepted
 from seqcheck.targets.megatron.sparse import holes_are_free
 from seqcheck.targets.recipe import Record
 from seqcheck.trace.vocabulary import EOS, IGNORE, PAD

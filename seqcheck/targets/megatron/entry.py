@@ -26,7 +26,7 @@ from seqcheck.targets.megatron.dataset_recipes import (
     sft_dataset,
     write_after_filler,
 )
-from seqcheck.targets.megatron.releases import (
+from seqcheck.targets.megatron.megatron_releases import (
     BROADCAST_IN_CORE,
     DYNAMIC_CP,
     FLATTENED_PACKS,

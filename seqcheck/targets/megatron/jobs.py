@@ -19,7 +19,7 @@ from seqcheck.core.options import Option, Options, option
 from seqcheck.core.policy import Policy
 from seqcheck.stand_ins import cpu_patches, device
 from seqcheck.targets.driver import Job, versions
-from seqcheck.targets.megatron.releases import (
+from seqcheck.targets.megatron.megatron_releases import (
     BROADCAST_IN_CORE,
     PADDING_CUT,
     TRAINING_PACKAGE,

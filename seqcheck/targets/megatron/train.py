@@ -27,7 +27,7 @@ from seqcheck.targets.megatron.jobs import (
     stream_of,
     uses_transformer_engine,
 )
-from seqcheck.targets.megatron.releases import HYBRID_MODEL, has_trait
+from seqcheck.targets.megatron.megatron_releases import HYBRID_MODEL, has_trait
 from seqcheck.targets.recipe import RecipeDriver, Record
 from seqcheck.trace.rows import Row, token_rows
 from seqcheck.trace.source import Source
