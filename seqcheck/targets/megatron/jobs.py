@@ -20,7 +20,7 @@ from seqcheck.core.policy import Policy
 from seqcheck.stand_ins import device
 from seqcheck.targets.driver import Job, versions
 from seqcheck.targets.megatron import stand_ins
-from seqcheck.targets.megatron.releases import (
+from seqcheck.targets.megatron.megatron_releases import (
     BROADCAST_IN_CORE,
     PADDING_CUT,
     TRAINING_PACKAGE,
