@@ -72,11 +72,13 @@ $(UNPACKED)/.installed: $(WHEELS)/requirements.txt
 GPU_PYTHON := $(firstword $(wildcard $(BIN)/python) $(PYTHON))
 GPU_PACKAGES := $(if $(wildcard $(BIN)/python),,$(if $(wildcard $(WHEELS)),$(abspath $(UNPACKED))))
 
+ON_GPU = PATH="$$($(GPU_PYTHON) -c 'import os, sys; print(os.path.dirname(sys.executable))'):$$PATH" \
+	PYTHONPATH="$(CURDIR)$(GPU_PACKAGES:%=:%)$${PYTHONPATH:+:$$PYTHONPATH}"
+
 gpu: $(if $(GPU_PACKAGES),$(UNPACKED)/.installed)
-	PATH="$$($(GPU_PYTHON) -c 'import os, sys; print(os.path.dirname(sys.executable))'):$$PATH" \
-	$(if $(GPU_PACKAGES),PYTHONPATH="$(GPU_PACKAGES)$${PYTHONPATH:+:$$PYTHONPATH}") \
-	timeout 450 $(GPU_PYTHON) -m seqcheck matrix matrix/one-gpu.toml --device cuda \
+	$(ON_GPU) timeout 450 $(GPU_PYTHON) -m seqcheck matrix matrix/one-gpu.toml --device cuda \
 		--out seqcheck-results/gpu $(ARGS)
+	$(if $(findstring rehearsal,$(ARGS)),,$(ON_GPU) timeout 140 $(GPU_PYTHON) matrix/gpu/kernels.py)
 
 regressions: setup
 	$(BIN)/seqcheck matrix matrix/regressions.toml --out seqcheck-results/regressions $(ARGS)

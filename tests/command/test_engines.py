@@ -4,7 +4,7 @@ import json
 
 import pytest
 from verdicts import assert_clean, finding, rules
-from warm_loops import edited, use_forks
+from warm_loops import TORCHRUN, edited
 
 from seqcheck.command.runner import EAGER, run
 
@@ -13,12 +13,10 @@ JUDGED = {"supervision-exact", "documents-isolated", "gradient-matches", "dp-par
 
 
 @pytest.fixture
-def check(tmp_path, monkeypatch):
-    use_forks(monkeypatch)
-
+def check(tmp_path):
     def check(loop, *words, edits=(), **settings):
-        command = ["2", edited(loop, tmp_path, *edits), "{model}", "{data}", *words]
-        return run(command, settings=settings)
+        command = [*TORCHRUN, edited(loop, tmp_path, *edits), "{model}", "{data}", *words]
+        return run(command, settings=settings, device="rehearsal", gpus=2)
 
     return check
 
@@ -44,7 +42,7 @@ def test_a_sharded_model(check, engine):
         ("ddp", "dp=2", {"packing": True, "max_length": 48}),
         ("fsdp2", "dp=2", {}),
         ("zero3", "dp=2", {}),
-        ("fsdp2", "cp=2", {"pad_to_multiple_of": 4}),
+        ("fsdp2", "cp=2", {"pad_to_multiple_of": 128}),
     ],
 )
 def test_trl_with_gradient_checkpointing(check, engine, layout, config):

@@ -18,6 +18,7 @@ from seqcheck.core.errors import CannotCheck
 from seqcheck.environments.activating import HIDDEN
 from seqcheck.environments.building import Environment, environment
 from seqcheck.environments.pins import mentioned_in
+from seqcheck.environments.releases import pins_from
 
 COLLATOR = """
 import requests, urllib3
@@ -154,3 +155,10 @@ def test_an_option_names_the_library_that_it_turns_on():
     assert mentioned_in("trl sft --use_peft") == {"peft"}
     assert mentioned_in("distributed_type: DEEPSPEED") == {"deepspeed"}
     assert mentioned_in("trl sft --packing") == set()
+
+
+def test_a_bare_name_and_a_requirements_file_become_pins(toy):
+    Path("requirements.txt").write_text("# Ours.\ntoypack>=1.1,<1.4\ntorch\n")
+    assert pins_from(["toybase", "requirements.txt"]) == ("toybase==3", "toypack==1.3")
+    with pytest.raises(CannotCheck, match="no requirements file"):
+        pins_from(["missing.txt"])

@@ -1,13 +1,15 @@
 """A sharded model, with accumulation. The third argument is fsdp1, fsdp2, or zero1 to zero3."""
 
 import json
+import os
 import sys
 
 import torch
 import torch.distributed as dist
 from transformers import AutoModelForCausalLM, AutoTokenizer, DataCollatorForSeq2Seq
 
-dist.init_process_group("gloo")
+torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))
+dist.init_process_group("nccl")
 rank, world, engine = dist.get_rank(), dist.get_world_size(), sys.argv[3]
 tokenizer = AutoTokenizer.from_pretrained(sys.argv[1])
 model = AutoModelForCausalLM.from_pretrained(sys.argv[1]).train()
@@ -21,20 +23,17 @@ with open(sys.argv[2]) as file:
 if engine == "fsdp2":
     from torch.distributed.fsdp import fully_shard
 
-    mesh = dist.init_device_mesh("cpu", (world,))
+    mesh = dist.init_device_mesh("cuda", (world,))
     for module in (*model.model.layers, model):
         fully_shard(module, mesh=mesh)
 elif engine == "fsdp1":
     from torch.distributed.fsdp import FullyShardedDataParallel
 
-    model = FullyShardedDataParallel(model, device_id=torch.device("cpu"), use_orig_params=True)
+    model = FullyShardedDataParallel(model, device_id=rank, use_orig_params=True)
 optimizer = torch.optim.AdamW(model.parameters(), lr=1e-3)
 if engine.startswith("zero"):
     import deepspeed
 
-    from seqcheck.stand_ins.cpu_patches import disable_shared_memory_collectives
-
-    disable_shared_memory_collectives()
     config = {
         "train_micro_batch_size_per_gpu": 4,
         "gradient_accumulation_steps": 2,

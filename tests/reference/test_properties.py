@@ -15,7 +15,7 @@ from verdicts import assert_clean, rules
 
 import seqcheck
 from seqcheck import Layout, reference, strategies
-from seqcheck.stand_ins import cpu_patches
+from seqcheck.targets.megatron.stand_ins import thd_indices
 
 sizes = st.none() | st.integers(1, 9)
 # Rows of hundreds of tokens take the path that copies span by span.
@@ -81,7 +81,7 @@ def test_unshard_names_a_missing_shard():
 def test_the_thd_stand_in_agrees_with_the_reference(chunks, size):
     offsets = np.cumsum([0, *chunks]) * 2 * size
     for rank in range(size):
-        index = cpu_patches.thd_indices(torch.tensor(offsets).int(), offsets[-1], size, rank)
+        index = thd_indices(torch.tensor(offsets).int(), offsets[-1], size, rank)
         columns = reference.shard_columns(
             offsets[-1], Layout(cp=size), rank, cut="per_document", cu_seqlens=offsets
         )
@@ -90,7 +90,7 @@ def test_the_thd_stand_in_agrees_with_the_reference(chunks, size):
 
 def test_the_thd_stand_in_loses_tokens_as_the_kernel_does():
     offsets = torch.tensor([0, 2, 8]).int()
-    held = [cpu_patches.thd_indices(offsets, 8, 2, rank).tolist() for rank in (0, 1)]
+    held = [thd_indices(offsets, 8, 2, rank).tolist() for rank in (0, 1)]
     assert held == [[0, 2, 5, 6], [0, 3, 4, 5]]
 
 

@@ -22,10 +22,10 @@ from seqcheck.scripts.pasting import Name, Paster
 from seqcheck.scripts.writing import PastedCall, literal
 from seqcheck.search.session import GivenTarget, Session
 from seqcheck.search.trials import Trials
-from seqcheck.stand_ins import cpu_patches
 from seqcheck.targets import catalogue
 from seqcheck.targets.driver import Job
-from seqcheck.targets.recipe import RecipeDriver, Record
+from seqcheck.targets.megatron.jobs import megatron_setup
+from seqcheck.targets.recipe import RecipeDriver, Record, pretence
 from seqcheck.trace.run import Run
 
 LONG = pytest.mark.long
@@ -60,7 +60,9 @@ def test_every_library_target_has_a_recipe():
 
 def pasted_functions():
     """Whatever takes a `record`, the stand-ins, and the measures."""
-    yield from (Name(call.module, call.name) for call in cpu_patches._CALLS.values())
+    for call in (pretence(has_limits=False), *megatron_setup(Layout(cp=2), for_models=True)):
+        yield Name(call.module, call.name)
+    yield Name("seqcheck.stand_ins.transformers_flash", "use_plain_flash_kernels")
     rules = "".join(path.read_text() for path in (ROOT / "seqcheck/rules").glob("*.py"))
     more = ("shape", "dtype", "compared steps")
     for quantity in {*re.findall(r'measuring\(\s*"(.*?)"', rules), *more} - {"crash"}:
@@ -75,8 +77,9 @@ def test_every_recipe_stand_in_and_measure_pastes(tmp_path):
     functions = list(pasted_functions())
     assert len(functions) > 50
     for function in functions:
-        text = writing.script("", {}, [], {"ranks": function}, "")
-        assert "seqcheck" not in text.lower(), function
+        # The pretended GPU shares a script's names with each of the others.
+        text = writing.script("", {}, [pretence(has_limits=False)], {"ranks": function}, "")
+        assert not re.search(r"(from|import) (seqcheck|\.)", text), function
         (tmp_path / f"{'_'.join(function)}.py").write_text(text)
     undefined = [sys.executable, "-m", "ruff", "check", "--isolated", "--select=F811,F82", tmp_path]
     done = subprocess.run(undefined, capture_output=True, text=True, cwd=tmp_path)

@@ -11,7 +11,7 @@ from seqcheck.rules.judge import judge
 from seqcheck.rules.rule import rules_for
 from seqcheck.search.check import Request, check_in
 from seqcheck.search.session import GivenTarget, Session
-from seqcheck.stand_ins import cpu_patches
+from seqcheck.stand_ins.device import PRETENDED_GPUS
 from seqcheck.targets.driver import Job
 from seqcheck.trace.run import Run
 
@@ -92,7 +92,7 @@ def test_what_is_legal_on_a_gpu_passes_and_says_that_it_was_rehearsed(session):
     assert_clean(report)
     assert "replicas-agree" in rules(report, "passed")
     for result in report.results:
-        assert (result.device, result.stand_ins[0]) == ("rehearsal", cpu_patches.PRETENDED_GPUS)
+        assert (result.device, result.stand_ins[0]) == ("rehearsal", PRETENDED_GPUS)
 
 
 def test_receives_in_another_order_than_the_sends_fail_under_nccl(session):

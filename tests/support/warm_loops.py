@@ -18,6 +18,7 @@ from seqcheck.observer import startup
 from seqcheck.processes.lifetime import fork
 
 LOOPS = Path(__file__).parents[1] / "loops"
+TORCHRUN = ["torchrun", "--standalone", "--local-addr=127.0.0.1", "--nproc-per-node=gpu"]
 
 
 def edited(name, folder, *edits):

@@ -100,14 +100,10 @@ def test_the_rng_tracker_is_real_and_has_been_seeded(session, tmp_path):
     assert "model-parallel-rng is not added" in found["no-crash"].message
 
 
-@pytest.mark.parametrize("is_on_gpu", [False, True])
-def test_the_device_is_read_off_the_weights(session, tmp_path, is_on_gpu):
-    pretends = f"    __import__('seqcheck').stand_ins.device.is_on_gpu = lambda _: {is_on_gpu}\n"
-    settings = {"forward_step": own_step(tmp_path, (FIRST_LINE, pretends + FIRST_LINE))}
-    job = Job(target="megatron.train", settings=settings)
-    with session.runner(replace(job, pins=PINS)) as ranks:
-        (seen,) = ranks.run(Case(examples=ROWS, options=settings))
-    assert seen.steps and seen.on_gpu == is_on_gpu
+def test_the_device_is_read_off_the_weights(session):
+    with session.runner(Job(target="megatron.train", pins=PINS)) as ranks:
+        (seen,) = ranks.run(Case(examples=ROWS))
+        assert seen.steps and seen.on_gpu and ranks.device == "cpu"  # Its GPU is pretended.
 
 
 def check(layout, max_examples, **settings):

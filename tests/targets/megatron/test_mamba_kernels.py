@@ -1,9 +1,10 @@
 """The plain torch kernels that stand in for mamba_ssm's."""
 
 import torch
-from seqcheck.stand_ins.megatron_kernels import plain_mamba_scan
 from transformers import Mamba2Config
 from transformers.models.mamba2.modeling_mamba2 import Mamba2Mixer
+
+from seqcheck.targets.megatron.mamba_kernels import plain_mamba_scan
 
 
 def test_the_plain_scan_is_transformers_mamba2_on_each_document():
