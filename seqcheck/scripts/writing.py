@@ -12,6 +12,8 @@ from seqcheck.core.observation import Recipe
 from seqcheck.scripts.pasting import Name, Paster, import_block
 
 WIDTH = 96
+_MANY_BLOCKS = 100
+_START = "# The reproduction"
 
 
 class Code(str):
@@ -46,6 +48,9 @@ def script(
     for step in setup:
         first = PastedCall(Name(step.module, step.name), (), step.arguments)
         blocks += [*paster.paste(first.function), literal(first)]
+    if len(blocks) > _MANY_BLOCKS:
+        summary += f' Read from the line "{_START}": what comes before it pretends a GPU.'
+        blocks.append(_START)
     blocks += paster.paste(*_functions(list(variables.values())))
     blocks += [f"{name} = {literal(value)}" for name, value in variables.items()]
     blocks.insert(0, import_block(paster.standard_imports))

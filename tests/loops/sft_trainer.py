@@ -1,5 +1,5 @@
-"""TRL's trainer on ranks, with the variables of `accelerate launch`. The arguments after the model and
-the data are an engine, a layout, and the trainer's config as JSON."""
+"""TRL's trainer on ranks, with the variables of `accelerate launch`. After the model and
+the data come an engine, a layout, and the trainer's config as JSON."""
 
 import json
 import os

@@ -12,8 +12,7 @@ import inspect
 import linecache
 import os
 import sys
-from importlib import metadata
-from importlib.machinery import ModuleSpec
+from importlib import machinery, metadata
 from types import FrameType, ModuleType
 from typing import Any
 
@@ -139,7 +138,7 @@ class FlashFinder:
     def find_spec(self, name: str, *_: Any) -> Any:
         loader: Any = self
         is_ours = name == "flash_attn" or (name.startswith("flash_attn.") and name in self._modules)
-        return ModuleSpec(name, loader, is_package=True) if is_ours else None
+        return machinery.ModuleSpec(name, loader, is_package=True) if is_ours else None
 
     def exec_module(self, module: ModuleType) -> None:
         import torch  # noqa: F401  It is pretended as it is imported, and must come first.

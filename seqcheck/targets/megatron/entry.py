@@ -246,7 +246,7 @@ def on_one_rank() -> Any:
     return patch.multiple(parallel_state, **groups_of(True))
 
 
-def place_of(args: Any) -> tuple[int, int, int]:
+def indices_of_rank(args: Any) -> tuple[int, int, int]:
     """Return this rank's pipeline stage, its index among the DP and CP ranks, and its TP rank."""
     per_stage = dist.get_world_size() // args.pipeline_model_parallel_size
     stage, rank_in_stage = divmod(dist.get_rank(), per_stage)
@@ -312,7 +312,7 @@ def distribute_batch(
     virtual = args.virtual_pipeline_model_parallel_size
     vp_stages = range(virtual) if virtual else [None]
     roles = tuple(stage_roles(args, vp_stage) for vp_stage in vp_stages)
-    stage, peer, tp_rank = place_of(args)
+    stage, peer, tp_rank = indices_of_rank(args)
     replica = peer // ranks_per_sample
     record.place = (replica, roles)
     batch = None

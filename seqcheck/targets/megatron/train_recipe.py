@@ -20,7 +20,7 @@ from seqcheck.targets.megatron.entry import (
     get_batch,
     micro_batches,
     on_one_rank,
-    place_of,
+    indices_of_rank,
     start_job,
     with_packed_seq_params,
 )
@@ -101,7 +101,7 @@ def train_step(
     record.is_building = False
     record.weights = [weight for chunk in model.chunks for weight in chunk.parameters()]
     MTPLossLoggingHelper.tracker.clear()  # As logging the last step would have.
-    stage, peer, tp_rank = place_of(args)
+    stage, peer, tp_rank = indices_of_rank(args)
     replica, cp_rank = divmod(peer, args.context_parallel_size)
     batches: Any = None
     if tp_rank == 0 or loads_on_every_rank:
