@@ -5,7 +5,7 @@ import shlex
 import shutil
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from itertools import dropwhile, takewhile
+from itertools import dropwhile, pairwise, takewhile
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -192,7 +192,7 @@ def name_of(words: Sequence[str]) -> str:
     if words[0] == "env":
         words = list(dropwhile(lambda word: "=" in word, words[1:])) or words
     scripts = [word for word in words[1:] if word.endswith((".py", ".sh"))][:1]
-    modules = words[words.index("-m") + 1 :][:1] if "-m" in words else []
+    modules = [name for flag, name in pairwise(words) if flag in ("-m", "--module")][:1]
     plain = takewhile(lambda word: word.replace("_", "").isalnum(), words[1:3])
     return " ".join(map(os.path.basename, [words[0], *(scripts or modules or plain)]))
 
