@@ -179,7 +179,7 @@ class CellRunner:
             replace(
                 r,
                 cell=cell.name,
-                device=r.device if r.cases or r.versions else self.hardware.device,
+                device=r.device if r.cases or r.versions or r.stand_ins else self.hardware.device,
             )
             for r in (*results, *planned.skips)
         ]

@@ -17,15 +17,9 @@ from types import FrameType, ModuleType
 from typing import Any
 
 from ...observer.imports import after_import
-from .patching import CannotPretend, do_nothing, note_use, wrapping
+from .patching import COMPILED, CannotPretend, do_nothing, note_use, wrapping
 
 FLASH_VERSION = "2.8.3"
-COMPILED = (
-    "apex", "amp_C", "bitsandbytes", "causal_conv1d", "deep_ep", "flash_attn", "flashinfer",
-    "grouped_gemm", "mamba_ssm", "torchaudio", "torchcodec", "torchvision", "transformer_engine",
-    "triton", "vllm", "xformers",
-)  # fmt: skip
-"""Packages that are built for a GPU, or for one build of torch."""
 _CATCH_AN_IMPORT = {"ImportError", "ModuleNotFoundError", "Exception", "BaseException"}
 
 
@@ -193,10 +187,13 @@ def pretend_packages() -> None:
         """A hollow package stays out of `sys.modules`, so code that looks for it finds none."""
         try:
             return real_import(name, globals, locals, fromlist, level)
-        except ModuleNotFoundError as error:
+        except Exception as error:
             package = name.partition(".")[0]
-            is_absent = package in COMPILED and str(error.name).partition(".")[0] == package
+            missing = str(error.name) if isinstance(error, ModuleNotFoundError) else ""
+            is_absent = package in COMPILED and missing.partition(".")[0] == package
             if level or not is_absent or _can_do_without(sys._getframe(1)):
+                # Leave this frame out, which would stand between every two of a failed import.
+                error.__traceback__ = error.__traceback__ and error.__traceback__.tb_next
                 raise
             return _absent(name if fromlist else package)
 

@@ -18,10 +18,19 @@ PRETENCE = SimpleNamespace(
     used={},  # The descriptions of the stand-ins that were called, as keys.
     report=None,  # It is given each of those descriptions, once.
 )
-_TOLD_THE_TRUTH = (
-    "torch.", "triton.", "seqcheck.observer.", "seqcheck_parts.observer.",
-    "seqcheck.stand_ins.misplaced.",
+COMPILED = (
+    "apex", "amp_C", "bitsandbytes", "causal_conv1d", "deep_ep", "flash_attn", "flashinfer",
+    "grouped_gemm", "mamba_ssm", "torchaudio", "torchcodec", "torchvision", "transformer_engine",
+    "triton", "vllm", "xformers",
 )  # fmt: skip
+"""Packages that are built for a GPU, or for one build of torch."""
+_TOLD_THE_TRUTH = (
+    *(f"{package}." for package in ("torch", *COMPILED)),
+    "seqcheck.observer.",
+    "seqcheck_parts.observer.",
+    "seqcheck.stand_ins.misplaced.",
+)
+"""Code that chooses kernels, and so takes those that the CPU has, and code that only watches."""
 
 
 class CannotPretend(RuntimeError):
