@@ -21,7 +21,7 @@ def hidden_by(overlay: Path, on_gpu: bool) -> Distributions:
     everything = reversed(list(metadata.distributions()))
     installed = {canonicalize_name(each.name or ""): each for each in everything}
     others = {str(n): d for n, d in installed.items() if n not in pinned and n not in SHARED}
-    hidden = _too_new(pinned, others, on_gpu)
+    hidden = _too_new(pinned, others, on_gpu) | _unwanted(pinned, others)
     needs = {name: _needs(each) for name, each in others.items()}
     while broken := {
         name
@@ -59,6 +59,17 @@ def _too_new(pinned: Distributions, others: Distributions, on_gpu: bool) -> set[
         if needs and not (on_gpu and _fits(others[name], needs, accepted, pinned)):
             hidden.add(name)
     return hidden
+
+
+def _unwanted(pinned: Distributions, others: Distributions) -> set[str]:
+    """Return the trainer libraries that a pinned package would use, but in another release."""
+    unwanted = set()
+    for each in pinned.values():
+        declared = requirements(each.requires)
+        for name in {need.name for need in declared} & others.keys() & _VERSION_SENSITIVE:
+            if not any(_admits(need, others[name]) for need in declared if need.name == name):
+                unwanted.add(name)
+    return unwanted
 
 
 def _fits(

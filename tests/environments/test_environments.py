@@ -151,6 +151,13 @@ def test_a_pin_hides_no_package_that_fits_it_on_a_gpu(
     assert ["fast_kernel" in names for names in hidden] == [True, not is_kept]
 
 
+@pytest.mark.parametrize(("wanted", "is_hidden"), [("trl==0.1", True), ("trl>=0.1", False)])
+def test_a_library_is_hidden_from_a_pin_that_wants_another_release(tmp_path, wanted, is_hidden):
+    distribution(tmp_path, "trainer", "1", f'{wanted}; extra == "rl"')
+    hidden = Environment(overlay=tmp_path).variables(on_gpu=True)[HIDDEN].split()
+    assert ("trl" in hidden) == is_hidden
+
+
 def test_an_option_names_the_library_that_it_turns_on():
     assert mentioned_in("trl sft --use_peft") == {"peft"}
     assert mentioned_in("distributed_type: DEEPSPEED") == {"deepspeed"}
