@@ -9,6 +9,7 @@ from contextlib import suppress
 from typing import Any, TypeVar, cast
 
 import torch
+from torch.utils._python_dispatch import _disable_current_modes
 
 Emit = Callable[["dict[str, Any]"], None]
 Method = TypeVar("Method", bound=Callable[..., Any])
@@ -42,7 +43,11 @@ def safely(method: Method) -> Method:
         if is_compiling():
             return None
         try:
-            return method(self, *args)
+            if not torch._C._len_torch_dispatch_stack():
+                return method(self, *args)
+            # Selective checkpointing counts operations, and must not count the observer's.
+            with _disable_current_modes():
+                return method(self, *args)
         except Exception as error:
             self.emit.trouble(f"{type(error).__name__} in {method.__name__}: {error}"[:300])
             return None
