@@ -46,6 +46,11 @@ MEAN_OF_MEANS = (
 TRUNCATED = ("padding=True, return", "padding=True, truncation=True, max_length=9, return")
 TRAINS_PROMPTS = ("row[: len(prompt)]", "row[:1]")
 SUMMED = ("parameter.grad /= seen", "pass")
+SAVES_EVERY_RESULT = """
+from torch.utils.checkpoint import create_selective_checkpoint_contexts as contexts
+saving = {"use_reentrant": False, "context_fn": lambda: contexts(lambda *_, **__: True)}
+model.gradient_checkpointing_enable(saving)
+optimizer = """
 CORRECT = [
     *(
         correct(loop, loop)
@@ -58,6 +63,7 @@ CORRECT = [
     correct("declared truncation", "labels_in_model", *TRUNCATED, max_length=9),
     correct("declared prompts", "labels_in_model", *TRAINS_PROMPTS, supervise="all"),
     correct("declared sum", "shifted_inputs", *SUMMED, loss="sum"),
+    correct("selective checkpointing", "labels_in_model", "optimizer = ", SAVES_EVERY_RESULT),
     correct("a start token", "labels_in_model", bos=True),
     correct("the sampler repeats a row", "ddp", records=49),
     correct("compiled", "own_gpt", "model = GPT()", "model = torch.compile(GPT(), fullgraph=True)"),
