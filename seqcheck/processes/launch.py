@@ -106,7 +106,6 @@ class Launch:
         A server keeps what it has imported and patched, so libraries cannot share one. `overlay`
         replaces the environment that was launched, which must then have no pins.
         """
-        needs_gpus &= self.plan.device == "cpu"  # On any other device, every server has GPUs.
         served = (self._library, self._overlay, self._pretends)
         if not self._servers or (library, overlay, needs_gpus) != served:
             self._overlay = overlay

@@ -138,7 +138,9 @@ class Session:
         return target.outlines.setdefault(job.kind, found)
 
     def _needs_gpus(self, target: GivenTarget, job: Job) -> bool:
-        """True if the job's libraries start only where they find GPUs."""
+        """True if the job's libraries need GPUs to be pretended. Other devices have GPUs."""
+        if self.hardware.device != "cpu":
+            return False
         if built_in := target.built_in:
             return built_in.needs_gpus or (built_in.runs_deepspeed and engine_needs_gpus(job))
         return engine_needs_gpus(job) and self._outline(target, job)[0] == "trainer"

@@ -40,7 +40,7 @@ def get_batch(loader, layout, micro_batch_size, seq_length, mistake=None):
         case "numpy":
             moved.numpy()
         case "kernel":
-            torch.cuda.get_device_capability()
+            torch.cuda.CUDAGraph()
         case "receives_swapped":
             exchange(moved, sent=(1, 2), received=(2, 1))
         case "stays_on_cpu":
