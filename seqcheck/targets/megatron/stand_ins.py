@@ -144,14 +144,17 @@ def _complete_attention(module: Any) -> None:
         return plain_attention(layer, layer.groups.cp, packed, *args)
 
 
-def _complete_norm(module: Any) -> None:
+def _complete_norm(_: Any) -> None:
     """Let Megatron use torch's norm under sequence parallelism.
 
     Megatron refuses that norm, since nothing would sum its gradient over the TP ranks. Marking its
     parameters, as TransformerEngine does, gets the gradient summed.
     """
 
-    @wrapping(module.WrappedTorchNorm, "__new__")
+    # The class has moved between releases, and this path reaches it in all of them.
+    from megatron.core.transformer.torch_norm import WrappedTorchNorm
+
+    @wrapping(WrappedTorchNorm, "__new__")
     def marked(real: Any, kind: Any, config: Any, *args: Any, **kwargs: Any) -> Any:
         norm = real(kind, _without(config, sequence_parallel=False), *args, **kwargs)
         for parameter in norm.parameters():
@@ -168,5 +171,5 @@ def _complete_mtp(module: Any) -> None:
 
 def complete_local_layers() -> None:
     after_import("megatron.core.transformer.dot_product_attention", _complete_attention)
-    after_import("megatron.core.transformer.torch_norm", _complete_norm)
+    after_import("megatron.core.transformer.transformer_layer", _complete_norm)
     after_import("megatron.core.transformer.multi_token_prediction", _complete_mtp)
