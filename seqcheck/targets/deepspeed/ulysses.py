@@ -47,6 +47,8 @@ class Ulysses(RecipeDriver):
         HAS_ULYSSES.require("Ulysses")
         if job.layout.sp == 1:
             raise Unsupported("Ulysses needs an sp of 2 or more.")
+        from deepspeed.runtime.sequence_parallel import ulysses_sp  # noqa: F401
+
         from seqcheck.exact import trainer_steps  # noqa: F401
 
         for attention in ("sdpa", "eager"):  # Built once here, and not on each newly forked rank.

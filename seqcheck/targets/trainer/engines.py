@@ -141,6 +141,7 @@ class Engine:
             return spec
         if layout.sp > 1:
             releases.HAS_ULYSSES.require("Ulysses")
+            import_module("deepspeed.runtime.sequence_parallel.ulysses_sp")
         if self.is_deepspeed:
             import_module("deepspeed")
             with suppress(ImportError):
