@@ -151,6 +151,9 @@ def check_a_move_copies_and_tensors_say_where_they_are(rank):
     assert (torch.cuda.device_count(), dist.get_backend()) == (3, "nccl")
     torch.save(on_gpu, file := io.BytesIO())
     same(torch.load(io.BytesIO(file.getvalue()), map_location="cuda"), on_gpu)
+    torch.save(torch.ones(2, 4), file := io.BytesIO())
+    columns = torch.load(io.BytesIO(file.getvalue()), map_location="cpu")[:, :2]
+    assert not columns.is_cuda and columns.cuda().is_contiguous()
 
 
 def check_mixed_precision_with_a_fused_optimizer(rank):

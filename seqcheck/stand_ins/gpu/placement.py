@@ -181,7 +181,8 @@ def pretend_placement() -> None:
     for name in (factories | {"new"}) - {"to", "device", "Generator", "pin_memory", "is_pinned"}:
         wrap(torch, name, _factory)
         wrap(torch.Tensor, name, _factory)
-    wrap(torch, "from_numpy", lambda real, array: mark(real(array), HOST))
+    for name in ("from_numpy", "frombuffer"):
+        wrap(torch, name, lambda real, *args, **kwargs: mark(real(*args, **kwargs), HOST))
     _pretend_moves()
     _pretend_claims()
     _pretend_devices()

@@ -19,7 +19,7 @@ from .patching import (
     wrap,
     wrapping,
 )
-from .placement import AS_IT_IS, names_gpu, real_device
+from .placement import AS_IT_IS, HOST, names_gpu, real_device
 
 CPU_AUTOCAST = "autocast is the CPU's, which keeps fewer operations in fp32"
 
@@ -43,6 +43,17 @@ def pretend_features() -> None:
     @wrapping(torch.serialization, "default_restore_location")
     def restore(real: Any, storage: Any, location: Any) -> Any:
         return real(storage, "cpu" if real_device(location) is AS_IT_IS else location)
+
+    @wrapping(torch.serialization, "_get_restore_location")
+    def restoring(real: Any, map_location: Any) -> Any:
+        restore = real(map_location)
+
+        def to_host(*args: Any) -> Any:
+            storage = restore(*args)
+            storage.would_be_on = HOST
+            return storage
+
+        return to_host if str(map_location) == "cpu" else restore
 
     @wrapping(torch, "compile")
     def uncompiled(real: Any, *args: Any, **kwargs: Any) -> Any:
