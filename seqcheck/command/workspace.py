@@ -23,7 +23,7 @@ from seqcheck.trace.vocabulary import EOS, PAD
 PLACEHOLDERS = ("model", "data", "data_folder", "output")
 LARGEST_CONFIG = 16_000_000
 _GPU_DEVICES = ("/dev/nvidiactl", "/dev/kfd", "/dev/dxg")
-_PLACEHOLDER = re.compile(r"(?<!\$)\{(?:config:([^{}]+)|(data:\w+|\w+))\}")
+_PLACEHOLDER = re.compile(r"(?<!\$)\{(?:config:([^{}]+)|(data:\w*|\w+))\}")
 _SITECUSTOMIZE = """\
 from seqcheck_parts.command.customizing import customize
 
@@ -107,9 +107,9 @@ class Workspace:
     def _value(self, found: re.Match[str]) -> str:
         if found[1]:
             return str(self._copy(Path(found[1])))
-        name, _, form = found[2].partition(":")
+        name, has_form, form = found[2].partition(":")
         self.named.add(name)
-        return self._data_as(form) if form else self._values.get(name, found[0])
+        return self._data_as(form) if has_form else self._values.get(name, found[0])
 
     def _data_as(self, form: str) -> str:
         """Write the records in a folder of their own, since a trainer may read all of one."""

@@ -70,7 +70,7 @@ def pins_from(texts: Iterable[str]) -> Pins:
     """Return the pins for what `--with` is given: pins, bare names and requirements files."""
     pins: list[str] = []
     for text in texts:
-        is_file = text.endswith((".txt", ".in"))
+        is_file = text.lower().endswith((".txt", ".in"))
         pins += _in_file(Path(text)) if is_file else [pinned(text)]
     return parse_pins(pins)
 

@@ -46,7 +46,7 @@ class Hardware:
         if self.device == "cuda" and not self.gpus:
             raise CannotCheck(
                 "--device cuda needs a GPU, and torch finds none here. Check that torch is a CUDA "
-                "build, and CUDA_VISIBLE_DEVICES."
+                "build, and CUDA_VISIBLE_DEVICES. Or pretend GPUs with --device rehearsal."
             )
 
     def nodes_for(self, world_size: int, launcher: str | None) -> int:

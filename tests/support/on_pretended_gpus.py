@@ -173,6 +173,66 @@ def check_mixed_precision_with_a_fused_optimizer(rank):
     assert (out.dtype, was_skipped) == (torch.float16, [True, False])
 
 
+def check_autocast_keeps_in_fp32_what_cudas_does(rank):
+    class Identity(torch.autograd.Function):
+        @staticmethod
+        @torch.amp.custom_fwd(device_type="cuda", cast_inputs=torch.float32)
+        def forward(_, tensor):
+            return tensor
+
+    large = torch.full((100,), 1000.0, device="cuda", dtype=torch.float16, requires_grad=True)
+    with torch.autocast("cuda"):
+        total = large.sum()
+        found = [large.log_softmax(0), large.pow(2), Identity.apply(large), total]
+        found.append(torch.nn.LayerNorm(100).cuda().half()(large.float()))
+    assert {each.dtype for each in found} == {torch.float32} and total == 100_000
+    same(torch.autograd.grad(total, large)[0], torch.ones_like(large))
+
+
+def check_what_is_made_on_the_gpu_shares_nothing_with_the_host(rank):
+    array = torch.zeros(2).numpy()
+    torch.as_tensor(array, device="cuda").add_(1)
+    with torch.device("cuda"):
+        weight = torch.nn.Linear(2, 2).weight
+    copy = weight.detach().cpu()
+    weight.data += 1
+    assert weight.is_cuda and not array.any() and not torch.equal(copy, weight)
+
+
+def check_fsdp_gives_one_state_dict_with_and_without_offloading(rank):
+    from torch.distributed import fsdp
+
+    sharded = fsdp.FullyShardedDataParallel
+    on_host = fsdp.FullStateDictConfig(offload_to_cpu=True, rank0_only=True)
+    for offloads, uses_own_parameters in product((False, True), repeat=2):
+        torch.manual_seed(0)
+        layer = torch.nn.Linear(4, 4)
+        expected = {name: value - 1 for name, value in layer.state_dict().items()}
+        options = {"cpu_offload": fsdp.CPUOffload(offloads), "use_orig_params": uses_own_parameters}
+        model = sharded(layer, device_id=rank, **options)
+        model(torch.ones(4, device="cuda")).sum().backward()
+        torch.optim.SGD(model.parameters(), lr=1).step()
+        with sharded.state_dict_type(model, fsdp.StateDictType.FULL_STATE_DICT, on_host):
+            torch.testing.assert_close(dict(model.state_dict()), {} if rank else expected)
+
+
+def check_futures_hooks_and_kernels_that_only_a_gpu_has(rank):
+    from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import bf16_compress_hook
+
+    own = torch.zeros(1, device="cuda")
+    work = dist.reduce_scatter_tensor(own, torch.ones(3, device="cuda"), async_op=True)
+    assert work.get_future().wait()[0] == own == 3
+    whole = torch.zeros(3, device="cuda").to(torch.float8_e4m3fn)
+    dist.all_gather_into_tensor(whole, (own + rank).to(whole.dtype))
+    assert whole.tolist() == [3, 4, 5]
+    model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(1, 1).cuda(), [rank])
+    model.register_comm_hook(None, bf16_compress_hook)
+    model(own * rank).backward()
+    assert model.module.weight.grad == 3
+    torch.optim.AdamW(model.parameters(), capturable=True).step()
+    assert torch.histc(torch.tensor([0, 1, 1], device="cuda"), 2, 0, 1).tolist() == [1, 2]
+
+
 def check_a_compiled_package_may_be_imported_and_never_called(rank):
     from apex.normalization import fused_rms_norm
 

@@ -37,11 +37,12 @@ _WRITTEN = {
 class PendingWork(dist.Work):  # type: ignore[misc]
     """gloo's works, and what is left to do once they are done. It may be waited for many times."""
 
-    def __init__(self, works: list[Any], then: list[Callable[[], Any]]) -> None:
+    def __init__(self, works: list[Any], then: list[Callable[[], Any]], outputs: Any) -> None:
         super().__init__()
         self._last = works[-1]
         self._works = works
         self._then = then
+        self._outputs = outputs if isinstance(outputs, list) else [outputs]
 
     def wait(self, timeout: timedelta = timedelta(0)) -> bool:
         # A second wait on gloo's send or receive would wait for a second message.
@@ -57,7 +58,9 @@ class PendingWork(dist.Work):  # type: ignore[misc]
 
     def get_future(self) -> Any:
         self.wait()
-        return self._last.get_future()
+        future = torch.futures.Future()
+        future.set_result(self._outputs)
+        return future
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._last, name)
@@ -122,7 +125,10 @@ def _flat(real: Any, group: Any, then: list[Any], output: Any, given: Any, *rest
     """Gather into one tensor, or scatter one tensor's sum, by the number of elements."""
     (given,) = _premultiplied([_dense(given)], rest[0] if rest else None)
     # The input may be a part of the output, which NCCL allows.
-    return [real(group, _dense(output, then).view(-1), given.view(-1).clone(), *rest)]
+    tensors = [_dense(output, then).view(-1), given.view(-1).clone()]
+    if output.numel() >= given.numel() and output.element_size() == 1:  # gloo has no fp8.
+        tensors = [tensor.view(torch.uint8) for tensor in tensors]
+    return [real(group, *tensors, *rest)]
 
 
 def _gather(real: Any, group: Any, then: list[Any], outputs: Any, inputs: Any, *rest: Any) -> Any:
@@ -185,7 +191,7 @@ def _as_nccl(name: str, issue: Callable[..., Any]) -> None:
         works = issue(real, group, then, *args, **kwargs)
         if works[-1] is None:
             return None
-        work = PendingWork(works, then)
+        work = PendingWork(works, then, args[0])
         _UNFINISHED[id(work) if is_message else group.group_name] = work
         return work
 

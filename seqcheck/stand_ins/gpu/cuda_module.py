@@ -25,6 +25,7 @@ _PROPERTIES = SimpleNamespace(
     multi_processor_count=108,
     max_threads_per_multi_processor=2048,
     shared_memory_per_block=48 << 10,
+    L2_cache_size=40 << 20,
     warp_size=32,
     uuid="0",
 )
@@ -32,7 +33,7 @@ _IDLE = (
     "empty_cache", "ipc_collect", "set_stream", "reset_peak_memory_stats",
     "reset_accumulated_memory_stats", "reset_max_memory_allocated", "reset_max_memory_cached",
     "set_per_process_memory_fraction", "set_sync_debug_mode", "_set_allocator_settings",
-    "_record_memory_history",
+    "_record_memory_history", "_dump_snapshot",
 )  # fmt: skip
 _COUNTERS = (
     "memory_allocated", "max_memory_allocated", "memory_reserved", "max_memory_reserved",
@@ -117,7 +118,10 @@ def _set_device(device: Any) -> None:
     # A launcher that does not say how many ranks it started has as many GPUs as they take.
     is_counted = PRETENCE.gpus or "CUDA_VISIBLE_DEVICES" in os.environ
     if is_counted and index >= gpu_count():
-        raise RuntimeError(f"CUDA error: invalid device ordinal {index}, of {gpu_count()} GPUs")
+        raise RuntimeError(
+            f"CUDA error: invalid device ordinal {index}. --gpus or CUDA_VISIBLE_DEVICES gives "
+            f"only {gpu_count()}."
+        )
     use_gpu()
     if index >= 0:
         PRETENCE.current = index
@@ -151,6 +155,8 @@ def pretend_cuda_module() -> None:
         "memory_stats": lambda *_, **__: defaultdict(int),
         "memory_summary": always(""),
         "memory_snapshot": always([]),
+        "_snapshot": always({}),
+        "cudart": always(SimpleNamespace(cudaProfilerStart=always(0), cudaProfilerStop=always(0))),
         "current_stream": always(PretendedStream()),
         "default_stream": always(PretendedStream()),
         "stream": _no_scope,
@@ -183,5 +189,8 @@ def pretend_cuda_module() -> None:
     claim(torch, "get_device_module", lambda device=None: device_module(device or "cuda"))  # type: ignore[misc]
     for name in ("range_push", "range_pop", "range_start", "range_end", "mark"):
         put(cuda.nvtx, name, do_nothing)
+    for name in ("start", "stop"):
+        put(cuda.profiler, name, do_nothing)
+    torch.autograd.profiler.emit_nvtx = PretendedStream
     put(cuda.nccl, "version", always((2, 27, 5)))
     torch.version.cuda = torch.version.cuda or "12.8"

@@ -163,6 +163,11 @@ def _factory(real: Any, *args: Any, **kwargs: Any) -> Any:
     result = real(*args, **kwargs)
     if args and result is args[0]:  # `as_tensor` was given a tensor.
         return moved(result, place, result)
+    if place == GPU and real.__name__ in (
+        "as_tensor",
+        "asarray",
+    ):  # It may share an array's memory.
+        result = _BASE.clone(result)
     return result if "out" in kwargs else put_in(result, place)
 
 

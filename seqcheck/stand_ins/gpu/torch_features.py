@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from functools import partial
 from typing import Any
 
 import torch
@@ -19,9 +20,17 @@ from .patching import (
     wrap,
     wrapping,
 )
-from .placement import AS_IT_IS, HOST, names_gpu, real_device
+from .placement import AS_IT_IS, HOST, TRUE_HOST, names_gpu, real_device
 
-CPU_AUTOCAST = "autocast is the CPU's, which keeps fewer operations in fp32"
+CPU_AUTOCAST = "autocast is the CPU's, with the operations that a GPU's keeps in fp32"
+_AUTOCAST = torch._C.DispatchKey.AutocastCPU
+_IN_FP32 = (
+    "acos", "asin", "cosh", "cumprod", "cumsum", "erfinv", "exp", "expm1", "group_norm",
+    "layer_norm", "linalg_vector_norm", "log", "log10", "log1p", "log2", "log_softmax.int",
+    "logsumexp", "pow.Scalar", "pow.Tensor_Scalar", "pow.Tensor_Tensor", "reciprocal", "rsqrt",
+    "sinh", "softmax.int", "softplus", "sum", "sum.dim_IntList", "tan",
+)  # fmt: skip
+"""The operators that CUDA's autocast runs in fp32, and the CPU's does not."""
 
 
 def _kind(device_type: Any) -> Any:
@@ -33,6 +42,15 @@ def pretend_features() -> None:
     parallel = torch.nn.parallel
     none = always(None)
     translate(parallel.DistributedDataParallel, "__init__", device_ids=none, output_device=none)
+    put(parallel.DistributedDataParallel, "_check_comm_hook", do_nothing)
+    wrap(torch, "histc", _histogram)
+    wrap(torch.Tensor, "histc", _histogram)
+    put(torch.UntypedStorage, "cuda", lambda storage, *_, **__: storage)
+
+    def uncaptured(defaults: dict[str, Any]) -> dict[str, Any]:
+        return {**defaults, "capturable": False} if "capturable" in defaults else defaults
+
+    translate(torch.optim.Optimizer, "__init__", defaults=uncaptured)
 
     @wrapping(parallel.DataParallel, "__init__")
     def data_parallel(real: Any, model: Any, module: Any, device_ids: Any = None, **_: Any) -> None:
@@ -75,7 +93,31 @@ def _product(real: Any, *args: Any, out_dtype: Any = None, **kwargs: Any) -> Any
         return real(*(each.to(out_dtype) for each in args), **kwargs)
 
 
+def _in_fp32(operator: Any, *args: Any, **kwargs: Any) -> Any:
+    halves = (torch.float16, torch.bfloat16)
+    with torch._C._ExcludeDispatchKeyGuard(torch._C.DispatchKeySet(_AUTOCAST)):
+        widened = (
+            each.float() if getattr(each, "dtype", None) in halves else each for each in args
+        )
+        return operator(*widened, **kwargs)
+
+
+def _histogram(real: Any, values: Any, *args: Any, **kwargs: Any) -> Any:
+    """Count integers too, as only a GPU's kernel does. MoE routers count their experts so."""
+    if values.is_floating_point():
+        return real(values, *args, **kwargs)
+    return real(values.double(), *args, **kwargs).to(values.dtype)
+
+
 def _pretend_mixed_precision() -> None:
+    for full_name in _IN_FP32:
+        name, _, overload = full_name.partition(".")
+        operator = getattr(getattr(torch.ops.aten, name), overload or "default")
+        if not operator.has_kernel_for_dispatch_key(_AUTOCAST):
+            torch.library.impl(f"aten::{full_name}", "AutocastCPU")(partial(_in_fp32, operator))
+    for name in ("custom_fwd", "custom_bwd"):
+        translate(torch.amp, name, device_type=_kind)
+
     @wrapping(torch.autocast, "__init__")
     def autocast(
         real: Any, scope: Any, device_type: Any, dtype: Any = None, *a: Any, **k: Any
@@ -113,6 +155,12 @@ def _pretend_mesh(module: Any) -> None:
 def _pretend_fsdp(module: Any) -> None:
     translate(module.FullyShardedDataParallel, "__init__", device_id=lambda _: real_device("cuda"))
     put(module._init_utils, "_check_module_states_for_sync_module_states", do_nothing)
+    torch.cpu.Stream.synchronize = do_nothing
+
+    @wrapping(module._flat_param.FlatParamHandle, "flat_param_to")
+    def move(real: Any, handle: Any, device: Any, **kwargs: Any) -> None:
+        """FSDP frees a parameter's memory once it has moved it, so the move must be a copy."""
+        real(handle, "cuda" if device is handle.device else TRUE_HOST, **kwargs)
 
 
 def _pretend_stage(module: Any) -> None:

@@ -18,9 +18,9 @@ from seqcheck.targets.megatron.entry import (
     GetBatch,
     Loader,
     get_batch,
+    indices_of_rank,
     micro_batches,
     on_one_rank,
-    indices_of_rank,
     start_job,
     with_packed_seq_params,
 )
