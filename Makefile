@@ -78,7 +78,7 @@ ON_GPU = PATH="$$($(GPU_PYTHON) -c 'import os, sys; print(os.path.dirname(sys.ex
 gpu: $(if $(GPU_PACKAGES),$(UNPACKED)/.installed)
 	$(ON_GPU) timeout 450 $(GPU_PYTHON) -m seqcheck matrix matrix/one-gpu.toml --device cuda \
 		--out seqcheck-results/gpu $(ARGS)
-	$(if $(findstring rehearsal,$(ARGS)),,$(ON_GPU) timeout 140 $(GPU_PYTHON) matrix/gpu/kernels.py)
+	$(if $(findstring rehearsal,$(ARGS)),,$(ON_GPU) timeout 140 $(GPU_PYTHON) matrix/gpu/compare_kernels.py)
 
 regressions: setup
 	$(BIN)/seqcheck matrix matrix/regressions.toml --out seqcheck-results/regressions $(ARGS)

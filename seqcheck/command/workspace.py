@@ -3,6 +3,7 @@
 import json
 import os
 import re
+import shlex
 import sys
 import tempfile
 from collections.abc import Mapping, Sequence
@@ -16,6 +17,7 @@ from seqcheck.core.errors import CannotCheck, unknown
 from seqcheck.environments.building import Environment
 from seqcheck.observer.startup import INTACT, VARIABLE
 from seqcheck.sandbox import linux
+from seqcheck.stand_ins.gpu import nvidia_smi
 from seqcheck.tiny import model_folder
 from seqcheck.trace.events import ObservedProcess
 from seqcheck.trace.vocabulary import EOS, PAD
@@ -152,6 +154,8 @@ class Workspace:
         # `trl` and `torchrun` are found even if seqcheck's environment was not activated.
         ours = str(Path(sys.executable).parent)
         programs = [*os.get_exec_path(), ours]
+        if device == "rehearsal":
+            programs.insert(0, str(self._with_nvidia_smi(gpus or 1)))
         if environment.overlay:  # It was built for this Python.
             programs[:0] = [str(environment.overlay / "bin"), ours]
         arguments = {
@@ -173,6 +177,15 @@ class Workspace:
             "PYTHONUNBUFFERED": "1",
             "PATH": os.pathsep.join(programs),
         }
+
+    def _with_nvidia_smi(self, gpus: int) -> Path:
+        """Return a folder with an `nvidia-smi`, by which launch scripts count GPUs."""
+        program = self.folder / "programs" / "nvidia-smi"
+        program.parent.mkdir(exist_ok=True)
+        words = shlex.join([sys.executable, "-I", "-S", nvidia_smi.__file__, str(gpus)])
+        program.write_text(f'#!/bin/sh\nexec {words} "$@"\n')
+        program.chmod(0o755)
+        return program.parent
 
     @property
     def is_intact(self) -> bool:

@@ -53,6 +53,13 @@ def test_what_cannot_be_pretended_is_an_error_that_names_it(cli):
     assert (result.status, result.cause) == ("error", "not pretended")
 
 
+def test_a_launch_script_counts_the_gpus_with_nvidia_smi(cli):
+    count = "echo $(nvidia-smi -L | wc -l) $(nvidia-smi --query-gpu=index --format=csv,noheader)."
+    assert (
+        "3 0 1 2." in cli("run", "--device=rehearsal", "--gpus=3", "--", "sh", "-c", count).output
+    )
+
+
 def test_a_cell_expects_a_commands_crash_only_by_its_words(cli):
     cell = 'command = ["sh", "-c", "echo no rows; exit 1"]\nfinds = [{ rule = "no-crash", says = '
     for says, code in (("no rows", 0), ("no labels", 2), ("", 2)):

@@ -13,12 +13,13 @@ from typing import Any
 import torch
 
 from .collectives import finish_collectives
+from .nvidia_smi import GPU_NAME
 from .patching import PRETENCE, always, claim, do_nothing, put, refuse
 from .placement import DEVICE, use_gpu
 
 _MEMORY = 80 << 30
 _PROPERTIES = SimpleNamespace(
-    name="NVIDIA A100 (pretended)",
+    name=GPU_NAME,
     major=8,
     minor=0,
     total_memory=_MEMORY,

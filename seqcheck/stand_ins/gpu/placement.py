@@ -151,7 +151,16 @@ def place_of_new(device: Any, args: tuple[Any, ...], is_told: bool) -> str | Non
         return place_named(device, is_told)
     if args and isinstance(args[0], torch.Tensor):
         return place_of(args[0])
-    return GPU if device_context.CURRENT_DEVICE is _GPU_BY_DEFAULT else HOST
+    return GPU if _default_is_gpu() else HOST
+
+
+def _default_is_gpu() -> bool:
+    """Return whether `set_default_device` or the innermost `with torch.device` names a GPU."""
+    for depth in reversed(range(torch._C._len_torch_function_stack())):
+        mode = torch._C._get_function_stack_at(depth)
+        if isinstance(mode, device_context.DeviceContext):
+            return mode.device is _GPU_BY_DEFAULT
+    return False
 
 
 def _factory(real: Any, *args: Any, **kwargs: Any) -> Any:
@@ -260,8 +269,7 @@ def _pretend_devices() -> None:
 
     @wrapping(torch, "get_default_device")
     def get_default_device(real: Any) -> Any:
-        is_gpu = device_context.CURRENT_DEVICE is _GPU_BY_DEFAULT
-        return DEVICE("cuda", PRETENCE.current) if is_gpu and sees_gpus() else real()
+        return DEVICE("cuda", PRETENCE.current) if _default_is_gpu() and sees_gpus() else real()
 
     # TorchScript knows only the functions that were replaced here.
     sys.modules["torch.jit._state"].disable()
