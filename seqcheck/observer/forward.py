@@ -32,6 +32,11 @@ def counts_up(ids: Any) -> bool:
     return bool(small[..., 0].all() and (small[..., 1:] | (ids.diff() == 1)).all())
 
 
+def is_padding(module: Any, ids: Any) -> bool:
+    """True if a table too large for token types is given one id throughout, as a CP shard may."""
+    return bool(module.num_embeddings > 16 and ids.shape[-1] > 1 and ids.min() == ids.max())
+
+
 def fits_vocabulary(size: int, embedding: Any) -> bool:
     """True if a weight with this many rows could be the head that goes with the embedding.
 

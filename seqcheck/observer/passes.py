@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from .distributed import place, setting, shape_of
-from .forward import Forward, counts_up, looks_up, random_state
+from .forward import Forward, counts_up, is_padding, looks_up, random_state
 from .heads import Reader
 from .patches import Emit
 from .probing import Replay, cells_to_disturb
@@ -75,9 +75,10 @@ class Passes:
         """Record an embedding lookup, which gives positions or else begins a new pass."""
         forward = self._open
         same = forward is not None and module is forward.embedding
+        is_tokens = same or module is self._embedding or is_padding(module, ids)
         if forward and not same and not forward.mixed:
             _note_positions(forward, module, ids)
-        elif not same and module is not self._embedding and counts_up(ids):
+        elif not is_tokens and counts_up(ids):
             self._early_positions = (module, ids)
         elif same or not (forward and set(forward.enclosing) & set(self.running[-1:])):
             self.close()

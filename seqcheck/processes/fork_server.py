@@ -55,6 +55,8 @@ class ForkServer:
         self.children: dict[int, int] = {}
         self.exit_codes: dict[int, int] = {}
         self.setups: dict[int, RankSetup] = {}
+        self.kept: dict[int, int] = {}
+        """How many bytes of each rank's log have been kept."""
 
     def serve(self) -> None:
         """Run the controller's commands until it disconnects, and then kill every child."""
@@ -164,6 +166,7 @@ class ForkServer:
         """Fork a world's ranks, or with `one_each` this server's own."""
         ranks = [self.number] if one_each else range(size)
         self.setups = {r: RankSetup(r, size, distributed, self.folder, logs) for r in ranks}
+        self.kept = dict.fromkeys(ranks, 0)
         for rank, setup in self.setups.items():
             try:
                 if logs:
@@ -195,13 +198,16 @@ class ForkServer:
             with suppress(ProcessLookupError, PermissionError):
                 os.killpg(pid, signal.SIGKILL)
         self._wait(0)
-        for rank in self.setups.keys() & self.children:  # A child may also be a server.
-            with suppress(OSError):  # The verdict does not rest on a log.
-                self.setups[rank].keep_log()
+        self._keep_logs(has_ended=True)
         codes = self.exit_codes
         self.children = {}
         self.exit_codes = {}
         return codes
+
+    def _keep_logs(self, *, has_ended: bool) -> None:
+        for rank in self.setups.keys() & self.children:  # A child may also be a server.
+            with suppress(OSError):  # The verdict does not rest on a log.
+                self.kept[rank] = self.setups[rank].keep_log(self.kept[rank], has_ended=has_ended)
 
     def _wait(self, flags: int) -> None:
         for rank in self.children.keys() - self.exit_codes:
@@ -238,6 +244,7 @@ class ForkServer:
                     lifetime.kill_tree(self.children[rank])
                 floods[rank] = last_lines(setup.log, 1)
                 os.truncate(setup.log, LOG_RESET_SIZE)
+        self._keep_logs(has_ended=False)  # So an interrupted run has them too.
         return floods
 
     def _fork_child(self, run: Callable[[], None]) -> int:

@@ -62,13 +62,22 @@ class RankSetup:
     def log(self) -> Path:
         return self.scratch / f"rank-{self.rank}.log"
 
-    def keep_log(self) -> None:
-        if self.logs is None:
-            return
+    def keep_log(self, start: int, *, has_ended: bool) -> int:
+        """Copy the log from byte `start`, and return where the next copy starts.
+
+        While the rank runs, a last line that is not whole is left, since it may end in a secret.
+        """
+        size = self.log.stat().st_size
+        if self.logs is None or size == start:
+            return start
+        with self.log.open("rb") as file:
+            start = file.seek(start if start < size else 0)  # The log may have been emptied.
+            new = file.read()
+        new = new if has_ended else new[: new.rfind(b"\n") + 1]
         kept = self.logs / self.log.name
-        text = secrets.masker()(self.log.read_text(errors="replace"))
         with kept.open("a" if kept.stat().st_size <= LOG_RESET_SIZE else "w") as file:
-            file.write(text)
+            file.write(secrets.masker()(new.decode(errors="replace")))
+        return start + len(new)
 
     @property
     def stack(self) -> Path:

@@ -42,7 +42,7 @@ def test_a_sharded_model(check, engine):
         ("ddp", "dp=2", {"packing": True, "max_length": 48}),
         ("fsdp2", "dp=2", {}),
         ("zero3", "dp=2", {}),
-        ("fsdp2", "cp=2", {"pad_to_multiple_of": 128}),
+        ("fsdp2", "cp=2", {"pad_to_multiple_of": 4, "bf16": True}),
     ],
 )
 def test_trl_with_gradient_checkpointing(check, engine, layout, config):
@@ -50,6 +50,12 @@ def test_trl_with_gradient_checkpointing(check, engine, layout, config):
     report = check("sft_trainer", engine, layout, json.dumps(config))
     assert_judged(report, layout)
     assert (EAGER in report.results[0].stand_ins) == ("torch_compile" in config)
+
+
+def test_a_rank_whose_shard_is_all_padding_keeps_step_with_the_other(check):
+    report = check("sft_trainer", "fsdp2", "cp=2", '{"pad_to_multiple_of": 128}', records=8)
+    assert_clean(report)
+    assert "supervision-exact" in rules(report, "passed")
 
 
 @pytest.mark.parametrize("engine", ["zero1", "zero3"])
