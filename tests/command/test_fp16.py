@@ -2,7 +2,7 @@
 
 import pytest
 from verdicts import ROOT, assert_clean, finding, rules
-from warm_loops import edited, use_forks
+from warm_loops import TORCHRUN, edited, use_forks
 
 from seqcheck.command.runner import run
 
@@ -60,15 +60,11 @@ def test_a_run_in_which_every_step_is_skipped_passes_no_gradient(check):
 
 
 @pytest.mark.long
-def test_steps_that_deepspeeds_scaler_skips_are_no_fault(tmp_path, monkeypatch):
-    use_forks(monkeypatch)
+def test_steps_that_deepspeeds_scaler_skips_are_no_fault(tmp_path):
     fp16 = '"fp16": {"enabled": True, "initial_scale_power": 19, "hysteresis": 1},'
     edits = ('"gradient_clipping"', f'{fp16} "gradient_clipping"', "0, 48, 16", "0, 144, 16")
-    # DeepSpeed asks for native fp16, which torch emulates on any CPU.
-    pretend = "deepspeed.get_accelerator().is_fp16_supported = lambda: True"
-    edits += ("    config = {", f"    {pretend}\n    config = {{")
-    command = ["2", edited("sharded", tmp_path, *edits), "{model}", "{data}", "zero2"]
-    report = run(command, settings={"records": 144})
+    command = [*TORCHRUN, edited("sharded", tmp_path, *edits), "{model}", "{data}", "zero2"]
+    report = run(command, settings={"records": 144}, device="rehearsal", gpus=2)
     assert_clean(report)
     assert "gradient-matches" in rules(report, "passed")
     assert "gradient-matches" in rules(report, "skipped")

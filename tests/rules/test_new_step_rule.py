@@ -36,7 +36,7 @@ def test_on_a_trainer():
 @pytest.mark.long
 def test_on_megatron():
     report = seqcheck.check(
-        "megatron.train", layout="tp=2", pins=["megatron-core==0.21.0"], max_examples=3
+        "megatron.train", layouts=["tp=2"], pins=["megatron-core==0.21.0"], max_examples=3
     )
     assert_judged(report)
 
