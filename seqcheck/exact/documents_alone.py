@@ -79,7 +79,7 @@ def cross_entropy_terms(
     examples = [(at // per_rank, at, document.count) for at, document in counted]
     # The mean of a rank or a micro-batch that has no label is undefined.
     size = {"rank_mean": per_rank, "batch_mean": 1}.get(loss, len(batches))
-    if len({at // size for at, _ in counted}) < len(batches) // size:
+    if not batches or len({at // size for at, _ in counted}) < len(batches) // size:
         return None
     weights = due_weights(examples, loss)
     return [(each.name, each.loss * w) for (_, each), w in zip(counted, weights, strict=True)]
