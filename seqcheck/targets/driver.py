@@ -24,7 +24,10 @@ from seqcheck.stand_ins import device
 from seqcheck.stand_ins.gpu.patching import CannotPretend
 from seqcheck.targets.stopwatch import counted
 
-_ABOUT_A_GPU = re.compile("cuda|nccl|nvidia|cublas|cudnn|accelerator device|triton", re.I)
+_LACKS_A_GPU = re.compile(
+    "compiled with(out)? CUDA|attribute '_cuda_|'CUDA' backend|NVIDIA driver|No CUDA GPUs|NCCL built"
+)
+"""What torch says where the pretended GPU has a gap."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -179,10 +182,10 @@ def catching_crash(
         if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT):
             raise SetupFailed(f"The disk is full, so nothing can be judged: {error}.") from None
         crash = Crash.of(error, building=building() if callable(building) else building)
-        lacks_gpu = isinstance(error, CannotPretend) or _ABOUT_A_GPU.search(str(error))
+        lacks_gpu = isinstance(error, CannotPretend) or _LACKS_A_GPU.search(str(error))
         if device.pretending() and lacks_gpu:
             traceback.print_exc()
-            places = [frame for frame in crash.frames if not _ABOUT_A_GPU.search(frame)]
+            places = [frame for frame in crash.frames if "cuda" not in frame]
             raise SetupFailed(
                 f"The target needs more of a GPU than can be pretended: {crash.error} "
                 f"under {places[-1] if places else 'torch'}. Check it on a real one."

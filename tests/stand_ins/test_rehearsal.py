@@ -190,7 +190,8 @@ def test_a_trl_target_keeps_the_precision_of_its_accelerate_config(cli, target):
     )
     Path("m.toml").write_text(
         f'schema = 1\n[[cell]]\nname = "a"\ntarget = "{target}"\naccelerate = "zero3.yaml"\n'
-        'max_examples = 3\npasses = ["no-crash", "gradient-matches"]'
+        'max_examples = 3\npasses = ["no-crash", "gradient-matches"]\n'
+        'settings = { dataset_storage = "files" }'  # DPO is known to lose rows in memory.
     )
     done = cli("matrix", "m.toml", "--device=rehearsal")
     assert done.exit_code == 0, done.output
