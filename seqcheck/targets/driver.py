@@ -25,7 +25,7 @@ from seqcheck.stand_ins.gpu.patching import CannotPretend
 from seqcheck.targets.stopwatch import counted
 
 _LACKS_A_GPU = re.compile(
-    "compiled with(out)? CUDA|attribute '_cuda_|'CUDA' backend|NVIDIA driver|No CUDA GPUs|NCCL built"
+    "compiled with(out)? CUDA|attribute '_cuda_|'CUDA' backend|NVIDIA driver|No CUDA GPU|NCCL built"
 )
 """What torch says where the pretended GPU has a gap."""
 
