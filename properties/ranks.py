@@ -112,10 +112,12 @@ def serve(rank, pipe, store, megatron):
     )
     torch.set_num_threads(1)
     if megatron:
-        from seqcheck.stand_ins import cpu_patches
+        from seqcheck.stand_ins.device import pretend
+        from seqcheck.targets.megatron.stand_ins import add_typing_override
 
         sys.path.insert(0, megatron)
-        cpu_patches.for_megatron()
+        pretend()
+        add_typing_override()
         # Megatron replaces the function that unpickles a tensor, and pytest cannot import it.
         copyreg.pickle(torch.Tensor, lambda tensor: (torch.from_numpy, (tensor.numpy(),)))
     timeout = timedelta(seconds=DEADLINE)

@@ -130,7 +130,7 @@ def test_the_search_finds_that_cp_changes_a_gradient_that_is_not_per_token():
     [
         ({"forward_step": "step"}, "as file.py:name"),
         ({"forward_step": "json:dumps"}, "takes .data_iterator, model."),
-        ({"get_batch": "shutil:copyfile"}, "needs 'dst'"),
+        ({"get_batch": "shutil:copyfile"}, "needs a value for 'dst'"),
         ({"get_batch": "json:dumps", "bridge": True}, "only one of"),
         ({"bridge": True}, "--with megatron-bridge"),
         ({"seq_length": 6}, "seq_length that 4 divides"),

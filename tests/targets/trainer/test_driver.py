@@ -232,7 +232,7 @@ def test_an_unguarded_read_fails_on_exactly_the_releases_that_lack_it(cli):
 @pytest.mark.long
 @pytest.mark.parametrize("layout", ["tp=2,pp=2", "tp=2,pp=2,cp=2"])
 def test_megatron_reassembles_and_a_custom_loader_is_warned_of(layout):
-    options = {"pins": ["megatron-core==0.21.0"], "layouts": [layout], "max_examples": 6}
+    options = {"pins": ["megatron-core==0.21.0"], "layouts": [layout], "max_examples": 30}
     report = seqcheck.check("megatron.batch", **options)
     assert_clean(report, may_warn=rules(report, "warned"))
     assert all(
@@ -251,7 +251,7 @@ def test_megatron_reassembles_and_a_custom_loader_is_warned_of(layout):
 @pytest.mark.long
 def test_the_dpo_allocation_is_found_on_the_release_that_has_it():
     settings = {"format": "text", "gradient_accumulation_steps": 1, "pad_to_multiple_of": None}
-    report = seqcheck.check("trl.dpo", pins=["trl==0.29.1"], settings=settings, max_examples=5)
+    report = seqcheck.check("trl.dpo", pins=["trl==0.29.1"], settings=settings, max_examples=15)
     found = finding(report, "length-bounded")
     assert (found.versions["trl"], found.trigger) == ("0.29.1", {"max_length": 2})
     assert found.witness.examples == (Example(prompt=1, completion=1, rejected=1),)
