@@ -128,7 +128,7 @@ def test_a_finding_has_one_conversation_as_its_witness_and_can_be_accepted(cli):
     ask = ("check", "transformers.templates", "--set", "template=qwen3")
     done = cli(*ask, "--json", "r.json")
     (lost,) = seqcheck.Report.load("r.json").failures
-    assert done.exit_code == 1 and "leaves out the text 'w2' in message 2" in done.output
+    assert done.exit_code == 1 and "leaves out the text “w2” in message 2" in done.output
     assert [segment.form for segment in lost.witness.examples[0].segments] == ["text", "parts"]
     assert cli("accept", "r.json", "--known", "k.json", "--reason", "No parts.").exit_code == 0
     assert cli(*ask, "--known", "k.json").exit_code == 0
