@@ -171,6 +171,11 @@ keep_text_option = flag("--keep-text", help="Keep your own text in the stored re
     "settings", metavar="KEY=VALUE", help="Choose the records' format, or declare a policy."
 )
 @count_option("--steps", help="End the command after N optimizer steps.")
+@click.option(
+    "--reruns/--no-reruns",
+    default=None,
+    help="Run the job again, to test its gradient and attention. Default: if its model is small.",
+)
 @repeatable(
     "--vary",
     metavar="NAME=A,B",

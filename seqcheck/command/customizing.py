@@ -15,6 +15,7 @@ from typing import Any
 
 from ..environments.activating import activate
 from ..observer import startup
+from ..observer.files import append
 from ..observer.imports import after_import
 
 REHEARSAL = "SEQCHECK_REHEARSAL"
@@ -40,7 +41,7 @@ def _rehearse(folder: str, gpus: int | None) -> None:
     from ..stand_ins.gpu.patching import PRETENCE
 
     def report(description: str) -> None:
-        startup.append(folder, "stand-ins", description + "\n")
+        append(folder, "stand-ins", description + "\n")
 
     def pretend(_: Any) -> None:
         from ..stand_ins.gpu.pretending import pretend_torch

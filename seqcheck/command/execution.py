@@ -15,8 +15,8 @@ from dataclasses import dataclass, field, replace
 from multiprocessing.connection import Connection, Pipe
 from pathlib import Path
 from tempfile import TemporaryDirectory, mkdtemp
-from threading import Event, Thread
-from typing import IO
+from threading import Thread
+from typing import IO, NamedTuple
 
 import psutil
 
@@ -37,6 +37,8 @@ class Command:
     variables: Mapping[str, str]
     access: Access
     scratch: TemporaryDirectory[str]
+    spared: Callable[[], set[int]] = set
+    """Gives the processes that are to outlive the command, until its sandbox is taken down."""
 
 
 @dataclass(frozen=True)
@@ -54,13 +56,29 @@ class Ending:
         return not self.problem and not self.stopped
 
 
-def execute(command: Command, deadline: float, is_done: Callable[[], bool]) -> Ending:
+class _Interim(NamedTuple):
+    """The command has ended, and its sandbox still stands."""
+
+    ending: Ending
+
+
+Answer = Ending | Unprotected
+Meanwhile = Callable[[Ending], None]
+
+
+def execute(
+    command: Command,
+    deadline: float,
+    is_done: Callable[[], bool],
+    meanwhile: Meanwhile = lambda _: None,
+) -> Ending:
+    """`meanwhile` is called once the command has ended, while the spared processes still run."""
     lifetime.require_fork()
     _check_program(command.words[0], command.variables["PATH"])
     obstacles = []
     for has_view in WAYS:
         try:
-            return _watch(command, has_view, deadline, is_done)
+            return _watch(command, has_view, deadline, is_done, meanwhile)
         except Unprotected as obstacle:
             obstacles.append(str(obstacle))
     raise CannotCheck(
@@ -81,7 +99,11 @@ def _check_program(program: str, path: str) -> None:
 
 
 def _watch(
-    command: Command, has_view: bool, deadline: float, is_done: Callable[[], bool]
+    command: Command,
+    has_view: bool,
+    deadline: float,
+    is_done: Callable[[], bool],
+    meanwhile: Meanwhile,
 ) -> Ending:
     ours, theirs = Pipe(duplex=False)
 
@@ -91,10 +113,17 @@ def _watch(
 
     with theirs:
         keeper = lifetime.fork(keep)
+    first = None
     try:
         cut_short = _wait(ours, deadline, is_done)
+        if cut_short:
+            os.kill(keeper, signal.SIGUSR1)
+        with suppress(EOFError, OSError):
+            first = ours.recv()
+        if isinstance(first, _Interim):
+            meanwhile(cut_short or first.ending)
     finally:
-        answer = _end(keeper, ours, command.scratch.name)
+        answer = _end(keeper, ours, command.scratch.name, first)
     if isinstance(answer, Unprotected):
         raise answer
     if cut_short and answer.cause != "keeper":
@@ -114,13 +143,15 @@ def _wait(keeper: Connection, deadline: float, is_done: Callable[[], bool]) -> E
     return None
 
 
-def _end(keeper: int, connection: Connection, scratch: str) -> Ending | Unprotected:
+def _end(
+    keeper: int, connection: Connection, scratch: str, answer: Answer | _Interim | None
+) -> Answer:
     os.kill(keeper, signal.SIGTERM)
-    answer: Ending | Unprotected | None = None
     with connection, suppress(EOFError, OSError):
-        answer = connection.recv()
+        while not isinstance(answer, Answer):
+            answer = connection.recv()
     code = os.waitstatus_to_exitcode(os.waitpid(keeper, 0)[1])
-    if answer is not None:
+    if isinstance(answer, Answer):
         return answer
     with suppress(ProcessLookupError):
         os.killpg(keeper, signal.SIGKILL)
@@ -135,11 +166,12 @@ def _end(keeper: int, connection: Connection, scratch: str) -> Ending | Unprotec
 def _keep(command: Command, has_view: bool, controller: Connection) -> None:
     parent = os.getppid()
     lifetime.adopt_orphans()
-    is_over = Event()
-    signal.signal(signal.SIGTERM, lambda *_: is_over.set())
-    answer: Ending | Unprotected
+    signals: set[int] = set()
+    for number in (signal.SIGTERM, signal.SIGUSR1):  # The second ends only the command.
+        signal.signal(number, lambda number, _: signals.add(number))
+    answer: Answer
     try:
-        answer = _run(command, has_view, is_over)
+        answer = _run(command, has_view, signals, controller)
     except Unprotected as obstacle:
         answer = obstacle
     except OSError as error:
@@ -150,7 +182,7 @@ def _keep(command: Command, has_view: bool, controller: Connection) -> None:
         command.scratch.cleanup()
 
 
-def _run(command: Command, has_view: bool, is_over: Event) -> Ending:
+def _run(command: Command, has_view: bool, signals: set[int], controller: Connection) -> Ending:
     from seqcheck.sandbox.sandbox import Sandbox  # Imported late: Windows lacks what it needs.
 
     sandbox = Sandbox(Path(mkdtemp(dir=command.scratch.name)), command.access, has_view)
@@ -161,16 +193,21 @@ def _run(command: Command, has_view: bool, is_over: Event) -> Ending:
     output = bytearray()
     reading = Thread(target=_read, args=(process.stdout, output), daemon=True)
     reading.start()
-    while process.poll() is None and not is_over.is_set():
+    while process.poll() is None and not signals:
         time.sleep(0.005)
     code = process.returncode
+    ending = Ending()
+    if code != 0:
+        how = "was told to stop" if code is None else lifetime.how_it_ended(code)
+        ending = Ending(f"The command failed: it {how}.", "failed")
+    lifetime.kill_descendants_but(command.spared())
+    with suppress(BrokenPipeError):
+        controller.send(_Interim(replace(ending, account=Account(exit_codes=sandbox.exit_codes))))
+    while signal.SIGTERM not in signals:
+        time.sleep(0.005)
     lifetime.kill_descendants()
     reading.join(1)
-    ending = Ending(output=output.decode(errors="replace"), account=sandbox.finish())
-    if code == 0:
-        return ending
-    how = "was told to stop" if code is None else lifetime.how_it_ended(code)
-    return replace(ending, problem=f"The command failed: it {how}.", cause="failed")
+    return replace(ending, output=output.decode(errors="replace"), account=sandbox.finish())
 
 
 def _read(pipe: IO[bytes], output: bytearray) -> None:

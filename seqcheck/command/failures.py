@@ -9,6 +9,7 @@ from pathlib import Path
 from seqcheck.command.execution import Ending
 from seqcheck.core import secrets
 from seqcheck.core.user_text import quoted
+from seqcheck.observer.files import name_of
 from seqcheck.processes.lifetime import how_it_ended
 from seqcheck.sandbox.access import Account
 from seqcheck.trace.events import ObservedProcess
@@ -27,12 +28,13 @@ _LINES = 25
 _NAMED = 5
 
 
-def hidden_problem(account: Account, processes: Mapping[int, ObservedProcess]) -> str:
+def hidden_problem(account: Account, processes: Mapping[str, ObservedProcess]) -> str:
     """Return a message if a process that trained died, which `;` or `| tee` can hide."""
-    for pid, process in processes.items():
-        if not process.all("backward"):
+    for name, process in processes.items():
+        if not process.trains:
             continue
-        if account.exit_codes is None:
+        pid = int(name.rpartition("-")[2])
+        if account.exit_codes is None or name != name_of(pid):  # It ran on another machine.
             code = len(process.all("crash"))
         else:
             code = account.exit_codes.get(pid, -1)

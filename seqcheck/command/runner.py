@@ -2,22 +2,20 @@
 
 import os
 import shlex
-import shutil
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import dropwhile, pairwise, takewhile
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 from seqcheck.command import failures, rollout_verdicts, verdicts, views
 from seqcheck.command.data_files import OF_TEXT
-from seqcheck.command.execution import Command, Ending, execute
-from seqcheck.command.settings import PROMPTS, Settings
+from seqcheck.command.execution import Ending
+from seqcheck.command.observing import Conditions, observe
+from seqcheck.command.settings import Settings
 from seqcheck.command.workspace import (
     PLACEHOLDERS,
-    Workspace,
     files_named,
-    scratch_folder,
     sees_gpus,
 )
 from seqcheck.core import known_findings, secrets
@@ -29,7 +27,7 @@ from seqcheck.core.options import spell
 from seqcheck.core.report import RAN, Report
 from seqcheck.core.result import COMMAND, Result
 from seqcheck.core.user_text import quoted
-from seqcheck.environments.building import Environment, cache_folder, environment
+from seqcheck.environments.building import environment
 from seqcheck.environments.pins import ML_LIBRARIES, imported_by, mentioned_in
 from seqcheck.environments.releases import pins_from
 from seqcheck.processes.hardware import Hardware
@@ -38,11 +36,10 @@ from seqcheck.rules.tally import Tally
 from seqcheck.sandbox.access import Access
 from seqcheck.search import demands
 from seqcheck.stand_ins.device import PRETENDED_GPUS, REHEARSAL
-from seqcheck.trace.events import ObservedProcess, jobs_of
+from seqcheck.trace.events import ObservedProcess
 from seqcheck.trace.training import Splits, Training
 
 DEADLINE = 600.0
-_LEAST_ROOM = 1 << 20
 EAGER = "what is given to torch.compile runs uncompiled, since no hook sees inside a graph"
 
 
@@ -55,6 +52,7 @@ def run(
     gpus: int | None = None,
     seed: int = 0,
     steps: int | None = None,
+    reruns: bool | None = None,
     vary: Mapping[str, Sequence[object]] | None = None,
     versus: Sequence[str] | None = None,
     known: PathLike | None = None,
@@ -88,18 +86,19 @@ def run(
         words = [*variant.words, *(f"{name}={value}" for name, value in variant.values.items())]
         secrets.remember_command(words, files_named(words, Path()))
     accepted = known_findings.load(known) if known else ()
-    runner = _Runner(
-        Settings.of(_implied_by(all_words) | dict(settings or {})),
-        environment(pinned, libraries(all_words), announce, own_numpy=True),
-        Result(target="", rule="no-crash", status="passed", kind=COMMAND, pins=pinned),
-        seed,
-        steps,
-        deadline or DEADLINE,
-        access,
-        announce,
-        device,
-        gpus,
+    conditions = Conditions(
+        settings=Settings.of(_implied_by(all_words) | dict(settings or {})),
+        environment=environment(pinned, libraries(all_words), announce, own_numpy=True),
+        seed=seed,
+        steps=steps,
+        deadline=deadline or DEADLINE,
+        access=access,
+        device=device,
+        gpus=gpus,
+        reruns=reruns,
     )
+    blank = Result(target="", rule="no-crash", status="passed", kind=COMMAND, pins=pinned)
+    runner = _Runner(conditions, blank, announce)
     outcomes = [runner.observe(variant) for variant in variants]
     results = [result for outcome in outcomes for result in outcome.results]
     for other in outcomes[1:]:
@@ -197,14 +196,6 @@ def name_of(words: Sequence[str]) -> str:
     return " ".join(map(os.path.basename, [words[0], *(scripts or modules or plain)]))
 
 
-class _Seen(NamedTuple):
-    space: Workspace
-    ending: Ending
-    processes: list[ObservedProcess]
-    reward_calls: list[list[Any]]
-    stand_ins: list[str]
-
-
 @dataclass(frozen=True)
 class _Outcome:
     variant: _Variant
@@ -215,79 +206,36 @@ class _Outcome:
 
 @dataclass(frozen=True)
 class _Runner:
-    settings: Settings
-    environment: Environment
+    conditions: Conditions
     blank: Result
-    seed: int
-    steps: int | None
-    deadline: float
-    access: Access
     announce: Callable[[str], None]
-    device: str | None
-    gpus: int | None
-
-    def _execute(self, variant: _Variant) -> _Seen:
-        scratch = scratch_folder()
-        with scratch:
-            folder = Path(scratch.name, "work").resolve()
-            space = Workspace(folder, self.settings, self.seed, variant.values, self.steps)
-            words = space.filled(variant.words)
-            for name in variant.values.keys() - space.named:
-                raise CannotCheck(f"--vary {name} changes nothing: the command has no {{{name}}}.")
-            step = f"running {variant.name and 'with '}{variant.name or name_of(words)}"
-            self.announce(secrets.masker()(step))
-            access = replace(
-                self.access,
-                paths=(folder, *self.access.paths),
-                caches=((cache_folder() / "bytecode").resolve(),),
-            )
-            variables = space.variables(self.environment, self.device, self.gpus)
-            command = Command(words, variables, access, scratch)
-            ending = execute(command, self.deadline, space.is_done)
-            if not space.is_intact:
-                ending = replace(ending, problem=failures.EVENTS_LOST, cause="events lost")
-            elif not ending.problem and shutil.disk_usage(scratch.name).free < _LEAST_ROOM:
-                ending = replace(ending, problem=failures.DISK_FULL, cause="disk full")
-            processes = space.processes()
-            if ending.is_whole and (problem := failures.hidden_problem(ending.account, processes)):
-                ending = replace(ending, problem=problem, cause="failed")
-            observed = list(processes.values())
-            return _Seen(space, ending, observed, space.reward_calls(), space.stand_ins())
 
     def observe(self, variant: _Variant) -> _Outcome:
+        step = f"running {variant.name and 'with '}{variant.name or name_of(variant.words)}"
+        self.announce(secrets.masker()(step))
         try:
-            space, ending, processes, calls, called = self._execute(variant)
+            seen = observe(variant.words, variant.values, self.conditions)
         except OSError as failure:
             raise SetupFailed(
                 f"Cannot use the scratch folder: {failure}. Set TMPDIR to a folder with room."
             ) from None
-        # A model samples the records' ids too, so such a job's tokens cannot be traced by id.
-        samples = self.settings.format in PROMPTS and space.names_records
-        trainings = [
-            Training(
-                job,
-                self.settings.policy,
-                None if samples else space.source,
-                named=space.names_records and not samples,
-                whole=ending.is_whole,
-            )
-            for job in jobs_of(processes)
-        ]
-        base = self._base(variant, ending, processes, trainings, called)
+        ending = seen.ending
+        processes = seen.processes
+        trainings = seen.trainings
+        base = self._base(variant, ending, processes, trainings, seen.stand_ins)
         results = []
         for job in trainings:
-            if samples and job.steps:
-                results += rollout_verdicts.results_of(job, space.source, calls, base)
+            if seen.prompts and job.steps:
+                results += rollout_verdicts.results_of(job, seen.prompts, seen.reward_calls, base)
             else:
                 results += verdicts.results_of(job, base)
         error = replace(base, status="error")
         troubles = [event["message"] for process in processes for event in process.all("trouble")]
         output = failures.details(ending, processes)
-        if self.device != REHEARSAL and failures.wanted_a_gpu(ending, processes):
+        if self.conditions.device != REHEARSAL and failures.wanted_a_gpu(ending, processes):
             output += f"\n{failures.PRETEND_A_GPU}"
         if ending.problem:
-            taken = max((len(process.all("step")) for process in processes), default=0)
-            progress = f" It had taken {taken} optimizer steps." if processes else ""
+            progress = f" It had taken {seen.steps_taken} optimizer steps." if processes else ""
             message = f"{ending.problem}{progress}\n{output}"
             cause = "not pretended" if failures.was_refused(processes) else ending.cause
             results.append(replace(error, cause=cause, message=message))
@@ -312,11 +260,11 @@ class _Runner:
     ) -> Result:
         seen = next((event for process in processes for event in process.all("setting")), {})
         eager = [EAGER] if any(process.all("eager") for process in processes) else []
-        is_rehearsed = self.device == REHEARSAL
+        is_rehearsed = self.conditions.device == REHEARSAL
         stand_ins = [PRETENDED_GPUS, *called] if is_rehearsed else []
         stand_ins += [
             *eager,
-            *self.environment.notes(on_gpu=sees_gpus(self.device)),
+            *self.conditions.environment.notes(on_gpu=sees_gpus(self.conditions.device)),
             *failures.stand_ins(ending.account),
         ]
         mask = secrets.masker()
@@ -338,15 +286,19 @@ class _Runner:
         ):
             return []
         jobs = (one.trainings[0], other.trainings[0])
+        names = (one.variant.name, other.variant.name)
         firsts = [job.steps[0] for job in jobs if job.steps and job.source]
-        if len(firsts) == 2 and obstacle(*firsts) == OTHER_ROWS:
+        if len(firsts) == 2 and obstacle(Splits(*jobs, names)) == OTHER_ROWS:
             # However they shuffle, a dataset of one step gives both the same rows.
             size = min(len({e for each in step.batches for e in each.examples}) for step in firsts)
-            if 1 < size < self.settings.records:
-                smaller = replace(self, settings=replace(self.settings, records=size), steps=1)
+            settings = self.conditions.settings
+            if 1 < size < settings.records:
+                settings = replace(settings, records=size)
+                conditions = replace(self.conditions, settings=settings, steps=1, reruns=False)
+                smaller = replace(self, conditions=conditions)
                 again = [smaller.observe(outcome.variant).trainings for outcome in (one, other)]
                 jobs = (again[0][0], again[1][0]) if all(again) else jobs
-        splits = Splits(*jobs, (one.variant.name, other.variant.name))
+        splits = Splits(*jobs, names)
         return verdicts.results_of_splits(splits, other.base)
 
 

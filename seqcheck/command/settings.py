@@ -41,6 +41,8 @@ class Settings:
     bos: bool = False
     """The tokenizer adds a start token."""
     supervise: Literal["completions", "last_completion", "all"] = "completions"
+    attention_window: int | None = None
+    """Some layers are meant to see only so many tokens, the position's own among them."""
     policy: Policy = Policy()  # noqa: RUF009
 
     @classmethod
@@ -53,6 +55,9 @@ class Settings:
             if name == "records":
                 if type(value) is not int or not 1 <= value <= MOST_RECORDS:
                     raise BadSetting(f"Cannot set records={value}. Use 1 to {MOST_RECORDS:,}.")
+            elif name == "attention_window":
+                if type(value) is not int or value < 1:
+                    raise BadSetting(f"Cannot set {name}={value}. Use a whole number from 1 up.")
             elif name in own and value not in (choices := get_args(hints[name]) or (False, True)):
                 allowed = " or ".join(str(choice).lower() for choice in choices)
                 raise BadSetting(f"Cannot set {name}={value}. Use {allowed}.")

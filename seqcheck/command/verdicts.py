@@ -4,10 +4,11 @@ from collections.abc import Iterable
 from dataclasses import replace
 
 from seqcheck.core.result import Result
-from seqcheck.rules import documents_isolated, dp_partition, gradient_matches, split_irrelevant
+from seqcheck.rules import documents_probed, dp_partition, gradient_matches, split_irrelevant
 from seqcheck.rules.rule import RULES, Rule, all_rules
 from seqcheck.rules.tally import Fault, Tally
-from seqcheck.trace.training import Splits, Training
+from seqcheck.trace.replicas import listed
+from seqcheck.trace.training import ObservedStep, Splits, Training
 
 ON_TARGETS = (
     "padding-unsupervised", "no-cross-document-target", "shift-exactly-once", "supervision-exact",
@@ -70,18 +71,19 @@ def results_of(training: Training, base: Result) -> list[Result]:
         tally.judge([each.batch], on_both if each.seen.is_decoded else on_tokens)
     isolated = RULES["documents-isolated"]
     for step in training.steps:
-        tally.judge([step], [isolated], len(documents_isolated.probed_batches(step)))
+        tally.judge([step], [isolated], len(documents_probed.probed_batches(step)))
         tally.judge([step], [rule for rule in all_rules() if rule is not isolated])
     for run, passes in training.excerpts:
         decoded = all(each.is_decoded for each in passes)
         tally.judge([run], on_both if decoded else on_tokens, len(passes))
     weighed = len(gradient_matches.weighed_steps(training))
     tally.judge([training], [RULES["gradient-matches"]], max(weighed, 1))
-    tally.judge([training], [RULES["dp-partition"]])
+    tally.judge([training], rules_named(["dp-partition", "replicas-agree"]))
     doubts = dict.fromkeys(ON_TARGETS, _doubt_of_targets(training)) | {
         "documents-isolated": _doubt_of_attention(training),
         "gradient-matches": _doubt_of_weights(training),
-        "dp-partition": _doubt_of_records(training),
+        "dp-partition": _unseen(training) or _doubt_of_records(training),
+        "replicas-agree": _unseen(training),
     }
     results: list[Result] = []
     for rule in dict.fromkeys([*rules, *tally.cases]):
@@ -104,17 +106,17 @@ def _with_hint(result: Result, training: Training) -> Result:
 
 def obstacle_in(training: Training) -> str:
     """Return why no rule can be trusted on this job, or an empty string."""
-    if any(each.seen.tensor_parallel for each in training.batches):
-        return "The model is split by tensor parallelism, which the observer cannot read."
-    lookups = [any(window.passes for window in process.windows) for process in training.job]
-    if any(lookups) and not all(lookups):
-        return (
-            "Some ranks took a backward pass and looked up no token, as under pipeline "
-            "parallelism, which the observer cannot read."
-        )
-    if not any(lookups):
-        return "No gradient reached a model that looks its tokens up in an nn.Embedding."
-    return ""
+    if training.steps:
+        return ""
+    return _unseen(training) or "No gradient reached a model that looks its tokens up in a table."
+
+
+def _unseen(training: Training) -> str:
+    if not training.unseen:
+        return ""
+    ranks = listed(list(map(str, training.unseen)))
+    who = f"Ranks {ranks} were" if len(training.unseen) > 1 else f"Rank {ranks} was"
+    return f"{who} not seen. For other machines, set TMPDIR to a folder that all of them share."
 
 
 def _some(count: int, total: int, what: str) -> str:
@@ -122,36 +124,45 @@ def _some(count: int, total: int, what: str) -> str:
 
 
 def _doubt_of_targets(training: Training) -> str:
-    unread = [each.seen for each in training.batches if not each.seen.is_decoded]
+    passes = [each.seen for each in training.batches]
+    unread = sum(each.unread for each in passes)
     if not unread:
         return ""
-    why = unread[0].doubt or "several tokens fit the gradient equally well"
-    return f"{_some(len(unread), len(training.batches), 'targets')} could not be read: {why}."
+    total = sum(each.live.sum() for each in passes)
+    why = next((each.doubt for each in passes if each.doubt), "several tokens fit equally well")
+    which = "The targets" if unread == total else f"{unread} of {total} targets"
+    return f"{which} could not be read: {why}."
 
 
 def _doubt_of_attention(training: Training) -> str:
-    probed = [each for each in training.batches if each.seen.probes]
+    probed = [each for each in training.batches if len(each.seen.probes) > 1]
     if not probed:
-        return (
-            "The model could not be run again. One module must hold the embedding and the layers, "
-            "keep the embedding's width, and be given no cache."
-        )
-    if not all(map(documents_isolated.is_repeatable, probed)):
+        return training.rerun_doubts.get("attention", "") or "Attention could not be probed."
+    if not all(map(documents_probed.is_repeatable, probed)):
         return "The model gives another result when it is run again on the same input."
     return ""
 
 
 def _doubt_of_weights(training: Training) -> str:
+    if training.unseen:
+        return _unseen(training)
     if training.unknown_loss:
         return (
             f"The weights were not judged: {training.unknown_loss}. "
             "Compare two splits with --vary, which works for any loss."
         )
-    steps = [step for step in training.steps if training.whole or step.window.applied]
-    doubts = [doubt for step in steps if (doubt := step.doubt or step.combination.doubt)]
-    if not doubts:
-        return "" if steps else "No optimizer step was seen."
-    return f"{_some(len(doubts), len(steps), 'update')} could not be judged in full: {doubts[0]}."
+    steps = [step for step in training.steps if training.whole or step.window.is_applied]
+    if doubts := list(filter(None, map(_doubt_of_step, steps))):
+        some = _some(len(doubts), len(steps), "update")
+        return f"{some} could not be judged in full: {doubts[0]}."
+    return training.rerun_doubts.get("gradient", "") if steps else "No optimizer step was seen."
+
+
+def _doubt_of_step(step: ObservedStep) -> str:
+    combination = step.combination
+    is_unscaled = combination.factors and not (combination.knows_scale or step.window.is_by_hand)
+    clipped = "it seems to be clipped by hand, which hides its scale" if is_unscaled else ""
+    return step.doubt or combination.doubt or clipped
 
 
 def _doubt_of_records(training: Training) -> str:
@@ -167,5 +178,5 @@ def results_of_splits(splits: Splits, base: Result) -> list[Result]:
     if obstacle := obstacle_in(splits.one) or obstacle_in(splits.other):
         return results_for(tally, SPLIT, base, obstacle)
     tally.judge([splits], [RULES[SPLIT]], len(split_irrelevant.comparable(splits)))
-    why = split_irrelevant.obstacle(splits.one.steps[0], splits.other.steps[0])
+    why = split_irrelevant.obstacle(splits)
     return results_for(tally, SPLIT, base, "", f"The runs cannot be compared: {why}.")

@@ -4,22 +4,24 @@ import json
 import os
 import re
 import shlex
+import shutil
 import sys
 import tempfile
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from seqcheck.command import data_files, records, reward
 from seqcheck.command.customizing import REHEARSAL
+from seqcheck.command.event_files import Events
 from seqcheck.command.settings import PROMPTS, Settings
 from seqcheck.core.errors import CannotCheck, unknown
 from seqcheck.environments.building import Environment
-from seqcheck.observer.startup import INTACT, VARIABLE
+from seqcheck.observer.startup import VARIABLE
 from seqcheck.sandbox import linux
 from seqcheck.stand_ins.gpu import nvidia_smi
 from seqcheck.tiny import model_folder
-from seqcheck.trace.events import ObservedProcess
 from seqcheck.trace.vocabulary import EOS, PAD
 
 PLACEHOLDERS = ("model", "data", "data_folder", "output")
@@ -72,7 +74,8 @@ class Workspace:
         self.model = folder / "model"
         self.folder = folder
         self._site = folder / "site"
-        self._events = folder / "events"
+        self.events = Events(folder / "events")
+        self._reruns = 0
         data = folder / "data" / "data.jsonl"
         output = folder / "output"
         paths = (self.model, data, data.parent, output)
@@ -80,9 +83,8 @@ class Workspace:
         self._steps = steps
         self.named: set[str] = set()
         """The placeholders that have been filled in."""
-        for each in (folder, self._site, self._events, data.parent, output):
+        for each in (self._site, data.parent, output):
             each.mkdir(exist_ok=True)
-        (self._events / INTACT).touch()
         self.source = records.generate(settings, seed)
         self._settings = settings
         records.write(self.source, settings, "jsonl", data)
@@ -140,12 +142,20 @@ class Workspace:
         return home if given.is_dir() else home / given.name
 
     def variables(
-        self, environment: Environment, device: str | None = None, gpus: int | None = None
+        self,
+        environment: Environment,
+        device: str | None,
+        gpus: int | None,
+        events: Events,
+        **observer: Any,
     ) -> dict[str, str]:
-        """Return the command's environment variables. `device` and `gpus` are as in `run`."""
+        """Return the command's environment variables.
+
+        `device` and `gpus` are as in `run`, and `observer` has more of the observer's settings.
+        """
         of_device = {
             "cpu": {"CUDA_VISIBLE_DEVICES": ""},
-            "rehearsal": {REHEARSAL: json.dumps({"folder": str(self._events), "gpus": gpus})},
+            "rehearsal": {REHEARSAL: json.dumps({"folder": str(events.folder), "gpus": gpus})},
         }
         inherited = dict(os.environ)
         if device == "rehearsal":  # It is about this machine's real GPUs.
@@ -159,10 +169,11 @@ class Workspace:
         if environment.overlay:  # It was built for this Python.
             programs[:0] = [str(environment.overlay / "bin"), ours]
         arguments = {
-            "folder": str(self._events),
+            "folder": str(events.folder),
             "steps": self._steps,
             "end_ids": [PAD, EOS],
             "wants_text": not self.names_records,
+            **observer,
         }
         return {
             **inherited,
@@ -172,7 +183,7 @@ class Workspace:
             # Otherwise every run would leave its records in the user's cache.
             **({"HF_DATASETS_CACHE": str(self.folder / "cache")} if self.names_records else {}),
             VARIABLE: json.dumps(arguments),
-            reward.FOLDER: str(self._events),
+            reward.FOLDER: str(events.folder),
             "PYTHONPATH": os.pathsep.join(str(path) for path in paths if path),
             "PYTHONUNBUFFERED": "1",
             "PATH": os.pathsep.join(programs),
@@ -187,35 +198,17 @@ class Workspace:
         program.chmod(0o755)
         return program.parent
 
-    @property
-    def is_intact(self) -> bool:
-        """Whether every event of the observer was written, and is still there."""
-        return (self._events / INTACT).exists()
+    def new_events(self) -> Events:
+        """Return an empty place for a rerun's events. That of the rerun before is removed."""
+        shutil.rmtree(self.folder / "rerun", ignore_errors=True)
+        self._reruns += 1
+        return Events(self.folder / "rerun" / str(self._reruns))
 
-    def processes(self) -> dict[int, ObservedProcess]:
-        """Return the observed processes by id, in the order in which they last reported."""
-        if not self.is_intact:
-            return {}
-        files = sorted(self._events.glob("*.jsonl"), key=lambda file: file.stat().st_mtime_ns)
-        # A process that was killed may have left half a line.
-        lines = {int(file.stem): file.read_text().split("\n")[:-1] for file in files}
-        return {pid: ObservedProcess(list(map(json.loads, each))) for pid, each in lines.items()}
-
-    def stand_ins(self) -> list[str]:
-        """Return the stand-ins for a GPU that any process called."""
-        files = self._events.glob("*.stand-ins")
-        return sorted({line for file in files for line in file.read_text().splitlines()})
-
-    def reward_calls(self) -> list[list[Any]]:
-        """Return the calls of `{reward}` that each process made."""
-        lines = (file.read_text().split("\n")[:-1] for file in self._events.glob("*.rewards"))
-        return [list(map(json.loads, each)) for each in lines]
-
-    def is_done(self) -> bool:
-        """Whether every rank has taken the steps that were asked for, or events have been lost."""
-        if not self.is_intact:
-            return True
-        if not any(self._events.glob("*.stopped")):
-            return False
-        stopped = [process for process in self.processes().values() if process.all("stopped")]
-        return bool(stopped) and len(stopped) >= stopped[0].world
+    def clear_output(self, but: Iterable[str] = ()) -> None:
+        """Empty `{output}`, but for what was there when these processes took their snapshots."""
+        files = (Path(f"{prefix}.snapshot") for prefix in but)
+        kept = {Path(path) for file in files for path in json.loads(file.read_text())["output"]}
+        for path in sorted(Path(self._values["output"]).rglob("*"), reverse=True):
+            if path not in kept:
+                with suppress(OSError):
+                    path.rmdir() if path.is_dir() and not path.is_symlink() else path.unlink()

@@ -7,21 +7,20 @@ from typing import Any
 from seqcheck.guarding.check_batch import BLANK
 from seqcheck.guarding.findings import ON_TARGETS, Findings, gaps_in
 from seqcheck.guarding.hooks import Hooks
-from seqcheck.observer.heads import Reader
+from seqcheck.observer.heads import Heads
 from seqcheck.observer.observer import Observer
 from seqcheck.observer.passes import Passes
 from seqcheck.observer.patches import Reporter
+from seqcheck.observer.ranks import place
 from seqcheck.rules.rule import RULES
 from seqcheck.rules.tally import results_of
 from seqcheck.trace import observed_passes
-from seqcheck.trace.events import Backward, Event, Window, read_pass
-from seqcheck.trace.joining import with_rows_first
+from seqcheck.trace.events import Backward, Event
+from seqcheck.trace.sequence_shards import with_rows_first
+from seqcheck.trace.stages import Stages
 from seqcheck.trace.untraced import Context
 
-NO_GRADIENT = (
-    "no gradient has reached the last hidden state of a model with an nn.Embedding, as when only "
-    "the head is trained"
-)
+NO_GRADIENT = "no gradient has reached a model that looks its tokens up in a table"
 
 
 class GradientReader:
@@ -34,7 +33,7 @@ class GradientReader:
         self._events: list[Event] = []
         self._hooks = hooks = Hooks(findings.note_error)
         report = Reporter(self._events.append)
-        self._passes = Passes(report, Reader(model, sparing=True))
+        self._passes = Passes(report, Heads(report, lambda _: model, sparing=True))
         self._observer = Observer(
             report, self._passes, after_backward=hooks.eager(self._after_backward)
         )
@@ -55,7 +54,7 @@ class GradientReader:
             self._give_up("no hook sees inside a compiled model")
         else:
             self._calls[self._passes.count + 1] = call
-            self._passes.running = [module]
+            self._passes.thread.running = [module]
             self._observer.attach(lambda: list(map(self._hook, self._model.modules())))
 
     def pause(self) -> None:
@@ -82,33 +81,30 @@ class GradientReader:
         self._events.clear()
         calls = self._calls
         first = min(calls, default=0)
-        forwards = [
-            (event, each)
-            for event in events
-            for each in event.get("forwards", ())
-            if each["number"] >= first
-        ]
-        self._read |= {each["number"] for _, each in forwards}
+        forwards = [each for event in events for each in event.get("forwards", ())]
+        forwards = [each for each in forwards if each["number"] >= first]
+        self._read |= {each["number"] for each in forwards}
         if self._read and len(self._read) > self._passes.count - first:
             self.stop()
         for event in events:
             if event["event"] == "trouble":
                 self._give_up(f"the observer failed with {event['message']}")
-        for event, each in forwards:
+        for each in forwards:
             call = calls[max(number for number in calls if number <= each["number"])]
-            self._judge(each, event["world"], call)
+            if each["tokens"] is not None and each["readings"]:
+                self._judge(each, call)
 
-    def _judge(self, forward: Event, world: int, call: str) -> None:
-        seen = read_pass(forward, Backward(0, 0))
-        if not seen.is_decoded or seen.tensor_parallel:
+    def _judge(self, forward: Event, call: str) -> None:
+        world = place()["world"]
+        passes = Stages({0: {}}, world).passes_in([(Backward(0, 0), {"forwards": [forward]})])
+        ((seen,),) = with_rows_first([passes])
+        if not seen.is_decoded:
             if not seen.may_have_overflowed:
                 self._give_up(seen.doubt or "several tokens fit the gradient equally well")
             return
         # Labels that are read this way come shifted, which on one rank is no sign of a shard.
         context = self._context if world > 1 else replace(self._context, sharded=False)
-        window = Window(passes=[seen])
-        with_rows_first([window])
-        batch = observed_passes.untraced(window.passes[0], context)
+        batch = observed_passes.untraced(seen, context)
         rules = {rule: RULES[rule] for rule in ON_TARGETS}
         for blocked, why in gaps_in(batch):
             self._give_up(why, [rule for rule in blocked if rules.pop(rule, None)])

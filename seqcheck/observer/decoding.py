@@ -10,6 +10,7 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass, replace
+from functools import cache
 from typing import Any, NamedTuple
 
 import torch
@@ -18,9 +19,21 @@ NO_LABEL = -100
 UNKNOWN = -1
 """The labels of a position that is not trained, and of one whose label could not be read."""
 LARGEST_RESIDUAL = 0.05
-_CHUNK = 1 << 22
+_CHUNK = 1 << 21
 """The most logits that are held at once."""
 _CANDIDATES = 5
+_MOST_TRIES = 300
+
+
+class Noise(NamedTuple):
+    trusted: float
+    """The largest residual at which a decoded weight is trusted. It leaves room for TF32."""
+    rounding: float
+    """The residual that rounding alone leaves. No other head would fit better."""
+
+
+def noise_of(dtype: Any) -> Noise:
+    return Noise(0.02, 0.02) if dtype.itemsize < 4 else Noise(0.002, 4e-5)
 
 
 @dataclass(frozen=True)
@@ -33,14 +46,8 @@ class Head:
     cap: float | None = None
 
     @property
-    def noise(self) -> float:
-        """The largest residual at which a decoded weight is trusted. It leaves room for TF32."""
-        return 0.02 if self.weight.element_size() < 4 else 0.002
-
-    @property
-    def rounding(self) -> float:
-        """The residual that rounding alone leaves. No other head would fit better."""
-        return 0.02 if self.weight.element_size() < 4 else 4e-5
+    def noise(self) -> Noise:
+        return noise_of(self.weight.dtype)
 
 
 class Decoded(NamedTuple):
@@ -53,6 +60,8 @@ class Decoded(NamedTuple):
     residuals: Any
     plain_residuals: Any
     """The residuals under a plain cross-entropy, with no label smoothing and no z-loss."""
+    losses: Any
+    """The cross-entropy of each label."""
 
 
 def decode(head: Head, hidden: Any, gradient: Any, guesses: Any) -> Decoded:
@@ -67,23 +76,41 @@ def decode(head: Head, hidden: Any, gradient: Any, guesses: Any) -> Decoded:
     return Decoded(*map(torch.cat, zip(*parts)))
 
 
-def with_best_scale(head: Head, hidden: Any, gradient: Any, guesses: Any) -> Head:
-    """Return the head with the factor on its logits, such as a temperature, that fits best.
+def with_best_curve(head: Head, hidden: Any, gradient: Any, guesses: Any) -> Head:
+    """Return the head with the scale and the soft-cap on its logits that fit best.
 
-    The head is returned unchanged unless a factor halves the residual. Pass only a few positions.
+    A temperature is such a scale. The head is returned unchanged unless they halve the residual.
+    Pass only a few positions.
     """
 
-    def misfit(log_scale: float) -> float:
-        scaled = replace(head, scale=math.exp(log_scale))
-        return float(decode(scaled, hidden, gradient, guesses).plain_residuals.median())
+    def curved(point: tuple[float, float]) -> Head:
+        log_scale, bend = point
+        return replace(head, scale=math.exp(log_scale), cap=1 / abs(bend) if bend else None)
 
-    best = min((n / 2 for n in range(-8, 5)), key=misfit)
-    step = 0.25
-    while step > 1e-5:
-        best = min((best - step, best, best + step), key=misfit)
-        step = step / 2
-    to_beat = float(decode(head, hidden, gradient, guesses).residuals.median())
-    return replace(head, scale=math.exp(best)) if misfit(best) < to_beat / 2 else head
+    @cache
+    def misfit(point: tuple[float, float]) -> float:
+        return float(decode(curved(point), hidden, gradient, guesses).plain_residuals.mean())
+
+    def descend(best: tuple[float, float], moves: Any) -> tuple[float, float]:
+        step = 0.25
+        while step > 2e-6 and misfit.cache_info().currsize < _MOST_TRIES:
+            near = [(best[0] + step * x, best[1] + step * y) for x, y in moves]
+            better = min([best, *near], key=misfit)
+            step = step / 2 if better == best else step
+            best = better
+        return best
+
+    known = 1 / head.cap if head.cap else 0.0
+    best = descend(min(((n / 2, known) for n in range(-8, 5)), key=misfit), [(1, 0), (-1, 0)])
+    if misfit(best) > head.noise.rounding:
+        bends = [(0, 0.25), (0, -0.25)]
+        capped = descend(min(((0.0, 2.0**-n) for n in range(7)), key=misfit), bends)
+        if misfit(capped) > head.noise.rounding:
+            both = [(x, y / 4) for x in (-1, 0, 1) for y in (-1, 0, 1)]
+            capped = descend(min((capped, (best[0], capped[1])), key=misfit), both)
+        best = capped if misfit(capped) < misfit(best) / 2 else best
+    to_beat = float(decode(head, hidden, gradient, guesses).residuals.mean())
+    return curved(best) if misfit(best) < to_beat / 2 else head
 
 
 def _dot(a: Any, b: Any) -> Any:
@@ -115,8 +142,8 @@ class _Chunk:
             logits = logits.div_(head.cap).tanh_()
             self.slope = 1 - logits.square()
             logits *= head.cap
+        self.logits = logits
         others = logits.softmax(-1)
-        del logits
         # The likeliest token is kept apart: near a probability of 1, rounding would hide the rest.
         self.top = others.argmax(-1, keepdim=True)
         self.certainty = 1 - others.scatter_(-1, self.top, 0).sum(-1, keepdim=True).cpu().double()
@@ -162,7 +189,7 @@ class _Chunk:
 
     def decode(self, guesses: Any) -> Decoded:
         tokens = guesses.clamp(0, len(self.head.weight) - 1)[:, None]
-        sure = self._fit(tokens)[2] < self.head.noise
+        sure = self._fit(tokens)[2] < self.head.noise.trusted
         if not sure.all():
             best, clear = self._search(tokens)
             tokens = torch.where(sure.to(tokens.device), tokens, best)
@@ -174,7 +201,10 @@ class _Chunk:
         labels = torch.where(sure, tokens.cpu(), UNKNOWN)
         # A z-loss alone gives a gradient along `pW`. So does rounding, where the model is certain.
         alone = _without(self.gradient, self.expected).norm(dim=-1) / self.gradient.norm(dim=-1)
-        idle = (alone[:, None] < self.head.noise) & (self.certainty < 0.99)
+        idle = (alone[:, None] < self.head.noise.trusted) & (self.certainty < 0.99)
         labels = labels.masked_fill(idle, NO_LABEL)
         weights = weights.masked_fill(idle, 0)
-        return Decoded(*(column[:, 0] for column in (labels, weights, errors, full[2], plain[2])))
+        logits = self.logits.double()
+        losses = (logits.logsumexp(-1, keepdim=True) - logits.gather(-1, tokens)).cpu()
+        columns = (labels, weights, errors, full[2], plain[2], losses)
+        return Decoded(*(column[:, 0] for column in columns))

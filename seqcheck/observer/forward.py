@@ -1,29 +1,48 @@
-"""One forward pass: from the lookup of its token embeddings to the last hidden state."""
+"""One forward pass on one rank: from its tokens, or from another stage's output, to its end."""
 
 from __future__ import annotations
 
+import re
 from collections.abc import Callable
-from dataclasses import dataclass
-from types import SimpleNamespace
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 
-from .distributed import shape_of
+from .logits import Logits
+from .ranks import local, messages_sent, place, shape_of
+
+_MIXERS = re.compile("Attention|Attn|Mixer|RNN|LSTM|GRU")
 
 
-def looks_up(module: Any, args: tuple[Any, ...], output: Any) -> bool:
-    """True if this call of a module is a lookup of ids in an embedding table."""
+def matrix_of(module: Any, kwargs: dict[str, Any]) -> Any:
+    """Return the matrix that a module applies or looks up in, or None."""
+    weight = kwargs.get("weight")
+    if weight is None:
+        weight = module._parameters.get("weight", vars(module).get("weight"))
+    return weight if torch.is_tensor(weight) and len(shape_of(weight)) == 2 else None
+
+
+def is_lookup(module: Any, args: tuple[Any, ...]) -> bool:
+    """True if this call gives ids to an embedding table."""
     return (
-        hasattr(module, "num_embeddings")
-        and bool(args)
+        bool(args)
         and torch.is_tensor(args[0])
-        and torch.is_tensor(output)
-        and not args[0].is_floating_point()
+        and args[0].dtype in (torch.int64, torch.int32)
         and args[0].ndim in (1, 2)
         and args[0].numel() > 0
-        and output.shape[:-1] == args[0].shape
+        and (hasattr(module, "num_embeddings") or _is_table(module))
     )
+
+
+def _is_table(module: Any) -> bool:
+    """True for a module of one matrix and nothing else, as an embedding written by hand is."""
+    own = [p for p in module._parameters.values() if p is not None]
+    return len(own) == 1 and own[0].ndim == 2 and not module._modules
+
+
+def rows_of(embedding: Any) -> int:
+    return int(getattr(embedding, "num_embeddings", 0) or len(next(embedding.parameters())))
 
 
 def counts_up(ids: Any) -> bool:
@@ -34,15 +53,15 @@ def counts_up(ids: Any) -> bool:
 
 def is_padding(module: Any, ids: Any) -> bool:
     """True if a table too large for token types is given one id throughout, as a CP shard may."""
-    return bool(module.num_embeddings > 16 and ids.shape[-1] > 1 and ids.min() == ids.max())
+    return bool(rows_of(module) > 16 and ids.shape[-1] > 1 and ids.min() == ids.max())
 
 
-def fits_vocabulary(size: int, embedding: Any) -> bool:
-    """True if a weight with this many rows could be the head that goes with the embedding.
+def fits_vocabulary(size: int, vocabulary: int) -> bool:
+    """True if a weight with this many rows could be the head for a vocabulary.
 
     A head may lack a few special tokens, or be padded to a round size.
     """
-    return bool(0.9 * embedding.num_embeddings <= size <= 1.1 * embedding.num_embeddings + 128)
+    return 0.9 * vocabulary <= size <= 1.1 * vocabulary + 128
 
 
 def random_state(device: Any) -> list[Any]:
@@ -50,90 +69,142 @@ def random_state(device: Any) -> list[Any]:
     return [torch.get_rng_state(), *on_gpu]
 
 
+def first_tensor(output: Any) -> Any:
+    """Return the logits or the hidden state in what a module returned, or None."""
+    if isinstance(output, dict):
+        output = output.get("logits", output.get("last_hidden_state"))
+    elif isinstance(output, (tuple, list)):
+        output = next(filter(is_activation, output), None)
+    return output if is_activation(output) else None
+
+
+def is_activation(value: Any) -> bool:
+    return torch.is_tensor(value) and value.is_floating_point() and value.ndim > 1
+
+
+def _sharder_of(modules: list[Any]) -> str:
+    """Return `fsdp` or `zero` if the model's weights are whole only while they are in use."""
+    if any(getattr(module, "_is_fsdp_managed_module", False) for module in modules):
+        return "fsdp"
+    weights = (weight for module in modules for weight in module._parameters.values())
+    return "zero" if any(hasattr(weight, "ds_id") for weight in weights) else ""
+
+
 @dataclass
 class Hidden:
     """A tensor that may be the last hidden state. After `Forward.arm` it is [positions, width]."""
 
     value: Any
-    layer: tuple[Any, str] | None = None
-    """The module that was seen to turn the tensor into logits, and the name of its weight."""
+    head: tuple[Any, Any] | None = None
+    """The weight and bias that were seen to turn the tensor into logits."""
     gradient: Any = None
+    shape: list[int] = field(default_factory=list)
+
+
+@dataclass
+class Product:
+    """A call of a layer that may be a head.
+
+    `versions` are its output, and what enclosing modules made of that, as with a soft-cap.
+    """
+
+    layer: int
+    number: int
+    rows: Any
+    """The fingerprints of its input, where they may be needed to place it."""
+    versions: list[Logits] = field(default_factory=list)
+    readings: list[dict[str, Any]] = field(default_factory=list)
 
 
 class Forward:
-    """Follows one forward pass, and keeps the candidates for its last hidden state.
+    """Follows one forward pass, and keeps the candidates for its last hidden state and its logits.
 
-    `enclosing` are the modules that were running when the tokens were looked up. The *trunk* is
-    the one among them that runs the layers and returns the last hidden state.
+    `start` is what the pass began with: its tokens' embeddings, or another stage's output.
+    `enclosing` are the modules that were running then. The *trunk* is the one among them that runs
+    the layers and returns the last hidden state.
     """
 
-    def __init__(self, embedding: Any, ids: Any, output: Any, enclosing: list[Any]) -> None:
+    def __init__(self, start: Any, enclosing: list[Any], embedding: Any, ids: Any) -> None:
         self.embedding = embedding
         self.enclosing = enclosing
-        self.tokens = torch.atleast_2d(ids.detach()).clone()
-        self.width = output.shape[-1]
-        self.random_state = random_state(ids.device)
-        kind = ids.device.type
+        self.tokens = None if ids is None else torch.atleast_2d(local(ids)).clone()
+        self.start = start
+        self.width = start.shape[-1]
+        self.dtype = start.dtype
+        self.device = start.device
+        self.random_state = random_state(start.device)
+        kind = start.device.type
         self.autocast = torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else None
+        self.world = place()["world"]
+        self.sharder = _sharder_of([*enclosing, embedding] if embedding else enclosing)
         self.cap: float | None = None
         self.facts: dict[str, Any] = {}
-        """The entries of the pass's event, besides its tokens, labels and weights."""
+        """The entries of the pass's event, besides its tokens and its readings."""
         self.latest: Any = None
         """The latest output of any module that has the shape of a hidden state."""
         self.mixed = False
         """A layer has run, so the next enclosing module to return is the model's trunk."""
         self.trunk: Any = None
-        self._headed: Hidden | None = None
+        self.products: list[Product] = []
+        self.has_logits = False
+        """Its labels have been read from its logits."""
+        self.matrices: list[Any] = []
+        """Whole matrices that the job used outside any module, and that may be its head."""
         self.ends: list[Hidden] = []
+        self._headed: Hidden | None = None
+        self._messages = messages_sent()
 
-    def by_position(self, tensor: Any) -> Any:
-        """Return the tensor as [positions, features], or None if it has no entry for each token."""
-        if not (self._has_positions(tensor) and tensor.is_floating_point()):
-            return None
-        if tensor.ndim == 3 and tensor.shape[:2] != self.tokens.shape:
-            tensor = tensor.transpose(0, 1)  # The sequence axis came first.
-        return tensor.detach().flatten(0, -2)
+    @property
+    def vocabulary(self) -> int | None:
+        return None if self.embedding is None else rows_of(self.embedding)
 
-    def _has_positions(self, tensor: Any) -> bool:
+    @property
+    def communicated(self) -> bool:
+        return messages_sent() > self._messages
+
+    def has_positions(self, tensor: Any) -> bool:
+        """True if a tensor has a vector for each of the pass's tokens."""
+        if self.tokens is None:
+            return False
         rows, columns = self.tokens.shape
-        shapes = ((rows, columns), (rows * columns,), (columns, rows))
-        return torch.is_tensor(tensor) and tuple(tensor.shape[:-1]) in shapes
+        return tuple(local(tensor).shape[:-1]) in (
+            (rows, columns),
+            (rows * columns,),
+            (columns, rows),
+        )
 
     def hidden_in(self, output: Any) -> Any:
-        """Return the hidden state in a module's output, or None if it has none."""
-        if isinstance(output, dict):
-            output = output.get("last_hidden_state")
-        elif isinstance(output, tuple) and output:
-            output = output[0]
-        return output if self._has_positions(output) and output.shape[-1] == self.width else None
+        """Return the hidden state in a module's output, or None if it has none.
 
-    def note(self, module: Any, args: tuple[Any, ...], output: Any) -> None:
-        """Record a module's call, which may be the head's, a layer's, or give a hidden state."""
-        weight = getattr(module, "weight", None) if not module._modules else None
-        if weight is not None and torch.is_tensor(weight) and len(shape_of(weight)) == 2:
-            size, width = shape_of(weight)
-            if fits_vocabulary(size, self.embedding) and width >= self.width / 2 and args:
-                self._note_head(module, args[0])
+        Among several ranks it may be a stretch of the sequence, so any number of positions will do.
+        """
+        output = output.get("last_hidden_state") if isinstance(output, dict) else output
+        tensor = first_tensor(output)
+        if tensor is None or tensor.shape[-1] != self.width:
+            return None
+        return tensor if self.world > 1 or self.has_positions(tensor) else None
+
+    def note(self, module: Any, output: Any) -> None:
+        """Record a module's call, which may be a layer's, or give a hidden state."""
         if not self.mixed:
-            self.mixed = any(p is not None and p.ndim > 1 for p in module._parameters.values())
+            own = (*module._parameters.values(), vars(module).get("weight"))
+            self.mixed = any(torch.is_tensor(p) and len(shape_of(p)) > 1 for p in own)
+        if _MIXERS.search(type(module).__name__):
+            self.facts["has_attention"] = True
         hidden = self.hidden_in(output)
         if hidden is not None and hidden.requires_grad:
             self.latest = hidden
 
-    def _note_head(self, module: Any, given: Any) -> None:
-        """Record the head, and the hidden state that it was called on.
+    def note_head(self, given: Any, weight: Any, bias: Any) -> None:
+        """Record a whole head, and the hidden state that it was called on.
 
         If the head was given a slice or a selection of positions, take the latest whole state.
         """
-        hidden = given if self._has_positions(given) and given.requires_grad else self.latest
-        if type(module.weight) is torch.Tensor:  # FSDP1 lends a view, and frees it after use.
-            bias = getattr(module, "bias", None)
-            bias = None if bias is None else bias.detach().clone()
-            module = SimpleNamespace(weight=module.weight.detach().clone(), bias=bias)
-        self._headed = None if hidden is None else Hidden(hidden, (module, "weight"))
+        hidden = given if self.has_positions(given) and given.requires_grad else self.latest
+        self._headed = None if hidden is None else Hidden(hidden, (weight, bias))
 
     def arm(self, on_gradient: Callable[[Forward], None]) -> None:
-        """Hook the candidates, so that `on_gradient` is called when a gradient reaches one.
+        """Hook the hidden states, so that `on_gradient` is called when a gradient reaches one.
 
         The references to the graph are dropped, because no backward pass may ever come.
         """
@@ -143,11 +214,15 @@ class Forward:
         for end in self.ends:
 
             def hook(gradient: Any, end: Hidden = end) -> None:
-                flat = self.by_position(gradient)
-                if flat is not None:
+                if gradient is not None:
+                    flat = local(gradient).flatten(0, -2)
                     end.gradient = flat.clone() if end.gradient is None else end.gradient + flat
                     on_gradient(self)
 
             end.value.register_hook(torch.utils.hooks.unserializable_hook(hook))
-            end.value = self.by_position(end.value)
-        self.latest = self._headed = None
+            value = local(end.value)
+            end.shape = list(value.shape[:-1])
+            # A pipeline may free its stage's output once that is sent. No head follows it then.
+            end.value = value.flatten(0, -2) if value.ndim > 1 else None
+        self.ends = [end for end in self.ends if end.value is not None]
+        self.latest = self._headed = self.start = None

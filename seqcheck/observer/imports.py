@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import sys
+import traceback
 from collections.abc import Callable
 from typing import Any
 
@@ -41,6 +42,12 @@ class ImportWatcher:
 
         spec.loader.exec_module = exec_module
         return spec
+
+
+def is_importing() -> bool:
+    """Return whether this thread is running the top level of a module that is being imported."""
+    frames = traceback.walk_stack(None)
+    return any(frame.f_code.co_name == "_find_and_load" for frame, _ in frames)
 
 
 def after_import(name: str, then: Callable[[Any], None]) -> None:

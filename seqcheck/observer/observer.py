@@ -2,73 +2,47 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch.nn.modules import module as modules
 
-from .distributed import place
 from .forward import Forward
-from .heads import Reader
 from .passes import Passes
-from .patches import Emit, Patch, Reporter, safely
-from .steps import Steps
-from .updates import plain
+from .patches import EnginePatch, Reporter, safely
 
 
 class Observer:
-    """Passes the calls of modules and of autograd on to `passes` and `steps`.
+    """Passes the calls of modules and of autograd on to `passes`.
 
-    Without `steps`, only forward passes are read. `after_backward` is called once a backward pass
-    has been reported. Unlike the rest of the observer, it may raise into the user's code.
+    It reads forward passes alone. `after_backward` is called once a backward pass has been
+    reported. Unlike the rest of the observer, it may raise into the user's code.
     """
 
     def __init__(
-        self,
-        emit: Reporter,
-        passes: Passes,
-        steps: Steps | None = None,
-        after_backward: Callable[[], None] = lambda: None,
+        self, emit: Reporter, passes: Passes, after_backward: Callable[[], None] = lambda: None
     ) -> None:
         self.emit = emit
         self._passes = passes
-        self._steps = steps
         self._then = after_backward
         self._module_hooks: list[Any] = []
         self._handles: list[Any] = []
         self._backward_depth = 0
+        self._backward_count = 0
 
-    def attach(self, hook_modules: Callable[[], list[Any]] | None = None) -> None:
-        """Hook all modules, or only those that `hook_modules` chooses. A second call does no harm.
+    def attach(self, hook_modules: Callable[[], list[Any]]) -> None:
+        """Hook the modules that `hook_modules` chooses. A second call does no harm.
 
         `hook_modules` must register `before_module` and `after_module`, and return the handles.
         """
-        self._module_hooks = self._module_hooks or (hook_modules or self._hook_all_modules)()
-        if not self._handles:
-            self._handles = [Patch(torch.autograd, n, self._backward) for n in ("backward", "grad")]
-            if self._steps:
-                self._steps.attach()
-                self._handles.append(self._steps)
-
-    def _hook_all_modules(self) -> list[Any]:
-        return [
-            modules.register_module_forward_pre_hook(self.before_module),
-            modules.register_module_forward_hook(
-                self.after_module, with_kwargs=True, always_call=True
-            ),
-        ]
+        self._module_hooks = self._module_hooks or hook_modules()
+        self._handles = self._handles or [EnginePatch(self._backward)]
 
     def pause(self) -> None:
         """Stop following new forward passes, but still wait for the gradients of earlier ones."""
         self._close()
         while self._module_hooks:
             self._module_hooks.pop().remove()
-        # torch leaves these keys behind, and torch.compile takes them for hooks that still exist.
-        marks = modules._global_forward_hooks_with_kwargs
-        for key in marks.keys() - modules._global_forward_hooks.keys():
-            del marks[key]
 
     def detach(self) -> None:
         self.pause()
@@ -76,83 +50,66 @@ class Observer:
             self._handles.pop().remove()
 
     @safely
-    def finish(self) -> None:
-        if self._passes.count and self._steps:
-            self._steps.note_step_by_hand()
-            self.emit({"event": "finished"})
+    def before_module(self, module: Any, args: tuple[Any, ...], *_: Any) -> None:
+        if not self._backward_depth:
+            self._passes.enter(module, args)
 
     @safely
-    def before_module(self, module: Any, *_: Any) -> None:
-        passes = self._passes
-        if passes.replay:
-            return
-        if self._steps and not passes.running and not self._backward_depth:
-            self._steps.before_model(module)
-        passes.running.append(module)
+    def after_module(self, module: Any, args: tuple[Any, ...], *rest: Any) -> None:
+        self._note_call(module, args, *rest)
 
-    @safely
-    def after_module(self, module: Any, args: tuple[Any, ...], *rest: Any) -> Any:
+    def _note_call(self, module: Any, args: tuple[Any, ...], *rest: Any) -> Forward | None:
+        """Record a module's call, and return the open pass if the module was its trunk."""
+        if self._backward_depth:  # Checkpointing runs layers again.
+            return None
         # If the module raised, torch passes no keyword arguments.
         kwargs, output = rest if len(rest) == 2 else ({}, None)
-        passes = self._passes
-        if passes.replay:
-            return passes.replay.note(module, output)
-        passes.leave(module)
-        if output is not None and torch.is_grad_enabled():
-            if self._steps and not self._backward_depth:
-                self._steps.gradients.note_use(module)
-            ended = passes.note(module, args, kwargs, output)
-            if ended and not self._backward_depth:
-                passes.probe(ended, args, kwargs)
-        return None
+        self._passes.leave(module)
+        if output is None or not torch.is_grad_enabled():
+            return None
+        return self._passes.note(module, args, kwargs, output)
 
     @safely
     def _close(self) -> None:
         self._passes.close()
 
     def _backward(self, original: Any, *args: Any, **kwargs: Any) -> Any:
-        """Run `torch.autograd.backward` or `grad`, and report the passes that it reached."""
-        self._close()
-        self._enter_backward(1)
+        """Run autograd's engine, and report the passes that it reached."""
+        if self._backward_depth:
+            return original(*args, **kwargs)
+        given = dict(zip(("tensors", "grad_tensors"), args), **kwargs)
+        facts = self._before_backward(given["tensors"], given["grad_tensors"]) or {}
+        self._backward_depth += 1
         try:
-            result = original(*args, **kwargs)
+            result = self._run_backward(original, args, kwargs)
         finally:
-            self._enter_backward(-1)
-        if not self._backward_depth:
-            self._after_backward()
-            self._then()
+            self._backward_depth -= 1
+        self._after_backward(facts)
+        self._then()
         return result
 
-    def _enter_backward(self, levels: int) -> None:
-        self._backward_depth += levels
-        if self._steps:
-            self._steps.counts = bool(self._passes.count) and not self._backward_depth
+    def _run_backward(self, original: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        return original(*args, **kwargs)
 
     @safely
-    def _after_backward(self) -> None:
+    def _before_backward(self, roots: tuple[Any, ...], slopes: tuple[Any, ...]) -> dict[str, Any]:
+        """Return the entries of the event that are known beforehand."""
+        self._passes.close()
+        self._passes.heads.is_repeating = not any(map(torch.is_tensor, roots))
+        return {}
+
+    @safely
+    def _after_backward(self, facts: dict[str, Any]) -> None:
+        self._emit_backward(facts)
+
+    def _emit_backward(self, facts: dict[str, Any]) -> None:
         reached = self._passes.reached()
-        steps = self._steps
-        given, weights = (steps.gradients.take(), steps.gradients.weights) if steps else ({}, {})
-        if not given and not reached and self._passes.count:
-            return  # A fused loss took a gradient of its own.
-        forwards = sorted(filter(None, map(self._read, reached)), key=lambda each: each["number"])
-        forwards = [{**each, "parameters": plain(weights)} for each in forwards]
-        self.emit({"event": "backward", **place(), "forwards": forwards, "given": plain(given)})
-        if steps:
-            steps.after_backward()
+        if reached or facts.get("given"):
+            forwards = sorted(filter(None, map(self._read, reached)), key=lambda f: f["number"])
+            self._backward_count += 1
+            event = {"event": "backward", "step": 1, "number": self._backward_count}
+            self.emit({**event, "forwards": forwards, **facts})
 
     @safely
     def _read(self, forward: Forward) -> dict[str, Any]:
         return self._passes.read(forward)
-
-
-@contextmanager
-def observing(emit: Emit) -> Iterator[None]:
-    """Emit the passes and steps that this process takes inside the `with` block."""
-    report = Reporter(emit)
-    observer = Observer(report, Passes(report, Reader()), Steps(report))
-    observer.attach()
-    try:
-        yield
-    finally:
-        observer.detach()

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import functools
+import os
+import traceback
 import warnings
 from collections.abc import Callable
 from contextlib import suppress
@@ -11,9 +13,11 @@ from typing import Any, TypeVar, cast
 import torch
 from torch.utils._python_dispatch import _disable_current_modes
 
+from .imports import is_importing
+
 Emit = Callable[["dict[str, Any]"], None]
 Method = TypeVar("Method", bound=Callable[..., Any])
-is_compiling = getattr(torch.compiler, "is_compiling", bool)  # It is new in torch 2.3.
+_FOLDER = os.path.dirname(__file__)
 
 
 class Reporter:
@@ -40,16 +44,21 @@ def safely(method: Method) -> Method:
 
     @functools.wraps(method)
     def call(self: Any, *args: Any) -> Any:
-        if is_compiling():
+        if torch.compiler.is_compiling():
             return None
         try:
-            if not torch._C._len_torch_dispatch_stack():
-                return method(self, *args)
-            # Selective checkpointing counts operations, and must not count the observer's.
-            with _disable_current_modes():
-                return method(self, *args)
+            # Neither a default device nor any other mode of the job's applies to the observer.
+            with torch._C.DisableTorchFunction():
+                if not torch._C._len_torch_dispatch_stack():
+                    return method(self, *args)
+                # Selective checkpointing counts operations, and must not count the observer's.
+                with _disable_current_modes():
+                    return method(self, *args)
         except Exception as error:
-            self.emit.trouble(f"{type(error).__name__} in {method.__name__}: {error}"[:300])
+            frames = traceback.extract_tb(error.__traceback__)
+            own = [frame for frame in frames if frame.filename.startswith(_FOLDER)][-1]
+            place = f"{os.path.basename(own.filename)}:{own.lineno}"
+            self.emit.trouble(f"{type(error).__name__} at {place}: {error}"[:300])
             return None
 
     return cast(Method, call)
@@ -78,17 +87,38 @@ class Patch:
             setattr(*self._place, self._wrapper.__wrapped__)
 
 
+class EnginePatch:
+    """Routes every backward pass through `around`, also one that calls torch's engine directly."""
+
+    def __init__(self, around: Callable[..., Any]) -> None:
+        self._engine = torch.autograd.Variable._execution_engine
+        self._around: Callable[..., Any] | None = around
+        torch.autograd.Variable._execution_engine = self  # type: ignore[assignment]
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._engine, name)
+
+    def run_backward(self, *args: Any, **kwargs: Any) -> Any:
+        if self._around is None:
+            return self._engine.run_backward(*args, **kwargs)
+        return self._around(self._engine.run_backward, *args, **kwargs)
+
+    def remove(self) -> None:
+        self._around = None
+        if torch.autograd.Variable._execution_engine is self:  # type: ignore[comparison-overlap]
+            torch.autograd.Variable._execution_engine = self._engine
+
+
 def run_eagerly(emit: Emit) -> None:
     """Make `torch.compile` run code as it is written, since no hook sees inside a graph."""
 
     def compile(original: Any, *args: Any, **kwargs: Any) -> Any:
         code = getattr(args[0], "__code__", None) if args else None
         # Libraries compile helpers of their own as they are imported, and may never call them.
-        if code is None or "site-packages" not in code.co_filename or hasattr(args[0], "__self__"):
+        is_helper = code and "site-packages" in code.co_filename and is_importing()
+        if not is_helper:
             emit({"event": "eager"})
-        if not hasattr(torch.compiler, "set_stance"):  # It is new in torch 2.6.
-            return original(*args, **{**kwargs, "disable": True})
-        if not is_compiling():
+        if not torch.compiler.is_compiling():
             torch.compiler.set_stance("force_eager")
         warnings.filterwarnings("ignore", r"Using `torch.compile\(module\)` when there are global")
         return original(*args, **kwargs)

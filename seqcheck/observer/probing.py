@@ -1,6 +1,7 @@
 """Finds which positions see which, by running the model's trunk again with some tokens disturbed.
 
-Gradients would tell the same, but cannot be taken twice under reentrant checkpointing or FSDP.
+This serves a job that is run only once. Gradients would tell the same, but cannot be taken
+twice under reentrant checkpointing or FSDP.
 """
 
 from __future__ import annotations
@@ -12,12 +13,22 @@ from typing import Any
 import torch
 
 from .forward import Forward, random_state
+from .ranks import local
 
 _PLUMBING = ("torch", "deepspeed", "accelerate", "transformers", "peft")
 """The packages whose hooks a model needs in order to run."""
 
 
-def cells_to_disturb(forward: Forward, end_ids: list[int], thorough: bool) -> list[Any]:
+def with_other_ids(ids: Any, cells: Any) -> Any:
+    """Return ids in which each chosen cell has a neighbouring id, which any table has too."""
+    own = local(ids)
+    step = torch.where(own > 0, -1, 1) * cells.to(own.device).view(own.shape)
+    changed = ids.clone()
+    local(changed).add_(step.to(own.dtype))
+    return changed
+
+
+def _cells_to_disturb(forward: Forward, end_ids: list[int]) -> list[Any]:
     """Return a mask of cells for each probe. The first is empty, and serves as a control.
 
     Where documents start is guessed from EOS, the attention mask and the positions. A wrong guess
@@ -31,26 +42,19 @@ def cells_to_disturb(forward: Forward, end_ids: list[int], thorough: bool) -> li
     starts[:, 1:] = (ends[:, :-1] & ~ends[:, 1:]) | (~shown[:, :-1] & shown[:, 1:])
     starts[:, 1:] |= (positions.diff() < 0) & shown[:, 1:]
     segment = starts.cumsum(-1)
-    first = _first(~ends & shown)
-    # To test causality, disturb all the cells after the first document's last token.
+    first = (~ends & shown).cumsum(-1).eq(1) & ~ends & shown
     inside = shown & (segment == (segment * first).sum(-1, keepdim=True))
     inside[:, 1:] &= ~ends[:, :-1] | ~ends[:, 1:]
+    # From the first document's last token on, which tests causality.
     future = inside.flip(-1).cumsum(-1).flip(-1) - inside.long() == 0
-    last = segment[:, -1:]
-    probes = [torch.zeros_like(ends), future, (segment < 1) & (last >= 1)]
-    if thorough:
-        probes += [_first(~ends) & (positions <= 2), (segment < last) & (last >= 2)]
-        # A template may end the prompt with EOS too, and then no trained token comes before it.
-        probes.append(_first((~ends & shown & (last >= 1) & (segment >= 1)).flip(-1)).flip(-1))
-    return probes
-
-
-def _first(flags: Any) -> Any:
-    return flags.cumsum(-1).eq(1) & flags
+    # Every second document, or else one early token, which all of its document must see.
+    others = (segment % 2 == 0) & (segment < segment[:, -1:])
+    early = first & (segment[:, -1:] == 0)
+    return [torch.zeros_like(ends), future, others | early]
 
 
 class Replay:
-    """Runs a pass's trunk again. Meanwhile the observer gives every module's output to `note`."""
+    """Runs a pass's trunk again. Meanwhile the observer shows it every module's call."""
 
     def __init__(self, forward: Forward, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         self._forward = forward
@@ -62,35 +66,46 @@ class Replay:
     @property
     def is_possible(self) -> bool:
         """False if the trunk was passed a cache, which a replay would write to again."""
+        forward = self._forward
         given = (*self._args, *self._kwargs.values())
-        return not any("Cache" in type(value).__name__ for value in given)
+        is_whole = forward.latest is not None and forward.has_positions(forward.latest)
+        return is_whole and not any("Cache" in type(value).__name__ for value in given)
 
-    def note(self, module: Any, output: Any) -> Any:
-        """Return the embedding's output, disturbed. Keep any other module's hidden state."""
-        if module is self._forward.embedding:
-            return self._disturbed(output)
+    def before(self, module: Any, args: tuple[Any, ...]) -> tuple[Any, ...] | None:
+        """Return the embedding's arguments, disturbed."""
+        is_lookup = module is self._forward.embedding and args[0].numel() == self._cells.numel()
+        return (with_other_ids(args[0], self._cells), *args[1:]) if is_lookup else None
+
+    def after(self, output: Any) -> None:
         hidden = self._forward.hidden_in(output)
         self._latest = self._latest if hidden is None else hidden
-        return None
 
     def _disturbed(self, embedded: Any) -> Any:
         noise = torch.randn(embedded.shape, generator=torch.Generator().manual_seed(0))
         noise *= self._cells.view(*embedded.shape[:-1], 1)
         return embedded + noise.to(embedded) * 2 * embedded.std()
 
-    def run(self, probes: list[Any]) -> list[dict[str, Any]]:
+    def _by_cell(self, hidden: Any) -> Any:
+        hidden = local(hidden)
+        is_transposed = hidden.ndim == 3 and hidden.shape[:2] != self._forward.tokens.shape
+        return (hidden.transpose(0, 1) if is_transposed else hidden).flatten(0, -2).float()
+
+    def run(self, end_ids: list[int]) -> list[dict[str, Any]]:
         """Return, for each probe, the `cells` that it disturbed and how far each one `moved`."""
         forward = self._forward
+        control, *probes = _cells_to_disturb(forward, end_ids)
+        # The model may communicate, so ranks make equally many replays.
+        probes = [cells for cells in probes if cells.any() or forward.world > 1]
         found = []
-        real = forward.by_position(forward.latest).float()
+        real = self._by_cell(forward.latest)
         with torch.no_grad(), _undone(forward.trunk, real.device):
-            for self._cells in probes:
+            for self._cells in (control, *probes):
                 kwargs = dict(self._kwargs)
                 if kwargs.get("inputs_embeds") is not None:
                     kwargs["inputs_embeds"] = self._disturbed(kwargs["inputs_embeds"])
                 _set_random_state(forward.random_state, real.device)
-                self.note(forward.trunk, forward.trunk.forward(*self._args, **kwargs))
-                moved = (forward.by_position(self._latest) - real).norm(dim=-1) / real.norm(dim=-1)
+                self.after(forward.trunk.forward(*self._args, **kwargs))
+                moved = (self._by_cell(self._latest) - real).norm(dim=-1) / real.norm(dim=-1)
                 found.append({"cells": self._cells.flatten().tolist(), "moved": moved.tolist()})
         return found
 

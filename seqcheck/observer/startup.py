@@ -5,20 +5,19 @@ from __future__ import annotations
 import atexit
 import json
 import os
+import random
 import re
 import sys
 import time
 import traceback
 from collections.abc import Callable
-from contextlib import suppress
 from typing import Any
 
+from .files import append
 from .imports import after_import
 
 VARIABLE = "SEQCHECK_OBSERVER"
-"""The environment variable that holds the arguments of `start`, as JSON."""
-INTACT = "intact"
-"""The name of a file beside the events, which exists for as long as no event has been lost."""
+"""The environment variable that holds the observer's settings, as JSON."""
 _LOST_PEER = re.compile(
     r"(?i)connection (closed|reset)|broken pipe|socket closed|remote process|failed to recv"
     r"|timed out waiting|ncclRemoteError|collective operation timeout"
@@ -33,52 +32,34 @@ def at_startup() -> None:
     """
     if VARIABLE in os.environ:
         settings = json.loads(os.environ[VARIABLE])
-        after_import("torch", lambda _: start(**settings))
+        seed = _seed(settings.pop("seeds"))
+        after_import("torch", lambda _: start(seed=seed, **settings))
 
 
-def append(folder: str, suffix: str, text: str) -> None:
-    """Add text to a file of this process's own."""
-    try:
-        with open(os.path.join(folder, f"{os.getpid()}.{suffix}"), "a") as file:
-            file.write(text)
-    except OSError:
-        # Signal the loss by removing a file, which works even on a full disk.
-        with suppress(OSError):
-            os.remove(os.path.join(folder, INTACT))
+def _seed(seeds: dict[str, int]) -> int:
+    """Seed the global generators, so that a job which sets no seed can be run again.
 
-
-def start(folder: str, steps: int | None, end_ids: list[int], wants_text: bool) -> None:
-    """Attach the observer, and append its events to this process's own file in `folder`.
-
-    Each event is written as it happens, because the process may be killed.
+    A first run draws its seed from the system, as it would by itself. A rerun is given it by rank.
     """
+    seed = seeds.get(os.environ.get("RANK", "0"), random.getrandbits(32))
+    random.seed(seed)
+    after_import("numpy.random", lambda module: module.seed(seed))
+    return seed
+
+
+def start(**settings: Any) -> None:
+    """Attach the observer. The settings are the arguments of `process.Process`."""
+    folder = settings["folder"]
 
     def emit(event: dict[str, Any]) -> None:
         append(folder, "jsonl", json.dumps(event) + "\n")
 
-    def stop() -> None:
-        emit({"event": "stopped"})
-        append(folder, "stopped", "")
-        # Exiting could break a collective that a slower rank is still in. seqcheck ends them all.
-        while True:
-            time.sleep(60)
-
-    atexit.register(_report_crash, emit)
     try:
-        from .heads import Reader
-        from .observer import Observer
-        from .passes import Passes
-        from .patches import Reporter, run_eagerly, watch_loaders
-        from .steps import Steps
+        from .process import Process
 
-        emit({"event": "started"})
-        report = Reporter(emit)
-        passes = Passes(report, Reader(), end_ids=end_ids, wants_text=wants_text)
-        observer = Observer(report, passes, Steps(report, (steps, stop) if steps else None))
-        observer.attach()
-        run_eagerly(emit)
-        watch_loaders(emit)
-        atexit.register(observer.finish)
+        process = Process(**settings)
+        atexit.register(_report_crash, process.emit)
+        process.start()
     except Exception as error:
         emit({"event": "trouble", "message": f"{type(error).__name__}: {error}"})
 

@@ -2,39 +2,50 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch.optim.optimizer import register_optimizer_step_post_hook as after_each_step
 from torch.optim.optimizer import register_optimizer_step_pre_hook as before_each_step
+from torch.utils.weak import WeakIdKeyDictionary
 
-from .distributed import place
+from .experiments import Experiment
+from .optimized import Finder, Optimized
+from .parameters import Parameters
 from .patches import Patch, Reporter, safely
-from .updates import Gradients, Samples, plain, total_norm
+from .ranks import local, packed
 
 _CLIPPERS = ("clip_grad_norm_", "clip_grad_value_", "clip_grads_with_norm_")
+Gradients = dict[Optimized, Any]
 
 
 class Steps:
-    """Emits an event for each optimizer step, with samples of the gradients that it applied.
+    """Emits an event for each call of an optimizer, with samples of the gradients it was given.
 
-    `limit` is a number of steps, and a function that stops the run once they have been taken.
+    The calls that follow the same backward passes make one step, and share its number.
     """
 
-    def __init__(self, emit: Reporter, limit: tuple[int, Callable[[], None]] | None = None) -> None:
+    def __init__(self, emit: Reporter) -> None:
         self.emit = emit
-        self._limit = limit
-        self.gradients = Gradients()
-        self.counts = False
-        """Whether a step now would be a training step: a model has run, and no backward pass is
-        under way."""
+        self.experiment = Experiment()
+        self.parameters = Parameters()
+        self._finder = Finder(self.parameters.followed)
+        self.taken = 0
         self._handles: list[Any] = []
-        self._taken = 0
-        self._pending: Samples | None = None
-        """The accumulated gradients, if a backward pass has come since the last step."""
-        self._used_weights: Samples = {}
-        self._engine: Any = None
+        self._engines = WeakIdKeyDictionary()
+        self._depth = 0
+        """How many calls of optimizers are under way, one inside another."""
+        self._is_clipping = False
+        self._has_backward = False
+        """A backward pass has begun since the last step."""
+        self._stepped: set[Optimized] = set()
+        self._gradients: Gradients = {}
+        self._facts: dict[str, Any] = {}
+        self._held_back: list[dict[str, Any]] | None = None
+        """The events of steps that are taken inside a backward pass."""
+        self._by_hand: tuple[dict[str, int], Gradients] | None = None
+        """Until an optimizer is seen: the weights and gradients after the last backward pass."""
+        self._has_optimizer = False
 
     def attach(self) -> None:
         self._handles = [
@@ -47,69 +58,165 @@ class Steps:
                 for name in _CLIPPERS
                 if hasattr(home, name)
             ),
-            self.gradients,
+            self.parameters,
         ]
 
     def remove(self) -> None:
         for handle in self._handles:
             handle.remove()
 
-    def before_model(self, model: Any) -> None:
-        """Prepare for a call of `model`, which is any module called from outside all others."""
-        self.note_step_by_hand()
-        if self._limit and self._taken >= self._limit[0]:
-            self._limit[1]()
-        if torch.is_grad_enabled():
-            self.gradients.follow(model)
-        if hasattr(model, "_take_model_step") and model is not self._engine:
-            self._engine = model
-            self._handles.append(Patch(model, "_take_model_step", self._deepspeed_step))
+    def note_engine(self, model: Any) -> None:
+        """Watch a DeepSpeed engine, which scales and clips gradients by its own means."""
+        if hasattr(model, "_take_model_step") and model not in self._engines:
+            self._engines[model] = True
+
+            def clip(original: Any) -> Any:
+                return self._clip(lambda _: original(), model.module.parameters())
+
+            def step(original: Any, *args: Any, **kwargs: Any) -> Any:
+                result = original(*args, **kwargs)
+                self._after_deepspeed(model)
+                return result
+
+            self._handles += [
+                Patch(model, "clip_fp32_gradients", clip),
+                Patch(model, "_take_model_step", step),
+            ]
+
+    @safely
+    def _after_deepspeed(self, engine: Any) -> None:
+        norm = engine.get_global_grad_norm()
+        most = engine.gradient_clipping()
+        if engine.fp16_enabled() and not engine.was_step_applied():
+            self._note_skipped()
+        elif norm is not None:
+            factor = max((float(norm) + 1e-6) / most, 1.0) if most else 1.0
+            self.emit({"event": "unclipped", "step": self.taken, "factor": factor})
+
+    def before_backward(self) -> int:
+        """Return the number of the step that a backward pass which begins now belongs to."""
+        self._has_backward = True
+        self._held_back = []
+        self._depth = 0
+        for each in self._finder.known:
+            each.unclipping = 1.0
+        return self.taken + 1
 
     def after_backward(self) -> None:
-        gradients = self.gradients
-        gradients.unclipping = {}
-        self._pending = gradients.held(gathering=False)
-        self._used_weights = dict(gradients.weights)
+        events = self._held_back or []
+        self._held_back = None
+        for event in events:
+            self._emit_step(event)
+        if not self._has_optimizer:
+            own = self._finder.of(each.parameter for each in self.parameters.followed.values())
+            self._by_hand = (self.parameters.checksums(), self._read(own))
 
-    def _clip(self, original: Any, *args: Any, **kwargs: Any) -> Any:
+    def _read(self, tensors: list[Optimized]) -> Gradients:
+        whole = self.experiment.wants_gradients
+        found = {each: each.gradient(whole=whole) for each in tensors}
+        return {each: gradient for each, gradient in found.items() if gradient is not None}
+
+    def _clip(self, original: Any, parameters: Any, *args: Any, **kwargs: Any) -> Any:
         """Run one of torch's clipping functions, and record by how much it changed gradients."""
-        before = self._held()
-        result = original(*args, **kwargs)
-        self._after_clip(before)
+        if self._is_clipping:
+            return original(parameters, *args, **kwargs)
+        tensors = [parameters] if torch.is_tensor(parameters) else list(parameters)
+        before = self._before_clip(tensors)
+        self._is_clipping = True
+        try:
+            result = original(tensors, *args, **kwargs)
+        finally:
+            self._is_clipping = False
+        self._after_clip(before or {})
         return result
 
     @safely
-    def _held(self) -> Samples:
-        return self.gradients.held()
+    def _before_clip(self, tensors: list[Any]) -> Gradients:
+        return self._read(self._finder.of(tensors)) if self._has_backward else {}
 
     @safely
-    def _after_clip(self, before: Samples) -> None:
-        self.gradients.note_clipping(before)
+    def _after_clip(self, before: Gradients) -> None:
+        for each, after in self._read(list(before)).items():
+            each.unclipping = each.unclipping * (before[each] / after).nan_to_num(1, 1, 1)
 
     @safely
     def _before_step(self, optimizer: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        self._depth += 1
         if not _has_closure(args, kwargs):
             self._note_optimizer(optimizer)
 
     @safely
     def _after_step(self, optimizer: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        self._depth = max(self._depth - 1, 0)
         if _has_closure(args, kwargs):  # The backward pass came inside the step.
             self._note_optimizer(optimizer)
+        if self._gradients:
+            self.experiment.after_optimizer(self.taken, list(self._gradients))
+        if self._facts and not self._depth:
+            self._end_call()
 
     def _note_optimizer(self, optimizer: Any) -> None:
-        if self._engine is not None or not self.counts:
+        """Read what an optimizer is given. Of nested calls the innermost counts."""
+        if not self._has_backward and not self.taken:
             return
-        parameters = [p for group in optimizer.param_groups for p in group["params"]]
-        applied = self.gradients.held(parameters)
+        if not self.taken:
+            self.parameters.refresh()
+        self._has_optimizer = True
+        self._by_hand = None
+        rates = {
+            each: float(group.get("lr", 1.0) or 0.0)
+            for group in optimizer.param_groups
+            for each in self._finder.of(group["params"])
+        }
+        if not self._facts:
+            self._facts = {"exact": True, "rates": {}, "norms": {}}
+            if self._has_backward or not self._stepped.isdisjoint(rates):
+                self._begin_step()
+                self._facts["checksums"] = self.parameters.checksums()
+        self._stepped.update(rates)
+        self._gradients.update(self._read(list(rates)))
         # A fused optimizer takes fp16's loss scale out by itself.
         scale = getattr(optimizer, "grad_scale", None)
-        self._note_step(
-            applied or self._pending or {},
-            1.0 if scale is None else float(scale),
-            exact=bool(applied),
-            optimizer=id(optimizer),
-            norm=None if self.gradients.unclipping else total_norm(parameters),
-        )
+        self._facts["scale"] = 1.0 if scale is None else float(scale)
+        for each, rate in rates.items():
+            if each.pieces or each.tensor.grad is not None:
+                names = [piece.parameter.name for piece in each.pieces]
+                # The empty name stands for parameters that may lie unfound in this tensor.
+                names += [] if each.is_a_parameter else [""]
+                self._facts["rates"].update(dict.fromkeys(names, rate))
+            if each.tensor.grad is not None and not torch.is_tensor(each.unclipping):
+                self._facts["norms"][each.number] = float(_norm(each.tensor.grad))
+
+    def _begin_step(self) -> None:
+        self.taken += 1
+        self._has_backward = False
+        self._stepped = set()
+        self.parameters.has_moved = True
+
+    def _end_call(self) -> None:
+        """Emit a call, with its gradients both as found and without clipping or loss scale."""
+        facts = self._facts
+        gradients = self._gradients
+        self._facts = {}
+        self._gradients = {}
+        scale = facts.pop("scale", 1.0)
+        whole = self.experiment.wants_gradients
+        unclipped = {each: g * each.unclipping / scale for each, g in gradients.items()}
+        event = {"event": "step", "step": self.taken, **facts}
+        for name, source in (("applied", unclipped), ("left", gradients)):
+            samples: dict[str, Any] = {}
+            for each, gradient in source.items():
+                each.add_samples(samples, gradient, whole=whole)
+            event[name] = {key: packed(sample) for key, sample in samples.items()}
+        event.update(self.experiment.note_gradients(self.taken, unclipped))
+        if self._held_back is None:
+            self._emit_step(event)
+        else:
+            self._held_back.append(event)
+
+    def _emit_step(self, event: dict[str, Any]) -> None:
+        self.emit(event)
+        self.experiment.after_event(event)
 
     def _scaler_step(
         self, original: Any, scaler: Any, optimizer: Any, *args: Any, **kwargs: Any
@@ -130,54 +237,39 @@ class Steps:
 
     def _note_skipped(self) -> None:
         """Emit a skipped step. It counts as taken, as it does in a trainer's own count."""
-        self._taken += self._pending is not None
-        self._pending = None
-        self.emit({"event": "skipped", **place()})
-
-    def _deepspeed_step(self, original: Any, *args: Any, **kwargs: Any) -> Any:
-        self._note_deepspeed()
-        result = original(*args, **kwargs)
-        self._note_deepspeeds_scaler()
-        return result
-
-    @safely
-    def _note_deepspeeds_scaler(self) -> None:
-        if self._engine.fp16_enabled() and not self._engine.was_step_applied():
-            self._note_skipped()
-
-    @safely
-    def _note_deepspeed(self) -> None:
-        """Emit DeepSpeed's step, with gradients read from its engine.
-
-        ZeRO's inner optimizer is of no use here: it sees only flat shards, and after clipping.
-        """
-        applied: Samples = {}
-        try:
-            applied = self.gradients.held_by_deepspeed()
-        finally:
-            scale = getattr(self._engine.optimizer, "loss_scale", 1.0)
-            self._note_step(applied, float(scale), exact=bool(applied))
+        if self._has_backward:
+            self.taken += 1
+            self._has_backward = False
+        self._by_hand = None
+        self.emit({"event": "skipped", "step": self.taken})
 
     def note_step_by_hand(self) -> None:
-        """Emit a step if most sampled weights have changed, though no torch optimizer stepped."""
-        if self._pending is not None and self._engine is None:
-            used = self._used_weights
-            now = self.gradients.current_weights()
-            changed = [not torch.equal(used[name], now[name]) for name in used.keys() & now.keys()]
-            if 2 * sum(changed) > len(changed):
-                self._note_step(self._pending, 1.0, exact=False)
+        """Emit a step if weights have changed, though no torch optimizer stepped.
 
-    def _note_step(self, applied: Samples, scale: float, *, exact: bool, **facts: Any) -> None:
-        """Emit a step, with its gradients both as found and without clipping or loss scale.
-
-        Without `exact`, `applied` is what the last backward pass left, not what the optimizer got.
+        Its gradients are then those that the last backward pass left.
         """
-        self._taken += self._pending is not None
-        self._pending = None
-        factors = self.gradients.unclipping if exact else {}
-        unclipped = {name: each * factors.get(name, 1) / scale for name, each in applied.items()}
-        samples = {"applied": plain(unclipped), "left": plain(applied)}
-        self.emit({"event": "step", **place(), **samples, "exact": exact, **facts})
+        if not self._by_hand:
+            return
+        checksums, gradients = self._by_hand
+        now = self.parameters.checksums()
+        changed = [now.get(name, value) != value for name, value in checksums.items()]
+        if 3 * sum(changed) > len(changed):
+            self._by_hand = None
+            self._begin_step()
+            self._facts = {"exact": False, "checksums": checksums, "rates": {}, "norms": {}}
+            self._gradients = gradients
+            self.experiment.after_optimizer(self.taken, list(gradients))
+            self._end_call()
+
+    def note_end(self) -> None:
+        """Emit the weights' last checksums, which show what the last step did."""
+        self.note_step_by_hand()
+        checksums = self.parameters.checksums()
+        self.emit({"event": "weights", "step": self.taken + 1, "checksums": checksums})
+
+
+def _norm(gradient: Any) -> Any:
+    return torch.linalg.vector_norm(local(gradient), dtype=torch.float32)
 
 
 def _has_closure(args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:

@@ -2,36 +2,44 @@
 
 from __future__ import annotations
 
-import gc
+from collections import deque
 from typing import Any
 
 from .forward import Forward
+from .imports import after_import
+from .patches import Patch
 
 _ROWS_AS_TEXT = 4
 _CONTEXT = 4
 """The tokens decoded before each one, which may decide its leading space or start its character."""
 
 
-def text_of(forward: Forward) -> list[list[str]] | None:
-    """Return the text of each token in a pass's first rows, or None if there is no tokenizer."""
-    rows = forward.tokens.tolist()
-    tokenizer = tokenizer_for(forward.embedding.num_embeddings, int(forward.tokens.max()))
-    if tokenizer is None:
-        return None
-    shown = [pieces(tokenizer, row) for row in rows[:_ROWS_AS_TEXT]]
-    return shown + [[""] * len(row) for row in rows[_ROWS_AS_TEXT:]]
+class Tokenizers:
+    """Keeps the last few transformers tokenizers that the process makes."""
 
+    def __init__(self) -> None:
+        self._made: deque[Any] = deque(maxlen=4)
+        after_import("transformers.tokenization_utils_base", self._watch)
 
-def tokenizer_for(vocabulary: int, largest_id: int) -> Any:
-    """Return the process's tokenizer whose size is nearest to the model's vocabulary, or None."""
-    objects = gc.get_objects()
-    kinds = {
-        kind
-        for kind in set(map(type, objects))
-        if any(base.__name__ == "PreTrainedTokenizerBase" for base in kind.__mro__)
-    }
-    found = [each for each in objects if type(each) in kinds and len(each) > largest_id]
-    return min(found, key=lambda each: abs(len(each) - vocabulary), default=None)
+    def _watch(self, module: Any) -> None:
+        def note(original: Any, tokenizer: Any, *args: Any, **kwargs: Any) -> None:
+            self._made.append(tokenizer)
+            original(tokenizer, *args, **kwargs)
+
+        Patch(module.PreTrainedTokenizerBase, "__init__", note)
+
+    def text_of(self, forward: Forward) -> list[list[str]] | None:
+        """Return the text of each token in a pass's first rows, or None with no tokenizer.
+
+        The tokenizer is the one whose size is nearest to the model's vocabulary.
+        """
+        rows = forward.tokens.tolist()
+        fitting = [each for each in self._made if len(each) > forward.tokens.max()]
+        if not fitting:
+            return None
+        tokenizer = min(fitting, key=lambda each: abs(len(each) - (forward.vocabulary or 0)))
+        shown = [pieces(tokenizer, row) for row in rows[:_ROWS_AS_TEXT]]
+        return shown + [[""] * len(row) for row in rows[_ROWS_AS_TEXT:]]
 
 
 def pieces(tokenizer: Any, row: list[int]) -> list[str]:

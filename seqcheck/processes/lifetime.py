@@ -113,6 +113,14 @@ def kill_descendants() -> None:
                 os.waitpid(-1, 0)
 
 
+def kill_descendants_but(spared: set[int]) -> None:
+    """Kill this process's other descendants. They are left for `kill_descendants` to wait for."""
+    killed = set(spared)
+    while found := [p for p in psutil.Process().children(recursive=True) if p.pid not in killed]:
+        _kill(found)
+        killed.update(process.pid for process in found)
+
+
 def kill_tree(pid: int) -> None:
     """Kill a process of ours and its descendants, which may have process groups of their own."""
     with suppress(psutil.NoSuchProcess):

@@ -2,16 +2,11 @@
 
 import numpy as np
 
-from seqcheck.core.observation import Array
 from seqcheck.core.spec import Observes
 from seqcheck.core.step import LOGIT_SHARE, PADDED, Isolation, LogitProbe, Step
-from seqcheck.rules.boundaries_consistent import run_together_hint
 from seqcheck.rules.rule import rule
-from seqcheck.rules.violation import Bound, Violation, Violations, at, first, in_batch
-from seqcheck.trace.events import Probe
+from seqcheck.rules.violation import Bound, Violation, Violations, in_batch
 from seqcheck.trace.table import lines, window
-from seqcheck.trace.traced import TracedBatch
-from seqcheck.trace.training import MicroBatch, ObservedStep
 from seqcheck.trace.untraced import UntracedBatch
 from seqcheck.trace.vocabulary import example_name
 
@@ -127,89 +122,3 @@ def _how_it_differs(probe: LogitProbe, token: str) -> tuple[str, str]:
         return "padding", f"is affected by {given.replace('_', ' ')}: despite the mask, {differ}"
     message = f"does not isolate packed documents: given {given}, with {probe.attention}, {differ}"
     return "leak" if probe.reads_others else "offset", message
-
-
-def _tolerance(each: MicroBatch) -> float:
-    """Return how far rounding may move a hidden state, as a share of its norm."""
-    return 0.05 if each.seen.is_half else 1e-3
-
-
-def _judged(each: MicroBatch) -> Array:
-    """Return the trained cells that are not padding. Another rule reports trained padding."""
-    return np.asarray(each.live & (each.documents >= 0))
-
-
-def is_repeatable(each: MicroBatch) -> bool:
-    """Whether a replay with nothing disturbed gave what the real pass gave."""
-    control = each.seen.probes[0].moved.ravel()
-    return bool((control[_judged(each)] <= _tolerance(each) / 2).all())
-
-
-def _may_move(each: MicroBatch, probe: Probe) -> Array:
-    """Return, for each cell, whether it or an earlier cell of its document was disturbed."""
-    cells = np.arange(each.documents.size)
-    documents = each.documents
-    earliest = np.full(documents.max() + 2, cells.size)
-    disturbed = np.flatnonzero(probe.cells)
-    np.minimum.at(earliest, documents[disturbed], disturbed)
-    return np.asarray(cells >= earliest[documents])
-
-
-def _is_probed(each: MicroBatch) -> bool:
-    probes = [probe for probe in each.seen.probes if probe.cells.any()]
-    tested = any((_judged(each) & ~_may_move(each, probe)).any() for probe in probes)
-    return tested and is_repeatable(each)
-
-
-def probed_batches(step: Step) -> list[MicroBatch]:
-    return list(filter(_is_probed, step.batches)) if isinstance(step, ObservedStep) else []
-
-
-@documents_isolated.also(when=probed_batches)
-def _observed_attention_is_isolated(step: Step) -> Violations:
-    for each in probed_batches(step):
-        yield from _moves_with_its_own_past_alone(each)
-
-
-def _moves_with_its_own_past_alone(each: MicroBatch) -> Violations:
-    batch = each.batch
-    documents = each.documents
-    for probe in each.seen.probes[1:]:
-        moved = probe.moved.ravel()
-        disturbed = probe.cells.ravel()
-        may_move = _may_move(each, probe)
-        lines = {
-            "disturbed": np.where(disturbed, "x", "."),
-            "moved by": np.array([f"{share:.0%}" for share in moved]),
-        }
-        for cell in first(_judged(each) & ~may_move & (moved > _tolerance(each))):
-            row, column = divmod(cell, batch.width)
-            in_row = probe.cells[row]
-            earlier = documents[cell - column : cell][in_row[:column] != 0]
-            cause = "leak"
-            what = "the document before it"
-            if not in_row.any():
-                what = "another row"
-            elif not earlier.size:
-                cause = "future"
-                what = "the tokens after it"
-            elif (earlier < 0).all():
-                cause = "padding"
-                what = "the padding before it"
-            message = f"In step {each.step}, {batch.name(cell)} is trained, and attends to {what}."
-            if cause == "leak" and isinstance(batch, TracedBatch):
-                message += run_together_hint(batch)
-            yield at(batch, cell, cause, message, "position", lines)
-        # A model of the user's may have a window, or no attention at all.
-        if isinstance(batch, TracedBatch) and each.seen.model:
-            blind = _judged(each) & may_move & ~disturbed
-            for document in np.unique(documents[blind]):
-                own = blind & (documents == document)
-                if moved[own].max() < 1e-7:
-                    cell = first(own)[0]
-                    source = first(disturbed & (documents == document))[0]
-                    message = (
-                        f"In step {each.step}, {batch.name(cell)} is trained, and cannot attend to "
-                        f"{batch.name(source)}, which is before it in its document."
-                    )
-                    yield at(batch, cell, "blind", message, "position", lines)

@@ -129,7 +129,7 @@ class RecordUses:
     @property
     def stops_early(self) -> bool:
         """Whether the records that are missing may be those of steps that were never asked for."""
-        if not self.missing or not self.training.whole:
+        if not self.missing or not self.training.whole or self.training.unseen:
             return bool(self.missing)
         epochs = (event for process in self.training.job for event in process.all("epoch"))
         if any(event["records"] == self.records for event in epochs):
@@ -149,7 +149,7 @@ class RecordUses:
     def repeats(self) -> list[tuple[_Use, _Use]]:
         """Return each record's repeated uses in the first epoch, but for filling its last step."""
         # One epoch's worth of rows, with some repeated and some missing, is no second epoch.
-        one_epoch = 0 <= self.counts.total() - self.records < self.training.world
+        one_epoch = 0 <= self.counts.total() - self.records < self.training.data_ranks
         displaced = one_epoch and self.missing and len(set(self.counts.values())) > 1
         firsts: dict[int, _Use] = {}
         repeats: list[tuple[_Use, _Use]] = []
@@ -197,7 +197,7 @@ def _each_record_once(training: Training) -> Violations:
         names = [example_name(use.example) for use in shown]
         table = lines({"rank": [use.rank for use in shown], "example": names}, marks)
         yield Violation("repeated", message, table, drawn, size=len(repeats))
-    elif missing:
+    elif missing and not training.unseen:
         lost = ", ".join(map(example_name, missing[:8]))
         if len(missing) > 8:
             lost += f" and {len(missing) - 8} more"

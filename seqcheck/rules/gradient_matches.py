@@ -22,8 +22,9 @@ from seqcheck.rules.rollout_rows import (
 )
 from seqcheck.rules.rule import rule
 from seqcheck.rules.violation import Bound, Violation, Violations, at, first
+from seqcheck.trace.replicas import listed
 from seqcheck.trace.table import lines
-from seqcheck.trace.training import MicroBatch, ObservedStep, Training, as_share
+from seqcheck.trace.training import MicroBatch, ObservedStep, Training, as_share, is_dropped
 
 
 @rule(
@@ -178,6 +179,14 @@ def _labels_weigh_their_share(training: Training) -> Violations:
         yield from _rescaled(training, [step for step in steps if not _dropped(step)])
 
 
+def is_rescaled(training: Training, step: ObservedStep) -> bool:
+    """True if a step's labels weigh less than is due, as they would after clipping."""
+    if training.unknown_loss or step.doubt:
+        return False
+    ratios = step.label_weights / _due(step, training.policy.loss)
+    return bool(np.nanmedian(ratios) < 1 - step.tolerance.gradient)
+
+
 def _due(step: ObservedStep, loss: Loss) -> Array:
     """Return the weight that each label should have."""
     examples = [
@@ -260,15 +269,7 @@ def _misweighted(step: ObservedStep, loss: Loss) -> Violation:
 
 def _dropped(step: ObservedStep) -> list[MicroBatch]:
     """Return the micro-batches whose gradient had gone by the time of the step."""
-    factors = step.combination.factors
-    if not factors or any(each.seen.dtype == "float16" for each in step.batches):
-        return []  # A loss scaler drops the steps that overflow.
-    floor = 1e-3 * max(map(abs, factors.values()))
-    return [
-        each
-        for each in step.batches
-        if each.live.any() and all(abs(factors[key]) <= floor for key in each.seen.weights)
-    ]
+    return [each for each in step.batches if is_dropped(each.seen, step.window)]
 
 
 def _broken_updates(training: Training) -> Violations:
@@ -283,7 +284,8 @@ def _broken_updates(training: Training) -> Violations:
             f"So {sum(each.live.sum() for each in step.batches)} targets are never trained on.",
             "not finite": f"In step {number}, the optimizer is given a gradient with NaN or inf.",
             "not synchronised": f"In step {number}, the ranks apply different gradients to "
-            f"{step.combination.parameter}, so their models drift apart.",
+            f"{listed([each.name for each in step.combination.unequal] or [''])}, so their models "
+            "drift apart.",
             "not cleared": f"The gradient of step {number - 1} is applied again in step {number}. "
             "It was not cleared between them.",
         }
@@ -309,17 +311,15 @@ def _rescaled(training: Training, steps: list[ObservedStep]) -> Violations:
     alike = np.ptp(weights) <= 2 * tolerance * weights.min()
     summed = alike and (
         np.ptp(scales) > 4 * tolerance * scales.min()
-        or any(abs(weights[0] * ranks - 1) < tolerance for ranks in (1, training.world))
+        or any(abs(weights[0] * ranks - 1) < tolerance for ranks in (1, training.data_ranks))
     )
     # A step by hand may scale the gradient as it likes, though alike in every step.
-    by_hand = [not any(a.exact for a in step.window.applied.values()) for step in steps]
+    by_hand = [step.window.is_by_hand for step in steps]
     usual = np.median(scales[by_hand]) if any(by_hand) and not summed else np.nan
     for step, scale, manual in zip(steps, scales, by_hand, strict=True):
         scale /= 1 if step.combination.knows_scale else abs(usual) if manual else np.nan
-        # In half precision, a model that has learned little cannot show its label smoothing.
-        slack = 0.15 if step.is_half and not training.source else tolerance
-        unread = sum((each.seen.targets == -1).sum() for each in step.batches)
-        if abs(scale - 1) > slack + unread / len(step.label_weights):
+        unread = sum(each.seen.unread for each in step.batches)
+        if abs(scale - 1) > tolerance + unread / len(step.label_weights):
             due = _due(step, loss)
             message = (
                 f"In step {step.number}, each of {len(due)} targets weighs "

@@ -11,7 +11,7 @@ from seqcheck.core.spec import Observes
 from seqcheck.rules.rollout_rows import Weighed, is_close, weighed_rows
 from seqcheck.rules.rule import rule
 from seqcheck.rules.violation import Bound, Violation, Violations
-from seqcheck.trace.combination import distance, flat
+from seqcheck.trace.combination import distance, shared
 from seqcheck.trace.events import ObservedProcess, Samples
 from seqcheck.trace.run import Comparison
 from seqcheck.trace.table import Columns, lines
@@ -32,33 +32,38 @@ def _rows(step: ObservedStep) -> Counter[int]:
     return rows
 
 
-def _gradient(step: ObservedStep) -> Samples:
-    applied = [each for _, each in sorted(step.window.applied.items()) if each.exact]
-    return applied[0].gradient if applied else {}
-
-
-def obstacle(one: ObservedStep, other: ObservedStep) -> str:
-    """Return why two steps cannot be compared, or an empty string."""
-    steps = (one, other)
+def obstacle(splits: Splits) -> str:
+    """Return why two jobs' first steps cannot be compared, or an empty string."""
+    steps = one, other = (splits.one.steps[0], splits.other.steps[0])
     if _rows(one) != _rows(other):
         return OTHER_ROWS
     if any(each.seen.random for step in steps for each in step.batches):
         return "the model draws random numbers, as dropout does"
-    if not distance(*(step.batches[0].seen.parameters for step in steps)) < 1e-5:
+    if not distance(splits.one.first_weights, splits.other.first_weights) < 1e-5:
         return "the two runs start from different weights, so give them a seed"
-    gradients = [_gradient(step) for step in steps]
+    gradients = [step.window.gradient for step in steps]
     if doubt := one.combination.doubt or other.combination.doubt:
         return doubt
     if not np.isfinite(distance(*gradients)):
         return "the optimizer's gradient could not be read"
-    if not any(flat(gradient, gradient).any() for gradient in gradients):
+    if not np.any(shared(*gradients)):
         return "the gradient is zero"
     return ""
 
 
 def comparable(splits: Splits) -> list[tuple[ObservedStep, ObservedStep]]:
-    pairs = zip(splits.one.steps, splits.other.steps, strict=False)
-    return [pair for pair in pairs if not obstacle(*pair)]
+    """Return the first step of both jobs and, while no weight has moved, the steps after it."""
+    if not (splits.one.steps and splits.other.steps) or obstacle(splits):
+        return []
+    pairs = []
+    for one, other in zip(splits.one.steps, splits.other.steps, strict=False):
+        gradients = (one.window.gradient, other.window.gradient)
+        if _rows(one) != _rows(other) or not np.isfinite(distance(*gradients)):
+            break
+        pairs.append((one, other))
+        if not (one.window.is_idle and other.window.is_idle):
+            break
+    return pairs
 
 
 @rule(
@@ -81,7 +86,7 @@ def split_irrelevant(splits: Splits) -> Violations:
 def _different_updates(splits: Splits) -> Violations:
     for one, other in comparable(splits):
         tolerance = 0.05 if one.is_half or other.is_half else 2e-3
-        gradients = [_gradient(one), _gradient(other)]
+        gradients = [one.window.gradient, other.window.gradient]
         for violation in _difference(gradients, splits.names, one.number, tolerance):
             yield replace(violation, table=_table(one, other))
             return
@@ -92,8 +97,7 @@ def _difference(
 ) -> Violations:
     if (error := distance(*gradients)) <= tolerance:
         return
-    shared = {name: each for name, each in gradients[0].items() if name in gradients[1]}
-    ours, theirs = (flat(gradient, shared) for gradient in gradients)
+    ours, theirs = shared(*gradients)
     scale = float(ours @ theirs / max(ours @ ours, 1e-300))
     rescaled = np.linalg.norm(theirs - scale * ours) <= tolerance * np.linalg.norm(theirs)
     how = f"is {scale:.3g} times that" if rescaled else f"differs by {error:.1%} from that"
@@ -116,9 +120,8 @@ def _first_steps(runs: Comparison) -> Splits | None:
         ends = [n for n, event in enumerate(events) if event["event"] == "step"]
         if run.crash or not ends or any(event["event"] == "trouble" for event in events):
             return None
-        jobs.append(
-            Training([ObservedProcess(events[: ends[0] + 1])], replace(run.policy, loss="any"))
-        )
+        process = ObservedProcess.of(events[: ends[0] + 1])
+        jobs.append(Training([process], replace(run.policy, loss="any")))
     sizes = [each.batch.rows for each in jobs[0].batches]
     # A mean of micro-batches' means is the mean of their rows only if they are equally large.
     if len(sizes) < 2 or (runs.base.policy.loss == "batch_mean" and len(set(sizes)) > 1):

@@ -39,7 +39,7 @@ class Sandbox:
         self._has_view = has_view and Path("/") not in access.paths
         self._is_refusing = not has_view and Path("/") not in access.paths
         self._view: PrivateView | None = None
-        self._exit_codes: dict[int, int] | None = None
+        self.exit_codes: dict[int, int] | None = None
         self._obstacle = ""
 
     def start(
@@ -121,7 +121,7 @@ class Sandbox:
         with child:
             message, listeners, _, _ = socket.recv_fds(child, 1000, 1)
         if listeners:
-            self._exit_codes = {}
+            self.exit_codes = {}
             system_calls.answer(listeners[0], self._decide)
         else:
             self._obstacle = message.decode()
@@ -132,8 +132,8 @@ class Sandbox:
         if effect == "exit":
             status = Path(f"/proc/{call.thread}/status").read_bytes()
             process = int(status.partition(b"\nTgid:")[2].split()[0])
-            assert self._exit_codes is not None
-            self._exit_codes[process] = call.arguments[0] & 255
+            assert self.exit_codes is not None
+            self.exit_codes[process] = call.arguments[0] & 255
             return 0
         if effect in ("connect", "bind"):
             return self._decide_on_socket(call)
@@ -174,5 +174,5 @@ class Sandbox:
             discarded=tuple(discarded),
             refused_paths=tuple(self._writes.refused),
             refused_hosts=tuple(self._peers.refused),
-            exit_codes=self._exit_codes,
+            exit_codes=self.exit_codes,
         )

@@ -1,18 +1,36 @@
 """How the backward passes of all ranks were combined into the gradient of one step."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass, field
-from typing import Literal
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Literal, NamedTuple
 
 import numpy as np
 from numpy.linalg import norm
 
 from seqcheck.core.observation import Array
-from seqcheck.trace.events import Applied, Backward, Samples, Window
+from seqcheck.trace.events import Backward, Samples
+from seqcheck.trace.passes import Pass
+from seqcheck.trace.replicas import Copy, Drift, Identity, Replicas
 
 _LARGEST_RESIDUAL = 0.03
 """Sums in bf16 leave about a third of this."""
-_OVERFLOWED = "fp16 overflowed"
+_FULL_RESIDUAL = 3e-4
+OVERFLOWED = "fp16 overflowed"
+ByIdentity = dict[Identity, Array]
+
+
+class Applied(NamedTuple):
+    """What one rank's optimizers were given."""
+
+    gradient: Samples
+    """The gradient before clipping, and without fp16's loss scale."""
+    left: Samples
+    """The gradient as it was found. It stays there unless it is cleared."""
+    exact: bool
+    """It was read at the optimizer. If not, it is as the last backward pass left it."""
+    norms: list[float]
+    """Those of its tensors, if no clipping was seen."""
 
 
 @dataclass(frozen=True)
@@ -22,121 +40,230 @@ class Combination:
     knows_scale: bool = False
     """If false, the factors are known only relative to each other."""
     fault: Literal["", "never applied", "not finite", "not synchronised", "not cleared"] = ""
-    parameter: str = ""
-    """The name of a parameter whose gradient differs between ranks."""
+    unequal: tuple[Identity, ...] = ()
+    """The parameters whose copies are given different gradients."""
+    rescaled: dict[Identity, float] = field(default_factory=dict)
+    """The parameters that are given another multiple of their gradient than the rest."""
     doubt: str = ""
 
+    @property
+    def scale(self) -> float:
+        return max(map(abs, self.factors.values()), default=0.0)
 
-def flat(samples: Samples, like: Samples) -> Array:
-    parts = [samples.get(name, np.zeros_like(values)) for name, values in like.items()]
-    return np.concatenate([np.zeros(0), *parts])
+    def given_drifts(self, drifts: Mapping[Identity, Drift]) -> "Combination":
+        """Return it as a fault if the copies that got different gradients then drifted apart.
+
+        An optimizer, or code after it, may still have brought the ranks together.
+        """
+        drifting = tuple(each for each in self.unequal if each in drifts)
+        return Combination(fault="not synchronised", unequal=drifting) if drifting else self
 
 
 def distance(one: Samples, other: Samples) -> float:
     """Return the norm of the shared samples' difference, as a share of the larger norm."""
-    shared = {n: v for n, v in one.items() if n in other and other[n].shape == v.shape}
-    ours = flat(one, shared)
-    theirs = flat(other, shared)
+    ours, theirs = shared(one, other)
     size = max(norm(ours), norm(theirs))
-    return float(norm(ours - theirs) / size) if size else 0.0 if shared else np.inf
+    return float(norm(ours - theirs) / size) if size else 0.0 if len(ours) else np.inf
 
 
-def combination_of(windows: Sequence[Window], index: int, world: int) -> Combination:
-    window = windows[index]
-    fp16 = any(each.dtype == "float16" for each in window.passes)
-    if fp16 and (window.skipped or any(each.may_have_overflowed for each in window.passes)):
-        return Combination(doubt=_OVERFLOWED)
-    if window.skipped:  # Outside fp16, an overflow does not come of the loss scale alone.
+def shared(one: Samples, other: Samples) -> tuple[Array, Array]:
+    """Return, end to end, the elements that both have."""
+    names = [name for name in one if name in other and other[name].shape == one[name].shape]
+    ours, theirs = (np.concatenate([np.zeros(0), *(x[n] for n in names)]) for x in (one, other))
+    held = ~(np.isnan(ours) | np.isnan(theirs))
+    return ours[held], theirs[held]
+
+
+class Gradients:
+    """A step's samples by parameter, with its copies and shards on all ranks put together."""
+
+    def __init__(
+        self, replicas: Replicas, given: dict[Backward, Samples], ranks: dict[int, Applied]
+    ) -> None:
+        self._replicas = replicas
+        self.backwards = list(given)
+        self.ranks = ranks
+        self.unequal: list[Identity] = []
+        self.left = self._merged({rank: each.left for rank, each in ranks.items()}, [])
+        self.applied = self._merged({r: each.gradient for r, each in ranks.items()}, self.unequal)
+        self.given: dict[Identity, dict[Backward, Array]] = defaultdict(dict)
+        for backward, samples in given.items():
+            is_a_peer = replicas.places[backward.rank].tp > 0
+            for name, values in samples.items():
+                own = self.given[replicas.identities[Copy(backward.rank, name)]]
+                # TP ranks each compute the whole gradient of what they do not split.
+                twins = (each for key, each in own.items() if key.number == backward.number)
+                if not (is_a_peer and any(_is_close(values, each, 1e-6) for each in twins)):
+                    own[backward] = values
+
+    def _merged(self, by_rank: dict[int, Samples], unequal: list[Identity]) -> ByIdentity:
+        found: ByIdentity = {}
+        sizes = [np.nanmax(abs(v), initial=0) for own in by_rank.values() for v in own.values()]
+        floor = 1e-3 * max(sizes, default=0)
+        for rank, samples in sorted(by_rank.items()):
+            for name, values in samples.items():
+                identity = self._replicas.identities[Copy(rank, name)]
+                earlier = found.setdefault(identity, values)
+                if not _is_close(earlier, values, _LARGEST_RESIDUAL, floor):
+                    unequal.append(identity)
+                elif earlier is not values:
+                    found[identity] = np.where(np.isnan(earlier), values, earlier)
+        return found
+
+    def shared_by_unequal(self) -> Iterator[tuple[Copy, Copy]]:
+        """Yield the parameters on two ranks that are given one gradient, and are no copies."""
+        firsts: dict[bytes, Copy] = {}
+        for rank, applied in self.ranks.items():
+            for name, values in applied.gradient.items():
+                copy = Copy(rank, name)
+                if len(np.unique(values[np.isfinite(values)])) > 4:
+                    first = firsts.setdefault(values.tobytes(), copy)
+                    starts = {self._replicas.facts[each].get("start") for each in (first, copy)}
+                    on_two_stages = (
+                        len({self._replicas.places[c.rank].stage for c in (first, copy)}) > 1
+                    )
+                    if len(starts - {None}) > 1 and (first.name == name or on_two_stages):
+                        yield first, copy
+
+
+def _is_close(one: Array, other: Array, tolerance: float, floor: float = 0.0) -> bool:
+    if one.shape != other.shape:
+        return False
+    both = np.isfinite(one) & np.isfinite(other)
+    size = max(norm(one[both]), norm(other[both]), floor)
+    return bool(norm(one[both] - other[both]) <= tolerance * size)
+
+
+def combination_of(
+    gradients: Gradients,
+    passes: Sequence[Pass],
+    earlier: list[ByIdentity],
+    is_skipped: bool,
+    has_unseen_ranks: bool,
+) -> Combination:
+    """Return a step's combination. `earlier` is the gradient of the step before, if it had one."""
+    fp16 = any(each.dtype == "float16" for each in passes)
+    if fp16 and (is_skipped or any(each.may_have_overflowed for each in passes)):
+        return Combination(doubt=OVERFLOWED)
+    if is_skipped:  # Outside fp16, an overflow does not come of the loss scale alone.
         return Combination(fault="not finite")
-    if not window.applied:
+    if not gradients.ranks:
         return Combination(fault="never applied")
-    rank, applied = min(window.applied.items())
-    if not _is_finite(applied.gradient):
-        return Combination(doubt=_OVERFLOWED) if fp16 else Combination(fault="not finite")
-    if not all(map(_is_finite, window.given.values())):
+    if any(np.isinf(values).any() for values in gradients.applied.values()):
+        return Combination(doubt=OVERFLOWED) if fp16 else Combination(fault="not finite")
+    if not all(np.isfinite(v).all() for own in gradients.given.values() for v in own.values()):
         return Combination(doubt="a backward pass gave a gradient that is not finite")
-    if len({backward.rank for w in windows for backward in w.given}) < world:
-        return Combination(doubt=f"not all {world} ranks were seen to take a backward pass here")
-    held = [*window.given.values(), *(each.gradient for each in window.applied.values())]
-    sizes = {(name, len(values)) for samples in held for name, values in samples.items()}
-    if len(sizes) > len(dict(sizes)):
-        return Combination(doubt="the ranks hold different parameters")
-    alike = dict.fromkeys(window.given, 1.0)
-    if parameter := _differing(window):
-        # An optimizer, or code after it, may still bring the ranks together. The weights tell.
-        drifts = _replicas_drift(windows[1:])
-        if drifts or (drifts is None and applied.exact):
-            return Combination(fault="not synchronised", parameter=parameter)
-        return Combination(alike, doubt="the ranks are combined where it cannot be seen")
-    if not applied.gradient:
+    if has_unseen_ranks:
+        return Combination(doubt="some ranks were not seen")
+    alike = dict.fromkeys(gradients.backwards, 1.0)
+    if gradients.unequal:
+        doubt = "the ranks are combined where it cannot be seen"
+        return Combination(alike, unequal=tuple(gradients.unequal), doubt=doubt)
+    if not gradients.applied:
         return Combination(alike, doubt="the optimizer's gradients could not be read")
-    earlier = windows[index - 1].applied.values() if index else ()
-    return _fitted(window, applied, [each.left for each in earlier if _is_finite(each.left)], rank)
+    half = any(each.is_half for each in passes)
+    found = _Equations(gradients, half).solved(earlier)
+    is_exact = all(each.exact for each in gradients.ranks.values())
+    norms = [each.norms for each in gradients.ranks.values()]
+    # Copies of a tensor have the same norm, and count once.
+    totals = [norm(own) for own in (*norms, list({value for own in norms for value in own}))]
+    return replace(found, knows_scale=is_exact and not any(_is_round(t, half) for t in totals))
 
 
-def _is_finite(samples: Samples) -> bool:
-    return bool(np.isfinite(flat(samples, samples)).all())
+class _Equations:
+    """For each parameter: its applied samples, and a column for each backward pass's."""
 
+    def __init__(self, gradients: Gradients, half: bool) -> None:
+        self._backwards = gradients.backwards
+        self._tolerance = _LARGEST_RESIDUAL if half else _FULL_RESIDUAL
+        self._held: dict[Identity, Array] = {}
+        self._rows: dict[Identity, tuple[Array, Array]] = {}
+        column = {backward: at for at, backward in enumerate(self._backwards)}
+        for identity, found in gradients.applied.items():
+            held = ~np.isnan(found)
+            basis = np.zeros((held.sum(), len(column)))
+            for backward, values in gradients.given[identity].items():
+                basis[:, column[backward]] = values[held]
+            if basis.any():
+                self._held[identity] = held
+                self._rows[identity] = (basis, found[held])
+        largest = max((norm(basis) for basis, _ in self._rows.values()), default=0)
+        # What is left of a gradient that cancels out, as a key's bias has, is only rounding.
+        self._rows = {k: row for k, row in self._rows.items() if norm(row[0]) > 1e-5 * largest}
 
-def _differing(window: Window) -> str:
-    first, *others = (applied.gradient for _, applied in sorted(window.applied.items()))
-    floor = 1e-3 * norm(flat(first, first))
-    for other in others:
-        for name in (name for name in first if name in other):
-            size = max(norm(first[name]), norm(other[name]), floor)
-            if norm(first[name] - other[name]) > _LARGEST_RESIDUAL * size:
-                return name
-    return ""
+    def solved(self, earlier: list[ByIdentity]) -> Combination:
+        """Return the simplest combination that explains the applied gradient.
 
+        In turn: one factor for all backward passes, one for each, and the last step's gradient too.
+        """
+        if not self._rows:
+            return Combination(dict.fromkeys(self._backwards, 1.0))
+        factors = np.ones(len(self._backwards))
+        multiples = self._multiples(factors)
+        if 5 * np.isnan(list(multiples.values())).sum() > len(multiples):
+            basis, found = (np.concatenate(each) for each in zip(*self._rows.values(), strict=True))
+            _, misfit = _fit(basis.sum(axis=1, keepdims=True), found)
+            own, own_misfit = _fit(basis, found)
+            if misfit > 5 * own_misfit + 1e-4:
+                # A backward pass that reached no sampled parameter is taken on by a later one.
+                factors = np.where(basis.any(axis=0), own, own[abs(own).argmax()])
+                misfit = own_misfit
+            left = [self._flat(each) for each in earlier]
+            _, least = _fit(np.column_stack([basis, *left]), found)
+            if least < _LARGEST_RESIDUAL and misfit > 5 * least + 1e-4:
+                return Combination(fault="not cleared")
+            if misfit > _LARGEST_RESIDUAL:
+                return Combination(doubt=_no_sum("the optimizer's gradient", misfit))
+            self._tolerance = max(self._tolerance, 3 * misfit)
+            multiples = self._multiples(factors)
+        return self._with_multiples(factors, multiples)
 
-def _replicas_drift(windows: Sequence[Window]) -> bool | None:
-    """True if ranks came to hold different weights. None if that could not be seen."""
-    distances = []
-    for window in windows:
-        held = list({each.rank: each.parameters for each in reversed(window.passes)}.values())
-        distances += [distance(held[0], other) for other in held[1:]]
-    return any(0 < each < np.inf for each in distances) if distances else None
+    def _flat(self, samples: ByIdentity) -> Array:
+        parts = (samples.get(key, 0.0 * self._held[key])[self._held[key]] for key in self._rows)
+        return np.nan_to_num(np.concatenate(list(parts)), posinf=0, neginf=0)
 
+    def _multiples(self, factors: Array) -> dict[Identity, float]:
+        """Return each parameter's multiple of the weighted sum, or NaN if it is given none."""
+        multiples = {}
+        for identity, (basis, found) in self._rows.items():
+            expected = basis @ factors
+            multiple = float(expected @ found / max(expected @ expected, 1e-300))
+            noise = self._tolerance * abs(multiple) * norm(abs(basis) @ abs(factors))
+            multiples[identity] = multiple if norm(found - multiple * expected) <= noise else np.nan
+        return multiples
 
-def _fitted(window: Window, applied: Applied, earlier: list[Samples], rank: int) -> Combination:
-    """Return the simplest combination that explains the applied gradient.
-
-    In turn: one factor for all backward passes, one for each, and the last step's gradient too.
-    """
-    like = applied.gradient
-    found = flat(like, like)
-    basis = np.stack([flat(given, like) for given in window.given.values()], axis=1)
-    if not basis.any():
-        return Combination(dict.fromkeys(window.given, 1.0))
-
-    def fit(columns: Array) -> tuple[Array, float]:
-        factors = np.linalg.lstsq(columns, found, rcond=1e-5)[0]
-        size = max(float(norm(found)), 1e-300)
-        return factors, float(norm(columns @ factors - found)) / size
-
-    (shared,), misfit = fit(basis.sum(axis=1, keepdims=True))
-    factors = np.full(basis.shape[1], shared)
-    own, own_misfit = fit(basis)
-    if misfit > 5 * own_misfit + 1e-4:
-        factors = own
-        misfit = own_misfit
-    if earlier:
-        _, least = fit(np.column_stack([basis, *(flat(left, like) for left in earlier)]))
-        if least < _LARGEST_RESIDUAL and misfit > 5 * least + 1e-4:
-            return Combination(fault="not cleared")
-    if misfit > _LARGEST_RESIDUAL:
+    def _with_multiples(self, factors: Array, multiples: dict[Identity, float]) -> Combination:
+        known = sorted(each for each in multiples.values() if not np.isnan(each))
+        usual = known[len(known) // 2] if known else np.nan
+        if not np.isfinite(usual):
+            return Combination(doubt=_no_sum("the optimizer's gradient", 1))
+        rescaled = {}
+        for identity, multiple in multiples.items():
+            basis, _ = self._rows[identity]
+            cancelling = norm(abs(basis) @ abs(factors)) / max(norm(basis @ factors), 1e-300)
+            if usual and abs(multiple / usual - 1) > 0.01 + 2 * self._tolerance * cancelling:
+                rescaled[identity] = multiple / usual
+        odd = [identity.name for identity, multiple in multiples.items() if np.isnan(multiple)]
         return Combination(
-            doubt=f"the optimizer's gradient on rank {rank} is no weighted sum of those of the "
-            f"backward passes (residual {misfit:.2g})"
+            dict(zip(self._backwards, (factors * usual).tolist(), strict=True)),
+            rescaled=rescaled,
+            doubt=_no_sum(f"the gradient of {odd[0]}", None) if odd else "",
         )
-    half = any(each.is_half for each in window.passes)
-    knows_scale = applied.exact and not _is_round(applied.norm, half)
-    return Combination(dict(zip(window.given, factors.tolist(), strict=True)), knows_scale)
 
 
-def _is_round(total: float | None, half: bool) -> bool:
+def _no_sum(what: str, misfit: float | None) -> str:
+    residual = "" if misfit is None else f" (residual {misfit:.2g})"
+    return f"{what} is no weighted sum of those of the backward passes{residual}"
+
+
+def _fit(columns: Array, found: Array) -> tuple[Array, float]:
+    factors = np.linalg.lstsq(columns, found, rcond=1e-5)[0]
+    return factors, float(norm(columns @ factors - found)) / max(float(norm(found)), 1e-300)
+
+
+def _is_round(total: float, half: bool) -> bool:
     """True if the total norm is a round value, such as 1.0, which suggests manual clipping."""
-    if not total:
+    if not total or not np.isfinite(total):
         return False
     digits, tolerance = (1, 5e-3) if half else (2, 3e-5)
-    return abs(float(f"{total:.{digits}g}") / total - 1) < tolerance
+    return bool(abs(float(f"{total:.{digits}g}") / total - 1) < tolerance)

@@ -9,7 +9,7 @@ import numpy as np
 from seqcheck.core.case import Case
 from seqcheck.core.observation import Array, Encoding, Observation, Snapshot
 from seqcheck.core.policy import Policy
-from seqcheck.trace.events import UNKNOWN, Pass
+from seqcheck.trace.passes import UNKNOWN, Pass
 from seqcheck.trace.run import Run
 from seqcheck.trace.source import Source
 from seqcheck.trace.untraced import Context, UntracedBatch, read_untraced
@@ -125,14 +125,26 @@ def untraced(each: Pass, context: Context) -> UntracedBatch:
         targets = fields["shift_labels"][:, :-1]
         following = each.tokens[:, 1:]
         odd = (targets != IGNORE) & (targets != following)
-        # Where inputs were shifted, a document's last token is a target and no input.
-        repeats = each.live[:, :-1] & (each.tokens[:, :-1] == following)  # These tell no shift.
-        if 2 * odd.sum() < each.live.sum() - (repeats & ~odd).sum():
-            targets[odd] = IGNORE
+        targets[_ends_documents(each, odd)] = IGNORE
         unread = each.targets[:, :-1] == UNKNOWN
         targets[unread] = following[unread]
     (batch,) = read_untraced(fields, context)
     return batch
+
+
+def _ends_documents(each: Pass, odd: Array) -> Array:
+    """Return which of the labels that are not the next token may each be a document's last token.
+
+    Where inputs were shifted, that token is a label and no input. So it is its row's last label,
+    or else it is the one token that ends every document: an EOS, which is nowhere an input.
+    """
+    labels = each.targets[:, :-1]
+    is_right = each.live[:, :-1] & ~odd
+    is_last = ~np.logical_or.accumulate(each.live[:, ::-1], axis=1)[:, ::-1][:, 1:]
+    is_own_input = labels == each.tokens[:, :-1]
+    inner = np.unique(labels[odd & ~is_last])
+    is_eos = len(inner) == 1 and not (each.tokens[each.live] == inner[0]).any()
+    return np.asarray(odd & (is_last | is_eos) & ~is_own_input & is_right.any())
 
 
 def traced(passes: Sequence[Pass], case: Case, encoding: Encoding, policy: Policy) -> Run:
@@ -140,7 +152,7 @@ def traced(passes: Sequence[Pass], case: Case, encoding: Encoding, policy: Polic
     seen = Observation(policy=policy, encoding=encoding, model_input=snapshots, is_excerpt=True)
     run = Run(case, [seen])
     for each, batch in zip(passes, run.final.batches, strict=True):
-        # What could not be read, or cannot matter, is taken to be right.
+        # The rules pass over what could not be read, and the verdict says how much that was.
         unread = each.targets.ravel() == UNKNOWN
         batch.predicts[unread] = batch.expected[unread]
         if (positions := batch.fields.positions) is not None:

@@ -1,23 +1,27 @@
 """An observed training job, ready to be judged."""
 
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
 
+from seqcheck.core.layout import Layout
 from seqcheck.core.observation import Array
 from seqcheck.core.policy import Policy
 from seqcheck.core.step import FULL_PRECISION, Absent, Labelled, Step, Tolerance
 from seqcheck.trace import observed_passes
 from seqcheck.trace.batch import Batch
-from seqcheck.trace.combination import Combination, combination_of
-from seqcheck.trace.events import UNKNOWN, ObservedProcess, Pass, Window, passes_of, windows_of
-from seqcheck.trace.joining import join_shards, with_rows_first
+from seqcheck.trace.combination import Combination
+from seqcheck.trace.events import Job, Samples, unpacked
+from seqcheck.trace.passes import UNKNOWN, Pass
+from seqcheck.trace.replicas import Copy
 from seqcheck.trace.run import Run
+from seqcheck.trace.sequence_shards import joined_rows, with_rows_first
 from seqcheck.trace.source import Source
 from seqcheck.trace.traced import TracedBatch
 from seqcheck.trace.untraced import Context, UntracedBatch
+from seqcheck.trace.windows import Window, Windows
 
 LARGEST_ERROR = 0.05
 """A weight that may be off by more than this share is not judged."""
@@ -64,12 +68,13 @@ class MicroBatch:
             return []
         source = self.batch.source
         origins = self.batch.origin[self.batch.origin >= 0]
-        counts = np.bincount(origins[~source.special[origins]], minlength=len(source.tokens))
+        held, counts = np.unique(origins[~source.special[origins]], return_counts=True)
+        numbers = source.sequence_of[held]
         return [
-            sequence.example
-            for sequence in source.sequences
-            if sequence.side != "rejected"
-            for _ in range(counts[sequence.span].max())
+            source.sequences[number].example
+            for number in np.unique(numbers).tolist()
+            if source.sequences[number].side != "rejected"
+            for _ in range(counts[numbers == number].max())
         ]
 
     @property
@@ -99,9 +104,8 @@ class ObservedStep(Step):
     """Why its weights are not known, or an empty string."""
 
 
-def _step(
-    number: int, window: Window, batches: list[MicroBatch], combination: Combination
-) -> ObservedStep:
+def _step(window: Window, batches: list[MicroBatch]) -> ObservedStep:
+    combination = window.combination
     documents = []
     weights = []
     of_labels = []
@@ -124,7 +128,7 @@ def _step(
     unread = not all(each.is_decoded for each in window.passes)
     is_half = any(each.is_half for each in window.passes)
     return ObservedStep(
-        number=number,
+        number=window.number,
         tolerance=Tolerance(0.05, 0.02) if is_half else FULL_PRECISION,
         documents=Absent("the labels could not be read") if unread else tuple(documents),
         weights=Absent(why_not) if why_not or unread else tuple(weights),
@@ -137,6 +141,39 @@ def _step(
     )
 
 
+def is_dropped(seen: Pass, window: Window) -> bool:
+    """True if a pass's gradient had gone by the time of the step, on some stage at least."""
+    combination = window.combination
+    if not combination.factors or seen.dtype == "float16":
+        return False  # A loss scaler drops the steps that overflow.
+    gone = {
+        key for key in seen.backwards if abs(combination.factors[key]) <= 1e-3 * combination.scale
+    }
+    by_rank = [{key for key in seen.backwards if key.rank == each.rank} for each in gone]
+    return bool(seen.live.any()) and any(own <= gone for own in by_rank)
+
+
+@dataclass(frozen=True)
+class Slope:
+    """How the loss changed when some parameters were moved, and what their gradient promised."""
+
+    step: int
+    copies: list[Copy]
+    promised: float
+    found: float
+    noise: float
+
+    @property
+    def error(self) -> float:
+        """The difference, as a share of the larger change. It is positive if more was promised."""
+        larger = max(self.promised, self.found, key=abs)
+        return (self.promised - self.found) / larger if larger else 0.0
+
+    @property
+    def is_right(self) -> bool:
+        return abs(self.promised - self.found) <= self.noise
+
+
 class Training:
     """One job of a command: its steps, its micro-batches and its layout.
 
@@ -146,39 +183,82 @@ class Training:
 
     def __init__(
         self,
-        job: Sequence[ObservedProcess],
+        job: Job,
         policy: Policy,
         source: Source | None = None,
         *,
         named: bool = False,
         whole: bool = True,
+        attention_window: int | None = None,
     ) -> None:
         self.job = job
         self.policy = policy
         self.whole = whole
-        self.world = job[0].world
-        windows = windows_of(job)
-        with_rows_first(windows)
-        if source and not observed_passes.holds_records(passes_of(windows), source, named=named):
+        self.unseen = sorted(set(range(job[0].world)) - {process.rank for process in job})
+        self.windows = Windows(job)
+        self.slopes: list[Slope] = []
+        """The outcomes of reruns in which the weights were moved."""
+        self.rerun_doubts: dict[str, str] = {}
+        """For `attention` and `gradient`, why reruns could not tell."""
+        windows = self.windows.all
+        steps = with_rows_first([window.passes for window in windows])
+        passes = [each for step in steps for each in step]
+        if source and not observed_passes.holds_records(passes, source, named=named):
             source = None
-        self.layout = join_shards(windows, self.world, consecutive_ids=source is not None)
         self.source = source
+        steps = self._with_layout(steps)
+        self._drop_warm_up(steps)
+        passes = [each for step in steps for each in step]
+        has_fp8 = any(each.has_fp8 for each in passes)
+        has_attention = any(each.has_attention for each in passes)
+        for each in passes:  # The observer watches functions only in the first few.
+            each.has_fp8 = has_fp8
+            each.has_attention = has_attention
+            each.window = attention_window or each.window
         self.excerpts: list[tuple[Run, list[Pass]]] = []
-        passes = passes_of(windows)
         context = Context(policy=policy, sharded=False, attention=None)
         untraced = (observed_passes.untraced(each, context) for each in passes)
         batches = iter(list(self._traced(passes, source) if source else untraced))
-        self.steps = [
-            _step(
-                index + 1,
-                window,
-                [MicroBatch(each, next(batches), index + 1) for each in window.passes],
-                self._combination(windows, index),
-            )
-            for index, window in enumerate(windows)
-            if window.passes
-        ]
+        self.steps = []
+        for window, own in zip(windows, steps, strict=True):
+            window.passes = own
+            self._excuse_if_cut_short(window)
+            if own:
+                micro_batches = [MicroBatch(each, next(batches), window.number) for each in own]
+                self.steps.append(_step(window, micro_batches))
         self.batches = [each for step in self.steps for each in step.batches]
+
+    def _with_layout(self, steps: list[list[Pass]]) -> list[list[Pass]]:
+        """Work the layout out, and return the passes with their sequence shards joined."""
+        places = self.windows.replicas.places
+        pp, tp = (1 + max(axis) for axis in zip(*places.values(), strict=True))
+        firsts = [rank for rank, place in places.items() if not any(place)]
+        steps, cut = joined_rows(steps, firsts, consecutive_ids=self.source is not None)
+        self.data_ranks = max(self.job[0].world // (pp * tp), 1)
+        dp = max(self.data_ranks // max(cut.values(), default=1), 1)
+        self.layout = Layout(dp=dp, tp=tp, pp=pp, **cut)
+        return steps
+
+    def _drop_warm_up(self, steps: list[list[Pass]]) -> None:
+        """Leave out the first step's passes whose gradient is thrown away, as a trial run's is.
+
+        They stay, as a fault, if they hold records that the step then lacks. On other data they
+        stay if the next step loses some too.
+        """
+        thrown = [
+            [p for p in own if is_dropped(p, w)]
+            for w, own in zip(self.windows.all, steps, strict=True)
+        ]
+        if not thrown or len(thrown[0]) == len(steps[0]):
+            return
+        kept = [each for each in steps[0] if not any(each is other for other in thrown[0])]
+        if self.source:
+            trained = np.concatenate([each.tokens.ravel() for each in kept])
+            lost = [each for each in thrown[0] if not np.isin(each.tokens, trained).all()]
+            is_fault = observed_passes.holds_records(lost, self.source, named=True)
+        else:
+            is_fault = len(steps) < 2 or not steps[1] or bool(thrown[1])
+        steps[0] = steps[0] if is_fault else kept
 
     def _traced(self, passes: list[Pass], source: Source) -> Iterator[Batch]:
         observed_passes.tidied(passes, source)
@@ -189,14 +269,27 @@ class Training:
             self.excerpts.append((run, stretch))
             yield from run.final.batches
 
-    def _combination(self, windows: list[Window], index: int) -> Combination:
-        if not windows[index].applied:
+    def _excuse_if_cut_short(self, window: Window) -> None:
+        if window.combination.fault == "never applied":
             # A step by hand shows at the next forward pass, or as the process exits.
-            by_hand = any(not a.exact for window in windows for a in window.applied.values())
+            by_hand = any(each.is_by_hand for each in self.windows.all)
             exited = all(process.all("finished") for process in self.job)
-            if not self.whole or (not exited and (by_hand or not index)):
-                return Combination(doubt="no optimizer step was seen after it")
-        return combination_of(windows, index, self.world)
+            if not self.whole or (not exited and (by_hand or window.number == 1)):
+                window.combination = Combination(doubt="no optimizer step was seen after it")
+
+    def rescale(self, step: ObservedStep, scale: float) -> None:
+        """Give a step's factors the size that they have when nothing clips its gradient."""
+        combination = step.combination
+        factors = {key: f * scale / combination.scale for key, f in combination.factors.items()}
+        combination = replace(combination, factors=factors, knows_scale=True)
+        at = next(n for n, each in enumerate(self.steps) if each is step)
+        self.steps[at] = _step(replace(step.window, combination=combination), step.batches)
+
+    @property
+    def first_weights(self) -> Samples:
+        """Samples of the first rank's parameters, as the first forward pass used them."""
+        held = self.job[0].parameters.items()
+        return {name: unpacked(facts["values"]) for name, facts in held if facts.get("values")}
 
     @cached_property
     def unknown_loss(self) -> str:

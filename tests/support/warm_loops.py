@@ -3,7 +3,6 @@
 Only the start of the processes differs from a real `seqcheck run`.
 """
 
-import json
 import os
 import runpy
 import signal
@@ -12,7 +11,7 @@ import sys
 import traceback
 from pathlib import Path
 
-from seqcheck.command import runner
+from seqcheck.command import observing
 from seqcheck.command.execution import Ending
 from seqcheck.observer import startup
 from seqcheck.processes.lifetime import fork
@@ -36,10 +35,10 @@ def use_forks(monkeypatch):
     import torch._dynamo  # noqa: F401
     from transformers import AutoModelForCausalLM, AutoTokenizer, LlamaForCausalLM  # noqa: F401
 
-    monkeypatch.setattr(runner, "execute", _execute)
+    monkeypatch.setattr(observing, "execute", _execute)
 
 
-def _execute(command, deadline, is_done):
+def _execute(command, deadline, is_done, meanwhile=lambda _: None):
     world, *argv = command.words
     variables = command.variables
     log = Path(command.scratch.name, "log")
@@ -54,14 +53,14 @@ def _execute(command, deadline, is_done):
         import torch
 
         signal.signal(signal.SIGALRM, signal.SIG_DFL)
-        signal.alarm(120)
+        signal.alarm(int(os.environ.get("ALARM", 120)))
         torch.set_num_threads(1)
         sys.stdout = sys.stderr = log.open("a", buffering=1)
         os.environ.update(variables)
         if world != "1":
             os.environ.update(place, RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE=world)
         atexit._clear()
-        startup.start(**json.loads(variables[startup.VARIABLE]))
+        startup.at_startup()
         sys.argv = argv
         try:
             runpy.run_path(argv[0], run_name="__main__")
@@ -73,4 +72,6 @@ def _execute(command, deadline, is_done):
     ranks = [fork(lambda rank=rank: as_rank(rank)) for rank in range(int(world))]
     codes = [os.waitpid(pid, 0)[1] for pid in ranks]
     problem = f"The ranks ended with {codes}." if any(codes) else ""
-    return Ending(problem, problem and "failed", output=log.read_text())
+    ending = Ending(problem, problem and "failed", output=log.read_text())
+    meanwhile(ending)
+    return ending

@@ -352,7 +352,7 @@ class TrainerDriver(RecipeDriver):
 
         Two splits of rollouts need no observer, since their tokens' weights are compared.
         """
-        from seqcheck.observer.observer import observing
+        from seqcheck.observer.job import observing
 
         is_compared = "one_micro_batch" in self.spec.in_force(case.options)
         if is_compared and seen.judges != "crashes" and case.kind != "rollout":

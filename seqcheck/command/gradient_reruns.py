@@ -1,0 +1,255 @@
+"""Tests the optimizers' gradient against the loss, by running a job again with its weights moved.
+
+The loss must change by the mean of the two runs' gradients, times the move. All parameters are
+moved at first. Only if that fails are they moved in groups, to name them.
+"""
+
+from collections import defaultdict
+from collections.abc import Mapping
+from dataclasses import replace
+from math import isclose
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from seqcheck.command.reruns import NOT_REPEATABLE, Change, Reruns
+from seqcheck.core.observation import Array
+from seqcheck.rules.gradient_matches import is_rescaled
+from seqcheck.trace.replicas import Copy
+from seqcheck.trace.training import Slope, Training
+from seqcheck.trace.windows import Window
+
+_QUIET = 2.0**-14
+"""A loss times this is too small to be clipped."""
+_MOST_QUIET_STEPS = 64
+_SECONDS_TO_NAME = 15
+_RERUNS_TO_NAME = (3, 40)
+Group = list[Copy]
+
+
+class _Precision(NamedTuple):
+    fall: float
+    """How far a move should lower a mean loss."""
+    longest: float
+    """No weight is moved by more than this share of its tensor's typical size."""
+    rounding: float
+    """How far rounding alone may change a mean loss over one label."""
+    share: float
+    """The share of a promised fall by which the real one may differ."""
+
+
+_FULL = _Precision(0.002, 0.002, 8e-6, 1e-3)
+_HALF = _Precision(0.2, 0.05, 0.03, 0.03)
+_FP8 = _HALF._replace(rounding=0.2, share=0.1)
+
+
+def undo_clipping(training: Training, reruns: Reruns) -> None:
+    """Find the scale of the steps that may have been clipped by hand, from a run that cannot be."""
+    steps = [
+        step
+        for step in training.steps[:_MOST_QUIET_STEPS]
+        if step.combination.factors and not step.window.is_by_hand
+        if not step.combination.knows_scale or is_rescaled(training, step)
+    ]
+    again = reruns.run(Change(steps[-1].number, loss_factor=_QUIET)) if steps else {}
+    for step in steps:
+        quiet = again[step.number].combination if step.number in again else None
+        if quiet and quiet.knows_scale and quiet.scale > 0.99 * step.combination.scale > 0:
+            training.rescale(step, quiet.scale)
+
+
+def probe_gradient(training: Training, reruns: Reruns) -> None:
+    """Give the job its slopes, or else the reason why it has none."""
+    tester = _Tester(training, reruns)
+    if not tester.steps:
+        why = "It takes two optimizer steps to test the gradient against the loss."
+        training.rerun_doubts["gradient"] = why
+        return
+    everything = [copy for group in tester.parameters for copy in group]
+    slopes = tester.slopes(dict.fromkeys(tester.steps, everything))
+    if not slopes:
+        training.rerun_doubts["gradient"] = NOT_REPEATABLE
+    # A jump in the loss, as when a router changes its choice, does not recur the other way.
+    doubted = {slope.step: slope for slope in slopes if not slope.is_right}
+    again = tester.slopes(dict.fromkeys(doubted, everything), direction=-1) if doubted else []
+    wrong = [s for s in again if not s.is_right and 0.5 < s.error / doubted[s.step].error < 2]
+    training.slopes = [slope for slope in (*slopes, *again) if slope.is_right] + wrong
+    if wrong:
+        least = min(abs(slope.error) for slope in wrong) / 2
+        groups = tester.by_group([slope.step for slope in wrong])
+        training.slopes += [slope for slope in groups if abs(slope.error) > least]
+    elif slopes and not training.slopes:
+        training.rerun_doubts["gradient"] = "The loss is too uneven to test the gradient against."
+
+
+class _Tester:
+    def __init__(self, training: Training, reruns: Reruns) -> None:
+        self._reruns = reruns
+        self._ranks = [process.rank for process in training.job]
+        recorded = {window.number: window for window in reruns.recorded}
+        self.steps = {
+            number: window
+            for number, window in recorded.items()
+            if number - 1 in recorded and recorded[number - 1].calls
+            if window.combination.scale and _unit(window) and _has_gradients(window)
+        }
+        self.parameters = _parameters(training, next(iter(self.steps.values()), None))
+        self._precision = _HALF if any(step.is_half for step in training.steps) else _FULL
+        self._precision = _FP8 if training.batches[0].seen.has_fp8 else self._precision
+        self._dtype = training.batches[0].seen.dtype
+        self._may_inject = True
+
+    def by_group(self, steps: list[int]) -> list[Slope]:
+        """Return the slopes of groups of parameters, as small as there is time for."""
+        count = int(np.clip(_SECONDS_TO_NAME / self._reruns.seconds, *_RERUNS_TO_NAME))
+        found = self._of_groups(self.parameters, steps, count)
+        suspects = {copy for slope in found if not slope.is_right for copy in slope.copies}
+        inside = [group for group in self.parameters if group[0] in suspects]
+        if len(self.parameters) > count * len(steps) >= len(inside) // 2 and inside:
+            found += self._of_groups(inside, steps, count)
+        return found
+
+    def _of_groups(self, parameters: list[Group], steps: list[int], reruns: int) -> list[Slope]:
+        parts = np.array_split(
+            np.arange(len(parameters)), min(len(parameters), reruns * len(steps))
+        )
+        groups = [[copy for number in part for copy in parameters[number]] for part in parts]
+        starts = range(0, len(groups), len(steps))
+        rounds = (dict(zip(steps, groups[start:], strict=False)) for start in starts)
+        return [slope for moved in rounds for slope in self.slopes(moved)]
+
+    def slopes(self, moved: Mapping[int, Group], direction: int = 1) -> list[Slope]:
+        """Move some parameters before each of some steps, and return what came of it."""
+        nudges = {
+            rank: {step: self._nudge(step, group, rank, direction) for step, group in moved.items()}
+            for rank in self._ranks
+        }
+        change = Change(max(moved), nudges=nudges)
+        again = self._reruns.run(change)
+        pairs = [(self.steps[n], again[n]) for n in moved if n in again]
+        pairs = [(first, other) for first, other in pairs if other.combination.scale]
+        slopes = [self._slope(first, other, moved[first.number], 0.0) for first, other in pairs]
+        if self._may_inject and not all(slope.is_right for slope in slopes):
+            # An auxiliary loss may be attached inside the model. Its gradient is then what is left
+            # when the main loss is all but zero.
+            quiet = self._reruns.run(replace(change, moves_weights=False, loss_factor=_QUIET))
+            self._may_inject = False
+            for at, (first, other) in enumerate(pairs):
+                left = quiet.get(first.number)
+                if left and left.combination.scale:
+                    injected = (
+                        _promised(left)[1].sum() * first.combination.scale / left.combination.scale
+                    )
+                    self._may_inject |= abs(injected) > slopes[at].noise / 3
+                    if not slopes[at].is_right:
+                        slopes[at] = self._slope(first, other, moved[first.number], injected)
+        return [slope for slope in slopes if np.isfinite([slope.found, slope.promised]).all()]
+
+    def _nudge(self, step: int, group: Group, rank: int, direction: int) -> dict[str, Any]:
+        window = self.steps[step]
+        parts = {part for copy in group for part in _parts(window, copy)}
+        return {
+            "names": [copy.name for copy in group if copy.rank == rank],
+            "fall": direction * self._precision.fall * _unit(window) / max(len(parts), 1),
+            "longest": self._precision.longest,
+            "dtype": self._dtype,
+            "seed": step,
+        }
+
+    def _slope(self, first: Window, again: Window, group: Group, injected: float) -> Slope:
+        # Clipping by hand may scale the two runs' gradients differently.
+        ratio = first.combination.scale / again.combination.scale
+        before, after = _promised(again)
+        promised = float((before + ratio * after).sum() / 2 - injected)
+        changes = [_by_labels(first, again, ratio), _by_values(first, again, ratio)]
+        found = min(changes, key=lambda each: np.nan_to_num(abs(each - promised), nan=np.inf))
+        labels = max(sum(each.live.sum() for each in first.parts), 1)
+        precision = self._precision
+        noise = precision.rounding * _unit(first) / np.sqrt(labels) + precision.share * abs(
+            promised
+        )
+        # The mean of the two gradients is exact only as far as the loss is a parabola.
+        noise += abs(before - ratio * after).sum() / 4
+        return Slope(first.number, group, promised, float(found), float(noise))
+
+
+def _has_gradients(window: Window) -> bool:
+    return any(call["recorded"] for calls in window.calls.values() for call in calls)
+
+
+def _parts(window: Window, copy: Copy) -> set[tuple[str, int]]:
+    """Return the parts of a parameter that a rank's optimizers hold, each with its checksum."""
+    calls = window.calls.get(copy.rank, ())
+    return {(name, sum_) for call in calls for name, sum_ in call["recorded"] if name == copy.name}
+
+
+def _parameters(training: Training, window: Window | None) -> list[Group]:
+    """Return each parameter that is stepped, as its copies and shards on all ranks."""
+    replicas = training.windows.replicas
+    groups: dict[tuple[int, str], Group] = defaultdict(list)
+    for rank, calls in window.calls.items() if window else ():
+        for name in dict.fromkeys(name for call in calls for name, _ in call["recorded"]):
+            identity = replicas.identities.get(Copy(rank, name))
+            key = identity[:2] if identity else (replicas.places[rank].stage, name)
+            groups[key].append(Copy(rank, name))
+
+    def moves_as_one(group: Group) -> bool:
+        """False for tied weights that two stages shard differently, and so would move apart."""
+        assert window
+        by_stage = defaultdict(set)
+        for copy in group:
+            by_stage[replicas.places[copy.rank].stage] |= {n for _, n in _parts(window, copy)}
+        return len(set(map(frozenset, by_stage.values()))) == 1
+
+    return list(filter(moves_as_one, groups.values()))
+
+
+def _unit(window: Window) -> float:
+    """Return what all the labels of a step weigh together, which is 1 for a mean."""
+    factors = window.combination.factors
+    grids = (factors.get(key, 0) * w for each in window.parts for key, w in each.weights.items())
+    total = sum(float(abs(grid).sum()) for grid in grids)
+    return total if np.isfinite(total) else window.combination.scale * len(window.parts)
+
+
+def _promised(again: Window) -> Array:
+    """Return each moved part's change in the loss, by the first run's gradient and by the rerun's.
+
+    Copies on other ranks have the same values and the same gradient, and count once.
+    """
+    seen: dict[int, list[tuple[int, float]]] = defaultdict(list)
+    found = []
+    for rank, calls in again.calls.items():
+        for checksum, size, *both in (each for call in calls for each in call["promises"]):
+            if not any(r != rank and isclose(s, size, rel_tol=1e-4) for r, s in seen[checksum]):
+                seen[checksum].append((rank, size))
+                found.append(both)
+    return np.reshape(found, (-1, 2)).T
+
+
+def _by_labels(first: Window, again: Window, ratio: float) -> float:
+    """Return the change in the cross-entropy of the labels that were read, at their weights."""
+    change = 0.0
+    for one, other in zip(first.parts, again.parts, strict=True):
+        if one.losses is None or other.losses is None or one.doubt:
+            return np.nan
+        weights = [
+            sum(window.combination.factors[key] * grid for key, grid in each.weights.items())
+            for window, each in ((first, one), (again, other))
+        ]
+        terms = (weights[0] + ratio * weights[1]) / 2 * (other.losses - one.losses)
+        change += terms[one.live & other.live].sum()
+    return change
+
+
+def _by_values(first: Window, again: Window, ratio: float) -> float:
+    """Return the change in the values that the backward passes began with.
+
+    Those hold any term that was added to the cross-entropy, and serve for any other loss.
+    """
+    change = 0.0
+    for key in {key for each in first.parts for key in each.weights}:
+        factors = [window.combination.factors.get(key, np.nan) for window in (first, again)]
+        difference = again.losses.get(key, np.nan) - first.losses.get(key, np.nan)
+        change += (factors[0] + ratio * factors[1]) / 2 * difference
+    return change

@@ -1,0 +1,139 @@
+"""More of `documents-isolated`: in a running job, which positions move when tokens are changed."""
+
+import numpy as np
+
+from seqcheck.core.observation import Array
+from seqcheck.core.step import Step
+from seqcheck.rules.boundaries_consistent import run_together_hint
+from seqcheck.rules.documents_isolated import documents_isolated
+from seqcheck.rules.violation import Violation, Violations, at, first
+from seqcheck.trace.passes import Probe
+from seqcheck.trace.traced import TracedBatch
+from seqcheck.trace.training import MicroBatch, ObservedStep
+from seqcheck.trace.vocabulary import EOS
+
+
+def _tolerance(each: MicroBatch) -> float:
+    """Return how far rounding may move a hidden state, as a share of its norm.
+
+    FP8 scales a tensor by its largest element, so any token changes the rounding of all.
+    """
+    return 0.5 if each.seen.has_fp8 else 0.05 if each.seen.is_half else 1e-3
+
+
+def _judged(each: MicroBatch) -> Array:
+    """Return the trained cells that are not padding. Another rule reports trained padding."""
+    return np.asarray(each.live & (each.documents >= 0))
+
+
+def is_repeatable(each: MicroBatch) -> bool:
+    """Whether a run with nothing disturbed gave what the real pass gave."""
+    control = each.seen.probes[0].moved.ravel()
+    return bool((control[_judged(each)] <= _tolerance(each) / 2).all())
+
+
+def _since_disturbed(groups: Array, probe: Probe) -> Array:
+    """Return how far each cell is from the latest disturbed one of its group, or else -1."""
+    cells = np.arange(groups.size)
+    latest = np.maximum.accumulate(np.where(probe.cells.ravel() & (groups >= 0), cells, -1))
+    return np.where((latest >= 0) & (groups[latest] == groups), cells - latest, -1)
+
+
+def probed_batches(step: Step) -> list[MicroBatch]:
+    batches = step.batches if isinstance(step, ObservedStep) else []
+    tested = (each for each in batches if len(each.seen.probes) > 1 and _judged(each).any())
+    return list(filter(is_repeatable, tested))
+
+
+@documents_isolated.also(when=probed_batches)
+def sees_its_own_past_alone(step: Step) -> Violations:
+    batches = probed_batches(step)
+    for each in batches:
+        yield from _sees_nothing_else(each)
+    blind = [found for each in batches for found in _blind_spots(each)]
+    # In other data documents may end unmarked, so only a model that is mostly blind is blamed.
+    is_traced = isinstance(batches[0].batch, TracedBatch)
+    if all(blind) and not batches[0].seen.has_attention:
+        message = "No position sees an earlier one, and the model seems to have no attention."
+        yield from (Violation("no attention", message, warning=True) for _ in blind[:1])
+    elif is_traced or 2 * sum(map(bool, blind)) > max(len(blind), 2):
+        yield from filter(None, blind)
+
+
+def _table(probe: Probe) -> dict[str, Array]:
+    return {
+        "disturbed": np.where(probe.cells.ravel(), "x", "."),
+        "moved by": np.array([f"{share:.0%}" for share in np.nan_to_num(probe.moved.ravel())]),
+    }
+
+
+def _sees_nothing_else(each: MicroBatch) -> Violations:
+    batch = each.batch
+    documents = each.documents
+    found = []
+    for probe in each.seen.probes[1:]:
+        is_apart = _judged(each) & (_since_disturbed(documents, probe) < 0)
+        moves = is_apart & (probe.moved.ravel() > _tolerance(each))
+        has_later = np.isin(documents, documents[probe.cells.ravel()])
+        found += [(False, probe, cell) for cell in first(moves & ~has_later)]
+        found += [(True, probe, cell) for cell in first(moves & has_later)]
+    causes = set()
+    for has_later, probe, cell in sorted(found, key=lambda entry: entry[0]):
+        row, column = divmod(cell, batch.width)
+        in_row = probe.cells[row]
+        earlier = documents[cell - column : cell][in_row[:column] != 0]
+        cause = "leak"
+        what = "the document before it"
+        if not in_row.any():
+            what = "another row"
+        elif not earlier.size or (has_later and not causes):
+            cause = "future"
+            what = "the tokens after it"
+        elif (earlier < 0).all():
+            cause = "padding"
+            what = "the padding before it"
+        message = f"In step {each.step}, {batch.name(cell)} is trained, and attends to {what}."
+        if cause == "leak" and isinstance(batch, TracedBatch):
+            message += run_together_hint(batch)
+        if cause not in causes:
+            causes.add(cause)
+            yield at(batch, cell, cause, message, "position", _table(probe))
+
+
+def _stretches(each: MicroBatch) -> Array:
+    """Return, for each cell, a number that it shares only with cells that it is sure to see."""
+    batch = each.batch
+    starts = np.diff(each.documents, prepend=-1) != 0
+    if batch.policy.cross_documents:  # Documents may then see each other, and need not.
+        starts[1:] |= batch.tokens[:-1] == EOS
+    for grid in (each.seen.pieces, each.seen.positions):
+        if grid is not None and (grid is each.seen.pieces or batch.policy.cross_documents):
+            step = np.diff(grid.ravel(), prepend=0)
+            starts |= step != 0 if grid is each.seen.pieces else step < 0
+    return np.where(each.documents < 0, -1, np.cumsum(starts))
+
+
+def _blind_spots(each: MicroBatch) -> list[Violation | None]:
+    """Return an entry for each document that had to move: a violation if it did not."""
+    batch = each.batch
+    stretches = _stretches(each)
+    found: list[Violation | None] = []
+    for probe in each.seen.probes[1:]:
+        distance = _since_disturbed(stretches, probe)
+        must_move = _judged(each) & (distance > 0) & (distance < (each.seen.window or np.inf))
+        is_still = probe.moved.ravel() < 1e-8
+        for stretch in np.unique(stretches[must_move]):
+            own = must_move & (stretches == stretch)
+            # In half precision a weak influence on one position may be rounded away.
+            is_blind = is_still[own].all() if each.seen.is_half else is_still[own].any()
+            if not is_blind:
+                found.append(None)
+                continue
+            (cell,) = first(own & is_still)
+            message = (
+                f"In step {each.step}, {batch.name(cell)} is trained, and cannot attend to "
+                f"{batch.name(cell - distance[cell])}, which is before it in its document. "
+                "If a window is meant, declare it: --set attention_window=N."
+            )
+            found.append(at(batch, cell, "blind", message, "position", _table(probe)))
+    return found

@@ -1,0 +1,127 @@
+"""More of `gradient-matches`: each parameter is given the loss's gradient, and moves by it."""
+
+from collections import defaultdict
+
+import numpy as np
+
+from seqcheck.rules.gradient_matches import gradient_matches
+from seqcheck.rules.violation import Violation, Violations
+from seqcheck.trace.replicas import Copy, listed
+from seqcheck.trace.table import lines
+from seqcheck.trace.training import Slope, Training
+
+_LONGEST_WARM_UP = 2
+"""A schedule may hold the learning rate at 0 for this many steps."""
+
+
+def _named(training: Training, copies: list[Copy]) -> str:
+    return listed([copy.name for copy in copies]) + training.windows.replicas.where(copies)
+
+
+def _times(factors: list[float]) -> str:
+    least, most = min(factors), max(factors)
+    is_one = most - least <= 0.05 * max(abs(least), abs(most), 0.1)
+    shown = [np.median(factors)] if is_one else [least, most]
+    return " to ".join(f"{round(each, 3) + 0:.3g}" for each in shown)
+
+
+@gradient_matches.also(when=lambda job: any(step.combination.rescaled for step in job.steps))
+def _parameters_are_scaled_alike(training: Training) -> Violations:
+    """Report parameters whose gradient is rescaled between the backward pass and the step."""
+    for step in training.steps:
+        if rescaled := step.combination.rescaled:
+            copies = [copy for key in rescaled for copy in training.windows.replicas.copies[key]]
+            factors = list(rescaled.values())
+            message = (
+                f"In step {step.number}, the optimizer is given {_times(factors)} times the "
+                f"gradient of {_named(training, copies)}, against that of the other parameters. "
+                "It changes after the backward pass, as when it is reduced over the wrong ranks."
+            )
+            yield Violation("parameters rescaled", message, size=float(np.median(factors)))
+
+
+def _factor(slope: Slope) -> float:
+    return slope.promised / slope.found if slope.found else np.inf
+
+
+@gradient_matches.also(when=lambda job: not all(slope.is_right for slope in job.slopes))
+def _loss_falls_as_the_gradient_promises(training: Training) -> Violations:
+    """Report the smallest groups of parameters whose gradient was found not to be the loss's."""
+    wrong = [slope for slope in training.slopes if not slope.is_right]
+    fewest = min(len({copy.name for copy in slope.copies}) for slope in wrong)
+    wrong = [s for s in wrong if len({copy.name for copy in s.copies}) <= max(2 * fewest - 1, 1)]
+    copies = [copy for slope in wrong for copy in slope.copies]
+    factors = [_factor(slope) for slope in wrong]
+    which = ("" if fewest == 1 else "some of ") + _named(training, copies)
+    how = f"{_times(factors)} times" if np.isfinite(factors).all() else "no multiple of"
+    message = (
+        f"The gradient that the optimizer is given for {which} is not that of the loss. It is "
+        f"{how} the true one, by how the loss changes when those weights are moved a little."
+    )
+    shown = wrong[:6]
+    table = {
+        "moved": [listed([copy.name for copy in slope.copies], 1) for slope in shown],
+        "in step": [slope.step for slope in shown],
+        "promised": [f"{slope.promised:.3g}" for slope in shown],
+        "loss changed": [f"{slope.found:.3g}" for slope in shown],
+    }
+    size = float(np.median(np.nan_to_num(factors, posinf=1e9)))
+    yield Violation("not the loss's", message, lines(table), size=size)
+
+
+def _without_gradient(training: Training) -> list[Copy]:
+    """Return what is called and stepped, in a model that trains, and never given a gradient."""
+    replicas = training.windows.replicas
+    reached = {copy: facts for copy, facts in replicas.facts.items() if "largest_gradient" in facts}
+    names = {(replicas.places[copy.rank].stage, copy.name) for copy in reached}
+    return [
+        copy
+        for copy, facts in replicas.facts.items()
+        if facts.get("is_called") and copy in training.windows.history.held
+        if (replicas.places[copy.rank].stage, copy.name) not in names
+    ]
+
+
+def _unmoved(training: Training) -> dict[str, list[Copy]]:
+    """Return, by the reason, the parameters that had a gradient before a step and never moved."""
+    replicas = training.windows.replicas
+    history = training.windows.history
+    found = defaultdict(list)
+    for copies in replicas.copies.values():
+        tested = [copy for copy in copies if history.steps[copy]]
+        if not tested or not history.moved.isdisjoint(copies):
+            continue
+        rates = [history.rates[copy] for copy in tested if copy in history.rates]
+        facts = replicas.facts[tested[0]]
+        # Adam moves a weight by about the rate, and SGD by the rate times its gradient.
+        least_move = max(rates, default=0) * min(facts["largest_gradient"], 1) / 100
+        if not rates:
+            found["No optimizer that steps holds them."] += tested
+        elif not any(rates) and history.steps[tested[0]] > _LONGEST_WARM_UP:
+            found["Their learning rate is 0 in every step."] += tested
+        elif least_move > facts.get("spacing", np.inf) and least_move:
+            found["A step is taken, and leaves them as they were."] += tested
+    return found
+
+
+@gradient_matches.also(when=lambda job: _unmoved(job) or _without_gradient(job))
+def _every_parameter_trains(training: Training) -> Violations:
+    if copies := _without_gradient(training):
+        message = (
+            f"No gradient ever reaches {_named(training, copies)}, which the model uses and an "
+            "optimizer holds. If that is meant, set requires_grad to False."
+        )
+        yield Violation("no gradient", message, size=len(copies))
+    for reason, copies in _unmoved(training).items():
+        message = f"These weights get a gradient, and never move: {_named(training, copies)}."
+        yield Violation("never moves", f"{message} {reason}", size=len(copies))
+
+
+@gradient_matches.also(when=lambda job: any(each.seen.dropout_is_off for each in job.batches))
+def _model_is_in_training_mode(training: Training) -> Violations:
+    step = next(each.step for each in training.batches if each.seen.dropout_is_off)
+    message = (
+        f"From step {step} on, the model trains in eval mode, so its dropout is off. "
+        "Call train() on it, as after an evaluation."
+    )
+    yield Violation("eval mode", message, warning=True)
