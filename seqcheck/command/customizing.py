@@ -28,12 +28,21 @@ def customize(site: str) -> None:
     activate(place=len(set(os.environ["PYTHONPATH"].split(os.pathsep))))
     if REHEARSAL in os.environ:
         _rehearse(**json.loads(os.environ[REHEARSAL]))
-    startup.at_startup()
+        startup.at_startup(on_rerun=_keep_pretended_gpus)
+    else:
+        startup.at_startup()
     # Ours took the place of any `sitecustomize` that the environment has, so run that one too.
     spec = PathFinder.find_spec("sitecustomize", [path for path in sys.path if path != site])
     if spec and spec.loader:
         sys.modules["sitecustomize"] = module_from_spec(spec)
         spec.loader.exec_module(sys.modules["sitecustomize"])
+
+
+def _keep_pretended_gpus() -> None:
+    """Let a rerun go on using the GPUs, which are otherwise lost to a forked process."""
+    from ..stand_ins.gpu.patching import PRETENCE
+
+    PRETENCE.used_by = PRETENCE.used_by and os.getpid()
 
 
 def _rehearse(folder: str, gpus: int | None) -> None:

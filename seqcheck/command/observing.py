@@ -121,7 +121,7 @@ class _Run:
     def _read(self, ending: Ending) -> None:
         """Read the first run, and probe its jobs while their snapshots are still there."""
         ending = replace(ending, **self._problem(ending))
-        self._deadline = min(self._deadline, 20 + 4 * (time.monotonic() - self._began))
+        self._deadline = min(self._deadline, 10 + 2 * (time.monotonic() - self._began))
         space = self._space
         settings = self._conditions.settings
         seen = self._seen

@@ -178,7 +178,7 @@ class Rerun(Experiment):
 
 def _buffers(model: Any) -> list[Any]:
     """Return the small buffers, which training may change: a router's bias, or running means."""
-    buffers = map(local, model.buffers())
+    buffers = map(local, torch.nn.Module.buffers(model))
     return [each for each in buffers if 0 < each.numel() < 1 << 14 and not each.is_meta]
 
 

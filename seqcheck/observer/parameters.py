@@ -94,7 +94,7 @@ class Parameters:
             (_WRAPPERS.sub("", f"{path}.{attribute}".lstrip(".")), parameter, owner, attribute)
             for path, owner in model.named_modules()
             for attribute, parameter in owner._parameters.items()
-            if parameter is not None and parameter.requires_grad
+            if parameter is not None and parameter.requires_grad and id(owner) not in self._by_owner
         ]
         # An odd stride takes both A and B matrices of LoRA, which alternate.
         stride = 1 if is_small else len(found) // _MOST_SAMPLED | 1
@@ -161,8 +161,16 @@ class Parameters:
             )
 
     def refresh(self) -> None:
-        """Sample the values again, in case they were loaded after the model was first called."""
-        for each in self.followed.values():
+        """Look at the parameters again, just before their first step.
+
+        They may have been loaded since the model was first called, or have been whole then.
+        """
+        for key, each in list(self.followed.items()):
+            now = each.owner._parameters.get(each.attribute)
+            if each.is_sharded and now is not None and now is not each.parameter:
+                each.parameter = now
+                self.followed[id(now)] = self.followed.pop(key)
+                self._describe(each)
             if not each.is_sharded and each.stored.numel() == each.size:
                 each.values = each.stored.reshape(-1)[each.index]
 

@@ -6,6 +6,7 @@ import atexit
 import json
 import os
 import time
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -36,11 +37,13 @@ class Process:
         forks: bool,
         end_ids: list[int],
         wants_text: bool,
+        on_rerun: Callable[[], None],
     ) -> None:
         self._folder = folder
         self._steps = steps
         self._seed = seed
         self._reruns = reruns
+        self._on_rerun = on_rerun
         self._snapshots = Snapshots(self._prefix, self._resume) if forks else None
         text_of = Tokenizers().text_of if wants_text else None
         options = Options(self._choose_experiment, end_ids, text_of, self._before_step)
@@ -90,6 +93,7 @@ class Process:
         self._folder = request["folder"]
         self._snapshots = None
         os.environ["TORCHELASTIC_USE_AGENT_STORE"] = "False"
+        self._on_rerun()
 
     def _before_step(self, step: int) -> None:
         if self._steps and step > self._steps:

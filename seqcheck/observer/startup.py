@@ -24,16 +24,16 @@ _LOST_PEER = re.compile(
 )
 
 
-def at_startup() -> None:
+def at_startup(on_rerun: Callable[[], None] = lambda: None) -> None:
     """Arrange to start the observer once torch is imported.
 
     Importing torch now would slow every helper process, and would come before the environment
-    variables that a script sets for torch.
+    variables that a script sets for torch. `on_rerun` is called in each rerun that is forked.
     """
     if VARIABLE in os.environ:
         settings = json.loads(os.environ[VARIABLE])
         seed = _seed(settings.pop("seeds"))
-        after_import("torch", lambda _: start(seed=seed, **settings))
+        after_import("torch", lambda _: start(seed=seed, on_rerun=on_rerun, **settings))
 
 
 def _seed(seeds: dict[str, int]) -> int:

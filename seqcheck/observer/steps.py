@@ -132,7 +132,14 @@ class Steps:
 
     @safely
     def _before_clip(self, tensors: list[Any]) -> Gradients:
+        self._refresh()
         return self._read(self._finder.of(tensors)) if self._has_backward else {}
+
+    def _refresh(self) -> None:
+        if not self.taken:
+            self.parameters.refresh()
+            if news := self.parameters.take_news():
+                self.emit({"event": "parameters", "since": 1, "parameters": news})
 
     @safely
     def _after_clip(self, before: Gradients) -> None:
@@ -159,8 +166,7 @@ class Steps:
         """Read what an optimizer is given. Of nested calls the innermost counts."""
         if not self._has_backward and not self.taken:
             return
-        if not self.taken:
-            self.parameters.refresh()
+        self._refresh()
         self._has_optimizer = True
         self._by_hand = None
         rates = {

@@ -82,12 +82,16 @@ class Gradients:
     ) -> None:
         self._replicas = replicas
         self.backwards = list(given)
+        self.not_finite = {k for k, own in given.items() if not all(map(_is_finite, own.values()))}
+        """If what was applied is finite, these were thrown away, as a trial on empty buffers is."""
         self.ranks = ranks
         self.unequal: list[Identity] = []
         self.left = self._merged({rank: each.left for rank, each in ranks.items()}, [])
         self.applied = self._merged({r: each.gradient for r, each in ranks.items()}, self.unequal)
         self.given: dict[Identity, dict[Backward, Array]] = defaultdict(dict)
         for backward, samples in given.items():
+            if backward in self.not_finite:
+                continue
             is_a_peer = replicas.places[backward.rank].tp > 0
             for name, values in samples.items():
                 own = self.given[replicas.identities[Copy(backward.rank, name)]]
@@ -126,6 +130,10 @@ class Gradients:
                         yield first, copy
 
 
+def _is_finite(values: Array) -> bool:
+    return bool(np.isfinite(values).all())
+
+
 def _is_close(one: Array, other: Array, tolerance: float, floor: float = 0.0) -> bool:
     if one.shape != other.shape:
         return False
@@ -151,8 +159,6 @@ def combination_of(
         return Combination(fault="never applied")
     if any(np.isinf(values).any() for values in gradients.applied.values()):
         return Combination(doubt=OVERFLOWED) if fp16 else Combination(fault="not finite")
-    if not all(np.isfinite(v).all() for own in gradients.given.values() for v in own.values()):
-        return Combination(doubt="a backward pass gave a gradient that is not finite")
     if has_unseen_ranks:
         return Combination(doubt="some ranks were not seen")
     alike = dict.fromkeys(gradients.backwards, 1.0)
@@ -163,6 +169,8 @@ def combination_of(
         return Combination(alike, doubt="the optimizer's gradients could not be read")
     half = any(each.is_half for each in passes)
     found = _Equations(gradients, half).solved(earlier)
+    if found.factors:
+        found = replace(found, factors=found.factors | dict.fromkeys(gradients.not_finite, 0.0))
     is_exact = all(each.exact for each in gradients.ranks.values())
     norms = [each.norms for each in gradients.ranks.values()]
     # Copies of a tensor have the same norm, and count once.
@@ -187,9 +195,9 @@ class _Equations:
             if basis.any():
                 self._held[identity] = held
                 self._rows[identity] = (basis, found[held])
-        largest = max((norm(basis) for basis, _ in self._rows.values()), default=0)
+        usual = np.median([norm(basis) for basis, _ in self._rows.values()] or [0])
         # What is left of a gradient that cancels out, as a key's bias has, is only rounding.
-        self._rows = {k: row for k, row in self._rows.items() if norm(row[0]) > 1e-5 * largest}
+        self._rows = {k: row for k, row in self._rows.items() if norm(row[0]) > 1e-4 * usual}
 
     def solved(self, earlier: list[ByIdentity]) -> Combination:
         """Return the simplest combination that explains the applied gradient.
@@ -257,7 +265,8 @@ def _no_sum(what: str, misfit: float | None) -> str:
 
 
 def _fit(columns: Array, found: Array) -> tuple[Array, float]:
-    factors = np.linalg.lstsq(columns, found, rcond=1e-5)[0]
+    sizes = np.maximum(norm(columns, axis=0), 1e-300)
+    factors = np.linalg.lstsq(columns / sizes, found, rcond=1e-5)[0] / sizes
     return factors, float(norm(columns @ factors - found)) / max(float(norm(found)), 1e-300)
 
 

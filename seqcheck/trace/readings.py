@@ -172,34 +172,43 @@ def _placements(
         yield from _cuts(shape, events[0]["shape"], len(events))
     elif len(hidden) == len(ends):
         for cut in _cuts(shape, hidden[0].shape, len(ends)):
-            cells: dict[int, dict[int, None]] = {}
-            for values, own in zip(hidden, cut, strict=True):
-                for value, cell in zip(values.ravel().tolist(), own.tolist(), strict=True):
-                    cells.setdefault(value, {})[cell] = None
-            found = [_by_value(event, cells) for event in events]
+            values = np.zeros(shape, int)
+            for own, cells in zip(hidden, cut, strict=True):
+                values.flat[cells] = own.ravel()
+            found = [_by_value(event, values) for event in events]
             if all(each is not None for each in found):
                 yield [each for each in found if each is not None]
 
 
-def _by_value(event: Event, cells: dict[int, dict[int, None]]) -> Array | None:
-    """Return the cell of each row, or None if a trained row is not in the hidden state.
+def _by_value(event: Event, values: Array) -> Array | None:
+    """Return the cell of each row, or None if a trained row is not among the cells' values.
 
-    Positions with the same past have one value. Such rows go to the cell that continues the rows
-    before them, or else to the first that is free.
+    Positions with the same past have one value. So a chunk is looked for as a whole, and the rows
+    of a selection are taken to be in order.
     """
-    free = {value: list(own) for value, own in cells.items()}
-    unique = [free[row][0] if len(free.get(row, ())) == 1 else None for row in event["rows"]]
-    known = [at for at, cell in enumerate(unique) if cell is not None]
+    rows = np.array(event["rows"])
+    cells = np.arange(values.size).reshape(values.shape)
+    for grid in (cells, cells.T):
+        for whole, axis in ((grid, 1), (grid, 0), (grid.reshape(1, -1), 1)):
+            size, rest = divmod(len(rows), whole.shape[1 - axis])
+            firsts = whole.take(0, 1 - axis)[: whole.shape[axis] - size + 1]
+            for start in (
+                np.flatnonzero(values.flat[firsts] == rows[0]) if size and not rest else ()
+            ):
+                chunk = whole.take(range(start, start + size), axis).ravel()
+                if np.array_equal(values.flat[chunk], rows):
+                    return chunk
+    free: dict[int, list[int]] = {}
+    for cell, value in enumerate(values.ravel().tolist()):
+        free.setdefault(value, []).append(cell)
     found = []
-    for at, row in enumerate(event["rows"]):
-        options = free.get(row)
-        if not options:
-            found.append(-1)
-            continue
-        near = known[min(int(np.searchsorted(known, at)), len(known) - 1)] if known else None
-        likely = 0 if near is None else (unique[near] or 0) + at - near
-        found.append(min(options, key=lambda cell: abs(cell - likely)))
-        options.remove(found[-1])
+    latest = -1
+    for row in rows.tolist():
+        options = free.get(row, [])
+        found.append(next((c for c in options if c > latest), options[0] if options else -1))
+        if options:
+            latest = found[-1]
+            options.remove(latest)
     placed = np.array(found)
     return None if (placed[np.array(event["labels"]) != IGNORE] < 0).any() else placed
 
