@@ -17,6 +17,9 @@ def probe_attention(training: Training, reruns: Reruns) -> None:
     """Give the recorded micro-batches their probes. Each row is tested in both ways, in turn."""
     numbers = {window.number for window in reruns.recorded}
     batches = [b for b in training.batches if b.step in numbers and b.seen.cells is not None]
+    if not training.source and all(map(_may_be_transposed, batches)):
+        training.rerun_doubts["attention"] = "The labels do not show which axis is the sequence."
+        return
     rows = np.cumsum([0, *(each.batch.rows for each in batches)]).tolist()
     for each in batches:
         # Until a finding calls for a control, a rerun is taken to repeat the first run.
@@ -33,6 +36,12 @@ def probe_attention(training: Training, reruns: Reruns) -> None:
         for each in batches:
             control = controls.get(id(each))
             each.seen.probes = [control, *each.seen.probes[1:]] if control else []
+
+
+def _may_be_transposed(each: MicroBatch) -> bool:
+    seen = each.seen
+    following = (seen.targets[:, :-1] == seen.tokens[:, 1:]).sum()
+    return bool(each.batch.rows > each.batch.width and 4 * following < seen.live.sum())
 
 
 def _cells(each: MicroBatch, first_row: int, turn: int) -> Array:

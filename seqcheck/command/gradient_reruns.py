@@ -150,7 +150,11 @@ class _Tester:
         parts = {part for copy in group for part in _parts(window, copy)}
         return {
             "names": [copy.name for copy in group if copy.rank == rank],
-            "fall": direction * self._precision.fall * _unit(window) / max(len(parts), 1),
+            "fall": direction
+            * self._precision.fall
+            * _unit(window)
+            / max(len(parts), 1)
+            / window.unclipping,
             "longest": self._precision.longest,
             "dtype": self._dtype,
             "seed": step,
@@ -159,7 +163,7 @@ class _Tester:
     def _slope(self, first: Window, again: Window, group: Group, injected: float) -> Slope:
         # Clipping by hand may scale the two runs' gradients differently.
         ratio = first.combination.scale / again.combination.scale
-        before, after = _promised(again)
+        before, after = _promised(again) * [[first.unclipping], [again.unclipping]]
         promised = float((before + ratio * after).sum() / 2 - injected)
         changes = [_by_labels(first, again, ratio), _by_values(first, again, ratio)]
         found = min(changes, key=lambda each: np.nan_to_num(abs(each - promised), nan=np.inf))

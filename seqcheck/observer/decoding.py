@@ -60,8 +60,11 @@ class Decoded(NamedTuple):
     residuals: Any
     plain_residuals: Any
     """The residuals under a plain cross-entropy, with no label smoothing and no z-loss."""
-    losses: Any
-    """The cross-entropy of each label."""
+    normalisers: Any
+    label_logits: Any
+    shares: Any
+    """The multiple of the softmax in the logits' gradient. It is the weight, but on a slice of the
+    vocabulary."""
 
 
 def decode(head: Head, hidden: Any, gradient: Any, guesses: Any) -> Decoded:
@@ -205,6 +208,12 @@ class _Chunk:
         labels = labels.masked_fill(idle, NO_LABEL)
         weights = weights.masked_fill(idle, 0)
         logits = self.logits.double()
-        losses = (logits.logsumexp(-1, keepdim=True) - logits.gather(-1, tokens)).cpu()
-        columns = (labels, weights, errors, full[2], plain[2], losses)
+        loss = (logits.logsumexp(-1, keepdim=True).cpu(), logits.gather(-1, tokens).cpu())
+        row = self._rows(tokens)[:, 0]
+        left, expected = (
+            _without(each, self.mean - row)
+            for each in (self.gradient + weights * row, self.expected)
+        )
+        shares = _dot(left, expected) / _dot(expected, expected).clamp(min=1e-300)
+        columns = (labels, weights, errors, full[2], plain[2], *loss, shares)
         return Decoded(*(column[:, 0] for column in columns))

@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from .decoding import LARGEST_RESIDUAL, NO_LABEL, UNKNOWN, Head, decode, with_best_curve
+from .decoding import LARGEST_RESIDUAL, NO_LABEL, UNKNOWN, Decoded, Head, decode, with_best_curve
 from .forward import Forward, Hidden
 
 NOT_FINITE = "the gradient is not finite"
@@ -20,6 +20,7 @@ otherwise look at every step."""
 _EDGE = 3
 _MOST_CELLS = 256
 _STATE = 8
+_OF_A_SLICE = ("normalisers", "label_logits", "shares")
 Layer = tuple[Any, Any]
 """A head's weight and bias."""
 
@@ -55,7 +56,8 @@ class HiddenReader:
         labels = torch.where(live, UNKNOWN, NO_LABEL)
         weights = torch.zeros(len(live), dtype=torch.float64).masked_fill(live, math.nan)
         errors = torch.zeros_like(weights)
-        losses = weights.clone()
+        more = {name: torch.zeros_like(weights) for name in _OF_A_SLICE}
+        size = 0
         doubt = ""
         if not end.gradient.isfinite().all():
             doubt = NOT_FINITE
@@ -75,8 +77,10 @@ class HiddenReader:
                 labels[~live] = NO_LABEL
                 weights[~live] = 0
                 labels[live], weights[live], errors[live] = found[:3]
-                losses[live] = found.losses
-                misfit = _typical(found.residuals, found.losses)
+                for name, column in more.items():
+                    column[live] = getattr(found, name)
+                size = len(head.weight)
+                misfit = _typical(found, found.residuals)
             if not misfit < head.noise.trusted:
                 weights[live] = math.nan
                 doubt = not_a_cross_entropy(misfit)
@@ -84,7 +88,9 @@ class HiddenReader:
         reading = {"shape": end.shape, "labels": labels, "weights": weights, "errors": errors}
         if in_detail:
             states = end.value[:, :: max(end.value.shape[1] // _STATE, 1)][:, :_STATE]
-            reading.update(losses=losses, states=states)
+            reading.update(more, states=states)
+        if forward.facts.get("communicates") and not forward.sharder and size:
+            reading.update(more, size=size, rows=None)  # The head may be a slice of the vocabulary.
         return {**reading, "doubt": doubt}
 
     def _choose(
@@ -99,8 +105,8 @@ class HiddenReader:
             if len(cells):
                 sample = (end.value[cells], end.gradient[cells], _guesses(forward, end)[cells])
                 found = decode(head, *sample)
-                tried.append((_typical(found.residuals, found.losses), end, head, sample))
-                if _typical(found.plain_residuals, found.losses) < head.noise.rounding:
+                tried.append((_typical(found, found.residuals), end, head, sample))
+                if _typical(found, found.plain_residuals) < head.noise.rounding:
                     return end, head, tried[-1][0]
         misfit, end, head, sample = min(tried, key=lambda entry: entry[0])
         if head.noise.rounding / 4 < misfit < 0.5 and self._searches < _SEARCHES:
@@ -135,8 +141,9 @@ def plain(reading: dict[str, Any], but: str = "") -> dict[str, Any]:
     return {k: v.tolist() if torch.is_tensor(v) else v for k, v in reading.items() if k != but}
 
 
-def _typical(residuals: Any, losses: Any) -> float:
+def _typical(found: Decoded, residuals: Any) -> float:
     """Return the median residual. Where the model is certain, rounding is most of the gradient."""
+    losses = found.normalisers - found.label_logits
     return float((residuals * losses.mul(100).clamp(max=1)).median())
 
 

@@ -132,8 +132,9 @@ class _Fit:
         self.weights = weight * self.has_label - constant * size
         self.errors = scatter * probability
         self.misfits = scatter.maximum((weight - missing).abs() / scale)
-        live = self.misfits[ends.live]
-        self.typical_misfit = float(live.nan_to_num(1).median()) if len(live) else 0.0
+        sizes = ends.values.abs().amax(-1).nan_to_num(1, 1)
+        total = (self.misfits.nan_to_num(1).clamp(max=1) * sizes).sum()
+        self.typical_misfit = float(total / sizes.sum().clamp(min=1e-300))
 
 
 def _regress(first: Any, second: Any, wanted: Any, uses_second: bool) -> tuple[Any, Any]:

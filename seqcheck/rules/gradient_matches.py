@@ -22,7 +22,7 @@ from seqcheck.rules.rollout_rows import (
 )
 from seqcheck.rules.rule import rule
 from seqcheck.rules.violation import Bound, Violation, Violations, at, first
-from seqcheck.trace.replicas import listed
+from seqcheck.trace.replicas import Copy, listed
 from seqcheck.trace.table import lines
 from seqcheck.trace.training import MicroBatch, ObservedStep, Training, as_share, is_dropped
 
@@ -289,7 +289,11 @@ def _broken_updates(training: Training) -> Violations:
             "not cleared": f"The gradient of step {number - 1} is applied again in step {number}. "
             "It was not cleared between them.",
         }
-        if fault and (fault != "never applied" or any(b.live.any() for b in step.batches)):
+        if idle := step.combination.idle:
+            where = training.windows.replicas.where([Copy(rank, "") for rank in idle])
+            message = f"In step {number}, no optimizer steps{where}, though the other ranks' do."
+            yield Violation(fault, message)
+        elif fault and (fault != "never applied" or any(b.live.any() for b in step.batches)):
             yield Violation(fault, messages[fault])
         elif dropped := _dropped(step):
             message = (

@@ -50,6 +50,8 @@ def _loss_falls_as_the_gradient_promises(training: Training) -> Violations:
     wrong = [slope for slope in training.slopes if not slope.is_right]
     fewest = min(len({copy.name for copy in slope.copies}) for slope in wrong)
     wrong = [s for s in wrong if len({copy.name for copy in s.copies}) <= max(2 * fewest - 1, 1)]
+    # A wrong gradient spreads back through the model, so the last of them are nearest its cause.
+    wrong.reverse()
     copies = [copy for slope in wrong for copy in slope.copies]
     factors = [_factor(slope) for slope in wrong]
     which = ("" if fewest == 1 else "some of ") + _named(training, copies)
@@ -58,7 +60,7 @@ def _loss_falls_as_the_gradient_promises(training: Training) -> Violations:
         f"The gradient that the optimizer is given for {which} is not that of the loss. It is "
         f"{how} the true one, by how the loss changes when those weights are moved a little."
     )
-    shown = wrong[:6]
+    shown = wrong[:3]
     table = {
         "moved": [listed([copy.name for copy in slope.copies], 1) for slope in shown],
         "in step": [slope.step for slope in shown],

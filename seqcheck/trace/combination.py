@@ -40,6 +40,8 @@ class Combination:
     knows_scale: bool = False
     """If false, the factors are known only relative to each other."""
     fault: Literal["", "never applied", "not finite", "not synchronised", "not cleared"] = ""
+    idle: tuple[int, ...] = ()
+    """The ranks that took a backward pass and no step, though others stepped."""
     unequal: tuple[Identity, ...] = ()
     """The parameters whose copies are given different gradients."""
     rescaled: dict[Identity, float] = field(default_factory=dict)
@@ -155,8 +157,9 @@ def combination_of(
         return Combination(doubt=OVERFLOWED)
     if is_skipped:  # Outside fp16, an overflow does not come of the loss scale alone.
         return Combination(fault="not finite")
-    if not gradients.ranks:
-        return Combination(fault="never applied")
+    idle = {each.rank for each in gradients.backwards} - gradients.ranks.keys()
+    if idle or not gradients.ranks:
+        return Combination(fault="never applied", idle=tuple(sorted(idle)) * bool(gradients.ranks))
     if any(np.isinf(values).any() for values in gradients.applied.values()):
         return Combination(doubt=OVERFLOWED) if fp16 else Combination(fault="not finite")
     if has_unseen_ranks:

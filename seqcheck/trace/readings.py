@@ -213,18 +213,14 @@ def _by_value(event: Event, values: Array) -> Array | None:
     return None if (placed[np.array(event["labels"]) != IGNORE] < 0).any() else placed
 
 
-def _column(event: Event, name: str) -> Any:
-    return np.array(event[name]) if event.get(name) is not None else None
-
-
 def _alone(backward: Backward, event: Event) -> _Reading:
-    losses = _column(event, "losses")
+    losses = None
     if "label_logits" in event:
         losses = np.subtract(event["normalisers"], event["label_logits"])
     labels, weights, errors = (np.array(event[name]) for name in ("labels", "weights", "errors"))
     weights = np.where(labels == UNKNOWN, np.nan, weights)
     head = event.get("head", 0)
-    states = _column(event, "states")
+    states = np.array(event["states"]) if "states" in event else None
     return _Reading(backward, head, labels, weights, errors, losses, states, event["doubt"])
 
 
@@ -232,7 +228,7 @@ def _together(ends: Sequence[Ending], same: Sequence[tuple[Backward, Event]]) ->
     """Return the reading of rows that every rank holds: as copies, or as slices of the logits."""
     reading = _alone(*same[0])
     events = [event for _, event in same]
-    if any(event["doubt"] or "shares" not in event for event in events):
+    if any(event["doubt"] or "size" not in event for event in events):
         reading.doubt = next((event["doubt"] for event in events if event["doubt"]), "")
         if reading.doubt:
             reading.labels = np.where(reading.labels == IGNORE, IGNORE, UNKNOWN)
@@ -268,7 +264,9 @@ def _together(ends: Sequence[Ending], same: Sequence[tuple[Backward, Event]]) ->
     )
     ranks = " and ".join(str(end.rank) for end in ends)
     inputs = [event["rows"] for event in events if len(event["rows"] or ()) == len(rows)]
-    if len(events) == 1 and is_unbalanced.any():
+    if len(events) == 1 and 4 * is_unbalanced.sum() <= (reading.labels != IGNORE).sum():
+        return reading
+    if len(events) == 1:
         message = f"Rank {ends[0].rank} has a slice of the logits, and no TP peer has its tokens."
         reading.disagreement = ("TP tokens", message)
     elif any(each != inputs[0] for each in inputs):

@@ -38,6 +38,8 @@ class Window:
     """Its passes as they were read, before any shards were joined or tokens tidied."""
     losses: dict[Backward, float] = field(default_factory=dict)
     """The value from which each backward pass started."""
+    unclipping: float = 1.0
+    """The factor that undoes the clipping of an engine which gives its optimizer the outcome."""
     calls: dict[int, list[Event]] = field(default_factory=dict)
     """Each rank's calls of optimizers."""
 
@@ -90,6 +92,7 @@ class Windows:
             _number_cells(passes)
             window.parts = [replace(each) for each in passes]
             window.losses = {key: event["loss"] for key, event in backwards if "loss" in event}
+            window.unclipping = max(factors.values(), default=1.0)
             kept = ("call", "recorded", "promises")
             for rank, own in calls.items():
                 window.calls[rank] = [{k: event[k] for k in kept if k in event} for event in own]

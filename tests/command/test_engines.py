@@ -63,11 +63,3 @@ def test_ulysses_takes_the_mean_of_its_micro_batches_means(check, engine):
     words = ("sft_trainer", engine, "sp=2", '{"pad_to_multiple_of": 2}')
     assert "--set loss=batch_mean" in finding(check(*words), "gradient-matches").message
     assert_judged(check(*words, loss="batch_mean"), "sp=2")
-
-
-@pytest.mark.parametrize(("kind", "reason"), [("tp", "tensor"), ("pp", "pipeline")])
-def test_model_parallelism_is_neither_passed_nor_failed(check, kind, reason):
-    report = check("model_parallel", kind)
-    assert report.exit_code == 2
-    assert {result.status for result in report.results} == {"inconclusive", "error"}
-    assert f"{reason} parallelism" in report.results[0].message

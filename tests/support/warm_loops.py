@@ -21,13 +21,14 @@ TORCHRUN = ["torchrun", "--standalone", "--local-addr=127.0.0.1", "--nproc-per-n
 
 
 def edited(name, folder, *edits):
-    """A copy of a loop, in which each old text has become the new one that follows it."""
-    text = (LOOPS / f"{name}.py").read_text()
+    """A copy of a loop, or of any script, in which each old text has become the one after it."""
+    path = name if isinstance(name, Path) else LOOPS / f"{name}.py"
+    text = path.read_text()
     for old, new in zip(edits[::2], edits[1::2], strict=True):
         assert old in text
         text = text.replace(old, new)
-    (folder / f"{name}.py").write_text(text)
-    return str(folder / f"{name}.py")
+    (folder / path.name).write_text(text)
+    return str(folder / path.name)
 
 
 def use_forks(monkeypatch):
