@@ -71,7 +71,7 @@ def _cells(each: MicroBatch, first_row: int, turn: int) -> Array:
 def _probes(
     reruns: Reruns, batches: list[MicroBatch], chosen: list[Array]
 ) -> Iterator[tuple[MicroBatch, Probe]]:
-    disturbed: dict[int, dict[int, list[int]]] = defaultdict(dict)
+    disturbed: dict[int, dict[str, list[int]]] = defaultdict(dict)
     for window in reruns.recorded:
         own = [(b, c) for b, c in zip(batches, chosen, strict=True) if b.step == window.number]
         numbers = [int(n) for each, cells in own for n in np.asarray(each.seen.cells)[cells]]

@@ -67,7 +67,7 @@ def probe_gradient(training: Training, reruns: Reruns) -> None:
         return
     everything = [copy for group in tester.parameters for copy in group]
     slopes = tester.slopes(dict.fromkeys(tester.steps, everything))
-    if not slopes:
+    if 2 * len(slopes) < len(tester.steps):
         training.rerun_doubts["gradient"] = NOT_REPEATABLE
     # A jump in the loss, as when a router changes its choice, does not recur the other way.
     doubted = {slope.step: slope for slope in slopes if not slope.is_right}
@@ -200,7 +200,7 @@ def _parameters(training: Training, window: Window | None) -> list[Group]:
     def moves_as_one(group: Group) -> bool:
         """False for tied weights that two stages shard differently, and so would move apart."""
         assert window
-        by_stage = defaultdict(set)
+        by_stage: dict[int, set[int]] = defaultdict(set)
         for copy in group:
             by_stage[replicas.places[copy.rank].stage] |= {n for _, n in _parts(window, copy)}
         return len(set(map(frozenset, by_stage.values()))) == 1

@@ -101,19 +101,22 @@ class _Run:
         events = self._space.events
         # A snapshot keeps its sandbox, and a rerun must change nothing that the user has opened up.
         forks = conditions.access == Access() and conditions.reruns is not False
-        options = {"reruns": conditions.reruns, "forks": forks, "seeds": {}}
-        command = self._command(conditions.access, events, **options)
+        reruns = conditions.reruns
+        command = self._command(conditions.access, events, reruns=reruns, forks=forks, seeds={})
         ending = execute(command, conditions.deadline, events.is_done, self._read)
         seen = self._seen
         seen.ending = replace(ending, **self._problem(ending))
         return seen
+
+    def _is_full(self) -> bool:
+        return shutil.disk_usage(self._scratch.name).free < _LEAST_ROOM
 
     def _problem(self, ending: Ending) -> dict[str, Any]:
         """Return the fields of an ending, if it hides a problem."""
         events = self._space.events
         if not events.is_intact:
             return {"problem": failures.EVENTS_LOST, "cause": "events lost"}
-        if not ending.problem and shutil.disk_usage(self._scratch.name).free < _LEAST_ROOM:
+        if not ending.problem and self._is_full():
             return {"problem": failures.DISK_FULL, "cause": "disk full"}
         hidden = ending.is_whole and failures.hidden_problem(ending.account, events.processes())
         return {"problem": hidden, "cause": "failed"} if hidden else {}
@@ -146,7 +149,8 @@ class _Run:
             )
             training.rerun_doubts = dict(_RUN_ONCE)
             is_recorded = all(process.all("recording") for process in job)
-            if is_recorded and training.steps and not training.unseen and ending.cause != "hang":
+            is_stuck = ending.cause == "hang" or self._is_full()
+            if is_recorded and training.steps and not training.unseen and not is_stuck:
                 self._probe(training, is_first=not seen.trainings)
             seen.trainings.append(training)
 

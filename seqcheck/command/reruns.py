@@ -30,7 +30,7 @@ class Change:
     """What a rerun does differently. The observer's `experiments` follow it."""
 
     steps: int
-    disturbed: Mapping[int, Mapping[int, list[int]]] = field(default_factory=dict)
+    disturbed: Mapping[int, Mapping[str, list[int]]] = field(default_factory=dict)
     """By rank and lookup, the cells that get other tokens."""
     nudges: Mapping[int, Mapping[int, Any]] = field(default_factory=dict)
     """By rank and step, which weights to move and how far."""

@@ -37,8 +37,8 @@ class Experiment:
     def before_model(self, step: int, model: Any) -> None:
         """Prepare for a forward pass of a step."""
 
-    def ids_for(self, lookup: int, ids: Any) -> Any:
-        """Return other ids for the process's nth lookup, or None."""
+    def ids_for(self, lookup: str, ids: Any) -> Any:
+        """Return other ids for a named lookup, or None."""
 
     def loss_factor(self) -> float:
         return 1.0
@@ -122,8 +122,8 @@ class Rerun(Experiment):
                 if not torch.equal(buffer.cpu(), saved):
                     buffer.copy_(saved)
 
-    def ids_for(self, lookup: int, ids: Any) -> Any:
-        chosen = self._plan["disturbed"].get(str(lookup))
+    def ids_for(self, lookup: str, ids: Any) -> Any:
+        chosen = self._plan["disturbed"].get(lookup)
         size = local(ids).numel()
         if not chosen or max(chosen) >= size:
             return None

@@ -79,7 +79,7 @@ def first_tensor(output: Any) -> Any:
 
 
 def is_activation(value: Any) -> bool:
-    return torch.is_tensor(value) and value.is_floating_point() and value.ndim > 1
+    return bool(torch.is_tensor(value) and value.is_floating_point() and value.ndim > 1)
 
 
 def _sharder_of(modules: list[Any]) -> str:
@@ -127,9 +127,9 @@ class Forward:
     def __init__(self, start: Any, enclosing: list[Any], embedding: Any, ids: Any) -> None:
         self.embedding = embedding
         self.enclosing = enclosing
-        self.tokens = None if ids is None else torch.atleast_2d(local(ids)).clone()
+        self.tokens: Any = None if ids is None else torch.atleast_2d(local(ids)).clone()
         self.start = start
-        self.width = start.shape[-1]
+        self.width: int = start.shape[-1]
         self.dtype = start.dtype
         self.device = start.device
         self.random_state = random_state(start.device)

@@ -86,7 +86,7 @@ class Heads:
         self, forward: Forward, layer: int, given: Any, head: Layer, made: Any
     ) -> bool:
         weight, bias = head
-        size = local(made).shape[-1]
+        size: int = local(made).shape[-1]
         if layer in self._rejected or not _may_be_head(forward, size, given.shape[-1]):
             return False
         vocabulary = forward.vocabulary

@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+import threading
 import weakref
+import zlib
+from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -21,7 +24,7 @@ from .parameters import count_of
 from .passes import Passes
 from .patches import Emit, Reporter, safely
 from .probing import Replay
-from .ranks import local
+from .ranks import local, packed
 from .steps import Steps
 
 SMALL_MODEL = 20_000_000
@@ -50,8 +53,8 @@ class JobObserver(Observer):
         self._functions = Functions(self._note_function)
         self._is_small: bool | None = None
         self._replay: Replay | None = None
-        self._lookups = 0
-        self._true_args: Any = None
+        self._lookups: Counter[str] = Counter()
+        self._lookup = threading.local()
 
     def start(self) -> None:
         self.attach(
@@ -93,7 +96,7 @@ class JobObserver(Observer):
         return path[-1]
 
     @safely
-    def before_module(self, module: Any, args: tuple[Any, ...]) -> tuple[Any, ...] | None:
+    def before_module(self, module: Any, args: tuple[Any, ...], *_: Any) -> Any:
         if self._replay:
             return self._replay.before(module, args)
         if self._backward_depth:
@@ -103,9 +106,15 @@ class JobObserver(Observer):
         self._passes.enter(module, args)
         if not torch.is_grad_enabled() or not is_lookup(module, args):
             return None
-        self._lookups += 1
-        ids = self._steps.experiment.ids_for(self._lookups, args[0])
-        self._true_args = None if ids is None else args
+        experiment = self._steps.experiment
+        if not experiment.is_recording:
+            return None
+        # A lookup is named by its ids, since threads may make theirs in any order.
+        name = f"{self._steps.taken}:{zlib.crc32(packed(local(args[0])).encode())}"
+        self._lookups[name] += 1
+        self._lookup.name = f"{name}:{self._lookups[name]}"
+        self._lookup.args = args
+        ids = experiment.ids_for(self._lookup.name, args[0])
         return None if ids is None else (ids, *args[1:])
 
     def _before_model(self, module: Any) -> None:
@@ -131,15 +140,15 @@ class JobObserver(Observer):
         if self._replay:
             self._replay.after(rest[-1])
             return
-        if self._true_args and is_lookup(module, args):
-            args = self._true_args
-            self._true_args = None
-        count = self._passes.count
+        lookup = vars(self._lookup)
+        if is_lookup(module, args):
+            args = lookup.pop("args", args)
+        before = self._passes.current
         ended = self._note_call(module, args, *rest)
         if torch.is_grad_enabled() and not self._backward_depth:
             self._steps.parameters.note_use(module, args)
-        if self._passes.count > count and (forward := self._passes.current):
-            forward.facts["lookup"] = self._lookups
+        if (forward := self._passes.current) and forward is not before:
+            forward.facts["lookup"] = lookup.get("name", "")
         if ended:
             self._probe(ended, Replay(ended, args, rest[0]))
 
@@ -205,7 +214,7 @@ class JobObserver(Observer):
 
 def _is_loss(root: Any, slope: Any) -> bool:
     """True if a backward pass starts from a loss, and not from a later stage's gradient."""
-    return torch.is_tensor(root) and torch.is_tensor(slope) and slope.numel() == 1
+    return bool(torch.is_tensor(root) and torch.is_tensor(slope) and slope.numel() == 1)
 
 
 @contextmanager

@@ -50,7 +50,7 @@ class Observer:
             self._handles.pop().remove()
 
     @safely
-    def before_module(self, module: Any, args: tuple[Any, ...], *_: Any) -> None:
+    def before_module(self, module: Any, args: tuple[Any, ...], *_: Any) -> Any:
         if not self._backward_depth:
             self._passes.enter(module, args)
 

@@ -81,7 +81,7 @@ class Optimized:
         pieces = sorted(self.pieces, key=lambda piece: piece.start)
         starts = [0, *(piece.start for piece in pieces[1:])]
         stops = [*starts[1:], size]
-        return [(piece.parameter.name, *span) for piece, *span in zip(pieces, starts, stops)]
+        return list(zip((piece.parameter.name for piece in pieces), starts, stops))
 
 
 class Finder:

@@ -130,10 +130,10 @@ class Passes:
             self._close(forward)
         if not self.count:
             self._emit({"event": "setting", **place(), **setting(start.device)})
-        self.count += 1
+        number = self.count = self.count + 1  # Another thread may soon count on.
         running = self.thread.running
         forward = Forward(start, list(running), embedding, ids)
-        forward.facts.update(number=self.count, is_running=bool(running))
+        forward.facts.update(number=number, is_running=bool(running))
         if running and not (embedding or running[-1]).training:
             forward.facts["dropout_is_off"] = any(map(_has_dropout, running[0].modules()))
         self._open.append(forward)

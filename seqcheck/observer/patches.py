@@ -93,7 +93,7 @@ class EnginePatch:
     def __init__(self, around: Callable[..., Any]) -> None:
         self._engine = torch.autograd.Variable._execution_engine
         self._around: Callable[..., Any] | None = around
-        torch.autograd.Variable._execution_engine = self  # type: ignore[assignment]
+        torch.autograd.Variable._execution_engine = self
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._engine, name)
@@ -105,7 +105,7 @@ class EnginePatch:
 
     def remove(self) -> None:
         self._around = None
-        if torch.autograd.Variable._execution_engine is self:  # type: ignore[comparison-overlap]
+        if torch.autograd.Variable._execution_engine is self:
             torch.autograd.Variable._execution_engine = self._engine
 
 

@@ -74,10 +74,11 @@ def _sees_nothing_else(each: MicroBatch) -> Violations:
     for probe in each.seen.probes[1:]:
         is_apart = _judged(each) & (_since_disturbed(documents, probe) < 0)
         moves = is_apart & (probe.moved.ravel() > _tolerance(each))
-        has_later = np.isin(documents, documents[probe.cells.ravel()])
-        found += [(False, probe, cell) for cell in first(moves & ~has_later)]
-        found += [(True, probe, cell) for cell in first(moves & has_later)]
-    causes = set()
+        # A cell whose own document is disturbed later on may see that, or another document.
+        is_ahead = np.isin(documents, documents[probe.cells.ravel()])
+        found += [(False, probe, cell) for cell in first(moves & ~is_ahead)]
+        found += [(True, probe, cell) for cell in first(moves & is_ahead)]
+    causes: set[str] = set()
     for has_later, probe, cell in sorted(found, key=lambda entry: entry[0]):
         row, column = divmod(cell, batch.width)
         in_row = probe.cells[row]

@@ -269,7 +269,7 @@ def _misweighted(step: ObservedStep, loss: Loss) -> Violation:
 
 def _dropped(step: ObservedStep) -> list[MicroBatch]:
     """Return the micro-batches whose gradient had gone by the time of the step."""
-    return [each for each in step.batches if is_dropped(each.seen, step.window)]
+    return [b for b in step.batches if b.live.any() and is_dropped(b.seen, step.window)]
 
 
 def _broken_updates(training: Training) -> Violations:

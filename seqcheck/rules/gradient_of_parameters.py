@@ -7,7 +7,7 @@ import numpy as np
 from seqcheck.rules.gradient_matches import gradient_matches
 from seqcheck.rules.violation import Violation, Violations
 from seqcheck.trace.replicas import Copy, listed
-from seqcheck.trace.table import lines
+from seqcheck.trace.table import Columns, lines
 from seqcheck.trace.training import Slope, Training
 
 _LONGEST_WARM_UP = 2
@@ -61,7 +61,7 @@ def _loss_falls_as_the_gradient_promises(training: Training) -> Violations:
         f"{how} the true one, by how the loss changes when those weights are moved a little."
     )
     shown = wrong[:3]
-    table = {
+    table: Columns = {
         "moved": [listed([copy.name for copy in slope.copies], 1) for slope in shown],
         "in step": [slope.step for slope in shown],
         "promised": [f"{slope.promised:.3g}" for slope in shown],
@@ -88,7 +88,7 @@ def _unmoved(training: Training) -> dict[str, list[Copy]]:
     """Return, by the reason, the parameters that had a gradient before a step and never moved."""
     replicas = training.windows.replicas
     history = training.windows.history
-    found = defaultdict(list)
+    found: dict[str, list[Copy]] = defaultdict(list)
     for copies in replicas.copies.values():
         tested = [copy for copy in copies if history.steps[copy]]
         if not tested or not history.moved.isdisjoint(copies):

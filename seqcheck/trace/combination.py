@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 from typing import Literal, NamedTuple
 
 import numpy as np
-from numpy.linalg import norm
+from numpy.typing import ArrayLike
 
 from seqcheck.core.observation import Array
 from seqcheck.trace.events import Backward, Samples
@@ -18,6 +18,10 @@ _LARGEST_RESIDUAL = 0.03
 _FULL_RESIDUAL = 3e-4
 OVERFLOWED = "fp16 overflowed"
 ByIdentity = dict[Identity, Array]
+
+
+def norm(values: ArrayLike) -> float:
+    return float(np.linalg.norm(values))
 
 
 class Applied(NamedTuple):
@@ -65,7 +69,7 @@ def distance(one: Samples, other: Samples) -> float:
     """Return the norm of the shared samples' difference, as a share of the larger norm."""
     ours, theirs = shared(one, other)
     size = max(norm(ours), norm(theirs))
-    return float(norm(ours - theirs) / size) if size else 0.0 if len(ours) else np.inf
+    return norm(ours - theirs) / size if size else 0.0 if len(ours) else np.inf
 
 
 def shared(one: Samples, other: Samples) -> tuple[Array, Array]:
@@ -141,7 +145,7 @@ def _is_close(one: Array, other: Array, tolerance: float, floor: float = 0.0) ->
         return False
     both = np.isfinite(one) & np.isfinite(other)
     size = max(norm(one[both]), norm(other[both]), floor)
-    return bool(norm(one[both] - other[both]) <= tolerance * size)
+    return norm(one[both] - other[both]) <= tolerance * size
 
 
 def combination_of(
@@ -231,7 +235,7 @@ class _Equations:
 
     def _flat(self, samples: ByIdentity) -> Array:
         parts = (samples.get(key, 0.0 * self._held[key])[self._held[key]] for key in self._rows)
-        return np.nan_to_num(np.concatenate(list(parts)), posinf=0, neginf=0)
+        return np.asarray(np.nan_to_num(np.concatenate(list(parts)), posinf=0, neginf=0))
 
     def _multiples(self, factors: Array) -> dict[Identity, float]:
         """Return each parameter's multiple of the weighted sum, or NaN if it is given none."""
@@ -268,9 +272,9 @@ def _no_sum(what: str, misfit: float | None) -> str:
 
 
 def _fit(columns: Array, found: Array) -> tuple[Array, float]:
-    sizes = np.maximum(norm(columns, axis=0), 1e-300)
+    sizes = np.maximum(np.linalg.norm(columns, axis=0), 1e-300)
     factors = np.linalg.lstsq(columns / sizes, found, rcond=1e-5)[0] / sizes
-    return factors, float(norm(columns @ factors - found)) / max(float(norm(found)), 1e-300)
+    return factors, norm(columns @ factors - found) / max(norm(found), 1e-300)
 
 
 def _is_round(total: float, half: bool) -> bool:

@@ -63,8 +63,8 @@ class Pass:
     # The rest serves to compare it with a rerun.
     cells: Array | None = None
     """A number for each cell that no other in the step has."""
-    lookups: list[tuple[int, int]] = field(default_factory=list)
-    """Each rank that looked its tokens up, and which of that rank's lookups it was."""
+    lookups: list[tuple[int, str]] = field(default_factory=list)
+    """Each rank that looked its tokens up, and its name for that lookup."""
     losses: Array | None = None
     states: Array | None = None
     """A few of each position's logits or hidden features, along a third axis."""

@@ -191,10 +191,10 @@ def _by_value(event: Event, values: Array) -> Array | None:
     for grid in (cells, cells.T):
         for whole, axis in ((grid, 1), (grid, 0), (grid.reshape(1, -1), 1)):
             size, rest = divmod(len(rows), whole.shape[1 - axis])
-            firsts = whole.take(0, 1 - axis)[: whole.shape[axis] - size + 1]
-            for start in (
-                np.flatnonzero(values.flat[firsts] == rows[0]) if size and not rest else ()
-            ):
+            if rest or not 0 < size <= whole.shape[axis]:
+                continue
+            firsts = (whole[0] if axis else whole[:, 0])[: whole.shape[axis] - size + 1]
+            for start in np.flatnonzero(values.flat[firsts] == rows[0]):
                 chunk = whole.take(range(start, start + size), axis).ravel()
                 if np.array_equal(values.flat[chunk], rows):
                     return chunk
@@ -248,7 +248,7 @@ def _together(ends: Sequence[Ending], same: Sequence[tuple[Backward, Event]]) ->
     reading.labels[(labels == UNKNOWN).any(axis=0)] = UNKNOWN
     reading.weights = np.where(reading.labels == UNKNOWN, np.nan, weights.sum(axis=0))
     reading.weights[reading.labels == IGNORE] = 0
-    reading.errors = errors.max(axis=0)
+    reading.errors = errors[owner, rows]
     normaliser = np.logaddexp.reduce(normalisers, axis=0)
     if reading.states is not None:
         reading.states = np.sum([event["states"] for event in events], axis=0)

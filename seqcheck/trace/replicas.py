@@ -44,7 +44,8 @@ class Replicas:
             stage, tp = self.places[copy.rank]
             own = by_module[copy.rank, facts["module"]]
             start = [facts["start"]] if _is_told_by_value(facts) else own
-            split = [tp] if facts.get("is_split") else []
+            # Megatron marks a weight as split even where it is split over one rank.
+            split = [tp] if facts.get("is_split") and not start else []
             slices = facts.get("slice") or []
             self.identities[copy] = Identity(stage, copy.name, (*start, *split, *slices))
         tables = {self.identities[c].start: c for c, f in self.facts.items() if f.get("is_table")}

@@ -58,9 +58,10 @@ def _joined(
             yield from (each for own in by_rank for each in own)
             continue
         for shards in zip(*by_rank, strict=True):
-            cut = partial(_pieces, zigzag=zigzag and not any(s.tokens.shape[1] % 2 for s in shards))
-            whole = rearranged(shards, lambda grids, cut=cut: np.hstack(cut(grids)))
-            at = np.cumsum([piece.shape[1] for piece in cut([s.tokens for s in shards])])[:-1]
+            is_halved = zigzag and not any(s.tokens.shape[1] % 2 for s in shards)
+            whole = rearranged(shards, partial(_end_to_end, zigzag=is_halved))
+            pieces = _pieces([shard.tokens for shard in shards], is_halved)
+            at = np.cumsum([piece.shape[1] for piece in pieces])[:-1]
             at = np.delete(at, len(at) // 2) if len(at) >= len(group) else at  # One rank's own.
             before = whole.tokens[:, at - 1]
             after = whole.tokens[:, at]
@@ -78,6 +79,10 @@ def _joined(
             if whole.positions is None and not zigzag:
                 whole.pieces = np.hstack([np.full(s.tokens.shape, s.rank) for s in shards])
             yield whole
+
+
+def _end_to_end(grids: list[Array], zigzag: bool) -> Array:
+    return np.hstack(_pieces(grids, zigzag))
 
 
 def _pieces(grids: list[Array], zigzag: bool) -> list[Array]:

@@ -113,7 +113,7 @@ class Stages:
             backwards={backward for part in chain for backward in part.backwards},
             probes=[Probe(grid(probe["cells"]), grid(probe["moved"])) for probe in probes],
             communicates=any(part.facts.get("communicates") for part in chain),
-            lookups=[(each[0].rank, each[0].facts.get("lookup", 0)) for each in peers],
+            lookups=[(each[0].rank, each[0].facts.get("lookup", "")) for each in peers],
             **{name: grid(first.get(name)) for name in ("positions", "mask", "text")},
             **{name: first[name] for name in _FACTS if name in first},
         )

@@ -150,7 +150,7 @@ def is_dropped(seen: Pass, window: Window) -> bool:
         key for key in seen.backwards if abs(combination.factors[key]) <= 1e-3 * combination.scale
     }
     by_rank = [{key for key in seen.backwards if key.rank == each.rank} for each in gone]
-    return bool(seen.live.any()) and any(own <= gone for own in by_rank)
+    return any(own <= gone for own in by_rank)
 
 
 @dataclass(frozen=True)

@@ -89,8 +89,9 @@ class Windows:
         if number <= _COMPARED_STEPS and not is_by_hand:
             window.gradient = {key.name: each for key, each in reversed(gradients.applied.items())}
         if any(each.states is not None for each in passes):
-            _number_cells(passes)
-            window.parts = [replace(each) for each in passes]
+            ordered = sorted(passes, key=lambda each: each.lookups)
+            _number_cells(ordered)
+            window.parts = [replace(each) for each in ordered]
             window.losses = {key: event["loss"] for key, event in backwards if "loss" in event}
             window.unclipping = max(factors.values(), default=1.0)
             kept = ("call", "recorded", "promises")

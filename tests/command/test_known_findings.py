@@ -59,7 +59,8 @@ def test_a_finding_that_grows_is_new_until_it_is_accepted_again(cli, run, accept
     done = run("--known", "known.json", **later)
     assert (done.exit_code, "A known finding has grown" in done.output) == (1, True)
     assert "1 added" in accept(cli)
-    assert len(json.loads(Path("known.json").read_text())["findings"]) == 1
+    findings = json.loads(Path("known.json").read_text())["findings"]
+    assert len([each for each in findings if each["cause"] != "no attention"]) == 1
     assert run("--known", "known.json", **later).exit_code == 0
 
 

@@ -157,7 +157,7 @@ TWINS = [
     twin("the loss is local to each slice", TORCH, 2, "--tp 2", "    logits = dist.tensor",
          "    own = labels.flatten().clamp(max=logits.shape[2] - 1)\n"
          "    return F.cross_entropy(logits.flatten(0, 1), own, reduction='sum')\n"
-         "    logits = dist.tensor", fails=(REPLICAS, "TP softmax")),
+         "    logits = dist.tensor", fails=(REPLICAS, "TP labels")),
     twin("the optimizer is made before the layers are split", TORCH, 2, "--tp 2",
          "AdamW(model.parameters()", "AdamW(stale", "model = nn.ModuleList(parallelized(Stage("
          "number, count)) for number in numbers)", "model = nn.ModuleList([Stage(0, 1)])\n"

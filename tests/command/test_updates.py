@@ -1,0 +1,222 @@
+"""`seqcheck run` on the last links: the optimizer's gradient, the update, and the reruns."""
+
+import pytest
+from verdicts import assert_clean, finding, rules
+from warm_loops import edited, use_forks
+
+from seqcheck.command.runner import run
+
+GRADIENT, ATTENTION, REPLICAS = "gradient-matches", "documents-isolated", "replicas-agree"
+QUICK = {
+    "master weights", "clipped by hand", "a trial pass", "a soft-cap in the loss",
+    "a doubled backward pass", "a stale optimizer", "padding counted, and clipped by hand",
+    "sees only itself",
+}  # fmt: skip
+"""The others are marked `long`."""
+
+
+@pytest.fixture
+def check(tmp_path, monkeypatch):
+    use_forks(monkeypatch)
+
+    def check(*edits, ranks=1, loop="small_lm", **options):
+        return run([str(ranks), edited(loop, tmp_path, *edits), "{model}", "{data}"], **options)
+
+    return check
+
+
+def case(name, *values):
+    marks = () if name in QUICK else pytest.mark.long
+    return pytest.param(*values, id=name.replace(" ", "-"), marks=marks)
+
+
+def before_training(code):
+    return ("for start in", f"{code}\nfor start in")
+
+
+def before_step(code):
+    return ("    optimizer.step()", f"    {code}\n    optimizer.step()")
+
+
+MASTERS = """masters = [p.detach().float().clone() for p in model.parameters()]
+optimizer = torch.optim.AdamW(masters, lr=1e-3)"""
+TO_MASTERS = "for p, m in zip(model.parameters(), masters): m.grad = p.grad.float()"
+FROM_MASTERS = "for p, m in zip(model.parameters(), masters): p.data.copy_(m)\n    model.zero_grad"
+FLAT = """flat = nn.utils.parameters_to_vector(model.parameters()).detach()
+optimizer = torch.optim.AdamW([flat], lr=1e-3)"""
+TO_FLAT = "flat.grad = torch.cat([p.grad.flatten() for p in model.parameters()])"
+FROM_FLAT = "nn.utils.vector_to_parameters(flat.clone(), model.parameters())\n    model.zero_grad"
+IN_BACKWARD = """for p in model.parameters():
+    own = torch.optim.AdamW([p], lr=1e-3)
+    p.register_post_accumulate_grad_hook(lambda _, own=own: own.step() or own.zero_grad())"""
+CLIPS = """gradients = [p.grad for p in model.parameters()]
+    torch._foreach_mul_(gradients, min(1, 0.123 / nn.utils.get_total_norm(gradients).item()))"""
+TRIAL = "model(torch.randint(16, 99, (2, 9))).logsumexp(-1).sum().backward()\nmodel.zero_grad()"
+ATTACHED = """class Attach(torch.autograd.Function):
+    forward = staticmethod(lambda ctx, x, loss: x.clone())
+    backward = staticmethod(lambda ctx, gradient: (gradient, torch.tensor(0.3)))
+
+
+class Model("""
+ENGINE = """torch.autograd.Variable._execution_engine.run_backward(
+        (loss,), (torch.ones(()),), False, False, (), True, True)"""
+FURTHER = """hidden = model.trunk(ids)
+    loss = F.cross_entropy(model.head(hidden).mT, labels)
+    further = model.head(hidden[:, :-1] + model.embedding(ids[:, 1:]))
+    loss = loss + 0.3 * F.cross_entropy(further.mT, labels[:, 1:])"""
+REPLICATED = """def replica(module):
+    copy = module._replicate_for_data_parallel()
+    vars(copy).update({k: p if p is None else p.view_as(p) for k, p in module._parameters.items()})
+    copy._modules = {name: replica(child) for name, child in module._modules.items()}
+    return copy
+from concurrent.futures import ThreadPoolExecutor
+pool = ThreadPoolExecutor(2)"""
+IN_THREADS = "torch.cat(list(pool.map(lambda part: replica(model)(part), ids.chunk(2)))).mT"
+LOSS = "loss = F.cross_entropy(model(ids).mT, labels)"
+FUSED = ("model(ids).mT", "(model.trunk(ids) @ model.head.weight.T).mT")
+WINDOW = ("column > column[:, None]", "(column > column[:, None]) | (column < column[:, None] - 1)")
+BF16 = ("model = Model()", "model = Model().bfloat16()", ".mT,", ".mT.float(),")
+RIGHT = {
+    "plain": (),
+    "bf16": BF16,
+    "master weights": (
+        *BF16, *before_training(MASTERS), *before_step(TO_MASTERS), "model.zero_grad", FROM_MASTERS
+    ),
+    "one flat tensor": (*before_training(FLAT), *before_step(TO_FLAT), "model.zero_grad", FROM_FLAT),
+    "steps inside the backward pass": (*before_training(IN_BACKWARD), "optimizer.step()", ""),
+    "clipped by hand": before_step(CLIPS),
+    "clipped by value": before_step("nn.utils.clip_grad_value_(model.parameters(), 1e-3)"),
+    "a trial pass": before_training(TRIAL),
+    "a warm-up from 0": before_step("optimizer.param_groups[0]['lr'] = start * 1e-5"),
+    "an auxiliary loss": (LOSS, LOSS + " + 0.3 * model.layers[0].up.weight.square().sum()"),
+    "an auxiliary loss attached inside": (
+        "class Model(", ATTACHED, "x = layer(x)", "x = Attach.apply(y := layer(x), y.square().mean())"
+    ),
+    "multi-token prediction": (LOSS, FURTHER),
+    "the engine called directly": ("loss.backward()", ENGINE),
+    "a soft-cap in the model": ("self.head(self.trunk(ids))", "2 * self.head(self.trunk(ids)).tanh()"),
+    "a soft-cap in the loss": ("model(ids).mT", "3 * (model(ids).mT / 3).tanh()"),
+    "a temperature and a soft-cap": ("model(ids).mT", "4 * (model(ids).mT / 2.5).tanh()"),
+    "a frozen heap": (*before_training("import gc\ngc.freeze()"), *FUSED),
+    "replicas in threads": (*before_training(REPLICATED), "model(ids).mT", IN_THREADS),
+    "only the head trains": ("model = Model()", "model = Model().requires_grad_(False)\n"
+                             "model.head.requires_grad_()"),
+    "no seed": ("torch.manual_seed(0)", "import random", *before_training("random.shuffle(rows)")),
+    "int32 ids": ("model(ids)", "model(ids.int())"),
+}  # fmt: skip
+
+
+@pytest.mark.parametrize("edits", [case(name, edits) for name, edits in RIGHT.items()])
+def test_a_right_job_is_judged_in_full(check, edits):
+    report = check(*edits)
+    assert not [result for result in report.results if result.is_finding]
+    assert_clean(report)
+    assert rules(report, "passed") >= {GRADIENT, ATTENTION, "supervision-exact", "dp-partition"}
+    assert not rules(report, "skipped")
+
+
+def twin(name, *edits, fails, says="", ranks=1):
+    return case(name, edits, ranks, fails, says)
+
+
+NEVER_MOVES, NOT_THE_LOSS = (GRADIENT, "never moves"), (GRADIENT, "not the loss's")
+DOUBLED = ("x = layer(x)", "x = layer(2 * x - x.detach() if layer is self.layers[1] else x)")
+TWINS = [
+    twin("a doubled backward pass", *DOUBLED, fails=NOT_THE_LOSS, says="is 2 times"),
+    twin("a doubled backward pass in bf16", *DOUBLED, *BF16, fails=NOT_THE_LOSS),
+    twin("a doubled backward pass, clipped by hand", *DOUBLED, *before_step(CLIPS),
+         fails=NOT_THE_LOSS),
+    twin("a doubled backward pass into one flat tensor", *DOUBLED, *RIGHT["one flat tensor"],
+         fails=NOT_THE_LOSS, says="layers.0.down.weight"),
+    twin("one bias gets a tenth more", *before_training(
+         "model.layers[1].up.bias.register_hook(lambda gradient: 1.1 * gradient)"),
+         fails=NOT_THE_LOSS, says="for layers.1.up.bias is not that of the loss. It is 1.1 times"),
+    twin("a detached layer", "x = layer(x)", "x = layer(x.detach())",
+         fails=(GRADIENT, "no gradient"), says="embedding.weight"),
+    twin("a stale optimizer", *before_training("import copy\nmodel = copy.deepcopy(model)"),
+         fails=NEVER_MOVES, says="No optimizer"),
+    twin("a rate of 0", "lr=1e-3", "lr=0", fails=NEVER_MOVES, says="rate is 0"),
+    twin("one layer is forgotten", "AdamW(model.parameters()", "AdamW([*model.parameters()][:-1]",
+         fails=NEVER_MOVES, says="never move: head.weight."),
+    twin("masters are never copied back", *BF16, *before_training(MASTERS),
+         *before_step(TO_MASTERS), fails=NOT_THE_LOSS),
+    twin("padding counted, and clipped by hand", "labels)", "labels, reduction='none').mean()",
+         *before_step(CLIPS), fails=(GRADIENT, "rescaled")),
+    twin("sees only itself", "column > column[:, None]", "column != column[:, None]",
+         fails=(ATTENTION, "blind")),
+    twin("an undeclared window", *WINDOW, fails=(ATTENTION, "blind"), says="attention_window"),
+    twin("a seed for each rank", "manual_seed(0)", "manual_seed(rank)", ranks=2,
+         fails=(REPLICAS, "unequal start")),
+    twin("a rate for each rank", "lr=1e-3", "lr=1e-3 * (rank + 1)", ranks=2,
+         fails=(REPLICAS, "drift"), says="after step 1"),
+    twin("the head is not synchronised", "if world > 1:\n            dist.all_reduce(p",
+         "if parameter is not model.head.weight:\n            dist.all_reduce(p", ranks=2,
+         fails=(GRADIENT, "not synchronised"), says="to head.weight,"),
+]  # fmt: skip
+
+
+@pytest.mark.parametrize(("edits", "ranks", "fault", "words"), TWINS)
+def test_a_wrong_twin_fails(check, edits, ranks, fault, words):
+    report = check(*edits, ranks=ranks)
+    messages = {(result.rule, result.cause): result.message for result in report.failures}
+    assert words in messages[fault]
+
+
+@pytest.mark.long
+def test_a_declared_window_passes(check):
+    assert_clean(check(*WINDOW, settings={"attention_window": 2}))
+
+
+@pytest.mark.long
+def test_training_in_eval_mode_warns_if_there_is_dropout(check):
+    assert not [r for r in check("model = Model()", "model = Model().eval()").results if r.is_finding]
+    report = check("model = GPT()", "model = GPT().eval()", loop="own_gpt")
+    assert [(r.status, r.cause) for r in report.results if r.is_finding] == [("warned", "eval mode")]
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("head", [(), FUSED], ids=["called", "fused"])
+def test_a_model_that_has_learnt_its_data_is_still_read(check, head):
+    again = ("in range(0, len(rows), 8)", "in [0] * 400", "lr=1e-3", "lr=1e-2")
+    report = check(*head, *again, settings={"records": 8})
+    assert_clean(report)
+    assert rules(report, "passed") >= {GRADIENT, "supervision-exact"}
+
+
+def test_a_job_that_is_run_once_says_so_and_has_its_attention_judged(check):
+    report = check("column > column[:, None]", "column < 0", reruns=False)
+    assert finding(report, ATTENTION).cause == "future"
+    (part,) = (result for result in report.results if result.status == "skipped")
+    assert "--reruns" in part.message
+
+
+@pytest.mark.long
+def test_a_job_that_cannot_be_repeated_is_not_blamed(check):
+    report = check("rows[start : start + 8]", "sorted(rows[start:][:8], key=lambda _: os.urandom(4))")
+    assert not report.failures
+    (part,) = (result for result in report.results if result.status == "skipped")
+    assert "fixed seeds" in part.message
+
+
+def test_reruns_write_nothing_that_is_kept(tmp_path, cli):
+    """A command with `--allow-write` is started again, in a sandbox that keeps nothing."""
+    log = tmp_path / "log"
+    writes = before_step(f"open({str(log)!r}, 'a').write('step ')")
+    script = edited("small_lm", tmp_path, *writes, "torch.manual_seed(0)", "")
+    words = ("--set", "records=16", "--", "python", script, "{model}", "{data}")
+    done = cli("run", "--allow-write", log, "--require", GRADIENT, "--strict", *words)
+    assert done.exit_code == 0, done.output
+    assert "SKIPPED" not in done.output
+    assert log.read_text() == "step step "
+
+
+@pytest.mark.long
+def test_a_rank_that_was_not_seen_is_not_blamed(check):
+    hides = """import atexit, glob
+folder = json.loads(os.environ["SEQCHECK_OBSERVER"])["folder"]
+own = glob.glob(f"{folder}/*-{os.getpid()}.jsonl")
+rank and (os.remove(own[0]), os.symlink(os.devnull, own[0]))"""
+    report = check(*before_training(hides), ranks=2)
+    assert not report.failures
+    (records,) = (result for result in report.results if result.rule == "dp-partition")
+    assert "Rank 1 was not seen" in records.message
