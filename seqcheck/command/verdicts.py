@@ -31,7 +31,6 @@ _NEEDS = {
     "positions-correct": "The model was given no position_ids, so it counted them itself.",
     "truncation-per-example": "Lower the command's limit, and declare it: --set max_length=8.",
     "has-supervision": "It needs examples that are not split or wrapped.",
-    "dp-partition": "It needs examples that are not split or wrapped.",
 }
 _UNTRACED = "It needs the generated records: put {model} and {data} in the command."
 
@@ -170,7 +169,8 @@ def _doubt_of_records(training: Training) -> str:
     if not used or not used.stops_early:
         return ""
     missing = len(used.missing)
-    return f"The run ended with {missing} records unread. Let it train for a whole epoch."
+    what = "tokens" if used.by_token else "records"
+    return f"The run ended with {missing} {what} unread. Let it train for a whole epoch."
 
 
 def results_of_splits(splits: Splits, base: Result) -> list[Result]:

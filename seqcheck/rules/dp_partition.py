@@ -101,29 +101,43 @@ def _sharded_once(samplers: SamplerChain) -> Violations:
 
 
 class _Use(NamedTuple):
-    example: int
+    unit: int
     rank: int
     step: int
 
 
 class RecordUses:
-    """Which of the generated records a job trained on, and when."""
+    """Which of the generated records a job trained on, and when.
+
+    The *units* that are counted are the records or, where a record may be split, their tokens.
+    """
 
     def __init__(self, training: Training) -> None:
-        assert training.source is not None
+        source = training.source
+        assert source is not None
         self.training = training
-        self.records = len(training.source.rows)
+        self.by_token = training.policy.splits
+        self.noun = "token" if self.by_token else "example"
+        self.name = source.name_at if self.by_token else example_name
         self.steps = [
             [
-                _Use(example, b.seen.rank, step.number)
-                for b in step.batches
-                for example in b.examples
+                _Use(unit, each.seen.rank, step.number)
+                for each in step.batches
+                for unit in (each.origins if self.by_token else each.examples)
             ]
             for step in training.steps
         ]
         self.step_size = max(map(len, self.steps))
-        self.counts = Counter(use.example for uses in self.steps for use in uses)
-        needed = {s.example for s in training.source.sequences if s.kept and not s.droppable}
+        self.counts = Counter(use.unit for uses in self.steps for use in uses)
+        kept = [s for s in source.sequences if s.kept and not s.droppable]
+        needed = {sequence.example for sequence in kept}
+        self.records = len(source.rows)
+        if self.by_token:
+            needed = {origin for s in kept for origin in s.kept if not source.special[origin]}
+            self.records = len(needed)
+            # A row's last label may be no input of any row.
+            labels = np.concatenate([each.seen.targets.ravel() for each in training.batches])
+            needed -= set(source.origin(labels.clip(0)).tolist())
         self.missing = sorted(needed - self.counts.keys())
 
     @property
@@ -142,7 +156,7 @@ class RecordUses:
 
         An early stop cannot explain that.
         """
-        order = [sorted(use.example for use in uses) for uses in self.steps if uses]
+        order = [sorted(use.unit for use in uses) for uses in self.steps if uses]
         in_order = len(order) > 2 and all(a[-1] < b[0] for a, b in pairwise(order))
         return in_order and any(order[0][0] < e < order[-1][0] for e in self.missing)
 
@@ -156,7 +170,7 @@ class RecordUses:
         for uses in self.steps:
             again = []
             for use in uses:
-                if (earlier := firsts.setdefault(use.example, use)) is not use:
+                if (earlier := firsts.setdefault(use.unit, use)) is not use:
                     again.append((earlier, use))
             # The next epoch may begin once less than a step is left, which a loader may drop.
             if again and len(self.counts) - len(firsts) < self.step_size and not displaced:
@@ -167,8 +181,8 @@ class RecordUses:
 
 
 def record_uses(training: Training) -> RecordUses | None:
-    """Return None unless the job trained on the generated records, each in one piece."""
-    return RecordUses(training) if training.source and not training.policy.splits else None
+    """Return None unless the job trained on the generated records."""
+    return RecordUses(training) if training.source else None
 
 
 @dp_partition.also(
@@ -184,26 +198,29 @@ def _each_record_once(training: Training) -> Violations:
         in_one_step = sum(one.step == other.step for one, other in repeats) > len(repeats) / 2
         few = len(missing) >= used.step_size and len(repeats) < len(counts) / 2
         drawn = on_one_rank and not in_one_step and (spread >= 3 or few)
+        if used.by_token:  # Windows of a stream may be drawn anywhere, or overlap.
+            drawn = on_one_rank or not in_one_step
         one, other = repeats[0]
         message = (
-            f"Example {example_name(one.example)} is trained on in step {one.step} on rank "
+            f"{used.noun.title()} {used.name(one.unit)} is trained on in step {one.step} on rank "
             f"{one.rank}, and again in step {other.step} on rank {other.rank}, before the "
             "epoch is over."
         )
         if drawn:
             message += " That is right only if records are meant to be drawn with replacement."
         shown = next(uses for uses in used.steps if other in uses)[:12]
-        marks = [i for i, use in enumerate(shown) if use.example == one.example]
-        names = [example_name(use.example) for use in shown]
-        table = lines({"rank": [use.rank for use in shown], "example": names}, marks)
+        marks = [i for i, use in enumerate(shown) if use.unit == one.unit]
+        names = [used.name(use.unit) for use in shown]
+        table = lines({"rank": [use.rank for use in shown], used.noun: names}, marks)
         yield Violation("repeated", message, table, drawn, size=len(repeats))
     elif missing and not training.unseen:
-        lost = ", ".join(map(example_name, missing[:8]))
+        lost = ", ".join(map(used.name, missing[:8]))
         if len(missing) > 8:
             lost += f" and {len(missing) - 8} more"
-        message = f"{len(missing)} of {used.records} records are never trained on: {lost}."
+        what = "tokens" if used.by_token else "records"
+        message = f"{len(missing)} of {used.records} {what} are never trained on: {lost}."
         if len(missing) >= used.step_size or used.has_gaps:
             yield Violation("lost", message, size=len(missing))
-        elif not training.policy.allows_tail("drop"):
+        elif not training.policy.allows_tail("drop") and not used.by_token:
             message += " That is less than a step. If it is meant, declare it: --set dp_tail=drop."
             yield Violation("tail lost", message, warning=True, size=len(missing))

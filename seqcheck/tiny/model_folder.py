@@ -51,7 +51,9 @@ def write(folder: Path, largest_id: int, *, bos: bool, seed: int, samples: bool)
     }
     for name, content in files.items():
         (folder / name).write_text(json.dumps(content))
-    (folder / "chat_template.jinja").write_text(CHAT_TEMPLATE)  # transformers prefers this.
+    # transformers prefers this one, and no other library reads it.
+    (folder / "additional_chat_templates").mkdir()
+    (folder / "additional_chat_templates" / "default.jinja").write_text(CHAT_TEMPLATE)
     (folder / "tokenizer.json").write_text(word_level_tokenizer(vocabulary, bos, splits_words=True))
     weights = _weights(vocabulary, seed)
     if samples:

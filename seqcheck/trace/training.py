@@ -78,6 +78,13 @@ class MicroBatch:
         ]
 
     @property
+    def origins(self) -> list[int]:
+        """The generated records' tokens among its inputs, each as often as it holds them."""
+        assert isinstance(self.batch, TracedBatch)
+        origins = self.batch.source.origin(self.seen.tokens)
+        return list(origins[origins >= 0].tolist())
+
+    @property
     def own_weights(self) -> Array:
         """Each cell's weight in the loss that this rank computed."""
         return self.weights(Combination(dict.fromkeys(self.seen.weights, 1.0)))

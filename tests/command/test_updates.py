@@ -69,9 +69,10 @@ REPLICATED = """def replica(module):
     vars(copy).update({k: p if p is None else p.view_as(p) for k, p in module._parameters.items()})
     copy._modules = {name: replica(child) for name, child in module._modules.items()}
     return copy
-from concurrent.futures import ThreadPoolExecutor
-pool = ThreadPoolExecutor(2)"""
-IN_THREADS = "torch.cat(list(pool.map(lambda part: replica(model)(part), ids.chunk(2)))).mT"
+class Parallel(nn.Sequential):
+    def forward(self, ids):
+        from concurrent.futures import ThreadPoolExecutor as Pool
+        return torch.cat(list(Pool(2).map(lambda part: replica(model)(part), ids.chunk(2))))"""
 LOSS = "loss = F.cross_entropy(model(ids).mT, labels)"
 FUSED = ("model(ids).mT", "(model.trunk(ids) @ model.head.weight.T).mT")
 WINDOW = ("column > column[:, None]", "(column > column[:, None]) | (column < column[:, None] - 1)")
@@ -98,7 +99,7 @@ RIGHT = {
     "a soft-cap in the loss": ("model(ids).mT", "3 * (model(ids).mT / 3).tanh()"),
     "a temperature and a soft-cap": ("model(ids).mT", "4 * (model(ids).mT / 2.5).tanh()"),
     "a frozen heap": (*before_training("import gc\ngc.freeze()"), *FUSED),
-    "replicas in threads": (*before_training(REPLICATED), "model(ids).mT", IN_THREADS),
+    "replicas in threads": (*before_training(REPLICATED), "model(ids).mT", "Parallel(model)(ids).mT"),
     "only the head trains": ("model = Model()", "model = Model().requires_grad_(False)\n"
                              "model.head.requires_grad_()"),
     "no seed": ("torch.manual_seed(0)", "import random", *before_training("random.shuffle(rows)")),
