@@ -23,8 +23,13 @@ from seqcheck.tiny.models import tiny_model, tiny_tokenizer
 
 ROOT, BIN = Path(__file__).parents[1], Path(sys.executable).parent
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+SEQCHECK = (sys.executable, "-m", "seqcheck", "run")
 COMMANDS = {
     "loop": [sys.executable, f"{ROOT}/examples/run/loop.py", "{model}", "{data}"],
+    "tp_pp": [
+        *(f"{BIN}/torchrun", "--standalone", "--local-addr=127.0.0.1", "--nproc-per-node=2"),
+        *(f"{ROOT}/examples/run/tp_pp.py", "{model}", "{data}", "--pp=2"),
+    ],
     "trl": [f"{BIN}/trl", "sft", "--config", f"{{config:{ROOT}/examples/run/trl.yaml}}"],
 }
 
@@ -33,14 +38,34 @@ def execute(*words):
     subprocess.run(words, check=True, capture_output=True, timeout=1200)
 
 
+@pytest.mark.parametrize(("reruns", "limit"), [("--no-reruns", 1.3), ("--reruns", 1.8)])
 @pytest.mark.parametrize("name", COMMANDS)
-def test_a_whole_run(compare, tmp_path, name):
-    alone = Workspace(tmp_path, Settings(), 0, {}, None).filled(COMMANDS[name])
+def test_a_whole_run(compare, tmp_path, name, reruns, limit):
+    alone = Workspace(tmp_path, Settings(records=48), 0, {}, None).filled(COMMANDS[name])
     compare(
-        lambda: execute(sys.executable, "-m", "seqcheck", "run", "--", *COMMANDS[name]),
+        lambda: execute(*SEQCHECK, reruns, "--set", "records=48", "--", *COMMANDS[name]),
         rounds=3,
-        **{"the command alone": (lambda: execute(*alone), 1 / 1.3)},
+        **{"the command alone": (lambda: execute(*alone), 1 / limit)},
     )
+
+
+def test_seqchecks_own_time_and_memory(benchmark, record, tmp_path):
+    """The controller reads ten times the records, and so ten times the steps."""
+
+    def measured(records):
+        code = (
+            "import resource, sys, time; from seqcheck.command.runner import run;"
+            f"run(sys.argv[1:], settings={{'records': {records}}}, reruns=False);"
+            "print(time.process_time(), resource.getrusage(0).ru_maxrss / 1024)"
+        )
+        job = (sys.executable, ROOT / "tests/loops/small_lm.py", "{model}", "{data}")
+        output = subprocess.check_output([sys.executable, "-c", code, *job], timeout=1200)
+        return list(map(float, output.split()))
+
+    few = measured(200)
+    many = benchmark.pedantic(measured, (2000,), rounds=1)
+    record("200 records, ten times over", 10 * few[0], many[0], 1)
+    record("200 records", few[1], many[1], 1 / 1.1, unit="MB")
 
 
 @pytest.mark.parametrize("vocabulary", ["own", "150000"])
@@ -52,11 +77,10 @@ def test_steps_of_a_real_model(benchmark, record, tmp_path, vocabulary):
         execute(*runner, sys.executable, script, SMOL, vocabulary, figures)
         return json.loads(figures.read_text())
 
-    runner = (sys.executable, "-m", "seqcheck", "run", "--deadline", "1200")
-    runner += ("--allow-write", tmp_path, "--")
+    runner = (*SEQCHECK, "--deadline", "1200", "--allow-write", tmp_path, "--")
     pairs = []
     benchmark.pedantic(lambda: pairs.append((measured(), measured(*runner))), rounds=3)
-    for figure, unit, limit in (("seconds", "s", 1.5), ("megabytes", "MB", 1.1)):
+    for figure, unit, limit in (("seconds", "s", 1.3), ("megabytes", "MB", 1.1)):
         alone, observed = (min(run[figure] for run in runs) for runs in zip(*pairs, strict=True))
         record("16 steps alone", alone, observed, 1 / limit, unit=unit)
 

@@ -38,8 +38,10 @@ class Logits:
         largest = torch.cat([part.topk(count).indices for part in parts])
         self._columns = torch.cat([spaced.expand(len(flat), -1), largest], dim=-1)
         self._sampled = flat.gather(-1, self._columns).cpu().double()
-        exact = torch.float64 if in_detail else torch.float32
-        self._normaliser = torch.cat([p.to(exact).logsumexp(-1) for p in parts]).cpu().double()
+        highest = flat.gather(-1, largest[:, :1]).float()
+        pairs = zip(parts, highest.split(len(parts[0])))
+        totals = torch.cat([(part - high).exp_().sum(-1) for part, high in pairs])
+        self._normaliser = totals.cpu().double().log() + self._sampled[:, count]
         self._in_detail = in_detail
         self._kept = flat.clone() if in_detail and flat.numel() <= _MOST_KEPT else None
 

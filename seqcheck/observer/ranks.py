@@ -62,7 +62,7 @@ def local(tensor: Any) -> Any:
 def checksum(tensor: Any) -> Any:
     """Return the sum of a tensor's bits, which changes with any one element."""
     bits = tensor.contiguous().view(_INTEGERS[tensor.element_size()])
-    return bits.sum(dtype=bits.dtype if bits.element_size() > 2 else torch.int32).long()
+    return bits.sum(dtype=bits.dtype)
 
 
 def fingerprints(activation: Any) -> Any:

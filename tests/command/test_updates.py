@@ -170,9 +170,13 @@ def test_a_declared_window_passes(check):
 
 @pytest.mark.long
 def test_training_in_eval_mode_warns_if_there_is_dropout(check):
-    assert not [r for r in check("model = Model()", "model = Model().eval()").results if r.is_finding]
+    assert not [
+        r for r in check("model = Model()", "model = Model().eval()").results if r.is_finding
+    ]
     report = check("model = GPT()", "model = GPT().eval()", loop="own_gpt")
-    assert [(r.status, r.cause) for r in report.results if r.is_finding] == [("warned", "eval mode")]
+    assert [(r.status, r.cause) for r in report.results if r.is_finding] == [
+        ("warned", "eval mode")
+    ]
 
 
 @pytest.mark.long
@@ -193,7 +197,9 @@ def test_a_job_that_is_run_once_says_so_and_has_its_attention_judged(check):
 
 @pytest.mark.long
 def test_a_job_that_cannot_be_repeated_is_not_blamed(check):
-    report = check("rows[start : start + 8]", "sorted(rows[start:][:8], key=lambda _: os.urandom(4))")
+    report = check(
+        "rows[start : start + 8]", "sorted(rows[start:][:8], key=lambda _: os.urandom(4))"
+    )
     assert not report.failures
     (part,) = (result for result in report.results if result.status == "skipped")
     assert "fixed seeds" in part.message
