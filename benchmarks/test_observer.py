@@ -28,7 +28,7 @@ COMMANDS = {
     "loop": [sys.executable, f"{ROOT}/examples/run/loop.py", "{model}", "{data}"],
     "tp_pp": [
         *(f"{BIN}/torchrun", "--standalone", "--local-addr=127.0.0.1", "--nproc-per-node=2"),
-        *(f"{ROOT}/examples/run/tp_pp.py", "{model}", "{data}", "--pp=2"),
+        *(f"{ROOT}/matrix/jobs/tp_pp.py", "{model}", "{data}", "--pp=2"),
     ],
     "trl": [f"{BIN}/trl", "sft", "--config", f"{{config:{ROOT}/examples/run/trl.yaml}}"],
 }

@@ -50,6 +50,7 @@ def _observe(session: Session, planned: Planned) -> list[Result]:
                 pins=cell.pins,
                 seed=cell.seed,
                 steps=cell.steps,
+                reruns=cell.reruns,
                 vary=cell.vary,
                 known=cell.known,
                 allow_write=cell.allow_write,

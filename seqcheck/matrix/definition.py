@@ -35,7 +35,7 @@ MOST_EXCLUSIONS = 100
 MOST_FILES = 1_000
 DEEPEST_INCLUDE = 32
 _RELEASES_IN_GATES = 7
-_OF_A_COMMAND = ("directory", "gpus", "steps", "vary", "allow_write", "allow_host")
+_OF_A_COMMAND = ("directory", "gpus", "steps", "reruns", "vary", "allow_write", "allow_host")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -84,6 +84,7 @@ class Cell:
     gpus: int | None = None
     """The number of GPUs that the command needs. They are pretended, unless the device is cuda."""
     steps: int | None = None
+    reruns: bool | None = None
     vary: dict[str, list[Value]] = field(default_factory=dict)
     allow_write: tuple[str, ...] = ()
     allow_host: tuple[str, ...] = ()

@@ -15,10 +15,16 @@ def _pairs(pairs: list[tuple[Copy, Copy]]) -> str:
 @replicas_agree.also(when=lambda job: len(job.job) > 1 and job.steps)
 def _copies_start_and_stay_equal(training: Training) -> Violations:
     windows = training.windows
+    disagreements = {
+        "TP tokens": "are given different tokens, and each holds a slice of the logits",
+        "TP hidden states": "give their slices of the head different hidden states",
+        "TP softmax": "each take a softmax of their own, and not one together",
+        "TP labels": "disagree on which slice of the logits has the label",
+    }
     for each in training.batches:
-        if each.seen.disagreement:
-            cause, message = each.seen.disagreement
-            yield Violation(cause, f"{message} That is first seen in step {each.step}.")
+        if cause := each.seen.disagreement:
+            who = f"rank {each.seen.rank} and its TP peers"
+            yield Violation(cause, f"In step {each.step}, {who} {disagreements[cause]}.")
     # Experts differ between DP ranks too, and then tokens are sent to them.
     has_experts = any(each.seen.communicates for each in training.batches)
     drifts = [drift for drift in windows.history.drifts.values() if not drift.is_at_the_end]

@@ -45,8 +45,8 @@ class Pass:
     probes: list[Probe] = field(default_factory=list)
     doubt: str = ""
     """Why its labels or weights are unknown."""
-    disagreement: tuple[str, str] | None = None
-    """A cause and a message, if its TP ranks do not compute one loss."""
+    disagreement: str = ""
+    """What its TP ranks disagree on, if they do not compute one loss."""
     dtype: str = "float32"
     has_fp8: bool = False
     has_attention: bool = False
@@ -112,7 +112,7 @@ def rearranged(parts: Sequence[Pass], arrange: Callable[[list[Array]], Array]) -
             for same in zip(*(part.probes for part in parts), strict=False)
         ],
         doubt=next((part.doubt for part in parts if part.doubt), ""),
-        disagreement=next((part.disagreement for part in parts if part.disagreement), None),
+        disagreement=next((part.disagreement for part in parts if part.disagreement), ""),
         losses=None,
         states=None,
     )

@@ -22,7 +22,6 @@ _SLACK = 0.2
 class Ending(NamedTuple):
     """The last part of a forward pass, on one rank."""
 
-    rank: int
     readings: list[tuple[Backward, Event]]
     rows: Any
     """A fingerprint of each position of its last hidden state."""
@@ -38,7 +37,7 @@ class Labels:
     losses: Array | None = None
     states: Array | None = None
     doubt: str = ""
-    disagreement: tuple[str, str] | None = None
+    disagreement: str = ""
 
 
 @dataclass
@@ -53,7 +52,7 @@ class _Reading:
     losses: Array | None
     states: Array | None
     doubt: str
-    disagreement: tuple[str, str] | None = None
+    disagreement: str = ""
     cells: Array = field(default_factory=lambda: np.zeros(0, int))
     """The cell of each row, or -1. It is empty if the rows could not be placed."""
 
@@ -79,7 +78,7 @@ def labels_of(
         found.targets[found.targets != IGNORE] = UNKNOWN
         found.weights = {key: grid * np.nan for key, grid in found.weights.items()}
         found.doubt = "the logits that were seen are no whole softmax"
-        found.disagreement = found.disagreement if is_one_of_many and is_sure else None
+        found.disagreement = found.disagreement if is_one_of_many and is_sure else ""
     return found
 
 
@@ -140,7 +139,7 @@ def _of_one_call(
     best: tuple[int, list[_Reading]] = (-1, [_alone(*same[0])])
     for cells in _placements(tokens.shape, ends, events):
         is_shared = all(np.array_equal(each, cells[0]) for each in cells)
-        readings = [_together(ends, same)] if is_shared else [_alone(*each) for each in same]
+        readings = [_together(same)] if is_shared else [_alone(*each) for each in same]
         for reading, own in zip(readings, cells, strict=False):
             reading.cells = own
         score = sum(_agreement(tokens, each.labels, each.cells) for each in readings)
@@ -224,7 +223,7 @@ def _alone(backward: Backward, event: Event) -> _Reading:
     return _Reading(backward, head, labels, weights, errors, losses, states, event["doubt"])
 
 
-def _together(ends: Sequence[Ending], same: Sequence[tuple[Backward, Event]]) -> _Reading:
+def _together(same: Sequence[tuple[Backward, Event]]) -> _Reading:
     """Return the reading of rows that every rank holds: as copies, or as slices of the logits."""
     reading = _alone(*same[0])
     events = [event for _, event in same]
@@ -262,22 +261,16 @@ def _together(ends: Sequence[Ending], same: Sequence[tuple[Backward, Event]]) ->
     is_own_softmax = (abs(shares - total * np.exp(normalisers - normaliser)) > size / 20).any(
         axis=0
     )
-    ranks = " and ".join(str(end.rank) for end in ends)
     inputs = [event["rows"] for event in events if len(event["rows"] or ()) == len(rows)]
-    if len(events) == 1 and 4 * is_unbalanced.sum() <= (reading.labels != IGNORE).sum():
-        return reading
     if len(events) == 1:
-        message = f"Rank {ends[0].rank} has a slice of the logits, and no TP peer has its tokens."
-        reading.disagreement = ("TP tokens", message)
+        is_a_slice = 4 * is_unbalanced.sum() > (reading.labels != IGNORE).sum()
+        reading.disagreement = "TP tokens" if is_a_slice else ""
     elif any(each != inputs[0] for each in inputs):
-        message = f"The TP ranks {ranks} give their heads different hidden states."
-        reading.disagreement = ("TP hidden states", message)
+        reading.disagreement = "TP hidden states"
     elif is_own_softmax.any():
-        message = f"The TP ranks {ranks} each take a softmax of their own, and not one together."
-        reading.disagreement = ("TP softmax", message)
+        reading.disagreement = "TP softmax"
     elif (is_unbalanced | ((labels >= 0).sum(axis=0) > 1)).any():
-        message = f"The TP ranks {ranks} disagree on the labels of their slices of the logits."
-        reading.disagreement = ("TP labels", message)
+        reading.disagreement = "TP labels"
     return reading
 
 

@@ -94,7 +94,7 @@ class Stages:
         chain = peers[0]
         first = chain[0].facts
         tokens = np.array(first["tokens"])
-        ends = [Ending(c[-1].rank, c[-1].readings, c[-1].facts.get("rows")) for c in peers]
+        ends = [Ending(c[-1].readings, c[-1].facts.get("rows")) for c in peers]
         is_seen_whole = len(self._parameters) == self._world
         labels = labels_of(tokens, ends, is_one_of_many=self._world > 1, is_sure=is_seen_whole)
         if not labels.doubt or len(chain) > 1:

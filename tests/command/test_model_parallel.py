@@ -7,7 +7,7 @@ from warm_loops import LOOPS, edited, use_forks
 from seqcheck.command.runner import run
 
 HAND = LOOPS / "parallel_by_hand.py"
-TORCH = ROOT / "examples/run/tp_pp.py"
+TORCH = ROOT / "matrix/jobs/tp_pp.py"
 LINKS = {"dp-partition", "supervision-exact", "documents-isolated", "gradient-matches"}
 GRADIENT, REPLICAS, ATTENTION = "gradient-matches", "replicas-agree", "documents-isolated"
 QUICK = {
