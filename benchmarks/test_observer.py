@@ -24,12 +24,10 @@ from seqcheck.tiny.models import tiny_model, tiny_tokenizer
 ROOT, BIN = Path(__file__).parents[1], Path(sys.executable).parent
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 SEQCHECK = (sys.executable, "-m", "seqcheck", "run")
+TWO_RANKS = (f"{BIN}/torchrun", "--standalone", "--local-addr=127.0.0.1", "--nproc-per-node=2")
 COMMANDS = {
     "loop": [sys.executable, f"{ROOT}/examples/run/loop.py", "{model}", "{data}"],
-    "tp_pp": [
-        *(f"{BIN}/torchrun", "--standalone", "--local-addr=127.0.0.1", "--nproc-per-node=2"),
-        *(f"{ROOT}/matrix/jobs/tp_pp.py", "{model}", "{data}", "--pp=2"),
-    ],
+    "tp_pp": [*TWO_RANKS, f"{ROOT}/matrix/jobs/tp_pp.py", "{model}", "{data}", "--pp=2"],
     "trl": [f"{BIN}/trl", "sft", "--config", f"{{config:{ROOT}/examples/run/trl.yaml}}"],
 }
 
@@ -38,15 +36,26 @@ def execute(*words):
     subprocess.run(words, check=True, capture_output=True, timeout=1200)
 
 
-@pytest.mark.parametrize(("reruns", "limit"), [("--no-reruns", 1.3), ("--reruns", 1.8)])
 @pytest.mark.parametrize("name", COMMANDS)
-def test_a_whole_run(compare, tmp_path, name, reruns, limit):
-    alone = Workspace(tmp_path, Settings(records=48), 0, {}, None).filled(COMMANDS[name])
-    compare(
-        lambda: execute(*SEQCHECK, reruns, "--set", "records=48", "--", *COMMANDS[name]),
-        rounds=3,
-        **{"the command alone": (lambda: execute(*alone), 1 / limit)},
-    )
+def test_a_whole_run(benchmark, record, tmp_path, name):
+    """The three ways take turns, since the machine's speed wanders."""
+    observed = ("--set", "records=48", "--", *COMMANDS[name])
+    ways = {
+        "alone": Workspace(tmp_path, Settings(records=48), 0, {}, None).filled(COMMANDS[name]),
+        "run once": (*SEQCHECK, "--no-reruns", *observed),
+        "with reruns": (*SEQCHECK, *observed),
+    }
+    times = {way: [] for way in ways}
+
+    def each_once():
+        for way, words in ways.items():
+            began = time.perf_counter()
+            execute(*words)
+            times[way].append(time.perf_counter() - began)
+
+    benchmark.pedantic(each_once, rounds=3)
+    for way, limit in (("run once", 1.3), ("with reruns", 1.8)):
+        record(f"alone, {way}", min(times["alone"]), min(times[way]), 1 / limit)
 
 
 def test_seqchecks_own_time_and_memory(benchmark, record, tmp_path):
@@ -54,9 +63,10 @@ def test_seqchecks_own_time_and_memory(benchmark, record, tmp_path):
 
     def measured(records):
         code = (
-            "import resource, sys, time; from seqcheck.command.runner import run;"
+            "import sys, time; from seqcheck.command.runner import run;"
             f"run(sys.argv[1:], settings={{'records': {records}}}, reruns=False);"
-            "print(time.process_time(), resource.getrusage(0).ru_maxrss / 1024)"
+            "peak = open('/proc/self/status').read().partition('VmHWM:')[2].split()[0];"
+            "print(time.process_time(), int(peak) / 1024)"
         )
         job = (sys.executable, ROOT / "tests/loops/small_lm.py", "{model}", "{data}")
         output = subprocess.check_output([sys.executable, "-c", code, *job], timeout=1200)
@@ -68,13 +78,16 @@ def test_seqchecks_own_time_and_memory(benchmark, record, tmp_path):
     record("200 records", few[1], many[1], 1 / 1.1, unit="MB")
 
 
-@pytest.mark.parametrize("vocabulary", ["own", "150000"])
-def test_steps_of_a_real_model(benchmark, record, tmp_path, vocabulary):
+@pytest.mark.parametrize(
+    ("vocabulary", "engine"), [("own", "plain"), ("150000", "plain"), ("150000", "zero3")]
+)
+def test_steps_of_a_real_model(benchmark, record, tmp_path, vocabulary, engine):
     """16 steps hold one that is probed for attention, as any 16 do."""
 
     def measured(*runner):
         script, figures = Path(__file__).with_name("real_steps.py"), tmp_path / "figures.json"
-        execute(*runner, sys.executable, script, SMOL, vocabulary, figures)
+        python = TWO_RANKS if engine == "zero3" else [sys.executable]
+        execute(*runner, *python, script, SMOL, vocabulary, figures, "16")
         return json.loads(figures.read_text())
 
     runner = (*SEQCHECK, "--deadline", "1200", "--allow-write", tmp_path, "--")

@@ -131,7 +131,8 @@ TWINS = [
     twin("tied embeddings start apart", HAND, 2, "pp=2", "manual_seed(0)", "manual_seed(stage)",
          fails=UNEQUAL, says="head.weight"),
     twin("a stage wipes its first micro-batch", HAND, 2, "pp=2", "        y.backward(gradient)",
-         "        y.backward(gradient)\n        IS_FIRST and y is passes[0][1] and model.zero_grad()",
+         "        y.backward(gradient)\n"
+         "        IS_FIRST and y is passes[0][1] and model.zero_grad()",
          fails=(GRADIENT, "dropped")),
     twin("a stage sends half its gradient", HAND, 2, "pp=2", "send(x.grad,", "send(x.grad / 2,",
          fails=NOT_THE_LOSS, says="(stage 0)"),

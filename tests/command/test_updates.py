@@ -83,7 +83,9 @@ RIGHT = {
     "master weights": (
         *BF16, *before_training(MASTERS), *before_step(TO_MASTERS), "model.zero_grad", FROM_MASTERS
     ),
-    "one flat tensor": (*before_training(FLAT), *before_step(TO_FLAT), "model.zero_grad", FROM_FLAT),
+    "one flat tensor": (
+        *before_training(FLAT), *before_step(TO_FLAT), "model.zero_grad", FROM_FLAT
+    ),
     "steps inside the backward pass": (*before_training(IN_BACKWARD), "optimizer.step()", ""),
     "clipped by hand": before_step(CLIPS),
     "clipped by value": before_step("nn.utils.clip_grad_value_(model.parameters(), 1e-3)"),
@@ -91,15 +93,15 @@ RIGHT = {
     "a warm-up from 0": before_step("optimizer.param_groups[0]['lr'] = start * 1e-5"),
     "an auxiliary loss": (LOSS, LOSS + " + 0.3 * model.layers[0].up.weight.square().sum()"),
     "an auxiliary loss attached inside": (
-        "class Model(", ATTACHED, "x = layer(x)", "x = Attach.apply(y := layer(x), y.square().mean())"
+        "class Model(", ATTACHED, "= layer(x)", "= Attach.apply(y := layer(x), y.square().mean())"
     ),
     "multi-token prediction": (LOSS, FURTHER),
     "the engine called directly": ("loss.backward()", ENGINE),
-    "a soft-cap in the model": ("self.head(self.trunk(ids))", "2 * self.head(self.trunk(ids)).tanh()"),
+    "a soft-cap in the model": ("(self.trunk(ids))", "(self.trunk(ids)).tanh() * 2"),
     "a soft-cap in the loss": ("model(ids).mT", "3 * (model(ids).mT / 3).tanh()"),
     "a temperature and a soft-cap": ("model(ids).mT", "4 * (model(ids).mT / 2.5).tanh()"),
     "a frozen heap": (*before_training("import gc\ngc.freeze()"), *FUSED),
-    "replicas in threads": (*before_training(REPLICATED), "model(ids).mT", "Parallel(model)(ids).mT"),
+    "replicas in threads": (*before_training(REPLICATED), "model(ids)", "Parallel(model)(ids)"),
     "only the head trains": ("model = Model()", "model = Model().requires_grad_(False)\n"
                              "model.head.requires_grad_()"),
     "no seed": ("torch.manual_seed(0)", "import random", *before_training("random.shuffle(rows)")),
