@@ -22,7 +22,7 @@ from seqcheck.trace.windows import Window
 _QUIET = 2.0**-14
 """A loss times this is too small to be clipped."""
 _MOST_QUIET_STEPS = 64
-_SECONDS_TO_NAME = 15
+_SECONDS_TO_NAME = 10
 _RERUNS_TO_NAME = (3, 40)
 Group = list[Copy]
 
@@ -36,10 +36,13 @@ class _Precision(NamedTuple):
     """How far rounding alone may change a mean loss over one label."""
     share: float
     """The share of a promised fall by which the real one may differ."""
+    bend: float
+    """The share of the two gradients' difference that their mean may be off by. It is exact for a
+    parabola. A short move may meet just one kink, such as a ReLU's, where a long one meets many."""
 
 
-_FULL = _Precision(0.002, 0.002, 8e-6, 1e-3)
-_HALF = _Precision(0.2, 0.05, 0.03, 0.03)
+_FULL = _Precision(0.002, 0.002, 8e-6, 1e-3, 1 / 4)
+_HALF = _Precision(0.2, 0.05, 0.025, 0.012, 1 / 16)
 _FP8 = _HALF._replace(rounding=0.2, share=0.1)
 
 
@@ -65,6 +68,10 @@ def probe_gradient(training: Training, reruns: Reruns) -> None:
         why = "It takes two optimizer steps to test the gradient against the loss."
         training.rerun_doubts["gradient"] = why
         return
+    if apart := _moved_by_hand(training):
+        why = f"The gradient was not tested against the loss: {apart[0].name} is updated by hand."
+        training.rerun_doubts["gradient"] = why
+        return
     everything = [copy for group in tester.parameters for copy in group]
     slopes = tester.slopes(dict.fromkeys(tester.steps, everything))
     if 2 * len(slopes) < len(tester.steps):
@@ -80,6 +87,13 @@ def probe_gradient(training: Training, reruns: Reruns) -> None:
         training.slopes += [slope for slope in groups if abs(slope.error) > least]
     elif slopes and not training.slopes:
         training.rerun_doubts["gradient"] = "The loss is too uneven to test the gradient against."
+
+
+def _moved_by_hand(training: Training) -> list[Copy]:
+    """Return the weights that move beside an optimizer's, and that a rerun cannot put back."""
+    history = training.windows.history
+    unheld = sorted(history.moved - history.held) if history.held else []
+    return [copy for copy in unheld if Copy(copy.rank, "") not in history.held]
 
 
 class _Tester:
@@ -172,8 +186,7 @@ class _Tester:
         noise = precision.rounding * _unit(first) / np.sqrt(labels) + precision.share * abs(
             promised
         )
-        # The mean of the two gradients is exact only as far as the loss is a parabola.
-        noise += abs(before - ratio * after).sum() / 4
+        noise += precision.bend * abs(before - ratio * after).sum()
         return Slope(first.number, group, promised, float(found), float(noise))
 
 

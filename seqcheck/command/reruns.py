@@ -97,7 +97,7 @@ class Reruns:
         found = {}
         for window in again:
             first = self._windows.get(window.number)
-            if first and _is_alike(window, first):
+            if first and _is_alike(window, first, change):
                 found[window.number] = window
             # A step that only one run's loss scaler skips leaves them with different weights.
             if first and change.loss_factor == 1 and first.is_skipped != window.is_skipped:
@@ -157,8 +157,15 @@ def _recorded(training: Training) -> list[Window]:
     return found
 
 
-def _is_alike(again: Window, first: Window) -> bool:
-    """True if a step of a rerun took the same tokens. Only recorded steps have kept theirs."""
+def _is_alike(again: Window, first: Window, change: Change) -> bool:
+    """True if a step of a rerun took the same tokens, and the weights that it was meant to.
+
+    Only recorded steps have kept those.
+    """
+    is_moved = change.moves_weights and any(again.number in own for own in change.nudges.values())
+    is_level = len({again.weights, first.weights} - {None}) < 2
+    if not is_level and not is_moved and (change.disturbed or again.number == 1):
+        return False
     if not first.parts:
         return first.combination.factors.keys() == again.combination.factors.keys()
     return len(again.parts) == len(first.parts) and all(

@@ -22,7 +22,7 @@ class Functions(TorchFunctionMode):  # type: ignore[misc]
     def __torch_function__(self, function: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = function(*args, **(kwargs or {}))
         if torch.is_tensor(result):
-            self._on_call(function.__name__, args, result)
+            self._on_call(getattr(function, "__name__", ""), args, result)
         return result
 
     def switch(self, on: bool) -> None:

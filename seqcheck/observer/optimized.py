@@ -93,7 +93,9 @@ class Finder:
         self._searched = 0
 
     def of(self, tensors: Iterable[Any]) -> list[Optimized]:
-        tensors = [tensor for tensor in tensors if local(tensor).numel()]
+        tensors = [
+            tensor for tensor in tensors if tensor.is_floating_point() and local(tensor).numel()
+        ]
         new = [tensor for tensor in tensors if id(tensor) not in self._known]
         for tensor in new:
             is_own = id(tensor) in self._followed

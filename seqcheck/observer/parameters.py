@@ -16,6 +16,7 @@ import torch
 from torch.utils.weak import WeakIdKeyDictionary
 
 from .forward import is_lookup
+from .patches import Reporter, safely
 from .ranks import checksum, local, packed, place, shape_of
 
 WINDOW = 8
@@ -75,7 +76,8 @@ def count_of(model: Any) -> int:
 
 
 class Parameters:
-    def __init__(self) -> None:
+    def __init__(self, emit: Reporter) -> None:
+        self.emit = emit
         self.followed: dict[int, Followed] = {}
         self._by_owner: dict[int, list[Followed]] = {}
         self._names: set[str] = set()
@@ -94,7 +96,8 @@ class Parameters:
             (_WRAPPERS.sub("", f"{path}.{attribute}".lstrip(".")), parameter, owner, attribute)
             for path, owner in model.named_modules()
             for attribute, parameter in owner._parameters.items()
-            if parameter is not None and parameter.requires_grad and id(owner) not in self._by_owner
+            if parameter is not None and parameter.requires_grad and parameter.is_floating_point()
+            if id(owner) not in self._by_owner
         ]
         # An odd stride takes both A and B matrices of LoRA, which alternate.
         stride = 1 if is_small else len(found) // _MOST_SAMPLED | 1
@@ -175,21 +178,24 @@ class Parameters:
                 each.values = each.stored.reshape(-1)[each.index]
 
     def _hook(self, each: Followed, tensor: Any) -> None:
-        def add(gradient: Any) -> None:
-            if gradient is None:
-                return
-            with torch._C.DisableTorchFunction():
-                flat = local(gradient).reshape(-1)
-                if not each.largest_gradient and len(flat):
-                    least, most = flat.aminmax()
-                    each.largest_gradient = float(most.maximum(-least).nan_to_num(0, 0))
-                    self._tell(each, largest_gradient=each.largest_gradient)
-                if each.is_sampled and each.index is not None and len(flat) == each.size:
-                    sample = flat[each.index.to(flat.device)].float()
-                    self._given[each.name] = self._given.get(each.name, 0) + sample
+        def hook(gradient: Any) -> None:
+            self._note_gradient(each, gradient)
 
         if tensor not in self._hooks:
-            self._hooks[tensor] = tensor.register_hook(torch.utils.hooks.unserializable_hook(add))
+            self._hooks[tensor] = tensor.register_hook(torch.utils.hooks.unserializable_hook(hook))
+
+    @safely
+    def _note_gradient(self, each: Followed, gradient: Any) -> None:
+        if gradient is None:
+            return
+        flat = local(gradient).reshape(-1)
+        if not each.largest_gradient and len(flat):
+            least, most = flat.aminmax()
+            each.largest_gradient = float(most.maximum(-least).nan_to_num(0, 0))
+            self._tell(each, largest_gradient=each.largest_gradient)
+        if each.is_sampled and each.index is not None and len(flat) == each.size:
+            sample = flat[each.index.to(flat.device)].float()
+            self._given[each.name] = self._given.get(each.name, 0) + sample
 
     def take_gradients(self) -> dict[str, str]:
         """Return the samples that backward passes have given since the last call."""

@@ -76,27 +76,29 @@ class Snapshots:
         if not self._left or is_importing() or os.getpid() != self._owner:
             return
         self._left -= 1
-        if not _can_fork():
-            return
+        with suppress(OSError):  # Without a snapshot, the command is started again.
+            if _can_fork():
+                self._replace()
+
+    def _replace(self) -> None:
         self.drop()
         folder = glob.escape(os.environ.get("SEQCHECK_OUTPUT", os.devnull))
         output = glob.glob(f"{folder}/**", recursive=True)
         state = random.getstate()  # A fork seeds it afresh.
-        with suppress(OSError):
-            os.mkfifo(f"{self._prefix}.pipe")
-            reader, writer = os.pipe()
-            middle = _fork()
-            if middle:
-                os.close(writer)
-                self._pid = int(os.read(reader, 32) or 0)
-                os.close(reader)
-                os.waitpid(middle, 0)
-                with open(f"{self._prefix}.snapshot", "w") as file:
-                    json.dump({"pid": self._pid, "output": output}, file)
-                return
-            self._left = 0
-            self._become_snapshot(writer)
-            random.setstate(state)
+        os.mkfifo(f"{self._prefix}.pipe")
+        reader, writer = os.pipe()
+        middle = _fork()
+        if middle:
+            os.close(writer)
+            self._pid = int(os.read(reader, 32) or 0)
+            os.close(reader)
+            os.waitpid(middle, 0)
+            with open(f"{self._prefix}.snapshot", "w") as file:
+                json.dump({"pid": self._pid, "output": output}, file)
+            return
+        self._left = 0
+        self._become_snapshot(writer)
+        random.setstate(state)
 
     def _become_snapshot(self, writer: int) -> None:
         """Serve requests, and return only in a rerun."""

@@ -28,7 +28,7 @@ class Steps:
     def __init__(self, emit: Reporter) -> None:
         self.emit = emit
         self.experiment = Experiment()
-        self.parameters = Parameters()
+        self.parameters = Parameters(emit)
         self._finder = Finder(self.parameters.followed)
         self.taken = 0
         self._handles: list[Any] = []

@@ -22,7 +22,7 @@ def _times(factors: list[float]) -> str:
     least, most = min(factors), max(factors)
     is_one = most - least <= 0.05 * max(abs(least), abs(most), 0.1)
     shown = [np.median(factors)] if is_one else [least, most]
-    return " to ".join(f"{round(each, 3) + 0:.3g}" for each in shown)
+    return " to ".join(f"{round(each, 3 if abs(each - 1) < 0.02 else 2) + 0:.4g}" for each in shown)
 
 
 @gradient_matches.also(when=lambda job: any(step.combination.rescaled for step in job.steps))

@@ -38,6 +38,8 @@ class Window:
     """Its passes as they were read, before any shards were joined or tokens tidied."""
     losses: dict[Backward, float] = field(default_factory=dict)
     """The value from which each backward pass started."""
+    weights: int | None = None
+    """A hash of the checksums of all the weights that it used."""
     unclipping: float = 1.0
     """The factor that undoes the clipping of an engine which gives its optimizer the outcome."""
     calls: dict[int, list[Event]] = field(default_factory=dict)
@@ -94,6 +96,8 @@ class Windows:
             window.parts = [replace(each) for each in ordered]
             window.losses = {key: event["loss"] for key, event in backwards if "loss" in event}
             window.unclipping = max(factors.values(), default=1.0)
+            sums = [(r, *e["checksums"].values()) for r, e in of("step") if "checksums" in e]
+            window.weights = hash(frozenset(sums)) if sums else None
             kept = ("call", "recorded", "promises")
             for rank, own in calls.items():
                 window.calls[rank] = [{k: event[k] for k in kept if k in event} for event in own]

@@ -207,6 +207,16 @@ def test_a_job_that_cannot_be_repeated_is_not_blamed(check):
     assert "fixed seeds" in part.message
 
 
+@pytest.mark.long
+def test_weights_that_a_rerun_cannot_put_back_cause_no_finding(check):
+    edits = ("AdamW(model.parameters()", "AdamW([*model.parameters()][1:]")
+    edits += before_step("model.embedding.weight.data -= model.embedding.weight.grad.sign()")
+    report = check(*edits)
+    assert not report.failures
+    assert ATTENTION in rules(report, "passed")
+    assert GRADIENT in rules(report, "skipped")
+
+
 def test_reruns_write_nothing_that_is_kept(tmp_path, cli):
     """A command with `--allow-write` is started again, in a sandbox that keeps nothing."""
     log = tmp_path / "log"
