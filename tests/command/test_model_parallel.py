@@ -155,10 +155,10 @@ TWINS = [
     twin("a partial sum is taken as whole", TORCH, 2, "--tp 2", '"block.out": RowwiseParallel()',
          '"block.out": RowwiseParallel(output_layouts=dist.tensor.Partial())',
          fails=(REPLICAS, "TP hidden states")),
-    twin("the loss is local to each slice", TORCH, 2, "--tp 2", "    logits = dist.tensor",
+    twin("the loss is local to each slice", TORCH, 2, "--tp 2", "    logits = DTensor",
          "    own = labels.flatten().clamp(max=logits.shape[2] - 1)\n"
          "    return F.cross_entropy(logits.flatten(0, 1), own, reduction='sum')\n"
-         "    logits = dist.tensor", fails=(REPLICAS, "TP labels")),
+         "    logits = DTensor", fails=(REPLICAS, "TP labels")),
     twin("the optimizer is made before the layers are split", TORCH, 2, "--tp 2",
          "AdamW(model.parameters()", "AdamW(stale", "model = nn.ModuleList(parallelized(Stage("
          "number, count)) for number in numbers)", "model = nn.ModuleList([Stage(0, 1)])\n"

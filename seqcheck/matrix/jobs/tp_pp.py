@@ -12,9 +12,9 @@ import torch
 import torch.distributed as dist
 import torch.nn.functional as F
 from tokenizers import Tokenizer
-from torch import nn
+from torch import Tensor, nn
 from torch.distributed import pipelining
-from torch.distributed.tensor import Replicate, Shard
+from torch.distributed.tensor import DTensor, Replicate, Shard
 from torch.distributed.tensor.parallel import (
     ColwiseParallel,
     RowwiseParallel,
@@ -34,33 +34,33 @@ WIDTH, HEAD, LENGTH, MICRO_BATCHES = 32, 8, 36, 4
 
 
 class Block(nn.Module):
-    def __init__(self):
+    def __init__(self) -> None:
         super().__init__()
         self.norm = nn.RMSNorm(WIDTH)
         self.qkv = nn.Linear(WIDTH, 3 * WIDTH)
         self.out = nn.Linear(WIDTH, WIDTH)
 
-    def forward(self, x, mask):
+    def forward(self, x: Tensor, mask: Tensor) -> Tensor:
         q, k, v = self.qkv(self.norm(x)).unflatten(-1, (-1, 3 * HEAD)).transpose(1, 2).chunk(3, -1)
         seen = F.scaled_dot_product_attention(q, k, v, mask)
         return x + self.out(seen.transpose(1, 2).flatten(2))
 
 
 class Stage(nn.Module):
-    def __init__(self, number, count):
+    def __init__(self, number: int, count: int) -> None:
         super().__init__()
         torch.manual_seed(number)
         self.embedding = nn.Embedding(config["vocab_size"], WIDTH) if number == 0 else None
         self.block = Block()
         self.head = nn.Linear(WIDTH, config["vocab_size"]) if number == count - 1 else None
 
-    def forward(self, x, documents):
+    def forward(self, x: Tensor, documents: Tensor) -> Tensor:
         mask = (documents[:, :, None] == documents[:, None]).tril()[:, None]
         x = self.block(self.embedding(x) if self.embedding else x, mask)
         return self.head(x) if self.head else x
 
 
-def parallelized(stage):
+def parallelized(stage: Stage) -> nn.Module:
     plan = {"block.qkv": ColwiseParallel(), "block.out": RowwiseParallel()}
     if stage.embedding:
         plan["embedding"] = RowwiseParallel(input_layouts=Replicate())
@@ -69,12 +69,13 @@ def parallelized(stage):
     return parallelize_module(stage.to(device), mesh["tp"], plan)
 
 
-def loss_of(logits, labels):
-    logits = dist.tensor.DTensor.from_local(logits.flatten(0, 1), mesh["tp"], [Shard(1)])
+def loss_of(logits: Tensor, labels: Tensor) -> Tensor:
+    logits = DTensor.from_local(logits.flatten(0, 1), mesh["tp"], [Shard(1)])
+    # A zero-bubble schedule detaches the loss in place, which a view does not allow.
     return F.cross_entropy(logits, labels.flatten(), reduction="sum").to_local().clone()
 
 
-def collate(records):
+def collate(records: list[dict[str, str]]) -> tuple[Tensor, Tensor, Tensor]:
     """Return ids, labels and each token's document, with two records in each row."""
     ids = torch.zeros(len(records) // 2, LENGTH, dtype=torch.long)
     labels = torch.full_like(ids, -100)
