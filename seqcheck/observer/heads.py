@@ -19,6 +19,7 @@ from .patches import Reporter, safely
 from .ranks import fingerprints, local, packed, shape_of
 
 _PRODUCTS = ("linear", "matmul", "__matmul__", "mm", "addmm", "einsum")
+_MOST_HEADS = 4
 _CHEAP_COPY = 1 << 22
 _MOST_SENT = 1 << 20
 """The most elements of a head's slice that go into an event, for the controller to join."""
@@ -75,11 +76,16 @@ class Heads:
             if result.shape[-1] == len(weight) and given.shape[-1] == forward.width:
                 self._note_product(forward, -len(weight), given, (weight, bias), result)
         for matrix in matrices:
-            is_whole = matrix.shape[1] == forward.width and not hasattr(matrix, "_local_tensor")
+            if matrix.shape[1] != forward.width or hasattr(matrix, "_local_tensor"):
+                continue
             is_weight = isinstance(matrix, torch.nn.Parameter) or not torch.is_grad_enabled()
-            is_new = all(kept.shape != matrix.shape for kept in forward.matrices)
+            # The first of a shape is the weight, and later ones are its gradient. But with a row
+            # for each position, the first may be the hidden state.
+            alike = [kept for kept in forward.matrices if kept.shape == matrix.shape]
+            may_be_hidden = forward.has_positions(matrix) and len(alike) < _MOST_HEADS
+            is_new = not alike or (may_be_hidden and not any(map(matrix.equal, alike)))
             fits = fits_vocabulary(len(matrix), vocabulary or len(matrix))
-            if is_whole and is_weight and is_new and fits and forward.mixed:
+            if is_weight and is_new and fits and forward.mixed:
                 forward.matrices.append(_lasting(forward, matrix))
 
     def _note_product(
@@ -190,7 +196,7 @@ class Heads:
             if all(matrix.data_ptr() != weight.data_ptr() for weight, _ in layers):
                 biases = (b for _, b in layers if b is not None and len(b) == len(matrix))
                 layers.insert(0, (matrix, next(biases, None)))
-        return layers[:4]
+        return layers[:_MOST_HEADS]
 
 
 def _may_be_head(forward: Forward, size: int, width: int | None) -> bool:

@@ -95,7 +95,7 @@ class Passes:
         if not (forward := self.current):
             return None
         if module in forward.enclosing:
-            _note_whole_ids(forward, (*args, *kwargs.values()))
+            _note_whole_ids(forward, args[0] if args else kwargs.get("input_ids"))
         forward.facts["is_running"] = bool(self.thread.running)
         if not self.thread.running and forward.world > 1:
             _note_output(forward, output)
@@ -194,26 +194,24 @@ def _has_dropout(module: Any) -> bool:
     return not module.training and any(type(rate) is float and 0 < rate < 1 for rate in rates)
 
 
-def _note_whole_ids(forward: Forward, given: tuple[Any, ...]) -> None:
-    """Take an enclosing module's ids as the tokens, if the table holds a slice of the vocabulary.
+def _note_whole_ids(forward: Forward, given: Any) -> None:
+    """Take an enclosing module's input as the tokens, if the table is a slice of the vocabulary.
 
     Such a table is given ids less its offset, and some filler in place of those that it lacks.
     """
     ids = forward.tokens
     if ids is None or forward.world == 1 or forward.facts.get("has_whole_ids"):
         return
+    if not torch.is_tensor(given) or given.dtype != ids.dtype or given.numel() != ids.numel():
+        return
     size = rows_of(forward.embedding)
-    for value in given:
-        if torch.is_tensor(value) and value.dtype == ids.dtype and value.numel() == ids.numel():
-            whole = local(value).reshape(ids.shape)
-            own = (ids > 0) & (ids < size - 1)
-            offset = int((whole - ids)[own][0]) if own.any() else None
-            held = own if offset is None else (whole >= offset) & (whole < offset + size)
-            agrees = (whole - ids)[held].unique().numel() <= 1
-            if agrees and whole.min() >= 0 and whole.max() > 1 and (offset or 0) >= 0:
-                forward.facts["has_whole_ids"] = not torch.equal(whole, ids)
-                forward.tokens = whole.clone()
-                return
+    whole = local(given).reshape(ids.shape)
+    own = (ids > 0) & (ids < size - 1)
+    offset = int((whole - ids)[own][0]) if own.any() else 0
+    held = (whole >= offset) & (whole < offset + size) & own.any()
+    if offset >= 0 and whole.min() >= 0 and ((whole - ids)[held] == offset).all():
+        forward.facts["has_whole_ids"] = not torch.equal(whole, ids)
+        forward.tokens = whole.clone()
 
 
 def _note_output(forward: Forward, output: Any) -> None:

@@ -33,7 +33,7 @@ config = json.loads(Path(args.model, "config.json").read_text())
 WIDTH, HEAD, LENGTH, MICRO_BATCHES = 32, 8, 36, 4
 
 
-class Block(nn.Module):
+class Block(nn.Module):  # type: ignore[misc]
     def __init__(self) -> None:
         super().__init__()
         self.norm = nn.RMSNorm(WIDTH)
@@ -46,7 +46,7 @@ class Block(nn.Module):
         return x + self.out(seen.transpose(1, 2).flatten(2))
 
 
-class Stage(nn.Module):
+class Stage(nn.Module):  # type: ignore[misc]
     def __init__(self, number: int, count: int) -> None:
         super().__init__()
         torch.manual_seed(number)
