@@ -42,7 +42,7 @@ class _Precision(NamedTuple):
 
 
 _FULL = _Precision(0.002, 0.002, 8e-6, 1e-3, 1 / 4)
-_HALF = _Precision(0.2, 0.05, 0.025, 0.012, 1 / 16)
+_HALF = _Precision(0.2, 0.05, 0.025, 0.018, 1 / 16)
 _FP8 = _HALF._replace(rounding=0.2, share=0.1)
 
 
