@@ -76,17 +76,27 @@ def probe_gradient(training: Training, reruns: Reruns) -> None:
     slopes = tester.slopes(dict.fromkeys(tester.steps, everything))
     if 2 * len(slopes) < len(tester.steps):
         training.rerun_doubts["gradient"] = NOT_REPEATABLE
-    # A jump in the loss, as when a router changes its choice, does not recur the other way.
-    doubted = {slope.step: slope for slope in slopes if not slope.is_right}
-    again = tester.slopes(dict.fromkeys(doubted, everything), direction=-1) if doubted else []
-    wrong = [s for s in again if not s.is_right and 0.5 < s.error / doubted[s.step].error < 2]
-    training.slopes = [slope for slope in (*slopes, *again) if slope.is_right] + wrong
+    # A jump in the loss, as when a router changes its choice, does not scale with the move.
+    training.slopes = [slope for slope in slopes if slope.is_right]
+    wrong = [slope for slope in slopes if not slope.is_right]
+    for direction in (-1, 0.5):
+        doubted = {slope.step: slope for slope in wrong}
+        again = tester.slopes(dict.fromkeys(doubted, everything), direction) if doubted else []
+        wrong = [doubted[s.step] for s in again if _recurs(doubted[s.step], s, direction)]
+        training.slopes += [slope for slope in again if slope.is_right]
+    training.slopes += wrong
     if wrong:
         least = min(abs(slope.error) for slope in wrong) / 2
         groups = tester.by_group([slope.step for slope in wrong])
         training.slopes += [slope for slope in groups if abs(slope.error) > least]
     elif slopes and not training.slopes:
         training.rerun_doubts["gradient"] = "The loss is too uneven to test the gradient against."
+
+
+def _recurs(first: Slope, again: Slope, direction: float) -> bool:
+    """True if the loss misses its promise in proportion to the move."""
+    expected = (first.promised - first.found) * direction
+    return 0.6 < (again.promised - again.found) / expected < 1.6
 
 
 def _moved_by_hand(training: Training) -> list[Copy]:
@@ -132,7 +142,7 @@ class _Tester:
         rounds = (dict(zip(steps, groups[start:], strict=False)) for start in starts)
         return [slope for moved in rounds for slope in self.slopes(moved)]
 
-    def slopes(self, moved: Mapping[int, Group], direction: int = 1) -> list[Slope]:
+    def slopes(self, moved: Mapping[int, Group], direction: float = 1) -> list[Slope]:
         """Move some parameters before each of some steps, and return what came of it."""
         nudges = {
             rank: {step: self._nudge(step, group, rank, direction) for step, group in moved.items()}
@@ -159,7 +169,7 @@ class _Tester:
                         slopes[at] = self._slope(first, other, moved[first.number], injected)
         return [slope for slope in slopes if np.isfinite([slope.found, slope.promised]).all()]
 
-    def _nudge(self, step: int, group: Group, rank: int, direction: int) -> dict[str, Any]:
+    def _nudge(self, step: int, group: Group, rank: int, direction: float) -> dict[str, Any]:
         window = self.steps[step]
         parts = {part for copy in group for part in _parts(window, copy)}
         return {
@@ -169,7 +179,7 @@ class _Tester:
             * _unit(window)
             / max(len(parts), 1)
             / window.unclipping,
-            "longest": self._precision.longest,
+            "longest": self._precision.longest * abs(direction),
             "dtype": self._dtype,
             "seed": step,
         }

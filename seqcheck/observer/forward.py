@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from .logits import Logits
-from .ranks import local, messages_sent, place, shape_of
+from .ranks import fingerprints, local, messages_sent, place, shape_of
 
 _MIXERS = re.compile("Attention|Attn|Mixer|RNN|LSTM|GRU")
 
@@ -173,6 +173,17 @@ class Forward:
             (columns, rows),
         )
 
+    def is_reordered(self, given: Any) -> bool:
+        """True if a flat tensor has positions of the latest hidden state, out of their order.
+
+        A chunked loss may sort the labelled positions to the front.
+        """
+        if self.latest is None or given.ndim > 2 or given.shape[-1] != self.width:
+            return False
+        ours = fingerprints(self.latest)
+        theirs = fingerprints(given)
+        return not torch.equal(ours, theirs) and bool(torch.isin(theirs, ours).all())
+
     def hidden_in(self, output: Any) -> Any:
         """Return the hidden state in a module's output, or None if it has none.
 
@@ -200,7 +211,8 @@ class Forward:
 
         If the head was given a slice or a selection of positions, take the latest whole state.
         """
-        hidden = given if self.has_positions(given) and given.requires_grad else self.latest
+        is_whole = self.has_positions(given) and not self.is_reordered(given)
+        hidden = given if is_whole and given.requires_grad else self.latest
         self._headed = None if hidden is None else Hidden(hidden, (weight, bias))
 
     def arm(self, on_gradient: Callable[[Forward], None]) -> None:

@@ -98,14 +98,14 @@ class Heads:
         vocabulary = forward.vocabulary
         is_whole = vocabulary is not None and fits_vocabulary(size, vocabulary)
         is_held = not forward.sharder or self._copies_sharded or weight.numel() <= _CHEAP_COPY
+        is_in_order = forward.has_positions(made) and not forward.is_reordered(given)
         if is_whole and is_held and tuple(local(weight).shape) == (size, given.shape[-1]):
             bias = _lasting(forward, bias) if torch.is_tensor(bias) else None
             forward.note_head(given, _lasting(forward, weight), bias)
-            is_partial = not forward.has_positions(made) and not forward.communicated
+            is_partial = not is_in_order and not forward.communicated
             if is_partial and not any(each.layer == layer for each in forward.products):
                 return size != forward.width  # The hidden state places each position for sure.
-        is_placed = forward.world == 1 and forward.has_positions(made)
-        rows = None if is_placed else fingerprints(given)
+        rows = None if forward.world == 1 and is_in_order else fingerprints(given)
         if rows is not None and forward.latest is not None and "rows" not in forward.facts:
             hidden = forward.latest
             forward.facts["rows"] = fingerprints(hidden).view(local(hidden).shape[:-1]).tolist()

@@ -279,12 +279,14 @@ def _broken_updates(training: Training) -> Violations:
         number = step.number
         count = len(step.batches)
         last = "micro-batch has" if count == 1 else f"{count} micro-batches have"
+        copies = training.windows.replicas.copies
+        unequal = [copy.name for key in step.combination.unequal for copy in copies[key]]
         messages = {
             "never applied": f"The last {last} a backward pass, and no optimizer step follows. "
             f"So {sum(each.live.sum() for each in step.batches)} targets are never trained on.",
             "not finite": f"In step {number}, the optimizer is given a gradient with NaN or inf.",
             "not synchronised": f"In step {number}, the ranks apply different gradients to "
-            f"{listed([each.name for each in step.combination.unequal] or [''])}, so their models "
+            f"{listed(unequal or [''])}, so their models "
             "drift apart.",
             "not cleared": f"The gradient of step {number - 1} is applied again in step {number}. "
             "It was not cleared between them.",

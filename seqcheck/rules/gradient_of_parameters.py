@@ -40,6 +40,18 @@ def _parameters_are_scaled_alike(training: Training) -> Violations:
             yield Violation("parameters rescaled", message, size=float(np.median(factors)))
 
 
+@gradient_matches.also(when=lambda job: any(step.combination.clipping for step in job.steps))
+def _ranks_clip_by_one_norm(training: Training) -> Violations:
+    for step in training.steps:
+        if factors := step.combination.clipping:
+            message = (
+                f"In step {step.number}, each rank clips its part of the gradient by a norm of its "
+                "own, which turns the update. Sum the squared norms over the ranks first."
+            )
+            table = lines({"rank": factors, "clipped to": (f"{f:.3g}" for f in factors.values())})
+            yield Violation("clipped apart", message, table)
+
+
 def _factor(slope: Slope) -> float:
     return slope.promised / slope.found if slope.found else np.inf
 
@@ -60,7 +72,7 @@ def _loss_falls_as_the_gradient_promises(training: Training) -> Violations:
         f"The gradient that the optimizer is given for {which} is not that of the loss. It is "
         f"{how} the true one, by how the loss changes when those weights are moved a little."
     )
-    shown = wrong[:3]
+    shown = sorted(wrong, key=lambda slope: -abs(slope.error))[:3]
     table: Columns = {
         "moved": [listed([copy.name for copy in slope.copies], 1) for slope in shown],
         "in step": [slope.step for slope in shown],
@@ -75,6 +87,9 @@ def _without_gradient(training: Training) -> list[Copy]:
     """Return what is called and stepped, in a model that trains, and never given a gradient."""
     replicas = training.windows.replicas
     reached = {copy: facts for copy, facts in replicas.facts.items() if "largest_gradient" in facts}
+    is_weighed = sum(step.label_weights.any() for step in training.steps) > _LONGEST_WARM_UP
+    if is_weighed and not any(facts["largest_gradient"] for facts in reached.values()):
+        reached = {}  # All are zero, as when both of LoRA's matrices start so.
     names = {(replicas.places[copy.rank].stage, copy.name) for copy in reached}
     return [
         copy
@@ -110,8 +125,8 @@ def _unmoved(training: Training) -> dict[str, list[Copy]]:
 def _every_parameter_trains(training: Training) -> Violations:
     if copies := _without_gradient(training):
         message = (
-            f"No gradient ever reaches {_named(training, copies)}, which the model uses and an "
-            "optimizer holds. If that is meant, set requires_grad to False."
+            f"No gradient but zero ever reaches {_named(training, copies)}, which the model uses "
+            "and an optimizer holds. If that is meant, set requires_grad to False."
         )
         yield Violation("no gradient", message, size=len(copies))
     for reason, copies in _unmoved(training).items():

@@ -50,6 +50,8 @@ class Combination:
     """The parameters whose copies are given different gradients."""
     rescaled: dict[Identity, float] = field(default_factory=dict)
     """The parameters that are given another multiple of their gradient than the rest."""
+    clipping: dict[int, float] = field(default_factory=dict)
+    """If the ranks clip by different factors, each rank's."""
     doubt: str = ""
 
     @property
@@ -86,7 +88,7 @@ class Gradients:
     def __init__(
         self, replicas: Replicas, given: dict[Backward, Samples], ranks: dict[int, Applied]
     ) -> None:
-        self._replicas = replicas
+        self.replicas = replicas
         self.backwards = list(given)
         self.not_finite = {k for k, own in given.items() if not all(map(_is_finite, own.values()))}
         """If what was applied is finite, these were thrown away, as a trial on empty buffers is."""
@@ -112,7 +114,7 @@ class Gradients:
         floor = 1e-3 * max(sizes, default=0)
         for rank, samples in sorted(by_rank.items()):
             for name, values in samples.items():
-                identity = self._replicas.identities[Copy(rank, name)]
+                identity = self.replicas.identities[Copy(rank, name)]
                 earlier = found.setdefault(identity, values)
                 if not _is_close(earlier, values, _LARGEST_RESIDUAL, floor):
                     unequal.append(identity)
@@ -128,9 +130,9 @@ class Gradients:
                 copy = Copy(rank, name)
                 if len(np.unique(values[np.isfinite(values)])) > 4:
                     first = firsts.setdefault(values.tobytes(), copy)
-                    starts = {self._replicas.facts[each].get("start") for each in (first, copy)}
+                    starts = {self.replicas.facts[each].get("start") for each in (first, copy)}
                     on_two_stages = (
-                        len({self._replicas.places[c.rank].stage for c in (first, copy)}) > 1
+                        len({self.replicas.places[c.rank].stage for c in (first, copy)}) > 1
                     )
                     if len(starts - {None}) > 1 and (first.name == name or on_two_stages):
                         yield first, copy
@@ -175,7 +177,10 @@ def combination_of(
     if not gradients.applied:
         return Combination(alike, doubt="the optimizer's gradients could not be read")
     half = any(each.is_half for each in passes)
-    found = _Equations(gradients, half).solved(earlier)
+    equations = _Equations(gradients, half)
+    if equations.are_empty:
+        return Combination(alike, doubt="every gradient that was sampled is zero")
+    found = replace(equations.solved(earlier), clipping=_uneven_clipping(gradients.ranks))
     if found.factors:
         found = replace(found, factors=found.factors | dict.fromkeys(gradients.not_finite, 0.0))
     is_exact = all(each.exact for each in gradients.ranks.values())
@@ -183,6 +188,17 @@ def combination_of(
     # Copies of a tensor have the same norm, and count once.
     totals = [norm(own) for own in (*norms, list({value for own in norms for value in own}))]
     return replace(found, knows_scale=is_exact and not any(_is_round(t, half) for t in totals))
+
+
+def _uneven_clipping(ranks: dict[int, Applied]) -> dict[int, float]:
+    """Return the one factor by which each rank clips all its gradients, unless they agree."""
+    factors = {}
+    for rank, applied in ranks.items():
+        before, after = shared(applied.gradient, applied.left)
+        factor = norm(after) / norm(before) if before.any() else np.nan
+        if norm(after - factor * before) < 0.01 * norm(after):
+            factors[rank] = factor
+    return factors if factors and min(factors.values()) < 0.98 * max(factors.values()) else {}
 
 
 class _Equations:
@@ -205,14 +221,18 @@ class _Equations:
         usual = np.median([norm(basis) for basis, _ in self._rows.values()] or [0])
         # What is left of a gradient that cancels out, as a key's bias has, is only rounding.
         self._rows = {k: row for k, row in self._rows.items() if norm(row[0]) > 1e-4 * usual}
+        self.are_empty = not self._rows
+        replicas = gradients.replicas
+        self._copies = {
+            key: sum(replicas.places[copy.rank] == (key.stage, 0) for copy in replicas.copies[key])
+            for key in self._rows
+        }
 
     def solved(self, earlier: list[ByIdentity]) -> Combination:
         """Return the simplest combination that explains the applied gradient.
 
         In turn: one factor for all backward passes, one for each, and the last step's gradient too.
         """
-        if not self._rows:
-            return Combination(dict.fromkeys(self._backwards, 1.0))
         factors = np.ones(len(self._backwards))
         multiples = self._multiples(factors)
         if 5 * np.isnan(list(multiples.values())).sum() > len(multiples):
@@ -248,7 +268,10 @@ class _Equations:
         return multiples
 
     def _with_multiples(self, factors: Array, multiples: dict[Identity, float]) -> Combination:
-        known = sorted(each for each in multiples.values() if not np.isnan(each))
+        # Those with the most copies over DP set the standard. Experts may outnumber them.
+        fitting = {key: each for key, each in multiples.items() if not np.isnan(each)}
+        most = max((self._copies[key] for key in fitting), default=0)
+        known = sorted(each for key, each in fitting.items() if self._copies[key] == most)
         usual = known[len(known) // 2] if known else np.nan
         if not np.isfinite(usual):
             return Combination(doubt=_no_sum("the optimizer's gradient", 1))

@@ -167,6 +167,8 @@ def _placements(
     hidden = [np.array(end.rows) for end in ends if end.rows is not None]
     is_whole = np.prod(events[0]["shape"]) == np.prod(shape)
     rows = events[0].get("rows")
+    if is_whole and rows and hidden and np.isin(rows, hidden[0]).all():
+        is_whole = len(rows) != hidden[0].size  # They may be sorted, by whether they have a label.
     if is_whole or rows is None or (hidden and rows == hidden[0].ravel().tolist()):
         yield from _cuts(shape, events[0]["shape"], len(events))
     elif len(hidden) == len(ends):

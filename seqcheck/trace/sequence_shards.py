@@ -9,6 +9,8 @@ from seqcheck.core.observation import Array
 from seqcheck.trace.passes import Pass, rearranged
 
 Steps = list[list[Pass]]
+_AXES = {"contiguous": "sp", "zigzag": "cp", "striped": "cp"}
+"""The ways to cut a row, and the axis that each is reported as."""
 
 
 def with_rows_first(steps: Steps) -> Steps:
@@ -26,28 +28,30 @@ def joined_rows(
 ) -> tuple[Steps, dict[str, int]]:
     """Return the passes with their shards joined, and the axis along which they were cut, if any.
 
-    `ranks` are those that hold data of their own. Each group size is tried with a zigzag cut (CP)
-    and a contiguous one (SP). The one is kept under which most shard edges continue a sequence.
+    `ranks` are those that hold data of their own. Each group size is tried with each cut. The one
+    is kept under which most shard edges continue a sequence.
     `consecutive_ids` says that the ids of an example count up, as generated ones do.
     """
     best = 0.5
     found: tuple[Steps, dict[str, int]] = (steps, {})
     for size in (n for n in range(2, len(ranks) + 1) if len(ranks) % n == 0):
         groups = [ranks[start : start + size] for start in range(0, len(ranks), size)]
-        for zigzag in (False, True):
+        for cut, axis in _AXES.items():
             seams: list[Array] = []
-            joined = [list(_joined(s, groups, zigzag, consecutive_ids, seams)) for s in steps]
+            joined = [list(_joined(s, groups, cut, consecutive_ids, seams)) for s in steps]
+            # Interleaved, the positions of two unrelated rows go on at every second edge.
+            least = max(best, 0.75) if cut == "striped" else best
             # A larger group that mends as large a share is the real one.
-            if seams and (flags := np.concatenate(seams)).sum() > 1 and flags.mean() >= best:
-                best = float(flags.mean()) - 0.05 * zigzag
-                found = (joined, {"cp" if zigzag else "sp": size})
+            if seams and (flags := np.concatenate(seams)).sum() > 1 and flags.mean() >= least:
+                best = float(flags.mean()) - 0.05 * (cut == "zigzag")
+                found = (joined, {axis: size})
     return found
 
 
 def _joined(
     passes: list[Pass],
     groups: list[Sequence[int]],
-    zigzag: bool,
+    cut: str,
     consecutive_ids: bool,
     seams: list[Array],
 ) -> Iterator[Pass]:
@@ -58,36 +62,41 @@ def _joined(
             yield from (each for own in by_rank for each in own)
             continue
         for shards in zip(*by_rank, strict=True):
-            is_halved = zigzag and not any(s.tokens.shape[1] % 2 for s in shards)
-            whole = rearranged(shards, partial(_end_to_end, zigzag=is_halved))
-            pieces = _pieces([shard.tokens for shard in shards], is_halved)
-            at = np.cumsum([piece.shape[1] for piece in pieces])[:-1]
-            at = np.delete(at, len(at) // 2) if len(at) >= len(group) else at  # One rank's own.
+            owners, columns = _order([shard.tokens.shape[1] for shard in shards], cut)
+            whole = rearranged(shards, partial(_in_order, columns=columns))
+            at = np.flatnonzero(np.diff(owners)) + 1
             before = whole.tokens[:, at - 1]
             after = whole.tokens[:, at]
             is_next = whole.targets[:, at - 1] == after
             if whole.positions is not None:
                 goes_on = whole.positions[:, at] == whole.positions[:, at - 1] + 1
+                # The positions may be what is wrong.
+                goes_on |= is_next & whole.communicates & (len(before) > 1)
                 seams.append(goes_on[goes_on | (after != before)])
-            elif not zigzag and not whole.communicates:
+            elif cut != "zigzag" and not whole.communicates:
                 # DP ranks that read one stream hold its next tokens too, and exchange nothing.
                 seams.append(np.zeros(len(before), bool))
             elif consecutive_ids:
                 seams.append((is_next | (after == before + 1))[(after != before) & (before > 1)])
             else:
                 seams.append(is_next[whole.live[:, at - 1] & (after != before)])
-            if whole.positions is None and not zigzag:
-                whole.pieces = np.hstack([np.full(s.tokens.shape, s.rank) for s in shards])
+            if whole.positions is None and cut == "contiguous":
+                whole.pieces = np.broadcast_to(owners, whole.tokens.shape)
             yield whole
 
 
-def _end_to_end(grids: list[Array], zigzag: bool) -> Array:
-    return np.hstack(_pieces(grids, zigzag))
+def _in_order(grids: list[Array], columns: Array) -> Array:
+    return np.hstack(grids)[:, columns]
 
 
-def _pieces(grids: list[Array], zigzag: bool) -> list[Array]:
-    """Return the shards' pieces, in the order of the whole row."""
-    if not zigzag:
-        return grids
-    halves = [np.hsplit(grid, 2) for grid in grids]
-    return [early for early, _ in halves] + [late for _, late in reversed(halves)]
+def _order(widths: list[int], cut: str) -> tuple[Array, Array]:
+    """Return each column of the whole row: its shard, and its place among the shards end to end."""
+    owners = np.repeat(np.arange(len(widths)), widths)
+    shards = np.split(np.arange(sum(widths)), np.cumsum(widths)[:-1])
+    columns = np.concatenate(shards)
+    if cut == "zigzag" and not any(width % 2 for width in widths):
+        halves = [np.split(shard, 2) for shard in shards]
+        columns = np.concatenate([early for early, _ in halves] + [x for _, x in halves[::-1]])
+    elif cut == "striped" and len(set(widths)) == 1:
+        columns = np.stack(shards, axis=1).ravel()
+    return owners[columns], columns

@@ -97,7 +97,7 @@ class Stages:
         ends = [Ending(c[-1].readings, c[-1].facts.get("rows")) for c in peers]
         is_seen_whole = len(self._parameters) == self._world
         labels = labels_of(tokens, ends, is_one_of_many=self._world > 1, is_sure=is_seen_whole)
-        if not labels.doubt or len(chain) > 1:
+        if not labels.doubt or len(chain) > 1 or len(peers) > 1:
             for tp, each in enumerate(peers):
                 for stage, rank in enumerate(dict.fromkeys(part.rank for part in each)):
                     self.places[rank] = max(self.places.get(rank, Place()), Place(stage, tp))

@@ -209,11 +209,15 @@ class Training:
         """For `attention` and `gradient`, why reruns could not tell."""
         windows = self.windows.all
         steps = with_rows_first([window.passes for window in windows])
-        passes = [each for step in steps for each in step]
-        if source and not observed_passes.holds_records(passes, source, named=named):
-            source = None
-        self.source = source
-        steps = self._with_layout(steps)
+
+        def holds_records(steps: list[list[Pass]]) -> bool:
+            passes = [each for step in steps for each in step]
+            return bool(source and observed_passes.holds_records(passes, source, named=named))
+
+        is_traced = holds_records(steps)
+        steps = self._with_layout(steps, consecutive_ids=is_traced)
+        # A striped shard shows no record until it has been joined.
+        source = self.source = source if is_traced or holds_records(steps) else None
         self._drop_warm_up(steps)
         passes = [each for step in steps for each in step]
         has_fp8 = any(each.has_fp8 for each in passes)
@@ -235,12 +239,12 @@ class Training:
                 self.steps.append(_step(window, micro_batches))
         self.batches = [each for step in self.steps for each in step.batches]
 
-    def _with_layout(self, steps: list[list[Pass]]) -> list[list[Pass]]:
+    def _with_layout(self, steps: list[list[Pass]], *, consecutive_ids: bool) -> list[list[Pass]]:
         """Work the layout out, and return the passes with their sequence shards joined."""
         places = self.windows.replicas.places
         pp, tp = (1 + max(axis) for axis in zip(*places.values(), strict=True))
         firsts = [rank for rank, place in places.items() if not any(place)]
-        steps, cut = joined_rows(steps, firsts, consecutive_ids=self.source is not None)
+        steps, cut = joined_rows(steps, firsts, consecutive_ids)
         self.data_ranks = max(self.job[0].world // (pp * tp), 1)
         dp = max(self.data_ranks // max(cut.values(), default=1), 1)
         self.layout = Layout(dp=dp, tp=tp, pp=pp, **cut)

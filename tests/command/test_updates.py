@@ -74,6 +74,9 @@ class Parallel(nn.Sequential):
         from concurrent.futures import ThreadPoolExecutor as Pool
         return torch.cat(list(Pool(2).map(lambda part: replica(model)(part), ids.chunk(2))))"""
 LOSS = "loss = F.cross_entropy(model(ids).mT, labels)"
+SORTED = """order = (labels < 0).flatten().int().argsort(stable=True)
+    logits = model.head(model.trunk(ids).flatten(0, 1)[order])
+    loss = F.cross_entropy(logits, labels.flatten()[order])"""
 FUSED = ("model(ids).mT", "(model.trunk(ids) @ model.head.weight.T).mT")
 WINDOW = ("column > column[:, None]", "(column > column[:, None]) | (column < column[:, None] - 1)")
 BF16 = ("model = Model()", "model = Model().bfloat16()", ".mT,", ".mT.float(),")
@@ -105,6 +108,7 @@ RIGHT = {
     "only the head trains": ("model = Model()", "model = Model().requires_grad_(False)\n"
                              "model.head.requires_grad_()"),
     "no seed": ("torch.manual_seed(0)", "import random", *before_training("random.shuffle(rows)")),
+    "labelled positions sorted to the front": (LOSS, SORTED),
     "int32 ids": ("model(ids)", "model(ids.int())"),
 }  # fmt: skip
 
@@ -136,6 +140,8 @@ TWINS = [
          fails=NOT_THE_LOSS, says="for layers.1.up.bias is not that of the loss. It is 1.1 times"),
     twin("a detached layer", "x = layer(x)", "x = layer(x.detach())",
          fails=(GRADIENT, "no gradient"), says="embedding.weight"),
+    twin("every gradient is zero", *before_training("for p in model.parameters(): "
+         "p.register_hook(torch.zeros_like)"), fails=(GRADIENT, "no gradient")),
     twin("a stale optimizer", *before_training("import copy\nmodel = copy.deepcopy(model)"),
          fails=NEVER_MOVES, says="No optimizer"),
     twin("a rate of 0", "lr=1e-3", "lr=0", fails=NEVER_MOVES, says="rate is 0"),
@@ -163,6 +169,32 @@ def test_a_wrong_twin_fails(check, edits, ranks, fault, words):
     report = check(*edits, ranks=ranks)
     messages = {(result.rule, result.cause): result.message for result in report.failures}
     assert words in messages[fault]
+
+
+GATHERS = """def gathered(x):
+    return torch.stack(torch.distributed.nn.all_gather(x.contiguous()), 2).flatten(1, 2)
+
+
+class Layer("""
+STRIPED = (
+    "class Layer(", GATHERS, "import torch\n", "import torch\nimport torch.distributed.nn\n",
+    "arange(x.shape[1])", "arange(world * x.shape[1])",
+    "column[:, None]", "column[rank::world, None]",
+    "*self.up(x).chunk(3, -1)",
+    "self.up(x)[..., :32], *gathered(self.up(x))[..., 32:].chunk(2, -1)",
+    "in step[rank::world]], True, 0)", "in step], True, 0)\n"
+    "    ids = F.pad(ids, (0, 18 - ids.shape[1]))[:, rank::world]",
+    "in step[rank::world]], True, -100)", "in step], True, -100)\n"
+    "    labels = F.pad(labels, (0, 18 - labels.shape[1]), value=-100)[:, rank::world]",
+)  # fmt: skip
+
+
+@pytest.mark.long
+def test_striped_shards_are_joined(check):
+    report = check(*STRIPED, ranks=2)
+    assert_clean(report)
+    assert str(report.results[0].layout) == "cp=2"
+    assert rules(report, "passed") >= {GRADIENT, ATTENTION, "supervision-exact", "dp-partition"}
 
 
 @pytest.mark.long
