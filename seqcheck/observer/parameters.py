@@ -157,6 +157,7 @@ class Parameters:
                 each,
                 start=None if self.has_moved else zlib.crc32(sample.encode()),
                 values=sample if each.is_sampled else None,
+                size=len(flat),
                 is_constant=bool((each.values == each.values[0]).all()),
                 spacing=float(each.values.abs().max()) * torch.finfo(flat.dtype).eps,
                 is_split=bool(getattr(tensor, "tensor_model_parallel", False)),

@@ -222,11 +222,7 @@ class _Equations:
         # What is left of a gradient that cancels out, as a key's bias has, is only rounding.
         self._rows = {k: row for k, row in self._rows.items() if norm(row[0]) > 1e-4 * usual}
         self.are_empty = not self._rows
-        replicas = gradients.replicas
-        self._copies = {
-            key: sum(replicas.places[copy.rank] == (key.stage, 0) for copy in replicas.copies[key])
-            for key in self._rows
-        }
+        self._say = {key: _say_of(gradients.replicas, key) for key in self._rows}
 
     def solved(self, earlier: list[ByIdentity]) -> Combination:
         """Return the simplest combination that explains the applied gradient.
@@ -268,13 +264,13 @@ class _Equations:
         return multiples
 
     def _with_multiples(self, factors: Array, multiples: dict[Identity, float]) -> Combination:
-        # Those with the most copies over DP set the standard. Experts may outnumber them.
-        fitting = {key: each for key, each in multiples.items() if not np.isnan(each)}
-        most = max((self._copies[key] for key in fitting), default=0)
-        known = sorted(each for key, each in fitting.items() if self._copies[key] == most)
-        usual = known[len(known) // 2] if known else np.nan
-        if not np.isfinite(usual):
-            return Combination(doubt=_no_sum("the optimizer's gradient", 1))
+        known = sorted(
+            (each, self._say[key]) for key, each in multiples.items() if np.isfinite(each)
+        )
+        if not known:
+            return Combination(doubt=_no_sum("the optimizer's gradient", None))
+        says = np.cumsum([say for _, say in known])
+        usual = known[int(np.searchsorted(says, says[-1] / 2))][0]
         rescaled = {}
         for identity, multiple in multiples.items():
             basis, _ = self._rows[identity]
@@ -287,6 +283,18 @@ class _Equations:
             rescaled=rescaled,
             doubt=_no_sum(f"the gradient of {odd[0]}", None) if odd else "",
         )
+
+
+def _say_of(replicas: Replicas, identity: Identity) -> float:
+    """Return how much a parameter counts towards the usual multiple, from which others may stray.
+
+    Norms and experts are the likeliest to stray. Norms are small, and experts have few DP copies.
+    """
+    copies = replicas.copies[identity]
+    over_dp = sum(replicas.places[copy.rank] == (identity.stage, 0) for copy in copies)
+    return float(
+        np.sqrt(max(replicas.facts[c].get("size", 1) for c in copies)) * max(over_dp, 1) ** 4
+    )
 
 
 def _no_sum(what: str, misfit: float | None) -> str:

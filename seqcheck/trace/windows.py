@@ -97,6 +97,9 @@ class Windows:
             window.losses = {key: event["loss"] for key, event in backwards if "loss" in event}
             window.unclipping = max(factors.values(), default=1.0)
             sums = [(r, *e["checksums"].values()) for r, e in of("step") if "checksums" in e]
+            if number == 1:  # Code may change weights between a backward pass and its step.
+                known = self.replicas.facts.items()
+                sums = [(*c, f["start"]) for c, f in known if f.get("start") is not None]
             window.weights = hash(frozenset(sums)) if sums else None
             kept = ("call", "recorded", "promises")
             for rank, own in calls.items():

@@ -11,7 +11,7 @@ TORCH = ROOT / "matrix/jobs/tp_pp.py"
 LINKS = {"dp-partition", "supervision-exact", "documents-isolated", "gradient-matches"}
 GRADIENT, REPLICAS, ATTENTION = "gradient-matches", "replicas-agree", "documents-isolated"
 QUICK = {
-    "tp=2,sp=1", "pp=2", "ep=1", "--tp 2", "an input's gradient is not summed",
+    "tp=2,sp=1", "pp=2", "an input's gradient is not summed",
     "norms are not summed under SP", "a stage gets no mask", "experts are averaged",
 }  # fmt: skip
 """The others are marked `long`."""
