@@ -77,6 +77,7 @@ def results_of(training: Training, base: Result) -> list[Result]:
         tally.judge([run], on_both if decoded else on_tokens, len(passes))
     weighed = len(gradient_matches.weighed_steps(training))
     tally.judge([training], [RULES["gradient-matches"]], max(weighed, 1))
+    tally.judge([training], [isolated], 0)
     tally.judge([training], rules_named(["dp-partition", "replicas-agree"]))
     doubts = dict.fromkeys(ON_TARGETS, _doubt_of_targets(training)) | {
         "documents-isolated": _doubt_of_attention(training),

@@ -9,8 +9,10 @@ from seqcheck.rules.documents_isolated import documents_isolated
 from seqcheck.rules.violation import Violation, Violations, at, first
 from seqcheck.trace.passes import Probe
 from seqcheck.trace.traced import TracedBatch
-from seqcheck.trace.training import MicroBatch, ObservedStep
+from seqcheck.trace.training import MicroBatch, ObservedStep, Training
 from seqcheck.trace.vocabulary import EOS
+
+_MOST_ROLES = 4
 
 
 def _tolerance(each: MicroBatch) -> float:
@@ -138,3 +140,46 @@ def _blind_spots(each: MicroBatch) -> list[Violation | None]:
             )
             found.append(at(batch, cell, "blind", message, "position", _table(probe)))
     return found
+
+
+def _unmarked_starts(training: Training) -> list[Array]:
+    """Return where a further document seems to start, in each probed batch of a user's own data.
+
+    A token that opens or closes every document marks them. One that is always followed by the same
+    few tokens marks the turns of a chat.
+    """
+    batches = [each for each in training.batches if len(each.seen.probes) > 1]
+    if training.source or training.policy.cross_documents or not batches:
+        return []
+    tokens = np.concatenate([each.batch.tokens for each in batches])
+    documents = np.concatenate([each.documents for each in batches])
+    opens = np.concatenate([np.diff(each.documents, prepend=-1) != 0 for each in batches])
+    opens &= documents >= 0
+    closes = (np.roll(opens, -1) | (np.roll(documents, -1) < 0)) & (documents >= 0)
+    for edges, offset in ((opens, 0), (closes, 1)):
+        markers = np.unique(tokens[edges])
+        inner = np.isin(tokens, markers) & ~opens & ~closes & (documents >= 0)
+        followers = np.unique(tokens[np.roll(inner, 1)])
+        if len(markers) == 1 and edges.sum() > 3 and len(followers) > _MOST_ROLES:
+            cuts = np.cumsum([each.batch.tokens.size for each in batches])[:-1]
+            return np.split(np.roll(inner, offset), cuts)
+    return []
+
+
+@documents_isolated.also(when=_unmarked_starts)
+def _seeming_documents_are_apart(training: Training) -> Violations:
+    batches = (each for each in training.batches if len(each.seen.probes) > 1)
+    for each, starts in zip(batches, _unmarked_starts(training), strict=True):
+        groups = np.cumsum(starts | (np.diff(each.documents, prepend=-1) != 0))
+        for probe in each.seen.probes[1:] if is_repeatable(each) else ():
+            is_apart = _since_disturbed(groups, probe) < 0
+            is_after = _since_disturbed(each.documents, probe) > 0
+            moves = probe.moved.ravel() > _tolerance(each)
+            for cell in first(_judged(each) & is_apart & is_after & moves):
+                message = (
+                    "The rows seem to hold several documents, marked by a token that starts or "
+                    f"ends each, and these see each other: as at {each.batch.name(cell)} in step "
+                    f"{each.step}. If that is meant, declare it: --set cross_documents=true."
+                )
+                yield Violation("unmarked documents", message, warning=True)
+                return

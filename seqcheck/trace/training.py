@@ -82,7 +82,7 @@ class MicroBatch:
         """The generated records' tokens among its inputs, each as often as it holds them."""
         assert isinstance(self.batch, TracedBatch)
         origins = self.batch.source.origin(self.seen.tokens)
-        return list(origins[origins >= 0].tolist())
+        return origins[origins >= 0].tolist()
 
     @property
     def own_weights(self) -> Array:

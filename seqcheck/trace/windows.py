@@ -1,6 +1,5 @@
 """Gathers all ranks' events into optimizer steps, and keeps of each only what the rules need."""
 
-from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from heapq import merge
 from itertools import groupby, repeat
@@ -144,7 +143,3 @@ def _number_cells(passes: list[Pass]) -> None:
     for each in passes:
         each.cells = start + np.arange(each.tokens.size).reshape(each.tokens.shape)
         start += each.tokens.size
-
-
-def passes_of(windows: list[Window]) -> Iterator[Pass]:
-    return (each for window in windows for each in window.passes)

@@ -197,6 +197,22 @@ def test_striped_shards_are_joined(check):
     assert rules(report, "passed") >= {GRADIENT, ATTENTION, "supervision-exact", "dp-partition"}
 
 
+OWN_ROWS = """rows = torch.randint(4, 99, (24, 17))
+rows[:, ::4] = 2
+{turns}
+rows = [(row[:-1], row[1:]) for row in rows]"""
+
+
+@pytest.mark.long
+@pytest.mark.parametrize(
+    ("turns", "causes"), [("", ["unmarked documents"]), ("rows[:, 1::4] = 3", [])]
+)
+def test_documents_that_only_a_token_marks_are_told_from_a_chats_turns(check, turns, causes):
+    report = check(*before_training(OWN_ROWS.format(turns=turns)))
+    assert [result.cause for result in report.results if result.is_finding] == causes
+    assert report.exit_code == 0
+
+
 @pytest.mark.long
 def test_a_declared_window_passes(check):
     assert_clean(check(*WINDOW, settings={"attention_window": 2}))
