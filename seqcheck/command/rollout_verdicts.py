@@ -70,6 +70,11 @@ def results_of(
         "It needs rewards that seqcheck knows: give the command {reward} as its reward function."
     )
     needs = training.steps[0].doubt if rounds else needs
+    if rounds:
+        _, advantage, divisor = best
+        how = ", ".join(f"{name} {value}" for name, value in advantage.items())
+        reading = f"the weights as advantages with {how}, over the divisor `{divisor}`"
+        base = replace(base, readings=(reading,))
     found = [
         r
         for rule in (*ON_TOKENS, *ON_WEIGHTS)

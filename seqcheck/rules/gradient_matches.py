@@ -24,7 +24,14 @@ from seqcheck.rules.rule import rule
 from seqcheck.rules.violation import Bound, Violation, Violations, at, first
 from seqcheck.trace.replicas import Copy, listed
 from seqcheck.trace.table import lines
-from seqcheck.trace.training import MicroBatch, ObservedStep, Training, as_share, is_dropped
+from seqcheck.trace.training import (
+    OWN_WEIGHTS,
+    MicroBatch,
+    ObservedStep,
+    Training,
+    as_share,
+    is_dropped,
+)
 
 
 @rule(
@@ -177,6 +184,15 @@ def _labels_weigh_their_share(training: Training) -> Violations:
     # In a wrongly weighted run, a step of one micro-batch is even, and would be reported too.
     if not uneven:
         yield from _rescaled(training, [step for step in steps if not _dropped(step)])
+
+
+@gradient_matches.also(when=lambda job: job.unknown_loss == OWN_WEIGHTS)
+def _odd_loss_is_declared(training: Training) -> Violations:
+    message = (
+        f"The loss is no plain cross-entropy: {training.unknown_loss}. A softmax that is taken "
+        "twice looks the same. If it is meant, declare it: --set loss=any."
+    )
+    yield Violation("own weights", message, warning=True)
 
 
 def is_rescaled(training: Training, step: ObservedStep) -> bool:

@@ -25,6 +25,7 @@ from seqcheck.trace.windows import Window, Windows
 
 LARGEST_ERROR = 0.05
 """A weight that may be off by more than this share is not judged."""
+OWN_WEIGHTS = "each target has a weight of its own, as in a focal loss or DFT"
 
 
 def as_share(weight: float) -> str:
@@ -320,7 +321,7 @@ class Training:
                     if len(own) > 4:
                         spread.append(len(np.unique(np.round(np.log(own) / 0.1))) > 3)
         if 2 * sum(spread) > len(spread):
-            return "each target has a weight of its own, as in a focal loss or DFT"
+            return OWN_WEIGHTS
         return ""
 
 

@@ -200,6 +200,13 @@ def test_a_loop_with_its_own_data_gets_the_rules_that_need_no_records(check):
     assert rules(check("own_data", "chunk[1:]", "chunk[:-1]"), "failed") == {"shift-exactly-once"}
 
 
+@pytest.mark.long
+def test_a_few_wrong_labels_in_own_data_are_not_excused(check):
+    some = "chunk[:-1], torch.cat([chunk[:3], chunk[4:]])"
+    report = check("own_data", "chunk[:-1], chunk[1:]", some)
+    assert rules(report, "failed") == {"shift-exactly-once"}
+
+
 def test_a_loss_that_cannot_be_decoded_is_neither_a_failure_nor_a_pass(check):
     report = check("padding_free", "-logps.gather(1, ids[1:][trained, None])", "logps.square()")
     assert report.exit_code == 2
@@ -212,7 +219,8 @@ def test_a_loss_that_cannot_be_decoded_is_neither_a_failure_nor_a_pass(check):
 @pytest.mark.long
 def test_weights_that_follow_the_model_are_not_judged(check):
     focal = ("-logps.gather(", "-(logps * logps.exp().detach()).gather(")
-    report = check("padding_free", *focal)
+    assert finding(check("padding_free", *focal), WEIGHTS).cause == "own weights"
+    report = check("padding_free", *focal, settings={"loss": "any"})
     assert_clean(report)
     assert WEIGHTS in rules(report, "inconclusive")
     assert TARGETS in rules(report, "passed")
