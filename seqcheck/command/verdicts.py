@@ -140,6 +140,8 @@ def _doubt_of_attention(training: Training) -> str:
         return training.rerun_doubts.get("attention", "") or "Attention could not be probed."
     if not all(map(documents_probed.is_repeatable, probed)):
         return "The model gives another result when it is run again on the same input."
+    if documents_probed.has_no_attention(probed):
+        return "No position sees an earlier one, and the model seems to have no attention."
     return ""
 
 

@@ -55,11 +55,16 @@ def sees_its_own_past_alone(step: Step) -> Violations:
     blind = [found for each in batches for found in _blind_spots(each)]
     # In other data documents may end unmarked, so only a model that is mostly blind is blamed.
     is_traced = isinstance(batches[0].batch, TracedBatch)
-    if all(blind) and not batches[0].seen.has_attention:
-        message = "No position sees an earlier one, and the model seems to have no attention."
-        yield from (Violation("no attention", message, warning=True) for _ in blind[:1])
-    elif is_traced or 2 * sum(map(bool, blind)) > max(len(blind), 2):
+    is_blamed = is_traced or 2 * sum(map(bool, blind)) > max(len(blind), 2)
+    if is_blamed and not has_no_attention(batches):
         yield from filter(None, blind)
+
+
+def has_no_attention(batches: list[MicroBatch]) -> bool:
+    """True if no position sees an earlier one, and the model has nothing that is meant to."""
+    if batches[0].seen.has_attention:
+        return False
+    return all(found for each in batches for found in _blind_spots(each))
 
 
 def _table(probe: Probe) -> dict[str, Array]:

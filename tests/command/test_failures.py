@@ -77,7 +77,13 @@ def test_the_keeper_cleans_up_after_seqcheck_is_killed(waiting):
     assert waiting.wait(30) == -signal.SIGKILL
 
 
-@pytest.mark.parametrize("death", ["raise ValueError", "import os; os.kill(os.getpid(), 9)"])
+@pytest.mark.parametrize(
+    "death",
+    [
+        "raise ValueError",
+        pytest.param("import os; os.kill(os.getpid(), 9)", marks=pytest.mark.long),
+    ],
+)
 def test_a_shell_cannot_hide_that_training_died(cli, death):
     Path("train.py").write_text(OWN_DATA + death)
     done = cli("run", "--", "sh", "-c", f"{sys.executable} train.py | cat")
@@ -92,7 +98,7 @@ def test_a_job_that_outlives_a_full_disk_does_not_pass(cli):
     assert (done.exit_code, "What the observer saw was lost" in said(done)) == (2, True)
 
 
-@pytest.mark.parametrize("then", ["", "; true"])
+@pytest.mark.parametrize("then", ["", pytest.param("; true", marks=pytest.mark.long)])
 def test_a_job_that_fills_a_real_disk_does_not_pass(tmp_path, then):
     as_root = ["unshare", "--map-root-user", "--mount"]
     if subprocess.run([*as_root, "true"], timeout=30).returncode:

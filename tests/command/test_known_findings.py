@@ -59,8 +59,7 @@ def test_a_finding_that_grows_is_new_until_it_is_accepted_again(cli, run, accept
     done = run("--known", "known.json", **later)
     assert (done.exit_code, "A known finding has grown" in done.output) == (1, True)
     assert "1 added" in accept(cli)
-    findings = json.loads(Path("known.json").read_text())["findings"]
-    assert len([each for each in findings if each["cause"] != "no attention"]) == 1
+    assert len(json.loads(Path("known.json").read_text())["findings"]) == 1
     assert run("--known", "known.json", **later).exit_code == 0
 
 
@@ -72,6 +71,7 @@ def test_labels_that_are_not_shifted_do_not_stand_for_labels_shifted_twice(cli, 
     assert (found.known, found.grown) == (False, True)
 
 
+@pytest.mark.long
 def test_an_entry_with_no_extent_gets_one_and_keeps_its_reason(cli, run):
     run(factor=LAST)
     accept(cli)

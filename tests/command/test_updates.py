@@ -1,5 +1,7 @@
 """`seqcheck run` on the last links: the optimizer's gradient, the update, and the reruns."""
 
+import sys
+
 import pytest
 from verdicts import assert_clean, finding, rules
 from warm_loops import edited, use_forks
@@ -265,12 +267,13 @@ def test_weights_that_a_rerun_cannot_put_back_cause_no_finding(check):
     assert GRADIENT in rules(report, "skipped")
 
 
+@pytest.mark.long
 def test_reruns_write_nothing_that_is_kept(tmp_path, cli):
     """A command with `--allow-write` is started again, in a sandbox that keeps nothing."""
     log = tmp_path / "log"
     writes = before_step(f"open({str(log)!r}, 'a').write('step ')")
     script = edited("small_lm", tmp_path, *writes, "torch.manual_seed(0)", "")
-    words = ("--set", "records=16", "--", "python", script, "{model}", "{data}")
+    words = ("--set", "records=16", "--", sys.executable, script, "{model}", "{data}")
     done = cli("run", "--allow-write", log, "--require", GRADIENT, "--strict", *words)
     assert done.exit_code == 0, done.output
     assert "SKIPPED" not in done.output

@@ -105,10 +105,10 @@ def test_a_password_that_is_a_common_word_leaves_the_report_readable(tmp_path, m
 
 def test_an_accepted_command_is_known_under_another_token(cli):
     Path("train.py").write_text(OWN_DATA.read_text().replace("    optimizer.zero_grad()\n", ""))
-    command = (sys.executable, "train.py", "--hub_token")
-    assert cli("run", "--json", "out/run.json", "--", *command, SECRET).exit_code == 1
+    command = ("--no-reruns", "--", sys.executable, "train.py", "--hub_token")
+    assert cli("run", "--json", "out/run.json", *command, SECRET).exit_code == 1
     assert SECRET not in every_format(cli)
-    assert cli("run", "--known", "out/known.json", "--", *command, "another-one").exit_code == 0
+    assert cli("run", "--known", "out/known.json", *command, "another-one").exit_code == 0
 
 
 def test_a_secret_in_an_older_report_goes_no_further(cli):

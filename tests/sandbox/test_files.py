@@ -169,6 +169,7 @@ def test_a_program_that_cannot_be_loaded_is_named(cli, way):
     assert (done.exit_code, "could not be started" in said(done)) == (2, True)
 
 
+@pytest.mark.long
 def test_the_steps_before_a_refused_change_are_judged(cli, monkeypatch):
     monkeypatch.setattr(execution, "WAYS", (False,))
     loop = ROOT / "tests/loops/own_data.py"

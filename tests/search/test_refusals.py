@@ -40,6 +40,7 @@ def long_pair(length, **options):
     return Case(kind="preference", examples=(pair,), options=options)
 
 
+@pytest.mark.long
 def test_a_crash_on_long_rows_fails_though_reference_log_probs_are_precomputed():
     report = seqcheck.check(StopsOnLongRows, settings=PRECOMPUTED, max_examples=1)
     (failure,) = (result for result in report.results if result.status == "failed")

@@ -85,6 +85,7 @@ def test_a_mixture_of_experts_passes_every_rule(search):
     }
 
 
+@pytest.mark.long
 def test_a_hybrid_leaks_under_positions_and_its_refusals_are_no_findings(search):
     results = search(model_type="olmo_hybrid")
     (leak,) = [r for r in results if r.is_finding]

@@ -115,6 +115,7 @@ def test_a_fault_is_found_and_nothing_else_fails(tmp_path, finding):
     assert finding in found and {each for each in found if "warns" not in each} <= {finding}
 
 
+@pytest.mark.long
 def test_a_sound_template_passes_every_rule_as_it_is_saved_on_windows(tmp_path):
     text = SOUND.replace("{% for m in", "\r\n{%- for m in")
     (tmp_path / "sound.jinja").write_bytes(text.encode("utf-8-sig"))
@@ -139,6 +140,7 @@ def test_a_processors_template_is_given_only_parts():
     assert "record-rendered: text lost" not in findings("idefics3", format="messages")
 
 
+@pytest.mark.long
 def test_the_report_counts_the_conversations_that_a_template_raised_on(tmp_path):
     strict = "{% if tools %}{{ raise_exception('No tools.') }}{% endif %}"
     (tmp_path / "strict.jinja").write_text(strict + SOUND)
