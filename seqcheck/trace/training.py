@@ -83,7 +83,7 @@ class MicroBatch:
         """The generated records' tokens among its inputs, each as often as it holds them."""
         assert isinstance(self.batch, TracedBatch)
         origins = self.batch.source.origin(self.seen.tokens)
-        return origins[origins >= 0].tolist()
+        return [int(origin) for origin in origins[origins >= 0]]
 
     @property
     def own_weights(self) -> Array:
