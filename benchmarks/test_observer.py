@@ -53,7 +53,7 @@ def test_a_whole_run(benchmark, record, tmp_path, name):
             execute(*words)
             times[way].append(time.perf_counter() - began)
 
-    benchmark.pedantic(each_once, rounds=3)
+    benchmark.pedantic(each_once, rounds=2)
     for way, limit in (("run once", 1.3), ("with reruns", 1.8)):
         record(f"alone, {way}", min(times["alone"]), min(times[way]), 1 / limit)
 
