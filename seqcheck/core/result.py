@@ -14,6 +14,11 @@ K = TypeVar("K")
 Status = Literal["passed", "failed", "warned", "skipped", "inconclusive", "error"]
 NOT_USED = "not used"
 """The cause of the skipped result that names a setting which had no effect."""
+NOT_JUDGED = "not judged"
+"""The cause of a command's result for a link that was not judged. It is an error where the link was
+needed for a pass, and otherwise a skip."""
+NOT_TRIED = "not tried"
+"""The cause of a command's skipped result for inputs that it refused, or that were never run."""
 COMMAND = "command"
 """The kind of the results of `seqcheck run`. Their `definition` is the whole command."""
 _SLACK = 1.25
@@ -85,6 +90,8 @@ class Result:
     """A known finding whose witness now passes."""
     cell: str | None = None
     """The matrix cell that gave this result."""
+    link: str = ""
+    """For a result with the cause `NOT_JUDGED`: records, targets, attention, gradient or update."""
     rows: tuple[int, ...] = ()
     """In a preflight, the records of the dataset that are affected, counted from 1."""
 
