@@ -10,12 +10,16 @@ import click
 from seqcheck.cli.check import message_of
 from seqcheck.cli.common import (
     ReportOnDisk,
+    allow_host_option,
+    allow_write_option,
     check_outputs,
     code_option,
+    command_option,
     deadline_option,
     device_option,
     file_option,
     flag,
+    gpus_option,
     json_option,
     launcher_option,
     markdown_option,
@@ -26,6 +30,7 @@ from seqcheck.cli.common import (
     repeatable,
     target_option,
 )
+from seqcheck.command import runner
 from seqcheck.command.verdicts import SPLIT
 from seqcheck.core import files, known_findings
 from seqcheck.core.errors import CannotCheck, SetupFailed, Unsupported
@@ -40,6 +45,7 @@ from seqcheck.report.overview import Overview, plural
 from seqcheck.report.replays import numbered
 from seqcheck.search import demands
 from seqcheck.search.replay import jobs_for, replay_each
+from seqcheck.stand_ins.device import REHEARSAL
 
 
 def replayable(
@@ -52,15 +58,16 @@ def replayable(
     """
     everything = numbered(report).items()
     commands = {n: r for n, r in everything if r.kind == COMMAND}
-    findings = {n: result for n, result in everything if result.witness}
+    findings = {n: result for n, result in everything if result.witness and n not in commands}
     if of_command:
-        findings = {n: r for n, r in commands.items() if not r.trigger and r.rule != SPLIT}
+        is_varied = any(r.trigger and r.status == "passed" and not r.stale for r in report.results)
+        findings = {n: r for n, r in commands.items() if not is_varied and r.rule != SPLIT}
         if not findings:
             raise CannotCheck(f"{name} has no finding of a command without --vary or --versus.")
     elif commands and not findings:
         raise CannotCheck(
             f"{name} is about a command, and a report alone never makes seqcheck run one. "
-            "Give it again: to `seqcheck run`, or to `seqcheck bisect` as --command 'COMMAND'."
+            "Give it again, to `seqcheck replay` or `seqcheck bisect`, as --command 'COMMAND'."
         )
     elif not findings:
         raise CannotCheck(
@@ -71,6 +78,27 @@ def replayable(
             listed = ", ".join(f"{n} ({result.rule})" for n, result in findings.items())
             raise CannotCheck(f"{name} has no finding {word!r}. It has: {listed}.")
     return {n: r for n, r in findings.items() if not only or {str(n), r.rule} & {*only}}
+
+
+def allowed_for(
+    command: Sequence[str] | None,
+    paths: Sequence[str],
+    hosts: Sequence[str],
+    device: str,
+    gpus: int | None,
+) -> dict[str, Any]:
+    """Return what a command may write, reach and run on, as arguments of `runner.run`."""
+    if (paths or hosts or gpus) and not command:
+        raise CannotCheck(
+            "--allow-write, --allow-host and --gpus are for a command. Give --command."
+        )
+    return {"allow_write": paths, "allow_host": hosts, **runner.device_options(device, gpus)}
+
+
+def device_of(report: Report, given: str) -> str:
+    """Return the device on which a command's findings run again. What was rehearsed is so again."""
+    was_rehearsed = any(result.device == REHEARSAL for result in report.results)
+    return REHEARSAL if was_rehearsed and given == "cpu" else given
 
 
 @click.command()
@@ -111,6 +139,10 @@ def report(
 @click.argument("report", type=Path)
 @only_option
 @target_option
+@command_option("--command", "For a report of `seqcheck run`: its command.")
+@allow_write_option
+@allow_host_option
+@gpus_option
 @code_option
 @pins_option
 @launcher_option
@@ -121,6 +153,10 @@ def replay(
     report: Path,
     only: Sequence[str],
     target: str | None,
+    command: list[str] | None,
+    allow_write: Sequence[str],
+    allow_host: Sequence[str],
+    gpus: int | None,
     device: str,
     deadline: float | None,
     json_path: Path | None,
@@ -128,8 +164,10 @@ def replay(
 ) -> int:
     """Run the witness of each finding in REPORT again, here or on other releases."""
     old = Report.load(report)
-    findings = replayable(old, report, only)
-    jobs_for(list(findings.values()), target, options["code"])  # Refuses code that was not named.
+    findings = replayable(old, report, only, of_command=bool(command))
+    allowed = allowed_for(command, allow_write, allow_host, device_of(old, device), gpus)
+    if not command:  # It refuses code that was not named.
+        jobs_for(list(findings.values()), target, options["code"])
     blanks = {
         number: unfinished(r.target, rule=r.rule, layout=r.layout, pins=options["pins"])
         for number, r in findings.items()
@@ -138,12 +176,16 @@ def replay(
     in_place = json_path and json_path.resolve() == report.resolve()
     output = None if in_place else json_path
     recording = ReportOnDisk(blanks, output, seed=old.seed, strict=old.strict)
-    parts = _parts(findings, target)
+    parts = [(None, list(findings))] if command else _parts(findings, target)
     with recording, recording.shown(everything=True), open_session(deadline, device) as session:
         for named, numbers in parts:
             try:
                 part = [findings[number] for number in numbers]
-                results = replay_each(session, part, target=named, **options)
+                if command:
+                    same = {"seed": old.seed, "deadline": deadline, "pins": options["pins"]}
+                    results = runner.replay(command, part, **same, **allowed)
+                else:
+                    results = replay_each(session, part, target=named, **options)
             except Exception as error:
                 if len(parts) == 1:
                     raise

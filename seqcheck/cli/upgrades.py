@@ -31,7 +31,7 @@ from seqcheck.cli.common import (
     replace_earlier,
     target_option,
 )
-from seqcheck.cli.reports import replayable
+from seqcheck.cli.reports import allowed_for, device_of, replayable
 from seqcheck.command import runner
 from seqcheck.core import files, known_findings
 from seqcheck.core.downstream import RULE
@@ -46,7 +46,6 @@ from seqcheck.report import changes, terminal
 from seqcheck.report.console import Styled, echo, note
 from seqcheck.search.searching import Request
 from seqcheck.search.session import GivenTarget
-from seqcheck.stand_ins.device import REHEARSAL
 from seqcheck.upgrades import bisecting, diffing
 
 _OPTIONS_OF_CHECK = (
@@ -122,7 +121,7 @@ def compare(
 
     It replays each side's witnesses on the other, and then prints what `diff` does.
     """
-    allowed = _allowed(command, allow_write, allow_host, device, gpus)
+    allowed = allowed_for(command, allow_write, allow_host, device, gpus)
     old_path = out / "old.json"
     new_path = out / "new.json"
     paths = (old_path, new_path)
@@ -135,22 +134,32 @@ def compare(
             "Both sides are the same. Name what changes: --new trl, or --new trl==1.0.0."
         )
     if command:
-        unused = ("kind", "layouts", "launcher", "max_examples")
+        unused = ("kind", "layouts", "launcher")
         if targets or any(options[name] for name in unused):
-            raise CannotCheck("--command takes no target, kind, layout, launcher or size.")
+            raise CannotCheck("--command takes no target, kind, layout or launcher.")
         replace_earlier(paths, unfinished(runner.name_of(command)))
+        shared = {"seed": request.seed, "deadline": deadline, "announce": _announce, **allowed}
         run = partial(
             runner.run,
             command,
             settings=request.settings,
-            seed=request.seed,
+            max_examples=request.max_examples,
             known=known,
-            deadline=deadline,
-            announce=note,
-            **allowed,
+            **shared,
         )
-        before = _saved(run(pins=old_pins), old_path)
-        after = _saved(run(pins=new_pins), new_path)
+
+        def with_witnesses_of(ours: Report, theirs: Report, pins: Pins) -> Report:
+            """A finding with no trigger is one of the first run, which both sides have made."""
+            found = {(r.rule, r.cause, repr(r.trigger)) for r in ours.results}
+            others = [r for r in theirs.results if r.is_finding and r.witness and r.trigger]
+            others = [r for r in others if (r.rule, r.cause, repr(r.trigger)) not in found]
+            again = runner.replay(command, others, pins=pins, **shared)
+            return replace(ours, results=(*ours.results, *again))
+
+        old_search = _saved(run(pins=old_pins), old_path)
+        new_search = _saved(run(pins=new_pins), new_path)
+        after = _saved(with_witnesses_of(new_search, old_search, new_pins), new_path)
+        before = _saved(with_witnesses_of(old_search, new_search, old_pins), old_path)
     else:
         names = target_names(targets, replace(request, pins=old_pins + new_pins))
         replace_earlier(paths, *map(unfinished, names))
@@ -176,24 +185,14 @@ def compare(
     return _show_diff(before, after, markdown_path).exit_code
 
 
+def _announce(step: str, *counts: int) -> None:
+    if not counts:
+        note(step)
+
+
 def _saved(report: Report, path: Path) -> Report:
     report.save(path)
     return report
-
-
-def _allowed(
-    command: Sequence[str] | None,
-    paths: Sequence[str],
-    hosts: Sequence[str],
-    device: str,
-    gpus: int | None,
-) -> dict[str, Any]:
-    """Return what a command may write, reach and run on, as arguments of `runner.run`."""
-    if (paths or hosts or gpus) and not command:
-        raise CannotCheck(
-            "--allow-write, --allow-host and --gpus are for a command. Give --command."
-        )
-    return {"allow_write": paths, "allow_host": hosts, **runner.device_options(device, gpus)}
 
 
 @click.command()
@@ -232,10 +231,7 @@ def bisect(
     """
     stored = Report.load(report)
     findings = replayable(stored, report, only, of_command=bool(command))
-    was_rehearsed = any(result.device == REHEARSAL for result in stored.results)
-    allowed = _allowed(
-        command, allow_write, allow_host, REHEARSAL if was_rehearsed else "cpu", gpus
-    )
+    allowed = allowed_for(command, allow_write, allow_host, device_of(stored, "cpu"), gpus)
     ends = _version("--good", good), _version("--bad", bad)
     package = name_of(parse_pins([f"{package}=={bad}"])[0])
     if ends[0] == ends[1]:

@@ -56,6 +56,11 @@ class Ending:
         return not self.problem and not self.stopped
 
 
+def hang(deadline: float) -> Ending:
+    problem = f"The command hangs, or is slow: it had not ended after {deadline:g} s."
+    return Ending(f"{problem} --deadline gives it longer.", "hang")
+
+
 class _Interim(NamedTuple):
     """The command has ended, and its sandbox still stands."""
 
@@ -138,8 +143,7 @@ def _wait(keeper: Connection, deadline: float, is_done: Callable[[], bool]) -> E
         if is_done():
             return Ending(stopped=True)
         if time.monotonic() > end:
-            problem = f"The command hangs, or is slow: it had not ended after {deadline:g} s."
-            return Ending(f"{problem} --deadline gives it longer.", "hang")
+            return hang(deadline)
     return None
 
 

@@ -12,7 +12,7 @@ from seqcheck.core.user_text import quoted
 from seqcheck.observer.files import name_of
 from seqcheck.processes.lifetime import how_it_ended
 from seqcheck.sandbox.access import Account
-from seqcheck.trace.events import ObservedProcess
+from seqcheck.trace.events import Event, ObservedProcess
 
 EVENTS_LOST = (
     "What the observer saw was lost, so nothing is judged. The disk of the scratch folder is full, "
@@ -57,15 +57,30 @@ def was_refused(processes: Sequence[ObservedProcess]) -> bool:
     return any(crash["error"] == "CannotPretend" for crash in crashes)
 
 
+def _crashes(processes: Sequence[ObservedProcess]) -> list[Event]:
+    """Return the earliest first, but those of ranks that only lost a peer last."""
+    crashes = (crash for process in processes for crash in process.all("crash"))
+    return sorted(crashes, key=lambda crash: (crash["lost_peer"], crash["time"]))
+
+
+def first_error(processes: Sequence[ObservedProcess]) -> str:
+    """Return the first Python error in a sentence, with its traceback below, or ""."""
+    for crash in _crashes(processes):
+        text = _last_lines(crash["traceback"])
+        says = text.rpartition(f"{crash['error']}: ")[2].partition("\n")[0][:120]
+        says = f": {says}" if f"{crash['error']}: " in text else "."
+        return (
+            f"It raises {crash['error']} at {crash['place'].replace(':', ', line ')}{says}\n{text}"
+        )
+    return ""
+
+
 def details(ending: Ending, processes: Sequence[ObservedProcess]) -> str:
     """Return the lines that follow a problem. Output may repeat a record, so it is quoted."""
     lines = [f"{note[0].upper()}{note[1:]}." for note in refusals(ending.account)]
     if os.strerror(errno.EXDEV) in ending.output:
         lines.append("In seqcheck's view of the files, some renames need --allow-write.")
-    crashes = sorted(
-        (crash for process in processes for crash in process.all("crash")),
-        key=lambda crash: (crash["lost_peer"], crash["time"]),
-    )
+    crashes = _crashes(processes)
     of_ranks = [crash for crash in crashes if crash["own_rank"] is not None]
     if of_ranks and not of_ranks[0]["lost_peer"]:
         first = of_ranks[0]

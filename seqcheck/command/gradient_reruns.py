@@ -65,7 +65,10 @@ def probe_gradient(training: Training, reruns: Reruns) -> None:
     """Give the job its slopes, or else the reason why it has none."""
     tester = _Tester(training, reruns)
     if not tester.steps:
-        why = "It takes two optimizer steps to test the gradient against the loss."
+        why = (
+            "It takes two optimizer steps to test the gradient against the loss. Give the command "
+        )
+        why += "a smaller batch, or more records."
         training.rerun_doubts["gradient"] = why
         return
     if apart := _moved_by_hand(training):
@@ -82,6 +85,8 @@ def probe_gradient(training: Training, reruns: Reruns) -> None:
     for direction in (-1, 0.5):
         doubted = {slope.step: slope for slope in wrong}
         again = tester.slopes(dict.fromkeys(doubted, everything), direction) if doubted else []
+        if doubted and not again:
+            training.rerun_doubts["gradient"] = NOT_REPEATABLE
         wrong = [doubted[s.step] for s in again if _recurs(doubted[s.step], s, direction)]
         training.slopes += [slope for slope in again if slope.is_right]
     training.slopes += wrong
@@ -89,7 +94,7 @@ def probe_gradient(training: Training, reruns: Reruns) -> None:
         least = min(abs(slope.error) for slope in wrong) / 2
         groups = tester.by_group([slope.step for slope in wrong])
         training.slopes += [slope for slope in groups if abs(slope.error) > least]
-    elif slopes and not training.slopes:
+    elif slopes and 2 * len({slope.step for slope in training.slopes}) <= len(slopes):
         training.rerun_doubts["gradient"] = "The loss is too uneven to test the gradient against."
 
 

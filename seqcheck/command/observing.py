@@ -1,28 +1,31 @@
-"""Runs a command once under the observer, and then runs its small jobs again to probe them."""
+"""Runs a command under the observer: once as it is, again to probe it, and then on other cases."""
 
 import shutil
 import time
-from collections.abc import Mapping, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
-from seqcheck.command import failures
+from seqcheck.command import failures, records
 from seqcheck.command.attention_reruns import probe_attention
 from seqcheck.command.event_files import Events
 from seqcheck.command.execution import Command, Ending, execute
+from seqcheck.command.forks import Forks
 from seqcheck.command.gradient_reruns import probe_gradient, undo_clipping
-from seqcheck.command.reruns import Reruns
+from seqcheck.command.inputs import Inputs
+from seqcheck.command.reruns import Reruns, Way
 from seqcheck.command.settings import PROMPTS, Settings
-from seqcheck.command.workspace import Workspace, scratch_folder
+from seqcheck.command.workspace import Workspace, scratch_folder, sees_gpus
+from seqcheck.core.case import Case
 from seqcheck.core.errors import CannotCheck
 from seqcheck.environments.building import Environment, cache_folder
+from seqcheck.observer.files import FIRST, LAST, UNREAD
 from seqcheck.sandbox.access import Access
-from seqcheck.trace.events import ObservedProcess, jobs_of
+from seqcheck.trace.events import Job, ObservedProcess, jobs_of
 from seqcheck.trace.source import Source
-from seqcheck.trace.training import Training
+from seqcheck.trace.training import Intent, Training
 
 _LEAST_ROOM = 1 << 20
 _RUN_ONCE = {
@@ -54,20 +57,42 @@ class Seen:
     processes: list[ObservedProcess] = field(default_factory=list)
     trainings: list[Training] = field(default_factory=list)
     steps_taken: int = 0
+    has_records: bool = False
+    """The command names the generated records, or was seen to train on them."""
     prompts: Source | None = None
     """The generated records, if the command samples its own completions of them."""
     reward_calls: list[list[Any]] = field(default_factory=list)
     stand_ins: list[str] = field(default_factory=list)
 
+    @property
+    def troubles(self) -> list[str]:
+        """The observer's own errors. Whatever it missed could look like a fault, or hide one."""
+        return [event["message"] for each in self.processes for event in each.all("trouble")]
 
-def observe(words: Sequence[str], values: Mapping[str, str], conditions: Conditions) -> Seen:
-    """`values` are those of the placeholders that `--vary` names."""
+
+def observe(
+    words: Sequence[str],
+    values: Mapping[str, str],
+    conditions: Conditions,
+    then: Callable[["Runs"], None] = lambda _: None,
+) -> Seen:
+    """`values` are those of the placeholders that `--vary` names.
+
+    `then` may run other cases. It is called if the first run ended well, on generated records.
+    """
     scratch = scratch_folder()
     with scratch:
-        return _Run(words, values, conditions, scratch).observe()
+        return Runs(words, values, conditions, scratch).observe(then)
 
 
-class _Run:
+def _is_recorded(training: Training) -> bool:
+    is_recorded = all(process.all("recording") for process in training.job)
+    return is_recorded and bool(training.steps) and not training.unseen
+
+
+class Runs:
+    """The runs of one command, which share a scratch folder."""
+
     def __init__(
         self,
         words: Sequence[str],
@@ -75,95 +100,149 @@ class _Run:
         conditions: Conditions,
         scratch: TemporaryDirectory[str],
     ) -> None:
-        self._conditions = conditions
+        self.conditions = conditions
         self._scratch = scratch
         folder = Path(scratch.name, "work").resolve()
-        self._space = Workspace(
-            folder, conditions.settings, conditions.seed, values, conditions.steps
-        )
+        variables = conditions.environment.variables(on_gpu=sees_gpus(conditions.device))
+        self.inputs = Inputs(folder / "inputs", conditions.settings, conditions.seed, variables)
+        self._space = Workspace(folder, self.inputs, values, conditions.steps)
         self._words = self._space.filled(words)
         for name in values.keys() - self._space.named:
             raise CannotCheck(f"--vary {name} changes nothing: the command has no {{{name}}}.")
-        self._seen = Seen()
-        self._began = time.monotonic()
+        self.case = records.first_case(conditions.settings, conditions.seed)
+        self.inputs.write(self.case)
+        self.first = Seen()
+        self.first_read: set[Path] = set()
+        """The generated files that the first run read."""
+        self.seconds = 0.0
+        """How long the first run took."""
         self._deadline = conditions.deadline
 
     def _command(self, access: Access, events: Events, **observer: Any) -> Command:
-        given = self._conditions
+        given = self.conditions
         space = self._space
         caches = ((cache_folder() / "bytecode").resolve(),)
         access = replace(access, paths=(space.folder, *access.paths), caches=caches)
         variables = space.variables(given.environment, given.device, given.gpus, events, **observer)
         return Command(self._words, variables, access, self._scratch, events.snapshots)
 
-    def observe(self) -> Seen:
-        conditions = self._conditions
+    def observe(self, then: Callable[["Runs"], None]) -> Seen:
+        conditions = self.conditions
         events = self._space.events
+        began = time.monotonic()
+
+        def meanwhile(ending: Ending) -> None:
+            """Read the first run, and run it again while its snapshots are still there."""
+            self.seconds = time.monotonic() - began
+            self._deadline = min(self._deadline, 10 + 2 * self.seconds)
+            self.first_read = self.inputs.files_read()
+            self.first = self._read(events, ending)
+            self._probe_first_run()
+            trainings = self.first.trainings
+            is_sound = trainings and all(map(_is_recorded, trainings))
+            if is_sound and not self.first.ending.problem and self.first.has_records:
+                then(self)
+
         # A snapshot keeps its sandbox, and a rerun must change nothing that the user has opened up.
         forks = conditions.access == Access() and conditions.reruns is not False
         reruns = conditions.reruns
         command = self._command(conditions.access, events, reruns=reruns, forks=forks, seeds={})
-        ending = execute(command, conditions.deadline, events.is_done, self._read)
-        seen = self._seen
-        seen.ending = replace(ending, **self._problem(ending))
-        return seen
+        ending = execute(command, conditions.deadline, events.is_done, meanwhile)
+        if self.first.ending.problem and ending.cause != "keeper":
+            ending = replace(self.first.ending, output=ending.output, account=ending.account)
+        self.first.ending = ending
+        return self.first
 
     def _is_full(self) -> bool:
         return shutil.disk_usage(self._scratch.name).free < _LEAST_ROOM
 
-    def _problem(self, ending: Ending) -> dict[str, Any]:
-        """Return the fields of an ending, if it hides a problem."""
-        events = self._space.events
+    def _read(self, events: Events, ending: Ending, first: Training | None = None) -> Seen:
+        processes = events.processes()
         if not events.is_intact:
-            return {"problem": failures.EVENTS_LOST, "cause": "events lost"}
-        if not ending.problem and self._is_full():
-            return {"problem": failures.DISK_FULL, "cause": "disk full"}
-        hidden = ending.is_whole and failures.hidden_problem(ending.account, events.processes())
-        return {"problem": hidden, "cause": "failed"} if hidden else {}
-
-    def _read(self, ending: Ending) -> None:
-        """Read the first run, and probe its jobs while their snapshots are still there."""
-        ending = replace(ending, **self._problem(ending))
-        self._deadline = min(self._deadline, 10 + 2 * (time.monotonic() - self._began))
-        space = self._space
-        settings = self._conditions.settings
-        seen = self._seen
-        seen.processes = list(space.events.processes().values())
-        seen.reward_calls = space.events.reward_calls()
-        seen.stand_ins = space.events.stand_ins()
+            ending = Ending(failures.EVENTS_LOST, "events lost")
+        elif not ending.problem and self._is_full():
+            ending = Ending(failures.DISK_FULL, "disk full")
+        elif ending.is_whole and (hidden := failures.hidden_problem(ending.account, processes)):
+            ending = Ending(hidden, "failed")
+        seen = Seen(ending, list(processes.values()))
+        seen.reward_calls = events.reward_calls()
+        seen.stand_ins = events.stand_ins()
         if ending.problem:
             seen.steps_taken = max((each.steps_taken() for each in seen.processes), default=0)
-        if any(process.all("trouble") for process in seen.processes):
-            return  # Whatever the observer missed could look like a fault, or hide one.
-        # A model samples the records' ids too, so such a job's tokens cannot be traced by id.
-        samples = settings.format in PROMPTS and space.names_records
-        seen.prompts = space.source if samples else None
-        for job in jobs_of(seen.processes):
-            training = Training(
-                job,
-                settings.policy,
-                None if samples else space.source,
-                named=space.names_records and not samples,
-                whole=ending.is_whole,
-                attention_window=settings.attention_window,
-            )
-            training.rerun_doubts = dict(_RUN_ONCE)
-            is_recorded = all(process.all("recording") for process in job)
-            is_stuck = ending.cause == "hang" or self._is_full()
-            if is_recorded and training.steps and not training.unseen and not is_stuck:
-                self._probe(training, is_first=not seen.trainings)
-            seen.trainings.append(training)
+        if not seen.troubles and not (first and ending.problem):
+            self.interpret(seen, self.inputs.source, first)
+        return seen
 
-    def _probe(self, training: Training, *, is_first: bool) -> None:
-        start_again = self._start_again if is_first else None
-        with Reruns(training, self._space, start_again, self._deadline) as reruns:
+    def interpret(self, seen: Seen, source: Source, first: Training | None) -> None:
+        """Give a run its jobs, under the source's policy."""
+        settings = self.conditions.settings
+        is_named = self._space.names_records
+        intent = Intent(
+            attention_window=settings.attention_window,
+            rows_per_step=settings.rows_per_step,
+            has_any_loss="loss" in settings.given and settings.policy.loss == "any",
+            has_template=bool(settings.template),
+            steps=self.conditions.steps,
+        )
+
+        def training_of(job: Job, source: Source | None) -> Training:
+            whole = seen.ending.is_whole
+            return Training(
+                job, policy, source, named=is_named, whole=whole, intent=intent, first_run=first
+            )
+
+        # A model samples the records' ids too, so such a job's tokens cannot be traced by id.
+        policy = source.policy
+        samples = settings.format in PROMPTS and is_named
+        seen.prompts = source if samples else None
+        seen.trainings = []
+        for job in jobs_of(seen.processes):
+            training = training_of(job, None if samples else source)
+            if settings.teacher and training.source and 1 in training.evaluations:
+                training = training_of(job, None)
+            training.rerun_doubts = dict(_RUN_ONCE)
+            any(map(training.resume, reversed(seen.trainings)))
+            seen.trainings.append(training)
+        seen.has_records = is_named or any(training.source for training in seen.trainings)
+
+    def _probe_first_run(self) -> None:
+        if self.first.ending.cause == "hang" or self._is_full():
+            return
+        for training in filter(_is_recorded, self.first.trainings):
+            ways: list[Way] = [self.forks(training, LAST, UNREAD, FIRST)]
+            ways += [self.start_again] if training is self.first.trainings[0] else []
+            reruns = Reruns(training, self._space, ways)
             if reruns.recorded:
                 training.rerun_doubts = {}
+                training.rerun_steps = len(reruns.recorded)
                 probe_attention(training, reruns)
                 undo_clipping(training, reruns)
                 probe_gradient(training, reruns)
 
-    def _start_again(self, events: Events, seeds: Mapping[str, int]) -> None:
+    def forks(self, training: Training, *moments: str) -> Forks:
+        return Forks(training.job, moments, self._space, self._deadline)
+
+    def start_again(self, events: Events) -> Ending:
+        """Run the command from its start, with the first run's seeds and nothing opened up."""
+        job = self.first.trainings[0].job
+        seeds = {str(process.rank): process.all("started")[0]["seed"] for process in job}
         command = self._command(Access(), events, reruns=True, forks=False, seeds=seeds)
-        with suppress(CannotCheck):  # This system cannot protect files that the user opened up.
-            execute(command, self._deadline, events.is_done)
+        self._space.clear_output()
+        try:
+            return execute(command, self._deadline, events.is_done)
+        except CannotCheck as error:  # This system cannot protect files that the user opened up.
+            return Ending(str(error), "failed")
+
+    def of_case(self, case: Case, way: Way) -> Seen:
+        self.inputs.write(case)
+        events = self._space.new_events("case")
+        return self._read(events, way(events), self.first.trainings[0])
+
+    def probe_case(self, seen: Seen, way: Way, *, attention: bool) -> None:
+        """Probe the latest case. The gradient is tested against the loss in the first run alone."""
+        for training in filter(_is_recorded, seen.trainings[:1]):
+            reruns = Reruns(training, self._space, [way])
+            if reruns.recorded and attention:
+                probe_attention(training, reruns)
+            if reruns.recorded:
+                undo_clipping(training, reruns)

@@ -1,5 +1,6 @@
 """Judges a command that samples its own completions, as GRPO does."""
 
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from itertools import product, zip_longest
@@ -8,12 +9,14 @@ from typing import Any
 import numpy as np
 
 from seqcheck.command import verdicts
+from seqcheck.command.doubts import obstacle_in
 from seqcheck.command.reward import reward_of
 from seqcheck.command.verdicts import rules_named
 from seqcheck.core.result import Result
 from seqcheck.core.rollouts import Rollouts, Sample, ScoredRow
 from seqcheck.reference.rollouts import group_advantages
 from seqcheck.rules.judge import judge
+from seqcheck.rules.rollout_rows import in_row, weighed_rows, whole_rows
 from seqcheck.rules.tally import Tally
 from seqcheck.targets.rollout_matching import (
     completion_name,
@@ -36,6 +39,10 @@ _ADVANTAGES: tuple[dict[str, Any], ...] = (
     {"scale": "batch"},
     {"scale": "none", "baseline": "leave_one_out"},
 )
+_OFF_POLICY = (
+    "In {} of {} steps only the weights' signs were judged, since the policy had moved. Lower the "
+    "learning rate."
+)
 Call = dict[str, list[list[int]]]
 
 
@@ -44,7 +51,7 @@ def results_of(
 ) -> list[Result]:
     """Return a job's results. `calls` are each process's calls of seqcheck's reward function."""
     usual = verdicts.results_of(training, base)
-    if verdicts.obstacle_in(training) or not all(each.seen.is_decoded for each in training.batches):
+    if obstacle_in(training) or not all(each.seen.is_decoded for each in training.batches):
         return usual
     rows = list(_rows(training))
     tally = Tally()
@@ -64,8 +71,12 @@ def results_of(
     tally.judge(
         [_evidence(rows, made, prompts, *best)], rules_named(ON_TOKENS), len(training.batches)
     )
+    uneven = 0
     if rounds and not training.steps[0].doubt:
         tally.judge([_evidence(first, made, prompts, *best)], rules_named(ON_WEIGHTS))
+        later = [row for row in rows if row.step and not training.steps[row.step].doubt]
+        uneven = _judge_later_steps(tally, _evidence(later, made, prompts, *best))
+    doubt = _OFF_POLICY.format(uneven, len(training.steps)) if uneven else ""
     needs = (
         "It needs rewards that seqcheck knows: give the command {reward} as its reward function."
     )
@@ -74,11 +85,11 @@ def results_of(
         _, advantage, divisor = best
         how = ", ".join(f"{name} {value}" for name, value in advantage.items())
         reading = f"the weights as advantages with {how}, over the divisor `{divisor}`"
-        base = replace(base, readings=(reading,))
+        base = replace(base, readings=(*base.readings, reading))
     found = [
         r
         for rule in (*ON_TOKENS, *ON_WEIGHTS)
-        for r in verdicts.results_for(tally, rule, base, "", needs)
+        for r in verdicts.results_for(tally, rule, base, doubt * (rule == ON_WEIGHTS[-1]), needs)
     ]
     # These know nothing of advantages, but see a leak, and a backward pass that is lost.
     kept = (
@@ -87,6 +98,28 @@ def results_of(
         if r.rule not in verdicts.OF_A_DATASET and (r.rule != "gradient-matches" or r.is_finding)
     )
     return [*found, *kept]
+
+
+def _judge_later_steps(tally: Tally, rollouts: Rollouts) -> int:
+    """Judge the steps after the first, and return in how many only the signs could be.
+
+    A ratio, its clipping or a KL term gives each token a weight of its own. Even then, a completion
+    with a large advantage is not pushed the other way.
+    """
+    sizes = Counter(row.step for row, _, due in whole_rows(rollouts) if due.sum() > 1)
+    even = {step[0].row.step for step in weighed_rows(rollouts) if sizes[step[0].row.step] > 1}
+    exact = replace(rollouts, rows=tuple(row for row in rollouts.rows if row.step in even))
+    tally.judge([exact], rules_named(ON_WEIGHTS[1:]), len(even))
+    largest = max((abs(sample.advantage) for sample in rollouts.samples), default=0)
+    for row, sample, due in whole_rows(rollouts):
+        is_large = row.step not in even and abs(sample.advantage) > largest / 3
+        if is_large and due.any() and (row.weights[due] * sample.advantage < 0).all():
+            message = (
+                f"In step {row.step + 1}, {sample.name} has the advantage {sample.advantage:.3g}, "
+                "and every one of its tokens is pushed the other way."
+            )
+            tally.note("advantage-own", in_row(rollouts, row, int(due.argmax()), "other", message))
+    return len({row.step for row in rollouts.rows} - even)
 
 
 def _faults(rollouts: Rollouts) -> tuple[int, int]:

@@ -8,10 +8,12 @@ from itertools import dropwhile, pairwise, takewhile
 from pathlib import Path
 from typing import Any
 
-from seqcheck.command import failures, rollout_verdicts, verdicts, views
+from seqcheck.command import failures, links, verdicts, views
 from seqcheck.command.data_files import OF_TEXT
 from seqcheck.command.execution import Ending
-from seqcheck.command.observing import Conditions, observe
+from seqcheck.command.observing import Conditions, Runs, observe
+from seqcheck.command.run_verdicts import results_of_run
+from seqcheck.command.searching import CommandSearch
 from seqcheck.command.settings import Settings
 from seqcheck.command.workspace import (
     PLACEHOLDERS,
@@ -25,7 +27,7 @@ from seqcheck.core.files import PathLike
 from seqcheck.core.layout import Layout
 from seqcheck.core.options import spell
 from seqcheck.core.report import RAN, Report
-from seqcheck.core.result import COMMAND, Result
+from seqcheck.core.result import COMMAND, Result, group_by
 from seqcheck.core.user_text import quoted
 from seqcheck.environments.building import environment
 from seqcheck.environments.pins import ML_LIBRARIES, imported_by, mentioned_in
@@ -35,6 +37,7 @@ from seqcheck.rules.split_irrelevant import OTHER_ROWS, obstacle
 from seqcheck.rules.tally import Tally
 from seqcheck.sandbox.access import Access
 from seqcheck.search import demands
+from seqcheck.search.searching import Request
 from seqcheck.stand_ins.device import PRETENDED_GPUS, REHEARSAL
 from seqcheck.trace.events import ObservedProcess
 from seqcheck.trace.training import Splits, Training
@@ -62,11 +65,15 @@ def run(
     allow_write: Iterable[PathLike] = (),
     allow_host: Iterable[str] = (),
     keep_text: bool = False,
-    announce: Callable[[str], None] = lambda _: None,
+    max_examples: int | None = None,
+    budget: float | None = None,
+    replays: Sequence[Result] = (),
+    announce: Callable[..., None] = lambda *_: None,
 ) -> Report:
     """Check a training command, given as its words. The options are those of `seqcheck run`.
 
     Bad input raises `CannotCheck`. A command that fails or hangs gives an `error` in the report.
+    The report ends with a result for each of `replays`, which are findings of other runs.
     """
     if isinstance(command, str) or not command:
         raise CannotCheck("Give the command as its words: seqcheck run -- python train.py {data}")
@@ -76,6 +83,7 @@ def run(
         raise CannotCheck("--gpus says how many GPUs to pretend. Give --device rehearsal too.")
     if gpus is not None and gpus < 1:
         raise CannotCheck(f"gpus must be at least 1, not {gpus}.")
+    Request(max_examples=max_examples, budget=budget)  # It refuses what is out of range.
     Hardware.here(device or "cpu").require_device()
     access = Access.of(allow_write, allow_host)
     required = demands.known_rules(require)
@@ -97,27 +105,54 @@ def run(
         gpus=gpus,
         reruns=reruns,
     )
-    blank = Result(target="", rule="no-crash", status="passed", kind=COMMAND, pins=pinned)
+    blank = Result(
+        target="",
+        rule="no-crash",
+        status="passed",
+        kind=COMMAND,
+        pins=pinned,
+        settings=dict(settings or {}),
+    )
     runner = _Runner(conditions, blank, announce)
-    outcomes = [runner.observe(variant) for variant in variants]
-    results = [result for outcome in outcomes for result in outcome.results]
+    # The splits of one job differ in nothing that a further case would show, so one is searched.
+    base = runner.named(variants[0])
+    entries = [
+        entry
+        for entry in accepted
+        if entry.definition == base.definition and entry.trigger.items() >= base.trigger.items()
+        if max_examples != 1
+    ]
+    witnesses = [replace(entry.as_stale(base), witness=entry.witness) for entry in entries]
+    search = CommandSearch(
+        base=base,
+        seed=seed,
+        max_examples=max_examples,
+        budget=budget,
+        witnesses=[*witnesses, *replays],
+        announce=announce,
+    )
+    outcomes = [runner.observe(variants[0], search.run), *map(runner.observe, variants[1:])]
+    first = outcomes[0]
+    results = search.with_findings(first.results, first.base)
+    results += [result for outcome in outcomes[1:] for result in outcome.results]
     for other in outcomes[1:]:
         results += runner.compare(outcomes[0], other)
-    if len(outcomes) == 1 and outcomes[0].trainings:
+    if len(outcomes) == 1 and first.trainings:
         needs = "Give `seqcheck run` a second split of the same rows, with --vary or --versus."
-        results += Tally().results_of(verdicts.SPLIT, outcomes[0].base, why_not=needs)
-    results += _unless_the_loss_was_judged(results, outcomes[0].base)
+        needs *= conditions.settings.policy.loss == "any"  # Any other loss is judged in full.
+        results += Tally().results_of(verdicts.SPLIT, first.base, why_not=needs)
+    results += _unless_the_loss_was_judged(results, first.base)
+    results = known_findings.marked(results, accepted)
+    for entry, witness in zip(entries, witnesses, strict=True):
+        again = search.replayed(witness, first.results, first.base)
+        if again.status == "passed" and entry.trigger != base.trigger:
+            results.append(entry.as_stale(again))
+    results += [search.replayed(each, first.results, first.base) for each in replays]
     mask = secrets.masker()
     results = [
-        replace(
-            result,
-            settings=dict(settings or {}),
-            message=mask(result.message),
-            private=result.status == "error" and not keep_text,
-        )
-        for result in results
+        replace(r, message=mask(r.message), private=r.status == "error" and not keep_text)
+        for r in results
     ]
-    results = known_findings.marked(results, accepted)
     shown = (view for job in outcomes[0].trainings[:1] for view in views.of_training(job))
     return Report(
         seed=seed,
@@ -125,6 +160,18 @@ def run(
         strict=strict,
         views=tuple(replace(view, private=not keep_text) for view in shown),
     )
+
+
+def replay(command: Sequence[str], findings: Sequence[Result], **options: Any) -> list[Result]:
+    """Run each finding's witness with its settings, and return the new results in order.
+
+    The options are those of `run`.
+    """
+    again: dict[int, Result] = {}
+    for own in group_by(findings, lambda finding: repr(finding.settings)).values():
+        report = run(command, settings=own[0].settings, max_examples=1, replays=own, **options)
+        again |= dict(zip(map(id, own), report.results[-len(own) :], strict=True))
+    return [again[id(finding)] for finding in findings]
 
 
 def device_options(device: str, gpus: int | None) -> dict[str, Any]:
@@ -183,7 +230,9 @@ def _with_configs(words: Sequence[str], folder: Path) -> str:
 def _implied_by(words: Sequence[str]) -> dict[str, Value]:
     """Return the settings that the command's placeholders call for."""
     text = _with_configs(words, Path())
-    return {"format": "text"} if any(f"{{data:{form}}}" in text for form in OF_TEXT) else {}
+    implied: dict[str, Value] = {"teacher": True} if "{teacher}" in text else {}
+    is_text = any(f"{{data:{form}}}" in text for form in OF_TEXT)
+    return implied | ({"format": "text"} if is_text else {})
 
 
 def name_of(words: Sequence[str]) -> str:
@@ -208,13 +257,13 @@ class _Outcome:
 class _Runner:
     conditions: Conditions
     blank: Result
-    announce: Callable[[str], None]
+    announce: Callable[..., None]
 
-    def observe(self, variant: _Variant) -> _Outcome:
+    def observe(self, variant: _Variant, then: Callable[[Runs], None] = lambda _: None) -> _Outcome:
         step = f"running {variant.name and 'with '}{variant.name or name_of(variant.words)}"
         self.announce(secrets.masker()(step))
         try:
-            seen = observe(variant.words, variant.values, self.conditions)
+            seen = observe(variant.words, variant.values, self.conditions, then)
         except OSError as failure:
             raise SetupFailed(
                 f"Cannot use the scratch folder: {failure}. Set TMPDIR to a folder with room."
@@ -223,14 +272,9 @@ class _Runner:
         processes = seen.processes
         trainings = seen.trainings
         base = self._base(variant, ending, processes, trainings, seen.stand_ins)
-        results = []
-        for job in trainings:
-            if seen.prompts and job.steps:
-                results += rollout_verdicts.results_of(job, seen.prompts, seen.reward_calls, base)
-            else:
-                results += verdicts.results_of(job, base)
+        results = results_of_run(seen, base)
         error = replace(base, status="error")
-        troubles = [event["message"] for process in processes for event in process.all("trouble")]
+        troubles = seen.troubles
         output = failures.details(ending, processes)
         if self.conditions.device != REHEARSAL and failures.wanted_a_gpu(ending, processes):
             output += f"\n{failures.PRETEND_A_GPU}"
@@ -248,7 +292,17 @@ class _Runner:
             message = "The observer failed, so nothing is judged. Please report it."
             message += f"\n{quoted(troubles[0])}"
             results.append(replace(error, cause="observer", message=message))
+        results = links.with_gaps(results, seen, self.conditions, base)
         return _Outcome(variant, base, trainings, results)
+
+    def named(self, variant: _Variant) -> Result:
+        mask = secrets.masker()
+        return replace(
+            self.blank,
+            target=mask(name_of(variant.words)),
+            definition=mask(shlex.join(variant.words)),
+            trigger={name: mask(value) for name, value in variant.values.items()},
+        )
 
     def _base(
         self,
@@ -269,10 +323,7 @@ class _Runner:
         ]
         mask = secrets.masker()
         return replace(
-            self.blank,
-            target=mask(name_of(variant.words)),
-            definition=mask(shlex.join(variant.words)),
-            trigger={name: mask(value) for name, value in variant.values.items()},
+            self.named(variant),
             layout=max((t.layout for t in trainings), key=lambda x: x.world_size, default=Layout()),
             versions=seen.get("versions", {}),
             device=REHEARSAL if is_rehearsed else seen.get("device", "cpu"),
@@ -282,7 +333,8 @@ class _Runner:
 
     def compare(self, one: _Outcome, other: _Outcome) -> list[Result]:
         if not all(
-            o.trainings and all(r.status != "error" for r in o.results) for o in (one, other)
+            o.trainings and all(r.status != "error" or r.link for r in o.results)
+            for o in (one, other)
         ):
             return []
         jobs = (one.trainings[0], other.trainings[0])
@@ -318,6 +370,6 @@ def _unless_the_loss_was_judged(results: Sequence[Result], base: Result) -> list
     on_loss = (*verdicts.ON_TARGETS, "gradient-matches", verdicts.SPLIT)
     if any(r.status == "error" or (r.rule in on_loss and r.status in RAN) for r in results):
         return []
-    reason = next(result.message for result in results if result.rule == "shift-exactly-once")
+    reason = next(r.message for r in results if r.rule == "shift-exactly-once")
     message = f"Nothing is known of what the command trains. {reason}"
     return [replace(base, status="error", cause="not decoded", message=message)]

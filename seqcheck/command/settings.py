@@ -22,6 +22,7 @@ Format = Literal[
 ]
 PROMPTS = ("prompt", "conversational_prompt")
 """The formats for a command that samples its own completions."""
+CHATS = ("messages", "sharegpt", "conversational_prompt_completion")
 MOST_RECORDS = 5_000
 _POLICIES = (
     "max_length", "truncation_mode", "overflow", "keeps_eos", "pads_only", "cross_documents",
@@ -40,14 +41,23 @@ class Settings:
     """The most answers in a conversation."""
     bos: bool = False
     """The tokenizer adds a start token."""
+    pad_token: bool = True
+    template: str | None = None
+    """A chat template's name or file, or a tokenizer that has it."""
+    model_type: str | None = None
+    teacher: bool = False
+    """The command distils `{teacher}` into `{model}`."""
+    rows_per_step: int | None = None
     supervise: Literal["completions", "last_completion", "all"] = "completions"
     attention_window: int | None = None
     """Some layers are meant to see only so many tokens, the position's own among them."""
     policy: Policy = Policy()  # noqa: RUF009
+    given: frozenset[str] = frozenset()
+    """The names that the user has set."""
 
     @classmethod
     def of(cls, given: Mapping[str, Value]) -> "Settings":
-        own = {field.name for field in fields(cls)} - {"policy"}
+        own = {field.name for field in fields(cls)} - {"policy", "given"}
         hints = get_type_hints(cls)
         for name, value in given.items():
             if name not in {*own, *_POLICIES}:
@@ -55,19 +65,22 @@ class Settings:
             if name == "records":
                 if type(value) is not int or not 1 <= value <= MOST_RECORDS:
                     raise BadSetting(f"Cannot set records={value}. Use 1 to {MOST_RECORDS:,}.")
-            elif name == "attention_window":
+            elif name in ("template", "model_type"):
+                if type(value) is not str:
+                    raise BadSetting(f"Cannot set {name}={value}. Give a name.")
+            elif name in ("attention_window", "rows_per_step"):
                 if type(value) is not int or value < 1:
                     raise BadSetting(f"Cannot set {name}={value}. Use a whole number from 1 up.")
             elif name in own and value not in (choices := get_args(hints[name]) or (False, True)):
                 allowed = " or ".join(str(choice).lower() for choice in choices)
                 raise BadSetting(f"Cannot set {name}={value}. Use {allowed}.")
         has_own_weights = given.get("format") in ("preference", "unpaired", *PROMPTS)
-        policy = Policy(loss="any") if has_own_weights else Policy()
+        policy = Policy(loss="any") if has_own_weights or given.get("teacher") else Policy()
         try:
             policy = policy.declaring({k: v for k, v in given.items() if k in _POLICIES})
         except ValueError as error:
             raise BadSetting(f"Cannot declare that policy: {error}.") from None
-        usual = cls(policy=policy)
+        usual = cls(policy=policy, given=frozenset(given))
         if given.get("format") == "text":
             usual = replace(usual, supervise="all")
         chosen: dict[str, Any] = {name: value for name, value in given.items() if name in own}

@@ -12,16 +12,15 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from seqcheck.command import data_files, records, reward
+from seqcheck.command import reward
 from seqcheck.command.customizing import REHEARSAL
 from seqcheck.command.event_files import Events
-from seqcheck.command.settings import PROMPTS, Settings
-from seqcheck.core.errors import CannotCheck, unknown
+from seqcheck.command.inputs import Inputs
+from seqcheck.core.errors import CannotCheck
 from seqcheck.environments.building import Environment
 from seqcheck.observer.startup import VARIABLE
 from seqcheck.sandbox import linux
 from seqcheck.stand_ins.gpu import nvidia_smi
-from seqcheck.tiny import model_folder
 from seqcheck.trace.vocabulary import EOS, PAD
 
 PLACEHOLDERS = ("model", "data", "data_folder", "output")
@@ -58,42 +57,34 @@ def files_named(words: Sequence[str], folder: Path) -> list[Path]:
 
 
 class Workspace:
-    """Writes the model and the records, and fills in a command's placeholders.
+    """Fills in a command's placeholders, and gives it its environment.
 
     `values` are further placeholders. After `steps` steps the observer stops the command.
     """
 
     def __init__(
-        self,
-        folder: Path,
-        settings: Settings,
-        seed: int,
-        values: Mapping[str, str],
-        steps: int | None,
+        self, folder: Path, inputs: Inputs, values: Mapping[str, str], steps: int | None
     ) -> None:
-        self.model = folder / "model"
         self.folder = folder
+        self.inputs = inputs
         self._site = folder / "site"
         self.events = Events(folder / "events")
-        self._reruns = 0
-        data = folder / "data" / "data.jsonl"
+        self._runs = 0
+        data = inputs.path_of("jsonl")
         output = folder / "output"
-        paths = (self.model, data, data.parent, output)
-        self._values = {**values, **dict(zip(PLACEHOLDERS, map(str, paths), strict=True))}
+        paths = (inputs.model, data, data.parent, output)
+        self._values = {
+            "reward": "seqcheck_reward.reward",
+            "teacher": str(inputs.teacher),
+            **values,
+            **dict(zip(PLACEHOLDERS, map(str, paths), strict=True)),
+        }
         self._steps = steps
         self.named: set[str] = set()
         """The placeholders that have been filled in."""
-        for each in (self._site, data.parent, output):
+        for each in (self._site, output):
             each.mkdir(exist_ok=True)
-        self.source = records.generate(settings, seed)
-        self._settings = settings
-        records.write(self.source, settings, "jsonl", data)
-        samples = settings.format in PROMPTS
-        largest = int(self.source.tokens.max())
-        model_folder.write(self.model, largest, bos=settings.bos, seed=seed, samples=samples)
-        if samples:
-            self._values.setdefault("reward", "seqcheck_reward.reward")
-            (self._site / "seqcheck_reward.py").symlink_to(reward.__file__)
+        (self._site / "seqcheck_reward.py").symlink_to(reward.__file__)
         # Under this name, seqcheck's files bring no other package of its environment with them.
         ours = [str(Path(__file__).parents[1])]
         (self._site / "seqcheck_parts.py").write_text(f"__path__ = {ours!r}")
@@ -113,16 +104,7 @@ class Workspace:
             return str(self._copy(Path(found[1])))
         name, has_form, form = found[2].partition(":")
         self.named.add(name)
-        return self._data_as(form) if has_form else self._values.get(name, found[0])
-
-    def _data_as(self, form: str) -> str:
-        """Write the records in a folder of their own, since a trainer may read all of one."""
-        if form not in data_files.WRITERS:
-            raise unknown("form of {data}", form, data_files.WRITERS)
-        path = self.folder / f"data-{form}" / ("data" if form == "megatron" else f"data.{form}")
-        path.parent.mkdir(exist_ok=True)
-        records.write(self.source, self._settings, form, path)
-        return str(path)
+        return str(self.inputs.path_of(form)) if has_form else self._values.get(name, found[0])
 
     def _copy(self, path: Path) -> Path:
         """Copy a config, or the files directly in a folder, with placeholders filled in."""
@@ -172,6 +154,7 @@ class Workspace:
             "folder": str(events.folder),
             "steps": self._steps,
             "end_ids": [PAD, EOS],
+            "inputs": [str(self.inputs.folder)] if self.named & {*PLACEHOLDERS[:-1]} else [],
             "wants_text": not self.names_records,
             **observer,
         }
@@ -198,14 +181,14 @@ class Workspace:
         program.chmod(0o755)
         return program.parent
 
-    def new_events(self) -> Events:
-        """Return an empty place for a rerun's events. That of the rerun before is removed."""
-        shutil.rmtree(self.folder / "rerun", ignore_errors=True)
-        self._reruns += 1
-        return Events(self.folder / "rerun" / str(self._reruns))
+    def new_events(self, kind: str) -> Events:
+        """Return an empty place for a run's events. That of the kind's run before is removed."""
+        shutil.rmtree(self.folder / kind, ignore_errors=True)
+        self._runs += 1
+        return Events(self.folder / kind / str(self._runs))
 
     def clear_output(self, but: Iterable[str] = ()) -> None:
-        """Empty `{output}`, but for what was there when these processes took their snapshots."""
+        """Empty `{output}`, but for what was there when these snapshots were taken."""
         files = (Path(f"{prefix}.snapshot") for prefix in but)
         kept = {Path(path) for file in files for path in json.loads(file.read_text())["output"]}
         for path in sorted(Path(self._values["output"]).rglob("*"), reverse=True):

@@ -29,6 +29,8 @@ class Known:
     passed_cases: str | None = None
     extent: Extent | None = None
     definition: str = ""
+    kind: str | None = None
+    """Only a command's entry has one."""
 
     def is_about(self, result: Result) -> bool:
         """True if the entry and the result are about the same code, however each named it."""
@@ -138,20 +140,22 @@ def load(path: files.PathLike | None) -> tuple[Known, ...]:
     for known in findings:
         check_size(known.witness, known.rule)
     mask = secrets.masker()  # A command is known by its masked words.
-    return tuple(replace(known, definition=mask(known.definition)) for known in findings)
+    return tuple(
+        # An entry of a command may be stored with no kind, and with its cause for a witness.
+        replace(
+            known,
+            definition=mask(known.definition),
+            kind=COMMAND if known.witness.options.keys() == {"cause"} else known.kind,
+        )
+        for known in findings
+    )
 
 
 def _fault(each: Known | Result) -> object:
     """Return a key that is equal for an entry and its result, given that they share a target."""
-    witness = _witness(each)
-    return each.rule, witness and replace(witness, layout=each.layout).key
-
-
-def _witness(each: Known | Result) -> Case | None:
-    """Return the witness. A command has none, so its findings get an empty case with the cause."""
-    if isinstance(each, Result) and each.kind == COMMAND:
-        return Case(examples=(), options={"cause": each.cause})
-    return each.witness
+    if each.kind == COMMAND:
+        return each.rule, each.cause
+    return each.rule, each.witness and replace(each.witness, layout=each.layout).key
 
 
 def _kind(each: Known | Result) -> object:
@@ -163,7 +167,9 @@ def _entry(finding: Result, reason: str) -> Known:
     """Return the entry that accepts a finding. One that was known before keeps its reason."""
     if finding.known and finding.reason:
         reason = finding.reason
-    finding = replace(finding, reason=reason, witness=_witness(finding))
+    kind = COMMAND if finding.kind == COMMAND else None
+    witness = finding.witness or Case(examples=())
+    finding = replace(finding, reason=reason, witness=witness, kind=kind)
     return Known(**{each.name: getattr(finding, each.name) for each in fields(Known)})
 
 
@@ -194,7 +200,7 @@ def accept(path: files.PathLike, results: Iterable[Result], reason: str) -> tupl
     added = [
         _entry(r, reason)
         for r in results
-        if r.is_finding and _witness(r)
+        if r.is_finding and (r.witness or r.kind == COMMAND)
         if not r.known or any(known.is_about(r) for known in replaced[_fault(r)] if r.extent)
         if not any(known.is_about(r) for known in stored[_fault(r)])
     ]

@@ -17,6 +17,9 @@ from seqcheck.core.rollouts import Rollouts
 from seqcheck.core.step import Step
 
 Array = NDArray[Any]
+Headers = dict[tuple[str, str, bool], tuple[tuple[int, bool], ...]]
+"""The tokens before a message, each with whether it is trained on. A key is the role of the
+message before, the message's own, and whether it is the last."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -33,8 +36,8 @@ class Encoding:
     """How many tokens the model spends on an image: one, four, or as many as its size asks."""
     supervise: Literal["all", "completions", "last_completion"] = "completions"
     pad_ids: tuple[int, ...] = (0,)
-    headers: tuple[tuple[int, ...], ...] = ()
-    """For a template that was read off a run: the tokens before each message, by its place."""
+    headers: Headers | None = None
+    """For a template that was read off a run."""
 
 
 @dataclass(frozen=True)

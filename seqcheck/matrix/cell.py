@@ -51,6 +51,7 @@ def _observe(session: Session, planned: Planned) -> list[Result]:
                 seed=cell.seed,
                 steps=cell.steps,
                 reruns=cell.reruns,
+                max_examples=cell.max_examples,
                 vary=cell.vary,
                 known=cell.known,
                 allow_write=cell.allow_write,

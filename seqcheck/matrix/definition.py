@@ -294,15 +294,15 @@ def _as_replay(cell: Cell, source: Cell) -> Cell:
     inherited = ("layout", "settings", "each", "kind", "accelerate")
     _refuse_keys(cell, inherited, f"a replay takes it from {source.name}")
     shared = ["target", "layout", "accelerate"]
-    if source.command:  # A command has no witness, so it is run again.
-        shared = ["command", *_OF_A_COMMAND, "settings", "each", "seed"]
+    if source.command:  # The whole command is run again.
+        shared = ["command", *_OF_A_COMMAND, "max_examples", "settings", "each", "seed"]
     values = {key: getattr(source, key) for key in shared}
     return replace(cell, launcher=cell.launcher or source.launcher, **values)
 
 
 def _as_command(cell: Cell, folder: Path) -> Cell:
     """Check a cell that has a command, and return it with its paths resolved."""
-    of_a_search = ("kind", "layout", "accelerate", "launcher", "max_examples", "refuses")
+    of_a_search = ("kind", "layout", "accelerate", "launcher", "refuses")
     _refuse_keys(cell, of_a_search, "a cell with a `command` does not take it")
     if not os.path.isdir(folder / cell.directory):
         raise CannotCheck(f"There is no folder {folder / cell.directory}.")

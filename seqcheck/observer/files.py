@@ -10,6 +10,11 @@ INTACT = "intact"
 """The name of a file beside the events, which exists for as long as no event has been lost."""
 PLANS = "plans.json"
 """The name of a file beside a rerun's events, which has each rank's plan."""
+FIRST = "first"
+UNREAD = "unread"
+LAST = "last"
+"""The moments of a process's snapshots: as torch has been imported, the latest before Python opens
+a generated file, and the latest after that."""
 
 
 def name_of(pid: int) -> str:

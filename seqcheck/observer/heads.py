@@ -165,6 +165,7 @@ class Heads:
             if best["is_finite"] and best["fits"] and (is_live or product.layer == last):
                 # A wrapper's output and that of the layer inside it get one gradient.
                 fitting = [each for each in fitting if not _is_same(each, best)] + [best]
+                del best["sizes"]
                 self.is_a_module = self.is_a_module or product.layer > 0
             elif product.layer == last:
                 doubt = not_a_cross_entropy(best["misfit"]) if best["is_finite"] else NOT_FINITE

@@ -86,6 +86,8 @@ class HiddenReader:
                 doubt = not_a_cross_entropy(misfit)
             weights[labels == UNKNOWN] = math.nan
         reading = {"shape": end.shape, "labels": labels, "weights": weights, "errors": errors}
+        if doubt and len(end.gradient) == len(labels):
+            reading["sizes"] = end.gradient.float().norm(dim=-1)
         if in_detail:
             states = end.value[:, :: max(end.value.shape[1] // _STATE, 1)][:, :_STATE]
             reading.update(more, states=states)

@@ -104,7 +104,11 @@ class JobObserver(Observer):
         if not self._passes.thread.running:
             self._before_model(module)
         self._passes.enter(module, args)
-        if not torch.is_grad_enabled() or not is_lookup(module, args):
+        if not is_lookup(module, args):
+            return None
+        if not (torch.is_grad_enabled() and module.training):
+            self._note_evaluation(module, local(args[0]))
+        if not torch.is_grad_enabled():
             return None
         experiment = self._steps.experiment
         if not experiment.is_recording:
@@ -116,6 +120,12 @@ class JobObserver(Observer):
         self._lookup.args = args
         ids = experiment.ids_for(self._lookup.name, args[0])
         return None if ids is None else (ids, *args[1:])
+
+    def _note_evaluation(self, table: Any, ids: Any) -> None:
+        """Emit the ids that a table is given outside training, unless they are the user's own."""
+        if self._options.end_ids and not self._options.text_of and ids.shape[-1] > 1:
+            event = {"event": "evaluated", "before": self._steps.taken + 1, "table": id(table)}
+            self.emit({**event, "ids": ids.unique().tolist()})
 
     def _before_model(self, module: Any) -> None:
         """Prepare for a call of a module from outside all others."""

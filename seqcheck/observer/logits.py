@@ -75,6 +75,7 @@ class Logits:
             "errors": fit.errors.where(ends.live, 0),
             "shares": fit.shares.where(ends.live, 0),
             "normalisers": self._normaliser,
+            "sizes": ends.values.abs().amax(-1),
             "misfit": misfit,
             "is_plain": is_plain,
             "fits": misfit < limit,

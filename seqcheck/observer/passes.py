@@ -133,7 +133,7 @@ class Passes:
         number = self.count = self.count + 1  # Another thread may soon count on.
         running = self.thread.running
         forward = Forward(start, list(running), embedding, ids)
-        forward.facts.update(number=number, is_running=bool(running))
+        forward.facts.update(number=number, is_running=bool(running), table=id(embedding))
         if running and not (embedding or running[-1]).training:
             forward.facts["dropout_is_off"] = any(map(_has_dropout, running[0].modules()))
         self._open.append(forward)

@@ -24,7 +24,8 @@ class Process:
     """Appends events to the process's own file in `folder`, each as it happens.
 
     `reruns` is None for a job that is run again if its model is small. With `forks`, a snapshot of
-    the process is kept for that. After `steps` steps the process waits to be ended.
+    the process is kept for that. `inputs` are the folders of the generated model and records.
+    After `steps` steps the process waits to be ended.
     """
 
     def __init__(
@@ -36,6 +37,7 @@ class Process:
         reruns: bool | None,
         forks: bool,
         end_ids: list[int],
+        inputs: list[str],
         wants_text: bool,
         on_rerun: Callable[[], None],
     ) -> None:
@@ -44,8 +46,8 @@ class Process:
         self._seed = seed
         self._reruns = reruns
         self._on_rerun = on_rerun
-        self._snapshots = Snapshots(self._prefix, self._resume) if forks else None
-        text_of = Tokenizers().text_of if wants_text else None
+        self._snapshots = Snapshots(self._prefix, inputs, self._resume) if forks else None
+        text_of = Tokenizers(self.emit).text_of if wants_text else None
         options = Options(self._choose_experiment, end_ids, text_of, self._before_step)
         self._observer = JobObserver(self.emit, options)
         self._is_done = False
@@ -56,7 +58,7 @@ class Process:
 
     def emit(self, event: dict[str, Any]) -> None:
         append(self._folder, "jsonl", json.dumps(event) + "\n")
-        if self._snapshots and event.get("call") == 1:
+        if self._snapshots and (event.get("call") == 1 or event["event"] == "finished"):
             self._snapshots.note_modules()
 
     def start(self) -> None:
@@ -65,9 +67,9 @@ class Process:
         self._observer.start()
         run_eagerly(self.emit)
         watch_loaders(self.emit)
+        atexit.register(self._finish)
         if self._snapshots:
             self._snapshots.watch()
-        atexit.register(self._finish)
 
     def _finish(self) -> None:
         self._observer.finish()
@@ -92,7 +94,7 @@ class Process:
         """Go on as a rerun. The launcher has gone, so rank 0 now keeps the ranks' store."""
         self._folder = request["folder"]
         self._snapshots = None
-        os.environ["TORCHELASTIC_USE_AGENT_STORE"] = "False"
+        os.environ.update(request["variables"], TORCHELASTIC_USE_AGENT_STORE="False")
         self._on_rerun()
 
     def _before_step(self, step: int) -> None:

@@ -1,13 +1,14 @@
-"""Keeps a paused copy of the process, from which the job can be run again without its imports.
+"""Keeps paused copies of the process, from which the job can be run again without its imports.
 
-The copy is made as late as a fork is safe: before there is a thread, a child, a process group or
-a CUDA context. For each rerun it forks again, and the child goes on from that point.
+A copy is made only while a fork is safe: before there is a thread, a child, a process group or a
+CUDA context. For each rerun it forks again, and the child goes on from that point.
 """
 
 from __future__ import annotations
 
 import ctypes
 import fcntl
+import gc
 import glob
 import importlib
 import json
@@ -27,11 +28,13 @@ from typing import Any
 import torch
 from torch.nn.modules.module import register_module_module_registration_hook
 
+from .files import FIRST, LAST, UNREAD
 from .imports import is_importing
 from .patches import Patch
 from .ranks import is_distributed
 
-_MOST_SNAPSHOTS = 6
+_MOST_SNAPSHOTS = 8
+_READS = frozenset(("open", "os.listdir", "os.scandir", "glob.glob"))
 _MOST_MEMORY = 4 << 30
 """A copy of a larger process would cost too much memory, once the original changes its pages."""
 _OMP_PAUSE_SOFT = 1
@@ -39,18 +42,23 @@ _PR_SET_PDEATHSIG = 1
 
 
 class Snapshots:
-    """A snapshot reads requests from the pipe `prefix.pipe`, and `prefix.snapshot` has its process
-    id, and what the job had written to `{output}` by then.
+    """Keeps a snapshot for each moment that `files` names. `inputs` are the generated folders.
 
-    In a rerun, `resume` is called with the request, and then the job goes on.
+    One reads requests from the pipe `prefix.MOMENT.pipe`. `prefix.MOMENT.snapshot` has its process
+    id, and what the job had written to `{output}` by then. In a rerun, `resume` is called with the
+    request, and then the job goes on.
     """
 
-    def __init__(self, prefix: str, resume: Callable[[dict[str, Any]], None]) -> None:
+    def __init__(
+        self, prefix: str, inputs: list[str], resume: Callable[[dict[str, Any]], None]
+    ) -> None:
         self._prefix = prefix
+        self._unread = tuple(inputs)
         self._resume = resume
         self._owner = os.getpid()
-        self._pid: int | None = None
+        self._pids: dict[str, int] = {}
         self._left = _MOST_SNAPSHOTS
+        self._has_layers = False
 
     def watch(self) -> None:
         """Take a snapshot as the model is built, and before what would make a later one unsafe.
@@ -63,95 +71,86 @@ class Snapshots:
             return original(*args, **kwargs)
 
         def at_first_layer(*_: Any) -> None:
-            if self._left == _MOST_SNAPSHOTS:
+            if not self._has_layers and not is_importing():
+                self._has_layers = True
                 self.take()
+
+        def before_reading(event: str, args: tuple[Any, ...]) -> None:
+            if event in _READS and (unread := self._unread) and str(args[0]).startswith(unread):
+                self._unread = ()
+                self._take(UNREAD)
 
         register_module_module_registration_hook(at_first_layer)
         Patch(torch.utils.data.DataLoader, "_get_iterator", before)
         if torch.distributed.is_available():
             Patch(torch.distributed.distributed_c10d, "rendezvous", before)
+        if self._unread:
+            sys.addaudithook(before_reading)
+            self._take(FIRST)
 
     def take(self) -> None:
-        """Replace the snapshot with a new one, if that is safe now."""
-        if not self._left or is_importing() or os.getpid() != self._owner:
-            return
-        self._left -= 1
-        with suppress(OSError):  # Without a snapshot, the command is started again.
-            if _can_fork():
-                self._replace()
+        """Replace the latest snapshot with a new one, if that is safe now."""
+        if not is_importing():
+            self._take(UNREAD if self._unread else LAST)
 
-    def _replace(self) -> None:
-        self.drop()
+    def _take(self, moment: str) -> None:
+        if self._left and os.getpid() == self._owner:
+            self._left -= 1
+            with suppress(OSError):  # Without a snapshot, the command is started again.
+                if _can_fork():
+                    self._replace(moment)
+
+    def _replace(self, moment: str) -> None:
+        self._drop(moment)
+        path = f"{self._prefix}.{moment}"
         folder = glob.escape(os.environ.get("SEQCHECK_OUTPUT", os.devnull))
         output = glob.glob(f"{folder}/**", recursive=True)
         state = random.getstate()  # A fork seeds it afresh.
-        os.mkfifo(f"{self._prefix}.pipe")
+        os.mkfifo(f"{path}.pipe")
         reader, writer = os.pipe()
         middle = _fork()
         if middle:
             os.close(writer)
-            self._pid = int(os.read(reader, 32) or 0)
+            self._pids[moment] = int(os.read(reader, 32) or 0)
             os.close(reader)
             os.waitpid(middle, 0)
-            with open(f"{self._prefix}.snapshot", "w") as file:
-                json.dump({"pid": self._pid, "output": output}, file)
+            with open(f"{path}.snapshot", "w") as file:
+                json.dump({"pid": self._pids[moment], "output": output}, file)
             return
         self._left = 0
-        self._become_snapshot(writer)
+        self._pids = {}
+        self._become_snapshot(f"{path}.pipe", writer)
         random.setstate(state)
 
-    def _become_snapshot(self, writer: int) -> None:
+    def _become_snapshot(self, pipe: str, writer: int) -> None:
         """Serve requests, and return only in a rerun."""
         try:
             # The snapshot must be no child of the job's, which may wait for those or kill them.
             os.setsid()
             if _fork():
                 os._exit(0)
-            requests = os.open(f"{self._prefix}.pipe", os.O_RDONLY | os.O_NONBLOCK)
+            requests = os.open(pipe, os.O_RDWR)  # It is a writer too, so that the pipe never ends.
             offsets = _part_from_files(but=(requests, writer))
             os.write(writer, str(os.getpid()).encode())
             os.close(writer)
-            request = self._serve(requests)
+            _await_request(requests, pipe)
+            self._import_the_rest()
+            gc.freeze()  # A collection would copy every page, and slow each rerun's exit.
+            request = _serve(requests, pipe)
             for descriptor, offset in offsets.items():
                 os.lseek(descriptor, offset, os.SEEK_SET)
             self._resume(request)
         except BaseException:
             os._exit(1)
 
-    def _serve(self, requests: int) -> dict[str, Any]:
-        """Fork a child for each request, and return in the child. A closed pipe ends it all."""
-        while not select.select([requests], [], [], 1)[0]:
-            if not os.path.exists(f"{self._prefix}.pipe"):
-                os._exit(0)
-        os.set_blocking(requests, True)
-        with os.fdopen(requests) as lines:
-            for line in lines:
-                request: dict[str, Any] = json.loads(line)
-                if not request:  # It asks to end a rerun that has ended.
-                    continue
-                self._import_the_rest()
-                child = _fork()
-                if not child:
-                    os.setsid()
-                    ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, int(signal.SIGKILL))
-                    return request
-                _wait_for(child, requests)
-                open(request["ended"], "w").close()
-        os._exit(0)
-
     def _import_the_rest(self) -> None:
         """Import the parts of installed packages that the job went on to import."""
-        path = f"{self._prefix}.modules"
-        if not os.path.exists(path):
-            return
         state = torch.get_rng_state()
-        with open(path) as file:
+        with suppress(OSError), open(f"{self._prefix}.modules") as file:
             for name in file.read().split():
-                package = sys.modules.get(name.partition(".")[0])
-                if name not in sys.modules and "-packages" in str(getattr(package, "__file__", "")):
+                if name not in sys.modules and _is_ready(sys.modules.get(name.partition(".")[0])):
                     with suppress(Exception):
                         importlib.import_module(name)
-        os.remove(path)
         torch.set_rng_state(state)
 
     def close(self) -> None:
@@ -159,17 +158,50 @@ class Snapshots:
         self._left = 0
 
     def note_modules(self) -> None:
-        if self._pid:
-            with open(f"{self._prefix}.modules", "w") as file:
+        if self._pids:
+            with suppress(OSError), open(f"{self._prefix}.modules", "w") as file:
                 file.write("\n".join(list(sys.modules)))
 
     def drop(self) -> None:
-        if self._pid:
+        for moment in list(self._pids):
+            self._drop(moment)
+
+    def _drop(self, moment: str) -> None:
+        if pid := self._pids.pop(moment, None):
             with suppress(OSError):
-                os.kill(self._pid, signal.SIGKILL)
-                os.remove(f"{self._prefix}.snapshot")
-                os.remove(f"{self._prefix}.pipe")
-        self._pid = None
+                os.kill(pid, signal.SIGKILL)
+                os.remove(f"{self._prefix}.{moment}.snapshot")
+                os.remove(f"{self._prefix}.{moment}.pipe")
+
+
+def _is_ready(package: Any) -> bool:
+    """True for an installed package whose own code has run to its end, as torch's has."""
+    is_running = getattr(getattr(package, "__spec__", None), "_initializing", False)
+    is_installed = "-packages" in str(getattr(package, "__file__", ""))
+    return is_installed and (package is torch or not is_running)
+
+
+def _await_request(requests: int, pipe: str) -> None:
+    while not select.select([requests], [], [], 1)[0]:
+        if not os.path.exists(pipe):
+            os._exit(0)
+
+
+def _serve(requests: int, pipe: str) -> dict[str, Any]:
+    """Fork a child for each request, and return in the child. An empty request ends a child."""
+    # Unbuffered, so that `select` sees each line that has not been read.
+    with os.fdopen(requests, "rb", buffering=0) as lines:
+        while True:
+            _await_request(requests, pipe)
+            request: dict[str, Any] = json.loads(lines.readline())
+            if not request:
+                continue
+            child = _fork()
+            if not child:
+                os.setsid()
+                ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, int(signal.SIGKILL))
+                return request
+            os.symlink(str(_wait_for(child, requests)), request["ended"])
 
 
 def _is_harmless(thread: Any) -> bool:
@@ -196,15 +228,15 @@ def _fork() -> int:
         return os.fork()
 
 
-def _wait_for(child: int, requests: int) -> None:
-    """Wait until a rerun ends, or a line or the end of the pipe says to end it."""
+def _wait_for(child: int, requests: int) -> int:
+    """Return a rerun's exit code, once it ends or a request says to end it."""
     while not select.select([requests], [], [], 0.005)[0]:
         if os.waitid(os.P_PID, child, os.WEXITED | os.WNOHANG | os.WNOWAIT):
             break
     for kill in (os.killpg, os.kill):
         with suppress(OSError):
             kill(child, signal.SIGKILL)
-    os.waitpid(child, 0)
+    return os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
 
 
 def _part_from_files(but: tuple[int, ...]) -> dict[int, int]:

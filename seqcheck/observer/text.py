@@ -7,7 +7,7 @@ from typing import Any
 
 from .forward import Forward
 from .imports import after_import
-from .patches import Patch
+from .patches import Emit, Patch
 
 _ROWS_AS_TEXT = 4
 _CONTEXT = 4
@@ -17,7 +17,8 @@ _CONTEXT = 4
 class Tokenizers:
     """Keeps the last few transformers tokenizers that the process makes."""
 
-    def __init__(self) -> None:
+    def __init__(self, emit: Emit) -> None:
+        self._emit = emit
         self._made: deque[Any] = deque(maxlen=4)
         after_import("transformers.tokenization_utils_base", self._watch)
 
@@ -38,6 +39,8 @@ class Tokenizers:
         if not fitting:
             return None
         tokenizer = min(fitting, key=lambda each: abs(len(each) - (forward.vocabulary or 0)))
+        if tokenizer.eos_token_id is not None:  # A chat may end in any of its added tokens.
+            self._emit({"event": "tokenizer", "added": list(tokenizer.added_tokens_decoder)})
         shown = [pieces(tokenizer, row) for row in rows[:_ROWS_AS_TEXT]]
         return shown + [[""] * len(row) for row in rows[_ROWS_AS_TEXT:]]
 

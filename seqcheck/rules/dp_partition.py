@@ -1,9 +1,5 @@
 """`dp-partition`: each example is trained on once in an epoch, by one rank."""
 
-from collections import Counter
-from itertools import pairwise
-from typing import NamedTuple
-
 import numpy as np
 
 from seqcheck.core.result import Line
@@ -12,8 +8,7 @@ from seqcheck.rules.rule import rule
 from seqcheck.rules.violation import MOST_RANKS, Bound, Violation, Violations
 from seqcheck.trace.dataset import SamplerChain
 from seqcheck.trace.run import Batches, Epoch, Run
-from seqcheck.trace.table import lines, window
-from seqcheck.trace.training import Training
+from seqcheck.trace.table import window
 from seqcheck.trace.vocabulary import example_name
 
 
@@ -98,129 +93,3 @@ def _sharded_once(samplers: SamplerChain) -> Violations:
         "distributed, or do not prepare the loader."
     )
     yield Violation("sharded twice", message)
-
-
-class _Use(NamedTuple):
-    unit: int
-    rank: int
-    step: int
-
-
-class RecordUses:
-    """Which of the generated records a job trained on, and when.
-
-    The *units* that are counted are the records or, where a record may be split, their tokens.
-    """
-
-    def __init__(self, training: Training) -> None:
-        source = training.source
-        assert source is not None
-        self.training = training
-        self.by_token = training.policy.splits
-        self.noun = "token" if self.by_token else "example"
-        self.name = source.name_at if self.by_token else example_name
-        self.steps = [
-            [
-                _Use(unit, each.seen.rank, step.number)
-                for each in step.batches
-                for unit in (each.origins if self.by_token else each.examples)
-            ]
-            for step in training.steps
-        ]
-        self.step_size = max(map(len, self.steps))
-        self.counts = Counter(use.unit for uses in self.steps for use in uses)
-        kept = [s for s in source.sequences if s.kept and not s.droppable]
-        needed = {sequence.example for sequence in kept}
-        self.records = len(source.rows)
-        if self.by_token:
-            needed = {origin for s in kept for origin in s.kept if not source.special[origin]}
-            self.records = len(needed)
-            # A row's last label may be no input of any row.
-            labels = np.concatenate([each.seen.targets.ravel() for each in training.batches])
-            needed -= set(source.origin(labels.clip(0)).tolist())
-        self.missing = sorted(needed - self.counts.keys())
-
-    @property
-    def stops_early(self) -> bool:
-        """Whether the records that are missing may be those of steps that were never asked for."""
-        if not self.missing or not self.training.whole or self.training.unseen:
-            return bool(self.missing)
-        epochs = (event for process in self.training.job for event in process.all("epoch"))
-        if any(event["records"] == self.records for event in epochs):
-            return False
-        return len(self.missing) >= self.step_size and not self.has_gaps
-
-    @property
-    def has_gaps(self) -> bool:
-        """True if records were read in file order and some in the middle were skipped.
-
-        An early stop cannot explain that.
-        """
-        order = [sorted(use.unit for use in uses) for uses in self.steps if uses]
-        in_order = len(order) > 2 and all(a[-1] < b[0] for a, b in pairwise(order))
-        return in_order and any(order[0][0] < e < order[-1][0] for e in self.missing)
-
-    def repeats(self) -> list[tuple[_Use, _Use]]:
-        """Return each record's repeated uses in the first epoch, but for filling its last step."""
-        # One epoch's worth of rows, with some repeated and some missing, is no second epoch.
-        one_epoch = 0 <= self.counts.total() - self.records < self.training.data_ranks
-        displaced = one_epoch and self.missing and len(set(self.counts.values())) > 1
-        firsts: dict[int, _Use] = {}
-        repeats: list[tuple[_Use, _Use]] = []
-        for uses in self.steps:
-            again = []
-            for use in uses:
-                if (earlier := firsts.setdefault(use.unit, use)) is not use:
-                    again.append((earlier, use))
-            # The next epoch may begin once less than a step is left, which a loader may drop.
-            if again and len(self.counts) - len(firsts) < self.step_size and not displaced:
-                doubled = len(again) >= len(firsts) > 1 and uses is self.steps[0]
-                return repeats + (again if doubled else [])
-            repeats += again
-        return repeats
-
-
-def record_uses(training: Training) -> RecordUses | None:
-    """Return None unless the job trained on the generated records."""
-    return RecordUses(training) if training.source else None
-
-
-@dp_partition.also(
-    when=lambda job: (used := record_uses(job)) and (not used.stops_early or used.repeats())
-)
-def _each_record_once(training: Training) -> Violations:
-    used = RecordUses(training)
-    missing = used.missing
-    if repeats := used.repeats():
-        counts = used.counts.values()
-        spread = max(counts) - (0 if missing else min(counts))
-        on_one_rank = any(one.rank == other.rank for one, other in repeats)
-        in_one_step = sum(one.step == other.step for one, other in repeats) > len(repeats) / 2
-        few = len(missing) >= used.step_size and len(repeats) < len(counts) / 2
-        drawn = on_one_rank and not in_one_step and (spread >= 3 or few)
-        if used.by_token:  # Windows of a stream may be drawn anywhere, or overlap.
-            drawn = on_one_rank or not in_one_step
-        one, other = repeats[0]
-        message = (
-            f"{used.noun.title()} {used.name(one.unit)} is trained on in step {one.step} on rank "
-            f"{one.rank}, and again in step {other.step} on rank {other.rank}, before the "
-            "epoch is over."
-        )
-        if drawn:
-            message += " That is right only if records are meant to be drawn with replacement."
-        shown = next(uses for uses in used.steps if other in uses)[:12]
-        marks = [i for i, use in enumerate(shown) if use.unit == one.unit]
-        names = [used.name(use.unit) for use in shown]
-        table = lines({"rank": [use.rank for use in shown], used.noun: names}, marks)
-        yield Violation("repeated", message, table, drawn, size=len(repeats))
-    elif missing and not training.unseen:
-        lost = ", ".join(map(used.name, missing[:8]))
-        if len(missing) > 8:
-            lost += f" and {len(missing) - 8} more"
-        what = "tokens" if used.by_token else "records"
-        message = f"{len(missing)} of {used.records} {what} are never trained on: {lost}."
-        if len(missing) >= used.step_size or used.has_gaps:
-            yield Violation("lost", message, size=len(missing))
-        elif not training.policy.allows_tail("drop") and not used.by_token:
-            message += " That is less than a step. If it is meant, declare it: --set dp_tail=drop."
-            yield Violation("tail lost", message, warning=True, size=len(missing))

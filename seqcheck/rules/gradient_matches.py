@@ -25,7 +25,6 @@ from seqcheck.rules.violation import Bound, Violation, Violations, at, first
 from seqcheck.trace.replicas import Copy, listed
 from seqcheck.trace.table import lines
 from seqcheck.trace.training import (
-    OWN_WEIGHTS,
     MicroBatch,
     ObservedStep,
     Training,
@@ -184,15 +183,6 @@ def _labels_weigh_their_share(training: Training) -> Violations:
     # In a wrongly weighted run, a step of one micro-batch is even, and would be reported too.
     if not uneven:
         yield from _rescaled(training, [step for step in steps if not _dropped(step)])
-
-
-@gradient_matches.also(when=lambda job: job.unknown_loss == OWN_WEIGHTS)
-def _odd_loss_is_declared(training: Training) -> Violations:
-    message = (
-        f"The loss is no plain cross-entropy: {training.unknown_loss}. A softmax that is taken "
-        "twice looks the same. If it is meant, declare it: --set loss=any."
-    )
-    yield Violation("own weights", message, warning=True)
 
 
 def is_rescaled(training: Training, step: ObservedStep) -> bool:
@@ -356,4 +346,4 @@ def _rescaled(training: Training, steps: list[ObservedStep]) -> Violations:
                     " The loss is a sum, so the size of an update follows its number of targets. "
                     "If that is meant, declare it: --set loss=sum."
                 )
-                yield Violation("summed", message, table, warning=True, size=float(scale))
+                yield Violation("summed", message, table, size=float(scale))

@@ -1,11 +1,14 @@
 """The rule on end tokens."""
 
+import numpy as np
+
 from seqcheck.core.chat import Chat
 from seqcheck.core.spec import Observes
 from seqcheck.rules.chat_answers import answers_of, ends_of, has_answers
 from seqcheck.rules.labels import wrong_target
 from seqcheck.rules.rule import rule
 from seqcheck.rules.violation import (
+    Violation,
     Violations,
     at,
     excerpt,
@@ -17,7 +20,11 @@ from seqcheck.rules.violation import (
 )
 from seqcheck.trace.dataset import RecordFlag, Records
 from seqcheck.trace.run import Run
+from seqcheck.trace.training import Training
 from seqcheck.trace.untraced import UntracedBatch
+from seqcheck.trace.vocabulary import EOS
+
+_LONG_ROW = 128
 
 
 @rule(
@@ -53,7 +60,10 @@ def one_terminator(run: Run) -> Violations:
         if (cell := first_of(doubled)) is not None:
             violation = at(batch, cell, "two end tokens", "An example has an end token too many.")
             yield violation.measuring("next token", None, eos)
-        for cell in first((batch.expected == eos) & ~batch.live & batch.has_targets):
+        is_absent = run.policy.splits and not any((b.tokens == eos).any() for b in stage.batches)
+        for cell in first(
+            (batch.expected == eos) & ~batch.live & (batch.has_targets and not is_absent)
+        ):
             yield wrong_target(batch, cell, "masked", "An end token is not a target.")
 
 
@@ -72,6 +82,30 @@ def _not_masked_as_padding(batch: UntracedBatch) -> Violations:
             "any other. The model will not learn to stop."
         )
         yield at(batch, masked[0], "masked", message, warning=True)
+
+
+def _ends_of_texts(training: Training) -> set[int] | None:
+    """Return the ids that may end a text, if the job's labels are known and some must be one."""
+    if not all(each.seen.is_decoded for each in training.batches) or not training.batches:
+        return None
+    if training.source:  # Elsewhere, each record's own end is judged.
+        return {EOS} if training.policy.splits else None
+    tokenizers = (event for process in training.job for event in process.all("tokenizer"))
+    return next((set(event["added"]) for event in tokenizers), None)
+
+
+@one_terminator.also(when=_ends_of_texts)
+def _some_text_ends(training: Training) -> Violations:
+    ends = list(_ends_of_texts(training) or ())
+    passes = [each.seen for each in training.batches]
+    if any(np.isin(each.targets, ends).any() for each in passes):
+        return
+    if training.source and any((each.tokens == EOS).any() for each in passes):
+        return  # It is there and masked, which each batch shows.
+    message = "There is no end token among the targets, so the model does not learn to stop."
+    # Long rows that are all labels may be cut from texts whose ends are yet to come.
+    may_come = not training.source and all(each.tokens.shape[1] >= _LONG_ROW for each in passes)
+    yield Violation("no end token", message, warning=may_come or not training.whole)
 
 
 @one_terminator.also()

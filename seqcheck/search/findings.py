@@ -14,10 +14,8 @@ from seqcheck.rules.violation import Violation
 from seqcheck.search.shrink import complexity, same_axes, shrink
 from seqcheck.search.trials import REFUSAL, UNEXPECTED, Trial, Trials
 
-SHRINK_RUNS = 250
-"""The most runs for shrinking one finding."""
 SHRINK_HANGS = 2
-"""The most of those runs that may hang, since each hang costs a whole deadline."""
+"""The most runs that may hang while one finding is shrunk, since each costs a whole deadline."""
 MOST_PER_CAUSE = 6
 """Once a cause has this many new findings, they are taken to explain any more."""
 Shown = Callable[[Case], Violation | None]
@@ -180,7 +178,7 @@ class Search:
         Once the budget is spent, the test runs no new case and returns None.
         """
         hang = self.trials.of(found.witness).hung
-        most_runs = trials.runs + SHRINK_RUNS
+        most_runs = trials.runs + trials.runs_to_shrink(found.rule, found.violation.cause)
         most_hangs = trials.hangs.count + SHRINK_HANGS
 
         def shown(case: Case) -> Violation | None:

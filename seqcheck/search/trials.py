@@ -17,6 +17,7 @@ from seqcheck.trace.run import Comparison, OtherRows, Run
 
 MOST_HANGS = 8
 """After this many hangs, a search runs no new case."""
+SHRINK_RUNS = 250
 REFUSAL = "refusal"
 """Takes the place of a rule's id where the target refused the case."""
 UNEXPECTED = "unexpected refusal, "
@@ -146,6 +147,10 @@ class Trials:
         if key not in self.done:
             self.done[key] = self._judge(case)
         return self.done[key]
+
+    def runs_to_shrink(self, rule: str, cause: str) -> int:
+        """Return the most runs for shrinking one finding."""
+        return SHRINK_RUNS
 
     def again(self, case: Case) -> Trial:
         """Run the case once more, with nothing remembered."""

@@ -1,4 +1,4 @@
-"""Writes the tiny Llama and its tokenizer that `{model}` names in a command.
+"""Writes the tiny Llama and the tokenizer that `{model}` names in a command.
 
 The files are written by hand, and not saved by transformers: importing transformers takes longer
 than a tiny run, seqcheck's environment may lack it, and its release 4 cannot load what its release
@@ -9,7 +9,7 @@ import json
 import re
 import struct
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -23,11 +23,19 @@ HEADS = 4
 _SPREAD = 0.15
 
 
-def write(folder: Path, largest_id: int, *, bos: bool, seed: int, samples: bool) -> None:
-    """Write a model that knows ids up to `largest_id`. With `samples`, it soon generates EOS."""
-    vocabulary = largest_id + 256 - largest_id % 256
+class ChatForm(NamedTuple):
+    template: str
+    end: str
+    """How it spells the token that ends an answer, which is then the tokenizer's EOS."""
+
+
+def vocabulary_for(largest_id: int) -> int:
+    return max(largest_id + 256 - largest_id % 256, 512)
+
+
+def write_llama(folder: Path, vocabulary: int, seed: int, *, samples: bool) -> None:
+    """With `samples`, the model soon generates EOS."""
     folder.mkdir()
-    ids = {"bos_token_id": BOS, "eos_token_id": EOS, "pad_token_id": PAD}
     config = llama_fields(vocabulary, WIDTH, LAYERS, HEADS, _SPREAD) | {
         "architectures": [CAUSAL],
         "model_type": "llama",
@@ -35,34 +43,49 @@ def write(folder: Path, largest_id: int, *, bos: bool, seed: int, samples: bool)
         "tie_word_embeddings": False,
         "torch_dtype": "float32",
     }
-    files = {
-        "config.json": config | ids,
-        "generation_config.json": ids,
-        "tokenizer_config.json": {
-            "tokenizer_class": "PreTrainedTokenizerFast",
-            **{name.removesuffix("_id"): word(token) for name, token in ids.items()},
-            "unk_token": word(UNK),
-            "model_max_length": 4096,
-            "model_input_names": ["input_ids", "attention_mask"],
-            "padding_side": "right",
-            # Trainers that read this file themselves use plain Jinja, which lacks these tags.
-            "chat_template": re.sub(r"{% (end)?generation %}", "", CHAT_TEMPLATE),
-        },
-    }
-    for name, content in files.items():
-        (folder / name).write_text(json.dumps(content))
-    # transformers prefers this one, and no other library reads it.
-    (folder / "additional_chat_templates").mkdir()
-    (folder / "additional_chat_templates" / "default.jinja").write_text(CHAT_TEMPLATE)
-    (folder / "tokenizer.json").write_text(word_level_tokenizer(vocabulary, bos, splits_words=True))
+    (folder / "config.json").write_text(json.dumps(config))
     weights = _weights(vocabulary, seed)
     if samples:
         _end_after_a_few_tokens(weights)
     (folder / "model.safetensors").write_bytes(_safetensors(weights))
 
 
+def add_tokenizer(
+    folder: Path, vocabulary: int, *, bos: bool, has_pad: bool, chat: ChatForm | None
+) -> None:
+    """Write the tokenizer of a saved model, and put its special tokens in the model's configs."""
+    template, end = chat or (CHAT_TEMPLATE, word(EOS))
+    ids = {"bos_token_id": BOS, "eos_token_id": EOS, "pad_token_id": PAD if has_pad else None}
+    config = json.loads((folder / "config.json").read_text()) | ids
+    if "text_config" in config:
+        config["text_config"] |= ids
+    files = {
+        "config.json": config,
+        "generation_config.json": ids,
+        "tokenizer_config.json": {
+            "tokenizer_class": "PreTrainedTokenizerFast",
+            "bos_token": word(BOS),
+            "eos_token": end,
+            "pad_token": word(PAD) if has_pad else None,
+            "unk_token": word(UNK),
+            "model_max_length": 4096,
+            "model_input_names": ["input_ids", "attention_mask"],
+            "padding_side": "right",
+            # Trainers that read this file themselves use plain Jinja, which lacks these tags.
+            "chat_template": re.sub(r"{%-? *(end)?generation *-?%}", "", template),
+        },
+    }
+    for name, content in files.items():
+        (folder / name).write_text(json.dumps(content))
+    # transformers prefers this one, and no other library reads it.
+    (folder / "additional_chat_templates").mkdir()
+    (folder / "additional_chat_templates" / "default.jinja").write_text(template, encoding="utf-8")
+    tokenizer = word_level_tokenizer(vocabulary, bos, splits_words=True)
+    (folder / "tokenizer.json").write_text(tokenizer.replace(f'"{word(EOS)}"', json.dumps(end)))
+
+
 def _weights(vocabulary: int, seed: int) -> dict[str, Array]:
-    generator = np.random.default_rng(abs(seed))
+    generator = np.random.default_rng(seed)
 
     def matrix(rows: int) -> Array:
         return generator.normal(0, _SPREAD, (rows, WIDTH))

@@ -1,19 +1,20 @@
 """Traces observed passes back to the generated records, through any padding and template."""
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
 
 import numpy as np
 
 from seqcheck.core.case import Case
-from seqcheck.core.observation import Array, Encoding, Observation, Snapshot
+from seqcheck.core.observation import Array, Encoding, Headers, Observation, Snapshot
 from seqcheck.core.policy import Policy
 from seqcheck.trace.passes import UNKNOWN, Pass
 from seqcheck.trace.run import Run
-from seqcheck.trace.source import Source
+from seqcheck.trace.source import Source, place_of
 from seqcheck.trace.untraced import Context, UntracedBatch, read_untraced
 from seqcheck.trace.vocabulary import BOS, EOS, FIRST_TRACED, IGNORE, PAD, UNK
+
+_Header = tuple[tuple[int, bool], ...]
 
 
 def holds_records(passes: Sequence[Pass], source: Source, *, named: bool) -> bool:
@@ -45,6 +46,10 @@ def tidied(passes: Sequence[Pass], source: Source) -> None:
         foreign = source.origin(tokens) < 0
         trailing = np.logical_and.accumulate((tokens == tokens[:, -1:])[:, ::-1], axis=1)[:, ::-1]
         padding = (tokens == PAD) | (trailing & np.isin(tokens, list(fillers)))
+        # A single pad token of the command's own shows only by coming last, after an EOS.
+        if tokens.shape[1] > 1:
+            is_unlabelled = (tokens[:, -2] == EOS) & ~each.live[:, -2]
+            padding[:, -1] |= foreign[:, -1] & is_unlabelled & (tokens[:, -1] != BOS)
         if each.mask is not None:
             padding |= foreign & (each.mask == 0) & (tokens != EOS)
         # Treat EOS as padding if it follows padding or another EOS.
@@ -62,24 +67,43 @@ def tidied(passes: Sequence[Pass], source: Source) -> None:
         each.tokens = np.where(padding, PAD, np.where(np.isin(tokens, others), UNK, tokens))
 
 
-def with_template(passes: Sequence[Pass], source: Source) -> Encoding:
-    """Return the encoding, with the tokens that the command usually puts before each message."""
-    places = {int(m.tokens[0]): n for row in source.rows for n, m in enumerate(row.messages)}
-    seen: list[Counter[tuple[int, ...]]] = [Counter() for _ in range(max(places.values()) + 1)]
-    for row in (row.tolist() for each in passes for row in each.tokens):
-        header: list[int] = []
-        for token in row:
-            if token in places:
-                seen[places[token]][_allowed(header, first=not places[token])] += 1
-            header = [*header, token] if PAD != token < FIRST_TRACED and token != EOS else []
-    headers = tuple(max(counts, key=counts.__getitem__, default=()) for counts in seen)
-    return replace(source.encoding, headers=headers)
+def headers_in(passes: Sequence[Pass], source: Source, *, in_answers: bool) -> Headers:
+    """Return the tokens that the command usually puts before each kind of message.
+
+    With `in_answers`, those after the first that opens an answer may be trained on.
+    """
+    places = {
+        int(message.tokens[0]): place_of(row.messages, index)
+        for row in source.rows
+        for index, message in enumerate(row.messages)
+        if len(message.tokens) and (not index or len(row.messages[index - 1].tokens))
+    }
+    seen: dict[tuple[str, str, bool], Counter[_Header]] = defaultdict(Counter)
+    for each in passes:
+        for tokens, live in zip(each.tokens.tolist(), np.roll(each.live, 1).tolist(), strict=True):
+            header: list[tuple[int, bool]] = []
+            for token, is_trained in zip(tokens, live, strict=True):
+                if place := places.get(token):
+                    seen[place][_allowed(header, place[0], source, in_answers)] += 1
+                header = [*header, (token, is_trained)] if PAD != token < FIRST_TRACED else []
+    return {place: counts.most_common(1)[0][0] for place, counts in seen.items()}
 
 
-def _allowed(header: list[int], *, first: bool) -> tuple[int, ...]:
-    """Return a header with at most one BOS, at the very start. Others will count as foreign."""
-    start = [BOS] if first and BOS in header else []
-    return (*start, *(token for token in header if token != BOS))
+def _allowed(
+    header: list[tuple[int, bool]], before: str, source: Source, in_answers: bool
+) -> _Header:
+    """Return what a template may have put there. The rest will count as foreign.
+
+    BOS may come once, at the very start. EOS may end any turn of a chat, and an answer has its own.
+    """
+    tokens = [token for token, _ in header]
+    is_after_an_end = before in ("", "assistant") or not source.encoding.chat
+    if is_after_an_end and EOS in tokens and (before or not in_answers or tokens[0] == EOS):
+        header = header[tokens.index(EOS) + 1 :]
+    start = [(BOS, False)] if not before and any(token == BOS for token, _ in header) else []
+    kept = [(token, is_trained) for token, is_trained in header if token != BOS]
+    opener = next((at for at, (token, _) in enumerate(kept) if token != EOS), 0)
+    return (*start, *((t, on and in_answers and at > opener) for at, (t, on) in enumerate(kept)))
 
 
 def without_fillers(passes: Sequence[Pass], source: Source) -> None:

@@ -14,7 +14,9 @@ UNKNOWN = -1
 """The label of a position that has a gradient, which could not be decoded."""
 NOT_FINITE = "the gradient is not finite"
 """The observer's doubt of such a forward pass."""
-_GRIDS = ("tokens", "targets", "errors", "positions", "mask", "text", "cells", "pieces")
+NO_CROSS_ENTROPY = "the gradient is not that of a cross-entropy"
+"""How the observer's doubt of such a forward pass begins."""
+_GRIDS = ("tokens", "targets", "errors", "sizes", "positions", "mask", "text", "cells", "pieces")
 
 
 class Probe(NamedTuple):
@@ -47,6 +49,10 @@ class Pass:
     """Why its labels or weights are unknown."""
     disagreement: str = ""
     """What its TP ranks disagree on, if they do not compute one loss."""
+    table: int = 0
+    """Identifies its embedding module, on its rank."""
+    sizes: Array | None = None
+    """Where the loss is no cross-entropy, the size of each position's gradient."""
     dtype: str = "float32"
     has_fp8: bool = False
     has_attention: bool = False

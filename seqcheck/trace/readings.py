@@ -36,6 +36,7 @@ class Labels:
     weights: dict[Backward, Array] = field(default_factory=dict)
     losses: Array | None = None
     states: Array | None = None
+    sizes: Array | None = None
     doubt: str = ""
     disagreement: str = ""
 
@@ -51,6 +52,7 @@ class _Reading:
     errors: Array
     losses: Array | None
     states: Array | None
+    sizes: Array | None
     doubt: str
     disagreement: str = ""
     cells: Array = field(default_factory=lambda: np.zeros(0, int))
@@ -101,6 +103,9 @@ def _add(found: Labels, reading: _Reading) -> None:
         if reading.losses is not None:
             live = labels != IGNORE
             found.losses.flat[cells[live]] = reading.losses[placed][live]
+    if reading.sizes is not None:
+        found.sizes = np.zeros(found.targets.shape) if found.sizes is None else found.sizes
+        found.sizes.flat[cells] += reading.sizes[placed]
     found.doubt = found.doubt or reading.doubt
     found.disagreement = found.disagreement or reading.disagreement
 
@@ -221,8 +226,8 @@ def _alone(backward: Backward, event: Event) -> _Reading:
     labels, weights, errors = (np.array(event[name]) for name in ("labels", "weights", "errors"))
     weights = np.where(labels == UNKNOWN, np.nan, weights)
     head = event.get("head", 0)
-    states = np.array(event["states"]) if "states" in event else None
-    return _Reading(backward, head, labels, weights, errors, losses, states, event["doubt"])
+    states, sizes = (np.array(event[n]) if n in event else None for n in ("states", "sizes"))
+    return _Reading(backward, head, labels, weights, errors, losses, states, sizes, event["doubt"])
 
 
 def _together(same: Sequence[tuple[Backward, Event]]) -> _Reading:

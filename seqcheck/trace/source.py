@@ -81,6 +81,12 @@ class Sequence:
         return f"the {self.side} side of example {letter}" if self.side else f"example {letter}"
 
 
+def place_of(messages: list[Message], index: int) -> tuple[str, str, bool]:
+    """Return a message's key among `Headers`."""
+    before = messages[index - 1].role if index else ""
+    return before, messages[index].role, index + 1 == len(messages)
+
+
 def assign_ids(case: Case, reserved: tuple[int, ...] = ()) -> list[Row]:
     """Give every ordinary token of the case an id of its own."""
     avoid = [token for token in {*case.avoid, *reserved} if token >= FIRST_TRACED]
@@ -164,8 +170,9 @@ class Source:
         for number, (role, ids, trained) in enumerate(messages, start=1):
             last = number == len(messages)
             live = trained and (last or encoding.supervise != "last_completion")
-            if encoding.headers:
-                parts.append((list(encoding.headers[number - 1]), False))
+            if encoding.headers is not None:
+                header = encoding.headers.get(place_of(messages, number - 1), ())
+                parts += [([token], live and is_trained) for token, is_trained in header]
             elif encoding.chat:
                 parts.append(([HEADERS[role]], False))
             if images and (role == "user" or not encoding.chat):

@@ -15,7 +15,7 @@ from seqcheck.trace.events import Backward, Event
 from seqcheck.trace.passes import Pass, Probe
 from seqcheck.trace.readings import Ending, labels_of
 
-_FACTS = ("dtype", "has_fp8", "has_attention", "window", "random", "dropout_is_off")
+_FACTS = ("table", "dtype", "has_fp8", "has_attention", "window", "random", "dropout_is_off")
 
 
 class Place(NamedTuple):

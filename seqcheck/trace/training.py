@@ -7,7 +7,7 @@ from functools import cached_property
 import numpy as np
 
 from seqcheck.core.layout import Layout
-from seqcheck.core.observation import Array
+from seqcheck.core.observation import Array, Headers
 from seqcheck.core.policy import Policy
 from seqcheck.core.step import FULL_PRECISION, Absent, Labelled, Step, Tolerance
 from seqcheck.trace import observed_passes
@@ -26,6 +26,7 @@ from seqcheck.trace.windows import Window, Windows
 LARGEST_ERROR = 0.05
 """A weight that may be off by more than this share is not judged."""
 OWN_WEIGHTS = "each target has a weight of its own, as in a focal loss or DFT"
+BOTH_SIGNS = "the weights have both signs, as in preference training or RL"
 
 
 def as_share(weight: float) -> str:
@@ -182,11 +183,26 @@ class Slope:
         return abs(self.promised - self.found) <= self.noise
 
 
+@dataclass(frozen=True, kw_only=True)
+class Intent:
+    """What the user's settings say of a job, beside its policy."""
+
+    attention_window: int | None = None
+    rows_per_step: int | None = None
+    has_any_loss: bool = False
+    """The user said `loss=any`, and it was not merely implied."""
+    has_template: bool = False
+    """A real chat template may put tokens of its own at the start of an answer."""
+    steps: int | None = None
+    """The steps after which it may stop."""
+
+
 class Training:
     """One job of a command: its steps, its micro-batches and its layout.
 
     `source` has the generated records, which the job may or may not have trained on. `whole` says
     that the command ran to its own end, so that a record or a step which is missing is a fault.
+    In a search, `first_run` is the command's job on the first records, which are many.
     """
 
     def __init__(
@@ -197,18 +213,28 @@ class Training:
         *,
         named: bool = False,
         whole: bool = True,
-        attention_window: int | None = None,
+        intent: Intent = Intent(),
+        first_run: "Training | None" = None,
     ) -> None:
         self.job = job
+        self.intent = intent
+        self.first_run = first_run
+        self.headers: Headers = first_run.headers if first_run else {}
+        self.earlier_steps: list[ObservedStep] = []
+        """The steps of other jobs that led to the weights which it starts from."""
         self.policy = policy
         self.whole = whole
         self.unseen = sorted(set(range(job[0].world)) - {process.rank for process in job})
         self.windows = Windows(job)
         self.slopes: list[Slope] = []
         """The outcomes of reruns in which the weights were moved."""
+        self.rerun_steps = 0
+        """How many of its first steps were run again."""
         self.rerun_doubts: dict[str, str] = {}
         """For `attention` and `gradient`, why reruns could not tell."""
         windows = self.windows.all
+        self.may_stop = not whole or len(windows) == intent.steps
+        """Whether it may end with records unread."""
         steps = with_rows_first([window.passes for window in windows])
 
         def holds_records(steps: list[list[Pass]]) -> bool:
@@ -226,7 +252,7 @@ class Training:
         for each in passes:  # The observer watches functions only in the first few.
             each.has_fp8 = has_fp8
             each.has_attention = has_attention
-            each.window = attention_window or each.window
+            each.window = intent.attention_window or each.window
         self.excerpts: list[tuple[Run, list[Pass]]] = []
         context = Context(policy=policy, sharded=False, attention=None)
         untraced = (observed_passes.untraced(each, context) for each in passes)
@@ -275,7 +301,9 @@ class Training:
     def _traced(self, passes: list[Pass], source: Source) -> Iterator[Batch]:
         observed_passes.tidied(passes, source)
         observed_passes.without_fillers(passes, source)
-        encoding = observed_passes.with_template(passes, source)
+        learnt = observed_passes.headers_in(passes, source, in_answers=self.intent.has_template)
+        self.headers = {**self.headers, **learnt}
+        encoding = replace(source.encoding, headers=self.headers)
         for stretch in observed_passes.excerpts(passes, source):
             run = observed_passes.traced(stretch, source.case, encoding, self.policy)
             self.excerpts.append((run, stretch))
@@ -297,6 +325,36 @@ class Training:
         at = next(n for n, each in enumerate(self.steps) if each is step)
         self.steps[at] = _step(replace(step.window, combination=combination), step.batches)
 
+    @cached_property
+    def evaluations(self) -> dict[int, set[int]]:
+        """By the step that followed, the ids that the model was given outside training."""
+        tables = {(each.seen.rank, each.seen.table) for each in self.batches}
+        found: dict[int, set[int]] = {}
+        for process in self.job:
+            for event in process.all("evaluated"):
+                if (process.rank, event["table"]) in tables:
+                    found.setdefault(event["before"], set()).update(event["ids"])
+        return found
+
+    def _checksums(self) -> Iterator[tuple[int, set[tuple[str, int]]]]:
+        """Yield each number of steps taken, with the checksums of the first rank's weights then."""
+        for event in self.job[0].of_steps():
+            if event.get("checksums"):
+                yield event["step"] - 1, set(event["checksums"].items())
+
+    def resume(self, earlier: "Training") -> bool:
+        """Take an earlier job's steps as its past, if it starts from weights that they gave."""
+        start = next(self._checksums(), (0, set()))[1]
+        theirs = dict(earlier._checksums())
+        trained = start - theirs.get(0, start)
+        # After a step at a learning rate of 0, the weights are those of the step before.
+        taken = [count for count, own in theirs.items() if 2 * len(trained & own) > len(trained)]
+        if taken:
+            own = [step for step in earlier.steps if step.number <= taken[-1]]
+            self.earlier_steps = [*earlier.earlier_steps, *own]
+            earlier.may_stop = True
+        return bool(taken)
+
     @property
     def first_weights(self) -> Samples:
         """Samples of the first rank's parameters, as the first forward pass used them."""
@@ -310,7 +368,7 @@ class Training:
             return "loss=any expects nothing of the weights"
         grids = [grid for each in self.batches for grid in each.seen.weights.values()]
         if any((grid < 0).any() for grid in grids) and any((grid > 0).any() for grid in grids):
-            return "the weights have both signs, as in preference training or RL"
+            return BOTH_SIGNS
         spread = []
         for step in self.steps:
             for each in step.batches:

@@ -69,7 +69,6 @@ class Bisection:
     code: Mapping[str, Value]
     """With `target`, the user's code that may be imported."""
     command: Sequence[str] | None
-    """A command's findings have no witness, so the whole command runs on each release."""
     run_options: Mapping[str, Any]
     """The arguments of `runner.run` that are the same on each release."""
 
@@ -111,11 +110,7 @@ class Bisection:
         """Return whether each finding shows under these pins."""
         try:
             if self.command:
-                reports = {
-                    key: runner.run(self.command, settings=settings, pins=pins, **self.run_options)
-                    for key, settings in {repr(f.settings): f.settings for f in findings}.items()
-                }
-                again = [_in_run(each, reports[repr(each.settings)].results) for each in findings]
+                again = runner.replay(self.command, findings, pins=pins, **self.run_options)
             else:
                 target = findings[0].target
                 again = replay_each(
@@ -161,14 +156,6 @@ class Bisection:
             libraries = target.libraries(finding.witness.layout, finding.settings)
         overlay = environment(self._pins(version), libraries, note).overlay
         return {name: each.version for name, each in installed_in(overlay).items()}
-
-
-def _in_run(finding: Result, results: Sequence[Result]) -> Result:
-    """Return the result of a command's run that says most about the finding."""
-    own = [result for result in results if result.rule == finding.rule]
-    same = [result for result in own if result.is_finding and same_cause(finding, result)]
-    errors = [result for result in results if result.status == "error"]
-    return (same or errors or own or results)[0]
 
 
 def _verdict(finding: Result, replayed: Result) -> ReleaseVerdict:

@@ -124,6 +124,13 @@ def _without_tokenizer(name: str, text: str, for_inference: str | None = None) -
     return Template(text, source, needs_parts)
 
 
+def end_of_answers(name: str, text: str) -> tuple[str, str]:
+    """Return the token with which a template ends an answer, and any text that follows it."""
+    source = _without_tokenizer(name, text).source
+    assert isinstance(source, dict)
+    return source["end"], after_an_answer(_probe()).partition(source["end"])[2].strip()
+
+
 @cache
 def _probe() -> Any:
     return byte_tokenizer("", [], [], "<eos>")

@@ -1,0 +1,165 @@
+"""The cases of a command: datasets of other sizes and shapes, and other tokenizers."""
+
+import random
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+from itertools import cycle, filterfalse
+
+from seqcheck.command import records
+from seqcheck.command.settings import CHATS, PROMPTS, Settings
+from seqcheck.core.case import Case, Example, Segment
+from seqcheck.core.options import Option, flag
+from seqcheck.core.spec import Inputs, TargetSpec
+
+LONG = "long_record"
+_LONGEST_USUAL = 26
+_LENGTHS = (200, 1100, 60)
+"""An undeclared limit is looked for with a record of the first length. The second follows if that
+is not cut, and the third if it is refused."""
+_CHEAP_LIMIT = 128
+
+
+@dataclass(frozen=True)
+class _Shape:
+    """Something that an example may have, with the way to take it out."""
+
+    is_in: Callable[[Example], bool]
+    without: Callable[[list[Segment]], list[Segment]]
+
+
+_SHAPES = {
+    LONG: _Shape(
+        lambda example: sum(s.length for s in example.segments) > _LONGEST_USUAL,
+        lambda segments: [replace(s, length=min(s.length, 4)) for s in segments],
+    ),
+    "empty_answer": _Shape(
+        lambda example: not all(s.length for s in example.segments),
+        lambda segments: [replace(s, length=s.length or 1) for s in segments],
+    ),
+    "system_prompt": _Shape(
+        lambda example: example.segments[0].role == "system",
+        lambda segments: segments[1:],
+    ),
+    "tool_turn": _Shape(
+        lambda example: any(s.role == "tool" for s in example.segments),
+        lambda segments: segments[:-2],
+    ),
+}
+
+
+class CommandSpec(TargetSpec):
+    """The shapes are options that follow the examples, so that they can be a finding's trigger."""
+
+    def normalise(self, case: Case) -> Case:
+        """Return the case with only the shapes that its options name, and only those options."""
+        examples = tuple(self._valid(example, case) for example in case.examples)
+        options = {
+            name: value
+            for name, value in case.options.items()
+            if name not in _SHAPES or any(map(_SHAPES[name].is_in, examples))
+        }
+        return super().normalise(replace(case, examples=examples, options=options))
+
+    def _valid(self, example: Example, case: Case) -> Example:
+        """Only an answer that is no side of a pair may be empty."""
+        segments = list(example.segments)
+        if case.kind == "preference" and segments[-1].role != "rejected":
+            segments.append(Segment("rejected", 1, True))
+        segments = [
+            s if s.role == "assistant" else replace(s, length=s.length or 1) for s in segments
+        ]
+        for name, shape in _SHAPES.items():
+            if name not in case.options and shape.is_in(Example.of(*segments)):
+                segments = shape.without(segments)
+        return Example.of(*segments, copies=example.copies)
+
+
+def spec_of(settings: Settings, first: Case) -> CommandSpec:
+    """Return what a search may vary: what the records' format can hold, and the user left open."""
+    samples = settings.format in PROMPTS or settings.teacher
+    is_chat = settings.format in CHATS and not samples
+    is_offered = {
+        "pad_token": "pad_token" not in settings.given,
+        "bos": "bos" not in settings.given,
+        LONG: not samples,
+        "empty_answer": first.kind == "sft" and settings.format != "text" and not samples,
+        "system_prompt": is_chat,
+        "tool_turn": is_chat and settings.turns > 1,
+    }
+    every = (Option("pad_token", (True, False)), *map(flag, ("bos", *_SHAPES)))
+    options = tuple(option for option in every if is_offered[option.name])
+    return CommandSpec(options=options, inputs=Inputs(kinds=(first.kind,)))
+
+
+class Cases:
+    """Draws a search's further cases. `step` is the number of records in the first run's steps."""
+
+    def __init__(self, spec: CommandSpec, settings: Settings, first: Case, step: int, seed: int):
+        self._spec = spec
+        self._settings = settings
+        self._first = first
+        self._step = step
+        self._random = random.Random(seed)
+        self._others = {option.name: option.choices[1] for option in spec.options}
+        self.limit = settings.policy.limit
+        """The length at which records are cut, as declared or as seen."""
+        self.overhead = 1
+        """The tokens that a template and EOS add to a record of one turn."""
+
+    def essential(self, was_run: Callable[[Case], bool]) -> Iterator[Case]:
+        """Yield a few cases that between them have everything. A caller runs each in turn."""
+        yield self._draw(self._step + 1, *(self._others.keys() - {LONG, "bos"}))
+        if LONG in self._others and not self.limit:
+            usual, longer, shorter = _LENGTHS
+            yield (case := self._draw(self._step, lengths=[usual]))
+            if not self.limit:
+                yield self._draw(self._step, lengths=[longer if was_run(case) else shorter])
+        if LONG in self._others and self.limit:
+            yield self._draw(self._step + 1, LONG)
+        yield self._draw(self._step - 1, *({"bos"} & self._others.keys()))
+
+    def further(self, is_refused: Callable[[str], bool]) -> Iterator[Case]:
+        """Yield each size and each option alone, and then mixtures without end."""
+        step = self._step
+        sizes = (step - 1, step, step + 1, 2 * step + 1)
+        names = [name for name in self._others if name != LONG]
+        yield from map(self._draw, sizes)
+        yield from (self._draw(step + 1, name) for name in names if not is_refused(name))
+        if LONG in self._others and 0 < (self.limit or 0) <= _CHEAP_LIMIT:
+            names.append(LONG)
+        for size in cycle(sizes):
+            chosen = [name for name in names if self._random.random() < 0.4]
+            yield self._draw(size, *filterfalse(is_refused, chosen))
+
+    def _draw(self, size: int, *names: str, lengths: list[int] | None = None) -> Case:
+        size = min(max(size, 1), self._settings.records)
+        examples = records.examples_of(self._settings, size, self._random)
+        if LONG in names:
+            assert self.limit is not None
+            at_limit = max(self.limit - self.overhead, 3)
+            lengths = [at_limit + 9, at_limit + 1, at_limit, at_limit - 1]
+            lengths = lengths[: 4 if self.limit <= _CHEAP_LIMIT else 3]
+        shaped = [self._long(number, length) for number, length in enumerate(lengths or ())]
+        for name in sorted(_SHAPES.keys() & set(names) - {LONG}):
+            shaped += [self._shaped(name), self._shaped(name)]
+        # The shaped examples take random places, and leave a plain one to learn a template from.
+        examples = [*shaped, *examples[: max(size - len(shaped), 1)]]
+        self._random.shuffle(examples)
+        options = {name: self._others[name] for name in (*names, *([LONG] if lengths else []))}
+        return self._spec.normalise(replace(self._first, examples=tuple(examples), options=options))
+
+    def _long(self, number: int, length: int) -> Example:
+        """Every second one is half prompt. Some of each answer is left under any cut."""
+        prompt = max(length // 2 - self.overhead, 1) if number % 2 else min(3, length - 1)
+        rejected = length - prompt - 1 if self._first.kind == "preference" else 0
+        return Example(prompt=prompt, completion=length - prompt, rejected=rejected)
+
+    def _shaped(self, name: str) -> Example:
+        roles: dict[str, list[str]] = {
+            "system_prompt": ["system", "user", "assistant"],
+            "tool_turn": ["user", "assistant", "tool", "assistant"],
+        }
+        if name not in roles:
+            return Example(prompt=self._random.randint(2, 6))
+        draw = self._random.randint
+        return Example.of(*(Segment(r, draw(2, 5), r == "assistant") for r in roles[name]))  # type: ignore[arg-type]

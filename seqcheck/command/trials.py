@@ -1,0 +1,220 @@
+"""Runs a command on a search's cases, from a snapshot where that is sound, and judges them."""
+
+import math
+import time
+from collections.abc import Iterator
+from dataclasses import replace
+from itertools import product
+
+import numpy as np
+
+from seqcheck.command import failures, verdicts
+from seqcheck.command.cases import LONG, CommandSpec
+from seqcheck.command.observing import Runs, Seen
+from seqcheck.command.reruns import Way
+from seqcheck.command.run_verdicts import results_of_run
+from seqcheck.core.case import Case
+from seqcheck.core.policy import Policy
+from seqcheck.core.result import Result, group_by
+from seqcheck.observer.files import FIRST, UNREAD
+from seqcheck.rules import tally
+from seqcheck.rules.losses_of_a_job import Lessons
+from seqcheck.rules.rule import RULES
+from seqcheck.rules.violation import Violation
+from seqcheck.search.trials import REFUSAL, Hangs, Trial, Trials
+from seqcheck.trace.source import Source
+from seqcheck.trace.training import Training
+from seqcheck.trace.vocabulary import BOS, FIRST_TRACED
+
+_SHRINK_RUNS = 30
+_RUNS_FOR_A_REFUSAL = 5
+_ALIKE = (
+    {"misweighted", "rescaled", "summed", "own weights", "both signs", "other loss"},
+    {"unread", "tail lost"},
+)
+"""One fault shows as any cause of such a set, by how many micro-batches and steps a case has."""
+_CUTS: tuple[dict[str, object], ...] = (
+    {},
+    {"keeps_eos": True},
+    {"truncation_mode": "keep_end"},
+    {"overflow": "drop"},
+    {"overflow": "split"},
+    {"overflow": "split", "positions_run_on": True},
+    {"truncation_mode": "any"},
+)
+_INNER_START = (
+    "With a tokenizer that adds a start token, one stands between a prompt and its completion. "
+    "Encode the completion with add_special_tokens=False. Say whether your tokenizer adds one, "
+    "with --set bos=true or bos=false."
+)
+
+
+class CommandTrials(Trials):
+    """`results` has those of each case that was judged, by its key."""
+
+    def __init__(self, runs: Runs, spec: CommandSpec, base: Result) -> None:
+        self.spec = spec
+        self.done = {}
+        self.runs = 0
+        self.hangs = Hangs()
+        self.unexamined = []
+        self._runs = runs
+        self._base = base
+        self._first = runs.first.trainings[0]
+        self.results = {runs.case.key: results_of_run(runs.first, base)}
+        self._first_causes = {r.cause for r in self.results[runs.case.key] if r.is_finding}
+        self.done[runs.case.key] = self._trial(runs.case)
+        self.probes_attention = bool(self.done[runs.case.key].violations("documents-isolated"))
+        """Whether each case is run again to probe its attention, which takes two more runs."""
+        self.cut: Policy | None = None
+        """How the command was seen to treat a long record, if it has a limit of its own."""
+        self.seconds_to_shrink = max(10, 2 * runs.seconds)
+        self.end = math.inf
+        self._is_shrinking = False
+        self._way: Way = runs.start_again
+        self.is_forked = False
+
+    def choose_way(self) -> None:
+        """Fork the cases if a fork reads other records afresh, and trains them as it should.
+
+        A snapshot may have read the first records, or the first run may have left a cache of them.
+        """
+        runs = self._runs
+        is_seen_to_read = any(path.parent.name.startswith("data") for path in runs.first_read)
+        if len(runs.first.trainings) > 1 or not is_seen_to_read:
+            return
+        control = replace(runs.case, examples=runs.case.examples[::-1])
+        for moment in (UNREAD, FIRST):
+            way = runs.forks(self._first, moment)
+            seen = runs.of_case(control, way)
+            if self._refusal(seen) or not runs.first_read <= runs.inputs.files_read():
+                continue
+            on_tokens = (*verdicts.ON_TOKENS, "dp-partition")
+            results = results_of_run(seen, self._base)
+            failed = {r.cause for r in results if r.status == "failed" and r.rule in on_tokens}
+            if failed <= self._first_causes:
+                self._way = way
+                self.is_forked = True
+                return
+
+    def runs_to_shrink(self, rule: str, cause: str) -> int:
+        # Only the first run is tested against its loss.
+        if cause == "not the loss's" or self.seconds_to_shrink < 0 or time.monotonic() > self.end:
+            return 0
+        if rule == "documents-isolated":
+            self.probes_attention = True
+        if rule == REFUSAL:
+            return _RUNS_FOR_A_REFUSAL
+        each = 0.3 + self._runs.seconds * (0.05 if self.is_forked else 1)
+        runs = min(int(self.seconds_to_shrink / each), _SHRINK_RUNS)
+        self.seconds_to_shrink -= runs * each / 2
+        return runs
+
+    def _judge(self, case: Case) -> Trial:
+        self.runs += 1
+        seen = self._runs.of_case(case, self._way)
+        has_hung = seen.ending.cause == "hang"
+        self.hangs.note(case, hung=has_hung)
+        if refusal := self._refusal(seen):
+            return Trial(case, {REFUSAL: [refusal]}, crash=refusal.message, hung=has_hung)
+        if case.options.get("bos") and any(map(_has_inner_start, seen.trainings)):
+            found = Violation("inner start token", _INNER_START, warning=True)
+            warning = tally.finding_of(replace(self._base, rule="tokens-conserved"), found)
+            self.results[case.key] = [warning]
+            return self._trial(case)
+        is_cheaply_long = LONG in case.options and case.size < 600
+        if LONG in case.options:
+            self._read_its_cut(seen)
+        self._runs.probe_case(seen, self._way, attention=self.probes_attention or is_cheaply_long)
+        results = results_of_run(seen, self._base)
+        if self._runs.conditions.settings.teacher:
+            results += self._against_one_record(case, seen.trainings[0])
+        first = self._first_causes
+        shadows = {cause for alike in _ALIKE if alike & first for cause in alike - first}
+        self.results[case.key] = [result for result in results if result.cause not in shadows]
+        return self._trial(case)
+
+    def _trial(self, case: Case) -> Trial:
+        judged = (r for r in self.results[case.key] if r.is_finding or r.status == "passed")
+        found = {
+            rule: [
+                Violation(r.cause, r.message, r.table, r.status == "warned")
+                for r in results
+                if r.is_finding
+            ]
+            for rule, results in group_by(judged, lambda result: result.rule).items()
+        }
+        return Trial(case, found, real=True)
+
+    def _refusal(self, seen: Seen) -> Violation | None:
+        """Return why a case cannot be judged. A command that stops does no silent harm."""
+        if seen.ending.cause == "hang":
+            why = "It hangs."
+        elif seen.ending.problem:
+            why = failures.first_error(seen.processes) or seen.ending.problem
+        elif seen.troubles:
+            why = f"The observer failed: {seen.troubles[0]}"
+        elif not seen.trainings or not all(job.steps for job in seen.trainings):
+            why = "It trains nothing."
+        elif bool(seen.trainings[0].source) != bool(self._first.source):
+            why = "Its tokens cannot be traced."
+        elif seen.trainings[0].layout != self._first.layout or seen.trainings[0].unseen:
+            why = "Its layout cannot be read."
+        else:
+            return None
+        return Violation(why.partition(":")[0], why, warning=True)
+
+    def _read_its_cut(self, seen: Seen) -> None:
+        """Judge a run under the limit that it is seen to cut at, if the user has declared none."""
+        source = self._runs.inputs.source
+        policy = source.policy
+        if policy.max_length or policy.splits or not seen.trainings[0].source:
+            return
+        documents = (each.documents[each.documents >= 0] for each in seen.trainings[0].batches)
+        longest = max(np.bincount(each).max(initial=1) for each in documents)
+        if longest + 2 >= max(len(each.kept) for each in source.sequences):
+            return
+        first = self._first
+
+        def under(policy: Policy) -> int:
+            self._runs.interpret(seen, Source(source.case, source.encoding, policy), first)
+            return sum(result.status == "failed" for result in results_of_run(seen, self._base))
+
+        usual = sum(result.status == "failed" for result in self.results[self._runs.case.key])
+        counts = {}
+        for each in _cuts(policy, int(longest)):
+            counts[each] = under(each)
+            if counts[each] <= usual:
+                break
+        best = min(counts, key=counts.__getitem__)
+        if best is not each:
+            under(best)
+        self.cut = self.cut or best
+
+    def _against_one_record(self, case: Case, training: Training) -> list[Result]:
+        """Judge a distillation's divisor, by a run on the first record with a short answer."""
+        alone = replace(case, examples=(case.examples[0].resized({1: 1}),))
+        seen = self._runs.of_case(alone, self._way)
+        if self._refusal(seen):
+            return []
+        lessons = Lessons(seen.trainings[0], training)
+        return tally.results_of([lessons], [RULES["gradient-matches"]], self._base)
+
+
+def _cuts(policy: Policy, longest: int) -> Iterator[Policy]:
+    """Yield the usual ways to cut. A last label and an EOS may be missing from the longest row."""
+    for more, how in product(range(3), _CUTS[:-1]):
+        yield policy.declaring({"max_length": longest + more, **how})
+    yield policy.declaring({"max_length": longest + 1, **_CUTS[-1]})
+
+
+def _has_inner_start(training: Training) -> bool:
+    """True if BOS parts two tokens of a record, as when its parts are encoded one by one."""
+    source = training.source
+    for tokens in (each.seen.tokens for each in training.batches) if source else ():
+        assert source is not None
+        before, after = (source.origin(side) for side in (tokens[:, :-2], tokens[:, 2:]))
+        is_inside = (before >= 0) & (after == before + 1) & (tokens[:, 2:] >= FIRST_TRACED)
+        if (is_inside & (tokens[:, 1:-1] == BOS)).any():
+            return True
+    return False
