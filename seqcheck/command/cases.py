@@ -10,6 +10,8 @@ from seqcheck.command.settings import CHATS, PROMPTS, Settings
 from seqcheck.core.case import Case, Example, Segment
 from seqcheck.core.options import Option, flag
 from seqcheck.core.spec import Inputs, TargetSpec
+from seqcheck.rules.records_of_a_job import records_in
+from seqcheck.trace.training import Training
 
 LONG = "long_record"
 _LONGEST_USUAL = 26
@@ -92,42 +94,61 @@ def spec_of(settings: Settings, first: Case) -> CommandSpec:
 
 
 class Cases:
-    """Draws a search's further cases. `step` is the number of records in the first run's steps."""
+    """Draws a search's further cases, by what the job of the first run shows."""
 
-    def __init__(self, spec: CommandSpec, settings: Settings, first: Case, step: int, seed: int):
+    def __init__(
+        self, spec: CommandSpec, settings: Settings, first: Case, job: Training, seed: int
+    ) -> None:
         self._spec = spec
         self._settings = settings
         self._first = first
-        self._step = step
+        self._step = max(records_in(step, job) for step in job.steps)
+        self._has_one_rank = job.job[0].world == 1
         self._random = random.Random(seed)
         self._others = {option.name: option.choices[1] for option in spec.options}
         self.limit = settings.policy.limit
         """The length at which records are cut, as declared or as seen."""
-        self.overhead = 1
+        self._overhead = 1
         """The tokens that a template and EOS add to a record of one turn."""
+        if job.excerpts:
+            (side, *_), *_ = job.excerpts[0][0].source.given
+            self._overhead = len(side.tokens) - first.examples[0].length
 
     def essential(self, was_run: Callable[[Case], bool]) -> Iterator[Case]:
         """Yield a few cases that between them have everything. A caller runs each in turn."""
-        yield self._draw(self._step + 1, *(self._others.keys() - {LONG, "bos"}))
-        if LONG in self._others and not self.limit:
-            usual, longer, shorter = _LENGTHS
-            yield (case := self._draw(self._step, lengths=[usual]))
-            if not self.limit:
-                yield self._draw(self._step, lengths=[longer if was_run(case) else shorter])
-        if LONG in self._others and self.limit:
-            yield self._draw(self._step + 1, LONG)
-        yield self._draw(self._step - 1, *({"bos"} & self._others.keys()))
+        yield self._draw(self._step, *sorted(self._others.keys() - {LONG, "bos"}))
+        if LONG in self._others:
+            yield from self._long_cases(was_run)
+        if "bos" in self._others:
+            yield self._draw(self._step, "bos")
+        yield self._draw(self._step + 1)
 
-    def further(self, is_refused: Callable[[str], bool]) -> Iterator[Case]:
+    def _long_cases(self, was_run: Callable[[Case], bool]) -> Iterator[Case]:
+        """A long record's batch is padded to its length, so it has few others if it may."""
+        size = 1 if self._has_one_rank else self._step
+        if not self.limit:
+            usual, longer, shorter = _LENGTHS
+            yield (case := self._draw(size, lengths=[usual]))
+            if size < self._step and not was_run(case):
+                size = self._step
+                yield (case := self._draw(size, lengths=[usual]))
+            if not self.limit:
+                yield self._draw(size, lengths=[longer if was_run(case) else shorter])
+        elif self.limit > _CHEAP_LIMIT:
+            size = self._step
+        if self.limit:
+            yield self._draw(size if self.limit > _CHEAP_LIMIT else self._step, LONG)
+
+    def further(self, is_refused: Callable[[str | int], bool]) -> Iterator[Case]:
         """Yield each size and each option alone, and then mixtures without end."""
         step = self._step
-        sizes = (step - 1, step, step + 1, 2 * step + 1)
-        names = [name for name in self._others if name != LONG]
+        sizes = [step - 1, step, 2 * step + 1]
+        names = [name for name in self._others if name not in (LONG, "bos")]
         yield from map(self._draw, sizes)
-        yield from (self._draw(step + 1, name) for name in names if not is_refused(name))
-        if LONG in self._others and 0 < (self.limit or 0) <= _CHEAP_LIMIT:
-            names.append(LONG)
-        for size in cycle(sizes):
+        yield from (self._draw(step, name) for name in names if not is_refused(name))
+        is_long_cheap = 0 < (self.limit or 0) <= _CHEAP_LIMIT
+        names = [name for name in self._others if name != LONG or is_long_cheap]
+        for size in cycle([*filterfalse(is_refused, [step + 1, *sizes, step + 2]), step]):
             chosen = [name for name in names if self._random.random() < 0.4]
             yield self._draw(size, *filterfalse(is_refused, chosen))
 
@@ -136,9 +157,9 @@ class Cases:
         examples = records.examples_of(self._settings, size, self._random)
         if LONG in names:
             assert self.limit is not None
-            at_limit = max(self.limit - self.overhead, 3)
-            lengths = [at_limit + 9, at_limit + 1, at_limit, at_limit - 1]
-            lengths = lengths[: 4 if self.limit <= _CHEAP_LIMIT else 3]
+            at_limit = max(self.limit - self._overhead, 3)
+            lengths = [at_limit, at_limit + 1]
+            lengths += [at_limit - 1, at_limit + 9] if self.limit <= _CHEAP_LIMIT else []
         shaped = [self._long(number, length) for number, length in enumerate(lengths or ())]
         for name in sorted(_SHAPES.keys() & set(names) - {LONG}):
             shaped += [self._shaped(name), self._shaped(name)]
@@ -150,7 +171,7 @@ class Cases:
 
     def _long(self, number: int, length: int) -> Example:
         """Every second one is half prompt. Some of each answer is left under any cut."""
-        prompt = max(length // 2 - self.overhead, 1) if number % 2 else min(3, length - 1)
+        prompt = max(length // 2 - self._overhead, 1) if number % 2 else min(3, length - 1)
         rejected = length - prompt - 1 if self._first.kind == "preference" else 0
         return Example(prompt=prompt, completion=length - prompt, rejected=rejected)
 

@@ -5,6 +5,7 @@ from dataclasses import replace
 from seqcheck.command import rollout_verdicts, verdicts
 from seqcheck.command.observing import Seen
 from seqcheck.core.result import Result
+from seqcheck.report.overview import plural
 from seqcheck.rules.records_of_a_job import records_in
 from seqcheck.trace.training import Training
 
@@ -26,13 +27,14 @@ def _readings(training: Training) -> list[str]:
     if not steps:
         return []
 
-    def spread(counts: list[int]) -> str:
-        return " to ".join(dict.fromkeys(f"{end:,}" for end in (min(counts), max(counts))))
+    def spread(counts: list[int], noun: str) -> str:
+        least = f"{min(counts):,} to " if min(counts) < max(counts) else ""
+        return least + plural(max(counts), noun)
 
-    records = spread([records_in(step, training) for step in steps])
-    targets = spread([len(step.label_weights) for step in steps])
-    noun = "records" if training.source else "documents"
-    found = [f"{records} {noun} and {targets} targets in a step"]
+    noun = "record" if training.source else "document"
+    records = spread([records_in(step, training) for step in steps], noun)
+    targets = spread([len(step.label_weights) for step in steps], "target")
+    found = [f"{records} and {targets} in a step"]
     if 0 < training.rerun_steps < len(training.steps):
-        found.append(f"{training.rerun_steps} of {len(training.steps)} steps were run again")
+        found.append(f"{training.rerun_steps} of {len(training.steps)} steps probed by reruns")
     return found

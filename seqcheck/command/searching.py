@@ -9,17 +9,16 @@ from itertools import chain
 from seqcheck.command.cases import LONG, Cases, spec_of
 from seqcheck.command.observing import Runs
 from seqcheck.command.trials import CommandTrials
+from seqcheck.command.verdicts import ON_TOKENS
 from seqcheck.core.case import Case, Values, check_size
 from seqcheck.core.options import spell
 from seqcheck.core.policy import Policy
 from seqcheck.core.report import RAN
 from seqcheck.core.result import NOT_TRIED, Result
-from seqcheck.report.overview import plural
-from seqcheck.rules.records_of_a_job import records_in
 from seqcheck.search.findings import Finding, Search
 from seqcheck.search.replay import NOT_OFFERED
 from seqcheck.search.shrink import complexity
-from seqcheck.search.trials import REFUSAL
+from seqcheck.search.trials import REFUSAL, Trial
 
 USUAL_CASES = 24
 _OTHER_RECORDS: Values = {"other_records": True}
@@ -75,11 +74,7 @@ class CommandSearch:
         if self.max_examples == 1:
             return
         search.examine(runs.case)
-        size = max(records_in(each, first) for each in first.steps)
-        cases = Cases(spec, settings, runs.case, size, self.seed)
-        if first.source:
-            lengths = (len(each.tokens) for each in first.excerpts[0][0].source.given[0])
-            cases.overhead = next(lengths) - runs.case.examples[0].length
+        cases = Cases(spec, settings, runs.case, first, self.seed)
         coming = cases.essential(lambda case: case.key in trials.results)
         if trials.is_forked or self.max_examples or self.budget:
             coming = chain(coming, cases.further(self._is_refused))
@@ -106,9 +101,16 @@ class CommandSearch:
             search.findings += [Finding(each.rule, witness, v, witness.options) for v in shown]
         trials.probes_attention = before
 
-    def _is_refused(self, name: str) -> bool:
+    def _is_refused(self, what: str | int) -> bool:
+        """True if the command refuses an option, or plain records of some number."""
         assert self._search is not None
-        return any(f.rule == REFUSAL and [*f.trigger] == [name] for f in self._search.findings)
+        triggers = ([*f.trigger] for f in self._search.findings if f.rule == REFUSAL)
+        return [what] in triggers or any(what == t.case.row_count for t in self._refused_sizes())
+
+    def _refused_sizes(self) -> list[Trial]:
+        assert self._search is not None
+        trials = map(self._search.trials.done.__getitem__, self._search.checked)
+        return [trial for trial in trials if trial.crash and not trial.case.options]
 
     def _of_the_limit(self, cases: Cases, trials: CommandTrials) -> Iterator[str]:
         long = [t.case for t in trials.done.values() if t.real and LONG in t.case.options]
@@ -154,8 +156,10 @@ class CommandSearch:
         """Return a pass in place of an inconclusive result, if the rule held in further cases."""
         assert self._search is not None
         count = self._search.applied[result.rule]
-        if result.status != "inconclusive" or not count:
+        if result.status != "inconclusive":
             return result
+        if not count:  # The search's own notes say what it could not reach.
+            return replace(result, message="") if result.rule in ON_TOKENS else result
         return replace(result, status="passed", cases=count, message="")
 
     def _result(self, finding: Finding, base: Result) -> Result:
@@ -171,14 +175,15 @@ class CommandSearch:
 
     def _refusals(self) -> Iterator[str]:
         assert self._search is not None
-        for each in _distinct([f for f in self._search.findings if f.rule == REFUSAL]):
-            witness = each.witness
-            longest = max(example.length for example in witness.examples)
+        found = [f for f in self._search.findings if f.rule == REFUSAL]
+        for each in _distinct(found):
+            longest = max(example.length for example in each.witness.examples)
             words = _IN_WORDS | {LONG: f"a record of {longest:,} tokens"}
+            alike = (t.case for t in self._refused_sizes() if each.shown_by(t))
+            sizes = sorted({case.row_count for case in (each.witness, *alike)})
             what = " and ".join(words[name] for name in each.trigger)
-            what = what or plural(witness.row_count, "record")
-            first, _, rest = each.violation.message.partition("\n")
-            yield f"Not judged with {what}. {first}\n{rest}".strip()
+            what = what or f"datasets of {' or '.join(map(str, sizes))}"
+            yield f"Not judged with {what}. {each.violation.message}"
 
     def replayed(self, finding: Result, first: Sequence[Result], base: Result) -> Result:
         """Return the result of a finding's witness, or of the first run if it has none."""

@@ -27,7 +27,6 @@ from seqcheck.trace.training import Training
 from seqcheck.trace.vocabulary import BOS, FIRST_TRACED
 
 _SHRINK_RUNS = 30
-_RUNS_FOR_A_REFUSAL = 5
 _ALIKE = (
     {"misweighted", "rescaled", "summed", "own weights", "both signs", "other loss"},
     {"unread", "tail lost"},
@@ -97,14 +96,14 @@ class CommandTrials(Trials):
                 self.is_forked = True
                 return
 
-    def runs_to_shrink(self, rule: str, cause: str) -> int:
+    def runs_to_shrink(self, rule: str, cause: str, case: Case) -> int:
+        if rule == REFUSAL:  # Enough to find the options that it refuses.
+            return max(2 * len(case.options) - 1, 0)
         # Only the first run is tested against its loss.
         if cause == "not the loss's" or self.seconds_to_shrink < 0 or time.monotonic() > self.end:
             return 0
         if rule == "documents-isolated":
             self.probes_attention = True
-        if rule == REFUSAL:
-            return _RUNS_FOR_A_REFUSAL
         each = 0.3 + self._runs.seconds * (0.05 if self.is_forked else 1)
         runs = min(int(self.seconds_to_shrink / each), _SHRINK_RUNS)
         self.seconds_to_shrink -= runs * each / 2

@@ -137,8 +137,9 @@ def _is_secret_name(name: str) -> bool:
 def _is_secret(name: str, value: str) -> bool:
     if not _is_secret_name(name) or _NO_SECRET.fullmatch(value) or value.startswith("--"):
         return False
-    is_short_word = len(value) < _SHORTEST and value.isalpha() and value.islower()
-    if is_short_word and re.search("(?i)(token|key)$", name) and not _ALWAYS.search(name.lower()):
+    # A bare `key` that holds a word names a field, as in `key="completion"`.
+    is_word = value.isalpha() and value.islower() and (len(value) < _SHORTEST or name == "key")
+    if is_word and re.search("(?i)(token|key)$", name) and not _ALWAYS.search(name.lower()):
         return False
     return not ("/" in value and os.path.exists(value))
 

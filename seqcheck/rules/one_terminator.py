@@ -60,10 +60,7 @@ def one_terminator(run: Run) -> Violations:
         if (cell := first_of(doubled)) is not None:
             violation = at(batch, cell, "two end tokens", "An example has an end token too many.")
             yield violation.measuring("next token", None, eos)
-        is_absent = run.policy.splits and not any((b.tokens == eos).any() for b in stage.batches)
-        for cell in first(
-            (batch.expected == eos) & ~batch.live & (batch.has_targets and not is_absent)
-        ):
+        for cell in first((batch.expected == eos) & ~batch.live & batch.has_targets):
             yield wrong_target(batch, cell, "masked", "An end token is not a target.")
 
 
@@ -89,7 +86,7 @@ def _ends_of_texts(training: Training) -> set[int] | None:
     if not all(each.seen.is_decoded for each in training.batches) or not training.batches:
         return None
     if training.source:  # Elsewhere, each record's own end is judged.
-        return {EOS} if training.policy.splits else None
+        return None if training.source.encoding.adds_eos else {EOS}
     tokenizers = (event for process in training.job for event in process.all("tokenizer"))
     return next((set(event["added"]) for event in tokenizers), None)
 
@@ -100,8 +97,6 @@ def _some_text_ends(training: Training) -> Violations:
     passes = [each.seen for each in training.batches]
     if any(np.isin(each.targets, ends).any() for each in passes):
         return
-    if training.source and any((each.tokens == EOS).any() for each in passes):
-        return  # It is there and masked, which each batch shows.
     message = "There is no end token among the targets, so the model does not learn to stop."
     # Long rows that are all labels may be cut from texts whose ends are yet to come.
     may_come = not training.source and all(each.tokens.shape[1] >= _LONG_ROW for each in passes)

@@ -163,7 +163,7 @@ def records_in(step: ObservedStep, training: Training) -> int:
     """Return a step's generated records, or else its documents."""
     if training.source:
         return sum(len(each.examples) for each in step.batches)
-    return sum(len(np.unique(each.documents[each.documents >= 0])) for each in step.batches)
+    return sum(len(np.unique(each.documents[each.live])) for each in step.batches)
 
 
 @dp_partition.also(when=lambda job: job.intent.rows_per_step and not job.unseen)

@@ -178,7 +178,8 @@ class Search:
         Once the budget is spent, the test runs no new case and returns None.
         """
         hang = self.trials.of(found.witness).hung
-        most_runs = trials.runs + trials.runs_to_shrink(found.rule, found.violation.cause)
+        runs = trials.runs_to_shrink(found.rule, found.violation.cause, found.witness)
+        most_runs = trials.runs + runs
         most_hangs = trials.hangs.count + SHRINK_HANGS
 
         def shown(case: Case) -> Violation | None:

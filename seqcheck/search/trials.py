@@ -148,8 +148,8 @@ class Trials:
             self.done[key] = self._judge(case)
         return self.done[key]
 
-    def runs_to_shrink(self, rule: str, cause: str) -> int:
-        """Return the most runs for shrinking one finding."""
+    def runs_to_shrink(self, rule: str, cause: str, case: Case) -> int:
+        """Return the most runs for shrinking a case with this finding."""
         return SHRINK_RUNS
 
     def again(self, case: Case) -> Trial:

@@ -21,6 +21,7 @@ from seqcheck.trace.sequence_shards import joined_rows, with_rows_first
 from seqcheck.trace.source import Source
 from seqcheck.trace.traced import TracedBatch
 from seqcheck.trace.untraced import Context, UntracedBatch
+from seqcheck.trace.vocabulary import EOS
 from seqcheck.trace.windows import Window, Windows
 
 LARGEST_ERROR = 0.05
@@ -233,6 +234,8 @@ class Training:
         self.rerun_doubts: dict[str, str] = {}
         """For `attention` and `gradient`, why reruns could not tell."""
         windows = self.windows.all
+        for window in windows:
+            window.combination = window.combination.given_drifts(self.windows.history.drifts)
         self.may_stop = not whole or len(windows) == intent.steps
         """Whether it may end with records unread."""
         steps = with_rows_first([window.passes for window in windows])
@@ -247,6 +250,14 @@ class Training:
         source = self.source = source if is_traced or holds_records(steps) else None
         self._drop_warm_up(steps)
         passes = [each for step in steps for each in step]
+        if (
+            source
+            and policy.splits
+            and not any(EOS in p.tokens or EOS in p.targets for p in passes)
+        ):
+            # That is a fault of its own, and the stream is otherwise judged as it is.
+            unended = replace(source.encoding, eos_token_id=None, adds_eos=False)
+            source = self.source = Source(source.case, unended, policy)
         has_fp8 = any(each.has_fp8 for each in passes)
         has_attention = any(each.has_attention for each in passes)
         for each in passes:  # The observer watches functions only in the first few.

@@ -59,8 +59,6 @@ class Windows:
         streams = (zip(repeat(process.rank), process.of_steps()) for process in job)
         by_step = groupby(merge(*streams, key=_step_of), key=_step_of)
         self.all = [self._window(number, list(events)) for number, events in by_step]
-        for window in self.all:
-            window.combination = window.combination.given_drifts(self.history.drifts)
 
     def _window(self, number: int, events: list[tuple[int, Event]]) -> Window:
         def of(kind: str) -> list[tuple[int, Event]]:
