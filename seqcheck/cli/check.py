@@ -32,9 +32,8 @@ from seqcheck.cli.common import (
 from seqcheck.command import runner
 from seqcheck.core import known_findings
 from seqcheck.core.errors import CannotCheck
-from seqcheck.core.explain import one_line
 from seqcheck.core.layout import Layout, check_ranks
-from seqcheck.core.report import RAN, unfinished
+from seqcheck.core.report import RAN, Report, unfinished
 from seqcheck.core.result import COMMAND, Result, error_result
 from seqcheck.environments.pins import name_of
 from seqcheck.preflighting import preflight as preflighting
@@ -96,16 +95,20 @@ def check(
     names = target_names(targets, request)
     parts = {name: unfinished(name) for name in names}
     recording = ReportOnDisk(parts, json_path, seed=request.seed, strict=strict)
-    with recording, recording.shown(), open_session(deadline, device) as session:
+    shown = recording.shown(hint=lambda report: _replay_hint(report, json_path))
+    with recording, shown, open_session(deadline, device) as session:
         for name, results in check_each(session, names, request, named=bool(targets)):
             recording.add(name, demands.apply(results, require, strict))
-    report = recording.report
+    return recording.report.exit_code
+
+
+def _replay_hint(report: Report, path: Path | None) -> str:
     findings = [r for r in report.results if r.is_finding and r.witness and not r.known]
-    if findings and json_path:
-        echo(one_line(f"Replay: {replay_command(json_path, findings[-1])}"))
-    elif findings:
-        echo("To replay these findings or accept them, write a report with --json FILE.")
-    return report.exit_code
+    if not findings:
+        return ""
+    if path:
+        return f"Replay: {replay_command(path, findings[-1])}"
+    return "To replay these findings or accept them, write a report with --json FILE."
 
 
 def check_each(
@@ -218,7 +221,7 @@ def run(command: Sequence[str], vary: Sequence[str], json_path: Path | None, **o
     if report.views:
         data_summary.show_views(report.views)
         echo()
-    terminal.show_results(report.results)
+    terminal.show_report(report)
     return report.exit_code
 
 

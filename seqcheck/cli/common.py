@@ -188,14 +188,16 @@ class ReportOnDisk:
                 self._save(self._paths)
 
     @contextmanager
-    def shown(self, *, everything: bool = False) -> Iterator[None]:
-        """Print the results when the block ends, or those so far after Ctrl-C."""
+    def shown(
+        self, *, everything: bool = False, hint: Callable[[Report], str] = lambda _: ""
+    ) -> Iterator[None]:
+        """Print the report when the block ends, or the results so far after Ctrl-C."""
         try:
             yield
         except KeyboardInterrupt:
-            terminal.show_results(self.report.results, everything=everything)
+            terminal.show_report(self.report, everything=everything)
             raise
-        terminal.show_results(self.report.results, everything=everything)
+        terminal.show_report(self.report, everything=everything, hint=hint(self.report))
 
     def _save(self, paths: Iterable[Path]) -> None:
         began = time.monotonic()

@@ -138,7 +138,7 @@ def matrix(
     )
     _write_page(recording.report, page)
     try:
-        with console.live(progress.steps):
+        with progress.live():
             outcomes = _run(runner, cells, recording, require, progress)
     except BaseException:
         with suppress(CannotCheck):  # The first error is the one to show.

@@ -1,18 +1,26 @@
 """What `seqcheck matrix` prints: the plan, its cells while they run, and the summary at the end."""
 
+import math
 import sys
 from collections import Counter
 from collections.abc import Collection, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import replace
 from pathlib import Path
 
-from seqcheck.core.explain import explain, listed, one_line, releases
+from seqcheck.core.explain import explain, listed, one_line, plural, releases
 from seqcheck.core.layout import Layout
 from seqcheck.matrix.plan import Planned
 from seqcheck.matrix.runner import CellOutcome
 from seqcheck.report import console, terminal
 from seqcheck.report.console import Activity, Styled, echo
-from seqcheck.report.overview import Overview
+from seqcheck.report.overview import Overview, skips
+
+PROGRESS_LINES = 5
+LONGEST_PAUSE = 300
+"""Seconds between a log's lines, at most. CI services end a job after ten silent minutes."""
+MOST_KNOWN = 2
+"""With more known findings than this, only the page explains them."""
 
 
 def show_plan(cells: Sequence[Planned]) -> None:
@@ -48,40 +56,44 @@ def _plan_text(planned: Planned) -> str:
 
 
 class CellProgress:
-    """Prints a line for each cell that ends. In a log, it also prints one for each that starts."""
+    """Prints a line for each cell that ends unexpectedly, and a few more to show how far it is."""
 
     def __init__(self, cells: int) -> None:
         self._whole = Activity("", total=cells)
         self._running: dict[str, Activity] = {}
 
     def step(self, cell: str, doing: str, done: int, total: int) -> None:
-        before = self._running.get(cell)
-        self._running[cell] = replace(
-            before or Activity(""), text=f"  {cell}: {doing}", done=done, total=total
-        )
-        if before is None and not sys.stderr.isatty():
-            self._say(cell, "started")
+        before = self._running.get(cell, Activity(""))
+        self._running[cell] = replace(before, text=f"  {cell}: {doing}", done=done, total=total)
 
     def finish(self, outcome: CellOutcome) -> None:
         self._running.pop(outcome.planned.name, None)
         self._whole = replace(self._whole, done=self._whole.done + 1)
-        time = _time(outcome)
-        self._say(outcome.planned.name, (_verdict(outcome), f" ({time})" if time else ""))
+        stride = math.ceil(self._whole.total / PROGRESS_LINES)
+        if outcome.unexpected or self._whole.done % stride == 0:
+            time = _time(outcome)
+            start = f"[{self._counts()}] {one_line(outcome.planned.name)}: "
+            echo(start, _verdict(outcome), f" ({time})" if time else "", err=True)
 
-    def steps(self) -> list[Activity]:
+    def live(self) -> AbstractContextManager[object]:
+        """Show the running cells while the block runs. A log gets them all in one line."""
+        return console.live(self._bars if sys.stderr.isatty() else self._line, LONGEST_PAUSE)
+
+    def _bars(self) -> list[Activity]:
         return [replace(self._whole, text=self._counts()), *self._running.values()]
+
+    def _line(self) -> list[Activity]:
+        text = f"[{self._counts()}] {listed(self._running, 2)}"
+        return [replace(self._whole, text=text.rstrip(), total=0)]
 
     def _counts(self) -> str:
         done = self._whole.done
         running = len(self._running)
         return f"{done} done, {running} running, {self._whole.total - done - running} left"
 
-    def _say(self, cell: str, what: console.Text) -> None:
-        echo(f"[{self._counts()}] {one_line(cell)}: ", what, err=True)
-
 
 def show_summary(outcomes: Sequence[CellOutcome], shown: Overview, **files: Path) -> None:
-    """Print a row for each cell, then each finding once, the gaps, the verdict and the files."""
+    """Print a row for each cell, then the findings, the gaps, the verdict and the files."""
     found = Counter(
         cell for group in shown.findings for cell in {r.cell for r in group if r.is_finding}
     )
@@ -99,19 +111,42 @@ def show_summary(outcomes: Sequence[CellOutcome], shown: Overview, **files: Path
     echo()
     console.table([("CELL", "LAYOUT", "RELEASES", "VERDICT", "FOUND", "TIME"), *rows], fitted=True)
     echo()
-    # The worst come last, where a terminal still shows them.
-    for first, *others in sorted(shown.findings, key=lambda group: not group[0].known):
-        terminal.show_explained(explain(first, others, console.width()))
-    for reason, places in shown.skips.items():
-        console.wrapped(f"Skipped in {listed(places)}. {reason}")
-    terminal.show_coverage(shown.results)
-    if shown.left_out:
-        console.wrapped(f"Cells that were left out: {listed(shown.left_out)}.")
-    echo()
-    echo(Styled(f"{shown.verdict}.", "red" if shown.merged.exit_code else "green", bold=True))
-    console.wrapped(f"{shown.extent}.")
+    _show_findings(shown)
+    _show_skips(outcomes, shown)
+    terminal.show_gaps(shown.merged, "on the page")
+    terminal.show_verdict(shown.merged)
     for name, path in files.items():
         echo(f"{name + ':':<8}{one_line(path)}")
+
+
+def _show_findings(shown: Overview) -> None:
+    """Explain each finding once. The worst come last, where a terminal still shows them."""
+    known = [group for group in shown.findings if group[0].known and not group[0].stale]
+    others = [group for group in shown.findings if not group[0].known or group[0].stale]
+    if len(known) > MOST_KNOWN:
+        rules = listed(group[0].rule for group in known)
+        console.wrapped(f"KNOWN {rules}. The page explains these {len(known)} findings.")
+        known = []
+    for first, *rest in (*known, *others):
+        terminal.show_explained(explain(first, rest, console.width()))
+
+
+def _show_skips(outcomes: Sequence[CellOutcome], shown: Overview) -> None:
+    """Say what did not run and what did. Refusals that are no surprise are only counted."""
+    unforeseen = skips(
+        result
+        for outcome in outcomes
+        for result in outcome.results
+        if outcome.planned.cell.refuses is None and not result.trigger
+    )
+    for reason, places in unforeseen.items():
+        console.wrapped(f"Skipped in {listed(places)}. {reason}")
+    counts = {
+        "stand-in": len({name for result in shown.results for name in result.stand_ins}),
+        "refusal": len(shown.skips.keys() - unforeseen.keys()),
+    }
+    more = " and ".join(plural(count, noun) for noun, count in counts.items() if count)
+    console.wrapped(f"{shown.extent}." + (f" The page names {more}." if more else ""))
 
 
 def _layouts(layouts: Collection[Layout]) -> str:

@@ -29,14 +29,14 @@ from seqcheck.cli.common import (
 from seqcheck.command.verdicts import SPLIT
 from seqcheck.core import files, known_findings
 from seqcheck.core.errors import CannotCheck, SetupFailed, Unsupported
-from seqcheck.core.explain import one_line
+from seqcheck.core.explain import one_line, plural
 from seqcheck.core.report import Report, unfinished
 from seqcheck.core.result import COMMAND, Result
 from seqcheck.environments.pins import Pins
 from seqcheck.report import junit, markdown, terminal
 from seqcheck.report.changes import heading
 from seqcheck.report.console import echo, note
-from seqcheck.report.overview import Overview, plural
+from seqcheck.report.overview import Overview
 from seqcheck.report.replays import numbered
 from seqcheck.search import demands
 from seqcheck.search.replay import jobs_for, replay_each
@@ -97,13 +97,13 @@ def report(
     loaded = {str(path): Report.load(path).as_stored() for path in reports}
     shown = Overview(loaded, partial=partial)
     if not any(paths):
-        terminal.show_results(shown.results)
+        terminal.show_report(shown.merged, every_gap=True)
     for path, render in zip(paths, (html.page, markdown.summary, junit.document), strict=True):
         if path:
             files.write_text(path, render(shown))
             note(f"Wrote {path}")
-    tally = terminal.tally(shown.results)
-    echo(f"{shown.verdict}.", tally and (" ", tally), err=True)
+    if any(paths):  # One of them may be stdout.
+        terminal.show_verdict(shown.merged, err=True)
     return shown.merged.exit_code
 
 

@@ -9,12 +9,13 @@ from collections.abc import Iterable, Sequence
 from seqcheck.core import downstream
 from seqcheck.core.case import Case, Example
 from seqcheck.core.options import spell
-from seqcheck.core.result import NOT_USED, Line, Result, group_by
+from seqcheck.core.result import NOT_JUDGED, NOT_TRIED, NOT_USED, Line, Result, group_by
 
 _INVISIBLE = re.compile(
     "[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff\ufffe\uffff]"
 )
 _MAIN_LIBRARIES = ("trl", "transformers", "accelerate", "deepspeed", "megatron-core")
+_TOLD_BY_MESSAGE = (NOT_USED, NOT_JUDGED, NOT_TRIED)
 
 
 def visible(text: object) -> str:
@@ -43,6 +44,10 @@ def listed(names: Iterable[str], most: int = 8) -> str:
     distinct = list(dict.fromkeys(names))
     more = f" and {len(distinct) - most:,} more" if len(distinct) > most else ""
     return ", ".join(distinct[:most]) + more
+
+
+def plural(number: int, noun: str) -> str:
+    return f"1 {noun}" if number == 1 else f"{number:,} {noun}s"
 
 
 def releases(result: Result) -> list[str]:
@@ -157,9 +162,9 @@ def grouped(results: Iterable[Result]) -> list[list[Result]]:
             result.target,
             result.cell,
             result.pins,
-            result.rule,
+            result.cause == NOT_JUDGED or result.rule,
             status_word(result) + remark(result),
-            result.message if result.cause == NOT_USED else result.cause or id(result),
+            result.message if result.cause in _TOLD_BY_MESSAGE else result.cause or id(result),
         ),
     )
     return sorted(groups.values(), key=lambda group: status_word(group[0]) in ("FAILED", "ERROR"))

@@ -7,12 +7,19 @@ from seqcheck.core import files
 from seqcheck.core.data_summary import DataSummary, View
 from seqcheck.core.errors import CannotCheck
 from seqcheck.core.explain import explain_all, visible
-from seqcheck.core.result import Result, error_result
+from seqcheck.core.result import Result, Status, error_result
 from seqcheck.core.version import __version__
 
 RAN = ("passed", "failed", "warned")
 """The statuses of a rule that applied."""
 _UNFINISHED = "unfinished"
+_VERDICTS = {
+    "passed": ("PASSED", "READY"),
+    "warned": ("REVIEW", "REVIEW"),
+    "failed": ("FAILED", "DO NOT LAUNCH"),
+    "error": ("INCOMPLETE", "NOT CHECKED"),
+}
+"""For each status of a report, the verdict of a run and that of a preflight."""
 LeftOut = dict[str, Literal["shard", "only"]]
 """The cells of a matrix that a run was not asked for, each with the flag that left it out."""
 
@@ -57,6 +64,24 @@ class Report:
         statuses = {result.status for result in self.results}
         return 2 if "error" in statuses or statuses.isdisjoint(RAN) else 0
 
+    @property
+    def warnings(self) -> tuple[Result, ...]:
+        """The warned results that are not known findings."""
+        return tuple(r for r in self.results if r.status == "warned" and not r.known)
+
+    @property
+    def status(self) -> Status:
+        """The status of the run as a whole."""
+        if self.exit_code:
+            return "failed" if self.failures else "error"
+        return "warned" if self.warnings else "passed"
+
+    @property
+    def verdict(self) -> str:
+        """The one word that every format gives, such as PASSED."""
+        of_run, of_preflight = _VERDICTS[self.status]
+        return of_preflight if self.data else of_run
+
     def raise_for_failures(self) -> None:
         """Raise AssertionError if anything failed, or CannotCheck if nothing was checked."""
         __tracebackhide__ = True
@@ -69,7 +94,7 @@ class Report:
             raise CannotCheck(visible("\n".join(reasons)) or "No rule applied to any case.")
 
     def save(self, path: files.PathLike) -> None:
-        files.write_json(path, files.stored(self))
+        files.write_json(path, {"verdict": self.verdict} | files.stored(self))
 
     def as_stored(self) -> "Report":
         """Return the report as `save` writes it, with no secret and no private text."""

@@ -19,6 +19,8 @@ NOT_JUDGED = "not judged"
 needed for a pass, and otherwise a skip."""
 NOT_TRIED = "not tried"
 """The cause of a command's skipped result for inputs that it refused, or that were never run."""
+IN_PART = "in part"
+"""The cause of a command's skipped result for a rule that held on only some of the run."""
 COMMAND = "command"
 """The kind of the results of `seqcheck run`. Their `definition` is the whole command."""
 _SLACK = 1.25
@@ -126,6 +128,11 @@ class Result:
         return replace(
             self, grown=True, message=f"{self.message}\nA known finding has grown. {how}"
         )
+
+    @property
+    def place(self) -> str:
+        """Its matrix cell, or else its target."""
+        return self.cell or self.target
 
     @property
     def is_finding(self) -> bool:

@@ -15,7 +15,7 @@ import click
 from seqcheck.core.explain import one_line, visible, wrap
 
 QUIET_SECONDS = 5.0
-"""How long a log may stay silent before it says what is running. It doubles, up to a minute."""
+"""How long a log may stay silent before it says what is running. It doubles each time."""
 
 
 @dataclass(frozen=True)
@@ -119,13 +119,15 @@ def progress() -> Iterator[Callable[..., None]]:
         yield update
 
 
-def live(steps: Callable[[], Sequence[Activity]]) -> AbstractContextManager[object]:
+def live(
+    steps: Callable[[], Sequence[Activity]], longest_pause: float = 60
+) -> AbstractContextManager[object]:
     """Show the steps while the block runs: as bars on a terminal, or now and then in a log."""
-    return _bars(steps) if sys.stderr.isatty() else _log(steps)
+    return _bars(steps) if sys.stderr.isatty() else _log(steps, longest_pause)
 
 
 @contextmanager
-def _log(steps: Callable[[], Sequence[Activity]]) -> Iterator[None]:
+def _log(steps: Callable[[], Sequence[Activity]], longest_pause: float) -> Iterator[None]:
     stream = sys.stderr
     ended = threading.Event()
 
@@ -135,7 +137,7 @@ def _log(steps: Callable[[], Sequence[Activity]]) -> Iterator[None]:
             for step in steps():
                 text = one_line(f"{step.text}: {step.count}" if step.total else step.text)
                 click.echo("\n".join(wrap(f"{text}, after {step.seconds} s ...", width())), stream)
-            pause = min(2 * pause, 60)
+            pause = min(2 * pause, longest_pause)
 
     thread = threading.Thread(target=break_silences, daemon=True)
     thread.start()

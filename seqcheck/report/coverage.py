@@ -1,47 +1,113 @@
-"""What a run did not cover, and how to change that. Every output format ends with it."""
+"""What a run did not cover, as one list of gaps that the user can close."""
 
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
 
 from seqcheck.core.explain import listed, one_line
-from seqcheck.core.report import RAN
-from seqcheck.core.result import Result, group_by
-from seqcheck.report.overview import Overview
+from seqcheck.core.report import RAN, Report, is_unfinished
+from seqcheck.core.result import IN_PART, NOT_JUDGED, NOT_TRIED, Result, group_by
+from seqcheck.report.verdict import links_of
+from seqcheck.targets import catalogue
 
+UNFINISHED = "unfinished"
+_NEVER_APPLIED = "never applied"
+_JUDGED_IN_PART = "judged in part"
 _REMEDIES = {
-    "never varied": "Try another value with --set NAME=VALUE, or several with "
-    "Target(options={NAME: [...]}).",
-    "not read": "Give the key a usual name, or name it with --set labels_key=NAME or the like.",
-    "not classified": "seqcheck does not know these config fields, so they kept their defaults. "
-    "Try another value with --set NAME=VALUE.",
+    "not read": "If a key holds labels, name it with --set labels_key=NAME, and others likewise.",
+    "not classified": "These config fields kept their defaults. Try --set NAME=VALUE.",
+    "never varied": "Try other values with --set NAME=VALUE.",
 }
+_WORST_FIRST = (
+    UNFINISHED, NOT_JUDGED, "left out", NOT_TRIED, _JUDGED_IN_PART, "not read", "not classified",
+    _NEVER_APPLIED, "never varied",
+)  # fmt: skip
 
 
-def gaps(results: Iterable[Result]) -> dict[str, dict[str, list[str]]]:
-    """Return, for each target, the names under each kind of gap, such as "never applied"."""
-    found: dict[str, dict[str, list[str]]] = {}
-    for target, own in by_target(results).items():
-        kinds = {
-            "never applied": [r.rule for r in _never_applied(own)],
-            "never varied": _never_varied(own),
-            "not read": [key for r in own for key in r.unread],
-            "not classified": [name for r in own for name in r.unclassified],
-        }
-        for kind, names in kinds.items():
-            if names:
-                found.setdefault(target, {})[kind] = list(dict.fromkeys(names))
-    return found
+@dataclass(frozen=True)
+class Gap:
+    """One thing that was not covered."""
+
+    kind: str
+    names: tuple[str, ...]
+    """The links, rules, parameters, keys or cells that it is about."""
+    message: str = ""
+    """Its first line gives the reason or the remedy. Further lines are detail."""
+    places: tuple[str, ...] = field(default=(), compare=False)
+    """Its targets or cells, if the report has others too."""
+
+    def line(self, most: int = 100) -> str:
+        """Return the gap in one line, with at most so many names."""
+        where = f" in {listed(self.places, most)}" if self.places else ""
+        names = f"{listed(self.names, most)}. " if self.names else ""
+        first = self.message.partition("\n")[0]
+        if self.kind == NOT_TRIED and not where:
+            return first
+        return f"{self.kind}{where}: {names}{first}".rstrip()
+
+    @property
+    def details(self) -> list[str]:
+        return self.message.splitlines()[1:]
 
 
-def remedies(results: Sequence[Result]) -> list[tuple[str, str]]:
-    """Return pairs of a gap and the way to close it. Rules with the same need share a pair."""
-    pairs = [
-        (", ".join(dict.fromkeys(r.rule for r in group)), message)
-        for message, group in group_by(_never_applied(results), lambda r: r.message).items()
-        if message
+def is_gap(result: Result) -> bool:
+    """True if the result is shown among the gaps, and not as a skip or an error of its own."""
+    return result.cause in (NOT_JUDGED, NOT_TRIED, IN_PART)
+
+
+def gaps(report: Report) -> list[Gap]:
+    """Return each gap once, with all of its places. The worst come first."""
+    places = defaultdict(list)
+    for target, own in by_target(report.results).items():
+        for gap, results in _of_results(own, with_search=not report.data):
+            places[gap] += [result.place for result in results if is_gap(result)] or [target]
+    everywhere = {result.place for result in report.results}
+    targets = {result.target for result in report.results}
+    found = [
+        gap if {*at} == everywhere or {*at} == targets else replace(gap, places=tuple(at))
+        for gap, at in places.items()
     ]
-    kinds = {kind for of_target in gaps(results).values() for kind in of_target}
-    return pairs + [(kind, how) for kind, how in _REMEDIES.items() if kind in kinds]
+    if waiting := tuple(result.place for result in report.results if is_unfinished(result)):
+        found.append(Gap(UNFINISHED, waiting))
+    if report.left_out:
+        found.append(Gap("left out", tuple(report.left_out)))
+    return sorted(found, key=lambda gap: _WORST_FIRST.index(gap.kind))
+
+
+def _of_results(
+    results: Sequence[Result], *, with_search: bool
+) -> Iterator[tuple[Gap, Sequence[Result]]]:
+    """Yield one target's gaps, each with its results. Results with one message are one gap.
+
+    A search's remedies name flags of `seqcheck check`, which a preflight does not have.
+    """
+    missed = [*filter(is_gap, results), *(_never_applied(results) if with_search else ())]
+    for message, group in group_by(missed, lambda result: result.message).items():
+        causes = {result.cause for result in group}
+        if NOT_JUDGED in causes:
+            yield Gap(NOT_JUDGED, tuple(links_of(group)), message), group
+        elif NOT_TRIED in causes:
+            yield Gap(NOT_TRIED, (), message), group
+        else:
+            kind = _JUDGED_IN_PART if IN_PART in causes else _NEVER_APPLIED
+            yield Gap(kind, tuple(dict.fromkeys(r.rule for r in group)), message), group
+    if with_search:
+        for gap in blind_spots(results):
+            yield gap, results
+
+
+def blind_spots(results: Sequence[Result]) -> Iterator[Gap]:
+    """Yield the gaps in one target's keys, config fields and parameters."""
+    # Only the user's own code can have its keys named.
+    own = [result for result in results if result.target not in catalogue.built_ins()]
+    kinds = {
+        "not read": [key for result in own for key in result.unread],
+        "not classified": [name for result in results for name in result.unclassified],
+        "never varied": _never_varied(results),
+    }
+    for kind, names in kinds.items():
+        if names:
+            yield Gap(kind, tuple(dict.fromkeys(names)), _REMEDIES[kind])
 
 
 def notes(results: Sequence[Result]) -> Iterator[str]:
@@ -58,23 +124,12 @@ def all_notes(results: Iterable[Result]) -> list[str]:
     return [f"{target}: {n}" for target, own in by_target(results).items() for n in notes(own)]
 
 
-def gap_lines(results: Sequence[Result], *, with_remedies: bool = True) -> Iterator[str]:
-    """Yield each target's gaps, and then their remedies, as plain text."""
-    for target, kinds in gaps(results).items():
-        yield f"Not covered in {target}:"
-        for kind, names in kinds.items():
-            yield f"  {kind}: {', '.join(names)}"
-    if with_remedies and (pairs := remedies(results)):
-        yield "To cover more:"
-        for gap, how in pairs:
-            yield f"  {gap}: {how}"
-
-
-def as_text(shown: Overview) -> str:
-    """Return the cells that were left out, the notes, the gaps and their remedies."""
-    lines = [f"cells that were left out: {listed(shown.left_out)}"] if shown.left_out else []
-    lines += [*all_notes(shown.results), *gap_lines(shown.results)]
-    return "\n".join(map(one_line, lines))
+def as_text(report: Report) -> str:
+    """Return every gap with its detail, and then the notes."""
+    lines = []
+    for gap in gaps(report):
+        lines += [gap.line(), *(f"  {detail}" for detail in gap.details)]
+    return "\n".join(map(one_line, [*lines, *all_notes(report.results)]))
 
 
 def by_target(results: Iterable[Result]) -> dict[str, list[Result]]:
@@ -82,9 +137,11 @@ def by_target(results: Iterable[Result]) -> dict[str, list[Result]]:
 
 
 def _never_applied(results: Sequence[Result]) -> list[Result]:
-    """Return the inconclusive results of rules that applied to their target in no layout."""
-    applied = {(r.target, r.rule) for r in results if r.status in RAN}
-    return [r for r in results if r.status == "inconclusive" and (r.target, r.rule) not in applied]
+    """Return the results that give a remedy for a rule which applied in no layout."""
+    applied = {result.rule for result in results if result.status in RAN}
+    return [
+        r for r in results if r.status == "inconclusive" and r.message and r.rule not in applied
+    ]
 
 
 def _never_varied(results: Sequence[Result]) -> list[str]:

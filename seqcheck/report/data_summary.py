@@ -7,10 +7,8 @@ from collections.abc import Sequence
 from seqcheck.core.data_summary import DataSummary, View
 from seqcheck.core.explain import grouped
 from seqcheck.core.report import Report
-from seqcheck.core.result import Status
 from seqcheck.report import terminal
 from seqcheck.report.console import Styled, echo, wrapped
-from seqcheck.report.overview import plural
 
 WIDTH = 100
 MOST_LISTED = 8
@@ -19,7 +17,10 @@ _COLOURS = {"trained": "green", "cut": "red", "padding": "bright_black"}
 
 
 def show(report: Report, data: DataSummary) -> None:
-    """Print a preflight's verdict, its data, its findings and what to change."""
+    """Print a preflight's verdict, its data, its findings and what to change.
+
+    The output is long, so it both opens and ends with the verdict.
+    """
     _show_verdict(report, data)
     if data.records:
         echo(Styled(f"{data.records:,} records from {data.source}", bold=True))
@@ -38,16 +39,16 @@ def show(report: Report, data: DataSummary) -> None:
     for line in data.unchecked:
         echo(f"  - {line}")
     echo()
-    terminal.show_tallies(report.results, with_remedies=False)
+    terminal.show_tallies(report.results)
+    terminal.show_gaps(report, None)
+    terminal.show_verdict(report)
 
 
 def _show_verdict(report: Report, data: DataSummary) -> None:
     """Print whether to launch, the suggested changes, a line for each finding, and the notes."""
     groups = grouped(r for r in report.results if r.is_finding or r.status == "error")
     findings = sorted((group[0] for group in groups), key=lambda r: r.status == "warned")
-    word, sentence = _headline(report, [finding.status for finding in findings])
-    colour = "red" if report.exit_code else "yellow" if findings else "green"
-    echo(Styled(f"{word}.", colour, bold=True), f" {sentence}")
+    terminal.show_verdict(report)
     for suggestion in data.suggestions:
         changes = (f"{name}: {_as_yaml(value)}" for name, value in suggestion.changes.items())
         wrapped(f"  - Set {', '.join(changes)} to mend {', '.join(suggestion.mends)}.")
@@ -59,17 +60,6 @@ def _show_verdict(report: Report, data: DataSummary) -> None:
     for note in data.notes:
         wrapped(f"  Note: {note}")
     echo()
-
-
-def _headline(report: Report, statuses: list[Status]) -> tuple[str, str]:
-    """Return the verdict in a few words, and the sentence that follows it."""
-    if failed := statuses.count("failed"):
-        return "DO NOT LAUNCH", f"Fix {plural(failed, 'failure')}, then run this again."
-    if report.exit_code:
-        return "NOT CHECKED", "Part of the job could not be run here."
-    if warned := statuses.count("warned"):
-        return "REVIEW", f"Nothing failed. Read {plural(warned, 'warning')} before you launch."
-    return "READY", "Nothing failed or warned. What was not checked is listed below."
 
 
 def _as_yaml(value: object) -> str:

@@ -45,8 +45,7 @@ def page(shown: Overview) -> str:
     return _TEMPLATES.get_template("report.html").render(
         shown=shown,
         anchor=anchor,
-        gaps=coverage.gaps(shown.results),
-        remedies=coverage.remedies(shown.results),
+        gaps=coverage.gaps(shown.merged),
         notes=coverage.all_notes(shown.results),
         stand_ins={
             target: dict.fromkeys(name for result in own for name in result.stand_ins)

@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Sequence
 from xml.etree.ElementTree import Element, SubElement, indent, tostring
 
-from seqcheck.core.explain import explain, releases, remark, subject, visible
+from seqcheck.core.explain import explain, releases, remark, status_word, subject, visible
 from seqcheck.core.options import spell
 from seqcheck.core.result import Result, error_result, group_by
 from seqcheck.report import coverage
@@ -29,9 +29,9 @@ def document(shown: Overview) -> str:
             SubElement(properties, "property", name=visible(key), value=visible(value))
         for result in members:
             _test(suite, result, names, shown.replay(result))
-    if gaps := coverage.as_text(shown):
-        # Only a suite can hold output, so the last one holds that of the whole run.
-        SubElement(root[-1], "system-out").text = gaps
+    # Only a suite can hold output, so the last one holds that of the whole run.
+    ending = f"{coverage.as_text(shown.merged)}\n{shown.verdict}"
+    SubElement(root[-1], "system-out").text = ending.lstrip()
     indent(root)
     return f'<?xml version="1.0" encoding="UTF-8"?>\n{tostring(root, "unicode")}\n'
 
@@ -76,6 +76,7 @@ def _test(
 ) -> None:
     when = spell(result.settings | result.trigger)
     name = visible(f"{result.rule}[{when}]" if when else result.rule)
+    name += visible(f" ({result.link} not judged)") if result.link else ""
     key = (_classname(result), name)
     names[key] += 1
     # CI systems keep one result for each name.
@@ -84,7 +85,7 @@ def _test(
     details = explain(result) + (f"\nReplay: {visible(replay)}" if replay else "")
     if tag := _tag(result):
         message = f"Known: {result.reason}" if result.known else result.message.partition("\n")[0]
-        message += remark(result)
+        message = (message or status_word(result).capitalize()) + remark(result)
         SubElement(test, tag, message=visible(message), type=visible(result.rule)).text = details
     elif result.status == "warned" or result.stale:
         SubElement(test, "system-out").text = details

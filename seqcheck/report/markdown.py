@@ -6,9 +6,18 @@ Whatever comes from a report goes in code spans and blocks, where it makes no li
 import re
 from collections.abc import Iterable, Sequence
 
-from seqcheck.core.explain import explain, listed, one_line, remark, status_word, subject, visible
+from seqcheck.core.explain import (
+    explain,
+    listed,
+    one_line,
+    plural,
+    remark,
+    status_word,
+    subject,
+    visible,
+)
 from seqcheck.report import coverage
-from seqcheck.report.overview import Overview, plural, spell_counts
+from seqcheck.report.overview import Overview, spell_counts
 
 MAX_LENGTH = 60_000
 """GitHub takes no comment of more than 65,536 characters."""
@@ -93,7 +102,7 @@ def summary(shown: Overview) -> str:
         parts.append("### Skipped\n\n" + "\n".join(skips))
     if stand_ins := dict.fromkeys(name for result in shown.results for name in result.stand_ins):
         parts.append("### Stand-ins in force\n\n" + "\n".join(f"- {code(s)}" for s in stand_ins))
-    if gaps := coverage.as_text(shown):
+    if gaps := coverage.as_text(shown.merged):
         parts.append(f"### Not covered\n\n{block(gaps)}")
     return within_limit(parts)
 

@@ -8,12 +8,14 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from seqcheck.core import downstream
-from seqcheck.core.explain import grouped, releases, remark, status_word
+from seqcheck.core.explain import grouped, plural, releases, remark, status_word
 from seqcheck.core.layout import Layout
 from seqcheck.core.options import spell
-from seqcheck.core.report import Report, is_unfinished, unfinished
+from seqcheck.core.report import LeftOut, Report, unfinished
 from seqcheck.core.result import NOT_USED, Result, group_by
+from seqcheck.report.coverage import is_gap
 from seqcheck.report.replays import numbered, replay_command
+from seqcheck.report.verdict import Verdict, verdict_of
 
 WORST_FIRST = ("FAILED", "ERROR", "WARNED", "KNOWN", "STALE", "PASSED", "SKIPPED", "INCONCLUSIVE")
 
@@ -28,10 +30,6 @@ def spell_counts(results: Iterable[Result]) -> str:
     return ", ".join(f"{number} {word}" for word, number in counts(results).items())
 
 
-def plural(number: int, noun: str) -> str:
-    return f"1 {noun}" if number == 1 else f"{number:,} {noun}s"
-
-
 def in_release_order(text: str) -> str:
     """Return a sort key under which numbers compare by value, so that 1.9 comes before 1.10."""
     return re.sub(r"\d+", lambda number: number[0].zfill(9), text)
@@ -39,7 +37,19 @@ def in_release_order(text: str) -> str:
 
 def _is_noteworthy(result: Result) -> bool:
     """True if the result is listed among the findings."""
-    return result.is_finding or result.stale or result.status == "error" or result.cause == NOT_USED
+    is_error = result.status == "error" and not is_gap(result)
+    return result.is_finding or result.stale or is_error or result.cause == NOT_USED
+
+
+def skips(results: Iterable[Result]) -> dict[str, list[str]]:
+    """Return each reason for a skip or a refusal, with its cells or targets."""
+    reasons: dict[str, list[str]] = {}
+    for r in results:
+        if r.status == "skipped" and not (_is_noteworthy(r) or is_gap(r)):
+            reason = r.message.partition("\n")[0]
+            when = f"When {spell(r.trigger)}: " if r.trigger else ""
+            reasons.setdefault(when + reason, []).append(r.place)
+    return reasons
 
 
 def _ran_on(result: Result) -> tuple[tuple[str, str], ...]:
@@ -89,7 +99,7 @@ class Overview:
         return [same[0] for same in group_by(results, repr).values()]
 
     @cached_property
-    def left_out(self) -> dict[str, str]:
+    def left_out(self) -> LeftOut:
         """The cells that some report left out and none holds, each with the flag that did so."""
         held = {result.cell for result in self._distinct if result.cell}
         held |= {name.rpartition("[")[0] for name in held}  # A cell with `versions`.
@@ -99,36 +109,29 @@ class Overview:
 
     @cached_property
     def merged(self) -> Report:
-        """One report of all results, in which each cell of a missing shard is unfinished."""
+        """One report of all results, in which each cell of a missing shard is unfinished.
+
+        It is a preflight's if all the reports are.
+        """
         why = "It is in a shard whose report is missing. Add that report, or pass --partial."
         missing = [
             unfinished("matrix", why, cell=cell)
             for cell, flag in self.left_out.items()
             if flag == "shard" and not self.partial
         ]
-        return Report(results=(*self._distinct, *missing))
+        summaries = [report.data for report in self.reports.values()]
+        data = summaries[0] if summaries and all(summaries) else None
+        waiting = {result.cell for result in missing}
+        left_out = {cell: flag for cell, flag in self.left_out.items() if cell not in waiting}
+        return Report(results=(*self._distinct, *missing), data=data, left_out=left_out)
 
     @property
     def results(self) -> Sequence[Result]:
         return self.merged.results
 
-    @property
-    def verdict(self) -> str:
-        failures = self.merged.failures
-        if waiting := [result for result in self.results if is_unfinished(result)]:
-            noun = "cell" if all(result.cell for result in waiting) else "check"
-            so_far = f", and {plural(len(failures), 'failure')} so far" if failures else ""
-            return f"Unfinished: {plural(len(waiting), noun)} with no verdict{so_far}"
-        if failures:
-            return plural(len(failures), "failure")
-        if self.merged.exit_code:
-            errors = sum(result.status == "error" for result in self.results)
-            return f"Could not check: {plural(errors, 'error') if errors else 'nothing ran'}"
-        known = any(result.status == "failed" for result in self.results)
-        if self.left_out:
-            others = plural(len(self.left_out), "cell")
-            return f"No {'new ' if known else ''}failures in a part of the matrix, without {others}"
-        return "No new failures" if known else "Nothing failed"
+    @cached_property
+    def verdict(self) -> Verdict:
+        return verdict_of(self.merged)
 
     @cached_property
     def layouts(self) -> list[Layout]:
@@ -188,14 +191,7 @@ class Overview:
 
     @cached_property
     def skips(self) -> dict[str, list[str]]:
-        """Each reason for a skip or a refusal, with the cells or targets that it was given for."""
-        reasons: dict[str, list[str]] = {}
-        for r in self.results:
-            if r.status == "skipped" and not _is_noteworthy(r):
-                reason = r.message.partition("\n")[0]
-                when = f"When {spell(r.trigger)}: " if r.trigger else ""
-                reasons.setdefault(when + reason, []).append(r.cell or r.target)
-        return reasons
+        return skips(self.results)
 
     @cached_property
     def replayed(self) -> list[tuple[Result | None, Result]]:

@@ -1,14 +1,16 @@
-"""Results for the terminal: the findings, a tally for each target, and what was not covered."""
+"""Results for the terminal: the findings, the tallies, what was not covered, and the verdict."""
 
 from collections.abc import Sequence
 
-from seqcheck.core.explain import explain, grouped, listed, one_line, subject
-from seqcheck.core.report import is_unfinished
-from seqcheck.core.result import Result, group_by
+from seqcheck.core.explain import explain, grouped, one_line, subject
+from seqcheck.core.report import Report, is_unfinished
+from seqcheck.core.result import NOT_JUDGED, Result, group_by
 from seqcheck.report import coverage
 from seqcheck.report.console import Styled, Text, echo, wrapped
 from seqcheck.report.overview import counts
+from seqcheck.report.verdict import verdict_of
 
+MOST_GAPS = 5
 _COLOURS = {
     "FAILED": "red",
     "ERROR": "red",
@@ -19,9 +21,16 @@ _COLOURS = {
 }
 
 
-def show_results(results: Sequence[Result], *, everything: bool = False) -> None:
-    show_findings(results, everything=everything)
-    show_tallies(results)
+def show_report(
+    report: Report, *, everything: bool = False, every_gap: bool = False, hint: str = ""
+) -> None:
+    """Print a report, down to its verdict. `hint` says what to do with its findings."""
+    show_findings(report.results, everything=everything)
+    show_tallies(report.results)
+    if hint:
+        echo(one_line(hint))
+    show_gaps(report, None if every_gap else "which `seqcheck report` lists from a --json FILE")
+    show_verdict(report)
 
 
 def show_findings(results: Sequence[Result], *, everything: bool = False) -> None:
@@ -29,7 +38,9 @@ def show_findings(results: Sequence[Result], *, everything: bool = False) -> Non
     noteworthy = [
         r for r in results if everything or r.stale or r.status not in ("passed", "inconclusive")
     ]
-    for first, *others in grouped(r for r in noteworthy if not is_unfinished(r)):
+    for first, *others in grouped(
+        r for r in noteworthy if not (is_unfinished(r) or coverage.is_gap(r))
+    ):
         text = explain(first, others)
         if first.known and not first.stale:
             text = text.splitlines()[0] + (f"\n{one_line(first.reason)}" if first.reason else "")
@@ -50,11 +61,8 @@ def tally(results: Sequence[Result]) -> Text:
     return parts[1:]
 
 
-def show_tallies(results: Sequence[Result], *, with_remedies: bool = True) -> None:
-    """Print each target's counts, notes and stand-ins, and then what was not covered.
-
-    The remedies name flags of `seqcheck check`, so a command that lacks those leaves them out.
-    """
+def show_tallies(results: Sequence[Result]) -> None:
+    """Print each target's counts, notes and stand-ins."""
     by_subject = group_by((r for r in results if not is_unfinished(r)), subject)
     earlier: tuple[str, ...] = ()
     for name, group in by_subject.items():
@@ -62,7 +70,7 @@ def show_tallies(results: Sequence[Result], *, with_remedies: bool = True) -> No
         echo(f"{one_line(name)}: ", tally(group), f", in {cases} cases" if cases > 1 else "")
         for line in coverage.notes(group):
             wrapped(f"  {line}")
-        stand_ins = group[0].stand_ins
+        stand_ins = tuple(dict.fromkeys(each for result in group for each in result.stand_ins))
         if len(earlier) > 2 and {*earlier} <= {*stand_ins}:
             echo(f"  stand-ins: the {len(earlier)} of the last full list above")
             stand_ins = tuple(each for each in stand_ins if each not in earlier)
@@ -70,11 +78,30 @@ def show_tallies(results: Sequence[Result], *, with_remedies: bool = True) -> No
             earlier = stand_ins
         for stand_in in stand_ins:
             echo(f"  stand-in: {one_line(stand_in)}")
-    show_coverage(results, with_remedies=with_remedies)
 
 
-def show_coverage(results: Sequence[Result], *, with_remedies: bool = True) -> None:
-    for line in coverage.gap_lines(results, with_remedies=with_remedies):
-        wrapped(line)
-    if unfinished := [r.cell or r.target for r in results if is_unfinished(r)]:
-        wrapped(f"This run is unfinished. There is no verdict on {listed(unfinished)}.")
+def show_gaps(report: Report, elsewhere: str | None) -> None:
+    """Print what was not covered: the worst few if the rest is `elsewhere`, or else all of it."""
+    gaps = coverage.gaps(report)
+    if not gaps:
+        return
+    echo("Not covered:")
+    if elsewhere is None:
+        for gap in gaps:
+            wrapped(f"  - {gap.line()}")
+            for detail in gap.details:
+                wrapped(f"      {detail}")
+        return
+    # The reason why a link was not judged is given nowhere else.
+    needed = sum(gap.kind in (coverage.UNFINISHED, NOT_JUDGED) for gap in gaps)
+    count = len(gaps) if len(gaps) <= MOST_GAPS else max(MOST_GAPS - 1, needed)
+    for gap in gaps[:count]:
+        wrapped(f"  - {gap.line(most=5)}")
+    if gaps[count:]:
+        wrapped(f"  - And {len(gaps) - count} more, {elsewhere}.")
+
+
+def show_verdict(report: Report, *, err: bool = False) -> None:
+    verdict = verdict_of(report)
+    word = Styled(f"{verdict.word}.", _COLOURS[verdict.status.upper()], bold=True)
+    echo(word, f" {verdict.sentence}", err=err)

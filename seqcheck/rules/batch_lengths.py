@@ -24,7 +24,7 @@ def _promise(batch: Batch) -> str:
 @rule(
     "length-bounded",
     "batch",
-    needs="Give the target a max_length parameter, or declare its limit: --set max_length=N.",
+    needs="If it has a limit, give it: --set max_length=N.",
     when=lambda batch: batch.policy.limit and not batch.is_shard,
 )
 def length_bounded(batch: Batch) -> Violations:
@@ -91,7 +91,7 @@ def _storage_bounded(batch: TracedBatch, widest: int) -> Violations:
 @rule(
     "length-divisible",
     "batch",
-    needs="Give it a pad_to_multiple_of parameter, or --set pad_to_multiple_of=N.",
+    needs="If it rounds widths up: --set pad_to_multiple_of=N.",
     when=lambda batch: (batch.policy.pad_to_multiple_of or 1) > 1 and not batch.is_shard,
 )
 def length_divisible(batch: Batch) -> Violations:

@@ -120,7 +120,7 @@ def _resumed(run: Run) -> list[Epoch]:
 @rule(
     "resume-is-suffix",
     "loader",
-    needs="It needs more cases, so that one resumes: --max-examples N.",
+    needs="It needs a case that resumes: --set resume_from_checkpoint=true.",
     when=_resumed,
     reads=Observes.RESUMING,
 )

@@ -15,7 +15,7 @@ from seqcheck.trace.table import lines
 @rule(
     "evaluation-counts-once",
     "model",
-    needs="It needs a case with do_eval=true, and a cross-entropy or sigmoid DPO loss.",
+    needs="It needs a cross-entropy or sigmoid DPO loss, and --set do_eval=true.",
     reads=Observes.EVALUATION,
     when=lambda step: step.evaluation,
 )

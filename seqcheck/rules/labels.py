@@ -153,7 +153,7 @@ def _should_have_targets(batch: TracedBatch) -> bool:
 @rule(
     "shift-exactly-once",
     "tokens",
-    needs="It needs labels or a loss mask. Name yours: --set labels_key=NAME.",
+    needs="If it returns labels, name their key: --set labels_key=NAME.",
     reads=Observes.BATCHES | Observes.ADVANTAGES,
     when=_should_have_targets,
 )

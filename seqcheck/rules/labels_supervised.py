@@ -26,7 +26,7 @@ from seqcheck.trace.untraced import UntracedBatch
 @rule(
     "supervision-exact",
     "tokens",
-    needs="It needs labels or a loss mask. Name yours: --set labels_key=NAME.",
+    needs="If it returns labels, name their key: --set labels_key=NAME.",
     reads=Observes.BATCHES | Observes.CHATS | Observes.ROLLOUTS,
     when=lambda batch: batch.has_targets,
 )

@@ -162,7 +162,7 @@ def _used_collectives(outcome: Run | Crash) -> bool:
 @rule(
     "collectives-match",
     "ranks",
-    needs="It needs ranks that communicate: --layout tp=2.",
+    needs="It needs ranks that communicate.",
     when=_used_collectives,
     reads=Observes.COLLECTIVES,
 )

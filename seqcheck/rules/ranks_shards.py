@@ -129,7 +129,7 @@ def _cut_is_declared(run: Run) -> bool:
 @rule(
     "layout-matches-metadata",
     "ranks",
-    needs='Declare the cut that attention expects: Target(..., cut="zigzag").',
+    needs='It needs shards, and the cut that attention expects: Target(..., cut="zigzag").',
     when=_cut_is_declared,
     reads=Observes.SHARDS,
 )

@@ -42,7 +42,7 @@ class Rule:
     when: Condition = always
     """The first check's condition."""
     needs: str = ""
-    """For a search in which it never applied: how to make it."""
+    """What a search needs for it to apply. It is a remedy if it names a setting or a layout."""
     reads: Observes = Observes.BATCHES
     """The search applies it to each target that observes any of these, unless `concerns` says no.
     For a rule about a `Step`, the default stands for a model's output."""
@@ -64,8 +64,6 @@ class Rule:
         self.also(when=self.when)(function)
         if self.checks[0].evidence is Step and self.reads == Observes.BATCHES:
             self.reads = Observes.MODEL
-        if self.neutral and not self.needs:
-            self.needs = f"Let {self.neutral.name} vary: use fewer --set."
         RULES[self.id] = self
         return self
 

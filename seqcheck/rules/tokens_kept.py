@@ -197,7 +197,7 @@ def _some_are_truncated(run: Run) -> bool:
 @rule(
     "truncation-per-example",
     "tokens",
-    needs="Give the target a max_length parameter, or declare its limit: --set max_length=N.",
+    needs="If it has a limit, give it: --set max_length=N.",
     when=_some_are_truncated,
 )
 def truncation_per_example(run: Run) -> Violations:

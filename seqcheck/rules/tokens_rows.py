@@ -147,7 +147,7 @@ def _is_packed(batch: TracedBatch) -> bool:
 @rule(
     "packing-efficient",
     "tokens",
-    needs="It needs a limit and packed rows: --set max_length=N --set packs=true.",
+    needs="If it packs rows up to a limit: --set packs=true.",
     when=_is_packed,
     warning=True,
     concerns=lambda spec: "sft" in spec.inputs.kinds,

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from seqcheck.core.errors import unknown
 from seqcheck.core.report import RAN
-from seqcheck.core.result import Result
+from seqcheck.core.result import COMMAND, Result
 from seqcheck.rules.rule import RULES
 
 NEVER_APPLIED = "never applied"
@@ -41,7 +41,7 @@ def unmet(
             continue
         own = [result for result in results if result.rule == rule]
         first = (own or results)[0]
-        why = first.message if own or not ran else "It does not concern this target or layout."
+        why = why_never(first) if own or not ran else "It does not concern this target or layout."
         failures.append(
             Result(
                 target=first.target,
@@ -57,6 +57,12 @@ def unmet(
             )
         )
     return failures
+
+
+def why_never(result: Result) -> str:
+    """Return why a result's rule never applied: its message, or else what a search needs for it."""
+    is_of_search = result.status == "inconclusive" and result.kind != COMMAND
+    return result.message or (RULES[result.rule].needs if is_of_search else "")
 
 
 def strictly(result: Result) -> Result:

@@ -77,16 +77,6 @@ def _test_rule(get_report: Callable[[], Report | CannotCheck], rule: str) -> Non
     if known := [r for r in results if r.status == "failed"]:
         pytest.xfail(one_line("; ".join(dict.fromkeys(r.reason or "known" for r in known))))
     if not any(r.status in ("passed", "warned") for r in results):
-        why = f"It never applied. {results[0].message}" if results else _OTHER_KIND
-        pytest.skip(one_line(" ".join([*why.split(), *_other_gaps(report)])))
-
-
-def _other_gaps(report: Report) -> list[str]:
-    """Return a sentence on the parameters never varied and one on the keys never read."""
-    remedies = dict(coverage.remedies(report.results))
-    return [
-        f"Also {kind}: {', '.join(names)}. {remedies[kind]}"
-        for kinds in coverage.gaps(report.results).values()
-        for kind, names in kinds.items()
-        if kind in remedies
-    ]
+        why = f"It never applied. {demands.why_never(results[0])}" if results else _OTHER_KIND
+        others = (f"Also {gap.line()}" for gap in coverage.blind_spots(report.results))
+        pytest.skip(one_line(" ".join([*why.split(), *others])))

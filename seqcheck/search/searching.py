@@ -18,6 +18,7 @@ from seqcheck.rules.tally import outcome
 from seqcheck.rules.violation import Violation
 from seqcheck.search import generate, outcomes, repeats, sizes
 from seqcheck.search.findings import Finding, Search
+from seqcheck.search.remedies import remedy
 from seqcheck.search.session import Progress
 from seqcheck.search.trials import REFUSAL, UNEXPECTED, Runner, Trials, rule_behind
 from seqcheck.targets.driver import Job
@@ -144,7 +145,7 @@ def search_results(
     for rule in rules:
         counted = replace(base, rule=rule.id, cases=search.applied[rule.id])
         found = [_result(counted, search, f) for f in findings if f.rule == rule.id]
-        results += outcome(counted, found, f"It applied to no case. {rule.needs}".strip())
+        results += outcome(counted, found, remedy(rule, job, spec, fixed))
     for refusal in (finding for finding in findings if finding.rule == REFUSAL):
         # These options were not judged, whether they were rightly refused or not.
         results.append(

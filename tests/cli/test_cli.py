@@ -39,7 +39,8 @@ def test_the_replay_hint_names_the_checkout_and_the_device(cli, monkeypatch):
         witness=Case(examples=()),
     )
     monkeypatch.setattr("seqcheck.cli.check.check_in", lambda *_: [finding])
-    hint = cli("check", "megatron.batch", "--json", "r.json").output.splitlines()[-1]
+    *_, hint, verdict = cli("check", "megatron.batch", "--json", "r.json").output.splitlines()
+    assert verdict == "FAILED. Found 1 failure."
     assert hint == "Replay: seqcheck replay r.json --device rehearsal --set checkout=../mine"
 
 

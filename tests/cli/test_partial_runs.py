@@ -93,7 +93,7 @@ def every_format(cli, *reports):
 def assert_unfinished(cli, *reports):
     assert cli("report", *reports).exit_code == 2
     for text in every_format(cli, *reports):
-        assert "Unfinished" in text and "Nothing failed" not in text
+        assert "INCOMPLETE" in text and "Unfinished" in text and "PASSED" not in text
     assert ElementTree.parse("r.xml").getroot().get("errors") != "0"
 
 
@@ -201,7 +201,7 @@ def test_a_killed_matrix_is_unfinished_in_every_format_and_on_either_side_of_a_d
     assert ("passed" in found["first"], found["second"], found["third"]) == (True, *[{"error"}] * 2)
     assert_unfinished(cli, REPORT)
     assert_unfinished(cli, "r.json")
-    assert "<h1>Unfinished" in PAGE.read_text()
+    assert "<h1>INCOMPLETE. <span>Unfinished" in PAGE.read_text()
 
     first = tuple(result for result in Report.load(REPORT).results if result.cell == "first")
     Report(results=first).save("whole.json")
@@ -219,7 +219,7 @@ def test_a_matrix_that_never_starts_leaves_no_earlier_report_in_its_place(cli):
     assert cli("report", REPORT).exit_code == 0
     cli("report", REPORT, "--html", PAGE)
     assert cli("matrix", write("[[cell]")).exit_code == 2
-    assert "<h1>Unfinished" in PAGE.read_text()
+    assert "<h1>INCOMPLETE. <span>Unfinished" in PAGE.read_text()
     assert_unfinished(cli, REPORT)
 
 
@@ -241,7 +241,7 @@ def test_chosen_cells_do_not_pass_for_the_whole_matrix(cli):
     assert (done.exit_code, "left out: broken" in done.output) == (0, True)
     assert cli("report", REPORT, "--markdown=r.md").exit_code == 0
     text = Path("r.md").read_text()
-    assert "Nothing failed" not in text and "left out: broken" in text
+    assert "a part of the matrix" in text and "left out: broken" in text
 
 
 def test_a_required_rule_must_apply(cli):
@@ -295,9 +295,8 @@ def test_every_format_says_what_was_not_covered(cli):
     elsewhere = replace(never, rule="pure", layout=Layout(tp=2), settings={"size": 2})
     Report(results=(passed, never, elsewhere)).save("r.json")
     for text in every_format(cli, "r.json"):
-        lines = [line.removesuffix("</li>") for line in text.splitlines()]
         for gap in ("never applied: length-bounded", "never varied: flavour", "not read: weights"):
-            assert any(line.endswith(gap) for line in lines)
+            assert f"{gap}. " in text
         assert all(how in text for how in ("Set a limit.", "--set NAME=VALUE", "labels_key=NAME"))
 
 

@@ -6,11 +6,18 @@ import re
 import subprocess
 import sys
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 
+import pytest
+from processes import wait_for
+
 from seqcheck import Result
+from seqcheck.cli import matrix_output
 from seqcheck.core.explain import explain
 from seqcheck.core.result import Line
+from seqcheck.matrix.runner import CellOutcome, CellRunner
+from seqcheck.report import console
 from tests.matrix.test_matrix import BAD, FINDS, GOOD, write
 
 
@@ -26,24 +33,76 @@ def test_the_summary_has_each_cell_then_each_finding_once_then_the_files(cli):
     ]
     for once in ("token a0 b0", "In cell c0, with container=list.", "Also in cell c1."):
         assert lines.count(once) == 1
-    assert "Skipped in c2. Not today." in lines
-    assert lines[-5:] == [
-        "No new failures.",
-        "3 cells of 2 targets on cpu.",
+    assert {"Skipped in c2. Not today.", "3 cells of 2 targets on cpu."} <= {*lines}
+    assert lines[-4:] == [
+        "PASSED. No new failures.",
         "Page: seqcheck-results/report.html",
         "Report: seqcheck-results/report.json",
         "Logs: seqcheck-results/logs",
     ]
     assert re.findall(r"(?m)^\[(.*)\] (\w+): (\w+)", done.stderr) == [
         ("1 done, 0 running, 2 left", "c2", "skipped"),
-        ("1 done, 1 running, 1 left", "c0", "started"),
         ("2 done, 0 running, 1 left", "c0", "as"),
-        ("2 done, 1 running, 0 left", "c1", "started"),
         ("3 done, 0 running, 0 left", "c1", "as"),
     ]
     page = Path("seqcheck-results/report.html").read_text()
-    assert "<h1>No new failures" in page and page.count('class="tokens"') == 1
+    assert "<h1>PASSED." in page and page.count('class="tokens"') == 1
     assert "seqcheck replay seqcheck-results/report.json --only 1" in page
+
+
+def wordy_results(planned):
+    """Return more findings, refusals, stand-ins and gaps than a real cell has."""
+    cell = planned.cell
+    base = replace(
+        cell.result("passed", ""),
+        cell=cell.name,
+        cases=1,
+        stand_ins=(f"a stand-in of {cell.name}",),
+        unvaried=("bf16", "model_type", cell.name),
+    )
+    known = replace(base, status="failed", known=True, message=f"In {cell.name}" + "\nframe" * 9)
+    return [
+        base,
+        *(replace(known, rule=f"a-rule-that-broke-{n}") for n in range(9)),
+        replace(base, status="skipped", trigger={"packing": True}, message=f"Refused {cell.name}"),
+        replace(base, rule=cell.name, status="inconclusive", message=f"Try {cell.name}. " * 5),
+    ]
+
+
+@pytest.mark.parametrize("is_expected", [True, False])
+def test_the_built_in_matrix_prints_at_most_80_lines_unless_a_cell_surprises(
+    cli, monkeypatch, is_expected
+):
+    failure = Result(target="t", rule="pure", status="failed", message="line\n" * 90)
+
+    def run(_, cells):
+        yield CellOutcome(cells[0], wordy_results(cells[0]) + [failure] * (not is_expected), 9.0)
+        yield from (CellOutcome(each, wordy_results(each), 100.0) for each in cells[1:])
+
+    monkeypatch.setattr(CellRunner, "run", run)
+    monkeypatch.setenv("COLUMNS", "100")
+    done = cli("matrix")
+    lines = done.output.splitlines()
+    if is_expected:
+        # A log also gets a line after each pause, and `make` prints its command.
+        pauses = [min(console.QUIET_SECONDS * 2**n, matrix_output.LONGEST_PAUSE) for n in range(8)]
+        assert sum(pauses) > 15 * 60
+        assert len(lines) + len(pauses) + 1 <= 80, done.output
+        assert lines[-4] == "PASSED. No new failures."
+    else:
+        assert "reference: UNEXPECTED" in lines[0] and lines.count("  line") == 89
+        assert lines[-4] == "FAILED. Found 1 failure."
+
+
+def test_a_log_gets_one_line_after_a_pause_however_many_cells_run(capsys, monkeypatch):
+    monkeypatch.setattr(console, "QUIET_SECONDS", 0.01)
+    progress = matrix_output.CellProgress(30)
+    for number in range(16):
+        progress.step(f"c{number}", "searching", 1, 9)
+    said = []
+    with progress.live():
+        wait_for(lambda: said.extend(capsys.readouterr().err.splitlines()) or said, 10)
+    assert all(line.startswith("[0 done, 16 running, 14 left] c0, c1 and 14 more") for line in said)
 
 
 def test_long_names_and_messages_fit_100_columns_and_lose_nothing(cli):
@@ -80,4 +139,4 @@ def test_a_terminal_shows_the_running_cell_under_the_counts(cli):
                 seen += more
         process.terminate()
     os.close(ours)
-    assert wanted.search(seen) and b"started" not in seen
+    assert wanted.search(seen)

@@ -89,7 +89,10 @@ def test_an_ended_run_leaves_no_orphan_and_is_resumed(cli, how, code, launcher):
         said, _ = runner.communicate(timeout=60)
     assert (runner.returncode, "Add --resume" in said) == (code, how == signal.SIGINT)
     waiting = "1 cell" if how == signal.SIGINT else "2 cells"
-    assert f"<h1>Unfinished: {waiting}" in Path("seqcheck-results/report.html").read_text()
+    assert (
+        f"<h1>INCOMPLETE. <span>Unfinished: {waiting}"
+        in Path("seqcheck-results/report.html").read_text()
+    )
     wait_for(lambda: not any(map(alive, family)), 30)
     assert (ran(), reported(), Path(scratch).exists()) == ({"first", "second"}, {"first"}, False)
     assert "hello from rank 1" in Path("seqcheck-results/logs/second/rank-1.log").read_text()

@@ -66,6 +66,7 @@ def test_the_schema_describes_what_is_written(cli):
     }
     for kind, part in described.items():
         written = {field.name.lstrip("_") for field in fields(kind)} - {"private"}
+        written |= {"verdict"} if kind is Report else set()
         assert written == part["properties"].keys()
 
 
@@ -148,7 +149,7 @@ def test_markdown_fits_a_pull_request_comment(cli):
     Report(results=tuple(many)).save("r.json")
     cli("report", "r.json", "--markdown", "r.md")
     text = Path("r.md").read_text()
-    assert text.startswith("## seqcheck: 200 failures") and "did not fit" in text
+    assert text.startswith("## seqcheck: FAILED. Found 200 failures") and "did not fit" in text
     assert len(text) < 65_536
 
 
@@ -167,7 +168,7 @@ def test_the_page_leads_from_the_verdict_to_a_command_that_works(cli, browser):
     cli("check", target, "--max-examples", 20, "--json", "my report.json")
     cli("report", "my report.json", STORED, "--html", "r.html")
     show(browser, Path("r.html"))
-    assert browser.find_element("tag name", "body").text.startswith("3 failures")
+    assert browser.find_element("tag name", "body").text.startswith("FAILED. Found 3 failures")
     assert texts(browser, "h2")[:2] == ["Findings", "Releases and layouts"]
     assert texts(browser, "#grid thead th") == ["1 rank", "cp=2"]
     assert {"megatron-core 0.18.0", "megatron-core 0.17.1"} <= {*texts(browser, "#grid th span")}
@@ -187,7 +188,7 @@ def test_the_page_leads_from_the_verdict_to_a_command_that_works(cli, browser):
     assert "fake Triton" in texts(browser, ".finding.known")[0]
 
     replayed = cli(*shlex.split(texts(browser, ".failed .command")[0])[1:])
-    assert (replayed.exit_code, replayed.output.count("FAILED")) == (1, 1)
+    assert (replayed.exit_code, replayed.output.count("FAILED ")) == (1, 1)
 
 
 _LOWEST_CONTRAST = """
