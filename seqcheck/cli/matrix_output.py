@@ -97,11 +97,12 @@ def show_summary(outcomes: Sequence[CellOutcome], shown: Overview, **files: Path
     found = Counter(
         cell for group in shown.findings for cell in {r.cell for r in group if r.is_finding}
     )
+    sharing = Counter(release for outcome in outcomes for release in _releases(outcome))
     rows = [
         (
-            outcome.planned.defined_name,
+            outcome.planned.name,
             _layouts({result.layout for result in outcome.results}),
-            _releases(outcome),
+            _rarest(_releases(outcome), sharing),
             _verdict(outcome),
             str(found[outcome.planned.name] or ""),
             _time(outcome),
@@ -113,7 +114,7 @@ def show_summary(outcomes: Sequence[CellOutcome], shown: Overview, **files: Path
     echo()
     _show_findings(shown)
     _show_skips(outcomes, shown)
-    terminal.show_gaps(shown.merged, "on the page")
+    terminal.show_gaps(shown.merged, "on the page", console.wrapped)
     terminal.show_verdict(shown.merged)
     for name, path in files.items():
         echo(f"{name + ':':<8}{one_line(path)}")
@@ -153,12 +154,14 @@ def _layouts(layouts: Collection[Layout]) -> str:
     return f"{len(layouts)} layouts" if len(layouts) > 1 else "".join(map(str, layouts))
 
 
-def _releases(outcome: CellOutcome) -> str:
-    """Return the cell's releases. With `versions`, only the target's library and those varied."""
-    named = [text.partition(" ")[::2] for text in max(map(releases, outcome.results), key=len)]
-    if varied := outcome.planned.cell.versions:
-        named = named[:1] + [pair for pair in named[1:] if pair[0] in varied]
-    return " ".join(map("==".join, named)) or "installed"
+def _releases(outcome: CellOutcome) -> list[str]:
+    return [text.replace(" ", "==", 1) for text in max(map(releases, outcome.results), key=len)]
+
+
+def _rarest(own: Sequence[str], sharing: Counter[str]) -> str:
+    """Return the release that the fewest cells share, and a count of the cell's others."""
+    rarest = min(own, key=sharing.__getitem__, default="installed")
+    return f"{rarest} +{len(own) - 1}" if len(own) > 1 else rarest
 
 
 def _time(outcome: CellOutcome) -> str:

@@ -1,6 +1,6 @@
 """Results for the terminal: the findings, the tallies, what was not covered, and the verdict."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from seqcheck.core.explain import explain, grouped, one_line, subject
 from seqcheck.core.report import Report, is_unfinished
@@ -29,7 +29,7 @@ def show_report(
     show_tallies(report.results)
     if hint:
         echo(one_line(hint))
-    show_gaps(report, None if every_gap else "which `seqcheck report` lists from a --json FILE")
+    show_gaps(report, None if every_gap else "in `seqcheck report` of a --json FILE")
     show_verdict(report)
 
 
@@ -80,25 +80,24 @@ def show_tallies(results: Sequence[Result]) -> None:
             echo(f"  stand-in: {one_line(stand_in)}")
 
 
-def show_gaps(report: Report, elsewhere: str | None) -> None:
+def show_gaps(report: Report, elsewhere: str | None, write: Callable[[str], None] = echo) -> None:
     """Print what was not covered: the worst few if the rest is `elsewhere`, or else all of it."""
     gaps = coverage.gaps(report)
-    if not gaps:
-        return
-    echo("Not covered:")
+    lines = []
     if elsewhere is None:
         for gap in gaps:
-            wrapped(f"  - {gap.line()}")
-            for detail in gap.details:
-                wrapped(f"      {detail}")
-        return
-    # The reason why a link was not judged is given nowhere else.
-    needed = sum(gap.kind in (coverage.UNFINISHED, NOT_JUDGED) for gap in gaps)
-    count = len(gaps) if len(gaps) <= MOST_GAPS else max(MOST_GAPS - 1, needed)
-    for gap in gaps[:count]:
-        wrapped(f"  - {gap.line(most=5)}")
-    if gaps[count:]:
-        wrapped(f"  - And {len(gaps) - count} more, {elsewhere}.")
+            lines += [f"  - {gap.line()}", *(f"      {detail}" for detail in gap.details)]
+    else:
+        lines = [f"  - {gap.line(most=5)}" for gap in gaps]
+        # The reason why a link was not judged is given nowhere else.
+        needed = sum(gap.kind in (coverage.UNFINISHED, NOT_JUDGED) for gap in gaps)
+        kept = max(MOST_GAPS - 1, needed)
+        if len(gaps) > kept + 1:
+            lines[kept:] = [f"  - And {len(gaps) - kept} more, {elsewhere}."]
+    if lines:
+        echo("Not covered:")
+    for line in lines:
+        write(one_line(line))
 
 
 def show_verdict(report: Report, *, err: bool = False) -> None:

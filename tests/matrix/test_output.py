@@ -88,6 +88,8 @@ def test_the_built_in_matrix_prints_at_most_80_lines_unless_a_cell_surprises(
         pauses = [min(console.QUIET_SECONDS * 2**n, matrix_output.LONGEST_PAUSE) for n in range(8)]
         assert sum(pauses) > 15 * 60
         assert len(lines) + len(pauses) + 1 <= 80, done.output
+        rows = done.stdout.split("\n\n")[0].splitlines()[2:]
+        assert all("as expected" in row for row in rows), "Each cell has one line."
         assert lines[-4] == "PASSED. No new failures."
     else:
         assert "reference: UNEXPECTED" in lines[0] and lines.count("  line") == 89
