@@ -114,7 +114,7 @@ def show_summary(outcomes: Sequence[CellOutcome], shown: Overview, **files: Path
     echo()
     _show_findings(shown)
     _show_skips(outcomes, shown)
-    terminal.show_gaps(shown.merged, "on the page", console.wrapped)
+    terminal.show_gaps(shown.merged, "on the page", of_matrix=True)
     terminal.show_verdict(shown.merged)
     for name, path in files.items():
         echo(f"{name + ':':<8}{one_line(path)}")

@@ -46,6 +46,10 @@ class Gap:
         return f"{self.kind}{where}: {names}{first}".rstrip()
 
     @property
+    def is_untried_setting(self) -> bool:
+        return self.kind in (_NEVER_APPLIED, "never varied")
+
+    @property
     def details(self) -> list[str]:
         return self.message.splitlines()[1:]
 

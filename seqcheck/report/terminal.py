@@ -1,8 +1,8 @@
 """Results for the terminal: the findings, the tallies, what was not covered, and the verdict."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
-from seqcheck.core.explain import explain, grouped, one_line, subject
+from seqcheck.core.explain import explain, grouped, one_line, plural, subject
 from seqcheck.core.report import Report, is_unfinished
 from seqcheck.core.result import NOT_JUDGED, Result, group_by
 from seqcheck.report import coverage
@@ -80,22 +80,31 @@ def show_tallies(results: Sequence[Result]) -> None:
             echo(f"  stand-in: {one_line(stand_in)}")
 
 
-def show_gaps(report: Report, elsewhere: str | None, write: Callable[[str], None] = echo) -> None:
-    """Print what was not covered: the worst few if the rest is `elsewhere`, or else all of it."""
+def show_gaps(report: Report, elsewhere: str | None, *, of_matrix: bool = False) -> None:
+    """Print what was not covered: the worst few if the rest is `elsewhere`, or else all of it.
+
+    A matrix's file has chosen its settings, so those that it left untried are only counted.
+    """
     gaps = coverage.gaps(report)
     lines = []
     if elsewhere is None:
         for gap in gaps:
             lines += [f"  - {gap.line()}", *(f"      {detail}" for detail in gap.details)]
     else:
-        lines = [f"  - {gap.line(most=5)}" for gap in gaps]
-        # The reason why a link was not judged is given nowhere else.
-        needed = sum(gap.kind in (coverage.UNFINISHED, NOT_JUDGED) for gap in gaps)
-        kept = max(MOST_GAPS - 1, needed)
-        if len(gaps) > kept + 1:
-            lines[kept:] = [f"  - And {len(gaps) - kept} more, {elsewhere}."]
+        worst = [gap for gap in gaps if not (of_matrix and gap.is_untried_setting)]
+        if len(gaps) > MOST_GAPS:
+            # The reason why a link was not judged is given nowhere else.
+            needed = sum(gap.kind in (coverage.UNFINISHED, NOT_JUDGED) for gap in gaps)
+            worst = worst[: max(MOST_GAPS - 1, needed)]
+        lines = [f"  - {gap.line(most=5)}" for gap in worst]
+        if rest := len(gaps) - len(worst):
+            counted = (
+                f"And {rest} more" if worst else f"{plural(rest, 'gap')} in the settings tried"
+            )
+            lines.append(f"  - {counted}, {elsewhere}.")
     if lines:
         echo("Not covered:")
+    write = wrapped if of_matrix else echo
     for line in lines:
         write(one_line(line))
 

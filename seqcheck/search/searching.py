@@ -141,11 +141,12 @@ def search_results(
     base = replace(outcomes.blank(job, runner), pairs=pairs.counts if pairs.counts[1] else None)
     base = outcomes.with_blind_spots(base, search)
     findings = search.distinct()
+    has_run = any(search.checked.values())  # If not, no other setting would make a rule apply.
     results = []
     for rule in rules:
         counted = replace(base, rule=rule.id, cases=search.applied[rule.id])
         found = [_result(counted, search, f) for f in findings if f.rule == rule.id]
-        results += outcome(counted, found, remedy(rule, job, spec, fixed))
+        results += outcome(counted, found, remedy(rule, job, spec, fixed) if has_run else "")
     for refusal in (finding for finding in findings if finding.rule == REFUSAL):
         # These options were not judged, whether they were rightly refused or not.
         results.append(

@@ -58,6 +58,7 @@ def wordy_results(planned):
         cell=cell.name,
         cases=1,
         stand_ins=(f"a stand-in of {cell.name}",),
+        unclassified=(f"a_new_field_of_{cell.target}",),
         unvaried=("bf16", "model_type", cell.name),
     )
     known = replace(base, status="failed", known=True, message=f"In {cell.name}" + "\nframe" * 9)

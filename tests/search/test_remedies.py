@@ -2,6 +2,7 @@
 
 import pytest
 
+import seqcheck
 from seqcheck import Layout
 from seqcheck.core.options import Option
 from seqcheck.core.spec import TargetSpec
@@ -41,3 +42,11 @@ def test_a_remedy_names_what_the_target_takes_and_was_not_given(rule, target, gi
     job = Job(target=target, **given)
     found = remedy(RULES[rule], job, SPEC, job.settings)
     assert says in found and bool(found) == bool(says)
+
+
+def test_no_setting_is_advised_for_a_target_that_never_ran():
+    def collate(rows):
+        raise ValueError("broken")
+
+    report = seqcheck.check(collate, max_examples=3)
+    assert {r.message for r in report.results if r.status == "inconclusive"} == {""}
