@@ -61,7 +61,7 @@ def is_gap(result: Result) -> bool:
 
 def gaps(report: Report) -> list[Gap]:
     """Return each gap once, with all of its places. The worst come first."""
-    places = defaultdict(list)
+    places: dict[Gap, list[str]] = defaultdict(list)
     for target, own in by_target(report.results).items():
         for gap, results in _of_results(own, with_search=not report.data):
             places[gap] += [result.place for result in results if is_gap(result)] or [target]
