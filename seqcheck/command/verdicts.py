@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from seqcheck.command import doubts
 from seqcheck.command.doubts import obstacle_in
-from seqcheck.core.result import Result
+from seqcheck.core.result import IN_PART, Result
 from seqcheck.rules import documents_probed, gradient_matches, split_irrelevant
 from seqcheck.rules.rule import RULES, Rule, all_rules
 from seqcheck.rules.tally import Fault, Tally
@@ -47,7 +47,7 @@ def results_for(
     """
     results = tally.results_of(rule, base, _with_extent, doubt or otherwise)
     if doubt and results[0].status == "passed":
-        results.append(replace(results[0], status="skipped", cause="in part", message=doubt))
+        results.append(replace(results[0], status="skipped", cause=IN_PART, message=doubt))
     return results
 
 

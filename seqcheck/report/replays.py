@@ -3,7 +3,7 @@
 import shlex
 
 from seqcheck.core.report import Report
-from seqcheck.core.result import Result
+from seqcheck.core.result import COMMAND, Result
 from seqcheck.targets import catalogue
 
 
@@ -21,7 +21,9 @@ def code_settings(result: Result) -> list[str]:
 def replay_command(path: object, finding: Result, *flags: str) -> str:
     """Return the command that replays a report's finding where it was found."""
     words = ["seqcheck", "replay", str(path), *flags]
-    if ":" in finding.target:
+    if finding.kind == COMMAND:
+        words += ["--command", finding.definition]
+    elif ":" in finding.target:
         words += ["--target", finding.target]
     if finding.device != "cpu":
         words += ["--device", finding.device]

@@ -4,8 +4,6 @@ import pytest
 from verdicts import ROOT, assert_clean, finding, rules
 from warm_loops import TORCHRUN, edited, use_forks
 
-from seqcheck.command.runner import run
-
 LOOP = (ROOT / "matrix/gpu/fp16_loop.py").read_text()
 NOT_FUSED = ("fused=True", "fused=False")
 

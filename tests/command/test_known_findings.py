@@ -32,7 +32,7 @@ def run(cli, monkeypatch):
 
     def run(*options, factor="1", lost=0, shift=1):
         Path("train.py").write_text(LOOP.format(factor=factor, lost=lost, shift=shift))
-        options = ("--set", "format=text", "--json", "run.json", *options)
+        options = ("--set", "format=text", "--max-examples", "1", "--json", "run.json", *options)
         return cli("run", *options, "--", "1", "train.py", "{data}")
 
     return run

@@ -2,9 +2,7 @@
 
 import pytest
 from verdicts import assert_clean, finding, rules
-from warm_loops import edited, use_forks
-
-from seqcheck.command.runner import run
+from warm_loops import edited, run, use_forks
 
 ON_TWO_RANKS = ("ddp", "all_reduce")
 ALWAYS = {"shift-exactly-once", "supervision-exact", "tokens-conserved", "gradient-matches"}

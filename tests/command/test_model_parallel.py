@@ -4,8 +4,6 @@ import pytest
 from verdicts import ROOT, assert_clean, finding, rules
 from warm_loops import LOOPS, edited, use_forks
 
-from seqcheck.command.runner import run
-
 HAND = LOOPS / "parallel_by_hand.py"
 TORCH = ROOT / "matrix/jobs/tp_pp.py"
 LINKS = {"dp-partition", "supervision-exact", "documents-isolated", "gradient-matches"}

@@ -4,9 +4,7 @@ import sys
 
 import pytest
 from verdicts import assert_clean, finding, rules
-from warm_loops import edited, use_forks
-
-from seqcheck.command.runner import run
+from warm_loops import edited, run, use_forks
 
 GRADIENT, ATTENTION, REPLICAS = "gradient-matches", "documents-isolated", "replicas-agree"
 QUICK = {

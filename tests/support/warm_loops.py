@@ -11,7 +11,7 @@ import sys
 import traceback
 from pathlib import Path
 
-from seqcheck.command import observing
+from seqcheck.command import observing, runner
 from seqcheck.command.execution import Ending
 from seqcheck.observer import startup
 from seqcheck.processes.lifetime import fork
@@ -29,6 +29,12 @@ def edited(name, folder, *edits):
         text = text.replace(old, new)
     (folder / path.name).write_text(text)
     return str(folder / path.name)
+
+
+def run(command, max_examples=1, **options):
+    """Run a command with no search, unless `max_examples` is given."""
+    max_examples = None if os.environ.get("SEARCH") else max_examples
+    return runner.run(command, max_examples=max_examples, **options)
 
 
 def use_forks(monkeypatch):
@@ -65,8 +71,10 @@ def _execute(command, deadline, is_done, meanwhile=lambda _: None):
         sys.argv = argv
         try:
             runpy.run_path(argv[0], run_name="__main__")
-        except BaseException:
+        except BaseException as error:
             traceback.print_exc()
+            sys.last_value = error
+            atexit._run_exitfuncs()
             os._exit(1)
         atexit._run_exitfuncs()
 
