@@ -72,7 +72,8 @@ $(UNPACKED)/.installed: $(WHEELS)/requirements.txt
 GPU_PYTHON := $(firstword $(wildcard $(BIN)/python) $(PYTHON))
 GPU_PACKAGES := $(if $(wildcard $(BIN)/python),,$(if $(wildcard $(WHEELS)),$(abspath $(UNPACKED))))
 
-ON_GPU = PATH="$$($(GPU_PYTHON) -c 'import os, sys; print(os.path.dirname(sys.executable))'):$$PATH" \
+# On a GPU, transformers would otherwise download kernels for each model that it loads.
+ON_GPU = USE_HUB_KERNELS=0 PATH="$$($(GPU_PYTHON) -c 'import os, sys; print(os.path.dirname(sys.executable))'):$$PATH" \
 	PYTHONPATH="$(CURDIR)$(GPU_PACKAGES:%=:%)$${PYTHONPATH:+:$$PYTHONPATH}"
 
 gpu: $(if $(GPU_PACKAGES),$(UNPACKED)/.installed)

@@ -3,6 +3,7 @@
 import errno
 import os
 import re
+import textwrap
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
@@ -67,7 +68,8 @@ def first_error(processes: Sequence[ObservedProcess]) -> str:
     """Return the first Python error in a sentence, with its traceback below, or ""."""
     for crash in _crashes(processes):
         text = _last_lines(crash["traceback"])
-        says = text.rpartition(f"{crash['error']}: ")[2].partition("\n")[0][:120]
+        says = text.rpartition(f"{crash['error']}: ")[2].partition("\n")[0]
+        says = textwrap.shorten(says.partition(". ")[0], 100, placeholder=" ...")
         says = f": {says}" if f"{crash['error']}: " in text else "."
         return (
             f"It raises {crash['error']} at {crash['place'].replace(':', ', line ')}{says}\n{text}"

@@ -24,7 +24,7 @@ from seqcheck.rules.violation import Violation
 from seqcheck.search.trials import REFUSAL, Hangs, Trial, Trials
 from seqcheck.trace.source import Source
 from seqcheck.trace.training import Training
-from seqcheck.trace.vocabulary import BOS, FIRST_TRACED
+from seqcheck.trace.vocabulary import BOS, EOS, FIRST_TRACED
 
 _SHRINK_RUNS = 30
 _ALIKE = (
@@ -32,6 +32,8 @@ _ALIKE = (
     {"unread", "tail lost"},
 )
 """One fault shows as any cause of such a set, by how many micro-batches and steps a case has."""
+_OF_A_WHOLE_RUN = {"never moves", "no gradient"}
+"""A case of a step or two may show these by chance. A real fault shows in the first run too."""
 _CUTS: tuple[dict[str, object], ...] = (
     {},
     {"keeps_eos": True},
@@ -130,6 +132,7 @@ class CommandTrials(Trials):
             results += self._against_one_record(case, seen.trainings[0])
         first = self._first_causes
         shadows = {cause for alike in _ALIKE if alike & first for cause in alike - first}
+        shadows |= _OF_A_WHOLE_RUN - first
         self.results[case.key] = [result for result in results if result.cause not in shadows]
         return self._trial(case)
 
@@ -208,12 +211,13 @@ def _cuts(policy: Policy, longest: int) -> Iterator[Policy]:
 
 
 def _has_inner_start(training: Training) -> bool:
-    """True if BOS parts two tokens of a record, as when its parts are encoded one by one."""
+    """True if BOS parts a record's prompt from the rest of it, as when each is encoded alone."""
     source = training.source
-    for tokens in (each.seen.tokens for each in training.batches) if source else ():
+    for row in (row for each in training.batches for row in each.seen.tokens) if source else ():
         assert source is not None
-        before, after = (source.origin(side) for side in (tokens[:, :-2], tokens[:, 2:]))
-        is_inside = (before >= 0) & (after == before + 1) & (tokens[:, 2:] >= FIRST_TRACED)
-        if (is_inside & (tokens[:, 1:-1] == BOS)).any():
+        tokens = row[(row >= FIRST_TRACED) | np.isin(row, (BOS, EOS))]
+        origins = source.origin(tokens[:-2])
+        goes_on = (origins >= 0) & (source.tokens.take(origins + 1, mode="clip") == tokens[2:])
+        if (goes_on & (tokens[1:-1] == BOS)).any():
             return True
     return False

@@ -203,6 +203,9 @@ def describe(case: Case) -> str:
     noun = "pair" if case.kind == "preference" else "example"
     if len(set(rows)) == 1:
         return f"{count} {noun}{'s' if count > 1 else ''} of {rows[0]}"
+    if len(rows) > 5:
+        lengths = [example.length for example in case.examples]
+        return f"{count} {noun}s of {min(lengths)} to {max(lengths)} tokens"
     return f"{count} {noun}s, of {'; '.join(rows)}"
 
 

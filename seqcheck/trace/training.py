@@ -236,7 +236,9 @@ class Training:
         windows = self.windows.all
         for window in windows:
             window.combination = window.combination.given_drifts(self.windows.history.drifts)
-        self.may_stop = not whole or len(windows) == intent.steps
+        self.may_stop = (
+            not whole or sum(w.is_applied or w.is_skipped for w in windows) == intent.steps
+        )
         """Whether it may end with records unread."""
         steps = with_rows_first([window.passes for window in windows])
 

@@ -2,7 +2,7 @@
 
 import pytest
 from verdicts import ROOT, assert_clean, finding, rules
-from warm_loops import TORCHRUN, edited, use_forks
+from warm_loops import TORCHRUN, edited, run, use_forks
 
 LOOP = (ROOT / "matrix/gpu/fp16_loop.py").read_text()
 NOT_FUSED = ("fused=True", "fused=False")

@@ -182,12 +182,16 @@ def test_a_failure_shows_the_token(check):
 
 @pytest.mark.long
 @pytest.mark.parametrize(
-    ("edits", "cause"),
-    [(SUMMED, "summed"), (("0, len(rows), 8", "0, len(rows) - 7, 8"), "tail lost")],
+    ("edits", "found"),
+    [
+        (SUMMED, ("failed", "summed")),
+        (("0, len(rows), 8", "0, len(rows) - 7, 8"), ("warned", "tail lost")),
+    ],
 )
-def test_what_is_often_meant_only_warns(check, edits, cause):
-    report = check("shifted_inputs", *edits)
-    assert [(r.status, r.cause) for r in report.results if r.is_finding] == [("warned", cause)]
+def test_what_may_be_meant_says_how_to_declare_it(check, edits, found):
+    (result,) = (r for r in check("shifted_inputs", *edits).results if r.is_finding)
+    assert (result.status, result.cause) == found
+    assert "declare it: --set" in result.message
 
 
 def test_a_loop_with_its_own_data_gets_the_rules_that_need_no_records(check):
@@ -205,11 +209,10 @@ def test_a_few_wrong_labels_in_own_data_are_not_excused(check):
     assert rules(report, "failed") == {"shift-exactly-once"}
 
 
-def test_a_loss_that_cannot_be_decoded_is_neither_a_failure_nor_a_pass(check):
+def test_a_loss_that_is_no_cross_entropy_fails_undeclared(check):
     report = check("padding_free", "-logps.gather(1, ids[1:][trained, None])", "logps.square()")
-    assert report.exit_code == 2
-    assert not rules(report, "failed")
-    (unread,) = (result for result in report.results if result.rule == TARGETS)
+    assert [result.cause for result in report.failures] == ["other loss"]
+    (unread,) = (r for r in report.results if r.rule == TARGETS and not r.link)
     assert unread.status == "inconclusive"
     assert "not that of a cross-entropy" in unread.message
 

@@ -2,7 +2,7 @@
 
 import pytest
 from verdicts import ROOT, assert_clean, finding, rules
-from warm_loops import LOOPS, edited, use_forks
+from warm_loops import LOOPS, edited, run, use_forks
 
 HAND = LOOPS / "parallel_by_hand.py"
 TORCH = ROOT / "matrix/jobs/tp_pp.py"

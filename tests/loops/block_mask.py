@@ -15,7 +15,9 @@ bins = [[]]
 with open(sys.argv[2]) as file:
     for number, record in enumerate(map(json.loads, file)):
         prompt = tokenizer.encode(record["prompt"])
-        ids = prompt + tokenizer.encode(record["completion"] + tokenizer.eos_token)
+        ids = prompt + tokenizer.encode(
+            record["completion"] + tokenizer.eos_token, add_special_tokens=False
+        )
         if len(bins[-1]) + len(ids) > WIDTH:
             bins.append([])
         bins[-1] += [(t, t if i >= len(prompt) else -100, i, number) for i, t in enumerate(ids)]

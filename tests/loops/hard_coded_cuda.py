@@ -17,7 +17,9 @@ rows = []
 with open(sys.argv[2]) as file:
     for record in map(json.loads, file):
         prompt = tokenizer.encode(record["prompt"])
-        answer = tokenizer.encode(record["completion"] + tokenizer.eos_token)
+        answer = tokenizer.encode(
+            record["completion"] + tokenizer.eos_token, add_special_tokens=False
+        )
         rows.append({"input_ids": prompt + answer, "labels": [-100] * len(prompt) + answer})
 
 rows = rows[dist.get_rank() :: dist.get_world_size()]

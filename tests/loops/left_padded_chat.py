@@ -23,8 +23,12 @@ def loss_of(records):
         for r in records
     ]
     texts = tokenizer.apply_chat_template(chats, tokenize=False)
-    ids, mask = tokenizer(texts, padding=True, return_tensors="pt").values()
-    answers = torch.tensor([len(tokenizer.encode(r["completion"])) + 1 for r in records])
+    ids, mask = tokenizer(
+        texts, add_special_tokens=False, padding=True, return_tensors="pt"
+    ).values()
+    answers = torch.tensor(
+        [len(tokenizer.encode(r["completion"], add_special_tokens=False)) + 1 for r in records]
+    )
     labels = ids.masked_fill(torch.arange(ids.shape[1]) < ids.shape[1] - answers[:, None], -100)
     positions = (mask.cumsum(-1) - 1).clamp(min=0)
     with torch.autocast("cpu", torch.bfloat16):

@@ -15,12 +15,15 @@ optimizers = [
 ]
 with open(sys.argv[2]) as file:
     rows = [
-        (tokenizer.encode(r["prompt"]), tokenizer.encode(r["completion"] + tokenizer.eos_token))
+        (
+            tokenizer.encode(r["prompt"], add_special_tokens=False),
+            tokenizer.encode(r["completion"] + tokenizer.eos_token, add_special_tokens=False),
+        )
         for r in map(json.loads, file)
     ]
 
-for start in range(0, 12, 4):
-    chosen = rows[start : start + 4]
+for start in range(0, len(rows), 16):
+    chosen = rows[start : start + 16]
     count = sum(len(answer) for _, answer in chosen)
     totals = [torch.zeros_like(parameter) for parameter in parameters]
     for prompt, answer in chosen:

@@ -35,7 +35,11 @@ for start in range(0, len(records), 12):
     ids, weights = torch.zeros(len(chosen), 32, dtype=torch.long), torch.zeros(len(chosen), 32)
     for row, record in enumerate(chosen):
         prompt = tokenizer.encode(f"### Question: {record['prompt']}\n### Answer:")
-        text = [*prompt, *tokenizer.encode(record["completion"]), tokenizer.eos_token_id]
+        text = [
+            *prompt,
+            *tokenizer.encode(record["completion"], add_special_tokens=False),
+            tokenizer.eos_token_id,
+        ]
         ids[row, : len(text)], weights[row, len(prompt) : len(text)] = torch.tensor(text), 1
     losses = F.cross_entropy(model(ids)[:, :-1].mT, ids[:, 1:], reduction="none")
     ((losses * weights[:, 1:]).sum() / weights.sum()).backward()

@@ -11,7 +11,7 @@ tokenizer = AutoTokenizer.from_pretrained(sys.argv[1])
 model = AutoModelForCausalLM.from_pretrained(sys.argv[1])
 frozen, size = copy.deepcopy(model).requires_grad_(False), int(sys.argv[3])
 with open(sys.argv[2]) as file:
-    records = [json.loads(line) for line in file][:14]
+    records = [json.loads(line) for line in file]
 
 
 def logps(model, pairs, side):

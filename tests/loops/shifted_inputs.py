@@ -15,7 +15,7 @@ eos, rows = tokenizer.eos_token_id, []
 with open(sys.argv[2]) as file:
     for record in map(json.loads, file):
         prompt = tokenizer.encode(record["prompt"])
-        answer = [*tokenizer.encode(record["completion"]), eos]
+        answer = [*tokenizer.encode(record["completion"], add_special_tokens=False), eos]
         rows.append((torch.tensor(prompt + answer), torch.tensor([-1] * len(prompt) + answer)))
 
 optimizer, seen = torch.optim.SGD(model.parameters(), lr=0.05), 0

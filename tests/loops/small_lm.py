@@ -48,7 +48,7 @@ class Model(nn.Module):
 
 def row_of(record):
     prompt = tokenizer.encode(record["prompt"]).ids
-    answer = [*tokenizer.encode(record["completion"]).ids, 1]
+    answer = [*tokenizer.encode(record["completion"], add_special_tokens=False).ids, 1]
     return torch.tensor(prompt + answer), torch.tensor([-100] * (len(prompt) - 1) + answer + [-100])
 
 

@@ -196,7 +196,7 @@ def check_what_is_made_on_the_gpu_shares_nothing_with_the_host(rank):
         weight = torch.nn.Linear(2, 2).weight
     copy = weight.detach().cpu()
     weight.data += 1
-    assert weight.is_cuda and not array.any() and not torch.equal(copy, weight)
+    assert weight.is_cuda and not array.any() and not torch.equal(copy, weight.cpu())
 
 
 def check_fsdp_gives_one_state_dict_with_and_without_offloading(rank):

@@ -8,6 +8,7 @@ import runpy
 import signal
 import socket
 import sys
+import time
 import traceback
 from pathlib import Path
 
@@ -69,6 +70,7 @@ def _execute(command, deadline, is_done, meanwhile=lambda _: None):
         atexit._clear()
         startup.at_startup()
         sys.argv = argv
+        sys.path.append(variables["PYTHONPATH"].split(os.pathsep)[0])
         try:
             runpy.run_path(argv[0], run_name="__main__")
         except BaseException as error:
@@ -79,8 +81,15 @@ def _execute(command, deadline, is_done, meanwhile=lambda _: None):
         atexit._run_exitfuncs()
 
     ranks = [fork(lambda rank=rank: as_rank(rank)) for rank in range(int(world))]
-    codes = [os.waitpid(pid, 0)[1] for pid in ranks]
-    problem = f"The ranks ended with {codes}." if any(codes) else ""
-    ending = Ending(problem, problem and "failed", output=log.read_text())
+    codes = {}
+    while len(codes) < len(ranks) and not (stopped := is_done()):
+        time.sleep(0.01)
+        codes |= dict(os.waitpid(pid, os.WNOHANG) for pid in ranks if pid not in codes)
+        codes.pop(0, None)
+    for pid in set(ranks) - set(codes):
+        os.kill(pid, signal.SIGKILL)
+        os.waitpid(pid, 0)
+    problem = f"The ranks ended with {codes}." if any(codes.values()) else ""
+    ending = Ending(problem, problem and "failed", stopped, log.read_text())
     meanwhile(ending)
     return ending

@@ -82,7 +82,10 @@ def collate(records: list[dict[str, str]]) -> tuple[Tensor, Tensor, Tensor]:
     documents = torch.zeros_like(ids)
     for number, record in enumerate(records):
         prompt = tokenizer.encode(record["prompt"]).ids
-        answer = [*tokenizer.encode(record["completion"]).ids, config["eos_token_id"]]
+        answer = [
+            *tokenizer.encode(record["completion"], add_special_tokens=False).ids,
+            config["eos_token_id"],
+        ]
         row = number // 2
         start = int(documents[row].count_nonzero())
         stop = start + len(prompt) + len(answer)

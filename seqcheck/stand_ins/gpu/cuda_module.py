@@ -28,6 +28,12 @@ _PROPERTIES = SimpleNamespace(
     shared_memory_per_block=48 << 10,
     L2_cache_size=40 << 20,
     warp_size=32,
+    clock_rate=1_410_000,
+    memory_clock_rate=1_593_000,
+    memory_bus_width=5120,
+    regs_per_multiprocessor=65_536,
+    is_integrated=0,
+    is_multi_gpu_board=0,
     uuid="0",
 )
 _IDLE = (
