@@ -1,4 +1,4 @@
-"""Finds a tiny form, which runs, of any causal architecture of transformers."""
+"""Finds a tiny form, which runs, of any causal architecture of transformers, multimodal or not."""
 
 import json
 from collections.abc import Iterator
@@ -10,7 +10,7 @@ from seqcheck.tiny.config_sizes import tiny_fields
 from seqcheck.tiny.models import fixed_seed, model_of, tiny_model
 from seqcheck.trace.vocabulary import FIRST_TRACED
 
-MOST_PARAMETERS = 3_000_000
+MOST_PARAMETERS = 6_000_000
 
 
 @cache
@@ -27,6 +27,15 @@ def tiny_architecture(model_type: str, heads: int) -> str | None:
             "base model."
         )
     return architecture
+
+
+def model_types() -> list[str]:
+    """Return this release's types of causal model: for text alone, and multimodal."""
+    from transformers.models.auto import modeling_auto
+
+    tasks = ("CAUSAL_LM", "IMAGE_TEXT_TO_TEXT", "MULTIMODAL_LM", "VISION_2_SEQ")
+    mappings = (getattr(modeling_auto, f"MODEL_FOR_{task}_MAPPING_NAMES", ()) for task in tasks)
+    return sorted(set().union(*mappings))
 
 
 def shrunk(
@@ -54,12 +63,18 @@ def shrunk(
 def _candidates(
     model_type: str, own: dict[str, Any] | None, heads: int, text_only: bool
 ) -> Iterator[dict[str, Any]]:
-    """Yield the sizes to try. A multimodal model is tried both whole and as its text model."""
-    from transformers import AutoConfig
+    """Yield the sizes to try.
+
+    A multimodal model is tried whole. Its text model may stand for it if that is what was asked
+    for, if the config is a user's, or if `AutoModelForCausalLM` loads the type.
+    """
+    from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoConfig
 
     whole = AutoConfig.for_model(**(own or {}) | {"model_type": model_type})
     text = whole if whole.is_encoder_decoder else whole.get_text_config()
-    configs = [whole] if text is whole else [text, whole] if text_only else [whole, text]
+    configs = [text, whole] if text_only else [whole, text]
+    if text is whole or not (text_only or own or type(whole) in MODEL_FOR_CAUSAL_LM_MAPPING):
+        configs = [whole]
     for config in configs:
         for repeats in (1, 2):  # Layers that share their weights come in twos at least.
             sizes = tiny_fields(config, heads, is_default=own is None, repeats=repeats)

@@ -45,6 +45,8 @@ def _numbers(heads: int) -> dict[str, int]:
         r"attention_hidden_size": 2 * width,
         r".*(hidden_size|intermediate_size|ffn_dim|embed(ding)?_(dim|size)|_width).*": width,
         r"d_model|n_embd|emb_dim|d_inner|dff|dim_ff|feed_forward_size|.*_(proj|mid)_dim": width,
+        r"(base|latent|output)_channels|(codebook|hidden|output|projection)_dim": width,
+        r"num_embeddings": width,
         r"first_k_dense_replace|num_dense_layers|.*_layer_(offset|start_index|index_start)": 1,
         r"n_layers_per_.*": 1,
         r".*_layer_(period|index_end)|.*layers_per_stack": 2,
@@ -66,8 +68,16 @@ def tiny_fields(config: Any, heads: int, *, is_default: bool, repeats: int = 1) 
             named = {"model_type": part.model_type} if part.model_type else {}
             fields[name] = named | tiny_fields(part, heads, is_default=is_default, repeats=repeats)
     fields |= _fewer_layers(stored | fields, stored, heads, repeats)
+    source = modeling_source(config)
+    if "vocab_size" in stored and "mrope_section" in source:
+        fields |= _rope_by_axis(stored | fields)
     if is_default:
-        source = modeling_source(config)
+        if "text_config" in stored:
+            # Checkpoints have these fields, so the model reads them though its config lacks them.
+            read = re.findall(r"self\.config\.(\w+_token_id|vocab_size)\b", source)
+            fields |= _sized({name: 2 for name in read if not hasattr(config, name)}, heads)
+        if stored.get("vocabulary_map", {}) is None:
+            fields["vocabulary_map"] = {"<image>": UNK}
         for name, (off, on) in _CAUSAL.items():
             if vars(config).get(name) == off and f"config.{name}" in source:
                 fields[name] = on
@@ -143,6 +153,18 @@ def _fewer_layers(sized: Fields, stored: Fields, heads: int, repeats: int) -> Fi
             if old in own
         }
     return fields | dict.fromkeys(depths, len(kept))
+
+
+def _rope_by_axis(fields: Fields) -> Fields:
+    """Return the field that shares a tiny head's RoPE frequencies among an image's three axes."""
+    # transformers 5.0.0 renamed the field.
+    name = "rope_parameters" if "rope_parameters" in fields else "rope_scaling"
+    rope = fields.get(name) or {"rope_type": "default"}
+    if "rope_type" not in rope and "type" not in rope:  # It has a table for each kind of layer.
+        return {}
+    pairs = int(HEAD * (fields | rope).get("partial_rotary_factor", 1)) // 2
+    third = pairs // 3
+    return {name: rope | {"mrope_section": [third, third, pairs - 2 * third]}}
 
 
 def _other_mixers(fields: Fields, source: str) -> Fields:

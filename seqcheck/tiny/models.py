@@ -211,13 +211,25 @@ def _prototype(head: str, attention: str, heads: int, architecture: str | None) 
 
 
 def model_of(architecture: str, attention: str = "sdpa") -> Any:
-    """Build a causal model from JSON that holds its `model_type` and the fields of its config."""
-    from transformers import AutoConfig, AutoModelForCausalLM
+    """Build a causal model from JSON that holds its `model_type` and the fields of its config.
 
-    config = AutoConfig.for_model(**json.loads(architecture))
-    if not getattr(AutoModelForCausalLM._model_mapping[type(config)], "_supports_sdpa", True):
-        attention = "eager"
-    return AutoModelForCausalLM.from_config(config, attn_implementation=attention)
+    A type that `AutoModelForCausalLM` does not load is multimodal, and is built whole.
+    """
+    import transformers
+
+    config = transformers.AutoConfig.for_model(**json.loads(architecture))
+    # Before 5.0.0, models that take audio are loaded as sequence-to-sequence models.
+    others = ("ImageTextToText", "MultimodalLM", "Vision2Seq", "Seq2SeqLM")
+    for task in ("CausalLM", *(() if config.is_encoder_decoder else others)):
+        auto = getattr(transformers, f"AutoModelFor{task}", None)
+        if auto and type(config) in auto._model_mapping:
+            kind = auto._model_mapping[type(config)]
+            if not getattr(kind, "_supports_sdpa", True):
+                attention = "eager"
+            # The deprecated `AutoModelForVision2Seq.from_config` takes only a config.
+            build = kind._from_config if task == "Vision2Seq" else auto.from_config
+            return build(config, attn_implementation=attention)
+    raise ValueError("it is no causal language model")
 
 
 def backbone_of(model: Any) -> Any:

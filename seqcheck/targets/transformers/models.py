@@ -28,7 +28,7 @@ from seqcheck.targets.trainer import releases
 from seqcheck.targets.trainer.attention import FLASH
 from seqcheck.targets.trainer.recipe import silence
 from seqcheck.targets.whole_batches import plain_rows
-from seqcheck.tiny.architectures import shrunk
+from seqcheck.tiny.architectures import model_types, shrunk
 from seqcheck.tiny.config_sizes import modeling_source
 from seqcheck.tiny.models import VOCABULARY, fixed_seed, model_of
 from seqcheck.trace.rows import Row
@@ -317,9 +317,8 @@ class Models(RecipeDriver):
 
     def __init__(self, job: Job) -> None:
         from transformers import Trainer  # noqa: F401
-        from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
-        types = sorted(MODEL_FOR_CAUSAL_LM_MAPPING_NAMES)
+        types = model_types()
         if (chosen := job.settings.get("model_type")) not in (None, *types):
             raise BadSetting(*unknown("model_type", str(chosen), types).args)
         # transformers has fetched its kernels through one function since 4.56.0.
