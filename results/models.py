@@ -62,7 +62,7 @@ def tables(driver: Models) -> str:
 
     versions = driver.spec.versions
     lines = [
-        f"transformers {versions['transformers']} has {len(cells) + len(unbuilt)} causal types, "
+        f"transformers {versions['transformers']} has {len(cells) + len(unbuilt)} types, "
         f"and {len(cells)} have verdicts. They ran on a CPU, with torch {versions['torch']}.",
         "",
         f"| `model_type` | {' | '.join(COLUMNS.values())} |",

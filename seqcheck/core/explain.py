@@ -3,7 +3,7 @@
 import re
 import sys
 import textwrap
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
 
 from seqcheck.core import downstream
@@ -151,17 +151,24 @@ def records(rows: Sequence[int], most: int = 20) -> str:
 
 def grouped(results: Iterable[Result]) -> list[list[Result]]:
     """Group the results that differ only in trigger or layout. Failures come last."""
-    groups = group_by(
-        results,
-        lambda result: (
+    seen: Counter[str] = Counter()
+
+    def key(result: Result) -> tuple[object, ...]:
+        shared = (
             result.target,
             result.cell,
             result.pins,
             result.rule,
             status_word(result) + remark(result),
             result.message if result.cause == NOT_USED else result.cause or id(result),
-        ),
-    )
+        )
+        # A search that gives two witnesses for one cause and trigger has found two faults.
+        how = (result.trigger, result.layout, result.settings, result.versions, result.device)
+        search = repr((shared, how))
+        seen[search] += 1
+        return shared, seen[search] if result.is_finding and result.witness else 1
+
+    groups = group_by(results, key)
     return sorted(groups.values(), key=lambda group: status_word(group[0]) in ("FAILED", "ERROR"))
 
 

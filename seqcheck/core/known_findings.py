@@ -144,7 +144,7 @@ def load(path: files.PathLike | None) -> tuple[Known, ...]:
 def _fault(each: Known | Result) -> object:
     """Return a key that is equal for an entry and its result, given that they share a target."""
     witness = _witness(each)
-    return each.rule, witness and replace(witness, layout=each.layout).key
+    return each.rule, each.cause, witness and replace(witness, layout=each.layout).key
 
 
 def _witness(each: Known | Result) -> Case | None:

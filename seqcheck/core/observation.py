@@ -191,6 +191,8 @@ class LoaderPass:
     training moved them."""
     updates: int | None = None
     """The optimizer steps that a trainer took in this pass."""
+    last_step: int | None = None
+    """The optimizer step that a resumed trainer had reached at the end of this pass."""
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -1,10 +1,11 @@
 """Rules on which examples a loader gives to which rank, and in what order."""
 
 from dataclasses import replace
+from itertools import chain, islice
 
 import numpy as np
 
-from seqcheck.core.result import Line
+from seqcheck.core.result import Line, group_by
 from seqcheck.core.spec import Observes
 from seqcheck.rules.dp_partition import batches_line, in_epoch, partition_faults, whole_epochs
 from seqcheck.rules.rule import rule
@@ -26,9 +27,10 @@ def epoch_complete(run: Run) -> Violations:
     """
     first, *later = whole_epochs(run)
     # A fault that the first epoch has too is reported by dp-partition.
-    if not any(partition_faults(run, first)):
-        for epoch in later:
-            for violation in partition_faults(run, epoch):
+    reported = {violation.cause for violation in partition_faults(run, first)}
+    for epoch in later:
+        for violation in partition_faults(run, epoch):
+            if violation.cause not in reported:
                 message = f"In epoch {epoch.number}: {violation.message}"
                 yield replace(violation, message=message)
     for epoch in (first, *later):
@@ -132,10 +134,23 @@ def resume_is_suffix(run: Run) -> Violations:
     """
     # A trainer's checkpoints come from its second run.
     whole = whole_epochs(run, rerun=_resumed(run)[0].first.resumed_from is not None)
-    for resumed in _resumed(run):
-        number = resumed.number
-        skipped = resumed.first.skipped
-        for rank, batches in resumed.order.items():
+    # A loader alone is resumed anew in each epoch. A trainer's run goes on to the end.
+    runs = group_by(_resumed(run), lambda epoch: epoch.first.resumed_from or id(epoch))
+    for epochs in runs.values():
+        # Within one run, each of these follows from the one before it.
+        faults = (
+            _other_batches(epochs, whole),
+            _other_updates(epochs, whole),
+            _other_weights(epochs[0]),
+        )
+        yield from islice(chain(*faults), 1)
+
+
+def _other_batches(resumed: list[Epoch], whole: list[Epoch]) -> Violations:
+    for epoch in resumed:
+        number = epoch.number
+        skipped = epoch.first.skipped
+        for rank, batches in epoch.order.items():
             if batches != (rest := whole[number].order[rank][skipped:]):
                 message = (
                     f"Resumed at batch {skipped} of epoch {number}, rank {rank} does not get the "
@@ -146,15 +161,31 @@ def resume_is_suffix(run: Run) -> Violations:
                 yield violation.measuring(
                     "resumed order", rest, batches, ranks=(rank,), epoch=number
                 )
-                return
-    for resumed in _resumed(run):
-        for rank, seen in resumed.by_rank.items():
-            if seen.weight_error is not None and not seen.weight_error <= WEIGHT_TOLERANCE:
-                message = (
-                    f"Resumed from step {seen.resumed_from}, it trains on the right batches and "
-                    f"ends with other weights, off by {seen.weight_error:.1%} of all that "
-                    "training moved them."
-                )
-                violation = Violation("weights", message, ranks=(rank,))
-                most = Bound("at most", WEIGHT_TOLERANCE)
-                yield violation.measuring("weight error", most, seen.weight_error)
+
+
+def _other_updates(resumed: list[Epoch], whole: list[Epoch]) -> Violations:
+    step = resumed[0].first.resumed_from
+    if step is None:
+        return
+    for epoch in resumed:
+        due = sum(each.first.updates or 0 for each in whole[: epoch.number + 1])
+        if (reached := epoch.first.last_step) != due:
+            message = (
+                f"Resumed from step {step}, it trains on the right batches and ends epoch "
+                f"{epoch.number} at step {reached}. An uninterrupted run ends it at step {due}."
+            )
+            violation = Violation("updates", message)
+            yield violation.measuring("resumed steps", due, reached, epoch=epoch.number)
+
+
+def _other_weights(resumed: Epoch) -> Violations:
+    for rank, seen in resumed.by_rank.items():
+        if seen.weight_error is not None and not seen.weight_error <= WEIGHT_TOLERANCE:
+            message = (
+                f"Resumed from step {seen.resumed_from}, it trains on the right batches and "
+                f"ends with other weights, off by {seen.weight_error:.1%} of all that "
+                "training moved them."
+            )
+            violation = Violation("weights", message, ranks=(rank,))
+            most = Bound("at most", WEIGHT_TOLERANCE)
+            yield violation.measuring("weight error", most, seen.weight_error)

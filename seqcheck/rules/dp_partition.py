@@ -68,7 +68,8 @@ def partition_faults(run: Run, epoch: Epoch) -> Violations:
         yield in_epoch(epoch, "lost", message).measuring(
             "examples seen", Bound("at least", seen + len(missing) - may_lose), seen
         )
-    elif (repeats := (counts[repeated] - 1).sum()) > may_repeat:
+        may_repeat += len(missing)  # A repeat in a lost example's place is the same fault.
+    if (repeats := (counts[repeated] - 1).sum()) > may_repeat:
         example = repeated[0]
         message = f"Example {example_name(example)} is dealt {counts[example]} times."
         if policy.allows_tail("repeat"):

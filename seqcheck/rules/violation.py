@@ -45,6 +45,8 @@ class Violation:
     table: tuple[Line, ...] = ()
     warning: bool = False
     _: KW_ONLY
+    site: str = ""
+    """The line that crashed. It tells apart two faults of one cause, within one search."""
     size: float = 1.0
     """A factor, a count or a shift. A command's known finding covers a range of sizes."""
     records: tuple[int, ...] = ()
@@ -253,4 +255,6 @@ def on_users_text(crash: Crash) -> Crash:
 
 def of_crash(crash: Crash) -> Violation:
     message = "\n".join([crash.message, *crash.frames])
-    return Violation(crash.cause, message).measuring("crash", None, crash.message)
+    # A hang or a death is caught at whichever line happens to be running.
+    site = crash.frames[-1] if crash.error and crash.frames else ""
+    return Violation(crash.cause, message, site=site).measuring("crash", None, crash.message)

@@ -46,7 +46,14 @@ RANKS = Code("ranks")
 DEADLINE = 600
 _GONE = "It does not show in these releases. Name those that it shows in with --with."
 _HANGS = r"Timed out|timed out|gloo|SIGABRT"
-COMPARED = ("peer value", "repeatability", "length", "rerun order", "resumed order")
+COMPARED = (
+    "peer value",
+    "repeatability",
+    "length",
+    "rerun order",
+    "resumed order",
+    "resumed steps",
+)
 """The quantities whose due value depends on the release. Their measures return it as well."""
 _CONDITIONS = {
     "at most": "<= {}",

@@ -277,6 +277,14 @@ def resumed_order(passes: Passes, epoch: int) -> list[Any]:
     ]
 
 
+def resumed_steps(passes: Passes, epoch: int) -> list[Any]:
+    """Return the step at which each resumed run ends that epoch, with an uninterrupted run's."""
+    own = passes[0]
+    whole = [seen for seen in own if seen.get("rerun")]
+    due = sum(seen["updates"] for seen in whole[: epoch + 1])
+    return [(s["last_step"], due) for s in own if "last_step" in s and s["epoch"] == epoch]
+
+
 def compared_steps(
     ranks: list[Record], groups: list[list[int]], documents: list[Any], objective: str | None
 ) -> Iterator[dict[str, Any]]:

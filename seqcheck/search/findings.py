@@ -2,17 +2,20 @@
 
 When a case breaks a rule, it is shrunk to a witness. The options that the witness needs are the
 finding's trigger. The search then goes on without that trigger, so one fault cannot hide another.
+Faults of one rule and one trigger are told apart by their causes, by the lines that crash, and by
+the shapes of their witnesses.
 """
 
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
+from math import prod
 
 from seqcheck.core.case import Case, Values
 from seqcheck.core.known_findings import Known
 from seqcheck.rules.violation import Violation
 from seqcheck.search.shrink import complexity, same_axes, shrink
-from seqcheck.search.trials import REFUSAL, UNEXPECTED, Trial, Trials
+from seqcheck.search.trials import Trial, Trials
 
 SHRINK_RUNS = 250
 """The most runs for shrinking one finding."""
@@ -38,12 +41,47 @@ class Finding:
     """A known finding has this trigger, and did not show on this witness when it was accepted."""
 
     def is_like(self, other: Violation) -> bool:
-        """True if `other` has the finding's cause, and is at least as severe."""
-        return other.cause == self.violation.cause and other.warning <= self.violation.warning
+        """True if `other` is the same breach of the rule, and is at least as severe."""
+        return self._is_same_breach(other) and other.warning <= self.violation.warning
+
+    def stands_for(self, other: "Finding") -> bool:
+        """True if `other` is the same breach of the same rule, and is no more severe."""
+        return (
+            self.rule == other.rule
+            and self._is_same_breach(other.violation)
+            and self.violation.warning <= other.violation.warning
+        )
+
+    def _is_same_breach(self, other: Violation) -> bool:
+        # An entry stores no site, since lines move from release to release.
+        is_here = self.known is not None or other.site == self.violation.site
+        return other.cause == self.violation.cause and is_here
 
     def shown_by(self, trial: Trial) -> Violation | None:
         """Return the trial's violation that is like this finding's, if it has one."""
         return next(filter(self.is_like, trial.violations(self.rule)), None)
+
+
+def _shape(case: Case) -> tuple[int, int]:
+    """Return the number of rows and the length of the longest, each as 1 at least."""
+    return max(case.row_count, 1), max([1, *(row.length for row in case.examples)])
+
+
+def _is_far_below(case: Case, witness: Case) -> bool:
+    """True if a case has under half of the witness's rows, or of its longest row's length.
+
+    The witness could not be shrunk that far, so what the case shows may be another fault.
+    """
+    return any(2 * own < needed for own, needed in zip(_shape(case), _shape(witness), strict=True))
+
+
+def _need_other_shapes(one: Case, other: Case) -> bool:
+    """True if one witness needs many rows and the other long ones, and their areas differ too.
+
+    A single limit on a batch's tokens would be met at about the same area by both.
+    """
+    smaller, larger = sorted(prod(_shape(case)) for case in (one, other))
+    return _is_far_below(one, other) and _is_far_below(other, one) and 2 * smaller < larger
 
 
 class Search:
@@ -124,7 +162,7 @@ class Search:
             self.findings.append(replace(found, witness=witness, trigger=dict(case.options)))
 
     def _with_same_cause(self, found: Finding) -> list[Finding]:
-        return [f for f in self.findings if f.rule == found.rule and found.is_like(f.violation)]
+        return [f for f in self.findings if f.stands_for(found)]
 
     def covers(self, trigger: Values, options: Values) -> bool:
         """True if `options` has each of the trigger's values. Any two sizes count as equal."""
@@ -141,7 +179,11 @@ class Search:
         """Return an earlier finding that accounts for this one, if there is one."""
         same_cause = self._with_same_cause(found)
         for finding in same_cause:
-            if self.covers(finding.trigger, found.witness.options):
+            if self.covers(finding.trigger, found.witness.options) and (
+                finding.known  # `repeats.add_grown` looks behind an accepted finding.
+                or not _is_far_below(found.witness, finding.witness)
+                or self.trials.of(finding.witness).hung  # A hang is hardly shrunk.
+            ):
                 return finding
         new = [finding for finding in same_cause if not finding.known]
         return new[0] if len(new) >= MOST_PER_CAUSE else None
@@ -196,7 +238,11 @@ class Search:
     def _smallest(self, case: Case, shown: Shown) -> tuple[Case, Case]:
         """Return the shrunk witness, and that witness without the fixed options it can spare."""
         # One fault often breaks several rules, and an earlier witness then saves most of the work.
-        earlier = [f.witness for f in self.findings if self.covers(f.witness.options, case.options)]
+        earlier = [
+            f.witness
+            for f in self.findings
+            if self.covers(f.witness.options, case.options) and not _is_far_below(case, f.witness)
+        ]
         start = min(filter(shown, [case, *earlier]), key=complexity, default=case)
         witness = needed = shrink(start, shown, self.spec, self.fixed)
         for name in self.fixed:
@@ -205,26 +251,57 @@ class Search:
         return witness, needed
 
     def distinct(self) -> list[Finding]:
-        """Return the findings, less those that another with no larger a trigger accounts for."""
+        """Return the findings, less those that another with no larger a trigger accounts for.
+
+        A fault that shows under several causes is one finding, whose message names them.
+        """
         kept: list[Finding] = []
+        twins: dict[int, list[str]] = {}
         for finding in sorted(
             self.findings, key=lambda f: (not f.known, f.violation.warning, len(f.trigger))
         ):
-            if (
-                finding.known
-                or finding.grown
-                or not any(self._subsumes(other, finding) for other in kept)
-            ):
+            if finding.known or finding.grown:
                 kept.append(finding)
-        return kept
+            elif any(self._subsumes(other, finding) for other in kept):
+                continue
+            elif twin := next((f for f in kept if self._go_together(f, finding)), None):
+                twins.setdefault(id(twin), []).append(finding.violation.cause)
+            else:
+                kept.append(finding)
+        return [_naming(finding, twins.get(id(finding), [])) for finding in kept]
 
     def _subsumes(self, one: Finding, other: Finding) -> bool:
-        """True if `one` makes `other` not worth reporting."""
-        if one.rule != other.rule or not self.covers(one.trigger, other.trigger):
+        """True if `other` is the fault of `one` again, perhaps with more options."""
+        if not (one.stands_for(other) and self.covers(one.trigger, other.trigger)):
             return False
-        if one.violation.warning and not other.violation.warning:
+        same_trigger = len(one.trigger) == len(other.trigger)
+        return not (same_trigger and _need_other_shapes(one.witness, other.witness))
+
+    def _go_together(self, one: Finding, other: Finding) -> bool:
+        """True if two findings seem to be one fault under two causes.
+
+        Each must show on the other's witness, and one of them never without the other. An accepted
+        finding stands for its own cause alone.
+        """
+        if one.known or one.rule != other.rule or not self.covers(one.trigger, other.trigger):
             return False
-        # An expected refusal must not hide an unexpected one.
-        is_unexpected = one.rule == REFUSAL and other.violation.cause.startswith(UNEXPECTED)
-        same = len(one.trigger) == len(other.trigger) and not (one.known or is_unexpected)
-        return same or one.violation.cause == other.violation.cause
+        on_witnesses = (
+            a.shown_by(self.trials.of(b.witness)) for a, b in ((one, other), (other, one))
+        )
+        if not all(on_witnesses):
+            return False
+        seen = {
+            (bool(one.shown_by(trial)), bool(other.shown_by(trial)))
+            for trial in self.trials.done.values()
+            if self.covers(other.trigger, trial.case.options)
+        }
+        return not {(True, False), (False, True)} <= seen
+
+
+def _naming(finding: Finding, causes: list[str]) -> Finding:
+    """Return the finding with a line that names the other causes which its witness shows."""
+    if not causes:
+        return finding
+    line = f"The same input also shows: {', '.join(dict.fromkeys(causes))}."
+    violation = replace(finding.violation, message=f"{finding.violation.message}\n{line}")
+    return replace(finding, violation=violation)

@@ -10,6 +10,7 @@ from seqcheck.core.layout import check_ranks
 from seqcheck.core.result import Result, Status
 from seqcheck.environments.pins import Pins
 from seqcheck.rules.rule import RULES
+from seqcheck.rules.violation import Violation
 from seqcheck.search import outcomes
 from seqcheck.search.repeats import RERUNS
 from seqcheck.search.session import Session
@@ -19,6 +20,20 @@ from seqcheck.targets.driver import Job
 
 NOT_OFFERED = "not offered"
 """The cause of a skip where the target lacks one of the witness's options, or refuses them."""
+GONE = "The reported fault no longer shows, but the witness breaks this rule in another way."
+"""Begins the message of a replay that shows only other causes."""
+
+
+def same_cause(one: Result | Violation, other: Result | Violation) -> bool:
+    """True if the causes agree, apart from a crash's function, which a release may rename."""
+    causes = {each.cause.partition(" in ")[0] for each in (one, other)}
+    return len(causes - {""}) < 2
+
+
+def clears(replayed: Result, finding: Result) -> bool:
+    """True if a run of the finding's witness proves that the finding does not show."""
+    has_only_others = replayed.message.startswith(GONE) and not same_cause(replayed, finding)
+    return replayed.status == "passed" or has_only_others
 
 
 def replay_each(
@@ -154,7 +169,12 @@ def _again(trials: Trials, base: Result, old: Result) -> Result:
         result = outcomes.of_violation(replace(base, rule=rule, cases=1), violations[0])
         known = old.known and violations[0].cause == old.cause
         result = replace(result, known=known, reason=old.reason)
-        return outcomes.flaky(result) if old.flaky else result
+        if old.flaky:
+            return outcomes.flaky(result)
+        # A crash may have stopped the run before it reached the reported fault.
+        if rule == old.rule and not (trial.crash or any(same_cause(v, old) for v in violations)):
+            return replace(result, message=f"{GONE}\n{result.message}", reason=None)
+        return result
     if REFUSAL in trial.verdicts:
         return replace(base, status="skipped", cause=NOT_OFFERED, message=f"Refused. {trial.crash}")
     if trial.crash:

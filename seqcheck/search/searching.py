@@ -206,7 +206,7 @@ def _replay_known(search: Search, known: Iterable[Known], base: Result) -> Itera
             search.findings.append(Finding(rule, witness, violation, entry.trigger, entry))
             search.applied[rule] += 1
         # Another `Target` over the same function may well lack the fault.
-        elif not (trial.crash or trial.violations(rule)) and same_code(entry.target, base.target):
+        elif not trial.crash and same_code(entry.target, base.target):
             yield entry.as_stale(replace(base, cases=1, witness=witness))
 
 

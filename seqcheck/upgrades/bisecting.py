@@ -15,9 +15,8 @@ from seqcheck.environments import releases
 from seqcheck.environments.building import environment
 from seqcheck.environments.pins import Pins, installed_in, parse_pins
 from seqcheck.report.console import note
-from seqcheck.search.replay import NOT_OFFERED, jobs_for, replay_each
+from seqcheck.search.replay import NOT_OFFERED, clears, jobs_for, replay_each, same_cause
 from seqcheck.search.session import GivenTarget, Session
-from seqcheck.upgrades.diffing import same_cause
 
 
 class ReleaseVerdict(NamedTuple):
@@ -173,13 +172,13 @@ def _in_run(finding: Result, results: Sequence[Result]) -> Result:
 
 def _verdict(finding: Result, replayed: Result) -> ReleaseVerdict:
     """Return whether a finding shows, given the result of running it again."""
-    if replayed.status == "passed":
+    if clears(replayed, finding):
         return ReleaseVerdict(False)
     if replayed.cause == NOT_OFFERED:
         return ReleaseVerdict(False, replayed.message)
     if replayed.is_finding and replayed.cause and same_cause(finding, replayed):
         return ReleaseVerdict(True)
-    # Another crash, or another fault of the same rule, may hide the finding.
+    # A crash may hide the finding.
     return ReleaseVerdict(None, replayed.message)
 
 

@@ -16,7 +16,7 @@ from seqcheck.environments.pins import Pins, name_of, parse_pins, versions_of
 from seqcheck.report.changes import Change, Changes
 from seqcheck.report.overview import in_release_order
 from seqcheck.report.replays import code_settings
-from seqcheck.search.replay import NOT_OFFERED, replay_each
+from seqcheck.search.replay import GONE, NOT_OFFERED, clears, replay_each, same_cause
 from seqcheck.search.session import Session
 from seqcheck.targets import catalogue
 from seqcheck.targets.driver import versions
@@ -38,7 +38,7 @@ def diff(old: Report, new: Report) -> Changes:
     for key in old_results | new_results:
         before = old_results[key]
         after = new_results[key]
-        changes += [_of_new_finding(result, before) for result in after if result.is_finding]
+        changes += [_of_new_finding(result, before) for result in _findings(after)]
         changes += _of_old_findings(before, after)
         changes += _new_refusals(before, after)
         for passed in {r.layout: r for r in before if r.status == "passed"}.values():
@@ -54,6 +54,13 @@ def diff(old: Report, new: Report) -> Changes:
     return Changes(changes, _differing(_releases(old), _releases(new)), checked, unfinished)
 
 
+def _findings(results: Sequence[Result]) -> list[Result]:
+    """Return one side's findings, less those that a replay met by chance and a search has too."""
+    own = [r for r in results if r.is_finding and not r.message.startswith(GONE)]
+    met = [r for r in results if r.message.startswith(GONE)]
+    return own + [r for r in met if not any(_same_fault(other, r) for other in own)]
+
+
 def _only_replayed(result: Result, passed: Result) -> bool:
     """True if `result` is the pass of one witness, where `passed` was that of a whole search."""
     return result.status == "passed" and bool(result.witness) and not passed.witness
@@ -62,15 +69,17 @@ def _only_replayed(result: Result, passed: Result) -> bool:
 def _of_new_finding(result: Result, before: Sequence[Result]) -> Change:
     """Classify a finding of the new side, given the old side's results for its rule."""
     reruns = [r for r in before if _same_witness(r, result)]
-    cleared = [r for r in reruns if r.status == "passed" or r.cause == NOT_OFFERED]
-    matching = reruns if cleared else reruns + [r for r in before if _subsumes(r, result)]
+    cleared = [r for r in reruns if clears(r, result) or r.cause == NOT_OFFERED]
+    matching = [r for r in (reruns if cleared else before) if _same_fault(r, result)]
     # An accepted finding does not stand for what it has grown into.
-    earlier = [r for r in matching if r.is_finding and not (r.known and result.grown)]
+    earlier = [r for r in matching if not (r.known and result.grown)]
     added = set(result.rows).difference(*(r.rows for r in earlier))
     if any(r.status in ("failed", result.status) for r in earlier) and not added:
         note = "It is a warning." if result.status == "warned" else ""
         return Change("still failing", result, note)
-    if cleared:
+    if cleared and cleared[0].is_finding:
+        note = "On the old side its witness shows only another fault."
+    elif cleared:
         passed = cleared[0].status == "passed"
         note = "Its witness passes on the old side." if passed else _now_is(cleared[0], "It was")
     elif earlier:
@@ -86,14 +95,16 @@ def _of_new_finding(result: Result, before: Sequence[Result]) -> Change:
 
 def _of_old_findings(before: Sequence[Result], after: Sequence[Result]) -> Iterator[Change]:
     """Classify the old side's findings that the new side does not have."""
-    for result in (r for r in before if r.is_finding):
+    for result in _findings(before):
         reruns = [r for r in after if _same_witness(r, result)]
         on_layout = [r for r in after if r.layout == result.layout]
         if any(r.status == "passed" for r in reruns):
             yield Change("fixed", result, "Its witness passes.")
+        elif any(clears(r, result) for r in reruns):
+            yield Change("fixed", result, "Its witness now shows only another fault.")
         elif refused := [r for r in reruns if r.cause == NOT_OFFERED]:
             yield Change("fixed", result, _now_is(refused[0]))
-        elif any(r.is_finding and (r in reruns or _subsumes(r, result)) for r in after):
+        elif any(_same_fault(r, result) for r in after):
             continue  # `_of_new_finding` lists it.
         elif any(_same_code(r, result) for r in after):
             yield Change("still failing", result, _MISSED)
@@ -101,6 +112,8 @@ def _of_old_findings(before: Sequence[Result], after: Sequence[Result]) -> Itera
             yield Change("unconfirmed", result, _now_is(next(iter(reruns or on_layout), None)))
         elif result.witness is None:
             yield Change("fixed", result)  # It came from no search, so nothing was left to chance.
+        elif any(r.is_finding for r in reruns):
+            yield Change("unconfirmed", result, "Another fault on its witness may hide it.")
         else:
             yield Change("unconfirmed", result, "The new search may have missed it.")
 
@@ -171,10 +184,10 @@ def _same_witness(one: Result, other: Result) -> bool:
     return one.witness is not None and one.witness == other.witness
 
 
-def same_cause(one: Result, other: Result) -> bool:
-    """True if the causes agree, apart from a crash's function, which a release may rename."""
-    causes = {result.cause.partition(" in ")[0] for result in (one, other)}
-    return len(causes - {""}) < 2
+def _same_fault(one: Result, other: Result) -> bool:
+    """True if `one` is a finding that stands for `other`: by its witness, or by its trigger."""
+    is_rerun = _same_witness(one, other) and same_cause(one, other)
+    return one.is_finding and (is_rerun or _subsumes(one, other))
 
 
 def _subsumes(one: Result, other: Result) -> bool:
@@ -184,10 +197,8 @@ def _subsumes(one: Result, other: Result) -> bool:
         value == other.trigger[name] or type(value) is type(other.trigger[name]) is int
         for name, value in one.trigger.items()
     )
-    if one.witness is None and not same_cause(one, other):
-        return False
-    same_trigger = len(one.trigger) == len(other.trigger)
-    return one.layout == other.layout and covered and (same_trigger or same_cause(one, other))
+    refused_alike = _is_refusal(one) and len(one.trigger) == len(other.trigger)
+    return one.layout == other.layout and covered and (refused_alike or same_cause(one, other))
 
 
 def _same_code(one: Result, other: Result) -> bool:
@@ -219,7 +230,9 @@ def with_witnesses_of(
         # Match by target and cell, not by rule: the finding's rule may have no result on our side.
         place = scope(theirs)[:2]
         ours = [r for r in report.results if r.layout == theirs.layout and scope(r)[:2] == place]
-        if not ours or any(_same_witness(r, theirs) and scope(r) == scope(theirs) for r in ours):
+        reruns = [r for r in ours if _same_witness(r, theirs) and scope(r) == scope(theirs)]
+        # A finding of another cause on the same witness says nothing of this one.
+        if not ours or any(not r.is_finding or same_cause(r, theirs) for r in reruns):
             continue
         if (pins := pins_of(ours[0])) is not None:
             groups[ours[0].target, pins].append(theirs)
@@ -229,8 +242,8 @@ def with_witnesses_of(
         for theirs, result in zip(group, replayed, strict=True):
             result = replace(result, layout=theirs.layout, cell=theirs.cell)
             matching = [r for r in report.results if scope(r) == scope(result)]
-            if not any(
-                r.status == result.status != "passed" and _subsumes(r, result) for r in matching
+            if clears(result, theirs) or not any(
+                r.status == result.status and _subsumes(r, result) for r in matching
             ):
                 added.append(result)
     return replace(report, results=(*report.results, *added))

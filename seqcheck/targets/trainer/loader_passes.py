@@ -78,6 +78,13 @@ def batches_in(passes: list[dict[str, Any]]) -> list[list[int]]:
     return [batch for each in passes for batch in each["batches"]]
 
 
+def watch_updates(trainer: Any, passes: list[dict[str, Any]]) -> list[int]:
+    """Return a list that gains, at each optimizer step, the number of batches taken so far."""
+    taken: list[int] = []
+    listen(trainer, on_step_end=lambda _: taken.append(len(batches_in(passes))))
+    return taken
+
+
 def add_passes(record: Record, passes: list[dict[str, Any]], **which_run: Any) -> None:
     for each in passes:
         record.add_loader_pass(**each, **which_run)
@@ -171,7 +178,7 @@ def rerun(record: Record, new_trainer: NewTrainer, spans: Spans, seed_field: str
 
 
 def resume(record: Record, new_trainer: NewTrainer, spans: Spans, save_step: int) -> None:
-    """Record an uninterrupted run, and a run from each of its checkpoints until one strays."""
+    """Record an uninterrupted run, and a run from each of its checkpoints."""
     whole = new_trainer(**WITH_STATE)
     start = weights_of(whole)
     passes = watch_epochs(whole, spans, RESUMED_EPOCHS)
@@ -185,6 +192,7 @@ def resume(record: Record, new_trainer: NewTrainer, spans: Spans, save_step: int
     for step, done in saved.items():
         trainer = new_trainer(**WITH_STATE)
         resumed = watch_epochs(trainer, spans, RESUMED_EPOCHS + 1, last_step)
+        updates = watch_updates(trainer, resumed)
         trainer.train(resume_from_checkpoint=f"{whole.args.output_dir}/checkpoint-{step}")
         rest = batches_in(resumed)
         error = float((weights_of(trainer) - end).norm() / (end - start).norm().clamp(min=1e-6))
@@ -196,12 +204,10 @@ def resume(record: Record, new_trainer: NewTrainer, spans: Spans, save_step: int
                     epoch=epoch,
                     skipped=max(done - first, 0),
                     resumed_from=step,
+                    last_step=step + sum(done + taken <= stop for taken in updates),
                     # A run that ends in NaN by itself says nothing about resuming.
                     weight_error=error if end.isfinite().all() else None,
                 )
-        # The ranks agree on whether to stop, since each must make the same runs.
-        if any(from_every_rank(rest != batches_in(passes)[done:])):
-            return
 
 
 def save_checkpoints(trainer: Any, passes: list[dict[str, Any]], save_step: int) -> dict[int, int]:
