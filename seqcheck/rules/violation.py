@@ -256,5 +256,6 @@ def on_users_text(crash: Crash) -> Crash:
 def of_crash(crash: Crash) -> Violation:
     message = "\n".join([crash.message, *crash.frames])
     # A hang or a death is caught at whichever line happens to be running.
-    site = crash.frames[-1] if crash.error and crash.frames else ""
+    has_site = crash.frames and crash.error not in ("", "TimeoutError", "RecursionError")
+    site = crash.frames[-1] if has_site else ""
     return Violation(crash.cause, message, site=site).measuring("crash", None, crash.message)

@@ -30,6 +30,7 @@ def drawn(mistake, tail, size, rank, *, seed=0, epoch=0, rerun=False, skipped=No
     mine = order[rank::RANKS]
     mine = mine[rank::RANKS] if mistake == "shards twice" else mine
     batches = tuple(tuple(mine[i : i + BATCH]) for i in range(0, len(mine), BATCH))
+    batches = batches[:1] + batches if mistake == "skips nothing" and skipped else batches
     batches = () if mistake == "exhausted" and epoch else batches[skipped:]
     promised = len(batches) + (mistake == "length")
     return LoaderPass(
@@ -81,6 +82,11 @@ def test_a_correct_loader_passes_at_every_size(tail):
 )
 def test_a_mistake_breaks_its_own_rule_alone(mistake, rule, cause):
     assert {id: found for id, found in verdicts(mistake).items() if found} == {rule: {cause}}
+
+
+def test_a_fault_in_one_epoch_does_not_hide_another_in_the_next():
+    assert verdicts("exhausted", declared="exact")["epoch-complete"] == {"lost"}
+    assert verdicts("skips nothing")["resume-is-suffix"] == {"first epoch", "later epoch"}
 
 
 def test_a_tail_must_be_the_one_that_was_declared():

@@ -7,7 +7,7 @@ import pytest
 from verdicts import ROOT
 
 from seqcheck import Case, Example, Layout, Report, Result
-from seqcheck.search.replay import NOT_OFFERED
+from seqcheck.search.replay import GONE, NOT_OFFERED
 from seqcheck.upgrades.diffing import diff
 
 ONE, OTHER = (Case(examples=(Example(completion=n),)) for n in (1, 2))
@@ -17,6 +17,8 @@ WARNED = replace(FAILED, status="warned")
 REPLAYED = replace(FAILED, status="passed", cause="")
 ALIKE = replace(FAILED, trigger={"max_length": 7}, witness=OTHER)
 APART = replace(FAILED, trigger={"packing": True}, witness=OTHER)
+UNLIKE = replace(ALIKE, cause="storage")
+LEFT = replace(UNLIKE, witness=ONE, message=GONE)
 REFUSED = replace(APART, status="skipped", cause="ValueError in __init__")
 RECORDS = replace(FAILED, witness=None, rows=(3,))
 BESIDE = replace(PASSED, rule="pure")
@@ -42,6 +44,11 @@ def on(release, results):
             ["still failing", "broke"],
             1,
         ),
+        ([FAILED], [FAILED, UNLIKE], ["still failing", "broke"], 1),
+        ([FAILED, UNLIKE], [UNLIKE], ["still failing", "unconfirmed"], 0),
+        ([FAILED, UNLIKE], [UNLIKE, LEFT], ["still failing", "fixed"], 0),
+        ([UNLIKE, LEFT], [FAILED, UNLIKE], ["broke", "still failing"], 1),
+        ([FAILED], [replace(LEFT, message="")], ["broke", "unconfirmed"], 1),
         ([FAILED], [PASSED], ["unconfirmed"], 0),
         ([FAILED], [], ["unconfirmed"], 0),
         ([FAILED], [PASSED, REPLAYED], ["fixed"], 0),

@@ -1,7 +1,6 @@
 """Each alarm in results/models.md, with transformers alone. Only tiny sizes are seqcheck's."""
 
 import inspect
-import json
 import re
 from itertools import pairwise
 from pathlib import Path
@@ -12,6 +11,7 @@ import transformers
 from torch.nn import functional
 
 from seqcheck.tiny.architectures import shrunk
+from seqcheck.tiny.models import model_of
 
 pytestmark = pytest.mark.long
 TABLE = (Path(__file__).parents[2] / "results/models.md").read_text().partition("## The table")[2]
@@ -45,8 +45,7 @@ def alarms(cause):
 
 def build(model_type):
     torch.manual_seed(1)
-    config = transformers.AutoConfig.for_model(**json.loads(shrunk(model_type)))
-    model = transformers.AutoModelForCausalLM.from_config(config)
+    model = model_of(shrunk(model_type))
     with torch.no_grad():
         for weight in model.parameters():
             weight += 0.1 * torch.randn_like(weight)

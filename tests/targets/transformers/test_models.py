@@ -122,6 +122,14 @@ def test_each_wrong_loss_has_its_cause(cause):
     assert causes(gradient=LossProbe(model_type="llama", **probe_loss(model, ROWS, 2))) == [cause]
 
 
+@pytest.mark.parametrize("model_type", ["llava", "qwen2_5_vl", "glm4v_moe", "qwen2_audio"])
+def test_a_multimodal_model_is_built_whole_and_trains_on_text(model_type):
+    model = tiny(model_type)
+    assert model.config.model_type == model_type
+    ids = PACKED["input_ids"]
+    assert model(input_ids=ids, labels=ids).loss.isfinite()
+
+
 def test_no_weight_is_left_at_zero_to_hide_a_leak():
     assert any(not weight.any() for weight in tiny("recurrent_gemma").parameters())
     assert all(
