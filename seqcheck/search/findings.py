@@ -67,12 +67,14 @@ def _shape(case: Case) -> tuple[int, int]:
     return max(case.row_count, 1), max([1, *(row.length for row in case.examples)])
 
 
-def _is_far_below(case: Case, witness: Case) -> bool:
-    """True if a case has under half of the witness's rows, or of its longest row's length.
+def _falls_short(case: Case, witness: Case) -> bool:
+    """True if a case has fewer rows than the witness, or rows under half as long.
 
     The witness could not be shrunk that far, so what the case shows may be another fault.
     """
-    return any(2 * own < needed for own, needed in zip(_shape(case), _shape(witness), strict=True))
+    rows, longest = _shape(case)
+    needed_rows, needed_length = _shape(witness)
+    return rows < needed_rows or 2 * longest < needed_length
 
 
 def _need_other_shapes(one: Case, other: Case) -> bool:
@@ -81,7 +83,7 @@ def _need_other_shapes(one: Case, other: Case) -> bool:
     A single limit on a batch's tokens would be met at about the same area by both.
     """
     smaller, larger = sorted(prod(_shape(case)) for case in (one, other))
-    return _is_far_below(one, other) and _is_far_below(other, one) and 2 * smaller < larger
+    return _falls_short(one, other) and _falls_short(other, one) and 2 * smaller < larger
 
 
 class Search:
@@ -181,7 +183,7 @@ class Search:
         for finding in same_cause:
             if self.covers(finding.trigger, found.witness.options) and (
                 finding.known  # `repeats.add_grown` looks behind an accepted finding.
-                or not _is_far_below(found.witness, finding.witness)
+                or not _falls_short(found.witness, finding.witness)
                 or self.trials.of(finding.witness).hung  # A hang is hardly shrunk.
             ):
                 return finding
@@ -241,7 +243,7 @@ class Search:
         earlier = [
             f.witness
             for f in self.findings
-            if self.covers(f.witness.options, case.options) and not _is_far_below(case, f.witness)
+            if self.covers(f.witness.options, case.options) and not _falls_short(case, f.witness)
         ]
         start = min(filter(shown, [case, *earlier]), key=complexity, default=case)
         witness = needed = shrink(start, shown, self.spec, self.fixed)
