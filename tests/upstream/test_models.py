@@ -113,6 +113,7 @@ def next_token_loss(model, batch, shift=1):
 
 def test_every_kind_of_alarm_in_the_table_has_a_test_here():
     covered = {"leak", "padding", "sees ahead", "unshifted", "miscounted", "crash"}
+    covered |= {"offset", "count ignored"}
     assert set(re.findall(r"\*\*(.*?)\*\*", TABLE)) == covered
 
 
@@ -124,6 +125,19 @@ def test_llama_does_not_leak_by_this_measure(column):
 @alarms("leak")
 def test_a_packed_document_depends_on_the_one_before(model_type, column):
     assert leaks(model_type, column)
+
+
+@alarms("offset")
+def test_a_packed_document_differs_from_itself_alone(model_type, column):
+    model = build(model_type)
+    collate = transformers.DataCollatorWithFlattening(**FLAGS[column])
+
+    def second_after(*earlier):
+        batch = collate([{"input_ids": ids} for ids in (*earlier, SECOND)])
+        del batch["labels"]
+        return model(**batch, use_cache=False).logits[0, -len(SECOND) :]
+
+    assert differ(second_after(FIRST), second_after())
 
 
 @alarms("padding")
@@ -152,12 +166,9 @@ def test_the_loss_scores_each_token_against_itself(model_type, column):
     assert not loss.isclose(next_token_loss(model, batch))
 
 
-@alarms("miscounted")
-def test_the_trainer_counts_first_labels(model_type, column, tmp_path):
-    model, batch = build(model_type), padded("right")
-    due, steps = next_token_loss(model, batch).item(), 1 if column == "Loss" else 2
+def trainers_loss(model, batch, steps, folder):
     arguments = transformers.TrainingArguments(
-        tmp_path,
+        folder,
         use_cpu=True,
         max_steps=1,
         per_device_train_batch_size=2 // steps,
@@ -165,8 +176,23 @@ def test_the_trainer_counts_first_labels(model_type, column, tmp_path):
         save_strategy="no",
     )
     rows = [{key: value[row] for key, value in batch.items()} for row in range(2)]
-    loss = transformers.Trainer(model, arguments, train_dataset=rows).train().training_loss
+    return transformers.Trainer(model, arguments, train_dataset=rows).train().training_loss
+
+
+@alarms("miscounted")
+def test_the_trainer_counts_first_labels(model_type, column, tmp_path):
+    model, batch = build(model_type), padded("right")
+    due = next_token_loss(model, batch).item()
+    loss = trainers_loss(model, batch, 1 if column == "Loss" else 2, tmp_path)
     assert loss == pytest.approx(due * 6 / 8, rel=1e-4)
+
+
+@alarms("count ignored")
+def test_the_trainer_adds_up_the_means_of_micro_batches(model_type, column, tmp_path):
+    model, batch = build(model_type), padded("right")
+    rows = [{key: value[row : row + 1] for key, value in batch.items()} for row in range(2)]
+    means = [next_token_loss(model, row).item() for row in rows]
+    assert trainers_loss(model, batch, 2, tmp_path) == pytest.approx(sum(means), rel=1e-4)
 
 
 @alarms("crash")
