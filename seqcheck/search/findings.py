@@ -285,7 +285,9 @@ class Search:
         Each must show on the other's witness, and one of them never without the other. An accepted
         finding stands for its own cause alone.
         """
-        if one.known or one.rule != other.rule or not self.covers(one.trigger, other.trigger):
+        if one.known or one.rule != other.rule or one.stands_for(other):
+            return False
+        if not self.covers(one.trigger, other.trigger):
             return False
         on_witnesses = (
             a.shown_by(self.trials.of(b.witness)) for a, b in ((one, other), (other, one))
