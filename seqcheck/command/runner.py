@@ -37,6 +37,7 @@ from seqcheck.rules.split_irrelevant import OTHER_ROWS, obstacle
 from seqcheck.rules.tally import Tally
 from seqcheck.sandbox.access import Access
 from seqcheck.search import demands
+from seqcheck.search.replay import clears
 from seqcheck.search.searching import Request
 from seqcheck.stand_ins.device import PRETENDED_GPUS, REHEARSAL
 from seqcheck.trace.events import ObservedProcess
@@ -145,7 +146,7 @@ def run(
     results = known_findings.marked(results, accepted)
     for entry, witness in zip(entries, witnesses, strict=True):
         again = search.replayed(witness, first.results, first.base)
-        if again.status == "passed" and entry.trigger != base.trigger:
+        if clears(again, witness) and entry.trigger != base.trigger:
             results.append(entry.as_stale(again))
     results += [search.replayed(each, first.results, first.base) for each in replays]
     mask = secrets.masker()

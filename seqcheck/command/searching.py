@@ -16,7 +16,7 @@ from seqcheck.core.policy import Policy
 from seqcheck.core.report import RAN
 from seqcheck.core.result import NOT_TRIED, Result
 from seqcheck.search.findings import Finding, Search
-from seqcheck.search.replay import NOT_OFFERED
+from seqcheck.search.replay import GONE, NOT_OFFERED
 from seqcheck.search.shrink import complexity
 from seqcheck.search.trials import REFUSAL, Trial
 
@@ -206,6 +206,8 @@ class CommandSearch:
         if not own:
             return replace(about, status="inconclusive", message="The rule no longer applies.")
         result = _rebased(own[0], about)
+        if result.is_finding and result.cause != finding.cause:
+            return replace(result, message=f"{GONE}\n{result.message}")
         return (
             replace(result, message="The witness passes.") if result.status == "passed" else result
         )

@@ -153,9 +153,8 @@ def load(path: files.PathLike | None) -> tuple[Known, ...]:
 
 def _fault(each: Known | Result) -> object:
     """Return a key that is equal for an entry and its result, given that they share a target."""
-    if each.kind == COMMAND:
-        return each.rule, each.cause
-    return each.rule, each.witness and replace(each.witness, layout=each.layout).key
+    witness = each.kind != COMMAND and each.witness
+    return each.rule, each.cause, witness and replace(witness, layout=each.layout).key
 
 
 def _kind(each: Known | Result) -> object:

@@ -50,25 +50,65 @@ LOADED += "loader = torch.utils.data.DataLoader(rows, 8, True, collate_fn=list)\
 EPOCHS = [
     case("three epochs", epochs("mixed(0)", "mixed(1)", "mixed(2)"), {}, None),
     case("epochs that share a step", epochs("mixed(0) + mixed(1)"), {}, None),
-    case("a short second epoch", epochs("mixed(0)", "mixed(1)[:30]"), {}, ("failed", RECORDS, "unread")),
-    case("a short epoch in the middle", epochs("mixed(0)", "mixed(1)[:30]", "mixed(2)"), {},
-         ("failed", RECORDS, "repeated")),
-    case("a repeat in the second epoch", epochs("mixed(0)", "mixed(1)[:16] + mixed(1)"), {},
-         ("failed", RECORDS, "repeated")),
+    case(
+        "a short second epoch",
+        epochs("mixed(0)", "mixed(1)[:30]"),
+        {},
+        ("failed", RECORDS, "unread"),
+    ),
+    case(
+        "a short epoch in the middle",
+        epochs("mixed(0)", "mixed(1)[:30]", "mixed(2)"),
+        {},
+        ("failed", RECORDS, "repeated"),
+    ),
+    case(
+        "a repeat in the second epoch",
+        epochs("mixed(0)", "mixed(1)[:16] + mixed(1)"),
+        {},
+        ("failed", RECORDS, "repeated"),
+    ),
     case("ends early", epochs("mixed(0)[:32]"), {}, ("failed", RECORDS, "unread")),
     case("ends early, as it is told to", epochs("mixed(0)[:32]"), {"steps": 4}, None),
-    case("a limit on a loader's steps", (STEPS, f"{LOADED}for step in islice(chain(loader, loader), 9):"), {},
-         ("warned", RECORDS, "unread")),
-    case("one order", epochs("rows", "rows"), {}, ("warned", "order-follows-seed", "same every epoch")),
+    case(
+        "a limit on a loader's steps",
+        (STEPS, f"{LOADED}for step in islice(chain(loader, loader), 9):"),
+        {},
+        ("warned", RECORDS, "unread"),
+    ),
+    case(
+        "one order",
+        epochs("rows", "rows"),
+        {},
+        ("warned", "order-follows-seed", "same every epoch"),
+    ),
     case("a held-out split", (*epochs("rows[10:]"), *evaluating("rows[:10]")), {}, None),
-    case("a split that is half evaluated", (*epochs("rows[20:]"), *evaluating("rows[:10]")), {},
-         ("failed", RECORDS, "unread")),
-    case("evaluates what it trains", evaluating("rows[:4]"), {},
-         ("warned", "evaluation-held-out", "overlap")),
+    case(
+        "a split that is half evaluated",
+        (*epochs("rows[20:]"), *evaluating("rows[:10]")),
+        {},
+        ("failed", RECORDS, "unread"),
+    ),
+    case(
+        "evaluates what it trains",
+        evaluating("rows[:4]"),
+        {},
+        ("warned", "evaluation-held-out", "overlap"),
+    ),
     case("steps of the declared size", (), {"settings": {"rows_per_step": 8}}, None),
-    case("steps of twice that", (), {"settings": {"rows_per_step": 4}}, ("failed", RECORDS, "step size")),
-    case("steps of half that", (), {"settings": {"rows_per_step": 16}}, ("failed", RECORDS, "step size")),
-]  # fmt: skip
+    case(
+        "steps of twice that",
+        (),
+        {"settings": {"rows_per_step": 4}},
+        ("failed", RECORDS, "step size"),
+    ),
+    case(
+        "steps of half that",
+        (),
+        {"settings": {"rows_per_step": 16}},
+        ("failed", RECORDS, "step size"),
+    ),
+]
 
 
 @pytest.mark.parametrize(("edits", "options", "found"), EPOCHS)
@@ -102,22 +142,61 @@ PROMPTS = {"settings": {"format": "prompt"}}
 CENTRED = "advantages = rewards - rewards.mean()"
 LOSSES = [
     case("pairs", "preference", (), PAIRS, None),
-    case("swaps its pairs", "preference", ("good - bad", "bad - good"), PAIRS, "preference reversed"),
-    case("swaps a few", "preference", ("(good - bad)", "(good - bad) * (torch.arange(len(good)) % 7 - 0.5).sign()"),
-         PAIRS, "preference reversed"),
-    case("pairs with a neighbour", "preference", ("good - bad", "good - bad.roll(1)"), PAIRS, "mispaired"),
+    case(
+        "swaps its pairs", "preference", ("good - bad", "bad - good"), PAIRS, "preference reversed"
+    ),
+    case(
+        "swaps a few",
+        "preference",
+        ("(good - bad)", "(good - bad) * (torch.arange(len(good)) % 7 - 0.5).sign()"),
+        PAIRS,
+        "preference reversed",
+    ),
+    case(
+        "pairs with a neighbour",
+        "preference",
+        ("good - bad", "good - bad.roll(1)"),
+        PAIRS,
+        "mispaired",
+    ),
     case("distils", "distillation", (), TEACHER, None),
-    case("divides by the padded width", "distillation", ("/ live.sum()", "/ live.numel()"), TEACHER, "divisor"),
-    case("a mean of its rows' means", "distillation",
-         ("each.sum() / live.sum()", "(each.sum(1) / live.sum(1)).mean()"), TEACHER, "divisor"),
-    case("distils undeclared", "distillation", ("(1, 3))", "(1, 1))\nteacher.lm_head.weight.data *= 2"), {},
-         "other loss"),
+    case(
+        "divides by the padded width",
+        "distillation",
+        ("/ live.sum()", "/ live.numel()"),
+        TEACHER,
+        "divisor",
+    ),
+    case(
+        "a mean of its rows' means",
+        "distillation",
+        ("each.sum() / live.sum()", "(each.sum(1) / live.sum(1)).mean()"),
+        TEACHER,
+        "divisor",
+    ),
+    case(
+        "distils undeclared",
+        "distillation",
+        ("(1, 3))", "(1, 1))\nteacher.lm_head.weight.data *= 2"),
+        {},
+        "other loss",
+    ),
     case("samples", "reinforce", (), PROMPTS, None),
-    case("keeps the first advantages", "reinforce", (CENTRED, f"{CENTRED} if not number else advantages"),
-         PROMPTS, "another's"),
-    case("divides by the step's number", "reinforce", ("/ live.sum()", "/ live.sum() / (number + 1)"),
-         PROMPTS, "rescaled"),
-]  # fmt: skip
+    case(
+        "keeps the first advantages",
+        "reinforce",
+        (CENTRED, f"{CENTRED} if not number else advantages"),
+        PROMPTS,
+        "another's",
+    ),
+    case(
+        "divides by the step's number",
+        "reinforce",
+        ("/ live.sum()", "/ live.sum() / (number + 1)"),
+        PROMPTS,
+        "rescaled",
+    ),
+]
 
 
 @pytest.mark.parametrize(("loop", "edits", "options", "cause"), LOSSES)
@@ -138,7 +217,8 @@ def test_a_student_that_is_its_own_teacher_does_not_pass(check):
 @pytest.mark.long
 def test_a_stream_with_no_end_token_is_said_to_have_none(check):
     stream = (
-        'ids = [t for x in Path(sys.argv[2]).open() for t in tokenizer.encode(json.loads(x)["text"]).ids]\n'
+        'texts = [json.loads(line)["text"] for line in Path(sys.argv[2]).open()]\n'
+        'ids = tokenizer.encode(" ".join(texts)).ids\n'
         "blocks = torch.tensor(ids[: len(ids) // 17 * 17]).view(-1, 17)\n"
         "rows = [(block, F.pad(block[1:], (0, 1), value=-100)) for block in blocks]  # "
     )
