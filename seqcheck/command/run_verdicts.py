@@ -4,8 +4,8 @@ from dataclasses import replace
 
 from seqcheck.command import rollout_verdicts, verdicts
 from seqcheck.command.observing import Seen
+from seqcheck.core.explain import plural
 from seqcheck.core.result import Result
-from seqcheck.report.overview import plural
 from seqcheck.rules.records_of_a_job import records_in
 from seqcheck.trace.training import Training
 

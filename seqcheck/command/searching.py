@@ -104,8 +104,9 @@ class CommandSearch:
     def _is_refused(self, what: str | int) -> bool:
         """True if the command refuses an option, or plain records of some number."""
         assert self._search is not None
-        triggers = ([*f.trigger] for f in self._search.findings if f.rule == REFUSAL)
-        return [what] in triggers or any(what == t.case.row_count for t in self._refused_sizes())
+        triggers = [[*f.trigger] for f in self._search.findings if f.rule == REFUSAL]
+        sizes = [[trial.case.row_count] for trial in self._refused_sizes()]
+        return [what] in [*triggers, *sizes]
 
     def _refused_sizes(self) -> list[Trial]:
         assert self._search is not None
@@ -236,6 +237,8 @@ def _distinct(findings: Sequence[Finding]) -> list[Finding]:
 def _cut(policy: Policy | None) -> list[str]:
     if not policy:
         return []
+    if policy.drops_overlong:  # Only the length of what it keeps was seen, and not its limit.
+        return ["long records as under overflow=drop"]
     usual = vars(Policy(loss=policy.loss))
     names = ("max_length", "truncation_mode", "overflow", "keeps_eos")
     how = {name: getattr(policy, name) for name in names if getattr(policy, name) != usual[name]}

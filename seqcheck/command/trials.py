@@ -158,8 +158,6 @@ class CommandTrials(Trials):
             why = f"The observer failed: {seen.troubles[0]}"
         elif not seen.trainings or not all(job.steps for job in seen.trainings):
             why = "It trains nothing."
-        elif bool(seen.trainings[0].source) != bool(self._first.source):
-            why = "Its tokens cannot be traced."
         elif seen.trainings[0].layout != self._first.layout or seen.trainings[0].unseen:
             why = "Its layout cannot be read."
         else:
@@ -178,11 +176,11 @@ class CommandTrials(Trials):
             return
         first = self._first
 
-        def under(policy: Policy) -> int:
+        def under(policy: Policy) -> tuple[int, int]:
             self._runs.interpret(seen, Source(source.case, source.encoding, policy), first)
-            return sum(result.status == "failed" for result in results_of_run(seen, self._base))
+            return _count(results_of_run(seen, self._base))
 
-        usual = sum(result.status == "failed" for result in self.results[self._runs.case.key])
+        usual = _count(self.results[self._runs.case.key])
         counts = {}
         for each in _cuts(policy, int(longest)):
             counts[each] = under(each)
@@ -201,6 +199,12 @@ class CommandTrials(Trials):
             return []
         lessons = Lessons(seen.trainings[0], training)
         return tally.results_of([lessons], [RULES["gradient-matches"]], self._base)
+
+
+def _count(results: list[Result]) -> tuple[int, int]:
+    """Return the numbers of failures and of warnings."""
+    statuses = [result.status for result in results]
+    return statuses.count("failed"), statuses.count("warned")
 
 
 def _cuts(policy: Policy, longest: int) -> Iterator[Policy]:

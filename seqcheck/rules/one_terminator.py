@@ -60,6 +60,15 @@ def one_terminator(run: Run) -> Violations:
         if (cell := first_of(doubled)) is not None:
             violation = at(batch, cell, "two end tokens", "An example has an end token too many.")
             yield violation.measuring("next token", None, eos)
+        # In a collated batch, the token that such an end token displaces is reported as lost.
+        early = batch.strays[ends[batch.strays] & (batch.predicts[batch.strays - 1] == eos)]
+        early = early[(batch.origin[early - 1] >= 0) & ~ends[early - 1] & run.first.is_excerpt]
+        if (cell := first_of(early)) is not None:
+            message = (
+                f"An end token is trained on after {batch.name(cell - 1)}, where the example does "
+                "not end. If a cut example is meant to get one, declare it: --set keeps_eos=true."
+            )
+            yield at(batch, cell, "early end token", message)
         for cell in first((batch.expected == eos) & ~batch.live & batch.has_targets):
             yield wrong_target(batch, cell, "masked", "An end token is not a target.")
 

@@ -132,7 +132,15 @@ WRONG = [
         "small_lm",
         cut("ids[:39]", "labels[:39]"),
         {"max_length": 40},
-        "truncation-per-example",
+        "supervision-exact",
+        {"long_record": True},
+    ),
+    case(
+        "gives a cut record an end token",
+        "small_lm",
+        cut("ids[:39] + ids[39:][-1:]", "(labels[:39] + labels[39:][-1:])"),
+        {"max_length": 40},
+        "one-terminator",
         {"long_record": True},
     ),
     case(
