@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from importlib import import_module
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -17,6 +17,27 @@ from seqcheck.core.rollouts import Rollouts
 from seqcheck.core.step import Step
 
 Array = NDArray[Any]
+
+
+class Markup(NamedTuple):
+    """A chat template other than seqcheck's plain one."""
+
+    template: str
+    words: tuple[str, ...]
+    """The text of each special id."""
+    reasoning: str
+    """An empty think block, if the generation prompt opens one. Some answers begin with it."""
+
+
+class Rendered(NamedTuple):
+    """An example, or one side of a pair, as a chat template writes it."""
+
+    tokens: tuple[int, ...]
+    supervised: tuple[bool, ...]
+    prompt: int
+    """How many of the tokens are the prompt's."""
+    cue: tuple[int, ...]
+    """The rest of the generation prompt, which generation is given and these tokens lack."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -33,6 +54,9 @@ class Encoding:
     """How many tokens the model spends on an image: one, four, or as many as its size asks."""
     supervise: Literal["all", "completions", "last_completion"] = "completions"
     pad_ids: tuple[int, ...] = (0,)
+    markup: Markup | None = None
+    rendered: tuple[tuple[Rendered, ...], ...] = ()
+    """With `markup`, each example's sequences."""
     headers: tuple[tuple[int, ...], ...] = ()
     """For a template that was read off a run: the tokens before each message, by its place."""
 

@@ -67,6 +67,9 @@ class Rollouts:
     """What a table calls each id."""
     wrong_prompts: tuple[str, ...] = ()
     """Each time that generation was not given a record's prompt, in words."""
+    tool_turn: tuple[int, ...] | None = None
+    """What the chat template writes after a call's EOS, up to the next sampled token, if that is
+    known. The first ordinary id stands for the tool's output."""
     wrong_rewards: tuple[str, ...] = ()
     """Each time that a reward function was given parts of different rollouts, in words."""
     has_advantages: bool = True

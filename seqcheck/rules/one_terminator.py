@@ -43,7 +43,7 @@ def one_terminator(run: Run) -> Violations:
             break  # An end token may open a row that was never dealt.
         if sequence.overlong or last == sequence.start or not stage.seen[last - 1]:
             continue
-        if not stage.seen[last] and not stage.trained[last]:
+        if source.ends_in_eos(sequence) and not stage.seen[last] and not stage.trained[last]:
             message = f"There is no end token after {sequence.name}."
             violation = in_sequence(stage, last, "no end token", message)
             yield violation.measuring("next token", eos, None, token=source.tokens[last - 1])

@@ -13,6 +13,7 @@ from seqcheck.core.spec import Observes
 from seqcheck.rules.rule import rule
 from seqcheck.rules.violation import Violation, Violations, common_prefix, first
 from seqcheck.trace.table import Columns, lines, window
+from seqcheck.trace.vocabulary import FIRST_TRACED
 
 NOTHING = 1e-6
 """A smaller weight is rounding."""
@@ -134,7 +135,8 @@ def rollout_intact(rollouts: Rollouts) -> Violations:
     """The tokens trained on are the tokens sampled, after their own prompt.
 
     A policy gradient is right only for what the policy did. A completion that is cut, tokenised
-    again or put after another prompt still gets a finite loss.
+    again or put after another prompt still gets a finite loss. After a tool call, the model must be
+    given what the chat template writes there, as it will be at inference.
     """
     if rollouts.wrong_prompts:
         yield Violation("prompt", rollouts.wrong_prompts[0])
@@ -149,6 +151,30 @@ def rollout_intact(rollouts: Rollouts) -> Violations:
             message = f"{sample.name} is trained on {uses[index]} times, and not {sample.uses}."
             cause = "lost" if uses[index] < (sample.uses or 0) else "repeated"
             yield Violation(cause, message[0].upper() + message[1:])
+
+
+@rollout_intact.also(when=lambda rollouts: rollouts.tool_turn)
+def _tool_turns_follow_the_template(rollouts: Rollouts) -> Violations:
+    assert rollouts.tool_turn
+    for row, sample, due in whole_rows(rollouts):
+        given = np.flatnonzero(row.visible & ~due)[len(sample.prompt) :]
+        if sample.is_masked or not given.size:
+            continue
+        found = np.minimum(row.tokens[given], FIRST_TRACED).tolist()
+        at = common_prefix(found, rollouts.tool_turn)
+        # The limit on a completion's length may cut the turn.
+        is_cut = at == len(found) and not sample.sampled[-1]
+        if tuple(found) != rollouts.tool_turn and not is_cut:
+            cell = int(given[0]) + at
+            names = [
+                "output" if t == FIRST_TRACED else rollouts.name(t) for t in rollouts.tool_turn
+            ]
+            message = (
+                f"After the tool call of {sample.name}, the model is given "
+                f"{' '.join(map(rollouts.name, row.tokens[given]))}, and the chat template writes "
+                f"{' '.join(names)}."
+            )
+            yield in_row(rollouts, row, cell, "tool turn", message)
 
 
 def _changed(rollouts: Rollouts, row: ScoredRow, sample: Sample) -> Violation:

@@ -44,7 +44,7 @@ def _missing(run: Run) -> Array:
             run.policy.truncation_mode == "any" and sequence.overlong and not gone
         ):
             missing[span] = False
-        elif run.encoding.adds_eos and not sequence.overlong:
+        elif run.encoding.adds_eos and not sequence.overlong and source.ends_in_eos(sequence):
             missing[sequence.stop - 1] = False  # one-terminator reports a missing end token
     return missing
 

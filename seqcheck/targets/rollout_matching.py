@@ -7,10 +7,11 @@ from typing import get_args
 
 import numpy as np
 
+from seqcheck.core.observation import Markup
 from seqcheck.core.rollouts import ESTIMATE, Sample, ScoredRow
 from seqcheck.reference.rollouts import Divisor, rollout_weights
 from seqcheck.trace.source import Source
-from seqcheck.trace.vocabulary import FIRST_TRACED, SPECIAL_WORDS, example_name
+from seqcheck.trace.vocabulary import FIRST_TRACED, SPECIAL_WORDS, example_name, markup_names
 
 
 def matched(rows: Iterable[ScoredRow], samples: Sequence[Sample]) -> list[ScoredRow]:
@@ -88,6 +89,12 @@ def prompts_of(source: Source) -> list[tuple[int, ...]]:
     return [tuple(side.tokens[: side.prompt].tolist()) for side, *_ in source.given]
 
 
+def with_cues(source: Source, prompts: list[tuple[int, ...]]) -> list[tuple[int, ...]]:
+    """Return the prompts as generation should get them, with all of the generation prompt."""
+    cues = [side.cue for side, *_ in source.encoding.rendered] or [()] * len(prompts)
+    return [prompt + cue for prompt, cue in zip(prompts, cues, strict=True)]
+
+
 def _trained_tokens(sample: Sample) -> int:
     return 0 if sample.is_masked else sum(sample.sampled)
 
@@ -98,7 +105,10 @@ def completion_name(example: int, number: int) -> str:
 
 
 def token_names(
-    prompts: Sequence[Sequence[int]], samples: Iterable[Sample], pad_token_id: int
+    prompts: Sequence[Sequence[int]],
+    samples: Iterable[Sample],
+    pad_token_id: int,
+    markup: Markup | None = None,
 ) -> dict[int, str]:
     """Name each token id. `b.1` is at offset 1 of prompt b, and `b2.1` of its completion 2."""
     names = {
@@ -109,4 +119,4 @@ def token_names(
     for example, prompt in enumerate(prompts):
         names |= {token: f"{example_name(example)}.{at}" for at, token in enumerate(prompt)}
     special = {token: word.strip("<>") for token, word in SPECIAL_WORDS.items()}
-    return names | {pad_token_id: "pad"} | special
+    return names | {pad_token_id: "pad"} | special | (markup_names(markup) if markup else {})

@@ -32,6 +32,22 @@ CHAT_TEMPLATE = (
     "{% endif %}{% endfor %}"
     "{% if add_generation_prompt %} <assistant>{% endif %}"
 )
+TOOL_CALLS = (
+    "{% for call in message.tool_calls or [] %}"
+    "{{ call.function.name }} {{ call.function.arguments | tojson }} {% endfor %}"
+)
+PIECES = r"t\d+;|<[^<>;\s]+>|\[/?[A-Z_]+\]|(?:(?!t\d+;)\w)+|[\s\S]"
+"""The tokens under another template: a generated word, a tag, any other word, or a character."""
+
+
+def with_content(expression: str) -> str:
+    """Return a preamble for a chat template, which replaces the content of each `message`."""
+    changed = f"dict(message, content={expression})"
+    return (
+        "{% set rewritten = namespace(messages=[]) %}{% for message in messages %}"
+        f"{{% set rewritten.messages = rewritten.messages + [{changed}] %}}"
+        "{% endfor %}{% set messages = rewritten.messages %}{{ '' }}"
+    )
 
 
 def tiny_tokenizer(
@@ -41,22 +57,29 @@ def tiny_tokenizer(
     bos: bool = False,
     size: int = 0,
     padding_side: str = "right",
+    template: str = CHAT_TEMPLATE,
+    words: tuple[str, ...] = (),
 ) -> Any:
-    """Return a word-level tokenizer for ids below `size`. Like most tokenizers, it adds no EOS."""
+    """Return a word-level tokenizer for ids below `size`. Like most tokenizers, it adds no EOS.
+
+    Another chat `template` comes with `words`, the text of the first ids.
+    """
     from tokenizers import Tokenizer
     from transformers import PreTrainedTokenizerFast
 
     size = max(size, pad_token_id + 1, eos_token_id + 1)
     size = VOCABULARY if size <= VOCABULARY else 1 << size.bit_length()
+    spelt = dict(enumerate(words))
+    built = respelt_tokenizer(size, bos, words) if words else word_level_tokenizer(size, bos)
     return PreTrainedTokenizerFast(
-        tokenizer_object=Tokenizer.from_str(word_level_tokenizer(size, bos)),
-        pad_token=word(pad_token_id),
-        eos_token=word(eos_token_id),
+        tokenizer_object=Tokenizer.from_str(built),
+        pad_token=spelt.get(pad_token_id, word(pad_token_id)),
+        eos_token=spelt.get(eos_token_id, word(eos_token_id)),
         unk_token=word(UNK),
         padding_side=padding_side,
-        chat_template=CHAT_TEMPLATE,
+        chat_template=template,
         model_input_names=["input_ids", "attention_mask"],
-        **({"bos_token": word(BOS)} if bos else {}),
+        **({"bos_token": word(BOS)} if bos or words else {}),
     )
 
 
@@ -95,6 +118,19 @@ def word_level_tokenizer(size: int, bos: bool, splits_words: bool = False) -> st
             "unk_token": word(UNK),
         },
     }
+    return json.dumps(parts)
+
+
+@cache
+def respelt_tokenizer(size: int, bos: bool, words: tuple[str, ...]) -> str:
+    """Return `word_level_tokenizer` with these words as its first ids. It drops no whitespace."""
+    parts = json.loads(word_level_tokenizer(size, bos))
+    spelt = [*words, *map(word, range(len(words), size))]
+    parts["model"]["vocab"] = {text: token for token, text in enumerate(spelt)}
+    added = parts["added_tokens"]
+    parts["added_tokens"] = [each for each in added if each["content"] == words[each["id"]]]
+    isolated = {"behavior": "Isolated", "invert": False}
+    parts["pre_tokenizer"] = {"type": "Split", "pattern": {"Regex": PIECES}, **isolated}
     return json.dumps(parts)
 
 

@@ -12,7 +12,7 @@ from functools import cache
 from typing import Any
 from unittest.mock import patch
 
-from seqcheck.tiny.models import CHAT_TEMPLATE, fixed_seed, tiny_config
+from seqcheck.tiny.models import fixed_seed, tiny_config, with_content
 from seqcheck.trace.vocabulary import IMAGE, OPENS_IMAGE, SHADES, word
 
 SIDE = 4
@@ -26,14 +26,19 @@ def image_mark(style: str) -> str:
     return word(IMAGE) if style == "single" else word(OPENS_IMAGE) + word(IMAGE)
 
 
-def parts_template(style: str) -> str:
+def parts_template(style: str, template: str) -> str:
+    """Return the template, made to take lists of text and images."""
     whole = "parts" if style == "grid" else "raise_exception('Content must be a list of parts.')"
     return (
-        f"{{% macro text(parts) %}}{{% if parts is string %}}{{{{ {whole} }}}}{{% else %}}"
-        "{% for part in parts %}"
-        f"{{{{ part.text if part.type == 'text' else '{image_mark(style)}' }}}}"
-        "{% endfor %}{% endif %}{% endmacro %}"
-    ) + CHAT_TEMPLATE.replace("message['content']", "text(message['content'])")
+        (
+            f"{{% macro joined(parts) %}}{{% if parts is string %}}{{{{ {whole} }}}}{{% else %}}"
+            "{% for part in parts %}"
+            f"{{{{ part.text if part.type == 'text' else '{image_mark(style)}' }}}}"
+            "{% endfor %}{% endif %}{% endmacro %}"
+        )
+        + with_content("joined(message.content)")
+        + template
+    )
 
 
 def vision_model(style: str, attention: str = "sdpa", **_: Any) -> Any:
@@ -99,7 +104,7 @@ def vision_processor(style: str, tokenizer: Any) -> Any:
     def class_of(name: str) -> Any:
         return getattr(transformers, f"{name}Pil", None) or getattr(transformers, name)
 
-    template = parts_template(style)
+    template = parts_template(style, tokenizer.chat_template)
     if style == "grid":
         size = {"shortest_edge": SIDE**2, "longest_edge": 64 * SIDE**2}
         images = class_of("Qwen2VLImageProcessor")(

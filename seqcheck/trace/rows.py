@@ -34,22 +34,30 @@ def token_rows(source: Source, targets: str | None = "labels") -> list[Row]:
 def text_rows(source: Source, *, split: bool, terminated: bool = False) -> list[Row]:
     """Return rows of text, or of messages for a chat. `split` keeps the prompt apart."""
     end = f" {word(EOS)}" if terminated else ""
+    markup = source.encoding.markup
 
-    def render(messages: list[Message]) -> tuple[Any, Any]:
+    def render(messages: list[Message], reasons: bool) -> tuple[Any, Any]:
         """Return all but the last message, and then that message."""
         if not source.encoding.chat:
             parts = [_text(message.tokens) for message in messages]
             return "".join(parts[:-1]), parts[-1] + end
         chat = [{"role": message.role, "content": _text(message.tokens)} for message in messages]
+        if markup:
+            for message in chat:  # A space is a token here.
+                message["content"] = message["content"].replace(" ", "")
+            chat[-1]["content"] = markup.reasoning * reasons + chat[-1]["content"]
         return chat[:-1], chat[-1:]
 
     rows = []
     for index, example in enumerate(source.rows):
-        prompt, completion = render(example.messages)
+        # The first pairs have a think block on one side, on the other, on neither and on both.
+        reasons = index % 2 == 1
+        prompt, completion = render(example.messages, reasons)
         row: Row = {"prompt": prompt, "completion": completion}
         if source.case.kind == "preference":
-            rejected = render(example.rejected)[1]
-            row = {"prompt": prompt, "chosen": completion, "rejected": rejected}
+            chosen = render(example.messages, index % 3 == 0)[1]
+            rejected = render(example.rejected, reasons)[1]
+            row = {"prompt": prompt, "chosen": chosen, "rejected": rejected}
         elif source.case.kind == "unpaired":
             row["label"] = is_desirable(index)
         elif not split:

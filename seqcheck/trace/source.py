@@ -21,6 +21,7 @@ from seqcheck.trace.vocabulary import (
     OPENS_IMAGE,
     UNK,
     example_name,
+    markup_names,
 )
 
 _SIGNS = {"chosen": "+", "rejected": "-", "": ""}
@@ -139,6 +140,11 @@ class Source:
         numbers = range(2 * example + 1, 2 * example + 1 + (example + 1) % 3)
         return [(n, *((2, 2) if style == "fixed" else _GRIDS[n % len(_GRIDS)])) for n in numbers]
 
+    def image_tokens(self, example: int) -> list[int]:
+        """Return the tokens that stand for an example's images."""
+        opening = [] if self.encoding.images == "single" else [OPENS_IMAGE]
+        return [t for _, r, c in self.images_of(example) for t in (*opening, *[IMAGE] * (r * c))]
+
     @cached_property
     def image_numbers(self) -> Array:
         """For each placeholder, its image's number."""
@@ -153,14 +159,16 @@ class Source:
 
     def _encode(self, name: str, row: Row, example: int) -> Side:
         """Return the tokens of an example, or of the named side of a pair."""
+        if self.encoding.rendered:
+            side = self.encoding.rendered[example][name == "rejected"]
+            return Side(name, np.array(side.tokens), np.array(side.supervised), side.prompt)
         messages = row.rejected if name == "rejected" else row.messages
         encoding = self.encoding
         eos = encoding.eos_token_id
         # In a pre-tokenised row the end token takes the last place, so one-token rows stay so.
         in_place = self.case.kind == "sft" and not encoding.adds_eos
         parts: list[tuple[Array | list[int], bool]] = [([BOS] if encoding.bos else [], False)]
-        opening = [] if encoding.images == "single" else [OPENS_IMAGE]
-        images = [t for _, r, c in self.images_of(example) for t in (*opening, *[IMAGE] * (r * c))]
+        images = self.image_tokens(example)
         for number, (role, ids, trained) in enumerate(messages, start=1):
             last = number == len(messages)
             live = trained and (last or encoding.supervise != "last_completion")
@@ -251,6 +259,10 @@ class Source:
     def sequence_at(self, origin: int) -> Sequence:
         return self.sequences[int(self.sequence_of[origin])]
 
+    def ends_in_eos(self, sequence: Sequence) -> bool:
+        """False if a chat template writes something else last, such as a newline after EOS."""
+        return not self.encoding.markup or bool(self.tokens[sequence.stop - 1] == EOS)
+
     def name_at(self, origin: int) -> str:
         """Return a token's name: `b3` is example b's at offset 3, `b3+` chosen, `b3-` rejected."""
         if self.special[origin]:
@@ -273,4 +285,6 @@ class Source:
             names |= {IMAGE: "image", OPENS_IMAGE: "vision"}
         if encoding.chat or encoding.headers:
             names |= {token: role for role, token in HEADERS.items()} | {ASSISTANT: "asst"}
+        if encoding.markup:
+            names |= markup_names(encoding.markup)
         return "eos" if token == encoding.eos_token_id else names.get(token, f"#{token}")

@@ -1,9 +1,14 @@
 """Token ids. Special tokens are shared by all examples; every other id is used once."""
 
 from seqcheck.core.fields import IGNORE as IGNORE
+from seqcheck.core.observation import Markup
 
 PAD, EOS, BOS, UNK, USER, ASSISTANT, IMAGE, OTHER_PAD, OTHER_EOS, SYSTEM, TOOL = range(11)
 OPENS_IMAGE = 11
+NEWLINE = 13
+SPACE = 14
+MARKUP = (USER, ASSISTANT, SYSTEM, TOOL, OTHER_EOS, 15)
+"""The ids that another chat template's tags are given. Its other text is UNK."""
 SHADES = 256
 """An image is of one shade, which is its number."""
 FIRST_TRACED = 16
@@ -28,6 +33,12 @@ def word(token: int) -> str:
     """The text that the word-level tokenizer turns into this id."""
     # Closed at both ends: as a pad token, a word is matched even inside a longer one.
     return SPECIAL_WORDS.get(token) or f"t{token};"
+
+
+def markup_names(markup: Markup) -> dict[int, str]:
+    """Return what a table calls the tokens of a chat template."""
+    names = {BOS: "bos", UNK: "other", NEWLINE: "\\n", SPACE: "space"}
+    return names | {token: markup.words[token] for token in MARKUP}
 
 
 def example_name(index: int) -> str:

@@ -316,6 +316,7 @@ class TrainerDriver(RecipeDriver):
         is_large = not fits_model(case, options) and fits_model(case, options, LARGEST_VOCABULARY)
         if is_large and not optional["images"]:
             model_options["vocabulary"] = LARGEST_VOCABULARY
+        markup = seen.encoding.markup
         made = rows(source)
         if seen.encoding.images:
             _add_images(made, source)
@@ -334,6 +335,7 @@ class TrainerDriver(RecipeDriver):
                 "bos": seen.encoding.bos,
                 # Rows that come as ids need no word for each id.
                 "size": _vocabulary_size(case) if seen.encoding.adds_eos else 0,
+                **({"template": markup.template, "words": markup.words} if markup else {}),
             },
             environment=environment,
             # Each epoch makes an update. A trainer that makes none would go round for ever.

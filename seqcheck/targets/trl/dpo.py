@@ -1,6 +1,6 @@
 """TRL's DPOTrainer, on text and on images."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, Literal
 
@@ -19,8 +19,9 @@ from seqcheck.core.spec import Inputs
 from seqcheck.exact.gradients import DPO_BETA
 from seqcheck.targets.driver import BuiltIn, Job, versions
 from seqcheck.targets.trainer.attention import is_flash
-from seqcheck.targets.trainer.driver import TrainerDriver, fits_model
+from seqcheck.targets.trainer.driver import TrainerDriver, fits_model, those_in_force
 from seqcheck.targets.trainer.options import SIZED, Needs, split_for_losses
+from seqcheck.targets.trl import chat_markup
 from seqcheck.targets.trl.preferences import (
     OF_PAIRED_ROWS,
     OF_PRECOMPUTING,
@@ -38,7 +39,8 @@ from seqcheck.targets.trl.trl_releases import (
 )
 from seqcheck.trace.rows import text_rows
 
-TEXT_FORMATS = ("text", "conversational")
+CHAT = ("conversational",)
+TEXT_FORMATS = ("text", *CHAT)
 ONLY_TEXT: Needs = {"format": TEXT_FORMATS}
 OTHER_LOSS: Needs = {"loss_type": ("ipo", "robust")}
 
@@ -52,6 +54,7 @@ class DpoOptions(PreferenceOptions):
     padding_free: bool = option(False, True)
     pad_to_multiple_of: int | None = like(pad_to_multiple_of())
     add_bos_token: bool = option(False, True, needs=ONLY_TEXT)
+    template: str | None = option(None)
     precompute_ref_log_probs: bool = option(False, False, True, needs=ONLY_TEXT | SIZED)
     precompute_ref_batch_size: int | None = option(None, 3, size=True, needs=PRECOMPUTES)
     ref_model: bool = option(True, False, needs=PRECOMPUTES)
@@ -70,23 +73,28 @@ class Dpo(TrainerDriver):
         super().__init__(job, "trl", "DPOTrainer", "DPOConfig", trainer)
         rewritten = DPO_REWRITTEN.holds
         one_rank = job.layout.world_size == 1
+        images = rewritten and self.images_option(
+            "grid",
+            "fixed",
+            "unused",
+            **ONLY_TEXT,
+            truncation_mode=("keep_start",),
+            add_bos_token=(False,),
+            precompute_ref_log_probs=(False,),
+            loss_type=("sigmoid",),
+        )
+        formats = (*TEXT_FORMATS, "vision") if rewritten and versions("pillow") else TEXT_FORMATS
+        own = chat_markup.chosen_template(job)
         self.spec = self.trainer_spec(
             DpoOptions,
             {
-                "format": True if rewritten and versions("pillow") else TEXT_FORMATS,
+                "format": chat_markup.formats_for(job, formats, CHAT),
+                "template": chat_markup.template_option(
+                    job, {"format": CHAT}, chat_markup.with_images(images)
+                ),
                 "padding_free": "padding_free" in self.config and not rewritten,
                 "add_bos_token": rewritten,
-                "images": rewritten
-                and self.images_option(
-                    "grid",
-                    "fixed",
-                    "unused",
-                    **ONLY_TEXT,
-                    truncation_mode=("keep_start",),
-                    add_bos_token=(False,),
-                    precompute_ref_log_probs=(False,),
-                    loss_type=("sigmoid",),
-                ),
+                "images": images,
                 # A loss with no formula here is compared with itself, on one rank.
                 "loss_type": one_rank or ("sigmoid",),
                 "one_micro_batch": one_rank and split_for_losses(*OTHER_LOSS["loss_type"]),
@@ -95,7 +103,7 @@ class Dpo(TrainerDriver):
                 "ld_alpha": "ld_alpha" in self.config,
             },
             Inputs(kinds=("preference",), adds_eos=True),
-            preference_stand_ins(job),
+            preference_stand_ins(job) + those_in_force({chat_markup.WORD_LEVEL: own}),
             streams=rewritten,
         )
 
@@ -111,6 +119,8 @@ class Dpo(TrainerDriver):
             truncation_mode=options.truncation_mode if shows_truncation else "any",
             drops_unsupervised=DROPS_UNSUPERVISED.holds,
         )
+        encoding = replace(seen.encoding, pad_ids=(options.pad_id,))
+        seen.encoding = chat_markup.under_template(options.template, case, encoding)
         if options.padding_free and not is_flash(options.attn_implementation):
             seen.judges = "batches"  # Padding-free DPO is documented to need flash attention.
         config: dict[str, Any] = {"beta": DPO_BETA, "max_prompt_length": None}

@@ -9,7 +9,14 @@ from seqcheck.core.options import option
 from seqcheck.core.rollouts import Rollouts, Sample
 from seqcheck.core.spec import Observes
 from seqcheck.targets.driver import BuiltIn, Job
-from seqcheck.targets.rollout_matching import completion_name, prompts_of, token_names, with_shares
+from seqcheck.targets.rollout_matching import (
+    completion_name,
+    prompts_of,
+    token_names,
+    with_cues,
+    with_shares,
+)
+from seqcheck.targets.trl.chat_markup import template_option
 from seqcheck.targets.trl.rollout_driver import RolloutDriver, RolloutOptions, samples_of, source_of
 from seqcheck.targets.trl.sampling import RankRollouts
 from seqcheck.targets.trl.trl_releases import GKD_EXPERIMENTAL, TRL_LIBRARIES
@@ -31,7 +38,8 @@ class Gkd(RolloutDriver):
     def __init__(self, job: Job, trainer: Any = None) -> None:
         module = "trl.experimental.gkd" if GKD_EXPERIMENTAL.holds else "trl"
         super().__init__(job, module, "GKDTrainer", "GKDConfig", trainer)
-        self.spec = self.rollout_spec(GkdOptions, {}, Observes(0))
+        changes = {"template": template_option(job, {}, {})}
+        self.spec = self.rollout_spec(GkdOptions, changes, Observes(0))
 
     def _prepared(self, case: Case) -> tuple[GkdOptions, Source, int | None]:
         """Return the options, the conversations, and the `max_length` to set, if any."""
@@ -56,7 +64,7 @@ class Gkd(RolloutDriver):
             prompt[len(answer) - max_length :] if max_length else prompt
             for prompt, answer in zip(prompts_of(source), answers, strict=True)
         ]
-        generated, wrong = samples_of(ranks, prompts, options.max_new_tokens)
+        generated, wrong = samples_of(ranks, with_cues(source, prompts), options.max_new_tokens)
         samples = [replace(sample, uses=1) for sample, *_ in generated]
         if options.lmbda < 1 and not options.seq_kd:
             # Ranks repeat records to fill their last batch.
@@ -76,7 +84,7 @@ class Gkd(RolloutDriver):
             samples=tuple(samples),
             rows=tuple(with_shares(rows, samples, options.max_new_tokens)),
             divisor="token",
-            names=token_names(prompts_of(source), samples, options.pad_id),
+            names=token_names(prompts_of(source), samples, options.pad_id, source.encoding.markup),
             wrong_prompts=wrong,
             has_advantages=False,
         )

@@ -8,7 +8,7 @@ from seqcheck.core.options import option
 from seqcheck.reference.rollouts import group_advantages
 from seqcheck.targets.driver import BuiltIn
 from seqcheck.targets.trainer.options import Changes
-from seqcheck.targets.trl.policy_gradient import PolicyGradient, PolicyOptions
+from seqcheck.targets.trl.policy_gradient import NO_TOOLS, PolicyGradient, PolicyOptions
 from seqcheck.targets.trl.trl_releases import TRL_LIBRARIES
 
 DIVISORS = {
@@ -54,4 +54,5 @@ TARGET = BuiltIn(
     libraries=TRL_LIBRARIES,
     runs_deepspeed=True,
     axes=("dp",),
+    refusals=(NO_TOOLS,),
 )

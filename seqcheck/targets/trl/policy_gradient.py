@@ -11,13 +11,21 @@ from seqcheck.core.case import Case
 from seqcheck.core.observation import Array, Observation, Recipe
 from seqcheck.core.options import like, option, pad_to_multiple_of
 from seqcheck.core.rollouts import Rollouts, Sample
-from seqcheck.core.spec import Observes
+from seqcheck.core.spec import Observes, Refusal
 from seqcheck.targets.driver import Job
-from seqcheck.targets.rollout_matching import prompts_of, token_names, with_estimate, with_shares
-from seqcheck.targets.trainer.options import Changes
+from seqcheck.targets.rollout_matching import (
+    prompts_of,
+    token_names,
+    with_cues,
+    with_estimate,
+    with_shares,
+)
+from seqcheck.targets.trainer.options import Changes, Needs
+from seqcheck.targets.trl import chat_markup
 from seqcheck.targets.trl.rollout_driver import RolloutDriver, RolloutOptions, samples_of, source_of
-from seqcheck.targets.trl.sampling import RankRollouts, reward_of
+from seqcheck.targets.trl.sampling import TOOL_NAME, TOOL_TEMPLATE, RankRollouts, reward_of
 from seqcheck.targets.trl.trl_releases import GRPO_AND_RLOO
+from seqcheck.tiny.models import tiny_tokenizer
 from seqcheck.trace.rows import text_rows
 from seqcheck.trace.source import Source
 from seqcheck.trace.vocabulary import EOS, FIRST_TRACED
@@ -26,6 +34,11 @@ PARSER = "with tools, seqcheck says which completions are calls, in place of TRL
 REWARD_WEIGHTS = (1.0, 0.5)
 MOST_COMPLETIONS = 16
 """Prompts beyond so many completions are left out, unless one generation batch has more."""
+CHAT = ("conversational",)
+SHORT_LIMITS = (2, 3, 4, 7)
+ROOM_FOR_TOOLS = 64
+"""The default `max_completion_length` under a user's template, whose tool turn may be long."""
+NO_TOOLS = Refusal("chat template (does not support tool|is not training-comp)", {"tools": (True,)})
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -35,12 +48,12 @@ class PolicyOptions(RolloutOptions, ABC):
     """The batch size is multiplied until these divide the generation batch, as TRL requires."""
     steps_per_generation: int | None = option(None, None, 1, 2, 4, size=True)
     num_iterations: int = option(1, 1, 2, size=True)
-    max_completion_length: int = option(16, 2, 3, 4, 7, size=True)
+    max_completion_length: int = option(16, *SHORT_LIMITS, size=True)
     mask_truncated_completions: bool = option(False, True)
     beta: float = option(0.0, 0.0, 0.5, open=True)
     temperature: float = option(1.0, 0.5, open=True)
     reward_funcs: int = option(1, 2)
-    tools: bool = option(False, True, needs={"format": ("conversational",)})
+    tools: bool = option(False, True, needs={"format": CHAT})
     pad_to_multiple_of: int | None = like(pad_to_multiple_of(), choices=(None, 4))
     shuffle_dataset: bool = option(True, False)
     do_eval: bool = option(False, False, False, True)
@@ -72,7 +85,13 @@ class PolicyGradient(RolloutDriver):
             "pad_to_multiple_of", "shuffle_dataset",
         )  # fmt: skip
         has_tools = "tools" in inspect.signature(self.stock_trainer).parameters
+        # The first of these values is tried first, and a tool's turn meets most of a template.
+        tools: Needs = {"tools": (True, False)} if has_tools else {}
+        longest = ROOM_FOR_TOOLS if chat_markup.chosen_template(job) else 16
         changes = {
+            "format": chat_markup.formats_for(job, ("text", *CHAT), CHAT),
+            "template": chat_markup.template_option(job, {"format": CHAT}, tools),
+            "max_completion_length": (longest, *SHORT_LIMITS),
             **self.where_present(*later),
             "tools": has_tools,
             # Trainer refuses to evaluate before it has trained, under any ZeRO stage below 3.
@@ -99,7 +118,8 @@ class PolicyGradient(RolloutDriver):
         most = max(least, MOST_COMPLETIONS // options.num_generations)
         examples = (case.examples * least)[: min(max(len(case.examples), least), most)]
         chat = options.format == "conversational"
-        return options, source_of(replace(case, examples=examples), options, chat=chat)
+        case = replace(case, examples=examples)
+        return options, source_of(case, options, chat=chat, tools=options.tools)
 
     def plan(self, case: Case) -> tuple[Observation, Recipe]:
         options, source = self._prepared(case)
@@ -126,7 +146,7 @@ class PolicyGradient(RolloutDriver):
         from seqcheck.targets.trl.scoring import of_policy_gradient, scored_rows
 
         options, source = self._prepared(case)
-        prompts = prompts_of(source)
+        prompts = with_cues(source, prompts_of(source))
         generated, wrong = samples_of(ranks, prompts, options.max_completion_length)
         rounds = defaultdict(list)
         for sample, example, number in generated:
@@ -139,10 +159,19 @@ class PolicyGradient(RolloutDriver):
             samples=tuple(samples),
             rows=tuple(with_estimate(rows, batches)),
             divisor=options.divisor(),
-            names=token_names(prompts, samples, options.pad_id),
+            names=token_names(prompts, samples, options.pad_id, source.encoding.markup),
+            tool_turn=_tool_turn(source) if options.tools else None,
             wrong_prompts=wrong,
             wrong_rewards=tuple(_wrongly_rewarded(ranks, samples)),
         )
+
+
+def _tool_turn(source: Source) -> tuple[int, ...] | None:
+    markup = source.encoding.markup
+    tokenizer = (
+        chat_markup.tokenizer_of(markup) if markup else tiny_tokenizer(template=TOOL_TEMPLATE)
+    )
+    return chat_markup.tool_turn(tokenizer, TOOL_NAME)
 
 
 def _rewarded(options: PolicyOptions, members: list[tuple[Sample, int]]) -> list[Sample]:

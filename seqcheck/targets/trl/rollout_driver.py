@@ -19,7 +19,8 @@ from seqcheck.targets.rollout_matching import completion_name
 from seqcheck.targets.trainer.driver import TrainerDriver, fits_model, prove_set_up
 from seqcheck.targets.trainer.excluded import OF_ROLLOUTS, OF_TRAINERS
 from seqcheck.targets.trainer.options import ACCUMULATES, Changes, LoopOptions, is_half
-from seqcheck.targets.trl.sampling import RankRollouts, train_on_rollouts
+from seqcheck.targets.trl import chat_markup
+from seqcheck.targets.trl.sampling import RankRollouts, tool_of, train_on_rollouts
 from seqcheck.targets.trl.trl_releases import triton_stand_ins
 from seqcheck.tiny.models import VOCABULARY
 from seqcheck.trace.rows import Row
@@ -42,6 +43,7 @@ class RolloutOptions(LoopOptions):
     one_micro_batch: bool = like(ONE_MICRO_BATCH, needs=ACCUMULATES)
     pad_token_id: int | str = like(PAD_TOKEN_ID, neutral=False)
     gradient_checkpointing: bool = option(False, False, True)
+    template: str | None = option(None)
 
     runs_in_half = False
 
@@ -62,6 +64,8 @@ class RolloutDriver(TrainerDriver):
             raise Unsupported("This release computes its losses only with Triton.")
         if is_half(False):
             stand_ins += (IN_FP32,)
+        if chat_markup.chosen_template(self.job):
+            stand_ins += (chat_markup.WORD_LEVEL,)
         unsearched = get_annotations(LoopOptions).keys() - get_annotations(RolloutOptions)
         if self.engine.is_deepspeed:
             changes = self.deepspeed_options() | changes
@@ -120,8 +124,10 @@ class RolloutDriver(TrainerDriver):
             seen.rollouts = self.scored(case, record.rollouts)
 
 
-def source_of(case: Case, options: RolloutOptions, *, chat: bool) -> Source:
+def source_of(case: Case, options: RolloutOptions, *, chat: bool, tools: bool = False) -> Source:
     encoding = Encoding(eos_token_id=EOS, adds_eos=True, chat=chat, pad_ids=(options.pad_id,))
+    offered = [tool_of(int)] if tools else None  # Only its name and docstring are read.
+    encoding = chat_markup.under_template(options.template, case, encoding, offered)
     return Source(case, encoding, Policy())
 
 
@@ -137,7 +143,9 @@ def samples_of(
     for given in sorted(completions, key=lambda completion: completion.round):
         prompt = tuple(given.prompt)
         words = {token for token in prompt if token >= FIRST_TRACED}
-        example = max(range(len(prompts)), key=lambda index: len(words & {*prompts[index]}))
+        # A prompt that was cut may be left with none of its own words.
+        likeness = [(len(words & {*each}), each == prompt) for each in prompts]
+        example = likeness.index(max(likeness))
         numbers[example] += 1
         name = completion_name(example, numbers[example])
         if prompt != prompts[example]:

@@ -1,7 +1,7 @@
 """Trains on scripted generation, tools and rewards. It is plain: `seqcheck script` pastes it."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack
 from dataclasses import dataclass, field
 from importlib import import_module
@@ -14,6 +14,7 @@ from seqcheck.targets.recipe import Record
 from seqcheck.targets.trainer.recipe import run_trainer
 from seqcheck.tiny.models import (
     CHAT_TEMPLATE,
+    TOOL_CALLS,
     VOCABULARY,
     backbone_of,
     save_on_this_rank,
@@ -21,11 +22,8 @@ from seqcheck.tiny.models import (
 )
 from seqcheck.trace.vocabulary import EOS, FIRST_TRACED, word
 
-TOOL_TEMPLATE = CHAT_TEMPLATE.replace(
-    "{% generation %}",
-    "{% generation %}{% for call in message.tool_calls or [] %}"
-    "{{ call.function.name }} {{ call.function.arguments | tojson }} {% endfor %}",
-)
+TOOL_TEMPLATE = CHAT_TEMPLATE.replace("{% generation %}", "{% generation %}" + TOOL_CALLS)
+TOOL_NAME = "look_up"
 
 
 @dataclass
@@ -99,9 +97,10 @@ def train_on_rollouts(
             more["teacher_model"] = teacher = tiny_teacher()
             teacher.generate = script.generate
         if calls_tools:
-            tokenizer.chat_template = TOOL_TEMPLATE
+            if tokenizer.chat_template == CHAT_TEMPLATE:
+                tokenizer.chat_template = TOOL_TEMPLATE
             tokenizer.response_schema = {"type": "object"}
-            more["tools"] = [script.tool()]
+            more["tools"] = [tool_of(script.next_word)]
             # In trl 1.8.0, among others, the parser needs jmespath.
             parsing: Any = {"parse_response": script.parse, "is_jmespath_available": lambda: True}
             module, trainer, _ = job["classes"]
@@ -161,7 +160,7 @@ class ScriptedGeneration:
     rounds: int = 0
     """How many calls have asked for new completions."""
 
-    def _word(self) -> int:
+    def next_word(self) -> int:
         if (token := next(self.fresh, None)) is None:
             raise OverflowError("Every id of the tiny model has been sampled.")
         return token
@@ -189,7 +188,7 @@ class ScriptedGeneration:
             number = len(self.completions)
             words = next((self.lengths[t] for t in context if t in self.lengths), 1) + number % 3
             words -= number % 4 == 3  # With prompts of one word, some completions are only EOS.
-            new = [*(self._word() for _ in range(min(words, self.limit))), EOS][: self.limit]
+            new = [*(self.next_word() for _ in range(min(words, self.limit))), EOS][: self.limit]
             is_call = self.calls_tools and number % 3 < 2 and words and new[-1] == EOS
             call = new[0] if is_call else None
             sampled = [True] * len(new)
@@ -197,7 +196,7 @@ class ScriptedGeneration:
                 ScriptedCompletion(context, self.rounds, ends_unpadded, new, sampled, call)
             )
             return new
-        new = [self._word(), EOS]
+        new = [self.next_word(), EOS]
         given = context[len(called.prompt) :]
         so_far = called.prompt + called.tokens
         called.is_continued = context[: len(so_far)] == so_far
@@ -210,16 +209,17 @@ class ScriptedGeneration:
         text = " ".join(word(token) for token in ids if token >= FIRST_TRACED)
         message: dict[str, Any] = {"role": "assistant", "content": text}
         if any(each.call in ids for each in self.completions):
-            call = {"type": "function", "function": {"name": "look_up", "arguments": {}}}
+            call = {"type": "function", "function": {"name": TOOL_NAME, "arguments": {}}}
             message["tool_calls"] = [call]
         return message
 
-    def tool(self) -> Any:
-        def look_up() -> str:
-            """Looks something up."""
-            return f" {word(self._word())}"
 
-        return look_up
+def tool_of(next_word: Callable[[], int]) -> Any:
+    def look_up() -> str:
+        """Looks something up."""
+        return f" {word(next_word())}"
+
+    return look_up
 
 
 def first_word(text: Any) -> int:

@@ -16,7 +16,8 @@ from seqcheck.core.options import (
 from seqcheck.core.policy import Policy
 from seqcheck.core.spec import Inputs, Refusal
 from seqcheck.targets.driver import BuiltIn, Job
-from seqcheck.targets.trainer.driver import TrainerDriver
+from seqcheck.targets.named_templates import marks_answers
+from seqcheck.targets.trainer.driver import TrainerDriver, those_in_force
 from seqcheck.targets.trainer.options import (
     EVALUATES,
     ONE_RUN,
@@ -26,6 +27,7 @@ from seqcheck.targets.trainer.options import (
     Needs,
     split_for_losses,
 )
+from seqcheck.targets.trl import chat_markup
 from seqcheck.targets.trl.trl_releases import (
     DEFAULT_MAX_LENGTH,
     DROPS_UNSUPERVISED,
@@ -76,6 +78,7 @@ class SftOptions(LoopOptions):
     add_bos_token: bool = option(False, True, needs={"format": RAW})
     ends_with_eos: bool = option(False, True, needs={"format": TEXT})
     extra_key: bool = like(EXTRA_KEY)
+    template: str | None = option(None)
     dataset_text_field: str = option("text", "body", needs={"format": ("text",)})
     shuffle_dataset: bool = option(False, False, True)
     dataset_num_proc: int | None = option(None, 2, size=True, slow=True, needs=PACKS_IDS_ONCE)
@@ -109,21 +112,31 @@ class Sft(TrainerDriver):
             dataset_text_field=("text",),
             **dict.fromkeys(("packing", "padding_free", "add_bos_token"), (False,)),
         )
+        images = SFT_TAKES_IMAGES.holds and images
+        own = chat_markup.chosen_template(job)
+        unpacked: Needs = {"format": CHAT, "packing": (False,), "eval_packing": (None, False)}
         self.spec = self.trainer_spec(
             SftOptions,
             {
                 # No option turns `labels` on, so a release that ignores them gives no sign.
-                "format": (*RAW, "input_ids", *masks, "labels"),
+                "format": chat_markup.formats_for(job, (*RAW, "input_ids", *masks, "labels"), CHAT),
+                "template": chat_markup.template_option(
+                    job, unpacked, chat_markup.with_images(images)
+                ),
                 "packing_strategy": tuple(self.strategies),
                 **self.where_present(*later, "shuffle_dataset"),
+                # TRL would swap in another template, which `transformers.templates` checks.
+                **({"assistant_only_loss": False} if own and not marks_answers(own.text) else {}),
                 "loss_type": losses or False,
-                "images": SFT_TAKES_IMAGES.holds and images,
+                "images": images,
                 "one_micro_batch": split_for_losses(*(n for n in losses if n not in CROSS_ENTROPY)),
                 "label_smoothing_factor": not self.engine.sharding,
                 "dataset_num_proc": one_rank,
             },
-            Inputs(adds_eos=True, chat_formats=CHAT),
-            triton_stand_ins() + (() if SFT_RUNS_FLAT.holds else (CLAIMS_FLASH,)),
+            # A real template may refuse system prompts and tools.
+            Inputs(adds_eos=True, chat_formats=() if own else CHAT),
+            triton_stand_ins()
+            + those_in_force({CLAIMS_FLASH: not SFT_RUNS_FLAT.holds, chat_markup.WORD_LEVEL: own}),
             streams=SFT_STREAMS.holds,
             max_examples=80,
         )
@@ -153,7 +166,9 @@ class Sft(TrainerDriver):
             chat=form in CHAT,
             supervise=self._supervised(options),
             images=options.image_style,
+            pad_ids=(options.pad_id,),
         )
+        encoding = chat_markup.under_template(options.template, case, encoding)
 
         def rows(source: Source) -> list[Row]:
             if encoding.adds_eos:
