@@ -1,4 +1,4 @@
-"""The current findings in GRPO and in SFT on images, shown with TRL and transformers alone."""
+"""The current findings in GRPO, GKD and SFT on images, shown with TRL and transformers alone."""
 
 import datasets
 import pytest
@@ -6,6 +6,7 @@ import torch
 import transformers
 import trl
 from PIL import Image
+from trl.experimental.utils import DataCollatorForChatML
 from trl.trainer.dpo_trainer import DataCollatorForVisionPreference
 
 from tests.upstream.test_reproductions import model, tokenizer
@@ -45,6 +46,33 @@ def test_dapo_divides_by_an_estimate_unless_a_step_is_a_generation_batch(tmp_pat
     """A mean over a step's own tokens would be 1 in each step."""
     assert losses_of(tmp_path, 2) == pytest.approx([1 / 3, 5 / 3], rel=1e-3)
     assert sum(losses_of(tmp_path, 1)) == pytest.approx(1)
+
+
+def test_gkd_takes_the_generation_prompt_to_be_a_prefix():
+    def collated(cue):
+        turns = "{% for m in messages %}{{ m.content }} {% endfor %}"
+        words = tokenizer(
+            chat_template=turns + "{% if add_generation_prompt %}" + cue + "{% endif %}"
+        )
+        chat = [{"role": "user", "content": "a"}, {"role": "assistant", "content": "b c"}]
+        batch = DataCollatorForChatML(words)([{"messages": chat}])
+        return batch["prompts"].tolist(), batch["labels"].tolist()
+
+    assert collated("") == ([[3]], [[-100, 4, 5]])
+    assert collated("d") == ([[3, 4]], [[-100, -100, 5]])
+
+
+def test_a_prompt_beside_an_image_is_cut_inside_a_tag():
+    template = (
+        "{% for m in messages %}{{ m.content }}{{ eos_token }}{% endfor %}"
+        "{% if add_generation_prompt %}<think>{% endif %}"
+    )
+    row = {
+        "prompt": [{"role": "user", "content": "a"}],
+        "completion": [{"role": "assistant", "content": ""}],
+    }
+    cut = trl.apply_chat_template(row, tokenizer(chat_template=template))
+    assert cut == {"prompt": "a<eos><", "completion": "eos>"}
 
 
 @pytest.fixture
