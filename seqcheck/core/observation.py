@@ -27,6 +27,8 @@ class Markup(NamedTuple):
     """The text of each special id."""
     reasoning: str
     """An empty think block, if the generation prompt opens one. Some answers begin with it."""
+    filler: str
+    """The text of an empty message, if the template raises on one that has none."""
 
 
 class Rendered(NamedTuple):

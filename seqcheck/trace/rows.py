@@ -44,7 +44,7 @@ def text_rows(source: Source, *, split: bool, terminated: bool = False) -> list[
         chat = [{"role": message.role, "content": _text(message.tokens)} for message in messages]
         if markup:
             for message in chat:  # A space is a token here.
-                message["content"] = message["content"].replace(" ", "")
+                message["content"] = message["content"].replace(" ", "") or markup.filler
             chat[-1]["content"] = markup.reasoning * reasons + chat[-1]["content"]
         return chat[:-1], chat[-1:]
 

@@ -113,12 +113,23 @@ def markup_of(name: str) -> Markup:
     if whole.count(word(FIRST_TRACED)) != len(_PLAIN):
         raise BadSetting(f"The template {name} does not write a question and an answer once each.")
     reasoning = "<think>\n</think>\n" if "<think>" in asked else ""
+    with_tool = _written(probe, [*_PLAIN, {"role": "tool", "content": ""}])
+    filler = "" if _written(probe, [message | {"content": ""} for message in _PLAIN]) else "."
     words = {EOS: template.source["end"], NEWLINE: "\n", SPACE: " "}
-    pieces = dict.fromkeys(re.findall(PIECES, asked + whole + reasoning))
+    pieces = dict.fromkeys(re.findall(PIECES, asked + whole + reasoning + with_tool))
     taken = {*words.values(), word(EOS), word(BOS)}
     tags = [piece for piece in pieces if piece[0] in "<[" and piece[1:] and piece not in taken]
     words |= zip(MARKUP, [*tags, *HEADERS, "model", "think"], strict=False)
-    return Markup(text, tuple(words.get(id) or word(id) for id in range(FIRST_TRACED)), reasoning)
+    spelt = tuple(words.get(id) or word(id) for id in range(FIRST_TRACED))
+    return Markup(text, spelt, reasoning, filler)
+
+
+def _written(probe: Any, chat: list[Row]) -> str:
+    """Return the chat as the probe's template writes it, or "" if the template raises."""
+    try:
+        return str(probe.apply_chat_template(chat, tokenize=False))
+    except Exception:
+        return ""
 
 
 @cache

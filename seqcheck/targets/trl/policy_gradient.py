@@ -38,7 +38,9 @@ CHAT = ("conversational",)
 SHORT_LIMITS = (2, 3, 4, 7)
 ROOM_FOR_TOOLS = 64
 """The default `max_completion_length` under a user's template, whose tool turn may be long."""
-NO_TOOLS = Refusal("chat template (does not support tool|is not training-comp)", {"tools": (True,)})
+NO_TOOLS = Refusal(
+    "chat template (does not support tool|is not (training|prefix)-)", {"tools": (True,)}
+)
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -29,11 +29,11 @@ JOBS = {
 }
 
 
-def broken(target, template):
+def broken(target, template, examples=None):
     driver = load(Job(target=target, settings={"template": template}))
-    examples, options = JOBS[target]
+    usual, options = JOBS[target]
     kind = driver.spec.inputs.kinds[0]
-    case = Case(examples=examples, kind=kind, options=options | {"template": template})
+    case = Case(examples=examples or usual, kind=kind, options=options | {"template": template})
     runner = SimpleNamespace(spec=driver.spec, run=lambda case: [driver.observe(case)])
     trial = Trials(runner).of(case)
     assert trial.real, trial.crash
@@ -43,7 +43,7 @@ def broken(target, template):
 @pytest.mark.parametrize("template", [*SHAPES, "qwen3"])
 @pytest.mark.parametrize("target", JOBS)
 def test_a_real_trainer_arrives_at_the_templates_tokens(target, template):
-    """GKD takes the generation prompt to be a prefix. tests/upstream shows that without seqcheck."""
+    """GKD takes the generation prompt to be a prefix, as tests/upstream shows."""
     is_known = (target, template) == ("trl.gkd", "opens_think")
     assert broken(target, template) == ({"supervision-exact"} if is_known else set())
 
@@ -53,6 +53,10 @@ def test_a_template_may_be_a_file_a_tokenizer_or_a_processors(tmp_path):
     byte_tokenizer(**named("llama3").source).save_pretrained(tmp_path)
     for template in (str(tmp_path / "mine.jinja"), str(tmp_path), "smolvlm"):
         assert broken("trl.sft", template) == set()
+
+
+def test_a_template_that_refuses_an_empty_message_is_given_none():
+    assert broken("trl.sft", "mistral_v2", (Example(prompt=1), *ROWS)) == set()
 
 
 @pytest.mark.parametrize(
