@@ -2,7 +2,7 @@
 
 from abc import abstractmethod
 from collections import Counter
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from inspect import get_annotations
 from typing import Any
 
@@ -94,7 +94,8 @@ class RolloutDriver(TrainerDriver):
             )
         return self.planned(
             source.case,
-            Observation(encoding=source.encoding),
+            # The prompts are not the case's own examples: some are repeated, or left out.
+            Observation(encoding=replace(source.encoding, rendered=())),
             options,
             lambda _: rows,
             config | {"learning_rate": 0.0},

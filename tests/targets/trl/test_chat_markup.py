@@ -55,6 +55,10 @@ def test_a_template_may_be_a_file_a_tokenizer_or_a_processors(tmp_path):
         assert broken("trl.sft", template) == set()
 
 
+def test_prompts_that_are_left_out_need_no_tokens():
+    assert broken("trl.rloo", "ends_turns", ROWS * 5) == set()
+
+
 def test_a_template_that_refuses_an_empty_message_is_given_none():
     assert broken("trl.sft", "mistral_v2", (Example(prompt=1), *ROWS)) == set()
 
