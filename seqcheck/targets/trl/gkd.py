@@ -38,8 +38,8 @@ class Gkd(RolloutDriver):
     def __init__(self, job: Job, trainer: Any = None) -> None:
         module = "trl.experimental.gkd" if GKD_EXPERIMENTAL.holds else "trl"
         super().__init__(job, module, "GKDTrainer", "GKDConfig", trainer)
-        changes = {"template": template_option(job, {}, {})}
-        self.spec = self.rollout_spec(GkdOptions, changes, Observes(0))
+        template = template_option(job, {}, {})
+        self.spec = self.rollout_spec(GkdOptions, {"template": template}, Observes(0))
 
     def _prepared(self, case: Case) -> tuple[GkdOptions, Source, int | None]:
         """Return the options, the conversations, and the `max_length` to set, if any."""
