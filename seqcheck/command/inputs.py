@@ -12,6 +12,7 @@ from seqcheck.command import data_files, records
 from seqcheck.command.settings import PROMPTS, Settings
 from seqcheck.core.case import Case
 from seqcheck.core.errors import BadSetting, unknown
+from seqcheck.targets import named_templates
 from seqcheck.tiny import model_folder, saving
 from seqcheck.trace.source import Source
 
@@ -92,11 +93,8 @@ class Inputs:
 
 
 def _chat_of(name: str) -> model_folder.ChatForm:
-    # Imported late, since it needs transformers.
-    from seqcheck.targets.transformers import templates
-
-    text = templates.named(name).text
-    end, rest = templates.end_of_answers(name, text)
+    text = named_templates.named(name).text
+    end, rest = named_templates.end_of_answers(name, text)
     if rest:
         raise BadSetting(
             f"Cannot set template={name} for a command. It writes {json.dumps(rest)} after an "

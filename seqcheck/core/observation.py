@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from importlib import import_module
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -20,6 +20,29 @@ Array = NDArray[Any]
 Headers = dict[tuple[str, str, bool], tuple[tuple[int, bool], ...]]
 """The tokens before a message, each with whether it is trained on. A key is the role of the
 message before, the message's own, and whether it is the last."""
+
+
+class Markup(NamedTuple):
+    """A chat template other than seqcheck's plain one."""
+
+    template: str
+    words: tuple[str, ...]
+    """The text of each special id."""
+    reasoning: str
+    """An empty think block, if the generation prompt opens one. Some answers begin with it."""
+    filler: str
+    """The text of an empty message, if the template raises on one that has none."""
+
+
+class Rendered(NamedTuple):
+    """An example, or one side of a pair, as a chat template writes it."""
+
+    tokens: tuple[int, ...]
+    supervised: tuple[bool, ...]
+    prompt: int
+    """How many of the tokens are the prompt's."""
+    cue: tuple[int, ...]
+    """The rest of the generation prompt, which generation is given and these tokens lack."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -36,6 +59,9 @@ class Encoding:
     """How many tokens the model spends on an image: one, four, or as many as its size asks."""
     supervise: Literal["all", "completions", "last_completion"] = "completions"
     pad_ids: tuple[int, ...] = (0,)
+    markup: Markup | None = None
+    rendered: tuple[tuple[Rendered, ...], ...] = ()
+    """With `markup`, each example's sequences."""
     headers: Headers | None = None
     """For a template that was read off a run."""
 
