@@ -194,7 +194,7 @@ keep_text_option = flag("--keep-text", help="Keep your own text in the stored re
 @pins_option
 @known_option
 @click.option("--seed", default=0, metavar="N", help="Seed of the records. Default: 0.")
-@count_option("--max-examples", help="Cases to run, the first among them. Default: 24, or fewer.")
+@count_option("--max-examples", help="Cases to run, the first among them. Default: 20, or fewer.")
 @click.option("--budget", type=float, metavar="SECONDS", help="Run further cases for this long.")
 @seconds_option(
     "--deadline", help=f"The time that the command may take. Default: {runner.DEADLINE:g}."

@@ -20,7 +20,7 @@ from seqcheck.search.replay import GONE, NOT_OFFERED
 from seqcheck.search.shrink import complexity
 from seqcheck.search.trials import REFUSAL, Trial
 
-USUAL_CASES = 24
+USUAL_CASES = 20
 _OTHER_RECORDS: Values = {"other_records": True}
 """The trigger of a finding that needs no option, and that the first run does not show."""
 _IN_WORDS = {

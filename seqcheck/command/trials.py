@@ -172,7 +172,9 @@ class CommandTrials(Trials):
             return
         documents = (each.documents[each.documents >= 0] for each in seen.trainings[0].batches)
         longest = max(np.bincount(each).max(initial=1) for each in documents)
-        if longest + 2 >= max(len(each.kept) for each in source.sequences):
+        usual = _count(self.results[self._runs.case.key])
+        is_whole = longest >= max(len(each.kept) for each in source.sequences)
+        if is_whole or _count(results_of_run(seen, self._base)) <= usual:
             return
         first = self._first
 
@@ -180,16 +182,15 @@ class CommandTrials(Trials):
             self._runs.interpret(seen, Source(source.case, source.encoding, policy), first)
             return _count(results_of_run(seen, self._base))
 
-        usual = _count(self.results[self._runs.case.key])
         counts = {}
-        for each in _cuts(policy, int(longest)):
+        for each in (*_cuts(policy, int(longest)), policy):
             counts[each] = under(each)
             if counts[each] <= usual:
                 break
         best = min(counts, key=counts.__getitem__)
         if best is not each:
             under(best)
-        self.cut = self.cut or best
+        self.cut = self.cut or (best if best.max_length else None)
 
     def _against_one_record(self, case: Case, training: Training) -> list[Result]:
         """Judge a distillation's divisor, by a run on the first record with a short answer."""

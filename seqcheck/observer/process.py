@@ -16,7 +16,7 @@ from .files import PLANS, append, name_of
 from .job import JobObserver, Options
 from .patches import run_eagerly, watch_loaders
 from .ranks import place
-from .snapshots import Snapshots
+from .snapshots import Snapshots, keep_modules
 from .text import Tokenizers
 
 
@@ -95,6 +95,7 @@ class Process:
         self._folder = request["folder"]
         self._snapshots = None
         os.environ.update(request["variables"], TORCHELASTIC_USE_AGENT_STORE="False")
+        atexit.register(keep_modules)
         self._on_rerun()
 
     def _before_step(self, step: int) -> None:

@@ -78,7 +78,8 @@ class Snapshots:
         def before_reading(event: str, args: tuple[Any, ...]) -> None:
             if event in _READS and (unread := self._unread) and str(args[0]).startswith(unread):
                 self._unread = ()
-                self._take(UNREAD)
+                if not is_importing():
+                    self._take(UNREAD)
 
         register_module_module_registration_hook(at_first_layer)
         Patch(torch.utils.data.DataLoader, "_get_iterator", before)
@@ -119,11 +120,12 @@ class Snapshots:
             return
         self._left = 0
         self._pids = {}
-        self._become_snapshot(f"{path}.pipe", writer)
+        self._become_snapshot(moment, writer)
         random.setstate(state)
 
-    def _become_snapshot(self, pipe: str, writer: int) -> None:
+    def _become_snapshot(self, moment: str, writer: int) -> None:
         """Serve requests, and return only in a rerun."""
+        pipe = f"{self._prefix}.{moment}.pipe"
         try:
             # The snapshot must be no child of the job's, which may wait for those or kill them.
             os.setsid()
@@ -134,7 +136,7 @@ class Snapshots:
             os.write(writer, str(os.getpid()).encode())
             os.close(writer)
             _await_request(requests, pipe)
-            self._import_the_rest()
+            self._import_the_rest(is_early=moment == FIRST)
             gc.freeze()  # A collection would copy every page, and slow each rerun's exit.
             request = _serve(requests, pipe)
             for descriptor, offset in offsets.items():
@@ -143,12 +145,15 @@ class Snapshots:
         except BaseException:
             os._exit(1)
 
-    def _import_the_rest(self) -> None:
-        """Import the parts of installed packages that the job went on to import."""
+    def _import_the_rest(self, *, is_early: bool) -> None:
+        """Import the installed modules that the job went on to import.
+
+        An early snapshot takes only torch's, since a script may yet set up the other packages.
+        """
         state = torch.get_rng_state()
         with suppress(OSError), open(f"{self._prefix}.modules") as file:
             for name in file.read().split():
-                if name not in sys.modules and _is_ready(sys.modules.get(name.partition(".")[0])):
+                if name not in sys.modules and (name.startswith("torch.") or not is_early):
                     with suppress(Exception):
                         importlib.import_module(name)
         torch.set_rng_state(state)
@@ -160,7 +165,7 @@ class Snapshots:
     def note_modules(self) -> None:
         if self._pids:
             with suppress(OSError), open(f"{self._prefix}.modules", "w") as file:
-                file.write("\n".join(list(sys.modules)))
+                file.write("\n".join(filter(_is_installed, list(sys.modules))))
 
     def drop(self) -> None:
         for moment in list(self._pids):
@@ -174,11 +179,16 @@ class Snapshots:
                 os.remove(f"{self._prefix}.{moment}.pipe")
 
 
-def _is_ready(package: Any) -> bool:
-    """True for an installed package whose own code has run to its end, as torch's has."""
-    is_running = getattr(getattr(package, "__spec__", None), "_initializing", False)
-    is_installed = "-packages" in str(getattr(package, "__file__", ""))
-    return is_installed and (package is torch or not is_running)
+def _is_installed(name: str) -> bool:
+    package = getattr(sys.modules.get(name.partition(".")[0]), "__dict__", {})
+    return "-packages" in str(package.get("__file__")) and "__main__" not in name
+
+
+def keep_modules() -> None:
+    """Let a process end sooner, by keeping Python from freeing what its modules hold."""
+    held = [dict(getattr(module, "__dict__", {})) for module in list(sys.modules.values())]
+    ctypes.pythonapi.Py_IncRef(ctypes.py_object(held))
+    gc.freeze()
 
 
 def _await_request(requests: int, pipe: str) -> None:
