@@ -18,6 +18,10 @@ _RULES = {
     "gradient": ("gradient-matches",),
     "update": ("gradient-matches", "replicas-agree"),
 }
+_OTHER_TOKENS = (
+    "It trains on other tokens than those of the generated records. Give it {model}'s tokenizer, "
+    "or else your own data."
+)
 
 
 class _Gap(NamedTuple):
@@ -54,7 +58,7 @@ def _gaps(training: Training, seen: Seen, conditions: Conditions) -> Iterator[_G
     if not training.source and (seen.prompts or settings.teacher):
         yield _Gap("records", "Records are not counted in a job that samples its own tokens.", True)
     elif not training.source:
-        yield _Gap("records", doubts.UNTRACED)
+        yield _Gap("records", _OTHER_TOKENS if seen.has_records else doubts.UNTRACED)
     elif unread(training) and training is seen.trainings[-1]:
         yield _Gap("records", doubts.of_records(training), True)
     has_own_loss = training.intent.has_any_loss or settings.teacher

@@ -19,12 +19,12 @@ from seqcheck.core.result import Result, group_by
 from seqcheck.observer.files import FIRST, UNREAD
 from seqcheck.rules import tally
 from seqcheck.rules.losses_of_a_job import Lessons
+from seqcheck.rules.records_of_a_job import inner_start
 from seqcheck.rules.rule import RULES
-from seqcheck.rules.violation import Violation
+from seqcheck.rules.violation import Violation, first_of
 from seqcheck.search.trials import REFUSAL, Hangs, Trial, Trials
 from seqcheck.trace.source import Source
 from seqcheck.trace.training import Training
-from seqcheck.trace.vocabulary import BOS, EOS, FIRST_TRACED
 
 _SHRINK_RUNS = 30
 _ALIKE = (
@@ -42,11 +42,6 @@ _CUTS: tuple[dict[str, object], ...] = (
     {"overflow": "split"},
     {"overflow": "split", "positions_run_on": True},
     {"truncation_mode": "any"},
-)
-_INNER_START = (
-    "With a tokenizer that adds a start token, one stands between a prompt and its completion. "
-    "Encode the completion with add_special_tokens=False. Say whether your tokenizer adds one, "
-    "with --set bos=true or bos=false."
 )
 
 
@@ -118,8 +113,7 @@ class CommandTrials(Trials):
         self.hangs.note(case, hung=has_hung)
         if refusal := self._refusal(seen):
             return Trial(case, {REFUSAL: [refusal]}, crash=refusal.message, hung=has_hung)
-        if case.options.get("bos") and any(map(_has_inner_start, seen.trainings)):
-            found = Violation("inner start token", _INNER_START, warning=True)
+        if case.options.get("bos") and (found := first_of(inner_start(seen.trainings[0]))):
             warning = tally.finding_of(replace(self._base, rule="tokens-conserved"), found)
             self.results[case.key] = [warning]
             return self._trial(case)
@@ -213,16 +207,3 @@ def _cuts(policy: Policy, longest: int) -> Iterator[Policy]:
     for more, how in product(range(3), _CUTS[:-1]):
         yield policy.declaring({"max_length": longest + more, **how})
     yield policy.declaring({"max_length": longest + 1, **_CUTS[-1]})
-
-
-def _has_inner_start(training: Training) -> bool:
-    """True if BOS parts a record's prompt from the rest of it, as when each is encoded alone."""
-    source = training.source
-    for row in (row for each in training.batches for row in each.seen.tokens) if source else ():
-        assert source is not None
-        tokens = row[(row >= FIRST_TRACED) | np.isin(row, (BOS, EOS))]
-        origins = source.origin(tokens[:-2])
-        goes_on = (origins >= 0) & (source.tokens.take(origins + 1, mode="clip") == tokens[2:])
-        if (goes_on & (tokens[1:-1] == BOS)).any():
-            return True
-    return False

@@ -14,6 +14,7 @@ from seqcheck.rules.violation import Violation, Violations
 from seqcheck.trace.record_uses import RecordUses, Round
 from seqcheck.trace.table import lines
 from seqcheck.trace.training import ObservedStep, Training
+from seqcheck.trace.vocabulary import BOS, EOS, FIRST_TRACED
 
 
 def _uses(training: Training) -> RecordUses | None:
@@ -71,21 +72,21 @@ def _lost(used: RecordUses, epoch: Round) -> Violations:
     when = f"not trained on in epoch {epoch.number}" if used.epochs[1:] else "never trained on"
     names = listed(map(used.name, missing))
     message = f"{len(missing)} of {used.records} {used.noun}s are {when}: {names}."
-    found = Violation("lost", message, size=len(missing))
+    size = len(missing)
     is_cut_off = epoch is used.epochs[-1] and used.loaders_ended < epoch.number
     if _is_unusual(used, missing):
         message += " They are dropped for an empty answer, a system prompt or a tool's turn."
-        yield replace(found, cause="shape dropped", message=message, warning=True)
-    elif used.has_gaps(epoch) or (len(missing) >= used.step_size and not is_cut_off):
-        yield found
-    elif len(missing) >= used.step_size:
+        yield Violation("shape dropped", message, warning=True, size=size)
+    elif used.has_gaps(epoch) or (size >= used.step_size and not is_cut_off):
+        yield Violation("lost", message, size=size)
+    elif size >= used.step_size:
         steps = len(training.steps)
         message += f" The command ends there. If it is meant to, say so: --steps {steps}."
         # A DataLoader that gave whole epochs before, and is left unfinished, met a limit on steps.
-        yield replace(found, cause="unread", message=message, warning=used.loaders_ended > 0)
+        yield Violation("unread", message, warning=used.loaders_ended > 0, size=size)
     elif not training.policy.allows_tail("drop") and not used.by_token:
         message += " That is less than a step. If it is meant, declare it: --set dp_tail=drop."
-        yield replace(found, cause="tail lost", message=message, warning=True)
+        yield Violation("tail lost", message, warning=True, size=size)
 
 
 def _epoch_faults(used: RecordUses) -> Violations:
@@ -181,3 +182,24 @@ def _steps_have_the_declared_size(training: Training) -> Violations:
                 f"says {meant}."
             )
             yield Violation("step size", message, size=size / meant)
+
+
+def inner_start(training: Training) -> Violations:
+    """Warn if BOS parts a record's prompt from the rest of it, as when each is encoded alone.
+
+    A search applies it where it gave the tokenizer a start token that the user's may not have.
+    """
+    source = training.source
+    for row in (row for each in training.batches for row in each.seen.tokens) if source else ():
+        assert source is not None
+        tokens = row[(row >= FIRST_TRACED) | np.isin(row, (BOS, EOS))]
+        origins = source.origin(tokens[:-2])
+        goes_on = (origins >= 0) & (source.tokens.take(origins + 1, mode="clip") == tokens[2:])
+        if (goes_on & (tokens[1:-1] == BOS)).any():
+            message = (
+                "With a tokenizer that adds a start token, one stands between a prompt and its "
+                "completion. Encode the completion with add_special_tokens=False. If your "
+                "tokenizer adds none, say so: --set bos=false."
+            )
+            yield Violation("inner start token", message, warning=True)
+            return

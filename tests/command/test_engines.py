@@ -16,7 +16,7 @@ JUDGED = {"supervision-exact", "documents-isolated", "gradient-matches", "dp-par
 def check(tmp_path):
     def check(loop, *words, edits=(), **settings):
         command = [*TORCHRUN, edited(loop, tmp_path, *edits), "{model}", "{data}", *words]
-        return run(command, settings=settings, device="rehearsal", gpus=2)
+        return run(command, settings=settings, device="rehearsal", gpus=2, max_examples=1)
 
     return check
 

@@ -23,7 +23,8 @@ def check(tmp_path, monkeypatch):
 
     def check(loop, *edits, words=(), **options):
         ranks = "2" if loop in ON_TWO_RANKS else "1"
-        return run([ranks, edited(loop, tmp_path, *edits), "{model}", "{data}", *words], **options)
+        inputs = () if loop == "own_data" else ("{model}", "{data}")
+        return run([ranks, edited(loop, tmp_path, *edits), *inputs, *words], **options)
 
     return check
 

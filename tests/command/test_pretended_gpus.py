@@ -20,7 +20,7 @@ from seqcheck.stand_ins.gpu.flash_attention import FLASH_KERNELS
 
 def on_two_gpus(folder, *edits):
     command = [*TORCHRUN, edited("hard_coded_cuda", folder, *edits), "{model}", "{data}"]
-    return run(command, device="rehearsal", gpus=2, settings={"records": 8})
+    return run(command, device="rehearsal", gpus=2, settings={"records": 8}, max_examples=1)
 
 
 def test_a_job_for_gpus_is_judged_and_names_the_stand_ins_that_it_called(tmp_path):

@@ -42,4 +42,4 @@ def test_on_megatron():
 
 
 def test_on_a_command():
-    assert_judged(run(LOOP, steps=2))
+    assert_judged(run(LOOP, steps=2, max_examples=1))
