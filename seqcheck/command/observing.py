@@ -22,11 +22,13 @@ from seqcheck.core.case import Case
 from seqcheck.core.errors import CannotCheck
 from seqcheck.environments.building import Environment, cache_folder
 from seqcheck.observer.files import FIRST, LAST, UNREAD
+from seqcheck.rules.records_of_a_job import records_in
 from seqcheck.sandbox.access import Access
 from seqcheck.trace.events import Job, ObservedProcess, jobs_of
 from seqcheck.trace.source import Source
 from seqcheck.trace.training import Intent, Training
 
+_MOST_ADDED = 800
 _LEAST_ROOM = 1 << 20
 _RUN_ONCE = {
     "attention": "The job was run only once, and its layers could not be run again within it. "
@@ -57,6 +59,8 @@ class Seen:
     processes: list[ObservedProcess] = field(default_factory=list)
     trainings: list[Training] = field(default_factory=list)
     steps_taken: int = 0
+    wants_more: bool = False
+    """It is to be run again on more records, and was not probed."""
     has_records: bool = False
     """The command names the generated records, or was seen to train on them."""
     prompts: Source | None = None
@@ -137,6 +141,9 @@ class Runs:
             self._deadline = min(self._deadline, 10 + 2 * self.seconds)
             self.first_read = self.inputs.files_read()
             self.first = self._read(events, ending)
+            self.first.wants_more = self._is_one_step()
+            if self.first.wants_more:
+                return
             self._probe_first_run()
             trainings = self.first.trainings
             is_sound = trainings and all(map(_is_recorded, trainings))
@@ -152,6 +159,17 @@ class Runs:
             ending = replace(self.first.ending, output=ending.output, account=ending.account)
         self.first.ending = ending
         return self.first
+
+    def _is_one_step(self) -> bool:
+        """True if one step took all the records, and more of them would allow the reruns."""
+        given = self.conditions
+        is_open = "records" not in given.settings.given and given.settings.records < _MOST_ADDED
+        jobs = self.first.trainings
+        if not is_open or given.steps == 1 or len(jobs) != 1 or not self.first.ending.is_whole:
+            return False
+        (job,) = jobs
+        is_one = _is_recorded(job) and len(job.steps) == 1 and job.source
+        return bool(is_one and 2 * records_in(job.steps[0], job) > given.settings.records)
 
     def _is_full(self) -> bool:
         return shutil.disk_usage(self._scratch.name).free < _LEAST_ROOM

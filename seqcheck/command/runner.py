@@ -132,8 +132,9 @@ def run(
         witnesses=[*witnesses, *replays],
         announce=announce,
     )
-    outcomes = [runner.observe(variants[0], search.run), *map(runner.observe, variants[1:])]
-    first = outcomes[0]
+    first = runner.observe(variants[0], search.run)
+    runner.settle()
+    outcomes = [first, *map(runner.observe, variants[1:])]
     results = search.with_findings(first.results, first.base)
     results += [result for outcome in outcomes[1:] for result in outcome.results]
     for other in outcomes[1:]:
@@ -154,7 +155,7 @@ def run(
         replace(r, message=mask(r.message), private=r.status == "error" and not keep_text)
         for r in results
     ]
-    shown = (view for job in outcomes[0].trainings[:1] for view in views.of_training(job))
+    shown = (view for job in first.trainings[:1] for view in views.of_training(job))
     return Report(
         seed=seed,
         results=demands.apply(results, required, strict),
@@ -254,7 +255,7 @@ class _Outcome:
     results: list[Result]
 
 
-@dataclass(frozen=True)
+@dataclass
 class _Runner:
     conditions: Conditions
     blank: Result
@@ -264,7 +265,13 @@ class _Runner:
         step = f"running {variant.name and 'with '}{variant.name or name_of(variant.words)}"
         self.announce(secrets.masker()(step))
         try:
-            seen = observe(variant.words, variant.values, self.conditions, then)
+            while (
+                seen := observe(variant.words, variant.values, self.conditions, then)
+            ).wants_more:
+                settings = self.conditions.settings
+                settings = replace(settings, records=4 * settings.records)
+                self.conditions = replace(self.conditions, settings=settings)
+                self.announce(f"one step took every record, so running on {settings.records}")
         except OSError as failure:
             raise SetupFailed(
                 f"Cannot use the scratch folder: {failure}. Set TMPDIR to a folder with room."
@@ -295,6 +302,12 @@ class _Runner:
             results.append(replace(error, cause="observer", message=message))
         results = links.with_gaps(results, seen, self.conditions, base)
         return _Outcome(variant, base, trainings, results)
+
+    def settle(self) -> None:
+        """Keep the number of records as it is, so that the other splits can be compared."""
+        settings = self.conditions.settings
+        settings = replace(settings, given=settings.given | {"records"})
+        self.conditions = replace(self.conditions, settings=settings)
 
     def named(self, variant: _Variant) -> Result:
         mask = secrets.masker()

@@ -122,8 +122,8 @@ class CommandTrials(Trials):
             self._read_its_cut(seen)
         self._runs.probe_case(seen, self._way, attention=self.probes_attention or is_cheaply_long)
         results = results_of_run(seen, self._base)
-        if self._runs.conditions.settings.teacher:
-            results += self._against_one_record(case, seen.trainings[0])
+        if self._runs.conditions.settings.teacher and len(seen.trainings[0].steps) == 1:
+            results += self._against_a_longer_record(case, seen.trainings[0])
         first = self._first_causes
         shadows = {cause for alike in _ALIKE if alike & first for cause in alike - first}
         shadows |= _OF_A_WHOLE_RUN - first
@@ -186,13 +186,14 @@ class CommandTrials(Trials):
             under(best)
         self.cut = self.cut or (best if best.max_length else None)
 
-    def _against_one_record(self, case: Case, training: Training) -> list[Result]:
-        """Judge a distillation's divisor, by a run on the first record with a short answer."""
-        alone = replace(case, examples=(case.examples[0].resized({1: 1}),))
-        seen = self._runs.of_case(alone, self._way)
+    def _against_a_longer_record(self, case: Case, training: Training) -> list[Result]:
+        """Judge a distillation's divisor, by a run in which only the last record is longer."""
+        *others, last = case.examples
+        longer = last.resized({0: last.segments[0].length + 1, 1: last.segments[1].length + 12})
+        seen = self._runs.of_case(replace(case, examples=(*others, longer)), self._way)
         if self._refusal(seen):
             return []
-        lessons = Lessons(seen.trainings[0], training)
+        lessons = Lessons(training, seen.trainings[0])
         return tally.results_of([lessons], [RULES["gradient-matches"]], self._base)
 
 
@@ -204,6 +205,5 @@ def _count(results: list[Result]) -> tuple[int, int]:
 
 def _cuts(policy: Policy, longest: int) -> Iterator[Policy]:
     """Yield the usual ways to cut. A last label and an EOS may be missing from the longest row."""
-    for more, how in product(range(3), _CUTS[:-1]):
+    for how, more in product(_CUTS, range(3)):
         yield policy.declaring({"max_length": longest + more, **how})
-    yield policy.declaring({"max_length": longest + 1, **_CUTS[-1]})

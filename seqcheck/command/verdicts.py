@@ -85,7 +85,7 @@ def results_of(training: Training, base: Result) -> list[Result]:
     }
     results: list[Result] = []
     for rule in dict.fromkeys([*rules, *tally.cases]):
-        untraced = training.source is None and rule in _NEED_RECORDS
+        untraced = not (training.source or training.named) and rule in _NEED_RECORDS
         otherwise = doubts.UNTRACED if untraced else _NEEDS.get(rule, "")
         results += results_for(tally, rule, base, in_doubt.get(rule, ""), otherwise)
     return [_with_hint(result, training) for result in results]

@@ -17,7 +17,12 @@ _SPANS = 40
 
 
 def of_training(training: Training) -> Iterator[View]:
-    if training.source or not training.batches or not training.batches[0].seen.is_decoded:
+    if (
+        training.source
+        or training.named
+        or not training.batches
+        or not training.batches[0].seen.is_decoded
+    ):
         return
     step = training.steps[0]
     each = step.batches[0]

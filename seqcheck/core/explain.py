@@ -95,7 +95,8 @@ def explain(result: Result, also: Sequence[Result] = (), width: int = sys.maxsiz
     if result.table:
         lines += ["", *table(result.table, width)]
     if result.witness and result.is_finding and result.rule != downstream.RULE:
-        fewer = f", on {result.witness.layout}" if result.witness.layout != result.layout else ""
+        is_moved = result.witness.layout != result.layout and result.kind != COMMAND
+        fewer = f", on {result.witness.layout}" if is_moved else ""
         lines.append(f"Smallest input: {describe(result.witness)}{fewer}.")
     if result.rows:
         lines.append(f"Records: {records(result.rows)}.")

@@ -116,9 +116,9 @@ def _paired_with_others(step: ObservedStep, answers: dict[_Answer, list[float]])
 
 @dataclass(frozen=True)
 class Lessons:
-    """Two runs of a distillation, whose first steps both hold the same first record's prompt."""
+    """Two runs of a distillation, whose first steps share some records."""
 
-    alone: Training
+    one: Training
     other: Training
 
 
@@ -132,21 +132,24 @@ def _pull(training: Training) -> dict[tuple[int, ...], tuple[float, int]]:
     found = {}
     for each in step.batches if step.combination.knows_scale else ():
         seen = each.seen
-        if seen.sizes is None or seen.random or len(seen.weights) != 1:
+        # A loss on one token and the rest of the vocabulary is read as a weighted label.
+        sizes = abs(each.own_weights) if seen.is_decoded else seen.sizes
+        if sizes is None or seen.random or len(seen.weights) != 1:
             return {}
         factor = step.combination.factors[next(iter(seen.weights))]
         for document in np.unique(each.documents[each.live & (each.documents >= 0)]):
             cells = np.flatnonzero(each.documents == document)
             context = cells[: each.live[cells].argmax() + 1]
-            size = float(factor * seen.sizes.flat[context[-1]])
-            found[tuple(each.batch.tokens[context].tolist())] = (size, targets)
+            key = (*each.batch.tokens[context].tolist(), int(seen.targets.flat[context[-1]]))
+            if (size := float(factor * sizes.flat[context[-1]])) > 0:
+                found[key] = (size, targets)
     return found
 
 
 def _shared_pulls(lessons: Lessons) -> list[tuple[tuple[float, int], tuple[float, int]]]:
-    ours = _pull(lessons.alone)
+    ours = _pull(lessons.one)
     theirs = _pull(lessons.other)
-    return [(ours[key], theirs[key]) for key in ours.keys() & theirs.keys() if ours[key][0]]
+    return [(ours[key], theirs[key]) for key in ours.keys() & theirs.keys()]
 
 
 @gradient_matches.also(when=_shared_pulls)
@@ -157,8 +160,8 @@ def _distillation_divides_by_its_targets(lessons: Lessons) -> Violations:
         due = targets / other_targets
         if abs(found / due - 1) > tolerance:
             message = (
-                f"The loss does not divide by the step's targets. One target is trained on in a "
-                f"step of {targets} targets, and in another run in a step of {other_targets}. "
-                f"There it should weigh {due:.3g} times as much, and it weighs {found:.3g} times."
+                "The loss does not divide by the step's targets. With one record made longer, the "
+                f"step has {other_targets} targets in place of {targets}. The weight of another "
+                f"record's target changes by a factor of {found:.3g}, and should by {due:.3g}."
             )
             yield Violation("divisor", message, size=found / due)

@@ -94,10 +94,11 @@ def _allowed(
 ) -> _Header:
     """Return what a template may have put there. The rest will count as foreign.
 
-    BOS may come once, at the very start. EOS may end any turn of a chat, and an answer has its own.
+    BOS may come once, at the very start. EOS may end any turn of a template, and an answer has its own.
     """
     tokens = [token for token, _ in header]
-    is_after_an_end = before in ("", "assistant") or not source.encoding.chat
+    is_bare = not source.encoding.chat and tokens[-1:] == [EOS]
+    is_after_an_end = before in ("", "assistant") or is_bare
     if is_after_an_end and EOS in tokens and (before or not in_answers or tokens[0] == EOS):
         header = header[tokens.index(EOS) + 1 :]
     start = [(BOS, False)] if not before and any(token == BOS for token, _ in header) else []

@@ -219,6 +219,7 @@ class Training:
     ) -> None:
         self.job = job
         self.intent = intent
+        self.named = named
         self.first_run = first_run
         self.headers: Headers = first_run.headers if first_run else {}
         self.earlier_steps: list[ObservedStep] = []
