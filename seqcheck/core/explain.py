@@ -9,7 +9,7 @@ from collections.abc import Iterable, Sequence
 from seqcheck.core import downstream
 from seqcheck.core.case import Case, Example
 from seqcheck.core.options import spell
-from seqcheck.core.result import NOT_JUDGED, NOT_TRIED, NOT_USED, Line, Result, group_by
+from seqcheck.core.result import COMMAND, NOT_JUDGED, NOT_TRIED, NOT_USED, Line, Result, group_by
 
 _INVISIBLE = re.compile(
     "[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff\ufffe\uffff]"

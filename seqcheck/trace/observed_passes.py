@@ -94,7 +94,7 @@ def _allowed(
 ) -> _Header:
     """Return what a template may have put there. The rest will count as foreign.
 
-    BOS may come once, at the very start. EOS may end any turn of a template, and an answer has its own.
+    BOS may come once, at the very start. EOS may end any turn, and an answer has its own.
     """
     tokens = [token for token, _ in header]
     is_bare = not source.encoding.chat and tokens[-1:] == [EOS]
