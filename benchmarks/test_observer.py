@@ -14,6 +14,8 @@ import transformers
 import trl
 
 import seqcheck
+from seqcheck.command import records
+from seqcheck.command.inputs import Inputs
 from seqcheck.command.settings import Settings
 from seqcheck.command.workspace import Workspace
 from seqcheck.guarding.gradient import GradientReader
@@ -38,12 +40,16 @@ def execute(*words):
 
 @pytest.mark.parametrize("name", COMMANDS)
 def test_a_whole_run(benchmark, record, tmp_path, name):
-    """The three ways take turns, since the machine's speed wanders."""
+    """The four ways take turns, since the machine's speed wanders."""
     observed = ("--set", "records=48", "--", *COMMANDS[name])
+    settings = Settings(records=48)
+    inputs = Inputs(tmp_path / "inputs", settings, 0, {})
+    inputs.write(records.first_case(settings, 0))
     ways = {
-        "alone": Workspace(tmp_path, Settings(records=48), 0, {}, None).filled(COMMANDS[name]),
+        "alone": Workspace(tmp_path, inputs, {}, None).filled(COMMANDS[name]),
         "run once": (*SEQCHECK, "--no-reruns", *observed),
-        "with reruns": (*SEQCHECK, *observed),
+        "with reruns": (*SEQCHECK, "--max-examples", "1", *observed),
+        "searched": (*SEQCHECK, *observed),
     }
     times = {way: [] for way in ways}
 
@@ -54,17 +60,17 @@ def test_a_whole_run(benchmark, record, tmp_path, name):
             times[way].append(time.perf_counter() - began)
 
     benchmark.pedantic(each_once, rounds=2)
-    for way, limit in (("run once", 1.3), ("with reruns", 1.8)):
+    for way, limit in (("run once", 1.3), ("with reruns", 1.8), ("searched", 3)):
         record(f"alone, {way}", min(times["alone"]), min(times[way]), 1 / limit)
 
 
 def test_seqchecks_own_time_and_memory(benchmark, record, tmp_path):
     """The controller reads ten times the records, and so ten times the steps."""
 
-    def measured(records):
+    def measured(count):
         code = (
             "import sys, time; from seqcheck.command.runner import run;"
-            f"run(sys.argv[1:], settings={{'records': {records}}}, reruns=False);"
+            f"run(sys.argv[1:], settings={{'records': {count}}}, reruns=False);"
             "peak = open('/proc/self/status').read().partition('VmHWM:')[2].split()[0];"
             "print(time.process_time(), int(peak) / 1024)"
         )

@@ -7,7 +7,8 @@ from pathlib import Path
 
 import pytest
 
-from seqcheck.command import execution
+from seqcheck.command import execution, records
+from seqcheck.command.inputs import Inputs
 from seqcheck.command.settings import Settings
 from seqcheck.command.workspace import Workspace, scratch_folder
 from seqcheck.environments.building import Environment
@@ -26,12 +27,16 @@ def seconds(words, is_protected):
     began = time.perf_counter()
     scratch = scratch_folder()
     with scratch:
-        space = Workspace(Path(scratch.name, "work"), Settings(), 0, {}, None)
+        folder = Path(scratch.name, "work")
+        inputs = Inputs(folder / "inputs", Settings(), 0, {})
+        space = Workspace(folder, inputs, {}, None)
+        inputs.write(records.first_case(Settings(), 0))
         words = space.filled(words)
-        variables = space.variables(Environment())
+        once = {"reruns": False, "forks": False, "seeds": {}}
+        variables = space.variables(Environment(), None, None, space.events, **once)
         if is_protected:
             job = execution.Command(words, variables, Access(paths=(space.folder,)), scratch)
-            assert execution.execute(job, 600, space.is_done).is_whole
+            assert execution.execute(job, 600, space.events.is_done).is_whole
         else:
             subprocess.run(words, env=variables, check=True, capture_output=True, timeout=600)
     return time.perf_counter() - began

@@ -12,3 +12,4 @@ gradient_accumulation_steps: 2
 num_train_epochs: 1
 use_hf: true
 report_to: none
+check_model: false  # It would ask a hub about the folder, for half a minute.

@@ -4,7 +4,6 @@ import math
 import time
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
-from itertools import chain
 
 from seqcheck.command.cases import LONG, Cases, spec_of
 from seqcheck.command.observing import Runs
@@ -19,6 +18,7 @@ from seqcheck.search.findings import Finding, Search
 from seqcheck.search.replay import GONE, NOT_OFFERED
 from seqcheck.search.shrink import complexity
 from seqcheck.search.trials import REFUSAL, Trial
+from seqcheck.trace.record_uses import RecordUses
 
 USUAL_CASES = 20
 _OTHER_RECORDS: Values = {"other_records": True}
@@ -30,9 +30,8 @@ _IN_WORDS = {
     "system_prompt": "a system prompt",
     "tool_turn": "a tool's turn",
 }
-_STARTED_AGAIN = (
-    "Only {} cases were tried, since each starts the command again. --max-examples {} tries more."
-)
+_ONE_EPOCH = "It trained for one epoch. Give it two, so that the second and its order are judged."
+_SLOW = "Only {} cases were tried, since each takes {:.0f} s. --max-examples {} tries more."
 
 
 @dataclass(kw_only=True)
@@ -75,18 +74,24 @@ class CommandSearch:
             return
         search.examine(runs.case)
         cases = Cases(spec, settings, runs.case, first, self.seed)
-        coming = cases.essential(lambda case: case.key in trials.results)
-        if trials.is_forked or self.max_examples or self.budget:
-            coming = chain(coming, cases.further(self._is_refused))
-        for number, case in enumerate(coming, start=1):
+
+        def coming() -> Iterator[Case]:
+            yield from cases.essential(lambda case: case.key in trials.results)
+            if trials.is_quick or self.max_examples or self.budget:
+                yield from cases.further(self._is_refused)
+
+        for number, case in enumerate(coming(), start=1):
             if number >= most or time.monotonic() > trials.end:
                 break
             step()
             search.examine(case)
             cases.limit = trials.cut.max_length if trials.cut else cases.limit
         else:
-            self._notes.append(_STARTED_AGAIN.format(len(search.checked), USUAL_CASES))
+            self._notes.append(_SLOW.format(len(search.checked), trials.seconds_each, USUAL_CASES))
         self._notes += self._of_the_limit(cases, trials)
+        last = runs.first.trainings[-1]
+        if last.source and not last.may_stop and not RecordUses(last, resumed=True).epochs[1:]:
+            self._notes.append(_ONE_EPOCH)
 
     def _replay(self, search: Search, trials: CommandTrials) -> None:
         """Run the witnesses. One that still shows its finding needs no shrinking again."""

@@ -5,6 +5,7 @@ import time
 from collections.abc import Iterator
 from dataclasses import replace
 from itertools import product
+from statistics import median
 
 import numpy as np
 
@@ -66,9 +67,8 @@ class CommandTrials(Trials):
         """How the command was seen to treat a long record, if it has a limit of its own."""
         self.seconds_to_shrink = max(10, 2 * runs.seconds)
         self.end = math.inf
-        self._is_shrinking = False
+        self._seconds: list[float] = []
         self._way: Way = runs.start_again
-        self.is_forked = False
 
     def choose_way(self) -> None:
         """Fork the cases if a fork reads other records afresh, and trains them as it should.
@@ -90,8 +90,18 @@ class CommandTrials(Trials):
             failed = {r.cause for r in results if r.status == "failed" and r.rule in on_tokens}
             if failed <= self._first_causes:
                 self._way = way
-                self.is_forked = True
+                self._seconds.append(0)  # Its own time holds imports that are made only once.
                 return
+
+    @property
+    def seconds_each(self) -> float:
+        return median(self._seconds or [self._runs.seconds])
+
+    @property
+    def is_quick(self) -> bool:
+        """Whether a case takes so little time that a search may have many."""
+        is_forked = self._way != self._runs.start_again
+        return is_forked and self.seconds_each < max(3, self._runs.seconds / 4)
 
     def runs_to_shrink(self, rule: str, cause: str, case: Case) -> int:
         if rule == REFUSAL:  # Enough to find the options that it refuses.
@@ -101,14 +111,16 @@ class CommandTrials(Trials):
             return 0
         if rule == "documents-isolated":
             self.probes_attention = True
-        each = 0.3 + self._runs.seconds * (0.05 if self.is_forked else 1)
+        each = max(self.seconds_each, 0.3 + self._runs.seconds / 20)
         runs = min(int(self.seconds_to_shrink / each), _SHRINK_RUNS)
         self.seconds_to_shrink -= runs * each / 2
         return runs
 
     def _judge(self, case: Case) -> Trial:
         self.runs += 1
+        began = time.monotonic()
         seen = self._runs.of_case(case, self._way)
+        self._seconds.append(time.monotonic() - began)
         has_hung = seen.ending.cause == "hang"
         self.hangs.note(case, hung=has_hung)
         if refusal := self._refusal(seen):

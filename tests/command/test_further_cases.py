@@ -251,7 +251,7 @@ def test_records_that_another_process_prepares_are_searched_by_starting_again(tm
     both = f"cp {{data}} {{output}}/copy && {sys.executable} {script} {{model}} {{output}}/copy"
     report = run(["sh", "-c", both], max_examples=None)
     assert "shift-exactly-once" in rules(report, "failed")
-    assert "each starts the command again" in not_tried(report)
+    assert "--max-examples 20 tries more" in not_tried(report)
 
 
 @pytest.mark.long
