@@ -2,7 +2,6 @@
 
 import math
 import time
-from collections.abc import Iterator
 from dataclasses import replace
 from itertools import product
 from statistics import median
@@ -40,9 +39,12 @@ _CUTS: tuple[dict[str, object], ...] = (
     {"keeps_eos": True},
     {"truncation_mode": "keep_end"},
     {"overflow": "drop"},
+    {"truncation_mode": "any"},
+)
+_SPLITS: tuple[dict[str, object], ...] = (
     {"overflow": "split"},
     {"overflow": "split", "positions_run_on": True},
-    {"truncation_mode": "any"},
+    {"overflow": "wrap"},
 )
 
 
@@ -133,13 +135,10 @@ class CommandTrials(Trials):
         if LONG in case.options:
             self._read_its_cut(seen)
         self._runs.probe_case(seen, self._way, attention=self.probes_attention or is_cheaply_long)
-        results = results_of_run(seen, self._base)
+        results = self._results_of(seen)
         if self._runs.conditions.settings.teacher and len(seen.trainings[0].steps) == 1:
             results += self._against_a_longer_record(case, seen.trainings[0])
-        first = self._first_causes
-        shadows = {cause for alike in _ALIKE if alike & first for cause in alike - first}
-        shadows |= _OF_A_WHOLE_RUN - first
-        self.results[case.key] = [result for result in results if result.cause not in shadows]
+        self.results[case.key] = results
         return self._trial(case)
 
     def _trial(self, case: Case) -> Trial:
@@ -178,25 +177,39 @@ class CommandTrials(Trials):
             return
         documents = (each.documents[each.documents >= 0] for each in seen.trainings[0].batches)
         longest = max(np.bincount(each).max(initial=1) for each in documents)
-        usual = _count(self.results[self._runs.case.key])
-        is_whole = longest >= max(len(each.kept) for each in source.sequences)
-        if is_whole or _count(results_of_run(seen, self._base)) <= usual:
+        kept = max((each.kept for each in source.sequences), key=len)
+        if longest >= len(kept) or not any(self._new_in(seen)):
             return
-        first = self._first
+        held = np.concatenate([each.batch.tokens for each in seen.trainings[0].batches])
+        is_split = np.isin(source.tokens[kept], held).mean() > 0.9 and longest < 0.9 * len(kept)
 
         def under(policy: Policy) -> tuple[int, int]:
-            self._runs.interpret(seen, Source(source.case, source.encoding, policy), first)
-            return _count(results_of_run(seen, self._base))
+            self._runs.interpret(seen, Source(source.case, source.encoding, policy), self._first)
+            return self._new_in(seen)
 
         counts = {}
-        for each in (*_cuts(policy, int(longest)), policy):
+        # A last label and an EOS may be missing from the longest row.
+        ways = product(_SPLITS if is_split else _CUTS, range(3))
+        cuts = (policy.declaring({"max_length": int(longest) + more, **how}) for how, more in ways)
+        for each in (*cuts, policy):
             counts[each] = under(each)
-            if counts[each] <= usual:
+            if not any(counts[each]):
                 break
         best = min(counts, key=counts.__getitem__)
         if best is not each:
             under(best)
         self.cut = self.cut or (best if best.max_length else None)
+
+    def _new_in(self, seen: Seen) -> tuple[int, int]:
+        """Return the numbers of a run's failures and warnings that the first run did not have."""
+        statuses = [r.status for r in self._results_of(seen) if r.cause not in self._first_causes]
+        return statuses.count("failed"), statuses.count("warned")
+
+    def _results_of(self, seen: Seen) -> list[Result]:
+        """Return a case's results, less those that only echo the first run's, or come by chance."""
+        first = self._first_causes
+        echoes = _OF_A_WHOLE_RUN.union(*(alike for alike in _ALIKE if alike & first)) - first
+        return [r for r in results_of_run(seen, self._base) if r.cause not in echoes]
 
     def _against_a_longer_record(self, case: Case, training: Training) -> list[Result]:
         """Judge a distillation's divisor, by a run in which only the last record is longer."""
@@ -207,15 +220,3 @@ class CommandTrials(Trials):
             return []
         lessons = Lessons(training, seen.trainings[0])
         return tally.results_of([lessons], [RULES["gradient-matches"]], self._base)
-
-
-def _count(results: list[Result]) -> tuple[int, int]:
-    """Return the numbers of failures and of warnings."""
-    statuses = [result.status for result in results]
-    return statuses.count("failed"), statuses.count("warned")
-
-
-def _cuts(policy: Policy, longest: int) -> Iterator[Policy]:
-    """Yield the usual ways to cut. A last label and an EOS may be missing from the longest row."""
-    for how, more in product(_CUTS, range(3)):
-        yield policy.declaring({"max_length": longest + more, **how})

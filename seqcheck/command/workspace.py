@@ -159,6 +159,8 @@ class Workspace:
             **observer,
         }
         return {
+            # Threads that spin slow a tiny model many times over, when the cores are shared.
+            **({"OMP_WAIT_POLICY": "PASSIVE"} if self.names_records else {}),
             **inherited,
             **of_device.get(device or "", {}),
             **environment.variables(on_gpu=sees_gpus(device)),

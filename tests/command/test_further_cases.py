@@ -44,6 +44,10 @@ def read(report):
     return " ".join(reading for result in report.results for reading in result.readings)
 
 
+IN_PARTS = """    if len(prompt + answer) > 40:
+        prompt = prompt[:2]
+        answer = answer[:38]
+    return torch.tensor(prompt"""
 MASKS_ITS_PAD = ("    F.cross_entropy", "    labels[ids == pad] = -100\n    F.cross_entropy")
 WRONG = [
     case(
@@ -194,6 +198,7 @@ def test_a_fault_that_needs_another_case(search, loop, edits, settings, rule, tr
             {},
             "keeps_eos",
         ),
+        ("small_lm", ("    return torch.tensor(prompt", IN_PARTS), {}, "truncation_mode=any"),
         ("small_lm", cut("ids[:40]", "labels[:40]"), {"max_length": 40}, "8 records and"),
         (
             "small_lm",

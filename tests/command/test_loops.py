@@ -254,3 +254,11 @@ def test_runs_with_dropout_are_not_compared(check):
     (result,) = (result for result in report.results if result.rule == "split-irrelevant")
     assert result.status == "inconclusive"
     assert "dropout" in result.message
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("loop", [each.values[0] for each in CORRECT if not any(each.values[1:])])
+def test_a_correct_loop_passes_its_search(check, loop):
+    report = check(loop, max_examples=12)
+    report.raise_for_failures()
+    assert {r.cause for r in report.results if r.is_finding} <= {"inner start token", "overlap"}

@@ -34,7 +34,6 @@ def edited(name, folder, *edits):
 
 def run(command, max_examples=1, **options):
     """Run a command with no search, unless `max_examples` is given."""
-    max_examples = None if os.environ.get("SEARCH") else max_examples
     return runner.run(command, max_examples=max_examples, **options)
 
 
