@@ -221,6 +221,7 @@ class Training:
         self.intent = intent
         self.named = named
         self.first_run = first_run
+        self.source: Source | None
         self.headers: Headers = first_run.headers if first_run else {}
         self.earlier_steps: list[ObservedStep] = []
         """The steps of other jobs that led to the weights which it starts from."""
