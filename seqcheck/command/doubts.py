@@ -1,5 +1,6 @@
 """Why a rule could be applied to an observed job only in part. Each gives a sentence, or ""."""
 
+from seqcheck.command.gradient_reruns import MOST_QUIET_STEPS
 from seqcheck.rules import documents_probed
 from seqcheck.rules.records_of_a_job import unread
 from seqcheck.trace.combination import OVERFLOWED
@@ -76,6 +77,7 @@ def of_updates(training: Training, *, only_grave: bool = False) -> str:
     steps = [step for step in training.steps if training.whole or step.window.is_applied]
     if not steps:
         return "No optimizer step was seen."
+    steps = steps[:MOST_QUIET_STEPS] if only_grave else steps
     found = list(filter(None, (_of_step(step, only_grave) for step in steps)))
     if not found:
         return ""

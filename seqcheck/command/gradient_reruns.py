@@ -21,7 +21,7 @@ from seqcheck.trace.windows import Window
 
 _QUIET = 2.0**-14
 """A loss times this is too small to be clipped."""
-_MOST_QUIET_STEPS = 64
+MOST_QUIET_STEPS = 64
 _SECONDS_TO_NAME = 10
 _RERUNS_TO_NAME = (3, 40)
 Group = list[Copy]
@@ -50,14 +50,20 @@ def undo_clipping(training: Training, reruns: Reruns) -> None:
     """Find the scale of the steps that may have been clipped by hand, from a run that cannot be."""
     steps = [
         step
-        for step in training.steps[:_MOST_QUIET_STEPS]
+        for step in training.steps[:MOST_QUIET_STEPS]
         if step.combination.factors and not step.window.is_by_hand
         if not step.combination.knows_scale or is_rescaled(training, step)
     ]
     again = reruns.run(Change(steps[-1].number, loss_factor=_QUIET)) if steps else {}
     for step in steps:
         quiet = again[step.number].combination if step.number in again else None
-        if quiet and quiet.knows_scale and quiet.scale > 0.99 * step.combination.scale > 0:
+        factor = quiet.scale / step.combination.scale if quiet and step.combination.scale else 0
+        # The quiet run's norm is round only by chance, unless every gradient is normalised.
+        if (
+            quiet
+            and 1 - step.tolerance.gradient - 0.01 < factor
+            and (quiet.knows_scale or factor < 100)
+        ):
             training.rescale(step, quiet.scale)
 
 
