@@ -2,6 +2,7 @@
 
 import math
 import time
+from collections.abc import Callable
 from dataclasses import replace
 from itertools import product
 from statistics import median
@@ -67,7 +68,7 @@ class CommandTrials(Trials):
         """Whether each case is run again to probe its attention, which takes two more runs."""
         self.cut: Policy | None = None
         """How the command was seen to treat a long record, if it has a limit of its own."""
-        self.seconds_to_shrink = max(10, 2 * runs.seconds)
+        self._seconds_to_shrink = max(10, 2 * runs.seconds)
         self.end = math.inf
         self._seconds: list[float] = []
         self._way: Way = runs.start_again
@@ -92,7 +93,6 @@ class CommandTrials(Trials):
             failed = {r.cause for r in results if r.status == "failed" and r.rule in on_tokens}
             if failed <= self._first_causes:
                 self._way = way
-                self._seconds.append(0)  # Its own time holds imports that are made only once.
                 return
 
     @property
@@ -105,18 +105,23 @@ class CommandTrials(Trials):
         is_forked = self._way != self._runs.start_again
         return is_forked and self.seconds_each < max(3, self._runs.seconds / 4)
 
-    def runs_to_shrink(self, rule: str, cause: str, case: Case) -> int:
-        if rule == REFUSAL:  # Enough to find the options that it refuses.
-            return max(2 * len(case.options) - 1, 0)
+    def shrinking(self, rule: str, cause: str, case: Case) -> Callable[[], bool]:
+        """A few runs find the options that matter. Only findings get more, while time lasts."""
+        fewest = self.runs + 2 * len(case.options) - 1
         # Only the first run is tested against its loss.
-        if cause == "not the loss's" or self.seconds_to_shrink < 0 or time.monotonic() > self.end:
-            return 0
-        if rule == "documents-isolated":
-            self.probes_attention = True
-        each = max(self.seconds_each, 0.3 + self._runs.seconds / 20)
-        runs = min(int(self.seconds_to_shrink / each), _SHRINK_RUNS)
-        self.seconds_to_shrink -= runs * each / 2
-        return runs
+        most = fewest if rule == REFUSAL or cause == "not the loss's" else self.runs + _SHRINK_RUNS
+        self.probes_attention |= rule == "documents-isolated"
+        latest = time.monotonic()
+
+        def is_spent() -> bool:
+            nonlocal latest
+            now = time.monotonic()
+            self._seconds_to_shrink -= now - latest
+            latest = now
+            is_late = self._seconds_to_shrink < 0 or now > self.end
+            return self.runs >= (fewest if is_late else most)
+
+        return is_spent
 
     def _judge(self, case: Case) -> Trial:
         self.runs += 1

@@ -222,12 +222,11 @@ class Search:
         Once the budget is spent, the test runs no new case and returns None.
         """
         hang = self.trials.of(found.witness).hung
-        runs = trials.runs_to_shrink(found.rule, found.violation.cause, found.witness)
-        most_runs = trials.runs + runs
+        is_spent = trials.shrinking(found.rule, found.violation.cause, found.witness)
         most_hangs = trials.hangs.count + SHRINK_HANGS
 
         def shown(case: Case) -> Violation | None:
-            spent = trials.runs >= most_runs or trials.hangs.count >= most_hangs
+            spent = is_spent() or trials.hangs.count >= most_hangs
             # While another fault is shrunk, a case that hangs would tell nothing about it.
             if case.key not in trials.done and (spent or (not hang and trials.hangs.likely(case))):
                 return None

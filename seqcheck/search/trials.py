@@ -1,6 +1,6 @@
 """Runs cases on a target and judges them, each only once, and predicts which would hang."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Protocol
 
@@ -148,9 +148,10 @@ class Trials:
             self.done[key] = self._judge(case)
         return self.done[key]
 
-    def runs_to_shrink(self, rule: str, cause: str, case: Case) -> int:
-        """Return the most runs for shrinking a case with this finding."""
-        return SHRINK_RUNS
+    def shrinking(self, rule: str, cause: str, case: Case) -> Callable[[], bool]:
+        """Begin to shrink a case with this finding. Return a test of whether its runs are spent."""
+        most = self.runs + SHRINK_RUNS
+        return lambda: self.runs >= most
 
     def again(self, case: Case) -> Trial:
         """Run the case once more, with nothing remembered."""
