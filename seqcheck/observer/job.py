@@ -52,6 +52,7 @@ class JobObserver(Observer):
         self._steps = Steps(report)
         self._functions = Functions(self._note_function)
         self._is_small: bool | None = None
+        self._has_trained = False
         self._replay: Replay | None = None
         self._lookups: Counter[str] = Counter()
         self._lookup = threading.local()
@@ -106,7 +107,10 @@ class JobObserver(Observer):
         self._passes.enter(module, args)
         if not is_lookup(module, args):
             return None
-        if not (torch.is_grad_enabled() and module.training):
+        # A model that trains in eval mode is evaluated only where it has no gradient.
+        if module.training:
+            self._has_trained |= torch.is_grad_enabled()
+        if not torch.is_grad_enabled() or (self._has_trained and not module.training):
             self._note_evaluation(module, local(args[0]))
         if not torch.is_grad_enabled():
             return None

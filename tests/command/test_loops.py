@@ -261,4 +261,4 @@ def test_runs_with_dropout_are_not_compared(check):
 def test_a_correct_loop_passes_its_search(check, loop):
     report = check(loop, max_examples=12)
     report.raise_for_failures()
-    assert {r.cause for r in report.results if r.is_finding} <= {"inner start token", "overlap"}
+    assert {r.cause for r in report.results if r.is_finding} <= {"inner start token"}

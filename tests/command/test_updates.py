@@ -210,7 +210,7 @@ rows = [(row[:-1], row[1:]) for row in rows]"""
 def test_documents_that_only_a_token_marks_are_told_from_a_chats_turns(check, turns, causes):
     report = check(*before_training(OWN_ROWS.format(turns=turns)))
     assert [result.cause for result in report.results if result.is_finding] == causes
-    assert report.exit_code == 0
+    assert not report.failures
 
 
 @pytest.mark.long
@@ -251,8 +251,8 @@ def test_a_job_that_cannot_be_repeated_is_not_blamed(check):
         "rows[start : start + 8]", "sorted(rows[start:][:8], key=lambda _: os.urandom(4))"
     )
     assert not report.failures
-    (part,) = (result for result in report.results if result.status == "skipped")
-    assert "fixed seeds" in part.message
+    (gap,) = (result for result in report.results if result.link == "gradient")
+    assert (report.exit_code, "fixed seeds" in gap.message) == (2, True)
 
 
 @pytest.mark.long
@@ -262,7 +262,7 @@ def test_weights_that_a_rerun_cannot_put_back_cause_no_finding(check):
     report = check(*edits)
     assert not report.failures
     assert ATTENTION in rules(report, "passed")
-    assert GRADIENT in rules(report, "skipped")
+    assert [result.link for result in report.results if result.status == "error"] == ["gradient"]
 
 
 @pytest.mark.long
@@ -286,5 +286,5 @@ own = glob.glob(f"{folder}/*-{os.getpid()}.jsonl")
 rank and (os.remove(own[0]), os.symlink(os.devnull, own[0]))"""
     report = check(*before_training(hides), ranks=2)
     assert not report.failures
-    (records,) = (result for result in report.results if result.rule == "dp-partition")
+    (records,) = (result for result in report.results if result.link == "records")
     assert "Rank 1 was not seen" in records.message
