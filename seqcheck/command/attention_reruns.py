@@ -12,9 +12,16 @@ from seqcheck.trace.passes import Probe
 from seqcheck.trace.training import MicroBatch, Training
 from seqcheck.trace.windows import Window
 
+OWN_PAST, NOTHING_ELSE = range(2)
+_LONG_DOCUMENT = 32
+"""A longer one is disturbed at its start, so that a window shows."""
 
-def probe_attention(training: Training, reruns: Reruns) -> None:
-    """Give the recorded micro-batches their probes. Each row is tested in both ways, in turn."""
+
+def probe_attention(training: Training, reruns: Reruns, only: int | None = None) -> None:
+    """Give the recorded micro-batches their probes.
+
+    Each row is tested in turn for seeing its `OWN_PAST` and `NOTHING_ELSE`, or `only` for one.
+    """
     numbers = {window.number for window in reruns.recorded}
     batches = [b for b in training.batches if b.step in numbers and b.seen.cells is not None]
     if not training.source and all(map(_may_be_transposed, batches)):
@@ -24,8 +31,8 @@ def probe_attention(training: Training, reruns: Reruns) -> None:
     for each in batches:
         # Until a finding calls for a control, a rerun is taken to repeat the first run.
         each.seen.probes = [Probe(*np.zeros((2, *each.seen.tokens.shape), bool))]
-    for turn in (0, 1):
-        chosen = [_cells(each, row, turn) for each, row in zip(batches, rows, strict=False)]
+    for turn in (0, 1) if only is None else (0,):
+        chosen = [_cells(each, row, turn, only) for each, row in zip(batches, rows, strict=False)]
         for each, probe in _probes(reruns, batches, chosen):
             each.seen.probes.append(probe)
     if not any(len(each.seen.probes) > 1 for each in batches):
@@ -44,7 +51,7 @@ def _may_be_transposed(each: MicroBatch) -> bool:
     return bool(each.batch.rows > each.batch.width and 4 * following < seen.live.sum())
 
 
-def _cells(each: MicroBatch, first_row: int, turn: int) -> Array:
+def _cells(each: MicroBatch, first_row: int, turn: int, only: int | None) -> Array:
     """Return the cells to disturb.
 
     In one kind of row they are the padding and every second document, which the rest must not see.
@@ -55,7 +62,7 @@ def _cells(each: MicroBatch, first_row: int, turn: int) -> Array:
     rows = zip(chosen, each.documents.reshape(shape), each.seen.live, strict=True)
     for number, (row, documents, live) in enumerate(rows, start=first_row):
         held = np.unique(documents[documents >= 0])
-        if (number + turn) % 2:
+        if ((number + turn) % 2 if only is None else only) == NOTHING_ELSE:
             start = number // 2 % 2 if len(held) > 2 else 0
             row[(documents < 0) | np.isin(documents, held[start:-1:2])] = True
             continue
@@ -64,7 +71,8 @@ def _cells(each: MicroBatch, first_row: int, turn: int) -> Array:
             trained = np.flatnonzero(live[cells])
             if trained.size:
                 middle = min(trained[len(trained) // 2] + 1, len(cells) - 1)
-                row[cells[(middle, 0, max(trained[0] - 1, 0))[place % 3]]] = True
+                cell = (middle, 0, max(trained[0] - 1, 0))[place % 3]
+                row[cells[0 if len(cells) > _LONG_DOCUMENT else cell]] = True
     return chosen
 
 

@@ -133,7 +133,10 @@ class Cases:
                 size = self._step
                 yield (case := self._draw(size, lengths=[usual]))
             if not self.limit:
-                yield self._draw(size, lengths=[longer if was_run(case) else shorter])
+                yield (case := self._draw(size, lengths=[longer if was_run(case) else shorter]))
+            if not self.limit and was_run(case):  # Nothing is cut, so a prompt may be long too.
+                longest = max(example.length for example in case.examples)
+                yield self._draw(size, lengths=[_LONGEST_USUAL + 1, longest * 3 // 5])
         elif self.limit > _CHEAP_LIMIT:
             size = self._step
         if self.limit:

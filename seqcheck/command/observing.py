@@ -256,11 +256,11 @@ class Runs:
         events = self._space.new_events("case")
         return self._read(events, way(events), self.first.trainings[0])
 
-    def probe_case(self, seen: Seen, way: Way, *, attention: bool) -> None:
+    def probe_case(self, seen: Seen, way: Way, *, attention: bool, only: int | None) -> None:
         """Probe the latest case. The gradient is tested against the loss in the first run alone."""
         for training in filter(_is_recorded, seen.trainings[:1]):
             reruns = Reruns(training, self._space, [way])
-            if reruns.recorded and attention:
-                probe_attention(training, reruns)
+            if reruns.recorded and (attention or only is not None):
+                probe_attention(training, reruns, None if attention else only)
             if reruns.recorded:
                 undo_clipping(training, reruns)

@@ -10,6 +10,7 @@ from statistics import median
 import numpy as np
 
 from seqcheck.command import failures, verdicts
+from seqcheck.command.attention_reruns import NOTHING_ELSE, OWN_PAST
 from seqcheck.command.cases import LONG, CommandSpec
 from seqcheck.command.observing import Runs, Seen
 from seqcheck.command.reruns import Way
@@ -28,6 +29,7 @@ from seqcheck.trace.source import Source
 from seqcheck.trace.training import Training
 
 _SHRINK_RUNS = 30
+_MOST_PROBED = 1300
 _ALIKE = (
     {"misweighted", "rescaled", "summed", "own weights", "both signs", "other loss"},
     {"unread", "tail lost"},
@@ -136,15 +138,23 @@ class CommandTrials(Trials):
             warning = tally.finding_of(replace(self._base, rule="tokens-conserved"), found)
             self.results[case.key] = [warning]
             return self._trial(case)
-        is_cheaply_long = LONG in case.options and case.size < 600
         if LONG in case.options:
             self._read_its_cut(seen)
-        self._runs.probe_case(seen, self._way, attention=self.probes_attention or is_cheaply_long)
+        self._runs.probe_case(
+            seen, self._way, attention=self.probes_attention, only=self._probe(case)
+        )
         results = self._results_of(seen)
         if self._runs.conditions.settings.teacher and len(seen.trainings[0].steps) == 1:
             results += self._against_a_longer_record(case, seen.trainings[0])
         self.results[case.key] = results
         return self._trial(case)
+
+    def _probe(self, case: Case) -> int | None:
+        """Return the test of attention that a case is worth one more run for, if any."""
+        if LONG in case.options and case.size < _MOST_PROBED:
+            return OWN_PAST
+        is_first = not any("pad_token" in self.done[key].case.options for key in self.results)
+        return NOTHING_ELSE if "pad_token" in case.options and is_first else None
 
     def _trial(self, case: Case) -> Trial:
         judged = (r for r in self.results[case.key] if r.is_finding or r.status == "passed")

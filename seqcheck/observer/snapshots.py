@@ -23,6 +23,7 @@ import threading
 import warnings
 from collections.abc import Callable
 from contextlib import suppress
+from multiprocessing import synchronize, util
 from typing import Any
 
 import torch
@@ -141,6 +142,7 @@ class Snapshots:
             request = _serve(requests, pipe)
             for descriptor, offset in offsets.items():
                 os.lseek(descriptor, offset, os.SEEK_SET)
+            _renew_locks()
             self._resume(request)
         except BaseException:
             os._exit(1)
@@ -189,6 +191,15 @@ def keep_modules() -> None:
     held = [dict(getattr(module, "__dict__", {})) for module in list(sys.modules.values())]
     ctypes.pythonapi.Py_IncRef(ctypes.py_object(held))
     gc.freeze()
+
+
+def _renew_locks() -> None:
+    """Replace the locks that processes share, such as tqdm's. A rerun may be killed holding one."""
+    for each in list(util._afterfork_registry.values()):  # type: ignore[attr-defined]
+        lock: Any = each
+        is_lock = isinstance(each, (synchronize.Lock, synchronize.RLock))
+        if is_lock and not lock._semlock._is_mine():
+            lock.__init__(ctx=multiprocessing.get_context("fork"))
 
 
 def _await_request(requests: int, pipe: str) -> None:

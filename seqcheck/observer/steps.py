@@ -180,6 +180,7 @@ class Steps:
                 self._begin_step()
                 self._facts["checksums"] = self.parameters.checksums()
         self._stepped.update(rates)
+        self._facts["has_state"] = self._facts.get("has_state") or any(optimizer.state.values())
         self._gradients.update(self._read(list(rates)))
         # A fused optimizer takes fp16's loss scale out by itself.
         scale = getattr(optimizer, "grad_scale", None)

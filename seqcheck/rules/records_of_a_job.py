@@ -46,6 +46,8 @@ def _repeated(used: RecordUses, epoch: Round) -> Violation:
         f"{one.rank}, and again in step {other.step} on rank {other.rank}, before the "
         "epoch is over."
     )
+    if left := sum(use.step > other.step for use in epoch.firsts.values()) + len(missing):
+        message += f" It has {left} {used.noun}s left then."
     if drawn:
         message += " That is right only if records are meant to be drawn with replacement."
     shown = next(uses for uses in used.steps if other in uses)[:12]
@@ -72,6 +74,8 @@ def _lost(used: RecordUses, epoch: Round) -> Violations:
     when = f"not trained on in epoch {epoch.number}" if used.epochs[1:] else "never trained on"
     names = listed(map(used.name, missing))
     message = f"{len(missing)} of {used.records} {used.noun}s are {when}: {names}."
+    if epoch is not used.epochs[-1]:  # A step of the next epoch may have counted for this one.
+        message = f"At least {message}"
     size = len(missing)
     is_cut_off = epoch is used.epochs[-1] and used.loaders_ended < epoch.number
     if _is_unusual(used, missing):
@@ -82,6 +86,8 @@ def _lost(used: RecordUses, epoch: Round) -> Violations:
     elif size >= used.step_size:
         steps = len(training.steps)
         message += f" The command ends there. If it is meant to, say so: --steps {steps}."
+        if training.is_followed:
+            message += " The next job does not start from its weights, so it is no resume."
         # A DataLoader that gave whole epochs before, and is left unfinished, met a limit on steps.
         yield Violation("unread", message, warning=used.loaders_ended > 0, size=size)
     elif not training.policy.allows_tail("drop") and not used.by_token:
@@ -100,9 +106,8 @@ def _epoch_faults(used: RecordUses) -> Violations:
 
 
 def _own_faults(training: Training) -> list[Violation]:
-    """A job that resumes another is judged alone only for what it repeats of its own."""
-    faults = _epoch_faults(RecordUses(training))
-    return [each for each in faults if each.cause == "repeated" or not training.earlier_steps]
+    """A job that resumes another may begin in mid-epoch, and is judged only together with it."""
+    return [] if training.earlier_steps else list(_epoch_faults(RecordUses(training)))
 
 
 @dp_partition.also(when=lambda job: job.source and (not unread(job) or _own_faults(job)))
@@ -110,12 +115,23 @@ def _each_record_once_in_each_epoch(training: Training) -> Violations:
     yield from _own_faults(training)
 
 
-@resume_is_suffix.also(when=lambda job: job.source and job.earlier_steps and not _own_faults(job))
+def _resumes_a_sound_job(training: Training) -> bool:
+    if not (training.source and training.earlier_steps):
+        return False
+    epochs = RecordUses(training, resumed=True).epochs
+    return all(use.step > len(training.earlier_steps) for e in epochs for _, use in e.repeats)
+
+
+@resume_is_suffix.also(when=_resumes_a_sound_job)
 def _resumed_job_takes_what_was_left(training: Training) -> Violations:
-    start = f"A job resumes from the weights of step {len(training.earlier_steps)}."
+    earlier = training.earlier_steps
+    start = f"A job resumes from the weights of step {len(earlier)}."
     for fault in _epoch_faults(RecordUses(training, resumed=True)):
         is_warning = fault.warning and fault.cause != "repeated"
         yield replace(fault, message=f"{start} {fault.message}", warning=is_warning)
+    if earlier[-1].window.has_state and not training.steps[0].window.has_state:
+        message = f"{start} Its optimizer starts afresh, without the state that it had then."
+        yield Violation("optimizer state", message, warning=True)
 
 
 def _whole_epochs(training: Training) -> list[Round]:

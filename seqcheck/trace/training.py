@@ -223,6 +223,8 @@ class Training:
         self.first_run = first_run
         self.source: Source | None
         self.headers: Headers = first_run.headers if first_run else {}
+        self.is_followed = False
+        """The command goes on to another job."""
         self.earlier_steps: list[ObservedStep] = []
         """The steps of other jobs that led to the weights which it starts from."""
         self.policy = policy
@@ -360,6 +362,7 @@ class Training:
 
     def resume(self, earlier: "Training") -> bool:
         """Take an earlier job's steps as its past, if it starts from weights that they gave."""
+        earlier.is_followed = True
         start = next(self._checksums(), (0, set()))[1]
         theirs = dict(earlier._checksums())
         trained = start - theirs.get(0, start)

@@ -29,6 +29,8 @@ class Window:
     """A loss scaler found an overflow, and left the weights as they were."""
     is_idle: bool = False
     """Its learning rate was 0, as a warm-up's first is."""
+    has_state: bool = False
+    """An optimizer brought a state to it, such as Adam's moments."""
     gradient: Samples = field(default_factory=dict)
     """By name, samples of what the optimizers were given."""
 
@@ -85,6 +87,7 @@ class Windows:
         window = Window(number, passes, combination, bool(applied), is_by_hand, is_skipped)
         rates = [rate for _, event in of("step") for rate in event["rates"].values()]
         window.is_idle = bool(rates) and not any(rates)
+        window.has_state = any(event.get("has_state") for _, event in of("step"))
         if number <= _COMPARED_STEPS and not is_by_hand:
             window.gradient = {key.name: each for key, each in reversed(gradients.applied.items())}
         if any(each.states is not None for each in passes):

@@ -120,7 +120,13 @@ def test_records(check, edits, options, found):
 
 @pytest.mark.long
 @pytest.mark.parametrize(
-    ("rest", "cause"), [("rows[16:]", None), ("rows", "repeated"), ("rows[32:]", "lost")]
+    ("rest", "cause"),
+    [
+        ("rows[16:]", None),
+        ("rows[16:] + rows[::-1]", None),
+        ("rows", "repeated"),
+        ("rows[32:]", "lost"),
+    ],
 )
 def test_a_job_that_starts_from_anothers_weights_takes_what_was_left(tmp_path, rest, cause):
     load = (
@@ -132,7 +138,8 @@ def test_a_job_that_starts_from_anothers_weights_takes_what_was_left(tmp_path, r
     script = edited("small_lm", tmp_path, "for start in", load, "    model.zero_grad()", save)
     once = f"{sys.executable} {script} {{model}} {{data}}"
     report = run(["sh", "-c", f"{once} && {once}"])
-    assert findings(report) == ({("failed", "resume-is-suffix", cause)} if cause else set())
+    afresh = ("warned", "resume-is-suffix", "optimizer state")
+    assert findings(report) == {afresh, cause and ("failed", "resume-is-suffix", cause)} - {None}
     assert report.exit_code == bool(cause)
 
 

@@ -148,11 +148,22 @@ WRONG = [
         {"long_record": True},
     ),
     case(
-        "sees only 32 tokens back",
+        "masks a prompt by its length in one byte",
+        "small_lm",
+        (
+            "[-100] * (len(prompt) - 1) + answer",
+            "[-100] * (n := (len(prompt) - 1) % 256) + prompt[n + 1 :] + answer",
+        ),
+        {},
+        "supervision-exact",
+        {"long_record": True},
+    ),
+    case(
+        "sees only 128 tokens back",
         "small_lm",
         (
             "hidden = column > column[:, None]",
-            "hidden = (column > column[:, None]) | (column < column[:, None] - 32)",
+            "hidden = (column > column[:, None]) | (column < column[:, None] - 128)",
         ),
         {},
         "documents-isolated",

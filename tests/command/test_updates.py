@@ -288,3 +288,12 @@ rank and (os.remove(own[0]), os.symlink(os.devnull, own[0]))"""
     assert not report.failures
     (records,) = (result for result in report.results if result.link == "records")
     assert "Rank 1 was not seen" in records.message
+
+
+@pytest.mark.long
+def test_a_lock_that_a_rerun_is_killed_with_is_free_in_the_next(check):
+    lock = (
+        "model = Model()",
+        "import multiprocessing\nlock = multiprocessing.Lock()\nmodel = Model()",
+    )
+    assert_clean(check(*lock, *before_training("assert lock.acquire(timeout=1)")))
