@@ -74,7 +74,8 @@ def _lost(used: RecordUses, epoch: Round) -> Violations:
     when = f"not trained on in epoch {epoch.number}" if used.epochs[1:] else "never trained on"
     names = listed(map(used.name, missing))
     message = f"{len(missing)} of {used.records} {used.noun}s are {when}: {names}."
-    if epoch is not used.epochs[-1]:  # A step of the next epoch may have counted for this one.
+    if epoch is not used.epochs[-1] and used.epochs[epoch.number].carried:
+        # A step of the next epoch may have counted for this one.
         message = f"At least {message}"
     size = len(missing)
     is_cut_off = epoch is used.epochs[-1] and used.loaders_ended < epoch.number

@@ -107,7 +107,8 @@ class RecordUses:
             epoch = epochs[-1]
             units = {use.unit for use in uses}
             is_all_but_over = can_end and len(self.counts) - len(epoch.units) < self.step_size
-            if is_all_but_over and units and units <= epoch.firsts.keys():
+            is_repeat = is_all_but_over and units and units <= epoch.firsts.keys()
+            if is_repeat or (can_end and self._has_ended(epoch) and units & epoch.firsts.keys()):
                 epochs.append(epoch := Round(len(epochs) + 1, set()))
             again = [(epoch.firsts.setdefault(use.unit, use), use) for use in uses]
             again = [(first, use) for first, use in again if first is not use]
@@ -120,6 +121,12 @@ class RecordUses:
                 epoch.repeats += again if len(again) >= len(units) > 1 else []
             epochs.append(Round(len(epochs) + 1, units))
         return [epoch for epoch in epochs if epoch.steps]
+
+    def _has_ended(self, epoch: Round) -> bool:
+        """True if the latest step, after full ones, is short, as only an epoch's last is."""
+        sizes = list(map(len, epoch.steps))
+        is_even = set(sizes[:-1]) == {self.step_size} and not epoch.repeats and not self.by_token
+        return is_even and sizes[-1] < self.step_size
 
     def has_gaps(self, epoch: Round) -> bool:
         """True if records were read in file order and some in the middle were skipped.

@@ -60,7 +60,7 @@ EPOCHS = [
         "a short epoch in the middle",
         epochs("mixed(0)", "mixed(1)[:30]", "mixed(2)"),
         {},
-        ("failed", RECORDS, "repeated"),
+        ("failed", RECORDS, "lost"),
     ),
     case(
         "a repeat in the second epoch",
