@@ -253,7 +253,7 @@ class Training:
         is_traced = holds_records(steps)
         steps = self._with_layout(steps, consecutive_ids=is_traced)
         # A striped shard shows no record until it has been joined.
-        is_traced = bool(first_run.source) if first_run else is_traced or holds_records(steps)
+        is_traced = bool(first_run.source and any(steps)) if first_run else is_traced or holds_records(steps)
         source = self.source = source if is_traced else None
         self._drop_warm_up(steps)
         passes = [each for step in steps for each in step]
