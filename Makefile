@@ -77,7 +77,7 @@ ON_GPU = USE_HUB_KERNELS=0 PATH="$$($(GPU_PYTHON) -c 'import os, sys; print(os.p
 	PYTHONPATH="$(CURDIR)$(GPU_PACKAGES:%=:%)$${PYTHONPATH:+:$$PYTHONPATH}"
 
 gpu: $(if $(GPU_PACKAGES),$(UNPACKED)/.installed)
-	$(ON_GPU) timeout 450 $(GPU_PYTHON) -m seqcheck matrix matrix/one-gpu.toml --device cuda \
+	$(ON_GPU) timeout 1500 $(GPU_PYTHON) -m seqcheck matrix matrix/one-gpu.toml --device cuda \
 		--out seqcheck-results/gpu $(ARGS)
 	$(if $(findstring rehearsal,$(ARGS)),,$(ON_GPU) timeout 140 $(GPU_PYTHON) matrix/gpu/compare_kernels.py)
 

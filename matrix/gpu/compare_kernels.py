@@ -23,7 +23,7 @@ def difference(real, plain, shape):
     for kernel in (real, plain):
         out = kernel(*inputs)
         sides.append([out, *torch.autograd.grad(out, inputs, upstream)])
-    return max(float((a - b).abs().max() / a.abs().max()) for a, b in zip(*sides, strict=True))
+    return max(((a - b).abs().max() / a.abs().max()).item() for a, b in zip(*sides, strict=True))
 
 
 def packed(kernel, **options):

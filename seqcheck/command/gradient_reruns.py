@@ -24,6 +24,7 @@ _QUIET = 2.0**-14
 MOST_QUIET_STEPS = 64
 _SECONDS_TO_NAME = 10
 _RERUNS_TO_NAME = (3, 40)
+_UNEVEN = "The loss is too uneven to test the gradient against. Try float32."
 Group = list[Copy]
 
 
@@ -81,27 +82,59 @@ def probe_gradient(training: Training, reruns: Reruns) -> None:
         why = f"The gradient was not tested against the loss: {apart[0].name} is updated by hand."
         training.rerun_doubts["gradient"] = why
         return
+    doubt = _test(training, tester)
+    if doubt == _UNEVEN and tester.precision is _FULL:
+        # Kernels may multiply in less precision than their tensors have, as under TF32.
+        tester.precision = _HALF
+        doubt = _test(training, tester)
+    if doubt:
+        training.rerun_doubts["gradient"] = doubt
+
+
+def _test(training: Training, tester: "_Tester") -> str:
+    """Give the job its slopes, and return any reason to doubt them."""
     everything = [copy for group in tester.parameters for copy in group]
     slopes = tester.slopes(dict.fromkeys(tester.steps, everything))
-    if 2 * len(slopes) < len(tester.steps):
-        training.rerun_doubts["gradient"] = NOT_REPEATABLE
+    doubt = NOT_REPEATABLE if 2 * len(slopes) < len(tester.steps) else ""
     # A jump in the loss, as when a router changes its choice, does not scale with the move.
     training.slopes = [slope for slope in slopes if slope.is_right]
     wrong = [slope for slope in slopes if not slope.is_right]
     for direction in (-1, 0.5):
         doubted = {slope.step: slope for slope in wrong}
         again = tester.slopes(dict.fromkeys(doubted, everything), direction) if doubted else []
-        if doubted and not again:
-            training.rerun_doubts["gradient"] = NOT_REPEATABLE
-        wrong = [doubted[s.step] for s in again if _recurs(doubted[s.step], s, direction)]
+        doubt = NOT_REPEATABLE if doubted and not again else doubt
+        if direction > 0 and tester.precision is not _FULL and _is_offset(doubted, again):
+            again = [_beyond(slope, doubted[slope.step]) for slope in again]
+            wrong = [doubted[slope.step] for slope in again if not slope.is_right]
+        else:
+            wrong = [doubted[s.step] for s in again if _recurs(doubted[s.step], s, direction)]
         training.slopes += [slope for slope in again if slope.is_right]
+    if slopes and 2 * (len(training.slopes) + len(wrong)) <= len(slopes):
+        return doubt or _UNEVEN
     training.slopes += wrong
     if wrong:
         least = min(abs(slope.error) for slope in wrong) / 2
         groups = tester.by_group([slope.step for slope in wrong])
         training.slopes += [slope for slope in groups if abs(slope.error) > least]
-    elif slopes and 2 * len({slope.step for slope in training.slopes}) <= len(slopes):
-        training.rerun_doubts["gradient"] = "The loss is too uneven to test the gradient against."
+    return doubt
+
+
+def _is_offset(first: Mapping[int, Slope], halved: list[Slope]) -> bool:
+    """True if the loss misses its promise by as much after half the move.
+
+    Rounding does that, where an adapter's small output is added to a layer's large one.
+    """
+    shares = [
+        (s.promised - s.found) / (first[s.step].promised - first[s.step].found) for s in halved
+    ]
+    return bool(shares and 0.75 < np.median(shares) < 1.5)
+
+
+def _beyond(half: Slope, whole: Slope) -> Slope:
+    """Return what the second half of a move promised, and what it changed."""
+    promised = whole.promised - half.promised
+    found = whole.found - half.found
+    return replace(whole, promised=promised, found=found, noise=whole.noise + half.noise)
 
 
 def _recurs(first: Slope, again: Slope, direction: float) -> bool:
@@ -129,8 +162,8 @@ class _Tester:
             if window.combination.scale and _unit(window) and _has_gradients(window)
         }
         self.parameters = _parameters(training, next(iter(self.steps.values()), None))
-        self._precision = _HALF if any(step.is_half for step in training.steps) else _FULL
-        self._precision = _FP8 if training.batches[0].seen.has_fp8 else self._precision
+        self.precision = _HALF if any(step.is_half for step in training.steps) else _FULL
+        self.precision = _FP8 if training.batches[0].seen.has_fp8 else self.precision
         self._dtype = training.batches[0].seen.dtype
         self._may_inject = True
 
@@ -186,11 +219,11 @@ class _Tester:
         return {
             "names": [copy.name for copy in group if copy.rank == rank],
             "fall": direction
-            * self._precision.fall
+            * self.precision.fall
             * _unit(window)
             / max(len(parts), 1)
             / window.unclipping,
-            "longest": self._precision.longest * abs(direction),
+            "longest": self.precision.longest * abs(direction),
             "dtype": self._dtype,
             "seed": step,
         }
@@ -203,7 +236,7 @@ class _Tester:
         changes = [_by_labels(first, again, ratio), _by_values(first, again, ratio)]
         found = min(changes, key=lambda each: np.nan_to_num(abs(each - promised), nan=np.inf))
         labels = max(sum(each.live.sum() for each in first.parts), 1)
-        precision = self._precision
+        precision = self.precision
         noise = precision.rounding * _unit(first) / np.sqrt(labels) + precision.share * abs(
             promised
         )

@@ -35,7 +35,7 @@ _ALIKE = (
     {"unread", "tail lost"},
 )
 """One fault shows as any cause of such a set, by how many micro-batches and steps a case has."""
-_OF_A_WHOLE_RUN = {"never moves", "no gradient"}
+_OF_A_WHOLE_RUN = {"never moves", "no gradient", "parameters rescaled"}
 """A case of a step or two may show these by chance. A real fault shows in the first run too."""
 _CUTS: tuple[dict[str, object], ...] = (
     {},

@@ -24,6 +24,9 @@ _FEWEST_STEPS = 3
 _MOST_ELEMENTS = 24_000_000
 """Past the fewest steps, a recording ends once it has saved this many elements."""
 _LEAST_SIZE = 0.02
+_FROM_ZERO = 0.2
+"""The size that is assumed for a tensor that starts at zero, as an adapter's does. In half
+precision, the effect of a smaller move is rounded away as it is added to the layer's output."""
 
 
 class Experiment:
@@ -207,7 +210,10 @@ def _move(
         chance = torch.rand(len(part), generator=generator)
         # An element with no gradient promises nothing, and the loss must bear that out too.
         direction = -slope.sign().where(slope != 0, (chance - 0.5).sign())
-        longest = nudge["longest"] * max(float(part.square().mean().sqrt()), _LEAST_SIZE)
+        size = float(part.square().mean().sqrt())
+        longest = nudge["longest"] * (
+            _FROM_ZERO if size < _LEAST_SIZE / 4 else max(size, _LEAST_SIZE)
+        )
         fall = nudge["fall"] * (0.5 + float(chance[0]))
         length = min(abs(fall) / max(float(slope.abs().sum()), 1e-30), longest)
         length = length if slope.any() else longest / 10

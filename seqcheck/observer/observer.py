@@ -75,9 +75,9 @@ class Observer:
 
     def _backward(self, original: Any, *args: Any, **kwargs: Any) -> Any:
         """Run autograd's engine, and report the passes that it reached."""
-        if self._backward_depth:
-            return original(*args, **kwargs)
         given = dict(zip(("tensors", "grad_tensors"), args), **kwargs)
+        if self._backward_depth or _is_traced(given["tensors"]):
+            return original(*args, **kwargs)
         facts = self._before_backward(given["tensors"], given["grad_tensors"]) or {}
         self._backward_depth += 1
         try:
@@ -113,3 +113,10 @@ class Observer:
     @safely
     def _read(self, forward: Forward) -> dict[str, Any]:
         return self._passes.read(forward)
+
+
+def _is_traced(roots: tuple[Any, ...]) -> bool:
+    """True for a backward pass on tensors with no values, as in tracing flex attention."""
+    keys = torch._C._TorchDispatchModeKey
+    has_mode = any(torch._C._get_dispatch_mode(key) for key in (keys.FAKE, keys.PROXY))
+    return has_mode or any(type(root).__name__ == "FakeTensor" for root in roots)

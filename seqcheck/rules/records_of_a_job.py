@@ -212,7 +212,7 @@ def inner_start(training: Training) -> Violations:
         tokens = row[(row >= FIRST_TRACED) | np.isin(row, (BOS, EOS))]
         origins = source.origin(tokens[:-2])
         goes_on = (origins >= 0) & (source.tokens.take(origins + 1, mode="clip") == tokens[2:])
-        if (goes_on & (tokens[1:-1] == BOS)).any():
+        if (goes_on & ~source.closes[origins] & (tokens[1:-1] == BOS)).any():
             message = (
                 "With a tokenizer that adds a start token, one stands between a prompt and its "
                 "completion. Encode the completion with add_special_tokens=False. If your "

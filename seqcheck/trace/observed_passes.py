@@ -180,6 +180,9 @@ def traced(passes: Sequence[Pass], case: Case, encoding: Encoding, policy: Polic
         # The rules pass over what could not be read, and the verdict says how much that was.
         unread = each.targets.ravel() == UNKNOWN
         batch.predicts[unread] = batch.expected[unread]
+        if policy.splits:  # What follows a row's last token may be in a remainder that is dropped.
+            lasts = np.flatnonzero(~batch.continues & ~each.live.ravel())
+            batch.expected[lasts] = IGNORE
         if (positions := batch.fields.positions) is not None:
             idle = (batch.tokens == EOS) & batch.real & ~batch.continues & ~each.live.ravel()
             positions.flat[idle] = batch.due_positions[idle]

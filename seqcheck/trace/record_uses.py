@@ -57,7 +57,7 @@ class RecordUses:
             [
                 Use(unit, each.seen.rank, number if resumed else step.number)
                 for each in step.batches
-                for unit in (each.origins if self.by_token else each.examples)
+                for unit in (each.origins(source) if self.by_token else each.examples)
             ]
             for number, step in enumerate([*earlier, *training.steps], start=1)
         ]

@@ -80,11 +80,9 @@ class MicroBatch:
             for _ in range(counts[numbers == number].max())
         ]
 
-    @property
-    def origins(self) -> list[int]:
-        """The generated records' tokens among its inputs, each as often as it holds them."""
-        assert isinstance(self.batch, TracedBatch)
-        origins = self.batch.source.origin(self.seen.tokens)
+    def origins(self, source: Source) -> list[int]:
+        """Return the generated records' tokens among its inputs, each as often as it holds them."""
+        origins = source.origin(self.seen.tokens)
         return [int(origin) for origin in origins[origins >= 0]]
 
     @property
@@ -253,7 +251,11 @@ class Training:
         is_traced = holds_records(steps)
         steps = self._with_layout(steps, consecutive_ids=is_traced)
         # A striped shard shows no record until it has been joined.
-        is_traced = bool(first_run.source and any(steps)) if first_run else is_traced or holds_records(steps)
+        is_traced = (
+            bool(first_run.source and any(steps))
+            if first_run
+            else is_traced or holds_records(steps)
+        )
         source = self.source = source if is_traced else None
         self._drop_warm_up(steps)
         passes = [each for step in steps for each in step]

@@ -299,3 +299,16 @@ def test_the_model_takes_a_real_template_or_another_architecture(settings):
     words = ("trl", "sft", "--config", f"{{config:{ROOT}/examples/run/trl.yaml}}")
     settings = {"format": "conversational_prompt_completion", **settings}
     assert_clean(run(words, settings=settings, max_examples=2))
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("labels", ["F.pad(block[1:-1], (0, 1), value=-100)", "block[1:]"])
+def test_a_stream_that_drops_its_remainder_passes_every_case(search, labels):
+    stream = (
+        'texts = [json.loads(line)["text"] for line in Path(sys.argv[2]).open()]\n'
+        "ids = [token for text in texts for token in (*tokenizer.encode(text).ids, 1)]\n"
+        "blocks = torch.tensor(ids).unfold(0, 17, 16)\n"
+        f"rows = [(block[:-1], {labels}) for block in blocks]  # "
+    )
+    settings = {"format": "text", "cross_documents": True}
+    assert_clean(search("small_lm", "rows = ", stream, settings=settings, max_examples=40))

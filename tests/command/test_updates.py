@@ -297,3 +297,33 @@ def test_a_lock_that_a_rerun_is_killed_with_is_free_in_the_next(check):
         "import multiprocessing\nlock = multiprocessing.Lock()\nmodel = Model()",
     )
     assert_clean(check(*lock, *before_training("assert lock.acquire(timeout=1)")))
+
+
+IN_TF32 = """def rounded(x):
+    return x + ((x.detach().view(torch.int32) + 4096 & -8192).view(torch.float32) - x.detach())
+nn.Linear.forward = lambda layer, x: F.linear(rounded(x), rounded(layer.weight), layer.bias)"""
+TRACES = """from torch.fx.experimental.proxy_tensor import make_fx
+slope = lambda x: torch.autograd.grad(x.sin(), x, torch.ones(()))
+trace = lambda *_: make_fx(slope, tracing_mode="fake")(torch.ones((), requires_grad=True)) and None
+model.norm.register_forward_hook(trace)"""
+ADAPTED = """model.requires_grad_(False)
+for layer in [each for each in model.layers.modules() if isinstance(each, nn.Linear)]:
+    layer.a, layer.b = nn.Linear(32, 8, False), nn.Linear(8, layer.out_features, False)
+    nn.init.zeros_(layer.b.weight)
+    layer.register_forward_hook(lambda own, given, made: made + own.b(own.a(given[0])))
+optimizer = torch.optim.AdamW([p for p in model.parameters() if p.requires_grad], lr=1e-4)
+model.forward = torch.autocast("cpu", torch.bfloat16)(model.forward)"""
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("code", [IN_TF32, TRACES, ADAPTED], ids=["tf32", "traces", "adapted"])
+def test_what_a_gpu_does_beneath_a_right_job(check, code):
+    assert_clean(check(*before_training(code)))
+
+
+@pytest.mark.long
+def test_new_adapters_in_bf16_are_not_blamed_for_rounding(check):
+    adapted = ADAPTED.replace("model.layers", "model.model").replace("(32,", "(64,")
+    adapted = f"from torch import nn\n{adapted}\nbatches ="
+    report = check("batches =", adapted, "batch_size=8", "batch_size=2", loop="labels_in_model")
+    assert_clean(report)
