@@ -15,7 +15,7 @@ import trl
 
 import seqcheck
 from seqcheck.command import records
-from seqcheck.command.inputs import Inputs
+from seqcheck.command.inputs import GeneratedFiles
 from seqcheck.command.settings import Settings
 from seqcheck.command.workspace import Workspace
 from seqcheck.guarding.gradient import GradientReader
@@ -43,7 +43,7 @@ def test_a_whole_run(benchmark, record, tmp_path, name):
     """The four ways take turns, since the machine's speed wanders."""
     observed = ("--set", "records=48", "--", *COMMANDS[name])
     settings = Settings(records=48)
-    inputs = Inputs(tmp_path / "inputs", settings, 0, {})
+    inputs = GeneratedFiles(tmp_path / "inputs", settings, 0, {})
     inputs.write(records.first_case(settings, 0))
     ways = {
         "alone": Workspace(tmp_path, inputs, {}, None).filled(COMMANDS[name]),

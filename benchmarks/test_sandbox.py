@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 from seqcheck.command import execution, records
-from seqcheck.command.inputs import Inputs
+from seqcheck.command.inputs import GeneratedFiles
 from seqcheck.command.settings import Settings
 from seqcheck.command.workspace import Workspace, scratch_folder
 from seqcheck.environments.building import Environment
@@ -28,7 +28,7 @@ def seconds(words, is_protected):
     scratch = scratch_folder()
     with scratch:
         folder = Path(scratch.name, "work")
-        inputs = Inputs(folder / "inputs", Settings(), 0, {})
+        inputs = GeneratedFiles(folder / "inputs", Settings(), 0, {})
         space = Workspace(folder, inputs, {}, None)
         inputs.write(records.first_case(Settings(), 0))
         words = space.filled(words)

@@ -93,7 +93,7 @@ def spec_of(settings: Settings, first: Case) -> CommandSpec:
     return CommandSpec(options=options, inputs=Inputs(kinds=(first.kind,)))
 
 
-class Cases:
+class FurtherCases:
     """Draws a search's further cases, by what the job of the first run shows."""
 
     def __init__(

@@ -66,15 +66,16 @@ def _crashes(processes: Sequence[ObservedProcess]) -> list[Event]:
 
 def first_error(processes: Sequence[ObservedProcess]) -> str:
     """Return the first Python error in a sentence, with its traceback below, or ""."""
-    for crash in _crashes(processes):
-        text = _last_lines(crash["traceback"])
-        says = text.rpartition(f"{crash['error']}: ")[2].partition("\n")[0]
-        says = textwrap.shorten(says.partition(". ")[0], 100, placeholder=" ...")
-        says = f": {says}" if f"{crash['error']}: " in text else "."
-        return (
-            f"It raises {crash['error']} at {crash['place'].replace(':', ', line ')}{says}\n{text}"
-        )
-    return ""
+    crashes = _crashes(processes)
+    if not crashes:
+        return ""
+    error = crashes[0]["error"]
+    place = crashes[0]["place"].replace(":", ", line ")
+    text = _last_lines(crashes[0]["traceback"])
+    _, has_words, words = text.rpartition(f"{error}: ")
+    sentence = textwrap.shorten(re.split(r"\n|\. ", words)[0], 100, placeholder=" ...")
+    says = f": {quoted(sentence)}" if has_words else "."
+    return f"It raises {error} at {place}{says}\n{quoted(text)}"
 
 
 def details(ending: Ending, processes: Sequence[ObservedProcess]) -> str:

@@ -19,7 +19,7 @@ from seqcheck.trace.source import Source
 _BUILD_SECONDS = 300
 
 
-class Inputs:
+class GeneratedFiles:
     """Holds one case at a time. `variables` are those under which the command's libraries load."""
 
     def __init__(

@@ -14,7 +14,7 @@ from seqcheck.command.event_files import Events
 from seqcheck.command.execution import Command, Ending, execute
 from seqcheck.command.forks import Forks
 from seqcheck.command.gradient_reruns import probe_gradient, undo_clipping
-from seqcheck.command.inputs import Inputs
+from seqcheck.command.inputs import GeneratedFiles
 from seqcheck.command.reruns import Reruns, Way
 from seqcheck.command.settings import PROMPTS, Settings
 from seqcheck.command.workspace import Workspace, scratch_folder, sees_gpus
@@ -108,7 +108,9 @@ class Runs:
         self._scratch = scratch
         folder = Path(scratch.name, "work").resolve()
         variables = conditions.environment.variables(on_gpu=sees_gpus(conditions.device))
-        self.inputs = Inputs(folder / "inputs", conditions.settings, conditions.seed, variables)
+        self.inputs = GeneratedFiles(
+            folder / "inputs", conditions.settings, conditions.seed, variables
+        )
         self._space = Workspace(folder, self.inputs, values, conditions.steps)
         self._words = self._space.filled(words)
         for name in values.keys() - self._space.named:

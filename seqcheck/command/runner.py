@@ -44,6 +44,8 @@ from seqcheck.trace.events import ObservedProcess
 from seqcheck.trace.training import Splits, Training
 
 DEADLINE = 600.0
+_QUOTING = ("error", "skipped")
+"""The statuses of results that may quote what the command printed."""
 EAGER = "what is given to torch.compile runs uncompiled, since no hook sees inside a graph"
 
 
@@ -152,7 +154,7 @@ def run(
     results += [search.replayed(each, first.results, first.base) for each in replays]
     mask = secrets.masker()
     results = [
-        replace(r, message=mask(r.message), private=r.status == "error" and not keep_text)
+        replace(r, message=mask(r.message), private=r.status in _QUOTING and not keep_text)
         for r in results
     ]
     shown = (view for job in first.trainings[:1] for view in views.of_training(job))

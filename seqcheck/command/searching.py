@@ -5,7 +5,7 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 
-from seqcheck.command.cases import LONG, Cases, spec_of
+from seqcheck.command.cases import LONG, FurtherCases, spec_of
 from seqcheck.command.observing import Runs
 from seqcheck.command.trials import CommandTrials
 from seqcheck.command.verdicts import ON_TOKENS
@@ -73,7 +73,7 @@ class CommandSearch:
         if self.max_examples == 1:
             return
         search.examine(runs.case)
-        cases = Cases(spec, settings, runs.case, first, self.seed)
+        cases = FurtherCases(spec, settings, runs.case, first, self.seed)
 
         def coming() -> Iterator[Case]:
             yield from cases.essential(lambda case: case.key in trials.results)
@@ -118,7 +118,7 @@ class CommandSearch:
         trials = map(self._search.trials.done.__getitem__, self._search.checked)
         return [trial for trial in trials if trial.crash and not trial.case.options]
 
-    def _of_the_limit(self, cases: Cases, trials: CommandTrials) -> Iterator[str]:
+    def _of_the_limit(self, cases: FurtherCases, trials: CommandTrials) -> Iterator[str]:
         long = [t.case for t in trials.done.values() if t.real and LONG in t.case.options]
         is_stream = self.base.settings.get("cross_documents")
         if long and not (cases.limit or is_stream or self._is_refused(LONG)):

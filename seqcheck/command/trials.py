@@ -1,6 +1,7 @@
 """Runs a command on a search's cases, from a snapshot where that is sound, and judges them."""
 
 import math
+import re
 import time
 from collections.abc import Callable
 from dataclasses import replace
@@ -182,7 +183,7 @@ class CommandTrials(Trials):
             why = "Its layout cannot be read."
         else:
             return None
-        return Violation(why.partition(":")[0], why, warning=True)
+        return Violation(re.split(r":|\n", why)[0], why, warning=True)
 
     def _read_its_cut(self, seen: Seen) -> None:
         """Judge a run under the limit that it is seen to cut at, if the user has declared none."""

@@ -15,7 +15,7 @@ from typing import Any
 from seqcheck.command import reward
 from seqcheck.command.customizing import REHEARSAL
 from seqcheck.command.event_files import Events
-from seqcheck.command.inputs import Inputs
+from seqcheck.command.inputs import GeneratedFiles
 from seqcheck.core.errors import CannotCheck
 from seqcheck.environments.building import Environment
 from seqcheck.observer.startup import VARIABLE
@@ -63,7 +63,7 @@ class Workspace:
     """
 
     def __init__(
-        self, folder: Path, inputs: Inputs, values: Mapping[str, str], steps: int | None
+        self, folder: Path, inputs: GeneratedFiles, values: Mapping[str, str], steps: int | None
     ) -> None:
         self.folder = folder
         self.inputs = inputs

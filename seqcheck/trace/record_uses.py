@@ -12,7 +12,7 @@ from seqcheck.trace.training import Training
 from seqcheck.trace.vocabulary import example_name
 
 
-class Use(NamedTuple):
+class RecordUse(NamedTuple):
     unit: int
     rank: int
     step: int
@@ -25,9 +25,9 @@ class Round:
     number: int
     carried: set[int]
     """The units of a step that may have ended the epoch before, or begun this one."""
-    steps: list[list[Use]] = field(default_factory=list)
-    firsts: dict[int, Use] = field(default_factory=dict)
-    repeats: list[tuple[Use, Use]] = field(default_factory=list)
+    steps: list[list[RecordUse]] = field(default_factory=list)
+    firsts: dict[int, RecordUse] = field(default_factory=dict)
+    repeats: list[tuple[RecordUse, RecordUse]] = field(default_factory=list)
     """Each use that is neither a unit's first nor fills the last step, after that first."""
 
     @property
@@ -55,7 +55,7 @@ class RecordUses:
         earlier = training.earlier_steps if resumed else []
         self.steps = [
             [
-                Use(unit, each.seen.rank, number if resumed else step.number)
+                RecordUse(unit, each.seen.rank, number if resumed else step.number)
                 for each in step.batches
                 for unit in (each.origins(source) if self.by_token else each.examples)
             ]
