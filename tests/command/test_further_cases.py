@@ -10,7 +10,7 @@ from warm_loops import edited, run, use_forks
 
 from seqcheck import Report
 
-QUICK = {"pads with EOS, and masks it", "cuts its labels from the other end"}
+QUICK = {"pads with EOS, and masks it"}
 CHAT = {"format": "messages"}
 ROW = "    return torch.tensor(prompt + answer), torch.tensor([-100] * (len(prompt) - 1) + answer + [-100])"  # noqa: E501
 
