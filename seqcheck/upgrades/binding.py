@@ -8,7 +8,7 @@ from pathlib import Path
 
 from seqcheck.core.errors import CannotCheck
 from seqcheck.core.result import Result
-from seqcheck.upgrades.upstream import Upstream, Verdict
+from seqcheck.upgrades.upstream import Judgement, Upstream
 from seqcheck.upgrades.uses import Use, uses_in
 
 _NOT_SOURCE = ("site-packages", "node_modules", "__pycache__")
@@ -62,7 +62,7 @@ def _sources(path: Path) -> Iterator[Path]:
         yield from (Path(folder, name) for name in sorted(files) if name.endswith(".py"))
 
 
-def _finding(base: Result, file: str, use: Use, verdict: Verdict) -> Result:
+def _finding(base: Result, file: str, use: Use, verdict: Judgement) -> Result:
     name = f"{use.path}.{use.method}" if use.method else use.path
     what = "import of" if use.imported else "call to" if use.arguments else "use of"
     guard = f" It is {use.guard}." if use.guard else ""

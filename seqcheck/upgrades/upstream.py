@@ -27,7 +27,7 @@ _UNRESOLVED = (griffe.AliasResolutionError, griffe.CyclicAliasError)
 
 
 @dataclass(frozen=True)
-class Verdict:
+class Judgement:
     """Whether a use binds. It does if there is no `problem`."""
 
     problem: str | None = None
@@ -60,7 +60,7 @@ class Upstream:
                 f"The upstream cannot be read, perhaps as it needs a later Python. {error}"
             ) from None
 
-    def judge(self, use: Use) -> Verdict | None:
+    def judge(self, use: Use) -> Judgement | None:
         """Return the verdict on a use, or None if it is of other code or the source is unclear."""
         top, *parts = use.path.split(".")
         found = self.packages.get(top)
@@ -76,11 +76,13 @@ class Upstream:
                     if not _is_undeclared(found, part):
                         return None
                     if "import *" in found.source:
-                        return Verdict(f"{problem} It may be made at run time.", walked, sure=False)
-                return Verdict(problem, walked)
+                        return Judgement(
+                            f"{problem} It may be made at run time.", walked, sure=False
+                        )
+                return Judgement(problem, walked)
             found = self._resolve(member)
         if use.arguments is None:
-            return Verdict() if top in self.packages else None
+            return Judgement() if top in self.packages else None
         return None if found is None else self._call(found, use, use.arguments)
 
     def _resolve(self, member: Any) -> Any:
@@ -121,7 +123,7 @@ class Upstream:
         external = [b for b in bases if getattr(b, "canonical_path", b) not in _PLAIN_BASES]
         return len(external) == len(class_.resolved_bases) and not _wrappers(class_)
 
-    def _call(self, found: Any, use: Use, arguments: Arguments) -> Verdict | None:
+    def _call(self, found: Any, use: Use, arguments: Arguments) -> Judgement | None:
         """Return the verdict on a call to a function, a class, or a base class's method."""
         takes_self = found.is_class or "classmethod" in found.labels
         wrappers = []
@@ -145,10 +147,10 @@ class Upstream:
         takes_self &= "staticmethod" not in found.labels
         problem = _bind_error(found, arguments, takes_self)
         if problem is None:
-            return Verdict()
+            return Judgement()
         wrappers += _wrappers(found)
         doubt = f" Its decorator {wrappers[0]} may allow for that." if wrappers else ""
-        return Verdict(f"TypeError: {problem}.{doubt}", sure=not wrappers)
+        return Judgement(f"TypeError: {problem}.{doubt}", sure=not wrappers)
 
 
 def _is_undeclared(parent: Any, name: str) -> bool:
