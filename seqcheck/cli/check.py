@@ -29,7 +29,7 @@ from seqcheck.cli.common import (
     set_option,
     strict_option,
 )
-from seqcheck.command import runner
+from seqcheck.command import runner, variants
 from seqcheck.core import known_findings
 from seqcheck.core.errors import CannotCheck
 from seqcheck.core.layout import Layout, check_ranks
@@ -202,6 +202,7 @@ keep_text_option = flag("--keep-text", help="Keep your own text in the stored re
 @allow_write_option
 @allow_host_option
 @keep_text_option
+@click.option("--tokenizer", metavar="NAME", help="Show your own rows as text, with this one.")
 @require_option
 @strict_option
 @json_option
@@ -215,7 +216,7 @@ def run(command: Sequence[str], vary: Sequence[str], json_path: Path | None, **o
 
     Its changes to other files do not last, and it can publish nothing.
     """
-    name = runner.name_of(command or ["the command"])
+    name = variants.name_of(command or ["the command"])
     recording = ReportOnDisk({name: unfinished(name, kind=COMMAND)}, json_path)
     with recording, progress() as announce:
         report = runner.run(command, vary=dict(map(_values, vary)), announce=announce, **options)
@@ -234,13 +235,17 @@ def _values(text: str) -> tuple[str, list[str]]:
     return name, values.split(",")
 
 
-@click.command()
-@file_option("--config", required=True, metavar="SFT.yaml", help="TRL's config.")
+@click.command(context_settings={"allow_interspersed_args": False})
+@click.argument("command", nargs=-1, metavar="[-- COMMAND...]")
+@file_option("--config", metavar="SFT.yaml", help="In place of a command: TRL's config.")
+@pins_option
+@count_option("--gpus", help="The ranks to run a command on. Default: as few as it takes.")
+@set_option("settings", metavar="KEY=VALUE", help="Declare a command's policy, such as its loss.")
 @click.option(
     "--trainer", metavar="KIND", help="sft, dpo, kto, reward, grpo or rloo. Default: by its files."
 )
 @file_option("--accelerate", help="Accelerate's config: the layout.")
-@click.option("--data", metavar="PATH", help="A file, folder or hub name. Default: the config's.")
+@click.option("--data", metavar="PATH", help="The records: a file, a folder or a hub name.")
 @click.option("--tokenizer", metavar="NAME", help="A folder or hub name. Default: the model's.")
 @count_option("--row", "rows", multiple=True, help="Show this record, counted from 1.")
 @count_option(
@@ -250,15 +255,20 @@ def _values(text: str) -> tuple[str, list[str]]:
 @flag("--data-only", help="Check the data, and do not train the tiny model.")
 @flag("--trust-remote-code", help="Let the tokenizer run code of its own.")
 @strict_option
-@deadline_option
+@seconds_option("--deadline", help="The time for a command, or for one case of a config's job.")
 @json_option
 @keep_text_option
-def preflight(config: Path, json_path: Path | None, **options: Any) -> int:
-    """Check your own job before it runs: its config, its layout and its whole dataset.
+def preflight(
+    command: Sequence[str], config: Path | None, json_path: Path | None, **options: Any
+) -> int:
+    """Check your own job before it runs: its layout, and what it trains of each record.
 
-    It uses your tokenizer and a tiny model of your architecture, and downloads no weights.
+    Give any trainer's COMMAND as you would launch it, or a TRL config. It uses your tokenizer and
+    a tiny model of your architecture, and downloads no weights.
     """
-    report = preflighting.preflight(config, **options)
+    if bool(command) == bool(config):
+        raise CannotCheck("Give a command after `--`, or else a TRL config with --config.")
+    report = preflighting.preflight(config or command, **options)
     assert report.data is not None
     if json_path:  # Save first, since a closed pipe ends the printing.
         report.save(json_path)

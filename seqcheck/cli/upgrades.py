@@ -32,7 +32,7 @@ from seqcheck.cli.common import (
     target_option,
 )
 from seqcheck.cli.reports import allowed_for, device_of, replayable
-from seqcheck.command import runner
+from seqcheck.command import runner, variants
 from seqcheck.core import files, known_findings
 from seqcheck.core.downstream import RULE
 from seqcheck.core.errors import CannotCheck
@@ -137,7 +137,7 @@ def compare(
         unused = ("kind", "layouts", "launcher")
         if targets or any(options[name] for name in unused):
             raise CannotCheck("--command takes no target, kind, layout or launcher.")
-        replace_earlier(paths, unfinished(runner.name_of(command)))
+        replace_earlier(paths, unfinished(variants.name_of(command)))
         shared = {"seed": request.seed, "deadline": deadline, "announce": _announce, **allowed}
         run = partial(
             runner.run,

@@ -6,6 +6,7 @@ package `seqcheck_parts`, which is seqcheck's folder without its `__init__.py`.
 
 from __future__ import annotations
 
+import functools
 import json
 import os
 import sys
@@ -20,6 +21,8 @@ from ..observer.imports import after_import
 
 REHEARSAL = "SEQCHECK_REHEARSAL"
 """The variable that asks for pretended GPUs. It holds the arguments of `_rehearse`, as JSON."""
+PREFLIGHT = "SEQCHECK_PREFLIGHT"
+"""The variable that scales the job down, with the arguments of `_scale_down`."""
 
 
 def customize(site: str) -> None:
@@ -31,6 +34,8 @@ def customize(site: str) -> None:
         startup.at_startup(on_rerun=_keep_pretended_gpus)
     else:
         startup.at_startup()
+    if PREFLIGHT in os.environ:
+        _scale_down(**json.loads(os.environ[PREFLIGHT]))
     # Ours took the place of any `sitecustomize` that the environment has, so run that one too.
     spec = PathFinder.find_spec("sitecustomize", [path for path in sys.path if path != site])
     if spec and spec.loader:
@@ -43,6 +48,25 @@ def _keep_pretended_gpus() -> None:
     from ..stand_ins.gpu.patching import PRETENCE
 
     PRETENCE.used_by = PRETENCE.used_by and os.getpid()
+
+
+def _scale_down(folder: str, ranks: int, memory: int, passes: int) -> None:
+    from ..stand_ins.scaling import launchers, trainer
+    from ..tiny.copies import load_tiny_copies
+
+    @functools.cache
+    def note(what: str) -> None:
+        append(folder, "scaled", what + "\n")
+
+    def skim(_: Any) -> None:
+        from ..observer.skimming import Skim
+
+        loaders = Skim(folder, memory, passes, note).loaders
+        trainer.shorten_steps(note, loaders.read_evaluation)
+
+    launchers.start_at_most(ranks, note)
+    load_tiny_copies(folder, note)
+    after_import("torch", skim)
 
 
 def _rehearse(folder: str, gpus: int | None) -> None:

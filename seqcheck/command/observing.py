@@ -51,6 +51,8 @@ class Conditions:
     device: str | None
     gpus: int | None
     reruns: bool | None
+    variables: Mapping[str, str] = field(default_factory=dict)
+    """Further environment variables."""
 
 
 @dataclass
@@ -130,6 +132,7 @@ class Runs:
         caches = ((cache_folder() / "bytecode").resolve(),)
         access = replace(access, paths=(space.folder, *access.paths), caches=caches)
         variables = space.variables(given.environment, given.device, given.gpus, events, **observer)
+        variables |= given.variables
         return Command(self._words, variables, access, self._scratch, events.snapshots)
 
     def observe(self, then: Callable[["Runs"], None]) -> Seen:

@@ -1,5 +1,7 @@
 """What a preflight saw happen to a dataset, as plain data in its report."""
 
+from bisect import bisect_left
+from collections import Counter
 from dataclasses import dataclass, field, replace
 from typing import Literal
 
@@ -18,6 +20,8 @@ class Span:
     text: str
     weight: str = ""
     """In an observed job, what each of its tokens weighs in the update."""
+    target: str | None = None
+    """The label that is trained in this token's place, if that is another token."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -30,7 +34,7 @@ class View:
     """The text of its spans is not stored."""
 
     def without_text(self) -> "View":
-        spans = tuple(replace(span, text="") for span in self.spans)
+        spans = tuple(replace(span, text="", target=span.target and "") for span in self.spans)
         return replace(self, spans=spans, private=False)
 
 
@@ -41,6 +45,21 @@ class Bin:
     least: int
     most: int
     sequences: int
+
+
+def histogram(lengths: Counter[int], limit: int | None) -> tuple[Bin, ...]:
+    """Bin the lengths by eighths of the limit, and past that by doublings."""
+    longest = max(lengths, default=0)
+    edges = sorted({-(-(limit or max(longest, 1)) * eighth // 8) for eighth in range(1, 9)})
+    while edges[-1] < longest:
+        edges.append(2 * edges[-1])
+    counts = [0] * len(edges)
+    for length, count in lengths.items():
+        counts[bisect_left(edges, length)] += count
+    return tuple(
+        Bin(least=least + 1, most=most, sequences=count)
+        for least, most, count in zip([-1, *edges], edges, counts, strict=False)
+    )
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -68,6 +87,8 @@ class DataSummary:
     """What became of a dataset. Token counts are of one epoch, and of both sides of a pair."""
 
     records: int
+    seen: int | None = None
+    """For a command, the records whose fate is known. The counts and findings are of those."""
     source: str = ""
     max_length: int | None = None
     tokens: int = 0
@@ -77,6 +98,10 @@ class DataSummary:
     """Tokens that the model is given, and is not trained to predict."""
     cut: int = 0
     """Cut off, or in a record that the trainer drops."""
+    roles: dict[str, int] = field(default_factory=dict)
+    """The trained tokens of each role's text, and those that the `template` adds."""
+    role_sample: int | None = None
+    """The number of records on which `roles` were counted, if that is not all."""
     padding: int = 0
     batches: int = 0
     largest_batch: LargestBatch | None = None
@@ -89,6 +114,19 @@ class DataSummary:
     """What the job has that this preflight could not check."""
     private: bool = field(default=False, compare=False)
     """The text of its views, and what its notes quote, are not stored."""
+
+    @property
+    def role_shares(self) -> str:
+        """The sentence that says where the trained tokens come from, or an empty string."""
+        total = sum(self.roles.values())
+        if not self.roles.keys() - {"text", "template"}:
+            return ""
+        shares = ", ".join(f"{role} {count / total:.1%}" for role, count in self.roles.items())
+        where = f", in {self.role_sample:,} of the records" if self.role_sample else ""
+        sentence = f"Trained tokens by role{where}: {shares}."
+        if self.roles.get("user", 0) > total / 100:
+            sentence += " So the model also learns to write the user's turns."
+        return sentence
 
     def without_text(self) -> "DataSummary":
         return replace(

@@ -9,7 +9,7 @@ from math import prod
 from pathlib import Path
 from typing import Any, ClassVar, Literal, TypeVar
 
-from seqcheck.command import runner
+from seqcheck.command import variants
 from seqcheck.command.settings import Settings
 from seqcheck.core import accelerate_config, files, known_findings
 from seqcheck.core.case import Value
@@ -120,7 +120,7 @@ class Cell:
     @property
     def subject(self) -> str:
         """The name that the cell's results give to the code under test."""
-        return runner.name_of(self.command) if self.command else self.target or ""
+        return variants.name_of(self.command) if self.command else self.target or ""
 
     @property
     def searches(self) -> int:

@@ -29,16 +29,17 @@ class Tokenizers:
 
         Patch(module.PreTrainedTokenizerBase, "__init__", note)
 
-    def text_of(self, forward: Forward) -> list[list[str]] | None:
-        """Return the text of each token in a pass's first rows, or None with no tokenizer.
+    def fitting(self, ids: Any, vocabulary: int) -> Any:
+        """Return the tokenizer that has these ids, and is nearest in size to the vocabulary."""
+        found = [each for each in reversed(self._made) if len(each) > ids.max()]
+        return min(found, key=lambda each: abs(len(each) - vocabulary), default=None)
 
-        The tokenizer is the one whose size is nearest to the model's vocabulary.
-        """
+    def text_of(self, forward: Forward) -> list[list[str]] | None:
+        """Return the text of each token in a pass's first rows, or None with no tokenizer."""
         rows = forward.tokens.tolist()
-        fitting = [each for each in self._made if len(each) > forward.tokens.max()]
-        if not fitting:
+        tokenizer = self.fitting(forward.tokens, forward.vocabulary or 0)
+        if tokenizer is None:
             return None
-        tokenizer = min(fitting, key=lambda each: abs(len(each) - (forward.vocabulary or 0)))
         if tokenizer.eos_token_id is not None:  # A chat may end in any of its added tokens.
             self._emit({"event": "tokenizer", "added": list(tokenizer.added_tokens_decoder)})
         shown = [pieces(tokenizer, row) for row in rows[:_ROWS_AS_TEXT]]

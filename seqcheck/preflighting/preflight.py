@@ -1,22 +1,27 @@
 """`preflight`: from a job's files, or its trainer, to a report."""
 
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
-from seqcheck.core.data_summary import DataSummary
+from seqcheck.command.runner import masked
+from seqcheck.command.views import load_tokenizer
+from seqcheck.core.case import Value
 from seqcheck.core.errors import CannotCheck
 from seqcheck.core.files import PathLike
 from seqcheck.core.report import Report
+from seqcheck.environments.releases import pins_from
+from seqcheck.preflighting.command.launching import Launcher
 from seqcheck.preflighting.inspection import Inspection
+from seqcheck.preflighting.pinned import on_releases
 from seqcheck.report import console
 from seqcheck.search import demands
 from seqcheck.search.session import Session
-from seqcheck.targets.driver import at_least, versions
+from seqcheck.targets.driver import versions
 from seqcheck.targets.trl.trl_releases import TRL_LIBRARIES
 
 
@@ -35,54 +40,92 @@ def preflight(
     trainer: str | None = None,
     strict: bool = False,
     keep_text: bool = False,
+    pins: Iterable[str] = (),
+    gpus: int | None = None,
+    settings: Mapping[str, Value] | None = None,
 ) -> Report:
-    """Check a job before it runs. `job` is the path of a TRL config, or a trainer that is built.
+    """Check a job before it runs.
+
+    `job` is a command as a list of words, the path of a TRL config, or a trainer that is built.
 
     The options are those of `seqcheck preflight`; `data` may be a `Dataset`, and `tokenizer` one
     that is loaded. Bad input raises `CannotCheck`. Findings raise nothing until
     `raise_for_failures` is called. The report holds the data's text, and its `save` leaves that out
     unless `keep_text` is true.
     """
+    is_command = isinstance(job, list | tuple)
     from_files = isinstance(job, str | os.PathLike)
+    pinned = pins_from(pins)
+    if is_command:
+        given = {"accelerate": accelerate, "batch": batches, "rank": rank, "trainer": trainer}
+        _refuse(given | {"data-only": data_only}, "is for a TRL config, and not for a command")
+    else:
+        _refuse({"gpus": gpus, "set": settings}, "is for a command, and not for a config")
+    if not (is_command or from_files):
+        for name, value in (("tokenizer", tokenizer), ("trainer", trainer), ("pins", pinned)):
+            if value:
+                raise CannotCheck(
+                    f"{name}= is for a config. With a trainer that is built, leave it out."
+                )
+    if from_files and pinned:
+        options = {"accelerate": accelerate, "data": data, "tokenizer": tokenizer, "rank": rank}
+        options |= {"rows": [*rows], "batches": [*batches], "data_only": data_only}
+        options |= {"trust_remote_code": trust_remote_code, "deadline": deadline}
+        options |= {"trainer": trainer, "strict": strict, "keep_text": keep_text}
+        return on_releases(job, pinned, options)
     _require_libraries(from_files)
-    for name, value in (("tokenizer", tokenizer), ("trainer", trainer)):
-        if value is not None and not from_files:
-            raise CannotCheck(
-                f"{name}= is for a config. With a trainer that is built, leave it out."
-            )
     with (
         console.progress() as progress,
         TemporaryDirectory(prefix="seqcheck-") as scratch,
         ExitStack() as stack,
     ):
-        progress("importing the trainer", 0, 0)
         # Imported late: these load torch, and `--help` should not wait for that.
-        from seqcheck.preflighting.job.plan import of_files, of_trainer
-        from seqcheck.preflighting.job.summary import outcome_of
+        progress("importing the libraries", 0, 0)
         from seqcheck.preflighting.side_effects import no_side_effects, single_process
 
         inspection = Inspection(Path(scratch), progress, runs=not data_only)
         stack.enter_context(no_side_effects(inspection))
-        if from_files:
-            stack.enter_context(single_process())
-            plan = of_files(
-                job, inspection, accelerate, data, tokenizer, trainer, trust_remote_code
-            )
+        if is_command:
+            from seqcheck.preflighting.command.check import CommandCheck
+
+            if isinstance(tokenizer, str | os.PathLike):
+                tokenizer = load_tokenizer(str(tokenizer), trust_remote_code)
+            results, summary = CommandCheck(
+                launcher=Launcher.of(job, inspection, pinned, gpus, settings or {}, deadline),
+                inspection=inspection,
+                data=data and str(data),
+                tokenizer=tokenizer,
+                rows=[*rows],
+            ).outcome()
+            results = masked(results, keep_text)
         else:
-            plan = of_trainer(job, inspection, accelerate, data)
-        if plan:
-            session = stack.enter_context(Session(deadline=deadline, progress=progress))
-            results, summary = outcome_of(plan, session, [*rows], [*batches], rank)
-        else:
-            results = inspection.results
-            unchecked = ("the data and the job, until TRL can load the records",)
-            summary = DataSummary(records=0, notes=tuple(inspection.notes), unchecked=unchecked)
+            from seqcheck.preflighting.job.plan import of_files, of_trainer
+            from seqcheck.preflighting.job.summary import outcome_of, without_a_plan
+
+            if from_files:
+                stack.enter_context(single_process())
+                plan = of_files(
+                    job, inspection, accelerate, data, tokenizer, trainer, trust_remote_code
+                )
+            else:
+                plan = of_trainer(job, inspection, accelerate, data)
+            if plan:
+                session = stack.enter_context(Session(deadline=deadline, progress=progress))
+                results, summary = outcome_of(plan, session, [*rows], [*batches], rank)
+            else:
+                results, summary = without_a_plan(inspection)
     results = [replace(result, private=not keep_text) for result in results]
     return Report(
         results=demands.apply(results, (), strict),
         data=replace(summary, private=not keep_text),
         strict=strict,
     )
+
+
+def _refuse(options: Mapping[str, object], why: str) -> None:
+    for name, value in options.items():
+        if value:
+            raise CannotCheck(f"--{name} {why}.")
 
 
 def _require_libraries(needs_trl: bool) -> None:
@@ -93,6 +136,3 @@ def _require_libraries(needs_trl: bool) -> None:
                 f"preflight needs {name}, which is not installed. Install seqcheck with its [hf] "
                 "extra."
             )
-    # Before 1.0.0, TRL cut some batches only in the training step, which the data pass skips.
-    if needs_trl and not at_least("trl", "1.0.0"):
-        raise CannotCheck(f"preflight needs trl 1.0 or later, and this is {found['trl']}.")

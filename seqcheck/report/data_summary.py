@@ -23,11 +23,12 @@ def show(report: Report, data: DataSummary) -> None:
     """
     _show_verdict(report, data)
     if data.records:
-        echo(Styled(f"{data.records:,} records from {data.source}", bold=True))
-        if data.tokens:
-            _show_tokens(data)
-            _show_histogram(data)
-        show_views(data.views)
+        part = "" if data.seen in (None, data.records) else f"{data.seen:,} of "
+        echo(Styled(f"{part}{data.records:,} records from {data.source}", bold=True))
+    if data.tokens:
+        _show_tokens(data)
+        _show_histogram(data)
+    show_views(data.views)
     echo()
     terminal.show_findings(report.results)
     for suggestion in data.suggestions:
@@ -57,7 +58,7 @@ def _show_verdict(report: Report, data: DataSummary) -> None:
         wrapped(f"  - {finding.status} in {finding.target}: {summary}")
     if more := findings[MOST_LISTED:]:
         echo(f"  - And {len(more)} more, below.")
-    for note in data.notes:
+    for note in filter(None, (data.role_shares, *data.notes)):
         wrapped(f"  Note: {note}")
     echo()
 
@@ -103,6 +104,8 @@ def show_views(views: Sequence[View]) -> None:
         for span, weight in zip(view.spans, weights, strict=True):
             margin = f"  {span.role:<8}{span.tokens:>6,}  {weight:<{max(map(len, weights))}}"
             text = _escaped(span.text)
+            if span.target is not None:
+                text += f"  <- its label is {_escaped(span.target) or 'another token'}"
             for line in textwrap.wrap(text, WIDTH - len(margin), drop_whitespace=False) or [""]:
                 echo(margin, Styled(line, _COLOURS.get(span.role)))
                 margin = " " * len(margin)

@@ -37,6 +37,9 @@ def _of_preflight(report: Report) -> Iterator[str]:
         yield f"Read {plural(len(grouped(report.warnings)), 'warning')} before you launch."
     else:
         yield "Nothing failed or warned."
+    data = report.data
+    if data and data.seen and data.seen < data.records:
+        yield f"Only {data.seen:,} of {data.records:,} records were seen."
 
 
 def _of_run(report: Report) -> Iterator[str]:

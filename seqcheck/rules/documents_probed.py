@@ -6,7 +6,8 @@ from seqcheck.core.observation import Array
 from seqcheck.core.step import Step
 from seqcheck.rules.boundaries_consistent import run_together_hint
 from seqcheck.rules.documents_isolated import documents_isolated
-from seqcheck.rules.violation import Violation, Violations, at, first
+from seqcheck.rules.violation import Violation, Violations, at, first, in_records
+from seqcheck.trace.dataset import Deliveries
 from seqcheck.trace.passes import Probe
 from seqcheck.trace.traced import TracedBatch
 from seqcheck.trace.training import MicroBatch, ObservedStep, Training
@@ -188,3 +189,12 @@ def _seeming_documents_are_apart(training: Training) -> Violations:
                 )
                 yield Violation("unmarked documents", message, warning=True)
                 return
+
+
+@documents_isolated.also()
+def _records_in_a_row_are_apart(deliveries: Deliveries) -> Violations:
+    text = (
+        "they share a row, and no position, mask or offset marks where one ends. So each attends "
+        "to those before it. If that is meant, declare it: --set cross_documents=true."
+    )
+    yield from in_records(deliveries.run_together, "unmarked documents", text)

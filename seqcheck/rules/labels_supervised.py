@@ -115,7 +115,7 @@ def _each_record_has_a_target(records: Records) -> Violations:
     kept = records.having(RecordFlag.KEPT)
     overlong = records.having(RecordFlag.OVERLONG)
     reasons = {
-        f"longer than max_length={records.policy.limit}": untrained & overlong,
+        f"longer than {records.limit}": untrained & overlong,
         "dropped by the trainer": ~kept,
         "kept in the batches all the same": untrained & kept,
     }

@@ -120,7 +120,7 @@ def _each_record_ends_once(records: Records) -> Violations:
         unended = having(RecordFlag.NO_END)
         text = "no end token is trained on at the end, so they do not teach the model to stop."
         reasons = {
-            f"cut off by max_length={records.policy.limit}": truncated,
+            f"cut off by {records.limit}": truncated,
             "missing or masked": unended & ~truncated,
         }
         yield from in_records(truncated | unended, "no end token", text, reasons)

@@ -10,7 +10,8 @@ from seqcheck.core.explain import listed
 from seqcheck.rules.data_order import ENOUGH_TO_SHUFFLE, order_follows_seed, resume_is_suffix
 from seqcheck.rules.dp_partition import dp_partition
 from seqcheck.rules.evaluation import evaluation_held_out
-from seqcheck.rules.violation import Violation, Violations
+from seqcheck.rules.violation import Violation, Violations, in_records
+from seqcheck.trace.dataset import Deliveries
 from seqcheck.trace.record_uses import RecordUses, Round
 from seqcheck.trace.table import lines
 from seqcheck.trace.training import ObservedStep, Training
@@ -220,3 +221,10 @@ def inner_start(training: Training) -> Violations:
             )
             yield Violation("inner start token", message, warning=True)
             return
+
+
+@dp_partition.also(when=lambda deliveries: deliveries.repeated is not None)
+def _each_record_comes_once(deliveries: Deliveries) -> Violations:
+    assert deliveries.repeated is not None
+    text = "they are trained on more than once in an epoch."
+    yield from in_records(deliveries.repeated, "repeated", text)

@@ -244,7 +244,7 @@ def truncation_per_example(run: Run) -> Violations:
 def _records_that_are_truncated(records: Records) -> Violations:
     part = "start" if records.policy.truncation_mode == "keep_end" else "end"
     truncated = records.having(RecordFlag.OVERLONG | RecordFlag.TRAINED)
-    text = f"the {part} is cut off by max_length={records.policy.limit}."
+    text = f"the {part} is cut off by {records.limit}."
     yield from in_records(truncated, "cut", text)
 
 

@@ -78,8 +78,7 @@ def pairs_aligned(run: Run) -> Violations:
 def _sides_differ(records: Records) -> Violations:
     same = records.having(RecordFlag.SAME_SIDES)
     equal = records.having(RecordFlag.EQUAL_SIDES | RecordFlag.TRAINED) & ~same
-    limit = f"max_length={records.policy.limit}"
-    text = f"chosen and rejected are equal once they are cut to {limit}, and teach nothing."
+    text = f"chosen and rejected are equal once they are cut to {records.limit}, and teach nothing."
     yield from in_records(equal, "equal", text)
     text = "chosen and rejected are the same to begin with, and teach nothing."
     yield from in_records(same, "identical", text)

@@ -26,6 +26,8 @@ class Access:
     hosts: tuple[tuple[str, int | None], ...] = ()
     caches: tuple[Path, ...] = ()
     """Folders to which the command may add files, beside the usual caches of downloads."""
+    replaced: tuple[tuple[Path, Path], ...] = ()
+    """Files, each with another that a private view shows in its place."""
 
     @classmethod
     def of(cls, paths: Iterable[PathLike], hosts: Iterable[str]) -> "Access":

@@ -63,6 +63,8 @@ class Sandbox:
             variables |= libraries.builds_in(self._scratch)
         if self._has_view:
             self._view = self._build_view(words)
+            for file, other in self._access.replaced:
+                self._view.replace(file, other)
         ours, theirs = socket.socketpair()
         # The listener starts first, since a program that cannot be loaded must be allowed to exit.
         listening = Thread(target=self._listen, args=(ours,), daemon=True)

@@ -61,6 +61,10 @@ class PrivateView:
         for path in sorted(filter(os.path.exists, writable)):
             self._bind(path)
 
+    def replace(self, file: Path, other: Path) -> None:
+        """Show `other` in place of a file."""
+        linux.call("mount", other, self._inside(file), None, _MS_BIND, None)
+
     def enter(self) -> None:
         """Give this process, and all that it starts, the view."""
         folder = os.getcwd()

@@ -6,11 +6,12 @@ from functools import cache
 from typing import Any
 
 from seqcheck.core.errors import Unsupported
-from seqcheck.tiny.config_sizes import tiny_fields
-from seqcheck.tiny.models import fixed_seed, model_of, tiny_model
-from seqcheck.trace.vocabulary import FIRST_TRACED
+from seqcheck.tiny.config_sizes import Tokens, sizes_to_try
+from seqcheck.tiny.models import VOCABULARY, fixed_seed, model_of, tiny_model
+from seqcheck.trace.vocabulary import BOS, EOS, FIRST_TRACED, PAD, UNK
 
 MOST_PARAMETERS = 6_000_000
+_TOKENS = Tokens(VOCABULARY, {"pad": PAD, "bos": BOS, "eos": EOS}, UNK)
 
 
 @cache
@@ -76,14 +77,8 @@ def _candidates(
     if text is whole or not (text_only or own or type(whole) in MODEL_FOR_CAUSAL_LM_MAPPING):
         configs = [whole]
     for config in configs:
-        for repeats in (1, 2):  # Layers that share their weights come in twos at least.
-            sizes = tiny_fields(config, heads, is_default=own is None, repeats=repeats)
-            sizes["model_type"] = config.model_type
-            yield sizes
-        if "num_key_value_heads" in sizes:  # Some kinds of layer double the KV heads.
-            yield sizes | {"num_key_value_heads": heads // 2}
-        if own:  # Scaled RoPE may list a factor for each dimension. Dropping it moves no boundary.
-            yield {name: value for name, value in sizes.items() if not name.startswith("rope_")}
+        for sizes in sizes_to_try(config, heads, is_default=own is None, tokens=_TOKENS):
+            yield sizes | {"model_type": config.model_type}
 
 
 @fixed_seed()

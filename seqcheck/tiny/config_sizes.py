@@ -1,12 +1,13 @@
-"""Shrinks a transformers config to a tiny model's, by rules on the names of its fields."""
+"""Shrinks a transformers config to a tiny model's, by rules on the names of its fields.
+
+A command's processes import this file, so it imports nothing of seqcheck's.
+"""
 
 import inspect
 import re
+from collections.abc import Iterator
 from importlib import import_module
-from typing import Any
-
-from seqcheck.tiny.models import VOCABULARY
-from seqcheck.trace.vocabulary import BOS, EOS, PAD, UNK
+from typing import Any, NamedTuple
 
 Fields = dict[str, Any]
 HEAD = 8
@@ -25,14 +26,24 @@ _ALWAYS = {
 }  # fmt: skip
 _CAUSAL = {"is_decoder": (False, True), "causal": (False, True), "attn_type": ("bi", "uni")}
 """For each field, the value that lets a model see ahead, and the one that makes it causal."""
-_TOKENS = {"pad": PAD, "bos": BOS, "eos": EOS}
+_ROPE_LISTS = ("short_factor", "long_factor")
+_OF_TOKENS = re.compile(r".*vocab.*|.*_token_(id|index)")
+
+
+class Tokens(NamedTuple):
+    """A vocabulary to put in place of the config's own."""
+
+    size: int
+    ids: dict[str, int]
+    """Those of `pad`, `bos` and `eos`."""
+    other: int
+    """The id of any other special token."""
 
 
 def _numbers(heads: int) -> dict[str, int]:
     """Map patterns of field names to tiny sizes. The first that matches a whole name counts."""
     width = HEAD * heads
     return {
-        r".*vocab.*": VOCABULARY,
         r".*(experts_per_tok(en)?|moe_(top_?)?k)|top_k_experts": 2,
         r".*shared_experts?|(.*_)?n_groups?|topk_group|num_expert_group|indexer_kv_heads": 1,
         r".*experts|zero_expert_num": 4,
@@ -54,7 +65,25 @@ def _numbers(heads: int) -> dict[str, int]:
     }
 
 
-def tiny_fields(config: Any, heads: int, *, is_default: bool, repeats: int = 1) -> Fields:
+def sizes_to_try(
+    config: Any, heads: int, *, is_default: bool, tokens: Tokens | None
+) -> Iterator[Fields]:
+    """Yield arguments for the config's class, the most faithful first.
+
+    With no `tokens`, the config keeps its own vocabulary.
+    """
+    for repeats in (1, 2):  # Layers that share their weights come in twos at least.
+        sizes = _tiny_fields(config, heads, is_default, tokens, repeats)
+        yield sizes
+    if "num_key_value_heads" in sizes:  # Some kinds of layer double the KV heads.
+        yield sizes | {"num_key_value_heads": heads // 2}
+    if not is_default:
+        yield {name: value for name, value in sizes.items() if not name.startswith("rope_")}
+
+
+def _tiny_fields(
+    config: Any, heads: int, is_default: bool, tokens: Tokens | None, repeats: int
+) -> Fields:
     """Return the arguments for the config's class that give a tiny model of the same kind.
 
     Fields that hold no size keep their values. A default config stands for all checkpoints, so it
@@ -62,22 +91,24 @@ def tiny_fields(config: Any, heads: int, *, is_default: bool, repeats: int = 1) 
     `repeats` times.
     """
     stored = config.to_dict()
-    fields = _unusual(config) | _sized(stored, heads)
+    fields = _unusual(config) | _sized(stored, heads) | _of_tokens(stored, tokens)
     for name, part in vars(config).items():
         if hasattr(part, "to_diff_dict"):
             named = {"model_type": part.model_type} if part.model_type else {}
-            fields[name] = named | tiny_fields(part, heads, is_default=is_default, repeats=repeats)
+            fields[name] = named | _tiny_fields(part, heads, is_default, tokens, repeats)
     fields |= _fewer_layers(stored | fields, stored, heads, repeats)
     source = modeling_source(config)
     if "vocab_size" in stored and "mrope_section" in source:
         fields |= _rope_by_axis(stored | fields)
-    if is_default:
+    if not is_default:
+        fields |= _rope_factors(stored)
+    elif tokens:
         if "text_config" in stored:
             # Checkpoints have these fields, so the model reads them though its config lacks them.
             read = re.findall(r"self\.config\.(\w+_token_id|vocab_size)\b", source)
-            fields |= _sized({name: 2 for name in read if not hasattr(config, name)}, heads)
+            fields |= _of_tokens({name: 2 for name in read if not hasattr(config, name)}, tokens)
         if stored.get("vocabulary_map", {}) is None:
-            fields["vocabulary_map"] = {"<image>": UNK}
+            fields["vocabulary_map"] = {"<image>": tokens.other}
         for name, (off, on) in _CAUSAL.items():
             if vars(config).get(name) == off and f"config.{name}" in source:
                 fields[name] = on
@@ -102,23 +133,49 @@ def _unusual(config: Any) -> Fields:
 
 
 def _sized(stored: Fields, heads: int) -> Fields:
-    """Return new values for the fields that hold a size, a token id or a source of noise."""
+    """Return new values for the fields that hold a size or a source of noise."""
     numbers = _numbers(heads)
     fields: Fields = {}
     for name, value in stored.items():
         size = next((size for rule, size in numbers.items() if re.fullmatch(rule, name)), None)
         if name in _ALWAYS:
             fields[name] = _ALWAYS[name]
-        elif re.search(r"_token_(id|index)$", name) and value is not None:
-            fields[name] = _TOKENS.get(name.partition("_")[0], UNK)
         elif _NOISE.search(name) and type(value) is float:
             fields[name] = 0.0
-        elif size is None:
+        elif size is None or _OF_TOKENS.fullmatch(name):
             continue
         elif (type(value) is int and value > 1) or (value is None and _NEEDED.fullmatch(name)):
             fields[name] = size
         elif isinstance(value, list):
             fields[name] = [size] * len(value)
+    return fields
+
+
+def _of_tokens(stored: Fields, tokens: Tokens | None) -> Fields:
+    """Return the values of the fields that hold a vocabulary's size or a token id."""
+    own = {name: value for name, value in stored.items() if _OF_TOKENS.fullmatch(name)}
+    if tokens is None:
+        return own
+    fields: Fields = {}
+    for name, value in own.items():
+        if "vocab" not in name and value is not None:
+            fields[name] = tokens.ids.get(name.partition("_")[0], tokens.other)
+        elif type(value) is int and value > 1:
+            fields[name] = tokens.size
+        elif isinstance(value, list):
+            fields[name] = [tokens.size] * len(value)
+    return fields
+
+
+def _rope_factors(stored: Fields) -> Fields:
+    """Scaled RoPE may list a factor for each pair of a head's dimensions."""
+    fields: Fields = {}
+    for name in ("rope_parameters", "rope_scaling"):
+        rope = stored.get(name) or {}
+        share = (stored | rope).get("partial_rotary_factor") or 1
+        pairs = int(HEAD * share) // 2
+        if listed := {key: rope[key][:pairs] for key in rope if key in _ROPE_LISTS}:
+            fields[name] = rope | listed
     return fields
 
 

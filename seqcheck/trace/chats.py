@@ -115,7 +115,7 @@ class ChatReader:
             answer = [{"role": "assistant", "content": answer}]
             render = _joined
         else:
-            render = self._renderer(record.get("chat_template_kwargs") or {})
+            render = self.renderer(record.get("chat_template_kwargs") or {})
         messages: list[Any] = [*prompt, *answer]
         twin = Twin(messages, tools, self.tags)
         text = render(messages, tools)
@@ -152,7 +152,7 @@ class ChatReader:
         )
         if not self.generates:
             return chat
-        turns = self._turns(chat, messages, twin, lambda i: render(messages[:i], tools, True))
+        turns = self.turns(chat, messages, twin.tags, lambda i: render(messages[:i], tools, True))
         return replace(chat, turns=tuple(turns))
 
     def _inner_markup(self, twin: Twin) -> Iterator[str]:
@@ -167,7 +167,7 @@ class ChatReader:
     def _knows(self, role: str) -> bool:
         return role in USUAL_ROLES or f"'{role}'" in self.source or f'"{role}"' in self.source
 
-    def _renderer(self, arguments: Mapping[str, Any]) -> Render:
+    def renderer(self, arguments: Mapping[str, Any]) -> Render:
         def render(messages: list[Message], tools: Any, for_inference: bool = False) -> str:
             template = None if for_inference else self.template
             options = {"chat_template": template, "tools": tools, **arguments, "tokenize": False}
@@ -176,9 +176,14 @@ class ChatReader:
 
         return render
 
-    def _turns(
-        self, chat: Chat, messages: list[Message], twin: Twin, prompt_for: Callable[[int], str]
+    def turns(
+        self,
+        chat: Chat,
+        messages: list[Message],
+        tags: Mapping[int, list[str]],
+        prompt_for: Callable[[int], str | None],
     ) -> Iterator[Turn]:
+        """Yield the assistant's turns. `tags` are those in each message's own text."""
         for index, message in enumerate(messages):
             if message["role"] != "assistant":
                 continue
@@ -205,7 +210,7 @@ class ChatReader:
                 prompt_ids=self._prompt_ids(chat, prompt),
                 own=own,
                 around=(before, after),
-                tags=tuple(twin.tags.get(index, ())),
+                tags=tuple(tags.get(index, ())),
                 is_last=index == len(messages) - 1,
                 is_empty=not mine and not message.get("tool_calls"),
                 is_null=message.get("content") is None,

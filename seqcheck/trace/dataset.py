@@ -40,10 +40,29 @@ class Records:
     knows_ends: bool
     """The end tokens are known, and the records should end in one."""
     vocabulary: int | None
+    is_limit_inferred: bool = False
+    """The policy's limit is only the length of the longest document that was seen."""
+
+    @property
+    def limit(self) -> str:
+        """What a message calls the length limit."""
+        if self.is_limit_inferred:
+            return f"the job's limit, which lets {self.policy.limit or 0:,} tokens through"
+        return f"max_length={self.policy.limit}"
 
     def having(self, flags: RecordFlag) -> Array:
         """Return whether each record has all of these flags."""
         return np.asarray(self.flags & flags.value == flags.value)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Deliveries:
+    """How each record reaches the model, where it was found in the rows by its text."""
+
+    repeated: Array | None
+    """Whether it comes more often in one epoch than the data holds it. None if that is unknown."""
+    run_together: Array
+    """Whether it shares a row with another, and nothing in the batch marks where they part."""
 
 
 @dataclass(frozen=True, kw_only=True)

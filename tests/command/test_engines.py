@@ -6,7 +6,8 @@ import pytest
 from verdicts import assert_clean, finding, rules
 from warm_loops import TORCHRUN, edited
 
-from seqcheck.command.runner import EAGER, run
+from seqcheck.command.runner import run
+from seqcheck.command.variants import EAGER
 
 pytestmark = pytest.mark.long
 JUDGED = {"supervision-exact", "documents-isolated", "gradient-matches", "dp-partition"}

@@ -53,8 +53,8 @@ def hints_of(kind: str) -> dict[str, Any]:
 
 
 def run_command(command: str, path: Path) -> str:
-    """Return the `seqcheck run` command for a job that preflight cannot check."""
-    return f"seqcheck run --steps 2 -- {command.format(shlex.quote(str(path)))}"
+    """Return the preflight of the command, for a job whose config alone cannot be checked."""
+    return f"seqcheck preflight --data YOUR_DATA -- {command.format(shlex.quote(str(path)))}"
 
 
 def kinds_of(path: Path, given: Mapping[str, Any], chosen: str | None) -> tuple[str, ...]:
@@ -126,8 +126,8 @@ def other_trainer(path: Path, name: str, why: str) -> CannotCheck:
     """Return the error for a job of a TRL trainer that preflight cannot run."""
     command = f"trl {name.lower()}" if _has_command(name) else "python YOUR_SCRIPT.py"
     return CannotCheck(
-        f"{path} is for {name}, since {why}. Preflight takes {', '.join(NAMES.values())} jobs; if "
-        f"it is one of those, say which with --trainer. Otherwise check it as it runs:\n"
+        f"{path} is for {name}, since {why}. --config takes {', '.join(NAMES.values())} jobs; "
+        f"if it is one of those, say which with --trainer. Otherwise give its command:\n"
         f"  {run_command(command + ' --config {}', path)}"
     )
 
@@ -139,8 +139,8 @@ def _refuse_other_frameworks(path: Path, given: Mapping[str, Any]) -> None:
         is_for_trl = "model_name_or_path" in given and given.keys() & {"dataset_name", "datasets"}
         if found[1:] and not is_for_trl:
             raise CannotCheck(
-                f"{path} is a config of {name}, not of TRL: it has {', '.join(found)}. Check it as "
-                f"it runs:\n  {run_command(command, path)}"
+                f"{path} is a config of {name}, not of TRL: it has {', '.join(found)}. "
+                f"Give preflight its command:\n  {run_command(command, path)}"
             )
 
 

@@ -74,7 +74,9 @@ def read(path: files.PathLike, inspection: Inspection, trainer: str | None = Non
     if removed := [key for key in given if key in gone]:
         releases = " and ".join(f"{n} {v}" for n, v in versions("trl", "transformers").items())
         heading = f"TRL stops on keys that {releases} no longer have: {', '.join(removed)}."
-        inspection.stop("removed keys", "\n".join([heading, *map(removed_keys.remedy, removed)]))
+        older = "If the job will run on older releases, name them: --with trl==VERSION."
+        remedies = map(removed_keys.remedy, removed)
+        inspection.stop("removed keys", "\n".join([heading, *remedies, older]))
     # Check the rest of the config as it will be once the removed keys are renamed.
     for key in removed:
         value = given.pop(key)

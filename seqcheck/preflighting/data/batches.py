@@ -10,7 +10,7 @@ import numpy as np
 from seqcheck.core.errors import CannotCheck
 from seqcheck.core.observation import Array
 from seqcheck.guarding.trainer import has_stock_collator, scores_sequences
-from seqcheck.preflighting.data.documents import Documents
+from seqcheck.preflighting.documents import Documents
 from seqcheck.trace.grid import Misaligned
 from seqcheck.trace.untraced import Context, UntracedBatch, read_untraced
 

@@ -1,40 +1,25 @@
-"""Applies the rules on conversations to a dataset.
-
-Reading a conversation takes several renderings, where the trainer takes one. A template treats
-records of one shape alike, so only a few of each shape are read. If those few differ in what they
-break, every record of that shape is read.
-"""
+"""Reads the conversations of a dataset that a TRL trainer has prepared."""
 
 import re
 from collections.abc import Hashable, Mapping
-from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 
-from seqcheck.core.chat import Endings, Masking
+from seqcheck.core.chat import Chat, Endings, Masking
 from seqcheck.preflighting.data.dataset_scan import DatasetScan
-from seqcheck.preflighting.data.preparation import RECORD
-from seqcheck.rules.judge import Verdicts, judge
-from seqcheck.rules.rule import all_rules
+from seqcheck.preflighting.documents import RECORD
+from seqcheck.preflighting.matching.matcher import Matcher, trained_by_role
+from seqcheck.preflighting.matching.messages import named_columns
+from seqcheck.preflighting.matching.spelling import Spelling
 from seqcheck.trace.chats import ChatReader
 
-SAMPLE = 4
-"""Records of each shape that are read: the first, the last, and some between."""
+ROLE_SAMPLE = 1000
+"""The records on which the trained tokens of each role are counted."""
 _COLUMNS = (
     "prompt", "completion", "chosen", "rejected", "messages", "tools", "chat_template_kwargs",
     "system",
 )  # fmt: skip
-
-
-@dataclass(frozen=True)
-class Reading:
-    """What one row was found to break. Readings with the same faults are equal."""
-
-    faults: set[tuple[str, str]]
-    """The rule and the cause of each."""
-    is_wordless: bool
-    verdicts: Verdicts = field(compare=False)
 
 
 class Conversations:
@@ -44,10 +29,6 @@ class Conversations:
         trainer = scan.trainer
         self.scan = scan
         self.kind = kind
-        self.rules = all_rules()
-        self.read = 0
-        self.unread = 0
-        """Records that were judged by others of their shape."""
         self.text_field = getattr(trainer.args, "dataset_text_field", "text")
         uncut = scan.prepared.uncut
         names = {RECORD, self.text_field, *_COLUMNS} & set(uncut.column_names)
@@ -61,46 +42,32 @@ class Conversations:
         self.reader = ChatReader(scan.tokenizer, template, endings, masking, generates=has_answers)
 
     def judge_all(self) -> None:
-        shapes, numbers = self._shapes()
-        by_shape = np.argsort(shapes, kind="stable")
-        for rows in np.split(by_shape, np.flatnonzero(np.diff(shapes[by_shape])) + 1):
-            sample = np.unique(rows[np.linspace(0, len(rows) - 1, SAMPLE).astype(int)]).tolist()
-            first, *others = map(self._read, sample)
-            if all(other == first for other in others):
-                self._note(first, numbers[rows].tolist())
-                self.unread += len(rows) - len(sample)
-            else:
-                self.read -= len(sample)
-                for row in rows.tolist():
-                    self._note(self._read(row), [int(numbers[row])])
+        self.scan.chats.judge(*self._shapes(), self._read)
 
-    def _note(self, reading: Reading, records: list[int]) -> None:
-        if reading.is_wordless:
-            self.scan.wordless += records
-        for rule, violations in reading.verdicts.items():
-            for violation in violations:
-                fault = self.scan.on_chats.note(rule, violation)
-                fault.records.update(records)
-                fault.violation = min(fault.violation, violation, key=lambda one: one.records)
-
-    def _read(self, index: int) -> Reading:
+    def roles(self) -> tuple[dict[str, int], int]:
+        """Return the trained tokens of each role, and on how many records they were counted."""
         scan = self.scan
-        scan.progress("reading conversations", self.read + self.unread, len(self.rows))
+        rows = np.unique(np.linspace(0, len(self.rows) - 1, ROLE_SAMPLE).astype(int)).tolist()
+        records = self.rows.select(rows).to_list()
+        documents = scan.documents_of(scan.uncut[rows]).packed(scan.policy)
+        spelling = Spelling(scan.tokenizer)
+        columns = named_columns(records[0])
+        if columns is None or not self.reader.generates:
+            return {}, 0
+        matches = Matcher(records, columns, spelling, self.reader.endings.turn).matches(documents)
+        return trained_by_role(matches, documents), len(rows)
+
+    def _read(self, index: int) -> list[Chat]:
+        scan = self.scan
+        scan.progress("reading conversations", scan.chats.read + scan.chats.unread, len(self.rows))
         row = self.rows[index]
         made = scan.documents_of(scan.uncut[index : index + 1])
-        chats = [
+        return [
             self.reader.read(
                 row[RECORD], row, *side, made.tokens[a:b].tolist(), made.labelled[a:b].tolist()
             )
             for side, a, b in zip(self._sides(row), made.starts, made.stops, strict=False)
         ]
-        verdicts = judge(chats, self.rules)
-        for rule in verdicts:
-            scan.on_chats.cases[rule] = scan.prepared.records
-        self.read += 1
-        faults = {(rule, each.cause) for rule in verdicts for each in verdicts[rule]}
-        answers = {turn.is_empty for chat in chats for turn in chat.turns if turn.is_due}
-        return Reading(faults, answers == {True}, verdicts)
 
     def _sides(self, row: Mapping[str, Any]) -> list[tuple[Any, Any]]:
         """Return the prompt and the answer of each sequence that the trainer makes of a row."""

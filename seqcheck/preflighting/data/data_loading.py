@@ -65,7 +65,7 @@ class DataReader:
             dataset = self._records(data, name, split)
         elif isinstance(data, str | Path):
             name = str(data)
-            dataset = self._by_name(name, name, {}, split)
+            dataset = self.by_name(name, name, {}, split)
         else:
             raise CannotCheck(f"data is a path or a Dataset, not a {type(data).__name__}.")
         return self._data(self._checked(dataset, name), name)
@@ -129,7 +129,7 @@ class DataReader:
             options["data_files"] = _found(config, folder, options["data_files"])
         else:
             options["streaming"] = config.get("streaming")
-        load = self._load if by_trl else self._by_name
+        load = self._load if by_trl else self.by_name
         dataset = load(name, path, options, split)
         columns = part.get("columns")
         if missing := [each for each in columns or () if each not in dataset.column_names]:
@@ -137,7 +137,7 @@ class DataReader:
             raise BadData(NOT_LOADED, message)
         return dataset.select_columns(columns) if columns else dataset
 
-    def _by_name(self, name: str, source: str, options: dict[str, Any], split: str) -> Any:
+    def by_name(self, name: str, source: str, options: dict[str, Any], split: str) -> Any:
         """Load a name that TRL is not given. Files are loaded as if a config listed them."""
         path = Path(source)
         if (path / "state.json").is_file() or (path / "dataset_dict.json").is_file():

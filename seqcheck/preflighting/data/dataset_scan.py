@@ -4,15 +4,14 @@ Each result names its records, and gives their share of the data.
 """
 
 from collections import Counter
-from collections.abc import Collection, Sequence
+from collections.abc import Collection
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
-from seqcheck.core.data_summary import Bin, LargestBatch
+from seqcheck.core.data_summary import LargestBatch
 from seqcheck.core.errors import CannotCheck
-from seqcheck.core.explain import share
 from seqcheck.core.layout import Layout
 from seqcheck.core.observation import Crash
 from seqcheck.core.result import Result
@@ -25,11 +24,13 @@ from seqcheck.guarding.trainer import (
     tokenizer_of,
 )
 from seqcheck.preflighting.data.batches import Collated, EpochOfBatches
-from seqcheck.preflighting.data.documents import COLUMNS, Documents, RecordFlagger, column, of_table
+from seqcheck.preflighting.data.findings import BY_RECORD, about, of_evidence, with_chats
 from seqcheck.preflighting.data.preparation import Prepared
+from seqcheck.preflighting.data.shapes import ByShape
+from seqcheck.preflighting.documents import COLUMNS, Documents, RecordFlagger, column, of_table
 from seqcheck.rules.judge import judge
 from seqcheck.rules.rule import all_rules
-from seqcheck.rules.tally import Fault, Tally, results_of
+from seqcheck.rules.tally import Fault, Tally
 from seqcheck.rules.violation import of_crash, on_users_text
 from seqcheck.search.session import Progress
 from seqcheck.trace.dataset import EpochTotals, Prompts, Records
@@ -37,14 +38,6 @@ from seqcheck.trace.untraced import Context
 
 CHUNK = 256
 LONGEST_KEPT = 32
-# These rules are judged on the records, which says more than judging each batch would.
-_BY_RECORD = ("has-supervision", "one-terminator")
-_TEACH_NOTHING = {
-    ("has-supervision", "no target"),
-    ("pairs-aligned", "equal"),
-    ("pairs-aligned", "identical"),
-}
-_EMPTY_ANSWER = ("has-supervision", "empty answer")
 
 
 class DatasetScan:
@@ -62,7 +55,7 @@ class DatasetScan:
         self.trainer = prepared.trainer
         self.policy = policy_of(self.trainer)
         self.progress = progress
-        self.rules = [rule for rule in all_rules() if rule.id not in _BY_RECORD]
+        self.rules = [rule for rule in all_rules() if rule.id not in BY_RECORD]
         self.tokenizer = tokenizer_of(self.trainer)
         columns = getattr(prepared.uncut, "column_names", ())
         self.pairs = "chosen_ids" in columns
@@ -93,10 +86,9 @@ class DatasetScan:
         self.largest: LargestBatch | None = None
         self.tally = Tally()
         self.tally.place = 1  # The number of the batch that is being read.
-        self.on_chats = Tally()
-        """The verdicts on conversations. A fault's violation is that of its first record."""
-        self.wordless: list[int] = []
-        """The records in which every answer that is trained on is empty."""
+        self.chats = ByShape(all_rules(), prepared.records)
+        self.roles: dict[str, int] = {}
+        self.role_sample = 0
         self.boundaries: set[str] = set()
         """The keys that mark the boundaries of documents in packed batches."""
         self.crashed = False
@@ -230,14 +222,7 @@ class DatasetScan:
             cases = self.prepared.records if by_record else self.widths.total()
             found += of_evidence(evidence, base, cases)
         found += self.tally.results(base, self._of_batches)
-        named = {(result.rule, result.cause): result.rows for result in found}
-        for result in self.on_chats.results(base, _of_chats):
-            if not result.rows or {*result.rows} - {*named.get((result.rule, result.cause), ())}:
-                found.append(result)
-        findings = [result for result in found if result.is_finding]
-        broken = {result.rule for result in findings}
-        passed = {result.rule: result for result in found if result.rule not in broken}
-        return [*findings, *passed.values()]
+        return with_chats(found, self.chats.tally, base)
 
     def _of_batches(self, finding: Result, fault: Fault) -> Result:
         text = (
@@ -274,63 +259,3 @@ class DatasetScan:
     @property
     def tokens(self) -> int:
         return sum(length * count for length, count in self.lengths.items())
-
-    def histogram(self) -> tuple[Bin, ...]:
-        """Bin the lengths by eighths of `max_length`, and past that by doublings."""
-        longest = max(self.lengths, default=0)
-        limit = self.policy.limit or max(longest, 1)
-        edges = sorted({-(-limit * eighth // 8) for eighth in range(1, 9)})
-        while edges[-1] < longest:
-            edges.append(2 * edges[-1])
-        counts = [0] * len(edges)
-        for length, count in self.lengths.items():
-            counts[np.searchsorted(edges, length)] += count
-        return tuple(
-            Bin(least=least + 1, most=most, sequences=count)
-            for least, most, count in zip([-1, *edges], edges, counts, strict=False)
-        )
-
-
-def about(base: Result, records: Sequence[int], total: int, text: str) -> Result:
-    """Return a finding about these records. `text` follows "3 of 100 records (3.0%):"."""
-    message = f"{len(records):,} of {total:,} records ({share(len(records), total)}): {text}"
-    return replace(base, rows=tuple(record + 1 for record in records), cases=total, message=message)
-
-
-def failed_if_most_teach_nothing(found: list[Result], scan: DatasetScan) -> list[Result]:
-    """Turn the warnings of records that teach nothing into failures, if those are most records.
-
-    This is no rule, since rules also see samples and the evaluation data, and this holds only of
-    the whole training data. A record with one empty answer still teaches its other answers, unless
-    it is wordless.
-    """
-    idle = [result for result in found if (result.rule, result.cause) in _TEACH_NOTHING]
-    count = len({row for result in idle for row in result.rows} | {at + 1 for at in scan.wordless})
-    if scan.wordless:
-        idle += [result for result in found if (result.rule, result.cause) == _EMPTY_ANSWER]
-    total = scan.prepared.records
-    if 2 * count <= total:
-        return found
-    text = f"\nMost records teach nothing: {count:,} of {total:,}. Mend or remove them."
-    return [
-        replace(result, status="failed", message=result.message + text)
-        if result.rows and result in idle
-        else result
-        for result in found
-    ]
-
-
-def of_evidence(evidence: object, base: Result, cases: int) -> list[Result]:
-    def describe(finding: Result, fault: Fault) -> Result:
-        records = fault.violation.records
-        return about(finding, records, cases, finding.message) if records else finding
-
-    return results_of([evidence], all_rules(), base, cases, describe)
-
-
-def _of_chats(finding: Result, fault: Fault) -> Result:
-    text = (
-        f"{finding.message[0].lower()}{finding.message[1:]}\n"
-        f"That is record {fault.violation.records[0] + 1:,}."
-    )
-    return about(finding, sorted(fault.records), finding.cases, text)

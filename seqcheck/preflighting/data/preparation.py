@@ -20,11 +20,10 @@ from seqcheck.core.case import Value
 from seqcheck.preflighting.config.job_kinds import SAMPLING, trl_class
 from seqcheck.preflighting.config.stops import on_cpu
 from seqcheck.preflighting.config.trl_config import TrlConfig
+from seqcheck.preflighting.documents import RECORD
 from seqcheck.tiny.models import CAUSAL, CLASSIFIER, tiny_model
 from seqcheck.trace.vocabulary import IGNORE
 
-RECORD = "seqcheck_record"
-"""A column that carries each record's index through the trainer's maps and filters."""
 RECORDS_FOR_A_PROCESS = 10_000
 """Each of the trainer's maps starts its processes anew, and sends each of them the tokenizer."""
 

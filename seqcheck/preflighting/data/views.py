@@ -8,9 +8,10 @@ import numpy as np
 from seqcheck.core.data_summary import Role, Span, View
 from seqcheck.core.layout import Layout, width_multiple
 from seqcheck.core.observation import Array
+from seqcheck.core.result import Result
 from seqcheck.preflighting.data.batches import Collated
 from seqcheck.preflighting.data.dataset_scan import DatasetScan
-from seqcheck.preflighting.data.preparation import RECORD
+from seqcheck.preflighting.documents import RECORD
 from seqcheck.reference.cuts import shard_columns
 from seqcheck.report.spans import BRIEF, span_of
 
@@ -18,6 +19,12 @@ ROLES: tuple[Role, ...] = get_args(Role)
 TRAINED, CONTEXT, CUT, PADDING = range(4)
 WHOLE = 20_000
 """The tokens that are shown at each end of a span, in a view that the user asked for."""
+
+
+def first_of_each(results: list[Result], first: int) -> list[tuple[int, str]]:
+    """Return the records to show unasked, each with the end of its title. They count from 1."""
+    notes = {result.rows[0]: f" ({result.rule})" for result in results[::-1] if result.rows}
+    return sorted(({first: ""} | notes).items())
 
 
 def of_record(scan: DatasetScan, record: int, note: str = "", shown: int = BRIEF) -> Iterator[View]:
@@ -43,11 +50,11 @@ def of_record(scan: DatasetScan, record: int, note: str = "", shown: int = BRIEF
         if kept is not None:
             part = slice(kept.starts[index], kept.stops[index])
             roles = np.where(kept.labelled[part], TRAINED, CONTEXT)
-            spans = _spans(scan.tokenizer, kept.tokens[part], roles, shown)
+            spans = spans_of(scan.tokenizer, kept.tokens[part], roles, shown)
         count = sum(span.tokens for span in spans)
         keeps_end = scan.policy.truncation_mode == "keep_end"
         lost = tokens[: max(len(tokens) - count, 0)] if keeps_end else tokens[count:]
-        cut = _spans(scan.tokenizer, lost, np.full(len(lost), CUT), shown)
+        cut = spans_of(scan.tokenizer, lost, np.full(len(lost), CUT), shown)
         side = f", {('chosen', 'rejected')[index]}" if scan.pairs or is_unpaired else ""
         title = f"Record {record + 1}{side}{note}"
         yield View(title=title, spans=cut + spans if keeps_end else spans + cut)
@@ -83,11 +90,11 @@ def of_batch(
             whose = f" (record {records[row % len(records)] + 1})"
         breaks = np.isin(cells, grid.segments) & batch.real[cells]
         breaks[1:] |= np.diff(cells) != 1
-        spans = _spans(scan.tokenizer, grid.tokens[cells], roles[cells], WHOLE, breaks)
+        spans = spans_of(scan.tokenizer, grid.tokens[cells], roles[cells], WHOLE, breaks)
         yield View(title=f"{title}, row {row}{whose}", spans=spans)
 
 
-def _spans(
+def spans_of(
     tokenizer: Any, tokens: Array, roles: Array, shown: int, breaks: Array | bool = False
 ) -> tuple[Span, ...]:
     """Decode the tokens, with a new span at each change of role and at each of the `breaks`."""

@@ -17,7 +17,8 @@ from seqcheck.guarding.tiny_copy import RULE, boundaries_in, isolation
 from seqcheck.guarding.trainer import tokenizer_of
 from seqcheck.preflighting.data.conversations import Conversations
 from seqcheck.preflighting.data.data_loading import EVALUATION
-from seqcheck.preflighting.data.dataset_scan import CHUNK, DatasetScan, about, of_evidence
+from seqcheck.preflighting.data.dataset_scan import CHUNK, DatasetScan
+from seqcheck.preflighting.data.findings import about, of_evidence
 from seqcheck.preflighting.data.preparation import (
     Changes,
     Prepared,
@@ -56,11 +57,10 @@ def run(
         if tokenizer.is_fast:
             chats = Conversations(scan, endings, plan.kind)
             chats.judge_all()
-            if chats.unread and records is None:
-                inspection.not_checked(
-                    f"the template on each record: {chats.read:,} were read, and the other "
-                    f"{chats.unread:,} are judged as those of their shape are"
-                )
+            if records is None:
+                scan.roles, scan.role_sample = chats.roles()
+                if scan.chats.unread:
+                    inspection.not_checked(scan.chats.limit)
         else:
             inspection.not_checked("the chat template, since the tokenizer gives no offsets")
     results = scan.results(plan.blank)

@@ -24,7 +24,7 @@ from seqcheck.preflighting.data.data_loading import Data, DataReader, load, star
 from seqcheck.preflighting.data.preparation import Build, builder, prepared_copy
 from seqcheck.preflighting.data.record_formats import Form, Formats
 from seqcheck.preflighting.inspection import Inspection, WouldStop
-from seqcheck.targets.driver import versions
+from seqcheck.targets.driver import at_least, versions
 from seqcheck.targets.transformers.templates import stop_settings
 from seqcheck.targets.trl.grpo import DIVISORS
 from seqcheck.targets.trl.trl_releases import TRL_LIBRARIES
@@ -99,10 +99,17 @@ def of_files(
         if {"image", "images"} & set(loaded.dataset.column_names):
             command = run_command(f"trl {loaded.form.kind} --config {{}}", config.path)
             raise CannotCheck(
-                f"{loaded.name} has images, and a preflight from files takes only text. Check the "
-                f"job as it runs:\n  {command}"
+                f"{loaded.name} has images, and a preflight from files takes only text. Give it "
+                f"the job's command:\n  {command}"
             )
         kind = _kind(config, loaded, whole_config)
+    # Before 1.0.0, TRL cut pairs only in the training step, which the data pass skips.
+    if not at_least("trl", "0.22.0" if kind == "sft" else "1.0.0"):
+        command = run_command(f"trl {kind} --config {{}}", config.path)
+        raise CannotCheck(
+            "--config needs trl 1.0 or later, or 0.22 for SFT. Give preflight the job's command, "
+            f"with any --with before the --:\n  {command}"
+        )
     if kind in SAMPLING:
         config |= stops.sampling_on_one_rank(kind, config, layout.dp)
     stops.check(kind, config, loaded.form.columns if loaded else ())

@@ -3,13 +3,15 @@
 from collections.abc import Iterable
 from dataclasses import replace
 
-from seqcheck.core.data_summary import DataSummary, View
+from seqcheck.core.data_summary import DataSummary, View, histogram
 from seqcheck.core.errors import CannotCheck
 from seqcheck.core.result import Result
 from seqcheck.core.user_text import quoted
 from seqcheck.guarding.tiny_copy import NEEDS_KERNELS, RULE
 from seqcheck.preflighting.data import views
-from seqcheck.preflighting.data.dataset_scan import DatasetScan, failed_if_most_teach_nothing
+from seqcheck.preflighting.data.dataset_scan import DatasetScan
+from seqcheck.preflighting.data.findings import failed_if_most_teach_nothing
+from seqcheck.preflighting.inspection import Inspection
 from seqcheck.preflighting.job import data_pass
 from seqcheck.preflighting.job.job_check import JobCheck
 from seqcheck.preflighting.job.plan import Plan
@@ -53,7 +55,7 @@ def outcome_of(
         inspection.not_checked("whether the job trains: no model was run")
     suggested = tuple(suggestions(plan, scan, job, results))
     if scan:
-        results = failed_if_most_teach_nothing(results, scan)
+        results = failed_if_most_teach_nothing(results, scan.chats.wordless, records)
     if any(result.target == "data" for result in inspection.results):
         passed = ("data", "no-crash", "passed")
         results = [r for r in results if (r.target, r.rule, r.status) != passed]
@@ -61,6 +63,13 @@ def outcome_of(
     unchecked = tuple(dict.fromkeys(inspection.unchecked))
     summary = replace(summary, suggestions=suggested, notes=notes, unchecked=unchecked)
     return [*inspection.results, *results, *evaluated], summary
+
+
+def without_a_plan(inspection: Inspection) -> tuple[list[Result], DataSummary]:
+    """Return the outcome of a job that TRL would stop before it has any data."""
+    unchecked = ("the data and the job, until TRL can load the records",)
+    summary = DataSummary(records=0, notes=tuple(inspection.notes), unchecked=unchecked)
+    return inspection.results, summary
 
 
 def _with_counts(summary: DataSummary, scan: DatasetScan, plan: Plan) -> DataSummary:
@@ -90,7 +99,9 @@ def _with_counts(summary: DataSummary, scan: DatasetScan, plan: Plan) -> DataSum
         padding=scan.padding,
         batches=scan.batches,
         largest_batch=scan.largest,
-        lengths=scan.histogram(),
+        lengths=histogram(scan.lengths, scan.policy.limit),
+        roles=scan.roles,
+        role_sample=scan.role_sample if scan.role_sample < summary.records else None,
     )
 
 
@@ -114,6 +125,5 @@ def _views(
                 "for all ranks, counted from 1"
             )
     if not rows and not batches:
-        notes = {result.rows[0]: f" ({result.rule})" for result in results[::-1] if result.rows}
-        for row, note in sorted(({1: ""} | notes).items()):
+        for row, note in views.first_of_each(results, 1):
             yield from views.of_record(scan, row - 1, note)

@@ -106,20 +106,40 @@ def _absent(name: str) -> Any:
     return hollow(name)
 
 
-class FlashDistribution(metadata.Distribution):
+class Metadata(metadata.Distribution):
+    """The metadata of a package that is not installed, and the finder that serves it."""
+
+    find_spec = invalidate_caches = do_nothing
+
+    def __init__(self, package: str, release: str) -> None:
+        self._package = package
+        self._release = release
+
     def read_text(self, filename: str) -> str | None:
         texts = {
-            "METADATA": f"Name: flash_attn\nVersion: {FLASH_VERSION}\n",
-            "top_level.txt": "flash_attn\n",
+            "METADATA": f"Name: {self._package}\nVersion: {self._release}\n",
+            "top_level.txt": f"{self._package}\n",
         }
         return texts.get(filename)
 
     def locate_file(self, path: Any) -> Any:
         return path
 
+    def find_distributions(self, context: Any = None) -> list[Any]:
+        name = getattr(context, "name", None) or self._package
+        is_asked = name.lower().replace("-", "_") == self._package
+        # A search of other folders than the process's own is not about what can be imported.
+        is_here = getattr(context, "path", sys.path) is sys.path
+        return [self] if is_asked and is_here else []
+
+
+def pretend_installed(package: str, release: str) -> None:
+    """Let a check of the package's version pass, if the package is absent."""
+    sys.meta_path.append(Metadata(package, release))
+
 
 class FlashFinder:
-    """Serves the modules and the metadata of flash-attn, even where the real one is installed."""
+    """Serves the modules of flash-attn, even where the real one is installed."""
 
     create_module = invalidate_caches = do_nothing
 
@@ -146,13 +166,6 @@ class FlashFinder:
         vars(module).update(self._modules[module.__name__])
         vars(module).update(__version__=FLASH_VERSION, __getattr__=missing)
 
-    def find_distributions(self, context: Any = None) -> list[Any]:
-        name = getattr(context, "name", None) or "flash_attn"
-        is_asked = name.lower().replace("-", "_") == "flash_attn"
-        # A search of other folders than the process's own is not about what can be imported.
-        is_here = getattr(context, "path", sys.path) is sys.path
-        return [FlashDistribution()] if is_asked and is_here else []
-
 
 def _is_unguarded_import(frame: FrameType) -> bool:
     line = linecache.getline(frame.f_code.co_filename, frame.f_lineno)
@@ -178,7 +191,7 @@ def _note_triton(interpreter: Any) -> None:
 
 
 def pretend_packages() -> None:
-    sys.meta_path.insert(0, FlashFinder())
+    sys.meta_path[:0] = [FlashFinder(), Metadata("flash_attn", FLASH_VERSION)]
     real_import = builtins.__import__
 
     def import_or_hollow(

@@ -7,11 +7,12 @@ import numpy as np
 
 from seqcheck.core.observation import Array
 from seqcheck.core.policy import Policy
-from seqcheck.preflighting.data.preparation import RECORD
 from seqcheck.reference.columns import spans
 from seqcheck.trace.dataset import RecordFlag, Records
 from seqcheck.trace.vocabulary import IGNORE
 
+RECORD = "seqcheck_record"
+"""A column that carries each record's index through the trainer's maps and filters."""
 COLUMNS = (
     RECORD, "input_ids", "labels", "attention_mask", "completion_mask", "assistant_masks",
     "seq_lengths", "prompt_ids", "completion_ids", "chosen_ids", "rejected_ids",

@@ -1,0 +1,167 @@
+"""Runs a user's command scaled down, and reads what its processes saved."""
+
+import json
+import re
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from pathlib import Path
+from tempfile import mkdtemp
+from typing import Any
+
+import psutil
+
+from seqcheck.command.customizing import PREFLIGHT
+from seqcheck.command.observing import Conditions
+from seqcheck.command.runner import libraries
+from seqcheck.command.settings import Settings
+from seqcheck.command.variants import Outcome, Variant, VariantRunner
+from seqcheck.command.workspace import files_named
+from seqcheck.core import secrets
+from seqcheck.core.case import Value
+from seqcheck.core.errors import CannotCheck, unknown
+from seqcheck.core.result import Result
+from seqcheck.environments.building import environment
+from seqcheck.environments.pins import Pins
+from seqcheck.preflighting.command import batches
+from seqcheck.preflighting.inspection import Inspection
+from seqcheck.sandbox.access import Access
+from seqcheck.stand_ins.device import REHEARSAL
+from seqcheck.trace.passes import Pass
+
+DEADLINE = 1800.0
+_DECLARED = ("attention_window", "cross_documents", "first_position", "loss", "positions_run_on")
+_GENERATED = re.compile(r"(?<!\$)\{(model|teacher|data(_folder|:\w+)?)\}")
+RANKS = (2, 4, 8)
+"""The numbers of ranks that are tried, until the job's layout fits."""
+_MEMORY_FOR_A_RANK = 800 << 20
+_WANTS_RANKS = re.compile(
+    r"(?im)^.*(error|assert).*(world.?size|divisible|mesh|num_processes|parallel.?size|total.size"
+    r"|number of (gpus|devices|processes)|device ordinal)"
+)
+
+
+@dataclass
+class ScaledRun:
+    outcome: Outcome
+    folder: Path
+
+    def _texts(self, pattern: str) -> list[str]:
+        return [file.read_text() for file in sorted(self.folder.glob(pattern))]
+
+    @property
+    def scaled(self) -> list[str]:
+        return list(dict.fromkeys("".join(self._texts("*.scaled")).splitlines()))
+
+    @property
+    def refusal(self) -> str:
+        return next(iter(self._texts("*.refusal")), "")
+
+    @property
+    def tokenizer(self) -> dict[str, Any]:
+        """The arguments that rebuild the tokenizer which the job held, if it held one."""
+        return dict(json.loads(next(iter(self._texts("*.tokenizer")), "{}")))
+
+    @property
+    def stops(self) -> list[Any]:
+        """The ids at which each of the job's models stops generating."""
+        return list(map(json.loads, self._texts("copy-*/stops.json")))
+
+    @property
+    def passes(self) -> list[Pass]:
+        return [each.seen for job in self.outcome.trainings[:1] for each in job.batches]
+
+    @cached_property
+    def loaders(self) -> list[dict[str, Any]]:
+        """What each rank saved of its loader. Ranks that work on the same batches count once."""
+        found = sorted(map(json.loads, self._texts("*.loader")), key=lambda each: each["rank"])
+        distinct: dict[int, dict[str, Any]] = {}
+        for each in found:
+            with self.file(each["training"]).open("rb") as file:
+                distinct.setdefault(hash(file.read(1 << 22)), each)
+        return list(distinct.values()) if len(distinct) >= self.outcome.base.layout.dp else found
+
+    def file(self, name: str) -> Path:
+        return self.folder / Path(name).name
+
+    @cached_property
+    def reading(self) -> batches.Reading | None:
+        """How the loader's batches give what the model was seen to train, if they do."""
+        files = [self.file(each["training"]) for each in self.loaders]
+        return batches.reading_of(files, self.passes)
+
+
+@dataclass(frozen=True)
+class Launcher:
+    words: Sequence[str]
+    conditions: Conditions
+    blank: Result
+    scratch: Path
+    announce: Callable[..., None]
+
+    @classmethod
+    def of(
+        cls,
+        command: Sequence[object],
+        inspection: Inspection,
+        pins: Pins,
+        gpus: int | None,
+        settings: Mapping[str, Value],
+        deadline: float | None,
+    ) -> "Launcher":
+        words = list(map(str, command))
+        if not words:
+            raise CannotCheck("Give the command as its words: seqcheck preflight -- trl sft ...")
+        for name in settings.keys() - {*_DECLARED}:
+            raise unknown("setting of a preflight", name, _DECLARED)
+        for word in filter(_GENERATED.search, words):
+            raise CannotCheck(
+                f"A preflight checks your own model and data, so leave {word} out, or use "
+                "`seqcheck run`."
+            )
+        secrets.remember_command(words, files_named(words, Path()))
+
+        def announce(step: str) -> None:
+            inspection.progress(step, 0, 0)
+
+        conditions = Conditions(
+            settings=Settings.of(settings),
+            environment=environment(pins, libraries(words), announce, own_numpy=True),
+            seed=0,
+            steps=1,
+            deadline=deadline or DEADLINE,
+            access=Access(),
+            device=REHEARSAL,
+            gpus=gpus,
+            reruns=False,
+        )
+        blank = Result(
+            target="", rule="no-crash", status="passed", pins=pins, settings=dict(settings)
+        )
+        return cls(words, conditions, blank, inspection.scratch, announce)
+
+    def first_run(self) -> ScaledRun:
+        """Run one step, on as few ranks as the job's layout takes."""
+        for ranks in [self.conditions.gpus] if self.conditions.gpus else RANKS:
+            run = self.run(ranks)
+            ending = run.outcome.seen.ending
+            if run.passes or run.refusal or not _WANTS_RANKS.search(ending.output):
+                break
+        return run
+
+    def run(
+        self, ranks: int, *, most_passes: int = 0, replaced: tuple[tuple[Path, Path], ...] = ()
+    ) -> ScaledRun:
+        """With `most_passes`, the loader is not read ahead, and the job trains for that long."""
+        folder = Path(mkdtemp(dir=self.scratch)).resolve()
+        memory = max(psutil.virtual_memory().available - ranks * _MEMORY_FOR_A_RANK, 1 << 28)
+        scaling = {"folder": str(folder), "ranks": ranks, "memory": memory, "passes": most_passes}
+        conditions = replace(
+            self.conditions,
+            gpus=ranks,
+            steps=None if most_passes else 1,
+            access=Access(paths=(folder,), replaced=replaced),
+            variables={PREFLIGHT: json.dumps(scaling)},
+        )
+        runner = VariantRunner(conditions, self.blank, self.announce)
+        return ScaledRun(runner.observe(Variant(list(self.words), {}, "")), folder)

@@ -1,0 +1,78 @@
+"""Makes the results that name records, whichever way the job's batches were read."""
+
+from collections.abc import Collection, Sequence
+from dataclasses import replace
+
+from seqcheck.core.explain import share
+from seqcheck.core.result import Result
+from seqcheck.rules.rule import all_rules
+from seqcheck.rules.tally import Fault, Tally, results_of
+
+BY_RECORD = ("has-supervision", "one-terminator")
+"""These rules are judged on the records, which says more than judging each batch would."""
+_TEACH_NOTHING = {
+    ("has-supervision", "no target"),
+    ("pairs-aligned", "equal"),
+    ("pairs-aligned", "identical"),
+}
+_EMPTY_ANSWER = ("has-supervision", "empty answer")
+
+
+def about(base: Result, records: Sequence[int], total: int, text: str) -> Result:
+    """Return a finding about these records. `text` follows "3 of 100 records (3.0%):"."""
+    message = f"{len(records):,} of {total:,} records ({share(len(records), total)}): {text}"
+    return replace(base, rows=tuple(record + 1 for record in records), cases=total, message=message)
+
+
+def of_evidence(evidence: object, base: Result, cases: int) -> list[Result]:
+    def describe(finding: Result, fault: Fault) -> Result:
+        records = fault.violation.records
+        return about(finding, records, cases, finding.message) if records else finding
+
+    return results_of([evidence], all_rules(), base, cases, describe)
+
+
+def with_chats(found: list[Result], on_chats: Tally, base: Result) -> list[Result]:
+    """Add the conversations' findings that name further records. Keep one pass for each rule."""
+    named = {(result.rule, result.cause): result.rows for result in found}
+    found = list(found)
+    for result in on_chats.results(base, _of_chats):
+        if not result.rows or {*result.rows} - {*named.get((result.rule, result.cause), ())}:
+            found.append(result)
+    findings = [result for result in found if result.is_finding]
+    broken = {result.rule for result in findings}
+    passed = {result.rule: result for result in found if result.rule not in broken}
+    return [*findings, *passed.values()]
+
+
+def _of_chats(finding: Result, fault: Fault) -> Result:
+    text = (
+        f"{finding.message[0].lower()}{finding.message[1:]}\n"
+        f"That is record {fault.violation.records[0] + 1:,}."
+    )
+    return about(finding, sorted(fault.records), finding.cases, text)
+
+
+def failed_if_most_teach_nothing(
+    found: list[Result], wordless: Collection[int], total: int, spared: Collection[int] = ()
+) -> list[Result]:
+    """Turn the warnings of records that teach nothing into failures, if those are most records.
+
+    This is no rule, since rules also see samples and the evaluation data, and this holds only of
+    the whole training data. A record with one empty answer still teaches its other answers, unless
+    it is `wordless`. The job may have been told to leave out those that are `spared`.
+    """
+    idle = [result for result in found if (result.rule, result.cause) in _TEACH_NOTHING]
+    count = len({row - 1 for result in idle for row in result.rows}.union(wordless) - {*spared})
+    if wordless:
+        idle += [result for result in found if (result.rule, result.cause) == _EMPTY_ANSWER]
+    total -= len(spared)
+    if 2 * count <= total:
+        return found
+    text = f"\nMost records teach nothing: {count:,} of {total:,}. Mend or remove them."
+    return [
+        replace(result, status="failed", message=result.message + text)
+        if result.rows and result in idle
+        else result
+        for result in found
+    ]

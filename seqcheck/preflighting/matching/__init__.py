@@ -1,0 +1,1 @@
+"""Finds a user's records in rows of tokens by their text, under any template and packing."""
