@@ -58,15 +58,16 @@ def _scale_down(folder: str, ranks: int, memory: int, passes: int) -> None:
     def note(what: str) -> None:
         append(folder, "scaled", what + "\n")
 
-    def skim(_: Any) -> None:
+    @functools.cache
+    def skim() -> Any:
         from ..observer.skimming import Skim
 
-        loaders = Skim(folder, memory, passes, note).loaders
-        trainer.shorten_steps(note, loaders.read_evaluation)
+        return Skim(folder, memory, passes, note)
 
     launchers.start_at_most(ranks, note)
+    trainer.shorten_steps(note, lambda loader: skim().loaders.read_evaluation(loader))
     load_tiny_copies(folder, note)
-    after_import("torch", skim)
+    after_import("torch", lambda _: skim())
 
 
 def _rehearse(folder: str, gpus: int | None) -> None:

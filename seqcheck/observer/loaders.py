@@ -7,8 +7,9 @@ import json
 import os
 import time
 from collections import deque
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
+from itertools import islice
 from typing import IO, Any
 
 import torch
@@ -191,14 +192,26 @@ class Loaders:
         epoch.file.flush()
         return epoch
 
+    def _saved_alone(self, iterator: Any, indices: Iterable[int]) -> str:
+        """Save these rows of a loader's dataset, each as a batch, and return the file's name."""
+        is_nested = self._epoch_of(iterator).is_nested
+        rows = self._new_epoch()
+        for index in islice(indices, MOST_BATCHES):
+            rows.save(self._fetched(iterator, [[index]] if is_nested else [index]))
+        rows.file.close()
+        return rows.file.name
+
     def read_evaluation(self, loader: Any) -> None:
+        """Save every row of its dataset, also those that its sampler would leave out."""
         self._latest = None
         batches = iter(loader)  # A wrapper's generator would close the loader as it is dropped.
         next(batches, None)
-        if self._latest is not None:
-            self._evaluation.append(self._read_to_its_end(self._latest).file.name)
+        iterator = self._latest
         self._latest = None
-        deque(batches, maxlen=0)
+        if iterator is not None and not _is_indexed(iterator):
+            self._evaluation.append(self._read_to_its_end(iterator).file.name)
+        elif iterator is not None and not place()["rank"]:
+            self._evaluation.append(self._saved_alone(iterator, range(len(iterator._dataset))))
 
     def read_training(self) -> bool:
         """Read the loader that gave the latest batch, as all ranks do. False if none has."""
@@ -216,11 +229,8 @@ class Loaders:
         }
         if _is_indexed(iterator) and not manifest["rank"] and all(ended for ended, _ in by_rank):
             drawn = {index for _, indices in by_rank for index in indices}
-            rest = self._new_epoch()
-            for index in sorted(set(range(len(iterator._dataset))) - drawn)[:MOST_BATCHES]:
-                rest.save(self._fetched(iterator, [[index]] if epoch.is_nested else [index]))
-            rest.file.close()
-            manifest["left_out"] = rest.file.name
+            rest = sorted(set(range(len(iterator._dataset))) - drawn)
+            manifest["left_out"] = self._saved_alone(iterator, rest)
         append(self._folder, "loader", json.dumps(manifest))
         return True
 

@@ -65,7 +65,10 @@ class Observer:
         # If the module raised, torch passes no keyword arguments.
         kwargs, output = rest if len(rest) == 2 else ({}, None)
         self._passes.leave(module)
-        if output is None or not torch.is_grad_enabled():
+        if output is None:
+            return None
+        if not torch.is_grad_enabled():
+            self._passes.note_without_gradient(module)
             return None
         return self._passes.note(module, args, kwargs, output)
 

@@ -105,6 +105,12 @@ class Passes:
             return forward
         return None
 
+    def note_without_gradient(self, module: Any) -> None:
+        """Reentrant checkpointing runs a pass's layers with no gradient."""
+        forward = self.current
+        if forward and forward.facts.get("is_running"):
+            forward.note(module, None)
+
     def _note_lookup(self, module: Any, ids: Any, output: Any) -> None:
         """Record an embedding lookup, which gives positions or else begins a new pass."""
         forward = self.current

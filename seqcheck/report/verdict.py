@@ -71,7 +71,7 @@ def _not_judged(results: Sequence[Result]) -> str:
     verb = "were" if len(links) > 1 or links[0].endswith("s") else "was"
     names = " and ".join(filter(None, (", ".join(links[:-1]), links[-1])))
     where = ""
-    if len({result.place for result in results}) > 1:
+    if len({result.place for result in results} - {"data"}) > 1:
         noun = "cell" if all(result.cell for result in unjudged) else "command"
         where = f" in {plural(len({result.place for result in unjudged}), noun)}"
     return f"{names.capitalize()} {verb} not judged{where}."

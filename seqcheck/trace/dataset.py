@@ -47,7 +47,9 @@ class Records:
     def limit(self) -> str:
         """What a message calls the length limit."""
         if self.is_limit_inferred:
-            return f"the job's limit, which lets {self.policy.limit or 0:,} tokens through"
+            return (
+                f"the job's limit (the longest that is kept has {self.policy.limit or 0:,} tokens)"
+            )
         return f"max_length={self.policy.limit}"
 
     def having(self, flags: RecordFlag) -> Array:

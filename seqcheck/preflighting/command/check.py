@@ -1,5 +1,6 @@
 """From a user's command to the results and the summary of its preflight."""
 
+import re
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -25,7 +26,7 @@ from seqcheck.preflighting.data.findings import BY_RECORD
 from seqcheck.preflighting.documents import TAIL, Documents
 from seqcheck.preflighting.inspection import Inspection
 from seqcheck.preflighting.matching.matcher import Matcher, columns_of
-from seqcheck.preflighting.matching.messages import is_chat
+from seqcheck.preflighting.matching.messages import has_own_loss, is_chat
 from seqcheck.preflighting.matching.spelling import Spelling
 from seqcheck.report.spans import BRIEF
 from seqcheck.trace.chats import endings_of, special_tokens, stop_ids
@@ -33,6 +34,7 @@ from seqcheck.trace.chats import endings_of, special_tokens, stop_ids
 THROUGH_THE_LOADER = 2000
 THROUGH_THE_MODEL = 48
 """The records that a second run is given, if the first has not shown all."""
+_ANOTHER_MEAN = re.compile(r"--set loss=\w+_mean")
 _NO_TOKENIZER = "The job holds no fast tokenizer of transformers. Name one with --tokenizer."
 
 
@@ -51,10 +53,13 @@ class CommandCheck:
             if not 1 <= row <= len(dataset):
                 why = f"They count from 1 to {len(dataset):,}." if self.data else "Give --data."
                 raise CannotCheck(f"There is no record {row}. {why}")
-        run = self.launcher.first_run()
+        launcher = self.launcher
+        if dataset and has_own_loss(dataset[0]):
+            launcher.allow_any_loss()
+        run = launcher.first_run()
         if run.refusal:
             raise CannotCheck(run.refusal)
-        results = list(filter(_bears_on_the_job, run.outcome.results))
+        results = [_for_a_launch(r) for r in run.outcome.results if _bears_on_the_job(r)]
         summary = DataSummary(records=len(dataset), seen=0)
         if run.passes:
             base = replace(run.outcome.base, target="data", stand_ins=(), definition="", kind=None)
@@ -172,6 +177,15 @@ def _bears_on_the_job(result: Result) -> bool:
     if result.cause == NOT_JUDGED:
         return result.link in ("targets", "attention", "update")
     return result.status not in ("inconclusive", "skipped")
+
+
+def _for_a_launch(result: Result) -> Result:
+    """A usual mean, other than that over tokens, is the trainer's choice, and only warns."""
+    if result.rule == "gradient-matches" and _ANOTHER_MEAN.search(result.message):
+        return replace(result, status="warned")
+    if result.cause == NOT_JUDGED:
+        return replace(result, message=result.message.replace("--reruns", "`seqcheck run`"))
+    return result
 
 
 def _is_answered(result: Result, found: Sequence[Result]) -> bool:

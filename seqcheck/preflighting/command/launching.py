@@ -91,7 +91,7 @@ class ScaledRun:
         return batches.reading_of(files, self.passes)
 
 
-@dataclass(frozen=True)
+@dataclass
 class Launcher:
     words: Sequence[str]
     conditions: Conditions
@@ -140,6 +140,10 @@ class Launcher:
         )
         return cls(words, conditions, blank, inspection.scratch, announce)
 
+    def allow_any_loss(self) -> None:
+        settings = Settings.of({"loss": "any", **self.blank.settings})
+        self.conditions = replace(self.conditions, settings=replace(settings, given=frozenset()))
+
     def first_run(self) -> ScaledRun:
         """Run one step, on as few ranks as the job's layout takes."""
         for ranks in [self.conditions.gpus] if self.conditions.gpus else RANKS:
@@ -161,7 +165,8 @@ class Launcher:
             gpus=ranks,
             steps=None if most_passes else 1,
             access=Access(paths=(folder,), replaced=replaced),
-            variables={PREFLIGHT: json.dumps(scaling)},
+            # With small pages, most of a step would go into the page faults of its logits.
+            variables={PREFLIGHT: json.dumps(scaling), "THP_MEM_ALLOC_ENABLE": "1"},
         )
         runner = VariantRunner(conditions, self.blank, self.announce)
         return ScaledRun(runner.observe(Variant(list(self.words), {}, "")), folder)

@@ -55,8 +55,9 @@ def of_documents(
 ) -> list[Result]:
     """Judge the segments with no records to match them to. The findings number none."""
     count = len(segments.lengths)
-    # The longest rows may be cut from a stream, or be cut at a limit, and nothing says which.
-    is_stream = 2 * np.count_nonzero(segments.lengths == segments.lengths.max()) > count
+    # Full rows that are all labels are cut from a stream, and need not end in an end token.
+    is_full = segments.lengths == segments.lengths.max()
+    is_stream = is_full.mean() > 0.5 and segments.labelled.mean() > 0.9
     records = Records(
         flags=np.zeros(count, np.uint16),
         policy=Policy(),

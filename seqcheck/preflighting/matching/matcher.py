@@ -178,7 +178,13 @@ def _placements(
     def worth(option: tuple[Placement, int, int, int]) -> tuple[int, bool, int]:
         placement = option[0]
         uses = seen[placement.conversation, *_first_byte(placement.found)]
-        return placement.size, placement.is_whole, len(placement.conversation.owners) - uses
+        # A few bytes may be found by chance, so they do not make a part worth more than a whole.
+        chance = 0 if placement.is_whole else sum(map(_is_short, filter(None, placement.found))) * 8
+        return (
+            placement.size - chance,
+            placement.is_whole,
+            len(placement.conversation.owners) - uses,
+        )
 
     taken: list[Placement] = []
     for placement, piece, offset, at in sorted(options, key=worth, reverse=True):
@@ -191,6 +197,10 @@ def _placements(
         if placement and _is_credible(placement, low, high, bool(taken)):
             taken.append(placement)
     return sorted(taken, key=lambda placement: placement.start)
+
+
+def _is_short(found: Found) -> bool:
+    return found.stop - found.start < 8
 
 
 def _is_credible(placement: Placement, low: int, high: int, has_neighbours: bool) -> bool:

@@ -62,6 +62,13 @@ def sides_of(record: Record, columns: Columns) -> list[list[Message]]:
     return [messages, _continued(messages[:-1], other)]
 
 
+def has_own_loss(record: Record) -> bool:
+    """True for a preference pair, a rated answer or a bare prompt: none is for a cross-entropy."""
+    is_rated = any(isinstance(record.get(name), bool) for name in ("label", "kto_tag"))
+    is_prompt = "prompt" in record and record.keys().isdisjoint((*_ANSWERS[:-1], "messages"))
+    return is_rated or is_prompt or not record.keys().isdisjoint(_REJECTED)
+
+
 def tools_of(record: Record) -> Any:
     tools = _parsed(record.get("tools"))
     return tools if isinstance(tools, list) and tools else None

@@ -5,13 +5,12 @@ None of these arguments changes which batches its loader makes.
 
 from __future__ import annotations
 
-import os
 import re
 from collections.abc import Callable
 from typing import Any
 
 from ...observer.imports import after_import
-from ..gpu.patching import PRETENCE, wrapping
+from ..gpu.patching import wrapping
 from . import Note
 
 _MICRO_BATCHES = 2
@@ -28,6 +27,10 @@ def shorten_steps(note: Note, read_evaluation: Callable[[Any], None]) -> None:
         def check(real: Any, arguments: Any) -> None:
             _scale(arguments, note)
             real(arguments)
+
+        # With no launcher, a Trainer would spread each batch over all GPUs, in threads.
+        gpus = module.TrainingArguments.n_gpu.fget
+        module.TrainingArguments.n_gpu = property(lambda arguments: min(gpus(arguments), 1))
 
     def free_batch_size(module: Any) -> None:
         @wrapping(module.HfTrainerDeepSpeedConfig, "trainer_config_process")
@@ -55,8 +58,6 @@ def shorten_steps(note: Note, read_evaluation: Callable[[Any], None]) -> None:
 
 
 def _scale(arguments: Any, note: Note) -> None:
-    if "LOCAL_RANK" not in os.environ:  # It would spread each batch over all GPUs, in threads.
-        PRETENCE.gpus = 1
     accumulation = arguments.gradient_accumulation_steps or 1
     # A trainer that samples sizes its groups by the accumulation.
     if accumulation > _MICRO_BATCHES and not hasattr(arguments, "num_generations"):
