@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: setup test long beside-torch lint matrix rehearsal gpu gpu-wheels regressions grid bench bench-release downstream mutants models templates
+.PHONY: setup test long beside-torch lint matrix rehearsal gpu gpu-wheels regressions grid bench bench-release downstream mutants models templates trl-changes
 
 setup: .venv/.installed
 
@@ -128,3 +128,6 @@ models: setup
 
 templates: setup
 	$(BIN)/python results/templates.py
+
+trl-changes: setup
+	PATH="$(abspath $(BIN)):$$PATH" python results/trl_changes.py

@@ -7,6 +7,7 @@ from seqcheck.core.version import __version__
 
 if TYPE_CHECKING:
     from seqcheck import reference, strategies
+    from seqcheck.command.runner import run
     from seqcheck.core.case import Case, Example
     from seqcheck.core.errors import CannotCheck
     from seqcheck.core.layout import Layout
@@ -37,6 +38,7 @@ __all__ = [
     "parametrize",
     "preflight",
     "reference",
+    "run",
     "strategies",
 ]
 
@@ -56,6 +58,7 @@ _HOMES = {
     "guard": "guarding.guard",
     "parametrize": "search.parametrize",
     "preflight": "preflighting.preflight",
+    "run": "command.runner",
 }
 
 

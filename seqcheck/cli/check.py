@@ -11,6 +11,7 @@ from seqcheck.cli.common import (
     ReportOnDisk,
     allow_host_option,
     allow_write_option,
+    check_outputs,
     command_option,
     count_option,
     deadline_option,
@@ -199,6 +200,8 @@ keep_text_option = flag("--keep-text", help="Keep your own text in the stored re
 @seconds_option(
     "--deadline", help=f"The time that the command may take. Default: {runner.DEADLINE:g}."
 )
+@file_option("--snapshot", help="Fail if what is trained differs from this file.")
+@flag("--update-snapshot", help="Write that file anew.")
 @allow_write_option
 @allow_host_option
 @keep_text_option
@@ -216,10 +219,11 @@ def run(command: Sequence[str], vary: Sequence[str], json_path: Path | None, **o
 
     Its changes to other files do not last, and it can publish nothing.
     """
+    check_outputs([json_path], *filter(None, [options["snapshot"]]))
     name = variants.name_of(command or ["the command"])
     recording = ReportOnDisk({name: unfinished(name, kind=COMMAND)}, json_path)
     with recording, progress() as announce:
-        report = runner.run(command, vary=dict(map(_values, vary)), announce=announce, **options)
+        report = runner.run(command, vary=dict(map(_values, vary)), _announce=announce, **options)
         recording.finish(report)
     if report.views:
         data_summary.show_views(report.views)

@@ -1,6 +1,5 @@
 """What several commands share: their options, their session, and the report that they keep."""
 
-import shlex
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
@@ -12,6 +11,7 @@ from typing import Any
 
 import click
 
+from seqcheck.command.runner import split
 from seqcheck.core import files
 from seqcheck.core.errors import CannotCheck, SetupFailed
 from seqcheck.core.options import parse_setting
@@ -44,6 +44,7 @@ json_option = file_option("--json", "json_path", type=_writable, help="Write the
 markdown_option = file_option(
     "--markdown", "markdown_path", help="Write a summary for a pull request or a job here."
 )
+html_option = file_option("--html", "html_path", help="Write a page that needs no other file here.")
 known_option = file_option("--known", help="Findings that you have accepted.")
 pins_option = repeatable(
     "--with",
@@ -96,10 +97,7 @@ def command_option(name: str, help: str) -> Callable[[Any], Any]:
     """Return an option that takes a command in quotes, and gives its words or None."""
 
     def words(text: str) -> list[str]:
-        try:
-            found = shlex.split(text)
-        except ValueError as error:
-            raise CannotCheck(f"Cannot read the command of {name}: {error}.") from None
+        found = split(text, name)
         if not found:
             raise CannotCheck(f"{name} needs a command.")
         return found

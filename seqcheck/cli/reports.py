@@ -20,6 +20,7 @@ from seqcheck.cli.common import (
     file_option,
     flag,
     gpus_option,
+    html_option,
     json_option,
     launcher_option,
     markdown_option,
@@ -37,6 +38,7 @@ from seqcheck.core.errors import CannotCheck, SetupFailed, Unsupported
 from seqcheck.core.explain import one_line, plural
 from seqcheck.core.report import Report, unfinished
 from seqcheck.core.result import COMMAND, Result
+from seqcheck.core.trained import RULE
 from seqcheck.environments.pins import Pins
 from seqcheck.report import junit, markdown, terminal
 from seqcheck.report.changes import heading
@@ -57,7 +59,7 @@ def replayable(
     split. `only` chooses among them by number or by rule.
     """
     everything = numbered(report).items()
-    commands = {n: r for n, r in everything if r.kind == COMMAND}
+    commands = {n: r for n, r in everything if r.kind == COMMAND and r.rule != RULE}
     findings = {n: result for n, result in everything if result.witness and n not in commands}
     if of_command:
         is_varied = any(r.trigger and r.status == "passed" and not r.stale for r in report.results)
@@ -103,7 +105,7 @@ def device_of(report: Report, given: str) -> str:
 
 @click.command()
 @click.argument("reports", type=Path, nargs=-1, required=True, metavar="REPORT.json...")
-@file_option("--html", "html_path", help="Write one self-contained page here.")
+@html_option
 @markdown_option
 @file_option("--junit", "junit_path", help="Write JUnit XML here.")
 @flag("--partial", help="These are only some of a matrix's shards.")

@@ -18,9 +18,11 @@ from seqcheck.cli.common import (
     check_outputs,
     code_option,
     command_option,
+    count_option,
     deadline_option,
     flag,
     gpus_option,
+    html_option,
     json_option,
     markdown_option,
     only_option,
@@ -39,6 +41,8 @@ from seqcheck.core.errors import CannotCheck
 from seqcheck.core.layout import Layout
 from seqcheck.core.report import Report, unfinished
 from seqcheck.core.result import Result
+from seqcheck.core.trained import RULE as CHANGES
+from seqcheck.core.trained import Trained
 from seqcheck.environments import releases
 from seqcheck.environments.building import environment
 from seqcheck.environments.pins import Pins, name_of, parse_pins, versions_of
@@ -46,7 +50,7 @@ from seqcheck.report import changes, terminal
 from seqcheck.report.console import Styled, echo, note
 from seqcheck.search.searching import Request
 from seqcheck.search.session import GivenTarget
-from seqcheck.upgrades import bisecting, diffing
+from seqcheck.upgrades import bisecting, diffing, what_changed
 
 _OPTIONS_OF_CHECK = (
     "targets", "kind", "settings", "layouts", "launcher", "known", "seed", "max_examples",
@@ -62,13 +66,16 @@ _OPTIONS_OF_CHECK = (
     help="First run each side's witnesses on the other's releases, for built-in targets.",
 )
 @markdown_option
-def diff(old: Path, new: Path, replay: bool, markdown_path: Path | None) -> int:
-    """Say what broke between two reports, what was fixed, and what is no longer checked.
+@html_option
+def diff(
+    old: Path, new: Path, replay: bool, markdown_path: Path | None, html_path: Path | None
+) -> int:
+    """Say what broke between two reports, what is trained otherwise, and what was fixed.
 
-    Exits 1 if something broke or coverage was lost. A finding counts as fixed only when its own
-    witness passes.
+    Exits 1 if something broke or changed, or coverage was lost. A finding counts as fixed only when
+    its own witness passes.
     """
-    check_outputs([markdown_path], old, new)
+    check_outputs([markdown_path, html_path], old, new)
     before = Report.load(old)
     after = Report.load(new)
     if replay:
@@ -77,17 +84,24 @@ def diff(old: Path, new: Path, replay: bool, markdown_path: Path | None) -> int:
                 diffing.with_witnesses_of(session, ours, theirs, diffing.recorded_pins)
                 for ours, theirs in ((before, after), (after, before))
             )
-    found = _show_diff(before, after, markdown_path)
+    found = _show_diff(before, after, markdown_path, html_path)
     if not replay and (found.of("unconfirmed") or found.of("broke")):
         echo("To run each side's witnesses on the other, add --replay, or use `compare`.")
     return found.exit_code
 
 
-def _show_diff(old: Report, new: Report, markdown_path: Path | None) -> changes.Changes:
-    """Print what changed, and return that. The Markdown is of the reports as they are stored."""
-    if markdown_path:
+def _show_diff(
+    old: Report, new: Report, markdown_path: Path | None, html_path: Path | None
+) -> changes.Changes:
+    """Print what changed, and return that. The files are of the reports as they are stored."""
+    if markdown_path or html_path:
         stored = diffing.diff(old.as_stored(), new.as_stored())
+    if markdown_path:
         files.write_text(markdown_path, changes.as_markdown(stored))
+    if html_path:
+        from seqcheck.report import html  # Imported late: other commands do not need jinja2.
+
+        files.write_text(html_path, html.page_of_changes(stored))
     found = diffing.diff(old, new)
     changes.show(found)
     return found
@@ -97,11 +111,13 @@ def _show_diff(old: Report, new: Report, markdown_path: Path | None) -> changes.
 @repeatable("--old", metavar="PKG==VERSION", help="A release you use. Default: as installed.")
 @repeatable("--new", metavar="PKG[==VERSION]", help="One to move to. Default: the newest.")
 @command_option("--command", "In place of targets: a command, as `seqcheck run` takes it.")
+@count_option("--steps", help="End that command after N optimizer steps.")
 @allow_write_option
 @allow_host_option
 @gpus_option
 @out_option(help="Where old.json and new.json are written. Default: seqcheck-results.")
 @markdown_option
+@html_option
 def compare(
     targets: Sequence[str],
     old: Sequence[str],
@@ -112,6 +128,8 @@ def compare(
     gpus: int | None,
     out: Path,
     markdown_path: Path | None,
+    html_path: Path | None,
+    steps: int | None,
     device: str,
     deadline: float | None,
     known: Path | None,
@@ -125,7 +143,9 @@ def compare(
     old_path = out / "old.json"
     new_path = out / "new.json"
     paths = (old_path, new_path)
-    check_outputs([*paths, markdown_path])
+    check_outputs([*paths, markdown_path, html_path])
+    if steps and not command:
+        raise CannotCheck("--steps is for a command. Give --command.")
     request = Request(known=known_findings.load(known), **options)
     old_pins = releases.pins_from(old)
     new_pins = releases.pins_from(new)
@@ -138,7 +158,8 @@ def compare(
         if targets or any(options[name] for name in unused):
             raise CannotCheck("--command takes no target, kind, layout or launcher.")
         replace_earlier(paths, unfinished(variants.name_of(command)))
-        shared = {"seed": request.seed, "deadline": deadline, "announce": _announce, **allowed}
+        shared = {"seed": request.seed, "deadline": deadline, "steps": steps, **allowed}
+        shared["_announce"] = _announce
         run = partial(
             runner.run,
             command,
@@ -169,12 +190,17 @@ def compare(
             for pins in (old_pins, new_pins):  # Refuse a pin that does not exist before any search.
                 environment(pins, libraries, session.announce)
 
-            def search(pins: Pins) -> Report:
-                found = check_each(session, names, replace(request, pins=pins), named=bool(targets))
-                return Report(seed=request.seed, results=tuple(r for _, own in found for r in own))
+            def search(pins: Pins, like: Report | None) -> Report:
+                results: list[Result] = []
+                trained: list[Trained] = []
+                pinned = replace(request, pins=pins)
+                for _, own in check_each(session, names, pinned, named=bool(targets)):
+                    results += own
+                    trained += what_changed.beside_a_search(session, own, like, request.seed)
+                return Report(seed=request.seed, results=tuple(results), trained=tuple(trained))
 
-            old_search = _saved(search(old_pins), old_path)
-            new_search = _saved(search(new_pins), new_path)
+            old_search = _saved(search(old_pins, None), old_path)
+            new_search = _saved(search(new_pins, old_search), new_path)
             replayed = partial(
                 diffing.with_witnesses_of, session, pins_of=lambda r: r.pins, code=request.settings
             )
@@ -182,7 +208,7 @@ def compare(
             after = _saved(replayed(new_search, old_search), new_path)
             before = _saved(replayed(old_search, new_search), old_path)
     echo(f"Reports: {old_path} and {new_path}")
-    return _show_diff(before, after, markdown_path).exit_code
+    return _show_diff(before, after, markdown_path, html_path).exit_code
 
 
 def _announce(step: str, *counts: int) -> None:
@@ -227,10 +253,18 @@ def bisect(
 ) -> None:
     """Name the release of a package in which each finding of REPORT appears, or disappears.
 
-    Exits 0 if it names one, and 2 if no finding differs between the two releases.
+    It also names the release of each change in what is trained. Exits 0 if it names one, and 2 if
+    nothing differs between the two releases.
     """
     stored = Report.load(report)
-    findings = replayable(stored, report, only, of_command=bool(command))
+    # A report of `check` holds nothing of what is trained, and a preflight cannot be run again.
+    holds_training = any(bool(command) != bool(each.case) for each in stored.trained)
+    wants_changes = holds_training and not stored.data and (not only or CHANGES in only)
+    others = [word for word in only if word != CHANGES or not wants_changes]
+    has_findings = any(r.is_finding and r.rule != CHANGES for r in stored.results)
+    findings = {}
+    if others or not wants_changes or (has_findings and not only):
+        findings = replayable(stored, report, others, of_command=bool(command))
     allowed = allowed_for(command, allow_write, allow_host, device_of(stored, "cpu"), gpus)
     ends = _version("--good", good), _version("--bad", bad)
     package = name_of(parse_pins([f"{package}=={bad}"])[0])
@@ -238,17 +272,21 @@ def bisect(
         raise CannotCheck(f"--good and --bad are both {good}. Give two different releases.")
     if package in map(name_of, pins):
         raise CannotCheck(f"{package} is what is bisected, so --with cannot pin it.")
+    steps = next((each.stopped_after for each in stored.trained), None)
     with open_session(deadline) as session:
         histories = bisecting.Bisection(
             session=session,
             package=package,
             pins=pins,
             command=command,
-            run_options={"seed": stored.seed, "deadline": deadline, **allowed},
+            run_options={"seed": stored.seed, "deadline": deadline, "steps": steps, **allowed},
+            like=stored if wants_changes else None,
             **options,
         ).run(findings, *ends)
     for history in sorted(histories, key=lambda history: history.boundary is not None):
         echo(Styled(f"\n{history.number}. {changes.heading(history.finding)}", bold=True))
+        if history.finding.rule == CHANGES:
+            echo(f"   {history.finding.message.splitlines()[0]}")
         for line in bisecting.explain(history, package, *ends):
             echo(f"   {line}")
     if not any(history.boundary for history in histories):

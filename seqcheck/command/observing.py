@@ -131,6 +131,7 @@ class Runs:
         space = self._space
         caches = ((cache_folder() / "bytecode").resolve(),)
         access = replace(access, paths=(space.folder, *access.paths), caches=caches)
+        observer["base_seed"] = given.seed
         variables = space.variables(given.environment, given.device, given.gpus, events, **observer)
         variables |= given.variables
         return Command(self._words, variables, access, self._scratch, events.snapshots)

@@ -1,6 +1,7 @@
 """Runs a command under the observer, once or in several splits, and gives the report."""
 
 import os
+import shlex
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -11,7 +12,8 @@ from seqcheck.command.data_files import OF_TEXT
 from seqcheck.command.observing import Conditions
 from seqcheck.command.searching import CommandSearch
 from seqcheck.command.settings import Settings
-from seqcheck.command.variants import VariantRunner, variants_of
+from seqcheck.command.snapshot_file import SnapshotFile
+from seqcheck.command.variants import Outcome, VariantRunner, variants_of
 from seqcheck.command.workspace import (
     files_named,
 )
@@ -21,16 +23,20 @@ from seqcheck.core.errors import CannotCheck
 from seqcheck.core.files import PathLike
 from seqcheck.core.report import RAN, Report
 from seqcheck.core.result import COMMAND, Result, group_by
+from seqcheck.core.trained import Trained
 from seqcheck.environments.building import environment
 from seqcheck.environments.pins import ML_LIBRARIES, imported_by, mentioned_in
 from seqcheck.environments.releases import pins_from
 from seqcheck.processes.hardware import Hardware
+from seqcheck.pytest_plugin import UPDATE
+from seqcheck.rules.documents_probed import what_is_seen
 from seqcheck.rules.tally import Tally
 from seqcheck.sandbox.access import Access
 from seqcheck.search import demands
 from seqcheck.search.replay import clears
 from seqcheck.search.searching import Request
 from seqcheck.stand_ins.device import REHEARSAL
+from seqcheck.trace.trained import of_training
 
 DEADLINE = 600.0
 _QUOTING = ("error", "skipped")
@@ -38,8 +44,10 @@ _QUOTING = ("error", "skipped")
 
 
 def run(
-    command: Sequence[str],
+    command: str | Sequence[PathLike],
     *,
+    snapshot: PathLike | None = None,
+    update_snapshot: bool = False,
     settings: Mapping[str, Value] | None = None,
     pins: Iterable[str] = (),
     device: str | None = None,
@@ -59,16 +67,22 @@ def run(
     tokenizer: str | None = None,
     max_examples: int | None = None,
     budget: float | None = None,
-    replays: Sequence[Result] = (),
-    announce: Callable[..., None] = lambda *_: None,
+    _replays: Sequence[Result] = (),
+    _announce: Callable[..., None] = lambda *_: None,
 ) -> Report:
-    """Check a training command, given as its words. The options are those of `seqcheck run`.
+    """Check a training command, given as its words or as one line. No shell reads the line.
 
-    Bad input raises `CannotCheck`. A command that fails or hangs gives an `error` in the report.
-    The report ends with a result for each of `replays`, which are findings of other runs.
+    The options are those of `seqcheck run`; `settings` is `--set`, and `pins` is `--with`. Bad
+    input raises `CannotCheck`. Findings raise nothing until `raise_for_failures` is called. A
+    command that fails or hangs gives an `error` in the report.
     """
-    if isinstance(command, str) or not command:
+    given = split(command, "seqcheck.run") if isinstance(command, str) else list(map(str, command))
+    if not given:
         raise CannotCheck("Give the command as its words: seqcheck run -- python train.py {data}")
+    if update_snapshot and not snapshot:
+        raise CannotCheck("--update-snapshot needs the file: give --snapshot FILE too.")
+    update_snapshot |= UPDATE in os.environ
+    stored = SnapshotFile(snapshot, update_snapshot) if snapshot else None
     if steps is not None and steps < 1:
         raise CannotCheck(f"steps must be at least 1, not {steps}.")
     if gpus is not None and device != REHEARSAL:
@@ -79,8 +93,8 @@ def run(
     Hardware.here(device or "cpu").require_device()
     access = Access.of(allow_write, allow_host)
     required = demands.known_rules(require)
-    pinned = pins_from(pins)
-    variants = variants_of(list(map(str, command)), vary or {}, versus)
+    pinned = pins_from([pins] if isinstance(pins, str) else pins)
+    variants = variants_of(given, vary or {}, versus)
     all_words = [word for variant in variants for word in variant.words]
     for variant in variants:
         words = [*variant.words, *(f"{name}={value}" for name, value in variant.values.items())]
@@ -89,7 +103,7 @@ def run(
     accepted = known_findings.load(known) if known else ()
     conditions = Conditions(
         settings=Settings.of(_implied_by(all_words) | dict(settings or {})),
-        environment=environment(pinned, libraries(all_words), announce, own_numpy=True),
+        environment=environment(pinned, libraries(all_words), _announce, own_numpy=True),
         seed=seed,
         steps=steps,
         deadline=deadline or DEADLINE,
@@ -106,7 +120,7 @@ def run(
         pins=pinned,
         settings=dict(settings or {}),
     )
-    runner = VariantRunner(conditions, blank, announce)
+    runner = VariantRunner(conditions, blank, _announce)
     # The splits of one job differ in nothing that a further case would show, so one is searched.
     base = runner.named(variants[0])
     entries = [
@@ -121,8 +135,8 @@ def run(
         seed=seed,
         max_examples=max_examples,
         budget=budget,
-        witnesses=[*witnesses, *replays],
-        announce=announce,
+        witnesses=[*witnesses, *_replays],
+        announce=_announce,
     )
     first = runner.observe(variants[0], search.run)
     runner.settle()
@@ -141,15 +155,45 @@ def run(
         again = search.replayed(witness, first.results, first.base)
         if clears(again, witness) and entry.trigger != base.trigger:
             results.append(entry.as_stale(again))
-    results += [search.replayed(each, first.results, first.base) for each in replays]
+    trained = _trained(first, runner.conditions, keep_text)
+    if stored:
+        has_error = any(result.status == "error" for result in first.results)
+        results += stored.results(trained, first.base, has_error)
+    results += [search.replayed(each, first.results, first.base) for each in _replays]
     results = masked(results, keep_text)
     shown = (view for job in first.trainings[:1] for view in views.of_training(job, decoder))
     return Report(
         seed=seed,
         results=demands.apply(results, required, strict),
         strict=strict,
+        trained=tuple(trained),
         views=tuple(replace(view, private=not keep_text) for view in shown),
     )
+
+
+def split(line: str, taker: str) -> list[str]:
+    """Return the words of a command that was given to `taker` as one line."""
+    try:
+        return shlex.split(line)
+    except ValueError as error:
+        raise CannotCheck(f"Cannot read the command of {taker}: {error}.") from None
+
+
+def _trained(outcome: Outcome, conditions: Conditions, keep_text: bool) -> list[Trained]:
+    """Return what each job trained. One that samples its tokens trains others in every release."""
+    if outcome.seen.prompts or outcome.seen.ending.problem:
+        return []
+    found = (
+        of_training(
+            job,
+            target=outcome.base.target,
+            source=f"generated, seed {conditions.seed}" if job.source else "",
+            attention=what_is_seen(job),
+            stopped_after=conditions.steps,
+        )
+        for job in outcome.trainings
+    )
+    return [replace(each, private=each.private and not keep_text) for each in found if each]
 
 
 def masked(results: Iterable[Result], keep_text: bool) -> list[Result]:
@@ -168,7 +212,7 @@ def replay(command: Sequence[str], findings: Sequence[Result], **options: Any) -
     """
     again: dict[int, Result] = {}
     for own in group_by(findings, lambda finding: repr(finding.settings)).values():
-        report = run(command, settings=own[0].settings, max_examples=1, replays=own, **options)
+        report = run(command, settings=own[0].settings, max_examples=1, _replays=own, **options)
         again |= dict(zip(map(id, own), report.results[-len(own) :], strict=True))
     return [again[id(finding)] for finding in findings]
 

@@ -6,7 +6,7 @@ import textwrap
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
 
-from seqcheck.core import downstream
+from seqcheck.core import downstream, trained
 from seqcheck.core.case import Case, Example
 from seqcheck.core.options import spell
 from seqcheck.core.result import COMMAND, NOT_JUDGED, NOT_TRIED, NOT_USED, Line, Result, group_by
@@ -88,7 +88,8 @@ def remark(result: Result) -> str:
 def explain(result: Result, also: Sequence[Result] = (), width: int = sys.maxsize) -> str:
     """Return a result as text. `also` are findings of the same cause, which get a line each."""
     when = f"   when {spell(result.trigger)}" if result.trigger else ""
-    heading = f"{status_word(result)} {result.rule}{remark(result)}   {subject(result)}"
+    word = "CHANGED" if result.rule == trained.RULE and result.is_finding else status_word(result)
+    heading = f"{word} {result.rule}{remark(result)}   {subject(result)}"
     first, *details = result.message.expandtabs(4).rstrip("\n").split("\n")
     lines = [heading + when] if len(heading + when) <= width or not when else [heading, when[1:]]
     lines += [first, *(f"  {line}" for line in details)]

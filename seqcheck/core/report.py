@@ -8,6 +8,7 @@ from seqcheck.core.data_summary import DataSummary, View
 from seqcheck.core.errors import CannotCheck
 from seqcheck.core.explain import explain_all, visible
 from seqcheck.core.result import Result, Status, error_result
+from seqcheck.core.trained import Trained
 from seqcheck.core.version import __version__
 
 RAN = ("passed", "failed", "warned")
@@ -50,6 +51,8 @@ class Report:
     left_out: LeftOut = field(default_factory=dict)
     views: tuple[View, ...] = ()
     """For a command that trains on its own data, its first rows as text."""
+    trained: tuple[Trained, ...] = ()
+    """What each job of a command, a preflight, or each case of a comparison trained."""
 
     @property
     def failures(self) -> tuple[Result, ...]:

@@ -144,6 +144,8 @@ class TargetSpec:
     """What seqcheck took a user's own names and forms to mean."""
     excluded: dict[str, str] = field(default_factory=dict)
     """The fields of the library's config that are not searched, each with the reason."""
+    library_defaults: dict[str, str] = field(default_factory=dict)
+    """The default that the library's config gives each option which is searched."""
     unclassified: tuple[str, ...] = ()
     """The config fields that are neither searched nor excluded, as a new release's may be."""
 

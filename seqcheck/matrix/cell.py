@@ -57,7 +57,7 @@ def _observe(session: Session, planned: Planned) -> list[Result]:
                 allow_write=cell.allow_write,
                 allow_host=cell.allow_host,
                 deadline=session.given_deadline,
-                announce=lambda step, done=0, total=0: session.progress(step, done, total),
+                _announce=lambda step, done=0, total=0: session.progress(step, done, total),
                 **runner.device_options(hardware.device, cell.gpus),
             )
             for _, points in planned.runs

@@ -10,6 +10,7 @@ import re
 import sys
 import time
 import traceback
+import zlib
 from collections.abc import Callable
 from typing import Any
 
@@ -32,19 +33,34 @@ def at_startup(on_rerun: Callable[[], None] = lambda: None) -> None:
     """
     if VARIABLE in os.environ:
         settings = json.loads(os.environ[VARIABLE])
-        seed = _seed(settings.pop("seeds"))
+        seed = _seed(settings["folder"], settings.pop("base_seed"), settings.pop("seeds"))
         after_import("torch", lambda _: start(seed=seed, on_rerun=on_rerun, **settings))
 
 
-def _seed(seeds: dict[str, int]) -> int:
-    """Seed the global generators, so that a job which sets no seed can be run again.
+def _seed(folder: str, base: int, seeds: dict[str, int]) -> int:
+    """Seed the global generators, so that a job which sets no seed trains the same every time.
 
-    A first run draws its seed from the system, as it would by itself. A rerun is given it by rank.
+    No two processes of a first run get the same seed, as they would not by themselves. A rerun is
+    given the first run's seeds, by rank.
     """
-    seed = seeds.get(os.environ.get("RANK", "0"), random.getrandbits(32))
+    rank = os.environ.get("RANK", "0")
+    seed = seeds.get(rank, zlib.crc32(f"{base} {rank} {_turn(folder, rank)}".encode()))
     random.seed(seed)
     after_import("numpy.random", lambda module: module.seed(seed))
     return seed
+
+
+def _turn(folder: str, rank: str) -> int:
+    """Return how many processes of this rank have started before this one."""
+    turn = 0
+    while True:
+        try:
+            with open(os.path.join(folder, f"{zlib.crc32(rank.encode())}-{turn}.seed"), "x"):
+                return turn
+        except FileExistsError:
+            turn += 1
+        except OSError:
+            return os.getpid()
 
 
 def start(**settings: Any) -> None:

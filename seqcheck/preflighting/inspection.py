@@ -8,6 +8,7 @@ from typing import Any
 
 from seqcheck.core.errors import CannotCheck
 from seqcheck.core.result import Result
+from seqcheck.core.trained import Trained
 from seqcheck.search.session import Progress
 
 _ABOUT_CONFIG = Result(target="config", rule="no-crash", status="warned")
@@ -42,6 +43,8 @@ class Inspection:
     """The parts of the job that this preflight cannot check."""
     said_by_trl: dict[str, None] = field(default_factory=dict)
     """TRL's own warnings, in order and each once."""
+    trained: list[Trained] = field(default_factory=list)
+    """What the job trains of its records, once that is known."""
 
     def not_checked(self, part: str) -> None:
         self.unchecked.append(part)

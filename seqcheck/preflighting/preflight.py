@@ -118,6 +118,7 @@ def preflight(
     return Report(
         results=demands.apply(results, (), strict),
         data=replace(summary, private=not keep_text),
+        trained=tuple(replace(each, private=not keep_text) for each in inspection.trained),
         strict=strict,
     )
 

@@ -5,14 +5,18 @@ from typing import Literal
 
 from seqcheck.core.explain import explain, one_line, remark, subject
 from seqcheck.core.options import spell
+from seqcheck.core.report import Report
 from seqcheck.core.result import Result
 from seqcheck.report import markdown
 from seqcheck.report.console import Styled, echo
 from seqcheck.report.markdown import code
 
-Kind = Literal["broke", "coverage lost", "to note", "fixed", "still failing", "unconfirmed"]
+Kind = Literal[
+    "broke", "changed", "coverage lost", "to note", "fixed", "still failing", "unconfirmed"
+]
 MEANINGS: dict[Kind, str] = {
     "broke": "These fail now, and did not before.",
+    "changed": "What is trained differs.",
     "coverage lost": "These passed before, and are no longer checked.",
     "to note": "New warnings, known findings and errors.",
     "fixed": "These no longer show on the input that showed them.",
@@ -20,8 +24,8 @@ MEANINGS: dict[Kind, str] = {
     "unconfirmed": "These were not found again, but their witnesses were not shown to pass.",
 }
 _ALWAYS_COUNTED = ("broke", "coverage lost", "fixed", "still failing")
-_EXPLAINED = ("broke", "to note")
-_COLOURS = {"broke": "red", "coverage lost": "red", "fixed": "green"}
+_EXPLAINED: tuple[Kind, ...] = ("broke", "changed", "to note")
+_COLOURS = {"broke": "red", "changed": "red", "coverage lost": "red", "fixed": "green"}
 
 
 @dataclass(frozen=True)
@@ -40,15 +44,22 @@ class Changes:
     """The new report holds no error, and something in it ran."""
     unfinished: list[str]
     """The sides, "old" and "new", whose runs did not finish."""
+    uncompared: str = ""
+    """Why what is trained was not compared."""
 
     def of(self, kind: Kind) -> list[Change]:
         return [change for change in self.changes if change.kind == kind]
 
     @property
     def exit_code(self) -> int:
-        if self.of("broke") or self.of("coverage lost"):
+        if self.of("broke") or self.of("changed") or self.of("coverage lost"):
             return 1
         return 0 if self.checked and not self.unfinished else 2
+
+    @property
+    def as_report(self) -> Report:
+        """What broke, changed or is to note, for the page."""
+        return Report(results=tuple(c.result for kind in _EXPLAINED for c in self.of(kind)))
 
     @property
     def verdict(self) -> str:
@@ -82,6 +93,8 @@ def show(changes: Changes) -> None:
                 echo(f"  {heading(change.result)}\n    {change.note}".rstrip())
         if kind not in _EXPLAINED:
             echo()
+    if changes.uncompared:
+        echo(changes.uncompared)
     echo(Styled(f"{changes.verdict}.", bold=True))
 
 
@@ -93,6 +106,11 @@ def as_markdown(changes: Changes) -> str:
     )
     for kind in filter(changes.of, MEANINGS):
         found = changes.of(kind)
+        if kind == "changed":
+            parts.append(f"### Changed\n\n{MEANINGS[kind]}")
+            parts.append("\n".join(f"- {code(_sentence(c.result))}" for c in found))
+            parts += [markdown.block(explain(change.result)) for change in found]
+            continue
         rows = [
             (
                 code(c.result.rule) + remark(c.result),
@@ -106,4 +124,8 @@ def as_markdown(changes: Changes) -> str:
         parts.append(markdown.table(("Rule", "Target", "When", "Note"), rows))
         if kind in _EXPLAINED:
             parts += [markdown.block(explain(change.result)) for change in found]
-    return markdown.within_limit(parts)
+    return markdown.within_limit([*parts, *filter(None, [changes.uncompared])])
+
+
+def _sentence(result: Result) -> str:
+    return result.message.partition("\n")[0]

@@ -7,10 +7,12 @@ from markupsafe import Markup
 
 from seqcheck.core import downstream, explain
 from seqcheck.core.options import spell
-from seqcheck.core.result import Result, group_by
+from seqcheck.core.result import Result, Status, group_by
 from seqcheck.core.version import __version__
 from seqcheck.report import coverage, overview
+from seqcheck.report.changes import Changes
 from seqcheck.report.overview import Overview
+from seqcheck.report.verdict import Verdict
 
 COLOURS = 6
 MARKS = {
@@ -34,7 +36,16 @@ _TEMPLATES = Environment(
 )
 
 
-def page(shown: Overview) -> str:
+def page_of_changes(changes: Changes) -> str:
+    """Return the page of what broke, changed or is to note, under the diff's own verdict."""
+    statuses: tuple[Status, ...] = ("passed", "failed", "error")
+    word = ("UNCHANGED", "CHANGED", "INCOMPLETE")[changes.exit_code]
+    sentence = f"{changes.verdict}. {changes.uncompared}".strip()
+    shown = Overview({"the diff": changes.as_report}, partial=False)
+    return page(shown, Verdict(word, sentence, statuses[changes.exit_code]))
+
+
+def page(shown: Overview, verdict: Verdict | None = None) -> str:
     anchors = {id(r): n for n, group in enumerate(shown.findings, start=1) for r in group}
 
     def anchor(results: list[Result]) -> int:
@@ -44,6 +55,7 @@ def page(shown: Overview) -> str:
     stood_in = coverage.by_target(r for r in shown.results if r.stand_ins)
     return _TEMPLATES.get_template("report.html").render(
         shown=shown,
+        verdict=verdict or shown.verdict,
         anchor=anchor,
         gaps=coverage.gaps(shown.merged),
         notes=coverage.all_notes(shown.results),

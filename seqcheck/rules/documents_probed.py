@@ -10,6 +10,7 @@ from seqcheck.rules.violation import Violation, Violations, at, first, in_record
 from seqcheck.trace.dataset import Deliveries
 from seqcheck.trace.passes import Probe
 from seqcheck.trace.traced import TracedBatch
+from seqcheck.trace.trained import sequences_in
 from seqcheck.trace.training import MicroBatch, ObservedStep, Training
 from seqcheck.trace.vocabulary import EOS
 
@@ -59,6 +60,32 @@ def sees_its_own_past_alone(step: Step) -> Violations:
     is_blamed = is_traced or 2 * sum(map(bool, blind)) > max(len(blind), 2)
     if is_blamed and not has_no_attention(batches):
         yield from filter(None, blind)
+
+
+def what_is_seen(training: Training) -> str:
+    """Return what the probes show a token to see, as a phrase. It is empty if there are none."""
+    steps = list(filter(probed_batches, training.steps))
+    causes = {violation.cause for step in steps for violation in sees_its_own_past_alone(step)}
+    batches = [each for step in steps for each in probed_batches(step)]
+    if any(map(_sees_other_records, batches)):
+        causes.add("leak")
+    others = {"leak": "other records", "future": "later tokens", "padding": "padding"}
+    own = "part of its own past" if "blind" in causes else "its own past"
+    return " and ".join([own, *(others[cause] for cause in others if cause in causes)]) * bool(
+        steps
+    )
+
+
+def _sees_other_records(each: MicroBatch) -> bool:
+    """Where generated records may run together, a document is a whole row."""
+    if not isinstance(each.batch, TracedBatch) or not each.batch.policy.cross_documents:
+        return False
+    records = sequences_in(each.batch)
+    for probe in each.seen.probes[1:]:
+        is_apart = _judged(each) & ~np.isin(records, records[probe.cells.ravel()])
+        if (is_apart & (probe.moved.ravel() > _tolerance(each))).any():
+            return True
+    return False
 
 
 def has_no_attention(batches: list[MicroBatch]) -> bool:

@@ -1,7 +1,7 @@
 """Sorts the fields of an installed release's config into searched, excluded and unknown."""
 
-from collections.abc import Iterable, Mapping
-from dataclasses import fields, replace
+from collections.abc import Collection, Iterable, Mapping
+from dataclasses import MISSING, Field, fields, replace
 
 from seqcheck.core.options import Option, Options
 from seqcheck.core.spec import TargetSpec
@@ -27,8 +27,21 @@ def with_fields(
         spec,
         options=(*spec.options, *(Option(name, (UNSET,), open=True) for name in unknown)),
         excluded={name: why[name] for name in others if name in why},
+        library_defaults=_defaults(names, searched),
         unclassified=unknown,
     )
+
+
+def _defaults(config: Iterable[str], names: Collection[str]) -> dict[str, str]:
+    """Return the defaults of these fields, if the config maps its names to a dataclass's fields."""
+    found = {}
+    for name, each in config.items() if isinstance(config, Mapping) else ():
+        if name in names and isinstance(each, Field):
+            made = each.default if each.default_factory is MISSING else each.default_factory()
+            # A release may turn one choice into a list of one, or into an enum.
+            value = made[0] if isinstance(made, list) and len(made) == 1 else made
+            found[name] = str(getattr(value, "value", value))
+    return found
 
 
 def unknown_settings(spec: TargetSpec, given: Mapping[str, object]) -> dict[str, object]:

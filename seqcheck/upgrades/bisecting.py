@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from itertools import pairwise
+from itertools import chain, pairwise
 from typing import Any, NamedTuple
 
 from packaging.version import Version
@@ -10,13 +10,18 @@ from packaging.version import Version
 from seqcheck.command import runner
 from seqcheck.core.case import Value
 from seqcheck.core.errors import CannotCheck
+from seqcheck.core.report import Report
 from seqcheck.core.result import Result, group_by
+from seqcheck.core.trained import RULE
 from seqcheck.environments import releases
 from seqcheck.environments.building import environment
 from seqcheck.environments.pins import Pins, installed_in, parse_pins
 from seqcheck.report.console import note
+from seqcheck.report.replays import code_settings
 from seqcheck.search.replay import NOT_OFFERED, clears, jobs_for, replay_each, same_cause
 from seqcheck.search.session import GivenTarget, Session
+from seqcheck.targets import catalogue
+from seqcheck.upgrades.what_changed import beside_a_search, changes_between
 
 
 class ReleaseVerdict(NamedTuple):
@@ -70,12 +75,20 @@ class Bisection:
     command: Sequence[str] | None
     run_options: Mapping[str, Any]
     """The arguments of `runner.run` that are the same on each release."""
+    like: Report | None = None
+    """The report whose job, or whose cases, show the changes that are bisected too."""
+    _reports: dict[Pins, Report] = field(default_factory=dict)
 
     def run(self, findings: Mapping[int, Result], good: Version, bad: Version) -> list[History]:
         """Bisect all findings together, so each installed release serves all that it can narrow."""
         histories = [History(*each) for each in self._named(findings).items()]
         candidates = releases.between(self.package, *sorted((good, bad)))
         note(f"{len(candidates)} releases of {self.package}, {candidates[0]} to {candidates[-1]}")
+        if self.like:
+            self._reports[()] = self._trained(self._pins(good))
+            changes = changes_between(self._reports[()], self._trained(self._pins(bad)))
+            first = max(findings, default=0) + 1
+            histories += [History(*each) for each in enumerate(changes, start=first)]
         self._judge(bad, histories)
         self._judge(good, [h for h in histories if h.verdicts[bad].shows is not None])
         for history in histories:
@@ -88,7 +101,7 @@ class Bisection:
 
     def _named(self, findings: Mapping[int, Result]) -> Mapping[int, Result]:
         """Return the findings that may be run, each with the target that the user named."""
-        if self.command:
+        if self.command or not findings:
             return findings
         jobs = zip(findings, jobs_for(list(findings.values()), self.target, self.code), strict=True)
         return {n: replace(findings[n], target=job.target) for n, job in jobs if job}
@@ -98,7 +111,9 @@ class Bisection:
 
     def _judge(self, version: Version, histories: Sequence[History]) -> None:
         """Run the findings on one release, and record the verdicts."""
-        for group in group_by(histories, lambda history: history.finding.target).values():
+        for group in group_by(
+            histories, lambda h: (h.finding.target, h.finding.rule == RULE)
+        ).values():
             verdicts = self._verdicts([history.finding for history in group], self._pins(version))
             for history, verdict in zip(group, verdicts, strict=True):
                 history.verdicts[version] = verdict
@@ -108,6 +123,10 @@ class Bisection:
     def _verdicts(self, findings: Sequence[Result], pins: Pins) -> list[ReleaseVerdict]:
         """Return whether each finding shows under these pins."""
         try:
+            if findings[0].rule == RULE:
+                found = changes_between(self._reports[()], self._trained(pins))
+                shown = {(each.target, each.cause) for each in found}
+                return [ReleaseVerdict((each.target, each.cause) in shown) for each in findings]
             if self.command:
                 again = runner.replay(self.command, findings, pins=pins, **self.run_options)
             else:
@@ -118,6 +137,32 @@ class Bisection:
         except CannotCheck as error:
             return [ReleaseVerdict(None, str(error))] * len(findings)
         return list(map(_verdict, findings, again))
+
+    def _trained(self, pins: Pins) -> Report:
+        """Return a report of what is trained under these pins, or raise `CannotCheck`."""
+        if pins not in self._reports:
+            assert self.like is not None
+            results = self.like.results
+            if self.command:
+                options = {"settings": results[0].settings, "max_examples": 1, **self.run_options}
+                report = runner.run(self.command, pins=pins, **options)
+            else:
+                own = [replace(r, pins=pins) for r in results if self._may_run(r.target)]
+                by_target = group_by(own, lambda result: result.target).values()
+                found = (beside_a_search(self.session, each, self.like, 0) for each in by_target)
+                report = Report(results=tuple(own), trained=tuple(chain(*found)))
+            self._reports[pins] = report
+        report = self._reports[pins]
+        if not report.trained:
+            why = next((r.message for r in report.results if r.status == "error"), "")
+            raise CannotCheck(f"Nothing is known of what is trained on {pins[0]}. {why}")
+        return report
+
+    def _may_run(self, target: str) -> bool:
+        """A report alone chooses no code to import."""
+        assert self.like is not None
+        has_code = any(code_settings(r) for r in self.like.results if r.target == target)
+        return not has_code and (target == self.target or target in catalogue.built_ins())
 
     def _confirm(self, history: History) -> None:
         """Check that the boundary stays when the dependencies are held fixed across it.
@@ -150,9 +195,8 @@ class Bisection:
         if self.command:
             libraries = runner.libraries(self.command)
         else:
-            assert finding.witness is not None
-            target = GivenTarget(finding.target)
-            libraries = target.libraries(finding.witness.layout, finding.settings)
+            layout = (finding.witness or finding).layout
+            libraries = GivenTarget(finding.target).libraries(layout, finding.settings)
         overlay = environment(self._pins(version), libraries, note).overlay
         return {name: each.version for name, each in installed_in(overlay).items()}
 

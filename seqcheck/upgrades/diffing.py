@@ -12,6 +12,7 @@ from pathlib import PurePath
 from seqcheck.core.case import Value
 from seqcheck.core.report import RAN, Report, is_unfinished
 from seqcheck.core.result import COMMAND, Result, group_by
+from seqcheck.core.trained import RULE
 from seqcheck.environments.pins import Pins, name_of, parse_pins, versions_of
 from seqcheck.report.changes import Change, Changes
 from seqcheck.report.overview import in_release_order
@@ -20,6 +21,7 @@ from seqcheck.search.replay import GONE, NOT_OFFERED, clears, replay_each, same_
 from seqcheck.search.session import Session
 from seqcheck.targets import catalogue
 from seqcheck.targets.driver import versions
+from seqcheck.upgrades.what_changed import changes_between, why_not_compared
 
 _MISSED = "Both sides ran the same code, and one search missed it."
 Scope = tuple[object, ...]
@@ -28,13 +30,14 @@ Scope = tuple[object, ...]
 def diff(old: Report, new: Report) -> Changes:
     """Return what changed from the old report to the new one."""
     scope = _scope_for(old.results, new.results)
-    old_results = group_by(old.results, scope)
-    new_results = group_by(new.results, scope)
+    # A snapshot's results are about its own file. The two reports are compared directly.
+    old_results = group_by((r for r in old.results if r.rule != RULE), scope)
+    new_results = group_by((r for r in new.results if r.rule != RULE), scope)
     # A job that could not run has one result, which applies to all its rules.
     stopped = {
         (scope(r)[0], r.cell, r.layout): r for r in new.results if r.status in ("error", "skipped")
     }
-    changes: list[Change] = []
+    changes = [Change("changed", result) for result in changes_between(old, new)]
     for key in old_results | new_results:
         before = old_results[key]
         after = new_results[key]
@@ -51,7 +54,8 @@ def diff(old: Report, new: Report) -> Changes:
     checked = not errors and any(result.status in RAN for result in new.results)
     sides = {"old": old, "new": new}
     unfinished = [side for side, report in sides.items() if any(map(is_unfinished, report.results))]
-    return Changes(changes, _differing(_releases(old), _releases(new)), checked, unfinished)
+    moved = _differing(_releases(old), _releases(new))
+    return Changes(changes, moved, checked, unfinished, why_not_compared(old, new))
 
 
 def _findings(results: Sequence[Result]) -> list[Result]:

@@ -82,7 +82,7 @@ def preflight(text, **options):
 def test_a_sound_recipe_passes(folder, name):
     report = preflight(HOUSEKEEPING + RECIPES[name])
     assert (flagged(report), report.exit_code, report.data.records) == ({}, 0, 4)
-    assert any("seqcheck run" in note for note in report.data.notes) == (name != "trl")
+    assert any("seqcheck preflight" in note for note in report.data.notes) == (name != "trl")
     assert not Path("data").exists()
 
 
@@ -213,7 +213,7 @@ def test_their_own_trainers_run(tmp_path, kind, records):
         ([PAIR], {"simpo_gamma": 0.5, "beta": 2.0}, "for CPO"),
         ([PAIR], {"beta": 0.1, "output_dir": "zephyr-orpo"}, "for ORPO"),
         ([PAIR], {"base_model": "a", "sequence_len": 8}, "Axolotl.*\n.*axolotl train"),
-        ([PAIR], {"stage": "dpo", "cutoff_len": 8}, "LLaMA-Factory.*\n.*seqcheck run"),
+        ([PAIR], {"stage": "dpo", "cutoff_len": 8}, "LLaMA-Factory.*\n.*seqcheck preflight"),
     ],
     ids=lambda value: value[:20] if isinstance(value, str) else "",
 )

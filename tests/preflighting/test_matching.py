@@ -59,9 +59,9 @@ def scanned(records, documents, per_row=1, marked=True):
     return CommandScan(Matcher(records, columns, spelling, endings.turn), epoch, spelling, endings)
 
 
-def findings(records, documents, policy=Policy(), **how):
+def findings(records, documents, policy=None, **how):
     are_chats = any(map(is_chat, records[0].values()))
-    return named(scanned(records, documents, **how).results(BASE, policy, are_chats))
+    return named(scanned(records, documents, **how).results(BASE, policy or Policy(), are_chats))
 
 
 @settings(max_examples=12)
@@ -151,8 +151,9 @@ def test_a_template_other_than_the_tokenizers_warns():
 def test_columns_are_known_by_name_or_learnt_from_the_rows(names):
     pairs = [[m["content"] for m in r["messages"][-2:]] for r in chats(planted=True)]
     records = [
-        {"source": f"crawl of the web {n}"} | dict(zip(names, pair)) for n, pair in enumerate(pairs)
-    ]  # noqa: B905
+        {"source": f"crawl of the web {n}"} | dict(zip(names, pair, strict=True))
+        for n, pair in enumerate(pairs)
+    ]
     documents = [encoded((f"Q: {a}\nA:", False), (f" {b}{END}", True))[:256] for a, b in pairs]
     assert findings(records, documents) == PLANTED
 

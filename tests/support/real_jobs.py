@@ -10,7 +10,7 @@ CHATML = (
     "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}"
     "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
 )
-WORDS = "amber basin cedar delta ember fjord grove heron inlet juniper kelp lagoon é 中文".split()
+WORDS = ("amber", "basin", "cedar", "delta", "ember", "fjord", "grove", "juniper", "é", "中文")
 CUT = 17
 EMPTY = 41
 

@@ -25,11 +25,14 @@ from seqcheck.preflighting.data import views
 from seqcheck.preflighting.data.findings import BY_RECORD
 from seqcheck.preflighting.documents import TAIL, Documents
 from seqcheck.preflighting.inspection import Inspection
+from seqcheck.preflighting.listing import TOGETHER
 from seqcheck.preflighting.matching.matcher import Matcher, columns_of
 from seqcheck.preflighting.matching.messages import has_own_loss, is_chat
 from seqcheck.preflighting.matching.spelling import Spelling
 from seqcheck.report.spans import BRIEF
+from seqcheck.rules.documents_probed import what_is_seen
 from seqcheck.trace.chats import endings_of, special_tokens, stop_ids
+from seqcheck.trace.trained import of_training
 
 THROUGH_THE_LOADER = 2000
 THROUGH_THE_MODEL = 48
@@ -114,6 +117,12 @@ class CommandCheck:
         found = scan.results(base, policy, any(map(is_chat, records[0].values())))
         if scan.chats.unread:
             self.inspection.not_checked(scan.chats.limit)
+        job = run.outcome.trainings[0]
+        first_step = of_training(job, target="")
+        is_joined = policy.cross_documents or any(r.cause == "unmarked documents" for r in found)
+        attention = TOGETHER if is_joined else what_is_seen(job)
+        steps = first_step.steps if first_step else ()
+        self.inspection.trained.append(scan.what_is_trained(attention=attention, steps=steps))
         summary = scan.summary()
         if unseen := summary.records - (summary.seen or 0):
             self.inspection.not_checked(f"the other {unseen:,} records, which were not seen")
@@ -130,6 +139,7 @@ class CommandCheck:
             self.inspection.not_checked(f"the data past its first {epoch.training.count:,} batches")
         if tokenizer is None:
             self.inspection.notes.append(f"Tokens are shown as ids. {_NO_TOKENIZER}")
+        self.inspection.trained.append(scanning.trained_of(segments, tokenizer, ends, epoch))
         summary = scanning.totals_of(epoch, segments, Counter(segments.lengths.tolist()), None)
         found = scanning.of_documents(segments, tokenizer, ends, base)
         return found, replace(summary, views=shown)

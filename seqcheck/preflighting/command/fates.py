@@ -11,7 +11,7 @@ from seqcheck.core.observation import Array
 from seqcheck.core.policy import Policy
 from seqcheck.core.result import group_by
 from seqcheck.preflighting.documents import Documents, RecordFlagger
-from seqcheck.preflighting.matching.matcher import Match
+from seqcheck.preflighting.matching.matcher import Match, first_byte
 from seqcheck.preflighting.matching.placing import Conversation
 from seqcheck.preflighting.matching.spelling import Spelling
 from seqcheck.reference.columns import spans
@@ -35,6 +35,14 @@ class Side:
     length: int = 0
     """Its tokens before any cut. What was never seen is tokenised here, and so is an estimate."""
     is_cut: bool = False
+
+    @property
+    def in_order(self) -> list[Match]:
+        return sorted(self.matches, key=lambda match: first_byte(match.found))
+
+    @property
+    def loses_start(self) -> bool:
+        return self.is_cut and first_byte(self.matches[0].found) != (0, 0)
 
     @property
     def kept(self) -> int:
@@ -138,8 +146,8 @@ class Fates:
 
     @property
     def keeps_end(self) -> bool:
-        firsts = [side.matches[0].found[0] for side in self._all() if side.is_cut]
-        return 2 * sum(not first or first.lost_before > 0 for first in firsts) > len(firsts)
+        cut = [side.loses_start for side in self._all() if side.is_cut]
+        return 2 * sum(cut) > len(cut)
 
     def records(self, dropped: Array, ends: list[int], has_answers: bool) -> Records:
         """Return every record's flags. `dropped` are the records that the job is known to skip."""

@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 
@@ -12,16 +13,20 @@ from seqcheck.core.explain import share
 from seqcheck.core.observation import Array
 from seqcheck.core.policy import Policy
 from seqcheck.core.result import Result
+from seqcheck.core.trained import UNNAMED, Trained
 from seqcheck.preflighting.command.chats import TrainedChats
 from seqcheck.preflighting.command.epoch import Epoch
-from seqcheck.preflighting.command.fates import Fates, Side
+from seqcheck.preflighting.command.fates import Fates, Side, documents_of
 from seqcheck.preflighting.data import findings, views
 from seqcheck.preflighting.data.shapes import ByShape
 from seqcheck.preflighting.documents import Documents, RecordFlagger
+from seqcheck.preflighting.listing import Listing
 from seqcheck.preflighting.matching.matcher import Matcher, trained_by_role
 from seqcheck.preflighting.matching.spelling import Spelling
 from seqcheck.rules.rule import all_rules
 from seqcheck.trace.dataset import Deliveries, Overlap, RecordFlag, Records
+from seqcheck.trace.trained import Use
+from seqcheck.trace.vocabulary import IGNORE
 
 _OWN_TEMPLATE = (
     "\nThe trainer does not use the tokenizer's chat template. Serve the model with the trainer's, "
@@ -74,6 +79,15 @@ def of_documents(
         else r
         for r in findings.of_evidence(records, base, count)
     ]
+
+
+def trained_of(segments: Documents, tokenizer: Any, ends: Sequence[int], epoch: Epoch) -> Trained:
+    """Return what is trained, where no records name the segments."""
+    listing = Listing()
+    labels = np.where(segments.labelled, segments.tokens, IGNORE)
+    parts = (np.split(each, segments.stops[:-1]) for each in (segments.tokens, labels))
+    listing.uses = [Use(UNNAMED, *each) for each in zip(*parts, strict=True)]
+    return listing.trained(tokenizer, ends, is_complete=epoch.is_complete)
 
 
 class CommandScan:
@@ -154,26 +168,23 @@ class CommandScan:
         ]
         return findings.failed_if_most_teach_nothing(found, self.chats.wordless, total, spared)
 
+    def _repeated(self) -> list[int]:
+        """Return the records that come again, but not to fill up a rank's last batch."""
+        is_last = np.isin(self.segments.records, list(self._epoch.last_batches))
+        fillers = Counter(match.conversation for match in self.matches if is_last[match.segment])
+        return [
+            match.owner[0]
+            for match in self.fates.repeats
+            if match.conversation and self._epoch.is_complete
+            if match.occurrence >= len(match.conversation.owners) + fillers[match.conversation]
+        ]
+
     def _deliveries(self, policy: Policy) -> Deliveries:
-        batch_of = self.segments.records
-        repeats = [
-            m for m in self.fates.repeats if batch_of[m.segment] not in self._epoch.last_batches
-        ]
-        # A row that filled up one rank's last batch may be read before its own turn on another.
-        fillers = Counter(
-            m.conversation for m in self.matches if batch_of[m.segment] in self._epoch.last_batches
-        )
-        repeated = [
-            m.owner[0]
-            for m in repeats
-            if m.conversation
-            and m.occurrence >= len(m.conversation.owners) + fillers[m.conversation]
-        ]
         counts = Counter(match.segment for match in self.matches)
         is_apart = policy.cross_documents or self._epoch.training.has_dense_mask
         joined = [m.owner[0] for m in self.matches if counts[m.segment] > 1 and not is_apart]
         return Deliveries(
-            repeated=self._flags(repeated) if self._epoch.is_complete else None,
+            repeated=self._flags(self._repeated()) if self._epoch.is_complete else None,
             run_together=self._flags(joined),
         )
 
@@ -194,12 +205,40 @@ class CommandScan:
         self.chats.judge(np.array(shapes, int), numbers, lambda at: [reader.read(matches[at])])
         return reader.has_own_template
 
+    def what_is_trained(self, **fields: Any) -> Trained:
+        listing = Listing()
+        sides = [side for each in self.fates.sides for side in each if side.matches]
+        matches = [match for side in sides for match in side.in_order]
+        parts = documents_of(matches, self.segments, [])
+        whole = replace(
+            parts,
+            lengths=np.array([side.kept for side in sides]),
+            records=np.array([side.record for side in sides]),
+        )
+        signs = ["+-"[side.matches[0].owner[1]] for side in sides]
+        listing.add(whole, signs if self._records.pairs else None)
+        for use, side in zip(listing.uses, sides, strict=False):
+            lost = (side.length - side.kept) * side.is_cut
+            use.cut = (lost, 0) if side.loses_start else (0, lost)
+        by_name = {use.name: use for use in listing.uses}
+        listing.uses += [by_name[name] for r in self._repeated() if (name := str(r + 1)) in by_name]
+        return listing.trained(
+            self._spelling.tokenizer,
+            self._endings.turn,
+            is_complete=self._epoch.is_complete,
+            tokens=len(whole.tokens),
+            labels=int(whole.labelled.sum()),
+            **fields,
+        )
+
     def summary(self) -> DataSummary:
         strangers = [match for match in self.matches if not match.conversation]
         lengths = Counter(match.stop - match.start for match in strangers)
         is_counted = self.fates.seen | self._dropped
         lengths.update(s.length for each in self.fates.sides for s in each if is_counted[s.record])
-        summary = totals_of(self._epoch, self.segments, lengths, self._records.policy.limit)
+        once = [*strangers, *(m for each in self.fates.sides for s in each for m in s.matches)]
+        counted = documents_of(once, self.segments, [])
+        summary = totals_of(self._epoch, counted, lengths, self._records.policy.limit)
         largest = summary.largest_batch
         assert largest is not None
         held = {
@@ -218,7 +257,7 @@ class CommandScan:
             records=len(self.known),
             seen=int(self.known.sum()),
             largest_batch=replace(largest, records=tuple(sorted(held))),
-            roles=trained_by_role(self.matches, self.segments),
+            roles=trained_by_role(once, self.segments),
             notes=tuple(notes),
         )
 
@@ -251,9 +290,7 @@ class CommandScan:
         yield cut(np.zeros(0, int))
         if not side.matches:
             yield from (cut(ids) for _, ids in side.lost.values())
-        for match in sorted(
-            side.matches, key=lambda m: [(not f, f and f.lost_before) for f in m.found]
-        ):
+        for match in side.in_order:
             at = match.start
             for index, (before, after) in side.lost.items():
                 found = match.found[index]

@@ -3,6 +3,7 @@
 Each result names its records, and gives their share of the data.
 """
 
+import math
 from collections import Counter
 from collections.abc import Collection
 from dataclasses import replace
@@ -15,6 +16,7 @@ from seqcheck.core.errors import CannotCheck
 from seqcheck.core.layout import Layout
 from seqcheck.core.observation import Crash
 from seqcheck.core.result import Result
+from seqcheck.core.trained import MOST_RECORDS, Trained
 from seqcheck.guarding.trainer import (
     collator_library,
     policy_of,
@@ -28,6 +30,7 @@ from seqcheck.preflighting.data.findings import BY_RECORD, about, of_evidence, w
 from seqcheck.preflighting.data.preparation import Prepared
 from seqcheck.preflighting.data.shapes import ByShape
 from seqcheck.preflighting.documents import COLUMNS, Documents, RecordFlagger, column, of_table
+from seqcheck.preflighting.listing import ALONE, TOGETHER, Listing
 from seqcheck.rules.judge import judge
 from seqcheck.rules.rule import all_rules
 from seqcheck.rules.tally import Fault, Tally
@@ -87,6 +90,8 @@ class DatasetScan:
         self.tally = Tally()
         self.tally.place = 1  # The number of the batch that is being read.
         self.chats = ByShape(all_rules(), prepared.records)
+        self.listing = Listing()
+        self._whole_lengths: dict[str, int] = {}
         self.roles: dict[str, int] = {}
         self.role_sample = 0
         self.boundaries: set[str] = set()
@@ -122,10 +127,36 @@ class DatasetScan:
                 self.flagger.own_masks(whole, table, prompts=prompts)
             if not self.by_batch:
                 packed = whole.packed(self.policy)
-                self.flagger.as_trained(packed)
+                self._as_trained(packed)
                 self.due += len(packed.tokens), packed.tokens.sum()
 
+    def _sides(self, documents: Documents) -> list[str] | None:
+        half = len(documents.records) // 2
+        return ["+"] * half + ["-"] * half if self.pairs else None
+
+    def _as_trained(self, documents: Documents) -> None:
+        self.flagger.as_trained(documents)
+        self.listing.add(documents, self._sides(documents))
+
+    def what_is_trained(self) -> Trained:
+        for use in self.listing.uses:
+            lost = max(self._whole_lengths.get(use.name, 0) - len(use.tokens), 0)
+            use.cut = (lost, 0) if self.policy.truncation_mode == "keep_end" else (0, lost)
+        # Which records a sampler leaves out is not known, so all count once.
+        return self.listing.trained(
+            self.tokenizer,
+            self.flagger.ends,
+            attention=TOGETHER if self.policy.cross_documents else ALONE,
+            tokens=self.kept,
+            labels=self.trained,
+        )
+
     def _measure(self, whole: Documents) -> None:
+        sides = self._sides(whole)
+        for at in np.flatnonzero(whole.lengths > (self.policy.limit or math.inf)).tolist():
+            if whole.records[at] < MOST_RECORDS:
+                name = f"{whole.records[at] + 1}{sides[at] if sides else ''}"
+                self._whole_lengths[name] = int(whole.lengths[at])
         self.flagger.before_truncation(whole)
         self.lengths.update(whole.lengths.tolist())
         both = np.hstack([self.longest, [whole.lengths, whole.records]])
@@ -177,7 +208,7 @@ class DatasetScan:
             joined = Documents(*map(np.concatenate, parts))
             if self.prepared.uncut is None:
                 self._measure(joined)
-            self.flagger.as_trained(joined)
+            self._as_trained(joined)
             waiting.clear()
 
     def records_of(self, indices: list[int]) -> list[int]:

@@ -42,6 +42,8 @@ def outcome_of(
     summary = DataSummary(records=records, source=plan.data.name if plan.data else "train_dataset")
     if scan and not scan.crashed:
         summary = _with_counts(summary, scan, plan)
+        if scan.listing.uses:
+            inspection.trained.append(scan.what_is_trained())
         evaluated, others = data_pass.of_evaluation(plan, scan)
         shown = (*_views(plan, scan, results, rows, wanted, rank), *others)
         summary = replace(summary, views=shown)

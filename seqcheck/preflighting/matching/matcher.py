@@ -84,7 +84,7 @@ class Matcher:
         for first, last in pairwise(cuts.tolist()):
             for match in self._in_chunk(segments, edges[first : last + 1], first, seen):
                 if match.conversation:
-                    key = (match.conversation, *_first_byte(match.found))
+                    key = (match.conversation, *first_byte(match.found))
                     match.occurrence = seen[key]
                     seen[key] += 1
                 matches.append(match)
@@ -145,7 +145,8 @@ class Matcher:
         return int(edge)
 
 
-def _first_byte(found: Sequence[Found | None]) -> tuple[int, int]:
+def first_byte(found: Sequence[Found | None]) -> tuple[int, int]:
+    """Return the first piece that was found, and how much of its start is missing."""
     return next((index, each.lost_before) for index, each in enumerate(found) if each)
 
 
@@ -177,7 +178,7 @@ def _placements(
 
     def worth(option: tuple[Placement, int, int, int]) -> tuple[int, bool, int]:
         placement = option[0]
-        uses = seen[placement.conversation, *_first_byte(placement.found)]
+        uses = seen[placement.conversation, *first_byte(placement.found)]
         # A few bytes may be found by chance, so they do not make a part worth more than a whole.
         chance = 0 if placement.is_whole else sum(map(_is_short, filter(None, placement.found))) * 8
         return (

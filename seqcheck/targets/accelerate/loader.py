@@ -65,10 +65,10 @@ class LoaderOptions(Options):
     )
 
 
-def _config_fields() -> list[str]:
+def _config_fields() -> dict[str, object]:
     import accelerate
 
-    return [field.name for field in fields(accelerate.DataLoaderConfiguration)]
+    return {field.name: field for field in fields(accelerate.DataLoaderConfiguration)}
 
 
 class AcceleratorDriver(RecipeDriver):
@@ -119,7 +119,7 @@ class Loader(AcceleratorDriver):
             process=RunsIn.RANKS,
             versions=versions("accelerate", "datasets", "torch", "torchdata"),
         )
-        names = [*config, *inspect.signature(DataLoader).parameters]
+        names = config | dict(inspect.signature(DataLoader).parameters)
         self.spec = with_fields(spec, names, LoaderOptions, EXCLUDED)
 
     def plan(self, case: Case) -> tuple[Observation, Recipe]:

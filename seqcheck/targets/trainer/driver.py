@@ -238,7 +238,7 @@ class TrainerDriver(RecipeDriver):
             max_examples=24 if on_ranks else max_examples,
             stand_ins=stand_ins,
         )
-        names = [*self.config, *(field.name for field in fields(AcceleratorConfig))]
+        names = self.config | {field.name: field for field in fields(AcceleratorConfig)}
         return with_fields(spec, names, options, OF_TRAINERS)
 
     def knows_loss(self, case: Case, policy: Policy) -> bool:

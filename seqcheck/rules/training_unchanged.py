@@ -1,0 +1,340 @@
+"""The rule that a job trains what it trained before. Each kind of change is one violation."""
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from itertools import groupby, zip_longest
+from statistics import median, mode
+
+from seqcheck.core import trained as form
+from seqcheck.core.explain import plural
+from seqcheck.core.result import Line, group_by
+from seqcheck.core.spec import Observes
+from seqcheck.core.trained import BeforeAndAfter, Stretch, Trained, TrainedRecord
+from seqcheck.rules.paired_records import Pairing, paired
+from seqcheck.rules.rule import rule
+from seqcheck.rules.violation import Violation, Violations
+from seqcheck.trace.table import lines
+
+_Pair = tuple[TrainedRecord | None, TrainedRecord | None]
+_COLUMNS = 7
+_ENDS = {
+    form.END: "an end token that is trained on",
+    form.MASKED_END: "an end token that is not trained on",
+    "": "no end token",
+}
+_CUTS = {
+    (False, False): "all",
+    (False, True): "the start",
+    (True, False): "the end",
+    (True, True): "the middle",
+}
+"""The part of a record that is kept, by whether its start and its end are cut."""
+
+
+# It needs two runs, and so takes no part in the search.
+@rule(form.RULE, "contract", reads=Observes(0))
+def training_unchanged(both: BeforeAndAfter) -> Violations:
+    """A job trains what it did in its snapshot, or in the older of two reports.
+
+    Most upgrades break no rule, and change a default. Each record's kept tokens, labels and weights
+    are compared, with what a token sees, the records in each step and the size of the gradient.
+    Padding and packing that keep all of those are no change.
+    """
+    old = both.old
+    new = both.new
+    pairing = paired(old.parsed_records, new.parsed_records)
+    is_in_order = all(one.steps[0] == other.steps[0] for one, other in pairing.pairs)
+    is_alike = is_in_order and not pairing.gone and not pairing.added
+    comparer = _Comparer(old, new, is_alike, _starts_stay(pairing))
+    changes: list[tuple[str, str, _Pair]] = []
+    changes += [(*change, pair) for pair in pairing.pairs for change in comparer.changes(*pair)]
+    if old.is_complete and new.is_complete:
+        changes += [
+            ("records gone", "Some records are no longer trained on", (one, None))
+            for one in pairing.gone
+        ]
+        changes += [
+            ("records added", "Further records are trained on", (None, one))
+            for one in pairing.added
+        ]
+    for cause, own in group_by(changes, lambda change: change[0]).items():
+        _, sentence, pair = min(own, key=lambda change: _size(change[2]))
+        yield _in_records(both, cause, sentence, pair, len(own))
+    if not changes and old.rest != new.rest:
+        message = "Records past those that are listed are trained otherwise."
+        yield Violation("later records", f"{message} Labels: {_shares(old, new)}.")
+    if old.attention and new.attention and old.attention != new.attention:
+        message = f"A token saw {old.attention}, and now sees {new.attention}."
+        yield Violation("attention", message)
+    yield from _of_steps(both, pairing, is_in_order)
+    yield from _of_gradient(both, is_alike)
+    if not is_alike and _is_even(old) != _is_even(new) and None not in map(_is_even, (old, new)):
+        how = ("differently", "the same") if _is_even(new) else ("the same", "differently")
+        yield Violation("weights", "The labels of a step weighed {}, and now {}.".format(*how))
+    if moved := [
+        name for name in old.defaults if new.defaults.get(name, "") not in ("", old.defaults[name])
+    ]:
+        listed = (f"{name} from {old.defaults[name]} to {new.defaults[name]}" for name in moved)
+        yield Violation("defaults", f"The library's defaults moved: {'; '.join(listed)}.")
+
+
+def _starts_stay(pairing: Pairing) -> bool:
+    return 2 * sum(a.marks[:1] == b.marks[:1] for a, b in pairing.pairs) > len(pairing.pairs)
+
+
+def _tolerance(old: Trained, new: Trained) -> float:
+    """Return how far weights may differ by rounding, in the run and as they are written down."""
+    return 0.11 if old.is_half or new.is_half else 0.015
+
+
+def _shares(old: Trained, new: Trained) -> str:
+    before, now = (each.labels / max(each.tokens, 1) for each in (old, new))
+    digits = 0 if abs(before - now) > 0.02 else 1
+    return f"{before:.{digits}%} of tokens, and now {now:.{digits}%}"
+
+
+def _ending(record: TrainedRecord) -> str:
+    return next((each.role for each in record.stretches if each.role in _ENDS), "")
+
+
+def _body(record: TrainedRecord) -> list[Stretch]:
+    """Return the stretches that are kept, up to the end token, without their weights."""
+    found = []
+    for each in record.stretches:
+        if each.role in _ENDS:
+            break
+        if each.role != form.CUT:
+            found.append(each._replace(weight=""))
+    return found
+
+
+def _trains_its_start(record: TrainedRecord) -> bool:
+    """The first token of a document is never a label."""
+    first, *others = _body(record) or [Stretch(0, form.CONTEXT)]
+    return first.role != form.CONTEXT or (first.tokens == 1 and bool(others))
+
+
+def _weights(record: TrainedRecord) -> list[str]:
+    weights = (each.weight for each in record.stretches if each.weight not in ("", "?"))
+    return [weight for weight, _ in groupby(weights)]
+
+
+@dataclass
+class _Comparer:
+    old: Trained
+    new: Trained
+    is_alike: bool
+    """Each step holds the same records in both."""
+    starts_stay: bool
+    """Most documents begin with the tokens that they began with."""
+
+    def __post_init__(self) -> None:
+        sides = (self.old, self.new)
+        self._longest = [max((r.kept for r in each.parsed_records), default=0) for each in sides]
+        self._has_ends = any(_ending(r) for each in sides for r in each.parsed_records)
+        self._same_labels = [s[:2] for s in self.old.parsed_steps] == [
+            s[:2] for s in self.new.parsed_steps
+        ]
+
+    def changes(self, one: TrainedRecord, other: TrainedRecord) -> Iterator[tuple[str, str]]:
+        """Yield the cause and the sentence of each change in one record."""
+        if one == other:
+            return
+        times = len(one.steps), len(other.steps)
+        if times[0] != times[1] and self.old.is_complete and self.new.is_complete:
+            yield (
+                "epochs",
+                f"A record was trained on {plural(times[0], 'time')}, and now {times[1]}",
+            )
+        if cut := self._cut(one, other):
+            yield "truncation", cut
+            return
+        if _ending(one) != _ending(other):
+            was, now = (_ENDS[_ending(each)] for each in (one, other))
+            gone = "The end token is gone: " if not _ending(other) else ""
+            yield "end token", f"{gone}{'r' if gone else 'R'}ecords had {was}, and now have {now}"
+        elif one.ending != other.ending:
+            yield "end token", "Records end in other tokens"
+        if one.body != other.body:
+            sizes = [sum(each.tokens for each in _body(record)) for record in (one, other)]
+            count = ": {} tokens, and now {}".format(*sizes) if sizes[0] != sizes[1] else ""
+            yield "tokens", f"Records have other tokens{count}"
+        yield from self._labels(one, other)
+        yield from self._weighing(one, other)
+
+    def _cut(self, one: TrainedRecord, other: TrainedRecord) -> str:
+        if one.body == other.body:
+            return ""
+        if one.name == form.UNNAMED:
+            was, now = self._cuts_of_documents(one, other)
+        else:
+            edges = ((each.stretches[0], each.stretches[-1]) for each in (one, other))
+            was, now = (_CUTS[a.role == form.CUT, b.role == form.CUT] for a, b in edges)
+        if was != now:
+            return f"Of long records, {was} was kept, and now {now} is"
+        is_resized = was != "all" and one.kept != other.kept
+        return (
+            f"Of long records, {one.kept} tokens were kept, and now {other.kept} are" * is_resized
+        )
+
+    def _cuts_of_documents(self, one: TrainedRecord, other: TrainedRecord) -> tuple[str, str]:
+        """Infer the kept parts, where no record says what the whole is.
+
+        A document's end is cut if it has no end token, and none is longer. Of two that begin
+        differently, though most do not, the start is cut from the one that has its end.
+        """
+        pair = (one, other)
+        is_full = [each.kept == most for each, most in zip(pair, self._longest, strict=True)]
+        lacks_end = [full and not _ending(each) for each, full in zip(pair, is_full, strict=True)]
+        is_moved = self.starts_stay and one.marks[0] != other.marks[0]
+        lacks_start = [is_moved and not lacks for lacks in lacks_end]
+        if all(lacks_start):
+            has_same_tail = one.marks[1] == other.marks[1]
+            lacks_start = [has_same_tail and each.kept < max(one.kept, other.kept) for each in pair]
+        was, now = (_CUTS[cut] for cut in zip(lacks_start, lacks_end, strict=True))
+        return (was, now) if self._has_ends else ("all", "all")
+
+    def _labels(self, one: TrainedRecord, other: TrainedRecord) -> Iterator[tuple[str, str]]:
+        shares = _shares(self.old, self.new)
+        bodies = [_body(one), _body(other)]
+        labels = [each.count(*form.LABELS) for each in (one, other)]
+        patterns = [[each.role for each in body] for body in bodies]
+        if _trains_its_start(one) != _trains_its_start(other):
+            how = "now" if _trains_its_start(other) else "no longer"
+            yield "prompts", f"Prompts are {how} trained: {shares}"
+        elif (form.MISLABELLED in patterns[0]) != (form.MISLABELLED in patterns[1]):
+            yield "labels", "Positions are trained on other tokens than before"
+        elif bodies[0] != bodies[1] if one.body == other.body else patterns[0] != patterns[1]:
+            yield "spans", f"Other parts of records are trained: {shares}"
+        elif one.key == other.key and _ending(one) == _ending(other) and labels[0] != labels[1]:
+            yield "spans", f"What follows the end token is trained otherwise: {shares}"
+
+    def _weighing(self, one: TrainedRecord, other: TrainedRecord) -> Iterator[tuple[str, str]]:
+        before = _weights(one)
+        now = _weights(other)
+        if not before or not now:
+            return
+        if before[0].startswith("-") != now[0].startswith("-"):
+            yield "signs", "What was made likelier is now made less likely, or the reverse"
+        elif self.is_alike and not {"+", "-"} & {*before, *now}:
+            # With other labels in a step, weights that are uneven on both sides move by themselves.
+            is_comparable = self._same_labels or {*before} == {"1"} or {*now} == {"1"}
+            pairs = zip_longest(map(float, before), map(float, now))
+            tolerance = _tolerance(self.old, self.new)
+            if is_comparable and any(
+                not math.isclose(a or float(before[-1]), b or float(now[-1]), rel_tol=tolerance)
+                for a, b in pairs
+            ):
+                sentence = f"{before[0]} times the mean, and now {now[0]}"
+                yield "weights", f"Labels weigh otherwise within their step: {sentence}"
+
+
+def _size(pair: _Pair) -> int:
+    return sum(each.tokens for record in pair if record for each in record.stretches)
+
+
+def _in_records(
+    both: BeforeAndAfter, cause: str, sentence: str, pair: _Pair, count: int
+) -> Violation:
+    total = max(len(both.old.records), len(both.new.records))
+    record = pair[0] or pair[1]
+    assert record is not None
+    name = "" if record.name == form.UNNAMED else f" is {record.name}"
+    noun = "document" if record.name == form.UNNAMED else "record"
+    text = [f"{sentence}.", f"That is in {count:,} of {plural(total, noun)}. The smallest{name}:"]
+    for side, each in zip(("before", "now"), pair, strict=True):
+        text.append(f"{side}: {each.spelt[:400] if each else 'not trained on'}")
+    return Violation(cause, "\n".join(text), _table(both, pair, cause), size=_size(pair))
+
+
+def _cells(record: TrainedRecord | None, words: dict[str, str]) -> list[tuple[str, str]]:
+    """Return each token's word and role."""
+    if record is None:
+        return []
+    known = iter(words.get(record.key, "").split("\t"))
+    return [
+        (
+            "." if each.role == form.CUT else next(known, "") or ".",
+            f"{each.role} {each.weight and 'x'}{each.weight}".strip(),
+        )
+        for each in record.stretches
+        for _ in range(min(each.tokens, 100_000))
+    ]
+
+
+def _table(both: BeforeAndAfter, pair: _Pair, cause: str) -> tuple[Line, ...]:
+    """Return the record token by token, around the difference."""
+    words = both.new.words | both.old.words
+    sides = [_cells(record, words) for record in pair]
+    columns = list(zip_longest(*sides, fillvalue=("", "")))
+    differing = [
+        at
+        for at, (a, b) in enumerate(columns)
+        if a[1].split()[:1] != b[1].split()[:1] or (a[0] != b[0] and "." not in (a[0], b[0]))
+    ]
+    differing = differing or [at for at, (a, b) in enumerate(columns) if a[1] != b[1]]
+    focus = (max if cause == "end token" else min)(differing, default=0)
+    first = max(min(focus - 3, len(columns) - _COLUMNS), 0)
+    shown = range(first, min(first + _COLUMNS, len(columns)))
+    table: dict[str, Sequence[object]] = {"position": shown}
+    for side, (token, role) in enumerate((("token before", "was"), ("token now", "is"))):
+        if any(columns[at][side][0] not in ("", ".") for at in shown):
+            table[token] = [columns[at][side][0].replace(" ", "·") for at in shown]
+        table[role] = [columns[at][side][1] or "-" for at in shown]
+    return lines(table, [at - shown.start for at in differing if at in shown])
+
+
+def _of_steps(both: BeforeAndAfter, pairing: Pairing, is_in_order: bool) -> Violations:
+    sides = (both.old, both.new)
+    if not all(each.steps and any(r.steps[0] for r in each.parsed_records) for each in sides):
+        return
+    sizes = [[step.records for step in each.parsed_steps] for each in sides]
+    usual = list(map(mode, sizes))
+    is_stopped = not (both.old.is_complete and both.new.is_complete)
+    is_fixed = all(
+        own[:-1].count(size) >= 0.7 * len(own[:-1]) for own, size in zip(sizes, usual, strict=True)
+    )
+    means = [sum(own) / len(own) for own in sizes]
+    if usual[0] != usual[1] and (is_fixed or not math.isclose(*means, rel_tol=0.25)):
+        yield Violation("step size", "A step took {} records, and now takes {}.".format(*usual))
+    elif is_stopped and len(sizes[0]) != len(sizes[1]):
+        yield Violation("steps", "It took {} steps, and now takes {}.".format(*map(len, sizes)))
+    elif not is_in_order or (is_stopped and (pairing.gone or pairing.added)):
+        message = "The records come in another order, so the steps hold other ones."
+        if pairing.gone and is_stopped:
+            message += (
+                f" {len(pairing.gone):,} are no longer in these steps, and were not compared."
+            )
+        yield Violation("order", message)
+    elif any(a.steps != b.steps for a, b in pairing.pairs if len(a.steps) == len(b.steps)):
+        yield Violation("order", "In later epochs, the records come in another order.")
+
+
+def _has_both_signs(trained: Trained) -> bool:
+    return any(s.weight.startswith("-") for r in trained.parsed_records for s in r.stretches)
+
+
+def _of_gradient(both: BeforeAndAfter, is_alike: bool) -> Violations:
+    """A summed loss gives a gradient that follows its labels, which is no change of its own."""
+    steps = zip(both.old.parsed_steps, both.new.parsed_steps, strict=False)
+    known = [(a, b, b.gradient / a.gradient) for a, b in steps if a.gradient and b.gradient]
+    tolerance = _tolerance(both.old, both.new)
+    has_signs = _has_both_signs(both.old)
+    ratios = [
+        ratio
+        for a, b, ratio in known
+        if not math.isclose(ratio, 1, rel_tol=tolerance)
+        if has_signs or not math.isclose(ratio, b.labels / a.labels, rel_tol=tolerance)
+    ]
+    if ratios and (is_alike or 2 * len(ratios) > len(known)):
+        where = f", in {len(ratios)} of {len(known)} steps" * (len(ratios) < len(known))
+        message = f"The gradient is {median(ratios):.2g} times as large as it was{where}."
+        yield Violation("gradient", message)
+
+
+def _is_even(trained: Trained) -> bool | None:
+    """Return whether all labels of a step weigh the same, or None if that is not known."""
+    weights = {w.lstrip("-") for r in trained.parsed_records for w in _weights(r)} - {"", "+"}
+    tolerance = _tolerance(trained, trained)
+    return all(math.isclose(float(w), 1, rel_tol=tolerance) for w in weights) if weights else None
