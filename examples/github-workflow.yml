@@ -1,5 +1,6 @@
 # For a trainer that builds on TRL. Copy it to .github/workflows/seqcheck.yml, and change
-# my_trainer/data.py:Collator to your own collator.
+# my_trainer/data.py:Collator and train.py to your own. Write the snapshot once, with the command
+# below and --update-snapshot, and commit it.
 #
 # It expects requirements-dev.txt to pin the releases that you use, with pytest and with seqcheck
 # by its git URL, and tests/ to hold a test such as:
@@ -23,6 +24,9 @@ jobs:
     if: github.event_name == 'pull_request'
     runs-on: ubuntu-latest
     timeout-minutes: 20
+    permissions:
+      contents: read
+      pull-requests: write
     steps:
       - uses: actions/checkout@v4
       - uses: actions/setup-python@v5
@@ -32,6 +36,25 @@ jobs:
           cache-dependency-path: requirements-dev.txt
       - run: pip install -r requirements-dev.txt -e .
       - run: pytest tests
+
+      - name: Does the command train what it did?
+        id: command
+        if: ${{ !cancelled() }}
+        run: >-
+          seqcheck run --snapshot tests/train.toml --json report.json
+          -- python train.py {model} {data}
+
+      # A fork's pull request may not be commented on, so the job's summary gets the same text.
+      - name: Say what changed
+        if: ${{ !cancelled() && steps.command.outcome == 'failure' }}
+        continue-on-error: true
+        env:
+          GH_TOKEN: ${{ github.token }}
+          NUMBER: ${{ github.event.pull_request.number }}
+        run: |
+          seqcheck report report.json --markdown comment.md || test -s comment.md
+          cat comment.md >> "$GITHUB_STEP_SUMMARY"
+          gh pr comment "$NUMBER" --body-file comment.md --edit-last --create-if-none
 
   newest-releases:
     if: github.event_name != 'pull_request'
