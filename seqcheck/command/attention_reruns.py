@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from seqcheck.command.reruns import NOT_REPEATABLE, Change, Reruns
+from seqcheck.command.reruns import NOT_REPEATABLE, RerunPlan, Reruns
 from seqcheck.core.observation import Array
 from seqcheck.rules.documents_probed import probed_batches, sees_its_own_past_alone
 from seqcheck.trace.passes import Probe
@@ -87,7 +87,7 @@ def _probes(
             for rank, lookup in part.lookups:
                 cells = np.flatnonzero(np.isin(np.asarray(part.cells), numbers))
                 disturbed[rank][lookup] = cells.tolist()
-    again = reruns.run(Change(reruns.recorded[-1].number, disturbed))
+    again = reruns.run(RerunPlan(reruns.recorded[-1].number, disturbed))
     moved = {w.number: _moved(w, again[w.number]) for w in reruns.recorded if w.number in again}
     for each, cells in zip(batches, chosen, strict=True):
         if each.step in moved:

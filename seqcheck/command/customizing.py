@@ -51,7 +51,7 @@ def _keep_pretended_gpus() -> None:
 
 
 def _scale_down(folder: str, ranks: int, memory: int, passes: int) -> None:
-    from ..stand_ins.scaling import launchers, trainer
+    from ..stand_ins.scaling import launchers, short_steps
     from ..tiny.copies import load_tiny_copies
 
     @functools.cache
@@ -65,7 +65,7 @@ def _scale_down(folder: str, ranks: int, memory: int, passes: int) -> None:
         return Skim(folder, memory, passes, note)
 
     launchers.start_at_most(ranks, note)
-    trainer.shorten_steps(note, lambda loader: skim().loaders.read_evaluation(loader))
+    short_steps.shorten_steps(note, lambda loader: skim().loaders.read_evaluation(loader))
     load_tiny_copies(folder, note)
     after_import("torch", lambda _: skim())
 

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from seqcheck.command.reruns import NOT_REPEATABLE, Change, Reruns
+from seqcheck.command.reruns import NOT_REPEATABLE, RerunPlan, Reruns
 from seqcheck.core.observation import Array
 from seqcheck.rules.gradient_matches import is_rescaled
 from seqcheck.trace.replicas import Copy
@@ -55,7 +55,7 @@ def undo_clipping(training: Training, reruns: Reruns) -> None:
         if step.combination.factors and not step.window.is_by_hand
         if not step.combination.knows_scale or is_rescaled(training, step)
     ]
-    again = reruns.run(Change(steps[-1].number, loss_factor=_QUIET)) if steps else {}
+    again = reruns.run(RerunPlan(steps[-1].number, loss_factor=_QUIET)) if steps else {}
     for step in steps:
         quiet = again[step.number].combination if step.number in again else None
         factor = quiet.scale / step.combination.scale if quiet and step.combination.scale else 0
@@ -192,7 +192,7 @@ class _Tester:
             rank: {step: self._nudge(step, group, rank, direction) for step, group in moved.items()}
             for rank in self._ranks
         }
-        change = Change(max(moved), nudges=nudges)
+        change = RerunPlan(max(moved), nudges=nudges)
         again = self._reruns.run(change)
         pairs = [(self.steps[n], again[n]) for n in moved if n in again]
         pairs = [(first, other) for first, other in pairs if other.combination.scale]
@@ -256,9 +256,11 @@ def _parts(window: Window, copy: Copy) -> set[tuple[str, int]]:
 
 def _parameters(training: Training, window: Window | None) -> list[Group]:
     """Return each parameter that is stepped, as its copies and shards on all ranks."""
+    if not window:
+        return []
     replicas = training.windows.replicas
     groups: dict[tuple[int, str], Group] = defaultdict(list)
-    for rank, calls in window.calls.items() if window else ():
+    for rank, calls in window.calls.items():
         for name in dict.fromkeys(name for call in calls for name, _ in call["recorded"]):
             identity = replicas.identities.get(Copy(rank, name))
             key = identity[:2] if identity else (replicas.places[rank].stage, name)

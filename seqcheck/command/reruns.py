@@ -23,7 +23,7 @@ Way = Callable[[Events], Ending]
 
 
 @dataclass(frozen=True)
-class Change:
+class RerunPlan:
     """What a rerun does differently. The observer's `experiments` follow it."""
 
     steps: int
@@ -48,7 +48,7 @@ class Reruns:
         self.seconds = 0.0
         """How long the latest rerun took."""
 
-    def run(self, change: Change) -> dict[int, Window]:
+    def run(self, change: RerunPlan) -> dict[int, Window]:
         """Return, by number, the steps of a rerun that took the same tokens as the first run."""
         while self._ways:
             began = time.monotonic()
@@ -59,7 +59,7 @@ class Reruns:
             del self._ways[0]
         return {}
 
-    def _attempt(self, change: Change, way: Way) -> dict[int, Window]:
+    def _attempt(self, change: RerunPlan, way: Way) -> dict[int, Window]:
         events = self._space.new_events("rerun")
         plans = zip(self._job, prefixes_of(self._job), strict=True)
         by_rank = {process.rank: self._plan(change, process.rank, at) for process, at in plans}
@@ -80,7 +80,7 @@ class Reruns:
                 break
         return found if self.recorded[0].number in found else {}
 
-    def _plan(self, change: Change, rank: int, recording: str) -> dict[str, Any]:
+    def _plan(self, change: RerunPlan, rank: int, recording: str) -> dict[str, Any]:
         last = self._windows[change.steps].calls.get(rank, [{}])[-1]
         return {
             "recording": recording,
@@ -105,7 +105,7 @@ def _recorded(training: Training) -> list[Window]:
     return found
 
 
-def _is_alike(again: Window, first: Window, change: Change) -> bool:
+def _is_alike(again: Window, first: Window, change: RerunPlan) -> bool:
     """True if a step of a rerun took the same tokens, and the weights that it was meant to.
 
     Only recorded steps have kept those.

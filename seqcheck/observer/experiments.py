@@ -57,7 +57,7 @@ class Experiment:
         """Act once an optimizer's call has been emitted."""
 
 
-class Recording(Experiment):
+class RecordedRun(Experiment):
     """Saves to files whose paths start with `prefix`."""
 
     def __init__(self, prefix: str) -> None:
@@ -161,10 +161,13 @@ class Rerun(Experiment):
         """Return the change in the loss that each moved part's gradient promises, in both runs."""
         self._calls += 1
         promises = []
-        for each, gradient in gradients.items() if self.is_recording else ():
+        recorded = gradients if self.is_recording else {}
+        for each, gradient in recorded.items():
             move = self._move(step, each)
             self._moves.pop((step, each.number), None)
-            for _, start, stop in each.stretches() if move is not None else ():
+            if move is None:
+                continue
+            for _, start, stop in each.stretches():
                 part = move[start:stop].double()
                 values = self._recorded(step - 1)[each.number][0].flatten()[start:stop]
                 first = self._recorded(step)[each.number][1][start:stop]

@@ -33,7 +33,7 @@ _PROBED_EVERY = 16
 
 
 @dataclass
-class Options:
+class ObserverOptions:
     choose_experiment: Callable[[bool], Experiment] = lambda _: Experiment()
     """It is called before the first forward pass, with whether the model is small."""
     end_ids: list[int] | None = None
@@ -44,7 +44,7 @@ class Options:
 
 
 class JobObserver(Observer):
-    def __init__(self, emit: Emit, options: Options) -> None:
+    def __init__(self, emit: Emit, options: ObserverOptions) -> None:
         report = Reporter(emit)
         self._options = options
         self._parents = WeakIdKeyDictionary()
@@ -234,7 +234,7 @@ def _is_loss(root: Any, slope: Any) -> bool:
 @contextmanager
 def observing(emit: Emit) -> Iterator[None]:
     """Emit the passes and steps that this process takes inside the `with` block."""
-    observer = JobObserver(emit, Options())
+    observer = JobObserver(emit, ObserverOptions())
     observer.start()
     try:
         yield

@@ -20,7 +20,7 @@ _MOST_SEARCHED = 1 << 25
 _CHUNK = 1 << 20
 
 
-class Piece(NamedTuple):
+class ParameterPiece(NamedTuple):
     """A stretch of an optimizer's tensor that belongs to one parameter."""
 
     parameter: Followed
@@ -38,7 +38,7 @@ class Optimized:
     tensor: Any
     number: int
     is_a_parameter: bool
-    pieces: list[Piece] = field(default_factory=list)
+    pieces: list[ParameterPiece] = field(default_factory=list)
     unclipping: Any = 1.0
     """The factors that undo the clipping since the last backward pass."""
 
@@ -146,7 +146,7 @@ class Finder:
             start = max(int(places[0] - parameter.index[samples[0]]), end)
             end = int(places[-1]) + WINDOW
             spread = [(column[:, None] + run).flatten() for column in (samples, places)]
-            pieces.append(Piece(parameter, start, *spread))
+            pieces.append(ParameterPiece(parameter, start, *spread))
         each.pieces = pieces or each.pieces
 
 
@@ -176,18 +176,22 @@ def _declared_place(each: Followed) -> tuple[Any, int]:
     return stored, each.size
 
 
-def _piece(parameter: Followed, each: Optimized, start: int, size: int, first: int) -> Piece:
+def _piece(
+    parameter: Followed, each: Optimized, start: int, size: int, first: int
+) -> ParameterPiece:
     """Return a declared piece. It has no samples unless their values bear it out."""
     none = torch.zeros(0, dtype=torch.long)
     if not parameter.is_sampled or parameter.index is None:
-        return Piece(parameter, start, none, none)
+        return ParameterPiece(parameter, start, none, none)
     index = parameter.index.cpu()
     samples = ((index >= first) & (index < first + size)).nonzero()[:, 0]
     places = index[samples] - first + start
     values = each.values.reshape(-1)[places.to(each.values.device)]
     is_right = torch.equal(values.to(parameter.values.dtype).cpu(), parameter.values.cpu()[samples])
     is_itself = each.tensor is parameter.parameter and size == parameter.size
-    return Piece(parameter, start, *((samples, places) if is_right or is_itself else (none, none)))
+    return ParameterPiece(
+        parameter, start, *((samples, places) if is_right or is_itself else (none, none))
+    )
 
 
 def _keys(flat: Any) -> Any:

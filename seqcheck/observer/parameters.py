@@ -75,7 +75,7 @@ def count_of(model: Any) -> int:
     return sum(math.prod(shape_of(parameter)) for parameter in model.parameters())
 
 
-class Parameters:
+class TrainableParameters:
     def __init__(self, emit: Reporter) -> None:
         self.emit = emit
         self.followed: dict[int, Followed] = {}

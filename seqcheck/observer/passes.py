@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from . import stages
+from . import stage_signatures
 from .forward import (
     Forward,
     counts_up,
@@ -67,12 +67,12 @@ class Passes:
         forward = self.current
         is_inside = forward is not None and forward.facts.get("is_running")
         if not is_inside and torch.is_grad_enabled() and place()["world"] > 1:
-            inlet = stages.inlet_of(args)
+            inlet = stage_signatures.inlet_of(args)
             is_new = inlet is not None and not (forward and inlet is forward.start)
             # A chunked loss gives the head detached pieces of the latest pass's hidden state.
             is_piece = self._last and self._last.mixed and not running and not module._modules
             if is_new and not (is_piece and matrix_of(module, {}) is not None):
-                takes = stages.signatures([inlet, args])
+                takes = stage_signatures.signatures([inlet, args])
                 self._begin(inlet, None, None).facts["takes"] = takes
         running.append(module)
 
@@ -222,9 +222,11 @@ def _note_whole_ids(forward: Forward, given: Any) -> None:
 
 def _note_output(forward: Forward, output: Any) -> None:
     """Record what the pass has given so far, which a later stage or a chunked loss may take."""
-    given = [each for each in stages.activations(output) if each.shape[-1] == forward.width]
+    given = [
+        each for each in stage_signatures.activations(output) if each.shape[-1] == forward.width
+    ]
     latest = [] if forward.latest is None else [forward.latest]
-    forward.facts["gives"] = stages.signatures([*given, *latest])
+    forward.facts["gives"] = stage_signatures.signatures([*given, *latest])
     forward.facts["communicates"] = forward.communicated
     for hidden in latest:
         rows = fingerprints(hidden).view(local(hidden).shape[:-1])

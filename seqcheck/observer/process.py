@@ -11,9 +11,9 @@ from typing import Any
 
 import torch
 
-from .experiments import Experiment, Recording, Rerun
+from .experiments import Experiment, RecordedRun, Rerun
 from .files import PLANS, append, name_of
-from .job import JobObserver, Options
+from .job import JobObserver, ObserverOptions
 from .patches import run_eagerly, watch_loaders
 from .ranks import place
 from .snapshots import Snapshots, keep_modules
@@ -48,7 +48,7 @@ class Process:
         self._on_rerun = on_rerun
         self._snapshots = Snapshots(self._prefix, inputs, self._resume) if forks else None
         text_of = Tokenizers(self.emit).text_of if wants_text else None
-        options = Options(self._choose_experiment, end_ids, text_of, self._before_step)
+        options = ObserverOptions(self._choose_experiment, end_ids, text_of, self._before_step)
         self._observer = JobObserver(self.emit, options)
         self._is_done = False
 
@@ -88,7 +88,7 @@ class Process:
         if not is_repeated:
             return Experiment()
         self.emit({"event": "recording", "prefix": self._prefix})
-        return Recording(self._prefix)
+        return RecordedRun(self._prefix)
 
     def _resume(self, request: dict[str, Any]) -> None:
         """Go on as a rerun. The launcher has gone, so rank 0 now keeps the ranks' store."""

@@ -11,7 +11,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from .experiments import Experiment
 from .optimized import Finder, Optimized
-from .parameters import Parameters
+from .parameters import TrainableParameters
 from .patches import Patch, Reporter, safely
 from .ranks import local, packed
 
@@ -28,7 +28,7 @@ class Steps:
     def __init__(self, emit: Reporter) -> None:
         self.emit = emit
         self.experiment = Experiment()
-        self.parameters = Parameters(emit)
+        self.parameters = TrainableParameters(emit)
         self._finder = Finder(self.parameters.followed)
         self.taken = 0
         self._handles: list[Any] = []

@@ -8,7 +8,7 @@ import numpy as np
 
 from seqcheck.core.trained import MOST_RECORDS, Trained
 from seqcheck.preflighting.documents import Documents
-from seqcheck.trace.trained import Lister, Use
+from seqcheck.trace.trained import Lister, TrainedOnce
 from seqcheck.trace.vocabulary import IGNORE
 
 ALONE = "its own past"
@@ -17,7 +17,7 @@ TOGETHER = "its own past and other records"
 
 class Listing:
     def __init__(self) -> None:
-        self.uses: list[Use] = []
+        self.uses: list[TrainedOnce] = []
         self._rest = 0
 
     def add(self, documents: Documents, sides: Sequence[str] | None = None) -> None:
@@ -28,7 +28,9 @@ class Listing:
             cells = slice(starts[at], starts[at] + documents.lengths[at])
             tokens = documents.tokens[cells]
             name = f"{documents.records[at] + 1}{sides[at] if sides else ''}"
-            self.uses.append(Use(name, tokens, np.where(documents.labelled[cells], tokens, IGNORE)))
+            self.uses.append(
+                TrainedOnce(name, tokens, np.where(documents.labelled[cells], tokens, IGNORE))
+            )
         if not is_listed.all():
             codes = (2 * documents.tokens.astype(np.int64) + documents.labelled + 1) ** 2
             sums = np.concatenate([[0], np.cumsum(codes * (documents.offsets + 1))])

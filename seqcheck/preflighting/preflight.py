@@ -86,7 +86,7 @@ def preflight(
         inspection = Inspection(Path(scratch), progress, runs=not data_only)
         stack.enter_context(no_side_effects(inspection))
         if is_command:
-            from seqcheck.preflighting.command.check import CommandCheck
+            from seqcheck.preflighting.command.command_check import CommandCheck
 
             if isinstance(tokenizer, str | os.PathLike):
                 tokenizer = load_tokenizer(str(tokenizer), trust_remote_code)

@@ -203,8 +203,10 @@ def _unmarked_starts(training: Training) -> list[Array]:
 def _seeming_documents_are_apart(training: Training) -> Violations:
     batches = (each for each in training.batches if len(each.seen.probes) > 1)
     for each, starts in zip(batches, _unmarked_starts(training), strict=True):
+        if not is_repeatable(each):
+            continue
         groups = np.cumsum(starts | (np.diff(each.documents, prepend=-1) != 0))
-        for probe in each.seen.probes[1:] if is_repeatable(each) else ():
+        for probe in each.seen.probes[1:]:
             is_apart = _since_disturbed(groups, probe) < 0
             is_after = _since_disturbed(each.documents, probe) > 0
             moves = probe.moved.ravel() > _tolerance(each)

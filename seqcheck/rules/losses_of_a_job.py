@@ -129,8 +129,10 @@ def _pull(training: Training) -> dict[tuple[int, ...], tuple[float, int]]:
     """
     step = training.steps[0]
     targets = sum(int(each.live.sum()) for each in step.batches)
+    if not step.combination.knows_scale:
+        return {}
     found = {}
-    for each in step.batches if step.combination.knows_scale else ():
+    for each in step.batches:
         seen = each.seen
         # A loss on one token and the rest of the vocabulary is read as a weighted label.
         sizes = abs(each.own_weights) if seen.is_decoded else seen.sizes

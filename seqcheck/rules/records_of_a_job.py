@@ -208,8 +208,9 @@ def inner_start(training: Training) -> Violations:
     A search applies it where it gave the tokenizer a start token that the user's may not have.
     """
     source = training.source
-    for row in (row for each in training.batches for row in each.seen.tokens) if source else ():
-        assert source is not None
+    if source is None:
+        return
+    for row in (row for each in training.batches for row in each.seen.tokens):
         tokens = row[(row >= FIRST_TRACED) | np.isin(row, (BOS, EOS))]
         origins = source.origin(tokens[:-2])
         goes_on = (origins >= 0) & (source.tokens.take(origins + 1, mode="clip") == tokens[2:])

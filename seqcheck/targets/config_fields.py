@@ -34,8 +34,10 @@ def with_fields(
 
 def _defaults(config: Iterable[str], names: Collection[str]) -> dict[str, str]:
     """Return the defaults of these fields, if the config maps its names to a dataclass's fields."""
+    if not isinstance(config, Mapping):
+        return {}
     found = {}
-    for name, each in config.items() if isinstance(config, Mapping) else ():
+    for name, each in config.items():
         if name in names and isinstance(each, Field):
             made = each.default if each.default_factory is MISSING else each.default_factory()
             # A release may turn one choice into a list of one, or into an enum.

@@ -19,7 +19,7 @@ _SLACK = 0.2
 """How far the slices' shares may be from the label's weight. A z-loss adds a little."""
 
 
-class Ending(NamedTuple):
+class LastPart(NamedTuple):
     """The last part of a forward pass, on one rank."""
 
     readings: list[tuple[Backward, Event]]
@@ -60,7 +60,7 @@ class _Reading:
 
 
 def labels_of(
-    tokens: Array, ends: Sequence[Ending], *, is_one_of_many: bool, is_sure: bool
+    tokens: Array, ends: Sequence[LastPart], *, is_one_of_many: bool, is_sure: bool
 ) -> Labels:
     """Return a pass's labels. `is_sure` says that every rank of the job was seen."""
     readings = []
@@ -133,7 +133,7 @@ def _of_the_main_head(tokens: Array, readings: list[_Reading]) -> list[_Reading]
 
 
 def _of_one_call(
-    tokens: Array, ends: Sequence[Ending], same: Sequence[tuple[Backward, Event]]
+    tokens: Array, ends: Sequence[LastPart], same: Sequence[tuple[Backward, Event]]
 ) -> list[_Reading]:
     """Return one reading of a call that TP ranks made together, or one of each rank's stretch."""
     events = [event for _, event in same]
@@ -158,7 +158,9 @@ def _cuts(shape: Sequence[int], part: Sequence[int], ranks: int) -> Iterator[lis
     for grid in (cells, cells.T):
         if list(part) in (list(grid.shape), [grid.size]):
             yield [grid.ravel()] * ranks
-        for whole in (grid, grid.ravel()) if ranks > 1 else ():
+        if ranks == 1:
+            continue
+        for whole in (grid, grid.ravel()):
             for axis in range(whole.ndim):
                 stretches = np.array_split(whole, ranks, axis)
                 if all(list(each.shape) == list(part) for each in stretches):
@@ -166,7 +168,7 @@ def _cuts(shape: Sequence[int], part: Sequence[int], ranks: int) -> Iterator[lis
 
 
 def _placements(
-    shape: Sequence[int], ends: Sequence[Ending], events: list[Event]
+    shape: Sequence[int], ends: Sequence[LastPart], events: list[Event]
 ) -> Iterator[list[Array]]:
     """Yield the ways to place a call's rows: by their shape, or else by their values."""
     hidden = [np.array(end.rows) for end in ends if end.rows is not None]

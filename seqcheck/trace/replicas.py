@@ -102,7 +102,7 @@ class Drift(NamedTuple):
     """It was seen as the process ended, when a trainer may not have spread its last update."""
 
 
-class History:
+class WeightHistory:
     """Follows the checksums of all parameters from step to step, and keeps only what they show."""
 
     def __init__(self) -> None:

@@ -13,7 +13,7 @@ import numpy as np
 
 from seqcheck.trace.events import Backward, Event
 from seqcheck.trace.passes import Pass, Probe
-from seqcheck.trace.readings import Ending, labels_of
+from seqcheck.trace.readings import LastPart, labels_of
 
 _FACTS = ("table", "dtype", "has_fp8", "has_attention", "window", "random", "dropout_is_off")
 
@@ -94,7 +94,7 @@ class Stages:
         chain = peers[0]
         first = chain[0].facts
         tokens = np.array(first["tokens"])
-        ends = [Ending(c[-1].readings, c[-1].facts.get("rows")) for c in peers]
+        ends = [LastPart(c[-1].readings, c[-1].facts.get("rows")) for c in peers]
         is_seen_whole = len(self._parameters) == self._world
         labels = labels_of(tokens, ends, is_one_of_many=self._world > 1, is_sure=is_seen_whole)
         if not labels.doubt or len(chain) > 1 or len(peers) > 1:

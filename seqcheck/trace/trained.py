@@ -29,7 +29,7 @@ _SIDES = {"chosen": "+", "rejected": "-", "": ""}
 
 
 @dataclass
-class Use:
+class TrainedOnce:
     """One time that a record, or a document, is trained on."""
 
     name: str
@@ -58,9 +58,9 @@ class Lister:
     """The words are then what is digested, since ids change with the number of records."""
     is_half: bool = False
 
-    def trained(self, uses: Sequence[Use], **fields: Any) -> Trained:
+    def trained(self, uses: Sequence[TrainedOnce], **fields: Any) -> Trained:
         """Return the uses as a `Trained`, with these further fields."""
-        firsts: dict[int | str, Use] = {}
+        firsts: dict[int | str, TrainedOnce] = {}
         steps = defaultdict(list)
         for index, use in enumerate(uses):
             key = index if use.name == form.UNNAMED else use.name
@@ -83,10 +83,10 @@ class Lister:
             **totals | fields,
         )
 
-    def _words(self, use: Use) -> str:
+    def _words(self, use: TrainedOnce) -> str:
         return "\t".join(repr(self.word(token))[1:-1] for token in use.tokens.tolist())
 
-    def _record(self, use: Use, steps: list[int]) -> TrainedRecord:
+    def _record(self, use: TrainedOnce, steps: list[int]) -> TrainedRecord:
         tokens = use.tokens
         roles = np.where(use.labels < 0, 0, np.where(use.labels == tokens, 1, 2))
         tail = enumerate(tokens[-_TAIL:].tolist(), start=max(len(tokens) - _TAIL, 0))
@@ -171,32 +171,34 @@ def sequences_in(batch: TracedBatch) -> Array:
 
 def traced_uses(
     batches: Sequence[TracedBatch], steps: Sequence[int], weights: Sequence[Array | None]
-) -> list[Use]:
+) -> list[TrainedOnce]:
     """Return the uses of generated records. One that goes on in another row is joined."""
-    parts: dict[int, list[tuple[int, int, Use]]] = defaultdict(list)
+    parts: dict[int, list[tuple[int, int, TrainedOnce]]] = defaultdict(list)
     for batch, step, own in zip(batches, steps, weights, strict=True):
         numbers = sequences_in(batch)
         is_first = batch.starts | (np.diff(numbers, prepend=-1) != 0)
         cells = np.flatnonzero(numbers >= 0)
-        for document in np.split(cells, np.flatnonzero(is_first[cells])[1:]) if cells.size else ():
+        for document in filter(len, np.split(cells, np.flatnonzero(is_first[cells])[1:])):
             tokens, labels, before = _cut_out(batch, batch.predicts, document)
             origins = batch.origin[document]
             origins = origins[origins >= 0]
             if origins.size:
-                use = Use("", tokens, labels, step, None if own is None else own[before])
+                use = TrainedOnce("", tokens, labels, step, None if own is None else own[before])
                 stop = int(origins.max()) + 1 + len(tokens) - len(document)
                 parts[numbers[document[0]]].append((int(origins.min()), stop, use))
     return [use for n in parts for use in _joined(batches[0].source, n, parts[n])]
 
 
-def _joined(source: Source, number: int, parts: list[tuple[int, int, Use]]) -> Iterator[Use]:
+def _joined(
+    source: Source, number: int, parts: list[tuple[int, int, TrainedOnce]]
+) -> Iterator[TrainedOnce]:
     """Yield a sequence's first use, made of all its parts, and then each later one's first part."""
     sequence = source.sequences[number]
     name = example_name(sequence.example) + _SIDES[sequence.side]
-    firsts: dict[int, tuple[int, int, Use]] = {}
+    firsts: dict[int, tuple[int, int, TrainedOnce]] = {}
     for part in parts:
         firsts.setdefault(part[0], part)
-    chain: list[tuple[int, int, Use, int]] = []
+    chain: list[tuple[int, int, TrainedOnce, int]] = []
     for start, stop, use in (firsts[start] for start in sorted(firsts)):
         if not chain or start >= chain[-1][1] - 1:  # Shifted rows share a token.
             skip = chain[-1][1] - start if chain and start < chain[-1][1] else 0
@@ -206,7 +208,7 @@ def _joined(source: Source, number: int, parts: list[tuple[int, int, Use]]) -> I
         return np.concatenate([getattr(use, field)[skip:] for _, _, use, skip in chain])
 
     start, _, first, _ = chain[0]
-    whole = Use(name, joined("tokens"), joined("labels"), first.step)
+    whole = TrainedOnce(name, joined("tokens"), joined("labels"), first.step)
     is_weighed = all(use.weights is not None for _, _, use, _ in chain)
     whole.weights = joined("weights") if is_weighed else None
     # A template's tokens at either end are no part of the record that could be cut.
@@ -269,17 +271,17 @@ def _documents_in(each: MicroBatch) -> Iterator[Array]:
         yield cells if is_own else cells[: len(cells) - padding]
 
 
-def _untraced(each: MicroBatch, weights: Array | None) -> Iterator[Use]:
+def _untraced(each: MicroBatch, weights: Array | None) -> Iterator[TrainedOnce]:
     predicts = each.seen.targets.ravel()
     predicts = np.where(each.live & (predicts < 0), np.roll(each.batch.tokens, -1), predicts)
     for cells in _documents_in(each):
         tokens, labels, before = _cut_out(each.batch, predicts, cells)
-        yield Use(
+        yield TrainedOnce(
             form.UNNAMED, tokens, labels, each.step, None if weights is None else weights[before]
         )
 
 
-def _users_lister(training: Training, uses: Sequence[Use], is_half: bool) -> Lister:
+def _users_lister(training: Training, uses: Sequence[TrainedOnce], is_half: bool) -> Lister:
     """With no tokenizer in the process, the end token is one that ends most documents."""
     texts: dict[int, str] = {}
     for each in training.batches:

@@ -9,7 +9,7 @@ import numpy as np
 from seqcheck.trace.combination import Applied, Combination, Gradients, combination_of
 from seqcheck.trace.events import Backward, Event, Job, Samples, samples_in
 from seqcheck.trace.passes import Pass
-from seqcheck.trace.replicas import Copy, History, Identity, Replicas
+from seqcheck.trace.replicas import Copy, Identity, Replicas, WeightHistory
 from seqcheck.trace.stages import Stages
 
 _COMPARED_STEPS = 8
@@ -54,7 +54,7 @@ class Windows:
         self._job = job
         self._stages = Stages({process.rank: process.parameters for process in job}, job[0].world)
         self.replicas = Replicas(job, {})
-        self.history = History()
+        self.history = WeightHistory()
         self.synchronised: list[tuple[Copy, Copy]] = []
         """Parameters that start with different values, and are given one gradient."""
         self._left: list[dict[Identity, np.ndarray]] = []

@@ -161,8 +161,8 @@ TWINS = [
          "    return F.cross_entropy(logits.flatten(0, 1), own, reduction='sum')\n"
          "    logits = DTensor", fails=(REPLICAS, "TP labels")),
     twin("the optimizer is made before the layers are split", TORCH, 2, "--tp 2",
-         "AdamW(model.parameters()", "AdamW(stale", "model = nn.ModuleList(parallelized(Stage("
-         "number, count)) for number in numbers)", "model = nn.ModuleList([Stage(0, 1)])\n"
+         "AdamW(model.parameters()", "AdamW(stale", "model = nn.ModuleList(parallelized(ModelStage("
+         "number, count)) for number in numbers)", "model = nn.ModuleList([ModelStage(0, 1)])\n"
          "stale = list(model.parameters())\nparallelized(model[0])", "optimizer.zero_grad()",
          "model.zero_grad()", fails=(GRADIENT, "never moves"), says="block.qkv.weight"),
 ]  # fmt: skip

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 import real_jobs
-from real_jobs import CUT, EMPTY, chats, named, write
+from real_jobs import CUT, EMPTY, ZERO_3, chats, named, write
 from warm_loops import edited
 
 import seqcheck
@@ -20,13 +20,6 @@ NO_LOADER = (
     "torch.utils.data.DataLoader(rows, 8, shuffle=True, drop_last=True, collate_fn=collate)",
     "(collate(rows[at : at + 8]) for at in range(0, len(rows), 8))",
 )
-ZERO_3 = {
-    "zero_optimization": {"stage": 3},
-    "bf16": {"enabled": "auto"},
-    "train_micro_batch_size_per_gpu": "auto",
-    "gradient_accumulation_steps": 8,
-    "train_batch_size": 128,
-}
 SFT = {
     "model_name_or_path": "model",
     "dataset_name": "data",
@@ -181,6 +174,6 @@ def test_a_quantised_lora_job_goes_through():
 def test_a_config_is_checked_on_the_releases_that_it_is_for():
     Path("job.yaml").write_text(json.dumps(SFT | {"warmup_ratio": 0.1}))
     assert ("no-crash", "removed keys") in named(seqcheck.preflight("job.yaml", data_only=True))
-    report = seqcheck.preflight("job.yaml", pins=["trl==0.23.0"])
+    report = seqcheck.preflight("job.yaml", pins=["trl==0.23.0"], data_only=True)
     assert named(report) == PLANTED
     assert {r.versions["trl"] for r in report.results} == {"0.23.0"}

@@ -12,8 +12,8 @@ from real_jobs import CUT, EMPTY, chats, named
 from seqcheck.core.policy import Policy
 from seqcheck.core.result import Result
 from seqcheck.preflighting.command.batches import Reading, Segments
-from seqcheck.preflighting.command.epoch import Epoch
 from seqcheck.preflighting.command.scan import CommandScan
+from seqcheck.preflighting.command.seen_rows import SeenRows
 from seqcheck.preflighting.matching.matcher import Matcher, columns_of
 from seqcheck.preflighting.matching.messages import is_chat
 from seqcheck.preflighting.matching.spelling import Spelling
@@ -44,7 +44,7 @@ def chatml(record, trains=("assistant",), end=END):
 
 
 def scanned(records, documents, per_row=1, marked=True):
-    epoch = Epoch(Segments(TOKENIZER.pad_token_id), Segments(None), is_complete=True)
+    epoch = SeenRows(Segments(TOKENIZER.pad_token_id), Segments(None), is_complete=True)
     documents = random.Random(0).sample(documents, len(documents))
     for first in range(0, len(documents), per_row):
         row = documents[first : first + per_row]

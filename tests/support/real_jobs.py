@@ -3,6 +3,7 @@
 import json
 import random
 from pathlib import Path
+from textwrap import dedent
 
 from seqcheck.tiny.models import byte_tokenizer
 
@@ -77,3 +78,95 @@ def named(report):
     """Return the records that each finding names, by its rule and cause."""
     results = getattr(report, "results", report)
     return {(r.rule, r.cause): r.rows for r in results if r.is_finding}
+
+
+ZERO_3 = {
+    "zero_optimization": {"stage": 3},
+    "bf16": {"enabled": "auto"},
+    "train_micro_batch_size_per_gpu": "auto",
+    "gradient_accumulation_steps": 8,
+    "train_batch_size": 64,
+}
+EIGHT_GPUS = {
+    "trl": (
+        "trl sft --config job.yaml --num_processes 8",
+        (),
+        """
+        model_name_or_path: model
+        dataset_name: data
+        max_length: {length}
+        packing: true
+        attn_implementation: flash_attention_2
+        bf16: true
+        per_device_train_batch_size: 1
+        report_to: none
+        """,
+    ),
+    "llamafactory": (
+        "env NPROC_PER_NODE=8 llamafactory-cli train job.yaml",
+        ("llamafactory==0.9.5", "transformers==5.5.4"),
+        """
+        model_name_or_path: model
+        stage: sft
+        do_train: true
+        finetuning_type: full
+        dataset: chats
+        template: chatml
+        cutoff_len: {length}
+        neat_packing: true
+        flash_attn: fa2
+        bf16: true
+        per_device_train_batch_size: 1
+        report_to: none
+        """,
+    ),
+    "axolotl": (
+        "env AXOLOTL_DO_NOT_TRACK=1 axolotl train job.yaml",
+        ("axolotl==0.19.0", "deepspeed==0.20.4"),
+        """
+        base_model: model
+        datasets: [{{path: data/train.jsonl, ds_type: json, type: chat_template}}]
+        chat_template: tokenizer_default
+        sequence_len: {length}
+        sample_packing: true
+        attn_implementation: flash_attention_2
+        bf16: true
+        micro_batch_size: 1
+        learning_rate: 2.0e-5
+        dataset_num_proc: 2
+        """,
+    ),
+    "swift": (
+        "env NPROC_PER_NODE=8 swift sft job.yaml",
+        ("ms-swift==4.6.0",),
+        """
+        model: model
+        model_type: llama
+        template: chatml
+        dataset: data/train.jsonl
+        tuner_type: full
+        max_length: {length}
+        packing: true
+        attn_impl: flash_attention_2
+        torch_dtype: bfloat16
+        per_device_train_batch_size: 1
+        check_model: false
+        report_to: none
+        """,
+    ),
+}
+"""Each trainer's command, pins and config."""
+
+
+def write_job(trainer, length):
+    """Write the trainer's files in the working folder, and return its command and pins."""
+    command, pins, config = EIGHT_GPUS[trainer]
+    shared = "output_dir: out\ndeepspeed: zero3.json\ngradient_accumulation_steps: 8\n"
+    Path("job.yaml").write_text(dedent(config).format(length=length) + shared)
+    Path("zero3.json").write_text(json.dumps(ZERO_3))
+    if trainer == "llamafactory":
+        tags = {f"{key}_tag": key for key in ("role", "content", "user", "assistant", "system")}
+        form = {"formatting": "sharegpt", "columns": {"messages": "messages"}, "tags": tags}
+        described = {"chats": {"file_name": "train.jsonl", **form}}
+        Path("data/dataset_info.json").write_text(json.dumps(described))
+    return command.split(), pins

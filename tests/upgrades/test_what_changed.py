@@ -16,7 +16,7 @@ from warm_loops import edited
 import seqcheck
 from seqcheck.core.trained import UNNAMED, TrainedRecord
 from seqcheck.report import changes, html
-from seqcheck.trace.trained import Lister, Use
+from seqcheck.trace.trained import Lister, TrainedOnce
 from seqcheck.upgrades.diffing import diff
 
 LOOP = ROOT / "examples/run/loop.py"
@@ -45,7 +45,9 @@ def changed(old, new):
 def of_documents(documents):
     """Return a report of unnamed documents, each a list of ids and the length of its prompt."""
     uses = [
-        Use(UNNAMED, np.array(ids), np.where(np.arange(len(ids)) < prompt, -100, ids), 1 + at // 4)
+        TrainedOnce(
+            UNNAMED, np.array(ids), np.where(np.arange(len(ids)) < prompt, -100, ids), 1 + at // 4
+        )
         for at, (ids, prompt) in enumerate(documents)
     ]
     trained = Lister({EOS}, str).trained(uses, target="job")
@@ -137,7 +139,9 @@ def test_a_line_reads_back_as_it_was_written(cells, data):
     tokens = np.array([token for token, _ in cells])
     labels = np.where([is_label for _, is_label in cells], tokens, -100)
     weights = np.full(len(cells), data.draw(st.sampled_from([1, -0.004, 3e5, np.inf, np.nan])))
-    (line,) = Lister({2}, str).trained([Use("7+", tokens, labels, 3, weights)], target="").records
+    (line,) = (
+        Lister({2}, str).trained([TrainedOnce("7+", tokens, labels, 3, weights)], target="").records
+    )
     assert str(TrainedRecord.parse(line)) == line
 
 

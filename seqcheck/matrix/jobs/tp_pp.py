@@ -46,7 +46,7 @@ class Block(nn.Module):  # type: ignore[misc]
         return x + self.out(seen.transpose(1, 2).flatten(2))
 
 
-class Stage(nn.Module):  # type: ignore[misc]
+class ModelStage(nn.Module):  # type: ignore[misc]
     def __init__(self, number: int, count: int) -> None:
         super().__init__()
         torch.manual_seed(number)
@@ -60,7 +60,7 @@ class Stage(nn.Module):  # type: ignore[misc]
         return self.head(x) if self.head else x
 
 
-def parallelized(stage: Stage) -> nn.Module:
+def parallelized(stage: ModelStage) -> nn.Module:
     plan = {"block.qkv": ColwiseParallel(), "block.out": RowwiseParallel()}
     if stage.embedding:
         plan["embedding"] = RowwiseParallel(input_layouts=Replicate())
@@ -107,7 +107,7 @@ is_single = issubclass(kind, pipelining.schedules.PipelineScheduleSingle)
 count = args.pp if is_single else 2 * args.pp
 second = count - 1 - rank if "ZBV" in args.schedule else rank + args.pp
 numbers = [rank] if is_single else [rank, second]
-model = nn.ModuleList(parallelized(Stage(number, count)) for number in numbers)
+model = nn.ModuleList(parallelized(ModelStage(number, count)) for number in numbers)
 stages = [
     pipelining.PipelineStage(part, number, count, device, group=mesh["pp"].get_group())
     for part, number in zip(model, numbers, strict=True)

@@ -23,7 +23,7 @@ _SPLIT_SHARE = 0.2
 
 
 @dataclass
-class Side:
+class RecordSide:
     """One conversation of one record."""
 
     record: int
@@ -64,7 +64,10 @@ class Fates:
         firsts = (m for m in known if m.conversation and not _is_repeat(m, m.conversation))
         own = group_by(firsts, lambda match: match.owner)
         self.sides = [
-            [Side(record, each, own.get((record, side), ())) for side, each in enumerate(sides)]
+            [
+                RecordSide(record, each, own.get((record, side), ()))
+                for side, each in enumerate(sides)
+            ]
             for record, sides in enumerate(by_record)
         ]
         self.seen = np.array([any(side.matches for side in sides) for sides in self.sides], bool)
@@ -88,7 +91,7 @@ class Fates:
             if side.matches:
                 self.measure(side)
 
-    def _all(self) -> Iterator[Side]:
+    def _all(self) -> Iterator[RecordSide]:
         return (side for sides in self.sides for side in sides)
 
     def _tail(self, match: Match) -> tuple[int, ...]:
@@ -96,7 +99,7 @@ class Fates:
         last = max(found.stop for found in match.found if found)
         return tuple(self._segments.tokens[last : match.stop].tolist())
 
-    def measure(self, side: Side) -> None:
+    def measure(self, side: RecordSide) -> None:
         """Work out a side's whole length, and whether it was cut."""
         side.length = side.kept
         if not side.matches:
@@ -126,7 +129,7 @@ class Fates:
         if side.matches:
             self._note_cut(side)
 
-    def _note_cut(self, side: Side) -> None:
+    def _note_cut(self, side: RecordSide) -> None:
         """A piece may also be missing because the template leaves it out, or changes it."""
         found = side.matches[0].found
         pieces = side.conversation.pieces
@@ -139,7 +142,7 @@ class Fates:
         if side.is_cut and not (found[-1] and not found[-1].lost_after) and not self._ends(side):
             side.length += len(self._usual_tail)
 
-    def _ends(self, side: Side) -> bool:
+    def _ends(self, side: RecordSide) -> bool:
         stop = side.matches[0].stop
         tail = self._segments.tokens[max(stop - len(self._usual_tail), 0) : stop]
         return tuple(tail.tolist()) == self._usual_tail
@@ -183,7 +186,7 @@ class Fates:
                 flagger.put(RecordFlag.EQUAL_SIDES, own)
         return replace(records, pairs=bool(pairs))
 
-    def _tokens(self, side: Side) -> list[int]:
+    def _tokens(self, side: RecordSide) -> list[int]:
         return [t for m in side.matches for t in self._segments.tokens[m.start : m.stop].tolist()]
 
     def _flag_documents(self, flagger: RecordFlagger) -> None:

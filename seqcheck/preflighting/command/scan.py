@@ -15,9 +15,9 @@ from seqcheck.core.policy import Policy
 from seqcheck.core.result import Result
 from seqcheck.core.trained import UNNAMED, Trained
 from seqcheck.preflighting.command.chats import TrainedChats
-from seqcheck.preflighting.command.epoch import Epoch
-from seqcheck.preflighting.command.fates import Fates, Side, documents_of
-from seqcheck.preflighting.data import findings, views
+from seqcheck.preflighting.command.fates import Fates, RecordSide, documents_of
+from seqcheck.preflighting.command.seen_rows import SeenRows
+from seqcheck.preflighting.data import record_findings, views
 from seqcheck.preflighting.data.shapes import ByShape
 from seqcheck.preflighting.documents import Documents, RecordFlagger
 from seqcheck.preflighting.listing import Listing
@@ -25,7 +25,7 @@ from seqcheck.preflighting.matching.matcher import Matcher, trained_by_role
 from seqcheck.preflighting.matching.spelling import Spelling
 from seqcheck.rules.rule import all_rules
 from seqcheck.trace.dataset import Deliveries, Overlap, RecordFlag, Records
-from seqcheck.trace.trained import Use
+from seqcheck.trace.trained import TrainedOnce
 from seqcheck.trace.vocabulary import IGNORE
 
 _OWN_TEMPLATE = (
@@ -35,7 +35,7 @@ _OWN_TEMPLATE = (
 
 
 def totals_of(
-    epoch: Epoch, segments: Documents, lengths: Counter[int], limit: int | None
+    epoch: SeenRows, segments: Documents, lengths: Counter[int], limit: int | None
 ) -> DataSummary:
     """`lengths` counts the sequences of each length, before any cut."""
     kept = len(segments.tokens)
@@ -77,16 +77,18 @@ def of_documents(
         replace(r, rows=(), message=r.message.replace(" records (", " documents (", 1) + hint)
         if r.rows
         else r
-        for r in findings.of_evidence(records, base, count)
+        for r in record_findings.of_evidence(records, base, count)
     ]
 
 
-def trained_of(segments: Documents, tokenizer: Any, ends: Sequence[int], epoch: Epoch) -> Trained:
+def trained_of(
+    segments: Documents, tokenizer: Any, ends: Sequence[int], epoch: SeenRows
+) -> Trained:
     """Return what is trained, where no records name the segments."""
     listing = Listing()
     labels = np.where(segments.labelled, segments.tokens, IGNORE)
     parts = (np.split(each, segments.stops[:-1]) for each in (segments.tokens, labels))
-    listing.uses = [Use(UNNAMED, *each) for each in zip(*parts, strict=True)]
+    listing.uses = [TrainedOnce(UNNAMED, *each) for each in zip(*parts, strict=True)]
     return listing.trained(tokenizer, ends, is_complete=epoch.is_complete)
 
 
@@ -96,7 +98,7 @@ class CommandScan:
     def __init__(
         self,
         matcher: Matcher,
-        epoch: Epoch,
+        epoch: SeenRows,
         spelling: Spelling,
         endings: Endings,
         given: Sequence[int] = (),
@@ -150,9 +152,11 @@ class CommandScan:
         evidence: list[object] = [self._records, self._deliveries(policy)]
         if self._evaluated.any():
             evidence.append(Overlap(self._evaluated & self.fates.seen, is_drawn=False))
-        found = [result for each in evidence for result in findings.of_evidence(each, base, total)]
+        found = [
+            result for each in evidence for result in record_findings.of_evidence(each, base, total)
+        ]
         has_own_template = self._read_chats(are_chats)
-        found = findings.with_chats(found, self.chats.tally, base)
+        found = record_findings.with_chats(found, self.chats.tally, base)
         if has_own_template:
             found = [
                 replace(r, status="warned", message=r.message + _OWN_TEMPLATE)
@@ -166,7 +170,9 @@ class CommandScan:
             for record in np.flatnonzero(is_plain).tolist()
             if not self.fates.sides[record][0].conversation.has_empty_answer
         ]
-        return findings.failed_if_most_teach_nothing(found, self.chats.wordless, total, spared)
+        return record_findings.failed_if_most_teach_nothing(
+            found, self.chats.wordless, total, spared
+        )
 
     def _repeated(self) -> list[int]:
         """Return the records that come again, but not to fill up a rank's last batch."""
@@ -275,7 +281,7 @@ class CommandScan:
                 title=title, spans=views.spans_of(self._spelling.tokenizer, tokens, roles, shown)
             )
 
-    def _stretches(self, side: Side) -> Iterator[tuple[Array, Array]]:
+    def _stretches(self, side: RecordSide) -> Iterator[tuple[Array, Array]]:
         """Yield the side's tokens in order with their roles, what was lost at its own place."""
 
         def kept(start: int, stop: int) -> tuple[Array, Array]:

@@ -26,8 +26,8 @@ from seqcheck.guarding.trainer import (
     tokenizer_of,
 )
 from seqcheck.preflighting.data.batches import Collated, EpochOfBatches
-from seqcheck.preflighting.data.findings import BY_RECORD, about, of_evidence, with_chats
 from seqcheck.preflighting.data.preparation import Prepared
+from seqcheck.preflighting.data.record_findings import BY_RECORD, about, of_evidence, with_chats
 from seqcheck.preflighting.data.shapes import ByShape
 from seqcheck.preflighting.documents import COLUMNS, Documents, RecordFlagger, column, of_table
 from seqcheck.preflighting.listing import ALONE, TOGETHER, Listing

@@ -18,7 +18,6 @@ from seqcheck.guarding.trainer import tokenizer_of
 from seqcheck.preflighting.data.conversations import Conversations
 from seqcheck.preflighting.data.data_loading import EVALUATION
 from seqcheck.preflighting.data.dataset_scan import CHUNK, DatasetScan
-from seqcheck.preflighting.data.findings import about, of_evidence
 from seqcheck.preflighting.data.preparation import (
     Changes,
     Prepared,
@@ -26,6 +25,7 @@ from seqcheck.preflighting.data.preparation import (
     prepare,
     processes,
 )
+from seqcheck.preflighting.data.record_findings import about, of_evidence
 from seqcheck.preflighting.data.views import of_record
 from seqcheck.preflighting.job.plan import Plan
 from seqcheck.rules.violation import of_crash, on_users_text

@@ -10,7 +10,7 @@ from seqcheck.core.user_text import quoted
 from seqcheck.guarding.tiny_copy import NEEDS_KERNELS, RULE
 from seqcheck.preflighting.data import views
 from seqcheck.preflighting.data.dataset_scan import DatasetScan
-from seqcheck.preflighting.data.findings import failed_if_most_teach_nothing
+from seqcheck.preflighting.data.record_findings import failed_if_most_teach_nothing
 from seqcheck.preflighting.inspection import Inspection
 from seqcheck.preflighting.job import data_pass
 from seqcheck.preflighting.job.job_check import JobCheck

@@ -79,7 +79,7 @@ def _parts(content: Any) -> list[Any]:
 
 
 def _history(pairs: Any) -> Iterator[Message]:
-    for pair in pairs if isinstance(pairs, list) else ():
+    for pair in _parts(pairs):
         if isinstance(pair, list):
             for role, text in zip(("user", "assistant"), pair, strict=False):
                 yield {"role": role, "content": text}

@@ -8,7 +8,7 @@ from seqcheck.preflighting.command.launching import ScaledRun
 
 
 @dataclass
-class Epoch:
+class SeenRows:
     training: Segments
     evaluation: Segments
     is_complete: bool = False
@@ -19,7 +19,7 @@ class Epoch:
     """The rows that the sampler leaves out of this epoch. A later one may draw them."""
 
     @classmethod
-    def of(cls, run: ScaledRun, pad: int | None) -> "Epoch":
+    def of(cls, run: ScaledRun, pad: int | None) -> "SeenRows":
         epoch = cls(Segments(pad), Segments(pad))
         epoch.add(run)
         epoch.is_complete = bool(run.reading) and all(each["has_ended"] for each in run.loaders)

@@ -18,11 +18,11 @@ from seqcheck.core.errors import CannotCheck
 from seqcheck.core.result import NOT_JUDGED, Result
 from seqcheck.preflighting.command import scan as scanning
 from seqcheck.preflighting.command import user_data
-from seqcheck.preflighting.command.epoch import Epoch
 from seqcheck.preflighting.command.launching import Launcher, ScaledRun
 from seqcheck.preflighting.command.scan import CommandScan
+from seqcheck.preflighting.command.seen_rows import SeenRows
 from seqcheck.preflighting.data import views
-from seqcheck.preflighting.data.findings import BY_RECORD
+from seqcheck.preflighting.data.record_findings import BY_RECORD
 from seqcheck.preflighting.documents import TAIL, Documents
 from seqcheck.preflighting.inspection import Inspection
 from seqcheck.preflighting.listing import TOGETHER
@@ -87,7 +87,7 @@ class CommandCheck:
         tokenizer = self.tokenizer or _rebuilt(run.tokenizer)
         if tokenizer is None and self.data:
             raise CannotCheck(f"Rows cannot be matched to --data. {_NO_TOKENIZER}")
-        epoch = Epoch.of(run, getattr(tokenizer, "pad_token_id", None))
+        epoch = SeenRows.of(run, getattr(tokenizer, "pad_token_id", None))
         segments = epoch.training.joined()
         if epoch.left_out:
             self.inspection.not_checked(
@@ -130,7 +130,7 @@ class CommandCheck:
         return found, replace(summary, views=(*self._views(scan, found), *shown))
 
     def _without_records(
-        self, run: ScaledRun, epoch: Epoch, tokenizer: Any, base: Result, shown: tuple[View, ...]
+        self, run: ScaledRun, epoch: SeenRows, tokenizer: Any, base: Result, shown: tuple[View, ...]
     ) -> tuple[list[Result], DataSummary]:
         segments = epoch.training.joined()
         ends = sorted(_endings(run, tokenizer, segments).turn) if tokenizer else []
@@ -145,7 +145,7 @@ class CommandCheck:
         return found, replace(summary, views=shown)
 
     def _run_on_the_most_telling(
-        self, first: ScaledRun, epoch: Epoch, matcher: Matcher, dataset: Any
+        self, first: ScaledRun, epoch: SeenRows, matcher: Matcher, dataset: Any
     ) -> list[int]:
         """Run the job again, on a file of fewer records. Return those, if it went through all."""
         assert self.data is not None
