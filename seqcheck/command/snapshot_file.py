@@ -8,7 +8,7 @@ from pathlib import Path
 from seqcheck.core import files
 from seqcheck.core.errors import CannotCheck
 from seqcheck.core.result import Result
-from seqcheck.core.trained import RULE, BeforeAndAfter, Trained
+from seqcheck.core.trained import LABELS, RULE, BeforeAndAfter, Trained
 from seqcheck.rules.tally import results_of
 from seqcheck.rules.training_unchanged import training_unchanged
 
@@ -58,7 +58,12 @@ class SnapshotFile:
         if data.get("jobs") != len(jobs) or not all("records" in job for job in jobs):
             raise CannotCheck(f"The snapshot {self._path} was cut short.")
         data["job"] = [{"target": "", **job} for job in jobs]
-        return files.validate(_Stored, data, f"The snapshot {self._path}").job
+        stored = files.validate(_Stored, data, f"The snapshot {self._path}")
+        if not all(map(_adds_up, stored.job)):
+            raise CannotCheck(
+                f"The lines of the snapshot {self._path} do not add up to its totals."
+            )
+        return stored.job
 
     def _require_replaceable(self, error: CannotCheck) -> None:
         """A damaged snapshot is replaced. Any other file, and a newer format, is left alone."""
@@ -89,12 +94,31 @@ class SnapshotFile:
                 message = "The snapshot is of other records, or of another --seed or --steps."
                 yield replace(base, status="failed", cause="other records", message=message)
                 continue
+            if unread := _unread(old, new):
+                message = f"The snapshot holds {unread}, which could not be read in this run."
+                yield replace(base, status="error", cause="not compared", message=message)
             shown = new.without_text() if new.private else new
             results = results_of([BeforeAndAfter(old, shown)], [training_unchanged], base)
             yield from (result for result in results if result.is_finding)
         if len(self._old) != len(trained):
             message = f"The command ran {len(self._old)} jobs, and now runs {len(trained)}."
             yield replace(base, status="failed", cause="jobs", message=message)
+
+
+def _adds_up(job: Trained) -> bool:
+    records = job.parsed_records
+    totals = (sum(each.kept for each in records), sum(each.count(*LABELS) for each in records))
+    steps = {step for each in records for step in each.steps}
+    has_steps = len(steps) <= len(job.steps) and all(s.gradient != 0 for s in job.parsed_steps)
+    return bool(records) and has_steps and (bool(job.rest) or totals == (job.tokens, job.labels))
+
+
+def _unread(old: Trained, new: Trained) -> str:
+    """Return what the snapshot holds and the run could not read, or an empty string."""
+    if old.attention and not new.attention:
+        return "what a token sees"
+    sizes = [any(step.gradient for step in each.parsed_steps) for each in (old, new)]
+    return "the size of the gradient" if sizes == [True, False] else ""
 
 
 def _as_toml(jobs: Sequence[Trained]) -> str:

@@ -20,11 +20,14 @@ LABELS = (TRAINED, MISLABELLED, END)
 """The roles of tokens that have a label."""
 UNNAMED = "-"
 _ROLE = "|".join((CUT, CONTEXT, MASKED_END, *LABELS))
-_STRETCH = rf"\d{{1,9}} (?:{_ROLE})(?: x(?:[-+?]|-?\d[\d.e+-]*))?"
+_NUMBER = r"\d+(?:\.\d+)?(?:e[-+]\d+)?"
+_STRETCH = rf"\d{{1,9}} (?:{_ROLE})(?: x(?:[-+?]|-?{_NUMBER}))?"
 _RECORD = re.compile(
     rf"(\S+) \| (?:steps? ((?:\d+ )+)\| )?({_STRETCH}(?:, {_STRETCH})*) \| (\w+)\.(\w+)((?: \w+)*)"
 )
-_STEP = re.compile(r"(\d+) records?, (\d+) labels?(?:, gradient x(\d[\d.e+-]*))?")
+_STEP = re.compile(
+    rf"(\d+) records, (\d+) labels(?:, gradient x({_NUMBER}))?(?:, smoothing ({_NUMBER}))?"
+)
 
 
 class Stretch(NamedTuple):
@@ -91,16 +94,20 @@ class TrainedStep(NamedTuple):
     gradient: float | None
     """The sum of its labels' weights in the update, which is 1 for a mean. Where weights have both
     signs, the sum over its records of their mean sizes."""
+    smoothing: float | None = None
+    """The label smoothing of its loss, if that can be read."""
 
     def __str__(self) -> str:
         size = "" if self.gradient is None else f", gradient x{self.gradient:g}"
-        return f"{self.records} records, {self.labels} labels{size}"
+        smoothing = "" if self.smoothing is None else f", smoothing {self.smoothing:g}"
+        return f"{self.records} records, {self.labels} labels{size}{smoothing}"
 
     @classmethod
     def parse(cls, line: str) -> "TrainedStep":
         if not (found := _STEP.fullmatch(line)):
             raise ValueError(f"{line[:80]!r} does not describe a step")
-        return cls(int(found[1]), int(found[2]), float(found[3]) if found[3] else None)
+        numbers = (float(text) if text else None for text in found.groups()[2:])
+        return cls(int(found[1]), int(found[2]), *numbers)
 
 
 @dataclass(frozen=True, kw_only=True)

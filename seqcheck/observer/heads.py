@@ -145,7 +145,9 @@ class Heads:
                 hidden |= _for_the_controller(forward, unseen)
             # A rerun may be read in the other way, and must be comparable.
             for other in (each for each in readings + failed if each["shape"] == hidden["shape"]):
-                hidden.update({name: other[name] for name in other.keys() & {"states"}})
+                hidden.update(
+                    {name: other[name] for name in other.keys() & {"states", "smoothing"}}
+                )
             is_last_resort = not readings and (not failed or any(end.head for end in forward.ends))
             if not hidden["doubt"] or is_last_resort:
                 return [plain(hidden)]

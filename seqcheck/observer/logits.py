@@ -76,6 +76,7 @@ class Logits:
             "shares": fit.shares.where(ends.live, 0),
             "normalisers": self._normaliser,
             "sizes": ends.values.abs().amax(-1),
+            "smoothing": float(fit.smoothing[fit.has_label].nanmedian().nan_to_num()),
             "misfit": misfit,
             "is_plain": is_plain,
             "fits": misfit < limit,
@@ -133,6 +134,7 @@ class _Fit:
         self.has_label = ends.live & (weight.abs() > 0.2 * scale)
         self.shares = share
         self.weights = weight * self.has_label - constant * size
+        self.smoothing = -constant * size / self.weights
         self.errors = scatter * probability
         self.misfits = scatter.maximum((weight - missing).abs() / scale)
         sizes = ends.values.abs().amax(-1).nan_to_num(1, 1)

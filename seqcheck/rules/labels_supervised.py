@@ -119,7 +119,10 @@ def _each_record_has_a_target(records: Records) -> Violations:
         "dropped by the trainer": ~kept,
         "kept in the batches all the same": untrained & kept,
     }
-    yield from in_records(untrained, "no target", "no token is trained on.", reasons)
+    text = "no token is trained on."
+    if not (untrained & kept).any():
+        text = f"the trainer drops them, so {text}"
+    yield from in_records(untrained, "no target", text, reasons)
 
 
 @has_supervision.also(when=lambda chat: chat.generates)
@@ -148,7 +151,8 @@ def _only_the_answers_are_trained(chat: Chat) -> Violations:
         trained = [token for token in tokens if chat.trained[token]]
         if piece.role == "assistant" and not in_prompt:
             if (token := first_of(t for t in tokens if not chat.trained[t])) is not None:
-                message = f"The loss leaves out {named(piece)}, which is the assistant's."
+                part = "part of " if trained else ""
+                message = f"The loss leaves out {part}{named(piece)}, which is the assistant's."
                 place = int(chat.offsets[token, 0])
                 only_warns = piece.kind == "reasoning"
                 cause = "reasoning not trained" if only_warns else "answer not trained"

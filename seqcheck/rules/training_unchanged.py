@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from itertools import groupby, zip_longest
+from itertools import groupby, pairwise, zip_longest
 from statistics import median, mode
 
 from seqcheck.core import trained as form
@@ -46,28 +46,19 @@ def training_unchanged(both: BeforeAndAfter) -> Violations:
     pairing = paired(old.parsed_records, new.parsed_records)
     is_in_order = all(one.steps[0] == other.steps[0] for one, other in pairing.pairs)
     is_alike = is_in_order and not pairing.gone and not pairing.added
-    comparer = _Comparer(old, new, is_alike, _starts_stay(pairing))
-    changes: list[tuple[str, str, _Pair]] = []
-    changes += [(*change, pair) for pair in pairing.pairs for change in comparer.changes(*pair)]
-    if old.is_complete and new.is_complete:
-        changes += [
-            ("records gone", "Some records are no longer trained on", (one, None))
-            for one in pairing.gone
-        ]
-        changes += [
-            ("records added", "Further records are trained on", (None, one))
-            for one in pairing.added
-        ]
-    for cause, own in group_by(changes, lambda change: change[0]).items():
-        _, sentence, pair = min(own, key=lambda change: _size(change[2]))
-        yield _in_records(both, cause, sentence, pair, len(own))
-    if not changes and old.rest != new.rest:
-        message = "Records past those that are listed are trained otherwise."
-        yield Violation("later records", f"{message} Labels: {_shares(old, new)}.")
+    if _are_regrouped(old, new):
+        message = (
+            f"The same tokens make {len(new.records):,} documents, and made {len(old.records):,}. "
+            "Documents are joined or split, or their positions no longer tell them apart."
+        )
+        yield Violation("documents", message)
+    else:
+        yield from _of_records(both, pairing, is_alike)
+        yield from _of_steps(both, pairing)
     if old.attention and new.attention and old.attention != new.attention:
         message = f"A token saw {old.attention}, and now sees {new.attention}."
         yield Violation("attention", message)
-    yield from _of_steps(both, pairing, is_in_order)
+    yield from _of_smoothing(both)
     yield from _of_gradient(both, is_alike)
     if not is_alike and _is_even(old) != _is_even(new) and None not in map(_is_even, (old, new)):
         how = ("differently", "the same") if _is_even(new) else ("the same", "differently")
@@ -77,6 +68,40 @@ def training_unchanged(both: BeforeAndAfter) -> Violations:
     ]:
         listed = (f"{name} from {old.defaults[name]} to {new.defaults[name]}" for name in moved)
         yield Violation("defaults", f"The library's defaults moved: {'; '.join(listed)}.")
+
+
+def _are_regrouped(old: Trained, new: Trained) -> bool:
+    counts = sorted(len(each.records) for each in (old, new))
+    is_unnamed = any(record.name == form.UNNAMED for record in old.parsed_records[:1])
+    has_same_tokens = math.isclose(old.tokens, new.tokens, rel_tol=0.02) and not old.rest + new.rest
+    return is_unnamed and has_same_tokens and counts[0] < 0.8 * counts[1]
+
+
+def _of_records(both: BeforeAndAfter, pairing: Pairing, is_alike: bool) -> Violations:
+    old = both.old
+    new = both.new
+    comparer = _Comparer(old, new, is_alike, _starts_stay(pairing))
+    changes: list[tuple[str, str, _Pair]] = []
+    changes += [(*change, pair) for pair in pairing.pairs for change in comparer.changes(*pair)]
+    if old.is_complete and new.is_complete:
+        gone = "Some records are no longer trained on"
+        added = "Further records are trained on"
+        changes += [("records gone", gone, (one, None)) for one in pairing.gone]
+        changes += [("records added", added, (None, one)) for one in pairing.added]
+    for cause, own in group_by(changes, lambda change: change[0]).items():
+        _, sentence, pair = min(own, key=lambda change: _size(change[2]))
+        yield _in_records(both, cause, sentence, pair, len(own))
+    if not changes and old.rest != new.rest:
+        message = "Records past those that are listed are trained otherwise."
+        yield Violation("later records", f"{message} Labels: {_shares(old, new)}.")
+
+
+def _of_smoothing(both: BeforeAndAfter) -> Violations:
+    for old, new in zip(both.old.parsed_steps, both.new.parsed_steps, strict=False):
+        before = old.smoothing
+        now = new.smoothing
+        if before is not None and now is not None and abs(before - now) > 0.015:
+            yield Violation("smoothing", f"Label smoothing was {before:g}, and is now {now:g}.")
 
 
 def _starts_stay(pairing: Pairing) -> bool:
@@ -132,7 +157,11 @@ class _Comparer:
     def __post_init__(self) -> None:
         sides = (self.old, self.new)
         self._longest = [max((r.kept for r in each.parsed_records), default=0) for each in sides]
-        self._has_ends = any(_ending(r) for each in sides for r in each.parsed_records)
+        self._some_end = [any(map(_ending, each.parsed_records)) for each in sides]
+        self._most_are_full = any(
+            3 * sum(record.kept == most for record in each.parsed_records) > len(each.records)
+            for each, most in zip(sides, self._longest, strict=True)
+        )
         self._same_labels = [s[:2] for s in self.old.parsed_steps] == [
             s[:2] for s in self.new.parsed_steps
         ]
@@ -157,16 +186,22 @@ class _Comparer:
         elif one.ending != other.ending:
             yield "end token", "Records end in other tokens"
         if one.body != other.body:
-            sizes = [sum(each.tokens for each in _body(record)) for record in (one, other)]
+            sizes = [one.kept, other.kept]
             count = ": {} tokens, and now {}".format(*sizes) if sizes[0] != sizes[1] else ""
             yield "tokens", f"Records have other tokens{count}"
         yield from self._labels(one, other)
         yield from self._weighing(one, other)
 
     def _cut(self, one: TrainedRecord, other: TrainedRecord) -> str:
+        pair = (one, other)
         if one.body == other.body:
-            return ""
-        if one.name == form.UNNAMED:
+            # A limit may fall on the end token alone, or on what follows that.
+            is_cut = [
+                each.kept == most < max(one.kept, other.kept) and self._some_end[side]
+                for side, (each, most) in enumerate(zip(pair, self._longest, strict=True))
+            ]
+            was, now = (_CUTS[False, cut] for cut in is_cut)
+        elif one.name == form.UNNAMED:
             was, now = self._cuts_of_documents(one, other)
         else:
             edges = ((each.stretches[0], each.stretches[-1]) for each in (one, other))
@@ -187,13 +222,14 @@ class _Comparer:
         pair = (one, other)
         is_full = [each.kept == most for each, most in zip(pair, self._longest, strict=True)]
         lacks_end = [full and not _ending(each) for each, full in zip(pair, is_full, strict=True)]
-        is_moved = self.starts_stay and one.marks[0] != other.marks[0]
+        has_same_tail = one.marks[1] == other.marks[1]
+        is_moved = one.marks[0] != other.marks[0]
+        is_moved &= self.starts_stay or (has_same_tail and self._most_are_full)
         lacks_start = [is_moved and not lacks for lacks in lacks_end]
         if all(lacks_start):
-            has_same_tail = one.marks[1] == other.marks[1]
             lacks_start = [has_same_tail and each.kept < max(one.kept, other.kept) for each in pair]
         was, now = (_CUTS[cut] for cut in zip(lacks_start, lacks_end, strict=True))
-        return (was, now) if self._has_ends else ("all", "all")
+        return (was, now) if any(self._some_end) else ("all", "all")
 
     def _labels(self, one: TrainedRecord, other: TrainedRecord) -> Iterator[tuple[str, str]]:
         shares = _shares(self.old, self.new)
@@ -220,13 +256,13 @@ class _Comparer:
         elif self.is_alike and not {"+", "-"} & {*before, *now}:
             # With other labels in a step, weights that are uneven on both sides move by themselves.
             is_comparable = self._same_labels or {*before} == {"1"} or {*now} == {"1"}
-            pairs = zip_longest(map(float, before), map(float, now))
-            tolerance = _tolerance(self.old, self.new)
-            if is_comparable and any(
-                not math.isclose(a or float(before[-1]), b or float(now[-1]), rel_tol=tolerance)
-                for a, b in pairs
-            ):
-                sentence = f"{before[0]} times the mean, and now {now[0]}"
+            count = max(len(before), len(now))
+            sides = (
+                [*map(float, own), *[float(own[-1])] * (count - len(own))] for own in (before, now)
+            )
+            a, b = max(zip(*sides, strict=True), key=lambda pair: abs(pair[0] - pair[1]))
+            if is_comparable and not math.isclose(a, b, rel_tol=_tolerance(self.old, self.new)):
+                sentence = f"{a:g} times the mean, and now {b:g}"
                 yield "weights", f"Labels weigh otherwise within their step: {sentence}"
 
 
@@ -245,6 +281,8 @@ def _in_records(
     text = [f"{sentence}.", f"That is in {count:,} of {plural(total, noun)}. The smallest{name}:"]
     for side, each in zip(("before", "now"), pair, strict=True):
         text.append(f"{side}: {each.spelt[:400] if each else 'not trained on'}")
+    if cause == "epochs":
+        return Violation(cause, f"{text[0]}\nThat is in {count:,} of {plural(total, noun)}.")
     return Violation(cause, "\n".join(text), _table(both, pair, cause), size=_size(pair))
 
 
@@ -285,7 +323,7 @@ def _table(both: BeforeAndAfter, pair: _Pair, cause: str) -> tuple[Line, ...]:
     return lines(table, [at - shown.start for at in differing if at in shown])
 
 
-def _of_steps(both: BeforeAndAfter, pairing: Pairing, is_in_order: bool) -> Violations:
+def _of_steps(both: BeforeAndAfter, pairing: Pairing) -> Violations:
     sides = (both.old, both.new)
     if not all(each.steps and any(r.steps[0] for r in each.parsed_records) for each in sides):
         return
@@ -296,19 +334,26 @@ def _of_steps(both: BeforeAndAfter, pairing: Pairing, is_in_order: bool) -> Viol
         own[:-1].count(size) >= 0.7 * len(own[:-1]) for own, size in zip(sizes, usual, strict=True)
     )
     means = [sum(own) / len(own) for own in sizes]
+    places = sorted((one.steps[0], other.steps[0]) for one, other in pairing.pairs)
+    # A record that comes or goes moves the later ones, and leaves their order as it was.
+    is_in_order = all(one[1] <= other[1] for one, other in pairwise(places))
+    is_shifted = bool(pairing.gone or pairing.added)
     if usual[0] != usual[1] and (is_fixed or not math.isclose(*means, rel_tol=0.25)):
         yield Violation("step size", "A step took {} records, and now takes {}.".format(*usual))
     elif is_stopped and len(sizes[0]) != len(sizes[1]):
         yield Violation("steps", "It took {} steps, and now takes {}.".format(*map(len, sizes)))
-    elif not is_in_order or (is_stopped and (pairing.gone or pairing.added)):
+    elif not is_in_order or (is_stopped and is_shifted):
         message = "The records come in another order, so the steps hold other ones."
         if pairing.gone and is_stopped:
             message += (
                 f" {len(pairing.gone):,} are no longer in these steps, and were not compared."
             )
         yield Violation("order", message)
-    elif any(a.steps != b.steps for a, b in pairing.pairs if len(a.steps) == len(b.steps)):
-        yield Violation("order", "In later epochs, the records come in another order.")
+    elif not is_shifted and any(
+        a.steps != b.steps[: len(a.steps)] and b.steps != a.steps[: len(b.steps)]
+        for a, b in pairing.pairs
+    ):
+        yield Violation("order", "Some records come in other steps.")
 
 
 def _has_both_signs(trained: Trained) -> bool:

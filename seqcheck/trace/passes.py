@@ -59,6 +59,8 @@ class Pass:
     """A layer or a function was seen that is meant to mix positions."""
     window: int | None = None
     """The attention window in the model's config."""
+    smoothing: float | None = None
+    """Its label smoothing, if that was read from whole logits."""
     random: bool = False
     """It drew random numbers, as dropout does."""
     dropout_is_off: bool = False

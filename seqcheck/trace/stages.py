@@ -106,7 +106,9 @@ class Stages:
             return None if values is None else np.reshape(values, tokens.shape)
 
         probes = first.get("probes", ()) if len(chain) == 1 else ()
+        smoothings = (reading.get("smoothing") for _, reading in chain[-1].readings)
         return Pass(
+            smoothing=next(smoothings, None) if len(peers) == 1 else None,
             rank=chain[0].rank,
             tokens=tokens,
             **vars(labels),

@@ -2,7 +2,7 @@
 
 import heapq
 import zlib
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -282,15 +282,17 @@ def _untraced(each: MicroBatch, weights: Array | None) -> Iterator[TrainedOnce]:
 
 
 def _users_lister(training: Training, uses: Sequence[TrainedOnce], is_half: bool) -> Lister:
-    """With no tokenizer in the process, the end token is one that ends most documents."""
+    """With no tokenizer in the process, the end token is one that ends most uncut documents."""
     texts: dict[int, str] = {}
     for each in training.batches:
         if each.seen.text is not None:
             spelt = zip(each.batch.tokens.tolist(), each.seen.text.ravel(), strict=True)
             texts |= {token: text for token, text in spelt if text}
     ends = {id for process in training.job for e in process.all("tokenizer") for id in e["added"]}
-    lasts = [int(use.tokens[-1]) for use in uses]
-    ends = ends or {token for token in set(lasts) if 2 * lasts.count(token) > len(lasts)}
+    longest = max((len(use.tokens) for use in uses), default=0)
+    whole = [use for use in uses if len(use.tokens) < longest] or uses
+    lasts = Counter(int(use.tokens[-1]) for use in whole)
+    ends = ends or {token for token, count in lasts.items() if 2 * count > len(whole)}
     return Lister(ends, lambda token: str(texts.get(token) or f"#{token}"), False, is_half)
 
 
@@ -300,6 +302,9 @@ def _weighed(
     """Return each micro-batch's weights as multiples of their mean, and the step's own line."""
     records = sum(len(each.examples) or len(list(_documents_in(each))) for each in step.batches)
     line = TrainedStep(records, len(step.label_weights), None)
+    read = [each.seen.smoothing for each in step.batches if each.seen.smoothing is not None]
+    if read and step is training.steps[0]:
+        line = line._replace(smoothing=round(max(0.0, *read), 2))
     sizes = abs(step.label_weights[np.isfinite(step.label_weights)])
     if not step.weights or not sizes.any():
         return [None] * len(step.batches), line

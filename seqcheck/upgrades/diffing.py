@@ -29,6 +29,11 @@ Scope = tuple[object, ...]
 
 def diff(old: Report, new: Report) -> Changes:
     """Return what changed from the old report to the new one."""
+    if old.data and new.data:  # A preflight's settings follow its config, and may be what changed.
+        old, new = (
+            replace(each, results=tuple(replace(r, settings={}) for r in each.results))
+            for each in (old, new)
+        )
     scope = _scope_for(old.results, new.results)
     # A snapshot's results are about its own file. The two reports are compared directly.
     old_results = group_by((r for r in old.results if r.rule != RULE), scope)
@@ -48,7 +53,8 @@ def diff(old: Report, new: Report) -> Changes:
             on_layout = [r for r in after if r.layout == passed.layout or _same_witness(r, passed)]
             if not any(r.status in RAN and not _only_replayed(r, passed) for r in on_layout):
                 why = next(iter(on_layout), stopped.get((key[0], passed.cell, passed.layout)))
-                changes.append(Change("coverage lost", passed, _now_is(why)))
+                if not _is_moot(passed, why, new):
+                    changes.append(Change("coverage lost", passed, _now_is(why)))
     errors = {r.message: r for r in new.results if r.status == "error"}
     changes += [Change("to note", error) for error in errors.values()]
     checked = not errors and any(result.status in RAN for result in new.results)
@@ -56,6 +62,16 @@ def diff(old: Report, new: Report) -> Changes:
     unfinished = [side for side, report in sides.items() if any(map(is_unfinished, report.results))]
     moved = _differing(_releases(old), _releases(new))
     return Changes(changes, moved, checked, unfinished, why_not_compared(old, new))
+
+
+def _is_moot(passed: Result, why: Result | None, new: Report) -> bool:
+    """True if a user's job still runs, and no longer has what a rule is about, such as padding."""
+    is_own_job = new.data is not None or passed.kind == COMMAND
+    alike = (r for r in new.results if (r.target, r.layout) == (passed.target, passed.layout))
+    has_nothing = why is None or (why.status == "inconclusive" and not why.message)
+    if new.data is not None and why is not None:
+        has_nothing = why.status == "inconclusive"
+    return is_own_job and has_nothing and any(result.status in RAN for result in alike)
 
 
 def _findings(results: Sequence[Result]) -> list[Result]:

@@ -163,6 +163,21 @@ def test_dpo_gets_a_tiny_reference_model_too():
 
 
 @pytest.mark.long
+def test_a_reward_model_is_not_held_to_labels():
+    rejected = [{"role": "assistant", "content": "No idea."}]
+    sides = ((record["messages"], record["messages"][:-1] + rejected) for record in chats())
+    write("data/train.jsonl", [{"chosen": one, "rejected": other} for one, other in sides])
+    report = trl("reward", SFT)
+    assert not named(report)
+    assert report.data.seen == 60
+
+
+@pytest.mark.long
+def test_a_job_that_cuts_every_label_off_is_stopped():
+    assert own_job("ids[:256]", "ids[:6]", "labels[:256]", "labels[:6]").verdict == "DO NOT LAUNCH"
+
+
+@pytest.mark.long
 def test_a_quantised_lora_job_goes_through():
     lora = {"use_peft": True, "load_in_4bit": True, "optim": "paged_adamw_8bit"}
     report = trl("sft", SFT | lora, pins=["peft"])

@@ -170,6 +170,18 @@ def test_both_sides_of_a_pair_are_followed():
     assert findings(records, documents) == {("pairs-aligned", "identical"): (6,)}
 
 
+def test_a_job_that_trains_only_on_last_answers_says_so():
+    records = chats()
+    documents = [
+        chatml({"messages": record["messages"][:-1]}, ())
+        + chatml({"messages": record["messages"][-1:]})
+        for record in records
+    ]
+    scan = scanned(records, documents)
+    assert not named(scan.results(BASE, Policy(), True))
+    assert "Only the last answer" in scan.summary().notes[0]
+
+
 def test_trained_tokens_are_counted_by_role():
     records = chats()
     said = {"user": 0, "assistant": 0}

@@ -22,6 +22,12 @@ from seqcheck.upgrades.diffing import diff
 LOOP = ROOT / "examples/run/loop.py"
 PROMPTS = ("[-100] * len(prompt) + answer", "[-100] + prompt[1:] + answer")
 SHUFFLE = ("optimizer = ", "__import__('random').shuffle(rows)\noptimizer = ")
+CUT = ("optimizer = ", "rows = [{k: v[:12] for k, v in r.items()} for r in rows]\noptimizer = ")
+SMOOTHING = (
+    "model(**batch, num_items_in_batch=targets).loss",
+    "torch.nn.functional.cross_entropy(model(**batch).logits[:, :-1].mT, batch['labels'][:, 1:], "
+    "reduction='sum', label_smoothing=0.1) / targets",
+)
 EOS = 1
 
 
@@ -65,7 +71,7 @@ def test_the_form_of_a_batch_is_no_change(loop):
     left = ("model = ", "tokenizer.padding_side = 'left'\nmodel = ")
     for other in (loop(flags=["--packed"]), loop(flags=["--batch", "2"]), loop(*left)):
         assert other.trained[0].records == plain.trained[0].records
-        assert not changed(plain, other)
+        assert diff(plain, other).exit_code == 0
 
 
 @pytest.mark.parametrize(
@@ -81,6 +87,9 @@ def test_the_form_of_a_batch_is_no_change(loop):
             "now takes 8",
         ),
         (("optimizer = ", "rows = rows[:-1]\noptimizer = "), "records gone", "1 of 50"),
+        (SMOOTHING, "smoothing", "was 0, and is now 0.1"),
+        (("optimizer = ", "del rows[3]\noptimizer = "), "records gone", "1 of 50"),
+        (CUT, "truncation", "all was kept, and now the start is"),
         (SHUFFLE, "order", "another order"),
     ],
 )
@@ -90,12 +99,10 @@ def test_each_change_is_named_once(loop, edits, cause, says):
     assert says in found[cause]
 
 
-def test_a_leak_and_a_cut_are_named_beside_the_rules_that_they_break(loop):
+def test_a_leak_is_named(loop):
     plain = loop(flags=["--packed"])
     leaking = loop("use_cache=False", "use_cache=True", flags=["--packed"])
     assert "now sees its own past and other records" in changed(plain, leaking)["attention"]
-    cut = ("optimizer = ", "rows = [{k: v[:12] for k, v in r.items()} for r in rows]\noptimizer = ")
-    assert "all was kept, and now the start is" in changed(plain, loop(*cut))["truncation"]
 
 
 def test_a_job_that_sets_no_seed_trains_the_same_every_time(loop):
@@ -126,6 +133,12 @@ def test_the_kept_part_of_a_users_own_long_record_is_followed(length):
     end, start = (of_documents([(part, prompt), *others]) for part in (ids[-32:], ids[:32]))
     assert changed(end, start)["truncation"].startswith("Of long records, the end was kept")
     assert list(changed(of_documents(documents(length)), start)) == ["truncation"]
+
+
+def test_documents_that_are_joined_are_one_change():
+    apart = documents()
+    joined = [(sum((ids for ids, _ in apart[at : at + 4]), []), 5) for at in (0, 4, 8)]  # noqa: RUF017
+    assert list(changed(of_documents(apart), of_documents(joined))) == ["documents"]
 
 
 def test_a_users_own_text_is_stored_only_as_digests():
@@ -167,6 +180,8 @@ def test_a_snapshot_fails_on_a_change_until_it_is_updated(loop):
         (lambda text: text.replace(" context", " kontext", 1), "does not describe a record"),
         (lambda text: text.replace("[[job]]", "<<<<<<< HEAD\n[[job]]"), "not valid TOML"),
         (lambda text: text.replace("schema = 1", "schema = 2"), "Upgrade seqcheck"),
+        (lambda text: text.replace("labels = 319", "labels = 0"), "do not add up"),
+        (lambda text: text.replace("trained x1", "trained x1.2.3"), "does not describe"),
         (lambda _: "", "is no snapshot"),
     ],
 )

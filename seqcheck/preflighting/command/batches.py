@@ -66,9 +66,18 @@ class Reading(NamedTuple):
         return read_untraced({**known, "input_ids": tokens, key: labels}, _CONTEXT)
 
 
+def scores_sequences(passes: Sequence[Pass]) -> bool:
+    """True for a reward model or a classifier, whose gradient enters at one token of each row."""
+    return all(not each.is_decoded and each.live.sum(axis=1).max() <= 1 for each in passes)
+
+
 def of_pass(seen: Pass) -> UntracedBatch:
+    """An unread label is taken to be the next token. A scored sequence counts as all labels."""
     fields = as_batch(seen)
     unread = seen.targets == UNKNOWN
+    if scores_sequences([seen]):
+        unread = np.roll(np.logical_or.accumulate(unread[:, ::-1], axis=1)[:, ::-1], -1, axis=1)
+        unread[:, -1] = False
     fields["shift_labels"][unread] = np.roll(seen.tokens, -1, axis=1)[unread]
     return read_untraced(fields, _CONTEXT)[0]
 
@@ -76,7 +85,7 @@ def of_pass(seen: Pass) -> UntracedBatch:
 def reading_of(files: Sequence[Path], passes: Sequence[Pass]) -> Reading | None:
     """Return the reading under which the loader's batches say what the model was seen to train."""
     batches = [batch for file in files for batch in islice(saved_batches(file), _COMPARED)]
-    if not batches or not passes or not all(each.is_decoded for each in passes):
+    if not batches or not passes:
         return None
     first = batches[0]
     alike = [(a, b) for a, b in product(first, first) if first[a].shape == first[b].shape]
@@ -111,12 +120,12 @@ def _pairs(grids: Iterable[UntracedBatch]) -> tuple[Array, Array]:
 def _agree(observed: tuple[Array, Array], given: tuple[Array, Array]) -> bool:
     """True if nearly every label is the loader's, and none of the loader's is left out."""
     labels, others = observed
-    if not labels.size:
-        return False
     is_missing = np.isin(others, given[0]) & ~np.isin(others, given[1])
     is_added = np.isin(labels, given[1]) & ~np.isin(labels, given[0])
-    is_known = np.isin(labels, given[0])
-    return bool(is_known.mean() > 0.9 and not is_missing.any() and not is_added.any())
+    is_known = np.isin(labels, given[0]) if labels.size else np.isin(others, given[1])
+    return bool(
+        is_known.size and is_known.mean() > 0.9 and not is_missing.any() and not is_added.any()
+    )
 
 
 @dataclass
@@ -124,6 +133,7 @@ class Segments:
     """Gathers the segments of many batches, and the batches' totals."""
 
     pad: int | None
+    pads_with_an_end: bool = False
     _parts: list[tuple[Array, Array, Array, Array]] = field(default_factory=list)
     padding: int = 0
     widths: Counter[int] = field(default_factory=Counter)
@@ -182,7 +192,11 @@ class Segments:
             is_real &= ~np.logical_and.accumulate((tokens == self.pad) & ~labelled, axis=1)
         else:
             is_pad &= tokens[:, -1] == self.pad
-        return np.asarray(is_real & ~(trailing & is_pad[:, None]))
+        padding = trailing & is_pad[:, None]
+        if self.pads_with_an_end:
+            # The first of them is the document's own end token, unless it has had that.
+            padding &= np.roll(tokens, 1, axis=1) == tokens
+        return np.asarray(is_real & ~padding)
 
     def joined(self) -> Documents:
         empty = (np.zeros(0, np.int32), np.zeros(0, bool), np.zeros(0, int), np.zeros(0, int))

@@ -30,6 +30,7 @@ class TrainedChats:
         segments: Documents,
         matches: Sequence[Match],
         are_chats: bool,
+        generates: bool,
     ) -> None:
         self._tokenizer = tokenizer
         self._segments = segments
@@ -37,7 +38,8 @@ class TrainedChats:
         self._trained = np.concatenate([[0], np.cumsum(segments.labelled)]).data
         is_end = np.isin(segments.tokens, list(endings.turn)) & segments.labelled
         self._ends = np.concatenate([[0], np.cumsum(is_end)]).data
-        self._reader = ChatReader(tokenizer, None, endings, self._masking(matches))
+        self.masking = self._masking(matches)
+        self._reader = ChatReader(tokenizer, None, endings, self.masking, generates=generates)
         self.has_own_template = False
         """The trainer writes some conversation otherwise than the tokenizer's template does."""
 
@@ -107,10 +109,12 @@ class TrainedChats:
             unknown_roles=(),
             ignored=(),
             inner_markup=(),
-            generates=any(message["role"] == "assistant" for message in messages),
+            generates=reader.generates,
             endings=reader.endings,
             is_templated=True,
         )
+        if not chat.generates:
+            return chat
         markup = reader.endings.special - reader.endings.turn - {self._tokenizer.bos_token_id}
         has_template = self._are_chats or not markup.isdisjoint(ids) or self._has_turns(chat)
         render = reader.renderer({})

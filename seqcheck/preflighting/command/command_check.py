@@ -87,7 +87,7 @@ class CommandCheck:
         tokenizer = self.tokenizer or _rebuilt(run.tokenizer)
         if tokenizer is None and self.data:
             raise CannotCheck(f"Rows cannot be matched to --data. {_NO_TOKENIZER}")
-        epoch = SeenRows.of(run, getattr(tokenizer, "pad_token_id", None))
+        epoch = SeenRows.of(run, tokenizer)
         segments = epoch.training.joined()
         if epoch.left_out:
             self.inspection.not_checked(
@@ -95,7 +95,7 @@ class CommandCheck:
                 "trained on"
             )
         shown = tuple(row_views.of_training(run.outcome.trainings[0], tokenizer))
-        if not self.data:
+        if not self.data or not segments.labelled.any():
             return self._without_records(run, epoch, tokenizer, base, shown)
         self.inspection.progress("matching rows to records", 0, 0)
         endings = _endings(run, tokenizer, segments)
@@ -133,8 +133,13 @@ class CommandCheck:
         self, run: ScaledRun, epoch: SeenRows, tokenizer: Any, base: Result, shown: tuple[View, ...]
     ) -> tuple[list[Result], DataSummary]:
         segments = epoch.training.joined()
-        ends = sorted(_endings(run, tokenizer, segments).turn) if tokenizer else []
-        self.inspection.not_checked("which records are cut, dropped or changed: give --data")
+        ends = (
+            sorted(_endings(run, tokenizer, segments).turn)
+            if tokenizer and epoch.has_labels
+            else []
+        )
+        remedy = "" if self.data else ": give --data"
+        self.inspection.not_checked(f"which records are cut, dropped or changed{remedy}")
         if not epoch.is_complete:
             self.inspection.not_checked(f"the data past its first {epoch.training.count:,} batches")
         if tokenizer is None:
@@ -167,8 +172,8 @@ class CommandCheck:
         epoch.add(again)
         why = "has more rows than are read" if first.reading else "has no loader that can be read"
         self.inspection.notes.append(
-            f"The job {why}, so it was run again on {len(chosen):,} records: the longest, the "
-            "empty, and some of every shape."
+            f"The job {why}, so it was also run on {len(chosen):,} chosen records: the longest, "
+            "the empty, and some of every shape."
         )
         has_ended = again.reading and all(each["has_ended"] for each in again.loaders)
         went_round = passes and len(again.passes) >= passes

@@ -194,11 +194,18 @@ class Fates:
         judged: list[Match] = []
         parted = []
         for side in self._all():
-            is_parted = side.matches[1:] or any(match.stop in edges for match in side.matches)
-            if is_parted or (self.is_stream and side.matches and not side.matches[0].is_whole):
+            if not side.matches:
+                continue
+            last = side.in_order[-1]
+            is_parted = self.is_stream or len(side.matches) > 1
+            if is_parted:
                 parted.append(side.record)
-            else:
-                judged += side.matches
+            # A row's end may fall anywhere before a record's end token.
+            has_its_end = (
+                last.found[-1] and not last.found[-1].lost_after and last.stop not in edges
+            )
+            if has_its_end or not is_parted:
+                judged.append(last)
         flagger.put(_TRAINED, np.array(parted, int))
         flagger.as_trained(documents_of(judged, self._segments, [m.owner[0] for m in judged]))
         # What is left of a cut record may end in an earlier turn's end token.

@@ -72,7 +72,7 @@ def of_documents(
     )
     numbered = replace(segments, records=np.arange(count))
     RecordFlagger(records, tokenizer, list(ends)).as_trained(numbered)
-    hint = "\nGive --data to have the records named."
+    hint = "\nGive --data to have the records named." * bool(segments.labelled.any())
     return [
         replace(r, rows=(), message=r.message.replace(" records (", " documents (", 1) + hint)
         if r.rows
@@ -106,6 +106,7 @@ class CommandScan:
         self._epoch = epoch
         self._spelling = spelling
         self._endings = endings
+        self._notes: list[str] = []
         self.segments = epoch.training.joined()
         self.matches = matcher.matches(self.segments)
         self.fates = fates = Fates(matcher.by_record, self.matches, self.segments, spelling)
@@ -117,7 +118,7 @@ class CommandScan:
         self.known = fates.seen | self._dropped | self._evaluated
         """The records whose fate is known."""
         sides = (side for each in fates.sides for side in each)
-        self._has_answers = any(
+        self._has_answers = epoch.has_labels and any(
             message["role"] in ("assistant", "text")
             for side in sides
             for message in side.conversation.messages
@@ -178,6 +179,8 @@ class CommandScan:
         """Return the records that come again, but not to fill up a rank's last batch."""
         is_last = np.isin(self.segments.records, list(self._epoch.last_batches))
         fillers = Counter(match.conversation for match in self.matches if is_last[match.segment])
+        if len(self.fates.repeats) > fillers.total():
+            fillers.clear()
         return [
             match.owner[0]
             for match in self.fates.repeats
@@ -204,11 +207,15 @@ class CommandScan:
             if not self.fates.is_stream
         ]
         tokenizer = self._spelling.tokenizer
-        reader = TrainedChats(tokenizer, self._endings, self.segments, matches, are_chats)
+        reader = TrainedChats(
+            tokenizer, self._endings, self.segments, matches, are_chats, self._has_answers
+        )
         known: dict[Hashable, int] = {}
         shapes = [known.setdefault(reader.shape_of(match), len(known)) for match in matches]
         numbers = np.array([match.owner[0] for match in matches], int)
         self.chats.judge(np.array(shapes, int), numbers, lambda at: [reader.read(matches[at])])
+        if reader.masking == "prompt":
+            self._notes.append("Only the last answer of each conversation is trained on.")
         return reader.has_own_template
 
     def what_is_trained(self, **fields: Any) -> Trained:
@@ -252,7 +259,7 @@ class CommandScan:
             for match in self.matches
             if match.conversation and self.segments.records[match.segment] == largest.number - 1
         }
-        notes = []
+        notes = list(self._notes)
         if strangers:
             part = share(len(strangers), len(self.matches))
             notes.append(f"{len(strangers):,} documents ({part}) are no record of --data.")
@@ -263,7 +270,7 @@ class CommandScan:
             records=len(self.known),
             seen=int(self.known.sum()),
             largest_batch=replace(largest, records=tuple(sorted(held))),
-            roles=trained_by_role(once, self.segments),
+            roles=trained_by_role(once, self.segments) if self._epoch.has_labels else {},
             notes=tuple(notes),
         )
 

@@ -1,6 +1,7 @@
 """The segments that a job was seen to train on, from its loader or else from its model."""
 
 from dataclasses import dataclass, field
+from typing import Any
 
 from seqcheck.preflighting.command import batches
 from seqcheck.preflighting.command.batches import Segments
@@ -13,14 +14,19 @@ class SeenRows:
     evaluation: Segments
     is_complete: bool = False
     """It holds every row of one epoch."""
+    has_labels: bool = True
+    """False if the model scores whole sequences."""
     last_batches: set[int] = field(default_factory=set)
     """Each rank's last batch, which a sampler may fill up with repeats."""
     left_out: int = 0
     """The rows that the sampler leaves out of this epoch. A later one may draw them."""
 
     @classmethod
-    def of(cls, run: ScaledRun, pad: int | None) -> "SeenRows":
-        epoch = cls(Segments(pad), Segments(pad))
+    def of(cls, run: ScaledRun, tokenizer: Any) -> "SeenRows":
+        pad = getattr(tokenizer, "pad_token_id", None)
+        padding = (pad, pad is not None and pad == tokenizer.eos_token_id)
+        epoch = cls(Segments(*padding), Segments(*padding))
+        epoch.has_labels = not batches.scores_sequences(run.passes)
         epoch.add(run)
         epoch.is_complete = bool(run.reading) and all(each["has_ended"] for each in run.loaders)
         return epoch

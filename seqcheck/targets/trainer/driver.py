@@ -6,26 +6,21 @@ hands to `planned`.
 """
 
 import re
-import tempfile
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import asdict, fields, replace
 from importlib import import_module
-from math import factorial, prod
 from typing import Any
 
-import numpy as np
-
 from seqcheck.core.case import Case, Value
-from seqcheck.core.errors import SetupFailed, Unsupported
+from seqcheck.core.errors import SetupFailed
 from seqcheck.core.fields import BY_KEY, IMAGE_KEYS
 from seqcheck.core.layout import width_multiple
-from seqcheck.core.observation import LoaderRun, Observation, Recipe
+from seqcheck.core.observation import Observation, Recipe
 from seqcheck.core.options import Option
 from seqcheck.core.policy import Policy
 from seqcheck.core.spec import Inputs, Observes, RunsIn, TargetSpec
 from seqcheck.core.step import FULL_PRECISION, HALF_PRECISION
-from seqcheck.exact.gradients import LEARNING_RATE
 from seqcheck.stand_ins import device
 from seqcheck.stand_ins.reuse import as_if_first
 from seqcheck.stand_ins.transformers_flash import use_plain_flash_kernels
@@ -36,29 +31,32 @@ from seqcheck.targets.recipe import RecipeDriver, Record
 from seqcheck.targets.trainer import releases, zero
 from seqcheck.targets.trainer.attention import FLASH, flash_attentions, is_flash
 from seqcheck.targets.trainer.engines import (
-    ULYSSES_ATTENTION,
     Engine,
     can_shard_beside_tp,
     pad_multiple_for,
-    reloaded,
 )
 from seqcheck.targets.trainer.excluded import OF_TRAINERS
-from seqcheck.targets.trainer.loader_passes import Spans
-from seqcheck.targets.trainer.options import PRECISION, Changes, LoopOptions, Needs, is_half
+from seqcheck.targets.trainer.loop_config import (
+    expected_passes,
+    launch_variables,
+    loop_arguments,
+    loop_policy,
+    step_rows,
+)
+from seqcheck.targets.trainer.options import Changes, LoopOptions, Needs
 from seqcheck.targets.trainer.recipe import Extent, run_trainer
+from seqcheck.targets.trainer.set_up import prove_set_up
 from seqcheck.tiny.architectures import tiny_architecture
 from seqcheck.tiny.models import (
     CAUSAL,
     LARGEST_VOCABULARY,
     VOCABULARY,
     heads_for,
-    tiny_model,
-    tiny_tokenizer,
 )
 from seqcheck.tiny.vision import image_mark
 from seqcheck.trace.rows import Row
 from seqcheck.trace.source import Source
-from seqcheck.trace.vocabulary import EOS, FIRST_TRACED, IMAGE, word
+from seqcheck.trace.vocabulary import FIRST_TRACED, IMAGE
 
 PADDED_FOR_CUT = "seqcheck chooses a pad_to_multiple_of that CP or SP can divide"
 TOKENS_AVERAGED = "seqcheck turns on average_tokens_across_devices, which this release leaves off"
@@ -85,9 +83,6 @@ _OFFLOADS = {
     "zero2": ("none", "optimizer"),
     "zero3": ("none", *zero.OFFLOADED),
 }
-ENOUGH_ORDERS = 500
-"""The fewest ways to deal the examples into steps at which shuffling is judged. With fewer, two
-shuffles may agree by chance."""
 
 
 class TrainerDriver(RecipeDriver):
@@ -266,7 +261,7 @@ class TrainerDriver(RecipeDriver):
         """
         engine = self.engine
         layout = self.layout
-        seen.policy = _loop_policy(seen.policy.declaring(case.declared), options, engine)
+        seen.policy = loop_policy(seen.policy.declaring(case.declared), options, engine)
         seen.encoding = replace(seen.encoding, pad_ids=(options.pad_id,))
         source = Source(case, seen.encoding, seen.policy)
         if NO_TRITON in self.spec.stand_ins:
@@ -274,7 +269,7 @@ class TrainerDriver(RecipeDriver):
         elif extent == "train":
             extent = _extent(source, options)
         if extent in ("train", "evaluate") and not engine.sharding:
-            own["spans"], seen.loading = _expected_passes(source, options)
+            own["spans"], seen.loading = expected_passes(source, options)
         is_cut_short = options.max_steps > 0 and extent != "collate"
         if seen.judges == "crashes":
             seen.loading = None
@@ -294,16 +289,16 @@ class TrainerDriver(RecipeDriver):
             "shards": options.streaming and options.shards,
             "eval_dataset": extent == "evaluate" and options.eval_dataset,
             "only_eval_streams": extent == "evaluate" and options.only_eval_streams,
-            "least_rows": options.dataloader_drop_last and _step_rows(options, layout.dp),
+            "least_rows": options.dataloader_drop_last and step_rows(options, layout.dp),
             "reruns": options.resume_from_checkpoint and seen.loading and seen.loading.shuffles,
             "resumed_step": options.resume_from_checkpoint and options.save_steps,
             "claims_flash": options.attn_implementation if flash else claims_flash and FLASH,
             "subclass": self.subclass,
         }
-        environment = _environment(case, options)
+        environment = launch_variables(case, options)
         # A field that this target does not search keeps the library's default.
         given = {k: v for k, v in asdict(options).items() if k not in self.spec.excluded}
-        given |= _loop_arguments(options, engine, environment) | config
+        given |= loop_arguments(options, engine, environment) | config
         given |= unknown_settings(self.spec, case.options)
         heads = heads_for(layout)
         model_options = {
@@ -404,50 +399,6 @@ def those_in_force(stand_ins: dict[str, Any]) -> tuple[str, ...]:
     return tuple(filter(stand_ins.get, stand_ins))
 
 
-def prove_set_up(job: Job) -> Any:
-    """Map a dataset and run the tiny model, so that a broken installation is not a finding.
-
-    Also refuse a layout that these releases cannot run, and do once what every forked rank would
-    do again. Return the job's tiny model.
-    """
-    import datasets
-    import torch
-
-    import_module("seqcheck.exact.trainer_steps")
-    datasets.disable_progress_bars()
-    torch.set_num_threads(1)
-    if device.on_cpu():  # This call imports DeepSpeed if it is installed, which may touch a GPU.
-        import_module("accelerate.utils").extract_model_from_parallel(tiny_model())
-    words = tiny_tokenizer()
-    mapped = datasets.Dataset.from_list([{"text": f"{word(FIRST_TRACED)} {word(EOS)}"}]).map(
-        lambda row: words(row["text"])
-    )
-    ids = torch.tensor(mapped[:]["input_ids"])
-    if not tiny_model()(input_ids=ids, labels=ids).loss.isfinite():
-        raise SetupFailed("The tiny model gives no finite loss with this transformers and torch.")
-
-    layout = job.layout
-    heads = heads_for(layout)
-    # Built now: once ZeRO-3 is configured, transformers would shard every new model.
-    architecture = tiny_architecture(str(job.settings.get("model_type", "llama")), heads)
-    for attention in ("eager", "sdpa"):
-        model = tiny_model(attention=attention, heads=heads, architecture=architecture)
-    if layout.sp > 1:
-        releases.TRAINS_WITH_ULYSSES.require("Ulysses")
-    if layout.cp > 1 or layout.tp > 1:
-        releases.TRAINS_WITH_CP_AND_TP.require("CP or TP in a trainer")
-    if layout.tp > 1:
-        if layout.cp > 1 and can_shard_beside_tp():
-            raise Unsupported(
-                f"transformers {versions('transformers')['transformers']} builds its own mesh for "
-                "TP, which has no CP axis. Releases whose DistributedConfig has no fsdp_size take "
-                "both."
-            )
-        with tempfile.TemporaryDirectory() as folder:
-            reloaded(tiny_model(), folder)  # The first load compiles a thousand patterns.
-    return model
-
-
 def fits_model(case: Case, options: LoopOptions, vocabulary: int = VOCABULARY) -> bool:
     """Return whether a model with this vocabulary has every id of the case."""
     return max(_vocabulary_size(case), options.pad_id) < vocabulary
@@ -479,117 +430,3 @@ def _add_images(rows: list[Row], source: Source) -> None:
                 row[key] = mark * len(row["images"]) + row[key]
         if source.encoding.images == "single":
             (row["image"],) = row.pop("images")
-
-
-def _loop_policy(policy: Policy, options: LoopOptions, engine: Engine) -> Policy:
-    """Return the policy with what the loop's options say of the last batch and of the loss."""
-    # batch_rebalance is documented to fill its last step with repeats, on one rank too.
-    repeats = engine.is_distributed or options.train_sampling_strategy == "batch_rebalance"
-    if options.dataloader_drop_last:
-        policy = replace(policy, dp_tail="either" if repeats else "drop")
-    elif repeats:
-        policy = replace(policy, dp_tail="repeat")
-    by_rank = policy.loss == "token_mean" and not options.average_tokens_across_devices
-    return replace(policy, loss="rank_mean") if by_rank else policy
-
-
-def _step_rows(options: LoopOptions, replicas: int) -> int:
-    """Return the rows of a full batch on all ranks. Fewer may be dropped, or be repeated."""
-    rows = options.per_device_train_batch_size * replicas
-    if options.train_sampling_strategy == "batch_rebalance" or options.one_micro_batch:
-        rows *= options.gradient_accumulation_steps
-    if options.streaming and options.dataloader_num_workers:
-        rows *= min(options.dataloader_num_workers, options.shards)  # Each has a last batch.
-    return rows
-
-
-def _expected_passes(source: Source, options: LoopOptions) -> tuple[Spans, LoaderRun]:
-    """Return the range of ids that marks each example, and a run to record the passes in."""
-    policy = source.policy
-    size = len(source.rows)
-    replicas = source.case.layout.dp
-    spans: list[tuple[int, int] | None] = [None] * size
-    unmarked = set(range(size))
-    for sequence in source.sequences[::-1]:  # A pair is known by its chosen side.
-        kept = np.array(sequence.kept, np.int64)
-        ids = source.tokens[kept[~source.special[kept]]].tolist()
-        if ids and sequence.side != "rejected":
-            spans[sequence.example] = (ids[0], ids[0] if policy.splits else ids[-1])
-            if not sequence.droppable and policy.truncation_mode != "any":
-                unmarked.discard(sequence.example)
-    window = options.per_device_train_batch_size * options.gradient_accumulation_steps * replicas
-    marked = size - len(unmarked)
-    steps, rest = divmod(marked, window)
-    orders = factorial(marked) // prod(map(factorial, [*[window] * steps, rest]))
-    return spans, LoaderRun(
-        passes=[],
-        # A packed row holds any number of examples, and a short dataset may go round many times.
-        step_size=_step_rows(options, replicas) * (size if options.packs else 1),
-        shuffles=options.shuffles and not options.packs and orders >= ENOUGH_ORDERS,
-        unmarked=tuple(sorted(unmarked)),
-        accumulation=1 if options.one_micro_batch else options.gradient_accumulation_steps,
-        max_steps=options.max_steps if options.max_steps > 0 else None,
-    )
-
-
-def _environment(case: Case, options: LoopOptions) -> dict[str, str]:
-    """Return the variables for the options that users give through `accelerate launch`.
-
-    TrainingArguments would refuse a parallelism config beside an old Accelerate.
-    """
-    variables = {ULYSSES_ATTENTION: options.attn_implementation} if case.layout.sp > 1 else {}
-    if options.with_parallelism_config:
-        variables["ACCELERATE_USE_PARALLELISM_CONFIG"] = "true"
-    # The real flash kernels take no fp32. On the CPU, fp32 keeps the tolerances tight.
-    if is_half(options.bf16) or (is_flash(options.attn_implementation) and device.has_gpu_limits()):
-        variables[PRECISION] = "bf16" if options.runs_in_half else "no"
-    return variables
-
-
-def _loop_arguments(
-    options: LoopOptions, engine: Engine, environment: dict[str, str]
-) -> dict[str, Any]:
-    """Return the config's fields for the batch sizes, the device, and quiet steps of plain SGD."""
-    rows = options.per_device_train_batch_size
-    accumulation = options.gradient_accumulation_steps
-    if options.one_micro_batch:
-        rows *= accumulation
-        accumulation = 1
-    if options.split_batches:  # The batch is then what all ranks take together.
-        rows *= engine.layout.dp
-    accelerator = {
-        "split_batches": options.split_batches or None,
-        "dispatch_batches": options.dispatch_batches,
-        "use_seedable_sampler": None if options.use_seedable_sampler else False,
-    }
-    return {
-        "per_device_train_batch_size": rows,
-        "per_device_eval_batch_size": rows if options.do_eval else 8,
-        "gradient_accumulation_steps": accumulation,
-        "accelerator_config": {k: v for k, v in accelerator.items() if v is not None} or None,
-        "num_train_epochs": options.num_train_epochs,
-        # A stream has no length. `watch_epochs` ends the training when the last epoch does.
-        "max_steps": 1000 if options.streaming and options.max_steps < 0 else options.max_steps,
-        # These options only share their names with fields of the config.
-        "do_eval": False,
-        "resume_from_checkpoint": None,
-        "save_steps": 500,
-        "split_batches": None,
-        "dispatch_batches": None,
-        "optim": "sgd",
-        "learning_rate": LEARNING_RATE,
-        "lr_scheduler_type": "constant",
-        "max_grad_norm": 0.0,
-        "logging_steps": 1,
-        "save_strategy": "no",
-        "report_to": [],
-        "disable_tqdm": True,
-        "dataloader_pin_memory": False,
-        "bf16": environment.get(PRECISION) == "bf16",
-        # With use_cpu, each of several ranks would silently train alone.
-        **(
-            {"ddp_backend": device.backend()}
-            if engine.is_distributed
-            else {"use_cpu": not device.sees_gpu()}
-        ),
-    }

@@ -16,9 +16,10 @@ from seqcheck.core.spec import Inputs, Observes, TargetSpec
 from seqcheck.targets.config_fields import with_fields
 from seqcheck.targets.recipe import Record
 from seqcheck.targets.rollout_matching import completion_name
-from seqcheck.targets.trainer.driver import TrainerDriver, fits_model, prove_set_up
+from seqcheck.targets.trainer.driver import TrainerDriver, fits_model
 from seqcheck.targets.trainer.excluded import OF_ROLLOUTS, OF_TRAINERS
 from seqcheck.targets.trainer.options import ACCUMULATES, Changes, LoopOptions, is_half
+from seqcheck.targets.trainer.set_up import prove_set_up
 from seqcheck.targets.trl import chat_markup
 from seqcheck.targets.trl.sampling import RankRollouts, tool_of, train_on_rollouts
 from seqcheck.targets.trl.trl_releases import triton_stand_ins
