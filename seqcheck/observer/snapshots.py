@@ -136,7 +136,7 @@ class Snapshots:
             offsets = _part_from_files(but=(requests, writer))
             os.write(writer, str(os.getpid()).encode())
             os.close(writer)
-            _await_request(requests, pipe)
+            _await_request(requests, pipe, self._is_needless)
             self._import_the_rest(is_early=moment == FIRST)
             gc.freeze()  # A collection would copy every page, and slow each rerun's exit.
             request = _serve(requests, pipe)
@@ -146,6 +146,11 @@ class Snapshots:
             self._resume(request)
         except BaseException:
             os._exit(1)
+
+    def _is_needless(self) -> bool:
+        """True once the original has ended without training, as a worker that maps data does."""
+        has_ended = not os.path.exists(f"/proc/{self._owner}")
+        return has_ended and not os.path.exists(f"{self._prefix}.trains")
 
     def _import_the_rest(self, *, is_early: bool) -> None:
         """Import the installed modules that the job went on to import.
@@ -202,9 +207,9 @@ def _renew_locks() -> None:
             lock.__init__(ctx=multiprocessing.get_context("fork"))
 
 
-def _await_request(requests: int, pipe: str) -> None:
+def _await_request(requests: int, pipe: str, is_needless: Callable[[], bool] = bool) -> None:
     while not select.select([requests], [], [], 1)[0]:
-        if not os.path.exists(pipe):
+        if not os.path.exists(pipe) or is_needless():
             os._exit(0)
 
 

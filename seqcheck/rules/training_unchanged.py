@@ -197,9 +197,16 @@ class _Comparer:
         if one.body == other.body:
             # A limit may fall on the end token alone, or on what follows that.
             is_cut = [
-                each.kept == most < max(one.kept, other.kept) and self._some_end[side]
+                each.count(form.CUT) > 0
+                or (
+                    not _ending(each)
+                    and each.kept == most < max(one.kept, other.kept)
+                    and self._some_end[side]
+                )
                 for side, (each, most) in enumerate(zip(pair, self._longest, strict=True))
             ]
+            if one.stretches[0].role == form.CUT:
+                return ""
             was, now = (_CUTS[False, cut] for cut in is_cut)
         elif one.name == form.UNNAMED:
             was, now = self._cuts_of_documents(one, other)
@@ -374,7 +381,7 @@ def _of_gradient(both: BeforeAndAfter, is_alike: bool) -> Violations:
     ]
     if ratios and (is_alike or 2 * len(ratios) > len(known)):
         where = f", in {len(ratios)} of {len(known)} steps" * (len(ratios) < len(known))
-        message = f"The gradient is {median(ratios):.2g} times as large as it was{where}."
+        message = f"The gradient is {median(ratios):.3g} times as large as it was{where}."
         yield Violation("gradient", message)
 
 

@@ -54,7 +54,7 @@ def test_trl_with_gradient_checkpointing(check, engine, layout, config):
 
 
 def test_a_rank_whose_shard_is_all_padding_keeps_step_with_the_other(check):
-    report = check("sft_trainer", "fsdp2", "cp=2", '{"pad_to_multiple_of": 128}', records=8)
+    report = check("sft_trainer", "fsdp2", "cp=2", '{"pad_to_multiple_of": 128}', records=16)
     assert_clean(report)
     assert "supervision-exact" in rules(report, "passed")
 

@@ -112,7 +112,8 @@ def test_the_observer_leaves_training_bit_identical(cli, loop):
     saves = "\ntorch.save(model.state_dict(), sys.argv[3])\n"
     Path("train.py").write_text("import sys\n" + OWN_DATA.with_stem(loop).read_text() + saves)
     both = '"$0" train.py "$@" observed.pt && env -u SEQCHECK_OBSERVER "$0" train.py "$@" alone.pt'
-    command = ("sh", "-c", both, PYTHON, "{model}", "{data}")
+    inputs = ("unused", "unused") if loop == "own_data" else ("{model}", "{data}")
+    command = ("sh", "-c", both, PYTHON, *inputs)
     assert cli("run", "--allow-write", ".", "--", *command).exit_code == 0
     import torch
 

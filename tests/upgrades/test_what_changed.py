@@ -11,7 +11,7 @@ import warm_loops
 from hypothesis import given
 from hypothesis import strategies as st
 from verdicts import ROOT
-from warm_loops import edited
+from warm_loops import TORCHRUN, edited
 
 import seqcheck
 from seqcheck.core.trained import UNNAMED, TrainedRecord
@@ -202,6 +202,22 @@ def test_a_missing_snapshot_is_an_error_and_another_file_is_never_overwritten(tm
 
 def test_a_snapshot_of_the_first_format_still_holds_on_this_machine(loop):
     assert loop(snapshot=ROOT / "tests/data/snapshot-schema-1.toml").exit_code == 0
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("ranks", [1, 2])
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_ten_reruns_of_an_unchanged_job_report_nothing(tmp_path, ranks, dtype):
+    cast = ("LM.from_pretrained(sys.argv[1]", f"LM.from_pretrained(sys.argv[1], dtype='{dtype}'")
+    launch = [*TORCHRUN[:-1], f"--nproc-per-node={ranks}"]
+    command = [*launch, edited("ddp", tmp_path, *cast), "{model}", "{data}"]
+    options = {"snapshot": tmp_path / "a.toml", "max_examples": 1, "reruns": False}
+    first = seqcheck.run(command, update_snapshot=True, **options)
+    assert first.trained[0].is_half == (dtype == "bfloat16")
+    for _ in range(10):
+        again = seqcheck.run(command, **options)
+        assert (again.exit_code, diff(first, again).exit_code) == (0, 0)
+        assert again.trained == first.trained
 
 
 @pytest.mark.long

@@ -36,8 +36,8 @@ RANKS = (2, 4, 8)
 """The numbers of ranks that are tried, until the job's layout fits."""
 _MEMORY_FOR_A_RANK = 800 << 20
 _WANTS_RANKS = re.compile(
-    r"(?im)^.*(error|assert).*(world.?size|divisible|mesh|num_processes|parallel.?size|total.size"
-    r"|number of (gpus|devices|processes)|device ordinal)"
+    r"(?i)world.?size|divisible|mesh|num_processes|parallel.?size|total.size|device ordinal"
+    r"|number of (gpus|devices|processes)"
 )
 
 
@@ -148,8 +148,9 @@ class Launcher:
         """Run one step, on as few ranks as the job's layout takes."""
         for ranks in [self.conditions.gpus] if self.conditions.gpus else RANKS:
             run = self.run(ranks)
-            ending = run.outcome.seen.ending
-            if run.passes or run.refusal or not _WANTS_RANKS.search(ending.output):
+            crashes = (c for each in run.outcome.seen.processes for c in each.all("crash"))
+            errors = (c["traceback"].rpartition(f"{c['error']}: ")[2] for c in crashes)
+            if run.passes or run.refusal or not any(map(_WANTS_RANKS.search, errors)):
                 break
         return run
 

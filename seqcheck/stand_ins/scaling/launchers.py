@@ -46,5 +46,14 @@ def start_at_most(ranks: int, note: Note) -> None:
         def encode(real: Any, slots: dict[str, list[int]]) -> Any:
             return real({host: own[: kept_of(len(own))] for host, own in slots.items()})
 
+    def free_batch_size(module: Any) -> None:
+        @wrapping(module.DeepSpeedConfig, "_configure_train_batch_size")
+        def derive(real: Any, config: Any) -> None:
+            """A step's batch size may be written out for all the ranks of the full job."""
+            if config.train_micro_batch_size_per_gpu and config.gradient_accumulation_steps:
+                config.train_batch_size = None
+            real(config)
+
+    after_import("deepspeed.runtime.config", free_batch_size)
     after_import("torch.distributed.launcher.api", scale_torchrun)
     after_import("deepspeed.launcher.runner", scale_deepspeed)
