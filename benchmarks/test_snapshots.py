@@ -1,5 +1,6 @@
 """What a snapshot adds to a run, and how a diff grows."""
 
+import gc
 import sys
 import time
 from pathlib import Path
@@ -61,4 +62,5 @@ def test_a_diff(compare, tmp_path):
         paths = [stored(tmp_path / f"{count}{new}", count, is_changed=new) for new in (False, True)]
         return lambda: diff(*map(seqcheck.Report.load, paths))
 
+    gc.set_threshold(50_000)  # As the command line does.
     compare(of(5000), rounds=5, **{"500 records": (of(500), 1 / 10)})

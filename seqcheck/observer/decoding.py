@@ -44,6 +44,8 @@ class Head:
     bias: Any = None
     scale: float = 1.0
     cap: float | None = None
+    is_exact: bool = True
+    """The loss is computed in float64, which only a comparison with a rerun is worth."""
 
     @property
     def noise(self) -> Noise:
@@ -207,8 +209,10 @@ class _Chunk:
         idle = (alone[:, None] < self.head.noise.trusted) & (self.certainty < 0.99)
         labels = labels.masked_fill(idle, NO_LABEL)
         weights = weights.masked_fill(idle, 0)
-        logits = self.logits.double()
-        loss = (logits.logsumexp(-1, keepdim=True).cpu(), logits.gather(-1, tokens).cpu())
+        logits = self.logits.double() if self.head.is_exact else self.logits
+        loss = [
+            each.cpu().double() for each in (logits.logsumexp(-1, True), logits.gather(-1, tokens))
+        ]
         row = self._rows(tokens)[:, 0]
         left, expected = (
             _without(each, self.mean - row)

@@ -72,6 +72,7 @@ class HiddenReader:
             if misfit < LARGEST_RESIDUAL and len(end.value) == len(labels):
                 live = end.gradient.ne(0).any(-1)
                 guesses = _guesses(forward, end)
+                head = replace(head, is_exact=in_detail)
                 found = decode(head, end.value[live], end.gradient[live], guesses[live])
                 live = live.cpu()
                 labels[~live] = NO_LABEL

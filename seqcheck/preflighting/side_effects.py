@@ -1,5 +1,6 @@
 """Keeps a preflight from changing the user's process: its logs, random states and environment."""
 
+import gc
 import logging
 import os
 import random
@@ -84,6 +85,9 @@ def no_side_effects(inspection: Inspection) -> Iterator[None]:
         forget = getattr(MultiProcessAdapter.warning_once, "cache_clear", lambda: None)
         forget()
         undo.callback(forget)
+        # With the default threshold, the collector scans every record again and again.
+        undo.callback(gc.set_threshold, *gc.get_threshold())
+        gc.set_threshold(50_000)
         undo.callback(random.setstate, random.getstate())
         undo.callback(np.random.set_state, np.random.get_state())
         if datasets.is_caching_enabled():

@@ -53,6 +53,7 @@ class Anchors:
         for size in np.unique(sizes).tolist():
             hashes[sizes == size] = _hashes(data, size, places[sizes == size])
         chosen = _chosen(hashes, owners, sizes)
+        self.counts: list[int] = np.bincount(owners[chosen], minlength=len(texts)).tolist()
         self._hashes = hashes[chosen]
         self._sizes = np.unique(sizes[chosen]).tolist()
         self._facts = (owners[chosen], spans(0 * counts, counts)[piece][chosen], offsets[chosen])

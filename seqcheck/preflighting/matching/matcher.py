@@ -2,7 +2,7 @@
 
 from bisect import bisect_left
 from collections import Counter
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import groupby, islice, pairwise
 from operator import itemgetter
@@ -11,6 +11,7 @@ from statistics import mean
 import numpy as np
 
 from seqcheck.core.chat import USUAL_ROLES
+from seqcheck.core.observation import Array
 from seqcheck.preflighting.documents import Documents
 from seqcheck.preflighting.matching.anchors import WINDOW, Anchors
 from seqcheck.preflighting.matching.messages import (
@@ -26,8 +27,11 @@ from seqcheck.preflighting.matching.spelling import Spelling
 _CHUNK = 1 << 17
 """The tokens that are searched at once."""
 _TO_LEARN_FROM = 100
+_BY_CHANCE = 2
 _Hit = tuple[int, int, int]
 """A place in the text, the piece whose window stands there, and that window's offset in it."""
+_Seen = Counter[tuple[Conversation, int, int]]
+"""How many documents have begun at each place of a conversation."""
 
 
 @dataclass
@@ -73,13 +77,14 @@ class Matcher:
             self.by_record.append(own)
         self.conversations = list(known.values())
         self.anchors = Anchors([each.texts for each in self.conversations])
+        self._counts = dict(zip(self.conversations, self.anchors.counts, strict=True))
 
     def matches(self, segments: Documents) -> list[Match]:
         """Return the documents in order. Each segment is one or more, with or without a record."""
         stops = segments.stops
         edges = np.concatenate([[0], stops])
         cuts = np.unique([0, *stops.searchsorted(range(_CHUNK, edges[-1], _CHUNK)), len(stops)])
-        seen: Counter[tuple[Conversation, int, int]] = Counter()
+        seen: _Seen = Counter()
         matches = []
         for first, last in pairwise(cuts.tolist()):
             for match in self._in_chunk(segments, edges[first : last + 1], first, seen):
@@ -93,9 +98,9 @@ class Matcher:
     def _in_chunk(
         self,
         segments: Documents,
-        edges: np.ndarray,
+        edges: Array,
         first: int,
-        seen: Counter,  # type: ignore[type-arg]
+        seen: _Seen,
     ) -> Iterator[Match]:
         base = int(edges[0])
         part = slice(base, edges[-1])
@@ -114,7 +119,7 @@ class Matcher:
                 for number, own in groupby(by_segment.get(index, ()), itemgetter(1))
             ]
             own = []
-            for placement in _placements(text, candidates, low, high, seen):
+            for placement in _placements(text, candidates, low, high, seen, self._counts):
                 found = [each and _in_tokens(each, text, base) for each in placement.found]
                 whole = placement.is_whole
                 own.append(Match(start, stop, first + index, placement.conversation, found, whole))
@@ -160,11 +165,19 @@ def _placements(
     candidates: list[tuple[Conversation, list[_Hit]]],
     low: int,
     high: int,
-    seen: Counter,  # type: ignore[type-arg]
+    seen: _Seen,
+    anchors: Mapping[Conversation, int],
 ) -> list[Placement]:
-    """Return the conversations that explain most of a segment, side by side and in order."""
+    """Return the conversations that explain most of a segment, side by side and in order.
+
+    `anchors` says how many each has.
+    """
     options = []
-    for conversation, hits in candidates:
+    explained: list[tuple[int, int]] = []
+    for conversation, hits in sorted(candidates, key=lambda each: -len(each[1])):
+        # In repetitive text, many records have a window by chance inside another's whole text.
+        if len(hits) <= _BY_CHANCE < anchors[conversation]:
+            hits = [hit for hit in hits if not any(a <= hit[0] < b for a, b in explained)]
         index = 0
         while index < len(hits):
             at, piece, offset = hits[index]
@@ -173,6 +186,8 @@ def _placements(
                 options.append((placement, piece, offset, at))
                 anchor = placement.found[piece]
                 assert anchor is not None
+                if placement.is_whole:
+                    explained.append((placement.start, placement.stop))
                 past = placement.stop if placement.is_whole else anchor.stop
                 index = bisect_left(hits, (past,), index)
 

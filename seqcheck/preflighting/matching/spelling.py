@@ -34,16 +34,14 @@ class Spelling:
         """The parts of a record's text that a trainer may replace or move."""
         normaliser = tokenizer.backend_tokenizer.normalizer
         self._normalised: Callable[[str], str] = normaliser.normalize_str if normaliser else str
+        self._changes_ascii = self._normalised("Aa").replace("▁", "") != "Aa"
         self._of_id: dict[int, bytes] = {}
 
     def of_text(self, text: str) -> bytes:
         plain = text.encode(errors="replace").decode()
-        if not plain.isascii() or self._changes_ascii():
+        if not plain.isascii() or self._changes_ascii:
             plain = self._normalised(plain).replace("▁", " ")
         return plain.encode().translate(None, _WHITESPACE)
-
-    def _changes_ascii(self) -> bool:
-        return self._normalised("Aa").replace("▁", "") != "Aa"
 
     def of_token(self, token: int) -> bytes:
         """A special token is a zero byte, which no record's text goes on over."""
