@@ -67,6 +67,8 @@ class TrainedRecord:
         if not (found := _RECORD.fullmatch(line)):
             raise ValueError(f"{line[:80]!r} does not describe a record")
         name, steps, spelt, body, ending, marks = found.groups()
+        if name == UNNAMED and len(marks.split()) < 2:
+            raise ValueError(f"{line[:80]!r} lacks some of its digests")
         parts = (f"{each} x".split() for each in spelt.split(", "))
         stretches = tuple(Stretch(int(part[0]), part[1], part[2][1:]) for part in parts)
         numbers = tuple(map(int, (steps or "0").split()))

@@ -19,8 +19,8 @@ from .ranks import place
 from .startup import VARIABLE
 from .text import Tokenizers
 
-BYTES_FOR_A_LOGIT = 14
-"""A loss holds its logits in half precision, and three times in float32."""
+BYTES_FOR_A_LOGIT = 16
+"""A loss holds its logits twice in half precision, and three times in float32."""
 _LOGITS_AT_ONCE = 340_000_000
 """A row of 2,048 tokens, at a vocabulary of 166,000."""
 _LOGITS_IN_ALL = 1_000_000_000

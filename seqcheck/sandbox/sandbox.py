@@ -48,6 +48,8 @@ class Sandbox:
         """Start the command, with its output in a pipe."""
         if sys.platform != "linux" and (self._has_view or self._is_refusing):
             raise Unprotected("it is not Linux")
+        if self._access.replaced and not self._has_view:
+            raise Unprotected("only a private view can show one file in place of another")
         # `env HF_HOME=cache python train.py` moves a cache too.
         assigned = dict(word.split("=", 1) for word in words if re.match(r"[A-Z_]+=", word))
         self._caches = [*libraries.download_caches({**variables, **assigned}), *self._access.caches]

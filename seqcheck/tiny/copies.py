@@ -13,6 +13,7 @@ import os
 import tempfile
 import threading
 from contextlib import suppress
+from fnmatch import fnmatch
 from typing import Any
 
 from ..observer.imports import after_import
@@ -34,6 +35,7 @@ def load_tiny_copies(folder: str, note: Note) -> None:
     after_import("transformers.modeling_utils", _Copier(folder, note).install)
     for hub in ("huggingface_hub._snapshot_download", "modelscope.hub.snapshot_download"):
         after_import(hub, _download_no_weights)
+    after_import("huggingface_hub.file_download", _refuse_weights)
     after_import("peft.peft_model", _read_no_adapter)
     pretend_installed("bitsandbytes", "0.49.0")
 
@@ -45,6 +47,18 @@ def _download_no_weights(hub: Any) -> None:
             own = kwargs.get("ignore_patterns") or []
             kwargs["ignore_patterns"] = [*([own] if isinstance(own, str) else own), *_WEIGHTS]
         return real(*args, **kwargs)
+
+
+def _refuse_weights(hub: Any) -> None:
+    @wrapping(hub, "hf_hub_download")
+    def download(real: Any, repo_id: str, filename: str, **kwargs: Any) -> Any:
+        is_weights = any(fnmatch(filename, pattern) for pattern in _WEIGHTS)
+        if is_weights and kwargs.get("repo_type") in (None, "model"):
+            raise CannotPretend(
+                f"The job downloads {filename} by itself, and a preflight downloads no weights. "
+                "Only a model that transformers loads gets a tiny copy."
+            )
+        return real(repo_id, filename, **kwargs)
 
 
 def _read_no_adapter(module: Any) -> None:

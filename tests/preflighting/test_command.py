@@ -131,6 +131,18 @@ def test_rows_that_would_not_fit_in_memory_are_refused():
 
 
 @pytest.mark.long
+def test_no_weights_are_downloaded(tmp_path, monkeypatch):
+    monkeypatch.setenv("HF_HUB_CACHE", str(tmp_path / "hub"))
+    name = "HuggingFaceTB/SmolLM2-135M-Instruct"
+    fetch = f"import huggingface_hub as hub\nhub.snapshot_download({name!r})\ntokenizer = "
+    report = own_job("sys.argv[1]", repr(name), "tokenizer = ", fetch)
+    assert report.data.seen == 60
+    files = {path.name for path in (tmp_path / "hub").rglob("*")}
+    assert "config.json" in files
+    assert "model.safetensors" not in files
+
+
+@pytest.mark.long
 def test_a_large_model_that_is_not_transformers_is_refused():
     with pytest.raises(seqcheck.CannotCheck, match="no tiny copy can stand in"):
         own_job("optimizer = ", "torch.nn.Linear(50_000, 50_000, device='meta')\noptimizer = ")

@@ -135,6 +135,19 @@ def test_the_kept_part_of_a_users_own_long_record_is_followed(length):
     assert list(changed(of_documents(documents(length)), start)) == ["truncation"]
 
 
+def test_weights_that_come_to_differ_within_a_record_are_a_change():
+    tokens = np.arange(2, 12)
+    passed = seqcheck.Result(target="job", rule="no-crash", status="passed")
+    old, new = (
+        seqcheck.Report(
+            results=(passed,), trained=(Lister({EOS}, str).trained([use], target="job"),)
+        )
+        for weights in (np.ones(10), np.linspace(0.1, 1.9, 10))
+        for use in [TrainedOnce("a", tokens, tokens, 1, weights)]
+    )
+    assert "now differ from token to token" in changed(old, new)["weights"]
+
+
 def test_documents_that_are_joined_are_one_change():
     apart = documents()
     joined = [(sum((ids for ids, _ in apart[at : at + 4]), []), 5) for at in (0, 4, 8)]  # noqa: RUF017

@@ -3,6 +3,7 @@
 import re
 from collections import Counter
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from types import SimpleNamespace
 from typing import Any
@@ -117,6 +118,8 @@ class CommandCheck:
         found = scan.results(base, policy, any(map(is_chat, records[0].values())))
         if scan.chats.unread:
             self.inspection.not_checked(scan.chats.limit)
+        if scan.fates.is_stream:
+            self.inspection.not_checked("templates and cuts, since rows are cut from one stream")
         job = run.outcome.trainings[0]
         first_step = of_training(job, target="")
         is_joined = policy.cross_documents or any(r.cause == "unmarked documents" for r in found)
@@ -165,8 +168,10 @@ class CommandCheck:
         self.inspection.progress(f"running it again, on {len(chosen):,} records", 0, 0)
         ranks = first.outcome.base.layout.world_size
         passes = 0 if first.reading else 2 * len(chosen)
-        again = self.launcher.run(ranks, most_passes=passes, replaced=replaced)
-        if not again.passes:
+        again = None
+        with suppress(CannotCheck):  # This system may give no private view of the files.
+            again = self.launcher.run(ranks, most_passes=passes, replaced=replaced)
+        if not again or not again.passes:
             self.inspection.not_checked("the longest and the empty records: a run on them failed")
             return []
         epoch.add(again)
