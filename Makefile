@@ -12,8 +12,9 @@ setup: .venv/.installed
 	DS_BUILD_OPS=0 $(BIN)/pip install --quiet --constraint constraints.txt --editable ".[hf,deepspeed,dev]"
 	touch $@
 
+# The threads of one worker's torch would spin on the core that the other needs.
 test: setup
-	$(BIN)/pytest --numprocesses 2 --dist loadfile
+	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadfile
 
 long: setup
 	$(BIN)/pytest -m long

@@ -44,15 +44,19 @@ jobs:
           seqcheck run --snapshot tests/train.toml --json report.json
           -- python train.py {model} {data}
 
-      # A fork's pull request may not be commented on, so the job's summary gets the same text.
-      - name: Say what changed
+      - name: Write what changed
         if: ${{ !cancelled() && steps.command.outcome == 'failure' }}
+        continue-on-error: true
+        run: seqcheck report report.json --markdown comment.md
+
+      # A fork's pull request may not be commented on, so the job's summary gets the same text.
+      - name: Post it
+        if: ${{ !cancelled() && hashFiles('comment.md') != '' }}
         continue-on-error: true
         env:
           GH_TOKEN: ${{ github.token }}
           NUMBER: ${{ github.event.pull_request.number }}
         run: |
-          seqcheck report report.json --markdown comment.md || test -s comment.md
           cat comment.md >> "$GITHUB_STEP_SUMMARY"
           gh pr comment "$NUMBER" --body-file comment.md --edit-last --create-if-none
 

@@ -85,6 +85,7 @@ def test_the_reports_of_a_command_and_of_a_preflight_open_whole(cli, tmp_path, n
     assert cli("report", WITH_COMMANDS / name, "--html", "r.html").exit_code == stored.exit_code
 
 
+@pytest.mark.long
 def test_a_commands_known_finding_is_still_known_to_its_matrix_file(cli, monkeypatch):
     monkeypatch.setenv("PATH", os.path.dirname(sys.executable), prepend=os.pathsep)
     done = cli("matrix", WITH_COMMANDS / "matrix.toml", "--json", "r.json")

@@ -42,6 +42,7 @@ def accept(cli):
     return cli("accept", "run.json", "--known", "known.json", "--reason", "Meant.").output
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(
     ("accepted", "later"),
     [

@@ -231,6 +231,7 @@ def test_weights_that_follow_the_model_are_not_judged(check):
 SPLIT = {"words": ["{size}"], "vary": {"size": [8, 3]}, "settings": {"format": "preference"}}
 
 
+@pytest.mark.long
 def test_an_unknown_loss_is_compared_with_itself(check):
     report = check("preference", **SPLIT)
     assert_clean(report)

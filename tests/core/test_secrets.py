@@ -103,6 +103,7 @@ def test_a_password_that_is_a_common_word_leaves_the_report_readable(tmp_path, m
     assert Report.load(tmp_path / "r.json") == report
 
 
+@pytest.mark.long
 def test_an_accepted_command_is_known_under_another_token(cli):
     Path("train.py").write_text(OWN_DATA.read_text().replace("    optimizer.zero_grad()\n", ""))
     command = ("--no-reruns", "--", sys.executable, "train.py", "--hub_token")

@@ -256,6 +256,6 @@ def test_the_example_workflow_uses_commands_that_exist():
     jobs = yaml.safe_load((ROOT / "examples/github-workflow.yml").read_text())["jobs"].values()
     runs = [shlex.split(step.get("run", "-")) for job in jobs for step in job["steps"]]
     used = [words[1:] for words in runs if words[0] == "seqcheck"]
-    assert [words[0] for words in used] == ["compare", "calls", "report"]
+    assert [words[0] for words in used] == ["run", "report", "compare", "calls", "report"]
     for name, *arguments in used:
         seqcheck.commands[name].make_context(name, arguments)

@@ -105,6 +105,7 @@ def test_a_leak_is_named(loop):
     assert "now sees its own past and other records" in changed(plain, leaking)["attention"]
 
 
+@pytest.mark.long
 def test_a_job_that_sets_no_seed_trains_the_same_every_time(loop):
     assert loop(*SHUFFLE).trained == loop(*SHUFFLE).trained
 
