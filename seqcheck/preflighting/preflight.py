@@ -48,10 +48,10 @@ def preflight(
 
     `job` is a command as a list of words, the path of a TRL config, or a trainer that is built.
 
-    The options are those of `seqcheck preflight`; `data` may be a `Dataset`, and `tokenizer` one
-    that is loaded. Bad input raises `CannotCheck`. Findings raise nothing until
-    `raise_for_failures` is called. The report holds the data's text, and its `save` leaves that out
-    unless `keep_text` is true.
+    The options are those of `seqcheck preflight`. `tokenizer` may be one that is loaded, and `data`
+    a `Dataset` unless the job is a command. Bad input raises `CannotCheck`. Findings raise nothing
+    until `raise_for_failures` is called. The report holds the data's text, and its `save` leaves
+    that out unless `keep_text` is true.
     """
     is_command = isinstance(job, list | tuple)
     from_files = isinstance(job, str | os.PathLike)
@@ -59,6 +59,8 @@ def preflight(
     if is_command:
         given = {"accelerate": accelerate, "batch": batches, "rank": rank, "trainer": trainer}
         _refuse(given | {"data-only": data_only}, "is for a TRL config, and not for a command")
+        if not isinstance(data, str | os.PathLike | None):
+            raise CannotCheck("With a command, data= is the path or hub name that the job reads.")
     else:
         _refuse({"gpus": gpus, "set": settings}, "is for a command, and not for a config")
     if not (is_command or from_files):

@@ -61,6 +61,11 @@ def test_a_job_of_ones_own_gets_its_records_named_and_leaves_no_file():
     assert seqcheck.Report.load("report.json").data.roles == report.data.roles
 
 
+def test_records_in_memory_are_refused_for_a_command():
+    with pytest.raises(seqcheck.CannotCheck, match="the path or hub name that the job reads"):
+        seqcheck.preflight(["trl"], data=[{"text": "a"}])
+
+
 @pytest.mark.parametrize(
     ("words", "says"),
     [

@@ -9,6 +9,7 @@ from pathlib import Path
 
 import seqcheck.rules
 from seqcheck.processes import collective_checker
+from seqcheck.rules import changed_records
 
 
 def of_rules():
@@ -20,7 +21,16 @@ def of_rules():
             for call in (node for node in ast.walk(function) if isinstance(node, ast.Call)):
                 for cause in _given_as_cause(call, module, function):
                     found.update(_values(cause, function, tree))
-    return found
+    return found | _of_changed_records()
+
+
+def _of_changed_records():
+    """Each stands first in a tuple, before its sentence."""
+    nodes = [*ast.walk(ast.parse(inspect.getsource(changed_records)))]
+    given = [node.value for node in nodes if isinstance(node, ast.Yield)]
+    given += [node.elt for node in nodes if isinstance(node, ast.ListComp)]
+    firsts = (node.elts[0] for node in given if isinstance(node, ast.Tuple))
+    return {first.value for first in firsts if isinstance(first, ast.Constant)}
 
 
 def of_crashes():
