@@ -97,7 +97,7 @@ class CommandCheck:
             )
         shown = tuple(row_views.of_training(run.outcome.trainings[0], tokenizer))
         if not self.data or not segments.labelled.any():
-            return self._without_records(run, epoch, tokenizer, base, shown)
+            return self._without_records(run, epoch, segments, tokenizer, base, shown)
         self.inspection.progress("matching rows to records", 0, 0)
         endings = _endings(run, tokenizer, segments)
         spelling = Spelling(tokenizer)
@@ -133,9 +133,14 @@ class CommandCheck:
         return found, replace(summary, views=(*self._views(scan, found), *shown))
 
     def _without_records(
-        self, run: ScaledRun, epoch: SeenRows, tokenizer: Any, base: Result, shown: tuple[View, ...]
+        self,
+        run: ScaledRun,
+        epoch: SeenRows,
+        segments: Documents,
+        tokenizer: Any,
+        base: Result,
+        shown: tuple[View, ...],
     ) -> tuple[list[Result], DataSummary]:
-        segments = epoch.training.joined()
         ends = (
             sorted(_endings(run, tokenizer, segments).turn)
             if tokenizer and epoch.has_labels

@@ -60,9 +60,9 @@ class Fates:
         self._segments = segments
         self._spelling = spelling
         known = [match for match in matches if match.conversation]
-        self.repeats = [m for m in known if m.conversation and _is_repeat(m, m.conversation)]
-        firsts = (m for m in known if m.conversation and not _is_repeat(m, m.conversation))
-        own = group_by(firsts, lambda match: match.owner)
+        by_repeat = group_by(known, _is_repeat)
+        self.repeats = by_repeat.get(True, [])
+        own = group_by(by_repeat.get(False, []), lambda match: match.owner)
         self.sides = [
             [
                 RecordSide(record, each, own.get((record, side), ()))
@@ -87,11 +87,11 @@ class Fates:
         )
         self._lost_anyway = set(lost)
         """The kinds of piece that are also missing from documents which have room for them."""
-        for side in self._all():
+        for side in self.all_sides():
             if side.matches:
                 self.measure(side)
 
-    def _all(self) -> Iterator[RecordSide]:
+    def all_sides(self) -> Iterator[RecordSide]:
         return (side for sides in self.sides for side in sides)
 
     def _tail(self, match: Match) -> tuple[int, ...]:
@@ -149,7 +149,7 @@ class Fates:
 
     @property
     def keeps_end(self) -> bool:
-        cut = [side.loses_start for side in self._all() if side.is_cut]
+        cut = [side.loses_start for side in self.all_sides() if side.is_cut]
         return 2 * sum(cut) > len(cut)
 
     def records(self, dropped: Array, ends: list[int], has_answers: bool) -> Records:
@@ -159,7 +159,7 @@ class Fates:
                 self.measure(side)
         overlong = [
             side.record
-            for side in self._all()
+            for side in self.all_sides()
             if side.is_cut or (not side.matches and side.length > self.longest)
         ]
         records = Records(
@@ -193,7 +193,7 @@ class Fates:
         edges = set(self._segments.stops.tolist()) if self.is_stream else set()
         judged: list[Match] = []
         parted = []
-        for side in self._all():
+        for side in self.all_sides():
             if not side.matches:
                 continue
             last = side.in_order[-1]
@@ -211,7 +211,7 @@ class Fates:
         # What is left of a cut record may end in an earlier turn's end token.
         unended = [
             side.record
-            for side in self._all()
+            for side in self.all_sides()
             if side.is_cut
             and (
                 flagger.records.flags[side.record] & RecordFlag.NO_END
@@ -232,8 +232,9 @@ def documents_of(
     )
 
 
-def _is_repeat(match: Match, conversation: Conversation) -> bool:
-    return match.occurrence >= len(conversation.owners)
+def _is_repeat(match: Match) -> bool:
+    assert match.conversation is not None
+    return match.occurrence >= len(match.conversation.owners)
 
 
 def _markup_per_message(match: Match) -> float:

@@ -117,10 +117,9 @@ class CommandScan:
         self._dropped = self._skipped(given)
         self.known = fates.seen | self._dropped | self._evaluated
         """The records whose fate is known."""
-        sides = (side for each in fates.sides for side in each)
         self._has_answers = epoch.has_labels and any(
             message["role"] in ("assistant", "text")
-            for side in sides
+            for side in fates.all_sides()
             for message in side.conversation.messages
         )
         self._records = fates.records(self._dropped, sorted(endings.turn), self._has_answers)
@@ -199,7 +198,7 @@ class CommandScan:
 
     def _read_chats(self, are_chats: bool) -> bool:
         """Judge the conversations that are not cut. True if the template is the trainer's own."""
-        sides = (side for each in self.fates.sides for side in each if not side.is_cut)
+        sides = (side for side in self.fates.all_sides() if not side.is_cut)
         matches = [
             side.matches[0]
             for side in sides
@@ -220,7 +219,7 @@ class CommandScan:
 
     def what_is_trained(self, **fields: Any) -> Trained:
         listing = Listing()
-        sides = [side for each in self.fates.sides for side in each if side.matches]
+        sides = [side for side in self.fates.all_sides() if side.matches]
         matches = [match for side in sides for match in side.in_order]
         parts = documents_of(matches, self.segments, [])
         whole = replace(
@@ -248,8 +247,8 @@ class CommandScan:
         strangers = [match for match in self.matches if not match.conversation]
         lengths = Counter(match.stop - match.start for match in strangers)
         is_counted = self.fates.seen | self._dropped
-        lengths.update(s.length for each in self.fates.sides for s in each if is_counted[s.record])
-        once = [*strangers, *(m for each in self.fates.sides for s in each for m in s.matches)]
+        lengths.update(s.length for s in self.fates.all_sides() if is_counted[s.record])
+        once = [*strangers, *(m for s in self.fates.all_sides() for m in s.matches)]
         counted = documents_of(once, self.segments, [])
         summary = totals_of(self._epoch, counted, lengths, self._records.policy.limit)
         largest = summary.largest_batch
