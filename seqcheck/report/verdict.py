@@ -32,7 +32,7 @@ def _of_preflight(report: Report) -> Iterator[str]:
     if report.status == "failed":
         yield f"Fix {plural(len(grouped(report.failures)), 'failure')}, then run this again."
     elif report.status == "error":
-        yield "Part of the job could not be run here."
+        yield "Part of the job could not be checked here."
     elif report.status == "warned":
         yield f"Read {plural(len(grouped(report.warnings)), 'warning')} before you launch."
     else:

@@ -93,7 +93,27 @@ def test_a_job_with_no_loader_is_shown_the_records_that_matter():
     report = own_job(*NO_LOADER)
     assert set(named(report).values()) == {(2501,), (2901,)}
     assert 40 < report.data.seen < 100
+    assert report.verdict == "NOT CHECKED"
+    with pytest.raises(seqcheck.CannotCheck, match=r"3,000 records were not seen.*no DataLoader"):
+        report.raise_for_failures()
     assert Path("data/train.jsonl").read_bytes() == before
+
+
+@pytest.mark.long
+def test_a_job_with_no_loader_passes_only_once_every_record_was_seen():
+    write("data/train.jsonl", chats(24))
+    assert own_job(*NO_LOADER).verdict == "READY"
+    with pytest.raises(seqcheck.CannotCheck, match=r"Only \d batches were judged"):
+        own_job(*NO_LOADER, data=None).raise_for_failures()
+
+
+@pytest.mark.long
+def test_a_second_run_that_fails_is_no_pass():
+    write("data/train.jsonl", chats(100))
+    report = own_job(*NO_LOADER, "rows = [", "assert records[60:], 'Too few.'\nrows = [")
+    assert report.exit_code == 2
+    with pytest.raises(seqcheck.CannotCheck, match=r"(?s)failed when it was run on.*Too few"):
+        report.raise_for_failures()
 
 
 @pytest.mark.long

@@ -99,6 +99,10 @@ def test_a_stream_that_is_cut_anywhere_cuts_no_record():
     stream = [cell for record in records for cell in encoded((record["text"] + END, True))]
     rows = [stream[start : start + 256] for start in range(0, len(stream), 256)]
     assert not findings(records, rows, Policy(cross_documents=True), marked=False)
+    records += [{"text": real_jobs.sentence(generator, 40)}, {"text": "Too short to find."}]
+    scan = scanned(records, rows, marked=False)
+    found = named(scan.results(BASE, Policy(cross_documents=True), False))
+    assert (found, scan.summary().seen) == ({("has-supervision", "no target"): (51,)}, 51)
 
 
 @pytest.mark.parametrize(("end", "cause"), [("", "no end token"), (END * 2, "two end tokens")])

@@ -3,7 +3,6 @@
 import re
 from collections import Counter
 from collections.abc import Sequence
-from contextlib import suppress
 from dataclasses import dataclass, replace
 from types import SimpleNamespace
 from typing import Any
@@ -39,6 +38,9 @@ THROUGH_THE_LOADER = 2000
 THROUGH_THE_MODEL = 48
 """The records that a second run is given, if the first has not shown all."""
 _ANOTHER_MEAN = re.compile(r"--set loss=\w+_mean")
+NOT_SEEN = "data not seen"
+"""The cause of the error that bars a pass when only part of the data was judged."""
+_HIDDEN = "Rows are cut from one stream, and a short record that is cut in two cannot be found."
 _NO_TOKENIZER = "The job holds no fast tokenizer of transformers. Name one with --tokenizer."
 
 
@@ -66,20 +68,26 @@ class CommandCheck:
         results = [_for_a_launch(r) for r in run.outcome.results if _bears_on_the_job(r)]
         summary = DataSummary(records=len(dataset), seen=0)
         if run.passes:
-            base = replace(run.outcome.base, target="data", stand_ins=(), definition="", kind=None)
-            found, summary = self._of_data(run, dataset, base)
+            found, summary = self._of_data(run, dataset, run.base)
             results = [*found, *(r for r in results if not _is_answered(r, found))]
+        elif not run.errors:
+            self._bar_a_pass(run, "No batch of the job could be read, so no data was judged.")
         notes = [f"It was scaled down: {'; '.join(run.scaled)}."] if run.scaled else []
         self.inspection.not_checked(
             "the gradient against the loss, later epochs and resuming: `seqcheck run` checks those"
         )
         self.inspection.not_checked("GPU kernels, GPU memory and NCCL: everything ran on CPU")
-        return results, replace(
+        return [*self.inspection.results, *results], replace(
             summary,
             source=self.data or "",
             notes=(*notes, *summary.notes, *self.inspection.notes),
             unchecked=tuple(self.inspection.unchecked),
         )
+
+    def _bar_a_pass(self, run: ScaledRun, why: str) -> None:
+        """Note that part of the data was not judged. The job may then fail, and cannot pass."""
+        error = replace(run.base, status="error", cause=NOT_SEEN, message=why)
+        self.inspection.results.append(error)
 
     def _of_data(
         self, run: ScaledRun, dataset: Any, base: Result
@@ -128,7 +136,8 @@ class CommandCheck:
         self.inspection.trained.append(scan.what_is_trained(attention=attention, steps=steps))
         summary = scan.summary()
         if unseen := summary.records - (summary.seen or 0):
-            self.inspection.not_checked(f"the other {unseen:,} records, which were not seen")
+            why = _HIDDEN if epoch.is_complete else _why_in_part(run)
+            self._bar_a_pass(run, f"{unseen:,} of {len(records):,} records were not seen. {why}")
         shown = () if self.rows else shown[:1]
         return found, replace(summary, views=(*self._views(scan, found), *shown))
 
@@ -149,7 +158,10 @@ class CommandCheck:
         remedy = "" if self.data else ": give --data"
         self.inspection.not_checked(f"which records are cut, dropped or changed{remedy}")
         if not epoch.is_complete:
-            self.inspection.not_checked(f"the data past its first {epoch.training.count:,} batches")
+            count = epoch.training.count
+            self._bar_a_pass(run, f"Only {count:,} batches were judged. {_why_in_part(run)}")
+        elif self.data:
+            self._bar_a_pass(run, "No row has a label, so no record of --data was judged.")
         if tokenizer is None:
             self.inspection.notes.append(f"Tokens are shown as ids. {_NO_TOKENIZER}")
         self.inspection.trained.append(scanning.trained_of(segments, tokenizer, ends, epoch))
@@ -173,17 +185,20 @@ class CommandCheck:
         self.inspection.progress(f"running it again, on {len(chosen):,} records", 0, 0)
         ranks = first.outcome.base.layout.world_size
         passes = 0 if first.reading else 2 * len(chosen)
-        again = None
-        with suppress(CannotCheck):  # This system may give no private view of the files.
+        failed = "The job failed when it was run on the longest and the empty records."
+        try:
             again = self.launcher.run(ranks, most_passes=passes, replaced=replaced)
-        if not again or not again.passes:
-            self.inspection.not_checked("the longest and the empty records: a run on them failed")
+        except CannotCheck as error:  # This system may give no private view of the files.
+            self._bar_a_pass(first, f"{failed}\n{error}")
+            return []
+        if again.errors or not again.passes:
+            why = again.refusal or "\n".join(again.errors) or "It trained on no batch."
+            self._bar_a_pass(first, f"{failed}\n{why}")
             return []
         epoch.add(again)
-        why = "has more rows than are read" if first.reading else "has no loader that can be read"
         self.inspection.notes.append(
-            f"The job {why}, so it was also run on {len(chosen):,} chosen records: the longest, "
-            "the empty, and some of every shape."
+            f"The job was also run on {len(chosen):,} chosen records: the longest, the empty, and "
+            "some of every shape."
         )
         has_ended = again.reading and all(each["has_ended"] for each in again.loaders)
         went_round = passes and len(again.passes) >= passes
@@ -195,6 +210,13 @@ class CommandCheck:
         first = int(scan.fates.seen.argmax()) + 1
         notes = views.first_of_each(found, first)
         return [view for row, note in notes for view in scan.views(row - 1, note, BRIEF)]
+
+
+def _why_in_part(run: ScaledRun) -> str:
+    """Say why a run did not show a whole epoch."""
+    if run.reading:
+        return "The job's loader has more rows than are read. Check the data in smaller parts."
+    return "The job has no DataLoader whose batches are what its model trains on."
 
 
 def _bears_on_the_job(result: Result) -> bool:

@@ -50,6 +50,15 @@ class ScaledRun:
         return [file.read_text() for file in sorted(self.folder.glob(pattern))]
 
     @property
+    def base(self) -> Result:
+        """A passed result, with the fields that all results about the data share."""
+        return replace(self.outcome.base, target="data", stand_ins=(), definition="", kind=None)
+
+    @property
+    def errors(self) -> list[str]:
+        return [result.message for result in self.outcome.results if result.status == "error"]
+
+    @property
     def scaled(self) -> list[str]:
         return list(dict.fromkeys("".join(self._texts("*.scaled")).splitlines()))
 

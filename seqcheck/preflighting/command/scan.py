@@ -114,7 +114,7 @@ class CommandScan:
         self._evaluated = self._flags(
             [record for m in evaluated if m.conversation for record, _ in m.conversation.owners]
         )
-        self._dropped = self._skipped(given)
+        self._dropped = self._skipped(matcher, given)
         self.known = fates.seen | self._dropped | self._evaluated
         """The records whose fate is known."""
         self._has_answers = epoch.has_labels and any(
@@ -131,14 +131,15 @@ class CommandScan:
         flags[list(records)] = True
         return flags
 
-    def _skipped(self, given: Sequence[int]) -> Array:
+    def _skipped(self, matcher: Matcher, given: Sequence[int]) -> Array:
         """Return whether each record is known not to be trained on."""
         fates = self.fates
         unseen = ~fates.seen & ~self._evaluated
         if self._epoch.is_complete:
-            # A short record that a row's end cuts in two cannot be told from others.
-            may_hide = fates.is_stream and unseen.sum() <= len(self.segments.lengths)
-            return np.asarray(unseen & (not may_hide))
+            # Each end of a row may hide one short record, by cutting it in two.
+            if fates.is_stream and unseen.sum() <= len(self.segments.lengths):
+                unseen[list(filter(matcher.may_hide, np.flatnonzero(unseen)))] = False
+            return np.asarray(unseen)
         # A sampler may leave out any record, so only those with a reason count.
         flags = self._flags([])
         for record in (record for record in given if unseen[record]):

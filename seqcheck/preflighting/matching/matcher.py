@@ -79,6 +79,10 @@ class Matcher:
         self.anchors = Anchors([each.texts for each in self.conversations])
         self._counts = dict(zip(self.conversations, self.anchors.counts, strict=True))
 
+    def may_hide(self, record: int) -> bool:
+        """True if one cut could pass through all the anchors of a record. Two may overlap."""
+        return self._counts[self.by_record[record][0]] <= 2
+
     def matches(self, segments: Documents) -> list[Match]:
         """Return the documents in order. Each segment is one or more, with or without a record."""
         stops = segments.stops
