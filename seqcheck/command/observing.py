@@ -32,9 +32,9 @@ _MOST_ADDED = 800
 _LEAST_ROOM = 1 << 20
 _RUN_ONCE = {
     "attention": "The job was run only once, and its layers could not be run again within it. "
-    "--reruns runs it again.",
+    "`seqcheck run --reruns` runs it again.",
     "gradient": "The job was run only once, so its gradient was not tested against its loss. "
-    "--reruns does that.",
+    "`seqcheck run --reruns` does that.",
 }
 
 
@@ -51,6 +51,7 @@ class Conditions:
     device: str | None
     gpus: int | None
     reruns: bool | None
+    may_choose_its_mean: bool = False
     variables: Mapping[str, str] = field(default_factory=dict)
     """Further environment variables."""
 
@@ -205,6 +206,7 @@ class Runs:
             attention_window=settings.attention_window,
             rows_per_step=settings.rows_per_step,
             has_any_loss="loss" in settings.given and settings.policy.loss == "any",
+            may_choose_its_mean=self.conditions.may_choose_its_mean,
             has_template=bool(settings.template),
             steps=self.conditions.steps,
         )

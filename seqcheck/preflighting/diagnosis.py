@@ -23,7 +23,7 @@ _BY_ERROR = {
     r"^EOFError|truncated": "It was cut short, or a bracket is left open. Write it again.",
     r"deeply nested|Recursion": "A record is nested too deeply. Store that part as a string.",
     r"CAPACITY": "A record is too long to be read from JSON. Split it, or save it as Parquet.",
-    r"save_to_disk": "TRL cannot load what save_to_disk wrote. Write it with to_parquet.",
+    r"save_to_disk": "load_dataset cannot read what save_to_disk wrote. Write it with to_parquet.",
     r"Expected 1 fields in line (\d+)": (
         "Its first line has one cell, and line {} has more. If that is a title row, delete all "
         "that stands above the header. Otherwise put each cell that holds a comma in quotes."

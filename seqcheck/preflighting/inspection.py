@@ -25,7 +25,12 @@ class WouldStop(CannotCheck):
 
 
 class BadData(WouldStop):
-    """TRL would stop on the data, or misread it."""
+    """TRL would stop on the data, or misread it. `harm` says which, as in "stop on a.csv"."""
+
+    def __init__(self, cause: str, harm: str, why: str, rows: tuple[int, ...] = ()) -> None:
+        super().__init__(cause, f"TRL would {harm}. {why}", rows)
+        self.why = why
+        """What is wrong with the data, whichever trainer reads it."""
 
 
 @dataclass

@@ -179,7 +179,9 @@ def _labels_weigh_their_share(training: Training) -> Violations:
     uneven = [step for step in steps if _is_uneven(step, loss)]
     for step in uneven:
         if not _dropped(step):
-            yield replace(_misweighted(step, loss), size=_worst(step, loss))
+            fits = [mean for mean in _MEANS if not _is_uneven(step, mean)]
+            warns = bool(fits) and training.intent.may_choose_its_mean
+            yield replace(_misweighted(step, loss, fits), size=_worst(step, loss), warning=warns)
     # In a wrongly weighted run, a step of one micro-batch is even, and would be reported too.
     if not uneven:
         yield from _rescaled(training, [step for step in steps if not _dropped(step)])
@@ -249,11 +251,11 @@ def _by_batch(step: ObservedStep, due: Array) -> tuple[Line, ...]:
     )
 
 
-def _misweighted(step: ObservedStep, loss: Loss) -> Violation:
+def _misweighted(step: ObservedStep, loss: Loss, fits: list[Loss]) -> Violation:
+    """`fits` are the usual means that explain the step's weights."""
     due = _due(step, loss)
     least, most = (as_share(float(f(step.label_weights))) for f in (np.nanmin, np.nanmax))
     message = f"In step {step.number}, the weights of targets range from {least} to {most}."
-    fits = [mean for mean in _MEANS if not _is_uneven(step, mean)]
     if fits:
         message += f" The loss is {_MEANS[fits[0]]}."
     message += f" If that is meant, declare it: --set loss={fits[0] if fits else 'any'}."

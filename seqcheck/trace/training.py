@@ -190,6 +190,8 @@ class Intent:
     rows_per_step: int | None = None
     has_any_loss: bool = False
     """The user said `loss=any`, and it was not merely implied."""
+    may_choose_its_mean: bool = False
+    """A usual mean, other than the declared one, only warns."""
     has_template: bool = False
     """A real chat template may put tokens of its own at the start of an answer."""
     steps: int | None = None

@@ -75,11 +75,13 @@ def test_records_in_memory_are_refused_for_a_command():
         (["--gpus", "2", "--config", "job.yaml"], "--gpus is for a command"),
         (["--", "trl", "sft", "{model}"], "leave {model} out"),
         (["--data", "absent.jsonl", "--", "trl"], "There is no file"),
+        (["--data", "bad.parquet", "--", "trl"], "Cannot load bad.parquet. It is not a whole"),
         (["--data", "data/train.jsonl", "--row", "61", "--", "trl"], "no record 61"),
         (["--set", "max_length=8", "--", "trl"], "max_length"),
     ],
 )
 def test_bad_input_is_refused_before_anything_runs(cli, words, says):
+    Path("bad.parquet").write_text("text")
     done = cli("preflight", *words)
     assert done.exit_code == 2
     assert says in done.output
@@ -131,6 +133,17 @@ def test_a_wrong_label_stops_the_launch_and_shows_in_the_view():
     assert any(span.target for view in report.data.views for span in view.spans)
     paddings = [[span.role for span in view.spans].count("padding") for view in report.data.views]
     assert max(paddings) == 1
+
+
+@pytest.mark.long
+def test_another_usual_mean_only_warns():
+    loop = "for at, (ids, labels) in enumerate(batches):"
+    step = "    if at % 2 == 0:\n        continue\n    optimizer.step()"
+    edits = ("for ids, labels in batches:", loop, "    optimizer.step()", step)
+    report = own_job(*edits, ".loss.backward()", ".loss.div(2).backward()", data=None)
+    (mean,) = [r for r in report.warnings if r.rule == "gradient-matches"]
+    assert "--set loss=batch_mean" in mean.message and report.exit_code == 0
+    assert any(" of 60 documents" in warning.message for warning in report.warnings)
 
 
 @pytest.mark.long

@@ -84,7 +84,7 @@ def test_every_format_gives_one_verdict(cli, results, verdict, colour):
         (PASSED, "READY. Nothing failed or warned."),
         (WARNED, "REVIEW. Read 1 warning before you launch."),
         (FAILED, "DO NOT LAUNCH. Fix 1 failure, then run this again."),
-        (ERROR, "NOT CHECKED. Part of the job could not be run here."),
+        (ERROR, "NOT CHECKED. Part of the job could not be checked here."),
     ],
 )
 def test_a_preflight_has_its_own_words_in_every_format(cli, capsys, result, verdict):

@@ -1,6 +1,5 @@
 """From a user's command to the results and the summary of its preflight."""
 
-import re
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -37,7 +36,6 @@ from seqcheck.trace.trained import of_training
 THROUGH_THE_LOADER = 2000
 THROUGH_THE_MODEL = 48
 """The records that a second run is given, if the first has not shown all."""
-_ANOTHER_MEAN = re.compile(r"--set loss=\w+_mean")
 NOT_SEEN = "data not seen"
 """The cause of the error that bars a pass when only part of the data was judged."""
 _HIDDEN = "Rows are cut from one stream, and a short record that is cut in two cannot be found."
@@ -65,7 +63,7 @@ class CommandCheck:
         run = launcher.first_run()
         if run.refusal:
             raise CannotCheck(run.refusal)
-        results = [_for_a_launch(r) for r in run.outcome.results if _bears_on_the_job(r)]
+        results = list(filter(_bears_on_the_job, run.outcome.results))
         summary = DataSummary(records=len(dataset), seen=0)
         if run.passes:
             found, summary = self._of_data(run, dataset, run.base)
@@ -224,15 +222,6 @@ def _bears_on_the_job(result: Result) -> bool:
     if result.cause == NOT_JUDGED:
         return result.link in ("targets", "attention", "update")
     return result.status not in ("inconclusive", "skipped")
-
-
-def _for_a_launch(result: Result) -> Result:
-    """A usual mean, other than that over tokens, is the trainer's choice, and only warns."""
-    if result.rule == "gradient-matches" and _ANOTHER_MEAN.search(result.message):
-        return replace(result, status="warned")
-    if result.cause == NOT_JUDGED:
-        return replace(result, message=result.message.replace("--reruns", "`seqcheck run`"))
-    return result
 
 
 def _is_answered(result: Result, found: Sequence[Result]) -> bool:

@@ -143,6 +143,7 @@ class Launcher:
             device=REHEARSAL,
             gpus=gpus,
             reruns=False,
+            may_choose_its_mean=True,
         )
         blank = Result(
             target="", rule="no-crash", status="passed", pins=pins, settings=dict(settings)

@@ -74,10 +74,8 @@ def of_documents(
     RecordFlagger(records, tokenizer, list(ends)).as_trained(numbered)
     hint = "\nGive --data to have the records named." * bool(segments.labelled.any())
     return [
-        replace(r, rows=(), message=r.message.replace(" records (", " documents (", 1) + hint)
-        if r.rows
-        else r
-        for r in record_findings.of_evidence(records, base, count)
+        replace(r, rows=(), message=r.message + hint) if r.rows else r
+        for r in record_findings.of_evidence(records, base, count, "documents")
     ]
 
 

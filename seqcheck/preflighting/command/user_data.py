@@ -11,7 +11,7 @@ from seqcheck.core.errors import CannotCheck
 from seqcheck.core.result import group_by
 from seqcheck.preflighting.data.data_loading import DataReader
 from seqcheck.preflighting.data.record_formats import Formats
-from seqcheck.preflighting.inspection import Inspection
+from seqcheck.preflighting.inspection import BadData, Inspection
 from seqcheck.preflighting.matching.placing import Conversation
 
 _SUFFIXES = (".jsonl", ".json", ".parquet", ".csv")
@@ -21,10 +21,9 @@ def load(name: str, inspection: Inspection) -> Any:
     """Return the records as a `Dataset`, in any format that has text."""
     try:
         dataset = DataReader(Formats([], "text"), inspection).by_name(name, name, {}, "train")
-    except CannotCheck as error:
+    except BadData as error:
         # The trainer may read the file in a way of its own, so this is no finding about the job.
-        text = str(error).replace("TRL would stop on", "Cannot load").replace("TRL", "`datasets`")
-        raise CannotCheck(text) from None
+        raise CannotCheck(f"Cannot load {name}. {error.why}") from None
     if not len(dataset):
         raise CannotCheck(f"{name} has no records.")
     if not any(isinstance(value, str) or _has_text(value) for value in dataset[0].values()):

@@ -133,8 +133,8 @@ class DataReader:
         dataset = load(name, path, options, split)
         columns = part.get("columns")
         if missing := [each for each in columns or () if each not in dataset.column_names]:
-            message = f"TRL would stop on {name}. It has no column {missing[0]!r}. Mend `columns`."
-            raise BadData(NOT_LOADED, message)
+            why = f"It has no column {missing[0]!r}. Mend `columns`."
+            raise BadData(NOT_LOADED, f"stop on {name}", why)
         return dataset.select_columns(columns) if columns else dataset
 
     def by_name(self, name: str, source: str, options: dict[str, Any], split: str) -> Any:
@@ -185,7 +185,7 @@ class DataReader:
             loaded = datasets.load_dataset(path, **lenient)
             head = next(iter(loaded.values())) if isinstance(loaded, dict) else loaded
             if why := misreading.in_header(head, self._wanted(head)):
-                raise BadData(NOT_LOADED, f"TRL would stop on {name}. {why}")
+                raise BadData(NOT_LOADED, f"stop on {name}", why)
 
     def _records(self, dataset: Any, name: str, split: str) -> Any:
         """Return the split as a `Dataset`, or raise `BadData` if its first records were misread."""
@@ -229,16 +229,17 @@ class DataReader:
         if broken:
             is_csv = dataset.builder_name == "csv"
             remedy = _CSV_TYPES if is_csv else " Mend or remove each such record."
-            message = (
-                f"TRL would stop on or misread {len(broken):,} of the {len(dataset):,} records of "
-                f"{name}. The first is record {broken[0]:,}. {why}{remedy}"
+            raise BadData(
+                misreading.MISREAD if is_csv else "broken record",
+                f"stop on or misread {len(broken):,} of the {len(dataset):,} records of {name}",
+                f"The first is record {broken[0]:,}. {why}{remedy}",
+                tuple(broken),
             )
-            raise BadData(misreading.MISREAD if is_csv else "broken record", message, tuple(broken))
         return dataset
 
     def _data(self, dataset: Any, name: str) -> Data:
         if self.form is None or not len(dataset):
-            raise BadData(NOT_LOADED, f"TRL would stop on {name}. It has no records.")
+            raise BadData(NOT_LOADED, f"stop on {name}", "It has no records.")
         if self.form.has_stray_prompt:
             dataset = dataset.remove_columns("prompt")
         return Data(dataset, self.form, name)
@@ -264,7 +265,7 @@ def _found(config: TrlConfig, folder: str, given: Any) -> Any:
         return str(path)
     if re.search(r"\[.+\]", str(given)):
         why = "The brackets in its name are read as a pattern. Rename it."
-        raise BadData(NOT_LOADED, f"TRL would not find {given}. {why}")
+        raise BadData(NOT_LOADED, f"not find {given}", why)
     return glob.escape(str(path))
 
 
@@ -281,7 +282,8 @@ def _require_a_dataset(source: str) -> None:
     if path.is_file() or (not path.exists() and glob.glob(source, recursive=True)):
         raise BadData(
             NOT_LOADED,
-            f"TRL would stop on {source}. It takes a folder or a hub name there, and not a file. "
+            f"stop on {source}",
+            "It takes a folder or a hub name there, and not a file. "
             "Write `datasets: [{path: json, data_files: FILE}]`, with csv or parquet for json if "
             "it is one. If a script of your own loads it, give it as --data.",
         )
@@ -307,8 +309,7 @@ def _loading(name: str, *, is_local: bool = True) -> Iterator[None]:
         is_read = is_local or isinstance(error, DatasetGenerationError)
         if not is_read or any(map(_is_of_the_machine, chain_of(error))):
             raise CannotCheck(f"Cannot load the data {name}. {said}") from None
-        message = f"TRL would stop on {name}. {of_error(error)}\n{said}"
-        raise BadData(NOT_LOADED, message) from None
+        raise BadData(NOT_LOADED, f"stop on {name}", f"{of_error(error)}\n{said}") from None
     finally:
         logging.disable(level)
 

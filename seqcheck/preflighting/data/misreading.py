@@ -35,7 +35,7 @@ def check_start(dataset: Any, wanted: set[str], name: str) -> None:
 
 def _refuse(name: str, why: str) -> None:
     if why:
-        raise BadData(MISREAD, f"TRL would misread {name}. {why}")
+        raise BadData(MISREAD, f"misread {name}", why)
 
 
 def _in_nesting(first: dict[str, Any], wanted: set[str]) -> str:
@@ -62,7 +62,7 @@ def in_header(dataset: Any, wanted: set[str]) -> str:
         return "Its first line, Excel's sep=, is read as the header. Delete it, and use commas."
     for separator, called in _SEPARATORS.items():
         if _any_wanted(names[0].split(separator), wanted):
-            return f"Its separator is {called}, and TRL splits only at commas. Save it with commas."
+            return f"Its separator is {called}, and only commas part cells. Save it with commas."
     for row in islice(dataset, FIRST_ROWS):
         cells = (part for cell in row.values() for part in re.split("[;\t|]", str(cell)))
         if _any_wanted(cells, wanted):

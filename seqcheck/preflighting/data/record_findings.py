@@ -18,16 +18,18 @@ _TEACH_NOTHING = {
 _EMPTY_ANSWER = ("has-supervision", "empty answer")
 
 
-def about(base: Result, records: Sequence[int], total: int, text: str) -> Result:
+def about(
+    base: Result, records: Sequence[int], total: int, text: str, noun: str = "records"
+) -> Result:
     """Return a finding about these records. `text` follows "3 of 100 records (3.0%):"."""
-    message = f"{len(records):,} of {total:,} records ({share(len(records), total)}): {text}"
+    message = f"{len(records):,} of {total:,} {noun} ({share(len(records), total)}): {text}"
     return replace(base, rows=tuple(record + 1 for record in records), cases=total, message=message)
 
 
-def of_evidence(evidence: object, base: Result, cases: int) -> list[Result]:
+def of_evidence(evidence: object, base: Result, cases: int, noun: str = "records") -> list[Result]:
     def describe(finding: Result, fault: Fault) -> Result:
         records = fault.violation.records
-        return about(finding, records, cases, finding.message) if records else finding
+        return about(finding, records, cases, finding.message, noun) if records else finding
 
     return results_of([evidence], all_rules(), base, cases, describe)
 

@@ -112,7 +112,8 @@ class Formats:
         names = dict.fromkeys(" and ".join(keys) for _, keys in self.candidates)
         raise BadData(
             UNKNOWN_FORMAT,
-            f"TRL would stop on the columns of {name}. {_has(record, self.columns)} "
+            f"stop on the columns of {name}",
+            f"{_has(record, self.columns)} "
             f"{_other_form(record)}{self.who} takes one of: {'; '.join(names)}. "
             "Name the columns so, which in CSV the first line does.",
         )
@@ -137,7 +138,8 @@ class Formats:
         if lists and (texts := [key for key in keys if key not in lists]):
             raise BadData(
                 UNKNOWN_FORMAT,
-                f"TRL would stop on the columns of {name}. Its {texts[0]} is text, and its "
+                f"stop on the columns of {name}",
+                f"Its {texts[0]} is text, and its "
                 f"{lists[0]} is a list of messages. TRL needs both as text, or both as messages.",
             )
         return Form(kind, tuple(keys), bool(lists), is_stray)
