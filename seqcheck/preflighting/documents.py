@@ -1,5 +1,6 @@
 """Token sequences laid end to end, each with its record, and the flags that they give a record."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -21,6 +22,11 @@ TAIL = 3
 """A chat template may put a line break or two after EOS."""
 
 
+def sums_before(values: Array) -> Array:
+    """Return the sum of the values before each index, and then the sum of them all."""
+    return np.concatenate([[0], np.cumsum(values)])
+
+
 @dataclass(frozen=True)
 class Documents:
     """Sequences of tokens. Of pairs, all the chosen sides come before the rejected ones."""
@@ -33,6 +39,20 @@ class Documents:
 
     def __post_init__(self) -> None:
         self.labelled[self.starts[self.lengths > 0]] = False
+
+    @classmethod
+    def joined(cls, parts: Sequence["Documents"]) -> "Documents":
+        arrays = zip(*(vars(part).values() for part in parts), strict=True)
+        return cls(*map(np.concatenate, arrays)) if parts[1:] else parts[0]
+
+    def taken(self, starts: Array, lengths: Array, records: Array) -> "Documents":
+        """Return these stretches of the tokens, each as a document."""
+        cells = spans(starts, lengths)
+        return Documents(self.tokens[cells], self.labelled[cells], lengths, records)
+
+    def apart(self) -> list[Array]:
+        """Return each document's tokens."""
+        return np.split(self.tokens, self.stops)[:-1]
 
     @property
     def stops(self) -> Array:
@@ -49,7 +69,7 @@ class Documents:
 
     def records_having(self, flags: Array) -> Array:
         """Return the record of each document that has any of the flagged tokens."""
-        counts = np.concatenate([[0], np.cumsum(flags)])
+        counts = sums_before(flags)
         return self.records.compress(counts[self.stops] > counts[self.starts])
 
     def packed(self, policy: Policy) -> "Documents":
@@ -59,9 +79,7 @@ class Documents:
             return self
         if policy.overflow == "split":
             return replace(self, labelled=self.labelled & (self.offsets % limit > 0))
-        lengths = np.minimum(self.lengths, limit)
-        kept = spans(self.starts, lengths)
-        return Documents(self.tokens[kept], self.labelled[kept], lengths, self.records)
+        return self.taken(self.starts, np.minimum(self.lengths, limit), self.records)
 
 
 def column(table: Any, name: str) -> tuple[Array, Array]:
@@ -112,11 +130,11 @@ class RecordFlagger:
     def __init__(self, records: Records, tokenizer: Any, ends: list[int]) -> None:
         self.records = records
         self.ends = ends
-        self.pad = _id_of(tokenizer, "pad")
-        self.start = _id_of(tokenizer, "bos")
+        self.pad = getattr(tokenizer, "pad_token_id", None)
+        self.start = getattr(tokenizer, "bos_token_id", None)
 
-    def put(self, flag: RecordFlag, records: Array) -> None:
-        if records.size:
+    def put(self, flag: RecordFlag, records: Array | list[int]) -> None:
+        if len(records):
             self.records.flags[records] |= flag.value
 
     def before_truncation(self, documents: Documents) -> None:
@@ -174,7 +192,8 @@ class RecordFlagger:
         twice = tokens[last] == tokens[last - 1]
         # Some tokenizers pad with EOS, so one trained pad id proves nothing. If the pad id is an
         # EOS, two in a row count as a doubled EOS, and three as padding.
-        trailing = np.isin(tokens[last - 1], [self.pad, *self.ends]) & (last == stops - 1)
+        trailing = np.isin(tokens[last - 1], self.ends) | (tokens[last - 1] == self.pad)
+        trailing &= last == stops - 1
         if self.pad in self.ends:
             trailing &= twice & (tokens[np.maximum(last - 2, starts)] == self.pad)
         padded = trailing & (tokens[last] == self.pad)
@@ -189,10 +208,5 @@ class RecordFlagger:
 def _with_equal_sides(documents: Documents) -> Array:
     """Return the records whose chosen and rejected sides have the same tokens."""
     half = len(documents.records) // 2
-    sides = np.split(documents.tokens, documents.stops)
+    sides = documents.apart()
     return documents.records[[a for a in range(half) if np.array_equal(sides[a], sides[a + half])]]
-
-
-def _id_of(tokenizer: Any, name: str) -> int:
-    token = getattr(tokenizer, f"{name}_token_id", None)
-    return -1 if token is None else token

@@ -42,7 +42,7 @@ class Inspection:
     """Whether tiny models are run. Otherwise only the data is checked."""
     bad_input: list[str] = field(default_factory=list)
     results: list[Result] = field(default_factory=list)
-    """Failures that would stop TRL, and warnings about the config."""
+    """Failures that would stop TRL, warnings about the config, and what bars a command's pass."""
     notes: list[str] = field(default_factory=list)
     unchecked: list[str] = field(default_factory=list)
     """The parts of the job that this preflight cannot check."""
@@ -51,8 +51,17 @@ class Inspection:
     trained: list[Trained] = field(default_factory=list)
     """What the job trains of its records, once that is known."""
 
+    def announce(self, step: str) -> None:
+        self.progress(step, 0, 0)
+
     def not_checked(self, part: str) -> None:
         self.unchecked.append(part)
+
+    def note_left_out(self, rows: int) -> None:
+        if rows:
+            self.not_checked(
+                f"which {rows:,} rows the sampler leaves out of each epoch: all count as trained on"
+            )
 
     def stop(self, cause: str, message: str, **fields: Any) -> None:
         """Note that TRL would stop. `fields` are further fields of the result."""

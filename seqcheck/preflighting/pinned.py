@@ -10,7 +10,6 @@ from tempfile import TemporaryDirectory
 from typing import Any
 
 from seqcheck.core.errors import CannotCheck
-from seqcheck.core.files import PathLike
 from seqcheck.core.report import Report
 from seqcheck.environments.building import environment
 from seqcheck.environments.pins import Pins
@@ -24,21 +23,20 @@ from seqcheck.environments.activating import activate
 activate()
 import seqcheck
 path = pathlib.Path(sys.argv[1])
-config, options = pickle.loads(path.read_bytes())
 try:
-    answer = seqcheck.preflight(config, **options)
+    answer = seqcheck.preflight(**pickle.loads(path.read_bytes()))
 except seqcheck.CannotCheck as error:
     answer = str(error)
 path.write_bytes(pickle.dumps(answer))
 """
 
 
-def on_releases(config: PathLike, pins: Pins, options: dict[str, Any]) -> Report:
-    """`options` are the other arguments of `preflight`."""
+def on_releases(pins: Pins, arguments: dict[str, Any]) -> Report:
+    """`arguments` are those of `preflight`."""
     variables = environment(pins, TRL_LIBRARIES, note).variables()
     with TemporaryDirectory(prefix="seqcheck-") as folder:
         path = Path(folder, "preflight")
-        path.write_bytes(pickle.dumps((config, options)))
+        path.write_bytes(pickle.dumps(arguments))
         words = [sys.executable, "-P", "-c", _PROGRAM, str(path)]
         if code := subprocess.run(words, env=os.environ | variables).returncode:
             raise CannotCheck(f"The preflight on {', '.join(pins)} {how_it_ended(code)}.")

@@ -11,6 +11,7 @@ from typing import Any
 from seqcheck.command.runner import masked
 from seqcheck.command.views import load_tokenizer
 from seqcheck.core.case import Value
+from seqcheck.core.data_summary import DataSummary
 from seqcheck.core.errors import CannotCheck
 from seqcheck.core.files import PathLike
 from seqcheck.core.report import Report
@@ -53,6 +54,9 @@ def preflight(
     until `raise_for_failures` is called. The report holds the data's text, and its `save` leaves
     that out unless `keep_text` is true.
     """
+    rows = list(rows)
+    batches = list(batches)
+    arguments = dict(locals())
     is_command = isinstance(job, list | tuple)
     from_files = isinstance(job, str | os.PathLike)
     pinned = pins_from(pins)
@@ -70,11 +74,7 @@ def preflight(
                     f"{name}= is for a config. With a trainer that is built, leave it out."
                 )
     if from_files and pinned:
-        options = {"accelerate": accelerate, "data": data, "tokenizer": tokenizer, "rank": rank}
-        options |= {"rows": [*rows], "batches": [*batches], "data_only": data_only}
-        options |= {"trust_remote_code": trust_remote_code, "deadline": deadline}
-        options |= {"trainer": trainer, "strict": strict, "keep_text": keep_text}
-        return on_releases(job, pinned, options)
+        return on_releases(pinned, arguments | {"pins": ()})
     _require_libraries(from_files)
     with (
         console.progress() as progress,
@@ -97,12 +97,13 @@ def preflight(
                 inspection=inspection,
                 data=data and str(data),
                 tokenizer=tokenizer,
-                rows=[*rows],
+                rows=rows,
             ).outcome()
             results = masked(results, keep_text)
+            inspection.results = masked(inspection.results, keep_text)
         else:
             from seqcheck.preflighting.job.plan import of_files, of_trainer
-            from seqcheck.preflighting.job.summary import outcome_of, without_a_plan
+            from seqcheck.preflighting.job.summary import outcome_of
 
             if from_files:
                 stack.enter_context(single_process())
@@ -113,13 +114,21 @@ def preflight(
                 plan = of_trainer(job, inspection, accelerate, data)
             if plan:
                 session = stack.enter_context(Session(deadline=deadline, progress=progress))
-                results, summary = outcome_of(plan, session, [*rows], [*batches], rank)
+                results, summary = outcome_of(plan, session, rows, batches, rank)
             else:
-                results, summary = without_a_plan(inspection)
-    results = [replace(result, private=not keep_text) for result in results]
+                inspection.not_checked("the data and the job, until TRL can load the records")
+                results = []
+                summary = DataSummary(records=0)
+    inspection.not_checked("GPU kernels, GPU memory and NCCL: everything ran on CPU")
+    results = [replace(each, private=not keep_text) for each in (*inspection.results, *results)]
     return Report(
         results=demands.apply(results, (), strict),
-        data=replace(summary, private=not keep_text),
+        data=replace(
+            summary,
+            notes=(*inspection.notes, *summary.notes),
+            unchecked=tuple(dict.fromkeys(inspection.unchecked)),
+            private=not keep_text,
+        ),
         trained=tuple(replace(each, private=not keep_text) for each in inspection.trained),
         strict=strict,
     )

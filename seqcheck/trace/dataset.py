@@ -36,10 +36,10 @@ class Records:
 
     flags: Array
     policy: Policy
-    pairs: bool
+    pairs: bool = False
     knows_ends: bool
     """The end tokens are known, and the records should end in one."""
-    vocabulary: int | None
+    vocabulary: int | None = None
     is_limit_inferred: bool = False
     """The policy's limit is only the length of the longest document that was seen."""
 

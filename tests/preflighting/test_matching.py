@@ -44,7 +44,7 @@ def chatml(record, trains=("assistant",), end=END):
 
 
 def scanned(records, documents, per_row=1, marked=True):
-    epoch = SeenRows(Segments(TOKENIZER.pad_token_id), Segments(None), is_complete=True)
+    epoch = SeenRows(Segments(TOKENIZER), Segments(None), is_complete=True)
     documents = random.Random(0).sample(documents, len(documents))
     for first in range(0, len(documents), per_row):
         row = documents[first : first + per_row]
@@ -56,7 +56,7 @@ def scanned(records, documents, per_row=1, marked=True):
     spelling = Spelling(TOKENIZER)
     endings = endings_of(TOKENIZER, stop_ids(TOKENIZER))
     columns = columns_of(records, epoch.training.joined(), spelling)
-    return CommandScan(Matcher(records, columns, spelling, endings.turn), epoch, spelling, endings)
+    return CommandScan(Matcher(records, columns, spelling, endings.turn), epoch, endings)
 
 
 def findings(records, documents, policy=None, **how):

@@ -4,12 +4,10 @@ A segment is a row without its padding, or the part of one that the batch's fiel
 """
 
 import json
-from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass, field
 from itertools import islice, product
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -17,6 +15,7 @@ from seqcheck.core.data_summary import LargestBatch
 from seqcheck.core.fields import IGNORE
 from seqcheck.core.observation import Array
 from seqcheck.core.policy import Policy
+from seqcheck.preflighting.data.totals import BatchTotals
 from seqcheck.preflighting.documents import Documents
 from seqcheck.trace.grid import Misaligned
 from seqcheck.trace.observed_passes import as_batch
@@ -128,19 +127,17 @@ def _agree(observed: tuple[Array, Array], given: tuple[Array, Array]) -> bool:
     )
 
 
-@dataclass
 class Segments:
     """Gathers the segments of many batches, and the batches' totals."""
 
-    pad: int | None
-    pads_with_an_end: bool = False
-    _parts: list[tuple[Array, Array, Array, Array]] = field(default_factory=list)
-    padding: int = 0
-    widths: Counter[int] = field(default_factory=Counter)
-    largest: LargestBatch | None = None
-    has_dense_mask: bool = False
-    count: int = 0
-    """The batches so far. Each segment has its batch's index in place of a record."""
+    def __init__(self, tokenizer: Any) -> None:
+        self._pad = getattr(tokenizer, "pad_token_id", None)
+        self._pads_with_an_end = self._pad is not None and self._pad == tokenizer.eos_token_id
+        self._parts = [Documents(*(np.zeros(0, kind) for kind in (np.int32, bool, int, int)))]
+        self.totals = BatchTotals()
+        self.has_dense_mask = False
+        self.count = 0
+        """The batches so far. Each segment has its batch's index in place of a record."""
 
     def add_file(self, path: Path, reading: Reading, *, is_counted: bool = True) -> None:
         for batch in saved_batches(path):
@@ -153,10 +150,7 @@ class Segments:
         if is_counted:
             rows = sum(grid.rows for grid in grids)
             width = max(grid.width for grid in grids)
-            self.padding += padding
-            self.widths[width] += 1
-            if not self.largest or rows * width > self.largest.rows * self.largest.width:
-                self.largest = LargestBatch(number=self.count, rows=rows, width=width)
+            self.totals.add(LargestBatch(number=self.count, rows=rows, width=width), padding)
 
     def _add_grid(self, grid: UntracedBatch) -> int:
         """Return the number of its cells that are padding."""
@@ -175,7 +169,7 @@ class Segments:
         lengths = np.add.reduceat(is_real.ravel(), np.flatnonzero(starts), dtype=np.int64)
         lengths = lengths[lengths > 0]
         batch = np.full(len(lengths), self.count)
-        self._parts.append((tokens[is_real], labelled[is_real], lengths, batch))
+        self._parts.append(Documents(tokens[is_real], labelled[is_real], lengths, batch))
         return padding
 
     def _real(self, grid: UntracedBatch, labelled: Array) -> Array:
@@ -188,16 +182,17 @@ class Segments:
         trailing = np.logical_and.accumulate(is_idle[:, ::-1], axis=1)[:, ::-1]
         is_pad = trailing.sum(axis=1) > 1
         if grid.fields.mask is None:
-            is_pad |= tokens[:, -1] == self.pad
-            is_real &= ~np.logical_and.accumulate((tokens == self.pad) & ~labelled, axis=1)
+            is_pad |= tokens[:, -1] == self._pad
+            is_real &= ~np.logical_and.accumulate((tokens == self._pad) & ~labelled, axis=1)
         else:
-            is_pad &= tokens[:, -1] == self.pad
+            is_pad &= tokens[:, -1] == self._pad
         padding = trailing & is_pad[:, None]
-        if self.pads_with_an_end:
+        if self._pads_with_an_end:
             # The first of them is the document's own end token, unless it has had that.
             padding &= np.roll(tokens, 1, axis=1) == tokens
         return np.asarray(is_real & ~padding)
 
     def joined(self) -> Documents:
-        empty = (np.zeros(0, np.int32), np.zeros(0, bool), np.zeros(0, int), np.zeros(0, int))
-        return Documents(*map(np.concatenate, zip(empty, *self._parts, strict=True)))
+        """Return all the segments so far. They are joined once, until more are added."""
+        self._parts = [Documents.joined(self._parts)]
+        return self._parts[0]

@@ -9,9 +9,8 @@ from typing import Any
 import numpy as np
 
 from seqcheck.core.chat import Chat, Endings, Masking, Piece
-from seqcheck.preflighting.documents import Documents
+from seqcheck.preflighting.documents import Documents, sums_before
 from seqcheck.preflighting.matching.matcher import Match
-from seqcheck.preflighting.matching.placing import Conversation
 from seqcheck.report.spans import texts_of
 from seqcheck.trace.chats import ChatReader
 from seqcheck.trace.pieces import Message
@@ -35,9 +34,9 @@ class TrainedChats:
         self._tokenizer = tokenizer
         self._segments = segments
         self._are_chats = are_chats
-        self._trained = np.concatenate([[0], np.cumsum(segments.labelled)]).data
+        self._trained = sums_before(segments.labelled).data
         is_end = np.isin(segments.tokens, list(endings.turn)) & segments.labelled
-        self._ends = np.concatenate([[0], np.cumsum(is_end)]).data
+        self._ends = sums_before(is_end).data
         self.masking = self._masking(matches)
         self._reader = ChatReader(tokenizer, None, endings, self.masking, generates=generates)
         self.has_own_template = False
@@ -45,9 +44,8 @@ class TrainedChats:
 
     def _states(self, match: Match) -> Iterator[tuple[str, str, bool, str]]:
         """Yield each piece's role and kind, whether it is in the last answer, and its fate."""
-        assert match.conversation is not None
         last = _last_answer(match.conversation.messages)
-        for piece, found in zip(match.conversation.pieces, match.found, strict=True):
+        for piece, found in match.pieces():
             fate = "lost"
             if found:
                 start = max(found.start, match.start + 1)
@@ -73,7 +71,6 @@ class TrainedChats:
 
     def shape_of(self, match: Match) -> Hashable:
         conversation = match.conversation
-        assert conversation is not None
         roles = [message["role"] for message in conversation.messages]
         ends = self._ends[match.stop] - self._ends[match.start]
         return (
@@ -87,16 +84,15 @@ class TrainedChats:
 
     def read(self, match: Match) -> Chat:
         conversation = match.conversation
-        assert conversation is not None
         ids = self._segments.tokens[match.start : match.stop].tolist()
         texts = texts_of(self._tokenizer, ids)
         edges = np.cumsum([0, *map(len, texts)])
-        pieces = tuple(_pieces(conversation, match, edges.tolist()))
+        pieces = tuple(_pieces(match, edges.tolist()))
         text = "".join(texts)
         messages = [_as_written(m, at, pieces, text) for at, m in enumerate(conversation.messages)]
         reader = self._reader
         chat = Chat(
-            record=match.owner[0],
+            record=match.record,
             text=text,
             ids=ids,
             offsets=np.stack([edges[:-1], edges[1:]], axis=1),
@@ -116,7 +112,8 @@ class TrainedChats:
         if not chat.generates:
             return chat
         markup = reader.endings.special - reader.endings.turn - {self._tokenizer.bos_token_id}
-        has_template = self._are_chats or not markup.isdisjoint(ids) or self._has_turns(chat)
+        # An end token that closes the prompt too is a template's.
+        has_template = self._are_chats or markup & {*ids} or reader.endings.turn & {*ids[1:-2]}
         render = reader.renderer({})
 
         def prompt_for(index: int) -> str | None:
@@ -139,10 +136,6 @@ class TrainedChats:
             turns=tuple(replace(t, is_due=False) if t.message in spared else t for t in turns),
         )
 
-    def _has_turns(self, chat: Chat) -> bool:
-        """True if an end token closes the prompt too."""
-        return sum(token in chat.endings.turn for token in chat.ids[1:-2]) > 0
-
     def _as_decoded(self, text: str, chat: Chat) -> str:
         """Return the chat's own start if it has the text's tokens. Decoding may add spaces."""
         ids = self._tokenizer(text, add_special_tokens=False)["input_ids"]
@@ -159,9 +152,9 @@ def _asks_for_no_loss(message: Message) -> bool:
     return any(message.get(key) == 0 for key in _WEIGHTS)
 
 
-def _pieces(conversation: Conversation, match: Match, edges: list[int]) -> Iterator[Piece]:
-    last = len(conversation.messages) - 1
-    for piece, found in zip(conversation.pieces, match.found, strict=True):
+def _pieces(match: Match, edges: list[int]) -> Iterator[Piece]:
+    last = len(match.conversation.messages) - 1
+    for piece, found in match.pieces():
         if not found:
             yield replace(piece, shows_when_last=piece.kind == "reasoning" and piece.message < last)
             continue

@@ -12,23 +12,20 @@ from transformers import PreTrainedTokenizerFast
 
 from seqcheck.command import views as row_views
 from seqcheck.core.chat import Endings
-from seqcheck.core.data_summary import DataSummary, View
+from seqcheck.core.data_summary import DataSummary
 from seqcheck.core.errors import CannotCheck
 from seqcheck.core.result import NOT_JUDGED, Result
-from seqcheck.preflighting.command import scan as scanning
 from seqcheck.preflighting.command import user_data
 from seqcheck.preflighting.command.launching import Launcher, ScaledRun
 from seqcheck.preflighting.command.scan import CommandScan
 from seqcheck.preflighting.command.seen_rows import SeenRows
-from seqcheck.preflighting.data import views
-from seqcheck.preflighting.data.record_findings import BY_RECORD
+from seqcheck.preflighting.data import record_findings, views
 from seqcheck.preflighting.documents import TAIL, Documents
 from seqcheck.preflighting.inspection import Inspection
-from seqcheck.preflighting.listing import TOGETHER
+from seqcheck.preflighting.listing import TOGETHER, Listing
 from seqcheck.preflighting.matching.matcher import Matcher, columns_of
 from seqcheck.preflighting.matching.messages import has_own_loss, is_chat
 from seqcheck.preflighting.matching.spelling import Spelling
-from seqcheck.report.spans import BRIEF
 from seqcheck.rules.documents_probed import what_is_seen
 from seqcheck.trace.chats import endings_of, special_tokens, stop_ids
 from seqcheck.trace.trained import of_training
@@ -53,58 +50,47 @@ class CommandCheck:
 
     def outcome(self) -> tuple[list[Result], DataSummary]:
         dataset = user_data.load(self.data, self.inspection) if self.data else ()
-        for row in self.rows:
-            if not 1 <= row <= len(dataset):
-                why = f"They count from 1 to {len(dataset):,}." if self.data else "Give --data."
-                raise CannotCheck(f"There is no record {row}. {why}")
+        views.require_rows(self.rows, len(dataset))
         launcher = self.launcher
         if dataset and has_own_loss(dataset[0]):
             launcher.allow_any_loss()
         run = launcher.first_run()
         if run.refusal:
             raise CannotCheck(run.refusal)
+        if run.scaled:
+            self.inspection.notes.append(f"It was scaled down: {'; '.join(run.scaled)}.")
         results = list(filter(_bears_on_the_job, run.outcome.results))
-        summary = DataSummary(records=len(dataset), seen=0)
+        summary = DataSummary(records=0)
         if run.passes:
-            found, summary = self._of_data(run, dataset, run.base)
+            found, summary = self._of_data(run, dataset)
             results = [*found, *(r for r in results if not _is_answered(r, found))]
         elif not run.errors:
             self._bar_a_pass(run, "No batch of the job could be read, so no data was judged.")
-        notes = [f"It was scaled down: {'; '.join(run.scaled)}."] if run.scaled else []
         self.inspection.not_checked(
             "the gradient against the loss, later epochs and resuming: `seqcheck run` checks those"
         )
-        self.inspection.not_checked("GPU kernels, GPU memory and NCCL: everything ran on CPU")
-        return [*self.inspection.results, *results], replace(
-            summary,
-            source=self.data or "",
-            notes=(*notes, *summary.notes, *self.inspection.notes),
-            unchecked=tuple(self.inspection.unchecked),
-        )
+        seen = summary.seen or 0
+        return results, replace(summary, records=len(dataset), seen=seen, source=self.data or "")
 
     def _bar_a_pass(self, run: ScaledRun, why: str) -> None:
         """Note that part of the data was not judged. The job may then fail, and cannot pass."""
         error = replace(run.base, status="error", cause=NOT_SEEN, message=why)
         self.inspection.results.append(error)
 
-    def _of_data(
-        self, run: ScaledRun, dataset: Any, base: Result
-    ) -> tuple[list[Result], DataSummary]:
-        self.inspection.progress("reading the batches", 0, 0)
+    def _of_data(self, run: ScaledRun, dataset: Any) -> tuple[list[Result], DataSummary]:
+        self.inspection.announce("reading the batches")
         tokenizer = self.tokenizer or _rebuilt(run.tokenizer)
         if tokenizer is None and self.data:
             raise CannotCheck(f"Rows cannot be matched to --data. {_NO_TOKENIZER}")
         epoch = SeenRows.of(run, tokenizer)
         segments = epoch.training.joined()
-        if epoch.left_out:
-            self.inspection.not_checked(
-                f"which {epoch.left_out:,} rows the sampler leaves out of each epoch: all count as "
-                "trained on"
-            )
-        shown = tuple(row_views.of_training(run.outcome.trainings[0], tokenizer))
+        self.inspection.note_left_out(epoch.left_out)
+        job = run.outcome.trainings[0]
+        shown = tuple(row_views.of_training(job, tokenizer))
         if not self.data or not segments.labelled.any():
-            return self._without_records(run, epoch, segments, tokenizer, base, shown)
-        self.inspection.progress("matching rows to records", 0, 0)
+            found, summary = self._without_records(run, epoch, tokenizer)
+            return found, replace(summary, views=shown)
+        self.inspection.announce("matching rows to records")
         endings = _endings(run, tokenizer, segments)
         spelling = Spelling(tokenizer)
         records = dataset.to_list()
@@ -112,47 +98,39 @@ class CommandCheck:
         given = (
             () if epoch.is_complete else self._run_on_the_most_telling(run, epoch, matcher, dataset)
         )
-        scan = CommandScan(matcher, epoch, spelling, endings, given)
+        scan = CommandScan(matcher, epoch, endings, given)
         if not scan.fates.seen.any():
             message = (
                 f"No row that the job trains on holds a record of {self.data}. It reads other "
                 "data, or an old cache of its own, or --tokenizer is not its tokenizer."
             )
-            summary = DataSummary(records=len(records), seen=0, views=shown)
-            return [replace(base, status="error", cause="other data", message=message)], summary
+            error = replace(run.base, status="error", cause="other data", message=message)
+            return [error], DataSummary(records=0, views=shown)
         policy = self.launcher.conditions.settings.policy
-        found = scan.results(base, policy, any(map(is_chat, records[0].values())))
+        found = scan.results(run.base, policy, any(map(is_chat, records[0].values())))
         if scan.chats.unread:
             self.inspection.not_checked(scan.chats.limit)
         if scan.fates.is_stream:
             self.inspection.not_checked("templates and cuts, since rows are cut from one stream")
-        job = run.outcome.trainings[0]
         first_step = of_training(job, target="")
         is_joined = policy.cross_documents or any(r.cause == "unmarked documents" for r in found)
         attention = TOGETHER if is_joined else what_is_seen(job)
         steps = first_step.steps if first_step else ()
         self.inspection.trained.append(scan.what_is_trained(attention=attention, steps=steps))
-        summary = scan.summary()
-        if unseen := summary.records - (summary.seen or 0):
+        if unseen := np.count_nonzero(~scan.known):
             why = _HIDDEN if epoch.is_complete else _why_in_part(run)
             self._bar_a_pass(run, f"{unseen:,} of {len(records):,} records were not seen. {why}")
-        shown = () if self.rows else shown[:1]
-        return found, replace(summary, views=(*self._views(scan, found), *shown))
+        first = int(scan.fates.seen.argmax()) + 1
+        own = views.of_records(scan.views, found, self.rows, first)
+        return found, replace(scan.summary(), views=(*own, *(() if self.rows else shown[:1])))
 
     def _without_records(
-        self,
-        run: ScaledRun,
-        epoch: SeenRows,
-        segments: Documents,
-        tokenizer: Any,
-        base: Result,
-        shown: tuple[View, ...],
+        self, run: ScaledRun, epoch: SeenRows, tokenizer: Any
     ) -> tuple[list[Result], DataSummary]:
-        ends = (
-            sorted(_endings(run, tokenizer, segments).turn)
-            if tokenizer and epoch.has_labels
-            else []
-        )
+        """Judge and count the segments, with no records to match them to."""
+        segments = epoch.training.joined()
+        knows_ends = tokenizer and epoch.has_labels
+        ends = sorted(_endings(run, tokenizer, segments).turn) if knows_ends else []
         remedy = "" if self.data else ": give --data"
         self.inspection.not_checked(f"which records are cut, dropped or changed{remedy}")
         if not epoch.is_complete:
@@ -162,10 +140,14 @@ class CommandCheck:
             self._bar_a_pass(run, "No row has a label, so no record of --data was judged.")
         if tokenizer is None:
             self.inspection.notes.append(f"Tokens are shown as ids. {_NO_TOKENIZER}")
-        self.inspection.trained.append(scanning.trained_of(segments, tokenizer, ends, epoch))
-        summary = scanning.totals_of(epoch, segments, Counter(segments.lengths.tolist()), None)
-        found = scanning.of_documents(segments, tokenizer, ends, base)
-        return found, replace(summary, views=shown)
+        listing = Listing()
+        listing.add(replace(segments, records=np.full_like(segments.records, -1)))
+        trained = listing.trained(tokenizer, ends, is_complete=epoch.is_complete)
+        self.inspection.trained.append(trained)
+        lengths = Counter(segments.lengths.tolist())
+        labels = int(segments.labelled.sum())
+        summary = epoch.training.totals.summary(lengths, None, len(segments.tokens), labels)
+        return record_findings.of_documents(segments, tokenizer, ends, run.base), summary
 
     def _run_on_the_most_telling(
         self, first: ScaledRun, epoch: SeenRows, matcher: Matcher, dataset: Any
@@ -180,7 +162,7 @@ class CommandCheck:
             replaced = (user_data.replacement(self.data, dataset, chosen, self.inspection.scratch),)
         elif first.reading:
             return []
-        self.inspection.progress(f"running it again, on {len(chosen):,} records", 0, 0)
+        self.inspection.announce(f"running it again, on {len(chosen):,} records")
         ranks = first.outcome.base.layout.world_size
         passes = 0 if first.reading else 2 * len(chosen)
         failed = "The job failed when it was run on the longest and the empty records."
@@ -189,25 +171,18 @@ class CommandCheck:
         except CannotCheck as error:  # This system may give no private view of the files.
             self._bar_a_pass(first, f"{failed}\n{error}")
             return []
+        epoch.add(again)
         if again.errors or not again.passes:
             why = again.refusal or "\n".join(again.errors) or "It trained on no batch."
             self._bar_a_pass(first, f"{failed}\n{why}")
             return []
-        epoch.add(again)
         self.inspection.notes.append(
             f"The job was also run on {len(chosen):,} chosen records: the longest, the empty, and "
             "some of every shape."
         )
-        has_ended = again.reading and all(each["has_ended"] for each in again.loaders)
         went_round = passes and len(again.passes) >= passes
-        return chosen if has_ended or went_round or again.outcome.seen.ending.is_whole else []
-
-    def _views(self, scan: CommandScan, found: list[Result]) -> list[View]:
-        if self.rows:
-            return [view for row in self.rows for view in scan.views(row - 1, "", views.WHOLE)]
-        first = int(scan.fates.seen.argmax()) + 1
-        notes = views.first_of_each(found, first)
-        return [view for row, note in notes for view in scan.views(row - 1, note, BRIEF)]
+        is_whole = again.has_read_an_epoch or went_round or again.outcome.seen.ending.is_whole
+        return chosen if is_whole else []
 
 
 def _why_in_part(run: ScaledRun) -> str:
@@ -228,11 +203,9 @@ def _is_answered(result: Result, found: Sequence[Result]) -> bool:
     """True if the whole data has been judged for what this says of the first batches."""
     judged = {each.rule for each in found}
     broken = {each.rule for each in found if each.is_finding}
-    if result.status == "passed":
+    if result.status == "passed" or result.cause == "unmarked documents":
         return result.rule in judged
-    if result.cause == "unmarked documents":
-        return result.rule in judged
-    return result.status == "warned" and result.rule in broken.intersection(BY_RECORD)
+    return result.status == "warned" and result.rule in broken & {*record_findings.BY_RECORD}
 
 
 def _rebuilt(described: dict[str, Any]) -> Any:

@@ -14,7 +14,6 @@ from seqcheck.preflighting.documents import Documents, RecordFlagger
 from seqcheck.preflighting.matching.matcher import Match, first_byte
 from seqcheck.preflighting.matching.placing import Conversation
 from seqcheck.preflighting.matching.spelling import Spelling
-from seqcheck.reference.columns import spans
 from seqcheck.trace.dataset import RecordFlag, Records
 
 _TRAINED = RecordFlag.KEPT | RecordFlag.TRAINED
@@ -46,7 +45,7 @@ class RecordSide:
 
     @property
     def kept(self) -> int:
-        return sum(match.stop - match.start for match in self.matches)
+        return sum(match.length for match in self.matches)
 
 
 class Fates:
@@ -59,10 +58,9 @@ class Fates:
     ) -> None:
         self._segments = segments
         self._spelling = spelling
-        known = [match for match in matches if match.conversation]
-        by_repeat = group_by(known, _is_repeat)
-        self.repeats = by_repeat.get(True, [])
-        own = group_by(by_repeat.get(False, []), lambda match: match.owner)
+        by_repeat = group_by(matches, lambda m: m.occurrence >= len(m.conversation.owners))
+        self.repeats = by_repeat[True]
+        own = group_by(by_repeat[False], lambda match: match.owner)
         self.sides = [
             [
                 RecordSide(record, each, own.get((record, side), ()))
@@ -73,19 +71,18 @@ class Fates:
         self.seen = np.array([any(side.matches for side in sides) for sides in self.sides], bool)
         split = sum(len(each) - 1 for each in own.values())
         self.is_stream = split > _SPLIT_SHARE * len(segments.lengths)
-        self.longest = max((match.stop - match.start for match in known), default=0)
-        whole = [match for match in known if match.is_whole][:2000]
+        self.longest = max((match.length for match in matches), default=0)
+        whole = [match for match in matches if match.is_whole][:2000]
         self._markup = int(median(map(_markup_per_message, whole))) if whole else 0
         tails = Counter(map(self._tail, whole))
         self._usual_tail = max(tails, key=lambda tail: (tails[tail], len(tail)), default=())
-        lost = (
+        self._lost_anyway = {
             (piece.role, piece.kind)
-            for match in known
-            if match.conversation and match.stop - match.start < 0.9 * self.longest
-            for piece, found in zip(match.conversation.pieces, match.found, strict=True)
+            for match in matches
+            if match.length < 0.9 * self.longest
+            for piece, found in match.pieces()
             if not found
-        )
-        self._lost_anyway = set(lost)
+        }
         """The kinds of piece that are also missing from documents which have room for them."""
         for side in self.all_sides():
             if side.matches:
@@ -169,21 +166,19 @@ class Fates:
                 truncation_mode="keep_end" if self.keeps_end else "keep_start",
                 cross_documents=self.is_stream,
             ),
-            pairs=False,
             knows_ends=bool(ends) and has_answers,
-            vocabulary=None,
             is_limit_inferred=True,
         )
         flagger = RecordFlagger(records, self._spelling.tokenizer, ends)
-        flagger.put(RecordFlag.OVERLONG, np.array(overlong, int))
+        flagger.put(RecordFlag.OVERLONG, overlong)
         self._flag_documents(flagger)
         pairs = [sides for sides in self.sides if sides[1:]]
         for chosen, rejected in pairs:
-            own = np.array([chosen.record])
             if chosen.conversation is rejected.conversation:
-                flagger.put(RecordFlag.SAME_SIDES, own[self.seen[own]])
-            elif chosen.is_cut and np.array_equal(self._tokens(chosen), self._tokens(rejected)):
-                flagger.put(RecordFlag.EQUAL_SIDES, own)
+                if self.seen[chosen.record]:
+                    flagger.put(RecordFlag.SAME_SIDES, [chosen.record])
+            elif chosen.is_cut and self._tokens(chosen) == self._tokens(rejected):
+                flagger.put(RecordFlag.EQUAL_SIDES, [chosen.record])
         return replace(records, pairs=bool(pairs))
 
     def _tokens(self, side: RecordSide) -> list[int]:
@@ -206,8 +201,8 @@ class Fates:
             )
             if has_its_end or not is_parted:
                 judged.append(last)
-        flagger.put(_TRAINED, np.array(parted, int))
-        flagger.as_trained(documents_of(judged, self._segments, [m.owner[0] for m in judged]))
+        flagger.put(_TRAINED, parted)
+        flagger.as_trained(documents_of(judged, self._segments))
         # What is left of a cut record may end in an earlier turn's end token.
         unended = [
             side.record
@@ -218,26 +213,15 @@ class Fates:
                 or not side.matches[0].found[-1]
             )
         ]
-        flagger.put(RecordFlag.END_TRUNCATED, np.array(unended, int))
+        flagger.put(RecordFlag.END_TRUNCATED, unended)
 
 
-def documents_of(
-    matches: Sequence[Match], segments: Documents, records: Sequence[int]
-) -> Documents:
+def documents_of(matches: Sequence[Match], segments: Documents) -> Documents:
     starts = np.array([match.start for match in matches], np.int64)
-    lengths = np.array([match.stop for match in matches], np.int64) - starts
-    cells = spans(starts, lengths)
-    return Documents(
-        segments.tokens[cells], segments.labelled[cells], lengths, np.array(records, np.int64)
-    )
-
-
-def _is_repeat(match: Match) -> bool:
-    assert match.conversation is not None
-    return match.occurrence >= len(match.conversation.owners)
+    lengths = np.array([match.length for match in matches], np.int64)
+    return segments.taken(starts, lengths, np.array([m.record for m in matches], np.int64))
 
 
 def _markup_per_message(match: Match) -> float:
-    assert match.conversation is not None
     own = sum(found.stop - found.start for found in match.found if found)
-    return (match.stop - match.start - own) / len(match.conversation.messages)
+    return (match.length - own) / len(match.conversation.messages)

@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
@@ -99,14 +99,17 @@ class ScaledRun:
         files = [self.file(each["training"]) for each in self.loaders]
         return batches.reading_of(files, self.passes)
 
+    @property
+    def has_read_an_epoch(self) -> bool:
+        return bool(self.reading) and all(each["has_ended"] for each in self.loaders)
+
 
 @dataclass
 class Launcher:
     words: Sequence[str]
     conditions: Conditions
     blank: Result
-    scratch: Path
-    announce: Callable[..., None]
+    inspection: Inspection
 
     @classmethod
     def of(
@@ -129,13 +132,9 @@ class Launcher:
                 "`seqcheck run`."
             )
         secrets.remember_command(words, files_named(words, Path()))
-
-        def announce(step: str) -> None:
-            inspection.progress(step, 0, 0)
-
         conditions = Conditions(
             settings=Settings.of(settings),
-            environment=environment(pins, libraries(words), announce, own_numpy=True),
+            environment=environment(pins, libraries(words), inspection.announce, own_numpy=True),
             seed=0,
             steps=1,
             deadline=deadline or DEADLINE,
@@ -148,7 +147,7 @@ class Launcher:
         blank = Result(
             target="", rule="no-crash", status="passed", pins=pins, settings=dict(settings)
         )
-        return cls(words, conditions, blank, inspection.scratch, announce)
+        return cls(words, conditions, blank, inspection)
 
     def allow_any_loss(self) -> None:
         settings = Settings.of({"loss": "any", **self.blank.settings})
@@ -168,7 +167,7 @@ class Launcher:
         self, ranks: int, *, most_passes: int = 0, replaced: tuple[tuple[Path, Path], ...] = ()
     ) -> ScaledRun:
         """With `most_passes`, the loader is not read ahead, and the job trains for that long."""
-        folder = Path(mkdtemp(dir=self.scratch)).resolve()
+        folder = Path(mkdtemp(dir=self.inspection.scratch)).resolve()
         memory = max(psutil.virtual_memory().available - ranks * _MEMORY_FOR_A_RANK, 1 << 28)
         scaling = {"folder": str(folder), "ranks": ranks, "memory": memory, "passes": most_passes}
         conditions = replace(
@@ -179,5 +178,5 @@ class Launcher:
             # With small pages, most of a step would go into the page faults of its logits.
             variables={PREFLIGHT: json.dumps(scaling), "THP_MEM_ALLOC_ENABLE": "1"},
         )
-        runner = VariantRunner(conditions, self.blank, self.announce)
+        runner = VariantRunner(conditions, self.blank, self.inspection.announce)
         return ScaledRun(runner.observe(Variant(list(self.words), {}, "")), folder)

@@ -1,93 +1,35 @@
 """Judges the records of a command's job, and gives its totals and views."""
 
 from collections import Counter
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
 
 from seqcheck.core.chat import Endings
-from seqcheck.core.data_summary import DataSummary, View, histogram
+from seqcheck.core.data_summary import DataSummary, View
 from seqcheck.core.explain import share
 from seqcheck.core.observation import Array
 from seqcheck.core.policy import Policy
 from seqcheck.core.result import Result
-from seqcheck.core.trained import UNNAMED, Trained
+from seqcheck.core.trained import Trained
 from seqcheck.preflighting.command.chats import TrainedChats
 from seqcheck.preflighting.command.fates import Fates, RecordSide, documents_of
 from seqcheck.preflighting.command.seen_rows import SeenRows
 from seqcheck.preflighting.data import record_findings, views
 from seqcheck.preflighting.data.shapes import ByShape
-from seqcheck.preflighting.documents import Documents, RecordFlagger
-from seqcheck.preflighting.listing import Listing
+from seqcheck.preflighting.data.views import Stretch, cut
+from seqcheck.preflighting.listing import Listing, name_of
 from seqcheck.preflighting.matching.matcher import Matcher, trained_by_role
-from seqcheck.preflighting.matching.spelling import Spelling
 from seqcheck.rules.rule import all_rules
-from seqcheck.trace.dataset import Deliveries, Overlap, RecordFlag, Records
-from seqcheck.trace.trained import TrainedOnce
-from seqcheck.trace.vocabulary import IGNORE
+from seqcheck.trace.dataset import Deliveries, Overlap, RecordFlag
 
 _OWN_TEMPLATE = (
     "\nThe trainer does not use the tokenizer's chat template. Serve the model with the trainer's, "
     "or save that with the tokenizer."
 )
-
-
-def totals_of(
-    epoch: SeenRows, segments: Documents, lengths: Counter[int], limit: int | None
-) -> DataSummary:
-    """`lengths` counts the sequences of each length, before any cut."""
-    kept = len(segments.tokens)
-    tokens = max(sum(length * count for length, count in lengths.items()), kept)
-    trained = int(np.count_nonzero(segments.labelled))
-    return DataSummary(
-        records=0,
-        max_length=limit,
-        tokens=tokens,
-        trained=trained,
-        context=kept - trained,
-        cut=tokens - kept,
-        padding=epoch.training.padding,
-        batches=epoch.training.widths.total(),
-        largest_batch=epoch.training.largest,
-        lengths=histogram(lengths, limit),
-    )
-
-
-def of_documents(
-    segments: Documents, tokenizer: object, ends: Sequence[int], base: Result
-) -> list[Result]:
-    """Judge the segments with no records to match them to. The findings number none."""
-    count = len(segments.lengths)
-    # Full rows that are all labels are cut from a stream, and need not end in an end token.
-    is_full = segments.lengths == segments.lengths.max()
-    is_stream = is_full.mean() > 0.5 and segments.labelled.mean() > 0.9
-    records = Records(
-        flags=np.zeros(count, np.uint16),
-        policy=Policy(),
-        pairs=False,
-        knows_ends=bool(ends) and not is_stream,
-        vocabulary=None,
-    )
-    numbered = replace(segments, records=np.arange(count))
-    RecordFlagger(records, tokenizer, list(ends)).as_trained(numbered)
-    hint = "\nGive --data to have the records named." * bool(segments.labelled.any())
-    return [
-        replace(r, rows=(), message=r.message + hint) if r.rows else r
-        for r in record_findings.of_evidence(records, base, count, "documents")
-    ]
-
-
-def trained_of(
-    segments: Documents, tokenizer: Any, ends: Sequence[int], epoch: SeenRows
-) -> Trained:
-    """Return what is trained, where no records name the segments."""
-    listing = Listing()
-    labels = np.where(segments.labelled, segments.tokens, IGNORE)
-    parts = (np.split(each, segments.stops[:-1]) for each in (segments.tokens, labels))
-    listing.uses = [TrainedOnce(UNNAMED, *each) for each in zip(*parts, strict=True)]
-    return listing.trained(tokenizer, ends, is_complete=epoch.is_complete)
 
 
 class CommandScan:
@@ -97,21 +39,18 @@ class CommandScan:
         self,
         matcher: Matcher,
         epoch: SeenRows,
-        spelling: Spelling,
         endings: Endings,
         given: Sequence[int] = (),
     ) -> None:
         self._epoch = epoch
-        self._spelling = spelling
+        self._tokenizer = matcher.spelling.tokenizer
         self._endings = endings
         self._notes: list[str] = []
         self.segments = epoch.training.joined()
         self.matches = matcher.matches(self.segments)
-        self.fates = fates = Fates(matcher.by_record, self.matches, self.segments, spelling)
-        evaluated = (m for m in matcher.matches(epoch.evaluation.joined()) if m.conversation)
-        self._evaluated = self._flags(
-            [record for m in evaluated if m.conversation for record, _ in m.conversation.owners]
-        )
+        self.fates = fates = Fates(matcher.by_record, self.matches, self.segments, matcher.spelling)
+        evaluated = matcher.matches(epoch.evaluation.joined())
+        self._evaluated = self._flags([r for m in evaluated for r, _ in m.conversation.owners])
         self._dropped = self._skipped(matcher, given)
         self.known = fates.seen | self._dropped | self._evaluated
         """The records whose fate is known."""
@@ -124,9 +63,9 @@ class CommandScan:
         rules = [rule for rule in all_rules() if rule.id != "tokenised-as-whole"]
         self.chats = ByShape(rules, int(self.known.sum()))
 
-    def _flags(self, records: Sequence[int]) -> Array:
+    def _flags(self, records: list[int]) -> Array:
         flags = np.zeros(len(self.fates.sides), bool)
-        flags[list(records)] = True
+        flags[records] = True
         return flags
 
     def _skipped(self, matcher: Matcher, given: Sequence[int]) -> Array:
@@ -136,7 +75,7 @@ class CommandScan:
         if self._epoch.is_complete:
             # Each end of a row may hide one short record, by cutting it in two.
             if fates.is_stream and unseen.sum() <= len(self.segments.lengths):
-                unseen[list(filter(matcher.may_hide, np.flatnonzero(unseen)))] = False
+                unseen[list(filter(matcher.may_hide, np.flatnonzero(unseen).tolist()))] = False
             return np.asarray(unseen)
         # A sampler may leave out any record, so only those with a reason count.
         flags = self._flags([])
@@ -180,16 +119,16 @@ class CommandScan:
         if len(self.fates.repeats) > fillers.total():
             fillers.clear()
         return [
-            match.owner[0]
+            match.record
             for match in self.fates.repeats
-            if match.conversation and self._epoch.is_complete
+            if self._epoch.is_complete
             if match.occurrence >= len(match.conversation.owners) + fillers[match.conversation]
         ]
 
     def _deliveries(self, policy: Policy) -> Deliveries:
         counts = Counter(match.segment for match in self.matches)
         is_apart = policy.cross_documents or self._epoch.training.has_dense_mask
-        joined = [m.owner[0] for m in self.matches if counts[m.segment] > 1 and not is_apart]
+        joined = [m.record for m in self.matches if counts[m.segment] > 1 and not is_apart]
         return Deliveries(
             repeated=self._flags(self._repeated()) if self._epoch.is_complete else None,
             run_together=self._flags(joined),
@@ -204,14 +143,13 @@ class CommandScan:
             if len(side.matches) == 1 and side.conversation.messages[1:]
             if not self.fates.is_stream
         ]
-        tokenizer = self._spelling.tokenizer
         reader = TrainedChats(
-            tokenizer, self._endings, self.segments, matches, are_chats, self._has_answers
+            self._tokenizer, self._endings, self.segments, matches, are_chats, self._has_answers
         )
-        known: dict[Hashable, int] = {}
-        shapes = [known.setdefault(reader.shape_of(match), len(known)) for match in matches]
-        numbers = np.array([match.owner[0] for match in matches], int)
-        self.chats.judge(np.array(shapes, int), numbers, lambda at: [reader.read(matches[at])])
+        numbers = np.array([match.record for match in matches], int)
+        self.chats.judge(
+            map(reader.shape_of, matches), numbers, lambda at: [reader.read(matches[at])]
+        )
         if reader.masking == "prompt":
             self._notes.append("Only the last answer of each conversation is trained on.")
         return reader.has_own_template
@@ -220,21 +158,21 @@ class CommandScan:
         listing = Listing()
         sides = [side for side in self.fates.all_sides() if side.matches]
         matches = [match for side in sides for match in side.in_order]
-        parts = documents_of(matches, self.segments, [])
+        parts = documents_of(matches, self.segments)
         whole = replace(
             parts,
             lengths=np.array([side.kept for side in sides]),
             records=np.array([side.record for side in sides]),
         )
         signs = ["+-"[side.matches[0].owner[1]] for side in sides]
-        listing.add(whole, signs if self._records.pairs else None)
+        listing.add(whole, signs if self._records.pairs else ())
         for use, side in zip(listing.uses, sides, strict=False):
             lost = (side.length - side.kept) * side.is_cut
             use.cut = (lost, 0) if side.loses_start else (0, lost)
         by_name = {use.name: use for use in listing.uses}
-        listing.uses += [by_name[name] for r in self._repeated() if (name := str(r + 1)) in by_name]
+        listing.uses += [by_name[name] for r in self._repeated() if (name := name_of(r)) in by_name]
         return listing.trained(
-            self._spelling.tokenizer,
+            self._tokenizer,
             self._endings.turn,
             is_complete=self._epoch.is_complete,
             tokens=len(whole.tokens),
@@ -243,23 +181,23 @@ class CommandScan:
         )
 
     def summary(self) -> DataSummary:
-        strangers = [match for match in self.matches if not match.conversation]
-        lengths = Counter(match.stop - match.start for match in strangers)
+        strangers = np.delete(self.segments.lengths, [match.segment for match in self.matches])
+        lengths = Counter(strangers.tolist())
         is_counted = self.fates.seen | self._dropped
         lengths.update(s.length for s in self.fates.all_sides() if is_counted[s.record])
-        once = [*strangers, *(m for s in self.fates.all_sides() for m in s.matches)]
-        counted = documents_of(once, self.segments, [])
-        summary = totals_of(self._epoch, counted, lengths, self._records.policy.limit)
-        largest = summary.largest_batch
+        repeats = documents_of(self.fates.repeats, self.segments)
+        kept = len(self.segments.tokens) - len(repeats.tokens)
+        trained = int(self.segments.labelled.sum() - repeats.labelled.sum())
+        totals = self._epoch.training.totals
+        summary = totals.summary(lengths, self._records.policy.limit, kept, trained)
+        largest = totals.largest
         assert largest is not None
-        held = {
-            match.owner[0] + 1
-            for match in self.matches
-            if match.conversation and self.segments.records[match.segment] == largest.number - 1
-        }
+        batches = self.segments.records
+        held = {m.record + 1 for m in self.matches if batches[m.segment] == largest.number - 1}
+        once = (match for side in self.fates.all_sides() for match in side.matches)
         notes = list(self._notes)
-        if strangers:
-            part = share(len(strangers), len(self.matches))
+        if strangers.size:
+            part = share(len(strangers), len(strangers) + len(self.matches))
             notes.append(f"{len(strangers):,} documents ({part}) are no record of --data.")
         if held_out := int((self._evaluated & ~self.fates.seen).sum()):
             notes.append(f"The job holds {held_out:,} records out, to evaluate on.")
@@ -275,30 +213,18 @@ class CommandScan:
     def views(self, record: int, note: str, shown: int) -> Iterator[View]:
         sides = self.fates.sides[record]
         for index, side in enumerate(sides):
-            name = f", {('chosen', 'rejected')[index]}" if sides[1:] else ""
-            title = f"Record {record + 1}{name}{note}"
-            if not side.matches and not self._dropped[record]:
-                why = "is only evaluated" if self._evaluated[record] else "was not seen"
-                yield View(title=f"{title} {why}", spans=())
-                continue
-            tokens, roles = map(np.concatenate, zip(*self._stretches(side), strict=True))
-            yield View(
-                title=title, spans=views.spans_of(self._spelling.tokenizer, tokens, roles, shown)
-            )
+            stretches = []
+            end = note
+            if side.matches or self._dropped[record]:
+                stretches = list(self._stretches(side))
+            else:
+                end += " is only evaluated" if self._evaluated[record] else " was not seen"
+            which = index if sides[1:] else None
+            yield views.of_side(self._tokenizer, record, which, end, stretches, shown)
 
-    def _stretches(self, side: RecordSide) -> Iterator[tuple[Array, Array]]:
+    def _stretches(self, side: RecordSide) -> Iterator[Stretch]:
         """Yield the side's tokens in order with their roles, what was lost at its own place."""
-
-        def kept(start: int, stop: int) -> tuple[Array, Array]:
-            is_trained = self.segments.labelled[start:stop]
-            return self.segments.tokens[start:stop], np.where(
-                is_trained, views.TRAINED, views.CONTEXT
-            )
-
-        def cut(ids: Array) -> tuple[Array, Array]:
-            return ids, np.full(len(ids), views.CUT)
-
-        yield cut(np.zeros(0, int))
+        kept = partial(views.kept, self.segments)
         if not side.matches:
             yield from (cut(ids) for _, ids in side.lost.values())
         for match in side.in_order:

@@ -23,12 +23,10 @@ class SeenRows:
 
     @classmethod
     def of(cls, run: ScaledRun, tokenizer: Any) -> "SeenRows":
-        pad = getattr(tokenizer, "pad_token_id", None)
-        padding = (pad, pad is not None and pad == tokenizer.eos_token_id)
-        epoch = cls(Segments(*padding), Segments(*padding))
+        epoch = cls(Segments(tokenizer), Segments(tokenizer))
         epoch.has_labels = not batches.scores_sequences(run.passes)
         epoch.add(run)
-        epoch.is_complete = bool(run.reading) and all(each["has_ended"] for each in run.loaders)
+        epoch.is_complete = run.has_read_an_epoch
         return epoch
 
     def add(self, run: ScaledRun) -> None:

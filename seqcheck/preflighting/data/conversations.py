@@ -1,7 +1,7 @@
 """Reads the conversations of a dataset that a TRL trainer has prepared."""
 
 import re
-from collections.abc import Hashable, Mapping
+from collections.abc import Hashable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -42,7 +42,8 @@ class Conversations:
         self.reader = ChatReader(scan.tokenizer, template, endings, masking, generates=has_answers)
 
     def judge_all(self) -> None:
-        self.scan.chats.judge(*self._shapes(), self._read)
+        numbers = self.scan.uncut[RECORD][:].to_numpy()
+        self.scan.chats.judge(self._shapes(), numbers, self._read)
 
     def roles(self) -> tuple[dict[str, int], int]:
         """Return the trained tokens of each role, and on how many records they were counted."""
@@ -85,23 +86,17 @@ class Conversations:
             return [([], prompt + answer) for answer in answers]
         return [(prompt, answer) for answer in answers]
 
-    def _shapes(self) -> tuple[Any, Any]:
-        """Return two arrays: the number of each row's shape, and each row's record."""
-        known: dict[Hashable, int] = {}
-        shapes, numbers = np.empty((2, len(self.rows)), np.int32)
+    def _shapes(self) -> Iterator[Hashable]:
         for index, row in enumerate(self.rows):
             if index % 1000 == 0:
                 self.scan.progress("sorting conversations by shape", index, len(self.rows))
             sides = tuple(_shape(*side, self.reader.tags) for side in self._sides(row))
-            shape = (
+            yield (
                 sides,
                 bool(row.get("tools")),
                 bool(row.get("system")),
                 repr(row.get("chat_template_kwargs")),
             )
-            shapes[index] = known.setdefault(shape, len(known))
-            numbers[index] = row[RECORD]
-        return shapes, numbers
 
 
 def _shape(prompt: Any, answer: Any, tags: re.Pattern[str]) -> Hashable:

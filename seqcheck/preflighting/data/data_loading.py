@@ -161,7 +161,7 @@ class DataReader:
             options["cache_dir"] = str(self.inspection.scratch)
         if not at_least("datasets", "4.0.0"):  # 4.0.0 dropped datasets that bring code.
             options["trust_remote_code"] = False
-        self.inspection.progress(f"loading {name}", 0, 0)
+        self.inspection.announce(f"loading {name}")
         with _loading(name, is_local=is_local):
             try:
                 loaded = datasets.load_dataset(path, **options)

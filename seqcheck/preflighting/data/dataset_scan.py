@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from seqcheck.core.data_summary import LargestBatch
+from seqcheck.core.data_summary import DataSummary, LargestBatch
 from seqcheck.core.errors import CannotCheck
 from seqcheck.core.layout import Layout
 from seqcheck.core.observation import Crash
@@ -29,8 +29,9 @@ from seqcheck.preflighting.data.batches import Collated, EpochOfBatches
 from seqcheck.preflighting.data.preparation import Prepared
 from seqcheck.preflighting.data.record_findings import BY_RECORD, about, of_evidence, with_chats
 from seqcheck.preflighting.data.shapes import ByShape
+from seqcheck.preflighting.data.totals import BatchTotals
 from seqcheck.preflighting.documents import COLUMNS, Documents, RecordFlagger, column, of_table
-from seqcheck.preflighting.listing import ALONE, TOGETHER, Listing
+from seqcheck.preflighting.listing import ALONE, TOGETHER, Listing, name_of
 from seqcheck.rules.judge import judge
 from seqcheck.rules.rule import all_rules
 from seqcheck.rules.tally import Fault, Tally
@@ -82,11 +83,10 @@ class DatasetScan:
         self.lengths: Counter[int] = Counter()
         self.longest = np.empty((2, 0), np.int64)
         """Two rows: the lengths of the longest sequences, and their records."""
-        self.kept = self.trained = self.padding = self.batches = 0
+        self.kept = self.trained = self.batches = 0
         self.due, self.found = np.zeros((2, 2), np.int64)
         """The count and the sum of the ids that packing should leave, and of those that it did."""
-        self.widths: Counter[int] = Counter()
-        self.largest: LargestBatch | None = None
+        self.totals = BatchTotals()
         self.tally = Tally()
         self.tally.place = 1  # The number of the batch that is being read.
         self.chats = ByShape(all_rules(), prepared.records)
@@ -104,7 +104,7 @@ class DatasetScan:
             self.uncut = prepared.uncut.select_columns(wanted).with_format("arrow")
             self._read_records()
         if self.only_prompts:
-            self.kept = self.tokens
+            self.kept = sum(self.lengths.elements())
         elif len(self.trainer.train_dataset):
             pad = getattr(self.tokenizer, "pad_token_id", None)
             context = Context(
@@ -130,9 +130,9 @@ class DatasetScan:
                 self._as_trained(packed)
                 self.due += len(packed.tokens), packed.tokens.sum()
 
-    def _sides(self, documents: Documents) -> list[str] | None:
+    def _sides(self, documents: Documents) -> list[str]:
         half = len(documents.records) // 2
-        return ["+"] * half + ["-"] * half if self.pairs else None
+        return ["+"] * half + ["-"] * half if self.pairs else []
 
     def _as_trained(self, documents: Documents) -> None:
         self.flagger.as_trained(documents)
@@ -155,7 +155,7 @@ class DatasetScan:
         sides = self._sides(whole)
         for at in np.flatnonzero(whole.lengths > (self.policy.limit or math.inf)).tolist():
             if whole.records[at] < MOST_RECORDS:
-                name = f"{whole.records[at] + 1}{sides[at] if sides else ''}"
+                name = name_of(whole.records[at], sides[at] if sides else "")
                 self._whole_lengths[name] = int(whole.lengths[at])
         self.flagger.before_truncation(whole)
         self.lengths.update(whole.lengths.tolist())
@@ -204,8 +204,7 @@ class DatasetScan:
     def _flag(self, waiting: list[Documents]) -> None:
         """Flag the documents of many batches at once, since NumPy's cost is mostly by the call."""
         if waiting:
-            parts = zip(*(vars(each).values() for each in waiting), strict=True)
-            joined = Documents(*map(np.concatenate, parts))
+            joined = Documents.joined(waiting)
             if self.prepared.uncut is None:
                 self._measure(joined)
             self._as_trained(joined)
@@ -220,16 +219,14 @@ class DatasetScan:
         grid = batch.grid
         real = int(batch.lengths.sum())
         self.kept += real
-        self.padding += grid.tokens.size - real
         self.trained += int(np.count_nonzero(batch.labelled & batch.real))
-        self.widths[grid.width] += 1
         if not self.by_batch:
             self.found += real, grid.tokens[batch.real].sum()
-        if self.largest is None or grid.tokens.size > self.largest.rows * self.largest.width:
-            records = tuple(sorted(record + 1 for record in self.records_of(batch.indices)))
-            self.largest = LargestBatch(
-                number=self.tally.place, rows=grid.rows, width=grid.width, records=records
-            )
+        records = tuple(sorted(record + 1 for record in self.records_of(batch.indices)))
+        shape = LargestBatch(
+            number=self.tally.place, rows=grid.rows, width=grid.width, records=records
+        )
+        self.totals.add(shape, grid.tokens.size - real)
 
     def _judge(self, batch: Collated) -> None:
         verdicts = self.tally.judge([batch.grid] if batch.grid.tokens.size else [], self.rules)
@@ -250,7 +247,7 @@ class DatasetScan:
         found = []
         for evidence in self._evidence(base.layout):
             by_record = isinstance(evidence, Records | Prompts)
-            cases = self.prepared.records if by_record else self.widths.total()
+            cases = self.prepared.records if by_record else self.totals.widths.total()
             found += of_evidence(evidence, base, cases)
         found += self.tally.results(base, self._of_batches)
         return with_chats(found, self.chats.tally, base)
@@ -261,7 +258,7 @@ class DatasetScan:
             f"{fault.count:,} with this fault."
         )
         if not fault.records:
-            return replace(finding, message=text, cases=self.widths.total())
+            return replace(finding, message=text, cases=self.totals.widths.total())
         return about(
             finding,
             sorted(fault.records),
@@ -279,14 +276,18 @@ class DatasetScan:
             needed = args.generation_batch_size // args.num_generations
             return [Prompts(lengths, needed, args.max_completion_length or 0, self.positions)]
         records = self.flagger.records
-        if not self.widths:
+        if not self.totals.widths:
             return [records]
         packing = (
             (self.due.tolist(), self.found.tolist()) if self.prepared.numbers is None else None
         )
-        totals = EpochTotals(layout=layout, widths=self.widths, packing=packing)
+        totals = EpochTotals(layout=layout, widths=self.totals.widths, packing=packing)
         return [records, samplers_of(self.epoch.loader), totals]
 
-    @property
-    def tokens(self) -> int:
-        return sum(length * count for length, count in self.lengths.items())
+    def summary(self) -> DataSummary:
+        return replace(
+            self.totals.summary(self.lengths, self.policy.limit, self.kept, self.trained),
+            batches=self.batches,
+            roles=self.roles,
+            role_sample=self.role_sample if self.role_sample < self.prepared.records else None,
+        )

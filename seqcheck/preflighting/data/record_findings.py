@@ -2,11 +2,17 @@
 
 from collections.abc import Collection, Sequence
 from dataclasses import replace
+from typing import Any
+
+import numpy as np
 
 from seqcheck.core.explain import share
+from seqcheck.core.policy import Policy
 from seqcheck.core.result import Result
+from seqcheck.preflighting.documents import Documents, RecordFlagger
 from seqcheck.rules.rule import all_rules
 from seqcheck.rules.tally import Fault, Tally, results_of
+from seqcheck.trace.dataset import Records
 
 BY_RECORD = ("has-supervision", "one-terminator")
 """These rules are judged on the records, which says more than judging each batch would."""
@@ -32,6 +38,24 @@ def of_evidence(evidence: object, base: Result, cases: int, noun: str = "records
         return about(finding, records, cases, finding.message, noun) if records else finding
 
     return results_of([evidence], all_rules(), base, cases, describe)
+
+
+def of_documents(
+    segments: Documents, tokenizer: Any, ends: list[int], base: Result
+) -> list[Result]:
+    """Judge the segments with no records to match them to. The findings number none."""
+    count = len(segments.lengths)
+    # Full rows that are all labels are cut from a stream, and need not end in an end token.
+    is_full = segments.lengths == segments.lengths.max()
+    is_stream = is_full.mean() > 0.5 and segments.labelled.mean() > 0.9
+    knows_ends = bool(ends) and not is_stream
+    records = Records(flags=np.zeros(count, np.uint16), policy=Policy(), knows_ends=knows_ends)
+    RecordFlagger(records, tokenizer, ends).as_trained(replace(segments, records=np.arange(count)))
+    hint = "\nGive --data to have the records named." * bool(segments.labelled.any())
+    return [
+        replace(r, rows=(), message=r.message + hint) if r.rows else r
+        for r in of_evidence(records, base, count, "documents")
+    ]
 
 
 def with_chats(found: list[Result], on_chats: Tally, base: Result) -> list[Result]:

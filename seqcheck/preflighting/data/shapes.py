@@ -4,10 +4,10 @@ Reading a conversation takes several renderings, where the trainer takes one. A 
 records of one shape alike. If the few differ in what they break, every record of the shape is read.
 """
 
-from collections.abc import Callable, Sequence
+from array import array
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass, field
-
-import numpy as np
 
 from seqcheck.core.chat import Chat
 from seqcheck.core.observation import Array
@@ -40,19 +40,22 @@ class ByShape:
         self.unread = 0
         """The rows that were judged by others of their shape."""
 
-    def judge(self, shapes: Array, numbers: Array, chats_of: Callable[[int], list[Chat]]) -> None:
-        """The arrays give each row's shape and its record. `chats_of` reads a row."""
-        by_shape = np.argsort(shapes, kind="stable")
-        groups = np.split(by_shape, np.flatnonzero(np.diff(shapes[by_shape])) + 1)
-        for rows in filter(len, groups):
-            sample = np.unique(rows[np.linspace(0, len(rows) - 1, SAMPLE).astype(int)]).tolist()
+    def judge(
+        self, shapes: Iterable[Hashable], numbers: Array, chats_of: Callable[[int], list[Chat]]
+    ) -> None:
+        """`shapes` and `numbers` give each row's shape and its record. `chats_of` reads a row."""
+        groups: dict[Hashable, array[int]] = defaultdict(lambda: array("i"))
+        for row, shape in enumerate(shapes):
+            groups[shape].append(row)
+        for rows in groups.values():
+            sample = sorted({rows[(len(rows) - 1) * at // (SAMPLE - 1)] for at in range(SAMPLE)})
             first, *others = (self._faults(chats_of(row)) for row in sample)
             if all(other == first for other in others):
                 self._note(first, numbers[rows].tolist())
                 self.unread += len(rows) - len(sample)
             else:
                 self.read -= len(sample)
-                for row in rows.tolist():
+                for row in rows:
                     self._note(self._faults(chats_of(row)), [int(numbers[row])])
 
     @property

@@ -1,17 +1,18 @@
 """Records and batches as decoded text, in spans by what is trained on."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, get_args
 
 import numpy as np
 
 from seqcheck.core.data_summary import Role, Span, View
+from seqcheck.core.errors import CannotCheck
 from seqcheck.core.layout import Layout, width_multiple
 from seqcheck.core.observation import Array
 from seqcheck.core.result import Result
 from seqcheck.preflighting.data.batches import Collated
 from seqcheck.preflighting.data.dataset_scan import DatasetScan
-from seqcheck.preflighting.documents import RECORD
+from seqcheck.preflighting.documents import RECORD, Documents
 from seqcheck.reference.cuts import shard_columns
 from seqcheck.report.spans import BRIEF, span_of
 
@@ -21,16 +22,56 @@ WHOLE = 20_000
 """The tokens that are shown at each end of a span, in a view that the user asked for."""
 
 
-def first_of_each(results: list[Result], first: int) -> list[tuple[int, str]]:
-    """Return the records to show unasked, each with the end of its title. They count from 1."""
+Stretch = tuple[Array, Array]
+"""Some tokens, and the role of each."""
+
+
+def require_rows(rows: Iterable[int], records: int) -> None:
+    for row in rows:
+        if not 1 <= row <= records:
+            why = f"They count from 1 to {records:,}." if records else "Give --data."
+            raise CannotCheck(f"There is no record {row}. {why}")
+
+
+def of_records(
+    views_of: Callable[[int, str, int], Iterable[View]],
+    results: list[Result],
+    rows: Sequence[int],
+    *also: int,
+) -> Iterator[View]:
+    """Yield the `rows` that the user asked for, or else `also` and the first of each finding.
+
+    They count from 1. `views_of` takes a record's index, the end of its title, and the number of
+    tokens to show at each end of a span.
+    """
     notes = {result.rows[0]: f" ({result.rule})" for result in results[::-1] if result.rows}
-    return sorted(({first: ""} | notes).items())
+    wanted = [(row, "") for row in rows] or sorted((dict.fromkeys(also, "") | notes).items())
+    for row, note in wanted:
+        yield from views_of(row - 1, note, WHOLE if rows else BRIEF)
 
 
-def of_record(scan: DatasetScan, record: int, note: str = "", shown: int = BRIEF) -> Iterator[View]:
-    """Yield a view of each side of a record, counted from 0. `note` ends the title."""
+def kept(documents: Documents, start: int, stop: int) -> Stretch:
+    return documents.tokens[start:stop], np.where(documents.labelled[start:stop], TRAINED, CONTEXT)
+
+
+def cut(tokens: Array) -> Stretch:
+    return tokens, np.full(len(tokens), CUT)
+
+
+def of_side(
+    tokenizer: Any, record: int, side: int | None, note: str, stretches: list[Stretch], shown: int
+) -> View:
+    """Return the view of a record, or of the chosen (0) or the rejected (1) side of a pair."""
+    name = "" if side is None else (", chosen", ", rejected")[side]
+    tokens, roles = map(np.concatenate, zip(cut(np.zeros(0, int)), *stretches, strict=True))
+    spans = spans_of(tokenizer, tokens, roles, shown)
+    return View(title=f"Record {record + 1}{name}{note}", spans=spans)
+
+
+def of_record(scan: DatasetScan, record: int, note: str, shown: int) -> Iterator[View]:
+    """Yield a view of each side of a record that a trainer has prepared."""
     whole = None
-    kept = None
+    left = None
     is_unpaired = False
     if scan.prepared.uncut is not None:
         # KTO makes two rows of a pair, and its batches do not tell which is which.
@@ -40,24 +81,20 @@ def of_record(scan: DatasetScan, record: int, note: str = "", shown: int = BRIEF
         )
         whole = scan.documents_of(scan.uncut[rows])
     if not scan.by_batch or is_unpaired:
-        kept = whole and whole.packed(scan.policy)
+        left = whole and whole.packed(scan.policy)
     elif own := np.flatnonzero(scan.prepared.numbers == record).tolist():
-        kept = scan.epoch.collate(own[:1]).documents([record])
-    if (whole := whole or kept) is None:
+        left = scan.epoch.collate(own[:1]).documents([record])
+    if (whole := whole or left) is None:
         return
-    for index, tokens in enumerate(np.split(whole.tokens, whole.stops)[:-1]):
-        spans: tuple[Span, ...] = ()
-        if kept is not None:
-            part = slice(kept.starts[index], kept.stops[index])
-            roles = np.where(kept.labelled[part], TRAINED, CONTEXT)
-            spans = spans_of(scan.tokenizer, kept.tokens[part], roles, shown)
-        count = sum(span.tokens for span in spans)
-        keeps_end = scan.policy.truncation_mode == "keep_end"
-        lost = tokens[: max(len(tokens) - count, 0)] if keeps_end else tokens[count:]
-        cut = spans_of(scan.tokenizer, lost, np.full(len(lost), CUT), shown)
-        side = f", {('chosen', 'rejected')[index]}" if scan.pairs or is_unpaired else ""
-        title = f"Record {record + 1}{side}{note}"
-        yield View(title=title, spans=cut + spans if keeps_end else spans + cut)
+    for index, tokens in enumerate(whole.apart()):
+        count = left.lengths[index] if left else 0
+        parts = [kept(left, left.starts[index], left.stops[index])] if left else []
+        if scan.policy.truncation_mode == "keep_end":
+            parts.insert(0, cut(tokens[: max(len(tokens) - count, 0)]))
+        else:
+            parts.append(cut(tokens[count:]))
+        side = index if scan.pairs or is_unpaired else None
+        yield of_side(scan.tokenizer, record, side, note, parts, shown)
 
 
 def batch_index(layout: Layout, number: int, rank: int) -> int:

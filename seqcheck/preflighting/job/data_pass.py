@@ -1,9 +1,9 @@
 """Runs a job's training and evaluation data through its trainer, and finds overlap between them."""
 
 import copy
-from collections import Counter
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -11,7 +11,7 @@ import numpy as np
 from seqcheck.core.chat import Endings
 from seqcheck.core.data_summary import View
 from seqcheck.core.errors import CannotCheck
-from seqcheck.core.observation import Crash
+from seqcheck.core.observation import Array, Crash
 from seqcheck.core.result import Result
 from seqcheck.guarding.tiny_copy import RULE, boundaries_in, isolation
 from seqcheck.guarding.trainer import tokenizer_of
@@ -26,7 +26,7 @@ from seqcheck.preflighting.data.preparation import (
     processes,
 )
 from seqcheck.preflighting.data.record_findings import about, of_evidence
-from seqcheck.preflighting.data.views import of_record
+from seqcheck.preflighting.data.views import of_record, of_records
 from seqcheck.preflighting.job.plan import Plan
 from seqcheck.rules.violation import of_crash, on_users_text
 from seqcheck.trace.chats import after_an_answer, endings_of, stop_ids
@@ -136,7 +136,7 @@ def _on_tiny_copy(result: Result, plan: Plan, scan: DatasetScan) -> Result:
     # A mask of segment numbers is for a model that was patched to read it.
     if not is_sound or plan.model_config is None or "attention_mask" in scan.boundaries:
         return result
-    plan.inspection.progress("packing documents for a tiny copy of the model", 0, 0)
+    plan.inspection.announce("packing documents for a tiny copy of the model")
     found = isolation(plan.model_config, plan.attention, boundaries_in(scan.boundaries))
     packs = [key for key in ("packing", "padding_free") if getattr(scan.trainer.args, key, False)]
     return replace(
@@ -153,8 +153,9 @@ def of_evaluation(plan: Plan, training: DatasetScan) -> tuple[list[Result], list
     results = []
     shown = []
     if plan.splits_at_random:
-        seen = Counter(digest for _, digest in _digests(training))
-        repeated = {digest for digest, count in seen.items() if count > 1}
+        records, digests = _digests(training)
+        values, counts = np.unique(digests, return_counts=True)
+        repeated = records[np.isin(digests, values[counts > 1])]
         results += _overlap(training, repeated, plan.blank, is_drawn=True)
     args = training.trainer.args
     changes = {"per_device_train_batch_size": args.per_device_eval_batch_size}
@@ -163,13 +164,12 @@ def of_evaluation(plan: Plan, training: DatasetScan) -> tuple[list[Result], list
     for name, own in _evaluation_plans(plan):
         found, scan = run(own, changes=changes)
         if scan:
-            digests = {digest for _, digest in _digests(scan)}
-            shared = {digest for _, digest in _digests(training) if digest in digests}
-            if digests:
+            records, digests = _digests(scan)
+            if records.size:
+                shared = records[np.isin(digests, _digests(training)[1])]
                 found += _overlap(scan, shared, plan.blank, is_drawn=False)
-            for row, rule in sorted({r.rows[0]: r.rule for r in found if r.rows}.items()):
-                for view in of_record(scan, row - 1, f" ({rule})"):
-                    shown.append(replace(view, title=f"Evaluation {view.title.lower()}"))
+            for view in of_records(partial(of_record, scan), found, ()):
+                shown.append(replace(view, title=f"Evaluation {view.title.lower()}"))
         results += [replace(result, target=name) for result in found]
     return results, shown
 
@@ -189,20 +189,19 @@ def _evaluation_plans(plan: Plan) -> Iterator[tuple[str, Plan]]:
             plan.inspection.not_checked("the evaluation data, which is a stream")
 
 
-def _digests(scan: DatasetScan) -> Iterator[tuple[int, int]]:
-    """Yield each record with a hash of its tokens before truncation, of both sides of a pair."""
-    if scan.prepared.uncut is None:
-        return
-    for table in scan.uncut.iter(CHUNK):
-        made = scan.documents_of(table)
-        hashes = [hash(ids.tobytes()) for ids in np.split(made.tokens, made.stops[:-1])]
-        if scan.pairs:
-            hashes = [hash(both) for both in zip(hashes, hashes[len(table) :], strict=False)]
-        yield from zip(made.records.tolist(), hashes, strict=False)
+def _digests(scan: DatasetScan) -> Array:
+    """Return two rows: the records, and a hash of each one's tokens before truncation."""
+    found = [np.empty((2, 0), np.int64)]
+    if scan.prepared.uncut is not None:
+        for table in scan.uncut.iter(CHUNK):
+            made = scan.documents_of(table)
+            hashes = [hash(ids.tobytes()) for ids in made.apart()]
+            if scan.pairs:
+                hashes = [hash(both) for both in zip(hashes, hashes[len(table) :], strict=False)]
+            found.append(np.array([made.records[: len(hashes)], hashes]))
+    return np.hstack(found)
 
 
-def _overlap(scan: DatasetScan, digests: set[int], base: Result, *, is_drawn: bool) -> list[Result]:
-    """Return the results about the scan's records that have one of these hashes."""
-    flags = np.zeros(scan.prepared.records, bool)
-    flags[[record for record, digest in _digests(scan) if digest in digests]] = True
+def _overlap(scan: DatasetScan, records: Array, base: Result, *, is_drawn: bool) -> list[Result]:
+    flags = np.isin(np.arange(scan.prepared.records), records)
     return of_evidence(Overlap(flags, is_drawn), base, len(flags))

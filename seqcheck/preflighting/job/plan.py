@@ -93,7 +93,7 @@ def of_files(
         layout, engine = launch.read(config, accelerate)
     loaded, evaluation, splits_at_random = load(config, data)
     kind = config.kinds[0]
-    inspection.progress("loading the tokenizer", 0, 0)
+    inspection.announce("loading the tokenizer")
     whole_config = pretrained.whole_config(config)
     if loaded:
         if {"image", "images"} & set(loaded.dataset.column_names):

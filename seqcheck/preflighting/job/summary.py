@@ -2,8 +2,9 @@
 
 from collections.abc import Iterable
 from dataclasses import replace
+from functools import partial
 
-from seqcheck.core.data_summary import DataSummary, View, histogram
+from seqcheck.core.data_summary import DataSummary, View
 from seqcheck.core.errors import CannotCheck
 from seqcheck.core.result import Result
 from seqcheck.core.user_text import quoted
@@ -11,7 +12,6 @@ from seqcheck.guarding.tiny_copy import NEEDS_KERNELS, RULE
 from seqcheck.preflighting.data import views
 from seqcheck.preflighting.data.dataset_scan import DatasetScan
 from seqcheck.preflighting.data.record_findings import failed_if_most_teach_nothing
-from seqcheck.preflighting.inspection import Inspection
 from seqcheck.preflighting.job import data_pass
 from seqcheck.preflighting.job.job_check import JobCheck
 from seqcheck.preflighting.job.plan import Plan
@@ -27,9 +27,7 @@ def outcome_of(
     records = len(plan.data.dataset if plan.data else plan.trainer.train_dataset)
     if not 0 <= rank < plan.layout.world_size:
         raise CannotCheck(f"There is no rank {rank}. {plan.layout} has {plan.layout.world_size}.")
-    for row in rows:
-        if not 1 <= row <= records:
-            raise CannotCheck(f"There is no record {row}. They count from 1 to {records:,}.")
+    views.require_rows(rows, records)
     wanted = {number: views.batch_index(plan.layout, number, rank) for number in batches}
     results, scan = data_pass.run(plan, show=set(wanted.values()))
     job = JobCheck(session, plan) if inspection.runs else None
@@ -39,16 +37,16 @@ def outcome_of(
             if result.cause == NEEDS_KERNELS:
                 job.use_llama("Its packed batches need GPU kernels.")
     evaluated: list[Result] = []
-    summary = DataSummary(records=records, source=plan.data.name if plan.data else "train_dataset")
+    summary = DataSummary(records=0)
     if scan and not scan.crashed:
-        summary = _with_counts(summary, scan, plan)
+        _note_how_it_was_read(scan, plan)
         if scan.listing.uses:
             inspection.trained.append(scan.what_is_trained())
         evaluated, others = data_pass.of_evaluation(plan, scan)
         shown = (*_views(plan, scan, results, rows, wanted, rank), *others)
-        summary = replace(summary, views=shown)
+        summary = replace(scan.summary(), views=shown)
     # Suggestions build trainers with other settings, whose warnings are not about this job.
-    notes = (*inspection.notes, *(f"TRL warns: {quoted(text)}" for text in inspection.said_by_trl))
+    inspection.notes += [f"TRL warns: {quoted(text)}" for text in inspection.said_by_trl]
     if job and scan:
         answered = {result.rule for result in results if result.is_finding}
         searched = job.run(scan.trainer, scan.batches)
@@ -61,20 +59,12 @@ def outcome_of(
     if any(result.target == "data" for result in inspection.results):
         passed = ("data", "no-crash", "passed")
         results = [r for r in results if (r.target, r.rule, r.status) != passed]
-    inspection.not_checked("GPU kernels, GPU memory and NCCL: everything ran on CPU")
-    unchecked = tuple(dict.fromkeys(inspection.unchecked))
-    summary = replace(summary, suggestions=suggested, notes=notes, unchecked=unchecked)
-    return [*inspection.results, *results, *evaluated], summary
+    source = plan.data.name if plan.data else "train_dataset"
+    summary = replace(summary, records=records, source=source, suggestions=suggested)
+    return [*results, *evaluated], summary
 
 
-def without_a_plan(inspection: Inspection) -> tuple[list[Result], DataSummary]:
-    """Return the outcome of a job that TRL would stop before it has any data."""
-    unchecked = ("the data and the job, until TRL can load the records",)
-    summary = DataSummary(records=0, notes=tuple(inspection.notes), unchecked=unchecked)
-    return inspection.results, summary
-
-
-def _with_counts(summary: DataSummary, scan: DatasetScan, plan: Plan) -> DataSummary:
+def _note_how_it_was_read(scan: DatasetScan, plan: Plan) -> None:
     if scan.policy.cross_documents:
         plan.inspection.notes.append(
             "packing_strategy: wrapped runs the examples together, and cuts them wherever "
@@ -85,26 +75,8 @@ def _with_counts(summary: DataSummary, scan: DatasetScan, plan: Plan) -> DataSum
         plan.inspection.notes.append(
             "test_split_size draws at random, so every record was judged as trained on."
         )
-    if scan.batches and scan.epoch.left_out:
-        plan.inspection.not_checked(
-            f"which {scan.epoch.left_out:,} rows the sampler leaves out of each epoch: all count "
-            "as trained on"
-        )
-    return replace(
-        summary,
-        max_length=scan.policy.limit,
-        # A collator of the user's own may add tokens.
-        tokens=max(scan.tokens, scan.kept),
-        trained=scan.trained,
-        context=scan.kept - scan.trained,
-        cut=max(scan.tokens - scan.kept, 0),
-        padding=scan.padding,
-        batches=scan.batches,
-        largest_batch=scan.largest,
-        lengths=histogram(scan.lengths, scan.policy.limit),
-        roles=scan.roles,
-        role_sample=scan.role_sample if scan.role_sample < summary.records else None,
-    )
+    if scan.batches:
+        plan.inspection.note_left_out(scan.epoch.left_out)
 
 
 def _views(
@@ -116,8 +88,8 @@ def _views(
     rank: int,
 ) -> Iterable[View]:
     """Yield the views that were asked for, or else the first record, and that of each finding."""
-    for row in rows:
-        yield from views.of_record(scan, row - 1, shown=views.WHOLE)
+    if rows or not batches:
+        yield from views.of_records(partial(views.of_record, scan), results, rows, 1)
     for number, index in batches.items():
         if index in scan.shown:
             yield from views.of_batch(scan, scan.shown[index], plan.layout, number, rank)
@@ -126,6 +98,3 @@ def _views(
                 f"batch {number} on rank {rank}: an epoch has only {scan.batches:,} batches "
                 "for all ranks, counted from 1"
             )
-    if not rows and not batches:
-        for row, note in views.first_of_each(results, 1):
-            yield from views.of_record(scan, row - 1, note)

@@ -10,9 +10,9 @@ from statistics import mean
 
 import numpy as np
 
-from seqcheck.core.chat import USUAL_ROLES
+from seqcheck.core.chat import USUAL_ROLES, Piece
 from seqcheck.core.observation import Array
-from seqcheck.preflighting.documents import Documents
+from seqcheck.preflighting.documents import Documents, sums_before
 from seqcheck.preflighting.matching.anchors import WINDOW, Anchors
 from seqcheck.preflighting.matching.messages import (
     Columns,
@@ -36,24 +36,34 @@ _Seen = Counter[tuple[Conversation, int, int]]
 
 @dataclass
 class Match:
-    """One document. Its places count tokens, over all the segments."""
+    """One document that is a record's. Its places count tokens, over all the segments."""
 
     start: int
     stop: int
     segment: int
-    conversation: Conversation | None = None
-    found: Sequence[Found | None] = ()
+    conversation: Conversation
+    found: Sequence[Found | None]
     """For each piece of the conversation, its tokens."""
-    is_whole: bool = False
+    is_whole: bool
     occurrence: int = 0
     """How many earlier documents held the same part of the conversation."""
 
     @property
     def owner(self) -> tuple[int, int]:
         """Its record and side. Records of the same text take their documents in turn."""
-        assert self.conversation is not None
         owners = self.conversation.owners
         return owners[self.occurrence % len(owners)]
+
+    @property
+    def record(self) -> int:
+        return self.owner[0]
+
+    @property
+    def length(self) -> int:
+        return self.stop - self.start
+
+    def pieces(self) -> Iterator[tuple[Piece, Found | None]]:
+        return zip(self.conversation.pieces, self.found, strict=True)
 
 
 class Matcher:
@@ -62,7 +72,7 @@ class Matcher:
     def __init__(
         self, records: Iterable[Record], columns: Columns, spelling: Spelling, ends: Collection[int]
     ) -> None:
-        self._spelling = spelling
+        self.spelling = spelling
         self._ends = list(ends)
         known: dict[str, Conversation] = {}
         self.by_record: list[list[Conversation]] = []
@@ -84,18 +94,17 @@ class Matcher:
         return self._counts[self.by_record[record][0]] <= 2
 
     def matches(self, segments: Documents) -> list[Match]:
-        """Return the documents in order. Each segment is one or more, with or without a record."""
+        """Return the documents in order. Those of a segment fill it, if it has any."""
         stops = segments.stops
-        edges = np.concatenate([[0], stops])
+        edges = sums_before(segments.lengths)
         cuts = np.unique([0, *stops.searchsorted(range(_CHUNK, edges[-1], _CHUNK)), len(stops)])
         seen: _Seen = Counter()
         matches = []
         for first, last in pairwise(cuts.tolist()):
             for match in self._in_chunk(segments, edges[first : last + 1], first, seen):
-                if match.conversation:
-                    key = (match.conversation, *first_byte(match.found))
-                    match.occurrence = seen[key]
-                    seen[key] += 1
+                key = (match.conversation, *first_byte(match.found))
+                match.occurrence = seen[key]
+                seen[key] += 1
                 matches.append(match)
         return matches
 
@@ -108,7 +117,7 @@ class Matcher:
     ) -> Iterator[Match]:
         base = int(edges[0])
         part = slice(base, edges[-1])
-        text = RowText(segments.tokens[part], segments.labelled[part], self._spelling)
+        text = RowText(segments.tokens[part], segments.labelled[part], self.spelling)
         byte_edges = text.token_starts[edges - base]
         hits = self.anchors.hits_in(text.data)
         within = byte_edges.searchsorted(hits.places, "right") - 1
@@ -129,11 +138,10 @@ class Matcher:
                 own.append(Match(start, stop, first + index, placement.conversation, found, whole))
             for one, other in pairwise(own):
                 one.stop = other.start = self._boundary(segments, one, other)
-            yield from own or [Match(start, stop, first + index)]
+            yield from own
 
     def _boundary(self, segments: Documents, one: Match, other: Match) -> int:
         """Return where one document ends, among the template's tokens that lead to the next."""
-        assert one.conversation is not None
         low = max(each.stop for each in one.found if each)
         high = max(min(each.start for each in other.found if each), low)
         trained = np.flatnonzero(segments.labelled[low:high])
@@ -149,7 +157,7 @@ class Matcher:
             edge = low + ends[last] + 1
         else:
             edge = low
-        while edge < high and not self._spelling.of_token(int(segments.tokens[edge])):
+        while edge < high and not self.spelling.of_token(int(segments.tokens[edge])):
             edge += 1
         return int(edge)
 
@@ -267,14 +275,13 @@ def columns_of(records: Sequence[Record], segments: Documents, spelling: Spellin
 
 def trained_by_role(matches: Iterable[Match], segments: Documents) -> dict[str, int]:
     """Count the trained tokens of each role's text, and those that the template adds."""
-    trained = np.concatenate([[0], np.cumsum(segments.labelled)]).data
+    trained = sums_before(segments.labelled).data
     counts: Counter[str] = Counter()
     for match in matches:
-        if match.conversation:
-            counts["template"] += trained[match.stop] - trained[match.start]
-            for piece, found in zip(match.conversation.pieces, match.found, strict=True):
-                own = trained[found.stop] - trained[found.start] if found else 0
-                role = piece.role or "system"  # A tool's definition has none.
-                counts[role if role in (*USUAL_ROLES, "text") else "other"] += own
-                counts["template"] -= own
+        counts["template"] += trained[match.stop] - trained[match.start]
+        for piece, found in match.pieces():
+            own = trained[found.stop] - trained[found.start] if found else 0
+            role = piece.role or "system"  # A tool's definition has none.
+            counts[role if role in (*USUAL_ROLES, "text") else "other"] += own
+            counts["template"] -= own
     return {role: count for role, count in counts.most_common() if count > 0}

@@ -2,10 +2,10 @@
 
 import re
 from collections.abc import Callable
-from functools import cache
 from typing import Any
 
 import numpy as np
+from transformers.convert_slow_tokenizer import bytes_to_unicode
 
 from seqcheck.core.observation import Array
 from seqcheck.trace.chats import special_tokens
@@ -14,14 +14,8 @@ from seqcheck.trace.pieces import tag_pattern
 _WHITESPACE = b" \t\n\r\x0b\x0c"
 _MEDIA = ("<image>", "<video>", "<audio>")
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-F]{2})>")
-
-
-@cache
-def _byte_alphabet() -> dict[str, int]:
-    """Return the byte that each character of a byte-level vocabulary stands for."""
-    shown = [*range(33, 127), *range(161, 173), *range(174, 256)]
-    hidden = [byte for byte in range(256) if byte not in shown]
-    return {chr(b): b for b in shown} | {chr(256 + n): b for n, b in enumerate(hidden)}
+_BYTE_OF = {character: byte for byte, character in bytes_to_unicode().items()}
+"""The byte that each character of a byte-level vocabulary stands for."""
 
 
 class Spelling:
@@ -59,8 +53,7 @@ class Spelling:
             return str(text).encode()
         if byte := _BYTE_TOKEN.fullmatch(name):
             return bytes.fromhex(byte[1])
-        alphabet = _byte_alphabet()
-        return bytes(map(alphabet.__getitem__, name)) if {*name} <= alphabet.keys() else b"\0"
+        return bytes(map(_BYTE_OF.__getitem__, name)) if {*name} <= _BYTE_OF.keys() else b"\0"
 
     def of_tokens(self, tokens: Array) -> tuple[bytes, Array]:
         """Return the tokens' bytes, end to end, and how many each token has."""
