@@ -43,6 +43,7 @@ def fork(run: Callable[[], object]) -> int:
         os.setsid()
         for number in (signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT):
             signal.signal(number, signal.SIG_DFL)
+        _stop_preempting()
         run()
         os._exit(0)
     except BaseException:
@@ -50,6 +51,17 @@ def fork(run: Callable[[], object]) -> int:
         flush_output()
     finally:
         os._exit(1)
+
+
+def _stop_preempting() -> None:
+    """Keep the threads of this process and its descendants from taking a busy core as they wake.
+
+    gloo's reading thread would take the core of a thread that holds the lock it needs, and then
+    spin. With few cores, that more than doubles the time of a collective.
+    """
+    with suppress(AttributeError, OSError):
+        if os.sched_getscheduler(0) == os.SCHED_OTHER:
+            os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
 
 
 def interrupt_on_signals() -> None:

@@ -140,8 +140,10 @@ class World:
             seen[crashed[0]].crash if crashed else fault or checker.deadlock()
         )
         finished = len(seen) == self.size and not checker.unmet()
-        # A crash can break a process group, and an error on a GPU spoils the CUDA context for good.
-        is_fragile = self.distributed or self.launch.hardware.device != "cpu"
+        # Ranks that part ways can break a process group. An error spoils a CUDA context for good.
+        endings = {each.crash and each.crash.message for each in seen.values()}
+        have_parted = self.distributed and (len(endings) > 1 or checker.mismatch())
+        is_fragile = have_parted or self.launch.hardware.device != "cpu"
         if not finished or (crashed and is_fragile):
             self.stop()
         if fault is None:

@@ -7,7 +7,7 @@ the shapes of their witnesses.
 """
 
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
 from math import prod
 
@@ -193,7 +193,7 @@ class Search:
         shown = self._showing(self.trials, found)
         smallest = self._smallest_on_fewer_ranks(found)
         if not (smallest and shown(smallest[0])):
-            smallest = self._smallest(found.witness, shown)
+            smallest = self._smallest(found, shown)
         witness, needed = smallest
         trigger = {name: value for name, value in needed.options.items() if name in self._varied}
         shrunk = Finding(found.rule, witness, shown(witness) or found.violation, trigger)
@@ -214,7 +214,7 @@ class Search:
             case = small.spec.normalise(case)
             return None if small.spec.lacks(case) else there(case)
 
-        return self._smallest(found.witness, shown) if shown(found.witness) else None
+        return self._smallest(found, shown) if shown(found.witness) else None
 
     def _showing(self, trials: Trials, found: Finding) -> Shown:
         """Return a test of whether a case shows the finding, with one finding's budget of runs.
@@ -235,20 +235,37 @@ class Search:
 
         return shown
 
-    def _smallest(self, case: Case, shown: Shown) -> tuple[Case, Case]:
+    def _smallest(self, found: Finding, shown: Shown) -> tuple[Case, Case]:
         """Return the shrunk witness, and that witness without the fixed options it can spare."""
-        # One fault often breaks several rules, and an earlier witness then saves most of the work.
-        earlier = [
-            f.witness
-            for f in self.findings
-            if self.covers(f.witness.options, case.options) and not _falls_short(case, f.witness)
-        ]
-        start = min(filter(shown, [case, *earlier]), key=complexity, default=case)
+        start = next(filter(shown, self._guesses(found)), found.witness)
         witness = needed = shrink(start, shown, self.spec, self.fixed)
         for name in self.fixed:
             if name in self._varied and shown(simpler := self.spec.normalise(needed.without(name))):
                 needed = simpler
         return witness, needed
+
+    def _guesses(self, found: Finding) -> Iterator[Case]:
+        """Yield simpler cases that earlier findings suggest, since each may save most of the work.
+
+        One fault often breaks several rules, or shows under several triggers.
+        """
+        case = found.witness
+        earlier = [f.witness for f in self.findings if not _falls_short(case, f.witness)]
+        within = (each for each in earlier if self.covers(each.options, case.options))
+        yield from sorted((e for e in within if complexity(e) < complexity(case)), key=complexity)
+        suspects = {name for each in self.findings for name in each.witness.options}
+        narrowed = self.spec.normalise(
+            case.without(*case.options.keys() - suspects - {*self.fixed})
+        )
+        like = [f.witness for f in self._with_same_cause(found) if f.witness in earlier]
+        if like and like[-1].kind == case.kind:
+            sizes: Values = {
+                n: v for n, v in like[-1].options.items() if type(v) is int and n in case.options
+            }
+            yield self.spec.normalise(
+                replace(narrowed, examples=like[-1].examples).with_options(sizes)
+            )
+        yield narrowed
 
     def distinct(self) -> list[Finding]:
         """Return the findings, less those that another with no larger a trigger accounts for.

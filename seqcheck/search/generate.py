@@ -143,6 +143,9 @@ class Cases:
         random = self._random
         pairs = self.pairs
         kept = pairs.an_open_one(random)
+        # The pairs that are left by then need rare values, which the greedy pass does not add.
+        if len(self._keys) >= self.count:
+            kept = pairs.with_open_ones(kept, random)
         options = self._options(random)
         free = [o for o in pairs.varied if o.name not in kept and not o.is_rare]
         options = {option.name: options[option.name] for option in free} | kept | self.fixed

@@ -13,6 +13,8 @@ MOST_SIZES = 4
 """A size option with more values than this counts as having two: its default, and any other."""
 MOST_TRIES = 2
 """A pair is given up once this many cases with it were refused, or crashed."""
+MOST_JOINED = 200
+"""The most open pairs that are tried for a place in one case."""
 
 
 class Pairs:
@@ -88,9 +90,13 @@ class Pairs:
 
     def _ways_to_both(self, one: int, other: int) -> Iterator[Values]:
         for first, second in product(self._ways[one], self._ways[other]):
-            agree = all(second.get(name, value) == value for name, value in first.items())
-            if agree and not self.too_costly(first | second):
+            if self._fit(first, second):
                 yield first | second
+
+    def _fit(self, first: Values, second: Values) -> bool:
+        """True if one case can have both sets of values."""
+        agree = all(second.get(name, value) == value for name, value in first.items())
+        return agree and not self.too_costly(first | second)
 
     def too_costly(self, options: Values) -> list[str]:
         """Return the neutral options that are set beside a rare value.
@@ -119,6 +125,13 @@ class Pairs:
         one = random.choice(sorted({first for first, _ in self.open}))
         other = random.choice(sorted(second for first, second in self.open if first == one))
         return random.choice(list(self._ways_to_both(one, other)))
+
+    def with_open_ones(self, settings: Values, random: Random) -> Values:
+        """Return the settings, with those of as many other open pairs as agree with them."""
+        for one, other in random.sample(sorted(self.open), min(len(self.open), MOST_JOINED)):
+            ways = (way for way in self._ways_to_both(one, other) if self._fit(settings, way))
+            settings = {**settings, **next(ways, {})}
+        return settings
 
     def new_pairs(self, options: Values) -> int:
         """Return how many open pairs these options would cover."""

@@ -15,6 +15,9 @@ from seqcheck.core.layout import Layout
 from seqcheck.core.options import Option
 from seqcheck.core.spec import TargetSpec
 
+_FEW_OPTIONS = 5
+"""Of so few options most are needed, so it is quicker to try them singly than in halves."""
+
 
 def complexity(case: Case) -> tuple[int, ...]:
     """Return a key that orders cases from the simplest. Shrinking only ever lowers it.
@@ -45,12 +48,16 @@ def shrink(case: Case, fails: Callable[[Case], object], spec: TargetSpec, fixed:
     ]
 
     def fewer_options(case: Case, names: list[str]) -> Case:
-        """Return the case without these options if it still fails, or else try each half."""
+        """Return the case without these options if it still fails, or else try each part."""
         simpler = spec.normalise(case.without(*names))
         if simpler == case or fails(simpler):
             return simpler
-        if half := len(names) // 2:
+        if len(names) > _FEW_OPTIONS:
+            half = len(names) // 2
             return fewer_options(fewer_options(case, names[half:]), names[:half])
+        if len(names) > 1:
+            for name in reversed(names):
+                case = fewer_options(case, [name])
         return case
 
     def is_better(other: Case) -> object:

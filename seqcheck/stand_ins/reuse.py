@@ -20,6 +20,13 @@ _MAKE_GROUPS = {
     "torch.distributed.device_mesh": "split_group",
 }
 _groups: dict[tuple[str, int], Any] = {}
+_ASKED_AGAIN = {
+    # Accelerate reads a package's metadata each time it asks whether it is installed.
+    "accelerate.utils.imports": "_is_package_available",
+    # To hash a function for the cache of `datasets`, dill disassembles its code each time.
+    "dill.detect": "nestedglobals",
+}
+"""Slow functions whose answers cannot change, and so are remembered from case to case."""
 _frozen_modules: set[str] = set()
 _remembering = cache(cache)
 
@@ -42,10 +49,9 @@ def as_if_first() -> Iterator[None]:
         if state := sys.modules.get("accelerate.state"):
             undo.callback(state.AcceleratorState._reset_state, reset_partial_state=True)
             undo.callback(state.GradientState._reset_state)
-        if imports := sys.modules.get("accelerate.utils.imports"):
-            # Accelerate reads a package's metadata each time it asks whether it is installed.
-            remembering = _remembering(imports._is_package_available)
-            undo.enter_context(patch.object(imports, "_is_package_available", remembering))
+        for name, function in _ASKED_AGAIN.items():
+            if real := getattr(sys.modules.get(name), function, None):
+                undo.enter_context(patch(f"{name}.{function}", _remembering(real)))
         made: Counter[str] = Counter()
         for name, function in _MAKE_GROUPS.items():
             if real := getattr(sys.modules.get(name), function, None):
