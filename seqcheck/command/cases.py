@@ -19,6 +19,9 @@ _LENGTHS = (200, 1100, 60)
 """An undeclared limit is looked for with a record of the first length. The second follows if that
 is not cut, and the third if it is refused."""
 _CHEAP_LIMIT = 128
+_MANY = (1030, 520, 260, 130)
+"""Each is past the usual sizes of a chunk, a buffer or a forgotten limit."""
+_MOST_BATCHES = 100
 
 
 @dataclass(frozen=True)
@@ -103,6 +106,12 @@ class FurtherCases:
         self._settings = settings
         self._first = first
         self._step = max(records_in(step, job) for step in job.steps)
+        batches = sum(len(step.batches) for step in job.steps)
+        cheap = (n for n in _MANY if n * batches <= _MOST_BATCHES * first.row_count)
+        self._many = next(cheap, _MANY[-1])
+        """The most records that a case has. It is what about `_MOST_BATCHES` micro-batches take."""
+        if job.may_stop or not job.source or "records" in settings.given:
+            self._many = 0
         self._has_one_rank = job.job[0].world == 1
         self._random = random.Random(seed)
         self._others = {option.name: option.choices[1] for option in spec.options}
@@ -122,6 +131,9 @@ class FurtherCases:
         if "bos" in self._others:
             yield self._draw(self._step, "bos")
         yield self._draw(self._step + 1)
+        if self._many > self._first.row_count:
+            short = Example(prompt=1, completion=1, copies=self._many)
+            yield self._spec.normalise(replace(self._first, examples=(short,)))
 
     def _long_cases(self, was_run: Callable[[Case], bool]) -> Iterator[Case]:
         """A long record's batch is padded to its length, so it has few others if it may."""

@@ -155,7 +155,11 @@ class CommandSearch:
         skips = [*self._refusals(), *self._notes]
         not_tried = replace(base, status="skipped", cause=NOT_TRIED)
         results += [*later, *(replace(not_tried, message=message) for message in skips)]
-        notes = (f"{sum(search.checked.values())} cases", *_cut(trials.cut))
+        most = max(trial.case.row_count for trial in trials.done.values() if trial.real)
+        notes = (
+            f"{sum(search.checked.values())} cases of up to {most:,} records",
+            *_cut(trials.cut),
+        )
         return [replace(r, readings=(*r.readings, *notes)) if r.readings else r for r in results]
 
     def _as_applied(self, result: Result) -> Result:

@@ -17,6 +17,7 @@ from seqcheck.command.observing import Runs, Seen
 from seqcheck.command.reruns import Way
 from seqcheck.command.run_verdicts import results_of_run
 from seqcheck.core.case import Case
+from seqcheck.core.explain import plural
 from seqcheck.core.policy import Policy
 from seqcheck.core.result import Result, group_by
 from seqcheck.observer.files import FIRST, UNREAD
@@ -31,6 +32,10 @@ from seqcheck.trace.training import Training
 
 _SHRINK_RUNS = 30
 _MOST_PROBED = 1300
+_HANGS = (
+    "With {} it had not ended after {:.0f} s, over twice the time of its first, larger run. "
+    "Ranks that take unequal numbers of batches wait for each other for ever."
+)
 _ALIKE = (
     {"misweighted", "rescaled", "summed", "own weights", "both signs", "other loss"},
     {"unread", "tail lost"},
@@ -133,6 +138,13 @@ class CommandTrials(Trials):
         self._seconds.append(time.monotonic() - began)
         has_hung = seen.ending.cause == "hang"
         self.hangs.note(case, hung=has_hung)
+        # A case with more tokens than the first may merely be slow.
+        is_small = case.size <= self._runs.case.size and LONG not in case.options
+        if has_hung and is_small and not failures.first_error(seen.processes):
+            message = _HANGS.format(plural(case.row_count, "record"), self._seconds[-1])
+            hang = replace(self._base, rule="no-crash", status="failed", cause="hung", cases=1)
+            self.results[case.key] = [replace(hang, message=message)]
+            return replace(self._trial(case), real=False, crash=message, hung=True)
         if refusal := self._refusal(seen):
             return Trial(case, {REFUSAL: [refusal]}, crash=refusal.message, hung=has_hung)
         if case.options.get("bos") and (found := first_of(inner_start(seen.trainings[0]))):

@@ -149,6 +149,10 @@ class RecordUses:
         first = training.first_run
         if training.unseen or (first and first.source and RecordUses(first).held_out):
             return True  # In a shorter run, the held-out records may never be evaluated.
-        # With no fewer steps on fewer records, the command's number of steps is fixed.
-        has_fixed_steps = first and len(training.steps) >= len(first.steps)
+        has_fixed_steps = False
+        if first and first.source and training.source:
+            # Its number of steps is fixed if that does not follow the number of records.
+            more_steps = len(training.steps) - len(first.steps)
+            has_more = len(training.source.rows) > len(first.source.rows)
+            has_fixed_steps = more_steps == 0 if has_more else more_steps >= 0
         return epoch is self.epochs[-1] and bool(training.may_stop or has_fixed_steps)

@@ -226,6 +226,28 @@ def test_a_right_loop_passes_every_case(search, loop, edits, settings, says):
 
 
 @pytest.mark.long
+def test_a_limit_on_records_past_the_first_dataset_is_found(search):
+    report = search("small_lm", "for start in", "rows = rows[:64]\nfor start in")
+    found = finding(report, "dp-partition")
+    assert found.status == "failed"
+    assert found.witness.row_count > 64
+
+
+@pytest.mark.long
+def test_a_fixed_number_of_steps_may_leave_records_of_a_larger_dataset(search):
+    report = search("small_lm", "for start in", "rows = (rows * 56)[:56]\nfor start in")
+    assert "dp-partition" not in rules(report, "failed")
+
+
+@pytest.mark.long
+def test_a_hang_on_fewer_records_fails(search):
+    waits = "while len(rows) == 9:\n    __import__('time').sleep(1)\nfor start in"
+    report = search("small_lm", "for start in", waits, max_examples=8)
+    assert finding(report, "no-crash").status == "failed"
+    assert report.exit_code == 1
+
+
+@pytest.mark.long
 def test_what_a_command_refuses_is_named(search):
     picky = ("for start in", "assert len(rows) % 2 == 0\nfor start in")
     short = (
