@@ -1,10 +1,10 @@
 """Why a rule could be applied to an observed job only in part. Each gives a sentence, or ""."""
 
 from seqcheck.command.gradient_reruns import MOST_QUIET_STEPS
+from seqcheck.core.explain import listed
 from seqcheck.rules import documents_probed
 from seqcheck.rules.records_of_a_job import unread
 from seqcheck.trace.combination import OVERFLOWED
-from seqcheck.trace.replicas import listed
 from seqcheck.trace.training import ObservedStep, Training
 
 UNTRACED = "It needs the generated records: put {model} and {data} in the command."
@@ -23,7 +23,7 @@ def obstacle_in(training: Training) -> str:
 def of_ranks(training: Training) -> str:
     if not training.unseen:
         return ""
-    ranks = listed(list(map(str, training.unseen)))
+    ranks = listed(training.unseen)
     who = f"Ranks {ranks} were" if len(training.unseen) > 1 else f"Rank {ranks} was"
     return f"{who} not seen. For other machines, set TMPDIR to a folder that all of them share."
 
@@ -67,7 +67,7 @@ def of_weights(training: Training) -> str:
 
 def of_updates(training: Training, *, only_grave: bool = False) -> str:
     """With `only_grave`, leave out steps that overflowed, or whose passes are known to add up."""
-    facts = training.windows.replicas.facts.values()
+    facts = training.replicas.facts.values()
     sizes = [each["largest_gradient"] for each in facts if "largest_gradient" in each]
     if max(sizes, default=1) < _NO_GRADIENT:
         return (

@@ -258,7 +258,7 @@ def _parameters(training: Training, window: Window | None) -> list[Group]:
     """Return each parameter that is stepped, as its copies and shards on all ranks."""
     if not window:
         return []
-    replicas = training.windows.replicas
+    replicas = training.replicas
     groups: dict[tuple[int, str], Group] = defaultdict(list)
     for rank, calls in window.calls.items():
         for name in dict.fromkeys(name for call in calls for name, _ in call["recorded"]):

@@ -39,9 +39,9 @@ def wrap(line: str, width: int, hang: int = 2) -> list[str]:
     return textwrap.wrap(line, width, subsequent_indent=indent, break_on_hyphens=False)
 
 
-def listed(names: Iterable[str], most: int = 8) -> str:
+def listed(names: Iterable[object], most: int = 8) -> str:
     """Return the distinct names with commas between them, and a count of those past `most`."""
-    distinct = list(dict.fromkeys(names))
+    distinct = list(dict.fromkeys(map(str, names)))
     more = f" and {len(distinct) - most:,} more" if len(distinct) > most else ""
     return ", ".join(distinct[:most]) + more
 
@@ -100,7 +100,7 @@ def explain(result: Result, also: Sequence[Result] = (), width: int = sys.maxsiz
         fewer = f", on {result.witness.layout}" if is_moved else ""
         lines.append(f"Smallest input: {describe(result.witness)}{fewer}.")
     if result.rows:
-        lines.append(f"Records: {records(result.rows)}.")
+        lines.append(f"Records: {listed(result.rows, 20)}.")
     if result.cell:
         lines.append(f"In cell {result.cell}{_with(result)}.")
     lines += _also(result, also)
@@ -148,12 +148,6 @@ def _also_by(swept: str, others: Sequence[Result]) -> list[str]:
 def share(part: int, whole: int) -> str:
     """Return a part of a whole as a percentage. A tiny part is not rounded to zero."""
     return "under 0.1%" if 0 < part < whole / 1000 else f"{part / max(whole, 1):.1%}"
-
-
-def records(rows: Sequence[int], most: int = 20) -> str:
-    """Return record numbers with commas between them, and a count of those past `most`."""
-    more = f", and {len(rows) - most:,} more" if len(rows) > most else ""
-    return ", ".join(map(str, rows[:most])) + more
 
 
 def grouped(results: Iterable[Result]) -> list[list[Result]]:

@@ -85,6 +85,11 @@ class TrainedRecord:
     def count(self, *roles: str) -> int:
         return sum(each.tokens for each in self.stretches if each.role in roles)
 
+    @property
+    def is_negative(self) -> bool:
+        """Some of its labels are made less likely, as a rejected answer's are."""
+        return any(each.weight.startswith("-") for each in self.stretches)
+
     @cached_property
     def kept(self) -> int:
         return self.count(CONTEXT, MASKED_END, *LABELS)

@@ -169,14 +169,14 @@ def prompt_is_prefix(chat: Chat) -> Violations:
             yield in_chat(chat, place, "other prompt", message)
 
 
-@prompt_is_prefix.also(when=lambda chat: any(turn.prompt_error for turn in chat.turns))
+@prompt_is_prefix.also(can_pass=False)
 def _inference_can_ask(chat: Chat) -> Violations:
-    turn = next(turn for turn in chat.turns if turn.prompt_error)
-    message = (
-        f"Inference cannot ask for message {turn.message + 1}. Given the messages before it, the "
-        f"template stops with {excerpt(turn.prompt_error, 200)}."
-    )
-    yield in_chat(chat, None, "prompt refused", message, warning=True)
+    if turn := first_of(turn for turn in chat.turns if turn.prompt_error):
+        message = (
+            f"Inference cannot ask for message {turn.message + 1}. Given the messages before it, "
+            f"the template stops with {excerpt(turn.prompt_error, 200)}."
+        )
+        yield in_chat(chat, None, "prompt refused", message, warning=True)
 
 
 def _opens_the_turn(chat: Chat, given: int, turn: Turn) -> Violations:

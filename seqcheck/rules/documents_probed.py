@@ -30,6 +30,11 @@ def _judged(each: MicroBatch) -> Array:
     return np.asarray(each.live & (each.documents >= 0))
 
 
+def _moves(each: MicroBatch, probe: Probe) -> Array:
+    """Return the judged cells that the probe moved by more than rounding does."""
+    return np.asarray(_judged(each) & (probe.moved.ravel() > _tolerance(each)))
+
+
 def is_repeatable(each: MicroBatch) -> bool:
     """Whether a run with nothing disturbed gave what the real pass gave."""
     control = each.seen.probes[0].moved.ravel()
@@ -81,11 +86,10 @@ def _sees_other_records(each: MicroBatch) -> bool:
     if not isinstance(each.batch, TracedBatch) or not each.batch.policy.cross_documents:
         return False
     records = sequences_in(each.batch)
-    for probe in each.seen.probes[1:]:
-        is_apart = _judged(each) & ~np.isin(records, records[probe.cells.ravel()])
-        if (is_apart & (probe.moved.ravel() > _tolerance(each))).any():
-            return True
-    return False
+    return any(
+        not np.isin(records[_moves(each, probe)], records[probe.cells.ravel()]).all()
+        for probe in each.seen.probes[1:]
+    )
 
 
 def has_no_attention(batches: list[MicroBatch]) -> bool:
@@ -107,8 +111,7 @@ def _sees_nothing_else(each: MicroBatch) -> Violations:
     documents = each.documents
     found = []
     for probe in each.seen.probes[1:]:
-        is_apart = _judged(each) & (_since_disturbed(documents, probe) < 0)
-        moves = is_apart & (probe.moved.ravel() > _tolerance(each))
+        moves = _moves(each, probe) & (_since_disturbed(documents, probe) < 0)
         # A cell whose own document is disturbed later on may see that, or another document.
         is_ahead = np.isin(documents, documents[probe.cells.ravel()])
         found += [(False, probe, cell) for cell in first(moves & ~is_ahead)]
@@ -139,13 +142,13 @@ def _sees_nothing_else(each: MicroBatch) -> Violations:
 def _stretches(each: MicroBatch) -> Array:
     """Return, for each cell, a number that it shares only with cells that it is sure to see."""
     batch = each.batch
-    starts = np.diff(each.documents, prepend=-1) != 0
+    starts = each.starts
     if batch.policy.cross_documents:  # Documents may then see each other, and need not.
         starts[1:] |= batch.tokens[:-1] == EOS
-    for grid in (each.seen.pieces, each.seen.positions):
-        if grid is not None and (grid is each.seen.pieces or batch.policy.cross_documents):
-            step = np.diff(grid.ravel(), prepend=0)
-            starts |= step != 0 if grid is each.seen.pieces else step < 0
+        if each.seen.positions is not None:
+            starts |= np.diff(each.seen.positions.ravel(), prepend=0) < 0
+    if each.seen.pieces is not None:
+        starts |= np.diff(each.seen.pieces.ravel(), prepend=0) != 0
     return np.where(each.documents < 0, -1, np.cumsum(starts))
 
 
@@ -186,7 +189,7 @@ def _unmarked_starts(training: Training) -> list[Array]:
         return []
     tokens = np.concatenate([each.batch.tokens for each in batches])
     documents = np.concatenate([each.documents for each in batches])
-    opens = np.concatenate([np.diff(each.documents, prepend=-1) != 0 for each in batches])
+    opens = np.concatenate([each.starts for each in batches])
     opens &= documents >= 0
     closes = (np.roll(opens, -1) | (np.roll(documents, -1) < 0)) & (documents >= 0)
     for edges, offset in ((opens, 0), (closes, 1)):
@@ -205,12 +208,11 @@ def _seeming_documents_are_apart(training: Training) -> Violations:
     for each, starts in zip(batches, _unmarked_starts(training), strict=True):
         if not is_repeatable(each):
             continue
-        groups = np.cumsum(starts | (np.diff(each.documents, prepend=-1) != 0))
+        groups = np.cumsum(starts | each.starts)
         for probe in each.seen.probes[1:]:
             is_apart = _since_disturbed(groups, probe) < 0
             is_after = _since_disturbed(each.documents, probe) > 0
-            moves = probe.moved.ravel() > _tolerance(each)
-            for cell in first(_judged(each) & is_apart & is_after & moves):
+            for cell in first(_moves(each, probe) & is_apart & is_after):
                 message = (
                     "The rows seem to hold several documents, marked by a token that starts or "
                     f"ends each, and these see each other: as at {each.batch.name(cell)} in step "

@@ -6,6 +6,7 @@ from math import isclose
 
 import numpy as np
 
+from seqcheck.core.explain import listed
 from seqcheck.core.loss import Loss, due_weights
 from seqcheck.core.observation import Array
 from seqcheck.core.result import Line
@@ -22,7 +23,6 @@ from seqcheck.rules.rollout_rows import (
 )
 from seqcheck.rules.rule import rule
 from seqcheck.rules.violation import Bound, Violation, Violations, at, first
-from seqcheck.trace.replicas import Copy, listed
 from seqcheck.trace.table import lines
 from seqcheck.trace.training import (
     MicroBatch,
@@ -170,10 +170,43 @@ def weighed_steps(training: Training) -> list[ObservedStep]:
     return [step for step in training.steps if step.combination.factors and not step.doubt]
 
 
-@gradient_matches.also(when=lambda job: weighed_steps(job) or any(_broken_updates(job)))
+@gradient_matches.also(can_pass=False)
+def _each_step_is_applied(training: Training) -> Violations:
+    """Report the faults in applying a step. They are faults under any loss."""
+    for step in training.steps:
+        fault = step.combination.fault
+        number = step.number
+        count = len(step.batches)
+        last = "micro-batch has" if count == 1 else f"{count} micro-batches have"
+        unequal = training.replicas.copies_of(step.combination.unequal)
+        messages = {
+            "never applied": f"The last {last} a backward pass, and no optimizer step follows. "
+            f"So {len(step.label_weights)} targets are never trained on.",
+            "not finite": f"In step {number}, the optimizer is given a gradient with NaN or inf.",
+            "not synchronised": f"In step {number}, the ranks apply different gradients to "
+            f"{listed((copy.name for copy in unequal), 4)}, so their models drift apart.",
+            "not cleared": f"The gradient of step {number - 1} is applied again in step {number}. "
+            "It was not cleared between them.",
+        }
+        if idle := step.combination.idle:
+            where = training.replicas.where(idle)
+            message = f"In step {number}, no optimizer steps{where}, though the other ranks' do."
+            yield Violation(fault, message)
+        elif fault and (fault != "never applied" or step.label_weights.size):
+            yield Violation(fault, messages[fault])
+        elif dropped := _dropped(step):
+            message = (
+                f"In step {number}, the gradient of {len(dropped)} of {count} micro-batches never "
+                "reaches the optimizer. It was cleared or overwritten before the step."
+            )
+            known = not step.doubt and not training.unknown_loss
+            shown = _by_batch(step, _due(step, training.policy.loss)) if known else ()
+            yield Violation("dropped", message, shown, size=len(dropped))
+
+
+@gradient_matches.also(when=weighed_steps)
 def _labels_weigh_their_share(training: Training) -> Violations:
     """Report steps whose labels weigh unevenly, or else those that are rescaled as a whole."""
-    yield from _broken_updates(training)
     loss = training.policy.loss
     steps = weighed_steps(training)
     uneven = [step for step in steps if _is_uneven(step, loss)]
@@ -189,8 +222,7 @@ def is_rescaled(training: Training, step: ObservedStep) -> bool:
     """True if a step's labels weigh less than is due, as they would after clipping."""
     if training.unknown_loss or step.doubt:
         return False
-    ratios = step.label_weights / _due(step, training.policy.loss)
-    return bool(np.nanmedian(ratios) < 1 - step.tolerance.gradient)
+    return bool(np.nanmedian(_ratios(step, training.policy.loss)) < 1 - step.tolerance.gradient)
 
 
 def _due(step: ObservedStep, loss: Loss) -> Array:
@@ -203,6 +235,11 @@ def _due(step: ObservedStep, loss: Loss) -> Array:
     return np.repeat(due_weights(examples, loss), [count for _, _, count in examples])
 
 
+def _ratios(step: ObservedStep, loss: Loss) -> Array:
+    """Return each label's weight as a multiple of the weight that it should have."""
+    return np.asarray(step.label_weights / _due(step, loss))
+
+
 def _out_of_proportion(step: ObservedStep, ratios: Array, errors: Array) -> Array:
     """Return whether each label's ratio of found to due weight differs from the others'."""
     usual = np.nanmedian(ratios)
@@ -211,12 +248,12 @@ def _out_of_proportion(step: ObservedStep, ratios: Array, errors: Array) -> Arra
 
 def _is_uneven(step: ObservedStep, loss: Loss) -> bool:
     errors = np.concatenate([each.seen.errors.ravel()[each.live] for each in step.batches])
-    return any(_out_of_proportion(step, step.label_weights / _due(step, loss), errors))
+    return any(_out_of_proportion(step, _ratios(step, loss), errors))
 
 
 def _worst(step: ObservedStep, loss: Loss) -> float:
     """Return the largest factor by which a weight is off, which is negative for a wrong sign."""
-    ratios = step.label_weights / _due(step, loss)
+    ratios = _ratios(step, loss)
     ratios = ratios[np.isfinite(ratios) & (ratios != 0)]
     if (ratios < 0).any():
         return float(ratios.min())
@@ -278,46 +315,11 @@ def _dropped(step: ObservedStep) -> list[MicroBatch]:
     return [b for b in step.batches if b.live.any() and is_dropped(b.seen, step.window)]
 
 
-def _broken_updates(training: Training) -> Violations:
-    """Yield the faults in applying a step. They are faults under any loss."""
-    for step in training.steps:
-        fault = step.combination.fault
-        number = step.number
-        count = len(step.batches)
-        last = "micro-batch has" if count == 1 else f"{count} micro-batches have"
-        copies = training.windows.replicas.copies
-        unequal = [copy.name for key in step.combination.unequal for copy in copies[key]]
-        messages = {
-            "never applied": f"The last {last} a backward pass, and no optimizer step follows. "
-            f"So {sum(each.live.sum() for each in step.batches)} targets are never trained on.",
-            "not finite": f"In step {number}, the optimizer is given a gradient with NaN or inf.",
-            "not synchronised": f"In step {number}, the ranks apply different gradients to "
-            f"{listed(unequal or [''])}, so their models "
-            "drift apart.",
-            "not cleared": f"The gradient of step {number - 1} is applied again in step {number}. "
-            "It was not cleared between them.",
-        }
-        if idle := step.combination.idle:
-            where = training.windows.replicas.where([Copy(rank, "") for rank in idle])
-            message = f"In step {number}, no optimizer steps{where}, though the other ranks' do."
-            yield Violation(fault, message)
-        elif fault and (fault != "never applied" or any(b.live.any() for b in step.batches)):
-            yield Violation(fault, messages[fault])
-        elif dropped := _dropped(step):
-            message = (
-                f"In step {number}, the gradient of {len(dropped)} of {count} micro-batches never "
-                "reaches the optimizer. It was cleared or overwritten before the step."
-            )
-            known = not step.doubt and not training.unknown_loss
-            shown = _by_batch(step, _due(step, training.policy.loss)) if known else ()
-            yield Violation("dropped", message, shown, size=len(dropped))
-
-
 def _rescaled(training: Training, steps: list[ObservedStep]) -> Violations:
     if not steps:
         return
     loss = training.policy.loss
-    scales = np.array([np.nanmedian(s.label_weights / _due(s, loss)) for s in steps])
+    scales = np.array([np.nanmedian(_ratios(s, loss)) for s in steps])
     weights = np.array([np.nanmedian(step.label_weights) for step in steps])
     tolerance = max(step.tolerance.gradient for step in steps)
     alike = np.ptp(weights) <= 2 * tolerance * weights.min()

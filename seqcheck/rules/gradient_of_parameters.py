@@ -4,18 +4,15 @@ from collections import defaultdict
 
 import numpy as np
 
+from seqcheck.core.explain import listed
 from seqcheck.rules.gradient_matches import gradient_matches
-from seqcheck.rules.violation import Violation, Violations
-from seqcheck.trace.replicas import Copy, listed
+from seqcheck.rules.violation import Violation, Violations, first_of
+from seqcheck.trace.replicas import Copy
 from seqcheck.trace.table import Columns, lines
-from seqcheck.trace.training import Slope, Training
+from seqcheck.trace.training import Training
 
 _LONGEST_WARM_UP = 2
 """A schedule may hold the learning rate at 0 for this many steps."""
-
-
-def _named(training: Training, copies: list[Copy]) -> str:
-    return listed([copy.name for copy in copies]) + training.windows.replicas.where(copies)
 
 
 def _times(factors: list[float]) -> str:
@@ -25,22 +22,23 @@ def _times(factors: list[float]) -> str:
     return " to ".join(f"{round(each, 3 if abs(each - 1) < 0.02 else 2) + 0:.4g}" for each in shown)
 
 
-@gradient_matches.also(when=lambda job: any(step.combination.rescaled for step in job.steps))
+@gradient_matches.also(can_pass=False)
 def _parameters_are_scaled_alike(training: Training) -> Violations:
     """Report parameters whose gradient is rescaled between the backward pass and the step."""
     for step in training.steps:
         if rescaled := step.combination.rescaled:
-            copies = [copy for key in rescaled for copy in training.windows.replicas.copies[key]]
+            copies = training.replicas.copies_of(rescaled)
             factors = list(rescaled.values())
             message = (
                 f"In step {step.number}, the optimizer is given {_times(factors)} times the "
-                f"gradient of {_named(training, copies)}, against that of the other parameters. "
-                "It changes after the backward pass, as when it is reduced over the wrong ranks."
+                f"gradient of {training.replicas.named(copies)}, against that of the other "
+                "parameters. It changes after the backward pass, as when it is reduced over the "
+                "wrong ranks."
             )
             yield Violation("parameters rescaled", message, size=float(np.median(factors)))
 
 
-@gradient_matches.also(when=lambda job: any(step.combination.clipping for step in job.steps))
+@gradient_matches.also(can_pass=False)
 def _ranks_clip_by_one_norm(training: Training) -> Violations:
     for step in training.steps:
         if factors := step.combination.clipping:
@@ -52,10 +50,6 @@ def _ranks_clip_by_one_norm(training: Training) -> Violations:
             yield Violation("clipped apart", message, table)
 
 
-def _factor(slope: Slope) -> float:
-    return slope.promised / slope.found if slope.found else np.inf
-
-
 @gradient_matches.also(when=lambda job: not all(slope.is_right for slope in job.slopes))
 def _loss_falls_as_the_gradient_promises(training: Training) -> Violations:
     """Report the smallest groups of parameters whose gradient was found not to be the loss's."""
@@ -65,8 +59,8 @@ def _loss_falls_as_the_gradient_promises(training: Training) -> Violations:
     # A wrong gradient spreads back through the model, so the last of them are nearest its cause.
     wrong.reverse()
     copies = [copy for slope in wrong for copy in slope.copies]
-    factors = [_factor(slope) for slope in wrong]
-    which = ("" if fewest == 1 else "some of ") + _named(training, copies)
+    factors = [slope.promised / slope.found if slope.found else np.inf for slope in wrong]
+    which = ("" if fewest == 1 else "some of ") + training.replicas.named(copies)
     how = f"{_times(factors)} times" if np.isfinite(factors).all() else "no multiple of"
     message = (
         f"The gradient that the optimizer is given for {which} is not that of the loss. It is "
@@ -74,7 +68,7 @@ def _loss_falls_as_the_gradient_promises(training: Training) -> Violations:
     )
     shown = sorted(wrong, key=lambda slope: -abs(slope.error))[:3]
     table: Columns = {
-        "moved": [listed([copy.name for copy in slope.copies], 1) for slope in shown],
+        "moved": [listed((copy.name for copy in slope.copies), 1) for slope in shown],
         "in step": [slope.step for slope in shown],
         "promised": [f"{slope.promised:.3g}" for slope in shown],
         "loss changed": [f"{slope.found:.3g}" for slope in shown],
@@ -85,7 +79,7 @@ def _loss_falls_as_the_gradient_promises(training: Training) -> Violations:
 
 def _without_gradient(training: Training) -> list[Copy]:
     """Return what is called and stepped, in a model that trains, and never given a gradient."""
-    replicas = training.windows.replicas
+    replicas = training.replicas
     reached = {copy: facts for copy, facts in replicas.facts.items() if "largest_gradient" in facts}
     is_weighed = sum(step.label_weights.any() for step in training.steps) > _LONGEST_WARM_UP
     if is_weighed and not any(facts["largest_gradient"] for facts in reached.values()):
@@ -101,7 +95,7 @@ def _without_gradient(training: Training) -> list[Copy]:
 
 def _unmoved(training: Training) -> dict[str, list[Copy]]:
     """Return, by the reason, the parameters that had a gradient before a step and never moved."""
-    replicas = training.windows.replicas
+    replicas = training.replicas
     history = training.windows.history
     found: dict[str, list[Copy]] = defaultdict(list)
     for copies in replicas.copies.values():
@@ -121,24 +115,26 @@ def _unmoved(training: Training) -> dict[str, list[Copy]]:
     return found
 
 
-@gradient_matches.also(when=lambda job: _unmoved(job) or _without_gradient(job))
+@gradient_matches.also(can_pass=False)
 def _every_parameter_trains(training: Training) -> Violations:
     if copies := _without_gradient(training):
         message = (
-            f"No gradient but zero ever reaches {_named(training, copies)}, which the model uses "
-            "and an optimizer holds. If that is meant, set requires_grad to False."
+            f"No gradient but zero ever reaches {training.replicas.named(copies)}, which the "
+            "model uses and an optimizer holds. If that is meant, set requires_grad to False."
         )
         yield Violation("no gradient", message, size=len(copies))
     for reason, copies in _unmoved(training).items():
-        message = f"These weights get a gradient, and never move: {_named(training, copies)}."
+        message = (
+            f"These weights get a gradient, and never move: {training.replicas.named(copies)}."
+        )
         yield Violation("never moves", f"{message} {reason}", size=len(copies))
 
 
-@gradient_matches.also(when=lambda job: any(each.seen.dropout_is_off for each in job.batches))
+@gradient_matches.also(can_pass=False)
 def _model_is_in_training_mode(training: Training) -> Violations:
-    step = next(each.step for each in training.batches if each.seen.dropout_is_off)
-    message = (
-        f"From step {step} on, the model trains in eval mode, so its dropout is off. "
-        "Call train() on it, as after an evaluation."
-    )
-    yield Violation("eval mode", message, warning=True)
+    if step := first_of(each.step for each in training.batches if each.seen.dropout_is_off):
+        message = (
+            f"From step {step} on, the model trains in eval mode, so its dropout is off. "
+            "Call train() on it, as after an evaluation."
+        )
+        yield Violation("eval mode", message, warning=True)

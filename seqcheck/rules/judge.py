@@ -44,5 +44,9 @@ def applied(
         for piece in pieces:
             for check in rule.checks:
                 if isinstance(piece, check.evidence) and check.when(piece):
-                    found = check.function(piece)
-                    yield rule.id, [replace(v, warning=True) if rule.warning else v for v in found]
+                    found = [
+                        replace(violation, warning=True) if rule.warning else violation
+                        for violation in check.function(piece)
+                    ]
+                    if found or check.can_pass:
+                        yield rule.id, found

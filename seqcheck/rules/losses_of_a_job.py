@@ -18,28 +18,20 @@ _ALIKE = 1e-3
 """Two weights that differ by a smaller share come of one margin."""
 
 
-def _undeclared(training: Training) -> Violation | None:
-    if training.policy.loss == "any":
-        return None
+@gradient_matches.also(when=lambda job: job.policy.loss != "any", can_pass=False)
+def _odd_loss_is_declared(training: Training) -> Violations:
     doubts = [each.seen.doubt for each in training.batches]
+    odd = "The loss is no mean cross-entropy:"
     declare = "If it is meant, declare it: --set loss=any."
     if training.unknown_loss == OWN_WEIGHTS:
-        message = f"{OWN_WEIGHTS}. A softmax that is taken twice looks the same. {declare}"
-        return Violation("own weights", message)
-    if training.unknown_loss == BOTH_SIGNS:
-        message = f"{BOTH_SIGNS}. {declare} For pairs, give --set format=preference."
-        return Violation("both signs", message)
-    if 2 * sum(doubt.startswith(NO_CROSS_ENTROPY) for doubt in doubts) > len(doubts):
-        message = f"{max(doubts)}. {declare} For distillation, give the command {{teacher}}."
-        return Violation("other loss", message)
-    return None
-
-
-@gradient_matches.also(when=_undeclared)
-def _odd_loss_is_declared(training: Training) -> Violations:
-    found = _undeclared(training)
-    assert found is not None
-    yield Violation(found.cause, f"The loss is no mean cross-entropy: {found.message}")
+        message = f"{odd} {OWN_WEIGHTS}. A softmax that is taken twice looks the same. {declare}"
+        yield Violation("own weights", message)
+    elif training.unknown_loss == BOTH_SIGNS:
+        message = f"{odd} {BOTH_SIGNS}. {declare} For pairs, give --set format=preference."
+        yield Violation("both signs", message)
+    elif 2 * sum(doubt.startswith(NO_CROSS_ENTROPY) for doubt in doubts) > len(doubts):
+        message = f"{odd} {max(doubts)}. {declare} For distillation, give the command {{teacher}}."
+        yield Violation("other loss", message)
 
 
 class _Answer(NamedTuple):
@@ -128,7 +120,7 @@ def _pull(training: Training) -> dict[tuple[int, ...], tuple[float, int]]:
     The student and the teacher fix that gradient, but for the weight that the loss gives it.
     """
     step = training.steps[0]
-    targets = sum(int(each.live.sum()) for each in step.batches)
+    targets = len(step.label_weights)
     if not step.combination.knows_scale:
         return {}
     found = {}

@@ -21,13 +21,13 @@ def paired(old: Sequence[TrainedRecord], new: Sequence[TrainedRecord]) -> Pairin
     """Pair by name. Pair unnamed documents by their tokens, a part of those, or their step."""
     pairing = Pairing([], list(old), list(new))
     if any(record.name != UNNAMED for record in (*old[:1], *new[:1])):
-        return _by(pairing, lambda record: record.name, lambda *_: True)
-    pairing = _by(pairing, _all_but_weights, lambda *_: True)
-    pairing = _by(pairing, lambda record: record.body, lambda *_: True)
+        return _by(pairing, lambda record: record.name)
+    pairing = _by(pairing, _all_but_weights)
+    pairing = _by(pairing, lambda record: record.body)
     pairing = _by_marks(pairing)
     # That holds only if the order is the same, which the pairs so far must then show.
     if all(one.steps == other.steps for one, other in pairing.pairs):
-        pairing = _by(pairing, lambda record: record.steps, lambda a, b: len(a) == len(b))
+        pairing = _by(pairing, lambda record: record.steps, only_as_many=True)
     return pairing
 
 
@@ -41,7 +41,7 @@ def _by_marks(pairing: Pairing) -> Pairing:
     for at, record in enumerate(pairing.gone):
         telling = (holders[mark] for mark in set(record.marks) if len(holders[mark]) <= _RARE)
         for other, shared in Counter(other for own in telling for _, other in own).items():
-            alike = _is_negative(record) == _is_negative(pairing.added[other])
+            alike = record.is_negative == pairing.added[other].is_negative
             links.append((alike, shared, record.steps == pairing.added[other].steps, at, other))
     gone = dict(enumerate(pairing.gone))
     added = dict(enumerate(pairing.added))
@@ -51,10 +51,6 @@ def _by_marks(pairing: Pairing) -> Pairing:
     return Pairing(pairing.pairs, list(gone.values()), list(added.values()))
 
 
-def _is_negative(record: TrainedRecord) -> bool:
-    return any(each.weight.startswith("-") for each in record.stretches)
-
-
 def _all_but_weights(record: TrainedRecord) -> Hashable:
     return record.key, *(each[:2] for each in record.stretches)
 
@@ -62,16 +58,20 @@ def _all_but_weights(record: TrainedRecord) -> Hashable:
 def _by(
     pairing: Pairing,
     key: Callable[[TrainedRecord], Hashable],
-    fits: Callable[[list[TrainedRecord], list[TrainedRecord]], bool],
+    only_as_many: bool = False,
 ) -> Pairing:
-    """Pair the records that are left and share a key, where their two groups fit."""
+    """Pair the records that are left and share a key.
+
+    With `only_as_many`, both runs must have the same number of records with that key.
+    """
     old = group_by(_in_order(pairing.gone), key)
     new = group_by(_in_order(pairing.added), key)
     result = Pairing(pairing.pairs, [], [])
     for shared in old | new:
         ours = old[shared]
         theirs = new[shared]
-        count = min(len(ours), len(theirs)) if shared and fits(ours, theirs) else 0
+        fits = len(ours) == len(theirs) or not only_as_many
+        count = min(len(ours), len(theirs)) if shared and fits else 0
         result.pairs.extend(zip(ours[:count], theirs[:count], strict=True))
         result.gone.extend(ours[count:])
         result.added.extend(theirs[count:])
@@ -80,4 +80,4 @@ def _by(
 
 def _in_order(records: Iterable[TrainedRecord]) -> list[TrainedRecord]:
     """The two sides of a pair may be equal once they are cut, but for the sign of their weights."""
-    return sorted(records, key=lambda record: (record.steps, _is_negative(record)))
+    return sorted(records, key=lambda record: (record.steps, record.is_negative))

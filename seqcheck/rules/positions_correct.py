@@ -6,9 +6,8 @@ from seqcheck.core.fields import POSITIONS
 from seqcheck.core.observation import Array
 from seqcheck.core.spec import Observes
 from seqcheck.rules.rule import rule
-from seqcheck.rules.violation import Violations, at, first, first_of, in_shards
+from seqcheck.rules.violation import Violations, at, first, in_shards
 from seqcheck.trace.run import Run
-from seqcheck.trace.shards import surplus
 from seqcheck.trace.traced import TracedBatch
 from seqcheck.trace.untraced import UntracedBatch
 
@@ -61,8 +60,7 @@ def _kept_in_shards(run: Run) -> Violations:
         tokens = sharded.tokens
         positions = sharded.joined(lambda shard: shard.positions)
         cells = whole.cells[np.isin(whole.tokens[whole.cells], tokens)]
-        moved = surplus((whole.tokens[cells], due[cells]), (tokens, positions))
-        if (cell := first_of(cells[moved])) is not None:
+        if (cell := sharded.first_lost(cells, due, positions)) is not None:
             message = f"{whole.name(cell)} is not at position {due[cell]} in any shard."
             if any(shard.fields.positions is None for shard in sharded.shards):
                 message += " The shards have no position_ids, so each counts from 0."

@@ -56,9 +56,7 @@ def _same_cells(sharded: ShardedBatch) -> Violations:
         due, found = (np.count_nonzero(ids == token) for ids in (whole.tokens, held))
         return violation.measuring("count", due, found, token=token)
 
-    real = whole.cells
-    lost = surplus((whole.tokens[real], rows[real]), (held, held_rows))
-    if (cell := first_of(real[lost])) is not None:
+    if (cell := sharded.first_lost(whole.cells, rows, held_rows)) is not None:
         token = whole.tokens[cell]
         moved = whole.source.origin(token) >= 0 and token in held
         fate = "is in another row" if moved else "is in no shard"
@@ -66,7 +64,7 @@ def _same_cells(sharded: ShardedBatch) -> Violations:
         return
     traced = np.flatnonzero(whole.source.origin(held) >= 0)
     if (token := first_of(held[traced[surplus((held[traced],), (whole.tokens,))]])) is not None:
-        cell = np.argmax(whole.tokens == token)
+        cell = int(np.argmax(whole.tokens == token))
         cause = "repeated" if token in whole.tokens else "foreign"
         fate = "is held more than once" if cause == "repeated" else "comes from another batch"
         yield counted(in_shards(sharded, cell, cause, f"{name_of(token)} {fate}."), token)
@@ -83,8 +81,7 @@ def _same_cells(sharded: ShardedBatch) -> Violations:
     for name, values in whole.fields.others.items():
         if all(name in shard.fields.others for shard in shards):
             carried = np.concatenate([shard.fields.others[name].ravel() for shard in shards])
-            lost = surplus((whole.tokens[real], values.ravel()[real]), (held, carried))
-            if (cell := first_of(real[lost])) is not None:
+            if (cell := sharded.first_lost(whole.cells, values.ravel(), carried)) is not None:
                 message = f"In the shards, {whole.name(cell)} has another token's {name}."
                 yield in_shards(sharded, cell, f"{name} moved", message)
 
@@ -94,11 +91,9 @@ def _same_targets(sharded: ShardedBatch) -> Violations:
     name_of = whole.source.name_of
     held = sharded.tokens
     predicts = sharded.joined(lambda shard: shard.fields.targets)
-    live = np.flatnonzero(whole.live)
-    held_live = np.flatnonzero(predicts != IGNORE)
-    before = (whole.tokens[live], whole.predicts[live])
-    after = (held[held_live], predicts[held_live])
-    if (cell := first_of(live[surplus(before, after)])) is not None:
+    if (
+        cell := sharded.first_lost(np.flatnonzero(whole.live), whole.predicts, predicts)
+    ) is not None:
         message = (
             f"{whole.name(cell)} should predict {name_of(whole.predicts[cell])}, and does so in "
             "no shard."
@@ -111,12 +106,14 @@ def _same_targets(sharded: ShardedBatch) -> Violations:
         violation = in_shards(sharded, cell, "target lost", message, show="predicts")
         yield violation.measuring("target", whole.predicts[cell], IGNORE)
         return
-    if (index := first_of(held_live[surplus(after, before)])) is not None:
+    for index in first(
+        surplus((held, predicts), (whole.tokens, whole.predicts)) & (predicts != IGNORE)
+    ):
         message = (
             f"In a shard {name_of(held[index])} predicts {name_of(predicts[index])}, and in the "
             "batch it does not."
         )
-        cell = np.argmax(whole.tokens == held[index])
+        cell = int(np.argmax(whole.tokens == held[index]))
         violation = in_shards(sharded, cell, "target added", message, show="predicts")
         yield violation.measuring("target", IGNORE, predicts[index])
 
@@ -171,6 +168,16 @@ def _in_rank_order(run: Run) -> Violations:
                 yield in_shards(sharded, cells[index], "misplaced", message)
 
 
+def _owners(offsets: Array, ranks: int, parts: int) -> Array:
+    """Return the CP rank of each column, where each document is cut into `parts` equal chunks.
+
+    With twice as many chunks as ranks, the later half is dealt in reverse, which is the zigzag.
+    """
+    sizes = np.repeat(np.diff(offsets) // parts, parts)
+    chunks = np.repeat(np.arange(len(sizes)) % parts, sizes)
+    return np.asarray(np.minimum(chunks, 2 * ranks - 1 - chunks))
+
+
 def _in_place(sharded: ShardedBatch, index: int, cut: str, sp: int) -> Violations:
     """Check that one shard holds the cells that the cut gives it."""
     whole = sharded.whole
@@ -215,10 +222,7 @@ def _in_place(sharded: ShardedBatch, index: int, cut: str, sp: int) -> Violation
         return
     columns = np.arange(width)
     if cp > 1:
-        lengths = np.diff(offsets)
-        chunk = (columns - np.repeat(offsets[:-1], lengths)) * parts // np.repeat(lengths, lengths)
-        owner = chunk if cut == "contiguous" else np.minimum(chunk, parts - 1 - chunk)
-        columns = columns[owner == index // sp]
+        columns = columns[_owners(offsets, cp, parts) == index // sp]
     columns = columns.reshape(sp, -1)[index % sp]
     cells = np.arange(rows)[:, None] * width + columns
     if shard.tokens.shape != cells.shape:
@@ -310,11 +314,11 @@ def _padded_documents_are_cut_in_place(run: Run) -> Violations:
             yield Violation("boundaries", message)
             continue
         offset = np.arange(told[-1]) - np.repeat(told[:-1], lengths)
-        chunk = offset * parts // np.repeat(lengths, lengths)
+        owners = _owners(told, len(sharded.shards), parts)
         is_loaded = offset < np.repeat(np.diff(loaded), lengths)
         cells = np.where(is_loaded, offset + np.repeat(loaded[:-1], lengths), -1)
         for index, shard in enumerate(sharded.shards):
-            due = cells[np.minimum(chunk, parts - 1 - chunk) == index]
+            due = cells[owners == index]
             held = np.resize(shard.tokens, len(due))
             if (cell := first_of(due[(due >= 0) & (whole.tokens[due] != held)])) is not None:
                 message = (

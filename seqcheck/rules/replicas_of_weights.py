@@ -1,14 +1,15 @@
 """More of `replicas-agree`: ranks that hold one parameter, or compute one loss, hold it alike."""
 
+from seqcheck.core.explain import listed
 from seqcheck.rules.ranks_agreement import replicas_agree
 from seqcheck.rules.violation import Violation, Violations
-from seqcheck.trace.replicas import Copy, listed
+from seqcheck.trace.replicas import Copy
 from seqcheck.trace.training import Training
 
 
 def _pairs(pairs: list[tuple[Copy, Copy]]) -> str:
     one, other = pairs[0]
-    names = listed([copy.name for pair in pairs for copy in pair])
+    names = listed((copy.name for pair in pairs for copy in pair), 4)
     return f"Ranks {one.rank} and {other.rank} hold different values of {names}"
 
 
@@ -29,7 +30,7 @@ def _copies_start_and_stay_equal(training: Training) -> Violations:
     has_experts = any(each.seen.communicates for each in training.batches)
     drifts = [drift for drift in windows.history.drifts.values() if not drift.is_at_the_end]
     unequal = [(drift.one, drift.other) for drift in drifts if not drift.step]
-    unequal += [] if has_experts else windows.replicas.unequal_peers()
+    unequal += [] if has_experts else training.replicas.unequal_peers()
     if unequal:
         message = f"{_pairs(unequal)} from the start. Seed them alike, or broadcast one's."
         yield Violation("unequal start", message)
@@ -41,7 +42,7 @@ def _copies_start_and_stay_equal(training: Training) -> Violations:
         yield Violation("unequal start", message)
     # `gradient-matches` reports those that drift because their gradients differ.
     explained = {key for step in training.steps for key in step.combination.unequal}
-    drifts = [d for d in drifts if d.step and windows.replicas.identities[d.one] not in explained]
+    drifts = [d for d in drifts if d.step and training.replicas.identities[d.one] not in explained]
     if drifts:
         step = min(drift.step for drift in drifts)
         pairs = [(drift.one, drift.other) for drift in drifts]

@@ -30,6 +30,8 @@ class Check:
     evidence: type
     when: Condition
     """Whether a piece of evidence puts the rule to the test. Only then does it count as a case."""
+    can_pass: bool
+    """If false, finding nothing does not show that the rule holds, and counts as no case."""
 
 
 @dataclass
@@ -71,14 +73,16 @@ class Rule:
     def summary(self) -> str:
         return " ".join(self.text.split("\n\n")[0].split())
 
-    def also(self, *, when: Condition = always) -> Callable[[Function], Function]:
+    def also(
+        self, *, when: Condition = always, can_pass: bool = True
+    ) -> Callable[[Function], Function]:
         """Add a check: of another way in which the rule can break, or on other evidence."""
 
         def add(function: Function) -> Function:
             (parameter,) = signature(function, eval_str=True).parameters.values()
             if parameter.annotation is parameter.empty:
                 raise TypeError(f"Annotate {function.__name__} with its evidence: `batch: Batch`.")
-            self.checks.append(Check(function, parameter.annotation, when))
+            self.checks.append(Check(function, parameter.annotation, when, can_pass))
             return function
 
         return add

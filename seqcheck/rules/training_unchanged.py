@@ -99,16 +99,12 @@ def _of_steps(both: BeforeAndAfter, pairing: Pairing) -> Violations:
         yield Violation("order", "Some records come in other steps.")
 
 
-def _has_both_signs(trained: Trained) -> bool:
-    return any(s.weight.startswith("-") for r in trained.parsed_records for s in r.stretches)
-
-
 def _of_gradient(both: BeforeAndAfter, is_alike: bool) -> Violations:
     """A summed loss gives a gradient that follows its labels, which is no change of its own."""
     steps = zip(both.old.parsed_steps, both.new.parsed_steps, strict=False)
     known = [(a, b, b.gradient / a.gradient) for a, b in steps if a.gradient and b.gradient]
     tolerance = weight_tolerance(both.old, both.new)
-    has_signs = _has_both_signs(both.old)
+    has_signs = any(record.is_negative for record in both.old.parsed_records)
     ratios = [
         ratio
         for a, b, ratio in known

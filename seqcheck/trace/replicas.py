@@ -1,9 +1,10 @@
 """Which parameters on different ranks are copies of one, and what became of each in training."""
 
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import NamedTuple
 
+from seqcheck.core.explain import listed
 from seqcheck.trace.events import Event, Job
 from seqcheck.trace.stages import Place
 
@@ -67,30 +68,29 @@ class Replicas:
                 if self.facts[first]["start"] != facts["start"]:
                     yield first, copy
 
-    def where(self, copies: list[Copy]) -> str:
-        """Return the stages and ranks of some copies as a phrase, or nothing for a single rank."""
+    def copies_of(self, identities: Iterable[Identity]) -> list[Copy]:
+        return [copy for identity in identities for copy in self.copies[identity]]
+
+    def named(self, copies: list[Copy]) -> str:
+        """Return the names of some copies, and where they are, as a phrase."""
+        return listed((copy.name for copy in copies), 4) + self.where(copy.rank for copy in copies)
+
+    def where(self, ranks: Iterable[int]) -> str:
+        """Return some ranks and their stages as a phrase, or nothing in a job of one rank."""
         if len(self.places) == 1:
             return ""
-        ranks = sorted({copy.rank for copy in copies})
-        stages = sorted({self.places[rank].stage for rank in ranks})
+        stages = {rank: self.places[rank].stage for rank in ranks}
         has_stages = any(place.stage for place in self.places.values())
-        of_stages = f" ({_numbered('stage', stages)})" if has_stages else ""
-        return f" on {_numbered('rank', ranks)}{of_stages}"
+        of_stages = f" ({_numbered('stage', {*stages.values()})})" if has_stages else ""
+        return f" on {_numbered('rank', {*stages})}{of_stages}"
 
 
 def _is_told_by_value(facts: Event) -> bool:
     return facts.get("start") is not None and not facts["is_constant"]
 
 
-def _numbered(noun: str, numbers: list[int]) -> str:
-    return f"{noun}{'s' * (len(numbers) > 1)} {listed(list(map(str, numbers)))}"
-
-
-def listed(names: list[str], most: int = 4) -> str:
-    """Return names as a phrase, such as `a, b and 3 more`."""
-    names = list(dict.fromkeys(names))
-    *rest, last = names if len(names) <= most + 1 else [*names[:most], f"{len(names) - most} more"]
-    return f"{', '.join(rest)} and {last}" if rest else last
+def _numbered(noun: str, numbers: set[int]) -> str:
+    return f"{noun}{'s' * (len(numbers) > 1)} {listed(sorted(numbers))}"
 
 
 class Drift(NamedTuple):

@@ -51,6 +51,14 @@ class ShardedBatch:
     def tokens(self) -> Array:
         return self.joined(lambda shard: shard.tokens)
 
+    def first_lost(self, cells: Array, values: Array, held: Array) -> int | None:
+        """Return the first of these cells whose token no shard holds with the same value.
+
+        `values` has an entry for each cell of the batch, and `held` one for each of the shards'.
+        """
+        lost = surplus((self.whole.tokens[cells], values[cells]), (self.tokens, held))
+        return next(iter(cells[lost]), None)
+
 
 @dataclass(frozen=True)
 class Unmatched:

@@ -24,7 +24,7 @@ from seqcheck.trace.vocabulary import (
     markup_names,
 )
 
-_SIGNS = {"chosen": "+", "rejected": "-", "": ""}
+SIGNS = {"chosen": "+", "rejected": "-", "": ""}
 _GRIDS = ((1, 1), (1, 2), (2, 1), (2, 3))
 
 
@@ -275,7 +275,7 @@ class Source:
         if self.special[origin]:
             return self.name_of(int(self.tokens[origin]))
         sequence = self.sequence_at(origin)
-        sign = "" if self.shared[origin] else _SIGNS[sequence.side]
+        sign = "" if self.shared[origin] else SIGNS[sequence.side]
         return f"{example_name(sequence.example)}{origin - sequence.start}{sign}"
 
     def name_of(self, token: int) -> str:

@@ -13,7 +13,7 @@ from seqcheck.core import trained as form
 from seqcheck.core.observation import Array
 from seqcheck.core.trained import Stretch, Trained, TrainedRecord, TrainedStep
 from seqcheck.trace.batch import Batch
-from seqcheck.trace.source import Source
+from seqcheck.trace.source import SIGNS, Source
 from seqcheck.trace.traced import TracedBatch
 from seqcheck.trace.training import MicroBatch, ObservedStep, Training
 from seqcheck.trace.vocabulary import EOS, IGNORE, example_name
@@ -25,7 +25,6 @@ _EDGE = 8
 _SHOWN = 60
 _LONGEST_SHOWN = 400
 """The words of so many records are kept, of the smallest that have no more tokens than this."""
-_SIDES = {"chosen": "+", "rejected": "-", "": ""}
 
 
 @dataclass
@@ -194,7 +193,7 @@ def _joined(
 ) -> Iterator[TrainedOnce]:
     """Yield a sequence's first use, made of all its parts, and then each later one's first part."""
     sequence = source.sequences[number]
-    name = example_name(sequence.example) + _SIDES[sequence.side]
+    name = example_name(sequence.example) + SIGNS[sequence.side]
     firsts: dict[int, tuple[int, int, TrainedOnce]] = {}
     for part in parts:
         firsts.setdefault(part[0], part)

@@ -64,6 +64,11 @@ class MicroBatch:
             starts = np.isin(np.arange(batch.tokens.size), firsts)
         return np.where(batch.padding, -1, np.cumsum(starts) - 1)
 
+    @property
+    def starts(self) -> Array:
+        """Whether each cell is the first of a document, or of some padding that follows one."""
+        return np.asarray(np.diff(self.documents, prepend=-1) != 0)
+
     @cached_property
     def examples(self) -> list[int]:
         """The generated records that it holds, each as often as it does."""
@@ -229,6 +234,7 @@ class Training:
         self.whole = whole
         self.unseen = sorted(set(range(job[0].world)) - {process.rank for process in job})
         self.windows = Windows(job)
+        self.replicas = self.windows.replicas
         self.slopes: list[Slope] = []
         """The outcomes of reruns in which the weights were moved."""
         self.rerun_steps = 0
@@ -288,7 +294,7 @@ class Training:
 
     def _with_layout(self, steps: list[list[Pass]], *, consecutive_ids: bool) -> list[list[Pass]]:
         """Work the layout out, and return the passes with their sequence shards joined."""
-        places = self.windows.replicas.places
+        places = self.replicas.places
         pp, tp = (1 + max(axis) for axis in zip(*places.values(), strict=True))
         firsts = [rank for rank, place in places.items() if not any(place)]
         steps, cut = joined_rows(steps, firsts, consecutive_ids)

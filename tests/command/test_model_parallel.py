@@ -181,5 +181,5 @@ def test_a_wrong_gradient_is_named_with_its_factor_and_no_other(check):
     edit = ("self.router(x).softmax", "(3 * (z := self.router(x.detach())) - 2 * z.detach() ")
     edit = (edit[0], edit[1] + "+ F.linear(x - x.detach(), self.router.weight.detach())).softmax")
     message = finding(check(HAND, 2, "ep=1", *edit), GRADIENT).message
-    assert "for blocks.1.experts.router.weight and blocks.0.experts.router.weight on" in message
+    assert "for blocks.1.experts.router.weight, blocks.0.experts.router.weight on" in message
     assert "is 3 times" in message
