@@ -46,6 +46,8 @@ class Steps:
         self._by_hand: tuple[dict[str, int], Gradients] | None = None
         """Until an optimizer is seen: the weights and gradients after the last backward pass."""
         self._has_optimizer = False
+        self._largest_moved = 0.0
+        """In half precision, the size of a weight from which steps are rounded away."""
 
     def attach(self) -> None:
         self._handles = [
@@ -180,6 +182,7 @@ class Steps:
                 self._begin_step()
                 self._facts["checksums"] = self.parameters.checksums()
         self._stepped.update(rates)
+        self._note_rounding(optimizer)
         self._facts["has_state"] = self._facts.get("has_state") or any(optimizer.state.values())
         self._gradients.update(self._read(list(rates)))
         # A fused optimizer takes fp16's loss scale out by itself.
@@ -193,6 +196,24 @@ class Steps:
                 self._facts["rates"].update(dict.fromkeys(names, rate))
             if each.tensor.grad is not None and not torch.is_tensor(each.unclipping):
                 self._facts["norms"][each.number] = float(_norm(each.tensor.grad))
+
+    def _note_rounding(self, optimizer: Any) -> None:
+        """Emit the peak rate at which torch's own optimizer steps weights in half precision.
+
+        Another library's may keep master weights in its state, or round at random.
+        """
+        if not type(optimizer).__module__.startswith("torch.optim"):
+            return
+        for group in optimizer.param_groups:
+            rate = float(max(group.get("initial_lr", 0.0), group.get("lr") or 0.0))
+            dtypes = {each.dtype for each in group["params"] if each.grad is not None}
+            for dtype in dtypes & {torch.bfloat16, torch.float16}:
+                # A step of about the rate is then under half the gap between two numbers.
+                largest = 4 * rate / torch.finfo(dtype).eps
+                if largest > self._largest_moved:
+                    self._largest_moved = largest
+                    facts = {"dtype": str(dtype)[6:], "rate": rate, "largest": largest}
+                    self.emit({"event": "rounding", **facts})
 
     def _begin_step(self) -> None:
         self.taken += 1

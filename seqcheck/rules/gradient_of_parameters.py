@@ -13,6 +13,8 @@ from seqcheck.trace.training import Training
 
 _LONGEST_WARM_UP = 2
 """A schedule may hold the learning rate at 0 for this many steps."""
+_USUAL_WEIGHT = 0.03
+"""Many weights of a pretrained language model are larger than this."""
 
 
 def _times(factors: list[float]) -> str:
@@ -128,6 +130,18 @@ def _every_parameter_trains(training: Training) -> Violations:
             f"These weights get a gradient, and never move: {training.replicas.named(copies)}."
         )
         yield Violation("never moves", f"{message} {reason}", size=len(copies))
+
+
+@gradient_matches.also(can_pass=False)
+def _steps_outlast_rounding(training: Training) -> Violations:
+    peaks = training.job[0].all("rounding")
+    if peaks and (peak := peaks[-1])["largest"] < _USUAL_WEIGHT:
+        message = (
+            f"The optimizer steps weights in {peak['dtype']}, with no float32 copy. At a learning "
+            f"rate of {peak['rate']:.2g}, every step of a weight over about {peak['largest']:.1g} "
+            "is rounded away. Keep the weights in float32, under mixed precision."
+        )
+        yield Violation("rounded away", message, warning=True)
 
 
 @gradient_matches.also(can_pass=False)

@@ -219,6 +219,17 @@ def test_a_declared_window_passes(check):
 
 
 @pytest.mark.long
+@pytest.mark.parametrize(
+    ("dtype", "rate", "causes"),
+    [("bfloat16", 2e-5, ["rounded away"]), ("bfloat16", 1e-3, []), ("float32", 2e-5, [])],
+)
+def test_steps_that_half_precision_rounds_away_warn(check, dtype, rate, causes):
+    report = check("Model()\n", f"Model().to(torch.{dtype})\n", "lr=1e-3", f"lr={rate}")
+    assert [result.cause for result in report.results if result.is_finding] == causes
+    assert not report.failures
+
+
+@pytest.mark.long
 def test_training_in_eval_mode_warns_if_there_is_dropout(check):
     assert not [
         r for r in check("model = Model()", "model = Model().eval()").results if r.is_finding
