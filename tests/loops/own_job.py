@@ -8,7 +8,7 @@ from torch.nn.utils.rnn import pad_sequence
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 tokenizer = AutoTokenizer.from_pretrained(sys.argv[1])
-model = AutoModelForCausalLM.from_pretrained(sys.argv[1]).cuda().train()
+model = AutoModelForCausalLM.from_pretrained(sys.argv[1]).float().cuda().train()
 with open(sys.argv[2]) as file:
     records = [json.loads(line) for line in file]
 
