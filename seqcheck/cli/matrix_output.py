@@ -62,7 +62,7 @@ class CellProgress:
         self._whole = Activity("", total=cells)
         self._running: dict[str, Activity] = {}
 
-    def step(self, cell: str, doing: str, done: int, total: int) -> None:
+    def step(self, cell: str, doing: str, done: int = 0, total: int = 0) -> None:
         before = self._running.get(cell, Activity(""))
         self._running[cell] = replace(before, text=f"  {cell}: {doing}", done=done, total=total)
 

@@ -31,7 +31,6 @@ from seqcheck.cli.common import (
     repeatable,
     target_option,
 )
-from seqcheck.command import runner
 from seqcheck.command.verdicts import SPLIT
 from seqcheck.core import files, known_findings
 from seqcheck.core.errors import CannotCheck, SetupFailed, Unsupported
@@ -46,8 +45,9 @@ from seqcheck.report.console import echo, note
 from seqcheck.report.overview import Overview
 from seqcheck.report.replays import numbered
 from seqcheck.search import demands
-from seqcheck.search.replay import jobs_for, replay_each
+from seqcheck.search.replay import jobs_for
 from seqcheck.stand_ins.device import REHEARSAL
+from seqcheck.upgrades.rerunning import Rerunner
 
 
 def replayable(
@@ -75,32 +75,21 @@ def replayable(
         raise CannotCheck(
             f"{name} has no failed or warned result with a witness, so there is nothing to replay."
         )
+    chosen = {}
     for word in only:
-        if not any(word in (str(n), result.rule) for n, result in findings.items()):
+        matching = {n: r for n, r in findings.items() if word in (str(n), r.rule)}
+        if not matching:
             listed = ", ".join(f"{n} ({result.rule})" for n, result in findings.items())
             raise CannotCheck(f"{name} has no finding {word!r}. It has: {listed}.")
-    return {n: r for n, r in findings.items() if not only or {str(n), r.rule} & {*only}}
+        chosen |= matching
+    return dict(sorted(chosen.items())) or findings
 
 
-def allowed_for(
-    command: Sequence[str] | None,
-    paths: Sequence[str],
-    hosts: Sequence[str],
-    device: str,
-    gpus: int | None,
-) -> dict[str, Any]:
-    """Return what a command may write, reach and run on, as arguments of `runner.run`."""
-    if (paths or hosts or gpus) and not command:
-        raise CannotCheck(
-            "--allow-write, --allow-host and --gpus are for a command. Give --command."
-        )
-    return {"allow_write": paths, "allow_host": hosts, **runner.device_options(device, gpus)}
-
-
-def device_of(report: Report, given: str) -> str:
-    """Return the device on which a command's findings run again. What was rehearsed is so again."""
-    was_rehearsed = any(result.device == REHEARSAL for result in report.results)
-    return REHEARSAL if was_rehearsed and given == "cpu" else given
+def rerunner_for(report: Report, device: str = "cpu", **options: Any) -> Rerunner:
+    """Return what runs a report's findings again. A command that was rehearsed is so again."""
+    if device == "cpu" and any(result.device == REHEARSAL for result in report.results):
+        device = REHEARSAL
+    return Rerunner(seed=report.seed, device=device, **options)
 
 
 @click.command()
@@ -126,14 +115,14 @@ def report(
     check_outputs(paths, *reports)
     loaded = {str(path): Report.load(path).as_stored() for path in reports}
     shown = Overview(loaded, partial=partial)
-    if not any(paths):
-        terminal.show_report(shown.merged, every_gap=True)
     for path, render in zip(paths, (html.page, markdown.summary, junit.document), strict=True):
         if path:
             files.write_text(path, render(shown))
             note(f"Wrote {path}")
     if any(paths):  # One of them may be stdout.
         terminal.show_verdict(shown.merged, err=True)
+    else:
+        terminal.show_report(shown.merged, every_gap=True)
     return shown.merged.exit_code
 
 
@@ -155,39 +144,30 @@ def replay(
     report: Path,
     only: Sequence[str],
     target: str | None,
-    command: list[str] | None,
-    allow_write: Sequence[str],
-    allow_host: Sequence[str],
-    gpus: int | None,
-    device: str,
-    deadline: float | None,
+    pins: Pins,
     json_path: Path | None,
     **options: Any,
 ) -> int:
     """Run the witness of each finding in REPORT again, here or on other releases."""
     old = Report.load(report)
-    findings = replayable(old, report, only, of_command=bool(command))
-    allowed = allowed_for(command, allow_write, allow_host, device_of(old, device), gpus)
-    if not command:  # It refuses code that was not named.
-        jobs_for(list(findings.values()), target, options["code"])
+    rerunner = rerunner_for(old, **options)
+    findings = replayable(old, report, only, of_command=bool(rerunner.command))
+    if not rerunner.command:  # It refuses code that was not named.
+        jobs_for(list(findings.values()), target, rerunner.code)
     blanks = {
-        number: unfinished(r.target, rule=r.rule, layout=r.layout, pins=options["pins"])
+        number: unfinished(r.target, rule=r.rule, layout=r.layout, pins=pins)
         for number, r in findings.items()
     }
     # A replay's own input is replaced only at the end, so that an interruption cannot lose it.
     in_place = json_path and json_path.resolve() == report.resolve()
     output = None if in_place else json_path
     recording = ReportOnDisk(blanks, output, seed=old.seed, strict=old.strict)
-    parts = [(None, list(findings))] if command else _parts(findings, target)
-    with recording, recording.shown(everything=True), open_session(deadline, device) as session:
+    parts = [(None, list(findings))] if rerunner.command else _parts(findings, target)
+    opened = open_session(rerunner.deadline, options["device"])
+    with recording, recording.shown(everything=True), opened as session:
         for named, numbers in parts:
             try:
-                part = [findings[number] for number in numbers]
-                if command:
-                    same = {"seed": old.seed, "deadline": deadline, "pins": options["pins"]}
-                    results = runner.replay(command, part, **same, **allowed)
-                else:
-                    results = replay_each(session, part, target=named, **options)
+                results = rerunner.replay(session, [findings[n] for n in numbers], pins, named)
             except Exception as error:
                 if len(parts) == 1:
                     raise

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 import click
-from packaging.version import InvalidVersion, Version
+from packaging.version import Version
 
 from seqcheck.cli.check import check, check_each, target_names
 from seqcheck.cli.common import (
@@ -33,7 +33,7 @@ from seqcheck.cli.common import (
     replace_earlier,
     target_option,
 )
-from seqcheck.cli.reports import allowed_for, device_of, replayable
+from seqcheck.cli.reports import replayable, rerunner_for
 from seqcheck.command import runner, variants
 from seqcheck.core import files, known_findings
 from seqcheck.core.downstream import RULE
@@ -51,11 +51,13 @@ from seqcheck.report.console import Styled, echo, note
 from seqcheck.search.searching import Request
 from seqcheck.search.session import GivenTarget
 from seqcheck.upgrades import bisecting, diffing, what_changed
+from seqcheck.upgrades.rerunning import Rerunner
 
-_OPTIONS_OF_CHECK = (
+_OF_A_SEARCH = (
     "targets", "kind", "settings", "layouts", "launcher", "known", "seed", "max_examples",
     "device", "deadline",
 )  # fmt: skip
+_OF_A_RERUN = ("command", "steps", "allow_write", "allow_host", "gpus", "device", "deadline")
 
 
 @click.command()
@@ -107,7 +109,7 @@ def _show_diff(
     return found
 
 
-@click.command(params=[p for p in check.params if p.name in _OPTIONS_OF_CHECK])
+@click.command(params=[p for p in check.params if p.name in _OF_A_SEARCH])
 @repeatable("--old", metavar="PKG==VERSION", help="A release you use. Default: as installed.")
 @repeatable("--new", metavar="PKG[==VERSION]", help="One to move to. Default: the newest.")
 @command_option("--command", "In place of targets: a command, as `seqcheck run` takes it.")
@@ -122,16 +124,9 @@ def compare(
     targets: Sequence[str],
     old: Sequence[str],
     new: Sequence[str],
-    command: list[str] | None,
-    allow_write: Sequence[str],
-    allow_host: Sequence[str],
-    gpus: int | None,
     out: Path,
     markdown_path: Path | None,
     html_path: Path | None,
-    steps: int | None,
-    device: str,
-    deadline: float | None,
     known: Path | None,
     **options: Any,
 ) -> int:
@@ -139,81 +134,68 @@ def compare(
 
     It replays each side's witnesses on the other, and then prints what `diff` does.
     """
-    allowed = allowed_for(command, allow_write, allow_host, device, gpus)
+    given = {name: options.pop(name) for name in _OF_A_RERUN}
+    request = Request(known=known_findings.load(known), **options)
+    rerunner = Rerunner(seed=request.seed, code=request.settings, **given)
+    command = rerunner.command
     old_path = out / "old.json"
     new_path = out / "new.json"
     paths = (old_path, new_path)
     check_outputs([*paths, markdown_path, html_path])
-    if steps and not command:
+    if rerunner.steps and not command:
         raise CannotCheck("--steps is for a command. Give --command.")
-    request = Request(known=known_findings.load(known), **options)
+    if command and (targets or request.kind or request.layouts or request.launcher):
+        raise CannotCheck("--command takes no target, kind, layout or launcher.")
     old_pins = releases.pins_from(old)
     new_pins = releases.pins_from(new)
     if old_pins == new_pins:
         raise CannotCheck(
             "Both sides are the same. Name what changes: --new trl, or --new trl==1.0.0."
         )
-    if command:
-        unused = ("kind", "layouts", "launcher")
-        if targets or any(options[name] for name in unused):
-            raise CannotCheck("--command takes no target, kind, layout or launcher.")
-        replace_earlier(paths, unfinished(variants.name_of(command)))
-        shared = {"seed": request.seed, "deadline": deadline, "steps": steps, **allowed}
-        shared["_announce"] = _announce
-        run = partial(
-            runner.run,
-            command,
-            settings=request.settings,
-            max_examples=request.max_examples,
-            known=known,
-            **shared,
-        )
+    both = replace(request, pins=old_pins + new_pins)
+    names = [variants.name_of(command)] if command else target_names(targets, both)
+    replace_earlier(paths, *map(unfinished, names))
 
-        def with_witnesses_of(ours: Report, theirs: Report, pins: Pins) -> Report:
-            """A finding with no trigger is one of the first run, which both sides have made."""
-            found = {(r.rule, r.cause, repr(r.trigger)) for r in ours.results}
-            others = [r for r in theirs.results if r.is_finding and r.witness and r.trigger]
-            others = [r for r in others if (r.rule, r.cause, repr(r.trigger)) not in found]
-            again = runner.replay(command, others, pins=pins, **shared)
-            return replace(ours, results=(*ours.results, *again))
+    def search(pins: Pins, like: Report | None) -> Report:
+        if command:
+            same = rerunner.run_options(session)
+            most = request.max_examples
+            return runner.run(
+                pins=pins, settings=request.settings, max_examples=most, known=known, **same
+            )
+        results: list[Result] = []
+        trained: list[Trained] = []
+        for _, own in check_each(session, names, replace(request, pins=pins), named=bool(targets)):
+            results += own
+            trained += what_changed.beside_a_search(session, own, like, request.seed)
+        return Report(seed=request.seed, results=tuple(results), trained=tuple(trained))
 
-        old_search = _saved(run(pins=old_pins), old_path)
-        new_search = _saved(run(pins=new_pins), new_path)
-        after = _saved(with_witnesses_of(new_search, old_search, new_pins), new_path)
-        before = _saved(with_witnesses_of(old_search, new_search, old_pins), old_path)
-    else:
-        names = target_names(targets, replace(request, pins=old_pins + new_pins))
-        replace_earlier(paths, *map(unfinished, names))
-        with open_session(deadline, device) as session:
+    def with_witnesses_of(ours: Report, theirs: Report, pins: Pins) -> Report:
+        if not command:
+            return diffing.with_witnesses_of(session, ours, theirs, lambda _: pins, rerunner.code)
+        # A finding with no trigger is one of the first run, which both sides have made.
+        found = [(r.rule, r.cause, r.trigger) for r in ours.results]
+        others = [
+            r
+            for r in theirs.results
+            if r.is_finding and r.witness and r.trigger
+            if (r.rule, r.cause, r.trigger) not in found
+        ]
+        return replace(ours, results=(*ours.results, *rerunner.replay(session, others, pins)))
+
+    with open_session(rerunner.deadline, rerunner.device) as session:
+        if not command:
             layout = next(iter(request.layouts), Layout())
             libraries = GivenTarget(names[0]).libraries(layout, request.settings)
             for pins in (old_pins, new_pins):  # Refuse a pin that does not exist before any search.
                 environment(pins, libraries, session.announce)
-
-            def search(pins: Pins, like: Report | None) -> Report:
-                results: list[Result] = []
-                trained: list[Trained] = []
-                pinned = replace(request, pins=pins)
-                for _, own in check_each(session, names, pinned, named=bool(targets)):
-                    results += own
-                    trained += what_changed.beside_a_search(session, own, like, request.seed)
-                return Report(seed=request.seed, results=tuple(results), trained=tuple(trained))
-
-            old_search = _saved(search(old_pins, None), old_path)
-            new_search = _saved(search(new_pins, old_search), new_path)
-            replayed = partial(
-                diffing.with_witnesses_of, session, pins_of=lambda r: r.pins, code=request.settings
-            )
-            # The new side comes first, since its worker is still up.
-            after = _saved(replayed(new_search, old_search), new_path)
-            before = _saved(replayed(old_search, new_search), old_path)
+        old_search = _saved(search(old_pins, None), old_path)
+        new_search = _saved(search(new_pins, old_search), new_path)
+        # The new side comes first, since its worker is still up.
+        after = _saved(with_witnesses_of(new_search, old_search, new_pins), new_path)
+        before = _saved(with_witnesses_of(old_search, new_search, old_pins), old_path)
     echo(f"Reports: {old_path} and {new_path}")
     return _show_diff(before, after, markdown_path, html_path).exit_code
-
-
-def _announce(step: str, *counts: int) -> None:
-    if not counts:
-        note(step)
 
 
 def _saved(report: Report, path: Path) -> Report:
@@ -221,13 +203,16 @@ def _saved(report: Report, path: Path) -> Report:
     return report
 
 
+_version_option = partial(click.option, type=Version, required=True, metavar="VERSION")
+
+
 @click.command()
 @click.argument("report", type=Path, metavar="REPORT.json")
 @click.option(
     "--package", required=True, metavar="PKG", help="The package whose releases are tried."
 )
-@click.option("--good", required=True, metavar="VERSION", help="A release without the finding.")
-@click.option("--bad", required=True, metavar="VERSION", help="One with it, earlier or later.")
+@_version_option("--good", help="A release without the finding.")
+@_version_option("--bad", help="One with it, earlier or later.")
 @only_option
 @target_option
 @command_option("--command", "For a report of `seqcheck run`: its command.")
@@ -240,15 +225,11 @@ def _saved(report: Report, path: Path) -> Report:
 def bisect(
     report: Path,
     package: str,
-    good: str,
-    bad: str,
+    good: Version,
+    bad: Version,
     only: Sequence[str],
-    command: list[str] | None,
-    allow_write: Sequence[str],
-    allow_host: Sequence[str],
-    gpus: int | None,
+    target: str | None,
     pins: Pins,
-    deadline: float | None,
     **options: Any,
 ) -> None:
     """Name the release of a package in which each finding of REPORT appears, or disappears.
@@ -257,47 +238,34 @@ def bisect(
     nothing differs between the two releases.
     """
     stored = Report.load(report)
+    steps = next((each.stopped_after for each in stored.trained), None)
+    rerunner = rerunner_for(stored, steps=steps, **options)
+    of_command = bool(rerunner.command)
     # A report of `check` holds nothing of what is trained, and a preflight cannot be run again.
-    holds_training = any(bool(command) != bool(each.case) for each in stored.trained)
+    holds_training = any(of_command != bool(each.case) for each in stored.trained)
     wants_changes = holds_training and not stored.data and (not only or CHANGES in only)
     others = [word for word in only if word != CHANGES or not wants_changes]
     has_findings = any(r.is_finding and r.rule != CHANGES for r in stored.results)
     findings = {}
     if others or not wants_changes or (has_findings and not only):
-        findings = replayable(stored, report, others, of_command=bool(command))
-    allowed = allowed_for(command, allow_write, allow_host, device_of(stored, "cpu"), gpus)
-    ends = _version("--good", good), _version("--bad", bad)
+        findings = replayable(stored, report, others, of_command=of_command)
     package = name_of(parse_pins([f"{package}=={bad}"])[0])
-    if ends[0] == ends[1]:
+    if good == bad:
         raise CannotCheck(f"--good and --bad are both {good}. Give two different releases.")
     if package in map(name_of, pins):
         raise CannotCheck(f"{package} is what is bisected, so --with cannot pin it.")
-    steps = next((each.stopped_after for each in stored.trained), None)
-    with open_session(deadline) as session:
-        histories = bisecting.Bisection(
-            session=session,
-            package=package,
-            pins=pins,
-            command=command,
-            run_options={"seed": stored.seed, "deadline": deadline, "steps": steps, **allowed},
-            like=stored if wants_changes else None,
-            **options,
-        ).run(findings, *ends)
+    with open_session(rerunner.deadline) as session:
+        like = stored if wants_changes else None
+        bisection = bisecting.Bisection(session, rerunner, package, pins, target, like)
+        histories = bisection.run(findings, good, bad)
     for history in sorted(histories, key=lambda history: history.boundary is not None):
         echo(Styled(f"\n{history.number}. {changes.heading(history.finding)}", bold=True))
         if history.finding.rule == CHANGES:
             echo(f"   {history.finding.message.splitlines()[0]}")
-        for line in bisecting.explain(history, package, *ends):
+        for line in bisecting.explain(history, package, good, bad):
             echo(f"   {line}")
     if not any(history.boundary for history in histories):
         raise CannotCheck(f"No finding is seen to differ between {package} {good} and {bad}.")
-
-
-def _version(option: str, text: str) -> Version:
-    try:
-        return Version(text)
-    except InvalidVersion:
-        raise CannotCheck(f"{option} takes a version such as 1.0.0, not {text!r}.") from None
 
 
 @click.command()

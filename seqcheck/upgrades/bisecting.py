@@ -2,25 +2,25 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from itertools import chain, pairwise
-from typing import Any, NamedTuple
+from itertools import pairwise
+from typing import NamedTuple
 
 from packaging.version import Version
 
 from seqcheck.command import runner
-from seqcheck.core.case import Value
 from seqcheck.core.errors import CannotCheck
 from seqcheck.core.report import Report
 from seqcheck.core.result import Result, group_by
 from seqcheck.core.trained import RULE
 from seqcheck.environments import releases
 from seqcheck.environments.building import environment
-from seqcheck.environments.pins import Pins, installed_in, parse_pins
+from seqcheck.environments.pins import SHARED, Pins, installed_in, parse_pins
 from seqcheck.report.console import note
 from seqcheck.report.replays import code_settings
-from seqcheck.search.replay import NOT_OFFERED, clears, jobs_for, replay_each, same_cause
+from seqcheck.search.replay import NOT_OFFERED, clears, jobs_for, same_cause
 from seqcheck.search.session import GivenTarget, Session
 from seqcheck.targets import catalogue
+from seqcheck.upgrades.rerunning import Rerunner
 from seqcheck.upgrades.what_changed import beside_a_search, changes_between
 
 
@@ -61,21 +61,18 @@ class History:
         return [v for v in candidates if low < v < high and v not in self.verdicts]
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(frozen=True)
 class Bisection:
     """Runs findings on the releases of one package, to find where each appears or disappears."""
 
     session: Session
+    rerunner: Rerunner
     package: str
     pins: Pins
     """The user's pins of other packages."""
     target: str | None
-    code: Mapping[str, Value]
-    """With `target`, the user's code that may be imported."""
-    command: Sequence[str] | None
-    run_options: Mapping[str, Any]
-    """The arguments of `runner.run` that are the same on each release."""
-    like: Report | None = None
+    """The user's code that may be imported."""
+    like: Report | None
     """The report whose job, or whose cases, show the changes that are bisected too."""
     _reports: dict[Pins, Report] = field(default_factory=dict)
 
@@ -101,10 +98,11 @@ class Bisection:
 
     def _named(self, findings: Mapping[int, Result]) -> Mapping[int, Result]:
         """Return the findings that may be run, each with the target that the user named."""
-        if self.command or not findings:
+        if self.rerunner.command:
             return findings
-        jobs = zip(findings, jobs_for(list(findings.values()), self.target, self.code), strict=True)
-        return {n: replace(findings[n], target=job.target) for n, job in jobs if job}
+        jobs = jobs_for(list(findings.values()), self.target, self.rerunner.code)
+        named = zip(findings, jobs, strict=True)
+        return {n: replace(findings[n], target=job.target) for n, job in named if job}
 
     def _pins(self, version: Version, *more: str) -> Pins:
         return parse_pins([f"{self.package}=={version}", *self.pins, *more])
@@ -127,13 +125,7 @@ class Bisection:
                 found = changes_between(self._reports[()], self._trained(pins))
                 shown = {(each.target, each.cause) for each in found}
                 return [ReleaseVerdict((each.target, each.cause) in shown) for each in findings]
-            if self.command:
-                again = runner.replay(self.command, findings, pins=pins, **self.run_options)
-            else:
-                target = findings[0].target
-                again = replay_each(
-                    self.session, findings, target=target, code=self.code, pins=pins
-                )
+            again = self.rerunner.replay(self.session, findings, pins, findings[0].target)
         except CannotCheck as error:
             return [ReleaseVerdict(None, str(error))] * len(findings)
         return list(map(_verdict, findings, again))
@@ -141,28 +133,24 @@ class Bisection:
     def _trained(self, pins: Pins) -> Report:
         """Return a report of what is trained under these pins, or raise `CannotCheck`."""
         if pins not in self._reports:
-            assert self.like is not None
-            results = self.like.results
-            if self.command:
-                options = {"settings": results[0].settings, "max_examples": 1, **self.run_options}
-                report = runner.run(self.command, pins=pins, **options)
-            else:
-                own = [replace(r, pins=pins) for r in results if self._may_run(r.target)]
-                by_target = group_by(own, lambda result: result.target).values()
-                found = (beside_a_search(self.session, each, self.like, 0) for each in by_target)
-                report = Report(results=tuple(own), trained=tuple(chain(*found)))
-            self._reports[pins] = report
+            self._reports[pins] = self._train(pins)
         report = self._reports[pins]
         if not report.trained:
             why = next((r.message for r in report.results if r.status == "error"), "")
             raise CannotCheck(f"Nothing is known of what is trained on {pins[0]}. {why}")
         return report
 
-    def _may_run(self, target: str) -> bool:
-        """A report alone chooses no code to import."""
+    def _train(self, pins: Pins) -> Report:
         assert self.like is not None
-        has_code = any(code_settings(r) for r in self.like.results if r.target == target)
-        return not has_code and (target == self.target or target in catalogue.built_ins())
+        results = self.like.results
+        if self.rerunner.command:
+            same = self.rerunner.run_options(self.session)
+            return runner.run(pins=pins, settings=results[0].settings, max_examples=1, **same)
+        # A report alone chooses no code to import.
+        with_code = {result.target for result in results if code_settings(result)}
+        allowed = {self.target, *catalogue.built_ins()} - with_code
+        own = tuple(replace(result, pins=pins) for result in results if result.target in allowed)
+        return Report(results=own, trained=tuple(beside_a_search(self.session, own, self.like, 0)))
 
     def _confirm(self, history: History) -> None:
         """Check that the boundary stays when the dependencies are held fixed across it.
@@ -176,7 +164,7 @@ class Bisection:
         new = self._installed(history.finding, high)
         history.changed = {
             name: (old[name], new[name])
-            for name in sorted(old.keys() & new.keys() - {self.package})
+            for name in sorted(old.keys() & new.keys() - {self.package, *SHARED})
             if old[name] != new[name]
         }
         if not history.changed:
@@ -192,12 +180,12 @@ class Bisection:
 
     def _installed(self, finding: Result, version: Version) -> dict[str, str]:
         """Return the version of each package in the environment of one release."""
-        if self.command:
-            libraries = runner.libraries(self.command)
+        if command := self.rerunner.command:
+            libraries = runner.libraries(command)
         else:
             layout = (finding.witness or finding).layout
             libraries = GivenTarget(finding.target).libraries(layout, finding.settings)
-        overlay = environment(self._pins(version), libraries, note).overlay
+        overlay = environment(self._pins(version), libraries, note, own_numpy=bool(command)).overlay
         return {name: each.version for name, each in installed_in(overlay).items()}
 
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from itertools import islice
 
 from seqcheck.core.case import Case
 from seqcheck.core.report import Report
@@ -10,7 +11,7 @@ from seqcheck.core.trained import RULE, BeforeAndAfter, Trained
 from seqcheck.rules.tally import finding_of
 from seqcheck.rules.training_unchanged import training_unchanged
 from seqcheck.search.generate import Cases
-from seqcheck.search.session import GivenTarget, Session
+from seqcheck.search.session import Session
 from seqcheck.targets.driver import Job
 from seqcheck.trace.run import Run
 from seqcheck.trace.trained import generated_lister, traced_uses
@@ -63,42 +64,33 @@ def why_not_compared(old: Report, new: Report) -> str:
 
 def beside_a_search(
     session: Session, results: Sequence[Result], like: Report | None, seed: int
-) -> list[Trained]:
-    """Return what the target of some results trains, on the cases of `like` or else on new ones."""
-    found = []
-    ran = {result.layout: result for result in results if result.status == "passed"}
-    for layout, result in ran.items():
+) -> Iterator[Trained]:
+    """Yield what the targets of some results train, on the cases of `like` or else on new ones."""
+    ran = {(r.target, r.layout): r for r in results if r.status == "passed"}
+    for (target, layout), result in ran.items():
         job = Job(
-            target=result.target,
+            target=target,
             kind=result.kind,
             layout=layout,
             settings=result.settings,
             pins=result.pins,
         )
-        cases = cases_of(like, job) if like else None
-        if like is None or cases:
-            found += trained_by(session, job, cases, seed)
-    return found
+        earlier = [each.case for each in like.trained if each.target == target] if like else []
+        cases = [case for case in earlier if case and case.layout == layout]
+        if cases or not like:
+            yield from _trained_by(session, job, cases, seed)
 
 
-def cases_of(report: Report, job: Job) -> list[Case]:
-    own = (each.case for each in report.trained if each.target == job.target)
-    return [case for case in own if case and case.layout == job.layout]
-
-
-def trained_by(
-    session: Session, job: Job, cases: Sequence[Case] | None = None, seed: int = 0
-) -> list[Trained]:
+def _trained_by(session: Session, job: Job, cases: Sequence[Case], seed: int) -> list[Trained]:
     """Run the cases, or else newly drawn ones, and return what each that gives batches trains."""
     found: list[Trained] = []
-    with session.runner(job, GivenTarget(job.target)) as runner:
+    with session.runner(job) as runner:
         spec = runner.spec
-        if cases is None:
+        if not cases:
             fixed, declared = spec.fix(job.settings)
             reserved = spec.inputs.reserved_ids
             template = Case(examples=(), declared=declared, layout=job.layout, avoid=reserved)
-            drawn = Cases(spec, template, fixed, CASES, seed)
-            cases = [case for case, _ in zip(drawn, range(CASES), strict=False)]
+            cases = list(islice(Cases(spec, template, fixed, CASES, seed), CASES))
         for done, case in enumerate(cases):
             session.progress(f"recording what {job.target} trains", done, len(cases))
             if spec.lacks(case) or case.has_empty_rows:

@@ -46,7 +46,7 @@ def test_bisect_does_not_blame_a_package_for_its_dependency(cli, toy):
         ("1.2", "1.7", ["--target", MINE], "There is no release toypack==1.7"),
         ("1.0", "1.3", [], f"name it: --target {MINE}"),
         ("1.0", "1.0.0", [], "two different releases"),
-        ("main", "1.3", [], "--good takes a version"),
+        ("main", "1.3", [], "Invalid value for '--good'"),
         ("1.0", "1.3", ["--only", 2], "It has: 1 (no-cross-document-target)"),
     ],
 )
