@@ -19,6 +19,11 @@ from seqcheck.search.session import GivenTarget, Session
 
 ToReplay = tuple[list[Result], Point]
 """The findings that a cell replays, and the settings of the cell that found them."""
+_AS_IN_RUN = (
+    "command", "pins", "seed", "steps", "reruns", "max_examples", "vary", "known", "allow_write",
+    "allow_host",
+)  # fmt: skip
+"""The keys of a cell that are arguments of `runner.run`."""
 
 
 def run(session: Session, planned: Planned, to_replay: ToReplay | None) -> list[Result]:
@@ -42,23 +47,15 @@ def _observe(session: Session, planned: Planned) -> list[Result]:
     hardware = session.hardware
     if hardware.device == "cuda" and (cell.gpus or 1) > len(hardware.gpus):
         return [cell.result("skipped", f"It needs {cell.gpus} GPUs, of {len(hardware.gpus)}.")]
+    options = {key: getattr(cell, key) for key in _AS_IN_RUN}
+    options |= runner.device_options(hardware.device, cell.gpus)
     with chdir(cell.directory):
         reports = [
             runner.run(
-                cell.command,
                 settings=cell.settings | point,
-                pins=cell.pins,
-                seed=cell.seed,
-                steps=cell.steps,
-                reruns=cell.reruns,
-                max_examples=cell.max_examples,
-                vary=cell.vary,
-                known=cell.known,
-                allow_write=cell.allow_write,
-                allow_host=cell.allow_host,
                 deadline=session.given_deadline,
-                _announce=lambda step, done=0, total=0: session.progress(step, done, total),
-                **runner.device_options(hardware.device, cell.gpus),
+                _announce=session.progress,
+                **options,
             )
             for _, points in planned.runs
             for point in points

@@ -14,6 +14,7 @@ from seqcheck.core.report import Report
 from seqcheck.core.result import Result
 from seqcheck.core.version import __version__
 from seqcheck.environments.pins import ML_LIBRARIES
+from seqcheck.matrix.definition import Cell
 from seqcheck.matrix.plan import Planned
 from seqcheck.targets.driver import versions
 from seqcheck.targets.user.libraries import file_digest
@@ -30,14 +31,15 @@ class Store:
         self._fingerprints: dict[str, str] = {}
         for planned in cells:
             source = self._fingerprints.get(planned.cell.replays or "")
-            inputs = (installed, source, planned, _file_contents(planned))
+            inputs = (installed, source, planned, _file_contents(planned.cell))
             self._fingerprints[planned.name] = _digest(repr(inputs))
 
     def load(self, planned: Planned) -> list[Result] | None:
         """Return the cell's saved results, or None if its inputs changed or it had an error."""
-        with suppress(CannotCheck, OSError):
-            digests = files.read_json(self._imports(planned), "list of imports")
-            results = Report.load(self._file(planned)).results
+        with suppress(CannotCheck, OSError, KeyError):
+            inputs = files.read_json(self._file("inputs", planned), "list of inputs")
+            digests = inputs[self._fingerprints[planned.name]]
+            results = Report.load(self._file("cells", planned)).results
             unchanged = all(file_digest(file) == digest for file, digest in digests.items())
             if unchanged and all(r.status != "error" for r in results):
                 return list(results)
@@ -45,13 +47,11 @@ class Store:
 
     def save(self, planned: Planned, results: Sequence[Result], imports: dict[str, str]) -> None:
         """Store a cell's results, and the digest of each of the user's modules that it imported."""
-        file = self._file(planned)
-        Report(seed=planned.cell.seed, results=tuple(results)).save(file)
-        # The digests come last, so that an interruption never leaves them beside older results.
-        files.write_json(self._imports(planned), imports)
-        for outdated in file.parent.glob(f"{_slug(planned.name)}@*.json"):
-            if outdated != file:
-                outdated.unlink(missing_ok=True)
+        inputs = self._file("inputs", planned)
+        # An interruption must not leave one run's inputs beside another's results.
+        files.write_json(inputs, {})
+        Report(seed=planned.cell.seed, results=tuple(results)).save(self._file("cells", planned))
+        files.write_json(inputs, {self._fingerprints[planned.name]: imports})
 
     def fresh_logs(self, planned: Planned) -> Path:
         """Return the folder for the cell's logs, without those of an earlier run."""
@@ -59,17 +59,12 @@ class Store:
         shutil.rmtree(logs, ignore_errors=True)
         return logs
 
-    def _imports(self, planned: Planned) -> Path:
-        return self.folder / "imports" / f"{_slug(planned.name)}.json"
-
-    def _file(self, planned: Planned) -> Path:
-        fingerprint = self._fingerprints[planned.name]
-        return self.folder / "cells" / f"{_slug(planned.name)}@{fingerprint}.json"
+    def _file(self, kind: str, planned: Planned) -> Path:
+        return self.folder / kind / f"{_slug(planned.name)}.json"
 
 
-def _file_contents(planned: Planned) -> list[bytes]:
+def _file_contents(cell: Cell) -> list[bytes]:
     """Return the contents of the files that a cell names."""
-    cell = planned.cell
     names = [cell.location, cell.known, cell.accelerate]
     names += [str(point.get("deepspeed_config", "")) for point in (cell.settings, *cell.points)]
     names += map(str, files_named(cell.command, Path(cell.directory)))

@@ -24,9 +24,6 @@ _STACK = ("trl", "peft", "transformers", "deepspeed", "accelerate", "datasets")
 
 def releases(cell: Cell, libraries: set[str]) -> Iterator[tuple[dict[str, str], Pins]]:
     """Yield each combination of the cell's versions, with all the pins that it runs on."""
-    if not cell.versions:
-        yield {}, cell.pins
-        return
     if isinstance(cell.versions, dict):
         yield from _combined(cell, cell.versions, libraries)
         return

@@ -5,7 +5,6 @@ from typing import Literal
 
 from seqcheck.core.explain import explain, one_line, remark, subject
 from seqcheck.core.options import spell
-from seqcheck.core.report import Report
 from seqcheck.core.result import Result
 from seqcheck.report import markdown
 from seqcheck.report.console import Styled, echo
@@ -24,7 +23,7 @@ MEANINGS: dict[Kind, str] = {
     "unconfirmed": "These were not found again, but their witnesses were not shown to pass.",
 }
 _ALWAYS_COUNTED = ("broke", "coverage lost", "fixed", "still failing")
-_EXPLAINED: tuple[Kind, ...] = ("broke", "changed", "to note")
+EXPLAINED: tuple[Kind, ...] = ("broke", "changed", "to note")
 _COLOURS = {"broke": "red", "changed": "red", "coverage lost": "red", "fixed": "green"}
 
 
@@ -57,11 +56,6 @@ class Changes:
         return 0 if self.checked and not self.unfinished else 2
 
     @property
-    def as_report(self) -> Report:
-        """What broke, changed or is to note, for the page."""
-        return Report(results=tuple(c.result for kind in _EXPLAINED for c in self.of(kind)))
-
-    @property
     def verdict(self) -> str:
         shown = [kind for kind in MEANINGS if kind in _ALWAYS_COUNTED or self.of(kind)]
         tally = ", ".join(f"{len(self.of(kind))} {kind}" for kind in shown)
@@ -87,11 +81,11 @@ def show(changes: Changes) -> None:
         title = f"{kind.upper()} ({len(found)})   {MEANINGS[kind]}"
         echo(Styled(title, _COLOURS.get(kind), bold=True))
         for change in found:
-            if kind in _EXPLAINED:
+            if kind in EXPLAINED:
                 echo(f"{explain(change.result)}\n{change.note}".strip(), "\n")
             else:
                 echo(f"  {heading(change.result)}\n    {change.note}".rstrip())
-        if kind not in _EXPLAINED:
+        if kind not in EXPLAINED:
             echo()
     if changes.uncompared:
         echo(changes.uncompared)
@@ -106,26 +100,17 @@ def as_markdown(changes: Changes) -> str:
     )
     for kind in filter(changes.of, MEANINGS):
         found = changes.of(kind)
-        if kind == "changed":
-            parts.append(f"### Changed\n\n{MEANINGS[kind]}")
-            parts.append("\n".join(f"- {code(_sentence(c.result))}" for c in found))
-            parts += [markdown.block(explain(change.result)) for change in found]
-            continue
         rows = [
             (
                 code(c.result.rule) + remark(c.result),
                 code(subject(c.result)),
                 code(spell(c.result.settings | c.result.trigger)),
-                code(c.note),
+                code(c.note or c.result.message.partition("\n")[0]),
             )
             for c in found
         ]
         parts.append(f"### {kind.capitalize()}\n\n{MEANINGS[kind]}")
         parts.append(markdown.table(("Rule", "Target", "When", "Note"), rows))
-        if kind in _EXPLAINED:
+        if kind in EXPLAINED:
             parts += [markdown.block(explain(change.result)) for change in found]
     return markdown.within_limit([*parts, *filter(None, [changes.uncompared])])
-
-
-def _sentence(result: Result) -> str:
-    return result.message.partition("\n")[0]

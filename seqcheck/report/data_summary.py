@@ -5,7 +5,7 @@ import textwrap
 from collections.abc import Sequence
 
 from seqcheck.core.data_summary import DataSummary, View
-from seqcheck.core.explain import grouped
+from seqcheck.core.explain import grouped, records
 from seqcheck.core.report import Report
 from seqcheck.report import terminal
 from seqcheck.report.console import Styled, echo, wrapped
@@ -51,7 +51,7 @@ def _show_verdict(report: Report, data: DataSummary) -> None:
     findings = sorted((group[0] for group in groups), key=lambda r: r.status == "warned")
     terminal.show_verdict(report)
     for suggestion in data.suggestions:
-        changes = (f"{name}: {_as_yaml(value)}" for name, value in suggestion.changes.items())
+        changes = (f"{name}: {json.dumps(value)}" for name, value in suggestion.changes.items())
         wrapped(f"  - Set {', '.join(changes)} to mend {', '.join(suggestion.mends)}.")
     for finding in findings[:MOST_LISTED]:
         summary = finding.message.partition("\n")[0]
@@ -61,10 +61,6 @@ def _show_verdict(report: Report, data: DataSummary) -> None:
     for note in filter(None, (data.role_shares, *data.notes)):
         wrapped(f"  Note: {note}")
     echo()
-
-
-def _as_yaml(value: object) -> str:
-    return str(value).lower() if isinstance(value, bool) else str(value)
 
 
 def _show_tokens(data: DataSummary) -> None:
@@ -77,9 +73,7 @@ def _show_tokens(data: DataSummary) -> None:
         share = f"{data.padding / places:6.1%} of {data.batches:,} batches"
         echo(f"  padding     {data.padding:>{size},}  {share}")
     if largest := data.largest_batch:
-        records = ", ".join(map(str, largest.records[:8]))
-        records += ", ..." if len(largest.records) > 8 else ""
-        held = f", with records {records}" if records else ""
+        held = f", with records {records(largest.records, 8)}" if largest.records else ""
         echo(f"  The largest batch is {largest.rows} x {largest.width:,}{held}")
 
 

@@ -7,10 +7,11 @@ from markupsafe import Markup
 
 from seqcheck.core import downstream, explain
 from seqcheck.core.options import spell
+from seqcheck.core.report import Report
 from seqcheck.core.result import Result, Status, group_by
 from seqcheck.core.version import __version__
 from seqcheck.report import coverage, overview
-from seqcheck.report.changes import Changes
+from seqcheck.report.changes import EXPLAINED, Changes
 from seqcheck.report.overview import Overview
 from seqcheck.report.verdict import Verdict
 
@@ -41,7 +42,8 @@ def page_of_changes(changes: Changes) -> str:
     statuses: tuple[Status, ...] = ("passed", "failed", "error")
     word = ("UNCHANGED", "CHANGED", "INCOMPLETE")[changes.exit_code]
     sentence = f"{changes.verdict}. {changes.uncompared}".strip()
-    shown = Overview({"the diff": changes.as_report}, partial=False)
+    results = tuple(change.result for kind in EXPLAINED for change in changes.of(kind))
+    shown = Overview({"the diff": Report(results=results)}, partial=False)
     return page(shown, Verdict(word, sentence, statuses[changes.exit_code]))
 
 
