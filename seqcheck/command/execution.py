@@ -12,6 +12,7 @@ import time
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
+from importlib import import_module
 from multiprocessing.connection import Connection, Pipe
 from pathlib import Path
 from tempfile import TemporaryDirectory, mkdtemp
@@ -80,6 +81,7 @@ def execute(
     """`meanwhile` is called once the command has ended, while the spared processes still run."""
     lifetime.require_fork()
     _check_program(command.words[0], command.variables["PATH"])
+    import_module("seqcheck.sandbox.sandbox")  # Here, or each keeper would import it anew.
     obstacles = []
     for has_view in WAYS:
         try:

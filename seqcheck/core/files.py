@@ -7,9 +7,10 @@ import tomllib
 from collections.abc import Callable, Iterable
 from dataclasses import fields, is_dataclass
 from difflib import get_close_matches
+from functools import cache
 from itertools import chain
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 from seqcheck.core import secrets
 from seqcheck.core.errors import CannotCheck
@@ -121,12 +122,11 @@ def _read(path: PathLike, what: str, parse: Callable[[str], Any], language: str)
 
 def validate(kind: type[T], data: Any, where: str) -> T:
     """Build `kind` from parsed data, or say which entries are wrong."""
-    # Imported here, so that a check that reads no file does not wait for pydantic.
-    from pydantic import TypeAdapter, ValidationError
+    from pydantic import ValidationError
 
-    adapter = TypeAdapter(kind)
+    adapter = _adapter(cast(type, kind))
     try:
-        return adapter.validate_python(data)
+        return cast(T, adapter.validate_python(data))
     except ValidationError as error:
         # A value that fits no member of a union is one problem, whatever each member says.
         problems = {}
@@ -136,6 +136,15 @@ def validate(kind: type[T], data: Any, where: str) -> T:
             problems[place] = _describe(problem, adapter)
         lines = [f"{place}: {text}" if place else text for place, text in problems.items()]
         raise CannotCheck(f"{where} is not valid. {'; '.join(lines[:3])}.") from None
+
+
+@cache
+def _adapter(kind: type) -> Any:
+    """Return the validator of a type. Building one takes longer than reading most files."""
+    # Imported here, so that a check that reads no file does not wait for pydantic.
+    from pydantic import TypeAdapter
+
+    return TypeAdapter(kind)
 
 
 def _describe(problem: Any, adapter: Any) -> str:
