@@ -1,9 +1,13 @@
 """The pages' Python examples run, and their links and anchors lead somewhere."""
 
+import json
+import os
 import re
 
 import pytest
 from verdicts import ROOT
+
+from seqcheck.processes.lifetime import fork
 
 FOLDERS = (".", "docs", "matrix", "properties", "reference", "results")
 PAGES = sorted(page for folder in FOLDERS for page in (ROOT / folder).glob("*.md"))
@@ -33,8 +37,15 @@ def test_the_examples_run(pytester):
         if "import" in block
     ]
     pytester.makepyfile(**{f"test_block_{index}": block for index, block in enumerate(blocks)})
-    # A run in this process would unload the modules that it imported, and break later tests.
-    counts = pytester.runpytest_subprocess("-p", "no:benchmark").parseoutcomes()
+    outcomes = pytester.path / "outcomes.json"
+
+    def run():
+        done = pytester.runpytest_inprocess("-p", "no:benchmark")
+        outcomes.write_text(json.dumps(done.parseoutcomes()))
+
+    # A run in this very process would unload the modules that it imported, and break later tests.
+    os.waitpid(fork(run), 0)
+    counts = json.loads(outcomes.read_text())
     assert counts["passed"] > len(blocks) and not counts.keys() & {"failed", "errors"}
 
 

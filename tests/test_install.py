@@ -43,6 +43,7 @@ def test_an_installed_seqcheck_checks_a_users_file(tmp_path, source):
         python,
         "install",
         "--no-deps",
+        "--no-compile",
         what,
         cwd=tmp_path,
         check=True,
@@ -63,6 +64,7 @@ def test_an_installed_seqcheck_checks_a_users_file(tmp_path, source):
         "check",
         "mine.py:padding_free",
         "--max-examples=20",
+        "--set=container=list",
         cwd=tmp_path,
         env=variables,
     )

@@ -94,14 +94,10 @@ def test_nothing_becomes_public_by_accident():
     assert sorted(surface() - LISTED) == []
 
 
-def test_reading_the_catalogue_loads_no_library():
+def test_neither_seqcheck_nor_its_catalogue_loads_a_large_library():
     code = (
-        "import sys; from seqcheck.targets.catalogue import built_ins; built_ins(); "
-        "print(sorted({'torch', 'transformers'} & sys.modules.keys()))"
+        "import sys, seqcheck; seqcheck.check, seqcheck.reference; "
+        "from seqcheck.targets.catalogue import built_ins; built_ins(); "
+        "print(sorted({'torch', 'transformers', 'hypothesis'} & sys.modules.keys()))"
     )
-    assert subprocess.check_output([sys.executable, "-c", code], text=True, timeout=60) == "[]\n"
-
-
-def test_importing_seqcheck_loads_neither_torch_nor_hypothesis():
-    code = "import sys, seqcheck; print(sorted({'torch', 'hypothesis'} & sys.modules.keys()))"
     assert subprocess.check_output([sys.executable, "-c", code], text=True, timeout=60) == "[]\n"

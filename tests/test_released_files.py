@@ -61,12 +61,13 @@ def test_each_witness_shows_the_same_fault_at_the_same_token(cli, target):
     assert now == then
 
 
-def test_known_findings_are_still_known(cli):
-    done = cli("check", *TARGETS, "--known", "known.json", "--max-examples", 20, "--json", "r.json")
+@pytest.mark.parametrize("targets", [TARGETS[:2], pytest.param(TARGETS, marks=pytest.mark.long)])
+def test_known_findings_are_still_known(cli, targets):
+    done = cli("check", *targets, "--known", "known.json", "--max-examples", 20, "--json", "r.json")
     found = [result for result in Report.load("r.json").results if result.is_finding]
     assert done.exit_code == 0, done.output
     assert {(r.target, r.rule, r.known) for r in found} == {
-        (r.target, r.rule, True) for r in FINDINGS
+        (r.target, r.rule, True) for r in FINDINGS if r.target in targets
     }
 
 

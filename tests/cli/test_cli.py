@@ -2,8 +2,6 @@
 
 import json
 import re
-import subprocess
-import sys
 from pathlib import Path
 
 import pytest
@@ -14,7 +12,7 @@ from seqcheck.cli import seqcheck
 from seqcheck.rules.rule import RULES
 
 GOOD, BAD = (f"{ROOT}/examples/collators.py:{name}" for name in ("Padded", "padding_free"))
-QUICK = ("--max-examples", 40)
+QUICK = ("--max-examples", 40, "--set", "container=list")
 
 
 def results(path):
@@ -89,10 +87,11 @@ def test_a_known_warning_does_not_excuse_a_failure_of_the_same_cause(cli):
         "seqcheck.reference.collate_sft(rows)"
     )
     Path("mine.py").write_text(source % 0)
-    assert "WARNED no-crash" in cli("check", "mine.py:collate", "--json", "report.json").output
+    check = ("check", "mine.py:collate", *QUICK)
+    assert "WARNED no-crash" in cli(*check, "--json", "report.json").output
     cli("accept", "report.json", "--known", "known.json", "--reason", "we have no empty rows")
     Path("mine.py").write_text(source % 1)
-    assert cli("check", "mine.py:collate", *QUICK, "--known", "known.json").exit_code == 1
+    assert cli(*check, "--known", "known.json").exit_code == 1
 
 
 def test_a_report_cannot_name_a_checkout_to_import(cli):
@@ -190,11 +189,3 @@ def test_every_rule_is_listed_explained_and_documented(cli):
         assert rule.summary in listed
         assert rule.summary in " ".join(cli("explain", rule.id).output.split())
         assert f"`{rule.id}`" in documented
-
-
-def test_importing_seqcheck_loads_neither_torch_nor_hypothesis():
-    code = (
-        "import sys, seqcheck; seqcheck.check, seqcheck.reference; "
-        "print({'torch', 'hypothesis'} & {*sys.modules})"
-    )
-    assert subprocess.check_output([sys.executable, "-c", code], text=True, timeout=60) == "set()\n"

@@ -39,7 +39,7 @@ def run(*words, **options):
 @pytest.mark.parametrize(
     ("words", "code", "says"),
     [
-        ("check mine.py:collate --max-examples=2", 1, "it was called"),
+        ("check mine.py:collate --max-examples=2 --set=container=list", 1, "it was called"),
         ("check reference --layout=tp=2", 2, "needs Linux, macOS or WSL"),
         ("matrix --only=reference", 2, "needs Linux, macOS or WSL"),
     ],

@@ -5,6 +5,7 @@ import sys
 from pathlib import Path
 
 import pytest
+import warm_loops
 from verdicts import ROOT
 
 from seqcheck import Report, Result
@@ -130,6 +131,7 @@ def test_a_matrix_stores_no_secret_in_its_page_its_cells_or_its_logs(cli, monkey
     )
     Path("my.toml").write_text(
         '[[cell]]\nname = "a"\ntarget = "mine.py:collate"\nmax_examples = 5\n'
+        'settings.container = "list"\n'
         '[[cell]]\nname = "b"\ncommand = ["sh", "-c", "cat mine.txt", "--token", "in-the-file"]'
     )
     Path("mine.txt").write_text("a private record")
@@ -142,11 +144,12 @@ def test_a_matrix_stores_no_secret_in_its_page_its_cells_or_its_logs(cli, monkey
 
 
 @pytest.mark.parametrize("keeps", [False, True])
-def test_the_users_text_is_shown_and_is_stored_only_on_request(cli, keeps):
+def test_the_users_text_is_shown_and_is_stored_only_on_request(cli, monkeypatch, keeps):
+    warm_loops.use_forks(monkeypatch)
     crash = "print(TEXT[:19])\nraise ValueError(TEXT[20:39])\n"
     Path("train.py").write_text(OWN_DATA.read_text() + crash)
     options = ("--json", "out/run.json", *["--keep-text"] * keeps)
-    done = cli("run", *options, "--", sys.executable, "train.py")
+    done = cli("run", *options, "--", "1", "train.py")
     text = every_format(cli)
     as_ids = " ".join(map(str, b"he quick"))
     for private in ("the quick brown fox", "jumps over the lazy", as_ids):

@@ -53,8 +53,8 @@ def test_dependencies_are_as_old_as_the_pin_and_nothing_else_changes(cli):
         "mine.py:collate",
         "--with",
         "requests==2.31.0",
-        "--max-examples",
-        2,
+        "--max-examples=2",
+        "--set=container=list",
         "--json",
         "r.json",
     )

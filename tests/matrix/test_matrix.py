@@ -4,7 +4,13 @@ from pathlib import Path
 import pytest
 from verdicts import ROOT
 
+from seqcheck import Report
+from seqcheck.core.explain import explain_all
 from seqcheck.matrix import definition
+from seqcheck.matrix.cell import run
+from seqcheck.matrix.plan import plan
+from seqcheck.processes.hardware import Hardware
+from seqcheck.search.session import Session
 
 BAD = f'target = "{ROOT}/examples/collators.py:padding_free"\nmax_examples = 20\n'
 BAD += 'settings.container = "list"\n'  # Tensor rows would have each worker import torch.
@@ -19,43 +25,58 @@ def write(*cells):
     return "m.toml"
 
 
+def judged(text):
+    """Return the report of one cell, which is run without a worker."""
+    (planned,) = plan(definition.load(Path(write(text))), Hardware())
+    with Session() as session:
+        return Report(results=tuple(run(session, planned, None)))
+
+
+@pytest.mark.parametrize(
+    ("text", "code", "says"),
+    [
+        (GOOD + 'finds = [{ rule = "has-supervision", unless = ["max_length"] }]', 1, "not show"),
+        (
+            GOOD + 'finds = [{ rule = "has-supervision", unless = ["packing"] }]',
+            0,
+            "KNOWN has-supervision",
+        ),
+        (GOOD + 'refuses = "anything"', 1, "expects a refusal"),
+        (BAD, 1, "b0 is trained to follow a0"),
+        (BAD + 'other_findings = "allow"', 0, "KNOWN no-cross-document-target"),
+        (GOOD + FINDS, 1, "expects this finding, and it did not show"),
+        (GOOD + 'passes = ["pairs-aligned"]', 1, "expects this rule to pass"),
+        (GOOD + "each = [{ max_length = [2, 3] }]", 0, "PASSED length-bounded"),
+    ],
+)
+def test_a_cell_is_held_to_its_expectations(cli, text, code, says):
+    report = judged(text)
+    assert (report.exit_code, says in explain_all(report.results)) == (code, True)
+
+
 @pytest.mark.parametrize(
     ("cells", "code", "says"),
     [
         ([BAD + FINDS, GOOD + 'passes = ["length-bounded"]'], 0, "as expected"),
-        (
-            [GOOD + 'finds = [{ rule = "has-supervision", unless = ["max_length"] }]'],
-            1,
-            "did not show",
-        ),
-        (
-            [GOOD + 'finds = [{ rule = "has-supervision", unless = ["packing"] }]'],
-            0,
-            "KNOWN has-supervision",
-        ),
-        ([GOOD + 'refuses = "anything"'], 1, "expects a refusal"),
-        ([BAD], 1, "b0 is trained to follow a0"),
-        ([BAD + 'other_findings = "allow"'], 0, "KNOWN no-cross-document-target"),
-        ([GOOD + FINDS], 1, "expects this finding, and it did not show"),
-        ([GOOD + 'passes = ["pairs-aligned"]'], 1, "expects this rule to pass"),
         ([BAD + FINDS, 'replays = "c0"'], 1, "c1: UNEXPECTED"),
-        ([GOOD + "each = [{ max_length = [2, 3] }]"], 0, "c0: as expected"),
         ([GOOD + "settings.nonsense = 1", GOOD], 2, "c1: as expected"),
     ],
 )
-def test_cells_are_held_to_their_expectations(cli, cells, code, says):
-    done = cli("matrix", write(*cells))
+def test_the_exit_code_is_that_of_all_cells(cli, cells, code, says):
+    done = cli("matrix", write(*cells), "--jobs=1")
     assert (done.exit_code, says in done.output) == (code, True)
     results = json.loads(Path("seqcheck-results/report.json").read_text())["results"]
     assert {result["cell"] for result in results} == {f"c{i}" for i in range(len(cells))}
 
 
 def test_a_cell_that_skips_other_findings_ends_once_it_has_its_own(cli):
-    cells = (BAD + FINDS + f'other_findings = "{how}"' for how in ("allow", "skip"))
-    assert cli("matrix", write(*cells)).exit_code == 0
-    results = json.loads(Path("seqcheck-results/report.json").read_text())["results"]
-    cases = {r["cell"]: r["cases"] for r in results if r["rule"] == "no-crash"}
-    assert cases["c1"] == 1 < cases["c0"]
+    reports = (judged(BAD + FINDS + f'other_findings = "{how}"') for how in ("allow", "skip"))
+    allowing, skipping = (
+        (report.exit_code, next(r.cases for r in report.results if r.rule == "no-crash"))
+        for report in reports
+    )
+    assert skipping == (0, 1)
+    assert allowing[0] == 0 and allowing[1] > 1
 
 
 def test_a_finding_is_known_only_under_the_settings_that_it_was_accepted_in(cli):
@@ -64,12 +85,14 @@ def test_a_finding_is_known_only_under_the_settings_that_it_was_accepted_in(cli)
         "    from seqcheck.reference import collate_sft\n"
         "    return collate_sft(rows[:kept])"
     )
-    cell = 'target = "mine.py:collate"\nmax_examples = 10\n'
+    cell = 'target = "mine.py:collate"\nmax_examples = 10\nsettings.container = "list"\n'
     assert (
-        "In cell c0, with kept=1." in cli("matrix", write(cell + "each = [{ kept = [1] }]")).output
+        "In cell c0, with container=list, kept=1."
+        in cli("matrix", write(cell + "each = [{ kept = [1] }]")).output
     )
     cli("accept", "seqcheck-results/report.json", "--known=known.json", "--reason=meant")
     check = ("check", "mine.py:collate", "--known=known.json", "--max-examples=20")
+    check += ("--set=container=list",)
     assert [cli(*check, f"--set=kept={kept}").exit_code for kept in (1, 2)] == [0, 1]
     assert "KNOWN" not in cli(*check).output
 

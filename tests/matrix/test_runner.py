@@ -24,6 +24,7 @@ from seqcheck.matrix.store import Store
 from seqcheck.processes.hardware import Hardware
 
 TARGETS = f"{ROOT}/tests/support/matrix_targets.py"
+AS_LISTS = 'settings.container = "list"'  # Tensor rows would have the worker import torch.
 SECRET = {"SEQCHECK_SECRET": "0123456789abcdef"}
 
 
@@ -117,7 +118,7 @@ def test_resuming_notices_a_change_in_a_module_that_the_target_imports(cli):
     Path("mine.py").write_text(
         "import helper\ndef collate(rows):\n    return helper.collate_sft(rows)"
     )
-    write('[[cell]]\nname = "c"\ntarget = "mine.py:collate"\nmax_examples = 1\n')
+    write('[[cell]]\nname = "c"\ntarget = "mine.py:collate"\nmax_examples = 1\n' + AS_LISTS)
     cli("matrix", "m.toml")
     assert "(kept)" in cli("matrix", "m.toml", "--resume").output
     Path("helper.py").write_text("from seqcheck.reference import collate_sft  # changed")

@@ -43,6 +43,17 @@ def loop(tmp_path, monkeypatch):
     return loop
 
 
+PLAIN = []
+
+
+@pytest.fixture
+def plain(loop):
+    """The report of the unchanged loop, which is run once for the whole file."""
+    if not PLAIN:
+        PLAIN.append(loop())
+    return PLAIN[0]
+
+
 def changed(old, new):
     found = diff(old.as_stored(), new.as_stored()).of("changed")
     return {change.result.cause: change.result.message for change in found}
@@ -66,8 +77,7 @@ def documents(long=0):
     return [([*range(1000 * n, 1000 * n + size), EOS], 5) for n, size in enumerate(lengths, 1)]
 
 
-def test_the_form_of_a_batch_is_no_change(loop):
-    plain = loop()
+def test_the_form_of_a_batch_is_no_change(loop, plain):
     left = ("model = ", "tokenizer.padding_side = 'left'\nmodel = ")
     for other in (loop(flags=["--packed"]), loop(flags=["--batch", "2"]), loop(*left)):
         assert other.trained[0].records == plain.trained[0].records
@@ -93,8 +103,8 @@ def test_the_form_of_a_batch_is_no_change(loop):
         (SHUFFLE, "order", "another order"),
     ],
 )
-def test_each_change_is_named_once(loop, edits, cause, says):
-    found = changed(loop(), loop(*edits))
+def test_each_change_is_named_once(loop, plain, edits, cause, says):
+    found = changed(plain, loop(*edits))
     assert list(found) == [cause]
     assert says in found[cause]
 
@@ -110,8 +120,8 @@ def test_a_job_that_sets_no_seed_trains_the_same_every_time(loop):
     assert loop(*SHUFFLE).trained == loop(*SHUFFLE).trained
 
 
-def test_every_format_says_what_changed_and_exits_1(loop, cli):
-    loop().save("old.json")
+def test_every_format_says_what_changed_and_exits_1(loop, plain, cli):
+    plain.save("old.json")
     loop(*PROMPTS, settings={"supervise": "all"}).save("new.json")
     done = cli("diff", "old.json", "new.json", "--markdown", "a.md", "--html", "a.html")
     assert done.exit_code == 1
