@@ -217,6 +217,7 @@ def _run(
 
 def _build(cells: Sequence[Planned]) -> None:
     for planned in cells:
+        cell = planned.cell
         if planned.runs:
             for libraries in planned.libraries():
-                environment(planned.cell.pins, libraries, console.note)
+                environment(cell.pins, libraries, console.note, own_numpy=bool(cell.command))

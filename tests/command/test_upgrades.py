@@ -88,6 +88,12 @@ def test_a_bad_command_cell_is_refused(cli, keys, message):
     assert (done.exit_code, message in done.output) == (2, True), done.output
 
 
+def test_building_gives_a_command_the_environment_that_it_runs_in(cli, toy):
+    Path("m.toml").write_text('[[cell]]\nname = "a"\ncommand = ["true"]\npins = ["toypack==1.0"]')
+    assert "installing toypack" in cli("matrix", "m.toml", "--build").output
+    assert "installing" not in cli("run", "--with=toypack==1.0", "--", "true").output
+
+
 @pytest.mark.long
 def test_trl_sft_fails_two_released_faults_and_passes_their_fixes(cli):
     done = cli("matrix", ROOT / "matrix/commands.toml")
