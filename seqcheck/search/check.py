@@ -13,7 +13,7 @@ from seqcheck.core.files import PathLike
 from seqcheck.core.layout import Layout, check_ranks
 from seqcheck.core.report import Report
 from seqcheck.core.result import Result, Status
-from seqcheck.environments.pins import parse_pins
+from seqcheck.environments.releases import pins_from
 from seqcheck.processes.hardware import Hardware
 from seqcheck.search import demands, outcomes
 from seqcheck.search.searching import Request, search_results
@@ -57,7 +57,7 @@ def check(
         kind=kind,
         settings=dict(settings or {}),
         layouts=[Layout.parse(item) if isinstance(item, str) else item for item in layouts],
-        pins=parse_pins([pins] if isinstance(pins, str) else pins),
+        pins=pins_from([pins] if isinstance(pins, str) else pins),
         launcher=launcher,
         known=known_findings.load(known),
         seed=seed,

@@ -14,6 +14,7 @@ import pytest
 from toy_index import serving
 from verdicts import ROOT
 
+import seqcheck
 from seqcheck.core.errors import CannotCheck
 from seqcheck.environments.activating import HIDDEN
 from seqcheck.environments.building import Environment, environment
@@ -168,4 +169,4 @@ def test_a_bare_name_and_a_requirements_file_become_pins(toy):
     Path("requirements.txt").write_text("# Ours.\ntoypack>=1.1,<1.4\ntorch\n")
     assert pins_from(["toybase", "requirements.txt"]) == ("toybase==3", "toypack==1.3")
     with pytest.raises(CannotCheck, match="no requirements file"):
-        pins_from(["missing.txt"])
+        seqcheck.check("reference", pins="missing.txt")
