@@ -104,7 +104,7 @@ def test_an_ended_run_leaves_no_orphan_and_is_resumed(cli, how, code, launcher):
 
 
 def test_resuming_runs_again_what_changed_or_was_cut_short(cli):
-    cli("matrix", write(cell("same"), cell("changed"), cell("damaged")))
+    cli("matrix", write(cell("same"), cell("changed"), cell("damaged")), "--jobs=1")
     ran()
     next(Path("seqcheck-results/cells").glob("damaged*")).write_text('{"schema": 1, "resu')
     write(cell("same"), cell("changed", more="seed = 1"), cell("damaged"))
@@ -138,7 +138,7 @@ def test_a_killed_rank_a_sleeper_and_a_killed_worker_cost_only_their_cells(cli):
 
 
 def test_a_full_disk_is_named_and_loses_no_finished_cell(cli):
-    cli("matrix", write(cell("first"), cell("second"), cell("third")))
+    cli("matrix", write(cell("first"), cell("second"), cell("third")), "--jobs=1")
     ran()
     first, second, third = sorted(Path("seqcheck-results/cells").iterdir())
     before = first.read_text()

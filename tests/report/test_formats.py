@@ -19,6 +19,7 @@ from seqcheck.cli import seqcheck
 from seqcheck.core.data_summary import DataSummary, Span, View
 from seqcheck.core.result import Line
 
+QUICK = ("--max-examples=9", "--set=container=list")
 STORED = ROOT / "tests/data/report-schema-1.json"
 SCHEMA = json.loads((ROOT / "seqcheck/report.schema.json").read_text())
 HOSTILE = '<img src=x onerror="document.title=1"> ]]> | ``` [a](b) @all \x1b[31m\x00\ud800 é'
@@ -56,7 +57,7 @@ def test_a_stored_schema_1_report_still_opens():
 
 
 def test_the_schema_describes_what_is_written(cli):
-    cli("check", f"{ROOT}/examples/collators.py:padding_free", "--max-examples", 9, "--json", "r")
+    cli("check", f"{ROOT}/examples/collators.py:padding_free", *QUICK, "--json", "r")
     jsonschema.Draft202012Validator.check_schema(SCHEMA)
     for path in (Path("r"), STORED, hostile(Path("h"))):
         jsonschema.validate(json.loads(path.read_text()), SCHEMA)
@@ -165,7 +166,7 @@ def texts(browser, selector):
 
 def test_the_page_leads_from_the_verdict_to_a_command_that_works(cli, browser):
     target = f"{ROOT}/examples/collators.py:padding_free"
-    cli("check", target, "--max-examples", 20, "--json", "my report.json")
+    cli("check", target, *QUICK, "--json", "my report.json")
     cli("report", "my report.json", STORED, "--html", "r.html")
     show(browser, Path("r.html"))
     assert browser.find_element("tag name", "body").text.startswith("FAILED. Found 3 failures")

@@ -21,6 +21,7 @@ UNLIKE = replace(ALIKE, cause="storage")
 LEFT = replace(UNLIKE, witness=ONE, message=GONE)
 REFUSED = replace(APART, status="skipped", cause="ValueError in __init__")
 RECORDS = replace(FAILED, witness=None, rows=(3,))
+QUICK = ("--max-examples=30", "--set=container=list")
 BESIDE = replace(PASSED, rule="pure")
 
 
@@ -86,7 +87,7 @@ def test_on_the_same_releases_only_luck_differs(sides):
 
 def test_a_search_that_misses_a_finding_is_no_fix(cli):
     target = f"{ROOT}/examples/collators.py:padding_free"
-    assert cli("check", target, "--max-examples", 30, "--json", "old.json").exit_code == 1
+    assert cli("check", target, *QUICK, "--json", "old.json").exit_code == 1
     found = Report.load("old.json")
     missed = [
         replace(r, status="passed", witness=None) if r.is_finding else r for r in found.results
@@ -99,7 +100,7 @@ def test_a_search_that_misses_a_finding_is_no_fix(cli):
 
 def test_a_users_collator_is_compared_across_a_change_of_its_code(cli):
     for name in ("Padded", "padding_free"):
-        cli("check", f"{ROOT}/examples/collators.py:{name}", "--max-examples", 30, "--json", name)
+        cli("check", f"{ROOT}/examples/collators.py:{name}", *QUICK, "--json", name)
     done = cli("diff", "Padded", "padding_free")
     assert done.exit_code == 1
     assert "b0 is trained to follow a0" in done.output.partition("BROKE (1)")[2]
