@@ -75,7 +75,7 @@ def replayable(
         raise CannotCheck(
             f"{name} has no failed or warned result with a witness, so there is nothing to replay."
         )
-    chosen = {}
+    chosen: dict[int, Result] = {}
     for word in only:
         matching = {n: r for n, r in findings.items() if word in (str(n), r.rule)}
         if not matching:

@@ -189,7 +189,7 @@ def test_a_matrix_cell_is_protected_and_its_allowed_paths_are_beside_its_file(cl
     assert (Path("out/best.pt").exists(), Path("job/kept/a").exists()) == (True, True)
 
 
-def test_compare_and_bisect_are_protected(cli, toy):
+def test_compare_bisect_and_replay_are_protected(cli, toy):
     script = "sh -c 'echo 1 >> kept; rm -r out'"
     allowed = ("--command", script, "--allow-write", "kept")
     Path("kept").touch()
@@ -199,3 +199,6 @@ def test_compare_and_bisect_are_protected(cli, toy):
     cli("bisect", "run.json", *allowed, "--package", "toypack", "--good", "1.1", "--bad", "1.3")
     assert Path("out/best.pt").exists()
     assert len(Path("kept").read_text().split()) > 2
+    Path("kept").write_text("")
+    cli("replay", "run.json", *allowed)
+    assert (Path("out/best.pt").exists(), Path("kept").read_text()) == (True, "1\n")

@@ -63,6 +63,9 @@ def test_compare_proves_what_broke_and_what_was_fixed(cli, toy):
     assert "FAILED positions-correct" in broke and "Its witness passes on the old side." in broke
     verdict = done.output.splitlines()[-1]
     assert "unconfirmed" not in verdict and verdict in cli("diff", "old.json", "new.json").output
+    ends = ("--good=1.1", "--bad=1.2", "--only=training-unchanged", "--target", MINE)
+    done = cli("bisect", "new.json", "--package=toypack", *ends)
+    assert "It appears in toypack 1.2." in done.output
 
 
 def test_a_report_chooses_no_package_to_install(cli, toy):
