@@ -5,7 +5,7 @@ import textwrap
 from collections.abc import Sequence
 
 from seqcheck.core.data_summary import DataSummary, View
-from seqcheck.core.explain import grouped, records
+from seqcheck.core.explain import grouped, listed
 from seqcheck.core.report import Report
 from seqcheck.report import terminal
 from seqcheck.report.console import Styled, echo, wrapped
@@ -73,7 +73,7 @@ def _show_tokens(data: DataSummary) -> None:
         share = f"{data.padding / places:6.1%} of {data.batches:,} batches"
         echo(f"  padding     {data.padding:>{size},}  {share}")
     if largest := data.largest_batch:
-        held = f", with records {records(largest.records, 8)}" if largest.records else ""
+        held = f", with records {listed(largest.records)}" if largest.records else ""
         echo(f"  The largest batch is {largest.rows} x {largest.width:,}{held}")
 
 
