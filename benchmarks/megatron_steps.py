@@ -20,7 +20,7 @@ def bare_steps(record, data, arguments, **_):
     args = train_recipe.start_job(arguments, for_model=True)
     models, times = train_recipe.model_for(args).wrapped, []
     batches = train_recipe.micro_batches(args, data)
-    loaded = None if train_recipe.indices_of_rank(args)[2] else batches
+    loaded = None if train_recipe.indices_of_rank()[2] else batches
     for _ in range(steps):
         torch.distributed.barrier()
         began = time.perf_counter()

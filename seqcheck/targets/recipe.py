@@ -7,7 +7,7 @@ types except `Record`, so `seqcheck script` can paste it.
 
 import copy
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -125,6 +125,8 @@ class RecipeDriver(ABC):
     """A driver that plans a recipe for each case, runs it, and reads its record."""
 
     spec: TargetSpec
+    setup: Sequence[Recipe] = ()
+    """The calls that applied the stand-ins as the driver loaded. A script makes them first."""
     around_each_case: Callable[[], AbstractContextManager[None]] = staticmethod(nullcontext)
 
     @abstractmethod
@@ -142,7 +144,7 @@ class RecipeDriver(ABC):
         seen, recipe = self.plan(case.without(DRY_RUN))
         if DRY_RUN in case.options:
             first = [pretence(has_limits=has_gpu_limits())] if sees_gpu() else []
-            seen.planned = replace(recipe, setup=(*first, *recipe.setup))
+            seen.planned = replace(recipe, setup=(*first, *self.setup, *recipe.setup))
             return seen
         record = Recording(seen)
         with self.around_each_case():

@@ -159,22 +159,19 @@ class Loader(AcceleratorDriver):
         return seen, Recipe.of(
             loader_recipes.read_epochs,
             accelerator_arguments=accelerator,
-            loader_arguments={
-                "size": size,
-                "source": options.source,
-                # With split_batches, the loader's batch is what all the ranks take together.
-                "batch_size": step_size if options.split_batches else options.batch_size,
-                "drop_last": options.drop_last,
-                "sampler": options.sampler,
-                "seed_per_rank": options.seed_per_rank,
-                "shards": options.shards,
-                "shuffles_stream": options.shuffles_stream,
-                "workers": workers | {n: unknown[n] for n in unknown.keys() - accelerator},
-            },
+            size=size,
+            source=options.source,
+            # With split_batches, the loader's batch is what all the ranks take together.
+            batch_size=step_size if options.split_batches else options.batch_size,
+            drop_last=options.drop_last,
+            sampler=options.sampler,
+            seed_per_rank=options.seed_per_rank,
+            shards=options.shards,
+            shuffles_stream=options.shuffles_stream,
             calls_set_epoch=options.calls_set_epoch,
-            is_brief=options.num_workers > 0,
             resumed_epochs=resumable if options.skipped_batches < size // step_size else 0,
             skipped=options.skipped_batches,
+            **workers | {n: unknown[n] for n in unknown.keys() - accelerator},
         )
 
 

@@ -91,7 +91,7 @@ def prepared_loader(
     seed_per_rank: bool,
     shards: int,
     shuffles_stream: bool,
-    workers: dict[str, Any],
+    **workers: Any,
 ) -> Any:
     """Return a prepared loader of the rows `{"index": 0}` to `{"index": size - 1}`."""
     import datasets
@@ -118,16 +118,15 @@ def prepared_loader(
 def read_epochs(
     record: Record,
     accelerator_arguments: dict[str, Any],
-    loader_arguments: dict[str, Any],
     calls_set_epoch: bool,
-    is_brief: bool,
     resumed_epochs: int,
     skipped: int,
+    **loader_arguments: Any,
 ) -> None:
     """Record three epochs, a rerun, a run with another seed, and epochs resumed part way.
 
-    Resuming skips `skipped` steps. With `is_brief`, record only two epochs and one epoch of a
-    rerun.
+    Resuming skips `skipped` steps. Workers are slow to start, so with them record only two epochs
+    and one epoch of a rerun.
     """
 
     def new_loader(seed: int = 0, epoch: int | None = None) -> Any:
@@ -143,6 +142,7 @@ def read_epochs(
     accelerator = new_accelerator(record, **accelerator_arguments)
     new_loader()
     record.is_building = False
+    is_brief = loader_arguments["num_workers"] > 0
     runs = [(0, False, 2), (0, True, 1)] if is_brief else [(0, False, 3), (0, True, 2)]
     # A data_seed takes the place of the seed that is varied here.
     if not is_brief and "data_seed" not in accelerator_arguments:
@@ -193,14 +193,15 @@ def load_and_shard(
     record: Record,
     accelerator_arguments: dict[str, Any],
     rows: list[Row],
+    multiple: int,
     streaming: bool,
-    collator_arguments: dict[str, Any],
-    loader_arguments: dict[str, Any],
+    packed: bool,
     seed_per_rank: bool,
     epochs: int,
     cp: int,
     sp: int,
     model_heads: int | None,
+    **loader_arguments: Any,
 ) -> None:
     """Record the last epoch's whole batches and this rank's shards of them.
 
@@ -215,7 +216,8 @@ def load_and_shard(
         loaded.append([example_of[token] for token in tokens if token in example_of])
 
     def collate(rows: list[Row]) -> dict[str, Any]:
-        batch = collate_rows(rows, **collator_arguments)
+        # The Ulysses adapter shifts the labels itself.
+        batch = collate_rows(rows, multiple, packed, shifted=cp > 1)
         if sp > 1:  # The prepared loader then yields only shards.
             record_whole(batch)
         return batch

@@ -71,28 +71,17 @@ class Parallel(AcceleratorDriver):
         multiple = width_multiple(layout)
         if options.streaming:  # Dispatching joins batches, which must then be of one width.
             multiple *= max(len(row["input_ids"]) for row in rows)
-        recipe = Recipe.of(
+        accelerator = self.accelerator_arguments(vars(options))
+        return seen, Recipe.of(
             loader_recipes.load_and_shard,
-            accelerator_arguments=self.accelerator_arguments(vars(options)),
+            accelerator_arguments=accelerator,
             rows=rows,
-            streaming=options.streaming,
-            collator_arguments={
-                "multiple": multiple,
-                "packed": options.packed,
-                "shifted": layout.cp > 1,  # The Ulysses adapter shifts the labels itself.
-            },
-            loader_arguments={
-                "batch_size": options.batch_size,
-                "shuffle": options.shuffle,
-                "drop_last": options.drop_last,
-            },
-            seed_per_rank=options.seed_per_rank,
-            epochs=options.epochs,
+            multiple=multiple,
+            **{name: value for name, value in vars(options).items() if name not in accelerator},
             cp=layout.cp,
             sp=layout.sp,
             model_heads=heads_for(layout) if self.engine.is_deepspeed else None,
         )
-        return seen, recipe
 
 
 TARGET = BuiltIn(

@@ -19,14 +19,13 @@ from seqcheck.targets.megatron.jobs import (
     SFT,
     SFT_TOKENIZER,
     JobOptions,
-    import_megatron,
-    megatron_setup,
+    MegatronDriver,
     messages_of,
     script_of,
     stream_of,
 )
 from seqcheck.targets.megatron.megatron_releases import BROADCAST_IN_CORE, has_trait
-from seqcheck.targets.recipe import RecipeDriver, Record
+from seqcheck.targets.recipe import Record
 from seqcheck.trace.rows import token_rows
 
 GET_BATCH = "the entry script's get_batch is seqcheck's own glue around Megatron-Core's functions"
@@ -47,16 +46,16 @@ class BatchOptions(JobOptions):
     downstream: str | None = option(None, open=True)
 
 
-class Batches(RecipeDriver):
+class Batches(MegatronDriver):
     def __init__(self, job: Job) -> None:
-        versions, described = import_megatron(job, "0.17.0")
+        super().__init__(job)
         from seqcheck.targets.megatron import checkout
 
         self.from_checkout: dict[str, Any] = {}
         if script := script_of(job):
             self.from_checkout["get_batch"] = checkout.get_batch_of(script)
         else:
-            described += (GET_BATCH,)
+            self.stand_ins += (GET_BATCH,)
         layout = job.layout
         peers = layout.dp * layout.cp
         self.hybrid = has_trait(BROADCAST_IN_CORE) and layout.pp == 1 and peers % 2 == 0
@@ -80,8 +79,13 @@ class Batches(RecipeDriver):
             ),
             process=RunsIn.RANKS,
             calls=downstream_calls.bound(downstream_calls.INTO_MEGATRON),
-            versions=versions,
-            stand_ins=(*described, SFT_TOKENIZER, SAMPLER, *([SCHEDULER] if self.hybrid else [])),
+            versions=self.versions,
+            stand_ins=(
+                *self.stand_ins,
+                SFT_TOKENIZER,
+                SAMPLER,
+                *([SCHEDULER] if self.hybrid else []),
+            ),
         )
 
     def plan(self, case: Case) -> tuple[Observation, Recipe]:
@@ -106,7 +110,7 @@ class Batches(RecipeDriver):
                 **(padding if options.loader_pads_documents else NO_PADDING),
             }
         mask = {"create_attention_mask_in_dataloader": options.create_attention_mask}
-        recipe = Recipe.of(
+        return Observation(policy=source.policy, encoding=source.encoding), Recipe.of(
             entry.distribute_batch,
             data=data,
             arguments=options.arguments(layout) | mask,
@@ -116,8 +120,6 @@ class Batches(RecipeDriver):
             omit_mask=options.loader_omits_mask,
             **self.from_checkout,
         )
-        seen = Observation(policy=source.policy, encoding=source.encoding)
-        return seen, recipe.after(*megatron_setup(case.layout))
 
     def finish(self, case: Case, seen: Observation, record: Record) -> None:
         options = BatchOptions.of(self.spec.values(case))

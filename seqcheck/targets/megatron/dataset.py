@@ -12,14 +12,12 @@ from seqcheck.targets.config_fields import unknown_settings, with_fields
 from seqcheck.targets.driver import BuiltIn, Job, versions
 from seqcheck.targets.megatron.jobs import (
     SFT_TOKENIZER,
+    MegatronDriver,
     fitting_packs,
-    import_megatron,
-    megatron_setup,
     messages_of,
 )
 from seqcheck.targets.megatron.megatron_releases import TRAINING_PACKAGE, has_trait
 from seqcheck.targets.megatron.sparse import holes_are_free
-from seqcheck.targets.recipe import RecipeDriver
 from seqcheck.trace.rows import token_rows
 from seqcheck.trace.source import Source
 from seqcheck.trace.vocabulary import EOS, PAD
@@ -78,9 +76,9 @@ class DatasetOptions(Options):
     checkout: str | None = option(None, open=True)
 
 
-class Datasets(RecipeDriver):
+class Datasets(MegatronDriver):
     def __init__(self, job: Job) -> None:
-        found, described = import_megatron(job, "0.14.0")
+        super().__init__(job, "0.14.0")
         from megatron.core.datasets.gpt_dataset import GPTDatasetConfig
 
         from seqcheck.targets.megatron import dataset_recipes  # noqa: F401
@@ -88,7 +86,7 @@ class Datasets(RecipeDriver):
         has_sft = has_trait(TRAINING_PACKAGE)
         names = [field.name for field in fields(GPTDatasetConfig)]
         sparse = holes_are_free(4 * max(MARKS))
-        described += (FILLER if sparse else NO_FILLER,)
+        self.stand_ins += (FILLER if sparse else NO_FILLER,)
         spec = TargetSpec(
             options=DatasetOptions.offered(
                 dataset=has_sft or ("gpt",),
@@ -97,8 +95,8 @@ class Datasets(RecipeDriver):
             ),
             max_examples=120,
             inputs=Inputs(longest_row=0, empty_rows=False),
-            versions=found | versions("datasets"),
-            stand_ins=described + ((SFT_TOKENIZER, PACKING) if has_sft else ()),
+            versions=self.versions | versions("datasets"),
+            stand_ins=self.stand_ins + ((SFT_TOKENIZER, PACKING) if has_sft else ()),
         )
         self.spec = with_fields(spec, names, DatasetOptions, EXCLUDED)
 
@@ -127,37 +125,35 @@ class Datasets(RecipeDriver):
             "first_reads": FIRST_READS if options.reused else 0,
             "seq_length": options.seq_length,
         }
-        if gpt:
-            documents = [row["input_ids"] for row in rows]
-            fits_uint16 = max(map(max, documents)) < 1 << 16
-            recipe = Recipe.of(
-                dataset_recipes.read_gpt_dataset,
-                documents=documents,
-                tokens_before=options.tokens_before,
-                filler=options.filler,
-                token_dtype=options.token_dtype if fits_uint16 else "int32",
-                merged=options.merged,
-                mmap_bin_files=options.mmap_bin_files,
-                # Most pretraining tokenizers have no pad token, so that stands for the default.
-                pad=None if pad == PAD else pad,
-                reset_position_ids=options.reset_at_eod,
-                reset_attention_mask=options.reset_at_eod,
-                create_attention_mask=options.create_attention_mask,
-                eod_mask_loss=options.eod_mask_loss,
-                inter_document_masking=options.inter_document_masking,
-                **common,
-            )
-        else:
+        seen = Observation(policy=policy.declaring(case.declared), encoding=encoding)
+        if not gpt:
             packs = fitting_packs(rows, options.seq_length, options.context_parallel_size)
-            recipe = Recipe.of(
+            return seen, Recipe.of(
                 dataset_recipes.read_sft_dataset,
                 samples=[messages_of(pack) for pack in packs],
                 pad=pad,
                 context_parallel_size=options.context_parallel_size,
                 **common,
             )
-        seen = Observation(policy=policy.declaring(case.declared), encoding=encoding)
-        return seen, recipe.after(*megatron_setup(case.layout))
+        documents = [row["input_ids"] for row in rows]
+        fits_uint16 = max(map(max, documents)) < 1 << 16
+        return seen, Recipe.of(
+            dataset_recipes.read_gpt_dataset,
+            documents=documents,
+            tokens_before=options.tokens_before,
+            filler=options.filler,
+            token_dtype=options.token_dtype if fits_uint16 else "int32",
+            merged=options.merged,
+            mmap_bin_files=options.mmap_bin_files,
+            # Most pretraining tokenizers have no pad token, so that stands for the default.
+            pad=None if pad == PAD else pad,
+            reset_position_ids=options.reset_at_eod,
+            reset_attention_mask=options.reset_at_eod,
+            create_attention_mask=options.create_attention_mask,
+            eod_mask_loss=options.eod_mask_loss,
+            inter_document_masking=options.inter_document_masking,
+            **common,
+        )
 
 
 TARGET = BuiltIn(

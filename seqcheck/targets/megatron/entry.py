@@ -12,7 +12,6 @@ from typing import Any
 from unittest.mock import patch
 
 import torch
-import torch.distributed as dist
 from megatron.core import parallel_state, utils
 from megatron.core.datasets.blended_dataset import BlendedDataset
 from megatron.core.packed_seq_params import PackedSeqParams
@@ -246,11 +245,13 @@ def on_one_rank() -> Any:
     return patch.multiple(parallel_state, **groups_of(True))
 
 
-def indices_of_rank(args: Any) -> tuple[int, int, int]:
+def indices_of_rank() -> tuple[int, int, int]:
     """Return this rank's pipeline stage, its index among the DP and CP ranks, and its TP rank."""
-    per_stage = dist.get_world_size() // args.pipeline_model_parallel_size
-    stage, rank_in_stage = divmod(dist.get_rank(), per_stage)
-    return stage, *divmod(rank_in_stage, args.tensor_model_parallel_size)
+    return (
+        parallel_state.get_pipeline_model_parallel_rank(),
+        parallel_state.get_data_parallel_rank(with_context_parallel=True),
+        parallel_state.get_tensor_model_parallel_rank(),
+    )
 
 
 def pretraining_samples(
@@ -312,7 +313,7 @@ def distribute_batch(
     virtual = args.virtual_pipeline_model_parallel_size
     vp_stages = range(virtual) if virtual else [None]
     roles = tuple(stage_roles(args, vp_stage) for vp_stage in vp_stages)
-    stage, peer, tp_rank = indices_of_rank(args)
+    stage, peer, tp_rank = indices_of_rank()
     replica = peer // ranks_per_sample
     record.place = (replica, roles)
     batch = None

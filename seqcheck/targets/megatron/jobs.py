@@ -26,6 +26,7 @@ from seqcheck.targets.megatron.megatron_releases import (
     TRAINING_PACKAGE,
     has_trait,
 )
+from seqcheck.targets.recipe import RecipeDriver
 from seqcheck.trace.rows import Row
 from seqcheck.trace.source import Source
 from seqcheck.trace.vocabulary import EOS, IGNORE
@@ -170,33 +171,30 @@ def script_of(job: Job) -> Path | None:
     return folder and folder / str(job.settings.get("script", "pretrain_gpt.py"))
 
 
-def import_megatron(
-    job: Job, oldest: str, *, for_models: bool = False
-) -> tuple[dict[str, str], tuple[str, ...]]:
-    """Apply Megatron's stand-ins and import it. Return its versions, and what was borrowed.
-
-    A release before `oldest` is unsupported.
-    """
-    checkout = checkout_of(job)
-    if checkout and str(checkout) not in sys.path:
-        sys.path.insert(0, str(checkout))
-    for call in megatron_setup(job.layout, for_models=for_models):
-        if call not in _applied:
-            _applied.append(call)
-            call()
-    version = import_module("megatron.core.package_info").__version__
-    if Version(version).release < Version(oldest).release:
-        raise Unsupported(
-            f"{job.target} needs megatron-core {oldest} or later, and this is {version}. "
-            "Pin one: --with megatron-core==VERSION."
-        )
-    borrowed = _borrow_dataset_helpers() if checkout else ()
-    import_module("megatron.core.datasets.helpers")
-    if job.layout.cp > 1 and not getattr(import_module("megatron.core.utils"), "tex", None):
-        raise Unsupported("On a GPU, Megatron's CP cut needs TransformerEngine. Install it.")
-    if has_trait(TRAINING_PACKAGE):
-        import_module("megatron.training.datasets.sft_dataset")
-    return {"megatron-core": version} | versions("torch"), borrowed
+class MegatronDriver(RecipeDriver):
+    def __init__(self, job: Job, oldest: str = "0.17.0", *, for_models: bool = False) -> None:
+        """Apply Megatron's stand-ins and import it. A release before `oldest` is unsupported."""
+        checkout = checkout_of(job)
+        if checkout and str(checkout) not in sys.path:
+            sys.path.insert(0, str(checkout))
+        self.setup = megatron_setup(job.layout, for_models=for_models)
+        for call in self.setup:
+            if call not in _applied:
+                _applied.append(call)
+                call()
+        version = import_module("megatron.core.package_info").__version__
+        if Version(version).release < Version(oldest).release:
+            raise Unsupported(
+                f"{job.target} needs megatron-core {oldest} or later, and this is {version}. "
+                "Pin one: --with megatron-core==VERSION."
+            )
+        self.versions = {"megatron-core": version} | versions("torch")
+        self.stand_ins = _borrow_dataset_helpers() if checkout else ()
+        import_module("megatron.core.datasets.helpers")
+        if job.layout.cp > 1 and not getattr(import_module("megatron.core.utils"), "tex", None):
+            raise Unsupported("On a GPU, Megatron's CP cut needs TransformerEngine. Install it.")
+        if has_trait(TRAINING_PACKAGE):
+            import_module("megatron.training.datasets.sft_dataset")
 
 
 def uses_transformer_engine() -> bool:

@@ -20,14 +20,13 @@ from seqcheck.targets.megatron.jobs import (
     SAMPLER,
     SFT_TOKENIZER,
     JobOptions,
-    import_megatron,
-    megatron_setup,
+    MegatronDriver,
     messages_of,
     stream_of,
     uses_transformer_engine,
 )
 from seqcheck.targets.megatron.megatron_releases import HYBRID_MODEL, has_trait
-from seqcheck.targets.recipe import RecipeDriver, Record
+from seqcheck.targets.recipe import Record
 from seqcheck.trace.rows import Row, token_rows
 from seqcheck.trace.source import Source
 
@@ -55,10 +54,10 @@ class StepOptions(JobOptions):
     """Give every TP rank a loader, for a user's code that broadcasts nothing over TP."""
 
 
-class TrainDriver(RecipeDriver):
+class TrainDriver(MegatronDriver):
     def __init__(self, job: Job) -> None:
         layout = job.layout
-        found, described = import_megatron(job, "0.17.0", for_models=True)
+        super().__init__(job, for_models=True)
         from seqcheck.targets.megatron import forward_steps
 
         self.source = forward_steps.source_of(job)
@@ -77,8 +76,9 @@ class TrainDriver(RecipeDriver):
             slow=True,
             inputs=Inputs(longest_row=0, many_rows=False, empty_rows=False),
             process=RunsIn.RANKS,
-            versions=found | (versions("megatron-bridge") if job.settings.get("bridge") else {}),
-            stand_ins=(*described, *self.source.stand_ins, SFT_TOKENIZER, SAMPLER),
+            versions=self.versions
+            | (versions("megatron-bridge") if job.settings.get("bridge") else {}),
+            stand_ins=(*self.stand_ins, *self.source.stand_ins, SFT_TOKENIZER, SAMPLER),
         )
 
     def plan(self, case: Case) -> tuple[Observation, Recipe]:
@@ -113,14 +113,12 @@ class TrainDriver(RecipeDriver):
             "bf16": self.uses_engine,
             "device": device.for_tensors(),
         }
-        recipe = Recipe.of(
+        return Observation(policy=source.policy, encoding=source.encoding), Recipe.of(
             train_recipe.train_step,
             data={"packs": _packs(rows, samples), **padding} if options.is_sft else stream,
             arguments=arguments,
             **{"loads_on_every_rank": bool(options.loads_on_every_rank)} | self.source.given,
         )
-        seen = Observation(policy=source.policy, encoding=source.encoding)
-        return seen, recipe.after(*megatron_setup(layout, for_models=True))
 
     def finish(self, case: Case, seen: Observation, record: Record) -> None:
         seen.on_gpu = device.has_gpu_tensor(record.weights)

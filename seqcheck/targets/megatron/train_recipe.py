@@ -101,7 +101,7 @@ def train_step(
     record.is_building = False
     record.weights = [weight for chunk in model.chunks for weight in chunk.parameters()]
     MTPLossLoggingHelper.tracker.clear()  # As logging the last step would have.
-    stage, peer, tp_rank = indices_of_rank(args)
+    stage, peer, tp_rank = indices_of_rank()
     replica, cp_rank = divmod(peer, args.context_parallel_size)
     batches: Any = None
     if tp_rank == 0 or loads_on_every_rank:
