@@ -8,6 +8,7 @@ from transformers.utils import chat_template_utils
 from seqcheck.rules.judge import judge
 from seqcheck.rules.rule import rules_for
 from seqcheck.targets.driver import Job
+from seqcheck.targets.named_templates import named
 from seqcheck.targets.transformers import templates
 from seqcheck.targets.transformers.template_conversations import as_record
 from seqcheck.targets.transformers.templates import Templates
@@ -16,7 +17,7 @@ from seqcheck.trace.run import Run
 
 def render(case):
     """Each conversation, and the prompt before each of its answers."""
-    template = templates.named(case.options["template"])
+    template = named(case.options["template"])
     tokenizer = templates.byte_tokenizer(**template.source)
     for example in case.examples:
         row = as_record(example, template.reasoning_key, all_parts=template.needs_parts)

@@ -136,14 +136,13 @@ def _measure(config: dict[str, Any], attention: str, boundaries: list[str]) -> d
             use_plain_flash_kernels()
         documents = [row["input_ids"] for row in models.rows_of(models.EXAMPLES)]
         model = models.random_model(architecture, attention)
-        measured = models.probe_logits(model, documents, boundaries)
+        measured = models.measure_isolation(model, documents, boundaries)
     except Unsupported as error:
         return {"why": str(error)}
     except Exception as error:
         crash = Crash.of(error, building=True)
         return {"why": crash.message, "cause": NEEDS_KERNELS if crash.refusal else ""}
-    probe = models.logit_probe(config["model_type"], architecture, attention, boundaries, measured)
-    return vars(probe)
+    return measured | {"model_type": config["model_type"]}
 
 
 if __name__ == "__main__":

@@ -244,7 +244,7 @@ def assertion(run: Run, violation: Violation, code_to_run: CodeToRun) -> tuple[P
 def _argument(run: Run, violation: Violation, code_to_run: CodeToRun, name: str) -> Any:
     """Return the value, or the code, to pass for a measure's parameter of this name.
 
-    A name that has no case here is a field of the violation's violation.
+    A name that has no case here is a field of the violation.
     """
     layout = run.case.layout
     readers = list(violation.ranks or loading_ranks(layout, run.observations))
@@ -263,11 +263,7 @@ def _argument(run: Run, violation: Violation, code_to_run: CodeToRun, name: str)
             return Code(f"[ranks[rank].loader_passes for rank in {literal(readers)}]")
         case "peers":  # The two ranks that are named, or else each rank and its first TP peer.
             pairs = [(rank, layout.group(rank, "tp")[0]) for rank in range(layout.world_size)]
-            return (
-                [violation.ranks]
-                if violation.ranks
-                else [pair for pair in pairs if pair[0] != pair[1]]
-            )
+            return [violation.ranks] if violation.ranks else [(a, b) for a, b in pairs if a != b]
         case "pad":
             return run.encoding.pad_ids[0]
         case "unused":  # A first call on the same token ids. Dropping the option would change ids.

@@ -10,7 +10,6 @@ from seqcheck.core.case import Value
 from seqcheck.core.errors import CannotCheck, unknown
 from seqcheck.core.layout import Layout
 from seqcheck.targets.driver import BuiltIn, Driver, Job, versions
-from seqcheck.targets.target import Target
 from seqcheck.targets.user.distributed import GetBatchDriver, SharderDriver
 from seqcheck.targets.user.libraries import definition_of, imported_versions
 from seqcheck.targets.user.loader import LoaderDriver
@@ -34,6 +33,12 @@ _TRL_TRAINERS = {
     "RLOOTrainer": "trl.rloo",
 }
 """The built-in target whose driver also takes a user's subclass of each trainer."""
+_ON_RANKS: dict[str, Any] = {
+    "sharder": SharderDriver,
+    "get_batch": GetBatchDriver,
+    "loader": LoaderDriver,
+}
+"""The driver of each kind of function that can run on several ranks."""
 
 
 @cache
@@ -94,7 +99,17 @@ def user_driver(code: Any, job: Job, probe: Probe | None = None) -> Driver:
     target = as_target(code, job.kind)
     if target.kind == "trainer":
         return _trainer_driver(target.function, job)
-    driver = _function_driver(target, job, probe)
+    if target.kind in _ON_RANKS:
+        driver: Driver = _ON_RANKS[target.kind](target, job)
+    elif job.layout.world_size > 1:
+        raise CannotCheck(
+            f"A collator or a packer runs on one rank, not on {job.layout}. "
+            "Give it no layout, or say that its kind is sharder or loader."
+        )
+    elif target.kind == "rollout":
+        driver = RolloutCollator(target, job)
+    else:
+        driver = ProbedCollator(target, job, probe)
     # The versions are read last, since probing the function may import more libraries.
     driver.spec = replace(
         driver.spec,
@@ -102,23 +117,6 @@ def user_driver(code: Any, job: Job, probe: Probe | None = None) -> Driver:
         definition=definition_of(target.function),
     )
     return driver
-
-
-def _function_driver(target: Target, job: Job, probe: Probe | None) -> Driver:
-    if target.kind == "sharder":
-        return SharderDriver(target, job)
-    if target.kind == "get_batch":
-        return GetBatchDriver(target, job)
-    if target.kind == "loader":
-        return LoaderDriver(target, job)
-    if job.layout.world_size > 1:
-        raise CannotCheck(
-            f"A collator or a packer runs on one rank, not on {job.layout}. "
-            "Give it no layout, or say that its kind is sharder or loader."
-        )
-    if target.kind == "rollout":
-        return RolloutCollator(target, job)
-    return ProbedCollator(target, job, probe)
 
 
 def _trainer_driver(trainer: Any, job: Job) -> Driver:

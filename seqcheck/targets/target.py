@@ -42,8 +42,8 @@ class Target:
     def __post_init__(self) -> None:
         if self.kind not in KINDS:
             raise unknown("kind", self.kind, KINDS)
-        if self.cut not in (cuts := ("any", "contiguous", "zigzag", "per_document")):
-            raise unknown("cut", self.cut, cuts)
+        if self.cut not in get_args(Cut):
+            raise unknown("cut", self.cut, get_args(Cut))
         if self.prepare and self.kind not in TAKE_ROWS:
             raise CannotCheck(f"prepare= changes a collator's rows, and this is a {self.kind}.")
         if self.setup and self.kind not in ("sharder", "get_batch"):

@@ -70,9 +70,8 @@ def tiny_tokenizer(
     size = max(size, pad_token_id + 1, eos_token_id + 1)
     size = VOCABULARY if size <= VOCABULARY else 1 << size.bit_length()
     spelt = dict(enumerate(words))
-    built = respelt_tokenizer(size, bos, words) if words else word_level_tokenizer(size, bos)
     return PreTrainedTokenizerFast(
-        tokenizer_object=Tokenizer.from_str(built),
+        tokenizer_object=Tokenizer.from_str(word_level_tokenizer(size, bos, words=words)),
         pad_token=spelt.get(pad_token_id, word(pad_token_id)),
         eos_token=spelt.get(eos_token_id, word(eos_token_id)),
         unk_token=word(UNK),
@@ -84,17 +83,21 @@ def tiny_tokenizer(
 
 
 @cache
-def word_level_tokenizer(size: int, bos: bool, splits_words: bool = False) -> str:
+def word_level_tokenizer(
+    size: int, bos: bool, splits_words: bool = False, words: tuple[str, ...] = ()
+) -> str:
     """Return the `tokenizer.json` of a tokenizer that has one word for each id below `size`.
 
     With `splits_words`, a generated word is one token even if no space parts it from other text.
+    `words` are the text of the first ids under another template, where whitespace is a token too.
     """
+    spelt = [*words, *map(word, range(len(words), size))]
     flags = dict.fromkeys(("single_word", "lstrip", "rstrip", "normalized"), False)
-    splitters: list[Any] = [{"type": "WhitespaceSplit"}]
-    if splits_words:
-        words = {"Regex": r"t\d+;"}
+    splitters: list[Any] = [] if words else [{"type": "WhitespaceSplit"}]
+    if words or splits_words:
+        pattern = {"Regex": PIECES if words else r"t\d+;"}
         splitters.append(
-            {"type": "Split", "pattern": words, "behavior": "Isolated", "invert": False}
+            {"type": "Split", "pattern": pattern, "behavior": "Isolated", "invert": False}
         )
     start = {"SpecialToken": {"id": word(BOS), "type_id": 0}}
     one, two = ({"Sequence": {"id": name, "type_id": 0}} for name in "AB")
@@ -109,28 +112,16 @@ def word_level_tokenizer(size: int, bos: bool, splits_words: bool = False) -> st
         "added_tokens": [
             {"id": token, "content": text, "special": True, **flags}
             for token, text in SPECIAL_WORDS.items()
+            if text == spelt[token]
         ],
         "pre_tokenizer": {"type": "Sequence", "pretokenizers": splitters},
         "post_processor": adds_bos if bos else None,
         "model": {
             "type": "WordLevel",
-            "vocab": {word(token): token for token in range(size)},
+            "vocab": {text: token for token, text in enumerate(spelt)},
             "unk_token": word(UNK),
         },
     }
-    return json.dumps(parts)
-
-
-@cache
-def respelt_tokenizer(size: int, bos: bool, words: tuple[str, ...]) -> str:
-    """Return `word_level_tokenizer` with these words as its first ids. It drops no whitespace."""
-    parts = json.loads(word_level_tokenizer(size, bos))
-    spelt = [*words, *map(word, range(len(words), size))]
-    parts["model"]["vocab"] = {text: token for token, text in enumerate(spelt)}
-    added = parts["added_tokens"]
-    parts["added_tokens"] = [each for each in added if each["content"] == words[each["id"]]]
-    isolated = {"behavior": "Isolated", "invert": False}
-    parts["pre_tokenizer"] = {"type": "Split", "pattern": {"Regex": PIECES}, **isolated}
     return json.dumps(parts)
 
 

@@ -151,6 +151,17 @@ def probe_logits(model: Any, documents: Documents, boundaries: list[str]) -> dic
     return {"errors": errors, "reads_others": not is_rounding(moved)}
 
 
+def measure_isolation(model: Any, documents: Documents, boundaries: list[str]) -> dict[str, Any]:
+    """Return every field of a `LogitProbe` but the model's type."""
+    config = model.config.get_text_config()
+    kernels = re.search(r"causal_conv1d|mamba_ssm|\bfla\b", modeling_source(config))
+    return probe_logits(model, documents, boundaries) | {
+        "attention": config._attn_implementation or model.config._attn_implementation,
+        "boundaries": boundaries,
+        "has_gpu_kernels": bool(kernels),
+    }
+
+
 def summed_loss(model: Any, batch: dict[str, Any], shift: int = 1) -> tuple[Any, int]:
     """Return the summed cross-entropy of the labels `shift` places ahead, and their count."""
     from torch.nn.functional import cross_entropy
@@ -241,7 +252,7 @@ def run_model(
     boundaries: list[str],
     accumulation: int | None,
 ) -> None:
-    """Record as the `probe` what `probe_loss` measures, or with no accumulation `probe_logits`."""
+    """Record as the `probe` what `probe_loss` measures, or with no accumulation the isolation."""
     record.is_building = True  # A model may refuse an attention backend, or a kind of boundary.
     model = random_model(architecture, attention)
     documents = [row["input_ids"] for row in rows]
@@ -250,7 +261,7 @@ def run_model(
         record.probe = probe_loss(model, rows, accumulation)
     else:
         try:
-            record.probe = probe_logits(model, documents, boundaries)
+            record.probe = measure_isolation(model, documents, boundaries)
         except TypeError as error:
             if re.search(r"unexpected keyword argument '(position_ids|cu_seq|seq_idx)", str(error)):
                 raise NotImplementedError(str(error)) from None
@@ -267,20 +278,6 @@ def has_flash_path(architecture: str) -> bool:
     model = random_model(architecture, "sdpa")
     flags = ("_supports_attention_backend", "_supports_flash_attn")
     return all(getattr(model, flag, False) for flag in flags)
-
-
-def logit_probe(
-    model_type: str, architecture: str, attention: str, boundaries: list[str], measured: Any
-) -> LogitProbe:
-    config = random_model(architecture, attention).config.get_text_config()
-    kernels = re.search(r"causal_conv1d|mamba_ssm|\bfla\b", modeling_source(config))
-    return LogitProbe(
-        model_type=model_type,
-        attention=config._attn_implementation or attention,
-        boundaries=boundaries,
-        has_gpu_kernels=bool(kernels),
-        **measured,
-    )
 
 
 @cache
@@ -325,6 +322,7 @@ class Models(RecipeDriver):
         flash = releases.ONE_FLASH_LOADER.holds
         if flash:
             use_plain_flash_kernels()
+            self.setup = [Recipe.of(use_plain_flash_kernels)]
         cases = tuple(
             Case(examples=EXAMPLES, options={"model_type": model_type, **batch})
             for model_type in ([chosen] if chosen else types)
@@ -355,7 +353,7 @@ class Models(RecipeDriver):
     def plan(self, case: Case) -> tuple[Observation, Recipe]:
         chosen = ModelOptions.of(self.spec.values(case))
         kind = chosen.boundaries
-        recipe = Recipe.of(
+        return Observation(), Recipe.of(
             run_model,
             architecture=architecture_of(chosen.model_type or "llama"),
             attention=chosen.attn_implementation,
@@ -363,18 +361,13 @@ class Models(RecipeDriver):
             boundaries=list(PACKED.get(kind, [kind])) if kind else [],
             accumulation=chosen.gradient_accumulation_steps,
         )
-        if releases.ONE_FLASH_LOADER.holds:
-            recipe = recipe.after(Recipe.of(use_plain_flash_kernels))
-        return Observation(), recipe
 
     def finish(self, case: Case, seen: Observation, record: Record) -> None:
-        given = self.plan(case)[1].arguments
-        model_type = str(case.options.get("model_type", "llama"))
-        if record.probe and given["accumulation"]:
-            seen.steps = [Step(gradient=LossProbe(model_type=model_type, **record.probe))]
+        measured: Any = record.probe | {"model_type": case.options.get("model_type", "llama")}
+        if "errors" in measured:
+            seen.steps = [Step(attention=LogitProbe(**measured))]
         elif record.probe:
-            how = (given["architecture"], given["attention"], given["boundaries"])
-            seen.steps = [Step(attention=logit_probe(model_type, *how, record.probe))]
+            seen.steps = [Step(gradient=LossProbe(**measured))]
 
 
 TARGET = BuiltIn(

@@ -20,9 +20,9 @@ from seqcheck.targets.named_templates import (
     has_training_variant,
     is_from_template,
     marks_answers,
+    named,
     shipped,
 )
-from seqcheck.targets.named_templates import named as named
 from seqcheck.targets.recipe import RecipeDriver, Record
 from seqcheck.targets.transformers.template_conversations import as_record, conversations
 from seqcheck.targets.trl import trl_releases

@@ -1,6 +1,7 @@
 """Finds the integers in a user's code and arguments, since faults often lie at such sizes."""
 
 import builtins
+import gc
 import inspect
 import sysconfig
 from argparse import Namespace
@@ -17,17 +18,10 @@ LARGEST = 16_384
 MOST = 24
 _MOST_VISITS = 5_000
 _INSTALLED = tuple(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib"))
-_WRAPPERS = {
-    range: ("start", "stop", "step"),
-    partial: ("func", "args", "keywords"),
-    MethodType: ("__func__", "__self__"),
-    staticmethod: ("__func__",),
-    classmethod: ("__func__",),
-    property: ("fget",),
-    CodeType: ("co_consts",),
-}
-"""Types that wrap other values, each with the attributes that hold those."""
-_HOLDERS = (tuple, list, set, frozenset, dict, Namespace, SimpleNamespace, *_WRAPPERS)
+_HOLDERS = (
+    tuple, list, set, frozenset, dict, range, Namespace, SimpleNamespace,
+    partial, MethodType, staticmethod, classmethod, property, CodeType,
+)  # fmt: skip
 """Containers and wrappers, which may hold the user's values wherever they were defined."""
 
 
@@ -73,10 +67,6 @@ def _is_installed(value: Any) -> bool:
 
 def _parts(value: Any) -> Iterator[Any]:
     """Yield the values that a value refers to directly."""
-    for wrapper, attributes in _WRAPPERS.items():
-        if isinstance(value, wrapper):
-            yield from (getattr(value, name) for name in attributes)
-            return
     match value:
         case tuple() | list():
             yield from value[:100]
@@ -87,20 +77,15 @@ def _parts(value: Any) -> Iterator[Any]:
         case FunctionType():
             yield from (value.__code__, value.__defaults__, value.__kwdefaults__)
             yield from _named_by(value)
+        case range():
+            yield from (value.start, value.stop, value.step)
+        case CodeType():
+            yield value.co_consts
+        case type():
+            yield from (*vars(value).values(), *value.__bases__)
         case _ if not inspect.ismodule(value):
             yield from getattr(value, "__dict__", {}).values()
-            if inspect.isclass(value):
-                yield from value.__bases__
-            else:
-                yield from _in_slots(value)
-                yield type(value)
-
-
-def _in_slots(value: Any) -> Iterator[Any]:
-    for base in type(value).__mro__:
-        for slot in filter(inspect.ismemberdescriptor, vars(base).values()):
-            with suppress(AttributeError):  # The slot is empty.
-                yield slot.__get__(value)
+            yield from gc.get_referents(value)  # Its slots, its class, and whatever it wraps.
 
 
 def _named_by(function: FunctionType) -> Iterator[Any]:

@@ -10,7 +10,6 @@ import numpy as np
 from seqcheck.core.case import Case
 from seqcheck.core.observation import Crash, Observation, Snapshot
 from seqcheck.core.options import PAD_TOKEN_ID, Options, like, option
-from seqcheck.core.policy import Policy
 from seqcheck.core.rollouts import Rollouts, Sample
 from seqcheck.core.spec import Inputs, Observes, TargetSpec
 from seqcheck.targets.collator_calls import pad_id
@@ -86,7 +85,7 @@ class RolloutCollator:
         values = self.parameters.understood(self.spec.values(case))
         pad = pad_id(values, EOS)
         masks = any(value is True and "truncat" in name for name, value in values.items())
-        seen = Observation(policy=Policy().declaring(case.declared))
+        seen = Observation(policy=self.target.policy.declaring(case.declared))
         samples, rows = _rollouts(case, RolloutCollatorOptions.of(values), pad, masks)
         arguments = self.parameters.pick(values | {"pad_token_id": pad, "eos_token_id": EOS})
         batch = self._collated(seen, arguments, rows)

@@ -111,6 +111,17 @@ def test_a_wrong_collator_fails(name):
     assert rules(check(collate), "failed") == {rule}
 
 
+def test_the_policy_of_a_target_is_obeyed():
+    def shifted(rows):
+        batch = reference.collate_rollouts(rows)
+        mask = np.roll(batch["completion_mask"], -1, axis=1)
+        return {key: batch[key] for key in ("input_ids", "attention_mask")} | {"loss_mask": mask}
+
+    assert check(shifted).exit_code == 1
+    policy = seqcheck.Policy(labels_shifted=True)
+    assert check(seqcheck.Target(shifted, policy=policy)).exit_code == 0
+
+
 def test_tool_output_that_is_not_masked():
     assert rules(check(like_trl, tool_output=True), "failed") == {"supervision-exact"}
 
