@@ -24,6 +24,7 @@ from seqcheck.matrix.store import Store
 from seqcheck.processes.hardware import Hardware
 
 TARGETS = f"{ROOT}/tests/support/matrix_targets.py"
+AS_LISTS = 'settings.container = "list"'  # Tensor rows would have the worker import torch.
 SECRET = {"SEQCHECK_SECRET": "0123456789abcdef"}
 
 
@@ -103,7 +104,7 @@ def test_an_ended_run_leaves_no_orphan_and_is_resumed(cli, how, code, launcher):
 
 
 def test_resuming_runs_again_what_changed_or_was_cut_short(cli):
-    cli("matrix", write(cell("same"), cell("changed"), cell("damaged")))
+    cli("matrix", write(cell("same"), cell("changed"), cell("damaged")), "--jobs=1")
     ran()
     next(Path("seqcheck-results/cells").glob("damaged*")).write_text('{"schema": 1, "resu')
     write(cell("same"), cell("changed", more="seed = 1"), cell("damaged"))
@@ -117,7 +118,7 @@ def test_resuming_notices_a_change_in_a_module_that_the_target_imports(cli):
     Path("mine.py").write_text(
         "import helper\ndef collate(rows):\n    return helper.collate_sft(rows)"
     )
-    write('[[cell]]\nname = "c"\ntarget = "mine.py:collate"\nmax_examples = 1\n')
+    write('[[cell]]\nname = "c"\ntarget = "mine.py:collate"\nmax_examples = 1\n' + AS_LISTS)
     cli("matrix", "m.toml")
     assert "(kept)" in cli("matrix", "m.toml", "--resume").output
     Path("helper.py").write_text("from seqcheck.reference import collate_sft  # changed")
@@ -137,7 +138,7 @@ def test_a_killed_rank_a_sleeper_and_a_killed_worker_cost_only_their_cells(cli):
 
 
 def test_a_full_disk_is_named_and_loses_no_finished_cell(cli):
-    cli("matrix", write(cell("first"), cell("second"), cell("third")))
+    cli("matrix", write(cell("first"), cell("second"), cell("third")), "--jobs=1")
     ran()
     first, second, third = sorted(Path("seqcheck-results/cells").iterdir())
     before = first.read_text()

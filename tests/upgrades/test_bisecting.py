@@ -46,7 +46,7 @@ def test_bisect_does_not_blame_a_package_for_its_dependency(cli, toy):
         ("1.2", "1.7", ["--target", MINE], "There is no release toypack==1.7"),
         ("1.0", "1.3", [], f"name it: --target {MINE}"),
         ("1.0", "1.0.0", [], "two different releases"),
-        ("main", "1.3", [], "--good takes a version"),
+        ("main", "1.3", [], "Invalid value for '--good'"),
         ("1.0", "1.3", ["--only", 2], "It has: 1 (no-cross-document-target)"),
     ],
 )
@@ -63,6 +63,9 @@ def test_compare_proves_what_broke_and_what_was_fixed(cli, toy):
     assert "FAILED positions-correct" in broke and "Its witness passes on the old side." in broke
     verdict = done.output.splitlines()[-1]
     assert "unconfirmed" not in verdict and verdict in cli("diff", "old.json", "new.json").output
+    ends = ("--good=1.1", "--bad=1.2", "--only=training-unchanged", "--target", MINE)
+    done = cli("bisect", "new.json", "--package=toypack", *ends)
+    assert "It appears in toypack 1.2." in done.output
 
 
 def test_a_report_chooses_no_package_to_install(cli, toy):
