@@ -93,7 +93,7 @@ def results_of(training: Training, base: Result) -> list[Result]:
 
 def _with_hint(result: Result, training: Training) -> Result:
     if (result.rule, result.cause) == ("supervision-exact", "trained") and training.source:
-        hint = " If prompts are meant to be trained on, declare it: --set supervise=all."
+        hint = " If every token is meant to be trained on, declare it: --set supervise=all."
         return replace(result, message=result.message + hint)
     answers = training.source and max(len(row.messages) for row in training.source.rows) // 2
     if (result.rule, result.cause) == ("tokens-conserved", "lost") and (answers or 0) > 1:
