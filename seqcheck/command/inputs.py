@@ -12,11 +12,13 @@ from seqcheck.command import data_files, records
 from seqcheck.command.settings import PROMPTS, Settings
 from seqcheck.core.case import Case
 from seqcheck.core.errors import BadSetting, unknown
+from seqcheck.environments import activating
 from seqcheck.targets import named_templates
 from seqcheck.tiny import model_folder, saving
 from seqcheck.trace.source import Source
 
 _BUILD_SECONDS = 300
+_SAVE = f"import {activating.__name__} as a, {saving.__name__} as s; a.activate(); s.main()"
 
 
 class GeneratedFiles:
@@ -80,7 +82,7 @@ class GeneratedFiles:
         if not folder.exists():
             words = [self._settings.model_type, vocabulary, seed, folder]
             done = subprocess.run(
-                [sys.executable, "-m", saving.__name__, *map(str, words)],
+                [sys.executable, "-c", _SAVE, *map(str, words)],
                 env=os.environ | dict(self._variables),
                 capture_output=True,
                 text=True,

@@ -12,12 +12,13 @@ from seqcheck.command import verdicts
 from seqcheck.command.doubts import obstacle_in
 from seqcheck.command.reward import reward_of
 from seqcheck.command.verdicts import rules_named
-from seqcheck.core.result import Result
+from seqcheck.core.result import Result, group_by
 from seqcheck.core.rollouts import Rollouts, Sample, ScoredRow
 from seqcheck.reference.rollouts import group_advantages
 from seqcheck.rules.judge import judge
 from seqcheck.rules.rollout_rows import in_row, weighed_rows, whole_rows
-from seqcheck.rules.tally import Tally
+from seqcheck.rules.tally import Tally, finding_of
+from seqcheck.rules.violation import Violation, Violations
 from seqcheck.targets.rollout_matching import (
     completion_name,
     prompts_of,
@@ -91,6 +92,8 @@ def results_of(
         for rule in (*ON_TOKENS, *ON_WEIGHTS)
         for r in verdicts.results_for(tally, rule, base, doubt * (rule == ON_WEIGHTS[-1]), needs)
     ]
+    for violation in _unread(training, rows, prompts):
+        found.append(finding_of(replace(base, rule="dp-partition"), violation))
     # These know nothing of advantages, but see a leak, and a backward pass that is lost.
     kept = (
         r
@@ -138,13 +141,34 @@ def _rows(training: Training) -> Iterator[ScoredRow]:
             seen = each.seen
             weights = np.nan_to_num(each.weights(step.combination).reshape(seen.tokens.shape))
             mask = seen.tokens != PAD if seen.mask is None else seen.mask != 0
+            place: dict[str, Any] = {"step": number, "batch": batch, "rank": seen.rank}
             for row, tokens in enumerate(seen.tokens):
-                own = np.roll(weights[row], 1)
-                targets = np.roll(seen.targets[row], 1)
-                place: dict[str, Any] = {"step": number, "batch": batch, "rank": seen.rank}
-                yield ScoredRow(
-                    tokens=tokens, visible=mask[row], weights=own, targets=targets, **place
-                )
+                grids = (tokens, mask[row], np.roll(weights[row], 1), np.roll(seen.targets[row], 1))
+                # A packed row holds several rollouts, each numbered from 0.
+                starts = [] if seen.positions is None else mask[row] & (seen.positions[row] == 0)
+                parts = (np.split(grid, np.flatnonzero(starts)[1:]) for grid in grids)
+                for ids, visible, own, targets in zip(*parts, strict=True):
+                    yield ScoredRow(
+                        tokens=ids, visible=visible, weights=own, targets=targets, **place
+                    )
+
+
+def _unread(
+    training: Training, rows: list[ScoredRow], prompts: list[tuple[int, ...]]
+) -> Violations:
+    """Warn if a job ends by itself with more prompts untrained than any of its steps took.
+
+    That only warns, since a job may pass over the prompts whose rewards are all equal.
+    """
+    by_step = group_by(rows, lambda row: row.step).values()
+    taken = [{sample.prompt for sample in _as_trained(own, prompts)} for own in by_step]
+    left = set(prompts).difference(*taken)
+    if not (training.may_stop or training.first_run) and len(left) >= max(map(len, taken)) > 0:
+        message = (
+            f"{len(left)} of {len(prompts)} prompts are never trained on. If the command is meant "
+            f"to end there, say so: --steps {len(training.steps)}."
+        )
+        yield Violation("unread", message, warning=True, size=len(left))
 
 
 def _sample(prompts: list[tuple[int, ...]], example: int, number: int, tokens: list[int]) -> Sample:

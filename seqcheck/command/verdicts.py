@@ -76,7 +76,8 @@ def results_of(training: Training, base: Result) -> list[Result]:
     weighed = len(gradient_matches.weighed_steps(training))
     tally.judge([training], [RULES["gradient-matches"]], max(weighed, 1))
     tally.judge([training], [isolated], 0)
-    tally.judge([training], rules_named(["dp-partition", "one-terminator", *_IF_THEY_APPLY]))
+    on_the_whole = ("dp-partition", "one-terminator", "tokens-conserved", *_IF_THEY_APPLY)
+    tally.judge([training], rules_named(on_the_whole))
     in_doubt = dict.fromkeys(ON_TARGETS, doubts.of_targets(training)) | {
         "documents-isolated": doubts.of_attention(training),
         "gradient-matches": doubts.of_weights(training),

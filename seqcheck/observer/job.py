@@ -65,6 +65,9 @@ class JobObserver(Observer):
                     self.after_module, with_kwargs=True, always_call=True
                 ),
                 modules.register_module_module_registration_hook(self._note_parent),
+                modules.register_module_parameter_registration_hook(
+                    self._steps.parameters.note_new
+                ),
             ]
         )
         self._steps.attach()

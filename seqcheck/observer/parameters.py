@@ -83,10 +83,18 @@ class TrainableParameters:
         self._names: set[str] = set()
         self._models = WeakIdKeyDictionary()
         self._hooks = WeakIdKeyDictionary()
+        self._thawed = WeakIdKeyDictionary()
+        """By module, the names of frozen parameters whose place a trainable one took."""
         self._given: dict[str, Any] = {}
         self._news: dict[str, dict[str, Any]] = {}
         self.has_moved = False
         """An optimizer has stepped, so values that are first seen now are not the first ones."""
+
+    def note_new(self, owner: Any, attribute: str, parameter: Any) -> None:
+        """Record that a module is given a parameter, as when one is made anew to be sharded."""
+        old = owner._parameters.get(attribute)
+        if old is not None and not old.requires_grad and getattr(parameter, "requires_grad", False):
+            self._thawed.setdefault(owner, set()).add(attribute)
 
     def follow(self, model: Any, *, is_small: bool) -> None:
         if model in self._models:
@@ -121,6 +129,7 @@ class TrainableParameters:
             each,
             model=each.model,
             module=id(each.owner),
+            was_frozen=each.attribute in self._thawed.get(each.owner, ()),
             shard=[place()["rank"]] if is_private else _coordinates(parameter),
         )
 

@@ -124,7 +124,7 @@ class Passes:
             _note_positions(forward, module, ids)
         elif not is_tokens and counts_up(ids):
             self._early_positions = (module, ids)
-        elif same or not (forward and set(forward.enclosing) & set(self.thread.running[-1:])):
+        elif same or not (forward and _is_inside(forward, self.thread.running)):
             self._embedding = module
             forward = self._begin(output, module, ids)
             if self._early_positions:
@@ -180,6 +180,12 @@ class Passes:
             **forward.facts,
             "readings": readings,
         }
+
+
+def _is_inside(forward: Forward, running: list[Any]) -> bool:
+    """True if the running modules are at work on the pass, as its model's vision tower is."""
+    enclosing = forward.enclosing
+    return bool(enclosing and running) and (running[-1] in enclosing or enclosing[-1] in running)
 
 
 def _is_shifted(ids: Any, tokens: Any) -> bool:

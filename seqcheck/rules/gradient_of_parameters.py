@@ -133,6 +133,17 @@ def _every_parameter_trains(training: Training) -> Violations:
 
 
 @gradient_matches.also(can_pass=False)
+def _frozen_parameters_stay_frozen(training: Training) -> Violations:
+    facts = training.replicas.facts.items()
+    if copies := [c for c, f in facts if f.get("was_frozen") and f.get("largest_gradient")]:
+        message = (
+            f"Trainable weights took the place of frozen ones: {training.replicas.named(copies)}. "
+            "A new nn.Parameter needs the old one's requires_grad."
+        )
+        yield Violation("thawed", message, warning=True, size=len(copies))
+
+
+@gradient_matches.also(can_pass=False)
 def _steps_outlast_rounding(training: Training) -> Violations:
     peaks = training.job[0].all("rounding")
     if peaks and (peak := peaks[-1])["largest"] < _USUAL_WEIGHT:

@@ -10,12 +10,13 @@ from seqcheck.core.explain import listed
 from seqcheck.rules.data_order import ENOUGH_TO_SHUFFLE, order_follows_seed, resume_is_suffix
 from seqcheck.rules.dp_partition import dp_partition
 from seqcheck.rules.evaluation import evaluation_held_out
+from seqcheck.rules.tokens_kept import tokens_conserved
 from seqcheck.rules.violation import Violation, Violations, in_records
 from seqcheck.trace.dataset import Deliveries
 from seqcheck.trace.record_uses import RecordUses, Round
 from seqcheck.trace.table import lines
 from seqcheck.trace.training import ObservedStep, Training
-from seqcheck.trace.vocabulary import BOS, EOS, FIRST_TRACED
+from seqcheck.trace.vocabulary import BOS, EOS, FIRST_TRACED, NONE
 
 
 def _uses(training: Training) -> RecordUses | None:
@@ -200,6 +201,16 @@ def _steps_have_the_declared_size(training: Training) -> Violations:
                 f"says {meant}."
             )
             yield Violation("step size", message, size=size / meant)
+
+
+@tokens_conserved.also(can_pass=False)
+def _no_missing_value_is_written(training: Training) -> Violations:
+    if training.source and any(NONE in each.seen.tokens for each in training.batches):
+        message = (
+            "The rows hold the word None, which no record has. A missing value, such as an unset "
+            "system prompt, seems to be formatted into the text."
+        )
+        yield Violation("missing value", message, warning=True)
 
 
 def inner_start(training: Training) -> Violations:

@@ -15,7 +15,7 @@ import numpy as np
 
 from seqcheck.core.observation import Array
 from seqcheck.tiny.models import CAUSAL, CHAT_TEMPLATE, llama_fields, word_level_tokenizer
-from seqcheck.trace.vocabulary import BOS, EOS, FIRST_TRACED, PAD, UNK, word
+from seqcheck.trace.vocabulary import BOS, EOS, FIRST_TRACED, NONE, PAD, UNK, word
 
 WIDTH = 64
 LAYERS = 2
@@ -81,7 +81,9 @@ def add_tokenizer(
     (folder / "additional_chat_templates").mkdir()
     (folder / "additional_chat_templates" / "default.jinja").write_text(template, encoding="utf-8")
     tokenizer = word_level_tokenizer(vocabulary, bos, splits_words=True)
-    (folder / "tokenizer.json").write_text(tokenizer.replace(f'"{word(EOS)}"', json.dumps(end)))
+    for token, text in {EOS: end, NONE: str(None)}.items():
+        tokenizer = tokenizer.replace(f'"{word(token)}"', json.dumps(text))
+    (folder / "tokenizer.json").write_text(tokenizer)
 
 
 def _weights(vocabulary: int, seed: int) -> dict[str, Array]:

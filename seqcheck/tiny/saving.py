@@ -1,6 +1,6 @@
-"""Saves a tiny model of any architecture. It is a program, so that it can run on pinned releases.
+"""Saves a tiny model of any architecture. It runs in a new process, on the pinned releases.
 
-Its arguments are the model's type, its vocabulary, a seed and the folder.
+That process's arguments are the model's type, its vocabulary, a seed and the folder.
 """
 
 import json
@@ -23,13 +23,14 @@ def save(model_type: str, vocabulary: int, seed: int, folder: str) -> None:
     model.save_pretrained(folder)
     if "vision_config" in json.loads(sizes):
         # A trainer loads a multimodal model's processor, even to train on text.
-        with suppress(KeyError, ImportError):
+        # Without torchvision there may be none, or a dummy in place of the whole mapping.
+        with suppress(KeyError, ImportError, TypeError):
             found = transformers.IMAGE_PROCESSOR_MAPPING[type(model.config)]
             kinds = found.values() if isinstance(found, dict) else found
             next(filter(None, kinds))().save_pretrained(folder)
 
 
-if __name__ == "__main__":
+def main() -> None:
     try:
         save(sys.argv[1], int(sys.argv[2]), int(sys.argv[3]), sys.argv[4])
     except Unsupported as error:

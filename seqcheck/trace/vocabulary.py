@@ -5,6 +5,8 @@ from seqcheck.core.observation import Markup
 
 PAD, EOS, BOS, UNK, USER, ASSISTANT, IMAGE, OTHER_PAD, OTHER_EOS, SYSTEM, TOOL = range(11)
 OPENS_IMAGE = 11
+NONE = 12
+"""To a command's tokenizer, the word that Python writes for a missing value."""
 NEWLINE = 13
 SPACE = 14
 MARKUP = (USER, ASSISTANT, SYSTEM, TOOL, OTHER_EOS, 15)

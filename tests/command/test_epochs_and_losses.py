@@ -145,8 +145,16 @@ def test_a_job_that_starts_from_anothers_weights_takes_what_was_left(tmp_path, r
 
 PAIRS = {"words": ["8"], "settings": {"format": "preference"}}
 TEACHER = {"words": ["{teacher}"], "max_examples": 6}
-PROMPTS = {"settings": {"format": "prompt"}}
+PROMPTS = {"settings": {"format": "prompt", "records": 4}}
 CENTRED = "advantages = rewards - rewards.mean()"
+PACKED_ROLLOUTS = (
+    "    logits = model(rows, rows != 0).logits[:, ids.shape[1] - 1 : -1]",
+    "    real = rows != 0\n"
+    "    places = (real.cumsum(1) - 1)[real][None]\n"
+    "    flat = model(rows[real][None], position_ids=places, use_cache=False).logits[0]\n"
+    "    logits = flat.new_zeros(*rows.shape, flat.shape[1]).index_put((real,), flat)\n"
+    "    logits = logits[:, ids.shape[1] - 1 : -1]",
+)
 LOSSES = [
     case("pairs", "preference", (), PAIRS, None),
     case(
@@ -189,6 +197,7 @@ LOSSES = [
         "other loss",
     ),
     case("samples", "reinforce", (), PROMPTS, None),
+    case("packs its rollouts", "reinforce", PACKED_ROLLOUTS, PROMPTS, None),
     case(
         "keeps the first advantages",
         "reinforce",
@@ -213,6 +222,13 @@ def test_losses(check, loop, edits, options, cause):
         assert cause in {result.cause for result in report.failures}
     else:
         assert_clean(report)
+
+
+@pytest.mark.long
+def test_prompts_that_a_sampling_job_never_reaches_warn(check):
+    report = check("reinforce", ".splitlines()", ".splitlines()[:2]", **PROMPTS)
+    found = [(r.rule, r.status, r.message[:6]) for r in report.results if r.is_finding]
+    assert found == [("dp-partition", "warned", "2 of 4")]
 
 
 @pytest.mark.long

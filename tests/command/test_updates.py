@@ -230,6 +230,41 @@ def test_steps_that_half_precision_rounds_away_warn(check, dtype, rate, causes):
 
 
 @pytest.mark.long
+@pytest.mark.parametrize(("trains", "causes"), [(True, ["thawed"]), (False, [])])
+def test_a_frozen_weight_that_is_made_anew_must_stay_frozen(check, trains, causes):
+    again = f"model.head.weight = nn.Parameter(model.head.weight.data, requires_grad={trains})"
+    report = check("optimizer = ", f"model.head.requires_grad_(False)\n{again}\noptimizer = ")
+    assert [result.cause for result in report.results if result.is_finding] == causes
+
+
+@pytest.mark.long
+@pytest.mark.parametrize(("system", "causes"), [(None, ["missing value"]), ("Help.", [])])
+def test_a_missing_value_in_a_template_warns(check, system, causes):
+    report = check('encode(record["prompt"])', f'encode("System: {system} " + record["prompt"])')
+    assert [result.cause for result in report.results if result.is_finding] == causes
+
+
+TOWER = """
+class Tower(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.patches, self.places = nn.Linear(4, 32), nn.Embedding(64, 32)
+
+    def forward(self):
+        return self.patches(torch.ones(2, 4)) + self.places(torch.tensor([40, 9]))
+
+
+class Model("""
+
+
+@pytest.mark.long
+def test_a_table_in_another_tower_is_not_taken_for_the_tokens(check):
+    built = ("        self.norm = ", "        self.tower = Tower()\n        self.norm = ")
+    called = ("self.embedding(ids)", "self.embedding(ids) + self.tower().mean(0)")
+    assert_clean(check("\nclass Model(", TOWER, *built, *called))
+
+
+@pytest.mark.long
 def test_training_in_eval_mode_warns_if_there_is_dropout(check):
     assert not [
         r for r in check("model = Model()", "model = Model().eval()").results if r.is_finding

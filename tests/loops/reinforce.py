@@ -12,7 +12,7 @@ tokenizer = AutoTokenizer.from_pretrained(sys.argv[1])
 model = AutoModelForCausalLM.from_pretrained(sys.argv[1])
 optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
 torch.manual_seed(0)
-for number, line in enumerate(Path(sys.argv[2]).read_text().splitlines()[:4]):
+for number, line in enumerate(Path(sys.argv[2]).read_text().splitlines()):
     prompt = json.loads(line)["prompt"]
     ids = torch.tensor([tokenizer.encode(prompt)] * 4)
     rows = model.generate(ids, do_sample=True, top_k=0, max_new_tokens=6, pad_token_id=0)

@@ -12,7 +12,7 @@ import inspect
 import linecache
 import os
 import sys
-from importlib import machinery, metadata
+from importlib import import_module, machinery, metadata
 from types import FrameType, ModuleType
 from typing import Any
 
@@ -190,6 +190,13 @@ def _note_triton(interpreter: Any) -> None:
         return real(*args, **kwargs)
 
 
+def _serve_hub_kernels(kernels: Any) -> None:
+    @wrapping(kernels, "get_kernel")
+    def get_kernel(real: Any, repo_id: str, *args: Any, **kwargs: Any) -> Any:
+        is_flash = "flash-attn" in repo_id
+        return import_module("flash_attn") if is_flash else real(repo_id, *args, **kwargs)
+
+
 def pretend_packages() -> None:
     sys.meta_path[:0] = [FlashFinder(), Metadata("flash_attn", FLASH_VERSION)]
     real_import = builtins.__import__
@@ -213,5 +220,6 @@ def pretend_packages() -> None:
     builtins.__import__ = import_or_hollow
     os.environ["TRITON_INTERPRET"] = "1"
     os.environ["USE_HUB_KERNELS"] = "0"  # They are compiled for a GPU.
+    after_import("kernels", _serve_hub_kernels)
     after_import("triton.language.extra.libdevice", _interpret_triton)
     after_import("triton.runtime.interpreter", _note_triton)
