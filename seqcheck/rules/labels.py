@@ -165,6 +165,9 @@ def shift_exactly_once(batch: TracedBatch) -> Violations:
     """
     inside = batch.continues & batch.live
     inside[:-1] &= batch.predicts[:-1] != batch.tokens[1:]
+    if batch.policy.cross_documents and batch.fields.shifted:
+        # In a document that was shifted before it joined the stream, EOS is a label only.
+        inside &= batch.predicts != batch.expected
     if (cell := first_of(first(inside) or _past_the_end(batch)[0])) is not None:
         predicts = int(batch.predicts[cell])
         message = (

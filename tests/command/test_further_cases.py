@@ -324,6 +324,18 @@ def test_the_model_takes_a_real_template_or_another_architecture(settings):
 
 
 @pytest.mark.long
+def test_documents_may_be_shifted_before_they_join_a_stream(search):
+    stream = (
+        'texts = [json.loads(line)["text"] for line in Path(sys.argv[2]).open()]\n'
+        "each = [torch.tensor([*tokenizer.encode(text).ids, 1]) for text in texts]\n"
+        "ids, labels = (torch.cat([d[n:][: len(d) - 1] for d in each]) for n in (0, 1))\n"
+        "rows = [*zip(ids.split(16), labels.split(16))]  # "
+    )
+    settings = {"format": "text", "cross_documents": True, "bos": True}
+    assert_clean(search("small_lm", "rows = ", stream, settings=settings, max_examples=1))
+
+
+@pytest.mark.long
 @pytest.mark.parametrize("labels", ["F.pad(block[1:-1], (0, 1), value=-100)", "block[1:]"])
 def test_a_stream_that_drops_its_remainder_passes_every_case(search, labels):
     stream = (

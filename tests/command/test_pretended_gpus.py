@@ -39,6 +39,14 @@ def test_its_wrong_boundaries_are_found_through_the_plain_kernel(tmp_path):
     assert finding(on_two_gpus(tmp_path, *flattened), "documents-isolated")
 
 
+@pytest.mark.long
+def test_flash_attention_from_the_hub_is_the_plain_kernel(tmp_path):
+    pytest.importorskip("kernels")
+    report = on_two_gpus(tmp_path, '"flash_attention_2"', '"kernels-community/flash-attn3"')
+    assert_clean(report)
+    assert FLASH_KERNELS in report.results[0].stand_ins
+
+
 def test_a_command_that_wants_a_gpu_is_told_of_the_flag(cli):
     done = cli(
         "run", "--device=cpu", "--", sys.executable, "-c", "import torch; torch.ones(1).cuda()"
