@@ -85,6 +85,39 @@ def test_packed_sequences_see_only_themselves(lengths, heads, causal, window, ke
     assert_same(found, expected, inputs)
 
 
+@quick
+@given(lengths, heads, st.booleans())
+def test_blocks_of_keys_add_up_to_whole_attention_as_in_a_ring(lengths, heads, is_packed):
+    """Each query sees all of its sequence's first block of keys, and its past in the second."""
+    lengths = lengths if is_packed else lengths[:1]
+    total = sum(lengths)
+    q, k, v = inputs = drawn((total, heads[0], SIZE), *[(2 * total, heads[1], SIZE)] * 2)
+    owner = [number for number, length in enumerate(lengths) for _ in range(length)]
+    expected = naive(q, k, v, lambda i, j: owner[i] == owner[j % total] and j - total <= i)
+    dout = expected.detach().cos()
+    due = torch.autograd.grad(expected, inputs, dout)
+
+    kernels = flash_attention.flash_modules()["flash_attn.flash_attn_interface"]
+    name = "_flash_attn_varlen" if is_packed else "_flash_attn"
+    bounds = torch.tensor([0, *accumulate(lengths)], dtype=torch.int32)
+    sizes = (bounds, bounds, max(lengths), max(lengths)) if is_packed else ()
+    q, k, v, dout = (
+        each.detach() if is_packed else each.detach()[None] for each in (q, k, v, dout)
+    )
+    blocks = list(zip(k.chunk(2, -3), v.chunk(2, -3), strict=True))
+    hows = [(*sizes, 0.0, SIZE**-0.5, causal, -1, -1, 0.0, None, False) for causal in (False, True)]
+    parts = [kernels[f"{name}_forward"](q, *blocks[n], *hows[n]) for n in range(2)]
+    sums = torch.logaddexp(parts[0][1], parts[1][1])
+    out = sum(part[0] * (part[1] - sums).exp().mT[..., None] for part in parts)
+    shares = [[torch.empty_like(each) for each in (q, *block)] for block in blocks]
+    for block, share, how in zip(blocks, shares, hows, strict=True):
+        kernels[f"{name}_backward"](dout, q, *block, out, sums, *share, *how)
+    dq, dk, dv = zip(*shares, strict=True)
+    found = (out, sum(dq), torch.cat(dk, -3), torch.cat(dv, -3))
+    for ours, right in zip(found, (expected, *due), strict=True):
+        torch.testing.assert_close(ours.view_as(right), right, atol=1e-5, rtol=1e-5)
+
+
 def test_a_wrong_longest_length_or_type_of_boundary_is_not_forgiven():
     (x,) = drawn((5, 1, SIZE))
     bounds = torch.tensor([0, 5], dtype=torch.int32)

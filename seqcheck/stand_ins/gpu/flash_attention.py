@@ -1,4 +1,4 @@
-"""flash-attn 2's public functions in plain torch. Unlike the kernels, they take fp32 too."""
+"""flash-attn 2's functions in plain torch. Unlike the kernels, they take fp32 too."""
 
 from __future__ import annotations
 
@@ -97,6 +97,137 @@ def flash_attn_varlen_qkvpacked_func(
 
 def flash_attn_varlen_kvpacked_func(q: Any, kv: Any, *args: Any, **kwargs: Any) -> Any:
     return flash_attn_varlen_func(q, *kv.unbind(1), *args, **kwargs)
+
+
+# Ring attention calls the next four on one block of keys at a time, and merges the blocks itself.
+# It reads their parameters from the signatures.
+
+
+def _flash_attn_forward(
+    q: Any,
+    k: Any,
+    v: Any,
+    dropout_p: float,
+    softmax_scale: float,
+    causal: bool,
+    window_size_left: int,
+    window_size_right: int,
+    softcap: float,
+    alibi_slopes: Any,
+    return_softmax: bool,
+) -> tuple[Any, ...]:
+    window = (window_size_left, window_size_right)
+    how = (dropout_p, softmax_scale, causal, window, softcap, alibi_slopes)
+    return *flash_attn_func(q, k, v, *how, return_attn_probs=True), None
+
+
+def _flash_attn_varlen_forward(
+    q: Any,
+    k: Any,
+    v: Any,
+    cu_seqlens_q: Any,
+    cu_seqlens_k: Any,
+    max_seqlen_q: int,
+    max_seqlen_k: int,
+    dropout_p: float,
+    softmax_scale: float,
+    causal: bool,
+    window_size_left: int = -1,
+    window_size_right: int = -1,
+    softcap: float = 0.0,
+    alibi_slopes: Any = None,
+    return_softmax: bool = False,
+) -> tuple[Any, ...]:
+    bounds = (cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k)
+    window = (window_size_left, window_size_right)
+    how = (dropout_p, softmax_scale, causal, window, softcap, alibi_slopes)
+    return *flash_attn_varlen_func(q, k, v, *bounds, *how, return_attn_probs=True), None
+
+
+def _flash_attn_backward(
+    dout: Any,
+    q: Any,
+    k: Any,
+    v: Any,
+    out: Any,
+    softmax_lse: Any,
+    dq: Any,
+    dk: Any,
+    dv: Any,
+    dropout_p: float,
+    softmax_scale: float,
+    causal: bool,
+    window_size_left: int,
+    window_size_right: int,
+    softcap: float,
+    alibi_slopes: Any,
+    deterministic: bool,
+    rng_state: Any = None,
+) -> None:
+    """Write one block's share of the gradients. `out` and `softmax_lse` are over all blocks."""
+    if dropout_p or softcap or alibi_slopes is not None:
+        refuse("Ring attention with dropout, a soft-cap or ALiBi", "Turn that off.")
+    exact = torch.promote_types(q.dtype, torch.float32)
+    dout, q, k, v, out = (each.transpose(-3, -2).to(exact) for each in (dout, q, k, v, out))
+    repeats = q.shape[-3] // k.shape[-3]
+    k, v = (each.repeat_interleave(repeats, -3) for each in (k, v))
+    allowed = in_window(keys_ahead(q, k), (window_size_left, 0 if causal else window_size_right))
+    with torch.autocast("cpu", enabled=False):
+        weights = (q @ k.mT * softmax_scale - softmax_lse[..., None]).exp().masked_fill(~allowed, 0)
+        of_scores = softmax_scale * weights * (dout @ v.mT - (dout * out).sum(-1, keepdim=True))
+        dq.copy_((of_scores @ k).transpose(-3, -2))
+        for buffer, of_heads in ((dk, of_scores.mT @ q), (dv, weights.mT @ dout)):
+            buffer.copy_(of_heads.unflatten(-3, (-1, repeats)).sum(-3).transpose(-3, -2))
+
+
+def _flash_attn_varlen_backward(
+    dout: Any,
+    q: Any,
+    k: Any,
+    v: Any,
+    out: Any,
+    softmax_lse: Any,
+    dq: Any,
+    dk: Any,
+    dv: Any,
+    cu_seqlens_q: Any,
+    cu_seqlens_k: Any,
+    max_seqlen_q: int,
+    max_seqlen_k: int,
+    dropout_p: float,
+    softmax_scale: float,
+    causal: bool,
+    window_size_left: int,
+    window_size_right: int,
+    softcap: float,
+    alibi_slopes: Any,
+    deterministic: bool,
+    rng_state: Any = None,
+) -> None:
+    how = (dropout_p, softmax_scale, causal, window_size_left, window_size_right, softcap)
+    for number in range(len(cu_seqlens_q) - 1):
+        own = slice(*cu_seqlens_q[number : number + 2].tolist())
+        seen = slice(*cu_seqlens_k[number : number + 2].tolist())
+        given = (dout[own], q[own], k[seen], v[seen], out[own], softmax_lse[:, own])
+        _flash_attn_backward(*given, dq[own], dk[seen], dv[seen], *how, alibi_slopes, deterministic)
+
+
+class _GatheredRows(torch.autograd.Function):
+    """All ranks' tensors, joined on the first axis. Each rank's gradient is summed over them."""
+
+    @staticmethod
+    def forward(context: Any, own: Any, group: Any) -> Any:
+        context.group = group
+        whole = own.new_empty(torch.distributed.get_world_size(group) * len(own), *own.shape[1:])
+        torch.distributed.all_gather_into_tensor(whole, own.contiguous(), group=group)
+        return whole
+
+    @staticmethod
+    def backward(context: Any, *gradients: Any) -> tuple[Any, None]:
+        whole = gradients[0].clone(memory_format=torch.contiguous_format)
+        torch.distributed.all_reduce(whole, group=context.group)
+        ranks = torch.distributed.get_world_size(context.group)
+        return whole.chunk(ranks)[torch.distributed.get_rank(context.group)], None
 
 
 def flash_attn_with_kvcache(*_: Any, **__: Any) -> Any:
@@ -199,7 +330,7 @@ def flash_modules() -> dict[str, dict[str, Any]]:
     """Return the contents of each module of the package."""
 
     def named(*functions: Callable[..., Any]) -> dict[str, Any]:
-        return {function.__name__.lstrip("_"): function for function in functions}
+        return {function.__name__: function for function in functions}
 
     kernels = named(
         flash_attn_func,
@@ -216,15 +347,22 @@ def flash_modules() -> dict[str, dict[str, Any]]:
         pad_input,
         unpad_input,
         unpad_input_for_concatenated_sequences,
-        _rearrange,
+    )
+    on_blocks = named(
+        _flash_attn_forward,
+        _flash_attn_backward,
+        _flash_attn_varlen_forward,
+        _flash_attn_varlen_backward,
     )
     return {
         "flash_attn": kernels,
-        "flash_attn.flash_attn_interface": kernels,
-        "flash_attn.bert_padding": padding,
+        "flash_attn.flash_attn_interface": kernels | on_blocks,
+        "flash_attn.bert_padding": padding | {"rearrange": _rearrange},
         "flash_attn.layers": {},
         "flash_attn.layers.rotary": named(apply_rotary_emb),
         "flash_attn.ops": {},
         "flash_attn.ops.triton": {},
         "flash_attn.ops.triton.cross_entropy": named(cross_entropy_loss),
+        "flash_attn.utils": {},
+        "flash_attn.utils.distributed": {"all_gather": _GatheredRows.apply},
     }

@@ -1,0 +1,1 @@
+records: { path: "{data}", source: local, converter: alpaca }
