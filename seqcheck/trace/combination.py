@@ -93,6 +93,7 @@ class Gradients:
         self.not_finite = {k for k, own in given.items() if not all(map(_is_finite, own.values()))}
         """If what was applied is finite, these were thrown away, as a trial on empty buffers is."""
         self.ranks = ranks
+        self._identities = _with_whole_constants(replicas, ranks)
         self.unequal: list[Identity] = []
         self.left = self._merged({rank: each.left for rank, each in ranks.items()}, [])
         self.applied = self._merged({r: each.gradient for r, each in ranks.items()}, self.unequal)
@@ -102,7 +103,7 @@ class Gradients:
                 continue
             is_a_peer = replicas.places[backward.rank].tp > 0
             for name, values in samples.items():
-                own = self.given[replicas.identities[Copy(backward.rank, name)]]
+                own = self.given[self._identities[Copy(backward.rank, name)]]
                 # TP ranks each compute the whole gradient of what they do not split.
                 twins = (each for key, each in own.items() if key.number == backward.number)
                 if not (is_a_peer and any(_is_close(values, each, 1e-6) for each in twins)):
@@ -114,7 +115,7 @@ class Gradients:
         floor = 1e-3 * max(sizes, default=0)
         for rank, samples in sorted(by_rank.items()):
             for name, values in samples.items():
-                identity = self.replicas.identities[Copy(rank, name)]
+                identity = self._identities[Copy(rank, name)]
                 earlier = found.setdefault(identity, values)
                 if not _is_close(earlier, values, _LARGEST_RESIDUAL, floor):
                     unequal.append(identity)
@@ -128,7 +129,7 @@ class Gradients:
         for rank, applied in self.ranks.items():
             for name, values in applied.gradient.items():
                 copy = Copy(rank, name)
-                if len(np.unique(values[np.isfinite(values)])) > 4:
+                if _is_varied(values):
                     first = firsts.setdefault(values.tobytes(), copy)
                     starts = {self.replicas.facts[each].get("start") for each in (first, copy)}
                     on_two_stages = (
@@ -136,6 +137,28 @@ class Gradients:
                     )
                     if len(starts - {None}) > 1 and (first.name == name or on_two_stages):
                         yield first, copy
+
+
+def _with_whole_constants(replicas: Replicas, ranks: dict[int, Applied]) -> dict[Copy, Identity]:
+    """Return the identities, with one for a constant that TP ranks hold whole in a split module.
+
+    A row-parallel layer's bias is one. Only its gradient, which is the same on them all, shows it.
+    """
+    firsts: dict[tuple[str, bytes], Identity] = {}
+    joined = {}
+    for rank, applied in sorted(ranks.items()):
+        for name, values in applied.gradient.items():
+            copy = Copy(rank, name)
+            if replicas.facts[copy].get("is_constant") and _is_varied(values):
+                first = firsts.setdefault((name, values.tobytes()), replicas.identities[copy])
+                if replicas.places[rank].tp:
+                    joined[replicas.identities[copy]] = first
+    return {copy: joined.get(each, each) for copy, each in replicas.identities.items()}
+
+
+def _is_varied(values: Array) -> bool:
+    """True if two gradients cannot have these samples in common by chance."""
+    return len(np.unique(values[np.isfinite(values)])) > 4
 
 
 def _is_finite(values: Array) -> bool:

@@ -68,8 +68,14 @@ def _joined(
             before = whole.tokens[:, at - 1]
             after = whole.tokens[:, at]
             is_next = whole.targets[:, at - 1] == after
-            if whole.positions is not None:
+            if cut == "zigzag" and any(shard.tokens.shape[1] % 2 for shard in shards):
+                seams.append(np.zeros(before.size, bool))  # Its shards are two equal halves.
+            elif whole.positions is not None:
                 goes_on = whole.positions[:, at] == whole.positions[:, at - 1] + 1
+                if cut == "contiguous":
+                    # No row of its own begins so, while a real cut may fall between documents.
+                    # So such an edge counts twice.
+                    seams.append(goes_on[goes_on & (whole.positions[:, at] > 1)])
                 # The positions may be what is wrong.
                 goes_on |= is_next & whole.communicates & (len(before) > 1)
                 seams.append(goes_on[goes_on | (after != before)])

@@ -58,6 +58,12 @@ FUSED_HEAD = (
     "self.head(enter(self.norm(x)))", "enter(self.norm(x))", "\ndef collate(", FUSED,
     "y = cross_entropy(y, labels)", "y = Fused.apply(y, model.head.weight, labels)",
 )  # fmt: skip
+WHOLE_BIAS = (
+    "        self.experts = E",
+    "        self.out.shift = nn.Parameter(torch.zeros(WIDTH))\n        self.experts = E",
+    "x = x + leave(", "x = x + self.out.shift + leave(",
+    '"norm" in name or', '"norm" in name or "shift" in name or',
+)  # fmt: skip
 RIGHT = [
     right(HAND, 2, "tp=2", "tp=2"),
     right(HAND, 2, "tp=2,sp=1", "tp=2"),
@@ -69,6 +75,7 @@ RIGHT = [
     right(HAND, 2, "tp=2", "tp=2", *FUNCTIONAL_HEAD, name="a head that is a function"),
     right(HAND, 2, "tp=2", "tp=2", *FUSED_HEAD, name="a fused loss"),
     right(HAND, 4, "tp=2,pp=2,sp=1", "tp=2,pp=2", *FUSED_HEAD, name="a fused loss on stretches"),
+    right(HAND, 2, "tp=2,sp=1", "tp=2", *WHOLE_BIAS, name="a split layer's whole bias"),
     right(TORCH, 2, "--tp 2", "tp=2"),
     right(TORCH, 2, "--pp 2", "pp=2"),
     right(TORCH, 2, "--pp 2 --schedule GPipe", "pp=2"),

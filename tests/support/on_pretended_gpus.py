@@ -246,6 +246,16 @@ def check_a_compiled_package_may_be_imported_and_never_called(rank):
     assert find_spec("flash_attn") and metadata.version("flash-attn").startswith("2.")
 
 
+def check_flash_attention_gathers_rows_and_sums_their_gradients(rank):
+    from flash_attn.utils.distributed import all_gather
+
+    own = torch.full((1, 2), float(rank), device="cuda", requires_grad=True)
+    whole = all_gather(own, dist.group.WORLD)
+    (whole * whole.detach() * (rank + 1)).sum().backward()
+    assert whole.tolist() == [[each, each] for each in RANKS]
+    assert own.grad.tolist() == [[6 * rank] * 2]
+
+
 def check_a_cuda_graph_is_refused(rank):
     with pytest.raises(CannotPretend, match="CUDA graph"):
         torch.cuda.CUDAGraph()

@@ -1,0 +1,40 @@
+"""How ranks cut their rows is inferred from the shards' edges, of which a short job has few."""
+
+import numpy as np
+import pytest
+
+from seqcheck.core.fields import IGNORE
+from seqcheck.trace.passes import Pass
+from seqcheck.trace.sequence_shards import joined_rows
+
+
+def shard(rank, positions):
+    tokens = np.array([[100 * rank + 20 + at if at else 2 for at in positions]])
+    return Pass(
+        rank=rank,
+        tokens=tokens,
+        targets=np.full_like(tokens, IGNORE),
+        weights={},
+        errors=np.zeros(tokens.shape),
+        positions=np.array([positions]),
+        communicates=True,
+    )
+
+
+INSIDE_A_DOCUMENT = ([0, 1, 2], [3, 4, 5])
+BETWEEN_DOCUMENTS = ([0, 0, 1, 2], [0, 1, 2, 0])
+"""Read as a zigzag, its padding seems to begin the second document."""
+
+
+@pytest.mark.parametrize(
+    ("steps", "found"),
+    [
+        ([INSIDE_A_DOCUMENT, BETWEEN_DOCUMENTS], {"sp": 2}),
+        ([INSIDE_A_DOCUMENT] * 2, {"sp": 2}),
+        ([([0, 1, 6, 7], [2, 3, 4, 5])] * 2, {"cp": 2}),
+        ([BETWEEN_DOCUMENTS, ([0, 1, 2], [0, 1, 2])], {}),
+    ],
+)
+def test_two_steps_show_the_cut(steps, found):
+    passes = [[shard(*each) for each in enumerate(step)] for step in steps]
+    assert joined_rows(passes, [0, 1], consecutive_ids=True)[1] == found
