@@ -44,7 +44,7 @@ def chatml(record, trains=("assistant",), end=END):
 
 
 def scanned(records, documents, per_row=1, marked=True):
-    epoch = SeenRows(Segments(TOKENIZER.pad_token_id), Segments(None), is_complete=True)
+    epoch = SeenRows(Segments(TOKENIZER), Segments(None), is_complete=True)
     documents = random.Random(0).sample(documents, len(documents))
     for first in range(0, len(documents), per_row):
         row = documents[first : first + per_row]
@@ -56,7 +56,7 @@ def scanned(records, documents, per_row=1, marked=True):
     spelling = Spelling(TOKENIZER)
     endings = endings_of(TOKENIZER, stop_ids(TOKENIZER))
     columns = columns_of(records, epoch.training.joined(), spelling)
-    return CommandScan(Matcher(records, columns, spelling, endings.turn), epoch, spelling, endings)
+    return CommandScan(Matcher(records, columns, spelling, endings.turn), epoch, endings)
 
 
 def findings(records, documents, policy=None, **how):
@@ -99,6 +99,10 @@ def test_a_stream_that_is_cut_anywhere_cuts_no_record():
     stream = [cell for record in records for cell in encoded((record["text"] + END, True))]
     rows = [stream[start : start + 256] for start in range(0, len(stream), 256)]
     assert not findings(records, rows, Policy(cross_documents=True), marked=False)
+    records += [{"text": real_jobs.sentence(generator, 40)}, {"text": "Too short to find."}]
+    scan = scanned(records, rows, marked=False)
+    found = named(scan.results(BASE, Policy(cross_documents=True), False))
+    assert (found, scan.summary().seen) == ({("has-supervision", "no target"): (51,)}, 51)
 
 
 @pytest.mark.parametrize(("end", "cause"), [("", "no end token"), (END * 2, "two end tokens")])

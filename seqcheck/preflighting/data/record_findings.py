@@ -2,11 +2,17 @@
 
 from collections.abc import Collection, Sequence
 from dataclasses import replace
+from typing import Any
+
+import numpy as np
 
 from seqcheck.core.explain import share
+from seqcheck.core.policy import Policy
 from seqcheck.core.result import Result
+from seqcheck.preflighting.documents import Documents, RecordFlagger
 from seqcheck.rules.rule import all_rules
 from seqcheck.rules.tally import Fault, Tally, results_of
+from seqcheck.trace.dataset import Records
 
 BY_RECORD = ("has-supervision", "one-terminator")
 """These rules are judged on the records, which says more than judging each batch would."""
@@ -18,18 +24,38 @@ _TEACH_NOTHING = {
 _EMPTY_ANSWER = ("has-supervision", "empty answer")
 
 
-def about(base: Result, records: Sequence[int], total: int, text: str) -> Result:
+def about(
+    base: Result, records: Sequence[int], total: int, text: str, noun: str = "records"
+) -> Result:
     """Return a finding about these records. `text` follows "3 of 100 records (3.0%):"."""
-    message = f"{len(records):,} of {total:,} records ({share(len(records), total)}): {text}"
+    message = f"{len(records):,} of {total:,} {noun} ({share(len(records), total)}): {text}"
     return replace(base, rows=tuple(record + 1 for record in records), cases=total, message=message)
 
 
-def of_evidence(evidence: object, base: Result, cases: int) -> list[Result]:
+def of_evidence(evidence: object, base: Result, cases: int, noun: str = "records") -> list[Result]:
     def describe(finding: Result, fault: Fault) -> Result:
         records = fault.violation.records
-        return about(finding, records, cases, finding.message) if records else finding
+        return about(finding, records, cases, finding.message, noun) if records else finding
 
     return results_of([evidence], all_rules(), base, cases, describe)
+
+
+def of_documents(
+    segments: Documents, tokenizer: Any, ends: list[int], base: Result
+) -> list[Result]:
+    """Judge the segments with no records to match them to. The findings number none."""
+    count = len(segments.lengths)
+    # Full rows that are all labels are cut from a stream, and need not end in an end token.
+    is_full = segments.lengths == segments.lengths.max()
+    is_stream = is_full.mean() > 0.5 and segments.labelled.mean() > 0.9
+    knows_ends = bool(ends) and not is_stream
+    records = Records(flags=np.zeros(count, np.uint16), policy=Policy(), knows_ends=knows_ends)
+    RecordFlagger(records, tokenizer, ends).as_trained(replace(segments, records=np.arange(count)))
+    hint = "\nGive --data to have the records named." * bool(segments.labelled.any())
+    return [
+        replace(r, rows=(), message=r.message + hint) if r.rows else r
+        for r in of_evidence(records, base, count, "documents")
+    ]
 
 
 def with_chats(found: list[Result], on_chats: Tally, base: Result) -> list[Result]:
