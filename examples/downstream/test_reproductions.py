@@ -56,6 +56,22 @@ def test_axolotl_loses_a_target_at_each_context_parallel_cut():
     assert scored(shift_labels=torch.tensor([[3, 4, 5, -100]])) == 3
 
 
+def test_axolotl_weighs_context_parallel_shards_and_not_tokens():
+    """Its trainer gives the model no token count, and DDP takes the mean of the ranks."""
+    model = llama()
+    ids = torch.tensor([[2, 3, 4, 0, 0, 0]])
+
+    def gradient(ranks):
+        total = 0
+        for rank in range(ranks):
+            batch = {"input_ids": ids, "labels": ids.where(ids > 0, -100)}
+            loss = model(**apply_sequence_parallelism(batch, rank, ranks, 1, None)[0]).loss
+            total += torch.autograd.grad(loss, model.lm_head.weight)[0]
+        return total / ranks
+
+    torch.testing.assert_close(gradient(2), gradient(1) / 2)
+
+
 def test_axolotl_trains_across_packed_examples(tokenizer):
     collate = collators.V2BatchSamplerDataCollatorForSeq2Seq(tokenizer)
     assert targets(collate([row(2), row(3)])) == [(2, 3)]

@@ -165,8 +165,14 @@ class Heads:
             best.update(head=product.number, rows=product.rows, doubt="")
             is_live = bool(best["shares"].any())
             if best["is_finite"] and best["fits"] and (is_live or product.layer == last):
-                # A wrapper's output and that of the layer inside it get one gradient.
-                fitting = [each for each in fitting if not _is_same(each, best)] + [best]
+                # A wrapper's output and that of the layer inside it get one gradient. Two chunks
+                # of one layer only look alike, on a slice of the vocabulary that has no label.
+                fitting = [
+                    each
+                    for each in fitting
+                    if forward.products[each["head"]].layer == product.layer
+                    or not _is_same(each, best)
+                ] + [best]
                 del best["sizes"]
                 self.is_a_module = self.is_a_module or product.layer > 0
             elif product.layer == last:

@@ -64,6 +64,10 @@ WHOLE_BIAS = (
     "x = x + leave(", "x = x + self.out.shift + leave(",
     '"norm" in name or', '"norm" in name or "shift" in name or',
 )  # fmt: skip
+CHUNKED_HEAD = (
+    "self.head(enter(self.norm(x)))",
+    "torch.cat([self.head(part) for part in enter(self.norm(x)).chunk(2, 1)], 1)",
+)
 RIGHT = [
     right(HAND, 2, "tp=2", "tp=2"),
     right(HAND, 2, "tp=2,sp=1", "tp=2"),
@@ -76,6 +80,7 @@ RIGHT = [
     right(HAND, 2, "tp=2", "tp=2", *FUSED_HEAD, name="a fused loss"),
     right(HAND, 4, "tp=2,pp=2,sp=1", "tp=2,pp=2", *FUSED_HEAD, name="a fused loss on stretches"),
     right(HAND, 2, "tp=2,sp=1", "tp=2", *WHOLE_BIAS, name="a split layer's whole bias"),
+    right(HAND, 2, "tp=2", "tp=2", *CHUNKED_HEAD, name="a head that is called on chunks"),
     right(TORCH, 2, "--tp 2", "tp=2"),
     right(TORCH, 2, "--pp 2", "pp=2"),
     right(TORCH, 2, "--pp 2 --schedule GPipe", "pp=2"),
