@@ -1,6 +1,7 @@
 """Each finding of `seqcheck run` in axolotl and ms-swift, and its workaround, without seqcheck."""
 
 import json
+import math
 import os
 import subprocess
 import sys
@@ -19,16 +20,22 @@ ROWS = [[2, 3, 1], [4, 5, 6, 7, 4, 6, 5, 7, 1]]
 
 
 @pytest.fixture
-def axolotl_update(tmp_path):
-    """What `axolotl train` adds to the head in one SGD step on the two rows."""
+def model(tmp_path):
+    """A tiny Llama, which is also saved with its tokenizer in the folder `model`."""
     torch.manual_seed(0)
-    sizes = {"hidden_size": 8, "intermediate_size": 8, "num_attention_heads": 1}
+    sizes = {"hidden_size": 8, "intermediate_size": 8, "num_attention_heads": 2}
     ids = {"pad_token_id": 0, "eos_token_id": 1, "bos_token_id": None}
     model = LlamaForCausalLM(LlamaConfig(vocab_size=8, num_hidden_layers=1, **sizes, **ids))
     model.save_pretrained(tmp_path / "model")
     words = Tokenizer(models.WordLevel({w: i for i, w in enumerate("PEabcdef")}, "P"))
     tokenizer = PreTrainedTokenizerFast(tokenizer_object=words, pad_token="P", eos_token="E")
     tokenizer.save_pretrained(tmp_path / "model")
+    return model
+
+
+@pytest.fixture
+def update(tmp_path, model):
+    """What `axolotl train` adds to the head in one SGD step on the two rows."""
     rows = ({"input_ids": row, "labels": row, "attention_mask": [1] * len(row)} for row in ROWS)
     (tmp_path / "rows.jsonl").write_text("\n".join(map(json.dumps, rows)))
     # seqcheck only installs the packages. None of it runs in the command.
@@ -58,11 +65,10 @@ def axolotl_update(tmp_path):
         trained = load_file(tmp_path / f"out-{batch}/model.safetensors")
         return trained["lm_head.weight"] - model.lm_head.weight
 
-    return model, update
+    return update
 
 
-def test_axolotl_takes_a_mean_of_micro_batch_means(axolotl_update):
-    model, update = axolotl_update
+def test_axolotl_takes_a_mean_of_micro_batch_means(model, update):
     losses = (model(ids := torch.tensor([row]), labels=ids).loss for row in ROWS)
     short, long = (-torch.autograd.grad(loss, model.lm_head.weight)[0] for loss in losses)
     by_token, by_batch = 0.2 * short + 0.8 * long, (short + long) / 2
@@ -78,3 +84,42 @@ def test_swift_drops_the_rows_that_the_ranks_do_not_divide(rows, seen):
         return kind(rows, batch_size=1, shuffle=False, drop_last=False, data_seed=0)
 
     assert sum(len(batch) for rank in (0, 1) for batch in of(rank)) == seen
+
+
+SWIFT_ON_CPUS = """
+import deepspeed
+
+deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False  # It would be compiled.
+deepspeed.init_distributed("gloo")
+from swift.pipelines import sft_main
+
+sft_main()
+"""
+
+
+def test_swift_doubles_the_gradient_under_autotp(tmp_path, model):
+    chat = [{"role": "user", "content": "a"}, {"role": "assistant", "content": "b"}]
+    (tmp_path / "chats.jsonl").write_text(json.dumps({"messages": chat}))
+    (tmp_path / "job.py").write_text(SWIFT_ON_CPUS)
+
+    def logged(transformers):
+        pins = ("ms-swift==4.6.0", f"transformers=={transformers}")
+        packages = environment(pins, ("deepspeed",), print).overlay
+        words = f"""
+            -m torch.distributed.run --standalone --local-addr 127.0.0.1 --nproc_per_node 2 job.py
+            --model model --model_type llama --template default --dataset chats.jsonl --use_hf true
+            --check_model false --tuner_type full --torch_dtype float32 --max_steps 1 --optim sgd
+            --gradient_accumulation_steps 1 --dataloader_num_workers 0 --save_strategy no
+            --output_dir {transformers} --add_version false --report_to none --ddp_backend gloo
+            --deepspeed zero2 --deepspeed_autotp_size 2
+        """
+        variables = {**os.environ, "PYTHONPATH": str(packages), "GLOO_SOCKET_IFNAME": "lo"}
+        command = [sys.executable, *words.split()]
+        subprocess.run(command, cwd=tmp_path, env=variables, check=True, timeout=600)
+        return json.loads((tmp_path / transformers / "logging.jsonl").read_text().split("\n")[0])
+
+    right = logged("5.16.1")
+    doubled = logged("5.19.0")
+    assert right["loss"] == pytest.approx(math.log(8), rel=0.1)
+    for name in ("loss", "grad_norm"):
+        assert doubled[name] == pytest.approx(2 * right[name], rel=1e-3)

@@ -9,7 +9,7 @@ from seqcheck.core.observation import Array
 from seqcheck.trace.passes import Pass, rearranged
 
 Steps = list[list[Pass]]
-_AXES = {"contiguous": "sp", "zigzag": "cp", "striped": "cp"}
+_AXES = {"contiguous": "sp", "zigzag": "cp", "zigzag by document": "cp", "striped": "cp"}
 """The ways to cut a row, and the axis that each is reported as."""
 
 
@@ -43,7 +43,7 @@ def joined_rows(
             least = max(best, 0.75) if cut == "striped" else best
             # A larger group that mends as large a share is the real one.
             if seams and (flags := np.concatenate(seams)).sum() > 1 and flags.mean() >= least:
-                best = float(flags.mean()) - 0.05 * (cut == "zigzag")
+                best = float(flags.mean()) - 0.05 * cut.startswith("zigzag")
                 found = (joined, {axis: size})
     return found
 
@@ -62,14 +62,14 @@ def _joined(
             yield from (each for own in by_rank for each in own)
             continue
         for shards in zip(*by_rank, strict=True):
-            owners, columns = _order([shard.tokens.shape[1] for shard in shards], cut)
+            owners, columns, is_possible = _order(shards, cut)
             whole = rearranged(shards, partial(_in_order, columns=columns))
             at = np.flatnonzero(np.diff(owners)) + 1
             before = whole.tokens[:, at - 1]
             after = whole.tokens[:, at]
             is_next = whole.targets[:, at - 1] == after
-            if cut == "zigzag" and any(shard.tokens.shape[1] % 2 for shard in shards):
-                seams.append(np.zeros(before.size, bool))  # Its shards are two equal halves.
+            if not is_possible:
+                seams.append(np.zeros(before.size, bool))
             elif whole.positions is not None:
                 goes_on = whole.positions[:, at] == whole.positions[:, at - 1] + 1
                 if cut == "contiguous":
@@ -95,14 +95,36 @@ def _in_order(grids: list[Array], columns: Array) -> Array:
     return np.hstack(grids)[:, columns]
 
 
-def _order(widths: list[int], cut: str) -> tuple[Array, Array]:
-    """Return each column of the whole row: its shard, and its place among the shards end to end."""
+def _order(shards: Sequence[Pass], cut: str) -> tuple[Array, Array, bool]:
+    """Return each column of the whole row: its shard, and its place among the shards end to end.
+
+    Also return whether the cut can give such shards. If it cannot, they are left end to end.
+    """
+    widths = [shard.tokens.shape[1] for shard in shards]
     owners = np.repeat(np.arange(len(widths)), widths)
-    shards = np.split(np.arange(sum(widths)), np.cumsum(widths)[:-1])
-    columns = np.concatenate(shards)
-    if cut == "zigzag" and not any(width % 2 for width in widths):
-        halves = [np.split(shard, 2) for shard in shards]
-        columns = np.concatenate([early for early, _ in halves] + [x for _, x in halves[::-1]])
+    own = np.split(np.arange(sum(widths)), np.cumsum(widths)[:-1])
+    columns: Array | None = np.concatenate(own)
+    if cut == "zigzag":
+        columns = _unzigzagged(own, [])
+    elif cut == "zigzag by document":
+        # The first rank has the start of every document, and all ranks have as much of each.
+        positions = shards[0].positions
+        columns = None
+        if positions is not None and len(positions) == 1 and len(set(widths)) == 1:
+            columns = _unzigzagged(own, (np.flatnonzero(positions[0, 1:] == 0) + 1).tolist())
     elif cut == "striped" and len(set(widths)) == 1:
-        columns = np.stack(shards, axis=1).ravel()
-    return owners[columns], columns
+        columns = np.stack(own, axis=1).ravel()
+    if columns is None:
+        return owners, np.concatenate(own), False
+    return owners[columns], columns, True
+
+
+def _unzigzagged(shards: list[Array], starts: list[int]) -> Array | None:
+    """Put the shards' halves in order, anew from each of `starts`. None if one cannot be halved."""
+    ordered = []
+    for parts in zip(*(np.split(shard, starts) for shard in shards), strict=True):
+        if any(len(part) % 2 for part in parts):
+            return None
+        halves = [np.split(part, 2) for part in parts]
+        ordered += [early for early, _ in halves] + [late for _, late in halves[::-1]]
+    return np.concatenate(ordered)

@@ -187,6 +187,9 @@ class TracedBatch(Alignment):
             joined &= source.supervised[following] | source.special[following]
             if self.fields.shifted:
                 joined |= source.closes[origins] & np.isin(predicts, source.tokens[source.opens])
+                # A start token that ends a row could be any example's.
+                is_lone = source.opens[origins] & source.special[origins] & ~self.continues[ends]
+                joined |= is_lone & np.isin(predicts, source.next_target[source.opens])
             expected[ends[joined]] = predicts[joined]
         return expected
 

@@ -38,3 +38,10 @@ BETWEEN_DOCUMENTS = ([0, 0, 1, 2], [0, 1, 2, 0])
 def test_two_steps_show_the_cut(steps, found):
     passes = [[shard(*each) for each in enumerate(step)] for step in steps]
     assert joined_rows(passes, [0, 1], consecutive_ids=True)[1] == found
+
+
+def test_a_packed_row_may_be_cut_in_a_zigzag_within_each_document():
+    passes = [shard(0, [0, 3, 0, 1, 6, 7]), shard(1, [1, 2, 2, 3, 4, 5])]
+    [[whole]], found = joined_rows([passes], [0, 1], consecutive_ids=True)
+    assert found == {"cp": 2}
+    assert whole.positions.tolist() == [[*range(4), *range(8)]]

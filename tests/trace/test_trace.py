@@ -127,3 +127,18 @@ def test_a_repeated_row_of_headers_is_not_the_uncut_rest_of_its_neighbour():
     batch = {"input_ids": [first + second + first], "position_ids": [[0, 1] * 3]}
     seen = Observation(policy=policy, encoding=encoding, collated=[Snapshot.of(batch)])
     assert not Run(case, [seen]).final.seen[~source.kept].any()
+
+
+def test_a_start_token_that_ends_a_row_of_a_stream_may_be_any_examples():
+    case = Case(examples=(Example(prompt=1, completion=1),) * 3)
+    encoding = Encoding(eos_token_id=1, adds_eos=True, bos=True, supervise="all")
+    policy = Policy(cross_documents=True)
+    first, _, last = Source(case, encoding, policy).tokens.reshape(3, -1).tolist()
+    seen = Observation(policy=policy, encoding=encoding, is_excerpt=True)
+
+    def rules(label):
+        row = {"input_ids": [[*first, last[0]]], "shift_labels": [[*first[1:], last[0], label]]}
+        return broken(case, seen, {name: np.array(grid) for name, grid in row.items()})
+
+    assert "no-cross-document-target" not in rules(last[1])
+    assert "no-cross-document-target" in rules(last[2])
