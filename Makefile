@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: setup test long beside-torch lint matrix rehearsal gpu gpu-wheels regressions grid bench bench-release downstream mutants models templates trl-changes
+.PHONY: setup test long beside-torch lint matrix rehearsal gpu gpu-wheels regressions grid bench bench-release downstream hunt mutants models templates trl-changes
 
 setup: .venv/.installed
 
@@ -120,6 +120,12 @@ downstream: setup .downstream/.installed
 	$(TORCHTUNE) $(PYTEST_ALONE) examples/downstream/test_torchtune.py
 	$(VERL) $(BIN)/seqcheck matrix examples/downstream/verl.toml --out seqcheck-results/verl
 	$(VERL) $(PYTEST_ALONE) examples/downstream/test_verl.py
+
+# The table is written even if a cell was unexpected. It keeps what earlier runs found of other cells.
+hunt: setup
+	PATH="$(abspath $(BIN)):$$PATH" seqcheck matrix examples/run/trainers/matrix.toml \
+		--out seqcheck-results/trainers $(ARGS); \
+		code=$$?; $(BIN)/python results/trainers.py && exit $$code
 
 mutants: setup
 	$(BIN)/python benchmarks/mutants/run.py

@@ -28,7 +28,7 @@ OF_RULES = {
 """As docs/run.md lists them. Every other rule is about the targets."""
 OF_CAUSES = {
     "targets": ("misweighted", "summed", "own weights", "both signs", "other loss"),
-    "update": ("no gradient", "never moves", "never applied"),
+    "update": ("no gradient", "never moves", "never applied", "rounded away"),
 }
 """The findings of `gradient-matches` that are about another link than the gradient."""
 
@@ -48,15 +48,21 @@ def verdict(results: Sequence[Result]) -> str:
     return "not judged" if any(each.cause == NOT_JUDGED for each in results) else "passed"
 
 
+def cause_of(crash: Result, cell: Cell) -> str:
+    """A stored report lacks what the command printed, so prefer the words that the cell expects."""
+    expected = [f"`{each.says}`" for each in cell.finds if each.rule == "no-crash"]
+    return expected[0] if expected else " ".join(crash.message.splitlines()[:2]).rstrip(":.")
+
+
 def entries(cell: Cell) -> list[str]:
     """Return the layout that the cell's ranks were found to have, and each link's verdict."""
     file = next(REPORTS.glob(f"{cell.name}@*.json"), None)
     if file is None:
         return ["", *["not run"] * len(LINKS)]
     stored = Report.load(file).results
-    for error in (each for each in stored if each.status == "error" and each.cause != NOT_JUDGED):
-        cause = " ".join(error.message.partition("\n")[2].splitlines()[:1]).rstrip(":.")
-        return ["", f"did not start: {cause or error.message}", *[""] * (len(LINKS) - 1)]
+    for each in stored:
+        if each.rule == "no-crash" and each.status in ("error", "failed"):
+            return ["", f"did not start: {cause_of(each, cell)}", *[""] * (len(LINKS) - 1)]
     results = [each for each in stored if each.kind == COMMAND]  # The rest are unmet expectations.
     by_link = ([each for each in results if link_of(each) == link] for link in LINKS)
     return [str(results[0].layout), *map(verdict, by_link)]

@@ -87,10 +87,11 @@ def test_swift_drops_the_rows_that_the_ranks_do_not_divide(rows, seen):
 
 
 SWIFT_ON_CPUS = """
+import accelerate
 import deepspeed
 
 deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False  # It would be compiled.
-deepspeed.init_distributed("gloo")
+accelerate.PartialState(backend="gloo")  # With DeepSpeed and no GPU, it would see one rank.
 from swift.pipelines import sft_main
 
 sft_main()
@@ -110,16 +111,18 @@ def test_swift_doubles_the_gradient_under_autotp(tmp_path, model):
             --model model --model_type llama --template default --dataset chats.jsonl --use_hf true
             --check_model false --tuner_type full --torch_dtype float32 --max_steps 1 --optim sgd
             --gradient_accumulation_steps 1 --dataloader_num_workers 0 --save_strategy no
-            --output_dir {transformers} --add_version false --report_to none --ddp_backend gloo
-            --deepspeed zero2 --deepspeed_autotp_size 2
+            --output_dir {transformers} --add_version false --report_to none
+            --accelerator_config {{"use_configured_state":true,"dispatch_batches":false}}
+            --deepspeed zero2 --deepspeed_autotp_size 2 --fp16 false --bf16 false
         """
         variables = {**os.environ, "PYTHONPATH": str(packages), "GLOO_SOCKET_IFNAME": "lo"}
+        variables["ACCELERATE_USE_DEEPSPEED"] = "true"
         command = [sys.executable, *words.split()]
         subprocess.run(command, cwd=tmp_path, env=variables, check=True, timeout=600)
         return json.loads((tmp_path / transformers / "logging.jsonl").read_text().split("\n")[0])
 
-    right = logged("5.16.1")
     doubled = logged("5.19.0")
+    right = logged("5.16.1")
     assert right["loss"] == pytest.approx(math.log(8), rel=0.1)
     for name in ("loss", "grad_norm"):
         assert doubled[name] == pytest.approx(2 * right[name], rel=1e-3)

@@ -138,6 +138,7 @@ def test_a_start_token_that_ends_a_row_of_a_stream_may_be_any_examples():
 
     def rules(label):
         row = {"input_ids": [[*first, last[0]]], "shift_labels": [[*first[1:], last[0], label]]}
+        row["position_ids"] = [[0, 1, 2, 3, 0]]
         return broken(case, seen, {name: np.array(grid) for name, grid in row.items()})
 
     assert "no-cross-document-target" not in rules(last[1])
