@@ -70,6 +70,13 @@ def _is_unusual(used: RecordUses, missing: Sequence[int]) -> bool:
     )
 
 
+def _fill_the_limit(used: RecordUses, missing: Sequence[int]) -> bool:
+    """True if a job that drops long records has lost those that fit exactly, and only those."""
+    policy = used.training.policy
+    full = [record for record, length in used.lengths.items() if length == policy.limit]
+    return policy.drops_overlong and len(full) > 1 and full == list(missing)
+
+
 def _lost(used: RecordUses, epoch: Round) -> Violations:
     missing = used.missing(epoch)
     training = used.training
@@ -84,6 +91,9 @@ def _lost(used: RecordUses, epoch: Round) -> Violations:
     if _is_unusual(used, missing):
         message += " They are dropped for an empty answer, a system prompt or a tool's turn."
         yield Violation("shape dropped", message, warning=True, size=size)
+    elif not used.by_token and _fill_the_limit(used, missing):
+        message += f" Each has exactly {training.policy.limit} tokens, which the limit allows."
+        yield Violation("lost", message, size=size)
     elif used.has_gaps(epoch) or (size >= used.step_size and not is_cut_off):
         yield Violation("lost", message, size=size)
     elif size >= used.step_size:

@@ -66,7 +66,13 @@ class RecordUses:
             self.step_size = max(self.step_size, RecordUses(training.first_run).step_size)
         self.counts = Counter(use.unit for uses in self.steps for use in uses)
         kept = [s for s in source.sequences if s.kept and not s.droppable]
-        self._needed = {sequence.example for sequence in kept}
+        # A limit counts the tokens of the job's template too.
+        templated = training.excerpts[0][0].source if training.excerpts else source
+        self.lengths = {
+            s.example: len(s.kept) for s in templated.sequences if s.kept and not s.droppable
+        }
+        """The length of each record that is to be trained on."""
+        self._needed = set(self.lengths)
         self.records = len(source.rows)
         if self.by_token:
             self._needed = {origin for s in kept for origin in s.kept if not source.special[origin]}

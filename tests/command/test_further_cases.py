@@ -240,6 +240,16 @@ def test_a_fixed_number_of_steps_may_leave_records_of_a_larger_dataset(search):
 
 
 @pytest.mark.long
+@pytest.mark.parametrize(("fits", "causes"), [("<=", []), ("<", ["lost"])])
+def test_a_limit_that_drops_records_counts_the_template(search, fits, causes):
+    template = ('encode(record["prompt"])', 'encode("Question: " + record["prompt"])')
+    drops = ("for start in", f"rows = [r for r in rows if len(r[0]) {fits} 15]\nfor start in")
+    settings = {"max_length": 15, "overflow": "drop"}
+    report = search("small_lm", *template, *drops, settings=settings, max_examples=1)
+    assert [result.cause for result in report.results if result.is_finding] == causes
+
+
+@pytest.mark.long
 def test_a_hang_on_fewer_records_fails(search):
     waits = "while len(rows) == 9:\n    __import__('time').sleep(1)\nfor start in"
     report = search("small_lm", "for start in", waits, max_examples=8)
