@@ -358,7 +358,8 @@ def test_a_new_field_is_named_and_can_be_set(monkeypatch):
 
 @pytest.mark.long
 def test_the_readme_shows_what_its_command_prints(cli):
-    shown = (ROOT / "README.md").read_text().split("```console\n$ ")[1].split("```")[0]
+    readme = (ROOT / "README.md").read_text()
+    shown = readme[readme.index("$ seqcheck run ") + 2 :].split("```")[0]
     command, _, printed = shown.replace("\\\n", "").partition("\n")
     assert printed in cli(*command.split()[1:]).output
 

@@ -172,7 +172,7 @@ def test_the_guard_finds_an_architecture_that_leaks_once_and_draws_no_random_num
 
 @pytest.mark.long
 def test_every_type_that_leaks_is_a_finding_and_is_named_once_in_the_terminal(search):
-    leaks = [r for r in search(40, boundaries="position_ids") if r.cause == "leak"]
+    leaks = [r for r in search(52, boundaries="position_ids") if r.cause == "leak"]
     types = [r.trigger["model_type"] for r in leaks]
     assert len(set(types)) == len(types) > MOST_PER_CAUSE
     text = explain_all(leaks)
