@@ -138,10 +138,20 @@ def _flash_attn_varlen_forward(
     alibi_slopes: Any = None,
     return_softmax: bool = False,
 ) -> tuple[Any, ...]:
-    bounds = (cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k)
     window = (window_size_left, window_size_right)
     how = (dropout_p, softmax_scale, causal, window, softcap, alibi_slopes)
-    return *flash_attn_varlen_func(q, k, v, *bounds, *how, return_attn_probs=True), None
+    found = flash_attn_varlen_func(
+        q,
+        k,
+        v,
+        cu_seqlens_q,
+        cu_seqlens_k,
+        max_seqlen_q,
+        max_seqlen_k,
+        *how,
+        return_attn_probs=True,
+    )
+    return *found, None
 
 
 def _flash_attn_backward(
@@ -212,7 +222,7 @@ def _flash_attn_varlen_backward(
         _flash_attn_backward(*given, dq[own], dk[seen], dv[seen], *how, alibi_slopes, deterministic)
 
 
-class _GatheredRows(torch.autograd.Function):
+class _GatheredRows(torch.autograd.Function):  # type: ignore[misc]
     """All ranks' tensors, joined on the first axis. Each rank's gradient is summed over them."""
 
     @staticmethod
