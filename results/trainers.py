@@ -56,8 +56,8 @@ def cause_of(crash: Result, cell: Cell) -> str:
 
 def entries(cell: Cell) -> list[str]:
     """Return the layout that the cell's ranks were found to have, and each link's verdict."""
-    file = next(REPORTS.glob(f"{cell.name}@*.json"), None)
-    if file is None:
+    file = REPORTS / f"{cell.name}.json"
+    if not file.exists():
         return ["", *["not run"] * len(LINKS)]
     stored = Report.load(file).results
     for each in stored:
