@@ -240,6 +240,16 @@ def test_a_fixed_number_of_steps_may_leave_records_of_a_larger_dataset(search):
 
 
 @pytest.mark.long
+@pytest.mark.parametrize(("fits", "causes"), [("<=", []), ("<", ["lost"])])
+def test_a_limit_that_drops_records_counts_the_template(search, fits, causes):
+    template = ('encode(record["prompt"])', 'encode("Question: " + record["prompt"])')
+    drops = ("for start in", f"rows = [r for r in rows if len(r[0]) {fits} 15]\nfor start in")
+    settings = {"max_length": 15, "overflow": "drop"}
+    report = search("small_lm", *template, *drops, settings=settings, max_examples=1)
+    assert [result.cause for result in report.results if result.is_finding] == causes
+
+
+@pytest.mark.long
 def test_a_hang_on_fewer_records_fails(search):
     waits = "while len(rows) == 9:\n    __import__('time').sleep(1)\nfor start in"
     report = search("small_lm", "for start in", waits, max_examples=8)
@@ -321,6 +331,18 @@ def test_the_model_takes_a_real_template_or_another_architecture(settings):
     words = ("trl", "sft", "--config", f"{{config:{ROOT}/examples/run/trl.yaml}}")
     settings = {"format": "conversational_prompt_completion", **settings}
     assert_clean(run(words, settings=settings, max_examples=2))
+
+
+@pytest.mark.long
+def test_documents_may_be_shifted_before_they_join_a_stream(search):
+    stream = (
+        'texts = [json.loads(line)["text"] for line in Path(sys.argv[2]).open()]\n'
+        "each = [torch.tensor([*tokenizer.encode(text).ids, 1]) for text in texts]\n"
+        "ids, labels = (torch.cat([d[n:][: len(d) - 1] for d in each]) for n in (0, 1))\n"
+        "rows = [*zip(ids.split(16), labels.split(16))]  # "
+    )
+    settings = {"format": "text", "cross_documents": True, "bos": True}
+    assert_clean(search("small_lm", "rows = ", stream, settings=settings, max_examples=1))
 
 
 @pytest.mark.long
