@@ -28,7 +28,7 @@ OF_RULES = {
 """As docs/run.md lists them. Every other rule is about the targets."""
 OF_CAUSES = {
     "targets": ("misweighted", "summed", "own weights", "both signs", "other loss"),
-    "update": ("no gradient", "never moves", "never applied", "rounded away"),
+    "update": ("no gradient", "never moves", "never applied", "rounded away", "thawed"),
 }
 """The findings of `gradient-matches` that are about another link than the gradient."""
 

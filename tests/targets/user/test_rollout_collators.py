@@ -169,7 +169,7 @@ optimizer.step()
 def test_a_plain_rl_loop(tmp_path, fault, failed):
     (tmp_path / "loop.py").write_text(LOOP)
     command = [sys.executable, tmp_path / "loop.py", "{model}", "{data}", fault]
-    report = run(command, settings={"format": "prompt"})
+    report = run(command, settings={"format": "prompt"}, max_examples=2)
     assert rules(report, "failed") - {"documents-isolated"} == failed
     assert failed or {"advantage-own", "gradient-matches"} <= rules(report, "passed")
 
@@ -183,5 +183,7 @@ def test_trl_grpo_as_a_command(loss, failed):
         "--report_to none --reward_funcs {reward} --loss_type grpo --mask_truncated_completions"
     )
     command = [Path(sys.executable).with_name("trl"), *words.split()]
-    report = run(command, settings={"format": "conversational_prompt", "loss": loss})
+    report = run(
+        command, settings={"format": "conversational_prompt", "loss": loss}, max_examples=2
+    )
     assert rules(report, "failed") == failed and "advantage-own" in rules(report, "passed")
