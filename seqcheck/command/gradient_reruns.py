@@ -52,7 +52,7 @@ def undo_clipping(training: Training, reruns: Reruns) -> None:
     steps = [
         step
         for step in training.steps[:MOST_QUIET_STEPS]
-        if step.combination.factors and not step.window.is_by_hand
+        if step.combination.factors and not step.window.is_by_hand and not step.combination.unequal
         if not step.combination.knows_scale or is_rescaled(training, step)
     ]
     again = reruns.run(RerunPlan(steps[-1].number, loss_factor=_QUIET)) if steps else {}
@@ -87,6 +87,11 @@ def probe_gradient(training: Training, reruns: Reruns) -> None:
         # Kernels may multiply in less precision than their tensors have, as under TF32.
         tester.precision = _HALF
         doubt = _test(training, tester)
+    unseen = [window.combination for window in tester.steps.values() if window.combination.unequal]
+    if unseen and not all(slope.is_right for slope in training.slopes):
+        # The factors of such a step are only assumed, so any scaling of it would look wrong.
+        training.slopes = []
+        doubt = f"The gradient could not be tested against the loss: {unseen[0].doubt}."
     if doubt:
         training.rerun_doubts["gradient"] = doubt
 

@@ -265,6 +265,16 @@ def test_a_table_in_another_tower_is_not_taken_for_the_tokens(check):
 
 
 @pytest.mark.long
+def test_a_gradient_that_is_combined_unseen_and_scaled_is_not_judged(check):
+    summed = ("    loss.backward()", "    (loss * 50).backward()")
+    scaled = ("dist.all_reduce(parameter.grad)", "parameter.grad /= 50")
+    averaged = "    for p in model.parameters():\n        dist.all_reduce(p.data.div_(2))\n"
+    stepped = ("    model.zero_grad()", f"{averaged}    model.zero_grad()")
+    report = check(*summed, *scaled, *stepped, ranks=2)
+    assert (report.verdict, rules(report, "failed")) == ("INCOMPLETE", set())
+
+
+@pytest.mark.long
 def test_training_in_eval_mode_warns_if_there_is_dropout(check):
     assert not [
         r for r in check("model = Model()", "model = Model().eval()").results if r.is_finding
