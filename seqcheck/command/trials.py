@@ -23,7 +23,7 @@ from seqcheck.core.result import Result, group_by
 from seqcheck.observer.files import FIRST, UNREAD
 from seqcheck.rules import tally
 from seqcheck.rules.losses_of_a_job import Lessons
-from seqcheck.rules.records_of_a_job import inner_start
+from seqcheck.rules.records_of_a_job import inner_start, records_in
 from seqcheck.rules.rule import RULES
 from seqcheck.rules.violation import Violation, first_of
 from seqcheck.search.trials import REFUSAL, Hangs, Trial, Trials
@@ -33,8 +33,8 @@ from seqcheck.trace.training import Training
 _SHRINK_RUNS = 30
 _MOST_PROBED = 1300
 _HANGS = (
-    "With {} it had not ended after {:.0f} s, over twice the time of its first, larger run. "
-    "Ranks that take unequal numbers of batches wait for each other for ever."
+    "With {} it had not ended after {:.0f} s, though it did on more data. Among ranks, the usual "
+    "cause is that one takes more batches than another."
 )
 _ALIKE = (
     {"misweighted", "rescaled", "summed", "own weights", "both signs", "other loss"},
@@ -138,9 +138,7 @@ class CommandTrials(Trials):
         self._seconds.append(time.monotonic() - began)
         has_hung = seen.ending.cause == "hang"
         self.hangs.note(case, hung=has_hung)
-        # A case with more tokens than the first may merely be slow.
-        is_small = case.size <= self._runs.case.size and LONG not in case.options
-        if has_hung and is_small and not failures.first_error(seen.processes):
+        if has_hung and self._should_end(case) and not failures.first_error(seen.processes):
             message = _HANGS.format(plural(case.row_count, "record"), self._seconds[-1])
             hang = replace(self._base, rule="no-crash", status="failed", cause="hung", cases=1)
             self.results[case.key] = [replace(hang, message=message)]
@@ -161,6 +159,16 @@ class CommandTrials(Trials):
             results += self._against_a_longer_record(case, seen.trainings[0])
         self.results[case.key] = results
         return self._trial(case)
+
+    def _should_end(self, case: Case) -> bool:
+        """True if a case fills a step, and has no more tokens than the first.
+
+        A larger one may merely be slow. On a smaller one, a loop may wait for a first whole batch.
+        """
+        first = self._first
+        fills_a_step = case.row_count >= records_in(first.steps[0], first)
+        is_small = case.size <= self._runs.case.size and LONG not in case.options
+        return fills_a_step and is_small and not first.policy.splits
 
     def _probe(self, case: Case) -> int | None:
         """Return the test of attention that a case is worth one more run for, if any."""

@@ -254,17 +254,14 @@ class Search:
         within = (each for each in earlier if self.covers(each.options, case.options))
         yield from sorted((e for e in within if complexity(e) < complexity(case)), key=complexity)
         suspects = {name for each in self.findings for name in each.witness.options}
-        narrowed = self.spec.normalise(
-            case.without(*case.options.keys() - suspects - {*self.fixed})
-        )
+        others = case.options.keys() - suspects - self.fixed.keys()
+        narrowed = self.spec.normalise(case.without(*others))
         like = [f.witness for f in self._with_same_cause(found) if f.witness in earlier]
         if like and like[-1].kind == case.kind:
-            sizes: Values = {
-                n: v for n, v in like[-1].options.items() if type(v) is int and n in case.options
-            }
-            yield self.spec.normalise(
-                replace(narrowed, examples=like[-1].examples).with_options(sizes)
-            )
+            latest = like[-1]
+            sizes = {name for name in case.options if type(latest.options.get(name)) is int}
+            small = narrowed.with_options({name: latest.options[name] for name in sizes})
+            yield self.spec.normalise(replace(small, examples=latest.examples))
         yield narrowed
 
     def distinct(self) -> list[Finding]:
