@@ -59,6 +59,8 @@ class Heads:
             return self._note_product(forward, id(module), given, (weight, bias), made)
         if forward.products and module._modules:
             last = forward.products[-1]
+            if isinstance(output, list):  # These are the head's chunks, in the order of its calls.
+                made = first_tensor(output[::-1])
             logits = last.versions[-1]
             is_alike = list(local(made).shape) == [*logits.shape, logits.size]
             if is_alike and logits.size != forward.width and not logits.is_like(made):

@@ -244,6 +244,18 @@ def test_a_missing_value_in_a_template_warns(check, system, causes):
     assert [result.cause for result in report.results if result.is_finding] == causes
 
 
+@pytest.mark.long
+def test_a_model_may_return_its_logits_as_a_list_of_chunks(check):
+    chunks = ("self.head(self.trunk(ids))", "[*map(self.head, self.trunk(ids).chunk(2, 1))]")
+    joined = ("model(ids).mT", "torch.cat(model(ids), 1).mT")
+    sharded = (
+        "optimizer = ",
+        "from torch.distributed.fsdp import fully_shard\nfully_shard(model)\noptimizer = ",
+    )
+    summed = ("dist.all_reduce(parameter.grad)", "parameter.grad *= world")
+    assert_clean(check(*chunks, *joined, *sharded, *summed, ranks=2))
+
+
 TOWER = """
 class Tower(nn.Module):
     def __init__(self):
