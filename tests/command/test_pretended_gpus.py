@@ -23,6 +23,7 @@ def on_two_gpus(folder, *edits):
     return run(command, device="rehearsal", gpus=2, settings={"records": 8}, max_examples=1)
 
 
+@pytest.mark.long
 def test_a_job_for_gpus_is_judged_and_names_the_stand_ins_that_it_called(tmp_path):
     report = on_two_gpus(tmp_path)
     assert_clean(report)

@@ -41,5 +41,6 @@ def test_on_megatron():
     assert_judged(report)
 
 
+@pytest.mark.long
 def test_on_a_command():
     assert_judged(run(LOOP, steps=2, max_examples=1))
