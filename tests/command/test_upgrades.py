@@ -53,7 +53,8 @@ def test_compare_diff_and_bisect_take_a_command(cli, toy):
     done = cli("compare", "--command", COMMAND, "--set", "format=text", *sides)
     assert (done.exit_code, "BROKE" in done.output) == (1, True), done.output
     back = cli("diff", "new.json", "old.json")
-    assert (back.exit_code, "FIXED" in back.output) == (0, True)
+    # A fix also changes what is trained, and that exits 1.
+    assert (back.exit_code, "FIXED" in back.output, "BROKE" in back.output) == (1, True, False)
     ends = ("--package", "toypack", "--good", "1.1", "--bad", "1.3")
     assert (
         "It appears in toypack 1.2."
