@@ -160,10 +160,12 @@ def _unread(
 
     That only warns, since a job may pass over the prompts whose rewards are all equal.
     """
+    if training.may_stop or training.first_run:
+        return
     by_step = group_by(rows, lambda row: row.step).values()
     taken = [{sample.prompt for sample in _as_trained(own, prompts)} for own in by_step]
     left = set(prompts).difference(*taken)
-    if not (training.may_stop or training.first_run) and len(left) >= max(map(len, taken)) > 0:
+    if len(left) >= max(map(len, taken)) > 0:
         message = (
             f"{len(left)} of {len(prompts)} prompts are never trained on. If the command is meant "
             f"to end there, say so: --steps {len(training.steps)}."

@@ -144,6 +144,8 @@ def _with_whole_constants(replicas: Replicas, ranks: dict[int, Applied]) -> dict
 
     A row-parallel layer's bias is one. Only its gradient, which is the same on them all, shows it.
     """
+    if not any(place.tp for place in replicas.places.values()):
+        return replicas.identities
     firsts: dict[tuple[str, bytes], Identity] = {}
     joined = {}
     for rank, applied in sorted(ranks.items()):

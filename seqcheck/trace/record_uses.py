@@ -65,7 +65,6 @@ class RecordUses:
         if training.first_run and training.first_run.source:
             self.step_size = max(self.step_size, RecordUses(training.first_run).step_size)
         self.counts = Counter(use.unit for uses in self.steps for use in uses)
-        kept = [s for s in source.sequences if s.kept and not s.droppable]
         # A limit counts the tokens of the job's template too.
         templated = training.excerpts[0][0].source if training.excerpts else source
         self.lengths = {
@@ -75,6 +74,7 @@ class RecordUses:
         self._needed = set(self.lengths)
         self.records = len(source.rows)
         if self.by_token:
+            kept = [s for s in source.sequences if s.kept and not s.droppable]
             self._needed = {origin for s in kept for origin in s.kept if not source.special[origin]}
             self.records = len(self._needed)
             # A row's last label may be no input of any row.

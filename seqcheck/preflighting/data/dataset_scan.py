@@ -222,11 +222,11 @@ class DatasetScan:
         self.trained += int(np.count_nonzero(batch.labelled & batch.real))
         if not self.by_batch:
             self.found += real, grid.tokens[batch.real].sum()
-        records = tuple(sorted(record + 1 for record in self.records_of(batch.indices)))
-        shape = LargestBatch(
-            number=self.tally.place, rows=grid.rows, width=grid.width, records=records
-        )
+        shape = LargestBatch(number=self.tally.place, rows=grid.rows, width=grid.width)
         self.totals.add(shape, grid.tokens.size - real)
+        if self.totals.largest is shape:
+            records = sorted(record + 1 for record in self.records_of(batch.indices))
+            self.totals.largest = replace(shape, records=tuple(records))
 
     def _judge(self, batch: Collated) -> None:
         verdicts = self.tally.judge([batch.grid] if batch.grid.tokens.size else [], self.rules)
