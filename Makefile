@@ -13,11 +13,13 @@ setup: .venv/.installed
 	touch $@
 
 # The threads of one worker's torch would spin on the core that the other needs.
+PYTEST_ON_TWO := OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadfile
+
 test: setup
-	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadfile
+	$(PYTEST_ON_TWO)
 
 long: setup
-	$(BIN)/pytest -m long
+	$(PYTEST_ON_TWO) -m long
 
 # Installs seqcheck beside the torch that $(PYTHON) has, which must stay, and tests the guard on it.
 beside-torch:
