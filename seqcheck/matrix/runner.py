@@ -1,6 +1,5 @@
 """Assigns cells to workers. Cells run in parallel if they fit, and reuse a launch if they can."""
 
-import os
 import time
 from collections.abc import Callable, Generator, Iterable, Sequence
 from contextlib import suppress
@@ -14,7 +13,7 @@ from seqcheck.core.result import Result
 from seqcheck.matrix.plan import Planned
 from seqcheck.matrix.store import Store
 from seqcheck.matrix.worker import Worker
-from seqcheck.processes.hardware import Hardware
+from seqcheck.processes.hardware import Hardware, cores
 from seqcheck.search import demands
 
 _BYTES_PER_RANK = 1 << 30
@@ -34,11 +33,9 @@ class CellOutcome:
 
 def default_jobs(cells: Sequence[Planned], hardware: Hardware) -> int:
     """Return how many cells to run at once: one a GPU, or else one a core while memory lasts."""
-    process = psutil.Process()
-    cores = len(process.cpu_affinity()) if hasattr(process, "cpu_affinity") else os.cpu_count()
     ranks = max((layout.world_size for each in cells for layout in each.layouts), default=1)
     fitting = psutil.virtual_memory().available // ((ranks + 1) * _BYTES_PER_RANK)
-    return len(hardware.gpus) or max(min(cores or 1, int(fitting)), 1)
+    return len(hardware.gpus) or max(min(cores(), int(fitting)), 1)
 
 
 @dataclass(kw_only=True)

@@ -70,6 +70,7 @@ def main() -> None:
                 deadline=deadline,
                 progress=lambda *at: connection.send(("progress", *at)),
                 hardware=hardware,
+                cores=1,  # The other cores run other cells.
             ) as session:
                 while assignment := connection.recv():
                     planned, to_replay, session.logs = assignment

@@ -90,6 +90,10 @@ class ForkServer:
         gc.freeze()
         self.children[0] = self._fork_child(serve)
 
+    def fork_copy(self, folder: Path, controller: str) -> int:
+        """Fork a server that has this one's imports, and return its process id."""
+        return self._fork_child(lambda: ForkServer(folder, controller).serve())
+
     def import_target(self, address: str) -> bool:
         """Import a user's target, and return whether ranks can still be forked from here."""
         if self.code is not None:

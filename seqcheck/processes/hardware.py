@@ -11,6 +11,17 @@ DEVICES = ("cpu", "cuda", REHEARSAL)
 _REHEARSED_GPUS = 4
 
 
+def cores() -> int:
+    """Return how many cores this process may run on."""
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def cores_for_cases() -> int:
+    """Return how many cases may run at once. As for `nproc`, OMP_NUM_THREADS limits that."""
+    limit = os.environ.get("OMP_NUM_THREADS", "")
+    return min(cores(), int(limit)) if limit.isdecimal() else cores()
+
+
 @dataclass(frozen=True)
 class Cluster:
     nodes: int

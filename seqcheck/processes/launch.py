@@ -13,7 +13,7 @@ from seqcheck.environments.building import Environment
 from seqcheck.processes import channel, user_files
 from seqcheck.processes.fork_server import serve_as_parent
 from seqcheck.processes.hardware import Hardware
-from seqcheck.processes.launchers import LaunchPlan, NodeLauncher
+from seqcheck.processes.launchers import CopiedServer, LaunchPlan, NodeLauncher
 from seqcheck.processes.lifetime import how_it_ended, other_threads
 from seqcheck.processes.nodes import Announce, Nodes
 from seqcheck.targets.driver import Job
@@ -64,12 +64,14 @@ class Launch:
         hardware: Hardware,
         nodes: Nodes | None,
         code: Any = None,
+        original: "Launch | None" = None,
     ) -> None:
-        """`nodes` is given if the launch spans several. A forked launch inherits `code`."""
+        """`nodes` is given if the launch spans several. A forked launch inherits `code`. With an
+        `original`, the one server is a fork of that launch's."""
         self.plan = plan
         self.hardware = hardware
         self._nodes = nodes
-        self._launcher = launcher = NodeLauncher()
+        self._launcher = launcher = CopiedServer() if original else NodeLauncher()
         self._listener = nodes.listener if nodes else socket.socket(socket.AF_UNIX)
         self._parent_servers: list[Connection] = []
         self._servers: list[Connection] = []
@@ -85,7 +87,9 @@ class Launch:
                 self._listener.bind(launcher.socket_file)
                 self._listener.listen(1024)
                 self._listener.settimeout(0.2)
-            if plan.forked:
+            if original:
+                launcher.adopt(*original.ask("fork_copy", launcher.folder, launcher.socket_file))
+            elif plan.forked:
                 launcher.fork(partial(serve_as_parent, launcher.folder, launcher.socket_file, code))
             else:
                 addresses = nodes.start(plan, environment) if nodes else None
@@ -97,6 +101,12 @@ class Launch:
         except BaseException:
             self.close()
             raise
+
+    def copy(self) -> "Launch":
+        """Return a launch whose server has all that this one's has imported."""
+        copy = Launch(self.plan, Environment(), self.hardware, None, original=self)
+        copy._servers = copy._parent_servers
+        return copy
 
     def use_library(
         self, library: object, overlay: Environment | None = None, needs_gpus: bool = False
@@ -228,8 +238,12 @@ class Launch:
         output = self._launcher.output()
         return "\n".join([f"{heading} Its last output:", *output]) if output else heading
 
-    def close(self) -> None:
+    def kill(self) -> None:
+        """End the processes, and leave the connections to any thread that waits on them."""
         self._launcher.close()
+
+    def close(self) -> None:
+        self.kill()
         for connection in (*self._servers, *self._parent_servers):
             connection.close()
         if self._nodes:

@@ -133,7 +133,10 @@ class NodeLauncher:
             os.environ.update(_ONE_THREAD | _FORKABLE)
             serve()
 
-        self._process = psutil.Process(lifetime.fork(start))
+        self.adopt(lifetime.fork(start))
+
+    def adopt(self, pid: int) -> None:
+        self._process = psutil.Process(pid)
 
     def start(
         self,
@@ -193,6 +196,22 @@ class NodeLauncher:
                 lifetime.kill_tree(process.pid)
                 process.wait()
         shutil.rmtree(self.folder, ignore_errors=True)
+
+
+class CopiedServer(NodeLauncher):
+    """A fork of another launch's server. This process is not its parent, and cannot wait."""
+
+    def exit_code(self, timeout: float = 0) -> int | None:
+        with suppress(psutil.NoSuchProcess):
+            if self._process and self._process.status() != psutil.STATUS_ZOMBIE:
+                return None
+        return 1
+
+    def close(self) -> None:
+        if self._process and self.exit_code() is None:
+            lifetime.kill_tree(self._process.pid)
+        self._process = None
+        super().close()
 
 
 def _device_variables(plan: LaunchPlan, gpus: str) -> dict[str, str]:

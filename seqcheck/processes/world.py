@@ -109,10 +109,11 @@ class World:
 
     def stop(self) -> dict[int, int]:
         """Kill the ranks, and return their exit codes."""
-        codes = self.launch.by_rank("reap") if self._ranks else {}
-        while self._ranks:
-            self._ranks.pop().close()
-        return codes
+        try:
+            return self.launch.by_rank("reap") if self._ranks else {}
+        finally:
+            while self._ranks:
+                self._ranks.pop().close()
 
     def run(self, case: Case) -> list[Observation]:
         """Return each rank's observation of the case, or a single one if there was a crash."""

@@ -19,6 +19,9 @@ SPARE_DRAWS = 4
 MOST_REPEATS = 200
 """After this many repeated draws in a row, the supply of cases is taken to be exhausted."""
 MOST_ROWS = 130
+ROUND = 32
+"""For a slow target in one process, so many cases are drawn at once, and can run side by side.
+It does not follow the number of cores, or neither would the cases be the same on any machine."""
 
 
 class Cases:
@@ -39,6 +42,21 @@ class Cases:
         self._first_counts = iter((2, 3, 5, 1))
         """The row counts of the first cases, so that even a short search has several."""
         self._sizes: list[tuple[int, int]] = []
+        self._coming = iter(self)
+
+    def next_round(self, most: int, *, while_open: bool) -> list[Case]:
+        """Return up to `most` cases, or only as many as would leave no pair open."""
+        is_alone = self.template.layout.world_size == 1 and not self.spec.needs_ranks
+        size = min(most, ROUND if self.spec.slow and is_alone else 1)
+        cases: list[Case] = []
+        while len(cases) < size and (self.pairs.open or not while_open):
+            if (case := next(self._coming, None)) is None:
+                break
+            cases.append(case)
+            if len(cases) < size:
+                self.pairs.promise(case)
+        self.pairs.settle()
+        return cases
 
     def __iter__(self) -> Iterator[Case]:
         repeats = 0
@@ -63,8 +81,9 @@ class Cases:
             yield from plain[: self.count // 3]
         while True:
             if self.pairs.open and (spec.slow or 2 * len(self._keys) >= self.count):
-                yield (case := self._case(self._covering(), random, is_real=True))
+                case = self._case(self._covering(), random, is_real=True)
                 self.pairs.tried(case)
+                yield case
             elif spec.slow:
                 drawn = [self._normal(self._options(random)) for _ in range(SPARE_DRAWS)]
                 yield self._case(max(drawn, key=self.pairs.new_triples).options, random)

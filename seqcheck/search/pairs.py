@@ -50,6 +50,7 @@ class Pairs:
         }
         self.open = set(self._uncovered)
         """The uncovered pairs that are still worth a case."""
+        self._promised: set[tuple[int, ...]] = set()
         self._total = len(self.open)
         self._tries: Counter[tuple[int, ...]] = Counter()
         self._triples: set[tuple[int, ...]] = set()
@@ -153,8 +154,20 @@ class Pairs:
             self.open -= pairs
             self._triples |= self._combinations(case.options, 3)
 
+    def promise(self, case: Case) -> None:
+        """Until `settle`, draw as if this case, which has not run yet, had covered its pairs."""
+        if not (self.spec.is_unusual(case) or case.has_empty_rows):
+            self._promised |= self._open_in(case.options)
+            self.open -= self._promised
+            self._triples |= self._combinations(case.options, 3)
+
+    def settle(self) -> None:
+        """Open the promised pairs again. Those that a case really checks are then covered."""
+        self.open |= self._promised
+        self._promised = set()
+
     def tried(self, case: Case) -> None:
-        """Count one try for each pair that the case was drawn for and did not cover."""
+        """Count one try for each open pair of a case that was drawn to cover some."""
         for pair in self._open_in(case.options):
             self._tries[pair] += 1
             if self._tries[pair] == MOST_TRIES:

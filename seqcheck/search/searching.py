@@ -5,7 +5,7 @@ import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cache
-from itertools import islice
+from itertools import islice, takewhile
 
 from seqcheck.core.case import Case, Values
 from seqcheck.core.errors import CannotCheck
@@ -88,7 +88,6 @@ def search_results(
     end = time.monotonic() + (request.budget or math.inf)
     supply = generate.Cases(spec, template, fixed, count, request.seed)
     cases = list[Case]()
-    coming = iter(supply)
     pairs = supply.pairs
     noted = 0
     label = job.target + (f" on {job.layout}" if job.layout.world_size > 1 else "")
@@ -102,16 +101,21 @@ def search_results(
         broken = [finding for finding in search.distinct() if finding.rule != REFUSAL]
         return request.is_enough([_as_found(base, finding) for finding in broken])
 
-    def examine_until(most: float, *, while_open: bool = False) -> None:
+    def is_over() -> bool:
+        return bool(cases and time.monotonic() > end) or has_enough()
+
+    def examine_until(most: int, *, while_open: bool = False) -> None:
         """Examine drawn cases up to `most` in all, or only while some pair is open."""
         nonlocal noted
-        while len(cases) < most and (pairs.open or not while_open):
-            is_late = cases and time.monotonic() > end
-            if is_late or has_enough() or (case := next(coming, None)) is None:
+        while not is_over():
+            coming = supply.next_round(most - len(cases), while_open=while_open)
+            if not coming:
                 return
-            step("")
-            search.examine(case)
-            cases.append(case)
+            search.trials.expect(coming)
+            for case in takewhile(lambda _: not is_over(), coming):
+                step("")
+                search.examine(case)
+                cases.append(case)
             done = search.trials.done
             for trial in islice(reversed(done.values()), len(done) - noted):
                 if trial.real:

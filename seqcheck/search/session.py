@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from functools import cached_property, partial
 from pathlib import Path
 from typing import Any, Self
@@ -13,7 +13,8 @@ from seqcheck.core.layout import Layout
 from seqcheck.core.spec import RunsIn
 from seqcheck.environments.building import Environment, environment
 from seqcheck.environments.pins import imported_by
-from seqcheck.processes.hardware import Hardware
+from seqcheck.processes.hardware import Hardware, cores_for_cases
+from seqcheck.processes.lanes import Lanes
 from seqcheck.processes.launch import Launch
 from seqcheck.processes.launchers import LaunchPlan, holds_threads
 from seqcheck.processes.local import Local, quiet_with_deadline
@@ -85,7 +86,9 @@ class Session:
         progress: Progress | None = None,
         hardware: Hardware | None = None,
         isolate: bool = True,
+        cores: int | None = None,
     ) -> None:
+        self._cores = cores or cores_for_cases()
         self.hardware = hardware or Hardware()
         self.hardware.require_device()
         self.logs: Path | None = None
@@ -196,8 +199,16 @@ class Session:
     @contextmanager
     def _world(self, target: GivenTarget, job: Job, **how: bool) -> Iterator[Runner]:
         """Yield a runner in other processes: a fork of this one, or newly launched ones."""
-        with self._launch(target, job, **how) as launch:
-            world = World(launch, job, self.deadline, self.logs, self._still_waiting)
+        # A user's code may write to one place in every case, and ranks fill the cores already.
+        is_alone = target.built_in and job.layout.world_size == 1 and not job.launcher
+        is_on_cpu = self.hardware.device == "cpu" and not how.get("needs_gpus")
+        with self._launch(target, job, **how) as launch, ExitStack() as stack:
+            world: World
+            if is_alone and is_on_cpu and self._cores > 1:
+                world = Lanes(launch, job, self.deadline, self._still_waiting, self._cores)
+                stack.callback(world.close_lanes)
+            else:
+                world = World(launch, job, self.deadline, self.logs, self._still_waiting)
             try:
                 yield world
             except (BadSetting, Unsupported):

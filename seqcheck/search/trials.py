@@ -1,6 +1,6 @@
 """Runs cases on a target and judges them, each only once, and predicts which would hang."""
 
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Protocol
 
@@ -9,6 +9,7 @@ from seqcheck.core.example_shapes import plain_example
 from seqcheck.core.observation import Observation
 from seqcheck.core.options import REUSED
 from seqcheck.core.spec import Observes, TargetSpec
+from seqcheck.processes.lanes import Lanes
 from seqcheck.rules.judge import Verdicts, judge
 from seqcheck.rules.rule import Rule, rules_for
 from seqcheck.rules.violation import Violation
@@ -148,6 +149,21 @@ class Trials:
             self.done[key] = self._judge(case)
         return self.done[key]
 
+    def expect(self, cases: Iterable[Case]) -> None:
+        """Let the runner begin the runs that these cases will need, if it has cores to spare."""
+        if isinstance(self.runner, Lanes):
+            runs = (run for case in cases for run in (self._plain(case), *self._variants(case)))
+            new = (run for run in runs if run.key not in self.done)
+            self.runner.expect(run for run in new if not self.hangs.likely(run))
+
+    def _plain(self, case: Case) -> Case:
+        return case.without(*self.neutral)
+
+    def _variants(self, case: Case) -> list[Case]:
+        """Return the case with each of its neutral options set alone."""
+        varied = ({name: value} for name, value in case.options.items() if name in self.neutral)
+        return list(map(self._plain(case).with_options, varied))
+
     def shrinking(self, rule: str, cause: str, case: Case) -> Callable[[], bool]:
         """Begin to shrink a case with this finding. Return a test of whether its runs are spent."""
         most = self.runs + SHRINK_RUNS
@@ -160,9 +176,9 @@ class Trials:
     def _judge(self, case: Case) -> Trial:
         """Judge the case without its neutral options, then compare that with each of them set."""
         varied = [name for name in case.options if name in self.neutral]
-        plain = case.without(*varied)
+        plain = self._plain(case)
         if len(varied) > 1:
-            parts = [self.of(plain.with_options({name: case.options[name]})) for name in varied]
+            parts = list(map(self.of, self._variants(case)))
             return replace(
                 parts[0],
                 case=case,

@@ -5,7 +5,6 @@ The trainer is built from a config, or is a copy of the user's own. It saves and
 
 import copy
 import inspect
-import os
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, fields
 from typing import Any
@@ -21,6 +20,7 @@ from seqcheck.preflighting.config.job_kinds import SAMPLING, trl_class
 from seqcheck.preflighting.config.stops import on_cpu
 from seqcheck.preflighting.config.trl_config import TrlConfig
 from seqcheck.preflighting.documents import RECORD
+from seqcheck.processes.hardware import cores
 from seqcheck.tiny.models import CAUSAL, CLASSIFIER, tiny_model
 from seqcheck.trace.vocabulary import IGNORE
 
@@ -89,10 +89,6 @@ def processes(records: int, most: int | None = None) -> int | None:
     """Return the number of processes that prepare so many records, or None for this one alone."""
     count = min(records // RECORDS_FOR_A_PROCESS, cores(), most or records)
     return count if count > 1 else None
-
-
-def cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else 2
 
 
 def as_prepared(trainer: Any) -> Prepared:

@@ -16,8 +16,8 @@ from seqcheck.core.result import NOT_USED, Result, error_result
 from seqcheck.core.spec import TargetSpec
 from seqcheck.guarding.trainer import samples_completions, tokenizer_of
 from seqcheck.preflighting.config.job_kinds import SAMPLING
-from seqcheck.preflighting.data.preparation import cores
 from seqcheck.preflighting.job.plan import Plan
+from seqcheck.processes.hardware import cores
 from seqcheck.search.check import check_in
 from seqcheck.search.searching import Request
 from seqcheck.search.session import GivenTarget, Session
