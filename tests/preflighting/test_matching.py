@@ -76,6 +76,19 @@ def test_exactly_the_planted_records_are_named(seed, per_row, marked, trains_all
         assert found == (PLANTED if planted else {})
 
 
+@pytest.mark.parametrize("short", ["a", "No", "idea"])
+def test_a_short_answer_is_not_looked_for_inside_a_later_one(short):
+    records = chats(12)
+    records[9]["messages"][1]["content"] = short
+    records[9]["messages"][3]["content"] = "No idea."
+
+    def last_answer_only(record):
+        *earlier, last = record["messages"]
+        return chatml({"messages": earlier}, ()) + chatml({"messages": [last]})
+
+    assert findings(records, list(map(last_answer_only, records))) == {}
+
+
 def test_dropped_and_repeated_records_are_told_from_copies_in_the_data():
     records = chats()
     records[9] = records[2]

@@ -152,13 +152,29 @@ class RowText:
         text = conversation.texts[index]
         piece = conversation.pieces[index]
         is_answer = piece.role == "assistant"
-        if found := self._whole(text, low, high, is_answer, backwards):
-            return found
+        spans = [(low, high)]
+        if len(text) < _EDGE:  # It may also stand inside a piece that is further on.
+            further = conversation.texts[:index] if backwards else conversation.texts[index + 1 :]
+            spans.insert(0, self._short_of(further, low, high, backwards))
+        for span in spans:
+            if found := self._whole(text, *span, is_answer, backwards):
+                return found
         for is_ascii in (False, True):  # A template may write it as the inside of a JSON string.
             escaped = self._spelling.of_text(json.dumps(piece.text, ensure_ascii=is_ascii)[1:-1])
             if escaped != text and (found := self._whole(escaped, low, high, is_answer, backwards)):
                 return found
         return max(self._ends(text, low, high), key=lambda f: f.stop - f.start, default=None)
+
+    def _short_of(
+        self, texts: list[bytes], low: int, high: int, backwards: bool
+    ) -> tuple[int, int]:
+        """Return the span, narrowed to end at the nearest text that is long enough to be sure."""
+        for text in reversed(texts) if backwards else texts:
+            if len(text) >= _EDGE // 2:
+                start = (self.data.rfind if backwards else self.data.find)(text, low, high)
+                if start >= 0:
+                    return (start + len(text), high) if backwards else (low, start)
+        return low, high
 
     def _whole(
         self, text: bytes, low: int, high: int, is_answer: bool, backwards: bool
