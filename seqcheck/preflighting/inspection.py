@@ -7,11 +7,12 @@ from pathlib import Path
 from typing import Any
 
 from seqcheck.core.errors import CannotCheck
-from seqcheck.core.result import Result
+from seqcheck.core.result import Result, error_result
 from seqcheck.core.trained import Trained
 from seqcheck.search.session import Progress
 
 _ABOUT_CONFIG = Result(target="config", rule="no-crash", status="warned")
+_ABOUT_DATA = error_result("data")
 
 
 class WouldStop(CannotCheck):
@@ -42,7 +43,7 @@ class Inspection:
     """Whether tiny models are run. Otherwise only the data is checked."""
     bad_input: list[str] = field(default_factory=list)
     results: list[Result] = field(default_factory=list)
-    """Failures that would stop TRL, warnings about the config, and what bars a command's pass."""
+    """Failures that would stop TRL, warnings about the config, and what bars a pass."""
     notes: list[str] = field(default_factory=list)
     unchecked: list[str] = field(default_factory=list)
     """The parts of the job that this preflight cannot check."""
@@ -56,6 +57,10 @@ class Inspection:
 
     def not_checked(self, part: str) -> None:
         self.unchecked.append(part)
+
+    def bar_a_pass(self, why: str, base: Result = _ABOUT_DATA) -> None:
+        """Note that part of the data was not judged. The job may then fail, and cannot pass."""
+        self.results.append(replace(base, status="error", cause="data not seen", message=why))
 
     def note_left_out(self, rows: int) -> None:
         if rows:

@@ -175,6 +175,18 @@ def test_parquet_folders_and_saved_datasets(tmp_path, expected):
     assert sorted((tmp_path / "saved").rglob("*")) == before
 
 
+@pytest.mark.parametrize(("most", "is_whole"), [(2, False), (3, True)])
+def test_a_stream_passes_only_if_all_of_it_was_seen(tmp_path, monkeypatch, most, is_whole):
+    monkeypatch.setattr("seqcheck.preflighting.data.data_loading.MOST_STREAMED", most)
+    (tmp_path / "folder").mkdir()
+    (tmp_path / "folder/train.jsonl").write_text(jsonl([split(2, 2), split(3, 1), split(1, 3)]))
+    job = named("folder") | {"dataset_streaming": True, "max_steps": 1}
+    report = data_pass(tmp_path, [], **job)
+    assert (report.data.records, report.exit_code) == (most, 0 if is_whole else 2)
+    given = data_pass(tmp_path, [], options={"data": tmp_path / "folder/train.jsonl"}, **job)
+    assert (given.data.records, given.exit_code) == (3, 0)
+
+
 def test_a_dataset_repository_is_loaded_by_name_and_config(tmp_path):
     (tmp_path / "repository").mkdir()
     (tmp_path / "repository/rows.jsonl").write_text(CLEAN)

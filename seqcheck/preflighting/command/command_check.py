@@ -33,8 +33,6 @@ from seqcheck.trace.trained import of_training
 THROUGH_THE_LOADER = 2000
 THROUGH_THE_MODEL = 48
 """The records that a second run is given, if the first has not shown all."""
-NOT_SEEN = "data not seen"
-"""The cause of the error that bars a pass when only part of the data was judged."""
 _HIDDEN = "Rows are cut from one stream, and a short record that is cut in two cannot be found."
 _NO_TOKENIZER = "The job holds no fast tokenizer of transformers. Name one with --tokenizer."
 
@@ -65,17 +63,14 @@ class CommandCheck:
             found, summary = self._of_data(run, dataset)
             results = [*found, *(r for r in results if not _is_answered(r, found))]
         elif not run.errors:
-            self._bar_a_pass(run, "No batch of the job could be read, so no data was judged.")
+            self.inspection.bar_a_pass(
+                "No batch of the job could be read, so no data was judged.", run.base
+            )
         self.inspection.not_checked(
             "the gradient against the loss, later epochs and resuming: `seqcheck run` checks those"
         )
         seen = summary.seen or 0
         return results, replace(summary, records=len(dataset), seen=seen, source=self.data or "")
-
-    def _bar_a_pass(self, run: ScaledRun, why: str) -> None:
-        """Note that part of the data was not judged. The job may then fail, and cannot pass."""
-        error = replace(run.base, status="error", cause=NOT_SEEN, message=why)
-        self.inspection.results.append(error)
 
     def _of_data(self, run: ScaledRun, dataset: Any) -> tuple[list[Result], DataSummary]:
         self.inspection.announce("reading the batches")
@@ -119,7 +114,9 @@ class CommandCheck:
         self.inspection.trained.append(scan.what_is_trained(attention=attention, steps=steps))
         if unseen := np.count_nonzero(~scan.known):
             why = _HIDDEN if epoch.is_complete else _why_in_part(run)
-            self._bar_a_pass(run, f"{unseen:,} of {len(records):,} records were not seen. {why}")
+            self.inspection.bar_a_pass(
+                f"{unseen:,} of {len(records):,} records were not seen. {why}", run.base
+            )
         first = int(scan.fates.seen.argmax()) + 1
         own = views.of_records(scan.views, found, self.rows, first)
         return found, replace(scan.summary(), views=(*own, *(() if self.rows else shown[:1])))
@@ -135,9 +132,13 @@ class CommandCheck:
         self.inspection.not_checked(f"which records are cut, dropped or changed{remedy}")
         if not epoch.is_complete:
             count = epoch.training.count
-            self._bar_a_pass(run, f"Only {count:,} batches were judged. {_why_in_part(run)}")
+            self.inspection.bar_a_pass(
+                f"Only {count:,} batches were judged. {_why_in_part(run)}", run.base
+            )
         elif self.data:
-            self._bar_a_pass(run, "No row has a label, so no record of --data was judged.")
+            self.inspection.bar_a_pass(
+                "No row has a label, so no record of --data was judged.", run.base
+            )
         if tokenizer is None:
             self.inspection.notes.append(f"Tokens are shown as ids. {_NO_TOKENIZER}")
         listing = Listing()
@@ -169,12 +170,12 @@ class CommandCheck:
         try:
             again = self.launcher.run(ranks, most_passes=passes, replaced=replaced)
         except CannotCheck as error:  # This system may give no private view of the files.
-            self._bar_a_pass(first, f"{failed}\n{error}")
+            self.inspection.bar_a_pass(f"{failed}\n{error}", first.base)
             return []
         epoch.add(again)
         if again.errors or not again.passes:
             why = again.refusal or "\n".join(again.errors) or "It trained on no batch."
-            self._bar_a_pass(first, f"{failed}\n{why}")
+            self.inspection.bar_a_pass(f"{failed}\n{why}", first.base)
             return []
         self.inspection.notes.append(
             f"The job was also run on {len(chosen):,} chosen records: the longest, the empty, and "

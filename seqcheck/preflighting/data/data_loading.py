@@ -246,10 +246,14 @@ class DataReader:
 
 
 def start_of(stream: Iterable[Any], inspection: Inspection, info: Any = None) -> Any:
-    """Return the first records of a stream as a `Dataset`, and note it if there may be more."""
-    rows = list(islice(stream, MOST_STREAMED))
-    if len(rows) == MOST_STREAMED:
-        inspection.not_checked(f"the stream past its first {MOST_STREAMED:,} records")
+    """Return the first records of a stream as a `Dataset`. If it has more, the job cannot pass."""
+    rows = list(islice(stream, MOST_STREAMED + 1))
+    if rows[MOST_STREAMED:]:
+        rows.pop()
+        inspection.bar_a_pass(
+            f"Only the stream's first {MOST_STREAMED:,} records were seen. To check them all, "
+            "give its records as a file with --data, or as data= in Python."
+        )
     return datasets.Dataset.from_list(rows, info=info)
 
 
