@@ -1,6 +1,9 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
+# Many containers set this, and every process that a test starts would then compile seqcheck again.
+unexport PYTHONDONTWRITEBYTECODE
+
 .PHONY: setup test long beside-torch lint matrix rehearsal gpu gpu-wheels regressions grid bench bench-release downstream hunt mutants models templates trl-changes
 
 setup: .venv/.installed

@@ -1,5 +1,6 @@
 """Each command and Python entry point, beside a release. `make bench-release` runs this file."""
 
+import compileall
 import json
 import os
 import random
@@ -57,6 +58,8 @@ def earlier(tmp_path_factory):
     folder = tmp_path_factory.mktemp("earlier")
     archive = subprocess.run(["git", "archive", COMMIT], cwd=ROOT, check=True, capture_output=True)
     subprocess.run(["tar", "-x"], input=archive.stdout, cwd=folder, check=True)
+    for source in (folder, ROOT):  # As an installation would.
+        compileall.compile_dir(source / "seqcheck", quiet=1)
     return folder
 
 

@@ -58,7 +58,8 @@ def python_names():
 
 
 def commands():
-    for name, command in command_line.commands.items():
+    for name in command_line.list_commands(None):
+        command = command_line.get_command(None, name)
         yield f"command {name}"
         for parameter in command.params:
             words = (

@@ -6,31 +6,44 @@ import sys
 import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from importlib import import_module
 
 import click
 
-from seqcheck.cli import check, information, matrix, reports, upgrades
 from seqcheck.core.errors import CannotCheck
 from seqcheck.core.version import __version__
 from seqcheck.processes.lifetime import interrupt_on_signals
 from seqcheck.report.console import Styled, echo
 
 _SECTIONS = {
-    "Find faults": [check.run, check.preflight, check.check, matrix.matrix],
-    "Use a report": [reports.report, reports.replay, reports.accept, reports.script],
-    "Find what an upgrade breaks": [
-        upgrades.compare,
-        upgrades.diff,
-        upgrades.bisect,
-        upgrades.calls,
-    ],
-    "Look up": [information.list_, information.explain],
+    "Find faults": {"run": "run", "preflight": "preflight", "check": "check", "matrix": "matrix"},
+    "Use a report": dict.fromkeys(("report", "replay", "accept", "script"), "reports"),
+    "Find what an upgrade breaks": dict.fromkeys(
+        ("compare", "diff", "bisect", "calls"), "upgrades"
+    ),
+    "Look up": dict.fromkeys(("list", "explain"), "information"),
 }
-"""Every command, under its heading in `--help`. The usual ones come first."""
+"""Every command with its module, under its heading in `--help`. The usual ones come first."""
+_MODULES = {name: module for section in _SECTIONS.values() for name, module in section.items()}
+
+
+def _command(name: str) -> click.Command:
+    """Import a command, so that none waits for the imports of the others."""
+    members = vars(import_module(f"seqcheck.cli.{_MODULES[name]}")).values()
+    return next(each for each in members if isinstance(each, click.Command) and each.name == name)
 
 
 class _Commands(click.Group):
     """The commands. Each returns its exit code, or None for 0."""
+
+    def list_commands(self, ctx: click.Context) -> list[str]:
+        return sorted(_MODULES)
+
+    def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
+        # For an unknown name, click suggests the nearest of those that it has been given.
+        for name in [cmd_name] if cmd_name in _MODULES else _MODULES:
+            self.add_command(_command(name))
+        return super().get_command(ctx, cmd_name)
 
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
         with _exit_codes(ctx):
@@ -41,7 +54,8 @@ class _Commands(click.Group):
             ctx.exit(super().invoke(ctx) or 0)
 
     def format_commands(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
-        for heading, commands in _SECTIONS.items():
+        for heading, names in _SECTIONS.items():
+            commands = map(_command, names)
             with formatter.section(heading):
                 formatter.write_dl([(f"{c.name:<9}", c.get_short_help_str(200)) for c in commands])
 
@@ -74,7 +88,6 @@ def _exit_codes(ctx: click.Context) -> Iterator[None]:
 
 @click.group(
     cls=_Commands,
-    commands=[command for section in _SECTIONS.values() for command in section],
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
 )
 @click.version_option(__version__, prog_name="seqcheck")

@@ -1,4 +1,4 @@
-"""`seqcheck check`, `run` and `preflight`: the commands that check one target or job at a time."""
+"""`seqcheck check`."""
 
 import traceback
 from collections.abc import Iterator, Sequence
@@ -9,16 +9,9 @@ import click
 
 from seqcheck.cli.common import (
     ReportOnDisk,
-    allow_host_option,
-    allow_write_option,
-    check_outputs,
-    command_option,
     count_option,
     deadline_option,
     device_option,
-    file_option,
-    flag,
-    gpus_option,
     json_option,
     known_option,
     launcher_option,
@@ -26,21 +19,15 @@ from seqcheck.cli.common import (
     pins_option,
     repeatable,
     require_option,
-    seconds_option,
     set_option,
     strict_option,
 )
-from seqcheck.command import runner, variants
 from seqcheck.core import known_findings
 from seqcheck.core.errors import CannotCheck
 from seqcheck.core.layout import Layout, check_ranks
 from seqcheck.core.report import RAN, Report, unfinished
-from seqcheck.core.result import COMMAND, Result, error_result
+from seqcheck.core.result import Result, error_result
 from seqcheck.environments.pins import name_of
-from seqcheck.preflighting import preflight as preflighting
-from seqcheck.processes.hardware import DEVICES
-from seqcheck.report import data_summary, terminal
-from seqcheck.report.console import echo, progress
 from seqcheck.report.replays import replay_command
 from seqcheck.search import demands
 from seqcheck.search.check import check_in
@@ -164,117 +151,3 @@ def target_names(targets: Sequence[str], request: Request) -> list[str]:
     if not names:
         raise CannotCheck("No built-in target uses those pins or layouts. Name a TARGET.")
     return names
-
-
-keep_text_option = flag("--keep-text", help="Keep your own text in the stored report.")
-
-
-@click.command(context_settings={"allow_interspersed_args": False})
-@click.argument("command", nargs=-1, metavar="-- COMMAND...")
-@set_option(
-    "settings", metavar="KEY=VALUE", help="Choose the records' format, or declare a policy."
-)
-@count_option("--steps", help="End the command after N optimizer steps.")
-@click.option(
-    "--reruns/--no-reruns",
-    default=None,
-    help="Run the job again, to test its gradient and attention. Default: if its model is small.",
-)
-@repeatable(
-    "--vary",
-    metavar="NAME=A,B",
-    help="Run with each value as {NAME}. The same rows must give the same update.",
-)
-@command_option("--versus", "Another split of the same job, to compare.")
-@click.option(
-    "--device",
-    type=click.Choice(DEVICES),
-    help="Hide the GPUs, require them, or pretend them on the CPU. Default: as the machine is.",
-)
-@gpus_option
-@pins_option
-@known_option
-@click.option("--seed", default=0, metavar="N", help="Seed of the records. Default: 0.")
-@count_option("--max-examples", help="Cases to run, the first among them. Default: 20, or fewer.")
-@click.option("--budget", type=float, metavar="SECONDS", help="Run further cases for this long.")
-@seconds_option(
-    "--deadline", help=f"The time that the command may take. Default: {runner.DEADLINE:g}."
-)
-@file_option("--snapshot", help="Fail if what is trained differs from this file.")
-@flag("--update-snapshot", help="Write that file anew.")
-@allow_write_option
-@allow_host_option
-@keep_text_option
-@click.option("--tokenizer", metavar="NAME", help="Show your own rows as text, with this one.")
-@require_option
-@strict_option
-@json_option
-def run(command: Sequence[str], vary: Sequence[str], json_path: Path | None, **options: Any) -> int:
-    """Run any training COMMAND, unmodified, and check what its gradient trains.
-
-    In its words, {model} becomes a tiny model's folder, {data} a JSONL file of prompts and
-    completions, {data_folder} its folder, {output} a scratch folder, and {config:FILE} a copy of
-    FILE with those filled in. {data:FORM} has the records as json, parquet, txt, bin or megatron.
-    Without them, the command keeps its own model and data.
-
-    Its changes to other files do not last, and it can publish nothing.
-    """
-    check_outputs([json_path], *filter(None, [options["snapshot"]]))
-    name = variants.name_of(command or ["the command"])
-    recording = ReportOnDisk({name: unfinished(name, kind=COMMAND)}, json_path)
-    with recording, progress() as announce:
-        report = runner.run(command, vary=dict(map(_values, vary)), _announce=announce, **options)
-        recording.finish(report)
-    if report.views:
-        data_summary.show_views(report.views)
-        echo()
-    terminal.show_report(report)
-    return report.exit_code
-
-
-def _values(text: str) -> tuple[str, list[str]]:
-    name, equals, values = text.partition("=")
-    if not (equals and name.isidentifier()):
-        raise CannotCheck(f"Bad --vary {text!r}. Write it as NAME=A,B, such as batch=4,2.")
-    return name, values.split(",")
-
-
-@click.command(context_settings={"allow_interspersed_args": False})
-@click.argument("command", nargs=-1, metavar="[-- COMMAND...]")
-@file_option("--config", metavar="SFT.yaml", help="In place of a command: TRL's config.")
-@pins_option
-@count_option("--gpus", help="The ranks to run a command on. Default: as few as it takes.")
-@set_option("settings", metavar="KEY=VALUE", help="Declare a command's policy, such as its loss.")
-@click.option(
-    "--trainer", metavar="KIND", help="sft, dpo, kto, reward, grpo or rloo. Default: by its files."
-)
-@file_option("--accelerate", help="Accelerate's config: the layout.")
-@click.option("--data", metavar="PATH", help="The records: a file, a folder or a hub name.")
-@click.option("--tokenizer", metavar="NAME", help="A folder or hub name. Default: the model's.")
-@count_option("--row", "rows", multiple=True, help="Show this record, counted from 1.")
-@count_option(
-    "--batch", "batches", multiple=True, help="Show this batch of the first epoch, counted from 1."
-)
-@click.option("--rank", default=0, metavar="N", help="Whose batch to show. Default: 0.")
-@flag("--data-only", help="Check the data, and do not train the tiny model.")
-@flag("--trust-remote-code", help="Let the tokenizer run code of its own.")
-@strict_option
-@seconds_option("--deadline", help="The time for a command, or for one case of a config's job.")
-@json_option
-@keep_text_option
-def preflight(
-    command: Sequence[str], config: Path | None, json_path: Path | None, **options: Any
-) -> int:
-    """Check your own job before it runs: its layout, and what it trains of each record.
-
-    Give any trainer's COMMAND as you would launch it, or a TRL config. It uses your tokenizer and
-    a tiny model of your architecture, and downloads no weights.
-    """
-    if bool(command) == bool(config):
-        raise CannotCheck("Give a command after `--`, or else a TRL config with --config.")
-    report = preflighting.preflight(config or command, **options)
-    assert report.data is not None
-    if json_path:  # Save first, since a closed pipe ends the printing.
-        report.save(json_path)
-    data_summary.show(report, report.data)
-    return report.exit_code

@@ -11,10 +11,9 @@ from typing import Any
 
 import click
 
-from seqcheck.command.runner import split
 from seqcheck.core import files
 from seqcheck.core.errors import CannotCheck, SetupFailed
-from seqcheck.core.options import parse_setting
+from seqcheck.core.options import parse_setting, split_command
 from seqcheck.core.report import Report
 from seqcheck.core.result import Result
 from seqcheck.environments.releases import pins_from
@@ -73,6 +72,7 @@ require_option = repeatable(
     help="Fail if this rule never applies to a target.",
 )
 strict_option = flag("--strict", help="Fail on warnings that are not known.")
+keep_text_option = flag("--keep-text", help="Keep your own text in the stored report.")
 allow_write_option = repeatable(
     "--allow-write", metavar="PATH", help="Keep the command's changes under PATH. No others last."
 )
@@ -97,7 +97,7 @@ def command_option(name: str, help: str) -> Callable[[Any], Any]:
     """Return an option that takes a command in quotes, and gives its words or None."""
 
     def words(text: str) -> list[str]:
-        found = split(text, name)
+        found = split_command(text, name)
         if not found:
             raise CannotCheck(f"{name} needs a command.")
         return found

@@ -1,7 +1,6 @@
 """Runs a command under the observer, once or in several splits, and gives the report."""
 
 import os
-import shlex
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -21,6 +20,7 @@ from seqcheck.core import known_findings, secrets
 from seqcheck.core.case import Value
 from seqcheck.core.errors import CannotCheck
 from seqcheck.core.files import PathLike
+from seqcheck.core.options import split_command
 from seqcheck.core.report import RAN, Report
 from seqcheck.core.result import COMMAND, Result, group_by
 from seqcheck.core.trained import Trained
@@ -76,7 +76,11 @@ def run(
     input raises `CannotCheck`. Findings raise nothing until `raise_for_failures` is called. A
     command that fails or hangs gives an `error` in the report.
     """
-    given = split(command, "seqcheck.run") if isinstance(command, str) else list(map(str, command))
+    given = (
+        split_command(command, "seqcheck.run")
+        if isinstance(command, str)
+        else list(map(str, command))
+    )
     if not given:
         raise CannotCheck("Give the command as its words: seqcheck run -- python train.py {data}")
     if update_snapshot and not snapshot:
@@ -169,14 +173,6 @@ def run(
         trained=tuple(trained),
         views=tuple(replace(view, private=not keep_text) for view in shown),
     )
-
-
-def split(line: str, taker: str) -> list[str]:
-    """Return the words of a command that was given to `taker` as one line."""
-    try:
-        return shlex.split(line)
-    except ValueError as error:
-        raise CannotCheck(f"Cannot read the command of {taker}: {error}.") from None
 
 
 def _trained(outcome: Outcome, conditions: Conditions, keep_text: bool) -> list[Trained]:

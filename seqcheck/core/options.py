@@ -1,5 +1,6 @@
 """The options that a target can be run with."""
 
+import shlex
 from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field, fields, replace
@@ -164,3 +165,11 @@ def parse_setting(text: str) -> tuple[str, Value]:
         with suppress(ValueError):
             return name, number(word)
     return name, word.strip("'\"")
+
+
+def split_command(line: str, taker: str) -> list[str]:
+    """Return the words of a command that was given to `taker` as one line."""
+    try:
+        return shlex.split(line)
+    except ValueError as error:
+        raise CannotCheck(f"Cannot read the command of {taker}: {error}.") from None
