@@ -5,6 +5,7 @@ import math
 import os
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 import torch
@@ -126,3 +127,13 @@ def test_swift_doubles_the_gradient_under_autotp(tmp_path, model):
     assert right["loss"] == pytest.approx(math.log(8), rel=0.1)
     for name in ("loss", "grad_norm"):
         assert doubled[name] == pytest.approx(2 * right[name], rel=1e-3)
+
+
+def test_swifts_ring_attention_has_the_right_output_and_a_wrong_gradient():
+    torchrun = "-m torch.distributed.run --standalone --local-addr 127.0.0.1 --nproc_per_node 2"
+    command = [sys.executable, *torchrun.split(), Path(__file__).with_name("swift_ring.py")]
+    variables = {**os.environ, "GLOO_SOCKET_IFNAME": "lo"}
+    printed = subprocess.check_output(command, env=variables, timeout=600)
+    errors = json.loads(printed.splitlines()[-1])
+    assert errors.pop("output") < 0.002
+    assert min(errors.values()) > 0.05
