@@ -71,6 +71,9 @@ class CommandTrials(Trials):
         self._first = runs.first.trainings[0]
         self.results = {runs.case.key: results_of_run(runs.first, base)}
         self._first_causes = {r.cause for r in self.results[runs.case.key] if r.is_finding}
+        self._first_failures = {
+            r.cause for r in self.results[runs.case.key] if r.status == "failed"
+        }
         self.done[runs.case.key] = self._trial(runs.case)
         self.probes_attention = bool(self.done[runs.case.key].violations("documents-isolated"))
         """Whether each case is run again to probe its attention, which takes two more runs."""
@@ -242,9 +245,14 @@ class CommandTrials(Trials):
         return statuses.count("failed"), statuses.count("warned")
 
     def _results_of(self, seen: Seen) -> list[Result]:
-        """Return a case's results, less those that only echo the first run's, or come by chance."""
+        """Return a case's results, less those that only echo the first run's, or come by chance.
+
+        A mere warning can look like a failure in fewer steps, but explains none in more.
+        """
         first = self._first_causes
-        echoes = _OF_A_WHOLE_RUN.union(*(alike for alike in _ALIKE if alike & first)) - first
+        is_larger = self._runs.inputs.source.case.row_count > self._runs.case.row_count
+        causes = self._first_failures if is_larger else first
+        echoes = _OF_A_WHOLE_RUN.union(*(alike for alike in _ALIKE if alike & causes)) - first
         return [r for r in results_of_run(seen, self._base) if r.cause not in echoes]
 
     def _against_a_longer_record(self, case: Case, training: Training) -> list[Result]:

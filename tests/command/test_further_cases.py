@@ -226,10 +226,12 @@ def test_a_right_loop_passes_every_case(search, loop, edits, settings, says):
 
 
 @pytest.mark.long
-def test_a_limit_on_records_past_the_first_dataset_is_found(search):
-    report = search("small_lm", "for start in", "rows = rows[:64]\nfor start in")
-    found = finding(report, "dp-partition")
-    assert found.status == "failed"
+@pytest.mark.parametrize("kept", ["64", "min(64, len(rows) // 8 * 8)"])
+def test_a_limit_on_records_past_the_first_dataset_is_found(search, kept):
+    """The second job also drops its last short step, for which the first run only warns."""
+    report = search("small_lm", "for start in", f"rows = rows[: {kept}]\nfor start in")
+    (found,) = report.failures
+    assert found.rule == "dp-partition"
     assert found.witness.row_count > 64
 
 
