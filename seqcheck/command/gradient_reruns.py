@@ -101,6 +101,8 @@ def _test(training: Training, tester: "_Tester") -> str:
     everything = [copy for group in tester.parameters for copy in group]
     slopes = tester.slopes(dict.fromkeys(tester.steps, everything))
     doubt = NOT_REPEATABLE if 2 * len(slopes) < len(tester.steps) else ""
+    if tester.precision is not _FULL:
+        slopes = _allowing_for_chance(slopes)
     # A jump in the loss, as when a router changes its choice, does not scale with the move.
     training.slopes = [slope for slope in slopes if slope.is_right]
     wrong = [slope for slope in slopes if not slope.is_right]
@@ -122,6 +124,16 @@ def _test(training: Training, tester: "_Tester") -> str:
         groups = tester.by_group([slope.step for slope in wrong])
         training.slopes += [slope for slope in groups if abs(slope.error) > least]
     return doubt
+
+
+def _allowing_for_chance(slopes: list[Slope]) -> list[Slope]:
+    """Double each step's allowance for rounding, if most steps stay within theirs.
+
+    Of several steps of few labels, one often misses a little. A wrong gradient shows in most.
+    """
+    if 2 * sum(slope.is_right for slope in slopes) <= len(slopes):
+        return slopes
+    return [replace(slope, noise=2 * slope.noise) for slope in slopes]
 
 
 def _is_offset(first: Mapping[int, Slope], halved: list[Slope]) -> bool:
