@@ -3,7 +3,7 @@
 import sys
 
 import pytest
-from verdicts import assert_clean, finding, rules
+from verdicts import ROOT, assert_clean, finding, rules
 from warm_loops import edited, run, use_forks
 
 GRADIENT, ATTENTION, REPLICAS = "gradient-matches", "documents-isolated", "replicas-agree"
@@ -131,6 +131,12 @@ DOUBLED = ("x = layer(x)", "x = layer(2 * x - x.detach() if layer is self.layers
 TWINS = [
     twin("a doubled backward pass", *DOUBLED, fails=NOT_THE_LOSS, says="is 2 times"),
     twin("a doubled backward pass in bf16", *DOUBLED, *BF16, fails=NOT_THE_LOSS),
+    twin("a tenth too much in bf16", *BF16, "return self.norm(x)",
+         "x.register_hook(lambda gradient: 1.1 * gradient)\n        return self.norm(x)",
+         fails=NOT_THE_LOSS),
+    twin("one matrix with half too much in bf16", *BF16, *before_training(
+         "model.layers[1].up.weight.register_hook(lambda gradient: 1.5 * gradient)"),
+         fails=NOT_THE_LOSS),
     twin("a doubled backward pass, clipped by hand", *DOUBLED, *before_step(CLIPS),
          fails=NOT_THE_LOSS),
     twin("a doubled backward pass into one flat tensor", *DOUBLED, *RIGHT["one flat tensor"],
@@ -395,3 +401,12 @@ def test_new_adapters_in_bf16_are_not_blamed_for_rounding(check):
     adapted = f"from torch import nn\n{adapted}\nbatches ="
     report = check("batches =", adapted, "batch_size=8", "batch_size=2", loop="labels_in_model")
     assert_clean(report)
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("seed", [0, 4])
+def test_one_step_that_rounds_badly_in_bf16_is_no_wrong_gradient(check, seed):
+    in_bf16 = (".train()", ".bfloat16().train()", "1e-4", "1e-3")
+    short_steps = ("len(rows), 16", "len(rows), 4", "start + 16", "start + 4")
+    loop = ROOT / "examples/run/loop.py"
+    assert_clean(check(*in_bf16, *short_steps, loop=loop, seed=seed, settings={"records": 32}))
