@@ -2,13 +2,16 @@
 
 import json
 import re
+from importlib import import_module
 from pathlib import Path
+from pkgutil import iter_modules
 
+import click
 import pytest
 from verdicts import ROOT
 
 from seqcheck import Case, Result
-from seqcheck.cli import seqcheck
+from seqcheck import cli as package
 from seqcheck.rules.rule import RULES
 
 GOOD, BAD = (f"{ROOT}/examples/collators.py:{name}" for name in ("Padded", "padding_free"))
@@ -23,7 +26,10 @@ def test_help_groups_every_command_and_leads_with_the_usual_ones(cli):
     _, *sections = cli("--help").output.partition("Options:")[2].split("\n\n")
     groups = [re.findall(r"(?m)^  (\w+)  ", section) for section in sections]
     assert groups[0] == ["run", "preflight", "check", "matrix"]
-    assert sorted(name for group in groups for name in group) == sorted(seqcheck.commands)
+    modules = (import_module(each.name) for each in iter_modules(package.__path__, "seqcheck.cli."))
+    members = (each for module in modules for each in vars(module).values())
+    defined = {each.name for each in members if isinstance(each, click.Command)}
+    assert sorted(name for group in groups for name in group) == sorted(defined)
     assert not any("..." in section for section in sections)
 
 

@@ -126,7 +126,7 @@ def test_an_accelerate_config_keeps_its_offloading_and_its_deepspeed_file(cli, s
 
 
 def test_jobs_default_to_the_cores_as_far_as_the_ranks_fit_in_memory(cli, monkeypatch):
-    monkeypatch.setattr(psutil.Process, "cpu_affinity", lambda _: range(8))
+    monkeypatch.setattr("os.sched_getaffinity", lambda _: range(8), raising=False)
     monkeypatch.setattr(psutil, "virtual_memory", lambda: SimpleNamespace(available=32 << 30))
     small, large = (planned(f'target = "reference"\nlayout = "dp={n}"')["c"] for n in (2, 128))
     assert [default_jobs(cells, Hardware()) for cells in ([small], [small, large])] == [8, 1]

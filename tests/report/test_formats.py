@@ -259,4 +259,4 @@ def test_the_example_workflow_uses_commands_that_exist():
     used = [words[1:] for words in runs if words[0] == "seqcheck"]
     assert [words[0] for words in used] == ["run", "report", "compare", "calls", "report"]
     for name, *arguments in used:
-        seqcheck.commands[name].make_context(name, arguments)
+        seqcheck.get_command(None, name).make_context(name, arguments)
