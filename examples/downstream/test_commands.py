@@ -18,6 +18,13 @@ from transformers import LlamaConfig, LlamaForCausalLM, PreTrainedTokenizerFast
 from seqcheck.environments.building import environment
 
 ROWS = [[2, 3, 1], [4, 5, 6, 7, 4, 6, 5, 7, 1]]
+TORCHRUN = (
+    "-m",
+    "torch.distributed.run",
+    "--standalone",
+    "--local-addr=127.0.0.1",
+    "--nproc_per_node=2",
+)
 
 
 @pytest.fixture
@@ -108,7 +115,6 @@ def test_swift_doubles_the_gradient_under_autotp(tmp_path, model):
         pins = ("ms-swift==4.6.0", f"transformers=={transformers}")
         packages = environment(pins, ("deepspeed",), print).overlay
         words = f"""
-            -m torch.distributed.run --standalone --local-addr 127.0.0.1 --nproc_per_node 2 job.py
             --model model --model_type llama --template default --dataset chats.jsonl --use_hf true
             --check_model false --tuner_type full --torch_dtype float32 --max_steps 1 --optim sgd
             --gradient_accumulation_steps 1 --dataloader_num_workers 0 --save_strategy no
@@ -118,7 +124,7 @@ def test_swift_doubles_the_gradient_under_autotp(tmp_path, model):
         """
         variables = {**os.environ, "PYTHONPATH": str(packages), "GLOO_SOCKET_IFNAME": "lo"}
         variables["ACCELERATE_USE_DEEPSPEED"] = "true"
-        command = [sys.executable, *words.split()]
+        command = [sys.executable, *TORCHRUN, "job.py", *words.split()]
         subprocess.run(command, cwd=tmp_path, env=variables, check=True, timeout=600)
         return json.loads((tmp_path / transformers / "logging.jsonl").read_text().split("\n")[0])
 
@@ -130,10 +136,42 @@ def test_swift_doubles_the_gradient_under_autotp(tmp_path, model):
 
 
 def test_swifts_ring_attention_has_the_right_output_and_a_wrong_gradient():
-    torchrun = "-m torch.distributed.run --standalone --local-addr 127.0.0.1 --nproc_per_node 2"
-    command = [sys.executable, *torchrun.split(), Path(__file__).with_name("swift_ring.py")]
+    command = [sys.executable, *TORCHRUN, Path(__file__).with_name("swift_ring.py")]
     variables = {**os.environ, "GLOO_SOCKET_IFNAME": "lo"}
     printed = subprocess.check_output(command, env=variables, timeout=600)
     errors = json.loads(printed.splitlines()[-1])
     assert errors.pop("output") < 0.002
     assert min(errors.values()) > 0.05
+
+
+# On CPUs, `train()` would wrap the shards in DDP, so this takes the step's parts itself.
+TRAINER_UNDER_TP = """
+import accelerate
+import torch.distributed
+from torch.distributed.device_mesh import init_device_mesh
+from transformers import AutoModelForCausalLM, Trainer, TrainingArguments
+
+accelerate.ParallelismConfig._validate_accelerator = lambda *_: None  # It refuses CPUs.
+torch.distributed.init_process_group("gloo")
+mesh = init_device_mesh("cpu", (2,), mesh_dim_names=("tp",))
+model = AutoModelForCausalLM.from_pretrained("model", tp_plan="auto", device_mesh=mesh)
+trainer = Trainer(model, TrainingArguments("out", use_cpu=True, save_strategy="no"))
+ids = torch.tensor([[2, 3]])
+model(input_ids=ids, labels=ids).loss.backward()
+trainer._clip_grad_norm(model)
+"""
+
+
+@pytest.mark.parametrize(("accelerate", "raises"), [("1.13.0", True), ("1.16.0", False)])
+def test_the_accelerate_that_axolotl_pins_cannot_clip_under_tp(tmp_path, model, accelerate, raises):
+    (tmp_path / "job.py").write_text(TRAINER_UNDER_TP)
+    pins = ("transformers==5.16.1", f"accelerate=={accelerate}")
+    packages = environment(pins, ("datasets",), print).overlay
+    variables = {**os.environ, "PYTHONPATH": str(packages), "GLOO_SOCKET_IFNAME": "lo"}
+    command = [sys.executable, *TORCHRUN, "job.py"]
+    done = subprocess.run(command, cwd=tmp_path, env=variables, capture_output=True, timeout=600)
+    printed = done.stderr.decode()
+    assert (done.returncode != 0) == raises, printed
+    assert (
+        "in clip_grad_norm_" in printed and "mixed torch.Tensor and DTensor" in printed
+    ) == raises
