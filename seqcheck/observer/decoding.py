@@ -207,13 +207,14 @@ class _Chunk:
         # A z-loss alone gives a gradient along `pW`. So does rounding, where the model is certain.
         alone = _without(self.gradient, self.expected).norm(dim=-1) / self.gradient.norm(dim=-1)
         idle = (alone[:, None] < self.head.noise.trusted) & (self.certainty < 0.99)
+        row = self._rows(tokens)[:, 0]
+        idle &= row.any(-1, keepdim=True)  # So does a label whose row is zero, as a new pad's is.
         labels = labels.masked_fill(idle, NO_LABEL)
         weights = weights.masked_fill(idle, 0)
         logits = self.logits.double() if self.head.is_exact else self.logits
         loss = [
             each.cpu().double() for each in (logits.logsumexp(-1, True), logits.gather(-1, tokens))
         ]
-        row = self._rows(tokens)[:, 0]
         left, expected = (
             _without(each, self.mean - row)
             for each in (self.gradient + weights * row, self.expected)

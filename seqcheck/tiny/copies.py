@@ -143,6 +143,7 @@ class _Copier:
                         torch.default_generator.manual_seed(0)
                         small = _with_sizes(config, sizes)
                         model = kind(_with_plain_attention(small))
+                        _fill_padding_rows(model)
                 except Exception as error:
                     errors.append(error)
                     continue
@@ -152,6 +153,18 @@ class _Copier:
         finally:
             self._thread.is_copying = False
         raise CannotPretend(f"No tiny copy of {kind.__name__} can be built: {errors[0]}")
+
+
+def _fill_padding_rows(model: Any) -> None:
+    """A new table has zeros for the pad token, which may be the end token too.
+
+    In a tied head, a label with so small a row barely shows in the hidden state's gradient.
+    """
+    for table in model.modules():
+        if getattr(table, "padding_idx", None) is not None and hasattr(table, "weight"):
+            weight = table.weight.detach()
+            if len(weight) > 1 and not weight.is_meta:  # ZeRO-3 may have taken it away.
+                weight[table.padding_idx].normal_(std=float(weight.std()))
 
 
 def _with_sizes(config: Any, sizes: dict[str, Any]) -> Any:

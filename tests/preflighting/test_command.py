@@ -202,6 +202,15 @@ def test_a_trl_job_on_8_gpus_names_the_records_that_its_config_does(packing):
 
 
 @pytest.mark.long
+def test_an_end_token_that_also_pads_is_seen_to_be_trained_through_a_tied_head():
+    file = Path("model/config.json")
+    config = json.loads(file.read_text())
+    tied = {"tie_word_embeddings": True, "pad_token_id": config["eos_token_id"]}
+    file.write_text(json.dumps(config | tied))
+    assert named(trl("sft", SFT)) == PLANTED
+
+
+@pytest.mark.long
 def test_dpo_gets_a_tiny_reference_model_too():
     records = [
         {"prompt": r["messages"][:-1], "chosen": r["messages"][-1:], "rejected": [rejected]}
