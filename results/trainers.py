@@ -28,8 +28,11 @@ OF_RULES = {
 """As docs/run.md lists them. Every other rule is about the targets."""
 OF_CAUSES = {
     "targets": ("misweighted", "summed", "own weights", "both signs", "other loss"),
-    "update": ("no gradient", "never moves", "never applied", "rounded away", "thawed"),
-}
+    "update": (
+        "no gradient", "never moves", "never applied", "rounded away", "thawed", "uphill",
+        "schedule spent", "state lost",
+    ),
+}  # fmt: skip
 """The findings of `gradient-matches` that are about another link than the gradient."""
 
 

@@ -46,6 +46,13 @@ class Optimized:
     def values(self) -> Any:
         return local(self.tensor)
 
+    def sample(self) -> Any:
+        """Return the samples of its values. None while FSDP or ZeRO has freed them."""
+        values = self.values.reshape(-1)
+        if not values.numel() or not values.untyped_storage().nbytes():
+            return None
+        return values[self._places.to(values.device)].float()
+
     def gradient(self, *, whole: bool) -> Any:
         """Return a flat copy of the gradient, or of its samples. None if there is none."""
         gradient = self.tensor.grad

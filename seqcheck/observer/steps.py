@@ -9,6 +9,7 @@ from torch.optim.optimizer import register_optimizer_step_post_hook as after_eac
 from torch.optim.optimizer import register_optimizer_step_pre_hook as before_each_step
 from torch.utils.weak import WeakIdKeyDictionary
 
+from .direction import Direction
 from .experiments import Experiment
 from .optimized import Finder, Optimized
 from .parameters import TrainableParameters
@@ -30,6 +31,7 @@ class Steps:
         self.experiment = Experiment()
         self.parameters = TrainableParameters(emit)
         self._finder = Finder(self.parameters.followed)
+        self._direction = Direction()
         self.taken = 0
         self._handles: list[Any] = []
         self._engines = WeakIdKeyDictionary()
@@ -112,6 +114,7 @@ class Steps:
         if not self._has_optimizer:
             own = self._finder.of(each.parameter for each in self.parameters.followed.values())
             self._by_hand = (self.parameters.checksums(), self._read(own))
+            self._direction.before_step(own)
 
     def _read(self, tensors: list[Optimized]) -> Gradients:
         whole = self.experiment.wants_gradients
@@ -159,6 +162,10 @@ class Steps:
         self._depth = max(self._depth - 1, 0)
         if _has_closure(args, kwargs):  # The backward pass came inside the step.
             self._note_optimizer(optimizer)
+        if self._facts:
+            self._facts.update(self._direction.after_step(self.taken))
+        if self._facts and any(optimizer.state.values()):
+            self._facts["leaves_state"] = True
         if self._gradients:
             self.experiment.after_optimizer(self.taken, list(self._gradients))
         if self._facts and not self._depth:
@@ -185,6 +192,7 @@ class Steps:
         self._note_rounding(optimizer)
         self._facts["has_state"] = self._facts.get("has_state") or any(optimizer.state.values())
         self._gradients.update(self._read(list(rates)))
+        self._direction.before_step(rates)
         # A fused optimizer takes fp16's loss scale out by itself.
         scale = getattr(optimizer, "grad_scale", None)
         self._facts["scale"] = 1.0 if scale is None else float(scale)
@@ -285,6 +293,7 @@ class Steps:
             self._by_hand = None
             self._begin_step()
             self._facts = {"exact": False, "checksums": checksums, "rates": {}, "norms": {}}
+            self._facts.update(self._direction.after_step(self.taken))
             self._gradients = gradients
             self.experiment.after_optimizer(self.taken, list(gradients))
             self._end_call()

@@ -10,9 +10,8 @@ from seqcheck.rules.violation import Violation, Violations, first_of
 from seqcheck.trace.replicas import Copy
 from seqcheck.trace.table import Columns, lines
 from seqcheck.trace.training import Training
+from seqcheck.trace.windows import LONGEST_IDLE
 
-_LONGEST_WARM_UP = 2
-"""A schedule may hold the learning rate at 0 for this many steps."""
 _USUAL_WEIGHT = 0.03
 """Many weights of a pretrained language model are larger than this."""
 
@@ -83,7 +82,7 @@ def _without_gradient(training: Training) -> list[Copy]:
     """Return what is called and stepped, in a model that trains, and never given a gradient."""
     replicas = training.replicas
     reached = {copy: facts for copy, facts in replicas.facts.items() if "largest_gradient" in facts}
-    is_weighed = sum(step.label_weights.any() for step in training.steps) > _LONGEST_WARM_UP
+    is_weighed = sum(step.label_weights.any() for step in training.steps) > LONGEST_IDLE
     if is_weighed and not any(facts["largest_gradient"] for facts in reached.values()):
         reached = {}  # All are zero, as when both of LoRA's matrices start so.
     names = {(replicas.places[copy.rank].stage, copy.name) for copy in reached}
@@ -110,7 +109,7 @@ def _unmoved(training: Training) -> dict[str, list[Copy]]:
         least_move = max(rates, default=0) * min(facts["largest_gradient"], 1) / 100
         if not rates:
             found["No optimizer that steps holds them."] += tested
-        elif not any(rates) and history.steps[tested[0]] > _LONGEST_WARM_UP:
+        elif not any(rates) and history.steps[tested[0]] > LONGEST_IDLE:
             found["Their learning rate is 0 in every step."] += tested
         elif least_move > facts.get("spacing", np.inf) and least_move:
             found["A step is taken, and leaves them as they were."] += tested

@@ -12,6 +12,8 @@ from seqcheck.trace.passes import Pass
 from seqcheck.trace.replicas import Copy, Identity, Replicas, WeightHistory
 from seqcheck.trace.stages import Stages
 
+LONGEST_IDLE = 2
+"""A schedule may hold the learning rate at 0 for this many steps."""
 _COMPARED_STEPS = 8
 """The sampled gradients of so many steps are kept, to compare two splits by."""
 
@@ -29,8 +31,12 @@ class Window:
     """A loss scaler found an overflow, and left the weights as they were."""
     is_idle: bool = False
     """Its learning rate was 0, as a warm-up's first is."""
+    least_rate: float = 0.0
     has_state: bool = False
     """An optimizer brought a state to it, such as Adam's moments."""
+    leaves_state: bool = False
+    uphill: list[float] = field(default_factory=list)
+    """For each call that was measured, the share of weights that moved along their gradient."""
     gradient: Samples = field(default_factory=dict)
     """By name, samples of what the optimizers were given."""
 
@@ -87,7 +93,10 @@ class Windows:
         window = Window(number, passes, combination, bool(applied), is_by_hand, is_skipped)
         rates = [rate for _, event in of("step") for rate in event["rates"].values()]
         window.is_idle = bool(rates) and not any(rates)
+        window.least_rate = min(rates, default=0.0)
         window.has_state = any(event.get("has_state") for _, event in of("step"))
+        window.leaves_state = any(event.get("leaves_state") for _, event in of("step"))
+        window.uphill = [event["uphill"] for _, event in of("step") if "uphill" in event]
         if number <= _COMPARED_STEPS and not is_by_hand:
             window.gradient = {key.name: each for key, each in reversed(gradients.applied.items())}
         if any(each.states is not None for each in passes):

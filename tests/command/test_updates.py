@@ -10,7 +10,7 @@ GRADIENT, ATTENTION, REPLICAS = "gradient-matches", "documents-isolated", "repli
 QUICK = {
     "master weights", "clipped by hand", "a trial pass", "a soft-cap in the loss",
     "a doubled backward pass", "a stale optimizer", "padding counted, and clipped by hand",
-    "sees only itself",
+    "sees only itself", "a step by hand with the wrong sign",
 }  # fmt: skip
 """The others are marked `long`."""
 
@@ -80,6 +80,8 @@ SORTED = """order = (labels < 0).flatten().int().argsort(stable=True)
 FUSED = ("model(ids).mT", "(model.trunk(ids) @ model.head.weight.T).mT")
 WINDOW = ("column > column[:, None]", "(column > column[:, None]) | (column < column[:, None] - 1)")
 BF16 = ("model = Model()", "model = Model().bfloat16()", ".mT,", ".mT.float(),")
+BY_HAND = "for p in model.parameters(): p.data -= 0.1 * p.grad"
+RATE = "optimizer.param_groups[0]['lr'] = "
 RIGHT = {
     "plain": (),
     "bf16": BF16,
@@ -94,6 +96,8 @@ RIGHT = {
     "clipped by value": before_step("nn.utils.clip_grad_value_(model.parameters(), 1e-3)"),
     "a trial pass": before_training(TRIAL),
     "a warm-up from 0": before_step("optimizer.param_groups[0]['lr'] = start * 1e-5"),
+    "a decay to 0 in the last step": before_step(RATE + "(48 - start) * 1e-5"),
+    "an optimizer with no state": ("AdamW(", "SGD("),
     "an auxiliary loss": (LOSS, LOSS + " + 0.3 * model.layers[0].up.weight.square().sum()"),
     "an auxiliary loss attached inside": (
         "class Model(", ATTACHED, "= layer(x)", "= Attach.apply(y := layer(x), y.square().mean())"
@@ -151,6 +155,19 @@ TWINS = [
     twin("a stale optimizer", *before_training("import copy\nmodel = copy.deepcopy(model)"),
          fails=NEVER_MOVES, says="No optimizer"),
     twin("a rate of 0", "lr=1e-3", "lr=0", fails=NEVER_MOVES, says="rate is 0"),
+    twin("a step by hand with the wrong sign", "optimizer.step()", BY_HAND.replace("-=", "+="),
+         fails=(GRADIENT, "uphill"), says="100% of the sampled weights"),
+    twin("an optimizer that maximises", "lr=1e-3", "lr=1e-3, maximize=True",
+         fails=(GRADIENT, "uphill")),
+    twin("a flat tensor climbs", *RIGHT["one flat tensor"], "[flat],", "[flat], maximize=True,",
+         fails=(GRADIENT, "uphill")),
+    twin("a decay past 0", *before_step(RATE + "(28 - start) * 1e-5"),
+         fails=(GRADIENT, "uphill"), says="In step 5, a learning rate is negative"),
+    twin("a schedule for half the steps", *before_step(RATE + "max(24 - start, 0) * 1e-5"),
+         fails=(GRADIENT, "schedule spent"), says="in step 4, and 4 of 7 steps"),
+    twin("a new optimizer in every step",
+         *before_step("optimizer = torch.optim.AdamW(model.parameters())"),
+         fails=(GRADIENT, "state lost"), says="In 6 of 7 steps"),
     twin("one layer is forgotten", "AdamW(model.parameters()", "AdamW([*model.parameters()][:-1]",
          fails=NEVER_MOVES, says="never move: head.weight."),
     twin("masters are never copied back", *BF16, *before_training(MASTERS),
@@ -175,6 +192,25 @@ def test_a_wrong_twin_fails(check, edits, ranks, fault, words):
     report = check(*edits, ranks=ranks)
     messages = {(result.rule, result.cause): result.message for result in report.failures}
     assert words in messages[fault]
+
+
+@pytest.mark.long
+@pytest.mark.parametrize(
+    ("edits", "causes"),
+    [
+        (("optimizer.step()", BY_HAND), []),
+        (before_step("start == 24 and optimizer.state.clear()"), ["state lost"]),
+    ],
+)
+def test_a_step_by_hand_or_one_new_start_of_the_optimizer_is_no_failure(check, edits, causes):
+    report = check(*edits)
+    assert [result.cause for result in report.results if result.is_finding] == causes
+    assert not report.failures
+
+
+@pytest.mark.long
+def test_a_label_whose_row_of_a_fused_head_is_zero_is_read(check):
+    assert_clean(check(*FUSED, *before_training("model.head.weight.data[1] = 0")))
 
 
 GATHERS = """def gathered(x):
