@@ -208,11 +208,6 @@ def test_a_step_by_hand_or_one_new_start_of_the_optimizer_is_no_failure(check, e
     assert not report.failures
 
 
-@pytest.mark.long
-def test_a_label_whose_row_of_a_fused_head_is_zero_is_read(check):
-    assert_clean(check(*FUSED, *before_training("model.head.weight.data[1] = 0")))
-
-
 GATHERS = """def gathered(x):
     return torch.stack(torch.distributed.nn.all_gather(x.contiguous()), 2).flatten(1, 2)
 

@@ -113,7 +113,8 @@ class CommandCheck:
         steps = first_step.steps if first_step else ()
         self.inspection.trained.append(scan.what_is_trained(attention=attention, steps=steps))
         if unseen := np.count_nonzero(~scan.known):
-            why = _HIDDEN if epoch.is_complete else _why_in_part(run)
+            in_part = f"They are dropped, or come later. {_why_in_part(run)}"
+            why = _HIDDEN if epoch.is_complete else in_part
             self.inspection.bar_a_pass(
                 f"{unseen:,} of {len(records):,} records were not seen. {why}", run.base
             )
