@@ -135,6 +135,25 @@ def test_swift_doubles_the_gradient_under_autotp(tmp_path, model):
         assert doubled[name] == pytest.approx(2 * right[name], rel=1e-3)
 
 
+@pytest.mark.parametrize(("dtype", "moves"), [("bfloat16", False), ("float32", True)])
+def test_swifts_default_rate_never_moves_a_norm_in_bf16(tmp_path, model, dtype, moves):
+    chat = [{"role": "user", "content": "a"}, {"role": "assistant", "content": "b"}]
+    (tmp_path / "chats.jsonl").write_text(json.dumps({"messages": chat}))
+    packages = environment(("ms-swift==4.6.0",), (), print).overlay
+    words = f"""
+        --model model --model_type llama --template default --dataset chats.jsonl --use_hf true
+        --check_model false --tuner_type full --torch_dtype {dtype} --bf16 true --use_cpu true
+        --max_steps 100 --dataloader_num_workers 0 --output_dir out --add_version false
+        --report_to none --fp16 false
+    """
+    command = [sys.executable, "-m", "swift.cli.sft", *words.split()]
+    variables = {**os.environ, "PYTHONPATH": str(packages)}
+    subprocess.run(command, cwd=tmp_path, env=variables, check=True, timeout=600)
+    trained = load_file(tmp_path / "out/checkpoint-100/model.safetensors")
+    assert not trained["lm_head.weight"].equal(model.lm_head.weight.to(getattr(torch, dtype)))
+    assert (trained["model.norm.weight"] != 1).any() == moves
+
+
 def test_swifts_ring_attention_has_the_right_output_and_a_wrong_gradient():
     command = [sys.executable, *TORCHRUN, Path(__file__).with_name("swift_ring.py")]
     variables = {**os.environ, "GLOO_SOCKET_IFNAME": "lo"}

@@ -61,17 +61,32 @@ def test_litgpt_takes_a_mean_of_micro_batch_means(tmp_path, micro_batch, short, 
     assert dict(trained) == pytest.approx({2: short, 3: long}, rel=1e-4)
 
 
-def test_llamafactory_v1_trains_on_the_header_of_an_answer():
-    words = ["<|im_start|>", "<|im_end|>", "user", "assistant", "question", "answer"]
-    backend = Tokenizer(models.WordLevel({word: id for id, word in enumerate(words)}, "user"))
+WORDS = ["<|im_start|>", "<|im_end|>", "user", "assistant", "question", "answer"]
+
+
+@pytest.fixture
+def v1_row():
+    """What LLaMA-Factory's v1 trainer makes of one question and its answer."""
+    backend = Tokenizer(models.WordLevel({word: id for id, word in enumerate(WORDS)}, "user"))
     backend.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
-    backend.add_special_tokens(words[:2])
+    backend.add_special_tokens(WORDS[:2])
     renderer = Renderer("qwen3_nothink", PreTrainedTokenizerFast(tokenizer_object=backend))
     turns = {"user": "question", "assistant": "answer"}
     chat = [{"role": k, "content": [{"type": "text", "value": v}]} for k, v in turns.items()]
-    labels = renderer.render_messages(chat)["labels"]
-    trained = [words[label] for label in labels if label != -100]
+    return renderer.process_samples([{"messages": chat}])[0]
+
+
+def test_llamafactory_v1_trains_on_the_header_of_an_answer(v1_row):
+    trained = [WORDS[label] for label in v1_row["labels"] if label != -100]
     assert trained == ["<|im_start|>", "assistant", "answer", "<|im_end|>"]
+
+
+def test_llamafactory_v1_counts_positions_from_1_which_a_rotary_model_does_not_mind(v1_row):
+    ids = torch.tensor([v1_row["input_ids"]])
+    positions = torch.tensor([v1_row["position_ids"]])
+    assert positions[0, 0] == 1
+    model = llama()
+    assert torch.allclose(model(ids, position_ids=positions).logits, model(ids).logits, atol=1e-6)
 
 
 def test_labels_that_accelerates_example_shifts_are_shifted_again_by_the_model():
