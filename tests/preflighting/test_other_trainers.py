@@ -21,6 +21,7 @@ def test_it_names_the_planted_records_and_no_others(tmp_path, monkeypatch, train
     command, pins = real_jobs.write_job(trainer, 512)
     before = sorted(Path().rglob("*"))
     report = seqcheck.preflight(command, data="data/train.jsonl", pins=pins)
+    assert not [r.message for r in report.results if r.status == "error"]
     about_data = [r for r in report.results if r.is_finding and r.target == "data"]
     assert {row for r in about_data for row in r.rows} == ({CUT, EMPTY} if planted else set())
     assert (report.exit_code, report.data.seen) == (0, 200), json.dumps(report.data.notes)
