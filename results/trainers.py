@@ -10,6 +10,7 @@ from seqcheck import Report
 from seqcheck.core.result import COMMAND, NOT_JUDGED, Result
 from seqcheck.matrix import definition
 from seqcheck.matrix.definition import Cell
+from seqcheck.matrix.store import slug
 
 MATRIX = Path("examples/run/trainers/matrix.toml")
 REPORTS = Path("seqcheck-results/trainers/cells")
@@ -59,7 +60,7 @@ def cause_of(crash: Result, cell: Cell) -> str:
 
 def entries(cell: Cell) -> list[str]:
     """Return the layout that the cell's ranks were found to have, and each link's verdict."""
-    file = REPORTS / f"{cell.name}.json"
+    file = REPORTS / f"{slug(cell.name)}.json"
     if not file.exists():
         return ["", *["not run"] * len(LINKS)]
     stored = Report.load(file).results

@@ -55,12 +55,12 @@ class Store:
 
     def fresh_logs(self, planned: Planned) -> Path:
         """Return the folder for the cell's logs, without those of an earlier run."""
-        logs = self.folder / "logs" / _slug(planned.name)
+        logs = self.folder / "logs" / slug(planned.name)
         shutil.rmtree(logs, ignore_errors=True)
         return logs
 
     def _file(self, kind: str, planned: Planned) -> Path:
-        return self.folder / kind / f"{_slug(planned.name)}.json"
+        return self.folder / kind / f"{slug(planned.name)}.json"
 
 
 def _file_contents(cell: Cell) -> list[bytes]:
@@ -75,7 +75,7 @@ def _digest(text: str) -> str:
     return hashlib.sha256(text.encode()).hexdigest()[:12]
 
 
-def _slug(name: str) -> str:
+def slug(name: str) -> str:
     """Return a safe file name, which differs for different cell names."""
     plain = re.sub(r"[^\w.=,-]+", "-", name).strip(".-")[:80]
     return plain if plain == name else f"{plain}-{_digest(name)[:6]}"

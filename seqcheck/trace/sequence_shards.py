@@ -11,6 +11,8 @@ from seqcheck.trace.passes import Pass, rearranged
 Steps = list[list[Pass]]
 _AXES = {"contiguous": "sp", "zigzag": "cp", "zigzag by document": "cp", "striped": "cp"}
 """The ways to cut a row, and the axis that each is reported as."""
+_WEIGHT_OF_PROOF = 6
+"""Rows of balanced lengths are often cut between documents, and those edges show nothing."""
 
 
 def with_rows_first(steps: Steps) -> Steps:
@@ -75,7 +77,12 @@ def _joined(
                 if cut == "contiguous":
                     # No row of its own begins so, while a real cut may fall between documents.
                     # So such an edge counts twice.
-                    seams.append(goes_on[goes_on & (whole.positions[:, at] > 1)])
+                    is_inside = whole.positions[:, at] > 1
+                    seams.append(goes_on[goes_on & is_inside])
+                    # Where the tokens say the same as the positions, it counts for much more.
+                    follows = is_next | (consecutive_ids & (after == before + 1))
+                    is_proof = is_inside & (goes_on == follows) & whole.communicates
+                    seams.append(goes_on[is_proof].repeat(_WEIGHT_OF_PROOF))
                 # The positions may be what is wrong.
                 goes_on |= is_next & whole.communicates & (len(before) > 1)
                 seams.append(goes_on[goes_on | (after != before)])

@@ -8,8 +8,9 @@ from seqcheck.trace.passes import Pass
 from seqcheck.trace.sequence_shards import joined_rows
 
 
-def shard(rank, positions):
-    tokens = np.array([[100 * rank + 20 + at if at else 2 for at in positions]])
+def shard(rank, positions, document=None):
+    first = 100 * (rank if document is None else document) + 20
+    tokens = np.array([[first + at if at else 2 for at in positions]])
     return Pass(
         rank=rank,
         tokens=tokens,
@@ -38,6 +39,13 @@ BETWEEN_DOCUMENTS = ([0, 0, 1, 2], [0, 1, 2, 0])
 def test_two_steps_show_the_cut(steps, found):
     passes = [[shard(*each) for each in enumerate(step)] for step in steps]
     assert joined_rows(passes, [0, 1], consecutive_ids=True)[1] == found
+
+
+@pytest.mark.parametrize(("second_document", "found"), [(0, {"sp": 2}), (1, {})])
+def test_one_cut_inside_a_document_outweighs_many_between_documents(second_document, found):
+    between = [shard(rank, [0, 1, 2]) for rank in range(4)]
+    inside = [shard(0, [0, 1, 2]), shard(1, [3, 4, 5], second_document), *between[2:]]
+    assert joined_rows([inside, between], range(4), consecutive_ids=True)[1] == found
 
 
 def test_a_packed_row_may_be_cut_in_a_zigzag_within_each_document():
