@@ -194,3 +194,29 @@ def test_the_accelerate_that_axolotl_pins_cannot_clip_under_tp(tmp_path, model, 
     assert (
         "in clip_grad_norm_" in printed and "mixed torch.Tensor and DTensor" in printed
     ) == raises
+
+
+AS_AXOLOTL_LOADS = """
+import torch.distributed
+from torch.distributed.device_mesh import init_device_mesh
+from transformers import AutoModelForCausalLM
+
+torch.distributed.init_process_group("gloo")
+mesh = init_device_mesh("cpu", (2, 2), mesh_dim_names=("dp_shard", "tp"))
+AutoModelForCausalLM.from_pretrained("model", tp_size=2, tp_plan="auto", device_mesh=mesh)
+torch.distributed.destroy_process_group()
+"""
+
+
+@pytest.mark.parametrize(("transformers", "raises"), [("5.16.1", True), ("5.5.4", False)])
+def test_the_transformers_that_axolotl_pins_refuses_tp_beside_dp(
+    tmp_path, model, transformers, raises
+):
+    (tmp_path / "job.py").write_text(AS_AXOLOTL_LOADS)
+    packages = environment((f"transformers=={transformers}",), (), print).overlay
+    variables = {**os.environ, "PYTHONPATH": str(packages), "GLOO_SOCKET_IFNAME": "lo"}
+    command = [sys.executable, *TORCHRUN, "--nproc_per_node=4", "job.py"]
+    done = subprocess.run(command, cwd=tmp_path, env=variables, capture_output=True, timeout=600)
+    printed = done.stderr.decode()
+    assert (done.returncode != 0) == raises, printed
+    assert ("is not equal to world_size (4)" in printed) == raises

@@ -24,8 +24,14 @@ def setting(device: Any) -> dict[str, Any]:
     return {
         "versions": {name: str(version) for name, version in loaded.items() if version},
         "device": device.type,
-        "backend": str(torch.distributed.get_backend()) if is_distributed() else None,
+        "backend": _backend(device) if is_distributed() else None,
     }
+
+
+def _backend(device: Any) -> str | None:
+    """A job may name no backend, or one for each type of device."""
+    pairs = torch.distributed.get_backend_config().split(",")
+    return dict(pair.split(":") for pair in pairs).get(device.type)
 
 
 def place() -> dict[str, int]:
