@@ -37,9 +37,9 @@ COMMANDS = {
     "diff-large": ("diff FILES/large.json FILES/large.json", 1),
     "accept-small": ("accept FILES/small.json --known FILES/known.json --reason Meant.", 1),
     "accept-large": ("accept FILES/large.json --known FILES/known.json --reason Meant.", 1),
-    "replay": ("replay FILES/small.json", 1),
+    "replay": (f"replay FILES/small.json --target {COLLATOR}", 1),
     "compare": ("compare trl.pack --old trl==0.29.1 --new trl==1.0.0 --out FILES/out", 1),
-    "calls-small": ("calls examples/trainer --against trl==1.0.0", 1),
+    "calls-small": ("calls examples/downstream --against trl==1.0.0", 1),
     "calls-large": ("calls megatron-bridge==0.4.2 --against megatron-core==0.18.0", 1),
 }
 """Each command, and how many times as fast as the release it should be."""

@@ -167,6 +167,8 @@ def plain(value: Any) -> Any:
 
     A class with `to_json` chooses its own form. An object that is `private` loses the user's text.
     """
+    if value is None or type(value) in (str, int, bool, float):  # Most are, in a large report.
+        return value
     if hasattr(value, "to_json"):
         return value.to_json()
     if getattr(value, "private", False):
