@@ -83,6 +83,9 @@ def test_an_ended_run_leaves_no_orphan_and_is_resumed(cli, how, code, launcher):
     write(cell("first"), cell("second", "tp=2", f'launcher = "{launcher}"', until="go"))
     with running("m.toml") as runner:
         wait_for(lambda: sum(mark["name"] == "second" for mark in marks(".")) == 2)
+        # What a rank prints is masked and copied there at intervals.
+        log = Path("seqcheck-results/logs/second/rank-1.log")
+        wait_for(lambda: "hello" in log.read_text())
         family = [child.pid for child in psutil.Process(runner.pid).children(recursive=True)]
         (scratch,) = {mark["TMPDIR"] for mark in marks(".") if mark["name"] == "second"}
         assert listening(runner.pid) == {"127.0.0.1"}
@@ -96,7 +99,7 @@ def test_an_ended_run_leaves_no_orphan_and_is_resumed(cli, how, code, launcher):
     )
     wait_for(lambda: not any(map(alive, family)), 30)
     assert (ran(), reported(), Path(scratch).exists()) == ({"first", "second"}, {"first"}, False)
-    assert "hello from rank 1" in Path("seqcheck-results/logs/second/rank-1.log").read_text()
+    assert "hello from rank 1" in log.read_text()
 
     write(cell("first"), cell("second"))
     assert cli("matrix", "m.toml", "--resume").exit_code == 0

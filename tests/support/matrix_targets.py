@@ -23,8 +23,8 @@ def _mark(name):
 
 
 def get_batch(loader, layout, name="", until=None, dies=False):
-    print(f"hello from rank {os.environ['RANK']}", flush=True)
     _mark(name)
+    print(f"hello from rank {os.environ['RANK']}", flush=True)
     while until and not Path(until).exists() and os.environ["RANK"] == "1":
         time.sleep(0.05)
     if dies and os.environ["RANK"] == "1":
