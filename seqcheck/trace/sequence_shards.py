@@ -11,8 +11,6 @@ from seqcheck.trace.passes import Pass, rearranged
 Steps = list[list[Pass]]
 _AXES = {"contiguous": "sp", "zigzag": "cp", "zigzag by document": "cp", "striped": "cp"}
 """The ways to cut a row, and the axis that each is reported as."""
-_WEIGHT_OF_PROOF = 6
-"""Rows of balanced lengths are often cut between documents, and those edges show nothing."""
 
 
 def with_rows_first(steps: Steps) -> Steps:
@@ -31,20 +29,29 @@ def joined_rows(
     """Return the passes with their shards joined, and the axis along which they were cut, if any.
 
     `ranks` are those that hold data of their own. Each group size is tried with each cut. The one
-    is kept under which most shard edges continue a sequence.
+    is kept under which most shard edges continue a sequence. Rows of balanced lengths are mostly
+    cut between documents, where an edge shows nothing. So a cut is also kept if it mends more
+    documents than any smaller group does, by their tokens and their positions alike.
     `consecutive_ids` says that the ids of an example count up, as generated ones do.
     """
     best = 0.5
+    most_mended = 0
     found: tuple[Steps, dict[str, int]] = (steps, {})
     for size in (n for n in range(2, len(ranks) + 1) if len(ranks) % n == 0):
         groups = [ranks[start : start + size] for start in range(0, len(ranks), size)]
         for cut, axis in _AXES.items():
             seams: list[Array] = []
-            joined = [list(_joined(s, groups, cut, consecutive_ids, seams)) for s in steps]
+            proofs: list[bool] = []
+            joined = [list(_joined(s, groups, cut, consecutive_ids, seams, proofs)) for s in steps]
+            mended = proofs.count(True) - proofs.count(False)
             # Interleaved, the positions of two unrelated rows go on at every second edge.
             least = max(best, 0.75) if cut == "striped" else best
+            if mended > most_mended:
+                most_mended = mended
+                best = 1.0
+                found = (joined, {axis: size})
             # A larger group that mends as large a share is the real one.
-            if seams and (flags := np.concatenate(seams)).sum() > 1 and flags.mean() >= least:
+            elif seams and (flags := np.concatenate(seams)).sum() > 1 and flags.mean() >= least:
                 best = float(flags.mean()) - 0.05 * cut.startswith("zigzag")
                 found = (joined, {axis: size})
     return found
@@ -56,6 +63,7 @@ def _joined(
     cut: str,
     consecutive_ids: bool,
     seams: list[Array],
+    proofs: list[bool],
 ) -> Iterator[Pass]:
     for group in groups:
         by_rank = [[each for each in passes if each.rank == rank] for rank in group]
@@ -79,10 +87,9 @@ def _joined(
                     # So such an edge counts twice.
                     is_inside = whole.positions[:, at] > 1
                     seams.append(goes_on[goes_on & is_inside])
-                    # Where the tokens say the same as the positions, it counts for much more.
                     follows = is_next | (consecutive_ids & (after == before + 1))
                     is_proof = is_inside & (goes_on == follows) & whole.communicates
-                    seams.append(goes_on[is_proof].repeat(_WEIGHT_OF_PROOF))
+                    proofs += goes_on[is_proof].tolist()
                 # The positions may be what is wrong.
                 goes_on |= is_next & whole.communicates & (len(before) > 1)
                 seams.append(goes_on[goes_on | (after != before)])

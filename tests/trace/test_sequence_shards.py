@@ -41,11 +41,20 @@ def test_two_steps_show_the_cut(steps, found):
     assert joined_rows(passes, [0, 1], consecutive_ids=True)[1] == found
 
 
+@pytest.mark.parametrize("others", [1, 40])
 @pytest.mark.parametrize(("second_document", "found"), [(0, {"sp": 2}), (1, {})])
-def test_one_cut_inside_a_document_outweighs_many_between_documents(second_document, found):
+def test_one_cut_inside_a_document_outweighs_many_between_documents(second_document, found, others):
     between = [shard(rank, [0, 1, 2]) for rank in range(4)]
     inside = [shard(0, [0, 1, 2]), shard(1, [3, 4, 5], second_document), *between[2:]]
-    assert joined_rows([inside, between], range(4), consecutive_ids=True)[1] == found
+    assert joined_rows([inside, *[between] * others], range(4), consecutive_ids=True)[1] == found
+
+
+def test_the_group_is_as_large_as_the_documents_that_it_mends_need():
+    between = [shard(rank, [0, 1, 2]) for rank in range(4)]
+    in_a_pair = [between[0], shard(1, [3, 4, 5], 0), *between[2:]]
+    across_pairs = [*between[:2], shard(2, [3, 4, 5], 1), between[3]]
+    steps = [in_a_pair, across_pairs, *[between] * 40]
+    assert joined_rows(steps, range(4), consecutive_ids=True)[1] == {"sp": 4}
 
 
 def test_a_packed_row_may_be_cut_in_a_zigzag_within_each_document():
