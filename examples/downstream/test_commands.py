@@ -42,6 +42,29 @@ def model(tmp_path):
 
 
 @pytest.fixture
+def chats(tmp_path):
+    chat = [{"role": "user", "content": "a"}, {"role": "assistant", "content": "b"}]
+    (tmp_path / "chats.jsonl").write_text(json.dumps({"messages": chat}))
+
+
+@pytest.fixture
+def error_of(tmp_path, model):
+    """What a script prints on ranks, with these packages, if it fails."""
+
+    def error_of(script, ranks, pins, beside=()):
+        (tmp_path / "job.py").write_text(script)
+        packages = environment(pins, beside, print).overlay
+        variables = {**os.environ, "PYTHONPATH": str(packages), "GLOO_SOCKET_IFNAME": "lo"}
+        command = [sys.executable, *TORCHRUN, f"--nproc_per_node={ranks}", "job.py"]
+        done = subprocess.run(
+            command, cwd=tmp_path, env=variables, capture_output=True, text=True, timeout=600
+        )
+        return done.stderr if done.returncode else None
+
+    return error_of
+
+
+@pytest.fixture
 def update(tmp_path, model):
     """What `axolotl train` adds to the head in one SGD step on the two rows."""
     rows = ({"input_ids": row, "labels": row, "attention_mask": [1] * len(row)} for row in ROWS)
@@ -106,9 +129,7 @@ sft_main()
 """
 
 
-def test_swift_doubles_the_gradient_under_autotp(tmp_path, model):
-    chat = [{"role": "user", "content": "a"}, {"role": "assistant", "content": "b"}]
-    (tmp_path / "chats.jsonl").write_text(json.dumps({"messages": chat}))
+def test_swift_doubles_the_gradient_under_autotp(tmp_path, model, chats):
     (tmp_path / "job.py").write_text(SWIFT_ON_CPUS)
 
     def logged(transformers):
@@ -136,9 +157,7 @@ def test_swift_doubles_the_gradient_under_autotp(tmp_path, model):
 
 
 @pytest.mark.parametrize(("dtype", "moves"), [("bfloat16", False), ("float32", True)])
-def test_swifts_default_rate_never_moves_a_norm_in_bf16(tmp_path, model, dtype, moves):
-    chat = [{"role": "user", "content": "a"}, {"role": "assistant", "content": "b"}]
-    (tmp_path / "chats.jsonl").write_text(json.dumps({"messages": chat}))
+def test_swifts_default_rate_never_moves_a_norm_in_bf16(tmp_path, model, chats, dtype, moves):
     packages = environment(("ms-swift==4.6.0",), (), print).overlay
     words = f"""
         --model model --model_type llama --template default --dataset chats.jsonl --use_hf true
@@ -181,19 +200,14 @@ trainer._clip_grad_norm(model)
 """
 
 
-@pytest.mark.parametrize(("accelerate", "raises"), [("1.13.0", True), ("1.16.0", False)])
-def test_the_accelerate_that_axolotl_pins_cannot_clip_under_tp(tmp_path, model, accelerate, raises):
-    (tmp_path / "job.py").write_text(TRAINER_UNDER_TP)
-    pins = ("transformers==5.16.1", f"accelerate=={accelerate}")
-    packages = environment(pins, ("datasets",), print).overlay
-    variables = {**os.environ, "PYTHONPATH": str(packages), "GLOO_SOCKET_IFNAME": "lo"}
-    command = [sys.executable, *TORCHRUN, "job.py"]
-    done = subprocess.run(command, cwd=tmp_path, env=variables, capture_output=True, timeout=600)
-    printed = done.stderr.decode()
-    assert (done.returncode != 0) == raises, printed
-    assert (
-        "in clip_grad_norm_" in printed and "mixed torch.Tensor and DTensor" in printed
-    ) == raises
+def test_the_accelerate_that_axolotl_pins_cannot_clip_under_tp(error_of):
+    pinned, newer = (
+        error_of(TRAINER_UNDER_TP, 2, ("transformers==5.16.1", accelerate), ("datasets",))
+        for accelerate in ("accelerate==1.13.0", "accelerate==1.16.0")
+    )
+    assert "in clip_grad_norm_" in pinned
+    assert "mixed torch.Tensor and DTensor" in pinned
+    assert newer is None
 
 
 AS_AXOLOTL_LOADS = """
@@ -208,15 +222,8 @@ torch.distributed.destroy_process_group()
 """
 
 
-@pytest.mark.parametrize(("transformers", "raises"), [("5.16.1", True), ("5.5.4", False)])
-def test_the_transformers_that_axolotl_pins_refuses_tp_beside_dp(
-    tmp_path, model, transformers, raises
-):
-    (tmp_path / "job.py").write_text(AS_AXOLOTL_LOADS)
-    packages = environment((f"transformers=={transformers}",), (), print).overlay
-    variables = {**os.environ, "PYTHONPATH": str(packages), "GLOO_SOCKET_IFNAME": "lo"}
-    command = [sys.executable, *TORCHRUN, "--nproc_per_node=4", "job.py"]
-    done = subprocess.run(command, cwd=tmp_path, env=variables, capture_output=True, timeout=600)
-    printed = done.stderr.decode()
-    assert (done.returncode != 0) == raises, printed
-    assert ("is not equal to world_size (4)" in printed) == raises
+def test_the_transformers_that_axolotl_pins_refuses_tp_beside_dp(error_of):
+    assert "is not equal to world_size (4)" in error_of(
+        AS_AXOLOTL_LOADS, 4, ("transformers==5.16.1",)
+    )
+    assert error_of(AS_AXOLOTL_LOADS, 4, ("transformers==5.5.4",)) is None
