@@ -31,7 +31,7 @@ OF_CAUSES = {
     "targets": ("misweighted", "summed", "own weights", "both signs", "other loss"),
     "update": (
         "no gradient", "never moves", "never applied", "rounded away", "thawed", "uphill",
-        "schedule spent", "state lost",
+        "schedule spent", "state lost", "applied twice",
     ),
 }  # fmt: skip
 """The findings of `gradient-matches` that are about another link than the gradient."""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from typing import Any
 
 import torch
@@ -178,11 +179,12 @@ class Steps:
         self._refresh()
         self._has_optimizer = True
         self._by_hand = None
-        rates = {
-            each: float(group.get("lr", 1.0) or 0.0)
+        held = [
+            (each, float(group.get("lr", 1.0) or 0.0))
             for group in optimizer.param_groups
             for each in self._finder.of(group["params"])
-        }
+        ]
+        rates = dict(held)
         if not self._facts:
             self._facts = {"exact": True, "rates": {}, "norms": {}}
             if self._has_backward or not self._stepped.isdisjoint(rates):
@@ -190,6 +192,9 @@ class Steps:
                 self._facts["checksums"] = self.parameters.checksums()
         self._stepped.update(rates)
         self._note_rounding(optimizer)
+        uses = Counter(each for each, _ in held if each.tensor.grad is not None)
+        if twice := [each for each in uses if uses[each] > 1]:
+            self._facts["held_twice"] = [name for each in twice for name, *_ in each.stretches()]
         self._facts["has_state"] = self._facts.get("has_state") or any(optimizer.state.values())
         self._gradients.update(self._read(list(rates)))
         self._direction.before_step(rates)

@@ -1,7 +1,8 @@
-"""More of `gradient-matches`: the steps go downhill, and go on to the job's end."""
+"""More of `gradient-matches`: the steps go downhill, once each, and go on to the job's end."""
 
 from itertools import dropwhile, pairwise
 
+from seqcheck.core.explain import listed
 from seqcheck.rules.gradient_matches import gradient_matches
 from seqcheck.rules.violation import Violation, Violations, first_of
 from seqcheck.trace.training import Training
@@ -26,6 +27,17 @@ def _steps_go_downhill(training: Training) -> Violations:
             "their gradient, and not against it. So the update raises the loss."
         )
         yield Violation("uphill", message)
+
+
+@gradient_matches.also(can_pass=False)
+def _gradient_is_applied_once(training: Training) -> Violations:
+    steps = [each for each in _applied(training) if not each.is_idle]
+    if names := sorted({name for each in steps for name in each.applied_twice}):
+        message = (
+            f"One gradient is applied twice to {listed(names, 4)}. Give each parameter to one "
+            "optimizer, once, and step that once for each gradient."
+        )
+        yield Violation("applied twice", message)
 
 
 @gradient_matches.also(can_pass=False)

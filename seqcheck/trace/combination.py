@@ -123,6 +123,14 @@ class Gradients:
                     found[identity] = np.where(np.isnan(earlier), values, earlier)
         return found
 
+    def applied_again(self, earlier: list[ByIdentity]) -> Iterator[str]:
+        """Yield the parameters that still have the last step's gradient, with no backward pass."""
+        for before in [] if self.backwards else earlier:
+            for identity in before.keys() & self.left.keys():
+                now = self.left[identity]
+                if _is_varied(now) and _is_close(before[identity], now, _FULL_RESIDUAL):
+                    yield identity.name
+
     def shared_by_unequal(self) -> Iterator[tuple[Copy, Copy]]:
         """Yield the parameters on two ranks that are given one gradient, and are no copies."""
         firsts: dict[bytes, Copy] = {}

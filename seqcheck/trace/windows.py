@@ -37,6 +37,8 @@ class Window:
     leaves_state: bool = False
     uphill: list[float] = field(default_factory=list)
     """For each call that was measured, the share of weights that moved along their gradient."""
+    applied_twice: set[str] = field(default_factory=set)
+    """The parameters that it steps by a gradient which has been applied already."""
     gradient: Samples = field(default_factory=dict)
     """By name, samples of what the optimizers were given."""
 
@@ -87,12 +89,15 @@ class Windows:
         gradients = Gradients(self.replicas, given, applied)
         unseen = len(self._job) < self._job[0].world
         combination = combination_of(gradients, passes, self._left, is_skipped, unseen)
+        twice = {name for _, event in of("step") for name in event.get("held_twice", ())}
+        twice.update(gradients.applied_again(self._left))
         self._left = [] if is_skipped else [gradients.left]
         self.synchronised = self.synchronised or list(gradients.shared_by_unequal())
         is_by_hand = any(not each.exact for each in applied.values())
         window = Window(number, passes, combination, bool(applied), is_by_hand, is_skipped)
         rates = [rate for _, event in of("step") for rate in event["rates"].values()]
         window.is_idle = bool(rates) and not any(rates)
+        window.applied_twice = twice
         window.least_rate = min(rates, default=0.0)
         window.has_state = any(event.get("has_state") for _, event in of("step"))
         window.leaves_state = any(event.get("leaves_state") for _, event in of("step"))

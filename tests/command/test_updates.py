@@ -10,7 +10,7 @@ GRADIENT, ATTENTION, REPLICAS = "gradient-matches", "documents-isolated", "repli
 QUICK = {
     "master weights", "clipped by hand", "a trial pass", "a soft-cap in the loss",
     "a doubled backward pass", "a stale optimizer", "padding counted, and clipped by hand",
-    "sees only itself", "a step by hand with the wrong sign",
+    "sees only itself", "a step by hand with the wrong sign", "a parameter is listed twice",
 }  # fmt: skip
 """The others are marked `long`."""
 
@@ -82,6 +82,7 @@ WINDOW = ("column > column[:, None]", "(column > column[:, None]) | (column < co
 BF16 = ("model = Model()", "model = Model().bfloat16()", ".mT,", ".mT.float(),")
 BY_HAND = "for p in model.parameters(): p.data -= 0.1 * p.grad"
 RATE = "optimizer.param_groups[0]['lr'] = "
+OF_THE_HEAD = "other = torch.optim.AdamW(model.head.parameters(), lr=1e-3)"
 RIGHT = {
     "plain": (),
     "bf16": BF16,
@@ -97,6 +98,8 @@ RIGHT = {
     "a trial pass": before_training(TRIAL),
     "a warm-up from 0": before_step("optimizer.param_groups[0]['lr'] = start * 1e-5"),
     "a decay to 0 in the last step": before_step(RATE + "(48 - start) * 1e-5"),
+    "two optimizers": (*before_training(OF_THE_HEAD), *before_step("other.step()"),
+                       "AdamW(model.parameters()", "AdamW([*model.parameters()][:-1]"),
     "an optimizer with no state": ("AdamW(", "SGD("),
     "an auxiliary loss": (LOSS, LOSS + " + 0.3 * model.layers[0].up.weight.square().sum()"),
     "an auxiliary loss attached inside": (
@@ -131,6 +134,7 @@ def twin(name, *edits, fails, says="", ranks=1):
 
 
 NEVER_MOVES, NOT_THE_LOSS = (GRADIENT, "never moves"), (GRADIENT, "not the loss's")
+TWICE = (GRADIENT, "applied twice")
 DOUBLED = ("x = layer(x)", "x = layer(2 * x - x.detach() if layer is self.layers[1] else x)")
 TWINS = [
     twin("a doubled backward pass", *DOUBLED, fails=NOT_THE_LOSS, says="is 2 times"),
@@ -168,6 +172,11 @@ TWINS = [
     twin("a new optimizer in every step",
          *before_step("optimizer = torch.optim.AdamW(model.parameters())"),
          fails=(GRADIENT, "state lost"), says="In 6 of 7 steps"),
+    twin("a parameter is listed twice", "AdamW(model.parameters()",
+         "AdamW([*model.parameters(), model.head.weight]", fails=TWICE, says="to head.weight."),
+    twin("two optimizers share a parameter", *before_training(OF_THE_HEAD),
+         *before_step("other.step()"), fails=TWICE, says="to head.weight."),
+    twin("every step is taken twice", *before_step("optimizer.step()"), fails=TWICE, ranks=2),
     twin("one layer is forgotten", "AdamW(model.parameters()", "AdamW([*model.parameters()][:-1]",
          fails=NEVER_MOVES, says="never move: head.weight."),
     twin("masters are never copied back", *BF16, *before_training(MASTERS),
@@ -200,9 +209,10 @@ def test_a_wrong_twin_fails(check, edits, ranks, fault, words):
     [
         (("optimizer.step()", BY_HAND), []),
         (before_step("start == 24 and optimizer.state.clear()"), ["state lost"]),
+        (("model.zero_grad()", "model.zero_grad(False)\noptimizer.step()"), []),
     ],
 )
-def test_a_step_by_hand_or_one_new_start_of_the_optimizer_is_no_failure(check, edits, causes):
+def test_a_step_by_hand_or_one_odd_step_is_no_failure(check, edits, causes):
     report = check(*edits)
     assert [result.cause for result in report.results if result.is_finding] == causes
     assert not report.failures
