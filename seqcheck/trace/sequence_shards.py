@@ -127,7 +127,9 @@ def _order(shards: Sequence[Pass], cut: str) -> tuple[Array, Array, bool]:
         if positions is not None and len(positions) == 1 and len(set(widths)) == 1:
             columns = _unzigzagged(own, (np.flatnonzero(positions[0, 1:] == 0) + 1).tolist())
     elif cut == "striped" and len(set(widths)) == 1:
-        columns = np.stack(own, axis=1).ravel()
+        # Interleaved with itself, a row goes on wherever its token changes.
+        is_one_row = np.array_equal(shards[0].tokens, shards[1].tokens)
+        columns = None if is_one_row else np.stack(own, axis=1).ravel()
     if columns is None:
         return owners, np.concatenate(own), False
     return owners[columns], columns, True

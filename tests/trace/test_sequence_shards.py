@@ -62,3 +62,8 @@ def test_a_packed_row_may_be_cut_in_a_zigzag_within_each_document():
     [[whole]], found = joined_rows([passes], [0, 1], consecutive_ids=True)
     assert found == {"cp": 2}
     assert whole.positions.tolist() == [[*range(4), *range(8)]]
+
+
+def test_ranks_that_read_the_same_row_hold_no_stripes_of_one():
+    passes = [shard(rank, range(6), document=0) for rank in range(2)]
+    assert joined_rows([passes], [0, 1], consecutive_ids=True)[1] == {}
