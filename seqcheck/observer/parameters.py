@@ -71,6 +71,21 @@ def _coordinates(tensor: Any) -> list[int]:
     return [at for axis, (how, at) in places if mesh.size(axis) > 1 and not how.is_replicate()]
 
 
+def _expert_rank(model: Any, path: str, parameter: Any) -> int | None:
+    """Return the rank in its EP group of a parameter that is declared as an expert's.
+
+    Values cannot tell this of experts that start as copies of one, as they do after upcycling.
+    """
+    if getattr(parameter, "allreduce", True):
+        return None
+    names = path.split(".")
+    for depth in range(len(names), -1, -1):
+        group = getattr(model.get_submodule(".".join(names[:depth])), "ep_group", None)
+        if isinstance(group, torch.distributed.ProcessGroup):
+            return int(group.rank())
+    return None
+
+
 def count_of(model: Any) -> int:
     return sum(math.prod(shape_of(parameter)) for parameter in model.parameters())
 
@@ -101,7 +116,7 @@ class TrainableParameters:
             return
         self._models[model] = True
         found = [
-            (_WRAPPERS.sub("", f"{path}.{attribute}".lstrip(".")), parameter, owner, attribute)
+            (path, parameter, owner, attribute)
             for path, owner in model.named_modules()
             for attribute, parameter in owner._parameters.items()
             if parameter is not None and parameter.requires_grad and parameter.is_floating_point()
@@ -109,8 +124,9 @@ class TrainableParameters:
         ]
         # An odd stride takes both A and B matrices of LoRA, which alternate.
         stride = 1 if is_small else len(found) // _MOST_SAMPLED | 1
-        for number, (name, parameter, owner, attribute) in enumerate(found):
+        for number, (path, parameter, owner, attribute) in enumerate(found):
             if id(parameter) not in self.followed:
+                name = _WRAPPERS.sub("", f"{path}.{attribute}".lstrip("."))
                 while name in self._names:
                     name += "'"
                 self._names.add(name)
@@ -118,6 +134,7 @@ class TrainableParameters:
                 self.followed[id(parameter)] = each
                 self._hook(each, parameter)
                 self._describe(each)
+                self._tell(each, expert_rank=_expert_rank(model, path, parameter))
                 if not each.is_sharded:
                     self._note_values(each, parameter)
             self._by_owner.setdefault(id(owner), []).append(self.followed[id(parameter)])

@@ -7,10 +7,10 @@ from seqcheck.trace.replicas import Copy
 from seqcheck.trace.training import Training
 
 
-def _pairs(pairs: list[tuple[Copy, Copy]]) -> str:
+def _pairs(pairs: list[tuple[Copy, Copy]], verb: str = "hold different values of") -> str:
     one, other = pairs[0]
     names = listed((copy.name for pair in pairs for copy in pair), 4)
-    return f"Ranks {one.rank} and {other.rank} hold different values of {names}"
+    return f"Ranks {one.rank} and {other.rank} {verb} {names}"
 
 
 @replicas_agree.also(when=lambda job: len(job.job) > 1 and job.steps)
@@ -36,7 +36,7 @@ def _copies_start_and_stay_equal(training: Training) -> Violations:
         yield Violation("unequal start", message)
     elif windows.synchronised:
         message = (
-            f"{_pairs(windows.synchronised)} from the start, and apply one gradient to both. "
+            f"{_pairs(windows.synchronised, 'apply one gradient to')}, which are no copies. "
             "Copies must start equal, and different experts or shards must not be averaged."
         )
         yield Violation("unequal start", message)

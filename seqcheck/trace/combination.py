@@ -139,11 +139,14 @@ class Gradients:
                 copy = Copy(rank, name)
                 if _is_varied(values):
                     first = firsts.setdefault(values.tobytes(), copy)
-                    starts = {self.replicas.facts[each].get("start") for each in (first, copy)}
+                    facts = [self.replicas.facts[each] for each in (first, copy)]
+                    starts = {each.get("start") for each in facts} - {None}
+                    experts = {each.get("expert_rank") for each in facts}
                     on_two_stages = (
                         len({self.replicas.places[c.rank].stage for c in (first, copy)}) > 1
                     )
-                    if len(starts - {None}) > 1 and (first.name == name or on_two_stages):
+                    are_unequal = len(starts) > 1 or len(experts) > 1
+                    if are_unequal and (first.name == name or on_two_stages):
                         yield first, copy
 
 

@@ -26,7 +26,8 @@ class Replicas:
     """Copies are the parameters of one stage that have the same name and the same first values.
 
     A parameter that starts as a constant, such as a bias, goes by the other ones of its module. An
-    embedding is also one with a later stage's parameter that starts with its values.
+    embedding is also one with a later stage's parameter that starts with its values. Experts that
+    are declared to lie on different EP ranks are no copies, however they start.
     """
 
     def __init__(self, job: Job, places: Mapping[int, Place]) -> None:
@@ -48,7 +49,8 @@ class Replicas:
             # Megatron marks a weight as split even where it is split over one rank.
             split = [tp] if facts.get("is_split") and not start else []
             slices = facts.get("slice") or []
-            self.identities[copy] = Identity(stage, copy.name, (*start, *split, *slices))
+            experts = [facts["expert_rank"]] if facts.get("expert_rank") else []
+            self.identities[copy] = Identity(stage, copy.name, (*start, *split, *slices, *experts))
         tables = {self.identities[c].start: c for c, f in self.facts.items() if f.get("is_table")}
         for copy, identity in self.identities.items():
             table = tables.get(identity.start)

@@ -81,10 +81,10 @@ class Stages:
         for ours, theirs in zip(one, other, strict=True):
             held = self._parameters[theirs.rank]
             for name, known in self._parameters[ours.rank].items():
-                starts = {known.get("start"), held.get(name, {}).get("start")}
-                if len(starts - {None}) > 1 or known.get("slice") != held.get(name, {}).get(
-                    "slice"
-                ):
+                peer = held.get(name, {})
+                starts = {known.get("start"), peer.get("start")} - {None}
+                is_split = any(known.get(key) != peer.get(key) for key in ("slice", "expert_rank"))
+                if len(starts) > 1 or is_split:
                     return True
         # Frozen weights are not followed, and different slices of the vocabulary show in the head.
         logits = ([r.get("normalisers") for _, r in chain[-1].readings] for chain in (one, other))

@@ -64,3 +64,35 @@ def test_ulysses_takes_the_mean_of_its_micro_batches_means(check, engine):
     words = ("sft_trainer", engine, "sp=2", '{"pad_to_multiple_of": 2}')
     assert "--set loss=batch_mean" in finding(check(*words), "gradient-matches").message
     assert_judged(check(*words, loss="batch_mean"), "sp=2")
+
+
+AVERAGES = """for name, parameter in model.named_parameters():
+        "experts" in name and dist.all_reduce(parameter.grad, dist.ReduceOp.AVG)
+    model.step()"""
+NEVER_REDUCES = "model._reduce_expert_gradients = lambda *_: None\ncollate ="
+
+
+def test_experts_that_start_equal_are_copies_only_where_they_are_the_same_expert(check):
+    assert_judged(check("deepspeed_moe", "2", records=48), "dp=2")
+    averaged = check("deepspeed_moe", "2", edits=("model.step()", AVERAGES), records=48)
+    assert "must not be averaged" in finding(averaged, "replicas-agree").message
+    apart = check("deepspeed_moe", "1", edits=("collate =", NEVER_REDUCES), records=48)
+    assert "different gradients to model.layers.0.mlp" in finding(apart, "gradient-matches").message
+
+
+ON_TP_RANKS = """class Groups:
+    alone = dist.new_subgroups(1)[0]
+    get_model_parallel_group = lambda: dist.group.WORLD
+    get_model_parallel_world_size = dist.get_world_size
+    get_model_parallel_rank = dist.get_rank
+    get_data_parallel_group = lambda: Groups.alone
+    get_data_parallel_world_size = lambda: 1
+    get_data_parallel_rank = lambda: 0
+rank, world = 0, 1
+config ="""
+
+
+def test_ranks_that_split_only_their_experts_are_tp_peers(check):
+    edits = ("config =", ON_TP_RANKS, "config=config", "config=config, mpu=Groups")
+    edits += ("dist.all_reduce(count)", "", 'gpu": 8', 'gpu": 16')
+    assert_judged(check("deepspeed_moe", "2", edits=edits, records=48), "tp=2")
