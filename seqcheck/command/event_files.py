@@ -45,6 +45,10 @@ class Events:
                 found.add(json.loads(file.read_text())["pid"])
         return found
 
+    def trainers(self) -> set[str]:
+        """Return the names of the processes that have begun to train."""
+        return {file.stem for file in self.folder.glob("*.trains")}
+
     def is_done(self) -> bool:
         """Whether every rank has taken the steps that were asked for, or events have been lost.
 
@@ -55,5 +59,4 @@ class Events:
         stopped = [file.read_text() for file in self.folder.glob("*.stopped")]
         if not stopped or not all(stopped):
             return False
-        trains = len(list(self.folder.glob("*.trains")))
-        return len(stopped) >= min(int(stopped[0]), trains)
+        return len(stopped) >= min(int(stopped[0]), len(self.trainers()))

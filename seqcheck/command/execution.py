@@ -22,6 +22,7 @@ from typing import IO, NamedTuple
 import psutil
 
 from seqcheck.core.errors import CannotCheck
+from seqcheck.observer.files import name_of
 from seqcheck.processes import lifetime
 from seqcheck.sandbox.access import Access, Account, Unprotected
 
@@ -30,6 +31,8 @@ MOST_OUTPUT = 1 << 16
 WAYS = (True, False)
 """Whether each way to protect files, in the order in which they are tried, is a private view."""
 _MARK = "SEQCHECK_SCRATCH"
+_GRACE = 30
+"""The seconds for which a rank may outlast the command, as one that rank 0 started often does."""
 
 
 @dataclass(frozen=True)
@@ -40,6 +43,8 @@ class Command:
     scratch: TemporaryDirectory[str]
     spared: Callable[[], set[int]] = set
     """Gives the processes that are to outlive the command, until its sandbox is taken down."""
+    trainers: Callable[[], set[str]] = set
+    """Gives the names of the processes that have begun to train."""
 
 
 @dataclass(frozen=True)
@@ -202,6 +207,9 @@ def _run(command: Command, has_view: bool, signals: set[int], controller: Connec
     while process.poll() is None and not signals:
         time.sleep(0.005)
     code = process.returncode
+    end = time.monotonic() + _GRACE
+    while code == 0 and _is_training(command) and not signals and time.monotonic() < end:
+        time.sleep(0.02)
     ending = Ending()
     if code != 0:
         how = "was told to stop" if code is None else lifetime.how_it_ended(code)
@@ -214,6 +222,15 @@ def _run(command: Command, has_view: bool, signals: set[int], controller: Connec
     lifetime.kill_descendants()
     reading.join(1)
     return replace(ending, output=output.decode(errors="replace"), account=sandbox.finish())
+
+
+def _is_training(command: Command) -> bool:
+    names = command.trainers()
+    for process in psutil.Process().children(recursive=True):
+        with suppress(psutil.NoSuchProcess):
+            if name_of(process.pid) in names and process.status() != psutil.STATUS_ZOMBIE:
+                return True
+    return False
 
 
 def _read(pipe: IO[bytes], output: bytearray) -> None:

@@ -135,7 +135,9 @@ class Runs:
         observer["base_seed"] = given.seed
         variables = space.variables(given.environment, given.device, given.gpus, events, **observer)
         variables |= given.variables
-        return Command(self._words, variables, access, self._scratch, events.snapshots)
+        return Command(
+            self._words, variables, access, self._scratch, events.snapshots, events.trainers
+        )
 
     def observe(self, then: Callable[["Runs"], None]) -> Seen:
         conditions = self.conditions

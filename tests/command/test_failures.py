@@ -90,6 +90,22 @@ def test_a_shell_cannot_hide_that_training_died(cli, death):
     assert (done.exit_code, "but a process that trained" in said(done)) == (2, True)
 
 
+STARTS_AND_LEAVES = """import subprocess, sys
+child = subprocess.Popen([sys.executable, "train.py"], stdout=subprocess.PIPE)
+next(line for line in child.stdout if line == b"trained\\n")
+"""
+
+
+@pytest.mark.parametrize("code", [0, pytest.param(3, marks=pytest.mark.long)])
+def test_a_rank_that_outlasts_the_command_is_waited_for(cli, code):
+    ending = f"import sys, time; print('trained', flush=True); time.sleep(1); sys.exit({code})"
+    Path("train.py").write_text(OWN_DATA + ending)
+    Path("start.py").write_text(STARTS_AND_LEAVES)
+    done = cli("run", "--no-reruns", "--", sys.executable, "start.py")
+    assert done.exit_code == (2 if code else 0), said(done)
+    assert ("that trained exited with code 3" in said(done)) == bool(code)
+
+
 def test_a_job_that_outlives_a_full_disk_does_not_pass(cli):
     """Past a limit on a file's size, a write fails as it does on a full disk."""
     limit = "    import resource; resource.setrlimit(resource.RLIMIT_FSIZE, (1, 1))\n"
